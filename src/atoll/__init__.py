@@ -1,0 +1,1 @@
+"""Train and fine-tune Hugging Face language models on the machines you have."""

@@ -1,0 +1,1 @@
+"""What every layer needs: errors, seeds, hashes, files and the device."""

@@ -1,0 +1,21 @@
+"""The failures that atoll reports without a traceback."""
+
+
+class AtollError(Exception):
+    """A failure that is no bug. The message names the cause and, where there is one, the fix."""
+
+    exit_code = 1
+
+
+class UserError(AtollError):
+    """A mistake in flags, files or set-up."""
+
+    exit_code = 2
+
+
+class PeerLost(AtollError):
+    """Another island died, hung up or missed a deadline."""
+
+
+class ProtocolError(AtollError):
+    """A peer sent something that the protocol does not allow."""

@@ -1,0 +1,1 @@
+"""The glue to transformers: loading, the tuned forward pass and the transforms."""
