@@ -1,0 +1,81 @@
+"""Machines on a slow link, made of network namespaces. Needs Linux, iproute2 and root."""
+
+import functools
+import secrets
+import shutil
+import subprocess
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+
+
+def _run(command: str) -> None:
+    subprocess.run(command.split(), check=True, capture_output=True, text=True)
+
+
+@dataclass(frozen=True)
+class Network:
+    """Each host has loopback and `eth0`, and no route to anything outside this network."""
+
+    names: list[str]
+    addresses: list[str]
+
+    def command(self, host: int, argv: Sequence[object]) -> list[str]:
+        """`argv`, run on that host. The process keeps its id, so signals reach it."""
+        return ["ip", "netns", "exec", self.names[host], *map(str, argv)]
+
+    def set_rate(self, mbit: float | None) -> None:
+        """Limit what each host sends; None lifts the limit. Open connections carry on."""
+        if mbit is None:
+            shape = "pfifo limit 1000"
+        else:
+            bytes_per_s = mbit * 1e6 / 8
+            # A large burst would let a whole small exchange through at once. The queue is a home router's 100 ms.
+            burst = max(3200, round(bytes_per_s * 0.002))
+            queue = max(32_000, round(bytes_per_s * 0.1))
+            shape = f"tbf rate {round(mbit * 1e6)}bit burst {burst} limit {queue}"
+        for name in self.names:
+            _run(f"tc -n {name} qdisc replace dev eth0 root {shape}")
+
+
+@contextmanager
+def slow_link(mbit: float | None, hosts: int = 2) -> Iterator[Network]:
+    """Hosts that each send at most `mbit` Mbit/s. The caller ends the processes that it starts on them."""
+    prefix = f"atoll-{secrets.token_hex(4)}"
+    network = Network([f"{prefix}-{i}" for i in range(hosts)], [f"10.77.0.{i + 1}" for i in range(hosts)])
+    with ExitStack() as cleanup:
+
+        def add(name: str) -> None:
+            _run(f"ip netns add {name}")
+            cleanup.callback(_run, f"ip netns delete {name}")
+            _run(f"ip -n {name} link set lo up")
+
+        for name in network.names:
+            add(name)
+        if hosts == 2:
+            _run(f"ip -n {network.names[0]} link add eth0 type veth peer name eth0 netns {network.names[1]}")
+        else:
+            switch = f"{prefix}-switch"
+            add(switch)
+            _run(f"ip -n {switch} link add br0 up type bridge")
+            for i, name in enumerate(network.names):
+                _run(f"ip -n {switch} link add port{i} type veth peer name eth0 netns {name}")
+                _run(f"ip -n {switch} link set port{i} master br0 up")
+        for name, address in zip(network.names, network.addresses, strict=True):
+            _run(f"ip -n {name} address add {address}/24 dev eth0")
+            _run(f"ip -n {name} link set eth0 up")
+        if mbit is not None:
+            network.set_rate(mbit)
+        yield network
+
+
+@functools.cache
+def unavailable() -> str | None:
+    """Why `slow_link` cannot work on this machine, or None if it can."""
+    if not (shutil.which("ip") and shutil.which("tc")):
+        return "needs `ip` and `tc` from iproute2"
+    try:
+        with slow_link(10, hosts=3):
+            return None
+    except subprocess.CalledProcessError as error:
+        return f"cannot make shaped network namespaces: {error.stderr.strip()}"
