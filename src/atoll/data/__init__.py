@@ -1,0 +1,1 @@
+"""From files to rows of tokens, and which rows each step takes."""

@@ -1,0 +1,32 @@
+"""What training, export and generation need to agree on about a model's chat format."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from atoll.data.records import Notes
+from atoll.data.template import Template, default_template
+from atoll.data.turns import Chat, read_tools, read_turns
+
+
+def ensure_template(tokenizer: Any) -> str | None:
+    """Give a tokenizer with no chat template a plain one. Returns a note for the user if it did."""
+    if tokenizer.chat_template:
+        return None
+    tokenizer.chat_template = default_template(tokenizer)
+    return (
+        'The tokenizer has no chat template, so it gets a plain one: "User:" and "Assistant:", with EOS after answers.'
+    )
+
+
+def end_of_turn_ids(tokenizer: Any) -> list[int]:
+    """The token with which the template ends an answer. The list is empty if the template has none."""
+    end_id = Template(tokenizer).end_id
+    return [] if end_id is None else [end_id]
+
+
+def prompt_ids(tokenizer: Any, messages: Sequence[Any], tools: Sequence[Any] | None = None) -> list[int]:
+    """The ids after which the model answers `messages`, read and rendered as they are in training."""
+    template = Template(tokenizer)
+    chat = template.adapt(Chat(read_turns(list(messages), "messages"), read_tools(list(tools or []))), Notes())
+    # The template writes the BOS, so the tokenizer must not add another.
+    return tokenizer.encode(template.render(*chat, generation_prompt=True), add_special_tokens=False)

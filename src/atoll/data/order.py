@@ -1,0 +1,112 @@
+"""Which rows a step takes and how they are divided. Everything here is a pure function."""
+
+import heapq
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+
+from atoll.core.seeds import derive
+
+_MASK_64 = (1 << 64) - 1
+_ROUNDS = 8
+
+
+@dataclass(frozen=True)
+class Order:
+    """An endless stream of epochs, each a fresh shuffle of every row, taken `batch` rows at a time.
+
+    A step that straddles two epochs may hold a row twice. With `limit_rows`, the stream ends after that many
+    rows: the last step is short and later ones are empty.
+    """
+
+    num_rows: int
+    batch: int
+    seed: int
+    limit_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        assert self.num_rows > 0 and self.batch > 0
+
+    def rows(self, step: int) -> list[int]:
+        """The rows of `step`, which counts from 1."""
+        assert step >= 1
+        end = step * self.batch if self.limit_rows is None else min(step * self.batch, self.limit_rows)
+        return [self._row_at(position) for position in range((step - 1) * self.batch, end)]
+
+    def _row_at(self, position: int) -> int:
+        # A Feistel network permutes a power of four with no table. Applying it until the result is a row
+        # again narrows that to a permutation of the rows.
+        epoch, index = divmod(position, self.num_rows)
+        half_bits = max(2, ((self.num_rows - 1).bit_length() + 1) // 2)
+        while True:
+            left, right = divmod(index, 1 << half_bits)
+            for key in _round_keys(self.seed, epoch):
+                left, right = right, left ^ (_mix(right + key) >> (64 - half_bits))
+            index = left << half_bits | right
+            if index < self.num_rows:
+                return index
+
+
+@lru_cache(maxsize=16)
+def _round_keys(seed: int, epoch: int) -> tuple[int, ...]:
+    return tuple(derive("order", seed, epoch, number) for number in range(_ROUNDS))
+
+
+def _mix(value: int) -> int:
+    """SplitMix64's scrambler: every input bit affects the high bits."""
+    value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
+    return (value ^ value >> 27) * 0x94D049BB133111EB & _MASK_64
+
+
+def share(rows: Sequence[int], costs: Sequence[int], num_parts: int) -> list[list[int]]:
+    """Split `rows` into parts of nearly equal cost. `costs[i]` belongs to `rows[i]`. Parts may be empty."""
+    assert len(rows) == len(costs) and num_parts > 0
+    return _pick(rows, _balance(_costliest_first(costs), costs, num_parts))
+
+
+def micro_batches(rows: Sequence[int], costs: Sequence[int], max_tokens: int) -> list[list[int]]:
+    """Few, evenly filled groups that each cost at most `max_tokens`. A row that costs more stands alone."""
+    assert len(rows) == len(costs) and max_tokens > 0
+    ranked = _costliest_first(costs)
+    alone = [[index] for index in ranked if costs[index] > max_tokens]
+    rest = ranked[len(alone) :]
+    # The tight packing says how many groups are enough; an even one with no more groups is better.
+    tight = _first_fit(rest, costs, max_tokens)
+    fewest = max(1, -(-sum(int(costs[index]) for index in rest) // max_tokens))
+    for num_groups in range(fewest, len(tight) + 1):
+        even = _balance(rest, costs, num_groups)
+        if all(sum(int(costs[index]) for index in group) <= max_tokens for group in even):
+            return _pick(rows, alone + even)
+    return _pick(rows, alone + tight)
+
+
+def _costliest_first(costs: Sequence[int]) -> list[int]:
+    return sorted(range(len(costs)), key=lambda index: -int(costs[index]))
+
+
+def _balance(ranked: list[int], costs: Sequence[int], num_parts: int) -> list[list[int]]:
+    parts: list[list[int]] = [[] for _ in range(num_parts)]
+    loads = [(0, number) for number in range(num_parts)]
+    for index in ranked:
+        load, number = loads[0]
+        parts[number].append(index)
+        heapq.heapreplace(loads, (load + int(costs[index]), number))
+    return parts
+
+
+def _first_fit(ranked: list[int], costs: Sequence[int], max_tokens: int) -> list[list[int]]:
+    groups: list[list[int]] = []
+    room: list[int] = []
+    for index in ranked:
+        cost = int(costs[index])
+        number = next((number for number, free in enumerate(room) if free >= cost), len(room))
+        if number == len(room):
+            groups.append([])
+            room.append(max_tokens)
+        groups[number].append(index)
+        room[number] -= cost
+    return groups
+
+
+def _pick(rows: Sequence[int], parts: list[list[int]]) -> list[list[int]]:
+    return [[int(rows[index]) for index in sorted(part)] for part in parts]

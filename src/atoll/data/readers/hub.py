@@ -1,0 +1,53 @@
+"""Data sets on the Hugging Face hub, streamed."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from atoll.core.errors import UserError
+from atoll.data.readers.parquet import arrow_record
+from atoll.data.records import Record
+
+HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?", re.ASCII)
+_TIMEOUT_S = 10
+
+
+class HubSet(NamedTuple):
+    name: str
+    config: str | None
+    split: str
+    commit: str
+
+
+def find_on_hub(source: str) -> HubSet:
+    """Pin `owner/name[:config][:split]` to its newest commit, which then stands for its content."""
+    import huggingface_hub
+
+    parts = HUB_NAME.fullmatch(source)
+    assert parts
+    try:
+        commit = huggingface_hub.dataset_info(parts["name"], timeout=_TIMEOUT_S).sha
+    except Exception as error:  # The HTTP library's own errors pass through, and which library that is varies.
+        raise UserError(
+            f"There is no file or folder {source!r}, and the hub gave no data set of that name ({_brief(error)}). "
+            "Check the spelling. For a private data set, log in with `hf auth login`."
+        ) from None
+    return HubSet(parts["name"], parts["config"] or None, parts["split"] or "train", str(commit))
+
+
+def read_hub(hub: HubSet) -> Iterator[Record]:
+    import datasets
+
+    try:
+        rows = datasets.load_dataset(hub.name, hub.config, split=hub.split, revision=hub.commit, streaming=True)
+        for number, fields in enumerate(rows, start=1):
+            yield arrow_record(f"{hub.name}, row {number}", fields)
+    except Exception as error:  # `datasets` has no base class for its failures.
+        raise UserError(
+            f"The data set {hub.name} cannot be read ({_brief(error)}). "
+            f"To choose a config and a split, write {hub.name}:CONFIG:SPLIT or {hub.name}::SPLIT."
+        ) from None
+
+
+def _brief(error: Exception) -> str:
+    return " ".join(str(error).split())[:300] or type(error).__name__

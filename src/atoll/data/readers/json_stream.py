@@ -1,0 +1,121 @@
+"""JSON Lines and JSON arrays. One reader takes both, so the file's suffix does not matter."""
+
+import json
+import re
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, TextIO
+
+from atoll.core.errors import UserError
+from atoll.data.readers.files import BLOCK_CHARS, not_utf8, open_text
+from atoll.data.records import MAX_NESTING, MAX_RECORD_CHARS, Record, too_large
+
+# Joining files with `cat` leaves each one's BOM between records.
+_BLANK = re.compile(r"[\s\ufeff]*")
+_LONGEST_LITERAL = 16
+
+
+def read_json(path: Path) -> Iterator[Record]:
+    with open_text(path) as file:
+        cursor = _Cursor(path, file)
+        while first := cursor.peek():
+            if first == "[":
+                yield from _array(cursor)
+            else:
+                yield cursor.record()
+
+
+def _array(cursor: "_Cursor") -> Iterator[Record]:
+    opened = cursor.line
+    cursor.skip()
+    while (first := cursor.peek()) != "]":
+        if not first:
+            raise UserError(f"{cursor.place}: the file ends inside the list that opens on line {opened}.")
+        yield cursor.record()
+        if (after := cursor.peek()) == ",":
+            cursor.skip()
+        elif after not in ("]", ""):
+            raise UserError(f"{cursor.place}: this is not valid JSON: a comma is missing between two records.")
+    cursor.skip()
+
+
+def _object(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    fields = dict(pairs)
+    if len(fields) < len(pairs):
+        for key, value in pairs:
+            if fields[key] is not value and fields[key] != value:
+                raise ValueError(f"the key {key!r} appears twice in one object")
+    return fields
+
+
+class _Cursor:
+    """Moves through a file value by value, holding little more than the current one."""
+
+    def __init__(self, path: Path, file: TextIO) -> None:
+        self.line = 1
+        self._path, self._file = path, file
+        self._text, self._at = "", 0
+        self._decoder = json.JSONDecoder(object_pairs_hook=_object)
+
+    @property
+    def place(self) -> str:
+        return f"{self._path}, line {self.line}"
+
+    def peek(self) -> str:
+        """Move to the next character that is not blank and return it, or "" at the end of the file."""
+        while True:
+            blank = _BLANK.match(self._text, self._at)
+            assert blank
+            self._move_to(blank.end())
+            if self._at < len(self._text) or not self._read_more():
+                return self._text[self._at : self._at + 1]
+
+    def skip(self) -> None:
+        self._move_to(self._at + 1)
+
+    def record(self) -> Record:
+        if "\0" in self._text[self._at : self._at + 2]:
+            raise not_utf8(self.place)
+        if self.peek() != "{":
+            found = self._text[self._at : self._at + 40].partition("\n")[0]
+            raise UserError(f'{self.place}: expected a JSON object such as {{"text": "..."}}, but found {found!r}.')
+        fields, end = self._decode()
+        if end - self._at > MAX_RECORD_CHARS:
+            raise too_large(self.place)
+        record = Record(self.place, fields)
+        self._move_to(end)
+        return record
+
+    def _decode(self) -> tuple[dict[str, Any], int]:
+        while True:
+            try:
+                return self._decoder.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                # Only an error at the end of what has been read can be mended by reading on.
+                at_end = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_LITERAL
+                if at_end and len(self._text) - self._at > MAX_RECORD_CHARS:
+                    raise too_large(self.place) from None
+                if not (at_end and self._read_more()):
+                    raise self._invalid(error) from None
+            except RecursionError:
+                raise UserError(f"{self.place}: a record is nested more than {MAX_NESTING} levels deep.") from None
+            except ValueError as error:
+                raise UserError(f"{self.place}: {error}.") from None
+
+    def _invalid(self, error: json.JSONDecodeError) -> UserError:
+        line = self.line + self._text.count("\n", self._at, error.pos)
+        where = "" if line == self.line else f" on line {line}"
+        near = self._text[max(self._at, error.pos - 20) : error.pos + 20]
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        return UserError(f"{self.place}: this record is not valid JSON. {cause}{where}, near {near!r}.")
+
+    def _move_to(self, position: int) -> None:
+        self.line += self._text.count("\n", self._at, position)
+        self._at = position
+
+    def _read_more(self) -> bool:
+        # Doubling keeps the repeated attempts at one long record linear.
+        more = self._file.read(max(BLOCK_CHARS, len(self._text) - self._at))
+        if more:
+            self._text, self._at = self._text[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,119 @@
+"""CSV and TSV. Every cell stays the string that it is."""
+
+import csv
+from collections.abc import Callable, Iterator, Sequence
+from itertools import chain, islice
+from pathlib import Path
+from typing import NamedTuple, TextIO
+
+from atoll.core.errors import UserError
+from atoll.data.readers.files import not_utf8, open_text
+from atoll.data.records import MAX_RECORD_CHARS, Notes, Record, too_large
+
+_SEPARATORS = ",\t;|"
+_HEADER_SEARCH_LINES = 30
+
+
+class _Header(NamedTuple):
+    lines_above: int
+    separator: str
+    names: list[str]
+    padded: bool
+    """The header has a space after each separator, so the cells are taken to have one too."""
+
+
+def read_table(
+    path: Path, separator: str, is_header: Callable[[Sequence[str]], bool], notes: Notes
+) -> Iterator[Record]:
+    """`separator` is the one that the file's name suggests. The header has the last word."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
+    with open_text(path) as file:
+        lines = _lines(path, file)
+        top = list(islice(lines, _HEADER_SEARCH_LINES))
+        if top and "\0" in top[0]:
+            raise not_utf8(f"{path}, line 1")
+        header = _find_header(top, separator, is_header)
+        if header is None:
+            return
+        titles = [line for line in top[: header.lines_above] if line.strip(f"{_SEPARATORS} \n")]
+        notes.count("Lines skipped above a table's header", len(titles))
+        names = _unique(path, header)
+
+        for place, cells in _rows(path, chain(top[header.lines_above + 1 :], lines), header):
+            stripped = _trimmed(cells)
+            if not stripped:
+                continue
+            if stripped == header.names:
+                notes.count("Repeated headers skipped")
+            elif len(cells) < len(names) or len(stripped) > len(names):
+                raise UserError(
+                    f"{place}: this row has {len(cells)} cells, but the header has {len(names)}. "
+                    f"Put double quotes around any cell that holds {header.separator!r} or a line break."
+                )
+            else:
+                yield Record(place, dict(zip(names, cells, strict=False)))
+
+
+def _lines(path: Path, file: TextIO) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), start=1):
+        if len(line) > MAX_RECORD_CHARS:
+            raise too_large(f"{path}, line {number}")
+        yield line
+
+
+def _rows(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[str, list[str]]]:
+    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded, strict=True)
+    while True:
+        place = f"{path}, line {header.lines_above + reader.line_num + 2}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if "field limit" in str(error):
+                raise UserError(f"{too_large(place)} If it is not that long, a quote is unclosed.") from None
+            raise UserError(
+                f"{place}: a quote in this row is unclosed, or has text after it. "
+                'Put double quotes around the whole cell, and write each quote inside it as "".'
+            ) from None
+        yield place, cells
+
+
+def _find_header(top: list[str], usual: str, is_header: Callable[[Sequence[str]], bool]) -> _Header | None:
+    """The first line whose cells name known columns. Failing that, the likeliest one, for the error to show."""
+    likeliest: list[_Header] = []
+    for number, line in enumerate(top):
+        readings = [_as_header(number, line, separator) for separator in dict.fromkeys(usual + _SEPARATORS)]
+        if not all(reading.names for reading in readings):
+            continue
+        readings.sort(key=lambda reading: -len(reading.names))
+        # A lone word such as "text" below a wider line is a cell or a title's tail, not a header.
+        below_table = any(len(earlier.names) > 1 for earlier in likeliest)
+        for reading in readings:
+            if is_header(reading.names) and (len(reading.names) > 1 or not below_table):
+                return reading
+        likeliest.append(readings[0])
+    return next((header for header in likeliest if len(header.names) > 1), likeliest[0] if likeliest else None)
+
+
+def _as_header(number: int, line: str, separator: str) -> _Header:
+    padded = 0 < line.count(f"{separator} ") == line.count(separator)
+    cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
+    return _Header(number, separator, _trimmed(cells), padded)
+
+
+def _trimmed(cells: list[str]) -> list[str]:
+    """Without surrounding blanks, and without the empty cells that spreadsheets add on the right."""
+    stripped = [cell.strip().lstrip("\ufeff") for cell in cells]
+    while stripped and not stripped[-1]:
+        stripped.pop()
+    return stripped
+
+
+def _unique(path: Path, header: _Header) -> list[str]:
+    seen: set[str] = set()
+    for name in filter(None, header.names):
+        if name in seen:
+            raise UserError(f"{path}, line {header.lines_above + 1}: two columns are named {name[:40]!r}. Rename one.")
+        seen.add(name)
+    return header.names

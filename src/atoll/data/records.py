@@ -1,0 +1,44 @@
+"""What readers yield, the limits that they keep, and what they tell the user."""
+
+from collections import Counter
+from typing import Any, NamedTuple
+
+from atoll.core.errors import UserError
+
+MAX_RECORD_CHARS = 32_000_000
+MAX_NESTING = 100
+
+
+class Record(NamedTuple):
+    place: str
+    """Such as "train.jsonl, line 7". Errors about the record start with it."""
+    fields: dict[str, Any]
+
+
+class BadRecord(UserError):
+    """Something wrong with one record. Whoever knows the record's place puts it in front."""
+
+
+def too_large(place: str) -> UserError:
+    return UserError(f"{place}: a record is longer than {MAX_RECORD_CHARS:,} characters. Split it into smaller ones.")
+
+
+class Notes:
+    """Counts things that the user should be told. They are stored with the corpus, so they name no path."""
+
+    def __init__(self) -> None:
+        self._counts: Counter[str] = Counter()
+        self._ignored_columns: set[str] = set()
+
+    def count(self, what: str, times: int = 1) -> None:
+        self._counts[what] += times
+
+    def ignore_column(self, name: str) -> None:
+        if len(self._ignored_columns) < 20:
+            self._ignored_columns.add(name[:40].encode(errors="replace").decode())
+
+    def sentences(self) -> list[str]:
+        sentences = [f"{what}: {times:,}." for what, times in sorted(self._counts.items()) if times]
+        if self._ignored_columns:
+            sentences.append(f"Columns that are not read: {', '.join(sorted(self._ignored_columns))}.")
+        return sentences

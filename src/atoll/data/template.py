@@ -1,0 +1,134 @@
+"""A chat template, and what rendering a few probes shows about it. Its source is never parsed."""
+
+import os
+from functools import cached_property
+from typing import Any
+
+from atoll.core.errors import UserError
+from atoll.data import rewrite
+from atoll.data.records import BadRecord, Notes
+from atoll.data.turns import Chat, Message
+
+MARK = "\ue000atoll\ue001"
+"""Stands in for an answer. It is made of private-use characters, which no template trims or splits on."""
+
+_QUESTION = {"role": "user", "content": "Is it raining?"}
+_ANSWER = {"role": "assistant", "content": MARK}
+
+
+def shared_start(first: str, second: str) -> int:
+    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are meant, not folders)
+
+
+def default_template(tokenizer: Any) -> str:
+    if tokenizer.eos_token is None:
+        raise UserError("The model's tokenizer has neither a chat template nor an EOS token. Add one of them to it.")
+    return ("{{ bos_token }}" if leading_ids(tokenizer) else "") + (
+        "{% for message in messages %}"
+        "{{ (message.role | capitalize) + ':\\n' + message.content }}"
+        "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n\\n' }}"
+        "{% endfor %}"
+        "{% if add_generation_prompt %}{{ 'Assistant:\\n' }}{% endif %}"
+    )
+
+
+def leading_ids(tokenizer: Any) -> list[int]:
+    """The BOS, if the tokenizer puts one before a text."""
+    ids = tokenizer.encode("a")
+    return ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
+
+
+class Template:
+    """A tokenizer with no template gets the default one here, and is not changed."""
+
+    opening: str
+    """What comes between the generation prompt and an answer, such as an empty reasoning block."""
+    closing: str
+    """What follows an answer, up to and including the end-of-turn token."""
+    end_id: int | None
+    """The end-of-turn token, if the template has one."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer = tokenizer
+        self._source = None if tokenizer.chat_template else default_template(tokenizer)
+        try:
+            before, found, after = self.render([_QUESTION, _ANSWER]).partition(MARK)
+            prompt = self.render([_QUESTION], generation_prompt=True)
+            has_header = prompt != self.render([_QUESTION])
+        except BadRecord as error:
+            raise UserError(f"With one question and its answer, {error}") from None
+        if not found:
+            raise UserError("The model's chat template leaves out the assistant's answer. Use another template.")
+        opening = before[shared_start(before, prompt) :]
+        # If the template ignores the generation prompt, anything but blanks here is the role header.
+        self.opening = opening if has_header or opening.isspace() else ""
+        self.closing, self.end_id = self._split_closing(after)
+
+    def render(self, messages: list[Message], tools: list[Any] | None = None, generation_prompt: bool = False) -> str:
+        try:
+            return self._tokenizer.apply_chat_template(
+                messages,
+                tools=tools or None,
+                chat_template=self._source,
+                add_generation_prompt=generation_prompt,
+                tokenize=False,
+            )
+        except Exception as error:  # A template is a program, and can fail in any way.
+            raise BadRecord(f"the model's chat template refuses the conversation: {error}") from None
+
+    def adapt(self, chat: Chat, notes: Notes) -> Chat:
+        """The same conversation, in a form of which the template loses nothing."""
+        if self._source:
+            notes.count("The tokenizer has no chat template. Rows written with a plain default one")
+        if rewrite.uses_tools(chat):
+            if self._tool_arguments is None:
+                notes.count("The chat template cannot render tools. Rows with them written as Hermes <tool_call> text")
+                chat = rewrite.inline_tools(chat)
+            elif self._tool_arguments is str:
+                chat = rewrite.arguments_as_text(chat)
+        if any(turn["role"] == "system" for turn in chat.messages) and not self._takes_system:
+            notes.count("The chat template has no system turn. Rows with that text moved into the user's turn")
+            chat = rewrite.fold_system(chat)
+        return chat
+
+    def _split_closing(self, after: str) -> tuple[str, int | None]:
+        added = self._tokenizer.added_tokens_decoder.items()
+        ends = [(after.find(token.content), -len(token.content), id) for id, token in added if token.content.strip()]
+        first = min((end for end in ends if end[0] >= 0), default=None)
+        if first is None:
+            return after, None
+        position, negative_length, id = first
+        return after[: position - negative_length], id
+
+    def _probe(self, chat: Chat) -> str:
+        try:
+            return self.render(*chat)
+        except BadRecord:
+            return ""
+
+    @cached_property
+    def _takes_system(self) -> bool:
+        return "probe_system" in self._probe(
+            Chat([{"role": "system", "content": "probe_system"}, _QUESTION, _ANSWER], [])
+        )
+
+    @cached_property
+    def _tool_arguments(self) -> type | None:
+        """The type in which the template wants a call's arguments, or None if it loses any part of tool use."""
+        parameters = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
+        tool = {"name": "weather", "description": "probe_tool", "parameters": {**parameters, "required": ["city"]}}
+        function = {"name": "weather", "arguments": {"city": "probe_call"}}
+        call = {"id": "call00001", "type": "function", "function": function}
+        messages: list[Message] = [
+            _QUESTION,
+            {"role": "assistant", "content": "", "tool_calls": [call]},
+            {"role": "tool", "content": "probe_result", "name": "weather", "tool_call_id": "call00001"},
+            _ANSWER,
+        ]
+        chat = Chat(messages, [{"type": "function", "function": tool}])
+        for kind, probe in ((dict, chat), (str, rewrite.arguments_as_text(chat))):
+            text = self._probe(probe)
+            mangled = "'probe_call'" in text or '\\"probe_call' in text
+            if not mangled and all(word in text for word in ("probe_tool", "probe_call", "probe_result")):
+                return kind
+        return None

@@ -1,0 +1,72 @@
+"""Checks on the single values inside a record."""
+
+import json
+import math
+from typing import Any
+
+from atoll.data.records import MAX_NESTING, MAX_RECORD_CHARS, BadRecord
+
+_KINDS = {dict: "an object", list: "a list", bool: "true or false", str: "text", int: "a number", float: "a number"}
+
+
+def is_null(value: Any) -> bool:
+    """pandas writes a missing value as NaN."""
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
+def is_blank(value: Any) -> bool:
+    return is_null(value) or value == [] or (isinstance(value, str) and not value.strip())
+
+
+def kind_of(value: Any) -> str:
+    return "null or missing" if is_null(value) else _KINDS.get(type(value), f"of type {type(value).__name__}")
+
+
+def as_text(value: Any, what: str) -> str:
+    if type(value) in (int, float) and not is_null(value):
+        return str(value)
+    if not isinstance(value, str):
+        raise BadRecord(f"{what} must be text, but it is {kind_of(value)}.")
+    if len(value) > MAX_RECORD_CHARS:
+        raise BadRecord(f"{what} is longer than {MAX_RECORD_CHARS:,} characters. Split it into smaller records.")
+    try:
+        value.encode()
+    except UnicodeEncodeError as error:
+        raise BadRecord(f"{what} holds half of a character, {value[error.start]!a}. Remove it.") from None
+    return value
+
+
+def as_structure(value: Any, expected: type, what: str) -> Any:
+    """A list or an object, given as such or as JSON text, which is how a table's cell holds one."""
+    if isinstance(value, str):
+        try:
+            value = json.loads(value)
+        except RecursionError:
+            raise BadRecord(f"{what} is nested more than {MAX_NESTING} levels deep.") from None
+        except ValueError as error:
+            raise BadRecord(f"{what} must be {_KINDS[expected]} in JSON, but it is not valid: {error}.") from None
+    if not isinstance(value, expected):
+        raise BadRecord(f"{what} must be {_KINDS[expected]}, but it is {kind_of(value)}.")
+    return value
+
+
+def as_fields(value: Any, what: str) -> dict[str, Any]:
+    """An object with its keys in lower case and without its nulls."""
+    fields = as_structure(value, dict, what)
+    return {str(key).strip().lower(): item for key, item in fields.items() if item is not None}
+
+
+def check_json(value: Any, what: str) -> None:
+    """Make sure that a template can write `value` out."""
+    level = [value]
+    for _ in range(MAX_NESTING + 1):
+        containers = [item.values() if isinstance(item, dict) else item for item in level if type(item) in (dict, list)]
+        if not containers:
+            break
+        level = [item for container in containers for item in container]
+    else:
+        raise BadRecord(f"{what} is nested more than {MAX_NESTING} levels deep.")
+    try:
+        as_text(json.dumps(value, ensure_ascii=False), what)
+    except TypeError as error:
+        raise BadRecord(f"{what} cannot be written as JSON: {error}.") from None
