@@ -1,0 +1,61 @@
+"""Addresses as people type them, and listening on them."""
+
+import errno
+import ipaddress
+import socket
+from urllib.parse import urlsplit
+
+from atoll.core.errors import UserError
+
+
+def split(address: str, flag: str, default_port: int | None = None) -> tuple[str, int]:
+    """`HOST:PORT` as a pair. An IPv6 host goes in brackets."""
+    try:
+        parts = urlsplit(f"//{address}")
+        port = default_port if parts.port is None else parts.port
+        if parts.hostname and port is not None and parts.netloc == address and "@" not in address:
+            parts.hostname.encode("idna")
+            return parts.hostname, port
+    except ValueError:
+        pass
+    raise UserError(f"{flag} {address!r} is not an address. Write HOST:PORT, such as 192.168.1.5:7600 or [::1]:7600.")
+
+
+def join(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def is_loopback(host: str) -> bool:
+    """Names are not resolved: what a name means here says nothing of what it means on another machine."""
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
+
+
+def is_own(host: str) -> bool:
+    """Whether `host` is an address of this machine, as opposed to that of a router in front of it."""
+    try:
+        family, _, _, _, target = socket.getaddrinfo(host, 0, flags=socket.AI_NUMERICHOST)[0]
+        with socket.socket(family) as probe:
+            probe.bind(target)
+    except OSError:
+        return False
+    return True
+
+
+def listen_on(host: str, port: int, token: str | None, flag: str) -> socket.socket:
+    try:
+        family, _, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        if not token and not is_loopback(str(target[0])):
+            raise UserError(
+                f"Other machines can reach {join(host, port)}, so {flag} needs a secret. "
+                "Set ATOLL_TOKEN to the same long random value on every machine."
+            )
+        return socket.create_server(target, family=family)
+    except OSError as error:
+        if error.errno == errno.EADDRINUSE:
+            raise UserError(f"Port {port} on {host} is taken. Choose another port with {flag}.") from None
+        raise UserError(
+            f"Cannot listen on {join(host, port)}: {error.strerror}. Give {flag} an address of this machine."
+        ) from None

@@ -1,0 +1,156 @@
+"""The `Link` of an epoch with several members: a torch process group, and a way to leave it.
+
+gloo counts a send as done once it is in a buffer, so a member can finish a collective long before a peer on a slow
+link does. A member that leaves therefore says how many collectives it completed. The others fail every later one at
+once, finish the earlier ones, and then say that they have left too. Connections are cut when all have.
+"""
+
+import sys
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from functools import partial
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from atoll.net.link import Pending, gather_bytes, reduce_bytes
+from atoll.net.rendezvous import Rendezvous
+
+T = TypeVar("T")
+
+LINGER_S = 150.0
+"""How long to wait for the others to leave: enough for full socket buffers to drain at 1 Mbit/s."""
+BRIEF_LINGER_S = 2.0
+"""The same when nothing that matters can be in those buffers."""
+_CPU = torch.device("cpu")
+
+
+class GroupLink:
+    def __init__(
+        self,
+        group: Any,
+        store: Rendezvous,
+        names: list[str],
+        announce: Callable[[int, str], None],
+        nccl_device: torch.device | None = None,
+    ) -> None:
+        """`announce(num_collectives, reason)` must lead to a call of `member_left` on every other member."""
+        self.rank: int = group.rank()
+        self.size = len(names)
+        self.bytes_sent = 0
+        self._group, self._store, self._announce, self._nccl_device = group, store, announce, nccl_device
+        self._name = names[self.rank]
+        self._lock = threading.Condition()
+        self._outstanding: dict[int, Pending[Any]] = {}
+        self._num_issued = 0
+        self._limit = sys.maxsize  # Collectives from this number on cannot complete.
+        self._reason = ""
+        self._left: set[int] = set()
+        self._linger_s = LINGER_S if store.relays else BRIEF_LINGER_S
+        # Not a daemon: the interpreter must not exit while peers still need our buffers, or gloo's threads need it.
+        self._closer = threading.Thread(target=self._wind_down, name="atoll-link-closer", daemon=False)
+
+    def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
+        own = tensor.detach()
+        staged = self._stage(own)
+
+        def collect() -> Tensor:
+            if staged is not own:
+                own.copy_(staged)
+            return tensor
+
+        return self._issue(lambda: self._group.allreduce([staged]), collect, reduce_bytes(own, self.size))
+
+    def all_gather(self, tensor: Tensor) -> Pending[list[Tensor]]:
+        staged = self._stage(tensor.detach())
+        parts = [torch.empty_like(staged) for _ in range(self.size)]
+        return self._issue(
+            lambda: self._group.allgather([parts], [staged]),
+            lambda: [part.to(tensor.device) for part in parts],
+            gather_bytes(staged, self.size),
+        )
+
+    def close(self) -> None:
+        with self._lock:
+            if self._outstanding:
+                self._linger_s = BRIEF_LINGER_S
+            num_completed = min(self._outstanding, default=self._num_issued)
+        self.member_left(None, num_completed, f"Island {self._name} left the group.")
+
+    def wait_closed(self, check: Callable[[], None]) -> None:
+        """Close, then wait until peers have what we sent and nothing writes to the tensors of failed collectives."""
+        self.close()
+        while self._closer.is_alive():
+            check()
+            self._closer.join(0.2)
+
+    def member_left(self, rank: int | None, num_collectives: int, reason: str) -> None:
+        """No collective after the first `num_collectives` can complete. For a member that died, that is 0."""
+        with self._lock:
+            if not self._reason:
+                self._closer.start()
+            if num_collectives < self._limit:
+                self._limit, self._reason = num_collectives, reason or "An island left the group."
+            for number in [number for number in self._outstanding if number >= self._limit]:
+                self._outstanding.pop(number).settle(self._reason)
+            if rank is not None:
+                self._left.add(rank)
+            self._lock.notify_all()
+
+    def _stage(self, tensor: Tensor) -> Tensor:
+        """gloo stages CUDA tensors by itself, and knows no other accelerator."""
+        return tensor.to(self._nccl_device or (tensor.device if tensor.is_cuda else _CPU)).contiguous()
+
+    def _issue(self, start: Callable[[], Any], collect: Callable[[], T], num_bytes: int) -> Pending[T]:
+        def finish() -> T:
+            work.wait()  # It has completed. This makes the caller's CUDA stream wait for the data.
+            return collect()
+
+        pending = Pending(finish)
+        with self._lock:
+            number = self._num_issued
+            if number >= self._limit:
+                pending.settle(self._reason)
+                return pending
+            work = start()
+            self._outstanding[number] = pending
+            self._num_issued += 1
+            self.bytes_sent += num_bytes
+        work.get_future().add_done_callback(partial(self._completed, number))
+        return pending
+
+    def _completed(self, number: int, future: Any) -> None:
+        try:
+            future.value()
+        except RuntimeError as error:
+            # gloo sees a death a moment before the control connection does, but only the latter knows the name.
+            with self._lock:
+                explained = self._lock.wait_for(lambda: number not in self._outstanding, timeout=1.0)
+            if not explained:
+                self.member_left(None, 0, f"An exchange failed on island {self._name}: {error}")
+            return
+        with self._lock:
+            if pending := self._outstanding.pop(number, None):
+                pending.settle()
+            self._lock.notify_all()
+
+    def _wind_down(self) -> None:
+        with self._lock:
+            self._lock.wait_for(lambda: not self._outstanding and self._num_issued >= self._limit)
+            self._left.add(self.rank)
+        self._announce(self._limit, self._reason)
+        with self._lock:
+            self._lock.wait_for(lambda: self._limit == 0 or len(self._left) >= self.size, self._linger_s)
+            group, self._group = self._group, None
+        if self._nccl_device is not None:
+            (group.shutdown if self._limit else group.abort)()
+        else:
+            # gloo ignores `abort`, and its destructor waits for stuck work. A receive that times out fails it all.
+            for peer in set(range(self.size)) - {self.rank}:
+                with suppress(RuntimeError):
+                    group.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
+        for relay in self._store.relays:
+            relay.close()

@@ -1,0 +1,93 @@
+"""The files that a host offers: their hashes, and sending them."""
+
+import hashlib
+import os
+import threading
+import time
+import zlib
+from collections.abc import Mapping
+from contextlib import suppress
+from pathlib import Path
+
+from atoll.core.errors import ProtocolError
+from atoll.core.files import cache_dir, sha256, write_text
+from atoll.net.messages import Chunk, Fetch, FileInfo, Message, Refusal
+from atoll.net.wire import Connection, describe, unexpected
+
+CHUNK_BYTES = 1 << 18
+MEMO_BYTES = 8 << 20
+"""Smaller files are quicker to hash again than to remember."""
+_SAMPLE_BYTES = 1 << 13
+
+
+def check_file_name(name: str) -> str:
+    """Accept only a relative name that stays inside its folder, on any system."""
+    parts = name.split("/")
+    if (
+        not name.isprintable()
+        or "\\" in name
+        or name[1:2] == ":"
+        or len(name.encode()) > 1024
+        or any(part in ("", ".", "..") or len(part.encode()) > 255 for part in parts)
+    ):
+        raise ProtocolError(f"The file name {name!r} is not a plain relative path.")
+    return name
+
+
+def file_info(path: Path) -> FileInfo:
+    status = path.stat()
+    if status.st_size < MEMO_BYTES:
+        return FileInfo(sha256(path), status.st_size)
+    memo = cache_dir("hashes") / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
+    with suppress(OSError, ValueError):
+        seen, _, digest = memo.read_text().rpartition(" ")
+        if seen == stamp:
+            return FileInfo(digest, status.st_size)
+    digest = sha256(path)
+    write_text(memo, f"{stamp} {digest}")
+    return FileInfo(digest, status.st_size)
+
+
+class Library:
+    """Guests ask by hash, so they can read nothing but what is on a shelf."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._shelves: dict[str, dict[str, Path]] = {}
+        self.last_sent = 0.0
+        """When a guest last took a chunk, by `time.monotonic`."""
+
+    def shelve(self, shelf: str, files: Mapping[str, Path]) -> dict[str, FileInfo]:
+        """Hash these files, and serve them in place of what the shelf held."""
+        with self._lock:  # Guests that arrive together must not each hash a large model.
+            infos = {check_file_name(name): file_info(path) for name, path in files.items()}
+        self._shelves[shelf] = {infos[name].sha256: path for name, path in files.items()}
+        return infos
+
+    def serve(self, connection: Connection, request: Message) -> None:
+        """Answer requests until the guest hangs up."""
+        with suppress(OSError, ProtocolError):
+            while True:
+                if not isinstance(request, Fetch):
+                    raise unexpected(request)
+                try:
+                    self._send(connection, request)
+                except OSError as error:
+                    connection.send(Refusal(describe(error)))
+                request = connection.receive(None)
+        connection.close()
+
+    def _send(self, connection: Connection, request: Fetch) -> None:
+        paths = [shelf[request.sha256] for shelf in list(self._shelves.values()) if request.sha256 in shelf]
+        if not paths:
+            raise FileNotFoundError("it is not on offer")
+        with paths[0].open("rb") as file:
+            file.seek(min(request.offset, os.fstat(file.fileno()).st_size))
+            while data := file.read(CHUNK_BYTES):
+                # Weights shrink by less than a quarter, which is not worth the CPU that training would lose.
+                sample = data[-_SAMPLE_BYTES:]
+                pays = request.compress and len(zlib.compress(sample, 1)) < 0.75 * len(sample)
+                connection.send(Chunk(zlib.compress(data, 1) if pays else data, pays))
+                self.last_sent = time.monotonic()
+        connection.send(Chunk(b"", False))

@@ -1,0 +1,95 @@
+import signal
+import threading
+import time
+
+import pytest
+import torch
+
+from atoll.core.errors import PeerLost
+from atoll.net.link import SoloLink, thread_links
+
+
+@pytest.fixture(params=["threads", "local", "relayed", "mixed"])
+def links(request, fleet):
+    if request.param == "threads":
+        return thread_links(3)
+    one = fleet.guest("one", local=request.param != "relayed")
+    two = fleet.guest("two", local=request.param == "local")
+    return [epoch.link for epoch in fleet.form(one, two)]
+
+
+def test_many_outstanding_collectives_give_the_right_results(links):
+    sizes = [1, 0, 7, 600_000, 33]
+    issued = [
+        [
+            (link.all_reduce(torch.arange(size) + link.rank), link.all_gather(torch.full((size,), link.rank).byte()))
+            for size in sizes
+        ]
+        for link in links
+    ]
+    for pendings in issued:
+        for size, (total, parts) in reversed(list(zip(sizes, pendings, strict=True))):
+            assert torch.equal(total.wait(20), 3 * torch.arange(size) + 3)
+            assert torch.equal(torch.stack(parts.wait(20)), torch.arange(3).byte()[:, None].expand(3, size))
+            assert parts.wait() is parts.wait()
+    assert {link.bytes_sent for link in links} == {sum(8 * size * 4 // 3 + 2 * size for size in sizes)}
+
+
+def test_the_sum_lands_in_the_tensor_given_even_if_it_is_strided_or_a_parameter(links):
+    tensors = [torch.nn.Parameter(torch.ones(4, 6, dtype=torch.bfloat16)[:, ::2]) for _ in links]
+    pendings = [link.all_reduce(tensor) for link, tensor in zip(links, tensors, strict=True)]
+    for tensor, pending in zip(tensors, pendings, strict=True):
+        assert pending.wait(20) is tensor
+        assert tensor.unique().tolist() == [3]
+
+
+def test_seconds_end_at_completion_and_not_at_the_wait(links):
+    started = time.perf_counter()
+    pendings = [link.all_reduce(torch.ones(3)) for link in links]
+    while pendings[0].seconds != pendings[0].seconds:  # It runs on until the collective completes.
+        time.sleep(0.001)
+    completed_within_s = time.perf_counter() - started
+    time.sleep(0.02)
+    pendings[0].wait()
+    assert 0 < pendings[0].seconds <= completed_within_s
+
+
+def test_closing_fails_what_is_outstanding_everywhere_and_all_that_follows(links):
+    pendings = [link.all_reduce(torch.ones(3)) for link in links[:2]]
+    links[2].close()
+    for pending in [*pendings, *(link.all_gather(torch.ones(3)) for link in links)]:
+        for _ in range(2):
+            with pytest.raises(PeerLost, match=r"Island two|Member 2"):
+                pending.wait(20)
+
+
+def test_a_member_that_closes_after_its_last_collective_breaks_nobody(links):
+    pendings = [link.all_reduce(torch.ones(2_000_000)) for link in links]
+    for link, pending in zip(links, pendings, strict=True):
+        assert pending.wait(20).unique().tolist() == [3]
+        link.close()
+
+
+def test_a_wait_has_a_deadline():
+    with pytest.raises(PeerLost, match=r"within 0\.01 s"):
+        thread_links(2)[0].all_reduce(torch.ones(1)).wait(0.01)
+
+
+def test_a_signal_handler_runs_during_a_wait_even_if_another_thread_got_the_signal():
+    waiting, other = thread_links(2)
+    previous = signal.signal(signal.SIGUSR1, lambda *_: other.all_reduce(torch.ones(1)))
+    try:
+        pending = waiting.all_reduce(torch.ones(1))
+        threading.Timer(0.02, lambda: signal.pthread_kill(threading.get_ident(), signal.SIGUSR1)).start()
+        assert pending.wait(20).item() == 2
+    finally:
+        signal.signal(signal.SIGUSR1, previous)
+
+
+def test_a_lone_host_gets_a_link_that_costs_nothing(fleet):
+    (epoch,) = fleet.form()
+    tensor = torch.ones(3)
+    assert isinstance(epoch.link, SoloLink)
+    assert epoch.link.all_reduce(tensor).wait() is tensor
+    assert epoch.link.all_gather(tensor).wait()[0] is tensor
+    assert (epoch.number, epoch.names, epoch.link.bytes_sent) == (1, ["first"], 0)
