@@ -1,0 +1,80 @@
+"""The one place that knows which device a process computes on, and how to get the most from it."""
+
+import ctypes
+import os
+import platform
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import psutil
+import torch
+
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+
+
+def pick_device(index: int = 0) -> torch.device:
+    """The device of this machine's island number `index`. Islands take the accelerators in turn."""
+    accelerator = torch.accelerator.current_accelerator(check_available=True)
+    if accelerator is None:
+        return torch.device("cpu")
+    index %= torch.accelerator.device_count()
+    torch.accelerator.set_device_index(index)
+    return torch.device(accelerator.type, index)
+
+
+def pick_dtype(name: str, device: torch.device) -> torch.dtype:
+    """The type to compute in. `auto` is bf16 only where it is native: emulated, it is slower than fp32."""
+    if name != "auto":
+        return getattr(torch, name)
+    if device.type == "cpu":
+        native = torch.cpu._is_avx512_bf16_supported()
+    else:
+        native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if native else torch.float32
+
+
+def use_threads(threads: int | None, num_processes: int = 1) -> int:
+    """Set this process's threads; by default, its share of the cores that it may use."""
+    if threads is None:
+        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+        threads = max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // num_processes)
+    torch.set_num_threads(threads)
+    return threads
+
+
+def reuse_buffers() -> None:
+    """Keep freed memory in the process. glibc otherwise unmaps each large tensor, and the next one faults it in."""
+    if platform.libc_ver()[0] == "glibc":
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_MAX, 0)
+        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def free_memory(device: torch.device) -> int:
+    """Bytes that this process can still take on `device`, within its container's limit."""
+    if device.type != "cpu":
+        return torch.accelerator.get_memory_info(device)[0]
+    free = psutil.virtual_memory().available
+    limit = Path("/sys/fs/cgroup/memory.max")
+    if limit.exists() and (text := limit.read_text().strip()).isdigit():
+        free = min(free, int(text) - psutil.Process().memory_info().rss)
+    return free
+
+
+def synchronize(device: torch.device) -> None:
+    if device.type != "cpu":
+        torch.accelerator.synchronize(device)
+
+
+def best_seconds(work: Callable[[], Any], device: torch.device, repeats: int = 3) -> float:
+    """The shortest time of `work` after one warm-up call. Other processes can only lengthen a timing."""
+    times = []
+    for _ in range(repeats + 1):
+        synchronize(device)
+        start = time.perf_counter()
+        work()
+        synchronize(device)
+        times.append(time.perf_counter() - start)
+    return min(times[1:])

@@ -1,0 +1,51 @@
+"""All trainable weights in one flat fp32 tensor, and their gradients in another."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+
+from atoll.core.layout import Layout
+
+
+def place_together(parameters: Sequence[Tensor]) -> None:
+    """Move `parameters` end to end into one storage, so that `joined` can view them as one."""
+    merged = torch.cat([parameter.data for parameter in parameters])
+    for parameter, part in zip(parameters, merged.split([len(p) for p in parameters]), strict=True):
+        parameter.data = part
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Tensors that lie end to end, concatenated without a copy."""
+    first = tensors[0].detach()
+    if len(tensors) == 1:
+        return first
+    assert tensors[1].data_ptr() == first.data_ptr() + first.nbytes
+    return first.as_strided((sum(len(tensor) for tensor in tensors), *first.shape[1:]), first.stride())
+
+
+class Arena:
+    """Parameters keep their names and become views, as do their `.grad`.
+
+    The optimiser, clipping and the exchange then each make one pass over one tensor, and no step allocates a gradient.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        # Parameters that were placed together stay together.
+        storages: dict[int, list[tuple[str, nn.Parameter]]] = {}
+        for name, parameter in model.named_parameters():
+            if parameter.requires_grad:
+                storages.setdefault(parameter.untyped_storage().data_ptr(), []).append((name, parameter))
+        self.parameters = {
+            name: parameter
+            for group in storages.values()
+            for name, parameter in sorted(group, key=lambda item: item[1].storage_offset())
+        }
+        self.layout = Layout({name: tuple(parameter.shape) for name, parameter in self.parameters.items()})
+        device = next(iter(self.parameters.values())).device
+        self.weights = torch.empty(self.layout.size, device=device)
+        for name, view in self.layout.views(self.weights).items():
+            self.parameters[name].data = view.copy_(self.parameters[name].data)
+        self.gradients = torch.zeros_like(self.weights)
+        for name, view in self.layout.views(self.gradients).items():
+            self.parameters[name].grad = view

@@ -1,0 +1,100 @@
+"""Fused attention per packed row, behind transformers' attention interface.
+
+The "mask" that a model builds and hands to its layers is a `RowMask`: the rows' lengths, not a square tensor.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from atoll.models.packing import Packing
+
+IMPLEMENTATION = "atoll"
+
+_packing: ContextVar[Packing] = ContextVar("packing")
+
+
+@dataclass(frozen=True)
+class RowMask:
+    packing: Packing
+    window: int | None
+
+
+@contextmanager
+def packed(packing: Packing) -> Iterator[None]:
+    """Masks built inside this block describe `packing`."""
+    token = _packing.set(packing)
+    try:
+        yield
+    finally:
+        _packing.reset(token)
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: RowMask,
+    scale: float | None,
+    dropout: float = 0.0,
+    softcap: float | None = None,
+) -> Tensor:
+    """Causal attention within each row. All tensors are (tokens, heads, head size)."""
+    packing, lengths = mask.packing, mask.packing.lengths
+    inputs = [query, key, value]
+    if packing.spread is not None:
+        inputs = [tensor.index_select(0, packing.spread) for tensor in inputs]
+    if len(set(lengths)) == 1:
+        batches = [[tensor.unflatten(0, (len(lengths), -1)) for tensor in inputs]]
+    else:
+        batches = [list(row) for row in zip(*(tensor[None].split(lengths, dim=1) for tensor in inputs), strict=True)]
+    outputs = []
+    for batch in batches:
+        q, k, v = (tensor.transpose(1, 2) for tensor in batch)
+        outputs.append(_attend_batch(q, k, v, mask.window, scale, dropout, softcap).transpose(1, 2).flatten(0, 1))
+    output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
+    return output if packing.collect is None else output.index_select(0, packing.collect)
+
+
+def _attend_batch(
+    q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None, dropout: float, softcap: float | None
+) -> Tensor:
+    length, groups = q.shape[2], q.shape[1] // k.shape[1]
+    window = min(window or length, length)
+    if window == length and softcap is None:
+        return F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=groups > 1)
+    visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
+    k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
+    if softcap is None:
+        return F.scaled_dot_product_attention(q, k, v, visible, dropout, scale=scale)
+    # No fused kernel caps the scores.
+    scores = torch.tanh(q @ k.mT * ((scale or q.shape[-1] ** -0.5) / softcap)) * softcap
+    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1, dtype=torch.float32)
+    return F.dropout(weights.to(v.dtype), dropout) @ v
+
+
+def _mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> RowMask:
+    if use_vmap or (local_size is not None and local_size != getattr(config, "sliding_window", None)):
+        raise NotImplementedError("its mask is neither causal nor a sliding window")
+    return RowMask(_packing.get(), local_size)
+
+
+def _attention(
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: RowMask, **options: Any
+) -> tuple[Tensor, None]:
+    if any(options.get(name) is not None for name in ("s_aux", "position_bias")):
+        raise NotImplementedError("its attention has sinks or a position bias")
+    q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
+    scale, dropout, softcap = options.get("scaling"), options.get("dropout", 0.0), options.get("softcap")
+    return attend(q, k, v, attention_mask, scale, dropout, softcap)[None], None
+
+
+AttentionInterface.register(IMPLEMENTATION, _attention)
+AttentionMaskInterface.register(IMPLEMENTATION, _mask)

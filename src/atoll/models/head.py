@@ -1,0 +1,57 @@
+"""The output layer and the loss, on scored positions only and in chunks, so that the logits never exist whole."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atoll.models.kernels import Kernels
+
+_CHUNK_LOGITS = 2**23
+# Each chunk makes a pass over the weights and their gradient, which fewer tokens do not pay for.
+_MIN_CHUNK_TOKENS = 256
+
+
+def chunk_tokens(vocabulary: int, device: torch.device) -> int:
+    return max(_MIN_CHUNK_TOKENS, _CHUNK_LOGITS // vocabulary) * (1 if device.type == "cpu" else 8)
+
+
+class Head:
+    def __init__(self, model: Any, kernels: Kernels) -> None:
+        layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        self.weight, self.bias, self.kernels = layer.weight, layer.bias, kernels
+        self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+        self.softcap = getattr(config, "final_logit_softcapping", None)
+
+    def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
+        weight = self.weight.detach() if weight is None else weight
+        logits = self.kernels.linear(hidden.to(self.kernels.dtype), weight, self.bias).float()
+        if self.scale != 1.0:
+            logits.mul_(self.scale)
+        return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
+
+    @torch.no_grad()
+    def loss(self, hidden: Tensor, targets: Tensor, factor: float | None) -> tuple[Tensor, Tensor]:
+        """The summed loss. With a `factor`, also the gradient of factor x loss: `hidden`'s is returned, and the
+        head's own is added to its `.grad`.
+        """
+        dtype, weight = self.kernels.dtype, self.weight.to(self.kernels.dtype)
+        total, d_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
+        count = -(-len(hidden) // chunk_tokens(len(weight), hidden.device))
+        for x, wanted, dx in zip(*(t.tensor_split(count) for t in (hidden, targets[:, None], d_hidden)), strict=True):
+            logits = self.logits(x, weight)
+            slope = None if self.softcap is None else 1 - (logits / self.softcap).square_()
+            log_p = torch.log_softmax(logits, -1, out=logits)
+            total -= log_p.gather(1, wanted).sum()
+            if factor is None:
+                continue
+            d_logits = log_p.exp_().scatter_(1, wanted, -1.0, reduce="add")
+            d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(dtype)
+            # The factor goes on the narrow side of each product, which saves a pass over the logits.
+            scale = factor * self.scale
+            dx.copy_(self.kernels.input_gradient(d_logits, weight)).mul_(scale)
+            if self.weight.requires_grad:
+                self.kernels.add_weight_gradient(self.weight.grad, d_logits, (x * scale).to(dtype))
+            if self.bias is not None and self.bias.requires_grad:
+                self.bias.grad.add_(d_logits.sum(0, dtype=torch.float32), alpha=scale)
+        return total, d_hidden

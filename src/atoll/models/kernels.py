@@ -1,0 +1,118 @@
+"""The arithmetic of the tuned step. Where there are two ways to do something, the device is measured."""
+
+from collections.abc import Callable
+from functools import cache, partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from atoll.core.device import best_seconds
+
+# The other way must win by more than a timing's noise, so that one machine always rounds the same way.
+_MARGIN = 1.25
+
+
+def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return torch.ops.mkldnn._linear_pointwise(x, weight, bias, "none", [], "")
+
+
+@cache
+def _onednn_wins() -> frozenset[str]:
+    """Which of a linear layer's three fp32 products oneDNN does faster than the BLAS, as on recent AMD CPUs."""
+    if not torch.backends.mkldnn.is_available():
+        return frozenset()
+    x, weight, dy = torch.ones(384, 512), torch.ones(768, 512), torch.ones(384, 768)
+    products = {"output": (x, weight), "input": (dy, weight.T), "weight": (dy.T, x.T)}
+    return frozenset(
+        name
+        for name, pair in products.items()
+        if best_seconds(partial(_onednn, *pair), x.device) * _MARGIN < best_seconds(partial(F.linear, *pair), x.device)
+    )
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+    """The output, and one over each token's root mean square."""
+    x = x.float()
+    inverse = torch.linalg.vector_norm(x, dim=-1, keepdim=True).square_().div_(x.shape[-1]).add_(eps).rsqrt_()
+    return (x * inverse).mul_(weight), inverse
+
+
+def rms_norm_backward(dy: Tensor, x: Tensor, weight: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of `x` (tokens, width) and of the weight."""
+    dy, weight = dy.float(), weight.float()
+    product = dy * x
+    along = (product @ weight)[:, None] * inverse.square() / x.shape[-1]
+    return (dy * weight).addcmul_(x, along, value=-1).mul_(inverse), inverse[:, 0] @ product
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+    """Rotary positions for `x` (tokens, heads, size), whose two halves pair up. `sin` is half as wide as `cos`."""
+    half = x.shape[-1] // 2
+    y = x * cos
+    y[..., :half].addcmul_(x[..., half:], sin, value=-1)
+    y[..., half:].addcmul_(x[..., :half], sin)
+    return y
+
+
+def swiglu(gate_up: Tensor) -> Tensor:
+    gate, up = gate_up.chunk(2, dim=-1)
+    return F.silu(gate).mul_(up)
+
+
+def swiglu_backward(dy: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradient of `gate_up`, and the output again, which is cheaper to redo than to keep."""
+    gate, up = gate_up.chunk(2, dim=-1)
+    active = F.silu(gate)
+    if torch.compiler.is_compiling():
+        return torch.cat([torch.ops.aten.silu_backward(dy * up, gate), dy * active], dim=-1), active * up
+    gradient = torch.empty_like(gate_up)
+    d_gate, d_up = gradient.chunk(2, dim=-1)
+    torch.mul(dy, active, out=d_up)
+    torch.ops.aten.silu_backward.grad_input(torch.mul(dy, up, out=d_gate), gate, grad_input=d_gate)
+    return gradient, active.mul_(up)
+
+
+class Kernels:
+    """What the fused modules compute with. Products run in `dtype`; gradients add up in fp32."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device, self.dtype = device, dtype
+        self.onednn = _onednn_wins() if (device.type, dtype) == ("cpu", torch.float32) else frozenset()
+        self.rms_norm, self.rms_norm_backward, self.rotate = rms_norm, rms_norm_backward, rotate
+        self.swiglu, self.swiglu_backward = swiglu, swiglu_backward
+        self.compiled: list[str] = []
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        product = _onednn if "output" in self.onednn else F.linear
+        return product(x, weight.to(self.dtype), None if bias is None else bias.to(self.dtype))
+
+    def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
+        return _onednn(dy, weight.T) if "input" in self.onednn else dy @ weight.to(self.dtype)
+
+    def add_weight_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
+        if "weight" in self.onednn:
+            total.add_(_onednn(dy.T, x.T))
+        elif self.dtype == total.dtype:
+            total.addmm_(dy.T, x)
+        else:
+            total.add_(dy.T @ x)
+
+    def try_compiling(self) -> None:
+        """At its next call, compile each pointwise kernel, and keep the compiled one if it is faster."""
+        for kernel in (rms_norm, rms_norm_backward, rotate, swiglu, swiglu_backward):
+            setattr(self, kernel.__name__, partial(self._race, kernel))
+
+    def _race(self, eager: Callable[..., Any], *arguments: Any) -> Any:
+        winner, compiled = eager, torch.compile(eager, dynamic=True)
+        try:
+            seconds = [best_seconds(partial(kernel, *arguments), self.device, 5) for kernel in (eager, compiled)]
+        except torch._dynamo.exc.BackendCompilerFailed:
+            pass  # The machine has no compiler.
+        else:
+            if seconds[1] * _MARGIN < seconds[0]:
+                winner = compiled
+                self.compiled.append(eager.__name__)
+        setattr(self, eager.__name__, winner)
+        return winner(*arguments)

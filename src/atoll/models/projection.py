@@ -1,0 +1,95 @@
+"""Linear layers that read one input, run as one product, with their LoRA adapters."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from atoll.models.arena import joined, place_together
+from atoll.models.kernels import Kernels
+
+_ADAPTER = "default"
+
+
+def can_merge(layers: Sequence[nn.Module]) -> bool:
+    """Whether all are plain linear layers, alike in having a bias and an adapter."""
+    bases: list[Any] = [getattr(layer, "base_layer", layer) for layer in layers]
+    if any(type(base) is not nn.Linear for base in bases):
+        return False
+    return len({(base.bias is None, base is layer) for base, layer in zip(bases, layers, strict=True)}) == 1
+
+
+def _gradient(parameters: Sequence[Any]) -> Tensor:
+    return joined([parameter.grad for parameter in parameters])
+
+
+class Projection:
+    """The layers keep their parameters. `backward` adds straight into `.grad`, which an `Arena` must have set."""
+
+    def __init__(self, layers: Sequence[Any], kernels: Kernels) -> None:
+        self.kernels = kernels
+        bases = [getattr(layer, "base_layer", layer) for layer in layers]
+        adapted = [layer for layer in layers if hasattr(layer, "lora_A")]
+        self.widths = [base.out_features for base in bases]
+        self.weights = [base.weight for base in bases]
+        self.biases = [base.bias for base in bases if base.bias is not None]
+        self.downs = [layer.lora_A[_ADAPTER].weight for layer in adapted]
+        self.ups = [layer.lora_B[_ADAPTER].weight for layer in adapted]
+        self.scale = adapted[0].scaling[_ADAPTER] if adapted else 0.0
+        for group in (self.weights, self.biases, self.downs):
+            if len(group) > 1:
+                place_together(group)
+        self.trainable = [p for p in (*self.weights, *self.biases, *self.downs, *self.ups) if p.requires_grad]
+
+    def __call__(self, x: Tensor) -> Tensor:
+        y = _Project.apply(self, x.reshape(-1, x.shape[-1]).to(self.kernels.dtype), *self.trainable)
+        return y.view(*x.shape[:-1], -1)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
+        """The output, and the adapters' inner activations, which `add_gradients` needs."""
+        y = self.kernels.linear(x, joined(self.weights), joined(self.biases) if self.biases else None)
+        if not self.ups:
+            return y, None
+        low = (x @ joined(self.downs).to(x.dtype).T).mul_(self.scale)
+        for part, low_part, up in zip(y.split(self.widths, 1), low.chunk(len(self.ups), 1), self.ups, strict=True):
+            part.addmm_(low_part, up.to(x.dtype).T)
+        return y, low
+
+    def low_gradient(self, dy: Tensor) -> Tensor | None:
+        if not self.ups:
+            return None
+        parts = [part @ up.to(dy.dtype) for part, up in zip(dy.split(self.widths, 1), self.ups, strict=True)]
+        return torch.cat(parts, dim=1).mul_(self.scale)
+
+    def input_gradient(self, dy: Tensor, d_low: Tensor | None) -> Tensor:
+        dx = self.kernels.input_gradient(dy, joined(self.weights))
+        return dx if d_low is None else dx.addmm_(d_low, joined(self.downs).to(dy.dtype))
+
+    def add_gradients(self, dy: Tensor, x: Tensor, low: Tensor | None, d_low: Tensor | None) -> None:
+        if self.weights[0].requires_grad:
+            self.kernels.add_weight_gradient(_gradient(self.weights), dy, x)
+        if self.biases and self.biases[0].requires_grad:
+            _gradient(self.biases).add_(dy.sum(0, dtype=torch.float32))
+        if low is not None and d_low is not None:
+            _gradient(self.downs).add_(d_low.T @ x)
+            for part, low_part, up in zip(dy.split(self.widths, 1), low.chunk(len(self.ups), 1), self.ups, strict=True):
+                up.grad.add_((low_part.T @ part).T)
+
+
+class _Project(torch.autograd.Function):
+    # The parameters are inputs only so that autograd knows when their gradients are complete.
+    @staticmethod
+    def forward(ctx: Any, projection: Projection, x: Tensor, *parameters: Tensor) -> Tensor:
+        y, low = projection.forward(x)
+        ctx.projection = projection
+        ctx.save_for_backward(x, low)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        projection, (x, low) = ctx.projection, ctx.saved_tensors
+        d_low = projection.low_gradient(dy)
+        projection.add_gradients(dy, x, low, d_low)
+        dx = projection.input_gradient(dy, d_low) if ctx.needs_input_grad[1] else None
+        return None, dx, *[None] * len(projection.trainable)

@@ -1,0 +1,117 @@
+"""The loss of rows under any causal model, by the fastest path that gives the stock model's result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from atoll.core.errors import UserError
+from atoll.models import attention
+from atoll.models.head import Head
+from atoll.models.kernels import Kernels
+from atoll.models.packing import Packing, Row, pack
+
+
+class Scorer:
+    """Tries packing and the chunked head on a few tokens, and keeps each only if the result is the stock one.
+
+    Make it before fusing, while the model still runs its own code.
+    """
+
+    def __init__(self, model: Any, kernels: Kernels, dropout: bool = False) -> None:
+        self.model, self.kernels, self.device = model.eval(), kernels, kernels.device
+        self.packed = False
+        self.head: Head | None = None
+        size = model.get_input_embeddings().weight.shape[0]
+        rows = [((np.arange(start, start + n) * 7 + 3) % size, np.ones(n, bool)) for start, n in ((1, 6), (9, 8))]
+        with torch.no_grad():
+            alone = [self._pack([row]) for row in rows]
+            stock = torch.cat([self._run(model, packing).logits[0] for packing in alone]).float()
+            self._try_head(alone[0], stock[: len(alone[0].ids)])
+        self._try_packing(rows, stock)
+        self.random = dropout and self._draws_random_numbers(alone[0])
+
+    def loss(
+        self, rows: Sequence[Row], factor: float | None = None, on_complete: Callable[[Tensor], None] | None = None
+    ) -> Tensor:
+        """The loss summed over the rows' targets. With a `factor`, the gradient of factor x loss is added to `.grad`.
+
+        Rows come one at a time unless `packed`. `on_complete` hears of parameters that autograd does not see.
+        """
+        assert self.packed or len(rows) == 1
+        if self.model.training != (dropping := self.random and factor is not None):
+            self.model.train(dropping)
+        packing = self._pack(rows)
+        with torch.set_grad_enabled(factor is not None):
+            if self.head is None:
+                logits = self._run(self.model, packing).logits[0, packing.predictors]
+                total = F.cross_entropy(logits.float(), packing.targets, reduction="sum")
+                if factor is not None:
+                    (total * factor).backward()
+                return total.detach()
+            hidden = self._run(self.model.base_model, packing)[0][0].index_select(0, packing.predictors)
+        total, d_hidden = self.head.loss(hidden, packing.targets, factor)
+        if factor is not None:
+            if on_complete and self.head.weight is not self.model.get_input_embeddings().weight:
+                on_complete(self.head.weight)
+            hidden.backward(d_hidden)
+        return total
+
+    def _pack(self, rows: Sequence[Row]) -> Packing:
+        return pack(rows, self.device)
+
+    def _run(self, module: Any, packing: Packing) -> Any:
+        positions = {"position_ids": packing.positions[None]} if self.packed else {}
+        mixed = torch.autocast(self.device.type, self.kernels.dtype, enabled=self.kernels.dtype != torch.float32)
+        with attention.packed(packing), mixed:
+            return module(input_ids=packing.ids[None], use_cache=False, **positions)
+
+    def _close(self, ours: Tensor, stock: Tensor) -> bool:
+        tolerance = 1e-4 if self.kernels.dtype == torch.float32 else 5e-2
+        return ours.shape == stock.shape and bool((ours.float() - stock).norm() <= tolerance * stock.norm())
+
+    def _try_head(self, packing: Packing, stock: Tensor) -> None:
+        if not stock.isfinite().all():
+            raise UserError("The model gives NaN or infinity before any training: its weights are damaged.")
+        try:
+            head = Head(self.model, self.kernels)
+            if self._close(head.logits(self._run(self.model.base_model, packing)[0][0]), stock):
+                self.head = head
+        except (AttributeError, RuntimeError, TypeError):
+            pass  # The head is not one linear layer on the last hidden state.
+
+    def _try_packing(self, rows: list[Row], stock: Tensor) -> None:
+        original = self.model.config._attn_implementation
+        embedded: list[Tensor] = []
+
+        def watch(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        hook = self.model.get_input_embeddings().register_forward_hook(watch)
+        try:
+            self.model.set_attn_implementation(attention.IMPLEMENTATION)
+            self.packed = True
+            packing = self._pack(rows)
+            with torch.enable_grad():
+                logits, first = self._run(self.model, packing).logits[0], packing.lengths[0]
+                # A recurrent or convolutional layer may carry too little between rows to show in the logits.
+                (reach,) = torch.autograd.grad(logits[first:].sum(), embedded[0])
+            self.packed = self._close(logits.detach(), stock) and not reach[0, :first].any()
+        except Exception:
+            # A model that handles its own masks fails on a `RowMask`, in any way at all.
+            self.packed = False
+        finally:
+            hook.remove()
+        if not self.packed:
+            self.model.set_attn_implementation(original)
+
+    @torch.no_grad()
+    def _draws_random_numbers(self, packing: Packing) -> bool:
+        self.model.train()
+        first, second = (self._run(self.model.base_model, packing)[0] for _ in range(2))
+        self.model.eval()
+        return not torch.equal(first, second)

@@ -1,0 +1,171 @@
+"""From `--model` to a folder on this machine, and from a folder to a config, a tokenizer and a model."""
+
+import json
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import huggingface_hub
+import torch
+import transformers
+from safetensors import SafetensorError
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+
+from atoll.core.errors import UserError
+from atoll.core.files import cache_dir, replace_folder
+from atoll.core.seeds import derive
+from atoll.models.presets import PRESETS, byte_tokenizer, preset_config
+
+_SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+_FOREIGN_WEIGHTS = {".gguf", ".onnx", ".pt", ".pth", ".h5", ".msgpack", ".ckpt", ".safetensors", ".bin"}
+
+
+def quiet_libraries() -> None:
+    transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
+    logging.getLogger("huggingface_hub").setLevel(logging.ERROR)
+
+
+def resolve(model: str, weights: bool = True, trust_remote_code: bool = False) -> Path:
+    """The folder of a preset, a local model or a hub model, which is downloaded once."""
+    folder = Path(model).expanduser()
+    if (folder / "config.json").is_file():
+        return folder
+    if (folder / "model" / "config.json").is_file():
+        return folder / "model"
+    if model in PRESETS:
+        return _preset(model)
+    if (folder / "adapter_config.json").is_file():
+        raise UserError(f"{model} holds an adapter alone. Give --model the merged model, which a run writes to model/.")
+    if folder.exists():
+        raise UserError(f"--model {model} is not a folder with a config.json. Give the folder that transformers saved.")
+    return cached_snapshot(model, weights) or _download(model, weights, trust_remote_code)
+
+
+def cached_snapshot(name: str, weights: bool = True) -> Path | None:
+    """A hub model's folder, if this machine already has what is needed."""
+    try:
+        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+    except ValueError:
+        return None
+    if not isinstance(config, str):
+        return None
+    folder = Path(config).parent
+    files = weight_files(folder)
+    complete = (folder / "tokenizer.json").exists() and (not weights or (files and all(f.exists() for f in files)))
+    return folder if complete else None
+
+
+def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
+    def fetch(patterns: list[str]) -> Path:
+        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+
+    try:
+        folder = fetch(_SMALL_FILES + ["*.py"] * trust_remote_code + ["model*.safetensors"] * weights)
+        if weights and not any(file.exists() for file in weight_files(folder)):
+            fetch(["pytorch_model*.bin"])
+    except Exception as error:
+        # The hub's client raises its own errors, the HTTP library's and the system's.
+        raise UserError(
+            f"--model {name} is not a folder or a preset ({', '.join(PRESETS)}), and the hub did not give it: "
+            f"{_first_line(error)}"
+        ) from error
+    if weights and not weight_files(folder):
+        raise UserError(f"The hub model {name} has no weights that transformers saved.")
+    return folder
+
+
+def _preset(name: str) -> Path:
+    config = preset_config(name)
+    folder = cache_dir("presets") / f"{name}-{derive(config.to_json_string(), byte_tokenizer().chat_template):x}"
+    with huggingface_hub.utils.WeakFileLock(folder.with_suffix(".lock")):
+        if not folder.exists():
+            with replace_folder(folder) as scratch:
+                config.save_pretrained(scratch)
+                byte_tokenizer().save_pretrained(scratch)
+    return folder
+
+
+def weight_files(folder: Path) -> list[Path]:
+    """The files that transformers would read the weights from. None means random weights."""
+    for name in ("model.safetensors", "pytorch_model.bin"):
+        if (folder / name).exists():
+            return [folder / name]
+        if (index := folder / f"{name}.index.json").exists():
+            with _reading(f"the index of {folder}"):
+                shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
+            return [index, *(folder / Path(shard).name for shard in shards)]
+    return []
+
+
+def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
+    with _reading(f"the config in {folder}"):
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    if config.is_encoder_decoder or not (type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or trust_remote_code):
+        raise UserError(f"{folder} holds a {config.model_type} model. atoll needs a causal language model.")
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"The weights in {folder} are quantised. Give --model the unquantised model.")
+    return config
+
+
+def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    with _reading(f"the tokenizer in {folder}"):
+        tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
+    # With no files at all, transformers makes a tokenizer that knows only its special tokens.
+    if len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise UserError(f"{folder} has no tokenizer. Save one there with save_pretrained.")
+    return tokenizer
+
+
+def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
+    """The model's shape, with no memory behind it."""
+    with torch.device("meta"), _reading("the model's config"):
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+
+
+def random_model(folder: Path, seed: int, trust_remote_code: bool = False) -> Any:
+    config = load_config(folder, trust_remote_code)
+    torch.manual_seed(derive(seed, "weights"))
+    with _reading(f"the config in {folder}"):
+        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+
+
+def load_model(folder: Path, dtype: torch.dtype = torch.float32, seed: int = 0, trust_remote_code: bool = False) -> Any:
+    """The stock model, on the CPU."""
+    if not weight_files(folder):
+        require_no_weights(folder)
+        return random_model(folder, seed, trust_remote_code).to(dtype)
+    config = load_config(folder, trust_remote_code)
+    # A config can name a kernel on the hub, which is code.
+    config._attn_implementation = None
+    with _reading(f"the weights in {folder}"):
+        model, info = AutoModelForCausalLM.from_pretrained(
+            folder, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+        )
+    if missing := sorted(info["missing_keys"]):
+        raise UserError(f"The weights in {folder} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
+    return model
+
+
+def require_no_weights(folder: Path) -> None:
+    """Random weights are a surprise to someone whose weights are there under another name."""
+    for path in folder.iterdir():
+        if path.suffix in _FOREIGN_WEIGHTS and path.name != "training_args.bin":
+            raise UserError(f"atoll cannot read {path} as weights. It needs a folder that save_pretrained wrote.")
+
+
+def _first_line(error: Exception) -> str:
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
+
+
+@contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError, SafetensorError) as error:
+        hint = " If you trust its code, add --trust-remote-code." if "trust_remote_code" in str(error) else ""
+        raise UserError(f"Cannot load {what}: {_first_line(error)}{hint}") from error
+    except huggingface_hub.errors.StrictDataclassError as error:
+        raise UserError(f"Cannot load {what}: {' '.join(str(error).split())}") from error

@@ -1,0 +1,63 @@
+"""Tiny models of several families, and the stock loss that atoll is compared with."""
+
+import numpy as np
+import torch
+from torch.nn import functional as F
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from atoll.models.presets import byte_tokenizer
+
+_BLOCKS = {
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+FAMILIES = {
+    "llama": {**_BLOCKS, "tie_word_embeddings": True},
+    "mistral": {**_BLOCKS, "sliding_window": 5},
+    "qwen2": _BLOCKS,
+    "qwen3": {**_BLOCKS, "use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1},
+    "granite": {**_BLOCKS, "embedding_multiplier": 3.0, "logits_scaling": 2.0, "attention_multiplier": 0.5},
+    "gemma": _BLOCKS,
+    "gemma2": {**_BLOCKS, "sliding_window": 5, "attn_logit_softcapping": 0.2, "final_logit_softcapping": 2.0},
+    "phi3": _BLOCKS,
+    "mixtral": {**_BLOCKS, "num_local_experts": 4},
+    "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
+    "gpt_neox": {key: _BLOCKS[key] for key in list(_BLOCKS)[:4]},
+    "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
+    "lfm2": {**_BLOCKS, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
+    "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
+}
+ROW_BY_ROW = {"bloom", "lfm2", "mamba"}
+
+
+def tiny_model(family="llama", **changes):
+    ids = {"vocab_size": 258, "bos_token_id": None, "eos_token_id": 257, "pad_token_id": 257}
+    config = AutoConfig.for_model(family, **{**ids, "initializer_range": 0.1, **FAMILIES[family], **changes})
+    torch.manual_seed(0)
+    # Only eager attention applies a soft cap.
+    model = AutoModelForCausalLM.from_config(config, attn_implementation="eager")
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.ndim == 1:
+                parameter.add_(0.1 * torch.randn_like(parameter))
+    return model.eval()
+
+
+def save_model(folder, family="llama", **changes):
+    tiny_model(family, **changes).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def stock_loss(model, rows):
+    """The loss summed over scored tokens, one row at a time, by the model's own code."""
+    total = 0
+    for ids, scored in rows:
+        ids, scored = torch.from_numpy(np.array(ids, dtype=np.int64)), torch.from_numpy(np.array(scored))[1:]
+        logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
+        total = total + F.cross_entropy(logits[scored].float(), ids[1:][scored], reduction="sum")
+    return total

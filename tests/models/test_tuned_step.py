@@ -1,0 +1,161 @@
+"""The tuned forward and backward pass against stock transformers."""
+
+import copy
+
+import numpy as np
+import pytest
+import torch
+from families import FAMILIES, ROW_BY_ROW, stock_loss, tiny_model
+from hypothesis import given
+from hypothesis import strategies as st
+
+from atoll.models import attention, head
+from atoll.models.arena import Arena
+from atoll.models.fused import Fuse
+from atoll.models.kernels import Kernels
+from atoll.models.packing import pack
+from atoll.models.scorer import Scorer
+from atoll.models.transforms import AddLora, Recompute
+
+CPU = torch.device("cpu")
+
+
+def make_rows(lengths=(9, 23, 14), prefix=0):
+    random = np.random.default_rng(0)
+    opening = random.integers(0, 258, prefix)
+    rows = []
+    for length in lengths:
+        ids, scored = np.concatenate([opening, random.integers(0, 258, length)]), random.random(prefix + length) < 0.6
+        ids[-2], scored[0], scored[-1] = 257, False, True
+        rows.append((ids, scored))
+    return rows
+
+
+def tuned(model, kernels=None, recompute=False):
+    scorer = Scorer(model, kernels or Kernels(CPU, torch.float32))
+    Fuse(scorer.kernels, scorer.packed)(model)
+    if recompute:
+        Recompute()(model)
+    return scorer, Arena(model)
+
+
+def assert_stock_result(model, rows, tolerance=2e-5, **options):
+    """Sums in another order differ by rounding, relative to the size of the whole gradient."""
+    stock = copy.deepcopy(model)
+    expected = stock_loss(stock, rows)
+    (0.5 * expected).backward()
+    scorer, arena = tuned(model, **options)
+    loss = sum(scorer.loss(batch, 0.5) for batch in ([rows] if scorer.packed else [[row] for row in rows]))
+    assert float(loss) == pytest.approx(expected.item(), rel=tolerance)
+    for name, parameter in arena.parameters.items():
+        wanted = stock.get_parameter(name).grad
+        assert (parameter.grad - wanted).norm() <= tolerance * (wanted.norm() + 1e-2 * arena.gradients.norm()), name
+    return scorer
+
+
+def with_lora(model, **options):
+    model = AddLora(4, **options)(model)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(0, 0.1)
+    return model.eval()
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("lora", [False, True])
+def test_loss_and_gradients_equal_stock(family, lora):
+    model = with_lora(tiny_model(family)) if lora else tiny_model(family)
+    scorer = assert_stock_result(model, make_rows(prefix=7 * lora))
+    assert scorer.packed == (family not in ROW_BY_ROW)
+    assert scorer.head is not None
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
+@pytest.mark.parametrize("lengths", [(12, 12, 12), (5, 17)])
+def test_a_shared_prefix_is_computed_once_with_the_same_result(family, lengths):
+    rows = make_rows(lengths, prefix=8)
+    assert len(pack(rows, CPU).ids) == 8 + sum(lengths) - len(lengths)
+    assert_stock_result(tiny_model(family), rows)
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma2", "mamba"])
+def test_recomputing_changes_nothing(family):
+    assert_stock_result(tiny_model(family), make_rows(), recompute=True)
+
+
+def test_adapters_with_trained_tied_embeddings():
+    scorer = assert_stock_result(with_lora(tiny_model(), train_embeddings=True), make_rows())
+    assert scorer.head.weight.requires_grad
+    assert scorer.head.weight is scorer.model.get_input_embeddings().weight
+
+
+def test_the_head_in_several_chunks(monkeypatch):
+    monkeypatch.setattr(head, "chunk_tokens", lambda *_: 4)
+    assert_stock_result(tiny_model("gemma2"), make_rows())
+
+
+def test_an_unknown_head_takes_the_models_own_logits():
+    model = tiny_model()
+    model.lm_head.register_forward_hook(lambda module, inputs, logits: logits * 3)
+    assert assert_stock_result(model, make_rows()).head is None
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
+def test_onednn_products():
+    kernels = Kernels(CPU, torch.float32)
+    kernels.onednn = frozenset({"output", "input", "weight"})
+    assert_stock_result(tiny_model("qwen2"), make_rows(), kernels=kernels)
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
+@pytest.mark.parametrize("lora", [False, True])
+def test_bfloat16_is_close_to_float32(family, lora):
+    model = with_lora(tiny_model(family)) if lora else tiny_model(family)
+    assert assert_stock_result(model, make_rows(), tolerance=0.06, kernels=Kernels(CPU, torch.bfloat16)).packed
+
+
+def test_traced_kernels_equal_stock(monkeypatch):
+    """Traces as the compiler does, but generates no C++, which would take a minute."""
+    real = torch.compile
+    monkeypatch.setattr(torch, "compile", lambda kernel, **options: real(kernel, backend="eager", fullgraph=True))
+    monkeypatch.setattr("atoll.models.kernels._MARGIN", 0)
+    kernels = Kernels(CPU, torch.float32)
+    kernels.try_compiling()
+    assert_stock_result(tiny_model(), make_rows(), kernels=kernels)
+    assert len(kernels.compiled) == 5
+
+
+@pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2"])
+def test_a_packed_row_never_sees_its_neighbour(family):
+    first, second = make_rows((11, 13))
+    alone = tiny_model(family)(input_ids=torch.from_numpy(second[0][:-1])[None]).logits[0]
+    scorer, _ = tuned(tiny_model(family))
+    results = []
+    for ids in (first[0], (first[0] + 1) % 258):
+        packing = pack([(ids, first[1]), second], CPU)
+        with attention.packed(packing):
+            output = scorer.model(input_ids=packing.ids[None], position_ids=packing.positions[None], use_cache=False)
+        results.append(output.logits[0, 10:])
+    assert torch.equal(*results)
+    torch.testing.assert_close(results[0], alone)
+
+
+@given(st.lists(st.lists(st.tuples(st.integers(0, 1), st.booleans()), min_size=1, max_size=8), min_size=1, max_size=5))
+def test_every_target_is_predicted_from_its_own_rows_history(drawn):
+    rows = [
+        (np.array([1, *(token for token, _ in row)]), np.array([False, *(flag for _, flag in row[:-1]), True]))
+        for row in drawn
+    ]
+    packing = pack(rows, CPU)
+    spread = torch.arange(len(packing.ids)) if packing.spread is None else packing.spread
+    histories = {}
+    for indices in spread.split(packing.lengths):
+        for position, index in enumerate(indices.tolist()):
+            assert packing.positions[index] == position
+            history = packing.ids[indices[: position + 1]].tolist()
+            assert histories.setdefault(index, history) == history
+    found = [[*histories[i], t] for i, t in zip(packing.predictors.tolist(), packing.targets.tolist(), strict=True)]
+    assert found == [ids[: i + 1].tolist() for ids, scored in rows for i in np.flatnonzero(scored)]
+    if packing.collect is not None:
+        assert spread[packing.collect].tolist() == list(range(len(packing.ids)))
