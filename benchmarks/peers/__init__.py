@@ -1,0 +1,1 @@
+"""The tools that atoll is measured against. Each runs as `python -m peers.NAME` and writes a run folder."""

@@ -1,0 +1,20 @@
+"""Writes a file's rows as atoll reads them, so that the peers train on the same tokens and score the same ones."""
+
+import json
+from pathlib import Path
+
+from transformers import AutoTokenizer
+
+from atoll.data.prepare import Reading, prepare
+from peers.recipe import IGNORED, Row
+
+
+def write_rows(source: Path, model: str | Path, seq_len: int, out: Path) -> Path:
+    corpus = prepare(str(source), AutoTokenizer.from_pretrained(model), Reading(seq_len=seq_len))
+    rows: list[Row] = []
+    for index in range(len(corpus)):
+        ids, scored = corpus[index].ids.tolist(), corpus[index].scored.tolist()
+        labels = [token if counts else IGNORED for token, counts in zip(ids, scored, strict=True)]
+        rows.append({"input_ids": ids, "labels": labels})
+    out.write_text(json.dumps(rows))
+    return out

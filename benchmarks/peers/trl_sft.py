@@ -1,0 +1,124 @@
+"""Fine-tunes with TRL's SFTTrainer in fp32 on the CPU, in one of the configurations worth trying there."""
+
+import argparse
+import math
+from pathlib import Path
+from typing import Any
+
+import torch
+from datasets import Dataset
+from peft import LoraConfig
+from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, TrainerState, set_seed
+from trl import SFTConfig, SFTTrainer
+
+from atoll.data.order import Order
+from peers.recipe import BETAS, CLIP, Row, RunFolder, lr_share, read_rows
+
+
+def configuration(name: str, rows: list[Row], batch: int) -> dict[str, Any]:
+    """The SFTConfig fields that a name stands for. All take about `batch` rows a step, and keep rows apart.
+
+    Fused AdamW and the chunked loss are TRL's defaults, and its entropy and accuracy metrics have no switch. On a CPU,
+    rows in one sequence are kept apart by a dense mask, so longer sequences trade attention for larger matmuls.
+    """
+    if name == "defaults":
+        return {"per_device_train_batch_size": batch}
+    kind, count, *extras = name.split("-")
+    size = int(count)
+    fields: dict[str, Any] = {"gradient_checkpointing": False, "torch_compile": "compiled" in extras}
+    if kind == "rows":
+        passes = max(1, batch // size)
+        return fields | {
+            "per_device_train_batch_size": size,
+            "gradient_accumulation_steps": passes,
+            "padding_free": size > 1,
+        }
+    lengths = [len(row["input_ids"]) for row in rows]
+    # A pack that is shorter than a row would cut it, and so score fewer tokens.
+    pack_length = max(math.ceil(batch * sum(lengths) / len(lengths) / size), *lengths)
+    return fields | {
+        "per_device_train_batch_size": 1,
+        "gradient_accumulation_steps": size,
+        "packing": True,
+        "max_length": pack_length,
+        # Packs come sorted by the length of their rows.
+        "train_sampling_strategy": "random",
+    }
+
+
+class Recorder(TrainerCallback):
+    def __init__(self, args: argparse.Namespace) -> None:
+        self.folder = RunFolder(args.out)
+        self.held_out = read_rows(args.eval_rows) if args.eval_rows else []
+        self.steps, self.eval_every = args.steps, args.eval_every
+
+    def on_train_begin(self, args: SFTConfig, state: TrainerState, control: Any, **parts: Any) -> None:
+        if self.held_out:
+            self.folder.evaluate(0, parts["model"], self.held_out)
+        self.folder.event("started")
+
+    def on_log(self, args: SFTConfig, state: TrainerState, control: Any, **parts: Any) -> None:
+        step, logs = state.global_step, parts["logs"]
+        if "loss" not in logs:
+            return
+        self.folder.step(step, loss=logs["loss"], tokens=logs["num_tokens"])
+        if step == self.steps:
+            self.folder.event("finished")
+        if self.held_out and (step % self.eval_every == 0 or step == self.steps):
+            self.folder.evaluate(step, parts["model"], self.held_out)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    for flag in ("--model", "--configuration"):
+        parser.add_argument(flag, required=True)
+    for flag in ("--rows", "--eval-rows", "--out"):
+        parser.add_argument(flag, type=Path)
+    for flag in ("--steps", "--batch", "--seq-len", "--lora", "--seed", "--threads", "--eval-every"):
+        parser.add_argument(flag, type=int)
+    parser.add_argument("--lr", type=float)
+    args = parser.parse_args()
+    torch.set_num_threads(args.threads)
+    set_seed(args.seed)
+
+    rows = read_rows(args.rows)
+    fields = {"max_length": args.seq_len, "train_sampling_strategy": "sequential"}
+    fields |= configuration(args.configuration, rows, args.batch)
+    if not fields.get("packing"):
+        order = Order(len(rows), args.batch, args.seed)
+        rows = [rows[index] for step in range(1, args.steps + 1) for index in order.rows(step)]
+    lora = args.lora and LoraConfig(
+        r=args.lora, lora_alpha=2 * args.lora, lora_dropout=0.0, target_modules="all-linear", task_type="CAUSAL_LM"
+    )
+    trainer = SFTTrainer(
+        model=AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
+        processing_class=AutoTokenizer.from_pretrained(args.model),
+        train_dataset=Dataset.from_list(rows),
+        peft_config=lora or None,
+        callbacks=[Recorder(args)],
+        args=SFTConfig(
+            output_dir=str(args.out / "model"),
+            use_cpu=True,
+            bf16=False,
+            max_steps=args.steps,
+            learning_rate=args.lr,
+            adam_beta1=BETAS[0],
+            adam_beta2=BETAS[1],
+            max_grad_norm=CLIP,
+            seed=args.seed,
+            logging_steps=1,
+            save_strategy="no",
+            report_to="none",
+            disable_tqdm=True,
+            **fields,
+        ),
+    )
+    # transformers' own warm-up starts from a rate of zero, which would waste TRL's first step.
+    trainer.create_optimizer()
+    trainer.lr_scheduler = torch.optim.lr_scheduler.LambdaLR(trainer.optimizer, lambda n: lr_share(n + 1, args.steps))
+    trainer.train()
+    trainer.save_model()
+
+
+if __name__ == "__main__":
+    main()
