@@ -15,6 +15,8 @@ def render_with_answers(template: Template, chat: Chat, notes: Notes) -> tuple[s
     answers = [turn for turn in chat.messages if turn["role"] == "assistant"]
     if not answers:
         return "", []
+    if any(turn["role"] == "user" and not turn["content"].strip() for turn in chat.messages):
+        notes.count("Rows with an empty prompt")
     text = template.render(*chat)
     spans = _between_frames(template, chat, text, answers) or _by_prefixes(template, chat, text)
     if template.end_id is None:

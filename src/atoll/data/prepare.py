@@ -95,6 +95,7 @@ class _Preparation:
                 encoder.add_document(part.text(), ends_in_eos=False)
             elif part.records:
                 self._add_records(part.records(), encoder)
+            part.check_unchanged()
         encoder.flush()
 
         notes.count(f"Rows longer than {seq_len:,} tokens that are cut", encoder.rows_cut)

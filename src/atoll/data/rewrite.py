@@ -30,7 +30,7 @@ def inline_tools(chat: Chat) -> Chat:
             # Many templates insist that user and assistant take turns.
             messages[-1]["content"] += f"\n{content}"
         else:
-            kept = {key: turn[key] for key in ("weight", "reasoning_content") if key in turn}
+            kept: Message = {key: turn[key] for key in ("weight", "reasoning_content") if key in turn}
             messages.append({**kept, "role": role, "content": content})
         after_result = turn["role"] == "tool"
     if chat.tools:

@@ -21,7 +21,7 @@ from atoll.data.readers.table import read_table
 from atoll.data.records import Notes, Record
 
 _ABOUT_THE_DATA = re.compile(
-    r"(readme|licen[cs]e|copying|notice|changelog|citation|sources)([-_.].*)?\.(md|rst|txt)"
+    r"(readme|licen[cs]e|copying|notice|changelog|citation)([-_.].*)?\.(md|rst|txt)"
     r"|dataset_(infos?|dict)\.json|state\.json"
 )
 _SUFFIXES = ", ".join(FORMATS)
@@ -33,6 +33,8 @@ class Part(NamedTuple):
     content_id: str
     text: Callable[[], Iterator[str]] | None = None
     records: Callable[[], Iterator[Record]] | None = None
+    check_unchanged: Callable[[], None] = lambda: None
+    """Call it after reading: rows of a file that changed meanwhile must not be cached under its old content."""
 
 
 def find_parts(source: str, is_header: Callable[[Sequence[str]], bool], notes: Notes) -> list[Part]:
@@ -93,9 +95,16 @@ def _file_part(path: Path, is_header: Callable[[Sequence[str]], bool], notes: No
     format = format_of(path)
     if format is None:
         raise UserError(f"The format of {path} is unknown. Save or rename it so that it ends in one of {_SUFFIXES}.")
-    content_id = f"{format} {sha256(path)}"
+    check = partial(_check_unchanged, path, path.stat())
+    part = Part(f"{format} {sha256(path)}", check_unchanged=check)
     if format == "text":
-        return Part(content_id, text=partial(read_plain, path, is_header))
+        return part._replace(text=partial(read_plain, path, is_header))
     if format in ("csv", "tsv"):
-        return Part(content_id, records=partial(read_table, path, "," if format == "csv" else "\t", is_header, notes))
-    return Part(content_id, records=partial(read_json if format == "json" else read_parquet, path))
+        return part._replace(records=partial(read_table, path, "," if format == "csv" else "\t", is_header, notes))
+    return part._replace(records=partial(read_json if format == "json" else read_parquet, path))
+
+
+def _check_unchanged(path: Path, before: os.stat_result) -> None:
+    after = path.stat()
+    if (after.st_size, after.st_mtime_ns) != (before.st_size, before.st_mtime_ns):
+        raise UserError(f"{path} changed while it was being read. Run again when nothing is writing to it.")

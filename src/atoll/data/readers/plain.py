@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 from atoll.core.errors import UserError
-from atoll.data.readers.files import BLOCK_CHARS, not_utf8, open_text
+from atoll.data.readers.files import BLOCK_CHARS, open_text
 
 
 def read_plain(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[str]:
@@ -15,7 +15,10 @@ def read_plain(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterat
         _refuse_records(path, block, is_header)
         while block:
             if "\0" in block:
-                raise not_utf8(f"{path}, line {line + block.count(chr(10), 0, block.index(chr(0)))}")
+                line += block.count("\n", 0, block.index("\0"))
+                raise UserError(
+                    f"{path}, line {line}: a NUL character is not text. Save the file as UTF-8, without it."
+                )
             yield block
             line += block.count("\n")
             block = file.read(BLOCK_CHARS)

@@ -87,10 +87,11 @@ def _find_header(top: list[str], usual: str, is_header: Callable[[Sequence[str]]
         if not all(reading.names for reading in readings):
             continue
         readings.sort(key=lambda reading: -len(reading.names))
-        # A lone word such as "text" below a wider line is a cell or a title's tail, not a header.
-        below_table = any(len(earlier.names) > 1 for earlier in likeliest)
-        for reading in readings:
-            if is_header(reading.names) and (len(reading.names) > 1 or not below_table):
+        widest_above = max((len(earlier.names) for earlier in likeliest), default=0)
+        for reading in filter(lambda reading: is_header(reading.names), readings):
+            # Below a line that is as wide, one word such as "text" is likelier to be a cell than a column's name.
+            in_table = widest_above >= max(2, len(reading.names))
+            if not (in_table and any(is_header([name]) for name in reading.names)):
                 return reading
         likeliest.append(readings[0])
     return next((header for header in likeliest if len(header.names) > 1), likeliest[0] if likeliest else None)
