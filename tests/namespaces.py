@@ -1,12 +1,15 @@
 """Machines on a slow link, made of network namespaces. Needs Linux, iproute2 and root."""
 
+import ctypes
 import functools
 import secrets
 import shutil
 import subprocess
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 
 
 def _run(command: str) -> None:
@@ -23,6 +26,24 @@ class Network:
     def command(self, host: int, argv: Sequence[object]) -> list[str]:
         """`argv`, run on that host. The process keeps its id, so signals reach it."""
         return ["ip", "netns", "exec", self.names[host], *map(str, argv)]
+
+    def call(self, host: int, function: Callable, *args: object, **kwargs: object) -> Future:
+        """Run `function` on a new thread on that host. The sockets and threads that it makes are there too."""
+
+        def enter_and_call():
+            with Path("/run/netns", self.names[host]).open("rb") as namespace:
+                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
+                    raise OSError(ctypes.get_errno(), f"cannot enter {self.names[host]}")
+            return function(*args, **kwargs)
+
+        pool = ThreadPoolExecutor(1)
+        future = pool.submit(enter_and_call)
+        pool.shutdown(wait=False)
+        return future
+
+    def ip(self, host: int, arguments: str) -> None:
+        """Run `ip` on that host: `link set eth0 down` unplugs it."""
+        _run(f"ip -n {self.names[host]} {arguments}")
 
     def set_rate(self, mbit: float | None) -> None:
         """Limit what each host sends; None lifts the limit. Open connections carry on."""

@@ -70,6 +70,15 @@ class Fleet:
             assert pending.wait(20).unique().tolist() == [2 ** len(epochs) - 1]
 
 
+@pytest.fixture(autouse=True)
+def one_thread():
+    """Members share this process, and a pool of spinning threads for each would starve the others."""
+    before = torch.get_num_threads()
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
 @pytest.fixture
 def fleet(tmp_path, monkeypatch):
     monkeypatch.setenv("ATOLL_CACHE", str(tmp_path / "cache"))

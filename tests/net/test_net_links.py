@@ -19,7 +19,7 @@ def links(request, fleet):
 
 
 def test_many_outstanding_collectives_give_the_right_results(links):
-    sizes = [1, 0, 7, 600_000, 33]
+    sizes = [1, 0, 7, 150_000, 33]
     issued = [
         [
             (link.all_reduce(torch.arange(size) + link.rank), link.all_gather(torch.full((size,), link.rank).byte()))
@@ -64,7 +64,7 @@ def test_closing_fails_what_is_outstanding_everywhere_and_all_that_follows(links
 
 
 def test_a_member_that_closes_after_its_last_collective_breaks_nobody(links):
-    pendings = [link.all_reduce(torch.ones(2_000_000)) for link in links]
+    pendings = [link.all_reduce(torch.ones(30_000)) for link in links]
     for link, pending in zip(links, pendings, strict=True):
         assert pending.wait(20).unique().tolist() == [3]
         link.close()

@@ -13,6 +13,7 @@ from filelock import FileLock
 
 from atoll.core.errors import PeerLost, ProtocolError, UserError
 from atoll.core.files import PARTIAL, cache_dir, scratch_beside
+from atoll.net.epoch import Check
 from atoll.net.gate import OnEvent
 from atoll.net.library import CHUNK_BYTES, check_file_name, file_info
 from atoll.net.messages import Chunk, Fetch, FileInfo, Refusal
@@ -52,8 +53,8 @@ def _unpack(chunk: Chunk) -> bytes:
 class Fetcher:
     """One call of `Guest.fetch`. It connects only if something has to be sent."""
 
-    def __init__(self, dial: Callable[[], Connection], compress: bool, report: OnEvent) -> None:
-        self._dial, self._compress, self._report = dial, compress, report
+    def __init__(self, dial: Callable[[], Connection], compress: bool, report: OnEvent, check: Check) -> None:
+        self._dial, self._compress, self._report, self._check = dial, compress, report, check
         self._connection: Connection | None = None
         self._fetched = Fetched()
         self._reported = time.monotonic()
@@ -141,6 +142,7 @@ class Fetcher:
         raise unexpected(message)
 
     def _progress(self, name: str, done: int, size: int) -> None:
+        self._check()
         if time.monotonic() - self._reported >= PROGRESS_S:
             self._reported = time.monotonic()
             message = f"Receiving {name}: {done / 1e6:,.1f} of {size / 1e6:,.1f} MB."

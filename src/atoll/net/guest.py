@@ -79,13 +79,19 @@ class Guest:
         return self._wait(lambda: self._offer)
 
     def fetch(
-        self, files: Mapping[str, m.FileInfo], into: Path, have: Iterable[Path] = (), keep: bool = True
+        self,
+        files: Mapping[str, m.FileInfo],
+        into: Path,
+        have: Iterable[Path] = (),
+        keep: bool = True,
+        check: Check = lambda: None,
     ) -> Fetched:
         """Make `into/<name>` hold each file. What is there already, in `have` or in the cache is not sent.
 
         With `keep`, what is sent stays in the cache, and a transfer that breaks off goes on from there next time.
         """
-        return Fetcher(self._routes.dial_host, not self._local, self._report).fetch(files, into, have, keep)
+        fetcher = Fetcher(self._routes.dial_host, not self._local, self._report, check)
+        return fetcher.fetch(files, into, have, keep)
 
     def ready(self) -> None:
         """Ask to be in the next epoch, and in every one after it."""

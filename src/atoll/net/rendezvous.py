@@ -109,6 +109,9 @@ def gloo_group(store: Rendezvous, rank: int, size: int) -> Any:
 
 
 def nccl_group(store: Rendezvous, rank: int, size: int, device: torch.device) -> Any:
-    group: Any = dist.ProcessGroupNCCL(store, rank, size, timedelta(seconds=DEADLINE_S))
+    nccl: Any = dist.ProcessGroupNCCL
+    options = nccl.Options()
+    options._timeout = timedelta(seconds=DEADLINE_S)
+    group = nccl(store, rank, size, options)
     group.eager_connect_single_device(device)
     return group
