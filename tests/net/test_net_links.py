@@ -32,11 +32,12 @@ def test_many_outstanding_collectives_give_the_right_results(links):
             assert torch.equal(total.wait(20), 3 * torch.arange(size) + 3)
             assert torch.equal(torch.stack(parts.wait(20)), torch.arange(3).byte()[:, None].expand(3, size))
             assert parts.wait() is parts.wait()
-    assert {link.bytes_sent for link in links} == {sum(8 * size * 4 // 3 + 2 * size for size in sizes)}
+    assert {link.bytes_sent for link in links} == {2 * 8 * (1 + 7 + 33) + 8 * 150_000 * 4 // 3 + 2 * sum(sizes)}
 
 
-def test_the_sum_lands_in_the_tensor_given_even_if_it_is_strided_or_a_parameter(links):
-    tensors = [torch.nn.Parameter(torch.ones(4, 6, dtype=torch.bfloat16)[:, ::2]) for _ in links]
+@pytest.mark.parametrize("rows", [4, 4000])
+def test_the_sum_lands_in_the_tensor_given_even_if_it_is_strided_or_a_parameter(links, rows):
+    tensors = [torch.nn.Parameter(torch.ones(rows, 6, dtype=torch.bfloat16)[:, ::2]) for _ in links]
     pendings = [link.all_reduce(tensor) for link, tensor in zip(links, tensors, strict=True)]
     for tensor, pending in zip(tensors, pendings, strict=True):
         assert pending.wait(20) is tensor

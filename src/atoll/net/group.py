@@ -8,6 +8,7 @@ once, finish the earlier ones, and then say that they have left too. Connections
 import sys
 import threading
 from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
@@ -16,7 +17,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from atoll.net.link import Pending, gather_bytes, reduce_bytes
+from atoll.net.link import DEADLINE_S, SMALL_BYTES, Pending, gather_bytes, reduce_bytes
 from atoll.net.rendezvous import Rendezvous
 
 T = TypeVar("T")
@@ -26,6 +27,7 @@ LINGER_S = 150.0
 BRIEF_LINGER_S = 2.0
 """The same when nothing that matters can be in those buffers."""
 _CPU = torch.device("cpu")
+_MAX_TAG = 1 << 30
 
 
 class GroupLink:
@@ -43,6 +45,8 @@ class GroupLink:
         self.bytes_sent = 0
         self._group, self._store, self._announce, self._nccl_device = group, store, announce, nccl_device
         self._name = names[self.rank]
+        self._peers = [rank for rank in range(self.size) if rank != self.rank]
+        self._waiter = ThreadPoolExecutor(1, "atoll-link")  # Sends and receives have no futures.
         self._lock = threading.Condition()
         self._outstanding: dict[int, Pending[Any]] = {}
         self._num_issued = 0
@@ -56,21 +60,22 @@ class GroupLink:
     def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
         own = tensor.detach()
         staged = self._stage(own)
+        # A ring takes two turns on the link, and for a few numbers each is spent queueing behind larger tensors.
+        parts = self._parts(staged) if own.nbytes <= SMALL_BYTES else None
 
         def collect() -> Tensor:
-            if staged is not own:
-                own.copy_(staged)
+            own.copy_(sum(parts[1:], parts[0]) if parts else staged)
             return tensor
 
-        return self._issue(lambda: self._group.allreduce([staged]), collect, reduce_bytes(own, self.size))
+        start = partial(self._gather, parts) if parts else lambda: self._group.allreduce([staged]).get_future()
+        return self._issue(start, collect, reduce_bytes(own, self.size))
 
     def all_gather(self, tensor: Tensor) -> Pending[list[Tensor]]:
-        staged = self._stage(tensor.detach())
-        parts = [torch.empty_like(staged) for _ in range(self.size)]
+        parts = self._parts(self._stage(tensor.detach()))
         return self._issue(
-            lambda: self._group.allgather([parts], [staged]),
+            partial(self._gather, parts),
             lambda: [part.to(tensor.device) for part in parts],
-            gather_bytes(staged, self.size),
+            gather_bytes(tensor, self.size),
         )
 
     def close(self) -> None:
@@ -101,12 +106,27 @@ class GroupLink:
             self._lock.notify_all()
 
     def _stage(self, tensor: Tensor) -> Tensor:
-        """gloo stages CUDA tensors by itself, and knows no other accelerator."""
-        return tensor.to(self._nccl_device or (tensor.device if tensor.is_cuda else _CPU)).contiguous()
+        return tensor.to(self._nccl_device or _CPU).contiguous()
+
+    def _parts(self, own: Tensor) -> list[Tensor]:
+        return [own.clone() if rank == self.rank else torch.empty_like(own) for rank in range(self.size)]
+
+    def _gather(self, parts: list[Tensor]) -> Any:
+        if self._nccl_device is not None:
+            return self._group.allgather([parts], [parts[self.rank]]).get_future()
+        # gloo sends only once told that the peer is ready to receive. Its own all-gather says so after sending, where
+        # the word queues behind the data, so the two directions of a slow link take turns. Hence receives first.
+        tag = 1 + self._num_issued % _MAX_TAG
+        works = [self._group.recv([parts[peer]], peer, tag) for peer in self._peers]
+        works += [self._group.send([parts[self.rank]], peer, tag) for peer in self._peers]
+        return self._waiter.submit(lambda: [work.wait(timedelta(seconds=DEADLINE_S)) for work in works])
 
     def _issue(self, start: Callable[[], Any], collect: Callable[[], T], num_bytes: int) -> Pending[T]:
+        """`start` returns a future, of torch's kind or of Python's."""
+
         def finish() -> T:
-            work.wait()  # It has completed. This makes the caller's CUDA stream wait for the data.
+            if self._nccl_device is not None:
+                future.wait()  # It has completed. This makes the caller's CUDA stream wait for the data.
             return collect()
 
         pending = Pending(finish)
@@ -115,16 +135,20 @@ class GroupLink:
             if number >= self._limit:
                 pending.settle(self._reason)
                 return pending
-            work = start()
+            try:
+                future = start()
+            except RuntimeError as error:  # A send on a broken connection fails at once.
+                future = Future()
+                future.set_exception(error)
             self._outstanding[number] = pending
             self._num_issued += 1
             self.bytes_sent += num_bytes
-        work.get_future().add_done_callback(partial(self._completed, number))
+        future.add_done_callback(partial(self._completed, number))
         return pending
 
     def _completed(self, number: int, future: Any) -> None:
         try:
-            future.value()
+            future.result() if isinstance(future, Future) else future.value()
         except RuntimeError as error:
             # gloo sees a death a moment before the control connection does, but only the latter knows the name.
             with self._lock:
@@ -149,8 +173,9 @@ class GroupLink:
             (group.shutdown if self._limit else group.abort)()
         else:
             # gloo ignores `abort`, and its destructor waits for stuck work. A receive that times out fails it all.
-            for peer in set(range(self.size)) - {self.rank}:
+            for peer in self._peers:
                 with suppress(RuntimeError):
                     group.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
         for relay in self._store.relays:
             relay.close()
+        self._waiter.shutdown()

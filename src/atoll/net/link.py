@@ -14,6 +14,8 @@ T = TypeVar("T")
 
 DEADLINE_S = 3600.0
 """A healthy transfer at 1 Mbit/s takes minutes, and a peer may be evaluating. Deaths are noticed by other means."""
+SMALL_BYTES = 4096
+"""A tensor up to this size is summed by sending it whole to every member."""
 
 
 class Pending(Generic[T]):
@@ -71,12 +73,12 @@ class Link(Protocol):
 
 
 def reduce_bytes(tensor: Tensor, size: int) -> int:
-    """What each member of a ring sends in an all-reduce."""
-    return 2 * tensor.nbytes * (size - 1) // size
+    """What each member sends in an all-reduce."""
+    return gather_bytes(tensor, size) if tensor.nbytes <= SMALL_BYTES else 2 * tensor.nbytes * (size - 1) // size
 
 
 def gather_bytes(tensor: Tensor, size: int) -> int:
-    """What each member of a ring sends in an all-gather."""
+    """What each member sends in an all-gather."""
     return tensor.nbytes * (size - 1)
 
 

@@ -12,6 +12,7 @@ from atoll.net.wire import hang_up
 
 _HEAD = 4
 _PIECE_BYTES = 1 << 20
+_FIRST_PIECE_BYTES = 1 << 10
 
 
 class Relay:
@@ -34,8 +35,11 @@ class Relay:
 
     def _pump(self, source: socket.socket, target: socket.socket, reads_heads: bool, writes_heads: bool) -> None:
         buffer = memoryview(bytearray(_HEAD + _PIECE_BYTES))
+        most = _FIRST_PIECE_BYTES
         with suppress(OSError):
-            while size := _read_piece(source, buffer) if reads_heads else source.recv_into(buffer[_HEAD:]):
+            while size := _read_piece(source, buffer) if reads_heads else source.recv_into(buffer[_HEAD:], most):
+                # A burst starts with gloo's word that it is ready to receive, which must not wait for a long piece.
+                most = min(16 * most, _PIECE_BYTES) if size == most else _FIRST_PIECE_BYTES
                 buffer[:_HEAD] = size.to_bytes(_HEAD)
                 target.sendall(buffer[0 if writes_heads else _HEAD : _HEAD + size])
         self.close()
