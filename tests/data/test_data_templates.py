@@ -122,6 +122,21 @@ def test_dropped_reasoning_is_reported_and_masks_stay_aligned(tmp_path, inline):
     assert corpus.stats.notes == ["Answers whose reasoning the chat template drops, so that it is not trained: 2."]
 
 
+@pytest.mark.parametrize(
+    ("prefill", "plain", "reasoned"),
+    [
+        ("<think>\\n", "\n</think>\n\n<b>", "why\n</think>\n\n<b>"),
+        ("<think>\\n\\n</think>\\n\\n", "<b>", "why\n</think>\n\n<b>"),
+    ],
+    ids=["thinking", "not-thinking"],
+)
+def test_what_the_generation_prompt_writes_is_not_scored(tmp_path, prefill, plain, reasoned):
+    tokenizer = tokenizer_with(like.QWEN3.replace("assistant\\n' }}", f"assistant\\n{prefill}' }}}}"))
+    for last, scored in ((assistant("<b>"), plain), (assistant("<b>", reasoning_content="why"), reasoned)):
+        row = load_chat(tmp_path, [user("a"), assistant("<t>"), user("b"), last], tokenizer)[0]
+        assert scored_texts(row, tokenizer) == ["<t><|im_end|>", f"{scored}<|im_end|>"]
+
+
 def test_weight_zero_and_empty_answers_are_not_scored(tmp_path):
     messages = [user("a"), assistant("no", weight=0), user("b"), assistant(""), user("c"), assistant("yes", weight=1)]
     assert scored_texts(load_chat(tmp_path, messages, BYTES)[0]) == ["yes<|end|>"]

@@ -3,7 +3,7 @@
 import re
 
 from atoll.data.records import BadRecord, Notes
-from atoll.data.template import MARK, Template, shared_start
+from atoll.data.template import MARK, Template, shared_header, shared_start
 from atoll.data.turns import Chat, Message
 
 Span = tuple[int, int]
@@ -50,7 +50,7 @@ def _between_frames(template: Template, chat: Chat, text: str, answers: list[Mes
         first, *later = template.render(marked, chat.tools).split(MARK)
     except BadRecord:
         return None
-    first = first.removesuffix(template.opening)
+    first = _without_opening(template, first)
     if len(later) != len(answers) or not text.startswith(first):
         return None
 
@@ -61,13 +61,19 @@ def _between_frames(template: Template, chat: Chat, text: str, answers: list[Mes
         if number == len(answers):
             end = len(text) - len(frame) if text.endswith(frame) else -1
         else:
-            frame = frame.removesuffix(template.opening)
+            frame = _without_opening(template, frame)
             end = _find_end(text, start, turn["content"].strip(), closing, frame, template)
         if end < start:
             return None
+        if not (turn["content"] and text.startswith(turn["content"], start)):
+            start += shared_header(template.prefill, text[start:end])
         spans.append((start, end))
         start = end + len(frame)
     return spans
+
+
+def _without_opening(template: Template, frame: str) -> str:
+    return frame.removesuffix(next(filter(frame.endswith, template.openings), ""))
 
 
 def _closing(template: Template, frame: str) -> str:
@@ -81,7 +87,7 @@ def _closing(template: Template, frame: str) -> str:
 
 def _find_end(text: str, start: int, content: str, closing: str, frame: str, template: Template) -> int:
     # An answer may quote the turn that follows it, so the search begins after the answer's own words.
-    words = text.find(content, start, start + len(template.opening) + len(content) + 16)
+    words = text.find(content, start, start + len(template.openings[0]) + len(content) + 16)
     after = start if words < 0 else words + len(content)
     if text.startswith(closing + frame, after):
         return after + len(closing)
@@ -98,7 +104,7 @@ def _by_prefixes(template: Template, chat: Chat, text: str) -> list[Span]:
             continue
         prompt = template.render(chat.messages[:number], chat.tools, generation_prompt=True)
         through = template.render(chat.messages[: number + 1], chat.tools).removesuffix(trailer)
-        start, end = shared_start(prompt, text), shared_start(through, text)
+        start, end = shared_header(prompt, text), shared_start(through, text)
         if len(through) - end > len(template.closing) or end < start or (spans and start < spans[-1][1]):
             raise BadRecord(f"the model's chat template rewrites turn {number + 1} so that its answer cannot be found.")
         if end < len(through) and (token := re.compile(r"[^<>\s]*>").match(text, end)):

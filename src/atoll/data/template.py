@@ -1,6 +1,7 @@
 """A chat template, and what rendering a few probes shows about it. Its source is never parsed."""
 
 import os
+import re
 from functools import cached_property
 from typing import Any
 
@@ -18,6 +19,13 @@ _ANSWER = {"role": "assistant", "content": MARK}
 
 def shared_start(first: str, second: str) -> int:
     return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are meant, not folders)
+
+
+def shared_header(prompt: str, text: str) -> int:
+    """How much of `prompt` starts `text`. Two different tags share nothing, though both begin with "<"."""
+    shared = shared_start(prompt, text)
+    tag = re.compile(r"<[^<>\s]*\Z").search(prompt, max(0, shared - 64), shared)
+    return tag.start() if tag and shared < len(prompt) else shared
 
 
 def default_template(tokenizer: Any) -> str:
@@ -41,8 +49,10 @@ def leading_ids(tokenizer: Any) -> list[int]:
 class Template:
     """A tokenizer with no template gets the default one here, and is not changed."""
 
-    opening: str
-    """What comes between the generation prompt and an answer, such as an empty reasoning block."""
+    openings: list[str]
+    """What may come between the role header and an answer, such as an empty reasoning block. Longest first."""
+    prefill: str
+    """What the generation prompt has after the role header. The model never has to write it."""
     closing: str
     """What follows an answer, up to and including the end-of-turn token."""
     end_id: int | None
@@ -59,9 +69,9 @@ class Template:
             raise UserError(f"With one question and its answer, {error}") from None
         if not found:
             raise UserError("The model's chat template leaves out the assistant's answer. Use another template.")
-        opening = before[shared_start(before, prompt) :]
-        # If the template ignores the generation prompt, anything but blanks here is the role header.
-        self.opening = opening if has_header or opening.isspace() else ""
+        if not has_header and before[shared_start(prompt, before) :].strip():
+            prompt = before  # The template ignores the generation prompt, so all before the answer is the header.
+        self.openings, self.prefill = self._split_header(prompt, before)
         self.closing, self.end_id = self._split_closing(after)
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, generation_prompt: bool = False) -> str:
@@ -90,6 +100,15 @@ class Template:
             notes.count("The chat template has no system turn. Rows with that text moved into the user's turn")
             chat = rewrite.fold_system(chat)
         return chat
+
+    def _split_header(self, prompt: str, before: str) -> tuple[list[str], str]:
+        """The role header is what the generation prompt shares with a last, an earlier and a reasoned answer."""
+        earlier = self._probe(Chat([_QUESTION, _ANSWER, _QUESTION, _ANSWER], [])).partition(MARK)[0]
+        reasoned = self._probe(Chat([_QUESTION, {**_ANSWER, "reasoning_content": MARK}], [])).partition(MARK)[0]
+        asked = "".join(before.partition(_QUESTION["content"])[:2])
+        starts = [before, *(start for start in (earlier, reasoned) if start.startswith(asked))]
+        header_end = min(shared_header(prompt, start) for start in starts)
+        return sorted((start[header_end:] for start in starts), key=len, reverse=True), prompt[header_end:]
 
     def _split_closing(self, after: str) -> tuple[str, int | None]:
         added = self._tokenizer.added_tokens_decoder.items()
