@@ -1,0 +1,1 @@
+"""Tensors to fewer bytes, and back."""

@@ -1,0 +1,25 @@
+"""Small integers packed into bytes."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+
+def packed_size(count: int, bits: int) -> int:
+    return -(-count * bits // 8)
+
+
+def pack(codes: Tensor, bits: int) -> Tensor:
+    """Pack flat uint8 `codes` of 1, 2, 4 or 8 bits. Each bit plane holds one run of codes, so no access is strided."""
+    size = packed_size(len(codes), bits)
+    planes = F.pad(codes, (0, size * 8 // bits - len(codes))).view(8 // bits, size)
+    packed = planes[0].clone()
+    for index in range(1, len(planes)):
+        packed.add_(planes[index], alpha=1 << (index * bits))
+    return packed
+
+
+def unpack(packed: Tensor, bits: int, count: int) -> Tensor:
+    """The first `count` codes, along the last dimension."""
+    planes = [(packed >> shift) & ((1 << bits) - 1) for shift in range(0, 8, bits)]
+    return torch.cat(planes, dim=-1)[..., :count]

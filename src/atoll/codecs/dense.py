@@ -1,0 +1,133 @@
+"""Codecs that send every value: as a float, or in 8 or 4 bits with a scale for each block."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from atoll.codecs import bits
+
+BLOCK = 256
+# Temporaries of this many values stay in the cache, and bound the memory.
+_CHUNK = 512 * BLOCK
+
+
+class Dense:
+    """Works through the values chunk by chunk. A kind of dense codec says how one chunk is coded."""
+
+    def __init__(self, size: int) -> None:
+        self.size = size
+        self.num_bytes = sum(coded.stop - coded.start for _, coded in self.chunks())
+
+    def chunks(self) -> Iterator[tuple[slice, slice]]:
+        """Where each chunk lies among the values, and in the payload."""
+        offset = 0
+        for start in range(0, self.size, _CHUNK):
+            count = min(_CHUNK, self.size - start)
+            yield slice(start, start + count), slice(offset, offset := offset + self.chunk_bytes(count))
+
+    def encode(self, values: Tensor) -> Tensor:
+        payload = torch.empty(self.num_bytes, dtype=torch.uint8, device=values.device)
+        for plain, coded in self.chunks():
+            payload[coded] = self.encode_chunk(values[plain])
+        return payload
+
+    def decode(self, payloads: Sequence[Tensor]) -> "_Lazy":
+        return _Lazy(self, payloads)
+
+    def state(self) -> dict[str, Tensor]:
+        return {}
+
+    def chunk_bytes(self, count: int) -> int:
+        raise NotImplementedError
+
+    def encode_chunk(self, values: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def decode_chunk(self, coded: Tensor) -> Tensor:
+        """The values, possibly followed by padding."""
+        raise NotImplementedError
+
+
+@dataclass(frozen=True)
+class _Lazy:
+    codec: Dense
+    payloads: Sequence[Tensor]
+
+    def add_to(self, target: Tensor, factors: Sequence[float]) -> None:
+        for plain, coded in self.codec.chunks():
+            part = target[plain]
+            for payload, factor in zip(self.payloads, factors, strict=True):
+                part.add_(self.codec.decode_chunk(payload[coded])[: len(part)], alpha=factor)
+
+
+class Float32(Dense):
+    dtype = torch.float32
+
+    def chunk_bytes(self, count: int) -> int:
+        return count * self.dtype.itemsize
+
+    def encode_chunk(self, values: Tensor) -> Tensor:
+        return values.to(self.dtype).view(torch.uint8)
+
+    def decode_chunk(self, coded: Tensor) -> Tensor:
+        return coded.view(self.dtype)
+
+
+class BFloat16(Float32):
+    dtype = torch.bfloat16
+
+
+class _Blockwise(Dense):
+    """Each block's largest magnitude in fp32, then the codes of the values divided by it."""
+
+    width: int
+
+    def chunk_bytes(self, count: int) -> int:
+        return -(-count // BLOCK) * (4 + BLOCK * self.width // 8)
+
+    def encode_chunk(self, values: Tensor) -> Tensor:
+        blocks = F.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
+        scales = blocks.abs().amax(1, keepdim=True).clamp_min_(torch.finfo(torch.float32).tiny)
+        return torch.cat([scales.view(torch.uint8).flatten(), self.codes(blocks.div_(scales).flatten())])
+
+    def decode_chunk(self, coded: Tensor) -> Tensor:
+        split = 4 * len(coded) // self.chunk_bytes(BLOCK)
+        return self.levels(coded[split:]).view(-1, BLOCK).mul_(coded[:split].view(torch.float32)[:, None]).flatten()
+
+    def codes(self, unit: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def levels(self, codes: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Int8(_Blockwise):
+    width = 8
+
+    def codes(self, unit: Tensor) -> Tensor:
+        return unit.mul_(127).round_().to(torch.int8).view(torch.uint8)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        return codes.view(torch.int8).float().div_(127)
+
+
+class E3M0(_Blockwise):
+    """Streaming DiLoCo's 4-bit float: a sign, and the nearest of zero and the powers of two from 1/64 to 1."""
+
+    width = 4
+
+    def codes(self, unit: Tensor) -> Tensor:
+        size = unit.abs()
+        # Adding half of the mantissa's range carries into the exponent where the next power of two is nearer.
+        exponents = (size.view(torch.int32).add(1 << 22) >> 23).sub_(120).clamp_(min=1).to(torch.uint8)
+        return bits.pack(exponents.mul_(size >= 2**-7).add_(unit.signbit(), alpha=8), 4)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        sizes = torch.tensor([0.0] + [2.0**power for power in range(-6, 1)], device=codes.device)
+        return torch.cat([sizes, -sizes]).index_select(0, bits.unpack(codes, 4, 2 * len(codes)).int())
+
+
+DENSE: dict[str, type[Dense]] = {"fp32": Float32, "bf16": BFloat16, "int8": Int8, "e3m0": E3M0}
