@@ -1,0 +1,1 @@
+"""When islands exchange what, and how they merge it."""

@@ -1,0 +1,161 @@
+"""`--sync auto`: from measurements to a choice, and when to measure again. No I/O and no clock.
+
+Every island feeds this the same figures, so all reach the same choice at the same step with no vote.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, replace
+from statistics import median
+
+import torch
+
+from atoll.core.layout import Layout
+from atoll.sync.buckets import plan_buckets, span_of
+from atoll.sync.presets import EXACT, Choice
+
+EXACT_SHARE = 0.05
+"""Exact is used while it costs less than this share of a step, beyond what the alternative costs."""
+_CODEC_SHARE = 0.03
+# The rest is for packet headers, and for steps that are shorter than usual.
+_LINK_SHARE = 0.75
+_TIMING_NOISE_S = 0.005
+_MAX_DELAY = 4
+_WINDOW = 5
+
+
+def low_rank(rank: int, bits: int) -> Choice:
+    return Choice("delta", "lowrank", delay=1, rank=rank, bits=bits)
+
+
+DENSE_LADDER = [Choice("delta", codec, delay=1) for codec in ("bf16", "int8")]
+# Best first. For equal bytes, more ranks in fewer bits lose less, down to 2 bits.
+_RANKS = (64, 48, 32, 24, 16, 12, 8, 7, 6, 5, 4, 3, 2, 1)
+_LADDER = [*DENSE_LADDER, *(low_rank(rank, bits) for rank in _RANKS for bits in (4, 2))]
+# Below this, lower ranks save almost no time and lose more quality.
+_CHEAPEST_RANK = 6
+
+
+@dataclass(frozen=True)
+class LinkSpeed:
+    bytes_per_s: float
+    latency_s: float
+    probe_s: float
+    """What it took to find out."""
+
+
+@dataclass(frozen=True)
+class CodecCosts:
+    """Seconds of computing that one exchange takes from each island."""
+
+    dense_s: dict[str, float]
+    low_rank_s: float
+    per_rank_s: float
+
+    def of(self, choice: Choice) -> float:
+        return self.dense_s.get(choice.codec, self.low_rank_s + choice.rank * self.per_rank_s)
+
+
+@dataclass(frozen=True)
+class Timing:
+    step_s: float
+    """Computing alone."""
+    overlap_s: float
+    """The part of backward during which gradients can travel."""
+    transfer_s: float
+    """Exact: the wait after backward. Otherwise: the last message's time on the link."""
+
+
+class Auto:
+    def __init__(self, layout: Layout, num_islands: int, costs: CodecCosts, link: LinkSpeed) -> None:
+        self.layout, self.num_islands, self.costs = layout, num_islands, costs
+        self._sizes = {choice: choice.make_codec(layout, torch.device("cpu")).num_bytes for choice in _LADDER}
+        self._last_bucket = span_of(plan_buckets(layout)[-1], layout).stop / layout.size
+        self._steps: deque[Timing] = deque(maxlen=2 * _WINDOW)
+        self._transfers: deque[float] = deque(maxlen=_WINDOW)
+        self._choice, self._chosen_step_s = EXACT, 0.0
+        self.set_link(link)
+
+    def set_link(self, link: LinkSpeed) -> None:
+        self.link, self._since_probe_s = link, 0.0
+        self._forget_transfers()
+
+    def observe(self, timing: Timing) -> None:
+        self._steps.append(timing)
+        self._since_probe_s += timing.step_s + timing.transfer_s * (self._choice == EXACT)
+        if timing.transfer_s:
+            self._transfers.append(timing.transfer_s)
+        if self._usual_transfer_s is None and len(self._transfers) == _WINDOW:
+            self._usual_transfer_s = median(self._transfers)
+
+    def wants_choice(self) -> bool:
+        """Whether steps no longer take the time that the choice was made for. The first ones are always slower."""
+        return len(self._steps) >= 3 and abs(self._step_s / self._chosen_step_s - 1) > 0.15
+
+    def wants_probe(self) -> bool:
+        """Whether the link seems to have changed. Probing stops the training, so it is rationed."""
+        if not self._transfers:
+            return False
+        exact, recent_s = self._choice == EXACT, median(self._transfers)
+        allowed_s = self._exact_allowance_s() if exact else self._choice.delay * self._step_s
+        if self._transfers[-1] > 2 * allowed_s + 1.0:
+            return True
+        if len(self._transfers) < _WINDOW:
+            return False
+        age = self._since_probe_s / self.link.probe_s
+        if recent_s > allowed_s:
+            return age > 10
+        usual_s = self._usual_transfer_s or 0.0
+        # A message that fits a shaper's burst says nothing about the rate, hence the probe now and then.
+        return not exact and (age > 500 or (age > 10 and recent_s + _TIMING_NOISE_S < usual_s / 2))
+
+    def choose(self) -> tuple[Choice, str]:
+        """The choice, and why."""
+        self._chosen_step_s = step_s = self._step_s
+        stall_s = self._exact_stall_s()
+        choice = EXACT if stall_s <= self._exact_allowance_s() else self.within(step_s)
+        if choice != self._choice:
+            self._choice = choice
+            self._forget_transfers()
+        reason = (
+            f"the link carries {self.link.bytes_per_s * 8e-6:,.1f} Mbit/s and a step computes for {step_s:.3g} s, "
+            f"so exact gradients {'add' if choice == EXACT else 'would add'} {stall_s / step_s:.0%} to it"
+        )
+        if choice != EXACT:
+            busy = self._sending_s(choice) / (choice.every * step_s)
+            reason += f"; this keeps the link {busy:.0%} busy"
+        return choice, reason
+
+    def within(self, step_s: float) -> Choice:
+        """The best exchange that hides behind steps of this length. Frequent and coarse beats rare and precise."""
+        affordable_s = max(_CODEC_SHARE * step_s, self.costs.of(low_rank(_CHEAPEST_RANK, 2)))
+        fitting = (c for c in _LADDER if self.costs.of(c) <= affordable_s)
+        choice = next((c for c in fitting if self._sending_s(c) <= _LINK_SHARE * step_s), _LADDER[-1])
+        every = math.ceil(self._sending_s(choice) / (_LINK_SHARE * step_s))
+        delay = math.ceil((self._sending_s(choice) + self.link.latency_s) / (0.9 * step_s))
+        return replace(choice, every=every, delay=max(every, min(delay, every + _MAX_DELAY)))
+
+    def for_last_merge(self, run_s: float) -> Choice:
+        """Nothing hides the last exchange, so it gets one step's time, or a small share of a long run's."""
+        budget_s = max(self._step_s, 0.002 * run_s)
+        return next((c for c in _LADDER if self._sending_s(c) + self.costs.of(c) <= budget_s), _LADDER[-1])
+
+    @property
+    def _step_s(self) -> float:
+        return median(timing.step_s for timing in self._steps)
+
+    def _forget_transfers(self) -> None:
+        self._transfers.clear()
+        self._usual_transfer_s: float | None = None
+
+    def _sending_s(self, choice: Choice) -> float:
+        return self._sizes[replace(choice, every=1, delay=1)] * (self.num_islands - 1) / self.link.bytes_per_s
+
+    def _exact_stall_s(self) -> float:
+        sending_s = 8 * self.layout.size * (1 - 1 / self.num_islands) / self.link.bytes_per_s
+        overlap_s = median(timing.overlap_s for timing in self._steps)
+        # An all-reduce goes round the ring twice.
+        return max(sending_s - overlap_s, sending_s * self._last_bucket) + 2 * self.link.latency_s
+
+    def _exact_allowance_s(self) -> float:
+        return EXACT_SHARE * self._step_s + self.costs.of(DENSE_LADDER[0]) + _TIMING_NOISE_S

@@ -1,0 +1,50 @@
+"""Gradients summed over the islands in buckets, while backward still runs."""
+
+from torch import Tensor
+
+from atoll.core.layout import Layout
+from atoll.net.link import Link, Pending
+
+_MIN_VALUES, _MAX_VALUES = 2**18, 25 * 2**18
+
+
+def plan_buckets(layout: Layout) -> list[list[str]]:
+    """Runs of neighbouring tensors, last ones first: that is about the order in which backward finishes them."""
+    wanted = min(max(layout.size // 8, _MIN_VALUES), _MAX_VALUES)
+    buckets: list[list[str]] = []
+    filled = wanted
+    for name, span in reversed(layout.spans.items()):
+        # A large tensor starts a bucket, so that the small ones before it do not wait for it.
+        if filled >= wanted or span.stop - span.start >= wanted:
+            buckets.append([])
+            filled = 0
+        buckets[-1].append(name)
+        filled += span.stop - span.start
+    return buckets
+
+
+def span_of(bucket: list[str], layout: Layout) -> slice:
+    return slice(layout.spans[bucket[-1]].start, layout.spans[bucket[0]].stop)
+
+
+class Buckets:
+    """Buckets are slices of the flat gradient, so nothing is copied. They leave in one order on every island."""
+
+    def __init__(self, link: Link, layout: Layout, gradients: Tensor) -> None:
+        self._link = link
+        self._plan = plan_buckets(layout)
+        self._slices = [gradients[span_of(bucket, layout)] for bucket in self._plan]
+        self._ready: set[str] = set()
+        self._sent: list[Pending[Tensor]] = []
+
+    def ready(self, name: str) -> None:
+        """This tensor's gradient is complete."""
+        self._ready.add(name)
+        while len(self._sent) < len(self._plan) and self._ready.issuperset(self._plan[len(self._sent)]):
+            self._sent.append(self._link.all_reduce(self._slices[len(self._sent)]))
+
+    def send_rest(self) -> list[Pending[Tensor]]:
+        """End the step. Tensors that backward never reached, such as an idle expert, hold zeros and go now."""
+        sent = self._sent + [self._link.all_reduce(part) for part in self._slices[len(self._sent) :]]
+        self._ready, self._sent = set(), []
+        return sent
