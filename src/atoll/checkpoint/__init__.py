@@ -1,0 +1,1 @@
+"""What lasts: snapshots of a run, and the stores that keep them."""
