@@ -19,3 +19,11 @@ class PeerLost(AtollError):
 
 class ProtocolError(AtollError):
     """A peer sent something that the protocol does not allow."""
+
+
+class Stopped(AtollError):
+    """A signal stopped the run, which has saved its state."""
+
+    def __init__(self, message: str, signal: int) -> None:
+        super().__init__(message)
+        self.exit_code = 128 + signal

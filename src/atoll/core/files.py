@@ -5,11 +5,12 @@ import os
 import shutil
 import tempfile
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 PARTIAL = ".partial-"
 """Starts the name of a file or folder that is still being written."""
+_REMEMBER_BYTES = 8 << 20
 
 
 def cache_dir(kind: str) -> Path:
@@ -23,6 +24,22 @@ def cache_dir(kind: str) -> Path:
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def remembered_sha256(path: Path) -> str:
+    """Large files, such as weights, are hashed once for as long as they stay as they are."""
+    status = path.stat()
+    if status.st_size < _REMEMBER_BYTES:
+        return sha256(path)
+    memo = cache_dir("hashes") / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
+    with suppress(OSError, ValueError):
+        seen, _, digest = memo.read_text().rpartition(" ")
+        if seen == stamp:
+            return digest
+    digest = sha256(path)
+    write_text(memo, f"{stamp} {digest}")
+    return digest
 
 
 def flush(path: Path) -> None:

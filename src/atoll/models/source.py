@@ -10,8 +10,10 @@ from typing import Any
 import huggingface_hub
 import torch
 import transformers
+from filelock import FileLock
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers.initialization import no_init_weights
 
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, replace_folder
@@ -80,7 +82,7 @@ def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
 def _preset(name: str) -> Path:
     config = preset_config(name)
     folder = cache_dir("presets") / f"{name}-{derive(config.to_json_string(), byte_tokenizer().chat_template):x}"
-    with huggingface_hub.utils.WeakFileLock(folder.with_suffix(".lock")):
+    with FileLock(folder.with_suffix(".lock")):
         if not folder.exists():
             with replace_folder(folder) as scratch:
                 config.save_pretrained(scratch)
@@ -96,7 +98,9 @@ def weight_files(folder: Path) -> list[Path]:
         if (index := folder / f"{name}.index.json").exists():
             with _reading(f"the index of {folder}"):
                 shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
-            return [index, *(folder / Path(shard).name for shard in shards)]
+            if any(Path(shard).suffix != Path(name).suffix or Path(shard).name != shard for shard in shards):
+                raise UserError(f"{index} names a file that is not one of the weights beside it.")
+            return [index, *(folder / shard for shard in shards)]
     return []
 
 
@@ -107,6 +111,9 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
         raise UserError(f"{folder} holds a {config.model_type} model. atoll needs a causal language model.")
     if getattr(config, "quantization_config", None):
         raise UserError(f"The weights in {folder} are quantised. Give --model the unquantised model.")
+    # A config can name kernels on the hub, which are code, and a weights file of any kind.
+    config._attn_implementation = config._experts_implementation = None
+    vars(config).pop("transformers_weights", None)
     return config
 
 
@@ -132,14 +139,20 @@ def random_model(folder: Path, seed: int, trust_remote_code: bool = False) -> An
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
 
 
+def blank_model(folder: Path, trust_remote_code: bool = False) -> Any:
+    """A model whose weights are about to be overwritten."""
+    with no_init_weights():
+        model = random_model(folder, 0, trust_remote_code)
+    model.tie_weights()
+    return model
+
+
 def load_model(folder: Path, dtype: torch.dtype = torch.float32, seed: int = 0, trust_remote_code: bool = False) -> Any:
     """The stock model, on the CPU."""
     if not weight_files(folder):
-        require_no_weights(folder)
+        _require_no_weights(folder)
         return random_model(folder, seed, trust_remote_code).to(dtype)
     config = load_config(folder, trust_remote_code)
-    # A config can name a kernel on the hub, which is code.
-    config._attn_implementation = None
     with _reading(f"the weights in {folder}"):
         model, info = AutoModelForCausalLM.from_pretrained(
             folder, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
@@ -149,7 +162,7 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32, seed: int = 0, 
     return model
 
 
-def require_no_weights(folder: Path) -> None:
+def _require_no_weights(folder: Path) -> None:
     """Random weights are a surprise to someone whose weights are there under another name."""
     for path in folder.iterdir():
         if path.suffix in _FOREIGN_WEIGHTS and path.name != "training_args.bin":

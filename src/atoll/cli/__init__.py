@@ -1,0 +1,47 @@
+"""The `atoll` command. Each verb is a module with a `main(arguments)`, imported only when it is used."""
+
+import sys
+from importlib import import_module
+
+from atoll.core.errors import AtollError
+from atoll.core.text import printable
+
+VERBS = {
+    "train": "Train or fine-tune a model. Run it again with the same --out to resume.",
+    "data": "Show how a file is read, which tokens are scored, and what training will need.",
+    "eval": "Give a model's mean loss per scored token.",
+    "export": "Write a checkpoint as a folder that transformers loads.",
+}
+_USAGE = "\n".join(
+    [
+        "usage: atoll VERB [RUN.toml] [OPTIONS]\n",
+        "Train and fine-tune Hugging Face language models on the machines you have.\n",
+        *(f"  {verb:8}{text}" for verb, text in VERBS.items()),
+        "\n`atoll VERB --help` lists a verb's options, and `atoll --version` gives the release.",
+    ]
+)
+
+
+def run(arguments: list[str]) -> int:
+    verb = arguments[0] if arguments else "--help"
+    if verb in ("-h", "--help", "help"):
+        print(_USAGE)
+    elif verb == "--version":
+        print(import_module("importlib.metadata").version("atoll"))
+    elif verb not in VERBS:
+        print(f"atoll: there is no verb {verb!r}.\n\n{_USAGE}", file=sys.stderr)
+        return 2
+    else:
+        try:
+            import_module(f"atoll.cli.{verb}").main(arguments[1:])
+        except AtollError as error:
+            print(f"atoll: {printable(str(error))}", file=sys.stderr)
+            return error.exit_code
+        except KeyboardInterrupt:
+            print("atoll: stopped.", file=sys.stderr)
+            return 130
+    return 0
+
+
+def main() -> None:
+    sys.exit(run(sys.argv[1:]))

@@ -1,0 +1,40 @@
+"""Flags in, results out."""
+
+import dataclasses
+import sys
+from collections.abc import Callable
+from contextlib import redirect_stdout
+from typing import Any, TypeVar
+
+import msgspec
+import tyro
+
+from atoll.cli import VERBS
+from atoll.core.text import printable
+from atoll.training.config import TrainConfig, make, read_toml
+
+C = TypeVar("C")
+
+
+def parse(kind: type[C], verb: str, arguments: list[str]) -> C:
+    """Flags override a TOML file, which comes first. A verb takes from a training file the options that it has."""
+    values = {}
+    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    if arguments and not arguments[0].startswith("-"):
+        ignored = {field.name for field in dataclasses.fields(TrainConfig)} - {field.name for field in fields}
+        values = {key: value for key, value in read_toml(arguments[0]).items() if key not in ignored}
+        arguments = arguments[1:]
+    # tyro fills a plain twin, so that the checks run once, on the final values, with atoll's own messages.
+    defaults = dataclasses.asdict(make(kind, values))  # type: ignore[call-overload]
+    flags = dataclasses.dataclass(frozen=True, kw_only=True)(type("Flags", (kind,), {"__module__": kind.__module__}))
+    found = tyro.cli(
+        flags, args=arguments, default=flags(**defaults), prog=f"atoll {verb} [RUN.toml]", description=VERBS[verb]
+    )
+    return make(kind, vars(found))
+
+
+def report(as_json: bool, work: Callable[[], dict[str, Any]], in_words: Callable[[dict[str, Any]], str]) -> None:
+    # Whatever a library prints must not end up beside the result.
+    with redirect_stdout(sys.stderr):
+        result = work()
+    print(msgspec.json.encode(result).decode() if as_json else printable(in_words(result)))

@@ -1,0 +1,33 @@
+from dataclasses import dataclass
+from pathlib import Path
+
+import tyro
+
+from atoll.cli import VERBS
+from atoll.cli.common import report
+
+
+@dataclass(frozen=True)
+class Flags:
+    run: tyro.conf.Positional[Path]
+    """A run's folder, or one checkpoint in it."""
+    out: Path
+    """The folder to write. An adapter goes into its adapter/."""
+    step: int | None = None
+    """By default, the newest whole checkpoint."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+    json: bool = False
+    """Print one JSON object on standard output, and nothing else there."""
+
+
+def main(arguments: list[str]) -> None:
+    flags = tyro.cli(Flags, args=arguments, prog="atoll export", description=VERBS["export"])
+
+    from atoll.training.export import export_checkpoint
+
+    report(
+        flags.json,
+        lambda: export_checkpoint(flags.run, flags.out, flags.step, flags.trust_remote_code),
+        lambda result: "Wrote step {step} to {out}.".format(**result),
+    )

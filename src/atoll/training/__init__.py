@@ -1,0 +1,1 @@
+"""The training job: its config, its one loop, and what surrounds them."""

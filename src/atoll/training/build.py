@@ -1,0 +1,70 @@
+"""From a job to a learner: load the model, size the step, and apply the transforms in their order."""
+
+from typing import Any
+
+import torch
+
+from atoll.core.device import free_memory, pick_dtype, reuse_buffers
+from atoll.models import source
+from atoll.models.fused import Fuse
+from atoll.models.kernels import Kernels
+from atoll.models.scorer import Scorer
+from atoll.models.transforms import AddLora, Recompute, Transform
+from atoll.training.config import TrainConfig
+from atoll.training.job import Job
+from atoll.training.learner import Backprop
+from atoll.training.optimizers import MOMENTS
+from atoll.training.sizing import Sizing, plan_sizes
+
+
+def adapters(config: TrainConfig) -> AddLora | None:
+    return AddLora(config.lora, config.lora_alpha, config.train_embeddings, config.seed) if config.lora else None
+
+
+def size_job(job: Job, model: Any, device: torch.device, free_bytes: int) -> Sizing:
+    config = job.config
+    in_fleet = config.islands > 1 or config.listen or config.join
+    own_copies = {"exact": 0, "streaming": 2, "diloco": 2}.get(config.sync, 1)
+    return plan_sizes(
+        model,
+        device,
+        pick_dtype(config.dtype, device),
+        free_bytes=free_bytes,
+        longest_row=int(job.corpus.lengths.max()),
+        moments=len(MOMENTS[config.optimizer]),
+        copies=own_copies if in_fleet else 0,
+        micro_tokens=config.micro_tokens,
+        recompute=config.recompute,
+    )
+
+
+def free_for_island(config: TrainConfig, device: torch.device) -> int:
+    return free_memory(device) // (config.islands if device.type == "cpu" else 1)
+
+
+def build_learner(job: Job, device: torch.device) -> tuple[Backprop, Sizing, str]:
+    """The learner, its sizes, and a sentence on the path that the model takes."""
+    config, dtype = job.config, pick_dtype(job.config.dtype, device)
+    free_bytes = free_for_island(config, device)
+    # Trained weights are fp32, whatever the products are. Frozen ones need no more than the products do.
+    stored = dtype if config.lora else torch.float32
+    model = source.load_model(job.inputs.folder, stored, config.seed, config.trust_remote_code)
+    # Adapters go first: fusing merges them too. They are drawn on the CPU, so every kind of device gets the same.
+    if lora := adapters(config):
+        model = lora(model)
+    sizing = size_job(job, model, device, free_bytes)
+    scorer = Scorer(model.to(device), Kernels(device, dtype), config.dropout)
+    transforms: list[Transform] = [Fuse(scorer.kernels, scorer.packed), *[Recompute()] * sizing.recompute]
+    for transform in transforms:
+        transform(model)
+    learner = Backprop(job, scorer, sizing.micro_tokens)
+    reuse_buffers()
+
+    passes = f"packed passes of up to {sizing.micro_tokens:,} tokens"
+    if scorer.random or not scorer.packed:
+        passes = f"one row at a time, since {'it has dropout' if scorer.packed else 'its rows cannot be packed'}"
+    summary = (
+        f"Training {sizing.trainable:,} of {sizing.parameters:,} parameters in {str(dtype).removeprefix('torch.')} "
+        f"on {device}, {passes}{', with recomputation' * sizing.recompute}."
+    )
+    return learner, sizing, summary

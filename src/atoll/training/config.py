@@ -1,0 +1,196 @@
+"""Every option, as typed data. Flags, TOML keys and Python arguments all come from these classes."""
+
+import dataclasses
+import difflib
+import os
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+import tomli_w
+from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic.dataclasses import dataclass
+
+from atoll.core.errors import UserError
+
+FORMAT = 1
+C = TypeVar("C")
+
+_STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return ",".join(f"{ours}={theirs}" for ours, theirs in value.items())
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Count = Annotated[int, Field(gt=0, le=10**12)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
+class EvalConfig:
+    model: Text | None = None
+    """A hub name, a folder, or a preset with random weights: tiny, small (the default) or medium."""
+    data: Text | None = None
+    """A file, folder, glob or hub data set. By default, Python's own documentation."""
+    columns: Text | None = None
+    """Your names for the columns, such as prompt=mr,completion=ref."""
+    seq_len: Annotated[int, Field(ge=2, le=2**24)] | None = None
+    """The most tokens in a row. By default 2048, or the model's limit if that is lower."""
+    overlong: Literal["cut", "drop"] = "cut"
+    """What happens to a conversation that is longer."""
+    dtype: Literal["auto", "float32", "bfloat16"] = "auto"
+    """The type to compute in. auto is bfloat16 where the device has it natively."""
+    threads: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """For each process. By default the cores are shared out."""
+    micro_tokens: Count | None = None
+    """The most tokens in one forward pass. By default, what is fastest and fits."""
+    seed: int = 0
+    """Decides the order of rows, random weights and dropout."""
+    trust_remote_code: bool = False
+    """Run Python code that comes with the model."""
+    json: bool = False
+    """Print one JSON object on standard output, and nothing else there."""
+
+    def column_names(self) -> dict[str, str]:
+        pairs = [pair.partition("=") for pair in self.columns.split(",")] if self.columns else []
+        names = {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
+        if len(names) < len(pairs) or not all([*names, *names.values()]):
+            raise UserError(f"--columns {self.columns} must name each column once, as in prompt=mr,completion=ref.")
+        return names
+
+
+@dataclass(frozen=True, kw_only=True, config=_STRICT)
+class TrainConfig(EvalConfig):
+    out: Text | None = None
+    """The run's folder. Run again with the same one to resume. By default, a folder under runs/."""
+    steps: Count | None = None
+    """How many steps to train for. It may be raised to go on with a finished run."""
+    epochs: Annotated[float, Field(gt=0, le=1e6)] | None = None
+    """Or how many passes over the data. The default is one."""
+    batch: Annotated[int, Field(gt=0, le=2**20)] = 8
+    """Rows per step, in the whole fleet."""
+    lr: NotNegative | None = None
+    """The peak learning rate. By default 1e-3 from random weights, 2e-4 with LoRA, and otherwise 5e-5."""
+    warmup: NotNegative = 0.05
+    """Steps of rising rate; below 1, a share of all steps."""
+    schedule: Literal["cosine", "linear", "constant"] = "cosine"
+    """How the rate then falls, to a tenth."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    weight_decay: NotNegative = 0.0
+    """Decoupled, and on matrices only."""
+    clip: NotNegative = 1.0
+    """The largest norm of a step's gradient. 0 turns clipping off."""
+    dropout: bool = True
+    """Apply the dropout in the model's config. Such a model runs one row at a time, so --no-dropout is faster."""
+    lora: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """Train adapters of this rank on every linear layer, and leave the weights as they are."""
+    lora_alpha: Positive | None = None
+    """Twice the rank by default."""
+    train_embeddings: bool = False
+    """With --lora: train the embeddings and the head too."""
+    recompute: Literal["auto", "all", "none"] = "auto"
+    """Activation checkpointing. auto uses it if the longest row would not fit otherwise."""
+    compile: Literal["auto", "always", "never"] = "auto"
+    """Compile the pointwise kernels, and use those that measure faster. auto does so for runs over half an hour."""
+
+    eval_data: Text | None = None
+    """Data to evaluate on, before and after training."""
+    holdout: Positive | None = None
+    """Or keep this many of the last rows of --data for that; below 1, a share."""
+    eval_every: Count | None = None
+    """Also evaluate after every so many steps."""
+    eval_rows: Count | None = None
+    """Evaluate on this many evenly spaced rows only."""
+    checkpoint_every: Count | None = None
+    """In steps. By default, every ten minutes."""
+    keep_checkpoints: Count = 2
+    sample: str | None = None
+    """At the end, show how the model continues or answers this."""
+    report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
+    """Also send the metrics there."""
+
+    islands: Annotated[int, Field(gt=0, le=256)] = 1
+    """How many islands to start on this machine."""
+    listen: Text | None = None
+    """HOST:PORT on which to accept other islands. Beyond loopback, all need the same secret in ATOLL_TOKEN."""
+    min_islands: Count | None = None
+    """Wait for this many islands before the first step."""
+    join: Text | None = None
+    """HOST:PORT of a run to join. It sends the config, model and data; --model may name a local copy."""
+    name: Text | None = None
+    """This island's name in logs."""
+    advertise: Text | None = None
+    """With --join: the HOST or HOST:PORT at which other joiners can reach this one."""
+    sync: Literal["auto", "exact", "delta", "lowrank", "streaming", "diloco"] = "auto"
+    """How islands keep together. auto measures the link and chooses."""
+    sync_every: Count | None = None
+    """Steps between exchanges. This and the next options change the preset that --sync names."""
+    sync_delay: Annotated[int, Field(ge=0, le=10**6)] | None = None
+    """Steps that an exchange has to arrive in."""
+    sync_codec: Literal["fp32", "bf16", "int8", "e3m0"] | None = None
+    """For delta, streaming and diloco."""
+    sync_rank: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """For lowrank."""
+    sync_bits: Literal[1, 2, 4, 8] | None = None
+    """For lowrank."""
+    sync_fragments: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """For streaming."""
+    outer_lr: Positive | None = None
+    """For streaming and diloco."""
+    outer_momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
+    """For streaming and diloco."""
+
+    @model_validator(mode="after")
+    def _check_combinations(self) -> "TrainConfig":
+        for first, second in (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join")):
+            if getattr(self, first) is not None and getattr(self, second) is not None:
+                raise UserError(f"Give {flag(first)} or {flag(second)}, not both.")
+        for option, needed in (("lora_alpha", "lora"), ("train_embeddings", "lora"), ("advertise", "join")):
+            if getattr(self, option) and not getattr(self, needed):
+                raise UserError(f"{flag(option)} has no meaning without {flag(needed)}.")
+        if (self.min_islands or 1) > self.islands and not (self.listen or self.join):
+            raise UserError(f"--min-islands {self.min_islands} would wait for ever. Add --listen HOST:PORT.")
+        return self
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def make(kind: type[C], values: Mapping[str, Any]) -> C:
+    """A checked config. A mistake raises `UserError`."""
+    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    for key in values:
+        if key not in known:
+            hints = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, n=1))
+            raise UserError(f"There is no option {key}.{hints}")
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        raise UserError(f"{flag(str(first['loc'][0]))} cannot be {first['input']!r}. {first['msg']}.") from None
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A file's options. Keys may be spelt as flags or as fields."""
+    try:
+        found = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path} as a TOML file of options: {error}") from None
+    if (version := found.pop("format", FORMAT)) != FORMAT:
+        raise UserError(f"{path} has format {version}, and this atoll reads format {FORMAT}. Upgrade atoll.")
+    values = {key.lower().replace("-", "_"): value for key, value in found.items()}
+    if len(values) < len(found):
+        raise UserError(f"{path} gives one option twice, in different spellings.")
+    return values
+
+
+def as_toml(config: TrainConfig) -> str:
+    values = {key: value for key, value in dataclasses.asdict(config).items() if value is not None}
+    return tomli_w.dumps({"format": FORMAT, **values})

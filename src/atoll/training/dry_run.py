@@ -1,0 +1,34 @@
+"""`data`: how the data is read and what training would need, without the model's weights."""
+
+from typing import Any
+
+from atoll.core.device import pick_device
+from atoll.data.describe import describe
+from atoll.models import source
+from atoll.training.build import adapters, free_for_island, size_job
+from atoll.training.config import TrainConfig
+from atoll.training.job import prepare_job
+
+
+def dry_run(config: TrainConfig) -> dict[str, Any]:
+    job, device = prepare_job(config, weights=False), pick_device()
+    model = source.empty_model(job.inputs.model_config, config.trust_remote_code)
+    exported = 4 * sum(parameter.numel() for parameter in model.parameters())
+    if lora := adapters(job.config):
+        model = lora(model)
+    free_bytes = free_for_island(config, device)
+    sizing = size_job(job, model, device, free_bytes)
+    found = describe(job.corpus, job.inputs.tokenizer)
+    return found | {
+        "notes": job.notes,
+        "seq_len": job.config.seq_len,
+        "steps": job.steps,
+        "parameters": sizing.parameters,
+        "trainable_parameters": sizing.trainable,
+        "micro_tokens": sizing.micro_tokens,
+        "recompute": sizing.recompute,
+        "memory_bytes": sizing.memory_bytes,
+        "free_memory_bytes": free_bytes,
+        # An old checkpoint is deleted only once the new one is whole.
+        "disk_bytes": (config.keep_checkpoints + 1) * sizing.checkpoint_bytes + exported,
+    }

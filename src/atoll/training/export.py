@@ -1,0 +1,105 @@
+"""From a checkpoint to folders that stock transformers and peft load."""
+
+import re
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import GenerationConfig
+
+from atoll.checkpoint.base import Snapshot
+from atoll.checkpoint.folder import FolderStore, read
+from atoll.core.errors import AtollError, UserError
+from atoll.core.files import replace_folder, scratch_beside
+from atoll.models import source
+from atoll.training.build import adapters
+from atoll.training.config import TrainConfig, make, read_toml
+from atoll.training.folder import RunFolder
+from atoll.training.job import model_id
+from atoll.training.progress import Display
+
+_OLD_EXPORT = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json")
+
+
+def export_checkpoint(run: Path, out: Path, step: int | None, trust_remote_code: bool) -> dict[str, Any]:
+    """`run` is a run's folder, or one of its checkpoints. Files in `out` that are no part of a model stay."""
+    source.quiet_libraries()
+    named = (run / "checkpoint.json").exists()
+    folder = RunFolder(run.resolve().parents[1] if named else run)
+    folder.identity()
+    store = FolderStore(folder.checkpoints, 1, Display().say)
+    if step is not None and step not in store.steps():
+        raise UserError(f"{folder.path} has no checkpoint of step {step}. It has: {store.steps() or 'none'}.")
+    snapshot = read(run) if named else store.latest() if step is None else read(store.path(step))
+    if snapshot is None:
+        raise UserError(f"{folder.path} has no whole checkpoint yet.")
+    if out.resolve() in (folder.base.resolve(), Path(read_toml(folder.config).get("model", folder.base)).resolve()):
+        raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with scratch_beside(out / "export") as scratch:
+            write_model(folder, snapshot, scratch, scratch.with_name("adapter"), trust_remote_code)
+            # Shards of an older export would be loaded in place of the new file.
+            for old in (path for path in out.iterdir() if _OLD_EXPORT.fullmatch(path.name)):
+                old.unlink()
+            for path in [*scratch.iterdir(), *scratch.parent.glob("adapter")]:
+                shutil.rmtree(out / path.name, ignore_errors=True)
+                path.replace(out / path.name)
+    except OSError as error:
+        raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
+    return {"out": str(out), "step": snapshot.step}
+
+
+def export_final(folder: RunFolder, trust_remote_code: bool) -> Snapshot:
+    snapshot = FolderStore(folder.checkpoints, 1, Display().say).latest()
+    assert snapshot is not None
+    with replace_folder(folder.path / "model") as model, scratch_beside(folder.path / "adapter") as adapter:
+        write_model(folder, snapshot, model, adapter, trust_remote_code)
+        if adapter.exists():
+            shutil.rmtree(folder.path / "adapter", ignore_errors=True)
+            adapter.rename(folder.path / "adapter")
+    return snapshot
+
+
+def write_model(folder: RunFolder, snapshot: Snapshot, out: Path, adapter_out: Path, trust_remote_code: bool) -> None:
+    """A fresh stock model takes the weights, so nothing of the tuned step can leak into the export."""
+    config = make(TrainConfig, read_toml(folder.config))
+    if lora := adapters(config):
+        base = _base_weights(folder, config)
+        wrapped = lora.wrap(model := source.load_model(base, trust_remote_code=trust_remote_code))
+    else:
+        model = source.blank_model(folder.base, trust_remote_code)
+    live, saved = model.state_dict(keep_vars=True), snapshot.tensors["weights"]
+    if differing := set(saved) - set(live) | {n for n, p in model.named_parameters() if p.requires_grad} - set(saved):
+        raise UserError(f"The checkpoint of step {snapshot.step} does not fit the model, at {min(differing)}.")
+    with torch.no_grad():
+        for name, tensor in saved.items():
+            live[name].copy_(tensor)
+    tokenizer = source.load_tokenizer(folder.base, trust_remote_code)
+    try:
+        if lora:
+            wrapped.active_peft_config.base_model_name_or_path = (
+                str(base.resolve()) if base == folder.base else config.model
+            )
+            wrapped.save_pretrained(adapter_out, save_embedding_layers=False)
+            tokenizer.save_pretrained(adapter_out)
+            model = wrapped.merge_and_unload()
+        # Saving checks a generation config more strictly than loading does, so the base's own is copied as it is.
+        model.generation_config = GenerationConfig()
+        model.save_pretrained(out)
+        shutil.copyfile(folder.base / "generation_config.json", out / "generation_config.json")
+        tokenizer.save_pretrained(out)
+    except SafetensorError as error:
+        raise AtollError(f"Cannot write the model under {out.parents[1]}: {error}. The checkpoint is intact.") from None
+
+
+def _base_weights(folder: RunFolder, config: TrainConfig) -> Path:
+    if source.weight_files(folder.base):
+        return folder.base
+    name = config.model or ""
+    base = source.resolve(name)
+    if model_id(name, base) != folder.identity()["model"]:
+        raise UserError(f"{name} no longer has the weights that this run's adapter was trained on.")
+    return base

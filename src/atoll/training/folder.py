@@ -1,0 +1,125 @@
+"""The run's folder: whose it is, and where things lie in it."""
+
+import fcntl
+import json
+import os
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import msgspec
+from transformers import GenerationConfig
+
+from atoll.core.errors import UserError
+from atoll.core.files import PARTIAL, replace_folder, write_text
+from atoll.data.chat import end_of_turn_ids
+from atoll.models import source
+from atoll.training.config import as_toml, flag
+from atoll.training.job import Job
+
+FORMAT = 1
+_OURS = ("config.toml", "metrics.jsonl", "events.jsonl", "checkpoints", "base", "data", "islands", "model", "adapter")
+
+
+class _Record(msgspec.Struct):
+    format: int
+    identity: dict[str, Any] = {}
+
+
+class RunFolder:
+    def __init__(self, path: str | Path) -> None:
+        self.path = Path(path).expanduser()
+        self.config, self.record = self.path / "config.toml", self.path / "run.json"
+        self.metrics, self.events = self.path / "metrics.jsonl", self.path / "events.jsonl"
+        self.checkpoints, self.base = self.path / "checkpoints", self.path / "base"
+
+    def identity(self) -> dict[str, Any]:
+        try:
+            record = msgspec.json.decode(self.record.read_bytes(), type=_Record)
+        except (OSError, msgspec.DecodeError) as error:
+            raise UserError(f"{self.path} is not a run's folder: {error}") from None
+        if record.format > FORMAT:
+            raise UserError(f"{self.path} has format {record.format}, and this atoll reads up to {FORMAT}. Upgrade.")
+        return record.identity
+
+    @contextmanager
+    def claim(self, identity: dict[str, Any]) -> Iterator[None]:
+        """Hold the folder for this run. One that is in use, or holds anything else, is refused and left untouched."""
+        try:
+            self.path.mkdir(parents=True, exist_ok=True)
+            lock = os.open(self.path, os.O_RDONLY)
+        except OSError as error:
+            raise self._unwritable(error) from None
+        try:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self._check(identity)
+                write_text(self.record, json.dumps({"format": FORMAT, "identity": identity}, indent=1) + "\n")
+            except BlockingIOError:
+                raise UserError(f"Another atoll is running in {self.path}. Give this one another --out.") from None
+            except OSError as error:
+                raise self._unwritable(error) from None
+            for stale in self.path.glob(f"{PARTIAL}*"):
+                shutil.rmtree(stale, ignore_errors=True)
+            yield
+        finally:
+            os.close(lock)
+
+    def write_config(self, job: Job) -> None:
+        write_text(self.config, as_toml(job.config))
+
+    def write_base(self, job: Job) -> None:
+        """What export and joiners need besides a checkpoint: the model's config and the tokenizer as it is used."""
+        inputs, config = job.inputs, job.config
+        with replace_folder(self.base) as base:
+            if not source.weight_files(inputs.folder) and (config.lora or config.listen):
+                # Another release of torch, or another machine, may draw other weights from the same seed.
+                source.random_model(inputs.folder, config.seed, config.trust_remote_code).save_pretrained(base)
+            for path in [
+                inputs.folder / "config.json",
+                *inputs.folder.glob("*.py" if config.trust_remote_code else "-"),
+            ]:
+                shutil.copyfile(path, base / path.name)
+            inputs.tokenizer.save_pretrained(base)
+            (base / "generation_config.json").write_text(_generation_config(job).to_json_string(), encoding="utf-8")
+
+    def _check(self, identity: dict[str, Any]) -> None:
+        if not self.record.exists():
+            if found := [name for name in _OURS if (self.path / name).exists()]:
+                raise UserError(
+                    f"{self.path} is not a run's folder, and a run would overwrite its {found[0]}. Change --out."
+                )
+            return
+        held = self.identity()
+        # A run that never took a step has nothing to lose.
+        begun = self.checkpoints.exists() or (self.metrics.exists() and self.metrics.stat().st_size)
+        differences = [
+            f"{flag(key)} is {value}, not {held[key]}"
+            for key, value in identity.items()
+            if held.get(key, value) != value
+        ]
+        if differences and begun:
+            raise UserError(
+                f"{self.path} holds a different run: now {'; '.join(differences)}. "
+                "Give another --out, or the old options to resume."
+            )
+
+    def _unwritable(self, error: OSError) -> UserError:
+        return UserError(f"Cannot write to --out {self.path}: {error.strerror}.")
+
+
+def _generation_config(job: Job) -> Any:
+    """The model's own, which must also stop at the token that it is taught to end answers with."""
+    inputs = job.inputs
+    try:
+        generation = GenerationConfig.from_pretrained(inputs.folder)
+    except OSError:
+        generation = GenerationConfig.from_model_config(inputs.model_config)
+    generation._from_model_config = False
+    if job.corpus.stats.format != "text":
+        known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
+        stops = [stop for stop in dict.fromkeys([*known, *end_of_turn_ids(inputs.tokenizer)]) if stop is not None]
+        generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+    return generation

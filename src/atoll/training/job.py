@@ -1,0 +1,199 @@
+"""From a config to what is trained: a model folder, rows, and every default filled in."""
+
+import dataclasses
+import hashlib
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from atoll.core.errors import UserError
+from atoll.core.files import remembered_sha256
+from atoll.data.chat import ensure_template
+from atoll.data.corpus import Corpus
+from atoll.data.order import Order
+from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare
+from atoll.models import source
+from atoll.models.presets import PRESETS
+from atoll.sync import presets
+from atoll.training.config import EvalConfig, TrainConfig, flag
+
+DEFAULT_MODEL = "small"
+_RECIPE = (
+    *("seq_len", "seed", "batch", "lr", "warmup", "schedule", "optimizer", "weight_decay", "clip", "dropout"),
+    *("lora", "lora_alpha", "train_embeddings"),
+)
+_SYNC_OPTIONS = {
+    "sync_every": ("every", ("delta", "lowrank", "streaming", "diloco")),
+    "sync_delay": ("delay", ("delta", "lowrank", "streaming", "diloco")),
+    "sync_codec": ("codec", ("delta", "streaming", "diloco")),
+    "sync_rank": ("rank", ("lowrank",)),
+    "sync_bits": ("bits", ("lowrank",)),
+    "sync_fragments": ("fragments", ("streaming",)),
+    "outer_lr": ("outer_lr", ("streaming", "diloco")),
+    "outer_momentum": ("outer_momentum", ("streaming", "diloco")),
+}
+FLEET_OPTIONS = (
+    *_RECIPE,
+    *_SYNC_OPTIONS,
+    *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
+    *("checkpoint_every", "sync"),
+)
+"""The options that all islands share. The others are each machine's own business."""
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """A model's folder, config and tokenizer, and the data as that tokenizer reads it."""
+
+    folder: Path
+    model_config: Any
+    tokenizer: Any
+    reading: Reading
+    notes: list[str] = field(default_factory=list)
+
+    def read(self, data: str) -> Corpus:
+        corpus = prepare(data, self.tokenizer, self.reading)
+        size = getattr(self.model_config.get_text_config(), "vocab_size", math.inf)
+        if corpus.stats.max_token_id >= size:
+            raise UserError(
+                f"The tokenizer gives token {corpus.stats.max_token_id}, but the model has {size} embeddings. "
+                "Use the model's own tokenizer, or resize the embeddings."
+            )
+        return corpus
+
+
+def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> Inputs:
+    source.quiet_libraries()
+    folder = folder or source.resolve(config.model or DEFAULT_MODEL, weights, config.trust_remote_code)
+    model_config = source.load_config(folder, config.trust_remote_code)
+    tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
+    note = ensure_template(tokenizer)
+    limit = getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**24
+    if (config.seq_len or 0) > limit:
+        raise UserError(f"--seq-len is {config.seq_len}, but the model has only {limit} positions.")
+    seq_len = config.seq_len or min(2048 if config.data else 256, limit)
+    reading = Reading(seq_len, config.column_names(), config.overlong)
+    return Inputs(folder, model_config, tokenizer, reading, [note] if note else [])
+
+
+@dataclass(frozen=True)
+class Job:
+    config: TrainConfig
+    inputs: Inputs
+    model_id: str
+    corpus: Corpus
+    eval_corpus: Corpus | None
+
+    @property
+    def num_rows(self) -> int:
+        """The training rows are the corpus's first."""
+        holdout = self.config.holdout or 0
+        return len(self.corpus) - math.ceil(holdout * len(self.corpus) if holdout < 1 else holdout)
+
+    @property
+    def order(self) -> Order:
+        limit = None if self.config.epochs is None else max(1, round(self.config.epochs * self.num_rows))
+        return Order(self.num_rows, min(self.config.batch, self.num_rows), self.config.seed, limit)
+
+    @property
+    def steps(self) -> int:
+        return self.config.steps or math.ceil((self.order.limit_rows or 0) / self.order.batch)
+
+    @property
+    def held_out(self) -> tuple[Corpus, Sequence[int]]:
+        """Where the evaluation rows are, and which. There may be none."""
+        rows = range(len(self.eval_corpus)) if self.eval_corpus else range(self.num_rows, len(self.corpus))
+        count = self.config.eval_rows or len(rows)
+        spaced = rows if count >= len(rows) else [rows[index * len(rows) // count] for index in range(count)]
+        return self.eval_corpus or self.corpus, spaced
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """What makes two runs the same run. The length, the islands and the exchange may change on resuming."""
+        recipe = {name: getattr(self.config, name) for name in _RECIPE}
+        held = len(self.corpus) - self.num_rows
+        return {"model": self.model_id, **recipe, "data": self.corpus.fingerprint[:16], "holdout": held}
+
+    @property
+    def notes(self) -> list[str]:
+        """What the user should know about how the data was read."""
+        stats = self.corpus.stats
+        notes = [*self.inputs.notes * (stats.format != "text"), *stats.notes]
+        if self.eval_corpus:
+            notes += [f"In the evaluation data: {note}" for note in self.eval_corpus.stats.notes]
+        if self.num_rows < self.config.batch:
+            notes.append(f"There are fewer rows than --batch, so each step takes all {self.num_rows}.")
+        return notes
+
+    def learning_rate(self, step: int) -> float:
+        config = self.config
+        assert config.lr is not None
+        warmup = round(config.warmup * self.steps if config.warmup < 1 else config.warmup)
+        if step <= warmup:
+            return config.lr * step / warmup
+        done = (step - warmup) / (self.steps - warmup)
+        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[config.schedule]
+        return config.lr * (0.1 + 0.9 * left)
+
+
+def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
+    """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
+    wanted_sync(config)
+    inputs, name = open_inputs(config, weights=weights), config.model or DEFAULT_MODEL
+    eval_data = config.eval_data or (None if config.data or config.holdout else BUILTIN_EVAL)
+    if not (eval_data or config.holdout) and (config.eval_every or config.eval_rows):
+        raise UserError("There is nothing to evaluate on. Add --eval-data or --holdout.")
+    default_lr = 1e-3 if not source.weight_files(inputs.folder) else 2e-4 if config.lora else 5e-5
+    resolved = dataclasses.replace(
+        config,
+        model=_absolute(name) if name not in PRESETS else name,
+        data=_absolute(config.data or BUILTIN),
+        eval_data=eval_data and _absolute(eval_data),
+        seq_len=inputs.reading.seq_len,
+        epochs=config.epochs or (None if config.steps else 1.0),
+        lr=default_lr if config.lr is None else config.lr,
+        lora_alpha=config.lora and (config.lora_alpha or 2.0 * config.lora),
+    )
+    corpus, eval_corpus = inputs.read(config.data or BUILTIN), inputs.read(eval_data) if eval_data else None
+    job = Job(resolved, inputs, model_id(name, inputs.folder) if weights else "", corpus, eval_corpus)
+    if job.num_rows < 1:
+        raise UserError(f"--holdout {config.holdout:g} leaves none of the {len(corpus)} rows to train on.")
+    return job
+
+
+def model_id(name: str, folder: Path) -> str:
+    """A hash of the weights. Without weights, the config stands for them."""
+    if name in PRESETS and not Path(name, "config.json").exists():
+        return f"preset {name}"
+    files = source.weight_files(folder) or [folder / "config.json"]
+    try:
+        return hashlib.sha256(" ".join(map(remembered_sha256, files)).encode()).hexdigest()[:16]
+    except OSError as error:
+        raise UserError(f"Cannot read the model's file {error.filename}: {error.strerror}.") from None
+
+
+def wanted_sync(config: TrainConfig) -> presets.Choice | None:
+    """The preset that the config names, with its changes. None stands for auto."""
+    changes = {}
+    for option, (name, kinds) in _SYNC_OPTIONS.items():
+        if (value := getattr(config, option)) is not None:
+            if config.sync not in kinds:
+                raise UserError(f"{flag(option)} needs --sync {' or '.join(kinds)}, not {config.sync}.")
+            changes[name] = value
+    if config.sync == "auto":
+        return None
+    choice = presets.PRESETS[config.sync]
+    if choice.kind == "streaming":
+        changes.setdefault("delay", min(choice.delay, changes.get("every", choice.every) - 1))
+    choice = dataclasses.replace(choice, **changes)
+    if choice.kind == "streaming" and choice.delay >= choice.every:
+        raise UserError(f"--sync-delay {choice.delay} must be less than --sync-every {choice.every}.")
+    return choice
+
+
+def _absolute(name: str) -> str:
+    """So that a run's config means the same from any folder."""
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() or "*" in name else name

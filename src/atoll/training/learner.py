@@ -1,0 +1,115 @@
+"""`Learner` turns rows into an update. `Backprop` is the usual kind."""
+
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any, Protocol
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from atoll.core.seeds import derive
+from atoll.data.corpus import Corpus
+from atoll.data.order import micro_batches
+from atoll.models.arena import Arena
+from atoll.models.scorer import Scorer
+from atoll.sync.base import Replica
+from atoll.training.job import Job
+from atoll.training.optimizers import Optimizer
+
+# Compiling takes about a minute and gains a few per cent.
+_WORTH_COMPILING_S = 1800
+
+
+class Learner(Protocol):
+    replica: Replica
+
+    def learn(self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None]) -> float:
+        """Set `replica.gradients` from these rows, and return their loss; both are sums, times `factor`.
+
+        Nothing else changes, so a step can be repeated. `on_ready` may hear of tensors as they are finished.
+        """
+        ...
+
+    def commit(self, lr: float, scale: float) -> float:
+        """Update by `scale` times the gradients, and return their norm. If that is not finite, nothing changes."""
+        ...
+
+    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> float:
+        """The summed loss."""
+        ...
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        """The live tensors that a checkpoint must hold, by group and name."""
+        ...
+
+
+def plan_passes(corpus: Corpus, rows: Sequence[int], max_tokens: int | None) -> list[list[int]]:
+    """The rows of each forward pass. With no `max_tokens`, rows go one at a time."""
+    if max_tokens is None or not rows:
+        return [[row] for row in rows]
+    return micro_batches(rows, [int(corpus.lengths[row]) for row in rows], max_tokens)
+
+
+def summed_loss(scorer: Scorer, corpus: Corpus, rows: Sequence[int], max_tokens: int) -> float:
+    total = 0.0
+    for start in range(0, len(rows), 256):
+        for batch in plan_passes(corpus, rows[start : start + 256], max_tokens if scorer.packed else None):
+            total += scorer.loss([corpus[row] for row in batch]).item()
+    return total
+
+
+class Backprop:
+    def __init__(self, job: Job, scorer: Scorer, micro_tokens: int) -> None:
+        self._job, self._scorer, self._micro_tokens = job, scorer, micro_tokens
+        config, arena = job.config, Arena(scorer.model)
+        self._optimizer = Optimizer(arena, config.optimizer, config.weight_decay, config.clip)
+        adaptive = config.optimizer == "adamw"
+        self.replica = Replica(arena.layout, arena.weights, arena.gradients, self._optimizer.state, adaptive)
+        self._names: dict[Tensor, str] = {parameter: name for name, parameter in arena.parameters.items()}
+        self._on_ready: Callable[[str], None] | None = None
+        # Hooks on these nodes run even where a fused module has added the gradient itself. They die with the nodes.
+        self._nodes = [get_gradient_edge(parameter).node for parameter in self._names]
+        for node, parameter in zip(self._nodes, self._names, strict=True):
+            node.register_hook(partial(self._complete, parameter))
+        self._may_compile = config.compile == "auto"
+        if config.compile == "always":
+            scorer.kernels.try_compiling()
+
+    def learn(self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None]) -> float:
+        scorer, corpus, start = self._scorer, self._job.corpus, time.perf_counter()
+        self.replica.gradients.zero_()
+        # Dropout is keyed by row, so that it does not depend on which island or pass takes the row.
+        passes = plan_passes(corpus, rows, self._micro_tokens if scorer.packed and not scorer.random else None)
+        total = self.replica.weights.new_zeros(())
+        for batch in passes:
+            self._on_ready = on_ready if batch is passes[-1] else None
+            if scorer.random:
+                torch.manual_seed(derive(self._job.config.seed, "dropout", step, batch[0]))
+            total += scorer.loss([corpus[row] for row in batch], factor, self._complete)
+        loss = factor * total.item()
+        if self._may_compile and step > 2 and (time.perf_counter() - start) * self._job.steps > _WORTH_COMPILING_S:
+            self._may_compile = False
+            scorer.kernels.try_compiling()
+        return loss
+
+    def commit(self, lr: float, scale: float) -> float:
+        return self._optimizer.step(lr, scale)
+
+    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> float:
+        return summed_loss(self._scorer, corpus, rows, self._micro_tokens)
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        model, views = self._scorer.model, self.replica.layout.views
+        buffers = {
+            name: b for name, b in model.state_dict(keep_vars=True).items() if not isinstance(b, torch.nn.Parameter)
+        }
+        optimizer = {}
+        for kind, flat in self._optimizer.state.items():
+            optimizer |= {f"{kind}/{name}": view for name, view in views(flat).items()} if flat.ndim else {kind: flat}
+        return {"weights": views(self.replica.weights) | buffers, "optimizer": optimizer}
+
+    def _complete(self, parameter: Tensor, *_: Any) -> None:
+        if self._on_ready and parameter in self._names:
+            self._on_ready(self._names[parameter])

@@ -1,0 +1,95 @@
+"""A joiner's way to the job: what the first island offers is checked, then fetched or found on this machine."""
+
+import dataclasses
+import re
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from atoll.core.errors import ProtocolError, UserError
+from atoll.core.files import PARTIAL
+from atoll.data.corpus import Corpus
+from atoll.models import source
+from atoll.net.guest import Guest
+from atoll.training.config import TrainConfig, flag, make
+from atoll.training.folder import RunFolder
+from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs
+from atoll.training.journal import Journal
+
+# Nothing that is code or a pickle, and no adapter config, which could name another model to load.
+_ALLOWED = re.compile(
+    r"base/(?!adapter_)[\w-][\w.-]*\.(json|txt|model|jinja|tiktoken|safetensors)|data/(train|eval)/\w+\.(json|bin)"
+)
+_LOCAL_COPIES = ("model", "data", "eval_data", "columns")
+
+
+class Terms(msgspec.Struct):
+    config: dict[str, Any]
+    dtype: str
+    identity: dict[str, Any]
+    random: bool
+
+
+def read_terms(guest: Guest) -> Terms:
+    try:
+        return msgspec.convert(guest.offer.settings, Terms)
+    except msgspec.ValidationError as error:
+        raise ProtocolError(f"The first island sent settings that make no sense here: {error}") from None
+
+
+def fleet_config(own: TrainConfig, terms: Terms) -> TrainConfig:
+    """The run's options, with this machine's own choices for the rest."""
+    if unknown := sorted(set(terms.config) - set(FLEET_OPTIONS)):
+        raise UserError(
+            f"The run uses the option {unknown[0]}, which this atoll does not share. Install the same release."
+        )
+    dtype = terms.dtype if own.dtype == "auto" else own.dtype
+    config, defaults = make(TrainConfig, dataclasses.asdict(own) | terms.config | {"dtype": dtype}), TrainConfig()
+    for option in FLEET_OPTIONS:
+        ours, theirs = getattr(own, option), getattr(config, option)
+        if option not in _LOCAL_COPIES and ours not in (theirs, getattr(defaults, option)):
+            raise UserError(f"{flag(option)} is {ours} here, but {theirs} in the run. A joiner needs only --join.")
+    return config
+
+
+def check_model(own: TrainConfig, terms: Terms) -> Path | None:
+    """The folder of the joiner's own copy of the model, if it names one."""
+    if not own.model:
+        return None
+    folder = source.resolve(own.model, trust_remote_code=own.trust_remote_code)
+    if (ours := model_id(own.model, folder)) != terms.identity["model"]:
+        theirs = f"{terms.config['model']} ({terms.identity['model']})"
+        raise UserError(f"The model here is {own.model} ({ours}), but the run's is {theirs}. Leave out --model.")
+    return folder
+
+
+def receive_job(guest: Guest, own: TrainConfig, config: TrainConfig, folder: RunFolder, journal: Journal) -> Job:
+    terms, files = read_terms(guest), guest.offer.files
+    if refused := [name for name in files if not _ALLOWED.fullmatch(name)]:
+        raise ProtocolError(f"The first island offers {refused[0]!r}, which is no part of a model or its data.")
+    # The run's model may lie at the same path here, or in the hub's cache. Only files with the right hash are used.
+    places = [check_model(own, terms), source.cached_snapshot(config.model or ""), Path(config.model or "")]
+    have = [place / Path(name).name for place in places if place for name in files if name.startswith("base/")]
+    small = {name: info for name, info in files.items() if name.startswith("base/") and "safetensors" not in name}
+    fetched = [guest.fetch(small, folder.path, have)]
+
+    inputs = open_inputs(dataclasses.replace(config, columns=own.columns or config.columns), folder.base)
+    if own.data:
+        corpus = inputs.read(own.data)
+        if (ours := corpus.fingerprint[:16]) != terms.identity["data"]:
+            theirs = f"{config.data} ({terms.identity['data']})"
+            raise UserError(f"The data here is {own.data} ({ours}), but the run's is {theirs}. Leave out --data.")
+        have += corpus.folder.iterdir()
+    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder.path) as drawn:
+        if terms.random:
+            source.random_model(folder.base, config.seed, config.trust_remote_code).save_pretrained(drawn)
+        rest = {name: info for name, info in files.items() if name not in small}
+        fetched.append(guest.fetch(rest, folder.path, [*have, *Path(drawn).iterdir()]))
+    received, reused = sum(f.bytes_received for f in fetched), sum(f.bytes_reused for f in fetched)
+    message = f"Received {received / 1e6:,.1f} MB; {reused / 1e6:,.1f} MB were here already."
+    journal.event("fetched", message, bytes_received=received, bytes_reused=reused)
+
+    eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
+    return Job(config, inputs, terms.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)

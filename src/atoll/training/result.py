@@ -1,0 +1,20 @@
+"""What a finished run reports."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainResult:
+    out: str
+    """The run's folder. The trained model is in its `model/`."""
+    steps: int
+    tokens: int
+    seconds: float
+    """Spent training, without start-up and evaluation."""
+    goodput: float
+    """The share of that time in which the islands computed."""
+    first_loss: float | None
+    loss: float | None
+    first_eval_loss: float | None
+    eval_loss: float | None
+    sample: str | None

@@ -1,0 +1,63 @@
+"""How much memory and disk a job needs, and the micro-batch and recomputation that follow."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from atoll.models.head import chunk_tokens
+from atoll.models.transforms import blocks
+
+# Python, torch and transformers, once loaded.
+_RUNTIME_BYTES = 450 * 2**20
+# On a CPU, larger passes are no faster, and only take memory. The best size falls as the model widens.
+_CPU_VALUES, _MIN_CPU_TOKENS, _ACCELERATOR_TOKENS = 2**18, 768, 16384
+_SAFETY = 0.85
+
+
+@dataclass(frozen=True)
+class Sizing:
+    parameters: int
+    trainable: int
+    micro_tokens: int
+    recompute: bool
+    memory_bytes: int
+    """An estimate of one island's peak."""
+    checkpoint_bytes: int
+
+
+def plan_sizes(
+    model: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    free_bytes: int,
+    longest_row: int,
+    moments: int = 2,
+    copies: int = 0,
+    micro_tokens: int | None = None,
+    recompute: str = "auto",
+) -> Sizing:
+    """`model` may be on the meta device. `copies` counts further fp32 copies of what is trained.
+
+    Micro-batches shrink first, which costs little. Only a single row that does not fit turns recomputation on.
+    """
+    parameters = sum(p.numel() for p in model.parameters())
+    trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    vocabulary, width = model.get_input_embeddings().weight.shape
+    fixed = (parameters - trainable) * dtype.itemsize + 4 * trainable * (2 + moments + copies)
+    fixed += 4 * vocabulary * min(chunk_tokens(vocabulary, device), 4096)
+
+    # Backward needs about one value for each input and output of a block's matrices.
+    layers = blocks(model) or [model]
+    matrices = [p for layer in layers for name, p in layer.named_parameters() if p.ndim > 1 and "lora_" not in name]
+    kept = dtype.itemsize * sum(sum(p.shape[-2:]) * (p.ndim - 1) for p in matrices)
+    one_block = kept // len(layers)
+    per_token = {False: kept + one_block, True: 4 * width * len(layers) + 2 * one_block}
+
+    room = _SAFETY * free_bytes - fixed
+    redo = longest_row * per_token[False] > room if recompute == "auto" else recompute == "all"
+    best = max(_CPU_VALUES // width, _MIN_CPU_TOKENS) if device.type == "cpu" else _ACCELERATOR_TOKENS
+    micro_tokens = micro_tokens or max(1, min(best, int(room // per_token[redo])))
+    memory = _RUNTIME_BYTES + fixed + max(micro_tokens, longest_row) * per_token[redo]
+    return Sizing(parameters, trainable, micro_tokens, redo, memory, 4 * trainable * (1 + moments + copies))

@@ -1,0 +1,36 @@
+"""Ctrl-C and SIGTERM. The first asks the run to save and stop; the second ends the process at once."""
+
+import os
+import signal
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from atoll.core.errors import Stopped
+
+
+class Stop:
+    def __init__(self) -> None:
+        self.signal: int | None = None
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        # Only the main thread may handle signals.
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        before = {number: signal.signal(number, self._hear) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+    def check(self, message: str = "Stopped. Run the same command to resume.") -> None:
+        if self.signal is not None:
+            raise Stopped(message, self.signal)
+
+    def _hear(self, number: int, _frame: Any) -> None:
+        if self.signal is not None:
+            os._exit(128 + number)  # Checkpoints are atomic, so the last one is whole.
+        self.signal = number
+        os.write(2, b"\nStopping: saving after this step. Ctrl-C again exits at once.\n")

@@ -1,0 +1,72 @@
+"""The run's totals and rates, kept as the fleet's reports come in."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from atoll.sync.reports import Report
+from atoll.training.journal import Journal
+
+
+@dataclass
+class Totals:
+    """Over the whole run, so they are part of a checkpoint."""
+
+    tokens: int = 0
+    bytes_sent: int = 0
+    compute_s: float = 0.0
+    seconds: float = 0.0
+    """Spent training: evaluation, start-up and waiting for islands to gather are left out."""
+
+    @property
+    def goodput(self) -> float:
+        return min(1.0, self.compute_s / self.seconds) if self.seconds else 1.0
+
+
+class Tally:
+    """A step's line is written when the other islands' losses are in, which may be some steps after its commit."""
+
+    def __init__(self, totals: Totals, journal: Journal, steps: int) -> None:
+        self.totals, self._journal, self._steps = totals, journal, steps
+        self._waiting: dict[int, dict[str, Any]] = {}
+        self._clock = time.perf_counter()
+        self._recent = deque([(totals.seconds, totals.tokens)], maxlen=50)
+        self._link_bytes = 0
+
+    def tick(self) -> None:
+        now = time.perf_counter()
+        self.totals.seconds += now - self._clock
+        self._clock = now
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        self.tick()
+        try:
+            yield
+        finally:
+            self._clock = time.perf_counter()
+
+    def committed(self, step: int, tokens: int, **details: Any) -> None:
+        self.tick()
+        self.totals.tokens += tokens
+        self._recent.append((self.totals.seconds, self.totals.tokens))
+        self._waiting[step] = {"time": time.time(), "tokens": self.totals.tokens, **details}
+
+    def record(self, reports: list[Report], link_bytes: int) -> None:
+        totals = self.totals
+        totals.bytes_sent += link_bytes - self._link_bytes
+        self._link_bytes = link_bytes
+        for report in reports:
+            totals.compute_s += report.mean_compute_s
+            line = {"step": report.step, "loss": report.loss, **self._waiting.pop(report.step)}
+            self._journal.metrics(line | {"bytes_sent": totals.bytes_sent})
+        if reports:
+            (then_s, then_tokens), (now_s, now_tokens) = self._recent[0], self._recent[-1]
+            step, loss, step_s = reports[-1].step, reports[-1].loss, (now_s - then_s) / (len(self._recent) - 1)
+            rate, left_s = (now_tokens - then_tokens) / (now_s - then_s), (self._steps - step) * step_s
+            # Steps whose reports are still under way are taken to be like this one.
+            goodput = min(1.0, (totals.compute_s + len(self._waiting) * reports[-1].mean_compute_s) / now_s)
+            self._journal.display.step(step, self._steps, loss, rate, goodput, left_s)
