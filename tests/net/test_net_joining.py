@@ -226,10 +226,12 @@ def test_guests_hear_the_error_that_ended_the_run(fleet):
 
 
 def test_no_thread_outlives_a_run(fleet):
+    before = set(threading.enumerate())
     fleet.assert_works(fleet.form(fleet.guest("a", advertise="127.0.0.1"), fleet.guest("b"), fleet.guest("c")))
-    assert any(thread.name.startswith("atoll-") for thread in threading.enumerate())
+    started = set(threading.enumerate()) - before
+    assert started
     fleet.stack.close()
-    fleet.until(lambda: not any(thread.name.startswith("atoll-") for thread in threading.enumerate()))
+    fleet.until(lambda: not any(thread.is_alive() for thread in started))
 
 
 @pytest.mark.parametrize("value", [b"", b"\xff" * 200, bytes(200)])

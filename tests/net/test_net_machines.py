@@ -151,3 +151,18 @@ def test_a_saturated_link_is_not_a_death_but_an_unplugged_one_is(fleet, monkeypa
             pending.wait(30)
     with pytest.raises(PeerLost, match="Lost island first"):
         guest.next_invitation(fleet.patience())
+
+
+@pytest.mark.parametrize("collective", ["all_reduce", "all_gather"])
+def test_a_connection_cut_in_the_middle_of_a_tensor_fails_it_and_the_next_epoch_works(fleet, collective):
+    network = spread(fleet, 8, hosts=2)
+    guest = network.call(1, fleet.guest, "a").result()
+    links = [epoch.link for epoch in form(fleet, network, [guest])]
+    pendings = [getattr(link, collective)(torch.ones(500_000)) for link in links]
+    with pytest.raises(PeerLost, match="within"):
+        pendings[0].wait(0.3)
+    links[1]._store.relays[0].close()
+    for pending in pendings:
+        with pytest.raises(PeerLost, match=r"on island|to island"):
+            pending.wait(10)
+    fleet.assert_works(form(fleet, network, [guest]))

@@ -118,6 +118,6 @@ def make_link(
         return GroupLink(made.result(), store, names, announce, device if use_nccl else None)
     except BaseException:
         abandoned.set()
-        for relay in store.relays:
+        for relay in list(store.relays.values()):
             relay.close()
         raise

@@ -8,10 +8,11 @@ once, finish the earlier ones, and then say that they have left too. Connections
 import sys
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial
+from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
@@ -28,6 +29,7 @@ BRIEF_LINGER_S = 2.0
 """The same when nothing that matters can be in those buffers."""
 _CPU = torch.device("cpu")
 _MAX_TAG = 1 << 30
+_UNWIND_S = 0.5
 
 
 class GroupLink:
@@ -46,7 +48,6 @@ class GroupLink:
         self._group, self._store, self._announce, self._nccl_device = group, store, announce, nccl_device
         self._name = names[self.rank]
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
-        self._waiter = ThreadPoolExecutor(1, "atoll-link")  # Sends and receives have no futures.
         self._lock = threading.Condition()
         self._outstanding: dict[int, Pending[Any]] = {}
         self._num_issued = 0
@@ -56,6 +57,12 @@ class GroupLink:
         self._linger_s = LINGER_S if store.relays else BRIEF_LINGER_S
         # Not a daemon: the interpreter must not exit while peers still need our buffers, or gloo's threads need it.
         self._closer = threading.Thread(target=self._wind_down, name="atoll-link-closer", daemon=False)
+        self._works: SimpleQueue[tuple[list[Any], Future[None]] | None] = SimpleQueue()
+        self._waiter = threading.Thread(target=self._await_works, name="atoll-link-waiter", daemon=True)
+        self._waiter.start()
+        for peer, relay in store.relays.items():
+            symptom = f"The connection from island {self._name} to island {names[peer]} broke."
+            relay.ended.add_done_callback(partial(self._break, symptom, 0))
 
     def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
         own = tensor.detach()
@@ -119,7 +126,9 @@ class GroupLink:
         tag = 1 + self._num_issued % _MAX_TAG
         works = [self._group.recv([parts[peer]], peer, tag) for peer in self._peers]
         works += [self._group.send([parts[self.rank]], peer, tag) for peer in self._peers]
-        return self._waiter.submit(lambda: [work.wait(timedelta(seconds=DEADLINE_S)) for work in works])
+        future: Future[None] = Future()
+        self._works.put((works, future))
+        return future
 
     def _issue(self, start: Callable[[], Any], collect: Callable[[], T], num_bytes: int) -> Pending[T]:
         """`start` returns a future, of torch's kind or of Python's."""
@@ -150,16 +159,29 @@ class GroupLink:
         try:
             future.result() if isinstance(future, Future) else future.value()
         except RuntimeError as error:
-            # gloo sees a death a moment before the control connection does, but only the latter knows the name.
-            with self._lock:
-                explained = self._lock.wait_for(lambda: number not in self._outstanding, timeout=1.0)
-            if not explained:
-                self.member_left(None, 0, f"An exchange failed on island {self._name}: {error}")
-            return
+            return self._break(f"An exchange failed on island {self._name}: {error}", number)
         with self._lock:
             if pending := self._outstanding.pop(number, None):
                 pending.settle()
             self._lock.notify_all()
+
+    def _break(self, symptom: str, number: int, _: object = None) -> None:
+        """The data's path shows a death a moment before the control connection does, but the latter knows more."""
+        with self._lock:
+            explained = self._lock.wait_for(lambda: number >= self._limit or self._group is None, timeout=1.0)
+        if not explained:
+            self.member_left(None, 0, symptom)
+
+    def _await_works(self) -> None:
+        """Sends and receives have no futures, so this thread waits for them."""
+        while job := self._works.get():
+            works, future = job
+            try:
+                for work in works:
+                    work.wait(timedelta(seconds=DEADLINE_S))
+                future.set_result(None)
+            except RuntimeError as error:
+                future.set_exception(error)
 
     def _wind_down(self) -> None:
         with self._lock:
@@ -168,14 +190,23 @@ class GroupLink:
         self._announce(self._limit, self._reason)
         with self._lock:
             self._lock.wait_for(lambda: self._limit == 0 or len(self._left) >= self.size, self._linger_s)
-            group, self._group = self._group, None
+            last_reference, self._group = [self._group], None
+        self._cut(last_reference[0])
+        # gloo never fails a receive that was cut off halfway. The wait for it, and the group's destructor, then last
+        # until the deadline. No more data can arrive, so it is safe to leave those threads behind.
+        destructor = threading.Thread(target=last_reference.clear, name="atoll-link-destructor", daemon=True)
+        destructor.start()
+        self._works.put(None)
+        for thread in destructor, self._waiter:
+            thread.join(_UNWIND_S)
+
+    def _cut(self, group: Any) -> None:
         if self._nccl_device is not None:
             (group.shutdown if self._limit else group.abort)()
         else:
-            # gloo ignores `abort`, and its destructor waits for stuck work. A receive that times out fails it all.
+            # gloo ignores `abort`, but a receive that times out closes all its connections.
             for peer in self._peers:
                 with suppress(RuntimeError):
                     group.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
-        for relay in self._store.relays:
+        for relay in self._store.relays.values():
             relay.close()
-        self._waiter.shutdown()

@@ -6,6 +6,7 @@ length lets the receiver sleep in the kernel until the piece is whole, without t
 
 import socket
 import threading
+from concurrent.futures import Future
 from contextlib import suppress
 
 from atoll.net.wire import hang_up
@@ -23,6 +24,7 @@ class Relay:
 
     def __init__(self, near: socket.socket, far: socket.socket, forwarding: bool = False) -> None:
         self._sockets = near, far
+        self.ended: Future[None] = Future()
         self._both_ended = threading.Barrier(2)
         for sock in self._sockets:
             sock.settimeout(None)
@@ -43,8 +45,10 @@ class Relay:
                 buffer[:_HEAD] = size.to_bytes(_HEAD)
                 target.sendall(buffer[0 if writes_heads else _HEAD : _HEAD + size])
         self.close()
-        self._both_ended.wait()
+        is_first = self._both_ended.wait() == 0
         source.close()
+        if is_first:
+            self.ended.set_result(None)
 
 
 def _read_piece(source: socket.socket, buffer: memoryview) -> int:

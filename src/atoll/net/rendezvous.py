@@ -72,7 +72,7 @@ class Rendezvous(dist.Store):
         super().__init__()
         self._size, self._pipes, self._publish, self._look_up = size, pipes, publish, look_up
         self._known: dict[str, bytes] = {}
-        self.relays: list[Relay] = []
+        self.relays: dict[int, Relay] = {}
 
     def set(self, key: str, value: Any) -> None:
         self._known[key] = value = bytes(value)
@@ -83,7 +83,7 @@ class Rendezvous(dist.Store):
             prefix, slash, _ = key.rpartition("/")
             for rank, pipe in self._pipes.items():
                 self._known[f"{prefix}{slash}{rank}"] = card.stand_in()
-                self.relays.append(Relay(card.call_as(rank), pipe))
+                self.relays[rank] = Relay(card.call_as(rank), pipe)
 
     def get(self, key: str) -> bytes:
         if key not in self._known:
