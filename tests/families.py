@@ -2,6 +2,7 @@
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
@@ -61,3 +62,11 @@ def stock_loss(model, rows):
         logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
         total = total + F.cross_entropy(logits[scored].float(), ids[1:][scored], reduction="sum")
     return total
+
+
+def final_weights(run):
+    return load_file(run / "model" / "model.safetensors")
+
+
+def assert_same_weights(first, second, tolerance=0.0):
+    torch.testing.assert_close(final_weights(first), final_weights(second), rtol=0, atol=tolerance)

@@ -126,8 +126,8 @@ def test_an_accepted_name_is_a_path_inside_the_folder(name):
 
 def test_a_large_file_is_hashed_again_only_when_it_changes(tmp_path, monkeypatch):
     hashed, path = [], tmp_path / "large"
-    monkeypatch.setattr(library, "MEMO_BYTES", 1)
-    monkeypatch.setattr(library, "sha256", lambda path: hashed.append(path) or sha256(path))
+    monkeypatch.setattr("atoll.core.files._REMEMBER_BYTES", 1)
+    monkeypatch.setattr("atoll.core.files.sha256", lambda path: hashed.append(path) or sha256(path))
     path.write_text("one")
     assert file_info(path) == file_info(path) and len(hashed) == 1
     path.write_text("two")

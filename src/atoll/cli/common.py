@@ -26,7 +26,9 @@ def parse(kind: type[C], verb: str, arguments: list[str]) -> C:
         arguments = arguments[1:]
     # tyro fills a plain twin, so that the checks run once, on the final values, with atoll's own messages.
     defaults = dataclasses.asdict(make(kind, values))  # type: ignore[call-overload]
-    flags = dataclasses.dataclass(frozen=True, kw_only=True)(type("Flags", (kind,), {"__module__": kind.__module__}))
+    flags: Any = dataclasses.dataclass(frozen=True, kw_only=True)(
+        type("Flags", (kind,), {"__module__": kind.__module__})
+    )
     found = tyro.cli(
         flags, args=arguments, default=flags(**defaults), prog=f"atoll {verb} [RUN.toml]", description=VERBS[verb]
     )

@@ -69,12 +69,13 @@ def synchronize(device: torch.device) -> None:
 
 
 def best_seconds(work: Callable[[], Any], device: torch.device, repeats: int = 3) -> float:
-    """The shortest time of `work` after one warm-up call. Other processes can only lengthen a timing."""
+    """The shortest time of `work` after one warm-up call. On a CPU, time lost to other processes does not count."""
+    clock = time.thread_time if device.type == "cpu" else time.perf_counter
     times = []
     for _ in range(repeats + 1):
         synchronize(device)
-        start = time.perf_counter()
+        start = clock()
         work()
         synchronize(device)
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return min(times[1:])

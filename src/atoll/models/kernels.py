@@ -25,11 +25,15 @@ def _onednn_wins() -> frozenset[str]:
         return frozenset()
     x, weight, dy = torch.ones(384, 512), torch.ones(768, 512), torch.ones(384, 768)
     products = {"output": (x, weight), "input": (dy, weight.T), "weight": (dy.T, x.T)}
-    return frozenset(
-        name
+    # On one thread: on a busy machine, several mostly wait for each other.
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    seconds = {
+        name: [best_seconds(partial(product, *pair), x.device, 5) for product in (_onednn, F.linear)]
         for name, pair in products.items()
-        if best_seconds(partial(_onednn, *pair), x.device) * _MARGIN < best_seconds(partial(F.linear, *pair), x.device)
-    )
+    }
+    torch.set_num_threads(threads)
+    return frozenset(name for name, (onednn_s, blas_s) in seconds.items() if onednn_s * _MARGIN < blas_s)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

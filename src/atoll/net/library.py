@@ -1,6 +1,5 @@
 """The files that a host offers: their hashes, and sending them."""
 
-import hashlib
 import os
 import threading
 import time
@@ -10,13 +9,11 @@ from contextlib import suppress
 from pathlib import Path
 
 from atoll.core.errors import ProtocolError
-from atoll.core.files import cache_dir, sha256, write_text
+from atoll.core.files import remembered_sha256
 from atoll.net.messages import Chunk, Fetch, FileInfo, Message, Refusal
 from atoll.net.wire import Connection, describe, unexpected
 
 CHUNK_BYTES = 1 << 18
-MEMO_BYTES = 8 << 20
-"""Smaller files are quicker to hash again than to remember."""
 _SAMPLE_BYTES = 1 << 13
 
 
@@ -35,18 +32,7 @@ def check_file_name(name: str) -> str:
 
 
 def file_info(path: Path) -> FileInfo:
-    status = path.stat()
-    if status.st_size < MEMO_BYTES:
-        return FileInfo(sha256(path), status.st_size)
-    memo = cache_dir("hashes") / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
-    stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
-    with suppress(OSError, ValueError):
-        seen, _, digest = memo.read_text().rpartition(" ")
-        if seen == stamp:
-            return FileInfo(digest, status.st_size)
-    digest = sha256(path)
-    write_text(memo, f"{stamp} {digest}")
-    return FileInfo(digest, status.st_size)
+    return FileInfo(remembered_sha256(path), path.stat().st_size)
 
 
 class Library:

@@ -105,6 +105,8 @@ class Roster:
                 case _:
                     raise unexpected(message)
             self.changed.notify_all()
+        if isinstance(message, m.Ready):
+            self._report("ready", f"Island {seat.member.name} is ready.", island=seat.member.name)
 
     def expel(self, seat: Seat, reason: str) -> None:
         seat.connection.tell(m.Refusal(reason))

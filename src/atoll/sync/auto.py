@@ -73,11 +73,15 @@ class Auto:
         self._last_bucket = span_of(plan_buckets(layout)[-1], layout).stop / layout.size
         self._steps: deque[Timing] = deque(maxlen=2 * _WINDOW)
         self._transfers: deque[float] = deque(maxlen=_WINDOW)
+        self._usual_transfer_s: float | None = None
         self._choice, self._chosen_step_s = EXACT, 0.0
+        self._patience = 2
+        """In multiples of a probe's cost. It doubles with each probe that changes nothing."""
         self.set_link(link)
 
     def set_link(self, link: LinkSpeed) -> None:
         self.link, self._since_probe_s = link, 0.0
+        self._patience *= 2
         self._forget_transfers()
 
     def observe(self, timing: Timing) -> None:
@@ -104,10 +108,10 @@ class Auto:
             return False
         age = self._since_probe_s / self.link.probe_s
         if recent_s > allowed_s:
-            return age > 10
+            return age > self._patience
         usual_s = self._usual_transfer_s or 0.0
         # A message that fits a shaper's burst says nothing about the rate, hence the probe now and then.
-        return not exact and (age > 500 or (age > 10 and recent_s + _TIMING_NOISE_S < usual_s / 2))
+        return not exact and (age > 500 or recent_s + _TIMING_NOISE_S < usual_s / 2)
 
     def choose(self) -> tuple[Choice, str]:
         """The choice, and why."""
@@ -115,7 +119,7 @@ class Auto:
         stall_s = self._exact_stall_s()
         choice = EXACT if stall_s <= self._exact_allowance_s() else self.within(step_s)
         if choice != self._choice:
-            self._choice = choice
+            self._choice, self._patience = choice, 4
             self._forget_transfers()
         reason = (
             f"the link carries {self.link.bytes_per_s * 8e-6:,.1f} Mbit/s and a step computes for {step_s:.3g} s, "
@@ -146,7 +150,7 @@ class Auto:
 
     def _forget_transfers(self) -> None:
         self._transfers.clear()
-        self._usual_transfer_s: float | None = None
+        self._usual_transfer_s = None
 
     def _sending_s(self, choice: Choice) -> float:
         return self._sizes[replace(choice, every=1, delay=1)] * (self.num_islands - 1) / self.link.bytes_per_s

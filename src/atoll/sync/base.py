@@ -18,8 +18,6 @@ class Replica:
     gradients: Tensor
     """Once a step is committed, `SyncPolicy.send` may use it as scratch space."""
     optimizer: dict[str, Tensor]
-    normalizes: bool
-    """Whether the optimiser divides by the gradient's own size, as Adam does."""
 
 
 class SyncPolicy(Protocol):
@@ -34,11 +32,6 @@ class SyncPolicy(Protocol):
     delay: int
     shared: Tensor | None
     """The weights that all islands agree on, where their own differ."""
-
-    @property
-    def lr_scale(self) -> float:
-        """What this island's learning rate is multiplied by."""
-        ...
 
     def send(self, step: int, unmerged: Sequence[Tensor]) -> Tensor | None:
         """This island's payload, of equal size on all. `unmerged` holds its earlier ones that are still under way."""

@@ -10,7 +10,6 @@ class Exact:
 
     shares_gradients = True
     delay = 0
-    lr_scale = 1.0
     shared: Tensor | None = None
 
     def send(self, step: int, unmerged: Sequence[Tensor]) -> Tensor | None:

@@ -81,8 +81,9 @@ class Exchange:
         arrival = self.link.all_gather(own)
         if sums:
             now = time.perf_counter()
-            for pending in (*sums, arrival):
+            for pending in sums:
                 pending.wait()
+            arrival.wait()
             self._transfer_s = time.perf_counter() - now
         self._reports.append((step, own, arrival))
 

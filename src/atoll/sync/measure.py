@@ -55,7 +55,7 @@ def measure_codecs(link: Link, replica: Replica) -> CodecCosts:
             size = Layout(shapes).size
     layout, device = Layout(shapes), replica.weights.device
     weights = torch.empty(size, device=device).uniform_(-1, 1)
-    sample = Replica(layout, weights, torch.empty_like(weights), {}, False)
+    sample = Replica(layout, weights, torch.empty_like(weights), {})
 
     def exchange(policy: Delta) -> None:
         payload = policy.send(1, [])

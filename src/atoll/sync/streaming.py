@@ -31,7 +31,6 @@ class Streaming:
     """A `SyncPolicy` that treats each fragment's change over `every` steps as a gradient for Nesterov's method."""
 
     shares_gradients = False
-    lr_scale = 1.0
 
     def __init__(
         self,

@@ -41,7 +41,13 @@ def _obey(get_order: Any) -> None:
         ) as guest:
             join_beside_first(prepare_job(config), guest, folder, parent, journal, device)
     else:
-        own = {"out": str(folder.path), "name": name, "islands": 1, "threads": threads, "advertise": None}
+        own: dict[str, Any] = {
+            "out": str(folder.path),
+            "name": name,
+            "islands": 1,
+            "threads": threads,
+            "advertise": None,
+        }
         with ExitStack() as stack:
             join(dataclasses.replace(config, **own, report_to=()), device, journal, stack)
 

@@ -65,8 +65,7 @@ class Backprop:
         self._job, self._scorer, self._micro_tokens = job, scorer, micro_tokens
         config, arena = job.config, Arena(scorer.model)
         self._optimizer = Optimizer(arena, config.optimizer, config.weight_decay, config.clip)
-        adaptive = config.optimizer == "adamw"
-        self.replica = Replica(arena.layout, arena.weights, arena.gradients, self._optimizer.state, adaptive)
+        self.replica = Replica(arena.layout, arena.weights, arena.gradients, self._optimizer.state)
         self._names: dict[Tensor, str] = {parameter: name for name, parameter in arena.parameters.items()}
         self._on_ready: Callable[[str], None] | None = None
         # Hooks on these nodes run even where a fused module has added the gradient itself. They die with the nodes.
@@ -105,7 +104,7 @@ class Backprop:
         buffers = {
             name: b for name, b in model.state_dict(keep_vars=True).items() if not isinstance(b, torch.nn.Parameter)
         }
-        optimizer = {}
+        optimizer: dict[str, Tensor] = {}
         for kind, flat in self._optimizer.state.items():
             optimizer |= {f"{kind}/{name}": view for name, view in views(flat).items()} if flat.ndim else {kind: flat}
         return {"weights": views(self.replica.weights) | buffers, "optimizer": optimizer}

@@ -66,7 +66,7 @@ class Loop:
             exchange.before_commit(step, loss, commit_s + time.perf_counter() - start, self._requests())
 
             start = time.perf_counter()
-            norm = learner.commit(lr * exchange.policy.lr_scale, exchange.gradient_scale)  # The commit.
+            norm = learner.commit(lr, exchange.gradient_scale)  # The commit.
             island.step, commit_s = step, time.perf_counter() - start
 
             self.tally.committed(step, int(corpus.lengths[rows].sum()), lr=lr, islands=self.link.size, grad_norm=norm)

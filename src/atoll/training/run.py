@@ -2,6 +2,7 @@
 
 import gc
 from contextlib import ExitStack
+from typing import Any
 
 import torch
 
@@ -64,6 +65,7 @@ def _sample(folder: RunFolder, config: TrainConfig, device: torch.device, is_cha
     path, trusted = folder.path / "model", config.trust_remote_code
     tokenizer = source.load_tokenizer(path, trusted)
     model = source.load_model(path, pick_dtype(config.dtype, device), trust_remote_code=trusted).to(device)
+    options: dict[str, Any]
     if is_chat:
         ids, options = prompt_ids(tokenizer, [{"role": "user", "content": config.sample}]), {"do_sample": False}
     else:

@@ -1,0 +1,93 @@
+"""The `atoll` command in real processes. They fork from one that has imported torch, so each starts in milliseconds."""
+
+import ctypes
+import json
+import multiprocessing
+import os
+import socket
+import sys
+import time
+from functools import partial
+from pathlib import Path
+
+_context = multiprocessing.get_context("forkserver")
+_context.set_forkserver_preload(["atoll.training.run", "atoll.cli.train", "peft"])
+
+
+def _run(arguments, log, environment, folder, prepare):
+    os.environ.clear()
+    os.environ.update(environment)
+    os.chdir(folder)
+    for descriptor, suffix in ((1, ".out"), (2, ".err")):
+        os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
+    for step in prepare:
+        step()
+
+    from atoll.cli import run
+
+    sys.exit(run(arguments))
+
+
+class Process:
+    def __init__(self, arguments, log, prepare=(), environment=None):
+        """`prepare` holds functions that the new process calls first."""
+        self.log = log
+        settings = ([*map(str, arguments)], log, {**os.environ, **(environment or {})}, log.parent, prepare)
+        self.process = _context.Process(target=_run, args=settings)
+        self.process.start()
+
+    @property
+    def output(self):
+        return self.log.with_suffix(".out").read_text()
+
+    @property
+    def errors(self):
+        path = self.log.with_suffix(".err")
+        return path.read_text() if path.exists() else ""
+
+    def wait(self, code=0, timeout_s=120):
+        self.process.join(timeout_s)
+        assert self.process.exitcode == code, self.errors
+        assert "Traceback" not in self.errors, self.errors
+        return self
+
+    def wait_for(self, text):
+        until(lambda: text in self.errors or not self.process.is_alive())
+        assert text in self.errors, self.errors
+        return self
+
+
+def until(condition, timeout_s=120):
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.02)
+
+
+def free_address():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return f"127.0.0.1:{server.getsockname()[1]}"
+
+
+def lines(folder, key="loss", name="metrics.jsonl"):
+    """The log's lines that have `key`."""
+    path = Path(folder, name)
+    found = [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
+    return [line for line in found if key in line]
+
+
+def column(folder, key="loss"):
+    return [line[key] for line in lines(folder, key)]
+
+
+def events(folder, kind):
+    return [event for event in lines(folder, "kind", "events.jsonl") if event["kind"] == kind]
+
+
+def _enter(name):
+    with Path("/run/netns", name).open("rb") as namespace:
+        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
+
+
+def on_host(network, index):
+    return partial(_enter, network.names[index])

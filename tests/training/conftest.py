@@ -1,0 +1,95 @@
+import json
+import random
+
+import pytest
+from families import save_model
+from processes import Process, free_address
+
+import atoll
+from atoll.cli import run
+
+
+@pytest.fixture(scope="session")
+def model(tmp_path_factory):
+    """A Llama with tied embeddings."""
+    return save_model(tmp_path_factory.mktemp("model"))
+
+
+@pytest.fixture(scope="session")
+def chats(tmp_path_factory):
+    """Nine rows, whose answers have from 1 to 200 tokens."""
+    path, draw = tmp_path_factory.mktemp("data") / "chats.jsonl", random.Random(0)
+    lengths = (1, 200, 3, 40, 17, 90, 8, 25, 60)
+    rows = [{"prompt": f"Say {n}", "completion": "".join(draw.choices("abc", k=n))} for n in lengths]
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+@pytest.fixture(scope="session")
+def recipe(model, chats):
+    return {"model": model, "data": chats, "steps": 8, "batch": 4, "lr": 0.01, "dtype": "float32", "threads": 1}
+
+
+@pytest.fixture
+def train(recipe, tmp_path):
+    """Trains in this process, and returns the run's folder."""
+
+    def train(out="run", **options):
+        atoll.train(**{**recipe, "out": tmp_path / out, **options})
+        return tmp_path / out
+
+    return train
+
+
+def as_flags(options):
+    flags = []
+    for name, value in options.items():
+        if value is not None:
+            flags += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return flags
+
+
+@pytest.fixture
+def command(capsys):
+    """Runs the command in this process. Returns its standard output, or the errors if it is to fail."""
+
+    def command(*arguments, code=0, **options):
+        capsys.readouterr()
+        assert run([*map(str, arguments), *as_flags(options)]) == code, capsys.readouterr().err
+        printed = capsys.readouterr()
+        return printed.err if code else printed.out
+
+    return command
+
+
+@pytest.fixture
+def start(recipe, tmp_path):
+    """Starts `atoll train` in a new process: with the recipe, unless it joins."""
+    started = []
+
+    def start(out="run", prepare=(), environment=None, **options):
+        options = {**({"threads": 1} if "join" in options else recipe), "out": tmp_path / out, **options}
+        started.append(Process(["train", *as_flags(options)], tmp_path / f"log{len(started)}", prepare, environment))
+        return started[-1]
+
+    yield start
+    for one in started:
+        one.process.kill()
+        one.process.join()
+
+
+@pytest.fixture
+def fleet(start):
+    """Starts islands with the folders NAME0, NAME1 and so on. `cues` maps an island's index to its preparation."""
+
+    def fleet(count, name="island", cues=None, **options):
+        address, cues = free_address(), cues or {}
+        first = start(f"{name}0", cues.get(0, ()), listen=address, min_islands=count, name="i0", **options)
+        first.address = address
+        own = {key: options[key] for key in ("micro_tokens",) if key in options}
+        return [
+            first,
+            *(start(f"{name}{i}", cues.get(i, ()), join=address, name=f"i{i}", **own) for i in range(1, count)),
+        ]
+
+    return fleet

@@ -1,0 +1,74 @@
+"""What stock transformers and peft make of the folders that atoll writes."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from families import final_weights, save_model, stock_loss, tiny_model
+from peft import PeftModel
+from processes import column
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from atoll.data.prepare import Reading, prepare
+
+
+def load_strictly(folder):
+    model, info = AutoModelForCausalLM.from_pretrained(folder, output_loading_info=True)
+    assert not any(info.values()), info
+    return model
+
+
+def mean_loss(model, folder, chats):
+    corpus = prepare(str(chats), AutoTokenizer.from_pretrained(folder), Reading(256))
+    return stock_loss(model, [corpus[row] for row in range(len(corpus))]).item() / corpus.stats.scored_tokens
+
+
+def test_export_over_an_older_export_in_several_files(train, command, chats, tmp_path):
+    run, out = train(eval_data=chats), tmp_path / "out"
+    tiny_model().save_pretrained(out, max_shard_size="20KB")
+    (out / "notes.md").write_text("mine")
+    assert json.loads(command("export", run, out=out, json=True))["step"] == 8
+    model = load_strictly(out)
+    assert model.config.architectures == ["LlamaForCausalLM"]
+    assert model.lm_head.weight is model.model.embed_tokens.weight
+    assert [path.name for path in out.glob("*.safetensors*")] == ["model.safetensors"]
+    assert "lm_head.weight" not in load_file(out / "model.safetensors")
+    assert mean_loss(model, out, chats) == pytest.approx(column(run, "eval_loss")[-1], rel=1e-5)
+    assert (out / "notes.md").read_text() == "mine"
+
+
+def test_any_checkpoint_exports_without_the_original_model(train, command, model, chats, tmp_path):
+    copy = shutil.copytree(model, tmp_path / "copy")
+    run = train(model=copy, checkpoint_every=5, eval_every=5, eval_data=chats)
+    shutil.rmtree(copy)
+    command("export", run, out=tmp_path / "by-step", step=5)
+    command("export", run / "checkpoints/step-00000005", out=tmp_path / "by-path")
+    for out in (tmp_path / "by-step", tmp_path / "by-path"):
+        assert mean_loss(load_strictly(out), out, chats) == pytest.approx(column(run, "eval_loss")[1], rel=1e-5)
+    assert "It has: [5, 8]" in command("export", run, out=tmp_path / "none", step=6, code=2)
+
+
+@pytest.mark.parametrize(
+    ("family", "embeddings"), [("llama", False), ("llama", True), ("qwen2", True), ("gpt2", False), ("mixtral", False)]
+)
+def test_the_adapter_and_the_merged_model_give_the_trained_loss(family, embeddings, train, chats, tmp_path):
+    base = save_model(tmp_path / "base", family)
+    run = train(model=base, lora=2, train_embeddings=embeddings, eval_data=chats)
+    before, after = column(run, "eval_loss")
+    assert after < before - 0.1
+    adapted, merged = PeftModel.from_pretrained(load_strictly(base), run / "adapter"), load_strictly(run / "model")
+    for model in (adapted, merged):
+        assert mean_loss(model, run / "model", chats) == pytest.approx(after, rel=1e-4)
+    assert (
+        torch.equal(merged.get_input_embeddings().weight, load_strictly(base).get_input_embeddings().weight)
+        != embeddings
+    )
+    assert not any("lora" in name for name in final_weights(run))
+
+
+def test_an_adapter_is_not_merged_into_other_weights(train, command, tmp_path):
+    run = train(model=save_model(tmp_path / "base"), lora=2)
+    save_model(tmp_path / "base", initializer_range=0.5)
+    assert "no longer has the weights" in command("export", run, out=tmp_path / "out", code=2)

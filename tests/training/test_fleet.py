@@ -1,0 +1,164 @@
+"""Several islands, as real processes on real sockets, against one process."""
+
+import json
+import os
+import shutil
+import signal
+
+import psutil
+import pytest
+from families import assert_same_weights, save_model
+from faults import hide_model_path, hold_at, nan_at, signal_at
+from processes import column, events, free_address, lines, until
+
+
+def wait(islands, code=0):
+    for island in islands:
+        island.wait(code)
+
+
+def assert_matches(run, alone):
+    """Sums in another order differ by rounding."""
+    for key in ("step", "tokens", "lr"):
+        assert column(run, key) == column(alone, key)
+    for key in ("loss", "grad_norm", "eval_loss"):
+        assert column(run, key) == pytest.approx(column(alone, key), rel=1e-4)
+
+
+@pytest.mark.parametrize(("count", "micro_tokens"), [(2, 1000), (2, 1), (4, 120)])
+def test_every_scored_token_weighs_the_same(count, micro_tokens, fleet, train, tmp_path):
+    options = {"batch": 8, "optimizer": "sgd", "lr": 1.0, "clip": 0.1, "steps": 3}
+    wait(fleet(count, sync="exact", micro_tokens=micro_tokens, **options))
+    alone = train(**options)
+    for index in range(count):
+        assert_matches(tmp_path / f"island{index}", alone)
+        assert_same_weights(tmp_path / f"island{index}", alone, 1e-6)
+        assert_same_weights(tmp_path / f"island{index}", tmp_path / "island0")
+    assert set(column(tmp_path / "island0", "islands")) == {count}
+
+
+def test_the_schedule_and_evaluation_do_not_depend_on_the_islands(fleet, train, chats, tmp_path):
+    options = {"steps": 20, "warmup": 5, "eval_data": chats, "eval_rows": 7, "eval_every": 10}
+    wait(fleet(3, sync="exact", **options))
+    assert_matches(tmp_path / "island2", train(**options))
+
+
+@pytest.mark.parametrize(
+    ("num_rows", "family"), [(9, "llama"), (1, "llama"), (9, "bloom"), (1, "mixtral"), (9, "gpt2")]
+)
+def test_islands_with_no_rows_packing_or_not(num_rows, family, fleet, train, chats, tmp_path):
+    """GPT-2 has dropout, which must follow the row. Some of Mixtral's experts get no tokens."""
+    data = tmp_path / "rows.jsonl"
+    data.write_text("".join(chats.read_text().splitlines(keepends=True)[:num_rows]))
+    model = save_model(tmp_path / family, family)
+    options = {"model": model, "data": data, "eval_data": data, "steps": None, "epochs": 1}
+    wait(fleet(4, sync="exact", **options))
+    assert_matches(tmp_path / "island3", train(**options))
+
+
+def test_one_islands_nan_makes_all_skip_the_step(fleet, tmp_path):
+    wait(fleet(2, cues={1: [nan_at([3])]}, sync="exact", steps=3, checkpoint_every=1))
+    for run in (tmp_path / "island0", tmp_path / "island1"):
+        assert [event["step"] for event in events(run, "skipped")] == [3]
+        before, after = (json.loads(path.read_text()) for path in sorted(run.glob("checkpoints/*/checkpoint.json")))
+        assert (after["step"], after["sha256"]) == (3, before["sha256"])
+
+
+def test_a_run_of_skips_ends_in_an_error(fleet):
+    islands = fleet(2, cues={1: [nan_at(range(2, 9))]}, sync="exact")
+    wait(islands, 1)
+    assert all("NaN or infinite in 5 steps running" in island.errors for island in islands)
+
+
+@pytest.mark.parametrize("sync", ["lowrank", "streaming"])
+def test_a_stopped_fleet_resumes_to_equal_bits(sync, fleet, tmp_path):
+    options = {"sync": sync, "sync_every": 3, "sync_delay": 2, "steps": 12}
+    wait(fleet(2, "clean", **options))
+    first, second = fleet(2, cues={0: [signal_at(4, signal.SIGINT)]}, **options)
+    first.wait(130)
+    second.wait(1)
+    assert json.loads((tmp_path / "island1/checkpoints/step-00000006/checkpoint.json").read_text())["facts"]["sync"][
+        "messages"
+    ]
+    wait(fleet(2, **options))
+    for run in (tmp_path / "island0", tmp_path / "island1"):
+        assert column(run) == column(tmp_path / "clean0")
+        assert_same_weights(run, tmp_path / "clean0")
+    assert column(tmp_path / "clean0")[-1] < column(tmp_path / "clean0")[0] - 1
+
+
+def test_a_run_resumes_on_other_islands(fleet, train, tmp_path):
+    fleet(2, cues={0: [signal_at(3, signal.SIGTERM)]}, sync="exact")[0].wait(143)
+    shutil.copytree(tmp_path / "island0", tmp_path / "single")
+    shutil.copytree(tmp_path / "island0", tmp_path / "more0")
+    wait(fleet(3, "more", sync="exact"))
+    alone = train("alone")
+    assert_matches(tmp_path / "more2", alone)
+    assert_matches(train("single"), alone)
+
+
+def test_a_late_joiner_is_let_in_and_a_killed_one_is_left_behind(start, train, tmp_path):
+    address, run = free_address(), tmp_path / "run"
+    first = start(listen=address, sync="exact", prepare=[hold_at(3, tmp_path / "go")]).wait_for("Starting at step 1")
+    late = start("late", join=address, prepare=[signal_at(6, signal.SIGKILL)]).wait_for("Training")
+    first.wait_for("is ready")
+    (tmp_path / "go").touch()
+    first.wait()
+    late.wait(-signal.SIGKILL)
+    assert column(run, "islands") == [1, 1, 1, 2, 2, 1, 1, 1]
+    assert column(tmp_path / "late") == column(run)[:5]
+    assert_matches(run, train("alone"))
+
+
+def test_a_joiner_that_is_stopped_leaves_and_the_run_goes_on(fleet, tmp_path):
+    first, second = fleet(2, cues={1: [signal_at(3, signal.SIGTERM)]}, sync="lowrank")
+    first.wait()
+    second.wait(143)
+    assert column(tmp_path / "island0", "step") == list(range(1, 9))
+    assert column(tmp_path / "island0", "islands") == [2] * 4 + [1] * 4
+
+
+def test_a_joiner_keeps_work_that_the_first_island_lost(fleet, tmp_path):
+    first, second = fleet(2, cues={0: [signal_at(5, signal.SIGKILL)]}, sync="exact")
+    first.wait(-signal.SIGKILL)
+    assert "Lost island i0" in second.wait(1).errors
+    wait(fleet(2, sync="exact"))
+    assert len(list(tmp_path.glob("island1/checkpoints/aside-*-step-00000004"))) == 1
+    assert column(tmp_path / "island1", "step") == list(range(1, 9))
+
+
+def test_joiners_that_differ_are_refused_and_the_run_is_undisturbed(start, train, chats, model, tmp_path):
+    address, other = free_address(), tmp_path / "other.jsonl"
+    other.write_text(chats.read_text().replace("Say", "Tell"))
+    first = start(listen=address, min_islands=2, sync="exact")
+    qwen = save_model(tmp_path / "qwen", "qwen2")
+    for option, ours, theirs in (("model", qwen, model), ("data", other, chats), ("lr", 0.5, 0.01)):
+        errors = start(option, join=address, **{option: ours}).wait(2).errors
+        assert str(ours) in errors and str(theirs) in errors
+    wait([start("good", join=address, data=chats, model=model), first])
+    assert_matches(tmp_path / "run", train("alone"))
+
+
+def test_a_joiner_is_sent_only_what_it_lacks(start, model, tmp_path):
+    """The first island's model is out of the joiner's sight, and so is its cache."""
+    size, received = (model / "model.safetensors").stat().st_size, []
+    for attempt in "ab":
+        address = free_address()
+        first = start(attempt, listen=address, min_islands=2, steps=1, prepare=[hide_model_path])
+        cache = {"ATOLL_CACHE": str(tmp_path / "cache")}
+        wait([start(f"{attempt}-joiner", join=address, environment=cache), first])
+        received.append(events(tmp_path / f"{attempt}-joiner", "fetched")[0]["bytes_received"])
+        assert_same_weights(tmp_path / attempt, tmp_path / f"{attempt}-joiner")
+    assert received[0] > 0.8 * size and received[1] == 0
+
+
+def test_local_islands_die_with_their_launcher_and_a_restart_works(start, train, tmp_path):
+    options = {"islands": 2, "checkpoint_every": 2, "sync": "exact"}
+    first = start(prepare=[hold_at(4, tmp_path / "never")], **options)
+    until(lambda: len(lines(tmp_path / "run")) == 3 or not first.process.is_alive())
+    (child,) = psutil.Process(first.process.pid).children()
+    os.kill(first.process.pid, signal.SIGKILL)
+    until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, timeout_s=10)
+    start(**options).wait()
+    assert column(tmp_path / "run", "islands") == [2] * 8
+    assert_matches(tmp_path / "run", train("alone"))

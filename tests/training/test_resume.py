@@ -1,0 +1,114 @@
+"""Stopping, crashing and starting again."""
+
+import json
+import os
+import signal
+
+import pytest
+from families import assert_same_weights, save_model
+from faults import disk_full_at, hold_at, killed_saving, signal_at
+from processes import column, events, lines
+
+import atoll
+
+
+def contents(folder):
+    return {path: (path.read_bytes(), path.stat().st_mtime_ns) for path in folder.rglob("*") if path.is_file()}
+
+
+def assert_same_run(run, clean):
+    assert [{**line, "time": 0} for line in lines(run)] == [{**line, "time": 0} for line in lines(clean)]
+    assert_same_weights(run, clean)
+
+
+@pytest.mark.parametrize(("number", "options"), [(signal.SIGINT, {}), (signal.SIGTERM, {"lora": 2})])
+def test_a_signal_in_the_third_epoch_saves_and_resumes_to_equal_bits(number, options, start, train, tmp_path):
+    stopped = start(prepare=[signal_at(6, number)], **options).wait(128 + number)
+    assert "Run the same command to resume" in stopped.errors
+    assert column(tmp_path / "run", "step") == [1, 2, 3, 4, 5, 6]
+    assert_same_run(train(**options), train("clean", **options))
+    assert events(tmp_path / "run", "resumed")[0]["step"] == 6
+
+
+def test_a_second_signal_exits_at_once_and_each_step_is_logged_once(start, train, tmp_path):
+    options = {"checkpoint_every": 3, "holdout": 1, "eval_every": 1}
+    start(prepare=[signal_at(6, signal.SIGINT, signal.SIGINT)], **options).wait(130)
+    with (tmp_path / "run/metrics.jsonl").open("a") as file:
+        file.write('{"step": 6, "lo')
+    run = train(**options)
+    assert events(run, "resumed")[0]["step"] == 3
+    assert [line["step"] for line in lines(run, "eval_loss")] == list(range(9))
+    assert_same_run(run, train("clean", **options))
+
+
+def test_a_damaged_checkpoint_gives_way_to_the_one_before(train):
+    run = train(checkpoint_every=3)
+    os.truncate(run / "checkpoints/step-00000008/optimizer.safetensors", 100)
+    train(checkpoint_every=3)
+    assert "step-00000008 is damaged" in events(run, "warning")[0]["message"]
+    assert events(run, "resumed")[0]["step"] == 6
+    assert_same_run(run, train("clean"))
+
+
+def test_a_kill_during_a_save_needs_no_cleaning(start, train, tmp_path):
+    start(prepare=[killed_saving(6)], checkpoint_every=3).wait(-signal.SIGKILL)
+    assert list(tmp_path.glob("run/checkpoints/.partial-*/*/weights.safetensors"))
+    run = train(checkpoint_every=3)
+    assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-00000006", "step-00000008"]
+    assert_same_run(run, train("clean"))
+
+
+def test_a_full_disk_names_the_path_and_keeps_the_last_checkpoint(start, train, tmp_path):
+    failed = start(prepare=[disk_full_at(6)], checkpoint_every=3).wait(1)
+    assert str(tmp_path / "run/checkpoints/step-00000006") in failed.errors
+    assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-00000003"]
+    assert_same_run(train(), train("clean"))
+
+
+def test_a_finished_run_is_not_trained_again_but_can_be_lengthened(train):
+    run = train(schedule="constant", warmup=0, steps=5)
+    before = lines(run)
+    assert lines(train(schedule="constant", warmup=0, steps=5)) == before
+    assert_same_run(train(schedule="constant", warmup=0), train("clean", schedule="constant", warmup=0))
+    with pytest.raises(atoll.UserError, match="already at step 8"):
+        train(schedule="constant", warmup=0, steps=5)
+
+
+def test_the_saved_config_resumes_the_run(start, command, train, tmp_path):
+    start(prepare=[signal_at(3, signal.SIGTERM)]).wait(143)
+    assert json.loads(command("train", tmp_path / "run/config.toml", json=True))["steps"] == 8
+    assert_same_run(tmp_path / "run", train("clean"))
+
+
+def test_a_different_run_is_refused_and_the_folder_untouched(train, chats, tmp_path):
+    run = train()
+    before = contents(run)
+    edited = tmp_path / "edited.jsonl"
+    edited.write_text(chats.read_text().replace("Say", "Tell"))
+    others = {"lr": 0.5, "lora": 2, "seed": 1, "data": edited, "model": save_model(tmp_path / "other", "qwen2")}
+    for option, value in others.items():
+        with pytest.raises(atoll.UserError, match=f"different run.*--{option} is"):
+            train(**{option: value})
+    assert contents(run) == before
+
+
+def test_somebody_elses_files_are_not_overwritten(train, tmp_path):
+    save_model(tmp_path / "run/model")
+    before = contents(tmp_path / "run")
+    with pytest.raises(atoll.UserError, match="would overwrite its model"):
+        train()
+    assert contents(tmp_path / "run") == before
+
+
+def test_a_folder_in_use_is_refused(start, train, tmp_path):
+    first = start(prepare=[hold_at(2, tmp_path / "go")]).wait_for("Starting at step 1")
+    with pytest.raises(atoll.UserError, match="Another atoll is running"):
+        train()
+    (tmp_path / "go").touch()
+    first.wait()
+
+
+def test_an_unwritable_folder_is_refused(train, tmp_path):
+    (tmp_path / "file").touch()
+    with pytest.raises(atoll.UserError, match=r"Cannot write to --out .*file/run"):
+        train("file/run")

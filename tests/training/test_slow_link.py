@@ -1,0 +1,33 @@
+"""`--sync auto` between network namespaces. The tests look at what it chooses, not at how fast it is."""
+
+import pytest
+from families import assert_same_weights
+from faults import hold_at, slow_steps
+from namespaces import slow_link, unavailable
+from processes import column, events, lines, on_host, until
+
+pytestmark = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
+
+
+def test_auto_follows_the_link_down_and_up(start, tmp_path):
+    run, gates = tmp_path / "run", {4: tmp_path / "slower", 20: tmp_path / "faster"}
+    cues = [slow_steps(0.1), *(hold_at(step, path) for step, path in gates.items())]
+    secret = {"ATOLL_TOKEN": "not for the files", "ATOLL_CACHE": str(tmp_path / "cache")}
+    with slow_link(None) as network:
+        address = f"{network.addresses[0]}:7700"
+        first = start("run", [on_host(network, 0), *cues], secret, listen=address, min_islands=2, steps=100)
+        joiner = start("joiner", [on_host(network, 1), *cues], secret, join=address)
+        for (step, gate), mbit in zip(gates.items(), (0.4, None), strict=True):
+            until(lambda step=step: len(lines(run)) >= step - 3 or not first.process.is_alive())
+            network.set_rate(mbit)
+            gate.touch()
+        first.wait()
+        joiner.wait()
+    choices = events(run, "sync")
+    assert [event["choice"] for event in events(tmp_path / "joiner", "sync")] == [event["choice"] for event in choices]
+    assert all("Mbit/s" in event["message"] for event in choices)
+    assert choices[0]["choice"]["kind"] == choices[-1]["choice"]["kind"] == "exact"
+    assert [event["choice"]["codec"] for event in choices if event["step"] < 20][-1] == "lowrank"
+    assert column(run, "step") == list(range(1, 101))
+    assert_same_weights(run, tmp_path / "joiner")
+    assert not any(b"not for the files" in path.read_bytes() for path in run.rglob("*") if path.is_file())
