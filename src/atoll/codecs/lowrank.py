@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -22,10 +23,26 @@ class _Group:
 
     rows: int
     columns: int
-    spans: list[slice]
+    runs: list[range]
+    """Where they start. Each run is evenly spaced, as one layer's matrix is from block to block."""
 
-    def views(self, flat: Tensor) -> list[Tensor]:
-        return [flat[span].view(self.rows, self.columns) for span in self.spans]
+    @classmethod
+    def of(cls, rows: int, columns: int, starts: list[int]) -> "_Group":
+        for period in range(1, len(starts) + 1):
+            gaps = {later - start for start, later in zip(starts, starts[period:], strict=False)}
+            if len(gaps) <= 1:
+                break
+        gap = gaps.pop() if gaps else starts[-1] + 1
+        return cls(rows, columns, [range(start, starts[-1] + 1, gap) for start in starts[:period]])
+
+    @cached_property
+    def counts(self) -> list[int]:
+        return [len(run) for run in self.runs]
+
+    def batches(self, flat: Tensor) -> list[Tensor]:
+        """A view of each run, so that one product serves all its matrices."""
+        shape, offset = (self.rows, self.columns), flat.storage_offset()
+        return [flat.as_strided((len(run), *shape), (run.step, shape[1], 1), offset + run.start) for run in self.runs]
 
 
 class LowRank:
@@ -38,7 +55,7 @@ class LowRank:
 
     def __init__(self, layout: Layout, rank: int, width: int, device: torch.device) -> None:
         self.rank, self.width, self.device = rank, width, device
-        shapes: dict[tuple[int, int], list[slice]] = {}
+        shapes: dict[tuple[int, int], list[int]] = {}
         self.whole: list[slice] = []
         for name, span in layout.spans.items():
             shape = layout.shapes[name]
@@ -47,13 +64,12 @@ class LowRank:
                 self.whole.append(span)
             else:
                 # A stack of experts is a stack of matrices.
-                starts = range(span.start, span.stop, rows * columns)
-                shapes.setdefault((rows, columns), []).extend(slice(at, at + rows * columns) for at in starts)
-        self.groups = [_Group(rows, columns, spans) for (rows, columns), spans in shapes.items()]
+                shapes.setdefault((rows, columns), []).extend(range(span.start, span.stop, rows * columns))
+        self.groups = [_Group.of(*shape, starts) for shape, starts in shapes.items()]
         self.whole_sizes = [span.stop - span.start for span in self.whole]
         num_blocks = -(-sum(self.whole_sizes) // _BLOCK)
-        self.scale_counts = [*(len(group.spans) * rank for group in self.groups), num_blocks]
-        self.code_counts = [len(g.spans) * rank * side for g in self.groups for side in (g.rows, g.columns)]
+        self.scale_counts = [*(sum(group.counts) * rank for group in self.groups), num_blocks]
+        self.code_counts = [sum(g.counts) * rank * side for g in self.groups for side in (g.rows, g.columns)]
         self.code_counts.append(num_blocks * _BLOCK)
         self.num_bytes = 2 * sum(self.scale_counts) + bits.packed_size(sum(self.code_counts), width)
         self._rights: list[Tensor] = []
@@ -61,17 +77,17 @@ class LowRank:
     def state(self) -> dict[str, Tensor]:
         if not self._rights:
             generator = torch.Generator().manual_seed(derive("lowrank"))
-            shapes = [(len(group.spans), self.rank, group.columns) for group in self.groups]
+            shapes = [(sum(group.counts), self.rank, group.columns) for group in self.groups]
             self._rights = [torch.randn(shape, generator=generator).to(self.device) for shape in shapes]
         return {f"{g.rows}x{g.columns}": right for g, right in zip(self.groups, self._rights, strict=True)}
 
     def encode(self, values: Tensor) -> Tensor:
         levels, scales = [], []
         for group, right in zip(self.groups, self.state().values(), strict=True):
-            matrices = group.views(values)
-            left = torch.stack([start @ matrix.T for matrix, start in zip(matrices, right, strict=True)])
-            left = self._levels(torch.linalg.qr(left.mT).Q.mT.contiguous())
-            fitted = torch.stack([rows @ matrix for matrix, rows in zip(matrices, left, strict=True)])
+            batches = group.batches(values)
+            left = torch.cat(list(map(torch.bmm, batches, right.mT.split(group.counts))))
+            left = self._levels(torch.linalg.qr(left).Q.mT.contiguous())
+            fitted = torch.cat(list(map(torch.bmm, left.split(group.counts), batches)))
             # Two rows of `left` can round to the same levels.
             gram = left @ left.mT + 1e-4 * group.rows * torch.eye(self.rank, device=self.device)
             right.copy_(torch.linalg.inv(gram) @ fitted)
@@ -92,7 +108,7 @@ class LowRank:
         *factor_scales, block_scales = scales.split(self.scale_counts, dim=1)
         lefts, rights = [], []
         for group, left, right, scale in zip(self.groups, factors[::2], factors[1::2], factor_scales, strict=True):
-            shape = (count, len(group.spans), self.rank, -1)
+            shape = (count, sum(group.counts), self.rank, -1)
             lefts.append(left.view(shape).transpose(0, 1).flatten(1, 2).mT)
             rights.append((right.view(shape) * scale.view(shape)).transpose(0, 1).contiguous())
         whole = (blocks.unflatten(1, (-1, _BLOCK)) * block_scales[..., None]).flatten(1)
@@ -129,7 +145,8 @@ class _Factors:
         weights = target.new_tensor(factors)
         for group, lefts, rights in zip(self.codec.groups, self.lefts, self.rights, strict=True):
             weighted = (rights * weights[:, None, None]).flatten(1, 2)
-            for matrix, left, right in zip(group.views(target), lefts, weighted, strict=True):
-                matrix.addmm_(left, right)
+            factors_by_run = (lefts.split(group.counts), weighted.split(group.counts))
+            for batch, left, right in zip(group.batches(target), *factors_by_run, strict=True):
+                batch.baddbmm_(left, right)
         for span, part in zip(self.codec.whole, (weights @ self.whole).split(self.codec.whole_sizes), strict=True):
             target[span].add_(part)

@@ -30,10 +30,10 @@ def low_rank(rank: int, bits: int) -> Choice:
 
 DENSE_LADDER = [Choice("delta", codec, delay=1) for codec in ("bf16", "int8")]
 # Best first. For equal bytes, more ranks in fewer bits lose less, down to 2 bits.
-_RANKS = (64, 48, 32, 24, 16, 12, 8, 7, 6, 5, 4, 3, 2, 1)
+_RANKS = (64, 48, 32, 24, 16, 12, 8, 6, 5, 4, 3, 2, 1)
 _LADDER = [*DENSE_LADDER, *(low_rank(rank, bits) for rank in _RANKS for bits in (4, 2))]
 # Below this, lower ranks save almost no time and lose more quality.
-_CHEAPEST_RANK = 6
+_CHEAPEST_RANK = 8
 
 
 @dataclass(frozen=True)

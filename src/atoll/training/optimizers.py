@@ -34,12 +34,10 @@ class Optimizer:
             return size
         if self.clip and size > self.clip:
             scale *= self.clip / (size + 1e-6)
-        if scale != 1.0:
-            gradients.mul_(scale)
         if self.weight_decay:
             torch._foreach_mul_([p for p in self.arena.parameters.values() if p.ndim > 1], 1 - lr * self.weight_decay)
         if self.kind == "sgd":
-            weights.add_(gradients, alpha=-lr)
+            weights.add_(gradients, alpha=-lr * scale)
             return size
         adamw(
             [weights],
@@ -49,6 +47,7 @@ class Optimizer:
             [],
             [self.state["num_updates"]],
             fused=True,
+            grad_scale=weights.new_tensor(1 / scale),
             amsgrad=False,
             beta1=_BETAS[0],
             beta2=_BETAS[1],
