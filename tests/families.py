@@ -28,11 +28,18 @@ FAMILIES = {
     "mixtral": {**_BLOCKS, "num_local_experts": 4},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
     "gpt_neox": {key: _BLOCKS[key] for key in list(_BLOCKS)[:4]},
+    "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
+    "phi": _BLOCKS,
+    "opt": {
+        **{key: _BLOCKS[key] for key in ("hidden_size", "num_hidden_layers", "num_attention_heads")},
+        "ffn_dim": 48,
+    },
+    "gemma3_text": {**_BLOCKS, "sliding_window": 5, "layer_types": ["sliding_attention", "full_attention"]},
     "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 4},
     "lfm2": {**_BLOCKS, "layer_types": ["conv", "full_attention"], "block_auto_adjust_ff_dim": False},
     "mamba": {"hidden_size": 32, "num_hidden_layers": 2, "state_size": 4},
 }
-ROW_BY_ROW = {"bloom", "lfm2", "mamba"}
+ROW_BY_ROW = {"gpt_neo", "bloom", "lfm2", "mamba"}
 
 
 def tiny_model(family="llama", **changes):

@@ -4,7 +4,7 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from atoll.training.config import TrainConfig, make, read_toml
+from atoll.training.config import TrainConfig, make, override, read_toml
 from atoll.training.result import TrainResult
 
 
@@ -14,7 +14,7 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
     The calling process is the first island, so this sets its torch threads. Failures raise `AtollError`.
     """
     given = asdict(config) if isinstance(config, TrainConfig) else read_toml(config) if config else {}
-    checked = make(TrainConfig, given | options)
+    checked = make(TrainConfig, override(given, options))
 
     from atoll.training.run import run
 

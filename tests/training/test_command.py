@@ -60,6 +60,13 @@ def test_flags_override_a_file_as_people_save_it(tmp_path):
     assert (config.seq_len, config.steps, config.column_names()) == (64, 7, {"prompt": "mr", "completion": "ref"})
 
 
+def test_flags_complete_a_file_and_replace_its_alternatives(tmp_path):
+    (tmp_path / "run.toml").write_text("epochs = 1\nmin_islands = 2\nbatch = 3\ndropout = false")
+    flags = ["--steps=7", "--listen", "127.0.0.1:1", "--batch", "8", "--dropout"]
+    expected = TrainConfig(steps=7, listen="127.0.0.1:1", min_islands=2)
+    assert parse(TrainConfig, "train", [str(tmp_path / "run.toml"), *flags]) == expected
+
+
 @given(st.text(min_size=1), st.floats(0, 10), st.none() | st.integers(1, 4096))
 def test_a_config_survives_its_file(tmp_path_factory, text, lr, lora):
     config, path = TrainConfig(sample=text, data=text, lr=lr, lora=lora), tmp_path_factory.getbasetemp() / "c.toml"

@@ -29,6 +29,7 @@ def test_export_over_an_older_export_in_several_files(train, command, chats, tmp
     run, out = train(eval_data=chats), tmp_path / "out"
     tiny_model().save_pretrained(out, max_shard_size="20KB")
     (out / "notes.md").write_text("mine")
+    (out / "special_tokens_map.json").write_text('{"eos_token": "!"}')
     assert json.loads(command("export", run, out=out, json=True))["step"] == 8
     model = load_strictly(out)
     assert model.config.architectures == ["LlamaForCausalLM"]
@@ -37,6 +38,16 @@ def test_export_over_an_older_export_in_several_files(train, command, chats, tmp
     assert "lm_head.weight" not in load_file(out / "model.safetensors")
     assert mean_loss(model, out, chats) == pytest.approx(column(run, "eval_loss")[-1], rel=1e-5)
     assert (out / "notes.md").read_text() == "mine"
+    assert AutoTokenizer.from_pretrained(out).eos_token == "<|end|>"
+
+
+@pytest.mark.parametrize("lora", [None, 2])
+def test_two_matrices_stay_two_though_the_config_ties_them(lora, train, chats, tmp_path):
+    base = save_model(tmp_path / "base", tie_word_embeddings=False)
+    tiny_model().config.save_pretrained(base)
+    run = train(model=base, lora=lora, eval_data=chats)
+    loss = mean_loss(load_strictly(run / "model"), base, chats)
+    assert loss == pytest.approx(column(run, "eval_loss")[-1], rel=1e-5)
 
 
 def test_any_checkpoint_exports_without_the_original_model(train, command, model, chats, tmp_path):

@@ -162,3 +162,22 @@ def test_local_islands_die_with_their_launcher_and_a_restart_works(start, train,
     start(**options).wait()
     assert column(tmp_path / "run", "islands") == [2] * 8
     assert_matches(tmp_path / "run", train("alone"))
+
+
+def test_a_joiner_that_trusts_code_loads_only_its_own_model(start, model, tmp_path):
+    address = free_address()
+    first = start(listen=address, min_islands=2, sync="exact", lora=2, steps=2)
+    assert "Add --model" in start("refused", join=address, trust_remote_code=True).wait(2).errors
+    wait([start("joiner", join=address, trust_remote_code=True, model=model), first])
+    assert_same_weights(tmp_path / "run", tmp_path / "joiner")
+
+
+def test_random_weights_are_drawn_once_and_not_sent(fleet, tmp_path):
+    options = {"model": "tiny", "lora": 2, "sync": "exact", "schedule": "constant"}
+    wait(fleet(2, steps=1, **options))
+    drawn = tmp_path / "island0/base/model.safetensors"
+    assert events(tmp_path / "island1", "fetched")[0]["bytes_received"] < drawn.stat().st_size / 50
+    written = drawn.stat().st_mtime_ns
+    wait(fleet(2, steps=2, **options))
+    assert drawn.stat().st_mtime_ns == written
+    assert_same_weights(tmp_path / "island0", tmp_path / "island1")

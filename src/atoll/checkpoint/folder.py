@@ -45,8 +45,11 @@ def read(folder: Path) -> Snapshot:
             if sha256(path) != manifest.sha256[group]:
                 raise Damaged(f"The checkpoint {folder} is damaged: {path.name} does not match its checksum.")
         return Snapshot(manifest.step, manifest.facts, {group: load_file(path) for group, path in paths.items()})
-    except (OSError, ValueError, RecursionError, msgspec.DecodeError, SafetensorError) as error:
+    except (FileNotFoundError, ValueError, RecursionError, msgspec.DecodeError, SafetensorError) as error:
         raise Damaged(f"The checkpoint {folder} is damaged: {error}") from error
+    except OSError as error:
+        # It may be whole, so the run must not go back behind it.
+        raise UserError(f"Cannot read the checkpoint {folder}: {error}") from error
 
 
 class FolderStore:

@@ -11,7 +11,7 @@ import tyro
 
 from atoll.cli import VERBS
 from atoll.core.text import printable
-from atoll.training.config import TrainConfig, make, read_toml
+from atoll.training.config import TrainConfig, flag, make, override, read_toml
 
 C = TypeVar("C")
 
@@ -25,14 +25,11 @@ def parse(kind: type[C], verb: str, arguments: list[str]) -> C:
         values = {key: value for key, value in read_toml(arguments[0]).items() if key not in ignored}
         arguments = arguments[1:]
     # tyro fills a plain twin, so that the checks run once, on the final values, with atoll's own messages.
-    defaults = dataclasses.asdict(make(kind, values))  # type: ignore[call-overload]
-    flags: Any = dataclasses.dataclass(frozen=True, kw_only=True)(
-        type("Flags", (kind,), {"__module__": kind.__module__})
-    )
-    found = tyro.cli(
-        flags, args=arguments, default=flags(**defaults), prog=f"atoll {verb} [RUN.toml]", description=VERBS[verb]
-    )
-    return make(kind, vars(found))
+    twin = type("Flags", (kind,), {"__module__": kind.__module__})
+    flags: Any = dataclasses.dataclass(frozen=True, kw_only=True)(twin)
+    found = tyro.cli(flags, args=arguments, prog=f"atoll {verb} [RUN.toml]", description=VERBS[verb])
+    named = {word.partition("=")[0].replace("_", "-").replace("--no-", "--") for word in arguments}
+    return make(kind, override(values, {key: value for key, value in vars(found).items() if flag(key) in named}))
 
 
 def report(as_json: bool, work: Callable[[], dict[str, Any]], in_words: Callable[[dict[str, Any]], str]) -> None:

@@ -13,10 +13,11 @@ def main(arguments: list[str]) -> None:
 
 def _in_words(result: dict[str, Any]) -> str:
     lines = ["Trained {steps:,} steps on {tokens:,} tokens in {seconds:,.1f} s, with a goodput of {goodput:.0%}."]
-    if result["loss"] is not None:
-        lines.append("Training loss: {first_loss:.4f} at the first step, {loss:.4f} at the last.")
-    if result["eval_loss"] is not None:
-        lines.append("Held-out loss: {first_eval_loss:.4f} before, {eval_loss:.4f} after.")
+    for label, key in (("Training loss", "loss"), ("Held-out loss", "eval_loss")):
+        pair = (result[f"first_{key}"], result[key])
+        if pair != (None, None):
+            before, after = ("unknown" if loss is None else f"{loss:.4f}" for loss in pair)
+            lines.append(f"{label}: {before} before, {after} after.")
     lines.append("The model is in {out}/model.")
     if result["sample"] is not None:
         lines.append("\nSample:\n{sample}")

@@ -28,7 +28,7 @@ class Packing:
     """The way back: for each of `ids`, its index among the whole rows."""
 
 
-def pack(rows: Sequence[Row], device: torch.device, share_prefix: bool = True) -> Packing:
+def pack(rows: Sequence[Row], device: torch.device) -> Packing:
     """Pack rows that each have a target.
 
     A row ends with the last token that predicts something. Tokens that open every row, such as a system prompt,
@@ -45,7 +45,7 @@ def pack(rows: Sequence[Row], device: torch.device, share_prefix: bool = True) -
     def tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array.astype(np.int64)).to(device)
 
-    shared = _shared_length([row[: min(lengths)] for row, _ in rows]) if share_prefix else 0
+    shared = _shared_length([row[: min(lengths)] for row, _ in rows])
     if shared * (len(rows) - 1) < _MIN_SAVING * len(ids):
         return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(targets), lengths)
     kept = positions >= shared

@@ -14,6 +14,9 @@ from atoll.models.head import Head
 from atoll.models.kernels import Kernels
 from atoll.models.packing import Packing, Row, pack
 
+# The trial's two rows. They share their opening, as packed conversations do.
+_OPENING, _ENDINGS = (10, 17), ((24, 31, 38, 45), (66, 73, 80, 87, 94, 101))
+
 
 class Scorer:
     """Tries packing and the chunked head on a few tokens, and keeps each only if the result is the stock one.
@@ -26,9 +29,9 @@ class Scorer:
         self.packed = False
         self.head: Head | None = None
         size = model.get_input_embeddings().weight.shape[0]
-        rows = [((np.arange(start, start + n) * 7 + 3) % size, np.ones(n, bool)) for start, n in ((1, 6), (9, 8))]
+        rows = [(np.array([*_OPENING, *rest]) % size, np.ones(len(_OPENING) + len(rest), bool)) for rest in _ENDINGS]
         with torch.no_grad():
-            alone = [self._pack([row]) for row in rows]
+            alone = [pack([row], self.device) for row in rows]
             stock = torch.cat([self._run(model, packing).logits[0] for packing in alone]).float()
             self._try_head(alone[0], stock[: len(alone[0].ids)])
         self._try_packing(rows, stock)
@@ -44,7 +47,7 @@ class Scorer:
         assert self.packed or len(rows) == 1
         if self.model.training != (dropping := self.random and factor is not None):
             self.model.train(dropping)
-        packing = self._pack(rows)
+        packing = pack(rows, self.device)
         with torch.set_grad_enabled(factor is not None):
             if self.head is None:
                 logits = self._run(self.model, packing).logits[0, packing.predictors]
@@ -57,11 +60,10 @@ class Scorer:
         if factor is not None:
             if on_complete and self.head.weight is not self.model.get_input_embeddings().weight:
                 on_complete(self.head.weight)
+            if on_complete and self.head.bias is not None:
+                on_complete(self.head.bias)
             hidden.backward(d_hidden)
         return total
-
-    def _pack(self, rows: Sequence[Row]) -> Packing:
-        return pack(rows, self.device)
 
     def _run(self, module: Any, packing: Packing) -> Any:
         positions = {"position_ids": packing.positions[None]} if self.packed else {}
@@ -94,13 +96,16 @@ class Scorer:
         hook = self.model.get_input_embeddings().register_forward_hook(watch)
         try:
             self.model.set_attn_implementation(attention.IMPLEMENTATION)
+            if self.model.config._attn_implementation != attention.IMPLEMENTATION:
+                return  # A model that does not know the interface only warns.
             self.packed = True
-            packing = self._pack(rows)
+            packing = pack(rows, self.device)
             with torch.enable_grad():
                 logits, first = self._run(self.model, packing).logits[0], packing.lengths[0]
                 # A recurrent or convolutional layer may carry too little between rows to show in the logits.
                 (reach,) = torch.autograd.grad(logits[first:].sum(), embedded[0])
-            self.packed = self._close(logits.detach(), stock) and not reach[0, :first].any()
+            leaks = reach[0, len(_OPENING) : first].any()
+            self.packed = self._close(logits.detach()[packing.spread], stock) and not leaks
         except Exception:
             # A model that handles its own masks fails on a `RowMask`, in any way at all.
             self.packed = False

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -43,21 +43,32 @@ def resolve(model: str, weights: bool = True, trust_remote_code: bool = False) -
         raise UserError(f"{model} holds an adapter alone. Give --model the merged model, which a run writes to model/.")
     if folder.exists():
         raise UserError(f"--model {model} is not a folder with a config.json. Give the folder that transformers saved.")
-    return cached_snapshot(model, weights) or _download(model, weights, trust_remote_code)
+    cached = cached_snapshot(model)
+    if cached and not trust_remote_code and _has_chat_tokenizer(cached) and (not weights or _has_weights(cached)):
+        return cached
+    return _download(model, weights, trust_remote_code)
 
 
-def cached_snapshot(name: str, weights: bool = True) -> Path | None:
-    """A hub model's folder, if this machine already has what is needed."""
+def cached_snapshot(name: str) -> Path | None:
+    """Where this machine keeps what it has of a hub model."""
     try:
         config = huggingface_hub.try_to_load_from_cache(name, "config.json")
     except ValueError:
         return None
-    if not isinstance(config, str):
-        return None
-    folder = Path(config).parent
+    return Path(config).parent if isinstance(config, str) else None
+
+
+def _has_chat_tokenizer(folder: Path) -> bool:
+    """Without a template, only the hub can tell whether there is none or it has not been fetched."""
+    settings = folder / "tokenizer_config.json"
+    if not (settings.exists() and (folder / "tokenizer.json").exists()):
+        return False
+    return (folder / "chat_template.jinja").exists() or b'"chat_template"' in settings.read_bytes()
+
+
+def _has_weights(folder: Path) -> bool:
     files = weight_files(folder)
-    complete = (folder / "tokenizer.json").exists() and (not weights or (files and all(f.exists() for f in files)))
-    return folder if complete else None
+    return bool(files) and all(file.exists() for file in files)
 
 
 def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
@@ -66,7 +77,7 @@ def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
 
     try:
         folder = fetch(_SMALL_FILES + ["*.py"] * trust_remote_code + ["model*.safetensors"] * weights)
-        if weights and not any(file.exists() for file in weight_files(folder)):
+        if weights and not _has_weights(folder):
             fetch(["pytorch_model*.bin"])
     except Exception as error:
         # The hub's client raises its own errors, the HTTP library's and the system's.
@@ -74,7 +85,7 @@ def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
             f"--model {name} is not a folder or a preset ({', '.join(PRESETS)}), and the hub did not give it: "
             f"{_first_line(error)}"
         ) from error
-    if weights and not weight_files(folder):
+    if weights and not _has_weights(folder):
         raise UserError(f"The hub model {name} has no weights that transformers saved.")
     return folder
 
@@ -139,19 +150,22 @@ def random_model(folder: Path, seed: int, trust_remote_code: bool = False) -> An
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
 
 
-def blank_model(folder: Path, trust_remote_code: bool = False) -> Any:
-    """A model whose weights are about to be overwritten."""
+def blank_model(folder: Path, names: Collection[str], trust_remote_code: bool = False) -> Any:
+    """A model whose weights are about to be overwritten, by tensors of these names."""
     with no_init_weights():
         model = random_model(folder, 0, trust_remote_code)
     model.tie_weights()
+    head, distinct = model.get_output_embeddings(), dict(model.named_parameters())
+    if any(name in names and name not in distinct for name, _ in model.named_parameters(remove_duplicate=False)):
+        head.weight, model.config.tie_word_embeddings = torch.nn.Parameter(torch.empty_like(head.weight)), False
     return model
 
 
 def load_model(folder: Path, dtype: torch.dtype = torch.float32, seed: int = 0, trust_remote_code: bool = False) -> Any:
-    """The stock model, on the CPU."""
+    """The stock model, on the CPU. Random weights are always fp32."""
     if not weight_files(folder):
         _require_no_weights(folder)
-        return random_model(folder, seed, trust_remote_code).to(dtype)
+        return random_model(folder, seed, trust_remote_code)
     config = load_config(folder, trust_remote_code)
     with _reading(f"the weights in {folder}"):
         model, info = AutoModelForCausalLM.from_pretrained(
@@ -159,6 +173,9 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32, seed: int = 0, 
         )
     if missing := sorted(info["missing_keys"]):
         raise UserError(f"The weights in {folder} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
+    if (head := model.get_output_embeddings()) is not None and head.weight is not model.get_input_embeddings().weight:
+        # transformers unties two matrices that differ, but would save the config that ties them.
+        model.config.tie_word_embeddings = False
     return model
 
 

@@ -10,6 +10,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atoll.core.errors import UserError
+from atoll.core.seeds import derive
 from atoll.net.link import Link, Pending
 from atoll.sync import reports
 from atoll.sync.auto import Auto, Timing
@@ -55,6 +57,9 @@ class Exchange:
         self._transfer_s = 0.0
 
     def start(self) -> None:
+        layouts = self.link.all_gather(torch.tensor([derive(str(self.replica.layout.shapes))])).wait()
+        if layouts[self.link.rank] != layouts[0]:
+            raise UserError("This island's tensors are not the first island's. Install the same transformers and peft.")
         if self._wanted is None:
             speed = measure_link(self.link)
             self._auto = Auto(self.replica.layout, self.link.size, measure_codecs(self.link, self.replica), speed)

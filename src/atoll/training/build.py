@@ -39,7 +39,8 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int) -> Siz
 
 
 def free_for_island(config: TrainConfig, device: torch.device) -> int:
-    return free_memory(device) // (config.islands if device.type == "cpu" else 1)
+    devices = 1 if device.type == "cpu" else torch.accelerator.device_count()
+    return free_memory(device) // -(-config.islands // devices)
 
 
 def build_learner(job: Job, device: torch.device) -> tuple[Backprop, Sizing, str]:
@@ -67,4 +68,6 @@ def build_learner(job: Job, device: torch.device) -> tuple[Backprop, Sizing, str
         f"Training {sizing.trainable:,} of {sizing.parameters:,} parameters in {str(dtype).removeprefix('torch.')} "
         f"on {device}, {passes}{', with recomputation' * sizing.recompute}."
     )
+    if getattr(model.config, "router_aux_loss_coef", 0):
+        summary += " The router's load-balancing loss is not applied."
     return learner, sizing, summary

@@ -18,6 +18,7 @@ FORMAT = 1
 C = TypeVar("C")
 
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+_RIVALS = (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join"))
 
 
 def _as_text(value: Any) -> Any:
@@ -148,7 +149,7 @@ class TrainConfig(EvalConfig):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "TrainConfig":
-        for first, second in (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join")):
+        for first, second in _RIVALS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise UserError(f"Give {flag(first)} or {flag(second)}, not both.")
         for option, needed in (("lora_alpha", "lora"), ("train_embeddings", "lora"), ("advertise", "join")):
@@ -175,6 +176,12 @@ def make(kind: type[C], values: Mapping[str, Any]) -> C:
     except ValidationError as error:
         first = error.errors()[0]
         raise UserError(f"{flag(str(first['loc'][0]))} cannot be {first['input']!r}. {first['msg']}.") from None
+
+
+def override(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
+    """A change also removes the option that it is an alternative to, as --steps does a file's epochs."""
+    rivals = {a if changes.get(b) is not None else None for pair in _RIVALS for a, b in (pair, pair[::-1])}
+    return {**{key: value for key, value in values.items() if key not in rivals}, **changes}
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

@@ -20,7 +20,11 @@ from atoll.training.folder import RunFolder
 from atoll.training.job import model_id
 from atoll.training.progress import Display
 
-_OLD_EXPORT = re.compile(r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter_config\.json")
+# What transformers would load beside the new files, or in their place.
+_OLD_EXPORT = re.compile(
+    r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter|additional_chat_templates"
+    r"|(adapter_config|special_tokens_map|added_tokens|chat_template)\.json"
+)
 
 
 def export_checkpoint(run: Path, out: Path, step: int | None, trust_remote_code: bool) -> dict[str, Any]:
@@ -35,17 +39,16 @@ def export_checkpoint(run: Path, out: Path, step: int | None, trust_remote_code:
     snapshot = read(run) if named else store.latest() if step is None else read(store.path(step))
     if snapshot is None:
         raise UserError(f"{folder.path} has no whole checkpoint yet.")
-    if out.resolve() in (folder.base.resolve(), Path(read_toml(folder.config).get("model", folder.base)).resolve()):
+    origin = Path(read_toml(folder.config).get("model", folder.base))
+    if out.resolve() in (path.resolve() for path in (folder.base, origin, origin / "model")):
         raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
     try:
         out.mkdir(parents=True, exist_ok=True)
         with scratch_beside(out / "export") as scratch:
             write_model(folder, snapshot, scratch, scratch.with_name("adapter"), trust_remote_code)
-            # Shards of an older export would be loaded in place of the new file.
-            for old in (path for path in out.iterdir() if _OLD_EXPORT.fullmatch(path.name)):
-                old.unlink()
+            for old in [path for path in out.iterdir() if _OLD_EXPORT.fullmatch(path.name)]:
+                shutil.rmtree(old) if old.is_dir() else old.unlink()
             for path in [*scratch.iterdir(), *scratch.parent.glob("adapter")]:
-                shutil.rmtree(out / path.name, ignore_errors=True)
                 path.replace(out / path.name)
     except OSError as error:
         raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
@@ -70,7 +73,7 @@ def write_model(folder: RunFolder, snapshot: Snapshot, out: Path, adapter_out: P
         base = _base_weights(folder, config)
         wrapped = lora.wrap(model := source.load_model(base, trust_remote_code=trust_remote_code))
     else:
-        model = source.blank_model(folder.base, trust_remote_code)
+        model = source.blank_model(folder.base, snapshot.tensors["weights"], trust_remote_code)
     live, saved = model.state_dict(keep_vars=True), snapshot.tensors["weights"]
     if differing := set(saved) - set(live) | {n for n, p in model.named_parameters() if p.requires_grad} - set(saved):
         raise UserError(f"The checkpoint of step {snapshot.step} does not fit the model, at {min(differing)}.")

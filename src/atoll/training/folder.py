@@ -6,6 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -73,6 +74,8 @@ class RunFolder:
     def write_base(self, job: Job) -> None:
         """What export and joiners need besides a checkpoint: the model's config and the tokenizer as it is used."""
         inputs, config = job.inputs, job.config
+        if self.checkpoints.exists() and source.weight_files(self.base):
+            return
         with replace_folder(self.base) as base:
             if not source.weight_files(inputs.folder) and (config.lora or config.listen):
                 # Another release of torch, or another machine, may draw other weights from the same seed.
@@ -84,6 +87,12 @@ class RunFolder:
                 shutil.copyfile(path, base / path.name)
             inputs.tokenizer.save_pretrained(base)
             (base / "generation_config.json").write_text(_generation_config(job).to_json_string(), encoding="utf-8")
+
+    def with_drawn_weights(self, job: Job) -> Job:
+        """The job, on the random weights that `write_base` kept if it kept any."""
+        if source.weight_files(job.inputs.folder) or not source.weight_files(self.base):
+            return job
+        return replace(job, inputs=replace(job.inputs, folder=self.base))
 
     def _check(self, identity: dict[str, Any]) -> None:
         if not self.record.exists():

@@ -5,7 +5,7 @@ from dataclasses import asdict
 
 import torch
 
-from atoll.checkpoint.base import Snapshot
+from atoll.checkpoint.base import Snapshot, Store
 from atoll.checkpoint.folder import FolderStore
 from atoll.core.errors import UserError
 from atoll.sync.exchange import Exchange
@@ -23,7 +23,8 @@ class Island:
     ) -> None:
         """A `spare` island shares a disk with the first, and saves only state that the first does not have."""
         self.job, self.folder, self.journal, self._spare = job, folder, journal, spare
-        self.store = FolderStore(folder.checkpoints, job.config.keep_checkpoints, self._warn)
+        self.checkpoints = FolderStore(folder.checkpoints, job.config.keep_checkpoints, self._warn)
+        self.store: Store = self.checkpoints
         learner, sizing, summary = build_learner(job, device)
         self.learner: Learner = learner
         journal.event("loaded", summary, **asdict(sizing))
@@ -73,7 +74,7 @@ class Island:
         cohort = self.cohort if together else secrets.token_hex(8)
         facts = {"totals": asdict(self.totals), "finished_at": self.finished_at, "cohort": cohort, "sync": sync_facts}
         self.store.save(Snapshot(self.step, facts, {**self.learner.state(), "sync": sync_tensors}))
-        self.journal.event("checkpoint", f"Saved {self.store.path(self.step)}.", step=self.step)
+        self.journal.event("checkpoint", f"Saved {self.checkpoints.path(self.step)}.", step=self.step)
 
     def _warn(self, message: str) -> None:
         self.journal.event("warning", message)

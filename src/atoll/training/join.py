@@ -10,7 +10,7 @@ import torch
 
 from atoll.checkpoint.base import Snapshot
 from atoll.checkpoint.folder import Damaged, read
-from atoll.core.errors import PeerLost, ProtocolError, Stopped
+from atoll.core.errors import PeerLost, ProtocolError
 from atoll.core.seeds import derive
 from atoll.net.guest import Guest
 from atoll.net.messages import Invitation
@@ -57,7 +57,7 @@ def join_beside_first(
     """An island that `--islands` started beside the first one reads that one's files where they are."""
     with folder.claim(job.identity):
         journal.open(folder, [])
-        follow(guest, Island(job, folder, journal, device, spare=True), first)
+        follow(guest, Island(first.with_drawn_weights(job), folder, journal, device, spare=True), first)
 
 
 def follow(guest: Guest, island: Island, first: RunFolder | None = None) -> None:
@@ -70,7 +70,7 @@ def follow(guest: Guest, island: Island, first: RunFolder | None = None) -> None
             except PeerLost as error:
                 raise PeerLost(f"{error} When the first island runs again, the same command rejoins.") from None
             if invitation is None:
-                raise Stopped("The run was over before this island could take part.", 0)
+                raise PeerLost("The first island has stopped or finished. If it runs again, the same command rejoins.")
             start = msgspec.convert(invitation.settings, _Start)
             try:
                 _set_aside_later_steps(island, start.step)
@@ -94,7 +94,7 @@ def _starting_point(
     """This island's own checkpoint if it fits the first island's, and otherwise a copy of that."""
     if not invitation.files:
         return None
-    path = island.store.path(start.step)
+    path = island.checkpoints.path(start.step)
     if not first:
         guest.fetch({"metrics.jsonl": invitation.files["metrics.jsonl"]}, island.folder.path, keep=False)
     with suppress(Damaged):
@@ -112,7 +112,7 @@ def _starting_point(
 def _set_aside_later_steps(island: Island, step: int) -> None:
     """The first island's history wins, but this one may be the only copy of more work than a lost exchange."""
     if not island.has_history and island.step == 0:
-        for later in (found for found in island.store.steps() if found > step):
-            path = island.store.path(later)
+        for later in (found for found in island.checkpoints.steps() if found > step):
+            path = island.checkpoints.path(later)
             kept = path.rename(path.with_name(f"aside-{os.urandom(3).hex()}-{path.name}"))
             island.journal.event("warning", f"The run is at step {step}. This island's step {later} is kept in {kept}.")

@@ -8,7 +8,7 @@ import tempfile
 from contextlib import suppress
 from typing import IO, Any, Self
 
-from atoll.core.errors import AtollError
+from atoll.core.errors import AtollError, PeerLost, Stopped
 from atoll.training.config import TrainConfig
 from atoll.training.folder import RunFolder
 
@@ -18,7 +18,7 @@ _LAST_SAVE_S = 120.0
 class LocalIslands:
     def __init__(self) -> None:
         self._children: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
-        self._assigned = False
+        self._assigned = self._beside_first = False
 
     def __enter__(self) -> Self:
         return self
@@ -38,7 +38,7 @@ class LocalIslands:
     def assign(
         self, config: TrainConfig, folder: RunFolder, address: str, token: str | None, beside_first: bool
     ) -> None:
-        self._assigned = True
+        self._assigned, self._beside_first = True, beside_first
         for index, (process, _) in enumerate(self._children, 1):
             order = {"config": dataclasses.asdict(config), "folder": str(folder.path), "index": index}
             order |= {"address": address, "token": token, "beside_first": beside_first}
@@ -55,10 +55,14 @@ class LocalIslands:
                 raise AtollError(f"Local island {index} exited with status {process.returncode}. {last_words}")
 
     def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
+        orderly = self._assigned and (error is None or isinstance(error, Stopped | PeerLost))
+        if isinstance(error, Stopped) and not self._beside_first:
+            # The run goes on elsewhere, so nobody else tells them to leave.
+            for process, _ in self._children:
+                process.terminate()
         for process, output in self._children:
-            # They have heard that the run is over, and may still be saving.
             with suppress(subprocess.TimeoutExpired):
-                process.wait(_LAST_SAVE_S if self._assigned and not isinstance(error, KeyboardInterrupt) else 0)
+                process.wait(_LAST_SAVE_S if orderly else 0)
             process.kill()
             with suppress(BrokenPipeError):
                 process.communicate()

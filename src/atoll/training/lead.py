@@ -36,13 +36,13 @@ def lead(config: TrainConfig, device: torch.device, journal: Journal, stack: Exi
         job = _with_folder(prepare_job(config))
         folder = RunFolder(job.config.out or "")
         stack.enter_context(folder.claim(job.identity))
-        others.assign(job.config, folder, host.address, token, beside_first=True)
         journal.open(folder, open_trackers(job.config, folder.path))
         _describe(job, journal)
-        island = Island(job, folder, journal, device)
+        folder.write_base(job)
+        others.assign(job.config, folder, host.address, token, beside_first=True)
+        island = Island(folder.with_drawn_weights(job), folder, journal, device)
         island.restore(island.store.latest())
         folder.write_config(job)
-        folder.write_base(job)
         if island.has_history:
             journal.event("resumed", f"Resuming {folder.path} after step {island.step}.", step=island.step)
         shared = {option: getattr(job.config, option) for option in FLEET_OPTIONS}
@@ -68,7 +68,7 @@ def _run_epochs(island: Island, host: Host, others: LocalIslands) -> None:
         while not island.finished:
             files = {}
             if island.has_history:
-                saved = island.store.path(island.step)
+                saved = island.checkpoints.path(island.step)
                 files = {f"checkpoint/{path.name}": path for path in saved.iterdir()}
                 files["metrics.jsonl"] = island.folder.metrics
             start = {"step": island.step, "saved_by": island.cohort, "cohort": secrets.token_hex(8)}
@@ -83,6 +83,8 @@ def _run_epochs(island: Island, host: Host, others: LocalIslands) -> None:
             finally:
                 epoch.link.close()
             if not island.finished:
+                if stop.signal is not None:
+                    host.close()  # In good order, so that the others still get the last exchange and can save too.
                 stop.check(f"Stopped, with step {island.step} saved. Run the same command to resume.")
                 island.restore(island.store.latest())
 

@@ -2,6 +2,7 @@
 
 import dataclasses
 import re
+import shutil
 import tempfile
 from pathlib import Path
 from typing import Any
@@ -15,7 +16,7 @@ from atoll.models import source
 from atoll.net.guest import Guest
 from atoll.training.config import TrainConfig, flag, make
 from atoll.training.folder import RunFolder
-from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs
+from atoll.training.job import FLEET_OPTIONS, Inputs, Job, model_id, open_inputs
 from atoll.training.journal import Journal
 
 # Nothing that is code or a pickle, and no adapter config, which could name another model to load.
@@ -69,6 +70,10 @@ def receive_job(guest: Guest, own: TrainConfig, config: TrainConfig, folder: Run
     terms, files = read_terms(guest), guest.offer.files
     if refused := [name for name in files if not _ALLOWED.fullmatch(name)]:
         raise ProtocolError(f"The first island offers {refused[0]!r}, which is no part of a model or its data.")
+    if not any(name.endswith(".safetensors") for name in files):
+        raise ProtocolError("The first island offers no weights.")
+    if own.trust_remote_code:
+        return _with_own_code(guest, own, config, folder)
     # The run's model may lie at the same path here, or in the hub's cache. Only files with the right hash are used.
     places = [check_model(own, terms), source.cached_snapshot(config.model or ""), Path(config.model or "")]
     have = [place / Path(name).name for place in places if place for name in files if name.startswith("base/")]
@@ -90,6 +95,22 @@ def receive_job(guest: Guest, own: TrainConfig, config: TrainConfig, folder: Run
     received, reused = sum(f.bytes_received for f in fetched), sum(f.bytes_reused for f in fetched)
     message = f"Received {received / 1e6:,.1f} MB; {reused / 1e6:,.1f} MB were here already."
     journal.event("fetched", message, bytes_received=received, bytes_reused=reused)
+    return _job(config, inputs, terms, folder)
 
+
+def _with_own_code(guest: Guest, own: TrainConfig, config: TrainConfig, folder: RunFolder) -> Job:
+    """A model's config says which code to run, so none that a peer sent may be loaded with that allowed."""
+    terms = read_terms(guest)
+    if not (model := check_model(own, terms)):
+        raise UserError("With --trust-remote-code, a joiner runs only its own copy of the model. Add --model.")
+    guest.fetch({name: info for name, info in guest.offer.files.items() if name.startswith("data/")}, folder.path)
+    config = dataclasses.replace(config, model=str(model.absolute()))
+    job = _job(config, open_inputs(config, model), terms, folder)
+    shutil.rmtree(folder.base, ignore_errors=True)
+    folder.write_base(job)
+    return job
+
+
+def _job(config: TrainConfig, inputs: Inputs, terms: Terms, folder: RunFolder) -> Job:
     eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
     return Job(config, inputs, terms.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)

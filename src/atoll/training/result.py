@@ -14,6 +14,7 @@ class TrainResult:
     goodput: float
     """The share of that time in which the islands computed."""
     first_loss: float | None
+    """This and the other losses are None if they were not measured, or not finite."""
     loss: float | None
     first_eval_loss: float | None
     eval_loss: float | None

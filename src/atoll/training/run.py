@@ -39,12 +39,12 @@ def run(config: TrainConfig) -> TrainResult:
             journal.event("exported", f"Wrote {folder.path / 'model'}.")
     except OSError as error:
         raise AtollError(f"The run cannot go on: {error}. Once that is mended, the same command resumes.") from error
-    losses: dict[str, float] = {}
-    for line in read_lines(folder.metrics):
-        for key in ("loss", "eval_loss"):
-            if line.get(key) is not None:
-                losses.setdefault(f"first_{key}", line[key])
-                losses[key] = line[key]
+    except torch.OutOfMemoryError as error:
+        raise AtollError(
+            f"{device} ran out of memory. Try a lower --micro-tokens, --recompute all or --lora."
+        ) from error
+    ends = (line for line in read_lines(folder.metrics) if line["step"] in (0, 1, job.steps))
+    losses = {(key, line["step"]): line[key] for line in ends for key in ("loss", "eval_loss") if key in line}
     is_chat = job.corpus.stats.format != "text"
     return TrainResult(
         out=str(folder.path),
@@ -52,10 +52,10 @@ def run(config: TrainConfig) -> TrainResult:
         tokens=totals.tokens,
         seconds=totals.seconds,
         goodput=totals.goodput,
-        first_loss=losses.get("first_loss"),
-        loss=losses.get("loss"),
-        first_eval_loss=losses.get("first_eval_loss"),
-        eval_loss=losses.get("eval_loss"),
+        first_loss=losses.get(("loss", 1)),
+        loss=losses.get(("loss", job.steps)),
+        first_eval_loss=losses.get(("eval_loss", 0)),
+        eval_loss=losses.get(("eval_loss", job.steps)),
         sample=_sample(folder, config, device, is_chat) if config.sample else None,
     )
 

@@ -33,4 +33,4 @@ class Stop:
         if self.signal is not None:
             os._exit(128 + number)  # Checkpoints are atomic, so the last one is whole.
         self.signal = number
-        os.write(2, b"\nStopping: saving after this step. Ctrl-C again exits at once.\n")
+        os.write(2, b"\nStopping once the run is saved. Ctrl-C again exits at once.\n")
