@@ -36,7 +36,7 @@ def run_fleet(choice, steps, count=2, finish=False):
         exchange.start()
         for step in range(1, steps + 1):
             replica.gradients.copy_(gradient(replica.weights, link.rank, step) / count)
-            exchange.before_commit(step, float(link.rank), 1.0, Request.NONE)
+            exchange.before_commit(step, float(link.rank), 1, 1.0, Request.NONE)
             replica.weights.sub_(replica.gradients, alpha=0.1 * exchange.gradient_scale)
             exchange.after_commit(step)
         exchange.flush()
@@ -100,7 +100,7 @@ def test_streaming_follows_the_papers_schedule():
 
 def test_streaming_sends_four_bits_a_weight_in_each_round():
     sent = [run_fleet(replace(PRESETS["streaming"], every=6, fragments=n), 11)[0].link.bytes_sent for n in (1, 3)]
-    assert sent == [8 + 11 * 40 + LAYOUT.size * 4.125 / 8] * 2
+    assert sent == [8 + 11 * 48 + LAYOUT.size * 4.125 / 8] * 2
 
 
 @given(st.integers(1, 3), st.integers(0, 4), st.sampled_from([1, 2, 4]), st.integers(2, 3))

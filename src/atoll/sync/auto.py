@@ -71,7 +71,7 @@ class Auto:
         self.layout, self.num_islands, self.costs = layout, num_islands, costs
         self._sizes = {choice: choice.make_codec(layout, torch.device("cpu")).num_bytes for choice in _LADDER}
         self._last_bucket = span_of(plan_buckets(layout)[-1], layout).stop / layout.size
-        self._steps: deque[Timing] = deque(maxlen=2 * _WINDOW)
+        self._steps: deque[Timing] = deque(maxlen=4 * _WINDOW)
         self._transfers: deque[float] = deque(maxlen=_WINDOW)
         self._usual_transfer_s: float | None = None
         self._choice, self._chosen_step_s = EXACT, 0.0
@@ -146,7 +146,8 @@ class Auto:
 
     @property
     def _step_s(self) -> float:
-        return median(timing.step_s for timing in self._steps)
+        """A short step, since messages must fit those too."""
+        return sorted(timing.step_s for timing in self._steps)[len(self._steps) // 4]
 
     def _forget_transfers(self) -> None:
         self._transfers.clear()

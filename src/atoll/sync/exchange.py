@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
@@ -12,12 +12,14 @@ from torch import Tensor
 
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
+from atoll.data.order import share
 from atoll.net.link import Link, Pending
 from atoll.sync import reports
 from atoll.sync.auto import Auto, Timing
 from atoll.sync.base import Replica
 from atoll.sync.buckets import Buckets
 from atoll.sync.measure import measure_codecs, measure_link
+from atoll.sync.pace import Pace
 from atoll.sync.presets import EXACT, Choice
 from atoll.sync.reports import Report, Request
 
@@ -49,6 +51,7 @@ class Exchange:
         self.choice, self.policy = EXACT, EXACT.make_policy(replica, None)
         self._auto: Auto | None = None
         self._chosen = False
+        self._pace = Pace(link.size)
         self._buckets = Buckets(link, replica.layout, replica.gradients)
         self._messages: deque[_Message] = deque()
         self._reports: deque[tuple[int, Tensor, Pending[list[Tensor]]]] = deque()
@@ -66,18 +69,24 @@ class Exchange:
         else:
             self._adopt(self._wanted, "as asked")
 
+    def my_share(self, rows: Sequence[int], costs: Sequence[int]) -> list[int]:
+        """Shares follow the clock only where the exchange does: a named preset gives the same run every time."""
+        if self._auto and not self.policy.shares_gradients:
+            return self._pace.share(rows, costs)[self.link.rank]
+        return share(rows, costs, self.link.size)[self.link.rank]
+
     def gradient_ready(self, name: str) -> None:
         """Called during backward, when a tensor's gradient is complete."""
         self._first_ready = self._first_ready or time.perf_counter()
         if self._chosen and self.policy.shares_gradients:
             self._buckets.ready(name)
 
-    def before_commit(self, step: int, loss: float, compute_s: float, requests: Request) -> None:
-        """Make the gradients those to commit. `loss` is this island's part of the fleet's mean."""
+    def before_commit(self, step: int, loss: float, tokens: int, compute_s: float, requests: Request) -> None:
+        """Make the gradients those to commit. `loss` and `tokens` are this island's part of the fleet's."""
         now = time.perf_counter()
         timing = Timing(compute_s, now - (self._first_ready or now), self._transfer_s)
         self._first_ready, self._transfer_s = None, 0.0
-        own = reports.encode(loss, requests, timing)
+        own = reports.encode(loss, tokens, requests, timing)
         if self._auto and not self._chosen:
             # The first step is timed before anything is chosen, and counts like any other.
             self._auto.observe(reports.decode(step, self.link.all_gather(own).wait()).timing)
@@ -106,7 +115,7 @@ class Exchange:
                 _Message(step, self.link.rank, {self.link.rank: payload}, self.link.all_gather(payload))
             )
         self._merge(until=step - self.policy.delay)
-        self._receive_reports(until=step - self.policy.delay)
+        self.receive_reports(until=step - self.policy.delay)
         if self._auto and self._auto.wants_probe():
             self._merge()
             self._auto.set_link(measure_link(self.link))
@@ -123,7 +132,7 @@ class Exchange:
         """Wait for all that is under way. Messages are still merged when they are due, so the run is not changed."""
         for message in self._messages:
             message.wait()
-        self._receive_reports()
+        self.receive_reports()
 
     def abandon(self, step: int) -> None:
         """After `PeerLost`, with `step` the last one committed. The weights still hold what was never merged."""
@@ -174,13 +183,14 @@ class Exchange:
             self._messages.popleft()
             self._transfer_s = message.arrival.seconds if message.arrival else 0.0
 
-    def _receive_reports(self, until: float = math.inf) -> None:
+    def receive_reports(self, until: float = math.inf) -> None:
         while self._reports and self._reports[0][0] <= until:
             step, _, arrival = self._reports[0]
-            self._due_reports.append(reports.decode(step, arrival.wait()))
+            self._due_reports.append(report := reports.decode(step, arrival.wait()))
             self._reports.popleft()
             if self._auto:
-                self._auto.observe(self._due_reports[-1].timing)
+                self._auto.observe(report.timing)
+                self._pace.observe(report.compute_s, report.tokens, self.policy.delay)
 
     def _adopt(self, choice: Choice, reason: str) -> None:
         changed = choice != self.choice

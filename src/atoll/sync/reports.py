@@ -1,7 +1,7 @@
 """The few bytes that every island tells the others about every step."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from enum import IntFlag
 from functools import reduce
 from operator import or_
@@ -27,16 +27,18 @@ class Report:
     """The fleet's mean per scored token."""
     requests: Request
     timing: Timing
-    mean_compute_s: float
+    compute_s: list[float]
+    tokens: list[float]
+    """These two are for each island."""
 
 
-def encode(loss: float, requests: Request, timing: Timing) -> Tensor:
-    return torch.tensor([loss, requests, timing.step_s, timing.overlap_s, timing.transfer_s], dtype=torch.float64)
+def encode(loss: float, tokens: int, requests: Request, timing: Timing) -> Tensor:
+    return torch.tensor([loss, tokens, requests, *astuple(timing)], dtype=torch.float64)
 
 
 def decode(step: int, parts: Sequence[Tensor]) -> Report:
-    losses, requests, step_s, overlap_s, transfer_s = torch.stack(list(parts)).T.tolist()
-    # The slowest island sets the pace, and the one that came last to an exchange waited for the link alone.
-    timing = Timing(max(step_s), min(overlap_s), min(transfer_s))
+    losses, tokens, requests, step_s, overlap_s, transfer_s = torch.stack(list(parts)).T.tolist()
+    # The island that came last to an exchange waited for the link alone.
+    timing = Timing(sum(step_s) / len(step_s), min(overlap_s), min(transfer_s))
     asked = Request(reduce(or_, map(int, requests)))
-    return Report(step, sum(losses), asked, timing, sum(step_s) / len(step_s))
+    return Report(step, sum(losses), asked, timing, step_s, tokens)

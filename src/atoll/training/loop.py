@@ -8,7 +8,6 @@ from dataclasses import asdict
 import torch
 
 from atoll.core.errors import AtollError, PeerLost
-from atoll.data.corpus import Corpus
 from atoll.data.order import share
 from atoll.net.link import Link
 from atoll.sync.exchange import Exchange
@@ -62,8 +61,10 @@ class Loop:
             rows, lr = job.order.rows(step), job.learning_rate(step)
             # Every scored token weighs the same, whichever island and micro-batch it falls to.
             factor = 1 / int(corpus.scored_counts[rows].sum())
-            loss = learner.learn(step, self._my_share(corpus, rows), factor, exchange.gradient_ready)
-            exchange.before_commit(step, loss, commit_s + time.perf_counter() - start, self._requests())
+            mine = exchange.my_share(rows, corpus.lengths[rows].tolist())
+            loss = learner.learn(step, mine, factor, exchange.gradient_ready)
+            compute_s = commit_s + time.perf_counter() - start
+            exchange.before_commit(step, loss, int(corpus.lengths[mine].sum()), compute_s, self._requests())
 
             start = time.perf_counter()
             norm = learner.commit(lr, exchange.gradient_scale)  # The commit.
@@ -77,9 +78,6 @@ class Loop:
                 self._evaluate()
             if Request.CHECKPOINT in self._heard or (config.checkpoint_every and step % config.checkpoint_every == 0):
                 self._checkpoint()
-
-    def _my_share(self, corpus: Corpus, rows: list[int]) -> list[int]:
-        return share(rows, corpus.lengths[rows].tolist(), self.link.size)[self.link.rank]
 
     def _requests(self) -> Request:
         requests = Request.PAUSE if self._wants_pause() else Request.NONE
@@ -119,10 +117,13 @@ class Loop:
         island, (corpus, held_out) = self.island, self.island.job.held_out
         if not (rows := list(held_out)):
             return
-        self._catch_up()
+        # Messages go on travelling meanwhile, but the steps' lines come before this one.
+        self.exchange.receive_reports()
+        self._record()
         with self.tally.off_the_clock():
             start = time.perf_counter()
-            own = torch.tensor([island.learner.evaluate(corpus, self._my_share(corpus, rows))], dtype=torch.float64)
+            mine = share(rows, corpus.lengths[rows].tolist(), self.link.size)[self.link.rank]
+            own = torch.tensor([island.learner.evaluate(corpus, mine)], dtype=torch.float64)
             loss = torch.cat(self.link.all_gather(own).wait()).sum().item() / int(corpus.scored_counts[rows].sum())
             island.journal.metrics({"step": island.step, "eval_loss": loss, "seconds": time.perf_counter() - start})
             island.journal.display.say(f"Held-out loss at step {island.step}: {loss:.4f}")

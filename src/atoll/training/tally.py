@@ -60,7 +60,7 @@ class Tally:
         totals.bytes_sent += link_bytes - self._link_bytes
         self._link_bytes = link_bytes
         for report in reports:
-            totals.compute_s += report.mean_compute_s
+            totals.compute_s += report.timing.step_s
             line = {"step": report.step, "loss": report.loss, **self._waiting.pop(report.step)}
             self._journal.metrics(line | {"bytes_sent": totals.bytes_sent})
         if reports:
@@ -68,5 +68,5 @@ class Tally:
             step, loss, step_s = reports[-1].step, reports[-1].loss, (now_s - then_s) / (len(self._recent) - 1)
             rate, left_s = (now_tokens - then_tokens) / (now_s - then_s), (self._steps - step) * step_s
             # Steps whose reports are still under way are taken to be like this one.
-            goodput = min(1.0, (totals.compute_s + len(self._waiting) * reports[-1].mean_compute_s) / now_s)
+            goodput = min(1.0, (totals.compute_s + len(self._waiting) * reports[-1].timing.step_s) / now_s)
             self._journal.display.step(step, self._steps, loss, rate, goodput, left_s)

@@ -1,0 +1,28 @@
+from hypothesis import given
+from hypothesis import strategies as st
+
+from atoll.sync.pace import Pace
+
+
+@given(
+    st.lists(st.tuples(st.floats(1e-3, 9), st.integers(0, 500)), min_size=1, max_size=5),
+    st.lists(st.integers(1, 300), max_size=20),
+)
+def test_every_row_goes_to_one_island_and_none_is_left_idle(figures, costs):
+    pace = Pace(len(figures))
+    pace.observe(*zip(*figures, strict=True), delay=1)
+    parts = pace.share(range(len(costs)), costs)
+    assert sorted(row for part in parts for row in part) == list(range(len(costs)))
+    assert sum(map(bool, parts)) == min(len(costs), len(figures))
+
+
+def test_rows_follow_a_spell_of_slowness_and_come_back():
+    pace, reports, shares = Pace(2), [], []
+    for step in range(40):
+        # Reports arrive a step late.
+        if step > 1:
+            pace.observe(*reports[step - 2], delay=1)
+        tokens = [100 * len(part) for part in pace.share(range(16), [100] * 16)]
+        reports.append(([tokens[0] * 1e-3, tokens[1] * (3e-3 if 10 <= step < 25 else 1e-3)], tokens))
+        shares.append(tokens[1] // 100)
+    assert shares[:10] == [8] * 10 and shares[20:25] == [4] * 5 and shares[-5:] == [8] * 5
