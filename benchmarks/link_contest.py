@@ -105,7 +105,8 @@ class Contest:
         run = Run.read(folder / "0")
         speed = self._speed(run, self.args.steps, [before_s, self._step_s_alone(atoll=True)])
         choices = [event["message"] for event in run.events if event["kind"] == "sync"]
-        return speed | self._losses(folder / "0") | {"choices": choices}
+        (end,) = (event for event in run.events if event["kind"] == "finished")
+        return speed | self._losses(folder / "0") | {"choices": choices, "computing": end["compute_s"] / end["seconds"]}
 
     def _speed(self, run: Run, steps: int, alone_step_s: list[float]) -> Record:
         last = run.steps[-1]

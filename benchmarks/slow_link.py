@@ -110,7 +110,9 @@ def report(runs: dict[float, dict[str, list[Record]]], exact_loss: float, target
     print("Bytes are one island's: atoll's own count of its payload, and the interface's count for the peers.")
     for mbit, by_name in runs.items():
         for record in by_name.get("atoll", []):
-            print(f"- {mbit:g} Mbit/s, run {record['repeat'] + 1}:", " Then: ".join(record["choices"]))
+            # Unlike the goodput, this share does not move when the machine's speed drifts during a run.
+            print(f"- {mbit:g} Mbit/s, run {record['repeat'] + 1}, computing {record['computing']:.1%} of the time:")
+            print(" ", " Then: ".join(record["choices"]))
 
 
 def plot(runs: dict[float, dict[str, list[Record]]], exact_loss: float, target: float) -> Figure:

@@ -90,6 +90,14 @@ def test_adapters_with_trained_tied_embeddings():
     assert scorer.head.weight is scorer.model.get_input_embeddings().weight
 
 
+def test_frozen_weights_that_came_in_bfloat16_stay_so_with_the_same_result():
+    model = tiny_model("qwen2")
+    for parameter in model.parameters():
+        parameter.data = parameter.data.bfloat16().float()
+    layer = assert_stock_result(with_lora(model), make_rows()).model.model.layers[0]
+    assert layer.self_attn.k_proj.weight.dtype == layer.mlp.down_proj.weight.dtype == torch.bfloat16
+
+
 def test_the_head_in_several_chunks(monkeypatch):
     monkeypatch.setattr(head, "chunk_tokens", lambda *_: 4)
     assert_stock_result(tiny_model("gemma2"), make_rows())

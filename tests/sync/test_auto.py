@@ -27,7 +27,7 @@ def test_exact_while_it_is_cheap():
     assert chosen(10_000)[1] == chosen(1000)[1] == chosen(10, step_s=60)[1] == EXACT
     assert chosen(100)[1] != EXACT
     assert chosen(10_000, latency_s=0.05)[1] != EXACT
-    assert chosen(10, step_s=9)[1].codec == "bf16"
+    assert [chosen(10, step_s)[1].codec for step_s in (12, 6, 3)] == ["bf16", "int8", "lowrank"]
 
 
 @given(st.floats(0.01, 300), st.floats(0.05, 20), st.floats(0, 0.1), st.integers(2, 8))

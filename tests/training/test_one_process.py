@@ -1,5 +1,6 @@
 """Training in one process, against a plain loop over stock transformers."""
 
+import gc
 import json
 import math
 
@@ -13,6 +14,7 @@ import atoll
 from atoll.data.order import Order
 from atoll.data.prepare import Reading, prepare
 from atoll.models import source
+from atoll.models.arena import Arena
 from atoll.training.sizing import plan_sizes
 
 
@@ -129,3 +131,9 @@ def test_trackers_get_the_losses(train, monkeypatch):
     assert [scalar.value for scalar in scalars] == pytest.approx(column(run))
     (record,) = run.glob("wandb/offline-run-*/*.wandb")
     assert str(column(run)[-1]).encode() in record.read_bytes()
+
+
+def test_a_finished_run_leaves_no_training_state_in_the_process(train):
+    train()
+    gc.collect()
+    assert not [found for found in gc.get_objects() if type(found) is Arena]

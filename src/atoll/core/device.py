@@ -1,6 +1,7 @@
 """The one place that knows which device a process computes on, and how to get the most from it."""
 
 import ctypes
+import gc
 import os
 import platform
 import time
@@ -50,6 +51,13 @@ def reuse_buffers() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
+
+
+def release_memory() -> None:
+    """Give back what is no longer used, between phases that need memory of different shapes."""
+    gc.collect()
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
 def free_memory(device: torch.device) -> int:

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,6 +16,7 @@ from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface
 
 from atoll.models.packing import Packing
+from atoll.models.remake import can_remake
 
 IMPLEMENTATION = "atoll"
 
@@ -46,7 +48,7 @@ def attend(
     dropout: float = 0.0,
     softcap: float | None = None,
 ) -> Tensor:
-    """Causal attention within each row. All tensors are (tokens, heads, head size)."""
+    """Causal attention within each row. From (tokens, heads, head size) to (tokens, heads x head size)."""
     packing, lengths = mask.packing, mask.packing.lengths
     inputs = [query, key, value]
     if packing.spread is not None:
@@ -59,8 +61,14 @@ def attend(
     for batch in batches:
         q, k, v = (tensor.transpose(1, 2) for tensor in batch)
         outputs.append(_attend_batch(q, k, v, mask.window, scale, dropout, softcap).transpose(1, 2).flatten(0, 1))
-    output = torch.cat(outputs) if len(outputs) > 1 else outputs[0]
-    return output if packing.collect is None else output.index_select(0, packing.collect)
+    # The fused kernel keeps its output for backward, so their concatenation need not be kept too.
+    join = partial(_join, packing.collect)
+    return can_remake(join(*outputs), join, *outputs)
+
+
+def _join(collect: Tensor | None, *outputs: Tensor) -> Tensor:
+    output = (torch.cat(outputs) if len(outputs) > 1 else outputs[0]).flatten(1)
+    return output if collect is None else output.index_select(0, collect)
 
 
 def _attend_batch(
@@ -93,7 +101,7 @@ def _attention(
         raise NotImplementedError("its attention has sinks or a position bias")
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale, dropout, softcap = options.get("scaling"), options.get("dropout", 0.0), options.get("softcap")
-    return attend(q, k, v, attention_mask, scale, dropout, softcap)[None], None
+    return attend(q, k, v, attention_mask, scale, dropout, softcap).view(1, len(q), -1, v.shape[-1]), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 from atoll.models.attention import RowMask, attend
 from atoll.models.kernels import Kernels
 from atoll.models.projection import Projection, can_merge
+from atoll.models.remake import can_remake
 
 Forward = Callable[..., Any]
 
@@ -50,7 +52,7 @@ class Fuse:
         if _same_code(kind, LlamaMLP) and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation"):
             return _mlp(module, self.kernels)
         if _same_code(kind, LlamaRMSNorm):
-            return lambda x: _Norm.apply(x, module.weight, module.variance_epsilon, self.kernels)
+            return partial(_norm, module, self.kernels)
         if kind is nn.Embedding and module.max_norm is None and module.weight.requires_grad:
             return lambda ids: _Embed.apply(ids, module.weight, module.padding_idx)
         return Projection([module], self.kernels) if can_merge([module]) else None
@@ -60,6 +62,11 @@ def _same_code(kind: Any, model: Any) -> bool:
     """Families copy these modules under their own names."""
     ours, theirs = getattr(kind.forward, "__code__", None), model.forward.__code__
     return all(getattr(ours, part, None) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts"))
+
+
+def _norm(module: Any, kernels: Kernels, x: Tensor) -> Tensor:
+    y, inverse = _Norm.apply(x, module.weight, module.variance_epsilon, kernels)
+    return can_remake(y, lambda x, inverse: (x * inverse).mul_(module.weight), x, inverse)
 
 
 def _attention(module: Any, kernels: Kernels) -> Forward | None:
@@ -81,7 +88,7 @@ def _attention(module: Any, kernels: Kernels) -> Forward | None:
         dropout = module.attention_dropout if module.training else 0.0
         # A view of the values would keep the unrotated queries and keys alive until backward.
         mixed = attend(q, k, v.contiguous(), attention_mask, module.scaling, dropout)
-        return out(mixed.reshape(1, len(q), -1)), None
+        return out(mixed)[None], None
 
     return forward
 
@@ -92,7 +99,7 @@ def _mlp(module: Any, kernels: Kernels) -> Forward | None:
     gate_up, down = Projection([module.gate_proj, module.up_proj], kernels), Projection([module.down_proj], kernels)
 
     def forward(x: Tensor) -> Tensor:
-        return _GatedDown.apply(down, gate_up(x.flatten(0, -2)), *down.trainable).view(*x.shape[:-1], -1)
+        return _GatedDown.apply(down, gate_up(x).flatten(0, -2), *down.trainable).view(*x.shape[:-1], -1)
 
     return forward
 
@@ -116,14 +123,15 @@ class _GatedDown(torch.autograd.Function):
 
 class _Norm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, kernels: Kernels) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, kernels: Kernels) -> tuple[Tensor, Tensor]:
         y, inverse = kernels.rms_norm(x, weight, eps)
         ctx.kernels = kernels
         ctx.save_for_backward(x, weight, inverse)
-        return y.to(torch.promote_types(x.dtype, weight.dtype))
+        ctx.mark_non_differentiable(inverse)
+        return y.to(torch.promote_types(x.dtype, weight.dtype)), inverse
 
     @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse = ctx.saved_tensors
         dy, flat, inverse = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (dy, x, inverse))
         dx, d_weight = ctx.kernels.rms_norm_backward(dy, flat, weight, inverse)

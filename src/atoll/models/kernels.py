@@ -93,7 +93,8 @@ class Kernels:
         return product(x, weight.to(self.dtype), None if bias is None else bias.to(self.dtype))
 
     def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
-        return _onednn(dy, weight.T) if "input" in self.onednn else dy @ weight.to(self.dtype)
+        weight = weight.to(self.dtype)
+        return _onednn(dy, weight.T) if "input" in self.onednn else dy @ weight
 
     def add_weight_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
         if "weight" in self.onednn:

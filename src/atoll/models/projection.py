@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from atoll.models.arena import joined, place_together
 from atoll.models.kernels import Kernels
+from atoll.models.remake import Recipe, recipe_of
 
 _ADAPTER = "default"
 
@@ -22,6 +23,14 @@ def can_merge(layers: Sequence[nn.Module]) -> bool:
 
 def _gradient(parameters: Sequence[Any]) -> Tensor:
     return joined([parameter.grad for parameter in parameters])
+
+
+def _narrow_without_loss(weights: Sequence[Tensor]) -> None:
+    """Most models are published in bf16. Frozen, they can stay so, and be widened for each product."""
+    narrow = joined(weights).bfloat16()
+    if torch.equal(narrow.to(weights[0].dtype), joined(weights)):
+        for weight, part in zip(weights, narrow.split([len(weight) for weight in weights]), strict=True):
+            weight.data = part
 
 
 class Projection:
@@ -40,11 +49,15 @@ class Projection:
         for group in (self.weights, self.biases, self.downs):
             if len(group) > 1:
                 place_together(group)
+        if not self.weights[0].requires_grad and adapted:
+            _narrow_without_loss(self.weights)
         self.trainable = [p for p in (*self.weights, *self.biases, *self.downs, *self.ups) if p.requires_grad]
 
     def __call__(self, x: Tensor) -> Tensor:
-        y = _Project.apply(self, x.reshape(-1, x.shape[-1]).to(self.kernels.dtype), *self.trainable)
-        return y.view(*x.shape[:-1], -1)
+        return _Project.apply(self, recipe_of(x), self.flat(x), *self.trainable).view(*x.shape[:-1], -1)
+
+    def flat(self, x: Tensor) -> Tensor:
+        return x.reshape(-1, x.shape[-1]).to(self.kernels.dtype)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """The output, and the adapters' inner activations, which `add_gradients` needs."""
@@ -80,16 +93,16 @@ class Projection:
 class _Project(torch.autograd.Function):
     # The parameters are inputs only so that autograd knows when their gradients are complete.
     @staticmethod
-    def forward(ctx: Any, projection: Projection, x: Tensor, *parameters: Tensor) -> Tensor:
+    def forward(ctx: Any, projection: Projection, recipe: Recipe | None, x: Tensor, *parameters: Tensor) -> Tensor:
         y, low = projection.forward(x)
-        ctx.projection = projection
-        ctx.save_for_backward(x, low)
+        ctx.projection, (ctx.remake, parts) = projection, recipe or (Tensor.detach, (x,))
+        ctx.save_for_backward(low, *parts)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        projection, (x, low) = ctx.projection, ctx.saved_tensors
+        projection, (low, *parts) = ctx.projection, ctx.saved_tensors
         d_low = projection.low_gradient(dy)
-        projection.add_gradients(dy, x, low, d_low)
-        dx = projection.input_gradient(dy, d_low) if ctx.needs_input_grad[1] else None
-        return None, dx, *[None] * len(projection.trainable)
+        projection.add_gradients(dy, projection.flat(ctx.remake(*parts)), low, d_low)
+        dx = projection.input_gradient(dy, d_low) if ctx.needs_input_grad[2] else None
+        return None, None, dx, *[None] * len(projection.trainable)

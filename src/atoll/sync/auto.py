@@ -17,8 +17,8 @@ from atoll.sync.presets import EXACT, Choice
 EXACT_SHARE = 0.05
 """Exact is used while it costs less than this share of a step, beyond what the alternative costs."""
 _CODEC_SHARE = 0.03
-# The rest is for packet headers, and for steps that are shorter than usual.
-_LINK_SHARE = 0.75
+# The rest of the step is how far one island can fall behind before the others wait for it.
+_LINK_SHARE = 0.55
 _TIMING_NOISE_S = 0.005
 _MAX_DELAY = 4
 _WINDOW = 5
@@ -33,7 +33,7 @@ DENSE_LADDER = [Choice("delta", codec, delay=1) for codec in ("bf16", "int8")]
 _RANKS = (64, 48, 32, 24, 16, 12, 8, 6, 5, 4, 3, 2, 1)
 _LADDER = [*DENSE_LADDER, *(low_rank(rank, bits) for rank in _RANKS for bits in (4, 2))]
 # Below this, lower ranks save almost no time and lose more quality.
-_CHEAPEST_RANK = 8
+_CHEAPEST_RANK = 4
 
 
 @dataclass(frozen=True)
@@ -132,7 +132,7 @@ class Auto:
 
     def within(self, step_s: float) -> Choice:
         """The best exchange that hides behind steps of this length. Frequent and coarse beats rare and precise."""
-        affordable_s = max(_CODEC_SHARE * step_s, self.costs.of(low_rank(_CHEAPEST_RANK, 2)))
+        affordable_s = max(_CODEC_SHARE * step_s, self.costs.of(low_rank(_CHEAPEST_RANK, 4)))
         fitting = (c for c in _LADDER if self.costs.of(c) <= affordable_s)
         choice = next((c for c in fitting if self._sending_s(c) <= _LINK_SHARE * step_s), _LADDER[-1])
         every = math.ceil(self._sending_s(choice) / (_LINK_SHARE * step_s))

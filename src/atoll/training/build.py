@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from atoll.core.device import free_memory, pick_dtype, reuse_buffers
+from atoll.core.device import free_memory, pick_dtype, release_memory, reuse_buffers
 from atoll.models import source
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
@@ -59,6 +59,7 @@ def build_learner(job: Job, device: torch.device) -> tuple[Backprop, Sizing, str
     for transform in transforms:
         transform(model)
     learner = Backprop(job, scorer, sizing.micro_tokens)
+    release_memory()
     reuse_buffers()
 
     passes = f"packed passes of up to {sizing.micro_tokens:,} tokens"

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
@@ -60,18 +61,33 @@ def summed_loss(scorer: Scorer, corpus: Corpus, rows: Sequence[int], max_tokens:
     return total
 
 
+@dataclass
+class _Herald:
+    """Tells of complete gradients. It holds no tensor: a cycle through autograd's nodes would never be collected."""
+
+    names: dict[int, str]
+    listener: Callable[[str], None] | None = None
+
+    def tell(self, name: str, *_: Any) -> None:
+        if self.listener:
+            self.listener(name)
+
+    def tell_of(self, parameter: Tensor) -> None:
+        if id(parameter) in self.names:
+            self.tell(self.names[id(parameter)])
+
+
 class Backprop:
     def __init__(self, job: Job, scorer: Scorer, micro_tokens: int) -> None:
         self._job, self._scorer, self._micro_tokens = job, scorer, micro_tokens
         config, arena = job.config, Arena(scorer.model)
         self._optimizer = Optimizer(arena, config.optimizer, config.weight_decay, config.clip)
         self.replica = Replica(arena.layout, arena.weights, arena.gradients, self._optimizer.state)
-        self._names: dict[Tensor, str] = {parameter: name for name, parameter in arena.parameters.items()}
-        self._on_ready: Callable[[str], None] | None = None
+        self._herald = _Herald({id(parameter): name for name, parameter in arena.parameters.items()})
         # Hooks on these nodes run even where a fused module has added the gradient itself. They die with the nodes.
-        self._nodes = [get_gradient_edge(parameter).node for parameter in self._names]
-        for node, parameter in zip(self._nodes, self._names, strict=True):
-            node.register_hook(partial(self._complete, parameter))
+        self._nodes = [get_gradient_edge(parameter).node for parameter in arena.parameters.values()]
+        for node, name in zip(self._nodes, arena.parameters, strict=True):
+            node.register_hook(partial(self._herald.tell, name))
         self._may_compile = config.compile == "auto"
         if config.compile == "always":
             scorer.kernels.try_compiling()
@@ -83,10 +99,11 @@ class Backprop:
         passes = plan_passes(corpus, rows, self._micro_tokens if scorer.packed and not scorer.random else None)
         total = self.replica.weights.new_zeros(())
         for batch in passes:
-            self._on_ready = on_ready if batch is passes[-1] else None
+            self._herald.listener = on_ready if batch is passes[-1] else None
             if scorer.random:
                 torch.manual_seed(derive(self._job.config.seed, "dropout", step, batch[0]))
-            total += scorer.loss([corpus[row] for row in batch], factor, self._complete)
+            total += scorer.loss([corpus[row] for row in batch], factor, self._herald.tell_of)
+        self._herald.listener = None
         loss = factor * total.item()
         if self._may_compile and step > 2 and (time.perf_counter() - start) * self._job.steps > _WORTH_COMPILING_S:
             self._may_compile = False
@@ -108,7 +125,3 @@ class Backprop:
         for kind, flat in self._optimizer.state.items():
             optimizer |= {f"{kind}/{name}": view for name, view in views(flat).items()} if flat.ndim else {kind: flat}
         return {"weights": views(self.replica.weights) | buffers, "optimizer": optimizer}
-
-    def _complete(self, parameter: Tensor, *_: Any) -> None:
-        if self._on_ready and parameter in self._names:
-            self._on_ready(self._names[parameter])

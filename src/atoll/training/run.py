@@ -1,12 +1,11 @@
 """`train` from start to finish: lead or join, export, and sum up."""
 
-import gc
 from contextlib import ExitStack
 from typing import Any
 
 import torch
 
-from atoll.core.device import pick_device, pick_dtype, use_threads
+from atoll.core.device import pick_device, pick_dtype, release_memory, use_threads
 from atoll.core.errors import AtollError
 from atoll.data.chat import prompt_ids
 from atoll.models import source
@@ -33,7 +32,7 @@ def run(config: TrainConfig) -> TrainResult:
             stack.callback(journal.close)
             job = (join if config.join else lead)(config, device, journal, stack)
             # The export's model takes the place of the training state.
-            gc.collect()
+            release_memory()
             folder = RunFolder(job.config.out or "")
             totals = Totals(**export_final(folder, config.trust_remote_code).facts["totals"])
             journal.event("exported", f"Wrote {folder.path / 'model'}.")

@@ -10,8 +10,8 @@ from atoll.models.transforms import blocks
 
 # Python, torch and transformers, once loaded.
 _RUNTIME_BYTES = 450 * 2**20
-# On a CPU, larger passes are no faster, and only take memory. The best size falls as the model widens.
-_CPU_VALUES, _MIN_CPU_TOKENS, _ACCELERATOR_TOKENS = 2**18, 768, 16384
+# On a CPU, a pass of a few hundred tokens is as fast as any. A small model needs more, to outweigh the Python.
+_CPU_PASS_BYTES, _CPU_TOKENS, _ACCELERATOR_TOKENS = 768 * 2**20, (512, 2048), 16384
 _SAFETY = 0.85
 
 
@@ -57,7 +57,9 @@ def plan_sizes(
 
     room = _SAFETY * free_bytes - fixed
     redo = longest_row * per_token[False] > room if recompute == "auto" else recompute == "all"
-    best = max(_CPU_VALUES // width, _MIN_CPU_TOKENS) if device.type == "cpu" else _ACCELERATOR_TOKENS
+    best = _ACCELERATOR_TOKENS
+    if device.type == "cpu":
+        best = min(max(_CPU_PASS_BYTES // per_token[False], _CPU_TOKENS[0]), _CPU_TOKENS[1])
     micro_tokens = micro_tokens or max(1, min(best, int(room // per_token[redo])))
     memory = _RUNTIME_BYTES + fixed + max(micro_tokens, longest_row) * per_token[redo]
     return Sizing(parameters, trainable, micro_tokens, redo, memory, 4 * trainable * (1 + moments + copies))
