@@ -11,7 +11,7 @@ from atoll.models.transforms import blocks
 # Python, torch and transformers, once loaded.
 _RUNTIME_BYTES = 450 * 2**20
 # On a CPU, a pass of a few hundred tokens is as fast as any. A small model needs more, to outweigh the Python.
-_CPU_PASS_BYTES, _CPU_TOKENS, _ACCELERATOR_TOKENS = 768 * 2**20, (512, 2048), 16384
+_CPU_PASS_BYTES, _CPU_TOKENS, _ACCELERATOR_TOKENS = 660 * 2**20, (512, 2048), 16384
 _SAFETY = 0.85
 
 
