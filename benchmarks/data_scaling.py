@@ -16,6 +16,8 @@ import time
 from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 
+from harness import HERE, spread
+
 from atoll.core.errors import UserError
 from atoll.data.readers.files import format_of
 
@@ -64,8 +66,15 @@ def peak_mb() -> float:
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024) / 1e6
 
 
-def spread(values: list[float]) -> str:
-    return f"{statistics.median(values):.2f} ({min(values):.2f} to {max(values):.2f})"
+def plot(results: list[dict[str, float]], path: Path) -> None:
+    # Here, so that the measured processes do not load it.
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(8, 3.5), layout="constrained")
+    for axes, key, label in zip(figure.subplots(1, 2), ("seconds", "peak_mb"), ("seconds", "peak MB"), strict=True):
+        axes.scatter([result["tokens"] for result in results], [result[key] for result in results])
+        axes.set(xlabel="tokens", ylabel=label, xlim=0, ylim=(0, 1.1 * max(result[key] for result in results)))
+    figure.savefig(path, dpi=150)
 
 
 def main() -> int:
@@ -76,7 +85,7 @@ def main() -> int:
     parser.add_argument("--seq-len", type=int, default=1024)
     parser.add_argument("--copies", type=int, default=1, help="copies of the file in the smaller size")
     parser.add_argument("--runs", type=int, default=3)
-    parser.add_argument("--out", type=Path, help="also write every run's figures to this JSON file")
+    parser.add_argument("--out", type=Path, default=HERE / "results", help="folder for the JSON and the plot")
     args = parser.parse_args()
     if not args.data.is_file():
         parser.error(f"{args.data} is not a file")
@@ -92,13 +101,14 @@ def main() -> int:
                     runs[size].append(fresh.submit(measure, path, args).result())
                 except UserError as error:
                     parser.error(str(error))
-    if args.out:
-        args.out.write_text(json.dumps(runs, indent=2))
+    args.out.mkdir(parents=True, exist_ok=True)
+    (args.out / "data_scaling.json").write_text(json.dumps(runs, indent=2))
+    plot([result for results in runs.values() for result in results], args.out / "data_scaling.png")
 
     print(f"{args.data.name} with {args.model}, {os.cpu_count()} cores; median (range) of {args.runs} runs\n")
     print("| data | tokens | seconds | peak MB | of which added by preparing |\n| --- | --- | --- | --- | --- |")
     for size, results in runs.items():
-        cells = [spread([result[key] for result in results]) for key in ("seconds", "peak_mb", "added_mb")]
+        cells = [spread([result[key] for result in results], "{:.2f}") for key in ("seconds", "peak_mb", "added_mb")]
         print(f"| {size}x | {results[0]['tokens']:,} | {' | '.join(cells)} |")
     print()
     passed = True

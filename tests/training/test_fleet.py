@@ -8,7 +8,7 @@ import signal
 import psutil
 import pytest
 from families import assert_same_weights, save_model
-from faults import hide_model_path, hold_at, nan_at, signal_at
+from faults import hide_model_path, hold_at, nan_at, signal_at, slow_steps
 from processes import column, events, free_address, lines, until
 
 
@@ -181,3 +181,12 @@ def test_random_weights_are_drawn_once_and_not_sent(fleet, tmp_path):
     wait(fleet(2, steps=2, **options))
     assert drawn.stat().st_mtime_ns == written
     assert_same_weights(tmp_path / "island0", tmp_path / "island1")
+
+
+def test_a_joiner_brings_its_own_local_islands_and_takes_them_away(start, tmp_path):
+    address, run = free_address(), tmp_path / "run"
+    first = start(listen=address, min_islands=3, sync="exact", steps=30, prepare=[slow_steps(0.1)])
+    start("joiner", join=address, islands=2, prepare=[signal_at(2, signal.SIGINT)]).wait(130)
+    first.wait()
+    assert column(run, "step") == list(range(1, 31))
+    assert (column(run, "islands")[:2], column(run, "islands")[-1]) == ([3, 3], 1)

@@ -140,8 +140,8 @@ class Auto:
         return replace(choice, every=every, delay=max(every, min(delay, every + _MAX_DELAY)))
 
     def for_last_merge(self, run_s: float) -> Choice:
-        """Nothing hides the last exchange, so it gets one step's time, or a small share of a long run's."""
-        budget_s = max(self._step_s, 0.002 * run_s)
+        """Nothing hides the last exchange, so it gets the time of any other, or a small share of a long run's."""
+        budget_s = max(_LINK_SHARE * self._step_s, 0.002 * run_s)
         return next((c for c in _LADDER if self._sending_s(c) + self.costs.of(c) <= budget_s), _LADDER[-1])
 
     @property

@@ -47,6 +47,10 @@ class LocalIslands:
                 process.stdin.write(json.dumps(order).encode() + b"\n")
                 process.stdin.flush()
 
+    def dismiss(self) -> None:
+        """There is nothing for them to do, so leaving need not wait for them."""
+        self._assigned = False
+
     def check(self) -> None:
         for index, (process, output) in enumerate(self._children, 1):
             if process.poll() is not None:

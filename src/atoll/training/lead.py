@@ -56,7 +56,9 @@ def lead(config: TrainConfig, device: torch.device, journal: Journal, stack: Exi
 def _run_epochs(island: Island, host: Host, others: LocalIslands) -> None:
     config, journal, stop = island.job.config, island.journal, Stop()
     wanted = max(config.islands, config.min_islands or 1)
-    if wanted > config.islands and not island.finished:
+    if island.finished:
+        others.dismiss()
+    elif wanted > config.islands:
         journal.event("waiting", f"Waiting for {wanted} islands. On each other machine: atoll train --join HOST:PORT")
 
     def check() -> None:
