@@ -212,7 +212,7 @@ def test_guests_hear_of_a_clean_finish(fleet):
     fleet.host.close()
     assert member.next_invitation(fleet.patience()) is None
     assert bystander.next_invitation(fleet.patience()) is None
-    assert [kind for kind, _, _ in fleet.events] == ["joined", "joined"]
+    assert [kind for kind, _, _ in fleet.events] == ["joined", "joined", "ready"]
 
 
 def test_guests_hear_the_error_that_ended_the_run(fleet):

@@ -134,7 +134,7 @@ def test_joiners_advertise_the_address_that_routes_to_the_host_and_connect_direc
 
 def test_a_joiner_that_reaches_the_host_over_loopback_advertises_nothing(fleet):
     fleet.assert_works(fleet.form(fleet.guest("a"), fleet.guest("b")))
-    assert {kind for kind, _, _ in fleet.events} == {"joined"}
+    assert {kind for kind, _, _ in fleet.events} == {"joined", "ready"}
 
 
 def test_a_saturated_link_is_not_a_death_but_an_unplugged_one_is(fleet, monkeypatch):
