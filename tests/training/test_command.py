@@ -99,7 +99,8 @@ def test_a_mistake_is_named_and_leaves_nothing_behind(options, message, command,
 
 
 @pytest.mark.parametrize(
-    ("text", "message"), [("stepz = 3", "Did you mean steps?"), ("steps = ", "run.toml"), ("format = 2", "Upgrade")]
+    ("text", "message"),
+    [("stepz = 3", "Did you mean steps?"), ("steps = ", "run.toml"), ("format = 2", "Upgrade"), ("", "no options")],
 )
 def test_a_mistake_in_a_file_is_named(text, message, command, tmp_path):
     (tmp_path / "run.toml").write_text(text)

@@ -44,4 +44,6 @@ def run(arguments: list[str]) -> int:
 
 
 def main() -> None:
+    # An example or a sample may hold characters that the terminal's encoding lacks.
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

@@ -190,6 +190,8 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
         found = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} as a TOML file of options: {error}") from None
+    if not found:
+        raise UserError(f"{path} holds no options.")
     if (version := found.pop("format", FORMAT)) != FORMAT:
         raise UserError(f"{path} has format {version}, and this atoll reads format {FORMAT}. Upgrade atoll.")
     values = {key.lower().replace("-", "_"): value for key, value in found.items()}
