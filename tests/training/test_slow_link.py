@@ -15,10 +15,12 @@ def test_auto_follows_the_link_down_and_up(start, tmp_path):
     secret = {"ATOLL_TOKEN": "not for the files", "ATOLL_CACHE": str(tmp_path / "cache")}
     with slow_link(None) as network:
         address = f"{network.addresses[0]}:7700"
-        first = start("run", [on_host(network, 0), *cues], secret, listen=address, min_islands=2, steps=100)
+        # This model's messages outlast the shaper's burst. Shorter ones would not show that the link has changed.
+        options = {"model": "tiny", "lr": 1e-3, "steps": 60, "listen": address, "min_islands": 2}
+        first = start("run", [on_host(network, 0), *cues], secret, **options)
         joiner = start("joiner", [on_host(network, 1), *cues], secret, join=address)
-        for (step, gate), mbit in zip(gates.items(), (0.4, None), strict=True):
-            until(lambda step=step: len(lines(run)) >= step - 3 or not first.process.is_alive())
+        for gate, logged, mbit in zip(gates.values(), (3, 17), (3, None), strict=True):
+            until(lambda logged=logged: len(lines(run)) >= logged or not first.process.is_alive())
             network.set_rate(mbit)
             gate.touch()
         first.wait()
@@ -28,6 +30,6 @@ def test_auto_follows_the_link_down_and_up(start, tmp_path):
     assert all("Mbit/s" in event["message"] for event in choices)
     assert choices[0]["choice"]["kind"] == choices[-1]["choice"]["kind"] == "exact"
     assert [event["choice"]["codec"] for event in choices if event["step"] < 20][-1] == "lowrank"
-    assert column(run, "step") == list(range(1, 101))
+    assert column(run, "step") == list(range(1, 61))
     assert_same_weights(run, tmp_path / "joiner")
     assert not any(b"not for the files" in path.read_bytes() for path in run.rglob("*") if path.is_file())
