@@ -16,6 +16,7 @@ from matplotlib.figure import Figure
 from peers.rows import write_rows
 
 CONTESTANTS = ("atoll", "trl")
+COMPILED = "atoll-compiled"
 LORA_RANKS = {"full": None, "lora": 16}
 REQUIRED_SPEED, REQUIRED_MEMORY = 1.5, 0.7
 TRL_CONFIGURATIONS = {
@@ -50,7 +51,7 @@ def parse_flags() -> argparse.Namespace:
     add("--target-repeats", type=int, default=1, help="runs to the target")
     add("--eval-every", type=int, default=2, help="steps between evaluations")
     add("--held-out", type=int, default=8, help="how many of the file's last rows are held out")
-    harness.add_common_flags(parser, CONTESTANTS, CONTESTANTS)
+    harness.add_common_flags(parser, [*CONTESTANTS, COMPILED], CONTESTANTS)
     return parser.parse_args()
 
 
@@ -88,7 +89,8 @@ class Contest:
             flags = {name: getattr(args, name) for name in ("model", "batch", "seq_len", "seed", "threads")}
             flags |= {"out": out, "steps": steps, "lora": LORA_RANKS[mode]}
             flags |= {"lr": args.lora_lr if LORA_RANKS[mode] else args.lr, "eval_every": target and args.eval_every}
-            if contestant == "atoll":
+            if contestant != "trl":
+                flags["compile"] = "always" if contestant == COMPILED else None
                 flags |= {"data": self.files["train"], "eval_data": target and self.files["eval"]}
                 command = harness.python("atoll", "train", dtype="float32", **flags)
             else:
@@ -123,7 +125,7 @@ def fastest_trl(contest: Contest, settings: Record) -> dict[str, str]:
 
 
 def label(record: Record) -> str:
-    return f"TRL, {record['configuration']}" if record["contestant"] == "trl" else "atoll"
+    return f"TRL, {record['configuration']}" if record["contestant"] == "trl" else record["contestant"]
 
 
 def report(speeds: dict[str, dict[str, list[Record]]], descents: list[Record], target: float | None) -> None:
@@ -133,7 +135,7 @@ def report(speeds: dict[str, dict[str, list[Record]]], descents: list[Record], t
             styles = {"tokens_per_step": "{:.0f}", "tokens_per_s": "{:.0f}", "peak_gib": "{:.2f}"}
             figures = [spread((record[field] for record in records), style) for field, style in styles.items()]
             table.append([mode, label(records[0]), len(records), *figures])
-        if len(by_contestant) == len(CONTESTANTS):
+        if set(CONTESTANTS) <= set(by_contestant):
             speed, memory = (
                 median(by_contestant["atoll"], field) / median(by_contestant["trl"], field)
                 for field in ("tokens_per_s", "peak_gib")
@@ -166,7 +168,7 @@ def plot(speeds: dict[str, dict[str, list[Record]]], descents: list[Record], tar
     panels = 3 if descents else 2
     figure = Figure(figsize=(5 * panels, 3.5), layout="constrained")
     axes = figure.subplots(1, panels)
-    colours = {"atoll": "C0", "trl": "C1"}
+    colours = {"atoll": "C0", "trl": "C1", COMPILED: "C2"}
     for panel, field, title in zip(axes, ("tokens_per_s", "peak_gib"), ("tokens/s", "peak GiB"), strict=False):
         for mode, by_contestant in speeds.items():
             for contestant, records in by_contestant.items():

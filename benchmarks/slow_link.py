@@ -45,7 +45,7 @@ def parse_flags() -> argparse.Namespace:
     add("--eval-every", type=int, default=25, help="steps between the points of a curve")
     add("--eval-rows", type=int, default=32, help="held-out rows for each point of a curve")
     add("--final-rows", type=int, default=2048, help="held-out rows for the final loss; 0 takes the whole file")
-    add("--alone-steps", type=int, default=50, help="timed steps with no communication")
+    add("--alone-steps", type=int, default=120, help="timed steps with no communication")
     add("--timed-seconds", type=float, default=20, help="rough length of a peer's timed run")
     harness.add_common_flags(parser, list(LABELS), [name for name in LABELS if name != "atoll-streaming"])
     args = parser.parse_args()
@@ -59,7 +59,6 @@ def parse_flags() -> argparse.Namespace:
 
 def measure(contest: Contest, results: Results) -> None:
     args = contest.args
-    results.once(contest.exact, contestant="exact", part="losses")
     for repeat in range(args.repeats):
         for name in args.only:
             if name in PEERS and name != "ddp":
@@ -71,6 +70,7 @@ def measure(contest: Contest, results: Results) -> None:
                     results.once(partial(contest.atoll, name, mbit), **key, repeat=repeat)
                 elif all(record["goodput"] > LINK_BOUND_GOODPUT for record in results.select(**key)):
                     results.once(partial(contest.peer_speed, name, mbit), **key, repeat=repeat)
+    results.once(contest.exact, contestant="exact", part="losses")
 
 
 def runs_on_link(results: Results, name: str, mbit: float) -> list[Record]:
