@@ -1,15 +1,21 @@
 """Faults on cue. Each public function gives something for a `Process` to `prepare`."""
 
+import json
 import resource
 import signal
+import sys
 import time
 from functools import partial
 
 from processes import until
 
-from atoll.checkpoint import folder
+from atoll.checkpoint import folder, format
+from atoll.net.link import Pending
+from atoll.sync.exchange import Exchange
 from atoll.training import job
+from atoll.training.follow import Follower
 from atoll.training.learner import Backprop
+from atoll.training.loop import Loop
 
 
 def _cue(steps, action):
@@ -33,7 +39,23 @@ def _signal_self(numbers, _learner):
         signal.raise_signal(number)
 
 
+def _signal_while_following(numbers):
+    pieces = Follower._pieces
+
+    def pieces_on_cue(self, stream):
+        Follower._pieces = pieces
+        for index, piece in enumerate(pieces(self, stream)):
+            if index == 1:
+                _signal_self(numbers, None)
+            yield piece
+
+    Follower._pieces = pieces_on_cue
+
+
 def signal_at(step, *numbers):
+    """`step` may also be "second piece", of the first snapshot that the island is sent."""
+    if step == "second piece":
+        return partial(_signal_while_following, numbers)
     return at([step], partial(_signal_self, numbers))
 
 
@@ -61,11 +83,11 @@ def nan_at(steps):
 
 
 def _die_while_saving(_learner):
-    folder.sha256 = lambda path: signal.raise_signal(signal.SIGKILL)
+    format.manifest = lambda *_: signal.raise_signal(signal.SIGKILL)
 
 
 def killed_saving(step):
-    """The first file of the next checkpoint is written, and nothing after it."""
+    """The tensors of the next checkpoint are written, but not its manifest."""
     return at([step], _die_while_saving)
 
 
@@ -90,3 +112,103 @@ def _nap(seconds, _learner):
 def slow_steps(seconds):
     """Steps as long as a real model's, without the computing."""
     return at(range(10**6), partial(_nap, seconds))
+
+
+def _wrap(owner, name, wrapper, *settings):
+    """`wrapper(*settings, real, *arguments)` takes the place of a function."""
+    owner = sys.modules.get(owner, owner)  # A module travels to the new process by name.
+    real = getattr(owner, name)
+    setattr(owner, name, lambda *arguments: wrapper(*settings, real, *arguments))
+
+
+def _later(seconds, real, *arguments):
+    time.sleep(seconds)
+    return real(*arguments)
+
+
+def slow_evaluation(seconds):
+    return partial(_wrap, Backprop, "evaluate", _later, seconds)
+
+
+def slow_saves(seconds):
+    return partial(_wrap, folder.FolderStore, "write", _later, seconds)
+
+
+def _crash(_learner):
+    raise ZeroDivisionError("on cue")
+
+
+def crash_at(step):
+    return at([step], _crash)
+
+
+def _die_voting(step, agree, exchange, now):
+    if now == step:
+        signal.raise_signal(signal.SIGKILL)
+    agree(exchange, now)
+
+
+def killed_exchanging(step):
+    """The gradients have been summed, but the island never says so."""
+    return partial(_wrap, Exchange, "agree", _die_voting, step)
+
+
+def _go_deaf(step, agree, exchange, now):
+    link = exchange.link
+    if now == step and link.size == 3:
+        gather = link.all_gather
+
+        def unheard(tensor):
+            gather(tensor)
+            link._outstanding[object()] = pending = Pending(list, link._pulse)
+            if link._failure:
+                pending.settle(link._failure)
+            return pending
+
+        link.all_gather = unheard
+    agree(exchange, now)
+
+
+def miss_report(step):
+    """From this step's report on, the others get what the island sends, but it gets nothing until the epoch breaks."""
+    return partial(_wrap, Exchange, "agree", _go_deaf, step)
+
+
+def _log_rows(path, learn, learner, step, rows, *arguments):
+    loss = learn(learner, step, rows, *arguments)
+    with path.open("a") as file:
+        file.write(json.dumps([step, rows]) + "\n")
+    return loss
+
+
+def log_rows(path):
+    return partial(_wrap, Backprop, "learn", _log_rows, path)
+
+
+def _drift(step, requests, loop):
+    if loop.step + 1 == step:
+        shared = loop.island.ledger.policy.shared
+        (loop.island.learner.replica.weights if shared is None else shared)[1234] += 0.05
+    return requests(loop)
+
+
+def drift_at(step):
+    """One value of the common state goes wrong, after this step's backward pass."""
+    return partial(_wrap, Loop, "_requests", _drift, step)
+
+
+def _rate(last, learning_rate, job, step):
+    return learning_rate(job, step) * (step <= last)
+
+
+def no_learning_after(step):
+    return partial(_wrap, job.Job, "learning_rate", _rate, step)
+
+
+def _slow_copier(seconds, host_copier, devices):
+    return partial(_later, seconds, host_copier(devices))
+
+
+def slow_copies(seconds):
+    """For each tensor of a checkpoint."""
+    return partial(_wrap, "atoll.checkpoint.capture", "host_copier", _slow_copier, seconds)

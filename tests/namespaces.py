@@ -1,15 +1,12 @@
 """Machines on a slow link, made of network namespaces. Needs Linux, iproute2 and root."""
 
-import ctypes
 import functools
 import secrets
 import shutil
 import subprocess
-from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 
 
 def _run(command: str) -> None:
@@ -27,23 +24,15 @@ class Network:
         """`argv`, run on that host. The process keeps its id, so signals reach it."""
         return ["ip", "netns", "exec", self.names[host], *map(str, argv)]
 
-    def call(self, host: int, function: Callable, *args: object, **kwargs: object) -> Future:
-        """Run `function` on a new thread on that host. The sockets and threads that it makes are there too."""
-
-        def enter_and_call():
-            with Path("/run/netns", self.names[host]).open("rb") as namespace:
-                if ctypes.CDLL(None, use_errno=True).setns(namespace.fileno(), 0):
-                    raise OSError(ctypes.get_errno(), f"cannot enter {self.names[host]}")
-            return function(*args, **kwargs)
-
-        pool = ThreadPoolExecutor(1)
-        future = pool.submit(enter_and_call)
-        pool.shutdown(wait=False)
-        return future
-
     def ip(self, host: int, arguments: str) -> None:
         """Run `ip` on that host: `link set eth0 down` unplugs it."""
         _run(f"ip -n {self.names[host]} {arguments}")
+
+    def split(self, hosts: Sequence[int]) -> None:
+        """These hosts reach only each other, with no word to anybody. An empty list heals. Not for two hosts."""
+        switch = f"{self.names[0].rpartition('-')[0]}-switch"
+        for host in range(len(self.names)):
+            _run(f"ip -n {switch} link set port{host} master br{int(host in hosts)}")
 
     def set_rate(self, mbit: float | None) -> None:
         """Limit what each host sends; None lifts the limit. Open connections carry on."""
@@ -78,7 +67,8 @@ def slow_link(mbit: float | None, hosts: int = 2) -> Iterator[Network]:
         else:
             switch = f"{prefix}-switch"
             add(switch)
-            _run(f"ip -n {switch} link add br0 up type bridge")
+            for bridge in ("br0", "br1"):
+                _run(f"ip -n {switch} link add {bridge} up type bridge")
             for i, name in enumerate(network.names):
                 _run(f"ip -n {switch} link add port{i} type veth peer name eth0 netns {name}")
                 _run(f"ip -n {switch} link set port{i} master br0 up")

@@ -10,6 +10,8 @@ import time
 from functools import partial
 from pathlib import Path
 
+import psutil
+
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["atoll.training.run", "atoll.cli.train", "peft"])
 
@@ -45,7 +47,14 @@ class Process:
         path = self.log.with_suffix(".err")
         return path.read_text() if path.exists() else ""
 
-    def wait(self, code=0, timeout_s=120):
+    @property
+    def is_stopped(self):
+        return psutil.Process(self.process.pid).status() == psutil.STATUS_STOPPED
+
+    def signal(self, number):
+        os.kill(self.process.pid, number)
+
+    def wait(self, code=0, timeout_s=25):
         self.process.join(timeout_s)
         assert self.process.exitcode == code, self.errors
         assert "Traceback" not in self.errors, self.errors
@@ -57,7 +66,7 @@ class Process:
         return self
 
 
-def until(condition, timeout_s=120):
+def until(condition, timeout_s=25):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, "it did not happen in time"

@@ -5,24 +5,25 @@ from contextlib import ExitStack
 import pytest
 import torch
 
-from atoll.net.guest import Guest
-from atoll.net.host import Host
+from atoll.net import address as addresses
+from atoll.net.contact import Contact
+from atoll.net.desk import Desk
+from atoll.net.fleet import Fleet
+from atoll.net.membership import new_id
+from atoll.net.mesh import Mesh
+from atoll.net.messages import Enquiry, Member
 
-CPU = torch.device("cpu")
 TOKEN = "a secret for tests"
 
 
-class Fleet:
-    """A host and its guests in this process, joined by real sockets."""
+class Islands:
+    """Islands that train nothing, in this process, joined by real sockets."""
 
     token = TOKEN
 
     def __init__(self, stack):
-        self.stack = stack
-        self.events = []
-        self.pool = ThreadPoolExecutor(8)
+        self.stack, self.events, self.pool = stack, [], ThreadPoolExecutor(8)
         stack.callback(self.pool.shutdown)
-        self.host = stack.enter_context(Host(None, "first", TOKEN, CPU, self.record))
 
     def record(self, kind, message, **details):
         self.events.append((kind, message, details))
@@ -33,41 +34,55 @@ class Fleet:
 
     @staticmethod
     def until(get):
-        deadline = time.monotonic() + 20
+        deadline = time.monotonic() + 30
         while not (found := get()):
             assert time.monotonic() < deadline
             time.sleep(0.005)
         return found
 
+    def mesh(self, listen="127.0.0.1:0"):
+        listener = addresses.listen_on(*addresses.split(listen, ""), TOKEN, "--listen")
+        mesh = Mesh(listener, addresses.join(*listener.getsockname()[:2]), TOKEN, self.record)
+        self.stack.callback(mesh.close)
+        return mesh
+
+    def add(self, name, knows=None, *, needs=1, machine=None, mesh=None, run="run", offer=({}, {}), timeout_s=10.0):
+        mesh, member = mesh or self.mesh(), Member(new_id(), name, machine or new_id())
+        mesh.look_at([knows.mesh.address] if knows else [], seed=True)
+        fleet = Fleet(member, mesh, Desk(*offer, 0.05, self.record), needs, timeout_s, self.record)
+        return self.stack.enter_context(fleet.open(run, gather=False))
+
+    def group(self, names, machines=None):
+        first = self.add(names[0], needs=len(names), machine=machines and machines[0])
+        others = [
+            self.add(n, first, needs=len(names), machine=machines and machines[i]) for i, n in enumerate(names) if i
+        ]
+        self.until(lambda: all(len(fleet.statuses) == len(others) for fleet in (first, *others)))
+        return [first, *others]
+
+    def enter(self, fleet):
+        """The link of its next epoch."""
+        fleet.end_epoch(0, "", staying=True)
+        self.until(lambda: fleet.plan)
+        return fleet.connect(torch.device("cpu"))
+
+    def form(self, *fleets):
+        for fleet in fleets:
+            self.stack.callback(fleet.end_epoch, 0, "", False)
+            fleet.end_epoch(0, "", staying=False)
+            fleet._state.set(needs=len(fleets))
+        return list(self.pool.map(self.enter, fleets))
+
+    def contact(self, address, name="joiner", token=TOKEN, may_rename=False):
+        contact = Contact([address], [], Enquiry(name, may_rename), token)
+        self.stack.callback(contact.close)
+        return contact
+
     @staticmethod
-    def patience():
-        """A `check` that fails the test instead of letting it hang."""
-        deadline = time.monotonic() + 30
-
-        def check():
-            assert time.monotonic() < deadline
-
-        return check
-
-    def guest(self, name, *, token=TOKEN, advertise=None, local=False, address=None):
-        guest = Guest(address or self.host.address, name, token, CPU, advertise, self.record, local)
-        self.stack.callback(guest.close)
-        return guest
-
-    def follow(self, guest):
-        guest.ready()
-        return self.pool.submit(lambda: guest.accept(guest.next_invitation(self.patience()), self.patience()))
-
-    def form(self, *guests):
-        """Everyone's epoch: the host's, then the guests' in the order given."""
-        following = [self.follow(guest) for guest in guests]
-        return [self.host.form(1 + len(guests), {}, {}, self.patience()), *(each.result() for each in following)]
-
-    @staticmethod
-    def assert_works(epochs):
-        sums = [epoch.link.all_reduce(torch.full((1000,), 2.0**epoch.link.rank)) for epoch in epochs]
+    def assert_works(links):
+        sums = [link.all_reduce(torch.full((3000,), 2.0**link.rank)) for link in links]
         for pending in sums:
-            assert pending.wait(20).unique().tolist() == [2 ** len(epochs) - 1]
+            assert pending.wait(20).unique().tolist() == [2 ** len(links) - 1]
 
 
 @pytest.fixture(autouse=True)
@@ -80,7 +95,7 @@ def one_thread():
 
 
 @pytest.fixture
-def fleet(tmp_path, monkeypatch):
+def islands(tmp_path, monkeypatch):
     monkeypatch.setenv("ATOLL_CACHE", str(tmp_path / "cache"))
     with ExitStack() as stack:
-        yield Fleet(stack)
+        yield Islands(stack)

@@ -1,12 +1,13 @@
 import os
 import random
+from functools import partial
 from pathlib import Path
 
 import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from atoll.core.errors import PeerLost, ProtocolError
+from atoll.core.errors import PeerLost, ProtocolError, UserError
 from atoll.core.files import PARTIAL, cache_dir, sha256
 from atoll.net import fetch, library
 from atoll.net.fetch import Fetched
@@ -18,96 +19,103 @@ LATIN_1 = st.binary().map(lambda data: data.decode("latin-1"))
 
 
 @pytest.fixture
-def guest(fleet, tmp_path):
+def joiner(islands, tmp_path):
     files = {}
     for name, content in {"model/weights": WEIGHTS, "tokens": TOKENS, "empty": b""}.items():
         files[name] = tmp_path / Path(name).name
         files[name].write_bytes(content)
-    fleet.host.offer({}, files)
-    return fleet.guest("a")
+    islands.first = islands.add("first", offer=({}, files))
+    second = islands.add("second", islands.first, offer=({}, files))
+    islands.until(lambda: second.statuses and islands.first.statuses)
+    contact = islands.contact(islands.first.mesh.address)
+    contact.fetch = partial(contact.fetch, report=islands.record)
+    return contact
 
 
-def weights(guest):
-    return {"weights": guest.offer.files["model/weights"]}
+def weights(joiner):
+    return {"weights": joiner.offer.files["model/weights"]}
 
 
-def test_files_arrive_whole_and_only_tokens_are_compressed(guest, fleet, tmp_path, monkeypatch):
+def test_files_arrive_whole_and_only_tokens_are_compressed(joiner, islands, tmp_path, monkeypatch):
     monkeypatch.setattr(fetch, "PROGRESS_S", 0.0)
     into = tmp_path / "into"
-    fetched = guest.fetch(guest.offer.files, into)
+    fetched = joiner.fetch(joiner.offer.files, into)
     found = {str(path.relative_to(into)): path.read_bytes() for path in into.rglob("*") if path.is_file()}
     assert found == {"model/weights": WEIGHTS, "tokens": TOKENS, "empty": b""}
     assert len(WEIGHTS) < fetched.bytes_received < len(WEIGHTS) + len(TOKENS) / 2
-    assert "Receiving model/weights: 0.7 of 0.7 MB." in fleet.said("fetching")
+    assert "Receiving model/weights: 0.7 of 0.7 MB." in islands.said("fetching")
 
 
-@pytest.mark.parametrize("keep", [True, False])
-def test_only_kept_content_is_reused_in_another_folder(guest, tmp_path, keep):
-    sent, reused = Fetched(len(WEIGHTS), 0), Fetched(0, len(WEIGHTS))
-    assert guest.fetch(weights(guest), tmp_path / "one", keep=keep) == sent
-    assert guest.fetch(weights(guest), tmp_path / "one", keep=keep) == reused
-    assert guest.fetch(weights(guest), tmp_path / "two", keep=keep) == (reused if keep else sent)
+def test_content_is_reused_in_another_folder(joiner, tmp_path):
+    found = [joiner.fetch(weights(joiner), tmp_path / into) for into in ("one", "one", "two")]
+    assert found == [Fetched(len(WEIGHTS), 0), Fetched(0, len(WEIGHTS)), Fetched(0, len(WEIGHTS))]
 
 
-def test_local_content_is_found_by_hash_and_later_edits_do_not_reach_the_copy(guest, tmp_path):
+def test_files_come_from_another_island_if_the_first_is_gone(joiner, islands, tmp_path):
+    islands.first.mesh.close()
+    joiner.fetch(weights(joiner), tmp_path / "into")
+    assert (tmp_path / "into/weights").read_bytes() == WEIGHTS and "Trying" in islands.said("warning")[0]
+
+
+def test_local_content_is_found_by_hash_and_later_edits_do_not_reach_the_copy(joiner, tmp_path):
     same, other = tmp_path / "same", tmp_path / "other"
     same.write_bytes(WEIGHTS)
     other.write_bytes(WEIGHTS[::-1])
     have = [tmp_path / "absent", tmp_path, other, same]
-    assert guest.fetch(weights(guest), tmp_path / "into", have) == Fetched(0, len(WEIGHTS))
+    assert joiner.fetch(weights(joiner), tmp_path / "into", have=have) == Fetched(0, len(WEIGHTS))
     same.write_bytes(b"edited")
     assert (tmp_path / "into/weights").read_bytes() == WEIGHTS
 
 
-def test_a_damaged_cache_entry_and_a_stale_destination_are_replaced(guest, tmp_path):
-    guest.fetch(weights(guest), tmp_path / "into")
-    for path in (tmp_path / "into/weights", cache_dir("files") / weights(guest)["weights"].sha256):
+def test_a_damaged_cache_entry_and_a_stale_destination_are_replaced(joiner, tmp_path):
+    joiner.fetch(weights(joiner), tmp_path / "into")
+    for path in (tmp_path / "into/weights", cache_dir("files") / weights(joiner)["weights"].sha256):
         path.write_bytes(WEIGHTS[::-1])
-    assert guest.fetch(weights(guest), tmp_path / "into") == Fetched(len(WEIGHTS), 0)
+    assert joiner.fetch(weights(joiner), tmp_path / "into") == Fetched(len(WEIGHTS), 0)
     assert (tmp_path / "into/weights").read_bytes() == WEIGHTS
 
 
 @pytest.mark.parametrize("damaged", [False, True])
-def test_an_interrupted_transfer_goes_on_from_where_it_stopped(guest, tmp_path, damaged):
-    def interrupt():
+def test_an_interrupted_transfer_goes_on_from_where_it_stopped(joiner, tmp_path, damaged, monkeypatch):
+    def interrupt(*_, **__):
         raise KeyboardInterrupt
 
+    monkeypatch.setattr(fetch, "PROGRESS_S", 0.0)
     with pytest.raises(KeyboardInterrupt):
-        guest.fetch(weights(guest), tmp_path / "into", check=interrupt)
+        joiner.fetch(weights(joiner), tmp_path / "into", report=interrupt)
     if damaged:
         next(cache_dir("files").glob(f"{PARTIAL}*")).write_bytes(bytes(1000))
-    assert guest.fetch(weights(guest), tmp_path / "into").bytes_reused == (0 if damaged else library.CHUNK_BYTES)
+    assert joiner.fetch(weights(joiner), tmp_path / "into").bytes_reused == (0 if damaged else library.CHUNK_BYTES)
     assert (tmp_path / "into/weights").read_bytes() == WEIGHTS
 
 
 @pytest.mark.parametrize("content", [WEIGHTS[::-1], WEIGHTS[:9], WEIGHTS * 2], ids=["other", "shorter", "longer"])
-def test_a_file_that_changed_on_the_host_is_not_accepted(guest, tmp_path, content):
-    files = weights(guest)
+def test_a_file_that_changed_on_the_host_is_not_accepted(joiner, tmp_path, content):
+    files = weights(joiner)
     (tmp_path / "weights").write_bytes(content)
     with pytest.raises(ProtocolError, match="wrong hash"):
-        guest.fetch(files, tmp_path / "into")
+        joiner.fetch(files, tmp_path / "into")
     assert not (tmp_path / "into/weights").exists()
 
 
-def test_only_what_is_offered_can_be_fetched(guest, tmp_path):
-    (tmp_path / "private").write_text("not for guests")
+def test_only_what_is_offered_can_be_fetched(joiner, tmp_path):
+    (tmp_path / "private").write_text("not for joiners")
     with pytest.raises(PeerLost, match="not on offer"):
-        guest.fetch({"private": file_info(tmp_path / "private")}, tmp_path / "into")
+        joiner.fetch({"private": file_info(tmp_path / "private")}, tmp_path / "into")
 
 
-def test_a_joiner_is_told_if_the_host_cannot_read_its_offer(fleet, tmp_path):
-    fleet.host.offer({}, {"weights": tmp_path / "deleted"})
-    with pytest.raises(PeerLost, match="deleted"):
-        weights(fleet.guest("a"))
+def test_a_joiner_is_told_if_the_run_cannot_read_its_offer(islands, tmp_path):
+    with pytest.raises(UserError, match="deleted"):
+        islands.contact(islands.add("first", offer=({}, {"weights": tmp_path / "deleted"})).mesh.address)
 
 
 @pytest.mark.parametrize("name", ["../out/x", "a/../../out/x", "{tmp}/out/x", "link/x"])
-def test_nothing_is_written_outside_the_folder(guest, tmp_path, name):
+def test_nothing_is_written_outside_the_folder(joiner, tmp_path, name):
     for folder in ("into", "out"):
         (tmp_path / folder).mkdir()
     (tmp_path / "into/link").symlink_to(tmp_path / "out")
     with pytest.raises(ProtocolError, match="file name"):
-        guest.fetch({name.format(tmp=tmp_path): guest.offer.files["tokens"]}, tmp_path / "into")
+        joiner.fetch({name.format(tmp=tmp_path): joiner.offer.files["tokens"]}, tmp_path / "into")
     assert not list((tmp_path / "out").iterdir())
 
 

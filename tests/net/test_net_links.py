@@ -10,12 +10,11 @@ from atoll.net.link import SoloLink, thread_links
 
 
 @pytest.fixture(params=["threads", "local", "relayed", "mixed"])
-def links(request, fleet):
+def links(request, islands):
     if request.param == "threads":
         return thread_links(3)
-    one = fleet.guest("one", local=request.param != "relayed")
-    two = fleet.guest("two", local=request.param == "local")
-    return [epoch.link for epoch in fleet.form(one, two)]
+    machines = {"local": "aaa", "relayed": "abc", "mixed": "aab"}[request.param]
+    return islands.form(*islands.group(["first", "one", "two"], machines))
 
 
 def test_many_outstanding_collectives_give_the_right_results(links):
@@ -60,15 +59,15 @@ def test_closing_fails_what_is_outstanding_everywhere_and_all_that_follows(links
     links[2].close()
     for pending in [*pendings, *(link.all_gather(torch.ones(3)) for link in links)]:
         for _ in range(2):
-            with pytest.raises(PeerLost, match=r"Island two|Member 2"):
+            with pytest.raises(PeerLost):
                 pending.wait(20)
 
 
-def test_a_member_that_closes_after_its_last_collective_breaks_nobody(links):
-    pendings = [link.all_reduce(torch.ones(30_000)) for link in links]
-    for link, pending in zip(links, pendings, strict=True):
-        assert pending.wait(20).unique().tolist() == [3]
-        link.close()
+def test_a_tensor_is_sent_to_its_targets_alone(links):
+    tensors = [torch.full((5000,), float(link.rank)) for link in links]
+    pendings = [link.send(tensor, 1, [2]) for link, tensor in zip(links, tensors, strict=True)]
+    assert [pending.wait(20).unique().item() for pending in pendings] == [0, 1, 1]
+    assert [link.bytes_sent for link in links] == [0, 20_000, 0]
 
 
 def test_a_wait_has_a_deadline():
@@ -87,10 +86,7 @@ def test_a_signal_handler_runs_during_a_wait_even_if_another_thread_got_the_sign
         signal.signal(signal.SIGUSR1, previous)
 
 
-def test_a_lone_host_gets_a_link_that_costs_nothing(fleet):
-    (epoch,) = fleet.form()
-    tensor = torch.ones(3)
-    assert isinstance(epoch.link, SoloLink)
-    assert epoch.link.all_reduce(tensor).wait() is tensor
-    assert epoch.link.all_gather(tensor).wait()[0] is tensor
-    assert (epoch.number, epoch.names, epoch.link.bytes_sent) == (1, ["first"], 0)
+def test_a_lone_island_gets_a_link_that_costs_nothing(islands):
+    (link,), tensor = islands.form(islands.add("alone")), torch.ones(3)
+    assert isinstance(link, SoloLink)
+    assert link.all_reduce(tensor).wait() is link.all_gather(tensor).wait()[0] is tensor

@@ -10,11 +10,13 @@ from atoll.core.errors import ProtocolError
 from atoll.net import messages as m
 from atoll.net.wire import MAX_FRAME_BYTES, Connection
 
+MEMBER = m.Member("0a", "désk", "1b")
 MESSAGES = [
-    m.Join(m.Member("désk", False, None, "127.0.0.1:7600"), True),
-    m.Offer({"lr": 0.1, "nested": [{"a": None}]}, {"model/weights": m.FileInfo("0" * 64, 5)}),
+    m.Hello(MEMBER, "run", "127.0.0.1:7600"),
+    m.Offer("desk", {"lr": 0.1, "nested": [{"a": None}]}, {"model/weights": m.FileInfo("0" * 64, 5)}, []),
     m.Chunk(b"\0\xff" * 20, True),
-    m.Left(1, 2, 3, "gone"),
+    m.Status(3, m.Phase.TRAINING, plan=m.Plan("00000001-ab", 7, "0a", [MEMBER], [1])),
+    m.Item(b"header", 12),
 ]
 
 
@@ -56,13 +58,30 @@ def test_a_damaged_frame_gives_a_valid_message_or_a_known_error(message, edits, 
     [
         (MAX_FRAME_BYTES + 1).to_bytes(4),
         frame(b""),
-        frame(msgspec.msgpack.encode({"type": "Unknown"})),
-        frame(msgspec.msgpack.encode(m.Fetch("../name", 0, False))),
-        frame(msgspec.msgpack.encode(m.Fetch("0" * 64, -1, False))),
-        frame(b"\x83\xa4type\xa5Offer\xa8settings\x81\xa1a" + b"\x91" * 20_000),
-        frame(b"\x83\xa4type\xa5Offer\xa8settings\x81\xa1a\x81\x80\x01\xa5files\x80"),
+        frame(msgspec.msgpack.encode(["Unknown"])),
+        frame(msgspec.msgpack.encode(m.Fetch("../name", 0))),
+        frame(msgspec.msgpack.encode(m.Fetch("0" * 64, -1))),
+        frame(b"\x95\xa5Offer\xa1a\x81\xa1a" + b"\x91" * 20_000),
+        frame(b"\x95\xa5Offer\xa1a\x81\xa1a\x81\x80\x01\x80\x90"),
+        frame(
+            msgspec.msgpack.encode(
+                [
+                    "Status",
+                    0,
+                    0,
+                    0,
+                    0,
+                    "",
+                    "",
+                    0,
+                    0,
+                    "",
+                    {"epoch": "", "step": 0, "hub": "", "members": [], "turns": []},
+                ]
+            )
+        ),
     ],
-    ids=["oversized", "empty", "unknown", "bad hash", "negative", "too deep", "map as a key"],
+    ids=["oversized", "empty", "unknown", "bad hash", "negative", "too deep", "map as a key", "no hub"],
 )
 def test_a_frame_that_breaks_the_rules_is_refused(data):
     with reading(data, then_hang_up=False) as connection, pytest.raises(ProtocolError):

@@ -58,3 +58,9 @@ def test_one_long_stall_is_enough_and_a_faster_step_chooses_again():
     for _ in range(3):
         auto.observe(Timing(0.15, 0.07, 0.1))
     assert auto.wants_choice() and bytes_per_step(auto.choose()[0]) < bytes_per_step(before)
+
+
+def test_a_slow_follower_counts_as_a_member():
+    auto, before = chosen(10_000)
+    auto.observe(Timing(0.3, 0.15, 0.0), follower_rate=125_000)
+    assert before == EXACT and auto.wants_choice() and auto.choose()[0] == chosen(1, islands=3)[1]

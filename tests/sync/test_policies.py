@@ -13,6 +13,7 @@ from atoll.net.link import thread_links
 from atoll.sync.base import Replica
 from atoll.sync.buckets import plan_buckets, span_of
 from atoll.sync.exchange import Exchange
+from atoll.sync.ledger import Ledger
 from atoll.sync.presets import PRESETS, Choice
 from atoll.sync.reports import Request
 from atoll.sync.streaming import plan_fragments
@@ -32,11 +33,12 @@ def gradient(weights, island, step):
 def run_fleet(choice, steps, count=2, finish=False):
     def island(link):
         replica = Replica(LAYOUT, draw(0), torch.zeros(LAYOUT.size), {})
-        exchange = Exchange(link, replica, choice, lambda *_: None)
+        exchange = Exchange(link, Ledger(replica), choice, lambda *_: None)
         exchange.start()
         for step in range(1, steps + 1):
             replica.gradients.copy_(gradient(replica.weights, link.rank, step) / count)
-            exchange.before_commit(step, float(link.rank), 1, 1.0, Request.NONE)
+            exchange.prepare(float(link.rank), 1, 1.0, Request.NONE, check=False)
+            exchange.agree(step)
             replica.weights.sub_(replica.gradients, alpha=0.1 * exchange.gradient_scale)
             exchange.after_commit(step)
         exchange.flush()
@@ -95,12 +97,12 @@ def test_streaming_follows_the_papers_schedule():
     fleet = run_fleet(replace(PRESETS["streaming"], every=6, delay=1, fragments=3, codec="fp32"), 19)
     for exchange, expected in zip(fleet, local, strict=True):
         torch.testing.assert_close(exchange.replica.weights, expected)
-    assert torch.equal(fleet[0].policy.shared, fleet[1].policy.shared)
+    assert torch.equal(fleet[0].ledger.policy.shared, fleet[1].ledger.policy.shared)
 
 
 def test_streaming_sends_four_bits_a_weight_in_each_round():
     sent = [run_fleet(replace(PRESETS["streaming"], every=6, fragments=n), 11)[0].link.bytes_sent for n in (1, 3)]
-    assert sent == [8 + 11 * 48 + LAYOUT.size * 4.125 / 8] * 2
+    assert sent == [11 * 56 + LAYOUT.size * 4.125 / 8] * 2
 
 
 @given(st.integers(1, 3), st.integers(0, 4), st.sampled_from([1, 2, 4]), st.integers(2, 3))
@@ -109,7 +111,7 @@ def test_coarse_and_late_changes_never_move_the_islands_mean(every, delay, width
     fleet = run_fleet(Choice("delta", "lowrank", every, delay, rank=1, bits=width), 7, count)
     mean = sum(exchange.replica.weights for exchange in fleet) / count
     torch.testing.assert_close(mean, one_process(7, count))
-    assert all(torch.equal(exchange.policy.shared, fleet[0].policy.shared) for exchange in fleet)
+    assert all(torch.equal(exchange.ledger.policy.shared, fleet[0].ledger.policy.shared) for exchange in fleet)
 
 
 @pytest.mark.parametrize("choice", [Choice("delta", "lowrank", 1, 3, rank=3, bits=4), PRESETS["delta"]])

@@ -68,8 +68,9 @@ def start(recipe, tmp_path):
     started = []
 
     def start(out="run", prepare=(), environment=None, **options):
-        options = {**({"threads": 1} if "join" in options else recipe), "out": tmp_path / out, **options}
-        started.append(Process(["train", *as_flags(options)], tmp_path / f"log{len(started)}", prepare, environment))
+        flags = as_flags({**({"threads": 1} if "join" in options else recipe), "out": tmp_path / out, **options})
+        started.append(Process(["train", *flags], tmp_path / f"log{len(started)}", prepare, environment))
+        started[-1].again = lambda: start(out, (), environment, **options)
         return started[-1]
 
     yield start

@@ -83,3 +83,12 @@ def test_an_adapter_is_not_merged_into_other_weights(train, command, tmp_path):
     run = train(model=save_model(tmp_path / "base"), lora=2)
     save_model(tmp_path / "base", initializer_range=0.5)
     assert "no longer has the weights" in command("export", run, out=tmp_path / "out", code=2)
+
+
+def test_a_folder_named_adapter_that_holds_none_is_left_alone(train, command, tmp_path):
+    notes = tmp_path / "out/adapter/notes.txt"
+    notes.parent.mkdir(parents=True)
+    notes.write_text("mine")
+    command("export", train(steps=1), out=tmp_path / "out")
+    assert "is no adapter" in command("export", train("lora", steps=1, lora=2), out=tmp_path / "out", code=2)
+    assert notes.read_text() == "mine"

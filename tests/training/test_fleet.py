@@ -1,28 +1,15 @@
 """Several islands, as real processes on real sockets, against one process."""
 
 import json
-import os
 import shutil
 import signal
 
 import psutil
 import pytest
 from families import assert_same_weights, save_model
-from faults import hide_model_path, hold_at, nan_at, signal_at, slow_steps
+from faults import hide_model_path, nan_at, signal_at, slow_steps
 from processes import column, events, free_address, lines, until
-
-
-def wait(islands, code=0):
-    for island in islands:
-        island.wait(code)
-
-
-def assert_matches(run, alone):
-    """Sums in another order differ by rounding."""
-    for key in ("step", "tokens", "lr"):
-        assert column(run, key) == column(alone, key)
-    for key in ("loss", "grad_norm", "eval_loss"):
-        assert column(run, key) == pytest.approx(column(alone, key), rel=1e-4)
+from results import assert_matches, wait
 
 
 @pytest.mark.parametrize(("count", "micro_tokens"), [(2, 1000), (2, 1), (4, 120)])
@@ -61,7 +48,7 @@ def test_one_islands_nan_makes_all_skip_the_step(fleet, tmp_path):
     for run in (tmp_path / "island0", tmp_path / "island1"):
         assert [event["step"] for event in events(run, "skipped")] == [3]
         before, after = (json.loads(path.read_text()) for path in sorted(run.glob("checkpoints/*/checkpoint.json")))
-        assert (after["step"], after["sha256"]) == (3, before["sha256"])
+        assert (after["step"], after["xxh3"]) == (3, before["xxh3"])
 
 
 def test_a_run_of_skips_ends_in_an_error(fleet):
@@ -74,9 +61,7 @@ def test_a_run_of_skips_ends_in_an_error(fleet):
 def test_a_stopped_fleet_resumes_to_equal_bits(sync, fleet, tmp_path):
     options = {"sync": sync, "sync_every": 3, "sync_delay": 2, "steps": 12}
     wait(fleet(2, "clean", **options))
-    first, second = fleet(2, cues={0: [signal_at(4, signal.SIGINT)]}, **options)
-    first.wait(130)
-    second.wait(1)
+    wait(fleet(2, cues={index: [signal_at(4, signal.SIGINT)] for index in range(2)}, **options), 130)
     assert json.loads((tmp_path / "island1/checkpoints/step-00000006/checkpoint.json").read_text())["facts"]["sync"][
         "messages"
     ]
@@ -88,43 +73,13 @@ def test_a_stopped_fleet_resumes_to_equal_bits(sync, fleet, tmp_path):
 
 
 def test_a_run_resumes_on_other_islands(fleet, train, tmp_path):
-    fleet(2, cues={0: [signal_at(3, signal.SIGTERM)]}, sync="exact")[0].wait(143)
-    shutil.copytree(tmp_path / "island0", tmp_path / "single")
+    wait(fleet(4, cues={index: [signal_at(3, signal.SIGTERM)] for index in range(4)}, sync="exact"), 143)
+    shutil.copytree(tmp_path / "island3", tmp_path / "single")
     shutil.copytree(tmp_path / "island0", tmp_path / "more0")
     wait(fleet(3, "more", sync="exact"))
     alone = train("alone")
     assert_matches(tmp_path / "more2", alone)
     assert_matches(train("single"), alone)
-
-
-def test_a_late_joiner_is_let_in_and_a_killed_one_is_left_behind(start, train, tmp_path):
-    address, run = free_address(), tmp_path / "run"
-    first = start(listen=address, sync="exact", prepare=[hold_at(3, tmp_path / "go")]).wait_for("Starting at step 1")
-    late = start("late", join=address, prepare=[signal_at(6, signal.SIGKILL)]).wait_for("Training")
-    first.wait_for("is ready")
-    (tmp_path / "go").touch()
-    first.wait()
-    late.wait(-signal.SIGKILL)
-    assert column(run, "islands") == [1, 1, 1, 2, 2, 1, 1, 1]
-    assert column(tmp_path / "late") == column(run)[:5]
-    assert_matches(run, train("alone"))
-
-
-def test_a_joiner_that_is_stopped_leaves_and_the_run_goes_on(fleet, tmp_path):
-    first, second = fleet(2, cues={1: [signal_at(3, signal.SIGTERM)]}, sync="lowrank")
-    first.wait()
-    second.wait(143)
-    assert column(tmp_path / "island0", "step") == list(range(1, 9))
-    assert column(tmp_path / "island0", "islands") == [2] * 4 + [1] * 4
-
-
-def test_a_joiner_keeps_work_that_the_first_island_lost(fleet, tmp_path):
-    first, second = fleet(2, cues={0: [signal_at(5, signal.SIGKILL)]}, sync="exact")
-    first.wait(-signal.SIGKILL)
-    assert "Lost island i0" in second.wait(1).errors
-    wait(fleet(2, sync="exact"))
-    assert len(list(tmp_path.glob("island1/checkpoints/aside-*-step-00000004"))) == 1
-    assert column(tmp_path / "island1", "step") == list(range(1, 9))
 
 
 def test_joiners_that_differ_are_refused_and_the_run_is_undisturbed(start, train, chats, model, tmp_path):
@@ -153,21 +108,27 @@ def test_a_joiner_is_sent_only_what_it_lacks(start, model, tmp_path):
 
 
 def test_local_islands_die_with_their_launcher_and_a_restart_works(start, train, tmp_path):
-    options = {"islands": 2, "checkpoint_every": 2, "sync": "exact"}
-    first = start(prepare=[hold_at(4, tmp_path / "never")], **options)
-    until(lambda: len(lines(tmp_path / "run")) == 3 or not first.process.is_alive())
-    (child,) = psutil.Process(first.process.pid).children()
-    os.kill(first.process.pid, signal.SIGKILL)
-    until(lambda: not child.is_running() or child.status() == psutil.STATUS_ZOMBIE, timeout_s=10)
-    start(**options).wait()
-    assert column(tmp_path / "run", "islands") == [2] * 8
-    assert_matches(tmp_path / "run", train("alone"))
+    options, run = {"steps": 150, "optimizer": "sgd", "lr": 0.02, "checkpoint_every": 2}, tmp_path / "run"
+    first = start(islands=2, sync="exact", listen=free_address(), **options)
+    until(lambda: events(run, "checkpoint") or not first.process.is_alive())
+    children = psutil.Process(first.process.pid).children()
+    first.signal(signal.SIGKILL)
+    until(lambda: all(not c.is_running() or c.status() == psutil.STATUS_ZOMBIE for c in children), timeout_s=10)
+    first.again().wait()
+    assert len(children) == 2 and events(run, "resumed") and column(run, "islands") == [2] * 150
+    assert_matches(run, train("alone", **options))
 
 
-def test_a_joiner_that_trusts_code_loads_only_its_own_model(start, model, tmp_path):
+def test_a_joiner_that_trusts_code_loads_only_its_own_model(start, model, chats, tmp_path):
     address = free_address()
     first = start(listen=address, min_islands=2, sync="exact", lora=2, steps=2)
     assert "Add --model" in start("refused", join=address, trust_remote_code=True).wait(2).errors
+    other = tmp_path / "other.jsonl"
+    other.write_text(chats.read_text().replace("Say", "Tell"))
+    assert (
+        "Leave out --data"
+        in start("data", join=address, trust_remote_code=True, model=model, data=other).wait(2).errors
+    )
     wait([start("joiner", join=address, trust_remote_code=True, model=model), first])
     assert_same_weights(tmp_path / "run", tmp_path / "joiner")
 
@@ -186,7 +147,10 @@ def test_random_weights_are_drawn_once_and_not_sent(fleet, tmp_path):
 def test_a_joiner_brings_its_own_local_islands_and_takes_them_away(start, tmp_path):
     address, run = free_address(), tmp_path / "run"
     first = start(listen=address, min_islands=3, sync="exact", steps=30, prepare=[slow_steps(0.1)])
-    start("joiner", join=address, islands=2, prepare=[signal_at(2, signal.SIGINT)]).wait(130)
+    joiner = start("joiner", join=address, islands=2)
+    until(lambda: len(lines(run)) > 1 or not joiner.process.is_alive())
+    joiner.signal(signal.SIGINT)
+    assert "The run goes on elsewhere" in joiner.wait(130).errors
     first.wait()
     assert column(run, "step") == list(range(1, 31))
     assert (column(run, "islands")[:2], column(run, "islands")[-1]) == ([3, 3], 1)

@@ -2,14 +2,18 @@
 
 import json
 import os
+import shutil
 import signal
+from pathlib import Path
 
 import pytest
 from families import assert_same_weights, save_model
-from faults import disk_full_at, hold_at, killed_saving, signal_at
-from processes import column, events, lines
+from faults import disk_full_at, hold_at, killed_saving, signal_at, slow_copies
+from processes import column, events, free_address, lines
+from results import assert_matches, wait
 
 import atoll
+from atoll.models.presets import byte_tokenizer
 
 
 def contents(folder):
@@ -32,7 +36,8 @@ def test_a_signal_in_the_third_epoch_saves_and_resumes_to_equal_bits(number, opt
 
 def test_a_second_signal_exits_at_once_and_each_step_is_logged_once(start, train, tmp_path):
     options = {"checkpoint_every": 3, "holdout": 1, "eval_every": 1}
-    start(prepare=[signal_at(6, signal.SIGINT, signal.SIGINT)], **options).wait(130)
+    saved = hold_at(6, tmp_path / "run/checkpoints/step-00000003")
+    start(prepare=[signal_at(6, signal.SIGINT, signal.SIGINT), saved], **options).wait(130)
     with (tmp_path / "run/metrics.jsonl").open("a") as file:
         file.write('{"step": 6, "lo')
     run = train(**options)
@@ -51,7 +56,8 @@ def test_a_damaged_checkpoint_gives_way_to_the_one_before(train):
 
 
 def test_a_kill_during_a_save_needs_no_cleaning(start, train, tmp_path):
-    start(prepare=[killed_saving(6)], checkpoint_every=3).wait(-signal.SIGKILL)
+    saved = hold_at(6, tmp_path / "run/checkpoints/step-00000003")
+    start(prepare=[killed_saving(6), saved], checkpoint_every=3).wait(-signal.SIGKILL)
     assert list(tmp_path.glob("run/checkpoints/.partial-*/*/weights.safetensors"))
     run = train(checkpoint_every=3)
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-00000006", "step-00000008"]
@@ -59,7 +65,8 @@ def test_a_kill_during_a_save_needs_no_cleaning(start, train, tmp_path):
 
 
 def test_a_full_disk_names_the_path_and_keeps_the_last_checkpoint(start, train, tmp_path):
-    failed = start(prepare=[disk_full_at(6)], checkpoint_every=3).wait(1)
+    saved = hold_at(6, tmp_path / "run/checkpoints/step-00000003")
+    failed = start(prepare=[disk_full_at(6), saved], checkpoint_every=3).wait(1)
     assert str(tmp_path / "run/checkpoints/step-00000006") in failed.errors
     assert [path.name for path in (tmp_path / "run/checkpoints").iterdir()] == ["step-00000003"]
     assert_same_run(train(), train("clean"))
@@ -112,3 +119,47 @@ def test_an_unwritable_folder_is_refused(train, tmp_path):
     (tmp_path / "file").touch()
     with pytest.raises(atoll.UserError, match=r"Cannot write to --out .*file/run"):
         train("file/run")
+
+
+def test_a_checkpoint_that_is_copied_slowly_holds_its_own_step(start, tmp_path):
+    start("lazy", prepare=[slow_copies(0.003)], checkpoint_every=3, keep_checkpoints=9).wait()
+    start("blocking", prepare=[signal_at(3, signal.SIGTERM)]).wait(143)
+    for name in ("weights", "optimizer"):
+        path = f"checkpoints/step-00000003/{name}.safetensors"
+        assert (tmp_path / "lazy" / path).read_bytes() == (tmp_path / "blocking" / path).read_bytes()
+
+
+@pytest.mark.parametrize(("sync", "num_parts"), [("exact", 3), ("lowrank", 1)])
+def test_a_fleet_that_loses_every_disk_resumes_from_its_store(sync, num_parts, start, train, tmp_path):
+    address, store = free_address(), tmp_path / "bucket"
+    common = {"store": f"file://{store}", "prepare": [signal_at(5, signal.SIGTERM)]}
+    first = start("first", listen=address, min_islands=3, sync=sync, checkpoint_every=2, **common)
+    wait([first, *(start(f"joiner{index}", join=address, **common) for index in range(2))], 143)
+    newest = sorted(store.glob("step-*"))[-1]
+    assert len(list(newest.iterdir())) == num_parts
+    run, step = train(store=store), int(newest.name[5:])
+    assert events(run, "resumed")[0]["step"] == step >= 5
+    assert column(run)[:step] == column(tmp_path / "first") and column(run, "step") == list(range(1, 9))
+    if sync == "exact":
+        assert_matches(run, train("alone"))
+    with pytest.raises(atoll.UserError, match="different run"):
+        train("other", store=store, seed=1)
+
+
+@pytest.mark.parametrize(("store", "cause"), [("nowhere://bucket", "Protocol not known"), ("/dev/null/x", "Not a dir")])
+def test_a_store_that_cannot_be_used_is_refused(store, cause, train):
+    with pytest.raises(atoll.UserError, match=f"--store {store}: .*{cause}"):
+        train(store=store)
+
+
+@pytest.mark.parametrize("version", ["checkpoint-1", "checkpoint-2"])
+def test_a_stored_run_of_each_format_resumes(version, train, tmp_path):
+    """These folders are frozen: two islands wrote each, with `lowrank` messages in flight when they were stopped."""
+    stored = Path(__file__).parent / "stored"
+    shutil.copytree(stored / version, tmp_path / "run")
+    model = shutil.copytree(stored / "model", tmp_path / "model")
+    byte_tokenizer().save_pretrained(model)
+    before = lines(tmp_path / "run")
+    run = train(model=model)
+    assert events(run, "resumed")[-1]["step"] == len(before) == 4
+    assert lines(run)[:4] == before and column(run) == pytest.approx(column(train("alone", model=model)), rel=0.02)

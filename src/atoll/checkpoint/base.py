@@ -1,10 +1,29 @@
 """A run's state at one step, and the interface of whatever keeps it."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any, Protocol
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Annotated, Any, Protocol
 
+from msgspec import Meta
 from torch import Tensor
+
+from atoll.core.errors import UserError
+
+Index = tuple[Annotated[int, Meta(ge=0)], ...]
+Piece = tuple[str, memoryview]
+"""A file's name, and its next bytes. They may be overwritten as soon as the next piece is asked for."""
+
+
+class Damaged(UserError):
+    """A checkpoint is not whole."""
+
+
+@dataclass(frozen=True)
+class Slice:
+    """Where a block lies in a whole tensor."""
+
+    shape: Index
+    start: Index
 
 
 @dataclass(frozen=True)
@@ -13,12 +32,14 @@ class Snapshot:
     facts: dict[str, Any]
     """Anything that JSON can hold."""
     tensors: Mapping[str, Mapping[str, Tensor]]
-    """Whole tensors, by group and name. Nothing in them depends on the number of islands."""
+    """By group and name. The names are the stock model's, so they do not depend on the islands or their layout."""
+    slices: Mapping[str, Mapping[str, Slice]] = field(default_factory=dict)
+    """For those tensors that are only a block of the whole. Other parts of the checkpoint hold the rest."""
 
 
 class Store(Protocol):
-    def save(self, snapshot: Snapshot) -> None:
-        """The tensors may be changed again once this returns.
+    def write(self, step: int, pieces: Iterable[Piece]) -> str:
+        """Keep a checkpoint's files, and say where.
 
         After a crash or an error, readers see this whole step or the one before it.
         """

@@ -1,55 +1,46 @@
-"""Checkpoints as folders of safetensors files, with a JSON manifest that holds their checksums."""
+"""The checkpoints in a run's own folder. Each is written beside its place, and renamed into it when whole."""
 
+import errno
+import fcntl
+import itertools
+import os
 import re
 import shutil
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from operator import itemgetter
 from pathlib import Path
-from typing import Annotated, Any
 
-import msgspec
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save_file
-
-from atoll.checkpoint.base import Snapshot
-from atoll.core.errors import AtollError, UserError
-from atoll.core.files import PARTIAL, replace_folder, sha256
-
-FORMAT = 1
-_MANIFEST = "checkpoint.json"
+from atoll.checkpoint.base import Damaged, Piece, Snapshot
+from atoll.checkpoint.format import read
+from atoll.core.errors import AtollError
+from atoll.core.files import PARTIAL, replace_folder
 
 
-class Damaged(UserError):
-    """A checkpoint is not whole."""
+def step_name(step: int) -> str:
+    return f"step-{step:08d}"
 
 
-class _Versioned(msgspec.Struct):
-    format: int
+def step_of(name: str) -> int | None:
+    return int(match[1]) if (match := re.fullmatch(r"step-(\d{8,})", name)) else None
 
 
-class _Manifest(_Versioned):
-    step: int
-    facts: dict[str, Any]
-    sha256: dict[Annotated[str, msgspec.Meta(pattern=r"^[a-z_]+\Z")], str]
-    """For each group of tensors."""
-
-
-def read(folder: Path) -> Snapshot:
-    """One checkpoint, verified. Its tensors are mapped, not yet in memory."""
-    try:
-        text = (folder / _MANIFEST).read_bytes()
-        if (found := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
-            raise UserError(f"{folder} has format {found}, and this atoll reads up to {FORMAT}. Upgrade atoll.")
-        manifest = msgspec.json.decode(text, type=_Manifest)
-        paths = {group: folder / f"{group}.safetensors" for group in manifest.sha256}
-        for group, path in paths.items():
-            if sha256(path) != manifest.sha256[group]:
-                raise Damaged(f"The checkpoint {folder} is damaged: {path.name} does not match its checksum.")
-        return Snapshot(manifest.step, manifest.facts, {group: load_file(path) for group, path in paths.items()})
-    except (FileNotFoundError, ValueError, RecursionError, msgspec.DecodeError, SafetensorError) as error:
-        raise Damaged(f"The checkpoint {folder} is damaged: {error}") from error
-    except OSError as error:
-        # It may be whole, so the run must not go back behind it.
-        raise UserError(f"Cannot read the checkpoint {folder}: {error}") from error
+def write_files(folder: Path, pieces: Iterable[Piece]) -> None:
+    """Past the system's cache where that is allowed: filling the cache costs more CPU than all the rest of a save."""
+    for name, own in itertools.groupby(pieces, key=itemgetter(0)):
+        with (folder / name).open("wb", buffering=0) as file:
+            flags = fcntl.fcntl(file, fcntl.F_GETFL)
+            with suppress(OSError, AttributeError):
+                fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
+            for _, data in own:
+                try:
+                    data = data[file.write(data) :]
+                except OSError as error:
+                    if error.errno != errno.EINVAL:  # Which says that the bytes are not whole, aligned blocks.
+                        raise
+                while data:
+                    fcntl.fcntl(file, fcntl.F_SETFL, flags)
+                    data = data[file.write(data) :]
 
 
 class FolderStore:
@@ -59,36 +50,28 @@ class FolderStore:
         self.root, self.keep, self.warn = root, keep, warn
 
     def path(self, step: int) -> Path:
-        return self.root / f"step-{step:08d}"
+        return self.root / step_name(step)
 
     def steps(self) -> list[int]:
-        matches = (re.fullmatch(r"step-(\d{8,})", path.name) for path in self.root.glob("step-*"))
-        return sorted(int(match[1]) for match in matches if match)
+        return sorted(step for path in self.root.glob("step-*") if (step := step_of(path.name)) is not None)
 
-    def save(self, snapshot: Snapshot) -> None:
-        target = self.path(snapshot.step)
+    def write(self, step: int, pieces: Iterable[Piece]) -> str:
+        target = self.path(step)
         for stale in self.root.glob(f"{PARTIAL}*"):
             shutil.rmtree(stale, ignore_errors=True)
         try:
             with replace_folder(target) as scratch:
-                checksums = {}
-                for group, tensors in snapshot.tensors.items():
-                    save_file(dict(tensors), path := scratch / f"{group}.safetensors")
-                    checksums[group] = sha256(path)
-                manifest = _Manifest(FORMAT, snapshot.step, snapshot.facts, checksums)
-                (scratch / _MANIFEST).write_bytes(msgspec.json.encode(manifest))
-        except (OSError, SafetensorError) as error:
+                write_files(scratch, pieces)
+        except OSError as error:
             raise AtollError(
                 f"Cannot write the checkpoint {target}: {error}. Earlier checkpoints are intact: "
                 "free some space, then run the same command to resume."
             ) from error
-        self.prune(snapshot.step)
-
-    def prune(self, step: int) -> None:
-        """Keep `step` and those just before it. Any later one is damaged, or from a history that was given up."""
+        # Any later step is damaged, or from a history that was given up.
         steps = self.steps()
         for other in set(steps) - set([earlier for earlier in steps if earlier <= step][-self.keep :]):
             shutil.rmtree(self.path(other))
+        return str(target)
 
     def latest(self) -> Snapshot | None:
         for step in reversed(self.steps()):

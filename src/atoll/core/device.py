@@ -5,10 +5,11 @@ import gc
 import os
 import platform
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 
@@ -74,6 +75,22 @@ def free_memory(device: torch.device) -> int:
 def synchronize(device: torch.device) -> None:
     if device.type != "cpu":
         torch.accelerator.synchronize(device)
+
+
+def host_copier(devices: Collection[torch.device]) -> Callable[[torch.Tensor, torch.Tensor], None]:
+    """A `copy(target, source)` for another thread. It sees the work queued so far, and holds up none that follows."""
+    streams = {device: torch.Stream(device) for device in devices if device.type != "cpu"}
+    for device, stream in streams.items():
+        stream.wait_stream(torch.accelerator.current_stream(device))
+
+    def copy(target: torch.Tensor, source: torch.Tensor) -> None:
+        if source.device in streams:
+            with streams[source.device]:
+                target.copy_(source)
+        else:
+            np.copyto(target.numpy(), source.numpy())  # torch would start a second pool of threads.
+
+    return copy
 
 
 def best_seconds(work: Callable[[], Any], device: torch.device, repeats: int = 3) -> float:

@@ -25,6 +25,13 @@ def join(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
+def as_seen_from(address: str, host: str) -> str:
+    """An address as the island at `host` gave it. Every interface, and loopback, mean that island's machine."""
+    given, port = split(address, "An island's address")
+    relative = given in ("0.0.0.0", "::") or (is_loopback(given) and not is_loopback(host))
+    return join(host, port) if relative else address
+
+
 def is_loopback(host: str) -> bool:
     """Names are not resolved: what a name means here says nothing of what it means on another machine."""
     try:

@@ -1,37 +1,23 @@
-"""What the host and its guests both do to start an epoch: collect their connections and make a link of them."""
+"""From a plan to a link: the connections between an epoch's members, and torch's group over them."""
 
 import socket
 import threading
-import time
-from collections.abc import Callable, Mapping
-from concurrent.futures import Future, wait
-from dataclasses import dataclass
+from collections.abc import Callable
+from concurrent.futures import Future
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
 from atoll.core.errors import PeerLost
 from atoll.net.group import GroupLink
-from atoll.net.link import Link
-from atoll.net.messages import Connect, Left, Message, Publish
+from atoll.net.mesh import Mesh
+from atoll.net.messages import Member, Pipe, Plan, Publish
+from atoll.net.relay import Relay
 from atoll.net.rendezvous import Rendezvous, gloo_group, nccl_group
-from atoll.net.wire import Connection
-
-CONNECT_S = 60.0
-"""How long members have to connect to each other, once all have loaded what the epoch starts from."""
-POLL_S = 0.1
-
-Check = Callable[[], None]
-"""Called several times a second during a wait, which it can end by raising."""
-
-
-@dataclass(frozen=True)
-class Epoch:
-    """A fixed set of islands, with `names` in rank order. Numbers rise, and skip where forming had to start again."""
-
-    number: int
-    names: list[str]
-    link: Link
+from atoll.net.waiting import Check, result, start
+from atoll.net.wire import Connection, describe
 
 
 def gpu_id(device: torch.device) -> str | None:
@@ -39,85 +25,70 @@ def gpu_id(device: torch.device) -> str | None:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
 
 
-def relayed_peers(plan: Connect) -> list[int]:
-    own = plan.members[plan.rank]
-    return [rank for rank, peer in enumerate(plan.members) if rank != plan.rank and not (own.local and peer.local)]
-
-
-class Mailbox:
-    """Pipes and rendezvous values, which may arrive before this member has heard of their epoch."""
-
-    def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._items: dict[tuple[int, object], Connection | bytes] = {}
-
-    def put(self, epoch: int, key: object, item: Connection | bytes) -> None:
-        with self._changed:
-            self._items[epoch, key] = item
-            self._changed.notify_all()
-
-    def take(self, epoch: int, key: object, check: Check) -> Any:
-        """Raises `TimeoutError` if it does not come in time."""
-        deadline = time.monotonic() + CONNECT_S
-        while time.monotonic() < deadline:
-            with self._changed:
-                if self._changed.wait_for(lambda: (epoch, key) in self._items, POLL_S):
-                    return self._items.pop((epoch, key))
-            check()
-        raise TimeoutError(f"no connection within {CONNECT_S:g} s")
-
-    def discard(self, before_epoch: float) -> None:
-        with self._changed:
-            for key in [key for key in self._items if key[0] < before_epoch]:
-                if isinstance(item := self._items.pop(key), Connection):
-                    item.close()
-
-
 def make_link(
-    plan: Connect,
-    device: torch.device,
-    pipes: Mapping[int, socket.socket],
-    mailbox: Mailbox,
-    broadcast: Callable[[Message], None],
-    check: Check,
+    plan: Plan, own: Member, mesh: Mesh, device: torch.device, check: Check, pulse: Callable[[], None]
 ) -> GroupLink:
-    """Join the group. `pipes` holds an authenticated connection to each of `relayed_peers(plan)`."""
-    names = [member.name for member in plan.members]
-    gpus = {member.gpu for member in plan.members if member.local and member.gpu}
-    use_nccl = len(gpus) == len(names) and torch.distributed.is_nccl_available()
+    """Raises `PeerLost` if the members cannot connect."""
+    names, rank = [member.name for member in plan.members], plan.members.index(own)
+    near = [member for member in plan.members if member.machine == own.machine]
+    use_nccl = (
+        len({member.gpu for member in near if member.gpu}) == len(names) and torch.distributed.is_nccl_available()
+    )
     abandoned = threading.Event()
-    made: Future[Any] = Future()
 
     def still_wanted() -> None:
         if abandoned.is_set():
             raise PeerLost("The group is no longer wanted.")
 
-    def make() -> None:
+    with ExitStack() as on_failure:
+        on_failure.callback(abandoned.set)
         try:
-            if use_nccl:
-                made.set_result(nccl_group(store, plan.rank, len(names), device))
-            else:
-                made.set_result(gloo_group(store, plan.rank, len(names)))
-        except Exception as error:
-            made.set_exception(error)
+            pipes = _open_pipes(plan, own, mesh, check, on_failure)
+            store = Rendezvous(
+                len(names),
+                pipes,
+                publish=lambda key, value: mesh.tell(Publish(plan.epoch, key, value), [member.id for member in near]),
+                look_up=lambda key: mesh.mailbox.take((plan.epoch, key), still_wanted),
+            )
+            on_failure.callback(store.close)
+            make = partial(nccl_group, device=device) if use_nccl else gloo_group
+            # Not a daemon: the interpreter must outlast a thread that is inside torch.
+            group: Any = result(start(partial(make, store, rank, len(names)), daemon=False), check)
+        except (OSError, RuntimeError) as error:
+            raise PeerLost(f"Island {own.name} could not connect to the others: {describe(error)}.") from error
+        on_failure.pop_all()
+    return GroupLink(group, store, names, pulse, device if use_nccl else None)
 
-    def announce(num_collectives: int, reason: str) -> None:
-        broadcast(Left(plan.epoch, plan.rank, num_collectives, reason))
 
-    store = Rendezvous(
-        len(names),
-        pipes,
-        publish=lambda key, value: broadcast(Publish(plan.epoch, key, value)),
-        look_up=lambda key: mailbox.take(plan.epoch, key, still_wanted),
-    )
-    # On a thread, because torch cannot be interrupted while it waits for a peer that has just died.
-    threading.Thread(target=make, name="atoll-connect", daemon=False).start()
+def serve_pipe(connection: Connection, pipe: Pipe, own: Member, mesh: Mesh) -> None:
+    """Keep a pipe for `make_link`, or stand between two members that cannot reach each other."""
+    if pipe.target == own.id:
+        return mesh.mailbox.put((pipe.epoch, pipe.source), connection)
     try:
-        while not wait([made], POLL_S).done:
-            check()
-        return GroupLink(made.result(), store, names, announce, device if use_nccl else None)
-    except BaseException:
-        abandoned.set()
-        for relay in list(store.relays.values()):
-            relay.close()
-        raise
+        onward = mesh.connect(pipe.target, Pipe(own.id, pipe.epoch, pipe.source, pipe.target))
+    except OSError:
+        connection.close()
+    else:
+        Relay(connection.socket, onward.socket, forwarding=True)
+
+
+def _open_pipes(plan: Plan, own: Member, mesh: Mesh, check: Check, on_failure: ExitStack) -> dict[int, socket.socket]:
+    """A connection to each member on another machine. The higher rank opens it."""
+    far = {rank: member for rank, member in enumerate(plan.members) if member.machine != own.machine}
+    calls = {}
+    for rank, member in far.items():
+        if rank < plan.members.index(own):
+            via = member.id if mesh.knows(member.id) else plan.hub
+            calls[rank] = start(partial(mesh.connect, via, Pipe(own.id, plan.epoch, own.id, member.id)))
+            on_failure.callback(calls[rank].add_done_callback, _close_result)
+    pipes = {}
+    for rank, member in far.items():
+        connection = result(calls[rank], check) if rank in calls else mesh.mailbox.take((plan.epoch, member.id), check)
+        on_failure.callback(connection.close)
+        pipes[rank] = connection.socket
+    return pipes
+
+
+def _close_result(call: "Future[Connection]") -> None:
+    if not call.exception():
+        call.result().close()

@@ -1,4 +1,4 @@
-"""Getting a host's files: from this machine where their content is here already, or else over the network."""
+"""Getting the run's files: from this machine where their content is here already, or else over the network."""
 
 import hashlib
 import shutil
@@ -13,13 +13,13 @@ from filelock import FileLock
 
 from atoll.core.errors import PeerLost, ProtocolError, UserError
 from atoll.core.files import PARTIAL, cache_dir, scratch_beside
-from atoll.net.epoch import Check
 from atoll.net.gate import OnEvent
 from atoll.net.library import CHUNK_BYTES, check_file_name, file_info
 from atoll.net.messages import Chunk, Fetch, FileInfo, Refusal
 from atoll.net.wire import Connection, describe, unexpected
 
 PROGRESS_S = 5.0
+_CHUNK_S = 60.0
 
 
 @dataclass
@@ -47,24 +47,24 @@ def _unpack(chunk: Chunk) -> bytes:
         # Anything beyond a chunk's size is cut off, and the hash then fails.
         return zlib.decompressobj().decompress(chunk.data, CHUNK_BYTES) if chunk.compressed else chunk.data
     except zlib.error as error:
-        raise ProtocolError(f"The first island sent a damaged piece of a file: {error}") from None
+        raise ProtocolError(f"An island sent a damaged piece of a file: {error}") from None
 
 
 class Fetcher:
-    """One call of `Guest.fetch`. It connects only if something has to be sent."""
+    """It connects only if something has to be sent."""
 
-    def __init__(self, dial: Callable[[], Connection], compress: bool, report: OnEvent, check: Check) -> None:
-        self._dial, self._compress, self._report, self._check = dial, compress, report, check
+    def __init__(self, dial: Callable[[], Connection], report: OnEvent) -> None:
+        self._dial, self._report = dial, report
         self._connection: Connection | None = None
         self._fetched = Fetched()
         self._reported = time.monotonic()
 
-    def fetch(self, files: Mapping[str, FileInfo], into: Path, have: Iterable[Path], keep: bool) -> Fetched:
+    def fetch(self, files: Mapping[str, FileInfo], into: Path, have: Iterable[Path]) -> Fetched:
         destinations = {name: _destination(into, name) for name in files}
         candidates = list(have)
         try:
             for name, destination in destinations.items():
-                self._place(name, files[name], destination, candidates, keep)
+                self._place(name, files[name], destination, candidates)
                 candidates.append(destination)
         except OSError as error:
             raise UserError(f"Cannot write the run's files to {error.filename or into}: {describe(error)}.") from None
@@ -73,20 +73,17 @@ class Fetcher:
                 self._connection.close()
         return self._fetched
 
-    def _place(self, name: str, info: FileInfo, destination: Path, candidates: list[Path], keep: bool) -> None:
+    def _place(self, name: str, info: FileInfo, destination: Path, candidates: list[Path]) -> None:
         cached = cache_dir("files") / info.sha256
         source = next((path for path in [destination, *candidates, cached] if _holds(path, info)), None)
         if source:
             self._fetched.bytes_reused += info.size
-        elif keep:
+        else:
             source = cached
             self._fill_cache(name, info, cached)
         if source != destination:
             with scratch_beside(destination) as scratch:
-                if source:
-                    shutil.copyfile(source, scratch)  # With a hard link, editing either file would change both.
-                else:
-                    self._download(name, info, scratch)
+                shutil.copyfile(source, scratch)  # With a hard link, editing either file would change both.
                 scratch.replace(destination)
 
     def _fill_cache(self, name: str, info: FileInfo, cached: Path) -> None:
@@ -106,13 +103,13 @@ class Fetcher:
             partial.replace(cached)
 
     def _download(self, name: str, info: FileInfo, path: Path) -> None:
-        """Go on from whatever `path` holds. It is removed if the result is wrong, and kept if the host is lost."""
+        """Go on from whatever `path` holds. It is removed if the result is wrong, and kept if the island is lost."""
         try:
             with path.open("a+b") as file:
                 file.seek(0)
                 digest = hashlib.file_digest(file, "sha256")
                 size = resumed_at = file.tell()
-                for data in self._stream(name, Fetch(info.sha256, size, self._compress)):
+                for data in self._stream(name, Fetch(info.sha256, size)):
                     size += len(data)
                     if size > info.size:
                         break
@@ -120,7 +117,7 @@ class Fetcher:
                     digest.update(data)
                     self._progress(name, size, info.size)
             if FileInfo(digest.hexdigest(), size) != info:
-                raise ProtocolError(f"{name} arrived with the wrong hash. Has it changed on the first island?")
+                raise ProtocolError(f"{name} arrived with the wrong hash. Has it changed on the island that sent it?")
         except ProtocolError:
             path.unlink()
             raise
@@ -130,19 +127,18 @@ class Fetcher:
         try:
             self._connection = self._connection or self._dial()
             self._connection.send(request)
-            while isinstance(message := self._connection.receive(), Chunk):
+            while isinstance(message := self._connection.receive(_CHUNK_S), Chunk):
                 if not message.data:
                     return
                 self._fetched.bytes_received += len(message.data)
                 yield _unpack(message)
-        except OSError as error:
-            raise PeerLost(f"Lost the first island while fetching {name}: {describe(error)}.") from None
+        except (OSError, UserError) as error:
+            raise PeerLost(f"Lost the island that was sending {name}: {describe(error)}.") from None
         if isinstance(message, Refusal):
-            raise PeerLost(f"The first island cannot send {name}: {message.reason}.")
+            raise PeerLost(f"An island cannot send {name}: {message.reason}.")
         raise unexpected(message)
 
     def _progress(self, name: str, done: int, size: int) -> None:
-        self._check()
         if time.monotonic() - self._reported >= PROGRESS_S:
             self._reported = time.monotonic()
             message = f"Receiving {name}: {done / 1e6:,.1f} of {size / 1e6:,.1f} MB."

@@ -33,10 +33,12 @@ def _proof(token: str | None, role: bytes, transcript: bytes) -> bytes:
     return hmac.digest((token or "").encode(errors="surrogateescape"), role + transcript, "sha256")
 
 
-def dial(address: str, token: str | None, timeout_s: float = HANDSHAKE_S, version: int = VERSION) -> Connection:
+def dial(
+    address: str, token: str | None, connect_s: float = 10.0, answer_s: float = HANDSHAKE_S, version: int = VERSION
+) -> Connection:
     """A connection to an island that has proved the token. Raises `OSError` if there is no answer."""
-    deadline = time.monotonic() + timeout_s
-    connection = Connection(socket.create_connection(addresses.split(address, "--join"), timeout_s))
+    connection = Connection(socket.create_connection(addresses.split(address, "--join"), connect_s))
+    deadline = time.monotonic() + answer_s
     try:
         if connection.read(len(MAGIC), deadline) != MAGIC:
             raise UserError(f"What answers at {address} is not an atoll run. Check the address given to --join.")
@@ -67,7 +69,6 @@ class Gate:
         self._listener, self._token, self._serve, self._report = listener, token, serve, report
         self._strangers = threading.Semaphore(MAX_STRANGERS)
         self._closed = threading.Event()
-        self.host, self.port = listener.getsockname()[:2]
         threading.Thread(target=self._accept, name="atoll-gate", daemon=True).start()
 
     def close(self) -> None:

@@ -1,13 +1,8 @@
-"""The `Link` of an epoch with several members: a torch process group, and a way to leave it.
+"""The `Link` of an epoch with several members: a torch process group, and a way out of it that never blocks."""
 
-gloo counts a send as done once it is in a buffer, so a member can finish a collective long before a peer on a slow
-link does. A member that leaves therefore says how many collectives it completed. The others fail every later one at
-once, finish the earlier ones, and then say that they have left too. Connections are cut when all have.
-"""
-
-import sys
 import threading
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Collection
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
@@ -23,13 +18,9 @@ from atoll.net.rendezvous import Rendezvous
 
 T = TypeVar("T")
 
-LINGER_S = 150.0
-"""How long to wait for the others to leave: enough for full socket buffers to drain at 1 Mbit/s."""
-BRIEF_LINGER_S = 2.0
-"""The same when nothing that matters can be in those buffers."""
 _CPU = torch.device("cpu")
 _MAX_TAG = 1 << 30
-_UNWIND_S = 0.5
+_UNWIND_S = 0.1
 
 
 class GroupLink:
@@ -38,31 +29,24 @@ class GroupLink:
         group: Any,
         store: Rendezvous,
         names: list[str],
-        announce: Callable[[int, str], None],
+        pulse: Callable[[], None],
         nccl_device: torch.device | None = None,
     ) -> None:
-        """`announce(num_collectives, reason)` must lead to a call of `member_left` on every other member."""
+        """`pulse` is called now and then during a wait."""
         self.rank: int = group.rank()
         self.size = len(names)
         self.bytes_sent = 0
-        self._group, self._store, self._announce, self._nccl_device = group, store, announce, nccl_device
-        self._name = names[self.rank]
+        self._group, self._store, self._pulse, self._nccl_device = group, store, pulse, nccl_device
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
-        self._lock = threading.Condition()
+        self._lock = threading.Lock()
         self._outstanding: dict[int, Pending[Any]] = {}
         self._num_issued = 0
-        self._limit = sys.maxsize  # Collectives from this number on cannot complete.
-        self._reason = ""
-        self._left: set[int] = set()
-        self._linger_s = LINGER_S if store.relays else BRIEF_LINGER_S
-        # Not a daemon: the interpreter must not exit while peers still need our buffers, or gloo's threads need it.
-        self._closer = threading.Thread(target=self._wind_down, name="atoll-link-closer", daemon=False)
+        self._failure: str | None = None
         self._works: SimpleQueue[tuple[list[Any], Future[None]] | None] = SimpleQueue()
         self._waiter = threading.Thread(target=self._await_works, name="atoll-link-waiter", daemon=True)
         self._waiter.start()
         for peer, relay in store.relays.items():
-            symptom = f"The connection from island {self._name} to island {names[peer]} broke."
-            relay.ended.add_done_callback(partial(self._break, symptom, 0))
+            relay.ended.add_done_callback(partial(self.fail, f"The connection to island {names[peer]} broke."))
 
     def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
         own = tensor.detach()
@@ -85,32 +69,37 @@ class GroupLink:
             gather_bytes(tensor, self.size),
         )
 
+    def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
+        staged = self._stage(tensor.detach())
+        receives = {source: staged} if self.rank in targets else {}
+        sends = dict.fromkeys(targets if self.rank == source else (), staged)
+        return self._issue(
+            partial(self._transfer, receives, sends),
+            lambda: tensor.copy_(staged) if receives else tensor,
+            tensor.nbytes * len(sends),
+        )
+
+    def fail(self, reason: str, _: object = None) -> None:
+        """From any thread: every collective that has not completed raises `PeerLost`."""
+        with self._lock:
+            self._failure = self._failure or reason
+            while self._outstanding:
+                self._outstanding.popitem()[1].settle(self._failure)
+
     def close(self) -> None:
-        with self._lock:
-            if self._outstanding:
-                self._linger_s = BRIEF_LINGER_S
-            num_completed = min(self._outstanding, default=self._num_issued)
-        self.member_left(None, num_completed, f"Island {self._name} left the group.")
-
-    def wait_closed(self, check: Callable[[], None]) -> None:
-        """Close, then wait until peers have what we sent and nothing writes to the tensors of failed collectives."""
-        self.close()
-        while self._closer.is_alive():
-            check()
-            self._closer.join(0.2)
-
-    def member_left(self, rank: int | None, num_collectives: int, reason: str) -> None:
-        """No collective after the first `num_collectives` can complete. For a member that died, that is 0."""
-        with self._lock:
-            if not self._reason:
-                self._closer.start()
-            if num_collectives < self._limit:
-                self._limit, self._reason = num_collectives, reason or "An island left the group."
-            for number in [number for number in self._outstanding if number >= self._limit]:
-                self._outstanding.pop(number).settle(self._reason)
-            if rank is not None:
-                self._left.add(rank)
-            self._lock.notify_all()
+        self.fail("The epoch is over.")
+        last_reference, self._group = [self._group], None
+        if last_reference[0] is None:
+            return
+        self._cut(last_reference[0])
+        # gloo never fails a receive that was cut off halfway. The wait for it, and the group's destructor, then last
+        # until the deadline. No more data can arrive, so it is safe to leave those threads behind.
+        destructor = threading.Thread(target=last_reference.clear, name="atoll-link-destructor", daemon=True)
+        destructor.start()
+        self._works.put(None)
+        deadline = time.monotonic() + _UNWIND_S
+        for thread in destructor, self._waiter:
+            thread.join(max(0.0, deadline - time.monotonic()))
 
     def _stage(self, tensor: Tensor) -> Tensor:
         return tensor.to(self._nccl_device or _CPU).contiguous()
@@ -121,11 +110,14 @@ class GroupLink:
     def _gather(self, parts: list[Tensor]) -> Any:
         if self._nccl_device is not None:
             return self._group.allgather([parts], [parts[self.rank]]).get_future()
+        return self._transfer({peer: parts[peer] for peer in self._peers}, dict.fromkeys(self._peers, parts[self.rank]))
+
+    def _transfer(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> Any:
         # gloo sends only once told that the peer is ready to receive. Its own all-gather says so after sending, where
         # the word queues behind the data, so the two directions of a slow link take turns. Hence receives first.
         tag = 1 + self._num_issued % _MAX_TAG
-        works = [self._group.recv([parts[peer]], peer, tag) for peer in self._peers]
-        works += [self._group.send([parts[self.rank]], peer, tag) for peer in self._peers]
+        works = [self._group.recv([tensor], peer, tag) for peer, tensor in receives.items()]
+        works += [self._group.send([tensor], peer, tag) for peer, tensor in sends.items()]
         future: Future[None] = Future()
         self._works.put((works, future))
         return future
@@ -134,15 +126,15 @@ class GroupLink:
         """`start` returns a future, of torch's kind or of Python's."""
 
         def finish() -> T:
-            if self._nccl_device is not None:
+            if self._nccl_device is not None and not isinstance(future, Future):
                 future.wait()  # It has completed. This makes the caller's CUDA stream wait for the data.
             return collect()
 
-        pending = Pending(finish)
+        pending = Pending(finish, self._pulse)
         with self._lock:
             number = self._num_issued
-            if number >= self._limit:
-                pending.settle(self._reason)
+            if self._failure:
+                pending.settle(self._failure)
                 return pending
             try:
                 future = start()
@@ -158,19 +150,11 @@ class GroupLink:
     def _completed(self, number: int, future: Any) -> None:
         try:
             future.result() if isinstance(future, Future) else future.value()
-        except RuntimeError as error:
-            return self._break(f"An exchange failed on island {self._name}: {error}", number)
+        except RuntimeError:
+            return self.fail("A connection to another island broke.")
         with self._lock:
             if pending := self._outstanding.pop(number, None):
                 pending.settle()
-            self._lock.notify_all()
-
-    def _break(self, symptom: str, number: int, _: object = None) -> None:
-        """The data's path shows a death a moment before the control connection does, but the latter knows more."""
-        with self._lock:
-            explained = self._lock.wait_for(lambda: number >= self._limit or self._group is None, timeout=1.0)
-        if not explained:
-            self.member_left(None, 0, symptom)
 
     def _await_works(self) -> None:
         """Sends and receives have no futures, so this thread waits for them."""
@@ -183,30 +167,12 @@ class GroupLink:
             except RuntimeError as error:
                 future.set_exception(error)
 
-    def _wind_down(self) -> None:
-        with self._lock:
-            self._lock.wait_for(lambda: not self._outstanding and self._num_issued >= self._limit)
-            self._left.add(self.rank)
-        self._announce(self._limit, self._reason)
-        with self._lock:
-            self._lock.wait_for(lambda: self._limit == 0 or len(self._left) >= self.size, self._linger_s)
-            last_reference, self._group = [self._group], None
-        self._cut(last_reference[0])
-        # gloo never fails a receive that was cut off halfway. The wait for it, and the group's destructor, then last
-        # until the deadline. No more data can arrive, so it is safe to leave those threads behind.
-        destructor = threading.Thread(target=last_reference.clear, name="atoll-link-destructor", daemon=True)
-        destructor.start()
-        self._works.put(None)
-        for thread in destructor, self._waiter:
-            thread.join(_UNWIND_S)
-
     def _cut(self, group: Any) -> None:
         if self._nccl_device is not None:
-            (group.shutdown if self._limit else group.abort)()
+            group.abort()
         else:
             # gloo ignores `abort`, but a receive that times out closes all its connections.
             for peer in self._peers:
                 with suppress(RuntimeError):
                     group.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
-        for relay in self._store.relays.values():
-            relay.close()
+        self._store.close()

@@ -1,8 +1,7 @@
-"""The files that a host offers: their hashes, and sending them."""
+"""The files that an island offers: their hashes, and sending them."""
 
 import os
 import threading
-import time
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -36,23 +35,21 @@ def file_info(path: Path) -> FileInfo:
 
 
 class Library:
-    """Guests ask by hash, so they can read nothing but what is on a shelf."""
+    """Joiners ask by hash, so they can read nothing but what is in the catalogue."""
 
-    def __init__(self) -> None:
+    def __init__(self, files: Mapping[str, Path]) -> None:
+        self._files = {check_file_name(name): path for name, path in files.items()}
         self._lock = threading.Lock()
-        self._shelves: dict[str, dict[str, Path]] = {}
-        self.last_sent = 0.0
-        """When a guest last took a chunk, by `time.monotonic`."""
+        self._infos: dict[str, FileInfo] | None = None
 
-    def shelve(self, shelf: str, files: Mapping[str, Path]) -> dict[str, FileInfo]:
-        """Hash these files, and serve them in place of what the shelf held."""
-        with self._lock:  # Guests that arrive together must not each hash a large model.
-            infos = {check_file_name(name): file_info(path) for name, path in files.items()}
-        self._shelves[shelf] = {infos[name].sha256: path for name, path in files.items()}
-        return infos
+    def catalogue(self) -> dict[str, FileInfo]:
+        with self._lock:  # Joiners that arrive together must not each hash a large model.
+            if self._infos is None:
+                self._infos = {name: file_info(path) for name, path in self._files.items()}
+            return self._infos
 
     def serve(self, connection: Connection, request: Message) -> None:
-        """Answer requests until the guest hangs up."""
+        """Answer requests until the joiner hangs up."""
         with suppress(OSError, ProtocolError):
             while True:
                 if not isinstance(request, Fetch):
@@ -65,7 +62,7 @@ class Library:
         connection.close()
 
     def _send(self, connection: Connection, request: Fetch) -> None:
-        paths = [shelf[request.sha256] for shelf in list(self._shelves.values()) if request.sha256 in shelf]
+        paths = [self._files[name] for name, info in self.catalogue().items() if info.sha256 == request.sha256]
         if not paths:
             raise FileNotFoundError("it is not on offer")
         with paths[0].open("rb") as file:
@@ -73,7 +70,6 @@ class Library:
             while data := file.read(CHUNK_BYTES):
                 # Weights shrink by less than a quarter, which is not worth the CPU that training would lose.
                 sample = data[-_SAMPLE_BYTES:]
-                pays = request.compress and len(zlib.compress(sample, 1)) < 0.75 * len(sample)
+                pays = len(zlib.compress(sample, 1)) < 0.75 * len(sample)
                 connection.send(Chunk(zlib.compress(data, 1) if pays else data, pays))
-                self.last_sent = time.monotonic()
         connection.send(Chunk(b"", False))

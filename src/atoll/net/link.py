@@ -2,10 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any, Generic, Protocol, TypeVar
 
-import torch
 from torch import Tensor
 
 from atoll.core.errors import PeerLost
@@ -21,8 +20,9 @@ SMALL_BYTES = 4096
 class Pending(Generic[T]):
     """A collective that goes on in the background. Its tensor must be left alone until `wait` returns."""
 
-    def __init__(self, collect: Callable[[], T]) -> None:
+    def __init__(self, collect: Callable[[], T], pulse: Callable[[], None] = lambda: None) -> None:
         """`collect` makes the result. It runs once, on the waiting thread, whose device stream needs the data."""
+        self._pulse = pulse
         self._collect: Callable[[], T] | None = collect
         self._result: T
         self._error: str | None = None
@@ -35,6 +35,10 @@ class Pending(Generic[T]):
         """From the call until it completed in the background, or until now if it has not."""
         return (self._ended or time.perf_counter()) - self._started
 
+    @property
+    def succeeded(self) -> bool:
+        return self._done.is_set() and self._error is None
+
     def settle(self, error: str | None = None) -> None:
         """For links: the collective has completed, or has failed for this reason."""
         self._error, self._ended = error, time.perf_counter()
@@ -45,6 +49,7 @@ class Pending(Generic[T]):
         deadline = time.monotonic() + timeout_s
         # In slices, because a signal that the kernel gave to another thread does not wake this one for its handler.
         while not self._done.wait(min(0.2, timeout_s)):
+            self._pulse()
             if time.monotonic() >= deadline:
                 raise PeerLost(f"The other islands did not complete an exchange within {timeout_s:g} s.")
         if self._error is not None:
@@ -68,8 +73,11 @@ class Link(Protocol):
     def all_gather(self, tensor: Tensor) -> Pending[list[Tensor]]:
         """Every member's tensor, by rank. All have the same shape and type."""
 
+    def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
+        """Replace the targets' contiguous `tensor` with that of `source`. The other members' is not looked at."""
+
     def close(self) -> None:
-        """Leave without blocking. Collectives that completed here complete everywhere; later ones raise `PeerLost`."""
+        """Collectives that have not completed raise `PeerLost`, here and perhaps on the other members."""
 
 
 def reduce_bytes(tensor: Tensor, size: int) -> int:
@@ -101,6 +109,9 @@ class SoloLink:
     def all_gather(self, tensor: Tensor) -> Pending[list[Tensor]]:
         return _completed([tensor])
 
+    def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
+        return _completed(tensor)
+
     def close(self) -> None:
         pass
 
@@ -129,6 +140,12 @@ class _ThreadLink:
         gathered: list[Tensor] = []
         return self._bring(tensor.detach(), gathered, Pending(lambda: gathered))
 
+    def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
+        self.bytes_sent += tensor.nbytes * len(targets) * (self.rank == source)
+        gathered: list[Tensor] = []
+        pending = Pending(lambda: tensor.copy_(gathered[source]) if self.rank in targets else tensor)
+        return self._bring(tensor.detach(), gathered, pending)
+
     def close(self) -> None:
         with self._table.lock:
             self._table.closed = self._table.closed or f"Member {self.rank} closed its link."
@@ -152,8 +169,8 @@ class _ThreadLink:
 
     @staticmethod
     def _complete(parts: list[tuple[Tensor, list[Tensor] | None, Pending[Any]]]) -> None:
-        kinds = {(gathered is None, tensor.shape, tensor.dtype) for tensor, gathered, _ in parts}
-        assert len(kinds) == 1, f"Members issued different collectives: {kinds}"
+        kinds = {gathered is None for _, gathered, _ in parts}
+        assert len(kinds) == 1, "Members issued different collectives."
         tensors = [tensor for tensor, _, _ in parts]
         if parts[0][1] is None:
             # In rank order, so that rounding does not depend on which thread came last.
@@ -164,7 +181,7 @@ class _ThreadLink:
                 tensor.copy_(total)
         for own, gathered, _ in parts:
             if gathered is not None:
-                gathered.extend(torch.empty_like(own).copy_(tensor) for tensor in tensors)
+                gathered.extend(tensor.to(own.device, copy=True) for tensor in tensors)
         for _, _, pending in parts:
             pending.settle()
 

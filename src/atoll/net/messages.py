@@ -1,16 +1,20 @@
 """Everything that islands say to each other, tensors apart."""
 
+from enum import Enum
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 
 from atoll.core.errors import UserError
 
-VERSION = 1
+VERSION = 2
 """Raise it with any change to these messages or to their order."""
 
 Count = Annotated[int, Meta(ge=0)]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
+Id = Annotated[str, Meta(pattern=r"\A[0-9a-z-]{0,64}\Z")]
+Name = Annotated[str, Meta(min_length=1, max_length=80)]
+Address = Annotated[str, Meta(max_length=300)]
 
 
 def check_island_name(name: str) -> str:
@@ -26,26 +30,67 @@ class FileInfo(Struct, frozen=True):
 
 
 class Member(Struct, frozen=True):
-    name: str
-    local: bool
-    """Started by the first island, on its machine and in its network namespace."""
-    gpu: str | None
+    id: Id
+    """New with each process, so that nothing said by an earlier one can count for it."""
+    name: Name
+    machine: Id
+    """Equal for the islands that one command started."""
+    founder: bool = False
+    """It was started with the model and the data, and not with `--join`."""
+    spare: bool = False
+    """Another island writes its machine's run folder."""
+    gpu: str | None = None
     """The UUID of its CUDA device."""
-    address: str | None = None
-    """Where other joiners may try to reach it."""
 
 
-class Message(Struct, frozen=True, tag=True):
+class Plan(Struct, frozen=True):
+    """An epoch. It holds for each member only in the turn that it names, so a late copy does nothing."""
+
+    epoch: Id
+    step: Count
+    hub: Id
+    """Who proposed it. Only the hub has to be in touch with every member."""
+    members: list[Member]
+    turns: list[Count]
+
+    def __post_init__(self) -> None:
+        ids = {member.id for member in self.members}
+        if not (len(ids) == len(self.members) == len(self.turns) and self.hub in ids):
+            raise ValueError("its members do not add up")
+
+
+class Phase(Enum):
+    LOADING = 0
+    BEHIND = 1
+    """It needs another island's state before it can train."""
+    READY = 2
+    TRAINING = 3
+    DONE = 4
+    """It has had all of an epoch's exchanges, and keeps the link open for those who have not."""
+    FINISHED = 5
+    GONE = 6
+
+
+class Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
 # The first message on a connection says what it is for.
 
 
-class Join(Message, frozen=True):
-    """This is a guest's control connection."""
+class Hello(Message, frozen=True):
+    """Both ends of a control connection send this."""
 
     member: Member
+    run: str
+    address: Address | None
+    """Where it listens. A host of 0.0.0.0 or :: stands for the one that this connection comes from."""
+
+
+class Enquiry(Message, frozen=True):
+    """From a joiner that does not know the run yet. The answer is an `Offer`."""
+
+    name: str
     may_rename: bool
 
 
@@ -54,15 +99,37 @@ class Fetch(Message, frozen=True):
 
     sha256: Digest
     offset: Count
-    compress: bool
 
 
 class Pipe(Message, frozen=True):
-    """From here on, this connection carries the tensors between two ranks."""
+    """From here on, this connection carries the tensors between two members. `sender` may be one in between."""
 
-    epoch: Count
-    source: Count
-    target: Count
+    sender: Id
+    epoch: Id
+    source: Id
+    target: Id
+
+
+class Follow(Message, frozen=True):
+    """`sender` wants this island's state, and then every change to it."""
+
+    sender: Id
+
+
+class Answer(Message, frozen=True):
+    """To a `CallBack`. The other end now says what the connection is for."""
+
+    ticket: Id
+
+
+# Answers.
+
+
+class Offer(Message, frozen=True):
+    name: Name
+    settings: dict[str, Any]
+    files: dict[str, FileInfo]
+    addresses: list[Address]
 
 
 class Chunk(Message, frozen=True):
@@ -71,90 +138,66 @@ class Chunk(Message, frozen=True):
 
 
 class Refusal(Message, frozen=True):
-    """The host will not admit a guest or send a file, or a guest will not take part."""
-
     reason: str
 
 
-# From the host to a guest, in the order of a run.
+# On a control connection.
 
 
-class Welcome(Message, frozen=True):
-    name: str
+class Status(Message, frozen=True):
+    """All that the membership protocol says. It is sent whenever it changes, and again as the heartbeat."""
+
+    serial: Count = 0
+    phase: Phase = Phase.LOADING
+    turn: Count = 0
+    """Rises whenever the island becomes ready or stops being so."""
+    step: Count = 0
+    history: Id = ""
+    """The last epoch whose state it shares."""
+    epoch: Id = ""
+    """The last epoch that it entered."""
+    needs: Count = 1
+    """How many islands must gather for the first step; 0 once the run is under way."""
+    reach: Count = 0
+    """How many islands it is in touch with."""
+    trouble: str = ""
+    """Why the others should go on without it."""
+    plan: Plan | None = None
 
 
-class Offer(Message, frozen=True):
-    settings: dict[str, Any]
-    files: dict[str, FileInfo]
-
-
-class Invitation(Message, frozen=True):
-    """What the next epoch starts from. `names` and `rank` are a forecast: a member may yet drop out."""
-
-    serial: Count
-    settings: dict[str, Any]
-    files: dict[str, FileInfo]
-    names: list[str]
-    rank: Count
-
-
-class Connect(Message, frozen=True):
-    """Connect to these members. Until `Commit`, a later one replaces this."""
-
-    epoch: Count
-    members: list[Member]
-    rank: Count
+class Peers(Message, frozen=True):
+    addresses: list[Address]
 
 
 class CallBack(Message, frozen=True):
-    """Rank `peer` cannot reach you. Open a `Pipe` to the host, which will join it to theirs."""
+    """The sender cannot open connections to this island, so it asks for one."""
 
-    epoch: Count
-    peer: Count
-
-
-class Commit(Message, frozen=True):
-    epoch: Count
-
-
-class Finish(Message, frozen=True):
-    error: str | None
-
-
-# From a guest to the host.
-
-
-class Ready(Message, frozen=True):
-    pass
-
-
-class Accept(Message, frozen=True):
-    serial: Count
-
-
-class Connected(Message, frozen=True):
-    epoch: Count
-
-
-class Goodbye(Message, frozen=True):
-    pass
-
-
-# From any member to all the others, through the host.
+    ticket: Id
 
 
 class Publish(Message, frozen=True):
-    """A value for torch's rendezvous."""
+    """A value for torch's rendezvous, between islands on one machine."""
 
-    epoch: Count
+    epoch: Id
     key: str
     value: bytes
 
 
-class Left(Message, frozen=True):
-    """`rank` is done with the epoch, in which no more than the first `num_collectives` can complete."""
+# After `Follow`.
 
-    epoch: Count
-    rank: Count
-    num_collectives: Count
-    reason: str
+
+class Probe(Message, frozen=True):
+    """Send an `Item` of this size, to be timed."""
+
+    size: Annotated[int, Meta(ge=0, le=1 << 24)]
+
+
+class Begin(Message, frozen=True):
+    bytes_per_s: Annotated[float, Meta(gt=0)]
+
+
+class Item(Message, frozen=True):
+    """`size` bytes follow, outside any frame."""
+
+    header: bytes
+    size: Count

@@ -97,6 +97,10 @@ class Rendezvous(dist.Store):
     def check(self, keys: list[str]) -> bool:
         return all(key in self._known for key in keys)
 
+    def close(self) -> None:
+        for relay in list(self.relays.values()):
+            relay.close()
+
 
 def gloo_group(store: Rendezvous, rank: int, size: int) -> Any:
     gloo: Any = dist.ProcessGroupGloo

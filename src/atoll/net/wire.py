@@ -1,9 +1,11 @@
 """Frames on a TCP connection: four bytes of length, then one message as MessagePack."""
 
 import functools
+import math
 import operator
 import select
 import socket
+import struct
 import threading
 import time
 from contextlib import suppress
@@ -19,6 +21,8 @@ FRAME_S = 300.0
 SILENCE_S = 60
 """How long the peer's kernel may leave us unanswered. It answers even while its process is busy."""
 
+_LAST_DATA_RECEIVED = struct.Struct("52xI")  # tcpi_last_data_recv, in milliseconds.
+_THIN_LINEAR_TIMEOUTS = 16
 _DECODER = msgspec.msgpack.Decoder(functools.reduce(operator.or_, Message.__subclasses__()))
 
 
@@ -26,6 +30,14 @@ def hang_up(sock: socket.socket, how: int = socket.SHUT_RDWR) -> None:
     """Unlike `close`, this wakes the threads that are blocked on the socket."""
     with suppress(OSError):
         sock.shutdown(how)
+
+
+def seconds_since_data(sock: socket.socket) -> float:
+    """As Linux's kernel knows it, whether or not the bytes have been read."""
+    try:
+        return _LAST_DATA_RECEIVED.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, 56))[0] / 1000
+    except (OSError, AttributeError):
+        return math.inf
 
 
 class Connection:
@@ -41,9 +53,10 @@ class Connection:
         # The probes also keep a home router from forgetting an idle connection.
         self._tune(TCP_NODELAY=1, TCP_KEEPIDLE=SILENCE_S // 4, TCP_KEEPINTVL=max(1, SILENCE_S // 12), TCP_KEEPCNT=9)
 
-    def watch(self) -> None:
-        """Give up on unacknowledged data too. Not for bulk data, where a slow reader would count as silence."""
-        self._tune(TCP_USER_TIMEOUT=SILENCE_S * 1000)
+    def favour(self) -> None:
+        """For heartbeats: when a full link drops one, send it again without backing off."""
+        with suppress(OSError):
+            self.socket.setsockopt(socket.IPPROTO_TCP, _THIN_LINEAR_TIMEOUTS, 1)
 
     def _tune(self, **options: int) -> None:
         for name, value in options.items():
@@ -76,11 +89,19 @@ class Connection:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
             raise ProtocolError(f"A peer sent a damaged message: {error}") from None
 
+    def readable(self, timeout_s: float) -> bool:
+        return bool(self._readable.poll(max(0.0, timeout_s) * 1000))
+
+    def wait_closed(self) -> None:
+        """Close once the other end has, or has said anything more."""
+        self._readable.poll()
+        self.close()
+
     def read(self, size: int, deadline: float) -> bytes:
         """Exactly `size` bytes. It never reads ahead, so the socket can be handed to a relay."""
         data = bytearray()
         while len(data) < size:
-            if not self._readable.poll(max(0.0, deadline - time.monotonic()) * 1000):
+            if not self.readable(deadline - time.monotonic()):
                 raise TimeoutError("no answer in time")
             part = self.socket.recv(min(size - len(data), 1 << 18))
             if not part:

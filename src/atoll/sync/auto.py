@@ -44,6 +44,9 @@ class LinkSpeed:
     """What it took to find out."""
 
 
+ALONE = LinkSpeed(1e15, 0.0, 0.5)
+
+
 @dataclass(frozen=True)
 class CodecCosts:
     """Seconds of computing that one exchange takes from each island."""
@@ -54,6 +57,12 @@ class CodecCosts:
 
     def of(self, choice: Choice) -> float:
         return self.dense_s.get(choice.codec, self.low_rank_s + choice.rank * self.per_rank_s)
+
+
+@dataclass(frozen=True)
+class Measured:
+    link: LinkSpeed
+    costs: CodecCosts
 
 
 @dataclass(frozen=True)
@@ -68,7 +77,8 @@ class Timing:
 
 class Auto:
     def __init__(self, layout: Layout, num_islands: int, costs: CodecCosts, link: LinkSpeed) -> None:
-        self.layout, self.num_islands, self.costs = layout, num_islands, costs
+        self.layout, self._num_members, self.costs = layout, num_islands, costs
+        self._follower_rate = self._chosen_for = math.inf
         self._sizes = {choice: choice.make_codec(layout, torch.device("cpu")).num_bytes for choice in _LADDER}
         self._last_bucket = span_of(plan_buckets(layout)[-1], layout).stop / layout.size
         self._steps: deque[Timing] = deque(maxlen=4 * _WINDOW)
@@ -84,7 +94,9 @@ class Auto:
         self._patience *= 2
         self._forget_transfers()
 
-    def observe(self, timing: Timing) -> None:
+    def observe(self, timing: Timing, follower_rate: float = math.inf) -> None:
+        """An island that is catching up counts as a member already: it must receive all that they exchange."""
+        self._follower_rate = follower_rate
         self._steps.append(timing)
         self._since_probe_s += timing.step_s + timing.transfer_s * (self._choice == EXACT)
         if timing.transfer_s:
@@ -93,7 +105,9 @@ class Auto:
             self._usual_transfer_s = median(self._transfers)
 
     def wants_choice(self) -> bool:
-        """Whether steps no longer take the time that the choice was made for. The first ones are always slower."""
+        """Whether the followers, or the steps' time, are not what the choice was made for. First steps are slower."""
+        if self._follower_rate != self._chosen_for:
+            return True
         return len(self._steps) >= 3 and abs(self._step_s / self._chosen_step_s - 1) > 0.15
 
     def wants_probe(self) -> bool:
@@ -116,13 +130,13 @@ class Auto:
     def choose(self) -> tuple[Choice, str]:
         """The choice, and why."""
         self._chosen_step_s = step_s = self._step_s
-        stall_s = self._exact_stall_s()
+        self._chosen_for, stall_s = self._follower_rate, self._exact_stall_s()
         choice = EXACT if stall_s <= self._exact_allowance_s() else self.within(step_s)
         if choice != self._choice:
             self._choice, self._patience = choice, 4
             self._forget_transfers()
         reason = (
-            f"the link carries {self.link.bytes_per_s * 8e-6:,.1f} Mbit/s and a step computes for {step_s:.3g} s, "
+            f"the link carries {self._bytes_per_s * 8e-6:,.1f} Mbit/s and a step computes for {step_s:.3g} s, "
             f"so exact gradients {'add' if choice == EXACT else 'would add'} {stall_s / step_s:.0%} to it"
         )
         if choice != EXACT:
@@ -145,6 +159,14 @@ class Auto:
         return next((c for c in _LADDER if self._sending_s(c) + self.costs.of(c) <= budget_s), _LADDER[-1])
 
     @property
+    def _num_islands(self) -> int:
+        return self._num_members + (self._follower_rate < math.inf)
+
+    @property
+    def _bytes_per_s(self) -> float:
+        return min(self.link.bytes_per_s, self._follower_rate)
+
+    @property
     def _step_s(self) -> float:
         """A short step, since messages must fit those too."""
         return sorted(timing.step_s for timing in self._steps)[len(self._steps) // 4]
@@ -154,10 +176,10 @@ class Auto:
         self._usual_transfer_s = None
 
     def _sending_s(self, choice: Choice) -> float:
-        return self._sizes[replace(choice, every=1, delay=1)] * (self.num_islands - 1) / self.link.bytes_per_s
+        return self._sizes[replace(choice, every=1, delay=1)] * (self._num_islands - 1) / self._bytes_per_s
 
     def _exact_stall_s(self) -> float:
-        sending_s = 8 * self.layout.size * (1 - 1 / self.num_islands) / self.link.bytes_per_s
+        sending_s = 8 * self.layout.size * (1 - 1 / self._num_islands) / self._bytes_per_s
         overlap_s = median(timing.overlap_s for timing in self._steps)
         # An all-reduce goes round the ring twice.
         return max(sending_s - overlap_s, sending_s * self._last_bucket) + 2 * self.link.latency_s

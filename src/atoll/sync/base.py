@@ -38,7 +38,7 @@ class SyncPolicy(Protocol):
         ...
 
     def merge(self, step: int, payloads: Sequence[Tensor], own: int) -> None:
-        """Apply what all islands sent at `step`. `own` is the index of this island's payload."""
+        """Apply what all islands sent at `step`. `own` is the index of this island's payload, or -1."""
         ...
 
     def state(self) -> dict[str, Tensor]:

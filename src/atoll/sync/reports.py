@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from atoll.sync.auto import Timing
+from atoll.sync.fingerprint import alike
 
 
 class Request(IntFlag):
@@ -18,6 +19,10 @@ class Request(IntFlag):
     NONE = 0
     CHECKPOINT = 1
     PAUSE = 2
+    LEAVE = 4
+    """With `PAUSE`, from an island that will not be in the next epoch."""
+    REPAIR = 8
+    """Nobody asks for this: it follows from the islands' fingerprints."""
 
 
 @dataclass(frozen=True)
@@ -27,18 +32,26 @@ class Report:
     """The fleet's mean per scored token."""
     requests: Request
     timing: Timing
+    follower_rate: float
+    """Bytes a second to the slowest island that is catching up, or infinity."""
     compute_s: list[float]
     tokens: list[float]
     """These two are for each island."""
 
 
-def encode(loss: float, tokens: int, requests: Request, timing: Timing) -> Tensor:
-    return torch.tensor([loss, tokens, requests, *astuple(timing)], dtype=torch.float64)
+def encode(
+    loss: float, tokens: int, requests: Request, timing: Timing, follower_rate: float, fingerprint: Sequence[float]
+) -> Tensor:
+    return torch.tensor([loss, tokens, requests, *astuple(timing), follower_rate, *fingerprint], dtype=torch.float64)
 
 
 def decode(step: int, parts: Sequence[Tensor]) -> Report:
-    losses, tokens, requests, step_s, overlap_s, transfer_s = torch.stack(list(parts)).T.tolist()
+    table = torch.stack(list(parts))
+    losses, tokens, requests, step_s, overlap_s, transfer_s, rates = table[:, :7].T.tolist()
     # The island that came last to an exchange waited for the link alone.
     timing = Timing(sum(step_s) / len(step_s), min(overlap_s), min(transfer_s))
     asked = Request(reduce(or_, map(int, requests)))
-    return Report(step, sum(losses), asked, timing, step_s, tokens)
+    first, *others = table[:, 7:].tolist()
+    if first and not all(alike(first, other) for other in others):
+        asked |= Request.REPAIR
+    return Report(step, sum(losses), asked, timing, min(rates), step_s, tokens)

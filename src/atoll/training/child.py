@@ -1,64 +1,101 @@
-"""The program of an island that `--islands` starts. Its orders come as one line on standard input."""
+"""The program of an island that `--islands` starts. It talks to the launcher in JSON lines, on its standard streams."""
 
-import dataclasses
 import json
 import os
 import queue
 import sys
 import threading
-from contextlib import ExitStack
-from typing import Any
+from dataclasses import asdict
+from typing import TYPE_CHECKING, Any
 
 from atoll.core.errors import AtollError
+from atoll.training.config import TrainConfig, make
+from atoll.training.launcher import Launcher
 
-
-def _watch_parent(orders: "queue.Queue[bytes]") -> None:
-    # Unbuffered, since a daemon thread must hold no lock of sys.stdin when the interpreter exits.
-    with open(0, "rb", buffering=0, closefd=False) as pipe:
-        while line := pipe.readline():
-            orders.put(line)
-    os._exit(1)
-
-
-def _obey(get_order: Any) -> None:
-    from atoll.core.device import pick_device, use_threads
-    from atoll.net.guest import Guest
-    from atoll.training.config import TrainConfig, make
-    from atoll.training.folder import RunFolder
-    from atoll.training.job import prepare_job
-    from atoll.training.join import join, join_beside_first
+if TYPE_CHECKING:
+    from atoll.net.fleet import Fleet
     from atoll.training.journal import Journal
-    from atoll.training.progress import Display
+    from atoll.training.post import Post
 
-    order = json.loads(get_order())
-    config, index, parent = make(TrainConfig, order["config"]), order["index"], RunFolder(order["folder"])
-    threads, device = use_threads(config.threads, config.islands), pick_device(index)
-    folder, journal = RunFolder(parent.path / "islands" / str(index)), Journal(Display(quiet=True))
-    name = f"{config.name}-{index}" if config.name else None
-    if order["beside_first"]:
-        with Guest(
-            order["address"], name or f"island-{index}", order["token"], device, None, journal.event, True
-        ) as guest:
-            join_beside_first(prepare_job(config), guest, folder, parent, journal, device)
-    else:
-        own: dict[str, Any] = {
-            "out": str(folder.path),
-            "name": name,
-            "islands": 1,
-            "threads": threads,
-            "advertise": None,
-        }
-        with ExitStack() as stack:
-            join(dataclasses.replace(config, **own, report_to=()), device, journal, stack)
+
+class _Parent(Launcher):
+    def __init__(self) -> None:
+        super().__init__()
+        # Unbuffered, since a daemon thread must hold no lock of sys.stdin when the interpreter exits.
+        self._orders = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115
+        self._reports = os.dup(1)
+        os.dup2(2, 1)
+        order = json.loads(self._orders.readline() or sys.exit(1))
+        self.config = make(TrainConfig, order["config"])
+        self.index, self.restarted = order["index"], order["restarted"]
+        self.machine, self.secret = order["machine"], order["secret"]
+        self._first: queue.Queue[dict[str, Any]] = queue.Queue()
+        self._news: queue.Queue[dict[str, Any]] = queue.Queue()
+        self._dismissed = False
+        threading.Thread(target=self._listen, daemon=True).start()
+
+    def tell(self, **report: Any) -> None:
+        with open(self._reports, "wb", closefd=False) as pipe:
+            pipe.write(json.dumps(report).encode() + b"\n")
+
+    def first(self) -> dict[str, Any]:
+        return self._first.get()
+
+    def attach(self, post: "Post", fleet: "Fleet", journal: "Journal") -> None:
+        from atoll.net.address import as_seen_from, join
+
+        assert post.mesh.bound
+        self.tell(address=as_seen_from(join(*post.mesh.bound), "localhost"))
+        if not self.index:
+            self.tell(first=post.describe())
+        fleet.on_stuck = self._give_way
+        threading.Thread(target=self._pass_on_news, args=(post, journal), daemon=True).start()
+
+    def training(self) -> None:
+        self.tell(training=True)
+
+    def needs_this(self) -> bool:
+        # The first island writes the result, and may be on its way back from a crash.
+        return self.index > 0 and not self._dismissed
+
+    def _listen(self) -> None:
+        while line := self._orders.readline():
+            match json.loads(line):
+                case {"first": first}:
+                    self._first.put(first)
+                case {"stop": number}:
+                    self.stop.pass_on(number)
+                case {"dismissed": _}:
+                    self._dismissed = True
+                case news:
+                    self._news.put(news)
+        os._exit(1)
+
+    def _pass_on_news(self, post: "Post", journal: "Journal") -> None:
+        while True:
+            match self._news.get():
+                case {"address": address}:
+                    post.mesh.look_at([address])
+                case {"event": event}:
+                    journal.event(**event)
+
+    def _give_way(self, trouble: str) -> None:
+        self.tell(error=f"It {trouble}.", exit_code=None)
+        os._exit(1)
 
 
 def main() -> None:
-    orders: queue.Queue[bytes] = queue.Queue()
-    threading.Thread(target=_watch_parent, args=(orders,), daemon=True).start()
+    parent = _Parent()
     try:
-        _obey(orders.get)
+        from atoll.training.run import run, run_beside
+
+        if parent.index:
+            run_beside(parent.config, parent)
+        else:
+            parent.tell(result=asdict(run(parent.config, parent)))
     except AtollError as error:
-        sys.exit(str(error))
+        parent.tell(error=str(error), exit_code=error.exit_code)
+        sys.exit(error.exit_code)
 
 
 if __name__ == "__main__":

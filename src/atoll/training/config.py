@@ -109,25 +109,31 @@ class TrainConfig(EvalConfig):
     eval_rows: Count | None = None
     """Evaluate on this many evenly spaced rows only."""
     checkpoint_every: Count | None = None
-    """In steps. By default, every ten minutes."""
+    """In steps. By default it follows from what a checkpoint costs and how often islands are lost."""
     keep_checkpoints: Count = 2
+    store: Text | None = None
+    """Also keep checkpoints in this folder or fsspec URL, such as s3://bucket/run, and resume from there."""
     sample: str | None = None
     """At the end, show how the model continues or answers this."""
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
     """Also send the metrics there."""
 
     islands: Annotated[int, Field(gt=0, le=256)] = 1
-    """How many islands to start on this machine."""
+    """How many islands to start on this machine. One that crashes is started again."""
     listen: Text | None = None
     """HOST:PORT on which to accept other islands. Beyond loopback, all need the same secret in ATOLL_TOKEN."""
     min_islands: Count | None = None
     """Wait for this many islands before the first step."""
     join: Text | None = None
-    """HOST:PORT of a run to join. It sends the config, model and data; --model may name a local copy."""
+    """HOST:PORT of any island of a run, or several with commas. It sends the config, model and data."""
     name: Text | None = None
     """This island's name in logs."""
     advertise: Text | None = None
-    """With --join: the HOST or HOST:PORT at which other joiners can reach this one."""
+    """With --join: the HOST or HOST:PORT at which other islands can reach this one."""
+    failure_timeout: Annotated[float, Field(ge=0.2, le=86400)] = 2.5
+    """Seconds of silence after which an island counts as lost. One that only makes no progress gets ten times that."""
+    snapshot_every: Count | None = None
+    """Keep each island's own weights in the others' memory, as parity, every so many steps. Not used by exact."""
     sync: Literal["auto", "exact", "delta", "lowrank", "streaming", "diloco"] = "auto"
     """How islands keep together. auto measures the link and chooses."""
     sync_every: Count | None = None
@@ -157,6 +163,10 @@ class TrainConfig(EvalConfig):
                 raise UserError(f"{flag(option)} has no meaning without {flag(needed)}.")
         if (self.min_islands or 1) > self.islands and not (self.listen or self.join):
             raise UserError(f"--min-islands {self.min_islands} would wait for ever. Add --listen HOST:PORT.")
+        if "://" in (self.out or ""):
+            raise UserError(
+                f"--out is a folder on this machine. To keep checkpoints at {self.out}, give it to --store."
+            )
         return self
 
 

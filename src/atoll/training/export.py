@@ -10,7 +10,8 @@ from safetensors import SafetensorError
 from transformers import GenerationConfig
 
 from atoll.checkpoint.base import Snapshot
-from atoll.checkpoint.folder import FolderStore, read
+from atoll.checkpoint.folder import FolderStore
+from atoll.checkpoint.format import read
 from atoll.core.errors import AtollError, UserError
 from atoll.core.files import replace_folder, scratch_beside
 from atoll.models import source
@@ -22,9 +23,13 @@ from atoll.training.progress import Display
 
 # What transformers would load beside the new files, or in their place.
 _OLD_EXPORT = re.compile(
-    r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|adapter|additional_chat_templates"
+    r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|additional_chat_templates"
     r"|(adapter_config|special_tokens_map|added_tokens|chat_template)\.json"
 )
+
+
+def _is_exported(path: Path) -> bool:
+    return (path / "adapter_config.json").exists() if path.name == "adapter" else bool(_OLD_EXPORT.fullmatch(path.name))
 
 
 def export_checkpoint(run: Path, out: Path, step: int | None, trust_remote_code: bool) -> dict[str, Any]:
@@ -39,14 +44,17 @@ def export_checkpoint(run: Path, out: Path, step: int | None, trust_remote_code:
     snapshot = read(run) if named else store.latest() if step is None else read(store.path(step))
     if snapshot is None:
         raise UserError(f"{folder.path} has no whole checkpoint yet.")
-    origin = Path(read_toml(folder.config).get("model", folder.base))
+    config = read_toml(folder.config)
+    origin = Path(config.get("model", folder.base))
     if out.resolve() in (path.resolve() for path in (folder.base, origin, origin / "model")):
         raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
+    if config.get("lora") and (out / "adapter").exists() and not _is_exported(out / "adapter"):
+        raise UserError(f"{out / 'adapter'} is no adapter, and the export would replace it. Give another --out.")
     try:
         out.mkdir(parents=True, exist_ok=True)
         with scratch_beside(out / "export") as scratch:
             write_model(folder, snapshot, scratch, scratch.with_name("adapter"), trust_remote_code)
-            for old in [path for path in out.iterdir() if _OLD_EXPORT.fullmatch(path.name)]:
+            for old in [path for path in out.iterdir() if _is_exported(path)]:
                 shutil.rmtree(old) if old.is_dir() else old.unlink()
             for path in [*scratch.iterdir(), *scratch.parent.glob("adapter")]:
                 path.replace(out / path.name)

@@ -35,6 +35,7 @@ class RunFolder:
         self.config, self.record = self.path / "config.toml", self.path / "run.json"
         self.metrics, self.events = self.path / "metrics.jsonl", self.path / "events.jsonl"
         self.checkpoints, self.base = self.path / "checkpoints", self.path / "base"
+        self.fleet = self.path / "fleet.json"
 
     def identity(self) -> dict[str, Any]:
         try:
@@ -67,6 +68,17 @@ class RunFolder:
             yield
         finally:
             os.close(lock)
+
+    def is_free(self) -> bool:
+        """Whether no atoll is running in it."""
+        lock = os.open(self.path, os.O_RDONLY)
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return False
+        finally:
+            os.close(lock)
+        return True
 
     def write_config(self, job: Job) -> None:
         write_text(self.config, as_toml(job.config))

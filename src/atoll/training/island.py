@@ -1,14 +1,18 @@
-"""One island's state, and its way into and out of checkpoints."""
+"""One island's state: what it has trained, and how far the fleet is known to have come."""
 
-import secrets
+from collections.abc import Callable
 from dataclasses import asdict
+from typing import Any
 
+import msgspec
 import torch
+from torch import Tensor
 
-from atoll.checkpoint.base import Snapshot, Store
-from atoll.checkpoint.folder import FolderStore
+from atoll.checkpoint.base import Snapshot
 from atoll.core.errors import UserError
-from atoll.sync.exchange import Exchange
+from atoll.net.membership import epoch_number, own_history
+from atoll.sync.auto import LinkSpeed, Measured
+from atoll.sync.ledger import Ledger
 from atoll.training.build import build_learner
 from atoll.training.folder import RunFolder
 from atoll.training.job import Job
@@ -17,64 +21,104 @@ from atoll.training.learner import Learner
 from atoll.training.tally import Totals
 
 
+class Share(msgspec.Struct):
+    """The rows of a step that this island has trained on, and their part of its loss."""
+
+    rows: list[int] = []
+    loss: float = 0.0
+
+
 class Island:
-    def __init__(
-        self, job: Job, folder: RunFolder, journal: Journal, device: torch.device, spare: bool = False
-    ) -> None:
-        """A `spare` island shares a disk with the first, and saves only state that the first does not have."""
-        self.job, self.folder, self.journal, self._spare = job, folder, journal, spare
-        self.checkpoints = FolderStore(folder.checkpoints, job.config.keep_checkpoints, self._warn)
-        self.store: Store = self.checkpoints
+    def __init__(self, job: Job, folder: RunFolder, journal: Journal, device: torch.device) -> None:
+        self.job, self.folder, self.journal, self.device = job, folder, journal, device
         learner, sizing, summary = build_learner(job, device)
         self.learner: Learner = learner
+        self.ledger = Ledger(learner.replica)
         journal.event("loaded", summary, **asdict(sizing))
         self.step, self.totals = 0, Totals()
+        """The last step that every row has had, as far as this island knows. It is the last in the log."""
+        self.shares: dict[int, Share] = {}
+        """Of later steps, which an island that steps on its own has committed before it hears from the others."""
+        self.prepared: int | None = None
+        """A step that is not committed, but whose gradient this island holds, summed over the fleet."""
         self.finished_at: int | None = None
-        self.has_history = False
-        self.cohort = ""
-        """Names one epoch's history. Islands' checkpoints of one step and cohort fit together, even if they differ."""
-        self._restored: Snapshot | None = None
+        self.history = ""
+        """The last epoch whose state this island shares."""
+        self.strayed_in: int | None = None
+        """That epoch's number, once the state has become this island's alone."""
+        self.measured: Measured | None = None
+        self.own_link: LinkSpeed | None = None
+        """To the island that this one has just caught up with."""
+        self.fences: list[Callable[[], None]] = []
+        self.on_gradient: Callable[[Tensor], None] = lambda _: None
+        self.on_progress: Callable[[], None] = lambda: None
 
     @property
     def finished(self) -> bool:
         return self.finished_at == self.job.steps
 
-    def restore(self, snapshot: Snapshot | None) -> None:
-        """Take the state of a checkpoint. With none, the island must not have trained yet."""
-        if snapshot is None:
-            self.journal.rewind(None)
-            return
+    def fence(self) -> None:
+        """Wait for whatever still copies the state. Everything that changes the state calls this first."""
+        for fence in self.fences:
+            fence()
+
+    def commit(self, step: int, scale: float) -> float:
+        """Update from the gradients, and return their norm."""
+        self.prepared = None
+        if self.ledger.policy.shares_gradients:
+            self.on_gradient(self.learner.replica.gradients)
+        return self.learner.commit(self.job.learning_rate(step), scale)
+
+    def reach(self, step: int) -> None:
+        """The log and the totals now go up to `step`."""
+        self.step, self.shares = step, {later: share for later, share in self.shares.items() if later > step}
+        self.on_progress()
+
+    def stray(self) -> None:
+        """The state is no longer known to be the fleet's. It is used only if nobody has a better one."""
+        if self.history and self.strayed_in is None:
+            self.strayed_in = epoch_number(self.history)
+        self.history = own_history() if self.history or self.step else ""
+
+    def snapshot(self, for_follower: bool = False) -> Snapshot:
+        """Live tensors. Those that forward passes change are copied at once."""
+        tensors, shared = self.learner.state(), self.ledger.policy.shared
+        trained = self.learner.replica.layout
+        tensors["weights"] |= {name: t.clone() for name, t in tensors["weights"].items() if name not in trained.spans}
+        if for_follower and shared is not None:
+            # The link may be slow. A follower starts from the shared weights, and its moments will be its own.
+            tensors["weights"] |= trained.views(shared)
+            tensors["optimizer"] = {name: t.bfloat16() if t.ndim else t for name, t in tensors["optimizer"].items()}
+        sync_facts, tensors["sync"] = self.ledger.state(common=for_follower)
+        facts: dict[str, Any] = {"totals": asdict(self.totals), "finished_at": self.finished_at, "sync": sync_facts}
+        facts |= {"cohort": own_history() if for_follower else self.history}
+        facts |= {"shares": {} if for_follower else msgspec.to_builtins(self.shares, str_keys=True)}
+        return Snapshot(self.step, facts, tensors)
+
+    def with_log(self, snapshot: Snapshot) -> Snapshot:
+        """For an island that does not have this one's folder."""
+        log = torch.frombuffer(bytearray(self.folder.metrics.read_bytes() + b"\n"), dtype=torch.uint8)
+        return Snapshot(snapshot.step, snapshot.facts, {**snapshot.tensors, "log": {"metrics": log}}, snapshot.slices)
+
+    def restore(self, snapshot: Snapshot) -> None:
         if snapshot.step > self.job.steps:
             raise UserError(
                 f"{self.folder.path} is already at step {snapshot.step}, beyond the {self.job.steps} asked for."
             )
+        self.fence()
         for group, tensors in self.learner.state().items():
             for name, tensor in tensors.items():
-                saved = snapshot.tensors[group].get(name)
+                saved = snapshot.tensors.get(group, {}).get(name)
                 if saved is None or saved.shape != tensor.shape:
-                    raise UserError(f"The checkpoint of step {snapshot.step} does not fit this model, at {name}.")
+                    raise UserError(
+                        f"The state of step {snapshot.step} does not fit this model, at {name}. "
+                        "Use the same releases of transformers and peft as the run."
+                    )
                 tensor.copy_(saved)
         facts = snapshot.facts
-        self.step, self.totals, self.has_history = snapshot.step, Totals(**facts["totals"]), True
-        self.finished_at, self.cohort = facts["finished_at"], facts["cohort"]
-        self._restored = Snapshot(snapshot.step, facts["sync"], {"sync": snapshot.tensors["sync"]})
-        self.journal.rewind(snapshot.step)
-
-    def hand_over(self, exchange: Exchange) -> None:
-        """Give a new epoch's exchange its part of the restored state."""
-        if self._restored:
-            exchange.restore(self._restored.facts, self._restored.tensors["sync"])
-            self._restored = None
-
-    def save(self, exchange: Exchange, together: bool = True) -> None:
-        """`together` says that every island saves this step, with the same messages received."""
-        if self._spare and exchange.policy.shared is None:
-            return
-        sync_facts, sync_tensors = exchange.state()
-        cohort = self.cohort if together else secrets.token_hex(8)
-        facts = {"totals": asdict(self.totals), "finished_at": self.finished_at, "cohort": cohort, "sync": sync_facts}
-        self.store.save(Snapshot(self.step, facts, {**self.learner.state(), "sync": sync_tensors}))
-        self.journal.event("checkpoint", f"Saved {self.checkpoints.path(self.step)}.", step=self.step)
-
-    def _warn(self, message: str) -> None:
-        self.journal.event("warning", message)
+        self.step, self.totals, self.prepared = snapshot.step, Totals(**facts["totals"]), None
+        self.finished_at, self.history = facts["finished_at"], facts["cohort"]
+        self.shares = msgspec.convert(facts.get("shares", {}), dict[int, Share], strict=False, str_keys=True)
+        self.ledger.restore(facts["sync"], snapshot.tensors["sync"])
+        log = snapshot.tensors.get("log", {}).get("metrics")
+        self.journal.rewind(snapshot.step, None if log is None else log.numpy().tobytes())

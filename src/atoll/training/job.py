@@ -10,6 +10,7 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.core.files import remembered_sha256
+from atoll.core.seeds import derive
 from atoll.data.chat import ensure_template
 from atoll.data.corpus import Corpus
 from atoll.data.order import Order
@@ -38,7 +39,7 @@ FLEET_OPTIONS = (
     *_RECIPE,
     *_SYNC_OPTIONS,
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
-    *("checkpoint_every", "sync"),
+    *("checkpoint_every", "sync", "snapshot_every", "failure_timeout"),
 )
 """The options that all islands share. The others are each machine's own business."""
 
@@ -53,6 +54,10 @@ class Inputs:
     reading: Reading
     notes: list[str] = field(default_factory=list)
 
+    @property
+    def num_positions(self) -> int:
+        return _num_positions(self.model_config)
+
     def read(self, data: str) -> Corpus:
         corpus = prepare(data, self.tokenizer, self.reading)
         size = getattr(self.model_config.get_text_config(), "vocab_size", math.inf)
@@ -64,13 +69,17 @@ class Inputs:
         return corpus
 
 
+def _num_positions(model_config: Any) -> int:
+    return getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**24
+
+
 def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> Inputs:
     source.quiet_libraries()
     folder = folder or source.resolve(config.model or DEFAULT_MODEL, weights, config.trust_remote_code)
     model_config = source.load_config(folder, config.trust_remote_code)
     tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
     note = ensure_template(tokenizer)
-    limit = getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**24
+    limit = _num_positions(model_config)
     if (config.seq_len or 0) > limit:
         raise UserError(f"--seq-len is {config.seq_len}, but the model has only {limit} positions.")
     seq_len = config.seq_len or min(2048 if config.data else 256, limit)
@@ -115,6 +124,14 @@ class Job:
         recipe = {name: getattr(self.config, name) for name in _RECIPE}
         held = len(self.corpus) - self.num_rows
         return {"model": self.model_id, **recipe, "data": self.corpus.fingerprint[:16], "holdout": held}
+
+    @property
+    def key(self) -> str:
+        """Equal for islands that can train together: they take the same branches at the same steps."""
+        options = (*_SYNC_OPTIONS, "sync", "eval_every", "eval_rows", "checkpoint_every", "snapshot_every")
+        held_out = self.eval_corpus.fingerprint if self.eval_corpus else ""
+        shared = [sorted(self.identity.items()), self.steps, self.config.epochs, held_out]
+        return f"{derive(str([*shared, *(getattr(self.config, name) for name in options)])):x}"
 
     @property
     def notes(self) -> list[str]:

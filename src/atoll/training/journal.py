@@ -3,7 +3,9 @@
 import json
 import math
 import time
-from collections.abc import Iterator, Sequence
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +14,26 @@ from atoll.training.folder import RunFolder
 from atoll.training.progress import Display
 from atoll.training.trackers import Tracker
 
+Line = dict[str, Any]
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
-    """The whole lines of a log. A kill may have cut the last one short."""
+
+def read_lines(path: Path) -> Iterator[Line]:
     if path.exists():
         with path.open("rb") as file:
-            for line in file:
-                try:
-                    yield json.loads(line)
-                except ValueError:
-                    continue
+            yield from _whole_lines(file)
+
+
+def _whole_lines(texts: Iterable[bytes]) -> Iterator[Line]:
+    """A kill may have cut the last one short."""
+    for text in texts:
+        try:
+            yield json.loads(text)
+        except ValueError:
+            continue
+
+
+def _mark(line: Line) -> int:
+    return 2 * line["step"] + ("eval_loss" in line)
 
 
 def _as_line(values: dict[str, Any]) -> str:
@@ -37,6 +49,7 @@ class Journal:
         self._folder: RunFolder | None = None
         self._early: list[str] = []
         self._trackers: Sequence[Tracker] = ()
+        self._recent: deque[Line] = deque(maxlen=4096)
 
     def open(self, folder: RunFolder, trackers: Sequence[Tracker]) -> None:
         cut_short = folder.events.exists() and folder.events.read_bytes()[-1:] not in (b"", b"\n")
@@ -57,20 +70,40 @@ class Journal:
         else:
             self._early.append(line)
 
-    def metrics(self, values: dict[str, Any]) -> None:
+    def metrics(self, values: Line) -> None:
         assert self._folder
         _append(self._folder.metrics, _as_line(values))
+        self._recent.append(values)
         for tracker in self._trackers:
             tracker.log(values)
 
-    def rewind(self, step: int | None) -> None:
-        """Forget the steps after `step`, which are about to be taken again. None forgets everything."""
+    @property
+    def mark(self) -> int:
+        """How far the metrics go. It rises with every line."""
+        return _mark(self._recent[-1]) if self._recent else 0
+
+    def has_evaluated(self, step: int) -> bool:
+        return self.mark > 2 * step
+
+    def since(self, mark: int) -> list[Line]:
+        return list(takewhile(lambda line: _mark(line) > mark, reversed(self._recent)))[::-1]
+
+    def extend(self, lines: Iterable[Line]) -> None:
+        """With those of another island's lines that are new here."""
+        for line in lines:
+            if _mark(line) > self.mark:
+                self.metrics(line)
+
+    def rewind(self, step: int | None, log: bytes | None = None) -> None:
+        """Forget the steps after `step`, or with None everything. A `log` from elsewhere takes this one's place."""
         assert self._folder
+        self._recent.clear()
         with scratch_beside(path := self._folder.metrics) as scratch:
             with scratch.open("w", encoding="utf-8") as file:
-                file.writelines(
-                    _as_line(line) for line in read_lines(path) if step is not None and line["step"] <= step
-                )
+                for line in read_lines(path) if log is None else _whole_lines(log.splitlines()):
+                    if step is not None and line["step"] <= step:
+                        file.write(_as_line(line))
+                        self._recent.append(line)
             scratch.replace(path)
 
 

@@ -1,73 +1,169 @@
-"""The other islands of `--islands`, as child processes. Each lives only as long as its parent's pipe is open."""
+"""`--islands`: each island is a child process, which is started again if it crashes.
+
+This process only watches, so that no island is special. A child lives for as long as its pipe from here is open.
+"""
 
 import dataclasses
 import json
+import math
+import queue
+import signal
 import subprocess
 import sys
-import tempfile
+import threading
+import time
 from contextlib import suppress
-from typing import IO, Any, Self
+from typing import Any
 
-from atoll.core.errors import AtollError, PeerLost, Stopped
+from atoll.core.errors import AtollError, Stopped, UserError
 from atoll.training.config import TrainConfig
-from atoll.training.folder import RunFolder
+from atoll.training.launcher import Launcher
+from atoll.training.result import TrainResult
 
-_LAST_SAVE_S = 120.0
+FIRST_WAIT_S, _LONGEST_WAIT_S = 0.5, 60.0
+MAX_CRASHES = 5
+"""In a row, with no minute of training in between."""
+_HEALTHY_S = 60.0
+_LAST_SAVE_S, _DISMISSAL_S = 120.0, 3.0
 
 
-class LocalIslands:
-    def __init__(self) -> None:
-        self._children: list[tuple[subprocess.Popen[bytes], IO[bytes]]] = []
-        self._assigned = self._beside_first = False
+@dataclasses.dataclass
+class _Child:
+    index: int
+    process: "subprocess.Popen[bytes] | None" = None
+    start_at: float = 0.0
+    num_crashes: int = 0
+    training_since: float = math.inf
+    said: dict[str, Any] = dataclasses.field(default_factory=dict)
 
-    def __enter__(self) -> Self:
-        return self
+    def tell(self, **order: Any) -> None:
+        if self.process and self.process.stdin:
+            with suppress(BrokenPipeError):  # Its end is noticed on the other pipe.
+                self.process.stdin.write(json.dumps(order).encode() + b"\n")
 
-    def start(self, count: int) -> None:
-        """They import torch while this process prepares the job."""
-        for _ in range(count):
-            output = tempfile.TemporaryFile()  # noqa: SIM115 (closed in __exit__)
-            # In a session of its own, so that Ctrl-C reaches this process alone, which stops all at one step.
-            # -P keeps the working folder off the import path, as it is for the command itself.
-            command = [sys.executable, "-P", "-m", "atoll.training.child"]
-            process = subprocess.Popen(
-                command, stdin=subprocess.PIPE, stdout=output, stderr=output, start_new_session=True
-            )
-            self._children.append((process, output))
 
-    def assign(
-        self, config: TrainConfig, folder: RunFolder, address: str, token: str | None, beside_first: bool
-    ) -> None:
-        self._assigned, self._beside_first = True, beside_first
-        for index, (process, _) in enumerate(self._children, 1):
-            order = {"config": dataclasses.asdict(config), "folder": str(folder.path), "index": index}
-            order |= {"address": address, "token": token, "beside_first": beside_first}
-            assert process.stdin
-            with suppress(BrokenPipeError):  # `check` reports it.
-                process.stdin.write(json.dumps(order).encode() + b"\n")
-                process.stdin.flush()
+def launch(config: TrainConfig) -> TrainResult:
+    return _Launch(config).run()
 
-    def dismiss(self) -> None:
-        """There is nothing for them to do, so leaving need not wait for them."""
-        self._assigned = False
 
-    def check(self) -> None:
-        for index, (process, output) in enumerate(self._children, 1):
-            if process.poll() is not None:
-                output.seek(0)
-                last_words = output.read().decode(errors="replace").strip()[-2000:]
-                raise AtollError(f"Local island {index} exited with status {process.returncode}. {last_words}")
+class _Launch:
+    def __init__(self, config: TrainConfig) -> None:
+        self._config, self._own = config, Launcher()
+        self._children = [_Child(index) for index in range(config.islands)]
+        self._reports: queue.Queue[tuple[_Child, dict[str, Any] | None]] = queue.Queue()
+        self._first: dict[str, Any] | None = None
+        self._events: list[dict[str, Any]] = []
+        self._begun = False
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        orderly = self._assigned and (error is None or isinstance(error, Stopped | PeerLost))
-        if isinstance(error, Stopped) and not self._beside_first:
-            # The run goes on elsewhere, so nobody else tells them to leave.
-            for process, _ in self._children:
-                process.terminate()
-        for process, output in self._children:
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_LAST_SAVE_S if orderly else 0)
-            process.kill()
-            with suppress(BrokenPipeError):
-                process.communicate()
-            output.close()
+    def run(self) -> TrainResult:
+        first, stop = self._children[0], self._own.stop
+        try:
+            with stop.listening():
+                while "result" not in first.said:
+                    if stop.signal is not None:
+                        self._wind_down(_LAST_SAVE_S, stop=stop.signal)
+                        break
+                    self._watch()
+                else:
+                    self._wind_down(_DISMISSAL_S, dismissed=True)
+        finally:
+            for child in self._children:
+                if child.process:
+                    child.process.kill()
+                    _reap(child.process)
+        if "result" not in first.said:
+            raise _error(first) or Stopped("Stopped. Run the same command to resume.", stop.signal or 0)
+        return TrainResult(**first.said["result"])
+
+    def _watch(self) -> None:
+        for child in self._children:
+            if not child.process and child.start_at <= time.monotonic():
+                self._start(child)
+        if ended := self._hear():
+            self._mourn(*ended)
+        while self._events and self._children[0].process:
+            self._children[0].tell(event=self._events.pop(0))
+
+    def _start(self, child: _Child) -> None:
+        # In a session of its own, so that Ctrl-C reaches this process alone, which stops all at one step.
+        # -P keeps the working folder off the import path, as it is for the command itself.
+        command = [sys.executable, "-P", "-m", "atoll.training.child"]
+        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+        child.process = process = subprocess.Popen(command, bufsize=0, start_new_session=True, **pipes)
+        child.said, child.training_since = {}, math.inf
+        threading.Thread(target=self._read, args=(child, process), daemon=True).start()
+        own, config = self._own, dataclasses.asdict(self._config)
+        child.tell(config=config, index=child.index, restarted=self._begun, machine=own.machine, secret=own.secret)
+        if self._first:
+            child.tell(first=self._first)
+        for other in self._children:
+            if other.process and "address" in other.said:
+                child.tell(address=other.said["address"])
+
+    def _read(self, child: _Child, process: "subprocess.Popen[bytes]") -> None:
+        assert process.stdout
+        with process.stdout, suppress(ValueError):  # A kill may cut the last line short.
+            for line in process.stdout:
+                self._reports.put((child, json.loads(line)))
+        self._reports.put((child, None))
+
+    def _hear(self) -> tuple[_Child, int] | None:
+        """Act on the next report. If that is a child's end, return the child and its status."""
+        try:
+            child, report = self._reports.get(timeout=0.05)
+        except queue.Empty:
+            return None
+        if report is None:
+            assert child.process
+            status, child.process = _reap(child.process), None
+            return child, status
+        child.said |= report
+        self._first = report.get("first", self._first)
+        if "training" in report:
+            self._begun, child.training_since = True, min(child.training_since, time.monotonic())
+        elif report.keys() & {"first", "address"}:
+            for other in self._children:
+                if other is not child:
+                    other.tell(**report)
+        return None
+
+    def _mourn(self, child: _Child, status: int) -> None:
+        if status == 0:
+            child.start_at = math.inf
+            return
+        error, vital = _error(child), child.index == 0 or not self._begun
+        if error and vital and not isinstance(error, Stopped):
+            raise error
+        child.num_crashes = 1 + child.num_crashes * (time.monotonic() - child.training_since < _HEALTHY_S)
+        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        message = f"Local island {child.index} {how}. {child.said.get('error', '')}".strip()
+        if child.num_crashes > MAX_CRASHES and vital:
+            raise AtollError(f"{message} It has been started again {MAX_CRASHES} times in vain.")
+        # One that the run can do without is tried again for ever, but ever more rarely.
+        wait_s = min(FIRST_WAIT_S * 2 ** min(child.num_crashes - 1, 20), _LONGEST_WAIT_S)
+        child.start_at = time.monotonic() + wait_s
+        details = {"island": child.index, "status": status, "wait_s": wait_s}
+        self._events.append({"kind": "restart", "message": f"{message} Starting it again in {wait_s:g} s.", **details})
+
+    def _wind_down(self, timeout_s: float, **order: Any) -> None:
+        for child in self._children:
+            child.tell(**order)
+        deadline = time.monotonic() + timeout_s
+        # The first island is never cut short: it may be writing the checkpoint.
+        while self._children[0].process or (any(c.process for c in self._children) and time.monotonic() < deadline):
+            self._hear()
+
+
+def _reap(process: "subprocess.Popen[bytes]") -> int:
+    assert process.stdin
+    status = process.wait()
+    process.stdin.close()
+    return status
+
+
+def _error(child: _Child) -> AtollError | None:
+    """What the child has raised, unless it crashed."""
+    message, code = child.said.get("error", ""), child.said.get("exit_code")
+    if code is None:
+        return None
+    return Stopped(message, code - 128) if code > 128 else (UserError if code == 2 else AtollError)(message)

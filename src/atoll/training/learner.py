@@ -25,6 +25,8 @@ _WORTH_COMPILING_S = 1800
 
 class Learner(Protocol):
     replica: Replica
+    warming_up: bool
+    """Whether the next step may take far longer than those before it."""
 
     def learn(self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None]) -> float:
         """Set `replica.gradients` from these rows, and return their loss; both are sums, times `factor`.
@@ -88,6 +90,7 @@ class Backprop:
         self._nodes = [get_gradient_edge(parameter).node for parameter in arena.parameters.values()]
         for node, name in zip(self._nodes, arena.parameters, strict=True):
             node.register_hook(partial(self._herald.tell, name))
+        self.warming_up = True
         self._may_compile = config.compile == "auto"
         if config.compile == "always":
             scorer.kernels.try_compiling()
@@ -104,9 +107,9 @@ class Backprop:
                 torch.manual_seed(derive(self._job.config.seed, "dropout", step, batch[0]))
             total += scorer.loss([corpus[row] for row in batch], factor, self._herald.tell_of)
         self._herald.listener = None
-        loss = factor * total.item()
+        loss, self.warming_up = factor * total.item(), self.warming_up and not rows
         if self._may_compile and step > 2 and (time.perf_counter() - start) * self._job.steps > _WORTH_COMPILING_S:
-            self._may_compile = False
+            self._may_compile, self.warming_up = False, True
             scorer.kernels.try_compiling()
         return loss
 

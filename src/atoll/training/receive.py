@@ -1,11 +1,11 @@
-"""A joiner's way to the job: what the first island offers is checked, then fetched or found on this machine."""
+"""A joiner's way to the job: what an island of the run offers is checked, then fetched or found on this machine."""
 
 import dataclasses
 import re
 import shutil
 import tempfile
+from functools import partial
 from pathlib import Path
-from typing import Any
 
 import msgspec
 
@@ -13,11 +13,13 @@ from atoll.core.errors import ProtocolError, UserError
 from atoll.core.files import PARTIAL
 from atoll.data.corpus import Corpus
 from atoll.models import source
-from atoll.net.guest import Guest
+from atoll.net.contact import Contact
+from atoll.net.messages import Offer
 from atoll.training.config import TrainConfig, flag, make
 from atoll.training.folder import RunFolder
-from atoll.training.job import FLEET_OPTIONS, Inputs, Job, model_id, open_inputs
+from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs
 from atoll.training.journal import Journal
+from atoll.training.post import Terms
 
 # Nothing that is code or a pickle, and no adapter config, which could name another model to load.
 _ALLOWED = re.compile(
@@ -26,18 +28,11 @@ _ALLOWED = re.compile(
 _LOCAL_COPIES = ("model", "data", "eval_data", "columns")
 
 
-class Terms(msgspec.Struct):
-    config: dict[str, Any]
-    dtype: str
-    identity: dict[str, Any]
-    random: bool
-
-
-def read_terms(guest: Guest) -> Terms:
+def read_terms(offer: Offer) -> Terms:
     try:
-        return msgspec.convert(guest.offer.settings, Terms)
+        return msgspec.convert(offer.settings, Terms)
     except msgspec.ValidationError as error:
-        raise ProtocolError(f"The first island sent settings that make no sense here: {error}") from None
+        raise ProtocolError(f"The run sent settings that make no sense here: {error}") from None
 
 
 def fleet_config(own: TrainConfig, terms: Terms) -> TrainConfig:
@@ -66,51 +61,63 @@ def check_model(own: TrainConfig, terms: Terms) -> Path | None:
     return folder
 
 
-def receive_job(guest: Guest, own: TrainConfig, config: TrainConfig, folder: RunFolder, journal: Journal) -> Job:
-    terms, files = read_terms(guest), guest.offer.files
+def receive_job(
+    contact: Contact, own: TrainConfig, config: TrainConfig, terms: Terms, folder: RunFolder, journal: Journal
+) -> Job:
+    files, fetch = contact.offer.files, partial(contact.fetch, into=folder.path, report=journal.event)
     if refused := [name for name in files if not _ALLOWED.fullmatch(name)]:
-        raise ProtocolError(f"The first island offers {refused[0]!r}, which is no part of a model or its data.")
+        raise ProtocolError(f"The run offers {refused[0]!r}, which is no part of a model or its data.")
     if not any(name.endswith(".safetensors") for name in files):
-        raise ProtocolError("The first island offers no weights.")
+        raise ProtocolError("The run offers no weights.")
     if own.trust_remote_code:
-        return _with_own_code(guest, own, config, folder)
+        _own_copy(own, terms)
+        fetch({name: info for name, info in files.items() if name.startswith("data/")})
+        job = held_job(own, config, terms, folder)
+        _own_corpus(own, config, terms, job.inputs.folder)
+        shutil.rmtree(folder.base, ignore_errors=True)
+        folder.write_base(job)
+        return job
     # The run's model may lie at the same path here, or in the hub's cache. Only files with the right hash are used.
     places = [check_model(own, terms), source.cached_snapshot(config.model or ""), Path(config.model or "")]
     have = [place / Path(name).name for place in places if place for name in files if name.startswith("base/")]
     small = {name: info for name, info in files.items() if name.startswith("base/") and "safetensors" not in name}
-    fetched = [guest.fetch(small, folder.path, have)]
-
-    inputs = open_inputs(dataclasses.replace(config, columns=own.columns or config.columns), folder.base)
-    if own.data:
-        corpus = inputs.read(own.data)
-        if (ours := corpus.fingerprint[:16]) != terms.identity["data"]:
-            theirs = f"{config.data} ({terms.identity['data']})"
-            raise UserError(f"The data here is {own.data} ({ours}), but the run's is {theirs}. Leave out --data.")
-        have += corpus.folder.iterdir()
+    fetched = [fetch(small, have=have)]
+    have += _own_corpus(own, config, terms, folder.base)
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder.path) as drawn:
         if terms.random:
             source.random_model(folder.base, config.seed, config.trust_remote_code).save_pretrained(drawn)
         rest = {name: info for name, info in files.items() if name not in small}
-        fetched.append(guest.fetch(rest, folder.path, [*have, *Path(drawn).iterdir()]))
+        fetched.append(fetch(rest, have=[*have, *Path(drawn).iterdir()]))
     received, reused = sum(f.bytes_received for f in fetched), sum(f.bytes_reused for f in fetched)
     message = f"Received {received / 1e6:,.1f} MB; {reused / 1e6:,.1f} MB were here already."
     journal.event("fetched", message, bytes_received=received, bytes_reused=reused)
-    return _job(config, inputs, terms, folder)
+    return held_job(own, config, terms, folder)
 
 
-def _with_own_code(guest: Guest, own: TrainConfig, config: TrainConfig, folder: RunFolder) -> Job:
+def held_job(own: TrainConfig, config: TrainConfig, terms: Terms, folder: RunFolder) -> Job:
+    """From the files that are in the folder."""
+    model = folder.base
+    if own.trust_remote_code:
+        model = _own_copy(own, terms)
+        config = dataclasses.replace(config, model=str(model.absolute()))
+    eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
+    inputs = open_inputs(config, model)
+    return Job(config, inputs, terms.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)
+
+
+def _own_copy(own: TrainConfig, terms: Terms) -> Path:
     """A model's config says which code to run, so none that a peer sent may be loaded with that allowed."""
-    terms = read_terms(guest)
     if not (model := check_model(own, terms)):
         raise UserError("With --trust-remote-code, a joiner runs only its own copy of the model. Add --model.")
-    guest.fetch({name: info for name, info in guest.offer.files.items() if name.startswith("data/")}, folder.path)
-    config = dataclasses.replace(config, model=str(model.absolute()))
-    job = _job(config, open_inputs(config, model), terms, folder)
-    shutil.rmtree(folder.base, ignore_errors=True)
-    folder.write_base(job)
-    return job
+    return model
 
 
-def _job(config: TrainConfig, inputs: Inputs, terms: Terms, folder: RunFolder) -> Job:
-    eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
-    return Job(config, inputs, terms.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)
+def _own_corpus(own: TrainConfig, config: TrainConfig, terms: Terms, model: Path) -> list[Path]:
+    """The files of the joiner's own copy of the data, if it names one."""
+    if not own.data:
+        return []
+    corpus = open_inputs(dataclasses.replace(config, columns=own.columns or config.columns), model).read(own.data)
+    if (ours := corpus.fingerprint[:16]) != terms.identity["data"]:
+        theirs = f"{config.data} ({terms.identity['data']})"
+        raise UserError(f"The data here is {own.data} ({ours}), but the run's is {theirs}. Leave out --data.")
+    return list(corpus.folder.iterdir())

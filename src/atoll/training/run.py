@@ -1,39 +1,57 @@
-"""`train` from start to finish: lead or join, export, and sum up."""
+"""`train` on one island, from start to finish: take up a post, train, export, and sum up."""
 
-from contextlib import ExitStack
+import os
+from contextlib import ExitStack, suppress
 from typing import Any
 
+import msgspec
 import torch
 
 from atoll.core.device import pick_device, pick_dtype, release_memory, use_threads
-from atoll.core.errors import AtollError
+from atoll.core.errors import AtollError, Stopped
 from atoll.data.chat import prompt_ids
 from atoll.models import source
+from atoll.net.desk import Desk
+from atoll.net.epoch import gpu_id
+from atoll.net.fleet import Fleet
+from atoll.net.membership import new_id
+from atoll.net.messages import Member
+from atoll.training.career import Career
 from atoll.training.config import TrainConfig
 from atoll.training.export import export_final
+from atoll.training.feed import Feeds
 from atoll.training.folder import RunFolder
-from atoll.training.join import join
+from atoll.training.found import found
+from atoll.training.island import Island
+from atoll.training.job import Job
+from atoll.training.join import join, join_beside
 from atoll.training.journal import Journal, read_lines
-from atoll.training.lead import lead
+from atoll.training.keeper import Keeper
+from atoll.training.launcher import Launcher
+from atoll.training.memory import Memory
+from atoll.training.post import Post
 from atoll.training.progress import Display
 from atoll.training.result import TrainResult
+from atoll.training.station import Station
 from atoll.training.tally import Totals
 from atoll.training.trackers import require_trackers
 
 _SAMPLE_TOKENS = 200
 
 
-def run(config: TrainConfig) -> TrainResult:
+def run(config: TrainConfig, launcher: Launcher | None = None) -> TrainResult:
+    """As this machine's only island, or as the first that a `launcher` has started."""
     require_trackers(config)
     use_threads(config.threads, config.islands)
-    device, journal = pick_device(), Journal(Display())
+    launcher, device, journal = launcher or Launcher(), pick_device(), Journal(Display())
     try:
         with ExitStack() as stack:
             stack.callback(journal.close)
-            job = (join if config.join else lead)(config, device, journal, stack)
+            post = (join if config.join else found)(config, _token(config, launcher), journal, stack)
+            _take_part(post, launcher, journal, device)
             # The export's model takes the place of the training state.
             release_memory()
-            folder = RunFolder(job.config.out or "")
+            job, folder = post.job, post.folder
             totals = Totals(**export_final(folder, config.trust_remote_code).facts["totals"])
             journal.event("exported", f"Wrote {folder.path / 'model'}.")
     except OSError as error:
@@ -44,7 +62,6 @@ def run(config: TrainConfig) -> TrainResult:
         ) from error
     ends = (line for line in read_lines(folder.metrics) if line["step"] in (0, 1, job.steps))
     losses = {(key, line["step"]): line[key] for line in ends for key in ("loss", "eval_loss") if key in line}
-    is_chat = job.corpus.stats.format != "text"
     return TrainResult(
         out=str(folder.path),
         steps=job.steps,
@@ -55,12 +72,79 @@ def run(config: TrainConfig) -> TrainResult:
         loss=losses.get(("loss", job.steps)),
         first_eval_loss=losses.get(("eval_loss", 0)),
         eval_loss=losses.get(("eval_loss", job.steps)),
-        sample=_sample(folder, config, device, is_chat) if config.sample else None,
+        sample=_sample(job, folder, device) if config.sample else None,
     )
 
 
-def _sample(folder: RunFolder, config: TrainConfig, device: torch.device, is_chat: bool) -> str:
+def run_beside(config: TrainConfig, launcher: Launcher) -> None:
+    """As one of the other islands that a launcher has started."""
+    use_threads(config.threads, config.islands)
+    journal = Journal(Display(quiet=True))
+    with ExitStack() as stack:
+        stack.callback(journal.close)
+        post = join_beside(launcher.first(), launcher.index, _token(config, launcher), journal, stack)
+        _take_part(post, launcher, journal, pick_device(launcher.index))
+
+
+def _token(config: TrainConfig, launcher: Launcher) -> str | None:
+    # Without an address nobody else is meant to come in, not even from this machine.
+    return os.environ.get("ATOLL_TOKEN") or (None if config.listen or config.join else launcher.secret)
+
+
+def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.device) -> None:
+    config, mesh, spare = post.job.config, post.mesh, launcher.index > 0
+    member = Member(new_id(), post.name, launcher.machine, post.founder, spare, gpu_id(device))
+    files = post.files() if post.is_open else {}
+    desk = Desk(msgspec.to_builtins(post.terms), files, config.failure_timeout, journal.event)
+    needs = 1 if launcher.restarted else post.needs
+    fleet = Fleet(member, mesh, desk, needs, config.failure_timeout, journal.event)
+    if post.is_open:
+        mesh.on_addresses = lambda addresses: _remember(post, addresses)
+        post.remember(post.known)
+    mesh.look_at(post.known)
+    launcher.attach(post, fleet, journal)
+    with ExitStack() as stack:
+        # In touch before the model is loaded, so that the others know that this island is coming.
+        stack.enter_context(fleet.open(post.job.key, gather=needs == 1 and mesh.address is not None))
+        island = Island(post.job, post.folder, journal, device)
+        keeper, feeds = Keeper(island, fleet.pulse), Feeds(island, fleet.pulse)
+        keeper.resume()
+        post.folder.write_config(post.job)
+        post.on_seated()
+        if needs > config.islands and post.founder and not island.finished:
+            journal.event(
+                "waiting", f"Waiting for {needs} islands. On each other machine: atoll train --join HOST:PORT"
+            )
+        fleet.on_follower = feeds.attend
+        with launcher.stop.listening():
+            try:
+                station = Station(island, fleet, keeper, feeds, Memory(island), launcher.stop)
+                Career(station, launcher.training).run(launcher.needs_this)
+            except Stopped as error:
+                goes_on = fleet.has_company_elsewhere
+                stack.close()  # The others do not wait for the save.
+                keeper.save_now()
+                raise Stopped(_farewell(island.step, goes_on), error.exit_code - 128) from None
+            finally:
+                feeds.end("it has left")
+                fleet.on_follower = Fleet.turn_away
+                with suppress(AtollError):  # Another error is on its way already.
+                    keeper.wait()
+
+
+def _farewell(step: int, goes_on: bool) -> str:
+    again = "The run goes on elsewhere; the same command rejoins it." if goes_on else "Run the same command to resume."
+    return f"Stopped, with step {step} saved. {again}" if step else f"Stopped. {again}"
+
+
+def _remember(post: Post, addresses: list[str]) -> None:
+    with suppress(OSError):
+        post.remember(addresses)
+
+
+def _sample(job: Job, folder: RunFolder, device: torch.device) -> str:
     """From the exported model, through stock transformers. Answers are greedy; plain text would only repeat itself."""
+    config, is_chat, limit = job.config, job.corpus.stats.format != "text", job.inputs.num_positions
     path, trusted = folder.path / "model", config.trust_remote_code
     tokenizer = source.load_tokenizer(path, trusted)
     model = source.load_model(path, pick_dtype(config.dtype, device), trust_remote_code=trusted).to(device)
@@ -69,7 +153,6 @@ def _sample(folder: RunFolder, config: TrainConfig, device: torch.device, is_cha
         ids, options = prompt_ids(tokenizer, [{"role": "user", "content": config.sample}]), {"do_sample": False}
     else:
         ids, options = tokenizer.encode(config.sample), {"do_sample": True, "temperature": 0.6}
-    limit = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 2**24
     prompt = torch.tensor([ids[-limit // 2 :]], device=device)
     torch.manual_seed(config.seed % 2**63)
     room = min(_SAMPLE_TOKENS, limit // 2)

@@ -13,15 +13,18 @@ from atoll.core.errors import Stopped
 class Stop:
     def __init__(self) -> None:
         self.signal: int | None = None
+        self._listening = self._passed_on = False
 
     @contextmanager
     def listening(self) -> Iterator[None]:
         # Only the main thread may handle signals.
         numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
         before = {number: signal.signal(number, self._hear) for number in numbers}
+        self._listening = True
         try:
             yield
         finally:
+            self._listening = False
             for number, handler in before.items():
                 signal.signal(number, handler)
 
@@ -29,7 +32,16 @@ class Stop:
         if self.signal is not None:
             raise Stopped(message, self.signal)
 
+    def pass_on(self, number: int) -> None:
+        """From any thread: the launcher has had this signal. This process may have had it too."""
+        if not self._listening:
+            os._exit(128 + number)
+        self._passed_on, self.signal = self.signal is None, number
+
     def _hear(self, number: int, _frame: Any) -> None:
+        if self._passed_on:
+            self._passed_on = False
+            return
         if self.signal is not None:
             os._exit(128 + number)  # Checkpoints are atomic, so the last one is whole.
         self.signal = number

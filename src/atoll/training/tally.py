@@ -29,17 +29,18 @@ class Totals:
 class Tally:
     """A step's line is written when the other islands' losses are in, which may be some steps after its commit."""
 
-    def __init__(self, totals: Totals, journal: Journal, steps: int) -> None:
+    def __init__(self, totals: Totals, journal: Journal, steps: int, clock: float | None) -> None:
+        """`clock` is that of the epoch before, if this one follows it at once: regrouping is training time too."""
         self.totals, self._journal, self._steps = totals, journal, steps
+        self.clock = clock or time.perf_counter()
         self._waiting: dict[int, dict[str, Any]] = {}
-        self._clock = time.perf_counter()
-        self._recent = deque([(totals.seconds, totals.tokens)], maxlen=50)
+        self._recent = deque([(totals.seconds, 0)], maxlen=50)
         self._link_bytes = 0
 
     def tick(self) -> None:
         now = time.perf_counter()
-        self.totals.seconds += now - self._clock
-        self._clock = now
+        self.totals.seconds += now - self.clock
+        self.clock = now
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -47,13 +48,12 @@ class Tally:
         try:
             yield
         finally:
-            self._clock = time.perf_counter()
+            self.clock = time.perf_counter()
 
     def committed(self, step: int, tokens: int, **details: Any) -> None:
         self.tick()
-        self.totals.tokens += tokens
-        self._recent.append((self.totals.seconds, self.totals.tokens))
-        self._waiting[step] = {"time": time.time(), "tokens": self.totals.tokens, **details}
+        self._recent.append((self.totals.seconds, self._recent[-1][1] + tokens))
+        self._waiting[step] = {"time": time.time(), "tokens": tokens, **details}
 
     def record(self, reports: list[Report], link_bytes: int) -> None:
         totals = self.totals
@@ -62,7 +62,8 @@ class Tally:
         for report in reports:
             totals.compute_s += report.timing.step_s
             line = {"step": report.step, "loss": report.loss, **self._waiting.pop(report.step)}
-            self._journal.metrics(line | {"bytes_sent": totals.bytes_sent})
+            totals.tokens += line["tokens"]
+            self._journal.metrics(line | {"tokens": totals.tokens, "bytes_sent": totals.bytes_sent})
         if reports:
             (then_s, then_tokens), (now_s, now_tokens) = self._recent[0], self._recent[-1]
             step, loss, step_s = reports[-1].step, reports[-1].loss, (now_s - then_s) / (len(self._recent) - 1)

@@ -26,7 +26,7 @@ def open_trackers(config: TrainConfig, folder: Path) -> list[Tracker]:
 
 
 def _curves(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key not in ("step", "time")}
+    return {key: value for key, value in values.items() if key not in ("step", "time") and value is not None}
 
 
 class _TensorBoard:

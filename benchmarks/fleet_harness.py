@@ -1,0 +1,82 @@
+"""What the benchmarks of faults share: a small model, and islands that can be started and signalled one by one."""
+
+import contextlib
+import signal
+import subprocess
+import sys
+import time
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import harness
+import psutil
+import torch
+from harness import Record
+from transformers import AutoModelForCausalLM
+
+from atoll.models.presets import byte_tokenizer, preset_config
+
+sys.path.append(str(harness.HERE.parent / "tests"))
+from namespaces import Network, slow_link
+from processes import lines
+
+__all__ = ["Machines", "Network", "largest_difference", "lines", "slow_link", "wait_for", "write_model"]
+PORT = 29400
+ENDLESS = {"steps": 10**6, "warmup": 0, "schedule": "constant"}
+"""With these, a run can be stopped at any step and compared with one of that length."""
+
+
+def write_model(preset: str, folder: Path) -> Path:
+    torch.manual_seed(0)
+    AutoModelForCausalLM.from_config(preset_config(preset)).save_pretrained(folder)
+    byte_tokenizer().save_pretrained(folder)
+    return folder
+
+
+def wait_for(condition: Callable[[], object], timeout_s: float) -> bool:
+    deadline = time.monotonic() + timeout_s
+    while not condition():
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(0.25)
+    return True
+
+
+def largest_difference(found: Sequence[Record], reference: Sequence[Record]) -> float:
+    """Between two runs' losses, relative, over the steps that both have. Their rows must be the same."""
+    pairs = list(zip(found, reference, strict=False))
+    if any((ours["step"], ours["tokens"]) != (theirs["step"], theirs["tokens"]) for ours, theirs in pairs):
+        raise SystemExit("A step is missing, doubled, or has other rows than in the undisturbed run.")
+    return max(abs(ours["loss"] / theirs["loss"] - 1) for ours, theirs in pairs)
+
+
+class Machines(contextlib.AbstractContextManager):
+    """One command on each host. All are killed at the end."""
+
+    def __init__(self, network: Network, folder: Path) -> None:
+        self.network, self.folder = network, folder
+        self.running: dict[int, subprocess.Popen[bytes]] = {}
+        self._env = harness.environment(threads=1) | {"ATOLL_TOKEN": "benchmark", "GLOO_SOCKET_IFNAME": "eth0"}
+
+    def out(self, host: int) -> Path:
+        return self.folder / str(host)
+
+    def start(self, host: int, command: Sequence[str]) -> None:
+        with (self.folder / f"output{host}.log").open("ab") as log:
+            self.running[host] = subprocess.Popen(
+                self.network.command(host, command), stdout=log, stderr=log, env=self._env
+            )
+
+    def signal(self, host: int, number: int) -> None:
+        """To all the processes of that host, as a fault of the machine would be."""
+        with contextlib.suppress(psutil.NoSuchProcess):
+            parent = psutil.Process(self.running[host].pid)
+            for process in [parent, *parent.children(recursive=True)]:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.send_signal(number)
+        if number == signal.SIGKILL:
+            self.running.pop(host).wait()
+
+    def __exit__(self, *_: object) -> None:
+        for host in list(self.running):
+            self.signal(host, signal.SIGKILL)

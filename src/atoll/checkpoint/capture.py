@@ -1,0 +1,118 @@
+"""A snapshot copied out while the next forward and backward passes run (DataStates-LLM).
+
+Those passes leave the state alone, so only the next commit has to wait, and only for the copy. At first the copy goes
+no faster than its reader, through a few small buffers. If that would take too long, it takes the memory to run ahead.
+"""
+
+import math
+import mmap
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+
+import torch
+
+from atoll.checkpoint import format
+from atoll.checkpoint.base import Piece, Snapshot
+from atoll.core.device import host_copier
+
+CHUNK_BYTES = 8 << 20
+_FEW = 4
+
+
+def _new_buffer(size: int) -> mmap.mmap:
+    """Aligned to a page, as a write past the system's cache needs, and given back to the system when dropped."""
+    buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    with suppress(AttributeError, OSError):
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+    return buffer
+
+
+class Capture:
+    """Iterate it once, on any thread, for the files' pieces. The manifest comes last."""
+
+    def __init__(self, snapshot: Snapshot, unhurried_s: float = math.inf, max_bytes: float = math.inf) -> None:
+        """After `unhurried_s`, or once somebody waits at the fence, the copy may hold up to `max_bytes`."""
+        self._snapshot = snapshot
+        self._files = {group: format.file_content(tensors) for group, tensors in snapshot.tensors.items()}
+        blocks = [block for blocks in self._files.values() for block in blocks]
+        self._chunk_bytes = min(CHUNK_BYTES, sum(map(len, blocks)) + 1)
+        self._copy = host_copier({block.device for block in blocks})
+        self._hurry_at, self._max_chunks = time.monotonic() + unhurried_s, max(_FEW, max_bytes / CHUNK_BYTES)
+        self._changed = threading.Condition()
+        self._filled: deque[tuple[str, mmap.mmap, int]] = deque()
+        self._spare: list[mmap.mmap] = []
+        self._copied = self._cancelled = False
+        self._error: BaseException | None = None
+        self.cpu_s = 0.0
+        threading.Thread(target=self._copy_all, name="atoll-capture", daemon=False).start()
+
+    def fence(self, pulse: Callable[[], None] = lambda: None) -> None:
+        """When this returns, the snapshot's tensors may change."""
+        with self._changed:
+            self._hurry_at = 0.0
+            self._changed.notify_all()
+            while not self._changed.wait_for(lambda: self._copied, 0.2):
+                pulse()
+
+    def cancel(self) -> None:
+        """For a reader that gives up."""
+        with self._changed:
+            self._cancelled = True
+            self._filled.clear()
+            self._changed.notify_all()
+
+    def __iter__(self) -> Iterator[Piece]:
+        checksums = {group: format.new_checksum() for group in self._files}
+        while True:
+            with self._changed:
+                self._changed.wait_for(lambda: self._filled or self._copied)
+                if self._error or self._cancelled:
+                    raise self._error or ConnectionAbortedError("the snapshot was given up")
+                if not self._filled:
+                    break
+                group, buffer, size = self._filled.popleft()
+            checksums[group].update(data := memoryview(buffer)[:size])
+            yield f"{group}.safetensors", data
+            with self._changed:
+                self._spare = [*self._spare, buffer][-_FEW:]
+                self._changed.notify_all()
+        self._spare.clear()
+        digests = {group: checksum.hexdigest() for group, checksum in checksums.items()}
+        yield format.MANIFEST, memoryview(format.manifest(self._snapshot, digests))
+
+    def _copy_all(self) -> None:
+        try:
+            for group, blocks in self._files.items():
+                self._copy_file(group, deque(blocks))
+        except BaseException as error:
+            self._error = error
+        with self._changed:
+            self._copied, self.cpu_s = True, time.thread_time()
+            self._changed.notify_all()
+
+    def _copy_file(self, group: str, blocks: "deque[torch.Tensor]") -> None:
+        while blocks and (buffer := self._take_buffer()):
+            target, size = torch.frombuffer(buffer, dtype=torch.uint8), 0
+            while blocks and size < len(target):
+                block, room = blocks.popleft(), len(target) - size
+                if len(block) > room:
+                    blocks.appendleft(block[room:])
+                self._copy(target[size : (size := size + min(len(block), room))], block[:room])
+            with self._changed:
+                self._filled.append((group, buffer, size))
+                self._changed.notify_all()
+
+    def _take_buffer(self) -> mmap.mmap | None:
+        def has_room() -> bool:
+            most = self._max_chunks if time.monotonic() >= self._hurry_at else _FEW
+            return self._cancelled or len(self._filled) < most
+
+        with self._changed:
+            while not self._changed.wait_for(has_room, 0.05):
+                pass
+            if self._cancelled:
+                return None
+            return self._spare.pop() if self._spare else _new_buffer(self._chunk_bytes)

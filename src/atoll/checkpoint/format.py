@@ -1,0 +1,102 @@
+"""The files of a checkpoint: safetensors for each group of tensors, and a JSON manifest with their checksums."""
+
+import hashlib
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import msgspec
+import torch
+import xxhash
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import Tensor
+
+from atoll.checkpoint.base import Damaged, Slice, Snapshot
+from atoll.core.errors import UserError
+
+FORMAT = 2
+MANIFEST = "checkpoint.json"
+FILE_NAME = re.compile(r"[a-z_]{1,64}\.safetensors|checkpoint\.json")
+_MAX_MANIFEST_BYTES = 256 << 20
+_Group = Annotated[str, msgspec.Meta(pattern=r"^[a-z_]{1,64}\Z")]
+_DTYPES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+}
+
+new_checksum: Callable[..., Any] = xxhash.xxh3_128
+"""It guards against accidents, at a tenth of the time that SHA-256 would take from the training."""
+
+
+class _Versioned(msgspec.Struct):
+    format: int
+
+
+class _Format1(_Versioned):
+    step: Annotated[int, msgspec.Meta(ge=0)]
+    facts: dict[str, Any]
+    sha256: dict[_Group, str]
+
+
+class _Manifest(_Versioned):
+    step: Annotated[int, msgspec.Meta(ge=0)]
+    facts: dict[str, Any]
+    xxh3: dict[_Group, str]
+    slices: dict[_Group, dict[str, Slice]]
+    checksum: str = ""
+    """Of this manifest, with this field empty."""
+
+    def sealed(self) -> "_Manifest":
+        blank = msgspec.json.encode(msgspec.structs.replace(self, checksum=""))
+        return msgspec.structs.replace(self, checksum=new_checksum(blank).hexdigest())
+
+
+def manifest(snapshot: Snapshot, checksums: dict[str, str]) -> bytes:
+    slices = {group: dict(found) for group, found in snapshot.slices.items()}
+    return msgspec.json.encode(_Manifest(FORMAT, snapshot.step, snapshot.facts, checksums, slices).sealed())
+
+
+def file_content(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    """The bytes of a safetensors file, as views of the tensors where it can. The library only writes all at once."""
+    header, blocks, offset = {}, [], 0
+    # Wide types go first, so that each tensor is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        span = [offset, offset := offset + tensor.nbytes]
+        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+        if tensor.numel():
+            blocks.append(tensor.detach().contiguous().view(-1).view(torch.uint8))
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    return [torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text), dtype=torch.uint8), *blocks]
+
+
+def read(folder: Path) -> Snapshot:
+    """One checkpoint or part, verified. Its tensors are mapped, not yet in memory."""
+    try:
+        with (folder / MANIFEST).open("rb") as file:
+            text = file.read(min((folder / MANIFEST).stat().st_size, _MAX_MANIFEST_BYTES))
+        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+            raise UserError(f"{folder} has format {version}, and this atoll reads up to {FORMAT}. Upgrade atoll.")
+        if version == 1:
+            old = msgspec.json.decode(text, type=_Format1)
+            return Snapshot(old.step, old.facts, _load(folder, old.sha256, hashlib.sha256))
+        found = msgspec.json.decode(text, type=_Manifest)
+        if found.sealed() != found:
+            raise ValueError(f"{MANIFEST} does not match its checksum.")
+        return Snapshot(found.step, found.facts, _load(folder, found.xxh3, new_checksum), found.slices)
+    except (FileNotFoundError, ValueError, RecursionError, msgspec.DecodeError, SafetensorError) as error:
+        raise Damaged(f"The checkpoint {folder} is damaged: {error}") from error
+    except OSError as error:
+        # It may be whole, so the run must not go back behind it.
+        raise UserError(f"Cannot read the checkpoint {folder}: {error}") from error
+
+
+def _load(folder: Path, checksums: Mapping[str, str], kind: Callable[[], Any]) -> dict[str, dict[str, Tensor]]:
+    paths = {group: folder / f"{group}.safetensors" for group in checksums}
+    for group, path in paths.items():
+        with path.open("rb") as file:
+            if hashlib.file_digest(file, kind).hexdigest() != checksums[group]:
+                raise ValueError(f"{path.name} does not match its checksum.")
+    return {group: load_file(path) for group, path in paths.items()}

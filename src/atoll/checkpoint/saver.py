@@ -1,0 +1,74 @@
+"""Saving in the background, and how often that is worth it."""
+
+import math
+import time
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+
+from atoll.checkpoint.base import Snapshot, Store
+from atoll.checkpoint.capture import Capture
+
+FIRST_S, _SHORTEST_S, _LONGEST_S = 60.0, 10.0, 1800.0
+_UNTESTED_S = 12 * 3600.0
+"""The time between failures that is assumed until there has been one."""
+
+OnSaved = Callable[[int, str, dict[str, float]], None]
+
+
+def interval_s(cost_s: float, writing_s: float, trained_s: float, num_failures: int) -> float:
+    """Young's formula, which balances the cost of saving against the work that a failure loses.
+
+    It is never so short that saving costs over 2%, or that the store is busy for over half the time.
+    """
+    between_s = (trained_s + FIRST_S) / num_failures if num_failures else max(trained_s, _UNTESTED_S)
+    best_s = min(math.sqrt(2 * cost_s * between_s), _LONGEST_S)
+    return max(best_s, _SHORTEST_S, 50 * cost_s, 2 * writing_s)
+
+
+class Saver:
+    """One save at a time. An error in the background is raised by the next call."""
+
+    def __init__(self, store: Store, on_saved: OnSaved, pulse: Callable[[], None]) -> None:
+        """`on_saved(step, where, costs)` is called in the background, and `pulse` while this thread waits."""
+        self._store, self._on_saved, self._pulse = store, on_saved, pulse
+        self._pool = ThreadPoolExecutor(1, "atoll-save")
+        self._capture: Capture | None = None
+        self._writing: Future[None] | None = None
+        self.blocked_s = self.cpu_s = self.writing_s = 0.0
+        """Of the last save: how long training waited, the CPU time in the background, and the time until done."""
+
+    @property
+    def busy(self) -> bool:
+        return self._writing is not None and not self._writing.done()
+
+    def save(self, snapshot: Snapshot, unhurried_s: float, max_bytes: float, start: float) -> None:
+        """The tensors must stay as they are until `fence` or `wait` has returned. Training stopped at `start`."""
+        self.wait()
+        self._capture = Capture(snapshot, unhurried_s, max_bytes)
+        self.blocked_s = time.perf_counter() - start
+        self._writing = self._pool.submit(self._write, snapshot.step, self._capture)
+
+    def fence(self) -> None:
+        if self._capture:
+            start = time.perf_counter()
+            self._capture.fence(self._pulse)
+            self._capture, self.blocked_s = None, self.blocked_s + time.perf_counter() - start
+        if not self.busy:
+            self.wait()
+
+    def wait(self) -> None:
+        """Until the last save is durable."""
+        writing, self._writing, self._capture = self._writing, None, None
+        if writing:
+            while not wait([writing], 0.2).done:
+                self._pulse()
+            writing.result()
+
+    def _write(self, step: int, capture: Capture) -> None:
+        start, cpu_before_s = time.perf_counter(), time.thread_time()
+        try:
+            where = self._store.write(step, capture)
+        finally:
+            capture.cancel()
+        self.writing_s, self.cpu_s = time.perf_counter() - start, time.thread_time() - cpu_before_s + capture.cpu_s
+        self._on_saved(step, where, {"blocked_s": self.blocked_s, "cpu_s": self.cpu_s, "writing_s": self.writing_s})

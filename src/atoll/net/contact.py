@@ -1,0 +1,102 @@
+"""A joiner's first connection, to whichever island of the run answers."""
+
+import socket
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from atoll.core.errors import PeerLost, UserError
+from atoll.net import address as addresses
+from atoll.net import messages as m
+from atoll.net.fetch import Fetched, Fetcher
+from atoll.net.gate import OnEvent, dial
+from atoll.net.wire import describe, unexpected
+
+RETRY_S = 20.0
+"""How long the run may take to start listening."""
+_CONNECT_S = 3.0
+
+
+class Unreachable(UserError):
+    """No island answered."""
+
+
+def default_name() -> str:
+    return socket.gethostname().split(".")[0][:48] or "island"
+
+
+class Contact:
+    """Its name stays reserved until `close`."""
+
+    def __init__(self, given: Sequence[str], known: Sequence[str], enquiry: m.Enquiry, token: str | None) -> None:
+        """Whatever answers at an address that the user has `given` must be the run. A `known` one may be stale."""
+        self._token = token
+        deadline, errors = time.monotonic() + RETRY_S, dict[str, Exception]()
+        while True:
+            for address in dict.fromkeys([*given, *known]):
+                try:
+                    self._ask(address, enquiry)
+                    return
+                except OSError as error:
+                    errors[address] = error
+                except UserError:
+                    if address in given:
+                        raise
+            if time.monotonic() >= deadline:
+                raise Unreachable(
+                    f"Cannot reach a run at {given[0]}: {describe(errors[given[0]])}. Check that --join matches an "
+                    "island's address, and that its firewall lets that port in."
+                )
+            time.sleep(0.1)
+
+    def _ask(self, address: str, enquiry: m.Enquiry) -> None:
+        connection = dial(address, self._token, _CONNECT_S, answer_s=2 * _CONNECT_S)
+        try:
+            connection.send(enquiry)
+            # The island may still be preparing its data.
+            answer = connection.receive(None)
+            if isinstance(answer, m.Refusal):
+                raise UserError(answer.reason)
+            if not isinstance(answer, m.Offer):
+                raise unexpected(answer)
+        except BaseException:
+            connection.close()
+            raise
+        self.address, self.offer, self._connection = address, answer, connection
+        host = connection.socket.getpeername()[0]
+        self.others = [addresses.as_seen_from(other, host) for other in answer.addresses]
+        self.own_host: str = connection.socket.getsockname()[0]
+        """This machine's address on the way to the run."""
+
+    def fetch(self, files: Mapping[str, m.FileInfo], into: Path, report: OnEvent, have: Iterable[Path] = ()) -> Fetched:
+        """Make `into/<name>` hold each file. What is there already, in `have` or in the cache is not sent.
+
+        What is sent stays in the cache, so a transfer that breaks off goes on from there, with another island.
+        """
+        have, others = list(have), list(self.others)
+        while True:
+            try:
+                return Fetcher(lambda: dial(self.address, self._token), report).fetch(files, into, have)
+            except PeerLost as error:
+                if not others:
+                    raise
+                self.address = others.pop()
+                report("warning", f"{error} Trying {self.address}.")
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def listen_near(own_host: str, port: int, advertise: str | None, token: str | None) -> tuple[socket.socket, str]:
+    """A joiner's listener, and the address for others to try. `port` is taken if it is free."""
+    host, given = (own_host, 0) if advertise is None else addresses.split(advertise, "--advertise", default_port=0)
+    if addresses.is_loopback(host) and not addresses.is_loopback(own_host):
+        raise UserError(f"Other machines cannot reach {host}. Give --advertise an address like {own_host}.")
+    bound = host if addresses.is_own(host) else own_host
+    try:
+        listener = addresses.listen_on(bound, given or port, token, "--advertise")
+    except UserError:
+        if given:
+            raise
+        listener = addresses.listen_on(bound, 0, token, "--advertise")
+    return listener, addresses.join(host, listener.getsockname()[1])

@@ -1,0 +1,287 @@
+"""This island among the others: `Membership` and `Liveness`, run on real connections and a real clock."""
+
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Self
+
+import torch
+from msgspec.structs import replace
+
+from atoll.core.errors import AtollError, PeerLost, Stopped
+from atoll.net import messages as m
+from atoll.net.desk import Desk
+from atoll.net.epoch import make_link, serve_pipe
+from atoll.net.gate import OnEvent
+from atoll.net.group import GroupLink
+from atoll.net.link import Link, SoloLink
+from atoll.net.liveness import Liveness, Pulse
+from atoll.net.membership import Membership
+from atoll.net.mesh import Mesh
+from atoll.net.messages import Phase
+from atoll.net.stream import Receiver
+from atoll.net.waiting import Check, result, start
+from atoll.net.wire import Connection
+
+GATHER_S = 1.0
+"""How long the others are given to find an island that has just started or woken, before it may train alone."""
+
+
+class Fleet:
+    """One thread trains and calls the public methods. Heartbeats and decisions go on beside it."""
+
+    def __init__(self, member: m.Member, mesh: Mesh, desk: Desk, needs: int, timeout_s: float, report: OnEvent) -> None:
+        self.member, self.mesh = member, mesh
+        self.on_follower: Callable[[Connection, str], None] = self.turn_away
+        self.on_stuck: Callable[[str], None] = lambda _: None
+        """Called when the others have gone on without this island, and it still does not move."""
+        self.over = False
+        """Whether an island has finished the run and gone."""
+        self._desk, self._on_event = desk, report
+        self._changed = threading.Condition()
+        self._state = Membership(member, needs, stale_s=timeout_s)
+        self._liveness, self._pulse = Liveness(timeout_s), Pulse(timeout_s, time.monotonic())
+        self._beat_s, self._trainer = min(0.25, timeout_s / 10), threading.get_ident()
+        self._sent = self._state.own
+        self._link: GroupLink | None = None
+        self._size = 1
+        self._names: dict[str, str] = {}
+        self._closed = threading.Event()
+
+    def open(self, run: str, gather: bool) -> Self:
+        """With `gather`, the run may be going on elsewhere."""
+        self._state.hold_until = time.monotonic() + GATHER_S * gather
+        self.mesh.open(self.member, run, self)
+        threading.Thread(target=self._keep_time, name="atoll-heartbeat", daemon=True).start()
+        return self
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        cause = str(error) if isinstance(error, AtollError) else f"{type(error).__name__}: {error}"
+        orderly = error is None or isinstance(error, Stopped | KeyboardInterrupt)
+        with self._deciding() as state:
+            if state.own.phase is not Phase.FINISHED:
+                state.set(phase=Phase.GONE, trouble="" if orderly else f"failed: {cause[:2000].rstrip('.')}")
+            else:
+                state.set(trouble="has finished")  # Its goodbye, which also says that the run is over.
+        self._closed.set()
+        with self._changed:
+            # They hang up once they have read that. Closing on unread data would reset the connection, and lose it.
+            self._changed.wait_for(lambda: not self._names, timeout=1.0)
+        self.mesh.close()
+
+    def pulse(self, warming_up: bool = False) -> None:
+        """Say that the training moves, or waits for a good reason."""
+        self._pulse.beat(time.monotonic(), warming_up)
+
+    def rest(self, step: int, history: str, lagging: bool = False) -> None:
+        with self._deciding() as state:
+            if not state.plan:
+                state.rest(step, history, lagging)
+
+    def reached(self, step: int, history: str) -> None:
+        """Within an epoch."""
+        with self._deciding() as state:
+            state.set(step=step, history=history, needs=0 if history == state.own.epoch else state.own.needs)
+
+    def wait(self, timeout_s: float) -> None:
+        """Until an epoch begins, or any news comes."""
+        with self._changed:
+            if not self._state.plan:
+                self._changed.wait(timeout_s)
+        self.pulse()
+
+    @property
+    def plan(self) -> m.Plan | None:
+        return self._state.plan
+
+    @property
+    def donor(self) -> m.Member | None:
+        with self._changed:
+            return self._state.peers[peer][0] if (peer := self._state.donor) else None
+
+    @property
+    def wants_pause(self) -> bool:
+        with self._changed:
+            return self._state.wants_pause
+
+    @property
+    def statuses(self) -> dict[str, m.Status]:
+        """Of the peers that are alive and well."""
+        with self._changed:
+            return {peer: status for peer, (_, status) in self._state.peers.items() if not status.trouble}
+
+    @property
+    def has_company_elsewhere(self) -> bool:
+        with self._changed:
+            return any(member.machine != self.member.machine for member, _ in self._state.peers.values())
+
+    def check(self) -> None:
+        """Raises `PeerLost` if the epoch cannot go on."""
+        self.pulse()
+        if self._state.broken:
+            raise PeerLost(self._state.broken)
+
+    def connect(self, device: torch.device) -> Link:
+        """The link of `plan`. `end_epoch` must follow, even if this raises `PeerLost`."""
+        plan = self._state.plan
+        assert plan
+        # Fewer islands take longer steps.
+        self._pulse.longest_s *= max(1.0, self._size / len(plan.members))
+        self._size = len(plan.members)
+        if self._size == 1:
+            return SoloLink()
+        link = make_link(plan, self.member, self.mesh, device, self.check, self.pulse)
+        with self._deciding():
+            self._link = link
+        return link
+
+    def follow(self, donor: m.Member, check: Check) -> Receiver:
+        """Ask for an island's state. Raises `OSError`."""
+
+        def still_there() -> None:
+            check()
+            if not self.mesh.knows(donor.id):
+                raise ConnectionError("the island has gone")
+
+        return Receiver(
+            result(start(lambda: self.mesh.connect(donor.id, m.Follow(self.member.id))), still_there), check
+        )
+
+    def wind_down(self) -> None:
+        """After the epoch's last exchange, wait until all have had it. gloo counts a send as done in a buffer."""
+        with self._deciding() as state:
+            state.set(phase=Phase.DONE)
+        with self._changed:
+            while not self._changed.wait_for(lambda: state.broken, self._beat_s):
+                self.pulse()
+
+    def end_epoch(self, step: int, history: str, staying: bool) -> None:
+        """When this returns, nothing writes to the tensors of failed collectives any more."""
+        with self._deciding() as state:
+            link, self._link = self._link, None
+            state.leave_epoch()
+            state.rest(step, history, lagging=not staying)
+        if link:
+            link.close()
+
+    def finish(self, step: int, history: str) -> None:
+        with self._deciding() as state:
+            state.leave_epoch()
+            state.set(phase=Phase.FINISHED, step=step, history=history)
+
+    # What follows runs on other threads.
+
+    def met(self, member: m.Member, host: str) -> None:
+        with self._changed:
+            known, self._names[member.id] = member.id in self._names, member.name
+            self._liveness.hear(member.id, time.monotonic())
+            self.mesh.tell(self._state.own, [member.id])
+        if not known:
+            self._report("joined", f"Island {member.name} connected from {host}.", island=member.name, address=host)
+
+    def heard(self, member: m.Member, status: m.Status) -> None:
+        with self._deciding() as state:
+            if member.id not in self._names:
+                return
+            before = state.peers.get(member.id, (member, m.Status()))[1]
+            self._liveness.hear(member.id, time.monotonic())
+            if status.phase is Phase.FINISHED and status.trouble:
+                self.over = True
+                self._part(member.id, None)
+            elif status.phase is Phase.GONE:
+                kind = "lost" if status.trouble else "left"
+                self._part(member.id, kind, f"Island {member.name} {status.trouble or 'left'}.")
+            else:
+                state.hear(member, status)
+                if status.trouble and not before.trouble:
+                    self._report("stuck", f"Island {member.name} {status.trouble}.", island=member.name)
+
+    def parted(self, member: m.Member, why: str) -> None:
+        with self._deciding():
+            self._part(member.id, "lost", f"Lost island {member.name}: {why}.")
+
+    def serve(self, connection: Connection, purpose: m.Message) -> None:
+        match purpose:
+            case m.Pipe():
+                serve_pipe(connection, purpose, self.member, self.mesh)
+            case m.Follow():
+                self.on_follower(connection, purpose.sender)
+            case _:
+                self._desk.serve(connection, purpose, self._names_in_use, self.mesh.live_addresses)
+
+    @staticmethod
+    def turn_away(connection: Connection, _follower: str) -> None:
+        connection.close()
+
+    def _report(self, kind: str, message: str, **details: object) -> None:
+        with suppress(OSError):  # A full disk must not stop the heartbeats. The training thread will meet it too.
+            self._on_event(kind, message, **details)
+
+    def _names_in_use(self) -> set[str]:
+        with self._changed:
+            return {self.member.name, *self._names.values()}
+
+    def _part(self, peer: str, kind: str | None, message: str = "") -> None:
+        name = self._names.pop(peer, None)
+        self._state.lose(peer)
+        self._liveness.forget(peer)
+        self.mesh.drop(peer)
+        if name and kind and not self._closed.is_set():
+            self._report(kind, message, island=name, step=self._state.own.step)
+
+    @contextmanager
+    def _deciding(self) -> Iterator[Membership]:
+        """Change the state in this block. What follows from that is then done and sent."""
+        with self._changed:
+            yield (state := self._state)
+            state.advance(time.monotonic())
+            if state.broken and self._link:
+                self._link.fail(state.broken)
+            # A new step alone can wait for the next heartbeat.
+            if replace(state.own, serial=self._sent.serial, step=self._sent.step) != self._sent:
+                self._send()
+            self._changed.notify_all()
+
+    def _send(self) -> None:
+        self._sent = self._state.own
+        self.mesh.tell(self._sent)
+
+    def _keep_time(self) -> None:
+        while not self._closed.is_set():
+            self.mesh.redial()
+            with self._deciding() as state:
+                if self._closed.is_set() or state.own.phase is Phase.GONE:
+                    return
+                self._look(state, time.monotonic())
+                self._send()
+            self._closed.wait(self._beat_s)
+
+    def _look(self, state: Membership, now: float) -> None:
+        if self._liveness.overslept(now):
+            self._pulse.last = now
+            if self._names:
+                state.hold_until = now + GATHER_S
+        for peer, silent_s in self._liveness.silent(now, self.mesh.quiet_s).items():
+            cause = f"silent for {silent_s:.1f} s, so it is frozen or cut off"
+            self._part(peer, "lost", f"Lost island {self._names[peer]}: {cause}.")
+        if not state.plan:
+            self._pulse.last = now  # Outside an epoch, nobody waits for this island.
+        stuck_s = self._pulse.stuck_s(now)
+        if not stuck_s and state.own.phase is not Phase.FINISHED:
+            state.set(trouble="")
+        elif stuck_s and not state.own.trouble:
+            state.set(trouble=f"has made no progress for {stuck_s:.0f} s, in {self._whereabouts()}")
+            self._report("stuck", f"This island {state.own.trouble}.", island=self.member.name)
+        elif stuck_s and state.broken:
+            self.on_stuck(state.own.trouble)
+
+    def _whereabouts(self) -> str:
+        frames = traceback.extract_stack(sys._current_frames()[self._trainer], limit=3)
+        return ", called from ".join(f"{f.name} ({Path(f.filename).name}:{f.lineno})" for f in reversed(frames))

@@ -1,0 +1,87 @@
+"""A one-way stream of large items, from an island to one that follows it."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from typing import Any
+
+from atoll.core.errors import ProtocolError
+from atoll.net import messages as m
+from atoll.net.waiting import Check
+from atoll.net.wire import FRAME_S, Connection, unexpected
+
+_FIRST_BYTES, _MAX_BYTES = 2**14, 2**23
+_LONG_ENOUGH_S = 0.15
+_PIECE_BYTES = 2**20
+
+
+class Sender:
+    def __init__(self, connection: Connection) -> None:
+        """Answers the follower's probes, and so learns `bytes_per_s`."""
+        self.connection = connection
+        # Random, since a tunnel may compress.
+        noise = os.urandom(2**16)
+        while isinstance(message := connection.receive(), m.Probe):
+            self.send(b"", memoryview(noise * -(-message.size // len(noise)))[: message.size])
+        if not isinstance(message, m.Begin):
+            raise unexpected(message)
+        self.bytes_per_s = message.bytes_per_s
+
+    def send(self, header: bytes, data: memoryview) -> None:
+        self.connection.send(m.Item(header, len(data)))
+        for start in range(0, len(data), _PIECE_BYTES):
+            self.connection.socket.sendall(data[start : start + _PIECE_BYTES])
+
+
+class Receiver:
+    """A broken stream raises `OSError`."""
+
+    def __init__(self, connection: Connection, check: Check) -> None:
+        self.connection, self._check = connection, check
+
+    def begin(self) -> tuple[float, float]:
+        """Time the link, tell the sender, and return its bytes a second and its latency."""
+        latency_s, size, buffer = min(self._time(0, b"") for _ in range(2)), _FIRST_BYTES, bytearray(_MAX_BYTES)
+        while (seconds := self._time(size, buffer)) < _LONG_ENOUGH_S + 2 * latency_s and size < _MAX_BYTES:
+            size = min(size * (2 if seconds > 0.01 else 4), _MAX_BYTES)
+        # The first long one may have met a shaper with credit to spare. Later ones can only be slowed by a busy core.
+        seconds = min(self._time(size, buffer) for _ in range(2))
+        self.connection.send(m.Begin(rate := size / max(seconds - latency_s, seconds / 2)))
+        return rate, latency_s / 2
+
+    def next(self, timeout_s: float) -> m.Item | None:
+        """The next item if it begins in time. Its bytes must then be taken with `fill`."""
+        if not self.connection.readable(timeout_s):
+            return None
+        if isinstance(message := self.connection.receive(), m.Refusal):
+            raise ConnectionError(message.reason)
+        if not isinstance(message, m.Item):
+            raise unexpected(message)
+        return message
+
+    def wait(self) -> m.Item:
+        while not (item := self.next(0.1)):
+            self._check()
+        return item
+
+    def fill(self, item: m.Item, limit: int, allocate: Callable[[int], Any]) -> memoryview:
+        if item.size > limit:
+            raise ProtocolError(f"A peer announced {item.size} bytes; the limit is {limit}.")
+        rest = whole = memoryview(allocate(item.size))[: item.size]
+        deadline = time.monotonic() + FRAME_S
+        while rest:
+            self._check()
+            if self.connection.readable(0.1):
+                if not (size := self.connection.socket.recv_into(rest, 0, socket.MSG_DONTWAIT)):
+                    raise ConnectionError("the connection was closed")
+                rest, deadline = rest[size:], time.monotonic() + FRAME_S
+            elif time.monotonic() > deadline:
+                raise TimeoutError("no answer in time")
+        return whole
+
+    def _time(self, size: int, buffer: Any) -> float:
+        start = time.perf_counter()
+        self.connection.send(m.Probe(size))
+        self.fill(self.wait(), size, lambda _: buffer)
+        return time.perf_counter() - start

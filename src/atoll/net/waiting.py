@@ -1,0 +1,32 @@
+"""Waits that can be given up. Neither torch nor a socket can be interrupted while it waits for a peer that has died."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+
+POLL_S = 0.02
+
+Check = Callable[[], None]
+"""Called many times a second during a wait, which it can end by raising."""
+
+
+def start(work: Callable[[], T], daemon: bool = True) -> "Future[T]":
+    future: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(work())
+        except Exception as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="atoll-connect", daemon=daemon).start()
+    return future
+
+
+def result(future: "Future[T]", check: Check) -> T:
+    while not wait([future], POLL_S).done:
+        check()
+    return future.result()

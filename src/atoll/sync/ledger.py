@@ -1,0 +1,138 @@
+"""What a policy has in flight, and what it has merged. It outlasts epochs, so that a fault loses no message."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import asdict, dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atoll.net.link import Pending
+from atoll.sync.base import Replica
+from atoll.sync.fingerprint import fingerprint
+from atoll.sync.presets import EXACT, Choice
+
+NOT_OURS = -1
+
+
+@dataclass
+class Message:
+    step: int
+    own: int
+    """The index of this island's payload, or `NOT_OURS`."""
+    payloads: dict[int, Tensor]
+    """This island's alone, until `arrival` has been waited for."""
+    arrival: Pending[list[Tensor]] | None = None
+
+    @property
+    def whole(self) -> bool:
+        return self.arrival is None or self.arrival.succeeded
+
+    def wait(self) -> list[Tensor]:
+        return self.arrival.wait() if self.arrival else list(self.payloads.values())
+
+
+class Ledger:
+    def __init__(self, replica: Replica) -> None:
+        self.replica = replica
+        self.choice, self.policy = EXACT, EXACT.make_policy(replica, None)
+        self.pending: deque[Message] = deque()
+        self.merged = 0
+        """The step of the last message that was merged."""
+        self.transfer_s = 0.0
+        """That message's time on the link."""
+        self.on_merge: Callable[[Choice, int, Sequence[Tensor]], None] = lambda *_: None
+        self.on_jump: Callable[[], None] = lambda: None
+        """The common state has changed in a way that another island could not repeat."""
+        self._kept: deque[Message] = deque()
+
+    @property
+    def unmerged(self) -> list[Tensor]:
+        return [message.payloads[message.own] for message in self.pending if message.own != NOT_OURS]
+
+    def merge(self, until: float = math.inf) -> None:
+        while self.pending and (message := self.pending[0]).step <= until:
+            self.policy.merge(message.step, payloads := message.wait(), message.own)
+            self._kept.append(self.pending.popleft())
+            self.merged, self.transfer_s = message.step, message.arrival.seconds if message.arrival else 0.0
+            self.on_merge(self.choice, message.step, payloads)
+
+    def merge_last(self, choice: Choice, payloads: Sequence[Tensor]) -> None:
+        """Add the mean of these codes to the shared weights, and make those the island's own."""
+        shared = self.policy.shared
+        assert shared is not None
+        codec = choice.make_codec(self.replica.layout, shared.device)
+        codec.decode(payloads).add_to(shared, [1 / len(payloads)] * len(payloads))
+        self.replica.weights.copy_(shared)
+        self.on_merge(choice, self.merged, payloads)
+
+    def replay(self, choice: Choice, step: int, payloads: Sequence[Tensor]) -> None:
+        """Follow another island's `on_merge`, with no changes of one's own."""
+        self.switch(choice)
+        self.pending.append(Message(step, NOT_OURS, dict(enumerate(payloads))))
+        self.merge()
+        self._kept.clear()
+        assert self.policy.shared is not None
+        self.replica.weights.copy_(self.policy.shared)
+
+    def switch(self, choice: Choice) -> None:
+        """To exact, the caller has made the islands equal."""
+        if choice != self.choice:
+            self.merge()
+            self._kept.clear()
+            self.choice, self.policy = choice, choice.make_policy(self.replica, self.policy.shared)
+            if choice == EXACT:
+                self.on_jump()
+
+    def heard_of(self, step: int) -> None:
+        """Every island has reached `step`, so none can still lack the messages that were due before it."""
+        while self._kept and self._kept[0].step + self.policy.delay < step:
+            self._kept.popleft()
+
+    def at_hand(self) -> dict[int, list[Tensor]]:
+        """The recent messages that have arrived whole, by step."""
+        return {message.step: message.wait() for message in (*self._kept, *self.pending) if message.whole}
+
+    def mend(self, received: Mapping[int, Sequence[Tensor]]) -> None:
+        """After a fault: complete messages from what another island had, and drop those that nobody had.
+
+        What a dropped message held is still in its sender's weights, and goes out with a later one.
+        """
+        own = {message.step: message.own for message in self.pending}
+        payloads = {**{message.step: message.wait() for message in self.pending if message.whole}, **received}
+        self.pending = deque(
+            Message(at, own.get(at, NOT_OURS), dict(enumerate(payloads[at]))) for at in sorted(payloads)
+        )
+
+    def fingerprint(self) -> list[float]:
+        """Of what all islands have in common."""
+        if self.policy.shared is None:
+            return fingerprint([self.replica.weights, *self.replica.optimizer.values()])
+        return fingerprint([self.policy.shared])
+
+    def state(self, common: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
+        """Facts and tensors for a checkpoint. The `common` state takes the shared weights for the island's own."""
+        messages = [] if common else [message for message in self.pending if message.whole]
+        tensors = self.policy.state() if common else self._policy_state()
+        tensors |= {f"message/{message.step}": torch.stack(message.wait()) for message in messages}
+        facts = {"choice": asdict(self.choice), "messages": [[m.step, m.own] for m in messages], "merged": self.merged}
+        return facts, tensors
+
+    def restore(self, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        """After the weights."""
+        self.choice, self.merged = Choice(**facts["choice"]), facts.get("merged", 0)
+        self.policy = self.choice.make_policy(self.replica, None)
+        for name, tensor in self._policy_state().items():
+            if name in tensors:
+                tensor.copy_(tensors[name])
+        self.pending, self._kept = deque(), deque()
+        for step, own in facts["messages"]:
+            payloads = [payload.to(self.replica.weights.device, copy=True) for payload in tensors[f"message/{step}"]]
+            self.pending.append(Message(step, own, dict(enumerate(payloads))))
+        self.on_jump()
+
+    def _policy_state(self) -> dict[str, Tensor]:
+        shared = {} if self.policy.shared is None else self.replica.layout.views(self.policy.shared)
+        return self.policy.state() | {f"shared/{name}": view for name, view in shared.items()}

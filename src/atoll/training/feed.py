@@ -1,0 +1,176 @@
+"""The donor's side of catching up: a snapshot for each follower, then every change, sent while training goes on."""
+
+import math
+import threading
+from collections import deque
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+
+import msgspec
+import torch
+from torch import Tensor
+
+from atoll.checkpoint.capture import Capture
+from atoll.core.device import free_memory
+from atoll.core.errors import ProtocolError
+from atoll.net.messages import Refusal
+from atoll.net.stream import Sender
+from atoll.net.wire import Connection
+from atoll.sync.presets import Choice
+from atoll.training.island import Island
+from atoll.training.journal import Line
+from atoll.training.tally import Totals
+
+_MIN_BACKLOG_BYTES, _BACKLOG_GRADIENTS = 128 << 20, 12
+_NOTHING = torch.empty(0, dtype=torch.uint8)
+
+
+class File(msgspec.Struct, tag=True):
+    """The next bytes of a file of the snapshot."""
+
+    step: int
+    name: str
+
+
+class Merge(msgspec.Struct, tag=True):
+    """The bytes are `count` payloads."""
+
+    choice: Choice
+    step: int
+    count: int
+
+
+class Progress(msgspec.Struct, tag=True):
+    """The bytes, if there are any, are the fleet's gradient of `step`."""
+
+    step: int
+    history: str
+    choice: Choice
+    totals: Totals
+    finished_at: int | None
+    lines: list[Line]
+
+
+Record = File | Merge | Progress
+
+
+class _Feed:
+    def __init__(self, follower: str, sender: Sender) -> None:
+        self.follower, self.sender = follower, sender
+        self.capture: Capture | None = None
+        self.step = self.mark = 0
+        """Of the snapshot, and of the last line of the log that is on its way."""
+        self.backlog: deque[tuple[Record, Tensor]] = deque()
+        self.ended: str | None = None
+        self.changed = threading.Condition()
+
+    def put(self, record: Record, data: Tensor, max_bytes: int) -> None:
+        with self.changed:
+            self.backlog.append((record, data))
+            self.changed.notify()
+            if len(self.backlog) * len(data) > max_bytes:
+                self.end("the link cannot keep up with what the run exchanges. Without --sync, a run adapts to it")
+
+    def end(self, reason: str) -> None:
+        with self.changed:
+            self.ended = self.ended or reason
+            self.backlog.clear()
+            self.changed.notify()
+        if self.capture:
+            self.capture.cancel()
+
+    def run(self) -> None:
+        with suppress(ConnectionAbortedError):  # The capture was cancelled.
+            self._wait(lambda: self.capture)
+            for name, piece in self.capture or ():
+                self.sender.send(msgspec.msgpack.encode(File(self.step, name)), piece)
+        while True:
+            with self.changed:
+                self._wait(lambda: self.backlog)
+                if self.ended:
+                    break
+                record, data = self.backlog.popleft()
+            self.sender.send(msgspec.msgpack.encode(record), data.numpy().data)
+        self.sender.connection.send(Refusal(self.ended))
+
+    def _wait(self, ready: Callable[[], object]) -> None:
+        with self.changed:
+            while not self.changed.wait_for(lambda: self.ended or ready(), 0.05):
+                if self.sender.connection.readable(0):
+                    raise ConnectionError("the follower has hung up")
+
+
+class Feeds:
+    def __init__(self, island: Island, pulse: Callable[[], None]) -> None:
+        self._island, self._pulse = island, pulse
+        self._feeds: list[_Feed] = []
+        self._gradient = _NOTHING
+        self._max_bytes = 0
+        island.on_gradient, island.on_progress = self._keep_gradient, self._tell_progress
+        island.ledger.on_merge, island.ledger.on_jump = self._tell_merge, self._start_over
+        island.fences.append(self._fence)
+
+    def __len__(self) -> int:
+        return len(self._feeds)
+
+    @property
+    def slowest_rate(self) -> float:
+        return min((feed.sender.bytes_per_s for feed in list(self._feeds)), default=math.inf)
+
+    def attend(self, connection: Connection, follower: str) -> None:
+        """On the connection's thread, for as long as the follower needs it."""
+        with suppress(OSError, ProtocolError):
+            self._feeds.append(feed := _Feed(follower, Sender(connection)))
+            try:
+                feed.run()
+            finally:
+                feed.end("the connection broke")
+                self._feeds.remove(feed)
+        connection.close()
+
+    def begin(self, suits: Callable[[float], bool] = lambda _: True) -> None:
+        """Between steps: take a snapshot for each new follower whose rate `suits`."""
+        island = self._island
+        for feed in list(self._feeds):
+            if not (feed.capture or feed.ended) and suits(feed.sender.bytes_per_s):
+                wanted = max(_MIN_BACKLOG_BYTES, _BACKLOG_GRADIENTS * island.learner.replica.gradients.nbytes)
+                self._max_bytes = min(wanted, free_memory(torch.device("cpu")) // 2)
+                with feed.changed:
+                    feed.step, feed.mark = island.step, island.journal.mark
+                    feed.capture = Capture(island.with_log(island.snapshot(for_follower=True)), unhurried_s=0.0)
+                self._tell_progress()
+
+    def end(self, reason: str, followers: Sequence[str] | None = None) -> None:
+        for feed in list(self._feeds):
+            if followers is None or feed.follower in followers:
+                feed.end(reason)
+
+    @property
+    def _begun(self) -> list[_Feed]:
+        return [feed for feed in list(self._feeds) if feed.capture and not feed.ended]
+
+    def _fence(self) -> None:
+        for feed in list(self._feeds):
+            if feed.capture:
+                feed.capture.fence(self._pulse)
+
+    def _start_over(self) -> None:
+        self._gradient = _NOTHING
+        self.end("its state was replaced", [feed.follower for feed in self._begun])
+
+    def _keep_gradient(self, gradient: Tensor) -> None:
+        self._gradient = gradient.to("cpu", copy=True).view(torch.uint8) if self._begun else _NOTHING
+
+    def _tell_progress(self) -> None:
+        island, gradient, self._gradient = self._island, self._gradient, _NOTHING
+        for feed in self._begun:
+            lines, feed.mark = island.journal.since(feed.mark), island.journal.mark
+            totals = Totals(**vars(island.totals))
+            progress = Progress(island.step, island.history, island.ledger.choice, totals, island.finished_at, lines)
+            feed.put(progress, gradient, self._max_bytes)
+
+    def _tell_merge(self, choice: Choice, step: int, payloads: Sequence[Tensor]) -> None:
+        if feeds := self._begun:
+            data = torch.cat(list(payloads)).cpu()
+            for feed in feeds:
+                feed.put(Merge(choice, step, len(payloads)), data, self._max_bytes)

@@ -1,0 +1,122 @@
+"""The follower's side of catching up: take a donor's snapshot, then repeat its changes until level with it."""
+
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from itertools import chain
+from pathlib import Path
+
+import msgspec
+import numpy as np
+import torch
+
+from atoll.checkpoint.base import Damaged, Piece
+from atoll.checkpoint.capture import CHUNK_BYTES
+from atoll.checkpoint.format import FILE_NAME, MANIFEST, read
+from atoll.core.errors import PeerLost, ProtocolError
+from atoll.net.fleet import Fleet
+from atoll.net.messages import Item, Member
+from atoll.net.stream import Receiver
+from atoll.net.waiting import Check
+from atoll.net.wire import describe
+from atoll.sync.auto import ALONE, LinkSpeed
+from atoll.training.feed import File, Merge, Progress, Record
+from atoll.training.island import Island
+from atoll.training.keeper import Keeper
+
+_MAX_LOG_BYTES = 4 << 30
+_MAX_PAYLOADS = 1024
+_PROGRESS_S = 5.0
+
+
+class Follower:
+    """Any call may raise `PeerLost`. The island then holds either its old state or a whole one of the donor's."""
+
+    def __init__(self, island: Island, keeper: Keeper, fleet: Fleet, donor: Member, check: Check) -> None:
+        """It returns once the island holds the snapshot."""
+        self._island, self.donor = island, donor
+        self._stream: Receiver | None = None
+        island.journal.event("following", f"Fetching the run's state from island {donor.name}.", island=donor.name)
+        with self._explaining():
+            self._stream = stream = fleet.follow(donor, check)
+            speed = LinkSpeed(*stream.begin(), ALONE.probe_s)
+            keeper.wait()
+            pieces = self._pieces(stream)
+            step, first = next(pieces)
+            # Through the disk, so that a broken transfer spoils nothing, and the island has a checkpoint at once.
+            place = keeper.folder.write(step, chain([first], (piece for _, piece in pieces)))
+            island.restore(read(Path(place)))
+        island.measured, island.own_link = None, speed
+        island.journal.event("received", f"Received step {step} from island {donor.name}.", step=step)
+
+    def apply(self, timeout_s: float) -> bool:
+        """Repeat the donor's next change, and say whether one came in time."""
+        assert self._stream
+        island, replica = self._island, self._island.learner.replica
+        with self._explaining():
+            if not (item := self._stream.next(timeout_s)):
+                return False
+            record, size = _decode(item), replica.gradients.nbytes
+            limit = min(record.count, _MAX_PAYLOADS) * (size + 4096) if isinstance(record, Merge) else size
+            data = torch.from_numpy(np.asarray(self._stream.fill(item, limit, lambda n: np.empty(n, np.uint8))))
+            island.fence()
+            match record:
+                case Merge(choice, step, count) if count > 0 and choice.kind != "exact" and len(data) % count == 0:
+                    island.ledger.replay(
+                        choice, step, [part.to(island.device, copy=True) for part in data.chunk(count)]
+                    )
+                case Progress() if not len(data) or (len(data), record.step) == (size, island.step + 1):
+                    self._progress(record, data)
+                case _:
+                    raise ProtocolError("it sent a change that does not fit")
+        return True
+
+    def close(self) -> None:
+        if self._stream:
+            self._stream.connection.close()
+
+    def _progress(self, record: Progress, gradient: torch.Tensor) -> None:
+        island = self._island
+        if len(gradient):
+            island.learner.replica.gradients.copy_(gradient.view(torch.float32))
+            island.commit(record.step, 1.0)
+        island.ledger.switch(record.choice)
+        island.journal.extend(record.lines)
+        island.history, island.totals, island.finished_at = record.history, record.totals, record.finished_at
+        island.strayed_in = None
+        island.reach(record.step)
+
+    def _pieces(self, stream: Receiver) -> Iterator[tuple[int, Piece]]:
+        # Weights, two moments, a velocity, and what is not trained but is part of the model's state.
+        room = 2 * sum(t.nbytes for group in self._island.learner.state().values() for t in group.values())
+        received, buffer, reported, name = 0, bytearray(CHUNK_BYTES), time.monotonic(), ""
+        with self._explaining():
+            while name != MANIFEST:
+                if not (
+                    isinstance(record := _decode(item := stream.wait()), File) and FILE_NAME.fullmatch(record.name)
+                ):
+                    raise ProtocolError("it sent something that is no part of a checkpoint")
+                if (received := received + item.size) > room + _MAX_LOG_BYTES:
+                    raise ProtocolError("it sent more than a checkpoint of this model can hold")
+                yield record.step, (name := record.name, stream.fill(item, CHUNK_BYTES, lambda _: buffer))
+                if time.monotonic() - reported > _PROGRESS_S:
+                    reported = time.monotonic()
+                    self._island.journal.display.say(f"Receiving step {record.step}: {received / 1e6:,.1f} MB so far.")
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, ProtocolError, Damaged) as error:
+            self.close()
+            raise PeerLost(f"Could not catch up with island {self.donor.name}: {describe(error)}.") from None
+        except BaseException:
+            self.close()
+            raise
+
+
+def _decode(item: Item) -> Record:
+    try:
+        return msgspec.msgpack.decode(item.header, type=Record)
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ProtocolError(f"it sent a damaged record: {error}") from None

@@ -1,0 +1,56 @@
+"""An island that is given the model and the data: the first of a run, or that one started again."""
+
+import dataclasses
+from contextlib import ExitStack
+from pathlib import Path
+
+from atoll.core.seeds import derive
+from atoll.models import source
+from atoll.net import address as addresses
+from atoll.net.contact import default_name
+from atoll.net.mesh import Mesh
+from atoll.net.messages import check_island_name
+from atoll.training.config import TrainConfig
+from atoll.training.folder import RunFolder
+from atoll.training.job import Job, prepare_job
+from atoll.training.journal import Journal
+from atoll.training.post import Memo, Post, Terms
+from atoll.training.trackers import open_trackers
+
+
+def found(config: TrainConfig, token: str | None, journal: Journal, stack: ExitStack) -> Post:
+    """The port and the folder are held for as long as `stack` lasts."""
+    name = check_island_name(config.name or (default_name() if config.listen else "island-0"))
+    listener, address = None, None
+    if config.listen or config.islands > 1:
+        listener = addresses.listen_on(*addresses.split(config.listen or "127.0.0.1:0", "--listen"), token, "--listen")
+        address = addresses.join(*listener.getsockname()[:2])
+    stack.callback((mesh := Mesh(listener, address, token, journal.event)).close)
+    if config.listen:
+        journal.event("listening", f"Listening on {address}.", address=address)
+    job = _with_folder(prepare_job(config))
+    folder = RunFolder(job.config.out or "")
+    stack.enter_context(folder.claim(job.identity))
+    journal.open(folder, open_trackers(job.config, folder.path))
+    _describe(job, journal)
+    folder.write_base(job)
+    terms, memo = Terms.of(job), Memo.read(folder) if config.listen else None
+    known = memo.addresses if memo else []
+    return Post(folder.with_drawn_weights(job), folder, folder, terms, name, mesh, terms.needs, True, known)
+
+
+def _with_folder(job: Job) -> Job:
+    """By default the folder follows from the run, so that the same command resumes."""
+    default = f"runs/{Path(job.config.model or '').name}-{derive(str(job.identity)) % 16**6:06x}"
+    return dataclasses.replace(job, config=dataclasses.replace(job.config, out=job.config.out or default))
+
+
+def _describe(job: Job, journal: Journal) -> None:
+    stats = job.corpus.stats
+    message = f"Read {stats.rows:,} rows: {stats.tokens:,} tokens, {stats.scored_tokens:,} of them scored."
+    journal.event("data", message, rows=stats.rows, tokens=stats.tokens, scored_tokens=stats.scored_tokens)
+    notes = job.notes
+    if not source.weight_files(job.inputs.folder):
+        notes.append("The model has no weights, so it starts from random ones.")
+    for note in notes:
+        journal.event("note", note)

@@ -1,0 +1,108 @@
+"""What an island starts from, however it came by it, and what it passes on to those that come after it."""
+
+import dataclasses
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from atoll.core.errors import UserError
+from atoll.core.files import write_text
+from atoll.models import source
+from atoll.net.mesh import Mesh
+from atoll.training.folder import RunFolder
+from atoll.training.job import FLEET_OPTIONS, Job
+
+FORMAT = 1
+
+
+class Terms(msgspec.Struct):
+    """What a joiner is told of the run."""
+
+    config: dict[str, Any]
+    dtype: str
+    identity: dict[str, Any]
+    random: bool
+    needs: int
+
+    @classmethod
+    def of(cls, job: Job) -> "Terms":
+        config = job.config
+        shared = {option: getattr(config, option) for option in FLEET_OPTIONS}
+        random = not source.weight_files(job.inputs.folder)
+        return cls(shared, config.dtype, job.identity, random, max(config.islands, config.min_islands or 1))
+
+
+class Memo(msgspec.Struct):
+    """`fleet.json`: how a restarted island finds the others, or goes on if there are none."""
+
+    format: int
+    terms: Terms
+    name: str
+    join: str | None
+    host: str
+    port: int
+    addresses: list[str]
+
+    @classmethod
+    def read(cls, folder: RunFolder) -> "Memo | None":
+        """It only saves time, so one that cannot be read counts as none."""
+        try:
+            memo = msgspec.json.decode(folder.fleet.read_bytes(), type=cls)
+        except (OSError, msgspec.DecodeError, RecursionError):
+            return None
+        return memo if memo.format == FORMAT else None
+
+
+@dataclass(frozen=True)
+class Post:
+    job: Job
+    folder: RunFolder
+    home: RunFolder
+    """The folder of this machine's first island, which has the model's config and tokenizer."""
+    terms: Terms
+    name: str
+    mesh: Mesh
+    needs: int
+    founder: bool
+    known: list[str] = field(default_factory=list)
+    """Where other islands may be."""
+    on_seated: Callable[[], None] = lambda: None
+
+    @property
+    def is_open(self) -> bool:
+        """Whether islands of other machines may take part."""
+        return bool(self.job.config.listen or self.job.config.join)
+
+    def files(self) -> dict[str, Path]:
+        """What a joiner needs."""
+        job, weights = self.job, source.weight_files(self.job.inputs.folder)
+        if any(path.suffix == ".bin" for path in weights):
+            raise UserError("Joiners take no pickled weights. Load the model and save it again, to get safetensors.")
+        found = (path for path in [*self.home.base.iterdir(), *weights] if path.is_file() and path.suffix != ".py")
+        files = {f"base/{path.name}": path for path in found}
+        for name, corpus in (("train", job.corpus), ("eval", job.eval_corpus)):
+            files |= {f"data/{name}/{path.name}": path for path in corpus.folder.iterdir()} if corpus else {}
+        return files
+
+    def remember(self, addresses: list[str]) -> None:
+        assert self.mesh.bound
+        memo = Memo(FORMAT, self.terms, self.name, self.job.config.join, *self.mesh.bound, addresses)
+        write_text(self.folder.fleet, msgspec.json.format(msgspec.json.encode(memo)).decode() + "\n")
+
+    def describe(self) -> dict[str, Any]:
+        """For the other islands that `--islands` starts, which read this one's files where they are."""
+        job = self.job
+        assert self.mesh.bound
+        return {
+            "config": dataclasses.asdict(job.config),
+            "model": str(job.inputs.folder),
+            "corpora": [str(corpus.folder) for corpus in (job.corpus, job.eval_corpus) if corpus],
+            "terms": msgspec.to_builtins(self.terms),
+            "name": self.name,
+            "host": self.mesh.bound[0],
+            "needs": self.needs,
+            "founder": self.founder,
+        }

@@ -1,0 +1,169 @@
+"""The start of an epoch: its members agree on one step and one state, whatever each had when the last one broke."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import msgspec
+import torch
+
+from atoll.core.errors import ProtocolError, UserError
+from atoll.core.seeds import derive
+from atoll.net.link import Link
+from atoll.net.messages import Plan
+from atoll.sync.auto import LinkSpeed, Measured
+from atoll.sync.fingerprint import majority
+from atoll.sync.presets import EXACT, Choice
+from atoll.training.island import Island
+from atoll.training.journal import Line
+from atoll.training.memory import Memory
+from atoll.training.tally import Totals
+
+T = TypeVar("T")
+
+_MAX_BYTES = 256 << 20
+
+
+class _Position(msgspec.Struct):
+    layout: int
+    step: int
+    prepared: int | None
+    mark: int
+    totals: Totals
+    rows: dict[int, list[int]]
+    """Those that it has trained on, of later steps."""
+    choice: Choice
+    merged: int
+    messages: dict[int, tuple[int, int]]
+    """The count and size of the payloads of each that it has whole."""
+    snapshots: list[int]
+    measured: Measured | None
+    own_link: LinkSpeed | None
+    store: int | None
+
+
+@dataclass(frozen=True)
+class Settled:
+    done: dict[int, set[int]]
+    """The rows of the coming steps that some member has had already."""
+    measured: Measured | None
+    part: tuple[int, int] | None
+    """This island's index among the members that write to its store, and their count."""
+
+
+def settle(island: Island, memory: Memory, link: Link, plan: Plan, store: str | None) -> Settled | None:
+    """None means that some member's state cannot be mended here. It catches up, and the others regroup without it."""
+    island.fence()
+    positions = _gather(link, _position(island, memory, store), _Position)
+    if memory.recover(link, plan.members, [position.snapshots for position in positions]):
+        positions = _gather(link, _position(island, memory, store), _Position)
+    # Collectives complete in order, so whoever has heard of the most steps also has the most messages.
+    lead = max(positions, key=lambda position: (position.step, max([position.merged, *position.messages])))
+    if positions[link.rank].layout != lead.layout:
+        raise UserError("This island's tensors are not the run's. Install the same transformers and peft everywhere.")
+    near = [rank for rank, position in enumerate(positions) if _can_reach(position, lead)]
+    _level(island, link, positions, lead, near)
+
+    if link.size > 1:
+        prints = _gather(link, island.ledger.fingerprint() if link.rank in near else None, list[float] | None)
+        # One that has just copied another island's state must not outvote those that trained.
+        agreeing = majority(prints, [1 / link.size if position.own_link else 1 for position in positions])
+        if len(agreeing) < link.size:
+            _set_apart(island, link, plan, near, agreeing)
+            return None
+
+    island.history, island.strayed_in, island.prepared, island.own_link = plan.epoch, None, None, None
+    memory.clear()
+    island.reach(lead.step)
+    done: dict[int, set[int]] = {}
+    for position in positions:
+        for step, rows in position.rows.items():
+            done.setdefault(step, set()).update(rows)
+    writers = [rank for rank, position in enumerate(positions) if position.store == positions[link.rank].store]
+    return Settled(done, _measured(positions), (writers.index(link.rank), len(writers)) if store else None)
+
+
+def _position(island: Island, memory: Memory, store: str | None) -> _Position:
+    ledger = island.ledger
+    return _Position(
+        layout=derive(str(ledger.replica.layout.shapes)),
+        step=island.step,
+        prepared=island.prepared,
+        mark=island.journal.mark,
+        totals=island.totals,
+        rows={step: share.rows for step, share in island.shares.items()},
+        choice=ledger.choice,
+        merged=ledger.merged,
+        messages={step: (len(payloads), len(payloads[0])) for step, payloads in ledger.at_hand().items()},
+        snapshots=memory.whole_steps,
+        measured=island.measured,
+        own_link=island.own_link,
+        store=derive(store) if store else None,
+    )
+
+
+def _can_reach(position: _Position, lead: _Position) -> bool:
+    if (position.layout, position.choice) != (lead.layout, lead.choice):
+        return False
+    if lead.choice == EXACT:
+        return lead.step in (position.step, position.prepared)
+    return lead.step - position.step <= 2 * (lead.choice.delay + 1)
+
+
+def _level(island: Island, link: Link, positions: Sequence[_Position], lead: _Position, near: list[int]) -> None:
+    """Bring the members that are `near` to the lead's step. All that can fail comes before the first change."""
+    ledger, source = island.ledger, next(rank for rank, position in enumerate(positions) if position is lead)
+    marks, lines = [positions[rank].mark for rank in near], []
+    if min(marks) < max(marks):
+        teller = near[marks.index(max(marks))]
+        lines = _gather(link, island.journal.since(min(marks)) if link.rank == teller else [], list[Line])[teller]
+    received, at_hand = {}, ledger.at_hand()
+    for step, shape in lead.messages.items():
+        if lacking := [rank for rank in near if positions[rank].merged < step and step not in positions[rank].messages]:
+            payloads = torch.stack(at_hand[step]) if link.rank == source else torch.empty(shape, dtype=torch.uint8)
+            link.send(payloads, source, lacking).wait()
+            if link.rank in lacking:
+                received[step] = [payload.to(island.device, copy=True) for payload in payloads]
+    if link.rank not in near:
+        return
+    ledger.mend(received)
+    ledger.merge(until=max(positions[rank].merged for rank in near))
+    island.journal.extend(lines)
+    if island.step < lead.step:
+        if lead.choice == EXACT:
+            island.commit(lead.step, 1.0)
+        island.totals = lead.totals
+    island.reach(lead.step)
+
+
+def _set_apart(island: Island, link: Link, plan: Plan, near: list[int], agreeing: list[int]) -> None:
+    for rank, member in enumerate(plan.members):
+        if rank in near and rank not in agreeing:
+            message = f"The state of island {member.name} has drifted from the others'. It takes theirs."
+            island.journal.event("drift", message, island=member.name, step=island.step)
+    if link.rank not in agreeing:
+        island.stray()
+
+
+def _measured(positions: Sequence[_Position]) -> Measured | None:
+    """What the members know of their links, provided that it covers them all."""
+    known = next((position.measured for position in positions if position.measured), None)
+    links = [position.own_link or (position.measured and position.measured.link) for position in positions]
+    if not known or len(speeds := [link for link in links if link]) < len(links):
+        return None
+    slowest = min(speeds, key=lambda link: link.bytes_per_s)
+    return replace(known, link=replace(slowest, latency_s=max(link.latency_s for link in speeds)))
+
+
+def _gather(link: Link, value: T, kind: Any) -> list[T]:
+    data = torch.frombuffer(bytearray(msgspec.msgpack.encode(value)), dtype=torch.uint8)
+    sizes = [int(size) for size in link.all_gather(torch.tensor([len(data)])).wait()]
+    if not 0 < min(sizes) <= max(sizes) <= _MAX_BYTES:
+        raise ProtocolError(f"An island announced {max(sizes)} bytes; the limit is {_MAX_BYTES}.")
+    parts = link.all_gather(torch.nn.functional.pad(data, (0, max(sizes) - len(data)))).wait()
+    try:
+        return [
+            msgspec.msgpack.decode(part[:size].numpy().data, type=kind) for part, size in zip(parts, sizes, strict=True)
+        ]
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise ProtocolError(f"An island sent a damaged account of its state: {error}") from None
