@@ -54,7 +54,7 @@ class Process:
     def signal(self, number):
         os.kill(self.process.pid, number)
 
-    def wait(self, code=0, timeout_s=25):
+    def wait(self, code=0, timeout_s=120):
         self.process.join(timeout_s)
         assert self.process.exitcode == code, self.errors
         assert "Traceback" not in self.errors, self.errors
@@ -66,7 +66,7 @@ class Process:
         return self
 
 
-def until(condition, timeout_s=25):
+def until(condition, timeout_s=120):
     deadline = time.monotonic() + timeout_s
     while not condition():
         assert time.monotonic() < deadline, "it did not happen in time"

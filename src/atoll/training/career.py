@@ -30,6 +30,7 @@ class Career:
     def run(self, needed: Callable[[], bool]) -> None:
         """A finished island stays for those that lack the result, and for as long as it is `needed`."""
         island, station = self.island, self.station
+        self.fleet.rest(island.step, island.history, lagging=island.finished)
         try:
             while not island.finished:
                 station.stop.check()
