@@ -10,10 +10,12 @@ from functools import partial
 from processes import until
 
 from atoll.checkpoint import folder, format
+from atoll.checkpoint.remote import RemoteStore
 from atoll.net.link import Pending
 from atoll.sync.exchange import Exchange
 from atoll.training import job
 from atoll.training.follow import Follower
+from atoll.training.island import Island
 from atoll.training.learner import Backprop
 from atoll.training.loop import Loop
 
@@ -212,3 +214,26 @@ def _slow_copier(seconds, host_copier, devices):
 def slow_copies(seconds):
     """For each tensor of a checkpoint."""
     return partial(_wrap, "atoll.checkpoint.capture", "host_copier", _slow_copier, seconds)
+
+
+def _misload(real, island, *arguments):
+    real(island, *arguments)
+    island.learner.replica.weights[1234] += 0.05
+
+
+def wrong_from_the_start():
+    return partial(_wrap, Island, "__init__", _misload)
+
+
+def _once_released(path, real, *arguments):
+    until(path.exists)
+    return real(*arguments)
+
+
+def hung_disk(path):
+    """No checkpoint is written until `path` exists."""
+    return partial(_wrap, folder.FolderStore, "write", _once_released, path)
+
+
+def hung_store(path):
+    return partial(_wrap, RemoteStore, "write", _once_released, path)

@@ -1,6 +1,7 @@
 """The `atoll` command in real processes. They fork from one that has imported torch, so each starts in milliseconds."""
 
 import ctypes
+import gc
 import json
 import multiprocessing
 import os
@@ -13,10 +14,11 @@ from pathlib import Path
 import psutil
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["atoll.training.run", "atoll.cli.train", "peft"])
+_context.set_forkserver_preload(["peft", "atoll.training.run", "atoll.cli.train"])
 
 
 def _run(arguments, log, environment, folder, prepare):
+    gc.freeze()  # A collection would copy every page of the forked heap.
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)

@@ -132,3 +132,65 @@ def test_a_damaged_part_gives_way_to_the_step_before(remote):
     save_parts(remote, 1, 2)
     remote._fs.pipe_file(f"{save_parts(remote, 2, 2)}/weights.safetensors", b"rubbish")
     assert remote.latest().step == 1 and "Step 2" in remote.warnings[0]
+
+
+def test_a_step_that_is_pruned_while_it_is_read_gives_way_to_a_newer_one(remote):
+    save_parts(remote, 1, 2)
+    download = remote._download
+
+    def overtaken(folder):
+        remote._download = download
+        for step in (2, 3):
+            save_parts(remote, step, 1)
+        return download(folder)
+
+    remote._download = overtaken
+    assert remote.latest().step == 3 and not remote.warnings
+
+
+def test_a_run_stops_writing_to_a_store_that_another_has_taken(remote, tmp_path):
+    other = RemoteStore(remote.url, 2, tmp_path, pytest.fail)
+    other.claim({"seed": 1})
+    with pytest.raises(UserError, match="different run has taken"):
+        save_parts(remote, 1, 1)
+    save_parts(other, 1, 1)
+    with pytest.raises(UserError, match="of a different run"):
+        remote.claim({"seed": 0})
+    remote._fs.pipe_file(f"{remote._root}/store.json", b"")
+    with pytest.raises(UserError, match="of an unknown run"):
+        other.claim({"seed": 1})
+
+
+def test_one_path_on_two_machines_is_two_stores(tmp_path):
+    def claimed_id():
+        store = RemoteStore(str(tmp_path / "bucket"), 2, tmp_path, pytest.fail)
+        store.claim({"seed": 0})
+        return store.id
+
+    first, beside = claimed_id(), claimed_id()
+    (tmp_path / "bucket").rename(tmp_path / "elsewhere")
+    assert first == beside != claimed_id()
+
+
+def test_a_damaged_step_does_not_push_out_a_whole_one(tmp_path):
+    store = FolderStore(tmp_path, 2, lambda _: None)
+    for step in (1, 2):
+        save(store, snapshot(step))
+    (store.path(2) / "weights.safetensors").unlink()
+    assert store.latest().step == 1
+    save(store, snapshot(3))
+    assert store.steps() == [1, 3]
+
+
+def test_a_store_that_hangs_loses_its_checkpoint_and_lets_training_go_on(remote, monkeypatch):
+    monkeypatch.setattr(capture, "CHUNK_BYTES", 512)
+    release, write = threading.Event(), remote.write
+    remote.write = lambda *arguments: release.wait(60) and write(*arguments)
+    saver = Saver(remote, pytest.fail, lambda: None, patience_s=0.1)
+    saver.save(snapshot(1), unhurried_s=0, max_bytes=0, start=0.0)
+    saver.fence()
+    assert saver.busy
+    release.set()
+    with pytest.raises(UserError, match="given up"):
+        saver.wait()
+    assert remote.latest() is None

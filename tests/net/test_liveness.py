@@ -42,6 +42,17 @@ def test_the_deadline_for_progress_follows_the_steps():
     assert (pulse.stuck_s(110.0), pulse.stuck_s(112.0)) == (0.0, 101.0)
 
 
+def test_the_deadline_grows_as_islands_go_and_not_as_they_come_and_go():
+    pulse = Pulse(1.0, now=0.0)
+    for now in range(2, 22, 2):
+        pulse.num_islands = 4
+        pulse.beat(now, warming_up=False)
+        pulse.num_islands = 1
+    assert (pulse.stuck_s(99.0), pulse.stuck_s(101.0)) == (0.0, 81.0)
+    pulse.num_islands = 40
+    assert (pulse.stuck_s(39.0), pulse.stuck_s(41.0)) == (0.0, 21.0)
+
+
 def test_an_address_is_tried_once_at_a_time_ever_more_rarely_and_never_while_connected():
     book = Book()
     book.add(["seed:1"], 0.0, seed=True)

@@ -63,7 +63,8 @@ def test_refused_joiners_are_told_why_and_the_run_is_undisturbed(islands):
             islands.contact(address, taken)
     with pytest.raises(UserError, match="printable"):
         islands.contact(address, "two\nlines")
-    islands.until(lambda: len(islands.said("refused")) == 6)
+    islands.until(lambda: len(islands.said("refused")) == 5)
+    assert sum("wrong token" in message for message in islands.said("refused")) == 1
     assert any(re.search(f"version 99, .* {m.VERSION}", message) for message in islands.said("refused"))
     assert not first.wants_pause
     islands.assert_works(links)

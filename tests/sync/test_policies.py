@@ -37,7 +37,7 @@ def run_fleet(choice, steps, count=2, finish=False):
         exchange.start()
         for step in range(1, steps + 1):
             replica.gradients.copy_(gradient(replica.weights, link.rank, step) / count)
-            exchange.prepare(float(link.rank), 1, 1.0, Request.NONE, check=False)
+            exchange.prepare(step, float(link.rank), 1, 1.0, Request.NONE, check=False)
             exchange.agree(step)
             replica.weights.sub_(replica.gradients, alpha=0.1 * exchange.gradient_scale)
             exchange.after_commit(step)
@@ -132,3 +132,15 @@ def test_buckets_and_fragments_cover_every_weight_once(sizes, count, with_head):
     fragments = [span for fragment in plan_fragments(layout, count) for span in fragment]
     for spans in (buckets[::-1], sorted(fragments, key=lambda span: span.start)):
         assert [0, *(span.stop for span in spans)] == [*(span.start for span in spans), layout.size]
+
+
+def test_auto_chooses_nothing_from_a_step_that_only_makes_up_for_lost_rows():
+    replica, chosen = Replica(LAYOUT, draw(0), torch.zeros(LAYOUT.size), {}), []
+    (ledger := Ledger(replica)).switch(Choice("delta", "int8", delay=1))
+    exchange = Exchange(thread_links(1)[0], ledger, None, lambda *_: chosen.append(step))
+    exchange.start(partial_until=2)
+    for step in range(1, 5):
+        exchange.prepare(step, 0.0, 1, 1.0, Request.NONE, check=False)
+        exchange.agree(step)
+        exchange.after_commit(step)
+    assert chosen == [3]

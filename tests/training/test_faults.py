@@ -14,6 +14,8 @@ from faults import (
     crash_at,
     drift_at,
     hold_at,
+    hung_disk,
+    hung_store,
     killed_exchanging,
     log_rows,
     miss_report,
@@ -22,6 +24,7 @@ from faults import (
     slow_evaluation,
     slow_saves,
     slow_steps,
+    wrong_from_the_start,
 )
 from processes import column, events, free_address, lines, until
 from results import assert_matches, wait
@@ -229,6 +232,42 @@ def test_a_drifted_island_is_found_and_repaired(sync, victim, fleet, tmp_path):
     assert column(tmp_path / "island1", "step") == list(range(1, 46))
 
 
+def test_an_island_that_differs_before_the_first_step_takes_the_others_state(fleet, train, tmp_path):
+    wait(fleet(2, cues={1: [wrong_from_the_start()]}, sync="exact"))
+    assert events(tmp_path / "island0", "drift")[0]["step"] == 0
+    assert column(tmp_path / "island1", "islands") == [2] * 8
+    assert_matches(tmp_path / "island1", train())
+
+
+def test_an_island_whose_disk_hangs_is_left_behind(fleet, train, tmp_path):
+    cues = {1: [hung_disk(tmp_path / "go")]}
+    islands = fleet(2, cues=cues, sync="exact", failure_timeout=0.5, checkpoint_every=2)
+    until(lambda: events(tmp_path / "island0", "finished"))
+    assert "Island i1 has made no progress" in events(tmp_path / "island0", "stuck")[0]["message"]
+    (tmp_path / "go").touch()
+    islands[0].wait()
+    assert_matches(tmp_path / "island0", train())
+
+
+def test_islands_skip_a_busy_store_together(fleet, tmp_path):
+    cues = {0: [hold_at(7, tmp_path / "go")], 1: [hung_store(tmp_path / "go")]}
+    islands = fleet(2, cues=cues, sync="exact", checkpoint_every=2, store=tmp_path / "bucket")
+    until(lambda: len(events(tmp_path / "island0", "warning")) == 2)
+    assert [path.name for path in (tmp_path / "bucket").glob("step-*")] == ["step-00000002"]
+    (tmp_path / "go").touch()
+    wait(islands)
+
+
+def test_a_follower_gives_up_a_donor_that_is_stuck(start, tmp_path):
+    address = free_address()
+    first = start(listen=address, prepare=[hold_at(3, tmp_path / "go")], sync="exact", failure_timeout=0.5)
+    until(lambda: lines(tmp_path / "run"))
+    late = start("late", join=address).wait_for("has gone, or is stuck")
+    (tmp_path / "go").touch()
+    wait([first, late])
+    assert column(tmp_path / "late") == column(tmp_path / "run")
+
+
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGTERM])
 def test_parity_keeps_what_a_lost_island_had_learned(number, fleet, tmp_path):
     """Nothing is exchanged, and the rate is 0 after step 4, so the result is the mean of the three at that step."""
@@ -257,12 +296,13 @@ def test_parity_says_when_two_islands_are_lost(fleet, tmp_path):
     assert "Parity cannot rebuild i1 and i2" in first.wait().errors
 
 
-def test_crashed_local_islands_are_started_again_the_first_included(start, train, tmp_path):
+@pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
+def test_crashed_local_islands_are_started_again_the_first_included(number, start, train, tmp_path):
     options, run = {"steps": 400, "optimizer": "sgd", "lr": 0.02}, tmp_path / "run"
-    launcher = start(islands=2, sync="exact", **options)
+    launcher = start(islands=2, sync="exact", failure_timeout=0.5, **options)
     until(lambda: lines(run) or not launcher.process.is_alive())
     first, second = sorted(psutil.Process(launcher.process.pid).children(), key=lambda child: child.pid)
-    first.kill()
+    first.send_signal(number)
     assert "Local island 0 was killed by SIGKILL" in launcher.wait().errors
     assert events(run, "restart")[0]["wait_s"] == 0.5 and events(run, "received")
     assert not second.is_running()

@@ -13,6 +13,7 @@ from processes import column, events, free_address, lines
 from results import assert_matches, wait
 
 import atoll
+from atoll.core.errors import UserError
 from atoll.models.presets import byte_tokenizer
 
 
@@ -163,3 +164,32 @@ def test_a_stored_run_of_each_format_resumes(version, train, tmp_path):
     run = train(model=model)
     assert events(run, "resumed")[-1]["step"] == len(before) == 4
     assert lines(run)[:4] == before and column(run) == pytest.approx(column(train("alone", model=model)), rel=0.02)
+
+
+def test_stray_lines_in_the_metrics_are_dropped(train):
+    run = train(steps=2)
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('[]\n7\n{"note": "mine"}\n{"step": "two"}\n')
+    assert column(train(steps=4), "step") == [1, 2, 3, 4]
+
+
+@pytest.mark.parametrize("content", [None, "{"])
+def test_a_lost_record_is_named_and_the_remedy_works(content, train):
+    record = train(steps=2) / "run.json"
+    record.unlink() if content is None else record.write_text(content)
+    with pytest.raises(UserError, match=r"run\.json is (missing|damaged)") as error:
+        train(steps=4)
+    record.write_text(str(error.value).split("write ")[1].split(" to it")[0])
+    assert events(train(steps=4), "resumed")[0]["step"] == 2
+
+
+def test_places_that_cannot_hold_checkpoints_are_refused_before_training(train, tmp_path):
+    with pytest.raises(UserError, match="holds a password") as error:
+        train(store="sftp://me:hunter2@example.invalid/run")
+    assert "hunter2" not in str(error.value)
+    with pytest.raises(UserError, match="its own checkpoints"):
+        train(store=tmp_path / "run" / "checkpoints")
+    (tmp_path / "run" / "checkpoints").touch()
+    with pytest.raises(UserError, match="not a folder"):
+        train()
+    assert not column(tmp_path / "run")

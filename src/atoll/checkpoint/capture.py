@@ -20,6 +20,7 @@ from atoll.core.device import host_copier
 
 CHUNK_BYTES = 8 << 20
 _FEW = 4
+_POLL_S = 0.2
 
 
 def _new_buffer(size: int) -> mmap.mmap:
@@ -46,16 +47,23 @@ class Capture:
         self._spare: list[mmap.mmap] = []
         self._copied = self._cancelled = False
         self._error: BaseException | None = None
-        self.cpu_s = 0.0
+        self.cpu_s, self._moved_at = 0.0, time.monotonic()
         threading.Thread(target=self._copy_all, name="atoll-capture", daemon=False).start()
 
-    def fence(self, pulse: Callable[[], None] = lambda: None) -> None:
-        """When this returns, the snapshot's tensors may change."""
+    def fence(self, pulse: Callable[[], None], patience_s: float = math.inf) -> None:
+        """When this returns, the snapshot's tensors may change. A reader that stalls for `patience_s` loses it."""
         with self._changed:
             self._hurry_at = 0.0
             self._changed.notify_all()
-            while not self._changed.wait_for(lambda: self._copied, 0.2):
-                pulse()
+            while not self._changed.wait_for(lambda: self._copied, _POLL_S):
+                self.pulse_if_moving(pulse)
+                if time.monotonic() - self._moved_at > patience_s:
+                    self.cancel()
+
+    def pulse_if_moving(self, pulse: Callable[[], None]) -> None:
+        """To wait for a disk that has hung is to be stuck."""
+        if time.monotonic() - self._moved_at < 2 * _POLL_S:
+            pulse()
 
     def cancel(self) -> None:
         """For a reader that gives up."""
@@ -77,7 +85,7 @@ class Capture:
             checksums[group].update(data := memoryview(buffer)[:size])
             yield f"{group}.safetensors", data
             with self._changed:
-                self._spare = [*self._spare, buffer][-_FEW:]
+                self._spare, self._moved_at = [*self._spare, buffer][-_FEW:], time.monotonic()
                 self._changed.notify_all()
         self._spare.clear()
         digests = {group: checksum.hexdigest() for group, checksum in checksums.items()}
@@ -103,6 +111,7 @@ class Capture:
                 self._copy(target[size : (size := size + min(len(block), room))], block[:room])
             with self._changed:
                 self._filled.append((group, buffer, size))
+                self._moved_at = time.monotonic()
                 self._changed.notify_all()
 
     def _take_buffer(self) -> mmap.mmap | None:

@@ -13,7 +13,7 @@ from pathlib import Path
 
 from atoll.checkpoint.base import Damaged, Piece, Snapshot
 from atoll.checkpoint.format import read
-from atoll.core.errors import AtollError
+from atoll.core.errors import AtollError, UserError
 from atoll.core.files import PARTIAL, replace_folder
 
 
@@ -48,6 +48,12 @@ class FolderStore:
 
     def __init__(self, root: Path, keep: int, warn: Callable[[str], None]) -> None:
         self.root, self.keep, self.warn = root, keep, warn
+        self._damaged: set[int] = set()
+
+    def check_writable(self) -> None:
+        """Before any training is at stake."""
+        if os.path.lexists(self.root) and not (self.root.is_dir() and os.access(self.root, os.W_OK)):
+            raise UserError(f"Checkpoints go to {self.root}, which is not a folder that can be written to.")
 
     def path(self, step: int) -> Path:
         return self.root / step_name(step)
@@ -63,14 +69,13 @@ class FolderStore:
             with replace_folder(target) as scratch:
                 write_files(scratch, pieces)
         except OSError as error:
+            remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "mend that"
             raise AtollError(
                 f"Cannot write the checkpoint {target}: {error}. Earlier checkpoints are intact: "
-                "free some space, then run the same command to resume."
+                f"{remedy}, then run the same command to resume."
             ) from error
-        # Any later step is damaged, or from a history that was given up.
-        steps = self.steps()
-        for other in set(steps) - set([earlier for earlier in steps if earlier <= step][-self.keep :]):
-            shutil.rmtree(self.path(other))
+        self._damaged.discard(step)
+        self._prune(step)
         return str(target)
 
     def latest(self) -> Snapshot | None:
@@ -78,5 +83,16 @@ class FolderStore:
             try:
                 return read(self.path(step))
             except Damaged as error:
+                self._damaged.add(step)
                 self.warn(f"{error} Going back to the one before it.")
         return None
+
+    def _prune(self, newest: int) -> None:
+        # Any later step is damaged, or from a history that was given up.
+        steps = self.steps()
+        whole = [step for step in steps if step <= newest and step not in self._damaged]
+        for step in set(steps) - set(whole[-self.keep :]):
+            try:
+                shutil.rmtree(self.path(step))
+            except OSError as error:
+                self.warn(f"Cannot delete the old checkpoint {self.path(step)}: {error}.")

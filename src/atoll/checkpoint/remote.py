@@ -5,17 +5,19 @@ checkpoint is whole when all its manifests are there.
 """
 
 import itertools
-import json
 import re
+import secrets
 import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
 from typing import Any
 
 import fsspec
+import msgspec
 
 from atoll.checkpoint.base import Damaged, Piece, Snapshot
 from atoll.checkpoint.folder import step_name, step_of
@@ -23,9 +25,16 @@ from atoll.checkpoint.format import FILE_NAME, MANIFEST, read
 from atoll.checkpoint.slices import assemble
 from atoll.core.errors import UserError
 from atoll.core.files import PARTIAL
+from atoll.core.seeds import derive
 
 _PART = re.compile(r"([0-9a-z-]*)\.(\d{1,6})-of-(\d{1,6})")
-_RECORD = "store.json"
+_RECORD, _FORMAT = "store.json", 1
+
+
+class _Record(msgspec.Struct):
+    format: int
+    identity: dict[str, Any] = {}
+    id: str = ""
 
 
 class RemoteStore:
@@ -36,46 +45,84 @@ class RemoteStore:
         self.url, self._keep, self._scratch, self._warn = url, keep, scratch, warn
         self.part = "", 0, 1
         """The history, index and count of the part that `write` is given."""
+        self._identity: dict[str, Any] = {}
+        self._damaged: set[int] = set()
         with self._explaining("open"):
             self._fs, root = fsspec.core.url_to_fs(url)
         self._root = root.rstrip("/")
 
     def claim(self, identity: dict[str, Any]) -> None:
         """Check that the place can be written, and holds no other run."""
-        path = f"{self._root}/{_RECORD}"
+        self._identity = identity
         with self._explaining("use"):
-            # An island beside this one may be halfway through writing it.
-            with suppress(FileNotFoundError, json.JSONDecodeError):
-                if json.loads(self._fs.cat_file(path))["identity"] == identity:
-                    return
-                if self._whole():
-                    raise UserError(f"--store {self.url} holds the checkpoints of a different run. Give another.")
+            if (record := self._record()) and record.identity == identity:
+                return
+            if self._whole():
+                holder = "a different run" if record else f"an unknown run: its {_RECORD} is missing or damaged"
+                raise UserError(f"--store {self.url} holds the checkpoints of {holder}. Give another.")
             self._fs.makedirs(self._root, exist_ok=True)
-            self._fs.pipe_file(path, json.dumps({"format": 1, "identity": identity}).encode())
+            record = _Record(_FORMAT, identity, secrets.token_hex(8))
+            self._fs.pipe_file(f"{self._root}/{_RECORD}", msgspec.json.encode(record))
+
+    @cached_property
+    def id(self) -> int:
+        """Equal names may be different places, as a path is on two machines. Ask once all islands have claimed it."""
+        with suppress(UserError), self._explaining("read"):
+            if record := self._record():
+                return derive(self.url, record.id)
+        return derive(secrets.token_hex(8))
 
     def write(self, step: int, pieces: Iterable[Piece]) -> str:
         history, index, count = self.part
-        place = f"{step_name(step)}/{history}.{index}-of-{count}"
+        # Islands that name one place in two ways do not know of each other, and must not write to one folder.
+        place = f"{step_name(step)}/{history}-{derive(self.url) % 16**4:04x}.{index}-of-{count}"
         folder = f"{self._root}/{place}"
         with self._explaining("write to"):
-            self._fs.makedirs(folder, exist_ok=True)
-            for name, own in itertools.groupby(pieces, key=itemgetter(0)):
-                with self._fs.open(f"{folder}/{name}", "wb") as file:
-                    for _, data in own:
-                        file.write(data)
-            self._prune()
+            self._check_still_ours()
+            if step in self._damaged or not self._fs.exists(f"{folder}/{MANIFEST}"):
+                self._upload(folder, pieces)
+                self._damaged.discard(step)
+                self._prune()
         return f"{self.url.rstrip('/')}/{place}"
 
     def latest(self, after_step: int = -1) -> Snapshot | None:
         with self._explaining("read"):
-            for (step, _, _), folders in sorted(self._whole().items(), reverse=True):
+            while found := [item for item in self._whole().items() if item[0][0] not in self._damaged]:
+                (step, _, _), folders = max(found)
                 if step <= after_step:
                     break
                 try:
                     return assemble([self._download(folder) for folder in folders])
-                except Damaged:
-                    self._warn(f"Step {step} in {self.url} is damaged. Going back to the one before it.")
+                except (Damaged, FileNotFoundError):
+                    self._damaged.add(step)
+                    # If it is gone, the run is going on elsewhere, and has pruned it.
+                    if folders in self._whole().values():
+                        self._warn(f"Step {step} in {self.url} is damaged. Going back to the one before it.")
         return None
+
+    def _record(self) -> _Record | None:
+        self._fs.invalidate_cache()
+        try:
+            record = msgspec.json.decode(self._fs.cat_file(f"{self._root}/{_RECORD}"), type=_Record)
+        except (FileNotFoundError, msgspec.DecodeError, RecursionError):
+            return None  # An island beside this one may be halfway through writing it.
+        if record.format > _FORMAT:
+            raise UserError(f"--store {self.url} has format {record.format}, and this atoll reads {_FORMAT}. Upgrade.")
+        return record
+
+    def _check_still_ours(self) -> None:
+        """Until a store holds a checkpoint, another run may claim it."""
+        if (record := self._record()) and record.identity != self._identity:
+            raise UserError(f"A different run has taken --store {self.url}.")
+
+    def _upload(self, folder: str, pieces: Iterable[Piece]) -> None:
+        self._fs.makedirs(folder, exist_ok=True)
+        for name, own in itertools.groupby(pieces, key=itemgetter(0)):
+            if name == MANIFEST:
+                self._check_still_ours()
+            with self._fs.open(f"{folder}/{name}", "wb") as file:
+                for _, data in own:
+                    file.write(data)
 
     def _download(self, folder: str) -> Snapshot:
         # The tensors are mapped, so they outlive the files' names.
@@ -101,7 +148,7 @@ class RemoteStore:
         return {key: [parts[i] for i in range(key[2])] for key, parts in found.items() if len(parts) == key[2]}
 
     def _prune(self) -> None:
-        kept = sorted({step for step, _, _ in self._whole()})[-self._keep :]
+        kept = sorted({step for step, _, _ in self._whole()} - self._damaged)[-self._keep :]
         for step in {step for step, _, _ in self._listing() if kept and step < kept[0]}:
             with suppress(FileNotFoundError):  # Another island was faster.
                 self._fs.rm(f"{self._root}/{step_name(step)}", recursive=True)

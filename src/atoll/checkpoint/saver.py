@@ -28,12 +28,18 @@ def interval_s(cost_s: float, writing_s: float, trained_s: float, num_failures: 
 class Saver:
     """One save at a time. An error in the background is raised by the next call."""
 
-    def __init__(self, store: Store, on_saved: OnSaved, pulse: Callable[[], None]) -> None:
-        """`on_saved(step, where, costs)` is called in the background, and `pulse` while this thread waits."""
-        self._store, self._on_saved, self._pulse = store, on_saved, pulse
+    def __init__(
+        self, store: Store, on_saved: OnSaved, pulse: Callable[[], None], patience_s: float = math.inf
+    ) -> None:
+        """`on_saved(step, where, costs)` is called in the background, and `pulse` while this thread waits for bytes.
+
+        A save is given up if it holds up the training, and the store has taken nothing for `patience_s`.
+        """
+        self._store, self._on_saved, self._pulse, self._patience_s = store, on_saved, pulse, patience_s
         self._pool = ThreadPoolExecutor(1, "atoll-save")
         self._capture: Capture | None = None
         self._writing: Future[None] | None = None
+        self._fenced = True
         self.blocked_s = self.cpu_s = self.writing_s = 0.0
         """Of the last save: how long training waited, the CPU time in the background, and the time until done."""
 
@@ -44,24 +50,24 @@ class Saver:
     def save(self, snapshot: Snapshot, unhurried_s: float, max_bytes: float, start: float) -> None:
         """The tensors must stay as they are until `fence` or `wait` has returned. Training stopped at `start`."""
         self.wait()
-        self._capture = Capture(snapshot, unhurried_s, max_bytes)
+        self._capture, self._fenced = Capture(snapshot, unhurried_s, max_bytes), False
         self.blocked_s = time.perf_counter() - start
         self._writing = self._pool.submit(self._write, snapshot.step, self._capture)
 
     def fence(self) -> None:
-        if self._capture:
+        if self._capture and not self._fenced:
             start = time.perf_counter()
-            self._capture.fence(self._pulse)
-            self._capture, self.blocked_s = None, self.blocked_s + time.perf_counter() - start
+            self._capture.fence(self._pulse, self._patience_s)
+            self._fenced, self.blocked_s = True, self.blocked_s + time.perf_counter() - start
         if not self.busy:
             self.wait()
 
     def wait(self) -> None:
         """Until the last save is durable."""
-        writing, self._writing, self._capture = self._writing, None, None
-        if writing:
+        writing, capture, self._writing, self._capture = self._writing, self._capture, None, None
+        if writing and capture:
             while not wait([writing], 0.2).done:
-                self._pulse()
+                capture.pulse_if_moving(self._pulse)
             writing.result()
 
     def _write(self, step: int, capture: Capture) -> None:

@@ -3,11 +3,14 @@ from typing import Any
 
 from atoll.api import train
 from atoll.cli.common import parse, report
+from atoll.core.imports import preload
 from atoll.training.config import TrainConfig
 
 
 def main(arguments: list[str]) -> None:
     config = parse(TrainConfig, "train", arguments)
+    if config.islands == 1:
+        preload("atoll.training.run")
     report(config.json, lambda: asdict(train(config)), _in_words)
 
 

@@ -48,7 +48,6 @@ class Fleet:
         self._beat_s, self._trainer = min(0.25, timeout_s / 10), threading.get_ident()
         self._sent = self._state.own
         self._link: GroupLink | None = None
-        self._size = 1
         self._names: dict[str, str] = {}
         self._closed = threading.Event()
 
@@ -89,6 +88,11 @@ class Fleet:
         """Within an epoch."""
         with self._deciding() as state:
             state.set(step=step, history=history, needs=0 if history == state.own.epoch else state.own.needs)
+
+    def wait_for_nobody(self) -> None:
+        """Let this island start an epoch alone."""
+        with self._deciding() as state:
+            state.set(needs=min(state.own.needs, 1))
 
     def wait(self, timeout_s: float) -> None:
         """Until an epoch begins, or any news comes."""
@@ -132,10 +136,8 @@ class Fleet:
         """The link of `plan`. `end_epoch` must follow, even if this raises `PeerLost`."""
         plan = self._state.plan
         assert plan
-        # Fewer islands take longer steps.
-        self._pulse.longest_s *= max(1.0, self._size / len(plan.members))
-        self._size = len(plan.members)
-        if self._size == 1:
+        self._pulse.num_islands = len(plan.members)
+        if len(plan.members) == 1:
             return SoloLink()
         link = make_link(plan, self.member, self.mesh, device, self.check, self.pulse)
         with self._deciding():
@@ -147,12 +149,11 @@ class Fleet:
 
         def still_there() -> None:
             check()
-            if not self.mesh.knows(donor.id):
-                raise ConnectionError("the island has gone")
+            if donor.id not in self.statuses:
+                raise ConnectionError("the island has gone, or is stuck")
 
-        return Receiver(
-            result(start(lambda: self.mesh.connect(donor.id, m.Follow(self.member.id))), still_there), check
-        )
+        connection = result(start(lambda: self.mesh.connect(donor.id, m.Follow(self.member.id))), still_there)
+        return Receiver(connection, still_there)
 
     def wind_down(self) -> None:
         """After the epoch's last exchange, wait until all have had it. gloo counts a send as done in a buffer."""

@@ -14,6 +14,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable
+from functools import lru_cache
 
 from atoll.core.errors import ProtocolError, UserError
 from atoll.net import address as addresses
@@ -69,6 +70,8 @@ class Gate:
         self._listener, self._token, self._serve, self._report = listener, token, serve, report
         self._strangers = threading.Semaphore(MAX_STRANGERS)
         self._closed = threading.Event()
+        # A caller that keeps trying must not fill the log.
+        self._refused = lru_cache(maxsize=1024)(self._report_refusal)
         threading.Thread(target=self._accept, name="atoll-gate", daemon=True).start()
 
     def close(self) -> None:
@@ -93,12 +96,15 @@ class Gate:
             purpose = connection.receive(HANDSHAKE_S)
         except (OSError, ProtocolError) as error:
             if isinstance(error, ProtocolError):
-                self._report("refused", f"Refused a connection from {peer}: {describe(error)}.", address=peer)
+                self._refused(peer, describe(error))
             sock.close()
             return
         finally:
             self._strangers.release()
         self._serve(connection, purpose)
+
+    def _report_refusal(self, peer: str, cause: str) -> None:
+        self._report("refused", f"Refused a connection from {peer}: {cause}.", address=peer)
 
     def _challenge(self, connection: Connection) -> None:
         deadline = time.monotonic() + HANDSHAKE_S

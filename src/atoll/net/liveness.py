@@ -47,15 +47,19 @@ class Pulse:
     """Whether this island's own training moves. It is stuck after ten times the longest pause so far."""
 
     def __init__(self, timeout_s: float, now: float) -> None:
-        self.longest_s = timeout_s
+        self.num_islands = 1
         self.last, self._warming_up = now, True
+        self._longest_s, self._longest_shared_s = timeout_s, 0.0
 
     def beat(self, now: float, warming_up: bool) -> None:
         """`warming_up` says that what comes next has no precedent, as a first step or a compilation has none."""
-        self.longest_s = max(self.longest_s, now - self.last)
+        self._longest_s = max(self._longest_s, now - self.last)
+        self._longest_shared_s = max(self._longest_shared_s, (now - self.last) * self.num_islands)
         self.last, self._warming_up = now, warming_up
 
     def stuck_s(self, now: float) -> float:
         """For how long nothing has moved, or 0 if that is not too long."""
-        allowed_s = max(_MAX_STRETCH * self.longest_s, _WARMING_UP_S * self._warming_up)
+        # Fewer islands take longer steps.
+        usual_s = max(self._longest_s, self._longest_shared_s / self.num_islands)
+        allowed_s = max(_MAX_STRETCH * usual_s, _WARMING_UP_S * self._warming_up)
         return now - self.last if now - self.last > allowed_s else 0.0

@@ -53,6 +53,7 @@ class Receiver:
     def next(self, timeout_s: float) -> m.Item | None:
         """The next item if it begins in time. Its bytes must then be taken with `fill`."""
         if not self.connection.readable(timeout_s):
+            self._check()
             return None
         if isinstance(message := self.connection.receive(), m.Refusal):
             raise ConnectionError(message.reason)
@@ -62,7 +63,7 @@ class Receiver:
 
     def wait(self) -> m.Item:
         while not (item := self.next(0.1)):
-            self._check()
+            pass
         return item
 
     def fill(self, item: m.Item, limit: int, allocate: Callable[[int], Any]) -> memoryview:

@@ -43,7 +43,7 @@ class Exchange:
         self.follower_rate = math.inf
         """Set it to the bytes a second that reach this island's slowest follower."""
         self._auto: Auto | None = None
-        self._chosen = False
+        self._chosen, self._partial_until = False, 0
         self._heard_rate = math.inf
         self._pace = Pace(link.size)
         self._buckets = Buckets(link, self.replica.layout, self.replica.gradients)
@@ -53,8 +53,12 @@ class Exchange:
         self._first_ready: float | None = None
         self._transfer_s = 0.0
 
-    def start(self, measured: Measured | None = None) -> None:
-        """What an earlier epoch has `measured` is not measured again, so that a fault costs no more than it must."""
+    def start(self, measured: Measured | None = None, partial_until: int = 0) -> None:
+        """What an earlier epoch has `measured` is not measured again, so that a fault costs no more than it must.
+
+        The steps up to `partial_until` only make up for a lost island's rows, so no choice follows from their time.
+        """
+        self._partial_until = partial_until
         if self._wanted:
             self._adopt(self._wanted, "as asked")
         elif self.link.size > 1:
@@ -81,7 +85,7 @@ class Exchange:
         if self._chosen and self.ledger.policy.shares_gradients:
             self._buckets.ready(name)
 
-    def prepare(self, loss: float, tokens: int, compute_s: float, requests: Request, check: bool) -> bool:
+    def prepare(self, step: int, loss: float, tokens: int, compute_s: float, requests: Request, check: bool) -> bool:
         """Make the gradients those to commit, and say whether they are the whole fleet's.
 
         `loss` and `tokens` are this island's part. With `check`, the islands also compare their state.
@@ -90,9 +94,9 @@ class Exchange:
         timing = Timing(compute_s, now - (self._first_ready or now), self._transfer_s)
         self._first_ready, self._transfer_s = None, 0.0
         facts = loss, tokens, requests, timing, self.follower_rate
-        if not self._chosen:
+        if not self._chosen and step > self._partial_until:
             # The first step is timed before anything is chosen, and counts like any other.
-            self._observe(reports.decode(0, self.link.all_gather(reports.encode(*facts, [])).wait()))
+            self._observe(reports.decode(step, self.link.all_gather(reports.encode(*facts, [])).wait()))
             self._choose()
         sums = self._buckets.send_rest() if self.ledger.policy.shares_gradients else []
         self._report = reports.encode(*facts, self.ledger.fingerprint() if check and self.link.size > 1 else [])
@@ -182,6 +186,8 @@ class Exchange:
         ledger.merge_last(last, self.link.all_gather(payload).wait())
 
     def _observe(self, report: Report) -> None:
+        if report.step <= self._partial_until:
+            return
         if not self._wanted and not self._auto and report.follower_rate < math.inf:
             # Followers replay what is exchanged, so an island that is alone exchanges for their sake.
             self._auto = Auto(self.replica.layout, 1, measure_codecs(self.link, self.replica), ALONE)

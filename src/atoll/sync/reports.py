@@ -23,6 +23,8 @@ class Request(IntFlag):
     """With `PAUSE`, from an island that will not be in the next epoch."""
     REPAIR = 8
     """Nobody asks for this: it follows from the islands' fingerprints."""
+    SKIP_STORE = 16
+    """For this step alone: the island is busy with an earlier checkpoint, and could not add its slice to this one."""
 
 
 @dataclass(frozen=True)

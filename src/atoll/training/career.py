@@ -5,8 +5,9 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from atoll.core.errors import PeerLost
-from atoll.net.membership import epoch_number
-from atoll.net.messages import Phase, Plan
+from atoll.net import contact
+from atoll.net.membership import epoch_number, own_history
+from atoll.net.messages import Member, Phase, Plan
 from atoll.training.follow import Follower
 from atoll.training.loop import Loop
 from atoll.training.settle import settle
@@ -25,6 +26,7 @@ class Career:
         self._follower: Follower | None = None
         self._level = self._has_trained = False
         self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
+        self._asked: tuple[str, bool] | None = None
         self._in_company_at = time.monotonic()
 
     def run(self, needed: Callable[[], bool]) -> None:
@@ -53,15 +55,13 @@ class Career:
 
     def _train(self, plan: Plan) -> None:
         station, island, fleet, own = self.station, self.island, self.fleet, self.fleet.member
-        keeper, names = station.keeper, [member.name for member in plan.members]
+        keeper, names, failed = station.keeper, [member.name for member in plan.members], False
         try:
             self._drain(plan)
             link = fleet.connect(island.device)
             keeper.covered = own.spare and any(m.machine == own.machine and not m.spare for m in plan.members)
-            if settled := settle(
-                island, station.memory, link, plan, None if keeper.covered else island.job.config.store
-            ):
-                fleet.reached(island.step, island.history)
+            if settled := settle(island, station.memory, link, plan, keeper.store_id):
+                fleet.reached(island.claim, island.history)
                 station.feeds.end("it is a member now", [member.id for member in plan.members])
                 keeper.part, self._has_trained, self._retry_s = settled.part, True, _FIRST_RETRY_S
                 self._on_training()
@@ -73,8 +73,11 @@ class Career:
         except PeerLost as error:
             keeper.num_failures, keeper.part = keeper.num_failures + 1, keeper.part and (0, 1)
             island.journal.event("interrupted", f"{error} Going on from step {island.step}.", step=island.step)
+        except BaseException:
+            failed = True
+            raise
         finally:
-            staying = station.stop.signal is None and not island.finished
+            staying = station.stop.signal is None and not (island.finished or failed)
             fleet.end_epoch(self._standing(), island.history, staying)
 
     def _drain(self, plan: Plan) -> None:
@@ -92,12 +95,12 @@ class Career:
                 self._follower.apply(_POLL_S)
                 theirs = fleet.statuses.get(self._follower.donor.id)
                 self._level |= bool(theirs and theirs.history == island.history and theirs.step <= island.step)
-            elif (donor := fleet.donor) and time.monotonic() >= self._retry_at and self._withdraw():
+            elif (donor := fleet.donor) and self._may_ask(donor) and self._withdraw():
                 self._follower = Follower(island, self.station.keeper, fleet, donor, self.station.stop.check)
         except PeerLost as error:
             island.journal.event("interrupted", str(error), step=island.step)
             if self._follower:
-                island.stray()
+                island.history = own_history()
             self._stop_following()
             self._retry_at, self._retry_s = time.monotonic() + self._retry_s, min(2 * self._retry_s, _LAST_RETRY_S)
         if not island.finished:
@@ -105,6 +108,12 @@ class Career:
         if not self._follower:
             self._give_up_if_alone()
             fleet.wait(_POLL_S)
+
+    def _may_ask(self, donor: Member) -> bool:
+        """What failed is tried ever more rarely. Another donor, or one that has finished since, is a fresh chance."""
+        status = self.fleet.statuses.get(donor.id)
+        before, self._asked = self._asked, (donor.id, status is not None and status.phase is Phase.FINISHED)
+        return before != self._asked or time.monotonic() >= self._retry_at
 
     def _withdraw(self) -> bool:
         """Stay out of epochs while the state is replaced. False means that one has just begun."""
@@ -119,7 +128,7 @@ class Career:
         """The step that this island lays claim to: none, if it has strayed and sees an island that has not."""
         since = self.island.strayed_in
         better = (s for s in self.fleet.statuses.values() if s.history and s.phase not in (Phase.LOADING, Phase.BEHIND))
-        return 0 if since and any(epoch_number(status.history) >= since for status in better) else self.island.step
+        return 0 if since and any(epoch_number(status.history) >= since for status in better) else self.island.claim
 
     def _give_up_if_alone(self) -> None:
         if self.fleet.statuses:
@@ -128,8 +137,11 @@ class Career:
             return
         if self.fleet.over:
             raise PeerLost("The run finished before this island could take part.")
-        if not self.island.history and time.monotonic() - self._in_company_at > _ABANDONED_S:
+        alone_s = time.monotonic() - self._in_company_at
+        if not self.island.history and alone_s > _ABANDONED_S:
             raise PeerLost("The run's islands have gone before its first step. When one is back, run this again.")
+        if self.island.history and alone_s > contact.RETRY_S and not self.island.job.config.min_islands:
+            self.fleet.wait_for_nobody()
 
     def _stop_following(self) -> None:
         if self._follower:

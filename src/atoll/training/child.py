@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
 from atoll.core.errors import AtollError
+from atoll.core.imports import preload
 from atoll.training.config import TrainConfig, make
 from atoll.training.launcher import Launcher
 
@@ -86,6 +87,7 @@ class _Parent(Launcher):
 
 def main() -> None:
     parent = _Parent()
+    preload("atoll.training.run")
     try:
         from atoll.training.run import run, run_beside
 

@@ -3,6 +3,7 @@
 import dataclasses
 import difflib
 import os
+import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
@@ -167,6 +168,8 @@ class TrainConfig(EvalConfig):
             raise UserError(
                 f"--out is a folder on this machine. To keep checkpoints at {self.out}, give it to --store."
             )
+        if re.search(r"://[^/@]*:[^/@]*@", self.store or ""):
+            raise UserError("--store holds a password, which would reach the logs. Put it in the back end's settings.")
         return self
 
 

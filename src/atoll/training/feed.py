@@ -2,6 +2,7 @@
 
 import math
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -63,13 +64,28 @@ class _Feed:
         self.backlog: deque[tuple[Record, Tensor]] = deque()
         self.ended: str | None = None
         self.changed = threading.Condition()
+        self._began, self._bytes_put, self._usual_bytes, self._max_bytes = 0.0, 0, 0, 0
 
-    def put(self, record: Record, data: Tensor, max_bytes: int) -> None:
+    def begin(self, island: Island) -> None:
+        """Changes pile up while the snapshot travels and is loaded. A fast enough link works them off afterwards."""
+        self._usual_bytes = max(_MIN_BACKLOG_BYTES, _BACKLOG_GRADIENTS * island.learner.replica.gradients.nbytes)
+        self._began, self._max_bytes = time.monotonic(), free_memory(torch.device("cpu")) // 2
+        with self.changed:
+            self.step, self.mark = island.step, island.journal.mark
+            self.capture = Capture(island.with_log(island.snapshot(for_follower=True)), unhurried_s=0.0)
+            self.changed.notify()
+
+    def put(self, record: Record, data: Tensor) -> None:
         with self.changed:
             self.backlog.append((record, data))
             self.changed.notify()
-            if len(self.backlog) * len(data) > max_bytes:
+            self._bytes_put += len(data)
+            waiting_bytes = len(self.backlog) * len(data)
+            too_slow = self._bytes_put > self.sender.bytes_per_s * (time.monotonic() - self._began)
+            if too_slow and waiting_bytes > self._usual_bytes:
                 self.end("the link cannot keep up with what the run exchanges. Without --sync, a run adapts to it")
+            elif waiting_bytes > self._max_bytes:
+                self.end("it has no memory left for the steps that this island has yet to take")
 
     def end(self, reason: str) -> None:
         with self.changed:
@@ -105,7 +121,6 @@ class Feeds:
         self._island, self._pulse = island, pulse
         self._feeds: list[_Feed] = []
         self._gradient = _NOTHING
-        self._max_bytes = 0
         island.on_gradient, island.on_progress = self._keep_gradient, self._tell_progress
         island.ledger.on_merge, island.ledger.on_jump = self._tell_merge, self._start_over
         island.fences.append(self._fence)
@@ -130,14 +145,9 @@ class Feeds:
 
     def begin(self, suits: Callable[[float], bool] = lambda _: True) -> None:
         """Between steps: take a snapshot for each new follower whose rate `suits`."""
-        island = self._island
         for feed in list(self._feeds):
             if not (feed.capture or feed.ended) and suits(feed.sender.bytes_per_s):
-                wanted = max(_MIN_BACKLOG_BYTES, _BACKLOG_GRADIENTS * island.learner.replica.gradients.nbytes)
-                self._max_bytes = min(wanted, free_memory(torch.device("cpu")) // 2)
-                with feed.changed:
-                    feed.step, feed.mark = island.step, island.journal.mark
-                    feed.capture = Capture(island.with_log(island.snapshot(for_follower=True)), unhurried_s=0.0)
+                feed.begin(self._island)
                 self._tell_progress()
 
     def end(self, reason: str, followers: Sequence[str] | None = None) -> None:
@@ -167,10 +177,10 @@ class Feeds:
             lines, feed.mark = island.journal.since(feed.mark), island.journal.mark
             totals = Totals(**vars(island.totals))
             progress = Progress(island.step, island.history, island.ledger.choice, totals, island.finished_at, lines)
-            feed.put(progress, gradient, self._max_bytes)
+            feed.put(progress, gradient)
 
     def _tell_merge(self, choice: Choice, step: int, payloads: Sequence[Tensor]) -> None:
         if feeds := self._begun:
             data = torch.cat(list(payloads)).cpu()
             for feed in feeds:
-                feed.put(Merge(choice, step, len(payloads)), data, self._max_bytes)
+                feed.put(Merge(choice, step, len(payloads)), data)

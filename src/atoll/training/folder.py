@@ -22,6 +22,7 @@ from atoll.training.job import Job
 
 FORMAT = 1
 _OURS = ("config.toml", "metrics.jsonl", "events.jsonl", "checkpoints", "base", "data", "islands", "model", "adapter")
+_RECORD_REMEDY = 'Copy it from another island of the run, or write {"format": 1} to it to resume unchecked.'
 
 
 class _Record(msgspec.Struct):
@@ -40,8 +41,10 @@ class RunFolder:
     def identity(self) -> dict[str, Any]:
         try:
             record = msgspec.json.decode(self.record.read_bytes(), type=_Record)
-        except (OSError, msgspec.DecodeError) as error:
+        except OSError as error:
             raise UserError(f"{self.path} is not a run's folder: {error}") from None
+        except (msgspec.DecodeError, RecursionError) as error:
+            raise UserError(f"{self.record} is damaged: {error}. {_RECORD_REMEDY}") from None
         if record.format > FORMAT:
             raise UserError(f"{self.path} has format {record.format}, and this atoll reads up to {FORMAT}. Upgrade.")
         return record.identity
@@ -108,6 +111,8 @@ class RunFolder:
 
     def _check(self, identity: dict[str, Any]) -> None:
         if not self.record.exists():
+            if any(self.checkpoints.glob("step-*/checkpoint.json")):
+                raise UserError(f"{self.record} is missing. {_RECORD_REMEDY}")
             if found := [name for name in _OURS if (self.path / name).exists()]:
                 raise UserError(
                     f"{self.path} is not a run's folder, and a run would overwrite its {found[0]}. Change --out."

@@ -46,6 +46,7 @@ class Island:
         """The last epoch whose state this island shares."""
         self.strayed_in: int | None = None
         """That epoch's number, once the state has become this island's alone."""
+        self.rewound_from = 0
         self.measured: Measured | None = None
         self.own_link: LinkSpeed | None = None
         """To the island that this one has just caught up with."""
@@ -56,6 +57,11 @@ class Island:
     @property
     def finished(self) -> bool:
         return self.finished_at == self.job.steps
+
+    @property
+    def claim(self) -> int:
+        """The step by which this history is compared with others. Going back to a snapshot does not lower it."""
+        return max(self.step, self.rewound_from)
 
     def fence(self) -> None:
         """Wait for whatever still copies the state. Everything that changes the state calls this first."""
@@ -75,10 +81,10 @@ class Island:
         self.on_progress()
 
     def stray(self) -> None:
-        """The state is no longer known to be the fleet's. It is used only if nobody has a better one."""
-        if self.history and self.strayed_in is None:
+        """The state has been found to differ from the fleet's. It is used only if nobody has a better one."""
+        if self.strayed_in is None:
             self.strayed_in = epoch_number(self.history)
-        self.history = own_history() if self.history or self.step else ""
+        self.history = own_history()
 
     def snapshot(self, for_follower: bool = False) -> Snapshot:
         """Live tensors. Those that forward passes change are copied at once."""
@@ -117,7 +123,7 @@ class Island:
                 tensor.copy_(saved)
         facts = snapshot.facts
         self.step, self.totals, self.prepared = snapshot.step, Totals(**facts["totals"]), None
-        self.finished_at, self.history = facts["finished_at"], facts["cohort"]
+        self.finished_at, self.history, self.rewound_from = facts["finished_at"], facts["cohort"], 0
         self.shares = msgspec.convert(facts.get("shares", {}), dict[int, Share], strict=False, str_keys=True)
         self.ledger.restore(facts["sync"], snapshot.tensors["sync"])
         log = snapshot.tensors.get("log", {}).get("metrics")

@@ -33,7 +33,10 @@ def join(own: TrainConfig, token: str | None, journal: Journal, stack: ExitStack
     try:
         contact = Contact(given, memo.addresses if memo else [], Enquiry(name, may_rename=not own.name), token)
     except Unreachable as error:
-        if not (memo and earlier and earlier.checkpoints.exists()):
+        # A finished run that the user did not name is no answer to a new one that is not there yet.
+        if not (memo and earlier and earlier.checkpoints.exists()) or (
+            not own.out and (earlier.path / "model").exists()
+        ):
             raise
         journal.event("warning", f"{error} Going on from {earlier.path} meanwhile.")
         terms, host, known, needs = memo.terms, memo.host, [], 1

@@ -27,9 +27,11 @@ def _whole_lines(texts: Iterable[bytes]) -> Iterator[Line]:
     """A kill may have cut the last one short."""
     for text in texts:
         try:
-            yield json.loads(text)
-        except ValueError:
+            line = json.loads(text)
+        except (ValueError, RecursionError):
             continue
+        if isinstance(line, dict) and isinstance(line.get("step"), int):
+            yield line
 
 
 def _mark(line: Line) -> int:

@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import torch
 
@@ -19,12 +20,15 @@ class Keeper:
     def __init__(self, island: Island, pulse: Callable[[], None]) -> None:
         self._island, config = island, island.job.config
         self.folder = FolderStore(island.folder.checkpoints, config.keep_checkpoints, self._warn)
+        self.folder.check_writable()
         self._saver = Saver(self.folder, self._saved, pulse)
         self._remote: tuple[RemoteStore, Saver] | None = None
         if config.store:
+            if Path(config.store).expanduser().resolve().is_relative_to(self.folder.root.resolve()):
+                raise UserError(f"--store {config.store} is where the run keeps its own checkpoints. Give another.")
             store = RemoteStore(config.store, config.keep_checkpoints, island.folder.path, self._warn)
             store.claim(island.job.identity)
-            self._remote = store, Saver(store, self._saved, pulse)
+            self._remote = store, Saver(store, self._saved, pulse, patience_s=2 * config.failure_timeout)
         self.covered = False
         """Whether another island of this epoch writes this machine's run folder."""
         self.part: tuple[int, int] | None = 0, 1
@@ -40,6 +44,8 @@ class Keeper:
         if self._remote and (newer := self._remote[0].latest(snapshot.step if snapshot else -1)):
             snapshot, where = newer, self._remote[0].url
         if snapshot is None:
+            if self.folder.steps():
+                self._warn("No checkpoint is whole. Unless another island has the run, it starts from step 0.")
             return island.journal.rewind(None)
         island.restore(snapshot)
         island.journal.event("resumed", f"Resuming {where} after step {island.step}.", step=island.step)
@@ -59,12 +65,19 @@ class Keeper:
         self._saved_at = now
         return True
 
-    def save(self, step_s: float) -> None:
+    @property
+    def store_id(self) -> int | None:
+        """Equal for the islands that write to one store."""
+        return None if self.covered or not self._remote else self._remote[0].id
+
+    @property
+    def cannot_upload(self) -> bool:
+        return bool(self._remote and self.part and (self._remote[1].busy or self._is_outpaced))
+
+    def save(self, step_s: float, upload: bool = True) -> None:
         """In the background. `step_s` is about how long it is until the next commit."""
         island, exact = self._island, self._island.ledger.policy.shared is None
-        # Another island's clock may ask for more than this one's disk can take.
-        outpaced = self._saver.busy and step_s < math.inf and not island.job.config.checkpoint_every
-        if outpaced or (self.covered and (exact or island.finished)):
+        if (self._is_outpaced and step_s < math.inf) or (self.covered and (exact or island.finished)):
             return
         start = time.perf_counter()
         snapshot, room = island.snapshot(), free_memory(torch.device("cpu")) // 3
@@ -73,7 +86,7 @@ class Keeper:
         # Islands that step on their own differ, so one of them writes all of its state.
         if self._remote and self.part and (exact or self.part[0] == 0):
             (store, saver), (index, count) = self._remote, self.part if exact else (0, 1)
-            if saver.busy and step_s < math.inf:
+            if not upload:
                 return self._warn(f"Step {island.step} does not go to {store.url}, which is busy with an earlier one.")
             self._tolerating(saver.wait)
             store.part, part = (island.history, index, count), part_of(snapshot, index, count)
@@ -91,6 +104,11 @@ class Keeper:
         finally:
             if self._remote:
                 self._tolerating(self._remote[1].wait)
+
+    @property
+    def _is_outpaced(self) -> bool:
+        """Another island's clock may ask for more than this one's disk can take."""
+        return self._saver.busy and not self._island.job.config.checkpoint_every
 
     @property
     def _state(self) -> object:

@@ -15,6 +15,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
+import psutil
+
 from atoll.core.errors import AtollError, Stopped, UserError
 from atoll.training.config import TrainConfig
 from atoll.training.launcher import Launcher
@@ -24,6 +26,7 @@ FIRST_WAIT_S, _LONGEST_WAIT_S = 0.5, 60.0
 MAX_CRASHES = 5
 """In a row, with no minute of training in between."""
 _HEALTHY_S = 60.0
+_POLL_S = 0.1
 _LAST_SAVE_S, _DISMISSAL_S = 120.0, 3.0
 
 
@@ -34,6 +37,7 @@ class _Child:
     start_at: float = 0.0
     num_crashes: int = 0
     training_since: float = math.inf
+    frozen_s: float = 0.0
     said: dict[str, Any] = dataclasses.field(default_factory=dict)
 
     def tell(self, **order: Any) -> None:
@@ -90,7 +94,7 @@ class _Launch:
         command = [sys.executable, "-P", "-m", "atoll.training.child"]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         child.process = process = subprocess.Popen(command, bufsize=0, start_new_session=True, **pipes)
-        child.said, child.training_since = {}, math.inf
+        child.said, child.training_since, child.frozen_s = {}, math.inf, 0.0
         threading.Thread(target=self._read, args=(child, process), daemon=True).start()
         own, config = self._own, dataclasses.asdict(self._config)
         child.tell(config=config, index=child.index, restarted=self._begun, machine=own.machine, secret=own.secret)
@@ -110,8 +114,9 @@ class _Launch:
     def _hear(self) -> tuple[_Child, int] | None:
         """Act on the next report. If that is a child's end, return the child and its status."""
         try:
-            child, report = self._reports.get(timeout=0.05)
+            child, report = self._reports.get(timeout=_POLL_S)
         except queue.Empty:
+            self._end_the_frozen()
             return None
         if report is None:
             assert child.process
@@ -126,6 +131,16 @@ class _Launch:
                 if other is not child:
                     other.tell(**report)
         return None
+
+    def _end_the_frozen(self) -> None:
+        """An island that is stuck ends itself, but one that has been stopped cannot."""
+        for child in self._children:
+            if child.process:
+                frozen = psutil.Process(child.process.pid).status() == psutil.STATUS_STOPPED
+                child.frozen_s = (child.frozen_s + _POLL_S) * frozen
+                if child.frozen_s > 10 * self._config.failure_timeout:
+                    child.said["error"] = f"It had been frozen for {child.frozen_s:.0f} s."
+                    child.process.kill()
 
     def _mourn(self, child: _Child, status: int) -> None:
         if status == 0:

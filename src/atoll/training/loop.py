@@ -42,7 +42,7 @@ class Loop:
         try:
             self._evaluate_if_due()
             with self.tally.off_the_clock():
-                exchange.start(self._settled.measured)
+                exchange.start(self._settled.measured, partial_until=max(self._settled.done, default=0))
             island.journal.event("started", f"Starting at step {self.step + 1} of {island.job.steps}.")
             self._steps()
             self._catch_up()
@@ -73,7 +73,7 @@ class Loop:
             self._compute_s = commit_s + time.perf_counter() - start
             island.fence()
             check = step % CHECK_EVERY == 0 or step == job.steps
-            if exchange.prepare(loss, int(corpus.lengths[mine].sum()), self._compute_s, self._requests(), check):
+            if exchange.prepare(step, loss, int(corpus.lengths[mine].sum()), self._compute_s, self._requests(), check):
                 island.prepared = step
             exchange.agree(step)
 
@@ -97,6 +97,8 @@ class Loop:
             requests |= Request.PAUSE | Request.LEAVE
         if not self.island.job.config.checkpoint_every and station.keeper.is_due():
             requests |= Request.CHECKPOINT
+        if station.keeper.cannot_upload:
+            requests |= Request.SKIP_STORE
         return requests
 
     def _between_steps(self) -> None:
@@ -109,7 +111,7 @@ class Loop:
             self._catch_up()
             self._heard &= ~Request.CHECKPOINT
             if self.step < self.island.job.steps and Request.REPAIR not in self._heard:
-                self.station.keeper.save(self._compute_s)
+                self.station.keeper.save(self._compute_s, upload=Request.SKIP_STORE not in self._heard)
         self.station.feeds.begin(self.exchange.suits)
 
     def _is_due(self, every: int | None) -> bool:
@@ -119,10 +121,10 @@ class Loop:
         reports, island = self.exchange.take_reports(), self.island
         self.tally.record(reports, self.link.bytes_sent)
         for report in reports:
-            self._heard |= report.requests
+            self._heard = self._heard & ~Request.SKIP_STORE | report.requests
         if reports:
             island.reach(reports[-1].step)
-            self.station.fleet.reached(island.step, island.history)
+            self.station.fleet.reached(island.claim, island.history)
 
     def _catch_up(self) -> None:
         self.exchange.flush()

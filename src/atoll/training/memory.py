@@ -34,7 +34,9 @@ class Memory:
         return [generation.snapshot.step for generation in self._generations if generation.parity.is_whole()]
 
     def fold(self) -> None:
-        """Free the memory of the blocks that have arrived."""
+        """Free the memory of the blocks that have arrived, or all of it once the islands are equal again."""
+        if self._island.ledger.policy.shared is None:
+            self.clear()
         for generation in self._generations:
             generation.parity.is_whole()
 
@@ -67,7 +69,9 @@ class Memory:
         except Damaged as error:
             island.journal.event("warning", f"{error} The run goes on without it.")
             return False
+        claim = island.claim
         island.restore(generation.snapshot)
+        island.rewound_from = claim  # The lost island may come back, and must not seem to be ahead.
         island.learner.replica.weights.lerp_(weights.to(island.device), 1 / len(generation.members))
         message = f"Rebuilt island {lost[0]} from parity, and went back to step {island.step}."
         island.journal.event("rebuilt", message, island=lost[0], step=island.step)

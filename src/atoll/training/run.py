@@ -1,7 +1,8 @@
 """`train` on one island, from start to finish: take up a post, train, export, and sum up."""
 
 import os
-from contextlib import ExitStack, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from typing import Any
 
 import msgspec
@@ -44,22 +45,15 @@ def run(config: TrainConfig, launcher: Launcher | None = None) -> TrainResult:
     require_trackers(config)
     use_threads(config.threads, config.islands)
     launcher, device, journal = launcher or Launcher(), pick_device(), Journal(Display())
-    try:
-        with ExitStack() as stack:
-            stack.callback(journal.close)
-            post = (join if config.join else found)(config, _token(config, launcher), journal, stack)
-            _take_part(post, launcher, journal, device)
-            # The export's model takes the place of the training state.
-            release_memory()
-            job, folder = post.job, post.folder
-            totals = Totals(**export_final(folder, config.trust_remote_code).facts["totals"])
-            journal.event("exported", f"Wrote {folder.path / 'model'}.")
-    except OSError as error:
-        raise AtollError(f"The run cannot go on: {error}. Once that is mended, the same command resumes.") from error
-    except torch.OutOfMemoryError as error:
-        raise AtollError(
-            f"{device} ran out of memory. Try a lower --micro-tokens, --recompute all or --lora."
-        ) from error
+    with _explaining(device), ExitStack() as stack:
+        stack.callback(journal.close)
+        post = (join if config.join else found)(config, _token(config, launcher), journal, stack)
+        _take_part(post, launcher, journal, device)
+        # The export's model takes the place of the training state.
+        release_memory()
+        job, folder = post.job, post.folder
+        totals = Totals(**export_final(folder, config.trust_remote_code).facts["totals"])
+        journal.event("exported", f"Wrote {folder.path / 'model'}.")
     ends = (line for line in read_lines(folder.metrics) if line["step"] in (0, 1, job.steps))
     losses = {(key, line["step"]): line[key] for line in ends for key in ("loss", "eval_loss") if key in line}
     return TrainResult(
@@ -79,11 +73,22 @@ def run(config: TrainConfig, launcher: Launcher | None = None) -> TrainResult:
 def run_beside(config: TrainConfig, launcher: Launcher) -> None:
     """As one of the other islands that a launcher has started."""
     use_threads(config.threads, config.islands)
-    journal = Journal(Display(quiet=True))
-    with ExitStack() as stack:
+    device, journal = pick_device(launcher.index), Journal(Display(quiet=True))
+    with _explaining(device), ExitStack() as stack:
         stack.callback(journal.close)
         post = join_beside(launcher.first(), launcher.index, _token(config, launcher), journal, stack)
-        _take_part(post, launcher, journal, pick_device(launcher.index))
+        _take_part(post, launcher, journal, device)
+
+
+@contextmanager
+def _explaining(device: torch.device) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise AtollError(f"The run cannot go on: {error}. Once that is mended, the same command resumes.") from error
+    except torch.OutOfMemoryError as error:
+        advice = "Try a lower --micro-tokens, --recompute all or --lora."
+        raise AtollError(f"{device} ran out of memory. {advice}") from error
 
 
 def _token(config: TrainConfig, launcher: Launcher) -> str | None:
@@ -103,11 +108,12 @@ def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.d
         post.remember(post.known)
     mesh.look_at(post.known)
     launcher.attach(post, fleet, journal)
-    with ExitStack() as stack:
+    with ExitStack() as after_leaving, ExitStack() as stack:
         # In touch before the model is loaded, so that the others know that this island is coming.
         stack.enter_context(fleet.open(post.job.key, gather=needs == 1 and mesh.address is not None))
         island = Island(post.job, post.folder, journal, device)
         keeper, feeds = Keeper(island, fleet.pulse), Feeds(island, fleet.pulse)
+        after_leaving.callback(_let_finish, keeper)
         keeper.resume()
         post.folder.write_config(post.job)
         post.on_seated()
@@ -128,8 +134,11 @@ def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.d
             finally:
                 feeds.end("it has left")
                 fleet.on_follower = Fleet.turn_away
-                with suppress(AtollError):  # Another error is on its way already.
-                    keeper.wait()
+
+
+def _let_finish(keeper: Keeper) -> None:
+    with suppress(AtollError):  # If a save is still under way, another error is too.
+        keeper.wait()
 
 
 def _farewell(step: int, goes_on: bool) -> str:

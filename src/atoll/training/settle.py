@@ -51,7 +51,7 @@ class Settled:
     """This island's index among the members that write to its store, and their count."""
 
 
-def settle(island: Island, memory: Memory, link: Link, plan: Plan, store: str | None) -> Settled | None:
+def settle(island: Island, memory: Memory, link: Link, plan: Plan, store: int | None) -> Settled | None:
     """None means that some member's state cannot be mended here. It catches up, and the others regroup without it."""
     island.fence()
     positions = _gather(link, _position(island, memory, store), _Position)
@@ -70,6 +70,7 @@ def settle(island: Island, memory: Memory, link: Link, plan: Plan, store: str | 
         agreeing = majority(prints, [1 / link.size if position.own_link else 1 for position in positions])
         if len(agreeing) < link.size:
             _set_apart(island, link, plan, near, agreeing)
+            memory.clear()
             return None
 
     island.history, island.strayed_in, island.prepared, island.own_link = plan.epoch, None, None, None
@@ -80,10 +81,10 @@ def settle(island: Island, memory: Memory, link: Link, plan: Plan, store: str | 
         for step, rows in position.rows.items():
             done.setdefault(step, set()).update(rows)
     writers = [rank for rank, position in enumerate(positions) if position.store == positions[link.rank].store]
-    return Settled(done, _measured(positions), (writers.index(link.rank), len(writers)) if store else None)
+    return Settled(done, _measured(positions), None if store is None else (writers.index(link.rank), len(writers)))
 
 
-def _position(island: Island, memory: Memory, store: str | None) -> _Position:
+def _position(island: Island, memory: Memory, store: int | None) -> _Position:
     ledger = island.ledger
     return _Position(
         layout=derive(str(ledger.replica.layout.shapes)),
@@ -98,7 +99,7 @@ def _position(island: Island, memory: Memory, store: str | None) -> _Position:
         snapshots=memory.whole_steps,
         measured=island.measured,
         own_link=island.own_link,
-        store=derive(store) if store else None,
+        store=store,
     )
 
 
@@ -143,6 +144,8 @@ def _set_apart(island: Island, link: Link, plan: Plan, near: list[int], agreeing
             island.journal.event("drift", message, island=member.name, step=island.step)
     if link.rank not in agreeing:
         island.stray()
+    elif not island.history:
+        island.history = plan.epoch  # Before the first step there is none for the others to follow.
 
 
 def _measured(positions: Sequence[_Position]) -> Measured | None:

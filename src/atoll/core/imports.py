@@ -1,0 +1,16 @@
+"""Loading torch and transformers, in a process that is atoll's own."""
+
+import gc
+import sys
+from importlib import import_module
+
+
+def preload(module: str) -> None:
+    """The million objects that this makes last for ever, so the collector is kept away from them."""
+    if module not in sys.modules:
+        gc.disable()
+        try:
+            import_module(module)
+        finally:
+            gc.freeze()
+            gc.enable()
