@@ -1,6 +1,6 @@
 """Checkpoints in a place that outlasts the machines: an object store or a shared folder, through fsspec.
 
-Nothing is renamed there. Each island writes one part, `step-N/HISTORY.I-of-COUNT/`, with its manifest last, and a
+Nothing is renamed there. Each island writes one part, `step-N/GROUP.I-of-COUNT/`, with its manifest last, and a
 checkpoint is whole when all its manifests are there.
 """
 

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections import Counter
 from dataclasses import asdict
 
 import torch
@@ -67,7 +68,7 @@ class Loop:
             rows, before = job.order.rows(step), island.shares.get(step, Share())
             # Every scored token weighs the same, whichever island and micro-batch it falls to.
             factor = 1 / int(corpus.scored_counts[rows].sum())
-            left = [row for row in rows if row not in self._settled.done.get(step, ())]
+            left = list((Counter(rows) - self._settled.done.get(step, Counter())).elements())
             mine = exchange.my_share(left, corpus.lengths[left].tolist())
             loss = before.loss + learner.learn(step, mine, factor, exchange.gradient_ready)
             self._compute_s = commit_s + time.perf_counter() - start

@@ -1,5 +1,6 @@
 """The start of an epoch: its members agree on one step and one state, whatever each had when the last one broke."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
@@ -44,8 +45,8 @@ class _Position(msgspec.Struct):
 
 @dataclass(frozen=True)
 class Settled:
-    done: dict[int, set[int]]
-    """The rows of the coming steps that some member has had already."""
+    done: dict[int, Counter[int]]
+    """The rows of the coming steps that members have had already. A step that spans two passes can hold a row twice."""
     measured: Measured | None
     part: tuple[int, int] | None
     """This island's index among the members that write to its store, and their count."""
@@ -76,10 +77,10 @@ def settle(island: Island, memory: Memory, link: Link, plan: Plan, store: int | 
     island.history, island.strayed_in, island.prepared, island.own_link = plan.epoch, None, None, None
     memory.clear()
     island.reach(lead.step)
-    done: dict[int, set[int]] = {}
+    done: dict[int, Counter[int]] = {}
     for position in positions:
         for step, rows in position.rows.items():
-            done.setdefault(step, set()).update(rows)
+            done.setdefault(step, Counter()).update(rows)
     writers = [rank for rank, position in enumerate(positions) if position.store == positions[link.rank].store]
     return Settled(done, _measured(positions), None if store is None else (writers.index(link.rank), len(writers)))
 
