@@ -11,10 +11,11 @@ import csv
 import re
 import shutil
 import signal
+import statistics
 import tempfile
 import time
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, pairwise
 from pathlib import Path
 
 import harness
@@ -98,6 +99,16 @@ class Contest:
         return {"goodput": goodput, "counts": counts, "apart": [before, after], "rates": rates, "lines": timed}
 
 
+def over_steady(record: Record, interval: float) -> float:
+    """The steps that were taken, over those that the islands present take when all are training."""
+    gaps: dict[int, list[float]] = {}
+    for before, line in pairwise(record["lines"]):
+        present = record["counts"][min(int(line["time"] / interval), len(record["counts"]) - 1)]
+        if before["islands"] == line["islands"] == present:
+            gaps.setdefault(present, []).append(line["time"] - before["time"])
+    return len(record["lines"]) / sum(interval / statistics.median(gaps[count]) for count in record["counts"])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument(
@@ -120,9 +131,10 @@ def main() -> None:
         records = [results.once(replay, contestant="atoll", repeat=repeat) for repeat in range(args.repeats)]
     print(f"{results.caption()}. Islands present, for {args.interval:g} s each: {records[0]['counts']}.")
     steps = spread((len(record["counts"]) * args.interval / len(record["lines"]) for record in records), "{:.2f}")
+    steady = spread((over_steady(record, args.interval) for record in records), "{:.1%}")
     print_table(
-        ["runs", "goodput", "seconds a step"],
-        [[len(records), spread((r["goodput"] for r in records), "{:.1%}"), steps]],
+        ["runs", "goodput", "over the same fleet with no faults", "seconds a step"],
+        [[len(records), spread((r["goodput"] for r in records), "{:.1%}"), steady, steps]],
     )
 
     figure, first = Figure(figsize=(8, 5), layout="constrained"), records[0]

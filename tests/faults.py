@@ -11,6 +11,7 @@ from processes import until
 
 from atoll.checkpoint import folder, format
 from atoll.checkpoint.remote import RemoteStore
+from atoll.models.kernels import Kernels
 from atoll.net.link import Pending
 from atoll.sync.exchange import Exchange
 from atoll.training import job
@@ -237,3 +238,13 @@ def hung_disk(path):
 
 def hung_store(path):
     return partial(_wrap, RemoteStore, "write", _once_released, path)
+
+
+def _note_compiling(path):
+    sys.modules[Backprop.__module__]._WORTH_COMPILING_S = 0
+    Kernels.try_compiling = lambda _: path.touch()
+
+
+def long_enough_to_compile(path):
+    """`path` appears in place of any compiling."""
+    return partial(_note_compiling, path)

@@ -18,6 +18,7 @@ from faults import (
     hung_store,
     killed_exchanging,
     log_rows,
+    long_enough_to_compile,
     miss_report,
     no_learning_after,
     signal_at,
@@ -63,13 +64,18 @@ def test_a_step_that_one_island_has_committed_is_applied_by_all(fleet, train, tm
     assert_same_weights(tmp_path / "island0", tmp_path / "island1")
 
 
-@pytest.mark.parametrize("sync", ["delta", "lowrank", "streaming", "diloco"])
-def test_every_row_is_trained_once_under_any_sync(sync, fleet, train, tmp_path):
-    """Island 1 misses exchanges that island 0 has, so they differ in steps and in messages when island 2 dies."""
+@pytest.mark.parametrize(
+    ("sync", "death"), [("delta", 7), ("delta", 5), ("lowrank", 7), ("streaming", 7), ("diloco", 7)]
+)
+def test_every_row_is_trained_once_under_any_sync(sync, death, fleet, train, tmp_path):
+    """Island 1 misses exchanges that island 0 has, so they differ in steps and in messages when island 2 dies.
+
+    Step 5 spans two passes over the data, and gives island 2 a row that a survivor has too.
+    """
     options = {"steps": 12, "batch": 6}
     cues = {index: [log_rows(tmp_path / f"rows{index}")] for index in range(3)}
     cues[1].append(miss_report(5))
-    cues[2].append(signal_at(7, signal.SIGKILL))
+    cues[2].append(signal_at(death, signal.SIGKILL))
     timing = {"sync_every": 3 if sync in ("streaming", "diloco") else 1, "sync_delay": 2}
     wait(fleet(3, cues=cues, sync=sync, **timing, **options)[:2])
     run, alone = tmp_path / "island1", train(**options)
@@ -183,6 +189,15 @@ def test_a_frozen_island_is_left_behind_and_catches_up_when_it_wakes(fleet, trai
     wait(islands)
     assert sizes(tmp_path / "island0") == [3, 2, 3]
     assert_matches(tmp_path / "island0", train(**options))
+
+
+def test_nobody_waits_for_a_late_joiner_to_compile(fleet, start, tmp_path):
+    cues = {0: [long_enough_to_compile(tmp_path / "first compiles"), slow_steps(0.1)]}
+    (first,) = fleet(1, cues=cues, sync="exact", steps=10**5)
+    until((tmp_path / "first compiles").exists)
+    start("late", [long_enough_to_compile(tmp_path / "late compiles")], join=first.address)
+    until(lambda: column(tmp_path / "island0", "islands").count(2) > 3)
+    assert not (tmp_path / "late compiles").exists()
 
 
 @pytest.mark.parametrize("sync", ["exact", "lowrank"])

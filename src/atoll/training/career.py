@@ -96,6 +96,8 @@ class Career:
                 theirs = fleet.statuses.get(self._follower.donor.id)
                 self._level |= bool(theirs and theirs.history == island.history and theirs.step <= island.step)
             elif (donor := fleet.donor) and self._may_ask(donor) and self._withdraw():
+                fleet.pulse(island.learner.warming_up)
+                island.learner.rehearse()
                 self._follower = Follower(island, self.station.keeper, fleet, donor, self.station.stop.check)
         except PeerLost as error:
             island.journal.event("interrupted", str(error), step=island.step)

@@ -35,6 +35,10 @@ class Learner(Protocol):
         """
         ...
 
+    def rehearse(self) -> None:
+        """Before joining a run that is under way: do now whatever would make a step slow. Gradients may change."""
+        ...
+
     def commit(self, lr: float, scale: float) -> float:
         """Update by `scale` times the gradients, and return their norm. If that is not finite, nothing changes."""
         ...
@@ -112,6 +116,14 @@ class Backprop:
             self._may_compile, self.warming_up = False, True
             scorer.kernels.try_compiling()
         return loss
+
+    def rehearse(self) -> None:
+        self._may_compile = False  # All would wait for this island's gain.
+        if self.warming_up:
+            rows = self._job.order.rows(1)
+            # Compiled kernels are judged on a whole pass.
+            whole = plan_passes(self._job.corpus, rows, self._micro_tokens)[0]
+            self.learn(1, whole if self._job.config.compile == "always" else rows[:1], 1.0, lambda _: None)
 
     def commit(self, lr: float, scale: float) -> float:
         return self._optimizer.step(lr, scale)
