@@ -213,3 +213,16 @@ def test_the_hub_is_the_island_that_all_can_reach():
     hub.leave_epoch()
     talk(hub, b)
     assert b.broken == "Island a left the epoch."
+
+
+@pytest.mark.parametrize(("last_step", "a_trains"), [(11, True), (13, False)])
+def test_a_side_that_has_paused_waits_to_see_where_the_other_stops(last_step, a_trains):
+    a, b = ready("a", 12, "00000002-a", needs=0), ready("b", 11, "00000002-b", needs=0)
+    b.advance(0.0)
+    talk(a, b)
+    assert a.plan is None and b.wants_pause
+    b.leave_epoch()
+    b.rest(last_step, "00000002-b")
+    b.advance(0.0)
+    talk(b, a)
+    assert (bool(a.plan), bool(b.plan)) == (a_trains, not a_trains)

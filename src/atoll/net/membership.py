@@ -146,6 +146,10 @@ class Membership:
         own, me = self.own, self.member.id
         if now < self.hold_until or any(status.phase is not Phase.READY for status in company.values()):
             return None
+        # A side trains on for a step or two while it pauses, so two level ones could overtake each other for ever.
+        # The other side either gets ahead meanwhile, or sees that it is behind and stops.
+        if self._live(Phase.TRAINING):
+            return None
         # The founder may be about to load a checkpoint.
         founder_loads = any(self.peers[peer][0].founder for peer in self._live(Phase.LOADING))
         if own.needs and (1 + len(company) < own.needs or founder_loads):
