@@ -1,9 +1,10 @@
-"""What the benchmarks of faults share: a small model, and islands that can be started and signalled one by one."""
+"""What the benchmarks of fleets share: a small model, and islands that can be started and signalled one by one."""
 
 import contextlib
 import signal
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -18,9 +19,9 @@ from atoll.models.presets import byte_tokenizer, preset_config
 
 sys.path.append(str(harness.HERE.parent / "tests"))
 from namespaces import Network, slow_link
-from processes import lines
+from processes import Process, as_flags, free_address, lines
 
-__all__ = ["Machines", "Network", "largest_difference", "lines", "slow_link", "wait_for", "write_model"]
+__all__ = ["Forked", "Machines", "Network", "largest_difference", "lines", "slow_link", "wait_for", "write_model"]
 PORT = 29400
 ENDLESS = {"steps": 10**6, "warmup": 0, "schedule": "constant"}
 """With these, a run can be stopped at any step and compared with one of that length."""
@@ -80,3 +81,45 @@ class Machines(contextlib.AbstractContextManager):
     def __exit__(self, *_: object) -> None:
         for host in list(self.running):
             self.signal(host, signal.SIGKILL)
+
+
+class Forked(contextlib.AbstractContextManager):
+    """Islands of one thread that start in milliseconds, and can be given cues. All are killed at the end."""
+
+    def __init__(
+        self,
+        scratch: Path,
+        options: Record,
+        cues: Sequence[Sequence[Callable[[], None]]],
+        own: Sequence[Record] = (),
+        address: str | None = None,
+    ) -> None:
+        """There is an island for each list of `cues`. The first gets the `options`, and each its `own`."""
+        self.folder, address = Path(tempfile.mkdtemp(dir=scratch)), address or free_address()
+        self.out, self.processes = self.folder / "0", []
+        for index, prepare in enumerate(cues):
+            flags = {"join": address} if index else options | {"listen": address, "min_islands": len(cues)}
+            flags |= {"out": self.folder / str(index), "name": f"i{index}", "threads": 1, **(own[index] if own else {})}
+            environment = {"ATOLL_TOKEN": "benchmark", "CUDA_VISIBLE_DEVICES": ""}
+            self.processes.append(
+                Process(["train", *as_flags(flags)], self.folder / f"log{index}", prepare, environment)
+            )
+
+    def wait(self, enough: Callable[[], object] = lambda: False) -> harness.Run:
+        """Until the first island has ended, or it is `enough`."""
+        first = self.processes[0]
+        wait_for(
+            lambda: (
+                enough() or any(island.process.exitcode for island in self.processes) or not first.process.is_alive()
+            ),
+            7200,
+        )
+        for island in self.processes:
+            if island.process.exitcode:
+                raise SystemExit(f"An island exited with {island.process.exitcode}:\n{island.errors[-3000:]}")
+        return harness.Run.read(self.out)
+
+    def __exit__(self, *_: object) -> None:
+        for island in self.processes:
+            island.process.kill()
+            island.process.join()

@@ -44,7 +44,7 @@ PEERS = {
 ATOLL_SYNC = {"atoll": None, "atoll-streaming": "streaming"}
 
 
-def _write_sample(source: Path, rows: int, seq_len: int, out: Path) -> Path:
+def write_sample(source: Path, rows: int, seq_len: int, out: Path) -> Path:
     """About `rows` evenly spaced windows of a text, as one file that every contestant is given."""
     text = source.read_text(encoding="utf-8")
     if 0 < rows * seq_len < len(text):
@@ -63,8 +63,8 @@ class Contest:
         model.save_pretrained(self.model)
         byte_tokenizer().save_pretrained(self.model)
         self.parameters = model.num_parameters()
-        self.curve_text = _write_sample(args.eval_data, args.eval_rows, args.seq_len, scratch / "curve.txt")
-        self.final_text = _write_sample(args.eval_data, args.final_rows, args.seq_len, scratch / "final.txt")
+        self.curve_text = write_sample(args.eval_data, args.eval_rows, args.seq_len, scratch / "curve.txt")
+        self.final_text = write_sample(args.eval_data, args.final_rows, args.seq_len, scratch / "final.txt")
         self.rows = write_rows(args.data, self.model, args.seq_len, scratch / "rows.json")
         self.curve_rows = write_rows(self.curve_text, self.model, args.seq_len, scratch / "curve_rows.json")
         self._last_alone: tuple[bool, float] | None = None

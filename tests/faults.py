@@ -14,11 +14,12 @@ from atoll.checkpoint.remote import RemoteStore
 from atoll.models.kernels import Kernels
 from atoll.net.link import Pending
 from atoll.sync.exchange import Exchange
+from atoll.sync.rounds.replay import Profile
 from atoll.training import job
 from atoll.training.follow import Follower
 from atoll.training.island import Island
 from atoll.training.learner import Backprop
-from atoll.training.loop import Loop
+from atoll.training.work import IslandWork
 
 
 def _cue(steps, action):
@@ -148,7 +149,7 @@ def crash_at(step):
 def _die_voting(step, agree, exchange, now):
     if now == step:
         signal.raise_signal(signal.SIGKILL)
-    agree(exchange, now)
+    return agree(exchange, now)
 
 
 def killed_exchanging(step):
@@ -161,15 +162,15 @@ def _go_deaf(step, agree, exchange, now):
     if now == step and link.size == 3:
         gather = link.all_gather
 
-        def unheard(tensor):
-            gather(tensor)
+        def unheard(*arguments):
+            gather(*arguments)
             link._outstanding[object()] = pending = Pending(list, link._pulse)
             if link._failure:
                 pending.settle(link._failure)
             return pending
 
         link.all_gather = unheard
-    agree(exchange, now)
+    return agree(exchange, now)
 
 
 def miss_report(step):
@@ -188,16 +189,17 @@ def log_rows(path):
     return partial(_wrap, Backprop, "learn", _log_rows, path)
 
 
-def _drift(step, requests, loop):
-    if loop.step + 1 == step:
-        shared = loop.island.ledger.policy.shared
-        (loop.island.learner.replica.weights if shared is None else shared)[1234] += 0.05
-    return requests(loop)
+def _drift(step, learn, work, now, *arguments):
+    result = learn(work, now, *arguments)
+    if now == step:
+        shared = work._island.ledger.policy.shared
+        (work._island.learner.replica.weights if shared is None else shared)[1234] += 0.05
+    return result
 
 
 def drift_at(step):
     """One value of the common state goes wrong, after this step's backward pass."""
-    return partial(_wrap, Loop, "_requests", _drift, step)
+    return partial(_wrap, IslandWork, "learn", _drift, step)
 
 
 def _rate(last, learning_rate, job, step):
@@ -248,3 +250,19 @@ def _note_compiling(path):
 def long_enough_to_compile(path):
     """`path` appears in place of any compiling."""
     return partial(_note_compiling, path)
+
+
+def _paced(token_s, first_step, stalls, learn, learner, step, rows, factor, on_ready, check):
+    start, lengths = time.time(), learner._job.corpus.lengths
+    loss = learn(learner, step, rows, factor, lambda _: None, check)
+    end = Profile([token_s * (step >= first_step)], [stalls], 0.0, 1e12).end_of(0, start, lengths[list(rows)].sum())
+    while (now := time.time()) < end:
+        # A stalled machine does not notice that its task was cancelled.
+        time.sleep(max((go_on - now for stop, go_on in stalls if stop <= now < go_on), default=min(0.01, end - now)))
+        check()
+    return loss
+
+
+def machine(token_s, first_step=0, stalls=()):
+    """From that step on, a token takes so long. Between the two Unix times of each stall, nothing moves."""
+    return partial(_wrap, Backprop, "learn", _paced, token_s, first_step, stalls)

@@ -8,6 +8,8 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
+from delay_line import delay_line
+
 
 def _run(command: str) -> None:
     subprocess.run(command.split(), check=True, capture_output=True, text=True)
@@ -34,8 +36,8 @@ class Network:
         for host in range(len(self.names)):
             _run(f"ip -n {switch} link set port{host} master br{int(host in hosts)}")
 
-    def set_rate(self, mbit: float | None) -> None:
-        """Limit what each host sends; None lifts the limit. Open connections carry on."""
+    def set_rate(self, mbit: float | None, hosts: Sequence[int] | None = None) -> None:
+        """Limit what each of the hosts sends; None lifts the limit. Open connections carry on."""
         if mbit is None:
             shape = "pfifo limit 1000"
         else:
@@ -44,13 +46,13 @@ class Network:
             burst = max(3200, round(bytes_per_s * 0.002))
             queue = max(32_000, round(bytes_per_s * 0.1))
             shape = f"tbf rate {round(mbit * 1e6)}bit burst {burst} limit {queue}"
-        for name in self.names:
+        for name in self.names if hosts is None else [self.names[host] for host in hosts]:
             _run(f"tc -n {name} qdisc replace dev eth0 root {shape}")
 
 
 @contextmanager
-def slow_link(mbit: float | None, hosts: int = 2) -> Iterator[Network]:
-    """Hosts that each send at most `mbit` Mbit/s. The caller ends the processes that it starts on them."""
+def slow_link(mbit: float | None, hosts: int = 2, round_trip_s: float = 0.0) -> Iterator[Network]:
+    """Hosts that each send at most `mbit` Mbit/s. Two may be far apart. The caller ends the processes that it starts on them."""
     prefix = f"atoll-{secrets.token_hex(4)}"
     network = Network([f"{prefix}-{i}" for i in range(hosts)], [f"10.77.0.{i + 1}" for i in range(hosts)])
     with ExitStack() as cleanup:
@@ -62,7 +64,10 @@ def slow_link(mbit: float | None, hosts: int = 2) -> Iterator[Network]:
 
         for name in network.names:
             add(name)
-        if hosts == 2:
+        if round_trip_s:
+            # The relay could not keep up with a fast link's small packets.
+            cleanup.enter_context(delay_line(network.names, round_trip_s / 2, 1500 if mbit and mbit < 50 else 9000))
+        elif hosts == 2:
             _run(f"ip -n {network.names[0]} link add eth0 type veth peer name eth0 netns {network.names[1]}")
         else:
             switch = f"{prefix}-switch"

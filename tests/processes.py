@@ -1,6 +1,5 @@
 """The `atoll` command in real processes. They fork from one that has imported torch, so each starts in milliseconds."""
 
-import ctypes
 import gc
 import json
 import multiprocessing
@@ -12,6 +11,7 @@ from functools import partial
 from pathlib import Path
 
 import psutil
+from delay_line import enter
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(["peft", "atoll.training.run", "atoll.cli.train"])
@@ -68,6 +68,14 @@ class Process:
         return self
 
 
+def as_flags(options):
+    flags = []
+    for name, value in options.items():
+        if value is not None:
+            flags += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
+    return flags
+
+
 def until(condition, timeout_s=120):
     deadline = time.monotonic() + timeout_s
     while not condition():
@@ -95,10 +103,5 @@ def events(folder, kind):
     return [event for event in lines(folder, "kind", "events.jsonl") if event["kind"] == kind]
 
 
-def _enter(name):
-    with Path("/run/netns", name).open("rb") as namespace:
-        assert ctypes.CDLL(None).setns(namespace.fileno(), 0) == 0
-
-
 def on_host(network, index):
-    return partial(_enter, network.names[index])
+    return partial(enter, network.names[index])

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 
 from atoll.checkpoint.base import Damaged
 from atoll.checkpoint.parity import Parity
-from atoll.net.link import thread_links
+from atoll.net.threads import thread_links
 
 
 def protect(count, size):

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 from atoll.codecs import bits, dense
 from atoll.codecs.dense import BLOCK, DENSE, E3M0
 from atoll.codecs.lowrank import LowRank
+from atoll.codecs.sparse import Mask, TopK
 from atoll.core.layout import Layout
 
 CPU = torch.device("cpu")
@@ -87,3 +88,39 @@ def test_low_rank_always_shrinks_the_error_and_adds_linearly(layout, rank, width
     for payload, factor in zip(payloads, (0.5, -2.0), strict=True):
         LowRank(layout, rank, width, CPU).decode([payload]).add_to(apart, [factor])
     torch.testing.assert_close(together, apart, rtol=1e-4, atol=1e-4)
+
+
+def test_signs_carry_the_mean_magnitude_of_their_block():
+    values = normal(3 * BLOCK)
+    expected = values.view(3, -1).sign() * values.view(3, -1).abs().mean(1, keepdim=True)
+    torch.testing.assert_close(round_trip(DENSE["sign"](len(values)), values), expected.flatten())
+
+
+def test_top_k_keeps_the_largest_of_each_tile_in_fourteen_bits():
+    layout = Layout({"tiled": (128, 192)})
+    values, codec = normal(layout.size), TopK(layout, 1 / 64, 2)
+    assert codec.num_bytes == 6 * 64 * 14 // 8 + 4 * 2
+    decoded = round_trip(codec, values).view(128, 192)
+    for rows in (slice(0, 64), slice(64, 128)):
+        for tile, found in zip(values.view(128, 192)[rows].split(64, 1), decoded[rows].split(64, 1), strict=True):
+            assert torch.equal(found != 0, tile.abs() >= tile.abs().flatten().topk(64).values[-1])
+    levels = decoded[decoded != 0].unique()
+    assert len(levels) <= 4
+    for level in levels:
+        assert level == pytest.approx(values[decoded.flatten() == level].mean(), rel=2**-8)
+
+
+@given(LAYOUTS | st.just(Layout({"runs": (5000,), "stack": (2, 64, 128)})), st.floats(0.01, 1), WIDTHS | st.just(16))
+def test_sparse_codecs_shrink_the_error_and_lose_only_rounding_when_dense(layout, density, width):
+    values = normal(layout.size)
+    for codec in (TopK(layout, density, width), Mask(layout.size, density)):
+        assert (round_trip(codec, values) - values).norm() < values.norm()
+        assert not round_trip(codec, torch.zeros(layout.size)).any()
+    for codec in (TopK(layout, 1.0, 16), Mask(layout.size, 1.0)):
+        assert torch.equal(round_trip(codec, values), values.bfloat16().float())
+
+
+def test_the_mask_keeps_the_largest_of_the_whole_and_counts_its_places():
+    values, codec = normal(800) * torch.logspace(0, -2, 800), Mask(800, 0.25)
+    assert codec.num_bytes == 2 * 200 + 100
+    assert torch.equal(round_trip(codec, values) != 0, values.abs() >= values.abs().topk(200).values[-1])

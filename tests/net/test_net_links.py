@@ -6,7 +6,8 @@ import pytest
 import torch
 
 from atoll.core.errors import PeerLost
-from atoll.net.link import SoloLink, thread_links
+from atoll.net.link import SoloLink
+from atoll.net.threads import thread_links
 
 
 @pytest.fixture(params=["threads", "local", "relayed", "mixed"])

@@ -6,8 +6,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.core.layout import Layout
-from atoll.sync.auto import Auto, CodecCosts, LinkSpeed, Timing
+from atoll.sync.auto import Auto, CodecCosts, LinkSpeed
 from atoll.sync.presets import EXACT
+from atoll.sync.reports import Timing
 
 LAYOUT = Layout({f"layers.{i}.weight": (256, 512) for i in range(24)})
 COSTS = CodecCosts({"bf16": 0.006, "int8": 0.02}, 0.004, 0.0003)

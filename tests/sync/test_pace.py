@@ -10,8 +10,8 @@ from atoll.sync.pace import Pace
 )
 def test_every_row_goes_to_one_island_and_none_is_left_idle(figures, costs):
     pace = Pace(len(figures))
-    pace.observe(*zip(*figures, strict=True), delay=1)
-    parts = pace.share(range(len(costs)), costs)
+    pace.observe(*zip(*figures, strict=True), lag=1)
+    parts = pace.share(range(len(costs)), costs, feed_all=True)
     assert sorted(row for part in parts for row in part) == list(range(len(costs)))
     assert sum(map(bool, parts)) == min(len(costs), len(figures))
 
@@ -21,7 +21,7 @@ def test_rows_follow_a_spell_of_slowness_and_come_back():
     for step in range(40):
         # Reports arrive a step late.
         if step > 1:
-            pace.observe(*reports[step - 2], delay=1)
+            pace.observe(*reports[step - 2], lag=1)
         tokens = [100 * len(part) for part in pace.share(range(16), [100] * 16)]
         reports.append(([tokens[0] * 1e-3, tokens[1] * (3e-3 if 10 <= step < 25 else 1e-3)], tokens))
         shares.append(tokens[1] // 100)

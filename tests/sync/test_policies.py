@@ -1,61 +1,19 @@
 """Policies, run by the real exchange over in-process links, against their formulas."""
 
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from quadratic import LAYOUT, Work, draw, gradient, new_ledger, one_process, run_fleet, take_step
 
 from atoll.core.layout import Layout
-from atoll.net.link import thread_links
-from atoll.sync.base import Replica
+from atoll.net.link import SoloLink
 from atoll.sync.buckets import plan_buckets, span_of
-from atoll.sync.exchange import Exchange
-from atoll.sync.ledger import Ledger
+from atoll.sync.exchange import Exchange, Footing
 from atoll.sync.presets import PRESETS, Choice
-from atoll.sync.reports import Request
 from atoll.sync.streaming import plan_fragments
-
-LAYOUT = Layout({"embed": (16, 16), **{f"layers.{i}.weight": (16, 16) for i in range(4)}, "norm": (256,)})
-
-
-def draw(*key):
-    return torch.randn(LAYOUT.size, generator=torch.Generator().manual_seed(hash(key) % 2**32))
-
-
-def gradient(weights, island, step):
-    """Each island's part of a noisy quadratic's gradient."""
-    return 0.5 * (weights - draw(1)) + 0.1 * draw(island, step)
-
-
-def run_fleet(choice, steps, count=2, finish=False):
-    def island(link):
-        replica = Replica(LAYOUT, draw(0), torch.zeros(LAYOUT.size), {})
-        exchange = Exchange(link, Ledger(replica), choice, lambda *_: None)
-        exchange.start()
-        for step in range(1, steps + 1):
-            replica.gradients.copy_(gradient(replica.weights, link.rank, step) / count)
-            exchange.prepare(step, float(link.rank), 1, 1.0, Request.NONE, check=False)
-            exchange.agree(step)
-            replica.weights.sub_(replica.gradients, alpha=0.1 * exchange.gradient_scale)
-            exchange.after_commit(step)
-        exchange.flush()
-        assert [(r.step, r.loss) for r in exchange.take_reports()] == [(s + 1, sum(range(count))) for s in range(steps)]
-        if finish:
-            exchange.finish(1.0)
-        return exchange
-
-    with ThreadPoolExecutor(count) as pool:
-        return list(pool.map(island, thread_links(count)))
-
-
-def one_process(steps, count=2):
-    weights = draw(0)
-    for step in range(1, steps + 1):
-        weights = weights - 0.1 * sum(gradient(weights, island, step) for island in range(count)) / count
-    return weights
 
 
 @pytest.mark.parametrize(
@@ -129,18 +87,17 @@ def test_changes_keep_islands_together_and_the_last_merge_makes_them_equal(choic
 def test_buckets_and_fragments_cover_every_weight_once(sizes, count, with_head):
     layout = Layout({f"layers.{i}.w": (size,) for i, size in enumerate(sizes)} | ({"head": (3,)} if with_head else {}))
     buckets = [span_of(bucket, layout) for bucket in plan_buckets(layout)]
-    fragments = [span for fragment in plan_fragments(layout, count) for span in fragment]
+    fragments = [layout.spans[name] for fragment in plan_fragments(layout, count) for name in fragment]
     for spans in (buckets[::-1], sorted(fragments, key=lambda span: span.start)):
         assert [0, *(span.stop for span in spans)] == [*(span.start for span in spans), layout.size]
 
 
 def test_auto_chooses_nothing_from_a_step_that_only_makes_up_for_lost_rows():
-    replica, chosen = Replica(LAYOUT, draw(0), torch.zeros(LAYOUT.size), {}), []
-    (ledger := Ledger(replica)).switch(Choice("delta", "int8", delay=1))
-    exchange = Exchange(thread_links(1)[0], ledger, None, lambda *_: chosen.append(step))
-    exchange.start(partial_until=2)
-    for step in range(1, 5):
-        exchange.prepare(step, 0.0, 1, 1.0, Request.NONE, check=False)
-        exchange.agree(step)
-        exchange.after_commit(step)
+    ledger, chosen = new_ledger(), []
+    ledger.switch(Choice("delta", "int8", delay=1))
+    work = Work(ledger.replica, 1, range(1, 5))
+    exchange = Exchange(SoloLink(), ledger, work, None, "equal", lambda *_: chosen.append(step), None)
+    exchange.start(Footing(partial_until=2))
+    for step in work.steps:
+        take_step(exchange, step)
     assert chosen == [3]

@@ -3,7 +3,7 @@ import random
 
 import pytest
 from families import save_model
-from processes import Process, free_address
+from processes import Process, as_flags, free_address
 
 import atoll
 from atoll.cli import run
@@ -39,14 +39,6 @@ def train(recipe, tmp_path):
         return tmp_path / out
 
     return train
-
-
-def as_flags(options):
-    flags = []
-    for name, value in options.items():
-        if value is not None:
-            flags += [f"--{name.replace('_', '-')}", *([] if value is True else [str(value)])]
-    return flags
 
 
 @pytest.fixture

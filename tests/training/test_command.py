@@ -16,7 +16,7 @@ from processes import lines
 import atoll
 from atoll.cli.common import parse
 from atoll.training.config import TrainConfig, as_toml, flag, make, read_toml
-from atoll.training.job import wanted_sync
+from atoll.training.sync_options import wanted_sync
 
 ROOT = Path(__file__).parents[2]
 

@@ -218,7 +218,7 @@ def test_an_exception_is_named_on_the_other_islands(fleet, train, tmp_path):
 
 def test_an_island_that_makes_no_progress_is_named_and_left_behind(fleet, train, tmp_path):
     cues = {0: [hold_at(6, tmp_path / "go")], 1: [hold_at(3, tmp_path / "wake")]}
-    first, second = fleet(2, cues=cues, sync="exact", failure_timeout=0.5)
+    first, second = fleet(2, cues=cues, sync="exact", share="speed", failure_timeout=0.5)
     until(lambda: len(lines(tmp_path / "island0")) == 5)
     (stuck,) = events(tmp_path / "island0", "stuck")
     assert "Island i1 has made no progress" in stuck["message"] and "_hold (faults.py" in stuck["message"]
@@ -289,7 +289,7 @@ def test_parity_keeps_what_a_lost_island_had_learned(number, fleet, tmp_path):
     options = {"sync": "delta", "sync_codec": "fp32", "sync_every": 99, "sync_delay": 0, "steps": 8, "batch": 6}
     cues = {index: [no_learning_after(4)] for index in range(3)}
     wait(fleet(3, "clean", cues, **options))
-    cues[1].append(signal_at(7, number))
+    cues[1].append(signal_at(7 if number == signal.SIGKILL else 5, number))  # A request is heard two steps late.
     wait(fleet(3, "without", cues, **options)[::2])
     wait(fleet(3, "parity", cues, snapshot_every=4, **options)[::2])
     assert [event["step"] for event in events(tmp_path / "parity0", "rebuilt")] == [

@@ -59,7 +59,7 @@ def test_a_run_of_skips_ends_in_an_error(fleet):
 
 @pytest.mark.parametrize("sync", ["lowrank", "streaming"])
 def test_a_stopped_fleet_resumes_to_equal_bits(sync, fleet, tmp_path):
-    options = {"sync": sync, "sync_every": 3, "sync_delay": 2, "steps": 12}
+    options = {"sync": sync, "sync_every": 3, "sync_delay": 2, "steps": 12, "share": "equal"}
     wait(fleet(2, "clean", **options))
     wait(fleet(2, cues={index: [signal_at(4, signal.SIGINT)] for index in range(2)}, **options), 130)
     assert json.loads((tmp_path / "island1/checkpoints/step-00000006/checkpoint.json").read_text())["facts"]["sync"][

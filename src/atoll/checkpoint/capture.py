@@ -20,7 +20,7 @@ from atoll.core.device import host_copier
 
 CHUNK_BYTES = 8 << 20
 _FEW = 4
-_POLL_S = 0.2
+POLL_S = 0.2
 
 
 def _new_buffer(size: int) -> mmap.mmap:
@@ -55,14 +55,14 @@ class Capture:
         with self._changed:
             self._hurry_at = 0.0
             self._changed.notify_all()
-            while not self._changed.wait_for(lambda: self._copied, _POLL_S):
+            while not self._changed.wait_for(lambda: self._copied, POLL_S):
                 self.pulse_if_moving(pulse)
                 if time.monotonic() - self._moved_at > patience_s:
                     self.cancel()
 
     def pulse_if_moving(self, pulse: Callable[[], None]) -> None:
         """To wait for a disk that has hung is to be stuck."""
-        if time.monotonic() - self._moved_at < 2 * _POLL_S:
+        if time.monotonic() - self._moved_at < 2 * POLL_S:
             pulse()
 
     def cancel(self) -> None:

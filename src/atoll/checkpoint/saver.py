@@ -6,7 +6,7 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
 
 from atoll.checkpoint.base import Snapshot, Store
-from atoll.checkpoint.capture import Capture
+from atoll.checkpoint.capture import POLL_S, Capture
 
 FIRST_S, _SHORTEST_S, _LONGEST_S = 60.0, 10.0, 1800.0
 _UNTESTED_S = 12 * 3600.0
@@ -66,7 +66,7 @@ class Saver:
         """Until the last save is durable."""
         writing, capture, self._writing, self._capture = self._writing, self._capture, None, None
         if writing and capture:
-            while not wait([writing], 0.2).done:
+            while not wait([writing], POLL_S).done:
                 capture.pulse_if_moving(self._pulse)
             writing.result()
 

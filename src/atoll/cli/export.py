@@ -15,6 +15,8 @@ class Flags:
     """The folder to write. An adapter goes into its adapter/."""
     step: int | None = None
     """By default, the newest whole checkpoint."""
+    variant: str | None = None
+    """Which run of a sweep, such as lr=0.001. By default, the best so far."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     json: bool = False
@@ -28,6 +30,6 @@ def main(arguments: list[str]) -> None:
 
     report(
         flags.json,
-        lambda: export_checkpoint(flags.run, flags.out, flags.step, flags.trust_remote_code),
+        lambda: export_checkpoint(flags.run, flags.out, flags.step, flags.trust_remote_code, flags.variant),
         lambda result: "Wrote step {step} to {out}.".format(**result),
     )

@@ -21,6 +21,9 @@ def _in_words(result: dict[str, Any]) -> str:
         if pair != (None, None):
             before, after = ("unknown" if loss is None else f"{loss:.4f}" for loss in pair)
             lines.append(f"{label}: {before} before, {after} after.")
+    if result["runs"]:
+        lines.append("The runs of the sweep are in {out}/sweep. The losses above and the model are the best one's.")
+        lines += [f"  {name}: {'unknown' if loss is None else f'{loss:.4f}'}" for name, loss in result["runs"].items()]
     lines.append("The model is in {out}/model.")
     if result["sample"] is not None:
         lines.append("\nSample:\n{sample}")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Protocol
 
+import torch
 from torch import Tensor
 
 
@@ -30,3 +31,14 @@ class Codec(Protocol):
     def state(self) -> dict[str, Tensor]:
         """The live tensors that a checkpoint must hold."""
         ...
+
+
+def with_number(payload: Tensor, number: float) -> Tensor:
+    """The payload, and four more bytes."""
+    return torch.cat([payload, torch.tensor([number], dtype=torch.float32, device=payload.device).view(torch.uint8)])
+
+
+def split_numbers(payloads: Sequence[Tensor]) -> tuple[list[Tensor], list[float]]:
+    """What `with_number` was given for each."""
+    numbers = torch.cat([payload[-4:] for payload in payloads]).view(torch.float32)
+    return [payload[:-4] for payload in payloads], numbers.tolist()

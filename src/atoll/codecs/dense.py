@@ -1,4 +1,4 @@
-"""Codecs that send every value: as a float, or in 8 or 4 bits with a scale for each block."""
+"""Codecs that send every value: as a float, or in 8, 4 or 1 bits with a scale for each block."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -81,7 +81,7 @@ class BFloat16(Float32):
 
 
 class _Blockwise(Dense):
-    """Each block's largest magnitude in fp32, then the codes of the values divided by it."""
+    """Each block's scale in fp32, then the codes of the values divided by it."""
 
     width: int
 
@@ -90,12 +90,15 @@ class _Blockwise(Dense):
 
     def encode_chunk(self, values: Tensor) -> Tensor:
         blocks = F.pad(values, (0, -len(values) % BLOCK)).view(-1, BLOCK)
-        scales = blocks.abs().amax(1, keepdim=True).clamp_min_(torch.finfo(torch.float32).tiny)
+        scales = self.scales(blocks.abs()).clamp_min_(torch.finfo(torch.float32).tiny)
         return torch.cat([scales.view(torch.uint8).flatten(), self.codes(blocks.div_(scales).flatten())])
 
     def decode_chunk(self, coded: Tensor) -> Tensor:
         split = 4 * len(coded) // self.chunk_bytes(BLOCK)
         return self.levels(coded[split:]).view(-1, BLOCK).mul_(coded[:split].view(torch.float32)[:, None]).flatten()
+
+    def scales(self, sizes: Tensor) -> Tensor:
+        return sizes.amax(1, keepdim=True)
 
     def codes(self, unit: Tensor) -> Tensor:
         raise NotImplementedError
@@ -130,4 +133,19 @@ class E3M0(_Blockwise):
         return torch.cat([sizes, -sizes]).index_select(0, bits.unpack(codes, 4, 2 * len(codes)).int())
 
 
-DENSE: dict[str, type[Dense]] = {"fp32": Float32, "bf16": BFloat16, "int8": Int8, "e3m0": E3M0}
+class Sign(_Blockwise):
+    """The sign, times the block's mean magnitude."""
+
+    width = 1
+
+    def scales(self, sizes: Tensor) -> Tensor:
+        return sizes.mean(1, keepdim=True)
+
+    def codes(self, unit: Tensor) -> Tensor:
+        return bits.pack(unit.signbit().view(torch.uint8), 1)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        return bits.unpack(codes, 1, 8 * len(codes)).float().mul_(-2).add_(1)
+
+
+DENSE: dict[str, type[Dense]] = {"fp32": Float32, "bf16": BFloat16, "int8": Int8, "e3m0": E3M0, "sign": Sign}

@@ -2,47 +2,18 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from atoll.codecs import bits
+from atoll.codecs.matrices import find_matrices, random_rights
 from atoll.core.layout import Layout
-from atoll.core.seeds import derive
 
 # For each width in bits, the spacing of even levels that best fits a normal variable, in standard deviations.
 _SPACING = {1: 1.596, 2: 0.996, 4: 0.335}
 _BLOCK = 128
-
-
-@dataclass(frozen=True)
-class _Group:
-    """Matrices of one shape, whose factors are worked on in one batch."""
-
-    rows: int
-    columns: int
-    runs: list[range]
-    """Where they start. Each run is evenly spaced, as one layer's matrix is from block to block."""
-
-    @classmethod
-    def of(cls, rows: int, columns: int, starts: list[int]) -> "_Group":
-        for period in range(1, len(starts) + 1):
-            gaps = {later - start for start, later in zip(starts, starts[period:], strict=False)}
-            if len(gaps) <= 1:
-                break
-        gap = gaps.pop() if gaps else starts[-1] + 1
-        return cls(rows, columns, [range(start, starts[-1] + 1, gap) for start in starts[:period]])
-
-    @cached_property
-    def counts(self) -> list[int]:
-        return [len(run) for run in self.runs]
-
-    def batches(self, flat: Tensor) -> list[Tensor]:
-        """A view of each run, so that one product serves all its matrices."""
-        shape, offset = (self.rows, self.columns), flat.storage_offset()
-        return [flat.as_strided((len(run), *shape), (run.step, shape[1], 1), offset + run.start) for run in self.runs]
 
 
 class LowRank:
@@ -55,17 +26,7 @@ class LowRank:
 
     def __init__(self, layout: Layout, rank: int, width: int, device: torch.device) -> None:
         self.rank, self.width, self.device = rank, width, device
-        shapes: dict[tuple[int, int], list[int]] = {}
-        self.whole: list[slice] = []
-        for name, span in layout.spans.items():
-            shape = layout.shapes[name]
-            rows, columns = shape[-2:] if len(shape) > 1 else (1, 1)
-            if 2 * rank * (rows + columns) > rows * columns:
-                self.whole.append(span)
-            else:
-                # A stack of experts is a stack of matrices.
-                shapes.setdefault((rows, columns), []).extend(range(span.start, span.stop, rows * columns))
-        self.groups = [_Group.of(*shape, starts) for shape, starts in shapes.items()]
+        self.groups, self.whole = find_matrices(layout, rank)
         self.whole_sizes = [span.stop - span.start for span in self.whole]
         num_blocks = -(-sum(self.whole_sizes) // _BLOCK)
         self.scale_counts = [*(sum(group.counts) * rank for group in self.groups), num_blocks]
@@ -76,9 +37,7 @@ class LowRank:
 
     def state(self) -> dict[str, Tensor]:
         if not self._rights:
-            generator = torch.Generator().manual_seed(derive("lowrank"))
-            shapes = [(sum(group.counts), self.rank, group.columns) for group in self.groups]
-            self._rights = [torch.randn(shape, generator=generator).to(self.device) for shape in shapes]
+            self._rights = random_rights(self.groups, self.rank, self.device)
         return {f"{g.rows}x{g.columns}": right for g, right in zip(self.groups, self._rights, strict=True)}
 
     def encode(self, values: Tensor) -> Tensor:

@@ -64,6 +64,18 @@ def share(rows: Sequence[int], costs: Sequence[int], num_parts: int) -> list[lis
     return _pick(rows, _balance(_costliest_first(costs), costs, num_parts))
 
 
+def share_by_size(rows: Sequence[int], costs: Sequence[int], sizes: Sequence[float]) -> list[list[int]]:
+    """Split `rows` into parts whose costs are nearly in proportion to `sizes`."""
+    parts: list[list[int]] = [[] for _ in sizes]
+    scale = sum(costs) / sum(sizes)
+    excess = sorted((-size * scale, number) for number, size in enumerate(sizes))
+    for index in _costliest_first(costs):
+        over, number = excess[0]
+        parts[number].append(index)
+        heapq.heapreplace(excess, (over + costs[index], number))
+    return _pick(rows, parts)
+
+
 def micro_batches(rows: Sequence[int], costs: Sequence[int], max_tokens: int) -> list[list[int]]:
     """Few, evenly filled groups that each cost at most `max_tokens`. A row that costs more stands alone."""
     assert len(rows) == len(costs) and max_tokens > 0

@@ -46,6 +46,11 @@ class Arena:
         self.weights = torch.empty(self.layout.size, device=device)
         for name, view in self.layout.views(self.weights).items():
             self.parameters[name].data = view.copy_(self.parameters[name].data)
-        self.gradients = torch.zeros_like(self.weights)
+        self.gradients = torch.empty(0, device=device)
+        self.renew_gradients()
+
+    def renew_gradients(self) -> None:
+        """The same tensor, in new memory."""
+        self.gradients.data = torch.zeros_like(self.weights)
         for name, view in self.layout.views(self.gradients).items():
             self.parameters[name].grad = view

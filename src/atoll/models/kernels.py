@@ -1,5 +1,8 @@
 """The arithmetic of the tuned step. Where there are two ways to do something, the device is measured."""
 
+import fcntl
+import os
+import platform
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -9,8 +12,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from atoll.core.device import best_seconds
+from atoll.core.files import cache_dir
+from atoll.core.seeds import derive
 
-# The other way must win by more than a timing's noise, so that one machine always rounds the same way.
+# The other way must win by more than a timing's noise.
 _MARGIN = 1.25
 
 
@@ -23,17 +28,28 @@ def _onednn_wins() -> frozenset[str]:
     """Which of a linear layer's three fp32 products oneDNN does faster than the BLAS, as on recent AMD CPUs."""
     if not torch.backends.mkldnn.is_available():
         return frozenset()
+    # Remembered, so that one machine always rounds the same way.
+    machine = derive(platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__)
+    with (cache_dir("kernels") / f"{machine:x}").open("a+") as memo:
+        fcntl.flock(memo, fcntl.LOCK_EX)
+        if not memo.seek(0, os.SEEK_END):
+            print(*_time_onednn(), file=memo)
+        memo.seek(0)
+        return frozenset(memo.read().split())
+
+
+def _time_onednn() -> list[str]:
     x, weight, dy = torch.ones(384, 512), torch.ones(768, 512), torch.ones(384, 768)
     products = {"output": (x, weight), "input": (dy, weight.T), "weight": (dy.T, x.T)}
     # On one thread: on a busy machine, several mostly wait for each other.
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     seconds = {
-        name: [best_seconds(partial(product, *pair), x.device, 5) for product in (_onednn, F.linear)]
+        name: [best_seconds(partial(product, *pair), x.device, 5) for product in (_onednn, F.linear) * 3]
         for name, pair in products.items()
     }
     torch.set_num_threads(threads)
-    return frozenset(name for name, (onednn_s, blas_s) in seconds.items() if onednn_s * _MARGIN < blas_s)
+    return [name for name, times in seconds.items() if min(times[::2]) * _MARGIN < min(times[1::2])]
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:

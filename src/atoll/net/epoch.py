@@ -1,12 +1,12 @@
 """From a plan to a link: the connections between an epoch's members, and torch's group over them."""
 
+import math
 import socket
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from contextlib import ExitStack
 from functools import partial
-from typing import Any
 
 import torch
 
@@ -51,13 +51,19 @@ def make_link(
                 look_up=lambda key: mesh.mailbox.take((plan.epoch, key), still_wanted),
             )
             on_failure.callback(store.close)
-            make = partial(nccl_group, device=device) if use_nccl else gloo_group
             # Not a daemon: the interpreter must outlast a thread that is inside torch.
-            group: Any = result(start(partial(make, store, rank, len(names)), daemon=False), check)
+            group = result(start(partial(gloo_group, store, rank, len(names)), daemon=False), check)
+            make_nccl = partial(nccl_group, store, rank, len(names), device)
+            nccl = (result(start(make_nccl, daemon=False), check), device) if use_nccl else None
         except (OSError, RuntimeError) as error:
             raise PeerLost(f"Island {own.name} could not connect to the others: {describe(error)}.") from error
         on_failure.pop_all()
-    return GroupLink(group, store, names, pulse, device if use_nccl else None)
+
+    def quiet_s(rank: int) -> float:
+        seconds = mesh.quiet_s(plan.members[rank].id)
+        return seconds if math.isfinite(seconds) else 0.0
+
+    return GroupLink(group, store, names, pulse, quiet_s, nccl)
 
 
 def serve_pipe(connection: Connection, pipe: Pipe, own: Member, mesh: Mesh) -> None:

@@ -2,18 +2,20 @@
 
 import threading
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 from datetime import timedelta
-from functools import partial
+from functools import partial, reduce
 from queue import SimpleQueue
 from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from atoll.net.link import DEADLINE_S, SMALL_BYTES, Pending, gather_bytes, reduce_bytes
+from atoll.core.errors import PeerLost
+from atoll.net.link import DEADLINE_S, NO_BODY, SMALL_BYTES, OnMail, Pending, gather_bytes, reduce_bytes
+from atoll.net.mail import Mail
 from atoll.net.rendezvous import Rendezvous
 
 T = TypeVar("T")
@@ -30,14 +32,21 @@ class GroupLink:
         store: Rendezvous,
         names: list[str],
         pulse: Callable[[], None],
-        nccl_device: torch.device | None = None,
+        quiet_s: Callable[[int], float],
+        nccl: tuple[Any, torch.device] | None = None,
     ) -> None:
-        """`pulse` is called now and then during a wait."""
+        """`group` is gloo's. With an `nccl` group as well, that one carries what all members take part in.
+
+        `pulse` is called now and then during a wait.
+        """
         self.rank: int = group.rank()
         self.size = len(names)
         self.bytes_sent = 0
-        self._group, self._store, self._pulse, self._nccl_device = group, store, pulse, nccl_device
+        self._group, self._store, self._pulse, self._quiet_s = group, store, pulse, quiet_s
+        self._nccl: Any = nccl and nccl[0]
+        self._device = nccl[1] if nccl else _CPU
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
+        self._mail: Mail | None = None
         self._lock = threading.Lock()
         self._outstanding: dict[int, Pending[Any]] = {}
         self._num_issued = 0
@@ -50,27 +59,27 @@ class GroupLink:
 
     def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
         own = tensor.detach()
-        staged = self._stage(own)
+        staged, group = own.to(self._device).contiguous(), self._nccl or self._group
         # A ring takes two turns on the link, and for a few numbers each is spent queueing behind larger tensors.
-        parts = self._parts(staged) if own.nbytes <= SMALL_BYTES else None
+        parts = self._parts(staged, range(self.size)) if own.nbytes <= SMALL_BYTES else None
 
         def collect() -> Tensor:
-            own.copy_(sum(parts[1:], parts[0]) if parts else staged)
+            own.copy_(reduce(torch.add, parts.values()) if parts else staged)
             return tensor
 
-        start = partial(self._gather, parts) if parts else lambda: self._group.allreduce([staged]).get_future()
+        start = partial(self._gather, parts) if parts else lambda: group.allreduce([staged]).get_future()
         return self._issue(start, collect, reduce_bytes(own, self.size))
 
-    def all_gather(self, tensor: Tensor) -> Pending[list[Tensor]]:
-        parts = self._parts(self._stage(tensor.detach()))
+    def all_gather(self, tensor: Tensor, among: Sequence[int] | None = None) -> Pending[list[Tensor]]:
+        parts = self._parts(tensor.detach(), among or range(self.size))
         return self._issue(
             partial(self._gather, parts),
-            lambda: [part.to(tensor.device) for part in parts],
-            gather_bytes(tensor, self.size),
+            lambda: [part.to(tensor.device) for part in parts.values()],
+            gather_bytes(tensor, len(parts)),
         )
 
     def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
-        staged = self._stage(tensor.detach())
+        staged = tensor.detach().cpu().contiguous()
         receives = {source: staged} if self.rank in targets else {}
         sends = dict.fromkeys(targets if self.rank == source else (), staged)
         return self._issue(
@@ -78,6 +87,24 @@ class GroupLink:
             lambda: tensor.copy_(staged) if receives else tensor,
             tensor.nbytes * len(sends),
         )
+
+    def listen(self, on_mail: OnMail, max_body_bytes: int) -> None:
+        self._mail = Mail(self._group, self._peers, _MAX_TAG + 1, on_mail, max_body_bytes)
+        self._mail.start()
+
+    def post(self, targets: Collection[int], note: bytes, body: Tensor = NO_BODY) -> None:
+        assert self._mail
+        with self._lock:
+            self.bytes_sent += (len(note) + len(body)) * len(targets)
+        self._mail.post(targets, note, body.cpu())
+
+    def check(self) -> None:
+        self._pulse()
+        if failure := self._failure or (self._mail and self._mail.failure):
+            raise PeerLost(failure)
+
+    def quiet_s(self, rank: int) -> float:
+        return self._quiet_s(rank)
 
     def fail(self, reason: str, _: object = None) -> None:
         """From any thread: every collective that has not completed raises `PeerLost`."""
@@ -88,29 +115,28 @@ class GroupLink:
 
     def close(self) -> None:
         self.fail("The epoch is over.")
-        last_reference, self._group = [self._group], None
+        last_reference, self._group, self._nccl = [self._group, self._nccl], None, None
         if last_reference[0] is None:
             return
-        self._cut(last_reference[0])
+        self._cut(*last_reference)
         # gloo never fails a receive that was cut off halfway. The wait for it, and the group's destructor, then last
         # until the deadline. No more data can arrive, so it is safe to leave those threads behind.
         destructor = threading.Thread(target=last_reference.clear, name="atoll-link-destructor", daemon=True)
         destructor.start()
         self._works.put(None)
         deadline = time.monotonic() + _UNWIND_S
-        for thread in destructor, self._waiter:
+        for thread in destructor, self._waiter, *(self._mail.close() if self._mail else ()):
             thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _stage(self, tensor: Tensor) -> Tensor:
-        return tensor.to(self._nccl_device or _CPU).contiguous()
+    def _parts(self, own: Tensor, ranks: Sequence[int]) -> dict[int, Tensor]:
+        own = own.to(self._device if len(ranks) == self.size else _CPU, copy=True).contiguous()
+        return {rank: own if rank == self.rank else torch.empty_like(own) for rank in ranks}
 
-    def _parts(self, own: Tensor) -> list[Tensor]:
-        return [own.clone() if rank == self.rank else torch.empty_like(own) for rank in range(self.size)]
-
-    def _gather(self, parts: list[Tensor]) -> Any:
-        if self._nccl_device is not None:
-            return self._group.allgather([parts], [parts[self.rank]]).get_future()
-        return self._transfer({peer: parts[peer] for peer in self._peers}, dict.fromkeys(self._peers, parts[self.rank]))
+    def _gather(self, parts: dict[int, Tensor]) -> Any:
+        if self._nccl is not None and len(parts) == self.size:
+            return self._nccl.allgather([list(parts.values())], [parts[self.rank]]).get_future()
+        others = {rank: part for rank, part in parts.items() if rank != self.rank}
+        return self._transfer(others, dict.fromkeys(others, parts[self.rank]))
 
     def _transfer(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> Any:
         # gloo sends only once told that the peer is ready to receive. Its own all-gather says so after sending, where
@@ -126,7 +152,7 @@ class GroupLink:
         """`start` returns a future, of torch's kind or of Python's."""
 
         def finish() -> T:
-            if self._nccl_device is not None and not isinstance(future, Future):
+            if self._device != _CPU and not isinstance(future, Future):
                 future.wait()  # It has completed. This makes the caller's CUDA stream wait for the data.
             return collect()
 
@@ -167,12 +193,11 @@ class GroupLink:
             except RuntimeError as error:
                 future.set_exception(error)
 
-    def _cut(self, group: Any) -> None:
-        if self._nccl_device is not None:
-            group.abort()
-        else:
-            # gloo ignores `abort`, but a receive that times out closes all its connections.
-            for peer in self._peers:
-                with suppress(RuntimeError):
-                    group.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
+    def _cut(self, group: Any, nccl: Any) -> None:
+        if nccl is not None:
+            nccl.abort()
+        # gloo ignores `abort`, but a receive that times out closes all its connections.
+        for peer in self._peers:
+            with suppress(RuntimeError):
+                group.recv([torch.empty(1)], peer, 0).wait(timedelta(milliseconds=1))
         self._store.close()

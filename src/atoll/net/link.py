@@ -1,10 +1,11 @@
-"""`Link` moves tensors between the members of one epoch. These are the links that need no network."""
+"""`Link` moves tensors between the members of one epoch. `SoloLink` is that of an epoch with one."""
 
 import threading
 import time
-from collections.abc import Callable, Collection
-from typing import Any, Generic, Protocol, TypeVar
+from collections.abc import Callable, Collection, Sequence
+from typing import Generic, Protocol, TypeVar
 
+import torch
 from torch import Tensor
 
 from atoll.core.errors import PeerLost
@@ -44,6 +45,11 @@ class Pending(Generic[T]):
         self._error, self._ended = error, time.perf_counter()
         self._done.set()
 
+    def ends_within(self, timeout_s: float) -> bool:
+        """Whether `wait` would now return or raise at once."""
+        self._pulse()
+        return self._done.wait(timeout_s)
+
     def wait(self, timeout_s: float = DEADLINE_S) -> T:
         """The result, as often as asked for. Raises `PeerLost` if it cannot complete, or has not in `timeout_s`."""
         deadline = time.monotonic() + timeout_s
@@ -59,8 +65,16 @@ class Pending(Generic[T]):
         return self._result
 
 
+OnMail = Callable[[int, bytes, Tensor], None]
+"""It is given the sender's rank, the note and the body."""
+NO_BODY = torch.empty(0, dtype=torch.uint8)
+
+
 class Link(Protocol):
-    """Collectives return at once. Many may be outstanding, provided that every member issues them in one order."""
+    """Collectives return at once. Many may be outstanding, provided that every member issues them in one order.
+
+    Mail needs no such order, so a member that has stalled holds up none that is not its own.
+    """
 
     rank: int
     size: int
@@ -70,11 +84,23 @@ class Link(Protocol):
     def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
         """Replace `tensor` with its sum over the members. After `PeerLost` its content is undefined."""
 
-    def all_gather(self, tensor: Tensor) -> Pending[list[Tensor]]:
-        """Every member's tensor, by rank. All have the same shape and type."""
+    def all_gather(self, tensor: Tensor, among: Sequence[int] | None = None) -> Pending[list[Tensor]]:
+        """Every member's tensor, by rank. All have the same shape and type. Members may fall into groups, `among`."""
 
     def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
         """Replace the targets' contiguous `tensor` with that of `source`. The other members' is not looked at."""
+
+    def listen(self, on_mail: OnMail, max_body_bytes: int) -> None:
+        """Once. `on_mail` runs on other threads, with each sender's mail in order, and bodies on the CPU."""
+
+    def post(self, targets: Collection[int], note: bytes, body: Tensor = NO_BODY) -> None:
+        """From any thread, to other members, without waiting. `body` is uint8, and must not change afterwards."""
+
+    def check(self) -> None:
+        """While waiting for mail: raises `PeerLost` if none can come."""
+
+    def quiet_s(self, rank: int) -> float:
+        """Since the last sign of life from another member, or 0 if this one cannot tell."""
 
     def close(self) -> None:
         """Collectives that have not completed raise `PeerLost`, here and perhaps on the other members."""
@@ -106,87 +132,23 @@ class SoloLink:
     def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
         return _completed(tensor)
 
-    def all_gather(self, tensor: Tensor) -> Pending[list[Tensor]]:
+    def all_gather(self, tensor: Tensor, among: Sequence[int] | None = None) -> Pending[list[Tensor]]:
         return _completed([tensor])
 
     def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
         return _completed(tensor)
 
-    def close(self) -> None:
+    def listen(self, on_mail: OnMail, max_body_bytes: int) -> None:
         pass
 
+    def post(self, targets: Collection[int], note: bytes, body: Tensor = NO_BODY) -> None:
+        assert not targets
 
-class _Table:
-    """Where threads meet: for each numbered collective, what each rank has brought so far."""
+    def check(self) -> None:
+        pass
 
-    def __init__(self) -> None:
-        self.lock = threading.Lock()
-        self.rounds: dict[int, dict[int, tuple[Tensor, list[Tensor] | None, Pending[Any]]]] = {}
-        self.closed: str | None = None
-
-
-class _ThreadLink:
-    def __init__(self, table: _Table, rank: int, size: int) -> None:
-        self.rank, self.size, self.bytes_sent = rank, size, 0
-        self._table = table
-        self._num_issued = 0
-
-    def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
-        self.bytes_sent += reduce_bytes(tensor, self.size)
-        return self._bring(tensor.detach(), None, Pending(lambda: tensor))
-
-    def all_gather(self, tensor: Tensor) -> Pending[list[Tensor]]:
-        self.bytes_sent += gather_bytes(tensor, self.size)
-        gathered: list[Tensor] = []
-        return self._bring(tensor.detach(), gathered, Pending(lambda: gathered))
-
-    def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
-        self.bytes_sent += tensor.nbytes * len(targets) * (self.rank == source)
-        gathered: list[Tensor] = []
-        pending = Pending(lambda: tensor.copy_(gathered[source]) if self.rank in targets else tensor)
-        return self._bring(tensor.detach(), gathered, pending)
+    def quiet_s(self, rank: int) -> float:
+        return 0.0
 
     def close(self) -> None:
-        with self._table.lock:
-            self._table.closed = self._table.closed or f"Member {self.rank} closed its link."
-            for brought in self._table.rounds.values():
-                for _, _, pending in brought.values():
-                    pending.settle(self._table.closed)
-            self._table.rounds.clear()
-
-    def _bring(self, tensor: Tensor, gathered: list[Tensor] | None, pending: Pending[T]) -> Pending[T]:
-        with self._table.lock:
-            if self._table.closed:
-                pending.settle(self._table.closed)
-                return pending
-            brought = self._table.rounds.setdefault(self._num_issued, {})
-            brought[self.rank] = (tensor, gathered, pending)
-            if len(brought) == self.size:
-                self._complete([brought[rank] for rank in range(self.size)])
-                del self._table.rounds[self._num_issued]
-            self._num_issued += 1
-        return pending
-
-    @staticmethod
-    def _complete(parts: list[tuple[Tensor, list[Tensor] | None, Pending[Any]]]) -> None:
-        kinds = {gathered is None for _, gathered, _ in parts}
-        assert len(kinds) == 1, "Members issued different collectives."
-        tensors = [tensor for tensor, _, _ in parts]
-        if parts[0][1] is None:
-            # In rank order, so that rounding does not depend on which thread came last.
-            total = tensors[0]
-            for tensor in tensors[1:]:
-                total.add_(tensor.to(total.device))
-            for tensor in tensors[1:]:
-                tensor.copy_(total)
-        for own, gathered, _ in parts:
-            if gathered is not None:
-                gathered.extend(tensor.to(own.device, copy=True) for tensor in tensors)
-        for _, _, pending in parts:
-            pending.settle()
-
-
-def thread_links(size: int) -> list[Link]:
-    """Links between threads of this process. They count the bytes that a network would carry."""
-    table = _Table()
-    return [_ThreadLink(table, rank, size) for rank in range(size)]
+        pass

@@ -116,6 +116,6 @@ def nccl_group(store: Rendezvous, rank: int, size: int, device: torch.device) ->
     nccl: Any = dist.ProcessGroupNCCL
     options = nccl.Options()
     options._timeout = timedelta(seconds=DEADLINE_S)
-    group = nccl(store, rank, size, options)
+    group = nccl(dist.PrefixStore("nccl", store), rank, size, options)
     group.eager_connect_single_device(device)
     return group

@@ -13,6 +13,7 @@ import torch
 from atoll.core.layout import Layout
 from atoll.sync.buckets import plan_buckets, span_of
 from atoll.sync.presets import EXACT, Choice
+from atoll.sync.reports import Timing
 
 EXACT_SHARE = 0.05
 """Exact is used while it costs less than this share of a step, beyond what the alternative costs."""
@@ -65,16 +66,6 @@ class Measured:
     costs: CodecCosts
 
 
-@dataclass(frozen=True)
-class Timing:
-    step_s: float
-    """Computing alone."""
-    overlap_s: float
-    """The part of backward during which gradients can travel."""
-    transfer_s: float
-    """Exact: the wait after backward. Otherwise: the last message's time on the link."""
-
-
 class Auto:
     def __init__(self, layout: Layout, num_islands: int, costs: CodecCosts, link: LinkSpeed) -> None:
         self.layout, self._num_members, self.costs = layout, num_islands, costs
@@ -94,9 +85,11 @@ class Auto:
         self._patience *= 2
         self._forget_transfers()
 
-    def observe(self, timing: Timing, follower_rate: float = math.inf) -> None:
+    def observe(self, timing: Timing | None, follower_rate: float = math.inf) -> None:
         """An island that is catching up counts as a member already: it must receive all that they exchange."""
         self._follower_rate = follower_rate
+        if timing is None:
+            return
         self._steps.append(timing)
         self._since_probe_s += timing.step_s + timing.transfer_s * (self._choice == EXACT)
         if timing.transfer_s:
@@ -115,7 +108,7 @@ class Auto:
         if not self._transfers:
             return False
         exact, recent_s = self._choice == EXACT, median(self._transfers)
-        allowed_s = self._exact_allowance_s() if exact else self._choice.delay * self._step_s
+        allowed_s = self._exact_allowance_s() if exact else self._choice.every * self._step_s
         if self._transfers[-1] > 2 * allowed_s + 1.0:
             return True
         if len(self._transfers) < _WINDOW:

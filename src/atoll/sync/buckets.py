@@ -31,9 +31,9 @@ class Buckets:
     """Buckets are slices of the flat gradient, so nothing is copied. They leave in one order on every island."""
 
     def __init__(self, link: Link, layout: Layout, gradients: Tensor) -> None:
-        self._link = link
+        self._link, self._gradients = link, gradients
         self._plan = plan_buckets(layout)
-        self._slices = [gradients[span_of(bucket, layout)] for bucket in self._plan]
+        self._spans = [span_of(bucket, layout) for bucket in self._plan]
         self._ready: set[str] = set()
         self._sent: list[Pending[Tensor]] = []
 
@@ -41,10 +41,10 @@ class Buckets:
         """This tensor's gradient is complete."""
         self._ready.add(name)
         while len(self._sent) < len(self._plan) and self._ready.issuperset(self._plan[len(self._sent)]):
-            self._sent.append(self._link.all_reduce(self._slices[len(self._sent)]))
+            self._sent.append(self._link.all_reduce(self._gradients[self._spans[len(self._sent)]]))
 
     def send_rest(self) -> list[Pending[Tensor]]:
         """End the step. Tensors that backward never reached, such as an idle expert, hold zeros and go now."""
-        sent = self._sent + [self._link.all_reduce(part) for part in self._slices[len(self._sent) :]]
+        sent = self._sent + [self._link.all_reduce(self._gradients[span]) for span in self._spans[len(self._sent) :]]
         self._ready, self._sent = set(), []
         return sent

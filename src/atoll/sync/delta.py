@@ -6,35 +6,34 @@ import torch
 from torch import Tensor
 
 from atoll.codecs.base import Codec
-from atoll.sync.base import Replica
+from atoll.sync.base import Replica, SyncPolicy, under
 
 
-class Delta:
-    """A `SyncPolicy` that sends a code of the island's weights minus the shared weights.
+class Delta(SyncPolicy):
+    """Sends a code of the island's weights minus the shared weights.
 
     On arrival, an island adds the mean of the codes and takes away its own. What the codec missed therefore stays in
     its weights, still useful there, and goes out with a later message. The islands' mean is never changed by a merge.
     """
 
-    shares_gradients = False
+    shared: Tensor
 
     def __init__(self, replica: Replica, shared: Tensor, codec: Codec, every: int, delay: int) -> None:
         self.replica, self.codec, self.every, self.delay = replica, codec, every, delay
-        self.shared: Tensor | None = shared
-        self._shared = shared
+        self.shared = shared
 
     def send(self, step: int, unmerged: Sequence[Tensor]) -> Tensor | None:
         if step % self.every:
             return None
-        change = torch.sub(self.replica.weights, self._shared, out=self.replica.gradients)
+        change = torch.sub(self.replica.weights, self.shared, out=self.replica.gradients)
         if unmerged:
             self.codec.decode(unmerged).add_to(change, [-1.0] * len(unmerged))
         return self.codec.encode(change)
 
     def merge(self, step: int, payloads: Sequence[Tensor], own: int) -> None:
         changes, share = self.codec.decode(payloads), 1 / len(payloads)
-        changes.add_to(self._shared, [share] * len(payloads))
+        changes.add_to(self.shared, [share] * len(payloads))
         changes.add_to(self.replica.weights, [share - (index == own) for index in range(len(payloads))])
 
-    def state(self) -> dict[str, Tensor]:
-        return {f"codec/{name}": tensor for name, tensor in self.codec.state().items()}
+    def own_state(self) -> dict[str, Tensor]:
+        return under("codec", self.codec.state())

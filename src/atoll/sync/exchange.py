@@ -1,9 +1,14 @@
-"""Carries out a `SyncPolicy` over a `Link`. All the waiting and all the clocks of syncing are here."""
+"""Carries out a `SyncPolicy` over a `Link`: has a step's rows computed, and makes its gradient the one to commit."""
 
+import copy
 import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -11,16 +16,41 @@ from torch import Tensor
 from atoll.data.order import share
 from atoll.net.link import Link, Pending
 from atoll.sync import reports
-from atoll.sync.auto import ALONE, Auto, Measured, Timing
+from atoll.sync.auto import Measured
 from atoll.sync.buckets import Buckets
+from atoll.sync.chooser import Chooser
 from atoll.sync.ledger import Ledger, Message
-from atoll.sync.measure import measure_codecs, measure_link
 from atoll.sync.pace import Pace
-from atoll.sync.presets import EXACT, Choice
-from atoll.sync.reports import Report, Request
+from atoll.sync.presets import CODED, EXACT, FEDERATED, Choice
+from atoll.sync.reports import Report, Request, Timing
+from atoll.sync.rounds.crew import Crew
+from atoll.sync.rounds.guard import Guard
+from atoll.sync.rounds.notes import Notes
+from atoll.sync.rounds.referee import Team
+from atoll.sync.rounds.takeover import Takeover
+from atoll.sync.work import Interrupted, Work
 
 CHECK_EVERY = 20
 """Steps between comparisons of the islands' fingerprints."""
+_MAX_LAG = 256
+_ROUNDING = 2.0**-22
+# Rows are moved for a smaller gain where that changes only the rounding.
+_WORTH_EXACT, _WORTH_OTHERWISE = 0.02, 0.15
+
+
+@dataclass(frozen=True)
+class Footing:
+    """What all members know as an epoch begins."""
+
+    measured: Measured | None = None
+    """By an earlier epoch. It is not measured again, so that a fault costs no more than it must."""
+    partial_until: int = 0
+    """The steps up to this one only make up for a lost island's rows, so nothing follows from their time."""
+    same: bool = True
+    """Whether they hold the own states of the last epoch's members."""
+    spare_bytes: int = 0
+    """The memory that each can give to results that wait for it."""
+    importance: Sequence[float] = ()
 
 
 class Exchange:
@@ -30,127 +60,122 @@ class Exchange:
     """
 
     def __init__(
-        self, link: Link, ledger: Ledger, wanted: Choice | None, announce: Callable[[Choice, str], None]
+        self,
+        link: Link,
+        ledger: Ledger,
+        work: Work,
+        wanted: Choice | None,
+        sharing: Literal["takeover", "speed", "equal"],
+        announce: Callable[[Choice, str], None],
+        on_stall: Callable[[int, list[int]], None],
     ) -> None:
-        """With nothing `wanted`, the choice follows from measurements."""
-        self.link, self.ledger, self.replica, self._wanted, self._announce = (
-            link,
-            ledger,
-            ledger.replica,
-            wanted,
-            announce,
-        )
-        self.follower_rate = math.inf
-        """Set it to the bytes a second that reach this island's slowest follower."""
-        self._auto: Auto | None = None
-        self._chosen, self._partial_until = False, 0
-        self._heard_rate = math.inf
-        self._pace = Pace(link.size)
+        """`on_stall` hears of each step that is taken over, and of the ranks that were late."""
+        self.link, self.ledger, self.replica, self._work = link, ledger, ledger.replica, work
+        self.chooser = Chooser(link, ledger, wanted, announce)
+        self._wanted, self._sharing, self._on_stall = wanted, sharing, on_stall
+        self._pace, self._footing = Pace(link.size), Footing()
         self._buckets = Buckets(link, self.replica.layout, self.replica.gradients)
-        self._reports: deque[tuple[int, Pending[list[Tensor]]]] = deque()
+        self._notes = Notes(link)
+        self._codec = (wanted if wanted and wanted.kind in FEDERATED else EXACT).make_codec(
+            self.replica.layout, self.replica.weights.device
+        )
+        self._crew, self._guard = Crew(self._notes, work, self._codec), Guard(self._notes, self._take_over)
+        self._reports: deque[tuple[int, Pending[list[Tensor]] | Report]] = deque()
         self._due_reports: list[Report] = []
         self._report = torch.empty(0)
         self._first_ready: float | None = None
         self._transfer_s = 0.0
 
-    def start(self, measured: Measured | None = None, partial_until: int = 0) -> None:
-        """What an earlier epoch has `measured` is not measured again, so that a fault costs no more than it must.
+    def start(self, footing: Footing) -> None:
+        link, ledger, self._footing = self.link, self.ledger, footing
+        ledger.seat, ledger.last_gradient = (link.rank, link.size), None
+        ledger.policy.seat(link.rank, link.size, footing.same)
+        self.chooser.start(footing.measured, footing.partial_until)
+        kind = self._wanted.kind if self._wanted else "exact"
+        refereed = kind in FEDERATED or (kind in CODED and link.size > 1)
+        if refereed or (kind == "exact" and self._may_take_over):
+            self._notes.open(self._codec.num_bytes)
+        if refereed:
+            self._crew.referee = 0
+            if link.rank == 0:
+                self._crew.lead(ledger.choice.make_referee(self._team(self._work.steps.start)))
 
-        The steps up to `partial_until` only make up for a lost island's rows, so no choice follows from their time.
+    def close(self) -> None:
+        self._crew.dismiss()
+
+    def gather(self, step: int, commit_s: float, check: bool) -> None:
+        """Make the gradients those to commit. With `check`, the islands also compare their state."""
+        fingerprint = self.ledger.fingerprint if check and self.link.size > 1 else list
+        if self._crew.referee is None:
+            self.ledger.last_gradient = None
+            self._prepare(step, commit_s, fingerprint)
+            if self.agree(step):
+                return
+            self.ledger.prepared = None
+            self.replica.renew_gradients()
+            self._crew.referee, late = self._guard.take_void(step)
+            self._on_stall(step, late)
+        outcome = self._crew.gather(step, fingerprint())
+        self._work.fence()
+        outcome.write_gradient(self.replica.gradients)
+        self.ledger.last_gradient = step, outcome.write_gradient
+        self._reports.append((step, outcome.report))
+
+    def agree(self, step: int) -> bool:
+        """Report the prepared step. Unless islands step on their own, the report is a vote, and this waits for all.
+
+        So if one island commits the step, all hold its gradient, and can commit it whatever happens next. False means
+        that none commits this gradient.
         """
-        self._partial_until = partial_until
-        if self._wanted:
-            self._adopt(self._wanted, "as asked")
-        elif self.link.size > 1:
-            measured = measured or Measured(measure_link(self.link), measure_codecs(self.link, self.replica))
-            self._auto = Auto(self.replica.layout, self.link.size, measured.costs, measured.link)
-
-    @property
-    def measured(self) -> Measured | None:
-        return Measured(self._auto.link, self._auto.costs) if self._auto else None
-
-    def suits(self, follower_rate: float) -> bool:
-        """Whether the choice has been made with such a follower in mind."""
-        return self._wanted is not None or (self._chosen and self._heard_rate <= follower_rate)
-
-    def my_share(self, rows: Sequence[int], costs: Sequence[int]) -> list[int]:
-        """Shares follow the clock only where the exchange does: a named preset gives the same run every time."""
-        if self._auto and not self.ledger.policy.shares_gradients:
-            return self._pace.share(rows, costs)[self.link.rank]
-        return share(rows, costs, self.link.size)[self.link.rank]
-
-    def gradient_ready(self, name: str) -> None:
-        """Called during backward, when a tensor's gradient is complete."""
-        self._first_ready = self._first_ready or time.perf_counter()
-        if self._chosen and self.ledger.policy.shares_gradients:
-            self._buckets.ready(name)
-
-    def prepare(self, step: int, loss: float, tokens: int, compute_s: float, requests: Request, check: bool) -> bool:
-        """Make the gradients those to commit, and say whether they are the whole fleet's.
-
-        `loss` and `tokens` are this island's part. With `check`, the islands also compare their state.
-        """
-        now = time.perf_counter()
-        timing = Timing(compute_s, now - (self._first_ready or now), self._transfer_s)
-        self._first_ready, self._transfer_s = None, 0.0
-        facts = loss, tokens, requests, timing, self.follower_rate
-        if not self._chosen and step > self._partial_until:
-            # The first step is timed before anything is chosen, and counts like any other.
-            self._observe(reports.decode(step, self.link.all_gather(reports.encode(*facts, [])).wait()))
-            self._choose()
-        sums = self._buckets.send_rest() if self.ledger.policy.shares_gradients else []
-        self._report = reports.encode(*facts, self.ledger.fingerprint() if check and self.link.size > 1 else [])
-        if sums:
-            now = time.perf_counter()
-            for pending in sums:
-                pending.wait()
-            self._transfer_s = time.perf_counter() - now
-        return bool(sums)
-
-    def agree(self, step: int) -> None:
-        """Report the prepared step. With shared gradients the report is a vote, and this waits for everybody's.
-
-        So if one island commits the step, all hold its gradient, and can commit it whatever happens next.
-        """
-        self._reports.append((step, arrival := self.link.all_gather(self._report)))
-        if self.ledger.policy.shares_gradients:
-            arrival.wait()
+        if not self._guard.vote(step):
+            reports.add_request(self._report, Request.VOID)
+        arrival = self.link.all_gather(self._report)
+        if not self.ledger.choice.steps_alone and (
+            not self._guard.await_votes(step, arrival) or Request.VOID in self._decode(step, arrival).requests
+        ):
+            return False
+        self._reports.append((step, arrival))
+        return True
 
     @property
     def gradient_scale(self) -> float:
         """An island that steps alone lets its share of the rows stand for all."""
-        return 1.0 if self.ledger.policy.shares_gradients else self.link.size
+        return self.link.size if self.ledger.choice.steps_alone else 1.0
 
     def after_commit(self, step: int) -> None:
         """Merge and send what is due."""
-        ledger, due = self.ledger, step - self.ledger.policy.delay
-        ledger.merge(until=due)
-        if (payload := ledger.policy.send(step, ledger.unmerged)) is not None:
-            ledger.pending.append(
-                Message(step, self.link.rank, {self.link.rank: payload}, self.link.all_gather(payload))
-            )
-        ledger.merge(until=due)
-        if not ledger.policy.shares_gradients:
-            self._transfer_s, ledger.transfer_s = ledger.transfer_s, 0.0
-        self.receive_reports(until=due)
-        if self._auto and self.link.size > 1 and self._auto.wants_probe():
-            ledger.merge()
-            self._auto.set_link(measure_link(self.link))
-            self._choose()
-        elif self._auto and self._auto.wants_choice():
-            self._choose()
+        ledger, policy, choice = self.ledger, self.ledger.policy, self.ledger.choice
+        if choice.steps_alone:
+            ledger.merge(until=step - policy.delay)
+            if (payload := policy.send(step, ledger.unmerged)) is not None:
+                among = policy.partners(step) if policy.pairs else range(self.link.size)
+                own = among.index(self.link.rank)
+                ledger.pending.append(Message(step, own, {own: payload}, self.link.all_gather(payload, among)))
+            ledger.merge(until=step - policy.delay)
+        self.receive_reports(until=step - choice.lag)
+        ledger.transfer_s = {sent: seconds for sent, seconds in ledger.transfer_s.items() if sent > step - choice.lag}
+        self.chooser.reconsider()
+        if ledger.choice != choice:
+            self._crew.dismiss()
+            self._transfer_s = 0.0
 
     def receive_reports(self, until: float = math.inf) -> None:
         while self._reports and self._reports[0][0] <= until:
             step, arrival = self._reports[0]
-            self._due_reports.append(report := reports.decode(step, arrival.wait()))
+            self._due_reports.append(report := self._decode(step, arrival))
             self._reports.popleft()
             self.ledger.heard_of(step)
-            self._observe(report)
-            self._pace.observe(report.compute_s, report.tokens, self.ledger.policy.delay)
+            self.chooser.observe(report)
+            if isinstance(arrival, Pending):
+                if step in self.ledger.transfer_s:
+                    # Both waited as long for the island that came last.
+                    self._transfer_s = max(self.ledger.transfer_s[step] - arrival.seconds, 1e-6)
+                self._guard.observe(report.compute_s)
+                with self._notes.changed:
+                    self._pace.observe(report.compute_s, report.tokens, self.ledger.choice.lag)
 
     def take_reports(self) -> list[Report]:
-        """Those that have become due, in order. They lag by the policy's delay."""
+        """Those that have become due, in order. They lag as the choice says."""
         taken, self._due_reports = self._due_reports, []
         return taken
 
@@ -162,9 +187,10 @@ class Exchange:
 
     def abandon(self, committed: int) -> None:
         """After `PeerLost`: make the reports due that did arrive."""
-        while self._reports and self._reports[0][0] <= committed and self._reports[0][1].succeeded:
-            step, arrival = self._reports.popleft()
-            self._due_reports.append(reports.decode(step, arrival.wait()))
+        for step, arrival in self._reports:
+            if step > committed or (isinstance(arrival, Pending) and not arrival.succeeded):
+                break
+            self._due_reports.append(self._decode(step, arrival))
 
     def finish(self, run_s: float) -> None:
         """Leave every island with the same weights: their mean, as nearly as one more message can tell it."""
@@ -172,49 +198,86 @@ class Exchange:
         ledger.merge()
         if (shared := ledger.policy.shared) is None:
             return
+        weights = ledger.policy.landing(self.replica.weights)
         if self.link.size == 1:
             # Alone, nothing has to be lost in coding.
-            shared.copy_(self.replica.weights)
+            shared.copy_(weights)
+            ledger.land()
             return ledger.on_jump()
-        if self._auto and self._chosen:
-            run_s = torch.cat(self.link.all_gather(torch.tensor([run_s])).wait()).max().item()
-            last = self._auto.for_last_merge(run_s)
-        else:
-            last = Choice("delta", "e3m0" if ledger.choice.codec == "lowrank" else ledger.choice.codec)
-        change = torch.sub(self.replica.weights, shared, out=self.replica.gradients)
+        last, change = self.chooser.for_last_merge(run_s), torch.sub(weights, shared, out=self.replica.gradients)
+        # A round may have ended with the last step.
+        if not any(self.link.all_gather(change.abs().max()[None] > _ROUNDING * shared.abs().max()).wait()):
+            return ledger.land()
         payload = last.make_codec(self.replica.layout, shared.device).encode(change)
         ledger.merge_last(last, self.link.all_gather(payload).wait())
 
-    def _observe(self, report: Report) -> None:
-        if report.step <= self._partial_until:
-            return
-        if not self._wanted and not self._auto and report.follower_rate < math.inf:
-            # Followers replay what is exchanged, so an island that is alone exchanges for their sake.
-            self._auto = Auto(self.replica.layout, 1, measure_codecs(self.link, self.replica), ALONE)
-        self._heard_rate = report.follower_rate
-        if self._auto:
-            self._auto.observe(report.timing, report.follower_rate)
+    def _prepare(self, step: int, commit_s: float, fingerprint: Callable[[], list[float]]) -> None:
+        """Compute this island's rows and its report, and have the gradients summed if the policy asks for that."""
+        start, loss, tokens = time.perf_counter(), 0.0, 0
+        with suppress(Interrupted):
+            loss, tokens = self._work.learn(step, self._my_rows(step), self._on_ready, partial(self._guard.check, step))
+        now = time.perf_counter()
+        timing = Timing(commit_s + now - start, now - (self._first_ready or now), self._transfer_s)
+        self._first_ready, self._transfer_s = None, 0.0
+        self._work.fence()
+        self._guard.computed = step
+        facts = loss, tokens, self._work.requests(), timing, self._work.follower_rate
+        if self.chooser.needs_timing(step):
+            # The first step is timed before anything is chosen, and counts like any other.
+            self.chooser.observe(self._decode(step, self.link.all_gather(reports.encode(*facts, []))))
+            self.chooser.choose()
+        sums = [] if self.ledger.choice.steps_alone else self._send_gradients(step)
+        self._report, start = reports.encode(*facts, fingerprint()), time.perf_counter()
+        if sums and self._guard.await_sums(step, sums, self.ledger.choice == EXACT and self._may_take_over):
+            results = [pending.wait() for pending in sums]
+            if coded := self.ledger.coded:
+                parts = results[0] if isinstance(results[0], list) else [results[0].view(torch.uint8)]
+                coded.payloads, coded.own = dict(enumerate(parts)), min(coded.own, len(parts) - 1)
+            self.ledger.prepared, self._transfer_s = step, time.perf_counter() - start
 
-    def _choose(self) -> None:
-        if self._auto and (self.link.size > 1 or self._heard_rate < math.inf):
-            self._adopt(*self._auto.choose())
+    def _send_gradients(self, step: int) -> Sequence[Pending[Any]]:
+        policy, link, self.ledger.coded = self.ledger.policy, self.link, None
+        if (payload := policy.send(step, [])) is None:
+            return self._buckets.send_rest()
+        self.ledger.coded = Message(step, link.rank, {})
+        # Between two islands, a ring sends as much and waits twice.
+        return [
+            link.all_reduce(payload.view(torch.float32)) if policy.sums and link.size > 2 else link.all_gather(payload)
+        ]
+
+    def _my_rows(self, step: int) -> list[int]:
+        (rows, costs), choice = self._work.rows(step), self.ledger.choice
+        if self._sharing == "equal" or self.link.size == 1:
+            parts = share(rows, costs, self.link.size)
+        elif choice.steps_alone and not self._wanted:
+            parts = self._pace.share(rows, costs, feed_all=True)
         else:
-            self._auto = None
-            self._adopt(EXACT, "this island is alone")
+            gain = _WORTH_EXACT if choice == EXACT else _WORTH_OTHERWISE
+            parts = self._pace.share_if_worth(rows, costs, gain, feed_all=choice.steps_alone)
+        return parts[self.link.rank]
 
-    def _adopt(self, choice: Choice, reason: str) -> None:
-        changed = choice != self.ledger.choice
-        if changed:
-            self.ledger.merge()
-            if choice == EXACT:
-                self._average([self.replica.weights, *self.replica.optimizer.values()])
-            self.ledger.switch(choice)
-            self._transfer_s = 0.0
-        if (self.link.size > 1 and not self._chosen) or (changed and (self.link.size > 1 or not self._wanted)):
-            self._announce(choice, reason)
-        self._chosen = True
+    def _on_ready(self, name: str) -> None:
+        """Called during backward, when a tensor's gradient is complete."""
+        self._first_ready = self._first_ready or time.perf_counter()
+        if self.chooser.chosen and self.ledger.choice == EXACT:
+            self._buckets.ready(name)
 
-    def _average(self, tensors: list[Tensor]) -> None:
-        for tensor in tensors:
-            # Through a copy, which a lost peer can spoil at no cost.
-            tensor.copy_(self.link.all_reduce(tensor / self.link.size).wait())
+    def _decode(self, step: int, arrival: Pending[list[Tensor]] | Report) -> Report:
+        if isinstance(arrival, Report):
+            return arrival
+        return reports.decode(step, arrival.wait(), summed=not self.ledger.choice.steps_alone)
+
+    @property
+    def _max_lag(self) -> int:
+        return min(self._footing.spare_bytes // (self.link.size * self._codec.num_bytes) - 1, _MAX_LAG)
+
+    @property
+    def _may_take_over(self) -> bool:
+        return self._sharing == "takeover" and self.link.size > 1 and self._max_lag > 0
+
+    def _team(self, step: int) -> Team:
+        steps = range(step, self._work.steps.stop)
+        return Team(self.link.size, steps, max(self._max_lag, 1), self._work.rows, self._footing.importance)
+
+    def _take_over(self, step: int, late: list[int]) -> None:
+        self._crew.lead(Takeover(self._team(step), copy.deepcopy(self._pace), late))

@@ -10,11 +10,9 @@ import torch
 from torch import Tensor
 
 from atoll.net.link import Pending
-from atoll.sync.base import Replica
+from atoll.sync.base import NOT_OURS, Replica, under
 from atoll.sync.fingerprint import fingerprint
 from atoll.sync.presets import EXACT, Choice
-
-NOT_OURS = -1
 
 
 @dataclass
@@ -39,10 +37,18 @@ class Ledger:
         self.replica = replica
         self.choice, self.policy = EXACT, EXACT.make_policy(replica, None)
         self.pending: deque[Message] = deque()
+        self.prepared: int | None = None
+        """A step that is not committed, but whose gradient for the whole fleet this island holds."""
+        self.coded: Message | None = None
+        """That gradient, where the policy has yet to decode it."""
+        self.last_gradient: tuple[int, Callable[[Tensor], None]] | None = None
+        """The last step, if no vote came before its commit, and a way to write its gradient again."""
+        self.seat: tuple[int, int] | None = None
+        """The rank and the number of islands that the policy's own state was made with."""
         self.merged = 0
         """The step of the last message that was merged."""
-        self.transfer_s = 0.0
-        """That message's time on the link."""
+        self.transfer_s: dict[int, float] = {}
+        """By step, the time on the link of messages that have lately been merged."""
         self.on_merge: Callable[[Choice, int, Sequence[Tensor]], None] = lambda *_: None
         self.on_jump: Callable[[], None] = lambda: None
         """The common state has changed in a way that another island could not repeat."""
@@ -56,8 +62,18 @@ class Ledger:
         while self.pending and (message := self.pending[0]).step <= until:
             self.policy.merge(message.step, payloads := message.wait(), message.own)
             self._kept.append(self.pending.popleft())
-            self.merged, self.transfer_s = message.step, message.arrival.seconds if message.arrival else 0.0
+            self.merged = message.step
+            if message.arrival:
+                self.transfer_s[message.step] = message.arrival.seconds
             self.on_merge(self.choice, message.step, payloads)
+
+    def decode_gradient(self) -> bool:
+        """As a step is committed. False means that its gradient was not coded."""
+        message, self.coded, self.prepared = self.coded, None, None
+        if message:
+            self.policy.merge(message.step, payloads := message.wait(), message.own)
+            self.on_merge(self.choice, message.step, payloads)
+        return message is not None
 
     def merge_last(self, choice: Choice, payloads: Sequence[Tensor]) -> None:
         """Add the mean of these codes to the shared weights, and make those the island's own."""
@@ -65,25 +81,34 @@ class Ledger:
         assert shared is not None
         codec = choice.make_codec(self.replica.layout, shared.device)
         codec.decode(payloads).add_to(shared, [1 / len(payloads)] * len(payloads))
-        self.replica.weights.copy_(shared)
+        self.land()
         self.on_merge(choice, self.merged, payloads)
 
-    def replay(self, choice: Choice, step: int, payloads: Sequence[Tensor]) -> None:
-        """Follow another island's `on_merge`, with no changes of one's own."""
-        self.switch(choice)
-        self.pending.append(Message(step, NOT_OURS, dict(enumerate(payloads))))
-        self.merge()
-        self._kept.clear()
+    def land(self) -> None:
         assert self.policy.shared is not None
         self.replica.weights.copy_(self.policy.shared)
+        self.policy.landed()
+
+    def replay(self, choice: Choice, step: int, payloads: Sequence[Tensor]) -> None:
+        """Follow another island's `on_merge`, with no changes of one's own. A gradient waits for the commit."""
+        self.switch(choice)
+        message = Message(step, NOT_OURS, dict(enumerate(payloads)))
+        if (weights := self.policy.for_joiner()) is None:
+            self.coded = message
+            return
+        self.pending.append(message)
+        self.merge()
+        self._kept.clear()
+        self.replica.weights.copy_(weights)
 
     def switch(self, choice: Choice) -> None:
-        """To exact, the caller has made the islands equal."""
+        """If islands no longer step on their own, the caller has made them equal."""
         if choice != self.choice:
             self.merge()
             self._kept.clear()
-            self.choice, self.policy = choice, choice.make_policy(self.replica, self.policy.shared)
-            if choice == EXACT:
+            before, self.choice = self.choice, choice
+            self.policy = choice.make_policy(self.replica, self.policy.shared)
+            if before.steps_alone and not choice.steps_alone:
                 self.on_jump()
 
     def heard_of(self, step: int) -> None:
@@ -92,13 +117,14 @@ class Ledger:
             self._kept.popleft()
 
     def at_hand(self) -> dict[int, list[Tensor]]:
-        """The recent messages that have arrived whole, by step."""
-        return {message.step: message.wait() for message in (*self._kept, *self.pending) if message.whole}
+        """The recent messages that have arrived whole, and that all islands need, by step."""
+        messages = () if self.policy.pairs else (*self._kept, *self.pending)
+        return {message.step: message.wait() for message in messages if message.whole}
 
     def mend(self, received: Mapping[int, Sequence[Tensor]]) -> None:
         """After a fault: complete messages from what another island had, and drop those that nobody had.
 
-        What a dropped message held is still in its sender's weights, and goes out with a later one.
+        What a dropped message held is still with its sender, and goes out with a later one.
         """
         own = {message.step: message.own for message in self.pending}
         payloads = {**{message.step: message.wait() for message in self.pending if message.whole}, **received}
@@ -113,16 +139,20 @@ class Ledger:
         return fingerprint([self.policy.shared])
 
     def state(self, common: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Facts and tensors for a checkpoint. The `common` state takes the shared weights for the island's own."""
+        """Facts and tensors for a checkpoint. The `common` state goes with the policy's weights for a joiner."""
         messages = [] if common else [message for message in self.pending if message.whole]
-        tensors = self.policy.state() if common else self._policy_state()
+        tensors = self._policy_state()
+        if common:
+            tensors = self.policy.common_state() | self._shared(self.policy.for_joiner() is not self.policy.shared)
         tensors |= {f"message/{message.step}": torch.stack(message.wait()) for message in messages}
         facts = {"choice": asdict(self.choice), "messages": [[m.step, m.own] for m in messages], "merged": self.merged}
-        return facts, tensors
+        return facts | {"seat": None if common else self.seat}, tensors
 
     def restore(self, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         """After the weights."""
         self.choice, self.merged = Choice(**facts["choice"]), facts.get("merged", 0)
+        self.seat = tuple(facts.get("seat") or ()) or None
+        self.prepared = self.coded = self.last_gradient = None
         self.policy = self.choice.make_policy(self.replica, None)
         for name, tensor in self._policy_state().items():
             if name in tensors:
@@ -134,5 +164,8 @@ class Ledger:
         self.on_jump()
 
     def _policy_state(self) -> dict[str, Tensor]:
-        shared = {} if self.policy.shared is None else self.replica.layout.views(self.policy.shared)
-        return self.policy.state() | {f"shared/{name}": view for name, view in shared.items()}
+        return self.policy.common_state() | self.policy.own_state() | self._shared(True)
+
+    def _shared(self, wanted: bool) -> dict[str, Tensor]:
+        shared = self.policy.shared
+        return under("shared", self.replica.layout.views(shared)) if wanted and shared is not None else {}

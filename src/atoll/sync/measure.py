@@ -25,16 +25,20 @@ def _over_islands(link: Link, values: list[float]) -> torch.Tensor:
 def measure_link(link: Link) -> LinkSpeed:
     """Send ever larger messages until one takes long enough to time."""
 
-    def transfer(num_bytes: int) -> float:
+    def transfers(num_bytes: int) -> torch.Tensor:
         # Random, since a tunnel may compress.
         pending = link.all_gather(torch.empty(num_bytes // 8, dtype=torch.int64).random_())
         pending.wait()
-        # The island that came last waited for nobody.
-        return _over_islands(link, [pending.seconds]).min().item()
+        return _over_islands(link, [pending.seconds])
 
-    transfer(8)
+    def transfer(num_bytes: int) -> float:
+        # One slow link among fast ones shows only at its far end. The islands begin together, to within its latency.
+        return transfers(num_bytes).max().item()
+
+    transfers(8)
     start = time.perf_counter()
-    latency_s = min(transfer(8) for _ in range(2))
+    # The island that came last waited for nobody.
+    latency_s = min(transfers(8).min().item() for _ in range(2))
     num_bytes = _FIRST_BYTES
     while (seconds := transfer(num_bytes)) < _LONG_ENOUGH_S + 2 * latency_s and num_bytes < _MAX_BYTES:
         num_bytes *= 2 if seconds > 0.01 else 4

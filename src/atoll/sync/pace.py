@@ -1,42 +1,85 @@
-"""Sharing a step's rows so that islands which step on their own stay level. No I/O and no clock.
+"""Sharing a step's rows by the islands' measured speeds, so that all finish together. No I/O and no clock.
 
-A late merge lets one island fall behind by about a step before the others wait. Moving rows away from it in time keeps
-a passing slowness, such as another program on its machine, from ever reaching them.
+Where merges come late, an island may fall behind by some steps before the others wait. Moving rows away from it in time
+keeps a passing slowness, such as another program on its machine, from ever reaching them.
 """
 
+import heapq
+from collections import deque
 from collections.abc import Sequence
+from statistics import median_low
 
-# News of an island's speed is a step or two old, so making up for all of its lag at once would overshoot.
-_MEMORY, _CATCH_UP = 0.3, 0.3
+from atoll.data.order import share
+
+_WINDOW = 5
+_CHANGE = 1.3
+"""Two steps running that are this much slower or faster than usual are the new speed. One alone may be a stall."""
+# News of an island's speed is some steps old, so making up for all of its lag at once would overshoot.
+_CATCH_UP = 0.3
+_FORGIVENESS = 0.97
+"""An island that was too slow for any row is thought a little faster at each step, until it gets one and is timed."""
+_NOISE_S = 0.02
 
 
 class Pace:
     """Every island feeds this the same reports, so all share the rows in the same way."""
 
     def __init__(self, num_islands: int) -> None:
+        self._samples: list[deque[float]] = [deque(maxlen=_WINDOW) for _ in range(num_islands)]
         self._token_s: list[float | None] = [None] * num_islands
         self._behind_s = [0.0] * num_islands
 
-    def observe(self, compute_s: Sequence[float], tokens: Sequence[float], delay: int) -> None:
-        """One step's figures, for each island."""
-        for index, (seconds, count, before) in enumerate(zip(compute_s, tokens, self._token_s, strict=True)):
-            if count:
-                self._token_s[index] = _MEMORY * (before or seconds / count) + (1 - _MEMORY) * seconds / count
-        ends = [behind + seconds for behind, seconds in zip(self._behind_s, compute_s, strict=True)]
-        # An island further ahead than the delay allows has waited.
-        front = max(min(ends), max(ends) - delay * min(compute_s))
+    def observe(self, compute_s: Sequence[float], tokens: Sequence[float], lag: int = 0) -> None:
+        """One step's figures, for each island. They arrive `lag` steps late."""
+        for index, (seconds, count, samples) in enumerate(zip(compute_s, tokens, self._samples, strict=True)):
+            usual = self._token_s[index]
+            if count and seconds:
+                samples.append(seconds / count)
+                last = list(samples)[-2:]
+                if usual and (min(last) > usual * _CHANGE or max(last) < usual / _CHANGE):
+                    self._samples[index] = samples = deque(last, maxlen=_WINDOW)
+                # The first step includes warming up.
+                self._token_s[index] = median_low(samples) if len(samples) > 1 else None
+            elif usual:
+                self._token_s[index] = usual * _FORGIVENESS
+        ends = [behind + seconds / max(lag, 1) for behind, seconds in zip(self._behind_s, compute_s, strict=True)]
+        # An island further ahead than the lag allows has waited.
+        front = max(min(ends), max(ends) - bool(lag) * min(compute_s))
         self._behind_s = [max(end - front, 0.0) for end in ends]
 
-    def share(self, rows: Sequence[int], costs: Sequence[int]) -> list[list[int]]:
-        """Each row goes to the island that would finish it first, but none goes without while there are enough."""
-        usual_s = max((seconds for seconds in self._token_s if seconds), default=1.0)
+    def seconds(self, island: int, tokens: int) -> float:
+        return tokens * (self._token_s[island] or self._usual_token_s)
+
+    def share(
+        self, rows: Sequence[int], costs: Sequence[int], among: Sequence[int] | None = None, feed_all: bool = False
+    ) -> list[list[int]]:
+        """Each row goes to the island that would finish it first. With `feed_all`, none goes without if that can be."""
+        parts: list[list[int]] = [[] for _ in self._token_s]
+        usual_s, among = self._usual_token_s, among or range(len(parts))
         token_s = [seconds or usual_s for seconds in self._token_s]
         ends = [_CATCH_UP * behind for behind in self._behind_s]
-        parts: list[list[int]] = [[] for _ in ends]
+        idle, cost_before, queue = set(among), None, list[tuple[float, int]]()
         for done, (cost, row) in enumerate(sorted(zip(costs, rows, strict=True), reverse=True)):
-            idle = [index for index, part in enumerate(parts) if not part]
-            among = idle if len(rows) - done <= len(idle) else range(len(parts))
-            ends_at, taker = min((ends[index] + cost * token_s[index], index) for index in among)
+            if (scarce := feed_all and len(rows) - done <= len(idle)) or cost != cost_before:
+                queue = [(ends[index] + cost * token_s[index], index) for index in (idle if scarce else among)]
+                heapq.heapify(queue)
+            (ends_at, taker), cost_before = queue[0], cost
+            heapq.heapreplace(queue, (ends_at + cost * token_s[taker], taker))
             ends[taker] = ends_at
             parts[taker].append(row)
+            idle.discard(taker)
         return parts
+
+    def share_if_worth(self, rows: Sequence[int], costs: Sequence[int], gain: float, feed_all: bool) -> list[list[int]]:
+        """Equal shares, unless that would make the step longer by this fraction. Equal machines then repeat a run."""
+        cost_of = dict(zip(rows, costs, strict=True))
+        equal, paced = share(rows, costs, len(self._token_s)), self.share(rows, costs, feed_all=feed_all)
+        equal_s, paced_s = (
+            max(self.seconds(index, sum(map(cost_of.__getitem__, part))) for index, part in enumerate(parts))
+            for parts in (equal, paced)
+        )
+        return paced if any(self._token_s) and equal_s - paced_s > max(gain * paced_s, _NOISE_S) else equal
+
+    @property
+    def _usual_token_s(self) -> float:
+        return max((seconds for seconds in self._token_s if seconds), default=1.0)

@@ -1,6 +1,6 @@
 """Ways to exchange, as data that can be named, compared and saved, and the policies that they stand for."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
@@ -8,17 +8,37 @@ from torch import Tensor
 
 from atoll.codecs.base import Codec
 from atoll.codecs.dense import DENSE
+from atoll.codecs.feedback import EControl, Ef21, NoFeedback, Plain
 from atoll.codecs.lowrank import LowRank
+from atoll.codecs.sparse import UNQUANTISED, Mask, TopK
 from atoll.core.layout import Layout
 from atoll.sync.base import Replica, SyncPolicy
+from atoll.sync.compressed import Compressed
 from atoll.sync.delta import Delta
-from atoll.sync.exact import Exact
+from atoll.sync.gossip import Gossip
+from atoll.sync.overlapped import Co2, Eager
+from atoll.sync.powersgd import PowerSgd
+from atoll.sync.rounds.federated import FedAvg, FedCompass, FedFix
+from atoll.sync.rounds.referee import Referee, Team
+from atoll.sync.rounds.sequential import Multiplexed, SelectiveRepeat
 from atoll.sync.streaming import Streaming
+
+_Together = Literal["exact", "compressed", "powersgd", "coded", "sr-sgc", "m-sgc", "fedavg", "fedfix", "fedcompass"]
+Kind = Literal[_Together, "delta", "streaming", "eager", "co2", "gossip"]
+STEP_ALONE = ("delta", "streaming", "eager", "co2", "gossip")
+CODED = ("coded", "sr-sgc", "m-sgc")
+FEDERATED = ("fedavg", "fedfix", "fedcompass")
+_NAMES = {
+    **{"compressed": "gradients", "delta": "weight changes", "eager": "eager updates", "co2": "CO2 updates"},
+    **{"streaming": "Streaming DiLoCo", "gossip": "weights with a random partner"},
+    **{"fedavg": "every site's changes", "fedfix": "sites' changes by the clock (FedFix)"},
+    **{"fedcompass": "sites' changes in groups that arrive together (FedCompass)"},
+}
 
 
 @dataclass(frozen=True)
 class Choice:
-    kind: Literal["exact", "delta", "streaming"]
+    kind: Kind
     codec: str = "fp32"
     every: int = 1
     delay: int = 0
@@ -28,23 +48,89 @@ class Choice:
     outer_lr: float = 1.0
     outer_momentum: float = 0.0
     keep_local: float = 0.0
+    density: float = 1.0
+    feedback: Literal["none", "plain", "ef21", "econtrol"] = "none"
+    error_decay: float = 1.0
+    stragglers: int = 0
+    burst: int = 0
+    window: int = 0
+    grace: float = 0.0
+    round_s: float | None = None
+    outer_optimizer: Literal["sgd", "adamw"] = "sgd"
+
+    @property
+    def steps_alone(self) -> bool:
+        """Whether islands take optimiser steps of their own, and so differ."""
+        return self.kind in STEP_ALONE
+
+    @property
+    def lag(self) -> int:
+        """How many steps late the islands hear of each other's. Between rare messages, no step needs to wait."""
+        return max(self.delay, min(self.every - 1, 2)) if self.steps_alone else 0
+
+    @property
+    def runs_needed(self) -> int:
+        """How many steps may be in flight."""
+        return {"sr-sgc": self.burst + 1, "m-sgc": self.window - 1 + self.burst}.get(self.kind, 1)
+
+    @property
+    def spare_islands(self) -> int:
+        """How many islands a round's code does without. M-SGC needs no code if it lets all be late."""
+        if self.kind == "sr-sgc":
+            return -(-self.burst * self.stragglers // (self.window - 1 + self.burst))
+        return self.stragglers - (self.kind == "m-sgc")
+
+    def copies(self, num_islands: int) -> int:
+        """About how many fp32 copies of what is trained an island keeps for this."""
+        if self.kind in (*CODED, *FEDERATED):
+            return 2 + num_islands * self.runs_needed
+        own = {"exact": 0, "compressed": 0, "delta": 1, "powersgd": 1, "eager": 6, "co2": 3, "gossip": 3}
+        feedback = {"none": 0, "plain": 2, "ef21": 2, "econtrol": 4}[self.feedback]
+        return own.get(self.kind, 1) + feedback + (self.kind in ("compressed", "streaming") and self.outer_momentum > 0)
+
+    def for_islands(self, count: int) -> "Choice":
+        """With as many stragglers as they can bear."""
+        choice = self
+        while choice.spare_islands >= count:
+            choice = replace(choice, stragglers=choice.stragglers - 1)
+        return choice
 
     def make_codec(self, layout: Layout, device: torch.device) -> Codec:
         if self.codec == "lowrank":
             return LowRank(layout, self.rank, self.bits, device)
-        return DENSE[self.codec](layout.size)
+        if self.codec == "topk":
+            return TopK(layout, self.density, self.bits)
+        return Mask(layout.size, self.density) if self.codec == "mask" else DENSE[self.codec](layout.size)
+
+    def make_feedback(self, layout: Layout, device: torch.device) -> NoFeedback:
+        codec, like = self.make_codec(layout, device), torch.empty((), device=device).expand(layout.size)
+        if self.feedback == "plain":
+            return Plain(codec, like, self.error_decay)
+        if self.feedback == "econtrol":
+            # A stronger pull than the share of the values that get through makes the error grow.
+            share = self.density if self.codec in ("topk", "mask") else codec.num_bytes / (4 * layout.size)
+            return EControl(codec, like, min(share, 1.0))
+        return Ef21(codec, like) if self.feedback == "ef21" else NoFeedback(codec)
 
     def make_policy(self, replica: Replica, shared: Tensor | None) -> SyncPolicy:
         """`shared` carries over from the policy before. Without it, the islands' weights must be equal."""
-        if self.kind == "exact":
-            return Exact()
+        layout, device = replica.layout, replica.weights.device
+        if self.kind == "compressed":
+            return Compressed(replica, self.make_feedback(layout, device), self.outer_momentum)
+        if not self.steps_alone:
+            return PowerSgd(replica, self.rank) if self.kind == "powersgd" else SyncPolicy()
         shared = replica.weights.clone() if shared is None else shared
+        outer = self.every, self.outer_lr, self.outer_momentum
         if self.kind == "delta":
-            return Delta(replica, shared, self.make_codec(replica.layout, shared.device), self.every, self.delay)
+            return Delta(replica, shared, self.make_codec(layout, device), self.every, self.delay)
+        if self.kind == "gossip":
+            return Gossip(replica, shared, self.make_codec(layout, device), *outer)
+        if self.kind != "streaming":
+            return (Eager if self.kind == "eager" else Co2)(replica, shared, self.make_feedback(layout, device), *outer)
         return Streaming(
             replica,
             shared,
-            DENSE[self.codec],
+            lambda fragment: self.make_feedback(fragment, device),
             fragments=self.fragments,
             every=self.every,
             delay=self.delay,
@@ -53,19 +139,60 @@ class Choice:
             keep_local=self.keep_local,
         )
 
+    def make_referee(self, team: Team) -> Referee:
+        """For the coded and federated kinds."""
+        match self.kind:
+            case "coded" | "sr-sgc":
+                return SelectiveRepeat(team, self.spare_islands, self.burst, self.grace)
+            case "m-sgc":
+                return Multiplexed(team, self.stragglers, self.burst, self.window, self.grace)
+            case "fedfix":
+                return FedFix(team, self.every, self.round_s)
+        return (FedAvg if self.kind == "fedavg" else FedCompass)(team, self.every)
+
     def __str__(self) -> str:
-        if self.kind == "exact":
-            return "exact gradients"
-        what = "weight changes" if self.kind == "delta" else "DiLoCo" if self.fragments == 1 else "Streaming DiLoCo"
-        codec = f"at rank {self.rank} in {self.bits} bits" if self.codec == "lowrank" else f"in {self.codec}"
-        return f"{what} {codec}, every {f'{self.every} steps' if self.every > 1 else 'step'}, {self.delay} late"
+        if self.kind in ("exact", "powersgd"):
+            return "exact gradients" if self.kind == "exact" else f"gradients at rank {self.rank} (PowerSGD)"
+        if self.kind == "coded":
+            return f"coded gradients, which can do without {self.stragglers} of the islands"
+        if self.kind in CODED:
+            pattern = f"{self.stragglers} late in any {self.window} rounds, each for up to {self.burst}"
+            return f"coded gradients ({self.kind.upper()}), for {pattern}, with a grace of {self.grace:g}"
+        what = "DiLoCo" if self.fragments == 1 else _NAMES[self.kind]
+        width = "bf16" if self.bits == UNQUANTISED else f"{self.bits} bits"
+        codec = {
+            "lowrank": f"at rank {self.rank} in {width}",
+            "topk": f"as the largest {self.density:.1%} in {width}",
+            "mask": f"as the largest {self.density:.1%} in bf16",
+        }.get(self.codec, f"in {self.codec}")
+        feedback = "" if self.feedback == "none" else f" with {self.feedback} error feedback"
+        when = f"every {f'{self.every} steps' if self.every > 1 else 'step'}"
+        if self.kind in FEDERATED:
+            when = f"after {'up to ' * (self.kind == 'fedcompass')}{self.every} local steps"
+        return f"{what} {codec}{feedback}, {when}{f', {self.delay} late' * self.steps_alone}"
 
 
 EXACT = Choice("exact")
+_SPARSE = Choice("compressed", "topk", density=1 / 64, bits=2)
 PRESETS = {
     "exact": EXACT,
     "delta": Choice("delta", "int8", delay=1),
     "lowrank": Choice("delta", "lowrank", delay=1, rank=8, bits=4),
     "streaming": Choice("streaming", "e3m0", every=30, delay=5, outer_lr=0.4, outer_momentum=0.9, keep_local=0.5),
     "diloco": Choice("streaming", every=50, fragments=1, outer_lr=0.7, outer_momentum=0.9),
+    "sparseloco": replace(_SPARSE, kind="streaming", every=30, fragments=1, feedback="plain", error_decay=0.95),
+    "eager": Choice("eager", "e3m0", every=30, delay=30, outer_lr=0.4, outer_momentum=0.9),
+    "co2": Choice("co2", "bf16", every=48, delay=48, outer_momentum=0.5),
+    "noloco": Choice("gossip", "bf16", every=50, outer_lr=0.7, outer_momentum=0.5),
+    "powersgd": Choice("powersgd", rank=8),
+    "ef": replace(_SPARSE, feedback="plain"),
+    "ef21": replace(_SPARSE, feedback="ef21", outer_momentum=0.9),
+    "econtrol": replace(_SPARSE, feedback="econtrol", outer_momentum=0.9),
+    "coded": Choice("coded", stragglers=1),
+    "sr-sgc": Choice("sr-sgc", stragglers=2, burst=1, window=2, grace=0.3),
+    "m-sgc": Choice("m-sgc", stragglers=1, burst=1, window=2, grace=0.3),
+    "fedavg": Choice("fedavg", every=20),
+    "fedfix": Choice("fedfix", every=20),
+    "fedcompass": Choice("fedcompass", every=20, outer_lr=0.9),
+    "cellm": Choice("fedavg", "mask", every=20, density=1 / 4, outer_lr=1e-3, outer_optimizer="adamw"),
 }

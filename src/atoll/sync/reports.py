@@ -9,7 +9,6 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from atoll.sync.auto import Timing
 from atoll.sync.fingerprint import alike
 
 
@@ -25,6 +24,18 @@ class Request(IntFlag):
     """Nobody asks for this: it follows from the islands' fingerprints."""
     SKIP_STORE = 16
     """For this step alone: the island is busy with an earlier checkpoint, and could not add its slice to this one."""
+    VOID = 32
+    """A vote against the step's sum, since others take over the rows of an island that has stalled."""
+
+
+@dataclass(frozen=True)
+class Timing:
+    step_s: float
+    """Computing alone."""
+    overlap_s: float
+    """The part of backward during which gradients can travel."""
+    transfer_s: float
+    """Exact: the wait after backward. Otherwise: how much longer the last message took than its report."""
 
 
 @dataclass(frozen=True)
@@ -39,6 +50,7 @@ class Report:
     compute_s: list[float]
     tokens: list[float]
     """These two are for each island."""
+    refereed: bool = False
 
 
 def encode(
@@ -47,11 +59,15 @@ def encode(
     return torch.tensor([loss, tokens, requests, *astuple(timing), follower_rate, *fingerprint], dtype=torch.float64)
 
 
-def decode(step: int, parts: Sequence[Tensor]) -> Report:
+def add_request(report: Tensor, request: Request) -> None:
+    report[2] = int(report[2]) | request
+
+
+def decode(step: int, parts: Sequence[Tensor], summed: bool) -> Report:
     table = torch.stack(list(parts))
     losses, tokens, requests, step_s, overlap_s, transfer_s, rates = table[:, :7].T.tolist()
-    # The island that came last to an exchange waited for the link alone.
-    timing = Timing(sum(step_s) / len(step_s), min(overlap_s), min(transfer_s))
+    # The island that came last to a sum waited for the links alone. A message is late only behind the slowest link.
+    timing = Timing(sum(step_s) / len(step_s), min(overlap_s), min(transfer_s) if summed else max(transfer_s))
     asked = Request(reduce(or_, map(int, requests)))
     first, *others = table[:, 7:].tolist()
     if first and not all(alike(first, other) for other in others):

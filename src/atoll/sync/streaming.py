@@ -6,37 +6,42 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
-from atoll.codecs.base import Codec
+from atoll.codecs.feedback import NoFeedback
 from atoll.core.layout import Layout
-from atoll.sync.base import Replica
+from atoll.sync.base import Replica, SyncPolicy, under
 
 _BLOCKS_PER_FRAGMENT = 3
 
 
-def plan_fragments(layout: Layout, count: int | None) -> list[list[slice]]:
+def plan_fragments(layout: Layout, count: int | None) -> list[list[str]]:
     """Blocks are dealt to the fragments in turn. The last fragment takes what is in no block, such as embeddings."""
     if count == 1:
-        return [[slice(0, layout.size)]]
+        return [list(layout.shapes)]
     found = {name: re.search(r"\.(\d+)\.", name) for name in layout.spans}
     numbers = {name: int(match[1]) for name, match in found.items() if match}
     outside = len(numbers) < len(found)
     dealt = count - outside if count else -(-len(set(numbers.values())) // _BLOCKS_PER_FRAGMENT)
-    fragments: list[list[slice]] = [[] for _ in range(dealt + 1)]
-    for name, span in layout.spans.items():
-        fragments[numbers[name] % dealt if name in numbers else dealt].append(span)
+    fragments: list[list[str]] = [[] for _ in range(dealt + 1)]
+    for name in layout.shapes:
+        fragments[numbers[name] % dealt if name in numbers else dealt].append(name)
     return [fragment for fragment in fragments if fragment]
 
 
-class Streaming:
-    """A `SyncPolicy` that treats each fragment's change over `every` steps as a gradient for Nesterov's method."""
+def nesterov(velocity: Tensor, uphill: Tensor, momentum: float) -> Tensor:
+    """Update the velocity, and turn `uphill` into the direction to step against."""
+    return uphill.add_(velocity.mul_(momentum).add_(uphill), alpha=momentum)
 
-    shares_gradients = False
+
+class Streaming(SyncPolicy):
+    """Treats each fragment's change over `every` steps as a gradient for Nesterov's method."""
+
+    shared: Tensor
 
     def __init__(
         self,
         replica: Replica,
         shared: Tensor,
-        make_codec: Callable[[int], Codec],
+        make_feedback: Callable[[Layout], NoFeedback],
         *,
         fragments: int | None,
         every: int,
@@ -46,34 +51,48 @@ class Streaming:
         keep_local: float,
     ) -> None:
         assert delay < every
-        self.weights, self.make_codec, self.every, self.delay = replica.weights, make_codec, every, delay
+        self.shared, self.weights, self.every, self.delay = shared, replica.weights, every, delay
         self.outer_lr, self.momentum, self.keep_local = outer_lr, momentum, keep_local
-        self.shared: Tensor | None = shared
-        self._shared, self._velocity = shared, torch.zeros_like(shared)
-        self._layout, self._fragments = replica.layout, plan_fragments(replica.layout, fragments)
+        self._layout, self._velocity = replica.layout, torch.zeros_like(shared) if momentum else None
+        self._due: dict[int, list[str]] = {}
+        """By the step's place in a round."""
+        for index, fragment in enumerate(planned := plan_fragments(replica.layout, fragments)):
+            self._due.setdefault(index * every // len(planned), []).extend(fragment)
+        self._feedback = {
+            place: make_feedback(Layout({name: replica.layout.shapes[name] for name in names}))
+            for place, names in self._due.items()
+        }
 
-    def _due(self, step: int) -> list[slice]:
-        due = []
-        for index, fragment in enumerate(self._fragments):
-            if step >= self.every and (step - index * self.every // len(self._fragments)) % self.every == 0:
-                due += fragment
-        return due
+    def seat(self, rank: int, size: int, same: bool) -> None:
+        for feedback in () if same else self._feedback.values():
+            feedback.restart()
 
     def send(self, step: int, unmerged: Sequence[Tensor]) -> Tensor | None:
-        if not (spans := self._due(step)):
+        if step < self.every or not (spans := self._spans(step)):
             return None
-        uphill = torch.cat([self._shared[span] - self.weights[span] for span in spans])
-        return self.make_codec(len(uphill)).encode(uphill)
+        uphill = torch.cat([self.shared[span] - self.weights[span] for span in spans])
+        return self._feedback[step % self.every].encode(uphill)
 
     def merge(self, step: int, payloads: Sequence[Tensor], own: int) -> None:
-        spans = self._due(step)
+        spans = self._spans(step)
         sizes = [span.stop - span.start for span in spans]
-        mean = self.weights.new_zeros(sum(sizes))
-        self.make_codec(len(mean)).decode(payloads).add_to(mean, [1 / len(payloads)] * len(payloads))
-        for span, uphill in zip(spans, mean.split(sizes), strict=True):
-            velocity = self._velocity[span].mul_(self.momentum).add_(uphill)
-            self._shared[span].sub_(uphill.add_(velocity, alpha=self.momentum), alpha=self.outer_lr)
-            self.weights[span].lerp_(self._shared[span], 1 - self.keep_local)
+        total = self._feedback[step % self.every].merge(payloads, own, self.weights.new_empty(sum(sizes)))
+        for span, uphill in zip(spans, total.div_(len(payloads)).split(sizes), strict=True):
+            if self._velocity is not None:
+                nesterov(self._velocity[span], uphill, self.momentum)
+            self.shared[span].sub_(uphill, alpha=self.outer_lr)
+            self.weights[span].lerp_(self.shared[span], 1 - self.keep_local)
 
-    def state(self) -> dict[str, Tensor]:
-        return {f"velocity/{name}": view for name, view in self._layout.views(self._velocity).items()}
+    def common_state(self) -> dict[str, Tensor]:
+        state = {} if self._velocity is None else under("velocity", self._layout.views(self._velocity))
+        for place, feedback in self._feedback.items():
+            state |= under(place, feedback.common_state())
+        return state
+
+    def own_state(self) -> dict[str, Tensor]:
+        return {
+            k: v for place, feedback in self._feedback.items() for k, v in under(place, feedback.own_state()).items()
+        }
+
+    def _spans(self, step: int) -> list[slice]:
+        return [self._layout.spans[name] for name in self._due.get(step % self.every, ())]

@@ -12,9 +12,12 @@ from atoll.models.scorer import Scorer
 from atoll.models.transforms import AddLora, Recompute, Transform
 from atoll.training.config import TrainConfig
 from atoll.training.job import Job
-from atoll.training.learner import Backprop
+from atoll.training.learner import Backprop, Learner
 from atoll.training.optimizers import MOMENTS
+from atoll.training.site import Site
 from atoll.training.sizing import Sizing, plan_sizes
+from atoll.training.sweep import Sweep
+from atoll.training.sync_options import wanted_sync
 
 
 def adapters(config: TrainConfig) -> AddLora | None:
@@ -23,8 +26,10 @@ def adapters(config: TrainConfig) -> AddLora | None:
 
 def size_job(job: Job, model: Any, device: torch.device, free_bytes: int) -> Sizing:
     config = job.config
-    in_fleet = config.islands > 1 or config.listen or config.join
-    own_copies = {"exact": 0, "streaming": 2, "diloco": 2}.get(config.sync, 1)
+    in_fleet, choice = config.islands > 1 or config.listen or config.join, wanted_sync(config)
+    copies = choice.copies(config.first_islands) if choice else int(bool(in_fleet))
+    if config.sweep:
+        copies += 1 + (len(job.runs) - 1) * (1 + len(MOMENTS[config.optimizer]))
     return plan_sizes(
         model,
         device,
@@ -32,7 +37,7 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int) -> Siz
         free_bytes=free_bytes,
         longest_row=int(job.corpus.lengths.max()),
         moments=len(MOMENTS[config.optimizer]),
-        copies=own_copies if in_fleet else 0,
+        copies=copies,
         micro_tokens=config.micro_tokens,
         recompute=config.recompute,
     )
@@ -43,7 +48,13 @@ def free_for_island(config: TrainConfig, device: torch.device) -> int:
     return free_memory(device) // -(-config.islands // devices)
 
 
-def build_learner(job: Job, device: torch.device) -> tuple[Backprop, Sizing, str]:
+def _for_job(job: Job, learner: Backprop) -> Learner:
+    if job.is_federated and (choice := wanted_sync(job.config)):
+        return Site(job, learner, choice)
+    return Sweep(job, learner) if job.config.sweep else learner
+
+
+def build_learner(job: Job, device: torch.device) -> tuple[Learner, Sizing, str]:
     """The learner, its sizes, and a sentence on the path that the model takes."""
     config, dtype = job.config, pick_dtype(job.config.dtype, device)
     free_bytes = free_for_island(config, device)
@@ -58,7 +69,7 @@ def build_learner(job: Job, device: torch.device) -> tuple[Backprop, Sizing, str
     transforms: list[Transform] = [Fuse(scorer.kernels, scorer.packed), *[Recompute()] * sizing.recompute]
     for transform in transforms:
         transform(model)
-    learner = Backprop(job, scorer, sizing.micro_tokens)
+    learner = _for_job(job, Backprop(job, scorer, sizing.micro_tokens))
     release_memory()
     reuse_buffers()
 

@@ -32,6 +32,10 @@ Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Count = Annotated[int, Field(gt=0, le=10**12)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
+_Exact = Literal["exact", "coded", "sr-sgc", "m-sgc"]
+_Compressed = Literal["powersgd", "ef", "ef21", "econtrol"]
+_Local = Literal["delta", "lowrank", "streaming", "diloco", "sparseloco", "eager", "co2", "noloco"]
+_Federated = Literal["fedavg", "fedfix", "fedcompass", "cellm"]
 
 
 @dataclass(frozen=True, kw_only=True, config=_STRICT)
@@ -101,6 +105,9 @@ class TrainConfig(EvalConfig):
     compile: Literal["auto", "always", "never"] = "auto"
     """Compile the pointwise kernels, and use those that measure faster. auto does so for runs over half an hour."""
 
+    sweep: Annotated[Text, Field(max_length=4096)] | None = None
+    """Train several runs in turn on the same islands, such as lr=1e-4,3e-4. The best becomes the run's model."""
+
     eval_data: Text | None = None
     """Data to evaluate on, before and after training."""
     holdout: Positive | None = None
@@ -135,24 +142,44 @@ class TrainConfig(EvalConfig):
     """Seconds of silence after which an island counts as lost. One that only makes no progress gets ten times that."""
     snapshot_every: Count | None = None
     """Keep each island's own weights in the others' memory, as parity, every so many steps. Not used by exact."""
-    sync: Literal["auto", "exact", "delta", "lowrank", "streaming", "diloco"] = "auto"
+    share: Literal["takeover", "speed", "equal"] = "takeover"
+    """How a step's rows are shared: equally, by measured speed, or also taken over from an island that stalls."""
+    sync: Literal["auto", _Exact, _Compressed, _Local, _Federated] = "auto"
     """How islands keep together. auto measures the link and chooses."""
     sync_every: Count | None = None
     """Steps between exchanges. This and the next options change the preset that --sync names."""
     sync_delay: Annotated[int, Field(ge=0, le=10**6)] | None = None
     """Steps that an exchange has to arrive in."""
-    sync_codec: Literal["fp32", "bf16", "int8", "e3m0"] | None = None
-    """For delta, streaming and diloco."""
+    sync_codec: Literal["fp32", "bf16", "int8", "e3m0", "sign", "topk", "mask", "lowrank"] | None = None
+    """How a message is coded."""
+    sync_feedback: Literal["none", "plain", "ef21", "econtrol"] | None = None
+    """How later messages make up for what the codec missed."""
     sync_rank: Annotated[int, Field(gt=0, le=4096)] | None = None
-    """For lowrank."""
-    sync_bits: Literal[1, 2, 4, 8] | None = None
-    """For lowrank."""
+    """For lowrank and powersgd."""
+    sync_bits: Literal[1, 2, 4, 8, 16] | None = None
+    """For lowrank, and for topk, which also takes 16."""
+    sync_density: Annotated[float, Field(gt=0, le=1)] | None = None
+    """The share of the values that topk and mask keep."""
     sync_fragments: Annotated[int, Field(gt=0, le=4096)] | None = None
     """For streaming."""
     outer_lr: Positive | None = None
-    """For streaming and diloco."""
+    """The rate at which the islands' mean change is applied."""
     outer_momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
-    """For streaming and diloco."""
+    """Its momentum. For ef, ef21 and econtrol, that of the running mean of gradients which they code."""
+    stragglers: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """How many late islands a gradient code bears: in each round for coded, in each --window for the others."""
+    burst: Annotated[int, Field(gt=0, le=64)] | None = None
+    """For sr-sgc and m-sgc: for how many rounds an island may stay late."""
+    window: Annotated[int, Field(ge=2, le=64)] | None = None
+    """For sr-sgc and m-sgc, in rounds. By default one more than --burst."""
+    grace: Annotated[float, Field(ge=0, le=1000)] | None = None
+    """For sr-sgc and m-sgc: an island is late once a round has lasted 1 + grace times the fastest island's time."""
+    delay_profile: Text | None = None
+    """An earlier run's folder. Those of the last four options that are not given are fitted to its stalls."""
+    round_seconds: Annotated[float, Field(ge=0.001, le=1e6)] | None = None
+    """For fedfix. By default a round follows the median site's time."""
+    site_weight: Annotated[float, Field(ge=1e-9, le=1e15)] = 1.0
+    """In a federated run, how much this site's data counts beside the others'."""
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "TrainConfig":
@@ -162,6 +189,8 @@ class TrainConfig(EvalConfig):
         for option, needed in (("lora_alpha", "lora"), ("train_embeddings", "lora"), ("advertise", "join")):
             if getattr(self, option) and not getattr(self, needed):
                 raise UserError(f"{flag(option)} has no meaning without {flag(needed)}.")
+        if self.sync == "cellm" and not (self.lora or self.join):
+            raise UserError("--sync cellm exchanges adapters. Add --lora, as in --lora 16.")
         if (self.min_islands or 1) > self.islands and not (self.listen or self.join):
             raise UserError(f"--min-islands {self.min_islands} would wait for ever. Add --listen HOST:PORT.")
         if "://" in (self.out or ""):
@@ -171,6 +200,11 @@ class TrainConfig(EvalConfig):
         if re.search(r"://[^/@]*:[^/@]*@", self.store or ""):
             raise UserError("--store holds a password, which would reach the logs. Put it in the back end's settings.")
         return self
+
+    @property
+    def first_islands(self) -> int:
+        """How many take the first step."""
+        return max(self.islands, self.min_islands or 1)
 
 
 def flag(field: str) -> str:

@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,13 +14,16 @@ from atoll.checkpoint.base import Snapshot
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
 from atoll.core.errors import AtollError, UserError
-from atoll.core.files import replace_folder, scratch_beside
+from atoll.core.files import replace_folder, scratch_beside, write_text
 from atoll.models import source
 from atoll.training.build import adapters
-from atoll.training.config import TrainConfig, make, read_toml
+from atoll.training.config import TrainConfig, as_toml, make, read_toml
 from atoll.training.folder import RunFolder
 from atoll.training.job import model_id
+from atoll.training.journal import as_line, read_lines
 from atoll.training.progress import Display
+from atoll.training.sweep_results import best_run, lines_of, snapshot_of
+from atoll.training.variants import variants
 
 # What transformers would load beside the new files, or in their place.
 _OLD_EXPORT = re.compile(
@@ -32,7 +36,9 @@ def _is_exported(path: Path) -> bool:
     return (path / "adapter_config.json").exists() if path.name == "adapter" else bool(_OLD_EXPORT.fullmatch(path.name))
 
 
-def export_checkpoint(run: Path, out: Path, step: int | None, trust_remote_code: bool) -> dict[str, Any]:
+def export_checkpoint(
+    run: Path, out: Path, step: int | None, trust_remote_code: bool, variant: str | None = None
+) -> dict[str, Any]:
     """`run` is a run's folder, or one of its checkpoints. Files in `out` that are no part of a model stay."""
     source.quiet_libraries()
     named = (run / "checkpoint.json").exists()
@@ -45,6 +51,10 @@ def export_checkpoint(run: Path, out: Path, step: int | None, trust_remote_code:
     if snapshot is None:
         raise UserError(f"{folder.path} has no whole checkpoint yet.")
     config = read_toml(folder.config)
+    names = list(variants(make(TrainConfig, config)))
+    if variant and variant not in names:
+        raise UserError(f"{folder.path} has no run {variant}. It has: {' '.join(names) or 'no sweep'}.")
+    variant = variant or best_run(names, [line for line in read_lines(folder.metrics) if line["step"] <= snapshot.step])
     origin = Path(config.get("model", folder.base))
     if out.resolve() in (path.resolve() for path in (folder.base, origin, origin / "model")):
         raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
@@ -53,25 +63,41 @@ def export_checkpoint(run: Path, out: Path, step: int | None, trust_remote_code:
     try:
         out.mkdir(parents=True, exist_ok=True)
         with scratch_beside(out / "export") as scratch:
-            write_model(folder, snapshot, scratch, scratch.with_name("adapter"), trust_remote_code)
+            chosen = snapshot_of(names.index(variant), snapshot)
+            write_model(folder, chosen, scratch, scratch.with_name("adapter"), trust_remote_code)
             for old in [path for path in out.iterdir() if _is_exported(path)]:
                 shutil.rmtree(old) if old.is_dir() else old.unlink()
             for path in [*scratch.iterdir(), *scratch.parent.glob("adapter")]:
                 path.replace(out / path.name)
     except OSError as error:
         raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
-    return {"out": str(out), "step": snapshot.step}
+    return {"out": str(out), "step": snapshot.step} | ({"variant": variant} if variant else {})
 
 
-def export_final(folder: RunFolder, trust_remote_code: bool) -> Snapshot:
+def export_final(folder: RunFolder, config: TrainConfig) -> Snapshot:
+    """Each run of a sweep gets a folder with its options, log and model. The best is also the whole run's model."""
     snapshot = FolderStore(folder.checkpoints, 1, Display().say).latest()
     assert snapshot is not None
-    with replace_folder(folder.path / "model") as model, scratch_beside(folder.path / "adapter") as adapter:
+    best, trusted = 0, config.trust_remote_code
+    if config.sweep:
+        names, lines = list(runs := variants(config)), list(read_lines(folder.metrics))
+        best = names.index(best_run(names, lines))
+        with replace_folder(folder.path / "sweep") as sweep:
+            for index, (name, run) in enumerate(runs.items()):
+                (own := RunFolder(sweep / name)).path.mkdir()
+                write_text(own.config, as_toml(replace(run, out=None)))
+                write_text(own.metrics, "".join(map(as_line, lines_of(name, names, lines))))
+                _write_into(own.path, folder, snapshot_of(index, snapshot), trusted)
+    _write_into(folder.path, folder, snapshot_of(best, snapshot), trusted)
+    return snapshot
+
+
+def _write_into(place: Path, folder: RunFolder, snapshot: Snapshot, trust_remote_code: bool) -> None:
+    with replace_folder(place / "model") as model, scratch_beside(place / "adapter") as adapter:
         write_model(folder, snapshot, model, adapter, trust_remote_code)
         if adapter.exists():
-            shutil.rmtree(folder.path / "adapter", ignore_errors=True)
-            adapter.rename(folder.path / "adapter")
-    return snapshot
+            shutil.rmtree(place / "adapter", ignore_errors=True)
+            adapter.rename(place / "adapter")
 
 
 def write_model(folder: RunFolder, snapshot: Snapshot, out: Path, adapter_out: Path, trust_remote_code: bool) -> None:

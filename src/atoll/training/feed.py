@@ -72,7 +72,7 @@ class _Feed:
         self._began, self._max_bytes = time.monotonic(), free_memory(torch.device("cpu")) // 2
         with self.changed:
             self.step, self.mark = island.step, island.journal.mark
-            self.capture = Capture(island.with_log(island.snapshot(for_follower=True)), unhurried_s=0.0)
+            self.capture = Capture(island.for_others(island.snapshot(for_follower=True)), unhurried_s=0.0)
             self.changed.notify()
 
     def put(self, record: Record, data: Tensor) -> None:

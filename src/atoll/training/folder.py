@@ -21,7 +21,10 @@ from atoll.training.config import as_toml, flag
 from atoll.training.job import Job
 
 FORMAT = 1
-_OURS = ("config.toml", "metrics.jsonl", "events.jsonl", "checkpoints", "base", "data", "islands", "model", "adapter")
+_OURS = (
+    *("config.toml", "metrics.jsonl", "events.jsonl", "checkpoints", "base", "data", "islands"),
+    *("model", "adapter", "sweep"),
+)
 _RECORD_REMEDY = 'Copy it from another island of the run, or write {"format": 1} to it to resume unchecked.'
 
 
@@ -122,9 +125,9 @@ class RunFolder:
         # A run that never took a step has nothing to lose.
         begun = self.checkpoints.exists() or (self.metrics.exists() and self.metrics.stat().st_size)
         differences = [
-            f"{flag(key)} is {value}, not {held[key]}"
-            for key, value in identity.items()
-            if held.get(key, value) != value
+            f"{flag(key)} is {identity.get(key)}, not {held.get(key)}"
+            for key in ({**identity, **held} if held else ())
+            if held.get(key) != identity.get(key)
         ]
         if differences and begun:
             raise UserError(

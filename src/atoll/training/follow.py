@@ -20,12 +20,14 @@ from atoll.net.stream import Receiver
 from atoll.net.waiting import Check
 from atoll.net.wire import describe
 from atoll.sync.auto import ALONE, LinkSpeed
+from atoll.sync.presets import EXACT
 from atoll.training.feed import File, Merge, Progress, Record
 from atoll.training.island import Island
 from atoll.training.keeper import Keeper
 
 _MAX_LOG_BYTES = 4 << 30
 _MAX_PAYLOADS = 1024
+_POLICY_COPIES = 3
 _PROGRESS_S = 5.0
 
 
@@ -57,11 +59,11 @@ class Follower:
             if not (item := self._stream.next(timeout_s)):
                 return False
             record, size = _decode(item), replica.gradients.nbytes
-            limit = min(record.count, _MAX_PAYLOADS) * (size + 4096) if isinstance(record, Merge) else size
+            limit = min(record.count, _MAX_PAYLOADS) * (2 * size + 4096) if isinstance(record, Merge) else size
             data = torch.from_numpy(np.asarray(self._stream.fill(item, limit, lambda n: np.empty(n, np.uint8))))
             island.fence()
             match record:
-                case Merge(choice, step, count) if count > 0 and choice.kind != "exact" and len(data) % count == 0:
+                case Merge(choice, step, count) if count > 0 and choice != EXACT and len(data) % count == 0:
                     island.ledger.replay(
                         choice, step, [part.to(island.device, copy=True) for part in data.chunk(count)]
                     )
@@ -72,6 +74,7 @@ class Follower:
         return True
 
     def close(self) -> None:
+        self._island.ledger.coded = None
         if self._stream:
             self._stream.connection.close()
 
@@ -79,6 +82,7 @@ class Follower:
         island = self._island
         if len(gradient):
             island.learner.replica.gradients.copy_(gradient.view(torch.float32))
+        if len(gradient) or island.ledger.coded:
             island.commit(record.step, 1.0)
         island.ledger.switch(record.choice)
         island.journal.extend(record.lines)
@@ -87,8 +91,8 @@ class Follower:
         island.reach(record.step)
 
     def _pieces(self, stream: Receiver) -> Iterator[tuple[int, Piece]]:
-        # Weights, two moments, a velocity, and what is not trained but is part of the model's state.
-        room = 2 * sum(t.nbytes for group in self._island.learner.state().values() for t in group.values())
+        room = sum(t.nbytes for group in self._island.learner.state().values() for t in group.values())
+        room += _POLICY_COPIES * self._island.learner.replica.weights.nbytes
         received, buffer, reported, name = 0, bytearray(CHUNK_BYTES), time.monotonic(), ""
         with self._explaining():
             while name != MANIFEST:

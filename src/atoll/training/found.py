@@ -11,6 +11,7 @@ from atoll.net.contact import default_name
 from atoll.net.mesh import Mesh
 from atoll.net.messages import check_island_name
 from atoll.training.config import TrainConfig
+from atoll.training.delays import with_best_code
 from atoll.training.folder import RunFolder
 from atoll.training.job import Job, prepare_job
 from atoll.training.journal import Journal
@@ -29,10 +30,12 @@ def found(config: TrainConfig, token: str | None, journal: Journal, stack: ExitS
     if config.listen:
         journal.event("listening", f"Listening on {address}.", address=address)
     job = _with_folder(prepare_job(config))
+    if config.delay_profile:
+        job = with_best_code(job)
     folder = RunFolder(job.config.out or "")
     stack.enter_context(folder.claim(job.identity))
     journal.open(folder, open_trackers(job.config, folder.path))
-    _describe(job, journal)
+    describe_data(job, journal)
     folder.write_base(job)
     terms, memo = Terms.of(job), Memo.read(folder) if config.listen else None
     known = memo.addresses if memo else []
@@ -45,7 +48,7 @@ def _with_folder(job: Job) -> Job:
     return dataclasses.replace(job, config=dataclasses.replace(job.config, out=job.config.out or default))
 
 
-def _describe(job: Job, journal: Journal) -> None:
+def describe_data(job: Job, journal: Journal) -> None:
     stats = job.corpus.stats
     message = f"Read {stats.rows:,} rows: {stats.tokens:,} tokens, {stats.scored_tokens:,} of them scored."
     journal.event("data", message, rows=stats.rows, tokens=stats.tokens, scored_tokens=stats.scored_tokens)

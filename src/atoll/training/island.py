@@ -18,6 +18,7 @@ from atoll.training.folder import RunFolder
 from atoll.training.job import Job
 from atoll.training.journal import Journal
 from atoll.training.learner import Learner
+from atoll.training.site import PRIVATE
 from atoll.training.tally import Totals
 
 
@@ -39,8 +40,6 @@ class Island:
         """The last step that every row has had, as far as this island knows. It is the last in the log."""
         self.shares: dict[int, Share] = {}
         """Of later steps, which an island that steps on its own has committed before it hears from the others."""
-        self.prepared: int | None = None
-        """A step that is not committed, but whose gradient this island holds, summed over the fleet."""
         self.finished_at: int | None = None
         self.history = ""
         """The last epoch whose state this island shares."""
@@ -63,6 +62,11 @@ class Island:
         """The step by which this history is compared with others. Going back to a snapshot does not lower it."""
         return max(self.step, self.rewound_from)
 
+    @property
+    def is_like_all(self) -> bool:
+        """Whether its whole state is every member's."""
+        return self.ledger.policy.shared is None and not (self.ledger.policy.own_state() or self.job.is_federated)
+
     def fence(self) -> None:
         """Wait for whatever still copies the state. Everything that changes the state calls this first."""
         for fence in self.fences:
@@ -70,10 +74,9 @@ class Island:
 
     def commit(self, step: int, scale: float) -> float:
         """Update from the gradients, and return their norm."""
-        self.prepared = None
-        if self.ledger.policy.shares_gradients:
+        if not self.ledger.decode_gradient() and not self.ledger.choice.steps_alone:
             self.on_gradient(self.learner.replica.gradients)
-        return self.learner.commit(self.job.learning_rate(step), scale)
+        return self.learner.commit(step, scale)
 
     def reach(self, step: int) -> None:
         """The log and the totals now go up to `step`."""
@@ -88,7 +91,7 @@ class Island:
 
     def snapshot(self, for_follower: bool = False) -> Snapshot:
         """Live tensors. Those that forward passes change are copied at once."""
-        tensors, shared = self.learner.state(), self.ledger.policy.shared
+        tensors, shared = self.learner.state(), self.ledger.policy.for_joiner()
         trained = self.learner.replica.layout
         tensors["weights"] |= {name: t.clone() for name, t in tensors["weights"].items() if name not in trained.spans}
         if for_follower and shared is not None:
@@ -101,10 +104,11 @@ class Island:
         facts |= {"shares": {} if for_follower else msgspec.to_builtins(self.shares, str_keys=True)}
         return Snapshot(self.step, facts, tensors)
 
-    def with_log(self, snapshot: Snapshot) -> Snapshot:
-        """For an island that does not have this one's folder."""
+    def for_others(self, snapshot: Snapshot) -> Snapshot:
+        """With the log, for an island that does not have this one's folder, and without what is private to a site."""
         log = torch.frombuffer(bytearray(self.folder.metrics.read_bytes() + b"\n"), dtype=torch.uint8)
-        return Snapshot(snapshot.step, snapshot.facts, {**snapshot.tensors, "log": {"metrics": log}}, snapshot.slices)
+        tensors = {group: named for group, named in snapshot.tensors.items() if group != PRIVATE}
+        return Snapshot(snapshot.step, snapshot.facts, tensors | {"log": {"metrics": log}}, snapshot.slices)
 
     def restore(self, snapshot: Snapshot) -> None:
         if snapshot.step > self.job.steps:
@@ -113,7 +117,7 @@ class Island:
             )
         self.fence()
         for group, tensors in self.learner.state().items():
-            for name, tensor in tensors.items():
+            for name, tensor in tensors.items() if group != PRIVATE or group in snapshot.tensors else ():
                 saved = snapshot.tensors.get(group, {}).get(name)
                 if saved is None or saved.shape != tensor.shape:
                     raise UserError(
@@ -122,7 +126,7 @@ class Island:
                     )
                 tensor.copy_(saved)
         facts = snapshot.facts
-        self.step, self.totals, self.prepared = snapshot.step, Totals(**facts["totals"]), None
+        self.step, self.totals = snapshot.step, Totals(**facts["totals"])
         self.finished_at, self.history, self.rewound_from = facts["finished_at"], facts["cohort"], 0
         self.shares = msgspec.convert(facts.get("shares", {}), dict[int, Share], strict=False, str_keys=True)
         self.ledger.restore(facts["sync"], snapshot.tensors["sync"])

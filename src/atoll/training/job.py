@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,31 +18,24 @@ from atoll.data.order import Order
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare
 from atoll.models import source
 from atoll.models.presets import PRESETS
-from atoll.sync import presets
-from atoll.training.config import EvalConfig, TrainConfig, flag
+from atoll.training import sync_options
+from atoll.training.config import EvalConfig, TrainConfig
+from atoll.training.variants import variants
 
 DEFAULT_MODEL = "small"
 _RECIPE = (
     *("seq_len", "seed", "batch", "lr", "warmup", "schedule", "optimizer", "weight_decay", "clip", "dropout"),
     *("lora", "lora_alpha", "train_embeddings"),
 )
-_SYNC_OPTIONS = {
-    "sync_every": ("every", ("delta", "lowrank", "streaming", "diloco")),
-    "sync_delay": ("delay", ("delta", "lowrank", "streaming", "diloco")),
-    "sync_codec": ("codec", ("delta", "streaming", "diloco")),
-    "sync_rank": ("rank", ("lowrank",)),
-    "sync_bits": ("bits", ("lowrank",)),
-    "sync_fragments": ("fragments", ("streaming",)),
-    "outer_lr": ("outer_lr", ("streaming", "diloco")),
-    "outer_momentum": ("outer_momentum", ("streaming", "diloco")),
-}
 FLEET_OPTIONS = (
     *_RECIPE,
-    *_SYNC_OPTIONS,
+    *sync_options.OPTIONS,
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
-    *("checkpoint_every", "sync", "snapshot_every", "failure_timeout"),
+    *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep"),
 )
 """The options that all islands share. The others are each machine's own business."""
+SITE_OPTIONS = ("data", "eval_data", "columns", "holdout")
+"""In a federated run, these are too."""
 
 
 @dataclass(frozen=True)
@@ -94,6 +88,21 @@ class Job:
     model_id: str
     corpus: Corpus
     eval_corpus: Corpus | None
+    index: int = 0
+    """Among the islands of this machine. At a federated site, each takes the rows in its own order."""
+
+    @cached_property
+    def variants(self) -> dict[str, "Job"]:
+        """The runs of a sweep, by name, or this job alone."""
+        return {name: dataclasses.replace(self, config=config) for name, config in variants(self.config).items()}
+
+    @property
+    def runs(self) -> list["Job"]:
+        return list(self.variants.values())
+
+    @property
+    def is_federated(self) -> bool:
+        return sync_options.is_federated(self.config)
 
     @property
     def num_rows(self) -> int:
@@ -104,11 +113,21 @@ class Job:
     @property
     def order(self) -> Order:
         limit = None if self.config.epochs is None else max(1, round(self.config.epochs * self.num_rows))
-        return Order(self.num_rows, min(self.config.batch, self.num_rows), self.config.seed, limit)
+        seed = self.config.seed + self.index * self.is_federated
+        return Order(self.num_rows, min(self.config.batch, self.num_rows), seed, limit)
 
     @property
     def steps(self) -> int:
-        return self.config.steps or math.ceil((self.order.limit_rows or 0) / self.order.batch)
+        """A sweep's runs take theirs in turn, and all count."""
+        return len(self.variants) * (self.config.steps or math.ceil((self.order.limit_rows or 0) / self.order.batch))
+
+    def place(self, step: int) -> tuple[int, int]:
+        """The index of the run that a step belongs to, and that run's own number for it."""
+        earlier, index = divmod(step - 1, len(self.variants))
+        return index, earlier + 1
+
+    def rows(self, step: int) -> list[int]:
+        return self.order.rows(self.place(step)[1])
 
     @property
     def held_out(self) -> tuple[Corpus, Sequence[int]]:
@@ -122,14 +141,28 @@ class Job:
     def identity(self) -> dict[str, Any]:
         """What makes two runs the same run. The length, the islands and the exchange may change on resuming."""
         recipe = {name: getattr(self.config, name) for name in _RECIPE}
-        held = len(self.corpus) - self.num_rows
-        return {"model": self.model_id, **recipe, "data": self.corpus.fingerprint[:16], "holdout": held}
+        data = {"data": self.corpus.fingerprint[:16], "holdout": len(self.corpus) - self.num_rows}
+        sweep = {"sweep": " ".join(self.variants)} if self.config.sweep else {}
+        return {
+            "model": self.model_id,
+            **recipe,
+            **({"data": "each site's own"} if self.is_federated else data),
+            **sweep,
+        }
 
     @property
     def key(self) -> str:
         """Equal for islands that can train together: they take the same branches at the same steps."""
-        options = (*_SYNC_OPTIONS, "sync", "eval_every", "eval_rows", "checkpoint_every", "snapshot_every")
-        held_out = self.eval_corpus.fingerprint if self.eval_corpus else ""
+        options = (
+            *sync_options.OPTIONS,
+            "sync",
+            "share",
+            "eval_every",
+            "eval_rows",
+            "checkpoint_every",
+            "snapshot_every",
+        )
+        held_out = self.eval_corpus.fingerprint if self.eval_corpus and not self.is_federated else ""
         shared = [sorted(self.identity.items()), self.steps, self.config.epochs, held_out]
         return f"{derive(str([*shared, *(getattr(self.config, name) for name in options)])):x}"
 
@@ -145,7 +178,9 @@ class Job:
         return notes
 
     def learning_rate(self, step: int) -> float:
-        config = self.config
+        if (config := self.config).sweep:
+            index, own_step = self.place(step)
+            return self.runs[index].learning_rate(own_step)
         assert config.lr is not None
         warmup = round(config.warmup * self.steps if config.warmup < 1 else config.warmup)
         if step <= warmup:
@@ -157,7 +192,7 @@ class Job:
 
 def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
     """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
-    wanted_sync(config)
+    sync_options.check_fleet(config, len(variants(config)))
     inputs, name = open_inputs(config, weights=weights), config.model or DEFAULT_MODEL
     eval_data = config.eval_data or (None if config.data or config.holdout else BUILTIN_EVAL)
     if not (eval_data or config.holdout) and (config.eval_every or config.eval_rows):
@@ -171,12 +206,22 @@ def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
         seq_len=inputs.reading.seq_len,
         epochs=config.epochs or (None if config.steps else 1.0),
         lr=default_lr if config.lr is None else config.lr,
+        sync="exact" if config.sweep and config.sync == "auto" else config.sync,
+        delay_profile=config.delay_profile and _absolute(config.delay_profile),
         lora_alpha=config.lora and (config.lora_alpha or 2.0 * config.lora),
     )
-    corpus, eval_corpus = inputs.read(config.data or BUILTIN), inputs.read(eval_data) if eval_data else None
-    job = Job(resolved, inputs, model_id(name, inputs.folder) if weights else "", corpus, eval_corpus)
+    job = read_job(resolved, inputs, model_id(name, inputs.folder) if weights else "", config.data, eval_data)
+    if job.is_federated and not config.steps and (choice := sync_options.wanted_sync(config)):
+        # The sites' data differ in length, so they are told the number of rounds.
+        rounds = math.ceil(job.steps / choice.every)
+        return dataclasses.replace(job, config=dataclasses.replace(resolved, steps=rounds, epochs=None))
+    return job
+
+
+def read_job(config: TrainConfig, inputs: Inputs, model: str, data: str | None, eval_data: str | None) -> Job:
+    job = Job(config, inputs, model, inputs.read(data or BUILTIN), inputs.read(eval_data) if eval_data else None)
     if job.num_rows < 1:
-        raise UserError(f"--holdout {config.holdout:g} leaves none of the {len(corpus)} rows to train on.")
+        raise UserError(f"--holdout {config.holdout:g} leaves none of the {len(job.corpus)} rows to train on.")
     return job
 
 
@@ -189,25 +234,6 @@ def model_id(name: str, folder: Path) -> str:
         return hashlib.sha256(" ".join(map(remembered_sha256, files)).encode()).hexdigest()[:16]
     except OSError as error:
         raise UserError(f"Cannot read the model's file {error.filename}: {error.strerror}.") from None
-
-
-def wanted_sync(config: TrainConfig) -> presets.Choice | None:
-    """The preset that the config names, with its changes. None stands for auto."""
-    changes = {}
-    for option, (name, kinds) in _SYNC_OPTIONS.items():
-        if (value := getattr(config, option)) is not None:
-            if config.sync not in kinds:
-                raise UserError(f"{flag(option)} needs --sync {' or '.join(kinds)}, not {config.sync}.")
-            changes[name] = value
-    if config.sync == "auto":
-        return None
-    choice = presets.PRESETS[config.sync]
-    if choice.kind == "streaming":
-        changes.setdefault("delay", min(choice.delay, changes.get("every", choice.every) - 1))
-    choice = dataclasses.replace(choice, **changes)
-    if choice.kind == "streaming" and choice.delay >= choice.every:
-        raise UserError(f"--sync-delay {choice.delay} must be less than --sync-every {choice.every}.")
-    return choice
 
 
 def _absolute(name: str) -> str:

@@ -15,6 +15,7 @@ from atoll.net.mesh import Mesh
 from atoll.net.messages import Enquiry, check_island_name
 from atoll.training.config import TrainConfig, make
 from atoll.training.folder import RunFolder
+from atoll.training.found import describe_data
 from atoll.training.job import Job, open_inputs
 from atoll.training.journal import Journal
 from atoll.training.post import Memo, Post, Terms
@@ -34,9 +35,8 @@ def join(own: TrainConfig, token: str | None, journal: Journal, stack: ExitStack
         contact = Contact(given, memo.addresses if memo else [], Enquiry(name, may_rename=not own.name), token)
     except Unreachable as error:
         # A finished run that the user did not name is no answer to a new one that is not there yet.
-        if not (memo and earlier and earlier.checkpoints.exists()) or (
-            not own.out and (earlier.path / "model").exists()
-        ):
+        is_stale = not own.out and earlier and (earlier.path / "model").exists()
+        if is_stale or not (memo and earlier and earlier.checkpoints.exists()):
             raise
         journal.event("warning", f"{error} Going on from {earlier.path} meanwhile.")
         terms, host, known, needs = memo.terms, memo.host, [], 1
@@ -53,6 +53,8 @@ def join(own: TrainConfig, token: str | None, journal: Journal, stack: ExitStack
     journal.open(folder, open_trackers(config, folder.path))
     journal.event("advertised", f"Other islands will try {address}; --advertise changes that.", address=address)
     job = receive_job(contact, own, config, terms, folder, journal) if contact else held_job(own, config, terms, folder)
+    if job.is_federated:
+        describe_data(job, journal)
     mesh.look_at(given, seed=True)
     known += memo.addresses if memo else []
     seated = contact.close if contact else lambda: None
@@ -81,6 +83,6 @@ def join_beside(first: dict[str, Any], index: int, token: str | None, journal: J
     journal.open(folder, [])
     corpus, *eval_corpus = (Corpus(Path(path)) for path in first["corpora"])
     inputs = open_inputs(config, Path(first["model"]))
-    job = Job(config, inputs, terms.identity["model"], corpus, next(iter(eval_corpus), None))
+    job = Job(config, inputs, terms.identity["model"], corpus, next(iter(eval_corpus), None), index)
     name = f"island-{index}" if first["name"] == "island-0" else f"{first['name']}-{index}"
     return Post(job, folder, home, terms, name, mesh, first["needs"], first["founder"])

@@ -38,7 +38,7 @@ def _mark(line: Line) -> int:
     return 2 * line["step"] + ("eval_loss" in line)
 
 
-def _as_line(values: dict[str, Any]) -> str:
+def as_line(values: dict[str, Any]) -> str:
     finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
     return json.dumps(finite) + "\n"
 
@@ -66,7 +66,7 @@ class Journal:
 
     def event(self, kind: str, message: str, **details: Any) -> None:
         self.display.say(message)
-        line = _as_line({"time": time.time(), "kind": kind, "message": message, **details})
+        line = as_line({"time": time.time(), "kind": kind, "message": message, **details})
         if folder := self._folder:
             _append(folder.events, line)
         else:
@@ -74,7 +74,7 @@ class Journal:
 
     def metrics(self, values: Line) -> None:
         assert self._folder
-        _append(self._folder.metrics, _as_line(values))
+        _append(self._folder.metrics, as_line(values))
         self._recent.append(values)
         for tracker in self._trackers:
             tracker.log(values)
@@ -104,7 +104,7 @@ class Journal:
             with scratch.open("w", encoding="utf-8") as file:
                 for line in read_lines(path) if log is None else _whole_lines(log.splitlines()):
                     if step is not None and line["step"] <= step:
-                        file.write(_as_line(line))
+                        file.write(as_line(line))
                         self._recent.append(line)
             scratch.replace(path)
 

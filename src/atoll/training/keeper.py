@@ -76,21 +76,21 @@ class Keeper:
 
     def save(self, step_s: float, upload: bool = True) -> None:
         """In the background. `step_s` is about how long it is until the next commit."""
-        island, exact = self._island, self._island.ledger.policy.shared is None
+        island, exact = self._island, self._island.is_like_all
         if (self._is_outpaced and step_s < math.inf) or (self.covered and (exact or island.finished)):
             return
         start = time.perf_counter()
         snapshot, room = island.snapshot(), free_memory(torch.device("cpu")) // 3
         self._saver.save(snapshot, step_s / 2, room, start)
         self._saved_at, self._saved_state = time.monotonic(), self._state
-        # Islands that step on their own differ, so one of them writes all of its state.
+        # Where islands differ, one of them writes all of its state.
         if self._remote and self.part and (exact or self.part[0] == 0):
             (store, saver), (index, count) = self._remote, self.part if exact else (0, 1)
             if not upload:
                 return self._warn(f"Step {island.step} does not go to {store.url}, which is busy with an earlier one.")
             self._tolerating(saver.wait)
             store.part, part = (island.history, index, count), part_of(snapshot, index, count)
-            saver.save(part if index else island.with_log(part), step_s / 2, room, time.perf_counter())
+            saver.save(part if index else island.for_others(part), step_s / 2, room, time.perf_counter())
 
     def save_now(self) -> None:
         if self._island.step and self._saved_state != self._state:

@@ -15,23 +15,31 @@ from atoll.data.corpus import Corpus
 from atoll.data.order import micro_batches
 from atoll.models.arena import Arena
 from atoll.models.scorer import Scorer
+from atoll.models.transforms import blocks
 from atoll.sync.base import Replica
 from atoll.training.job import Job
 from atoll.training.optimizers import Optimizer
 
 # Compiling takes about a minute and gains a few per cent.
 _WORTH_COMPILING_S = 1800
+MAX_SKIPS = 5
+"""So many steps running with no finite gradient end a run."""
 
 
 class Learner(Protocol):
     replica: Replica
-    warming_up: bool
-    """Whether the next step may take far longer than those before it."""
 
-    def learn(self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None]) -> float:
+    @property
+    def warming_up(self) -> bool:
+        """Whether the next step may take far longer than those before it."""
+
+    def learn(
+        self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
+    ) -> float:
         """Set `replica.gradients` from these rows, and return their loss; both are sums, times `factor`.
 
         Nothing else changes, so a step can be repeated. `on_ready` may hear of tensors as they are finished.
+        `check` is called many times in each pass, which it can end by raising.
         """
         ...
 
@@ -39,12 +47,12 @@ class Learner(Protocol):
         """Before joining a run that is under way: do now whatever would make a step slow. Gradients may change."""
         ...
 
-    def commit(self, lr: float, scale: float) -> float:
+    def commit(self, step: int, scale: float) -> float:
         """Update by `scale` times the gradients, and return their norm. If that is not finite, nothing changes."""
         ...
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> float:
-        """The summed loss."""
+    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
+        """The summed loss, for each of the job's runs."""
         ...
 
     def state(self) -> dict[str, dict[str, Tensor]]:
@@ -73,8 +81,14 @@ class _Herald:
 
     names: dict[int, str]
     listener: Callable[[str], None] | None = None
+    check: Callable[[], None] | None = None
+
+    def pause(self, *_: Any) -> None:
+        if self.check:
+            self.check()
 
     def tell(self, name: str, *_: Any) -> None:
+        self.pause()
         if self.listener:
             self.listener(name)
 
@@ -87,30 +101,39 @@ class Backprop:
     def __init__(self, job: Job, scorer: Scorer, micro_tokens: int) -> None:
         self._job, self._scorer, self._micro_tokens = job, scorer, micro_tokens
         config, arena = job.config, Arena(scorer.model)
-        self._optimizer = Optimizer(arena, config.optimizer, config.weight_decay, config.clip)
-        self.replica = Replica(arena.layout, arena.weights, arena.gradients, self._optimizer.state)
+        flats = arena.layout, arena.weights, arena.gradients
+        # A sweep's runs bring their own.
+        self._optimizer = Optimizer(*flats, "sgd", 0.0, 0.0) if config.sweep else Optimizer.of(config, *flats)
+        self.replica = Replica(*flats, self._optimizer.state, arena.renew_gradients)
         self._herald = _Herald({id(parameter): name for name, parameter in arena.parameters.items()})
         # Hooks on these nodes run even where a fused module has added the gradient itself. They die with the nodes.
         self._nodes = [get_gradient_edge(parameter).node for parameter in arena.parameters.values()]
         for node, name in zip(self._nodes, arena.parameters, strict=True):
             node.register_hook(partial(self._herald.tell, name))
+        for block in blocks(scorer.model):
+            block.register_forward_pre_hook(self._herald.pause)
         self.warming_up = True
         self._may_compile = config.compile == "auto"
         if config.compile == "always":
             scorer.kernels.try_compiling()
 
-    def learn(self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None]) -> float:
+    def learn(
+        self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
+    ) -> float:
         scorer, corpus, start = self._scorer, self._job.corpus, time.perf_counter()
         self.replica.gradients.zero_()
         # Dropout is keyed by row, so that it does not depend on which island or pass takes the row.
         passes = plan_passes(corpus, rows, self._micro_tokens if scorer.packed and not scorer.random else None)
         total = self.replica.weights.new_zeros(())
-        for batch in passes:
-            self._herald.listener = on_ready if batch is passes[-1] else None
-            if scorer.random:
-                torch.manual_seed(derive(self._job.config.seed, "dropout", step, batch[0]))
-            total += scorer.loss([corpus[row] for row in batch], factor, self._herald.tell_of)
-        self._herald.listener = None
+        try:
+            self._herald.check = check
+            for batch in passes:
+                self._herald.listener = on_ready if batch is passes[-1] else None
+                if scorer.random:
+                    torch.manual_seed(derive(self._job.config.seed, "dropout", step, batch[0]))
+                total += scorer.loss([corpus[row] for row in batch], factor, self._herald.tell_of)
+        finally:
+            self._herald.listener = self._herald.check = None
         loss, self.warming_up = factor * total.item(), self.warming_up and not rows
         if self._may_compile and step > 2 and (time.perf_counter() - start) * self._job.steps > _WORTH_COMPILING_S:
             self._may_compile, self.warming_up = False, True
@@ -122,21 +145,21 @@ class Backprop:
         if self.warming_up:
             rows = self._job.order.rows(1)
             # Compiled kernels are judged on a whole pass.
-            whole = plan_passes(self._job.corpus, rows, self._micro_tokens)[0]
-            self.learn(1, whole if self._job.config.compile == "always" else rows[:1], 1.0, lambda _: None)
+            whole = self._job.config.compile == "always"
+            rows = plan_passes(self._job.corpus, rows, self._micro_tokens)[0] if whole else rows[:1]
+            self.learn(1, rows, 1.0, lambda _: None, lambda: None)
 
-    def commit(self, lr: float, scale: float) -> float:
-        return self._optimizer.step(lr, scale)
+    def commit(self, step: int, scale: float) -> float:
+        return self._optimizer.step(self._job.learning_rate(step), scale)
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> float:
-        return summed_loss(self._scorer, corpus, rows, self._micro_tokens)
+    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
+        return [summed_loss(self._scorer, corpus, rows, self._micro_tokens)]
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        model, views = self._scorer.model, self.replica.layout.views
-        buffers = {
-            name: b for name, b in model.state_dict(keep_vars=True).items() if not isinstance(b, torch.nn.Parameter)
-        }
-        optimizer: dict[str, Tensor] = {}
-        for kind, flat in self._optimizer.state.items():
-            optimizer |= {f"{kind}/{name}": view for name, view in views(flat).items()} if flat.ndim else {kind: flat}
-        return {"weights": views(self.replica.weights) | buffers, "optimizer": optimizer}
+        return self.state_with(self._optimizer)
+
+    def state_with(self, optimizer: Optimizer) -> dict[str, dict[str, Tensor]]:
+        """The model's state, with that optimiser and its weights."""
+        whole = self._scorer.model.state_dict(keep_vars=True)
+        buffers = {name: tensor for name, tensor in whole.items() if not isinstance(tensor, torch.nn.Parameter)}
+        return {"weights": self.replica.layout.views(optimizer.weights) | buffers, "optimizer": optimizer.named_state()}

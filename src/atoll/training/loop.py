@@ -2,25 +2,25 @@
 
 import math
 import time
-from collections import Counter
 from dataclasses import asdict
+from typing import Any
 
 import torch
 
 from atoll.core.errors import AtollError, PeerLost
-from atoll.data.order import share
 from atoll.net.link import Link
 from atoll.net.messages import Plan
 from atoll.sync.exchange import CHECK_EVERY, Exchange
 from atoll.sync.presets import Choice
 from atoll.sync.reports import Request
-from atoll.training.island import Share
-from atoll.training.job import wanted_sync
+from atoll.training.held_out import evaluate
+from atoll.training.learner import MAX_SKIPS
 from atoll.training.settle import Settled
 from atoll.training.station import Station
+from atoll.training.sync_options import wanted_sync
 from atoll.training.tally import Tally
+from atoll.training.work import IslandWork
 
-_MAX_SKIPS = 5
 _ENDS_EPOCH = Request.PAUSE | Request.REPAIR
 
 
@@ -29,12 +29,15 @@ class Loop:
 
     def __init__(self, station: Station, link: Link, plan: Plan, settled: Settled) -> None:
         self.station, self.island, self.link, self._plan, self._settled = station, station.island, link, plan, settled
-        self.exchange = Exchange(link, self.island.ledger, wanted_sync(self.island.job.config), self._announce)
+        self._work, config = IslandWork(station, settled.done), self.island.job.config
+        self.exchange = Exchange(
+            link, self.island.ledger, self._work, wanted_sync(config), config.share, self._announce, self._tell_stall
+        )
         self.tally = Tally(self.island.totals, self.island.journal, self.island.job.steps, station.clock)
         self.step = self.island.step
         """The last one that this island has committed."""
         self._heard = Request.NONE
-        self._compute_s = 0.0
+        self._step_s = 0.0
         self._num_skips = 0
 
     def run(self) -> None:
@@ -43,7 +46,7 @@ class Loop:
         try:
             self._evaluate_if_due()
             with self.tally.off_the_clock():
-                exchange.start(self._settled.measured, partial_until=max(self._settled.done, default=0))
+                exchange.start(self._settled.footing)
             island.journal.event("started", f"Starting at step {self.step + 1} of {island.job.steps}.")
             self._steps()
             self._catch_up()
@@ -57,50 +60,32 @@ class Loop:
             self._record()
             raise
         finally:
-            island.measured, self.station.clock = exchange.measured, self.tally.clock
+            exchange.close()
+            island.measured, self.station.clock = exchange.chooser.measured, self.tally.clock
 
     def _steps(self) -> None:
-        island, job, learner, exchange = self.island, self.island.job, self.island.learner, self.exchange
-        corpus, commit_s = job.corpus, 0.0
+        island, job, exchange, commit_s = self.island, self.island.job, self.exchange, 0.0
         while self.step < job.steps and not self._heard & _ENDS_EPOCH:
-            self.station.fleet.pulse(learner.warming_up)
-            start, step = time.perf_counter(), self.step + 1
-            rows, before = job.order.rows(step), island.shares.get(step, Share())
-            # Every scored token weighs the same, whichever island and micro-batch it falls to.
-            factor = 1 / int(corpus.scored_counts[rows].sum())
-            left = list((Counter(rows) - self._settled.done.get(step, Counter())).elements())
-            mine = exchange.my_share(left, corpus.lengths[left].tolist())
-            loss = before.loss + learner.learn(step, mine, factor, exchange.gradient_ready)
-            self._compute_s = commit_s + time.perf_counter() - start
-            island.fence()
-            check = step % CHECK_EVERY == 0 or step == job.steps
-            if exchange.prepare(step, loss, int(corpus.lengths[mine].sum()), self._compute_s, self._requests(), check):
-                island.prepared = step
-            exchange.agree(step)
+            began, step = time.perf_counter(), self.step + 1
+            exchange.gather(step, commit_s, check=step % CHECK_EVERY == 0 or step == job.steps)
 
             start = time.perf_counter()
             norm = island.commit(step, exchange.gradient_scale)  # The commit.
-            self.step, island.shares[step] = step, Share([*before.rows, *mine], loss)
-            commit_s = time.perf_counter() - start
+            self.step, commit_s, self._step_s = step, time.perf_counter() - start, start - began
+            if island.ledger.choice.steps_alone:
+                island.shares[step] = self._work.share
 
-            details = {"lr": job.learning_rate(step), "islands": self.link.size, "grad_norm": norm}
-            self.tally.committed(step, int(corpus.lengths[rows].sum()), **details)
+            tokens = None if job.is_federated else int(job.corpus.lengths[job.rows(step)].sum())
+            self.tally.committed(step, tokens, **self._details(norm))
             exchange.after_commit(step)
             self._record()
             self._check(norm)
             self._between_steps()
 
-    def _requests(self) -> Request:
-        station = self.station
-        self.exchange.follower_rate = station.feeds.slowest_rate
-        requests = Request.PAUSE if station.fleet.wants_pause else Request.NONE
-        if station.stop.signal is not None:
-            requests |= Request.PAUSE | Request.LEAVE
-        if not self.island.job.config.checkpoint_every and station.keeper.is_due():
-            requests |= Request.CHECKPOINT
-        if station.keeper.cannot_upload:
-            requests |= Request.SKIP_STORE
-        return requests
+    def _details(self, norm: float) -> dict[str, Any]:
+        job = self.island.job
+        details = {"lr": job.learning_rate(self.step), "islands": self.link.size, "grad_norm": norm}
+        return details | ({"run": list(job.variants)[job.place(self.step)[0]]} if job.config.sweep else {})
 
     def _between_steps(self) -> None:
         config = self.island.job.config
@@ -112,11 +97,12 @@ class Loop:
             self._catch_up()
             self._heard &= ~Request.CHECKPOINT
             if self.step < self.island.job.steps and Request.REPAIR not in self._heard:
-                self.station.keeper.save(self._compute_s, upload=Request.SKIP_STORE not in self._heard)
-        self.station.feeds.begin(self.exchange.suits)
+                self.station.keeper.save(self._step_s, upload=Request.SKIP_STORE not in self._heard)
+        self.station.feeds.begin(self.exchange.chooser.suits)
 
     def _is_due(self, every: int | None) -> bool:
-        return every is not None and self.step % every == 0 and self.step < self.island.job.steps
+        job = self.island.job
+        return every is not None and self.step % (every * len(job.variants)) == 0 and self.step < job.steps
 
     def _record(self) -> None:
         reports, island = self.exchange.take_reports(), self.island
@@ -137,10 +123,10 @@ class Loop:
         if self._num_skips:
             message = f"Skipped step {self.step}: its gradient is NaN or infinite."
             self.island.journal.event("skipped", message, step=self.step)
-        if self._num_skips >= _MAX_SKIPS:
-            if self.island.ledger.policy.shares_gradients:
+        if self._num_skips >= MAX_SKIPS:
+            if not self.island.ledger.choice.steps_alone:
                 self.station.fleet.wind_down()  # So that all end here, and none takes it for a lost island.
-            raise AtollError(f"The gradient was NaN or infinite in {_MAX_SKIPS} steps running. Try a lower --lr.")
+            raise AtollError(f"The gradient was NaN or infinite in {MAX_SKIPS} steps running. Try a lower --lr.")
 
     def _snapshot(self) -> bool:
         if not self.island.job.config.snapshot_every or self.link.size == 1 or self.island.ledger.policy.shared is None:
@@ -155,22 +141,15 @@ class Loop:
             self._evaluate()
 
     def _evaluate(self) -> None:
-        island, (corpus, held_out) = self.island, self.island.job.held_out
-        if island.journal.has_evaluated(self.step) or not (rows := list(held_out)):
+        job = self.island.job
+        # Other sites may hold rows out although this one does not.
+        if self.island.journal.has_evaluated(self.step) or not (job.held_out[1] or job.is_federated):
             return
         # Messages go on travelling meanwhile, but the steps' lines come before this one.
         self.exchange.receive_reports()
         self._record()
         with self.tally.off_the_clock():
-            start, total, few = time.perf_counter(), 0.0, island.job.config.batch
-            mine = share(rows, corpus.lengths[rows].tolist(), self.link.size)[self.link.rank]
-            for first in range(0, len(mine), few):
-                self.station.fleet.pulse(island.learner.warming_up)
-                total += island.learner.evaluate(corpus, mine[first : first + few])
-            totals = torch.cat(self.link.all_gather(torch.tensor([total], dtype=torch.float64)).wait())
-            loss = totals.sum().item() / int(corpus.scored_counts[rows].sum())
-            island.journal.metrics({"step": self.step, "eval_loss": loss, "seconds": time.perf_counter() - start})
-            island.journal.display.say(f"Held-out loss at step {self.step}: {loss:.4f}")
+            evaluate(self.station, self.link, self.step)
 
     def _finish(self) -> None:
         island = self.island
@@ -185,3 +164,8 @@ class Loop:
     def _announce(self, choice: Choice, reason: str) -> None:
         details = {"step": self.step, "choice": asdict(choice)}
         self.island.journal.event("sync", f"Exchanging {choice}: {reason}.", **details)
+
+    def _tell_stall(self, step: int, late: list[int]) -> None:
+        for name in (self._plan.members[rank].name for rank in late):
+            message = f"Island {name} has stalled in step {step}. The others take over its rows until it is back."
+            self.island.journal.event("takeover", message, island=name, step=step)

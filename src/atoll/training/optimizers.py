@@ -6,7 +6,9 @@ import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
-from atoll.models.arena import Arena
+from atoll.core.layout import Layout
+from atoll.sync.base import under
+from atoll.training.config import TrainConfig
 
 _BETAS, _EPSILON = (0.9, 0.95), 1e-8
 MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
@@ -20,22 +22,37 @@ def norm(flat: Tensor) -> float:
 class Optimizer:
     """torch's fused AdamW, or plain SGD."""
 
-    def __init__(self, arena: Arena, kind: str, weight_decay: float, clip: float) -> None:
-        self.arena, self.kind, self.weight_decay, self.clip = arena, kind, weight_decay, clip
-        self.state = {name: torch.zeros_like(arena.weights) for name in MOMENTS[kind]}
-        self.state["num_updates"] = arena.weights.new_zeros(())
+    def __init__(
+        self, layout: Layout, weights: Tensor, gradients: Tensor, kind: str, weight_decay: float, clip: float
+    ) -> None:
+        self.layout, self.weights, self.gradients = layout, weights, gradients
+        self.kind, self.weight_decay, self.clip = kind, weight_decay, clip
+        self.state = {name: torch.zeros_like(weights) for name in MOMENTS[kind]}
+        self.state["num_updates"] = weights.new_zeros(())
+        self._matrices = [view for view in layout.views(weights).values() if view.ndim > 1]
+
+    @classmethod
+    def of(cls, config: TrainConfig, layout: Layout, weights: Tensor, gradients: Tensor) -> "Optimizer":
+        return cls(layout, weights, gradients, config.optimizer, config.weight_decay, config.clip)
+
+    def named_state(self) -> dict[str, Tensor]:
+        """Live, and by the model's names."""
+        named: dict[str, Tensor] = {}
+        for kind, flat in self.state.items():
+            named |= under(kind, self.layout.views(flat)) if flat.ndim else {kind: flat}
+        return named
 
     @torch.no_grad()
     def step(self, lr: float, scale: float) -> float:
         """Update by `scale` times the gradients, and return their norm. If that is not finite, nothing changes."""
-        weights, gradients = self.arena.weights, self.arena.gradients
+        weights, gradients = self.weights, self.gradients
         size = scale * norm(gradients)
         if not math.isfinite(size):
             return size
         if self.clip and size > self.clip:
             scale *= self.clip / (size + 1e-6)
         if self.weight_decay:
-            torch._foreach_mul_([p for p in self.arena.parameters.values() if p.ndim > 1], 1 - lr * self.weight_decay)
+            torch._foreach_mul_(self._matrices, 1 - lr * self.weight_decay)
         if self.kind == "sgd":
             weights.add_(gradients, alpha=-lr * scale)
             return size

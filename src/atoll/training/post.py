@@ -13,7 +13,7 @@ from atoll.core.files import write_text
 from atoll.models import source
 from atoll.net.mesh import Mesh
 from atoll.training.folder import RunFolder
-from atoll.training.job import FLEET_OPTIONS, Job
+from atoll.training.job import FLEET_OPTIONS, SITE_OPTIONS, Job
 
 FORMAT = 1
 
@@ -31,8 +31,10 @@ class Terms(msgspec.Struct):
     def of(cls, job: Job) -> "Terms":
         config = job.config
         shared = {option: getattr(config, option) for option in FLEET_OPTIONS}
+        if job.is_federated:
+            shared = {option: value for option, value in shared.items() if option not in SITE_OPTIONS}
         random = not source.weight_files(job.inputs.folder)
-        return cls(shared, config.dtype, job.identity, random, max(config.islands, config.min_islands or 1))
+        return cls(shared, config.dtype, job.identity, random, config.first_islands)
 
 
 class Memo(msgspec.Struct):
@@ -83,7 +85,7 @@ class Post:
             raise UserError("Joiners take no pickled weights. Load the model and save it again, to get safetensors.")
         found = (path for path in [*self.home.base.iterdir(), *weights] if path.is_file() and path.suffix != ".py")
         files = {f"base/{path.name}": path for path in found}
-        for name, corpus in (("train", job.corpus), ("eval", job.eval_corpus)):
+        for name, corpus in () if job.is_federated else (("train", job.corpus), ("eval", job.eval_corpus)):
             files |= {f"data/{name}/{path.name}": path for path in corpus.folder.iterdir()} if corpus else {}
         return files
 

@@ -17,9 +17,10 @@ from atoll.net.contact import Contact
 from atoll.net.messages import Offer
 from atoll.training.config import TrainConfig, flag, make
 from atoll.training.folder import RunFolder
-from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs
+from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs, read_job
 from atoll.training.journal import Journal
 from atoll.training.post import Terms
+from atoll.training.sync_options import is_federated
 
 # Nothing that is code or a pickle, and no adapter config, which could name another model to load.
 _ALLOWED = re.compile(
@@ -47,6 +48,8 @@ def fleet_config(own: TrainConfig, terms: Terms) -> TrainConfig:
         ours, theirs = getattr(own, option), getattr(config, option)
         if option not in _LOCAL_COPIES and ours not in (theirs, getattr(defaults, option)):
             raise UserError(f"{flag(option)} is {ours} here, but {theirs} in the run. A joiner needs only --join.")
+    if is_federated(config) and not own.data:
+        raise UserError(f"In this run (--sync {config.sync}) every site trains on data of its own. Add --data.")
     return config
 
 
@@ -100,8 +103,10 @@ def held_job(own: TrainConfig, config: TrainConfig, terms: Terms, folder: RunFol
     if own.trust_remote_code:
         model = _own_copy(own, terms)
         config = dataclasses.replace(config, model=str(model.absolute()))
-    eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
     inputs = open_inputs(config, model)
+    if is_federated(config):
+        return read_job(config, inputs, terms.identity["model"], own.data, own.eval_data)
+    eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
     return Job(config, inputs, terms.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)
 
 
@@ -114,10 +119,13 @@ def _own_copy(own: TrainConfig, terms: Terms) -> Path:
 
 def _own_corpus(own: TrainConfig, config: TrainConfig, terms: Terms, model: Path) -> list[Path]:
     """The files of the joiner's own copy of the data, if it names one."""
-    if not own.data:
+    if not own.data or is_federated(config):
         return []
     corpus = open_inputs(dataclasses.replace(config, columns=own.columns or config.columns), model).read(own.data)
     if (ours := corpus.fingerprint[:16]) != terms.identity["data"]:
         theirs = f"{config.data} ({terms.identity['data']})"
-        raise UserError(f"The data here is {own.data} ({ours}), but the run's is {theirs}. Leave out --data.")
+        raise UserError(
+            f"The data here is {own.data} ({ours}), but the run's is {theirs}. Leave out --data. "
+            "For sites with data of their own, start the run with --sync fedcompass."
+        )
     return list(corpus.folder.iterdir())

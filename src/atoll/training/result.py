@@ -1,6 +1,6 @@
 """What a finished run reports."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -19,3 +19,5 @@ class TrainResult:
     first_eval_loss: float | None
     eval_loss: float | None
     sample: str | None
+    runs: dict[str, float | None] = field(default_factory=dict)
+    """A sweep's runs, and the last losses by which they were compared. The losses above are the best run's."""

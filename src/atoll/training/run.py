@@ -1,5 +1,6 @@
 """`train` on one island, from start to finish: take up a post, train, export, and sum up."""
 
+import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -34,6 +35,7 @@ from atoll.training.post import Post
 from atoll.training.progress import Display
 from atoll.training.result import TrainResult
 from atoll.training.station import Station
+from atoll.training.sweep_results import final_loss
 from atoll.training.tally import Totals
 from atoll.training.trackers import require_trackers
 
@@ -52,9 +54,12 @@ def run(config: TrainConfig, launcher: Launcher | None = None) -> TrainResult:
         # The export's model takes the place of the training state.
         release_memory()
         job, folder = post.job, post.folder
-        totals = Totals(**export_final(folder, config.trust_remote_code).facts["totals"])
+        totals = Totals(**export_final(folder, job.config).facts["totals"])
         journal.event("exported", f"Wrote {folder.path / 'model'}.")
-    ends = (line for line in read_lines(folder.metrics) if line["step"] in (0, 1, job.steps))
+    logs = {name: folder.path / "sweep" / name / "metrics.jsonl" for name in job.variants if name}
+    runs = {name: final_loss(list(read_lines(log))) for name, log in logs.items()}
+    log, last = logs[min(runs, key=runs.__getitem__)] if runs else folder.metrics, job.runs[0].steps
+    ends = (line for line in read_lines(log) if line["step"] in (0, 1, last))
     losses = {(key, line["step"]): line[key] for line in ends for key in ("loss", "eval_loss") if key in line}
     return TrainResult(
         out=str(folder.path),
@@ -63,10 +68,11 @@ def run(config: TrainConfig, launcher: Launcher | None = None) -> TrainResult:
         seconds=totals.seconds,
         goodput=totals.goodput,
         first_loss=losses.get(("loss", 1)),
-        loss=losses.get(("loss", job.steps)),
+        loss=losses.get(("loss", last)),
         first_eval_loss=losses.get(("eval_loss", 0)),
-        eval_loss=losses.get(("eval_loss", job.steps)),
+        eval_loss=losses.get(("eval_loss", last)),
         sample=_sample(job, folder, device) if config.sample else None,
+        runs={name: loss if math.isfinite(loss) else None for name, loss in runs.items()},
     )
 
 

@@ -3,18 +3,20 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import torch
 
+from atoll.core.device import free_memory
 from atoll.core.errors import ProtocolError, UserError
 from atoll.core.seeds import derive
 from atoll.net.link import Link
 from atoll.net.messages import Plan
 from atoll.sync.auto import LinkSpeed, Measured
+from atoll.sync.exchange import Footing
 from atoll.sync.fingerprint import majority
-from atoll.sync.presets import EXACT, Choice
+from atoll.sync.presets import Choice
 from atoll.training.island import Island
 from atoll.training.journal import Line
 from atoll.training.memory import Memory
@@ -29,6 +31,7 @@ class _Position(msgspec.Struct):
     layout: int
     step: int
     prepared: int | None
+    has_last_gradient: bool
     mark: int
     totals: Totals
     rows: dict[int, list[int]]
@@ -41,13 +44,16 @@ class _Position(msgspec.Struct):
     measured: Measured | None
     own_link: LinkSpeed | None
     store: int | None
+    seat: tuple[int, int] | None
+    spare_bytes: int
+    importance: Annotated[float, msgspec.Meta(gt=0, le=1e15)]
 
 
 @dataclass(frozen=True)
 class Settled:
     done: dict[int, Counter[int]]
     """The rows of the coming steps that members have had already. A step that spans two passes can hold a row twice."""
-    measured: Measured | None
+    footing: Footing
     part: tuple[int, int] | None
     """This island's index among the members that write to its store, and their count."""
 
@@ -59,7 +65,7 @@ def settle(island: Island, memory: Memory, link: Link, plan: Plan, store: int | 
     if memory.recover(link, plan.members, [position.snapshots for position in positions]):
         positions = _gather(link, _position(island, memory, store), _Position)
     # Collectives complete in order, so whoever has heard of the most steps also has the most messages.
-    lead = max(positions, key=lambda position: (position.step, max([position.merged, *position.messages])))
+    lead = max(positions, key=lambda p: (p.step, max([p.merged, *p.messages]), p.has_last_gradient))
     if positions[link.rank].layout != lead.layout:
         raise UserError("This island's tensors are not the run's. Install the same transformers and peft everywhere.")
     near = [rank for rank, position in enumerate(positions) if _can_reach(position, lead)]
@@ -74,7 +80,8 @@ def settle(island: Island, memory: Memory, link: Link, plan: Plan, store: int | 
             memory.clear()
             return None
 
-    island.history, island.strayed_in, island.prepared, island.own_link = plan.epoch, None, None, None
+    island.history, island.strayed_in, island.own_link = plan.epoch, None, None
+    island.ledger.prepared = island.ledger.coded = None
     memory.clear()
     island.reach(lead.step)
     done: dict[int, Counter[int]] = {}
@@ -82,7 +89,14 @@ def settle(island: Island, memory: Memory, link: Link, plan: Plan, store: int | 
         for step, rows in position.rows.items():
             done.setdefault(step, Counter()).update(rows)
     writers = [rank for rank, position in enumerate(positions) if position.store == positions[link.rank].store]
-    return Settled(done, _measured(positions), None if store is None else (writers.index(link.rank), len(writers)))
+    footing = Footing(
+        _measured(positions),
+        partial_until=max(done, default=0),
+        same={position.seat for position in positions} == {(rank, link.size) for rank in range(link.size)},
+        spare_bytes=min(position.spare_bytes for position in positions),
+        importance=[position.importance for position in positions],
+    )
+    return Settled(done, footing, None if store is None else (writers.index(link.rank), len(writers)))
 
 
 def _position(island: Island, memory: Memory, store: int | None) -> _Position:
@@ -90,7 +104,8 @@ def _position(island: Island, memory: Memory, store: int | None) -> _Position:
     return _Position(
         layout=derive(str(ledger.replica.layout.shapes)),
         step=island.step,
-        prepared=island.prepared,
+        prepared=ledger.prepared,
+        has_last_gradient=bool(ledger.last_gradient and ledger.last_gradient[0] == island.step),
         mark=island.journal.mark,
         totals=island.totals,
         rows={step: share.rows for step, share in island.shares.items()},
@@ -101,15 +116,18 @@ def _position(island: Island, memory: Memory, store: int | None) -> _Position:
         measured=island.measured,
         own_link=island.own_link,
         store=store,
+        seat=ledger.seat,
+        spare_bytes=free_memory(torch.device("cpu")) // (2 * island.job.config.islands),
+        importance=island.job.config.site_weight,
     )
 
 
 def _can_reach(position: _Position, lead: _Position) -> bool:
     if (position.layout, position.choice) != (lead.layout, lead.choice):
         return False
-    if lead.choice == EXACT:
-        return lead.step in (position.step, position.prepared)
-    return lead.step - position.step <= 2 * (lead.choice.delay + 1)
+    if lead.choice.steps_alone:
+        return lead.step - position.step <= 2 * (lead.choice.lag + 1)
+    return lead.step in (position.step, position.step + lead.has_last_gradient, position.prepared)
 
 
 def _level(island: Island, link: Link, positions: Sequence[_Position], lead: _Position, near: list[int]) -> None:
@@ -126,16 +144,28 @@ def _level(island: Island, link: Link, positions: Sequence[_Position], lead: _Po
             link.send(payloads, source, lacking).wait()
             if link.rank in lacking:
                 received[step] = [payload.to(island.device, copy=True) for payload in payloads]
+    if lead.has_last_gradient and (behind := [rank for rank in near if positions[rank].step < lead.step]):
+        _send_last_gradient(island, link, source, behind)
     if link.rank not in near:
         return
     ledger.mend(received)
     ledger.merge(until=max(positions[rank].merged for rank in near))
     island.journal.extend(lines)
     if island.step < lead.step:
-        if lead.choice == EXACT:
+        if not lead.choice.steps_alone:
             island.commit(lead.step, 1.0)
         island.totals = lead.totals
     island.reach(lead.step)
+
+
+def _send_last_gradient(island: Island, link: Link, source: int, behind: list[int]) -> None:
+    """A refereed step is committed without a vote, so the epoch may have broken before its results reached all."""
+    ledger = island.ledger
+    if link.rank == source and ledger.last_gradient:
+        ledger.last_gradient[1](ledger.replica.gradients)
+    if link.rank in (source, *behind):
+        ledger.prepared = None
+    link.send(ledger.replica.gradients, source, behind).wait()
 
 
 def _set_apart(island: Island, link: Link, plan: Plan, near: list[int], agreeing: list[int]) -> None:

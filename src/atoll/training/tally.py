@@ -33,7 +33,7 @@ class Tally:
         """`clock` is that of the epoch before, if this one follows it at once: regrouping is training time too."""
         self.totals, self._journal, self._steps = totals, journal, steps
         self.clock = clock or time.perf_counter()
-        self._waiting: dict[int, dict[str, Any]] = {}
+        self._waiting: dict[int, tuple[float, dict[str, Any]]] = {}
         self._recent = deque([(totals.seconds, 0)], maxlen=50)
         self._link_bytes = 0
 
@@ -50,10 +50,10 @@ class Tally:
         finally:
             self.clock = time.perf_counter()
 
-    def committed(self, step: int, tokens: int, **details: Any) -> None:
+    def committed(self, step: int, tokens: int | None, **details: Any) -> None:
+        """Without `tokens`, the step's report tells them."""
         self.tick()
-        self._recent.append((self.totals.seconds, self._recent[-1][1] + tokens))
-        self._waiting[step] = {"time": time.time(), "tokens": tokens, **details}
+        self._waiting[step] = self.totals.seconds, {"time": time.time(), "tokens": tokens, **details}
 
     def record(self, reports: list[Report], link_bytes: int) -> None:
         totals = self.totals
@@ -61,13 +61,18 @@ class Tally:
         self._link_bytes = link_bytes
         for report in reports:
             totals.compute_s += report.timing.step_s
-            line = {"step": report.step, "loss": report.loss, **self._waiting.pop(report.step)}
-            totals.tokens += line["tokens"]
+            seconds, details = self._waiting.pop(report.step)
+            tokens = details["tokens"] or int(sum(report.tokens))
+            self._recent.append((seconds, self._recent[-1][1] + tokens))
+            totals.tokens += tokens
+            line = {"step": report.step, "loss": report.loss, **details}
+            if len(report.tokens) > 1 and not report.refereed:
+                line["island_s"] = [float(f"{seconds:.4g}") for seconds in report.compute_s]
+                line["island_tokens"] = list(map(int, report.tokens))
             self._journal.metrics(line | {"tokens": totals.tokens, "bytes_sent": totals.bytes_sent})
         if reports:
             (then_s, then_tokens), (now_s, now_tokens) = self._recent[0], self._recent[-1]
             step, loss, step_s = reports[-1].step, reports[-1].loss, (now_s - then_s) / (len(self._recent) - 1)
             rate, left_s = (now_tokens - then_tokens) / (now_s - then_s), (self._steps - step) * step_s
-            # Steps whose reports are still under way are taken to be like this one.
-            goodput = min(1.0, (totals.compute_s + len(self._waiting) * reports[-1].timing.step_s) / now_s)
+            goodput = min(1.0, totals.compute_s / now_s)
             self._journal.display.step(step, self._steps, loss, rate, goodput, left_s)

@@ -8,6 +8,8 @@ from typing import Any, Protocol
 from atoll.core.errors import UserError
 from atoll.training.config import TrainConfig
 
+_OF_A_RUN = ("loss", "lr", "grad_norm")
+
 
 class Tracker(Protocol):
     def log(self, values: dict[str, Any]) -> None: ...
@@ -26,7 +28,11 @@ def open_trackers(config: TrainConfig, folder: Path) -> list[Tracker]:
 
 
 def _curves(values: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in values.items() if key not in ("step", "time") and value is not None}
+    """Each run of a sweep gets its own."""
+    suffix = f"/{values['run']}" if "run" in values else ""
+    curves = {key + suffix * (key in _OF_A_RUN): value for key, value in values.items() if key not in ("step", "time")}
+    curves |= {f"eval_loss/{name}": loss for name, loss in values.get("eval_losses", {}).items()}
+    return {key: value for key, value in curves.items() if isinstance(value, int | float)}
 
 
 class _TensorBoard:

@@ -1,0 +1,97 @@
+"""Which way an epoch's islands exchange: the one that was asked for, or `Auto`'s, fed with measurements."""
+
+import math
+from collections.abc import Callable
+
+import torch
+
+from atoll.codecs.dense import DENSE
+from atoll.net.link import Link
+from atoll.sync.auto import ALONE, Auto, Measured
+from atoll.sync.ledger import Ledger
+from atoll.sync.measure import measure_codecs, measure_link
+from atoll.sync.presets import EXACT, Choice
+from atoll.sync.reports import Report
+
+
+class Chooser:
+    """Every island makes the same calls in the same order."""
+
+    def __init__(
+        self, link: Link, ledger: Ledger, wanted: Choice | None, announce: Callable[[Choice, str], None]
+    ) -> None:
+        """With nothing `wanted`, the choice follows from measurements."""
+        self._link, self._ledger, self._wanted, self._announce = link, ledger, wanted, announce
+        self.chosen = False
+        self._auto: Auto | None = None
+        self._partial_until, self._follower_rate = 0, math.inf
+
+    def start(self, measured: Measured | None, partial_until: int) -> None:
+        link, replica, self._partial_until = self._link, self._ledger.replica, partial_until
+        if self._wanted:
+            fitted = self._wanted.for_islands(link.size)
+            self._adopt(fitted, "as asked" if fitted == self._wanted else f"{link.size} islands can bear no more")
+        elif link.size > 1:
+            measured = measured or Measured(measure_link(link), measure_codecs(link, replica))
+            self._auto = Auto(replica.layout, link.size, measured.costs, measured.link)
+
+    @property
+    def measured(self) -> Measured | None:
+        return Measured(self._auto.link, self._auto.costs) if self._auto else None
+
+    def suits(self, follower_rate: float) -> bool:
+        """Whether the choice has been made with such a follower in mind."""
+        return self._wanted is not None or (self.chosen and self._follower_rate <= follower_rate)
+
+    def needs_timing(self, step: int) -> bool:
+        """Whether the first choice waits for this step's report."""
+        return not self.chosen and step > self._partial_until
+
+    def observe(self, report: Report) -> None:
+        if report.step <= self._partial_until:
+            return
+        if not self._wanted and not self._auto and report.follower_rate < math.inf:
+            # Followers replay what is exchanged, so an island that is alone exchanges for their sake.
+            replica = self._ledger.replica
+            self._auto = Auto(replica.layout, 1, measure_codecs(self._link, replica), ALONE)
+        self._follower_rate = report.follower_rate
+        if self._auto:
+            self._auto.observe(None if report.refereed else report.timing, report.follower_rate)
+
+    def reconsider(self) -> None:
+        if self._auto and self._link.size > 1 and self._auto.wants_probe():
+            self._ledger.merge()
+            self._auto.set_link(measure_link(self._link))
+            self.choose()
+        elif self._auto and self._auto.wants_choice():
+            self.choose()
+
+    def choose(self) -> None:
+        if self._auto and (self._link.size > 1 or self._follower_rate < math.inf):
+            self._adopt(*self._auto.choose())
+        else:
+            self._auto = None
+            self._adopt(EXACT, "this island is alone")
+
+    def for_last_merge(self, run_s: float) -> Choice:
+        if self._auto and self.chosen:
+            return self._auto.for_last_merge(
+                torch.cat(self._link.all_gather(torch.tensor([run_s])).wait()).max().item()
+            )
+        codec = self._ledger.choice.codec
+        return Choice("delta", codec if codec in DENSE and codec != "sign" else "e3m0")
+
+    def _adopt(self, choice: Choice, reason: str) -> None:
+        link, ledger = self._link, self._ledger
+        changed = choice != ledger.choice
+        if changed:
+            ledger.merge()
+            if ledger.choice.steps_alone and not choice.steps_alone:
+                for tensor in (ledger.replica.weights, *ledger.replica.optimizer.values()):
+                    # Through a copy, which a lost peer can spoil at no cost.
+                    tensor.copy_(link.all_reduce(tensor / link.size).wait())
+            ledger.switch(choice)
+            ledger.policy.seat(link.rank, link.size, True)
+        if (link.size > 1 and not self.chosen) or (changed and (link.size > 1 or not self._wanted)):
+            self._announce(choice, reason)
+        self.chosen = True

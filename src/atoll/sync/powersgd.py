@@ -1,0 +1,79 @@
+"""PowerSGD (Vogels et al., 2019): each gradient matrix, projected on a basis that all islands share."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from atoll.codecs.matrices import find_matrices, random_rights
+from atoll.sync.base import NOT_OURS, Replica, SyncPolicy
+
+
+class PowerSgd(SyncPolicy):
+    """Odd steps project on a basis of the rows, and even steps on one of the columns, as in the authors' code.
+
+    Each sum of projections gives the next step's basis, so two steps make one power iteration and each waits for one
+    exchange. What an island's projection missed is added to its next gradient. Vectors go whole.
+    """
+
+    sums = True
+
+    def __init__(self, replica: Replica, rank: int) -> None:
+        self._gradients, self._error = replica.gradients, torch.zeros_like(replica.weights)
+        self._groups, self._whole = find_matrices(replica.layout, rank)
+        device, generator = replica.weights.device, torch.Generator().manual_seed(0)
+        lefts = [torch.randn((sum(g.counts), rank, g.rows), generator=generator).to(device) for g in self._groups]
+        self._bases = [list(map(_orthonormal, side)) for side in (lefts, random_rights(self._groups, rank, device))]
+        """For even and odd steps, and each group: (matrices, rank, side)."""
+        self._sent: list[Tensor] = []
+
+    def send(self, step: int, unmerged: Sequence[Tensor]) -> Tensor:
+        values = self._gradients.add_(self._error)
+        self._sent = [
+            torch.cat([basis @ batch.mT for batch, basis in self._batches(values, step, index)])
+            for index in range(len(self._groups))
+        ]
+        parts = [*(sent.flatten() for sent in self._sent), *(values[span] for span in self._whole)]
+        return torch.cat(parts).view(torch.uint8)
+
+    def merge(self, step: int, payloads: Sequence[Tensor], own: int) -> None:
+        total, following = torch.stack(list(payloads)).view(torch.float32).sum(0), self._bases[1 - step % 2]
+        if not total.isfinite().all():
+            self._gradients.fill_(math.nan)
+            return
+        sizes = [basis.numel() for basis in following] + [span.stop - span.start for span in self._whole]
+        parts = total.split(sizes)
+        if own != NOT_OURS:
+            self._expand(self._error.copy_(self._gradients), step, self._sent, beta=1, alpha=-1)
+        factors = [part.view_as(basis) for part, basis in zip(parts, following, strict=False)]
+        self._expand(self._gradients, step, factors, beta=0, alpha=1)
+        for span, part in zip(self._whole, parts[len(factors) :], strict=True):
+            self._gradients[span], self._error[span] = part, 0
+        for basis, factor in zip(following, factors, strict=True):
+            basis.copy_(_orthonormal(factor))
+
+    def common_state(self) -> dict[str, Tensor]:
+        return {
+            f"basis/{side}/{group.rows}x{group.columns}": basis
+            for side, bases in enumerate(self._bases)
+            for group, basis in zip(self._groups, bases, strict=True)
+        }
+
+    def own_state(self) -> dict[str, Tensor]:
+        return {"error": self._error}
+
+    def _batches(self, flat: Tensor, step: int, index: int) -> list[tuple[Tensor, Tensor]]:
+        """A group's matrices, turned so that their rows lie along this step's basis, and that basis."""
+        group = self._groups[index]
+        turned = [batch if step % 2 else batch.mT for batch in group.batches(flat)]
+        return list(zip(turned, self._bases[step % 2][index].split(group.counts), strict=True))
+
+    def _expand(self, flat: Tensor, step: int, factors: Sequence[Tensor], beta: int, alpha: int) -> None:
+        for index, (group, factor) in enumerate(zip(self._groups, factors, strict=True)):
+            for (batch, basis), part in zip(self._batches(flat, step, index), factor.split(group.counts), strict=True):
+                batch.baddbmm_(part.mT, basis, beta=beta, alpha=alpha)
+
+
+def _orthonormal(rows: Tensor) -> Tensor:
+    return torch.linalg.qr(rows.mT).Q.mT.contiguous()

@@ -1,0 +1,48 @@
+"""The parameters of a gradient code that would have been fastest under recorded delays."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Any
+
+from atoll.sync.presets import Choice
+from atoll.sync.rounds.referee import Team
+from atoll.sync.rounds.replay import Profile, replay
+
+_GRACES = (0.1, 0.3, 1.0)
+_LONGEST_WINDOW = 7
+
+
+def seconds_under(choice: Choice, team: Team, profile: Profile) -> float:
+    return max(time for time, _ in replay(choice.make_referee(team), profile))
+
+
+def best_code(start: Choice, fixed: Mapping[str, Any], num_runs: int, team: Team, profile: Profile) -> Choice:
+    """Those in `fixed` stay as they are in `start`. The search takes the parameters in turn, until none gains."""
+    seconds: dict[Choice, float] = {}
+
+    def improve(choice: Choice, changes: Iterator[dict[str, Any]]) -> Choice:
+        for other in (choice, *(replace(choice, **{**change, **fixed}) for change in changes)):
+            if other not in seconds and _is_possible(other, num_runs, team.size):
+                seconds[other] = seconds_under(other, team, profile)
+        return min(seconds, key=seconds.__getitem__)
+
+    before, choice = None, start
+    while choice != before:
+        before = choice
+        choice = improve(choice, ({"stragglers": count} for count in _straggler_counts(team.size)))
+        if start.kind != "coded":
+            windows = range(2, _LONGEST_WINDOW + 1)
+            choice = improve(choice, ({"window": window, "burst": b} for window in windows for b in range(1, window)))
+            choice = improve(choice, ({"grace": grace} for grace in _GRACES))
+    return choice
+
+
+def _straggler_counts(size: int) -> list[int]:
+    # A repetition code of s costs the same as the next one whose groups are equal.
+    return sorted({*range(1, min(size, 4)), *(size // 2**power - 1 for power in range(size.bit_length())), size} - {0})
+
+
+def _is_possible(choice: Choice, num_runs: int, size: int) -> bool:
+    if choice.kind != "coded" and choice.burst >= choice.window:
+        return False
+    return choice.runs_needed <= num_runs and choice.spare_islands < size

@@ -1,0 +1,38 @@
+"""The computing that an exchange has done."""
+
+from collections.abc import Callable, Sequence
+from typing import Protocol
+
+from torch import Tensor
+
+from atoll.sync.reports import Request
+from atoll.sync.rounds.referee import Result, Task
+
+
+class Interrupted(Exception):
+    """Raised by a `check`, since the result is not wanted, or not now."""
+
+
+class Work(Protocol):
+    steps: range
+    """Those that are left."""
+
+    @property
+    def follower_rate(self) -> float:
+        """The bytes a second that reach this island's slowest follower, or infinity."""
+
+    def requests(self) -> Request: ...
+
+    def rows(self, step: int) -> tuple[list[int], list[int]]:
+        """Those of the step that no island has had yet, and their tokens. From any thread."""
+
+    def learn(
+        self, step: int, rows: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
+    ) -> tuple[float, int]:
+        """Set the gradients from these rows. It returns this island's part of the step's loss, and the rows' tokens."""
+
+    def fence(self) -> None:
+        """Wait until the island's state may be changed."""
+
+    def perform(self, task: Task, check: Callable[[], None]) -> tuple[Result, Tensor]:
+        """The tensor may change with the next call."""

@@ -1,0 +1,32 @@
+"""The held-out loss during a run. The islands share its rows, or as federated sites each bring their own."""
+
+import math
+import time
+
+import torch
+
+from atoll.data.order import share
+from atoll.net.link import Link
+from atoll.training.journal import Line
+from atoll.training.station import Station
+
+
+def evaluate(station: Station, link: Link, step: int) -> None:
+    """All islands call it together. In a sweep, `eval_loss` is the best run's."""
+    island, job, start = station.island, station.island.job, time.perf_counter()
+    corpus, rows = job.held_out[0], list(job.held_out[1])
+    mine = rows if job.is_federated else share(rows, corpus.lengths[rows].tolist(), link.size)[link.rank]
+    sums = torch.tensor([0.0] * len(job.variants) + [corpus.scored_counts[mine].sum()], dtype=torch.float64)
+    for first in range(0, len(mine), job.config.batch):
+        station.fleet.pulse(island.learner.warming_up)
+        sums[:-1] += sums.new_tensor(island.learner.evaluate(corpus, mine[first : first + job.config.batch]))
+    *totals, count = torch.stack(link.all_gather(sums).wait()).sum(0).tolist()
+    if not count:
+        return
+    losses = {
+        name: total / count if math.isfinite(total) else None for name, total in zip(job.variants, totals, strict=True)
+    }
+    best = min((loss for loss in losses.values() if loss is not None), default=math.nan)
+    line: Line = {"step": step, "eval_loss": best, "seconds": time.perf_counter() - start}
+    island.journal.metrics(line | ({"eval_losses": losses} if job.config.sweep else {}))
+    island.journal.display.say(f"Held-out loss at step {step}: {best:.4f}")

@@ -1,0 +1,81 @@
+"""An island's computing within one epoch, as its exchange asks for it."""
+
+import time
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from atoll.sync.reports import Request
+from atoll.sync.rounds.referee import Result, Task
+from atoll.training.island import Share
+from atoll.training.site import Site
+from atoll.training.station import Station
+
+
+class IslandWork:
+    def __init__(self, station: Station, done: Mapping[int, Counter[int]]) -> None:
+        """`done` holds the rows of coming steps that the members had trained on before this epoch."""
+        self._station, self._island, self._job, self._done = station, station.island, station.island.job, done
+        self.steps = range(self._island.step + 1, self._job.steps + 1)
+        self.share = Share()
+        """Of the last step that this island learned from, with what it had of it before."""
+        if isinstance(self._island.learner, Site):
+            self._island.learner.give_up()
+
+    @property
+    def follower_rate(self) -> float:
+        return self._station.feeds.slowest_rate
+
+    def requests(self) -> Request:
+        station = self._station
+        requests = Request.PAUSE if station.fleet.wants_pause else Request.NONE
+        if station.stop.signal is not None:
+            requests |= Request.PAUSE | Request.LEAVE
+        if not self._job.config.checkpoint_every and station.keeper.is_due():
+            requests |= Request.CHECKPOINT
+        if station.keeper.cannot_upload:
+            requests |= Request.SKIP_STORE
+        return requests
+
+    def rows(self, step: int) -> tuple[list[int], list[int]]:
+        rows = self._job.rows(step)
+        if step in self._done:
+            rows = list((Counter(rows) - self._done[step]).elements())
+        return rows, self._job.corpus.lengths[rows].tolist()
+
+    def learn(
+        self, step: int, rows: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
+    ) -> tuple[float, int]:
+        corpus, before = self._job.corpus, self._island.shares.get(step, Share())
+        self._pulse()
+        # Every scored token weighs the same, whichever island and micro-batch it falls to.
+        factor = 1 / int(corpus.scored_counts[self._job.rows(step)].sum())
+        loss = before.loss + self._island.learner.learn(step, rows, factor, on_ready, check)
+        self.share = Share([*before.rows, *rows], loss)
+        return loss, int(corpus.lengths[list(rows)].sum())
+
+    def fence(self) -> None:
+        self._island.fence()
+
+    def perform(self, task: Task, check: Callable[[], None]) -> tuple[Result, Tensor]:
+        def between_local_steps() -> None:
+            check()
+            self.fence()
+            self._pulse()
+
+        if isinstance(learner := self._island.learner, Site):
+            return learner.perform(task, between_local_steps)
+        start, total_loss, total_tokens, gradients = time.perf_counter(), 0.0, 0, learner.replica.gradients
+        total = gradients if len(task.parts) == 1 and task.parts[0][0] == 1 else torch.zeros_like(gradients)
+        for factor, rows in task.parts:
+            # The factor comes last, so that all islands round a chunk alike and it cancels where it should.
+            loss, tokens = self.learn(task.step, rows, lambda _: None, check)
+            total_loss, total_tokens = total_loss + factor * loss, total_tokens + tokens
+            if total is not gradients:
+                total.add_(gradients, alpha=factor)
+        return Result(task.id, task.step, total_loss, total_tokens, time.perf_counter() - start), total
+
+    def _pulse(self) -> None:
+        self._station.fleet.pulse(self._island.learner.warming_up)

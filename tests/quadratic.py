@@ -1,0 +1,94 @@
+"""The real exchange between threads, on a noisy quadratic in place of a model."""
+
+import math
+from concurrent.futures import ThreadPoolExecutor
+
+import torch
+
+from atoll.core.layout import Layout
+from atoll.net.threads import thread_links
+from atoll.sync.base import Replica
+from atoll.sync.exchange import Exchange, Footing
+from atoll.sync.ledger import Ledger
+from atoll.sync.reports import Request
+
+LAYOUT = Layout({"embed": (16, 16), **{f"layers.{i}.weight": (16, 16) for i in range(4)}, "norm": (256,)})
+
+
+def draw(*key):
+    return torch.randn(LAYOUT.size, generator=torch.Generator().manual_seed(hash(key) % 2**32))
+
+
+def gradient(weights, island, step):
+    """Each island's part."""
+    return 0.5 * (weights - draw(1)) + 0.1 * draw(island, step)
+
+
+def local_step(weights, island, step):
+    return weights - 0.1 * gradient(weights, island, step)
+
+
+def one_process(steps, count=2):
+    weights = draw(0)
+    for step in range(1, steps + 1):
+        weights = sum(local_step(weights, island, step) for island in range(count)) / count
+    return weights
+
+
+class Work:
+    """Each island has one row."""
+
+    follower_rate = math.inf
+
+    def __init__(self, replica, size, steps):
+        self.replica, self.size, self.steps = replica, size, steps
+
+    def requests(self):
+        return Request.NONE
+
+    def rows(self, step):
+        return list(range(self.size)), [1] * self.size
+
+    def learn(self, step, rows, on_ready, check):
+        (row,) = rows
+        self.replica.gradients.copy_(gradient(self.replica.weights, row, step) / self.size)
+        return float(row), 1
+
+    def fence(self):
+        pass
+
+
+def new_ledger():
+    return Ledger(Replica(LAYOUT, draw(0), torch.zeros(LAYOUT.size), {}))
+
+
+def take_step(exchange, step):
+    exchange.gather(step, 1.0, check=False)
+    exchange.ledger.decode_gradient()
+    exchange.replica.weights.sub_(exchange.replica.gradients, alpha=0.1 * exchange.gradient_scale)
+    exchange.after_commit(step)
+
+
+def run_epoch(choice, steps, ledgers, same=True, finish=False):
+    def island(link, ledger):
+        work = Work(ledger.replica, link.size, steps)
+        exchange = Exchange(link, ledger, work, choice, "equal", lambda *_: None, None)
+        try:
+            exchange.start(Footing(same=same))
+            for step in steps:
+                take_step(exchange, step)
+            exchange.flush()
+            if finish:
+                exchange.finish(1.0)
+        except BaseException:
+            link.close()
+            raise
+        assert [(r.step, r.loss) for r in exchange.take_reports()] == [(s, sum(range(link.size))) for s in steps]
+        return exchange
+
+    with ThreadPoolExecutor(len(ledgers)) as pool:
+        return list(pool.map(island, thread_links(len(ledgers)), ledgers))
+
+
+def run_fleet(choice, steps, count=2, finish=False):
+    return run_epoch(choice, range(1, steps + 1), [new_ledger() for _ in range(count)], finish=finish)
