@@ -18,10 +18,22 @@ from transformers import AutoModelForCausalLM
 from atoll.models.presets import byte_tokenizer, preset_config
 
 sys.path.append(str(harness.HERE.parent / "tests"))
+from faults import machine
 from namespaces import Network, slow_link
-from processes import Process, as_flags, free_address, lines
+from processes import Process, as_flags, free_address, lines, on_host
 
-__all__ = ["Forked", "Machines", "Network", "largest_difference", "lines", "slow_link", "wait_for", "write_model"]
+__all__ = [
+    "Forked",
+    "Machines",
+    "Network",
+    "largest_difference",
+    "lines",
+    "machine",
+    "on_host",
+    "slow_link",
+    "wait_for",
+    "write_model",
+]
 PORT = 29400
 ENDLESS = {"steps": 10**6, "warmup": 0, "schedule": "constant"}
 """With these, a run can be stopped at any step and compared with one of that length."""

@@ -12,11 +12,10 @@ from itertools import product
 from pathlib import Path
 
 import harness
-from fleet_harness import PORT, Forked, lines, slow_link, write_model
+from fleet_harness import PORT, Forked, lines, on_host, slow_link, write_model
 from harness import Record, Results, Run, print_table, spread
 from link_contest import write_sample
 from matplotlib.figure import Figure
-from processes import on_host
 
 from atoll.sync.presets import CODED, FEDERATED, PRESETS
 
@@ -28,8 +27,12 @@ TIMED_S, TIMED_STEPS = 6, 40
 class Contest:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
         self.args, self.scratch = args, scratch
-        self.recipe = {name: getattr(args, name) for name in ("data", "steps", "batch", "seq_len", "lr", "seed")}
-        self.recipe |= {"model": write_model(args.preset, scratch / "model"), "dtype": "float32"}
+        self.recipe = {name: getattr(args, name) for name in ("steps", "batch", "seq_len", "lr", "seed")}
+        self.recipe |= {
+            "model": write_model(args.preset, scratch / "model"),
+            "dtype": "float32",
+            "data": args.data.resolve(),
+        }
         self.held_out = write_sample(args.eval_data, args.eval_rows, args.seq_len, scratch / "held_out.txt")
 
     def whole(self, name: str, mbit: float | None = None, latency_ms: float = 0) -> Record:

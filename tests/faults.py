@@ -252,17 +252,20 @@ def long_enough_to_compile(path):
     return partial(_note_compiling, path)
 
 
-def _paced(token_s, first_step, stalls, learn, learner, step, rows, factor, on_ready, check):
-    start, lengths = time.time(), learner._job.corpus.lengths
+def _paced(token_s, first_step, stalls, began, learn, learner, step, rows, factor, on_ready, check):
+    def clock():
+        return time.monotonic() - began.setdefault("at", time.monotonic())
+
+    profile = Profile([token_s * (step >= first_step)], [stalls], 0.0, 1e12)
+    end = profile.end_of(0, clock(), learner._job.corpus.lengths[list(rows)].sum())
     loss = learn(learner, step, rows, factor, lambda _: None, check)
-    end = Profile([token_s * (step >= first_step)], [stalls], 0.0, 1e12).end_of(0, start, lengths[list(rows)].sum())
-    while (now := time.time()) < end:
+    while (now := clock()) < end:
         # A stalled machine does not notice that its task was cancelled.
-        time.sleep(max((go_on - now for stop, go_on in stalls if stop <= now < go_on), default=min(0.01, end - now)))
+        time.sleep(max(profile.end_of(0, now, 0) - now, min(0.01, end - now)))
         check()
     return loss
 
 
 def machine(token_s, first_step=0, stalls=()):
-    """From that step on, a token takes so long. Between the two Unix times of each stall, nothing moves."""
-    return partial(_wrap, Backprop, "learn", _paced, token_s, first_step, stalls)
+    """From that step on, a token takes so long. Nothing moves in the `stalls`: spans of seconds since the first pass."""
+    return partial(_wrap, Backprop, "learn", _paced, token_s, first_step, stalls, {})

@@ -52,7 +52,7 @@ class Network:
 
 @contextmanager
 def slow_link(mbit: float | None, hosts: int = 2, round_trip_s: float = 0.0) -> Iterator[Network]:
-    """Hosts that each send at most `mbit` Mbit/s. Two may be far apart. The caller ends the processes that it starts on them."""
+    """Hosts that each send at most `mbit` Mbit/s. Two may be far apart. The caller ends what it starts there."""
     prefix = f"atoll-{secrets.token_hex(4)}"
     network = Network([f"{prefix}-{i}" for i in range(hosts)], [f"10.77.0.{i + 1}" for i in range(hosts)])
     with ExitStack() as cleanup:

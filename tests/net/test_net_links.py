@@ -1,9 +1,11 @@
+import queue
 import signal
 import threading
 import time
 
 import pytest
 import torch
+from processes import until
 
 from atoll.core.errors import PeerLost
 from atoll.net.link import SoloLink
@@ -91,3 +93,28 @@ def test_a_lone_island_gets_a_link_that_costs_nothing(islands):
     (link,), tensor = islands.form(islands.add("alone")), torch.ones(3)
     assert isinstance(link, SoloLink)
     assert link.all_reduce(tensor).wait() is link.all_gather(tensor).wait()[0] is tensor
+
+
+def test_mail_arrives_in_order_beside_a_collective_that_one_member_never_joins(links):
+    inboxes = [queue.Queue() for _ in links]
+    for link, inbox in zip(links, inboxes, strict=True):
+        link.listen(lambda *mail, inbox=inbox: inbox.put(mail), max_body_bytes=300_000)
+    stuck = [link.all_reduce(torch.ones(5000)) for link in links[:2]]
+    sent = [(b"short", 0), (b"long" * 10_000, 3), (b"", 300_000), (b"x" * (2**14 - 16), 1)]
+    for note, size in sent:
+        links[1].post([0, 2], note, torch.arange(size).byte())
+    for inbox in (inboxes[0], inboxes[2]):
+        for note, size in sent:
+            sender, found, body = inbox.get(timeout=20)
+            assert (sender, found) == (1, note) and torch.equal(body, torch.arange(size).byte())
+    assert not any(pending.succeeded for pending in stuck)
+    links[1].close()
+    with pytest.raises(PeerLost):
+        until(links[0].check, timeout_s=20)
+
+
+def test_groups_gather_among_themselves(links):
+    groups = [[0, 2], [1], [0, 2]]
+    pendings = [link.all_gather(torch.tensor([link.rank]), among) for link, among in zip(links, groups, strict=True)]
+    assert [torch.cat(pending.wait(20)).tolist() for pending in pendings] == groups
+    assert [link.bytes_sent for link in links] == [8, 0, 8]

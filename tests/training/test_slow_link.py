@@ -1,5 +1,7 @@
 """`--sync auto` between network namespaces. The tests look at what it chooses, not at how fast it is."""
 
+import re
+
 import pytest
 from families import assert_same_weights
 from faults import hold_at, slow_steps
@@ -33,3 +35,15 @@ def test_auto_follows_the_link_down_and_up(start, tmp_path):
     assert column(run, "step") == list(range(1, 61))
     assert_same_weights(run, tmp_path / "joiner")
     assert not any(b"not for the files" in path.read_bytes() for path in run.rglob("*") if path.is_file())
+
+
+def test_auto_chooses_for_the_one_slow_link_among_fast_ones(start, tmp_path):
+    secret = {"ATOLL_TOKEN": "secret"}
+    with slow_link(None, hosts=3) as network:
+        network.set_rate(3, hosts=[2])
+        address, cues = f"{network.addresses[0]}:7700", [[on_host(network, host), slow_steps(0.1)] for host in range(3)]
+        first = start("run", cues[0], secret, model="tiny", steps=3, listen=address, min_islands=3)
+        for island in [*(start(f"joiner{host}", cues[host], secret, join=address) for host in (1, 2)), first]:
+            island.wait()
+    choice = events(tmp_path / "run", "sync")[0]
+    assert choice["choice"]["codec"] == "lowrank" and float(re.search(r"carries ([\d.]+)", choice["message"])[1]) < 7

@@ -6,7 +6,7 @@ Otherwise it waits, so no pattern gives a wrong sum.
 """
 
 import math
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -40,11 +40,10 @@ class _Coded(Referee):
         super().__init__(team)
         self._shares, self._delay, self._grace = shares, delay, grace
         self._round, self._began, self._bell = team.steps.start - 1, 0.0, math.inf
-        self._first_id = 0
         self._parts: dict[int, list[_Part]] = {}
         self._part_of: dict[int, _Part] = {}
-        self._left: Counter[int] = Counter()
-        """Of this round's tasks, by island."""
+        self._left: defaultdict[int, set[int]] = defaultdict(set)
+        """Open tasks, by island."""
 
     def _begin_round(self) -> None:
         raise NotImplementedError
@@ -52,27 +51,31 @@ class _Coded(Referee):
     def _can_end_round(self) -> bool:
         raise NotImplementedError
 
+    def _is_kept(self, part: _Part) -> bool:
+        """Whether a late island goes on with its task after the round."""
+        return False
+
     def _ask(self, island: int, part: _Part) -> None:
-        if part.lacks(island):
+        if part.lacks(island) and not any(self._part_of[task] is part for task in self._left[island]):
             rows = [(factor, part.chunks[chunk]) for chunk, factor in part.code.factors(island).items()]
             task = self._assign(island, part.step - self._delay - 1, part.step, rows)
             self._part_of[task.id] = part
             part.asked.setdefault(part.code.kind(island), []).append(task.id)
-            self._left[island] += 1
+            self._left[island].add(task.id)
 
     def _on_result(self, task: Task, result: Result, now: float) -> None:
         part = self._part_of[task.id]
         if part.lacks(task.island):
             part.got[kind := part.code.kind(task.island)] = task.id
             self._drop(id for ids in (part.asked.values() if part.whole else [part.asked[kind]]) for id in ids)
-        if task.id >= self._first_id:
-            self._left[task.island] -= 1
-            if not self._left[task.island]:
-                self._bell = min(self._bell, now + self._grace * (now - self._began))
+        if self._left[task.island] == {task.id}:
+            self._bell = min(self._bell, now + self._grace * (now - self._began))
+        self._left[task.island].discard(task.id)
 
     def _drop(self, ids: Iterable[int]) -> None:
         dropped = self._open.intersection(ids)
-        self._left.subtract(self._tasks[task].island for task in dropped)
+        for task in dropped:
+            self._left[self._tasks[task].island].discard(task)
         self._cancel(dropped)
 
     def _rule(self, now: float) -> None:
@@ -80,9 +83,8 @@ class _Coded(Referee):
             if self.step in self._parts and all(part.whole for part in self._parts[self.step]):
                 self._end_step(self._parts.pop(self.step))
             elif not self._open or (now >= self._bell and self._can_end_round()):
-                self._cancel(self._open)
-                self._round, self._began, self._bell, self._left = self._round + 1, now, math.inf, Counter()
-                self._first_id = next(self._ids)
+                self._drop([task for task in self._open if not self._is_kept(self._part_of[task])])
+                self._round, self._began, self._bell = self._round + 1, now, math.inf
                 assert self._round <= self.step + self._delay
                 if self._round in self.team.steps:
                     self._parts[self._round] = self._cut(self._round)
@@ -164,6 +166,10 @@ class Multiplexed(_Coded):
                 if len({code.kind(island) for island, count in enumerate(missed) if not count}) < code.needed:
                     return False
         return True
+
+    def _is_kept(self, part: _Part) -> bool:
+        """The paper drops all late work. An island's own chunk falls to nobody else, so it would only be repeated."""
+        return any(part is own for own in self._parts[part.step][: self._num_private])
 
     def _missed(self, island: int, parts: list[_Part], slot: int) -> list[_Part]:
         """Of its own chunks up to that slot."""
