@@ -267,5 +267,5 @@ def _paced(token_s, first_step, stalls, began, learn, learner, step, rows, facto
 
 
 def machine(token_s, first_step=0, stalls=()):
-    """From that step on, a token takes so long. Nothing moves in the `stalls`: spans of seconds since the first pass."""
+    """From that step on, a token takes so long. Nothing moves in the `stalls`, given in seconds from the first pass."""
     return partial(_wrap, Backprop, "learn", _paced, token_s, first_step, stalls, {})

@@ -199,3 +199,9 @@ def test_the_code_is_fitted_to_the_stalls():
     bursts = {island: [(at + 25 * island, at + 25 * island + 24) for at in range(0, 900, 150)] for island in range(6)}
     assert fitted("m-sgc", bursts, runs=2).runs_needed == 2 < fitted("m-sgc", bursts, runs=6).runs_needed
     assert fitted("m-sgc", bursts, runs=6, stragglers=2).stragglers == 2
+
+
+def test_an_island_that_has_slowed_for_good_gets_rows_that_it_can_finish():
+    verdicts = list(replay(takeover(3), profile(3, {}, token_s=[1, 1, 4])))
+    assert verdicts[0][1].tokens[2] == 0 and verdicts[-1][1].tokens[2] == 5
+    assert verdicts[-1][0] - verdicts[-2][0] == pytest.approx(22)

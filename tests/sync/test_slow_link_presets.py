@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from quadratic import LAYOUT, draw, gradient, local_step, new_ledger, one_process, run_epoch, run_fleet
 
 from atoll.core.layout import Layout
+from atoll.net.link import Pending
 from atoll.sync import overlapped
 from atoll.sync.base import Replica
 from atoll.sync.gossip import pair_of
@@ -201,3 +202,24 @@ def test_every_preset_finds_the_minimum(name):
     choice = short(name, density=0.25, **{"outer_momentum": 0.5} if name == "eager" else {})
     (first, _) = run_fleet(choice, 300, finish=True)
     assert (first.replica.weights - one_process(300)).norm() < 0.05 * (draw(0) - draw(1)).norm()
+
+
+@pytest.mark.parametrize("name", ["diloco", "co2", "exact"])
+def test_gossip_hands_its_progress_to_the_next_preset(name):
+    ledgers = [exchange.ledger for exchange in run_fleet(short("noloco"), 120)]
+    run_epoch(short(name), range(121, 129), ledgers)
+    assert (ledgers[0].replica.weights - draw(1)).norm() < 0.1 * (draw(0) - draw(1)).norm()
+
+
+def test_gossips_last_merge_is_fine_whatever_its_codec():
+    choice = short("noloco", codec="e3m0")
+    mean = sum(exchange.replica.weights for exchange in run_fleet(choice, 20)) / 2
+    torch.testing.assert_close(run_fleet(choice, 20, finish=True)[0].replica.weights, mean, rtol=0, atol=0.02)
+
+
+def test_an_island_knows_its_own_part_of_a_message_that_its_checkpoint_lacks():
+    whole, cut_off = (exchange.ledger for exchange in run_fleet(short("eager"), 5))
+    cut_off.pending[0].arrival = Pending(list)
+    cut_off.restore(*cut_off.state())
+    cut_off.mend(whole.at_hand())
+    assert [(message.step, message.own) for message in cut_off.pending] == [(4, 1)]

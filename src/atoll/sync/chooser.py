@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable
 
 import torch
+from torch import Tensor
 
 from atoll.codecs.dense import DENSE
 from atoll.net.link import Link
@@ -79,6 +80,8 @@ class Chooser:
                 torch.cat(self._link.all_gather(torch.tensor([run_s])).wait()).max().item()
             )
         codec = self._ledger.choice.codec
+        if self._ledger.policy.pairs and codec != "fp32":
+            codec = "bf16"  # It carries the whole run's change.
         return Choice("delta", codec if codec in DENSE and codec != "sign" else "e3m0")
 
     def _adopt(self, choice: Choice, reason: str) -> None:
@@ -87,11 +90,19 @@ class Chooser:
         if changed:
             ledger.merge()
             if ledger.choice.steps_alone and not choice.steps_alone:
-                for tensor in (ledger.replica.weights, *ledger.replica.optimizer.values()):
-                    # Through a copy, which a lost peer can spoil at no cost.
-                    tensor.copy_(link.all_reduce(tensor / link.size).wait())
+                self._average([ledger.replica.weights, *ledger.replica.optimizer.values()])
+            elif ledger.policy.pairs and ledger.policy.shared is not None:
+                # Pairs share only the weights that they began with.
+                self._average([ledger.replica.weights])
+                ledger.policy.shared.copy_(ledger.replica.weights)
+                ledger.on_jump()
             ledger.switch(choice)
             ledger.policy.seat(link.rank, link.size, True)
         if (link.size > 1 and not self.chosen) or (changed and (link.size > 1 or not self._wanted)):
             self._announce(choice, reason)
         self.chosen = True
+
+    def _average(self, tensors: list[Tensor]) -> None:
+        for tensor in tensors:
+            # Through a copy, which a lost peer can spoil at no cost.
+            tensor.copy_(self._link.all_reduce(tensor / self._link.size).wait())

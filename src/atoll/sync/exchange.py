@@ -156,8 +156,9 @@ class Exchange:
         ledger.transfer_s = {sent: seconds for sent, seconds in ledger.transfer_s.items() if sent > step - choice.lag}
         self.chooser.reconsider()
         if ledger.choice != choice:
-            self._crew.dismiss()
             self._transfer_s = 0.0
+            if choice == EXACT:
+                self._crew.dismiss()
 
     def receive_reports(self, until: float = math.inf) -> None:
         while self._reports and self._reports[0][0] <= until:
@@ -171,8 +172,8 @@ class Exchange:
                     # Both waited as long for the island that came last.
                     self._transfer_s = max(self.ledger.transfer_s[step] - arrival.seconds, 1e-6)
                 self._guard.observe(report.compute_s)
-                with self._notes.changed:
-                    self._pace.observe(report.compute_s, report.tokens, self.ledger.choice.lag)
+            with self._notes.changed:
+                self._pace.observe(report.compute_s, report.tokens, self.ledger.choice.lag)
 
     def take_reports(self) -> list[Report]:
         """Those that have become due, in order. They lag as the choice says."""

@@ -53,6 +53,8 @@ class Ledger:
         self.on_jump: Callable[[], None] = lambda: None
         """The common state has changed in a way that another island could not repeat."""
         self._kept: deque[Message] = deque()
+        self._lacking: dict[int, int] = {}
+        """This island's index in messages that had not arrived when its checkpoint was taken. Another may hold them."""
 
     @property
     def unmerged(self) -> list[Tensor]:
@@ -126,7 +128,7 @@ class Ledger:
 
         What a dropped message held is still with its sender, and goes out with a later one.
         """
-        own = {message.step: message.own for message in self.pending}
+        own, self._lacking = self._own_indices, {}
         payloads = {**{message.step: message.wait() for message in self.pending if message.whole}, **received}
         self.pending = deque(
             Message(at, own.get(at, NOT_OURS), dict(enumerate(payloads[at]))) for at in sorted(payloads)
@@ -146,13 +148,14 @@ class Ledger:
             tensors = self.policy.common_state() | self._shared(self.policy.for_joiner() is not self.policy.shared)
         tensors |= {f"message/{message.step}": torch.stack(message.wait()) for message in messages}
         facts = {"choice": asdict(self.choice), "messages": [[m.step, m.own] for m in messages], "merged": self.merged}
-        return facts | {"seat": None if common else self.seat}, tensors
+        return facts | ({} if common else {"seat": self.seat, "sent": list(self._own_indices.items())}), tensors
 
     def restore(self, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         """After the weights."""
         self.choice, self.merged = Choice(**facts["choice"]), facts.get("merged", 0)
         self.seat = tuple(facts.get("seat") or ()) or None
         self.prepared = self.coded = self.last_gradient = None
+        self._lacking = dict(facts.get("sent", ()))
         self.policy = self.choice.make_policy(self.replica, None)
         for name, tensor in self._policy_state().items():
             if name in tensors:
@@ -162,6 +165,10 @@ class Ledger:
             payloads = [payload.to(self.replica.weights.device, copy=True) for payload in tensors[f"message/{step}"]]
             self.pending.append(Message(step, own, dict(enumerate(payloads))))
         self.on_jump()
+
+    @property
+    def _own_indices(self) -> dict[int, int]:
+        return self._lacking | {message.step: message.own for message in self.pending}
 
     def _policy_state(self) -> dict[str, Tensor]:
         return self.policy.common_state() | self.policy.own_state() | self._shared(True)

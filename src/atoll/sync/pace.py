@@ -41,7 +41,7 @@ class Pace:
                 # The first step includes warming up.
                 self._token_s[index] = median_low(samples) if len(samples) > 1 else None
             elif usual:
-                self._token_s[index] = usual * _FORGIVENESS
+                self._token_s[index] = max(usual * _FORGIVENESS, min(filter(None, self._token_s)))
         ends = [behind + seconds / max(lag, 1) for behind, seconds in zip(self._behind_s, compute_s, strict=True)]
         # An island further ahead than the lag allows has waited.
         front = max(min(ends), max(ends) - bool(lag) * min(compute_s))

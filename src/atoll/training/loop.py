@@ -95,7 +95,7 @@ class Loop:
         self.station.memory.fold()
         if Request.CHECKPOINT in self._heard or self._is_due(config.checkpoint_every):
             self._catch_up()
-            self._heard &= ~Request.CHECKPOINT
+            self._heard, self._work.wants_checkpoint = self._heard & ~Request.CHECKPOINT, False
             if self.step < self.island.job.steps and Request.REPAIR not in self._heard:
                 self.station.keeper.save(self._step_s, upload=Request.SKIP_STORE not in self._heard)
         self.station.feeds.begin(self.exchange.chooser.suits)

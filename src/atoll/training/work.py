@@ -21,6 +21,8 @@ class IslandWork:
         self.steps = range(self._island.step + 1, self._job.steps + 1)
         self.share = Share()
         """Of the last step that this island learned from, with what it had of it before."""
+        self.wants_checkpoint = False
+        """Clear it when one is taken. A request that is made only once can be lost with a step that is given up."""
         if isinstance(self._island.learner, Site):
             self._island.learner.give_up()
 
@@ -34,6 +36,8 @@ class IslandWork:
         if station.stop.signal is not None:
             requests |= Request.PAUSE | Request.LEAVE
         if not self._job.config.checkpoint_every and station.keeper.is_due():
+            self.wants_checkpoint = True
+        if self.wants_checkpoint:
             requests |= Request.CHECKPOINT
         if station.keeper.cannot_upload:
             requests |= Request.SKIP_STORE

@@ -64,7 +64,7 @@ class Chair:
             self._notes.tell(Orders(ruling, requests, follower_rate))
 
     def _keep_time(self, referee: Referee) -> None:
-        with self._notes.changed:
+        with self._notes.in_background():
             while self._referee is referee:
                 if (left_s := referee.wake_at - time.perf_counter()) > 0:
                     self._notes.changed.wait(min(left_s, 1.0))

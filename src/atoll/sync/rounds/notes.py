@@ -1,14 +1,15 @@
 """What islands tell each other outside collectives, and the one lock under which it is handled."""
 
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
 from typing import Any, TypeVar
 
 import msgspec
 from msgspec import Struct
 from torch import Tensor
 
-from atoll.core.errors import PeerLost
+from atoll.core.errors import ProtocolError
 from atoll.net.link import NO_BODY, Link
 from atoll.sync.rounds.referee import Result, Ruling
 
@@ -63,7 +64,7 @@ class Notes:
     def __init__(self, link: Link) -> None:
         self.link, self.changed = link, threading.Condition()
         self._handlers: dict[type, Callable[[int, Any, Tensor], None]] = {}
-        self._failure: str | None = None
+        self._failure: Exception | None = None
 
     def on(self, kind: type[N], handler: Callable[[int, N, Tensor], None]) -> None:
         """It is given the sender, the note and the body, on any thread, with the lock held."""
@@ -85,15 +86,23 @@ class Notes:
         """With the lock held: for a note, or a moment. Raises `PeerLost` if none can come."""
         self.link.check()
         if self._failure:
-            raise PeerLost(self._failure)
+            raise self._failure
         self.changed.wait(_POLL_S)
 
-    def _receive(self, sender: int, text: bytes, body: Tensor) -> None:
+    @contextmanager
+    def in_background(self) -> Iterator[None]:
+        """Holds the lock on another thread than the training's, and passes any error on to that one."""
         with self.changed:
+            try:
+                yield
+            except Exception as error:
+                self._failure = error
+            self.changed.notify_all()
+
+    def _receive(self, sender: int, text: bytes, body: Tensor) -> None:
+        with self.in_background():
             try:
                 note = msgspec.msgpack.decode(text, type=Note)
             except (msgspec.DecodeError, RecursionError) as error:
-                self._failure = f"An island sent a damaged note: {error}."
-            else:
-                self._handlers[type(note)](sender, note, body)
-            self.changed.notify_all()
+                raise ProtocolError(f"An island sent a damaged note: {error}") from None
+            self._handlers[type(note)](sender, note, body)

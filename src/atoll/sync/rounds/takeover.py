@@ -39,7 +39,7 @@ class Takeover(Referee):
 
     def _rule(self, now: float) -> None:
         if self._lots and (cover := self._cover(self._lots)):
-            self._end_step(cover)
+            self._end_step(cover, now)
         self._away = {island for island in self._away if self.reached[island] < self.step}
         if not self._lots and not self._over:
             rows, costs = self.team.rows(self.step)
@@ -83,11 +83,13 @@ class Takeover(Referee):
             if lot.task.id not in self._results:
                 yield from self._unfinished(lot.backups) if lot.backups else [lot]
 
-    def _end_step(self, cover: list[int]) -> None:
+    def _end_step(self, cover: list[int], now: float) -> None:
         seconds, tokens = [0.0] * self.team.size, [0.0] * self.team.size
         for lot in self._lots:
-            if result := self._results.get(lot.task.id):
-                seconds[lot.task.island], tokens[lot.task.island] = result.seconds, result.tokens
+            # An island that has slowed down for good never finishes first, and must still come to get fewer rows.
+            result, island = self._results.get(lot.task.id), lot.task.island
+            seconds[island] = result.seconds if result else now - lot.began
+            tokens[island] = sum(self._cost_of[row] for row in lot.task.parts[0][1])
         self._pace.observe(seconds, tokens)
         self._away |= self._late
         self._num_calm = 0 if self._away else self._num_calm + 1
