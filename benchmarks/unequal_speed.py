@@ -2,17 +2,22 @@
 
 The slow island's whole process is stopped for 20 ms in every 30. The ideal rate is what the contestant's own code does
 under the same throttle as two separate runs, which share the rows three to one. It is timed before and after. The
-contestant's rate counts from the moment of the drop. Needs Linux, iproute2 and root, for the network namespaces.
+contestant's rate counts from the moment of the drop, and also from two steps later, when rows have been moved. Needs
+Linux, iproute2 and root, for the network namespaces.
+
+A shared machine's speed drifts between those timings. So atoll's rate is also set against the sum of the speeds that
+its islands had in the same steps. That does not drift, but misses what the exchange's threads take from computing.
 """
 
 import argparse
 import os
 import signal
-import statistics
 import tempfile
 import time
 from collections.abc import Sequence
 from functools import partial
+from itertools import pairwise
+from operator import truediv
 from pathlib import Path
 
 import harness
@@ -40,21 +45,24 @@ class Contest:
         if is_atoll:
             address = f"10.77.0.1:{PORT}"
             first = self._atoll(batch, sync="exact", listen=address, min_islands=2, **options)
-            commands = [first, harness.python("atoll", "train", join=address, threads=1)]
+            commands = [first, harness.python("atoll", "train", join=address, threads=1, compile="never")]
         else:
             commands = [self._peer("peers.ddp", batch, rank, addresses="10.77.0.1,10.77.0.2") for rank in range(2)]
-        rate = self._rates(commands, self.args.steps_before, self.args.seconds)[0]
+        log = self._logs(commands, self.args.steps_before, self.args.seconds)[0]
         self._last_ideal = is_atoll, (after := self._ideal(is_atoll))
-        return {"tokens_per_s": rate, "ideal": [before, after], "share": rate / statistics.mean([before, after])}
+        ideal = (before + after) / 2
+        record = {"tokens_per_s": rate(log), "ideal": [before, after], "share": rate(log) / ideal}
+        record["settled"] = rate(log[2:]) / ideal
+        return record | ({"share_of_speeds": share_of_speeds(log)} if is_atoll else {})
 
     def _ideal(self, is_atoll: bool) -> float:
         rows = [3 * self.args.batch // 4, self.args.batch // 4]
         # The peers' loop takes every second row of its batch.
         commands = [self._atoll(count) if is_atoll else self._peer("peers.loop", 2 * count, 0) for count in rows]
-        return sum(self._rates(commands, 4, self.args.seconds / 2)) / (1 if is_atoll else 2)
+        return sum(map(rate, self._logs(commands, 4, self.args.seconds / 2))) / (1 if is_atoll else 2)
 
-    def _rates(self, commands: Sequence[list[str]], steps_before: int, seconds: float) -> list[float]:
-        """The tokens a second in each island's log, over whole steps."""
+    def _logs(self, commands: Sequence[list[str]], steps_before: int, seconds: float) -> list[list[Record]]:
+        """Each island's lines, from the last before the drop."""
         with slow_link(None) as network, Machines(network, Path(tempfile.mkdtemp(dir=self.scratch))) as machines:
             for host, (core, command) in enumerate(zip(sorted(os.sched_getaffinity(0)), commands, strict=False)):
                 machines.start(host, ["taskset", "-c", str(core), *command, "--out", str(machines.out(host))])
@@ -63,8 +71,7 @@ class Contest:
             began = time.time()
             throttle(machines.running[1].pid, seconds)
             logs = [lines(machines.out(host)) for host in range(2)]
-        spans = [([line for line in log if line["time"] < began][-1], log[-1]) for log in logs]
-        return [(last["tokens"] - first["tokens"]) / (last["time"] - first["time"]) for first, last in spans]
+        return [log[sum(line["time"] < began for line in log) - 1 :] for log in logs]
 
     def _atoll(self, batch: int, **flags: object) -> list[str]:
         recipe = {"model": self.model, "data": self.args.data, "seq_len": self.args.seq_len, "dtype": "float32"}
@@ -75,6 +82,19 @@ class Contest:
     def _peer(self, module: str, batch: int, rank: int, **flags: object) -> list[str]:
         recipe = {"model": self.model, "rows": self.rows, "lr": 1e-3, "seed": 0, "dtype": "float32"}
         return harness.python(module, batch=batch, rank=rank, steps=ENDLESS_STEPS, **recipe | flags)
+
+
+def rate(log: list[Record]) -> float:
+    return (log[-1]["tokens"] - log[0]["tokens"]) / (log[-1]["time"] - log[0]["time"])
+
+
+def share_of_speeds(log: list[Record]) -> float:
+    possible, speed = 0.0, 0.0
+    for before, line in pairwise(log):
+        if "island_s" in line:
+            speed = sum(map(truediv, line["island_tokens"], line["island_s"]))
+        possible += speed * (line["time"] - before["time"])
+    return (log[-1]["tokens"] - log[0]["tokens"]) / possible
 
 
 def throttle(pid: int, seconds: float) -> None:
@@ -104,12 +124,19 @@ def main() -> None:
                 results.once(partial(contest.measure, name), contestant=name, repeat=repeat)
     print(results.caption())
     print_table(
-        ["contestant", "tokens/s", "share of its ideal rate"],
+        [
+            "contestant",
+            "tokens/s",
+            "share of its ideal rate",
+            "without the first two steps",
+            "share of the summed speeds",
+        ],
         [
             [
                 name,
                 spread((r["tokens_per_s"] for r in records), "{:,.0f}"),
-                spread((r["share"] for r in records), "{:.1%}"),
+                *(spread((r[field] for r in records), "{:.1%}") for field in ("share", "settled")),
+                spread((r["share_of_speeds"] for r in records), "{:.1%}") if name != "ddp" else "",
             ]
             for name in CONTESTANTS
             if (records := results.select(contestant=name))

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -26,3 +27,15 @@ def test_rows_follow_a_spell_of_slowness_and_come_back():
         reports.append(([tokens[0] * 1e-3, tokens[1] * (3e-3 if 10 <= step < 25 else 1e-3)], tokens))
         shares.append(tokens[1] // 100)
     assert shares[:10] == [8] * 10 and shares[20:25] == [4] * 5 and shares[-5:] == [8] * 5
+
+
+@pytest.mark.parametrize(
+    ("slow_ms", "rows"),
+    [([3] * 8, 16), ([3, 3, 3, 30, 3, 3, 3, 3], 16), ([3, 2.6, 3.6, 3, 3, 3.6, 3, 3.6], 14), ([1] * 6 + [3] * 2, 16)],
+    ids=["steady", "one stall", "wavering", "changed"],
+)
+def test_a_slow_island_gets_fewer_rows_than_its_usual_speed_earns_only_if_it_wavers(slow_ms, rows):
+    pace = Pace(2)
+    for milliseconds in slow_ms:
+        pace.observe([1, milliseconds], [1000, 1000])
+    assert len(pace.share_if_worth(range(64), [100] * 64, 0.02, feed_all=False)[1]) == rows

@@ -1,9 +1,10 @@
 """The way out of an all-reduce that a stalled island holds up. While none stalls, it sends nothing.
 
-A long wait alone may be a slow link. So the referee gives a step up only if some island says that it is still
-computing, or has fallen silent, and only before the referee's own vote, without which nobody commits.
+A long wait alone may be a slow link. So the referee gives a step up only if some island says that its
+computing has stalled, or has fallen silent, and only before the referee's own vote, without which nobody commits.
 """
 
+import math
 import time
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -20,6 +21,8 @@ MIN_PATIENCE_S = 0.3
 _SILENT_S = 0.6
 """More than two heartbeats."""
 _POLL_S = 0.02
+_CRAWLING = 3
+"""An island that still moves is given so many times the patience."""
 
 
 class Guard:
@@ -28,7 +31,7 @@ class Guard:
         self._notes, self._link, self._lead = notes, notes.link, lead
         self.computed = 0
         """Set it to the step whose rows this island has finished."""
-        self._voted = 0
+        self._voted, self._moved_at = 0, time.perf_counter()
         self._voids: dict[int, Void] = {}
         self._num_stalls = [0] * notes.link.size
         self._steps_s: deque[float] = deque(maxlen=5)
@@ -49,18 +52,22 @@ class Guard:
         self._steps_s.append(max(compute_s))
 
     def check(self, step: int) -> None:
+        """Call it as the step's computing moves on."""
+        self._moved_at = time.perf_counter()
         if step in self._voids:
             raise Interrupted
 
     def await_sums(self, step: int, sums: Sequence[Pending[Any]], impatient: bool) -> bool:
         """Until they have ended, well or not. False means that the step has been given up."""
-        start, said = time.perf_counter(), False
+        start, num_said = time.perf_counter(), 0
+        patience_s = self._patience_s if impatient and len(self._waits_s) > 1 else math.inf
         for pending in sums:
             while step not in self._voids and not pending.ends_within(_POLL_S):
-                if impatient and not said and len(self._waits_s) > 1 and time.perf_counter() > start + self._patience_s:
-                    said = True
-                    self._notes.tell(Waiting(step, self.referee))
-                if said and self._link.rank == self.referee and (silent := self._silent()):
+                if (waited_s := time.perf_counter() - start) > patience_s * (1 + num_said / 2):
+                    num_said += 1
+                    still_s = 0.0 if waited_s > _CRAWLING * patience_s else patience_s / 2
+                    self._notes.tell(Waiting(step, self.referee, still_s))
+                if num_said and self._link.rank == self.referee and (silent := self._silent()):
                     self._give_up(step, silent)
         if step not in self._voids:
             self._waits_s.append(time.perf_counter() - start)
@@ -98,7 +105,7 @@ class Guard:
         return [rank for rank in range(link.size) if rank != link.rank and link.quiet_s(rank) > _SILENT_S]
 
     def _on_waiting(self, _sender: int, waiting: Waiting, _body: Tensor) -> None:
-        if self.computed < waiting.step:
+        if self.computed < waiting.step and time.perf_counter() - self._moved_at >= waiting.still_s:
             self._notes.tell(Busy(waiting.step), [waiting.referee])
 
     def _give_up(self, step: int, late: list[int]) -> None:

@@ -40,10 +40,12 @@ class Waiting(_Note, frozen=True):
 
     step: int
     referee: int
+    still_s: float
+    """An island whose computing has moved within this time is only slow, and is about to finish."""
 
 
 class Busy(_Note, frozen=True):
-    """To the referee, in answer to `Waiting`: the sender has not finished its rows."""
+    """To the referee, in answer to `Waiting`: the sender is stuck in its rows."""
 
     step: int
 
