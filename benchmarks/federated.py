@@ -83,14 +83,14 @@ def main() -> None:
     add = parser.add_argument
     add("--data", type=Path, nargs=4, required=True, help="a file for each site")
     add("--columns", nargs="+", default=[], help="for each site in turn; an empty word gives none")
-    add("--slowness", type=float, nargs=4, default=[1, 2, 3, 5], help="each site's time for a token, over --token-s")
-    add("--token-s", type=float, default=2e-4)
-    add("--seconds", type=float, default=60, help="of training, for each contestant")
+    add("--slowness", type=float, nargs=4, default=[1, 2, 4, 8], help="each site's time for a token, over --token-s")
+    add("--token-s", type=float, default=2.5e-4)
+    add("--seconds", type=float, default=50, help="of training, for each contestant")
     add("--batch", type=int, default=2, help="rows in a site's step")
     add("--seq-len", type=int, default=256)
     add("--lr", type=float, default=1e-3)
     add("--holdout", type=int, default=12, help="rows of each site")
-    add("--points", type=int, default=30, help="evaluations of each run")
+    add("--points", type=int, default=20, help="evaluations of each run")
     harness.add_common_flags(parser, list(CONTESTANTS), list(CONTESTANTS))
     args = parser.parse_args()
     settings = {name: getattr(args, name) for name in SETTINGS} | {"data": [path.name for path in args.data]}

@@ -21,7 +21,7 @@ from atoll.sync.presets import CODED, FEDERATED, PRESETS
 
 NAMES = ["auto", *(name for name, choice in PRESETS.items() if choice.kind not in (*CODED, *FEDERATED))]
 SETTINGS = ("preset", "steps", "batch", "seq_len", "lr", "seed", "eval_every", "eval_rows")
-TIMED_S, TIMED_STEPS = 6, 40
+TIMED_S, TIMED_STEPS = 5, 20
 
 
 class Contest:

@@ -94,6 +94,7 @@ def test_a_config_survives_its_file(tmp_path_factory, text, lr, lora):
         ({"sync": "m-sgc"}, "has 2 steps in flight"),
         ({"sync": "m-sgc", "burst": 3, "window": 3}, "must be less than --window"),
         ({"sync": "cellm"}, "Add --lora"),
+        ({"site_weight": 2}, "--site-weight needs a federated run"),
         ({"delay_profile": "nowhere"}, "--delay-profile needs --sync coded"),
         ({"sweep": "lr=1,2", "sync": "lowrank"}, "--sweep needs exact gradients"),
         ({"sweep": "batch=1,2"}, "cannot vary batch"),

@@ -173,14 +173,16 @@ class Choice:
 
 
 EXACT = Choice("exact")
-_SPARSE = Choice("compressed", "topk", density=1 / 64, bits=2)
+_SPARSE = Choice("compressed", "topk", density=0.1, bits=2)
 PRESETS = {
     "exact": EXACT,
     "delta": Choice("delta", "int8", delay=1),
     "lowrank": Choice("delta", "lowrank", delay=1, rank=8, bits=4),
     "streaming": Choice("streaming", "e3m0", every=30, delay=5, outer_lr=0.4, outer_momentum=0.9, keep_local=0.5),
     "diloco": Choice("streaming", every=50, fragments=1, outer_lr=0.7, outer_momentum=0.9),
-    "sparseloco": replace(_SPARSE, kind="streaming", every=30, fragments=1, feedback="plain", error_decay=0.95),
+    "sparseloco": Choice(
+        "streaming", "topk", 30, bits=2, fragments=1, density=1 / 64, feedback="plain", error_decay=0.95
+    ),
     "eager": Choice("eager", "e3m0", every=30, delay=30, outer_lr=0.4, outer_momentum=0.9),
     "co2": Choice("co2", "bf16", every=48, delay=48, outer_momentum=0.5),
     "noloco": Choice("gossip", "bf16", every=50, outer_lr=0.7, outer_momentum=0.5),

@@ -20,7 +20,7 @@ from atoll.training.folder import RunFolder
 from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs, read_job
 from atoll.training.journal import Journal
 from atoll.training.post import Terms
-from atoll.training.sync_options import is_federated
+from atoll.training.sync_options import is_federated, wanted_sync
 
 # Nothing that is code or a pickle, and no adapter config, which could name another model to load.
 _ALLOWED = re.compile(
@@ -50,6 +50,7 @@ def fleet_config(own: TrainConfig, terms: Terms) -> TrainConfig:
             raise UserError(f"{flag(option)} is {ours} here, but {theirs} in the run. A joiner needs only --join.")
     if is_federated(config) and not own.data:
         raise UserError(f"In this run (--sync {config.sync}) every site trains on data of its own. Add --data.")
+    wanted_sync(config)  # Options that cannot work are refused before anything is fetched.
     return config
 
 

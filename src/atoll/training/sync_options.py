@@ -55,6 +55,8 @@ def wanted_sync(config: TrainConfig) -> Choice | None:
             names = " or ".join(name for name, other in PRESETS.items() if applies(other))
             codec = ", or a --sync-codec that has it" * (option in ("sync_rank", "sync_bits", "sync_density"))
             raise UserError(f"{flag(option)} needs --sync {names}{codec}, not {config.sync}.")
+    if config.site_weight != 1 and not is_federated(config):
+        raise UserError(f"--site-weight needs a federated run, such as --sync fedcompass, not {config.sync}.")
     return choice and _checked(_completed(choice, changes))
 
 
