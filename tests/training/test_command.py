@@ -89,6 +89,8 @@ def test_a_config_survives_its_file(tmp_path_factory, text, lr, lora):
         ({"holdout": 9}, "leaves none of the 9 rows"),
         ({"eval_every": 2}, "nothing to evaluate on"),
         ({"sync_rank": 2}, "--sync-rank needs --sync lowrank"),
+        ({"sync": "fedavg", "sync_feedback": "ef21"}, "Federated sites take --sync-feedback plain"),
+        ({"sync": "fedcompass", "steps": None}, "Give the number of rounds as --steps"),
         ({"sync": "delta", "sync_feedback": "ef21"}, "--sync-feedback needs --sync streaming"),
         ({"sync": "coded", "islands": 1, "stragglers": 2}, "needs at least 3 islands, and this run has 1"),
         ({"sync": "m-sgc"}, "has 2 steps in flight"),

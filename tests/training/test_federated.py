@@ -12,6 +12,7 @@ from results import wait
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from atoll import UserError
 from atoll.data.prepare import Reading, prepare
 
 
@@ -29,9 +30,8 @@ def files(tmp_path):
 def sites(start, files):
     def sites(count, name="site", cues=None, own=None, **options):
         address, cues, own = free_address(), cues or {}, own or {}
-        first = start(
-            f"{name}0", cues.get(0, ()), data=files[0], listen=address, min_islands=count, name="s0", **options
-        )
+        options = {"min_islands": count} | options
+        first = start(f"{name}0", cues.get(0, ()), data=files[0], listen=address, name="s0", **options)
         joining = {"join": address}
         return [
             first,
@@ -75,6 +75,48 @@ def test_averaging_equals_stock_transformers_site_by_site(sites, files, model, t
         stock_loss(trained, corpora[1]).item(), rel=1e-4
     )
     assert column(tmp_path / "site1", "tokens")[-1] == 3 * 2 * sum(corpus.stats.tokens for corpus in corpora)
+
+
+def test_islands_of_one_site_share_its_weight_and_its_held_out_rows(sites, files, tmp_path):
+    options = {"sync": "fedavg", "sync_every": 1, "optimizer": "sgd", "lr": 0.3, "steps": 3, "eval_every": 1}
+    own = {"eval_data": files[1]}
+    wait(sites(2, "one", own={1: own}, **options))
+    wait(sites(2, "two", own={1: own | {"islands": 2}}, **options | {"min_islands": 3}))
+    assert column(tmp_path / "two0", "islands") == [3] * 3 and len(column(tmp_path / "two0", "eval_loss")) == 4
+    assert column(tmp_path / "two0", "eval_loss") == pytest.approx(column(tmp_path / "one0", "eval_loss"), rel=1e-4)
+    assert_same_weights(tmp_path / "two0", tmp_path / "one0", 1e-5)
+
+
+def test_error_feedback_keeps_all_that_a_site_has_not_sent(train, files, model):
+    """The rate is so low that the gradient stays the same, whatever reaches the common model."""
+    options = {"data": files[0], "sync": "fedavg", "sync_every": 1, "optimizer": "sgd", "steps": 4, "clip": 0}
+    options |= {"lr": 1e-4, "schedule": "constant", "warmup": 0}
+    start = load_file(model / "model.safetensors")
+
+    def change(run):
+        trained = load_file(run / "model/model.safetensors")
+        return torch.cat([(start[name] - trained[name]).flatten() for name in start])
+
+    whole = change(train("whole", **options))
+    sent = change(run := train(sync_codec="topk", sync_feedback="plain", **options))
+    kept = load_file(max(run.glob("checkpoints/*/site.safetensors")))["error"]
+    assert (kept.sort().values - (whole - sent).sort().values).norm() < 0.01 * kept.norm()
+    assert kept.norm() > 0.1 * whole.norm()
+
+
+def test_other_data_at_the_first_site_is_another_run(train, files):
+    options = {"sync": "fedavg", "sync_every": 1, "steps": 1}
+    train(data=files[0], **options)
+    with pytest.raises(UserError, match="holds a different run: now --data is"):
+        train(data=files[1], **options)
+    with pytest.raises(UserError, match="cannot change to or from a federated --sync"):
+        train(data=files[0])
+
+
+def test_a_run_goes_on_under_another_federated_preset(train, files):
+    options = {"data": files[0], "lora": 2, "sync_every": 1}
+    train(sync="fedavg", steps=2, **options)
+    assert column(train(sync="cellm", sync_feedback="plain", steps=4, **options), "step") == [1, 2, 3, 4]
 
 
 def test_nothing_of_a_sites_data_reaches_another(start, files, tmp_path):

@@ -4,12 +4,21 @@ import json
 import signal
 
 import pytest
+import torch
 from families import assert_same_weights
 from faults import hold_at, machine, signal_at
 from processes import column, events, free_address, lines, until
 from results import assert_matches, wait
+from safetensors.torch import load_file
+
+import atoll
 
 SWEEP = {"sweep": "lr=0.01,0.003", "lr": None}
+
+
+def assert_same_adapters(first, second):
+    adapters = (load_file(run / "adapter/adapter_model.safetensors") for run in (first, second))
+    torch.testing.assert_close(*adapters, rtol=0, atol=0)
 
 
 def test_the_faster_machine_takes_more_rows_and_the_result_matches(start, train, tmp_path):
@@ -80,7 +89,7 @@ def test_a_gradient_code_goes_on_without_a_stalled_island(count, fleet, train, t
 
 
 @pytest.mark.parametrize("sync", ["sr-sgc", "m-sgc"])
-def test_each_run_of_a_coded_sweep_equals_that_run_alone_through_a_death_and_a_return(sync, fleet, train, tmp_path):
+def test_each_run_of_a_coded_sweep_equals_that_run_alone_through_a_death_and_a_return(sync, fleet, command, tmp_path):
     options, go = {"batch": 8, "steps": 12, "holdout": 1}, tmp_path / "go"
     cues = {0: [machine(2e-5), hold_at(6, go)], 1: [machine(2e-4), hold_at(6, go)], 2: [signal_at(3, signal.SIGKILL)]}
     *islands, victim = fleet(3, cues=cues, sync=sync, **options, **SWEEP)
@@ -90,9 +99,19 @@ def test_each_run_of_a_coded_sweep_equals_that_run_alone_through_a_death_and_a_r
     wait([*islands, victim])
     assert set(column(tmp_path / "island0", "islands")) == {2, 3}
     for lr in (0.01, 0.003):
-        alone = train(f"alone{lr}", lr=lr, **options)
+        command("train", tmp_path / f"island0/sweep/lr={lr}/config.toml", out=(alone := tmp_path / f"alone{lr}"))
+        assert max(column(alone, "lr")) == pytest.approx(lr)
         assert_matches(tmp_path / f"island2/sweep/lr={lr}", alone)
         assert_same_weights(tmp_path / f"island2/sweep/lr={lr}", tmp_path / f"island0/sweep/lr={lr}")
+
+
+def test_a_sweep_outlives_runs_that_diverge_until_all_have(train):
+    options = {"lr": None, "optimizer": "sgd", "clip": 0, "steps": 10}
+    run = train(sweep="lr=0.01,1e20,1e21,1e22,1e23,1e24", **options)
+    assert len(events(run, "skipped")) == 5 * 5
+    assert_same_weights(run, run / "sweep/lr=0.01")
+    with pytest.raises(atoll.AtollError, match="NaN or infinite"):
+        train("hopeless", sweep="lr=1e20,1e21", **options)
 
 
 def test_a_stopped_sweep_resumes_and_the_best_run_is_its_model(start, train, command, tmp_path):
@@ -104,10 +123,11 @@ def test_a_stopped_sweep_resumes_and_the_best_run_is_its_model(start, train, com
     result = json.loads(first.again().wait().output)
     best = min(result["runs"], key=result["runs"].get)
     assert best.startswith("lr=0.01") and result["eval_loss"] == result["runs"][best] and len(result["runs"]) == 4
-    assert_same_weights(run, run / "sweep" / best)
+    assert_same_adapters(run, run / "sweep" / best)
+    assert not list(run.glob("sweep/*/model"))
     alone = train("alone", lora=2, holdout=2, schedule="linear")
-    assert_same_weights(run / "sweep/lr=0.01,schedule=linear", alone)
-    command("export", run, out=tmp_path / "linear/model", variant="lr=0.01,schedule=linear")
+    assert_same_adapters(run / "sweep/lr=0.01,schedule=linear", alone)
+    assert "=linear to" in command("export", run, out=tmp_path / "linear/model", variant="lr=0.01,schedule=linear")
     assert_same_weights(tmp_path / "linear", alone)
     assert "It has: lr=0," in command("export", run, out=tmp_path / "none", variant="lr=1", code=2)
     assert "--sweep is None" in start(**options | {"sweep": None}).wait(2).errors

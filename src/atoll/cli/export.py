@@ -1,5 +1,6 @@
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import tyro
 
@@ -31,5 +32,10 @@ def main(arguments: list[str]) -> None:
     report(
         flags.json,
         lambda: export_checkpoint(flags.run, flags.out, flags.step, flags.trust_remote_code, flags.variant),
-        lambda result: "Wrote step {step} to {out}.".format(**result),
+        _summary,
     )
+
+
+def _summary(result: dict[str, Any]) -> str:
+    variant = f" of {result['variant']}" if "variant" in result else ""
+    return f"Wrote step {result['step']}{variant} to {result['out']}."

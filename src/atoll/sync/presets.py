@@ -83,7 +83,7 @@ class Choice:
     def copies(self, num_islands: int) -> int:
         """About how many fp32 copies of what is trained an island keeps for this."""
         if self.kind in (*CODED, *FEDERATED):
-            return 2 + num_islands * self.runs_needed
+            return 2 + num_islands * self.runs_needed + (self.feedback != "none")
         own = {"exact": 0, "compressed": 0, "delta": 1, "powersgd": 1, "eager": 6, "co2": 3, "gossip": 3}
         feedback = {"none": 0, "plain": 2, "ef21": 2, "econtrol": 4}[self.feedback]
         return own.get(self.kind, 1) + feedback + (self.kind in ("compressed", "streaming") and self.outer_momentum > 0)

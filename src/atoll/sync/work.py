@@ -5,6 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
+from atoll.codecs.base import Codec
 from atoll.sync.reports import Request
 from atoll.sync.rounds.referee import Result, Task
 
@@ -34,5 +35,5 @@ class Work(Protocol):
     def fence(self) -> None:
         """Wait until the island's state may be changed."""
 
-    def perform(self, task: Task, check: Callable[[], None]) -> tuple[Result, Tensor]:
-        """The tensor may change with the next call."""
+    def perform(self, task: Task, check: Callable[[], None], codec: Codec) -> tuple[Result, Tensor]:
+        """The task's result, and its payload in that codec."""

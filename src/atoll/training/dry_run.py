@@ -18,6 +18,8 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
         model = lora(model)
     free_bytes = free_for_island(config, device)
     sizing = size_job(job, model, device, free_bytes)
+    if config.sweep:
+        exported += len(job.runs) * (4 * sizing.trainable if lora else exported)
     found = describe(job.corpus, job.inputs.tokenizer)
     return found | {
         "notes": job.notes,

@@ -30,6 +30,10 @@ _OLD_EXPORT = re.compile(
     r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|additional_chat_templates"
     r"|(adapter_config|special_tokens_map|added_tokens|chat_template)\.json"
 )
+_OF_THE_CODE = ("stragglers", "burst", "window", "grace", "delay_profile")
+_OF_THE_FLEET = ("out", "store", "listen", "min_islands", "join", "advertise")
+_ON_ITS_OWN: dict[str, Any] = {"sync": "exact"} | dict.fromkeys(_OF_THE_CODE + _OF_THE_FLEET)
+"""With these, the options of one run of a sweep repeat it on one machine."""
 
 
 def _is_exported(path: Path) -> bool:
@@ -75,20 +79,20 @@ def export_checkpoint(
 
 
 def export_final(folder: RunFolder, config: TrainConfig) -> Snapshot:
-    """Each run of a sweep gets a folder with its options, log and model. The best is also the whole run's model."""
+    """The best run of a sweep is its model. Each also gets a folder, which with LoRA holds no merged model."""
     snapshot = FolderStore(folder.checkpoints, 1, Display().say).latest()
     assert snapshot is not None
-    best, trusted = 0, config.trust_remote_code
+    names, trusted = list(runs := variants(config)), config.trust_remote_code
+    lines = list(read_lines(folder.metrics)) if config.sweep else []
+    _write_into(folder.path, folder, snapshot_of(names.index(best_run(names, lines)), snapshot), trusted)
     if config.sweep:
-        names, lines = list(runs := variants(config)), list(read_lines(folder.metrics))
-        best = names.index(best_run(names, lines))
         with replace_folder(folder.path / "sweep") as sweep:
             for index, (name, run) in enumerate(runs.items()):
                 (own := RunFolder(sweep / name)).path.mkdir()
-                write_text(own.config, as_toml(replace(run, out=None)))
+                write_text(own.config, as_toml(replace(run, **_ON_ITS_OWN)))
                 write_text(own.metrics, "".join(map(as_line, lines_of(name, names, lines))))
-                _write_into(own.path, folder, snapshot_of(index, snapshot), trusted)
-    _write_into(folder.path, folder, snapshot_of(best, snapshot), trusted)
+                model = None if config.lora else own.path / "model"
+                write_model(folder, snapshot_of(index, snapshot), model, own.path / "adapter", trusted)
     return snapshot
 
 
@@ -100,7 +104,9 @@ def _write_into(place: Path, folder: RunFolder, snapshot: Snapshot, trust_remote
             adapter.rename(place / "adapter")
 
 
-def write_model(folder: RunFolder, snapshot: Snapshot, out: Path, adapter_out: Path, trust_remote_code: bool) -> None:
+def write_model(
+    folder: RunFolder, snapshot: Snapshot, out: Path | None, adapter_out: Path, trust_remote_code: bool
+) -> None:
     """A fresh stock model takes the weights, so nothing of the tuned step can leak into the export."""
     config = make(TrainConfig, read_toml(folder.config))
     if lora := adapters(config):
@@ -122,14 +128,17 @@ def write_model(folder: RunFolder, snapshot: Snapshot, out: Path, adapter_out: P
             )
             wrapped.save_pretrained(adapter_out, save_embedding_layers=False)
             tokenizer.save_pretrained(adapter_out)
-            model = wrapped.merge_and_unload()
+        if out is None:
+            return
+        model = wrapped.merge_and_unload() if lora else model
         # Saving checks a generation config more strictly than loading does, so the base's own is copied as it is.
         model.generation_config = GenerationConfig()
         model.save_pretrained(out)
         shutil.copyfile(folder.base / "generation_config.json", out / "generation_config.json")
         tokenizer.save_pretrained(out)
     except SafetensorError as error:
-        raise AtollError(f"Cannot write the model under {out.parents[1]}: {error}. The checkpoint is intact.") from None
+        place = adapter_out.parents[1]
+        raise AtollError(f"Cannot write the model under {place}: {error}. The checkpoint is intact.") from None
 
 
 def _base_weights(folder: RunFolder, config: TrainConfig) -> Path:

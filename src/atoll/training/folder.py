@@ -129,6 +129,11 @@ class RunFolder:
             for key in ({**identity, **held} if held else ())
             if held.get(key) != identity.get(key)
         ]
+        if held and begun and held.get("sync") != identity.get("sync"):
+            raise UserError(
+                f"The run in {self.path} cannot change to or from a federated --sync. "
+                "Export it, and start a new run with that --model and another --out."
+            )
         if differences and begun:
             raise UserError(
                 f"{self.path} holds a different run: now {'; '.join(differences)}. "

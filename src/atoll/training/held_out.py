@@ -15,7 +15,8 @@ def evaluate(station: Station, link: Link, step: int) -> None:
     """All islands call it together. In a sweep, `eval_loss` is the best run's."""
     island, job, start = station.island, station.island.job, time.perf_counter()
     corpus, rows = job.held_out[0], list(job.held_out[1])
-    mine = rows if job.is_federated else share(rows, corpus.lengths[rows].tolist(), link.size)[link.rank]
+    index, size = (job.index, job.config.islands) if job.is_federated else (link.rank, link.size)
+    mine = share(rows, corpus.lengths[rows].tolist(), size)[index]
     sums = torch.tensor([0.0] * len(job.variants) + [corpus.scored_counts[mine].sum()], dtype=torch.float64)
     for first in range(0, len(mine), job.config.batch):
         station.fleet.pulse(island.learner.warming_up)

@@ -117,8 +117,10 @@ class Island:
             )
         self.fence()
         for group, tensors in self.learner.state().items():
-            for name, tensor in tensors.items() if group != PRIVATE or group in snapshot.tensors else ():
+            for name, tensor in tensors.items():
                 saved = snapshot.tensors.get(group, {}).get(name)
+                if saved is None and self.job.is_federated and group != "weights":
+                    continue  # It is another site's state, or that of another federated preset.
                 if saved is None or saved.shape != tensor.shape:
                     raise UserError(
                         f"The state of step {snapshot.step} does not fit this model, at {name}. "

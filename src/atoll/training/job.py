@@ -90,6 +90,8 @@ class Job:
     eval_corpus: Corpus | None
     index: int = 0
     """Among the islands of this machine. At a federated site, each takes the rows in its own order."""
+    federation: str | None = None
+    """At a site that has joined, the name that the first site's data gave the run."""
 
     @cached_property
     def variants(self) -> dict[str, "Job"]:
@@ -142,13 +144,11 @@ class Job:
         """What makes two runs the same run. The length, the islands and the exchange may change on resuming."""
         recipe = {name: getattr(self.config, name) for name in _RECIPE}
         data = {"data": self.corpus.fingerprint[:16], "holdout": len(self.corpus) - self.num_rows}
+        if self.is_federated:
+            # Enough to tell federations apart, and too little to tell anything about the data.
+            data = {"data": self.federation or self.corpus.fingerprint[:6], "sync": "federated"}
         sweep = {"sweep": " ".join(self.variants)} if self.config.sweep else {}
-        return {
-            "model": self.model_id,
-            **recipe,
-            **({"data": "each site's own"} if self.is_federated else data),
-            **sweep,
-        }
+        return {"model": self.model_id, **recipe, **data, **sweep}
 
     @property
     def key(self) -> str:
@@ -195,7 +195,8 @@ def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
     sync_options.check_fleet(config, len(variants(config)))
     inputs, name = open_inputs(config, weights=weights), config.model or DEFAULT_MODEL
     eval_data = config.eval_data or (None if config.data or config.holdout else BUILTIN_EVAL)
-    if not (eval_data or config.holdout) and (config.eval_every or config.eval_rows):
+    may_evaluate = eval_data or config.holdout or sync_options.is_federated(config)
+    if not may_evaluate and (config.eval_every or config.eval_rows):
         raise UserError("There is nothing to evaluate on. Add --eval-data or --holdout.")
     default_lr = 1e-3 if not source.weight_files(inputs.folder) else 2e-4 if config.lora else 5e-5
     resolved = dataclasses.replace(

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from atoll.core.errors import UserError
 from atoll.core.seeds import derive
 from atoll.data.corpus import Corpus
 from atoll.net import address as addresses
@@ -28,6 +29,8 @@ def join(own: TrainConfig, token: str | None, journal: Journal, stack: ExitStack
     given = [address.strip() for address in (own.join or "").split(",")]
     for address in given:
         addresses.split(address, "--join")
+    if own.delay_profile:
+        raise UserError("The run's first island chooses the code. Give --delay-profile there, and not with --join.")
     earlier, memo = _earlier_visit(own)
     name = check_island_name(own.name or (memo.name if memo else default_name()))
     contact: Contact | None = None
@@ -83,6 +86,8 @@ def join_beside(first: dict[str, Any], index: int, token: str | None, journal: J
     journal.open(folder, [])
     corpus, *eval_corpus = (Corpus(Path(path)) for path in first["corpora"])
     inputs = open_inputs(config, Path(first["model"]))
-    job = Job(config, inputs, terms.identity["model"], corpus, next(iter(eval_corpus), None), index)
+    job = Job(
+        config, inputs, terms.identity["model"], corpus, next(iter(eval_corpus), None), index, terms.identity["data"]
+    )
     name = f"island-{index}" if first["name"] == "island-0" else f"{first['name']}-{index}"
     return Post(job, folder, home, terms, name, mesh, first["needs"], first["founder"])

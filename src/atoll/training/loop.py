@@ -38,7 +38,7 @@ class Loop:
         """The last one that this island has committed."""
         self._heard = Request.NONE
         self._step_s = 0.0
-        self._num_skips = 0
+        self._num_skips = [0] * len(self.island.job.variants)
 
     def run(self) -> None:
         """Train until the end, a pause or `PeerLost`."""
@@ -119,11 +119,14 @@ class Loop:
         self.tally.tick()
 
     def _check(self, norm: float) -> None:
-        self._num_skips = 0 if math.isfinite(norm) else self._num_skips + 1
-        if self._num_skips:
-            message = f"Skipped step {self.step}: its gradient is NaN or infinite."
+        """A sweep goes on for as long as one of its runs does."""
+        skips, run = self._num_skips, self.island.job.place(self.step)[0]
+        skips[run] = 0 if math.isfinite(norm) else skips[run] + 1
+        if 0 < skips[run] <= MAX_SKIPS:
+            name = list(self.island.job.variants)[run]
+            message = f"Skipped step {self.step}{f' ({name})' if name else ''}: its gradient is NaN or infinite."
             self.island.journal.event("skipped", message, step=self.step)
-        if self._num_skips >= MAX_SKIPS:
+        if min(skips) >= MAX_SKIPS:
             if not self.island.ledger.choice.steps_alone:
                 self.station.fleet.wind_down()  # So that all end here, and none takes it for a lost island.
             raise AtollError(f"The gradient was NaN or infinite in {MAX_SKIPS} steps running. Try a lower --lr.")

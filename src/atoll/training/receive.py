@@ -106,7 +106,8 @@ def held_job(own: TrainConfig, config: TrainConfig, terms: Terms, folder: RunFol
         config = dataclasses.replace(config, model=str(model.absolute()))
     inputs = open_inputs(config, model)
     if is_federated(config):
-        return read_job(config, inputs, terms.identity["model"], own.data, own.eval_data)
+        job = read_job(config, inputs, terms.identity["model"], own.data, own.eval_data)
+        return dataclasses.replace(job, federation=terms.identity["data"])
     eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
     return Job(config, inputs, terms.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)
 

@@ -118,7 +118,7 @@ def _position(island: Island, memory: Memory, store: int | None) -> _Position:
         store=store,
         seat=ledger.seat,
         spare_bytes=free_memory(torch.device("cpu")) // (2 * island.job.config.islands),
-        importance=island.job.config.site_weight,
+        importance=island.job.config.site_weight / island.job.config.islands,
     )
 
 

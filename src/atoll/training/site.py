@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from atoll.codecs.base import Codec
 from atoll.core.errors import AtollError
 from atoll.data.corpus import Corpus
 from atoll.sync.base import Replica
@@ -41,6 +42,8 @@ class Site:
         self.replica = Replica(layout, common, inner.replica.gradients, self._outer.state)
         self._position = torch.zeros((), dtype=torch.int64)
         """How many local steps this site has taken."""
+        self._error = torch.zeros_like(common) if choice.feedback == "plain" else None
+        """What the codec has missed of this site's changes."""
         self._progress, self._num_skips = _Progress(-1), 0
 
     @property
@@ -52,7 +55,7 @@ class Site:
     ) -> float:
         return self._inner.learn(step, rows, factor, on_ready, check)
 
-    def perform(self, task: Task, between_steps: Callable[[], None]) -> tuple[Result, Tensor]:
+    def perform(self, task: Task, between_steps: Callable[[], None], codec: Codec) -> tuple[Result, Tensor]:
         """If `between_steps` raises, the next call with this task goes on from there."""
         corpus, local = self._job.corpus, self._inner.replica.weights
         if (done := self._progress).task != task.id:
@@ -70,7 +73,12 @@ class Site:
             done.seconds += time.perf_counter() - start
         self._progress = _Progress(-1)
         result = Result(task.id, task.step, done.loss / done.num_steps, done.tokens, done.seconds)
-        return result, torch.sub(self._start, local, out=self.replica.gradients)
+        change = torch.sub(self._start, local, out=self.replica.gradients)
+        if self._error is None:
+            return result, codec.encode(change)
+        payload = codec.encode(self._error.add_(change))
+        codec.decode([payload]).add_to(self._error, [-1.0])
+        return result, payload
 
     def give_up(self) -> None:
         """The epoch has ended, and the task with it."""
@@ -92,6 +100,7 @@ class Site:
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         own = self._inner.state()["optimizer"] | {"position": self._position}
+        own |= {} if self._error is None else {"error": self._error}
         return self._inner.state_with(self._outer) | {PRIVATE: own}
 
 

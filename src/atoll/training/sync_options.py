@@ -17,7 +17,7 @@ OPTIONS: dict[str, tuple[str, Callable[[Choice], bool]]] = {
     "sync_rank": ("rank", lambda c: c.codec == "lowrank" or c.kind == "powersgd"),
     "sync_bits": ("bits", lambda c: c.codec in ("lowrank", "topk")),
     "sync_density": ("density", lambda c: c.codec in ("topk", "mask")),
-    "sync_feedback": ("feedback", lambda c: c.kind in ("compressed", *_OUTER)),
+    "sync_feedback": ("feedback", lambda c: c.kind in ("compressed", *_OUTER, *FEDERATED)),
     "sync_fragments": ("fragments", lambda c: c.kind == "streaming"),
     "outer_lr": ("outer_lr", lambda c: c.kind in (*_OUTER, "gossip", *FEDERATED)),
     "outer_momentum": ("outer_momentum", lambda c: c.kind in (*_OUTER, "gossip", "compressed")),
@@ -67,6 +67,11 @@ def check_fleet(config: TrainConfig, num_runs: int) -> None:
         raise UserError(f"--delay-profile needs --sync {' or '.join(CODED)}, not {config.sync}.")
     if not choice:
         return
+    if choice.kind in ("fedfix", "fedcompass") and not config.steps:
+        raise UserError(
+            f"--sync {config.sync} ends rounds by the clock, so passes over the data give it no length. "
+            "Give the number of rounds as --steps."
+        )
     if num_runs > 1 and choice.kind not in ("exact", *CODED):
         raise UserError(f"--sweep needs exact gradients: --sync exact or {' or '.join(CODED)}, not {config.sync}.")
     if choice.spare_islands >= count:
@@ -97,6 +102,8 @@ def _checked(choice: Choice) -> Choice:
         raise UserError(f"--sync-delay {choice.delay} must be less than --sync-every {choice.every}.")
     if choice.kind in CODED[1:] and choice.burst >= choice.window:
         raise UserError(f"--burst {choice.burst} must be less than --window {choice.window}.")
+    if choice.kind in FEDERATED and choice.feedback not in ("none", "plain"):
+        raise UserError(f"Federated sites take --sync-feedback plain. {choice.feedback} needs all in every round.")
     if choice.codec == "lowrank" and choice.bits == UNQUANTISED:
         raise UserError("Low-rank factors take --sync-bits 1, 2, 4 or 8.")
     return choice

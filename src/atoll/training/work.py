@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 import torch
 from torch import Tensor
 
+from atoll.codecs.base import Codec
 from atoll.sync.reports import Request
 from atoll.sync.rounds.referee import Result, Task
 from atoll.training.island import Share
@@ -63,14 +64,14 @@ class IslandWork:
     def fence(self) -> None:
         self._island.fence()
 
-    def perform(self, task: Task, check: Callable[[], None]) -> tuple[Result, Tensor]:
+    def perform(self, task: Task, check: Callable[[], None], codec: Codec) -> tuple[Result, Tensor]:
         def between_local_steps() -> None:
             check()
             self.fence()
             self._pulse()
 
         if isinstance(learner := self._island.learner, Site):
-            return learner.perform(task, between_local_steps)
+            return learner.perform(task, between_local_steps, codec)
         start, total_loss, total_tokens, gradients = time.perf_counter(), 0.0, 0, learner.replica.gradients
         total = gradients if len(task.parts) == 1 and task.parts[0][0] == 1 else torch.zeros_like(gradients)
         for factor, rows in task.parts:
@@ -79,7 +80,7 @@ class IslandWork:
             total_loss, total_tokens = total_loss + factor * loss, total_tokens + tokens
             if total is not gradients:
                 total.add_(gradients, alpha=factor)
-        return Result(task.id, task.step, total_loss, total_tokens, time.perf_counter() - start), total
+        return Result(task.id, task.step, total_loss, total_tokens, time.perf_counter() - start), codec.encode(total)
 
     def _pulse(self) -> None:
         self._station.fleet.pulse(self._island.learner.warming_up)

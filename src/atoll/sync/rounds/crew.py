@@ -55,8 +55,8 @@ class Crew:
                     self._notes.wait()
                     continue
             with suppress(Interrupted):
-                result, values = self._work.perform(task, partial(self._check, task, step))
-                self._notes.tell(result, body=self._codec.encode(values))
+                result, payload = self._work.perform(task, partial(self._check, task, step), self._codec)
+                self._notes.tell(result, body=payload)
 
     def _report(self, step: int, fingerprint: list[float]) -> None:
         assert self.referee is not None
