@@ -12,7 +12,7 @@ from atoll.sync.base import NOT_OURS, Replica, SyncPolicy
 
 
 class Compressed(SyncPolicy):
-    """With `momentum`, what is coded is a running mean of the gradients. EF21 needs that where they are noisy."""
+    """With `momentum`, what is coded is a running mean of the gradients, for an optimiser that keeps none."""
 
     def __init__(self, replica: Replica, feedback: NoFeedback, momentum: float) -> None:
         self._gradients, self._feedback, self._momentum = replica.gradients, feedback, momentum
