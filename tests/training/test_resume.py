@@ -153,17 +153,42 @@ def test_a_store_that_cannot_be_used_is_refused(store, cause, train):
         train(store=store)
 
 
+@pytest.fixture
+def thaw(tmp_path):
+    """Copies a frozen folder to `run`. Returns the model that it was trained from, and its metrics."""
+
+    def thaw(name):
+        stored = Path(__file__).parent / "stored"
+        shutil.copytree(stored / name, tmp_path / "run")
+        model = shutil.copytree(stored / "model", tmp_path / "model")
+        byte_tokenizer().save_pretrained(model)
+        return model, lines(tmp_path / "run")
+
+    return thaw
+
+
 @pytest.mark.parametrize("version", ["checkpoint-1", "checkpoint-2"])
-def test_a_stored_run_of_each_format_resumes(version, train, tmp_path):
-    """These folders are frozen: two islands wrote each, with `lowrank` messages in flight when they were stopped."""
-    stored = Path(__file__).parent / "stored"
-    shutil.copytree(stored / version, tmp_path / "run")
-    model = shutil.copytree(stored / "model", tmp_path / "model")
-    byte_tokenizer().save_pretrained(model)
-    before = lines(tmp_path / "run")
+def test_a_stored_run_of_each_format_resumes(version, thaw, train):
+    """Two islands wrote each, with `lowrank` messages in flight when they were stopped."""
+    model, before = thaw(version)
     run = train(model=model)
     assert events(run, "resumed")[-1]["step"] == len(before) == 4
     assert lines(run)[:4] == before and column(run) == pytest.approx(column(train("alone", model=model)), rel=0.02)
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("sweep-2", {"sweep": "lr=0.01,0.003", "steps": 4}),
+        ("site-2", {"sync": "cellm", "lora": 2, "sync_every": 2, "sync_feedback": "plain"}),
+    ],
+)
+def test_a_stored_sweep_or_site_resumes(name, options, thaw, train):
+    model, before = thaw(name)
+    run, clean = (train(out, model=model, **options) for out in ("run", "clean"))
+    assert events(run, "resumed")[-1]["step"] == len(before) and lines(run)[: len(before)] == before
+    for field in "loss", "grad_norm":
+        assert column(run, field) == pytest.approx(column(clean, field), rel=1e-3)
 
 
 def test_stray_lines_in_the_metrics_are_dropped(train):
