@@ -24,11 +24,18 @@ EXCHANGES = {
     "streaming": {"sync": "streaming"},
     "diloco": {"sync": "diloco"},
 }
+FEDERATED = {
+    "fedavg": {"sync": "fedavg"},
+    "cellm": {"sync": "cellm"},
+    "cellm-faster": {"sync": "cellm", "outer_lr": 3e-3},
+    "fedavg-masked": {"sync": "fedavg", "sync_codec": "mask", "sync_feedback": "plain"},
+}
+"""A step of theirs is a round of many, so they are compared with `fedavg` and not with exact training."""
 
 
 def train(name: str, seed: int, islands: int, recipe: list[str]) -> Record:
     with tempfile.TemporaryDirectory() as scratch:
-        out, flags = Path(scratch) / "run", {"islands": islands, "seed": seed} | EXCHANGES[name]
+        out, flags = Path(scratch) / "run", {"islands": islands, "seed": seed} | (EXCHANGES | FEDERATED)[name]
         command = harness.python("atoll", "train", *recipe, out=out, **flags)
         harness.run_together([command], Path(scratch), harness.environment(threads=1))
         run = Run.read(out)
@@ -43,30 +50,34 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, allow_abbrev=False)
     parser.add_argument("--label", required=True, help="names the workload's files in --out")
     parser.add_argument("--islands", type=int, default=2)
-    harness.add_common_flags(parser, list(EXCHANGES), list(EXCHANGES))
+    harness.add_common_flags(parser, [*EXCHANGES, *FEDERATED], list(EXCHANGES))
     args, recipe = parser.parse_known_args()
     settings = {"recipe": recipe, "islands": args.islands}
     results = Results(args.out / f"sync_quality_{args.label}.json", settings, resume=args.resume, redo=args.redo)
+    if len(references := {"fedavg" if name in FEDERATED else "exact" for name in args.only}) > 1:
+        parser.error("Federated presets cannot be compared with the others.")
+    (reference,) = references
     # A loss does not change from run to run, so each repeat takes another seed.
-    seeds, names = range(args.seed, args.seed + args.repeats), list(dict.fromkeys(["exact", *args.only]))
+    seeds, names = range(args.seed, args.seed + args.repeats), list(dict.fromkeys([reference, *args.only]))
     found = {
         name: [results.once(partial(train, name, s, args.islands, recipe), contestant=name, seed=s) for s in seeds]
         for name in names
     }
-    exact = found.pop("exact")
-    ratios = {name: [a["loss"] / b["loss"] for a, b in zip(runs, exact, strict=True)] for name, runs in found.items()}
+    base, title = found[reference], f"held-out loss over {reference}"
+    ratios = {name: [a["loss"] / b["loss"] for a, b in zip(runs, base, strict=True)] for name, runs in found.items()}
     sizes = {name: harness.median(runs, "bytes_per_step") / 1000 for name, runs in found.items()}
-    before, after = (spread((run[field] for run in exact), "{:.4f}") for field in ("first_loss", "loss"))
-    print(f"{args.label}, {args.islands} islands. Exact training takes the held-out loss from {before} to {after}.")
-    rows = [[name, f"{sizes[name]:,.1f}", spread(ratios[name], "{:.3f}x")] for name in found]
-    print_table(["exchange", "kB/step", "held-out loss over exact"], rows)
+    before, after = (spread((run[field] for run in base), "{:.4f}") for field in ("first_loss", "loss"))
+    print(f"{args.label}, {args.islands} islands. With {reference}, the held-out loss goes from {before} to {after}.")
+    names = [name for name in found if name != "exact"]
+    rows = [[name, f"{sizes[name]:,.1f}", spread(ratios[name], "{:.3f}x")] for name in names]
+    print_table(["exchange", "kB/step", title], rows)
 
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
-    for name in found:
+    for name in names:
         axes.scatter([sizes[name]] * len(seeds), ratios[name], label=name)
     axes.axhline(1, color="grey", linestyle=":")
-    axes.set(title=args.label, xscale="log", xlabel="kB sent per step", ylabel="held-out loss over exact")
+    axes.set(title=args.label, xscale="log", xlabel="kB sent per step", ylabel=title)
     axes.legend(fontsize="small")
     figure.savefig(args.out / f"sync_quality_{args.label}.png", dpi=150)
 
