@@ -289,7 +289,8 @@ def test_parity_keeps_what_a_lost_island_had_learned(number, fleet, tmp_path):
     options = {"sync": "delta", "sync_codec": "fp32", "sync_every": 99, "sync_delay": 0, "steps": 8, "batch": 6}
     cues = {index: [no_learning_after(4)] for index in range(3)}
     wait(fleet(3, "clean", cues, **options))
-    cues[1].append(signal_at(7 if number == signal.SIGKILL else 5, number))  # A request is heard two steps late.
+    # Reports and requests are heard two steps late. Those of step 5 show that all have sent their parity.
+    cues[1].append(signal_at(8 if number == signal.SIGKILL else 5, number))
     wait(fleet(3, "without", cues, **options)[::2])
     wait(fleet(3, "parity", cues, snapshot_every=4, **options)[::2])
     assert [event["step"] for event in events(tmp_path / "parity0", "rebuilt")] == [

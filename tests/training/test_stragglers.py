@@ -73,7 +73,8 @@ def test_an_island_that_dies_during_a_takeover_costs_no_row(fleet, train, tmp_pa
     go.touch()
     wait(islands[:2])
     assert_matches(tmp_path / "island1", train("alone", steps=12, batch=9))
-    assert not events(tmp_path / "island1", "following")
+    # It commits the results that had arrived. If the other is further ahead than that, it then fetches the state.
+    assert events(tmp_path / "island1", "interrupted")[0]["step"] >= 4
 
 
 @pytest.mark.parametrize("count", [3, 4])
