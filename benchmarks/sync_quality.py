@@ -68,13 +68,13 @@ def main() -> None:
     sizes = {name: harness.median(runs, "bytes_per_step") / 1000 for name, runs in found.items()}
     before, after = (spread((run[field] for run in base), "{:.4f}") for field in ("first_loss", "loss"))
     print(f"{args.label}, {args.islands} islands. With {reference}, the held-out loss goes from {before} to {after}.")
-    names = [name for name in found if name != "exact"]
-    rows = [[name, f"{sizes[name]:,.1f}", spread(ratios[name], "{:.3f}x")] for name in names]
+    shown = [name for name in found if name != "exact"]  # It runs on one island, and sends nothing.
+    rows = [[name, f"{sizes[name]:,.1f}", spread(ratios[name], "{:.3f}x")] for name in shown]
     print_table(["exchange", "kB/step", title], rows)
 
     figure = Figure(figsize=(6, 4), layout="constrained")
     axes = figure.subplots()
-    for name in names:
+    for name in shown:
         axes.scatter([sizes[name]] * len(seeds), ratios[name], label=name)
     axes.axhline(1, color="grey", linestyle=":")
     axes.set(title=args.label, xscale="log", xlabel="kB sent per step", ylabel=title)
