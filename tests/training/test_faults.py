@@ -112,7 +112,11 @@ def test_a_dead_island_rejoins_with_its_old_command(victim, wipe, fleet, train, 
 
 def test_a_joiner_finds_the_run_when_the_island_that_it_names_is_dead(fleet, train, tmp_path):
     cues = {0: [signal_at(3, signal.SIGKILL)], 1: [signal_at(5, signal.SIGKILL)], 2: [hold_at(7, tmp_path / "go")]}
+    cues[0].append(hold_at(1, tmp_path / "met"))
     first, second, third = fleet(3, cues=cues, sync="exact")
+    # Survivors that have not met yet train apart, and the second might then never compute its step 5.
+    until(lambda: all(len(events(tmp_path / name, "joined")) == 2 for name in ("island1", "island2")))
+    (tmp_path / "met").touch()
     wait([first, second], KILLED)
     second = second.again()
     until(lambda: events(tmp_path / "island1", "following"))
