@@ -66,6 +66,11 @@ def make_link(
     return GroupLink(group, store, names, pulse, quiet_s, nccl)
 
 
+def detour(plan: Plan, one: str, other: str) -> str | None:
+    """The member that the plan puts between these two."""
+    return next((via for *ends, via in plan.detours if {*ends} == {one, other}), None)
+
+
 def serve_pipe(connection: Connection, pipe: Pipe, own: Member, mesh: Mesh) -> None:
     """Keep a pipe for `make_link`, or stand between two members that cannot reach each other."""
     if pipe.target == own.id:
@@ -84,7 +89,7 @@ def _open_pipes(plan: Plan, own: Member, mesh: Mesh, check: Check, on_failure: E
     calls = {}
     for rank, member in far.items():
         if rank < plan.members.index(own):
-            via = member.id if mesh.knows(member.id) else plan.hub
+            via = detour(plan, own.id, member.id) or (member.id if mesh.knows(member.id) else plan.hub)
             calls[rank] = start(partial(mesh.connect, via, Pipe(own.id, plan.epoch, own.id, member.id)))
             on_failure.callback(calls[rank].add_done_callback, _close_result)
     pipes = {}

@@ -14,6 +14,7 @@ from msgspec.structs import replace
 
 from atoll.core.errors import AtollError, PeerLost, Stopped
 from atoll.net import messages as m
+from atoll.net.courier import Courier
 from atoll.net.desk import Desk
 from atoll.net.epoch import make_link, serve_pipe
 from atoll.net.gate import OnEvent
@@ -35,7 +36,7 @@ class Fleet:
     """One thread trains and calls the public methods. Heartbeats and decisions go on beside it."""
 
     def __init__(self, member: m.Member, mesh: Mesh, desk: Desk, needs: int, timeout_s: float, report: OnEvent) -> None:
-        self.member, self.mesh = member, mesh
+        self.member, self.mesh, self.courier = member, mesh, Courier(mesh)
         self.on_follower: Callable[[Connection, str], None] = self.turn_away
         self.on_stuck: Callable[[str], None] = lambda _: None
         """Called when the others have gone on without this island, and it still does not move."""
@@ -204,6 +205,9 @@ class Fleet:
                 if status.trouble and not before.trouble:
                     self._report("stuck", f"Island {member.name} {status.trouble}.", island=member.name)
 
+    def read(self, member: m.Member, bulletin: m.Bulletin, unread_s: float) -> None:
+        self.courier.receive(member.id, bulletin, unread_s, self._short_sighted())
+
     def parted(self, member: m.Member, why: str) -> None:
         with self._deciding():
             self._part(member.id, "lost", f"Lost island {member.name}: {why}.")
@@ -225,6 +229,13 @@ class Fleet:
         with suppress(OSError):  # A full disk must not stop the heartbeats. The training thread will meet it too.
             self._on_event(kind, message, **details)
 
+    def _short_sighted(self) -> list[str]:
+        """If this island is the hub: the members that are not in touch with all the others."""
+        with self._changed:
+            if not (plan := self.plan) or plan.hub != self.member.id:
+                return []
+            return [peer for peer, (_, status) in self._state.peers.items() if status.reach < len(self._state.peers)]
+
     def _names_in_use(self) -> set[str]:
         with self._changed:
             return {self.member.name, *self._names.values()}
@@ -233,6 +244,7 @@ class Fleet:
         name = self._names.pop(peer, None)
         self._state.lose(peer)
         self._liveness.forget(peer)
+        self.courier.forget(peer)
         self.mesh.drop(peer)
         if name and kind and not self._closed.is_set():
             self._report(kind, message, island=name, step=self._state.own.step)
@@ -262,6 +274,7 @@ class Fleet:
                     return
                 self._look(state, time.monotonic())
                 self._send()
+            self.courier.send(list(self._names))
             self._closed.wait(self._beat_s)
 
     def _look(self, state: Membership, now: float) -> None:

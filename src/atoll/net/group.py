@@ -16,6 +16,7 @@ from torch import Tensor
 from atoll.core.errors import PeerLost
 from atoll.net.link import DEADLINE_S, NO_BODY, SMALL_BYTES, OnMail, Pending, gather_bytes, reduce_bytes
 from atoll.net.mail import Mail
+from atoll.net.meter import Meter, Traffic
 from atoll.net.rendezvous import Rendezvous
 
 T = TypeVar("T")
@@ -46,6 +47,7 @@ class GroupLink:
         self._nccl: Any = nccl and nccl[0]
         self._device = nccl[1] if nccl else _CPU
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
+        self._unrelayed = {peer: Meter() for peer in self._peers if peer not in store.relays}
         self._mail: Mail | None = None
         self._lock = threading.Lock()
         self._outstanding: dict[int, Pending[Any]] = {}
@@ -67,6 +69,8 @@ class GroupLink:
             own.copy_(reduce(torch.add, parts.values()) if parts else staged)
             return tensor
 
+        if not parts:
+            self._count((self.rank + 1) % self.size, reduce_bytes(own, self.size))
         start = partial(self._gather, parts) if parts else lambda: group.allreduce([staged]).get_future()
         return self._issue(start, collect, reduce_bytes(own, self.size))
 
@@ -89,7 +93,11 @@ class GroupLink:
         )
 
     def listen(self, on_mail: OnMail, max_body_bytes: int) -> None:
-        self._mail = Mail(self._group, self._peers, _MAX_TAG + 1, on_mail, max_body_bytes)
+        def counted(sender: int, note: bytes, body: Tensor) -> None:
+            self._count(sender, len(note) + len(body))
+            on_mail(sender, note, body)
+
+        self._mail = Mail(self._group, self._peers, _MAX_TAG + 1, counted, max_body_bytes)
         self._mail.start()
 
     def post(self, targets: Collection[int], note: bytes, body: Tensor = NO_BODY) -> None:
@@ -105,6 +113,11 @@ class GroupLink:
 
     def quiet_s(self, rank: int) -> float:
         return self._quiet_s(rank)
+
+    def take_traffic(self) -> list[Traffic]:
+        meters = [(peer, "", meter) for peer, meter in self._unrelayed.items()]
+        meters += [(peer, *named) for peer, relay in self._store.relays.items() for named in relay.meters.items()]
+        return [Traffic(peer, path, *taken) for peer, path, meter in meters if (taken := meter.take())[0]]
 
     def fail(self, reason: str, _: object = None) -> None:
         """From any thread: every collective that has not completed raises `PeerLost`."""
@@ -128,6 +141,10 @@ class GroupLink:
         for thread in destructor, self._waiter, *(self._mail.close() if self._mail else ()):
             thread.join(max(0.0, deadline - time.monotonic()))
 
+    def _count(self, sender: int, num_bytes: int) -> None:
+        if meter := self._unrelayed.get(sender):
+            meter.add(num_bytes)
+
     def _parts(self, own: Tensor, ranks: Sequence[int]) -> dict[int, Tensor]:
         own = own.to(self._device if len(ranks) == self.size else _CPU, copy=True).contiguous()
         return {rank: own if rank == self.rank else torch.empty_like(own) for rank in ranks}
@@ -142,6 +159,8 @@ class GroupLink:
         # gloo sends only once told that the peer is ready to receive. Its own all-gather says so after sending, where
         # the word queues behind the data, so the two directions of a slow link take turns. Hence receives first.
         tag = 1 + self._num_issued % _MAX_TAG
+        for peer, tensor in receives.items():
+            self._count(peer, tensor.nbytes)
         works = [self._group.recv([tensor], peer, tag) for peer, tensor in receives.items()]
         works += [self._group.send([tensor], peer, tag) for peer, tensor in sends.items()]
         future: Future[None] = Future()

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from atoll.core.errors import PeerLost
+from atoll.net.meter import Traffic
 
 T = TypeVar("T")
 
@@ -102,6 +103,9 @@ class Link(Protocol):
     def quiet_s(self, rank: int) -> float:
         """Since the last sign of life from another member, or 0 if this one cannot tell."""
 
+    def take_traffic(self) -> list[Traffic]:
+        """What has come from each member since the last call."""
+
     def close(self) -> None:
         """Collectives that have not completed raise `PeerLost`, here and perhaps on the other members."""
 
@@ -149,6 +153,9 @@ class SoloLink:
 
     def quiet_s(self, rank: int) -> float:
         return 0.0
+
+    def take_traffic(self) -> list[Traffic]:
+        return []
 
     def close(self) -> None:
         pass

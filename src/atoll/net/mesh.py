@@ -33,6 +33,8 @@ class Owner(Protocol):
 
     def heard(self, member: m.Member, status: m.Status) -> None: ...
 
+    def read(self, member: m.Member, bulletin: m.Bulletin, unread_s: float) -> None: ...
+
     def parted(self, member: m.Member, why: str) -> None: ...
 
     def serve(self, connection: Connection, purpose: m.Message) -> None: ...
@@ -187,7 +189,7 @@ class Mesh:
             case m.Answer(ticket):
                 self.mailbox.put(ticket, connection)
             case _:
-                if isinstance(purpose, m.Pipe | m.Follow):
+                if isinstance(purpose, m.Pipe | m.Follow | m.Sound):
                     self._attach(purpose.sender, connection)
                 self._owner.serve(connection, purpose)
 
@@ -214,7 +216,7 @@ class Mesh:
             self._owner.met(peer.member, host)
             self.tell(m.Peers(self.live_addresses))
             while True:
-                self._hear(peer, connection.receive(None))
+                self._hear(peer, connection.receive(None), connection)
         except (OSError, ProtocolError, UserError) as error:
             # Both of a pair go, so that the two ends agree on whether they are in touch.
             with self._lock:
@@ -225,10 +227,12 @@ class Mesh:
             self._owner.parted(peer.member, describe(error))
         return True
 
-    def _hear(self, peer: _Peer, message: m.Message) -> None:
+    def _hear(self, peer: _Peer, message: m.Message, connection: Connection) -> None:
         match message:
             case m.Status():
                 self._owner.heard(peer.member, message)
+            case m.Bulletin():
+                self._owner.read(peer.member, message, seconds_since_data(connection.socket))
             case m.Peers(found):
                 # A newcomer calls everybody, so the others need call it only if it cannot.
                 found = [addresses.as_seen_from(address, peer.host) for address in found]

@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from atoll.core.errors import UserError
 
-VERSION = 3
+VERSION = 4
 """Raise it with any change to these messages or to their order."""
 
 Count = Annotated[int, Meta(ge=0)]
@@ -51,7 +51,10 @@ class Plan(Struct, frozen=True):
     hub: Id
     """Who proposed it. Only the hub has to be in touch with every member."""
     members: list[Member]
+    """By rank. In an all-reduce, each sends to the one before it."""
     turns: list[Count]
+    detours: list[tuple[Id, Id, Id]] = []
+    """Two members, and a third that carries their tensors."""
 
     def __post_init__(self) -> None:
         ids = {member.id for member in self.members}
@@ -116,6 +119,12 @@ class Follow(Message, frozen=True):
     sender: Id
 
 
+class Sound(Message, frozen=True):
+    """`sender` wants to time the link to this island, in both directions."""
+
+    sender: Id
+
+
 class Answer(Message, frozen=True):
     """To a `CallBack`. The other end now says what the connection is for."""
 
@@ -163,6 +172,16 @@ class Status(Message, frozen=True):
     trouble: str = ""
     """Why the others should go on without it."""
     plan: Plan | None = None
+
+
+class Bulletin(Message, frozen=True):
+    """Entries of the run's recording. They travel here because this connection works while a collective hangs."""
+
+    lines: list[bytes]
+    stamp: float
+    """The sender's clock."""
+    echo: float | None
+    """The receiver's last stamp, plus the time for which the sender has held it."""
 
 
 class Peers(Message, frozen=True):

@@ -6,9 +6,11 @@ length lets the receiver sleep in the kernel until the piece is whole, without t
 
 import socket
 import threading
+import time
 from concurrent.futures import Future
 from contextlib import suppress
 
+from atoll.net.meter import Meter
 from atoll.net.wire import hang_up
 
 _HEAD = 4
@@ -25,6 +27,8 @@ class Relay:
     def __init__(self, near: socket.socket, far: socket.socket, forwarding: bool = False) -> None:
         self._sockets = near, far
         self.ended: Future[None] = Future()
+        self.meters = {"": Meter()}
+        """Of what arrives, by path."""
         self._both_ended = threading.Barrier(2)
         for sock in self._sockets:
             sock.settimeout(None)
@@ -39,7 +43,7 @@ class Relay:
         buffer = memoryview(bytearray(_HEAD + _PIECE_BYTES))
         most = _FIRST_PIECE_BYTES
         with suppress(OSError):
-            while size := _read_piece(source, buffer) if reads_heads else source.recv_into(buffer[_HEAD:], most):
+            while size := self._read_piece(source, buffer) if reads_heads else source.recv_into(buffer[_HEAD:], most):
                 # A burst starts with gloo's word that it is ready to receive, which must not wait for a long piece.
                 most = min(16 * most, _PIECE_BYTES) if size == most else _FIRST_PIECE_BYTES
                 buffer[:_HEAD] = size.to_bytes(_HEAD)
@@ -50,14 +54,14 @@ class Relay:
         if is_first:
             self.ended.set_result(None)
 
-
-def _read_piece(source: socket.socket, buffer: memoryview) -> int:
-    _fill(source, buffer[:_HEAD])
-    size = int.from_bytes(buffer[:_HEAD])
-    if size > _PIECE_BYTES:
-        raise ConnectionError("the peer sent too long a piece")
-    _fill(source, buffer[_HEAD : _HEAD + size])
-    return size
+    def _read_piece(self, source: socket.socket, buffer: memoryview) -> int:
+        _fill(source, buffer[:_HEAD])
+        size, start = int.from_bytes(buffer[:_HEAD]), time.perf_counter()
+        if size > _PIECE_BYTES:
+            raise ConnectionError("the peer sent too long a piece")
+        _fill(source, buffer[_HEAD : _HEAD + size])
+        self.meters[""].add(size, time.perf_counter() - start)
+        return size
 
 
 def _fill(source: socket.socket, view: memoryview) -> None:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from atoll.core.errors import PeerLost
 from atoll.net.link import NO_BODY, Link, OnMail, Pending, gather_bytes, reduce_bytes
+from atoll.net.meter import Traffic
 
 T = TypeVar("T")
 
@@ -63,6 +64,9 @@ class _ThreadLink:
 
     def quiet_s(self, rank: int) -> float:
         return 0.0
+
+    def take_traffic(self) -> list[Traffic]:
+        return []
 
     def close(self) -> None:
         self._table.inboxes[self.rank].put(None)

@@ -1,0 +1,1 @@
+"""Who is slow or broken, and why: the recording, what follows from it, and tests of machines."""
