@@ -54,6 +54,9 @@ class Work:
         self.replica.gradients.copy_(gradient(self.replica.weights, row, step) / self.size)
         return float(row), 1
 
+    def look_at(self, span):
+        pass
+
     def fence(self):
         pass
 

@@ -11,6 +11,7 @@ VERBS = {
     "data": "Show how a file is read, which tokens are scored, and what training will need.",
     "eval": "Give a model's mean loss per scored token.",
     "export": "Write a checkpoint as a folder that transformers loads.",
+    "doctor": "Name the island or link that slowed or broke a run.",
 }
 _USAGE = "\n".join(
     [

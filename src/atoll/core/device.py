@@ -26,6 +26,11 @@ def pick_device(index: int = 0) -> torch.device:
     return torch.device(accelerator.type, index)
 
 
+def hardware_name(device: torch.device) -> str:
+    """An accelerator's model. It is empty for a CPU."""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type * (device.type != "cpu")
+
+
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     """The type to compute in. `auto` is bf16 only where it is native: emulated, it is slower than fp32."""
     if name != "auto":

@@ -27,3 +27,8 @@ class Stopped(AtollError):
     def __init__(self, message: str, signal: int) -> None:
         super().__init__(message)
         self.exit_code = 128 + signal
+
+
+def describe_failure(error: BaseException) -> str:
+    """As a clause, for other islands and the recording."""
+    return (str(error) if isinstance(error, AtollError) else f"{type(error).__name__}: {error}")[:2000].rstrip(". ")

@@ -7,12 +7,12 @@ import traceback
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Self
+from typing import Literal, Self
 
 import torch
 from msgspec.structs import replace
 
-from atoll.core.errors import AtollError, PeerLost, Stopped
+from atoll.core.errors import PeerLost, Stopped, describe_failure
 from atoll.net import messages as m
 from atoll.net.courier import Courier
 from atoll.net.desk import Desk
@@ -21,7 +21,7 @@ from atoll.net.gate import OnEvent
 from atoll.net.group import GroupLink
 from atoll.net.link import Link, SoloLink
 from atoll.net.liveness import Liveness, Pulse
-from atoll.net.membership import Membership
+from atoll.net.membership import Arrange, Membership
 from atoll.net.mesh import Mesh
 from atoll.net.messages import Phase
 from atoll.net.stream import Receiver
@@ -30,6 +30,7 @@ from atoll.net.wire import Connection
 
 GATHER_S = 1.0
 """How long the others are given to find an island that has just started or woken, before it may train alone."""
+Trouble = Literal["failed", "stuck", "silent", "closed"]
 
 
 class Fleet:
@@ -40,6 +41,9 @@ class Fleet:
         self.on_follower: Callable[[Connection, str], None] = self.turn_away
         self.on_stuck: Callable[[str], None] = lambda _: None
         """Called when the others have gone on without this island, and it still does not move."""
+        self.on_sound: Callable[[Connection, m.Sound], None] = lambda connection, _: connection.close()
+        self.on_trouble: Callable[[Trouble, m.Member, str, int, str], None] = lambda *_: None
+        """It is given what befell whom, that island's last epoch and step, and a clause that tells of it."""
         self.over = False
         """Whether an island has finished the run and gone."""
         self._desk, self._on_event = desk, report
@@ -63,11 +67,12 @@ class Fleet:
         return self
 
     def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
-        cause = str(error) if isinstance(error, AtollError) else f"{type(error).__name__}: {error}"
-        orderly = error is None or isinstance(error, Stopped | KeyboardInterrupt)
+        orderly = isinstance(error, Stopped | KeyboardInterrupt)
         with self._deciding() as state:
             if state.own.phase is not Phase.FINISHED:
-                state.set(phase=Phase.GONE, trouble="" if orderly else f"failed: {cause[:2000].rstrip('.')}")
+                state.set(
+                    phase=Phase.GONE, trouble=f"failed: {describe_failure(error)}" if error and not orderly else ""
+                )
             else:
                 state.set(trouble="has finished")  # Its goodbye, which also says that the run is over.
         self._closed.set()
@@ -75,6 +80,14 @@ class Fleet:
             # They hang up once they have read that. Closing on unread data would reset the connection, and lose it.
             self._changed.wait_for(lambda: not self._names, timeout=1.0)
         self.mesh.close()
+
+    def arrange_with(self, arrange: Arrange) -> None:
+        """For the epochs that this island proposes."""
+        self._state.arrange = arrange
+
+    def dispatch(self) -> None:
+        """Send what has been posted with the courier. From one thread."""
+        self.courier.send(list(self._names))
 
     def pulse(self, warming_up: bool = False) -> None:
         """Say that the training moves, or waits for a good reason."""
@@ -121,6 +134,11 @@ class Fleet:
         """Of the peers that are alive and well."""
         with self._changed:
             return {peer: status for peer, (_, status) in self._state.peers.items() if not status.trouble}
+
+    @property
+    def peers(self) -> list[m.Member]:
+        with self._changed:
+            return [member for member, _ in self._state.peers.values()]
 
     @property
     def has_company_elsewhere(self) -> bool:
@@ -199,10 +217,13 @@ class Fleet:
                 self._part(member.id, None)
             elif status.phase is Phase.GONE:
                 kind = "lost" if status.trouble else "left"
+                if status.trouble:
+                    self._witness("failed", member.id, status.trouble)
                 self._part(member.id, kind, f"Island {member.name} {status.trouble or 'left'}.")
             else:
                 state.hear(member, status)
                 if status.trouble and not before.trouble:
+                    self._witness("stuck", member.id, status.trouble)
                     self._report("stuck", f"Island {member.name} {status.trouble}.", island=member.name)
 
     def read(self, member: m.Member, bulletin: m.Bulletin, unread_s: float) -> None:
@@ -210,6 +231,7 @@ class Fleet:
 
     def parted(self, member: m.Member, why: str) -> None:
         with self._deciding():
+            self._witness("closed", member.id, f"vanished without a word: {why}")
             self._part(member.id, "lost", f"Lost island {member.name}: {why}.")
 
     def serve(self, connection: Connection, purpose: m.Message) -> None:
@@ -218,6 +240,8 @@ class Fleet:
                 serve_pipe(connection, purpose, self.member, self.mesh)
             case m.Follow():
                 self.on_follower(connection, purpose.sender)
+            case m.Sound():
+                self.on_sound(connection, purpose)
             case _:
                 self._desk.serve(connection, purpose, self._names_in_use, self.mesh.live_addresses)
 
@@ -228,6 +252,12 @@ class Fleet:
     def _report(self, kind: str, message: str, **details: object) -> None:
         with suppress(OSError):  # A full disk must not stop the heartbeats. The training thread will meet it too.
             self._on_event(kind, message, **details)
+
+    def _witness(self, what: Trouble, peer: str, text: str) -> None:
+        """Only those that have taken part, and still would, can have troubled the run."""
+        member, status = self._state.peers.get(peer, (self.member, m.Status()))
+        if status.epoch and status.phase is not Phase.FINISHED and not self._closed.is_set():
+            self.on_trouble(what, member, status.epoch, status.step, text)
 
     def _short_sighted(self) -> list[str]:
         """If this island is the hub: the members that are not in touch with all the others."""
@@ -274,7 +304,6 @@ class Fleet:
                     return
                 self._look(state, time.monotonic())
                 self._send()
-            self.courier.send(list(self._names))
             self._closed.wait(self._beat_s)
 
     def _look(self, state: Membership, now: float) -> None:
@@ -284,6 +313,7 @@ class Fleet:
                 state.hold_until = now + GATHER_S
         for peer, silent_s in self._liveness.silent(now, self.mesh.quiet_s).items():
             cause = f"silent for {silent_s:.1f} s, so it is frozen or cut off"
+            self._witness("silent", peer, f"was {cause}")
             self._part(peer, "lost", f"Lost island {self._names[peer]}: {cause}.")
         if not state.plan:
             self._pulse.last = now  # Outside an epoch, nobody waits for this island.
@@ -292,6 +322,7 @@ class Fleet:
             state.set(trouble="")
         elif stuck_s and not state.own.trouble:
             state.set(trouble=f"has made no progress for {stuck_s:.0f} s, in {self._whereabouts()}")
+            self.on_trouble("stuck", self.member, state.own.epoch, state.own.step, state.own.trouble)
             self._report("stuck", f"This island {state.own.trouble}.", island=self.member.name)
         elif stuck_s and state.broken:
             self.on_stuck(state.own.trouble)

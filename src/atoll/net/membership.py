@@ -19,6 +19,9 @@ from atoll.net.messages import Member, Phase, Plan, Status
 _IN_EPOCH = (Phase.TRAINING, Phase.DONE)
 _WITH_STATE = (Phase.READY, *_IN_EPOCH)
 
+Arrange = Callable[[list[Member]], tuple[list[Member], list[tuple[str, str, str]]]]
+"""Given an epoch's members by name, it returns them by rank, and the detours."""
+
 
 def new_id() -> str:
     return secrets.token_hex(6)
@@ -43,6 +46,7 @@ class Membership:
         """Why the epoch of `plan` cannot go on."""
         self.hold_until = 0.0
         """No epoch is proposed before this time, while peers may still be on their way."""
+        self.arrange: Arrange = lambda members: (members, [])
         self._stale_s, self._draw_id = stale_s, draw_id
         self._serials: dict[str, int] = {}
         self._watched: set[str] = set()
@@ -156,11 +160,12 @@ class Membership:
             return None
         if any((status.reach, peer) > (own.reach, me) for peer, status in company.items()):
             return None
-        seats = sorted([(self.member, own), *map(self.peers.__getitem__, company)], key=lambda s: (s[0].name, s[0].id))
-        members, statuses = [member for member, _ in seats], [status for _, status in seats]
+        seats = dict([(self.member, own), *map(self.peers.__getitem__, company)])
+        members, detours = self.arrange(sorted(seats, key=lambda member: (member.name, member.id)))
+        statuses = [seats[member] for member in members]
         number = 1 + max(epoch_number(status.epoch) for status in statuses)
         step = max(status.step for status in statuses)
-        return Plan(f"{number:08d}-{self._draw_id()}", step, me, members, [status.turn for status in statuses])
+        return Plan(f"{number:08d}-{self._draw_id()}", step, me, members, [status.turn for status in statuses], detours)
 
     def _enter(self, plan: Plan) -> None:
         self.plan = plan

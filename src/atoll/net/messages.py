@@ -58,7 +58,8 @@ class Plan(Struct, frozen=True):
 
     def __post_init__(self) -> None:
         ids = {member.id for member in self.members}
-        if not (len(ids) == len(self.members) == len(self.turns) and self.hub in ids):
+        named = {self.hub, *(member for detour in self.detours for member in detour)}
+        if not (len(ids) == len(self.members) == len(self.turns) and named <= ids):
             raise ValueError("its members do not add up")
 
 
@@ -120,9 +121,11 @@ class Follow(Message, frozen=True):
 
 
 class Sound(Message, frozen=True):
-    """`sender` wants to time the link to this island, in both directions."""
+    """`sender` wants to time the link to this island, by a stream of noise."""
 
     sender: Id
+    inward: bool
+    """Whether the stream goes to `sender`."""
 
 
 class Answer(Message, frozen=True):

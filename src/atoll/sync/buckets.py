@@ -1,5 +1,7 @@
 """Gradients summed over the islands in buckets, while backward still runs."""
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from atoll.core.layout import Layout
@@ -30,8 +32,8 @@ def span_of(bucket: list[str], layout: Layout) -> slice:
 class Buckets:
     """Buckets are slices of the flat gradient, so nothing is copied. They leave in one order on every island."""
 
-    def __init__(self, link: Link, layout: Layout, gradients: Tensor) -> None:
-        self._link, self._gradients = link, gradients
+    def __init__(self, link: Link, layout: Layout, gradients: Tensor, on_leaving: Callable[[slice], None]) -> None:
+        self._link, self._gradients, self._on_leaving = link, gradients, on_leaving
         self._plan = plan_buckets(layout)
         self._spans = [span_of(bucket, layout) for bucket in self._plan]
         self._ready: set[str] = set()
@@ -41,10 +43,14 @@ class Buckets:
         """This tensor's gradient is complete."""
         self._ready.add(name)
         while len(self._sent) < len(self._plan) and self._ready.issuperset(self._plan[len(self._sent)]):
-            self._sent.append(self._link.all_reduce(self._gradients[self._spans[len(self._sent)]]))
+            self._sent.append(self._send(self._spans[len(self._sent)]))
 
     def send_rest(self) -> list[Pending[Tensor]]:
         """End the step. Tensors that backward never reached, such as an idle expert, hold zeros and go now."""
-        sent = self._sent + [self._link.all_reduce(self._gradients[span]) for span in self._spans[len(self._sent) :]]
+        sent = self._sent + [self._send(span) for span in self._spans[len(self._sent) :]]
         self._ready, self._sent = set(), []
         return sent
+
+    def _send(self, span: slice) -> Pending[Tensor]:
+        self._on_leaving(span)
+        return self._link.all_reduce(self._gradients[span])

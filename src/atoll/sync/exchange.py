@@ -74,7 +74,7 @@ class Exchange:
         self.chooser = Chooser(link, ledger, wanted, announce)
         self._wanted, self._sharing, self._on_stall = wanted, sharing, on_stall
         self._pace, self._footing = Pace(link.size), Footing()
-        self._buckets = Buckets(link, self.replica.layout, self.replica.gradients)
+        self._buckets = Buckets(link, self.replica.layout, self.replica.gradients, work.look_at)
         self._notes = Notes(link)
         self._codec = (wanted if wanted and wanted.kind in FEDERATED else EXACT).make_codec(
             self.replica.layout, self.replica.weights.device

@@ -32,6 +32,9 @@ class Work(Protocol):
     ) -> tuple[float, int]:
         """Set the gradients from these rows. It returns this island's part of the step's loss, and the rows' tokens."""
 
+    def look_at(self, span: slice) -> None:
+        """The last chance to see this part of the island's own gradient, before the sum replaces it."""
+
     def fence(self) -> None:
         """Wait until the island's state may be changed."""
 

@@ -8,6 +8,7 @@ from atoll.core.errors import PeerLost
 from atoll.net import contact
 from atoll.net.membership import epoch_number, own_history
 from atoll.net.messages import Member, Phase, Plan
+from atoll.training.aside import Aside
 from atoll.training.follow import Follower
 from atoll.training.loop import Loop
 from atoll.training.settle import settle
@@ -27,7 +28,7 @@ class Career:
         self._level = self._has_trained = False
         self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
         self._asked: tuple[str, bool] | None = None
-        self._in_company_at = time.monotonic()
+        self._in_company_at, self._aside = time.monotonic(), Aside(station)
 
     def run(self, needed: Callable[[], bool]) -> None:
         """A finished island stays for those that lack the result, and for as long as it is `needed`."""
@@ -42,6 +43,7 @@ class Career:
                     self._rest()
         finally:
             self._stop_following()
+        station.recorder.end("finished")
         self.fleet.finish(island.step, island.history)
         station.keeper.save_now()
         deadline = time.monotonic() + _LINGER_S
@@ -57,6 +59,7 @@ class Career:
         station, island, fleet, own = self.station, self.island, self.fleet, self.fleet.member
         keeper, names, failed = station.keeper, [member.name for member in plan.members], False
         try:
+            station.recorder.seat(plan, island.device)
             self._drain(plan)
             link = fleet.connect(island.device)
             keeper.covered = own.spare and any(m.machine == own.machine and not m.spare for m in plan.members)
@@ -67,7 +70,7 @@ class Career:
                 self._on_training()
                 if len(names) > 1 or station.clock:
                     details = {"epoch": epoch_number(plan.epoch), "islands": names, "step": island.step}
-                    island.journal.event("epoch", f"Islands: {', '.join(names)}.", **details)
+                    island.journal.event("epoch", f"Islands: {', '.join(names)}.{_route(plan)}", **details)
                 Loop(station, link, plan, settled).run()
             fleet.wind_down()
         except PeerLost as error:
@@ -77,7 +80,7 @@ class Career:
             failed = True
             raise
         finally:
-            staying = station.stop.signal is None and not (island.finished or failed)
+            staying = station.stop.signal is None and not (island.finished or failed or station.watch.aside)
             fleet.end_epoch(self._standing(), island.history, staying)
 
     def _drain(self, plan: Plan) -> None:
@@ -90,8 +93,12 @@ class Career:
     def _rest(self) -> None:
         island, fleet = self.island, self.fleet
         self.station.feeds.begin()
+        # An island that is aside keeps up with the others, so that it can go on if they die, unless its link is why.
+        is_aside = self._aside.goes_on()
         try:
-            if self._follower:
+            if is_aside and self.station.watch.has_slow_links:
+                self._stop_following()
+            elif self._follower:
                 self._follower.apply(_POLL_S)
                 theirs = fleet.statuses.get(self._follower.donor.id)
                 self._level |= bool(theirs and theirs.history == island.history and theirs.step <= island.step)
@@ -106,7 +113,8 @@ class Career:
             self._stop_following()
             self._retry_at, self._retry_s = time.monotonic() + self._retry_s, min(2 * self._retry_s, _LAST_RETRY_S)
         if not island.finished:
-            fleet.rest(self._standing(), island.history, lagging=bool(self._follower) and not self._level)
+            self._level &= not is_aside
+            fleet.rest(self._standing(), island.history, lagging=is_aside or bool(self._follower and not self._level))
         if not self._follower:
             self._give_up_if_alone()
             fleet.wait(_POLL_S)
@@ -149,3 +157,9 @@ class Career:
         if self._follower:
             self._follower.close()
         self._follower, self._level = None, False
+
+
+def _route(plan: Plan) -> str:
+    names = {member.id: member.name for member in plan.members}
+    ordered = " The ring is in this order to avoid a slow link." * ([*names.values()] != sorted(names.values()))
+    return ordered + "".join(f" {names[a]} and {names[b]} exchange through {names[via]}." for a, b, via in plan.detours)

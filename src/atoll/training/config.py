@@ -144,6 +144,8 @@ class TrainConfig(EvalConfig):
     """Keep each island's own weights in the others' memory, as parity, every so many steps. Not used by exact."""
     share: Literal["takeover", "speed", "equal"] = "takeover"
     """How a step's rows are shared: equally, by measured speed, or also taken over from an island that stalls."""
+    set_aside: bool = True
+    """Let an island that costs the others more than it gives step aside until it has recovered."""
     sync: Literal["auto", _Exact, _Compressed, _Local, _Federated] = "auto"
     """How islands keep together. auto measures the link and chooses."""
     sync_every: Count | None = None

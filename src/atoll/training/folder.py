@@ -23,7 +23,7 @@ from atoll.training.job import Job
 FORMAT = 1
 _OURS = (
     *("config.toml", "metrics.jsonl", "events.jsonl", "checkpoints", "base", "data", "islands"),
-    *("model", "adapter", "sweep"),
+    *("model", "adapter", "sweep", "timings", "report.html"),
 )
 _RECORD_REMEDY = 'Copy it from another island of the run, or write {"format": 1} to it to resume unchecked.'
 

@@ -10,7 +10,9 @@ from torch import Tensor
 
 from atoll.checkpoint.base import Snapshot
 from atoll.core.errors import UserError
+from atoll.diagnose.log import pack
 from atoll.net.membership import epoch_number, own_history
+from atoll.net.messages import Member
 from atoll.sync.auto import LinkSpeed, Measured
 from atoll.sync.ledger import Ledger
 from atoll.training.build import build_learner
@@ -52,6 +54,10 @@ class Island:
         self.fences: list[Callable[[], None]] = []
         self.on_gradient: Callable[[Tensor], None] = lambda _: None
         self.on_progress: Callable[[], None] = lambda: None
+        self.on_drift: Callable[[Member, str], None] = lambda *_: None
+        """It is given the member whose state differs from the majority's, and the epoch."""
+        self.on_recording: Callable[[bytes], None] = lambda _: None
+        """It is given the recording that came with another island's state."""
 
     @property
     def finished(self) -> bool:
@@ -105,10 +111,11 @@ class Island:
         return Snapshot(self.step, facts, tensors)
 
     def for_others(self, snapshot: Snapshot) -> Snapshot:
-        """With the log, for an island that does not have this one's folder, and without what is private to a site."""
-        log = torch.frombuffer(bytearray(self.folder.metrics.read_bytes() + b"\n"), dtype=torch.uint8)
+        """With the logs, for an island that does not have this one's folder, and without what is private to a site."""
+        texts = {"metrics": self.folder.metrics.read_bytes() + b"\n", "timings": pack(self.folder.path)}
+        logs = {name: torch.frombuffer(bytearray(text), dtype=torch.uint8) for name, text in texts.items()}
         tensors = {group: named for group, named in snapshot.tensors.items() if group != PRIVATE}
-        return Snapshot(snapshot.step, snapshot.facts, tensors | {"log": {"metrics": log}}, snapshot.slices)
+        return Snapshot(snapshot.step, snapshot.facts, tensors | {"log": logs}, snapshot.slices)
 
     def restore(self, snapshot: Snapshot) -> None:
         if snapshot.step > self.job.steps:
@@ -134,3 +141,5 @@ class Island:
         self.ledger.restore(facts["sync"], snapshot.tensors["sync"])
         log = snapshot.tensors.get("log", {}).get("metrics")
         self.journal.rewind(snapshot.step, None if log is None else log.numpy().tobytes())
+        if (timings := snapshot.tensors.get("log", {}).get("timings")) is not None:
+            self.on_recording(timings.numpy().tobytes())

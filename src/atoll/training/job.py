@@ -31,7 +31,7 @@ FLEET_OPTIONS = (
     *_RECIPE,
     *sync_options.OPTIONS,
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
-    *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep"),
+    *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep", "set_aside"),
 )
 """The options that all islands share. The others are each machine's own business."""
 SITE_OPTIONS = ("data", "eval_data", "columns", "holdout")

@@ -33,6 +33,10 @@ class Learner(Protocol):
     def warming_up(self) -> bool:
         """Whether the next step may take far longer than those before it."""
 
+    @property
+    def reading_s(self) -> float:
+        """The running total of the time that `learn` has spent on fetching rows."""
+
     def learn(
         self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> float:
@@ -112,7 +116,7 @@ class Backprop:
             node.register_hook(partial(self._herald.tell, name))
         for block in blocks(scorer.model):
             block.register_forward_pre_hook(self._herald.pause)
-        self.warming_up = True
+        self.warming_up, self.reading_s = True, 0.0
         self._may_compile = config.compile == "auto"
         if config.compile == "always":
             scorer.kernels.try_compiling()
@@ -131,7 +135,10 @@ class Backprop:
                 self._herald.listener = on_ready if batch is passes[-1] else None
                 if scorer.random:
                     torch.manual_seed(derive(self._job.config.seed, "dropout", step, batch[0]))
-                total += scorer.loss([corpus[row] for row in batch], factor, self._herald.tell_of)
+                asked = time.perf_counter()
+                fetched = [corpus[row] for row in batch]
+                self.reading_s += time.perf_counter() - asked
+                total += scorer.loss(fetched, factor, self._herald.tell_of)
         finally:
             self._herald.listener = self._herald.check = None
         loss, self.warming_up = factor * total.item(), self.warming_up and not rows

@@ -8,8 +8,10 @@ from typing import Any
 import torch
 
 from atoll.core.errors import AtollError, PeerLost
+from atoll.diagnose.entries import Flow, Step
 from atoll.net.link import Link
 from atoll.net.messages import Plan
+from atoll.net.routes import detours_of
 from atoll.sync.exchange import CHECK_EVERY, Exchange
 from atoll.sync.presets import Choice
 from atoll.sync.reports import Request
@@ -37,7 +39,8 @@ class Loop:
         self.step = self.island.step
         """The last one that this island has committed."""
         self._heard = Request.NONE
-        self._step_s = 0.0
+        self._step_s = self._sum_s = 0.0
+        self._detours = detours_of(plan, station.fleet.member)
         self._num_skips = [0] * len(self.island.job.variants)
 
     def run(self) -> None:
@@ -47,7 +50,10 @@ class Loop:
             self._evaluate_if_due()
             with self.tally.off_the_clock():
                 exchange.start(self._settled.footing)
+            if not self.station.clock:
+                self.station.stopwatch.restart()
             island.journal.event("started", f"Starting at step {self.step + 1} of {island.job.steps}.")
+            self.link.take_traffic()  # Settling and measuring are no step's.
             self._steps()
             self._catch_up()
             island.fence()
@@ -65,9 +71,11 @@ class Loop:
 
     def _steps(self) -> None:
         island, job, exchange, commit_s = self.island, self.island.job, self.exchange, 0.0
+        stopwatch = self.station.stopwatch
         while self.step < job.steps and not self._heard & _ENDS_EPOCH:
             began, step = time.perf_counter(), self.step + 1
-            exchange.gather(step, commit_s, check=step % CHECK_EVERY == 0 or step == job.steps)
+            with stopwatch.exchanging():
+                exchange.gather(step, commit_s, check=step % CHECK_EVERY == 0 or step == job.steps)
 
             start = time.perf_counter()
             norm = island.commit(step, exchange.gradient_scale)  # The commit.
@@ -77,8 +85,10 @@ class Loop:
 
             tokens = None if job.is_federated else int(job.corpus.lengths[job.rows(step)].sum())
             self.tally.committed(step, tokens, **self._details(norm))
-            exchange.after_commit(step)
+            with stopwatch.exchanging():
+                exchange.after_commit(step)
             self._record()
+            self._time(commit_s, norm)
             self._check(norm)
             self._between_steps()
 
@@ -109,9 +119,22 @@ class Loop:
         self.tally.record(reports, self.link.bytes_sent)
         for report in reports:
             self._heard = self._heard & ~Request.SKIP_STORE | report.requests
+            self._sum_s = 0.0 if island.ledger.choice.steps_alone else report.timing.transfer_s
         if reports:
             island.reach(reports[-1].step)
             self.station.fleet.reached(island.claim, island.history)
+
+    def _time(self, commit_s: float, norm: float) -> None:
+        recorder, link, courier = self.station.recorder, self.link, self.station.fleet.courier
+        step = Step(recorder.name, self._plan.epoch, self.step, link.size, round(time.time(), 4), 0.0)
+        flows = [
+            Flow(self._plan.members[rank].name, num_bytes, round(seconds, 6), path or self._detours.get(rank, ""))
+            for rank, path, num_bytes, seconds in link.take_traffic()
+        ]
+        if timed := courier.take_round_trips():
+            step.round_trips_s = {m.name: round(timed[m.id], 4) for m in self._plan.members if m.id in timed}
+        recorder.step = self.step
+        recorder.post(self.station.stopwatch.lap(step, flows, commit_s, self._sum_s, self._work.share.loss, norm))
 
     def _catch_up(self) -> None:
         self.exchange.flush()

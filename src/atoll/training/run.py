@@ -10,8 +10,9 @@ import msgspec
 import torch
 
 from atoll.core.device import pick_device, pick_dtype, release_memory, use_threads
-from atoll.core.errors import AtollError, Stopped
+from atoll.core.errors import AtollError, Stopped, describe_failure
 from atoll.data.chat import prompt_ids
+from atoll.diagnose.classes import classify
 from atoll.models import source
 from atoll.net.desk import Desk
 from atoll.net.epoch import gpu_id
@@ -33,11 +34,14 @@ from atoll.training.launcher import Launcher
 from atoll.training.memory import Memory
 from atoll.training.post import Post
 from atoll.training.progress import Display
+from atoll.training.recorder import Recorder
 from atoll.training.result import TrainResult
 from atoll.training.station import Station
+from atoll.training.stopwatch import Stopwatch
 from atoll.training.sweep_results import final_loss
 from atoll.training.tally import Totals
 from atoll.training.trackers import require_trackers
+from atoll.training.watch import Watch
 
 _SAMPLE_TOKENS = 200
 
@@ -92,7 +96,10 @@ def _explaining(device: torch.device) -> Iterator[None]:
         yield
     except OSError as error:
         raise AtollError(f"The run cannot go on: {error}. Once that is mended, the same command resumes.") from error
-    except torch.OutOfMemoryError as error:
+    except (RuntimeError, MemoryError) as error:
+        # On a CPU, torch raises a plain RuntimeError.
+        if classify(describe_failure(error)).kind != "out_of_memory":
+            raise
         advice = "Try a lower --micro-tokens, --recompute all or --lora."
         raise AtollError(f"{device} ran out of memory. {advice}") from error
 
@@ -117,7 +124,11 @@ def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.d
     with ExitStack() as after_leaving, ExitStack() as stack:
         # In touch before the model is loaded, so that the others know that this island is coming.
         stack.enter_context(fleet.open(post.job.key, gather=needs == 1 and mesh.address is not None))
+        recorder = stack.enter_context(Recorder(post.folder, fleet, journal))
         island = Island(post.job, post.folder, journal, device)
+        island.on_recording, island.on_drift = recorder.inherit, recorder.note_drift
+        stack.callback((stopwatch := Stopwatch(island.learner)).close)
+        watch = Watch(island, fleet, recorder)
         keeper, feeds = Keeper(island, fleet.pulse), Feeds(island, fleet.pulse)
         after_leaving.callback(_let_finish, keeper)
         keeper.resume()
@@ -130,7 +141,9 @@ def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.d
         fleet.on_follower = feeds.attend
         with launcher.stop.listening():
             try:
-                station = Station(island, fleet, keeper, feeds, Memory(island), launcher.stop)
+                station = Station(
+                    island, fleet, keeper, feeds, Memory(island), launcher.stop, recorder, stopwatch, watch
+                )
                 Career(station, launcher.training).run(launcher.needs_this)
             except Stopped as error:
                 goes_on = fleet.has_company_elsewhere

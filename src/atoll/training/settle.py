@@ -173,6 +173,7 @@ def _set_apart(island: Island, link: Link, plan: Plan, near: list[int], agreeing
         if rank in near and rank not in agreeing:
             message = f"The state of island {member.name} has drifted from the others'. It takes theirs."
             island.journal.event("drift", message, island=member.name, step=island.step)
+            island.on_drift(member, plan.epoch)
     if link.rank not in agreeing:
         island.stray()
     elif not island.history:

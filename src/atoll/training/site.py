@@ -3,6 +3,7 @@
 import math
 import time
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 
 import torch
@@ -50,12 +51,22 @@ class Site:
     def warming_up(self) -> bool:
         return self._inner.warming_up
 
+    @property
+    def reading_s(self) -> float:
+        return self._inner.reading_s
+
     def learn(
         self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> float:
         return self._inner.learn(step, rows, factor, on_ready, check)
 
-    def perform(self, task: Task, between_steps: Callable[[], None], codec: Codec) -> tuple[Result, Tensor]:
+    def perform(
+        self,
+        task: Task,
+        between_steps: Callable[[], None],
+        codec: Codec,
+        timed: Callable[[int], AbstractContextManager[None]],
+    ) -> tuple[Result, Tensor]:
         """If `between_steps` raises, the next call with this task goes on from there."""
         corpus, local = self._job.corpus, self._inner.replica.weights
         if (done := self._progress).task != task.id:
@@ -64,12 +75,13 @@ class Site:
         while done.num_steps < task.local_steps:
             between_steps()
             start, rows = time.perf_counter(), self._job.order.rows(position := int(self._position) + 1)
-            done.loss += self.learn(position, rows, 1 / int(corpus.scored_counts[rows].sum()), _ignore, _ignore)
+            with timed(tokens := int(corpus.lengths[rows].sum())):
+                done.loss += self.learn(position, rows, 1 / int(corpus.scored_counts[rows].sum()), _ignore, _ignore)
             self._num_skips = 0 if math.isfinite(self._inner.commit(task.after + 1, 1.0)) else self._num_skips + 1
             if self._num_skips >= MAX_SKIPS:
                 raise AtollError(f"This site's gradient was NaN or infinite in {MAX_SKIPS} steps running. Lower --lr.")
             self._position.add_(1)
-            done.num_steps, done.tokens = done.num_steps + 1, done.tokens + int(corpus.lengths[rows].sum())
+            done.num_steps, done.tokens = done.num_steps + 1, done.tokens + tokens
             done.seconds += time.perf_counter() - start
         self._progress = _Progress(-1)
         result = Result(task.id, task.step, done.loss / done.num_steps, done.tokens, done.seconds)

@@ -27,6 +27,10 @@ class Sweep:
     def warming_up(self) -> bool:
         return self._inner.warming_up
 
+    @property
+    def reading_s(self) -> float:
+        return self._inner.reading_s
+
     def learn(
         self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> float:

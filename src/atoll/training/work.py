@@ -33,8 +33,8 @@ class IslandWork:
 
     def requests(self) -> Request:
         station = self._station
-        requests = Request.PAUSE if station.fleet.wants_pause else Request.NONE
-        if station.stop.signal is not None:
+        requests = Request.PAUSE if station.fleet.wants_pause or station.watch.wants_route else Request.NONE
+        if station.stop.signal is not None or station.watch.aside:
             requests |= Request.PAUSE | Request.LEAVE
         if not self._job.config.checkpoint_every and station.keeper.is_due():
             self.wants_checkpoint = True
@@ -57,9 +57,13 @@ class IslandWork:
         self._pulse()
         # Every scored token weighs the same, whichever island and micro-batch it falls to.
         factor = 1 / int(corpus.scored_counts[self._job.rows(step)].sum())
-        loss = before.loss + self._island.learner.learn(step, rows, factor, on_ready, check)
+        with self._station.stopwatch.passing(tokens := int(corpus.lengths[list(rows)].sum())):
+            loss = before.loss + self._island.learner.learn(step, rows, factor, on_ready, check)
         self.share = Share([*before.rows, *rows], loss)
-        return loss, int(corpus.lengths[list(rows)].sum())
+        return loss, tokens
+
+    def look_at(self, span: slice) -> None:
+        self._station.stopwatch.keep_sample(span)
 
     def fence(self) -> None:
         self._island.fence()
@@ -71,7 +75,7 @@ class IslandWork:
             self._pulse()
 
         if isinstance(learner := self._island.learner, Site):
-            return learner.perform(task, between_local_steps, codec)
+            return learner.perform(task, between_local_steps, codec, self._station.stopwatch.passing)
         start, total_loss, total_tokens, gradients = time.perf_counter(), 0.0, 0, learner.replica.gradients
         total = gradients if len(task.parts) == 1 and task.parts[0][0] == 1 else torch.zeros_like(gradients)
         for factor, rows in task.parts:

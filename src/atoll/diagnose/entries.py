@@ -1,0 +1,164 @@
+"""What a recording is made of. Every duration is from one island's own clock."""
+
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta, Struct
+
+FORMAT = 1
+
+Kind = Literal["slow_link", "slow_compute", "slow_data", "hang", "crash", "out_of_memory", "bad_numbers"]
+Name = Annotated[str, Meta(max_length=300)]
+Text = Annotated[str, Meta(max_length=8000)]
+Count = Annotated[int, Meta(ge=0, le=2**53)]
+Seconds = Annotated[float, Meta(ge=0, le=1e11)]
+
+
+class _Entry(Struct, tag_field="entry", tag=str.lower, omit_defaults=True, gc=False):
+    pass
+
+
+class Header(_Entry):
+    format: int
+
+
+class Seat(_Entry):
+    """An island's process, as it enters an epoch."""
+
+    island: Name
+    process: Name
+    epoch: Name
+    step: Count
+    joined: Count
+    """The number of its first epoch, and 0 for the island that started the run."""
+    machine: Name
+    """Equal for the islands of one command."""
+    host: Name
+    """Equal for those that share a kernel, and so its cores."""
+    hardware: Name
+    """Equal for those that should be equally fast."""
+    threads: Annotated[int, Meta(ge=1, le=1 << 20)]
+    cores: list[Count]
+
+
+class Flow(Struct, array_like=True, gc=False):
+    """What an island has received from another."""
+
+    sender: Name
+    num_bytes: Count
+    seconds: Seconds
+    """0 between the islands of one command, whose transfers gloo does not time."""
+    path: Name = ""
+
+
+class Step(_Entry):
+    """One island's step. What its parts leave of `seconds` went to evaluating, saving and regrouping."""
+
+    island: Name
+    epoch: Name
+    step: Count
+    islands: Count
+    time: Seconds
+    """Unix, at its end. It is shown, and never compared with another island's."""
+    seconds: Seconds
+    tokens: Count = 0
+    data_s: Seconds = 0.0
+    compute_s: Seconds = 0.0
+    wait_s: Seconds = 0.0
+    transfer_s: Seconds = 0.0
+    pass_s: Seconds = 0.0
+    """The forward and backward passes' part of `compute_s`."""
+    cpu_s: Seconds = 0.0
+    queued_s: Seconds = 0.0
+    """In the passes, the training thread's time on a core, and waiting for one."""
+    flows: list[Flow] = []
+    round_trips_s: dict[Name, Seconds] = {}
+    warming_up: bool = False
+    skipped: bool = False
+    """The gradient to commit was not finite."""
+    spoiled: bool = False
+    """This island's own part of it was not."""
+
+    @property
+    def blocked_s(self) -> float:
+        return self.wait_s + self.transfer_s
+
+    @property
+    def other_s(self) -> float:
+        return max(self.seconds - self.data_s - self.compute_s - self.blocked_s, 0.0)
+
+
+class Sounding(_Entry):
+    """A link that was timed on purpose, by its receiver."""
+
+    sender: Name
+    receiver: Name
+    epoch: Name
+    step: Count
+    num_bytes: Annotated[int, Meta(ge=1, le=2**53)]
+    seconds: Seconds
+
+
+What = Literal["failed", "killed_for_memory", "stuck", "frozen", "silent", "closed", "vanished", "drift", "low_memory"]
+
+
+class Incident(_Entry):
+    """What one island saw happen to itself or to another."""
+
+    what: What
+    island: Name
+    process: Name
+    epoch: Name
+    """The last that it had entered."""
+    step: Count
+    observer: Name
+    text: Text = ""
+
+
+class Finding(_Entry, omit_defaults=False):
+    kind: Kind
+    island: Name | None
+    """None where no island stands out."""
+    first_step: Count
+    last_step: Count
+    evidence: Text
+    cost_s: Seconds
+    """How much sooner the run would have been where it is."""
+    advice: Text
+    ongoing: bool = False
+    peer: Name | None = None
+    """The other end, where one link is at fault."""
+    failure_class: Literal["infrastructure", "framework", "script", "unknown"] | None = None
+
+
+class Notice(_Entry):
+    """An island has stepped aside, or is coming back."""
+
+    island: Name
+    epoch: Name
+    step: Count
+    aside: bool
+    text: Text
+
+
+class End(_Entry):
+    """Of the process that wrote this folder."""
+
+    how: Literal["finished", "stopped", "dead"]
+
+
+Entry = Header | Seat | Step | Sounding | Incident | Finding | Notice | End
+_DECODER, _ENCODER = msgspec.json.Decoder(Entry), msgspec.json.Encoder()
+
+
+def encode(entry: Entry) -> bytes:
+    return _ENCODER.encode(entry)
+
+
+def decode(line: bytes) -> Entry | None:
+    """None for a damaged line."""
+    try:
+        entry: Entry = _DECODER.decode(line)
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+        return None
+    return entry

@@ -1,0 +1,24 @@
+"""Puts the islands' accounts of a step together, as they come in any order. No I/O and no clock."""
+
+from atoll.diagnose.entries import Step
+
+_PATIENCE_S = 1.0
+
+
+class Gatherer:
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, int], tuple[float, dict[str, Step]]] = {}
+
+    def add(self, step: Step, now: float) -> None:
+        self._open.setdefault((step.epoch, step.step), (now, {}))[1][step.island] = step
+
+    def take(self, now: float) -> list[list[Step]]:
+        """The steps that are whole, or have waited long enough for an island that has stalled or died."""
+        taken = []
+        for key in sorted(self._open):
+            since, steps = self._open[key]
+            some = next(iter(steps.values()))
+            if len(steps) < some.islands and now - since < _PATIENCE_S + 2 * some.seconds:
+                break
+            taken.append(list(self._open.pop(key)[1].values()))
+        return taken

@@ -1,0 +1,50 @@
+"""What Linux tells of this machine and this thread. Elsewhere, these are 0 or empty."""
+
+import os
+import platform
+import socket
+from contextlib import suppress
+from pathlib import Path
+
+from atoll.core.seeds import derive
+
+
+def _field(path: str, name: str) -> str:
+    with suppress(OSError), Path(path).open(encoding="utf-8") as file:
+        return next((line[len(name) :].strip(" \t\n:") for line in file if line.startswith(name)), "")
+    return ""
+
+
+def host_id() -> str:
+    """It changes with each boot, and containers on one machine share it."""
+    return f"{derive(_field('/proc/sys/kernel/random/boot_id', '') or socket.gethostname()) % 16**12:012x}"
+
+
+def cpu_name() -> str:
+    return _field("/proc/cpuinfo", "model name") or platform.machine()
+
+
+def cores() -> list[int]:
+    return sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else list(range(os.cpu_count() or 1))
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for lack of memory, in any container."""
+    return int(_field("/proc/vmstat", "oom_kill ") or 0)
+
+
+class RunQueue:
+    """The time for which the thread that made this has been ready to run, with no core to run on."""
+
+    def __init__(self) -> None:
+        self._file: int | None = None
+        with suppress(OSError):
+            self._file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
+
+    def seconds(self) -> float:
+        return 0.0 if self._file is None else int(os.pread(self._file, 64, 0).split()[1]) * 1e-9
+
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+        self._file = None

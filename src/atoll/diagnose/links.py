@@ -1,0 +1,261 @@
+"""Slow in communication: each link's rate and round trip, against its own past and the others'. No I/O and no clock."""
+
+import math
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+from atoll.diagnose.entries import Finding, Flow, Sounding, Step
+from atoll.diagnose.matrix import Blame, Pair, read_matrix
+from atoll.diagnose.spells import Round, Spell, Usual, Vigil, total
+
+SLOW, UNLIKE = 3.0, 5.0
+"""Times a link's own usual delay, and times that of the run's better links."""
+_FAST_BYTE_S = 1 / 300e6
+"""Beyond this, the time is the cores' and not the link's."""
+_MIN_BYTES, _BURST_BYTES = 4096, 1 << 20
+_MIN_S, _MIN_SHARE = 0.01, 0.05
+_BOTTLENECK = 0.5
+_SURE_S = 0.05
+_MIN_ROUND_TRIP_S, _BUSY, _BUSY_STEPS = 0.02, 0.1, 8
+_LATENCY = "round trip"
+"""In place of a path."""
+_WIDTH = {"link": 0, "row": 1, "column": 1, "island": 1, "all": 1}
+
+
+@dataclass
+class _Cell:
+    usual: Usual = field(default_factory=Usual)
+    """Seconds for a byte, or for a round trip."""
+    vigil: Vigil = field(default_factory=Vigil)
+    most_bytes: int = 0
+    seen_at: tuple[float, float] = (0.0, 0.0)
+    """The receiver's total time and computing time at the last sample."""
+    epoch: str = ""
+    step: int = 0
+    num_well: int = 0
+    """Soundings running that found it so."""
+    blames: dict[int, Blame] = field(default_factory=dict)
+    """By the first step of each spell."""
+
+
+class Links:
+    def __init__(self, newer: Callable[[str, str], str]) -> None:
+        self._newer = newer
+        self._cells: dict[tuple[str, str, str], _Cell] = defaultdict(_Cell)
+        self._suspects: dict[tuple[str, str, str], _Cell] = {}
+        self._soundings: dict[Pair, float] = {}
+        """Seconds for a byte, of those since the links were last above suspicion."""
+        self._clocks: dict[str, tuple[float, float]] = {}
+        self._busy_at: dict[str, int] = {}
+        self._better = {"": math.inf, _LATENCY: math.inf}
+        self._usual_blocked, self._num_rounds, self._epoch, self._changed = Usual(), 0, "", False
+
+    def observe(self, round_: Round) -> None:
+        self._num_rounds, self._epoch = self._num_rounds + 1, round_.steps[0].epoch
+        if round_.size > 2 and (self._num_rounds < 8 or self._num_rounds % 16 == 0):
+            for path in self._better:
+                usual = sorted(cell.usual.value for key, cell in self._cells.items() if key[2] == path)
+                self._better[path] = usual[(len(usual) - 1) // 4] if len(usual) > 2 else math.inf
+        for step in round_.steps:
+            seconds, compute_s = self._clocks.get(step.island, (0.0, 0.0))
+            self._clocks[step.island] = seconds + step.seconds - step.other_s, compute_s + step.compute_s
+            for flow in step.flows:
+                if flow.num_bytes >= _MIN_BYTES and flow.seconds:
+                    self._observe_flow(flow, step, round_)
+        for step in round_.steps:
+            for peer, seconds in step.round_trips_s.items():
+                self._observe_round_trip(peer, seconds, step, round_)
+        if not self._suspects:
+            self._usual_blocked.add(round_.mean_blocked_s)
+            self._soundings.clear()
+        self._assign_blame()
+
+    def hear(self, sounding: Sounding) -> None:
+        """A link that carries no tensors, or few, is judged by these."""
+        pair, byte_s = (sounding.sender, sounding.receiver), sounding.seconds / sounding.num_bytes
+        self._soundings[pair], self._changed = byte_s, True
+        if (cell := self._suspects.get(key := (*pair, ""))) and (spell := cell.vigil.current):
+            is_slow = byte_s > max(spell.seconds / spell.amount / SLOW, SLOW * spell.usual_s / spell.amount)
+            cell.num_well = 0 if is_slow else cell.num_well + 1
+            cell.vigil.is_open |= is_slow and min(sounding.seconds, spell.seconds - spell.usual_s) > _SURE_S
+            if cell.num_well > 1:
+                cell.vigil.close()
+                del self._suspects[key]
+        self._assign_blame()
+
+    def state(self) -> object:
+        return [[*cell.blames.values()] for cell in self._suspects.values() if cell.vigil.is_open]
+
+    def suspects(self, name: str) -> set[str]:
+        """The islands to or from which this one's link seems slow, so that it would help to sound its links."""
+        return {
+            key[key[0] == name]
+            for key, cell in self._suspects.items()
+            if name in key[:2]
+            and not key[2]
+            and (spell := cell.vigil.current)
+            and spell.seconds - spell.usual_s > _SURE_S
+        }
+
+    def is_sounded(self, name: str) -> bool:
+        return len({peer for pair in self._soundings if name in pair for peer in pair}) > 2
+
+    def slow_pairs(self) -> set[Pair]:
+        """Those that are worth going round."""
+        return set(self._slow_cells(latency=False)) | set(self._slow_cells(latency=True))
+
+    def is_at_fault(self, name: str) -> bool:
+        """Whether its links are slow by comparison, and not only too slow for this run."""
+        return any(
+            cell.blames[spell.first_step].island == name and spell.counts.get("compared")
+            for cell in self._suspects.values()
+            if cell.vigil.is_open and (spell := cell.vigil.current)
+        )
+
+    @property
+    def usual_blocked_s(self) -> float:
+        return self._usual_blocked.value if self._usual_blocked.value < math.inf else 0.0
+
+    def findings(self) -> Iterator[Finding]:
+        cases = defaultdict(list)
+        for key, cell in self._cells.items():
+            for blame in dict.fromkeys(cell.blames.values()):
+                if spells := [spell for spell in cell.vigil.spells if cell.blames.get(spell.first_step) == blame]:
+                    ongoing = cell.vigil.is_open and spells[-1] is cell.vigil.current
+                    cases[blame].append((key, total(spells), ongoing))
+        for blame, cells in cases.items():
+            yield _finding(blame, cells)
+
+    def _observe_flow(self, flow: Flow, step: Step, round_: Round) -> None:
+        cell = self._cells[key := (flow.sender, step.island, flow.path)]
+        before, cell.seen_at, cell.epoch = cell.seen_at, self._clocks[step.island], step.epoch
+        span_s, compute_s = cell.seen_at[0] - before[0], cell.seen_at[1] - before[1]
+        if flow.num_bytes > cell.most_bytes:
+            # Small messages may have fitted a shaper's burst.
+            if 4 * cell.most_bytes < min(flow.num_bytes, _BURST_BYTES) and not cell.vigil.current:
+                cell.usual = Usual()
+            cell.most_bytes = flow.num_bytes
+        if flow.seconds > _BUSY * step.seconds:
+            self._busy_at[flow.sender] = self._busy_at[step.island] = step.step
+        better = math.inf if flow.path else self._better[""] * UNLIKE / SLOW
+        usual_s = flow.num_bytes * max(min(cell.usual.value, better), _FAST_BYTE_S)
+        limit_s = max(SLOW * usual_s, _MIN_S, _MIN_SHARE * compute_s)
+        if not (compared := flow.seconds > limit_s) and round_.least_blocked_s > _BOTTLENECK * span_s:
+            limit_s = min(limit_s, max(_BOTTLENECK * span_s / 2, SLOW * flow.num_bytes * _FAST_BYTE_S, _MIN_S))
+            usual_s = min(usual_s, limit_s / SLOW)
+        changed = flow.seconds > SLOW * cell.usual.value * flow.num_bytes
+        if spell := self._watch(key, cell, step.step, flow.seconds, usual_s, limit_s, flow.num_bytes):
+            spell.cost_s += min(max(round_.mean_blocked_s - self.usual_blocked_s * compared, 0.0), 2 * flow.seconds)
+            spell.count(compared=compared, changed=changed, span_s=span_s)
+        if not (spell and changed):
+            cell.usual.add(flow.seconds / flow.num_bytes)
+
+    def _observe_round_trip(self, peer: str, seconds: float, step: Step, round_: Round) -> None:
+        cell = self._cells[key := (peer, step.island, _LATENCY)]
+        usual_s, limit_s, cell.epoch = min(cell.usual.value, self._better[_LATENCY], seconds), math.inf, step.epoch
+        compared = seconds > SLOW * usual_s
+        # A full link has a long queue, which is no fault.
+        if (
+            seconds > _MIN_ROUND_TRIP_S
+            and step.step - max(self._busy_at.get(peer, -99), self._busy_at.get(step.island, -99)) > _BUSY_STEPS
+            and max(seconds / 2, _BOTTLENECK / (1 + compared) * round_.seconds) < round_.least_blocked_s < 50 * seconds
+        ):
+            limit_s = _MIN_ROUND_TRIP_S
+        if spell := self._watch(key, cell, step.step, seconds, min(usual_s, limit_s / 2), limit_s, 1):
+            steps = step.step - cell.step if spell.num_slow > 1 else 1
+            spell.cost_s += max(steps, 1) * max(round_.mean_blocked_s - self.usual_blocked_s * compared, 0.0)
+            spell.count(compared=compared, changed=seconds > SLOW * cell.usual.value)
+        if not (spell and compared):
+            cell.usual.add(seconds)
+        cell.step = step.step
+
+    def _watch(
+        self,
+        key: tuple[str, str, str],
+        cell: _Cell,
+        step: int,
+        seconds: float,
+        usual_s: float,
+        limit_s: float,
+        amount: int,
+    ) -> Spell | None:
+        was_open = cell.vigil.is_open
+        spell = cell.vigil.observe(step, seconds, usual_s, limit_s, amount)
+        if cell.vigil.current:
+            self._suspects[key], self._changed = cell, self._changed or cell.vigil.is_open != was_open
+            cell.num_well *= spell is None
+        else:
+            self._suspects.pop(key, None)
+        return spell
+
+    def _slow_cells(self, latency: bool) -> dict[Pair, float]:
+        slow = {
+            key[:2]: spell.seconds / spell.amount
+            for key, cell in self._suspects.items()
+            if cell.vigil.is_open and (spell := cell.vigil.current) and (key[2] == _LATENCY) == latency
+        }
+        if latency or not slow:
+            return slow | {pair[::-1]: delay for pair, delay in slow.items()}
+        ends, bar = {name for pair in slow for name in pair}, max(slow.values()) / SLOW
+        return slow | {
+            pair: byte_s
+            for pair, byte_s in self._soundings.items()
+            if byte_s > bar and ends & {*pair} and pair not in slow
+        }
+
+    def _assign_blame(self) -> None:
+        if not self._changed:
+            return
+        self._changed = False
+        for latency in (False, True):
+            cells = {key: cell for key, cell in self._cells.items() if (key[2] == _LATENCY) == latency}
+            if not (slow := self._slow_cells(latency)):
+                continue
+            # A cell that is under suspicion counts neither way.
+            fine = {key[:2] for key, cell in cells.items() if cell.epoch == self._epoch and not cell.vigil.current}
+            blames = read_matrix(slow, (fine | (set() if latency else set(self._soundings))) - slow.keys(), self._newer)
+            for key, cell in cells.items():
+                if cell.vigil.is_open and (spell := cell.vigil.current):
+                    # Links recover one by one, and the last must not take the blame for its row.
+                    new, old = blames[key[:2]], cell.blames.get(spell.first_step)
+                    kept = {spell.first_step for spell in cell.vigil.spells}
+                    cell.blames = {first: blame for first, blame in cell.blames.items() if first in kept}
+                    if not old or _WIDTH[new.side] >= _WIDTH[old.side]:
+                        cell.blames[spell.first_step] = new
+
+
+_SIDES = {
+    "link": "",
+    "row": "All that it sends is slow, so the fault is on its outgoing side. ",
+    "column": "All that it receives is slow, so the fault is on its incoming side. ",
+    "island": "Its links to several islands are slow, so the fault is in its machine or its own line. ",
+    "all": "Every link is slow, so no island stands out. ",
+}
+
+
+def _describe(key: tuple[str, str, str], spell: Spell) -> str:
+    sender, receiver, path = key
+    before = "before" if 2 * spell.counts["changed"] > spell.num_slow else "on other links"
+    if path == _LATENCY:
+        text = f"A round trip between {sender} and {receiver} took {spell.seconds / spell.amount * 1e3:,.0f} ms"
+        usual = f", against {spell.usual_s / spell.amount * 1e3:,.0f} ms {before}"
+        return f"{text}{usual if spell.counts['compared'] else ', and the exchange took most of each step'}."
+    link = f"The link from {sender} to {receiver}" + f" ({path})" * bool(path)
+    text = f"{link} carried {8e-6 * spell.amount / spell.seconds:,.1f} Mbit/s"
+    if spell.counts["compared"]:
+        return f"{text}, against at least {8e-6 * spell.amount / spell.usual_s:,.0f} {before}."
+    return f"{text}, and was busy for {min(spell.seconds / spell.counts['span_s'], 1):.0%} of each step."
+
+
+def _finding(blame: Blame, cells: list[tuple[tuple[str, str, str], Spell, bool]]) -> Finding:
+    cells = sorted(cells, key=lambda cell: (cell[0][2] == _LATENCY, -cell[1].seconds / cell[1].amount))
+    whole, ongoing = total([spell for _, spell, _ in cells]), any(ongoing for *_, ongoing in cells)
+    evidence = _SIDES[blame.side] + " ".join(_describe(key, spell) for key, spell, _ in cells[:3])
+    where = f"the route between {blame.island} and {blame.peer}" if blame.peer else "its cable, card and line"
+    advice = f"Check {where if blame.island else 'the network'}, and what else uses it; atoll probe times every link."
+    if not whole.counts["changed"]:
+        advice += " If that is its normal speed, --sync auto sends less."
+    cost_s = max(spell.cost_s for _, spell, _ in cells)
+    steps = whole.first_step, whole.last_step
+    return Finding("slow_link", blame.island, *steps, evidence, cost_s, advice, ongoing, blame.peer)

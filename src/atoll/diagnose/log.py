@@ -1,0 +1,133 @@
+"""The recording on disk: numbered files of JSON lines in `timings/`, of which the oldest are deleted."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from atoll.core.errors import UserError
+from atoll.diagnose.entries import FORMAT, Entry, Finding, Header, Incident, Seat, Step, decode, encode
+
+FOLDER = "timings"
+FILE_BYTES, NUM_FILES = 2 << 20, 32
+_MAX_CARRIED = 2048
+_MAX_LINE_BYTES = 1 << 20
+
+
+@dataclass
+class Reading:
+    entries: list[Entry] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+def files(run: Path) -> list[Path]:
+    return sorted((run / FOLDER).glob("[0-9]" * 8 + ".jsonl"))
+
+
+def read(run: Path) -> Reading:
+    """All that can be read."""
+    reading = Reading()
+    for path in files(run)[-2 * NUM_FILES :]:
+        num_damaged, num_before = 0, len(reading.entries)
+        try:
+            for entry in _entries(path):
+                if entry is None:
+                    num_damaged += 1
+                else:
+                    reading.entries.append(entry)
+        except FileNotFoundError:
+            continue  # A live run has just deleted it.
+        except OSError as error:
+            reading.warnings.append(f"{path} cannot be read: {error.strerror}.")
+            continue
+        if num_damaged:
+            reading.warnings.append(f"{path} has {num_damaged:,} damaged or cut-off lines, which were left out.")
+        elif len(reading.entries) == num_before:
+            reading.warnings.append(f"{path} is empty.")
+    return reading
+
+
+def lines_of(path: Path) -> Iterator[bytes]:
+    """Of a JSON lines file that may have been through an editor. One that is too long comes in parts."""
+    with path.open("rb") as file:
+        while line := file.readline(_MAX_LINE_BYTES):
+            if not (line := line.removeprefix(b"\xef\xbb\xbf")).isspace():
+                yield line
+
+
+def _entries(path: Path) -> Iterator[Entry | None]:
+    for line in lines_of(path):
+        if isinstance(entry := decode(line), Header) and entry.format > FORMAT:
+            raise UserError(f"{path} has format {entry.format}, and this atoll reads up to {FORMAT}. Upgrade.")
+        yield entry
+
+
+class Log:
+    """Each file starts with the seats, incidents and findings so far, so only old steps are ever lost.
+
+    One thread writes. Any call may raise `OSError`.
+    """
+
+    def __init__(self, run: Path) -> None:
+        self._run = run
+        self._carried: dict[object, bytes] = {}
+        (run / FOLDER).mkdir(exist_ok=True)
+        earlier = files(run)
+        self._number, self._num_bytes = int(earlier[-1].stem) if earlier else 0, FILE_BYTES
+        for entry in filter(None, _entries(earlier[-1]) if earlier else ()):
+            self._carry(entry)
+        if earlier and earlier[-1].read_bytes().endswith(b"\n"):
+            self._num_bytes = earlier[-1].stat().st_size
+
+    def write(self, lines: Iterable[tuple[Entry, bytes]]) -> None:
+        if self._num_bytes >= FILE_BYTES:
+            self._begin_file()
+        texts = []
+        for entry, line in lines:
+            texts += [line, b"\n"]
+            if not isinstance(entry, Step):
+                self._carry(entry)
+        with self._path.open("ab") as file:
+            self._num_bytes += file.write(b"".join(texts))
+
+    @property
+    def _path(self) -> Path:
+        return self._run / FOLDER / f"{self._number:08d}.jsonl"
+
+    def _begin_file(self) -> None:
+        self._number += 1
+        head, room = [], FILE_BYTES // 2
+        for line in reversed(self._carried.values()):
+            if (room := room - len(line) - 1) > 0:
+                head.append(line)
+        self._num_bytes = self._path.write_bytes(b"\n".join([encode(Header(FORMAT)), *reversed(head), b""]))
+        for path in files(self._run)[:-NUM_FILES]:
+            path.unlink(missing_ok=True)
+
+    def _carry(self, entry: Entry) -> None:
+        key: object
+        match entry:
+            case Seat():
+                key = entry.process
+            case Incident():
+                key = entry.what, entry.process, entry.epoch, entry.observer
+            case Finding():
+                key = entry.kind, entry.island, entry.first_step
+            case _:
+                return
+        self._carried.pop(key, None)
+        self._carried[key] = encode(entry)
+        if len(self._carried) > _MAX_CARRIED:
+            del self._carried[next(iter(self._carried))]
+
+
+def pack(run: Path) -> bytes:
+    """The newest part of the recording, for an island that comes later."""
+    return zlib.compress(b"".join(path.read_bytes() for path in files(run)[-2:]), 1)
+
+
+def unpack(packed: bytes) -> list[bytes]:
+    try:
+        return zlib.decompressobj().decompress(packed, 4 * FILE_BYTES).splitlines()
+    except zlib.error:
+        return []

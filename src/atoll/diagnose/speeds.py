@@ -1,0 +1,227 @@
+"""Slow outside communication: an island's computing, or its reading of rows. No I/O and no clock.
+
+Time is judged by the token, so an island is still seen once rows have been moved away from it.
+"""
+
+import math
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from statistics import median, median_low
+
+import numpy as np
+
+from atoll.diagnose.entries import Finding, Seat, Step
+from atoll.diagnose.spells import Round, Spell, Usual, Vigil, total
+
+SLOW, SLOW_ALONE = 1.7, 2.5
+"""With no other island to compare with, a busy moment of the machine cannot be told from a fault."""
+_DATA_SHARE, _MIN_DATA_S = 0.25, 0.005
+_STALL, _MIN_STALL_S = 10, 1.5
+_HELD_UP = 0.5
+_OVERHEADS = np.array([0.25, 0.5, 1, 2, 4, 16])
+_FIT_ISLANDS, _FIT_EVERY = 8, 64
+
+
+@dataclass
+class _Island:
+    hardware: str = ""
+    crowd: float = 0.0
+    """The other islands' threads for each of its cores."""
+    recent: deque[float] = field(default_factory=lambda: deque(maxlen=5))
+    """Its last times for a unit of work."""
+    healthy: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=32))
+    usual: Usual = field(default_factory=Usual)
+    computing: Vigil = field(default_factory=Vigil)
+    reading: Vigil = field(default_factory=Vigil)
+
+
+@dataclass(frozen=True)
+class Stall:
+    island: str
+    step: int
+    seconds: float
+    usual_s: float
+
+
+class Speeds:
+    def __init__(self) -> None:
+        self._islands: dict[str, _Island] = defaultdict(_Island)
+        self._seats: dict[str, Seat] = {}
+        self._crowded_in = ""
+        self._overhead, self._num_rounds = 0.0, 0
+        """What a step's passes cost whatever their size, in tokens."""
+        self._latest: dict[str, float] = {}
+        """The time for a unit of each member of the epoch."""
+        self._stalls: deque[Stall] = deque(maxlen=256)
+
+    def seat(self, seat: Seat) -> None:
+        if (island := self._islands[seat.island]).hardware != seat.hardware:
+            island.hardware, island.usual = seat.hardware, Usual()
+        self._seats[seat.island], self._crowded_in = seat, ""
+
+    def observe(self, round_: Round) -> None:
+        steps = [step for step in round_.steps if step.tokens and step.pass_s and not step.warming_up]
+        if not steps:
+            return
+        if steps[0].epoch != self._crowded_in:
+            self._regroup(steps[0].epoch)
+        self._num_rounds += 1
+        if self._num_rounds in (1, 4, 8, 16, 32) or self._num_rounds % _FIT_EVERY == 0:
+            self._fit_overhead(steps)
+        for step in steps:
+            island = self._islands[step.island]
+            island.recent.append(unit_s := self._fair_s(step) / (step.tokens + self._overhead))
+            # The higher of the two, so that a slowdown of all blames nobody even in its first step.
+            self._latest[step.island] = max(unit_s, median_low(island.recent))
+        peers = _Peers(self._latest, self._islands)
+        for step in steps:
+            self._judge(step, round_, peers)
+
+    def is_well(self, trial: Step) -> bool:
+        """Whether passes that an island has made on its own are as fast as it should be."""
+        unit_s = _Peers(self._latest, self._islands).expected(trial.island, like_all=False)
+        usual_s = unit_s * (trial.tokens + self._overhead)
+        return self._fair_s(trial) < math.sqrt(SLOW) * usual_s and trial.data_s < _DATA_SHARE * usual_s + _MIN_DATA_S
+
+    def is_slow(self, name: str) -> bool:
+        return self._islands[name].computing.is_open or self._islands[name].reading.is_open
+
+    def recover(self, name: str) -> None:
+        self._islands[name].computing.close()
+        self._islands[name].reading.close()
+
+    def state(self) -> object:
+        return [name for name in self._islands if self.is_slow(name)], self._stalls[-1] if self._stalls else None
+
+    def stalls(self) -> Iterator[Stall]:
+        """Single steps that took far too long, unless they are part of a slow spell."""
+        for stall in self._stalls:
+            island = self._islands[stall.island]
+            spells = island.computing.spells + island.reading.spells
+            if not any(spell.first_step <= stall.step <= spell.last_step for spell in spells):
+                yield stall
+
+    def findings(self) -> Iterator[Finding]:
+        for name, island in self._islands.items():
+            if spells := island.computing.spells:
+                yield _slow_compute(name, total(spells), island.computing.is_open)
+            if spells := island.reading.spells:
+                yield _slow_data(name, total(spells), island.reading.is_open)
+
+    def _judge(self, step: Step, round_: Round, peers: "_Peers") -> None:
+        island, is_last = self._islands[step.island], step.island == round_.last
+        waiting_s, seconds = round_.waiting_s * is_last, self._fair_s(step)
+        # Unlike machines differ by design, which matters only if the others wait for one.
+        holds_up = waiting_s > _HELD_UP * step.compute_s * (len(round_.steps) - 1)
+        usual_s = peers.expected(step.island, holds_up) * (step.tokens + self._overhead)
+        limit_s = usual_s * (SLOW if round_.size > 1 else SLOW_ALONE)
+        if seconds + step.data_s > max(_STALL * usual_s, usual_s + _MIN_STALL_S):
+            self._stalls.append(Stall(step.island, step.step, seconds + step.data_s, usual_s))
+        if spell := island.computing.observe(step.step, seconds, usual_s, limit_s, step.tokens):
+            spell.cost_s += (seconds - usual_s + waiting_s) / round_.size
+            spell.count(last=is_last, pass_s=step.pass_s, cpu_s=step.cpu_s, queued_s=step.queued_s)
+            if len(round_.steps) > 1:
+                spell.count(shared=1, share=step.tokens * round_.size / peers.tokens(round_))
+        if not (spell and island.usual.value < seconds / (step.tokens + self._overhead) / SLOW):
+            island.usual.add(island.recent[-1])
+            island.healthy.append((step.tokens, seconds))
+        limit_s = _DATA_SHARE * step.compute_s + _MIN_DATA_S
+        if reading := island.reading.observe(step.step, step.data_s, 0.0, limit_s, step.tokens):
+            reading.cost_s += (step.data_s + waiting_s * (spell is None)) / round_.size
+            reading.count(last=is_last, compute_s=step.compute_s)
+
+    def _fair_s(self, step: Step) -> float:
+        """Without the time for which the run's other islands may have had its cores."""
+        return max(step.pass_s - min(step.queued_s, self._islands[step.island].crowd * step.cpu_s), 1e-9)
+
+    def _regroup(self, epoch: str) -> None:
+        seats = [seat for seat in self._seats.values() if seat.epoch >= epoch and seat.cores]
+        threads: Counter[tuple[str, int]] = Counter()
+        for seat in seats:
+            for core in seat.cores:
+                threads[seat.host, core] += seat.threads / len(seat.cores)  # type: ignore[assignment]
+        for seat in seats:
+            on_its_cores = sum(threads[seat.host, core] for core in seat.cores)
+            self._islands[seat.island].crowd = (on_its_cores - seat.threads) / len(seat.cores)
+        members = {seat.island for seat in seats}
+        self._crowded_in, self._latest = epoch, {name: s for name, s in self._latest.items() if name in members}
+
+    def _fit_overhead(self, steps: list[Step]) -> None:
+        """The one that makes each island's own times most even. Where tokens never vary, it is a cautious guess."""
+        tokens = median(step.tokens for step in steps)
+        islands = [self._islands[step.island] for step in steps[:_FIT_ISLANDS]]
+        overheads, misfits = _OVERHEADS * tokens, np.linspace(0, 0.02, len(_OVERHEADS))
+        for samples in (np.array(island.healthy) for island in islands if len(island.healthy) > 2):
+            logs = np.log(samples[:, 1] / (samples[:, 0] + overheads[:, None]))
+            misfits += np.abs(logs - np.median(logs, axis=1, keepdims=True)).mean(axis=1) / len(islands)
+        before, self._overhead = self._overhead, float(overheads[misfits.argmin()])
+        for name, island in self._islands.items():
+            own = median(count for count, _ in island.healthy) if island.healthy else tokens
+            factor = (own + before) / (own + self._overhead)
+            island.recent = deque((unit_s * factor for unit_s in island.recent), island.recent.maxlen)
+            island.usual.scale(factor)
+            if name in self._latest:
+                self._latest[name] *= factor
+
+
+class _Peers:
+    """What the other members say of how fast one should be."""
+
+    def __init__(self, latest: dict[str, float], islands: dict[str, _Island]) -> None:
+        self._latest, self._islands, self._tokens = latest, islands, 0
+        self._all, self._alike = sorted(latest.values()), defaultdict[str, list[float]](list)
+        for name, unit_s in sorted(latest.items(), key=lambda item: item[1]):
+            self._alike[islands[name].hardware].append(unit_s)
+        self._drifts = sorted(unit_s / islands[name].usual.value for name, unit_s in latest.items())
+
+    def expected(self, name: str, like_all: bool) -> float:
+        """Its usual time for a unit, as far as the others have kept theirs, or that of its like if that is lower."""
+        island, own = self._islands[name], self._latest.get(name)
+        drift = _median_without(self._drifts, own and own / island.usual.value)
+        usual_s = island.usual.value * (1.0 if drift == math.inf else max(drift, 1.0))
+        return min(usual_s, _median_without(self._all if like_all else self._alike[island.hardware], own))
+
+    def tokens(self, round_: Round) -> int:
+        self._tokens = self._tokens or sum(step.tokens for step in round_.steps)
+        return self._tokens
+
+
+def _median_without(ordered: list[float], own: float | None) -> float:
+    if len(ordered) <= (own is not None):
+        return math.inf
+    middle = (len(ordered) - 1 - (own is not None)) // 2
+    return ordered[middle + (own is not None and own <= ordered[middle])]
+
+
+def _waited(spell: Spell) -> str:
+    count = int(spell.counts["last"])
+    return f" The others waited for it in {count:,} of those {spell.num_slow:,} steps." if count else ""
+
+
+def _slow_compute(name: str, spell: Spell, ongoing: bool) -> Finding:
+    counts = spell.counts
+    evidence = (
+        f"It computed {spell.amount / spell.seconds:,.0f} tokens a second where {spell.amount / spell.usual_s:,.0f} "
+        f"were expected, so {spell.seconds / spell.usual_s:.1f} times as slowly, in {spell.num_slow:,} steps."
+    ) + _waited(spell)
+    if counts.get("shared") and (share := counts["share"] / counts["shared"]) < 0.8:
+        evidence += f" Rows were moved away from it, down to {share:.0%} of an equal share."
+    queued, running = counts["queued_s"] / counts["pass_s"], counts["cpu_s"] / counts["pass_s"]
+    advice = "Check the machine's temperature, power limit and clock speed, and what else uses its device."
+    if queued > 0.3:
+        evidence += f" It waited for a core for {queued:.0%} of that time."
+        advice = "Other programs use its cores. End them, or give the island cores of its own."
+    elif 0 < running < 0.6:
+        evidence += f" It was on a core for only {running:.0%} of that time."
+        advice = "Something holds the process up. Check for a CPU quota, swapping or a busy host."
+    return Finding("slow_compute", name, spell.first_step, spell.last_step, evidence, spell.cost_s, advice, ongoing)
+
+
+def _slow_data(name: str, spell: Spell, ongoing: bool) -> Finding:
+    evidence = (
+        f"Reading its rows took {spell.seconds / spell.num_slow:.3g} s a step, beside "
+        f"{spell.counts['compute_s'] / spell.num_slow:.3g} s of computing, in {spell.num_slow:,} steps."
+    ) + _waited(spell)
+    advice = "Put its tokens on a local disk (ATOLL_CACHE, or a joiner's --out), and leave memory free to cache them."
+    return Finding("slow_data", name, spell.first_step, spell.last_step, evidence, spell.cost_s, advice, ongoing)

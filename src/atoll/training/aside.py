@@ -1,0 +1,49 @@
+"""An island that has stepped aside tests itself now and then, until it is well again or is needed."""
+
+import time
+
+from atoll.diagnose.entries import Step
+from atoll.net.messages import Phase
+from atoll.training.learner import plan_passes
+from atoll.training.station import Station
+
+TRIAL_EVERY_S = 0.5
+_NUM_TRIALS, _IDLE_TIMES = 3, 2
+_ALONE_S = 2.0
+_MAX_TOKENS = 2048
+_WORKING = (Phase.READY, Phase.TRAINING, Phase.DONE)
+
+
+class Aside:
+    def __init__(self, station: Station) -> None:
+        self._station, self._num_well = station, 0
+        self._trial_at = self._others_at = time.monotonic()
+
+    def goes_on(self) -> bool:
+        """Call it between epochs. It may run passes, so gradients change."""
+        watch, now = self._station.watch, time.monotonic()
+        if not watch.aside:
+            self._others_at, self._num_well = now, 0
+            return False
+        phases = {status.phase for status in self._station.fleet.statuses.values()}
+        if phases.intersection(_WORKING):
+            self._others_at = now
+        if Phase.FINISHED in phases:
+            watch.come_back("fetches the result")
+        elif now - self._others_at > _ALONE_S:
+            watch.come_back("is back, since no other island trains")
+        elif now >= self._trial_at:
+            self._num_well = self._num_well + 1 if watch.is_well(self._try()) else 0
+            self._trial_at = time.monotonic() + max(TRIAL_EVERY_S, _IDLE_TIMES * (time.monotonic() - now))
+            if self._num_well >= _NUM_TRIALS:
+                watch.come_back("has recovered, and is taken back")
+        return watch.aside is not None
+
+    def _try(self) -> Step:
+        island, stopwatch, job = self._station.island, self._station.stopwatch, self._station.island.job
+        step, count = min(island.step + 1, job.steps), len(self._station.fleet.statuses) + 1
+        rows = plan_passes(job.corpus, job.rows(step)[::count], _MAX_TOKENS)[0]
+        stopwatch.restart()
+        with stopwatch.passing(int(job.corpus.lengths[rows].sum())):
+            island.learner.learn(step, rows, 1.0, lambda _: None, self._station.stop.check)
+        return stopwatch.lap(Step(self._station.fleet.member.name, "", step, 1, 0.0, 0.0), [], 0.0, 0.0, 0.0, 0.0)

@@ -1,0 +1,172 @@
+"""An island's recording: its own entries go to every other island, and all go to its folder and to the analysis."""
+
+import threading
+import time
+from collections import OrderedDict, deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Literal, Self
+
+import psutil
+import torch
+
+from atoll.core.device import free_memory, hardware_name
+from atoll.core.errors import PeerLost, Stopped, describe_failure
+from atoll.diagnose import host, log
+from atoll.diagnose.entries import End, Entry, Finding, Header, Incident, Seat, Step, What, decode, encode
+from atoll.diagnose.owner import Owner, presence
+from atoll.net.fleet import Fleet
+from atoll.net.membership import epoch_number
+from atoll.net.messages import Member, Plan
+from atoll.training.folder import RunFolder
+from atoll.training.journal import Journal
+
+BEAT_S = 0.2
+_VITALS_S, _FROZEN_S, _CLOSING_S = 1.0, 1.2, 2.0
+_LOW_MEMORY, _RECENT_KILL_S = 0.05, 3.0
+_MAX_WAITING, _MAX_REMEMBERED = 1 << 16, 1 << 12
+
+
+class Recorder:
+    """All but `post` happens on its own thread, so that neither training nor heartbeats wait for the disk."""
+
+    def __init__(self, folder: RunFolder, fleet: Fleet, journal: Journal) -> None:
+        self.on_entries: Callable[[list[Entry]], None] = lambda _: None
+        """Called at each beat with the new ones, this island's own too."""
+        self.name, self.epoch, self.step = fleet.member.name, "", 0
+        self._run, self._fleet, self._journal = folder.path, fleet, journal
+        self._own: deque[Entry] = deque(maxlen=_MAX_WAITING)
+        self._sent: deque[tuple[Entry, bytes]] = deque(maxlen=_MAX_WAITING)
+        self._sending = threading.Lock()
+        self._heard: deque[bytes] = deque(maxlen=_MAX_WAITING)
+        self._quiet: deque[bytes] = deque()
+        self._seen: OrderedDict[bytes, None] = OrderedDict()
+        self._hosts: dict[str, str] = {}
+        self._joined = 0 if fleet.member.founder and not fleet.member.spare else None
+        self._oom_kills, self._killed_at, self._vitals_at = host.oom_kills(), -_RECENT_KILL_S, 0.0
+        self._has_warned = self._has_ended = False
+        self._log = log.Log(folder.path)
+        if predecessor := presence(folder.path).incident:
+            self.keep(predecessor)
+        self._owner = Owner(folder.path, self.name, fleet.member.id)
+        self._closed = threading.Event()
+        self._thread = threading.Thread(target=self._keep_time, name="atoll-recorder", daemon=True)
+        fleet.courier.on_lines, fleet.on_trouble = self._heard.extend, self._witness
+        self._thread.start()
+
+    def post(self, entry: Entry) -> None:
+        """From any thread."""
+        self._own.append(entry)
+
+    def keep(self, entry: Entry) -> None:
+        """For this island's folder alone."""
+        self._quiet.append(encode(entry))
+
+    def inherit(self, packed: bytes) -> None:
+        """Another island's recording, of the time before this one came."""
+        for line in log.unpack(packed):
+            entry = decode(line)
+            if not (isinstance(entry, Header | End) or (isinstance(entry, Step) and entry.step <= self.step)):
+                self._quiet.append(line)
+
+    def seat(self, plan: Plan, device: torch.device) -> None:
+        member, self.epoch, self.step = self._fleet.member, plan.epoch, plan.step
+        self._joined = epoch_number(plan.epoch) if self._joined is None else self._joined
+        threads = torch.get_num_threads()
+        hardware = f"{hardware_name(device) or host.cpu_name()}, {threads} threads"
+        place = member.machine, host.host_id(), hardware[:300], threads, host.cores()
+        self.post(Seat(self.name, member.id, plan.epoch, plan.step, self._joined, *place))
+
+    def confess(self, what: What, text: str) -> None:
+        self.post(Incident(what, self.name, self._fleet.member.id, self.epoch, self.step, self.name, text[:2000]))
+
+    def note_drift(self, member: Member, epoch: str) -> None:
+        self._witness(
+            "drift", member, epoch, self.step, "held weights or optimiser state that differed from the others'"
+        )
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, _: object) -> None:
+        """Before the fleet is left, so that the others get the last entries."""
+        if error and not isinstance(error, Stopped | KeyboardInterrupt | PeerLost):
+            self.confess("failed", f"failed: {describe_failure(error)}")
+            self.end("dead")
+        self.end("stopped")
+        self._closed.set()
+        self._thread.join(_CLOSING_S)
+
+    def end(self, how: Literal["finished", "stopped", "dead"]) -> None:
+        """The first call counts. The others' entries are still taken afterwards."""
+        self._dispatch()
+        if not self._has_ended:
+            self._has_ended = True
+            self.keep(End(how))
+            with suppress(OSError):
+                self._owner.close()
+
+    def _witness(self, what: What, member: Member, epoch: str, step: int, text: str) -> None:
+        if what == "closed" and self._hosts.get(member.id) == host.host_id():
+            self._count_kills()
+            if time.monotonic() - self._killed_at < _RECENT_KILL_S:
+                what, text = "killed_for_memory", "vanished just as the kernel killed a process for lack of memory"
+        self.post(Incident(what, member.name, member.id, epoch, step, self.name, text[:2000]))
+
+    def _keep_time(self) -> None:
+        is_last = False
+        while not is_last:
+            slept, cpu_s = time.monotonic(), time.process_time()
+            is_last = self._closed.wait(BEAT_S)
+            # A long call that holds the GIL would also delay this thread, but it would use a core.
+            if (gap_s := time.monotonic() - slept - BEAT_S) > _FROZEN_S and time.process_time() - cpu_s < gap_s / 4:
+                self.confess("frozen", f"was frozen for {gap_s:.1f} s: none of its threads ran")
+            self._beat()
+
+    def _dispatch(self) -> None:
+        with self._sending:
+            for _ in range(len(self._own)):
+                self._sent.append((entry := self._own.popleft(), line := encode(entry)))
+                self._fleet.courier.post(line)
+            self._fleet.dispatch()
+
+    def _beat(self) -> None:
+        self._dispatch()
+        lines = [self._sent.popleft() for _ in range(len(self._sent))] + self._take(self._heard)
+        quiet = self._take(self._quiet)
+        entries: list[Entry] = [entry for entry, _ in lines if not isinstance(entry, Header | End | Finding)]
+        self._hosts |= {entry.process: entry.host for entry in entries if isinstance(entry, Seat)}
+        try:
+            if lines or quiet:
+                self._log.write([*quiet, *lines])
+            if time.monotonic() - self._vitals_at > _VITALS_S:
+                self._check_vitals()
+        except OSError as error:
+            if not self._has_warned:
+                self._has_warned = True
+                with suppress(OSError):
+                    self._journal.event("warning", f"The recording cannot be written: {error}.")
+        with suppress(OSError):  # A full disk is the training thread's to report.
+            self.on_entries(entries)
+
+    def _take(self, waiting: deque[bytes]) -> list[tuple[Entry, bytes]]:
+        taken = []
+        for line in [waiting.popleft() for _ in range(len(waiting))]:
+            if line not in self._seen and b"\n" not in line and (entry := decode(line)):
+                taken.append((entry, line))
+                self._seen[line] = None
+                if len(self._seen) > _MAX_REMEMBERED:
+                    self._seen.popitem(last=False)
+        return taken
+
+    def _check_vitals(self) -> None:
+        self._vitals_at = time.monotonic()
+        self._count_kills()
+        self._owner.touch(self.epoch, self.step, self._oom_kills)
+        free, used = free_memory(torch.device("cpu")), psutil.Process().memory_info().rss
+        if free < _LOW_MEMORY * used:
+            self.confess("low_memory", f"held {used / 1e6:,.0f} MB of memory, with {max(free, 0) / 1e6:,.0f} MB left")
+
+    def _count_kills(self) -> None:
+        if (count := host.oom_kills()) > self._oom_kills:
+            self._oom_kills, self._killed_at = count, time.monotonic()

@@ -1,0 +1,184 @@
+"""Acting on the recording while the run goes on: warn, sound links, route round them, and step aside."""
+
+import threading
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future
+from functools import partial
+
+import msgspec
+
+from atoll.diagnose.analysis import Analysis, headline
+from atoll.diagnose.entries import Entry, Finding, Kind, Notice, Sounding, Step
+from atoll.diagnose.gatherer import Gatherer
+from atoll.diagnose.worth import Worth
+from atoll.net import sounding
+from atoll.net.fleet import Fleet
+from atoll.net.messages import Member, Plan
+from atoll.net.routes import Route, num_slow_used, plan_route
+from atoll.net.waiting import start
+from atoll.sync.presets import EXACT
+from atoll.training.island import Island
+from atoll.training.recorder import Recorder
+
+_MAX_SOUNDED = 4
+FIRST_SOUNDING_S, _RAREST_SOUNDING_S = 2.0, 120.0
+_SOUNDING_STEPS = 6
+"""How long a warning waits for the soundings that tell which end is at fault."""
+_REVIEW_S = 5.0
+
+
+class Watch:
+    """Each island has all islands' entries, so each decides for itself, and nothing is voted on."""
+
+    def __init__(self, island: Island, fleet: Fleet, recorder: Recorder) -> None:
+        self._island, self._fleet, self._recorder, self._name = island, fleet, recorder, recorder.name
+        self._lock = threading.Lock()
+        self._analysis, self._gatherer, self._worth = Analysis(), Gatherer(), Worth(self._name)
+        self.aside: str | None = None
+        """Why this island should leave the training to the others."""
+        self.wants_route = False
+        self._slow: set[tuple[str, str]] = set()
+        self._route_asked: object = None
+        self._warned: dict[tuple[Kind, str | None], Finding] = {}
+        self._step, self._reviewed = 0, (0.0, list[object]())
+        self._sounding: Future[None] | None = None
+        self._sound_at, self._sound_every_s = 0.0, FIRST_SOUNDING_S
+        config = island.job.config
+        self._may_route = config.share != "equal"
+        self._may_step_aside = config.set_aside and self._may_route and not island.job.is_federated
+        fleet.arrange_with(self._arrange)
+        recorder.on_entries = self._on_entries
+        fleet.on_sound = partial(sounding.answer, heard=self._sounded)
+
+    @property
+    def has_slow_links(self) -> bool:
+        with self._lock:
+            return self._analysis.links.is_at_fault(self._name)
+
+    def is_well(self, trial: Step) -> bool:
+        with self._lock:
+            return self._analysis.speeds.is_well(trial) and not self._analysis.links.is_at_fault(self._name)
+
+    def come_back(self, text: str) -> None:
+        self.aside = None
+        self._announce(False, text)
+
+    def _announce(self, aside: bool, text: str) -> None:
+        epoch = max([self._recorder.epoch, *(status.epoch for status in self._fleet.statuses.values())])
+        self._recorder.post(Notice(self._name, epoch, max(self._step, self._island.step), aside, text))
+
+    def _on_entries(self, entries: list[Entry]) -> None:
+        now, analysis, is_news = time.monotonic(), self._analysis, False
+        with self._lock:
+            for entry in entries:
+                if isinstance(entry, Step):
+                    self._gatherer.add(entry, now)
+                else:
+                    analysis.hear(entry)
+                    is_news = True
+            for steps in self._gatherer.take(now):
+                round_ = analysis.observe(steps)
+                self._step = max(self._step, round_.step)
+                if analysis.speeds.is_slow(self._name) or analysis.links.is_at_fault(self._name):
+                    self._worth.observe(round_, analysis.links.usual_blocked_s)
+                else:
+                    self._worth.forgive()
+            self._slow, is_suspect = analysis.links.slow_pairs(), bool(analysis.links.suspects(self._name))
+            # Wording all findings is too dear for every beat of a long run.
+            state = analysis.state()
+            is_due = is_news or state != self._reviewed[1] or now - self._reviewed[0] > _REVIEW_S
+            findings = analysis.findings() if is_due else None
+            unsure = [finding for finding in findings or () if self._awaits_sounding(finding)]
+        for notice in (entry for entry in entries if isinstance(entry, Notice)):
+            kind = "set_aside" if notice.aside else "taken_back"
+            self._island.journal.event(
+                kind, f"Island {notice.island} {notice.text}.", island=notice.island, step=notice.step
+            )
+        if findings is not None:
+            self._reviewed = 0.0 if unsure else now, state
+            self._warn([finding for finding in findings if finding not in unsure])
+        self._sound_if_due(is_suspect, now)
+        if plan := self._fleet.plan:
+            self._consider_route(plan)
+            self._consider_leaving(plan)
+
+    def _awaits_sounding(self, finding: Finding) -> bool:
+        plan, links = self._fleet.plan, self._analysis.links
+        return (
+            finding.peer is not None
+            and (finding.kind, finding.island) not in self._warned
+            and bool(plan and len({member.machine for member in plan.members}) > 2)
+            and self._step < finding.first_step + _SOUNDING_STEPS
+            and not all(map(links.is_sounded, (finding.island or "", finding.peer)))
+        )
+
+    def _warn(self, findings: Sequence[Finding]) -> None:
+        journal, current = self._island.journal, {(finding.kind, finding.island): finding for finding in findings}
+        for key, finding in current.items():
+            before = self._warned.get(key)
+            is_new = not before or (finding.last_step > before.last_step and not before.ongoing and finding.ongoing)
+            if is_new or (
+                before and finding.last_step > before.last_step and not finding.kind.startswith(("slow", "bad"))
+            ):
+                details = {"island": finding.island, "step": self._step, "finding": msgspec.structs.asdict(finding)}
+                journal.event("finding", f"Found {headline(finding)}. {finding.evidence} {finding.advice}", **details)
+            if not before or finding.last_step != before.last_step:
+                self._recorder.keep(finding)
+        self._warned = current
+
+    def _sound_if_due(self, is_suspect: bool, now: float) -> None:
+        if not is_suspect and now > self._sound_at + 10 * self._sound_every_s:
+            self._sound_every_s = FIRST_SOUNDING_S
+        if is_suspect and now >= self._sound_at and (not self._sounding or self._sounding.done()):
+            rarest_s = 8 * FIRST_SOUNDING_S if self.aside else _RAREST_SOUNDING_S
+            self._sound_at, self._sound_every_s = now + self._sound_every_s, min(2 * self._sound_every_s, rarest_s)
+            self._sounding = start(self._sound)
+
+    def _sound(self) -> None:
+        own = self._fleet.member
+        with self._lock:
+            suspects = self._analysis.links.suspects(self._name)
+        far = [member for member in self._fleet.peers if member.machine != own.machine]
+        chosen = sorted(far, key=lambda member: member.name not in suspects)[:_MAX_SOUNDED]
+        # The links that are not under suspicion tell the most, so they go first.
+        for peer in reversed(chosen):
+            ways = (
+                partial(sounding.sound, self._fleet.mesh, own.id, peer.id, way, self._sounded) for way in (True, False)
+            )
+            for call in [start(way) for way in ways]:
+                call.result()
+
+    def _sounded(self, sender: str, num_bytes: int, seconds: float) -> None:
+        epoch = max([self._recorder.epoch, *(status.epoch for status in self._fleet.statuses.values())])
+        for peer in self._fleet.peers:
+            if peer.id == sender:
+                step = max(self._step, self._recorder.step)
+                self._recorder.post(Sounding(peer.name, self._name, epoch, step, num_bytes, round(seconds, 6)))
+
+    def _best_route(self, names: list[str]) -> Route:
+        return plan_route(names, self._slow if self._may_route else (), self._island.ledger.choice == EXACT)
+
+    def _arrange(self, members: list[Member]) -> tuple[list[Member], list[tuple[str, str, str]]]:
+        named = {member.name: member for member in members}
+        if len(named) < len(members):
+            return members, []
+        order, detours = self._best_route(list(named))
+        return [named[name] for name in order], [(named[a].id, named[b].id, named[via].id) for a, b, via in detours]
+
+    def _consider_route(self, plan: Plan) -> None:
+        if not self._slow or plan.hub != self._fleet.member.id:
+            self.wants_route = False
+            return
+        names, is_ring = {member.id: member.name for member in plan.members}, self._island.ledger.choice == EXACT
+        route = Route(list(names.values()), [(names[a], names[b], names[via]) for a, b, via in plan.detours])
+        if (asking := (plan.epoch, self._slow, is_ring)) != self._route_asked:
+            self._route_asked, best = asking, self._best_route(sorted(route.order))
+            self.wants_route = num_slow_used(best, self._slow, is_ring) < num_slow_used(route, self._slow, is_ring)
+
+    def _consider_leaving(self, plan: Plan) -> None:
+        if not self._may_step_aside or self.aside or len(plan.members) < 2:
+            return
+        if verdict := self._worth.verdict(self._island.job.steps - self._step):
+            self.aside = "steps aside: a step takes {:.2g} s with it, and would take {:.2g} s without".format(*verdict)
+            self._announce(True, self.aside)
