@@ -79,7 +79,7 @@ def run_case(args: argparse.Namespace, model: Path, scratch: Path, case: Record,
     steps = max((fault["step"] + STEPS_AFTER for fault in faults), default=2 * STEPS_AFTER)
     options = {
         "model": model,
-        "data": args.data,
+        "data": args.data.resolve(),
         "seq_len": 128,
         "batch": 4 * count,
         "steps": steps,
@@ -94,9 +94,10 @@ def run_case(args: argparse.Namespace, model: Path, scratch: Path, case: Record,
             Forked(scratch, options | {"sync": case["sync"]}, cues, address=f"10.77.0.1:{PORT}")
         )
         witness = fleet.folder / str(min({*range(count)} - {fault["island"] for fault in faults}))
-        waiting, deadline = [fault for fault in faults if FAULTS[fault["name"]].act], time.monotonic() + 300
+        waiting = [fault for fault in faults if FAULTS[fault["name"]].act]
+        process = fleet.processes[int(witness.name)].process
         with ExitStack() as undo:
-            while (done := len(lines(witness))) < steps and time.monotonic() < deadline:
+            while (done := len(lines(witness))) < steps and process.is_alive():
                 for fault in [fault for fault in waiting if done + 1 >= fault["step"]]:
                     waiting.remove(fault)
                     pid = fleet.processes[fault["island"]].process.pid
@@ -104,7 +105,9 @@ def run_case(args: argparse.Namespace, model: Path, scratch: Path, case: Record,
                     FAULTS[fault["name"]].act(scene, fault["strength"])
                     fault["step"] = done + 1
                 time.sleep(0.03 if waiting else 0.25)
-            fleet.processes[int(witness.name)].process.join(60)
+            process.join(120)
+        if process.exitcode != 0:
+            raise SystemExit(f"A healthy island did not finish:\n{fleet.processes[int(witness.name)].errors[-3000:]}")
     if args.keep:
         ignored = shutil.ignore_patterns("checkpoints", "model", "base", "data")
         shutil.copytree(fleet.folder, args.keep / label.replace(" ", "-"), ignore=ignored, dirs_exist_ok=True)
