@@ -12,6 +12,7 @@ VERBS = {
     "eval": "Give a model's mean loss per scored token.",
     "export": "Write a checkpoint as a folder that transformers loads.",
     "doctor": "Name the island or link that slowed or broke a run.",
+    "probe": "Test machines and links before a run, and recommend settings.",
 }
 _USAGE = "\n".join(
     [

@@ -1,0 +1,106 @@
+"""An island of a probe: it answers at its port, and does the tests that the first island orders."""
+
+import time
+from concurrent.futures import Future, wait
+from contextlib import closing
+from functools import partial
+
+from atoll.core.errors import AtollError, PeerLost, ProtocolError, UserError
+from atoll.diagnose.probe import protocol as p
+from atoll.diagnose.probe.bench import Bench
+from atoll.diagnose.probe.exchange import exchange
+from atoll.diagnose.probe.line import Line
+from atoll.diagnose.probe.results import MAX_TEXT, Result
+from atoll.net import address as addresses
+from atoll.net.gate import dial
+from atoll.net.mailbox import Mailbox
+from atoll.net.membership import new_id
+from atoll.net.waiting import start
+from atoll.net.wire import Connection, describe
+
+CONNECT_S = 3.0
+_LAST_TEST_S = 5.0
+
+
+class Agent:
+    def __init__(self, bench: Bench, token: str | None) -> None:
+        self.id, self._bench, self._token = new_id(), bench, token
+        self._visits = Mailbox()
+        self._first_address, self._first_host, self._timeout_s = "", "", 0.0
+
+    def serve(self, connection: Connection, note: p.Note) -> None:
+        match note:
+            case p.Visit(ticket):
+                return self._visits.put(ticket, connection)
+            case p.Knock():
+                connection.tell(p.wrap(p.Knock(self.id)))
+            case p.Join():
+                connection.tell(p.wrap(p.Bye("That island has itself joined. Give --join the address of --listen.")))
+        connection.close()
+
+    def obey(self, connection: Connection, address: str, timeout_s: float) -> Result:
+        """Until the first island, which is at `address`, sends the result. Raises `PeerLost` if it is lost."""
+        self._first_address, self._timeout_s = address, timeout_s
+        line, tests = Line(connection, timeout_s), list[Future[None]]()
+        try:
+            self._first_host = connection.socket.getpeername()[0]
+            # Tests have threads of their own, so that one which hangs cannot keep this island from ending.
+            while not isinstance(order := line.take(), p.Done):
+                tests = [start(partial(self._answer, line, order))]
+            return order.result
+        except (PeerLost, OSError):
+            how = line.loss.how if line.loss else "went away"
+            raise PeerLost(f"The first island, at {address}, {how}. The probe has no result here.") from None
+        finally:
+            line.leave("was stopped")
+            self._visits.discard()
+            # A thread that is still inside torch would abort the process as it exits.
+            wait(tests, _LAST_TEST_S)
+
+    def _answer(self, line: Line, order: p.Note) -> None:
+        try:
+            match order:
+                case p.Call(targets):
+                    knocks = [start(partial(self._knock, target)) for target in targets]
+                    line.tell(p.Called([knock.result() for knock in knocks]))
+                case p.Examine():
+                    line.tell(p.Examined(self._bench.measure()))
+                case _:
+                    line.tell(self._meet(p.expect(p.Meet, order)))
+        except Exception as error:
+            # A broken device may raise anything, and that is a result.
+            line.leave(f"failed with {type(error).__name__}: {describe(error)}")
+
+    def _dial(self, target: p.Target) -> Connection:
+        address = addresses.as_seen_from(target.address, self._first_host) if target.address else self._first_address
+        try:
+            return dial(address, self._token, min(CONNECT_S, self._timeout_s / 2), self._timeout_s / 2)
+        except UserError:
+            raise ConnectionError("something else answers there") from None
+
+    def _knock(self, target: p.Target) -> str | None:
+        try:
+            with closing(self._dial(target)) as connection:
+                answer = p.ask(connection, p.Knock(target.id), self._timeout_s / 2)
+        except (OSError, AtollError) as error:
+            return describe(error)[:MAX_TEXT]
+        return None if answer == p.Knock(target.id) else "another island answers there"
+
+    def _meet(self, order: p.Meet) -> p.Met:
+        deadline = time.monotonic() + self._timeout_s
+
+        def in_time() -> None:
+            if time.monotonic() > deadline:
+                raise TimeoutError
+
+        try:
+            if order.target:
+                (connection := self._dial(order.target)).tell(p.wrap(p.Visit(order.ticket)))
+            else:
+                connection = self._visits.take(order.ticket, in_time)
+            inflow = exchange(connection, not order.target, deadline)
+        except (OSError, ProtocolError) as error:
+            late = time.monotonic() >= deadline
+            return p.Met(None, f"it did not end in {self._timeout_s:g} s" if late else describe(error)[:MAX_TEXT])
+        # Afterwards, so that the partner neither times this nor waits for it.
+        return p.Met(inflow, wrong=self._bench.check())

@@ -1,0 +1,46 @@
+"""One side of a pair test: time the link in each direction, and verify the bytes that cross it."""
+
+import hashlib
+import os
+import threading
+import time
+
+from atoll.core.errors import ProtocolError
+from atoll.diagnose.probe.protocol import Inflow
+from atoll.net.stream import Receiver, Sender
+from atoll.net.wire import Connection, hang_up
+
+_VERIFIED_S = 0.2
+_MIN_BYTES, _MAX_BYTES = 2**14, 2**23
+
+
+def exchange(connection: Connection, sends_first: bool, deadline: float) -> Inflow:
+    """One direction at a time, as a full queue one way delays the other's acknowledgements. It closes `connection`."""
+    alarm = threading.Timer(deadline - time.monotonic(), hang_up, [connection.socket])
+    alarm.daemon = True
+    alarm.start()
+    try:
+        if sends_first:
+            _send(connection)
+        inflow = _receive(connection)
+        if not sends_first:
+            _send(connection)
+        return inflow
+    finally:
+        alarm.cancel()
+        connection.close()
+
+
+def _send(connection: Connection) -> None:
+    sender = Sender(connection)
+    data = os.urandom(int(min(max(sender.bytes_per_s * _VERIFIED_S, _MIN_BYTES), _MAX_BYTES)))
+    sender.send(hashlib.sha256(data).digest(), memoryview(data))
+
+
+def _receive(connection: Connection) -> Inflow:
+    receiver = Receiver(connection, lambda: None)
+    bytes_per_s, latency_s = receiver.begin()
+    data = receiver.fill(item := receiver.wait(), _MAX_BYTES, bytearray)
+    if len(data) < _MIN_BYTES or hashlib.sha256(data).digest() != item.header:
+        raise ProtocolError("the bytes that it received were not those sent")
+    return Inflow(bytes_per_s, 2 * latency_s)

@@ -1,0 +1,96 @@
+"""From measurements to what is wrong, with the evidence. No I/O and no clock."""
+
+from collections.abc import Iterator, Mapping
+from statistics import median_low
+
+from atoll.diagnose.probe.line import Loss
+from atoll.diagnose.probe.results import HARMLESS, Compute, Finding, Island, Link, Result, Test
+from atoll.diagnose.probe.search import SLOW_FACTOR, Verdict, judge
+from atoll.diagnose.probe.units import bit_rate, duration, scaled
+
+
+def diagnose(islands: list[Island], links: list[Link], tests: list[Test], losses: Mapping[str, Loss]) -> Result:
+    sound = {
+        island.name: island.hardware.compute
+        for island in islands
+        if island.hardware and not island.hardware.compute.error and island.name not in losses
+    }
+    verdict, among = judge(list(sound), tests), [link for link in links if {link.source, link.target} <= sound.keys()]
+    findings = [
+        *(Finding(loss.kind, name, f"{name} {loss.how}.") for name, loss in losses.items()),
+        *_own_faults(islands),
+        *_failures(verdict, [test for test in tests if test.seconds is None and {*test.pair} <= sound.keys()]),
+        *_slow_compute(sound),
+        *_slow_links(verdict, [link for link in among if link.bytes_per_s]),
+        *_closed_ports([island for island in islands if island.name in sound], among),
+    ]
+    return Result(all(finding.kind in HARMLESS for finding in findings), islands, links, tests, findings)
+
+
+def _own_faults(islands: list[Island]) -> Iterator[Finding]:
+    for name, own in ((island.name, island.hardware) for island in islands if island.hardware):
+        if own.compute.error:
+            yield Finding("bad_numbers", name, f"On {name}'s {own.compute.device}, {own.compute.error}.")
+        if own.disk.error:
+            yield Finding("bad_disk", name, f"{name} cannot write in {own.disk.path}: {own.disk.error}.")
+
+
+def _failures(verdict: Verdict, failed: list[Test]) -> Iterator[Finding]:
+    for name in verdict.bad:
+        own = [
+            f"with {other} ({test.error})" for test in failed if name in test.pair for other in {*test.pair} - {name}
+        ]
+        doubt = " It had no other partner, so the link may be to blame." * (len(own) == 1)
+        yield Finding("bad_machine", name, f"{name} passed no test, and failed {' and '.join(own)}.{doubt}")
+    for test in failed:
+        if test.pair in verdict.bad_links:
+            evidence = "{} and {} each passed with others, but failed together ({}).".format(*test.pair, test.error)
+            yield Finding("bad_link", test.pair[0], evidence, test.pair[1])
+    if verdict.undecided:
+        first = next(test for test in failed if {*test.pair} & {*verdict.undecided})
+        evidence = f"No pair among {', '.join(verdict.undecided)} passed ({first.error}), so none can be cleared."
+        yield Finding("inconclusive", None, evidence)
+
+
+def _slow_compute(sound: Mapping[str, Compute]) -> Iterator[Finding]:
+    rates = {name: own.best_flops for name, own in sound.items()}
+    for name, rate in rates.items():
+        others = [other for peer, other in rates.items() if peer != name]
+        if others and SLOW_FACTOR * rate < (usual := median_low(others)):
+            evidence = f"{name} computes {scaled(rate, 'FLOP/s')}, and the others' median is {scaled(usual, 'FLOP/s')}."
+            yield Finding("slow_compute", name, evidence)
+
+
+def _slow_links(verdict: Verdict, measured: list[Link]) -> Iterator[Finding]:
+    def best(links: list[Link], name: str) -> str:
+        sent = max(link.bytes_per_s or 0 for link in links if link.source == name)
+        received = max(link.bytes_per_s or 0 for link in links if link.target == name)
+        round_trip_s = min(link.round_trip_s or 0 for link in links if link.source == name)
+        return (
+            f"sends {bit_rate(sent)} and receives {bit_rate(received)}, with a round trip of {duration(round_trip_s)}"
+        )
+
+    for name in verdict.slow:
+        assert verdict.usual
+        usual = f"The median island {best(measured, verdict.usual)}"
+        yield Finding("slow_link", name, f"With its best partners, {name} {best(measured, name)}. {usual}.")
+    for a, b in verdict.slow_links:
+        between = [link for link in measured if {link.source, link.target} == {a, b}]
+        yield Finding("slow_link", a, f"With {b}, {a} {best(between, a)}. Each is faster with others.", b)
+
+
+def _closed_ports(islands: list[Island], links: list[Link]) -> Iterator[Finding]:
+    closed = {(link.source, link.target): link.error for link in links if link.reachable is False}
+    for island in islands:
+        if callers := [source for source, target in closed if target == island.name]:
+            evidence = (
+                f"{', '.join(callers)} cannot call {island.name} at {island.address} "
+                f"({closed[callers[0], island.name]}). It can still train, since it calls out, but nobody there can "
+                "join through it."
+            )
+            if apart := [caller for caller in callers if (island.name, caller) in closed]:
+                evidence += (
+                    f" It cannot call {', '.join(apart)} either: their tensors would go through a third island, at "
+                    "the cost of its bandwidth, and they would go on apart if that one died."
+                )
+            yield Finding("unreachable", island.name, evidence)

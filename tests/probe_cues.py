@@ -1,0 +1,77 @@
+"""Faults for an island of a probe. Each is a function that its process calls first."""
+
+import errno
+import os
+import threading
+import time
+from functools import partial
+
+import torch
+
+from atoll.diagnose.probe import agent, compute, disk
+from atoll.diagnose.probe.bench import Bench
+from atoll.net.stream import Sender
+
+
+def be_brief():
+    compute._WINDOW_S, disk._MAX_BYTES = 0.01, 0
+
+
+def _signal_while_sending(number):
+    send = Sender.send
+
+    def sending(*arguments):
+        Sender.send = send
+        os.kill(os.getpid(), number)
+        send(*arguments)
+
+    Sender.send = sending
+
+
+def signal_while_sending(number):
+    return partial(_signal_while_sending, number)
+
+
+def flip_a_bit():
+    send = Sender.send
+
+    def sending(self, header, data):
+        changed = bytearray(data)
+        if changed:
+            changed[-1] ^= 1
+        send(self, header, memoryview(changed))
+
+    Sender.send = sending
+
+
+def multiply_wrongly():
+    matmul = torch.matmul
+
+    def wrong(*factors, **options):
+        product = matmul(*factors, **options)
+        product[3, 5] += 1
+        return product
+
+    torch.matmul = wrong
+
+
+def multiply_wrongly_later():
+    check = Bench.check
+    Bench.check = lambda self: multiply_wrongly() or check(self)
+
+
+def multiply_slowly():
+    matmul = torch.matmul
+    torch.matmul = lambda *factors, **options: time.sleep(0.1) or matmul(*factors, **options)
+
+
+def hang_with_a_heartbeat():
+    agent._LAST_TEST_S = 0
+    Bench.check = lambda _: threading.Event().wait()
+
+
+def fill_the_disk():
+    def fsync(_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    os.fsync = fsync
