@@ -66,6 +66,19 @@ def test_a_link_that_fails_is_named_with_both_ends():
     assert ("leave_out", "b", "c") in advice(result)
 
 
+def test_a_port_that_others_reach_is_not_blamed_for_a_caller_that_cannot():
+    result = probed([island(name) for name in "abc"])
+    links = [replace(link, reachable=(link.source, link.target) != ("c", "b")) for link in result.links]
+    result = diagnose(result.islands, links, result.tests, {})
+    assert result.ok and [(each.kind, each.island) for each in result.findings] == [("blocked", "c")]
+
+
+def test_a_machine_is_not_slow_beside_the_loopback_of_another():
+    result = probed([island(name) for name in ("a0", "a1", "b")])
+    tests = [replace(test, seconds=1.0 if "b" in test.pair else 0.001) for test in result.tests]
+    assert diagnose(result.islands, result.links, tests, {}).findings == []
+
+
 def test_the_open_machine_that_sends_fastest_should_listen():
     fleet, rates = [island(name) for name in "abc"], {"a": 1e6, "b": 1e7, "c": 1e8}
     assert advice(probed(fleet))["listen", "a"] == "--listen 10.0.0.97:7"

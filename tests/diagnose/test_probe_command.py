@@ -197,9 +197,9 @@ def test_a_slow_uplink_is_named_and_measured_in_its_direction(fleet):
 
 @needs_namespaces
 def test_the_round_trip_includes_the_cable(fleet):
-    with slow_link(20, round_trip_s=0.03) as network:
+    with slow_link(50, round_trip_s=0.01) as network:
         result = result_of(fleet(2, network=network))
-    assert [link["round_trip_s"] >= 0.03 for link in result["links"]] == [True, True]
+    assert [link["round_trip_s"] >= 0.01 for link in result["links"]] == [True, True]
 
 
 @needs_namespaces

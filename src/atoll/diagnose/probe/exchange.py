@@ -12,6 +12,8 @@ from atoll.net.wire import Connection, hang_up
 
 _VERIFIED_S = 0.2
 _MIN_BYTES, _MAX_BYTES = 2**14, 2**23
+# On a slow link, a short transfer is a few packets, and one that is lost halves its rate. So this one is longer there.
+_STEADY_BYTES, _STEADY_S = 2**18, 2.0
 
 
 def exchange(connection: Connection, sends_first: bool, deadline: float) -> Inflow:
@@ -33,14 +35,17 @@ def exchange(connection: Connection, sends_first: bool, deadline: float) -> Infl
 
 def _send(connection: Connection) -> None:
     sender = Sender(connection)
-    data = os.urandom(int(min(max(sender.bytes_per_s * _VERIFIED_S, _MIN_BYTES), _MAX_BYTES)))
+    wanted = max(sender.bytes_per_s * _VERIFIED_S, min(sender.bytes_per_s * _STEADY_S, _STEADY_BYTES), _MIN_BYTES)
+    data = os.urandom(int(min(wanted, _MAX_BYTES)))
     sender.send(hashlib.sha256(data).digest(), memoryview(data))
 
 
 def _receive(connection: Connection) -> Inflow:
     receiver = Receiver(connection, lambda: None)
     bytes_per_s, latency_s = receiver.begin()
+    start = time.perf_counter()
     data = receiver.fill(item := receiver.wait(), _MAX_BYTES, bytearray)
+    seconds = time.perf_counter() - start
     if len(data) < _MIN_BYTES or hashlib.sha256(data).digest() != item.header:
         raise ProtocolError("the bytes that it received were not those sent")
-    return Inflow(bytes_per_s, 2 * latency_s)
+    return Inflow(max(bytes_per_s, len(data) / seconds), 2 * latency_s)

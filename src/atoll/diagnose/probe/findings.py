@@ -16,13 +16,17 @@ def diagnose(islands: list[Island], links: list[Link], tests: list[Test], losses
         if island.hardware and not island.hardware.compute.error and island.name not in losses
     }
     verdict, among = judge(list(sound), tests), [link for link in links if {link.source, link.target} <= sound.keys()]
+    # A link inside one machine says nothing about that machine's connection.
+    machines = {island.name: island.machine for island in islands}
+    outer = judge(list(sound), [test for test in tests if machines[test.pair[0]] != machines[test.pair[1]]])
+    rated = [link for link in among if link.bytes_per_s and machines[link.source] != machines[link.target]]
     findings = [
         *(Finding(loss.kind, name, f"{name} {loss.how}.") for name, loss in losses.items()),
         *_own_faults(islands),
         *_failures(verdict, [test for test in tests if test.seconds is None and {*test.pair} <= sound.keys()]),
         *_slow_compute(sound),
-        *_slow_links(verdict, [link for link in among if link.bytes_per_s]),
-        *_closed_ports([island for island in islands if island.name in sound], among),
+        *_slow_links(outer, rated),
+        *_closed_ports([island for island in islands if island.name in sound], among, machines),
     ]
     return Result(all(finding.kind in HARMLESS for finding in findings), islands, links, tests, findings)
 
@@ -79,18 +83,26 @@ def _slow_links(verdict: Verdict, measured: list[Link]) -> Iterator[Finding]:
         yield Finding("slow_link", a, f"With {b}, {a} {best(between, a)}. Each is faster with others.", b)
 
 
-def _closed_ports(islands: list[Island], links: list[Link]) -> Iterator[Finding]:
+def _closed_ports(islands: list[Island], links: list[Link], machines: Mapping[str, str]) -> Iterator[Finding]:
     closed = {(link.source, link.target): link.error for link in links if link.reachable is False}
-    for island in islands:
-        if callers := [source for source, target in closed if target == island.name]:
-            evidence = (
-                f"{', '.join(callers)} cannot call {island.name} at {island.address} "
-                f"({closed[callers[0], island.name]}). It can still train, since it calls out, but nobody there can "
-                "join through it."
+    opened = {link.target for link in links if link.reachable and machines[link.source] != machines[link.target]}
+
+    def detours(name: str, others: list[str]) -> str:
+        if apart := [other for other in others if (name, other) in closed and (other, name) in closed]:
+            return (
+                f" Its tensors for {', '.join(apart)} would go through a third island, at the cost of that one's "
+                "bandwidth, and they would go on apart if it died."
             )
-            if apart := [caller for caller in callers if (island.name, caller) in closed]:
-                evidence += (
-                    f" It cannot call {', '.join(apart)} either: their tensors would go through a third island, at "
-                    "the cost of its bandwidth, and they would go on apart if that one died."
-                )
-            yield Finding("unreachable", island.name, evidence)
+        return ""
+
+    for island in islands:
+        name = island.name
+        if name not in opened and (callers := [source for source, target in closed if target == name]):
+            evidence = (
+                f"{', '.join(callers)} cannot call {name} at {island.address} ({closed[callers[0], name]}). It can "
+                "still train, since it calls out, but no other machine can join through it."
+            )
+            yield Finding("unreachable", name, evidence + detours(name, callers))
+        if targets := [target for source, target in closed if source == name and target in opened]:
+            evidence = f"{name} cannot call {', '.join(targets)} ({closed[name, targets[0]]}), although others can."
+            yield Finding("blocked", name, evidence + detours(name, targets))

@@ -14,10 +14,10 @@ Rate = Annotated[float, Meta(ge=1e-3, le=1e21)]
 Seconds = Annotated[float, Meta(ge=0, le=1e9)]
 Kind = Literal[
     "crash", "hang", "bad_numbers", "bad_disk", "bad_machine", "bad_link", "inconclusive",
-    "slow_compute", "slow_link", "unreachable",
+    "slow_compute", "slow_link", "unreachable", "blocked",
 ]  # fmt: skip
 DISABLING: tuple[Kind, ...] = ("crash", "hang", "bad_numbers", "bad_disk", "bad_machine")
-HARMLESS: tuple[Kind, ...] = ("slow_compute", "slow_link", "unreachable")
+HARMLESS: tuple[Kind, ...] = ("slow_compute", "slow_link", "unreachable", "blocked")
 
 
 class Compute(Struct, frozen=True):

@@ -130,6 +130,7 @@ class Workload:
             f"{'It should keep exact gradients' if exact else 'It will probably compress'}: exact gradients take "
             f"{duration(sending_s)} at {bit_rate(link.bytes_per_s)}, the slowest link's rate, and a step of {tokens:,} "
             f"tokens computes for about {duration(step_s)} if all of it runs as fast as the products did."
+            " Gradients travel during backward."
         )
         return step_s, exact, Recommendation("sync", [], "--sync auto", reason)
 
