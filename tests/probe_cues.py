@@ -8,13 +8,14 @@ from functools import partial
 
 import torch
 
-from atoll.diagnose.probe import agent, compute, disk
+from atoll.diagnose.probe import agent, compute, disk, exchange
 from atoll.diagnose.probe.bench import Bench
 from atoll.net.stream import Sender
 
 
 def be_brief():
     compute._WINDOW_S, disk._MAX_BYTES = 0.01, 0
+    compute._MAX_SIDE, exchange._MAX_BYTES = compute._FIRST_SIDE, 2**20
 
 
 def _signal_while_sending(number):

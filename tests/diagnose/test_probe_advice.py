@@ -5,6 +5,7 @@ from itertools import combinations, permutations
 import pytest
 from msgspec.structs import replace
 
+from atoll.core.device import use_threads
 from atoll.diagnose.probe import results
 from atoll.diagnose.probe.advice import advise
 from atoll.diagnose.probe.findings import diagnose
@@ -104,6 +105,7 @@ def test_a_peers_text_cannot_pose_as_a_line_of_the_report():
 
 @pytest.fixture(scope="module")
 def workload():
+    use_threads(1)
     return Workload(TrainConfig(model="medium", seq_len=64))
 
 

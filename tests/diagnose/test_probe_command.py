@@ -105,13 +105,14 @@ def test_two_machines_cannot_tell_which_of_them_is_bad(fleet):
 
 
 def test_islands_that_die_freeze_or_hang_are_named_and_the_rest_are_measured(fleet):
-    faults = [cues.signal_while_sending(signal.SIGKILL), cues.signal_while_sending(signal.SIGSTOP)]
-    islands = fleet(5, dict(enumerate([*faults, cues.hang_with_a_heartbeat], 1)), timeout=2)
-    result = result_of([islands[0], islands[4]])
-    assert blamed(result) == {("crash", "i1"), ("hang", "i2"), ("hang", "i3")}
+    die, freeze = map(cues.signal_while_sending, (signal.SIGKILL, signal.SIGSTOP))
+    # Round one pairs each with a sound island, so the waits overlap.
+    islands = fleet(6, {1: freeze, 3: cues.hang_with_a_heartbeat, 5: die}, timeout=2)
+    result = result_of(islands[::2])
+    assert blamed(result) == {("hang", "i1"), ("hang", "i3"), ("crash", "i5")}
     assert links_of(result)["i0", "i4"]["bytes_per_s"]
-    islands[2].signal(signal.SIGCONT)
-    assert all("no result" in island.wait(1).errors for island in islands[2:4])
+    islands[1].signal(signal.SIGCONT)
+    assert all("no result" in islands[index].wait(1).errors for index in (1, 3))
 
 
 @pytest.mark.parametrize(("number", "how"), [(signal.SIGKILL, "went away"), (signal.SIGSTOP, "was silent for 2 s")])
@@ -186,13 +187,13 @@ def test_the_manual_lists_every_option():
 @needs_namespaces
 def test_a_slow_uplink_is_named_and_measured_in_its_direction(fleet):
     with slow_link(None, hosts=3) as network:
-        network.set_rate(10, hosts=[2])
+        network.set_rate(20, hosts=[2])
         result = result_of(fleet(3, network=network))
     assert ("slow_link", "i2", None) in {(each["kind"], each["island"], each["peer"]) for each in result["findings"]}
     for other in ("i0", "i1"):
         sent, received = (links_of(result)[pair]["bytes_per_s"] for pair in (("i2", other), (other, "i2")))
         # The shaper sets the upper bound. A busy machine can only lower the rate.
-        assert sent < 1.15 * 10e6 / 8 and sent < received
+        assert sent < 1.15 * 20e6 / 8 and sent < received
 
 
 @needs_namespaces

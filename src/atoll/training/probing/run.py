@@ -9,6 +9,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from atoll.core.device import use_threads
 from atoll.core.text import printable
 from atoll.diagnose.probe.advice import advise
 from atoll.diagnose.probe.bench import Bench
@@ -77,6 +78,7 @@ def _adviser(config: ProbeConfig) -> Callable[[Result], Result]:
         workload = Workload(config.as_training())
 
     def conclude(result: Result) -> Result:
+        use_threads(config.threads, config.islands)  # The codecs are timed as an island would run them.
         fit, more = workload.fit(result) if workload else (None, [])
         return replace(result, recommendations=advise(result, config.batch, config.failure_timeout) + more, model=fit)
 
