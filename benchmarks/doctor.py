@@ -60,7 +60,7 @@ def cases(args: argparse.Namespace) -> dict[str, list[Record]]:
     def case(names: Sequence[str], sizes: Sequence[int], turn: int) -> Record:
         islands = draw.choice([size for size in sizes if all(size >= FAULTS[name].min_islands for name in names)])
         faults = [
-            {"name": name, "island": island, "step": draw.randint(8, 25), "strength": round(draw.random(), 2)}
+            {"name": name, "island": island, "step": draw.randint(8, 45), "strength": round(draw.random(), 2)}
             for name, island in zip(names, draw.sample(range(islands), len(names)), strict=True)
         ]
         return {"islands": islands, "sync": list(MBIT)[turn % 2], "faults": faults}
@@ -76,7 +76,7 @@ def cases(args: argparse.Namespace) -> dict[str, list[Record]]:
 
 def run_case(args: argparse.Namespace, model: Path, scratch: Path, case: Record, label: str) -> Record:
     count, faults = case["islands"], [dict(fault) for fault in case["faults"]]
-    steps = max((fault["step"] + STEPS_AFTER for fault in faults), default=2 * STEPS_AFTER)
+    steps = max(2 * STEPS_AFTER, *(fault["step"] + STEPS_AFTER for fault in faults), 0)
     options = {
         "model": model,
         "data": args.data.resolve(),

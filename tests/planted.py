@@ -18,6 +18,7 @@ from faults import _wrap, at, drift_at, nan_at, signal_at
 from namespaces import Network, _run
 
 from atoll.data.corpus import Corpus
+from atoll.diagnose import worth
 from atoll.training.learner import Backprop
 
 
@@ -208,3 +209,8 @@ FAULTS = {
     "NaN": Fault("bad_numbers", lambda step, strength: nan_at(range(step, step + 1 + int(3 * strength)))),
     "flipped weight": Fault("bad_numbers", lambda step, _: drift_at(step), min_islands=3),
 }
+
+
+def impatient():
+    """For `prepare`: an island steps aside after a tenth of the usual loss."""
+    worth.PATIENCE_S /= 10

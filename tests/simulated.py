@@ -1,4 +1,4 @@
-"""Recordings of runs that never were: islands in a ring, in exact steps, with noise and whatever faults are asked for."""
+"""Recordings of runs that never were: islands in a ring, in exact steps, with noise and any faults."""
 
 import random
 from dataclasses import dataclass, field

@@ -6,12 +6,11 @@ import signal
 import pytest
 from faults import hold_at, nan_at, signal_at, slow_steps
 from namespaces import slow_link, unavailable
-from planted import FAULTS, slow_clock, slow_pair
+from planted import FAULTS, impatient, slow_clock, slow_pair
 from processes import column, events, lines, on_host, until
 from results import assert_matches, wait
 from simulated import named
 
-from atoll.diagnose import worth
 from atoll.diagnose.doctor import diagnose
 
 TOKEN = {"ATOLL_TOKEN": "a secret for tests"}
@@ -21,10 +20,6 @@ needs_network = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or 
 
 def found(run):
     return named(diagnose(run).findings)
-
-
-def impatient():
-    worth.PATIENCE_S = 0.5
 
 
 @pytest.fixture(scope="module")

@@ -39,6 +39,11 @@ class Analysis:
             part.observe(round_)
         return round_
 
+    def end(self) -> None:
+        """The run is over, and with it every slow spell."""
+        self.speeds.end()
+        self.links.end()
+
     def state(self) -> list[object]:
         """Cheap to take. It changes when a finding comes or goes, unless `hear` was the cause."""
         return [self.speeds.state(), self.links.state(), self._numbers.num_skipped]

@@ -43,7 +43,7 @@ def diagnose(run: Path) -> Diagnosis:
     if not log.files(run):
         warnings.append(f"{run} has no recording in {log.FOLDER}/, so nothing is known of its steps.")
     rounds, others, noted = _arrange(entries)
-    findings = _analyse(rounds, others)
+    findings = _analyse(rounds, others, is_over=state == "finished")
     # What the run found in steps that have been deleted since, or that came before this island did.
     known, first = {(f.kind, f.island) for f in findings}, min((steps[0].step for steps in rounds), default=0)
     earlier = [replace(f, ongoing=False) for f in noted if f.first_step < first]
@@ -69,7 +69,7 @@ def _arrange(entries: list[Entry]) -> tuple[list[list[Step]], list[Other], list[
     return rounds, sorted(others.values(), key=lambda entry: (entry.epoch, entry.step)), list(noted.values())
 
 
-def _analyse(rounds: list[list[Step]], others: list[Other]) -> list[Finding]:
+def _analyse(rounds: list[list[Step]], others: list[Other], is_over: bool) -> list[Finding]:
     analysis, waiting = Analysis(), others[::-1]
     for steps in rounds:
         while waiting and (waiting[-1].epoch, waiting[-1].step) < (steps[0].epoch, steps[0].step):
@@ -77,4 +77,6 @@ def _analyse(rounds: list[list[Step]], others: list[Other]) -> list[Finding]:
         analysis.observe(steps)
     while waiting:
         analysis.hear(waiting.pop())
+    if is_over:
+        analysis.end()
     return analysis.findings()

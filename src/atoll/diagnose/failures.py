@@ -10,10 +10,10 @@ from atoll.diagnose.entries import Finding, Incident, Seat, What
 from atoll.diagnose.speeds import Stall
 from atoll.diagnose.spells import Round, Usual
 
-_MAX_KEPT = 4096
+_MAX_KEPT = 1 << 14
 _SPECIFIC_FIRST: tuple[What, ...] = get_args(What)
 _HEARSAY: tuple[What, ...] = ("silent", "closed")
-_NEAR_STEPS = 3
+_NEAR_STEPS = 6
 _STUCK = Verdict("hang", "framework", "Look at what that call waits for. Started again, the island catches up.")
 _FROZEN = Verdict("hang", "infrastructure", "Find what suspends it: sleep, swapping, a signal or a paused container.")
 _SILENT = Verdict(
@@ -50,6 +50,7 @@ class Failures:
         self._last_epochs: dict[str, str] = {}
         self._usual, self._clock_s, self._step, self._size = Usual(), 0.0, 0, 1
         self._seen: dict[str, tuple[int, float]] = {}
+        self._last_steps: dict[tuple[str, str], int] = {}
         self._absent_s: dict[str, float] = defaultdict(float)
         self._gaps_s: dict[int, float] = {}
 
@@ -76,6 +77,8 @@ class Failures:
             if step.step > last + 1:
                 self._absent_s[step.island] += max(self._clock_s - round_.seconds - clock_s, 0.0) / round_.size
             self._seen[step.island] = step.step, self._clock_s
+            self._last_steps[step.island, step.epoch] = step.step
+        _trim(self._last_steps)
 
     def findings(self, stalls: Iterable[Stall]) -> Iterator[Finding]:
         epochs, found = defaultdict(list), list[tuple[str, int, Verdict, str]]()
@@ -95,7 +98,7 @@ class Failures:
         for name, step, verdict, text in sorted(found, key=lambda cause: cause[1]):
             last, clock_s = self._seen.get(name, (0, self._clock_s))
             is_away = last <= step + _NEAR_STEPS and (last < self._step or step > self._step)
-            cost_s = sum(self._gaps_s.get(at, 0.0) for at in range(step, step + _NEAR_STEPS))
+            cost_s = sum(self._gaps_s.get(at, 0.0) for at in range(step - _NEAR_STEPS, step + _NEAR_STEPS))
             if name not in charged:
                 cost_s += self._absent_s.get(name, 0.0) + is_away * (self._clock_s - clock_s) / (self._size + 1)
             charged.add(name)
@@ -126,7 +129,11 @@ class Failures:
                 )
             ]
             if accounts and case.island not in lonely:
-                yield case.island, min(incident.step for incident in accounts) + 1, *self._explain(case, accounts)
+                step = max(incident.step for incident in accounts)
+                # Where islands step on their own, the others hear of a step some steps late.
+                if not case.of("frozen"):
+                    step = max(step, self._last_steps.get((case.island, case.epoch), 0))
+                yield case.island, step + 1, *self._explain(case, accounts)
 
     @staticmethod
     def _lost_everyone(cases: list[_Case], members: dict[str, str]) -> Iterator[tuple[str, list[Incident]]]:
@@ -152,7 +159,7 @@ class Failures:
         return against > back or (against == back and self._newer(accused.island, accuser.island) == accused.island)
 
     def _explain(self, case: _Case, accounts: list[Incident]) -> tuple[Verdict, str]:
-        lived_on = self._last_epochs.get(case.process, "") > case.epoch
+        lived_on = self._last_epochs.get(case.process, "") > case.epoch and not case.of("vanished")
         # An island that woke and then died in the same epoch has died.
         died = not lived_on and not case.of("silent") and case.of("closed")
         first = min(accounts, key=lambda i: (bool(died) and i.what == "frozen", _SPECIFIC_FIRST.index(i.what)))
@@ -175,5 +182,5 @@ def _listed(names: list[str]) -> str:
 
 def _trim(*tables: dict) -> None:
     for table in tables:
-        if len(table) > _MAX_KEPT:
+        while len(table) > _MAX_KEPT:
             del table[next(iter(table))]

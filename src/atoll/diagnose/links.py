@@ -11,12 +11,16 @@ from atoll.diagnose.spells import Round, Spell, Usual, Vigil, total
 
 SLOW, UNLIKE = 3.0, 5.0
 """Times a link's own usual delay, and times that of the run's better links."""
+_LOPSIDED = 30.0
+"""Between two islands there is only the other direction to compare with, and home lines upload slowly."""
 _FAST_BYTE_S = 1 / 300e6
 """Beyond this, the time is the cores' and not the link's."""
 _MIN_BYTES, _BURST_BYTES = 4096, 1 << 20
 _MIN_S, _MIN_SHARE = 0.01, 0.05
 _BOTTLENECK = 0.5
 _SURE_S = 0.05
+_UNSURE_S = 0.1
+"""A receiver that comes late to a shorter message finds it whole, so one fast sample says little."""
 _MIN_ROUND_TRIP_S, _BUSY, _BUSY_STEPS = 0.02, 0.1, 8
 _LATENCY = "round trip"
 """In place of a path."""
@@ -37,6 +41,15 @@ class _Cell:
     """Soundings running that found it so."""
     blames: dict[int, Blame] = field(default_factory=dict)
     """By the first step of each spell."""
+    first_byte_s: float = math.inf
+
+    @property
+    def guess(self) -> float:
+        return self.usual.guess if self.usual.guess < math.inf else self.first_byte_s
+
+
+def _is_timed(flow: Flow) -> bool:
+    return flow.num_bytes >= _MIN_BYTES and flow.seconds > 0
 
 
 class Links:
@@ -53,15 +66,19 @@ class Links:
 
     def observe(self, round_: Round) -> None:
         self._num_rounds, self._epoch = self._num_rounds + 1, round_.steps[0].epoch
-        if round_.size > 2 and (self._num_rounds < 8 or self._num_rounds % 16 == 0):
+        for step in round_.steps:
+            for flow in step.flows:
+                if _is_timed(flow) and (key := (flow.sender, step.island, flow.path)) not in self._cells:
+                    self._cells[key].first_byte_s, self._num_rounds = flow.seconds / flow.num_bytes, 0
+        if self._num_rounds < 4 or self._num_rounds % 16 == 0:
             for path in self._better:
-                usual = sorted(cell.usual.value for key, cell in self._cells.items() if key[2] == path)
-                self._better[path] = usual[(len(usual) - 1) // 4] if len(usual) > 2 else math.inf
+                usual = sorted(cell.guess for key, cell in self._cells.items() if key[2] == path) or [math.inf]
+                self._better[path] = usual[(len(usual) - 1) // 4] * (_LOPSIDED if len(usual) < 3 else UNLIKE) / SLOW
         for step in round_.steps:
             seconds, compute_s = self._clocks.get(step.island, (0.0, 0.0))
             self._clocks[step.island] = seconds + step.seconds - step.other_s, compute_s + step.compute_s
             for flow in step.flows:
-                if flow.num_bytes >= _MIN_BYTES and flow.seconds:
+                if _is_timed(flow):
                     self._observe_flow(flow, step, round_)
         for step in round_.steps:
             for peer, seconds in step.round_trips_s.items():
@@ -84,18 +101,21 @@ class Links:
                 del self._suspects[key]
         self._assign_blame()
 
+    def end(self) -> None:
+        for cell in self._suspects.values():
+            cell.vigil.close()
+        self._suspects.clear()
+
     def state(self) -> object:
         return [[*cell.blames.values()] for cell in self._suspects.values() if cell.vigil.is_open]
 
     def suspects(self, name: str) -> set[str]:
         """The islands to or from which this one's link seems slow, so that it would help to sound its links."""
+        spells = ((key, cell.vigil.current) for key, cell in self._suspects.items() if name in key[:2] and not key[2])
         return {
             key[key[0] == name]
-            for key, cell in self._suspects.items()
-            if name in key[:2]
-            and not key[2]
-            and (spell := cell.vigil.current)
-            and spell.seconds - spell.usual_s > _SURE_S
+            for key, spell in spells
+            if spell and spell.counts["compared"] and spell.seconds - spell.usual_s > _SURE_S
         }
 
     def is_sounded(self, name: str) -> bool:
@@ -138,13 +158,13 @@ class Links:
             cell.most_bytes = flow.num_bytes
         if flow.seconds > _BUSY * step.seconds:
             self._busy_at[flow.sender] = self._busy_at[step.island] = step.step
-        better = math.inf if flow.path else self._better[""] * UNLIKE / SLOW
-        usual_s = flow.num_bytes * max(min(cell.usual.value, better), _FAST_BYTE_S)
-        limit_s = max(SLOW * usual_s, _MIN_S, _MIN_SHARE * compute_s)
+        better = math.inf if flow.path else self._better[""]
+        usual_s = flow.num_bytes * max(min(cell.usual.guess, better), _FAST_BYTE_S)
+        limit_s = max(SLOW * usual_s, _MIN_S if cell.usual.value < math.inf else _UNSURE_S, _MIN_SHARE * compute_s)
         if not (compared := flow.seconds > limit_s) and round_.least_blocked_s > _BOTTLENECK * span_s:
             limit_s = min(limit_s, max(_BOTTLENECK * span_s / 2, SLOW * flow.num_bytes * _FAST_BYTE_S, _MIN_S))
             usual_s = min(usual_s, limit_s / SLOW)
-        changed = flow.seconds > SLOW * cell.usual.value * flow.num_bytes
+        changed = flow.seconds > SLOW * cell.usual.guess * flow.num_bytes
         if spell := self._watch(key, cell, step.step, flow.seconds, usual_s, limit_s, flow.num_bytes):
             spell.cost_s += min(max(round_.mean_blocked_s - self.usual_blocked_s * compared, 0.0), 2 * flow.seconds)
             spell.count(compared=compared, changed=changed, span_s=span_s)

@@ -74,8 +74,7 @@ class Owner:
         self._mark.epoch, self._mark.step, self._mark.oom_kills = epoch, step, oom_kills
         # In place and of one length, so that a reader never finds the file empty.
         with suppress(ValueError):  # It has been closed.
-            self._file.seek(0)
-            self._file.write(msgspec.json.encode(self._mark).ljust(1023) + b"\n")
+            os.pwrite(self._file.fileno(), msgspec.json.encode(self._mark).ljust(1023) + b"\n", 0)
 
     def close(self) -> None:
         self._path.unlink(missing_ok=True)

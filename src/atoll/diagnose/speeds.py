@@ -19,6 +19,8 @@ SLOW, SLOW_ALONE = 1.7, 2.5
 _DATA_SHARE, _MIN_DATA_S = 0.25, 0.005
 _STALL, _MIN_STALL_S = 10, 1.5
 _HELD_UP = 0.5
+_UNFAIR = 1.5
+"""The kernel shares crowded cores out evenly only in the long run."""
 _OVERHEADS = np.array([0.25, 0.5, 1, 2, 4, 16])
 _FIT_ISLANDS, _FIT_EVERY = 8, 64
 
@@ -32,6 +34,7 @@ class _Island:
     """Its last times for a unit of work."""
     healthy: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=32))
     usual: Usual = field(default_factory=Usual)
+    usual_tokens: Usual = field(default_factory=Usual)
     computing: Vigil = field(default_factory=Vigil)
     reading: Vigil = field(default_factory=Vigil)
 
@@ -74,14 +77,14 @@ class Speeds:
             island.recent.append(unit_s := self._fair_s(step) / (step.tokens + self._overhead))
             # The higher of the two, so that a slowdown of all blames nobody even in its first step.
             self._latest[step.island] = max(unit_s, median_low(island.recent))
-        peers = _Peers(self._latest, self._islands)
+        peers = _Peers(self._latest, self._islands, steps)
         for step in steps:
             self._judge(step, round_, peers)
 
     def is_well(self, trial: Step) -> bool:
         """Whether passes that an island has made on its own are as fast as it should be."""
-        unit_s = _Peers(self._latest, self._islands).expected(trial.island, like_all=False)
-        usual_s = unit_s * (trial.tokens + self._overhead)
+        unit_s = _Peers(self._latest, self._islands, [trial]).expected(trial.island, like_all=False)
+        usual_s = unit_s * self._units(trial.tokens, self._islands[trial.island], math.inf)
         return self._fair_s(trial) < math.sqrt(SLOW) * usual_s and trial.data_s < _DATA_SHARE * usual_s + _MIN_DATA_S
 
     def is_slow(self, name: str) -> bool:
@@ -90,6 +93,10 @@ class Speeds:
     def recover(self, name: str) -> None:
         self._islands[name].computing.close()
         self._islands[name].reading.close()
+
+    def end(self) -> None:
+        for name in self._islands:
+            self.recover(name)
 
     def state(self) -> object:
         return [name for name in self._islands if self.is_slow(name)], self._stalls[-1] if self._stalls else None
@@ -114,7 +121,7 @@ class Speeds:
         waiting_s, seconds = round_.waiting_s * is_last, self._fair_s(step)
         # Unlike machines differ by design, which matters only if the others wait for one.
         holds_up = waiting_s > _HELD_UP * step.compute_s * (len(round_.steps) - 1)
-        usual_s = peers.expected(step.island, holds_up) * (step.tokens + self._overhead)
+        usual_s = peers.expected(step.island, holds_up) * self._units(step.tokens, island, peers.median_tokens)
         limit_s = usual_s * (SLOW if round_.size > 1 else SLOW_ALONE)
         if seconds + step.data_s > max(_STALL * usual_s, usual_s + _MIN_STALL_S):
             self._stalls.append(Stall(step.island, step.step, seconds + step.data_s, usual_s))
@@ -122,18 +129,24 @@ class Speeds:
             spell.cost_s += (seconds - usual_s + waiting_s) / round_.size
             spell.count(last=is_last, pass_s=step.pass_s, cpu_s=step.cpu_s, queued_s=step.queued_s)
             if len(round_.steps) > 1:
-                spell.count(shared=1, share=step.tokens * round_.size / peers.tokens(round_))
+                spell.count(shared=1, share=step.tokens * round_.size / peers.tokens)
         if not (spell and island.usual.value < seconds / (step.tokens + self._overhead) / SLOW):
             island.usual.add(island.recent[-1])
+            island.usual_tokens.add(step.tokens)
             island.healthy.append((step.tokens, seconds))
         limit_s = _DATA_SHARE * step.compute_s + _MIN_DATA_S
         if reading := island.reading.observe(step.step, step.data_s, 0.0, limit_s, step.tokens):
             reading.cost_s += (step.data_s + waiting_s * (spell is None)) / round_.size
             reading.count(last=is_last, compute_s=step.compute_s)
 
+    def _units(self, tokens: int, island: _Island, peer_tokens: float) -> float:
+        """The overhead is uncertain, so it may lengthen what is expected of few tokens, but not shorten that of many."""
+        fewest = min(tokens, island.usual_tokens.value, peer_tokens)
+        return tokens * (1 + self._overhead / fewest)
+
     def _fair_s(self, step: Step) -> float:
         """Without the time for which the run's other islands may have had its cores."""
-        return max(step.pass_s - min(step.queued_s, self._islands[step.island].crowd * step.cpu_s), 1e-9)
+        return max(step.pass_s - min(step.queued_s, _UNFAIR * self._islands[step.island].crowd * step.cpu_s), 1e-9)
 
     def _regroup(self, epoch: str) -> None:
         seats = [seat for seat in self._seats.values() if seat.epoch >= epoch and seat.cores]
@@ -168,8 +181,10 @@ class Speeds:
 class _Peers:
     """What the other members say of how fast one should be."""
 
-    def __init__(self, latest: dict[str, float], islands: dict[str, _Island]) -> None:
-        self._latest, self._islands, self._tokens = latest, islands, 0
+    def __init__(self, latest: dict[str, float], islands: dict[str, _Island], steps: list[Step]) -> None:
+        self._latest, self._islands = latest, islands
+        tokens = [step.tokens for step in steps]
+        self.tokens, self.median_tokens = sum(tokens), median_low(tokens)
         self._all, self._alike = sorted(latest.values()), defaultdict[str, list[float]](list)
         for name, unit_s in sorted(latest.items(), key=lambda item: item[1]):
             self._alike[islands[name].hardware].append(unit_s)
@@ -181,10 +196,6 @@ class _Peers:
         drift = _median_without(self._drifts, own and own / island.usual.value)
         usual_s = island.usual.value * (1.0 if drift == math.inf else max(drift, 1.0))
         return min(usual_s, _median_without(self._all if like_all else self._alike[island.hardware], own))
-
-    def tokens(self, round_: Round) -> int:
-        self._tokens = self._tokens or sum(step.tokens for step in round_.steps)
-        return self._tokens
 
 
 def _median_without(ordered: list[float], own: float | None) -> float:

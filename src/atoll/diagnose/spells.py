@@ -45,6 +45,11 @@ class Usual:
         if len(self._block) == _BLOCK:
             self.value, self._block, self._is_first = min(self.value, median(self._block)), [], False
 
+    @property
+    def guess(self) -> float:
+        """Also while there are too few samples to trust."""
+        return min(self._block) if self._is_first and 0 < len(self._block) < 3 else self.value
+
     def scale(self, factor: float) -> None:
         self.value, self._block = self.value * factor, [sample * factor for sample in self._block]
 
@@ -62,6 +67,10 @@ class Spell:
     cost_s: float = 0.0
     counts: dict[str, float] = field(default_factory=dict)
     """Further sums, for the evidence."""
+
+    @property
+    def is_brief(self) -> bool:
+        return self.num_slow < _BRIEF_SAMPLES and self.seconds - self.usual_s < _BRIEF_S
 
     def count(self, **values: float) -> None:
         for name, value in values.items():
@@ -118,8 +127,7 @@ class Vigil:
 
     def close(self) -> None:
         """A spell that was over in a moment is forgotten: any shared machine has those."""
-        spell = self.current
-        if spell and self.is_open and (spell.num_slow >= _BRIEF_SAMPLES or spell.seconds - spell.usual_s >= _BRIEF_S):
+        if (spell := self.current) and self.is_open and not spell.is_brief:
             if len(self._closed) == _MAX_SPELLS:
                 self._closed.appendleft(total([self._closed.popleft(), self._closed.popleft()]))
             self._closed.append(spell)

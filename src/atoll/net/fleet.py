@@ -254,9 +254,13 @@ class Fleet:
             self._on_event(kind, message, **details)
 
     def _witness(self, what: Trouble, peer: str, text: str) -> None:
-        """Only those that have taken part, and still would, can have troubled the run."""
+        """Only of those that have taken part, and still would. One that has been left behind accuses nobody."""
         member, status = self._state.peers.get(peer, (self.member, m.Status()))
-        if status.epoch and status.phase is not Phase.FINISHED and not self._closed.is_set():
+        if (
+            "" < status.epoch <= self._state.own.epoch
+            and status.phase is not Phase.FINISHED
+            and not self._closed.is_set()
+        ):
             self.on_trouble(what, member, status.epoch, status.step, text)
 
     def _short_sighted(self) -> list[str]:

@@ -72,6 +72,8 @@ class Recorder:
     def seat(self, plan: Plan, device: torch.device) -> None:
         member, self.epoch, self.step = self._fleet.member, plan.epoch, plan.step
         self._joined = epoch_number(plan.epoch) if self._joined is None else self._joined
+        with suppress(OSError):
+            self._owner.touch(self.epoch, self.step, self._oom_kills)
         threads = torch.get_num_threads()
         hardware = f"{hardware_name(device) or host.cpu_name()}, {threads} threads"
         place = member.machine, host.host_id(), hardware[:300], threads, host.cores()

@@ -140,14 +140,12 @@ class Watch:
         with self._lock:
             suspects = self._analysis.links.suspects(self._name)
         far = [member for member in self._fleet.peers if member.machine != own.machine]
-        chosen = sorted(far, key=lambda member: member.name not in suspects)[:_MAX_SOUNDED]
-        # The links that are not under suspicion tell the most, so they go first.
-        for peer in reversed(chosen):
-            ways = (
-                partial(sounding.sound, self._fleet.mesh, own.id, peer.id, way, self._sounded) for way in (True, False)
-            )
-            for call in [start(way) for way in ways]:
-                call.result()
+        others = [member for member in far if member.name not in suspects][: _MAX_SOUNDED - 1]
+        # A link's two directions disturb each other, so one end sounds them, in turn.
+        ours = [member for member in far if member.name in suspects and member.name > own.name][:_MAX_SOUNDED]
+        for peer in (*ours[:1], *others, *ours[1:]):
+            for inward in (True, False):
+                sounding.sound(self._fleet.mesh, own.id, peer.id, inward, self._sounded)
 
     def _sounded(self, sender: str, num_bytes: int, seconds: float) -> None:
         epoch = max([self._recorder.epoch, *(status.epoch for status in self._fleet.statuses.values())])
