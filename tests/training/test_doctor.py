@@ -14,7 +14,7 @@ from simulated import named
 from atoll.diagnose.doctor import diagnose
 
 TOKEN = {"ATOLL_TOKEN": "a secret for tests"}
-ENDLESS = {"steps": 10**6, "warmup": 0, "schedule": "constant"}
+ENDLESS = {"steps": 10**6, "warmup": 0, "compile": "never"}
 needs_network = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
 
 
@@ -38,7 +38,7 @@ def wired(start, text):
         first = {"listen": address, "min_islands": count, "model": "tiny", "batch": count, **text, **options}
         return [
             start(
-                f"island{i}", [on_host(network, i), *cues], TOKEN, name=f"i{i}", **({"join": address} if i else first)
+                f"island{i}", [on_host(network, i), *cues], TOKEN, name=f"i{i}", **({"join": address, "compile": "never"} if i else first)
             )
             for i in range(count)
         ]

@@ -18,7 +18,7 @@ SLOW, SLOW_ALONE = 1.7, 2.5
 """With no other island to compare with, a busy moment of the machine cannot be told from a fault."""
 _DATA_SHARE, _MIN_DATA_S = 0.25, 0.005
 _STALL, _MIN_STALL_S = 10, 1.5
-_HELD_UP = 0.5
+_WELL, _HELD_UP = 1.5, 0.5
 _UNFAIR = 1.5
 """The kernel shares crowded cores out evenly only in the long run."""
 _OVERHEADS = np.array([0.25, 0.5, 1, 2, 4, 16])
@@ -85,7 +85,7 @@ class Speeds:
         """Whether passes that an island has made on its own are as fast as it should be."""
         unit_s = _Peers(self._latest, self._islands, [trial]).expected(trial.island, like_all=False)
         usual_s = unit_s * self._units(trial.tokens, self._islands[trial.island], math.inf)
-        return self._fair_s(trial) < math.sqrt(SLOW) * usual_s and trial.data_s < _DATA_SHARE * usual_s + _MIN_DATA_S
+        return self._fair_s(trial) < _WELL * usual_s and trial.data_s < _DATA_SHARE * usual_s + _MIN_DATA_S
 
     def is_slow(self, name: str) -> bool:
         return self._islands[name].computing.is_open or self._islands[name].reading.is_open
@@ -125,7 +125,7 @@ class Speeds:
         limit_s = usual_s * (SLOW if round_.size > 1 else SLOW_ALONE)
         if seconds + step.data_s > max(_STALL * usual_s, usual_s + _MIN_STALL_S):
             self._stalls.append(Stall(step.island, step.step, seconds + step.data_s, usual_s))
-        if spell := island.computing.observe(step.step, seconds, usual_s, limit_s, step.tokens):
+        if spell := island.computing.observe(step.step, seconds, usual_s, limit_s, step.tokens, round_.size == 1):
             spell.cost_s += (seconds - usual_s + waiting_s) / round_.size
             spell.count(last=is_last, pass_s=step.pass_s, cpu_s=step.cpu_s, queued_s=step.queued_s)
             if len(round_.steps) > 1:
@@ -140,7 +140,7 @@ class Speeds:
             reading.count(last=is_last, compute_s=step.compute_s)
 
     def _units(self, tokens: int, island: _Island, peer_tokens: float) -> float:
-        """The overhead is uncertain, so it may lengthen what is expected of few tokens, but not shorten that of many."""
+        """The overhead is uncertain: it may lengthen what is expected of few tokens, but not shorten that of many."""
         fewest = min(tokens, island.usual_tokens.value, peer_tokens)
         return tokens * (1 + self._overhead / fewest)
 

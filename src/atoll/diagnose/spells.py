@@ -101,8 +101,10 @@ class Vigil:
     def spells(self) -> list[Spell]:
         return [*self._closed, *([self.current] if self.current and self.is_open else [])]
 
-    def observe(self, step: int, seconds: float, usual_s: float, limit_s: float, amount: float) -> Spell | None:
-        """Returns the spell that this sample counts for, if it is slow."""
+    def observe(
+        self, step: int, seconds: float, usual_s: float, limit_s: float, amount: float, is_unsure: bool = False
+    ) -> Spell | None:
+        """Returns the spell that this sample counts for, if it is slow. Where one `is_unsure`, more must be lost."""
         if seconds <= (math.sqrt(usual_s * limit_s) if self.is_open and limit_s < 2 * usual_s else limit_s):
             if self.current:
                 self._excess_s += seconds - limit_s
@@ -122,7 +124,7 @@ class Vigil:
             sorted([*self._worst_s, seconds - limit_s])[1:],
         )
         if spell.num_slow >= NUM_SLOW and self._excess_s > sum(self._worst_s):
-            self.is_open |= spell.seconds - spell.usual_s - sum(self._worst_s) > _MIN_LOST_S
+            self.is_open |= spell.seconds - spell.usual_s - sum(self._worst_s) > (_BRIEF_S if is_unsure else _MIN_LOST_S)
         return spell
 
     def close(self) -> None:

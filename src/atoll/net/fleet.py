@@ -261,7 +261,8 @@ class Fleet:
             and status.phase is not Phase.FINISHED
             and not self._closed.is_set()
         ):
-            self.on_trouble(what, member, status.epoch, status.step, text)
+            step = max(status.step, own.step * (status.epoch == own.epoch and status.phase is Phase.TRAINING))
+            self.on_trouble(what, member, status.epoch, step, text)
 
     def _short_sighted(self) -> list[str]:
         """If this island is the hub: the members that are not in touch with all the others."""

@@ -4,13 +4,11 @@ import time
 
 from atoll.diagnose.entries import Step
 from atoll.net.messages import Phase
-from atoll.training.learner import plan_passes
 from atoll.training.station import Station
 
 TRIAL_EVERY_S = 0.5
 _NUM_TRIALS, _IDLE_TIMES = 3, 2
 _ALONE_S = 2.0
-_MAX_TOKENS = 2048
 _WORKING = (Phase.READY, Phase.TRAINING, Phase.DONE)
 
 
@@ -41,8 +39,9 @@ class Aside:
 
     def _try(self) -> Step:
         island, stopwatch, job = self._station.island, self._station.stopwatch, self._station.island.job
-        step, count = min(island.step + 1, job.steps), len(self._station.fleet.statuses) + 1
-        rows = plan_passes(job.corpus, job.rows(step)[::count], _MAX_TOKENS)[0]
+        # As many rows as each of the others has, since the time for a token depends on that.
+        num_working = sum(status.phase in _WORKING for status in self._station.fleet.statuses.values())
+        rows = job.rows(step := min(island.step + 1, job.steps))[:: max(num_working, 1)]
         stopwatch.restart()
         with stopwatch.passing(int(job.corpus.lengths[rows].sum())):
             island.learner.learn(step, rows, 1.0, lambda _: None, self._station.stop.check)
