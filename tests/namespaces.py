@@ -17,10 +17,13 @@ def _run(command: str) -> None:
 
 @dataclass(frozen=True)
 class Network:
-    """Each host has loopback and `eth0`, and no route to anything outside this network."""
+    """Each host has loopback and `eth0`, or also `eth1`, and no route to anything outside this network."""
 
     names: list[str]
     addresses: list[str]
+
+    def address(self, host: int, path: int) -> str:
+        return f"10.77.{path}.{host + 1}"
 
     def command(self, host: int, argv: Sequence[object]) -> list[str]:
         """`argv`, run on that host. The process keeps its id, so signals reach it."""
@@ -36,7 +39,7 @@ class Network:
         for host in range(len(self.names)):
             _run(f"ip -n {switch} link set port{host} master br{int(host in hosts)}")
 
-    def set_rate(self, mbit: float | None, hosts: Sequence[int] | None = None) -> None:
+    def set_rate(self, mbit: float | None, hosts: Sequence[int] | None = None, path: int = 0) -> None:
         """Limit what each of the hosts sends; None lifts the limit. Open connections carry on."""
         if mbit is None:
             shape = "pfifo limit 1000"
@@ -47,7 +50,12 @@ class Network:
             queue = max(32_000, round(bytes_per_s * 0.1))
             shape = f"tbf rate {round(mbit * 1e6)}bit burst {burst} limit {queue}"
         for name in self.names if hosts is None else [self.names[host] for host in hosts]:
-            _run(f"tc -n {name} qdisc replace dev eth0 root {shape}")
+            _run(f"tc -n {name} qdisc replace dev eth{path} root {shape}")
+
+    def black_hole(self, path: int) -> None:
+        """The path loses every packet, with no word to anybody. `set_rate` heals it."""
+        for name in self.names:
+            _run(f"tc -n {name} qdisc replace dev eth{path} root pfifo limit 0")
 
 
 @contextmanager
@@ -82,6 +90,18 @@ def slow_link(mbit: float | None, hosts: int = 2, round_trip_s: float = 0.0) -> 
             _run(f"ip -n {name} link set eth0 up")
         if mbit is not None:
             network.set_rate(mbit)
+        yield network
+
+
+@contextmanager
+def two_paths(mbit: float | None) -> Iterator[Network]:
+    """Two hosts with two wires between them, each of `mbit` Mbit/s."""
+    with slow_link(mbit) as network:
+        network.ip(0, f"link add eth1 type veth peer name eth1 netns {network.names[1]}")
+        for host in range(2):
+            network.ip(host, f"address add {network.address(host, 1)}/24 dev eth1")
+            network.ip(host, "link set eth1 up")
+        network.set_rate(mbit, path=1)
         yield network
 
 

@@ -1,6 +1,7 @@
 """The addresses at which islands have been, and when to try each again. No I/O and no clock."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
@@ -16,6 +17,8 @@ class _Entry:
     seed: bool
     peer: str | None = None
     """Who answered there last."""
+    is_path: bool = False
+    """It has answered us there, or offers it as one of several."""
 
 
 class Book:
@@ -36,15 +39,18 @@ class Book:
         while len(self._entries) > MAX_ADDRESSES:
             del self._entries[min(self._entries, key=lambda a: (self._entries[a].seed, self._entries[a].last_seen))]
 
-    def note(self, address: str, peer: str, now: float) -> None:
+    def note(self, address: str, peer: str, now: float, is_path: bool = False) -> None:
         self.add([address], now)
-        self._entries[address].peer = peer
+        if entry := self._entries.get(address):
+            entry.peer, entry.is_path = peer, is_path or entry.seed or (entry.is_path and entry.peer == peer)
 
-    def due(self, now: float, connected: Collection[str]) -> list[str]:
+    def due(self, now: float, connected: Collection[str], own: str = "") -> list[str]:
         """The addresses to try now. Each waits for its `tried` before it is given again."""
-        due = []
+        due, num_paths = [], Counter(entry.peer for entry in self._entries.values() if entry.is_path)
         for address, entry in self._entries.items():
-            if entry.peer in connected:
+            # One connection to an island is enough, unless it has several paths.
+            is_wanted = entry.is_path and num_paths[entry.peer] > 1
+            if entry.peer == own or (entry.peer in connected and not is_wanted):
                 entry.last_seen = now
             elif entry.next_try <= now:
                 entry.next_try = math.inf

@@ -30,7 +30,7 @@ class Contact:
 
     def __init__(self, given: Sequence[str], known: Sequence[str], enquiry: m.Enquiry, token: str | None) -> None:
         """Whatever answers at an address that the user has `given` must be the run. A `known` one may be stale."""
-        self._token = token
+        self._given, self._token = given, token
         deadline, errors = time.monotonic() + RETRY_S, dict[str, Exception]()
         while True:
             for address in dict.fromkeys([*given, *known]):
@@ -73,7 +73,10 @@ class Contact:
 
         What is sent stays in the cache, so a transfer that breaks off goes on from there, with another island.
         """
-        have, others = list(have), list(self.others)
+        have, others = (
+            list(have),
+            [other for other in dict.fromkeys([*self._given, *self.others]) if other != self.address],
+        )
         while True:
             try:
                 return Fetcher(lambda: dial(self.address, self._token), report).fetch(files, into, have)
@@ -87,16 +90,32 @@ class Contact:
         self._connection.close()
 
 
-def listen_near(own_host: str, port: int, advertise: str | None, token: str | None) -> tuple[socket.socket, str]:
-    """A joiner's listener, and the address for others to try. `port` is taken if it is free."""
-    host, given = (own_host, 0) if advertise is None else addresses.split(advertise, "--advertise", default_port=0)
-    if addresses.is_loopback(host) and not addresses.is_loopback(own_host):
-        raise UserError(f"Other machines cannot reach {host}. Give --advertise an address like {own_host}.")
-    bound = host if addresses.is_own(host) else own_host
+def listen_near(own_host: str, port: int, advertise: str | None, token: str | None) -> tuple[socket.socket, list[str]]:
+    """A joiner's listener, and the addresses for others to try. `port` is taken if it is free."""
+    hosts, given = ([own_host], 0) if advertise is None else _advertised(advertise)
+    for host in hosts:
+        if addresses.is_loopback(host) and not addresses.is_loopback(own_host):
+            raise UserError(f"Other machines cannot reach {host}. Give --advertise an address like {own_host}.")
+    bound, *others = {host if addresses.is_own(host) else own_host for host in hosts}
+    if any((":" in other) != (":" in bound) for other in others):
+        raise UserError(f"--advertise {advertise!r} mixes IPv4 and IPv6. Give addresses of one kind.")
+    if others:
+        bound = "::" if ":" in bound else "0.0.0.0"
     try:
         listener = addresses.listen_on(bound, given or port, token, "--advertise")
     except UserError:
         if given:
             raise
         listener = addresses.listen_on(bound, 0, token, "--advertise")
-    return listener, addresses.join(host, listener.getsockname()[1])
+    return listener, [addresses.join(host, listener.getsockname()[1]) for host in hosts]
+
+
+def _advertised(advertise: str) -> tuple[list[str], int]:
+    """The hosts, and their port or 0."""
+    pairs = [addresses.split(address.strip(), "--advertise", default_port=0) for address in advertise.split(",")]
+    hosts, ports = list(dict.fromkeys(host for host, _ in pairs)), {port for _, port in pairs if port}
+    if len(ports) > 1:
+        raise UserError(f"--advertise {advertise!r} names several ports. An island listens on one: give all the same.")
+    if len(hosts) > m.MAX_PATHS:
+        raise UserError(f"--advertise names {len(hosts)} hosts. Give at most {m.MAX_PATHS}.")
+    return hosts, max(ports, default=0)

@@ -4,8 +4,7 @@ import math
 import socket
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
@@ -14,10 +13,13 @@ from atoll.core.errors import PeerLost
 from atoll.net.group import GroupLink
 from atoll.net.mesh import Mesh
 from atoll.net.messages import Member, Pipe, Plan, Publish
-from atoll.net.relay import Relay
+from atoll.net.pipes import open_pipe, serve_pipe
 from atoll.net.rendezvous import Rendezvous, gloo_group, nccl_group
-from atoll.net.waiting import Check, result, start
-from atoll.net.wire import Connection, describe
+from atoll.net.striped import StripedRelay
+from atoll.net.waiting import Check, close_result, result, start
+from atoll.net.wire import describe
+
+__all__ = ["detour", "gpu_id", "make_link", "serve_pipe"]
 
 
 def gpu_id(device: torch.device) -> str | None:
@@ -71,35 +73,34 @@ def detour(plan: Plan, one: str, other: str) -> str | None:
     return next((via for *ends, via in plan.detours if {*ends} == {one, other}), None)
 
 
-def serve_pipe(connection: Connection, pipe: Pipe, own: Member, mesh: Mesh) -> None:
-    """Keep a pipe for `make_link`, or stand between two members that cannot reach each other."""
-    if pipe.target == own.id:
-        return mesh.mailbox.put((pipe.epoch, pipe.source), connection)
-    try:
-        onward = mesh.connect(pipe.target, Pipe(own.id, pipe.epoch, pipe.source, pipe.target))
-    except OSError:
-        connection.close()
-    else:
-        Relay(connection.socket, onward.socket, forwarding=True)
-
-
-def _open_pipes(plan: Plan, own: Member, mesh: Mesh, check: Check, on_failure: ExitStack) -> dict[int, socket.socket]:
+def _open_pipes(
+    plan: Plan, own: Member, mesh: Mesh, check: Check, on_failure: ExitStack
+) -> dict[int, socket.socket | StripedRelay]:
     """A connection to each member on another machine. The higher rank opens it."""
     far = {rank: member for rank, member in enumerate(plan.members) if member.machine != own.machine}
     calls = {}
     for rank, member in far.items():
         if rank < plan.members.index(own):
             via = detour(plan, own.id, member.id) or (member.id if mesh.knows(member.id) else plan.hub)
-            calls[rank] = start(partial(mesh.connect, via, Pipe(own.id, plan.epoch, own.id, member.id)))
-            on_failure.callback(calls[rank].add_done_callback, _close_result)
+            calls[rank] = start(partial(open_pipe, mesh, via, Pipe(own.id, plan.epoch, own.id, member.id)))
+            on_failure.callback(calls[rank].add_done_callback, close_result)
     pipes = {}
     for rank, member in far.items():
-        connection = result(calls[rank], check) if rank in calls else mesh.mailbox.take((plan.epoch, member.id), check)
-        on_failure.callback(connection.close)
-        pipes[rank] = connection.socket
+        end = result(calls[rank], check) if rank in calls else mesh.mailbox.take((plan.epoch, member.id), check)
+        on_failure.callback(end.close)
+        if isinstance(end, StripedRelay):
+            _report_paths(mesh, member.name, list(end.meters))
+            end.on_shift = partial(_report_shift, mesh, member.name)
+        pipes[rank] = end if isinstance(end, StripedRelay) else end.socket
     return pipes
 
 
-def _close_result(call: "Future[Connection]") -> None:
-    if not call.exception():
-        call.result().close()
+def _report_paths(mesh: Mesh, island: str, paths: list[str]) -> None:
+    message = f"Traffic with island {island} is spread over {len(paths)} paths: {', '.join(paths)}."
+    mesh.report("paths", message, island=island, paths=paths)
+
+
+def _report_shift(mesh: Mesh, island: str, shares: dict[str, float]) -> None:
+    split = ", ".join(f"{share:.0%} by {path}" for path, share in shares.items())
+    with suppress(OSError):  # A full disk must not stop the relay. The training thread will meet it too.
+        mesh.report("paths", f"Traffic to island {island} now goes {split}.", island=island, shares=shares)

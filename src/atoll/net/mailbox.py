@@ -2,8 +2,12 @@
 
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
+from weakref import WeakValueDictionary
 
+from atoll.net.striped import StripedRelay
 from atoll.net.waiting import POLL_S, Check
 from atoll.net.wire import Connection
 
@@ -13,13 +17,22 @@ CONNECT_S = 60.0
 class Mailbox:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._items: dict[object, tuple[float, Connection | bytes]] = {}
+        self._items: dict[object, tuple[float, Connection | StripedRelay | bytes]] = {}
+        self._shared: WeakValueDictionary[object, StripedRelay] = WeakValueDictionary()
 
-    def put(self, key: object, item: Connection | bytes) -> None:
+    def put(self, key: object, item: Connection | StripedRelay | bytes) -> None:
         self.discard(older_than_s=CONNECT_S)
         with self._changed:
             self._items[key] = time.monotonic(), item
             self._changed.notify_all()
+
+    @contextmanager
+    def shared(self, key: object, new: StripedRelay) -> Iterator[StripedRelay]:
+        """The relay under this key, even if it has been taken. If there is none, `new` is put there after the block."""
+        with self._changed:
+            yield (relay := self._shared.setdefault(key, new))
+            if relay is new:
+                self.put(key, new)
 
     def take(self, key: object, check: Check) -> Any:
         """Raises `TimeoutError` if it does not come in time."""
@@ -34,5 +47,5 @@ class Mailbox:
     def discard(self, older_than_s: float = 0.0) -> None:
         with self._changed:
             for key in [key for key, (when, _) in self._items.items() if time.monotonic() - when >= older_than_s]:
-                if isinstance(item := self._items.pop(key)[1], Connection):
+                if not isinstance(item := self._items.pop(key)[1], bytes):
                     item.close()

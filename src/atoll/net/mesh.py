@@ -1,17 +1,19 @@
 """A control connection to every island within reach, and further connections to any of those on demand.
 
 One of each pair must be able to call the other. Which one does not matter: the other asks to be called back.
+Addresses that lead to one island are its paths. Each has a control connection, and messages go on all of them.
 """
 
 import math
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from functools import partial
 from typing import Protocol
-from weakref import WeakSet
+
+from msgspec.structs import replace
 
 from atoll.core.errors import ProtocolError, UserError
 from atoll.net import address as addresses
@@ -20,6 +22,8 @@ from atoll.net.book import Book
 from atoll.net.gate import HANDSHAKE_S, Gate, OnEvent, dial
 from atoll.net.mailbox import Mailbox
 from atoll.net.membership import new_id
+from atoll.net.peer import Control, Path, Peer
+from atoll.net.waiting import close_result, first, start
 from atoll.net.wire import Connection, describe, hang_up, seconds_since_data, unexpected
 
 DIAL_S = 1.5
@@ -40,29 +44,24 @@ class Owner(Protocol):
     def serve(self, connection: Connection, purpose: m.Message) -> None: ...
 
 
-@dataclass(eq=False)
-class _Peer:
-    member: m.Member
-    host: str
-    address: str | None
-    route: str | None = None
-    """An address at which it has answered us."""
-    controls: list[Connection] = field(default_factory=list)
-    """Two, if both called at once."""
-    sockets: "WeakSet[socket.socket]" = field(default_factory=WeakSet)
-
-
 class Mesh:
     """It holds its port from the start. Callers wait until `open`."""
 
-    def __init__(self, listener: socket.socket | None, address: str | None, token: str | None, report: OnEvent) -> None:
-        """`address` is where others should look for `listener`."""
-        self.address, self.mailbox = address, Mailbox()
+    def __init__(
+        self,
+        listener: socket.socket | None,
+        address: str | None,
+        token: str | None,
+        report: OnEvent,
+        also_at: Sequence[str] = (),
+    ) -> None:
+        """`address` is where others should look for `listener`, and `also_at` where else."""
+        self.address, self._also_at, self.mailbox = address, list(also_at), Mailbox()
         self.on_addresses: Callable[[list[str]], None] = lambda _: None
-        self._token, self._report = token, report
+        self._token, self.report = token, report
         self._lock = threading.RLock()
         self._book, self._told = Book(), list[str]()
-        self._peers: dict[str, _Peer] = {}
+        self._peers: dict[str, Peer] = {}
         self._warned: set[str] = set()
         self._opened, self._closed = threading.Event(), False
         self.bound: tuple[str, int] | None = listener.getsockname()[:2] if listener else None
@@ -72,7 +71,7 @@ class Mesh:
 
     def open(self, member: m.Member, run: str, owner: Owner) -> None:
         """Only islands with the same `run` are met."""
-        self._hello, self._owner = m.Hello(member, run, self.address), owner
+        self._hello, self._owner = m.Hello(member, run, self.address, self._also_at), owner
         self._opened.set()
 
     def close(self) -> None:
@@ -92,8 +91,10 @@ class Mesh:
     def redial(self) -> None:
         """Call it several times a second."""
         with self._lock:
-            due = self._book.due(time.monotonic(), {*self._peers, self._hello.member.id})
+            due = self._book.due(time.monotonic(), self._peers, self._hello.member.id)
             news, self._told = self._book.addresses != self._told, self._book.addresses
+            for peer in self._peers.values():
+                peer.cut_dead_paths()
         for address in due:
             _in_background(self._call, address)
         if news:
@@ -102,36 +103,38 @@ class Mesh:
     @property
     def live_addresses(self) -> list[str]:
         with self._lock:
-            return [address for peer in self._peers.values() if (address := peer.route or peer.address)]
+            return [address for peer in self._peers.values() for address in peer.where]
 
     def tell(self, message: m.Message, only: Iterable[str] | None = None) -> None:
         with self._lock:
             peers = [self._peers[peer] for peer in (self._peers if only is None else only) if peer in self._peers]
-            connections = [peer.controls[0] for peer in peers]
-        for connection in connections:
-            connection.tell(message)
+            sends = [control.post for peer in peers if peer.has_several for control in peer.controls]
+            sends += [peer.controls[0].connection.tell for peer in peers if not peer.has_several]
+        for send in sends:
+            send(message)
 
     def knows(self, peer: str) -> bool:
         return peer in self._peers
 
-    def connect(self, peer: str, purpose: m.Message) -> Connection:
-        """A new connection, which ends if the peer is lost. Raises `OSError`."""
+    def paths(self, peer: str) -> list[Path]:
+        """Some of them may be dead."""
+        with self._lock:
+            return self._peers[peer].paths if peer in self._peers else []
 
-        def still_there() -> None:
-            if self._peers.get(peer) is not known:
+    def connect(self, peer: str, purpose: m.Message, path: Path | None = None) -> Connection:
+        """A new connection, by default on the path that answers first. It ends if the peer or that path is lost.
+
+        Raises `OSError`.
+        """
+        with self._lock:
+            if not (known := self._peers.get(peer)):
                 raise ConnectionError("the island has gone")
-
-        if not (known := self._peers.get(peer)):
-            raise ConnectionError("the island has gone")
-        if known.route:
-            try:
-                connection = dial(known.route, self._token)
-            except UserError as error:
-                raise ConnectionError(str(error)) from None
-        else:
-            self.tell(m.CallBack(ticket := new_id()), [peer])
-            connection = self.mailbox.take(ticket, still_there)
-        self._attach(peer, connection)
+            paths = [path] if path else known.paths
+        calls = {start(partial(self._open, known, each)): each for each in paths}
+        chosen = first(list(calls))
+        for call in calls.keys() - {chosen}:
+            call.add_done_callback(close_result)
+        self._attach(peer, connection := chosen.result(), calls[chosen])
         connection.tell(purpose)
         return connection
 
@@ -147,10 +150,27 @@ class Mesh:
         with self._lock:
             return list(self._peers[peer].sockets) if peer in self._peers else []
 
-    def _attach(self, peer: str, connection: Connection) -> None:
+    def _open(self, peer: Peer, path: Path) -> Connection:
+        def still_there() -> None:
+            with self._lock:
+                if self._peers.get(peer.member.id) is not peer:
+                    raise ConnectionError("the island has gone")
+                if not peer.is_up(path):
+                    raise ConnectionError(f"the path by {path.address} is down")
+
+        still_there()
+        if not path.is_ours:
+            self.tell(m.CallBack(ticket := new_id(), path.address), [peer.member.id])
+            return self.mailbox.take(ticket, still_there)
+        try:
+            return dial(peer.routes[path], self._token)
+        except UserError as error:
+            raise ConnectionError(str(error)) from None
+
+    def _attach(self, peer: str, connection: Connection, path: Path | None = None) -> None:
         with self._lock:
             if peer in self._peers:
-                self._peers[peer].sockets.add(connection.socket)
+                self._peers[peer].sockets[connection.socket] = path
             else:
                 hang_up(connection.socket)
 
@@ -159,7 +179,7 @@ class Mesh:
         try:
             connection = dial(address, self._token, DIAL_S)
             try:
-                connection.send(self._hello)
+                connection.send(replace(self._hello, dialled=_endpoint(connection)))
                 stranger = not self._attend(connection, connection.receive(HANDSHAKE_S), address)
             finally:
                 connection.close()
@@ -170,9 +190,9 @@ class Mesh:
         with self._lock:
             self._book.tried(address, time.monotonic(), stranger)
 
-    def _call_back(self, peer: _Peer, ticket: str) -> None:
+    def _call_back(self, route: str, ticket: str) -> None:
         with suppress(OSError, UserError, ProtocolError):
-            connection = dial(peer.route or peer.address or "", self._token)
+            connection = dial(route, self._token)
             connection.send(m.Answer(ticket))
             self._serve(connection, connection.receive(HANDSHAKE_S))
 
@@ -201,44 +221,50 @@ class Mesh:
         if hello.run != self._hello.run:
             self._warn_of(hello, host)
             return False
-        address = hello.address and addresses.as_seen_from(hello.address, host)
+        offered = [addresses.as_seen_from(address, host) for address in filter(None, [hello.address, *hello.others])]
+        control = Control(connection, Path(_endpoint(connection), True) if route else Path(hello.dialled, False))
         with self._lock:
-            for known in filter(None, (address, route)):
-                self._book.note(known, hello.member.id, time.monotonic())
+            for known in filter(None, (*offered, route)):
+                self._book.note(known, hello.member.id, time.monotonic(), known == route or len(offered) > 1)
             if self._closed or hello.member.id == self._hello.member.id:
                 return True
-            peer = self._peers.setdefault(hello.member.id, _Peer(hello.member, host, address))
-            peer.route = route or peer.route
-            peer.controls.append(connection)
-            peer.sockets.add(connection.socket)
+            peer = self._peers.setdefault(hello.member.id, Peer(hello.member, offered))
+            peer.add(control, route)
         try:
             connection.favour()
             self._owner.met(peer.member, host)
             self.tell(m.Peers(self.live_addresses))
             while True:
-                self._hear(peer, connection.receive(None), connection)
+                self._hear(peer, connection.receive(None), control, host)
         except (OSError, ProtocolError, UserError) as error:
-            # Both of a pair go, so that the two ends agree on whether they are in touch.
             with self._lock:
-                if self._peers.get(peer.member.id) is not peer:
+                is_in_touch = peer.remove(control) and isinstance(error, OSError)
+                if is_in_touch or self._peers.get(peer.member.id) is not peer:
                     return True
+                # With one path, both of a pair go, so that the two ends agree on whether they are in touch.
                 self.drop(peer.member.id)
                 del self._peers[peer.member.id]
             self._owner.parted(peer.member, describe(error))
+        finally:
+            control.end()
         return True
 
-    def _hear(self, peer: _Peer, message: m.Message, connection: Connection) -> None:
+    def _hear(self, peer: Peer, message: m.Message, control: Control, host: str) -> None:
+        with self._lock:
+            if not peer.is_news(message):
+                return
         match message:
             case m.Status():
                 self._owner.heard(peer.member, message)
             case m.Bulletin():
-                self._owner.read(peer.member, message, seconds_since_data(connection.socket))
+                self._owner.read(peer.member, message, seconds_since_data(control.connection.socket))
             case m.Peers(found):
                 # A newcomer calls everybody, so the others need call it only if it cannot.
-                found = [addresses.as_seen_from(address, peer.host) for address in found]
-                self.look_at(found, after_s=0.0 if peer.route and len(self._peers) == 1 else 1.0)
-            case m.CallBack(ticket):
-                _in_background(self._call_back, peer, ticket)
+                found = [addresses.as_seen_from(address, host) for address in found]
+                self.look_at(found, after_s=0.0 if control.path.is_ours and len(self._peers) == 1 else 1.0)
+            case m.CallBack(ticket, path):
+                if route := peer.routes.get(Path(path, True)):
+                    _in_background(self._call_back, route, ticket)
             case m.Publish(epoch, key, value):
                 self.mailbox.put((epoch, key), value)
             case _:
@@ -251,7 +277,11 @@ class Mesh:
                 f"Island {hello.member.name} at {host} trains another run, or this one with other options, such as "
                 "--steps or --sync. The two stay apart."
             )
-            self._report("refused", message, island=hello.member.name, address=host)
+            self.report("refused", message, island=hello.member.name, address=host)
+
+
+def _endpoint(connection: Connection) -> str:
+    return addresses.join(*connection.socket.getpeername()[:2])
 
 
 def _in_background(work: Callable[..., None], *arguments: object) -> None:

@@ -15,6 +15,9 @@ Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
 Id = Annotated[str, Meta(pattern=r"\A[0-9a-z-]{0,64}\Z")]
 Name = Annotated[str, Meta(min_length=1, max_length=80)]
 Address = Annotated[str, Meta(max_length=300)]
+Endpoint = Annotated[str, Meta(pattern=r"\A[\[\]0-9A-Za-z.:%_-]{0,80}\Z")]
+"""An address in numbers, which names a path."""
+MAX_PATHS = 8
 
 
 def check_island_name(name: str) -> str:
@@ -89,6 +92,10 @@ class Hello(Message, frozen=True):
     run: str
     address: Address | None
     """Where it listens. A host of 0.0.0.0 or :: stands for the one that this connection comes from."""
+    others: Annotated[list[Address], Meta(max_length=MAX_PATHS - 1)] = []
+    """Further addresses of the same listener."""
+    dialled: Endpoint = ""
+    """Where the caller has called."""
 
 
 class Enquiry(Message, frozen=True):
@@ -112,6 +119,13 @@ class Pipe(Message, frozen=True):
     epoch: Id
     source: Id
     target: Id
+    paths: Annotated[list[Endpoint], Meta(max_length=MAX_PATHS)] = []
+    """If there are several, it carries a part of them, as the path with this `index`."""
+    index: Count = 0
+
+    def __post_init__(self) -> None:
+        if self.index >= max(len(self.paths), 1) or len({*self.paths}) < len(self.paths):
+            raise ValueError("its paths do not add up")
 
 
 class Follow(Message, frozen=True):
@@ -195,6 +209,8 @@ class CallBack(Message, frozen=True):
     """The sender cannot open connections to this island, so it asks for one."""
 
     ticket: Id
+    path: Endpoint = ""
+    """One that this island has `dialled` before."""
 
 
 class Publish(Message, frozen=True):

@@ -17,6 +17,7 @@ import torch.distributed as dist
 from atoll.core.errors import UserError
 from atoll.net.link import DEADLINE_S
 from atoll.net.relay import Relay
+from atoll.net.striped import StripedRelay
 
 LOOPBACK = "127.0.0.1"
 _NEVER_CALLED = "127.255.255.254"
@@ -60,19 +61,19 @@ class GlooCard:
 
 
 class Rendezvous(dist.Store):
-    """The store of one group, which it must outlive. Ranks with a socket in `pipes` are relayed; others are local."""
+    """The store of one group, which it must outlive. Ranks that are in `pipes` are relayed; others are local."""
 
     def __init__(
         self,
         size: int,
-        pipes: Mapping[int, socket.socket],
+        pipes: Mapping[int, socket.socket | StripedRelay],
         publish: Callable[[str, bytes], None],
         look_up: Callable[[str], bytes],
     ) -> None:
         super().__init__()
         self._size, self._pipes, self._publish, self._look_up = size, pipes, publish, look_up
         self._known: dict[str, bytes] = {}
-        self.relays: dict[int, Relay] = {}
+        self.relays: dict[int, Relay | StripedRelay] = {}
 
     def set(self, key: str, value: Any) -> None:
         self._known[key] = value = bytes(value)
@@ -83,7 +84,8 @@ class Rendezvous(dist.Store):
             prefix, slash, _ = key.rpartition("/")
             for rank, pipe in self._pipes.items():
                 self._known[f"{prefix}{slash}{rank}"] = card.stand_in()
-                self.relays[rank] = Relay(card.call_as(rank), pipe)
+                near = card.call_as(rank)
+                self.relays[rank] = pipe.start(near) if isinstance(pipe, StripedRelay) else Relay(near, pipe)
 
     def get(self, key: str) -> bytes:
         if key not in self._known:

@@ -1,9 +1,9 @@
 """Waits that can be given up. Neither torch nor a socket can be interrupted while it waits for a peer that has died."""
 
 import threading
-from collections.abc import Callable
-from concurrent.futures import Future, wait
-from typing import TypeVar
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, as_completed, wait
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 
@@ -30,3 +30,18 @@ def result(future: "Future[T]", check: Check) -> T:
     while not wait([future], POLL_S).done:
         check()
     return future.result()
+
+
+def first(futures: "Sequence[Future[T]]") -> "Future[T]":
+    """The first that succeeds. If none does, this raises the error of one."""
+    for future in as_completed(futures):
+        if not future.exception():
+            break
+    future.result()
+    return future
+
+
+def close_result(future: "Future[Any]") -> None:
+    """A callback, for a connection that is no longer wanted."""
+    if not future.exception():
+        future.result().close()

@@ -133,11 +133,12 @@ class TrainConfig(EvalConfig):
     min_islands: Count | None = None
     """Wait for this many islands before the first step."""
     join: Text | None = None
-    """HOST:PORT of any island of a run, or several with commas. It sends the config, model and data."""
+    """HOST:PORT of any island of a run, which sends the config, model and data. Give several with commas: those of
+    one island are paths, and share the traffic."""
     name: Text | None = None
     """This island's name in logs."""
     advertise: Text | None = None
-    """With --join: the HOST or HOST:PORT at which other islands can reach this one."""
+    """With --join: the HOST or HOST:PORT at which other islands can reach this one, or several with commas."""
     failure_timeout: Annotated[float, Field(ge=0.2, le=86400)] = 2.5
     """Seconds of silence after which an island counts as lost. One that only makes no progress gets ten times that."""
     snapshot_every: Count | None = None

@@ -50,11 +50,12 @@ def join(own: TrainConfig, token: str | None, journal: Journal, stack: ExitStack
     # Hashed, so that no peer chooses a path.
     out = own.out or f"runs/joined-{derive(str(sorted(terms.identity.items())), name) % 16**6:06x}"
     config, folder = dataclasses.replace(fleet_config(own, terms), out=out), RunFolder(out)
-    listener, address = listen_near(host, memo.port if memo else 0, own.advertise, token)
-    stack.callback((mesh := Mesh(listener, address, token, journal.event)).close)
+    listener, offered = listen_near(host, memo.port if memo else 0, own.advertise, token)
+    stack.callback((mesh := Mesh(listener, offered[0], token, journal.event, offered[1:])).close)
     stack.enter_context(folder.claim(terms.identity))
     journal.open(folder, open_trackers(config, folder.path))
-    journal.event("advertised", f"Other islands will try {address}; --advertise changes that.", address=address)
+    message = f"Other islands will try {' and '.join(offered)}; --advertise changes that."
+    journal.event("advertised", message, address=",".join(offered))
     job = receive_job(contact, own, config, terms, folder, journal) if contact else held_job(own, config, terms, folder)
     if job.is_federated:
         describe_data(job, journal)

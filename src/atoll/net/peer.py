@@ -1,0 +1,121 @@
+"""What the mesh holds of one island: the paths to it, and the connections on each."""
+
+import socket
+import threading
+from collections import deque
+from queue import SimpleQueue
+from typing import NamedTuple
+from weakref import WeakKeyDictionary
+
+from atoll.net import messages as m
+from atoll.net.wire import Connection, hang_up, seconds_since_data
+
+DEAD_PATH_S = 5.0
+"""How long a path may be silent while another is not. TCP would go on trying for minutes, ever more rarely."""
+_MAX_UNSENT, _REMEMBERED = 256, 1024
+
+
+class Path(NamedTuple):
+    address: str
+    """As it was resolved, so that two names for one address are one path."""
+    is_ours: bool
+    """Whether this island dials it, or the other."""
+
+
+class Control:
+    """A control connection."""
+
+    def __init__(self, connection: Connection, path: Path) -> None:
+        self.connection, self.path = connection, path
+        self._unsent: SimpleQueue[m.Message | None] = SimpleQueue()
+        self._first_post = threading.Lock()
+
+    def post(self, message: m.Message) -> None:
+        """Send without waiting. A connection that falls far behind is ended."""
+        if self._unsent.qsize() >= _MAX_UNSENT:
+            return hang_up(self.connection.socket)
+        self._unsent.put(message)
+        if self._first_post.acquire(blocking=False):
+            threading.Thread(target=self._send, name="atoll-control", daemon=True).start()
+
+    def end(self) -> None:
+        self._unsent.put(None)
+
+    def _send(self) -> None:
+        while message := self._unsent.get():
+            self.connection.tell(message)
+
+
+class Peer:
+    """The mesh's lock guards it."""
+
+    def __init__(self, member: m.Member, addresses: list[str]) -> None:
+        self.member, self.addresses = member, addresses
+        self.controls: list[Control] = []
+        """One for each path, and another if both called at once."""
+        self.routes: dict[Path, str] = {}
+        """Every path on which it has been met, and what we dial for it."""
+        self.sockets: WeakKeyDictionary[socket.socket, Path | None] = WeakKeyDictionary()
+        self._serial = 0
+        self._heard: deque[float | str] = deque(maxlen=_REMEMBERED)
+
+    def add(self, control: Control, route: str | None) -> None:
+        self.controls.append(control)
+        self.sockets[control.connection.socket] = control.path
+        if control.path in self.routes or len(self._side(control.path.is_ours)) < m.MAX_PATHS:
+            self.routes[control.path] = route or ""
+
+    def remove(self, control: Control) -> bool:
+        """Whether the island is still in touch. Whatever else took that path is ended, since it may never notice."""
+        self.controls.remove(control)
+        if not self.is_up(control.path):
+            self._cut(control.path)
+        return self.has_several and bool(self.controls)
+
+    @property
+    def paths(self) -> list[Path]:
+        """Those of the end that dials more of them: the other's may be the same wires, from the other side."""
+        side = max(self._side(True), self._side(False), key=lambda paths: (any(map(self.is_up, paths)), len(paths)))
+        return sorted(side)
+
+    @property
+    def has_several(self) -> bool:
+        return max(len(self._side(True)), len(self._side(False))) > 1
+
+    @property
+    def where(self) -> list[str]:
+        """For other islands to try."""
+        routes = [route for route in self.routes.values() if route]
+        return list(dict.fromkeys(routes + self.addresses)) if len(self.addresses) > 1 else routes or self.addresses
+
+    def is_up(self, path: Path) -> bool:
+        return any(control.path == path for control in self.controls)
+
+    def cut_dead_paths(self) -> None:
+        if self.has_several:
+            quiet_s = {control.path: min(map(seconds_since_data, self._on(control.path))) for control in self.controls}
+            for path, seconds in quiet_s.items():
+                if seconds > DEAD_PATH_S + min(quiet_s.values()):
+                    self._cut(path)
+
+    def is_news(self, message: m.Message) -> bool:
+        """With several paths, a message comes on each, and on one that has stalled it comes late."""
+        match message:
+            case m.Status(serial):
+                self._serial = max(self._serial, serial)
+                return serial == self._serial
+            case m.Bulletin(stamp=mark) | m.CallBack(ticket=mark) if self.has_several:
+                if mark in self._heard:
+                    return False
+                self._heard.append(mark)
+        return True
+
+    def _side(self, is_ours: bool) -> list[Path]:
+        return [path for path in self.routes if path.is_ours == is_ours]
+
+    def _on(self, path: Path) -> list[socket.socket]:
+        return [sock for sock, taken in self.sockets.items() if taken == path]
+
+    def _cut(self, path: Path) -> None:
+        for sock in self._on(path):
+            hang_up(sock)

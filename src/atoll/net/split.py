@@ -1,0 +1,202 @@
+"""Which path carries which piece of a stream. No I/O and no clock.
+
+A receipt says when each path's latest piece arrived, on the receiver's clock, so it does not matter how long the
+receipt itself has queued. The offset between the two clocks is part of every path's `lag_s`, and cancels.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field
+
+from atoll.net.pieces import FILLER, MAX_PIECE_BYTES, WINDOW_BYTES, Piece, Receipt
+
+_HORIZON_S = 0.08
+"""The queue that a path is given. It must outlast a wait for the GIL or a core, and is at risk if the path slows."""
+_PIECE_S, _SHORTEST_PIECE_S, _MIN_PIECE_BYTES = 0.02, 0.002, 2048
+_FIRST_BYTES_PER_S, _MEMORY_S = 1e6, 0.25
+_PING_S, _TRIAL_S, _TRIAL_BYTES, _SLACK_S = 0.05, 1.0, 8192, 0.06
+_CLOCK_DRIFT = 5e-4
+
+
+@dataclass(eq=False)
+class _Span:
+    offset: int
+    data: memoryview
+    has_arrived: bool = False
+
+
+@dataclass
+class _Lane:
+    """What is known of one path."""
+
+    is_open: bool = False
+    is_overdue: bool = False
+    """What it carries has been offered to the others, and it gets nothing until that has arrived."""
+    flight: deque[tuple[int, float, _Span]] = field(default_factory=deque)
+    """Each piece's serial and when it was sent."""
+    lag_s: float = math.inf
+    """From sending to arrival, without a queue."""
+    round_trip_s: float = math.inf
+    arrived: float = -math.inf
+    """When its latest piece did, on the receiver's clock."""
+    due: float = -math.inf
+    """When all of `flight` should have, on the same."""
+    pinged: float = -math.inf
+    loaded: float = -math.inf
+    timed_bytes: float = _FIRST_BYTES_PER_S * 1e-3
+    timed_s: float = 1e-3
+
+    @property
+    def bytes_per_s(self) -> float:
+        return self.timed_bytes / self.timed_s
+
+    @property
+    def is_usable(self) -> bool:
+        return self.is_open and not self.is_overdue and self.lag_s < math.inf
+
+    def arrival(self, ahead: float, sent: float, size: int) -> float:
+        """Of a piece that follows one which arrives at `ahead`."""
+        return max(ahead, sent + self.lag_s) + size / self.bytes_per_s
+
+    def land(self, serial: int, arrived: float, now: float) -> None:
+        first_sent, size = self.flight[0][1], 0
+        while self.flight and self.flight[0][0] <= serial:
+            _, sent, span = self.flight.popleft()
+            span.has_arrived, size = True, size + len(span.data)
+        since_s = max(arrived - self.arrived, 0.0)
+        self.lag_s = min(arrived - sent, self.lag_s + _CLOCK_DRIFT * since_s)
+        self.round_trip_s = min(self.round_trip_s, now - sent)
+        # The time of a few bytes is all noise.
+        if size >= _MIN_PIECE_BYTES:
+            seconds = max(arrived - max(self.arrived, first_sent + self.lag_s), 1e-6)
+            kept = max(math.exp(-since_s / _MEMORY_S), 0.5)
+            self.timed_bytes, self.timed_s = kept * self.timed_bytes + size, kept * self.timed_s + seconds
+        self.arrived = self.due = arrived
+        for _, sent, span in self.flight:
+            self.due = self.arrival(self.due, sent, len(span.data))
+        self.is_overdue &= bool(self.flight)
+
+
+class Splitter:
+    """The sending end. `take` follows any other call, and is called again after `patience_s`."""
+
+    def __init__(self, num_paths: int) -> None:
+        self.waiting_bytes = 0
+        self.carried = [0] * num_paths
+        """Bytes of the stream that each path has been given."""
+        self._lanes = [_Lane() for _ in range(num_paths)]
+        self._waiting: deque[memoryview] = deque()
+        self._again: list[_Span] = []
+        self._offset = self._consumed = self._serial = 0
+
+    def write(self, data: bytes) -> None:
+        self._waiting.append(memoryview(data))
+        self.waiting_bytes += len(data)
+
+    def open(self, path: int) -> None:
+        """The path has a new connection."""
+        self.lose(path)
+        self._lanes[path].is_open = True
+
+    def lose(self, path: int) -> None:
+        self._recall(self._lanes[path])
+        self._lanes[path] = _Lane()
+
+    def hear(self, receipt: Receipt, now: float) -> None:
+        """Receipts may come late, or twice."""
+        if receipt.consumed > self._offset or any(serial > self._serial for serial, _ in receipt.latest):
+            raise ConnectionError("the peer acknowledged what was never sent")
+        self._consumed = max(self._consumed, receipt.consumed)
+        for lane, (serial, arrived) in zip(self._lanes, receipt.latest, strict=True):
+            if lane.flight and serial >= lane.flight[0][0]:
+                lane.land(serial, arrived, now)
+            if lane.flight and lane.is_usable and self._is_overdue(lane, receipt.time):
+                self._recall(lane)
+
+    def take(self, now: float) -> list[tuple[int, Piece]]:
+        """What to send now, and on which paths."""
+        pieces = []
+        self._again = [span for span in self._again if not span.has_arrived]
+        while choice := self._next(now):
+            path, size = choice
+            if self._wait_s(path, now) > 0:
+                break
+            span = self._again.pop(0) if self._again else self._cut(size)
+            self.carried[path] += size
+            pieces.append(self._send(path, span, now))
+        # Pings draw the receipts that show another path to be overdue. Trials time a path that is never chosen.
+        is_busy, is_loaded = self._is_busy(), any(len(piece.data) >= _MIN_PIECE_BYTES for _, piece in pieces)
+        for path, lane in enumerate(self._lanes):
+            if lane.is_open and not lane.flight:
+                if is_loaded and lane.is_usable and now >= lane.loaded + _TRIAL_S:
+                    size = max(self._piece_bytes(lane) // 2, _TRIAL_BYTES)
+                    pieces.append(self._send(path, _Span(FILLER, memoryview(bytes(size))), now))
+                elif not lane.is_usable or (is_busy and now >= lane.pinged + _PING_S):
+                    pieces.append(self._send(path, _Span(FILLER, memoryview(b"")), now))
+        return pieces
+
+    def patience_s(self, now: float) -> float | None:
+        if choice := self._next(now):
+            return min(max(self._wait_s(choice[0], now), 0.0), _PING_S)
+        return _PING_S if self._is_busy() else None
+
+    def _is_busy(self) -> bool:
+        unconfirmed = (span for lane in self._lanes if not lane.is_overdue for _, _, span in lane.flight)
+        return bool(self._waiting or self._again) or any(span.offset != FILLER for span in unconfirmed)
+
+    def _next(self, now: float) -> tuple[int, int] | None:
+        """The path and the size of the next piece."""
+        usable = {path: lane for path, lane in enumerate(self._lanes) if lane.is_usable}
+        room = self._consumed + WINDOW_BYTES - self._offset
+        if not usable or not (self._again or (self._waiting and room)):
+            return None
+        total, sizes = sum(lane.bytes_per_s for lane in usable.values()), {}
+        for path, lane in usable.items():
+            if self._again:
+                sizes[path] = len(self._again[0].data)
+            else:
+                # Pieces shrink towards the end of a burst, so that the paths finish together.
+                fair = max(self.waiting_bytes / total, _SHORTEST_PIECE_S) * lane.bytes_per_s
+                sizes[path] = min(
+                    max(int(fair), _MIN_PIECE_BYTES), self._piece_bytes(lane), len(self._waiting[0]), room
+                )
+        path = self._choose(sizes, now)
+        return path, sizes[path]
+
+    def _choose(self, sizes: dict[int, int], now: float) -> int:
+        return min(sizes, key=lambda path: self._lanes[path].arrival(self._lanes[path].due, now, sizes[path]))
+
+    def _wait_s(self, path: int, now: float) -> float:
+        return self._lanes[path].due - self._lanes[path].lag_s - _HORIZON_S - now
+
+    @staticmethod
+    def _piece_bytes(lane: _Lane) -> int:
+        return min(max(int(lane.bytes_per_s * _PIECE_S), _MIN_PIECE_BYTES), MAX_PIECE_BYTES)
+
+    @staticmethod
+    def _is_overdue(lane: _Lane, receipt_time: float) -> bool:
+        """By the receiver's own word, so a peer that is merely busy makes no path overdue."""
+        _, sent, span = lane.flight[0]
+        # TCP takes a round trip or two to repair a loss.
+        return receipt_time > lane.arrival(lane.arrived, sent, 2 * len(span.data)) + _SLACK_S + 2 * lane.round_trip_s
+
+    def _recall(self, lane: _Lane) -> None:
+        if not lane.is_overdue:
+            self._again += [span for _, _, span in lane.flight if span.offset != FILLER]
+            self._again.sort(key=lambda span: span.offset)
+        lane.is_overdue = True
+
+    def _cut(self, size: int) -> _Span:
+        data = self._waiting.popleft()
+        if size < len(data):
+            self._waiting.appendleft(data[size:])
+        self._offset, self.waiting_bytes = self._offset + size, self.waiting_bytes - size
+        return _Span(self._offset - size, data[:size])
+
+    def _send(self, path: int, span: _Span, now: float) -> tuple[int, Piece]:
+        lane, self._serial = self._lanes[path], self._serial + 1
+        lane.flight.append((self._serial, now, span))
+        lane.due, lane.pinged = lane.arrival(lane.due, now, len(span.data)), now
+        if len(span.data) >= _MIN_PIECE_BYTES:
+            lane.loaded = now
+        return path, Piece(self._serial, span.offset, span.data)
