@@ -1,5 +1,6 @@
 """A stream that travels over several paths, and its receiving end. No I/O and no clock."""
 
+from bisect import bisect_right
 from collections import deque
 from typing import NamedTuple
 
@@ -8,7 +9,7 @@ WINDOW_BYTES = 32 << 20
 """How far a sender may be ahead of what the receiver has passed on."""
 FILLER = -1
 """The offset of a piece that is only there to be timed."""
-_MAX_EARLY = 1 << 18
+_MAX_EARLY = 1 << 16
 
 
 class Piece(NamedTuple):
@@ -28,32 +29,39 @@ class Receipt(NamedTuple):
 
 
 class Merger:
-    """Puts pieces in order, and drops those that come twice. A piece keeps its bounds when it is sent again."""
+    """Puts pieces in order, and drops the bytes that come twice."""
 
     def __init__(self, num_paths: int) -> None:
         self.ready: deque[memoryview] = deque()
         self.has_news = False
         """Whether a receipt is due."""
-        self._early: dict[int, memoryview] = {}
+        self._early: list[tuple[int, memoryview]] = []
+        """In order, and none overlaps another."""
         self._latest = [(0, 0.0)] * num_paths
-        self._offset = self._held_bytes = self._consumed = self._told = 0
+        self._offset = self._consumed = self._told = 0
 
     def add(self, path: int, piece: Piece, now: float) -> None:
         self._latest[path], self.has_news = (piece.serial, now), True
-        if piece.offset < self._offset or piece.offset in self._early or not piece.data:
+        if piece.offset == FILLER:
             return
-        self._held_bytes += len(piece.data)
-        reach = max(piece.offset + len(piece.data) - self._consumed, self._held_bytes)
-        if reach > WINDOW_BYTES or len(self._early) >= _MAX_EARLY:
+        start, end = max(piece.offset, self._offset), piece.offset + len(piece.data)
+        if end > self._consumed + WINDOW_BYTES or len(self._early) >= _MAX_EARLY:
             raise ConnectionError("the peer sent too far ahead")
-        self._early[piece.offset] = piece.data
-        while data := self._early.pop(self._offset, None):
-            self.ready.append(data)
-            self._offset += len(data)
+        while start < end:
+            at = bisect_right(self._early, start, key=lambda held: held[0] + len(held[1]))
+            stop = min(self._early[at][0], end) if at < len(self._early) else end
+            if start < stop:
+                part = piece.data[start - piece.offset : stop - piece.offset]
+                # A view of a few bytes would keep the whole piece in memory.
+                self._early.insert(at, (start, part if len(part) == len(piece.data) else memoryview(bytes(part))))
+            start = self._early[at][0] + len(self._early[at][1])
+        while self._early and self._early[0][0] == self._offset:
+            self.ready.append(self._early.pop(0)[1])
+            self._offset += len(self.ready[-1])
 
     def consumed(self, size: int) -> None:
         """So many bytes have been taken from `ready`."""
-        self._consumed, self._held_bytes = self._consumed + size, self._held_bytes - size
+        self._consumed += size
         self.has_news |= self._consumed - self._told >= WINDOW_BYTES // 4
 
     def receipt(self, now: float) -> Receipt:

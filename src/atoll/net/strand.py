@@ -52,6 +52,10 @@ class Strand:
         self.socket.close()
         self.closed.set()
 
+    def discard_unsent(self) -> None:
+        """At `close`, when the kernel would go on sending it."""
+        self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+
     def flush(self, pieces: list[Piece]) -> None:
         if (receipt := self.receipt) and len(self.outbox) < _MAX_BUFFERS:
             latest = (number for serial, when in receipt.latest for number in (serial, round(when * 1e6)))

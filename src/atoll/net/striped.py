@@ -105,6 +105,9 @@ class StripedRelay:
 
     def _send(self, near: socket.socket) -> None:
         self._merger.consumed(send_some(near, self._merger.ready))
+        for index in self._splitter.clogged(time.monotonic()):
+            self._strands[index].discard_unsent()
+            self._lose(index)
         receipt = self._merger.receipt(self._looked) if self._merger.has_news else None
         pieces = self._splitter.take(time.monotonic())
         for index, strand in list(self._strands.items()):
