@@ -3,8 +3,9 @@
 The runs sum exact gradients of a small model over few rows, so the wires set the pace. `even` is the same relay, made
 to give each path half of the bytes and never to send a piece again. `alone` joins by one address, and so has the plain
 relay. Both paths' sum is what the same run does on the fast wire alone, plus what it does on the throttled wire alone.
-Every step carries the same bytes, so a share of tokens a second is a share of bytes too. Rates count from the moment
-of the throttle. Needs Linux, iproute2 and root, for the network namespaces.
+The bytes are the tensors', with no piece counted twice. They are also set against the rates of the shapers, which no
+contestant can reach: those count headers, and a wire idles while islands compute or gloo waits for its peer. Rates
+count from the moment of the throttle. Needs Linux, iproute2 and root, for the network namespaces.
 """
 
 import argparse
@@ -49,33 +50,39 @@ def measure(args: argparse.Namespace, scratch: Path, name: str, mbit: float) -> 
             run = islands.wait(lambda: lines(islands.out)[-1]["time"] > end)
     if any(event["kind"] == "lost" for event in run.events) or {line["islands"] for line in run.steps} != {2}:
         raise SystemExit(f"The islands lost each other: {run.events}")
-    return {"tokens_per_s": rate(run.steps[before - 1 :]), "before": rate(run.steps[:before])}
+    after = run.steps[before - 1 :]
+    return {
+        "tokens_per_s": rate(after),
+        "before": rate(run.steps[:before]),
+        "sent_mbit": rate(after, "bytes_sent") * 8e-6,
+    }
 
 
-def rate(log: list[Record]) -> float:
-    return (log[-1]["tokens"] - log[0]["tokens"]) / (log[-1]["time"] - log[0]["time"])
+def rate(log: list[Record], of: str = "tokens") -> float:
+    return (log[-1][of] - log[0][of]) / (log[-1]["time"] - log[0]["time"])
 
 
 def rows(results: Results, full: float, mbit: float) -> list[list[str]]:
-    def rates(name: str, at: float) -> list[float]:
-        return [record["tokens_per_s"] for record in results.select(contestant=name, mbit=at)]
+    fast, slow = (results.select(contestant="alone", mbit=at) for at in (full, mbit))
+    measured, even = (results.select(contestant=name, mbit=mbit) for name in ("measured", "even"))
 
-    def ratios(found: list[float], reference: list[float], style: str) -> str:
-        return spread((a / b for a, b in zip(found, reference, strict=False)), style) if reference else ""
+    def ratios(records: list[Record], field: str, parts: list[list[Record]], style: str) -> str:
+        repeats = zip(records, *parts, strict=False)
+        found = [ours[field] / sum(other[field] for other in others) for ours, *others in repeats]
+        return spread(found, style) if found else ""
 
-    fast, slow, even = rates("alone", full), rates("alone", mbit), rates("even", mbit)
-    both = [sum(pair) for pair in zip(fast, slow, strict=False)]
-    named = {"measured split": rates("measured", mbit), "even split": even, "fast path alone": fast}
+    named = {"measured split": measured, "even split": even, "fast path alone": fast, "throttled path alone": slow}
     return [
         [
             f"{full:g} + {mbit:g}",
             name,
-            spread(found, "{:,.1f}"),
-            ratios(found, even, "{:.2f}"),
-            ratios(found, both, "{:.1%}"),
+            spread((record["tokens_per_s"] for record in records), "{:,.1f}"),
+            ratios(records, "tokens_per_s", [even], "{:.2f}x"),
+            ratios(records, "sent_mbit", [fast, slow], "{:.1%}"),
+            spread((record["sent_mbit"] / (full + mbit) for record in records), "{:.1%}"),
         ]
-        for name, found in (named | {"throttled path alone": slow}).items()
-        if found
+        for name, records in named.items()
+        if records
     ]
 
 
@@ -103,7 +110,7 @@ def main() -> None:
                     results.once(take, contestant=name, mbit=mbit, repeat=repeat)
     print(results.caption())
     print_table(
-        ["Mbit/s", "contestant", "tokens/s", "over the even split", "share of both paths' sum"],
+        ["Mbit/s", "contestant", "tokens/s", "over the even split", "bytes, of both paths' sum", "of the wires' rates"],
         [row for mbit in args.throttles for row in rows(results, args.mbit, mbit)],
     )
 

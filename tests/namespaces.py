@@ -1,6 +1,7 @@
 """Machines on a slow link, made of network namespaces. Needs Linux, iproute2 and root."""
 
 import functools
+import itertools
 import secrets
 import shutil
 import subprocess
@@ -9,6 +10,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 
 from delay_line import delay_line
+
+_handles = itertools.count(1)
 
 
 def _run(command: str) -> None:
@@ -50,7 +53,8 @@ class Network:
             queue = max(32_000, round(bytes_per_s * 0.1))
             shape = f"tbf rate {round(mbit * 1e6)}bit burst {burst} limit {queue}"
         for name in self.names if hosts is None else [self.names[host] for host in hosts]:
-            _run(f"tc -n {name} qdisc replace dev eth{path} root {shape}")
+            # A new queue: in the old one, a packet that is larger than the new burst would block all others for ever.
+            _run(f"tc -n {name} qdisc replace dev eth{path} root handle {next(_handles):x}: {shape}")
 
     def black_hole(self, path: int) -> None:
         """The path loses every packet, with no word to anybody. `set_rate` heals it."""
