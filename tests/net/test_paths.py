@@ -35,6 +35,7 @@ def paired(islands, monkeypatch):
         for proxy in proxies:
             islands.stack.callback(proxy.close)
         islands.until(lambda: num_paths(first, joiner) == num_paths(joiner, first) == 2)
+        islands.until(lambda: first.statuses and joiner.statuses)
         return first, joiner, proxies
 
     return paired
@@ -149,6 +150,7 @@ def test_an_island_with_several_paths_forwards_between_two_that_cannot_meet(isla
     first, joiner, proxies = paired("joiner")
     other = behind(islands, "other", proxies)
     islands.until(lambda: num_paths(first, other) == num_paths(other, first) == len(first.statuses) == 2)
+    islands.until(lambda: other.statuses)
     links = islands.form(first, joiner, other)
     assert begin_sum(links)()
     assert {rank: type(relay) for rank, relay in links[1]._store.relays.items()} == {0: StripedRelay, 2: Relay}
@@ -159,6 +161,7 @@ def test_two_names_for_one_address_are_one_path_and_keep_the_plain_relay(islands
     mesh.look_at([first.mesh.address, first.mesh.address.replace("127.0.0.1", "localhost")], seed=True)
     joiner = islands.add("joiner", needs=2, mesh=mesh)
     islands.until(lambda: mesh.knows(first.member.id) and len(mesh._peers[first.member.id].controls) >= 2)
+    islands.until(lambda: first.statuses and joiner.statuses)
     links = islands.form(first, joiner)
     assert begin_sum(links)()
     assert [traffic.path for link in links for traffic in link.take_traffic()] == ["", ""]

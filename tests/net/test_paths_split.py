@@ -141,13 +141,23 @@ def test_a_path_too_slow_to_be_chosen_is_tried_and_so_found_when_it_recovers(del
     assert bursts(30)[1] == pytest.approx(25_000, rel=0.25)
 
 
-def test_paths_that_collapse_are_not_left_to_drain_and_share_what_they_held():
-    net = Wires([(2e7, 0.001), (2e7, 0.001)])
-    net.write(3 * 10**7)
+def test_a_path_that_collapses_is_not_left_to_drain_what_the_other_sends_again():
+    net = Wires([(2e5, 0.001), (2e7, 0.001)])
+    net.write(2 * 10**7)
     net.run(0.3)
-    net.rates = [2e5, 2e4]  # What the second holds would now take over a minute.
-    net.run(20)
-    assert net.run(4) == pytest.approx([8e5, 8e4], rel=0.1)
+    net.rates[1] = 1e5  # What it holds would now take over 20 s.
+    net.run(8)
+    assert net.run(4) == pytest.approx([8e5, 4e5], rel=0.1)
+
+
+def test_the_stream_arrives_when_all_paths_collapse_under_long_pieces():
+    net = Wires([(5e7, 0.001), (5e7, 0.001)])
+    net.write(10**7)
+    net.run(0.04)
+    net.rates = [5e4, 4e4]
+    assert len(net.read) < len(net.written)
+    net.run()
+    assert net.read == net.written
 
 
 @settings(seeded, max_examples=200)
