@@ -13,6 +13,7 @@ VERBS = {
     "export": "Write a checkpoint as a folder that transformers loads.",
     "doctor": "Name the island or link that slowed or broke a run.",
     "probe": "Test machines and links before a run, and recommend settings.",
+    "report": "Write one page with a run's loss, goodput, members, links and findings.",
 }
 _USAGE = "\n".join(
     [

@@ -13,6 +13,7 @@ from atoll.core.device import pick_device, pick_dtype, release_memory, use_threa
 from atoll.core.errors import AtollError, Stopped, describe_failure
 from atoll.data.chat import prompt_ids
 from atoll.diagnose.classes import classify
+from atoll.diagnose.report.write import leave_page
 from atoll.models import source
 from atoll.net.desk import Desk
 from atoll.net.epoch import gpu_id
@@ -54,6 +55,8 @@ def run(config: TrainConfig, launcher: Launcher | None = None) -> TrainResult:
     with _explaining(device), ExitStack() as stack:
         stack.callback(journal.close)
         post = (join if config.join else found)(config, _token(config, launcher), journal, stack)
+        # However the run ends: after the recorder has closed, and while the folder is still held.
+        stack.callback(leave_page, post.folder.path, journal.event)
         _take_part(post, launcher, journal, device)
         # The export's model takes the place of the training state.
         release_memory()

@@ -1,0 +1,49 @@
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import tyro
+
+from atoll.cli import VERBS
+from atoll.cli.common import report
+
+
+@dataclass(frozen=True)
+class Flags:
+    run: tyro.conf.Positional[Path]
+    """A run's folder. The run may be finished, dead or going on."""
+    out: Path | None = None
+    """Write the page to this file, and not to report.html in the run's folder."""
+    trace: Path | None = None
+    """Also write the islands' steps to this file, as a JSON trace that Perfetto opens."""
+    json: bool = False
+    """Print one JSON object on standard output, and nothing else there."""
+
+
+def main(arguments: list[str]) -> None:
+    flags = tyro.cli(Flags, args=arguments, prog="atoll report", description=VERBS["report"])
+
+    from atoll.diagnose.report.write import write_report
+
+    def work() -> dict[str, Any]:
+        account, page = write_report(flags.run, flags.out, flags.trace)
+        return {
+            "report": _spelled(page),
+            "trace": flags.trace and _spelled(flags.trace.expanduser().resolve()),
+            "state": account.diagnosis.state,
+            "findings": [msgspec.structs.asdict(finding) for finding in account.diagnosis.findings],
+            "warnings": account.warnings,
+        }
+
+    report(flags.json, work, _in_words)
+
+
+def _spelled(path: Path) -> str:
+    """JSON cannot hold a name that is not UTF-8."""
+    return bytes(path).decode(errors="backslashreplace")
+
+
+def _in_words(result: dict[str, Any]) -> str:
+    lines = [f"Warning: {warning}" for warning in result["warnings"]]
+    return "\n".join([*lines, *(f"Wrote {result[key]}." for key in ("report", "trace") if result[key])])

@@ -1,0 +1,77 @@
+"""The page: no script, and nothing from outside."""
+
+import base64
+import hashlib
+import math
+from collections.abc import Mapping, Sequence
+
+from atoll.diagnose.report import curves, story, sums, units
+from atoll.diagnose.report.account import Account
+from atoll.diagnose.report.chart import Axis, Point
+from atoll.diagnose.report.links import links
+from atoll.diagnose.report.markup import Markup, tag
+from atoll.diagnose.report.members import members
+from atoll.diagnose.report.spending import spending
+from atoll.diagnose.report.style import STYLE
+
+_STYLE_HASH = base64.b64encode(hashlib.sha256(STYLE.encode()).digest()).decode()
+_POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'none'"
+
+
+def render(account: Account) -> str:
+    diagnosis, steps = account.diagnosis, account.steps()
+    axis = Axis(*(steps or (0, 0)), diagnosis.findings[: story.MAX_FINDINGS])
+    islands, goodputs = sums.by_island(diagnosis), sums.goodputs(diagnosis.rounds, account.metrics.evaluating_s)
+    shown, omitted = sums.chosen(islands, diagnosis), None
+    if len(shown) < len(islands):
+        omitted = f"Of {len(islands):,} islands, {len(shown)} are shown: those with findings, and then the slowest."
+    main = tag(
+        "main",
+        _summary(account, steps, islands, goodputs),
+        story.warnings(account.warnings),
+        story.findings(diagnosis.findings, bool(diagnosis.rounds)),
+        curves.loss(axis, account.metrics),
+        curves.goodput(axis, goodputs),
+        curves.step_time(axis, diagnosis.rounds),
+        members(axis, account, shown, omitted),
+        spending(shown, omitted),
+        links(shown, diagnosis.others, axis.findings, omitted),
+        story.events(account),
+    )
+    head = tag(
+        "head",
+        tag("meta", charset="utf-8"),
+        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
+        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
+        tag("title", f"{account.name}: atoll report"),
+        tag("style", Markup(STYLE)),
+    )
+    return f"<!DOCTYPE html>\n{tag('html', head, tag('body', main), lang='en')}\n"
+
+
+def _summary(
+    account: Account, steps: tuple[int, int] | None, islands: Mapping[str, sums.Island], goodputs: Sequence[Point]
+) -> Markup:
+    diagnosis, metrics, goodput = account.diagnosis, account.metrics, sums.mean(goodputs)
+    num_islands = len(islands) or max(metrics.islands.values(), default=0)
+    line = f"The run is {diagnosis.state}"
+    line += f" at step {steps[1]:,}" if steps and steps[1] else ", with no step taken"
+    line += f", on {units.count(num_islands, 'island')}." if num_islands else "."
+    line += f" {units.count(len(diagnosis.findings), 'finding')}." if diagnosis.findings else " No finding."
+    line += f" The model is {units.clipped(account.model, 200)}." if account.model else ""
+    recorded = [step for step, *_ in goodputs]
+    if recorded and min(recorded) > 1:
+        line += f" Timings cover {units.span(min(recorded), max(recorded))}."
+    figures = {}
+    for label, some in (("loss", metrics.losses), ("evaluation loss", metrics.eval_losses)):
+        if some:
+            value = min(map(curves.last_value, some.values()))
+            figures["best " * (len(some) > 1) + label] = f"{value:.4g}" if value < math.inf else "not finite"
+    if metrics.tokens is not None:
+        figures["tokens"] = f"{metrics.tokens:,}"
+    if goodput is not None:
+        figures["training time"] = units.duration(sum(seconds for *_, seconds in goodputs))
+        figures["goodput"] = f"{goodput:.0%}"
+    title = tag("h1", tag("bdi", account.name), " ", tag("span", diagnosis.state, class_=f"state {diagnosis.state}"))
+    tiles = (tag("div", tag("dt", label), tag("dd", value)) for label, value in figures.items())
+    return tag("header", title, tag("p", line, id="summary"), tag("dl", *tiles), class_="wide")
