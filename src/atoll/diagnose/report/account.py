@@ -30,8 +30,8 @@ def read_account(run: Path) -> Account:
     diagnosis = diagnose(run)
     warnings = list(diagnosis.warnings)
     metrics, events = read_metrics(run / "metrics.jsonl", warnings), read_events(run / "events.jsonl", warnings)
-    if diagnosis.rounds and not (run / "metrics.jsonl").exists():
-        warnings.append("metrics.jsonl is missing, so the loss is unknown.")
+    if diagnosis.rounds and not metrics.losses:
+        warnings.append("metrics.jsonl gives no step, so the loss is unknown.")
     model = read_model(run / "config.toml", warnings)
     warnings = [text.removeprefix(f"{run}/").replace(f"{run} ", "The folder ", 1) for text in warnings]
     return Account(run.name, model, diagnosis, metrics, events, warnings)

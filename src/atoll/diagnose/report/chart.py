@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 
 from atoll.diagnose.analysis import headline
@@ -25,7 +25,12 @@ class Axis:
         return 100 * min(max(share, 0.0), 1.0)
 
     def column(self, step: int) -> int:
-        return (step - self.first) * NUM_COLUMNS // max(self.last - self.first, 1)
+        return (step - self.first) * NUM_COLUMNS // (self.last - self.first + 1)
+
+    def closer(self, steps: Sequence[int]) -> "Axis":
+        """On these steps alone, if they are a small part of the run, as the recording of a long one is."""
+        is_small = steps and 4 * (self.last - min(steps)) < self.last - self.first
+        return replace(self, first=min(steps)) if is_small else self
 
     def box(self, first: int, last: int, *children: str, **attributes: str | float) -> Markup:
         """Over these steps, and wide enough to be seen."""
@@ -38,6 +43,8 @@ class Axis:
         marks, numbered = [], set[int]()
         for number, finding in enumerate(self.findings, 1):
             first, last = finding.first_step, finding.last_step
+            if last < self.first - 1 or first > self.last + 1:
+                continue
             marks.append(self.box(first, last, tag("title", headline(finding)), height="100%", class_="band"))
             # Numbers that would cover each other move to the right.
             x = min(self.at(first - 0.5), 98)
@@ -46,7 +53,7 @@ class Axis:
             numbered.add(slot)
             if x <= 100:
                 marks.append(tag("text", str(number), x=percent(x), y=-5, class_="number"))
-        for step in _ticks(self.first, self.last, 1):
+        for step in _ticks(self.first, self.last, 1, 6 if self.last < 10_000 else 4):
             if self.first <= step <= self.last:
                 marks.append(tag("text", _short(step), x=percent(self.at(step)), y="100%", dy=17, class_="x"))
         marks.append(tag("text", "step", x=-14, y="100%", dy=17, class_="y"))
@@ -131,9 +138,9 @@ def _thin(axis: Axis, points: Iterable[Point], gaps: dict[int, int]) -> Iterator
             yield _Column((steps[0] + steps[-1]) / 2, mean, min(values), max(values))
 
 
-def _ticks(low: float, high: float, least: float) -> list[float]:
-    """Two to six round values, from at most `low` to at least `high`."""
-    rough = max((high - low) / 4, least or abs(high) * 1e-3, 1e-9)
+def _ticks(low: float, high: float, least: float, num_gaps: int = 4) -> list[float]:
+    """Round values, from at most `low` to at least `high`."""
+    rough = max((high - low) / num_gaps, least or abs(high) * 1e-3, 1e-9)
     power = 10.0 ** math.floor(math.log10(rough))
     factors = (1, 2, 5, 10) if least else (1, 2, 2.5, 5, 10)
     gap = next(factor * power for factor in factors if factor * power >= rough * 0.999)

@@ -16,7 +16,7 @@ from atoll.diagnose.report.sums import Island
 
 _MIN_BYTES = 4096
 """The time of less than this tells nothing of a rate."""
-_FAR_S, _MAX_PATHS = 0.02, 3
+_FAST_BYTES_PER_S, _FAR_S, _MAX_PATHS = 300e6, 0.02, 3
 _MEANING = "Rows send and columns receive. A rate is the mean while data flowed, and a round trip the median."
 
 
@@ -40,7 +40,11 @@ def links(
     shown: Mapping[str, Island], others: Sequence[Other], findings: Sequence[Finding], omitted: str | None
 ) -> Markup:
     if not (cells := _cells(shown, others)):
-        why = "One island has no links." if len(shown) == 1 else "No traffic is recorded."
+        why = (
+            "One island has no links."
+            if len(shown) == 1
+            else f"No traffic is recorded{' between the islands shown' * bool(omitted)}."
+        )
         return section("links", "Links", note(why, omitted), wide=True)
     for number, finding in reversed(list(enumerate(findings, 1))):
         if finding.kind == "slow_link":
@@ -87,8 +91,10 @@ def _blame(cells: Mapping[Pair, _Cell], number: int, finding: Finding) -> None:
         if ends <= set(pair)
     ]
     lowest = min((rate for _, rate, _ in named if rate), default=math.inf)
+    best = min(max((cell.rate_during(steps) or 0.0 for cell in cells.values()), default=0.0), _FAST_BYTES_PER_S)
+    limit = max(SLOW * lowest, math.sqrt(lowest * best))
     for cell, rate, round_trip_s in named:
-        is_slow, is_far = rate is not None and rate < SLOW * lowest, round_trip_s > _FAR_S
+        is_slow, is_far = rate is not None and rate < limit, round_trip_s > _FAR_S
         if is_slow or (is_far and lowest == math.inf):
             figures = [units.rate(rate) if rate else "", f"round trip {units.duration(round_trip_s)}" * is_far]
             cell.blame = f"Finding {number}: {', '.join(filter(None, figures))}"

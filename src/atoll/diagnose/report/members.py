@@ -15,12 +15,13 @@ _LANE, _BAR = 34, 11
 Span = tuple[int, int]
 
 
-def members(axis: Axis, account: Account, shown: Mapping[str, Island], omitted: str | None) -> Markup:
+def members(whole: Axis, axis: Axis, account: Account, shown: Mapping[str, Island], omitted: str | None) -> Markup:
+    """The count is drawn over the `whole` run, and the lanes over the `axis` of the recording."""
     sizes, rounds, parts = account.metrics.islands, account.diagnosis.rounds, list[str | None]()
     # The lanes tell the count too, unless some are left out or their oldest steps have been deleted.
     if sizes and (omitted or not rounds or min(sizes) < min(steps[0].step for steps in rounds)):
         series = Series([(step, size, 1.0) for step, size in sizes.items()])
-        parts.append(plot(axis, "Islands by step", [series], "{:,.0f}".format, (0,), 80 if shown else 150, 1))
+        parts.append(plot(whole, "Islands by step", [series], "{:,.0f}".format, (0,), 80 if shown else 150, 1))
     if shown:
         others = account.diagnosis.others
         lanes = (_lane(axis, index, name, island, others) for index, (name, island) in enumerate(shown.items()))
@@ -43,6 +44,8 @@ def _lane(axis: Axis, index: int, name: str, island: Island, others: Sequence[Ot
             marks.append(axis.box(first, last, title, y=y, height=_BAR, rx=2, class_=style))
     # A quarter of the columns is all that dots have room for.
     for one in {axis.column(other.step) // 4: other for other in own if isinstance(other, Incident)}.values():
+        if one.step < axis.first - 1:
+            continue
         title = tag("title", f"After step {one.step:,}: {units.clipped(one.text or one.what, 120)}")
         marks.append(tag("circle", title, cx=percent(axis.at(one.step + 0.5)), cy=y + _BAR / 2, r=5, class_="bad"))
     label = tag("svg", tag("text", name, tag("title", name), y=15, class_="name"), y=top, height=20, class_="clip")

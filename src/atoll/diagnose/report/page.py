@@ -21,6 +21,7 @@ _POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none
 def render(account: Account) -> str:
     diagnosis, steps = account.diagnosis, account.steps()
     axis = Axis(*(steps or (0, 0)), diagnosis.findings[: story.MAX_FINDINGS])
+    recorded = axis.closer([round_[0].step for round_ in diagnosis.rounds])
     islands, goodputs = sums.by_island(diagnosis), sums.goodputs(diagnosis.rounds, account.metrics.evaluating_s)
     shown, omitted = sums.chosen(islands, diagnosis), None
     if len(shown) < len(islands):
@@ -31,9 +32,9 @@ def render(account: Account) -> str:
         story.warnings(account.warnings),
         story.findings(diagnosis.findings, bool(diagnosis.rounds)),
         curves.loss(axis, account.metrics),
-        curves.goodput(axis, goodputs),
-        curves.step_time(axis, diagnosis.rounds),
-        members(axis, account, shown, omitted),
+        curves.goodput(recorded, goodputs),
+        curves.step_time(recorded, diagnosis.rounds),
+        members(axis, recorded, account, shown, omitted),
         spending(shown, omitted),
         links(shown, diagnosis.others, axis.findings, omitted),
         story.events(account),
@@ -58,7 +59,7 @@ def _summary(
     line += f" at step {steps[1]:,}" if steps and steps[1] else ", with no step taken"
     line += f", on {units.count(num_islands, 'island')}." if num_islands else "."
     line += f" {units.count(len(diagnosis.findings), 'finding')}." if diagnosis.findings else " No finding."
-    line += f" The model is {units.clipped(account.model, 200)}." if account.model else ""
+    line += f" Model: {units.clipped(account.model, 200)}." if account.model else ""
     recorded = [step for step, *_ in goodputs]
     if recorded and min(recorded) > 1:
         line += f" Timings cover {units.span(min(recorded), max(recorded))}."

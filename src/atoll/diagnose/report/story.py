@@ -20,7 +20,7 @@ def warnings(texts: Sequence[str]) -> Markup | None:
 def findings(found: Sequence[Finding], is_recorded: bool) -> Markup:
     cards = [_card(number, finding) for number, finding in enumerate(found[:MAX_FINDINGS], 1)]
     rest = f"These are the {MAX_FINDINGS} costliest of {len(found):,}; atoll doctor lists all."
-    none = "No island or link slowed or broke the run." if is_recorded else "None, since no step is recorded."
+    none = "Nothing was found that slowed or broke the run." if is_recorded else "None, since no step is recorded."
     remark = note(rest * (len(found) > MAX_FINDINGS)) if found else tag("p", none)
     return section("findings", "Findings", *cards, remark, wide=True)
 

@@ -66,7 +66,7 @@ text.number, text.bad { fill: var(--bad); font-weight: 700; }
 table { border-collapse: collapse; font-size: 13px; }
 th, td { padding: 5px 10px; text-align: left; vertical-align: top; }
 .scroll { overflow-x: auto; }
-.matrix { min-width: 60%; white-space: nowrap; }
+.matrix { width: 100%; white-space: nowrap; }
 .matrix th { max-width: 11em; overflow: hidden; text-overflow: ellipsis; }
 .matrix td, .matrix th { border: 1px solid var(--rule); }
 .matrix td, .events th { color: var(--dim); }

@@ -1,8 +1,9 @@
 """The recording, summed by island and by step."""
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
+from statistics import median_low
 
 from atoll.diagnose.doctor import Diagnosis
 from atoll.diagnose.entries import Incident, Notice, Step
@@ -41,23 +42,37 @@ def by_island(diagnosis: Diagnosis) -> dict[str, Island]:
 
 
 def chosen(islands: Mapping[str, Island], diagnosis: Diagnosis) -> dict[str, Island]:
-    """As many as a page can show: those with findings, and then the slowest."""
+    """As many as a page can show: those with findings, the far ends of their slow links, and then the slowest."""
     if len(islands) <= MAX_ISLANDS:
         return dict(islands)
     named = [name for finding in diagnosis.findings for name in (finding.island, finding.peer) if name in islands]
+    named += _far_ends(islands, {f.island for f in diagnosis.findings if f.kind == "slow_link"})
     slowest = sorted(islands, key=lambda name: -islands[name].token_s())
     kept = list(dict.fromkeys([*named, *slowest]))[:MAX_ISLANDS]
     return {name: island for name, island in islands.items() if name in kept}
 
 
+def _far_ends(islands: Mapping[str, Island], blamed: Collection[str | None]) -> list[str]:
+    busy_s: dict[str, float] = defaultdict(float)
+    for name, island in islands.items():
+        for flow in (flow for step in island.steps for flow in step.flows):
+            if flow.sender in islands and (flow.sender in blamed) != (name in blamed):
+                busy_s[flow.sender if name in blamed else name] += flow.seconds
+    return sorted(busy_s, key=lambda name: -busy_s[name])[: 2 * len(blamed)]
+
+
 def goodputs(rounds: Sequence[Sequence[Step]], evaluating_s: Mapping[int, float]) -> list[Point]:
-    """Each step's share of computing, weighted by its length. An evaluation is in the step after it, and left out."""
+    """Each step's share of computing, weighted by its length. An evaluation is in the step after it, and left out.
+
+    An island that stalls in its passes seems to compute, so no more counts than the step took on most islands.
+    """
     points: list[Point] = []
     for steps in rounds:
         pause_s = evaluating_s.get(steps[0].step - 1, 0.0)
         seconds = sum(step.seconds - (pause_s and min(pause_s, step.other_s)) for step in steps)
         if seconds > 0:
-            share = min(sum(step.compute_s for step in steps) / seconds, 1.0)
+            usual_s = median_low([step.seconds for step in steps if step.tokens] or [seconds])
+            share = min(sum(min(step.compute_s, usual_s) for step in steps) / seconds, 1.0)
             points.append((steps[0].step, share, seconds / len(steps)))
     return points
 

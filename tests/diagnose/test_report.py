@@ -1,0 +1,341 @@
+import codecs
+import json
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from collections import defaultdict
+from html.parser import HTMLParser
+from itertools import pairwise
+from pathlib import Path
+
+import pytest
+from families import save_model
+from hypothesis import given
+from hypothesis import strategies as st
+from msgspec.structs import replace
+from processes import as_flags
+
+from atoll.cli import run as command
+from atoll.core.text import printable
+from atoll.diagnose.doctor import Diagnosis
+from atoll.diagnose.entries import End, Finding, Flow, Header, Incident, Notice, Sounding, Step, encode
+from atoll.diagnose.owner import Owner
+from atoll.diagnose.report import page
+from atoll.diagnose.report.account import Account, read_account
+from atoll.diagnose.report.journals import Metrics, read_metrics
+from atoll.diagnose.report.markup import tag
+from atoll.training.learner import Backprop
+
+HOSTILE = ("<script>document.title='x'</script>", '"><img src=x onerror=alert(1)>', "'</title></svg>&amp;<style>")
+STORED = sorted((Path(__file__).parents[1] / "training/stored").glob("*/run.json"))
+
+
+class Page(HTMLParser):
+    """Elements and text, by the id of the nearest element that has one."""
+
+    def __init__(self, html):
+        super().__init__()
+        self.elements, self.texts, self._key = defaultdict(list), defaultdict(list), ""
+        self.feed(html)
+        self.close()
+
+    def handle_starttag(self, name, attributes):
+        self._key = dict(attributes).get("id", self._key)
+        self.elements[self._key].append((name, dict(attributes)))
+
+    def handle_data(self, data):
+        self.texts[self._key].append(data)
+
+    def __getitem__(self, key):
+        return " ".join(self.texts[key])
+
+    def find(self, key, name, style=None):
+        return [found for tag, found in self.elements[key] if tag == name and style in (None, found.get("class"))]
+
+
+def step(island, number, **changes):
+    return replace(Step(island, "1", number, 3, 0.0, 1.0, 100, 0.05, 0.7, 0.1, 0.1, 0.7), **changes)
+
+
+def write_run(folder, entries, metrics=()):
+    (folder / "timings").mkdir(parents=True)
+    (folder / "timings/00000001.jsonl").write_bytes(b"".join(encode(entry) + b"\n" for entry in [Header(1), *entries]))
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in metrics))
+    return folder
+
+
+def slow_sender(folder, names=("a", "b", "c")):
+    """A ring of three. From step 21 the second island sends slowly; after step 40 the third has failed."""
+    a, b, c = names
+    entries = []
+    for number in range(1, 41):
+        extra_s = 2.0 * (number > 20)
+        for sender, receiver in ((a, c), (b, a), (c, b)):
+            flows = [Flow(sender, 10**7, extra_s if sender == b and extra_s else 0.02)]
+            parts = {"seconds": 1 + extra_s, "transfer_s": 0.1 + extra_s, "round_trips_s": {sender: 0.002}}
+            entries.append(step(receiver, number, flows=flows, time=1e9 * names.index(receiver) + number, **parts))
+    entries += [Sounding(b, c, "1", 24, 10**6, 0.25), Sounding(a, b, "1", 24, 10**6, 0.002)]
+    entries += [Incident("failed", c, "p", "1", 40, c, f"failed: RuntimeError: {a}"), End("stopped")]
+    lines = [{"step": n, "loss": 5 - n / 20, "tokens": 300 * n, "islands": 3} for n in range(1, 41)]
+    return write_run(folder, entries, [*lines, {"step": 40, "eval_loss": 3.25, "seconds": 0.1}])
+
+
+def report(run, *flags):
+    assert command(["report", str(run), *map(str, flags)]) == 0
+    return Page((run / "report.html").read_text(encoding="utf-8"))
+
+
+def rendered(rounds=(), findings=(), others=(), metrics=None):
+    diagnosis = Diagnosis("finished", list(findings), [], list(rounds), list(others))
+    return page.render(Account("run", "", diagnosis, metrics or Metrics(), [], []))
+
+
+def matrix(html):
+    rows = re.search(r'class="matrix">(.*?)</table>', html)[1].split("<tr>")[2:]
+    return [[Page(cell)[""].replace(" ,", ",") for cell in re.findall("<td.*?</td>", row)] for row in rows]
+
+
+def test_the_page_shows_a_slow_link_in_every_section(tmp_path, capsys):
+    shown = report(run := slow_sender(tmp_path), "--json")
+    result = json.loads(capsys.readouterr().out)
+    assert (result["report"], result["state"], result["warnings"]) == (str(run / "report.html"), "stopped", [])
+    assert [(found["kind"], found["island"]) for found in result["findings"]] == [("slow_link", "b"), ("crash", "c")]
+    assert all(found[key] in shown["findings"] for found in result["findings"] for key in ("evidence", "advice"))
+    assert "at step 40, on 3 islands. 2 findings." in shown["summary"]
+    assert "loss 3 evaluation loss 3.25 tokens 12,000 training time 1.3 min goodput 35%" in shown["summary"]
+    for chart in ("loss", "goodput", "pace", "members"):
+        assert shown.find(chart, "rect", "band")[0].items() >= {"x": "50.00%", "width": "50.00%"}.items()
+    assert shown["time"].count("compute 35%, waiting 5%, transfer 55%") == 3
+    cells = matrix((run / "report.html").read_text())
+    assert cells[0][2] == "4 Gbit/s, 400 MB round trip 2 ms" and cells[2][0] == "no traffic"
+    assert cells[1][0] == "79.2 Mbit/s, 400 MB round trip 2 ms Finding 1: 40 Mbit/s"
+    assert cells[1][2].startswith("32 Mbit/s  sounded Finding 1") and "Finding" not in cells[0][1]
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not on PATH.")
+def test_in_a_browser_names_stay_text_and_the_page_fits_a_phone(tmp_path):
+    run = slow_sender(tmp_path / "<img src=x>", HOSTILE)
+    (run / "config.toml").write_text(f"model = {json.dumps(HOSTILE[1])}")
+    (run / "events.jsonl").write_text(json.dumps({"kind": "sync", "message": HOSTILE[0]}))
+    report(run)
+    shutil.copy(run / "report.html", tmp_path)
+    # The page allows no script, so another page frames it and looks inside.
+    (tmp_path / "look.html").write_text("""<iframe src="report.html" width="360"></iframe><script>
+        onload = () => {
+            const page = frames[0].document, all = selector => [...page.querySelectorAll(selector)];
+            document.body.textContent = JSON.stringify({
+                title: page.title,
+                foreign: all("script, img, body style, [onerror], [src], [href]").length,
+                rows: all(".matrix th[scope=row]").map(cell => [cell.textContent, cell.title]),
+                lanes: all(".lane text").map(text => text.firstChild.data),
+                display: getComputedStyle(all("main")[0]).display,
+                overflow: page.documentElement.scrollWidth - page.documentElement.clientWidth,
+                widths: all("polyline").map(line => line.getBoundingClientRect().width),
+            });
+        };</script>""")
+    flags = "headless disable-gpu disable-quic no-first-run disable-background-networking disable-component-update"
+    flags += " disable-sync allow-file-access-from-files dump-dom" + " no-sandbox" * (os.geteuid() == 0)
+    browser = ["chromium", *(f"--{flag}" for flag in flags.split()), f"--user-data-dir={tmp_path / 'profile'}"]
+    dom = subprocess.run([*browser, (tmp_path / "look.html").as_uri()], capture_output=True, text=True, timeout=120)
+    seen = json.loads(Page(dom.stdout)[""])
+    assert (seen["title"], seen["foreign"]) == ("<img src=x>: atoll report", 0)
+    assert sorted(seen["rows"]) == [[name, name] for name in sorted(HOSTILE)]
+    assert sorted(seen["lanes"]) == sorted(HOSTILE)
+    assert (seen["display"], seen["overflow"]) == ("grid", 0)
+    assert len(seen["widths"]) == 3 and min(seen["widths"]) > 150
+
+
+@given(st.text(min_size=1) | st.sampled_from([*HOSTILE, "\udcff"]))
+def test_any_string_is_text_in_content_and_in_attributes(text):
+    parsed = Page(tag("p", text, title=text).encode().decode())
+    assert parsed.elements == {"": [("p", {"title": printable(text)})]}
+    assert "".join(parsed.texts[""]) == printable(text)
+
+
+_KEYS = st.sampled_from(["loss", "eval_loss", "eval_losses", "tokens", "islands", "seconds", "run"])
+_VALUES = st.none() | st.floats() | st.integers() | st.text(max_size=3) | st.lists(st.none(), max_size=1)
+_LINES = st.builds(lambda step, rest: {"step": step, **rest}, st.integers(3), st.dictionaries(_KEYS, _VALUES))
+
+
+@given(st.lists(st.binary() | _LINES.map(lambda line: json.dumps(line).encode())))
+def test_good_lines_are_read_and_drawn_among_any_others(tmp_path_factory, others):
+    path = tmp_path_factory.mktemp("metrics") / "metrics.jsonl"
+    path.write_bytes(b"\n".join([b'{"step": 1, "loss": 2.5}', *others, b'{"step": 2, "loss": null}']))
+    metrics = read_metrics(path, [])
+    assert (metrics.losses[""][1], metrics.losses[""][2]) == (2.5, None)
+    for _, attributes in Page(rendered(metrics=metrics)).elements["loss"]:
+        assert not re.search(r"\b(nan|inf)\b", " ".join(attributes.values()))
+
+
+def test_an_editors_changes_are_read_alike_and_damage_is_told(tmp_path, capsys):
+    run = slow_sender(tmp_path)
+    clean, text = read_account(run), (run / "metrics.jsonl").read_bytes()
+    (run / "metrics.jsonl").write_bytes(codecs.BOM_UTF8 + text.replace(b"\n", b"\r\n\r\n"))
+    assert read_account(run) == clean
+    (run / "metrics.jsonl").write_bytes(b'[1]\n{"step": 41, "loss": "high"}\n\xff\n' + text + b'{"step": 41, "lo')
+    (run / "events.jsonl").write_text('{"kind": "sync", "message": "Exchanging much.", "step": 3}\n{"kind": 1}\n')
+    (run / "config.toml").write_text("model = ")
+    os.truncate(recording := run / "timings/00000001.jsonl", recording.stat().st_size - 5)
+    shown = report(run)
+    assert read_account(run).metrics == clean.metrics and "3 Exchanging much." in shown["events"]
+    for warning in ("metrics.jsonl has 4 damaged", "events.jsonl has 1", "config.toml", "00000001.jsonl has 1"):
+        assert warning in shown["warnings"]
+    assert capsys.readouterr().out.count("Warning:") == 4 and str(run) not in shown["warnings"]
+
+
+@pytest.mark.parametrize("record", STORED, ids=lambda record: record.parent.name)
+def test_an_old_folder_gives_its_loss_and_stays_untouched(record, tmp_path):
+    before, out = sorted(record.parent.rglob("*")), tmp_path / "new/page.html"
+    assert command(["report", str(record.parent), "--out", str(out)]) == 0
+    shown = Page(out.read_text())
+    assert "no recording" in shown["warnings"] and shown.find("loss", "polyline") and shown.find("members", "polyline")
+    assert ("lr=0.01 lr=0.003" in shown["loss"]) == record.parent.name.startswith("sweep")
+    assert sorted(record.parent.rglob("*")) == before and list(out.parent.iterdir()) == [out]
+
+
+def test_a_live_run_without_steps_and_a_dead_one(tmp_path):
+    owner = Owner(run := write_run(tmp_path, []), "only", "p")
+    assert "The run is running, with no step taken" in report(run)["summary"]
+    mark = (run / "timings/owner.json").read_bytes()
+    owner.close()
+    (run / "timings/owner.json").write_bytes(mark)
+    shown = report(run, "--trace", run / "trace.json")
+    assert "The run is dead" in shown["summary"] and "crash" in shown["findings"] and "only" in shown["members"]
+    assert "vanished" in [event["name"] for event in json.loads((run / "trace.json").read_text())["traceEvents"]]
+
+
+def test_members_show_absence_and_time_set_aside():
+    rounds = [[step("a", n), *[step("b", n)] * (not 10 < n <= 20)] for n in range(1, 31)]
+    notices = [Notice("b", "1", 10, True, "steps aside"), Notice("b", "1", 18, False, "is back")]
+    shown = Page(rendered(rounds, others=notices))
+    assert re.findall(r"(\w+) in steps (\d+) to (\d+)", shown["members"]) == [
+        ("Training", "1", "30"),
+        ("aside", "11", "18"),
+        ("Training", "1", "10"),
+        ("Training", "21", "30"),
+    ]
+    assert "10 Island b steps aside." in shown["events"]
+
+
+def test_goodput_leaves_out_evaluation_and_counts_no_stall():
+    evaluated = rendered([[step("a", 1, seconds=5.0)]], metrics=Metrics(evaluating_s={0: 4.0}))
+    assert "goodput 70%" in Page(evaluated)["summary"]
+    assert "goodput 17%" in Page(rendered([[step("a", 1), step("b", 1, seconds=9.0, compute_s=8.7)]]))["summary"]
+
+
+def test_local_links_and_several_paths():
+    paths = [Flow("b", 10**6, 0.1), Flow("b", 2 * 10**6, 0.1, "through c")]
+    cells = matrix(rendered([[step("a", 1, flows=paths), step("b", 1, flows=[Flow("a", 5000, 0.0)])]]))
+    assert cells == [["", "local, 5 kB"], ["through c:  160 Mbit/s, 2 MB direct:  80 Mbit/s, 1 MB", ""]]
+
+
+def test_the_page_is_bounded_and_keeps_what_stands_out():
+    names = [f"i{n}" for n in range(1000)]
+    flows = [Flow(name, 10**6, 0.01) for name in names[::50]]
+    steps = [step(name, 100_000, tokens=1 if name == "i777" else 100, flows=flows) for name in names]
+    losses = {n: 900.0 if n == 54_321 else 2.0 for n in range(1, 100_001)}
+    steps[333].flows = [Flow("i555", 10**6, 1.0)]
+    html = rendered([steps], [Finding("slow_link", "i555", 5, 5, "Slow.", 1.0, "Look.")], metrics=Metrics({"": losses}))
+    shown = Page(html)
+    assert len(html) < 100_000 and "1000" in shown.texts["loss"]
+    assert all(text in shown["time"] for text in ("i555", "i333", "i777", "Of 1,000 islands, 16 are shown"))
+    assert shown.find("loss", "rect", "band") and not shown.find("goodput", "rect", "band")
+
+
+def traced(run):
+    report(run, "--trace", run / "trace.json")
+    events, tracks = json.loads((run / "trace.json").read_text())["traceEvents"], defaultdict(list)
+    names = {event["tid"]: event["args"]["name"] for event in events if event["name"] == "thread_name"}
+    for event in (event for event in events if event["ph"] != "M"):
+        tracks[names[event["tid"]], event["cat"]].append(
+            (event["name"], event["ts"], event["ts"] + event.get("dur", 0))
+        )
+    return tracks
+
+
+def test_the_trace_aligns_islands_whose_clocks_differ(tmp_path):
+    tracks = traced(slow_sender(tmp_path))
+    assert tracks["a", "step"] == tracks["b", "step"] == tracks["c", "step"]
+    assert tracks["a", "step"][20] == ("step 21", 20e6, 23e6)
+    edges = pairwise([0, 50_000, 750_000, 850_000, 950_000, 1_000_000])
+    parts = ["data", "compute", "waiting", "transfer", "other"]
+    assert tracks["b", "part"][:5] == [(part, *edge) for part, edge in zip(parts, edges, strict=True)]
+    assert tracks["slow_link", "finding"] == [("slow_link: island b, steps 21 to 40", 20e6, 80e6)]
+    assert tracks["c", "incident"] == [("failed", 80e6, 80e6)]
+
+
+def test_the_trace_counts_a_delay_once_and_its_slices_nest(tmp_path):
+    behind = {3: 2.8, 4: 0.1, 5: 0.1}
+    entries = [step("a", n) for n in range(1, 101)] + [step("b", n, seconds=behind.get(n, 1.0)) for n in range(1, 101)]
+    tracks = traced(write_run(tmp_path, [*entries, step("late", 101, epoch="2")]))
+    assert tracks["a", "step"][-1] == tracks["b", "step"][-1] == ("step 100", 99e6, 100e6)
+    assert tracks["late", "step"] == [("step 101", 100e6, 101e6)]
+    for _, start, end in tracks["b", "part"]:
+        assert any(first <= start < end <= last for _, first, last in tracks["b", "step"])
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ("nowhere", "is not a run's folder"),
+        (". --out timings", "is a folder"),
+        (". --out metrics.jsonl/page.html", "Give --out a file in another folder"),
+        (". --trace metrics.jsonl", "would overwrite"),
+        (". --trace report.html", "would both be"),
+    ],
+)
+def test_mistakes_name_the_fix(arguments, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(slow_sender(tmp_path))
+    assert command(["report", *arguments.split(), "--json"]) == 2
+    printed = capsys.readouterr()
+    assert message in printed.err and not printed.out and not (tmp_path / "report.html").exists()
+
+
+def test_the_verb_needs_no_torch(tmp_path):
+    program = "import sys; from atoll.cli import run; sys.exit(run(sys.argv[1:]) or 'torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", program, "report", slow_sender(tmp_path)]).returncode == 0
+
+
+@pytest.fixture
+def recipe(tmp_path):
+    (data := tmp_path / "chats.jsonl").write_text('{"prompt": "Say", "completion": "abc"}\n' * 4)
+    model = save_model(tmp_path / "llama")
+    return {"model": model, "data": data, "out": tmp_path / "run", "steps": 4, "batch": 2, "threads": 1}
+
+
+def exhaust():
+    raise RuntimeError("CUDA out of memory")
+
+
+ENDINGS = {
+    0: (lambda: None, "finished at step 4, on 1 island. No finding. Model: llama."),
+    143: (lambda: signal.raise_signal(signal.SIGTERM), "The run is stopped at step"),
+    1: (exhaust, "dead at step 2, on 1 island. 1 finding."),
+}
+
+
+def train_to(code, recipe, monkeypatch):
+    def learn(learner, number, *rest, learn=Backprop.learn):
+        if number == 3:
+            ENDINGS[code][0]()
+        return learn(learner, number, *rest)
+
+    monkeypatch.setattr(Backprop, "learn", learn)
+    assert command(["train", *as_flags(recipe)]) == code
+
+
+@pytest.mark.parametrize("code", ENDINGS)
+def test_a_run_leaves_its_page_however_it_ends(code, recipe, monkeypatch):
+    train_to(code, recipe, monkeypatch)
+    assert ENDINGS[code][1] in Page((recipe["out"] / "report.html").read_text())["summary"]
+
+
+@pytest.mark.parametrize(("code", "outcome"), [(0, "/model"), (1, "ran out of memory")])
+def test_a_page_that_fails_only_warns(code, outcome, recipe, monkeypatch, capsys):
+    monkeypatch.setattr(page, "render", lambda _: 1 / 0)
+    train_to(code, recipe, monkeypatch)
+    errors = capsys.readouterr().err
+    assert "The report was not written. ZeroDivisionError" in errors and outcome in errors
