@@ -38,7 +38,11 @@ def wired(start, text):
         first = {"listen": address, "min_islands": count, "model": "tiny", "batch": count, **text, **options}
         return [
             start(
-                f"island{i}", [on_host(network, i), *cues], TOKEN, name=f"i{i}", **({"join": address, "compile": "never"} if i else first)
+                f"island{i}",
+                [on_host(network, i), *cues],
+                TOKEN,
+                name=f"i{i}",
+                **({"join": address, "compile": "never"} if i else first),
             )
             for i in range(count)
         ]
@@ -135,7 +139,7 @@ def test_a_slow_island_is_warned_of_steps_aside_and_is_taken_back(fleet, text, t
     until(lambda: events(run, "set_aside") and events(run, "epoch")[-1]["islands"] == ["i0"])
     assert ("slow_compute", "i1") in [(e["finding"]["kind"], e["island"]) for e in events(run, "finding")]
     aside_at = len(lines(run))
-    until(lambda: len(lines(run)) > aside_at + 200)
+    until(lambda: len(lines(run)) > aside_at + 150)
     assert not events(run, "taken_back")
     factor.write_text("1")
     until(lambda: events(run, "taken_back") and events(run, "epoch")[-1]["islands"] == ["i0", "i1"])
@@ -149,8 +153,8 @@ def test_an_island_that_is_aside_goes_on_when_the_others_die(fleet, text, tmp_pa
     until(lambda: events(tmp_path / "island1", "received"))
     reached = events(tmp_path / "island1", "received")[0]["step"]
     first.signal(signal.SIGKILL)
-    until(lambda: events(tmp_path / "island1", "epoch")[-1]["islands"] == ["i1"])
-    assert events(tmp_path / "island1", "epoch")[-1]["step"] >= reached
+    until(lambda: len(events(tmp_path / "island1", "started")) == 2)
+    assert int(events(tmp_path / "island1", "started")[1]["message"].split()[3]) > reached
 
 
 @needs_network

@@ -124,7 +124,9 @@ class Vigil:
             sorted([*self._worst_s, seconds - limit_s])[1:],
         )
         if spell.num_slow >= NUM_SLOW and self._excess_s > sum(self._worst_s):
-            self.is_open |= spell.seconds - spell.usual_s - sum(self._worst_s) > (_BRIEF_S if is_unsure else _MIN_LOST_S)
+            self.is_open |= spell.seconds - spell.usual_s - sum(self._worst_s) > (
+                _BRIEF_S if is_unsure else _MIN_LOST_S
+            )
         return spell
 
     def close(self) -> None:

@@ -13,13 +13,11 @@ from atoll.core.errors import PeerLost
 from atoll.net.group import GroupLink
 from atoll.net.mesh import Mesh
 from atoll.net.messages import Member, Pipe, Plan, Publish
-from atoll.net.pipes import open_pipe, serve_pipe
+from atoll.net.pipes import open_pipe
 from atoll.net.rendezvous import Rendezvous, gloo_group, nccl_group
 from atoll.net.striped import StripedRelay
 from atoll.net.waiting import Check, close_result, result, start
 from atoll.net.wire import describe
-
-__all__ = ["detour", "gpu_id", "make_link", "serve_pipe"]
 
 
 def gpu_id(device: torch.device) -> str | None:

@@ -16,7 +16,7 @@ from atoll.core.errors import PeerLost, Stopped, describe_failure
 from atoll.net import messages as m
 from atoll.net.courier import Courier
 from atoll.net.desk import Desk
-from atoll.net.epoch import make_link, serve_pipe
+from atoll.net.epoch import make_link
 from atoll.net.gate import OnEvent
 from atoll.net.group import GroupLink
 from atoll.net.link import Link, SoloLink
@@ -24,6 +24,7 @@ from atoll.net.liveness import Liveness, Pulse
 from atoll.net.membership import Arrange, Membership
 from atoll.net.mesh import Mesh
 from atoll.net.messages import Phase
+from atoll.net.pipes import serve_pipe
 from atoll.net.stream import Receiver
 from atoll.net.waiting import Check, result, start
 from atoll.net.wire import Connection
@@ -256,11 +257,8 @@ class Fleet:
     def _witness(self, what: Trouble, peer: str, text: str) -> None:
         """Only of those that have taken part, and still would. One that has been left behind accuses nobody."""
         member, status = self._state.peers.get(peer, (self.member, m.Status()))
-        if (
-            "" < status.epoch <= self._state.own.epoch
-            and status.phase is not Phase.FINISHED
-            and not self._closed.is_set()
-        ):
+        own, is_over = self._state.own, status.phase is Phase.FINISHED or self._closed.is_set()
+        if "" < status.epoch <= own.epoch and not is_over:
             step = max(status.step, own.step * (status.epoch == own.epoch and status.phase is Phase.TRAINING))
             self.on_trouble(what, member, status.epoch, step, text)
 

@@ -9,7 +9,7 @@ from atoll.models.head import chunk_tokens
 from atoll.models.transforms import blocks
 
 # Python, torch and transformers, once loaded.
-_RUNTIME_BYTES = 450 * 2**20
+RUNTIME_BYTES = 450 * 2**20
 # On a CPU, a pass of a few hundred tokens is as fast as any. A small model needs more, to outweigh the Python.
 _CPU_PASS_BYTES, _CPU_TOKENS, _ACCELERATOR_TOKENS = 660 * 2**20, (512, 2048), 16384
 _SAFETY = 0.85
@@ -61,5 +61,5 @@ def plan_sizes(
     if device.type == "cpu":
         best = min(max(_CPU_PASS_BYTES // per_token[False], _CPU_TOKENS[0]), _CPU_TOKENS[1])
     micro_tokens = micro_tokens or max(1, min(best, int(room // per_token[redo])))
-    memory = _RUNTIME_BYTES + fixed + max(micro_tokens, longest_row) * per_token[redo]
+    memory = RUNTIME_BYTES + fixed + max(micro_tokens, longest_row) * per_token[redo]
     return Sizing(parameters, trainable, micro_tokens, redo, memory, 4 * trainable * (1 + moments + copies))

@@ -20,7 +20,7 @@ from atoll.training.build import adapters
 from atoll.training.config import TrainConfig
 from atoll.training.job import open_inputs
 from atoll.training.optimizers import MOMENTS
-from atoll.training.sizing import _RUNTIME_BYTES, Sizing, plan_sizes
+from atoll.training.sizing import RUNTIME_BYTES, Sizing, plan_sizes
 
 _LORA_RANK = 16
 
@@ -88,7 +88,7 @@ class Workload:
         kept = variant.config.keep_checkpoints + 1
         disk = {name: kept * size.checkpoint_bytes + variant.exported_bytes for name, size in sizes.items()}
         # Free memory was read with torch loaded, as a run reads it, and on an accelerator holds none of Python.
-        return [Need(name, s.memory_bytes - _RUNTIME_BYTES, disk[name], s.recompute) for name, s in sizes.items()]
+        return [Need(name, s.memory_bytes - RUNTIME_BYTES, disk[name], s.recompute) for name, s in sizes.items()]
 
     def _room(self, needs: list[Need], result: Result) -> Iterator[Recommendation]:
         usable = result.usable
