@@ -1,16 +1,22 @@
 """What the recording costs, and how long `atoll doctor` takes on a simulated recording of many islands.
 
-Two islands train with exact gradients, and the recording is switched off in every second block of steps: timers, meters,
-bulletins, the files and the live analysis. Each block that records is set against the mean of its two neighbours, which
-cancels a shared machine's drift. A block's first steps are left out, while entries of the one before are still handled.
+Two islands train with exact gradients. The cost is taken in two ways:
+
+- Counted: the core time of all that records (timers, meters, the recorder's thread with its files and live analysis,
+  and the threads of control connections, heartbeats included), over the time of the steps.
+- Switched: the recording is off in every second block of steps, and each block that records is set against the mean
+  of its two neighbours. That misses nothing, but a shared machine's noise is larger than the cost. A block's first
+  steps are left out, while entries of the one before are still handled.
 """
 
 import argparse
 import json
 import subprocess
 import tempfile
+import threading
 import time
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from functools import partial
 from pathlib import Path
 from statistics import fmean, stdev
@@ -26,8 +32,9 @@ from atoll.net.meter import Meter
 from atoll.training.loop import Loop
 from atoll.training.recorder import Recorder
 from atoll.training.stopwatch import Stopwatch, _Sample
+from atoll.training.work import IslandWork
 
-BLOCKS = {"tiny": (16, 4), "small": (5, 1)}
+BLOCKS = {"tiny": (8, 2), "small": (4, 1)}
 """For each model, a block's steps, and how many of those are left out."""
 
 
@@ -51,6 +58,43 @@ def record_every_second_block(block: int) -> None:
     Loop._between_steps = next_step
 
 
+def count_core_time(path: Path) -> None:
+    """Writes the share of the time since the tenth step that recording has taken."""
+    spent_s, first, between_steps = [0.0], {}, Loop._between_steps
+
+    def counted(work: Callable, *arguments: object, clock: Callable = time.thread_time) -> object:
+        start = clock()
+        result = work(*arguments)
+        spent_s[0] += clock() - start
+        return result
+
+    @contextmanager
+    def counted_context(real: Callable, *arguments: object) -> Iterator[None]:
+        counted((context := counted(real, *arguments)).__enter__)
+        yield
+        counted(context.__exit__, None, None, None)
+
+    def wrap(owner: type, name: str, wrapper: Callable) -> None:
+        real = getattr(owner, name)
+        setattr(owner, name, lambda *arguments: wrapper(real, *arguments))
+
+    def next_step(loop: Loop) -> None:
+        between_steps(loop)
+        if loop.step in (10, loop.island.job.steps - 1):
+            threads = [t for t in threading.enumerate() if t.name in ("atoll-recorder", "atoll-peer", "atoll-mesh")]
+            used_s = spent_s[0] + sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in threads)
+            if first.setdefault("at", (used_s, time.perf_counter()))[0] != used_s:
+                path.write_text(str((used_s - first["at"][0]) / (time.perf_counter() - first["at"][1])))
+
+    for name in ("passing", "exchanging"):
+        wrap(Stopwatch, name, counted_context)
+    for owner, name in ((Loop, "_time"), (IslandWork, "look_at")):
+        wrap(owner, name, counted)
+    # Asking for a thread's time takes longer than this call, which comes with every piece.
+    wrap(Meter, "add", partial(counted, clock=time.perf_counter))
+    Loop._between_steps = next_step
+
+
 def cost(args: argparse.Namespace, scratch: Path, preset: str) -> Record:
     (block, skipped), model = BLOCKS[preset], write_model(preset, scratch / preset)
     options = {"model": model, "data": args.data.resolve(), "seq_len": 128, "batch": 8, "dtype": "float32"}
@@ -58,10 +102,20 @@ def cost(args: argparse.Namespace, scratch: Path, preset: str) -> Record:
     with Forked(scratch, options, [[partial(record_every_second_block, block)]] * 2) as fleet:
         fleet.wait()
         times = [line["time"] for line in lines(fleet.out)]
+    shares = [scratch / f"share{index}" for index in range(2)]
+    with Forked(
+        scratch, options | {"steps": 10 + 15 * block}, [[partial(count_core_time, path)] for path in shares]
+    ) as fleet:
+        fleet.wait()
     ends = range(block - 1, len(times), block)
     steps_s = [(times[end] - times[end - block + skipped]) / (block - skipped) for end in ends]
     costs = [2 * steps_s[on] / (steps_s[on - 1] + steps_s[on + 1]) - 1 for on in range(2, len(steps_s) - 1, 2)]
-    return {"step_s": fmean(steps_s[1:]), "cost": fmean(costs), "error": stdev(costs) / len(costs) ** 0.5}
+    return {"step_s": fmean(steps_s[1:]), "counted": max(float(path.read_text()) for path in shares), "switched": costs}
+
+
+def with_error(records: list[Record]) -> str:
+    costs = [cost for record in records for cost in record["switched"]]
+    return f"{fmean(costs):.1%} ± {stdev(costs) / len(costs) ** 0.5:.1%}"
 
 
 def scale(args: argparse.Namespace, scratch: Path) -> Record:
@@ -82,7 +136,7 @@ def scale(args: argparse.Namespace, scratch: Path) -> Record:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
     parser.add_argument("--data", type=Path, required=True, help="plain text")
-    parser.add_argument("--blocks", type=int, default=60, help="in each run")
+    parser.add_argument("--blocks", type=int, default=40, help="in each run")
     parser.add_argument("--islands", type=int, default=1000, help="in the simulated recording; at least 613")
     parser.add_argument("--steps", type=int, default=200, help="in the simulated recording")
     harness.add_common_flags(parser, [*BLOCKS, "doctor"], [*BLOCKS, "doctor"])
@@ -96,13 +150,13 @@ def main() -> None:
                 results.once(partial(measure, args, Path(scratch)), contestant=name, repeat=repeat)
     print(results.caption())
     print_table(
-        ["model", "ms a step", "cost of recording", "mean, with its standard error"],
+        ["model", "ms a step", "counted", "switched, with its standard error"],
         [
             [
                 name,
                 spread((1e3 * r["step_s"] for r in records), "{:.0f}"),
-                spread((r["cost"] for r in records), "{:.2%}"),
-                f"{fmean(r['cost'] for r in records):.2%} ± {fmean(r['error'] for r in records) / len(records) ** 0.5:.2%}",
+                spread((r["counted"] for r in records), "{:.2%}"),
+                with_error(records),
             ]
             for name in BLOCKS
             if (records := results.select(contestant=name))

@@ -78,6 +78,8 @@ class Step(_Entry):
     """The gradient to commit was not finite."""
     spoiled: bool = False
     """This island's own part of it was not."""
+    unusual: bool = False
+    """It differs from the island's last steps, so every island should look at once."""
 
     @property
     def blocked_s(self) -> float:
@@ -162,3 +164,8 @@ def decode(line: bytes) -> Entry | None:
     except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         return None
     return entry
+
+
+def is_urgent(line: bytes) -> bool:
+    """Whether it is anything but a usual step, without the cost of decoding."""
+    return not line.startswith(b'{"entry":"step"') or line.endswith(b'"unusual":true}')

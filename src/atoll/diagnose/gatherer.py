@@ -2,7 +2,8 @@
 
 from atoll.diagnose.entries import Step
 
-_PATIENCE_S = 1.0
+_PATIENCE_S = 1.5
+"""More than the time between an island's bulletins."""
 
 
 class Gatherer:

@@ -31,7 +31,8 @@ from atoll.net.wire import Connection
 
 GATHER_S = 1.0
 """How long the others are given to find an island that has just started or woken, before it may train alone."""
-Trouble = Literal["failed", "stuck", "silent", "closed"]
+_FROZEN_S = 1.2
+Trouble = Literal["failed", "stuck", "frozen", "silent", "closed"]
 
 
 class Fleet:
@@ -307,7 +308,16 @@ class Fleet:
                     return
                 self._look(state, time.monotonic())
                 self._send()
-            self._closed.wait(self._beat_s)
+            self._sleep()
+
+    def _sleep(self) -> None:
+        start, cpu_s, own = time.monotonic(), time.process_time(), self._state.own
+        self._closed.wait(self._beat_s)
+        # A long call that holds the GIL would also delay this thread, but it would use a core.
+        gap_s = time.monotonic() - start - self._beat_s
+        if gap_s > _FROZEN_S and time.process_time() - cpu_s < gap_s / 2 and own.epoch:
+            text = f"was frozen for {gap_s:.1f} s: none of its threads ran"
+            self.on_trouble("frozen", self.member, own.epoch, max(own.step, self._state.own.step), text)
 
     def _look(self, state: Membership, now: float) -> None:
         if self._liveness.overslept(now):

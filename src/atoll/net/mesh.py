@@ -262,6 +262,7 @@ class Mesh:
                 # A newcomer calls everybody, so the others need call it only if it cannot.
                 found = [addresses.as_seen_from(address, host) for address in found]
                 self.look_at(found, after_s=0.0 if control.path.is_ours and len(self._peers) == 1 else 1.0)
+                self.redial()  # Those that have not met when an epoch begins need a third for their tensors.
             case m.CallBack(ticket, path):
                 if route := peer.routes.get(Path(path, True)):
                     _in_background(self._call_back, route, ticket)

@@ -133,8 +133,7 @@ class Loop:
         ]
         if timed := courier.take_round_trips():
             step.round_trips_s = {m.name: round(timed[m.id], 4) for m in self._plan.members if m.id in timed}
-        recorder.step = self.step
-        recorder.post(self.station.stopwatch.lap(step, flows, commit_s, self._sum_s, self._work.share.loss, norm))
+        recorder.post_step(self.station.stopwatch.lap(step, flows, commit_s, self._sum_s, self._work.share.loss, norm))
 
     def _catch_up(self) -> None:
         self.exchange.flush()

@@ -13,7 +13,7 @@ import torch
 from atoll.core.device import free_memory, hardware_name
 from atoll.core.errors import PeerLost, Stopped, describe_failure
 from atoll.diagnose import host, log
-from atoll.diagnose.entries import End, Entry, Finding, Header, Incident, Seat, Step, What, decode, encode
+from atoll.diagnose.entries import End, Entry, Finding, Header, Incident, Seat, Step, What, decode, encode, is_urgent
 from atoll.diagnose.owner import Owner, presence
 from atoll.net.fleet import Fleet
 from atoll.net.membership import epoch_number
@@ -21,8 +21,10 @@ from atoll.net.messages import Member, Plan
 from atoll.training.folder import RunFolder
 from atoll.training.journal import Journal
 
-BEAT_S = 0.2
-_VITALS_S, _FROZEN_S, _CLOSING_S = 1.0, 1.2, 2.0
+_CALM_BEAT_S, _BEAT_S, _ALERT_S = 1.0, 0.1, 0.15
+"""Each beat finds the caches cold, so they are rare until something unusual has happened."""
+_UNUSUAL, _NOISE_S, _SMOOTHING = 1.6, 0.01, 0.1
+_VITALS_S, _CLOSING_S = 0.9, 2.0
 _LOW_MEMORY, _RECENT_KILL_S = 0.05, 3.0
 _MAX_WAITING, _MAX_REMEMBERED = 1 << 16, 1 << 12
 
@@ -49,14 +51,32 @@ class Recorder:
         if predecessor := presence(folder.path).incident:
             self.keep(predecessor)
         self._owner = Owner(folder.path, self.name, fleet.member.id)
-        self._closed = threading.Event()
+        self._closed, self._alerted, self._alert_until = threading.Event(), threading.Event(), 0.0
+        self._usual = [0.0, 0.0, 0.0]
         self._thread = threading.Thread(target=self._keep_time, name="atoll-recorder", daemon=True)
-        fleet.courier.on_lines, fleet.on_trouble = self._heard.extend, self._witness
+        fleet.courier.on_lines, fleet.on_trouble = self._hear, self._witness
         self._thread.start()
 
     def post(self, entry: Entry) -> None:
         """From any thread."""
         self._own.append(entry)
+        self.alert()
+
+    def post_step(self, step: Step) -> None:
+        own = step.seconds, (step.pass_s + step.data_s) / max(step.tokens, 1), sum(f.seconds for f in step.flows)
+        for index, (value, usual) in enumerate(zip(own, self._usual, strict=True)):
+            step.unusual |= value > _UNUSUAL * usual + _NOISE_S * (index != 1)
+            self._usual[index] += _SMOOTHING * (value - usual)
+        step.unusual |= step.skipped
+        self.step = step.step
+        self._own.append(step)
+        if step.unusual:
+            self.alert()
+
+    def alert(self) -> None:
+        """From any thread: beat quickly for a while."""
+        self._alert_until = time.monotonic() + _ALERT_S
+        self._alerted.set()
 
     def keep(self, entry: Entry) -> None:
         """For this island's folder alone."""
@@ -97,6 +117,7 @@ class Recorder:
             self.end("dead")
         self.end("stopped")
         self._closed.set()
+        self._alerted.set()
         self._thread.join(_CLOSING_S)
 
     def end(self, how: Literal["finished", "stopped", "dead"]) -> None:
@@ -108,6 +129,11 @@ class Recorder:
             with suppress(OSError):
                 self._owner.close()
 
+    def _hear(self, lines: list[bytes]) -> None:
+        self._heard.extend(lines)
+        if any(is_urgent(line) for line in lines):
+            self.alert()
+
     def _witness(self, what: What, member: Member, epoch: str, step: int, text: str) -> None:
         if what == "closed" and self._hosts.get(member.id) == host.host_id():
             self._count_kills()
@@ -118,11 +144,11 @@ class Recorder:
     def _keep_time(self) -> None:
         is_last = False
         while not is_last:
-            slept, cpu_s = time.monotonic(), time.process_time()
-            is_last = self._closed.wait(BEAT_S)
-            # A long call that holds the GIL would also delay this thread, but it would use a core.
-            if (gap_s := time.monotonic() - slept - BEAT_S) > _FROZEN_S and time.process_time() - cpu_s < gap_s / 4:
-                self.confess("frozen", f"was frozen for {gap_s:.1f} s: none of its threads ran")
+            self._alerted.clear()
+            if time.monotonic() > self._alert_until and not self._closed.is_set():
+                self._alerted.wait(_CALM_BEAT_S - _BEAT_S)
+            # Also after an alert: an island that wakes must learn that it was frozen before it blames the others.
+            is_last = self._closed.wait(_BEAT_S)
             self._beat()
 
     def _dispatch(self) -> None:

@@ -13,7 +13,7 @@ from atoll.diagnose.entries import Flow, Step
 from atoll.diagnose.host import RunQueue
 from atoll.training.learner import Learner
 
-_SPREAD = 512
+_SPREAD = 128
 
 
 @dataclass(slots=True)

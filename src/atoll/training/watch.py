@@ -98,6 +98,8 @@ class Watch:
         if findings is not None:
             self._reviewed = 0.0 if unsure else now, state
             self._warn([finding for finding in findings if finding not in unsure])
+        if unsure:
+            self._recorder.alert()
         self._sound_if_due(is_suspect, now)
         if plan := self._fleet.plan:
             self._consider_route(plan)

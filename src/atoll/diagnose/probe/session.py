@@ -69,7 +69,7 @@ class Session:
         with ExitStack() as stack:
             connection, first = call_first(given, self.token)
             stack.callback(connection.close)
-            listener, address = listen_near(host or connection.socket.getsockname()[0], 0, advertise, self.token)
+            listener, (address, *_) = listen_near(host or connection.socket.getsockname()[0], 0, advertise, self.token)
             stack.callback(open_port(listener, self.token, agent.serve, self.report).close)
             welcome = enter(connection, first, self._join(agent, address))
             self.report("joined", f"Joined as {welcome.name}. Other islands will try {address}.")
