@@ -25,6 +25,8 @@ from harness import Record, Results, print_table
 # fleet_harness has put the tests' helpers on the path.
 from planted import FAULTS, Scene  # isort: skip
 
+from atoll.diagnose.doctor import diagnose
+
 LIKE = {
     "ECC) > Threshold|xid|GPU device|GPU Lost": "device error",
     "Silent Data Corruption|Machine Check": "flipped weight",
@@ -103,7 +105,7 @@ def run_case(args: argparse.Namespace, model: Path, scratch: Path, case: Record,
                     pid = fleet.processes[fault["island"]].process.pid
                     scene = Scene(pid, fault["island"], network, undo, MBIT[case["sync"]])
                     FAULTS[fault["name"]].act(scene, fault["strength"])
-                    fault["step"] = done + 1
+                    fault["time"] = time.time()
                 time.sleep(0.03 if waiting else 0.25)
             process.join(120)
         if process.exitcode != 0:
@@ -114,16 +116,30 @@ def run_case(args: argparse.Namespace, model: Path, scratch: Path, case: Record,
     printed = subprocess.run(harness.python("atoll", "doctor", str(witness), "--json"), capture_output=True, check=True)
     found = sorted([f["kind"], str(f["island"])] for f in json.loads(printed.stdout)["findings"])
     wanted = sorted([FAULTS[fault["name"]].kind, f"i{fault['island']}"] for fault in faults)
-    delays = [steps_to_warning(witness, fault) for fault in faults]
+    delays = {key: [steps_to_warning(witness, f, key == "in_use") for f in faults] for key in ("delays", "in_use")}
+    warned = {(e["finding"]["kind"], str(e["island"])) for e in lines(witness, "finding", "events.jsonl")}
     shutil.rmtree(fleet.folder)
-    return case | {"found": found, "wanted": wanted, "delays": delays, "witness": witness.name}
+    return case | delays | {"found": found, "wanted": wanted, "warned": [*map(list, warned)], "witness": witness.name}
 
 
-def steps_to_warning(run: Path, fault: Record) -> int | None:
-    """Those committed from the fault's first until the witness's first warning that names the island."""
+def steps_to_warning(run: Path, fault: Record, in_use: bool = False) -> int | None:
+    """Those committed from the fault until the witness's first warning that names the island.
+
+    With `in_use`, a slow link counts from the first message that it carries.
+    """
+    name, since = f"i{fault['island']}", fault.get("time", 0)
+    if in_use and FAULTS[fault["name"]].kind == "slow_link":
+        flows = ((step, flow) for steps in diagnose(run).rounds for step in steps for flow in step.flows)
+        used = (
+            s.time - s.seconds
+            for s, f in flows
+            if name in (s.island, f.sender) and f.num_bytes > 4096 and s.time > since
+        )
+        since = max(since, min(used, default=0))
     events = lines(run, "kind", "events.jsonl")
-    warned = [e["time"] for e in events if e["kind"] in WARNINGS and e.get("island") == f"i{fault['island']}"]
-    return sum(line["step"] >= fault["step"] and line["time"] < warned[0] for line in lines(run)) if warned else None
+    if not (warned := [event["time"] for event in events if event["kind"] in WARNINGS and event.get("island") == name]):
+        return None
+    return sum(line["step"] >= fault["step"] and since < line["time"] < warned[0] for line in lines(run))
 
 
 def main() -> None:
@@ -150,9 +166,8 @@ def main() -> None:
         kind: [r for r in single if r["wanted"][0][0] == kind] for kind in sorted({r["wanted"][0][0] for r in single})
     }
     rows |= {group: results.select(contestant=group) for group in groups}
-    print_table(
-        ["runs", "exactly right", "wrong findings", "steps to the warning: median", "most"], map(row, rows.items())
-    )
+    head = ["runs", "exactly right", "wrong findings", "wrong warnings", "steps to the warning: median", "most"]
+    print_table([*head, "most, from a slow link's first message"], map(row, rows.items()))
 
 
 def row(named: tuple[str, list[Record]]) -> list[object]:
@@ -163,8 +178,12 @@ def row(named: tuple[str, list[Record]]) -> list[object]:
     return [
         name,
         f"{sum(record['found'] == record['wanted'] for record in records)} of {len(records)}",
-        sum(finding not in record["wanted"] for record in records for finding in record["found"]),
+        *(
+            sum(each not in record["wanted"] for record in records for each in record[key])
+            for key in ("found", "warned")
+        ),
         *([f"{median(warned):g}", f"{max(warned)}{never}"] if warned else ["", ""]),
+        max((delay for record in records for delay in record["in_use"] if delay is not None), default=""),
     ]
 
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from atoll.diagnose.entries import Finding, Flow, Sounding, Step
@@ -18,6 +18,7 @@ _FAST_BYTE_S = 1 / 300e6
 _MIN_BYTES, _BURST_BYTES = 4096, 1 << 20
 _MIN_S, _MIN_SHARE = 0.01, 0.05
 _BOTTLENECK = 0.5
+_MAX_SOUNDED = 4
 _SURE_S = 0.05
 _UNSURE_S = 0.1
 """A receiver that comes late to a shorter message finds it whole, so one fast sample says little."""
@@ -46,6 +47,10 @@ class _Cell:
     @property
     def guess(self) -> float:
         return self.usual.guess if self.usual.guess < math.inf else self.first_byte_s
+
+
+def _is_worth_sounding(spell: Spell) -> bool:
+    return bool(spell.counts["compared"]) and spell.seconds - spell.usual_s > _SURE_S
 
 
 def _is_timed(flow: Flow) -> bool:
@@ -95,7 +100,9 @@ class Links:
         if (cell := self._suspects.get(key := (*pair, ""))) and (spell := cell.vigil.current):
             is_slow = byte_s > max(spell.seconds / spell.amount / SLOW, SLOW * spell.usual_s / spell.amount)
             cell.num_well = 0 if is_slow else cell.num_well + 1
-            cell.vigil.is_open |= is_slow and min(sounding.seconds, spell.seconds - spell.usual_s) > _SURE_S
+            if is_slow and min(sounding.seconds, spell.seconds - spell.usual_s) > _SURE_S:
+                cell.vigil.is_open = True
+                spell.count(confirmed=1)
             if cell.num_well > 1:
                 cell.vigil.close()
                 del self._suspects[key]
@@ -109,14 +116,28 @@ class Links:
     def state(self) -> object:
         return [[*cell.blames.values()] for cell in self._suspects.values() if cell.vigil.is_open]
 
-    def suspects(self, name: str) -> set[str]:
-        """The islands to or from which this one's link seems slow, so that it would help to sound its links."""
-        spells = ((key, cell.vigil.current) for key, cell in self._suspects.items() if name in key[:2] and not key[2])
-        return {
-            key[key[0] == name]
-            for key, spell in spells
-            if spell and spell.counts["compared"] and spell.seconds - spell.usual_s > _SURE_S
+    def worth_sounding(self, name: str, peers: Sequence[str], is_aside: bool) -> tuple[list[str], bool]:
+        """With which of its peers this island should sound its links, and whether that would tell anything new.
+
+        Otherwise it would only see whether a link that no longer carries tensors has recovered.
+        """
+        suspects = {
+            key: cell
+            for key, cell in self._suspects.items()
+            if name in key[:2] and not key[2] and (spell := cell.vigil.current) and _is_worth_sounding(spell)
         }
+        if not suspects:
+            return [], False
+        # A link's two directions disturb each other, so one end sounds them, in turn.
+        ours = {
+            key[key[0] == name]: key[:2] not in self._soundings or cell.num_well > 0
+            for key, cell in suspects.items()
+            if (name == min(key[:2]) or is_aside) and (key[:2] not in self._soundings or cell.epoch != self._epoch)
+        }
+        ends = {end for key in suspects for end in key[:2]}
+        others = [peer for peer in peers if peer not in ends][: _MAX_SOUNDED - 1]
+        fresh = [peer for peer in others if (name, peer) not in self._soundings]
+        return [peer for peer in peers if peer in ours][:_MAX_SOUNDED] + fresh, bool(fresh) or any(ours.values())
 
     def is_sounded(self, name: str) -> bool:
         return len({peer for pair in self._soundings if name in pair for peer in pair}) > 2

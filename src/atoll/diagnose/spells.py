@@ -70,7 +70,8 @@ class Spell:
 
     @property
     def is_brief(self) -> bool:
-        return self.num_slow < _BRIEF_SAMPLES and self.seconds - self.usual_s < _BRIEF_S
+        is_long = self.num_slow >= _BRIEF_SAMPLES or self.seconds - self.usual_s >= _BRIEF_S
+        return not (is_long or self.counts.get("confirmed"))
 
     def count(self, **values: float) -> None:
         for name, value in values.items():

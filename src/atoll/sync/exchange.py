@@ -30,8 +30,7 @@ from atoll.sync.rounds.referee import Team
 from atoll.sync.rounds.takeover import Takeover
 from atoll.sync.work import Interrupted, Work
 
-CHECK_EVERY = 20
-"""Steps between comparisons of the islands' fingerprints."""
+_CHECK_EVERY = 20
 _MAX_LAG = 256
 _ROUNDING = 2.0**-22
 # Rows are moved for a smaller gain where that changes only the rounding.
@@ -136,6 +135,11 @@ class Exchange:
             return False
         self._reports.append((step, arrival))
         return True
+
+    @property
+    def check_every(self) -> int:
+        """Steps between comparisons of fingerprints. Islands that step alone share less, and hear of it later."""
+        return _CHECK_EVERY // (1 + self.ledger.choice.steps_alone)
 
     @property
     def gradient_scale(self) -> float:

@@ -12,7 +12,7 @@ from atoll.diagnose.entries import Flow, Step
 from atoll.net.link import Link
 from atoll.net.messages import Plan
 from atoll.net.routes import detours_of
-from atoll.sync.exchange import CHECK_EVERY, Exchange
+from atoll.sync.exchange import Exchange
 from atoll.sync.presets import Choice
 from atoll.sync.reports import Request
 from atoll.training.held_out import evaluate
@@ -75,7 +75,7 @@ class Loop:
         while self.step < job.steps and not self._heard & _ENDS_EPOCH:
             began, step = time.perf_counter(), self.step + 1
             with stopwatch.exchanging():
-                exchange.gather(step, commit_s, check=step % CHECK_EVERY == 0 or step == job.steps)
+                exchange.gather(step, commit_s, check=step % exchange.check_every == 0 or step == job.steps)
 
             start = time.perf_counter()
             norm = island.commit(step, exchange.gradient_scale)  # The commit.

@@ -3,8 +3,6 @@
 import threading
 import time
 from collections.abc import Sequence
-from concurrent.futures import Future
-from functools import partial
 
 import msgspec
 
@@ -12,17 +10,14 @@ from atoll.diagnose.analysis import Analysis, headline
 from atoll.diagnose.entries import Entry, Finding, Kind, Notice, Sounding, Step
 from atoll.diagnose.gatherer import Gatherer
 from atoll.diagnose.worth import Worth
-from atoll.net import sounding
 from atoll.net.fleet import Fleet
 from atoll.net.messages import Member, Plan
 from atoll.net.routes import Route, num_slow_used, plan_route
-from atoll.net.waiting import start
+from atoll.net.sounding import Sounder
 from atoll.sync.presets import EXACT
 from atoll.training.island import Island
 from atoll.training.recorder import Recorder
 
-_MAX_SOUNDED = 4
-FIRST_SOUNDING_S, _RAREST_SOUNDING_S = 2.0, 120.0
 _SOUNDING_STEPS = 6
 """How long a warning waits for the soundings that tell which end is at fault."""
 _REVIEW_S = 5.0
@@ -42,14 +37,12 @@ class Watch:
         self._route_asked: object = None
         self._warned: dict[tuple[Kind, str | None], Finding] = {}
         self._step, self._reviewed = 0, (0.0, list[object]())
-        self._sounding: Future[None] | None = None
-        self._sound_at, self._sound_every_s = 0.0, FIRST_SOUNDING_S
+        self._sounder = Sounder(fleet, self._worth_sounding, self._sounded)
         config = island.job.config
         self._may_route = config.share != "equal"
         self._may_step_aside = config.set_aside and self._may_route and not island.job.is_federated
         fleet.arrange_with(self._arrange)
         recorder.on_entries = self._on_entries
-        fleet.on_sound = partial(sounding.answer, heard=self._sounded)
 
     @property
     def has_slow_links(self) -> bool:
@@ -65,8 +58,13 @@ class Watch:
         self._announce(False, text)
 
     def _announce(self, aside: bool, text: str) -> None:
+        self._recorder.post(Notice(self._name, *self._position, aside, text))
+
+    @property
+    def _position(self) -> tuple[str, int]:
+        """The run's epoch and step, which are not this island's while it is aside."""
         epoch = max([self._recorder.epoch, *(status.epoch for status in self._fleet.statuses.values())])
-        self._recorder.post(Notice(self._name, epoch, max(self._step, self._island.step), aside, text))
+        return epoch, max(self._step, self._recorder.step)
 
     def _on_entries(self, entries: list[Entry]) -> None:
         now, analysis, is_news = time.monotonic(), self._analysis, False
@@ -84,7 +82,7 @@ class Watch:
                     self._worth.observe(round_, analysis.links.usual_blocked_s)
                 else:
                     self._worth.forgive()
-            self._slow, is_suspect = analysis.links.slow_pairs(), bool(analysis.links.suspects(self._name))
+            self._slow = analysis.links.slow_pairs()
             # Wording all findings is too dear for every beat of a long run.
             state = analysis.state()
             is_due = is_news or state != self._reviewed[1] or now - self._reviewed[0] > _REVIEW_S
@@ -100,7 +98,7 @@ class Watch:
             self._warn([finding for finding in findings if finding not in unsure])
         if unsure:
             self._recorder.alert()
-        self._sound_if_due(is_suspect, now)
+        self._sounder.look(now, bool(self.aside))
         if plan := self._fleet.plan:
             self._consider_route(plan)
             self._consider_leaving(plan)
@@ -129,32 +127,12 @@ class Watch:
                 self._recorder.keep(finding)
         self._warned = current
 
-    def _sound_if_due(self, is_suspect: bool, now: float) -> None:
-        if not is_suspect and now > self._sound_at + 10 * self._sound_every_s:
-            self._sound_every_s = FIRST_SOUNDING_S
-        if is_suspect and now >= self._sound_at and (not self._sounding or self._sounding.done()):
-            rarest_s = 8 * FIRST_SOUNDING_S if self.aside else _RAREST_SOUNDING_S
-            self._sound_at, self._sound_every_s = now + self._sound_every_s, min(2 * self._sound_every_s, rarest_s)
-            self._sounding = start(self._sound)
-
-    def _sound(self) -> None:
-        own = self._fleet.member
+    def _worth_sounding(self, peers: Sequence[str], is_aside: bool) -> tuple[list[str], bool]:
         with self._lock:
-            suspects = self._analysis.links.suspects(self._name)
-        far = [member for member in self._fleet.peers if member.machine != own.machine]
-        others = [member for member in far if member.name not in suspects][: _MAX_SOUNDED - 1]
-        # A link's two directions disturb each other, so one end sounds them, in turn.
-        ours = [member for member in far if member.name in suspects and member.name > own.name][:_MAX_SOUNDED]
-        for peer in (*ours[:1], *others, *ours[1:]):
-            for inward in (True, False):
-                sounding.sound(self._fleet.mesh, own.id, peer.id, inward, self._sounded)
+            return self._analysis.links.worth_sounding(self._name, peers, is_aside)
 
     def _sounded(self, sender: str, num_bytes: int, seconds: float) -> None:
-        epoch = max([self._recorder.epoch, *(status.epoch for status in self._fleet.statuses.values())])
-        for peer in self._fleet.peers:
-            if peer.id == sender:
-                step = max(self._step, self._recorder.step)
-                self._recorder.post(Sounding(peer.name, self._name, epoch, step, num_bytes, round(seconds, 6)))
+        self._recorder.post(Sounding(sender, self._name, *self._position, num_bytes, round(seconds, 6)))
 
     def _best_route(self, names: list[str]) -> Route:
         return plan_route(names, self._slow if self._may_route else (), self._island.ledger.choice == EXACT)
