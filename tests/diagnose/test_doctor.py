@@ -1,6 +1,7 @@
 """The recording on disk, and the command that reads it."""
 
 import json
+from pathlib import Path
 
 import pytest
 from hypothesis import given, settings
@@ -109,3 +110,11 @@ def test_the_owners_mark_tells_a_live_run_from_a_frozen_and_a_dead_one(tmp_path,
     assert seen() == ("dead", ["out_of_memory"])
     mark.close()
     assert seen() == ("stopped", [])
+
+
+def test_a_stored_recording_of_each_format_is_read_whole():
+    """Three islands wrote it. What the third sent was slowed from step 9, and it stepped aside."""
+    diagnosis = diagnose(Path(__file__).parents[1] / "training/stored/timings-1")
+    assert (diagnosis.state, diagnosis.warnings, len(diagnosis.rounds)) == ("finished", [], 60)
+    assert [(f.kind, f.island, f.first_step) for f in diagnosis.findings] == [("slow_link", "i2", 9)]
+    assert {type(entry).__name__ for entry in diagnosis.others} == {"Seat", "Sounding", "Notice"}

@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from atoll.diagnose.entries import Finding, Flow, Sounding, Step
+from atoll.diagnose.evidence import LATENCY, slow_link
 from atoll.diagnose.matrix import Blame, Pair, read_matrix
 from atoll.diagnose.spells import Round, Spell, Usual, Vigil, total
 
@@ -23,8 +24,6 @@ _SURE_S = 0.05
 _UNSURE_S = 0.1
 """A receiver that comes late to a shorter message finds it whole, so one fast sample says little."""
 _MIN_ROUND_TRIP_S, _BUSY, _BUSY_STEPS = 0.02, 0.1, 8
-_LATENCY = "round trip"
-"""In place of a path."""
 _WIDTH = {"link": 0, "row": 1, "column": 1, "island": 1, "all": 1}
 
 
@@ -66,7 +65,7 @@ class Links:
         """Seconds for a byte, of those since the links were last above suspicion."""
         self._clocks: dict[str, tuple[float, float]] = {}
         self._busy_at: dict[str, int] = {}
-        self._better = {"": math.inf, _LATENCY: math.inf}
+        self._better = {"": math.inf, LATENCY: math.inf}
         self._usual_blocked, self._num_rounds, self._epoch, self._changed = Usual(), 0, "", False
 
     def observe(self, round_: Round) -> None:
@@ -166,7 +165,7 @@ class Links:
                     ongoing = cell.vigil.is_open and spells[-1] is cell.vigil.current
                     cases[blame].append((key, total(spells), ongoing))
         for blame, cells in cases.items():
-            yield _finding(blame, cells)
+            yield slow_link(blame, cells)
 
     def _observe_flow(self, flow: Flow, step: Step, round_: Round) -> None:
         cell = self._cells[key := (flow.sender, step.island, flow.path)]
@@ -193,8 +192,8 @@ class Links:
             cell.usual.add(flow.seconds / flow.num_bytes)
 
     def _observe_round_trip(self, peer: str, seconds: float, step: Step, round_: Round) -> None:
-        cell = self._cells[key := (peer, step.island, _LATENCY)]
-        usual_s, limit_s, cell.epoch = min(cell.usual.value, self._better[_LATENCY], seconds), math.inf, step.epoch
+        cell = self._cells[key := (peer, step.island, LATENCY)]
+        usual_s, limit_s, cell.epoch = min(cell.usual.value, self._better[LATENCY], seconds), math.inf, step.epoch
         compared = seconds > SLOW * usual_s
         # A full link has a long queue, which is no fault.
         if (
@@ -234,7 +233,7 @@ class Links:
         slow = {
             key[:2]: spell.seconds / spell.amount
             for key, cell in self._suspects.items()
-            if cell.vigil.is_open and (spell := cell.vigil.current) and (key[2] == _LATENCY) == latency
+            if cell.vigil.is_open and (spell := cell.vigil.current) and (key[2] == LATENCY) == latency
         }
         if latency or not slow:
             return slow | {pair[::-1]: delay for pair, delay in slow.items()}
@@ -250,7 +249,7 @@ class Links:
             return
         self._changed = False
         for latency in (False, True):
-            cells = {key: cell for key, cell in self._cells.items() if (key[2] == _LATENCY) == latency}
+            cells = {key: cell for key, cell in self._cells.items() if (key[2] == LATENCY) == latency}
             if not (slow := self._slow_cells(latency)):
                 continue
             # A cell that is under suspicion counts neither way.
@@ -264,39 +263,3 @@ class Links:
                     cell.blames = {first: blame for first, blame in cell.blames.items() if first in kept}
                     if not old or _WIDTH[new.side] >= _WIDTH[old.side]:
                         cell.blames[spell.first_step] = new
-
-
-_SIDES = {
-    "link": "",
-    "row": "All that it sends is slow, so the fault is on its outgoing side. ",
-    "column": "All that it receives is slow, so the fault is on its incoming side. ",
-    "island": "Its links to several islands are slow, so the fault is in its machine or its own line. ",
-    "all": "Every link is slow, so no island stands out. ",
-}
-
-
-def _describe(key: tuple[str, str, str], spell: Spell) -> str:
-    sender, receiver, path = key
-    before = "before" if 2 * spell.counts["changed"] > spell.num_slow else "on other links"
-    if path == _LATENCY:
-        text = f"A round trip between {sender} and {receiver} took {spell.seconds / spell.amount * 1e3:,.0f} ms"
-        usual = f", against {spell.usual_s / spell.amount * 1e3:,.0f} ms {before}"
-        return f"{text}{usual if spell.counts['compared'] else ', and the exchange took most of each step'}."
-    link = f"The link from {sender} to {receiver}" + f" ({path})" * bool(path)
-    text = f"{link} carried {8e-6 * spell.amount / spell.seconds:,.1f} Mbit/s"
-    if spell.counts["compared"]:
-        return f"{text}, against at least {8e-6 * spell.amount / spell.usual_s:,.0f} {before}."
-    return f"{text}, and was busy for {min(spell.seconds / spell.counts['span_s'], 1):.0%} of each step."
-
-
-def _finding(blame: Blame, cells: list[tuple[tuple[str, str, str], Spell, bool]]) -> Finding:
-    cells = sorted(cells, key=lambda cell: (cell[0][2] == _LATENCY, -cell[1].seconds / cell[1].amount))
-    whole, ongoing = total([spell for _, spell, _ in cells]), any(ongoing for *_, ongoing in cells)
-    evidence = _SIDES[blame.side] + " ".join(_describe(key, spell) for key, spell, _ in cells[:3])
-    where = f"the route between {blame.island} and {blame.peer}" if blame.peer else "its cable, card and line"
-    advice = f"Check {where if blame.island else 'the network'}, and what else uses it; atoll probe times every link."
-    if not whole.counts["changed"]:
-        advice += " If that is its normal speed, --sync auto sends less."
-    cost_s = max(spell.cost_s for _, spell, _ in cells)
-    steps = whole.first_step, whole.last_step
-    return Finding("slow_link", blame.island, *steps, evidence, cost_s, advice, ongoing, blame.peer)

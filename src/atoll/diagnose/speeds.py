@@ -12,7 +12,8 @@ from statistics import median, median_low
 import numpy as np
 
 from atoll.diagnose.entries import Finding, Seat, Step
-from atoll.diagnose.spells import Round, Spell, Usual, Vigil, total
+from atoll.diagnose.evidence import slow_compute, slow_data
+from atoll.diagnose.spells import Round, Usual, Vigil, total
 
 SLOW, SLOW_ALONE = 1.7, 2.5
 """With no other island to compare with, a busy moment of the machine cannot be told from a fault."""
@@ -112,9 +113,9 @@ class Speeds:
     def findings(self) -> Iterator[Finding]:
         for name, island in self._islands.items():
             if spells := island.computing.spells:
-                yield _slow_compute(name, total(spells), island.computing.is_open)
+                yield slow_compute(name, total(spells), island.computing.is_open)
             if spells := island.reading.spells:
-                yield _slow_data(name, total(spells), island.reading.is_open)
+                yield slow_data(name, total(spells), island.reading.is_open)
 
     def _judge(self, step: Step, round_: Round, peers: "_Peers") -> None:
         island, is_last = self._islands[step.island], step.island == round_.last
@@ -203,36 +204,3 @@ def _median_without(ordered: list[float], own: float | None) -> float:
         return math.inf
     middle = (len(ordered) - 1 - (own is not None)) // 2
     return ordered[middle + (own is not None and own <= ordered[middle])]
-
-
-def _waited(spell: Spell) -> str:
-    count = int(spell.counts["last"])
-    return f" The others waited for it in {count:,} of those {spell.num_slow:,} steps." if count else ""
-
-
-def _slow_compute(name: str, spell: Spell, ongoing: bool) -> Finding:
-    counts = spell.counts
-    evidence = (
-        f"It computed {spell.amount / spell.seconds:,.0f} tokens a second where {spell.amount / spell.usual_s:,.0f} "
-        f"were expected, so {spell.seconds / spell.usual_s:.1f} times as slowly, in {spell.num_slow:,} steps."
-    ) + _waited(spell)
-    if counts.get("shared") and (share := counts["share"] / counts["shared"]) < 0.8:
-        evidence += f" Rows were moved away from it, down to {share:.0%} of an equal share."
-    queued, running = counts["queued_s"] / counts["pass_s"], counts["cpu_s"] / counts["pass_s"]
-    advice = "Check the machine's temperature, power limit and clock speed, and what else uses its device."
-    if queued > 0.3:
-        evidence += f" It waited for a core for {queued:.0%} of that time."
-        advice = "Other programs use its cores. End them, or give the island cores of its own."
-    elif 0 < running < 0.6:
-        evidence += f" It was on a core for only {running:.0%} of that time."
-        advice = "Something holds the process up. Check for a CPU quota, swapping or a busy host."
-    return Finding("slow_compute", name, spell.first_step, spell.last_step, evidence, spell.cost_s, advice, ongoing)
-
-
-def _slow_data(name: str, spell: Spell, ongoing: bool) -> Finding:
-    evidence = (
-        f"Reading its rows took {spell.seconds / spell.num_slow:.3g} s a step, beside "
-        f"{spell.counts['compute_s'] / spell.num_slow:.3g} s of computing, in {spell.num_slow:,} steps."
-    ) + _waited(spell)
-    advice = "Put its tokens on a local disk (ATOLL_CACHE, or a joiner's --out), and leave memory free to cache them."
-    return Finding("slow_data", name, spell.first_step, spell.last_step, evidence, spell.cost_s, advice, ongoing)
