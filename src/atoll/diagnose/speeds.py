@@ -135,7 +135,7 @@ class Speeds:
             island.usual.add(island.recent[-1])
             island.usual_tokens.add(step.tokens)
             island.healthy.append((step.tokens, seconds))
-        limit_s = _DATA_SHARE * step.compute_s + _MIN_DATA_S
+        limit_s = _DATA_SHARE * max(step.compute_s - step.pass_s + seconds, 0.0) + _MIN_DATA_S
         if reading := island.reading.observe(step.step, step.data_s, 0.0, limit_s, step.tokens):
             reading.cost_s += (step.data_s + waiting_s * (spell is None)) / round_.size
             reading.count(last=is_last, compute_s=step.compute_s)
