@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field
 
 from atoll.diagnose.analysis import Analysis
-from atoll.diagnose.entries import Flow, Seat, Step, encode
+from atoll.diagnose.entries import End, Flow, Seat, Step, encode
 from atoll.diagnose.log import Log
 
 EPOCH = "00000001-a"
@@ -70,7 +70,7 @@ class Simulation:
     def write(self, run):
         run.mkdir(parents=True, exist_ok=True)
         log = Log(run)
-        for entries in (self.seats(), *self.rounds()):
+        for entries in (self.seats(), *self.rounds(), [End("stopped")]):
             log.write((entry, encode(entry)) for entry in entries)
         return run
 

@@ -218,3 +218,14 @@ def test_an_island_steps_aside_only_if_the_run_would_end_sooner(moves_rows, step
     assert bool(verdict) == leaves
     if verdict:
         assert verdict == pytest.approx((4 * 1100 * TOKEN_S, 1433 * TOKEN_S), rel=0.2)
+
+
+@pytest.mark.parametrize(
+    ("size", "wanted"), [(2, {("crash", "i1")}), (3, {("crash", "i1"), ("hang", "i0"), ("hang", "i1")})]
+)
+def test_an_earlier_pause_does_not_hide_a_crash(size, wanted):
+    analysis = Simulation(size, steps=40).analysis()
+    for i in range(2):
+        analysis.hear(Incident("frozen", f"i{i}", f"p{i}", EPOCH, 10, f"i{i}"))
+    analysis.hear(Incident("closed", "i1", "p1", EPOCH, 40, "i0"))
+    assert named(analysis.findings()) == wanted

@@ -60,7 +60,8 @@ def test_a_damaged_log_gives_what_can_be_read_with_a_warning(recorded):
     path.write_bytes(b"".join(lines)[:-40])
     diagnosis = diagnose(recorded)
     assert named(diagnosis.findings) == SLOW
-    assert diagnosis.warnings == [f"{path} has 4 damaged or cut-off lines, which were left out."]
+    assert diagnosis.warnings[0] == f"{path} has 4 damaged or cut-off lines, which were left out."
+    assert "may be cut off" in diagnosis.warnings[1]
 
 
 @settings(derandomize=True, max_examples=150, deadline=None)

@@ -183,7 +183,7 @@ def test_an_editors_changes_are_read_alike_and_damage_is_told(tmp_path, capsys):
     assert read_account(run).metrics == clean.metrics and "3 Exchanging much." in shown["events"]
     for warning in ("metrics.jsonl has 4 damaged", "events.jsonl has 1", "config.toml", "00000001.jsonl has 1"):
         assert warning in shown["warnings"]
-    assert capsys.readouterr().out.count("Warning:") == 4 and str(run) not in shown["warnings"]
+    assert capsys.readouterr().out.count("Warning:") == 5 and str(run) not in shown["warnings"]
 
 
 @pytest.mark.parametrize("record", STORED, ids=lambda record: record.parent.name)

@@ -29,7 +29,10 @@ class Analysis:
                 self.links.hear(entry)
             case Incident():
                 self._failures.hear(entry)
-            case Notice(aside=False):
+            case Notice(aside=True):
+                self.links.aside.add(entry.island)
+            case Notice():
+                self.links.aside.discard(entry.island)
                 self.speeds.recover(entry.island)
 
     def observe(self, steps: Sequence[Step]) -> Round:

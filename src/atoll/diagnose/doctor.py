@@ -42,6 +42,8 @@ def diagnose(run: Path) -> Diagnosis:
         warnings += reading.warnings
     if not log.files(run):
         warnings.append(f"{run} has no recording in {log.FOLDER}/, so nothing is known of its steps.")
+    elif not (ends or own.is_live or own.incident):
+        warnings.append("The recording does not say how the run ended, so it may be cut off.")
     rounds, others, noted = _arrange(entries)
     findings = _analyse(rounds, others, is_over=state == "finished")
     # What the run found in steps that have been deleted since, or that came before this island did.

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import get_args
 
 from atoll.diagnose.classes import MEMORY_ADVICE, Verdict, classify
@@ -83,7 +83,8 @@ class Failures:
     def findings(self, stalls: Iterable[Stall]) -> Iterator[Finding]:
         epochs, found = defaultdict(list), list[tuple[str, int, Verdict, str]]()
         for case in self._cases.values():
-            epochs[case.epoch].append(case)
+            for is_past, part in enumerate(self._split(case)):
+                epochs[case.epoch, is_past].append(part)
         for cases in epochs.values():
             found += self._causes(cases)
         stalled = defaultdict(list)
@@ -106,12 +107,23 @@ class Failures:
                 verdict.kind, name, step, step, text, cost_s, verdict.advice, is_away, None, verdict.failure_class
             )
 
+    def _split(self, case: _Case) -> list[_Case]:
+        """A freeze after which the island trained on is a case of its own, and explains nothing that came later."""
+        last = self._last_steps.get((case.island, case.epoch), 0)
+        past = {key: i for key, i in case.accounts.items() if i.what == "frozen" and i.step + 2 * _NEAR_STEPS < last}
+        rest = {key: incident for key, incident in case.accounts.items() if key not in past}
+        return [replace(case, accounts=rest), replace(case, accounts=past)] if past else [case]
+
     def _causes(self, cases: list[_Case]) -> Iterator[tuple[str, int, Verdict, str]]:
         """Of one epoch: the island, the step that it spoiled, the verdict and the evidence."""
         members, by_name = self._members.get(cases[0].epoch, {}), {case.island: case for case in cases}
         frozen = {case.island for case in cases if case.of("frozen")}
         if len(members) > 1 and frozen >= members.keys():
-            return  # The machine that they share was suspended.
+            # The machine that they share was suspended.
+            cases = [case for case in cases if case.of("failed", "killed_for_memory", "vanished", "closed", "drift")]
+            cases = [replace(c, accounts={k: i for k, i in c.accounts.items() if i.what != "frozen"}) for c in cases]
+            cases = [case for case in cases if self._last_epochs.get(case.process, "") <= case.epoch or case.is_proven]
+            by_name = {}
         lonely = {name: lost for name, lost in self._lost_everyone(cases, members) if name not in frozen}
         for name, lost in lonely.items():
             text = f"It lost touch with {_listed([incident.island for incident in lost])} at once, so it was cut off."
@@ -161,7 +173,7 @@ class Failures:
     def _explain(self, case: _Case, accounts: list[Incident]) -> tuple[Verdict, str]:
         lived_on = self._last_epochs.get(case.process, "") > case.epoch and not case.of("vanished")
         # An island that woke and then died in the same epoch has died.
-        died = not lived_on and not case.of("silent") and case.of("closed")
+        died = not lived_on and not case.of("silent") and case.of("closed", "vanished")
         first = min(accounts, key=lambda i: (bool(died) and i.what == "frozen", _SPECIFIC_FIRST.index(i.what)))
         witnesses = sorted({incident.observer for incident in accounts} - {case.island})
         text = f"It {first.text}." + (f" Seen by {_listed(witnesses)}." if witnesses else "")

@@ -59,6 +59,8 @@ def _is_timed(flow: Flow) -> bool:
 class Links:
     def __init__(self, newer: Callable[[str, str], str]) -> None:
         self._newer = newer
+        self.aside: set[str] = set()
+        """The links of these islands are still watched, although they take no steps."""
         self._cells: dict[tuple[str, str, str], _Cell] = defaultdict(_Cell)
         self._suspects: dict[tuple[str, str, str], _Cell] = {}
         self._soundings: dict[Pair, float] = {}
@@ -70,6 +72,10 @@ class Links:
 
     def observe(self, round_: Round) -> None:
         self._num_rounds, self._epoch = self._num_rounds + 1, round_.steps[0].epoch
+        if self._suspects and len(round_.steps) == round_.size:
+            present = {step.island for step in round_.steps} | self.aside
+            for key in [key for key in self._suspects if not present.issuperset(key[:2])]:
+                self._suspects.pop(key).vigil.close()
         for step in round_.steps:
             for flow in step.flows:
                 if _is_timed(flow) and (key := (flow.sender, step.island, flow.path)) not in self._cells:

@@ -79,9 +79,10 @@ class Log:
         if earlier and earlier[-1].read_bytes().endswith(b"\n"):
             self._num_bytes = earlier[-1].stat().st_size
 
-    def write(self, lines: Iterable[tuple[Entry, bytes]]) -> None:
+    def write(self, lines: Iterable[tuple[Entry, bytes]], findings: Iterable[Finding] = ()) -> None:
+        """The `findings` of the moment are written only if a file begins."""
         if self._num_bytes >= FILE_BYTES:
-            self._begin_file()
+            self._begin_file(findings)
         texts = []
         for entry, line in lines:
             texts += [line, b"\n"]
@@ -94,10 +95,10 @@ class Log:
     def _path(self) -> Path:
         return self._run / FOLDER / f"{self._number:08d}.jsonl"
 
-    def _begin_file(self) -> None:
+    def _begin_file(self, findings: Iterable[Finding]) -> None:
         self._number += 1
         head, room = [], FILE_BYTES // 2
-        for line in reversed(self._carried.values()):
+        for line in reversed([*self._carried.values(), *map(encode, findings)]):
             if (room := room - len(line) - 1) > 0:
                 head.append(line)
         self._num_bytes = self._path.write_bytes(b"\n".join([encode(Header(FORMAT)), *reversed(head), b""]))

@@ -2,6 +2,7 @@
 
 import fcntl
 import os
+import threading
 import time
 from contextlib import suppress
 from dataclasses import dataclass
@@ -65,7 +66,7 @@ class Owner:
 
     def __init__(self, run: Path, island: str, process: str) -> None:
         self._path, self._mark = _path(run), _Mark(FORMAT, island, process, "", 0, host.host_id(), 0)
-        self._file = self._path.open("wb", buffering=0)
+        self._file, self._lock = self._path.open("wb", buffering=0), threading.Lock()
         fcntl.flock(self._file, fcntl.LOCK_EX)
         self.touch("", 0, host.oom_kills())
 
@@ -73,9 +74,13 @@ class Owner:
         """Call it well within `STALE_S`."""
         self._mark.epoch, self._mark.step, self._mark.oom_kills = epoch, step, oom_kills
         # In place and of one length, so that a reader never finds the file empty.
-        with suppress(ValueError):  # It has been closed.
-            os.pwrite(self._file.fileno(), msgspec.json.encode(self._mark).ljust(1023) + b"\n", 0)
+        with self._lock:
+            if not self._file.closed:
+                os.pwrite(self._file.fileno(), msgspec.json.encode(self._mark).ljust(1023) + b"\n", 0)
 
     def close(self) -> None:
-        self._path.unlink(missing_ok=True)
-        self._file.close()
+        with self._lock:
+            try:
+                self._path.unlink(missing_ok=True)
+            finally:
+                self._file.close()

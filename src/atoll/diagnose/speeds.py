@@ -52,7 +52,7 @@ class Speeds:
     def __init__(self) -> None:
         self._islands: dict[str, _Island] = defaultdict(_Island)
         self._seats: dict[str, Seat] = {}
-        self._crowded_in = ""
+        self._crowded_in, self._num_members = "", 0
         self._overhead, self._num_rounds = 0.0, 0
         """What a step's passes cost whatever their size, in tokens."""
         self._latest: dict[str, float] = {}
@@ -159,6 +159,11 @@ class Speeds:
             on_its_cores = sum(threads[seat.host, core] for core in seat.cores)
             self._islands[seat.island].crowd = (on_its_cores - seat.threads) / len(seat.cores)
         members = {seat.island for seat in seats}
+        # Among more or fewer islands, an island has another share of the rows and the cores.
+        for name in members if len(members) != self._num_members else ():
+            if not (island := self._islands[name]).computing.current:
+                island.usual, island.usual_tokens = Usual(), Usual()
+        self._num_members = len(members)
         self._crowded_in, self._latest = epoch, {name: s for name, s in self._latest.items() if name in members}
 
     def _fit_overhead(self, steps: list[Step]) -> None:
@@ -192,11 +197,12 @@ class _Peers:
         self._drifts = sorted(unit_s / islands[name].usual.value for name, unit_s in latest.items())
 
     def expected(self, name: str, like_all: bool) -> float:
-        """Its usual time for a unit, as far as the others have kept theirs, or that of its like if that is lower."""
+        """The time for a unit of its like. If it has none, its usual one, as far as the others have kept theirs."""
         island, own = self._islands[name], self._latest.get(name)
-        drift = _median_without(self._drifts, own and own / island.usual.value)
-        usual_s = island.usual.value * (1.0 if drift == math.inf else max(drift, 1.0))
-        return min(usual_s, _median_without(self._all if like_all else self._alike[island.hardware], own))
+        if (unit_s := _median_without(self._alike[island.hardware], own)) == math.inf:
+            drift = _median_without(self._drifts, own and own / island.usual.value)
+            unit_s = island.usual.value * (1.0 if drift == math.inf else max(drift, 1.0))
+        return min(unit_s, _median_without(self._all, own)) if like_all else unit_s
 
 
 def _median_without(ordered: list[float], own: float | None) -> float:

@@ -46,6 +46,8 @@ class Fleet:
         self.on_sound: Callable[[Connection, m.Sound], None] = lambda connection, _: connection.close()
         self.on_trouble: Callable[[Trouble, m.Member, str, int, str], None] = lambda *_: None
         """It is given what befell whom, that island's last epoch and step, and a clause that tells of it."""
+        self.is_aside = False
+        """Whether this island stays behind on purpose."""
         self.over = False
         """Whether an island has finished the run and gone."""
         self._desk, self._on_event = desk, report
@@ -259,8 +261,10 @@ class Fleet:
         """Only of those that have taken part, and still would. One that has been left behind accuses nobody."""
         member, status = self._state.peers.get(peer, (self.member, m.Status()))
         own, is_over = self._state.own, status.phase is Phase.FINISHED or self._closed.is_set()
-        if "" < status.epoch <= own.epoch and not is_over:
-            step = max(status.step, own.step * (status.epoch == own.epoch and status.phase is Phase.TRAINING))
+        if status.epoch and (status.epoch <= own.epoch or self.is_aside) and not is_over:
+            # The step that it has told of may be a heartbeat old.
+            in_step = what == "closed" and (status.epoch, status.phase) == (own.epoch, Phase.TRAINING)
+            step = max(status.step, own.step * in_step)
             self.on_trouble(what, member, status.epoch, step, text)
 
     def _short_sighted(self) -> list[str]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from atoll.net import messages as m
+from atoll.net.address import is_loopback, split
 from atoll.net.wire import Connection, hang_up, seconds_since_data
 
 DEAD_PATH_S = 5.0
@@ -84,8 +85,10 @@ class Peer:
 
     @property
     def where(self) -> list[str]:
-        """For other islands to try."""
-        routes = [route for route in self.routes.values() if route]
+        """For other islands to try. A tunnel that begins on this machine is this island's own."""
+        ports = {split(address, "")[1] for address in self.addresses}
+        ends = ((route, *split(route, "")) for route in self.routes.values() if route)
+        routes = [route for route, host, port in ends if port in ports or not is_loopback(host)]
         return list(dict.fromkeys(routes + self.addresses)) if len(self.addresses) > 1 else routes or self.addresses
 
     def is_up(self, path: Path) -> bool:

@@ -40,8 +40,9 @@ class Sounder:
         if self._call and not self._call.done():
             self._last = now
             return
-        own = self._fleet.member
-        far = {member.name: member for member in self._fleet.peers if member.machine != own.machine}
+        own, mesh = self._fleet.member, self._fleet.mesh
+        # Several paths are timed all along, and one of them says nothing of the others.
+        far = {m.name: m for m in self._fleet.peers if m.machine != own.machine and len(mesh.paths(m.id)) < 2}
         names, is_urgent = self._choose(list(far), is_aside)
         if now - self._last > 4 * _RAREST_S:
             self._every_s, self._num_urgent = FIRST_S, 0

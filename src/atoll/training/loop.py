@@ -53,7 +53,6 @@ class Loop:
             if not self.station.clock:
                 self.station.stopwatch.restart()
             island.journal.event("started", f"Starting at step {self.step + 1} of {island.job.steps}.")
-            self.link.take_traffic()  # Settling and measuring are no step's.
             self._steps()
             self._catch_up()
             island.fence()

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections import OrderedDict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Literal, Self
 
@@ -35,6 +35,8 @@ class Recorder:
     def __init__(self, folder: RunFolder, fleet: Fleet, journal: Journal) -> None:
         self.on_entries: Callable[[list[Entry]], None] = lambda _: None
         """Called at each beat with the new ones, this island's own too."""
+        self.findings: Sequence[Finding] = ()
+        """Those that hold now, to be kept when their steps are deleted."""
         self.name, self.epoch, self.step = fleet.member.name, "", 0
         self._run, self._fleet, self._journal = folder.path, fleet, journal
         self._own: deque[Entry] = deque(maxlen=_MAX_WAITING)
@@ -166,16 +168,23 @@ class Recorder:
         self._hosts |= {entry.process: entry.host for entry in entries if isinstance(entry, Seat)}
         try:
             if lines or quiet:
-                self._log.write([*quiet, *lines])
+                self._log.write([*quiet, *lines], self.findings)
             if time.monotonic() - self._vitals_at > _VITALS_S:
                 self._check_vitals()
         except OSError as error:
-            if not self._has_warned:
-                self._has_warned = True
-                with suppress(OSError):
-                    self._journal.event("warning", f"The recording cannot be written: {error}.")
-        with suppress(OSError):  # A full disk is the training thread's to report.
+            self._warn_once(f"The recording cannot be written: {error}.")
+        try:
             self.on_entries(entries)
+        except OSError:
+            pass  # A full disk is the training thread's to report.
+        except Exception as error:  # Whatever a peer has sent, the recording and the run go on.
+            self._warn_once(f"The run's own analysis failed: {describe_failure(error)}.")
+
+    def _warn_once(self, message: str) -> None:
+        if not self._has_warned:
+            self._has_warned = True
+            with suppress(OSError):
+                self._journal.event("warning", message)
 
     def _take(self, waiting: deque[bytes]) -> list[tuple[Entry, bytes]]:
         taken = []

@@ -58,6 +58,7 @@ class Watch:
         self._announce(False, text)
 
     def _announce(self, aside: bool, text: str) -> None:
+        self._fleet.is_aside = aside
         self._recorder.post(Notice(self._name, *self._position, aside, text))
 
     @property
@@ -123,9 +124,7 @@ class Watch:
             ):
                 details = {"island": finding.island, "step": self._step, "finding": msgspec.structs.asdict(finding)}
                 journal.event("finding", f"Found {headline(finding)}. {finding.evidence} {finding.advice}", **details)
-            if not before or finding.last_step != before.last_step:
-                self._recorder.keep(finding)
-        self._warned = current
+        self._warned, self._recorder.findings = current, findings
 
     def _worth_sounding(self, peers: Sequence[str], is_aside: bool) -> tuple[list[str], bool]:
         with self._lock:
