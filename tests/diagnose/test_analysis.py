@@ -229,3 +229,16 @@ def test_an_earlier_pause_does_not_hide_a_crash(size, wanted):
         analysis.hear(Incident("frozen", f"i{i}", f"p{i}", EPOCH, 10, f"i{i}"))
     analysis.hear(Incident("closed", "i1", "p1", EPOCH, 40, "i0"))
     assert named(analysis.findings()) == wanted
+
+
+def test_a_sounding_settles_what_the_first_measurement_suggested_although_later_messages_are_small():
+    analysis = Analysis()
+    for steps in Simulation(3, steps=12, links={(2, 0): 30}, during=range(2), all_pairs=True).rounds():
+        for flow in (flow for step in steps for flow in step.flows if step.step > 1):
+            flow.num_bytes, flow.seconds = 20_000, 1e-5
+        analysis.observe(steps)
+    assert not analysis.findings()
+    assert analysis.links.worth_sounding("i0", ["i1", "i2"], is_aside=False) == (["i2", "i1"], True)
+    analysis.hear(Sounding("i2", "i0", EPOCH, 12, BYTES, BYTES * BYTE_S * 30))
+    analysis.end()
+    assert named(analysis.findings()) == {("slow_link", "i2")}

@@ -19,7 +19,7 @@ _FAST_BYTE_S = 1 / 300e6
 _MIN_BYTES, _BURST_BYTES = 4096, 1 << 20
 _MIN_S, _MIN_SHARE = 0.01, 0.05
 _BOTTLENECK = 0.5
-_MAX_SOUNDED = 4
+_MAX_SOUNDED, _SOUNDING_STEPS = 4, 50
 _SURE_S = 0.05
 _UNSURE_S = 0.1
 """A receiver that comes late to a shorter message finds it whole, so one fast sample says little."""
@@ -190,6 +190,11 @@ class Links:
         if not (compared := flow.seconds > limit_s) and round_.least_blocked_s > _BOTTLENECK * span_s:
             limit_s = min(limit_s, max(_BOTTLENECK * span_s / 2, SLOW * flow.num_bytes * _FAST_BYTE_S, _MIN_S))
             usual_s = min(usual_s, limit_s / SLOW)
+        # Once the run has gone over to small messages, only a sounding can settle a suspicion, so it is given time.
+        suspicion = None if cell.vigil.is_open or flow.seconds > limit_s else cell.vigil.current
+        is_recent = suspicion and step.step < suspicion.last_step + _SOUNDING_STEPS
+        if suspicion and is_recent and 4 * flow.num_bytes * suspicion.num_slow < suspicion.amount:
+            return
         changed = flow.seconds > SLOW * cell.usual.guess * flow.num_bytes
         if spell := self._watch(key, cell, step.step, flow.seconds, usual_s, limit_s, flow.num_bytes):
             spell.cost_s += min(max(round_.mean_blocked_s - self.usual_blocked_s * compared, 0.0), 2 * flow.seconds)
