@@ -205,6 +205,8 @@ def test_accounts_in_any_order_make_whole_steps_and_a_missing_one_holds_up_none_
         taken += gatherer.take(0.0)
     assert [(steps[0].step, len(steps)) for steps in taken] == [(step, 3) for step in range(1, 6)]
     assert [len(steps) for steps in gatherer.take(10.0)] == [2]
+    gatherer.add(rounds[5][2], 10.0)
+    assert gatherer.take(10.0) == [[rounds[5][2]]]
 
 
 @pytest.mark.parametrize(
@@ -242,3 +244,15 @@ def test_a_sounding_settles_what_the_first_measurement_suggested_although_later_
     analysis.hear(Sounding("i2", "i0", EPOCH, 12, BYTES, BYTES * BYTE_S * 30))
     analysis.end()
     assert named(analysis.findings()) == {("slow_link", "i2")}
+
+
+@pytest.mark.parametrize(("last", "wanted"), [(99, {("slow_compute", "i2")}), (22, set())])
+def test_an_island_that_is_too_slow_for_any_row_stays_named_until_a_trial_clears_it(last, wanted):
+    analysis = Analysis()
+    for steps in Simulation(3, steps=45, compute={2: 7}, during=range(20, last)).rounds():
+        if steps[2].step > 21 and steps[2].step != 40:
+            steps[2].tokens = 0
+        analysis.observe(steps)
+        assert steps[2].step != 23 or named(analysis.findings()) == {("slow_compute", "i2")}
+    analysis.end()
+    assert named(analysis.findings()) == wanted

@@ -10,7 +10,10 @@ LATENCY = "round trip"
 
 def _waited(spell: Spell) -> str:
     count = int(spell.counts["last"])
-    return f" The others waited for it in {count:,} of those {spell.num_slow:,} steps." if count else ""
+    waited = f" The others waited for it in {count:,} of those {spell.num_slow:,} steps." * bool(count)
+    return waited + f" In {spell.counts.get('idle', 0):,.0f} more, it was too slow for any row." * (
+        "idle" in spell.counts
+    )
 
 
 def slow_compute(name: str, spell: Spell, ongoing: bool) -> Finding:

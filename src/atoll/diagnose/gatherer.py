@@ -9,6 +9,7 @@ _PATIENCE_S = 1.5
 class Gatherer:
     def __init__(self) -> None:
         self._open: dict[tuple[str, int], tuple[float, dict[str, Step]]] = {}
+        self._last = "", 0
 
     def add(self, step: Step, now: float) -> None:
         self._open.setdefault((step.epoch, step.step), (now, {}))[1][step.island] = step
@@ -19,7 +20,9 @@ class Gatherer:
         for key in sorted(self._open):
             since, steps = self._open[key]
             some = next(iter(steps.values()))
-            if len(steps) < some.islands and now - since < _PATIENCE_S + 2 * some.seconds:
+            # The others' accounts of a step that has been taken before will not come again.
+            if key > self._last and len(steps) < some.islands and now - since < _PATIENCE_S + 2 * some.seconds:
                 break
+            self._last = max(self._last, key)
             taken.append(list(self._open.pop(key)[1].values()))
         return taken

@@ -65,6 +65,10 @@ class Speeds:
         self._seats[seat.island], self._crowded_in = seat, ""
 
     def observe(self, round_: Round) -> None:
+        for step in (step for step in round_.steps if not step.tokens):
+            for vigil in self._islands[step.island].computing, self._islands[step.island].reading:
+                if spell := vigil.idle(step.step):
+                    spell.cost_s += round_.seconds / round_.size
         steps = [step for step in round_.steps if step.tokens and step.pass_s and not step.warming_up]
         if not steps:
             return

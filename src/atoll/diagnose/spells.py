@@ -71,7 +71,7 @@ class Spell:
     @property
     def is_brief(self) -> bool:
         is_long = self.num_slow >= _BRIEF_SAMPLES or self.seconds - self.usual_s >= _BRIEF_S
-        return not (is_long or self.counts.get("confirmed"))
+        return not (is_long or self.counts.get("confirmed") or self.counts.get("idle"))
 
     def count(self, **values: float) -> None:
         for name, value in values.items():
@@ -110,6 +110,8 @@ class Vigil:
             if self.current:
                 self._excess_s += seconds - limit_s
                 self._num_well += 1
+                if self.current.num_slow < NUM_SLOW and self.current.counts.pop("idle", 0):
+                    self._num_well = NUM_WELL
                 if self._num_well >= NUM_WELL or (self._excess_s <= 0 and not self.is_open):
                     self.close()
             return None
@@ -128,6 +130,17 @@ class Vigil:
             self.is_open |= spell.seconds - spell.usual_s - sum(self._worst_s) > (
                 _BRIEF_S if is_unsure else _MIN_LOST_S
             )
+        return spell
+
+    def idle(self, step: int) -> Spell | None:
+        """There is no sample, since the last ones were so slow that the island gets no rows. Two are then enough."""
+        if not (spell := self.current) or self._num_well:
+            return None
+        self.is_open |= spell.num_slow > 1 and self._worst_s[0] > spell.usual_s / spell.num_slow
+        if not self.is_open:
+            return None
+        spell.last_step = max(step, spell.last_step)
+        spell.count(idle=1)
         return spell
 
     def close(self) -> None:

@@ -106,12 +106,14 @@ class Watch:
 
     def _awaits_sounding(self, finding: Finding) -> bool:
         plan, links = self._fleet.plan, self._analysis.links
+        # If the other end has been named already, this is probably more of the same fault.
+        is_echo = ("slow_link", finding.peer) in self._warned
         return (
             finding.peer is not None
             and (finding.kind, finding.island) not in self._warned
             and bool(plan and len({member.machine for member in plan.members}) > 2)
-            and self._step < finding.first_step + _SOUNDING_STEPS
-            and not all(map(links.is_sounded, (finding.island or "", finding.peer)))
+            and self._step < finding.first_step + _SOUNDING_STEPS * (1 + 3 * is_echo)
+            and (is_echo or not all(map(links.is_sounded, (finding.island or "", finding.peer))))
         )
 
     def _warn(self, findings: Sequence[Finding]) -> None:
