@@ -233,6 +233,15 @@ def test_an_earlier_pause_does_not_hide_a_crash(size, wanted):
     assert named(analysis.findings()) == wanted
 
 
+def test_a_sounding_that_came_before_the_slow_step_confirms_it():
+    analysis = Analysis()
+    for steps in Simulation(3, steps=20, links={(2, 1): 30}).rounds():
+        if steps[0].step == 20:
+            analysis.hear(Sounding("i2", "i1", EPOCH, 19, BYTES, BYTES * BYTE_S * 30))
+        analysis.observe(steps)
+    assert named(analysis.findings()) == {("slow_link", "i2")}
+
+
 def test_a_sounding_settles_what_the_first_measurement_suggested_although_later_messages_are_small():
     analysis = Analysis()
     for steps in Simulation(3, steps=12, links={(2, 0): 30}, during=range(2), all_pairs=True).rounds():
@@ -246,7 +255,7 @@ def test_a_sounding_settles_what_the_first_measurement_suggested_although_later_
     assert named(analysis.findings()) == {("slow_link", "i2")}
 
 
-@pytest.mark.parametrize(("last", "wanted"), [(99, {("slow_compute", "i2")}), (22, set())])
+@pytest.mark.parametrize(("last", "wanted"), [(99, (45, True)), (22, (39, False))])
 def test_an_island_that_is_too_slow_for_any_row_stays_named_until_a_trial_clears_it(last, wanted):
     analysis = Analysis()
     for steps in Simulation(3, steps=45, compute={2: 7}, during=range(20, last)).rounds():
@@ -254,5 +263,4 @@ def test_an_island_that_is_too_slow_for_any_row_stays_named_until_a_trial_clears
             steps[2].tokens = 0
         analysis.observe(steps)
         assert steps[2].step != 23 or named(analysis.findings()) == {("slow_compute", "i2")}
-    analysis.end()
-    assert named(analysis.findings()) == wanted
+    assert [(finding.last_step, finding.ongoing) for finding in analysis.findings()] == [wanted]

@@ -48,6 +48,17 @@ class _Cell:
         return self.usual.guess if self.usual.guess < math.inf else self.first_byte_s
 
 
+def _confirm(vigil: Vigil, sounding: Sounding) -> bool:
+    """Whether the sounding is about as slow as the tensors were. If both took long, there is no doubt."""
+    spell = vigil.current
+    assert spell
+    bar_s = max(spell.seconds / SLOW, SLOW * spell.usual_s) * sounding.num_bytes / spell.amount
+    if sounding.seconds > bar_s and min(sounding.seconds, spell.seconds - spell.usual_s) > _SURE_S:
+        vigil.is_open = True
+        spell.count(confirmed=1)
+    return sounding.seconds > bar_s
+
+
 def _is_worth_sounding(spell: Spell) -> bool:
     return bool(spell.counts["compared"]) and spell.seconds - spell.usual_s > _SURE_S
 
@@ -63,8 +74,8 @@ class Links:
         """The links of these islands are still watched, although they take no steps."""
         self._cells: dict[tuple[str, str, str], _Cell] = defaultdict(_Cell)
         self._suspects: dict[tuple[str, str, str], _Cell] = {}
-        self._soundings: dict[Pair, float] = {}
-        """Seconds for a byte, of those since the links were last above suspicion."""
+        self._soundings: dict[Pair, Sounding] = {}
+        """Those since the links were last above suspicion."""
         self._clocks: dict[str, tuple[float, float]] = {}
         self._busy_at: dict[str, int] = {}
         self._better = {"": math.inf, LATENCY: math.inf}
@@ -100,14 +111,10 @@ class Links:
 
     def hear(self, sounding: Sounding) -> None:
         """A link that carries no tensors, or few, is judged by these."""
-        pair, byte_s = (sounding.sender, sounding.receiver), sounding.seconds / sounding.num_bytes
-        self._soundings[pair], self._changed = byte_s, True
-        if (cell := self._suspects.get(key := (*pair, ""))) and (spell := cell.vigil.current):
-            is_slow = byte_s > max(spell.seconds / spell.amount / SLOW, SLOW * spell.usual_s / spell.amount)
-            cell.num_well = 0 if is_slow else cell.num_well + 1
-            if is_slow and min(sounding.seconds, spell.seconds - spell.usual_s) > _SURE_S:
-                cell.vigil.is_open = True
-                spell.count(confirmed=1)
+        pair = sounding.sender, sounding.receiver
+        self._soundings[pair], self._changed = sounding, True
+        if cell := self._suspects.get(key := (*pair, "")):
+            cell.num_well = 0 if _confirm(cell.vigil, sounding) else cell.num_well + 1
             if cell.num_well > 1:
                 cell.vigil.close()
                 del self._suspects[key]
@@ -199,6 +206,9 @@ class Links:
         if spell := self._watch(key, cell, step.step, flow.seconds, usual_s, limit_s, flow.num_bytes):
             spell.cost_s += min(max(round_.mean_blocked_s - self.usual_blocked_s * compared, 0.0), 2 * flow.seconds)
             spell.count(compared=compared, changed=changed, span_s=span_s)
+            # A sounding can overtake the step that it would have confirmed.
+            if not (cell.vigil.is_open or flow.path) and (sounding := self._soundings.get(key[:2])):
+                self._changed |= _confirm(cell.vigil, sounding)
         if not (spell and changed):
             cell.usual.add(flow.seconds / flow.num_bytes)
 
@@ -249,11 +259,8 @@ class Links:
         if latency or not slow:
             return slow | {pair[::-1]: delay for pair, delay in slow.items()}
         ends, bar = {name for pair in slow for name in pair}, max(slow.values()) / SLOW
-        return slow | {
-            pair: byte_s
-            for pair, byte_s in self._soundings.items()
-            if byte_s > bar and ends & {*pair} and pair not in slow
-        }
+        sounded = {pair: s.seconds / s.num_bytes for pair, s in self._soundings.items() if ends & {*pair}}
+        return {pair: byte_s for pair, byte_s in sounded.items() if byte_s > bar} | slow
 
     def _assign_blame(self) -> None:
         if not self._changed:
