@@ -100,6 +100,8 @@ class TrainConfig(EvalConfig):
     """Twice the rank by default."""
     train_embeddings: bool = False
     """With --lora: train the embeddings and the head too."""
+    ladder: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """Change the architecture: give this many of the last blocks Ladder residuals, which hide tp's communication."""
     recompute: Literal["auto", "all", "none"] = "auto"
     """Activation checkpointing. auto uses it if the longest row would not fit otherwise."""
     compile: Literal["auto", "always", "never"] = "auto"

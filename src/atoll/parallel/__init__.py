@@ -1,0 +1,1 @@
+"""Inside one island: sharding, tensor parallelism and pipelines over its processes."""
