@@ -29,6 +29,16 @@ class RowMask:
     window: int | None
 
 
+@dataclass(frozen=True)
+class HeadShare:
+    """The heads that one rank of a tensor split holds. Its attention modules have this as `atoll_heads`."""
+
+    queries: slice
+    num_queries: int
+    keys: slice
+    num_keys: int
+
+
 @contextmanager
 def packed(packing: Packing) -> Iterator[None]:
     """Masks built inside this block describe `packing`."""
@@ -47,8 +57,13 @@ def attend(
     scale: float | None,
     dropout: float = 0.0,
     softcap: float | None = None,
+    share: HeadShare | None = None,
 ) -> Tensor:
     """Causal attention within each row. From (tokens, heads, head size) to (tokens, heads x head size)."""
+    if share is not None and dropout > 0:
+        # Only a call with all heads draws the masks that one process would, and leaves the generator where it would.
+        output = attend(*_among_all_heads(query, key, value, share), mask, scale, dropout, softcap)
+        return output.unflatten(1, (share.num_queries, -1))[:, share.queries].flatten(1).contiguous()
     packing, lengths = mask.packing, mask.packing.lengths
     inputs = [query, key, value]
     if packing.spread is not None:
@@ -64,6 +79,16 @@ def attend(
     # The fused kernel keeps its output for backward, so their concatenation need not be kept too.
     join = partial(_join, packing.collect)
     return can_remake(join(*outputs), join, *outputs)
+
+
+def _among_all_heads(query: Tensor, key: Tensor, value: Tensor, share: HeadShare) -> tuple[Tensor, Tensor, Tensor]:
+    def pad(tensor: Tensor, own: slice, total: int) -> Tensor:
+        return F.pad(tensor, (0, 0, own.start, total - own.stop))
+
+    queries, keys = (share.queries, share.num_queries), (share.keys, share.num_keys)
+    if key.shape[1] != share.keys.stop - share.keys.start:
+        keys = queries  # The model has already repeated them for each query.
+    return pad(query, *queries), pad(key, *keys), pad(value, *keys)
 
 
 def _join(collect: Tensor | None, *outputs: Tensor) -> Tensor:
@@ -101,7 +126,8 @@ def _attention(
         raise NotImplementedError("its attention has sinks or a position bias")
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
     scale, dropout, softcap = options.get("scaling"), options.get("dropout", 0.0), options.get("softcap")
-    return attend(q, k, v, attention_mask, scale, dropout, softcap).view(1, len(q), -1, v.shape[-1]), None
+    share = getattr(module, "atoll_heads", None)
+    return attend(q, k, v, attention_mask, scale, dropout, softcap, share).view(1, len(q), -1, v.shape[-1]), None
 
 
 AttentionInterface.register(IMPLEMENTATION, _attention)

@@ -1,0 +1,1 @@
+"""Tensor parallelism: each process holds some of every block's heads and inner width."""

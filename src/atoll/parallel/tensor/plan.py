@@ -1,0 +1,54 @@
+"""Which sublayers of a model's blocks are divided: from the model's own plan, or inferred where it has none."""
+
+import re
+from collections import Counter
+from dataclasses import dataclass
+from typing import Any
+
+from atoll.models.transforms import blocks
+from atoll.parallel.tensor.rules import find_sublayers
+from atoll.parallel.tensor.sublayer import Sublayer
+
+
+@dataclass(frozen=True)
+class Plan:
+    sublayers: tuple[Sublayer, ...]
+    """All else stays whole on every rank."""
+
+    @property
+    def most(self) -> int:
+        """The largest degree. Every smaller one works too."""
+        return min((sublayer.most for sublayer in self.sublayers), default=1)
+
+    def refusal(self, size: int) -> str | None:
+        """Why the model cannot be divided among `size` ranks, as a clause."""
+        if size <= self.most:
+            return None
+        if not self.sublayers:
+            return "its blocks have no attention or MLP that can be split"
+        heads = min(self.sublayers, key=lambda sublayer: sublayer.most).heads
+        if heads is None:
+            return f"its narrowest MLP is only {self.most} wide"
+        if self.most < heads.num_queries:
+            return f"it has only {self.most} key/value heads, in one weight with the queries"
+        return f"it has only {self.most} attention heads"
+
+
+def find_plan(model: Any) -> Plan:
+    """For a stock model without adapters. Only shapes are read, so it may be on the meta device."""
+    shipped = getattr(model.config.get_text_config(), "base_model_tp_plan", None) or {}
+
+    def style(name: str) -> str | None:
+        pattern = re.sub(r"\.\d+\.", ".*.", f".{name}")
+        return next((value for key, value in shipped.items() if pattern.endswith(f".{key}")), None)
+
+    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+
+    def is_tied(sublayer: Sublayer) -> bool:
+        return any(uses[parameter] > 1 for parameter in model.get_submodule(sublayer.scope).parameters())
+
+    repeated = set(blocks(model))
+    found = [find_sublayers(name, module, style) for name, module in model.named_modules() if module in repeated]
+    # What sits directly on a block is found first, but runs after the block's attention.
+    ordered = [sublayer for block in found for sublayer in sorted(block, key=lambda sublayer: bool(sublayer.entry))]
+    return Plan(tuple(sublayer for sublayer in ordered if not is_tied(sublayer)))

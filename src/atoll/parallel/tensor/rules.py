@@ -1,0 +1,142 @@
+"""Recognises attention, MLPs and mixtures of experts by names and shapes. `trial.py` catches a wrong guess."""
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from torch import nn
+
+from atoll.parallel.tensor.sublayer import Heads, Part, Piece, Sublayer
+
+Styles = Callable[[str], str | None]
+"""What the model's own plan says of a module, by its full name."""
+
+_ROW = re.compile(r"(o|out|c|down)_proj|dense(_4h_to_h)?|fc2|fc_out|w2|wo|output_linear")
+_KEY_OR_VALUE = re.compile(r"w?(k|v|kv|key|value)(_.*)?")
+_HEAD_WIDTHS = ("v_head_dim", "head_dim", "head_size")
+KEY_COUNTS = ("num_key_value_heads", "num_kv_heads", "kv_heads")
+
+
+def is_transposed(layer: nn.Module) -> bool:
+    """GPT-2's linear layer stores its weight as (inputs, outputs)."""
+    return type(layer).__name__ == "Conv1D"
+
+
+def find_sublayers(name: str, module: nn.Module, styles: Styles, is_block: bool = True) -> Iterator[Sublayer]:
+    found = (None if is_block else _mixture(name, module, styles)) or _pair(name, module, styles, is_block)
+    if found is not None and found.most > 1:
+        yield found
+    if found is None or is_block:
+        for child_name, child in module.named_children():
+            yield from find_sublayers(f"{name}.{child_name}", child, styles, is_block=False)
+
+
+def _is_linear(module: nn.Module) -> bool:
+    return isinstance(module, nn.Linear) or is_transposed(module)
+
+
+def _widths(layer: Any) -> tuple[int, int]:
+    """Inputs and outputs."""
+    first, second = layer.weight.shape
+    return (first, second) if is_transposed(layer) else (second, first)
+
+
+def _first(module: nn.Module, names: tuple[str, ...]) -> int | None:
+    return next((value for name in names if isinstance(value := getattr(module, name, None), int)), None)
+
+
+def _roles(name: str, layers: list[str], styles: Styles) -> tuple[list[str], list[str]]:
+    """The column and the row layers. A plan's advice to gather is ignored: fused weights are cut part by part."""
+    columns, rows = (
+        [layer for layer in layers if role in (styles(f"{name}.{layer}") or "")] for role in ("colwise", "rowwise")
+    )
+    if columns and rows:
+        return columns, rows
+    rows = [layer for layer in layers if _ROW.fullmatch(layer)]
+    return [layer for layer in layers if layer not in rows], rows
+
+
+def _pair(name: str, module: nn.Module, styles: Styles, is_block: bool) -> Sublayer | None:
+    """Column layers that feed one row layer."""
+    layers = {key: child for key, child in module.named_children() if _is_linear(child)}
+    columns, rows = _roles(name, list(layers), styles)
+    if not columns or len(rows) != 1 or (is_block and len(columns) > 1):
+        return None
+    inner, outputs = _widths(layers[rows[0]])[0], {key: _widths(layers[key])[1] for key in columns}
+    heads = None if is_block else _heads(module, inner)
+    pieces = _mlp_columns(outputs, inner) if heads is None else _attention_columns(outputs, heads)
+    others = [] if is_block else _other_pieces(module, inner, heads)
+    if pieces is None or others is None:
+        return None
+    row = Piece(rows[0], (Part(inner) if heads is None else Part(heads.num_queries, heads.width),), row=True)
+    return Sublayer(name, columns[0] if is_block else "", rows[0], (*pieces, row, *others), heads)
+
+
+def _heads(module: nn.Module, inner: int) -> Heads | None:
+    width = _first(module, _HEAD_WIDTHS)
+    if not width or inner % width:
+        return None
+    queries = inner // width
+    keys = _first(module, KEY_COUNTS) or queries // getattr(module, "num_key_value_groups", 1)
+    return Heads(queries, keys, width) if keys and queries % keys == 0 else None
+
+
+def _mlp_columns(outputs: dict[str, int], inner: int) -> list[Piece] | None:
+    if any(width not in (inner, 2 * inner) for width in outputs.values()):
+        return None
+    return [Piece(name, (Part(inner),) * (width // inner)) for name, width in outputs.items()]
+
+
+def _attention_columns(outputs: dict[str, int], heads: Heads) -> list[Piece] | None:
+    queries, keys = Part(heads.num_queries, heads.width), Part(heads.num_keys, heads.width)
+    if len(outputs) == 1:
+        ((name, width),) = outputs.items()
+        if width != (queries.count + 2 * keys.count) * heads.width:
+            return None
+        # Megatron's name comes with its layout: each key and value follows its own queries.
+        interleaved = name == "query_key_value"
+        return [Piece(name, (Part(keys.count, width // keys.count),) if interleaved else (queries, keys, keys))]
+    counts = {name: keys.count if _KEY_OR_VALUE.fullmatch(name) else queries.count for name in outputs}
+    if any(outputs[name] % count for name, count in counts.items()):
+        return None
+    return [Piece(name, (Part(count, outputs[name] // count),)) for name, count in counts.items()]
+
+
+def _other_pieces(module: nn.Module, inner: int, heads: Heads | None) -> list[Piece] | None:
+    """Parameters with a row for each head. None if one spans the divided width, as a norm across heads does."""
+    pieces = []
+    for name, parameter in module.named_parameters():
+        owner, shape = module.get_submodule(name.rpartition(".")[0]), tuple(parameter.shape)
+        if _is_linear(owner):
+            continue
+        per_head = [] if heads is None else [(count, heads.width) for count in (heads.num_queries, heads.num_keys)]
+        if shape in per_head or (heads is not None and owner is module and shape == (heads.num_queries,)):
+            pieces.append(Piece(name, (Part(shape[0]),), dim=0))
+        elif inner in shape or len(shape) > 1:
+            return None
+    return pieces
+
+
+def _mixture(name: str, module: Any, styles: Styles) -> Sublayer | None:
+    """Every rank routes every token, through its part of each expert's inner width."""
+    experts = getattr(module, "experts", None)
+    weights = dict(experts.named_parameters()) if isinstance(experts, nn.Module) else {}
+    down = weights.pop("down_proj", None)
+    # Any further parameter is a bias or a norm of the output, which every rank would apply.
+    if down is None or len(weights) != 1:
+        return None
+    ((up_name, up),) = weights.items()
+    if up.ndim != 3 or down.ndim != 3:
+        return None
+    up_dim, down_dim = (2, 1) if getattr(experts, "is_transposed", up.shape[2] != down.shape[1]) else (1, 2)
+    inner, copies = down.shape[down_dim], up.shape[up_dim] // down.shape[down_dim]
+    parts = (Part(inner),) * copies if getattr(experts, "is_concatenated", True) else (Part(inner, copies),)
+    pieces = [
+        Piece(f"experts.{up_name}", parts, dim=up_dim),
+        Piece("experts.down_proj", (Part(inner),), True, down_dim),
+    ]
+    for key, child in module.named_children():
+        if shared := _pair(f"{name}.{key}", child, styles, is_block=False):
+            pieces += [replace(piece, name=f"{key}.{piece.name}") for piece in shared.pieces]
+    return Sublayer(name, "", "", tuple(pieces))
