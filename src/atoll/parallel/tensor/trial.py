@@ -33,7 +33,10 @@ class Checked:
 
 
 def check_plan(model: Any, plan: Plan, size: int) -> Checked:
-    """For a model on the CPU without adapters. It and the random state are left as they were."""
+    """For a model on the CPU without adapters. It and the random state are left as they were.
+
+    A sublayer with too few heads for `size` fails too, so ask for the plan's `refusal` first.
+    """
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)
         model = _twin(model, lambda weight: weight).eval()
@@ -42,7 +45,7 @@ def check_plan(model: Any, plan: Plan, size: int) -> Checked:
         kept = []
         for sublayer, call in calls.items():
             scope = model.get_submodule(sublayer.scope)
-            kind = (type(scope), replace(sublayer, scope=""))
+            kind = (replace(sublayer, scope=""), *map(type, scope.modules()))
             if kind not in verdicts:
                 verdicts[kind] = _passes(partial(_adds_up, scope, sublayer, call, size))
             if verdicts[kind]:
@@ -61,7 +64,9 @@ def _passes(trial: Callable[[], bool]) -> bool:
 
 def _twin(module: nn.Module, change: Change) -> Any:
     """New modules and parameters, on the same memory unless `change` makes new."""
-    memo: dict[int, Any] = {id(buffer): buffer for buffer in module.buffers()}
+    # A recurrent layer may keep its last state as an attribute, and torch cannot copy one that has a graph.
+    attributes = [value for child in module.modules() for value in vars(child).values() if torch.is_tensor(value)]
+    memo: dict[int, Any] = {id(tensor): tensor for tensor in (*module.buffers(), *attributes)}
     memo |= {id(p): nn.Parameter(change(p.detach()), p.is_floating_point()) for p in module.parameters()}
     return copy.deepcopy(module, memo)
 
