@@ -15,7 +15,7 @@ def owners(kind: str, ranks: int, chunks: int = 2) -> tuple[int, ...]:
     """The rank of each stage. Only interleaved and breadth-first read `chunks`, the stages on each rank."""
     if kind not in KINDS:
         raise ValueError(f"There is no schedule {kind!r}; choose from {', '.join(KINDS)}.")
-    _check_counts(ranks=ranks, chunks=chunks)
+    check_counts(ranks=ranks, chunks=chunks)
     down = tuple(range(ranks))
     if kind in V_KINDS:
         return down + down[::-1]
@@ -26,7 +26,7 @@ def owners(kind: str, ranks: int, chunks: int = 2) -> tuple[int, ...]:
 def make_schedule(kind: str, ranks: int, batches: int, chunks: int = 2, spread: bool = False) -> Schedule:
     """A valid training schedule. With `spread`, every rank holds a slice of the vocabulary."""
     placed = owners(kind, ranks, chunks)
-    _check_counts(batches=batches)
+    check_counts(batches=batches)
     orders = [_order(kind, rank, ranks, batches, len(placed) // ranks) for rank in range(ranks)]
     return _finish(placed, orders, spread)
 
@@ -36,7 +36,7 @@ def forward_only(owners: tuple[int, ...], batches: int, spread: bool = False) ->
     """A valid schedule for evaluation, in which a micro-batch goes through all stages with little waiting."""
     ranks = len(set(owners))
     check_owners(owners, ranks)
-    _check_counts(batches=batches)
+    check_counts(batches=batches)
     period = max(map(owners.count, owners))
     slots: list[dict[int, Pass]] = [{} for _ in range(ranks)]
     taken = set()
@@ -58,7 +58,7 @@ def _finish(owners: tuple[int, ...], orders: list[list[Pass]], spread: bool) -> 
     return schedule
 
 
-def _check_counts(**counts: int) -> None:
+def check_counts(**counts: int) -> None:
     for name, count in counts.items():
         if count < 1:
             raise ValueError(f"A schedule cannot have {count} {name}; give at least 1.")
