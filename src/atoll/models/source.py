@@ -18,6 +18,7 @@ from transformers.initialization import no_init_weights
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, replace_folder
 from atoll.core.seeds import derive
+from atoll.models import ladder
 from atoll.models.presets import PRESETS, byte_tokenizer, preset_config
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -116,6 +117,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
+    ladder.register_for(folder)
     with _reading(f"the config in {folder}"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if config.is_encoder_decoder or not (type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or trust_remote_code):
@@ -129,6 +131,7 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
 
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
+    ladder.register_for(folder)  # transformers reads the config too.
     with _reading(f"the tokenizer in {folder}"):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     # With no files at all, transformers makes a tokenizer that knows only its special tokens.

@@ -17,6 +17,8 @@ from atoll.data.corpus import Corpus
 from atoll.data.order import Order
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare
 from atoll.models import source
+from atoll.models.ladder import ladder_layers
+from atoll.models.ladder_conversion import convert
 from atoll.models.presets import PRESETS
 from atoll.training import sync_options
 from atoll.training.config import EvalConfig, TrainConfig
@@ -31,7 +33,7 @@ FLEET_OPTIONS = (
     *_RECIPE,
     *sync_options.OPTIONS,
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
-    *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep", "set_aside"),
+    *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep", "set_aside", "ladder"),
 )
 """The options that all islands share. The others are each machine's own business."""
 SITE_OPTIONS = ("data", "eval_data", "columns", "holdout")
@@ -67,11 +69,21 @@ def _num_positions(model_config: Any) -> int:
     return getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**24
 
 
-def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> Inputs:
+def _find_model(config: EvalConfig, weights: bool) -> Path:
     source.quiet_libraries()
-    folder = folder or source.resolve(config.model or DEFAULT_MODEL, weights, config.trust_remote_code)
+    return source.resolve(config.model or DEFAULT_MODEL, weights, config.trust_remote_code)
+
+
+def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> Inputs:
+    """With --ladder, the folder and the config are the converted model's."""
+    source.quiet_libraries()
+    folder = folder or _find_model(config, weights)
     model_config = source.load_config(folder, config.trust_remote_code)
     tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
+    if isinstance(config, TrainConfig) and config.ladder:
+        # After the tokenizer, whose class can depend on the model's type.
+        folder = convert(folder, model_config, config.ladder)
+        model_config = source.load_config(folder, config.trust_remote_code)
     note = ensure_template(tokenizer)
     limit = _num_positions(model_config)
     if (config.seq_len or 0) > limit:
@@ -148,7 +160,8 @@ class Job:
             # Enough to tell federations apart, and too little to tell anything about the data.
             data = {"data": self.federation or self.corpus.fingerprint[:6], "sync": "federated"}
         sweep = {"sweep": " ".join(self.variants)} if self.config.sweep else {}
-        return {"model": self.model_id, **recipe, **data, **sweep}
+        ladder = {"ladder": self.config.ladder} if self.config.ladder else {}
+        return {"model": self.model_id, **recipe, **data, **sweep, **ladder}
 
     @property
     def key(self) -> str:
@@ -168,13 +181,19 @@ class Job:
 
     @property
     def notes(self) -> list[str]:
-        """What the user should know about how the data was read."""
+        """What the user should know about how the data was read, and about the model."""
         stats = self.corpus.stats
         notes = [*self.inputs.notes * (stats.format != "text"), *stats.notes]
         if self.eval_corpus:
             notes += [f"In the evaluation data: {note}" for note in self.eval_corpus.stats.notes]
         if self.num_rows < self.config.batch:
             notes.append(f"There are fewer rows than --batch, so each step takes all {self.num_rows}.")
+        if self.config.ladder:
+            notes.append(
+                f"The model has Ladder residuals in the last {self.config.ladder} of its "
+                f"{self.inputs.model_config.num_hidden_layers} blocks, so transformers loads the export only with "
+                "trust_remote_code=True. A model that was trained without them starts worse, and needs tuning to heal."
+            )
         return notes
 
     def learning_rate(self, step: int) -> float:
@@ -193,7 +212,8 @@ class Job:
 def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
     """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
     sync_options.check_fleet(config, len(variants(config)))
-    inputs, name = open_inputs(config, weights=weights), config.model or DEFAULT_MODEL
+    folder, name = _find_model(config, weights), config.model or DEFAULT_MODEL
+    inputs = open_inputs(config, folder)
     eval_data = config.eval_data or (None if config.data or config.holdout else BUILTIN_EVAL)
     may_evaluate = eval_data or config.holdout or sync_options.is_federated(config)
     if not may_evaluate and (config.eval_every or config.eval_rows):
@@ -210,8 +230,9 @@ def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
         sync="exact" if config.sweep and config.sync == "auto" else config.sync,
         delay_profile=config.delay_profile and _absolute(config.delay_profile),
         lora_alpha=config.lora and (config.lora_alpha or 2.0 * config.lora),
+        ladder=ladder_layers(inputs.model_config) or None,
     )
-    job = read_job(resolved, inputs, model_id(name, inputs.folder) if weights else "", config.data, eval_data)
+    job = read_job(resolved, inputs, model_id(name, folder) if weights else "", config.data, eval_data)
     if job.is_federated and not config.steps and (choice := sync_options.wanted_sync(config)):
         # The sites' data differ in length, so they are told the number of rounds.
         rounds = math.ceil(job.steps / choice.every)

@@ -83,7 +83,8 @@ class Post:
         job, weights = self.job, source.weight_files(self.job.inputs.folder)
         if any(path.suffix == ".bin" for path in weights):
             raise UserError("Joiners take no pickled weights. Load the model and save it again, to get safetensors.")
-        found = (path for path in [*self.home.base.iterdir(), *weights] if path.is_file() and path.suffix != ".py")
+        held = [*self.home.base.iterdir(), *weights]
+        found = (path for path in held if path.is_file() and path.suffix not in (".py", ".md"))
         files = {f"base/{path.name}": path for path in found}
         for name, corpus in () if job.is_federated else (("train", job.corpus), ("eval", job.eval_corpus)):
             files |= {f"data/{name}/{path.name}": path for path in corpus.folder.iterdir()} if corpus else {}

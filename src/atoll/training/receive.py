@@ -17,6 +17,7 @@ from atoll.net.contact import Contact
 from atoll.net.messages import Offer
 from atoll.training.config import TrainConfig, flag, make
 from atoll.training.folder import RunFolder
+from atoll.training.found import complete_base
 from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs, read_job
 from atoll.training.journal import Journal
 from atoll.training.post import Terms
@@ -80,6 +81,7 @@ def receive_job(
         _own_corpus(own, config, terms, job.inputs.folder)
         shutil.rmtree(folder.base, ignore_errors=True)
         folder.write_base(job)
+        complete_base(job, folder)
         return job
     # The run's model may lie at the same path here, or in the hub's cache. Only files with the right hash are used.
     places = [check_model(own, terms), source.cached_snapshot(config.model or ""), Path(config.model or "")]
@@ -95,7 +97,8 @@ def receive_job(
     received, reused = sum(f.bytes_received for f in fetched), sum(f.bytes_reused for f in fetched)
     message = f"Received {received / 1e6:,.1f} MB; {reused / 1e6:,.1f} MB were here already."
     journal.event("fetched", message, bytes_received=received, bytes_reused=reused)
-    return held_job(own, config, terms, folder)
+    complete_base(job := held_job(own, config, terms, folder), folder)
+    return job
 
 
 def held_job(own: TrainConfig, config: TrainConfig, terms: Terms, folder: RunFolder) -> Job:
