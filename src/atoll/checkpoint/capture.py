@@ -17,6 +17,8 @@ import torch
 from atoll.checkpoint import format
 from atoll.checkpoint.base import Piece, Snapshot
 from atoll.core.device import host_copier
+from atoll.core.mapped import release
+from atoll.core.tensor_file import file_content
 
 CHUNK_BYTES = 8 << 20
 _FEW = 4
@@ -37,7 +39,7 @@ class Capture:
     def __init__(self, snapshot: Snapshot, unhurried_s: float = math.inf, max_bytes: float = math.inf) -> None:
         """After `unhurried_s`, or once somebody waits at the fence, the copy may hold up to `max_bytes`."""
         self._snapshot = snapshot
-        self._files = {group: format.file_content(tensors) for group, tensors in snapshot.tensors.items()}
+        self._files = {group: file_content(tensors) for group, tensors in snapshot.tensors.items()}
         blocks = [block for blocks in self._files.values() for block in blocks]
         self._chunk_bytes = min(CHUNK_BYTES, sum(map(len, blocks)) + 1)
         self._copy = host_copier({block.device for block in blocks})
@@ -109,6 +111,7 @@ class Capture:
                 if len(block) > room:
                     blocks.appendleft(block[room:])
                 self._copy(target[size : (size := size + min(len(block), room))], block[:room])
+                release(block[:room])
             with self._changed:
                 self._filled.append((group, buffer, size))
                 self._moved_at = time.monotonic()

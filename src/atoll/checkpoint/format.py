@@ -7,24 +7,19 @@ from pathlib import Path
 from typing import Annotated, Any
 
 import msgspec
-import torch
 import xxhash
 from safetensors import SafetensorError
-from safetensors.torch import load_file
 from torch import Tensor
 
 from atoll.checkpoint.base import Damaged, Slice, Snapshot
 from atoll.core.errors import UserError
+from atoll.core.tensor_file import open_tensors
 
 FORMAT = 2
 MANIFEST = "checkpoint.json"
 FILE_NAME = re.compile(r"[a-z_]{1,64}\.safetensors|checkpoint\.json")
 _MAX_MANIFEST_BYTES = 256 << 20
 _Group = Annotated[str, msgspec.Meta(pattern=r"^[a-z_]{1,64}\Z")]
-_DTYPES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
-}
 
 new_checksum: Callable[..., Any] = xxhash.xxh3_128
 """It guards against accidents, at a tenth of the time that SHA-256 would take from the training."""
@@ -58,20 +53,6 @@ def manifest(snapshot: Snapshot, checksums: dict[str, str]) -> bytes:
     return msgspec.json.encode(_Manifest(FORMAT, snapshot.step, snapshot.facts, checksums, slices).sealed())
 
 
-def file_content(tensors: Mapping[str, Tensor]) -> list[Tensor]:
-    """The bytes of a safetensors file, as views of the tensors where it can. The library only writes all at once."""
-    header, blocks, offset = {}, [], 0
-    # Wide types go first, so that each tensor is aligned.
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
-        span = [offset, offset := offset + tensor.nbytes]
-        header[name] = {"dtype": _DTYPES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-        if tensor.numel():
-            blocks.append(tensor.detach().contiguous().view(-1).view(torch.uint8))
-    text = msgspec.json.encode(header)
-    text += b" " * (-len(text) % 8)
-    return [torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text), dtype=torch.uint8), *blocks]
-
-
 def read(folder: Path) -> Snapshot:
     """One checkpoint or part, verified. Its tensors are mapped, not yet in memory."""
     try:
@@ -99,4 +80,4 @@ def _load(folder: Path, checksums: Mapping[str, str], kind: Callable[[], Any]) -
         with path.open("rb") as file:
             if hashlib.file_digest(file, kind).hexdigest() != checksums[group]:
                 raise ValueError(f"{path.name} does not match its checksum.")
-    return {group: load_file(path) for group, path in paths.items()}
+    return {group: open_tensors(path) for group, path in paths.items()}

@@ -92,7 +92,7 @@ class RemoteStore:
                 if step <= after_step:
                     break
                 try:
-                    return assemble([self._download(folder) for folder in folders])
+                    return assemble([self._download(folder) for folder in folders], self._scratch)
                 except (Damaged, FileNotFoundError):
                     self._damaged.add(step)
                     # If it is gone, the run is going on elsewhere, and has pruned it.

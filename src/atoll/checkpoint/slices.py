@@ -5,10 +5,12 @@ import math
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
+from pathlib import Path
 
 from torch import Tensor
 
 from atoll.checkpoint.base import Damaged, Slice, Snapshot
+from atoll.core import mapped
 
 _WORTH_CUTTING = 1024
 
@@ -28,8 +30,12 @@ def part_of(snapshot: Snapshot, index: int, count: int) -> Snapshot:
     return replace(snapshot, tensors=tensors, slices=slices)
 
 
-def assemble(parts: Sequence[Snapshot]) -> Snapshot:
-    """The whole, with the first part's facts. Several parts may hold one block, as replicas do."""
+def assemble(parts: Sequence[Snapshot], scratch: Path | None = None) -> Snapshot:
+    """The whole, with the first part's facts. Several parts may hold one block, as replicas do.
+
+    Blocks are joined in files under `scratch`, or else in memory.
+    """
+    shelf = mapped.Shelf(scratch) if scratch else None
     blocks: dict[tuple[str, str], list[tuple[Slice, Tensor]]] = defaultdict(list)
     whole: dict[str, dict[str, Tensor]] = {group: {} for part in parts for group in part.tensors}
     for part in parts:
@@ -40,11 +46,11 @@ def assemble(parts: Sequence[Snapshot]) -> Snapshot:
                 place = part.slices.get(group, {}).get(name) or Slice(tuple(tensor.shape), (0,) * tensor.ndim)
                 blocks[group, name].append((place, tensor))
     for (group, name), found in blocks.items():
-        whole[group][name] = _join(found, f"The parts of step {parts[0].step} do not make up {name}.")
+        whole[group][name] = _join(found, f"The parts of step {parts[0].step} do not make up {name}.", shelf)
     return Snapshot(parts[0].step, parts[0].facts, whole)
 
 
-def _join(found: list[tuple[Slice, Tensor]], complaint: str) -> Tensor:
+def _join(found: list[tuple[Slice, Tensor]], complaint: str, shelf: mapped.Shelf | None) -> Tensor:
     shape, first = found[0][0].shape, found[0][1]
     boxes: dict[tuple[range, ...], Tensor] = {}
     for place, block in found:
@@ -63,7 +69,7 @@ def _join(found: list[tuple[Slice, Tensor]], complaint: str) -> Tensor:
         raise Damaged(complaint)
     if len(boxes) == 1:
         return next(iter(boxes.values()))
-    whole = first.new_empty(shape)
+    whole = shelf.zeros(shape, first.dtype) if shelf else first.new_empty(shape)
     for box, block in boxes.items():
-        whole[tuple(slice(side.start, side.stop) for side in box)] = block
+        mapped.copy(whole[tuple(slice(side.start, side.stop) for side in box)], block)
     return whole

@@ -1,0 +1,137 @@
+"""Tensors that lie in files, so that a process can work through more of them than it may hold.
+
+A page counts as this process's memory from when it is touched until `release`. Other tensors pass through unharmed.
+"""
+
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+CHUNK_BYTES = 4 << 20
+_HUGE_PAGE = 2 << 20
+"""One fault may also map its neighbours, up to these bounds."""
+_CACHE_LINE = 64
+
+
+class _Mapping(mmap.mmap):
+    address: int
+    descriptor: int | None = None
+    """Of a scratch file. Other files are mapped privately."""
+
+
+_by_storage: "weakref.WeakValueDictionary[int, _Mapping]" = weakref.WeakValueDictionary()
+
+
+def scratch(num_values: int, dtype: torch.dtype, folder: Path) -> Tensor:
+    """Flat zeros in a nameless file, which take neither memory nor disk until touched, and go with their last view."""
+    if not num_values:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    with tempfile.TemporaryFile(dir=folder) as file:
+        file.truncate(num_values * dtype.itemsize)
+        mapping = _Mapping(file.fileno(), 0)
+        mapping.descriptor = os.dup(file.fileno())
+    weakref.finalize(mapping, os.close, mapping.descriptor)
+    return _as_tensor(mapping, dtype, 0)
+
+
+def file_bytes(path: Path, start: int) -> Tensor:
+    """A file from `start` on. Writes never reach it, and after one, `release` leaves all of it in memory.
+
+    That rests on torch's count of versions, so nothing may write through `.data` or numpy.
+    """
+    with path.open("rb") as file:
+        mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_COPY)
+    if start == len(mapping):
+        return torch.empty(0, dtype=torch.uint8, device="cpu")
+    return _as_tensor(mapping, torch.uint8, start)
+
+
+class Shelf:
+    """Many scratch tensors in few files, since each file takes descriptors."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder, self._num_bytes = folder, 0
+        self._free = scratch(0, torch.uint8, folder)
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        num_bytes = math.prod(shape) * dtype.itemsize
+        padded = num_bytes + -num_bytes % _CACHE_LINE
+        if padded > len(self._free):
+            self._free = scratch(max(padded, self._num_bytes), torch.uint8, self._folder)
+            self._num_bytes += len(self._free)
+        taken, self._free = self._free[:num_bytes], self._free[padded:]
+        return taken.view(dtype).view(tuple(shape))
+
+    def put(self, tensor: Tensor) -> Tensor:
+        """A copy that takes no memory."""
+        copy(kept := self.zeros(tensor.shape, tensor.dtype), tensor)
+        return kept
+
+
+def is_mapped(tensor: Tensor) -> bool:
+    return _mapping_of(tensor) is not None
+
+
+def reserve(tensor: Tensor) -> None:
+    """Allocate the disk behind a scratch tensor or view. A full disk is an OSError here, but a SIGBUS in a write."""
+    mapping = _mapping_of(tensor)
+    if mapping is not None and mapping.descriptor is not None and hasattr(os, "posix_fallocate"):
+        os.posix_fallocate(mapping.descriptor, tensor.data_ptr() - mapping.address, _span(tensor))
+
+
+def release(tensor: Tensor) -> None:
+    """Take a mapped tensor or view out of this process's memory. Its values stay, and so do its neighbours'."""
+    mapping = _mapping_of(tensor)
+    if mapping is None or (mapping.descriptor is None and tensor._version):
+        return
+    start, stop = tensor.data_ptr(), tensor.data_ptr() + _span(tensor)
+    start = max(start - start % _HUGE_PAGE - mapping.address, 0)
+    stop = min(stop + -stop % _HUGE_PAGE - mapping.address, len(mapping))
+    mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+
+
+@torch.no_grad()
+def copy(target: Tensor, source: Tensor) -> None:
+    """`target.copy_(source)`, which holds only a few MB of a mapped tensor at a time, and reserves as it goes."""
+    for into, piece in chunks(target, source.expand_as(target)):
+        reserve(into)
+        into.copy_(piece)
+
+
+def chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
+    """Matching views of tensors of one shape, small if any is mapped. Each is released when the next is asked for."""
+    widest = max(filter(is_mapped, tensors), key=_span, default=None)
+    if widest is not None and _span(widest) > CHUNK_BYTES:
+        dim = max(range(widest.ndim), key=lambda dim: widest.stride(dim) * (widest.size(dim) > 1))
+        for halves in zip(*(tensor.tensor_split(2, dim) for tensor in tensors), strict=True):
+            yield from chunks(*halves)
+        return
+    try:
+        yield tensors
+    finally:
+        for tensor in tensors:
+            release(tensor)
+
+
+def _as_tensor(mapping: _Mapping, dtype: torch.dtype, start: int) -> Tensor:
+    tensor = torch.frombuffer(mapping, dtype=dtype, offset=start)
+    mapping.address = tensor.data_ptr() - start
+    _by_storage[tensor.data_ptr()] = mapping
+    return tensor
+
+
+def _mapping_of(tensor: Tensor) -> _Mapping | None:
+    return _by_storage.get(tensor.untyped_storage().data_ptr()) if tensor.is_cpu and tensor.numel() else None
+
+
+def _span(tensor: Tensor) -> int:
+    """Bytes from its first value to the end of its last."""
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.itemsize

@@ -1,0 +1,46 @@
+"""Safetensors files, read and written piece by piece. The library writes all at once, and keeps what it has read."""
+
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+import torch
+from safetensors import safe_open
+from torch import Tensor
+
+from atoll.core import mapped
+
+_NAMES = {
+    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
+    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+}
+_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+
+
+def open_tensors(path: Path) -> dict[str, Tensor]:
+    """Mapped tensors, which outlive the file's name. A malformed file raises `SafetensorError`."""
+    # The library checks the header, and that the tensors fill the rest of the file exactly.
+    with safe_open(path, "pt") as checked, path.open("rb") as file:
+        header = msgspec.json.decode(file.read(int.from_bytes(file.read(8), "little")))
+        data, tensors = mapped.file_bytes(path, file.tell()), {}
+        for name in checked.offset_keys():
+            (start, stop), dtype = header[name]["data_offsets"], _DTYPES.get(header[name]["dtype"])
+            if dtype is None or start % dtype.itemsize:
+                tensors[name] = checked.get_tensor(name)
+            else:
+                tensors[name] = data[start:stop].view(dtype).view(header[name]["shape"])
+    return tensors
+
+
+def file_content(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+    """The bytes of a file, as views of the tensors where it can."""
+    header, blocks, offset = {}, [], 0
+    # Wide types go first, so that each tensor is aligned.
+    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+        span = [offset, offset := offset + tensor.nbytes]
+        header[name] = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+        if tensor.numel():
+            blocks.append(tensor.detach().contiguous().view(-1).view(torch.uint8))
+    text = msgspec.json.encode(header)
+    text += b" " * (-len(text) % 8)
+    return [torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text), dtype=torch.uint8), *blocks]
