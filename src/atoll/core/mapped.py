@@ -69,9 +69,9 @@ class Shelf:
         taken, self._free = self._free[:num_bytes], self._free[padded:]
         return taken.view(dtype).view(tuple(shape))
 
-    def put(self, tensor: Tensor) -> Tensor:
+    def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A copy that takes no memory."""
-        copy(kept := self.zeros(tensor.shape, tensor.dtype), tensor)
+        copy(kept := self.zeros(tensor.shape, dtype or tensor.dtype), tensor)
         return kept
 
 

@@ -32,7 +32,14 @@ def open_tensors(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-def file_content(tensors: Mapping[str, Tensor]) -> list[Tensor]:
+def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:
+    with path.open("wb") as file:
+        for block in file_content(tensors, metadata):
+            for (chunk,) in mapped.chunks(block):
+                file.write(chunk.numpy().data)
+
+
+def file_content(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Tensor]:
     """The bytes of a file, as views of the tensors where it can."""
     header, blocks, offset = {}, [], 0
     # Wide types go first, so that each tensor is aligned.
@@ -41,6 +48,6 @@ def file_content(tensors: Mapping[str, Tensor]) -> list[Tensor]:
         header[name] = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
         if tensor.numel():
             blocks.append(tensor.detach().contiguous().view(-1).view(torch.uint8))
-    text = msgspec.json.encode(header)
+    text = msgspec.json.encode(({"__metadata__": metadata} if metadata else {}) | header)
     text += b" " * (-len(text) % 8)
     return [torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text), dtype=torch.uint8), *blocks]

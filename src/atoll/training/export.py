@@ -6,22 +6,17 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import torch
-from safetensors import SafetensorError
-from transformers import GenerationConfig
-
 from atoll.checkpoint.base import Snapshot
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
-from atoll.core.errors import AtollError, UserError
+from atoll.core.errors import UserError
 from atoll.core.files import replace_folder, scratch_beside, write_text
 from atoll.models import source
-from atoll.training.build import adapters
 from atoll.training.config import TrainConfig, as_toml, make, read_toml
 from atoll.training.folder import RunFolder
-from atoll.training.job import model_id
 from atoll.training.journal import as_line, read_lines
 from atoll.training.progress import Display
+from atoll.training.stock import write_model
 from atoll.training.sweep_results import best_run, lines_of, snapshot_of
 from atoll.training.variants import variants
 
@@ -102,50 +97,3 @@ def _write_into(place: Path, folder: RunFolder, snapshot: Snapshot, trust_remote
         if adapter.exists():
             shutil.rmtree(place / "adapter", ignore_errors=True)
             adapter.rename(place / "adapter")
-
-
-def write_model(
-    folder: RunFolder, snapshot: Snapshot, out: Path | None, adapter_out: Path, trust_remote_code: bool
-) -> None:
-    """A fresh stock model takes the weights, so nothing of the tuned step can leak into the export."""
-    config = make(TrainConfig, read_toml(folder.config))
-    if lora := adapters(config):
-        base = _base_weights(folder, config)
-        wrapped = lora.wrap(model := source.load_model(base, trust_remote_code=trust_remote_code))
-    else:
-        model = source.blank_model(folder.base, snapshot.tensors["weights"], trust_remote_code)
-    live, saved = model.state_dict(keep_vars=True), snapshot.tensors["weights"]
-    if differing := set(saved) - set(live) | {n for n, p in model.named_parameters() if p.requires_grad} - set(saved):
-        raise UserError(f"The checkpoint of step {snapshot.step} does not fit the model, at {min(differing)}.")
-    with torch.no_grad():
-        for name, tensor in saved.items():
-            live[name].copy_(tensor)
-    tokenizer = source.load_tokenizer(folder.base, trust_remote_code)
-    try:
-        if lora:
-            wrapped.active_peft_config.base_model_name_or_path = (
-                str(base.resolve()) if base == folder.base else config.model
-            )
-            wrapped.save_pretrained(adapter_out, save_embedding_layers=False)
-            tokenizer.save_pretrained(adapter_out)
-        if out is None:
-            return
-        model = wrapped.merge_and_unload() if lora else model
-        # Saving checks a generation config more strictly than loading does, so the base's own is copied as it is.
-        model.generation_config = GenerationConfig()
-        model.save_pretrained(out)
-        shutil.copyfile(folder.base / "generation_config.json", out / "generation_config.json")
-        tokenizer.save_pretrained(out)
-    except SafetensorError as error:
-        place = adapter_out.parents[1]
-        raise AtollError(f"Cannot write the model under {place}: {error}. The checkpoint is intact.") from None
-
-
-def _base_weights(folder: RunFolder, config: TrainConfig) -> Path:
-    if source.weight_files(folder.base):
-        return folder.base
-    name = config.model or ""
-    base = source.resolve(name)
-    if model_id(name, base) != folder.identity()["model"]:
-        raise UserError(f"{name} no longer has the weights that this run's adapter was trained on.")
-    return base

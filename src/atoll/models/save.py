@@ -1,0 +1,44 @@
+"""`save_pretrained` for a model whose weights lie in files, without bringing them into memory."""
+
+import json
+from collections.abc import Mapping
+from operator import attrgetter
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import split_state_dict_into_shards_factory
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from atoll.core import mapped
+from atoll.core.tensor_file import write_tensors
+from atoll.models.spill import Releasing
+
+
+def save_model(model: Any, out: Path, shelf: mapped.Shelf, max_shard_size: int | str = "50GB") -> None:
+    """Tensors that the files hold in another form, such as single experts, pass through the shelf."""
+    model.save_pretrained(out, state_dict={})
+    with Releasing(shelf):
+        tensors = revert_weight_conversion(model, _distinct(model))
+        tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    split = split_state_dict_into_shards_factory(
+        tensors,
+        get_storage_size=attrgetter("nbytes"),
+        filename_pattern="model{suffix}.safetensors",
+        max_shard_size=max_shard_size,
+    )
+    for file, names in split.filename_to_tensors.items():
+        write_tensors(out / file, {name: tensors[name] for name in names}, {"format": "pt"})
+    if split.is_sharded:
+        metadata = {"total_parameters": model.num_parameters(), **split.metadata}
+        index = json.dumps({"metadata": metadata, "weight_map": split.tensor_to_filename}, indent=2, sort_keys=True)
+        (out / "model.safetensors.index.json").write_text(index + "\n", encoding="utf-8")
+
+
+def _distinct(model: Any) -> Mapping[str, Tensor]:
+    """Each tensor once, under the name that the others are tied to."""
+    state, names = model.state_dict(), {}
+    for name in sorted(state, key=lambda name: name in model.all_tied_weights_keys):
+        if name not in (model._keys_to_ignore_on_save or ()):
+            names.setdefault((state[name].data_ptr() or name, state[name].shape), name)
+    return {name: state[name] for name in names.values()}

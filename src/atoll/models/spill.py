@@ -1,0 +1,45 @@
+"""Running the code of transformers and peft, unchanged, on a model that lies in files."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
+from torch.utils._pytree import tree_leaves
+
+from atoll.core import mapped
+
+
+class Releasing(TorchFunctionMode):
+    """Releases the mapped operands of each operation when it ends. With a shelf, what it makes of them goes there."""
+
+    def __init__(self, shelf: mapped.Shelf | None = None) -> None:
+        super().__init__()
+        self._shelf = shelf
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.equal and args[0].shape == args[1].shape:
+            # This is how a head is compared with the embedding, and they are a model's largest tensors.
+            return all(torch.equal(*pair) for pair in mapped.chunks(*args))
+        result = func(*args, **kwargs or {})
+        operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and mapped.is_mapped(leaf)]
+        for operand in operands:
+            mapped.release(operand)
+        if self._shelf and operands and isinstance(result, Tensor) and not mapped.is_mapped(result):
+            return self._shelf.put(result)
+        return result
+
+
+@contextmanager
+def parameters_on(shelf: mapped.Shelf) -> Iterator[None]:
+    """Parameters move to the shelf as any module takes them, so no other thread may be building a model."""
+
+    def move(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
+        if parameter.is_cpu and not mapped.is_mapped(parameter):
+            parameter.data = shelf.put(parameter)
+
+    with register_module_parameter_registration_hook(move), Releasing():
+        yield

@@ -1,0 +1,129 @@
+"""A model's weights under their stock names, for a process that must not hold them all."""
+
+import copy
+import zipfile
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.modeling_utils import load_state_dict
+
+from atoll.core import mapped
+from atoll.core.errors import UserError
+from atoll.core.tensor_file import open_tensors
+from atoll.models import source
+from atoll.models.spill import Releasing, parameters_on
+
+_REOPEN_BYTES = 16 << 20
+
+
+@contextmanager
+def open_weights(
+    folder: Path, scratch_folder: Path, seed: int = 0, trust_remote_code: bool = False
+) -> Iterator[Mapping[str, Tensor]]:
+    """The `state_dict` of `source.load_model`, mapped, in the files' types and only to be read.
+
+    Weights that are drawn, converted or unpickled take disk in `scratch_folder` until the last of them is dropped.
+    """
+    model = mapped_model(folder, mapped.Shelf(scratch_folder), seed, trust_remote_code)
+    weights = {name: tensor.requires_grad_(False) for name, tensor in model.state_dict(keep_vars=True).items()}
+    del model
+    try:
+        yield weights
+    finally:
+        weights.clear()
+
+
+def mapped_model(folder: Path, shelf: mapped.Shelf, seed: int = 0, trust_remote_code: bool = False) -> Any:
+    """`source.load_model`, with its weights left in files and in the files' types."""
+    if not source.weight_files(folder):
+        with parameters_on(shelf):
+            return source.load_model(folder, seed=seed, trust_remote_code=trust_remote_code)
+    empty = source.empty_model(source.load_config(folder, trust_remote_code), trust_remote_code)
+    with source._reading(f"the weights in {folder}"), parameters_on(shelf):
+        return _loaded(empty, folder, _stored(folder, shelf))
+
+
+def is_tied(folder: Path, trust_remote_code: bool = False) -> bool:
+    """Whether the loaded model's head is its embedding. The files may hold two matrices though the config ties them."""
+    empty = source.empty_model(source.load_config(folder, trust_remote_code), trust_remote_code)
+    if not (_shares_head(empty) and source.weight_files(folder)):
+        return _shares_head(empty)
+    shape = empty.get_input_embeddings().weight.shape
+    with source._reading(f"the weights in {folder}"), Releasing():
+        stored = {name: each if each.shape == shape else each.to("meta") for name, each in _stored(folder).items()}
+        return _shares_head(_loaded(empty, folder, stored))
+
+
+def skeleton(config: Any, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32) -> Any:
+    """The model with its parameters on the meta device, and its buffers on the CPU as loading would compute them.
+
+    Buffers in the `state_dict` are only initialised: their values come with the weights.
+    """
+    config = copy.deepcopy(config)
+    config.dtype = dtype
+    model = source.empty_model(config, trust_remote_code)
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, torch.zeros_like(buffer, device="cpu"))
+    with torch.random.fork_rng(devices=[]):
+        model.initialize_weights()
+    return model
+
+
+@dataclass(frozen=True)
+class _AsStored:
+    """Stands for a slice of a file, which transformers reads and casts. A cast would bring it into memory."""
+
+    tensor: Tensor
+
+    def __getitem__(self, _: Any) -> "_AsStored":
+        return self
+
+    def to(self, *_: Any, **__: Any) -> Tensor:
+        return self.tensor
+
+
+def _loaded(empty: Any, folder: Path, stored: Mapping[str, Tensor]) -> Any:
+    """transformers renames, converts and ties the tensors, and takes the rest as they are."""
+    slices = {name: _AsStored(tensor) for name, tensor in stored.items()}
+    model, info = type(empty).from_pretrained(
+        None, config=empty.config, state_dict=slices, dtype=torch.float32, output_loading_info=True
+    )
+    if missing := sorted(info["missing_keys"]):
+        raise UserError(f"The weights in {folder} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
+    model.name_or_path = model.config.name_or_path = str(folder)
+    if model.get_output_embeddings() is not None and not _shares_head(model):
+        model.config.tie_word_embeddings = False
+    return model
+
+
+def _shares_head(model: Any) -> bool:
+    head = model.get_output_embeddings()
+    return head is not None and head.weight is model.get_input_embeddings().weight
+
+
+def _stored(folder: Path, shelf: mapped.Shelf | None = None) -> dict[str, Tensor]:
+    """By the names in the files."""
+    tensors: dict[str, Tensor] = {}
+    for path in source.weight_files(folder):
+        if path.suffix == ".safetensors":
+            tensors |= open_tensors(path)
+        elif path.suffix == ".bin":
+            tensors |= _unpickled(path, shelf) if shelf else load_state_dict(path)
+    return tensors
+
+
+def _unpickled(path: Path, shelf: mapped.Shelf) -> dict[str, Tensor]:
+    """torch maps a zip file, and lets go of its pages only with the last tensor. It reads an older file whole."""
+    opened, kept, touched_bytes = load_state_dict(path), {}, 0
+    for name in list(opened):
+        kept[name] = shelf.put(opened[name])
+        touched_bytes += kept[name].nbytes
+        if touched_bytes > _REOPEN_BYTES and zipfile.is_zipfile(path):
+            opened, touched_bytes = load_state_dict(path), 0
+    return kept

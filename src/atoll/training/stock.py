@@ -1,0 +1,88 @@
+"""A checkpoint's weights as a stock model and a peft adapter, written a few tensors at a time."""
+
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from transformers import GenerationConfig
+
+from atoll.checkpoint.base import Snapshot
+from atoll.core import mapped
+from atoll.core.errors import AtollError, UserError
+from atoll.models import source
+from atoll.models.save import save_model
+from atoll.models.spill import Releasing
+from atoll.models.weights import mapped_model
+from atoll.training.build import adapters
+from atoll.training.config import TrainConfig, make, read_toml
+from atoll.training.folder import RunFolder
+from atoll.training.job import model_id
+
+
+def write_model(
+    folder: RunFolder, snapshot: Snapshot, out: Path | None, adapter_out: Path, trust_remote_code: bool
+) -> None:
+    """A fresh stock model takes the weights, so nothing of the tuned step can leak into the export.
+
+    Scratch files go beside `adapter_out`. With LoRA they hold the whole model until it is written.
+    """
+    config, shelf = make(TrainConfig, read_toml(folder.config)), mapped.Shelf(adapter_out.parent)
+    tokenizer = source.load_tokenizer(folder.base, trust_remote_code)
+    try:
+        if lora := adapters(config):
+            base = _base_weights(folder, config)
+            model = _writable(mapped_model(base, shelf, trust_remote_code=trust_remote_code), shelf)
+            with Releasing():
+                wrapped = lora.wrap(model)
+            _take_weights(model, snapshot, shelf)
+            wrapped.active_peft_config.base_model_name_or_path = (
+                str(base.resolve()) if base == folder.base else config.model
+            )
+            wrapped.save_pretrained(adapter_out, save_embedding_layers=False)
+            tokenizer.save_pretrained(adapter_out)
+            if out is not None:
+                with Releasing():
+                    model = wrapped.merge_and_unload()
+        else:
+            # Its parameters are never touched, so they take no memory.
+            model = source.blank_model(folder.base, snapshot.tensors["weights"], trust_remote_code)
+            _take_weights(model, snapshot, shelf)
+        if out is None:
+            return
+        # Saving checks a generation config more strictly than loading does, so the base's own is copied as it is.
+        model.generation_config = GenerationConfig()
+        save_model(model, out, shelf)
+        shutil.copyfile(folder.base / "generation_config.json", out / "generation_config.json")
+        tokenizer.save_pretrained(out)
+    except (SafetensorError, OSError) as error:
+        place = adapter_out.parents[1]
+        raise AtollError(f"Cannot write the model under {place}: {error}. The checkpoint is intact.") from None
+
+
+def _writable(model: Any, shelf: mapped.Shelf) -> Any:
+    """In fp32 and on the shelf, since peft merges in place."""
+    for tensor in set(model.state_dict(keep_vars=True).values()):
+        tensor.data = shelf.put(tensor, torch.float32 if tensor.is_floating_point() else None)
+    return model
+
+
+def _take_weights(model: Any, snapshot: Snapshot, shelf: mapped.Shelf) -> None:
+    """The model gets the snapshot's own tensors, and must not change them."""
+    live, saved = model.state_dict(keep_vars=True), snapshot.tensors["weights"]
+    unknown = {name for name, tensor in saved.items() if name not in live or live[name].shape != tensor.shape}
+    if differing := unknown | {name for name, p in model.named_parameters() if p.requires_grad} - set(saved):
+        raise UserError(f"The checkpoint of step {snapshot.step} does not fit the model, at {min(differing)}.")
+    for name, tensor in saved.items():
+        live[name].data = tensor if tensor.dtype == live[name].dtype else shelf.put(tensor, live[name].dtype)
+
+
+def _base_weights(folder: RunFolder, config: TrainConfig) -> Path:
+    if source.weight_files(folder.base):
+        return folder.base
+    name = config.model or ""
+    base = source.resolve(name)
+    if model_id(name, base) != folder.identity()["model"]:
+        raise UserError(f"{name} no longer has the weights that this run's adapter was trained on.")
+    return base
