@@ -109,7 +109,7 @@ def chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     """Matching views of tensors of one shape, small if any is mapped. Each is released when the next is asked for."""
     widest = max(filter(is_mapped, tensors), key=_span, default=None)
     if widest is not None and _span(widest) > CHUNK_BYTES:
-        dim = max(range(widest.ndim), key=lambda dim: widest.stride(dim) * (widest.size(dim) > 1))
+        dim = max(range(widest.ndim), key=lambda dim: widest.stride()[dim] * (widest.shape[dim] > 1))
         for halves in zip(*(tensor.tensor_split(2, dim) for tensor in tensors), strict=True):
             yield from chunks(*halves)
         return

@@ -37,7 +37,8 @@ def save_model(model: Any, out: Path, shelf: mapped.Shelf, max_shard_size: int |
 
 def _distinct(model: Any) -> Mapping[str, Tensor]:
     """Each tensor once, under the name that the others are tied to."""
-    state, names = model.state_dict(), {}
+    state = model.state_dict()
+    names: dict[object, str] = {}
     for name in sorted(state, key=lambda name: name in model.all_tied_weights_keys):
         if name not in (model._keys_to_ignore_on_save or ()):
             names.setdefault((state[name].data_ptr() or name, state[name].shape), name)
