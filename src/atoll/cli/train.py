@@ -5,13 +5,17 @@ from atoll.api import train
 from atoll.cli.common import parse, report
 from atoll.core.imports import preload
 from atoll.training.config import TrainConfig
+from atoll.training.sharded.seat import given_seat
 
 
 def main(arguments: list[str]) -> None:
     config = parse(TrainConfig, "train", arguments)
     if config.islands == 1:
         preload("atoll.training.run")
-    report(config.json, lambda: asdict(train(config)), _in_words)
+    if (seat := given_seat(config)) and seat.rank:
+        train(config)
+    else:
+        report(config.json, lambda: asdict(train(config)), _in_words)
 
 
 def _in_words(result: dict[str, Any]) -> str:

@@ -117,6 +117,16 @@ class Int8(_Blockwise):
         return codes.view(torch.int8).float().div_(127)
 
 
+class Int4(_Blockwise):
+    width = 4
+
+    def codes(self, unit: Tensor) -> Tensor:
+        return bits.pack(unit.mul_(7).round_().add_(7).to(torch.uint8), 4)
+
+    def levels(self, codes: Tensor) -> Tensor:
+        return bits.unpack(codes, 4, 2 * len(codes)).float().sub_(7).div_(7)
+
+
 class E3M0(_Blockwise):
     """Streaming DiLoCo's 4-bit float: a sign, and the nearest of zero and the powers of two from 1/64 to 1."""
 

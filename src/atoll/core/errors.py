@@ -17,6 +17,13 @@ class PeerLost(AtollError):
     """Another island died, hung up or missed a deadline."""
 
 
+class ProcessLost(AtollError):
+    """One of this island's own processes has gone, and so has the island."""
+
+    def __init__(self, cause: str) -> None:
+        super().__init__(f"{cause}. An island needs all its processes; the same command resumes.")
+
+
 class ProtocolError(AtollError):
     """A peer sent something that the protocol does not allow."""
 

@@ -4,9 +4,14 @@ import gc
 import sys
 from importlib import import_module
 
+owns_process = False
+"""Whether this process runs nothing but atoll."""
+
 
 def preload(module: str) -> None:
     """The million objects that this makes last for ever, so the collector is kept away from them."""
+    global owns_process
+    owns_process = True
     if module not in sys.modules:
         gc.disable()
         try:

@@ -24,6 +24,14 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
     return first.as_strided((sum(len(tensor) for tensor in tensors), *first.shape[1:]), first.stride())
 
 
+def in_order(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters, with those that were placed together still together. They may be on the meta device."""
+    storages: dict[torch.UntypedStorage, list[tuple[str, nn.Parameter]]] = {}
+    for name, parameter in model.named_parameters():
+        storages.setdefault(parameter.untyped_storage(), []).append((name, parameter))
+    return dict(item for group in storages.values() for item in sorted(group, key=lambda i: i[1].storage_offset()))
+
+
 class Arena:
     """Parameters keep their names and become views, as do their `.grad`.
 
@@ -31,16 +39,7 @@ class Arena:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        # Parameters that were placed together stay together.
-        storages: dict[int, list[tuple[str, nn.Parameter]]] = {}
-        for name, parameter in model.named_parameters():
-            if parameter.requires_grad:
-                storages.setdefault(parameter.untyped_storage().data_ptr(), []).append((name, parameter))
-        self.parameters = {
-            name: parameter
-            for group in storages.values()
-            for name, parameter in sorted(group, key=lambda item: item[1].storage_offset())
-        }
+        self.parameters = {name: p for name, p in in_order(model).items() if p.requires_grad}
         self.layout = Layout({name: tuple(parameter.shape) for name, parameter in self.parameters.items()})
         device = next(iter(self.parameters.values())).device
         self.weights = torch.empty(self.layout.size, device=device)

@@ -10,15 +10,23 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
-from atoll.models.attention import RowMask, attend
+from atoll.models.attention import IMPLEMENTATION, RowMask, attend
 from atoll.models.kernels import Kernels
 from atoll.models.projection import Projection, can_merge
 from atoll.models.remake import can_remake
 
 Forward = Callable[..., Any]
+Pair = Callable[[nn.Module, list[nn.Module], nn.Module, Kernels], tuple[Projection, Projection]]
+"""The projections into and out of a module, from the layers that read its input and the one that makes its output."""
 
 # Attention differs between families in ways that its code alone does not show, such as how rotary halves pair up.
 _ROTARY_ATTENTION = {f"{family}Attention" for family in ("Llama", "Mistral", "Qwen2", "Qwen3", "Granite", "Gemma")}
+
+
+def plain_pair(
+    _: nn.Module, first: list[nn.Module], last: nn.Module, kernels: Kernels
+) -> tuple[Projection, Projection]:
+    return Projection(first, kernels), Projection([last], kernels)
 
 
 @dataclass(frozen=True)
@@ -28,6 +36,7 @@ class Fuse:
     kernels: Kernels
     packed: bool
     """Whether the model runs with atoll's attention."""
+    pair: Pair = plain_pair
 
     def __call__(self, model: nn.Module) -> nn.Module:
         self._visit(model, set())
@@ -48,14 +57,21 @@ class Fuse:
     def _replacement(self, module: Any) -> Forward | None:
         kind = type(module)
         if self.packed and kind.__name__ in _ROTARY_ATTENTION and kind.__module__.startswith("transformers.models."):
-            return _attention(module, self.kernels)
+            return _attention(module, self.kernels, self.pair)
         if _same_code(kind, LlamaMLP) and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation"):
-            return _mlp(module, self.kernels)
+            return _mlp(module, self.kernels, self.pair)
         if _same_code(kind, LlamaRMSNorm):
             return partial(_norm, module, self.kernels)
         if kind is nn.Embedding and module.max_norm is None and module.weight.requires_grad:
             return lambda ids: _Embed.apply(ids, module.weight, module.padding_idx)
         return Projection([module], self.kernels) if can_merge([module]) else None
+
+
+def fuse_as_tried(model: Any, kernels: Kernels, packed: bool, pair: Pair = plain_pair) -> None:
+    """For a model that no `Scorer` has tried itself."""
+    if packed:
+        model.set_attn_implementation(IMPLEMENTATION)
+    Fuse(kernels, packed, pair)(model)
 
 
 def _same_code(kind: Any, model: Any) -> bool:
@@ -69,12 +85,12 @@ def _norm(module: Any, kernels: Kernels, x: Tensor) -> Tensor:
     return can_remake(y, lambda x, inverse: (x * inverse).mul_(module.weight), x, inverse)
 
 
-def _attention(module: Any, kernels: Kernels) -> Forward | None:
+def _attention(module: Any, kernels: Kernels, pair: Pair) -> Forward | None:
     layers = [module.q_proj, module.k_proj, module.v_proj]
     if not (can_merge(layers) and can_merge([module.o_proj])):
         return None
-    qkv, out = Projection(layers, kernels), Projection([module.o_proj], kernels)
-    heads = [width // module.head_dim for width in qkv.widths]
+    qkv, out = pair(module, layers, module.o_proj, kernels)
+    heads, share = [width // module.head_dim for width in qkv.widths], getattr(module, "atoll_heads", None)
 
     def forward(
         hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: RowMask, **_: Any
@@ -87,38 +103,21 @@ def _attention(module: Any, kernels: Kernels) -> Forward | None:
         q, k = _Rotate.apply(q, cos, sin, kernels), _Rotate.apply(k, cos, sin, kernels)
         dropout = module.attention_dropout if module.training else 0.0
         # A view of the values would keep the unrotated queries and keys alive until backward.
-        mixed = attend(q, k, v.contiguous(), attention_mask, module.scaling, dropout)
+        mixed = attend(q, k, v.contiguous(), attention_mask, module.scaling, dropout, share=share)
         return out(mixed)[None], None
 
     return forward
 
 
-def _mlp(module: Any, kernels: Kernels) -> Forward | None:
+def _mlp(module: Any, kernels: Kernels, pair: Pair) -> Forward | None:
     if not (can_merge([module.gate_proj, module.up_proj]) and can_merge([module.down_proj])):
         return None
-    gate_up, down = Projection([module.gate_proj, module.up_proj], kernels), Projection([module.down_proj], kernels)
+    gate_up, down = pair(module, [module.gate_proj, module.up_proj], module.down_proj, kernels)
 
     def forward(x: Tensor) -> Tensor:
-        return _GatedDown.apply(down, gate_up(x).flatten(0, -2), *down.trainable).view(*x.shape[:-1], -1)
+        return down.gated(gate_up(x)).view(*x.shape[:-1], -1)
 
     return forward
-
-
-class _GatedDown(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, down: Projection, gate_up: Tensor, *parameters: Tensor) -> Tensor:
-        y, low = down.forward(down.kernels.swiglu(gate_up))
-        ctx.down = down
-        ctx.save_for_backward(gate_up, low)
-        return y
-
-    @staticmethod
-    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        down, (gate_up, low) = ctx.down, ctx.saved_tensors
-        d_low = down.low_gradient(dy)
-        gradient, x = down.kernels.swiglu_backward(down.input_gradient(dy, d_low), gate_up)
-        down.add_gradients(dy, x, low, d_low)
-        return None, gradient, *[None] * len(down.trainable)
 
 
 class _Norm(torch.autograd.Function):
@@ -163,5 +162,5 @@ class _Embed(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[None, None, None]:
         if ctx.padding is not None:
             dy = dy.masked_fill((ctx.ids == ctx.padding)[..., None], 0)
-        ctx.weight.grad.index_add_(0, ctx.ids.flatten(), dy.flatten(0, -2))
+        ctx.weight.grad.index_add_(0, ctx.ids.flatten(), dy.flatten(0, -2).float())
         return None, None, None

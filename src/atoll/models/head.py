@@ -35,23 +35,30 @@ class Head:
         """The summed loss. With a `factor`, also the gradient of factor x loss: `hidden`'s is returned, and the
         head's own is added to its `.grad`.
         """
-        dtype, weight = self.kernels.dtype, self.weight.to(self.kernels.dtype)
+        weight = self.weight.to(self.kernels.dtype)
         total, d_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
         count = -(-len(hidden) // chunk_tokens(len(weight), hidden.device))
         for x, wanted, dx in zip(*(t.tensor_split(count) for t in (hidden, targets[:, None], d_hidden)), strict=True):
             logits = self.logits(x, weight)
-            slope = None if self.softcap is None else 1 - (logits / self.softcap).square_()
+            slope = self.slope(logits)
             log_p = torch.log_softmax(logits, -1, out=logits)
             total -= log_p.gather(1, wanted).sum()
-            if factor is None:
-                continue
-            d_logits = log_p.exp_().scatter_(1, wanted, -1.0, reduce="add")
-            d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(dtype)
-            # The factor goes on the narrow side of each product, which saves a pass over the logits.
-            scale = factor * self.scale
-            dx.copy_(self.kernels.input_gradient(d_logits, weight)).mul_(scale)
-            if self.weight.requires_grad:
-                self.kernels.add_weight_gradient(self.weight.grad, d_logits, (x * scale).to(dtype))
-            if self.bias is not None and self.bias.requires_grad:
-                self.bias.grad.add_(d_logits.sum(0, dtype=torch.float32), alpha=scale)
+            if factor is not None:
+                d_logits = log_p.exp_().scatter_(1, wanted, -1.0, reduce="add")
+                dx.copy_(self.backward(x, weight, d_logits, slope, factor))
         return total, d_hidden
+
+    def slope(self, logits: Tensor) -> Tensor | None:
+        """Of the soft cap, where there is one."""
+        return None if self.softcap is None else 1 - (logits / self.softcap).square_()
+
+    def backward(self, x: Tensor, weight: Tensor, d_logits: Tensor, slope: Tensor | None, factor: float) -> Tensor:
+        """The gradient of `x`. The head's own is added to its `.grad`."""
+        dtype, scale = self.kernels.dtype, factor * self.scale
+        d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(dtype)
+        # The factor goes on the narrow side of each product, which saves a pass over the logits.
+        if self.weight.requires_grad:
+            self.kernels.add_weight_gradient(self.weight.grad, d_logits, (x * scale).to(dtype))
+        if self.bias is not None and self.bias.requires_grad:
+            self.bias.grad.add_(d_logits.sum(0, dtype=torch.float32), alpha=scale)
+        return self.kernels.input_gradient(d_logits, weight).to(x.dtype).mul_(scale)

@@ -1,6 +1,7 @@
 """The arithmetic of the tuned step. Where there are two ways to do something, the device is measured."""
 
 import fcntl
+import operator
 import os
 import platform
 from collections.abc import Callable
@@ -103,6 +104,11 @@ class Kernels:
         self.rms_norm, self.rms_norm_backward, self.rotate = rms_norm, rms_norm_backward, rotate
         self.swiglu, self.swiglu_backward = swiglu, swiglu_backward
         self.compiled: list[str] = []
+        self.weights_pass: Callable[[Callable[[], None]], None] = operator.call
+        """It is handed the part of a projection's backward that nothing waits for, and may put it off."""
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         product = _onednn if "output" in self.onednn else F.linear

@@ -28,14 +28,15 @@ class Packing:
     """The way back: for each of `ids`, its index among the whole rows."""
 
 
-def pack(rows: Sequence[Row], device: torch.device) -> Packing:
+def pack(rows: Sequence[Row], device: torch.device, min_length: int = 0) -> Packing:
     """Pack rows that each have a target.
 
     A row ends with the last token that predicts something. Tokens that open every row, such as a system prompt,
-    have the same activations in each, and are packed once.
+    have the same activations in each, and are packed once. Rows are padded to `min_length`.
     """
     where = [np.flatnonzero(scored[1:]) for _, scored in rows]
-    lengths = [int(indices[-1]) + 1 for indices in where]
+    lengths = [max(int(indices[-1]) + 1, min_length) for indices in where]
+    rows = [(row if len(row) >= min_length else np.resize(row, min_length), scored) for row, scored in rows]
     starts = np.cumsum([0, *lengths[:-1]])
     ids = np.concatenate([row[:length] for (row, _), length in zip(rows, lengths, strict=True)])
     positions = np.concatenate([np.arange(length) for length in lengths])

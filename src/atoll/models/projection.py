@@ -1,6 +1,7 @@
 """Linear layers that read one input, run as one product, with their LoRA adapters."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 import torch
@@ -49,12 +50,16 @@ class Projection:
         for group in (self.weights, self.biases, self.downs):
             if len(group) > 1:
                 place_together(group)
-        if not self.weights[0].requires_grad and adapted:
+        if adapted and not (self.weights[0].requires_grad or self.weights[0].is_meta):
             _narrow_without_loss(self.weights)
         self.trainable = [p for p in (*self.weights, *self.biases, *self.downs, *self.ups) if p.requires_grad]
 
     def __call__(self, x: Tensor) -> Tensor:
         return _Project.apply(self, recipe_of(x), self.flat(x), *self.trainable).view(*x.shape[:-1], -1)
+
+    def gated(self, gate_up: Tensor) -> Tensor:
+        """Of SwiGLU's output, which is made again during backward."""
+        return _Gated.apply(self, gate_up.flatten(0, -2), *self.trainable)
 
     def flat(self, x: Tensor) -> Tensor:
         return x.reshape(-1, x.shape[-1]).to(self.kernels.dtype)
@@ -80,6 +85,9 @@ class Projection:
         return dx if d_low is None else dx.addmm_(d_low, joined(self.downs).to(dy.dtype))
 
     def add_gradients(self, dy: Tensor, x: Tensor, low: Tensor | None, d_low: Tensor | None) -> None:
+        self.kernels.weights_pass(partial(self._add_gradients, dy, x, low, d_low))
+
+    def _add_gradients(self, dy: Tensor, x: Tensor, low: Tensor | None, d_low: Tensor | None) -> None:
         if self.weights[0].requires_grad:
             self.kernels.add_weight_gradient(_gradient(self.weights), dy, x)
         if self.biases and self.biases[0].requires_grad:
@@ -106,3 +114,20 @@ class _Project(torch.autograd.Function):
         projection.add_gradients(dy, projection.flat(ctx.remake(*parts)), low, d_low)
         dx = projection.input_gradient(dy, d_low) if ctx.needs_input_grad[2] else None
         return None, None, dx, *[None] * len(projection.trainable)
+
+
+class _Gated(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, down: Projection, gate_up: Tensor, *parameters: Tensor) -> Tensor:
+        y, low = down.forward(down.kernels.swiglu(gate_up))
+        ctx.down = down
+        ctx.save_for_backward(gate_up, low)
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        down, (gate_up, low) = ctx.down, ctx.saved_tensors
+        d_low = down.low_gradient(dy)
+        gradient, x = down.kernels.swiglu_backward(down.input_gradient(dy, d_low), gate_up)
+        down.add_gradients(dy, x, low, d_low)
+        return None, gradient, *[None] * len(down.trainable)

@@ -18,6 +18,23 @@ from atoll.models.packing import Packing, Row, pack
 _OPENING, _ENDINGS = (10, 17), ((24, 31, 38, 45), (66, 73, 80, 87, 94, 101))
 
 
+def trial_rows(vocabulary: int) -> list[Row]:
+    return [(np.array([*_OPENING, *rest]) % vocabulary, np.ones(len(_OPENING) + len(rest), bool)) for rest in _ENDINGS]
+
+
+def run_packed(module: Any, packing: Packing, kernels: Kernels, packed: bool) -> Any:
+    """A model's output. Unless it is `packed`, it takes one row."""
+    positions = {"position_ids": packing.positions[None]} if packed else {}
+    with attention.packed(packing), kernels.autocast():
+        return module(input_ids=packing.ids[None], use_cache=False, **positions)
+
+
+def buffers_of(model: Any) -> dict[str, Tensor]:
+    """The live tensors that are saved with a model, but are no parameters."""
+    whole = model.state_dict(keep_vars=True)
+    return {name: tensor for name, tensor in whole.items() if not isinstance(tensor, torch.nn.Parameter)}
+
+
 class Scorer:
     """Tries packing and the chunked head on a few tokens, and keeps each only if the result is the stock one.
 
@@ -28,8 +45,7 @@ class Scorer:
         self.model, self.kernels, self.device = model.eval(), kernels, kernels.device
         self.packed = False
         self.head: Head | None = None
-        size = model.get_input_embeddings().weight.shape[0]
-        rows = [(np.array([*_OPENING, *rest]) % size, np.ones(len(_OPENING) + len(rest), bool)) for rest in _ENDINGS]
+        rows = trial_rows(model.get_input_embeddings().weight.shape[0])
         with torch.no_grad():
             alone = [pack([row], self.device) for row in rows]
             stock = torch.cat([self._run(model, packing).logits[0] for packing in alone]).float()
@@ -66,10 +82,7 @@ class Scorer:
         return total
 
     def _run(self, module: Any, packing: Packing) -> Any:
-        positions = {"position_ids": packing.positions[None]} if self.packed else {}
-        mixed = torch.autocast(self.device.type, self.kernels.dtype, enabled=self.kernels.dtype != torch.float32)
-        with attention.packed(packing), mixed:
-            return module(input_ids=packing.ids[None], use_cache=False, **positions)
+        return run_packed(module, packing, self.kernels, self.packed)
 
     def _close(self, ours: Tensor, stock: Tensor) -> bool:
         tolerance = 1e-4 if self.kernels.dtype == torch.float32 else 5e-2

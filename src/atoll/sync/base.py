@@ -21,6 +21,8 @@ class Replica:
     optimizer: dict[str, Tensor]
     renew_gradients: Callable[[], None] = lambda: None
     """Gives `gradients` new memory, and leaves the old to whatever may still write there."""
+    refresh: Callable[[bool], None] = lambda _: None
+    """After a commit, call it before using the weights, or with True the optimiser too: they may lie in shards."""
 
 
 class SyncPolicy:

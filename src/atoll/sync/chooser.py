@@ -90,6 +90,7 @@ class Chooser:
         if changed:
             ledger.merge()
             if ledger.choice.steps_alone and not choice.steps_alone:
+                ledger.replica.refresh(True)
                 self._average([ledger.replica.weights, *ledger.replica.optimizer.values()])
             elif ledger.policy.pairs and ledger.policy.shared is not None:
                 # Pairs share only the weights that they began with.

@@ -137,6 +137,7 @@ class Ledger:
     def fingerprint(self) -> list[float]:
         """Of what all islands have in common."""
         if self.policy.shared is None:
+            self.replica.refresh(True)
             return fingerprint([self.replica.weights, *self.replica.optimizer.values()])
         return fingerprint([self.policy.shared])
 

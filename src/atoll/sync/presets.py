@@ -119,6 +119,7 @@ class Choice:
             return Compressed(replica, self.make_feedback(layout, device), self.outer_momentum)
         if not self.steps_alone:
             return PowerSgd(replica, self.rank) if self.kind == "powersgd" else SyncPolicy()
+        replica.refresh(False)
         shared = replica.weights.clone() if shared is None else shared
         outer = self.every, self.outer_lr, self.outer_momentum
         if self.kind == "delta":

@@ -10,14 +10,16 @@ from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
 from atoll.models.scorer import Scorer
 from atoll.models.transforms import AddLora, Recompute, Transform
+from atoll.parallel.degrees import Degrees
 from atoll.training.config import TrainConfig
 from atoll.training.job import Job
 from atoll.training.learner import Backprop, Learner
 from atoll.training.optimizers import MOMENTS
+from atoll.training.sharded.options import shares_of
 from atoll.training.site import Site
 from atoll.training.sizing import Sizing, plan_sizes
 from atoll.training.sweep import Sweep
-from atoll.training.sync_options import wanted_sync
+from atoll.training.sync_options import may_exchange, wanted_sync
 
 
 def adapters(config: TrainConfig) -> AddLora | None:
@@ -26,8 +28,8 @@ def adapters(config: TrainConfig) -> AddLora | None:
 
 def size_job(job: Job, model: Any, device: torch.device, free_bytes: int) -> Sizing:
     config = job.config
-    in_fleet, choice = config.islands > 1 or config.listen or config.join, wanted_sync(config)
-    copies = choice.copies(config.first_islands) if choice else int(bool(in_fleet))
+    choice = wanted_sync(config)
+    copies = choice.copies(config.first_islands) if choice else int(may_exchange(config))
     if config.sweep:
         copies += 1 + (len(job.runs) - 1) * (1 + len(MOMENTS[config.optimizer]))
     return plan_sizes(
@@ -40,12 +42,13 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int) -> Siz
         copies=copies,
         micro_tokens=config.micro_tokens,
         recompute=config.recompute,
+        shares=shares_of(config),
     )
 
 
-def free_for_island(config: TrainConfig, device: torch.device) -> int:
+def free_for_process(config: TrainConfig, device: torch.device) -> int:
     devices = 1 if device.type == "cpu" else torch.accelerator.device_count()
-    return free_memory(device) // -(-config.islands // devices)
+    return free_memory(device) // -(-config.islands * Degrees.parse(config.layout).size // devices)
 
 
 def _for_job(job: Job, learner: Backprop) -> Learner:
@@ -57,7 +60,7 @@ def _for_job(job: Job, learner: Backprop) -> Learner:
 def build_learner(job: Job, device: torch.device) -> tuple[Learner, Sizing, str]:
     """The learner, its sizes, and a sentence on the path that the model takes."""
     config, dtype = job.config, pick_dtype(job.config.dtype, device)
-    free_bytes = free_for_island(config, device)
+    free_bytes = free_for_process(config, device)
     # Trained weights are fp32, whatever the products are. Frozen ones need no more than the products do.
     stored = dtype if config.lora else torch.float32
     model = source.load_model(job.inputs.folder, stored, config.seed, config.trust_remote_code)
@@ -72,14 +75,19 @@ def build_learner(job: Job, device: torch.device) -> tuple[Learner, Sizing, str]
     learner = _for_job(job, Backprop(job, scorer, sizing.micro_tokens))
     release_memory()
     reuse_buffers()
+    return learner, sizing, describe_step(model, sizing, dtype, device, scorer.packed, scorer.random)
 
+
+def describe_step(
+    model: Any, sizing: Sizing, dtype: torch.dtype, device: torch.device, packed: bool, random: bool
+) -> str:
     passes = f"packed passes of up to {sizing.micro_tokens:,} tokens"
-    if scorer.random or not scorer.packed:
-        passes = f"one row at a time, since {'it has dropout' if scorer.packed else 'its rows cannot be packed'}"
+    if random or not packed:
+        passes = f"one row at a time, since {'it has dropout' if packed else 'its rows cannot be packed'}"
     summary = (
         f"Training {sizing.trainable:,} of {sizing.parameters:,} parameters in {str(dtype).removeprefix('torch.')} "
         f"on {device}, {passes}{', with recomputation' * sizing.recompute}."
     )
     if getattr(model.config, "router_aux_loss_coef", 0):
         summary += " The router's load-balancing loss is not applied."
-    return learner, sizing, summary
+    return summary

@@ -8,7 +8,7 @@ import threading
 from dataclasses import asdict
 from typing import TYPE_CHECKING, Any
 
-from atoll.core.errors import AtollError
+from atoll.core.errors import AtollError, ProcessLost
 from atoll.core.imports import preload
 from atoll.training.config import TrainConfig, make
 from atoll.training.launcher import Launcher
@@ -96,7 +96,7 @@ def main() -> None:
         else:
             parent.tell(result=asdict(run(parent.config, parent)))
     except AtollError as error:
-        parent.tell(error=str(error), exit_code=error.exit_code)
+        parent.tell(error=str(error), exit_code=None if isinstance(error, ProcessLost) else error.exit_code)
         sys.exit(error.exit_code)
 
 

@@ -19,7 +19,7 @@ FORMAT = 1
 C = TypeVar("C")
 
 _STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
-_RIVALS = (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join"))
+_RIVALS = (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join"), ("zero", "shard_degrees"))
 
 
 def _as_text(value: Any) -> Any:
@@ -28,7 +28,12 @@ def _as_text(value: Any) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _as_list(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Listed = Annotated[str, BeforeValidator(_as_list), Field(min_length=1, max_length=4096)]
 Count = Annotated[int, Field(gt=0, le=10**12)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
@@ -106,6 +111,29 @@ class TrainConfig(EvalConfig):
     """Activation checkpointing. auto uses it if the longest row would not fit otherwise."""
     compile: Literal["auto", "always", "never"] = "auto"
     """Compile the pointwise kernels, and use those that measure faster. auto does so for runs over half an hour."""
+
+    layout: Annotated[Text, Field(max_length=256)] | None = None
+    """Divide the model among an island's processes, such as fsdp=2,tp=2,pp=2. dp copies it."""
+    zero: Literal[1, 2, 3] | None = None
+    """What fsdp shards: the optimiser (1), the gradients too (2), or also the weights (3, the default)."""
+    shard_degrees: Listed | None = None
+    """Or over how many neighbouring processes the weights and the gradients are sharded, such as 2,8."""
+    zeropp: Listed | None = None
+    """ZeRO++, for fewer bytes between machines: all, or some of weights,secondary,gradients. It changes the result."""
+    overlap: Literal["auto", "none", "tiles", "halves", "ladder"] = "auto"
+    """How tp hides its transfers: T3's tiles, TokenWeave's halves, or the residuals of --ladder."""
+    sequence_parallel: bool = True
+    """With tp: split the tokens between sublayers too, where the model allows it."""
+    pipeline: Literal["1f1b", "interleaved", "zero-bubble", "v-half", "v-min", "breadth-first"] = "zero-bubble"
+    """The schedule of pp."""
+    pipeline_chunks: Annotated[int, Field(gt=0, le=256)] | None = None
+    """For interleaved and breadth-first: the stages on each process. By default 2."""
+    micro_batches: Annotated[int, Field(gt=0, le=4096)] | None = None
+    """With --layout: the fewest in a step. By default 4 for each process of a pipeline."""
+    stages: Listed | None = None
+    """How many blocks each stage of pp gets, such as 10,20. By default they follow the processes' speeds."""
+    spread_vocabulary: bool = False
+    """Give every process of pp a slice of the embedding and of the head."""
 
     sweep: Annotated[Text, Field(max_length=4096)] | None = None
     """Train several runs in turn on the same islands, such as lr=1e-4,3e-4. The best becomes the run's model."""

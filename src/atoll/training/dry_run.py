@@ -5,18 +5,20 @@ from typing import Any
 from atoll.core.device import pick_device
 from atoll.data.describe import describe
 from atoll.models import source
-from atoll.training.build import adapters, free_for_island, size_job
+from atoll.training.build import adapters, free_for_process, size_job
 from atoll.training.config import TrainConfig
 from atoll.training.job import prepare_job
+from atoll.training.sharded.options import check_shapes
 
 
 def dry_run(config: TrainConfig) -> dict[str, Any]:
+    check_shapes(config)
     job, device = prepare_job(config, weights=False), pick_device()
     model = source.empty_model(job.inputs.model_config, config.trust_remote_code)
     exported = 4 * sum(parameter.numel() for parameter in model.parameters())
     if lora := adapters(job.config):
         model = lora(model)
-    free_bytes = free_for_island(config, device)
+    free_bytes = free_for_process(config, device)
     sizing = size_job(job, model, device, free_bytes)
     if config.sweep:
         exported += len(job.runs) * (4 * sizing.trainable if lora else exported)

@@ -20,6 +20,8 @@ from atoll.training.folder import RunFolder
 from atoll.training.job import Job
 from atoll.training.journal import Journal
 from atoll.training.learner import Learner
+from atoll.training.sharded.build import build_sharded
+from atoll.training.sharded.world import World
 from atoll.training.site import PRIVATE
 from atoll.training.tally import Totals
 
@@ -32,9 +34,12 @@ class Share(msgspec.Struct):
 
 
 class Island:
-    def __init__(self, job: Job, folder: RunFolder, journal: Journal, device: torch.device) -> None:
+    def __init__(
+        self, job: Job, folder: RunFolder, journal: Journal, device: torch.device, world: World | None
+    ) -> None:
+        """`device` is where the replica lies."""
         self.job, self.folder, self.journal, self.device = job, folder, journal, device
-        learner, sizing, summary = build_learner(job, device)
+        learner, sizing, summary = build_sharded(job, world, folder.path) if world else build_learner(job, device)
         self.learner: Learner = learner
         self.ledger = Ledger(learner.replica)
         journal.event("loaded", summary, **asdict(sizing))
@@ -82,7 +87,10 @@ class Island:
         """Update from the gradients, and return their norm."""
         if not self.ledger.decode_gradient() and not self.ledger.choice.steps_alone:
             self.on_gradient(self.learner.replica.gradients)
-        return self.learner.commit(step, scale)
+        norm = self.learner.commit(step, scale)
+        if self.ledger.policy.shared is not None:
+            self.learner.replica.refresh(False)
+        return norm
 
     def reach(self, step: int) -> None:
         """The log and the totals now go up to `step`."""
@@ -97,6 +105,7 @@ class Island:
 
     def snapshot(self, for_follower: bool = False) -> Snapshot:
         """Live tensors. Those that forward passes change are copied at once."""
+        self.learner.replica.refresh(True)
         tensors, shared = self.learner.state(), self.ledger.policy.for_joiner()
         trained = self.learner.replica.layout
         tensors["weights"] |= {name: t.clone() for name, t in tensors["weights"].items() if name not in trained.spans}

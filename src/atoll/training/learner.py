@@ -6,15 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Protocol
 
-import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from atoll.core.seeds import derive
 from atoll.data.corpus import Corpus
 from atoll.data.order import micro_batches
 from atoll.models.arena import Arena
-from atoll.models.scorer import Scorer
+from atoll.models.masks import OUTSIDE_BLOCKS, draw_masks, masks_key
+from atoll.models.scorer import Scorer, buffers_of
 from atoll.models.transforms import blocks
 from atoll.sync.base import Replica
 from atoll.training.job import Job
@@ -28,6 +27,8 @@ MAX_SKIPS = 5
 
 class Learner(Protocol):
     replica: Replica
+    facts: dict[str, float]
+    """Of the last `learn`, for the step's line in the log."""
 
     @property
     def warming_up(self) -> bool:
@@ -64,6 +65,10 @@ class Learner(Protocol):
         ...
 
 
+def worth_compiling(job: Job, step: int, step_s: float) -> bool:
+    return step > 2 and step_s * job.steps > _WORTH_COMPILING_S
+
+
 def plan_passes(corpus: Corpus, rows: Sequence[int], max_tokens: int | None) -> list[list[int]]:
     """The rows of each forward pass. With no `max_tokens`, rows go one at a time."""
     if max_tokens is None or not rows:
@@ -86,6 +91,11 @@ class _Herald:
     names: dict[int, str]
     listener: Callable[[str], None] | None = None
     check: Callable[[], None] | None = None
+    masks: int | None = None
+
+    def enter_block(self, index: int, *_: Any) -> None:
+        self.pause()
+        draw_masks(self.masks, index)
 
     def pause(self, *_: Any) -> None:
         if self.check:
@@ -114,8 +124,9 @@ class Backprop:
         self._nodes = [get_gradient_edge(parameter).node for parameter in arena.parameters.values()]
         for node, name in zip(self._nodes, arena.parameters, strict=True):
             node.register_hook(partial(self._herald.tell, name))
-        for block in blocks(scorer.model):
-            block.register_forward_pre_hook(self._herald.pause)
+        for index, block in enumerate(blocks(scorer.model)):
+            block.register_forward_pre_hook(partial(self._herald.enter_block, index))
+        self.facts: dict[str, float] = {}
         self.warming_up, self.reading_s = True, 0.0
         self._may_compile = config.compile == "auto"
         if config.compile == "always":
@@ -133,16 +144,16 @@ class Backprop:
             self._herald.check = check
             for batch in passes:
                 self._herald.listener = on_ready if batch is passes[-1] else None
-                if scorer.random:
-                    torch.manual_seed(derive(self._job.config.seed, "dropout", step, batch[0]))
+                self._herald.masks = masks_key(self._job.config.seed, step, batch[0]) if scorer.random else None
+                draw_masks(self._herald.masks, OUTSIDE_BLOCKS)
                 asked = time.perf_counter()
                 fetched = [corpus[row] for row in batch]
                 self.reading_s += time.perf_counter() - asked
                 total += scorer.loss(fetched, factor, self._herald.tell_of)
         finally:
-            self._herald.listener = self._herald.check = None
+            self._herald.listener = self._herald.check = self._herald.masks = None
         loss, self.warming_up = factor * total.item(), self.warming_up and not rows
-        if self._may_compile and step > 2 and (time.perf_counter() - start) * self._job.steps > _WORTH_COMPILING_S:
+        if self._may_compile and worth_compiling(self._job, step, time.perf_counter() - start):
             self._may_compile, self.warming_up = False, True
             scorer.kernels.try_compiling()
         return loss
@@ -167,6 +178,5 @@ class Backprop:
 
     def state_with(self, optimizer: Optimizer) -> dict[str, dict[str, Tensor]]:
         """The model's state, with that optimiser and its weights."""
-        whole = self._scorer.model.state_dict(keep_vars=True)
-        buffers = {name: tensor for name, tensor in whole.items() if not isinstance(tensor, torch.nn.Parameter)}
+        buffers = buffers_of(self._scorer.model)
         return {"weights": self.replica.layout.views(optimizer.weights) | buffers, "optimizer": optimizer.named_state()}

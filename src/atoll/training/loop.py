@@ -94,6 +94,7 @@ class Loop:
     def _details(self, norm: float) -> dict[str, Any]:
         job = self.island.job
         details = {"lr": job.learning_rate(self.step), "islands": self.link.size, "grad_norm": norm}
+        details |= self.island.learner.facts
         return details | ({"run": list(job.variants)[job.place(self.step)[0]]} if job.config.sweep else {})
 
     def _between_steps(self) -> None:

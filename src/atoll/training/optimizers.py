@@ -1,11 +1,13 @@
 """Clipping and the update, each one pass over the flat weights."""
 
 import math
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
 from torch.optim.adamw import adamw
 
+from atoll.core import mapped
 from atoll.core.layout import Layout
 from atoll.sync.base import under
 from atoll.training.config import TrainConfig
@@ -16,7 +18,16 @@ MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
 
 def norm(flat: Tensor) -> float:
     # In pieces: one fp32 sum of millions of squares loses its third digit.
-    return torch.stack([torch.dot(piece, piece) for piece in flat.split(2**20)]).sum().sqrt().item()
+    squares = [torch.dot(piece, piece) for whole in flat.split(2**20) for (piece,) in mapped.chunks(whole)]
+    return torch.stack(squares).sum().sqrt().item()
+
+
+def named_state(layout: Layout, state: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Live, and by the model's names."""
+    named: dict[str, Tensor] = {}
+    for kind, flat in state.items():
+        named |= under(kind, layout.views(flat)) if flat.ndim else {kind: flat}
+    return named
 
 
 class Optimizer:
@@ -29,30 +40,30 @@ class Optimizer:
         self.kind, self.weight_decay, self.clip = kind, weight_decay, clip
         self.state = {name: torch.zeros_like(weights) for name in MOMENTS[kind]}
         self.state["num_updates"] = weights.new_zeros(())
-        self._matrices = [view for view in layout.views(weights).values() if view.ndim > 1]
+        self.matrices = [view for view in layout.views(weights).values() if view.ndim > 1]
+        """What weight decay applies to."""
 
     @classmethod
     def of(cls, config: TrainConfig, layout: Layout, weights: Tensor, gradients: Tensor) -> "Optimizer":
         return cls(layout, weights, gradients, config.optimizer, config.weight_decay, config.clip)
 
     def named_state(self) -> dict[str, Tensor]:
-        """Live, and by the model's names."""
-        named: dict[str, Tensor] = {}
-        for kind, flat in self.state.items():
-            named |= under(kind, self.layout.views(flat)) if flat.ndim else {kind: flat}
-        return named
+        return named_state(self.layout, self.state)
 
     @torch.no_grad()
-    def step(self, lr: float, scale: float) -> float:
-        """Update by `scale` times the gradients, and return their norm. If that is not finite, nothing changes."""
+    def step(self, lr: float, scale: float, whole_norm: float | None = None) -> float:
+        """Update by `scale` times the gradients, and return their norm. If that is not finite, nothing changes.
+
+        A shard of a model is clipped by the `whole_norm` of all shards' gradients.
+        """
         weights, gradients = self.weights, self.gradients
-        size = scale * norm(gradients)
+        size = scale * (norm(gradients) if whole_norm is None else whole_norm)
         if not math.isfinite(size):
             return size
         if self.clip and size > self.clip:
             scale *= self.clip / (size + 1e-6)
-        if self.weight_decay:
-            torch._foreach_mul_(self._matrices, 1 - lr * self.weight_decay)
+        if self.weight_decay and self.matrices:
+            torch._foreach_mul_(self.matrices, 1 - lr * self.weight_decay)
         if self.kind == "sgd":
             weights.add_(gradients, alpha=-lr * scale)
             return size

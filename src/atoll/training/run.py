@@ -4,12 +4,13 @@ import math
 import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
 from typing import Any
 
 import msgspec
 import torch
 
-from atoll.core.device import pick_device, pick_dtype, release_memory, use_threads
+from atoll.core.device import pick_device, pick_dtype, release_memory
 from atoll.core.errors import AtollError, Stopped, describe_failure
 from atoll.data.chat import prompt_ids
 from atoll.diagnose.classes import classify
@@ -37,6 +38,11 @@ from atoll.training.post import Post
 from atoll.training.progress import Display
 from atoll.training.recorder import Recorder
 from atoll.training.result import TrainResult
+from atoll.training.sharded.leading import lead
+from atoll.training.sharded.options import check_shapes
+from atoll.training.sharded.seat import given_seat
+from atoll.training.sharded.started import assist
+from atoll.training.sharded.world import World
 from atoll.training.station import Station
 from atoll.training.stopwatch import Stopwatch
 from atoll.training.sweep_results import final_loss
@@ -49,15 +55,28 @@ _SAMPLE_TOKENS = 200
 
 def run(config: TrainConfig, launcher: Launcher | None = None) -> TrainResult:
     """As this machine's only island, or as the first that a `launcher` has started."""
+    if (seat := given_seat(config)) and seat.rank:
+        return assist(config, seat)
+    launcher = launcher or Launcher()
+    return lead(config, launcher, partial(_run, config, launcher))
+
+
+def run_beside(config: TrainConfig, launcher: Launcher) -> None:
+    """As one of the other islands that a launcher has started."""
+    lead(config, launcher, partial(_run_beside, config, launcher))
+
+
+def _run(config: TrainConfig, launcher: Launcher, world: World | None) -> TrainResult:
     require_trackers(config)
-    use_threads(config.threads, config.islands)
-    launcher, device, journal = launcher or Launcher(), pick_device(), Journal(Display())
+    if not config.join:
+        check_shapes(config)
+    device, journal = world.device if world else pick_device(), Journal(Display())
     with _explaining(device), ExitStack() as stack:
         stack.callback(journal.close)
         post = (join if config.join else found)(config, _token(config, launcher), journal, stack)
         # However the run ends: after the recorder has closed, and while the folder is still held.
         stack.callback(leave_page, post.folder.path, journal.event)
-        _take_part(post, launcher, journal, device)
+        _take_part(post, launcher, journal, device, world)
         # The export's model takes the place of the training state.
         release_memory()
         job, folder = post.job, post.folder
@@ -83,14 +102,12 @@ def run(config: TrainConfig, launcher: Launcher | None = None) -> TrainResult:
     )
 
 
-def run_beside(config: TrainConfig, launcher: Launcher) -> None:
-    """As one of the other islands that a launcher has started."""
-    use_threads(config.threads, config.islands)
-    device, journal = pick_device(launcher.index), Journal(Display(quiet=True))
+def _run_beside(config: TrainConfig, launcher: Launcher, world: World | None) -> None:
+    device, journal = world.device if world else pick_device(launcher.index), Journal(Display(quiet=True))
     with _explaining(device), ExitStack() as stack:
         stack.callback(journal.close)
         post = join_beside(launcher.first(), launcher.index, _token(config, launcher), journal, stack)
-        _take_part(post, launcher, journal, device)
+        _take_part(post, launcher, journal, device, world)
 
 
 @contextmanager
@@ -112,7 +129,8 @@ def _token(config: TrainConfig, launcher: Launcher) -> str | None:
     return os.environ.get("ATOLL_TOKEN") or (None if config.listen or config.join else launcher.secret)
 
 
-def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.device) -> None:
+def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.device, world: World | None) -> None:
+    device = torch.device("cpu") if world else device  # A sharded island exchanges from files.
     config, mesh, spare = post.job.config, post.mesh, launcher.index > 0
     member = Member(new_id(), post.name, launcher.machine, post.founder, spare, gpu_id(device))
     files = post.files() if post.is_open else {}
@@ -128,7 +146,7 @@ def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.d
         # In touch before the model is loaded, so that the others know that this island is coming.
         stack.enter_context(fleet.open(post.job.key, gather=needs == 1 and mesh.address is not None))
         recorder = stack.enter_context(Recorder(post.folder, fleet, journal))
-        island = Island(post.job, post.folder, journal, device)
+        island = Island(post.job, post.folder, journal, device, world)
         island.on_recording, island.on_drift = recorder.inherit, recorder.note_drift
         stack.callback((stopwatch := Stopwatch(island.learner)).close)
         watch = Watch(island, fleet, recorder)

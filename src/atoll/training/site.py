@@ -40,6 +40,7 @@ class Site:
         common, self._start = inner.replica.weights.clone(), torch.empty_like(inner.replica.weights)
         # Between two local steps, the gradients' memory is free for a round's.
         self._outer = Optimizer(layout, common, inner.replica.gradients, choice.outer_optimizer, 0.0, 0.0)
+        self.facts = inner.facts
         self.replica = Replica(layout, common, inner.replica.gradients, self._outer.state)
         self._position = torch.zeros((), dtype=torch.int64)
         """How many local steps this site has taken."""

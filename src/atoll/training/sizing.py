@@ -22,8 +22,20 @@ class Sizing:
     micro_tokens: int
     recompute: bool
     memory_bytes: int
-    """An estimate of one island's peak."""
+    """An estimate of one process's peak."""
     checkpoint_bytes: int
+    state_bytes: int
+    """The weights, gradients and optimiser's state of one process."""
+
+
+@dataclass(frozen=True)
+class Shares:
+    """Among how many processes each thing is divided."""
+
+    weights: int = 1
+    gradients: int = 1
+    optimizer: int = 1
+    activations: int = 1
 
 
 def plan_sizes(
@@ -37,6 +49,7 @@ def plan_sizes(
     copies: int = 0,
     micro_tokens: int | None = None,
     recompute: str = "auto",
+    shares: Shares = Shares(),
 ) -> Sizing:
     """`model` may be on the meta device. `copies` counts further fp32 copies of what is trained.
 
@@ -45,13 +58,22 @@ def plan_sizes(
     parameters = sum(p.numel() for p in model.parameters())
     trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     vocabulary, width = model.get_input_embeddings().weight.shape
-    fixed = (parameters - trainable) * dtype.itemsize + 4 * trainable * (2 + moments + copies)
-    fixed += 4 * vocabulary * min(chunk_tokens(vocabulary, device), 4096)
+    state = (parameters - trainable) * dtype.itemsize // shares.weights + 4 * trainable * (
+        2 + moments
+    ) // shares.optimizer
+    if shares.weights < shares.optimizer:
+        state += dtype.itemsize * trainable // shares.weights
+    if shares.gradients < shares.optimizer:
+        state += 4 * trainable // shares.gradients
+    fixed = state + 4 * trainable * copies + 4 * vocabulary * min(chunk_tokens(vocabulary, device), 4096)
 
     # Backward needs about one value for each input and output of a block's matrices.
     layers = blocks(model) or [model]
     matrices = [p for layer in layers for name, p in layer.named_parameters() if p.ndim > 1 and "lora_" not in name]
-    kept = dtype.itemsize * sum(sum(p.shape[-2:]) * (p.ndim - 1) for p in matrices)
+    kept = dtype.itemsize * sum(sum(p.shape[-2:]) * (p.ndim - 1) for p in matrices) // shares.activations
+    if shares.weights > 1:
+        # Two units are whole at a time, with their gradients. The largest may be the embedding.
+        fixed += 16 * max(sum(p.numel() for p in matrices) // len(layers), vocabulary * width) // shares.activations
     one_block = kept // len(layers)
     per_token = {False: kept + one_block, True: 4 * width * len(layers) + 2 * one_block}
 
@@ -60,6 +82,7 @@ def plan_sizes(
     best = _ACCELERATOR_TOKENS
     if device.type == "cpu":
         best = min(max(_CPU_PASS_BYTES // per_token[False], _CPU_TOKENS[0]), _CPU_TOKENS[1])
+        best = best if shares == Shares() else _CPU_TOKENS[1]  # Each pass has transfers to pay for.
     micro_tokens = micro_tokens or max(1, min(best, int(room // per_token[redo])))
     memory = RUNTIME_BYTES + fixed + max(micro_tokens, longest_row) * per_token[redo]
-    return Sizing(parameters, trainable, micro_tokens, redo, memory, 4 * trainable * (1 + moments + copies))
+    return Sizing(parameters, trainable, micro_tokens, redo, memory, 4 * trainable * (1 + moments + copies), state)

@@ -21,6 +21,7 @@ class Sweep:
         ]
         first, *others = self._optimizers
         rest = first.state | {f"{index}/weights": other.weights for index, other in enumerate(others, 1)}
+        self.facts = inner.facts
         self.replica = Replica(working.layout, first.weights, working.gradients, rest, working.renew_gradients)
 
     @property

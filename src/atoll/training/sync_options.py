@@ -35,6 +35,10 @@ _CODEC_DEFAULTS: dict[str, dict[str, Any]] = {
 }
 
 
+def may_exchange(config: TrainConfig) -> bool:
+    return config.islands > 1 or bool(config.listen or config.join) or config.sync not in ("auto", "exact")
+
+
 def is_federated(config: TrainConfig) -> bool:
     return config.sync != "auto" and PRESETS[config.sync].kind in FEDERATED
 

@@ -1,0 +1,63 @@
+"""`--layout`: how many processes an island has along each dimension."""
+
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import asdict, astuple, dataclass
+
+from atoll.core.errors import UserError
+
+MAX_PROCESSES = 4096
+_EXAMPLE = "as in fsdp=2,tp=2"
+
+
+@dataclass(frozen=True)
+class Degrees:
+    dp: int = 1
+    fsdp: int = 1
+    tp: int = 1
+    pp: int = 1
+
+    @classmethod
+    def parse(cls, text: str | None) -> "Degrees":
+        found: dict[str, int] = {}
+        for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", (text or "").lower()))):
+            if not (match := re.fullmatch(r"(dp|fsdp|tp|pp|cp|ep)=0*([1-9][0-9]{0,8})", item)):
+                raise UserError(
+                    f"--layout cannot hold {item[:40]!r}. Give dp, fsdp, tp or pp a whole number from 1, {_EXAMPLE}."
+                )
+            if match[1] in found:
+                raise UserError(f"--layout gives {match[1]} twice. Give each once, {_EXAMPLE}.")
+            found[match[1]] = int(match[2])
+        for key in ("cp", "ep"):
+            if (degree := found.pop(key, 1)) > 1:
+                nearest = cls(**{name: found[name] for name in found.keys() - {"cp", "ep"}})
+                nearest = cls(nearest.dp, nearest.fsdp * degree, nearest.tp, nearest.pp)
+                raise UserError(f"This atoll cannot split by {key}. The nearest layout is --layout {nearest}.")
+        if (degrees := cls(**found)).size > MAX_PROCESSES:
+            raise UserError(f"--layout {degrees} has {degrees.size:,} processes, and the limit is {MAX_PROCESSES:,}.")
+        return degrees
+
+    @property
+    def size(self) -> int:
+        return math.prod(astuple(self))
+
+    def __str__(self) -> str:
+        return ",".join(f"{key}={degree}" for key, degree in asdict(self).items() if degree > 1) or "dp=1"
+
+    def others(self, size: int) -> list["Degrees"]:
+        """Every layout of `size` processes, the nearest first. Of two as near, the one that shards more."""
+
+        def distance(other: Degrees) -> tuple[float, int]:
+            pairs = zip(astuple(self), astuple(other), strict=True)
+            return round(sum(abs(math.log(ours / theirs)) for ours, theirs in pairs), 9), -other.fsdp
+
+        return sorted((Degrees(*factors) for factors in _factorisations(size, 4)), key=distance)
+
+
+def _factorisations(number: int, count: int) -> Iterator[tuple[int, ...]]:
+    if count == 1:
+        yield (number,)
+        return
+    for factor in (factor for factor in range(1, number + 1) if number % factor == 0):
+        yield from ((factor, *rest) for rest in _factorisations(number // factor, count - 1))

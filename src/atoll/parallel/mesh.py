@@ -1,0 +1,62 @@
+"""An island's processes as a `DeviceMesh`, and teams along its dimensions."""
+
+import itertools
+import math
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+
+from atoll.parallel.degrees import Degrees
+from atoll.parallel.team import Team, Usage
+
+PATIENCE = timedelta(days=365)
+"""A process that is lost or frozen is noticed by its heartbeat, so no transfer has a deadline of its own."""
+
+
+class Mesh:
+    """Neighbouring ranks, which share a machine, form tensor teams; pipeline stages lie furthest apart.
+
+    Every process must ask for the same teams in the same order. Each is a new group, with an order of its own.
+    """
+
+    def __init__(self, degrees: Degrees, per_machine: int, device: torch.device, stops: Collection[int]) -> None:
+        """`fsdp` is cut into levels, nearest first, so that each of the `stops` is the product of the first few."""
+        self.degrees, self.device, self.usage = degrees, device, Usage()
+        edges = {1, degrees.fsdp, *stops}
+        near = math.gcd(max(per_machine // degrees.tp, 1), degrees.fsdp)
+        near = max(n for n in range(1, near + 1) if near % n == 0 and all(n % e == 0 or e % n == 0 for e in edges))
+        self._edges = sorted(edges | {near})
+        self.levels = [f"fsdp{depth}" for depth in range(len(self._edges) - 1)]
+        self.num_near = self.depth(near)
+        """How many of the levels lie within a machine."""
+        sizes = [outer // inner for inner, outer in itertools.pairwise(self._edges)]
+        self._names = ("pp", "dp", *reversed(self.levels), "tp")
+        self._mesh = init_device_mesh(
+            device.type, (degrees.pp, degrees.dp, *reversed(sizes), degrees.tp), mesh_dim_names=self._names
+        )
+
+    def depth(self, shards: int) -> int:
+        """The number of levels that cut a tensor into so many shards."""
+        return self._edges.index(shards)
+
+    def index(self, name: str) -> int:
+        return self._mesh.get_local_rank(name)
+
+    def team(self, *names: str, among: Sequence[int] | None = None) -> Team:
+        """This process's team along these dimensions, or that of the members `among` them, if it is one."""
+        dims = [self._names.index(name) for name in names]
+        size = math.prod(self._mesh.size(dim) for dim in dims)
+        rows = self._mesh.mesh.movedim(dims, list(range(-len(dims), 0))).reshape(-1, size)
+        rows = rows if among is None else rows[:, sorted(set(among))]
+        if rows.shape[1] == 1:
+            return Team(None, self.usage)
+        group, _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=PATIENCE)
+        return Team(group, self.usage)
+
+
+def data_index(degrees: Degrees, rank: int) -> int:
+    """Processes with the same index work on the same rows."""
+    return rank // degrees.tp % (degrees.dp * degrees.fsdp)

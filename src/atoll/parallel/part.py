@@ -1,0 +1,138 @@
+"""One process's part of a model: from a skeleton to split, fused modules whose parameters lie in sharded units."""
+
+from collections import Counter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from atoll.codecs.dense import Int4, Int8
+from atoll.models.arena import in_order
+from atoll.models.kernels import Kernels
+from atoll.models.opened import Opened
+from atoll.models.transforms import Transform, blocks
+from atoll.parallel.arrangement import Arrangement
+from atoll.parallel.body import Body
+from atoll.parallel.mesh import Mesh
+from atoll.parallel.pieces import Piece, pieces_of
+from atoll.parallel.shard.levels import Levels
+from atoll.parallel.shard.shards import Shards
+from atoll.parallel.shard.unit import Held, Sharding, Unit
+from atoll.parallel.team import Team
+from atoll.parallel.tensor.divide import divide
+from atoll.parallel.tensor.ladder import LadderBody
+from atoll.parallel.tensor.plan import Plan, find_plan
+from atoll.parallel.vocabulary import Vocabulary, ends_of, split_vocabulary
+
+Group = dict[str, Held]
+
+
+class Part:
+    """Each block's matrices form a unit, and so do the embedding and the head. Vectors and adapters stay whole, and
+    every stage has what lies outside all these, such as the last norm.
+    """
+
+    def __init__(
+        self, model: Any, adapt: Transform | None, arrangement: Arrangement, mesh: Mesh, kernels: Kernels
+    ) -> None:
+        self.arrangement, self.mesh, self.kernels = arrangement, mesh, kernels
+        self.stage_rank = mesh.index("pp")
+        self.tensor_teams = [mesh.team("tp") for _ in range(2 if arrangement.overlap == "halves" else 1)]
+        found = find_plan(model).sublayers if arrangement.sublayers else ()
+        model = adapt(model) if adapt else model
+        wholes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
+        plan = Plan(tuple(found[index] for index in arrangement.sublayers))
+        team = mesh.team("pp", "tp") if arrangement.spread else mesh.team("tp")
+        vocabulary_size, slices = len(ends_of(model)[1].weight), split_vocabulary(model, team)
+        cuts, shares = divide(model, plan, arrangement, self.tensor_teams[0], kernels)
+        held = {
+            name: Held(p, wholes[name], slices[p])
+            if p in slices
+            else Held(p, wholes[name], cuts.get(name), shares[name])
+            for name, p in in_order(model).items()
+            if ".original_module." not in name  # peft's frozen copy of an end that it trains.
+        }
+        self.shards = self._make_units(model, held)
+        self.pieces: list[tuple[Piece, Unit, slice]] = [
+            (piece, unit, span) for unit in self.shards.units for piece, span in pieces_of(unit, self._counted(unit))
+        ]
+        _place_the_rest(model, kernels.device)
+        self.opened = Opened(model, kernels, arrangement.traits)
+        self.vocabulary = Vocabulary(self.opened, team, slices, vocabulary_size)
+        self.body = (LadderBody if arrangement.overlap == "ladder" else Body)(self.opened, arrangement.recompute)
+
+    def _make_units(self, model: Any, held: Group) -> Shards:
+        arrangement, mesh, owners = self.arrangement, self.mesh, self.arrangement.owners
+        levels = Levels([*map(mesh.team, mesh.levels)], [*map(mesh.team, mesh.levels)], mesh.num_near)
+        sharding = Sharding(
+            mesh.depth(arrangement.weight_shards),
+            mesh.depth(arrangement.gradient_shards),
+            Int8 if "weights" in arrangement.zeropp else None,
+            Int4 if "gradients" in arrangement.zeropp else None,
+            "secondary" in arrangement.zeropp,
+        )
+
+        def bulk(group: Group, twins: Team | None = None) -> Unit:
+            return Unit(group, self.kernels.dtype, levels, sharding, twins)
+
+        def resident(group: Group, twins: Team | None = None) -> list[Unit]:
+            kinds = [{n: h for n, h in group.items() if h.parameter.requires_grad == kind} for kind in (True, False)]
+            return [Unit(kind, torch.float32, levels, Sharding(), twins) for kind in kinds if kind]
+
+        def take(parameters: set[Any]) -> Group:
+            return {name: held.pop(name) for name in list(held) if held[name].parameter in parameters}
+
+        embedding, head = (set(end.parameters()) for end in ends_of(model))
+        has_first, has_last = (arrangement.spread or owners[end] == self.stage_rank for end in (0, -1))
+        self.embedding_unit = self.head_unit = None
+        if embedding & head:
+            twins = None if arrangement.spread else mesh.team("pp", among=(owners[0], owners[-1]))
+            tied = take(embedding | head)
+            self.embedding_unit = self.head_unit = bulk(tied, twins) if has_first or has_last else None
+        else:
+            first, last = take(embedding), take(head)
+            self.embedding_unit, self.head_unit = bulk(first) if has_first else None, bulk(last) if has_last else None
+
+        uses = Counter(parameter for block in blocks(model) for parameter in block.parameters())
+        own = {
+            i for owner, run in zip(owners, arrangement.blocks, strict=True) if owner == self.stage_rank for i in run
+        }
+        self.block_units: dict[int, Unit] = {}
+        small: Group = {}
+        for index, block in enumerate(blocks(model)):
+            group = take({parameter for parameter in block.parameters() if uses[parameter] == 1})
+            if index in own:
+                large = {name: h for name, h in group.items() if h.parameter.ndim > 1 and ".lora_" not in name}
+                self.block_units[index] = bulk(large)
+                small |= {name: each for name, each in group.items() if name not in large}
+        units = dict.fromkeys(filter(None, (self.embedding_unit, *self.block_units.values(), self.head_unit)))
+        residents = [*resident(held, mesh.team("pp")), *resident(small)]
+        return Shards(list(units), residents, self.kernels.device, mesh.team("tp"), mesh.team("dp"))
+
+    def _counted(self, unit: Unit) -> set[str]:
+        """The names for whose values this process speaks. Every process of a tensor team must ask in the same order."""
+        team, shared = self.tensor_teams[0], [name for name, held in unit.held.items() if held.share]
+        starts = torch.zeros(team.size, len(shared), dtype=torch.int64, device=self.kernels.device)
+        for column, name in enumerate(shared):
+            starts[team.rank, column] = cut.ranges[0][0] if (cut := unit.held[name].cut) else 0
+        team.all_gather(starts.unbind()).wait()
+        if self.mesh.index("dp") or (unit.twins and unit.twins.rank):
+            return set()
+        earlier = (starts[: team.rank] == starts[team.rank]).any(0).tolist()
+        return set(unit.held) - {name for name, is_held in zip(shared, earlier, strict=True) if is_held}
+
+    def views(self, flat: Tensor) -> list[tuple[Piece, Tensor]]:
+        """The trained pieces of a tensor that is laid out as the master weights are."""
+        offsets = self.shards.offsets
+        return [(piece, flat[offsets[unit] :][span]) for piece, unit, span in self.pieces if piece.trained]
+
+
+def _place_the_rest(model: nn.Module, device: torch.device) -> None:
+    """Other processes' parameters take no memory, but the model's code may still ask for their type and device."""
+    for parameter in model.parameters():
+        if parameter.is_meta:
+            nothing = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
+            torch.utils.swap_tensors(parameter, nn.Parameter(nothing, False))
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))

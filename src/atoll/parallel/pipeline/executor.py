@@ -1,0 +1,183 @@
+"""Runs one process's passes of any schedule. Without a pipeline, that is one stage with all the blocks."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import pairwise
+
+import torch
+from torch import Tensor
+
+from atoll.models.packing import Row, pack
+from atoll.parallel.body import Strand, Trip
+from atoll.parallel.part import Part
+from atoll.parallel.pipeline.channel import Channel
+from atoll.parallel.pipeline.ends import Ends, MicroBatch
+from atoll.parallel.pipeline.presets import forward_only, make_schedule
+from atoll.parallel.pipeline.schedule import Pass, Schedule
+from atoll.parallel.shard.unit import Unit
+from atoll.parallel.tensor.region import Wire
+from atoll.parallel.tensor.weave import Door, Weave
+
+_EMBEDDED_TOGETHER = 16
+"""So many micro-batches share one gather of the embedding, and one sum of its gradient."""
+
+
+@dataclass(frozen=True)
+class Rows:
+    """A micro-batch."""
+
+    halves: Sequence[Sequence[Row]]
+    masks: int | None
+    counts: bool
+
+
+@dataclass(frozen=True)
+class _Action:
+    run: Callable[[], None]
+    reads: Sequence[Unit | None] = ()
+    writes: Sequence[Unit | None] = ()
+
+
+class Executor:
+    def __init__(self, part: Part) -> None:
+        self._part, self._arrangement, borders = part, part.arrangement, list(pairwise(part.arrangement.owners))
+        self._onward = [Channel(part.mesh, source, target) for source, target in borders]
+        self._backward = [Channel(part.mesh, target, source) for source, target in borders]
+        self._ends, self._weave, self._last = Ends(part), Weave(part.kernels.device), len(borders)
+        self._trips: dict[tuple[int, int], list[Trip]] = {}
+        self.peak = 0
+        """The most stage activations that were alive at once in the last step."""
+
+    def run(self, batches: Sequence[Rows], factor: float | None) -> float:
+        """As `Ends.close`. With a `factor`, the shards' gradients become those of factor x the whole island's loss."""
+        part, arrangement, trains = self._part, self._arrangement, factor is not None
+        if part.opened.model.training != (dropping := trains and arrangement.traits.random):
+            part.opened.model.train(dropping)
+        self._batches, self._schedule = [self._pack(rows) for rows in batches], self._plan(len(batches), trains)
+        self.peak, actions = 0, list(self._actions())
+        reads = [unit for action in actions for unit in action.reads if unit]
+        writes = [unit for action in actions for unit in action.writes if unit and trains]
+        # Breadth-first gathers a stage once for all its micro-batches.
+        part.shards.begin(reads, writes, max(arrangement.stages) + 2 if arrangement.pipeline == "breadth-first" else 1)
+        self._ends.open(self._batches, factor)
+        for stage in range(self._last):
+            width = arrangement.traits.widths[arrangement.blocks[stage][-1]]
+            shapes = [(1, sum(strand.num_own for strand in batch.strands), width) for batch in self._batches]
+            for channel in (self._onward[stage], *[self._backward[stage]] * trains):
+                channel.open(shapes)
+        # Backward stays on this thread, which is where a pass keeps its wire and what it puts off.
+        with torch.set_grad_enabled(trains), torch.autograd.set_multithreading_enabled(False):
+            for action in actions:
+                action.run()
+        for channel in (*self._onward, *self._backward):
+            channel.close()
+        if trains:
+            part.shards.finish()
+        return self._ends.close()
+
+    def _plan(self, count: int, trains: bool) -> Schedule:
+        arrangement = self._arrangement
+        if trains:
+            ranks = arrangement.degrees.pp
+            return make_schedule(arrangement.pipeline, ranks, count, arrangement.chunks, arrangement.spread)
+        return forward_only(arrangement.owners, count, arrangement.spread)
+
+    def _pack(self, rows: Rows) -> MicroBatch:
+        part, sequence, strands = self._part, self._arrangement.sequence, []
+        for half, team, turn in zip(rows.halves, part.tensor_teams, self._weave.turns, strict=False):
+            packing = pack(half, part.kernels.device, team.size * sequence)
+            wire = Wire.of(team, part.kernels.dtype, len(packing.ids), sequence)
+            strands.append(Strand(packing, replace(wire, turn=turn) if len(rows.halves) > 1 else wire, rows.masks))
+        return MicroBatch(strands, rows.counts)
+
+    def _actions(self) -> Iterator[_Action]:
+        ends, embedding, count = self._ends, [self._part.embedding_unit], len(self._batches)
+        spread, trains = self._arrangement.spread, self._schedule.runs_backward
+        if spread:
+            yield _Action(partial(ends.look_up, range(count)), reads=embedding)
+        for step in self._schedule.orders[self._part.stage_rank]:
+            start = step.batch - step.batch % _EMBEDDED_TOGETHER
+            group, embeds = range(start, min(start + _EMBEDDED_TOGETHER, count)), step.stage == 0 and not spread
+            if embeds and step.kind == "F" and step.batch == group[0]:
+                yield _Action(partial(ends.look_up, group), reads=embedding)
+            yield self._action(step)
+            if embeds and step.kind == "B" and step.batch == group[-1]:
+                yield _Action(partial(ends.add_embedding_gradients, group), writes=embedding)
+        if spread and trains:
+            yield _Action(partial(ends.add_embedding_gradients, range(count)), writes=embedding)
+
+    def _action(self, step: Pass) -> _Action:
+        (kind, stage, number), head = step, [self._part.head_unit]
+        if kind == "S":
+            return _Action(partial(self._ends.score, number), head)
+        if kind == "T":
+            return _Action(partial(self._ends.settle, number), head, head)
+        units = [self._part.block_units[index] for index in self._arrangement.blocks[stage]]
+        if kind == "F":
+            head *= stage == self._last and not self._arrangement.spread
+            return _Action(partial(self._forward, stage, number), [*units, *head], head)
+        if kind == "B":
+            writes = [] if self._schedule.splits_backward else units[::-1]
+            return _Action(partial(self._back, stage, number), units[::-1], writes)
+        return _Action(partial(self._weights, stage, number), writes=units[::-1])
+
+    def _forward(self, stage: int, number: int) -> None:
+        schedule, strands, blocks = self._schedule, self._batches[number].strands, self._arrangement.blocks[stage]
+        if stage == 0:
+            inputs = self._ends.enter(number)
+        else:
+            with torch.no_grad():
+                calls = [self._part.opened.enter(strand.packing)[1] for strand in strands]
+            inputs = list(zip(_apart(self._onward[stage - 1].take(), strands), calls, strict=True))
+        trips = [
+            Trip(strand, blocks, calls, x, schedule.runs_backward, schedule.splits_backward)
+            for strand, (x, calls) in zip(strands, inputs, strict=True)
+        ]
+        outputs = self._through(self._part.body.forward, trips, writes=False)
+        if schedule.runs_backward:
+            self._trips[stage, number] = trips
+            self.peak = max(self.peak, len(self._trips))
+        if stage == self._last:
+            self._ends.leave(number, outputs)
+        else:
+            self._onward[stage].put(torch.cat(outputs, 1))
+
+    def _back(self, stage: int, number: int) -> None:
+        splits = self._schedule.splits_backward
+        trips = self._trips[stage, number] if splits else self._trips.pop((stage, number))
+        if stage == self._last:
+            gradients = self._ends.leave_backward(number)
+        else:
+            gradients = _apart(self._backward[stage].take(), self._batches[number].strands)
+            self._onward[stage].retire()
+        for trip, gradient in zip(trips, gradients, strict=True):
+            trip.value = gradient
+        gradients = self._through(self._part.body.backward, trips, writes=not splits)
+        if stage == 0:
+            self._ends.enter_backward(number, gradients)
+        else:
+            self._backward[stage - 1].put(torch.cat(gradients, 1))
+
+    @torch.no_grad()
+    def _weights(self, stage: int, number: int) -> None:
+        shards, trips = self._part.shards, self._trips.pop((stage, number))
+        for index in reversed(trips[0].blocks):
+            shards.open(unit := self._part.block_units[index], reads=False, writes=True)
+            for work in (work for trip in trips for work in trip.put_off.pop(index)):
+                work()
+            shards.close(unit, reads=False, writes=True)
+
+    def _through(self, way: Callable[[Door, Trip], None], trips: list[Trip], writes: bool) -> list[Tensor]:
+        shards, units = self._part.shards, self._part.block_units
+        door = Door(
+            len(trips),
+            lambda index: shards.open(units[index], True, writes),
+            lambda index: shards.close(units[index], True, writes),
+        )
+        self._weave.run(partial(way, door), trips)
+        return [trip.value for trip in trips]
+
+
+def _apart(joined: Tensor, strands: Sequence[Strand]) -> list[Tensor]:
+    return list(joined.split([strand.num_own for strand in strands], 1))

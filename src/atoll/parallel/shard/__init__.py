@@ -1,0 +1,1 @@
+"""ZeRO: weights, gradients and the optimiser, each sharded over its own levels of links."""

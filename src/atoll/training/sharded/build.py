@@ -1,0 +1,101 @@
+"""From a job to a sharded learner: try the model, arrange it, and send each process its weights."""
+
+import copy
+import re
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atoll.core.device import pick_dtype, release_memory
+from atoll.core.layout import Layout
+from atoll.models import source
+from atoll.models.arena import in_order
+from atoll.models.fused import fuse_as_tried
+from atoll.models.kernels import Kernels
+from atoll.models.standin import stand_in
+from atoll.models.weights import is_tied, open_weights, skeleton
+from atoll.parallel.arrangement import Arrangement
+from atoll.training.build import adapters, describe_step, size_job
+from atoll.training.job import Job
+from atoll.training.learner import Learner
+from atoll.training.optimizers import MOMENTS
+from atoll.training.sharded import orders
+from atoll.training.sharded.learner import Sharded
+from atoll.training.sharded.mirror import Mirror
+from atoll.training.sharded.options import arrange, check_options
+from atoll.training.sharded.worker import Worker, means
+from atoll.training.sharded.world import World
+from atoll.training.sizing import Sizing
+from atoll.training.sync_options import may_exchange
+
+_OVERLAPS = {"tiles": "T3's tiles", "halves": "TokenWeave's halves", "ladder": "Ladder residuals"}
+
+
+def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizing, str]:
+    """As `build_learner`. Whole tensors lie in nameless files in `scratch`."""
+    config, folder, trusted = job.config, job.inputs.folder, job.config.trust_remote_code
+    dtype, lora = pick_dtype(config.dtype, world.device), adapters(config)
+    with world.at_work():
+        world.tell_all(survey := orders.Survey(times=check_options(config).pp > 1 and not world.is_local))
+        found = [means(world, config, survey), *(world.hear(rank, orders.Means) for rank in world.others)]
+
+    model_config = copy.deepcopy(job.inputs.model_config)
+    model_config.tie_word_embeddings = tied = is_tied(folder, trusted)
+    model, tried = skeleton(model_config, trusted), stand_in(model_config, trusted)
+    arrangement = arrange(config, model, tried, [each.speed for each in found])
+    drawn = _adapter_values(lora(tried), dtype if source.weight_files(folder) else torch.float32) if lora else {}
+    del tried
+    model = lora(model) if lora else model
+    sizing = size_job(job, model, world.device, min(each.free_bytes for each in found))
+    arrangement = replace(arrangement, recompute=sizing.recompute)
+    # As one process would have them, so that islands of any layouts can exchange.
+    fuse_as_tried(model, Kernels(torch.device("cpu"), dtype), arrangement.traits.packed)
+    layout = Layout({name: tuple(p.shape) for name, p in in_order(model).items() if p.requires_grad})
+
+    text, recipe = (folder / "config.json").read_text("utf-8"), (config.optimizer, config.weight_decay, config.clip)
+    setup = orders.Setup(text, tied, lora, arrangement, str(dtype).removeprefix("torch."), *recipe)
+    with world.at_work():
+        world.tell_all(setup)
+        worker = Worker(world, config, setup)
+        holdings = [worker.holdings, *(world.hear(rank, orders.Holdings) for rank in world.others)]
+    mirror = Mirror(world, worker, holdings, layout, MOMENTS[config.optimizer], scratch, may_exchange(config))
+    with open_weights(folder, scratch, config.seed, trusted) as stock:
+        for name, buffer in worker.buffers.items():
+            buffer.copy_(stock[_stock_name(name)])
+        wholes = {
+            name: drawn[name] if name in drawn else stock[_stock_name(name)] for name, _ in model.named_parameters()
+        }
+        mirror.scatter(orders.INITIAL, wholes)
+    del wholes
+    release_memory()
+
+    learner = Sharded(job, world, worker, mirror, arrangement, sizing.micro_tokens)
+    sizing = replace(sizing, state_bytes=max(each.state_bytes for each in holdings))
+    summary = describe_step(model, sizing, dtype, world.device, arrangement.traits.packed, arrangement.traits.random)
+    return learner, sizing, f"{summary} {_describe(arrangement, sizing)}"
+
+
+def _adapter_values(model: Any, stored: torch.dtype) -> dict[str, Tensor]:
+    """peft rounds new adapters to the type of the weights beside them."""
+    return {name: p.detach().to(stored) for name, p in model.named_parameters() if ".lora_" in name}
+
+
+def _stock_name(name: str) -> str:
+    return re.sub(r"\.(base_layer|original_module|modules_to_save\.default)\b", "", name)
+
+
+def _describe(arrangement: Arrangement, sizing: Sizing) -> str:
+    degrees = arrangement.degrees
+    text = f"{degrees.size} processes ({degrees}) each hold up to {sizing.state_bytes / 1e6:,.1f} MB of its state."
+    if degrees.tp > 1:
+        hidden = _OVERLAPS.get(arrangement.overlap)
+        text += f" tp splits {len(arrangement.sublayers)} sublayers{' and the sequence' * arrangement.sequence}"
+        text += f", and overlaps its transfers by {hidden}." if hidden else ", with no overlap."
+    if degrees.pp > 1:
+        text += (
+            f" The pipeline is {arrangement.pipeline}, with stages of {', '.join(map(str, arrangement.stages))} blocks."
+        )
+    return text

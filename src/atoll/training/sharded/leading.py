@@ -1,0 +1,46 @@
+"""An island's processes from start to end, as the first one sees them."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import asdict
+from typing import TypeVar
+
+from atoll.core.device import use_threads
+from atoll.core.errors import AtollError, describe_failure
+from atoll.training.config import TrainConfig
+from atoll.training.launcher import Launcher
+from atoll.training.result import TrainResult
+from atoll.training.sharded import orders
+from atoll.training.sharded.local import local_world
+from atoll.training.sharded.options import check_options
+from atoll.training.sharded.seat import given_seat
+from atoll.training.sharded.started import started_world
+from atoll.training.sharded.world import World
+
+R = TypeVar("R", bound=TrainResult | None)
+
+
+def lead(config: TrainConfig, launcher: Launcher, work: Callable[[World | None], R]) -> R:
+    """Do the `work` with the island's other processes at hand, if it has any."""
+    degrees = check_options(config)
+    use_threads(config.threads, config.islands * degrees.size)
+    if degrees.size == 1:
+        return work(None)
+    if not (seat := given_seat(config)):
+        with local_world(config, degrees, launcher.index) as world:
+            return work(world)
+    with started_world(config, seat, launcher.stop) as world:
+        try:
+            result = work(world)
+        except BaseException as error:
+            exit_code = error.exit_code if isinstance(error, AtollError) else 1
+            _end(world, orders.End(error=f"{describe_failure(error)}.", exit_code=exit_code))
+            raise
+        _end(world, orders.End(asdict(result) if isinstance(result, TrainResult) else None))
+        return result
+
+
+def _end(world: World, end: orders.End) -> None:
+    for rank in world.others if world.is_idle else ():
+        with suppress(RuntimeError):
+            world.tell(rank, end)

@@ -1,0 +1,191 @@
+"""From `--layout` and its options to an `Arrangement`, or to the reason why it cannot work and the nearest that can."""
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from atoll.core.errors import UserError
+from atoll.models import source
+from atoll.models.ladder import ladder_layers
+from atoll.models.opened import Traits
+from atoll.models.standin import find_traits
+from atoll.models.transforms import blocks
+from atoll.parallel.arrangement import Arrangement, Overlap
+from atoll.parallel.degrees import Degrees
+from atoll.parallel.pipeline.presets import owners
+from atoll.parallel.pipeline.stages import cut_stages
+from atoll.parallel.tensor.plan import Plan, find_plan
+from atoll.parallel.tensor.trial import Checked, check_plan
+from atoll.training.config import TrainConfig, flag
+from atoll.training.job import DEFAULT_MODEL
+from atoll.training.sizing import Shares
+from atoll.training.sync_options import is_federated
+
+_NEEDS = {
+    "fsdp": ("zero", "shard_degrees", "zeropp"),
+    "tp": ("overlap", "sequence_parallel"),
+    "pp": ("pipeline", "pipeline_chunks", "stages", "spread_vocabulary"),
+}
+_ZEROPP = ("weights", "secondary", "gradients")
+_SAME_SPEED = 0.8
+"""Timings vary so much that equal machines would otherwise get unequal stages."""
+
+
+def check_options(config: TrainConfig) -> Degrees:
+    """All that can be told without the model."""
+    degrees, defaults = Degrees.parse(config.layout), TrainConfig()
+    for key, options in _NEEDS.items():
+        for option in options:
+            if getattr(degrees, key) == 1 and getattr(config, option) != getattr(defaults, option):
+                raise UserError(f"{flag(option)} has no meaning without {key} in --layout, as in --layout {key}=2.")
+    if degrees.size == 1 and config.micro_batches:
+        raise UserError("--micro-batches has no meaning without --layout. One process goes by --micro-tokens.")
+    if degrees.size > 1 and (config.sweep or is_federated(config)):
+        what = "--sweep" if config.sweep else f"--sync {config.sync}"
+        raise UserError(f"{what} needs islands of one process. The nearest that works is --islands {degrees.size}.")
+    if config.pipeline_chunks and config.pipeline not in ("interleaved", "breadth-first"):
+        raise UserError("--pipeline-chunks has no meaning without --pipeline interleaved or breadth-first.")
+    _shards(config, degrees), _zeropp(config)
+    return degrees
+
+
+def check_shapes(config: TrainConfig, model_config: Any = None) -> None:
+    """All that can be told from the model's config, which is fetched without the weights if it is not given."""
+    if (degrees := check_options(config)).size == 1:
+        return
+    source.quiet_libraries()
+    trusted = config.trust_remote_code
+    model_config = model_config or source.load_config(
+        source.resolve(config.model or DEFAULT_MODEL, False, trusted), trusted
+    )
+    model = source.empty_model(model_config, trusted)
+    plan = find_plan(model)
+    _require(degrees, lambda other: _refusal(config, other, model, plan))
+    _stages(config, model, [1.0] * degrees.pp)
+
+
+def shares_of(config: TrainConfig) -> Shares:
+    degrees = Degrees.parse(config.layout)
+    split, (weights, gradients) = degrees.tp * degrees.pp, _shards(config, degrees)
+    return Shares(split * weights, split * gradients, split * degrees.fsdp, degrees.tp)
+
+
+def arrange(config: TrainConfig, empty: Any, stand_in: Any, speeds: Sequence[float]) -> Arrangement:
+    """It uses up the `stand_in`. `speeds` are the processes'. Recomputation is left off."""
+    degrees, found = check_options(config), find_plan(stand_in)
+    _require(degrees, lambda other: _refusal(config, other, empty, found))
+    checked = check_plan(stand_in, found, degrees.tp) if degrees.tp > 1 else Checked(Plan(()), sequence=False)
+    try:
+        traits = find_traits(stand_in, config.dropout)
+    except NotImplementedError as error:
+        raise UserError(
+            f"This model cannot be divided: {error}. The nearest that works is --islands {degrees.size} alone."
+        ) from None
+    if traits.random and not traits.packed:
+        reason = "its attention draws dropout that cannot be split by heads, which --no-dropout avoids"
+        _require(degrees, lambda other: reason if other.tp > 1 else _refusal(config, other, empty, found))
+    _require(degrees, lambda other: _refusal(config, other, empty, checked.plan))
+
+    is_ladder = bool(ladder_layers(empty.config)) and len(checked.plan.sublayers) == 2 * len(blocks(empty))
+    sequence = config.sequence_parallel and checked.sequence and not traits.random
+    overlap = _overlap(config, traits, is_ladder, sequence) if degrees.tp > 1 else "none"
+    per_stage = len(speeds) // degrees.pp
+    return Arrangement(
+        degrees,
+        traits,
+        False,
+        *_shards(config, degrees),
+        _zeropp(config),
+        tuple(index for index, sublayer in enumerate(found.sublayers) if sublayer in checked.plan.sublayers),
+        sequence and overlap != "ladder",
+        overlap,
+        *_pipeline(config, degrees),
+        _stages(config, empty, [min(speeds[at : at + per_stage]) for at in range(0, len(speeds), per_stage)]),
+        config.spread_vocabulary,
+    )
+
+
+def _require(degrees: Degrees, refusal: Callable[[Degrees], str | None]) -> None:
+    if reason := refusal(degrees):
+        nearest = next(other for other in degrees.others(degrees.size) if not refusal(other))
+        raise UserError(
+            f"This model cannot take --layout {degrees}: {reason}. The nearest that works is --layout {nearest}."
+        )
+
+
+def _refusal(config: TrainConfig, degrees: Degrees, model: Any, plan: Plan) -> str | None:
+    kind, chunks = _pipeline(config, degrees)
+    num_stages, num_blocks = len(owners(kind, degrees.pp, chunks)), len(blocks(model))
+    if num_stages > max(num_blocks, 1):
+        named = f" of --pipeline {kind}" * (num_stages > degrees.pp)
+        return f"it has only {num_blocks} blocks for the {num_stages} stages{named}"
+    return plan.refusal(degrees.tp)
+
+
+def _pipeline(config: TrainConfig, degrees: Degrees) -> tuple[str, int]:
+    return config.pipeline if degrees.pp > 1 else "1f1b", config.pipeline_chunks or 2
+
+
+def _overlap(config: TrainConfig, traits: Traits, is_ladder: bool, sequence: bool) -> Overlap:
+    if config.overlap == "auto":
+        return "ladder" if is_ladder and not traits.random else "tiles" if sequence else "none"
+    if config.overlap != "none" and traits.random:
+        raise UserError(f"--overlap {config.overlap} cannot keep this model's dropout. Add --no-dropout.")
+    if config.overlap == "ladder" and not is_ladder:
+        raise UserError(
+            "--overlap ladder needs a model with Ladder residuals. Add --ladder BLOCKS, or use --overlap tiles."
+        )
+    if config.overlap == "tiles" and not sequence:
+        raise UserError("--overlap tiles needs sequence parallelism, which is off here. Use --overlap halves.")
+    if config.overlap == "halves" and not traits.packed:
+        raise UserError("--overlap halves needs packed rows, and this model takes one at a time. Leave it out.")
+    return config.overlap
+
+
+def _shards(config: TrainConfig, degrees: Degrees) -> tuple[int, int]:
+    """Over how many processes the weights and the gradients are cut."""
+    if not config.shard_degrees:
+        zero = config.zero or 3
+        return degrees.fsdp if zero == 3 else 1, degrees.fsdp if zero > 1 else 1
+    match _numbers(config.shard_degrees):
+        case weights, gradients if gradients % weights == 0 and degrees.fsdp % gradients == 0:
+            return weights, gradients
+    raise UserError(
+        f"--shard-degrees cannot be {config.shard_degrees}. Give those of the weights and of the gradients, "
+        f"as in 1,{degrees.fsdp}: the first must divide the second, and that fsdp={degrees.fsdp}."
+    )
+
+
+def _zeropp(config: TrainConfig) -> frozenset[str]:
+    names = frozenset(re.findall(r"[^,\s]+", (config.zeropp or "").lower()))
+    if unknown := names - {*_ZEROPP, "all"}:
+        raise UserError(f"--zeropp has no part {min(unknown)!r}. Give all, or some of {','.join(_ZEROPP)}.")
+    return frozenset(_ZEROPP) if "all" in names else names
+
+
+def _stages(config: TrainConfig, model: Any, speeds: Sequence[float]) -> tuple[int, ...]:
+    """How many blocks each gets. `speeds` are those of the pipeline's ranks."""
+    kind, chunks = _pipeline(config, Degrees(pp=len(speeds)))
+    placed, costs = owners(kind, len(speeds), chunks), [_num_values(block) for block in blocks(model)]
+    if len(placed) == 1:
+        return (len(costs),)
+    if not config.stages:
+        speeds = [max(speeds) if speed > _SAME_SPEED * max(speeds) else speed for speed in speeds]
+        head = 0 if config.spread_vocabulary else _num_values(model.get_output_embeddings())
+        return tuple(cut_stages(costs, placed, speeds, last_extra=head))
+    if len(counts := _numbers(config.stages)) != len(placed) or sum(counts) != len(costs):
+        even = ",".join(map(str, cut_stages(costs, placed, speeds)))
+        raise UserError(
+            f"--stages cannot be {config.stages}. Share {len(costs)} blocks among {len(placed)} stages, as in {even}."
+        )
+    return counts
+
+
+def _num_values(module: Any) -> int:
+    return sum(parameter.numel() for parameter in module.parameters()) if module else 0
+
+
+def _numbers(text: str) -> tuple[int, ...]:
+    """Empty, unless all are whole numbers from 1."""
+    items = re.findall(r"[^,\s]+", text)
+    return tuple(map(int, items)) if all(re.fullmatch(r"[1-9][0-9]{0,8}", item) for item in items) else ()
