@@ -269,3 +269,10 @@ def _paced(token_s, first_step, stalls, began, learn, learner, step, rows, facto
 def machine(token_s, first_step=0, stalls=()):
     """From that step on, a token takes so long. Nothing moves in the `stalls`, given in seconds from the first pass."""
     return partial(_wrap, Backprop, "learn", _paced, token_s, first_step, stalls, {})
+
+
+def time_products_at(seconds):
+    """A process of a sharded island measures its speed as this."""
+    from atoll.training.sharded import worker
+
+    worker.best_seconds = lambda *_, **__: seconds

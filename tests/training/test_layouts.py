@@ -2,18 +2,18 @@
 
 import pytest
 from families import assert_same_weights, save_model
+from processes import column, events
 from results import assert_matches
 
 import atoll
+from atoll.parallel.pipeline import formulas
 
 # SGD shows a wrong factor in any gradient, which AdamW would hide. The clip acts at every step.
 STEPS = {"steps": 3, "batch": 7, "optimizer": "sgd", "lr": 0.5, "clip": 0.1, "weight_decay": 0.1, "holdout": 2}
-FIVE = {
+CHANGES = {
     "llama": {"num_key_value_heads": 1, "attention_bias": True, "mlp_bias": True},
-    "mistral": {},
     "granite": {"tie_word_embeddings": True},
-    "qwen3": {},
-    "gemma2": {},
+    "qwen2": {"num_attention_heads": 6, "num_key_value_heads": 3},
 }
 
 
@@ -26,7 +26,7 @@ def reference(recipe, tmp_path_factory):
         if (key := str((family, blocks, options))) not in known:
             folder = tmp_path_factory.mktemp(family)
             depth = {"num_hidden_layers": blocks} if blocks != 2 else {}
-            model = save_model(folder / "start", family, **depth, **FIVE.get(family, {}))
+            model = save_model(folder / "start", family, **depth, **CHANGES.get(family, {}))
             atoll.train(**{**recipe, **STEPS, "model": model, "out": folder / "run", **options})
             known[key] = model, folder / "run"
         return known[key]
@@ -38,14 +38,95 @@ def reference(recipe, tmp_path_factory):
 def compare(reference, start, tmp_path):
     def compare(family, layout, blocks=2, shared=None, **options):
         model, alone = reference(family, blocks, **shared or {})
-        process = start(**{**STEPS, "model": model, "layout": layout, **(shared or {}), **options}).wait()
+        start(**{**STEPS, "model": model, "layout": layout, **(shared or {}), **options}).wait()
         assert_matches(tmp_path / "run", alone)
         assert_same_weights(tmp_path / "run", alone, 2e-5)
-        return process
+        return tmp_path / "run"
 
     return compare
 
 
-@pytest.mark.parametrize("layout", ["dp=2", "fsdp=2", "tp=2", "pp=2"])
-def test_each_dimension(compare, layout):
-    compare("llama", layout)
+@pytest.mark.parametrize(
+    "family, layout",
+    [
+        *(("llama", f"{key}=2") for key in ("dp", "fsdp", "tp", "pp")),
+        ("mistral", "dp=2,fsdp=2"),
+        ("qwen3", "dp=2,tp=2"),
+        ("gemma2", "dp=2,pp=2"),
+        ("gemma2", "fsdp=2,tp=2"),
+        ("granite", "fsdp=2,pp=2"),
+        ("granite", "tp=2,pp=2"),
+        ("qwen3", "fsdp=3"),
+        ("mistral", "tp=3"),
+        ("llama", "fsdp=2,tp=2,pp=2"),
+        ("gpt_neox", "tp=2"),
+        ("mixtral", "fsdp=2,tp=2"),
+        ("mamba", "fsdp=2"),
+    ],
+)
+def test_each_dimension_and_each_pair(compare, family, layout):
+    """Cases 3 and 4 too: Llama's and Granite's files hold no output matrix, and the norm counts the tied one once."""
+    run = compare(family, layout)
+    assert min(column(run, "grad_norm")) > STEPS["clip"]
+
+
+@pytest.mark.parametrize(
+    "layout, options",
+    [
+        ("fsdp=2", {"zero": 1}),
+        ("fsdp=3", {"zero": 2, "micro_tokens": 100}),
+        ("fsdp=4", {"shard_degrees": "2,4", "micro_tokens": 100, "recompute": "all"}),
+        ("fsdp=8", {}),  # One process has no row.
+        ("tp=2", {"overlap": "none", "no_sequence_parallel": True}),
+        ("tp=2", {"overlap": "tiles", "recompute": "all"}),
+        ("tp=2", {"overlap": "halves"}),
+        ("fsdp=2,tp=2", {"overlap": "halves", "recompute": "all"}),
+    ],
+)
+def test_sharding_and_overlap_change_nothing(compare, layout, options):
+    compare("llama", layout, **options)
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble", "v-half", "v-min", "breadth-first"])
+def test_a_schedule_holds_the_activations_that_its_formula_says(compare, schedule):
+    run = compare("llama", "pp=3", blocks=7, pipeline=schedule, micro_batches=6)
+    assert set(column(run, "peak_activations")) == {formulas.peak(schedule, 3, 6)}
+
+
+@pytest.mark.parametrize(
+    "layout, options",
+    [
+        ("pp=2", {"stages": "6,1"}),
+        ("pp=3", {"spread_vocabulary": True}),
+        ("tp=2,pp=2", {"spread_vocabulary": True, "pipeline": "v-half", "overlap": "halves", "micro_batches": 3}),
+        ("fsdp=2,pp=2", {"pipeline": "breadth-first", "recompute": "all"}),
+    ],
+)
+def test_uneven_stages_and_a_spread_vocabulary(compare, layout, options):
+    compare("llama", layout, blocks=7, **options)
+
+
+@pytest.mark.parametrize(
+    "family, layout, shared",
+    [
+        ("llama", "fsdp=2,tp=2", {"lora": 4}),
+        ("llama", "tp=2,pp=2", {"lora": 4, "train_embeddings": True}),
+        ("gpt2", "tp=2,pp=2", {}),  # It has dropout.
+        ("gpt2", "fsdp=2", {"lora": 2, "recompute": "all"}),
+        ("qwen2", "tp=2", {"ladder": 1}),
+        ("qwen2", "tp=2,pp=2", {"ladder": 2}),
+    ],
+)
+def test_adapters_dropout_and_ladder_residuals(compare, family, layout, shared):
+    run = compare(family, layout, shared=shared)
+    assert ("Ladder" in events(run, "loaded")[0]["message"]) == ("ladder" in shared)
+
+
+def test_bfloat16_is_as_near_as_its_rounding_allows(start, train, tmp_path):
+    start(layout="fsdp=2,tp=2", dtype="bfloat16", steps=4).wait()
+    assert column(tmp_path / "run") == pytest.approx(column(train("alone", steps=4)), rel=5e-3)
+
+
+def test_the_python_interface_starts_the_processes_too_and_from_random_weights(train):
+    options = {"model": "tiny", "steps": 2, "batch": 3}
+    assert_matches(train("run", layout={"fsdp": 2}, **options), train("alone", **options))

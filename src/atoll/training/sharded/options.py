@@ -49,19 +49,19 @@ def check_options(config: TrainConfig) -> Degrees:
     return degrees
 
 
-def check_shapes(config: TrainConfig, model_config: Any = None) -> None:
-    """All that can be told from the model's config, which is fetched without the weights if it is not given."""
+def check_shapes(config: TrainConfig) -> None:
+    """All that can be told from the model's config, which is fetched without the weights."""
     if (degrees := check_options(config)).size == 1:
         return
     source.quiet_libraries()
     trusted = config.trust_remote_code
-    model_config = model_config or source.load_config(
-        source.resolve(config.model or DEFAULT_MODEL, False, trusted), trusted
-    )
+    model_config = source.load_config(source.resolve(config.model or DEFAULT_MODEL, False, trusted), trusted)
     model = source.empty_model(model_config, trusted)
     plan = find_plan(model)
     _require(degrees, lambda other: _refusal(config, other, model, plan))
     _stages(config, model, [1.0] * degrees.pp)
+    if config.overlap == "ladder" and not (config.ladder or ladder_layers(model_config)):
+        raise UserError("--overlap ladder needs Ladder residuals. Add --ladder BLOCKS, or leave it out.")
 
 
 def shares_of(config: TrainConfig) -> Shares:

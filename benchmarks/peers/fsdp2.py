@@ -1,0 +1,50 @@
+"""torch's FSDP2 on a stock model, with each block a unit and the rest another. torchrun starts it."""
+
+import argparse
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from transformers import AutoModelForCausalLM
+
+from atoll.data.order import Order
+from peers.recipe import BETAS, CLIP, RunFolder, collate, lr_share, read_rows
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    for flag in ("--model", "--rows", "--out"):
+        parser.add_argument(flag, type=Path, required=True)
+    for flag in ("--steps", "--batch", "--seed"):
+        parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--lr", type=float, required=True)
+    parser.add_argument("--dtype", required=True, choices=["float32", "bfloat16"])
+    args = parser.parse_args()
+
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo")
+    rank, size, rows = dist.get_rank(), dist.get_world_size(), read_rows(args.rows)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
+    mesh, precision = init_device_mesh("cpu", (size,)), MixedPrecisionPolicy(getattr(torch, args.dtype), torch.float32)
+    for unit in (*model.model.layers, model):
+        fully_shard(unit, mesh=mesh, mp_policy=precision)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=BETAS, weight_decay=0.0, fused=True)
+    folder, order, tokens = RunFolder(args.out), Order(len(rows), args.batch, args.seed), 0
+    for step in range(1, args.steps + 1):
+        optimizer.param_groups[0]["lr"] = args.lr * lr_share(step, args.steps)
+        loss = model(**collate([rows[index] for index in order.rows(step)[rank::size]]), use_cache=False).loss
+        loss.backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), CLIP)
+        optimizer.step()
+        optimizer.zero_grad()
+        dist.all_reduce(total := loss.detach().clone())
+        tokens += sum(len(rows[index]["input_ids"]) for index in order.rows(step))
+        if rank == 0:
+            folder.step(step, loss=total.item() / size, tokens=tokens)
+    dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()
