@@ -1,3 +1,4 @@
+import json
 import os
 
 import psutil
@@ -82,3 +83,14 @@ def test_a_checkpoint_in_parts_is_written_and_joined_without_holding_it(tmp_path
 
     assert growth(there_and_back) < values.nbytes / 2
     assert torch.equal(found[0].tensors["weights"]["w"], values)
+
+
+@needs_proc
+def test_a_file_larger_than_the_machines_memory_opens(tmp_path):
+    size = 2 * (psutil.virtual_memory().total + psutil.swap_memory().total)
+    header = json.dumps({"w": {"dtype": "U8", "shape": [size], "data_offsets": [0, size]}}).encode()
+    with (path := tmp_path / "sparse").open("wb") as file:
+        file.write(len(header).to_bytes(8, "little") + header)
+        file.truncate(file.tell() + size)
+    assert open_tensors(path)["w"][-1] == 0
+    path.unlink()

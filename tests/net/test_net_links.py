@@ -6,7 +6,9 @@ import time
 import pytest
 import torch
 from processes import until
+from resident import MB, growth, needs_proc
 
+from atoll.core import mapped
 from atoll.core.errors import PeerLost
 from atoll.net.link import SoloLink
 from atoll.net.threads import thread_links
@@ -44,6 +46,23 @@ def test_the_sum_lands_in_the_tensor_given_even_if_it_is_strided_or_a_parameter(
     for tensor, pending in zip(tensors, pendings, strict=True):
         assert pending.wait(20) is tensor
         assert tensor.unique().tolist() == [3]
+
+
+@needs_proc
+def test_sums_of_mapped_tensors_leave_memory_before_anybody_waits(islands, tmp_path):
+    links = islands.form(*islands.group(["first", "one"], "aa"))
+    flats = [mapped.Shelf(tmp_path).put(torch.ones(32 * MB)) for _ in links]
+
+    def add_up():
+        sums = [
+            link.all_reduce(flat[at : at + MB])
+            for at in range(0, 32 * MB, MB)
+            for link, flat in zip(links, flats, strict=True)
+        ]
+        until(lambda: all(pending.succeeded for pending in sums))
+
+    assert growth(add_up) < flats[0].nbytes / 2
+    assert all(flat.min() == flat.max() == 2 for flat in flats)
 
 
 def test_seconds_end_at_completion_and_not_at_the_wait(links):

@@ -1,23 +1,27 @@
 """A snapshot copied out while the next forward and backward passes run (DataStates-LLM).
 
 Those passes leave the state alone, so only the next commit has to wait, and only for the copy. At first the copy goes
-no faster than its reader, through a few small buffers. If that would take too long, it takes the memory to run ahead.
+no faster than its reader, through a few small buffers. If that would take too long, it takes the memory to run ahead,
+or the disk if the tensors lie in files.
 """
 
 import math
 import mmap
+import shutil
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from pathlib import Path
 
 import torch
+from torch import Tensor
 
 from atoll.checkpoint import format
 from atoll.checkpoint.base import Piece, Snapshot
+from atoll.core import mapped
 from atoll.core.device import host_copier
-from atoll.core.mapped import release
 from atoll.core.tensor_file import file_content
 
 CHUNK_BYTES = 8 << 20
@@ -25,28 +29,43 @@ _FEW = 4
 POLL_S = 0.2
 
 
-def _new_buffer(size: int) -> mmap.mmap:
+def _new_buffer(size: int) -> Tensor:
     """Aligned to a page, as a write past the system's cache needs, and given back to the system when dropped."""
     buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
     with suppress(AttributeError, OSError):
         buffer.madvise(mmap.MADV_HUGEPAGE)
-    return buffer
+    return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
 class Capture:
     """Iterate it once, on any thread, for the files' pieces. The manifest comes last."""
 
-    def __init__(self, snapshot: Snapshot, unhurried_s: float = math.inf, max_bytes: float = math.inf) -> None:
-        """After `unhurried_s`, or once somebody waits at the fence, the copy may hold up to `max_bytes`."""
+    def __init__(
+        self,
+        snapshot: Snapshot,
+        unhurried_s: float = math.inf,
+        max_bytes: float = math.inf,
+        scratch: Path | None = None,
+    ) -> None:
+        """After `unhurried_s`, or once somebody waits at the fence, the copy may hold up to `max_bytes`.
+
+        With mapped tensors it takes no such memory, and runs ahead only into files under `scratch`.
+        """
         self._snapshot = snapshot
         self._files = {group: file_content(tensors) for group, tensors in snapshot.tensors.items()}
         blocks = [block for blocks in self._files.values() for block in blocks]
-        self._chunk_bytes = min(CHUNK_BYTES, sum(map(len, blocks)) + 1)
+        num_bytes = sum(map(len, blocks))
+        self._chunk_bytes, self._disk_bytes = min(CHUNK_BYTES, num_bytes + 1), 0
+        self._shelf = mapped.Shelf(scratch) if scratch else None
+        if any(map(mapped.is_mapped, blocks)):
+            self._chunk_bytes, max_bytes = min(self._chunk_bytes, mapped.CHUNK_BYTES), 0
+            # The checkpoint itself may go to that disk, and other captures may be under way.
+            self._disk_bytes = (shutil.disk_usage(scratch).free - num_bytes) // 3 if scratch else 0
         self._copy = host_copier({block.device for block in blocks})
         self._hurry_at, self._max_chunks = time.monotonic() + unhurried_s, max(_FEW, max_bytes / CHUNK_BYTES)
         self._changed = threading.Condition()
-        self._filled: deque[tuple[str, mmap.mmap, int]] = deque()
-        self._spare: list[mmap.mmap] = []
+        self._filled: deque[tuple[str, Tensor, int]] = deque()
+        self._spare: list[Tensor] = []
         self._copied = self._cancelled = False
         self._error: BaseException | None = None
         self.cpu_s, self._moved_at = 0.0, time.monotonic()
@@ -84,10 +103,13 @@ class Capture:
                 if not self._filled:
                     break
                 group, buffer, size = self._filled.popleft()
-            checksums[group].update(data := memoryview(buffer)[:size])
+            checksums[group].update(data := buffer.numpy().data[:size])
             yield f"{group}.safetensors", data
+            mapped.release(buffer)
             with self._changed:
-                self._spare, self._moved_at = [*self._spare, buffer][-_FEW:], time.monotonic()
+                if not mapped.is_mapped(buffer):
+                    self._spare = [*self._spare, buffer][-_FEW:]
+                self._moved_at = time.monotonic()
                 self._changed.notify_all()
         self._spare.clear()
         digests = {group: checksum.hexdigest() for group, checksum in checksums.items()}
@@ -103,28 +125,33 @@ class Capture:
             self._copied, self.cpu_s = True, time.thread_time()
             self._changed.notify_all()
 
-    def _copy_file(self, group: str, blocks: "deque[torch.Tensor]") -> None:
-        while blocks and (buffer := self._take_buffer()):
-            target, size = torch.frombuffer(buffer, dtype=torch.uint8), 0
-            while blocks and size < len(target):
-                block, room = blocks.popleft(), len(target) - size
+    def _copy_file(self, group: str, blocks: deque[Tensor]) -> None:
+        while blocks and (buffer := self._take_buffer()) is not None:
+            size = 0
+            mapped.reserve(buffer)
+            while blocks and size < len(buffer):
+                block, room = blocks.popleft(), len(buffer) - size
                 if len(block) > room:
                     blocks.appendleft(block[room:])
-                self._copy(target[size : (size := size + min(len(block), room))], block[:room])
-                release(block[:room])
+                self._copy(buffer[size : (size := size + min(len(block), room))], block[:room])
+                mapped.release(block[:room])
+            mapped.release(buffer)
             with self._changed:
                 self._filled.append((group, buffer, size))
                 self._moved_at = time.monotonic()
                 self._changed.notify_all()
 
-    def _take_buffer(self) -> mmap.mmap | None:
+    def _take_buffer(self) -> Tensor | None:
         def has_room() -> bool:
-            most = self._max_chunks if time.monotonic() >= self._hurry_at else _FEW
-            return self._cancelled or len(self._filled) < most
+            hurried_most = math.inf if self._disk_bytes > 0 else self._max_chunks
+            return self._cancelled or len(self._filled) < (hurried_most if time.monotonic() >= self._hurry_at else _FEW)
 
         with self._changed:
             while not self._changed.wait_for(has_room, 0.05):
                 pass
             if self._cancelled:
                 return None
+            if self._shelf and len(self._filled) >= self._max_chunks and self._disk_bytes > 0:
+                self._disk_bytes -= self._chunk_bytes
+                return self._shelf.zeros([self._chunk_bytes], torch.uint8)
             return self._spare.pop() if self._spare else _new_buffer(self._chunk_bytes)

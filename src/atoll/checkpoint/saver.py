@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor, wait
+from pathlib import Path
 
 from atoll.checkpoint.base import Snapshot, Store
 from atoll.checkpoint.capture import POLL_S, Capture
@@ -47,10 +48,12 @@ class Saver:
     def busy(self) -> bool:
         return self._writing is not None and not self._writing.done()
 
-    def save(self, snapshot: Snapshot, unhurried_s: float, max_bytes: float, start: float) -> None:
+    def save(
+        self, snapshot: Snapshot, unhurried_s: float, max_bytes: float, start: float, scratch: Path | None = None
+    ) -> None:
         """The tensors must stay as they are until `fence` or `wait` has returned. Training stopped at `start`."""
         self.wait()
-        self._capture, self._fenced = Capture(snapshot, unhurried_s, max_bytes), False
+        self._capture, self._fenced = Capture(snapshot, unhurried_s, max_bytes, scratch), False
         self.blocked_s = time.perf_counter() - start
         self._writing = self._pool.submit(self._write, snapshot.step, self._capture)
 

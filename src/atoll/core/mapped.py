@@ -6,6 +6,7 @@ A page counts as this process's memory from when it is touched until `release`. 
 import math
 import mmap
 import os
+import sys
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence
@@ -18,6 +19,8 @@ CHUNK_BYTES = 4 << 20
 _HUGE_PAGE = 2 << 20
 """One fault may also map its neighbours, up to these bounds."""
 _CACHE_LINE = 64
+_NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
+"""Without it, Linux refuses a private mapping that is larger than the machine's memory."""
 
 
 class _Mapping(mmap.mmap):
@@ -47,7 +50,7 @@ def file_bytes(path: Path, start: int) -> Tensor:
     That rests on torch's count of versions, so nothing may write through `.data` or numpy.
     """
     with path.open("rb") as file:
-        mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        mapping = _Mapping(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     if start == len(mapping):
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return _as_tensor(mapping, torch.uint8, start)
@@ -73,6 +76,10 @@ class Shelf:
         """A copy that takes no memory."""
         copy(kept := self.zeros(tensor.shape, dtype or tensor.dtype), tensor)
         return kept
+
+    def clone(self, tensor: Tensor, dtype: torch.dtype | None = None, device: str | None = None) -> Tensor:
+        """A copy that is on the shelf only if the tensor is mapped."""
+        return self.put(tensor, dtype) if is_mapped(tensor) else tensor.to(device, dtype, copy=True)
 
 
 def is_mapped(tensor: Tensor) -> bool:

@@ -20,13 +20,15 @@ _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
 def open_tensors(path: Path) -> dict[str, Tensor]:
     """Mapped tensors, which outlive the file's name. A malformed file raises `SafetensorError`."""
     # The library checks the header, and that the tensors fill the rest of the file exactly.
-    with safe_open(path, "pt") as checked, path.open("rb") as file:
+    # For torch it would also map the file in a way that fails if that is larger than the machine's memory.
+    with safe_open(path, "np") as checked, path.open("rb") as file:
         header = msgspec.json.decode(file.read(int.from_bytes(file.read(8), "little")))
         data, tensors = mapped.file_bytes(path, file.tell()), {}
         for name in checked.offset_keys():
             (start, stop), dtype = header[name]["data_offsets"], _DTYPES.get(header[name]["dtype"])
             if dtype is None or start % dtype.itemsize:
-                tensors[name] = checked.get_tensor(name)
+                with safe_open(path, "pt") as library:
+                    tensors[name] = library.get_tensor(name)
             else:
                 tensors[name] = data[start:stop].view(dtype).view(header[name]["shape"])
     return tensors

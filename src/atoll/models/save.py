@@ -12,7 +12,8 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from atoll.core import mapped
 from atoll.core.tensor_file import write_tensors
-from atoll.models.spill import Releasing
+from atoll.models import source
+from atoll.models.spill import Releasing, parameters_on
 
 
 def save_model(model: Any, out: Path, shelf: mapped.Shelf, max_shard_size: int | str = "50GB") -> None:
@@ -33,6 +34,13 @@ def save_model(model: Any, out: Path, shelf: mapped.Shelf, max_shard_size: int |
         metadata = {"total_parameters": model.num_parameters(), **split.metadata}
         index = json.dumps({"metadata": metadata, "weight_map": split.tensor_to_filename}, indent=2, sort_keys=True)
         (out / "model.safetensors.index.json").write_text(index + "\n", encoding="utf-8")
+
+
+def save_drawn(folder: Path, out: Path, seed: int, trust_remote_code: bool = False) -> None:
+    """`source.random_model`, saved. Islands that draw equal weights write equal files, and need not send them."""
+    with parameters_on(shelf := mapped.Shelf(out)):
+        model = source.random_model(folder, seed, trust_remote_code)
+    save_model(model, out, shelf)
 
 
 def _distinct(model: Any) -> Mapping[str, Tensor]:

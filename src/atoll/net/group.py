@@ -13,6 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from atoll.core import mapped
 from atoll.core.errors import PeerLost
 from atoll.net.link import DEADLINE_S, NO_BODY, SMALL_BYTES, OnMail, Pending, gather_bytes, reduce_bytes
 from atoll.net.mail import Mail
@@ -67,11 +68,19 @@ class GroupLink:
 
         def collect() -> Tensor:
             own.copy_(reduce(torch.add, parts.values()) if parts else staged)
+            mapped.release(own)
             return tensor
+
+        def start_ring() -> Any:
+            future = group.allreduce([staged]).get_future()
+            if mapped.is_mapped(own):
+                # Nobody may wait for it until all of a gradient has been summed.
+                future.add_done_callback(lambda _: mapped.release(own))
+            return future
 
         if not parts:
             self._count((self.rank + 1) % self.size, reduce_bytes(own, self.size))
-        start = partial(self._gather, parts) if parts else lambda: group.allreduce([staged]).get_future()
+        start = partial(self._gather, parts) if parts else start_ring
         return self._issue(start, collect, reduce_bytes(own, self.size))
 
     def all_gather(self, tensor: Tensor, among: Sequence[int] | None = None) -> Pending[list[Tensor]]:

@@ -3,7 +3,7 @@
 import os
 import socket
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 from atoll.core.errors import ProtocolError
@@ -14,6 +14,12 @@ from atoll.net.wire import FRAME_S, Connection, unexpected
 _FIRST_BYTES, _MAX_BYTES = 2**14, 2**23
 _LONG_ENOUGH_S = 0.15
 _PIECE_BYTES = 2**20
+
+
+def size_within(item: m.Item, limit: int) -> int:
+    if item.size > limit:
+        raise ProtocolError(f"A peer announced {item.size} bytes; the limit is {limit}.")
+    return item.size
 
 
 class Sender:
@@ -29,9 +35,14 @@ class Sender:
         self.bytes_per_s = message.bytes_per_s
 
     def send(self, header: bytes, data: memoryview) -> None:
-        self.connection.send(m.Item(header, len(data)))
-        for start in range(0, len(data), _PIECE_BYTES):
-            self.connection.socket.sendall(data[start : start + _PIECE_BYTES])
+        self.send_parts(header, len(data), [data])
+
+    def send_parts(self, header: bytes, size: int, parts: Iterable[memoryview]) -> None:
+        """One item of `size` bytes. Each part has been sent when the next is asked for."""
+        self.connection.send(m.Item(header, size))
+        for part in parts:
+            for start in range(0, len(part), _PIECE_BYTES):
+                self.connection.socket.sendall(part[start : start + _PIECE_BYTES])
 
 
 class Receiver:
@@ -67,9 +78,11 @@ class Receiver:
         return item
 
     def fill(self, item: m.Item, limit: int, allocate: Callable[[int], Any]) -> memoryview:
-        if item.size > limit:
-            raise ProtocolError(f"A peer announced {item.size} bytes; the limit is {limit}.")
-        rest = whole = memoryview(allocate(item.size))[: item.size]
+        self.read(whole := memoryview(allocate(size_within(item, limit)))[: item.size])
+        return whole
+
+    def read(self, rest: memoryview) -> None:
+        """In place of `fill`: take the item's next bytes."""
         deadline = time.monotonic() + FRAME_S
         while rest:
             self._check()
@@ -79,7 +92,6 @@ class Receiver:
                 rest, deadline = rest[size:], time.monotonic() + FRAME_S
             elif time.monotonic() > deadline:
                 raise TimeoutError("no answer in time")
-        return whole
 
     def _time(self, size: int, buffer: Any) -> float:
         start = time.perf_counter()

@@ -10,6 +10,7 @@ from functools import cache
 import torch
 from torch import Tensor
 
+from atoll.core import mapped
 from atoll.core.seeds import derive
 
 TOLERANCE = 1e-4
@@ -26,7 +27,9 @@ def _signs(count: int, device: torch.device) -> Tensor:
 
 def _of_flat(flat: Tensor) -> Tensor:
     signs, split = _signs(_ROW, flat.device), len(flat) - len(flat) % _ROW
-    rows = torch.cat([flat[:split].view(-1, _ROW) @ signs, flat[split:] * signs[: len(flat) - split]]).cpu().double()
+    sums = [chunk @ signs for (chunk,) in mapped.chunks(flat[:split].view(-1, _ROW))]
+    sums += [rest * signs[: len(rest)] for (rest,) in mapped.chunks(flat[split:])]
+    rows = torch.cat(sums).cpu().double()
     rows = torch.nn.functional.pad(rows, (0, -len(rows) % _SUMS))
     return torch.cat([rows.norm()[None], (rows * _signs(len(rows), rows.device)).view(-1, _SUMS).sum(0)])
 

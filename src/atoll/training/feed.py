@@ -1,6 +1,7 @@
 """The donor's side of catching up: a snapshot for each follower, then every change, sent while training goes on."""
 
 import math
+import shutil
 import threading
 import time
 from collections import deque
@@ -12,11 +13,12 @@ import torch
 from torch import Tensor
 
 from atoll.checkpoint.capture import Capture
+from atoll.core import mapped
 from atoll.core.device import free_memory
 from atoll.core.errors import ProtocolError
 from atoll.net.messages import Refusal
 from atoll.net.stream import Sender
-from atoll.net.wire import Connection
+from atoll.net.wire import Connection, describe
 from atoll.sync.presets import Choice
 from atoll.training.island import Island
 from atoll.training.journal import Line
@@ -55,6 +57,12 @@ class Progress(msgspec.Struct, tag=True):
 Record = File | Merge | Progress
 
 
+def changes_go_to_disk(island: Island) -> bool:
+    """Each takes a file of its own, and small ones could pile up until there are too many."""
+    gradients = island.learner.replica.gradients
+    return mapped.is_mapped(gradients) and gradients.nbytes > mapped.CHUNK_BYTES
+
+
 class _Feed:
     def __init__(self, follower: str, sender: Sender) -> None:
         self.follower, self.sender = follower, sender
@@ -64,15 +72,17 @@ class _Feed:
         self.backlog: deque[tuple[Record, Tensor]] = deque()
         self.ended: str | None = None
         self.changed = threading.Condition()
-        self._began, self._bytes_put, self._usual_bytes, self._max_bytes = 0.0, 0, 0, 0
+        self._began, self._bytes_put, self._usual_bytes, self._max_bytes, self._max_disk_bytes = 0.0, 0, 0, 0, 0
 
     def begin(self, island: Island) -> None:
         """Changes pile up while the snapshot travels and is loaded. A fast enough link works them off afterwards."""
         self._usual_bytes = max(_MIN_BACKLOG_BYTES, _BACKLOG_GRADIENTS * island.learner.replica.gradients.nbytes)
         self._began, self._max_bytes = time.monotonic(), free_memory(torch.device("cpu")) // 2
+        self._max_disk_bytes = shutil.disk_usage(island.folder.path).free // 3
         with self.changed:
             self.step, self.mark = island.step, island.journal.mark
-            self.capture = Capture(island.for_others(island.snapshot(for_follower=True)), unhurried_s=0.0)
+            snapshot = island.for_others(island.snapshot(for_follower=True))
+            self.capture = Capture(snapshot, unhurried_s=0.0, scratch=island.folder.path)
             self.changed.notify()
 
     def put(self, record: Record, data: Tensor) -> None:
@@ -84,8 +94,8 @@ class _Feed:
             too_slow = self._bytes_put > self.sender.bytes_per_s * (time.monotonic() - self._began)
             if too_slow and waiting_bytes > self._usual_bytes:
                 self.end("the link cannot keep up with what the run exchanges. Without --sync, a run adapts to it")
-            elif waiting_bytes > self._max_bytes:
-                self.end("it has no memory left for the steps that this island has yet to take")
+            elif waiting_bytes > (self._max_disk_bytes if mapped.is_mapped(data) else self._max_bytes):
+                self.end("it has no room left for the steps that this island has yet to take")
 
     def end(self, reason: str) -> None:
         with self.changed:
@@ -106,7 +116,8 @@ class _Feed:
                 if self.ended:
                     break
                 record, data = self.backlog.popleft()
-            self.sender.send(msgspec.msgpack.encode(record), data.numpy().data)
+            parts = (chunk.numpy().data for (chunk,) in mapped.chunks(data))
+            self.sender.send_parts(msgspec.msgpack.encode(record), len(data), parts)
         self.sender.connection.send(Refusal(self.ended))
 
     def _wait(self, ready: Callable[[], object]) -> None:
@@ -169,7 +180,14 @@ class Feeds:
         self.end("its state was replaced", [feed.follower for feed in self._begun])
 
     def _keep_gradient(self, gradient: Tensor) -> None:
-        self._gradient = gradient.to("cpu", copy=True).view(torch.uint8) if self._begun else _NOTHING
+        self._gradient = _NOTHING
+        if self._begun and changes_go_to_disk(self._island):
+            try:
+                self._gradient = mapped.Shelf(self._island.folder.path).put(gradient).view(torch.uint8)
+            except OSError as error:
+                self.end(f"it cannot keep its steps on disk: {describe(error)}", [f.follower for f in self._begun])
+        elif self._begun:
+            self._gradient = gradient.to("cpu", copy=True).view(torch.uint8)
 
     def _tell_progress(self) -> None:
         island, gradient, self._gradient = self._island, self._gradient, _NOTHING

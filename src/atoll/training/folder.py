@@ -15,11 +15,9 @@ from transformers import GenerationConfig
 
 from atoll.core.errors import UserError
 from atoll.core.files import PARTIAL, replace_folder, write_text
-from atoll.core.mapped import Shelf
 from atoll.data.chat import end_of_turn_ids
 from atoll.models import source
-from atoll.models.save import save_model
-from atoll.models.weights import mapped_model
+from atoll.models.save import save_drawn
 from atoll.training.config import as_toml, flag
 from atoll.training.job import Job
 
@@ -100,8 +98,7 @@ class RunFolder:
         with replace_folder(self.base) as base:
             if not source.weight_files(inputs.folder) and (config.lora or config.listen):
                 # Another release of torch, or another machine, may draw other weights from the same seed.
-                shelf = Shelf(base)
-                save_model(mapped_model(inputs.folder, shelf, config.seed, config.trust_remote_code), base, shelf)
+                save_drawn(inputs.folder, base, config.seed, config.trust_remote_code)
             for path in [
                 inputs.folder / "config.json",
                 *inputs.folder.glob("*.py" if config.trust_remote_code else "-"),

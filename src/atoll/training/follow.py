@@ -7,21 +7,21 @@ from itertools import chain
 from pathlib import Path
 
 import msgspec
-import numpy as np
 import torch
 
 from atoll.checkpoint.base import Damaged, Piece
 from atoll.checkpoint.capture import CHUNK_BYTES
 from atoll.checkpoint.format import FILE_NAME, MANIFEST, read
+from atoll.core import mapped
 from atoll.core.errors import PeerLost, ProtocolError
 from atoll.net.fleet import Fleet
 from atoll.net.messages import Item, Member
-from atoll.net.stream import Receiver
+from atoll.net.stream import Receiver, size_within
 from atoll.net.waiting import Check
 from atoll.net.wire import describe
 from atoll.sync.auto import ALONE, LinkSpeed
 from atoll.sync.presets import EXACT
-from atoll.training.feed import File, Merge, Progress, Record
+from atoll.training.feed import File, Merge, Progress, Record, changes_go_to_disk
 from atoll.training.island import Island
 from atoll.training.keeper import Keeper
 
@@ -60,7 +60,7 @@ class Follower:
                 return False
             record, size = _decode(item), replica.gradients.nbytes
             limit = min(record.count, _MAX_PAYLOADS) * (2 * size + 4096) if isinstance(record, Merge) else size
-            data = torch.from_numpy(np.asarray(self._stream.fill(item, limit, lambda n: np.empty(n, np.uint8))))
+            data = self._receive(self._stream, size_within(item, limit))
             island.fence()
             match record:
                 case Merge(choice, step, count) if count > 0 and choice != EXACT and len(data) % count == 0:
@@ -78,10 +78,20 @@ class Follower:
         if self._stream:
             self._stream.connection.close()
 
+    def _receive(self, stream: Receiver, num_bytes: int) -> torch.Tensor:
+        if changes_go_to_disk(self._island):
+            data = mapped.scratch(num_bytes, torch.uint8, self._island.folder.path)
+        else:
+            data = torch.empty(num_bytes, dtype=torch.uint8, device="cpu")
+        for (chunk,) in mapped.chunks(data):
+            mapped.reserve(chunk)
+            stream.read(chunk.numpy().data)
+        return data
+
     def _progress(self, record: Progress, gradient: torch.Tensor) -> None:
         island = self._island
         if len(gradient):
-            island.learner.replica.gradients.copy_(gradient.view(torch.float32))
+            mapped.copy(island.learner.replica.gradients, gradient.view(torch.float32))
         if len(gradient) or island.ledger.coded:
             island.commit(record.step, 1.0)
         island.ledger.switch(record.choice)

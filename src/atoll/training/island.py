@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from atoll.checkpoint.base import Snapshot
+from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.diagnose.log import pack
 from atoll.net.membership import epoch_number, own_history
@@ -107,12 +108,13 @@ class Island:
         """Live tensors. Those that forward passes change are copied at once."""
         self.learner.replica.refresh(True)
         tensors, shared = self.learner.state(), self.ledger.policy.for_joiner()
-        trained = self.learner.replica.layout
-        tensors["weights"] |= {name: t.clone() for name, t in tensors["weights"].items() if name not in trained.spans}
+        trained, shelf = self.learner.replica.layout, mapped.Shelf(self.folder.path)
+        tensors["weights"] |= {n: shelf.clone(t) for n, t in tensors["weights"].items() if n not in trained.spans}
         if for_follower and shared is not None:
             # The link may be slow. A follower starts from the shared weights, and its moments will be its own.
             tensors["weights"] |= trained.views(shared)
-            tensors["optimizer"] = {name: t.bfloat16() if t.ndim else t for name, t in tensors["optimizer"].items()}
+            moments = tensors["optimizer"]
+            tensors["optimizer"] = {n: shelf.clone(t, torch.bfloat16) if t.ndim else t for n, t in moments.items()}
         sync_facts, tensors["sync"] = self.ledger.state(common=for_follower)
         facts: dict[str, Any] = {"totals": asdict(self.totals), "finished_at": self.finished_at, "sync": sync_facts}
         facts |= {"cohort": own_history() if for_follower else self.history}
@@ -142,7 +144,7 @@ class Island:
                         f"The state of step {snapshot.step} does not fit this model, at {name}. "
                         "Use the same releases of transformers and peft as the run."
                     )
-                tensor.copy_(saved)
+                mapped.copy(tensor, saved)
         facts = snapshot.facts
         self.step, self.totals = snapshot.step, Totals(**facts["totals"])
         self.finished_at, self.history, self.rewound_from = facts["finished_at"], facts["cohort"], 0

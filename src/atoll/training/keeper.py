@@ -81,7 +81,7 @@ class Keeper:
             return
         start = time.perf_counter()
         snapshot, room = island.snapshot(), free_memory(torch.device("cpu")) // 3
-        self._saver.save(snapshot, step_s / 2, room, start)
+        self._saver.save(snapshot, step_s / 2, room, start, island.folder.path)
         self._saved_at, self._saved_state = time.monotonic(), self._state
         # Where islands differ, one of them writes all of its state.
         if self._remote and self.part and (exact or self.part[0] == 0):
@@ -90,7 +90,8 @@ class Keeper:
                 return self._warn(f"Step {island.step} does not go to {store.url}, which is busy with an earlier one.")
             self._tolerating(saver.wait)
             store.part, part = (island.history, index, count), part_of(snapshot, index, count)
-            saver.save(part if index else island.for_others(part), step_s / 2, room, time.perf_counter())
+            part = part if index else island.for_others(part)
+            saver.save(part, step_s / 2, room, time.perf_counter(), island.folder.path)
 
     def save_now(self) -> None:
         if self._island.step and self._saved_state != self._state:

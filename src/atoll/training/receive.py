@@ -13,6 +13,7 @@ from atoll.core.errors import ProtocolError, UserError
 from atoll.core.files import PARTIAL
 from atoll.data.corpus import Corpus
 from atoll.models import source
+from atoll.models.save import save_drawn
 from atoll.net.contact import Contact
 from atoll.net.messages import Offer
 from atoll.training.config import TrainConfig, flag, make
@@ -91,7 +92,7 @@ def receive_job(
     have += _own_corpus(own, config, terms, folder.base)
     with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder.path) as drawn:
         if terms.random:
-            source.random_model(folder.base, config.seed, config.trust_remote_code).save_pretrained(drawn)
+            save_drawn(folder.base, Path(drawn), config.seed, config.trust_remote_code)
         rest = {name: info for name, info in files.items() if name not in small}
         fetched.append(fetch(rest, have=[*have, *Path(drawn).iterdir()]))
     received, reused = sum(f.bytes_received for f in fetched), sum(f.bytes_reused for f in fetched)

@@ -75,7 +75,12 @@ def _take_weights(model: Any, snapshot: Snapshot, shelf: mapped.Shelf) -> None:
     if differing := unknown | {name for name, p in model.named_parameters() if p.requires_grad} - set(saved):
         raise UserError(f"The checkpoint of step {snapshot.step} does not fit the model, at {min(differing)}.")
     for name, tensor in saved.items():
-        live[name].data = tensor if tensor.dtype == live[name].dtype else shelf.put(tensor, live[name].dtype)
+        own = live[name]
+        taken = tensor.detach() if tensor.dtype == own.dtype else shelf.put(tensor, own.dtype)
+        if isinstance(own, torch.nn.Parameter):
+            taken = torch.nn.Parameter(taken, own.requires_grad)
+        # Through `.data` it would keep its count of versions, and seem written to, so it would never be released.
+        torch.utils.swap_tensors(own, taken)
 
 
 def _base_weights(folder: RunFolder, config: TrainConfig) -> Path:

@@ -9,11 +9,14 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from atoll.core import mapped
 from atoll.diagnose.entries import Flow, Step
 from atoll.diagnose.host import RunQueue
 from atoll.training.learner import Learner
 
 _SPREAD = 128
+_AT_ONCE = 8
+"""Each value that is read from a file may bring 2 MB of it into memory."""
 
 
 @dataclass(slots=True)
@@ -110,7 +113,10 @@ class _Sample:
         if (indices := self._within.get((span.start, span.stop))) is None:
             inside = (self._indices >= span.start) & (self._indices < span.stop)
             indices = self._within[span.start, span.stop] = self._indices[inside]
-        self._kept.append(self._replica.gradients.index_select(0, indices))
+        gradients = self._replica.gradients
+        for some in indices.split(_AT_ONCE) if mapped.is_mapped(gradients) else [indices]:
+            self._kept.append(gradients.index_select(0, some))
+            mapped.release(gradients)
 
     def keep_if_none(self) -> None:
         if not self._kept:

@@ -1,0 +1,196 @@
+"""The peak memory of an island whose state lies in files, from loading to export."""
+
+import socket
+import threading
+from types import SimpleNamespace
+
+import pytest
+import torch
+from families import final_weights, save_model
+from processes import until
+from resident import MB, growth, needs_proc
+from safetensors.torch import load_file
+
+from atoll.checkpoint.format import read
+from atoll.core import mapped
+from atoll.core.layout import Layout
+from atoll.models import source
+from atoll.models.save import save_drawn
+from atoll.models.weights import is_tied, open_weights, skeleton
+from atoll.net.messages import Member
+from atoll.net.stream import Receiver
+from atoll.net.wire import Connection
+from atoll.sync.base import Replica, under
+from atoll.sync.fingerprint import alike, fingerprint
+from atoll.training import island as islands
+from atoll.training.build import adapters
+from atoll.training.config import TrainConfig, make
+from atoll.training.export import export_final
+from atoll.training.feed import Feeds
+from atoll.training.folder import RunFolder
+from atoll.training.follow import Follower
+from atoll.training.job import prepare_job
+from atoll.training.journal import Journal
+from atoll.training.keeper import Keeper
+from atoll.training.progress import Display
+from atoll.training.stopwatch import Stopwatch
+
+pytestmark = needs_proc
+
+BOUND = 48 * MB
+"""The weights are 160 MB, of which the embedding is 64."""
+CPU = torch.device("cpu")
+
+
+@pytest.fixture(scope="module")
+def large(tmp_path_factory):
+    sizes = {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 8, "vocab_size": 32768}
+    return save_model(tmp_path_factory.mktemp("large"), **sizes)
+
+
+class InFiles:
+    """A learner with one moment, whose commit adds the gradient."""
+
+    def __init__(self, job, folder):
+        model = skeleton(job.inputs.model_config)
+        model = lora(model) if (lora := adapters(job.config)) else model
+        layout = Layout({name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad})
+        weights, gradients, moment = (mapped.scratch(layout.size, torch.float32, folder) for _ in range(3))
+        self.replica = Replica(layout, weights, gradients, {"moment": moment})
+
+    def commit(self, step, scale):
+        for weights, gradients in mapped.chunks(self.replica.weights, self.replica.gradients):
+            weights.add_(gradients)
+        return 1.0
+
+    def state(self):
+        views, replica = self.replica.layout.views, self.replica
+        return {"weights": views(replica.weights), "optimizer": under("moment", views(replica.optimizer["moment"]))}
+
+
+def draw(*flats):
+    for flat in flats:
+        for (chunk,) in mapped.chunks(flat):
+            chunk.uniform_(-0.1, 0.1)
+
+
+@pytest.fixture
+def island(recipe, large, tmp_path, monkeypatch):
+    def build(job, device):
+        return InFiles(job, tmp_path), None, ""
+
+    def island(out="run", trained=True, **options):
+        job = prepare_job(make(TrainConfig, recipe | {"model": str(large), "data": str(recipe["data"])} | options))
+        folder, journal = RunFolder(tmp_path / out), Journal(Display(quiet=True))
+        with folder.claim(job.identity):
+            folder.write_base(job)
+            folder.write_config(job)
+        journal.open(folder, [])
+        folder.metrics.touch()
+        made = islands.Island(job, folder, journal, CPU)
+        if trained:
+            draw(made.learner.replica.weights, *made.learner.replica.optimizer.values())
+            made.step = 1
+        return made
+
+    monkeypatch.setattr(islands, "build_learner", build)
+    monkeypatch.setattr(islands, "asdict", lambda value: vars(value) if value else {})
+    return island
+
+
+def assert_same_state(one, other):
+    for group, tensors in one.items():
+        assert all(torch.equal(tensor, other[group][name]) for name, tensor in tensors.items())
+
+
+def test_loading(large, tmp_path):
+    def load():
+        assert is_tied(large) and skeleton(source.load_config(large))
+        with open_weights(large, tmp_path) as weights:
+            for tensor in weights.values():
+                mapped.Shelf(tmp_path).put(tensor)
+
+    assert growth(load) < BOUND
+
+
+def test_drawing_holds_one_tensor(large, tmp_path):
+    assert growth(lambda: save_drawn(large, tmp_path, seed=0)) < 64 * MB + BOUND
+
+
+def test_a_checkpoint_is_written_read_and_compared(island):
+    first, second = island(), island(trained=False)
+    assert growth(Keeper(first, lambda: None).save_now) < BOUND
+    assert growth(Keeper(second, lambda: None).resume) < BOUND
+    assert growth(second.ledger.fingerprint) < BOUND
+    assert_same_state(first.learner.state(), second.learner.state())
+    flats = first.learner.replica.weights, *first.learner.replica.optimizer.values()
+    assert alike(second.ledger.fingerprint(), fingerprint([flat.clone() for flat in flats]))
+
+
+def test_the_fence_does_not_wait_for_a_slow_store(island):
+    saved, go = island(), threading.Event()
+    keeper, weights = Keeper(saved, lambda: None), saved.learner.replica.weights
+    write, before = keeper.folder.write, weights.clone()
+    keeper.folder.write = lambda *arguments: go.wait(60) and write(*arguments)
+
+    def save_and_go_on():
+        keeper.save(step_s=1000)
+        saved.fence()
+        draw(weights)
+        go.set()
+        keeper.wait()
+
+    assert growth(save_and_go_on) < BOUND
+    assert_same_state({"weights": saved.learner.replica.layout.views(before)}, keeper.folder.latest().tensors)
+
+
+def test_a_follower_is_sent_the_state_and_a_step(island):
+    donor, joiner = island(), island("joiner", trained=False)
+    feeds, keeper = Feeds(donor, lambda: None), Keeper(joiner, lambda: None)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        near, far = Connection(socket.create_connection(listener.getsockname())), Connection(listener.accept()[0])
+    fleet = SimpleNamespace(follow=lambda _, check: Receiver(near, check))
+
+    def give():
+        until(lambda: len(feeds))
+        feeds.begin()
+        draw(donor.learner.replica.gradients)
+        donor.fence()
+        donor.commit(2, 1.0)
+        donor.reach(2)
+
+    def follow():
+        threading.Thread(target=feeds.attend, args=(far, "joiner"), daemon=True).start()
+        (giver := threading.Thread(target=give)).start()
+        follower = Follower(joiner, keeper, fleet, Member("a", "donor", "b"), lambda: None)
+        while joiner.step < 2:
+            assert follower.apply(60)
+        giver.join()
+        follower.close()
+
+    assert growth(follow) < 2 * BOUND
+    assert_same_state(donor.learner.state(), joiner.learner.state())
+
+
+def test_a_look_at_the_gradient_leaves_none_of_it(island):
+    learner = island(trained=False).learner
+    draw(learner.replica.gradients)
+    stopwatch = Stopwatch(learner)
+    assert growth(lambda: stopwatch.keep_sample(slice(0, learner.replica.layout.size))) < BOUND
+    stopwatch.close()
+
+
+def test_export(island):
+    saved = island()
+    Keeper(saved, lambda: None).save_now()
+    assert growth(lambda: export_final(saved.folder, saved.job.config)) < BOUND
+    assert_same_state({"weights": final_weights(saved.folder.path)}, read(*saved.folder.checkpoints.iterdir()).tensors)
+
+
+def test_export_merges_an_adapter_one_layer_at_a_time(island, large):
+    saved, name = island(lora=2), "model.layers.7.mlp.up_proj"
+    Keeper(saved, lambda: None).save_now()
+    assert growth(lambda: export_final(saved.folder, saved.job.config)) < BOUND
+    a, b = (saved.learner.state()["weights"][f"{name}.lora_{side}.default.weight"] for side in "AB")
+    merged = load_file(large / "model.safetensors")[f"{name}.weight"] + 2 * b @ a
+    torch.testing.assert_close(final_weights(saved.folder.path)[f"{name}.weight"], merged)
