@@ -77,9 +77,9 @@ class Shelf:
         copy(kept := self.zeros(tensor.shape, dtype or tensor.dtype), tensor)
         return kept
 
-    def clone(self, tensor: Tensor, dtype: torch.dtype | None = None, device: str | None = None) -> Tensor:
+    def clone(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
         """A copy that is on the shelf only if the tensor is mapped."""
-        return self.put(tensor, dtype) if is_mapped(tensor) else tensor.to(device, dtype, copy=True)
+        return self.put(tensor, dtype) if is_mapped(tensor) else tensor.to(dtype or tensor.dtype, copy=True)
 
 
 def is_mapped(tensor: Tensor) -> bool:

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 
 from atoll.checkpoint.base import Damaged, Snapshot
 from atoll.checkpoint.parity import Parity
-from atoll.core import mapped
 from atoll.net.link import Link
 from atoll.net.messages import Member
 from atoll.training.island import Island
@@ -45,9 +44,9 @@ class Memory:
         """All members call it at one step, with no message in flight."""
         replica, live = self._island.learner.replica, self._island.snapshot()
         parity = Parity(link, replica.weights)
-        own, shelf = replica.layout.views(parity.own), mapped.Shelf(self._island.folder.path)
+        own = replica.layout.views(parity.own)
         tensors = {
-            group: {name: own[name] if name in own else shelf.clone(t, device="cpu") for name, t in named.items()}
+            group: {name: own[name] if name in own else t.to("cpu", copy=True) for name, t in named.items()}
             for group, named in live.tensors.items()
         }
         self._generations.append(_Generation(members, replace(live, tensors=tensors), parity))
@@ -73,8 +72,7 @@ class Memory:
         claim = island.claim
         island.restore(generation.snapshot)
         island.rewound_from = claim  # The lost island may come back, and must not seem to be ahead.
-        for own, rebuilt in mapped.chunks(island.learner.replica.weights, weights.to(island.device)):
-            own.lerp_(rebuilt, 1 / len(generation.members))
+        island.learner.replica.weights.lerp_(weights.to(island.device), 1 / len(generation.members))
         message = f"Rebuilt island {lost[0]} from parity, and went back to step {island.step}."
         island.journal.event("rebuilt", message, island=lost[0], step=island.step)
         return True

@@ -8,7 +8,6 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import torch
 
-from atoll.core import mapped
 from atoll.core.device import free_memory
 from atoll.core.errors import ProtocolError, UserError
 from atoll.core.seeds import derive
@@ -167,7 +166,6 @@ def _send_last_gradient(island: Island, link: Link, source: int, behind: list[in
     if link.rank in (source, *behind):
         ledger.prepared = None
     link.send(ledger.replica.gradients, source, behind).wait()
-    mapped.release(ledger.replica.gradients)
 
 
 def _set_apart(island: Island, link: Link, plan: Plan, near: list[int], agreeing: list[int]) -> None:
