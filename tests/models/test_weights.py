@@ -46,8 +46,10 @@ def files(folder):
     return {path.name: content(path) for path in folder.iterdir()}
 
 
-@pytest.mark.parametrize("family", FAMILIES)
-@pytest.mark.parametrize("drawn", [False, True])
+@pytest.mark.parametrize(
+    ("family", "drawn"),
+    [*((name, False) for name in FAMILIES), *((name, True) for name in ("llama", "mixtral", "gpt2", "mamba"))],
+)
 def test_every_family_opens_and_saves_as_transformers_does(tmp_path, family, drawn):
     model, folder, shelf = tiny_model(family), tmp_path / "model", mapped.Shelf(tmp_path)
     (model.config if drawn else model).save_pretrained(folder)

@@ -29,6 +29,7 @@ def test_export_over_an_older_export_in_several_files(train, command, chats, tmp
     run, out = train(eval_data=chats), tmp_path / "out"
     tiny_model().save_pretrained(out, max_shard_size="20KB")
     (out / "notes.md").write_text("mine")
+    (out / "README_LADDER.md").write_text("of the older model")
     (out / "special_tokens_map.json").write_text('{"eos_token": "!"}')
     assert json.loads(command("export", run, out=out, json=True))["step"] == 8
     model = load_strictly(out)
@@ -37,7 +38,7 @@ def test_export_over_an_older_export_in_several_files(train, command, chats, tmp
     assert [path.name for path in out.glob("*.safetensors*")] == ["model.safetensors"]
     assert "lm_head.weight" not in load_file(out / "model.safetensors")
     assert mean_loss(model, out, chats) == pytest.approx(column(run, "eval_loss")[-1], rel=1e-5)
-    assert (out / "notes.md").read_text() == "mine"
+    assert (out / "notes.md").read_text() == "mine" and not (out / "README_LADDER.md").exists()
     assert AutoTokenizer.from_pretrained(out).eos_token == "<|end|>"
 
 
@@ -77,6 +78,16 @@ def test_the_adapter_and_the_merged_model_give_the_trained_loss(family, embeddin
         != embeddings
     )
     assert not any("lora" in name for name in final_weights(run))
+
+
+def test_a_base_in_bfloat16_rounds_neither_the_adapter_nor_the_merged_model(train, tmp_path):
+    tiny_model().bfloat16().save_pretrained(base := save_model(tmp_path / "base"))
+    run = train(model=base, lora=2, train_embeddings=True, steps=2)
+    adapted = PeftModel.from_pretrained(load_strictly(base).float(), run / "adapter")
+    merged, embedding = load_strictly(run / "model"), final_weights(run)["model.embed_tokens.weight"]
+    torch.testing.assert_close(merged.state_dict(), adapted.merge_and_unload().state_dict(), rtol=0, atol=0)
+    assert not torch.equal(embedding, embedding.bfloat16().float())
+    assert "lm_head.weight" not in final_weights(run)
 
 
 def test_an_adapter_is_not_merged_into_other_weights(train, command, tmp_path):

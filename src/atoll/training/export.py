@@ -20,10 +20,10 @@ from atoll.training.stock import write_model
 from atoll.training.sweep_results import best_run, lines_of, snapshot_of
 from atoll.training.variants import variants
 
-# What transformers would load beside the new files, or in their place.
+# What transformers would load beside the new files or in their place, and what describes another architecture.
 _OLD_EXPORT = re.compile(
     r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|additional_chat_templates"
-    r"|(adapter_config|special_tokens_map|added_tokens|chat_template)\.json"
+    r"|(adapter_config|special_tokens_map|added_tokens|chat_template)\.json|modeling_ladder\.py|README_LADDER\.md"
 )
 _OF_THE_CODE = ("stragglers", "burst", "window", "grace", "delay_profile")
 _OF_THE_FLEET = ("out", "store", "listen", "min_islands", "join", "advertise")

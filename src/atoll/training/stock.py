@@ -26,29 +26,30 @@ def write_model(
 ) -> None:
     """A fresh stock model takes the weights, so nothing of the tuned step can leak into the export.
 
-    Scratch files go beside `adapter_out`. With LoRA they hold the whole model until it is written.
+    Scratch files go beside `adapter_out`. To merge an adapter, they hold the whole model until it is written.
     """
     config, shelf = make(TrainConfig, read_toml(folder.config)), mapped.Shelf(adapter_out.parent)
     tokenizer = source.load_tokenizer(folder.base, trust_remote_code)
     try:
         if lora := adapters(config):
             base = _base_weights(folder, config)
-            model = _writable(mapped_model(base, shelf, trust_remote_code=trust_remote_code), shelf)
+            model = mapped_model(base, shelf, trust_remote_code=trust_remote_code)
             with Releasing():
                 wrapped = lora.wrap(model)
-            _take_weights(model, snapshot, shelf)
+            _take_weights(model, snapshot)
             wrapped.active_peft_config.base_model_name_or_path = (
                 str(base.resolve()) if base == folder.base else config.model
             )
             wrapped.save_pretrained(adapter_out, save_embedding_layers=False)
             tokenizer.save_pretrained(adapter_out)
             if out is not None:
+                _make_writable(model, shelf)
                 with Releasing():
                     model = wrapped.merge_and_unload()
         else:
             # Its parameters are never touched, so they take no memory.
             model = source.blank_model(folder.base, snapshot.tensors["weights"], trust_remote_code)
-            _take_weights(model, snapshot, shelf)
+            _take_weights(model, snapshot)
         if out is None:
             return
         # Saving checks a generation config more strictly than loading does, so the base's own is copied as it is.
@@ -61,22 +62,20 @@ def write_model(
         raise AtollError(f"Cannot write the model under {place}: {error}. The checkpoint is intact.") from None
 
 
-def _writable(model: Any, shelf: mapped.Shelf) -> Any:
+def _make_writable(model: Any, shelf: mapped.Shelf) -> None:
     """In fp32 and on the shelf, since peft merges in place."""
     for tensor in set(model.state_dict(keep_vars=True).values()):
         tensor.data = shelf.put(tensor, torch.float32 if tensor.is_floating_point() else None)
-    return model
 
 
-def _take_weights(model: Any, snapshot: Snapshot, shelf: mapped.Shelf) -> None:
+def _take_weights(model: Any, snapshot: Snapshot) -> None:
     """The model gets the snapshot's own tensors, and must not change them."""
     live, saved = model.state_dict(keep_vars=True), snapshot.tensors["weights"]
     unknown = {name for name, tensor in saved.items() if name not in live or live[name].shape != tensor.shape}
     if differing := unknown | {name for name, p in model.named_parameters() if p.requires_grad} - set(saved):
         raise UserError(f"The checkpoint of step {snapshot.step} does not fit the model, at {min(differing)}.")
     for name, tensor in saved.items():
-        own = live[name]
-        taken = tensor.detach() if tensor.dtype == own.dtype else shelf.put(tensor, own.dtype)
+        own, taken = live[name], tensor.detach()
         if isinstance(own, torch.nn.Parameter):
             taken = torch.nn.Parameter(taken, own.requires_grad)
         # Through `.data` it would keep its count of versions, and seem written to, so it would never be released.
