@@ -87,7 +87,7 @@ def island(recipe, large, tmp_path, monkeypatch):
             folder.write_config(job)
         journal.open(folder, [])
         folder.metrics.touch()
-        made = islands.Island(job, folder, journal, CPU)
+        made = islands.Island(job, folder, journal, CPU, None)
         if trained:
             draw(made.learner.replica.weights, *made.learner.replica.optimizer.values())
             made.step = 1
