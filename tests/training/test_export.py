@@ -90,6 +90,11 @@ def test_a_base_in_bfloat16_rounds_neither_the_adapter_nor_the_merged_model(trai
     assert "lm_head.weight" not in final_weights(run)
 
 
+def test_trained_embeddings_in_bfloat16_pass_through_frozen_layer_norms(train, tmp_path):
+    options = {"model": save_model(tmp_path / "base", "gpt_neox"), "lora": 2, "train_embeddings": True, "steps": 3}
+    assert column(train(dtype="bfloat16", **options)) == pytest.approx(column(train("wide", **options)), rel=1e-2)
+
+
 def test_an_adapter_is_not_merged_into_other_weights(train, command, tmp_path):
     run = train(model=save_model(tmp_path / "base"), lora=2)
     save_model(tmp_path / "base", initializer_range=0.5)

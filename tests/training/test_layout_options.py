@@ -49,6 +49,11 @@ def test_refusals_name_the_cause_and_the_way_out(start, unreadable, tmp_path, op
     assert not (tmp_path / "run").exists()
 
 
+def test_tiles_are_refused_where_they_would_do_nothing(start, tmp_path):
+    model = save_model(tmp_path / "model", "gpt_neox")
+    assert "knows none of this model's modules" in start(model=model, layout="tp=2", overlap="tiles").wait(2).errors
+
+
 def test_damaged_weights_are_a_clear_error(start, unreadable):
     assert "Cannot load the weights" in start(model=unreadable, layout="fsdp=2").wait(2).errors
 

@@ -79,12 +79,24 @@ def test_each_dimension_and_each_pair(compare, family, layout):
         ("fsdp=8", {}),  # One process has no row.
         ("tp=2", {"overlap": "none", "no_sequence_parallel": True}),
         ("tp=2", {"overlap": "tiles", "recompute": "all"}),
-        ("tp=2", {"overlap": "halves"}),
+        ("tp=3", {"overlap": "tiles"}),
         ("fsdp=2,tp=2", {"overlap": "halves", "recompute": "all"}),
     ],
 )
 def test_sharding_and_overlap_change_nothing(compare, layout, options):
     compare("llama", layout, **options)
+
+
+@pytest.mark.parametrize(
+    "family, options, words",
+    [
+        ("llama", {}, "TokenWeave's halves"),
+        ("llama", {"micro_tokens": 20}, "T3's tiles"),
+        ("gpt_neox", {"micro_tokens": 20}, "no overlap"),
+    ],
+)
+def test_the_default_overlap_is_one_that_has_something_to_work_with(compare, family, options, words):
+    assert words in events(compare(family, "tp=2", **options), "loaded")[0]["message"]
 
 
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble", "v-half", "v-min", "breadth-first"])

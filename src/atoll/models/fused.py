@@ -74,6 +74,13 @@ def fuse_as_tried(model: Any, kernels: Kernels, packed: bool, pair: Pair = plain
     Fuse(kernels, packed, pair)(model)
 
 
+def has_pairs(model: nn.Module) -> bool:
+    """Whether `Fuse` has taken over a whole attention or MLP."""
+    return any(
+        getattr(module.forward, "__module__", None) == __name__ and any(module.children()) for module in model.modules()
+    )
+
+
 def _same_code(kind: Any, model: Any) -> bool:
     """Families copy these modules under their own names."""
     ours, theirs = getattr(kind.forward, "__code__", None), model.forward.__code__

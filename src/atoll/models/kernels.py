@@ -18,6 +18,8 @@ from atoll.core.seeds import derive
 
 # The other way must win by more than a timing's noise.
 _MARGIN = 1.25
+_TILE_VALUES = 2**22
+"""A larger weight's gradient is made in tiles on a CPU, where a temporary of its size would stay in the heap."""
 
 
 def _onednn(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -119,6 +121,13 @@ class Kernels:
         return _onednn(dy, weight.T) if "input" in self.onednn else dy @ weight
 
     def add_weight_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
+        if total.is_cpu and (count := total.numel() // _TILE_VALUES) > 1:
+            for rows, columns in zip(total.tensor_split(count), dy.tensor_split(count, 1), strict=True):
+                self._add_product(rows, columns, x)
+        else:
+            self._add_product(total, dy, x)
+
+    def _add_product(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
         if "weight" in self.onednn:
             total.add_(_onednn(dy.T, x.T))
         elif self.dtype == total.dtype:

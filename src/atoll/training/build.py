@@ -67,6 +67,9 @@ def build_learner(job: Job, device: torch.device) -> tuple[Learner, Sizing, str]
     # Adapters go first: fusing merges them too. They are drawn on the CPU, so every kind of device gets the same.
     if lora := adapters(config):
         model = lora(model)
+        for module in model.modules():
+            if isinstance(module, torch.nn.LayerNorm):
+                module.float()  # A CPU takes any input with fp32 weights, but no fp32 input with narrower ones.
     sizing = size_job(job, model, device, free_bytes)
     scorer = Scorer(model.to(device), Kernels(device, dtype), config.dropout)
     transforms: list[Transform] = [Fuse(scorer.kernels, scorer.packed), *[Recompute()] * sizing.recompute]

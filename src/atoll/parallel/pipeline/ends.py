@@ -89,7 +89,9 @@ class Ends:
             entered.append(self._part.opened.enter(strand.packing, part))
         if entered[0][0].requires_grad:
             self._entered[number] = embedded, [first for first, _ in entered]
-        return [(s.wire.own(first.detach()).contiguous(), calls) for s, (first, calls) in zip(strands, entered, strict=True)]
+        return [
+            (s.wire.own(first.detach()).contiguous(), calls) for s, (first, calls) in zip(strands, entered, strict=True)
+        ]
 
     def enter_backward(self, number: int, gradients: list[Tensor]) -> None:
         if number in self._entered:

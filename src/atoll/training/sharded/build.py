@@ -13,19 +13,21 @@ from atoll.core.device import pick_dtype, release_memory
 from atoll.core.layout import Layout
 from atoll.models import source
 from atoll.models.arena import in_order
-from atoll.models.fused import fuse_as_tried
+from atoll.models.fused import fuse_as_tried, has_pairs
 from atoll.models.kernels import Kernels
 from atoll.models.standin import stand_in
 from atoll.models.weights import is_tied, open_weights, skeleton
 from atoll.parallel.arrangement import Arrangement
+from atoll.parallel.degrees import Degrees
 from atoll.training.build import adapters, describe_step, size_job
 from atoll.training.job import Job
 from atoll.training.learner import Learner
 from atoll.training.optimizers import MOMENTS
 from atoll.training.sharded import orders
+from atoll.training.sharded.dealing import wanted_batches
 from atoll.training.sharded.learner import Sharded
 from atoll.training.sharded.mirror import Mirror
-from atoll.training.sharded.options import arrange, check_options
+from atoll.training.sharded.options import arrange, check_options, settle_overlap
 from atoll.training.sharded.worker import Worker, means
 from atoll.training.sharded.world import World
 from atoll.training.sizing import Sizing
@@ -50,9 +52,10 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
     del tried
     model = lora(model) if lora else model
     sizing = size_job(job, model, world.device, min(each.free_bytes for each in found))
-    arrangement = replace(arrangement, recompute=sizing.recompute)
     # As one process would have them, so that islands of any layouts can exchange.
     fuse_as_tried(model, Kernels(torch.device("cpu"), dtype), arrangement.traits.packed)
+    overlap = settle_overlap(config, arrangement, has_pairs(model), _rows_per_pass(job, arrangement.degrees, sizing))
+    arrangement = replace(arrangement, recompute=sizing.recompute, overlap=overlap)
     layout = Layout({name: tuple(p.shape) for name, p in in_order(model).items() if p.requires_grad})
 
     text, recipe = (folder / "config.json").read_text("utf-8"), (config.optimizer, config.weight_decay, config.clip)
@@ -76,6 +79,11 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
     sizing = replace(sizing, state_bytes=max(each.state_bytes for each in holdings))
     summary = describe_step(model, sizing, dtype, world.device, arrangement.traits.packed, arrangement.traits.random)
     return learner, sizing, f"{summary} {_describe(arrangement, sizing)}"
+
+
+def _rows_per_pass(job: Job, degrees: Degrees, sizing: Sizing) -> float:
+    passes = degrees.dp * degrees.fsdp * wanted_batches(degrees, job.config.micro_batches)
+    return min(len(job.rows(1)) / passes, sizing.micro_tokens / float(job.corpus.lengths.mean()))
 
 
 def _adapter_values(model: Any, stored: torch.dtype) -> dict[str, Tensor]:

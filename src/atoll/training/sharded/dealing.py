@@ -3,6 +3,14 @@
 from collections.abc import Sequence
 
 from atoll.data.order import micro_batches, share
+from atoll.parallel.degrees import Degrees
+
+_BATCHES_PER_RANK = 4
+"""A pipeline of 1F1B then idles for at most a fifth of a step."""
+
+
+def wanted_batches(degrees: Degrees, asked: int | None) -> int:
+    return asked or (_BATCHES_PER_RANK * degrees.pp if degrees.pp > 1 else 1)
 
 
 def deal(

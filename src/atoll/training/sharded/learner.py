@@ -18,14 +18,12 @@ from atoll.training.job import Job
 from atoll.training.learner import worth_compiling
 from atoll.training.optimizers import named_state, norm
 from atoll.training.sharded import orders
-from atoll.training.sharded.dealing import deal
+from atoll.training.sharded.dealing import deal, wanted_batches
 from atoll.training.sharded.mirror import Mirror
 from atoll.training.sharded.worker import Worker
 from atoll.training.sharded.world import World
 
 _FILLER = Rows([[(np.zeros(2, np.uint32), np.ones(2, bool))]], None, counts=False)
-_BATCHES_PER_RANK = 4
-"""A pipeline of 1F1B then idles for at most a fifth of a step."""
 
 
 class Sharded:
@@ -106,7 +104,7 @@ class Sharded:
             corpus.lengths[list(rows)].tolist(),
             degrees.dp * degrees.fsdp,
             self._micro_tokens if arrangement.traits.packed and not drops else None,
-            config.micro_batches or (_BATCHES_PER_RANK * degrees.pp if degrees.pp > 1 else 1),
+            wanted_batches(degrees, config.micro_batches),
             arrangement.overlap == "halves",
         )
 

@@ -105,6 +105,17 @@ def arrange(config: TrainConfig, empty: Any, stand_in: Any, speeds: Sequence[flo
     )
 
 
+def settle_overlap(config: TrainConfig, arrangement: Arrangement, is_fused: bool, rows_per_pass: float) -> Overlap:
+    """The part of the choice that needs the fused model and the size of a pass."""
+    if arrangement.overlap == "tiles" and not is_fused:
+        raise UserError("--overlap tiles needs the tuned step, which knows none of this model's modules. Leave it out.")
+    if config.overlap != "auto" or arrangement.degrees.tp == 1 or arrangement.overlap == "ladder":
+        return arrangement.overlap
+    if arrangement.traits.packed and not arrangement.traits.random and rows_per_pass >= 2:
+        return "halves"
+    return "tiles" if arrangement.sequence and is_fused else "none"
+
+
 def _require(degrees: Degrees, refusal: Callable[[Degrees], str | None]) -> None:
     if reason := refusal(degrees):
         nearest = next(other for other in degrees.others(degrees.size) if not refusal(other))
@@ -128,7 +139,7 @@ def _pipeline(config: TrainConfig, degrees: Degrees) -> tuple[str, int]:
 
 def _overlap(config: TrainConfig, traits: Traits, is_ladder: bool, sequence: bool) -> Overlap:
     if config.overlap == "auto":
-        return "ladder" if is_ladder and not traits.random else "tiles" if sequence else "none"
+        return "ladder" if is_ladder and not traits.random else "none"
     if config.overlap != "none" and traits.random:
         raise UserError(f"--overlap {config.overlap} cannot keep this model's dropout. Add --no-dropout.")
     if config.overlap == "ladder" and not is_ladder:
