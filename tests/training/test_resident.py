@@ -23,10 +23,10 @@ from atoll.net.wire import Connection
 from atoll.sync.base import Replica, under
 from atoll.sync.fingerprint import alike, fingerprint
 from atoll.training import island as islands
-from atoll.training.build import adapters
 from atoll.training.config import TrainConfig, make
 from atoll.training.export import export_final
 from atoll.training.feed import Feeds
+from atoll.training.fitting import adapters
 from atoll.training.folder import RunFolder
 from atoll.training.follow import Follower
 from atoll.training.job import prepare_job

@@ -6,12 +6,14 @@ import os
 import platform
 import time
 from collections.abc import Callable, Collection
-from pathlib import Path
+from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
 import psutil
 import torch
+
+from atoll.core import containers
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -62,19 +64,33 @@ def reuse_buffers() -> None:
 def release_memory() -> None:
     """Give back what is no longer used, between phases that need memory of different shapes."""
     gc.collect()
+    trim_heap()
+
+
+def trim_heap() -> None:
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
+
+
+def side_thread(name: str, device: torch.device) -> ThreadPoolExecutor:
+    """For work beside compute. Its own arithmetic takes one core, and starts no second pool of threads."""
+
+    def begin() -> None:
+        pick_device(device.index or 0)
+        torch.get_num_threads()  # Or the first operation would take the process's count again.
+        torch.set_num_threads(1)
+
+    threads, pool = torch.get_num_threads(), ThreadPoolExecutor(1, name)
+    pool.submit(begin).result()
+    torch.set_num_threads(threads)
+    return pool
 
 
 def free_memory(device: torch.device) -> int:
     """Bytes that this process can still take on `device`, within its container's limit."""
     if device.type != "cpu":
         return torch.accelerator.get_memory_info(device)[0]
-    free = psutil.virtual_memory().available
-    limit = Path("/sys/fs/cgroup/memory.max")
-    if limit.exists() and (text := limit.read_text().strip()).isdigit():
-        free = min(free, int(text) - psutil.Process().memory_info().rss)
-    return free
+    return max(0, min([psutil.virtual_memory().available, *containers.rooms()]))
 
 
 def synchronize(device: torch.device) -> None:

@@ -3,6 +3,8 @@
 A page counts as this process's memory from when it is touched until `release`. Other tensors pass through unharmed.
 """
 
+import ctypes
+import errno
 import math
 import mmap
 import os
@@ -107,9 +109,33 @@ def release(tensor: Tensor) -> None:
 @torch.no_grad()
 def copy(target: Tensor, source: Tensor) -> None:
     """`target.copy_(source)`, which holds only a few MB of a mapped tensor at a time, and reserves as it goes."""
+    pair = target, source
+    if (target.shape, target.dtype) == (source.shape, source.dtype) and all(
+        t.is_cpu and t.is_contiguous() for t in pair
+    ):
+        # The system copies between a file and memory many times faster than it maps pages in and out.
+        for file, plain, move in ((source, target, read_at), (target, source, write_at)):
+            if (mapping := _mapping_of(file)) is not None and mapping.descriptor is not None and not is_mapped(plain):
+                move(mapping.descriptor, plain, file.data_ptr() - mapping.address)
+                return torch.autograd.graph.increment_version(target)
     for into, piece in chunks(target, source.expand_as(target)):
         reserve(into)
         into.copy_(piece)
+
+
+def read_at(descriptor: int, target: Tensor, offset: int) -> None:
+    """Fill a contiguous tensor from a file."""
+    left = _bytes_of(target)
+    while left:
+        if not (count := os.preadv(descriptor, [left], offset + target.nbytes - len(left))):
+            raise OSError(errno.EIO, "A scratch file has been cut short")
+        left = left[count:]
+
+
+def write_at(descriptor: int, source: Tensor, offset: int) -> None:
+    left = _bytes_of(source)
+    while left:
+        left = left[os.pwrite(descriptor, left, offset + source.nbytes - len(left)) :]
 
 
 def chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
@@ -125,6 +151,11 @@ def chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     finally:
         for tensor in tensors:
             release(tensor)
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    # Not through numpy, after which torch would refuse to resize the storage.
+    return memoryview((ctypes.c_ubyte * tensor.nbytes).from_address(tensor.data_ptr())).cast("B")
 
 
 def _as_tensor(mapping: _Mapping, dtype: torch.dtype, start: int) -> Tensor:

@@ -1,6 +1,7 @@
 """A prepared corpus: a flat folder of token rows, read through memory maps."""
 
 import hashlib
+import mmap
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -19,6 +20,7 @@ LENGTHS = "lengths.bin"
 SCORED_COUNTS = "scored_counts.bin"
 ROW_DTYPES = {STARTS: "<i8", LENGTHS: "<i4", SCORED_COUNTS: "<i4"}
 ARRAYS = (IDS, SCORED, *ROW_DTYPES)
+_SMALL_BYTES = 8 << 20
 
 
 class Row(NamedTuple):
@@ -59,7 +61,7 @@ class Corpus:
     """Opening checks the folder against its fingerprint, and raises `UserError` if it is damaged."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder = Path(folder)
+        self.folder, self._large = Path(folder), list[mmap.mmap]()
         try:
             manifest = self._read_manifest()
             self.stats = manifest.stats
@@ -83,7 +85,10 @@ class Corpus:
         """A copy of one row, with int64 ids."""
         start, length = int(self._starts[index]), int(self.lengths[index])
         bits = np.unpackbits(self._scored[start // 8 : (start + length + 7) // 8])
-        return Row(self._ids[start : start + length].astype(np.int64), bits[start % 8 :][:length].astype(bool))
+        row = Row(self._ids[start : start + length].astype(np.int64), bits[start % 8 :][:length].astype(bool))
+        for mapping in self._large:
+            mapping.madvise(mmap.MADV_DONTNEED)  # Or all that a run has read would count as its memory.
+        return row
 
     def _read_manifest(self) -> Manifest:
         text = (self.folder / MANIFEST).read_bytes()
@@ -96,4 +101,7 @@ class Corpus:
         size, expected = (self.folder / name).stat().st_size, count * np.dtype(dtype).itemsize
         if size != expected:
             raise ValueError(f"{name} has {size} bytes instead of {expected}")
-        return np.asarray(np.memmap(self.folder / name, dtype=dtype, mode="r"))
+        array = np.memmap(self.folder / name, dtype=dtype, mode="r")
+        if name in (IDS, SCORED) and size > _SMALL_BYTES and isinstance(array.base, mmap.mmap):
+            self._large.append(array.base)
+        return np.asarray(array)

@@ -35,7 +35,7 @@ def stand_in(config: Any, trust_remote_code: bool = False) -> Any:
     return model.eval()
 
 
-def find_traits(model: Any, dropout: bool) -> Traits:
+def open_stand_in(model: Any, dropout: bool) -> Opened:
     """This uses up the stand-in. It raises `NotImplementedError`, with a clause, if the model cannot be opened."""
     kernels = Kernels(torch.device("cpu"), torch.float32)
     scorer, layers = Scorer(model, kernels, dropout), blocks(model)
@@ -65,4 +65,4 @@ def find_traits(model: Any, dropout: bool) -> Traits:
         apart = False  # The model's own code may fail in any way.
     if not apart:
         raise NotImplementedError("more than the hidden state passes between its blocks")
-    return opened.traits
+    return opened

@@ -73,3 +73,10 @@ def blocks(model: nn.Module) -> list[nn.Module]:
     """The repeated layers: the members of the list that holds the most parameters."""
     lists = [module for module in model.modules() if isinstance(module, nn.ModuleList)]
     return list(max(lists, key=lambda layers: sum(p.numel() for p in layers.parameters()), default=[]))
+
+
+def ends_of(model: Any) -> tuple[Any, Any]:
+    """The embedding and the head: the copies that peft trains, if it has made any."""
+    ends = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding, head = (end.modules_to_save["default"] if hasattr(end, "modules_to_save") else end for end in ends)
+    return embedding, head

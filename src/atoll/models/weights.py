@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
 from atoll.core import mapped
@@ -73,6 +73,17 @@ def skeleton(config: Any, trust_remote_code: bool = False, dtype: torch.dtype = 
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
     return model
+
+
+def fill_placeholders(model: nn.Module, device: torch.device) -> None:
+    """For parameters that stay without values. They take no memory, but the model may ask for their device."""
+    for parameter in model.parameters():
+        if parameter.is_meta:
+            nothing = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
+            torch.utils.swap_tensors(parameter, nn.Parameter(nothing, False))
+    for module in model.modules():
+        for name, buffer in module.named_buffers(recurse=False):
+            setattr(module, name, buffer.to(device))
 
 
 @dataclass(frozen=True)

@@ -4,13 +4,14 @@ from collections import Counter
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from atoll.codecs.dense import Int4, Int8
 from atoll.models.arena import in_order
 from atoll.models.kernels import Kernels
 from atoll.models.opened import Opened
-from atoll.models.transforms import Transform, blocks
+from atoll.models.transforms import Transform, blocks, ends_of
+from atoll.models.weights import fill_placeholders
 from atoll.parallel.arrangement import Arrangement
 from atoll.parallel.body import Body
 from atoll.parallel.mesh import Mesh
@@ -22,7 +23,7 @@ from atoll.parallel.team import Team
 from atoll.parallel.tensor.divide import divide
 from atoll.parallel.tensor.ladder import LadderBody
 from atoll.parallel.tensor.plan import Plan, find_plan
-from atoll.parallel.vocabulary import Vocabulary, ends_of, split_vocabulary
+from atoll.parallel.vocabulary import Vocabulary, split_vocabulary
 
 Group = dict[str, Held]
 
@@ -56,7 +57,7 @@ class Part:
         self.pieces: list[tuple[Piece, Unit, slice]] = [
             (piece, unit, span) for unit in self.shards.units for piece, span in pieces_of(unit, self._counted(unit))
         ]
-        _place_the_rest(model, kernels.device)
+        fill_placeholders(model, kernels.device)
         self.opened = Opened(model, kernels, arrangement.traits)
         self.vocabulary = Vocabulary(self.opened, team, slices, vocabulary_size)
         self.body = (LadderBody if arrangement.overlap == "ladder" else Body)(self.opened, arrangement.recompute)
@@ -125,14 +126,3 @@ class Part:
         """The trained pieces of a tensor that is laid out as the master weights are."""
         offsets = self.shards.offsets
         return [(piece, flat[offsets[unit] :][span]) for piece, unit, span in self.pieces if piece.trained]
-
-
-def _place_the_rest(model: nn.Module, device: torch.device) -> None:
-    """Other processes' parameters take no memory, but the model's code may still ask for their type and device."""
-    for parameter in model.parameters():
-        if parameter.is_meta:
-            nothing = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
-            torch.utils.swap_tensors(parameter, nn.Parameter(nothing, False))
-    for module in model.modules():
-        for name, buffer in module.named_buffers(recurse=False):
-            setattr(module, name, buffer.to(device))

@@ -1,7 +1,7 @@
 """Where the values that one process keeps lie in the whole model's tensors."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -31,6 +31,15 @@ class Piece:
         values = (self.cut.take(rows) if self.cut else rows).flatten()[run].float().clone()
         mapped.release(rows)
         return values
+
+    def made(self, shape: tuple[int, ...], make: Callable[[int, int], Tensor]) -> Tensor:
+        """As `read`, of a tensor that does not exist, but any run of whose values can be made."""
+        if not self.cut:
+            return make(self.start, self.stop)
+        width, whole_width = math.prod(self.cut.shape(shape)[1:]), math.prod(shape[1:])
+        first, last = self.start // width, -(-self.stop // width)
+        rows = make(first * whole_width, last * whole_width).view(-1, *shape[1:])
+        return self.cut.take(rows).flatten()[self.start - first * width : self.stop - first * width]
 
     def write(self, whole: Tensor, values: Tensor) -> None:
         rows, run = self._rows(whole)

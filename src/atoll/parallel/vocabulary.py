@@ -8,18 +8,12 @@ from torch import Tensor, nn
 
 from atoll.models.head import Head, chunk_tokens
 from atoll.models.opened import Opened
+from atoll.models.transforms import ends_of
 from atoll.parallel.cut import Cut, spans
 from atoll.parallel.team import Team
 
 Scored = Callable[[float | None], tuple[Tensor, Tensor]]
 """Given the loss's factor, or None for no gradient: the summed loss, and this slice's term of the input's gradient."""
-
-
-def ends_of(model: Any) -> tuple[Any, Any]:
-    """The embedding and the head: the copies that peft trains, if it has made any."""
-    ends = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, head = (end.modules_to_save["default"] if hasattr(end, "modules_to_save") else end for end in ends)
-    return embedding, head
 
 
 def split_vocabulary(model: Any, team: Team) -> dict[nn.Parameter, Cut]:

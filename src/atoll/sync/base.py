@@ -23,6 +23,12 @@ class Replica:
     """Gives `gradients` new memory, and leaves the old to whatever may still write there."""
     refresh: Callable[[bool], None] = lambda _: None
     """After a commit, call it before using the weights, or with True the optimiser too: they may lie in shards."""
+    update_layout: Layout | None = None
+    """Of `gradients`, where they are not one for each weight. Only policies that commit one gradient can take that."""
+
+    @property
+    def gradient_layout(self) -> Layout:
+        return self.update_layout or self.layout
 
 
 class SyncPolicy:

@@ -27,11 +27,14 @@ class Chooser:
         self._auto: Auto | None = None
         self._partial_until, self._follower_rate = 0, math.inf
 
-    def start(self, measured: Measured | None, partial_until: int) -> None:
+    def start(self, measured: Measured | None, partial_until: int, is_tight: bool = False) -> None:
         link, replica, self._partial_until = self._link, self._ledger.replica, partial_until
         if self._wanted:
             fitted = self._wanted.for_islands(link.size)
             self._adopt(fitted, "as asked" if fitted == self._wanted else f"{link.size} islands can bear no more")
+        elif is_tight:
+            self._wanted = EXACT
+            self._adopt(EXACT, "an island has no memory for any other way")
         elif link.size > 1:
             measured = measured or Measured(measure_link(link), measure_codecs(link, replica))
             self._auto = Auto(replica.layout, link.size, measured.costs, measured.link)

@@ -50,6 +50,8 @@ class Footing:
     spare_bytes: int = 0
     """The memory that each can give to results that wait for it."""
     importance: Sequence[float] = ()
+    is_tight: bool = False
+    """Whether one has no memory for the copies of the weights that any exchange but the exact one needs."""
 
 
 class Exchange:
@@ -73,10 +75,10 @@ class Exchange:
         self.chooser = Chooser(link, ledger, wanted, announce)
         self._wanted, self._sharing, self._on_stall = wanted, sharing, on_stall
         self._pace, self._footing = Pace(link.size), Footing()
-        self._buckets = Buckets(link, self.replica.layout, self.replica.gradients, work.look_at)
+        self._buckets = Buckets(link, self.replica.gradient_layout, self.replica.gradients, work.look_at)
         self._notes = Notes(link)
         self._codec = (wanted if wanted and wanted.kind in FEDERATED else EXACT).make_codec(
-            self.replica.layout, self.replica.weights.device
+            self.replica.gradient_layout, self.replica.weights.device
         )
         self._crew, self._guard = Crew(self._notes, work, self._codec), Guard(self._notes, self._take_over)
         self._reports: deque[tuple[int, Pending[list[Tensor]] | Report]] = deque()
@@ -89,7 +91,7 @@ class Exchange:
         link, ledger, self._footing = self.link, self.ledger, footing
         ledger.seat, ledger.last_gradient = (link.rank, link.size), None
         ledger.policy.seat(link.rank, link.size, footing.same)
-        self.chooser.start(footing.measured, footing.partial_until)
+        self.chooser.start(footing.measured, footing.partial_until, footing.is_tight)
         kind = self._wanted.kind if self._wanted else "exact"
         refereed = kind in FEDERATED or (kind in CODED and link.size > 1)
         if refereed or (kind == "exact" and self._may_take_over):

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from atoll.codecs.base import Codec
-from atoll.codecs.dense import DENSE
+from atoll.codecs.dense import DENSE, LogByte
 from atoll.codecs.feedback import EControl, Ef21, NoFeedback, Plain
 from atoll.codecs.lowrank import LowRank
 from atoll.codecs.sparse import UNQUANTISED, Mask, TopK
@@ -98,6 +98,8 @@ class Choice:
     def make_codec(self, layout: Layout, device: torch.device) -> Codec:
         if self.codec == "lowrank":
             return LowRank(layout, self.rank, self.bits, device)
+        if self.codec == "byte":
+            return LogByte(layout.size)
         if self.codec == "topk":
             return TopK(layout, self.density, self.bits)
         return Mask(layout.size, self.density) if self.codec == "mask" else DENSE[self.codec](layout.size)
@@ -116,7 +118,7 @@ class Choice:
         """`shared` carries over from the policy before. Without it, the islands' weights must be equal."""
         layout, device = replica.layout, replica.weights.device
         if self.kind == "compressed":
-            return Compressed(replica, self.make_feedback(layout, device), self.outer_momentum)
+            return Compressed(replica, self.make_feedback(replica.gradient_layout, device), self.outer_momentum)
         if not self.steps_alone:
             return PowerSgd(replica, self.rank) if self.kind == "powersgd" else SyncPolicy()
         replica.refresh(False)
@@ -154,6 +156,8 @@ class Choice:
     def __str__(self) -> str:
         if self.kind in ("exact", "powersgd"):
             return "exact gradients" if self.kind == "exact" else f"gradients at rank {self.rank} (PowerSGD)"
+        if self.codec == "byte":
+            return "slopes in one byte each"
         if self.kind == "coded":
             return f"coded gradients, which can do without {self.stragglers} of the islands"
         if self.kind in CODED:
@@ -191,6 +195,7 @@ PRESETS = {
     "ef": replace(_SPARSE, feedback="plain"),
     "ef21": replace(_SPARSE, feedback="ef21"),
     "econtrol": replace(_SPARSE, feedback="econtrol"),
+    "byte": Choice("compressed", "byte"),
     "coded": Choice("coded", stragglers=1),
     "sr-sgc": Choice("sr-sgc", stragglers=2, burst=1, window=2, grace=0.3),
     "m-sgc": Choice("m-sgc", stragglers=1, burst=1, window=2, grace=0.3),

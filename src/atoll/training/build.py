@@ -1,54 +1,27 @@
 """From a job to a learner: load the model, size the step, and apply the transforms in their order."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
 
-from atoll.core.device import free_memory, pick_dtype, release_memory, reuse_buffers
+from atoll.core.device import pick_dtype, release_memory, reuse_buffers
 from atoll.models import source
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
 from atoll.models.scorer import Scorer
-from atoll.models.transforms import AddLora, Recompute, Transform
-from atoll.parallel.degrees import Degrees
+from atoll.models.transforms import Recompute, Transform
 from atoll.training.config import TrainConfig
+from atoll.training.fitting import Blockwise, adapters, fit_job, free_for_process, size_job
 from atoll.training.job import Job
 from atoll.training.learner import Backprop, Learner
-from atoll.training.optimizers import MOMENTS
-from atoll.training.sharded.options import shares_of
 from atoll.training.site import Site
-from atoll.training.sizing import Sizing, plan_sizes
+from atoll.training.sizing import Sizing
+from atoll.training.streamed import Streamed
 from atoll.training.sweep import Sweep
-from atoll.training.sync_options import may_exchange, wanted_sync
-
-
-def adapters(config: TrainConfig) -> AddLora | None:
-    return AddLora(config.lora, config.lora_alpha, config.train_embeddings, config.seed) if config.lora else None
-
-
-def size_job(job: Job, model: Any, device: torch.device, free_bytes: int) -> Sizing:
-    config = job.config
-    choice = wanted_sync(config)
-    copies = choice.copies(config.first_islands) if choice else int(may_exchange(config))
-    if config.sweep:
-        copies += 1 + (len(job.runs) - 1) * (1 + len(MOMENTS[config.optimizer]))
-    return plan_sizes(
-        model,
-        device,
-        pick_dtype(config.dtype, device),
-        free_bytes=free_bytes,
-        longest_row=int(job.corpus.lengths.max()),
-        moments=len(MOMENTS[config.optimizer]),
-        copies=copies,
-        micro_tokens=config.micro_tokens,
-        recompute=config.recompute,
-        shares=shares_of(config),
-    )
-
-
-def free_for_process(config: TrainConfig, device: torch.device) -> int:
-    devices = 1 if device.type == "cpu" else torch.accelerator.device_count()
-    return free_memory(device) // -(-config.islands * Degrees.parse(config.layout).size // devices)
+from atoll.training.sync_options import wanted_sync
+from atoll.training.zo.learner import ZerothOrder
+from atoll.training.zo.one_pass import OnePass
 
 
 def _for_job(job: Job, learner: Backprop) -> Learner:
@@ -57,8 +30,29 @@ def _for_job(job: Job, learner: Backprop) -> Learner:
     return Sweep(job, learner) if job.config.sweep else learner
 
 
-def build_learner(job: Job, device: torch.device) -> tuple[Learner, Sizing, str]:
-    """The learner, its sizes, and a sentence on the path that the model takes."""
+def build_learner(job: Job, device: torch.device, scratch: Path) -> tuple[Learner, Sizing, str]:
+    """The learner, its sizes, and words on the path that the model takes. Nameless files may go to `scratch`."""
+    fit = fit_job(job, device, scratch)
+    if fit.blockwise:
+        learner, sizing, summary = _blockwise(job, fit.blockwise, fit.sizing, scratch)
+    else:
+        learner, sizing, summary = _whole(job, device, fit.sizing)
+    release_memory()
+    reuse_buffers()
+    return learner, sizing, summary + describe_ceiling(job.config, sizing)
+
+
+def _blockwise(job: Job, plan: Blockwise, sizing: Sizing, scratch: Path) -> tuple[Learner, Sizing, str]:
+    kernels, traits = plan.outline.kernels, plan.outline.traits
+    summary = describe_step(plan.outline.model, sizing, kernels.dtype, kernels.device, traits.packed, traits.random)
+    if job.config.optimizer == "zo":
+        prober = OnePass(job, plan, scratch)
+        return ZerothOrder(job, prober), sizing, f"{summary} {prober.describe()}"
+    learner = Streamed(job, plan, scratch)
+    return learner, sizing, f"{summary} {learner.describe()}"
+
+
+def _whole(job: Job, device: torch.device, sizing: Sizing) -> tuple[Learner, Sizing, str]:
     config, dtype = job.config, pick_dtype(job.config.dtype, device)
     free_bytes = free_for_process(config, device)
     # Trained weights are fp32, whatever the products are. Frozen ones need no more than the products do.
@@ -70,15 +64,21 @@ def build_learner(job: Job, device: torch.device) -> tuple[Learner, Sizing, str]
         for module in model.modules():
             if isinstance(module, torch.nn.LayerNorm):
                 module.float()  # A CPU takes any input with fp32 weights, but no fp32 input with narrower ones.
-    sizing = size_job(job, model, device, free_bytes)
+    sizing = sizing if config.memory else size_job(job, model, device, free_bytes)  # The files may untie the head.
     scorer = Scorer(model.to(device), Kernels(device, dtype), config.dropout)
     transforms: list[Transform] = [Fuse(scorer.kernels, scorer.packed), *[Recompute()] * sizing.recompute]
     for transform in transforms:
         transform(model)
     learner = _for_job(job, Backprop(job, scorer, sizing.micro_tokens))
-    release_memory()
-    reuse_buffers()
     return learner, sizing, describe_step(model, sizing, dtype, device, scorer.packed, scorer.random)
+
+
+def describe_ceiling(config: TrainConfig, sizing: Sizing) -> str:
+    if not (config.memory or sizing.scratch_bytes):
+        return ""
+    limit = f"--memory {config.memory}" if config.memory else "the memory that is free"
+    disk = f", and {sizing.scratch_bytes / 1e6:,.0f} MB of disk" * bool(sizing.scratch_bytes)
+    return f" To fit {limit}, a process takes up to {sizing.memory_bytes / 1e6:,.0f} MB{disk}."
 
 
 def describe_step(

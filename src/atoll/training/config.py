@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Annotated, Any, Literal, TypeVar
 
 import tomli_w
-from pydantic import BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.core.errors import UserError
@@ -32,13 +32,23 @@ def _as_list(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
+def _as_size(value: Any) -> str:
+    if not re.fullmatch(r"[0-9]{0,15}\.?[0-9]{1,15} ?([kmgt](i?b)?|b)?", text := str(value).strip(), re.IGNORECASE):
+        raise ValueError("give a size such as 1200MB or 1.5GB")
+    if not _BYTES.validate_python(text):
+        raise ValueError("give a size above zero")
+    return text
+
+
+_BYTES = TypeAdapter(ByteSize)
+Size = Annotated[str, BeforeValidator(_as_size)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Listed = Annotated[str, BeforeValidator(_as_list), Field(min_length=1, max_length=4096)]
 Count = Annotated[int, Field(gt=0, le=10**12)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 _Exact = Literal["exact", "coded", "sr-sgc", "m-sgc"]
-_Compressed = Literal["powersgd", "ef", "ef21", "econtrol"]
+_Compressed = Literal["powersgd", "ef", "ef21", "econtrol", "byte"]
 _Local = Literal["delta", "lowrank", "streaming", "diloco", "sparseloco", "eager", "co2", "noloco"]
 _Federated = Literal["fedavg", "fedfix", "fedcompass", "cellm"]
 
@@ -61,12 +71,18 @@ class EvalConfig:
     """For each process. By default the cores are shared out."""
     micro_tokens: Count | None = None
     """The most tokens in one forward pass. By default, what is fastest and fits."""
+    memory: Size | None = None
+    """A ceiling on each process's resident memory, such as 1200MB. By default, what is free."""
     seed: int = 0
     """Decides the order of rows, random weights and dropout."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     json: bool = False
     """Print one JSON object on standard output, and nothing else there."""
+
+    @property
+    def memory_bytes(self) -> int | None:
+        return int(_BYTES.validate_python(self.memory)) if self.memory else None
 
     def column_names(self) -> dict[str, str]:
         pairs = [pair.partition("=") for pair in self.columns.split(",")] if self.columns else []
@@ -87,12 +103,19 @@ class TrainConfig(EvalConfig):
     batch: Annotated[int, Field(gt=0, le=2**20)] = 8
     """Rows per step, in the whole fleet."""
     lr: NotNegative | None = None
-    """The peak learning rate. By default 1e-3 from random weights, 2e-4 with LoRA, and otherwise 5e-5."""
+    """The peak learning rate. By default 1e-3 from random weights, 2e-4 with LoRA, and otherwise 5e-5; less for zo."""
     warmup: NotNegative = 0.05
     """Steps of rising rate; below 1, a share of all steps."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate then falls, to a tenth."""
-    optimizer: Literal["adamw", "sgd"] = "adamw"
+    optimizer: Literal["adamw", "sgd", "zo"] = "adamw"
+    """zo needs forward passes only, and islands then exchange a few numbers a step."""
+    zo_epsilon: Positive | None = None
+    """How far zo moves the weights to measure a slope. By default 1e-3, or 1e-2 with LoRA."""
+    zo_directions: Annotated[int, Field(gt=0, le=256)] = 1
+    """How many directions zo tries in a step, each on its own part of the rows."""
+    zo_parallel: Literal["auto", "data", "perturbation"] = "auto"
+    """What islands divide under zo: the rows, or in pairs the two signs, and the rows among the pairs."""
     weight_decay: NotNegative = 0.0
     """Decoupled, and on matrices only."""
     clip: NotNegative = 1.0
@@ -222,6 +245,8 @@ class TrainConfig(EvalConfig):
         for option, needed in (("lora_alpha", "lora"), ("train_embeddings", "lora"), ("advertise", "join")):
             if getattr(self, option) and not getattr(self, needed):
                 raise UserError(f"{flag(option)} has no meaning without {flag(needed)}.")
+        if self.memory and self.compile == "always":
+            raise UserError("--compile always starts compilers that --memory cannot bound. Leave one of them out.")
         if self.sync == "cellm" and not (self.lora or self.join):
             raise UserError("--sync cellm exchanges adapters. Add --lora, as in --lora 16.")
         if (self.min_islands or 1) > self.islands and not (self.listen or self.join):

@@ -5,8 +5,8 @@ from typing import Any
 from atoll.core.device import pick_device
 from atoll.data.describe import describe
 from atoll.models import source
-from atoll.training.build import adapters, free_for_process, size_job
 from atoll.training.config import TrainConfig
+from atoll.training.fitting import adapters, fit_job, free_for_process, size_job
 from atoll.training.job import prepare_job
 from atoll.training.sharded.options import check_shapes
 
@@ -19,7 +19,7 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     if lora := adapters(job.config):
         model = lora(model)
     free_bytes = free_for_process(config, device)
-    sizing = size_job(job, model, device, free_bytes)
+    sizing = size_job(job, model, device, free_bytes) if config.layout else fit_job(job, device, None).sizing
     if config.sweep:
         exported += len(job.runs) * (4 * sizing.trainable if lora else exported)
     found = describe(job.corpus, job.inputs.tokenizer)
@@ -31,8 +31,9 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
         "trainable_parameters": sizing.trainable,
         "micro_tokens": sizing.micro_tokens,
         "recompute": sizing.recompute,
+        "block_by_block": sizing.tiers is not None,
         "memory_bytes": sizing.memory_bytes,
         "free_memory_bytes": free_bytes,
         # An old checkpoint is deleted only once the new one is whole.
-        "disk_bytes": (config.keep_checkpoints + 1) * sizing.checkpoint_bytes + exported,
+        "disk_bytes": (config.keep_checkpoints + 1) * sizing.checkpoint_bytes + max(exported, sizing.scratch_bytes),
     }

@@ -2,14 +2,23 @@
 
 from typing import Any
 
+from atoll.core.ceiling import keeping_under
 from atoll.core.device import free_memory, pick_device, pick_dtype, reuse_buffers, use_threads
+from atoll.core.errors import UserError
+from atoll.core.files import cache_dir
+from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN_EVAL
 from atoll.models import source
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
+from atoll.models.outline import draw_outline
 from atoll.models.scorer import Scorer
+from atoll.offload.conveyor import Conveyor
+from atoll.offload.units import Slots
+from atoll.training.blockwise import Loaded
 from atoll.training.config import EvalConfig
-from atoll.training.job import open_inputs
+from atoll.training.fitting import demand_of, origin_of, plan_blockwise, room_for
+from atoll.training.job import Inputs, open_inputs
 from atoll.training.learner import summed_loss
 from atoll.training.sizing import plan_sizes
 
@@ -17,17 +26,44 @@ from atoll.training.sizing import plan_sizes
 def evaluate(config: EvalConfig) -> dict[str, Any]:
     use_threads(config.threads)
     device, inputs = pick_device(), open_inputs(config)
-    corpus, dtype = inputs.read(config.data or BUILTIN_EVAL), pick_dtype(config.dtype, device)
-    free_bytes = free_memory(device)
-    model = source.load_model(inputs.folder, dtype, config.seed, config.trust_remote_code).requires_grad_(False)
+    corpus, kernels = inputs.read(config.data or BUILTIN_EVAL), Kernels(device, pick_dtype(config.dtype, device))
+    empty = source.empty_model(inputs.model_config, config.trust_remote_code).requires_grad_(False)
     # Keeping no activations takes no more memory than recomputing them.
     sizing = plan_sizes(
-        model, device, dtype, free_bytes=free_bytes, longest_row=1, micro_tokens=config.micro_tokens, recompute="all"
+        empty,
+        device,
+        kernels.dtype,
+        free_bytes=free_memory(device),
+        longest_row=1,
+        micro_tokens=config.micro_tokens,
+        recompute="all",
     )
-    scorer = Scorer(model.to(device), Kernels(device, dtype))
-    Fuse(scorer.kernels, scorer.packed)(model)
-    reuse_buffers()
-    stats = corpus.stats
-    loss = summed_loss(scorer, corpus, range(len(corpus)), sizing.micro_tokens) / stats.scored_tokens
+    total = _block_by_block(config, inputs, corpus, kernels) if config.memory or not sizing.fits else None
+    if total is None:
+        model = source.load_model(inputs.folder, kernels.dtype, config.seed, config.trust_remote_code)
+        scorer = Scorer(model.requires_grad_(False).to(device), kernels)
+        Fuse(kernels, scorer.packed)(model)
+        reuse_buffers()
+        total = summed_loss(scorer, corpus, range(len(corpus)), sizing.micro_tokens)
+    stats, loss = corpus.stats, total / corpus.stats.scored_tokens
     random = ["The model has no weights, so these are random ones."] * (not source.weight_files(inputs.folder))
     return {"loss": loss, "tokens": stats.scored_tokens, "rows": stats.rows, "notes": [*stats.notes, *random]}
+
+
+def _block_by_block(config: EvalConfig, inputs: Inputs, corpus: Corpus, kernels: Kernels) -> float | None:
+    try:
+        outline = draw_outline(origin_of(inputs, config), kernels, dropout=False)
+    except NotImplementedError as error:
+        if config.memory:
+            raise UserError(f"This model cannot be evaluated under --memory: {error}. Leave it out.") from None
+        return None
+    outline.model.requires_grad_(False)
+    demand, room = (
+        demand_of(outline, "losses", int(corpus.lengths.max()), corpus.stats.tokens),
+        room_for(config, kernels.device),
+    )
+    plan, _ = plan_blockwise(config, outline, demand, room, None)
+    loaded = Loaded(plan, cache_dir("scratch"), slots := Slots(plan.units, plan.tiers.slots, kernels.device))
+    reuse_buffers()
+    with keeping_under(room.ceiling_bytes):
+        return loaded.summed_loss(Conveyor(loaded.stored, slots).as_one_variant, corpus, range(len(corpus)))

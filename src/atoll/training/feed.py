@@ -14,7 +14,6 @@ from torch import Tensor
 
 from atoll.checkpoint.capture import Capture
 from atoll.core import mapped
-from atoll.core.device import free_memory
 from atoll.core.errors import ProtocolError
 from atoll.net.messages import Refusal
 from atoll.net.stream import Sender
@@ -23,6 +22,7 @@ from atoll.sync.presets import Choice
 from atoll.training.island import Island
 from atoll.training.journal import Line
 from atoll.training.tally import Totals
+from atoll.training.zo.replay import without_weights_if_sooner
 
 _MIN_BACKLOG_BYTES, _BACKLOG_GRADIENTS = 128 << 20, 12
 _NOTHING = torch.empty(0, dtype=torch.uint8)
@@ -77,12 +77,14 @@ class _Feed:
     def begin(self, island: Island) -> None:
         """Changes pile up while the snapshot travels and is loaded. A fast enough link works them off afterwards."""
         self._usual_bytes = max(_MIN_BACKLOG_BYTES, _BACKLOG_GRADIENTS * island.learner.replica.gradients.nbytes)
-        self._began, self._max_bytes = time.monotonic(), free_memory(torch.device("cpu")) // 2
+        self._began, self._max_bytes = time.monotonic(), island.spare_bytes // 2
         self._max_disk_bytes = shutil.disk_usage(island.folder.path).free // 3
         with self.changed:
             self.step, self.mark = island.step, island.journal.mark
             snapshot = island.for_others(island.snapshot(for_follower=True))
-            self.capture = Capture(snapshot, unhurried_s=0.0, scratch=island.folder.path)
+            snapshot = without_weights_if_sooner(island, snapshot, self.sender.bytes_per_s)
+            room = math.inf if island.sizing.ceiling_bytes is None else self._max_bytes
+            self.capture = Capture(snapshot, 0.0, room, island.folder.path)
             self.changed.notify()
 
     def put(self, record: Record, data: Tensor) -> None:

@@ -1,5 +1,6 @@
 """The follower's side of catching up: take a donor's snapshot, then repeat its changes until level with it."""
 
+import math
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -24,6 +25,7 @@ from atoll.sync.presets import EXACT
 from atoll.training.feed import File, Merge, Progress, Record, changes_go_to_disk
 from atoll.training.island import Island
 from atoll.training.keeper import Keeper
+from atoll.training.zo.replay import restore
 
 _MAX_LOG_BYTES = 4 << 30
 _MAX_PAYLOADS = 1024
@@ -47,7 +49,8 @@ class Follower:
             step, first = next(pieces)
             # Through the disk, so that a broken transfer spoils nothing, and the island has a checkpoint at once.
             place = keeper.folder.write(step, chain([first], (piece for _, piece in pieces)))
-            island.restore(read(Path(place)))
+            if restore(island, read(Path(place))):
+                keeper.save(math.inf)  # In the place of one that has no weights.
         island.measured, island.own_link = None, speed
         island.journal.event("received", f"Received step {step} from island {donor.name}.", step=step)
 

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from atoll.checkpoint.base import Snapshot
 from atoll.core import mapped
+from atoll.core.device import free_memory
 from atoll.core.errors import UserError
 from atoll.diagnose.log import pack
 from atoll.net.membership import epoch_number, own_history
@@ -26,6 +27,9 @@ from atoll.training.sharded.world import World
 from atoll.training.site import PRIVATE
 from atoll.training.tally import Totals
 
+_EXCHANGE_COPIES = 4
+"""Of the weights: the shared ones, and messages on their way."""
+
 
 class Share(msgspec.Struct):
     """The rows of a step that this island has trained on, and their part of its loss."""
@@ -40,10 +44,11 @@ class Island:
     ) -> None:
         """`device` is where the replica lies."""
         self.job, self.folder, self.journal, self.device = job, folder, journal, device
-        learner, sizing, summary = build_sharded(job, world, folder.path) if world else build_learner(job, device)
+        built = build_sharded(job, world, folder.path) if world else build_learner(job, device, folder.path)
+        learner, self.sizing, summary = built
         self.learner: Learner = learner
         self.ledger = Ledger(learner.replica)
-        journal.event("loaded", summary, **asdict(sizing))
+        journal.event("loaded", summary, **asdict(self.sizing))
         self.step, self.totals = 0, Totals()
         """The last step that every row has had, as far as this island knows. It is the last in the log."""
         self.shares: dict[int, Share] = {}
@@ -78,6 +83,18 @@ class Island:
     def is_like_all(self) -> bool:
         """Whether its whole state is every member's."""
         return self.ledger.policy.shared is None and not (self.ledger.policy.own_state() or self.job.is_federated)
+
+    @property
+    def spare_bytes(self) -> int:
+        """The memory that a step will not need."""
+        ceiling, free = self.sizing.ceiling_bytes, free_memory(torch.device("cpu"))
+        return free if ceiling is None else max(0, min(free, ceiling - self.sizing.memory_bytes))
+
+    @property
+    def is_tight(self) -> bool:
+        wanted = _EXCHANGE_COPIES * self.learner.replica.weights.nbytes
+        on_disk = self.sizing.tiers is not None and self.sizing.tiers.weights == "disk"
+        return self.sizing.ceiling_bytes is not None and (on_disk or self.spare_bytes < wanted)
 
     def fence(self) -> None:
         """Wait for whatever still copies the state. Everything that changes the state calls this first."""

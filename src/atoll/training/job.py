@@ -23,15 +23,20 @@ from atoll.models.presets import PRESETS
 from atoll.training import sync_options
 from atoll.training.config import EvalConfig, TrainConfig
 from atoll.training.variants import variants
+from atoll.training.zo import options as zo_options
 
 DEFAULT_MODEL = "small"
 _RECIPE = (
     *("seq_len", "seed", "batch", "lr", "warmup", "schedule", "optimizer", "weight_decay", "clip", "dropout"),
     *("lora", "lora_alpha", "train_embeddings"),
 )
+_ZO_RECIPE = ("zo_epsilon", "zo_directions")
+_RATES = {"random": (1e-3, 1e-4), "adapters": (2e-4, 5e-5), "trained": (5e-5, 1e-6)}
+"""By default, with gradients and for zo."""
 FLEET_OPTIONS = (
     *_RECIPE,
     *sync_options.OPTIONS,
+    *zo_options.OPTIONS,
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
     *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep", "set_aside", "ladder"),
 )
@@ -161,7 +166,8 @@ class Job:
             data = {"data": self.federation or self.corpus.fingerprint[:6], "sync": "federated"}
         sweep = {"sweep": " ".join(self.variants)} if self.config.sweep else {}
         ladder = {"ladder": self.config.ladder} if self.config.ladder else {}
-        return {"model": self.model_id, **recipe, **data, **sweep, **ladder}
+        zo = {name: getattr(self.config, name) for name in _ZO_RECIPE if self.config.optimizer == "zo"}
+        return {"model": self.model_id, **recipe, **data, **sweep, **ladder, **zo}
 
     @property
     def key(self) -> str:
@@ -174,6 +180,7 @@ class Job:
             "eval_rows",
             "checkpoint_every",
             "snapshot_every",
+            *["zo_parallel"] * (self.config.optimizer == "zo"),
         )
         held_out = self.eval_corpus.fingerprint if self.eval_corpus and not self.is_federated else ""
         shared = [sorted(self.identity.items()), self.steps, self.config.epochs, held_out]
@@ -211,6 +218,7 @@ class Job:
 
 def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
     """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
+    zo_options.check_zo(config)
     sync_options.check_fleet(config, len(variants(config)))
     folder, name = _find_model(config, weights), config.model or DEFAULT_MODEL
     inputs = open_inputs(config, folder)
@@ -218,7 +226,8 @@ def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
     may_evaluate = eval_data or config.holdout or sync_options.is_federated(config)
     if not may_evaluate and (config.eval_every or config.eval_rows):
         raise UserError("There is nothing to evaluate on. Add --eval-data or --holdout.")
-    default_lr = 1e-3 if not source.weight_files(inputs.folder) else 2e-4 if config.lora else 5e-5
+    start = "random" if not source.weight_files(inputs.folder) else "adapters" if config.lora else "trained"
+    is_zo = config.optimizer == "zo"
     resolved = dataclasses.replace(
         config,
         model=_absolute(name) if name not in PRESETS else name,
@@ -226,8 +235,9 @@ def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
         eval_data=eval_data and _absolute(eval_data),
         seq_len=inputs.reading.seq_len,
         epochs=config.epochs or (None if config.steps else 1.0),
-        lr=default_lr if config.lr is None else config.lr,
-        sync="exact" if config.sweep and config.sync == "auto" else config.sync,
+        lr=_RATES[start][is_zo] if config.lr is None else config.lr,
+        sync="exact" if (config.sweep or is_zo) and config.sync == "auto" else config.sync,
+        zo_epsilon=config.zo_epsilon or ((1e-2 if config.lora else 1e-3) if is_zo else None),
         delay_profile=config.delay_profile and _absolute(config.delay_profile),
         lora_alpha=config.lora and (config.lora_alpha or 2.0 * config.lora),
         ladder=ladder_layers(inputs.model_config) or None,

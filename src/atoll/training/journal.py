@@ -20,10 +20,10 @@ Line = dict[str, Any]
 def read_lines(path: Path) -> Iterator[Line]:
     if path.exists():
         with path.open("rb") as file:
-            yield from _whole_lines(file)
+            yield from whole_lines(file)
 
 
-def _whole_lines(texts: Iterable[bytes]) -> Iterator[Line]:
+def whole_lines(texts: Iterable[bytes]) -> Iterator[Line]:
     """A kill may have cut the last one short."""
     for text in texts:
         try:
@@ -102,7 +102,7 @@ class Journal:
         self._recent.clear()
         with scratch_beside(path := self._folder.metrics) as scratch:
             with scratch.open("w", encoding="utf-8") as file:
-                for line in read_lines(path) if log is None else _whole_lines(log.splitlines()):
+                for line in read_lines(path) if log is None else whole_lines(log.splitlines()):
                     if step is not None and line["step"] <= step:
                         file.write(as_line(line))
                         self._recent.append(line)

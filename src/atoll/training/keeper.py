@@ -5,15 +5,14 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-import torch
-
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.remote import RemoteStore
 from atoll.checkpoint.saver import FIRST_S, Saver, interval_s
 from atoll.checkpoint.slices import part_of
-from atoll.core.device import free_memory
 from atoll.core.errors import UserError
 from atoll.training.island import Island
+from atoll.training.journal import read_lines
+from atoll.training.zo.replay import go_on_from_log, is_replayable, restore
 
 
 class Keeper:
@@ -39,6 +38,11 @@ class Keeper:
         island.fences.append(self._fence)
 
     def resume(self) -> None:
+        island, log = self._island, list(read_lines(self._island.folder.metrics)) if is_replayable(self._island) else []
+        self._restore()
+        go_on_from_log(island, log)
+
+    def _restore(self) -> None:
         island, snapshot = self._island, self.folder.latest()
         where = str(island.folder.path)
         if self._remote and (newer := self._remote[0].latest(snapshot.step if snapshot else -1)):
@@ -47,7 +51,7 @@ class Keeper:
             if self.folder.steps():
                 self._warn("No checkpoint is whole. Unless another island has the run, it starts from step 0.")
             return island.journal.rewind(None)
-        island.restore(snapshot)
+        restore(island, snapshot)
         island.journal.event("resumed", f"Resuming {where} after step {island.step}.", step=island.step)
         if where == str(island.folder.path):
             self._saved_state = self._state
@@ -80,7 +84,7 @@ class Keeper:
         if (self._is_outpaced and step_s < math.inf) or (self.covered and (exact or island.finished)):
             return
         start = time.perf_counter()
-        snapshot, room = island.snapshot(), free_memory(torch.device("cpu")) // 3
+        snapshot, room = island.snapshot(), island.spare_bytes // 3
         self._saver.save(snapshot, step_s / 2, room, start, island.folder.path)
         self._saved_at, self._saved_state = time.monotonic(), self._state
         # Where islands differ, one of them writes all of its state.

@@ -27,8 +27,8 @@ MAX_SKIPS = 5
 
 class Learner(Protocol):
     replica: Replica
-    facts: dict[str, float]
-    """Of the last `learn`, for the step's line in the log."""
+    facts: dict[str, Any]
+    """Of the last step, for the step's line in the log."""
 
     @property
     def warming_up(self) -> bool:
@@ -66,7 +66,7 @@ class Learner(Protocol):
 
 
 def worth_compiling(job: Job, step: int, step_s: float) -> bool:
-    return step > 2 and step_s * job.steps > _WORTH_COMPILING_S
+    return step > 2 and not job.config.memory and step_s * job.steps > _WORTH_COMPILING_S
 
 
 def plan_passes(corpus: Corpus, rows: Sequence[int], max_tokens: int | None) -> list[list[int]]:

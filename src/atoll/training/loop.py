@@ -31,7 +31,7 @@ class Loop:
 
     def __init__(self, station: Station, link: Link, plan: Plan, settled: Settled) -> None:
         self.station, self.island, self.link, self._plan, self._settled = station, station.island, link, plan, settled
-        self._work, config = IslandWork(station, settled.done), self.island.job.config
+        self._work, config = IslandWork(station, settled.done, link.size), self.island.job.config
         self.exchange = Exchange(
             link, self.island.ledger, self._work, wanted_sync(config), config.share, self._announce, self._tell_stall
         )

@@ -1,7 +1,8 @@
 """Clipping and the update, each one pass over the flat weights."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -9,11 +10,12 @@ from torch.optim.adamw import adamw
 
 from atoll.core import mapped
 from atoll.core.layout import Layout
+from atoll.core.staging import Staging
 from atoll.sync.base import under
 from atoll.training.config import TrainConfig
 
 _BETAS, _EPSILON = (0.9, 0.95), 1e-8
-MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": ()}
+MOMENTS = {"adamw": ("exp_avg", "exp_avg_sq"), "sgd": (), "zo": ()}
 
 
 def norm(flat: Tensor) -> float:
@@ -30,22 +32,48 @@ def named_state(layout: Layout, state: Mapping[str, Tensor]) -> dict[str, Tensor
     return named
 
 
+@dataclass(frozen=True)
+class Update:
+    lr: float
+    scale: float
+    """Of the gradients, with clipping."""
+    num_before: Tensor
+
+
 class Optimizer:
-    """torch's fused AdamW, or plain SGD."""
+    """torch's fused AdamW, or plain SGD. Any of its flat tensors may lie in a file."""
 
     def __init__(
-        self, layout: Layout, weights: Tensor, gradients: Tensor, kind: str, weight_decay: float, clip: float
+        self,
+        layout: Layout,
+        weights: Tensor,
+        gradients: Tensor,
+        kind: str,
+        weight_decay: float,
+        clip: float,
+        zeros: Callable[[], Tensor] | None = None,
     ) -> None:
+        """`zeros` makes a moment, if that is not to lie with the weights."""
         self.layout, self.weights, self.gradients = layout, weights, gradients
         self.kind, self.weight_decay, self.clip = kind, weight_decay, clip
-        self.state = {name: torch.zeros_like(weights) for name in MOMENTS[kind]}
+        self.state = {name: zeros() if zeros else torch.zeros_like(weights) for name in MOMENTS[kind]}
+        self.flats = [weights, *self.state.values()]
+        """All that an update changes."""
         self.state["num_updates"] = weights.new_zeros(())
         self.matrices = [view for view in layout.views(weights).values() if view.ndim > 1]
-        """What weight decay applies to."""
+        """What the weight decay of `step` applies to."""
+        self._staging = Staging(weights.device)
 
     @classmethod
-    def of(cls, config: TrainConfig, layout: Layout, weights: Tensor, gradients: Tensor) -> "Optimizer":
-        return cls(layout, weights, gradients, config.optimizer, config.weight_decay, config.clip)
+    def of(
+        cls,
+        config: TrainConfig,
+        layout: Layout,
+        weights: Tensor,
+        gradients: Tensor,
+        zeros: Callable[[], Tensor] | None = None,
+    ) -> "Optimizer":
+        return cls(layout, weights, gradients, config.optimizer, config.weight_decay, config.clip, zeros)
 
     def named_state(self) -> dict[str, Tensor]:
         return named_state(self.layout, self.state)
@@ -56,32 +84,49 @@ class Optimizer:
 
         A shard of a model is clipped by the `whole_norm` of all shards' gradients.
         """
-        weights, gradients = self.weights, self.gradients
-        size = scale * (norm(gradients) if whole_norm is None else whole_norm)
-        if not math.isfinite(size):
-            return size
-        if self.clip and size > self.clip:
-            scale *= self.clip / (size + 1e-6)
-        if self.weight_decay and self.matrices:
-            torch._foreach_mul_(self.matrices, 1 - lr * self.weight_decay)
-        if self.kind == "sgd":
-            weights.add_(gradients, alpha=-lr * scale)
-            return size
-        adamw(
-            [weights],
-            [gradients],
-            [self.state["exp_avg"]],
-            [self.state["exp_avg_sq"]],
-            [],
-            [self.state["num_updates"]],
-            fused=True,
-            grad_scale=weights.new_tensor(1 / scale),
-            amsgrad=False,
-            beta1=_BETAS[0],
-            beta2=_BETAS[1],
-            lr=lr,
-            weight_decay=0.0,
-            eps=_EPSILON,
-            maximize=False,
-        )
+        size = scale * (norm(self.gradients) if whole_norm is None else whole_norm)
+        if math.isfinite(size):
+            if self.weight_decay and self.matrices:
+                torch._foreach_mul_(self.matrices, 1 - lr * self.weight_decay)
+            self.apply(self.plan(lr, scale, size), slice(None), decays=False)
+            self.count()
         return size
+
+    def plan(self, lr: float, scale: float, size: float) -> Update:
+        """The next update, to `apply` run by run and to `count` once. `size` is the scaled gradients' norm."""
+        clipping = self.clip / (size + 1e-6) if self.clip and size > self.clip else 1.0
+        return Update(lr, scale * clipping, self.state["num_updates"].clone())
+
+    def count(self) -> None:
+        self.state["num_updates"] += 1
+
+    @torch.no_grad()
+    def apply(
+        self, update: Update, run: slice, decays: bool, gradient: Tensor | None = None, into: Sequence[Tensor] = ()
+    ) -> None:
+        """Given flat tensors to write `into`, it leaves `flats` as they are."""
+        sources = [*(flat[run] for flat in self.flats), self.gradients[run] if gradient is None else gradient]
+        targets = [flat[run] for flat in into or self.flats]
+        for _, (weights, *moments, gradients) in self._staging.through(sources, targets):
+            if decays and self.weight_decay:
+                weights.mul_(1 - update.lr * self.weight_decay)
+            if self.kind == "sgd":
+                weights.add_(gradients, alpha=-update.lr * update.scale)
+                continue
+            adamw(
+                [weights],
+                [gradients],
+                moments[:1],
+                moments[1:],
+                [],
+                [update.num_before.clone()],
+                fused=True,
+                grad_scale=weights.new_tensor(1 / update.scale),
+                amsgrad=False,
+                beta1=_BETAS[0],
+                beta2=_BETAS[1],
+                lr=update.lr,
+                weight_decay=0.0,
+                eps=_EPSILON,
+                maximize=False,
+            )

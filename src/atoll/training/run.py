@@ -3,19 +3,23 @@
 import math
 import os
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
 from typing import Any
 
 import msgspec
 import torch
 
+from atoll.core import mapped
+from atoll.core.ceiling import keeping_under
 from atoll.core.device import pick_device, pick_dtype, release_memory
 from atoll.core.errors import AtollError, Stopped, describe_failure
 from atoll.data.chat import prompt_ids
 from atoll.diagnose.classes import classify
 from atoll.diagnose.report.write import leave_page
 from atoll.models import source
+from atoll.models.spill import Releasing
+from atoll.models.weights import mapped_model
 from atoll.net.desk import Desk
 from atoll.net.epoch import gpu_id
 from atoll.net.fleet import Fleet
@@ -25,6 +29,7 @@ from atoll.training.career import Career
 from atoll.training.config import TrainConfig
 from atoll.training.export import export_final
 from atoll.training.feed import Feeds
+from atoll.training.fitting import room_for
 from atoll.training.folder import RunFolder
 from atoll.training.found import found
 from atoll.training.island import Island
@@ -120,7 +125,7 @@ def _explaining(device: torch.device) -> Iterator[None]:
         # On a CPU, torch raises a plain RuntimeError.
         if classify(describe_failure(error)).kind != "out_of_memory":
             raise
-        advice = "Try a lower --micro-tokens, --recompute all or --lora."
+        advice = "Try a ceiling such as --memory 4GB, a lower --micro-tokens or --lora."
         raise AtollError(f"{device} ran out of memory. {advice}") from error
 
 
@@ -147,6 +152,7 @@ def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.d
         stack.enter_context(fleet.open(post.job.key, gather=needs == 1 and mesh.address is not None))
         recorder = stack.enter_context(Recorder(post.folder, fleet, journal))
         island = Island(post.job, post.folder, journal, device, world)
+        after_leaving.enter_context(keeping_under(island.sizing.ceiling_bytes, partial(_warn_of_peak, config, journal)))
         island.on_recording, island.on_drift = recorder.inherit, recorder.note_drift
         stack.callback((stopwatch := Stopwatch(island.learner)).close)
         watch = Watch(island, fleet, recorder)
@@ -176,6 +182,12 @@ def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.d
                 fleet.on_follower = Fleet.turn_away
 
 
+def _warn_of_peak(config: TrainConfig, journal: Journal, resident_bytes: int) -> None:
+    if resident_bytes > (config.memory_bytes or math.inf):
+        message = f"This process holds {resident_bytes / 1e6:,.0f} MB, more than --memory {config.memory}."
+        journal.event("warning", f"{message} The plan has missed something: give a lower ceiling to leave it room.")
+
+
 def _let_finish(keeper: Keeper) -> None:
     with suppress(AtollError):  # If a save is still under way, another error is too.
         keeper.wait()
@@ -196,7 +208,11 @@ def _sample(job: Job, folder: RunFolder, device: torch.device) -> str:
     config, is_chat, limit = job.config, job.corpus.stats.format != "text", job.inputs.num_positions
     path, trusted = folder.path / "model", config.trust_remote_code
     tokenizer = source.load_tokenizer(path, trusted)
-    model = source.load_model(path, pick_dtype(config.dtype, device), trust_remote_code=trusted).to(device)
+    room = room_for(config, device)
+    if in_files := 2 * sum(file.stat().st_size for file in source.weight_files(path)) > min(room.host, room.device):
+        model, device = mapped_model(path, mapped.Shelf(folder.path), trust_remote_code=trusted), torch.device("cpu")
+    else:
+        model = source.load_model(path, pick_dtype(config.dtype, device), trust_remote_code=trusted).to(device)
     options: dict[str, Any]
     if is_chat:
         ids, options = prompt_ids(tokenizer, [{"role": "user", "content": config.sample}]), {"do_sample": False}
@@ -204,6 +220,7 @@ def _sample(job: Job, folder: RunFolder, device: torch.device) -> str:
         ids, options = tokenizer.encode(config.sample), {"do_sample": True, "temperature": 0.6}
     prompt = torch.tensor([ids[-limit // 2 :]], device=device)
     torch.manual_seed(config.seed % 2**63)
-    room = min(_SAMPLE_TOKENS, limit // 2)
-    output = model.generate(prompt, attention_mask=torch.ones_like(prompt), max_new_tokens=room, **options)
+    options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": min(_SAMPLE_TOKENS, limit // 2)}
+    with Releasing() if in_files else nullcontext():
+        output = model.generate(prompt, **options)
     return tokenizer.decode(output[0, prompt.shape[1] * is_chat :], skip_special_tokens=True)

@@ -8,7 +8,6 @@ from typing import Annotated, Any, TypeVar
 import msgspec
 import torch
 
-from atoll.core.device import free_memory
 from atoll.core.errors import ProtocolError, UserError
 from atoll.core.seeds import derive
 from atoll.net.link import Link
@@ -46,6 +45,7 @@ class _Position(msgspec.Struct):
     store: int | None
     seat: tuple[int, int] | None
     spare_bytes: int
+    is_tight: bool
     importance: Annotated[float, msgspec.Meta(gt=0, le=1e15)]
 
 
@@ -95,6 +95,7 @@ def settle(island: Island, memory: Memory, link: Link, plan: Plan, store: int | 
         same={position.seat for position in positions} == {(rank, link.size) for rank in range(link.size)},
         spare_bytes=min(position.spare_bytes for position in positions),
         importance=[position.importance for position in positions],
+        is_tight=any(position.is_tight for position in positions),
     )
     return Settled(done, footing, None if store is None else (writers.index(link.rank), len(writers)))
 
@@ -117,7 +118,8 @@ def _position(island: Island, memory: Memory, store: int | None) -> _Position:
         own_link=island.own_link,
         store=store,
         seat=ledger.seat,
-        spare_bytes=free_memory(torch.device("cpu")) // (2 * island.job.config.islands),
+        spare_bytes=island.spare_bytes // (2 * island.job.config.islands),
+        is_tight=island.is_tight,
         importance=island.job.config.site_weight / island.job.config.islands,
     )
 

@@ -5,14 +5,16 @@ from typing import Any
 
 import torch
 
+from atoll.models.footprint import Footprint
 from atoll.models.head import chunk_tokens
 from atoll.models.transforms import blocks
+from atoll.offload.tiers import Tiers
 
 # Python, torch and transformers, once loaded.
 RUNTIME_BYTES = 450 * 2**20
 # On a CPU, a pass of a few hundred tokens is as fast as any. A small model needs more, to outweigh the Python.
 _CPU_PASS_BYTES, _CPU_TOKENS, _ACCELERATOR_TOKENS = 660 * 2**20, (512, 2048), 16384
-_SAFETY = 0.85
+SAFETY = 0.85
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,26 @@ class Sizing:
     checkpoint_bytes: int
     state_bytes: int
     """The weights, gradients and optimiser's state of one process."""
+    fits: bool
+    ceiling_bytes: int | None = None
+    """What the process is kept under, if that is near."""
+    tiers: Tiers | None = None
+    """If the model runs block by block."""
+    scratch_bytes: int = 0
+    """On disk, for what does not fit in memory."""
+
+
+@dataclass(frozen=True)
+class Room:
+    """In bytes: what a process takes before it has a model, and what it may add. On a CPU the last two are one."""
+
+    runtime: int
+    host: float
+    device: float
+
+    @property
+    def ceiling_bytes(self) -> int:
+        return int(self.runtime + self.host)
 
 
 @dataclass(frozen=True)
@@ -50,17 +72,21 @@ def plan_sizes(
     micro_tokens: int | None = None,
     recompute: str = "auto",
     shares: Shares = Shares(),
+    footprint: Footprint | None = None,
+    room: Room | None = None,
+    moments_on_disk: bool = False,
 ) -> Sizing:
     """`model` may be on the meta device. `copies` counts further fp32 copies of what is trained.
 
     Micro-batches shrink first, which costs little. Only a single row that does not fit turns recomputation on.
+    A ceiling is a promise, so it comes with a measured `footprint` and `room`.
     """
     parameters = sum(p.numel() for p in model.parameters())
     trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     vocabulary, width = model.get_input_embeddings().weight.shape
-    state = (parameters - trainable) * dtype.itemsize // shares.weights + 4 * trainable * (
-        2 + moments
-    ) // shares.optimizer
+    state = (parameters - trainable) * dtype.itemsize // shares.weights + 8 * trainable // shares.optimizer
+    moment_bytes = 4 * trainable * moments // shares.optimizer
+    state += moment_bytes * (not moments_on_disk)
     if shares.weights < shares.optimizer:
         state += dtype.itemsize * trainable // shares.weights
     if shares.gradients < shares.optimizer:
@@ -74,15 +100,31 @@ def plan_sizes(
     if shares.weights > 1:
         # Two units are whole at a time, with their gradients. The largest may be the embedding.
         fixed += 16 * max(sum(p.numel() for p in matrices) // len(layers), vocabulary * width) // shares.activations
+    if footprint:
+        kept = len(layers) * footprint.per_token_in(longest_row) // shares.activations
+        # Logits in two types, copies of the largest weights for their products, and those that backward keeps.
+        fixed += 4 * vocabulary * chunk_tokens(vocabulary, device) * 2 + len(layers) * footprint.per_pass
+        fixed += 8 * max(p.numel() for p in matrices) + 4 * vocabulary * width // shares.activations
     one_block = kept // len(layers)
     per_token = {False: kept + one_block, True: 4 * width * len(layers) + 2 * one_block}
 
-    room = _SAFETY * free_bytes - fixed
-    redo = longest_row * per_token[False] > room if recompute == "auto" else recompute == "all"
+    left = (room.device if room else SAFETY * free_bytes) - fixed
+    redo = longest_row * per_token[False] > left if recompute == "auto" else recompute == "all"
     best = _ACCELERATOR_TOKENS
     if device.type == "cpu":
         best = min(max(_CPU_PASS_BYTES // per_token[False], _CPU_TOKENS[0]), _CPU_TOKENS[1])
         best = best if shares == Shares() else _CPU_TOKENS[1]  # Each pass has transfers to pay for.
-    micro_tokens = micro_tokens or max(1, min(best, int(room // per_token[redo])))
-    memory = RUNTIME_BYTES + fixed + max(micro_tokens, longest_row) * per_token[redo]
-    return Sizing(parameters, trainable, micro_tokens, redo, memory, 4 * trainable * (1 + moments + copies), state)
+    micro_tokens = micro_tokens or max(1, min(best, int(left // per_token[redo])))
+    activations = max(micro_tokens, longest_row) * per_token[redo]
+    return Sizing(
+        parameters,
+        trainable,
+        micro_tokens,
+        redo,
+        memory_bytes=(room.runtime if room else RUNTIME_BYTES) + fixed + activations,
+        checkpoint_bytes=4 * trainable * (1 + moments + copies),
+        state_bytes=state,
+        fits=activations <= left,
+        ceiling_bytes=room.ceiling_bytes if room else None,
+        scratch_bytes=moment_bytes * moments_on_disk,
+    )

@@ -15,8 +15,8 @@ from atoll.models import source
 from atoll.models.save import save_model
 from atoll.models.spill import Releasing
 from atoll.models.weights import mapped_model
-from atoll.training.build import adapters
 from atoll.training.config import TrainConfig, make, read_toml
+from atoll.training.fitting import adapters
 from atoll.training.folder import RunFolder
 from atoll.training.job import model_id
 

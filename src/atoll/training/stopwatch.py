@@ -99,10 +99,10 @@ class _Sample:
     """Some values of the island's own gradient, since the sum overwrites it and a look at all would cost a pass."""
 
     def __init__(self, learner: Learner) -> None:
-        self._replica = replica = learner.replica
-        edges = [at for span in replica.layout.spans.values() for at in (span.start, (span.start + span.stop) // 2)]
-        spread = torch.linspace(0, replica.layout.size - 1, _SPREAD, dtype=torch.float64).long()
-        self._indices = torch.cat([torch.tensor(edges), spread]).unique().to(replica.gradients.device)
+        self._replica, layout = learner.replica, learner.replica.gradient_layout
+        edges = [at for span in layout.spans.values() for at in (span.start, (span.start + span.stop) // 2)]
+        spread = torch.linspace(0, layout.size - 1, _SPREAD, dtype=torch.float64).long()
+        self._indices = torch.cat([torch.tensor(edges), spread]).unique().to(self._replica.gradients.device)
         self._within: dict[tuple[int, int], Tensor] = {}
         self._kept: list[Tensor] = []
 
@@ -120,7 +120,7 @@ class _Sample:
 
     def keep_if_none(self) -> None:
         if not self._kept:
-            self.keep(slice(0, self._replica.layout.size))
+            self.keep(slice(0, len(self._replica.gradients)))
 
     def is_finite(self) -> bool:
         return all(values.isfinite().all() for values in self._kept)

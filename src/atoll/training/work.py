@@ -13,12 +13,14 @@ from atoll.sync.rounds.referee import Result, Task
 from atoll.training.island import Share
 from atoll.training.site import Site
 from atoll.training.station import Station
+from atoll.training.zo.trials import Trials
 
 
 class IslandWork:
-    def __init__(self, station: Station, done: Mapping[int, Counter[int]]) -> None:
+    def __init__(self, station: Station, done: Mapping[int, Counter[int]], num_islands: int) -> None:
         """`done` holds the rows of coming steps that the members had trained on before this epoch."""
         self._station, self._island, self._job, self._done = station, station.island, station.island.job, done
+        self._num_islands, self._is_zo = num_islands, self._job.config.optimizer == "zo"
         self.steps = range(self._island.step + 1, self._job.steps + 1)
         self.share = Share()
         """Of the last step that this island learned from, with what it had of it before."""
@@ -45,10 +47,10 @@ class IslandWork:
         return requests
 
     def rows(self, step: int) -> tuple[list[int], list[int]]:
-        rows = self._job.rows(step)
+        rows = Trials(self._job, step).plan(self._num_islands) if self._is_zo else self._job.rows(step)
         if step in self._done:
             rows = list((Counter(rows) - self._done[step]).elements())
-        return rows, self._job.corpus.lengths[rows].tolist()
+        return rows, self._costs(step, rows)
 
     def learn(
         self, step: int, rows: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
@@ -57,7 +59,7 @@ class IslandWork:
         self._pulse()
         # Every scored token weighs the same, whichever island and micro-batch it falls to.
         factor = 1 / int(corpus.scored_counts[self._job.rows(step)].sum())
-        with self._station.stopwatch.passing(tokens := int(corpus.lengths[list(rows)].sum())):
+        with self._station.stopwatch.passing(tokens := sum(self._costs(step, rows))):
             loss = before.loss + self._island.learner.learn(step, rows, factor, on_ready, check)
         self.share = Share([*before.rows, *rows], loss)
         return loss, tokens
@@ -85,6 +87,9 @@ class IslandWork:
             if total is not gradients:
                 total.add_(gradients, alpha=factor)
         return Result(task.id, task.step, total_loss, total_tokens, time.perf_counter() - start), codec.encode(total)
+
+    def _costs(self, step: int, rows: Sequence[int]) -> list[int]:
+        return Trials(self._job, step).costs(rows) if self._is_zo else self._job.corpus.lengths[list(rows)].tolist()
 
     def _pulse(self) -> None:
         self._station.fleet.pulse(self._island.learner.warming_up)

@@ -16,8 +16,8 @@ from atoll.sync.base import Replica
 from atoll.sync.measure import measure_codecs
 from atoll.sync.presets import EXACT
 from atoll.sync.reports import Timing
-from atoll.training.build import adapters
 from atoll.training.config import TrainConfig
+from atoll.training.fitting import adapters
 from atoll.training.job import open_inputs
 from atoll.training.optimizers import MOMENTS
 from atoll.training.sizing import RUNTIME_BYTES, Sizing, plan_sizes

@@ -1,25 +1,25 @@
 """From a job to a sharded learner: try the model, arrange it, and send each process its weights."""
 
-import copy
-import re
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from atoll.core.ceiling import too_low
 from atoll.core.device import pick_dtype, release_memory
 from atoll.core.layout import Layout
-from atoll.models import source
 from atoll.models.arena import in_order
 from atoll.models.fused import fuse_as_tried, has_pairs
 from atoll.models.kernels import Kernels
+from atoll.models.outline import draw_outline
 from atoll.models.standin import stand_in
-from atoll.models.weights import is_tied, open_weights, skeleton
+from atoll.models.weights import skeleton
 from atoll.parallel.arrangement import Arrangement
 from atoll.parallel.degrees import Degrees
-from atoll.training.build import adapters, describe_step, size_job
+from atoll.training.build import describe_ceiling, describe_step
+from atoll.training.fitting import origin_of, room_for, size_job
 from atoll.training.job import Job
 from atoll.training.learner import Learner
 from atoll.training.optimizers import MOMENTS
@@ -32,45 +32,45 @@ from atoll.training.sharded.worker import Worker, means
 from atoll.training.sharded.world import World
 from atoll.training.sizing import Sizing
 from atoll.training.sync_options import may_exchange
+from atoll.training.zo.learner import ZerothOrder
 
 _OVERLAPS = {"tiles": "T3's tiles", "halves": "TokenWeave's halves", "ladder": "Ladder residuals"}
 
 
 def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizing, str]:
     """As `build_learner`. Whole tensors lie in nameless files in `scratch`."""
-    config, folder, trusted = job.config, job.inputs.folder, job.config.trust_remote_code
-    dtype, lora = pick_dtype(config.dtype, world.device), adapters(config)
+    config, origin, is_zo = job.config, origin_of(job.inputs, job.config), job.config.optimizer == "zo"
+    dtype, lora, trusted = pick_dtype(config.dtype, world.device), origin.lora, origin.trusted
     with world.at_work():
         world.tell_all(survey := orders.Survey(times=check_options(config).pp > 1 and not world.is_local))
         found = [means(world, config, survey), *(world.hear(rank, orders.Means) for rank in world.others)]
 
-    model_config = copy.deepcopy(job.inputs.model_config)
-    model_config.tie_word_embeddings = tied = is_tied(folder, trusted)
+    model_config = origin.as_loaded()
     model, tried = skeleton(model_config, trusted), stand_in(model_config, trusted)
     arrangement = arrange(config, model, tried, [each.speed for each in found])
-    drawn = _adapter_values(lora(tried), dtype if source.weight_files(folder) else torch.float32) if lora else {}
+    drawn = origin.draw_adapters(tried, dtype)
     del tried
     model = lora(model) if lora else model
-    sizing = size_job(job, model, world.device, min(each.free_bytes for each in found))
+    sizing = _size(job, model, world.device, found)
     # As one process would have them, so that islands of any layouts can exchange.
     fuse_as_tried(model, Kernels(torch.device("cpu"), dtype), arrangement.traits.packed)
     overlap = settle_overlap(config, arrangement, has_pairs(model), _rows_per_pass(job, arrangement.degrees, sizing))
     arrangement = replace(arrangement, recompute=sizing.recompute, overlap=overlap)
     layout = Layout({name: tuple(p.shape) for name, p in in_order(model).items() if p.requires_grad})
 
-    text, recipe = (folder / "config.json").read_text("utf-8"), (config.optimizer, config.weight_decay, config.clip)
+    text, tied = (origin.folder / "config.json").read_text("utf-8"), model_config.tie_word_embeddings
+    recipe = config.optimizer, config.weight_decay, config.clip, bool(sizing.scratch_bytes)
     setup = orders.Setup(text, tied, lora, arrangement, str(dtype).removeprefix("torch."), *recipe)
     with world.at_work():
         world.tell_all(setup)
         worker = Worker(world, config, setup)
         holdings = [worker.holdings, *(world.hear(rank, orders.Holdings) for rank in world.others)]
-    mirror = Mirror(world, worker, holdings, layout, MOMENTS[config.optimizer], scratch, may_exchange(config))
-    with open_weights(folder, scratch, config.seed, trusted) as stock:
+    mirror = Mirror(
+        world, worker, holdings, layout, MOMENTS[config.optimizer], scratch, may_exchange(config) and not is_zo
+    )
+    with origin.values(model, drawn, scratch) as wholes:
         for name, buffer in worker.buffers.items():
-            buffer.copy_(stock[_stock_name(name)])
-        wholes = {
-            name: drawn[name] if name in drawn else stock[_stock_name(name)] for name, _ in model.named_parameters()
-        }
+            buffer.copy_(wholes[name])
         mirror.scatter(orders.INITIAL, wholes)
     del wholes
     release_memory()
@@ -78,7 +78,23 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
     learner = Sharded(job, world, worker, mirror, arrangement, sizing.micro_tokens)
     sizing = replace(sizing, state_bytes=max(each.state_bytes for each in holdings))
     summary = describe_step(model, sizing, dtype, world.device, arrangement.traits.packed, arrangement.traits.random)
-    return learner, sizing, f"{summary} {_describe(arrangement, sizing)}"
+    summary += f" {_describe(arrangement, sizing)}{describe_ceiling(config, sizing)}"
+    return ZerothOrder(job, learner) if is_zo else learner, sizing, summary
+
+
+def _size(job: Job, model: Any, device: torch.device, found: list[orders.Means]) -> Sizing:
+    """If the shards do not fit, the optimiser's go to disk."""
+    config, size = job.config, partial(size_job, job, model, device, min(each.free_bytes for each in found))
+    if config.memory and device.type == "cpu":
+        outline = draw_outline(
+            origin_of(job.inputs, config), Kernels(device, pick_dtype(config.dtype, device)), config.dropout
+        )
+        room = min(room_for(config, device), *(each.room for each in found), key=lambda room: room.host)
+        size = partial(size, footprint=outline.footprint, room=room)
+    if (sizing := size()).fits or (sizing := size(moments_on_disk=True)).fits or not sizing.ceiling_bytes:
+        return sizing
+    reason = f"for the shards of --layout {config.layout}, whose weights stay in memory, unlike one process's"
+    raise too_low(config.memory, sizing.memory_bytes, reason)
 
 
 def _rows_per_pass(job: Job, degrees: Degrees, sizing: Sizing) -> float:
@@ -86,18 +102,10 @@ def _rows_per_pass(job: Job, degrees: Degrees, sizing: Sizing) -> float:
     return min(len(job.rows(1)) / passes, sizing.micro_tokens / float(job.corpus.lengths.mean()))
 
 
-def _adapter_values(model: Any, stored: torch.dtype) -> dict[str, Tensor]:
-    """peft rounds new adapters to the type of the weights beside them."""
-    return {name: p.detach().to(stored) for name, p in model.named_parameters() if ".lora_" in name}
-
-
-def _stock_name(name: str) -> str:
-    return re.sub(r"\.(base_layer|original_module|modules_to_save\.default)\b", "", name)
-
-
 def _describe(arrangement: Arrangement, sizing: Sizing) -> str:
     degrees = arrangement.degrees
     text = f"{degrees.size} processes ({degrees}) each hold up to {sizing.state_bytes / 1e6:,.1f} MB of its state."
+    text += " The optimiser's state is on disk." * bool(sizing.scratch_bytes)
     if degrees.tp > 1:
         hidden = _OVERLAPS.get(arrangement.overlap)
         text += f" tp splits {len(arrangement.sublayers)} sublayers{' and the sequence' * arrangement.sequence}"

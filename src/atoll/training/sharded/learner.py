@@ -1,4 +1,4 @@
-"""The `Learner` of a sharded island, on its first process."""
+"""The `Learner` of a sharded island, or its `Prober`, on its first process."""
 
 import math
 import time
@@ -22,6 +22,8 @@ from atoll.training.sharded.dealing import deal, wanted_batches
 from atoll.training.sharded.mirror import Mirror
 from atoll.training.sharded.worker import Worker
 from atoll.training.sharded.world import World
+from atoll.training.zo.direction import Move
+from atoll.training.zo.learner import Probe
 
 _FILLER = Rows([[(np.zeros(2, np.uint32), np.ones(2, bool))]], None, counts=False)
 
@@ -75,6 +77,17 @@ class Sharded:
         mirror.outdate()
         return scale * self._norm
 
+    def probe(self, probes: Sequence[Probe], check: Callable[[], None]) -> list[float]:
+        check()
+        return [sum(o.loss for o in self._compute(self._job.corpus, p.rows, 0, None, p.move)) for p in probes]
+
+    def move(self, moves: Sequence[Move]) -> None:
+        self._mirror.write_back()
+        with self._world.at_work():
+            self._world.tell_all(orders.Moves(list(moves)))
+            self._worker.move(moves)
+        self._mirror.outdate()
+
     def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
         groups = (rows[start : start + 256] for start in range(0, len(rows), 256))
         return [sum(outcome.loss for group in groups for outcome in self._compute(corpus, group, 0, None))]
@@ -84,11 +97,13 @@ class Sharded:
         weights = replica.layout.views(replica.weights) | self._worker.buffers
         return {"weights": weights, "optimizer": named_state(replica.layout, replica.optimizer)}
 
-    def _compute(self, corpus: Corpus, rows: Sequence[int], step: int, factor: float | None) -> list[orders.Outcome]:
+    def _compute(
+        self, corpus: Corpus, rows: Sequence[int], step: int, factor: float | None, move: Move | None = None
+    ) -> list[orders.Outcome]:
         world, degrees, start = self._world, self._arrangement.degrees, time.perf_counter()
         dealt = self._deal(corpus, rows, step, factor is not None)
         self.reading_s += time.perf_counter() - start
-        each = [orders.Compute([*map(orders.Batch.of, batches)], factor, self._compiles) for batches in dealt]
+        each = [orders.Compute([*map(orders.Batch.of, batches)], factor, self._compiles, move) for batches in dealt]
         self._compiles = False
         self._mirror.write_back()
         with world.at_work():

@@ -8,7 +8,7 @@ from atoll.core.errors import UserError
 from atoll.models import source
 from atoll.models.ladder import ladder_layers
 from atoll.models.opened import Traits
-from atoll.models.standin import find_traits
+from atoll.models.standin import open_stand_in
 from atoll.models.transforms import blocks
 from atoll.parallel.arrangement import Arrangement, Overlap
 from atoll.parallel.degrees import Degrees
@@ -76,7 +76,7 @@ def arrange(config: TrainConfig, empty: Any, stand_in: Any, speeds: Sequence[flo
     _require(degrees, lambda other: _refusal(config, other, empty, found))
     checked = check_plan(stand_in, found, degrees.tp) if degrees.tp > 1 else Checked(Plan(()), sequence=False)
     try:
-        traits = find_traits(stand_in, config.dropout)
+        traits = open_stand_in(stand_in, config.dropout and config.optimizer != "zo").traits
     except NotImplementedError as error:
         raise UserError(
             f"This model cannot be divided: {error}. The nearest that works is --islands {degrees.size} alone."

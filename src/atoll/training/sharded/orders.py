@@ -10,6 +10,8 @@ from atoll.models.transforms import AddLora
 from atoll.parallel.arrangement import Arrangement
 from atoll.parallel.pieces import Piece
 from atoll.parallel.pipeline.executor import Rows
+from atoll.training.sizing import Room
+from atoll.training.zo.direction import Move
 
 INITIAL = "initial"
 """As a kind of state: all weights, the frozen ones too."""
@@ -23,6 +25,7 @@ class Means(Struct):
     """The answer to a `Survey`."""
 
     free_bytes: int
+    room: Room
     speed: float
 
 
@@ -35,6 +38,7 @@ class Setup(Struct, tag=True):
     optimizer: str
     weight_decay: float
     clip: float
+    moments_on_disk: bool
 
 
 class Holdings(Struct):
@@ -68,6 +72,8 @@ class Compute(Struct, tag=True):
     batches: list[Batch]
     factor: float | None
     compiles: bool
+    move: Move | None = None
+    """Of the weights, for these rows alone."""
 
 
 class Outcome(Struct):
@@ -88,6 +94,10 @@ class Update(Struct, tag=True):
     norm: float
 
 
+class Moves(Struct, tag=True):
+    moves: list[Move]
+
+
 class Take(Struct, tag=True):
     """The values of each piece follow."""
 
@@ -104,4 +114,4 @@ class End(Struct, tag=True):
     exit_code: int = 1
 
 
-Order = Survey | Setup | Compute | Update | Take | Give | End
+Order = Survey | Setup | Compute | Update | Moves | Take | Give | End

@@ -1,20 +1,28 @@
 """One process of a sharded island: its part of the model and of the optimiser. The first process has one too."""
 
+import math
 import shutil
 import tempfile
 import time
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from atoll.core import mapped
+from atoll.core.ceiling import keeping_under, runtime_bytes
 from atoll.core.device import best_seconds, free_memory, release_memory, reuse_buffers, synchronize
+from atoll.core.files import cache_dir
 from atoll.core.layout import Layout
 from atoll.models import source
 from atoll.models.kernels import Kernels
 from atoll.models.scorer import buffers_of
 from atoll.models.weights import skeleton
+from atoll.offload.stored import zeros
 from atoll.parallel.mesh import Mesh
 from atoll.parallel.part import Part
 from atoll.parallel.pieces import Piece
@@ -24,11 +32,18 @@ from atoll.training.job import DEFAULT_MODEL
 from atoll.training.optimizers import Optimizer
 from atoll.training.sharded import orders
 from atoll.training.sharded.world import World
+from atoll.training.sizing import SAFETY, Room
+from atoll.training.zo.direction import Direction, Move
 
 
 def serve(world: World, own: TrainConfig) -> orders.End:
     """On every process but the first."""
     source.quiet_libraries()
+    with keeping_under(own.memory_bytes):
+        return _obey(world, own)
+
+
+def _obey(world: World, own: TrainConfig) -> orders.End:
     while True:
         match world.hear(0, orders.Order):
             case orders.Survey() as order:
@@ -40,6 +55,8 @@ def serve(world: World, own: TrainConfig) -> orders.End:
                 world.tell(0, worker.compute(order))
             case orders.Update() as order:
                 worker.update(order)
+            case orders.Moves(moves):
+                worker.move(moves)
             case orders.Take(kind):
                 for _, values in worker.open(kind):
                     values.copy_(world.receive(0, len(values)))
@@ -58,7 +75,9 @@ def means(world: World, own: TrainConfig, order: orders.Survey) -> orders.Means:
         square = torch.ones(size := 768 if device.type == "cpu" else 4096, size, device=device)
         speed = 1 / best_seconds(lambda: square @ square, device, repeats=10)
     sharers = len(world.neighbours) * own.islands if device.type == "cpu" else 1
-    return orders.Means(free_memory(device) // sharers, speed)
+    free_bytes, runtime = free_memory(device) // sharers, runtime_bytes() if own.memory else 0
+    host = min(SAFETY * free_bytes, (own.memory_bytes or math.inf) - runtime)
+    return orders.Means(free_bytes, Room(runtime, host, host if device.type == "cpu" else SAFETY * free_bytes), speed)
 
 
 class Worker:
@@ -70,14 +89,19 @@ class Worker:
         self._part = part = Part(_skeleton(own, setup), setup.lora, arrangement, mesh, kernels)
         self._executor, shards = Executor(part), part.shards
         recipe = setup.optimizer, setup.weight_decay, setup.clip
-        self._optimizer = Optimizer(Layout({}), shards.weights, shards.gradients, *recipe)
-        matrices = {name for unit in shards.units for name, held in unit.held.items() if len(held.whole) > 1}
+        in_file = partial(zeros, len(shards.weights), "disk", world.device, cache_dir("scratch"))
+        self._optimizer = Optimizer(
+            Layout({}), shards.weights, shards.gradients, *recipe, in_file if setup.moments_on_disk else None
+        )
+        self._shapes = {name: held.whole for unit in shards.units for name, held in unit.held.items()}
+        matrices = {name for name, shape in self._shapes.items() if len(shape) > 1}
         self._optimizer.matrices = [values for piece, values in part.views(shards.weights) if piece.name in matrices]
         self._flats = {"weights": shards.weights, "gradients": shards.gradients, **self._optimizer.state}
         self._counted = [values for piece, values in part.views(shards.gradients) if piece.counted]
         self.num_updates, self.buffers = self._flats.pop("num_updates"), buffers_of(part.opened.model)
         """These are whole on every process."""
-        state_bytes = sum(flat.nbytes for flat in self._flats.values()) + sum(unit.num_bytes for unit in shards.units)
+        state_bytes = sum(flat.nbytes for flat in self._flats.values() if not mapped.is_mapped(flat))
+        state_bytes += sum(unit.num_bytes for unit in shards.units)
         self.holdings = orders.Holdings([piece for piece, _, _ in part.pieces], state_bytes)
         release_memory()
         reuse_buffers()
@@ -87,7 +111,8 @@ class Worker:
         if order.compiles:
             self._part.kernels.try_compiling()
         usage.waited_s = 0.0
-        loss = self._executor.run([batch.rows for batch in order.batches], order.factor)
+        with self._moved(order.move) if order.move else nullcontext():
+            loss = self._executor.run([batch.rows for batch in order.batches], order.factor)
         synchronize(self._world.device)
         seconds, squares = time.perf_counter() - start, 0.0
         if order.factor is not None and self._counted:
@@ -102,12 +127,36 @@ class Worker:
         self._optimizer.step(order.lr, order.scale, order.norm)
         self._part.shards.refresh()
 
-    def open(self, kind: str) -> list[tuple[Piece, Tensor]]:
-        """This process's values of one kind of state, to read or to write."""
+    def move(self, moves: Sequence[Move]) -> None:
+        shards = self._part.shards
+        shards.settle()
+        for move in moves:
+            direction = Direction(move.key, self._world.device)
+            if move.shrink != 1 and self._optimizer.matrices:
+                torch._foreach_mul_(self._optimizer.matrices, move.shrink)
+            for piece, values in self._part.views(shards.weights):
+                noise = piece.made(self._shapes[piece.name], partial(direction.values, piece.name))
+                values.add_(noise, alpha=move.scale)
+        shards.refresh()
+
+    @contextmanager
+    def _moved(self, move: Move) -> Iterator[None]:
+        """The gradients' memory keeps the weights meanwhile. A move back would not restore their last bits."""
+        shards = self._part.shards
+        shards.gradients.copy_(shards.weights)
+        self.move([move])
+        yield
+        shards.settle()
+        shards.weights.copy_(shards.gradients)
+        shards.refresh()
+
+    def open(self, kind: str) -> Iterator[tuple[Piece, Tensor]]:
+        """This process's values of one kind of state, to read or to write, each until the next is asked for."""
         self._part.shards.settle()
-        if kind == orders.INITIAL:
-            return [(piece, unit.home[span]) for piece, unit, span in self._part.pieces]
-        return self._part.views(self._flats[kind])
+        initial = ((piece, unit.home[span]) for piece, unit, span in self._part.pieces)
+        for piece, values in initial if kind == orders.INITIAL else self._part.views(self._flats[kind]):
+            yield piece, values
+            mapped.release(values)
 
     def taken(self, kind: str) -> None:
         if kind in (orders.INITIAL, "weights"):

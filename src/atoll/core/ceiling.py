@@ -1,0 +1,61 @@
+"""`--memory`: what a process may still take, and a watch that keeps freed memory from counting against it."""
+
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+import psutil
+
+from atoll.core.device import release_memory, trim_heap
+from atoll.core.errors import UserError
+
+MARGIN_BYTES = 128 << 20
+"""For what no plan counts: code that is loaded later, threads, and a checkpoint's buffers."""
+_TRIM_WITHIN_BYTES, _TRIM_GAIN_BYTES, _POLL_S = 96 << 20, 8 << 20, 0.01
+_VARIES_BYTES = 30 << 20
+"""Between two starts of one command."""
+
+
+def runtime_bytes() -> int:
+    """What this process takes now, with the margin."""
+    release_memory()
+    return psutil.Process().memory_info().rss + MARGIN_BYTES
+
+
+def too_low(asked: str | None, needed_bytes: float, reason: str) -> UserError:
+    """With nothing `asked`, it is the machine's free memory that is too little."""
+    smallest = f"{math.ceil((needed_bytes + _VARIES_BYTES) / 1e7) * 10}MB"
+    if asked is None:
+        return UserError(f"Too little memory is free {reason}. A process needs {smallest}.")
+    return UserError(f"--memory {asked} is too little {reason}. The smallest that works is --memory {smallest}.")
+
+
+@contextmanager
+def keeping_under(ceiling_bytes: int | None, on_broken: Callable[[int], None] = lambda _: None) -> Iterator[None]:
+    """The heap keeps what is freed, which is faster. Near the ceiling it is made to give that back.
+
+    `on_broken` hears of the first time that the process is seen above it all the same.
+    """
+    if ceiling_bytes is None:
+        yield
+        return
+
+    def watch() -> None:
+        process, trimmed, told = psutil.Process(), 0, False
+        while not ended.wait(_POLL_S):
+            trimmed = min(trimmed, resident := process.memory_info().rss)
+            if resident > max(ceiling_bytes - _TRIM_WITHIN_BYTES, trimmed + _TRIM_GAIN_BYTES):
+                trim_heap()
+                trimmed = process.memory_info().rss
+            if resident > ceiling_bytes and not told:
+                told = True
+                on_broken(resident)
+
+    ended, thread = threading.Event(), threading.Thread(target=watch, name="atoll-ceiling", daemon=True)
+    thread.start()
+    try:
+        yield
+    finally:
+        ended.set()
+        thread.join()

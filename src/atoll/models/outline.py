@@ -1,0 +1,77 @@
+"""A model that is ready to run but for its weights, and where their first values come from."""
+
+import copy
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from atoll.models import source
+from atoll.models.footprint import Footprint, measure
+from atoll.models.fused import fuse_as_tried
+from atoll.models.kernels import Kernels
+from atoll.models.opened import Traits
+from atoll.models.standin import open_stand_in, stand_in
+from atoll.models.transforms import AddLora
+from atoll.models.weights import is_tied, open_weights, skeleton
+
+
+@dataclass(frozen=True)
+class Origin:
+    folder: Path
+    model_config: Any
+    seed: int
+    trusted: bool
+    lora: AddLora | None = None
+
+    def as_loaded(self) -> Any:
+        """The config, with the tying that the files have."""
+        config = copy.deepcopy(self.model_config)
+        config.tie_word_embeddings = is_tied(self.folder, self.trusted)
+        return config
+
+    def draw_adapters(self, tried: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+        """On a stand-in, which keeps them. peft rounds new adapters to the type of the weights beside them."""
+        stored = dtype if source.weight_files(self.folder) else torch.float32
+        adapted = self.lora(tried).named_parameters() if self.lora else ()
+        return {name: p.detach().to(stored, copy=True) for name, p in adapted if ".lora_" in name}
+
+    @contextmanager
+    def values(self, model: Any, adapters: Mapping[str, Tensor], scratch: Path) -> Iterator[dict[str, Tensor]]:
+        """Of the parameters and saved buffers of a skeleton with its adapters. They are as `open_weights` has them."""
+        with open_weights(self.folder, scratch, self.seed, self.trusted) as stock:
+            yield {
+                name: adapters[name] if name in adapters else stock[_stock_name(name)] for name in model.state_dict()
+            }
+
+
+@dataclass(frozen=True)
+class Outline:
+    origin: Origin
+    model: Any
+    """A skeleton, with adapters and fused."""
+    kernels: Kernels
+    traits: Traits
+    footprint: Footprint
+    adapters: dict[str, Tensor]
+
+
+def draw_outline(origin: Origin, kernels: Kernels, dropout: bool) -> Outline:
+    """It raises as `open_stand_in` does."""
+    config = origin.as_loaded()
+    tried = open_stand_in(stand_in(config, origin.trusted), dropout)
+    adapters = origin.draw_adapters(tried.model, kernels.dtype)
+    tried.kernels = Kernels(torch.device("cpu"), kernels.dtype)
+    model = skeleton(config, origin.trusted)
+    model = origin.lora(model) if origin.lora else model
+    fuse_as_tried(model, kernels, tried.traits.packed)
+    return Outline(origin, model.eval(), kernels, tried.traits, measure(tried), adapters)
+
+
+def _stock_name(name: str) -> str:
+    return re.sub(r"\.(base_layer|original_module|modules_to_save\.default)\b", "", name)

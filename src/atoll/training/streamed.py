@@ -1,0 +1,130 @@
+"""Backpropagation through a model that does not fit (ZeRO-Infinity).
+
+The update runs beside compute. Usually each span gets it just before its next use, which keeps global clipping exact.
+With no clipping and no other island it runs during backward (Fuyou), into second files that the commit swaps in.
+"""
+
+import math
+import shutil
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+
+from torch import Tensor
+
+from atoll.core import mapped
+from atoll.core.staging import Staging
+from atoll.data.corpus import Corpus
+from atoll.models.masks import masks_key
+from atoll.offload.backward import Backward, Trip
+from atoll.offload.conveyor import Conveyor, Keep
+from atoll.offload.stash import Stash
+from atoll.offload.units import Slots, Span
+from atoll.sync.base import Replica
+from atoll.training.blockwise import Loaded
+from atoll.training.fitting import Blockwise
+from atoll.training.job import Job
+from atoll.training.optimizers import Optimizer, Update, norm
+from atoll.training.sync_options import may_exchange
+
+
+class Streamed:
+    def __init__(self, job: Job, plan: Blockwise, scratch: Path) -> None:
+        config, tiers, units, device = job.config, plan.tiers, plan.units, plan.outline.kernels.device
+        slots, gradient_slots = (Slots(units, tiers.slots, device, trained_only) for trained_only in (False, True))
+        self._job, self._loaded = job, Loaded(plan, scratch, slots, gradient_slots)
+        self._stored, zeros = self._loaded.stored, partial(self._loaded.zeros, units.layout.size)
+        flats = units.layout, self._stored.weights, zeros(tiers.weights)
+        self._optimizer = Optimizer.of(config, *flats, zeros=partial(zeros, tiers.optimizer))
+        self.replica = Replica(*flats, self._optimizer.state, self._renew_gradients, self._settle)
+        self._conveyor, self._staging = Conveyor(self._stored, slots, gradient_slots), Staging(device)
+        stash = None if tiers.activations == "kept" else Stash(scratch, plan.stash_bytes, slots.arena)
+        self._backward = Backward(self._loaded.window, self._conveyor, stash, tiers.activations == "recomputed")
+        self._is_alone, self._squares, self._next = not may_exchange(config), 0.0, list[Tensor]()
+        state = self._optimizer.flats
+        has_room = shutil.disk_usage(scratch).free > (2 + config.keep_checkpoints) * sum(flat.nbytes for flat in state)
+        if self._is_alone and not config.clip and tiers.weights == "disk" and has_room:
+            self._next = [zeros("disk") for _ in state]
+        self.facts: dict[str, float] = {}
+        self.warming_up, self.reading_s = True, 0.0
+        if config.compile == "always":
+            plan.outline.kernels.try_compiling()
+
+    def describe(self) -> str:
+        text = self._loaded.describe(len(self._optimizer.flats) > 1, has_activations=True)
+        return text + " The update runs during backward." * bool(self._next)
+
+    def learn(
+        self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
+    ) -> float:
+        corpus, drops, total, self._squares = self._job.corpus, self._loaded.traits.random, 0.0, 0.0
+        early = self._optimizer.plan(self._job.learning_rate(step), 1.0, 0.0) if self._next else None
+        if not (rounds := list(self._loaded.rounds(corpus, rows, singly=drops))):
+            self._settle()
+            mapped.copy(self.replica.gradients, self.replica.gradients.new_zeros(()))
+        try:
+            for passes in rounds:
+                asked, key = time.perf_counter(), partial(masks_key, self._job.config.seed, step)
+                trips = [Trip(self._loaded.pack(corpus, batch), key(batch[0]) if drops else None) for batch in passes]
+                self.reading_s += time.perf_counter() - asked
+                keeper = partial(self._keeper, early, passes is rounds[0], passes is rounds[-1])
+                total += self._backward.run(trips, factor, keeper, check)
+        finally:
+            self._conveyor.drain()
+        self.warming_up &= not rows
+        return factor * total
+
+    def rehearse(self) -> None:
+        if self.warming_up:
+            self.learn(1, self._job.order.rows(1)[:1], 1.0, lambda _: None, lambda: None)
+
+    def commit(self, step: int, scale: float) -> float:
+        optimizer = self._optimizer
+        size = scale * (math.sqrt(self._squares) if self._is_alone else norm(self.replica.gradients))
+        if not math.isfinite(size):
+            return size
+        update = optimizer.plan(self._job.learning_rate(step), scale, size)
+        optimizer.count()
+        for flat, updated in zip(optimizer.flats, self._next, strict=False):
+            flat.data, updated.data = updated.data, flat.data
+        if not self._next:
+            self._stored.defer(partial(self._update, update))
+        if not self._is_alone:
+            self._settle()  # An exchange may overwrite the gradients at any time.
+        return size
+
+    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
+        try:
+            return [self._loaded.summed_loss(self._conveyor.as_one_variant, corpus, rows)]
+        finally:
+            self._conveyor.drain()
+
+    def state(self) -> dict[str, dict[str, Tensor]]:
+        self._settle()
+        weights = self.replica.layout.views(self.replica.weights) | self._loaded.buffers
+        return {"weights": weights, "optimizer": self._optimizer.named_state()}
+
+    def _keeper(self, early: Update | None, first_round: bool, last_round: bool, first: bool, last: bool) -> Keep:
+        return partial(self._keep, early, first_round and first, last_round and last)
+
+    def _keep(self, early: Update | None, first: bool, last: bool, span: Span, gradient: Tensor) -> None:
+        self._stored.settle([span])  # A tile that no token has used still waits for the gradient before this one.
+        kept = self.replica.gradients[run := self._stored.run(span)]
+        for start, (earlier,) in () if first else self._staging.through([kept], []):
+            gradient[start : start + len(earlier)] += earlier
+        if last and self._is_alone:
+            self._squares += norm(gradient) ** 2
+        if last and early:
+            self._optimizer.apply(early, run, self._stored.decays(span), gradient, self._next)
+        else:
+            mapped.copy(kept, gradient)
+
+    def _update(self, update: Update, span: Span) -> None:
+        self._optimizer.apply(update, self._stored.run(span), self._stored.decays(span))
+
+    def _settle(self, _: bool = True) -> None:
+        self._stored.settle()
+
+    def _renew_gradients(self) -> None:
+        self.replica.gradients.data = self._loaded.zeros(self.replica.layout.size, self._loaded.tiers.weights)

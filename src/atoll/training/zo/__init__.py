@@ -1,0 +1,1 @@
+"""`--optimizer zo`: training by forward passes alone."""

@@ -1,0 +1,68 @@
+"""A tiny model sent down the paths that only a large one would take by itself, and faults on those paths."""
+
+import resource
+import signal
+from dataclasses import replace
+from functools import partial
+
+from atoll.offload import tiles, units
+from atoll.offload.backward import Backward
+from atoll.offload.tiers import Demand
+from atoll.training import fitting
+from atoll.training.sharded import build
+from atoll.training.work import IslandWork
+
+
+def force(patch=setattr, **tiers):
+    """Any `--memory` now means these tiers. By default all is on disk, and the vocabulary has several tiles."""
+    under_ceiling = fitting._under_ceiling
+    tiers = {"micro_tokens": 128, "round_tokens": 4096, "slots": 2, **tiers}
+    patch(fitting, "_under_ceiling", lambda *given: (replace(under_ceiling(*given)[0], fits=False), 0))
+    patch(fitting, "_swapping_pays", lambda *_: True)
+    patch(Demand, "fastest", lambda _, least, *rooms: replace(least, **tiers))
+    patch(units, "TILE_ROWS", 100)
+    patch(tiles, "CHUNK_TOKENS", 150)
+
+
+def forced(**tiers):
+    """For a `Process` to `prepare`."""
+    return partial(force, **tiers)
+
+
+def shards_do_not_fit():
+    size_job = build.size_job
+    build.size_job = lambda *given, **more: replace(size_job(*given, **more), fits="moments_on_disk" in more)
+
+
+def _within(step, action):
+    learn, back = IslandWork.learn, Backward._back
+
+    def learn_on_cue(self, now, *arguments):
+        if now == step:
+            Backward._back = lambda self, index, trip: (index or action(), back(self, index, trip))
+        return learn(self, now, *arguments)
+
+    IslandWork.learn = learn_on_cue
+
+
+def killed_in_backward(step):
+    """When all blocks but the first have had their gradients, and perhaps their updates."""
+    return partial(_within, step, partial(signal.raise_signal, signal.SIGKILL))
+
+
+def disk_full_in_backward(step):
+    return partial(_within, step, partial(resource.setrlimit, resource.RLIMIT_FSIZE, (20_000, 20_000)))
+
+
+def _before(step, action):
+    learn = IslandWork.learn
+    IslandWork.learn = lambda self, now, *arguments: (now == step and action(), learn(self, now, *arguments))[1]
+
+
+def before(step, action):
+    """With any learner."""
+    return partial(_before, step, action)
+
+
+def killed_before(step):
+    return before(step, partial(signal.raise_signal, signal.SIGKILL))
