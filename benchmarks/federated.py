@@ -47,7 +47,7 @@ class Contest:
             for data, own in zip(args.data, columns, strict=False)
         ]
         self.jobs = [prepare_job(TrainConfig(**self.recipe | site)) for site in self.sites]
-        self.learner, *_ = build_learner(self.jobs[0], torch.device("cpu"))
+        self.learner, *_ = build_learner(self.jobs[0], torch.device("cpu"), scratch)
 
     def measure(self, name: str, repeat: int) -> Record:
         args = self.args

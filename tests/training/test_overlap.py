@@ -16,9 +16,9 @@ class Recorder:
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2}, {"model": "tiny", "recompute": "all", "micro_tokens": 100}])
-def test_buckets_leave_during_backward_and_only_when_complete(options, recipe, monkeypatch):
+def test_buckets_leave_during_backward_and_only_when_complete(options, recipe, monkeypatch, tmp_path):
     monkeypatch.setattr(buckets, "_MIN_VALUES", 1)
-    learner, *_ = build_learner(prepare_job(TrainConfig(**recipe | options)), torch.device("cpu"))
+    learner, *_ = build_learner(prepare_job(TrainConfig(**recipe | options)), torch.device("cpu"), tmp_path)
     link, replica, unfinished = Recorder(), learner.replica, []
     sender = buckets.Buckets(link, replica.layout, replica.gradients, lambda _: None)
 

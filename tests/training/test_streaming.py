@@ -25,7 +25,8 @@ def compare(train, monkeypatch):
         run = train(memory=ROOMY, **options)
         assert_matches(run, whole)
         assert_same_weights(run, whole, tolerance)
-        assert "block by block" in (message := events(run, "loaded")[0]["message"])
+        message = events(run, "loaded")[0]["message"]
+        assert "block by block" in message
         return message
 
     return compare
