@@ -5,6 +5,8 @@ from pathlib import Path
 
 import pytest
 
+import atoll.cli
+from atoll.core import containers
 from atoll.core.device import release_memory
 
 MB = 1 << 20
@@ -21,3 +23,13 @@ def growth(work):
     before = _peak()
     work()
     return _peak() - before
+
+
+def note_peak(path):
+    """For a `Process` to `prepare`, as is the next."""
+    run = atoll.cli.run
+    atoll.cli.run = lambda arguments: (run(arguments), path.write_text(str(_peak())))[0]
+
+
+def in_container(room_bytes):
+    containers.rooms = lambda: [room_bytes]

@@ -2,8 +2,11 @@
 
 import resource
 import signal
+import time
 from dataclasses import replace
 from functools import partial
+
+from processes import lines
 
 from atoll.offload import tiles, units
 from atoll.offload.backward import Backward
@@ -66,3 +69,7 @@ def before(step, action):
 
 def killed_before(step):
     return before(step, partial(signal.raise_signal, signal.SIGKILL))
+
+
+def dawdle_while_alone(run):
+    time.sleep(0.5 * (lines(run)[-1]["islands"] == 1))

@@ -46,6 +46,13 @@ def test_e3m0_rounds_to_the_nearest_level(size, power, seed):
         torch.testing.assert_close(decoded, nearest, rtol=1e-6, atol=0)
 
 
+@given(st.lists(st.floats(4e-4, 2600) | st.floats(-2600, -4e-4) | st.just(0.0), min_size=1, max_size=30))
+def test_a_slope_takes_one_byte(slopes):
+    codec = dense.LogByte(len(slopes))
+    assert codec.num_bytes == len(slopes)
+    assert round_trip(codec, torch.tensor(slopes)).tolist() == pytest.approx(slopes, rel=0.065)
+
+
 @pytest.mark.parametrize(
     ("name", "width", "error"), [("fp32", 32, 0), ("bf16", 16, 2**-8), ("int8", 8.125, 1 / 253), ("e3m0", 4.125, 1 / 4)]
 )

@@ -8,9 +8,10 @@ from functools import partial
 import pytest
 import torch
 from families import assert_same_weights, final_weights, save_model, stock_loss
-from processes import column, events, lines, until
+from namespaces import slow_link, unavailable
+from processes import column, events, lines, on_host, until
 from results import wait
-from tiers import before, force, forced, killed_before
+from tiers import before, dawdle_while_alone, force, forced, killed_before
 from transformers import AutoModelForCausalLM
 
 from atoll.training.config import TrainConfig, make
@@ -155,3 +156,17 @@ def test_a_damaged_line_ends_the_replay(start, train, tmp_path):
     killed.again().wait()
     assert "steps 1 to 2" in events(tmp_path / "run", "replayed")[0]["message"]
     assert_same_weights(tmp_path / "run", train("clean", **ZO))
+
+
+@pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
+def test_a_joiner_on_a_slow_link_is_sent_slopes_and_no_weights(start, tmp_path):
+    run, secret = tmp_path / "run", {"ATOLL_TOKEN": "secret"}
+    cues = [before(step, partial(dawdle_while_alone, run)) for step in range(3, 60)]
+    with slow_link(4) as network:
+        address = f"{network.addresses[0]}:7700"
+        first = start("run", [on_host(network, 0), *cues], secret, listen=address, **ZO | {"steps": 60, "lr": 1e-5})
+        until(lambda: len(lines(run)) >= 2 or not first.process.is_alive())
+        wait([start("joiner", [on_host(network, 1)], secret, join=address), first])
+    assert "steps 1 to" in events(tmp_path / "joiner", "replayed")[0]["message"]
+    assert len(lines(run)[-1]["island_tokens"]) == 2
+    assert_same_weights(run, tmp_path / "joiner", 1e-6)
