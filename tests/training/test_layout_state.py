@@ -2,6 +2,7 @@
 
 import os
 import signal
+from functools import partial
 
 import psutil
 import pytest
@@ -13,6 +14,13 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 ENDLESS = {"steps": 10**6, "compile": "never", "schedule": "constant", "warmup": 0}
 STEADY = {"schedule": "constant", "warmup": 0}
+# As text, since a new process cannot import this file.
+LOSE_THE_OTHERS = """
+import os, torch.distributed as dist
+from atoll.core import imports
+imports.owns_process, first, original = True, os.getpid(), getattr(dist, before)
+setattr(dist, before, lambda *a, **k: original(*a, **k) if os.getpid() == first else os.kill(os.getpid(), 9))
+"""
 
 
 def helpers_of(process):
@@ -102,6 +110,12 @@ def test_an_island_that_loses_a_process_names_it_and_resumes(start, tmp_path, nu
     assert all(map(is_gone, helpers))
     start(layout="tp=2", **ENDLESS | {"steps": (steps := len(column(run)) + 2)}).wait()
     assert events(run, "resumed") and column(run, "step") == list(range(1, steps + 1))
+
+
+@pytest.mark.parametrize("before", ["init_process_group", "all_gather", "new_subgroups_by_enumeration"])
+def test_a_process_that_dies_while_groups_form_is_not_waited_for(start, before):
+    island = start(prepare=[partial(exec, LOSE_THE_OTHERS, {"before": before})], layout="pp=2")
+    assert "Process 1 was killed by SIGKILL" in island.wait(1, timeout_s=30).errors
 
 
 def test_the_processes_end_with_the_first(start, tmp_path):

@@ -2,18 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import timedelta
+from functools import partial
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.team import Team, Usage
 
 PATIENCE = timedelta(days=365)
 """A process that is lost or frozen is noticed by its heartbeat, so no transfer has a deadline of its own."""
+
+Meet = Callable[[Callable[[], Any]], Any]
+"""It calls a function that forms groups. No connection exists yet, so a lost process breaks none."""
 
 
 class Mesh:
@@ -22,9 +27,11 @@ class Mesh:
     Every process must ask for the same teams in the same order. Each is a new group, with an order of its own.
     """
 
-    def __init__(self, degrees: Degrees, per_machine: int, device: torch.device, stops: Collection[int]) -> None:
+    def __init__(
+        self, degrees: Degrees, per_machine: int, device: torch.device, stops: Collection[int], meet: Meet
+    ) -> None:
         """`fsdp` is cut into levels, nearest first, so that each of the `stops` is the product of the first few."""
-        self.degrees, self.device, self.usage = degrees, device, Usage()
+        self.degrees, self.device, self.usage, self._meet = degrees, device, Usage(), meet
         edges = {1, degrees.fsdp, *stops}
         near = math.gcd(max(per_machine // degrees.tp, 1), degrees.fsdp)
         near = max(n for n in range(1, near + 1) if near % n == 0 and all(n % e == 0 or e % n == 0 for e in edges))
@@ -34,9 +41,8 @@ class Mesh:
         """How many of the levels lie within a machine."""
         sizes = [outer // inner for inner, outer in itertools.pairwise(self._edges)]
         self._names = ("pp", "dp", *reversed(self.levels), "tp")
-        self._mesh = init_device_mesh(
-            device.type, (degrees.pp, degrees.dp, *reversed(sizes), degrees.tp), mesh_dim_names=self._names
-        )
+        shape = degrees.pp, degrees.dp, *reversed(sizes), degrees.tp
+        self._mesh: DeviceMesh = meet(partial(init_device_mesh, device.type, shape, mesh_dim_names=self._names))
 
     def depth(self, shards: int) -> int:
         """The number of levels that cut a tensor into so many shards."""
@@ -53,7 +59,7 @@ class Mesh:
         rows = rows if among is None else rows[:, sorted(set(among))]
         if rows.shape[1] == 1:
             return Team(None, self.usage)
-        group, _ = dist.new_subgroups_by_enumeration(rows.tolist(), timeout=PATIENCE)
+        group, _ = self._meet(partial(dist.new_subgroups_by_enumeration, rows.tolist(), timeout=PATIENCE))
         return Team(group, self.usage)
 
 

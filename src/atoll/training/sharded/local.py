@@ -10,10 +10,11 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import psutil
 import torch
@@ -49,7 +50,8 @@ def local_world(config: TrainConfig, degrees: Degrees, index: int) -> Iterator[W
         while store.add("arrived", 0) < degrees.size - 1:
             crew.explain(store, None)
             time.sleep(0.01)
-        world = World(Seat(0, degrees.size, 0), store, pick_device(index * degrees.size), is_local=True)
+        seat, device = Seat(0, degrees.size, 0), pick_device(index * degrees.size)
+        world = World(seat, store, device, is_local=True, meet=partial(crew.meet, store, device))
         world.explain = partial(crew.explain, store)
         stack.callback(world.close)
         stack.callback(crew.end)
@@ -106,6 +108,25 @@ class _Crew:
                         self._fate, self._is_certain = f"Process {rank} was frozen for {frozen_s[rank]:.0f} s", True
             if self._fate:
                 return self.end()
+
+    def meet(self, store: dist.Store, device: torch.device, form: Callable[[], Any]) -> Any:
+        """A `Meet`. Nothing ends torch's wait for a process that has died, so that is left to another thread."""
+        formed: Future[Any] = Future()
+
+        def run() -> None:
+            try:
+                if device.type != "cpu":
+                    torch.accelerator.set_device_index(device)
+                formed.set_result(form())
+            except Exception as error:
+                formed.set_exception(error)
+
+        threading.Thread(target=run, daemon=True).start()
+        while not wait([formed], POLL_S).done:
+            self.explain(store, None)
+        if isinstance(error := formed.exception(), RuntimeError):
+            self.explain(store, error)
+        return formed.result()
 
     def explain(self, store: dist.Store, error: RuntimeError | None) -> None:
         """A broken connection may be felt before the death that broke it can be seen."""

@@ -84,7 +84,7 @@ class Worker:
     def __init__(self, world: World, own: TrainConfig, setup: orders.Setup) -> None:
         self._world, arrangement = world, setup.arrangement
         stops = arrangement.weight_shards, arrangement.gradient_shards
-        mesh = Mesh(arrangement.degrees, world.per_machine, world.device, stops)
+        mesh = Mesh(arrangement.degrees, world.per_machine, world.device, stops, world.meet)
         kernels = Kernels(world.device, getattr(torch, setup.dtype))
         self._part = part = Part(_skeleton(own, setup), setup.lora, arrangement, mesh, kernels)
         self._executor, shards = Executor(part), part.shards

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -11,20 +12,26 @@ import torch.distributed as dist
 from torch import Tensor
 
 from atoll.core.errors import UserError
-from atoll.parallel.mesh import PATIENCE
+from atoll.parallel.mesh import PATIENCE, Meet
 from atoll.training.sharded.seat import Seat
 
 
 class World:
-    def __init__(self, seat: Seat, store: dist.Store, device: torch.device, is_local: bool) -> None:
+    def __init__(
+        self, seat: Seat, store: dist.Store, device: torch.device, is_local: bool, meet: Meet = lambda form: form()
+    ) -> None:
         if dist.is_initialized():
             raise UserError("With --layout, atoll sets up torch.distributed itself. Leave out init_process_group.")
         self.rank, self.size, self.device, self.is_local = seat.rank, seat.size, device, is_local
-        backend = dist.get_default_backend_for_device(device)
-        dist.init_process_group(backend, store=store, rank=seat.rank, world_size=seat.size)
-        self._group = dist.new_group(backend="gloo", timeout=PATIENCE)
-        local_ranks = torch.empty(seat.size, dtype=torch.int64)
-        dist.all_gather(list(local_ranks.split(1)), torch.tensor([seat.local_rank]), self._group)
+        self.meet, backend = meet, dist.get_default_backend_for_device(device)
+        meet(partial(dist.init_process_group, backend, store=store, rank=seat.rank, world_size=seat.size))
+        local_ranks, own = torch.empty(seat.size, dtype=torch.int64), torch.tensor([seat.local_rank])
+        try:
+            self._group = meet(partial(dist.new_group, backend="gloo", timeout=PATIENCE))
+            meet(partial(dist.all_gather, list(local_ranks.split(1)), own, self._group))
+        except BaseException:
+            dist.destroy_process_group()
+            raise
         self.per_machine = math.gcd(seat.size, *(local_ranks == 0).nonzero().flatten().tolist())
         """Each run of so many ranks lies on one machine."""
         ranks = torch.arange(seat.size)
