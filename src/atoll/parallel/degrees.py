@@ -29,11 +29,10 @@ class Degrees:
             if match[1] in found:
                 raise UserError(f"--layout gives {match[1]} twice. Give each once, {_EXAMPLE}.")
             found[match[1]] = int(match[2])
-        for key in ("cp", "ep"):
-            if (degree := found.pop(key, 1)) > 1:
-                nearest = cls(**{name: found[name] for name in found.keys() - {"cp", "ep"}})
-                nearest = cls(nearest.dp, nearest.fsdp * degree, nearest.tp, nearest.pp)
-                raise UserError(f"This atoll cannot split by {key}. The nearest layout is --layout {nearest}.")
+        if lacking := {key: degree for key in ("cp", "ep") if (degree := found.pop(key, 1)) > 1}:
+            nearest = cls(**found | {"fsdp": found.get("fsdp", 1) * math.prod(lacking.values())})
+            keys = " or ".join(lacking)
+            raise UserError(f"This atoll cannot split by {keys}. The nearest layout is --layout {nearest}.")
         if (degrees := cls(**found)).size > MAX_PROCESSES:
             raise UserError(f"--layout {degrees} has {degrees.size:,} processes, and the limit is {MAX_PROCESSES:,}.")
         return degrees

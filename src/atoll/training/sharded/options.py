@@ -33,11 +33,9 @@ _SAME_SPEED = 0.8
 
 def check_options(config: TrainConfig) -> Degrees:
     """All that can be told without the model."""
-    degrees, defaults = Degrees.parse(config.layout), TrainConfig()
-    for key, options in _NEEDS.items():
-        for option in options:
-            if getattr(degrees, key) == 1 and getattr(config, option) != getattr(defaults, option):
-                raise UserError(f"{flag(option)} has no meaning without {key} in --layout, as in --layout {key}=2.")
+    degrees = Degrees.parse(config.layout)
+    for given, key in _meaningless(config, degrees).items():
+        raise UserError(f"{given} has no meaning without {key} in --layout, as in --layout {key}=2.")
     if degrees.size == 1 and config.micro_batches:
         raise UserError("--micro-batches has no meaning without --layout. One process goes by --micro-tokens.")
     if degrees.size > 1 and (config.sweep or is_federated(config)):
@@ -45,6 +43,10 @@ def check_options(config: TrainConfig) -> Degrees:
         raise UserError(f"{what} needs islands of one process. The nearest that works is --islands {degrees.size}.")
     if config.pipeline_chunks and config.pipeline not in ("interleaved", "breadth-first"):
         raise UserError("--pipeline-chunks has no meaning without --pipeline interleaved or breadth-first.")
+    if config.overlap == "tiles" and not config.sequence_parallel:
+        raise UserError(
+            "--overlap tiles needs split tokens. Leave out --no-sequence-parallel, or use --overlap halves."
+        )
     _shards(config, degrees), _zeropp(config)
     return degrees
 
@@ -58,7 +60,7 @@ def check_shapes(config: TrainConfig) -> None:
     model_config = source.load_config(source.resolve(config.model or DEFAULT_MODEL, False, trusted), trusted)
     model = source.empty_model(model_config, trusted)
     plan = find_plan(model)
-    _require(degrees, lambda other: _refusal(config, other, model, plan))
+    _require(config, degrees, lambda other: _refusal(config, other, model, plan))
     _stages(config, model, [1.0] * degrees.pp)
     if config.overlap == "ladder" and not (config.ladder or ladder_layers(model_config)):
         raise UserError("--overlap ladder needs Ladder residuals. Add --ladder BLOCKS, or leave it out.")
@@ -73,7 +75,7 @@ def shares_of(config: TrainConfig) -> Shares:
 def arrange(config: TrainConfig, empty: Any, stand_in: Any, speeds: Sequence[float]) -> Arrangement:
     """It uses up the `stand_in`. `speeds` are the processes'. Recomputation is left off."""
     degrees, found = check_options(config), find_plan(stand_in)
-    _require(degrees, lambda other: _refusal(config, other, empty, found))
+    _require(config, degrees, lambda other: _refusal(config, other, empty, found))
     checked = check_plan(stand_in, found, degrees.tp) if degrees.tp > 1 else Checked(Plan(()), sequence=False)
     try:
         traits = open_stand_in(stand_in, config.dropout and config.optimizer != "zo").traits
@@ -83,8 +85,8 @@ def arrange(config: TrainConfig, empty: Any, stand_in: Any, speeds: Sequence[flo
         ) from None
     if traits.random and not traits.packed:
         reason = "its attention draws dropout that cannot be split by heads, which --no-dropout avoids"
-        _require(degrees, lambda other: reason if other.tp > 1 else _refusal(config, other, empty, found))
-    _require(degrees, lambda other: _refusal(config, other, empty, checked.plan))
+        _require(config, degrees, lambda other: reason if other.tp > 1 else _refusal(config, other, empty, found))
+    _require(config, degrees, lambda other: _refusal(config, other, empty, checked.plan))
 
     is_ladder = bool(ladder_layers(empty.config)) and len(checked.plan.sublayers) == 2 * len(blocks(empty))
     sequence = config.sequence_parallel and checked.sequence and not traits.random
@@ -116,11 +118,24 @@ def settle_overlap(config: TrainConfig, arrangement: Arrangement, is_fused: bool
     return "tiles" if arrangement.sequence and is_fused else "none"
 
 
-def _require(degrees: Degrees, refusal: Callable[[Degrees], str | None]) -> None:
+def _meaningless(config: TrainConfig, degrees: Degrees) -> dict[str, str]:
+    """The flags that were given for a dimension which these `degrees` lack, each with that dimension."""
+    defaults = TrainConfig()
+    return {
+        flag(f"no_{option}" if value is False else option): key
+        for key, options in _NEEDS.items()
+        for option in options
+        if getattr(degrees, key) == 1 and (value := getattr(config, option)) != getattr(defaults, option)
+    }
+
+
+def _require(config: TrainConfig, degrees: Degrees, refusal: Callable[[Degrees], str | None]) -> None:
     if reason := refusal(degrees):
         nearest = next(other for other in degrees.others(degrees.size) if not refusal(other))
+        without = f", without {' and '.join(flags)}" if (flags := _meaningless(config, nearest)) else ""
         raise UserError(
-            f"This model cannot take --layout {degrees}: {reason}. The nearest that works is --layout {nearest}."
+            f"This model cannot take --layout {degrees}: {reason}. "
+            f"The nearest that works is --layout {nearest}{without}."
         )
 
 
