@@ -53,6 +53,11 @@ def test_a_slope_takes_one_byte(slopes):
     assert round_trip(codec, torch.tensor(slopes)).tolist() == pytest.approx(slopes, rel=0.065)
 
 
+def test_a_slope_that_is_not_finite_stays_so():
+    codec = dense.LogByte(3)
+    assert codec.decode_chunk(codec.encode_chunk(torch.tensor([torch.nan, torch.inf, -torch.inf]))).isnan().all()
+
+
 @pytest.mark.parametrize(
     ("name", "width", "error"), [("fp32", 32, 0), ("bf16", 16, 2**-8), ("int8", 8.125, 1 / 253), ("e3m0", 4.125, 1 / 4)]
 )

@@ -1,12 +1,13 @@
 """`--memory` as the system counts it: the peak resident memory of real processes, from loading to export."""
 
+import json
 import re
 from functools import partial
 from pathlib import Path
 
 import pytest
 from families import save_model
-from processes import column, events
+from processes import column, events, free_address
 from resident import in_container, needs_proc, note_peak
 from results import wait
 
@@ -50,15 +51,34 @@ def test_the_smallest_ceiling_that_a_refusal_names_holds(family, options, models
 
 
 @needs_proc
-def test_islands_exchange_and_resume_under_the_ceiling(models, start, fleet, tmp_path):
-    options = SHORT | {"model": models["llama"]}
-    ceiling = smallest_ceiling(start, **options) + 30
-    for steps in (1, 2):
-        cues = {index: [partial(note_peak, tmp_path / f"peak{index}")] for index in range(2)}
-        own = {"steps": steps, "schedule": "constant", "warmup": 0}
-        wait(fleet(2, cues=cues, memory=f"{ceiling}MB", **options | own))
-        assert int((tmp_path / "peak0").read_text()) < ceiling * 1e6
-    assert column(tmp_path / "island0", "step")[-1] == 2 and events(tmp_path / "island0", "resumed")
+@pytest.mark.parametrize(
+    "shape, options",
+    [
+        ({"vocab_size": 150_000}, {"steps": 1}),
+        ({"vocab_size": 40_000}, {"sync": "diloco", "sync_every": 1, "steps": 4}),
+        ({"vocab_size": 20_000}, {"sync": "diloco", "sync_every": 1, "steps": 4, "snapshot_every": 1}),
+    ],
+    ids=["exact", "diloco", "parity"],
+)
+def test_islands_exchange_under_the_ceiling(shape, options, start, fleet, tmp_path):
+    """The embedding is most of this model."""
+    options = options | {"model": save_model(tmp_path / "model", hidden_size=512, **shape), "batch": 2, "seq_len": 32}
+    ceiling = smallest_ceiling(start, listen=free_address(), **options)
+    wait(fleet(2, cues={0: [partial(note_peak, tmp_path / "peak")]}, memory=f"{ceiling}MB", **options))
+    assert int((tmp_path / "peak").read_text()) < ceiling * 1e6
+
+
+@needs_proc
+def test_a_resume_long_rows_to_evaluate_and_a_sample_stay_under_it(start, tmp_path):
+    (long := tmp_path / "long.jsonl").write_text(json.dumps({"prompt": "a" * 1500, "completion": "b"}))
+    options = {"model": save_model(tmp_path / "model", hidden_size=512, vocab_size=150_000), "eval_data": long}
+    options |= {"batch": 1, "schedule": "constant", "warmup": 0, "optimizer": "sgd", "lr": 1e-4}
+    assert re.search(r"rows of up to 1,5\d\d tokens", start("refused", memory="50MB", **options).wait(2).errors)
+    ceiling = smallest_ceiling(start, **options)
+    for own in ({"steps": 1}, {"steps": 2, "sample": "Say"}):
+        start("run", [partial(note_peak, tmp_path / "peak")], memory=f"{ceiling}MB", **options | own).wait()
+        assert int((tmp_path / "peak").read_text()) < ceiling * 1e6
+    assert events(tmp_path / "run", "resumed")
 
 
 def test_without_a_flag_it_fits_the_container(models, start, tmp_path):
@@ -88,7 +108,7 @@ def test_a_containers_room_is_its_limit_less_what_cannot_be_dropped(own, files, 
     assert list(containers.rooms(tmp_path / "own", tmp_path / "root")) == rooms
 
 
-@pytest.mark.parametrize("text, size", [("1200MB", 12e8), ("1.5 gb", 15e8), ("2G", 2e9), ("1GiB", 2**30)])
+@pytest.mark.parametrize("text, size", [("1200MB", 12e8), ("1.5 gb", 15e8), ("2G", 2e9), ("1Gi", 2**30)])
 def test_sizes(text, size, recipe):
     assert make(TrainConfig, recipe | {"memory": text}).memory_bytes == size
 
@@ -97,3 +117,8 @@ def test_sizes(text, size, recipe):
 def test_what_is_no_size_is_refused(text, recipe):
     with pytest.raises(UserError, match="--memory"):
         make(TrainConfig, recipe | {"memory": text})
+
+
+def test_a_dry_run_refuses_a_layout_as_training_would(command, recipe):
+    errors = command("data", code=2, layout="fsdp=2", memory="50MB", **recipe)
+    assert "for the shards of --layout fsdp=2" in errors and "The smallest that works" in errors

@@ -170,3 +170,7 @@ def test_a_joiner_on_a_slow_link_is_sent_slopes_and_no_weights(start, tmp_path):
     assert "steps 1 to" in events(tmp_path / "joiner", "replayed")[0]["message"]
     assert len(lines(run)[-1]["island_tokens"]) == 2
     assert_same_weights(run, tmp_path / "joiner", 1e-6)
+
+
+def test_it_computes_in_fp32_unless_asked():
+    assert [TrainConfig(optimizer="zo", dtype=name).dtype for name in ("auto", "bfloat16")] == ["float32", "bfloat16"]

@@ -23,7 +23,7 @@ def _in_words(found: dict[str, Any]) -> str:
         *found["notes"],
         f"\nThe first row, with its scored tokens in [[double brackets]]:\n\n{example}\n",
         "Training {trainable_parameters:,} of {parameters:,} parameters for {steps:,} steps will need:".format(**found),
-        f"  memory  about {memory:,.2f} GB for each island, of {free:,.1f} GB free"
+        f"  memory  about {memory:,.2f} GB for each process, of {free:,.1f} GB free"
         + ", with recomputation" * found["recompute"]
         + ", block by block" * found["block_by_block"],
         f"  disk    up to {disk:,.2f} GB, for checkpoints and the model",

@@ -81,18 +81,21 @@ class BFloat16(Float32):
 
 
 class LogByte(Dense):
-    """A sign and an eighth of the logarithm, for a few slopes: within 6.5% from 4e-4 to 2,600. Code 0 is zero."""
+    """A sign and an eighth of the logarithm, for a few slopes: within 6.5% from 4e-4 to 2,600.
+
+    Code 0 is zero, and -128 is whatever is not finite.
+    """
 
     def chunk_bytes(self, count: int) -> int:
         return count
 
     def encode_chunk(self, values: Tensor) -> Tensor:
         steps = values.abs().log_().mul_(8).round_().clamp_(-64, 63).add_(64)
-        return steps.copysign_(values).to(torch.int8).view(torch.uint8)
+        return steps.copysign_(values).where(values.isfinite(), -128).to(torch.int8).view(torch.uint8)
 
     def decode_chunk(self, coded: Tensor) -> Tensor:
         steps = coded.view(torch.int8).float()
-        return steps.abs().sub_(64).div_(8).exp_().mul_(steps.sign())
+        return steps.abs().sub_(64).div_(8).exp_().mul_(steps.sign()).where(steps > -128, torch.nan)
 
 
 class _Blockwise(Dense):

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 from torch.nn.modules.module import register_module_parameter_registration_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
@@ -24,13 +25,25 @@ class Releasing(TorchFunctionMode):
         if func is torch.equal and args[0].shape == args[1].shape:
             # This is how a head is compared with the embedding, and they are a model's largest tensors.
             return all(torch.equal(*pair) for pair in mapped.chunks(*args))
-        result = func(*args, **kwargs or {})
+        if func is F.linear and not kwargs and mapped.is_mapped(args[1]):
+            result = _linear(*args)
+        else:
+            result = func(*args, **kwargs or {})
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and mapped.is_mapped(leaf)]
         for operand in operands:
             mapped.release(operand)
         if self._shelf and operands and isinstance(result, Tensor) and not mapped.is_mapped(result):
             return self._shelf.put(result)
         return result
+
+
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """A few rows of the weight at a time."""
+    parts = []
+    for rows in weight.split(max(1, mapped.CHUNK_BYTES // weight[0].nbytes)):
+        parts.append(F.linear(x, rows))
+        mapped.release(rows)
+    return torch.cat(parts, -1) if bias is None else torch.cat(parts, -1) + bias
 
 
 @contextmanager

@@ -29,13 +29,19 @@ def span_of(bucket: list[str], layout: Layout) -> slice:
     return slice(layout.spans[bucket[-1]].start, layout.spans[bucket[0]].stop)
 
 
+def _cut(span: slice) -> list[slice]:
+    """A gradient that lies in a file is in memory while it is summed, and one tensor can outweigh many blocks."""
+    size = 2 * _MAX_VALUES
+    return [slice(start, min(start + size, span.stop)) for start in range(span.start, span.stop, size)]
+
+
 class Buckets:
     """Buckets are slices of the flat gradient, so nothing is copied. They leave in one order on every island."""
 
     def __init__(self, link: Link, layout: Layout, gradients: Tensor, on_leaving: Callable[[slice], None]) -> None:
         self._link, self._gradients, self._on_leaving = link, gradients, on_leaving
-        self._plan = plan_buckets(layout)
-        self._spans = [span_of(bucket, layout) for bucket in self._plan]
+        pieces = [(bucket, span) for bucket in plan_buckets(layout) for span in _cut(span_of(bucket, layout))]
+        self._plan, self._spans = [bucket for bucket, _ in pieces], [span for _, span in pieces]
         self._ready: set[str] = set()
         self._sent: list[Pending[Tensor]] = []
 

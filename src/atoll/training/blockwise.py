@@ -63,14 +63,18 @@ class Loaded:
     def describe(self, has_optimizer: bool = False, has_activations: bool = False) -> str:
         tiers, units = self.tiers, self.window.units
         places: dict[str, list[str]] = {}
+        has_frozen = len(units.layout.shapes) < len(units.parameters)
         for part, place, is_there in (
-            ("frozen weights", tiers.frozen, len(units.layout.shapes) < len(units.parameters)),
-            ("weights", tiers.weights, units.layout.size),
+            ("frozen weights", tiers.frozen, has_frozen),
+            ("adapters" if has_frozen else "weights", tiers.weights, units.layout.size),
             ("optimiser state", tiers.optimizer, has_optimizer),
         ):
             if is_there:
                 places.setdefault(place, []).append(part)
-        parts = [f"{' and '.join(names)} {_WORDS[place]}" for place, names in places.items()]
+        parts = [
+            f"{' and '.join(names).replace(' and', ',', max(len(names) - 2, 0))} {_WORDS[place]}"
+            for place, names in places.items()
+        ]
         parts += [f"activations {tiers.activations}{' to disk' * (tiers.activations == 'swapped')}"] * has_activations
         slots = "one slot" if tiers.slots == 1 else "two slots"
         return f"It runs block by block through {slots}, {tiers.round_tokens:,} tokens at a time: {', '.join(parts)}."

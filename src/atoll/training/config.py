@@ -33,8 +33,9 @@ def _as_list(value: Any) -> Any:
 
 
 def _as_size(value: Any) -> str:
-    if not re.fullmatch(r"[0-9]{0,15}\.?[0-9]{1,15} ?([kmgt](i?b)?|b)?", text := str(value).strip(), re.IGNORECASE):
+    if not re.fullmatch(r"[0-9]{0,15}\.?[0-9]{1,15} ?([kmgt]i?b?|b)?", text := str(value).strip(), re.IGNORECASE):
         raise ValueError("give a size such as 1200MB or 1.5GB")
+    text += "B" * (text[-1] in "iI")  # As Kubernetes writes it.
     if not _BYTES.validate_python(text):
         raise ValueError("give a size above zero")
     return text
@@ -110,7 +111,7 @@ class TrainConfig(EvalConfig):
     """How the rate then falls, to a tenth."""
     optimizer: Literal["adamw", "sgd", "zo"] = "adamw"
     """zo needs forward passes only, and islands then exchange a few numbers a step."""
-    zo_epsilon: Positive | None = None
+    zo_epsilon: Annotated[float, Field(ge=1e-7)] | None = None
     """How far zo moves the weights to measure a slope. By default 1e-3, or 1e-2 with LoRA."""
     zo_directions: Annotated[int, Field(gt=0, le=256)] = 1
     """How many directions zo tries in a step, each on its own part of the rows."""
@@ -245,6 +246,8 @@ class TrainConfig(EvalConfig):
         for option, needed in (("lora_alpha", "lora"), ("train_embeddings", "lora"), ("advertise", "join")):
             if getattr(self, option) and not getattr(self, needed):
                 raise UserError(f"{flag(option)} has no meaning without {flag(needed)}.")
+        if self.optimizer == "zo" and self.dtype == "auto":  # bf16 would round much of a perturbation away.
+            object.__setattr__(self, "dtype", "float32")
         if self.memory and self.compile == "always":
             raise UserError("--compile always starts compilers that --memory cannot bound. Leave one of them out.")
         if self.sync == "cellm" and not (self.lora or self.join):
@@ -280,7 +283,9 @@ def make(kind: type[C], values: Mapping[str, Any]) -> C:
         return kind(**values)
     except ValidationError as error:
         first = error.errors()[0]
-        raise UserError(f"{flag(str(first['loc'][0]))} cannot be {first['input']!r}. {first['msg']}.") from None
+        reason = first["msg"].removeprefix("Value error, ")
+        reason = reason[0].upper() + reason[1:]
+        raise UserError(f"{flag(str(first['loc'][0]))} cannot be {first['input']!r}. {reason}.") from None
 
 
 def override(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:

@@ -5,8 +5,9 @@ from typing import Any
 from atoll.core.device import pick_device
 from atoll.data.describe import describe
 from atoll.models import source
+from atoll.parallel.degrees import Degrees
 from atoll.training.config import TrainConfig
-from atoll.training.fitting import adapters, fit_job, free_for_process, size_job
+from atoll.training.fitting import adapters, fit_job, fit_shards, free_for_process
 from atoll.training.job import prepare_job
 from atoll.training.sharded.options import check_shapes
 
@@ -19,9 +20,12 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     if lora := adapters(job.config):
         model = lora(model)
     free_bytes = free_for_process(config, device)
-    sizing = size_job(job, model, device, free_bytes) if config.layout else fit_job(job, device, None).sizing
+    is_sharded = Degrees.parse(config.layout).size > 1
+    sizing = fit_shards(job, model, device, free_bytes) if is_sharded else fit_job(job, device, None).sizing
     if config.sweep:
         exported += len(job.runs) * (4 * sizing.trainable if lora else exported)
+    # An old checkpoint is deleted only once the new one is whole, and shards reach one through files.
+    states = config.keep_checkpoints + 1 + is_sharded
     found = describe(job.corpus, job.inputs.tokenizer)
     return found | {
         "notes": job.notes,
@@ -34,6 +38,5 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
         "block_by_block": sizing.tiers is not None,
         "memory_bytes": sizing.memory_bytes,
         "free_memory_bytes": free_bytes,
-        # An old checkpoint is deleted only once the new one is whole.
-        "disk_bytes": (config.keep_checkpoints + 1) * sizing.checkpoint_bytes + max(exported, sizing.scratch_bytes),
+        "disk_bytes": states * sizing.checkpoint_bytes + max(exported, sizing.scratch_bytes),
     }

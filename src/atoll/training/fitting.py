@@ -5,7 +5,9 @@ import os
 import shutil
 import tempfile
 import time
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal
 
@@ -75,7 +77,8 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **meas
         device,
         pick_dtype(config.dtype, device),
         free_bytes=free_bytes,
-        longest_row=int(job.corpus.lengths.max()),
+        longest_row=_longest_row(job) if config.memory else int(job.corpus.lengths.max()),
+        rows=job.order.batch,
         moments=len(MOMENTS[config.optimizer]),
         copies=_copies(job),
         micro_tokens=config.micro_tokens,
@@ -110,10 +113,10 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> Fit:
             return Fit(whole)
     if hindrance or not outline:
         if config.memory:
-            raise too_low(config.memory, whole_bytes, f"for this run: {hindrance}")
+            raise refusal(config, whole_bytes, f"for this run: {hindrance}")
         return Fit(whole)  # The estimate is cautious, and the machine may have swap.
 
-    longest, choice = int(job.corpus.lengths.max()), wanted_sync(config)
+    longest, choice = _longest_row(job), wanted_sync(config)
     demand = replace(
         demand_of(outline, "probes" if is_zo else "backward", longest, longest * job.order.batch),
         moments=len(MOMENTS[config.optimizer]),
@@ -124,6 +127,19 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> Fit:
     sizing = replace(sizing, memory_bytes=memory_bytes, ceiling_bytes=room.ceiling_bytes, fits=True, tiers=plan.tiers)
     state = demand.state_bytes(plan.tiers)
     return Fit(replace(sizing, state_bytes=state["device"], scratch_bytes=state["disk"] + plan.stash_bytes), plan)
+
+
+def fit_shards(job: Job, model: Any, device: torch.device, free_bytes: int, others: Sequence[Room] = ()) -> Sizing:
+    """For a process of a layout. If the shards do not fit, the optimiser's go to disk."""
+    config, size = job.config, partial(size_job, job, model, device, free_bytes)
+    if config.memory and device.type == "cpu":
+        kernels = Kernels(device, pick_dtype(config.dtype, device))
+        footprint = draw_outline(origin_of(job.inputs, config), kernels, config.dropout).footprint
+        size = partial(size, footprint=footprint, room=min([room_for(config, device), *others], key=lambda r: r.host))
+    if (sizing := size()).fits or (sizing := size(moments_on_disk=True)).fits or not sizing.ceiling_bytes:
+        return sizing
+    reason = f"for the shards of --layout {config.layout}; only a run without --layout can keep its weights on disk"
+    raise refusal(config, sizing.memory_bytes, reason)
 
 
 def room_for(config: EvalConfig, device: torch.device) -> Room:
@@ -144,13 +160,13 @@ def plan_blockwise(
     recompute = config.recompute if isinstance(config, TrainConfig) and demand.work == "backward" else "none"
     least = demand.smallest(config.micro_tokens, recompute == "all")
     on_device, on_host = demand.need(least)
-    resident = on_device if demand.is_cpu else on_host
-    if not source.weight_files(outline.origin.folder):  # Random weights are drawn one whole tensor at a time.
-        resident = max(resident, 4 * max(parameter.numel() for parameter in outline.model.parameters()))
-    if resident > room.host:
-        asked = config.memory if (config.memory_bytes or math.inf) - room.runtime < resident else None
+    is_drawn = not source.weight_files(outline.origin.folder)  # One whole tensor at a time.
+    drawing = 4 * max(parameter.numel() for parameter in outline.model.parameters()) * is_drawn
+    if (resident := max(on_device if demand.is_cpu else on_host, drawing)) > room.host:
         reason = f"for even one block of this model, with rows of up to {demand.longest_row:,} tokens"
-        raise too_low(asked, min(room.runtime + resident, otherwise), reason)
+        if demand.copies:
+            reason = f"for the {demand.copies} copies of the weights that this --sync keeps; exact keeps none"
+        raise refusal(config, min(room.runtime + resident, otherwise), reason)
     if on_device > room.device:
         raise UserError(
             f"Even one block of this model, with rows of up to {demand.longest_row:,} tokens, needs "
@@ -166,8 +182,17 @@ def plan_blockwise(
             f"What does not fit in memory needs {disk_bytes / 1e6:,.0f} MB of disk in {scratch}, which has "
             f"{free / 1e6:,.0f} MB free. Free some, or give --out a folder on another disk."
         )
-    peak = room.runtime + demand.need(tiers)[not demand.is_cpu]
+    peak = room.runtime + max(demand.need(tiers)[not demand.is_cpu], drawing)
     return Blockwise(outline, demand.units, tiers, demand.stash_bytes(tiers)), peak
+
+
+def refusal(config: EvalConfig, needed_bytes: float, reason: str) -> UserError:
+    """It blames `--memory`, or else the machine."""
+    return too_low(config.memory if (config.memory_bytes or math.inf) < needed_bytes else None, needed_bytes, reason)
+
+
+def _longest_row(job: Job) -> int:
+    return max(int(corpus.lengths.max()) for corpus in (job.corpus, job.eval_corpus) if corpus)
 
 
 def _copies(job: Job) -> int:
@@ -178,7 +203,12 @@ def _copies(job: Job) -> int:
     if config.sweep:
         copies += 1 + (len(job.runs) - 1) * (1 + len(MOMENTS[config.optimizer]))
     if config.memory and choice and choice.kind != "exact":
-        copies += 1 + max(config.first_islands, 2) * (1 + choice.delay // choice.every)  # Messages on their way.
+        # Messages are on their way, and the last ones are kept for an island that may lack them.
+        messages = (1 + max(config.first_islands, 2)) * (2 + choice.delay // choice.every)
+        copies += 1 + (messages if choice.codec == "fp32" else math.ceil(messages / 2))
+    if config.memory and config.snapshot_every and (choice.steps_alone if choice else may_exchange(config)):
+        # Two generations, and a third while it is made: the weights, parity, moments and the policy's state.
+        copies += 3 * (3 + len(MOMENTS[config.optimizer]) + (choice.copies(config.first_islands) if choice else 1))
     return copies
 
 

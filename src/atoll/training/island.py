@@ -27,7 +27,7 @@ from atoll.training.sharded.world import World
 from atoll.training.site import PRIVATE
 from atoll.training.tally import Totals
 
-_EXCHANGE_COPIES = 4
+_EXCHANGE_COPIES = 7
 """Of the weights: the shared ones, and messages on their way."""
 
 
@@ -92,7 +92,7 @@ class Island:
 
     @property
     def is_tight(self) -> bool:
-        wanted = _EXCHANGE_COPIES * self.learner.replica.weights.nbytes
+        wanted = _EXCHANGE_COPIES * (4 if self.job.config.snapshot_every else 1) * self.learner.replica.weights.nbytes
         on_disk = self.sizing.tiers is not None and self.sizing.tiers.weights == "disk"
         return self.sizing.ceiling_bytes is not None and (on_disk or self.spare_bytes < wanted)
 

@@ -31,8 +31,10 @@ _RECIPE = (
     *("lora", "lora_alpha", "train_embeddings"),
 )
 _ZO_RECIPE = ("zo_epsilon", "zo_directions")
-_RATES = {"random": (1e-3, 1e-4), "adapters": (2e-4, 5e-5), "trained": (5e-5, 1e-6)}
+_RATES = {"random": (1e-3, 1e-4), "adapters": (2e-4, 5e-5), "trained": (5e-5, 5e-5)}
 """By default, with gradients and for zo."""
+_ZO_RATE_TIMES_PARAMETERS = 4000
+"""A direction's noise grows with the model. This gives 3e-5 at 135M, and at 13B the range of MeZO's paper."""
 FLEET_OPTIONS = (
     *_RECIPE,
     *sync_options.OPTIONS,
@@ -216,6 +218,15 @@ class Job:
         return config.lr * (0.1 + 0.9 * left)
 
 
+def _default_rate(config: TrainConfig, inputs: Inputs) -> float:
+    start = "random" if not source.weight_files(inputs.folder) else "adapters" if config.lora else "trained"
+    rate = _RATES[start][config.optimizer == "zo"]
+    if start == "trained" and config.optimizer == "zo":
+        size = source.empty_model(inputs.model_config, config.trust_remote_code).num_parameters()
+        return min(rate, float(f"{_ZO_RATE_TIMES_PARAMETERS / size:.0e}"))
+    return rate
+
+
 def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
     """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
     zo_options.check_zo(config)
@@ -226,7 +237,6 @@ def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
     may_evaluate = eval_data or config.holdout or sync_options.is_federated(config)
     if not may_evaluate and (config.eval_every or config.eval_rows):
         raise UserError("There is nothing to evaluate on. Add --eval-data or --holdout.")
-    start = "random" if not source.weight_files(inputs.folder) else "adapters" if config.lora else "trained"
     is_zo = config.optimizer == "zo"
     resolved = dataclasses.replace(
         config,
@@ -235,7 +245,7 @@ def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
         eval_data=eval_data and _absolute(eval_data),
         seq_len=inputs.reading.seq_len,
         epochs=config.epochs or (None if config.steps else 1.0),
-        lr=_RATES[start][is_zo] if config.lr is None else config.lr,
+        lr=_default_rate(config, inputs) if config.lr is None else config.lr,
         sync="exact" if (config.sweep or is_zo) and config.sync == "auto" else config.sync,
         zo_epsilon=config.zo_epsilon or ((1e-2 if config.lora else 1e-3) if is_zo else None),
         delay_profile=config.delay_profile and _absolute(config.delay_profile),

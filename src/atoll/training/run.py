@@ -185,7 +185,7 @@ def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.d
 def _warn_of_peak(config: TrainConfig, journal: Journal, resident_bytes: int) -> None:
     if resident_bytes > (config.memory_bytes or math.inf):
         message = f"This process holds {resident_bytes / 1e6:,.0f} MB, more than --memory {config.memory}."
-        journal.event("warning", f"{message} The plan has missed something: give a lower ceiling to leave it room.")
+        journal.event("warning", f"{message} The plan has missed something, and the peak may be higher.")
 
 
 def _let_finish(keeper: Keeper) -> None:

@@ -1,5 +1,6 @@
 """How much memory and disk a job needs, and the micro-batch and recomputation that follow."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -67,6 +68,7 @@ def plan_sizes(
     *,
     free_bytes: int,
     longest_row: int,
+    rows: float = math.inf,
     moments: int = 2,
     copies: int = 0,
     micro_tokens: int | None = None,
@@ -76,7 +78,7 @@ def plan_sizes(
     room: Room | None = None,
     moments_on_disk: bool = False,
 ) -> Sizing:
-    """`model` may be on the meta device. `copies` counts further fp32 copies of what is trained.
+    """`model` may be on the meta device. A step has `rows`. `copies` are further fp32 ones of what is trained.
 
     Micro-batches shrink first, which costs little. Only a single row that does not fit turns recomputation on.
     A ceiling is a promise, so it comes with a measured `footprint` and `room`.
@@ -115,7 +117,7 @@ def plan_sizes(
         best = min(max(_CPU_PASS_BYTES // per_token[False], _CPU_TOKENS[0]), _CPU_TOKENS[1])
         best = best if shares == Shares() else _CPU_TOKENS[1]  # Each pass has transfers to pay for.
     micro_tokens = micro_tokens or max(1, min(best, int(left // per_token[redo])))
-    activations = max(micro_tokens, longest_row) * per_token[redo]
+    activations = int(min(max(micro_tokens, longest_row), rows * longest_row)) * per_token[redo]
     return Sizing(
         parameters,
         trainable,

@@ -1,25 +1,21 @@
 """From a job to a sharded learner: try the model, arrange it, and send each process its weights."""
 
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
-from atoll.core.ceiling import too_low
 from atoll.core.device import pick_dtype, release_memory
 from atoll.core.layout import Layout
 from atoll.models.arena import in_order
 from atoll.models.fused import fuse_as_tried, has_pairs
 from atoll.models.kernels import Kernels
-from atoll.models.outline import draw_outline
 from atoll.models.standin import stand_in
 from atoll.models.weights import skeleton
 from atoll.parallel.arrangement import Arrangement
 from atoll.parallel.degrees import Degrees
 from atoll.training.build import describe_ceiling, describe_step
-from atoll.training.fitting import origin_of, room_for, size_job
+from atoll.training.fitting import fit_shards, origin_of
 from atoll.training.job import Job
 from atoll.training.learner import Learner
 from atoll.training.optimizers import MOMENTS
@@ -51,7 +47,7 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
     drawn = origin.draw_adapters(tried, dtype)
     del tried
     model = lora(model) if lora else model
-    sizing = _size(job, model, world.device, found)
+    sizing = fit_shards(job, model, world.device, min(each.free_bytes for each in found), [each.room for each in found])
     # As one process would have them, so that islands of any layouts can exchange.
     fuse_as_tried(model, Kernels(torch.device("cpu"), dtype), arrangement.traits.packed)
     overlap = settle_overlap(config, arrangement, has_pairs(model), _rows_per_pass(job, arrangement.degrees, sizing))
@@ -80,21 +76,6 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
     summary = describe_step(model, sizing, dtype, world.device, arrangement.traits.packed, arrangement.traits.random)
     summary += f" {_describe(arrangement, sizing)}{describe_ceiling(config, sizing)}"
     return ZerothOrder(job, learner) if is_zo else learner, sizing, summary
-
-
-def _size(job: Job, model: Any, device: torch.device, found: list[orders.Means]) -> Sizing:
-    """If the shards do not fit, the optimiser's go to disk."""
-    config, size = job.config, partial(size_job, job, model, device, min(each.free_bytes for each in found))
-    if config.memory and device.type == "cpu":
-        outline = draw_outline(
-            origin_of(job.inputs, config), Kernels(device, pick_dtype(config.dtype, device)), config.dropout
-        )
-        room = min(room_for(config, device), *(each.room for each in found), key=lambda room: room.host)
-        size = partial(size, footprint=outline.footprint, room=room)
-    if (sizing := size()).fits or (sizing := size(moments_on_disk=True)).fits or not sizing.ceiling_bytes:
-        return sizing
-    reason = f"for the shards of --layout {config.layout}, whose weights stay in memory, unlike one process's"
-    raise too_low(config.memory, sizing.memory_bytes, reason)
 
 
 def _rows_per_pass(job: Job, degrees: Degrees, sizing: Sizing) -> float:
