@@ -26,6 +26,7 @@ __all__ = [
     "Forked",
     "Machines",
     "Network",
+    "free_address",
     "largest_difference",
     "lines",
     "machine",

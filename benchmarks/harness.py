@@ -178,8 +178,17 @@ def spread(values: Iterable[float], style: str) -> str:
     return f"{middle} ({low} to {high})" if len(ordered) > 1 else middle
 
 
+def rate(steps: Sequence[Record]) -> float:
+    """Tokens a second, without the first step."""
+    return (steps[-1]["tokens"] - steps[0]["tokens"]) / (steps[-1]["time"] - steps[0]["time"])
+
+
+def ratios(above: Sequence[float], below: Sequence[float]) -> str:
+    return spread((a / b for a, b in zip(above, below, strict=True)), "{:.2f}x")
+
+
 def print_table(head: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     print()
     for row in (head, ["---"] * len(head), *rows):
         print("|", " | ".join(map(str, row)), "|")
-    print()
+    print(flush=True)

@@ -22,7 +22,7 @@ from pathlib import Path
 import harness
 import psutil
 from fleet_harness import Network, largest_difference, on_host, slow_link, write_model
-from harness import Record, Run, print_table, spread
+from harness import Record, Run, print_table, rate, ratios, spread
 from peers.rows import write_rows
 
 from atoll.models.source import resolve
@@ -213,15 +213,6 @@ def peak_of(pid: int) -> int:
 def sent_bytes(network: Network) -> int:
     shown = (subprocess.check_output(["ip", "-n", name, "-s", "-j", "link", "show", "eth0"]) for name in network.names)
     return sum(json.loads(text)[0]["stats64"]["tx"]["bytes"] for text in shown)
-
-
-def rate(steps: Sequence[Record]) -> float:
-    """Tokens a second, without the first step."""
-    return (steps[-1]["tokens"] - steps[0]["tokens"]) / (steps[-1]["time"] - steps[0]["time"])
-
-
-def ratios(above: Sequence[float], below: Sequence[float]) -> str:
-    return spread((a / b for a, b in zip(above, below, strict=True)), "{:.2f}x")
 
 
 def main() -> None:

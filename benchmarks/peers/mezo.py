@@ -1,0 +1,44 @@
+"""MeZO as its paper gives it, on a stock model: the weights move in place, and each move draws the direction anew."""
+
+import argparse
+from pathlib import Path
+
+import torch
+from transformers import AutoModelForCausalLM
+
+from atoll.data.order import Order
+from peers.recipe import RunFolder, collate, lr_share, read_rows
+
+EPSILON = 1e-3
+
+
+@torch.inference_mode()
+def main() -> None:
+    parser = argparse.ArgumentParser()
+    for flag in ("--model", "--rows", "--out"):
+        parser.add_argument(flag, type=Path, required=True)
+    for flag in ("--steps", "--batch"):
+        parser.add_argument(flag, type=int, required=True)
+    parser.add_argument("--lr", type=float, required=True)
+    args = parser.parse_args()
+    model, rows = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval(), read_rows(args.rows)
+
+    def move(seed: int, scale: float) -> None:
+        torch.manual_seed(seed)
+        for weight in model.parameters():
+            weight.add_(torch.randn_like(weight), alpha=scale)
+
+    folder, order, tokens = RunFolder(args.out), Order(len(rows), args.batch, 0), 0
+    for step in range(1, args.steps + 1):
+        own, losses = [rows[index] for index in order.rows(step)], []
+        for scale in (EPSILON, -2 * EPSILON):
+            move(step, scale)
+            losses.append(model(**collate(own), use_cache=False).loss.item())
+        move(step, EPSILON)
+        move(step, -args.lr * lr_share(step, args.steps) * (losses[0] - losses[1]) / (2 * EPSILON))
+        tokens += sum(len(row["input_ids"]) for row in own)
+        folder.step(step, loss=sum(losses) / 2, tokens=tokens)
+
+
+if __name__ == "__main__":
+    main()
