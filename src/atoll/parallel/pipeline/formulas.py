@@ -2,7 +2,7 @@
 
 from math import ceil
 
-from atoll.parallel.pipeline.presets import check_counts, owners
+from atoll.parallel.pipeline.presets import V_KINDS, check_counts, owners
 
 
 def length(kind: str, ranks: int, batches: int, chunks: int = 2) -> int:
@@ -13,6 +13,8 @@ def length(kind: str, ranks: int, batches: int, chunks: int = 2) -> int:
         idle = 0
     elif kind == "zero-bubble":
         idle = ranks - 1 + lacking
+    elif kind in V_KINDS and ranks == 2:
+        idle = 1 + 2 * lacking
     elif kind == "v-half":
         idle = 4 * (ranks - 1) - min(batches - 1, ranks // 2) + (2 if ranks % 2 == 0 and batches > 1 else 0)
     elif kind == "v-min":

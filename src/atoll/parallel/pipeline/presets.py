@@ -100,7 +100,10 @@ def _defer_weights(order: list[Pass], rank: int, batches: int) -> list[Pass]:
 
 def _v_shape(kind: str, rank: int, ranks: int, batches: int) -> list[Pass]:
     """Repeat one micro-batch's slots. The gap before the backward keeps the repeats from colliding."""
-    if kind == "v-half":
+    if ranks == 2:
+        # Neither V saves memory here. Of the patterns with their peak, a search found this one to idle least.
+        firsts = ((0, 7, 8, 15), (2, 4, 11, 12))[rank]
+    elif kind == "v-half":
         gap = 3 if ranks % 2 == 0 else 0
         firsts = (2 * rank, 3 * ranks - rank - 2, 3 * ranks + gap + 2 * rank - 1, 6 * ranks + gap - rank - 2)
     else:
