@@ -2,6 +2,7 @@
 
 ceiling: a Llama of 400M parameters under 1200MB, against the unlimited run.
 uncached: the same once, in a control group that leaves the system no room to cache the files.
+early: the same once with --clip 0, which moves the update into backward.
 peers: the same model under the offloading of accelerate, and of DeepSpeed, which you install.
 large: a Llama of 2B parameters under 1500MB. It needs 70 GB of disk.
 mezo: zo against a plain MeZO loop.
@@ -30,7 +31,7 @@ from transformers import AutoTokenizer, LlamaConfig
 
 from atoll.models.source import resolve
 
-TABLES = ("ceiling", "uncached", "peers", "large", "mezo", "islands", "task")
+TABLES = ("ceiling", "uncached", "early", "peers", "large", "mezo", "islands", "task")
 SHAPES = {
     "400M": {"hidden_size": 1024, "intermediate_size": 2816, "num_hidden_layers": 24, "num_attention_heads": 16},
     "2B": {"hidden_size": 2048, "intermediate_size": 5632, "num_hidden_layers": 36, "num_attention_heads": 16},
@@ -115,6 +116,10 @@ class Bench:
                 held.append(self._400m(optimizer, memory=CEILING))
             print(next(event["message"] for event in held[0].run.events if event["kind"] == "loaded"), held[0].losses)
             self._print_beside_unlimited({(optimizer, "unlimited"): whole, (optimizer, CEILING): held})
+
+    def early(self) -> None:
+        deferred, early = (self._400m("adamw", memory=CEILING, clip=clip) for clip in (1, 0))
+        print(f"With the update during backward: {early.rate / deferred.rate:.2f}x the speed, in {early.cells[0]} MB.")
 
     def peers(self) -> None:
         model, rows = self.llama("400M"), []
