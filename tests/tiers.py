@@ -12,7 +12,6 @@ from atoll.offload import tiles, units
 from atoll.offload.backward import Backward
 from atoll.offload.tiers import Demand
 from atoll.training import fitting
-from atoll.training.sharded import build
 from atoll.training.work import IslandWork
 
 
@@ -33,8 +32,8 @@ def forced(**tiers):
 
 
 def shards_do_not_fit():
-    size_job = build.size_job
-    build.size_job = lambda *given, **more: replace(size_job(*given, **more), fits="moments_on_disk" in more)
+    size_job = fitting.size_job
+    fitting.size_job = lambda *given, **more: replace(size_job(*given, **more), fits="moments_on_disk" in more)
 
 
 def _within(step, action):

@@ -76,8 +76,8 @@ def draw(*flats):
 
 @pytest.fixture
 def island(recipe, large, tmp_path, monkeypatch):
-    def build(job, device):
-        return InFiles(job, tmp_path), None, ""
+    def build(job, device, _scratch):
+        return InFiles(job, tmp_path), SimpleNamespace(ceiling_bytes=None, tiers=None), ""
 
     def island(out="run", trained=True, **options):
         job = prepare_job(make(TrainConfig, recipe | {"model": str(large), "data": str(recipe["data"])} | options))
@@ -94,7 +94,7 @@ def island(recipe, large, tmp_path, monkeypatch):
         return made
 
     monkeypatch.setattr(islands, "build_learner", build)
-    monkeypatch.setattr(islands, "asdict", lambda value: vars(value) if value else {})
+    monkeypatch.setattr(islands, "asdict", vars)
     return island
 
 

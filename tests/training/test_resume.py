@@ -191,6 +191,14 @@ def test_a_stored_sweep_or_site_resumes(name, options, thaw, train):
         assert column(run, field) == pytest.approx(column(clean, field), rel=1e-3)
 
 
+def test_stored_slopes_replay(thaw, train):
+    """It was killed after three steps, with no checkpoint."""
+    model, before = thaw("slopes-1")
+    run, clean = (train(out, model=model, optimizer="zo", lr=3e-4, steps=5) for out in ("run", "clean"))
+    assert events(run, "replayed")[0]["step"] == len(before) == 3 and lines(run)[:3] == before
+    assert column(run) == pytest.approx(column(clean), rel=1e-4)
+
+
 def test_stray_lines_in_the_metrics_are_dropped(train):
     run = train(steps=2)
     with (run / "metrics.jsonl").open("a") as file:

@@ -92,7 +92,7 @@ def test_any_ceiling_gives_the_same(tiers, options, train, monkeypatch):
     whole = train("whole", **ZO | options)
     force(monkeypatch.setattr, **tiers)
     run = train(memory="100GB", checkpoint_every=2, **ZO | options)
-    assert "weights on disk" in events(run, "loaded")[0]["message"]
+    assert f"{'adapters' if options else 'weights'} on disk" in events(run, "loaded")[0]["message"]
     assert_same_run(run, whole)
 
 
