@@ -39,8 +39,9 @@ def at(steps, action):
 
 
 def _signal_self(numbers, _learner):
-    for number in numbers:
-        signal.raise_signal(number)
+    """Once: an island that wakes may take its cue's step again, alone, before it sees that the others went on."""
+    while numbers:
+        signal.raise_signal(numbers.pop(0))
 
 
 def _signal_while_following(numbers):
@@ -50,7 +51,7 @@ def _signal_while_following(numbers):
         Follower._pieces = pieces
         for index, piece in enumerate(pieces(self, stream)):
             if index == 1:
-                _signal_self(numbers, None)
+                _signal_self([*numbers], None)
             yield piece
 
     Follower._pieces = pieces_on_cue
@@ -60,7 +61,7 @@ def signal_at(step, *numbers):
     """`step` may also be "second piece", of the first snapshot that the island is sent."""
     if step == "second piece":
         return partial(_signal_while_following, numbers)
-    return at([step], partial(_signal_self, numbers))
+    return at([step], partial(_signal_self, [*numbers]))
 
 
 def _hold(path, _learner):

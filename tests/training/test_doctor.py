@@ -92,7 +92,6 @@ def test_a_planted_fault_is_named_and_those_who_waited_are_not(fleet, text, tmp_
 
 def test_a_frozen_island_does_not_blame_those_who_went_on_and_a_live_run_can_be_asked(fleet, text, tmp_path, command):
     first, *_ = fleet(3, cues={0: [signal_at(8, signal.SIGSTOP)]}, sync="exact", **text, **ENDLESS)
-    # Woken before the others are past step 8, it would take that step again, and freeze again.
     until(lambda: events(tmp_path / "island1", "finding") and len(lines(tmp_path / "island1")) > 8)
     result = json.loads(command("doctor", tmp_path / "island1", json=True))
     assert (result["state"], [(f["kind"], f["island"]) for f in result["findings"]]) == ("running", [("hang", "i0")])
