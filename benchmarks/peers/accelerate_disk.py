@@ -1,23 +1,15 @@
 """accelerate's offloading, with every weight on disk. It cannot update them, so a step is a zo step's two forwards."""
 
-import argparse
-from pathlib import Path
-
 import torch
 from transformers import AutoModelForCausalLM
 
 from atoll.data.order import Order
-from peers.recipe import RunFolder, collate, read_rows
+from peers.recipe import RunFolder, collate, make_parser, read_rows
 
 
 @torch.no_grad()
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    for flag in ("--model", "--rows", "--out"):
-        parser.add_argument(flag, type=Path, required=True)
-    for flag in ("--steps", "--batch"):
-        parser.add_argument(flag, type=int, required=True)
-    args = parser.parse_args()
+    args = make_parser().parse_args()
     folder, rows, tokens = RunFolder(args.out), read_rows(args.rows), 0
     model = AutoModelForCausalLM.from_pretrained(
         args.model, dtype=torch.float32, device_map={"model": "disk", "lm_head": "disk"}, offload_folder=args.out

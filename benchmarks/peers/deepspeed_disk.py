@@ -1,23 +1,17 @@
 """DeepSpeed's ZeRO-Infinity on a CPU, with weights and optimiser state on disk. It compiles kernels against libaio."""
 
-import argparse
 import os
-from pathlib import Path
 
 import deepspeed
 import torch
 from transformers import AutoModelForCausalLM
 
 from atoll.data.order import Order
-from peers.recipe import BETAS, CLIP, RunFolder, collate, lr_share, read_rows
+from peers.recipe import BETAS, CLIP, RunFolder, collate, lr_share, make_parser, read_rows
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    for flag in ("--model", "--rows", "--out"):
-        parser.add_argument(flag, type=Path, required=True)
-    for flag in ("--steps", "--batch", "--port"):
-        parser.add_argument(flag, type=int, required=True)
+    parser = make_parser("--port")
     parser.add_argument("--lr", type=float, required=True)
     args = parser.parse_args()
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(args.port))

@@ -1,8 +1,5 @@
 """torch's FSDP2 on a stock model, with each block a unit and the rest another. torchrun starts it."""
 
-import argparse
-from pathlib import Path
-
 import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import init_device_mesh
@@ -10,15 +7,11 @@ from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 
 from atoll.data.order import Order
-from peers.recipe import BETAS, CLIP, RunFolder, collate, lr_share, read_rows
+from peers.recipe import BETAS, CLIP, RunFolder, collate, lr_share, make_parser, read_rows
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    for flag in ("--model", "--rows", "--out"):
-        parser.add_argument(flag, type=Path, required=True)
-    for flag in ("--steps", "--batch", "--seed"):
-        parser.add_argument(flag, type=int, required=True)
+    parser = make_parser("--seed")
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--dtype", required=True, choices=["float32", "bfloat16"])
     args = parser.parse_args()

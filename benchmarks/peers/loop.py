@@ -10,7 +10,7 @@ import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
 from atoll.data.order import Order
-from peers.recipe import BETAS, CLIP, RunFolder, collate, lr_share, read_rows
+from peers.recipe import BETAS, CLIP, RunFolder, collate, lr_share, make_parser, read_rows
 
 ISLANDS = 2
 INTERFACE = "eth0"
@@ -32,11 +32,7 @@ class Exchange:
 
 
 def _parse_flags() -> argparse.Namespace:
-    parser = argparse.ArgumentParser()
-    for flag in ("--model", "--rows", "--out"):
-        parser.add_argument(flag, type=Path, required=True)
-    for flag in ("--rank", "--steps", "--batch", "--seed"):
-        parser.add_argument(flag, type=int, required=True)
+    parser = make_parser("--rank", "--seed")
     parser.add_argument("--lr", type=float, required=True)
     parser.add_argument("--dtype", required=True, choices=["float32", "bfloat16"])
     parser.add_argument("--addresses", type=lambda text: text.split(","), help="of every island, by rank")

@@ -1,24 +1,17 @@
 """MeZO as its paper gives it, on a stock model: the weights move in place, and each move draws the direction anew."""
 
-import argparse
-from pathlib import Path
-
 import torch
 from transformers import AutoModelForCausalLM
 
 from atoll.data.order import Order
-from peers.recipe import RunFolder, collate, lr_share, read_rows
+from peers.recipe import RunFolder, collate, lr_share, make_parser, read_rows
 
 EPSILON = 1e-3
 
 
 @torch.inference_mode()
 def main() -> None:
-    parser = argparse.ArgumentParser()
-    for flag in ("--model", "--rows", "--out"):
-        parser.add_argument(flag, type=Path, required=True)
-    for flag in ("--steps", "--batch"):
-        parser.add_argument(flag, type=int, required=True)
+    parser = make_parser()
     parser.add_argument("--lr", type=float, required=True)
     args = parser.parse_args()
     model, rows = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval(), read_rows(args.rows)

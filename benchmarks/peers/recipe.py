@@ -1,5 +1,6 @@
 """What every peer shares with atoll: the optimiser's settings, the held-out loss and the files of a run folder."""
 
+import argparse
 import json
 import math
 import time
@@ -20,6 +21,16 @@ IGNORED = -100
 class Row(TypedDict):
     input_ids: list[int]
     labels: list[int]
+
+
+def make_parser(*counts: str) -> argparse.ArgumentParser:
+    """The flags that every peer needs, and further ones that take a whole number."""
+    parser = argparse.ArgumentParser()
+    for flag in ("--model", "--rows", "--out"):
+        parser.add_argument(flag, type=Path, required=True)
+    for flag in ("--steps", "--batch", *counts):
+        parser.add_argument(flag, type=int, required=True)
+    return parser
 
 
 def lr_share(step: int, steps: int) -> float:
