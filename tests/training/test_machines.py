@@ -93,8 +93,10 @@ def test_two_pairs_go_on_apart_and_end_with_one_history(sync, spread, tmp_path):
         until(lambda: len(lines(runs[0])) >= 3)
         network.split([2, 3])
         until(lambda: all(column(run, "islands").count(2) > 3 for run in runs))
+        # Not all need have met before the split.
+        met = {run: len(events(run, "joined")) for run in runs}
         network.split([])
-        until(lambda: all(len(events(run, "joined")) >= 5 for run in runs))
+        until(lambda: all(len(events(run, "joined")) >= met[run] + 2 for run in runs))
         (tmp_path / "go").touch()
         wait(islands)
     assert column(runs[0], "step") == list(range(1, 61)) and column(runs[0], "islands")[-1] == 4

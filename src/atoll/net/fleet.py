@@ -319,9 +319,10 @@ class Fleet:
         self._closed.wait(self._beat_s)
         # A long call that holds the GIL would also delay this thread, but it would use a core.
         gap_s = time.monotonic() - start - self._beat_s
-        if gap_s > _FROZEN_S and time.process_time() - cpu_s < gap_s / 2 and own.epoch:
+        epoch = own.epoch or self._state.own.epoch  # The first may have begun during this sleep.
+        if gap_s > _FROZEN_S and time.process_time() - cpu_s < gap_s / 2 and epoch:
             text = f"was frozen for {gap_s:.1f} s: none of its threads ran"
-            self.on_trouble("frozen", self.member, own.epoch, max(own.step, self._state.own.step), text)
+            self.on_trouble("frozen", self.member, epoch, max(own.step, self._state.own.step), text)
 
     def _look(self, state: Membership, now: float) -> None:
         if self._liveness.overslept(now):
