@@ -14,7 +14,7 @@ import psutil
 from delay_line import enter
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["peft", "atoll.training.run", "atoll.cli.train"])
+_context.set_forkserver_preload(["peft", "atoll.training.run", "atoll.cli.train", "atoll.serving.http.server"])
 
 
 def _run(arguments, log, environment, folder, prepare):

@@ -1,4 +1,4 @@
-"""Train and fine-tune Hugging Face language models on the machines you have."""
+"""Train, fine-tune and serve Hugging Face language models on the machines you have."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
@@ -6,9 +6,19 @@ from typing import TYPE_CHECKING, Any
 from atoll.core.errors import AtollError, UserError
 
 if TYPE_CHECKING:
-    from atoll.api import TrainConfig, TrainResult, train
+    from atoll.api import GenerateConfig, ServeConfig, TrainConfig, TrainResult, generate, serve, train
 
-__all__ = ["AtollError", "TrainConfig", "TrainResult", "UserError", "train"]
+__all__ = [
+    "AtollError",
+    "GenerateConfig",
+    "ServeConfig",
+    "TrainConfig",
+    "TrainResult",
+    "UserError",
+    "generate",
+    "serve",
+    "train",
+]
 
 
 def __getattr__(name: str) -> Any:

@@ -4,7 +4,9 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from atoll.training.config import TrainConfig, make, override, read_toml
+from atoll.core.options import C, make, read_toml
+from atoll.serving.config import GenerateConfig, ServeConfig
+from atoll.training.config import TrainConfig, override
 from atoll.training.result import TrainResult
 
 
@@ -13,8 +15,7 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
 
     A single island runs in the calling process, and sets its torch threads. Failures raise `AtollError`.
     """
-    given = asdict(config) if isinstance(config, TrainConfig) else read_toml(config) if config else {}
-    checked = make(TrainConfig, override(given, options))
+    checked = _config(TrainConfig, config, options)
 
     if checked.islands > 1:
         from atoll.training.launch import launch
@@ -24,3 +25,26 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
     from atoll.training.run import run
 
     return run(checked)
+
+
+def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:
+    """Do what `atoll generate` does, and return what its `--json` prints. The arguments are as for `train`."""
+    checked = _config(GenerateConfig, config, options)
+
+    from atoll.serving.generate import run
+
+    return run(checked)
+
+
+def serve(config: ServeConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> None:
+    """Do what `atoll serve` does, until SIGTERM or Ctrl-C. The arguments are as for `train`."""
+    checked = _config(ServeConfig, config, options)
+
+    from atoll.serving.http.server import run
+
+    run(checked)
+
+
+def _config(kind: type[C], config: Any, options: dict[str, Any]) -> C:
+    given = asdict(config) if isinstance(config, kind) else read_toml(config) if config else {}  # type: ignore[call-overload]
+    return make(kind, override(given, options))

@@ -12,10 +12,11 @@ from processes import Process, as_flags, column, free_address, lines, on_host, u
 
 from atoll.cli import run
 from atoll.cli.common import parse
+from atoll.core.options import flag
 from atoll.diagnose.probe import protocol
 from atoll.net.gate import dial
 from atoll.net.messages import Chunk
-from atoll.training.config import TrainConfig, flag
+from atoll.training.config import TrainConfig
 from atoll.training.probing.config import ProbeConfig
 
 ROOT = Path(__file__).parents[2]

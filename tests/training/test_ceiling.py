@@ -13,7 +13,8 @@ from results import wait
 
 from atoll.core import containers
 from atoll.core.errors import UserError
-from atoll.training.config import TrainConfig, make
+from atoll.core.options import make
+from atoll.training.config import TrainConfig
 
 SHAPES = {
     "llama": {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16, "vocab_size": 20_000},

@@ -8,8 +8,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.core.errors import UserError
+from atoll.core.options import make
 from atoll.parallel.degrees import Degrees
-from atoll.training.config import TrainConfig, make
+from atoll.training.config import TrainConfig
 from atoll.training.sharded.dealing import deal
 from atoll.training.sharded.seat import given_seat
 

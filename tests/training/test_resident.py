@@ -14,6 +14,8 @@ from safetensors.torch import load_file
 from atoll.checkpoint.format import read
 from atoll.core import mapped
 from atoll.core.layout import Layout
+from atoll.core.options import make
+from atoll.core.progress import Display
 from atoll.models import source
 from atoll.models.save import save_drawn
 from atoll.models.weights import is_tied, open_weights, skeleton
@@ -23,7 +25,7 @@ from atoll.net.wire import Connection
 from atoll.sync.base import Replica, under
 from atoll.sync.fingerprint import alike, fingerprint
 from atoll.training import island as islands
-from atoll.training.config import TrainConfig, make
+from atoll.training.config import TrainConfig
 from atoll.training.export import export_final
 from atoll.training.feed import Feeds
 from atoll.training.fitting import adapters
@@ -32,7 +34,6 @@ from atoll.training.follow import Follower
 from atoll.training.job import prepare_job
 from atoll.training.journal import Journal
 from atoll.training.keeper import Keeper
-from atoll.training.progress import Display
 from atoll.training.stopwatch import Stopwatch
 
 pytestmark = needs_proc

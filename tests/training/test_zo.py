@@ -14,7 +14,8 @@ from results import wait
 from tiers import before, dawdle_while_alone, force, forced, killed_before
 from transformers import AutoModelForCausalLM
 
-from atoll.training.config import TrainConfig, make
+from atoll.core.options import make
+from atoll.training.config import TrainConfig
 from atoll.training.job import prepare_job
 from atoll.training.zo.direction import Direction, direction_key
 

@@ -11,6 +11,8 @@ VERBS = {
     "data": "Show how a file is read, which tokens are scored, and what training will need.",
     "eval": "Give a model's mean loss per scored token.",
     "export": "Write a checkpoint as a folder that transformers loads.",
+    "serve": "Serve a model with OpenAI's API, on one machine or several.",
+    "generate": "Answer a file of prompts. Run it again with the same --out to resume.",
     "doctor": "Name the island or link that slowed or broke a run.",
     "probe": "Test machines and links before a run, and recommend settings.",
     "report": "Write one page with a run's loss, goodput, members, links and findings.",
@@ -18,8 +20,8 @@ VERBS = {
 _USAGE = "\n".join(
     [
         "usage: atoll VERB [RUN.toml] [OPTIONS]\n",
-        "Train and fine-tune Hugging Face language models on the machines you have.\n",
-        *(f"  {verb:8}{text}" for verb, text in VERBS.items()),
+        "Train, fine-tune and serve Hugging Face language models on the machines you have.\n",
+        *(f"  {verb:10}{text}" for verb, text in VERBS.items()),
         "\n`atoll VERB --help` lists a verb's options, and `atoll --version` gives the release.",
     ]
 )

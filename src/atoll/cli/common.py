@@ -10,8 +10,9 @@ import msgspec
 import tyro
 
 from atoll.cli import VERBS
+from atoll.core.options import flag, make, read_toml
 from atoll.core.text import printable
-from atoll.training.config import TrainConfig, flag, make, override, read_toml
+from atoll.training.config import TrainConfig, override
 
 C = TypeVar("C")
 

@@ -60,6 +60,8 @@ def attend(
     share: HeadShare | None = None,
 ) -> Tensor:
     """Causal attention within each row. From (tokens, heads, head size) to (tokens, heads x head size)."""
+    if mask.packing.attend:
+        return mask.packing.attend(query, key, value, mask.window, scale, softcap)
     if share is not None and dropout > 0:
         # Only a call with all heads draws the masks that one process would, and leaves the generator where it would.
         output = attend(*_among_all_heads(query, key, value, share), mask, scale, dropout, softcap)

@@ -1,6 +1,6 @@
 """Rows laid end to end with no padding, and what attention needs to keep them apart."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -26,6 +26,8 @@ class Packing:
     """With a shared prefix: indices into `ids` that give every row whole."""
     collect: Tensor | None = None
     """The way back: for each of `ids`, its index among the whole rows."""
+    attend: Callable[..., Tensor] | None = None
+    """In serving, the rows go on from a cache, and this takes the place of attention within them."""
 
 
 def pack(rows: Sequence[Row], device: torch.device, min_length: int = 0) -> Packing:

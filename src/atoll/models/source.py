@@ -50,6 +50,18 @@ def resolve(model: str, weights: bool = True, trust_remote_code: bool = False) -
     return _download(model, weights, trust_remote_code)
 
 
+def resolve_adapter(model: str) -> Path | None:
+    """The folder of a peft adapter, local or from the hub. It is None for anything else, such as a whole model."""
+    folder, names = Path(model).expanduser(), ["adapter_model.safetensors", *_SMALL_FILES]
+    if not (folder.exists() or model in PRESETS or cached_snapshot(model)):
+        try:
+            huggingface_hub.hf_hub_download(model, "adapter_config.json")
+            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=names, ignore_patterns=["*/*"]))
+        except Exception:
+            return None  # `resolve` says what is wrong with the name.
+    return folder if (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists() else None
+
+
 def cached_snapshot(name: str) -> Path | None:
     """Where this machine keeps what it has of a hub model."""
     try:

@@ -48,6 +48,12 @@ def mapped_model(folder: Path, shelf: mapped.Shelf, seed: int = 0, trust_remote_
         return _loaded(empty, folder, _stored(folder, shelf))
 
 
+def make_writable(model: Any, shelf: mapped.Shelf) -> None:
+    """In fp32 and on the shelf, since peft merges in place."""
+    for tensor in set(model.state_dict(keep_vars=True).values()):
+        tensor.data = shelf.put(tensor, torch.float32 if tensor.is_floating_point() else None)
+
+
 def is_tied(folder: Path, trust_remote_code: bool = False) -> bool:
     """Whether the loaded model's head is its embedding. The files may hold two matrices though the config ties them."""
     empty = source.empty_model(source.load_config(folder, trust_remote_code), trust_remote_code)

@@ -35,12 +35,21 @@ def _proof(token: str | None, role: bytes, transcript: bytes) -> bytes:
 
 
 def dial(
-    address: str, token: str | None, connect_s: float = 10.0, answer_s: float = HANDSHAKE_S, version: int = VERSION
+    address: str,
+    token: str | None,
+    connect_s: float = 10.0,
+    answer_s: float = HANDSHAKE_S,
+    version: int = VERSION,
+    knock: bytes = b"",
 ) -> Connection:
-    """A connection to an island that has proved the token. Raises `OSError` if there is no answer."""
+    """A connection to an island that has proved the token. Raises `OSError` if there is no answer.
+
+    The `knock` is for a port that also speaks another protocol.
+    """
     connection = Connection(socket.create_connection(addresses.split(address, "--join"), connect_s))
     deadline = time.monotonic() + answer_s
     try:
+        connection.socket.sendall(knock)
         if connection.read(len(MAGIC), deadline) != MAGIC:
             raise UserError(f"What answers at {address} is not an atoll run. Check the address given to --join.")
         challenge = connection.read(32, deadline)
@@ -65,24 +74,37 @@ class Gate:
     """A listening port. `serve` gets each connection that proves the token, on its own thread, and must close it."""
 
     def __init__(
-        self, listener: socket.socket, token: str | None, serve: Callable[[Connection, Message], None], report: OnEvent
+        self,
+        listener: socket.socket | None,
+        token: str | None,
+        serve: Callable[[Connection, Message], None],
+        report: OnEvent,
     ) -> None:
         self._listener, self._token, self._serve, self._report = listener, token, serve, report
         self._strangers = threading.Semaphore(MAX_STRANGERS)
         self._closed = threading.Event()
         # A caller that keeps trying must not fill the log.
         self._refused = lru_cache(maxsize=1024)(self._report_refusal)
-        threading.Thread(target=self._accept, name="atoll-gate", daemon=True).start()
+        if listener:
+            threading.Thread(target=self._accept, args=(listener,), name="atoll-gate", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
-        hang_up(self._listener)
-        self._listener.close()
+        if self._listener:
+            hang_up(self._listener)
+            self._listener.close()
 
-    def _accept(self) -> None:
+    def take(self, sock: socket.socket, peer: str) -> None:
+        """A connection that was accepted elsewhere."""
+        if self._strangers.acquire(blocking=False):
+            threading.Thread(target=self._admit, args=(sock, peer), name="atoll-peer", daemon=True).start()
+        else:
+            sock.close()
+
+    def _accept(self, listener: socket.socket) -> None:
         while self._strangers.acquire() and not self._closed.is_set():
             try:
-                sock, peer = self._listener.accept()
+                sock, peer = listener.accept()
             except OSError:
                 self._strangers.release()
                 self._closed.wait(0.1)  # Unless we are closed, we ran out of descriptors, which passes.

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 from atoll.core.errors import AtollError, ProcessLost
 from atoll.core.imports import preload
-from atoll.training.config import TrainConfig, make
+from atoll.core.options import make
+from atoll.training.config import TrainConfig
 from atoll.training.launcher import Launcher
 
 if TYPE_CHECKING:

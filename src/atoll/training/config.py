@@ -1,60 +1,27 @@
 """Every option, as typed data. Flags, TOML keys and Python arguments all come from these classes."""
 
 import dataclasses
-import difflib
-import os
 import re
-import tomllib
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import tomli_w
-from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError, model_validator
+from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.core.errors import UserError
+from atoll.core.options import FORMAT, STRICT, Count, Listed, NotNegative, Positive, Size, Text, flag, size_bytes
 
-FORMAT = 1
-C = TypeVar("C")
-
-_STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
 _RIVALS = (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join"), ("zero", "shard_degrees"))
 
 
-def _as_text(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return ",".join(f"{ours}={theirs}" for ours, theirs in value.items())
-    return os.fspath(value) if isinstance(value, os.PathLike) else value
-
-
-def _as_list(value: Any) -> Any:
-    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
-
-
-def _as_size(value: Any) -> str:
-    if not re.fullmatch(r"[0-9]{0,15}\.?[0-9]{1,15} ?([kmgt]i?b?|b)?", text := str(value).strip(), re.IGNORECASE):
-        raise ValueError("give a size such as 1200MB or 1.5GB")
-    text += "B" * (text[-1] in "iI")  # As Kubernetes writes it.
-    if not _BYTES.validate_python(text):
-        raise ValueError("give a size above zero")
-    return text
-
-
-_BYTES = TypeAdapter(ByteSize)
-Size = Annotated[str, BeforeValidator(_as_size)]
-Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
-Listed = Annotated[str, BeforeValidator(_as_list), Field(min_length=1, max_length=4096)]
-Count = Annotated[int, Field(gt=0, le=10**12)]
-Positive = Annotated[float, Field(gt=0)]
-NotNegative = Annotated[float, Field(ge=0)]
 _Exact = Literal["exact", "coded", "sr-sgc", "m-sgc"]
 _Compressed = Literal["powersgd", "ef", "ef21", "econtrol", "byte"]
 _Local = Literal["delta", "lowrank", "streaming", "diloco", "sparseloco", "eager", "co2", "noloco"]
 _Federated = Literal["fedavg", "fedfix", "fedcompass", "cellm"]
 
 
-@dataclass(frozen=True, kw_only=True, config=_STRICT)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class EvalConfig:
     model: Text | None = None
     """A hub name, a folder, or a preset with random weights: tiny, small (the default) or medium."""
@@ -83,7 +50,7 @@ class EvalConfig:
 
     @property
     def memory_bytes(self) -> int | None:
-        return int(_BYTES.validate_python(self.memory)) if self.memory else None
+        return size_bytes(self.memory)
 
     def column_names(self) -> dict[str, str]:
         pairs = [pair.partition("=") for pair in self.columns.split(",")] if self.columns else []
@@ -93,7 +60,7 @@ class EvalConfig:
         return names
 
 
-@dataclass(frozen=True, kw_only=True, config=_STRICT)
+@dataclass(frozen=True, kw_only=True, config=STRICT)
 class TrainConfig(EvalConfig):
     out: Text | None = None
     """The run's folder. Run again with the same one to resume. By default, a folder under runs/."""
@@ -268,46 +235,10 @@ class TrainConfig(EvalConfig):
         return max(self.islands, self.min_islands or 1)
 
 
-def flag(field: str) -> str:
-    return "--" + field.replace("_", "-")
-
-
-def make(kind: type[C], values: Mapping[str, Any]) -> C:
-    """A checked config. A mistake raises `UserError`."""
-    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
-    for key in values:
-        if key not in known:
-            hints = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, n=1))
-            raise UserError(f"There is no option {key}.{hints}")
-    try:
-        return kind(**values)
-    except ValidationError as error:
-        first = error.errors()[0]
-        reason = first["msg"].removeprefix("Value error, ")
-        reason = reason[0].upper() + reason[1:]
-        raise UserError(f"{flag(str(first['loc'][0]))} cannot be {first['input']!r}. {reason}.") from None
-
-
 def override(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str, Any]:
     """A change also removes the option that it is an alternative to, as --steps does a file's epochs."""
     rivals = {a if changes.get(b) is not None else None for pair in _RIVALS for a, b in (pair, pair[::-1])}
     return {**{key: value for key, value in values.items() if key not in rivals}, **changes}
-
-
-def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A file's options. Keys may be spelt as flags or as fields."""
-    try:
-        found = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
-    except (OSError, ValueError, RecursionError) as error:
-        raise UserError(f"Cannot read {path} as a TOML file of options: {error}") from None
-    if not found:
-        raise UserError(f"{path} holds no options.")
-    if (version := found.pop("format", FORMAT)) != FORMAT:
-        raise UserError(f"{path} has format {version}, and this atoll reads format {FORMAT}. Upgrade atoll.")
-    values = {key.lower().replace("-", "_"): value for key, value in found.items()}
-    if len(values) < len(found):
-        raise UserError(f"{path} gives one option twice, in different spellings.")
-    return values
 
 
 def as_toml(config: TrainConfig) -> str:

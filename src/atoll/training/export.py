@@ -11,11 +11,12 @@ from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
 from atoll.core.errors import UserError
 from atoll.core.files import replace_folder, scratch_beside, write_text
+from atoll.core.options import make, read_toml
+from atoll.core.progress import Display
 from atoll.models import source
-from atoll.training.config import TrainConfig, as_toml, make, read_toml
+from atoll.training.config import TrainConfig, as_toml
 from atoll.training.folder import RunFolder
 from atoll.training.journal import as_line, read_lines
-from atoll.training.progress import Display
 from atoll.training.stock import write_model
 from atoll.training.sweep_results import best_run, lines_of, snapshot_of
 from atoll.training.variants import variants

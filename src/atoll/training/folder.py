@@ -15,10 +15,11 @@ from transformers import GenerationConfig
 
 from atoll.core.errors import UserError
 from atoll.core.files import PARTIAL, replace_folder, write_text
+from atoll.core.options import flag
 from atoll.data.chat import end_of_turn_ids
 from atoll.models import source
 from atoll.models.save import save_drawn
-from atoll.training.config import as_toml, flag
+from atoll.training.config import as_toml
 from atoll.training.job import Job
 
 FORMAT = 1

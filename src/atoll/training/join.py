@@ -8,13 +8,14 @@ from typing import Any
 import msgspec
 
 from atoll.core.errors import UserError
+from atoll.core.options import make
 from atoll.core.seeds import derive
 from atoll.data.corpus import Corpus
 from atoll.net import address as addresses
 from atoll.net.contact import Contact, Unreachable, default_name, listen_near
 from atoll.net.mesh import Mesh
 from atoll.net.messages import Enquiry, check_island_name
-from atoll.training.config import TrainConfig, make
+from atoll.training.config import TrainConfig
 from atoll.training.folder import RunFolder
 from atoll.training.found import describe_data
 from atoll.training.job import Job, open_inputs

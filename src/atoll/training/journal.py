@@ -10,8 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.files import scratch_beside
+from atoll.core.progress import Display
 from atoll.training.folder import RunFolder
-from atoll.training.progress import Display
 from atoll.training.trackers import Tracker
 
 Line = dict[str, Any]

@@ -11,12 +11,13 @@ import msgspec
 
 from atoll.core.errors import ProtocolError, UserError
 from atoll.core.files import PARTIAL
+from atoll.core.options import flag, make
 from atoll.data.corpus import Corpus
 from atoll.models import source
 from atoll.models.save import save_drawn
 from atoll.net.contact import Contact
 from atoll.net.messages import Offer
-from atoll.training.config import TrainConfig, flag, make
+from atoll.training.config import TrainConfig
 from atoll.training.folder import RunFolder
 from atoll.training.found import complete_base
 from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs, read_job

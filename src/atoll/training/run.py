@@ -14,6 +14,7 @@ from atoll.core import mapped
 from atoll.core.ceiling import keeping_under
 from atoll.core.device import pick_device, pick_dtype, release_memory
 from atoll.core.errors import AtollError, Stopped, describe_failure
+from atoll.core.progress import Display
 from atoll.data.chat import prompt_ids
 from atoll.diagnose.classes import classify
 from atoll.diagnose.report.write import leave_page
@@ -40,7 +41,6 @@ from atoll.training.keeper import Keeper
 from atoll.training.launcher import Launcher
 from atoll.training.memory import Memory
 from atoll.training.post import Post
-from atoll.training.progress import Display
 from atoll.training.recorder import Recorder
 from atoll.training.result import TrainResult
 from atoll.training.sharded.leading import lead

@@ -11,11 +11,12 @@ from transformers import GenerationConfig
 from atoll.checkpoint.base import Snapshot
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
+from atoll.core.options import make, read_toml
 from atoll.models import source
 from atoll.models.save import save_model
 from atoll.models.spill import Releasing
-from atoll.models.weights import mapped_model
-from atoll.training.config import TrainConfig, make, read_toml
+from atoll.models.weights import make_writable, mapped_model
+from atoll.training.config import TrainConfig
 from atoll.training.fitting import adapters
 from atoll.training.folder import RunFolder
 from atoll.training.job import model_id
@@ -43,7 +44,7 @@ def write_model(
             wrapped.save_pretrained(adapter_out, save_embedding_layers=False)
             tokenizer.save_pretrained(adapter_out)
             if out is not None:
-                _make_writable(model, shelf)
+                make_writable(model, shelf)
                 with Releasing():
                     model = wrapped.merge_and_unload()
         else:
@@ -60,12 +61,6 @@ def write_model(
     except (SafetensorError, OSError) as error:
         place = adapter_out.parents[1]
         raise AtollError(f"Cannot write the model under {place}: {error}. The checkpoint is intact.") from None
-
-
-def _make_writable(model: Any, shelf: mapped.Shelf) -> None:
-    """In fp32 and on the shelf, since peft merges in place."""
-    for tensor in set(model.state_dict(keep_vars=True).values()):
-        tensor.data = shelf.put(tensor, torch.float32 if tensor.is_floating_point() else None)
 
 
 def _take_weights(model: Any, snapshot: Snapshot) -> None:

@@ -6,8 +6,9 @@ from typing import Any
 
 from atoll.codecs.sparse import UNQUANTISED
 from atoll.core.errors import UserError
+from atoll.core.options import flag
 from atoll.sync.presets import CODED, FEDERATED, PRESETS, Choice
-from atoll.training.config import TrainConfig, flag
+from atoll.training.config import TrainConfig
 
 _OUTER = ("streaming", "eager", "co2")
 OPTIONS: dict[str, tuple[str, Callable[[Choice], bool]]] = {

@@ -7,7 +7,8 @@ import re
 from typing import Any
 
 from atoll.core.errors import UserError
-from atoll.training.config import TrainConfig, flag, make
+from atoll.core.options import flag, make
+from atoll.training.config import TrainConfig
 
 SWEPT = ("lr", "weight_decay", "clip", "warmup", "schedule")
 MAX_RUNS = 64

@@ -6,8 +6,9 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, model_validator
 from pydantic.dataclasses import dataclass
 
+from atoll.core.options import Count, Text, make
 from atoll.diagnose.probe.results import MAX_ISLANDS
-from atoll.training.config import Count, Text, TrainConfig, make
+from atoll.training.config import TrainConfig
 
 _Islands = Annotated[int, Field(gt=0, le=MAX_ISLANDS)]
 

@@ -23,8 +23,9 @@ import torch.distributed as dist
 from atoll.core import imports
 from atoll.core.device import free_memory, pick_device, use_threads
 from atoll.core.errors import ProcessLost, UserError
+from atoll.core.options import make
 from atoll.parallel.degrees import Degrees
-from atoll.training.config import TrainConfig, make
+from atoll.training.config import TrainConfig
 from atoll.training.sharded.seat import Seat
 from atoll.training.sharded.vigil import POLL_S, blame, confess
 from atoll.training.sharded.worker import serve

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from atoll.core.errors import UserError
+from atoll.core.options import flag
 from atoll.models import source
 from atoll.models.ladder import ladder_layers
 from atoll.models.opened import Traits
@@ -16,7 +17,7 @@ from atoll.parallel.pipeline.presets import owners
 from atoll.parallel.pipeline.stages import cut_stages
 from atoll.parallel.tensor.plan import Plan, find_plan
 from atoll.parallel.tensor.trial import Checked, check_plan
-from atoll.training.config import TrainConfig, flag
+from atoll.training.config import TrainConfig
 from atoll.training.job import DEFAULT_MODEL
 from atoll.training.sizing import Shares
 from atoll.training.sync_options import is_federated

@@ -1,8 +1,9 @@
 """What `--optimizer zo` can and cannot go with."""
 
 from atoll.core.errors import UserError
+from atoll.core.options import flag
 from atoll.training import sync_options
-from atoll.training.config import TrainConfig, flag
+from atoll.training.config import TrainConfig
 
 OPTIONS = ("zo_epsilon", "zo_directions", "zo_parallel")
 

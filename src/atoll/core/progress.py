@@ -22,19 +22,22 @@ class Display:
         self._console.print(Text(printable(message)))
 
     def step(self, step: int, steps: int, loss: float, tokens_per_s: float, goodput: float, left_s: float) -> None:
-        count = f"step {step}/{steps}"
         figures = (
             f"loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s  goodput {goodput:.0%}  "
             f"{timedelta(seconds=round(left_s))} left"
         )
+        self.show("step", step, steps, figures)
+
+    def show(self, unit: str, done: int, total: int, figures: str) -> None:
+        count = f"{unit} {done}/{total}"
         if self._console.is_terminal:
             if not self._bar:
                 columns = (TextColumn("{task.description}"), BarColumn(None), TextColumn("{task.fields[figures]}"))
                 progress = Progress(*columns, console=self._console, refresh_per_second=2, redirect_stdout=False)
-                self._bar = progress, progress.add_task(count, total=steps, figures=figures)
+                self._bar = progress, progress.add_task(count, total=total, figures=figures)
                 progress.start()
-            self._bar[0].update(self._bar[1], description=count, completed=step, figures=figures)
-        elif step == steps or time.monotonic() - self._shown >= _PLAIN_EVERY_S:
+            self._bar[0].update(self._bar[1], description=count, completed=done, figures=figures)
+        elif done == total or time.monotonic() - self._shown >= _PLAIN_EVERY_S:
             self._shown = time.monotonic()
             self.say(f"{count}  {figures}")
 

@@ -1,0 +1,87 @@
+"""What the configs of all verbs share: kinds of value, checks with plain messages, and TOML files."""
+
+import dataclasses
+import difflib
+import os
+import re
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, TypeVar
+
+from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
+
+from atoll.core.errors import UserError
+
+FORMAT = 1
+C = TypeVar("C")
+
+STRICT = ConfigDict(extra="forbid", allow_inf_nan=False)
+
+
+def _as_text(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return ",".join(f"{ours}={theirs}" for ours, theirs in value.items())
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
+def _as_list(value: Any) -> Any:
+    return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
+
+
+def _as_size(value: Any) -> str:
+    if not re.fullmatch(r"[0-9]{0,15}\.?[0-9]{1,15} ?([kmgt]i?b?|b)?", text := str(value).strip(), re.IGNORECASE):
+        raise ValueError("give a size such as 1200MB or 1.5GB")
+    text += "B" * (text[-1] in "iI")  # As Kubernetes writes it.
+    if not _BYTES.validate_python(text):
+        raise ValueError("give a size above zero")
+    return text
+
+
+_BYTES = TypeAdapter(ByteSize)
+Size = Annotated[str, BeforeValidator(_as_size)]
+Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Listed = Annotated[str, BeforeValidator(_as_list), Field(min_length=1, max_length=4096)]
+Count = Annotated[int, Field(gt=0, le=10**12)]
+Positive = Annotated[float, Field(gt=0)]
+NotNegative = Annotated[float, Field(ge=0)]
+
+
+def size_bytes(size: str | None) -> int | None:
+    return int(_BYTES.validate_python(size)) if size else None
+
+
+def flag(field: str) -> str:
+    return "--" + field.replace("_", "-")
+
+
+def make(kind: type[C], values: Mapping[str, Any]) -> C:
+    """A checked config. A mistake raises `UserError`."""
+    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+    for key in values:
+        if key not in known:
+            hints = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, n=1))
+            raise UserError(f"There is no option {key}.{hints}")
+    try:
+        return kind(**values)
+    except ValidationError as error:
+        first = error.errors()[0]
+        reason = first["msg"].removeprefix("Value error, ")
+        reason = reason[0].upper() + reason[1:]
+        raise UserError(f"{flag(str(first['loc'][0]))} cannot be {first['input']!r}. {reason}.") from None
+
+
+def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
+    """A file's options. Keys may be spelt as flags or as fields."""
+    try:
+        found = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+    except (OSError, ValueError, RecursionError) as error:
+        raise UserError(f"Cannot read {path} as a TOML file of options: {error}") from None
+    if not found:
+        raise UserError(f"{path} holds no options.")
+    if (version := found.pop("format", FORMAT)) != FORMAT:
+        raise UserError(f"{path} has format {version}, and this atoll reads format {FORMAT}. Upgrade atoll.")
+    values = {key.lower().replace("-", "_"): value for key, value in found.items()}
+    if len(values) < len(found):
+        raise UserError(f"{path} gives one option twice, in different spellings.")
+    return values

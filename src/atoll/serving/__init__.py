@@ -1,0 +1,1 @@
+"""Serving and batch generation: one loop, and what feeds it."""

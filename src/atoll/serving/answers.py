@@ -1,0 +1,81 @@
+"""What a pass's logits add to each answer."""
+
+from collections import defaultdict
+
+import torch
+from llguidance import LLMatcher
+from torch import Tensor
+
+from atoll.serving.grammar import Grammars, allowed_by
+from atoll.serving.messages import Score, Update
+from atoll.serving.sampling import Draw, sample, score
+from atoll.serving.schedule.sequence import Piece, Sequence
+
+_NO_CHOICE = "The model gave NaN or infinity, or no token was allowed."
+
+
+class Answers:
+    def __init__(self, grammars: Grammars) -> None:
+        self._grammars = grammars
+        self._matchers: dict[Sequence, LLMatcher] = {}
+        self._prompt_scores: defaultdict[Sequence, list[Score]] = defaultdict(list)
+
+    def forget(self, sequence: Sequence) -> None:
+        self._matchers.pop(sequence, None)
+        self._prompt_scores.pop(sequence, None)
+
+    def read(self, pieces: list[Piece], logits: Tensor | None) -> list[Update | None]:
+        """For each piece. A prompt that is not yet through has none."""
+        if logits is None:
+            return [None] * len(pieces)
+        rows, draws, first, log_p = list[int](), [], 0, {}
+        for piece in pieces:
+            sequence, end = piece.sequence, first + piece.num_logits + len(piece.guesses)
+            ends = piece.stop == len(sequence.tokens)
+            if sequence.request.sampling.logprobs is not None and end > first:
+                log_p[sequence] = self._score_prompt(piece, logits[first:end].log_softmax(1), piece.num_logits - ends)
+            if ends:
+                rows += range(end - 1 - len(piece.guesses), end)
+                allowed = self._allowed(sequence)
+                draws += [Draw(sequence, piece.guesses[:kept], allowed) for kept in range(len(piece.guesses) + 1)]
+            first = end
+        drawn = iter(sample(logits if len(rows) == len(logits) else logits[rows], draws) if rows else ())
+        return [
+            self._update(piece, [next(drawn) for _ in range(len(piece.guesses) + 1)], log_p.get(piece.sequence))
+            if piece.stop == len(piece.sequence.tokens)
+            else None
+            for piece in pieces
+        ]
+
+    def _score_prompt(self, piece: Piece, log_p: Tensor, count: int) -> Tensor:
+        """The first `count` rows predict tokens of the prompt. It returns the rest."""
+        sequence, first = piece.sequence, piece.stop - piece.num_logits + 1
+        for row, token in zip(log_p[:count], sequence.tokens[first : first + count], strict=True):
+            self._prompt_scores[sequence].append(score(row, token, sequence.request.sampling.logprobs or 0))
+        return log_p[count:]
+
+    def _allowed(self, sequence: Sequence) -> Tensor | None:
+        if not (grammar := sequence.request.sampling.grammar):
+            return None
+        if sequence not in self._matchers:
+            self._matchers[sequence] = self._grammars.matcher(grammar, sequence.request.output)
+        allowed = allowed_by(matcher := self._matchers[sequence])
+        return torch.zeros_like(allowed) if matcher.is_error() else allowed
+
+    def _update(self, piece: Piece, drawn: list[int | None], log_p: Tensor | None) -> Update:
+        sequence, sampling = piece.sequence, piece.sequence.request.sampling
+        update = Update(sequence.request.id, prompt_scores=self._prompt_scores.pop(sequence, []))
+        left, matcher = sampling.max_tokens - sequence.num_output, self._matchers.get(sequence)
+        for place, token in enumerate(drawn[:left]):
+            if token is None:
+                update.finish, update.error = "error", (matcher and matcher.get_error()[:300]) or _NO_CHOICE
+                break
+            update.tokens.append(token)
+            if log_p is not None:
+                update.scores.append(score(log_p[place], token, sampling.logprobs or 0))
+            if token in sampling.stop_ids or (matcher and matcher.consume_token(token) and matcher.is_stopped()):
+                update.finish = "stop"
+            if update.finish or [token] != piece.guesses[place : place + 1]:
+                break
+        update.finish = update.finish or ("length" if len(update.tokens) >= left else None)
+        return update

@@ -1,0 +1,1 @@
+"""Replicas and ranks in other processes, on this machine or others."""

@@ -1,0 +1,43 @@
+"""The program of a worker that `--layout` starts."""
+
+import json
+import os
+import signal
+import threading
+from pathlib import Path
+from typing import Any
+
+from atoll.core.errors import AtollError, UserError
+from atoll.core.imports import preload
+from atoll.core.options import make
+from atoll.serving.config import EngineConfig
+
+
+def main() -> None:
+    # Signals are the parent's business: it needs its workers while it drains.
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, signal.SIG_IGN)
+    pipe, reports = open(0, "rb", buffering=0, closefd=False), os.dup(1)  # noqa: SIM115
+    os.dup2(2, 1)
+    orders = json.loads(pipe.readline() or os._exit(1))
+    threading.Thread(target=lambda: (pipe.read(), os._exit(1)), daemon=True).start()
+    preload("atoll.serving.cluster.worker")
+
+    from atoll.serving.cluster.worker import Call, Worker
+    from atoll.serving.replica import Place
+
+    def tell(**report: Any) -> None:
+        os.write(reports, json.dumps(report).encode() + b"\n")
+
+    config, place = make(EngineConfig, orders["config"]), Place(*orders["place"])
+    worker = Worker(config, Call(orders["address"], orders["secret"]), place, lambda _: None, Path(orders["folder"]))
+    worker.on_ready = lambda: tell(ready=True)
+    try:
+        worker.work(orders["number"])
+    except AtollError as error:
+        tell(error=str(error), is_mistake=isinstance(error, UserError))
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,53 @@
+"""A replica of several ranks, as its first process drives it. The others see hidden states, and no token ids."""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+
+from torch import Tensor
+
+from atoll.serving.cluster.channel import Channel, Ping, Step
+from atoll.serving.cluster.star import Hub, relay
+from atoll.serving.messages import Lora, SetAdapter
+from atoll.serving.model.batch import Span
+from atoll.serving.model.division import Division
+from atoll.serving.model.runner import PagedRunner
+from atoll.serving.model.stage import Stage
+
+
+class CrewRunner(PagedRunner):
+    """Each later stage has a thread here, so as many passes as stages are in flight, with no padding (EnergonAI)."""
+
+    def __init__(self, stage: Stage, division: Division, channels: list[Channel]) -> None:
+        """`channels` lead to the ranks from 1 on."""
+        super().__init__(stage)
+        tp, self.depth, self._channels = division.tp, len(division.stages), channels
+        self._team, self._hub = channels[: tp - 1], Hub(channels[: tp - 1], division)
+        starts = range(tp - 1, len(channels), tp)
+        self._stages = [(ThreadPoolExecutor(1, "atoll-stage"), channels[first : first + tp]) for first in starts]
+
+    def _blocks(self, spans: list[Span], hidden: Tensor) -> Callable[[], Tensor]:
+        for channel in self._team:
+            channel.send(Step(spans, list(hidden.shape)), hidden)
+        first = self.stage.run(spans, hidden, self._hub)
+
+        def arrival() -> Tensor:
+            return first
+
+        last: Callable[[], Tensor] = arrival
+        for thread, channels in self._stages:
+            last = thread.submit(relay, channels, spans, last).result
+        return last
+
+    def set_adapter(self, adapter: int, lora: Lora | None) -> None:
+        super().set_adapter(adapter, lora)
+        # It must come after the passes in flight, and never between two sums.
+        for thread, _ in self._stages:
+            thread.submit(int).result()
+        for channel in self._channels:
+            channel.send(SetAdapter(adapter, lora))
+
+    def check(self) -> None:
+        for channel in self._channels:
+            channel.send(Ping())
+        for channel in self._channels:
+            channel.expect(Ping)

@@ -1,0 +1,145 @@
+"""A replica's first process: it starts local workers, seats those that call, and makes an engine when all are there."""
+
+import secrets
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
+from weakref import WeakSet
+
+from atoll.core.errors import AtollError, PeerLost
+from atoll.net import address as addresses
+from atoll.net.gate import Gate
+from atoll.net.library import Library
+from atoll.net.messages import Enquiry, Message, Offer
+from atoll.net.wire import Connection
+from atoll.serving.cluster.channel import Bye, Channel, Open, Ready
+from atoll.serving.cluster.children import Children
+from atoll.serving.cluster.crew import CrewRunner
+from atoll.serving.cluster.seats import Seats
+from atoll.serving.cluster.terms import engine_options, model_files, terms_for
+from atoll.serving.config import EngineConfig
+from atoll.serving.language import Language
+from atoll.serving.loop import Engine
+from atoll.serving.model.division import degrees_of
+from atoll.serving.replica import Place, Replica, Say
+
+_POLL_S = 0.2
+
+
+class Leader:
+    def __init__(
+        self,
+        config: EngineConfig,
+        language: Language,
+        place: Place,
+        say: Say,
+        num_remote: int = 0,
+        attend: Callable[[Channel, Ready], None] = lambda *_: None,
+    ) -> None:
+        """`attend` is given each further replica, on a thread of its own."""
+        self._degrees, self._language, self._place = degrees_of(config), language, place
+        self._say, self._attend, self._num_remote = say, attend, num_remote
+        self.replica = Replica(config, language, place, bool(num_remote), say)
+        self._config = replace(config, dtype=self.replica.dtype_name)
+        self._seats = Seats(self._degrees.size // self._degrees.dp, num_remote)
+        self._children, self._library = Children(self._fail), Library(model_files(language.folder))
+        self._stopped, self._gates, self._channels = threading.Event(), list[Gate](), WeakSet[Channel]()
+        self._crew: dict[int, tuple[Channel, int]] = {}
+        self._engine: Engine | None = None
+        self._failure: AtollError | None = None
+
+    def load(self) -> None:
+        self._start_children()
+        self.replica.load()
+
+    def gate_for_joiners(self, token: str | None) -> Gate:
+        self._gates.append(Gate(None, token, partial(self._receive, False), self._report))
+        return self._gates[-1]
+
+    def next_engine(self) -> Engine | None:
+        """It waits for the ranks. It gives None after `stop`."""
+        crew = None
+        while crew is None and not self._stopped.is_set():
+            while self._crew:
+                rank, (channel, _) = self._crew.popitem()
+                self._seats.vacate(rank, channel)
+            crew = self._seats.gather(_POLL_S)
+        if self._failure:
+            raise self._failure
+        if self._stopped.is_set() or crew is None:
+            return None
+        self._crew, replica, channels = crew, self.replica, [channel for channel, _ in crew.values()]
+        num_pages = replica.count_pages([fit for _, fit in crew.values()])
+        for channel in channels:
+            channel.send(Open(num_pages))
+        runner = (
+            CrewRunner(replica.stage, replica.division, channels)
+            if crew and replica.stage and replica.division
+            else None
+        )
+        self._engine = replica.engine(num_pages, runner)
+        if self._stopped.is_set():
+            self._engine.stop()
+        return self._engine
+
+    def stop(self) -> None:
+        """From any thread."""
+        self._stopped.set()
+        if self._engine:
+            self._engine.stop()
+
+    def close(self) -> None:
+        self.stop()
+        self._children.close()
+        for gate in self._gates:
+            gate.close()
+        for channel in list(self._channels):
+            channel.send(Bye())
+            channel.close()
+
+    def _fail(self, error: AtollError) -> None:
+        self._failure = error
+        self.stop()
+
+    def _start_children(self) -> None:
+        """A child's number is its rank, or above all ranks for a replica."""
+        degrees, config, place = self._degrees, self._config, self._place
+        if not self._seats.local and degrees.dp == 1:
+            return
+        listener, secret = socket.create_server(("127.0.0.1", 0)), secrets.token_hex(16)
+        self._gates.append(Gate(listener, secret, partial(self._receive, True), self._report))
+        size, address = degrees.size // degrees.dp, addresses.join(*listener.getsockname())
+        for number in [*self._seats.local, *range(size, degrees.size, size)]:
+            prefills = number >= degrees.size - (config.prefill_workers or 0)
+            own = {"layout": str(replace(degrees, dp=1)), "prefill_workers": 1 if prefills else None}
+            index = place.index + number - self._num_remote * (number >= size)
+            orders = {"config": engine_options(config) | own, "place": [index, place.count], "number": number}
+            self._children.start(
+                number, orders | {"address": address, "secret": secret, "folder": str(self._language.folder)}
+            )
+
+    def _report(self, _kind: str, message: str, **_: object) -> None:
+        self._say(message)
+
+    def _receive(self, is_local: bool, connection: Connection, purpose: Message) -> None:
+        if not isinstance(purpose, Enquiry):
+            return self._library.serve(connection, purpose)
+        wish = int(purpose.name) if purpose.name.isdecimal() and len(purpose.name) < 9 else 0
+        try:
+            files, host = {} if is_local else self._library.catalogue(), connection.socket.getpeername()[0]
+        except OSError:
+            return connection.close()
+        rank = wish * (wish in self._seats.local) if is_local else self._seats.claim(wish)
+        connection.tell(Offer("worker", terms_for(self._config, rank, self.replica.division), files, []))
+        name = f"worker {wish}" if is_local else f"the joiner at {host}"
+        on_silent = partial(self._children.kill, wish) if is_local else None
+        self._channels.add(channel := Channel(connection.socket, name, self._config.failure_timeout, on_silent))
+        with suppress(PeerLost):
+            ready = channel.expect(Ready)
+            if not is_local:
+                self._say(f"The joiner at {host} is ready, as {f'rank {rank}' if rank else 'a replica'}.")
+            return self._seats.fill(rank, channel, ready.size) if rank else self._attend(channel, ready)
+        self._seats.vacate(rank, channel)

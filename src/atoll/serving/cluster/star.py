@@ -1,0 +1,71 @@
+"""TPI-LLM's all-reduce: terms go to the replica's first process, and the total comes back.
+
+That is two trips for any number of ranks, where a ring takes two for each. A decode step's sums are so small that
+only the trips count. A pair needs one: each sends its term, and both add.
+"""
+
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+
+from torch import Tensor
+
+from atoll.serving.cluster.channel import Channel, Done, Step, Term
+from atoll.serving.model.batch import Span
+from atoll.serving.model.division import Division
+
+
+def _waiter(division: Division) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
+    """With an overlap several sums are under way, and a thread of their own ends them in order."""
+    if division.overlap == "none":
+        return lambda finish: finish
+    thread = ThreadPoolExecutor(1, "atoll-sums")
+    return lambda finish: thread.submit(finish).result
+
+
+def _send(channels: list[Channel], term: Tensor) -> Tensor:
+    for channel in channels:
+        channel.send(Term(list(term.shape)), term)
+    return term
+
+
+def _add_up(first: Tensor, channels: list[Channel]) -> Tensor:
+    """In the order of the ranks, so that a run repeats bit for bit."""
+    return sum((channel.expect_tensor(Term, first) for channel in channels), first)
+
+
+class Hub:
+    """The sums of the first stage, in which the hub has a term of its own."""
+
+    def __init__(self, channels: list[Channel], division: Division) -> None:
+        self._channels, self._wait = channels, _waiter(division)
+
+    def sum(self, term: Tensor) -> Callable[[], Tensor]:
+        if len(self._channels) > 1:
+            return self._wait(lambda: _send(self._channels, _add_up(term, self._channels)))
+        return self._wait(partial(_add_up, _send(self._channels, term), self._channels))
+
+
+class Spoke:
+    def __init__(self, channel: Channel, division: Division, rank: int) -> None:
+        self._channel, self._wait, self._is_pair = channel, _waiter(division), division.tp == 2 and rank == 1
+
+    def sum(self, term: Tensor) -> Callable[[], Tensor]:
+        _send([self._channel], term)
+        if self._is_pair:
+            return self._wait(partial(_add_up, term, [self._channel]))
+        return self._wait(partial(self._channel.expect_tensor, Term, term))
+
+
+def relay(channels: list[Channel], spans: list[Span], arrival: Callable[[], Tensor]) -> Tensor:
+    """Take a pass through a later stage, adding up its ranks' terms."""
+    hidden = arrival()
+    for channel in channels:
+        channel.send(Step(spans, list(hidden.shape)), hidden)
+    while True:
+        message, tensor = channels[0].receive()
+        if tensor is None or not isinstance(message, Term | Done):
+            raise channels[0].out_of_turn(message)
+        if isinstance(message, Done):
+            return tensor.to(hidden.device)
+        _send(channels, _add_up(tensor, channels[1:]))

@@ -1,0 +1,91 @@
+"""What a server tells a worker, and how a joiner comes by the model."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from atoll.core.errors import ProtocolError, UserError
+from atoll.core.files import cache_dir
+from atoll.core.options import flag, make
+from atoll.core.seeds import derive
+from atoll.models import source
+from atoll.net.fetch import Fetcher
+from atoll.net.library import file_info
+from atoll.net.messages import Offer
+from atoll.net.wire import Connection
+from atoll.serving.adapters import resolve
+from atoll.serving.config import SHARED, EngineConfig
+from atoll.serving.model.division import Division
+from atoll.serving.replica import Say
+
+KNOCK = b"\0"
+"""A joiner's first byte, which no HTTP request begins with."""
+VERSION = 1
+"""Raise it with any change to the messages of serving."""
+# Nothing that is code or a pickle, and no adapter config, which could name another model to load.
+_SENT = re.compile(r"(?!adapter_)[\w-][\w.-]*\.(json|txt|model|jinja|tiktoken|safetensors)")
+_WEIGHTS = re.compile(r"pytorch_model[\w.-]*\.bin")
+_OF_A_RANK = ("batch_tokens",)
+
+
+class Terms(msgspec.Struct, frozen=True):
+    version: int
+    options: dict[str, Any]
+    rank: int
+    """In the server's own replica, or 0 for a replica beside it."""
+    division: Division | None
+
+
+def engine_options(config: EngineConfig) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name) for field in fields(EngineConfig)}
+
+
+def terms_for(config: EngineConfig, rank: int, division: Division | None) -> dict[str, Any]:
+    options = {name: getattr(config, name) for name in SHARED + _OF_A_RANK * bool(rank)}
+    return msgspec.to_builtins(Terms(VERSION, options, rank, division if rank else None))
+
+
+def read_terms(offer: Offer, own: EngineConfig) -> tuple[Terms, EngineConfig]:
+    """The server's options, with this machine's own choices for the rest."""
+    if (version := offer.settings.get("version")) != VERSION:
+        raise UserError(f"The server speaks version {version}, and this atoll {VERSION}. Install one release on both.")
+    try:
+        terms = msgspec.convert(offer.settings, Terms)
+    except msgspec.ValidationError as error:
+        raise ProtocolError(f"The server sent settings that make no sense here: {error}") from None
+    shared, defaults = {k: v for k, v in terms.options.items() if k in SHARED + _OF_A_RANK}, asdict(EngineConfig())
+    for name, theirs in shared.items():
+        if (ours := getattr(own, name)) not in (theirs, defaults[name]):
+            raise UserError(f"{flag(name)} is {ours} here, but {theirs} on the server. A joiner needs only --join.")
+    return terms, make(EngineConfig, engine_options(own) | shared)
+
+
+def model_files(folder: Path) -> dict[str, Path]:
+    weights = source.weight_files(folder)
+    small = [p for p in sorted(folder.iterdir()) if _SENT.fullmatch(p.name) and p.suffix != ".safetensors"]
+    return {path.name: path for path in [*small, *weights] if path.is_file()}
+
+
+def obtain_model(own: EngineConfig, offer: Offer, dial: Callable[[], Connection], say: Say) -> Path:
+    """The joiner's own copy if it names one, or else the server's files."""
+    if own.model:
+        folder = resolve(own.model, own.trust_remote_code)
+        ours, names = (
+            model_files(folder),
+            [n for n in offer.files if n.endswith((".safetensors", ".bin", "config.json"))],
+        )
+        for name in names:
+            if name not in ours or file_info(ours[name]) != offer.files[name]:
+                raise UserError(f"{name} of --model {own.model} differs from the server's. Leave out --model.")
+        return folder
+    if own.trust_remote_code or any(_WEIGHTS.fullmatch(name) for name in offer.files):
+        raise UserError("A joiner takes neither code nor pickled weights from the server. Give --model its own copy.")
+    if refused := [name for name in offer.files if not _SENT.fullmatch(name)]:
+        raise ProtocolError(f"The server offers {refused[0]!r}, which is no part of a model.")
+    folder = cache_dir("served") / f"{derive(repr(sorted((n, i.sha256) for n, i in offer.files.items()))):x}"
+    Fetcher(dial, lambda _, message, **__: say(message)).fetch(offer.files, folder, ())
+    return folder

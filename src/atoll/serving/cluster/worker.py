@@ -1,0 +1,141 @@
+"""A process that works for a server: as a rank of its replica, or as another replica."""
+
+import threading
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from atoll.core.ceiling import keeping_under
+from atoll.core.errors import AtollError, PeerLost, UserError
+from atoll.net.gate import dial
+from atoll.net.messages import Enquiry, Offer
+from atoll.net.wire import Connection, describe, unexpected
+from atoll.serving.cluster.channel import Channel, Dismissed, Done, Open, Ping, Ready, Step
+from atoll.serving.cluster.leader import Leader
+from atoll.serving.cluster.star import Spoke
+from atoll.serving.cluster.terms import Terms, obtain_model, read_terms
+from atoll.serving.config import EngineConfig
+from atoll.serving.language import Language
+from atoll.serving.loop import Engine
+from atoll.serving.messages import Cancel, Request, SetAdapter
+from atoll.serving.model.division import Division
+from atoll.serving.model.stage import Stage
+from atoll.serving.replica import Place, Say, choose_arithmetic, load_stage, pages_that_fit
+
+PATIENCE_S = 60.0
+"""For how long a server that does not answer is called."""
+_ANSWER_S = 3600.0
+"""A server takes calls only once it has loaded its own part."""
+
+
+@dataclass(frozen=True)
+class Call:
+    address: str
+    token: str | None
+    knock: bytes = b""
+
+    def __call__(self) -> Connection:
+        return dial(self.address, self.token, answer_s=_ANSWER_S, knock=self.knock)
+
+
+class Worker:
+    """It calls again when it loses the server, and keeps what it has loaded if its part stays the same."""
+
+    def __init__(self, config: EngineConfig, call: Call, place: Place, say: Say, folder: Path | None = None) -> None:
+        self._config, self._call, self._place, self._say, self._folder = config, call, place, say, folder
+        self.on_ready: Callable[[], None] = lambda: None
+        self._part: Stage | Leader | None = None
+        self._offer, self._holding = Offer("none", {}, {}, []), ExitStack()
+
+    def work(self, wish: int = 0) -> None:
+        """Until the server stops."""
+        with keeping_under(self._config.memory_bytes), self._holding:
+            while True:
+                connection, offer = self._enquire(wish)
+                terms, config = read_terms(offer, self._config)
+                wish = wish if self._folder else terms.rank
+                with closing(Channel(connection.socket, "the server", config.failure_timeout)) as channel:
+                    try:
+                        self._serve(channel, offer, terms, config)
+                    except Dismissed:
+                        return
+                    except PeerLost as error:
+                        self._say(f"{error} Calling again.")
+
+    def _enquire(self, wish: int) -> tuple[Connection, Offer]:
+        deadline = time.monotonic() + PATIENCE_S
+        while True:
+            try:
+                (connection := self._call()).send(Enquiry(str(wish), True))
+                if not isinstance(offer := connection.receive(_ANSWER_S), Offer):
+                    raise unexpected(offer)
+                return connection, offer
+            except OSError as error:
+                if time.monotonic() > deadline:
+                    kind = AtollError if self._part else UserError
+                    raise kind(f"No server answers at {self._call.address}: {describe(error)}.") from None
+                time.sleep(0.5)
+
+    def _serve(self, channel: Channel, offer: Offer, terms: Terms, config: EngineConfig) -> None:
+        if offer != self._offer:
+            self._holding.close()
+            self._part, folder = None, self._folder or obtain_model(self._config, offer, self._call, self._say)
+            if terms.division:
+                place = self._place if self._folder else Place()
+                arithmetic = choose_arithmetic(config, place, self._say)
+                self._part = load_stage(config, folder, terms.division, terms.rank, arithmetic, place)
+            else:
+                leader = Leader(config, Language(config, folder), self._place, self._say)
+                self._part = self._holding.enter_context(closing(leader))
+                leader.load()
+            self._offer = offer
+        self._say(f"Working for {self._call.address}, as {f'rank {terms.rank}' if terms.rank else 'a replica'}.")
+        if isinstance(self._part, Stage) and terms.division:
+            self.on_ready()
+            _be_rank(channel, self._part, terms.division, terms.rank)
+        elif isinstance(self._part, Leader) and (engine := self._part.next_engine()):
+            self.on_ready()
+            channel.send(Ready(engine.context, bool(config.prefill_workers)))
+            _be_replica(channel, engine)
+
+
+@torch.no_grad()
+def _be_rank(channel: Channel, stage: Stage, division: Division, rank: int) -> None:
+    sums = Spoke(channel, division, rank)
+    channel.send(Ready(pages_that_fit(stage)))
+    while True:
+        match channel.receive():
+            case Step() as step, torch.Tensor() as hidden:
+                hidden = stage.run(step.spans, hidden.to(stage.cache.device), sums)
+                if rank % division.tp == 0:
+                    channel.send(Done(list(hidden.shape)), hidden)
+            case Open() as order, _:
+                stage.open(order.num_pages)
+            case SetAdapter() as order, _:
+                stage.loaded.adapters.set(order.id, order.lora)
+            case Ping() as ping, _:
+                channel.send(ping)
+            case other, _:
+                raise channel.out_of_turn(other)
+
+
+def _be_replica(channel: Channel, engine: Engine) -> None:
+    ends: list[PeerLost] = []
+
+    def pass_orders_on() -> None:
+        try:
+            while isinstance(order := channel.receive()[0], Request | Cancel | SetAdapter):
+                engine.send(order)
+            raise channel.out_of_turn(order)
+        except PeerLost as error:
+            ends.append(error)
+            engine.stop()
+
+    threading.Thread(target=pass_orders_on, name="atoll-orders", daemon=True).start()
+    engine.run(channel.send)
+    if ends:
+        raise ends[0]

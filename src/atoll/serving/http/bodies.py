@@ -1,0 +1,105 @@
+"""What a request may say. Nulls count as absent, and fields that change nothing here are passed over."""
+
+from typing import Annotated, Any, Literal, TypeVar
+
+import msgspec
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+
+from atoll.serving.http.errors import Refused
+
+B = TypeVar("B", bound="Body")
+MAX_CHOICES = 128
+_Stop = Annotated[str, Field(max_length=1024)]
+_Penalty = Annotated[float, Field(ge=-2, le=2)]
+_Likeliest = Annotated[int, Field(ge=0, le=20)]
+
+
+class Body(BaseModel):
+    model_config = ConfigDict(strict=True, allow_inf_nan=False)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _without_nulls(cls, given: Any) -> Any:
+        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+
+
+class StreamOptions(Body):
+    include_usage: bool = False
+
+
+class JsonSchema(Body):
+    given: dict[str, Any] = Field({}, alias="schema")
+
+
+class ResponseFormat(Body):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: JsonSchema | None = None
+
+
+class Generation(Body):
+    model: str | None = None
+    max_tokens: Annotated[int, Field(ge=0)] | None = None
+    temperature: Annotated[float, Field(ge=0, le=100)] | None = None
+    top_p: Annotated[float, Field(ge=0, le=1)] | None = None
+    top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
+    n: Annotated[int, Field(gt=0, le=MAX_CHOICES)] = 1
+    seed: int | None = None
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = []
+    presence_penalty: _Penalty = 0.0
+    frequency_penalty: _Penalty = 0.0
+    repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
+    logit_bias: Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] = {}
+    ignore_eos: bool = False
+    response_format: ResponseFormat | None = None
+    stream: bool = False
+    stream_options: StreamOptions = StreamOptions()
+
+    @property
+    def stops(self) -> list[str]:
+        return list(filter(None, [self.stop] if isinstance(self.stop, str) else self.stop))
+
+
+class Completion(Generation):
+    prompt: str | list[Any]
+    logprobs: _Likeliest | None = None
+    echo: bool = False
+    suffix: Literal[""] = ""
+    best_of: int | None = None
+
+
+class Function(Body):
+    name: str
+
+
+class NamedTool(Body):
+    function: Function
+
+
+class ChatCompletion(Generation):
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=100_000)]
+    max_completion_tokens: Annotated[int, Field(gt=0)] | None = None
+    logprobs: bool = False
+    top_logprobs: _Likeliest = 0
+    tools: Annotated[list[dict[str, Any]], Field(max_length=1024)] = []
+    tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
+    parallel_tool_calls: bool = True
+
+
+class Unload(Body):
+    lora_name: Annotated[str, Field(min_length=1, max_length=256)]
+
+
+class Load(Unload):
+    lora_path: Annotated[str, Field(min_length=1, max_length=4096, pattern=r"^[^\x00]*$")]
+
+
+def parse(kind: type[B], content: bytes) -> B:
+    try:
+        return kind.model_validate(msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf")))
+    except ValidationError as error:
+        first = error.errors()[0]
+        param = str(first["loc"][0]) if first["loc"] else None
+        reason = first["msg"] if param else "it must be a JSON object"
+        raise Refused(400, f"{param or 'The body'}: {reason}.", "invalid_value", param) from None
+    except (msgspec.DecodeError, ValueError, RecursionError) as error:
+        raise Refused(400, f"The body is not JSON that can be read: {error}.", "invalid_json") from None

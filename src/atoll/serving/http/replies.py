@@ -1,0 +1,100 @@
+"""Answers in OpenAI's two forms, whole or in chunks."""
+
+import secrets
+import time
+from typing import Any
+
+from atoll.serving.http.orders import Choice
+from atoll.serving.language import Language
+from atoll.serving.messages import Score
+from atoll.serving.text import Delta
+
+Json = dict[str, Any]
+
+
+class Form:
+    """It keeps what it must know between the chunks of one reply."""
+
+    prefix: str
+    whole_kind: str
+    chunk_kind: str
+
+    def __init__(self, language: Language, model: str, choices: list[Choice]) -> None:
+        self._language, self._choices, self._begun = language, choices, set[int]()
+        self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+
+    def chunk(self, choices: list[Json], **rest: Any) -> Json:
+        return {**self._head, "object": self.chunk_kind, "choices": choices, **rest}
+
+    def whole(self, answers: list[Delta], usage: Json) -> Json:
+        choices = [self.choice(index, answer, is_whole=True) for index, answer in enumerate(answers)]
+        return {**self._head, "object": self.whole_kind, "choices": choices, "usage": usage}
+
+    def choice(self, index: int, delta: Delta, is_whole: bool) -> Json:
+        raise NotImplementedError
+
+    def _is_first(self, index: int) -> bool:
+        is_first = index not in self._begun
+        self._begun.add(index)
+        return is_first
+
+
+class ChatForm(Form):
+    prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def choice(self, index: int, delta: Delta, is_whole: bool) -> Json:
+        text, calls, reader = delta.text, list[Json](), self._choices[index].calls
+        if reader:
+            text = reader.take(text)
+            rest, calls = reader.end() if delta.finish else ("", [])
+            text += rest
+        message: Json = {"role": "assistant"} if self._is_first(index) else {}
+        message["content"] = text or (None if calls else "")
+        if calls:
+            message["tool_calls"] = calls if is_whole else [{"index": n, **call} for n, call in enumerate(calls)]
+        scored = [self._scored(token, score) for token, score in zip(delta.tokens, delta.scores, strict=False)]
+        return {
+            "index": index,
+            "message" if is_whole else "delta": message,
+            "logprobs": None if self._choices[index].sampling.logprobs is None else {"content": scored},
+            "finish_reason": "tool_calls" if calls else delta.finish,
+        }
+
+    def _scored(self, token: int, score: Score) -> Json:
+        def entry(token: int, logprob: float) -> Json:
+            spelling = self._language.spelling(token)
+            return {"token": _shown(spelling), "logprob": logprob, "bytes": list(spelling)}
+
+        return entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.likeliest]}
+
+
+class TextForm(Form):
+    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+
+    def __init__(self, language: Language, model: str, choices: list[Choice], echoes: list[str] | None) -> None:
+        super().__init__(language, model, choices)
+        self._echoes, self._offsets = echoes, [0] * len(choices)
+
+    def choice(self, index: int, delta: Delta, is_whole: bool) -> Json:
+        text, tokens, scores = delta.text, delta.tokens, list[Score | None](delta.scores)
+        if self._is_first(index) and self._echoes:
+            text, tokens = self._echoes[index] + text, self._choices[index].prompt + tokens
+            scores = [None, *delta.prompt_scores, *scores]
+        logprobs = None if self._choices[index].sampling.logprobs is None else self._logprobs(index, tokens, scores)
+        return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
+
+    def _logprobs(self, index: int, tokens: list[int], scores: list[Score | None]) -> Json:
+        spell, offsets = self._language.spelling, []
+        for token in tokens:
+            offsets.append(self._offsets[index])
+            self._offsets[index] += sum(byte >> 6 != 2 for byte in spell(token))  # Bytes that begin a character.
+        return {
+            "tokens": [_shown(spell(token)) for token in tokens],
+            "token_logprobs": [score and score.logprob for score in scores],
+            "top_logprobs": [score and {_shown(spell(t)): p for t, p in score.likeliest} for score in scores],
+            "text_offset": offsets,
+        }
+
+
+def _shown(spelling: bytes) -> str:
+    return spelling.decode(errors="backslashreplace")

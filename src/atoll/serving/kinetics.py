@@ -1,0 +1,34 @@
+"""Kinetics' cost law: a long answer is paid for in reads of the cache, which a count of FLOPs misses."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from atoll.serving.model.batch import RECENT_PAGES
+from atoll.serving.schedule.pages import PAGE
+
+
+@dataclass(frozen=True)
+class Shape:
+    parameters: int
+    cache_values: int
+    """For each token: the keys and values of all layers."""
+    group: int
+    """Query heads for each key head."""
+    itemsize: int
+
+    @classmethod
+    def of(cls, config: Any, parameters: int, page_bytes: int, itemsize: int) -> "Shape":
+        heads = getattr(config, "num_attention_heads", 1)
+        group = heads // (getattr(config, "num_key_value_heads", None) or heads)
+        return cls(parameters, page_bytes // PAGE // itemsize, group, itemsize)
+
+
+def answer_cost(shape: Shape, prompt: int, output: int, top_pages: int | None = None) -> tuple[float, float]:
+    """FLOPs, and bytes of cache read. The weights' bytes are shared by a batch, and left out."""
+    seen = (prompt + output / 2) * output
+    budget = (1 + (top_pages or 0) + RECENT_PAGES) * PAGE
+    if top_pages and prompt + output > budget:
+        # A page's mean key is read in place of its keys and values.
+        seen = budget * output - max(0, budget - prompt) ** 2 / 2 + seen / (2 * PAGE)
+    values = seen * shape.cache_values
+    return 2 * (shape.parameters * output + shape.group * values), values * shape.itemsize

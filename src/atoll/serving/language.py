@@ -1,0 +1,117 @@
+"""All that serving needs of a model but its weights: prompts to tokens, where answers end, and how long both may be."""
+
+import json
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from atoll.core.errors import UserError
+from atoll.data.records import Notes
+from atoll.data.template import Template, leading_ids
+from atoll.data.turns import Chat
+from atoll.models import source
+from atoll.serving.config import EngineConfig
+from atoll.serving.grammar import Grammars
+
+_UNSTATED_CONTEXT = 8192
+
+
+class TooLong(UserError):
+    def __init__(self, length: int | str, context: int) -> None:
+        super().__init__(
+            f"The prompt has {length} tokens, and the context holds {context} with the answer. Shorten it."
+        )
+
+
+class Language:
+    def __init__(self, config: EngineConfig, folder: Path) -> None:
+        source.quiet_libraries()
+        self.folder, self.model_config = folder, source.load_config(folder, config.trust_remote_code)
+        self.tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
+        text, saved = self.model_config.get_text_config(), _generation_config(folder)
+        self.vocabulary: int = text.vocab_size
+        self.context = _context(config, text)
+        ends = saved.get("eos_token_id") or getattr(text, "eos_token_id", None)
+        ends = self.tokenizer.eos_token_id if ends is None else ends
+        self.stop_ids: list[int] = [i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int)]
+        names = ["repetition_penalty", *(("temperature", "top_p", "top_k") if saved.get("do_sample") else ())]
+        self.defaults: dict[str, Any] = {
+            name: saved[name] for name in names if isinstance(saved.get(name), int | float)
+        }
+        """The model's own settings for sampling."""
+        self._bos, self._letter = leading_ids(self.tokenizer), self._encode("a")[-1]
+        self._spellings: dict[int, bytes] = {}
+        self.special_tokens = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer)
+
+    @cached_property
+    def chat_stop_ids(self) -> list[int]:
+        return list(dict.fromkeys(i for i in [*self.stop_ids, self.template.end_id] if i is not None))
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.vocabulary, self.stop_ids or [self.vocabulary - 1])
+
+    def text_ids(self, text: str) -> list[int]:
+        ids = self._encode(text)
+        return self.checked(ids if ids[:1] == self._bos else self._bos + ids)
+
+    def chat_ids(self, chat: Chat, opening: str = "") -> list[int]:
+        """As training renders it. The template writes the BOS. `opening` begins the answer."""
+        text = self.template.render(*self.template.adapt(chat, Notes()), generation_prompt=True)
+        return self.checked(self._encode(text + opening))
+
+    def checked(self, ids: list[int]) -> list[int]:
+        if not ids:
+            raise UserError("The prompt is empty.")
+        if min(ids) < 0 or max(ids) >= self.vocabulary:
+            raise UserError(f"The prompt has a token outside the model's {self.vocabulary}.")
+        return ids
+
+    def decode(self, ids: Sequence[int], keeps_special: bool = False) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False)
+
+    def spelling(self, token: int) -> bytes:
+        """It may be a part of a character."""
+        if token not in self._spellings:
+            # After another token, since some tokenizers drop the space that begins a text.
+            before, both = (self.decode([self._letter, *more], keeps_special=True) for more in ([], [token]))
+            text = both[len(before) :]
+            # llguidance takes the byte 0xff for a marker of its own, and drops it.
+            self._spellings[token] = (
+                (self.grammars.tokenizer.decode_bytes([token]) or b"\xff") if "\ufffd" in text else text.encode()
+            )
+        return self._spellings[token]
+
+    def _encode(self, text: str) -> list[int]:
+        """Tokenising takes a hundred times a text's memory, so one that is far too long is refused by its start."""
+        size = 1 << 16
+        while size < len(text):
+            if (count := len(self.tokenizer.encode(text[:size], add_special_tokens=False))) > 2 * self.context:
+                raise TooLong(f"about {count * len(text) // size}", self.context)
+            size *= 4
+        return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _generation_config(folder: Path) -> dict[str, Any]:
+    if not (path := folder / "generation_config.json").exists():
+        return {}
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError, RecursionError) as error:
+        raise UserError(f"Cannot read {path}: {error}") from None
+
+
+def _context(config: EngineConfig, text: Any) -> int:
+    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    rope = getattr(text, "rope_parameters", None) or {}
+    if rope.get("rope_type") == "longrope":
+        # Beyond this, every position's rotation changes, so one request's length would alter the others in its pass.
+        limit = rope.get("original_max_position_embeddings") or limit
+    if limit and limit > 0 and (config.context or 0) > limit:
+        raise UserError(f"--context {config.context} is more than this model's {limit}.")
+    return config.context or (limit if limit and limit > 0 else _UNSTATED_CONTEXT)

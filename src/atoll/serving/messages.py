@@ -1,0 +1,89 @@
+"""What goes into an engine and what comes out. The same messages cross the network when it runs elsewhere."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+Finish = Literal["stop", "length", "error"]
+
+
+class Message(Struct, frozen=True, tag=True, omit_defaults=True):
+    pass
+
+
+class Sampling(Struct, frozen=True, omit_defaults=True):
+    max_tokens: int
+    temperature: float = 0.0
+    top_p: float = 1.0
+    top_k: int = 0
+    seed: int = 0
+    presence_penalty: float = 0.0
+    frequency_penalty: float = 0.0
+    repetition_penalty: float = 1.0
+    logit_bias: dict[int, float] = {}
+    stop_ids: list[int] = []
+    logprobs: int | None = None
+    """How many of the likeliest tokens to report beside each chosen one. None reports nothing."""
+    scores_prompt: bool = False
+    grammar: str | None = None
+
+
+class Request(Message, frozen=True):
+    id: int
+    prompt: list[int]
+    sampling: Sampling
+    adapter: int = 0
+    """0 is the model itself. A number is never used twice, so it can key the prefix cache."""
+    output: list[int] = []
+    """What another replica has already answered."""
+    waited_s: float = 0.0
+    hands_over: bool = False
+    """End after the first token, and give the prompt's cache with it."""
+    cache: bytes = b""
+
+
+class Cancel(Message, frozen=True):
+    id: int
+
+
+class Lora(Struct, frozen=True):
+    scales: dict[str, float]
+    """By the name of each layer."""
+    weights: bytes
+    """A safetensors file, with the names LAYER.A and LAYER.B."""
+
+
+class SetAdapter(Message, frozen=True):
+    id: int
+    lora: Lora | None
+    """None removes it."""
+
+
+Order = Request | Cancel | SetAdapter
+
+
+class Score(Struct, frozen=True, array_like=True):
+    logprob: float
+    likeliest: list[tuple[int, float]]
+
+
+class Update(Struct, omit_defaults=True):
+    id: int
+    tokens: list[int] = []
+    scores: list[Score] = []
+    prompt_scores: list[Score] = []
+    """For each of its tokens but the first."""
+    finish: Finish | None = None
+    error: str = ""
+    cached_tokens: int = 0
+    prefill_s: float = 0.0
+    """With the first token: the time since the prompt was first scheduled."""
+    cache: bytes = b""
+
+
+class Report(Message, frozen=True):
+    updates: list[Update]
+    levels: dict[str, int]
+    """How things stand now, such as the pages in use."""
+    counts: dict[str, float]
+    """What has happened since the last report."""

@@ -1,0 +1,1 @@
+"""A stock model, or a part of one, over a paged cache."""

@@ -1,0 +1,65 @@
+"""Where the tokens of one pass lie, in their requests and in the cache. It holds no token ids."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from atoll.serving.schedule.pages import PAGE
+from atoll.serving.schedule.prefixes import Group, prefix_groups
+
+RECENT_PAGES = 4
+"""Sparse attention always reads so many of the last pages."""
+_MIN_SHARED_PAGES = 2
+
+
+class Span(Struct, frozen=True, array_like=True):
+    start: int
+    count: int
+    pages: list[int]
+    adapter: int = 0
+
+
+@dataclass(frozen=True)
+class Batch:
+    spans: list[Span]
+    shares: bool = False
+    top_pages: int = 0
+
+    @cached_property
+    def firsts(self) -> list[int]:
+        """Each span's first row, and then the number of rows."""
+        return [0, *accumulate(span.count for span in self.spans)]
+
+    @cached_property
+    def positions(self) -> list[int]:
+        return [position for span in self.spans for position in range(span.start, span.start + span.count)]
+
+    @cached_property
+    def slots(self) -> list[int]:
+        return [s.pages[p // PAGE] * PAGE + p % PAGE for s in self.spans for p in range(s.start, s.start + s.count)]
+
+    @cached_property
+    def groups(self) -> list[Group]:
+        """The spans of one token that open with the same pages (RelayAttention). Longer spans fill a tile alone."""
+        single = [index for index, span in enumerate(self.spans) if span.count == 1]
+        if not self.shares or self.top_pages or len(single) < 2:
+            return []
+        groups = prefix_groups([self.spans[index].pages[: self.spans[index].start // PAGE] for index in single])
+        return [Group([single[m] for m in g.members], g.shared) for g in groups if g.shared >= _MIN_SHARED_PAGES]
+
+    @cached_property
+    def shared_pages(self) -> dict[int, int]:
+        """By the index of a span."""
+        return {member: group.shared for group in self.groups for member in group.members}
+
+    def halves(self) -> list["Batch"]:
+        """A prompt may be cut in two, if the first half passes each layer before the second."""
+        middle, sides = self.firsts[-1] // 2, (list[Span](), list[Span]())
+        for span, first in zip(self.spans, self.firsts, strict=False):
+            count = min(max(middle - first, 0), span.count)
+            sides[0].append(replace(span, count=count))
+            sides[1].append(replace(span, start=span.start + count, count=span.count - count))
+        return [Batch([span for span in side if span.count], self.shares, self.top_pages) for side in sides]

@@ -1,0 +1,92 @@
+"""How a model is divided among the ranks of a replica, or why it cannot be."""
+
+import copy
+import re
+from dataclasses import dataclass
+from itertools import accumulate
+from typing import Any
+
+from atoll.core.errors import UserError
+from atoll.models.ladder import ladder_layers
+from atoll.models.opened import Traits
+from atoll.models.standin import open_stand_in, stand_in
+from atoll.models.transforms import blocks
+from atoll.models.weights import skeleton
+from atoll.parallel.arrangement import Overlap
+from atoll.parallel.degrees import Degrees
+from atoll.parallel.pipeline.stages import cut_stages
+from atoll.parallel.tensor.plan import find_plan
+from atoll.parallel.tensor.trial import check_plan
+from atoll.serving.config import EngineConfig
+from atoll.serving.model.fused import is_recognised
+
+
+@dataclass(frozen=True)
+class Division:
+    traits: Traits
+    stages: list[int]
+    """How many blocks each has."""
+    tp: int
+    sublayers: list[int]
+    """Those of the model's plan that are split, by their place in it."""
+    overlap: Overlap
+
+    @property
+    def size(self) -> int:
+        return self.tp * len(self.stages)
+
+    def blocks_of(self, rank: int) -> range:
+        edges = [0, *accumulate(self.stages)]
+        return range(edges[rank // self.tp], edges[rank // self.tp + 1])
+
+
+def degrees_of(config: EngineConfig) -> Degrees:
+    degrees = Degrees.parse(config.layout)
+    if degrees.fsdp > 1:
+        raise UserError("Serving has no fsdp. Divide the weights with tp or pp, or stream them under --memory.")
+    for given, key in ((config.overlap != "auto" and "--overlap", "tp"), (config.stages and "--stages", "pp")):
+        if given and getattr(degrees, key) == 1:
+            raise UserError(f"{given} has no meaning without {key} in --layout, as in --layout {key}=2.")
+    if config.prefill_workers and degrees.size > degrees.dp:
+        raise UserError("--prefill-workers needs replicas of one process. Leave tp and pp out of --layout.")
+    return degrees
+
+
+def divide(config: EngineConfig, model_config: Any, is_remote: bool = False) -> Division:
+    """It raises `NotImplementedError`, with a clause, for a model that must keep a cache of its own."""
+    degrees, empty = degrees_of(config), skeleton(model_config, config.trust_remote_code)
+    plan, count = find_plan(empty), len(blocks(empty))
+    if reason := plan.refusal(degrees.tp):
+        raise UserError(f"This model cannot take tp={degrees.tp}: {reason}. Try pp={degrees.tp}.")
+    if is_recognised(empty) and not ladder_layers(model_config):
+        traits, split = Traits(True, False, 0, (model_config.hidden_size,) * count), plan
+    else:
+        tried = stand_in(copy.deepcopy(model_config), config.trust_remote_code)
+        split = check_plan(tried, plan, degrees.tp).plan if degrees.tp > 1 else plan
+        if not (traits := open_stand_in(tried, dropout=False).traits).packed:
+            raise NotImplementedError("it has more state than keys and values, or attention of its own")
+        if reason := split.refusal(degrees.tp):
+            raise UserError(f"This model cannot take tp={degrees.tp}: {reason}. Try pp={degrees.tp}.")
+    kept, is_whole = set(split.sublayers), len(split.sublayers) == 2 * count
+    sublayers = [index for index, each in enumerate(plan.sublayers) if each in kept and degrees.tp > 1]
+    is_ladder = bool(ladder_layers(model_config)) and is_whole and degrees.tp > 1
+    if config.overlap == "ladder" and not is_ladder:
+        raise UserError("--overlap ladder needs a model that was trained with --ladder. Try --overlap halves.")
+    if config.overlap == "halves" and not is_whole:
+        raise UserError("--overlap halves needs a model whose attention and MLPs can all be split.")
+    best: Overlap = "ladder" if is_ladder else "halves" if is_remote and is_whole and degrees.tp > 1 else "none"
+    overlap = best if config.overlap == "auto" else config.overlap
+    return Division(traits, _stages(config, degrees, empty), degrees.tp, sublayers, overlap)
+
+
+def _stages(config: EngineConfig, degrees: Degrees, empty: Any) -> list[int]:
+    costs = [float(sum(p.numel() for p in block.parameters())) for block in blocks(empty)]
+    if degrees.pp > len(costs):
+        raise UserError(f"This model cannot take pp={degrees.pp}: it has only {len(costs)} blocks.")
+    if not config.stages:
+        head = empty.get_output_embeddings().weight.numel() * degrees.tp
+        return cut_stages(costs, range(degrees.pp), [1.0] * degrees.pp, first_extra=head)
+    counts = [int(w) if re.fullmatch("[0-9]{1,6}", w) else 0 for w in re.split(r"[,;\s]+", config.stages.strip())]
+    if len(counts) != degrees.pp or not all(counts) or sum(counts) != len(costs):
+        raise UserError(f"--stages must give {degrees.pp} numbers from 1 that add up to the {len(costs)} blocks.")
+    return counts

@@ -1,0 +1,135 @@
+"""A linear layer's weights in the form that is fastest to read, and their product."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from atoll.core import mapped
+from atoll.parallel.cut import Cut
+from atoll.serving.native import library
+
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
+_ROWS_GRAIN = 64
+
+
+@dataclass(frozen=True)
+class Stored:
+    """(outputs, inputs) in the model's files, of which this process may take a cut."""
+
+    whole: Tensor
+    cut: Cut | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.cut.shape(tuple(self.whole.shape)) if self.cut else tuple(self.whole.shape)
+
+    def chunks(self) -> Iterator[tuple[int, Tensor]]:
+        """Runs of rows in fp32, each with the index of its first. Only one is in memory at a time."""
+        rows = torch.arange(len(self.whole))
+        rows = self.cut.take(rows) if self.cut and self.cut.dim == 0 else rows
+        step = max(mapped.CHUNK_BYTES // (4 * self.whole.shape[1] * _ROWS_GRAIN), 1) * _ROWS_GRAIN
+        for first in range(0, len(rows), step):
+            chunk = self.whole.index_select(0, rows[first : first + step])
+            mapped.release(self.whole)
+            yield first, (self.cut.take(chunk) if self.cut and self.cut.dim else chunk).float().contiguous()
+
+
+class Linear:
+    weight: Tensor
+    """What takes the memory. It may be moved between calls."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.product(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+
+    def product(self, x: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class Packed(Linear):
+    """The native kernels' panels. The arithmetic is fp32, or int8 by groups, whatever type holds the weights."""
+
+    def __init__(self, stored: Stored, bias: Tensor | None, kind: int, code: library.Library, make: Allocate) -> None:
+        self._code, self._bias = code, None if bias is None else F.pad(bias.float(), (0, code.panel))
+        self.matrix = library.Matrix(None, None if self._bias is None else self._bias.data_ptr(), *stored.shape, kind)
+        self.weight = make([code.packed_bytes(self.matrix)], torch.uint8)
+        self.matrix.data = self.weight.data_ptr()
+        for first, rows in stored.chunks():
+            code.call(
+                "pack", self.matrix, rows.bfloat16().float() if kind == library.BFLOAT16 else rows, first, len(rows)
+            )
+            mapped.release(self.weight)
+
+    def product(self, x: Tensor) -> Tensor:
+        out = torch.empty(len(x), self.matrix.outputs)
+        if len(x):
+            self._code.call("linear", self.matrix, x.float().contiguous(), len(x), out)
+        return out
+
+
+class Plain(Linear):
+    """Stored as (inputs, outputs), with which a CPU's BLAS is twice as fast for a few rows."""
+
+    def __init__(self, stored: Stored, bias: Tensor | None, dtype: torch.dtype, make: Allocate) -> None:
+        self.weight, self._bias = make(stored.shape[::-1], dtype), None if bias is None else bias.to(dtype)
+        for first, rows in stored.chunks():
+            self.weight[:, first : first + len(rows)] = rows.T
+
+    def product(self, x: Tensor) -> Tensor:
+        return F.linear(x.to(self.weight.dtype), self.weight.T, self._bias)
+
+
+class Quantised(Linear):
+    """With a scale for each output. A row goes as two int8 terms, or its few large inputs would drown the rest."""
+
+    def __init__(self, stored: Stored, bias: Tensor | None, device: torch.device, make: Allocate) -> None:
+        (self._outputs, inputs), self._bias, scales = stored.shape, bias, []
+        # torch's product on a GPU takes only multiples of 8, and more than 16 rows.
+        self.weight = make([size + -size % 8 for size in stored.shape], torch.int8)
+        self._least_rows = 0 if device.type == "cpu" else 24
+        for first, rows in stored.chunks():
+            scales.append(_scale_of(rows))
+            self.weight[first : first + len(rows), :inputs] = (rows / scales[-1]).round_().to(torch.int8)
+        self._scales = torch.cat(scales).T.to(device)
+
+    def product(self, x: Tensor) -> Tensor:
+        scale = _scale_of(x := x.float())
+        high = (x := x / scale).round()
+        terms = torch.cat([high, (x - high).mul_(254).round_()]).to(torch.int8)
+        padding = 0, self.weight.shape[1] - x.shape[1], 0, max(self._least_rows - len(terms), 0)
+        sums = torch._int_mm(F.pad(terms, padding), self.weight.T)[: len(terms), : self._outputs].float()
+        out = torch.add(sums[: len(x)], sums[len(x) :], alpha=1 / 254).mul_(scale).mul_(self._scales)
+        return out if self._bias is None else out.add_(self._bias)
+
+
+def _scale_of(rows: Tensor) -> Tensor:
+    return rows.abs().amax(1, keepdim=True).clamp_(min=1e-30) / 127
+
+
+@dataclass(frozen=True)
+class Arithmetic:
+    """How a process computes."""
+
+    device: torch.device
+    dtype: torch.dtype
+    is_int8: bool
+    code: library.Library | None
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.float32 if self.code else self.dtype
+
+    def itemsize(self, stored: torch.dtype) -> float:
+        """Of a linear layer's weights. The native kernels widen bfloat16 as they read it, which loses nothing."""
+        if self.is_int8:
+            return 1 + 1 / 16
+        return 2 if self.code and stored == torch.bfloat16 else self.dtype.itemsize
+
+    def linear(self, stored: Stored, bias: Tensor | None, make: Allocate) -> Linear:
+        bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)
+        if self.code:
+            kind = {4: library.FLOAT32, 2: library.BFLOAT16}.get(int(self.itemsize(stored.whole.dtype)), library.INT8)
+            return Packed(stored, bias, kind, self.code, make)
+        return Quantised(stored, bias, self.device, make) if self.is_int8 else Plain(stored, bias, self.dtype, make)

@@ -1,0 +1,48 @@
+"""For models with state of their own, such as Mamba: the stock model, with transformers' cache for each request."""
+
+from collections.abc import Callable
+from inspect import signature
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.generation.utils import ALL_CACHE_NAMES
+
+from atoll.serving.messages import Lora
+from atoll.serving.schedule.sequence import Piece, Sequence
+
+
+class StockRunner:
+    """Requests take turns within a pass. Not all such models can go on from a part of a prompt, so it is run whole."""
+
+    depth = 1
+
+    def __init__(self, model: Any, device: torch.device) -> None:
+        self._model, self._device = model.to(device).eval(), device
+        self._trims = "logits_to_keep" in signature(model.forward).parameters
+        self._states: dict[Sequence, tuple[int, dict[str, Any]]] = {}
+
+    def start(self, pieces: list[Piece]) -> Callable[[], Tensor | None]:
+        rows = [self._logits(piece) for piece in pieces if piece.num_logits]
+        return lambda: torch.cat(rows) if rows else None
+
+    def _logits(self, piece: Piece) -> Tensor:
+        done, state = self._states.pop(piece.sequence, (0, {}))
+        done, state = (done, state) if done == piece.start == piece.stop - 1 and state else (0, {})
+        ids = torch.tensor([piece.sequence.tokens[done : piece.stop]], device=self._device)
+        trimming = {"logits_to_keep": piece.num_logits} if self._trims else {}
+        output = self._model(input_ids=ids, use_cache=True, **state, **trimming)
+        self._states[piece.sequence] = piece.stop, {name: output[name] for name in ALL_CACHE_NAMES if name in output}
+        return output.logits[0, -piece.num_logits :].float()
+
+    def forget(self, sequence: Sequence) -> None:
+        self._states.pop(sequence, None)
+
+    def set_adapter(self, adapter: int, lora: Lora | None) -> None:
+        raise NotImplementedError
+
+    def check(self) -> None:
+        pass
+
+    def cache_of(self, sequence: Sequence) -> bytes:
+        return b""  # The other replica computes the prompt again.

@@ -1,0 +1,219 @@
+// Rows times a packed matrix. A row's result is the same, bit for bit, whatever other rows come with it.
+//
+// A matrix is a run of panels. Each gives PANEL outputs, and is read once from start to end, a GROUP of inputs at a time.
+// An int8 group opens with a scale for each output. Its bytes are offset by 128, and lie four inputs to a word.
+
+#if defined(__AVX512VNNI__)
+#include <immintrin.h>
+#define DOT_BYTES(sum, weights, x) (ints) _mm512_dpbusd_epi32((__m512i)(sum), (__m512i)(weights), _mm512_set1_epi32(x))
+#elif defined(__AVXVNNI__) && !defined(__AVX512F__)
+#include <immintrin.h>
+#define DOT_BYTES(sum, weights, x) (ints) _mm256_dpbusd_avx_epi32((__m256i)(sum), (__m256i)(weights), _mm256_set1_epi32(x))
+#endif
+
+enum { FLOAT32, BFLOAT16, INT8 };
+enum { PANEL = 2 * LANES, GROUP = 64, RUN = 16, AHEAD_BYTES = 4096, BLOCK_BYTES = 400 << 10 };
+
+typedef struct {
+    const char *data;
+    const float *bias;  // Padded to whole panels, or NULL.
+    int64_t outputs, inputs, kind;
+} Matrix;
+
+INLINE int64_t group_bytes(int64_t kind) { return PANEL * (kind == INT8 ? GROUP + 4 : kind == BFLOAT16 ? 2 * GROUP : 4 * GROUP); }
+INLINE int64_t panel_bytes(const Matrix *m) { return parts(m->inputs, GROUP) * group_bytes(m->kind); }
+
+static void pack_panel(char *to, const float *from, int64_t outputs, int64_t inputs, int64_t kind) {
+    for (int64_t first = 0; first < inputs; first += GROUP, to += group_bytes(kind)) {
+        memset(to, 0, group_bytes(kind));
+        int64_t count = MIN(GROUP, inputs - first);
+        for (int64_t n = 0; n < outputs; n++) {
+            const float *w = from + n * inputs + first;
+            if (kind == FLOAT32) {
+                for (int k = 0; k < count; k++) ((float *)to)[k * PANEL + n] = w[k];
+            } else if (kind == BFLOAT16) {
+                for (int k = 0; k < count; k++) memcpy(to + 2 * (k * PANEL + n % LANES * 2 + n / LANES), (char *)(w + k) + 2, 2);
+            } else {
+                float most = 0;
+                for (int k = 0; k < count; k++) most = MAX(most, fabsf(w[k]));
+                ((float *)to)[n] = most / 127;
+                for (int k = 0; k < GROUP; k++)
+                    to[4 * (PANEL + k / 4 * PANEL + n) + k % 4] = 128 + (k < count && most ? lrintf(w[k] / most * 127) : 0);
+            }
+        }
+    }
+}
+
+// A product's input, in tiles of `height` rows whose runs of 16 words lie side by side. As int8, a run is a group, and
+// the runs are followed by each row's scale and by what the weights' offset takes from its sum.
+typedef struct {
+    float *words;
+    int64_t rows, tiles, height, groups, tile_words, is_int8;
+} Staged;
+
+static Staged staged_for(const Matrix *m, int64_t rows, float *room) {
+    Staged s = {room, rows, .groups = parts(m->inputs, GROUP)};
+#ifdef DOT_BYTES
+    s.is_int8 = m->kind == INT8;
+#endif
+    s.tiles = parts(rows, s.is_int8 ? TILE / 2 : TILE);
+    s.height = parts(rows, s.tiles);
+    s.tile_words = s.groups * s.height * (s.is_int8 ? RUN + 2 : GROUP);
+    return s;
+}
+
+INLINE int64_t staged_words(int64_t rows, int64_t inputs) { return (rows + parts(rows, TILE / 2)) * padded(inputs, GROUP); }
+
+// The last tile may have spare rows. They repeat the last row, so nothing reads memory that was never written.
+#define FOR_STAGED(row, source, me, s) \
+    for (int64_t row = FIRST_OF(me, (s).tiles * (s).height), source; \
+         source = MIN(row, (s).rows - 1), row < END_OF(me, (s).tiles * (s).height); row++)
+
+static void stage(const Staged *s, int64_t row, const float *x, int64_t width) {
+    float *to = s->words + row / s->height * s->tile_words, last[GROUP];
+    int64_t r = row % s->height;
+    for (int64_t first = 0; first < width; first += GROUP, to += s->tile_words / s->groups) {
+        const float *group = x + first;
+        if (first + GROUP > width) group = memcpy(memset(last, 0, sizeof last), group, 4 * (width - first));
+        if (!s->is_int8) {
+            for (int run = 0; run < GROUP / RUN; run++) memcpy(to + (run * s->height + r) * RUN, group + run * RUN, 4 * RUN);
+            continue;
+        }
+        typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+        floats sizes = {0}, sums = {0};
+        UNROLLED for (int k = 0; k < GROUP; k += LANES) sizes = larger(sizes, (floats)(INTS_AT(group + k) & 0x7fffffff));
+        float most = largest_of(sizes), factor = most > 1e-30f ? 127 / most : 0;
+        UNROLLED for (int k = 0; k < GROUP; k += LANES) {
+            floats shifted = AT(group + k) * factor + ROUNDER;
+            *(bytes *)((char *)(to + r * RUN) + k) = __builtin_convertvector((ints)shifted, bytes);
+            sums += shifted - ROUNDER;
+        }
+        float sum = sum_of(sums);
+        int32_t offset = sum == sum ? -128 * (int32_t)sum : 0;
+        to[s->height * RUN + r] = sum == sum ? most / 127 : sum;
+        memcpy(to + s->height * (RUN + 1) + r, &offset, 4);
+    }
+}
+
+// One tile by one panel. Meanwhile it fetches weights from `ahead` on, `stride` bytes for each step.
+#define TILE_ARGUMENTS const float *x, const char *w, int64_t groups, const char *ahead, int64_t stride, floats (*out)[2]
+
+INLINE void float_tile(int height, int kind, TILE_ARGUMENTS) {
+    floats sums[TILE][2], scales[2] = {0};
+    UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = all(0);
+    for (int64_t run = 0; run < groups * (GROUP / RUN); run++, x += (height - 1) * RUN) {
+        if (kind == INT8 && run % (GROUP / RUN) == 0) scales[0] = AT(w), scales[1] = AT(w + 4 * LANES), w += 4 * PANEL;
+        _Pragma("GCC unroll 1") for (int k = 0; k < RUN; k++, x++, ahead += stride) {
+            floats column[2];
+            PREFETCH(ahead);
+            if (kind == FLOAT32) {
+                if (4 * PANEL > 64) PREFETCH(ahead + stride / 2);
+                column[0] = AT(w), column[1] = AT(w + 4 * LANES), w += 4 * PANEL;
+            } else if (kind == BFLOAT16) {
+                column[0] = (floats)(INTS_AT(w) << 16), column[1] = (floats)(INTS_AT(w) & ~0xffff), w += 2 * PANEL;
+            } else {
+                UNROLLED for (int half = 0; half < 2; half++) {
+                    ints byte = (INTS_AT(w + half * 4 * LANES) >> 8 * (k % 4) & 255) - 128;
+                    column[half] = __builtin_convertvector(byte, floats) * scales[half];
+                }
+                w += k % 4 == 3 ? 4 * PANEL : 0;
+            }
+            UNROLLED for (int r = 0; r < height; r++) sums[r][0] += column[0] * x[r * RUN], sums[r][1] += column[1] * x[r * RUN];
+        }
+    }
+    UNROLLED for (int r = 0; r < height; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+}
+
+#ifdef DOT_BYTES
+INLINE void int8_tile(int height, TILE_ARGUMENTS) {
+    typedef int32_t word __attribute__((may_alias));
+    UNROLLED for (int r = 0; r < height; r++) out[r][0] = out[r][1] = all(0);
+    for (int64_t group = 0; group < groups; group++, x += height * (RUN + 2)) {
+        const char *scales = w;
+        const word *words = (const word *)x;
+        ints sums[TILE][2];
+        UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = words[height * (RUN + 1) + r] - (ints){0};
+        PREFETCH(ahead), PREFETCH(ahead + stride / 2), ahead += stride, w += 4 * PANEL;
+        UNROLLED for (int k = 0; k < RUN; k++, w += 4 * PANEL, ahead += stride) {
+            PREFETCH(ahead), PREFETCH(ahead + stride / 2);
+            ints low = INTS_AT(w), high = INTS_AT(w + 4 * LANES);
+            UNROLLED for (int r = 0; r < height; r++)
+                sums[r][0] = DOT_BYTES(sums[r][0], low, words[r * RUN + k]), sums[r][1] = DOT_BYTES(sums[r][1], high, words[r * RUN + k]);
+        }
+        UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int half = 0; half < 2; half++)
+            out[r][half] += __builtin_convertvector(sums[r][half], floats) * (AT(scales + half * 4 * LANES) * x[height * RUN + r]);
+    }
+}
+#endif
+
+static void tile(const Staged *s, int64_t kind, TILE_ARGUMENTS) {
+#define FLOAT32_TILE(height) float_tile(height, FLOAT32, x, w, groups, ahead, stride, out)
+#define BFLOAT16_TILE(height) float_tile(height, BFLOAT16, x, w, groups, ahead, stride, out)
+#ifdef DOT_BYTES
+#define INT8_TILE(height) if (height <= TILE / 2) int8_tile(height, x, w, groups, ahead, stride, out)
+#else
+#define INT8_TILE(height) float_tile(height, INT8, x, w, groups, ahead, stride, out)
+#endif
+    if (kind == FLOAT32) FOR_HEIGHT(s->height, TILE, FLOAT32_TILE)
+    if (kind == BFLOAT16) FOR_HEIGHT(s->height, TILE, BFLOAT16_TILE)
+    if (kind == INT8) FOR_HEIGHT(s->height, TILE, INT8_TILE)
+}
+
+// Matrices that read the same input. Their outputs lie side by side.
+typedef struct {
+    Matrix matrices[3];
+    int64_t count;
+} Product;
+
+typedef struct {
+    const Matrix *matrix;
+    const char *data;
+    int64_t first, column;  // Its first output: in the matrix, and in the product.
+} Panel;
+
+static int64_t count_panels(const Product *p) {
+    int64_t count = 0;
+    for (int i = 0; i < p->count; i++) count += parts(p->matrices[i].outputs, PANEL);
+    return count;
+}
+
+static Panel panel_at(const Product *p, int64_t index) {
+    const Matrix *m = p->matrices;
+    int64_t column = 0;
+    for (; index >= parts(m->outputs, PANEL); column += m->outputs, m++) index -= parts(m->outputs, PANEL);
+    return (Panel){m, m->data + index * panel_bytes(m), index * PANEL, column + index * PANEL};
+}
+
+// With a `factor`, that multiple of the result is added to `out`. `next` is the product after this one, if it is known.
+static void multiply(Member me, const Product *p, const Staged *s, float *out, int64_t width, float factor, const Product *next) {
+    int64_t first = FIRST_OF(me, count_panels(p)), end = END_OF(me, count_panels(p));
+    int64_t blocks = parts(s->tiles, MAX(BLOCK_BYTES / (4 * s->tile_words), 1)), steps = s->groups * (s->is_int8 ? RUN + 1 : GROUP);
+    for (int64_t block = 0; block < blocks; block++) {
+        int64_t first_tile = s->tiles * block / blocks, tiles = s->tiles * (block + 1) / blocks - first_tile;
+        for (int64_t index = first; index < end; index++) {
+            Panel panel = panel_at(p, index), after = panel_at(p, index + 1 < end ? index + 1 : first);
+            if (next && index + 1 == end && block + 1 == blocks) after = panel_at(next, FIRST_OF(me, count_panels(next)));
+            // Only the first tile would wait for memory. So each fetches a part of the next panel, and none waits.
+            int64_t stride = parts(MIN(panel_bytes(after.matrix), panel_bytes(panel.matrix)), steps * tiles);
+            if (tiles == 1) after.data = panel.data + AHEAD_BYTES, stride = panel_bytes(panel.matrix) / steps;
+            int64_t count = MIN(PANEL, panel.matrix->outputs - panel.first);
+            for (int64_t t = 0; t < tiles; t++) {
+                floats sums[TILE][2];
+                int64_t row = (first_tile + t) * s->height;
+                tile(s, panel.matrix->kind, s->words + (first_tile + t) * s->tile_words, panel.data, s->groups,
+                     after.data + t * steps * stride, stride, sums);
+                for (int64_t r = 0; r < MIN(s->height, s->rows - row); r++) {
+                    float *to = out + (row + r) * width + panel.column, edge[PANEL] = {0};
+                    float *whole = count == PANEL ? to : memcpy(edge, to, 4 * count);
+                    UNROLLED for (int half = 0; half < 2; half++) {
+                        floats y = sums[r][half];
+                        if (panel.matrix->bias) y += AT(panel.matrix->bias + panel.first + half * LANES);
+                        if (factor) y = AT(whole + half * LANES) + y * factor;
+                        AT(whole + half * LANES) = y;
+                    }
+                    if (count < PANEL) memcpy(to, edge, 4 * count);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,86 @@
+"""The prompts of `generate`, from any file that training reads."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from atoll.core.errors import UserError
+from atoll.data.records import MAX_RECORD_CHARS, Notes, Record, too_large
+from atoll.data.sources import find_parts
+from atoll.data.turns import Chat, read_tools, read_turns
+from atoll.data.values import as_text, is_blank
+from atoll.serving.language import Language
+
+_TURNS, _QUESTIONS = ("messages", "conversations", "conversation"), ("question", "instruction")
+_COLUMNS = (*_TURNS, "prompt", *_QUESTIONS, "text")
+
+
+@dataclass(frozen=True)
+class Prompt:
+    place: str
+    ids: list[int]
+    is_chat: bool
+
+
+def read_prompts(source: str, language: Language, as_chat: bool, notes: Notes) -> list[Prompt]:
+    prompts = []
+    for record in _records(source, notes):
+        try:
+            content = _content(record.fields, as_chat, notes)
+            is_chat = isinstance(content, Chat)
+            ids = language.chat_ids(content) if isinstance(content, Chat) else language.text_ids(content)
+        except UserError as error:
+            raise UserError(f"{record.place}: {error}") from None
+        prompts.append(Prompt(record.place, ids, is_chat))
+    if not prompts:
+        raise UserError(f"{source} has no prompts.")
+    return prompts
+
+
+def _is_header(names: Sequence[str]) -> bool:
+    return any(name.strip().casefold() in _COLUMNS for name in names)
+
+
+def _records(source: str, notes: Notes) -> Iterator[Record]:
+    try:
+        for part in find_parts(source, _is_header, notes):
+            yield from part.records() if part.records else _lines(source, part.text() if part.text else iter(()))
+    except OSError as error:
+        raise UserError(f"Cannot read {error.filename or source}: {error.strerror}.") from None
+
+
+def _lines(source: str, blocks: Iterator[str]) -> Iterator[Record]:
+    rest, number = "", 0
+    for block in (each for some in (blocks, "\n") for each in some):
+        *lines, rest = (rest + block).split("\n")
+        yield from (Record(f"{source}, line {n}", {"prompt": s}) for n, s in enumerate(lines, number + 1) if s.strip())
+        number += len(lines)
+        if len(rest) > MAX_RECORD_CHARS:
+            raise too_large(f"{source}, line {number + 1}")
+
+
+def _content(fields: dict[str, Any], as_chat: bool, notes: Notes) -> str | Chat:
+    given: dict[str, Any] = {}
+    for name, value in fields.items():
+        if (plain := name.strip().casefold()) in given and plain in _COLUMNS:
+            raise UserError(f"two columns stand for {plain!r}. Rename one.")
+        if not is_blank(value) or (plain == "prompt" and isinstance(value, str) and value):
+            given[plain] = value
+    if not (column := next((name for name in _COLUMNS if name in given), None)):
+        raise UserError(f"a row needs text in `prompt`, or `messages`. Its columns are {', '.join(fields)[:200]}.")
+    if column in _TURNS or isinstance(given[column], list):
+        turns = read_turns(given[column], repr(column))
+    else:
+        text = as_text(given[column], repr(column))
+        if not (as_chat or column in _QUESTIONS or "system" in given):
+            return text
+        more = [as_text(given["input"], "'input'")] if column == "instruction" and "input" in given else []
+        turns = [{"role": "user", "content": "\n\n".join([text, *more])}]
+    if turns and turns[-1]["role"] == "assistant":
+        notes.count("Rows whose last turn is an answer, which the model is asked to give anew")
+        turns.pop()
+    if not turns:
+        raise UserError(f"{column!r} has no turn to answer.")
+    if "system" in given and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": as_text(given["system"], "'system'")})
+    return Chat(turns, read_tools(given.get("tools")))

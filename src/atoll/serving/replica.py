@@ -1,0 +1,156 @@
+"""Loads what a process needs, and makes engines of it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+from atoll.core.ceiling import runtime_bytes, too_low
+from atoll.core.device import pick_device, pick_dtype, release_memory, reuse_buffers, use_threads
+from atoll.core.errors import UserError
+from atoll.models import source
+from atoll.serving.answers import Answers
+from atoll.serving.config import EngineConfig
+from atoll.serving.guesses import Draft, Guesser, Lookup
+from atoll.serving.language import Language
+from atoll.serving.loop import Engine
+from atoll.serving.model.division import Division, degrees_of, divide
+from atoll.serving.model.linear import Arithmetic
+from atoll.serving.model.loading import load_part
+from atoll.serving.model.runner import PagedRunner, Runner
+from atoll.serving.model.stage import Stage
+from atoll.serving.model.stock import StockRunner
+from atoll.serving.native import library
+from atoll.serving.schedule.pages import PAGE, pages_for
+from atoll.serving.schedule.scheduler import Limits, Scheduler
+from atoll.serving.schedule.targets import TargetScheduler
+
+Say = Callable[[str], None]
+_USUAL_CACHE_TOKENS = 2**16
+_NEEDS_PAGES = ("quantize", "speculate", "draft_model", "top_pages", "prefill_workers")
+
+
+@dataclass(frozen=True)
+class Place:
+    """Among the processes that one command starts."""
+
+    index: int = 0
+    count: int = 1
+
+
+def choose_arithmetic(config: EngineConfig, place: Place, say: Say) -> Arithmetic:
+    """Call it on the thread that will compute. A second pool of OpenMP threads would make all of them sleep early."""
+    source.quiet_libraries()
+    device, code = pick_device(place.index), None
+    use_threads(config.threads, place.count)
+    if not config.memory:
+        reuse_buffers()
+    try:
+        if device.type != "cpu" and config.kernels == "native":
+            raise library.Unavailable("they are for CPUs")
+        code = library.load() if device.type == "cpu" and config.kernels != "torch" else None
+    except library.Unavailable as error:
+        if config.kernels == "native":
+            raise UserError(f"atoll cannot use its native kernels: {error}. Try --kernels torch.") from None
+        say(f"Using torch's kernels. atoll's own are faster and need GCC, but {error}.")
+    return Arithmetic(device, pick_dtype(config.dtype, device), config.quantize == "int8", code)
+
+
+def load_stage(
+    config: EngineConfig, folder: Path, division: Division, rank: int, arithmetic: Arithmetic, place: Place
+) -> Stage:
+    stage = Stage(config, load_part(config, folder, division, rank, arithmetic, place.count), division, arithmetic)
+    release_memory()
+    return stage
+
+
+def pages_that_fit(stage: Stage, *others: Stage) -> int:
+    return stage.loaded.cache_bytes // max(sum(each.cache.page_bytes for each in (stage, *others)), 1)
+
+
+class Replica:
+    """Its first process. `division` is None for a model that keeps a cache of its own."""
+
+    def __init__(self, config: EngineConfig, language: Language, place: Place, is_remote: bool, say: Say) -> None:
+        self._config, self._language, self._place, self._say = config, language, place, say
+        self._arithmetic = choose_arithmetic(config, place, say)
+        self.dtype_name: Any = str(self._arithmetic.dtype).removeprefix("torch.")
+        self.division: Division | None = None
+        self.stage: Stage | None = None
+        self._draft: Stage | None = None
+        try:
+            self.division = divide(config, language.model_config, is_remote)
+        except NotImplementedError as error:
+            self._refuse_options(str(error))
+            say(f"This model answers one request at a time in each pass, with no prefix cache: {error}.")
+
+    def load(self) -> None:
+        config, arithmetic, folder = self._config, self._arithmetic, self._language.folder
+        if not self.division:
+            self._stock = StockRunner(self._load_whole(), arithmetic.device)
+            return
+        if config.draft_model:
+            self._draft, self._guesser = self._load_draft(config.draft_model)
+        self.stage = load_stage(config, folder, self.division, 0, arithmetic, self._place)
+        if self.stage.loaded.window.is_streaming:
+            self._say("The weights do not all fit in memory, so some are read from disk in every pass.")
+
+    def count_pages(self, others_fit: list[int]) -> int:
+        """Given what the other ranks have room for."""
+        config, context = self._config, self._language.context
+        wanted = pages_for(config.cache_tokens or max(_USUAL_CACHE_TOKENS, 4 * context))
+        if not self.stage:
+            return wanted
+        fit = min([pages_that_fit(self.stage, *filter(None, [self._draft])), *others_fit])
+        if not config.cache_tokens and self._arithmetic.device.type != "cpu":
+            wanted = pages_for(config.max_running * context)
+        for flag, tokens in (
+            ("--cache-tokens", config.cache_tokens),
+            ("--context", config.context),
+            ("A cache of", PAGE),
+        ):
+            if tokens and pages_for(tokens) > fit:
+                raise UserError(f"{flag} {tokens} does not fit: the memory that is left holds {fit * PAGE} tokens.")
+        return min(wanted, fit)
+
+    def engine(self, num_pages: int, runner: Runner | None = None) -> Engine:
+        """With an empty cache."""
+        config, guesser = self._config, Lookup() if self._config.num_guesses else None
+        for stage in filter(None, [self.stage, self._draft]):
+            stage.open(num_pages)
+        runner = runner or (PagedRunner(self.stage) if self.stage else self._stock)
+        reuses = config.prefix_cache and bool(self.stage)
+        limits = Limits(num_pages, config.batch_tokens, config.max_running, config.num_guesses, runner.depth, reuses)
+        has_targets = config.ttft or config.tpot
+        scheduler = TargetScheduler(limits, config.ttft, config.tpot) if has_targets else Scheduler(limits)
+        context, answers = min(self._language.context, num_pages * PAGE), Answers(self._language.grammars)
+        return Engine(runner, scheduler, answers, self._guesser if self._draft else guesser, context)
+
+    def _refuse_options(self, reason: str) -> None:
+        degrees = degrees_of(self._config)
+        given = [f"--{name.replace('_', '-')}" for name in _NEEDS_PAGES if getattr(self._config, name)]
+        for option in given + ["tp or pp"] * (degrees.size > degrees.dp):
+            raise UserError(f"This model cannot take {option}: {reason}.")
+
+    def _load_whole(self) -> Any:
+        config, dtype = self._config, self._arithmetic.dtype
+        size = source.empty_model(self._language.model_config, config.trust_remote_code).num_parameters()
+        if config.memory_bytes and (needed := runtime_bytes() + 1.5 * size * dtype.itemsize) > config.memory_bytes:
+            raise too_low(config.memory, needed, "for this model, which cannot be streamed")
+        return source.load_model(self._language.folder, dtype, config.seed, config.trust_remote_code)
+
+    def _load_draft(self, name: str) -> tuple[Stage, Guesser]:
+        config = replace(self._config, layout=None, overlap="auto", stages=None, context=None)
+        language = Language(config, source.resolve(name, trust_remote_code=config.trust_remote_code))
+        if language.tokenizer.get_vocab() != self._language.tokenizer.get_vocab():
+            raise UserError(
+                f"--draft-model {name} has another tokenizer than the model. Leave it out, and use --speculate."
+            )
+        if language.context < self._language.context:
+            raise UserError(f"--draft-model {name} has a shorter context. Add --context {language.context}.")
+        try:
+            division = divide(config, language.model_config)
+        except NotImplementedError as error:
+            raise UserError(f"--draft-model {name} cannot guess: {error}.") from None
+        stage = load_stage(config, language.folder, division, 0, self._arithmetic, self._place)
+        return stage, Draft(PagedRunner(stage), min(language.vocabulary, self._language.vocabulary))

@@ -1,0 +1,85 @@
+"""The file of `generate --out`: a line for each answer as it ends, and all in the prompts' order at the end."""
+
+import fcntl
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from atoll.core.errors import UserError
+from atoll.core.files import write_text
+
+FORMAT = 1
+_OPENING = b'{"format":'
+
+
+class Output(msgspec.Struct, frozen=True):
+    format: int
+    index: int
+    """Of the prompt, from 0."""
+    text: str
+    token_ids: list[int]
+    finish_reason: str
+    key: str
+    """Of the model, the prompt and the settings."""
+
+
+class Results:
+    def __init__(self, file: BinaryIO | None = None) -> None:
+        self.outputs: dict[int, Output] = {}
+        self._file = file
+
+    def add(self, output: Output) -> None:
+        self.outputs[output.index] = output
+        if self._file:
+            self._file.write(msgspec.json.encode(output) + b"\n")
+            self._file.flush()
+
+    def in_order(self) -> list[Output]:
+        return [self.outputs[index] for index in sorted(self.outputs)]
+
+
+@contextmanager
+def open_results(name: str | None, keys: Sequence[str]) -> Iterator[Results]:
+    """With the answers that the file already has. It is refused if it has anything else."""
+    if not name:
+        yield Results()
+        return
+    try:
+        if (path := Path(name).expanduser().resolve()).exists() and not path.is_file():
+            raise UserError(f"--out {name} is not a file. Give one, such as answers.jsonl.")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with path.open("a+b") as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            results = Results(file)
+            results.outputs = _recover(name, file, keys)
+            yield results
+            write_text(path, "".join(f"{msgspec.json.encode(output).decode()}\n" for output in results.in_order()))
+    except BlockingIOError:
+        raise UserError(f"Another atoll is writing {name}. Wait for it, or give another --out.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write --out {name}: {error.strerror}. The same command resumes.") from None
+
+
+def _recover(name: str, file: BinaryIO, keys: Sequence[str]) -> dict[int, Output]:
+    outputs, line = dict[int, Output](), b"\n"
+    file.seek(0)
+    for number, line in enumerate(file, start=1):
+        if not (text := line.decode("utf-8-sig", "replace").strip()):
+            continue
+        try:
+            output = msgspec.json.decode(text, type=Output)
+        except (msgspec.DecodeError, RecursionError):
+            if line.endswith(b"\n") or not _OPENING.startswith(line[: len(_OPENING)]):
+                raise UserError(f"{name}, line {number}, is not an answer of atoll's. Give another --out.") from None
+            file.truncate(file.tell() - len(line))  # A kill cut it short.
+            return outputs
+        if output.format != FORMAT:
+            raise UserError(f"{name} has format {output.format}, and this atoll reads format {FORMAT}. Upgrade atoll.")
+        if not 0 <= output.index < len(keys) or output.key != keys[output.index]:
+            raise UserError(f"{name}, line {number}, is for another prompt, model or settings. Give another --out.")
+        outputs[output.index] = output
+    file.write(b"" if line.endswith(b"\n") else b"\n")
+    return outputs

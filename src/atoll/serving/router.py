@@ -1,0 +1,227 @@
+"""Gives requests to replicas, and to another one if theirs is lost. Any thread may call it."""
+
+import itertools
+import threading
+import time
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+
+from msgspec.structs import replace
+
+from atoll.core.errors import AtollError
+from atoll.serving.messages import Cancel, Lora, Order, Report, Request, Sampling, SetAdapter, Update
+from atoll.serving.schedule.prefixes import shared_length
+
+_RETRIES = 2
+_HAND_OVERS = 8
+"""For each replica that prefills: how many prompts' caches may be on their way."""
+_TOKENS_PER_JOB, _MOST_AFFINITY = 64, 8
+
+
+class Unavailable(AtollError):
+    """No replica can answer."""
+
+
+class NoSuchAdapter(AtollError):
+    pass
+
+
+@dataclass(eq=False)
+class Member:
+    name: str
+    send: Callable[..., None]
+    context: int
+    prefills: bool = False
+    jobs: set[int] = field(default_factory=set)
+    levels: dict[str, int] = field(default_factory=dict)
+    last_prompt: list[int] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Ask:
+    prompt: list[int]
+    sampling: Sampling
+    listener: Callable[[Update], bool]
+    """It hears the answer, on some replica's thread, and says whether to go on."""
+    adapter: str | None = None
+
+
+@dataclass
+class _Job:
+    request: Request
+    listener: Callable[[Update], bool]
+    arrived: float
+    output: list[int] = field(default_factory=list)
+    member: Member | None = None
+    retries: int = 0
+
+
+class Router:
+    def __init__(self, say: Callable[[str], None]) -> None:
+        self.changed, self._say = threading.Condition(), say
+        """It is notified when a replica comes or goes."""
+        self.members: list[Member] = []
+        self.counts: Counter[str] = Counter()
+        self.closed: str | None = None
+        self._trouble = "The model is not ready yet."
+        self._ids, self._jobs = itertools.count(1), dict[int, _Job]()
+        self._held: dict[int, _Job] = {}
+        self._handing_over: set[int] = set()
+        self._names: dict[str, int] = {}
+        self._loras: dict[int, Lora] = {}
+
+    @property
+    def trouble(self) -> str | None:
+        """Why nothing can be served."""
+        return self.closed or (None if self._decoders else self._trouble)
+
+    @property
+    def context(self) -> int:
+        with self.changed:
+            if trouble := self.trouble:
+                raise Unavailable(trouble)
+            return max(member.context for member in self._decoders)
+
+    @property
+    def num_jobs(self) -> int:
+        return len(self._jobs)
+
+    @property
+    def adapters(self) -> list[str]:
+        return list(self._names)
+
+    def submit(self, asks: Sequence[Ask]) -> list[int]:
+        """All or none. Those that go to one replica arrive there together."""
+        with self.changed:
+            if trouble := self.trouble:
+                raise Unavailable(trouble)
+            for name in {ask.adapter for ask in asks if ask.adapter} - self._names.keys():
+                raise NoSuchAdapter(f"The adapter {name} has just been unloaded.")
+            ids = []
+            for ask in asks:
+                request = Request(next(self._ids), ask.prompt, ask.sampling, self._names.get(ask.adapter or "", 0))
+                self._jobs[request.id] = self._held[request.id] = _Job(request, ask.listener, time.monotonic())
+                ids.append(request.id)
+            self._dispatch()
+            return ids
+
+    def cancel(self, id: int) -> None:
+        with self.changed:
+            if job := self._jobs.get(id):
+                if job.member:
+                    job.member.send(Cancel(id))
+                self._end(job)
+                self._dispatch()
+
+    def set_adapter(self, name: str, lora: Lora | None) -> None:
+        """Answers under way keep the adapter that they began with."""
+        with self.changed:
+            self._names.pop(name, None)
+            if lora:
+                self._names[name] = number = next(self._ids)
+                self._loras[number] = lora
+                for member in self.members:
+                    member.send(SetAdapter(number, lora))
+            self._drop_adapters()
+
+    def add(self, member: Member) -> None:
+        with self.changed:
+            member.send(*(SetAdapter(number, lora) for number, lora in self._loras.items()))
+            self.members.append(member)
+            self._dispatch()
+            self.changed.notify_all()
+
+    def lose(self, member: Member, why: str) -> None:
+        with self.changed:
+            self.members.remove(member)
+            self._trouble = f"No replica is left. {why}"
+            if not self.closed:
+                self.counts["lost_replicas"] += 1
+                self._say(why)
+            for job in [self._jobs[id] for id in sorted(member.jobs)]:
+                job.member, job.retries = None, job.retries + 1
+                self._handing_over.discard(job.request.id)
+                self._held[job.request.id] = job
+                if job.retries > _RETRIES:
+                    self._fail(job, f"The request was tried on {job.retries} replicas. {why}")
+            self._dispatch()
+            self.changed.notify_all()
+
+    def close(self, why: str) -> None:
+        with self.changed:
+            self.closed = self.closed or why
+            for job in list(self._jobs.values()):
+                self._fail(job, why)
+            self.changed.notify_all()
+
+    def hear(self, member: Member, report: Report) -> None:
+        with self.changed:
+            member.levels = report.levels
+            self.counts.update(report.counts)
+            for update in report.updates:
+                if (job := self._jobs.get(update.id)) and job.member is member:
+                    self._advance(job, member, update)
+            self._dispatch()
+
+    def _advance(self, job: _Job, member: Member, update: Update) -> None:
+        job.output += update.tokens
+        goes_on = job.listener(update)
+        if update.finish:
+            self._end(job)
+        elif not goes_on:
+            self.cancel(update.id)
+        elif member.prefills:
+            member.jobs.remove(update.id)
+            job.member, job.request = None, replace(job.request, cache=update.cache)
+            self.counts["handed_over_bytes"] += len(update.cache)
+            self._held[update.id] = job
+        else:
+            self._handing_over.discard(update.id)
+
+    @property
+    def _decoders(self) -> list[Member]:
+        return [member for member in self.members if not member.prefills]
+
+    def _dispatch(self) -> None:
+        orders: dict[Member, list[Order]] = {}
+        for id, job in list(self._held.items()):
+            able = [member for member in self.members if member.context > len(job.request.prompt) + len(job.output)]
+            prefillers = [member for member in able if member.prefills and not job.output]
+            if not (decoders := [member for member in able if not member.prefills]):
+                self._fail(job, self.trouble or "No replica that is left has room for this request.")
+            elif not prefillers or len(self._handing_over) < _HAND_OVERS * len(prefillers):
+                member = min(prefillers or decoders, key=lambda member: _load(member, job.request.prompt))
+                waited_s, output = time.monotonic() - job.arrived, list(job.output)
+                request = replace(job.request, output=output, waited_s=waited_s, hands_over=member.prefills)
+                orders.setdefault(member, []).append(request)
+                job.member, job.request, member.last_prompt = member, replace(job.request, cache=b""), request.prompt
+                member.jobs.add(id)
+                self._handing_over |= {id} if member.prefills else set()
+                del self._held[id]
+        for member, requests in orders.items():
+            member.send(*requests)
+
+    def _fail(self, job: _Job, why: str) -> None:
+        self._end(job)
+        job.listener(Update(job.request.id, finish="error", error=why))
+
+    def _end(self, job: _Job) -> None:
+        del self._jobs[id := job.request.id]
+        self._held.pop(id, None)
+        self._handing_over.discard(id)
+        if job.member:
+            job.member.jobs.discard(id)
+        if len(self._loras) > len(self._names):
+            self._drop_adapters()
+
+    def _drop_adapters(self) -> None:
+        for number in self._loras.keys() - self._names.values() - {job.request.adapter for job in self._jobs.values()}:
+            del self._loras[number]
+            for member in self.members:
+                member.send(SetAdapter(number, None))
+
+
+def _load(member: Member, prompt: list[int]) -> float:
+    """A replica that has just seen the same opening need not compute it again."""
+    return len(member.jobs) - min(shared_length(member.last_prompt, prompt) / _TOKENS_PER_JOB, _MOST_AFFINITY)

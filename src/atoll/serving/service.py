@@ -1,0 +1,80 @@
+"""A model at work: this process's replica, those that it starts or that join, and the router over them."""
+
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from functools import partial
+from typing import TypeVar
+
+from atoll.core.ceiling import keeping_under
+from atoll.core.errors import PeerLost, UserError
+from atoll.net.waiting import start
+from atoll.serving.adapters import resolve
+from atoll.serving.cluster.channel import Channel, Ready
+from atoll.serving.cluster.leader import Leader
+from atoll.serving.config import EngineConfig
+from atoll.serving.language import Language
+from atoll.serving.messages import Report
+from atoll.serving.model.division import degrees_of
+from atoll.serving.replica import Place, Say
+from atoll.serving.router import Member, Router, Unavailable
+
+T = TypeVar("T")
+
+
+class Service:
+    def __init__(self, config: EngineConfig, say: Say, num_remote: int = 0) -> None:
+        degrees = degrees_of(config)
+        if (config.prefill_workers or 0) >= degrees.dp:
+            raise UserError(
+                f"--prefill-workers {config.prefill_workers} leaves no replica to write the answers. "
+                f"Add --layout dp={(config.prefill_workers or 0) + 1}."
+            )
+        if num_remote >= degrees.size // degrees.dp:
+            raise UserError(
+                f"--remote-ranks {num_remote} needs more ranks than that, as in --layout tp={num_remote + 1}."
+            )
+        self._config, self._say, self._num_replicas = config, say, degrees.dp
+        self.language, self.router = Language(config, resolve(config.model, config.trust_remote_code)), Router(say)
+        place = Place(0, degrees.size - num_remote)
+        self.leader = Leader(config, self.language, place, say, num_remote, self._attend)
+
+    def run(self, client: Callable[[], T]) -> T:
+        """The model computes on this thread for as long as `client` runs on another."""
+        with ExitStack() as stack:
+            stack.enter_context(keeping_under(self._config.memory_bytes))
+            stack.enter_context(closing(self.leader))
+            self.leader.load()
+            (result := start(client)).add_done_callback(lambda _: self.leader.stop())
+            try:
+                self._lead()
+            except BaseException as error:
+                self.router.close(f"The server has failed: {error}" if isinstance(error, Exception) else "Stopped.")
+                result.exception()
+                raise
+            self.router.close("Stopped.")
+            return result.result()
+
+    def wait_until_ready(self) -> None:
+        router = self.router
+        with router.changed:
+            router.changed.wait_for(lambda: len(router.members) >= self._num_replicas or router.closed)
+        if router.closed:
+            raise Unavailable(router.closed)
+
+    def _lead(self) -> None:
+        while engine := self.leader.next_engine():
+            self.router.add(member := Member("this process", engine.send, engine.context))
+            try:
+                engine.run(partial(self.router.hear, member))
+            except PeerLost as error:
+                self.router.lose(member, str(error))
+
+    def _attend(self, channel: Channel, ready: Ready) -> None:
+        """To a replica in another process, for as long as it lasts."""
+        member = Member(channel.name, channel.send_all, ready.size, ready.prefills)
+        self.router.add(member)
+        try:
+            while True:
+                self.router.hear(member, channel.expect(Report))
+        except PeerLost as error:
+            self.router.lose(member, str(error))

@@ -1,0 +1,134 @@
+"""The native kernels and their torch twins, against the formulas."""
+
+import platform
+import random
+import shutil
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from atoll.serving.model.batch import RECENT_PAGES, Batch, Span
+from atoll.serving.model.cache import Cache
+from atoll.serving.model.linear import Arithmetic, Stored
+from atoll.serving.model.native import NativeAttention
+from atoll.serving.model.paged import TorchAttention
+from atoll.serving.native import library
+from atoll.serving.schedule.pages import PAGE, pages_for
+
+CPU = torch.device("cpu")
+NARROWER = ["-march=x86-64", "-mavx2 -mfma"] if platform.machine() == "x86_64" else []
+
+
+@pytest.fixture(scope="module", params=["torch", "-march=native", *NARROWER])
+def code(request):
+    torch.set_num_threads(2)
+    if request.param == "torch":
+        return None
+    if not shutil.which("cc") or ("avx2" in request.param and not torch.cpu._is_avx2_supported()):
+        pytest.skip("It needs a C compiler, and a CPU with these instructions.")
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("CFLAGS", request.param)
+        return library.load()
+
+
+def make(shape, dtype):
+    return torch.zeros(shape, dtype=dtype)
+
+
+@given(st.integers(1, 60), st.integers(1, 200), st.integers(1, 100), st.sampled_from(["float32", "bfloat16", "int8"]))
+def test_products_of_any_shape(code, rows, inputs, outputs, kind):
+    torch.manual_seed(rows)
+    weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(rows, inputs)
+    weight = weight.bfloat16() if kind == "bfloat16" else weight
+    linear = Arithmetic(CPU, torch.float32, kind == "int8", code).linear(Stored(weight), bias, make)
+    wanted = x.double() @ weight.double().T + bias
+    assert (linear(x) - wanted).abs().max() < (0.05 if kind == "int8" else 1e-5) * inputs**0.5
+    if code:
+        assert torch.equal(linear(x[-1:]), linear(x)[-1:])
+
+
+def test_a_product_of_more_rows_than_one_block(code):
+    weight, x = torch.randn(70, 1500), torch.randn(300, 1500)
+    linear = Arithmetic(CPU, torch.float32, False, code).linear(Stored(weight), None, make)
+    torch.testing.assert_close(linear(x), x @ weight.T, rtol=0, atol=1e-3)
+
+
+def formula(query, key, value, visible, softcap=None):
+    key, value = (tensor.repeat_interleave(query.shape[1] // key.shape[1], 1).double() for tensor in (key, value))
+    scores = torch.einsum("qhd,khd->hqk", query.double(), key) * 0.3
+    scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+    return torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), value).flatten(1).float()
+
+
+class Pool:
+    """Shuffled pages, which begin full of NaN."""
+
+    def __init__(self, code, key, value, top_pages=0):
+        self.code, self.top_pages, self.cache = code, top_pages, Cache(torch.float32, CPU, bool(top_pages))
+        self.cache.layer(0, key, value)
+        self.cache.resize(200)
+        for tensor in vars(self.cache.layers[0]).values():
+            tensor.fill_(torch.nan)
+        self.free = random.Random(0).sample(range(200), 200)
+
+    def take(self, count):
+        return [self.free.pop() for _ in range(count)]
+
+    def attend(self, spans, tensors, window=None, softcap=None):
+        self.batch = batch = Batch(spans, True, self.top_pages)
+        attend = NativeAttention(batch, self.cache, self.code) if self.code else TorchAttention(batch, self.cache)
+        parts = [
+            [x[span.start : span.start + span.count] for x in own] for span, own in zip(spans, tensors, strict=True)
+        ]
+        return attend(*map(torch.cat, zip(*parts, strict=True)), window, 0.3, softcap)
+
+
+@given(
+    st.lists(st.tuples(st.integers(0, 170), st.sampled_from([1, 1, 1, 2, 40, 140])), min_size=1, max_size=6),
+    st.sampled_from([(1, 1, 8, 8), (6, 2, 16, 16), (16, 1, 24, 40), (3, 3, 64, 48)]),
+    st.sampled_from([0, 2, 9]),
+    st.sampled_from([None, None, 5, 40]),
+    st.sampled_from([None, 1.5]),
+)
+def test_paged_attention_with_shared_prefixes(code, lengths, shape, shared, window, softcap):
+    torch.manual_seed(0)
+    heads, key_heads, width, value_width = shape
+    sizes = (heads, width), (key_heads, width), (key_heads, value_width)
+    opening = [torch.randn(shared * PAGE, *size) for size in sizes]
+    tensors = [[torch.cat([x, torch.randn(sum(own), *x.shape[1:])]) for x in opening] for own in lengths]
+    pool = Pool(code, *tensors[0][1:])
+    common = pool.take(shared)
+    spans = [Span(shared * PAGE + past, new, common + pool.take(pages_for(past + new))) for past, new in lengths]
+    for span, own in zip(spans, tensors, strict=True):
+        if span.start:
+            pool.attend([Span(0, span.start, span.pages)], [own])
+    results = pool.attend(spans, tensors, window, softcap).split([span.count for span in spans])
+    assert bool(pool.batch.groups) == (shared > 0 and sum(span.count == 1 for span in spans) > 1)
+    for result, span, (query, key, value) in zip(results, spans, tensors, strict=True):
+        visible = torch.ones(len(key), len(key), dtype=torch.bool).tril().triu(1 - (window or len(key)))
+        wanted = formula(query[span.start :], key, value, visible[span.start :], softcap)
+        torch.testing.assert_close(result, wanted, rtol=0, atol=2e-5)
+
+
+@pytest.mark.parametrize("length", [100, 30 * PAGE, 30 * PAGE + 5])
+def test_sparse_attention_reads_the_best_pages_also_after_they_are_used_again(code, length):
+    pool = Pool(code, torch.empty(1, 2, 16), torch.empty(1, 2, 16), top_pages=3)
+    pages = pool.take(count := pages_for(length))
+    for seed, planted in ((0, 2), (1, 1)):
+        torch.manual_seed(seed)
+        query, key, value = tensors = [torch.randn(length, heads, 16) for heads in (4, 2, 2)]
+        mean_query = query[-1].view(2, 2, 16).mean(1)
+        key[planted * PAGE : (planted + 1) * PAGE] += 0.3 * mean_query
+        pool.attend([Span(0, length - 1, pages)], [tensors])
+        result = pool.attend([Span(length - 1, 1, pages)], [tensors])
+        means = key[: (count - RECENT_PAGES) * PAGE].unflatten(0, (-1, PAGE)).mean(1)
+        scores = (means * mean_query).sum(-1)[1:].T
+        best = scores.topk(min(3, scores.shape[1])).indices + 1
+        assert all(planted in chosen for chosen in best)
+        read = torch.zeros(2, count, dtype=torch.bool).scatter(1, best, True)
+        read[:, 0] = read[:, -RECENT_PAGES:] = True
+        visible = read.repeat_interleave(PAGE, 1)[:, None, :length].repeat_interleave(2, 0)
+        assert visible.all() == (length == 100)
+        torch.testing.assert_close(result, formula(query[-1:], key, value, visible), rtol=0, atol=2e-5)

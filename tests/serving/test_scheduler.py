@@ -1,0 +1,159 @@
+"""The real schedulers, over a pool whose slots remember what was written to them."""
+
+import random
+from collections import deque
+from itertools import pairwise
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from atoll.serving.guesses import what_followed
+from atoll.serving.messages import Request, Sampling
+from atoll.serving.schedule.costs import Costs
+from atoll.serving.schedule.pages import PAGE, pages_for
+from atoll.serving.schedule.prefixes import prefix_groups
+from atoll.serving.schedule.scheduler import Limits, Scheduler
+from atoll.serving.schedule.sequence import Piece, Sequence
+from atoll.serving.schedule.targets import TargetScheduler
+
+
+def pass_s(pieces):
+    return 0.02 + sum(0.001 * len(piece.tokens) + 2e-6 * piece.start for piece in pieces)
+
+
+def simulate(scheduler, arrivals, cancels=(), checks=True):
+    """`arrivals` are times and requests. It returns the sequences, each with the `times` of its tokens."""
+    limits, draw, slots = scheduler.limits, random.Random(0), {}
+    arrivals, flights, sequences, now = deque(sorted(arrivals, key=lambda pair: pair[0])), deque(), [], 0.0
+    while arrivals or scheduler.running or scheduler.waiting:
+        now = now if scheduler.running or scheduler.waiting else max(now, arrivals[0][0])
+        while arrivals and arrivals[0][0] <= now:
+            sequences.append(sequence := Sequence(arrivals[0][1], arrivals.popleft()[0]))
+            sequence.times, sequence.num_scored = [], 0
+            scheduler.add(sequence)
+        while len(flights) < limits.depth and (pieces := scheduler.plan(now)):
+            assert sum(len(piece.tokens) + piece.room for piece in pieces) <= limits.batch_tokens
+            flights.append(pieces)
+            for piece in pieces if checks else ():
+                compute(piece, slots)
+        assert flights and len(scheduler.running) <= limits.running
+        now += pass_s(pieces := flights.popleft())
+        scheduler.timed(pieces, pass_s(pieces))
+        for piece in pieces:
+            sequence, ends = piece.sequence, piece.stop == len(piece.sequence.tokens)
+            sequence.num_scored += piece.num_logits - ends
+            scheduler.commit(piece, tokens := [0] * draw.randint(0, piece.room) + [1] if ends else [], now)
+            sequence.times += [now] * len(tokens)
+            if sequence.num_output >= sequence.request.sampling.max_tokens or sequence.request.id in cancels:
+                scheduler.remove(sequence)
+        assert scheduler.pages.num_held == len({page for sequence in scheduler.running for page in sequence.pages})
+    assert scheduler.pages.num_free == limits.pages
+    return sequences
+
+
+def compute(piece, slots):
+    """A slot stands for all tokens up to its own. Every guess is 0."""
+    sequence = piece.sequence
+    tokens, state = sequence.tokens[: piece.stop] + [0] * piece.room, sequence.request.adapter
+    assert piece.tokens == tokens[piece.start : piece.stop]
+    for position, token in enumerate(tokens):
+        slot, state = (sequence.pages[position // PAGE], position % PAGE), hash((state, token))
+        if position >= piece.start:
+            slots[slot] = state
+        assert slots[slot] == state
+
+
+@given(
+    st.lists(
+        st.tuples(st.floats(0, 2), st.integers(0, 60), st.integers(1, 50), st.integers(1, 40), st.integers(0, 5)),
+        min_size=1,
+        max_size=14,
+    ),
+    st.builds(
+        Limits,
+        st.integers(10, 30),
+        st.sampled_from([1, 7, 64, 4096]),
+        st.integers(1, 9),
+        st.sampled_from([0, 3]),
+        st.integers(1, 3),
+        st.booleans(),
+    ),
+    st.sampled_from([None, (0.2, 0.05), (None, 0.01), (0.01, None)]),
+    st.sets(st.integers(0, 13), max_size=3),
+)
+def test_every_request_ends_reads_its_own_history_and_leaves_no_page(asked, limits, targets, cancels):
+    arrivals = [
+        (time, Request(id, [2] * shared + [3 + id % 3] * own, Sampling(new, scores_prompt=kind == 0), int(kind == 1)))
+        for id, (time, shared, own, new, kind) in enumerate(asked)
+    ]
+    for sequence in simulate(TargetScheduler(limits, *targets) if targets else Scheduler(limits), arrivals, cancels):
+        if (request := sequence.request).id not in cancels:
+            assert sequence.num_output == request.sampling.max_tokens
+            assert sequence.num_scored == (len(request.prompt) - 1) * request.sampling.scores_prompt
+
+
+@pytest.mark.parametrize("length", [1, 16, 17, 64, 70])
+def test_a_repeated_prompt_reuses_all_its_full_pages_but_the_last_token(length):
+    prompt = list(range(length))
+    prompts = [(prompt, 0), (prompt, 0), (prompt, 1), ([99, *prompt[1:]], 0)]
+    arrivals = [(0, Request(id, ids, Sampling(2), adapter)) for id, (ids, adapter) in enumerate(prompts)]
+    cached = [sequence.cached for sequence in simulate(Scheduler(Limits(50, 512, 8)), arrivals)]
+    assert cached == [0, (length - 1) // PAGE * PAGE, 0, 0]
+
+
+def test_a_short_late_request_ends_before_a_long_early_one_and_the_newest_gives_way():
+    arrivals = [(0, Request(0, [1] * 10, Sampling(100))), (0.1, Request(1, [2] * 10, Sampling(3)))]
+    scheduler = Scheduler(Limits(pages_for(110) + 1, 512, 8))
+    long, short, newest = simulate(scheduler, [*arrivals, (0.2, Request(2, [3] * 10, Sampling(100)))])
+    assert short.times[-1] < long.times[-1] < newest.times[-1] and scheduler.counts["preemptions"]
+    assert max(b - a for a, b in pairwise(long.times)) < 0.05
+
+
+def test_targets_are_met_by_more_requests_and_every_long_prompt_ends():
+    draw, now, arrivals = random.Random(1), 0.0, []
+    for id in range(300):
+        now += draw.expovariate(3.5)
+        arrivals.append((now, Request(id, [id] * draw.choice([30, 60, 120, 120, 700]), Sampling(draw.randint(5, 40)))))
+
+    def share_on_time(scheduler):
+        sequences = simulate(scheduler, arrivals, checks=False)
+        assert all(len(s.times) == s.request.sampling.max_tokens for s in sequences)
+        tpots = [(s.times[-1] - s.times[0]) / (len(s.times) - 1) for s in sequences]
+        return sum(s.times[0] - s.arrived <= 2 and tpot <= 0.1 for s, tpot in zip(sequences, tpots, strict=True)) / 300
+
+    steered = share_on_time(TargetScheduler(Limits(10**4, 512, 64), 2, 0.1))
+    assert steered > 0.1 + max(share_on_time(Scheduler(Limits(10**4, size, 64))) for size in (32, 64, 128, 512))
+
+
+def test_costs_are_learned_from_the_passes():
+    draw, costs = random.Random(0), Costs()
+    for _ in range(300):
+        pieces = [
+            Piece(None, draw.randint(0, 900), [0] * draw.choice([1, 1, 200]), 1) for _ in range(draw.randint(1, 9))
+        ]
+        before = costs.pass_s(pieces)
+        costs.observe(pieces, pass_s(pieces))
+    assert before == pytest.approx(pass_s(pieces), rel=0.05)
+
+
+def best_saving(rows, depth=0):
+    """By trying every way to cut the tree."""
+    branches = [[row for row in rows if row[depth : depth + 1] == [token]] for token in range(3)]
+    return max((len(rows) - 1) * depth, sum(best_saving(branch, depth + 1) for branch in branches if len(branch) > 1))
+
+
+@given(st.lists(st.lists(st.integers(0, 2), max_size=6), max_size=20))
+def test_groups_share_what_they_say_and_save_the_most(rows):
+    groups = prefix_groups(rows)
+    assert sorted(member for group in groups for member in group.members) == list(range(len(rows)))
+    for group in groups:
+        assert len({tuple(rows[member][: group.shared]) for member in group.members}) == 1
+        assert all(len(rows[member]) >= group.shared for member in group.members)
+    assert sum(group.saving for group in groups) == best_saving(rows)
+
+
+@given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=30))
+def test_lookup_goes_on_from_the_latest_longest_match(tokens):
+    ends = [end for n in (4, 3, 2) for end in range(len(tokens) - 1, n - 1, -1) if tokens[end - n : end] == tokens[-n:]]
+    assert what_followed(tokens, 3) == ((tokens[ends[0] :] * 3)[:3] if ends else [])
