@@ -62,16 +62,23 @@ static int64_t choose_pages(const Attention *a, const Plan *plan, const int64_t 
     return count;
 }
 
-INLINE void score_page(int height, const float *queries, const float *keys, int64_t width, const float *ahead, float *scores) {
-    for (int part = 0; part < PAGE; part += LANES) {
-        floats sums[TILE];
-        UNROLLED for (int r = 0; r < height; r++) sums[r] = all(0);
-        for (int64_t d = 0; d < width; d++) {
-            PREFETCH(ahead + d * PAGE);
-            floats key = AT(keys + d * PAGE + part);
-            UNROLLED for (int r = 0; r < height; r++) sums[r] += key * queries[d * TILE + r];
+// Few queries take several pages at once, since memory is what they wait for. The pages' values are fetched meanwhile.
+INLINE void score_pages(int height, const float *queries, float **keys, float **values, int64_t count, int64_t width, float *scores) {
+    int together = height <= 3 ? 4 : height <= 6 ? 2 : 1;
+    for (int64_t first = 0; first < count; first += together) {
+        for (int part = 0; part < PAGE; part += LANES) {
+            floats sums[4][TILE];
+            UNROLLED for (int p = 0; p < together; p++) UNROLLED for (int r = 0; r < height; r++) sums[p][r] = all(0);
+            for (int64_t d = 0; d < width; d++) {
+                UNROLLED for (int p = 0; p < together; p++) {
+                    PREFETCH(values[first + p] + d * PAGE);
+                    floats key = AT(keys[first + p] + d * PAGE + part);
+                    UNROLLED for (int r = 0; r < height; r++) sums[p][r] += key * queries[d * TILE + r];
+                }
+            }
+            UNROLLED for (int p = 0; p < together; p++) UNROLLED for (int r = 0; r < height; r++)
+                AT(scores + r * CHUNK + (first + p) * PAGE + part) = sums[p][r];
         }
-        UNROLLED for (int r = 0; r < height; r++) AT(scores + r * CHUNK + part) = sums[r];
     }
 }
 
@@ -115,11 +122,11 @@ static void attend_tile(const Attention *a, const Plan *plan, const Reach *reach
 
     for (int64_t done = 0; done < pages; done += CHUNK / PAGE) {
         int64_t count = MIN(CHUNK / PAGE, pages - done);
-        for (int64_t p = 0; p < count; p++) {
-            const float *ahead = p + 1 < count ? keys_of(a, table[PLACE(done + p + 1)], head) : values_of(a, table[PLACE(done)], head);
-#define SCORE(height) score_page(height, queries, keys_of(a, table[PLACE(done + p)], head), a->key_width, ahead, scores + p * PAGE)
-            FOR_HEIGHT(height, TILE, SCORE)
-        }
+        float *keys[CHUNK / PAGE], *values[CHUNK / PAGE];
+        for (int p = 0; p < CHUNK / PAGE; p++)
+            keys[p] = keys_of(a, table[PLACE(done + p)], head), values[p] = values_of(a, table[PLACE(done + p)], head);
+#define SCORE(height) score_pages(height, queries, keys, values, count, a->key_width, scores)
+        FOR_HEIGHT(height, TILE, SCORE)
         for (int r = 0; r < height; r++) {
             float *own = scores + r * CHUNK;
             floats peak = all(peaks[r]), total = {0};
@@ -138,8 +145,8 @@ static void attend_tile(const Attention *a, const Plan *plan, const Reach *reach
         for (int64_t p = 0; p < count; p++) {
             // What lies past the last query is another request's, and a weight of 0 would not cancel a NaN there.
             int64_t filled = MIN(PAGE, high[height - 1] - PLACE(done + p) * PAGE);
-            const float *ahead = (p + 1 < count ? values_of : keys_of)(a, table[PLACE(done + p + 1)], head);
-#define MIX(height) mix_page(height, scores + p * PAGE, values_of(a, table[PLACE(done + p)], head), filled, width, ahead, mixed)
+            const float *ahead = keys_of(a, table[PLACE(done + count + p)], head);
+#define MIX(height) mix_page(height, scores + p * PAGE, values[p], filled, width, ahead, mixed)
             FOR_HEIGHT(height, TILE, MIX)
         }
     }

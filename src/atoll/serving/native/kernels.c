@@ -21,7 +21,7 @@ int64_t packed_bytes(const Matrix *m) { return parts(m->outputs, PANEL) * panel_
 int pack(const Matrix *m, const float *weights, int64_t first, int64_t count, int64_t threads) {
 #pragma omp parallel for num_threads(threads)
     for (int64_t n = 0; n < count; n += PANEL)
-        pack_panel((char *)m->data + (first + n) / PANEL * panel_bytes(m), weights + n * m->inputs, MIN(PANEL, count - n), m->inputs, m->kind);
+        pack_panel(m, (char *)m->data + (first + n) / PANEL * panel_bytes(m), weights + n * m->inputs, MIN(PANEL, count - n));
     return 1;
 }
 

@@ -1,7 +1,8 @@
 // Rows times a packed matrix. A row's result is the same, bit for bit, whatever other rows come with it.
 //
-// A matrix is a run of panels. Each gives PANEL outputs, and is read once from start to end, a GROUP of inputs at a time.
-// An int8 group opens with a scale for each output. Its bytes are offset by 128, and lie four inputs to a word.
+// A matrix is a run of panels, each of which gives PANEL outputs. A panel is read in steps: one input's weights, or as
+// int8 four inputs' to a word, offset by 128. Steps are dealt in turn to STREAMS parts of the panel, since a core reads
+// several streams a quarter faster than one. An int8 panel opens with each output's scale for each GROUP of inputs.
 
 #if defined(__AVX512VNNI__)
 #include <immintrin.h>
@@ -12,7 +13,7 @@
 #endif
 
 enum { FLOAT32, BFLOAT16, INT8 };
-enum { PANEL = 2 * LANES, GROUP = 64, RUN = 16, AHEAD_BYTES = 4096, BLOCK_BYTES = 400 << 10 };
+enum { PANEL = 2 * LANES, GROUP = 64, RUN = 16, STREAMS = 4, AHEAD_BYTES = 512, BLOCK_BYTES = 400 << 10 };
 
 typedef struct {
     const char *data;
@@ -20,25 +21,32 @@ typedef struct {
     int64_t outputs, inputs, kind;
 } Matrix;
 
-INLINE int64_t group_bytes(int64_t kind) { return PANEL * (kind == INT8 ? GROUP + 4 : kind == BFLOAT16 ? 2 * GROUP : 4 * GROUP); }
-INLINE int64_t panel_bytes(const Matrix *m) { return parts(m->inputs, GROUP) * group_bytes(m->kind); }
+INLINE int64_t step_bytes(int64_t kind) { return PANEL * (kind == BFLOAT16 ? 2 : 4); }
+INLINE int64_t scales_bytes(int64_t kind, int64_t groups) { return kind == INT8 ? groups * 4 * PANEL : 0; }
+INLINE int64_t stream_bytes(int64_t kind, int64_t groups) { return groups * (kind == INT8 ? RUN : GROUP) / STREAMS * step_bytes(kind); }
 
-static void pack_panel(char *to, const float *from, int64_t outputs, int64_t inputs, int64_t kind) {
-    for (int64_t first = 0; first < inputs; first += GROUP, to += group_bytes(kind)) {
-        memset(to, 0, group_bytes(kind));
-        int64_t count = MIN(GROUP, inputs - first);
+INLINE int64_t panel_bytes(const Matrix *m) {
+    return scales_bytes(m->kind, parts(m->inputs, GROUP)) + STREAMS * stream_bytes(m->kind, parts(m->inputs, GROUP));
+}
+
+static void pack_panel(const Matrix *m, char *panel, const float *from, int64_t outputs) {
+    int64_t kind = m->kind, groups = parts(m->inputs, GROUP), stream = stream_bytes(kind, groups);
+    memset(panel, 0, panel_bytes(m));
+#define STEP(number) (panel + scales_bytes(kind, groups) + (number) % STREAMS * stream + (number) / STREAMS * step_bytes(kind))
+    for (uint64_t first = 0; first < groups * GROUP; first += GROUP) {
+        uint64_t end = MIN(first + GROUP, m->inputs);
         for (int64_t n = 0; n < outputs; n++) {
-            const float *w = from + n * inputs + first;
+            const float *w = from + n * m->inputs;
             if (kind == FLOAT32) {
-                for (int k = 0; k < count; k++) ((float *)to)[k * PANEL + n] = w[k];
+                for (uint64_t k = first; k < end; k++) ((float *)STEP(k))[n] = w[k];
             } else if (kind == BFLOAT16) {
-                for (int k = 0; k < count; k++) memcpy(to + 2 * (k * PANEL + n % LANES * 2 + n / LANES), (char *)(w + k) + 2, 2);
+                for (uint64_t k = first; k < end; k++) memcpy(STEP(k) + 4 * (n % LANES) + 2 * (n / LANES), (char *)(w + k) + 2, 2);
             } else {
                 float most = 0;
-                for (int k = 0; k < count; k++) most = MAX(most, fabsf(w[k]));
-                ((float *)to)[n] = most / 127;
-                for (int k = 0; k < GROUP; k++)
-                    to[4 * (PANEL + k / 4 * PANEL + n) + k % 4] = 128 + (k < count && most ? lrintf(w[k] / most * 127) : 0);
+                for (uint64_t k = first; k < end; k++) most = MAX(most, fabsf(w[k]));
+                ((float *)panel)[first / GROUP * PANEL + n] = most / 127;
+                for (uint64_t k = first; k < first + GROUP; k++)
+                    STEP(k / 4)[4 * n + k % 4] = 128 + (k < end && most ? lrintf(w[k] / most * 127) : 0);
             }
         }
     }
@@ -95,30 +103,44 @@ static void stage(const Staged *s, int64_t row, const float *x, int64_t width) {
     }
 }
 
-// One tile by one panel. Meanwhile it fetches weights from `ahead` on, `stride` bytes for each step.
-#define TILE_ARGUMENTS const float *x, const char *w, int64_t groups, const char *ahead, int64_t stride, floats (*out)[2]
+// What a tile fetches for later while it computes: STREAMS places `gap` apart, which move on by `stride` each round.
+typedef struct {
+    const char *at;
+    int64_t gap, stride;
+} Ahead;
+
+INLINE void fetch(const Ahead *ahead, int stream, int64_t kind) {
+    PREFETCH(ahead->at + stream * ahead->gap);
+    if (step_bytes(kind) > 64 && ahead->stride > 64) PREFETCH(ahead->at + stream * ahead->gap + 64);
+}
+
+#define TILE_ARGUMENTS const float *x, const char *panel, int64_t groups, Ahead ahead, floats (*out)[2]
 
 INLINE void float_tile(int height, int kind, TILE_ARGUMENTS) {
-    floats sums[TILE][2], scales[2] = {0};
+    const char *w = panel + scales_bytes(kind, groups);
+    int64_t gap = stream_bytes(kind, groups), depth = kind == INT8 ? 4 : 1;
+    floats sums[TILE][2];
     UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = all(0);
     for (int64_t run = 0; run < groups * (GROUP / RUN); run++, x += (height - 1) * RUN) {
-        if (kind == INT8 && run % (GROUP / RUN) == 0) scales[0] = AT(w), scales[1] = AT(w + 4 * LANES), w += 4 * PANEL;
-        _Pragma("GCC unroll 1") for (int k = 0; k < RUN; k++, x++, ahead += stride) {
-            floats column[2];
-            PREFETCH(ahead);
-            if (kind == FLOAT32) {
-                if (4 * PANEL > 64) PREFETCH(ahead + stride / 2);
-                column[0] = AT(w), column[1] = AT(w + 4 * LANES), w += 4 * PANEL;
-            } else if (kind == BFLOAT16) {
-                column[0] = (floats)(INTS_AT(w) << 16), column[1] = (floats)(INTS_AT(w) & ~0xffff), w += 2 * PANEL;
-            } else {
-                UNROLLED for (int half = 0; half < 2; half++) {
-                    ints byte = (INTS_AT(w + half * 4 * LANES) >> 8 * (k % 4) & 255) - 128;
-                    column[half] = __builtin_convertvector(byte, floats) * scales[half];
+        const char *scales = panel + run / (GROUP / RUN) * 4 * PANEL;
+        _Pragma("GCC unroll 1") for (int round = 0; round < RUN / STREAMS / depth; round++) {
+            UNROLLED for (int stream = 0; stream < STREAMS; stream++) {
+                const char *step = w + stream * gap;
+                fetch(&ahead, stream, kind);
+                _Pragma("GCC unroll 1") for (int k = 0; k < depth; k++, x++) {
+                    floats column[2];
+                    UNROLLED for (int half = 0; half < 2; half++) {
+                        if (kind == FLOAT32) column[half] = AT(step + half * 4 * LANES);
+                        if (kind == BFLOAT16) column[half] = (floats)(INTS_AT(step) << (half ? 0 : 16) & ~0xffff);
+                        if (kind == INT8) {
+                            ints byte = (INTS_AT(step + half * 4 * LANES) >> 8 * k & 255) - 128;
+                            column[half] = __builtin_convertvector(byte, floats) * AT(scales + half * 4 * LANES);
+                        }
+                    }
+                    UNROLLED for (int r = 0; r < height; r++) sums[r][0] += column[0] * x[r * RUN], sums[r][1] += column[1] * x[r * RUN];
                 }
-                w += k % 4 == 3 ? 4 * PANEL : 0;
             }
-            UNROLLED for (int r = 0; r < height; r++) sums[r][0] += column[0] * x[r * RUN], sums[r][1] += column[1] * x[r * RUN];
+            w += step_bytes(kind), ahead.at += ahead.stride;
         }
     }
     UNROLLED for (int r = 0; r < height; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
@@ -127,32 +149,35 @@ INLINE void float_tile(int height, int kind, TILE_ARGUMENTS) {
 #ifdef DOT_BYTES
 INLINE void int8_tile(int height, TILE_ARGUMENTS) {
     typedef int32_t word __attribute__((may_alias));
-    UNROLLED for (int r = 0; r < height; r++) out[r][0] = out[r][1] = all(0);
-    for (int64_t group = 0; group < groups; group++, x += height * (RUN + 2)) {
-        const char *scales = w;
+    const char *w = panel + scales_bytes(INT8, groups);
+    int64_t gap = stream_bytes(INT8, groups);
+    floats totals[TILE][2];
+    UNROLLED for (int r = 0; r < height; r++) totals[r][0] = totals[r][1] = all(0);
+    for (int64_t group = 0; group < groups; group++, x += height * (RUN + 2), panel += 4 * PANEL) {
         const word *words = (const word *)x;
         ints sums[TILE][2];
         UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = words[height * (RUN + 1) + r] - (ints){0};
-        PREFETCH(ahead), PREFETCH(ahead + stride / 2), ahead += stride, w += 4 * PANEL;
-        UNROLLED for (int k = 0; k < RUN; k++, w += 4 * PANEL, ahead += stride) {
-            PREFETCH(ahead), PREFETCH(ahead + stride / 2);
-            ints low = INTS_AT(w), high = INTS_AT(w + 4 * LANES);
+        UNROLLED for (int k = 0; k < RUN; k++) {
+            fetch(&ahead, k % STREAMS, INT8);
+            ints low = INTS_AT(w + k % STREAMS * gap), high = INTS_AT(w + k % STREAMS * gap + 4 * LANES);
             UNROLLED for (int r = 0; r < height; r++)
                 sums[r][0] = DOT_BYTES(sums[r][0], low, words[r * RUN + k]), sums[r][1] = DOT_BYTES(sums[r][1], high, words[r * RUN + k]);
+            if (k % STREAMS == STREAMS - 1) w += step_bytes(INT8), ahead.at += ahead.stride;
         }
         UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int half = 0; half < 2; half++)
-            out[r][half] += __builtin_convertvector(sums[r][half], floats) * (AT(scales + half * 4 * LANES) * x[height * RUN + r]);
+            totals[r][half] += __builtin_convertvector(sums[r][half], floats) * (AT(panel + half * 4 * LANES) * x[height * RUN + r]);
     }
+    UNROLLED for (int r = 0; r < height; r++) out[r][0] = totals[r][0], out[r][1] = totals[r][1];
 }
 #endif
 
 static void tile(const Staged *s, int64_t kind, TILE_ARGUMENTS) {
-#define FLOAT32_TILE(height) float_tile(height, FLOAT32, x, w, groups, ahead, stride, out)
-#define BFLOAT16_TILE(height) float_tile(height, BFLOAT16, x, w, groups, ahead, stride, out)
+#define FLOAT32_TILE(height) float_tile(height, FLOAT32, x, panel, groups, ahead, out)
+#define BFLOAT16_TILE(height) float_tile(height, BFLOAT16, x, panel, groups, ahead, out)
 #ifdef DOT_BYTES
-#define INT8_TILE(height) if (height <= TILE / 2) int8_tile(height, x, w, groups, ahead, stride, out)
+#define INT8_TILE(height) if (height <= TILE / 2) int8_tile(height, x, panel, groups, ahead, out)
 #else
-#define INT8_TILE(height) float_tile(height, INT8, x, w, groups, ahead, stride, out)
+#define INT8_TILE(height) float_tile(height, INT8, x, panel, groups, ahead, out)
 #endif
     if (kind == FLOAT32) FOR_HEIGHT(s->height, TILE, FLOAT32_TILE)
     if (kind == BFLOAT16) FOR_HEIGHT(s->height, TILE, BFLOAT16_TILE)
@@ -187,21 +212,22 @@ static Panel panel_at(const Product *p, int64_t index) {
 // With a `factor`, that multiple of the result is added to `out`. `next` is the product after this one, if it is known.
 static void multiply(Member me, const Product *p, const Staged *s, float *out, int64_t width, float factor, const Product *next) {
     int64_t first = FIRST_OF(me, count_panels(p)), end = END_OF(me, count_panels(p));
-    int64_t blocks = parts(s->tiles, MAX(BLOCK_BYTES / (4 * s->tile_words), 1)), steps = s->groups * (s->is_int8 ? RUN + 1 : GROUP);
+    int64_t blocks = parts(s->tiles, MAX(BLOCK_BYTES / (4 * s->tile_words), 1));
+    int64_t kind = p->matrices->kind, rounds = stream_bytes(kind, s->groups) / step_bytes(kind);
     for (int64_t block = 0; block < blocks; block++) {
         int64_t first_tile = s->tiles * block / blocks, tiles = s->tiles * (block + 1) / blocks - first_tile;
         for (int64_t index = first; index < end; index++) {
             Panel panel = panel_at(p, index), after = panel_at(p, index + 1 < end ? index + 1 : first);
             if (next && index + 1 == end && block + 1 == blocks) after = panel_at(next, FIRST_OF(me, count_panels(next)));
             // Only the first tile would wait for memory. So each fetches a part of the next panel, and none waits.
-            int64_t stride = parts(MIN(panel_bytes(after.matrix), panel_bytes(panel.matrix)), steps * tiles);
-            if (tiles == 1) after.data = panel.data + AHEAD_BYTES, stride = panel_bytes(panel.matrix) / steps;
+            Ahead ahead = {after.data, MIN(panel_bytes(after.matrix), panel_bytes(panel.matrix)) / STREAMS};
+            ahead.stride = parts(ahead.gap, rounds * tiles);
+            if (tiles == 1) ahead = (Ahead){panel.data + scales_bytes(kind, s->groups) + AHEAD_BYTES, stream_bytes(kind, s->groups), step_bytes(kind)};
             int64_t count = MIN(PANEL, panel.matrix->outputs - panel.first);
-            for (int64_t t = 0; t < tiles; t++) {
+            for (int64_t t = 0; t < tiles; t++, ahead.at += rounds * ahead.stride) {
                 floats sums[TILE][2];
                 int64_t row = (first_tile + t) * s->height;
-                tile(s, panel.matrix->kind, s->words + (first_tile + t) * s->tile_words, panel.data, s->groups,
-                     after.data + t * steps * stride, stride, sums);
+                tile(s, panel.matrix->kind, s->words + (first_tile + t) * s->tile_words, panel.data, s->groups, ahead, sums);
                 for (int64_t r = 0; r < MIN(s->height, s->rows - row); r++) {
                     float *to = out + (row + r) * width + panel.column, edge[PANEL] = {0};
                     float *whole = count == PANEL ? to : memcpy(edge, to, 4 * count);
