@@ -94,6 +94,32 @@ def test_chat_log_probabilities_and_models(server, family, chat):
     assert [model.id for model in server.client().models.list()] == [server.client().models.retrieve("m").id] == ["m"]
 
 
+def test_the_clients_own_sum_of_a_stream_has_each_score_once(server):
+    with server.client().chat.completions.stream(
+        model="m", messages=HELLO, n=2, logprobs=True, max_tokens=4, seed=0
+    ) as stream:
+        stream.until_done()
+    assert [len(choice.logprobs.content) for choice in stream.current_completion_snapshot.choices] == [4, 4]
+
+
+def test_a_whole_context_can_be_scored_but_not_without_end(server):
+    fields = {"prompt": "a" * 1500, "max_tokens": 0, "echo": True, "logprobs": 20}
+    assert len(server.complete(**fields)["choices"][0]["logprobs"]["tokens"]) == 1500
+    assert server.http.post("/v1/completions", json=fields | {"n": 64}).status_code == 400
+
+
+def test_a_stock_model_that_fails_on_one_request_goes_on(serve, family, tmp_path):
+    """RoBERTa's positions begin after its pad token, so it has fewer than its config says."""
+    from transformers import RobertaConfig, RobertaForCausalLM
+
+    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 40}
+    RobertaForCausalLM(RobertaConfig(vocab_size=258, is_decoder=True, **sizes)).save_pretrained(tmp_path / "m")
+    TOKENIZER.save_pretrained(tmp_path / "m")
+    server = serve(model=tmp_path / "m").ready()
+    assert server.http.post("/v1/completions", json={"prompt": "a" * 39}).status_code == 500
+    assert server.complete("a")["usage"]["completion_tokens"] == 16
+
+
 def test_no_part_of_a_stop_string_is_streamed(chat):
     choice, _ = chat("[[a red hen, a red fox, an owl]]", stop=["red fox"])
     assert (choice.message.content, choice.finish_reason) == ("a red hen, a ", "stop")
@@ -102,7 +128,7 @@ def test_no_part_of_a_stop_string_is_streamed(chat):
 
 
 def test_characters_of_several_tokens_arrive_whole(chat):
-    assert [part.delta.content for part in chat("[[🦊 狐]]")[1]] == ["🦊", " ", "狐", ""]
+    assert [part.delta.content for part in chat("[[🦊 狐]]")[1]] == ["", "🦊", " ", "狐", ""]
 
 
 def test_a_stream_ends_with_done_and_parts_count_as_text(server, chat):
@@ -149,6 +175,13 @@ BAD = [
     (b"{nope", 400, "not JSON"),
     (b"[" * 100_000, 400, "not JSON"),
     (b"[]", 400, "JSON object"),
+    (b"[" + b"[]," * 300_000 + b"[]]", 413, "brackets"),
+    ({"messages": HELLO, "logit_bias": dict.fromkeys(map(str, range(30_000)), "")}, 400, "entries"),
+    ({"messages": HELLO, "functions": [{"name": "f"}]}, 400, "functions"),
+    *(
+        ({"messages": HELLO, "response_format": {"type": "json_schema", "json_schema": {"schema": schema}}}, 400, words)
+        for schema, words in (({"$ref": "#"}, "cannot be followed"), ({"const": "a<|end|>"}, "special token"))
+    ),
     (b'{"messages": [{"role": "user", "content": "\\ud800"}]}', 400, "not JSON"),
     (b" " * 1_000_001, 413, "1MB"),
     ({"messages": "Hello"}, 400, "messages"),

@@ -5,6 +5,7 @@ import re
 import shutil
 import signal
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -121,6 +122,33 @@ def test_lossy_options_stay_near_the_stock_model(generate, family, options, kern
         assert_stock(generate(top_pages=8, kernels=kernels), stock_model(family()))
 
 
+@pytest.mark.parametrize("kernels", ["auto", "torch"])
+def test_sparse_attention_leaves_prompts_exact_however_they_are_cut(generate, family, tmp_path, kernels):
+    prompts = [(prompt * 200)[:193] for prompt in PROMPTS]
+    result = generate(
+        prompts=write_prompts(tmp_path / "p.jsonl", prompts), max_tokens=1, top_pages=1, batch_tokens=1, kernels=kernels
+    )
+    assert_stock(result, stock_model(family()), prompts, 1)
+
+
+def test_a_key_that_the_family_ignores_is_ignored(generate, family):
+    folder = family(embedding_multiplier=12.0)
+    assert_stock(generate(model=folder), stock_model(folder))
+
+
+def test_columns_that_are_not_read_are_named(generate, tmp_path, capsys):
+    (path := tmp_path / "p.jsonl").write_text(json.dumps({"instruction": "Sum up.", "context": "A long text."}))
+    generate(prompts=path)
+    assert "Columns that are not read: context." in capsys.readouterr().err
+
+
+def test_a_stored_file_of_answers_resumes(generate, tmp_path):
+    stored = shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored")
+    TOKENIZER.save_pretrained(stored / "model")
+    result = generate(model=stored / "model", out=stored / "answers-1.jsonl", max_tokens=3)
+    assert result["generated_tokens"] == 3 * (len(PROMPTS) - 2)
+
+
 def test_the_cost_law_counts_what_each_token_reads():
     shape, lengths = Shape(10**6, 1000, 3, 2), range(100, 2100)
     for top_pages, seen in ((None, sum(lengths)), (8, sum(min(n, 13 * 16) + n / 32 for n in lengths))):
@@ -221,7 +249,15 @@ def test_a_killed_run_resumes_and_another_runs_file_is_left_alone(generate, fami
     rows = [json.loads(line) for line in out.read_text().split("\n")[:-1]]
     assert [(row["index"], row["token_ids"]) for row in rows] == list(enumerate(answers(resumed)))
     assert generate(**options, out=out)["generated_tokens"] == 0
-    for path, changes in ((out, {"max_tokens": 5}), (out, {"model": family("qwen2")}), (tmp_path / "p.jsonl", {})):
+    for path, changes in (
+        (out, {"max_tokens": 5}),
+        (out, {"model": family("qwen2")}),
+        (out, {"dtype": "bfloat16"}),
+        (out, {"context": 160}),
+        (tmp_path / "new.jsonl", {"prompts": tmp_path}),
+        (tmp_path / "p.jsonl", {}),
+    ):
+        path.touch()
         before = path.read_bytes()
         with pytest.raises(atoll.UserError, match="Give another --out"):
             generate(**options | changes, out=path)

@@ -122,7 +122,7 @@ def test_sparse_attention_reads_the_best_pages_also_after_they_are_used_again(co
         mean_query = query[-1].view(2, 2, 16).mean(1)
         key[planted * PAGE : (planted + 1) * PAGE] += 0.3 * mean_query
         pool.attend([Span(0, length - 1, pages)], [tensors])
-        result = pool.attend([Span(length - 1, 1, pages)], [tensors])
+        result = pool.attend([Span(length - 1, 1, pages, decodes=True)], [tensors])
         means = key[: (count - RECENT_PAGES) * PAGE].unflatten(0, (-1, PAGE)).mean(1)
         scores = (means * mean_query).sum(-1)[1:].T
         best = scores.topk(min(3, scores.shape[1])).indices + 1

@@ -35,6 +35,7 @@ class Part(NamedTuple):
     records: Callable[[], Iterator[Record]] | None = None
     check_unchanged: Callable[[], None] = lambda: None
     """Call it after reading: rows of a file that changed meanwhile must not be cached under its old content."""
+    name: str = ""
 
 
 def find_parts(source: str, is_header: Callable[[Sequence[str]], bool], notes: Notes) -> list[Part]:
@@ -96,7 +97,7 @@ def _file_part(path: Path, is_header: Callable[[Sequence[str]], bool], notes: No
     if format is None:
         raise UserError(f"The format of {path} is unknown. Save or rename it so that it ends in one of {_SUFFIXES}.")
     check = partial(_check_unchanged, path, path.stat())
-    part = Part(f"{format} {sha256(path)}", check_unchanged=check)
+    part = Part(f"{format} {sha256(path)}", check_unchanged=check, name=str(path))
     if format == "text":
         return part._replace(text=partial(read_plain, path, is_header))
     if format in ("csv", "tsv"):

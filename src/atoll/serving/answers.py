@@ -11,7 +11,7 @@ from atoll.serving.messages import Score, Update
 from atoll.serving.sampling import Draw, sample, score
 from atoll.serving.schedule.sequence import Piece, Sequence
 
-_NO_CHOICE = "The model gave NaN or infinity, or no token was allowed."
+_NO_CHOICE = "The model failed on this request, or gave NaN or infinity."
 
 
 class Answers:
@@ -66,9 +66,12 @@ class Answers:
         sequence, sampling = piece.sequence, piece.sequence.request.sampling
         update = Update(sequence.request.id, prompt_scores=self._prompt_scores.pop(sequence, []))
         left, matcher = sampling.max_tokens - sequence.num_output, self._matchers.get(sequence)
-        for place, token in enumerate(drawn[:left]):
+        for place, token in enumerate(drawn[:left] if drawn[0] is not None else [None]):
             if token is None:
-                update.finish, update.error = "error", (matcher and matcher.get_error()[:300]) or _NO_CHOICE
+                update.finish, update.error = (
+                    "error",
+                    (matcher and matcher.get_error().partition("\n")[0][:300]) or _NO_CHOICE,
+                )
                 break
             update.tokens.append(token)
             if log_p is not None:

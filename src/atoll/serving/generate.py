@@ -1,11 +1,13 @@
 """`atoll generate`: a file of prompts through the engine."""
 
 import hashlib
+import os
 import queue
 import time
 from collections import Counter
 from contextlib import closing
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import msgspec
@@ -33,6 +35,8 @@ _USUAL_MAX_TOKENS = 256
 def run(config: GenerateConfig) -> dict[str, Any]:
     if not config.prompts:
         raise UserError("Give --prompts: a file whose rows have `prompt` or `messages`.")
+    if config.out:
+        _check_apart(config.prompts, config.out)
     with closing(Display()) as display:
         service, notes = Service(config, display.say), Notes()
         prompts = read_prompts(config.prompts, service.language, config.chat, notes)
@@ -40,7 +44,7 @@ def run(config: GenerateConfig) -> dict[str, Any]:
         for sentence in notes.sentences():
             display.say(sentence)
         samplings = [_sampling(config, service.language, prompt, index) for index, prompt in enumerate(prompts)]
-        keys = _keys(config, service.language, prompts, samplings)
+        keys = _keys(config, service, prompts, samplings)
         with open_results(config.out, keys) as results:
             if results.outputs:
                 display.say(f"{config.out} already has {len(results.outputs):,} of the {len(prompts):,} answers.")
@@ -74,19 +78,27 @@ def _sampling(config: GenerateConfig, language: Language, prompt: Prompt, index:
         | {"temperature": config.temperature or 0.0}
         | ({"top_p": config.top_p} if config.top_p else {})
     )
-    return Sampling(
-        config.max_tokens or _USUAL_MAX_TOKENS, seed=derive(config.seed, index), stop_ids=stop_ids, **settings
-    )
+    most = min(config.max_tokens or _USUAL_MAX_TOKENS, language.context - len(prompt.ids))
+    return Sampling(most, seed=derive(config.seed, index), stop_ids=stop_ids, **settings)
 
 
-def _keys(config: GenerateConfig, language: Language, prompts: list[Prompt], samplings: list[Sampling]) -> list[str]:
+def _keys(config: GenerateConfig, service: Service, prompts: list[Prompt], samplings: list[Sampling]) -> list[str]:
     """They are stored, so what goes into them must stay as it is."""
     if not config.out:
         return [""] * len(prompts)
-    weights = [remembered_sha256(path) for path in source.weight_files(language.folder)]
-    shared = [weights, config.seed, config.quantize, config.top_pages, config.stop]
-    own = ([p.ids, s.max_tokens, s.temperature, s.top_p, s.stop_ids] for p, s in zip(prompts, samplings, strict=True))
-    return [hashlib.sha256(msgspec.json.encode([shared, each])).hexdigest()[:16] for each in own]
+    folder, keys = service.language.folder, []
+    model = [remembered_sha256(path) for path in [folder / "config.json", *source.weight_files(folder)]]
+    shared = [model, service.leader.replica.dtype_name, config.seed, config.quantize, config.top_pages, config.stop]
+    for prompt, s in zip(prompts, samplings, strict=True):
+        own = [prompt.ids, s.max_tokens, s.temperature, s.top_p, s.top_k, s.repetition_penalty, s.stop_ids]
+        keys.append(hashlib.sha256(msgspec.json.encode([shared, own])).hexdigest()[:16])
+    return keys
+
+
+def _check_apart(prompts: str, out: str) -> None:
+    source, target = (Path(os.path.expanduser(name)).resolve() for name in (prompts, out))  # noqa: PTH111
+    if any(path == source or path.match(str(source)) for path in (target, *target.parents)):
+        raise UserError(f"--out {out} would be read as prompts. Give another --out.")
 
 
 class _Job:

@@ -1,5 +1,6 @@
 """Answers that follow a JSON schema, by llguidance."""
 
+import json
 from functools import cached_property
 from typing import Any
 
@@ -25,11 +26,16 @@ class Grammars:
             raise UserError(f"This model's tokenizer cannot follow a schema: {error}") from None
 
     def compile(self, schema: dict[str, Any]) -> str:
+        written = json.dumps(schema, ensure_ascii=False)
+        for token in self._tokenizer.added_tokens_decoder.values():
+            if token.special and token.content in written:
+                raise UserError(f"The schema holds {token.content}, which is a special token of this model. Remove it.")
         # With free white space, a small model may write nothing else.
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         try:
             grammar = LLMatcher.grammar_from_json_schema(schema, overrides=spacing)
-            problem = LLMatcher.validate_grammar(grammar, self.tokenizer)
+            (first := self.matcher(grammar, [])).compute_bitmask()
+            problem = first.get_error()
         except ValueError as error:
             problem = str(error)
         if problem:

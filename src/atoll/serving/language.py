@@ -42,7 +42,7 @@ class Language:
         """The model's own settings for sampling."""
         self._bos, self._letter = leading_ids(self.tokenizer), self._encode("a")[-1]
         self._spellings: dict[int, bytes] = {}
-        self.special_tokens = [token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special]
+        self.special_tokens = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
 
     @cached_property
     def template(self) -> Template:

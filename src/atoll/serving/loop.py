@@ -121,7 +121,7 @@ class Engine:
 
     def _add(self, request: Request) -> None:
         most = min(request.sampling.max_tokens, self.context - len(request.prompt))
-        if most <= len(request.output) and request.sampling.max_tokens:
+        if most < len(request.output) + bool(request.sampling.max_tokens):
             error = f"The replica that was left to answer holds only {self.context} tokens."
             return self._updates.append(Update(request.id, finish="error", error=error))
         sequence = Sequence(replace(request, sampling=replace(request.sampling, max_tokens=most)), time.monotonic())

@@ -44,7 +44,9 @@ def _is_header(names: Sequence[str]) -> bool:
 def _records(source: str, notes: Notes) -> Iterator[Record]:
     try:
         for part in find_parts(source, _is_header, notes):
-            yield from part.records() if part.records else _lines(source, part.text() if part.text else iter(()))
+            yield from (
+                part.records() if part.records else _lines(part.name or source, part.text() if part.text else iter(()))
+            )
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or source}: {error.strerror}.") from None
 
@@ -68,14 +70,16 @@ def _content(fields: dict[str, Any], as_chat: bool, notes: Notes) -> str | Chat:
             given[plain] = value
     if not (column := next((name for name in _COLUMNS if name in given), None)):
         raise UserError(f"a row needs text in `prompt`, or `messages`. Its columns are {', '.join(fields)[:200]}.")
-    if column in _TURNS or isinstance(given[column], list):
+    is_turns = column in _TURNS or isinstance(given[column], list)
+    for name in given.keys() - {column, "system", "tools", *["input"] * (not is_turns)}:
+        notes.ignore_column(name)
+    if is_turns:
         turns = read_turns(given[column], repr(column))
     else:
-        text = as_text(given[column], repr(column))
-        if not (as_chat or column in _QUESTIONS or "system" in given):
+        text = "\n\n".join(as_text(given[name], repr(name)) for name in (column, "input") if name in given)
+        if not (as_chat or column in _QUESTIONS or {"system", "tools"} & {name.strip().casefold() for name in fields}):
             return text
-        more = [as_text(given["input"], "'input'")] if column == "instruction" and "input" in given else []
-        turns = [{"role": "user", "content": "\n\n".join([text, *more])}]
+        turns = [{"role": "user", "content": text}]
     if turns and turns[-1]["role"] == "assistant":
         notes.count("Rows whose last turn is an answer, which the model is asked to give anew")
         turns.pop()

@@ -1,11 +1,12 @@
 """Loads what a process needs, and makes engines of it."""
 
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from atoll.core.ceiling import runtime_bytes, too_low
+from atoll.core.ceiling import keeping_under
 from atoll.core.device import pick_device, pick_dtype, release_memory, reuse_buffers, use_threads
 from atoll.core.errors import UserError
 from atoll.models import source
@@ -27,7 +28,7 @@ from atoll.serving.schedule.targets import TargetScheduler
 
 Say = Callable[[str], None]
 _USUAL_CACHE_TOKENS = 2**16
-_NEEDS_PAGES = ("quantize", "speculate", "draft_model", "top_pages", "prefill_workers")
+_NEEDS_PAGES = ("memory", "quantize", "speculate", "draft_model", "top_pages", "prefill_workers")
 
 
 @dataclass(frozen=True)
@@ -64,6 +65,12 @@ def load_stage(
     return stage
 
 
+def under_ceiling(config: EngineConfig, say: Say) -> AbstractContextManager[None]:
+    return keeping_under(
+        config.memory_bytes, lambda taken: say(f"This process took {taken / 1e6:,.0f} MB, above --memory.")
+    )
+
+
 def pages_that_fit(stage: Stage, *others: Stage) -> int:
     return stage.loaded.cache_bytes // max(sum(each.cache.page_bytes for each in (stage, *others)), 1)
 
@@ -87,7 +94,8 @@ class Replica:
     def load(self) -> None:
         config, arithmetic, folder = self._config, self._arithmetic, self._language.folder
         if not self.division:
-            self._stock = StockRunner(self._load_whole(), arithmetic.device)
+            model = source.load_model(folder, arithmetic.dtype, config.seed, config.trust_remote_code)
+            self._stock = StockRunner(model, arithmetic.device, self._say)
             return
         if config.draft_model:
             self._draft, self._guesser = self._load_draft(config.draft_model)
@@ -120,7 +128,15 @@ class Replica:
             stage.open(num_pages)
         runner = runner or (PagedRunner(self.stage) if self.stage else self._stock)
         reuses = config.prefix_cache and bool(self.stage)
-        limits = Limits(num_pages, config.batch_tokens, config.max_running, config.num_guesses, runner.depth, reuses)
+        limits = Limits(
+            num_pages,
+            config.batch_tokens,
+            config.max_running,
+            config.num_guesses,
+            runner.depth,
+            reuses,
+            not config.top_pages,
+        )
         has_targets = config.ttft or config.tpot
         scheduler = TargetScheduler(limits, config.ttft, config.tpot) if has_targets else Scheduler(limits)
         context, answers = min(self._language.context, num_pages * PAGE), Answers(self._language.grammars)
@@ -132,15 +148,9 @@ class Replica:
         for option in given + ["tp or pp"] * (degrees.size > degrees.dp):
             raise UserError(f"This model cannot take {option}: {reason}.")
 
-    def _load_whole(self) -> Any:
-        config, dtype = self._config, self._arithmetic.dtype
-        size = source.empty_model(self._language.model_config, config.trust_remote_code).num_parameters()
-        if config.memory_bytes and (needed := runtime_bytes() + 1.5 * size * dtype.itemsize) > config.memory_bytes:
-            raise too_low(config.memory, needed, "for this model, which cannot be streamed")
-        return source.load_model(self._language.folder, dtype, config.seed, config.trust_remote_code)
-
     def _load_draft(self, name: str) -> tuple[Stage, Guesser]:
-        config = replace(self._config, layout=None, overlap="auto", stages=None, context=None)
+        # It stays whole in memory, and the model has what is then left under the ceiling.
+        config = replace(self._config, layout=None, overlap="auto", stages=None, context=None, memory=None)
         language = Language(config, source.resolve(name, trust_remote_code=config.trust_remote_code))
         if language.tokenizer.get_vocab() != self._language.tokenizer.get_vocab():
             raise UserError(

@@ -1,8 +1,9 @@
 """The file of `generate --out`: a line for each answer as it ends, and all in the prompts' order at the end."""
 
 import fcntl
+import os
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import BinaryIO
 
@@ -10,6 +11,7 @@ import msgspec
 
 from atoll.core.errors import UserError
 from atoll.core.files import write_text
+from atoll.net.wire import describe
 
 FORMAT = 1
 _OPENING = b'{"format":'
@@ -34,8 +36,10 @@ class Results:
     def add(self, output: Output) -> None:
         self.outputs[output.index] = output
         if self._file:
-            self._file.write(msgspec.json.encode(output) + b"\n")
-            self._file.flush()
+            with _writing(self._file.name):
+                line = msgspec.json.encode(output) + b"\n"
+                while line:  # Unbuffered, so that closing the file on a full disk does not fail again.
+                    line = line[os.write(self._file.fileno(), line) :]
 
     def in_order(self) -> list[Output]:
         return [self.outputs[index] for index in sorted(self.outputs)]
@@ -47,20 +51,30 @@ def open_results(name: str | None, keys: Sequence[str]) -> Iterator[Results]:
     if not name:
         yield Results()
         return
-    try:
-        if (path := Path(name).expanduser().resolve()).exists() and not path.is_file():
-            raise UserError(f"--out {name} is not a file. Give one, such as answers.jsonl.")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with path.open("a+b") as file:
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    with ExitStack() as stack:
+        with _writing(name):
+            if (path := Path(name).expanduser().resolve()).exists() and not path.is_file():
+                raise UserError(f"--out {name} is not a file. Give one, such as answers.jsonl.")
+            path.parent.mkdir(parents=True, exist_ok=True)
+            fcntl.flock(file := stack.enter_context(path.open("a+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             results = Results(file)
             results.outputs = _recover(name, file, keys)
-            yield results
+            file.flush()
+        yield results
+        with _writing(name):
             write_text(path, "".join(f"{msgspec.json.encode(output).decode()}\n" for output in results.in_order()))
+
+
+@contextmanager
+def _writing(name: str) -> Iterator[None]:
+    try:
+        yield
     except BlockingIOError:
         raise UserError(f"Another atoll is writing {name}. Wait for it, or give another --out.") from None
-    except OSError as error:
-        raise UserError(f"Cannot write --out {name}: {error.strerror}. The same command resumes.") from None
+    except (OSError, RuntimeError) as error:
+        raise UserError(
+            f"Cannot write --out {name}: {describe(error)}. Mend that, and the same command resumes."
+        ) from None
 
 
 def _recover(name: str, file: BinaryIO, keys: Sequence[str]) -> dict[int, Output]:

@@ -186,7 +186,8 @@ class Router:
     def _dispatch(self) -> None:
         orders: dict[Member, list[Order]] = {}
         for id, job in list(self._held.items()):
-            able = [member for member in self.members if member.context > len(job.request.prompt) + len(job.output)]
+            length = len(job.request.prompt) + len(job.output) + bool(job.request.sampling.max_tokens)
+            able = [member for member in self.members if member.context >= length]
             prefillers = [member for member in able if member.prefills and not job.output]
             if not (decoders := [member for member in able if not member.prefills]):
                 self._fail(job, self.trouble or "No replica that is left has room for this request.")

@@ -5,7 +5,6 @@ from contextlib import ExitStack, closing
 from functools import partial
 from typing import TypeVar
 
-from atoll.core.ceiling import keeping_under
 from atoll.core.errors import PeerLost, UserError
 from atoll.net.waiting import start
 from atoll.serving.adapters import resolve
@@ -15,7 +14,7 @@ from atoll.serving.config import EngineConfig
 from atoll.serving.language import Language
 from atoll.serving.messages import Report
 from atoll.serving.model.division import degrees_of
-from atoll.serving.replica import Place, Say
+from atoll.serving.replica import Place, Say, under_ceiling
 from atoll.serving.router import Member, Router, Unavailable
 
 T = TypeVar("T")
@@ -41,7 +40,7 @@ class Service:
     def run(self, client: Callable[[], T]) -> T:
         """The model computes on this thread for as long as `client` runs on another."""
         with ExitStack() as stack:
-            stack.enter_context(keeping_under(self._config.memory_bytes))
+            stack.enter_context(under_ceiling(self._config, self._say))
             stack.enter_context(closing(self.leader))
             self.leader.load()
             (result := start(client)).add_done_callback(lambda _: self.leader.stop())

@@ -74,7 +74,7 @@ class Writer:
             fresh, self._num_taken = text[self._num_taken : settled], max(settled, self._num_taken)
             return fresh
         fresh, self._num_taken = text[self._num_taken :], 0
-        self._context, self._new = self._new if text else self._context + self._new, []
+        self._context, self._new = self._new if text else (self._context + self._new)[:_CONTEXT_TOKENS], []
         return fresh
 
     def _finds_stop(self, fresh: str) -> bool:

@@ -9,7 +9,6 @@ from pathlib import Path
 
 import torch
 
-from atoll.core.ceiling import keeping_under
 from atoll.core.errors import AtollError, PeerLost, UserError
 from atoll.net.gate import dial
 from atoll.net.messages import Enquiry, Offer
@@ -24,7 +23,7 @@ from atoll.serving.loop import Engine
 from atoll.serving.messages import Cancel, Request, SetAdapter
 from atoll.serving.model.division import Division
 from atoll.serving.model.stage import Stage
-from atoll.serving.replica import Place, Say, choose_arithmetic, load_stage, pages_that_fit
+from atoll.serving.replica import Place, Say, choose_arithmetic, load_stage, pages_that_fit, under_ceiling
 
 PATIENCE_S = 60.0
 """For how long a server that does not answer is called."""
@@ -53,7 +52,7 @@ class Worker:
 
     def work(self, wish: int = 0) -> None:
         """Until the server stops."""
-        with keeping_under(self._config.memory_bytes), self._holding:
+        with under_ceiling(self._config, self._say), self._holding:
             while True:
                 connection, offer = self._enquire(wish)
                 terms, config = read_terms(offer, self._config)

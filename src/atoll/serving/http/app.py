@@ -15,6 +15,7 @@ from starlette.requests import ClientDisconnect
 from atoll.core.errors import AtollError, UserError
 from atoll.core.options import size_bytes
 from atoll.models import source
+from atoll.net.wire import describe
 from atoll.serving.adapters import read_lora
 from atoll.serving.config import ServeConfig
 from atoll.serving.http.bodies import B, ChatCompletion, Completion, Generation, Load, Unload, parse
@@ -61,7 +62,7 @@ class Api:
         try:
             self._router.set_adapter(name, read_lora(path, self._empty_model))
         except (OSError, RuntimeError) as error:
-            raise UserError(f"Cannot read the adapter {path}: {error}.") from None
+            raise UserError(f"Cannot read the adapter {path}: {describe(error)}.") from None
 
     @cached_property
     def _empty_model(self) -> Any:

@@ -9,7 +9,8 @@ from atoll.serving.http.errors import Refused
 
 B = TypeVar("B", bound="Body")
 MAX_CHOICES = 128
-_Stop = Annotated[str, Field(max_length=1024)]
+_MAX_CONTAINERS, _MAX_COMMAS, _MAX_ENTRIES = 200_000, 2_000_000, 20_000
+_Stop = Annotated[str, Field(max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Likeliest = Annotated[int, Field(ge=0, le=20)]
 
@@ -20,7 +21,13 @@ class Body(BaseModel):
     @model_validator(mode="before")
     @classmethod
     def _without_nulls(cls, given: Any) -> Any:
-        return {key: value for key, value in given.items() if value is not None} if isinstance(given, dict) else given
+        if not isinstance(given, dict):
+            return given
+        # pydantic would first make an error of each bad entry.
+        for key, value in given.items():
+            if key != "prompt" and isinstance(value, list | dict) and len(value) > _MAX_ENTRIES:
+                raise Refused(400, f"{key[:80]} has more than {_MAX_ENTRIES:,} entries.", "invalid_value", key[:80])
+        return {key: value for key, value in given.items() if value is not None}
 
 
 class StreamOptions(Body):
@@ -44,7 +51,7 @@ class Generation(Body):
     top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
     n: Annotated[int, Field(gt=0, le=MAX_CHOICES)] = 1
     seed: int | None = None
-    stop: _Stop | Annotated[list[_Stop], Field(max_length=64)] = []
+    stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] = []
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
@@ -76,13 +83,15 @@ class NamedTool(Body):
 
 
 class ChatCompletion(Generation):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1, max_length=100_000)]
+    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(gt=0)] | None = None
     logprobs: bool = False
     top_logprobs: _Likeliest = 0
     tools: Annotated[list[dict[str, Any]], Field(max_length=1024)] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
+    functions: Annotated[list[Any], Field(max_length=0)] = []
+    """The older form of `tools`. Passed over, it would look as if the model never chose to call."""
 
 
 class Unload(Body):
@@ -94,6 +103,10 @@ class Load(Unload):
 
 
 def parse(kind: type[B], content: bytes) -> B:
+    if content.count(b"[") + content.count(b"{") > _MAX_CONTAINERS or content.count(b",") > _MAX_COMMAS:
+        raise Refused(
+            413, f"The body has more than {_MAX_CONTAINERS:,} brackets or {_MAX_COMMAS:,} commas.", "request_too_large"
+        )
     try:
         return kind.model_validate(msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf")))
     except ValidationError as error:

@@ -95,13 +95,15 @@ class Exchange(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         form, left, counts = self._form, len(self._choices), self._body.stream_options.include_usage
+        rest = {"usage": None} if counts else {}
+        await tell(*(form.chunk([opening], **rest) for opening in form.openings()))
         while left:
             if not (news := await self._news.get()):
                 return "cancelled"
             if news[1].error:
                 await tell(self._failure(news[1]), b"[DONE]", is_last=True)
                 return "error"
-            await tell(form.chunk([form.choice(*news, is_whole=False)], **({"usage": None} if counts else {})))
+            await tell(form.chunk([form.choice(*news, is_whole=False)], **rest))
             left -= bool(news[1].finish)
         await tell(*[form.chunk([], usage=self._usage())] * counts, b"[DONE]", is_last=True)
         return "answered"

@@ -16,6 +16,7 @@ from atoll.serving.language import Language, TooLong
 from atoll.serving.messages import Sampling
 from atoll.serving.text import Writer
 
+_MAX_PROMPT_SCORES = 500_000
 _COMPLETION_TOKENS = 16
 """OpenAI's default for text completions."""
 
@@ -42,9 +43,15 @@ class Orders:
             raise Refused(400, "best_of must equal n here.", "unsupported_value", "best_of")
         most = next(n for n in (body.max_tokens, self._config.max_tokens, _COMPLETION_TOKENS) if n is not None)
         settings = {"logprobs": body.logprobs, "scores_prompt": body.echo and body.logprobs is not None}
-        choices = []
+        choices, num_scores = [], 0
         for given in prompts_of(body):
             prompt = language.text_ids(given) if isinstance(given, str) else language.checked(given)
+            num_scores += body.n * len(prompt) * (1 + (body.logprobs or 0)) * bool(settings["scores_prompt"])
+            if num_scores > _MAX_PROMPT_SCORES:
+                raise Refused(
+                    400,
+                    f"echo would return more than {_MAX_PROMPT_SCORES:,} log-probabilities. Ask for fewer.",
+                )
             for sampling in self._samplings(body, prompt, context, most, language.stop_ids, grammar, **settings):
                 choices.append(Choice(prompt, sampling, Writer(language.decode, prompt, body.stops, sampling.stop_ids)))
         return choices
@@ -52,7 +59,14 @@ class Orders:
     def for_chat(self, body: ChatCompletion, context: int) -> list[Choice]:
         language, schema = self._language, _schema_of(body)
         try:
-            turns = read_turns(body.messages, "messages")
+            # A client sends back an empty answer with null content.
+            turns = read_turns(
+                [
+                    turn | {"content": turn.get("content") or ""} if turn.get("role") == "assistant" else turn
+                    for turn in body.messages
+                ],
+                "messages",
+            )
         except UserError as error:
             raise Refused(400, str(error), "invalid_value", "messages") from None
         tools, is_forced = _tools_of(body), body.tool_choice not in ("auto", "none")
@@ -94,7 +108,7 @@ class Orders:
         grammar: str | None,
         **rest: Any,
     ) -> list[Sampling]:
-        if len(prompt) >= context:
+        if len(prompt) + bool(most) > context:
             raise TooLong(len(prompt), context)
         given = {name: getattr(body, name) for name in ("temperature", "top_p", "top_k", "repetition_penalty")}
         settings = {"temperature": 1.0} | self._language.defaults

@@ -33,6 +33,10 @@ class Form:
     def choice(self, index: int, delta: Delta, is_whole: bool) -> Json:
         raise NotImplementedError
 
+    def openings(self) -> list[Json]:
+        """The chunks that come before any token."""
+        return []
+
     def _is_first(self, index: int) -> bool:
         is_first = index not in self._begun
         self._begun.add(index)
@@ -41,6 +45,10 @@ class Form:
 
 class ChatForm(Form):
     prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+
+    def openings(self) -> list[Json]:
+        # OpenAI's client counts the scores of a choice's first chunk twice.
+        return [self.choice(index, Delta(), is_whole=False) for index in range(len(self._choices))]
 
     def choice(self, index: int, delta: Delta, is_whole: bool) -> Json:
         text, calls, reader = delta.text, list[Json](), self._choices[index].calls
@@ -87,7 +95,8 @@ class TextForm(Form):
         spell, offsets = self._language.spelling, []
         for token in tokens:
             offsets.append(self._offsets[index])
-            self._offsets[index] += sum(byte >> 6 != 2 for byte in spell(token))  # Bytes that begin a character.
+            if _shown(spell(token)) not in self._language.special_tokens:
+                self._offsets[index] += sum(byte >> 6 != 2 for byte in spell(token))  # Bytes that begin a character.
         return {
             "tokens": [_shown(spell(token)) for token in tokens],
             "token_logprobs": [score and score.logprob for score in scores],

@@ -51,7 +51,11 @@ class CallFormat:
         choices: list[dict[str, Any]] = []
         for function in (tool["function"] for tool in tools):
             # With an id, its references stay relative to itself.
-            arguments = {"$id": f"urn:tool:{len(choices)}", "type": "object", **(function.get("parameters") or {})}
+            arguments = {
+                "$id": f"urn:tool:{len(choices)}",
+                "type": "object",
+                **(function.get("parameters") or {"additionalProperties": False}),
+            }
             properties = {"name": {"const": function["name"]}, self.arguments: arguments}
             choices.append(
                 {"type": "object", "properties": properties, "required": [*properties], "additionalProperties": False}

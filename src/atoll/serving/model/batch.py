@@ -20,6 +20,8 @@ class Span(Struct, frozen=True, array_like=True):
     count: int
     pages: list[int]
     adapter: int = 0
+    decodes: bool = False
+    """Whether it is an answer's newest token, the only kind that attends sparsely."""
 
 
 @dataclass(frozen=True)

@@ -26,12 +26,14 @@ def share_out(
     """`units` are the sizes of what may be streamed, through so many `slots`. `neighbours` share the free memory."""
     taken = other_bytes + (runtime_bytes() if config.memory and device.type == "cpu" else 0)
     free = free_memory(device) * 0.9 / (neighbours if device.type == "cpu" else 1)
-    room = int(config.memory_bytes or free) - taken
+    room = int(free) - other_bytes
+    is_capped = config.memory_bytes is not None and config.memory_bytes - taken < room
+    room = (config.memory_bytes or 0) - taken if is_capped else room
     if (spare := room - sum(units.values())) >= max(_LEAST_CACHE_BYTES, room // 10):
-        return Budget([], spare if config.memory or config.cache_tokens or device.type != "cpu" else spare // 2)
+        return Budget([], spare if is_capped or config.cache_tokens or device.type != "cpu" else spare // 2)
     window = min(slots * max(units.values(), default=0), sum(units.values()))
     if room < window + _LEAST_CACHE_BYTES:
-        raise too_low(config.memory, taken + window + _LEAST_CACHE_BYTES, "for this model")
+        raise too_low(config.memory if is_capped else None, taken + window + _LEAST_CACHE_BYTES, "for this model")
     cache_bytes = max(int((room - window) * _CACHE_SHARE), _LEAST_CACHE_BYTES)
     left, streamed = room - window - cache_bytes, []
     for unit, size in units.items():

@@ -22,7 +22,7 @@ class Ends:
         self._device, self._shape = opened.kernels.device, Head(opened.model, opened.kernels)
         # A recognised model's own forward would take a tenth of a decode step, to do no more than this.
         self._norm: Callable[[Tensor], Tensor] | None = opened.model.base_model.norm if is_plain else None
-        self._factor = getattr(opened.model.config, "embedding_multiplier", 1.0)
+        self._factor = getattr(opened.model.base_model, "embedding_multiplier", 1.0)
         opened.embedding.padding_idx = None
 
     def enter(self, ids: list[int], positions: list[int]) -> Tensor:

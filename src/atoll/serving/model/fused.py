@@ -25,6 +25,7 @@ def is_recognised(model: Any) -> bool:
         bool(family and family.model_type in _FAMILIES and model.config.hidden_act == "silu")
         and type(model.base_model).__module__.startswith("transformers.models.")
         and has_plain_parts(model)
+        and getattr(model.config, "is_causal", True)
         and 2 * len(model.base_model.rotary_emb.inv_freq) == model.base_model.layers[0].self_attn.head_dim
     )
 

@@ -28,6 +28,7 @@ from atoll.serving.model.ends import Ends
 from atoll.serving.model.fused import is_recognised
 from atoll.serving.model.linear import Allocate, Arithmetic, Linear, Stored
 from atoll.serving.model.lora import Adapters
+from atoll.serving.model.paged import GATHERED_TOKENS, PAIRS
 from atoll.serving.model.window import Window
 
 _SLICE_BYTES = 16 << 20
@@ -153,11 +154,15 @@ class _Loader:
         return self._arithmetic.compute_dtype if parameter.ndim > 1 else parameter.dtype
 
     def _work_bytes(self) -> int:
-        """Of a pass: a block's activations, and the logits with the sampler's copy."""
+        """Of a pass: a block's activations, torch's copies of the cache, and the logits with the sampler's copy."""
         config, matrices = self._config, [p for p in blocks(self._model)[self._own[0]].parameters() if p.ndim > 1]
         widest = max((max(matrix.shape[-2:]) for matrix in matrices), default=0)
         rows = min(config.max_running * (1 + config.num_guesses), config.batch_tokens) * self._has_ends
-        return 4 * (8 * config.batch_tokens * widest + 3 * rows * len(self._outputs))
+        text = self._model.config.get_text_config()
+        heads = getattr(text, "num_attention_heads", 1)
+        keys = self._table.shape[1] * (getattr(text, "num_key_value_heads", None) or heads) // heads
+        gathered = 0 if self._arithmetic.code else 3 * GATHERED_TOKENS * keys + 3 * PAIRS * heads
+        return 4 * (8 * config.batch_tokens * widest + gathered + 3 * rows * len(self._outputs))
 
     def _fill(self, module: nn.Module, make: Allocate) -> None:
         prefix = f"{self._names[module]}." if self._names[module] else ""

@@ -17,10 +17,10 @@ def plan_of(batch: Batch) -> Any:
     tables = [0, *accumulate(len(span.pages) for span in batch.spans)]
     members, shared, own = list[int](), list[int](), list[int]()
     for group in batch.groups:
-        shared += len(members), len(group.members), tables[group.members[0]], 0, group.shared * PAGE
+        shared += len(members), len(group.members), tables[group.members[0]], 0, group.shared * PAGE, 0
         members += [batch.firsts[member] for member in group.members]
     for index, span in enumerate(batch.spans):
-        own += batch.firsts[index], span.count, tables[index], batch.shared_pages.get(index, 0) * PAGE, 0
+        own += batch.firsts[index], span.count, tables[index], batch.shared_pages.get(index, 0) * PAGE, 0, span.decodes
     lists = batch.positions, batch.slots, [page for span in batch.spans for page in span.pages], members, own, shared
     arrays = [array("q", values) for values in lists]
     counts = batch.firsts[-1], len(batch.spans), len(batch.groups), batch.top_pages, RECENT_PAGES

@@ -11,7 +11,8 @@ from atoll.serving.model.batch import RECENT_PAGES, Batch
 from atoll.serving.model.cache import Cache, Layer
 from atoll.serving.schedule.pages import PAGE, pages_for
 
-_QUERIES_AT_ONCE = 128
+GATHERED_TOKENS, PAIRS = 1 << 14, 1 << 18
+"""On a CPU, the most keys that are copied at once, and the most pairs of one with a row. A GPU takes 16 times that."""
 
 
 @dataclass(frozen=True)
@@ -65,24 +66,30 @@ class TorchAttention:
         return out.flatten(1)
 
     def _plan(self, window: int | None) -> tuple[list[_Reach], list[_Reach]]:
-        batch, shared, own = self._batch, [], []
+        batch, shared, own, room = self._batch, [], [], 1 if self._cache.device.type == "cpu" else 16
         for group in () if window else batch.groups:
             rows, pages = [batch.firsts[member] for member in group.members], batch.spans[group.members[0]].pages
             shared.append(self._reach([(pages, rows, [(0, group.shared * PAGE)] * len(rows))]))
         # Single tokens go together, unless one would be padded to more than twice its length.
         alike = defaultdict(list)
         for index, (span, first) in enumerate(zip(batch.spans, batch.firsts, strict=False)):
-            for done in range(0, span.count, _QUERIES_AT_ONCE):
-                offsets = range(done, min(done + _QUERIES_AT_ONCE, span.count))
+            step = min(max(room * PAIRS // (span.start + span.count), 16), 128 * room)
+            for done in range(0, span.count, step):
+                offsets = range(done, min(done + step, span.count))
                 start = batch.shared_pages.get(index, 0) * PAGE
                 seen = [(max(p - window, 0) if window else start, p) for p in (span.start + o + 1 for o in offsets)]
                 entry, count = (span.pages, [first + o for o in offsets], seen), pages_for(seen[0][1] - seen[0][0])
                 if span.count > 1:
                     own.append(self._reach([entry]))
                 else:
-                    is_sparse = not window and 0 < batch.top_pages < count - 1 - RECENT_PAGES
+                    is_sparse = span.decodes and not window and 0 < batch.top_pages < count - 1 - RECENT_PAGES
                     alike[count.bit_length(), is_sparse].append(entry)
-        return shared, own + [replace(self._reach(each), is_sparse=key[1]) for key, each in alike.items()]
+        for (bits, is_sparse), entries in alike.items():
+            step = max(room * GATHERED_TOKENS // (PAGE << bits), 1)
+            own += [
+                replace(self._reach(entries[i : i + step]), is_sparse=is_sparse) for i in range(0, len(entries), step)
+            ]
+        return shared, own
 
     def _reach(self, entries: list[tuple[list[int], list[int], list[tuple[int, int]]]]) -> _Reach:
         """Each entry is a table, its rows, and what each of those sees."""

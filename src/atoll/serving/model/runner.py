@@ -51,7 +51,8 @@ class PagedRunner:
                 pages = sequence.pages[pages_for(sequence.cached) : pages_for(len(sequence.request.prompt))]
                 self.stage.cache.write(pages, sequence.request.cache)
             pages = sequence.pages[: pages_for(stop)]
-            spans.append(Span(piece.start, stop - piece.start, pages, sequence.request.adapter))
+            decodes = stop - piece.start == 1 and piece.start >= len(sequence.request.prompt)
+            spans.append(Span(piece.start, stop - piece.start, pages, sequence.request.adapter, decodes))
             ids += piece.tokens + piece.guesses
             positions += range(piece.start, stop)
             wanted += range(len(ids) - piece.num_logits - len(piece.guesses), len(ids))

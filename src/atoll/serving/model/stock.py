@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from transformers.generation.utils import ALL_CACHE_NAMES
 
+from atoll.core.errors import describe_failure
 from atoll.serving.messages import Lora
 from atoll.serving.schedule.sequence import Piece, Sequence
 
@@ -17,12 +18,14 @@ class StockRunner:
 
     depth = 1
 
-    def __init__(self, model: Any, device: torch.device) -> None:
-        self._model, self._device = model.to(device).eval(), device
+    def __init__(self, model: Any, device: torch.device, say: Callable[[str], None]) -> None:
+        self._model, self._device, self._say = model.to(device).eval(), device, say
         self._trims = "logits_to_keep" in signature(model.forward).parameters
         self._states: dict[Sequence, tuple[int, dict[str, Any]]] = {}
 
     def start(self, pieces: list[Piece]) -> Callable[[], Tensor | None]:
+        # One that has given up its pages gives up its state too.
+        self._states = {sequence: state for sequence, state in self._states.items() if sequence.pages}
         rows = [self._logits(piece) for piece in pieces if piece.num_logits]
         return lambda: torch.cat(rows) if rows else None
 
@@ -31,7 +34,13 @@ class StockRunner:
         done, state = (done, state) if done == piece.start == piece.stop - 1 and state else (0, {})
         ids = torch.tensor([piece.sequence.tokens[done : piece.stop]], device=self._device)
         trimming = {"logits_to_keep": piece.num_logits} if self._trims else {}
-        output = self._model(input_ids=ids, use_cache=True, **state, **trimming)
+        try:
+            output = self._model(input_ids=ids, use_cache=True, **state, **trimming)
+        except (RuntimeError, IndexError, ValueError) as error:
+            # Such as memory or positions running out. The other requests are none the worse.
+            self._say(f"The model failed on a request of {piece.stop:,} tokens: {describe_failure(error)}.")
+            vocabulary = self._model.config.get_text_config().vocab_size
+            return torch.full((piece.num_logits, vocabulary), torch.nan, device=self._device)
         self._states[piece.sequence] = piece.stop, {name: output[name] for name in ALL_CACHE_NAMES if name in output}
         return output.logits[0, -piece.num_logits :].float()
 

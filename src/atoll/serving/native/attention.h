@@ -10,7 +10,7 @@ typedef struct {
 
 // The rows from `first` on, which see the positions from `start` of one page table. A shared reach ends at `stop`.
 typedef struct {
-    int64_t first, count, table, start, stop;
+    int64_t first, count, table, start, stop, decodes;
 } Reach;
 
 typedef struct {
@@ -116,7 +116,7 @@ static void attend_tile(const Attention *a, const Plan *plan, const Reach *reach
 
     const int64_t *table = plan->tables + reach->table;
     int64_t skipped = low[0] / PAGE, pages = parts(high[height - 1], PAGE) - skipped, chosen[plan->top_pages + plan->recent_pages + 2];
-    int is_sparse = plan->top_pages && reach->count == 1 && !a->window && pages > 1 + plan->top_pages + plan->recent_pages;
+    int is_sparse = plan->top_pages && reach->decodes && !a->window && pages > 1 + plan->top_pages + plan->recent_pages;
     if (is_sparse) pages = choose_pages(a, plan, table, pages, head, qkv + row * qkv_width(a), chosen);
 #define PLACE(page) (is_sparse ? chosen[MIN(page, pages - 1)] : skipped + MIN(page, pages - 1))
 

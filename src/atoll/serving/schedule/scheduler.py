@@ -17,6 +17,8 @@ class Limits:
     depth: int = 1
     """How many passes may be in flight. They end in the order in which they began."""
     prefix_cache: bool = True
+    keeps_answers: bool = True
+    """Whether the pages of answers may serve later prompts."""
 
 
 class Scheduler:
@@ -93,7 +95,8 @@ class Scheduler:
         sequence.computed, sequence.in_flight = start + count, True
         sequence.scheduled = now if is_first else sequence.scheduled
         # A pass stores all keys before it reads any, so even its own later pieces may use these pages.
-        while self.limits.prefix_cache and sequence.num_named < sequence.computed // PAGE:
+        exact = sequence.computed if self.limits.keeps_answers else min(sequence.computed, len(sequence.request.prompt))
+        while self.limits.prefix_cache and sequence.num_named < exact // PAGE:
             self.pages.name(sequence.pages[sequence.num_named], self._key(sequence, sequence.num_named))
             sequence.num_named += 1
         num_logits = max(sequence.computed - max(start, sequence.wanted), 0)
