@@ -4,10 +4,12 @@ A frame is two lengths, a MessagePack message, and a tensor's fp32 values if the
 """
 
 import math
+import os
 import select
 import socket
 import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
@@ -23,6 +25,7 @@ from atoll.serving.messages import Cancel, Message, Report, Request, SetAdapter
 from atoll.serving.model.batch import Span
 
 M = TypeVar("M", bound=Message)
+_AWAKE_S = 0.001
 _LENGTHS = struct.Struct("<II")
 _Shape = list[Annotated[int, Meta(gt=0)]]
 
@@ -122,6 +125,10 @@ class Channel:
         return self._expected(kind)[0]
 
     def expect_tensor(self, kind: type[Message], like: Tensor) -> Tensor:
+        """It is due any moment, and waking from a sleep would take longer than a decode step's sublayer."""
+        awake_until = time.perf_counter() + _AWAKE_S
+        while not self._readable.poll(0) and time.perf_counter() < awake_until:
+            os.sched_yield()
         message, tensor = self._expected(kind)
         if tensor is None or tensor.shape != like.shape:
             raise self.out_of_turn(message)

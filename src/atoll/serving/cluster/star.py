@@ -13,14 +13,13 @@ from torch import Tensor
 from atoll.serving.cluster.channel import Channel, Done, Step, Term
 from atoll.serving.model.batch import Span
 from atoll.serving.model.division import Division
+from atoll.serving.model.stage import PART_TOKENS
 
 
-def _waiter(division: Division) -> Callable[[Callable[[], Tensor]], Callable[[], Tensor]]:
-    """With an overlap several sums are under way, and a thread of their own ends them in order."""
-    if division.overlap == "none":
-        return lambda finish: finish
-    thread = ThreadPoolExecutor(1, "atoll-sums")
-    return lambda finish: thread.submit(finish).result
+def _waiter(division: Division) -> Callable[[Tensor, Callable[[], Tensor]], Callable[[], Tensor]]:
+    """With an overlap several sums are under way, and a thread ends them in order. A small pass is faster without."""
+    thread, overlaps = ThreadPoolExecutor(1, "atoll-sums"), division.overlap != "none"
+    return lambda term, finish: thread.submit(finish).result if overlaps and term.shape[-2] >= PART_TOKENS else finish
 
 
 def _send(channels: list[Channel], term: Tensor) -> Tensor:
@@ -42,8 +41,8 @@ class Hub:
 
     def sum(self, term: Tensor) -> Callable[[], Tensor]:
         if len(self._channels) > 1:
-            return self._wait(lambda: _send(self._channels, _add_up(term, self._channels)))
-        return self._wait(partial(_add_up, _send(self._channels, term), self._channels))
+            return self._wait(term, lambda: _send(self._channels, _add_up(term, self._channels)))
+        return self._wait(term, partial(_add_up, _send(self._channels, term), self._channels))
 
 
 class Spoke:
@@ -53,8 +52,8 @@ class Spoke:
     def sum(self, term: Tensor) -> Callable[[], Tensor]:
         _send([self._channel], term)
         if self._is_pair:
-            return self._wait(partial(_add_up, term, [self._channel]))
-        return self._wait(partial(self._channel.expect_tensor, Term, term))
+            return self._wait(term, partial(_add_up, term, [self._channel]))
+        return self._wait(term, partial(self._channel.expect_tensor, Term, term))
 
 
 def relay(channels: list[Channel], spans: list[Span], arrival: Callable[[], Tensor]) -> Tensor:

@@ -27,7 +27,7 @@ from atoll.serving.model.native import NativeAttention, plan_of
 from atoll.serving.model.paged import TorchAttention
 
 # Each half or tile reads the weights again, which fewer tokens do not pay for.
-_PART_TOKENS, _MAX_TILES = 16, 4
+PART_TOKENS, _MAX_TILES = 48, 4
 
 
 class Sums(Protocol):
@@ -74,7 +74,7 @@ class Stage:
         else:
             fused = None if self._is_ladder else fused
             body = _FusedBody(self._opened, fused, is_split) if fused else Body(self._opened, False)
-        batches = batch.halves() if overlap == "halves" and batch.firsts[-1] >= 2 * _PART_TOKENS else [batch]
+        batches = batch.halves() if overlap == "halves" and batch.firsts[-1] >= 2 * PART_TOKENS else [batch]
         turns, trips = self._weave.turns if len(batches) > 1 else [Turn()], []
         for half, turn, x in zip(batches, turns, hidden.split([b.firsts[-1] for b in batches], dim=1), strict=True):
             calls = [((self._place(half),), {})] * len(self._opened.blocks) if fused else self._calls(half)
@@ -109,7 +109,7 @@ class Stage:
 
 def _in_tiles(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """T3: each tile of a region's last product travels while the next is computed."""
-    count = 1 if rows_by_adapter.get({}) else min(max(x.shape[-2] // _PART_TOKENS, 1), _MAX_TILES)
+    count = 1 if rows_by_adapter.get({}) else min(max(x.shape[-2] // PART_TOKENS, 1), _MAX_TILES)
     totals = [current.get().sum(forward(tile).float()) for tile in x.tensor_split(count, -2)]
     return torch.cat([total() for total in totals], -2)
 
