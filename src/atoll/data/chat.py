@@ -3,7 +3,6 @@
 from collections.abc import Sequence
 from typing import Any
 
-from atoll.data.records import Notes
 from atoll.data.template import Template, default_template
 from atoll.data.turns import Chat, read_tools, read_turns
 
@@ -26,7 +25,5 @@ def end_of_turn_ids(tokenizer: Any) -> list[int]:
 
 def prompt_ids(tokenizer: Any, messages: Sequence[Any], tools: Sequence[Any] | None = None) -> list[int]:
     """The ids after which the model answers `messages`, read and rendered as they are in training."""
-    template = Template(tokenizer)
-    chat = template.adapt(Chat(read_turns(list(messages), "messages"), read_tools(list(tools or []))), Notes())
-    # The template writes the BOS, so the tokenizer must not add another.
-    return tokenizer.encode(template.render(*chat, generation_prompt=True), add_special_tokens=False)
+    text = Template(tokenizer).prompt(Chat(read_turns(list(messages), "messages"), read_tools(list(tools or []))))
+    return tokenizer.encode(text, add_special_tokens=False)

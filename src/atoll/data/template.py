@@ -86,6 +86,10 @@ class Template:
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRecord(f"the model's chat template refuses the conversation: {error}") from None
 
+    def prompt(self, chat: Chat) -> str:
+        """The text after which the model answers. It has the BOS, so the tokenizer must not add another."""
+        return self.render(*self.adapt(chat, Notes()), generation_prompt=True)
+
     def adapt(self, chat: Chat, notes: Notes) -> Chat:
         """The same conversation, in a form of which the template loses nothing."""
         if self._source:

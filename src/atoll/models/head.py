@@ -25,7 +25,10 @@ class Head:
 
     def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
         weight = self.weight.detach() if weight is None else weight
-        logits = self.kernels.linear(hidden.to(self.kernels.dtype), weight, self.bias).float()
+        return self.finish(self.kernels.linear(hidden.to(self.kernels.dtype), weight, self.bias).float())
+
+    def finish(self, logits: Tensor) -> Tensor:
+        """The model's scale and soft cap, in place."""
         if self.scale != 1.0:
             logits.mul_(self.scale)
         return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)

@@ -2,6 +2,7 @@
 
 import json
 import logging
+import re
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -22,6 +23,8 @@ from atoll.models import ladder
 from atoll.models.presets import PRESETS, byte_tokenizer, preset_config
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
+SAFE_FILE = re.compile(r"(?!adapter_)[\w-][\w.-]*\.(json|txt|model|jinja|tiktoken|safetensors)")
+"""What a peer may send of a model: no code, no pickle, and no adapter config, which could name another model."""
 _FOREIGN_WEIGHTS = {".gguf", ".onnx", ".pt", ".pth", ".h5", ".msgpack", ".ckpt", ".safetensors", ".bin"}
 
 

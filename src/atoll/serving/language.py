@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import UserError
-from atoll.data.records import Notes
 from atoll.data.template import Template, leading_ids
 from atoll.data.turns import Chat
 from atoll.models import source
@@ -61,9 +60,8 @@ class Language:
         return self.checked(ids if ids[:1] == self._bos else self._bos + ids)
 
     def chat_ids(self, chat: Chat, opening: str = "") -> list[int]:
-        """As training renders it. The template writes the BOS. `opening` begins the answer."""
-        text = self.template.render(*self.template.adapt(chat, Notes()), generation_prompt=True)
-        return self.checked(self._encode(text + opening))
+        """`opening` begins the answer."""
+        return self.checked(self._encode(self.template.prompt(chat) + opening))
 
     def checked(self, ids: list[int]) -> list[int]:
         if not ids:

@@ -2,7 +2,7 @@
 
 import queue
 import time
-from collections import Counter, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -140,9 +140,9 @@ class Engine:
         return self._lap
 
     def _report(self) -> Report:
-        scheduler, updates, counts = self._scheduler, self._updates, Counter(self._counts)
+        scheduler, updates, counts = self._scheduler, self._updates, dict[str, float](self._counts)
         self._updates = []
         self._counts.clear()
         levels = {"running": len(scheduler.running), "waiting": len(scheduler.waiting)}
         levels |= {"pages_used": scheduler.pages.num_held, "pages": scheduler.pages.total}
-        return Report(updates, levels, dict(counts))
+        return Report(updates, levels, counts)

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Any
 
 from atoll.core.errors import UserError
@@ -53,7 +54,7 @@ def _records(source: str, notes: Notes) -> Iterator[Record]:
 
 def _lines(source: str, blocks: Iterator[str]) -> Iterator[Record]:
     rest, number = "", 0
-    for block in (each for some in (blocks, "\n") for each in some):
+    for block in chain(blocks, ["\n"]):
         *lines, rest = (rest + block).split("\n")
         yield from (Record(f"{source}, line {n}", {"prompt": s}) for n, s in enumerate(lines, number + 1) if s.strip())
         number += len(lines)

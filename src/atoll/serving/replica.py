@@ -9,6 +9,7 @@ from typing import Any
 from atoll.core.ceiling import keeping_under
 from atoll.core.device import pick_device, pick_dtype, release_memory, reuse_buffers, use_threads
 from atoll.core.errors import UserError
+from atoll.core.options import flag
 from atoll.models import source
 from atoll.serving.answers import Answers
 from atoll.serving.config import EngineConfig
@@ -112,13 +113,13 @@ class Replica:
         fit = min([pages_that_fit(self.stage, *filter(None, [self._draft])), *others_fit])
         if not config.cache_tokens and self._arithmetic.device.type != "cpu":
             wanted = pages_for(config.max_running * context)
-        for flag, tokens in (
+        for what, tokens in (
             ("--cache-tokens", config.cache_tokens),
             ("--context", config.context),
             ("A cache of", PAGE),
         ):
             if tokens and pages_for(tokens) > fit:
-                raise UserError(f"{flag} {tokens} does not fit: the memory that is left holds {fit * PAGE} tokens.")
+                raise UserError(f"{what} {tokens} does not fit: the memory that is left holds {fit * PAGE} tokens.")
         return min(wanted, fit)
 
     def engine(self, num_pages: int, runner: Runner | None = None) -> Engine:
@@ -144,7 +145,7 @@ class Replica:
 
     def _refuse_options(self, reason: str) -> None:
         degrees = degrees_of(self._config)
-        given = [f"--{name.replace('_', '-')}" for name in _NEEDS_PAGES if getattr(self._config, name)]
+        given = [flag(name) for name in _NEEDS_PAGES if getattr(self._config, name)]
         for option in given + ["tp or pp"] * (degrees.size > degrees.dp):
             raise UserError(f"This model cannot take {option}: {reason}.")
 

@@ -29,7 +29,6 @@ class NoSuchAdapter(AtollError):
 
 @dataclass(eq=False)
 class Member:
-    name: str
     send: Callable[..., None]
     context: int
     prefills: bool = False

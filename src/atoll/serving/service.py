@@ -1,7 +1,7 @@
 """A model at work: this process's replica, those that it starts or that join, and the router over them."""
 
 from collections.abc import Callable
-from contextlib import ExitStack, closing
+from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
@@ -39,9 +39,7 @@ class Service:
 
     def run(self, client: Callable[[], T]) -> T:
         """The model computes on this thread for as long as `client` runs on another."""
-        with ExitStack() as stack:
-            stack.enter_context(under_ceiling(self._config, self._say))
-            stack.enter_context(closing(self.leader))
+        with under_ceiling(self._config, self._say), closing(self.leader):
             self.leader.load()
             (result := start(client)).add_done_callback(lambda _: self.leader.stop())
             try:
@@ -62,7 +60,7 @@ class Service:
 
     def _lead(self) -> None:
         while engine := self.leader.next_engine():
-            self.router.add(member := Member("this process", engine.send, engine.context))
+            self.router.add(member := Member(engine.send, engine.context))
             try:
                 engine.run(partial(self.router.hear, member))
             except PeerLost as error:
@@ -70,7 +68,7 @@ class Service:
 
     def _attend(self, channel: Channel, ready: Ready) -> None:
         """To a replica in another process, for as long as it lasts."""
-        member = Member(channel.name, channel.send_all, ready.size, ready.prefills)
+        member = Member(channel.send_all, ready.size, ready.prefills)
         self.router.add(member)
         try:
             while True:

@@ -25,10 +25,7 @@ from atoll.training.journal import Journal
 from atoll.training.post import Terms
 from atoll.training.sync_options import is_federated, wanted_sync
 
-# Nothing that is code or a pickle, and no adapter config, which could name another model to load.
-_ALLOWED = re.compile(
-    r"base/(?!adapter_)[\w-][\w.-]*\.(json|txt|model|jinja|tiktoken|safetensors)|data/(train|eval)/\w+\.(json|bin)"
-)
+_ALLOWED = re.compile(rf"base/{source.SAFE_FILE.pattern}|data/(train|eval)/\w+\.(json|bin)")
 _LOCAL_COPIES = ("model", "data", "eval_data", "columns")
 
 

@@ -1,13 +1,11 @@
 """Ctrl-C and SIGTERM. The first asks the run to save and stop; the second ends the process at once."""
 
 import os
-import signal
-import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from atoll.core.errors import Stopped
+from atoll.core.signals import on_signals
 
 
 class Stop:
@@ -17,16 +15,12 @@ class Stop:
 
     @contextmanager
     def listening(self) -> Iterator[None]:
-        # Only the main thread may handle signals.
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        before = {number: signal.signal(number, self._hear) for number in numbers}
-        self._listening = True
-        try:
-            yield
-        finally:
-            self._listening = False
-            for number, handler in before.items():
-                signal.signal(number, handler)
+        with on_signals(self._hear):
+            self._listening = True
+            try:
+                yield
+            finally:
+                self._listening = False
 
     def check(self, message: str = "Stopped. Run the same command to resume.") -> None:
         if self.signal is not None:
@@ -38,7 +32,7 @@ class Stop:
             os._exit(128 + number)
         self._passed_on, self.signal = self.signal is None, number
 
-    def _hear(self, number: int, _frame: Any) -> None:
+    def _hear(self, number: int) -> None:
         if self._passed_on:
             self._passed_on = False
             return

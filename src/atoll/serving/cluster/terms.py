@@ -26,8 +26,6 @@ KNOCK = b"\0"
 """A joiner's first byte, which no HTTP request begins with."""
 VERSION = 1
 """Raise it with any change to the messages of serving."""
-# Nothing that is code or a pickle, and no adapter config, which could name another model to load.
-_SENT = re.compile(r"(?!adapter_)[\w-][\w.-]*\.(json|txt|model|jinja|tiktoken|safetensors)")
 _WEIGHTS = re.compile(r"pytorch_model[\w.-]*\.bin")
 _OF_A_RANK = ("batch_tokens",)
 
@@ -66,7 +64,7 @@ def read_terms(offer: Offer, own: EngineConfig) -> tuple[Terms, EngineConfig]:
 
 def model_files(folder: Path) -> dict[str, Path]:
     weights = source.weight_files(folder)
-    small = [p for p in sorted(folder.iterdir()) if _SENT.fullmatch(p.name) and p.suffix != ".safetensors"]
+    small = [p for p in sorted(folder.iterdir()) if source.SAFE_FILE.fullmatch(p.name) and p.suffix != ".safetensors"]
     return {path.name: path for path in [*small, *weights] if path.is_file()}
 
 
@@ -84,7 +82,7 @@ def obtain_model(own: EngineConfig, offer: Offer, dial: Callable[[], Connection]
         return folder
     if own.trust_remote_code or any(_WEIGHTS.fullmatch(name) for name in offer.files):
         raise UserError("A joiner takes neither code nor pickled weights from the server. Give --model its own copy.")
-    if refused := [name for name in offer.files if not _SENT.fullmatch(name)]:
+    if refused := [name for name in offer.files if not source.SAFE_FILE.fullmatch(name)]:
         raise ProtocolError(f"The server offers {refused[0]!r}, which is no part of a model.")
     folder = cache_dir("served") / f"{derive(repr(sorted((n, i.sha256) for n, i in offer.files.items()))):x}"
     Fetcher(dial, lambda _, message, **__: say(message)).fetch(offer.files, folder, ())

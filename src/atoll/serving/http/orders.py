@@ -82,7 +82,7 @@ class Orders:
             n for n in (body.max_completion_tokens, body.max_tokens, self._config.max_tokens, context) if n is not None
         )
         # A call's marker may be a special token.
-        keeps = bool(format) and any(token in format.opening for token in language.special_tokens if format)
+        keeps = format is not None and any(token in format.opening for token in language.special_tokens)
         decode, logprobs = partial(language.decode, keeps_special=keeps), body.top_logprobs if body.logprobs else None
         names, most_calls = {tool["function"]["name"] for tool in offered}, None if body.parallel_tool_calls else 1
         return [

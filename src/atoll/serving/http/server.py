@@ -2,19 +2,18 @@
 
 import json
 import os
-import signal
 import socket
-import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager, suppress
+from contextlib import closing, suppress
 from typing import Any
 
 import uvicorn
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from atoll.core.errors import UserError
+from atoll.core.options import flag
 from atoll.core.progress import Display
+from atoll.core.signals import on_signals
 from atoll.net import address as addresses
 from atoll.net.gate import Gate
 from atoll.net.waiting import start
@@ -49,7 +48,7 @@ def run(config: ServeConfig) -> None:
         server = _Server(
             config, service, api, listener, service.leader.gate_for_joiners(token) if config.joiners else None, say
         )
-        with _on_signals(server.hear_signal):
+        with on_signals(server.hear_signal):
             service.run(server.run)
 
 
@@ -59,7 +58,7 @@ def _join(config: ServeConfig, address: str, token: str | None, say: Say) -> Non
         raise UserError("A joiner is one replica or one rank. Leave dp out of --layout, and start a joiner for each.")
     for name in ("listen", "remote_ranks", "adapters", "name"):
         if getattr(config, name):
-            raise UserError(f"--{name.replace('_', '-')} is the server's to set. Leave it out with --join.")
+            raise UserError(f"{flag(name)} is the server's to set. Leave it out with --join.")
     say(f"Calling {address}.")
     Worker(config, Call(address, token, KNOCK), Place(0, degrees.size), say).work()
     say("The server has stopped.")
@@ -124,14 +123,3 @@ def _protocol(gate: Gate | None) -> Any:
                 super().data_received(data)
 
     return Protocol
-
-
-@contextmanager
-def _on_signals(hear: Callable[[int], None]) -> Iterator[None]:
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: hear(number)) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)

@@ -1,6 +1,5 @@
 """How a model is divided among the ranks of a replica, or why it cannot be."""
 
-import copy
 import re
 from dataclasses import dataclass
 from itertools import accumulate
@@ -15,7 +14,7 @@ from atoll.models.weights import skeleton
 from atoll.parallel.arrangement import Overlap
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline.stages import cut_stages
-from atoll.parallel.tensor.plan import find_plan
+from atoll.parallel.tensor.plan import Plan, find_plan
 from atoll.parallel.tensor.trial import check_plan
 from atoll.serving.config import EngineConfig
 from atoll.serving.model.fused import is_recognised
@@ -56,17 +55,15 @@ def divide(config: EngineConfig, model_config: Any, is_remote: bool = False) -> 
     """It raises `NotImplementedError`, with a clause, for a model that must keep a cache of its own."""
     degrees, empty = degrees_of(config), skeleton(model_config, config.trust_remote_code)
     plan, count = find_plan(empty), len(blocks(empty))
-    if reason := plan.refusal(degrees.tp):
-        raise UserError(f"This model cannot take tp={degrees.tp}: {reason}. Try pp={degrees.tp}.")
+    _require(plan, degrees.tp)
     if is_recognised(empty) and not ladder_layers(model_config):
         traits, split = Traits(True, False, 0, (model_config.hidden_size,) * count), plan
     else:
-        tried = stand_in(copy.deepcopy(model_config), config.trust_remote_code)
+        tried = stand_in(model_config, config.trust_remote_code)
         split = check_plan(tried, plan, degrees.tp).plan if degrees.tp > 1 else plan
         if not (traits := open_stand_in(tried, dropout=False).traits).packed:
             raise NotImplementedError("it has more state than keys and values, or attention of its own")
-        if reason := split.refusal(degrees.tp):
-            raise UserError(f"This model cannot take tp={degrees.tp}: {reason}. Try pp={degrees.tp}.")
+        _require(split, degrees.tp)
     kept, is_whole = set(split.sublayers), len(split.sublayers) == 2 * count
     sublayers = [index for index, each in enumerate(plan.sublayers) if each in kept and degrees.tp > 1]
     is_ladder = bool(ladder_layers(model_config)) and is_whole and degrees.tp > 1
@@ -77,6 +74,11 @@ def divide(config: EngineConfig, model_config: Any, is_remote: bool = False) -> 
     best: Overlap = "ladder" if is_ladder else "halves" if is_remote and is_whole and degrees.tp > 1 else "none"
     overlap = best if config.overlap == "auto" else config.overlap
     return Division(traits, _stages(config, degrees, empty), degrees.tp, sublayers, overlap)
+
+
+def _require(plan: Plan, tp: int) -> None:
+    if reason := plan.refusal(tp):
+        raise UserError(f"This model cannot take tp={tp}: {reason}. Try pp={tp}.")
 
 
 def _stages(config: EngineConfig, degrees: Degrees, empty: Any) -> list[int]:

@@ -45,10 +45,7 @@ class Ends:
             self._window.enter(unit)
             slices.append(linear.product(x).float())
             self._window.leave(unit)
-        logits, shape = slices[0] if len(slices) == 1 else torch.cat(slices, 1), self._shape
-        if shape.scale != 1.0:
-            logits.mul_(shape.scale)
-        return logits if shape.softcap is None else logits.div_(shape.softcap).tanh_().mul_(shape.softcap)
+        return self._shape.finish(slices[0] if len(slices) == 1 else torch.cat(slices, 1))
 
     def _rows(self, ids: Tensor) -> Tensor:
         if not mapped.is_mapped(self._table):

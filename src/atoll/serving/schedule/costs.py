@@ -1,6 +1,8 @@
 """How long a pass takes, fitted to the passes so far."""
 
+from bisect import bisect_right
 from collections.abc import Iterable
+from functools import partial
 
 from atoll.serving.schedule.sequence import Piece
 
@@ -31,11 +33,7 @@ class Costs:
         return self.base_s + sum(self.piece_s(piece.start, len(piece.tokens)) for piece in pieces)
 
     def tokens_in(self, seconds: float, start: int, most: int) -> int:
-        low, high = 0, most
-        while low < high:
-            middle = (low + high + 1) // 2
-            low, high = (middle, high) if self.piece_s(start, middle) <= seconds else (low, middle - 1)
-        return low
+        return bisect_right(range(1, most + 1), seconds, key=partial(self.piece_s, start))
 
     def observe(self, pieces: Iterable[Piece], seconds: float) -> None:
         rows = [(1, 0, 0, 0), *(_features(piece.start, len(piece.tokens) + len(piece.guesses)) for piece in pieces)]

@@ -17,7 +17,7 @@ _MARGIN = 0.9
 """The share of a target that plans may use."""
 _OVERDUE = 20
 """After so many times the target, a prompt that has missed it no longer gives way."""
-_NEWEST = 256
+_MOST_PLANNED = 256
 
 
 class TargetScheduler(Scheduler):
@@ -39,7 +39,7 @@ class TargetScheduler(Scheduler):
         fresh = [s for s in prompts if s.arrived + self._ttft_s > now and not s.num_output]
         kept: list[tuple[float, int]] = []
         work_s, pass_s, lead_s = 0.0, self._costs.pass_s(pieces), self._lead_s(now, pieces)
-        for index, sequence in enumerate(fresh[:_NEWEST] if self._ttft_s < math.inf else ()):
+        for index, sequence in enumerate(fresh[:_MOST_PLANNED] if self._ttft_s < math.inf else ()):
             start = sequence.computed or len(self._found(sequence)) * PAGE
             heapq.heappush(kept, (-(cost_s := self._costs.piece_s(start, len(sequence.tokens) - start)), index))
             work_s += cost_s
@@ -62,7 +62,7 @@ class TargetScheduler(Scheduler):
         return count if pieces else max(count, PAGE)
 
     def _lead_s(self, now: float, pieces: list[Piece]) -> float:
-        """How long the pass may take. Answers that no pass could keep on time do not count."""
+        """How long the pass may take. If even the answers alone are too slow, prompts get as long as they take."""
         least_s = self._costs.pass_s(piece for piece in pieces if piece.sequence.num_output)
         sequences = (piece.sequence for piece in pieces)
         leads = [s.first_token + s.num_output * self._tpot_s - now for s in sequences if s.first_token is not None]
