@@ -26,6 +26,8 @@ FAMILIES = {
     "gemma2": {**_BLOCKS, "sliding_window": 5, "attn_logit_softcapping": 0.2, "final_logit_softcapping": 2.0},
     "phi3": _BLOCKS,
     "mixtral": {**_BLOCKS, "num_local_experts": 4},
+    "qwen3_moe": {**_BLOCKS, "num_experts": 7, "num_experts_per_tok": 3, "moe_intermediate_size": 16},
+    "minimax": {**_BLOCKS, "num_local_experts": 4, "layer_types": ["linear_attention", "full_attention"]},
     "gpt2": {"n_embd": 32, "n_layer": 2, "n_head": 4},
     "gpt_neox": {key: _BLOCKS[key] for key in list(_BLOCKS)[:4]},
     "gpt_neo": {"hidden_size": 32, "num_layers": 2, "num_heads": 4, "attention_types": [[["global", "local"], 1]]},
@@ -69,6 +71,15 @@ def stock_loss(model, rows):
         logits = model(input_ids=ids[None], use_cache=False).logits[0, :-1]
         total = total + F.cross_entropy(logits[scored].float(), ids[1:][scored], reduction="sum")
     return total
+
+
+def stock_balance(model, rows):
+    """The model's own balancing loss, of one padded batch. Each row runs up to the token before its last target."""
+    lengths = [int(np.flatnonzero(scored)[-1]) for _, scored in rows]
+    ids = [torch.from_numpy(np.array(ids[:length], np.int64)) for (ids, _), length in zip(rows, lengths, strict=True)]
+    mask = torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]
+    batch = torch.nn.utils.rnn.pad_sequence(ids, batch_first=True)
+    return model(input_ids=batch, attention_mask=mask.long(), use_cache=False, output_router_logits=True).aux_loss
 
 
 def final_weights(run):

@@ -13,5 +13,5 @@ def assert_matches(run, alone):
     """Sums in another order differ by rounding."""
     for key in ("step", "tokens", "lr"):
         assert column(run, key) == column(alone, key)
-    for key in ("loss", "grad_norm", "eval_loss"):
+    for key in ("loss", "grad_norm", "eval_loss", "balance_loss"):
         assert column(run, key) == pytest.approx(column(alone, key), rel=1e-4)

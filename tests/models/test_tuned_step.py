@@ -9,11 +9,11 @@ from families import FAMILIES, ROW_BY_ROW, stock_loss, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.models import attention, head
+from atoll.models import head
 from atoll.models.arena import Arena
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
-from atoll.models.packing import pack
+from atoll.models.packing import pack, packed
 from atoll.models.scorer import Scorer
 from atoll.models.transforms import AddLora, Recompute
 
@@ -142,7 +142,7 @@ def test_a_packed_row_never_sees_its_neighbour(family):
     results = []
     for ids in (first[0], (first[0] + 1) % 258):
         packing = pack([(ids, first[1]), second], CPU)
-        with attention.packed(packing):
+        with packed(packing):
             output = scorer.model(input_ids=packing.ids[None], position_ids=packing.positions[None], use_cache=False)
         results.append(output.logits[0, 10:])
     assert torch.equal(*results)

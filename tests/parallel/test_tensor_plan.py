@@ -14,7 +14,7 @@ from atoll.models import attention
 from atoll.models.arena import Arena
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
-from atoll.models.packing import pack
+from atoll.models.packing import pack, packed
 from atoll.models.scorer import Scorer
 from atoll.models.transforms import AddLora
 from atoll.parallel.tensor.plan import Plan, find_plan
@@ -354,7 +354,7 @@ def test_dropout_draws_the_masks_of_one_process(family, size):
     packing, results = pack(ROWS, CPU), []
     for model in (ranks[0], stock):
         torch.manual_seed(1)
-        with attention.packed(packing):
+        with packed(packing):
             logits = model(input_ids=packing.ids[None], position_ids=packing.positions[None], use_cache=False).logits
         logits.square().mean().backward()
         results.append((logits, torch.get_rng_state()))

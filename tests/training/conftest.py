@@ -2,8 +2,10 @@ import json
 import random
 
 import pytest
-from families import save_model
+from alike import CHANGES, STEPS
+from families import assert_same_weights, save_model
 from processes import Process, as_flags, free_address
+from results import assert_matches
 
 import atoll
 from atoll.cli import run
@@ -77,7 +79,7 @@ def fleet(start):
 
     def fleet(count, name="island", cues=None, **options):
         address, cues = free_address(), cues or {}
-        first = start(f"{name}0", cues.get(0, ()), listen=address, min_islands=count, name="i0", **options)
+        first = start(f"{name}0", cues.get(0, ()), listen=address, name="i0", **{"min_islands": count} | options)
         first.address = address
         own = {key: options[key] for key in ("micro_tokens", "store", "compile") if key in options}
         return [
@@ -86,3 +88,32 @@ def fleet(start):
         ]
 
     return fleet
+
+
+@pytest.fixture(scope="session")
+def reference(recipe, tmp_path_factory):
+    """The model's folder and one process's run."""
+    known = {}
+
+    def reference(family, blocks, changes, **options):
+        if (key := str((family, blocks, changes, options))) not in known:
+            folder = tmp_path_factory.mktemp(family)
+            depth = {"num_hidden_layers": blocks} if blocks != 2 else {}
+            model = save_model(folder / "start", family, **depth, **CHANGES.get(family, {}) | changes)
+            atoll.train(**{**recipe, **STEPS, "model": model, "out": folder / "run", **options})
+            known[key] = model, folder / "run"
+        return known[key]
+
+    return reference
+
+
+@pytest.fixture
+def compare(reference, start, tmp_path):
+    def compare(family, layout, blocks=2, shared=None, changes=None, **options):
+        model, alone = reference(family, blocks, changes or {}, **shared or {})
+        start(**{**STEPS, "model": model, "layout": layout, **(shared or {}), **options}).wait()
+        assert_matches(tmp_path / "run", alone)
+        assert_same_weights(tmp_path / "run", alone, 2e-5)
+        return tmp_path / "run"
+
+    return compare

@@ -3,9 +3,6 @@
 The "mask" that a model builds and hands to its layers is a `RowMask`: the rows' lengths, not a square tensor.
 """
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -15,12 +12,10 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface
 
-from atoll.models.packing import Packing
+from atoll.models.packing import Packing, current_packing
 from atoll.models.remake import can_remake
 
 IMPLEMENTATION = "atoll"
-
-_packing: ContextVar[Packing] = ContextVar("packing")
 
 
 @dataclass(frozen=True)
@@ -37,16 +32,6 @@ class HeadShare:
     num_queries: int
     keys: slice
     num_keys: int
-
-
-@contextmanager
-def packed(packing: Packing) -> Iterator[None]:
-    """Masks built inside this block describe `packing`."""
-    token = _packing.set(packing)
-    try:
-        yield
-    finally:
-        _packing.reset(token)
 
 
 def attend(
@@ -118,7 +103,7 @@ def _attend_batch(
 def _mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> RowMask:
     if use_vmap or (local_size is not None and local_size != getattr(config, "sliding_window", None)):
         raise NotImplementedError("its mask is neither causal nor a sliding window")
-    return RowMask(_packing.get(), local_size)
+    return RowMask(current_packing(), local_size)
 
 
 def _attention(

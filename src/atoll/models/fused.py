@@ -12,6 +12,7 @@ from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from atoll.models.attention import IMPLEMENTATION, RowMask, attend
 from atoll.models.kernels import Kernels
+from atoll.models.linear_attention import use_packed_states
 from atoll.models.projection import Projection, can_merge
 from atoll.models.remake import can_remake
 
@@ -71,6 +72,7 @@ def fuse_as_tried(model: Any, kernels: Kernels, packed: bool, pair: Pair = plain
     """For a model that no `Scorer` has tried itself."""
     if packed:
         model.set_attn_implementation(IMPLEMENTATION)
+        use_packed_states(model)
     Fuse(kernels, packed, pair)(model)
 
 

@@ -41,6 +41,8 @@ class Head:
         weight = self.weight.to(self.kernels.dtype)
         total, d_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
         count = -(-len(hidden) // chunk_tokens(len(weight), hidden.device))
+        if not count:  # A chunk of a split row may have no target.
+            return total, d_hidden
         for x, wanted, dx in zip(*(t.tensor_split(count) for t in (hidden, targets[:, None], d_hidden)), strict=True):
             logits = self.logits(x, weight)
             slope = self.slope(logits)

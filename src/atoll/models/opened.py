@@ -2,18 +2,23 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from atoll.models.kernels import Kernels
-from atoll.models.packing import Packing
+from atoll.models.packing import Packing, current_packing, packed
 from atoll.models.scorer import run_packed
 from atoll.models.transforms import blocks
 
-Call = tuple[tuple[Any, ...], dict[str, Any]]
-"""What the model hands a block beside its hidden state, such as the mask and the positions."""
+
+class Call(NamedTuple):
+    """What the model hands a block beside its hidden state, such as the mask and the positions."""
+
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    packing: Packing
 
 
 @dataclass(frozen=True)
@@ -57,8 +62,8 @@ class Opened:
         raise NotImplementedError("its forward does not reach its last block")
 
     def block(self, index: int, hidden: Tensor, call: Call) -> Tensor:
-        with self.kernels.autocast():
-            output = self._forwards[index](hidden, *call[0], **call[1])
+        with packed(call.packing), self.kernels.autocast():
+            output = self._forwards[index](hidden, *call.arguments, **call.options)
         return output[0] if self.traits.returns else output
 
     def leave(self, packing: Packing, hidden: Tensor) -> Tensor:
@@ -76,7 +81,7 @@ class Opened:
             self._embedded, self._last = torch.empty(0), None
 
     def _in_place_of(self, index: int, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
-        self._calls.append((arguments, options))
+        self._calls.append(Call(arguments, options, current_packing()))
         if index == len(self.blocks) - 1:
             if self._last is None:
                 self._first = hidden_states

@@ -1,7 +1,9 @@
 """Rows laid end to end with no padding, and what attention needs to keep them apart."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -9,6 +11,8 @@ from torch import Tensor
 
 Row = tuple[np.ndarray, np.ndarray]
 """Token ids, and for each whether it is a target."""
+FILLER: Row = np.zeros(2, np.uint32), np.ones(2, bool)
+"""For a process that must take part in a pass, and has nothing to learn from."""
 
 # Sharing costs a copy of the queries, keys and values, which a shorter prefix does not pay for.
 _MIN_SAVING = 0.02
@@ -27,14 +31,47 @@ class Packing:
     collect: Tensor | None = None
     """The way back: for each of `ids`, its index among the whole rows."""
     attend: Callable[..., Tensor] | None = None
-    """In serving, the rows go on from a cache, and this takes the place of attention within them."""
+    """Where rows go on from a cache or lie on several processes, this takes the place of attention within them."""
+    recur: Callable[..., Tensor] | None = None
+    """The same for linear attention."""
+    copies: Tensor | None = None
+    """As `counts`, unless all are 1."""
+
+    @property
+    def counts(self) -> Tensor:
+        """For each of `ids`, how many of the rows' tokens it stands for: several in a shared prefix, 0 as padding."""
+        return torch.ones_like(self.ids, dtype=torch.float32) if self.copies is None else self.copies
+
+    def uncounted(self) -> "Packing":
+        return replace(self, copies=torch.zeros_like(self.counts))
+
+    def cut_to(self, num_targets: int) -> "Packing":
+        return replace(self, predictors=self.predictors[:num_targets], targets=self.targets[:num_targets])
+
+
+_current: ContextVar[Packing] = ContextVar("packing")
+current_packing = _current.get
+
+
+@contextmanager
+def packed(packing: Packing) -> Iterator[None]:
+    """Whatever a model computes inside this block is taken to be of `packing`."""
+    token = _current.set(packing)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def run_length(row: Row) -> int:
+    """A row is run up to the last token that predicts something."""
+    return int(np.flatnonzero(row[1])[-1])
 
 
 def pack(rows: Sequence[Row], device: torch.device, min_length: int = 0) -> Packing:
-    """Pack rows that each have a target.
+    """Pack rows that each have a target, each up to its `run_length`, and padded to `min_length`.
 
-    A row ends with the last token that predicts something. Tokens that open every row, such as a system prompt,
-    have the same activations in each, and are packed once. Rows are padded to `min_length`.
+    Tokens that open every row, such as a system prompt, have the same activations in each, and are packed once.
     """
     where = [np.flatnonzero(scored[1:]) for _, scored in rows]
     lengths = [max(int(indices[-1]) + 1, min_length) for indices in where]
@@ -48,16 +85,20 @@ def pack(rows: Sequence[Row], device: torch.device, min_length: int = 0) -> Pack
     def tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array.astype(np.int64)).to(device)
 
+    is_real = positions < np.repeat([indices[-1] + 1 for indices in where], lengths)
     shared = _shared_length([row[: min(lengths)] for row, _ in rows])
     if shared * (len(rows) - 1) < _MIN_SAVING * len(ids):
-        return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(targets), lengths)
+        copies = None if is_real.all() else tensor(is_real).float()
+        return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(targets), lengths, copies=copies)
     kept = positions >= shared
     kept[:shared] = True
     spread = np.where(kept, np.cumsum(kept) - 1, positions)
-    packed = (ids[kept], positions[kept], spread[predictors], targets)
-    ids_kept, positions_kept, predictors_kept, all_targets = map(tensor, packed)
+    ids_kept, positions_kept, predictors_kept = map(tensor, (ids[kept], positions[kept], spread[predictors]))
     return Packing(
-        ids_kept, positions_kept, predictors_kept, all_targets, lengths, tensor(spread), tensor(np.flatnonzero(kept))
+        *(ids_kept, positions_kept, predictors_kept, tensor(targets), lengths),
+        spread=tensor(spread),
+        collect=tensor(np.flatnonzero(kept)),
+        copies=tensor(np.bincount(spread, is_real)).float(),
     )
 
 

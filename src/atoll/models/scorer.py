@@ -12,7 +12,9 @@ from atoll.core.errors import UserError
 from atoll.models import attention
 from atoll.models.head import Head
 from atoll.models.kernels import Kernels
+from atoll.models.linear_attention import use_packed_states
 from atoll.models.packing import Packing, Row, pack
+from atoll.models.packing import packed as packed_as
 
 # The trial's two rows. They share their opening, as packed conversations do.
 _OPENING, _ENDINGS = (10, 17), ((24, 31, 38, 45), (66, 73, 80, 87, 94, 101))
@@ -25,7 +27,7 @@ def trial_rows(vocabulary: int) -> list[Row]:
 def run_packed(module: Any, packing: Packing, kernels: Kernels, packed: bool) -> Any:
     """A model's output. Unless it is `packed`, it takes one row."""
     positions = {"position_ids": packing.positions[None]} if packed else {}
-    with attention.packed(packing), kernels.autocast():
+    with packed_as(packing), kernels.autocast():
         return module(input_ids=packing.ids[None], use_cache=False, **positions)
 
 
@@ -60,10 +62,23 @@ class Scorer:
 
         Rows come one at a time unless `packed`. `on_complete` hears of parameters that autograd does not see.
         """
+        packing = self._pack(rows, factor is not None)
+        # A block that runs again in backward needs the packing too, which another thread would not have.
+        with packed_as(packing), torch.autograd.set_multithreading_enabled(False):
+            return self._loss(packing, factor, on_complete)
+
+    @torch.no_grad()
+    def survey(self, rows: Sequence[Row]) -> None:
+        """The blocks' forward as in training, for the sake of whatever watches it."""
+        self._run(self.model.base_model, self._pack(rows, trains=True))
+
+    def _pack(self, rows: Sequence[Row], trains: bool) -> Packing:
         assert self.packed or len(rows) == 1
-        if self.model.training != (dropping := self.random and factor is not None):
+        if self.model.training != (dropping := self.random and trains):
             self.model.train(dropping)
-        packing = pack(rows, self.device)
+        return pack(rows, self.device)
+
+    def _loss(self, packing: Packing, factor: float | None, on_complete: Callable[[Tensor], None] | None) -> Tensor:
         with torch.set_grad_enabled(factor is not None):
             if self.head is None:
                 logits = self._run(self.model, packing).logits[0, packing.predictors]
@@ -112,6 +127,7 @@ class Scorer:
             if self.model.config._attn_implementation != attention.IMPLEMENTATION:
                 return  # A model that does not know the interface only warns.
             self.packed = True
+            use_packed_states(self.model)
             packing = pack(rows, self.device)
             with torch.enable_grad():
                 logits, first = self._run(self.model, packing).logits[0], packing.lengths[0]
@@ -126,6 +142,7 @@ class Scorer:
             hook.remove()
         if not self.packed:
             self.model.set_attn_implementation(original)
+            use_packed_states(self.model, False)
 
     @torch.no_grad()
     def _draws_random_numbers(self, packing: Packing) -> bool:

@@ -57,8 +57,7 @@ class Backward:
 
     def run(self, trips: Sequence[Trip], factor: float, keeper: Keeper, check: Callable[[], None]) -> float:
         """The summed loss. The gradient of factor x loss is handed over unit by unit."""
-        if self._opened.model.training != self._opened.traits.random:
-            self._opened.model.train(self._opened.traits.random)
+        self._train()
         try:
             return self._run(trips, factor, keeper, check)
         finally:
@@ -66,6 +65,21 @@ class Backward:
                 trip.tape.clear()  # A cycle through autograd's nodes would never be collected.
             if self._stash:
                 self._stash.clear()
+
+    @torch.no_grad()
+    def survey(self, trips: Sequence[Trip], check: Callable[[], None]) -> None:
+        """The blocks' forward as in `run`, for the sake of whatever watches it."""
+        self._train()
+        for _ in self._conveyor.visit([self._units.rest]):
+            self._enter(trips, trains=False)
+            for index, _ in enumerate(self._conveyor.visit(self._units.blocks)):
+                for trip in trips:
+                    check()
+                    trip.value = self._block(index, trip)
+
+    def _train(self) -> None:
+        if self._opened.model.training != self._opened.traits.random:
+            self._opened.model.train(self._opened.traits.random)
 
     def _run(self, trips: Sequence[Trip], factor: float, keeper: Keeper, check: Callable[[], None]) -> float:
         units, visit = self._units, self._conveyor.visit

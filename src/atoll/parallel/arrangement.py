@@ -6,6 +6,8 @@ from itertools import accumulate, pairwise
 from typing import Literal
 
 from atoll.models.opened import Traits
+from atoll.parallel.context.methods import Asked
+from atoll.parallel.context.states import Passing
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline.presets import owners
 
@@ -29,6 +31,10 @@ class Arrangement:
     stages: tuple[int, ...]
     """How many blocks each has."""
     spread: bool
+    cp_method: Asked
+    cp_states: Passing
+    expert_chunks: int | None
+    balances: bool
 
     @cached_property
     def owners(self) -> tuple[int, ...]:

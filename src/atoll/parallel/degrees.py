@@ -17,6 +17,8 @@ class Degrees:
     fsdp: int = 1
     tp: int = 1
     pp: int = 1
+    cp: int = 1
+    ep: int = 1
 
     @classmethod
     def parse(cls, text: str | None) -> "Degrees":
@@ -24,15 +26,12 @@ class Degrees:
         for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", (text or "").lower()))):
             if not (match := re.fullmatch(r"(dp|fsdp|tp|pp|cp|ep)=0*([1-9][0-9]{0,8})", item)):
                 raise UserError(
-                    f"--layout cannot hold {item[:40]!r}. Give dp, fsdp, tp or pp a whole number from 1, {_EXAMPLE}."
+                    f"--layout cannot hold {item[:40]!r}. Give dp, fsdp, tp, pp, cp or ep a whole number from 1, "
+                    f"{_EXAMPLE}."
                 )
             if match[1] in found:
                 raise UserError(f"--layout gives {match[1]} twice. Give each once, {_EXAMPLE}.")
             found[match[1]] = int(match[2])
-        if lacking := {key: degree for key in ("cp", "ep") if (degree := found.pop(key, 1)) > 1}:
-            nearest = cls(**found | {"fsdp": found.get("fsdp", 1) * math.prod(lacking.values())})
-            keys = " or ".join(lacking)
-            raise UserError(f"This atoll cannot split by {keys}. The nearest layout is --layout {nearest}.")
         if (degrees := cls(**found)).size > MAX_PROCESSES:
             raise UserError(f"--layout {degrees} has {degrees.size:,} processes, and the limit is {MAX_PROCESSES:,}.")
         return degrees
@@ -41,17 +40,31 @@ class Degrees:
     def size(self) -> int:
         return math.prod(astuple(self))
 
+    @property
+    def sharers(self) -> int:
+        """How many processes can shard one copy of the weights."""
+        return self.fsdp * self.cp * self.ep
+
+    @property
+    def groups(self) -> int:
+        """How many groups of processes have tokens of their own."""
+        return self.dp * self.sharers
+
     def __str__(self) -> str:
         return ",".join(f"{key}={degree}" for key, degree in asdict(self).items() if degree > 1) or "dp=1"
 
     def others(self, size: int) -> list["Degrees"]:
-        """Every layout of `size` processes, the nearest first. Of two as near, the one that shards more."""
+        """Every layout of `size` processes that adds no `cp` or `ep`, the nearest first. Of two as near, the one that
+        shards more.
+        """
 
         def distance(other: Degrees) -> tuple[float, int]:
             pairs = zip(astuple(self), astuple(other), strict=True)
             return round(sum(abs(math.log(ours / theirs)) for ours, theirs in pairs), 9), -other.fsdp
 
-        return sorted((Degrees(*factors) for factors in _factorisations(size, 4)), key=distance)
+        keys = [key for key, degree in asdict(self).items() if degree > 1 or key not in ("cp", "ep")]
+        layouts = (dict(zip(keys, factors, strict=True)) for factors in _factorisations(size, len(keys)))
+        return sorted((Degrees(**layout) for layout in layouts), key=distance)
 
 
 def _factorisations(number: int, count: int) -> Iterator[tuple[int, ...]]:

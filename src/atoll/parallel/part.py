@@ -1,6 +1,7 @@
 """One process's part of a model: from a skeleton to split, fused modules whose parameters lie in sharded units."""
 
 from collections import Counter
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -10,11 +11,14 @@ from atoll.codecs.dense import Int4, Int8
 from atoll.models.arena import in_order
 from atoll.models.kernels import Kernels
 from atoll.models.opened import Opened
+from atoll.models.routing import Routing
 from atoll.models.transforms import Transform, blocks, ends_of
 from atoll.models.weights import fill_placeholders
 from atoll.parallel.arrangement import Arrangement
 from atoll.parallel.body import Body
-from atoll.parallel.mesh import Mesh
+from atoll.parallel.context.packing import Context
+from atoll.parallel.experts.divide import divide_experts, weigh_in_team
+from atoll.parallel.mesh import KEYS, Mesh
 from atoll.parallel.pieces import Piece, pieces_of
 from atoll.parallel.shard.levels import Levels
 from atoll.parallel.shard.shards import Shards
@@ -29,8 +33,8 @@ Group = dict[str, Held]
 
 
 class Part:
-    """Each block's matrices form a unit, and so do the embedding and the head. Vectors and adapters stay whole, and
-    every stage has what lies outside all these, such as the last norm.
+    """Each block's matrices form a unit, and so do its divided experts, the embedding and the head. Vectors and
+    adapters stay whole, and every stage has what lies outside all these, such as the last norm.
     """
 
     def __init__(
@@ -46,10 +50,22 @@ class Part:
         team = mesh.team("pp", "tp") if arrangement.spread else mesh.team("tp")
         vocabulary_size, slices = len(ends_of(model)[1].weight), split_vocabulary(model, team)
         cuts, shares = divide(model, plan, arrangement, self.tensor_teams[0], kernels)
+        self.routing = Routing.of(model, arrangement.balances, kernels.device)
+        if self.routing:
+            everyone = mesh.team(*KEYS)
+            self.routing.add_up = lambda totals: everyone.all_reduce(totals).wait()
+            self.routing.weigh = weigh_in_team(mesh.degrees.tp, {p: shares[n] for n, p in model.named_parameters()})
+        self.mixtures, experts = divide_experts(model, mesh, kernels, arrangement.expert_chunks)
+        rotary = str(getattr(model.config.get_text_config(), "rope_parameters", None))
+        methods, follows_length = (
+            (arrangement.cp_method, arrangement.cp_states),
+            "dynamic" in rotary or "longrope" in rotary,
+        )
+        self.context = Context(mesh.team("cp"), mesh.per_machine, *methods, follows_length)
         held = {
             name: Held(p, wholes[name], slices[p])
             if p in slices
-            else Held(p, wholes[name], cuts.get(name), shares[name])
+            else Held(p, wholes[name], cuts.get(name), shares[name], experts.get(p))
             for name, p in in_order(model).items()
             if ".original_module." not in name  # peft's frozen copy of an end that it trains.
         }
@@ -76,6 +92,15 @@ class Part:
         def bulk(group: Group, twins: Team | None = None) -> Unit:
             return Unit(group, self.kernels.dtype, levels, sharding, twins)
 
+        def divided(group: Group, index: int) -> Unit:
+            nearest = mesh.depth(mesh.degrees.ep)
+            weights, gradients = (max(depth - nearest, 0) for depth in (sharding.weights, sharding.gradients))
+            further, lent = (
+                replace(sharding, weights=weights, gradients=gradients),
+                self.mixtures[index].copies.send_home,
+            )
+            return Unit(group, self.kernels.dtype, levels.beyond(nearest), further, lent=lent)
+
         def resident(group: Group, twins: Team | None = None) -> list[Unit]:
             kinds = [{n: h for n, h in group.items() if h.parameter.requires_grad == kind} for kind in (True, False)]
             return [Unit(kind, torch.float32, levels, Sharding(), twins) for kind in kinds if kind]
@@ -98,15 +123,18 @@ class Part:
         own = {
             i for owner, run in zip(owners, arrangement.blocks, strict=True) if owner == self.stage_rank for i in run
         }
-        self.block_units: dict[int, Unit] = {}
+        self.block_units: dict[int, list[Unit]] = {}
         small: Group = {}
         for index, block in enumerate(blocks(model)):
             group = take({parameter for parameter in block.parameters() if uses[parameter] == 1})
             if index in own:
+                experts = {name: group.pop(name) for name, each in list(group.items()) if each.experts}
                 large = {name: h for name, h in group.items() if h.parameter.ndim > 1 and ".lora_" not in name}
-                self.block_units[index] = bulk(large)
+                # A unit is gathered during the one before it, so the larger goes first.
+                self.block_units[index] = [divided(experts, index), bulk(large)] if experts else [bulk(large)]
                 small |= {name: each for name, each in group.items() if name not in large}
-        units = dict.fromkeys(filter(None, (self.embedding_unit, *self.block_units.values(), self.head_unit)))
+        inner = [unit for units in self.block_units.values() for unit in units]
+        units = dict.fromkeys(filter(None, (self.embedding_unit, *inner, self.head_unit)))
         residents = [*resident(held, mesh.team("pp")), *resident(small)]
         return Shards(list(units), residents, self.kernels.device, mesh.team("tp"), mesh.team("dp"))
 

@@ -74,6 +74,9 @@ def pieces_of(unit: Unit, counted: set[str]) -> Iterator[tuple[Piece, slice]]:
 
 def _runs(held: Held) -> list[tuple[int, int, Cut | None]]:
     """Whole rows lie together in the tensor itself, and need no cut."""
+    if held.experts:
+        width = math.prod(held.parameter.shape[1:])
+        return [(held.experts.start * width, held.experts.stop * width, held.cut)]
     if held.cut and held.cut.dim == 0:
         width = math.prod(held.whole[1:])
         return [(start * width, stop * width, None) for start, stop in held.cut.ranges]

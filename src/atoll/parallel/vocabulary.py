@@ -45,7 +45,7 @@ class Vocabulary:
 
     def loss(self, x: Tensor, targets: Tensor, factor: float | None) -> tuple[Tensor, Tensor]:
         """As `Head.loss`, by the whole team at once. The gradient is this slice's term."""
-        if not self.team.peers:
+        if not (self.team.peers and len(x)):
             return self.head.loss(x, targets, factor)
         # Slices differ in length, and all must cut the same chunks.
         count = -(-len(x) // chunk_tokens(self._longest, x.device))

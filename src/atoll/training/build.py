@@ -1,7 +1,6 @@
 """From a job to a learner: load the model, size the step, and apply the transforms in their order."""
 
 from pathlib import Path
-from typing import Any
 
 import torch
 
@@ -11,6 +10,7 @@ from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
 from atoll.models.scorer import Scorer
 from atoll.models.transforms import Recompute, Transform
+from atoll.training.balance import describe_balance
 from atoll.training.config import TrainConfig
 from atoll.training.fitting import Blockwise, adapters, fit_job, free_for_process, size_job
 from atoll.training.job import Job
@@ -44,7 +44,8 @@ def build_learner(job: Job, device: torch.device, scratch: Path) -> tuple[Learne
 
 def _blockwise(job: Job, plan: Blockwise, sizing: Sizing, scratch: Path) -> tuple[Learner, Sizing, str]:
     kernels, traits = plan.outline.kernels, plan.outline.traits
-    summary = describe_step(plan.outline.model, sizing, kernels.dtype, kernels.device, traits.packed, traits.random)
+    summary = describe_step(sizing, kernels.dtype, kernels.device, traits.packed, traits.random)
+    summary += describe_balance(job.config, plan.outline.model)
     if job.config.optimizer == "zo":
         prober = OnePass(job, plan, scratch)
         return ZerothOrder(job, prober), sizing, f"{summary} {prober.describe()}"
@@ -70,7 +71,8 @@ def _whole(job: Job, device: torch.device, sizing: Sizing) -> tuple[Learner, Siz
     for transform in transforms:
         transform(model)
     learner = _for_job(job, Backprop(job, scorer, sizing.micro_tokens))
-    return learner, sizing, describe_step(model, sizing, dtype, device, scorer.packed, scorer.random)
+    summary = describe_step(sizing, dtype, device, scorer.packed, scorer.random)
+    return learner, sizing, summary + describe_balance(config, model)
 
 
 def describe_ceiling(config: TrainConfig, sizing: Sizing) -> str:
@@ -81,16 +83,11 @@ def describe_ceiling(config: TrainConfig, sizing: Sizing) -> str:
     return f" To fit {limit}, a process takes up to {sizing.memory_bytes / 1e6:,.0f} MB{disk}."
 
 
-def describe_step(
-    model: Any, sizing: Sizing, dtype: torch.dtype, device: torch.device, packed: bool, random: bool
-) -> str:
+def describe_step(sizing: Sizing, dtype: torch.dtype, device: torch.device, packed: bool, random: bool) -> str:
     passes = f"packed passes of up to {sizing.micro_tokens:,} tokens"
     if random or not packed:
         passes = f"one row at a time, since {'it has dropout' if packed else 'its rows cannot be packed'}"
-    summary = (
+    return (
         f"Training {sizing.trainable:,} of {sizing.parameters:,} parameters in {str(dtype).removeprefix('torch.')} "
         f"on {device}, {passes}{', with recomputation' * sizing.recompute}."
     )
-    if getattr(model.config, "router_aux_loss_coef", 0):
-        summary += " The router's load-balancing loss is not applied."
-    return summary

@@ -90,6 +90,8 @@ class TrainConfig(EvalConfig):
     """The largest norm of a step's gradient. 0 turns clipping off."""
     dropout: bool = True
     """Apply the dropout in the model's config. Such a model runs one row at a time, so --no-dropout is faster."""
+    balance: Literal["global", "island", "none"] = "global"
+    """Over which rows a mixture of experts takes its balancing loss: all of a step's, each island's own, or none."""
     lora: Annotated[int, Field(gt=0, le=4096)] | None = None
     """Train adapters of this rank on every linear layer, and leave the weights as they are."""
     lora_alpha: Positive | None = None
@@ -104,9 +106,11 @@ class TrainConfig(EvalConfig):
     """Compile the pointwise kernels, and use those that measure faster. auto does so for runs over half an hour."""
 
     layout: Annotated[Text, Field(max_length=256)] | None = None
-    """Divide the model among an island's processes, such as fsdp=2,tp=2,pp=2. dp copies it."""
+    """Divide the model among an island's processes, such as fsdp=2,tp=2,pp=2. dp copies it, cp splits long rows, and
+    ep divides experts."""
     zero: Literal[1, 2, 3] | None = None
-    """What fsdp shards: the optimiser (1), the gradients too (2), or also the weights (3, the default)."""
+    """What fsdp shards: the optimiser (1), the gradients too (2), or also the weights (3, the default).
+    cp and ep shard too, by default 1 unless fsdp is given."""
     shard_degrees: Listed | None = None
     """Or over how many neighbouring processes the weights and the gradients are sharded, such as 2,8."""
     zeropp: Listed | None = None
@@ -125,6 +129,16 @@ class TrainConfig(EvalConfig):
     """How many blocks each stage of pp gets, such as 10,20. By default they follow the processes' speeds."""
     spread_vocabulary: bool = False
     """Give every process of pp a slice of the embedding and of the head."""
+    cp_method: Literal["auto", "ring", "token-ring", "ulysses", "ulysses-ring"] = "auto"
+    """How cp attends within a split row. auto takes what moves the fewest bytes."""
+    cp_states: Literal["scan", "gather"] = "scan"
+    """How cp passes the states of linear attention: ZeCO's All-Scan, or LASP-2's one gather."""
+    split_rows: Literal["needed", "all"] = "needed"
+    """Which rows cp splits: those that need it, over as few processes as will do, or all over all."""
+    expert_chunks: Annotated[int, Field(gt=0, le=64)] | None = None
+    """In how many chunks ep sends tokens. By default it follows from measured times."""
+    hot_experts: Annotated[int, Field(ge=0, le=4096)] | None = None
+    """The most experts of a layer that ep copies to all its processes. By default half of what one holds."""
 
     sweep: Annotated[Text, Field(max_length=4096)] | None = None
     """Train several runs in turn on the same islands, such as lr=1e-4,3e-4. The best becomes the run's model."""

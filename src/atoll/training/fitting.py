@@ -27,7 +27,7 @@ from atoll.parallel.degrees import Degrees
 from atoll.training.config import EvalConfig, TrainConfig
 from atoll.training.job import Inputs, Job
 from atoll.training.optimizers import MOMENTS
-from atoll.training.sharded.options import shares_of
+from atoll.training.sharded.options import most_hot, shares_of
 from atoll.training.sizing import SAFETY, Room, Sizing, plan_sizes
 from atoll.training.sync_options import may_exchange, wanted_sync
 
@@ -84,6 +84,7 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **meas
         micro_tokens=config.micro_tokens,
         recompute=config.recompute,
         shares=shares_of(config),
+        hot_experts=most_hot(config, model),
         **measured,
     )
 

@@ -41,6 +41,7 @@ FLEET_OPTIONS = (
     *zo_options.OPTIONS,
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
     *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep", "set_aside", "ladder"),
+    "balance",
 )
 """The options that all islands share. The others are each machine's own business."""
 SITE_OPTIONS = ("data", "eval_data", "columns", "holdout")
@@ -182,6 +183,7 @@ class Job:
             "eval_rows",
             "checkpoint_every",
             "snapshot_every",
+            *["balance"] * (self.config.balance != "global"),
             *["zo_parallel"] * (self.config.optimizer == "zo"),
         )
         held_out = self.eval_corpus.fingerprint if self.eval_corpus and not self.is_federated else ""

@@ -13,9 +13,12 @@ from atoll.data.corpus import Corpus
 from atoll.data.order import micro_batches
 from atoll.models.arena import Arena
 from atoll.models.masks import OUTSIDE_BLOCKS, draw_masks, masks_key
+from atoll.models.packing import Row
+from atoll.models.routing import Routing
 from atoll.models.scorer import Scorer, buffers_of
 from atoll.models.transforms import blocks
 from atoll.sync.base import Replica
+from atoll.training.balance import balances, plan_census, routing_facts
 from atoll.training.job import Job
 from atoll.training.optimizers import Optimizer
 
@@ -126,7 +129,8 @@ class Backprop:
             node.register_hook(partial(self._herald.tell, name))
         for index, block in enumerate(blocks(scorer.model)):
             block.register_forward_pre_hook(partial(self._herald.enter_block, index))
-        self.facts: dict[str, float] = {}
+        self._routing = Routing.of(scorer.model, balances(config), scorer.device)
+        self.facts: dict[str, Any] = {}
         self.warming_up, self.reading_s = True, 0.0
         self._may_compile = config.compile == "auto"
         if config.compile == "always":
@@ -135,23 +139,21 @@ class Backprop:
     def learn(
         self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> float:
-        scorer, corpus, start = self._scorer, self._job.corpus, time.perf_counter()
+        scorer, passes, start = self._scorer, self._passes(rows), time.perf_counter()
         self.replica.gradients.zero_()
-        # Dropout is keyed by row, so that it does not depend on which island or pass takes the row.
-        passes = plan_passes(corpus, rows, self._micro_tokens if scorer.packed and not scorer.random else None)
-        total = self.replica.weights.new_zeros(())
+        total, routing = self.replica.weights.new_zeros(()), self._routing if rows else None
         try:
             self._herald.check = check
+            if routing:
+                census = plan_census(self._job, routing, step, rows, factor, at_once=len(passes) == 1)
+                census.start(routing, partial(self._survey, step))
             for batch in passes:
                 self._herald.listener = on_ready if batch is passes[-1] else None
-                self._herald.masks = masks_key(self._job.config.seed, step, batch[0]) if scorer.random else None
-                draw_masks(self._herald.masks, OUTSIDE_BLOCKS)
-                asked = time.perf_counter()
-                fetched = [corpus[row] for row in batch]
-                self.reading_s += time.perf_counter() - asked
-                total += scorer.loss(fetched, factor, self._herald.tell_of)
+                total += scorer.loss(self._begin(step, batch), factor, self._herald.tell_of)
         finally:
             self._herald.listener = self._herald.check = self._herald.masks = None
+        self.facts.clear()
+        self.facts |= routing_facts(self._job, routing, step) if routing else {}
         loss, self.warming_up = factor * total.item(), self.warming_up and not rows
         if self._may_compile and worth_compiling(self._job, step, time.perf_counter() - start):
             self._may_compile, self.warming_up = False, True
@@ -180,3 +182,20 @@ class Backprop:
         """The model's state, with that optimiser and its weights."""
         buffers = buffers_of(self._scorer.model)
         return {"weights": self.replica.layout.views(optimizer.weights) | buffers, "optimizer": optimizer.named_state()}
+
+    def _passes(self, rows: Sequence[int]) -> list[list[int]]:
+        """Dropout is keyed by row, so that it does not depend on which island or pass takes the row."""
+        packs = self._scorer.packed and not self._scorer.random
+        return plan_passes(self._job.corpus, rows, self._micro_tokens if packs else None)
+
+    def _begin(self, step: int, batch: Sequence[int]) -> Sequence[Row]:
+        self._herald.masks = masks_key(self._job.config.seed, step, batch[0]) if self._scorer.random else None
+        draw_masks(self._herald.masks, OUTSIDE_BLOCKS)
+        asked = time.perf_counter()
+        fetched = [self._job.corpus[row] for row in batch]
+        self.reading_s += time.perf_counter() - asked
+        return fetched
+
+    def _survey(self, step: int, rows: Sequence[int]) -> None:
+        for batch in self._passes(rows):
+            self._scorer.survey(self._begin(step, batch))

@@ -5,7 +5,9 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
+from torch import Tensor
 
+from atoll.models.experts import find_experts, unwrapped
 from atoll.models.footprint import Footprint
 from atoll.models.head import chunk_tokens
 from atoll.models.transforms import blocks
@@ -36,6 +38,8 @@ class Sizing:
     """If the model runs block by block."""
     scratch_bytes: int = 0
     """On disk, for what does not fit in memory."""
+    row_tokens: int = 0
+    """The most tokens of one row that a process should hold."""
 
 
 @dataclass(frozen=True)
@@ -59,6 +63,9 @@ class Shares:
     gradients: int = 1
     optimizer: int = 1
     activations: int = 1
+    row: int = 1
+    experts: int = 1
+    """At least."""
 
 
 def plan_sizes(
@@ -77,6 +84,7 @@ def plan_sizes(
     footprint: Footprint | None = None,
     room: Room | None = None,
     moments_on_disk: bool = False,
+    hot_experts: int = 0,
 ) -> Sizing:
     """`model` may be on the meta device. A step has `rows`. `copies` are further fp32 ones of what is trained.
 
@@ -86,14 +94,13 @@ def plan_sizes(
     parameters = sum(p.numel() for p in model.parameters())
     trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     vocabulary, width = model.get_input_embeddings().weight.shape
-    state = (parameters - trainable) * dtype.itemsize // shares.weights + 8 * trainable // shares.optimizer
+    longest_row, stacks = -(-longest_row // shares.row), [unwrapped(each) for each in find_experts(model).values()]
+    experts = {parameter for stack in stacks for parameter in stack.parameters()}
+    state = sum(_state_bytes(p, dtype, shares, shares.experts if p in experts else 1) for p in model.parameters())
     moment_bytes = 4 * trainable * moments // shares.optimizer
     state += moment_bytes * (not moments_on_disk)
-    if shares.weights < shares.optimizer:
-        state += dtype.itemsize * trainable // shares.weights
-    if shares.gradients < shares.optimizer:
-        state += 4 * trainable // shares.gradients
     fixed = state + 4 * trainable * copies + 4 * vocabulary * min(chunk_tokens(vocabulary, device), 4096)
+    fixed += hot_experts * sum(p.numel() // len(p) * (dtype.itemsize + 4 * p.requires_grad) for p in experts)
 
     # Backward needs about one value for each input and output of a block's matrices.
     layers = blocks(model) or [model]
@@ -116,6 +123,8 @@ def plan_sizes(
     if device.type == "cpu":
         best = min(max(_CPU_PASS_BYTES // per_token[False], _CPU_TOKENS[0]), _CPU_TOKENS[1])
         best = best if shares == Shares() else _CPU_TOKENS[1]  # Each pass has transfers to pay for.
+    # Without a measured footprint, half of what seems to fit.
+    row_tokens = micro_tokens or int(left // per_token[redo] // 2) * (not footprint)
     micro_tokens = micro_tokens or max(1, min(best, int(left // per_token[redo])))
     activations = int(min(max(micro_tokens, longest_row), rows * longest_row)) * per_token[redo]
     return Sizing(
@@ -129,4 +138,14 @@ def plan_sizes(
         fits=activations <= left,
         ceiling_bytes=room.ceiling_bytes if room else None,
         scratch_bytes=moment_bytes * moments_on_disk,
+        row_tokens=max(row_tokens, micro_tokens, longest_row),
     )
+
+
+def _state_bytes(parameter: Tensor, dtype: torch.dtype, shares: Shares, least: int) -> int:
+    """Without the moments. It is divided among at `least` so many."""
+    count, weights, gradients = parameter.numel(), max(shares.weights, least), max(shares.gradients, least)
+    if not parameter.requires_grad:
+        return dtype.itemsize * count // weights
+    working = dtype.itemsize * count // weights * (weights < shares.optimizer)
+    return 8 * count // shares.optimizer + working + 4 * count // gradients * (gradients < shares.optimizer)

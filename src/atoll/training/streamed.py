@@ -10,6 +10,7 @@ import time
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from torch import Tensor
 
@@ -17,11 +18,13 @@ from atoll.core import mapped
 from atoll.core.staging import Staging
 from atoll.data.corpus import Corpus
 from atoll.models.masks import masks_key
+from atoll.models.routing import Routing
 from atoll.offload.backward import Backward, Trip
 from atoll.offload.conveyor import Conveyor, Keep
 from atoll.offload.stash import Stash
 from atoll.offload.units import Slots, Span
 from atoll.sync.base import Replica
+from atoll.training.balance import balances, plan_census, routing_facts
 from atoll.training.blockwise import Loaded
 from atoll.training.fitting import Blockwise
 from atoll.training.job import Job
@@ -46,7 +49,8 @@ class Streamed:
         has_room = shutil.disk_usage(scratch).free > (2 + config.keep_checkpoints) * sum(flat.nbytes for flat in state)
         if self._is_alone and not config.clip and tiers.weights == "disk" and has_room:
             self._next = [zeros("disk") for _ in state]
-        self.facts: dict[str, float] = {}
+        self._routing = Routing.of(plan.outline.model, balances(config), device)
+        self.facts: dict[str, Any] = {}
         self.warming_up, self.reading_s = True, 0.0
         if config.compile == "always":
             plan.outline.kernels.try_compiling()
@@ -58,20 +62,21 @@ class Streamed:
     def learn(
         self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> float:
-        corpus, drops, total, self._squares = self._job.corpus, self._loaded.traits.random, 0.0, 0.0
+        routing, total, self._squares = self._routing if rows else None, 0.0, 0.0
         early = self._optimizer.plan(self._job.learning_rate(step), 1.0, 0.0) if self._next else None
-        if not (rounds := list(self._loaded.rounds(corpus, rows, singly=drops))):
+        if not (rounds := self._rounds(rows)):
             self._settle()
             mapped.copy(self.replica.gradients, self.replica.gradients.new_zeros(()))
         try:
+            if routing:
+                census = plan_census(self._job, routing, step, rows, factor, at_once=len(rounds) == 1)
+                census.start(routing, partial(self._survey, step, check))
             for passes in rounds:
-                asked, key = time.perf_counter(), partial(masks_key, self._job.config.seed, step)
-                trips = [Trip(self._loaded.pack(corpus, batch), key(batch[0]) if drops else None) for batch in passes]
-                self.reading_s += time.perf_counter() - asked
                 keeper = partial(self._keeper, early, passes is rounds[0], passes is rounds[-1])
-                total += self._backward.run(trips, factor, keeper, check)
+                total += self._backward.run(self._trips(step, passes), factor, keeper, check)
         finally:
             self._conveyor.drain()
+        self.facts = routing_facts(self._job, routing, step) if routing else {}
         self.warming_up &= not rows
         return factor * total
 
@@ -104,6 +109,23 @@ class Streamed:
         self._settle()
         weights = self.replica.layout.views(self.replica.weights) | self._loaded.buffers
         return {"weights": weights, "optimizer": self._optimizer.named_state()}
+
+    def _rounds(self, rows: Sequence[int]) -> list[list[list[int]]]:
+        return list(self._loaded.rounds(self._job.corpus, rows, singly=self._loaded.traits.random))
+
+    def _trips(self, step: int, passes: list[list[int]]) -> list[Trip]:
+        asked, key, drops = (
+            time.perf_counter(),
+            partial(masks_key, self._job.config.seed, step),
+            self._loaded.traits.random,
+        )
+        trips = [Trip(self._loaded.pack(self._job.corpus, batch), key(batch[0]) if drops else None) for batch in passes]
+        self.reading_s += time.perf_counter() - asked
+        return trips
+
+    def _survey(self, step: int, check: Callable[[], None], rows: Sequence[int]) -> None:
+        for passes in self._rounds(rows):
+            self._backward.survey(self._trips(step, passes), check)
 
     def _keeper(self, early: Update | None, first_round: bool, last_round: bool, first: bool, last: bool) -> Keep:
         return partial(self._keep, early, first_round and first, last_round and last)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from atoll.models.packing import Row, pack
 from atoll.parallel.body import Strand, Trip
+from atoll.parallel.context.packing import Shared
 from atoll.parallel.part import Part
 from atoll.parallel.pipeline.channel import Channel
 from atoll.parallel.pipeline.ends import Ends, MicroBatch
@@ -30,6 +31,7 @@ class Rows:
     halves: Sequence[Sequence[Row]]
     masks: int | None
     counts: bool
+    shared: Sequence[Shared] = ()
 
 
 @dataclass(frozen=True)
@@ -49,17 +51,22 @@ class Executor:
         self.peak = 0
         """The most stage activations that were alive at once in the last step."""
 
-    def run(self, batches: Sequence[Rows], factor: float | None) -> float:
-        """As `Ends.close`. With a `factor`, the shards' gradients become those of factor x the whole island's loss."""
+    def run(self, batches: Sequence[Rows], factor: float | None, surveys: bool = False) -> float:
+        """As `Ends.close`. With a `factor`, the shards' gradients become those of factor x the whole island's loss.
+
+        What `surveys` runs the blocks as in training, but forward only, and its loss means nothing.
+        """
         part, arrangement, trains = self._part, self._arrangement, factor is not None
-        if part.opened.model.training != (dropping := trains and arrangement.traits.random):
+        if part.opened.model.training != (dropping := (trains or surveys) and arrangement.traits.random):
             part.opened.model.train(dropping)
-        self._batches, self._schedule = [self._pack(rows) for rows in batches], self._plan(len(batches), trains)
+        self._batches = [self._pack(rows, surveys) for rows in batches]
+        self._schedule = self._plan(len(batches), trains)
         self.peak, actions = 0, list(self._actions())
         reads = [unit for action in actions for unit in action.reads if unit]
         writes = [unit for action in actions for unit in action.writes if unit and trains]
         # Breadth-first gathers a stage once for all its micro-batches.
-        part.shards.begin(reads, writes, max(arrangement.stages) + 2 if arrangement.pipeline == "breadth-first" else 1)
+        stage_units = max(arrangement.stages) * (1 + bool(part.mixtures))
+        part.shards.begin(reads, writes, stage_units + 2 if arrangement.pipeline == "breadth-first" else 1)
         self._ends.open(self._batches, factor)
         for stage in range(self._last):
             width = arrangement.traits.widths[arrangement.blocks[stage][-1]]
@@ -83,10 +90,13 @@ class Executor:
             return make_schedule(arrangement.pipeline, ranks, count, arrangement.chunks, arrangement.spread)
         return forward_only(arrangement.owners, count, arrangement.spread)
 
-    def _pack(self, rows: Rows) -> MicroBatch:
+    def _pack(self, rows: Rows, surveys: bool) -> MicroBatch:
         part, sequence, strands = self._part, self._arrangement.sequence, []
         for half, team, turn in zip(rows.halves, part.tensor_teams, self._weave.turns, strict=False):
-            packing = pack(half, part.kernels.device, team.size * sequence)
+            packer = partial(part.context.pack, rows.shared) if rows.shared else pack
+            packing = packer(half, part.kernels.device, team.size * sequence)
+            packing = packing if rows.counts else packing.uncounted()
+            packing = packing.cut_to(0) if surveys else packing
             wire = Wire.of(team, part.kernels.dtype, len(packing.ids), sequence)
             strands.append(Strand(packing, replace(wire, turn=turn) if len(rows.halves) > 1 else wire, rows.masks))
         return MicroBatch(strands, rows.counts)
@@ -113,14 +123,15 @@ class Executor:
             return _Action(partial(self._ends.score, number), head)
         if kind == "T":
             return _Action(partial(self._ends.settle, number), head, head)
-        units = [self._part.block_units[index] for index in self._arrangement.blocks[stage]]
+        blocks = self._arrangement.blocks[stage]
+        units, back = ([u for i in way for u in self._part.block_units[i]] for way in (blocks, blocks[::-1]))
         if kind == "F":
             head *= stage == self._last and not self._arrangement.spread
             return _Action(partial(self._forward, stage, number), [*units, *head], head)
         if kind == "B":
-            writes = [] if self._schedule.splits_backward else units[::-1]
-            return _Action(partial(self._back, stage, number), units[::-1], writes)
-        return _Action(partial(self._weights, stage, number), writes=units[::-1])
+            writes = [] if self._schedule.splits_backward else back
+            return _Action(partial(self._back, stage, number), back, writes)
+        return _Action(partial(self._weights, stage, number), writes=back)
 
     def _forward(self, stage: int, number: int) -> None:
         schedule, strands, blocks = self._schedule, self._batches[number].strands, self._arrangement.blocks[stage]
@@ -161,22 +172,27 @@ class Executor:
 
     @torch.no_grad()
     def _weights(self, stage: int, number: int) -> None:
-        shards, trips = self._part.shards, self._trips.pop((stage, number))
+        trips = self._trips.pop((stage, number))
         for index in reversed(trips[0].blocks):
-            shards.open(unit := self._part.block_units[index], reads=False, writes=True)
+            self._open(index, reads=False, writes=True)
             for work in (work for trip in trips for work in trip.put_off.pop(index)):
                 work()
-            shards.close(unit, reads=False, writes=True)
+            self._close(index, reads=False, writes=True)
 
     def _through(self, way: Callable[[Door, Trip], None], trips: list[Trip], writes: bool) -> list[Tensor]:
-        shards, units = self._part.shards, self._part.block_units
-        door = Door(
-            len(trips),
-            lambda index: shards.open(units[index], True, writes),
-            lambda index: shards.close(units[index], True, writes),
-        )
+        door = Door(len(trips), *(partial(each, reads=True, writes=writes) for each in (self._open, self._close)))
         self._weave.run(partial(way, door), trips)
         return [trip.value for trip in trips]
+
+    def _open(self, index: int, reads: bool, writes: bool) -> None:
+        for unit in self._part.block_units[index]:
+            self._part.shards.open(unit, reads, writes)
+        if reads and index in self._part.mixtures:
+            self._part.mixtures[index].copies.fetch()
+
+    def _close(self, index: int, reads: bool, writes: bool) -> None:
+        for unit in self._part.block_units[index]:
+            self._part.shards.close(unit, reads, writes)
 
 
 def _apart(joined: Tensor, strands: Sequence[Strand]) -> list[Tensor]:

@@ -44,6 +44,10 @@ class Levels:
         self.size = math.prod(team.size for team in teams)
         self._first_coded = num_near if num_near < self.depth else 0
 
+    def beyond(self, depth: int) -> "Levels":
+        """For a tensor that the first `depth` levels have already divided in another way."""
+        return Levels(self._teams[depth:], self._summing[depth:], max(self.num_near - depth, 0))
+
     def span(self, size: int, depth: int, within: int = 0) -> slice:
         """This process's slice at `depth` of its slice at `within`, which has `size` values."""
         start = 0

@@ -1,5 +1,6 @@
 """Parameters that are gathered and summed together, as one flat tensor."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 import torch
@@ -21,6 +22,8 @@ class Held:
     cut: Cut | None = None
     share: float | None = None
     """If others of the tensor team hold it too: its gradient is this times the sum of theirs."""
+    experts: slice | None = None
+    """Those that it holds, if it stacks experts along its first dimension and they are divided."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,8 @@ class Unit:
     sharding: Sharding
     twins: Team | None = None
     """Processes of other stages that hold the same unit."""
+    lent: Callable[[dict[Tensor, Tensor]], Steps[None]] | None = None
+    """It adds to each parameter's gradient what others have made with copies of it."""
     home: Tensor = field(init=False)
     """The slice that this process answers for: fp32 master weights, or frozen ones."""
 
@@ -145,6 +150,8 @@ class Unit:
             self._gradient = None
             for held in self.held.values():
                 held.parameter.grad = None
+        if last and self.lent:
+            yield from self.lent({self.held[n].parameter: view for n, view in self.layout.views(gradient).items()})
         if depth or last:
             yield from self._sum_shared(gradient, tensor_team)
         if depth:
@@ -166,7 +173,7 @@ class Unit:
         shared = {name: held for name, held in self.held.items() if held.share}
         if not (shared and team.peers):
             return
-        layout = Layout({name: held.whole for name, held in shared.items()})
+        layout = Layout({name: held.whole if held.cut else self.layout.shapes[name] for name, held in shared.items()})
         total = gradient.new_zeros(layout.size)
         wholes, owns = layout.views(total), self.layout.views(gradient)
         for name, held in shared.items():

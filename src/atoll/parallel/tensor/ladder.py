@@ -59,7 +59,7 @@ class LadderBody(Body):
 
     def _sublayer(self, trip: Trip, index: int, place: int, x: Tensor) -> Tensor:
         with self._opened.kernels.autocast():
-            return sublayer(self._opened.blocks[index], place, x, **trip.calls[index][1]).float()
+            return sublayer(self._opened.blocks[index], place, x, **trip.calls[index].options).float()
 
     def _is_ladder(self, index: int) -> bool:
         return getattr(self._opened.blocks[index], "is_ladder", False)

@@ -7,6 +7,7 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.models.ladder import ladder_layers
+from atoll.models.linear_attention import linear_layers
 from atoll.models.opened import Traits
 from atoll.models.standin import open_stand_in, stand_in
 from atoll.models.transforms import blocks
@@ -61,7 +62,7 @@ def divide(config: EngineConfig, model_config: Any, is_remote: bool = False) -> 
     else:
         tried = stand_in(model_config, config.trust_remote_code)
         split = check_plan(tried, plan, degrees.tp).plan if degrees.tp > 1 else plan
-        if not (traits := open_stand_in(tried, dropout=False).traits).packed:
+        if not (traits := open_stand_in(tried, dropout=False).traits).packed or linear_layers(empty):
             raise NotImplementedError("it has more state than keys and values, or attention of its own")
         _require(split, degrees.tp)
     kept, is_whole = set(split.sublayers), len(split.sublayers) == 2 * count

@@ -77,7 +77,11 @@ class Stage:
         batches = batch.halves() if overlap == "halves" and batch.firsts[-1] >= 2 * PART_TOKENS else [batch]
         turns, trips = self._weave.turns if len(batches) > 1 else [Turn()], []
         for half, turn, x in zip(batches, turns, hidden.split([b.firsts[-1] for b in batches], dim=1), strict=True):
-            calls = [((self._place(half),), {})] * len(self._opened.blocks) if fused else self._calls(half)
+            calls = (
+                [Call((self._place(half),), {}, cast(Any, None))] * len(self._opened.blocks)
+                if fused
+                else self._calls(half)
+            )
             strand = Strand(cast(Any, None), Wire(cast(Any, sums), torch.float32, None, turn), None)
             trips.append((half, Trip(strand, self.loaded.blocks, calls, x, returns=False, splits=False)))
         door = Door(len(trips), window.enter, window.leave)

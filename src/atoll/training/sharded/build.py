@@ -14,16 +14,20 @@ from atoll.models.standin import stand_in
 from atoll.models.weights import skeleton
 from atoll.parallel.arrangement import Arrangement
 from atoll.parallel.degrees import Degrees
+from atoll.parallel.mesh import context_teams
+from atoll.training.balance import describe_balance
 from atoll.training.build import describe_ceiling, describe_step
 from atoll.training.fitting import fit_shards, origin_of
 from atoll.training.job import Job
 from atoll.training.learner import Learner
 from atoll.training.optimizers import MOMENTS
 from atoll.training.sharded import orders
+from atoll.training.sharded.dealer import Dealer, Lender
 from atoll.training.sharded.dealing import wanted_batches
 from atoll.training.sharded.learner import Sharded
 from atoll.training.sharded.mirror import Mirror
 from atoll.training.sharded.options import arrange, check_options, settle_overlap
+from atoll.training.sharded.spreading import Pool, prices_of
 from atoll.training.sharded.worker import Worker, means
 from atoll.training.sharded.world import World
 from atoll.training.sizing import Sizing
@@ -37,8 +41,9 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
     """As `build_learner`. Whole tensors lie in nameless files in `scratch`."""
     config, origin, is_zo = job.config, origin_of(job.inputs, job.config), job.config.optimizer == "zo"
     dtype, lora, trusted = pick_dtype(config.dtype, world.device), origin.lora, origin.trusted
+    degrees = check_options(config)
     with world.at_work():
-        world.tell_all(survey := orders.Survey(times=check_options(config).pp > 1 and not world.is_local))
+        world.tell_all(survey := orders.Survey(times=degrees.pp * degrees.cp > 1 and not world.is_local))
         found = [means(world, config, survey), *(world.hear(rank, orders.Means) for rank in world.others)]
 
     model_config = origin.as_loaded()
@@ -50,7 +55,7 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
     sizing = fit_shards(job, model, world.device, min(each.free_bytes for each in found), [each.room for each in found])
     # As one process would have them, so that islands of any layouts can exchange.
     fuse_as_tried(model, Kernels(torch.device("cpu"), dtype), arrangement.traits.packed)
-    overlap = settle_overlap(config, arrangement, has_pairs(model), _rows_per_pass(job, arrangement.degrees, sizing))
+    overlap = settle_overlap(config, arrangement, has_pairs(model), _rows_per_pass(job, degrees, sizing))
     arrangement = replace(arrangement, recompute=sizing.recompute, overlap=overlap)
     layout = Layout({name: tuple(p.shape) for name, p in in_order(model).items() if p.requires_grad})
 
@@ -71,15 +76,22 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
     del wholes
     release_memory()
 
-    learner = Sharded(job, world, worker, mirror, arrangement, sizing.micro_tokens)
+    pool = None
+    if degrees.cp > 1:
+        link, machines = worker.context_link, [g * degrees.tp // world.per_machine for g in range(degrees.groups)]
+        prices = prices_of(model, dtype.itemsize, link.unit_s * min(each.speed for each in found) if link else None)
+        pool = Pool(context_teams(degrees), machines, sizing.row_tokens, prices)
+    dealer = Dealer(config, arrangement, sizing.micro_tokens, pool)
+    learner = Sharded(job, world, worker, mirror, dealer, Lender(config, arrangement, model, dtype))
     sizing = replace(sizing, state_bytes=max(each.state_bytes for each in holdings))
-    summary = describe_step(model, sizing, dtype, world.device, arrangement.traits.packed, arrangement.traits.random)
+    summary = describe_step(sizing, dtype, world.device, arrangement.traits.packed, arrangement.traits.random)
+    summary += describe_balance(config, model)
     summary += f" {_describe(arrangement, sizing)}{describe_ceiling(config, sizing)}"
     return ZerothOrder(job, learner) if is_zo else learner, sizing, summary
 
 
 def _rows_per_pass(job: Job, degrees: Degrees, sizing: Sizing) -> float:
-    passes = degrees.dp * degrees.fsdp * wanted_batches(degrees, job.config.micro_batches)
+    passes = degrees.groups * wanted_batches(degrees, job.config.micro_batches)
     return min(len(job.rows(1)) / passes, sizing.micro_tokens / float(job.corpus.lengths.mean()))
 
 
@@ -91,6 +103,8 @@ def _describe(arrangement: Arrangement, sizing: Sizing) -> str:
         hidden = _OVERLAPS.get(arrangement.overlap)
         text += f" tp splits {len(arrangement.sublayers)} sublayers{' and the sequence' * arrangement.sequence}"
         text += f", and overlaps its transfers by {hidden}." if hidden else ", with no overlap."
+    if degrees.cp > 1:
+        text += f" cp splits rows of over {sizing.row_tokens:,} tokens, and shorter ones where that saves time."
     if degrees.pp > 1:
         text += (
             f" The pipeline is {arrangement.pipeline}, with stages of {', '.join(map(str, arrangement.stages))} blocks."

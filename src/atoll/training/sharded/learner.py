@@ -4,50 +4,47 @@ import math
 import time
 from collections.abc import Callable, Sequence
 from statistics import fmean
+from typing import Any
 
-import numpy as np
 from torch import Tensor
 
 from atoll.core import mapped
 from atoll.data.corpus import Corpus
-from atoll.models.masks import masks_key
-from atoll.parallel.arrangement import Arrangement
+from atoll.parallel.degrees import Degrees
 from atoll.parallel.mesh import data_index
-from atoll.parallel.pipeline.executor import Rows
+from atoll.training.balance import plan_census, routing_facts
 from atoll.training.job import Job
 from atoll.training.learner import worth_compiling
 from atoll.training.optimizers import named_state, norm
 from atoll.training.sharded import orders
-from atoll.training.sharded.dealing import deal, wanted_batches
+from atoll.training.sharded.dealer import Dealer, Lender
 from atoll.training.sharded.mirror import Mirror
 from atoll.training.sharded.worker import Worker
 from atoll.training.sharded.world import World
 from atoll.training.zo.direction import Move
 from atoll.training.zo.learner import Probe
 
-_FILLER = Rows([[(np.zeros(2, np.uint32), np.ones(2, bool))]], None, counts=False)
-
 
 class Sharded:
-    def __init__(
-        self, job: Job, world: World, worker: Worker, mirror: Mirror, arrangement: Arrangement, micro_tokens: int
-    ) -> None:
+    def __init__(self, job: Job, world: World, worker: Worker, mirror: Mirror, dealer: Dealer, lender: Lender) -> None:
         self._job, self._world, self._worker, self._mirror = job, world, worker, mirror
-        self._arrangement, self._micro_tokens, self.replica = arrangement, micro_tokens, mirror.replica
+        self._dealer, self._lender, self.replica = dealer, lender, mirror.replica
+        self._degrees = Degrees.parse(job.config.layout)
         self.warming_up, self.reading_s, self._norm = True, 0.0, 0.0
-        self.facts: dict[str, float] = {}
+        self.facts: dict[str, Any] = {}
         self._may_compile, self._compiles = job.config.compile == "auto", job.config.compile == "always"
 
     def learn(
         self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> float:
         check()  # The processes cannot break off a pass together.
+        self.facts = {}
         if not rows:
             mapped.copy(self.replica.gradients, self.replica.gradients.new_zeros(()))
             return 0.0
-        start, outcomes = time.perf_counter(), self._compute(self._job.corpus, rows, step, factor)
+        start, outcomes = time.perf_counter(), self._learn(step, rows, factor)
         self._norm, self.warming_up = math.sqrt(sum(outcome.squares for outcome in outcomes)), False
-        self.facts = {
+        self.facts |= {
             "idle_share": round(1 - fmean(o.seconds - o.waited_s for o in outcomes) / (time.perf_counter() - start), 4),
             "peak_activations": max(outcome.peak for outcome in outcomes),
             "bytes_within_machines": sum(outcome.bytes_within for outcome in outcomes),
@@ -79,7 +76,7 @@ class Sharded:
 
     def probe(self, probes: Sequence[Probe], check: Callable[[], None]) -> list[float]:
         check()
-        return [sum(o.loss for o in self._compute(self._job.corpus, p.rows, 0, None, p.move)) for p in probes]
+        return [self._loss(self._job.corpus, probe.rows, probe.move) for probe in probes]
 
     def move(self, moves: Sequence[Move]) -> None:
         self._mirror.write_back()
@@ -90,41 +87,47 @@ class Sharded:
 
     def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
         groups = (rows[start : start + 256] for start in range(0, len(rows), 256))
-        return [sum(outcome.loss for group in groups for outcome in self._compute(corpus, group, 0, None))]
+        return [sum(self._loss(corpus, group) for group in groups)]
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         replica = self.replica
         weights = replica.layout.views(replica.weights) | self._worker.buffers
         return {"weights": weights, "optimizer": named_state(replica.layout, replica.optimizer)}
 
-    def _compute(
-        self, corpus: Corpus, rows: Sequence[int], step: int, factor: float | None, move: Move | None = None
-    ) -> list[orders.Outcome]:
-        world, degrees, start = self._world, self._arrangement.degrees, time.perf_counter()
-        dealt = self._deal(corpus, rows, step, factor is not None)
-        self.reading_s += time.perf_counter() - start
-        each = [orders.Compute([*map(orders.Batch.of, batches)], factor, self._compiles, move) for batches in dealt]
+    def _learn(self, step: int, rows: Sequence[int], factor: float) -> list[orders.Outcome]:
+        job, routing, degrees = self._job, self._worker.routing, self._degrees
+        dealt = self._deal(job.corpus, rows, step, trains=True)
+        if not routing:
+            return self._compute([orders.Compute(batches, factor) for batches in dealt])
+        census = plan_census(job, routing, step, rows, factor, at_once=degrees.pp == len(dealt[0]) == 1)
+        surveys = self._deal(job.corpus, census.rows, step, trains=True) if census.surveys else [[]] * len(dealt)
+        hot = self._lender.hot(int(job.corpus.lengths[list(rows)].sum()))
+        routes = [orders.Routes(census.weight, survey, hot) for survey in surveys]
+        outcomes = self._compute([orders.Compute(b, factor, routes=r) for b, r in zip(dealt, routes, strict=True)])
+        self._lender.forecast.add(routing.loads, int(job.corpus.lengths[list(census.rows)].sum()))
+        self.facts |= routing_facts(job, routing, step)
+        if degrees.ep > 1:
+            self.facts["copied_experts"] = sum(map(len, hot.values()))
+        return outcomes
+
+    def _loss(self, corpus: Corpus, rows: Sequence[int], move: Move | None = None) -> float:
+        each = [orders.Compute(batches, None, move) for batches in self._deal(corpus, rows, 0, trains=False)]
+        return sum(outcome.loss for outcome in self._compute(each))
+
+    def _compute(self, each: list[orders.Compute]) -> list[orders.Outcome]:
+        """An order for each group."""
+        world = self._world
+        for order in each:
+            order.compiles = self._compiles
         self._compiles = False
         self._mirror.write_back()
         with world.at_work():
             for rank in world.others:
-                world.tell(rank, each[data_index(degrees, rank)])
+                world.tell(rank, each[data_index(self._degrees, rank)])
             return [self._worker.compute(each[0]), *(world.hear(rank, orders.Outcome) for rank in world.others)]
 
-    def _deal(self, corpus: Corpus, rows: Sequence[int], step: int, trains: bool) -> list[list[Rows]]:
-        config, arrangement, degrees = self._job.config, self._arrangement, self._arrangement.degrees
-        drops = trains and arrangement.traits.random
-        dealt = deal(
-            rows,
-            corpus.lengths[list(rows)].tolist(),
-            degrees.dp * degrees.fsdp,
-            self._micro_tokens if arrangement.traits.packed and not drops else None,
-            wanted_batches(degrees, config.micro_batches),
-            arrangement.overlap == "halves",
-        )
-
-        def fetch(halves: list[list[int]]) -> Rows:
-            masks = masks_key(config.seed, step, halves[0][0]) if drops else None
-            return Rows([[corpus[row] for row in half] for half in halves], masks, counts=True)
-
-        return [[fetch(halves) if halves else _FILLER for halves in batches] for batches in dealt]
+    def _deal(self, corpus: Corpus, rows: Sequence[int], step: int, trains: bool) -> list[list[orders.Batch]]:
+        start = time.perf_counter()
+        dealt = self._dealer.deal(corpus, rows, step, trains)
+        self.reading_s += time.perf_counter() - start
+        return [[*map(orders.Batch.of, batches)] for batches in dealt]

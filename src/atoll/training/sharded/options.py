@@ -6,7 +6,7 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.core.options import flag
-from atoll.models import source
+from atoll.models import experts, source
 from atoll.models.ladder import ladder_layers
 from atoll.models.opened import Traits
 from atoll.models.standin import open_stand_in
@@ -17,6 +17,7 @@ from atoll.parallel.pipeline.presets import owners
 from atoll.parallel.pipeline.stages import cut_stages
 from atoll.parallel.tensor.plan import Plan, find_plan
 from atoll.parallel.tensor.trial import Checked, check_plan
+from atoll.training.balance import balances
 from atoll.training.config import TrainConfig
 from atoll.training.job import DEFAULT_MODEL
 from atoll.training.sizing import Shares
@@ -26,6 +27,8 @@ _NEEDS = {
     "fsdp": ("zero", "shard_degrees", "zeropp"),
     "tp": ("overlap", "sequence_parallel"),
     "pp": ("pipeline", "pipeline_chunks", "stages", "spread_vocabulary"),
+    "cp": ("cp_method", "cp_states", "split_rows"),
+    "ep": ("expert_chunks", "hot_experts"),
 }
 _ZEROPP = ("weights", "secondary", "gradients")
 _SAME_SPEED = 0.8
@@ -48,6 +51,8 @@ def check_options(config: TrainConfig) -> Degrees:
         raise UserError(
             "--overlap tiles needs split tokens. Leave out --no-sequence-parallel, or use --overlap halves."
         )
+    if config.overlap == "halves" and degrees.cp * degrees.ep > 1:
+        raise UserError("--overlap halves does not work with cp or ep. Use --overlap tiles, or leave it out.")
     _shards(config, degrees), _zeropp(config)
     return degrees
 
@@ -70,7 +75,16 @@ def check_shapes(config: TrainConfig) -> None:
 def shares_of(config: TrainConfig) -> Shares:
     degrees = Degrees.parse(config.layout)
     split, (weights, gradients) = degrees.tp * degrees.pp, _shards(config, degrees)
-    return Shares(split * weights, split * gradients, split * degrees.fsdp, degrees.tp)
+    holders = split * degrees.ep if degrees.ep > 1 else 1
+    return Shares(split * weights, split * gradients, split * degrees.sharers, degrees.tp, degrees.cp, holders)
+
+
+def most_hot(config: TrainConfig, model: Any) -> int:
+    """How many of a layer's experts may be copied."""
+    if (size := Degrees.parse(config.layout).ep) == 1 or config.optimizer == "zo":
+        return 0
+    count = max(map(experts.num_experts, experts.find_experts(model).values()), default=0)
+    return min(max(count // size // 2, 1) if config.hot_experts is None else config.hot_experts, count)
 
 
 def arrange(config: TrainConfig, empty: Any, stand_in: Any, speeds: Sequence[float]) -> Arrangement:
@@ -84,10 +98,7 @@ def arrange(config: TrainConfig, empty: Any, stand_in: Any, speeds: Sequence[flo
         raise UserError(
             f"This model cannot be divided: {error}. The nearest that works is --islands {degrees.size} alone."
         ) from None
-    if traits.random and not traits.packed:
-        reason = "its attention draws dropout that cannot be split by heads, which --no-dropout avoids"
-        _require(config, degrees, lambda other: reason if other.tp > 1 else _refusal(config, other, empty, found))
-    _require(config, degrees, lambda other: _refusal(config, other, empty, checked.plan))
+    _require(config, degrees, lambda other: _unfit(other, traits) or _refusal(config, other, empty, checked.plan))
 
     is_ladder = bool(ladder_layers(empty.config)) and len(checked.plan.sublayers) == 2 * len(blocks(empty))
     sequence = config.sequence_parallel and checked.sequence and not traits.random
@@ -105,6 +116,10 @@ def arrange(config: TrainConfig, empty: Any, stand_in: Any, speeds: Sequence[flo
         *_pipeline(config, degrees),
         _stages(config, empty, [min(speeds[at : at + per_stage]) for at in range(0, len(speeds), per_stage)]),
         config.spread_vocabulary,
+        config.cp_method,
+        config.cp_states,
+        config.expert_chunks,
+        balances(config),
     )
 
 
@@ -114,7 +129,8 @@ def settle_overlap(config: TrainConfig, arrangement: Arrangement, is_fused: bool
         raise UserError("--overlap tiles needs the tuned step, which knows none of this model's modules. Leave it out.")
     if config.overlap != "auto" or arrangement.degrees.tp == 1 or arrangement.overlap == "ladder":
         return arrangement.overlap
-    if arrangement.traits.packed and not arrangement.traits.random and rows_per_pass >= 2:
+    traits, degrees = arrangement.traits, arrangement.degrees
+    if traits.packed and not traits.random and rows_per_pass >= 2 and degrees.cp * degrees.ep == 1:
         return "halves"
     return "tiles" if arrangement.sequence and is_fused else "none"
 
@@ -126,7 +142,8 @@ def _meaningless(config: TrainConfig, degrees: Degrees) -> dict[str, str]:
         flag(f"no_{option}" if value is False else option): key
         for key, options in _NEEDS.items()
         for option in options
-        if getattr(degrees, key) == 1 and (value := getattr(config, option)) != getattr(defaults, option)
+        if getattr(degrees, "sharers" if key == "fsdp" else key) == 1
+        and (value := getattr(config, option)) != getattr(defaults, option)
     }
 
 
@@ -146,7 +163,21 @@ def _refusal(config: TrainConfig, degrees: Degrees, model: Any, plan: Plan) -> s
     if num_stages > max(num_blocks, 1):
         named = f" of --pipeline {kind}" * (num_stages > degrees.pp)
         return f"it has only {num_blocks} blocks for the {num_stages} stages{named}"
-    return plan.refusal(degrees.tp)
+    heads = getattr(model.config.get_text_config(), "num_attention_heads", 0) // degrees.tp
+    if config.cp_method == "ulysses" and degrees.cp > max(heads, 1):
+        return f"--cp-method ulysses needs a head for each process of cp, and it has {heads} to share"
+    return plan.refusal(degrees.tp) or experts.refusal(model, degrees.ep)
+
+
+def _unfit(degrees: Degrees, traits: Traits) -> str | None:
+    """As `_refusal`, by what only running the model shows."""
+    if degrees.tp > 1 and traits.random and not traits.packed:
+        return "its attention draws dropout that cannot be split by heads, which --no-dropout avoids"
+    if degrees.cp > 1 and not traits.packed:
+        return "it mixes tokens in a way of its own, such as a convolution, a recurrence or a position bias"
+    if degrees.cp > 1 and traits.random:
+        return "its dropout is drawn for whole rows, which --no-dropout avoids"
+    return None
 
 
 def _pipeline(config: TrainConfig, degrees: Degrees) -> tuple[str, int]:
@@ -171,15 +202,19 @@ def _overlap(config: TrainConfig, traits: Traits, is_ladder: bool, sequence: boo
 
 def _shards(config: TrainConfig, degrees: Degrees) -> tuple[int, int]:
     """Over how many processes the weights and the gradients are cut."""
+    size, ep = degrees.sharers, degrees.ep
     if not config.shard_degrees:
-        zero = config.zero or 3
-        return degrees.fsdp if zero == 3 else 1, degrees.fsdp if zero > 1 else 1
+        zero = config.zero or (3 if degrees.fsdp > 1 else 1)
+        return size if zero == 3 else 1, size if zero > 1 else 1
     match _numbers(config.shard_degrees):
-        case weights, gradients if gradients % weights == 0 and degrees.fsdp % gradients == 0:
+        case weights, gradients if gradients % weights == 0 and size % gradients == 0:
+            if any(count % ep and ep % count for count in (weights, gradients)):
+                raise UserError(f"Each of --shard-degrees must divide ep={ep}, or be a multiple of it.")
             return weights, gradients
+    whole = f"fsdp={size}" if size == degrees.fsdp else f"fsdp x cp x ep = {size}"
     raise UserError(
         f"--shard-degrees cannot be {config.shard_degrees}. Give those of the weights and of the gradients, "
-        f"as in 1,{degrees.fsdp}: the first must divide the second, and that fsdp={degrees.fsdp}."
+        f"as in 1,{size}: the first must divide the second, and that {whole}."
     )
 
 

@@ -1,5 +1,6 @@
 """What an island's first process tells the others, and what they answer."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,6 +9,7 @@ from msgspec import Struct
 from atoll.models.packing import Row
 from atoll.models.transforms import AddLora
 from atoll.parallel.arrangement import Arrangement
+from atoll.parallel.context.packing import Shared
 from atoll.parallel.pieces import Piece
 from atoll.parallel.pipeline.executor import Rows
 from atoll.training.sizing import Room
@@ -27,6 +29,7 @@ class Means(Struct):
     free_bytes: int
     room: Room
     speed: float
+    """In products of two numbers a second, if the survey `times`."""
 
 
 class Setup(Struct, tag=True):
@@ -48,32 +51,52 @@ class Holdings(Struct):
     state_bytes: int
 
 
+_Rows = list[tuple[bytes, bytes]]
+
+
 class Batch(Struct):
     """`Rows` on the wire."""
 
-    halves: list[list[tuple[bytes, bytes]]]
+    halves: list[_Rows]
     masks: int | None
     counts: bool
+    shared: list[tuple[tuple[int, ...], _Rows]]
 
     @classmethod
     def of(cls, rows: Rows) -> "Batch":
-        halves = [[(ids.astype("<u4").tobytes(), scored.tobytes()) for ids, scored in half] for half in rows.halves]
-        return cls(halves, rows.masks, rows.counts)
+        def coded(some: Sequence[Row]) -> _Rows:
+            return [(ids.astype("<u4").tobytes(), scored.tobytes()) for ids, scored in some]
+
+        shared = [(each.members, coded(each.rows)) for each in rows.shared]
+        return cls([*map(coded, rows.halves)], rows.masks, rows.counts, shared)
 
     @property
     def rows(self) -> Rows:
-        def row(ids: bytes, scored: bytes) -> Row:
-            return np.frombuffer(ids, "<u4"), np.frombuffer(scored, bool)
+        def decoded(some: _Rows) -> list[Row]:
+            return [(np.frombuffer(ids, "<u4"), np.frombuffer(scored, bool)) for ids, scored in some]
 
-        return Rows([[row(*each) for each in half] for half in self.halves], self.masks, self.counts)
+        shared = [Shared(members, decoded(some)) for members, some in self.shared]
+        return Rows([*map(decoded, self.halves)], self.masks, self.counts, shared)
+
+
+class Routes(Struct):
+    """What a step of a mixture of experts needs besides its rows."""
+
+    weight: float
+    """Of the balancing loss."""
+    survey: list[Batch]
+    """Rows to count first, if the step's own will not do."""
+    hot: dict[int, list[int]]
+    """By block, the experts to copy."""
 
 
 class Compute(Struct, tag=True):
     batches: list[Batch]
     factor: float | None
-    compiles: bool
     move: Move | None = None
     """Of the weights, for these rows alone."""
+    routes: Routes | None = None
+    compiles: bool = False
 
 
 class Outcome(Struct):

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from atoll.core import mapped
 from atoll.core.ceiling import keeping_under, runtime_bytes
-from atoll.core.device import best_seconds, free_memory, release_memory, reuse_buffers, synchronize
+from atoll.core.device import best_seconds, free_memory, pick_dtype, release_memory, reuse_buffers, synchronize
 from atoll.core.files import cache_dir
 from atoll.core.layout import Layout
 from atoll.models import source
@@ -23,6 +23,7 @@ from atoll.models.kernels import Kernels
 from atoll.models.scorer import buffers_of
 from atoll.models.weights import skeleton
 from atoll.offload.stored import zeros
+from atoll.parallel.gauge import measure_links
 from atoll.parallel.mesh import Mesh
 from atoll.parallel.part import Part
 from atoll.parallel.pieces import Piece
@@ -72,8 +73,9 @@ def _obey(world: World, own: TrainConfig) -> orders.End:
 def means(world: World, own: TrainConfig, order: orders.Survey) -> orders.Means:
     device, speed = world.device, 1.0
     if order.times:
-        square = torch.ones(size := 768 if device.type == "cpu" else 4096, size, device=device)
-        speed = 1 / best_seconds(lambda: square @ square, device, repeats=10)
+        size, dtype = 768 if device.type == "cpu" else 4096, pick_dtype(own.dtype, device)
+        square = torch.ones(size, size, dtype=dtype, device=device)
+        speed = size**3 / best_seconds(lambda: square @ square, device, repeats=10)
     sharers = len(world.neighbours) * own.islands if device.type == "cpu" else 1
     free_bytes, runtime = free_memory(device) // sharers, runtime_bytes() if own.memory else 0
     host = min(SAFETY * free_bytes, (own.memory_bytes or math.inf) - runtime)
@@ -88,6 +90,10 @@ class Worker:
         kernels = Kernels(world.device, getattr(torch, setup.dtype))
         self._part = part = Part(_skeleton(own, setup), setup.lora, arrangement, mesh, kernels)
         self._executor, shards = Executor(part), part.shards
+        self.routing, team = part.routing, part.context.team
+        crosses = any(rank // world.per_machine != world.rank // world.per_machine for rank in team.ranks)
+        self.context_link = measure_links(team, world.device) if crosses else None
+        """Where its `cp` team lies on several machines."""
         recipe = setup.optimizer, setup.weight_decay, setup.clip
         in_file = partial(zeros, len(shards.weights), "disk", world.device, cache_dir("scratch"))
         self._optimizer = Optimizer(
@@ -111,7 +117,7 @@ class Worker:
         if order.compiles:
             self._part.kernels.try_compiling()
         usage.waited_s = 0.0
-        with self._moved(order.move) if order.move else nullcontext():
+        with self._moved(order.move) if order.move else self._routed(order.routes) if order.routes else nullcontext():
             loss = self._executor.run([batch.rows for batch in order.batches], order.factor)
         synchronize(self._world.device)
         seconds, squares = time.perf_counter() - start, 0.0
@@ -138,6 +144,20 @@ class Worker:
                 noise = piece.made(self._shapes[piece.name], partial(direction.values, piece.name))
                 values.add_(noise, alpha=move.scale)
         shards.refresh()
+
+    @contextmanager
+    def _routed(self, routes: orders.Routes) -> Iterator[None]:
+        part, routing = self._part, self.routing
+        assert routing
+        for index, mixture in part.mixtures.items():
+            mixture.copies.hot = routes.hot.get(index, ())
+        survey = partial(self._executor.run, [batch.rows for batch in routes.survey], None, surveys=True)
+        routing.start(routes.weight, survey if routes.survey else None)
+        yield
+        routing.settle()
+        for mixture in part.mixtures.values():
+            mixture.copies.hot = ()
+            mixture.copies.drop()
 
     @contextmanager
     def _moved(self, move: Move) -> Iterator[None]:

@@ -1,0 +1,162 @@
+"""What a mixture's routers do in a step: each expert's load, and the model's balancing loss.
+
+That loss is E x the sum over experts of (share of all choices) x (mean probability), over all layers and tokens. Its
+gradient needs the shares, so every token must be counted before the first backward.
+"""
+
+import sys
+from collections.abc import Callable
+from functools import partial
+from threading import Lock
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from atoll.models.experts import find_experts, num_experts, unwrapped
+from atoll.models.packing import current_packing
+
+Weigh = Callable[[nn.Module, Tensor, int], tuple[Tensor, Tensor]]
+"""Given a module, how often each of a pass's tokens counts, and how many of them the module sees: how much each of
+those counts on this process, in the sums and in the gradient."""
+
+
+def balancing_factor(model: Any) -> float:
+    """What the model's config multiplies its balancing loss by. It is 0 unless that loss is the one above."""
+    factor = getattr(model.config.get_text_config(), "router_aux_loss_coef", None)
+    stock = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
+    if not (factor and stock and find_experts(model) and _routers(model)):
+        return 0.0
+    count, top = _shape(model)
+    logits = torch.randn(2, 7, count, generator=torch.Generator().manual_seed(0))
+    sums = _sums(logits.flatten(0, 1), torch.ones(14), top)
+    return factor if torch.isclose(stock(tuple(logits), count, top), _loss(sums), rtol=1e-4) else 0.0
+
+
+class Routing:
+    """Make it before the experts are divided."""
+
+    def __init__(self, model: Any, balances: bool, device: torch.device) -> None:
+        experts, self.factor = find_experts(model), balancing_factor(model) if balances else 0.0
+        self._count, self._top = _shape(model)
+        self.blocks = list(experts)
+        """Those that have experts."""
+        self.weigh: Weigh = lambda _module, copies, _count: (copies, copies)
+        self.add_up: Callable[[Tensor], None] = lambda _totals: None
+        """It sums a tensor, in place, over all the processes that count."""
+        self._totals = torch.zeros(len(experts) + 2, self._count, device=device)
+        self._seen: dict[tuple[Tensor, nn.Module], tuple[slice, Tensor]] | None = None
+        self._slopes: Tensor | None = None
+        self._weight, self._settling = 0.0, Lock()
+        for layer, module in enumerate(experts.values()):
+            module.register_forward_pre_hook(partial(self._count_load, layer))
+        for router, index in _routers(model).items() if self.factor else ():
+            router.register_forward_hook(partial(self._balance, index))
+
+    @classmethod
+    def of(cls, model: Any, balances: bool, device: torch.device) -> "Routing | None":
+        return cls(model, balances, device) if find_experts(model) else None
+
+    @property
+    def loads(self) -> Tensor:
+        """(layers, experts): the tokens that each was given."""
+        return self._totals[2:]
+
+    @property
+    def loss(self) -> float:
+        """Before its factor."""
+        return _loss(self._totals[:2]).item()
+
+    def start(self, weight: float, survey: Callable[[], Any] | None) -> None:
+        """Count afresh: what a `survey` runs, or else what runs next. The gradient is that of `weight` x the loss."""
+        self._seen, self._slopes, self._weight = {}, None, weight
+        if survey:
+            survey()
+            self.settle()
+
+    def settle(self) -> None:
+        """Stop counting. The first backward does so too."""
+        with self._settling:  # The halves of a pass may both come here.
+            if (seen := self._seen) is None:
+                return
+            self._seen, totals = None, self._totals.zero_()
+            for rows, sums in seen.values():
+                totals[rows, : sums.shape[-1]] += sums
+            self.add_up(totals)
+            self._slopes = totals[0] * (self._weight * self.factor * self._count / totals[1].sum().square())
+
+    def _count_load(self, layer: int, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
+        if self._seen is not None and len(arguments) > 1:
+            chosen, (copies, _) = arguments[1], self._weigh(module, len(arguments[1]))
+            loads = chosen.flatten().bincount(copies.repeat_interleave(chosen.shape[1]))[: self._count]
+            self._note(module, slice(2 + layer, 3 + layer), loads)
+
+    def _balance(self, index: int, router: nn.Module, _arguments: Any, output: Any) -> Any:
+        outputs = list(output) if isinstance(output, tuple) else [output]
+        logits = outputs[index if isinstance(output, tuple) else 0].flatten(0, -2)
+        counted, pulling = self._weigh(router, len(logits))
+        if self._seen is not None:
+            self._note(router, slice(2), _sums(logits.detach(), counted, self._top))
+        if not logits.requires_grad:
+            return None
+        # Blocks drop the logits, so the gradient comes with that of whichever output they use.
+        places = [place for place, each in enumerate(outputs) if torch.is_tensor(each) and each.requires_grad]
+        pull = partial(self._gradient, pulling)
+        for place, each in zip(places, _Pull.apply(pull, logits, *(outputs[p] for p in places)), strict=True):
+            outputs[place] = each
+        return tuple(outputs) if isinstance(output, tuple) else outputs[0]
+
+    def _weigh(self, module: nn.Module, count: int) -> tuple[Tensor, Tensor]:
+        return self.weigh(module, current_packing().counts, count)
+
+    def _note(self, module: nn.Module, rows: slice, sums: Tensor) -> None:
+        assert self._seen is not None
+        self._seen[current_packing().ids, module] = rows, sums  # A block that runs again counts once.
+
+    def _gradient(self, copies: Tensor, logits: Tensor) -> Tensor:
+        self.settle()
+        assert self._slopes is not None
+        odds = logits.float().softmax(-1)
+        return odds * (self._slopes - (odds * self._slopes).sum(1, keepdim=True)) * copies[:, None]
+
+
+class _Pull(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Callable[[Tensor], Tensor], logits: Tensor, *outputs: Tensor) -> tuple[Tensor, ...]:
+        ctx.gradient = gradient
+        ctx.save_for_backward(logits)
+        return tuple(output.clone() for output in outputs)
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        return None, ctx.gradient(*ctx.saved_tensors), *gradients
+
+
+def _shape(model: Any) -> tuple[int, int]:
+    """The experts in a layer, and how many of them a token chooses."""
+    top = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+    return max(map(num_experts, find_experts(model).values())), top
+
+
+def _routers(model: Any) -> dict[nn.Module, int]:
+    """Those that transformers takes `router_logits` from, each with their place in its output."""
+    recorder = (model.base_model._can_record_outputs or {}).get("router_logits")
+    kind, within = getattr(recorder, "target_class", None) or (), getattr(recorder, "layer_name", None) or ""
+    return {
+        module: getattr(recorder, "index", 0)
+        for name, module in model.named_modules()
+        if isinstance(unwrapped(module), kind) and within in name and not ("base_layer" in name or ".lora_" in name)
+    }
+
+
+def _sums(logits: Tensor, copies: Tensor, top: int) -> Tensor:
+    """(2, experts): how often each is chosen, and its summed probability."""
+    odds = F.softmax(logits.float(), -1)
+    chosen = torch.zeros_like(odds).scatter_(1, odds.topk(top).indices, 1.0)
+    return (torch.stack([chosen, odds]) * copies[:, None]).sum(1)
+
+
+def _loss(sums: Tensor) -> Tensor:
+    """Each token's probabilities add up to one, so their sum counts the tokens."""
+    return sums.shape[1] * (sums[0] * sums[1]).sum() / sums[1].sum().square()

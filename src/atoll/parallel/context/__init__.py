@@ -1,0 +1,1 @@
+"""Context parallelism: rows whose tokens lie on several processes."""

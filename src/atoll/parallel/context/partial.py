@@ -1,0 +1,138 @@
+"""Attention to some of a query's keys, as terms that merge into the whole. Tensors are (tokens, heads, size)."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from atoll.parallel.context.circle import Meeting
+
+_QUERIES, _KEYS = 256, 2048
+"""A tile of scores on a CPU, where no fused kernel takes the whole meeting. An accelerator's is four times as high."""
+_FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+_BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+@dataclass(frozen=True)
+class Tile:
+    queries: slice
+    keys: slice
+    is_causal: bool
+    mask: Tensor | None
+
+
+@dataclass(frozen=True)
+class Scores:
+    window: int | None
+    scale: float
+    softcap: float | None
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, meetings: Iterable[Meeting], total: Tensor) -> None:
+        """Merge the terms into a `total` that `nothing` has made."""
+        for tile in self._tiles(q, v, meetings):
+            inputs = _batched(q[tile.queries], k[tile.keys], v[tile.keys])
+            if self._is_fused(q, v):
+                output, mass = _FORWARD(*inputs, 0.0, tile.is_causal, attn_mask=tile.mask, scale=self.scale)
+            else:
+                scores = self._scores(inputs[0], inputs[1], tile)[0]
+                mass = scores.logsumexp(-1)
+                output = _times(scores.sub_(mass[..., None]).exp_(), inputs[2])
+            merge(total[tile.queries], output[0].transpose(0, 1), mass[0].T[..., None])
+
+    def backward(
+        self, inputs: Iterable[Tensor], meetings: Iterable[Meeting], dq: Tensor, dk: Tensor, dv: Tensor
+    ) -> None:
+        """Add to the three gradients. `inputs` are q, k, v, the whole output, its gradient and its log-sum-exps."""
+        q, k, v, output, d_output, mass = inputs
+        for tile in self._tiles(q, v, meetings):
+            rows, columns = tile.queries, tile.keys
+            batch = _batched(d_output[rows], q[rows], k[columns], v[columns], output[rows], mass[rows])
+            if self._is_fused(q, v):
+                terms = _BACKWARD(*batch, 0.0, tile.is_causal, attn_mask=tile.mask, scale=self.scale)
+            else:
+                terms = self._plain_backward(tile, *batch)
+            for total, term in zip((dq[rows], dk[columns], dv[columns]), terms, strict=True):
+                total += term[0].transpose(0, 1)
+
+    def _is_fused(self, q: Tensor, v: Tensor) -> bool:
+        """Only this private kernel both gives and takes the log-sum-exps."""
+        return q.is_cpu and self.softcap is None and q.shape[-1] == v.shape[-1]
+
+    def _tiles(self, q: Tensor, v: Tensor, meetings: Iterable[Meeting]) -> Iterator[Tile]:
+        is_fused, height = self._is_fused(q, v), _QUERIES * (1 if q.is_cpu else 4)
+        for queries, keys, rows, columns in meetings:
+            reach = self.window or queries.stop
+            if is_fused and queries[-1] - keys[0] < reach and (queries == keys or keys[-1] <= queries[0]):
+                yield Tile(rows, columns, queries == keys, None)
+                continue
+            for top in queries[::height]:
+                seen = range(max(keys.start, top + 1 - reach), min(keys.stop, top + height, queries.stop))
+                for left in seen[::_KEYS]:
+                    across = range(left, min(left + _KEYS, seen.stop))
+                    down = range(max(top, left), min(top + height, queries.stop, across[-1] + reach))
+                    yield Tile(
+                        _within(down, queries, rows),
+                        _within(across, keys, columns),
+                        False,
+                        _mask(down, across, reach, q),
+                    )
+
+    def _scores(self, q: Tensor, k: Tensor, tile: Tile) -> tuple[Tensor, Tensor | float]:
+        """With their slope."""
+        scores = _times(q, k.mT).float().mul_(self.scale)
+        slope: Tensor | float = self.scale
+        if self.softcap is not None:
+            scores.div_(self.softcap).tanh_()
+            slope = (1 - scores.square()) * self.scale
+            scores.mul_(self.softcap)
+        return scores if tile.mask is None else scores.add_(tile.mask), slope
+
+    def _plain_backward(
+        self, tile: Tile, d_output: Tensor, q: Tensor, k: Tensor, v: Tensor, output: Tensor, mass: Tensor
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        def by_key(weights: Tensor, x: Tensor) -> Tensor:
+            return _grouped(weights, k).to(x.dtype).mT @ _grouped(x, k)
+
+        scores, slope = self._scores(q, k, tile)
+        odds, along = scores.sub_(mass[..., None]).exp_(), (d_output.float() * output).sum(-1, keepdim=True)
+        d_scores = _times(d_output, v.mT).float().sub_(along).mul_(odds).mul_(slope)
+        return _times(d_scores, k), by_key(d_scores, q), by_key(odds, d_output)
+
+
+def nothing(q: Tensor, width: int) -> Tensor:
+    """Attention to no key: outputs of `width` in fp32, and after them the log-sum-exp of the scores."""
+    total = torch.zeros(*q.shape[:2], width + 1, device=q.device)
+    total[..., -1] = -torch.inf
+    return total
+
+
+def merge(total: Tensor, output: Tensor, mass: Tensor) -> None:
+    """`mass` must be finite."""
+    total[..., -1:] = torch.logaddexp(total[..., -1:], mass)
+    total[..., :-1].lerp_(output.float(), torch.exp(mass - total[..., -1:]))
+
+
+def _batched(*tensors: Tensor) -> list[Tensor]:
+    return [tensor.transpose(0, 1)[None] for tensor in tensors]
+
+
+def _grouped(x: Tensor, keys: Tensor) -> Tensor:
+    """The heads that share a key head, one below the other."""
+    return x.reshape(1, keys.shape[1], -1, x.shape[-1])
+
+
+def _times(x: Tensor, keys: Tensor) -> Tensor:
+    return (_grouped(x, keys).to(keys.dtype) @ keys).view(*x.shape[:-1], -1)
+
+
+def _within(part: range, whole: range, rows: slice) -> slice:
+    return slice(rows.start + part.start - whole.start, rows.start + part.stop - whole.start)
+
+
+def _mask(queries: range, keys: range, reach: int, like: Tensor) -> Tensor | None:
+    if keys[-1] <= queries[0] and queries[-1] - keys[0] < reach:
+        return None
+    ahead = queries.start - keys.start
+    visible = like.new_ones(len(queries), len(keys), dtype=torch.bool).tril_(ahead).triu_(ahead + 1 - reach)
+    return like.new_zeros(visible.shape).masked_fill_(~visible, -torch.inf)

@@ -1,0 +1,1 @@
+"""Expert parallelism: each process holds some of a layer's experts, and tokens go to them."""

@@ -1,0 +1,149 @@
+"""Mixtures of experts: the balancing loss is the model's own over all of a step's rows, and `ep` changes nothing."""
+
+import pytest
+import torch
+from alike import STEPS
+from families import assert_same_weights, final_weights, save_model, stock_balance, stock_loss, tiny_model
+from processes import column, events, lines
+from results import assert_matches, wait
+from transformers import AutoModelForCausalLM
+
+from atoll.core.options import make
+from atoll.models.presets import byte_tokenizer
+from atoll.training.config import TrainConfig
+from atoll.training.job import prepare_job
+
+BALANCED = {"router_aux_loss_coef": 0.5}
+# They are copied only if they are small beside their tokens.
+SMALL = {"intermediate_size": 8, "moe_intermediate_size": 8}
+
+
+@pytest.mark.parametrize(
+    "family, options",
+    [
+        ("mixtral", {}),
+        ("mixtral", {"balance": "none"}),
+        ("qwen3_moe", {"micro_tokens": 100, "recompute": "all"}),
+        ("minimax", {"recompute": "all"}),
+    ],
+    ids=str,
+)
+def test_a_step_follows_the_stock_losses_of_the_whole_batch(train, recipe, tmp_path, family, options):
+    folder = save_model(tmp_path / "model", family, **BALANCED)
+    options |= {"model": folder, "steps": 1, "batch": 7, "optimizer": "sgd", "lr": 0.5, "clip": 0, "warmup": 0}
+    run, job = train(**options), prepare_job(make(TrainConfig, recipe | options))
+    rows, model = [job.corpus[row] for row in job.rows(1)], AutoModelForCausalLM.from_pretrained(folder)
+    loss, balance = stock_loss(model, rows) / sum(scored[1:].sum() for _, scored in rows), stock_balance(model, rows)
+    applies = "balance" not in options
+    (loss + 0.5 * balance * applies).backward()
+    assert column(run) == pytest.approx([loss.item()], rel=1e-5)
+    assert column(run, "balance_loss") == pytest.approx([balance.item()] * applies, rel=1e-5)
+    assert ("loss is applied, times 0.5" in events(run, "loaded")[0]["message"]) == applies
+    torch.optim.SGD(model.parameters(), column(run, "lr")[0]).step()
+    trained = AutoModelForCausalLM.from_pretrained(run / "model")
+    torch.testing.assert_close(trained.state_dict(), model.state_dict(), rtol=0, atol=1e-5)
+    num_tokens = sum(scored.nonzero()[0][-1] for _, scored in rows)
+    loads = lines(run)[0]["expert_loads"]
+    assert {block: sum(each) for block, each in loads.items()} == dict.fromkeys(
+        "01", num_tokens * model.num_experts_per_tok
+    )
+
+
+@pytest.mark.parametrize(
+    "family, layout, options",
+    [
+        ("mixtral", "ep=2", {}),
+        ("mixtral", "ep=3", {"micro_tokens": 100, "expert_chunks": 3}),
+        ("qwen3_moe", "ep=2", {"recompute": "all", "expert_chunks": 64}),
+        ("qwen3_moe", "ep=3", {"zero": 3}),
+        ("mixtral", "ep=2,tp=2", {}),
+        ("qwen3_moe", "fsdp=2,ep=2", {"micro_tokens": 100}),
+        ("mixtral", "dp=2,ep=4", {}),  # One process has no row.
+        ("minimax", "cp=2,ep=2", {"split_rows": "all"}),
+        ("qwen3_moe", "tp=2", {"overlap": "halves"}),
+        ("mixtral", "pp=2", {}),
+    ],
+    ids=str,
+)
+def test_divided_experts_change_nothing(compare, family, layout, options):
+    run = compare(family, layout, **options)
+    assert len(column(run, "balance_loss")) == STEPS["steps"]
+
+
+@pytest.mark.parametrize(
+    "family, layout, shared, options",
+    [
+        ("mixtral", "ep=2", {}, {}),
+        ("qwen3_moe", "ep=3", {}, {"hot_experts": 7, "micro_tokens": 100}),
+        ("mixtral", "fsdp=2,ep=2,tp=2", {}, {"micro_tokens": 100}),
+        ("mixtral", "pp=2,ep=2", {}, {"zero": 2}),
+        ("qwen3_moe", "ep=2", {"lora": 2}, {}),
+        ("mixtral", "ep=2,tp=2", {"lora": 2}, {}),
+    ],
+    ids=str,
+)
+def test_copies_of_hot_experts_change_nothing(compare, family, layout, shared, options):
+    run = compare(family, layout, shared=shared, changes=SMALL, **options)
+    assert column(run, "copied_experts")[0] == 0 < min(column(run, "copied_experts")[1:])
+
+
+@pytest.fixture
+def skewed(tmp_path):
+    """Every token takes experts 0 and 1, which lie on the first process."""
+    model = tiny_model("mixtral", **SMALL, **BALANCED)
+    with torch.no_grad():
+        model.model.embed_tokens.weight[:, 0] = 5
+        for layer in model.model.layers:
+            layer.mlp.gate.weight[:2, 0] = 0.8
+    model.save_pretrained(tmp_path / "skewed")
+    byte_tokenizer().save_pretrained(tmp_path / "skewed")
+    return {**STEPS, "model": tmp_path / "skewed"}
+
+
+def test_experts_with_no_token_and_copies_that_save_bytes(train, start, skewed, tmp_path):
+    """Case 28."""
+    alone = train("alone", **skewed)
+    assert all(loads[2:] == [0, 0] for line in column(alone, "expert_loads") for loads in line.values())
+    for hot in (0, 2):
+        start(f"hot{hot}", layout="ep=2", hot_experts=hot, **skewed).wait()
+        assert_matches(tmp_path / f"hot{hot}", alone)
+        assert_same_weights(tmp_path / f"hot{hot}", alone, 2e-5)
+        assert column(tmp_path / f"hot{hot}", "expert_loads") == column(alone, "expert_loads")
+    plain, copied = (column(tmp_path / f"hot{hot}", "bytes_within_machines")[-1] for hot in (0, 2))
+    assert copied < 0.8 * plain
+
+
+def test_a_checkpoint_moves_between_layouts(train, start, tmp_path):
+    options = {"model": save_model(tmp_path / "model", "qwen3_moe", **BALANCED), "schedule": "constant", "warmup": 0}
+    for steps, layout in ((2, "ep=3"), (4, "cp=2"), (6, "ep=2,tp=2")):
+        start(steps=steps, layout=layout, **options).wait()
+    assert column(train(**options)) == pytest.approx(column(train("alone", **options)), rel=1e-4)
+
+
+def test_a_fleet_counts_all_islands_rows(train, start, fleet, tmp_path):
+    options = {**STEPS, "model": save_model(tmp_path / "model", "mixtral", **BALANCED), "sync": "exact"}
+    (first,) = fleet(1, layout="ep=2", **options | {"min_islands": 3})
+    wait(
+        [first, start("whole", join=first.address), start("split", join=first.address, layout="cp=2", split_rows="all")]
+    )
+    assert_matches(tmp_path / "island0", alone := train("alone", **options))
+    assert_same_weights(tmp_path / "split", alone, 2e-5)
+
+
+def test_islands_that_count_their_own_rows_come_near(train, fleet, tmp_path):
+    options = {**STEPS, "model": save_model(tmp_path / "model", "mixtral", **BALANCED), "sync": "exact"}
+    wait(fleet(2, balance="island", share="equal", **options))
+    assert column(tmp_path / "island0", "balance_loss") != column(tmp_path / "island1", "balance_loss")
+    near, none = (final_weights(train(way, balance=way, **options)) for way in ("global", "none"))
+    ours = final_weights(tmp_path / "island0")
+    assert 3 * sum((ours[n] - near[n]).norm() for n in ours) < sum((ours[n] - none[n]).norm() for n in ours)
+
+
+def test_bfloat16_is_as_near_as_its_rounding_allows(start, train, skewed, tmp_path):
+    start(layout="ep=2", dtype="bfloat16", **skewed).wait()
+    assert column(tmp_path / "run") == pytest.approx(column(train("alone", **skewed)), rel=5e-3)
+
+
+def test_more_processes_than_experts_are_refused(start, tmp_path):
+    errors = start(model=save_model(tmp_path / "model", "mixtral"), layout="ep=5").wait(2).errors
+    assert "it has only 4 experts in a layer. The nearest that works is --layout fsdp=5." in errors
