@@ -11,6 +11,7 @@ from processes import on_host, until
 from served import PROMPTS, save_adapter, slow_passes, stock_model
 
 import atoll
+from atoll.parallel.degrees import Degrees
 
 
 @pytest.fixture
@@ -38,12 +39,17 @@ def crew(serve):
         ("gpt2", "tp=3,pp=2", {}),
         ("phi3", "tp=2", {}),
         ("mixtral", "tp=2", {}),
+        ("llama", "cp=2", {}),
+        ("gemma2", "cp=2", {"kernels": "torch", "speculate": 2}),
+        ("mixtral", "ep=2", {}),
+        ("qwen3_moe", "ep=3", {"kernels": "torch"}),
     ],
     ids=str,
 )
 def test_every_layout_gives_the_stock_models_probabilities(crew, family, name, layout, options):
-    count = {"tp=2": 1, "pp=2": 1, "tp=3": 2, "tp=2,pp=2": 3, "tp=3,pp=2": 5}[layout]
-    server, joiners = crew(count, model=family(name), layout=layout, batch_tokens=100, **options)
+    server, joiners = crew(
+        Degrees.parse(layout).size - 1, model=family(name), layout=layout, batch_tokens=100, **options
+    )
     server.assert_matches(stock_model(family(name)))
     server.until_idle()
     server.signal(signal.SIGTERM)

@@ -147,3 +147,10 @@ def test_bfloat16_is_as_near_as_its_rounding_allows(start, train, skewed, tmp_pa
 def test_more_processes_than_experts_are_refused(start, tmp_path):
     errors = start(model=save_model(tmp_path / "model", "mixtral"), layout="ep=5").wait(2).errors
     assert "it has only 4 experts in a layer. The nearest that works is --layout fsdp=5." in errors
+
+
+def test_the_report_shows_each_experts_load(train, skewed):
+    run = train(**skewed)
+    page, loads = (run / "report.html").read_text(), column(run, "expert_loads")[-1]["1"]
+    assert column(run, "expert_skew") == [2.0] * 3 and "was given in step 3" in page
+    assert f'class="busy" title="Expert 1: {loads[1]:,}"' in page and 'class="idle" title="Expert 3: 0"' in page

@@ -57,11 +57,13 @@ class EngineConfig:
     top_pages: _Few | None = None
     """Attend only to this many pages of 16 tokens, besides the first and the last few. It changes the result."""
     layout: Annotated[Text, Field(max_length=256)] | None = None
-    """Such as dp=2,tp=2: replicas, and how each is divided by tp and pp."""
+    """Such as dp=2,tp=2: replicas, and how each is divided by tp and pp, or else by cp or ep."""
     overlap: Literal["auto", "none", "tiles", "halves", "ladder"] = "auto"
     """How tp hides its transfers. auto uses a Ladder model's residuals, or halves with --remote-ranks."""
     stages: Listed | None = None
     """How many blocks each stage of pp gets, such as 10,20."""
+    affinity: Text | None = None
+    """A file of typical prompts, by whose routing ep places the experts."""
     prefill_workers: _Few | None = None
     """This many of dp's replicas compute prompts only, and hand their cache to the others."""
     failure_timeout: Annotated[float, Field(ge=0.2, le=86400)] = 10.0
@@ -126,6 +128,6 @@ class ServeConfig(EngineConfig):
     join: Text | None = None
     """HOST:PORT of a server to work for, which sends the model. It takes a vacant rank, or else adds a replica."""
     remote_ranks: _Few | None = None
-    """Wait for joiners to fill this many of the ranks of tp and pp."""
+    """Wait for joiners to fill this many of the ranks of --layout."""
     joiners: bool = True
     """Let machines that have the token join."""

@@ -143,7 +143,7 @@ class _Job:
 
     def _cost(self) -> dict[str, float] | None:
         replica, config = self._service.leader.replica, self._service.language.model_config
-        if not (replica.stage and replica.division) or replica.division.size > 1:
+        if not (replica.stage and replica.division and replica.division.is_whole):
             return None
         cache, parameters = (
             replica.stage.cache,

@@ -4,25 +4,31 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from atoll.core.ceiling import keeping_under
 from atoll.core.device import pick_device, pick_dtype, release_memory, reuse_buffers, use_threads
 from atoll.core.errors import UserError
 from atoll.core.options import flag
+from atoll.data.records import Notes
 from atoll.models import source
+from atoll.models.kernels import Kernels
 from atoll.serving.answers import Answers
 from atoll.serving.config import EngineConfig
 from atoll.serving.guesses import Draft, Guesser, Lookup
 from atoll.serving.language import Language
 from atoll.serving.loop import Engine
+from atoll.serving.model import placement
 from atoll.serving.model.division import Division, degrees_of, divide
+from atoll.serving.model.experts import Host
 from atoll.serving.model.linear import Arithmetic
-from atoll.serving.model.loading import load_part
+from atoll.serving.model.loading import load_part, weights_of
 from atoll.serving.model.runner import PagedRunner, Runner
 from atoll.serving.model.stage import Stage
 from atoll.serving.model.stock import StockRunner
 from atoll.serving.native import library
+from atoll.serving.prompts import read_prompts
 from atoll.serving.schedule.pages import PAGE, pages_for
 from atoll.serving.schedule.scheduler import Limits, Scheduler
 from atoll.serving.schedule.targets import TargetScheduler
@@ -66,6 +72,16 @@ def load_stage(
     return stage
 
 
+def load_host(
+    config: EngineConfig, folder: Path, division: Division, rank: int, arithmetic: Arithmetic, place: Place
+) -> Host:
+    own = {index: [n for n, home in enumerate(ranks) if home == rank] for index, ranks in division.placement.items()}
+    with weights_of(config, folder) as weights:
+        host = Host(config, folder, weights, own, Kernels(arithmetic.device, arithmetic.compute_dtype), place.count)
+    release_memory()
+    return host
+
+
 def under_ceiling(config: EngineConfig, say: Say) -> AbstractContextManager[None]:
     return keeping_under(
         config.memory_bytes, lambda taken: say(f"This process took {taken / 1e6:,.0f} MB, above --memory.")
@@ -91,6 +107,8 @@ class Replica:
         except NotImplementedError as error:
             self._refuse_options(str(error))
             say(f"This model answers one request at a time in each pass, with no prefix cache: {error}.")
+        if self.division and config.affinity:
+            self.division = replace(self.division, placement=self._place_experts(config.affinity, self.division))
 
     def load(self) -> None:
         config, arithmetic, folder = self._config, self._arithmetic, self._language.folder
@@ -143,15 +161,26 @@ class Replica:
         context, answers = min(self._language.context, num_pages * PAGE), Answers(self._language.grammars)
         return Engine(runner, scheduler, answers, self._guesser if self._draft else guesser, context)
 
+    def _place_experts(self, sample: str, division: Division) -> dict[int, list[int]]:
+        config, prompts = self._config, read_prompts(sample, self._language, False, Notes())
+        chosen = placement.trace(self._language.folder, (p.ids for p in prompts), config.seed, config.trust_remote_code)
+        placed = {index: placement.by_affinity(chosen[index], ranks) for index, ranks in division.placement.items()}
+        before, after = (fmean(placement.trips(chosen[i], way[i]) for i in way) for way in (division.placement, placed))
+        self._say(f"By --affinity, a token makes {after:.2f} trips to other ranks in a layer, and not {before:.2f}.")
+        release_memory()
+        return placed
+
     def _refuse_options(self, reason: str) -> None:
         degrees = degrees_of(self._config)
         given = [flag(name) for name in _NEEDS_PAGES if getattr(self._config, name)]
-        for option in given + ["tp or pp"] * (degrees.size > degrees.dp):
+        for option in given + [str(replace(degrees, dp=1))] * (degrees.size > degrees.dp):
             raise UserError(f"This model cannot take {option}: {reason}.")
 
     def _load_draft(self, name: str) -> tuple[Stage, Guesser]:
         # It stays whole in memory, and the model has what is then left under the ceiling.
-        config = replace(self._config, layout=None, overlap="auto", stages=None, context=None, memory=None)
+        config = replace(
+            self._config, layout=None, overlap="auto", stages=None, affinity=None, context=None, memory=None
+        )
         language = Language(config, source.resolve(name, trust_remote_code=config.trust_remote_code))
         if language.tokenizer.get_vocab() != self._language.tokenizer.get_vocab():
             raise UserError(

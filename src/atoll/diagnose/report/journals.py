@@ -28,6 +28,8 @@ class _Metric(Struct, gc=False):
     islands: Count | None = None
     seconds: Seconds | None = None
     run: Name | None = None
+    expert_skew: Loss = None
+    expert_loads: dict[Count, list[Count]] | None = None
 
     def __post_init__(self) -> None:
         if self.loss is UNSET and self.eval_loss is UNSET:
@@ -49,6 +51,10 @@ class Metrics:
     evaluating_s: dict[int, float] = field(default_factory=dict)
     """By the step after which it was spent."""
     tokens: int | None = None
+    expert_skews: dict[int, float] = field(default_factory=dict)
+    expert_loads: dict[int, list[int]] = field(default_factory=dict)
+    """By block, in the last step that has them."""
+    expert_loads_step: int = 0
 
 
 def read_metrics(path: Path, warnings: list[str]) -> Metrics:
@@ -63,6 +69,10 @@ def read_metrics(path: Path, warnings: list[str]) -> Metrics:
             metrics.losses.setdefault(line.run or "", {})[line.step] = line.loss
         if line.islands is not None:
             metrics.islands[line.step] = line.islands
+        if line.expert_skew is not None:
+            metrics.expert_skews[line.step] = line.expert_skew
+        if line.expert_loads:
+            metrics.expert_loads, metrics.expert_loads_step = line.expert_loads, line.step
         if line.tokens is not None:
             metrics.tokens = max(metrics.tokens or 0, line.tokens)
     return metrics

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from atoll.diagnose.report import curves, story, sums, units
 from atoll.diagnose.report.account import Account
 from atoll.diagnose.report.chart import Axis, Point
+from atoll.diagnose.report.experts import experts
 from atoll.diagnose.report.links import links
 from atoll.diagnose.report.markup import Markup, tag
 from atoll.diagnose.report.members import members
@@ -34,6 +35,7 @@ def render(account: Account) -> str:
         curves.loss(axis, account.metrics),
         curves.goodput(recorded, goodputs),
         curves.step_time(recorded, diagnosis.rounds),
+        experts(axis, account.metrics),
         members(axis, recorded, account, shown, omitted),
         spending(shown, omitted),
         links(shown, diagnosis.others, axis.findings, omitted),

@@ -59,6 +59,20 @@ class Done(Message, frozen=True):
     shape: _Shape
 
 
+class Pages(Message, frozen=True):
+    """Of the cache."""
+
+    numbers: list[int]
+    content: bytes
+
+
+class Routed(Message, frozen=True):
+    """Tokens for a block's experts. A `Term` answers."""
+
+    block: int
+    shape: _Shape
+
+
 class Ping(Message, frozen=True):
     pass
 
@@ -68,7 +82,7 @@ class Bye(Message, frozen=True):
 
 
 _DECODER = msgspec.msgpack.Decoder(
-    Beat | Ready | Open | Step | Term | Done | Ping | Bye | Request | Cancel | SetAdapter | Report
+    Beat | Ready | Open | Step | Term | Done | Pages | Routed | Ping | Bye | Request | Cancel | SetAdapter | Report
 )
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from torch import Tensor
 
-from atoll.serving.cluster.channel import Channel, Ping, Step
+from atoll.serving.cluster.channel import Channel, Ping, Routed, Step, Term
 from atoll.serving.cluster.star import Hub, relay
 from atoll.serving.messages import Lora, SetAdapter
 from atoll.serving.model.batch import Span
@@ -22,8 +23,13 @@ class CrewRunner(PagedRunner):
         super().__init__(stage)
         tp, self.depth, self._channels = division.tp, len(division.stages), channels
         self._team, self._hub = channels[: tp - 1], Hub(channels[: tp - 1], division)
-        starts = range(tp - 1, len(channels), tp)
+        starts = range(tp - 1, tp * self.depth - 1, tp)
         self._stages = [(ThreadPoolExecutor(1, "atoll-stage"), channels[first : first + tp]) for first in starts]
+        stage.loaded.experts.ask, self._widths = self._ask, division.traits.widths
+
+    def _ask(self, rank: int, block: int, parcel: Tensor) -> Callable[[], Tensor]:
+        (channel := self._channels[rank - 1]).send(Routed(block, list(parcel.shape)), parcel)
+        return partial(channel.expect_tensor, Term, parcel[:, : self._widths[block]])
 
     def _blocks(self, spans: list[Span], hidden: Tensor) -> Callable[[], Tensor]:
         for channel in self._team:

@@ -17,6 +17,7 @@ from atoll.net.messages import Enquiry, Message, Offer
 from atoll.net.wire import Connection
 from atoll.serving.cluster.channel import Bye, Channel, Open, Ready
 from atoll.serving.cluster.children import Children
+from atoll.serving.cluster.context import ContextRunner
 from atoll.serving.cluster.crew import CrewRunner
 from atoll.serving.cluster.seats import Seats
 from atoll.serving.cluster.terms import engine_options, model_files, terms_for
@@ -75,10 +76,9 @@ class Leader:
         num_pages = replica.count_pages([fit for _, fit in crew.values()])
         for channel in channels:
             channel.send(Open(num_pages))
+        kind = ContextRunner if self._degrees.cp > 1 else CrewRunner
         runner = (
-            CrewRunner(replica.stage, replica.division, channels)
-            if crew and replica.stage and replica.division
-            else None
+            kind(replica.stage, replica.division, channels) if crew and replica.stage and replica.division else None
         )
         self._engine = replica.engine(num_pages, runner)
         if self._stopped.is_set():

@@ -24,7 +24,7 @@ from atoll.serving.replica import Say
 
 KNOCK = b"\0"
 """A joiner's first byte, which no HTTP request begins with."""
-VERSION = 1
+VERSION = 2
 """Raise it with any change to the messages of serving."""
 _WEIGHTS = re.compile(r"pytorch_model[\w.-]*\.bin")
 _OF_A_RANK = ("batch_tokens",)

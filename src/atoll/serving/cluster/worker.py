@@ -1,5 +1,6 @@
 """A process that works for a server: as a rank of its replica, or as another replica."""
 
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -13,7 +14,8 @@ from atoll.core.errors import AtollError, PeerLost, UserError
 from atoll.net.gate import dial
 from atoll.net.messages import Enquiry, Offer
 from atoll.net.wire import Connection, describe, unexpected
-from atoll.serving.cluster.channel import Channel, Dismissed, Done, Open, Ping, Ready, Step
+from atoll.serving.cluster.channel import Channel, Dismissed, Done, Open, Pages, Ping, Ready, Routed, Step, Term
+from atoll.serving.cluster.context import help_with
 from atoll.serving.cluster.leader import Leader
 from atoll.serving.cluster.star import Spoke
 from atoll.serving.cluster.terms import Terms, obtain_model, read_terms
@@ -22,8 +24,9 @@ from atoll.serving.language import Language
 from atoll.serving.loop import Engine
 from atoll.serving.messages import Cancel, Request, SetAdapter
 from atoll.serving.model.division import Division
+from atoll.serving.model.experts import Host
 from atoll.serving.model.stage import Stage
-from atoll.serving.replica import Place, Say, choose_arithmetic, load_stage, pages_that_fit, under_ceiling
+from atoll.serving.replica import Place, Say, choose_arithmetic, load_host, load_stage, pages_that_fit, under_ceiling
 
 PATIENCE_S = 60.0
 """For how long a server that does not answer is called."""
@@ -47,7 +50,7 @@ class Worker:
     def __init__(self, config: EngineConfig, call: Call, place: Place, say: Say, folder: Path | None = None) -> None:
         self._config, self._call, self._place, self._say, self._folder = config, call, place, say, folder
         self.on_ready: Callable[[], None] = lambda: None
-        self._part: Stage | Leader | None = None
+        self._part: Stage | Host | Leader | None = None
         self._offer, self._holding = Offer("none", {}, {}, []), ExitStack()
 
     def work(self, wish: int = 0) -> None:
@@ -86,7 +89,8 @@ class Worker:
             if terms.division:
                 place = self._place if self._folder else Place()
                 arithmetic = choose_arithmetic(config, place, self._say)
-                self._part = load_stage(config, folder, terms.division, terms.rank, arithmetic, place)
+                load = load_host if terms.division.placement else load_stage
+                self._part = load(config, folder, terms.division, terms.rank, arithmetic, place)
             else:
                 leader = Leader(config, Language(config, folder), self._place, self._say)
                 self._part = self._holding.enter_context(closing(leader))
@@ -96,6 +100,9 @@ class Worker:
         if isinstance(self._part, Stage) and terms.division:
             self.on_ready()
             _be_rank(channel, self._part, terms.division, terms.rank)
+        elif isinstance(self._part, Host):
+            self.on_ready()
+            _be_host(channel, self._part)
         elif isinstance(self._part, Leader) and (engine := self._part.next_engine()):
             self.on_ready()
             channel.send(Ready(engine.context, bool(config.prefill_workers)))
@@ -108,6 +115,10 @@ def _be_rank(channel: Channel, stage: Stage, division: Division, rank: int) -> N
     channel.send(Ready(pages_that_fit(stage)))
     while True:
         match channel.receive():
+            case Step() as step, torch.Tensor() as hidden if division.cp > 1:
+                help_with(channel, stage, step.spans, hidden.to(stage.cache.device), rank, division.cp)
+            case Pages() as pages, _:
+                stage.cache.write(pages.numbers, pages.content)
             case Step() as step, torch.Tensor() as hidden:
                 hidden = stage.run(step.spans, hidden.to(stage.cache.device), sums)
                 if rank % division.tp == 0:
@@ -118,6 +129,22 @@ def _be_rank(channel: Channel, stage: Stage, division: Division, rank: int) -> N
                 stage.loaded.adapters.set(order.id, order.lora)
             case Ping() as ping, _:
                 channel.send(ping)
+            case other, _:
+                raise channel.out_of_turn(other)
+
+
+@torch.no_grad()
+def _be_host(channel: Channel, host: Host) -> None:
+    channel.send(Ready(sys.maxsize))  # It keeps no cache.
+    while True:
+        match channel.receive():
+            case Routed() as routed, torch.Tensor() as parcel:
+                answer = host.answer(routed.block, parcel)
+                channel.send(Term(list(answer.shape)), answer)
+            case Ping() as ping, _:
+                channel.send(ping)
+            case Open() | SetAdapter(), _:
+                pass
             case other, _:
                 raise channel.out_of_turn(other)
 

@@ -59,9 +59,13 @@ class Batch:
 
     def halves(self) -> list["Batch"]:
         """A prompt may be cut in two, if the first half passes each layer before the second."""
-        middle, sides = self.firsts[-1] // 2, (list[Span](), list[Span]())
+        middle, end = self.firsts[-1] // 2, self.firsts[-1]
+        return [Batch(self.between(*rows), self.shares, self.top_pages) for rows in ((0, middle), (middle, end))]
+
+    def between(self, start: int, stop: int) -> list[Span]:
+        """Of these rows alone."""
+        spans = []
         for span, first in zip(self.spans, self.firsts, strict=False):
-            count = min(max(middle - first, 0), span.count)
-            sides[0].append(replace(span, count=count))
-            sides[1].append(replace(span, start=span.start + count, count=span.count - count))
-        return [Batch([span for span in side if span.count], self.shares, self.top_pages) for side in sides]
+            if own := range(max(start - first, 0), min(stop - first, span.count)):
+                spans.append(replace(span, start=span.start + own.start, count=len(own)))
+        return spans

@@ -79,3 +79,18 @@ class Cache:
 
     def _tensors(self) -> Iterator[Tensor]:
         return (tensor for layer in self.layers for tensor in vars(layer).values() if tensor.numel())
+
+
+class Slots:
+    """Where some tokens' keys and values go, in every layer."""
+
+    def __init__(self, slots: Sequence[int], cache: Cache) -> None:
+        places = torch.tensor(slots, dtype=torch.int64, device=cache.device)
+        self._pages, self._offsets = places // PAGE, places % PAGE
+        self._filled = self._pages[self._offsets == PAGE - 1]
+
+    def write(self, layer: Layer, key: Tensor, value: Tensor) -> None:
+        layer.keys[self._pages, :, :, self._offsets] = key.to(layer.keys.dtype)
+        layer.values[self._pages, :, self._offsets, : value.shape[-1]] = value.to(layer.values.dtype)
+        if layer.means.shape[-1]:
+            layer.means[self._filled] = layer.keys[self._filled].mean(-1)

@@ -6,6 +6,7 @@ from itertools import accumulate
 from typing import Any
 
 from atoll.core.errors import UserError
+from atoll.models import experts
 from atoll.models.ladder import ladder_layers
 from atoll.models.linear_attention import linear_layers
 from atoll.models.opened import Traits
@@ -19,6 +20,7 @@ from atoll.parallel.tensor.plan import Plan, find_plan
 from atoll.parallel.tensor.trial import check_plan
 from atoll.serving.config import EngineConfig
 from atoll.serving.model.fused import is_recognised
+from atoll.serving.model.placement import in_order
 
 
 @dataclass(frozen=True)
@@ -30,25 +32,35 @@ class Division:
     sublayers: list[int]
     """Those of the model's plan that are split, by their place in it."""
     overlap: Overlap
+    cp: int
+    placement: dict[int, list[int]]
+    """With `ep`: by block, each expert's rank."""
 
     @property
-    def size(self) -> int:
-        return self.tp * len(self.stages)
+    def is_whole(self) -> bool:
+        """Whether the first rank holds all of the model."""
+        return self.tp == len(self.stages) == 1 and not self.placement
 
     def blocks_of(self, rank: int) -> range:
-        edges = [0, *accumulate(self.stages)]
-        return range(edges[rank // self.tp], edges[rank // self.tp + 1])
+        edges, stage = [0, *accumulate(self.stages)], rank // (self.tp * self.cp)
+        return range(edges[stage], edges[stage + 1])
 
 
 def degrees_of(config: EngineConfig) -> Degrees:
     degrees = Degrees.parse(config.layout)
     if degrees.fsdp > 1:
         raise UserError("Serving has no fsdp. Divide the weights with tp or pp, or stream them under --memory.")
-    for given, key in ((config.overlap != "auto" and "--overlap", "tp"), (config.stages and "--stages", "pp")):
+    if max(degrees.cp, degrees.ep) not in (1, degrees.size // degrees.dp):
+        raise UserError("In serving, cp and ep each go with dp alone. Leave the other keys out of --layout.")
+    for given, key in (
+        (config.overlap != "auto" and "--overlap", "tp"),
+        (config.stages and "--stages", "pp"),
+        (config.affinity and "--affinity", "ep"),
+    ):
         if given and getattr(degrees, key) == 1:
             raise UserError(f"{given} has no meaning without {key} in --layout, as in --layout {key}=2.")
     if config.prefill_workers and degrees.size > degrees.dp:
-        raise UserError("--prefill-workers needs replicas of one process. Leave tp and pp out of --layout.")
+        raise UserError("--prefill-workers needs replicas of one process. Leave all but dp out of --layout.")
     return degrees
 
 
@@ -57,6 +69,10 @@ def divide(config: EngineConfig, model_config: Any, is_remote: bool = False) -> 
     degrees, empty = degrees_of(config), skeleton(model_config, config.trust_remote_code)
     plan, count = find_plan(empty), len(blocks(empty))
     _require(plan, degrees.tp)
+    if reason := experts.refusal(empty, degrees.ep):
+        raise UserError(f"This model cannot take ep={degrees.ep}: {reason}. Try pp={degrees.ep}.")
+    mixtures = experts.find_experts(empty) if degrees.ep > 1 else {}
+    placement = {index: in_order(experts.num_experts(module), degrees.ep) for index, module in mixtures.items()}
     if is_recognised(empty) and not ladder_layers(model_config):
         traits, split = Traits(True, False, 0, (model_config.hidden_size,) * count), plan
     else:
@@ -74,7 +90,7 @@ def divide(config: EngineConfig, model_config: Any, is_remote: bool = False) -> 
         raise UserError("--overlap halves needs a model whose attention and MLPs can all be split.")
     best: Overlap = "ladder" if is_ladder else "halves" if is_remote and is_whole and degrees.tp > 1 else "none"
     overlap = best if config.overlap == "auto" else config.overlap
-    return Division(traits, _stages(config, degrees, empty), degrees.tp, sublayers, overlap)
+    return Division(traits, _stages(config, degrees, empty), degrees.tp, sublayers, overlap, degrees.cp, placement)
 
 
 def _require(plan: Plan, tp: int) -> None:

@@ -1,6 +1,7 @@
 """From a folder to one rank's part of a model, a few MB at a time."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -25,6 +26,7 @@ from atoll.serving.config import EngineConfig
 from atoll.serving.model.budget import share_out
 from atoll.serving.model.division import Division
 from atoll.serving.model.ends import Ends
+from atoll.serving.model.experts import Home
 from atoll.serving.model.fused import is_recognised
 from atoll.serving.model.linear import Allocate, Arithmetic, Linear, Stored
 from atoll.serving.model.lora import Adapters
@@ -46,6 +48,7 @@ class Loaded:
     ends: Ends | None
     cache_bytes: int
     can_fuse: bool
+    experts: Home
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -55,9 +58,15 @@ def is_linear(module: nn.Module) -> bool:
 def load_part(
     config: EngineConfig, folder: Path, division: Division, rank: int, arithmetic: Arithmetic, neighbours: int
 ) -> Loaded:
+    with weights_of(config, folder) as weights:
+        return _Loader(config, folder, weights, division, rank, arithmetic).load(neighbours)
+
+
+@contextmanager
+def weights_of(config: EngineConfig, folder: Path) -> Iterator[Mapping[str, Tensor]]:
     try:
         with open_weights(folder, cache_dir("scratch"), config.seed, config.trust_remote_code) as weights:
-            return _Loader(config, folder, weights, division, rank, arithmetic).load(neighbours)
+            yield weights
     except OSError as error:
         raise UserError(
             f"Cannot keep the weights in {cache_dir('scratch')}: {error.strerror}. Set ATOLL_CACHE to a larger disk."
@@ -83,6 +92,9 @@ class _Loader:
         self._planned = {each.path(piece.name) for each in found for piece in each.pieces if piece.dim is None}
         plan = Plan(tuple(found[index] for index in division.sublayers))
         self._split = split_model(model, plan, rank % division.tp, division.tp)
+        self._kernels = Kernels(arithmetic.device, arithmetic.compute_dtype)
+        self._experts = Home(model, division.placement, self._kernels)
+        self._split.cuts.update(self._experts.cuts)
         self._names = {module: name for name, module in model.named_modules()}
         self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._table, self._outputs = (weights[f"{self._names[end]}.weight"] for end in (self._embedding, self._head))
@@ -116,7 +128,7 @@ class _Loader:
                 module.forward = adapters.wrap(name, self._stored(module).cut, module.forward)
             window.leave(self._units[module])
         self._fill_the_rest()
-        opened = Opened(model, Kernels(arithmetic.device, arithmetic.compute_dtype), self._division.traits)
+        opened = Opened(model, self._kernels, self._division.traits)
         is_plain, ends, cache_bytes = is_recognised(model), None, budget.cache_bytes
         if self._has_ends:
             table = self._table
@@ -129,7 +141,7 @@ class _Loader:
             ends = Ends(opened, table, head, window, is_plain)
         can_fuse = is_plain and bool(arithmetic.code) and len(linears) == 7 * len(self._own)
         regions = [region for region in self._split.regions if self._units[region.exit] in self._own]
-        return Loaded(opened, self._own, linears, regions, adapters, window, ends, cache_bytes, can_fuse)
+        return Loaded(opened, self._own, linears, regions, adapters, window, ends, cache_bytes, can_fuse, self._experts)
 
     def _is_packed(self, module: nn.Module) -> bool:
         return is_linear(module) and self._names[module] in self._planned

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from atoll.serving.model.batch import RECENT_PAGES, Batch
-from atoll.serving.model.cache import Cache, Layer
+from atoll.serving.model.cache import Cache, Layer, Slots
 from atoll.serving.schedule.pages import PAGE, pages_for
 
 GATHERED_TOKENS, PAIRS = 1 << 14, 1 << 18
@@ -35,9 +35,7 @@ class TorchAttention:
 
     def __init__(self, batch: Batch, cache: Cache) -> None:
         self._batch, self._cache, self._index = batch, cache, 0
-        slots = self._tensor(batch.slots)
-        self._pages, self._offsets = slots // PAGE, slots % PAGE
-        self._filled = self._tensor([slot // PAGE for slot in batch.slots if slot % PAGE == PAGE - 1])
+        self._slots = Slots(batch.slots, cache)
         self._plans: dict[int | None, tuple[list[_Reach], list[_Reach]]] = {}
 
     def __call__(
@@ -45,10 +43,7 @@ class TorchAttention:
     ) -> Tensor:
         layer, dtype, width = self._cache.layer(self._index, key, value), self._cache.dtype, value.shape[-1]
         self._index += 1
-        layer.keys[self._pages, :, :, self._offsets] = key.to(dtype)
-        layer.values[self._pages, :, self._offsets, :width] = value.to(dtype)
-        if self._batch.top_pages:
-            layer.means[self._filled] = layer.keys[self._filled].mean(-1)
+        self._slots.write(layer, key, value)
         if window not in self._plans:
             self._plans[window] = self._plan(window)
         shared, own = self._plans[window]

@@ -28,6 +28,8 @@ from atoll.serving.model.paged import TorchAttention
 
 # Each half or tile reads the weights again, which fewer tokens do not pay for.
 PART_TOKENS, _MAX_TILES = 48, 4
+Around = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
+"""It wraps the attention of a pass."""
 
 
 class Sums(Protocol):
@@ -62,11 +64,11 @@ class Stage:
             blocks, windows = [self._opened.blocks[i] for i in own], [calls[i][1]["attention_mask"].window for i in own]
             self._fused = Fused(blocks, self.loaded.linears, windows, self.cache, self._code)
 
-    def run(self, spans: list[Span], hidden: Tensor, sums: Sums) -> Tensor:
+    def run(self, spans: list[Span], hidden: Tensor, sums: Sums, around: Around | None = None) -> Tensor:
         """It may spoil `hidden`."""
         batch, window = Batch(spans, self._config.shared_attention, self._config.top_pages or 0), self.loaded.window
         overlap, is_split = self._division.overlap, self._division.tp > 1
-        fused = None if any(span.adapter for span in spans) else self._fused
+        fused = None if around or any(span.adapter for span in spans) else self._fused
         if fused and not (is_split or window.is_streaming or self._is_ladder):
             return fused.run(0, len(self.loaded.blocks), self._place(batch), hidden.contiguous())
         if overlap == "ladder" or (fused and self._is_ladder and not is_split):
@@ -80,7 +82,7 @@ class Stage:
             calls = (
                 [Call((self._place(half),), {}, cast(Any, None))] * len(self._opened.blocks)
                 if fused
-                else self._calls(half)
+                else self._calls(half, around)
             )
             strand = Strand(cast(Any, None), Wire(cast(Any, sums), torch.float32, None, turn), None)
             trips.append((half, Trip(strand, self.loaded.blocks, calls, x, returns=False, splits=False)))
@@ -102,9 +104,11 @@ class Stage:
                 "The model gives NaN or infinity. Its weights are damaged, or it reads them in its own way."
             )
 
-    def _calls(self, batch: Batch) -> list[Call]:
+    def _calls(self, batch: Batch, around: Around | None = None) -> list[Call]:
         attend = NativeAttention(batch, self.cache, self._code) if self._code else TorchAttention(batch, self.cache)
-        return self._opened.enter(packing_of(batch.positions, [], self.cache.device, attend))[1]
+        return self._opened.enter(
+            packing_of(batch.positions, [], self.cache.device, around(attend) if around else attend)
+        )[1]
 
     def _place(self, batch: Batch) -> Place:
         cos, sin = self._opened.model.base_model.rotary_emb(torch.empty(0), torch.tensor([batch.positions]))

@@ -1,0 +1,193 @@
+"""Attention within a circle against one process's, on threads, and the pure parts that plan it."""
+
+import queue
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from itertools import product
+from types import SimpleNamespace
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from atoll.parallel.context.circle import Circle, meetings
+from atoll.parallel.context.methods import Method, choose, traffic
+from atoll.parallel.context.partial import Scores
+from atoll.parallel.context.ring import Ring, ring_attention
+from atoll.parallel.context.states import linear_attention
+from atoll.parallel.context.ulysses import by_heads
+from atoll.parallel.tensor.sublayer import Heads
+from atoll.training.sharded.dealing import deal_spread
+from atoll.training.sharded.spreading import Pool, Prices
+
+LENGTHS = st.lists(st.integers(1, 40) | st.just(700), min_size=1, max_size=3)
+
+
+class Threads:
+    """A team's sends and receives, in their order."""
+
+    def __init__(self, size):
+        self.queues, self.sent = {pair: queue.Queue() for pair in product(range(size), repeat=2)}, Counter()
+
+    def team(self, rank):
+        def swap(sends, receives):
+            for peer, tensor in sends.items():
+                assert tensor.is_contiguous()
+                self.sent[rank, peer] += tensor.numel()
+                self.queues[rank, peer].put(tensor.clone())
+
+            def wait():
+                for peer, tensor in receives.items():
+                    arrived = self.queues[peer, rank].get(timeout=60)
+                    assert arrived.shape == tensor.shape
+                    tensor.copy_(arrived)
+
+            return SimpleNamespace(wait=wait)
+
+        return SimpleNamespace(rank=rank, swap=swap)
+
+
+def assert_as_one_process(circle, shapes, split, whole):
+    """It returns the values that were sent. `whole` takes one row."""
+    torch.manual_seed(0)
+    inputs = [torch.randn(sum(circle.lengths), *shape, requires_grad=True) for shape in shapes]
+    wanted = torch.cat([whole(*row) for row in zip(*(x.split(circle.lengths) for x in inputs), strict=True)]).flatten(1)
+    wanted.backward(d_output := torch.randn_like(wanted))
+    threads, starts = (
+        Threads(circle.size),
+        [sum(circle.lengths[: index // 2]) for index in range(2 * len(circle.lengths))],
+    )
+
+    def member(place):
+        rows = [start + at for start, run in zip(starts, circle.runs(place), strict=True) for at in run]
+        own = [x.detach()[rows].requires_grad_() for x in inputs]
+        output = split(Ring(threads.team(place), tuple(range(circle.size)), circle), *own).flatten(1)
+        output.backward(d_output[rows])
+        return [output, *(x.grad for x in own)], [wanted[rows], *(x.grad[rows] for x in inputs)]
+
+    with ThreadPoolExecutor(circle.size) as pool:
+        for ours, theirs in pool.map(member, range(circle.size)):
+            torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=2e-4)
+    return +threads.sent
+
+
+@settings(max_examples=60)
+@given(
+    LENGTHS,
+    st.sampled_from([(2, 1), (2, 2), (3, 1), (3, 3), (4, 1), (4, 2), (4, 4), (6, 2), (6, 3)]),
+    st.booleans(),
+    st.sampled_from([(4, 4), (6, 2), (4, 1)]),
+    st.sampled_from([None, None, 1, 7, 300]),
+    st.sampled_from([None, 1.5]),
+)
+def test_every_method_gives_the_whole_rows_and_sends_what_its_formula_says(lengths, sizes, moves, heads, window, cap):
+    circle, method, scores = Circle(tuple(lengths), sizes[0]), Method(sizes[1], moves), Scores(window, 0.3, cap)
+
+    def whole(q, k, v):
+        k, v = (x.repeat_interleave(heads[0] // heads[1], 1) for x in (k, v))
+        logits, ahead = torch.einsum("qhd,khd->hqk", q, k) * 0.3, torch.arange(len(q))[:, None] - torch.arange(len(q))
+        logits = (logits / cap).tanh() * cap if cap else logits
+        odds = logits.masked_fill((ahead < 0) | (ahead >= (window or len(q))), -torch.inf).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", odds, v)
+
+    def split(ring, *inputs):
+        return by_heads(ring, method.group, lambda ring, *xs: ring_attention(ring, scores, moves, *xs), *inputs)
+
+    sent = assert_as_one_process(circle, [(heads[0], 8), (heads[1], 8), (heads[1], 8)], split, whole)
+    assert sent == sum(traffic(method, circle, Heads(*heads, 8), window), Counter())
+
+
+@settings(max_examples=25)
+@given(LENGTHS, st.integers(2, 4), st.sampled_from(["scan", "gather"]))
+def test_linear_attention_is_the_recurrence(lengths, size, passing):
+    rates = torch.tensor([0.9, 0.004])[:, None, None]
+
+    def whole(q, k, v):
+        state, outputs = 0, []
+        for query, key, value in zip(q, k, v, strict=True):
+            state = state * torch.exp(-rates) + key[:, :, None] * value[:, None]
+            outputs.append((query[:, None] @ state)[:, 0])
+        return torch.stack(outputs) / 10
+
+    def split(ring, *inputs):
+        return linear_attention(ring, passing, rates, *inputs) / 10
+
+    sent = assert_as_one_process(Circle(tuple(lengths), size), [(2, 6)] * 3, split, whole)
+    states = 4 * (size - 1) * (1 if passing == "scan" else size)
+    assert sent.total() == states * len(lengths) * 2 * 6 * 6
+
+
+@given(st.integers(1, 9), st.integers(1, 50))
+def test_all_attend_equally_much(size, chunk):
+    circle = Circle((2 * size * chunk,), size)
+    pairs = {
+        sum(
+            len(range(met.keys.start, min(met.keys.stop, query + 1)))
+            for other in range(size)
+            for met in meetings(circle.runs(place), circle.runs(other), None)
+            for query in met.queries
+        )
+        for place in range(size)
+    }
+    assert pairs == {chunk * (2 * size * chunk + 1)}
+
+
+@pytest.mark.parametrize(
+    "heads, window, machines, wanted",
+    [
+        ((8, 8), None, (0, 0, 0, 0), Method(4)),
+        ((8, 8), None, (0, 0, 0), Method(1, moves_queries=True)),
+        ((8, 2), None, (0, 0, 0), Method(1)),
+        ((32, 2), None, (0, 0, 0, 0), Method(1)),
+        ((8, 8), 64, (0, 0, 0, 0), Method(1, moves_queries=True)),
+        ((8, 4), None, (0, 0, 0, 0, 1, 1, 1, 1), Method(4)),
+    ],
+)
+def test_the_choice_follows_the_bytes(heads, window, machines, wanted):
+    assert choose("auto", Circle((4800,), len(machines)), Heads(*heads, 64), window, machines) == wanted
+
+
+def pool_of(num_teams, size, per_machine, capacity, far=1.0):
+    teams = [tuple(range(team * size, (team + 1) * size)) for team in range(num_teams)]
+    return Pool(
+        teams, [group // per_machine for group in range(num_teams * size)], capacity, Prices(1e-3, None, 0.1, far)
+    )
+
+
+@given(
+    st.lists(st.integers(2, 50) | st.integers(2, 2000), min_size=1, max_size=30),
+    st.integers(1, 3),
+    st.integers(2, 4),
+    st.integers(1, 4),
+    st.integers(1, 1000),
+    st.integers(1, 5),
+    st.booleans(),
+)
+def test_every_row_is_placed_once_within_its_room(
+    lengths, num_teams, size, per_machine, max_tokens, wanted, splits_all
+):
+    pool = pool_of(num_teams, size, per_machine, max(max_tokens, -(-max(lengths) // size)))
+    placed = pool.place(lengths, splits_all)
+    hands = deal_spread(range(len(lengths)), lengths, placed, num_teams * size, max_tokens, wanted)
+    holders, passes = defaultdict(list), defaultdict(set)
+    for group, own in enumerate(hands):
+        for number, hand in enumerate(own):
+            rows = [*hand.whole, *(row for _, rows in hand.shared for row in rows)]
+            tokens = sum(lengths[row] / len(placed[row]) for row in rows)
+            assert tokens <= (pool.capacity if len(rows) == 1 else max_tokens + 1e-6)
+            for row in rows:
+                holders[row].append(group)
+                passes[row].add(number)
+    assert [tuple(holders[row]) for row in range(len(lengths))] == placed
+    assert all(len(numbers) == 1 for numbers in passes.values()) and len({*map(len, hands)}) == 1
+    assert all(any(set(members) <= set(team) for team in pool.teams) for members in placed)
+
+
+def test_rows_are_split_no_further_than_pays_and_on_one_machine_if_they_can():
+    assert {len(members) for members in pool_of(1, 4, 4, 1000).place([500] * 8, False)} == {1}
+    assert pool_of(1, 4, 4, 9000).place([8000], False) == [(0, 1, 2, 3)]
+    assert pool_of(1, 4, 2, 9000, far=30).place([8000], False) == [(0, 1)]
+    assert pool_of(1, 4, 2, 1000).place([1900, 1900], False) == [(0, 1), (2, 3)]
+    # By tokens alone, the long row would take only four of the short ones to match.
+    assert Counter(pool_of(1, 2, 1, 9000, far=30).place([4000, *[1000] * 8], False)) == {(0,): 1, (1,): 8}
