@@ -68,6 +68,29 @@ def _hold(path, _learner):
     until(path.exists)
 
 
+def _before_surveys(action):
+    survey = Backprop.survey
+    Backprop.survey = lambda self, step, rows, check: (action(step, rows), survey(self, step, rows, check))[1]
+
+
+def _hold_survey(step, path):
+    _before_surveys(lambda now, _rows: now == step and until(path.exists))
+
+
+def hold_survey_at(step, path):
+    return partial(_hold_survey, step, path)
+
+
+def _note_surveys(path):
+    path.touch()
+    _before_surveys(lambda _step, rows: path.write_text(f"{path.read_text()} {len(rows)}"))
+
+
+def note_surveys(path):
+    """Write down how many rows each has."""
+    return partial(_note_surveys, path)
+
+
 def hold_at(step, path):
     """Do not begin `step` until `path` exists."""
     return at([step], partial(_hold, path))

@@ -49,6 +49,9 @@ class Work:
     def rows(self, step):
         return list(range(self.size)), [1] * self.size
 
+    def survey(self, step, rows, check):
+        return None
+
     def learn(self, step, rows, on_ready, check):
         (row,) = rows
         self.replica.gradients.copy_(gradient(self.replica.weights, row, step) / self.size)

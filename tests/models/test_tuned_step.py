@@ -84,6 +84,12 @@ def test_recomputing_changes_nothing(family):
     assert_stock_result(tiny_model(family), make_rows(), recompute=True)
 
 
+@pytest.mark.parametrize("family, changes", [("mistral", {"sliding_window": 300}), ("gemma2", {}), ("minimax", {})])
+@pytest.mark.parametrize("lengths", [(700, 700), (900, 30)])
+def test_long_rows_go_in_tiles_with_the_same_result(family, changes, lengths):
+    assert_stock_result(tiny_model(family, **changes), make_rows(lengths))
+
+
 def test_adapters_with_trained_tied_embeddings():
     scorer = assert_stock_result(with_lora(tiny_model(), train_embeddings=True), make_rows())
     assert scorer.head.weight.requires_grad

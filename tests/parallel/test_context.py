@@ -11,9 +11,9 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from atoll.models.tiles import Scores
 from atoll.parallel.context.circle import Circle, meetings
 from atoll.parallel.context.methods import Method, choose, traffic
-from atoll.parallel.context.partial import Scores
 from atoll.parallel.context.ring import Ring, ring_attention
 from atoll.parallel.context.states import linear_attention
 from atoll.parallel.context.ulysses import by_heads
@@ -169,13 +169,13 @@ def test_every_row_is_placed_once_within_its_room(
 ):
     pool = pool_of(num_teams, size, per_machine, max(max_tokens, -(-max(lengths) // size)))
     placed = pool.place(lengths, splits_all)
-    hands = deal_spread(range(len(lengths)), lengths, placed, num_teams * size, max_tokens, wanted)
+    hands = deal_spread(pool, range(len(lengths)), lengths, placed, max_tokens, wanted)
     holders, passes = defaultdict(list), defaultdict(set)
     for group, own in enumerate(hands):
         for number, hand in enumerate(own):
             rows = [*hand.whole, *(row for _, rows in hand.shared for row in rows)]
             tokens = sum(lengths[row] / len(placed[row]) for row in rows)
-            assert tokens <= (pool.capacity if len(rows) == 1 else max_tokens + 1e-6)
+            assert tokens <= pool.capacity + 1e-6
             for row in rows:
                 holders[row].append(group)
                 passes[row].add(number)
@@ -191,3 +191,9 @@ def test_rows_are_split_no_further_than_pays_and_on_one_machine_if_they_can():
     assert pool_of(1, 4, 2, 1000).place([1900, 1900], False) == [(0, 1), (2, 3)]
     # By tokens alone, the long row would take only four of the short ones to match.
     assert Counter(pool_of(1, 2, 1, 9000, far=30).place([4000, *[1000] * 8], False)) == {(0,): 1, (1,): 8}
+
+
+def test_groups_that_share_no_row_fill_the_pass_with_whole_ones():
+    pool, lengths = pool_of(1, 3, 3, 2000), [3000, *[400] * 8]
+    hands = deal_spread(pool, range(9), lengths, [(0, 1), *[(2,)] * 8], 500, 1)
+    assert [len(own[0].whole) for own in hands] == [0, 0, 5]

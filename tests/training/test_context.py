@@ -47,6 +47,14 @@ def test_rotary_embeddings_that_follow_the_rows_length(compare):
     compare("phi3", "cp=2", shared={"micro_tokens": 20}, changes=changes, **ALL)
 
 
+def test_a_ceiling_holds_for_rows_that_stay_whole(start, tmp_path):
+    """A soft cap has no fused kernel."""
+    (data := tmp_path / "text.txt").write_text("A long row of text. " * 600)
+    options = {"model": save_model(tmp_path / "model", "gemma2", num_hidden_layers=4), "data": data, "seq_len": 2000}
+    process = start(layout="cp=4", memory="900MB", steps=1, **options).wait()
+    assert "missed something" not in process.errors
+
+
 def test_bfloat16_is_as_near_as_its_rounding_allows(start, train, tmp_path):
     start(layout="cp=3", dtype="bfloat16", steps=4, **ALL).wait()
     assert column(tmp_path / "run") == pytest.approx(column(train("alone", steps=4)), rel=5e-3)
@@ -91,5 +99,6 @@ def test_linear_attention_sends_the_same_however_long_the_row(moved, tmp_path):
     "family, words",
     [("mamba", "it mixes tokens in a way of its own"), ("gpt2", "--no-dropout avoids. The nearest that works is")],
 )
-def test_a_model_whose_rows_cannot_be_split_is_refused(start, tmp_path, family, words):
-    assert words in start(model=save_model(tmp_path / "model", family), layout="cp=2").wait(2).errors
+def test_a_model_whose_rows_cannot_be_split_is_refused(start, command, chats, tmp_path, family, words):
+    options = {"model": save_model(tmp_path / "model", family), "layout": "cp=2"}
+    assert words in start(**options).wait(2).errors and words in command("data", code=2, data=chats, **options)

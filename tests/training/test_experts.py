@@ -1,11 +1,15 @@
 """Mixtures of experts: the balancing loss is the model's own over all of a step's rows, and `ep` changes nothing."""
 
+import signal
+
 import pytest
 import torch
 from alike import STEPS
-from families import assert_same_weights, final_weights, save_model, stock_balance, stock_loss, tiny_model
-from processes import column, events, lines
+from families import FAMILIES, assert_same_weights, final_weights, save_model, stock_balance, stock_loss, tiny_model
+from faults import hold_survey_at, note_surveys, signal_at
+from processes import column, events, lines, until
 from results import assert_matches, wait
+from tiers import forced
 from transformers import AutoModelForCausalLM
 
 from atoll.core.options import make
@@ -87,6 +91,22 @@ def test_copies_of_hot_experts_change_nothing(compare, family, layout, shared, o
     assert column(run, "copied_experts")[0] == 0 < min(column(run, "copied_experts")[1:])
 
 
+@pytest.mark.parametrize("round_tokens", [4096, 200])
+def test_block_by_block_balances_alike(reference, start, tmp_path, round_tokens):
+    model, alone = reference("mixtral", 2, {})
+    start(model=model, memory="5GB", prepare=[forced(round_tokens=round_tokens)], **STEPS).wait()
+    assert "block by block" in events(tmp_path / "run", "loaded")[0]["message"]
+    assert_matches(tmp_path / "run", alone)
+
+
+def test_each_run_of_a_coded_sweep_is_balanced_by_its_own_routers(train, fleet, tmp_path):
+    options = {"model": save_model(tmp_path / "model", "mixtral", **BALANCED), "steps": 4}
+    wait(fleet(3, sync="coded", sweep="lr=0.001,0.02", **options | {"lr": None}))
+    assert column(tmp_path / "island1")[1::2] == pytest.approx(
+        column(train("alone", **options | {"lr": 0.02})), rel=1e-4
+    )
+
+
 @pytest.fixture
 def skewed(tmp_path):
     """Every token takes experts 0 and 1, which lie on the first process."""
@@ -128,6 +148,41 @@ def test_a_fleet_counts_all_islands_rows(train, start, fleet, tmp_path):
     )
     assert_matches(tmp_path / "island0", alone := train("alone", **options))
     assert_same_weights(tmp_path / "split", alone, 2e-5)
+
+
+@pytest.mark.parametrize("frozen", [False, True])
+def test_the_counts_of_a_stalled_island_are_taken_over_too(frozen, fleet, train, tmp_path):
+    """It stalls before its counts are summed, or after."""
+    options = {"model": save_model(tmp_path / "model", "mixtral", **BALANCED), "steps": 12, "lr": 0.003}
+    run, go = tmp_path / "island0", tmp_path / "go"
+    cue = signal_at(5, signal.SIGSTOP) if frozen else hold_survey_at(5, go)
+    islands = fleet(3, cues={1: [cue]}, sync="exact", failure_timeout=100, **options)
+    until(lambda: len(lines(run)) >= 8 or not islands[0].process.is_alive())
+    go.touch()
+    islands[1].signal(signal.SIGCONT)
+    wait(islands)
+    assert ("i1", 5) in [(event["island"], event["step"]) for event in events(run, "takeover")]
+    assert column(run) == pytest.approx(column(train("alone", **options)), rel=1e-4)
+    assert_same_weights(run, tmp_path / "island1")
+
+
+def test_an_island_surveys_only_its_own_rows(fleet, tmp_path):
+    options = {"model": save_model(tmp_path / "model", "mixtral", **BALANCED), "batch": 8, "steps": 2}
+    wait(fleet(2, cues={0: [note_surveys(tmp_path / "surveys")]}, sync="exact", share="equal", **options))
+    assert [0 < int(count) < 8 for count in (tmp_path / "surveys").read_text().split()] == [True, True]
+
+
+@pytest.mark.parametrize("drawn", [False, True])
+def test_a_parameter_that_the_model_freezes(monkeypatch, start, train, tmp_path, drawn):
+    monkeypatch.setitem(
+        FAMILIES, "ernie4_5_moe", {**FAMILIES["qwen2"], "moe_intermediate_size": 8, "moe_num_experts": 8}
+    )
+    options = {**STEPS, "model": save_model(tmp_path / "model", "ernie4_5_moe")}
+    if drawn:
+        (tmp_path / "model/model.safetensors").unlink()
+    start(layout="ep=2", **options).wait()
+    assert_matches(tmp_path / "run", alone := train("alone", **options))
+    assert len({events(run, "loaded")[0]["message"].split()[1] for run in (alone, tmp_path / "run")}) == 1
 
 
 def test_islands_that_count_their_own_rows_come_near(train, fleet, tmp_path):

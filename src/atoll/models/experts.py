@@ -32,6 +32,11 @@ def find_experts(model: nn.Module) -> dict[int, Any]:
     return dict(sorted(dict(reversed([pair for pair in found if hasattr(unwrapped(pair[1]), "has_gate")])).items()))
 
 
+def stacked_parameters(model: nn.Module) -> set[nn.Parameter]:
+    """Those with a row for each expert."""
+    return {parameter for module in find_experts(model).values() for parameter in unwrapped(module).parameters()}
+
+
 def num_experts(module: Any) -> int:
     return len(unwrapped(module).down_proj)
 
@@ -41,7 +46,7 @@ def refusal(model: nn.Module, size: int) -> str | None:
     if size == 1:
         return None
     if not (layers := [unwrapped(module) for module in find_experts(model).values()]):
-        return "it has no experts behind transformers' experts interface"
+        return "it has no experts, or they run by code of their own and not by transformers' experts interface"
     if sum(hasattr(module, "has_gate") for module in model.modules()) > len(layers):
         return "it has more than one set of experts in a block"
     if any(

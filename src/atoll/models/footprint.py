@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from atoll.models.attention import LONGEST_SQUARE
 from atoll.models.fused import Fuse
 from atoll.models.opened import Opened
 from atoll.models.packing import pack
@@ -24,9 +25,11 @@ class Footprint:
     per_token: int
     per_pair: int
     """Of tokens in one row, where attention is not fused."""
+    tiles: bool = False
+    """Whether only short rows have all their pairs at once."""
 
     def per_token_in(self, row: int) -> int:
-        return self.per_token + self.per_pair * row
+        return self.per_token + self.per_pair * (min(row, LONGEST_SQUARE) if self.tiles else row)
 
     def of_pass(self, tokens: int, row: int) -> int:
         return self.per_pass + max(tokens, row) * self.per_token_in(row)
@@ -43,7 +46,8 @@ def measure(opened: Opened) -> Footprint:
     per_pair, per_token, per_pass = np.polyfit(_LENGTHS, np.max(counts, axis=0), 2).clip(0).round().tolist()
     # A row this short needs no mask for its window.
     mask = 5 * bool(getattr(opened.model.config.get_text_config(), "sliding_window", None))
-    return Footprint(int(per_pass), int(_PACKING * per_token), int(per_pair) + mask)
+    tiles = opened.traits.packed and not opened.traits.random
+    return Footprint(int(per_pass), int(_PACKING * per_token), int(per_pair) + mask, tiles)
 
 
 def guess(model: Any) -> Footprint:

@@ -35,6 +35,13 @@ class Origin:
         config.tie_word_embeddings = is_tied(self.folder, self.trusted)
         return config
 
+    def skeleton(self, config: Any) -> Any:
+        """Loading unfreezes a parameter that the model's code makes frozen, and all learners must train the same."""
+        model = skeleton(config, self.trusted)
+        for parameter in model.parameters() if source.weight_files(self.folder) else ():
+            parameter.requires_grad_(parameter.is_floating_point())
+        return model
+
     def draw_adapters(self, tried: Any, dtype: torch.dtype) -> dict[str, Tensor]:
         """On a stand-in, which keeps them. peft rounds new adapters to the type of the weights beside them."""
         stored = dtype if source.weight_files(self.folder) else torch.float32
@@ -67,7 +74,7 @@ def draw_outline(origin: Origin, kernels: Kernels, dropout: bool) -> Outline:
     tried = open_stand_in(stand_in(config, origin.trusted), dropout)
     adapters = origin.draw_adapters(tried.model, kernels.dtype)
     tried.kernels = Kernels(torch.device("cpu"), kernels.dtype)
-    model = skeleton(config, origin.trusted)
+    model = origin.skeleton(config)
     model = origin.lora(model) if origin.lora else model
     fuse_as_tried(model, kernels, tried.traits.packed)
     return Outline(origin, model.eval(), kernels, tried.traits, measure(tried), adapters)

@@ -47,7 +47,6 @@ class Routing:
         """It sums a tensor, in place, over all the processes that count."""
         self._totals = torch.zeros(len(experts) + 2, self._count, device=device)
         self._seen: dict[tuple[Tensor, nn.Module], tuple[slice, Tensor]] | None = None
-        self._slopes: Tensor | None = None
         self._weight, self._settling = 0.0, Lock()
         for layer, module in enumerate(experts.values()):
             module.register_forward_pre_hook(partial(self._count_load, layer))
@@ -68,23 +67,26 @@ class Routing:
         """Before its factor."""
         return _loss(self._totals[:2]).item()
 
-    def start(self, weight: float, survey: Callable[[], Any] | None) -> None:
-        """Count afresh: what a `survey` runs, or else what runs next. The gradient is that of `weight` x the loss."""
-        self._seen, self._slopes, self._weight = {}, None, weight
-        if survey:
-            survey()
-            self.settle()
+    @property
+    def num_tokens(self) -> float:
+        return self.loads[0].sum().item() / self._top
 
-    def settle(self) -> None:
-        """Stop counting. The first backward does so too."""
+    def start(self, weight: float = 0.0, totals: Tensor | None = None) -> None:
+        """Count what runs next, unless its `totals` are known. The gradient is that of `weight` x the loss."""
+        self._seen, self._weight = {} if totals is None else None, weight
+        if totals is not None:
+            self._totals.copy_(totals)
+
+    def settle(self) -> Tensor:
+        """Stop counting, as the first backward does too. The totals of disjoint rows add up."""
         with self._settling:  # The halves of a pass may both come here.
-            if (seen := self._seen) is None:
-                return
-            self._seen, totals = None, self._totals.zero_()
-            for rows, sums in seen.values():
-                totals[rows, : sums.shape[-1]] += sums
-            self.add_up(totals)
-            self._slopes = totals[0] * (self._weight * self.factor * self._count / totals[1].sum().square())
+            if (seen := self._seen) is not None:
+                self._seen = None
+                self._totals.zero_()
+                for rows, sums in seen.values():
+                    self._totals[rows, : sums.shape[-1]] += sums
+                self.add_up(self._totals)
+            return self._totals.clone()
 
     def _count_load(self, layer: int, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         if self._seen is not None and len(arguments) > 1:
@@ -115,10 +117,9 @@ class Routing:
         self._seen[current_packing().ids, module] = rows, sums  # A block that runs again counts once.
 
     def _gradient(self, copies: Tensor, logits: Tensor) -> Tensor:
-        self.settle()
-        assert self._slopes is not None
-        odds = logits.float().softmax(-1)
-        return odds * (self._slopes - (odds * self._slopes).sum(1, keepdim=True)) * copies[:, None]
+        totals, odds = self.settle(), logits.float().softmax(-1)
+        slopes = totals[0] * (self._weight * self.factor * self._count / totals[1].sum().square())
+        return odds * (slopes - (odds * slopes).sum(1, keepdim=True)) * copies[:, None]
 
 
 class _Pull(torch.autograd.Function):

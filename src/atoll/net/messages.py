@@ -7,7 +7,7 @@ from msgspec import Meta, Struct
 
 from atoll.core.errors import UserError
 
-VERSION = 4
+VERSION = 5
 """Raise it with any change to these messages or to their order."""
 
 Count = Annotated[int, Meta(ge=0)]

@@ -130,6 +130,7 @@ class Part:
             if index in own:
                 experts = {name: group.pop(name) for name, each in list(group.items()) if each.experts}
                 large = {name: h for name, h in group.items() if h.parameter.ndim > 1 and ".lora_" not in name}
+                large = {name: h for name, h in large.items() if h.parameter.requires_grad} or large
                 # A unit is gathered during the one before it, so the larger goes first.
                 self.block_units[index] = [divided(experts, index), bulk(large)] if experts else [bulk(large)]
                 small |= {name: each for name, each in group.items() if name not in large}

@@ -220,9 +220,16 @@ class Exchange:
 
     def _prepare(self, step: int, commit_s: float, fingerprint: Callable[[], list[float]]) -> None:
         """Compute this island's rows and its report, and have the gradients summed if the policy asks for that."""
-        start, loss, tokens = time.perf_counter(), 0.0, 0
+        start, rows, check, loss, tokens = (
+            time.perf_counter(),
+            self._my_rows(step),
+            partial(self._guard.check, step),
+            0.0,
+            0,
+        )
         with suppress(Interrupted):
-            loss, tokens = self._work.learn(step, self._my_rows(step), self._on_ready, partial(self._guard.check, step))
+            start += self._survey(step, rows, check)
+            loss, tokens = self._work.learn(step, rows, self._on_ready, check)
         now = time.perf_counter()
         timing = Timing(commit_s + now - start, now - (self._first_ready or now), self._transfer_s)
         self._first_ready, self._transfer_s = None, 0.0
@@ -241,6 +248,21 @@ class Exchange:
                 parts = results[0] if isinstance(results[0], list) else [results[0].view(torch.uint8)]
                 coded.payloads, coded.own = dict(enumerate(parts)), min(coded.own, len(parts) - 1)
             self.ledger.prepared, self._transfer_s = step, time.perf_counter() - start
+
+    def _survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> float:
+        """Sum what the islands must know of each other's rows before backward, if anything. It returns the wait."""
+        try:
+            own = self._work.survey(step, rows, check)
+        except Interrupted:
+            # The sum of a step that is given up is never used, but the collectives must keep their order.
+            own = self._work.survey(step, [], lambda: None)
+        if own is None:
+            return 0.0
+        start, total = time.perf_counter(), self.link.all_reduce(own.flatten())
+        if not self._guard.await_survey(step, total, self.ledger.choice == EXACT and self._may_take_over):
+            raise Interrupted
+        self._work.know(step, total.wait().view_as(own))
+        return time.perf_counter() - start
 
     def _send_gradients(self, step: int) -> Sequence[Pending[Any]]:
         policy, link, self.ledger.coded = self.ledger.policy, self.link, None

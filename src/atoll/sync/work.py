@@ -27,6 +27,12 @@ class Work(Protocol):
     def rows(self, step: int) -> tuple[list[int], list[int]]:
         """Those of the step that no island has had yet, and their tokens. From any thread."""
 
+    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        """What the step's loss needs to know of these rows before any backward, if anything. All islands' add up."""
+
+    def know(self, step: int, totals: Tensor) -> None:
+        """That sum. Without it, an island surveys all the step's rows itself."""
+
     def learn(
         self, step: int, rows: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> tuple[float, int]:

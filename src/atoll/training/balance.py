@@ -1,9 +1,9 @@
-"""A mixture's balancing loss in a step: whose tokens it counts, and what the log says of the experts."""
+"""A mixture's balancing loss in a step: whether it applies, its weight, and what the log says of the experts."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
 from typing import Any
+
+from torch import Tensor
 
 from atoll.models.routing import Routing, balancing_factor
 from atoll.training.config import TrainConfig
@@ -23,28 +23,9 @@ def describe_balance(config: TrainConfig, model: Any) -> str:
     return " The routers' balancing loss is not applied." if has_loss else ""
 
 
-@dataclass(frozen=True)
-class Census:
-    rows: Sequence[int]
-    weight: float
-    """Of their balancing loss in the step's."""
-    surveys: bool
-    """Whether they take a forward pass of their own, before any is learned from."""
-
-    def start(self, routing: Routing, survey: Callable[[Sequence[int]], None]) -> None:
-        routing.start(self.weight, partial(survey, self.rows) if self.surveys else None)
-
-
-def plan_census(job: Job, routing: Routing, step: int, rows: Sequence[int], factor: float, at_once: bool) -> Census:
-    """For `Learner.learn`. If its `rows` go `at_once`, all their forwards come before the first backward.
-
-    An island counts the other islands' rows itself. Its gradient then needs nothing of theirs, so that it can be taken
-    over, coded or repeated as any other.
-    """
-    is_global = routing.factor and job.config.balance == "global" and not job.is_federated
-    counted = job.order.rows(step) if is_global else rows
-    surveys = bool(routing.factor) and not (at_once and sorted(counted) == sorted(rows))
-    return Census(counted, factor * int(job.corpus.scored_counts[list(counted)].sum()), surveys)
+def weight_of(job: Job, rows: Sequence[int], factor: float, totals: Tensor | None) -> float:
+    """Of the balancing loss, for `Learner.learn`. Rows that are counted by themselves weigh as they do in the loss."""
+    return factor * int(job.corpus.scored_counts[list(rows)].sum()) if totals is None else 1.0
 
 
 def routing_facts(job: Job, routing: Routing, step: int) -> dict[str, Any]:

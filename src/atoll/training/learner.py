@@ -18,7 +18,7 @@ from atoll.models.routing import Routing
 from atoll.models.scorer import Scorer, buffers_of
 from atoll.models.transforms import blocks
 from atoll.sync.base import Replica
-from atoll.training.balance import balances, plan_census, routing_facts
+from atoll.training.balance import balances, routing_facts, weight_of
 from atoll.training.job import Job
 from atoll.training.optimizers import Optimizer
 
@@ -41,13 +41,26 @@ class Learner(Protocol):
     def reading_s(self) -> float:
         """The running total of the time that `learn` has spent on fetching rows."""
 
+    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        """For a balancing loss, if there is one: its totals over these rows, from a forward pass. Those of a step's
+        parts add up.
+        """
+        ...
+
     def learn(
-        self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
+        self,
+        step: int,
+        rows: Sequence[int],
+        factor: float,
+        on_ready: Callable[[str], None],
+        check: Callable[[], None],
+        totals: Tensor | None = None,
     ) -> float:
         """Set `replica.gradients` from these rows, and return their loss; both are sums, times `factor`.
 
         Nothing else changes, so a step can be repeated. `on_ready` may hear of tensors as they are finished.
         `check` is called many times in each pass, which it can end by raising.
+        A balancing loss is that of these rows alone, unless the whole step's `totals` are given.
         """
         ...
 
@@ -130,23 +143,42 @@ class Backprop:
         for index, block in enumerate(blocks(scorer.model)):
             block.register_forward_pre_hook(partial(self._herald.enter_block, index))
         self._routing = Routing.of(scorer.model, balances(config), scorer.device)
+        self.balances = bool(self._routing and self._routing.factor)
         self.facts: dict[str, Any] = {}
         self.warming_up, self.reading_s = True, 0.0
         self._may_compile = config.compile == "auto"
         if config.compile == "always":
             scorer.kernels.try_compiling()
 
+    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        if not (self._routing and self.balances):
+            return None
+        self._routing.start()
+        try:
+            self._herald.check = check
+            for batch in self._passes(rows):
+                self._scorer.survey(self._begin(step, batch))
+        finally:
+            self._herald.check = self._herald.masks = None
+        return self._routing.settle()
+
     def learn(
-        self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
+        self,
+        step: int,
+        rows: Sequence[int],
+        factor: float,
+        on_ready: Callable[[str], None],
+        check: Callable[[], None],
+        totals: Tensor | None = None,
     ) -> float:
         scorer, passes, start = self._scorer, self._passes(rows), time.perf_counter()
         self.replica.gradients.zero_()
         total, routing = self.replica.weights.new_zeros(()), self._routing if rows else None
+        if routing:
+            weight = weight_of(self._job, rows, factor, totals)
+            routing.start(weight, self.survey(step, rows, check) if totals is None and len(passes) > 1 else totals)
         try:
             self._herald.check = check
-            if routing:
-                census = plan_census(self._job, routing, step, rows, factor, at_once=len(passes) == 1)
-                census.start(routing, partial(self._survey, step))
             for batch in passes:
                 self._herald.listener = on_ready if batch is passes[-1] else None
                 total += scorer.loss(self._begin(step, batch), factor, self._herald.tell_of)
@@ -195,7 +227,3 @@ class Backprop:
         fetched = [self._job.corpus[row] for row in batch]
         self.reading_s += time.perf_counter() - asked
         return fetched
-
-    def _survey(self, step: int, rows: Sequence[int]) -> None:
-        for batch in self._passes(rows):
-            self._scorer.survey(self._begin(step, batch))

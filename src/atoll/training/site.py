@@ -56,8 +56,17 @@ class Site:
     def reading_s(self) -> float:
         return self._inner.reading_s
 
+    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        return None  # Sites have no rows in common.
+
     def learn(
-        self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
+        self,
+        step: int,
+        rows: Sequence[int],
+        factor: float,
+        on_ready: Callable[[str], None],
+        check: Callable[[], None],
+        totals: Tensor | None = None,
     ) -> float:
         return self._inner.learn(step, rows, factor, on_ready, check)
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atoll.models.experts import find_experts, unwrapped
+from atoll.models.experts import stacked_parameters
 from atoll.models.footprint import Footprint
 from atoll.models.head import chunk_tokens
 from atoll.models.transforms import blocks
@@ -94,8 +94,7 @@ def plan_sizes(
     parameters = sum(p.numel() for p in model.parameters())
     trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     vocabulary, width = model.get_input_embeddings().weight.shape
-    longest_row, stacks = -(-longest_row // shares.row), [unwrapped(each) for each in find_experts(model).values()]
-    experts = {parameter for stack in stacks for parameter in stack.parameters()}
+    whole_row, longest_row, experts = longest_row, -(-longest_row // shares.row), stacked_parameters(model)
     state = sum(_state_bytes(p, dtype, shares, shares.experts if p in experts else 1) for p in model.parameters())
     moment_bytes = 4 * trainable * moments // shares.optimizer
     state += moment_bytes * (not moments_on_disk)
@@ -110,7 +109,7 @@ def plan_sizes(
         # Two units are whole at a time, with their gradients. The largest may be the embedding.
         fixed += 16 * max(sum(p.numel() for p in matrices) // len(layers), vocabulary * width) // shares.activations
     if footprint:
-        kept = len(layers) * footprint.per_token_in(longest_row) // shares.activations
+        kept = len(layers) * footprint.per_token_in(whole_row) // shares.activations
         # Logits in two types, copies of the largest weights for their products, and those that backward keeps.
         fixed += 4 * vocabulary * chunk_tokens(vocabulary, device) * 2 + len(layers) * footprint.per_pass
         fixed += 8 * max(p.numel() for p in matrices) + 4 * vocabulary * width // shares.activations

@@ -50,9 +50,17 @@ class Stopwatch:
     @contextmanager
     def passing(self, tokens: int) -> Iterator[None]:
         """Passes that are interrupted count as whole ones, so they can only look too fast."""
-        sums, learner = self._sums, self._learner
-        sums.warming_up |= learner.warming_up
+        self._sums.warming_up |= self._learner.warming_up
+        self._sums.tokens += tokens
         self._sample.clear()
+        with self.surveying():
+            yield
+        self._sample.keep_if_none()
+
+    @contextmanager
+    def surveying(self) -> Iterator[None]:
+        """As `passing`, for passes that make no gradient."""
+        sums, learner = self._sums, self._learner
         queued_s, cpu_s, data_s, start = (
             self._queue.seconds(),
             time.thread_time(),
@@ -65,8 +73,7 @@ class Stopwatch:
             sums.passes_s += time.perf_counter() - start
             sums.cpu_s += time.thread_time() - cpu_s
             sums.queued_s += self._queue.seconds() - queued_s
-            sums.tokens, sums.data_s = sums.tokens + tokens, sums.data_s + learner.reading_s - data_s
-        self._sample.keep_if_none()
+            sums.data_s += learner.reading_s - data_s
 
     @contextmanager
     def exchanging(self) -> Iterator[None]:

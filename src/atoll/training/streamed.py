@@ -24,7 +24,7 @@ from atoll.offload.conveyor import Conveyor, Keep
 from atoll.offload.stash import Stash
 from atoll.offload.units import Slots, Span
 from atoll.sync.base import Replica
-from atoll.training.balance import balances, plan_census, routing_facts
+from atoll.training.balance import balances, routing_facts, weight_of
 from atoll.training.blockwise import Loaded
 from atoll.training.fitting import Blockwise
 from atoll.training.job import Job
@@ -59,18 +59,35 @@ class Streamed:
         text = self._loaded.describe(len(self._optimizer.flats) > 1, has_activations=True)
         return text + " The update runs during backward." * bool(self._next)
 
+    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        if not (self._routing and self._routing.factor):
+            return None
+        self._routing.start()
+        try:
+            for passes in self._rounds(rows):
+                self._backward.survey(self._trips(step, passes), check)
+        finally:
+            self._conveyor.drain()
+        return self._routing.settle()
+
     def learn(
-        self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
+        self,
+        step: int,
+        rows: Sequence[int],
+        factor: float,
+        on_ready: Callable[[str], None],
+        check: Callable[[], None],
+        totals: Tensor | None = None,
     ) -> float:
         routing, total, self._squares = self._routing if rows else None, 0.0, 0.0
         early = self._optimizer.plan(self._job.learning_rate(step), 1.0, 0.0) if self._next else None
         if not (rounds := self._rounds(rows)):
             self._settle()
             mapped.copy(self.replica.gradients, self.replica.gradients.new_zeros(()))
+        if routing:
+            weight = weight_of(self._job, rows, factor, totals)
+            routing.start(weight, self.survey(step, rows, check) if totals is None and len(rounds) > 1 else totals)
         try:
-            if routing:
-                census = plan_census(self._job, routing, step, rows, factor, at_once=len(rounds) == 1)
-                census.start(routing, partial(self._survey, step, check))
             for passes in rounds:
                 keeper = partial(self._keeper, early, passes is rounds[0], passes is rounds[-1])
                 total += self._backward.run(self._trips(step, passes), factor, keeper, check)
@@ -122,10 +139,6 @@ class Streamed:
         trips = [Trip(self._loaded.pack(self._job.corpus, batch), key(batch[0]) if drops else None) for batch in passes]
         self.reading_s += time.perf_counter() - asked
         return trips
-
-    def _survey(self, step: int, check: Callable[[], None], rows: Sequence[int]) -> None:
-        for passes in self._rounds(rows):
-            self._backward.survey(self._trips(step, passes), check)
 
     def _keeper(self, early: Update | None, first_round: bool, last_round: bool, first: bool, last: bool) -> Keep:
         return partial(self._keep, early, first_round and first, last_round and last)

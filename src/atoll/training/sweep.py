@@ -32,11 +32,21 @@ class Sweep:
     def reading_s(self) -> float:
         return self._inner.reading_s
 
+    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        index, own_step = self._job.place(step)
+        return self._as_run(index).survey(own_step, rows, check) if self._inner.balances else None
+
     def learn(
-        self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
+        self,
+        step: int,
+        rows: Sequence[int],
+        factor: float,
+        on_ready: Callable[[str], None],
+        check: Callable[[], None],
+        totals: Tensor | None = None,
     ) -> float:
         index, own_step = self._job.place(step)
-        return self._as_run(index).learn(own_step, rows, factor, on_ready, check)
+        return self._as_run(index).learn(own_step, rows, factor, on_ready, check, totals)
 
     def rehearse(self) -> None:
         self._inner.rehearse()

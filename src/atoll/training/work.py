@@ -22,6 +22,7 @@ class IslandWork:
         self._station, self._island, self._job, self._done = station, station.island, station.island.job, done
         self._num_islands, self._is_zo = num_islands, self._job.config.optimizer == "zo"
         self.steps = range(self._island.step + 1, self._job.steps + 1)
+        self._totals: dict[int, Tensor | None] = {}
         self.share = Share()
         """Of the last step that this island learned from, with what it had of it before."""
         self.wants_checkpoint = False
@@ -52,6 +53,16 @@ class IslandWork:
             rows = list((Counter(rows) - self._done[step]).elements())
         return rows, self._costs(step, rows)
 
+    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        if self._num_islands == 1 or self._job.config.balance != "global" or self._island.ledger.choice.steps_alone:
+            return None
+        self._pulse()
+        with self._station.stopwatch.surveying():
+            return self._island.learner.survey(step, rows, check)
+
+    def know(self, step: int, totals: Tensor) -> None:
+        self._totals = {step: totals}
+
     def learn(
         self, step: int, rows: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> tuple[float, int]:
@@ -59,8 +70,10 @@ class IslandWork:
         self._pulse()
         # Every scored token weighs the same, whichever island and micro-batch it falls to.
         factor = 1 / int(corpus.scored_counts[self._job.rows(step)].sum())
+        if step not in self._totals:
+            self._totals = {step: self.survey(step, self._job.rows(step), check)}
         with self._station.stopwatch.passing(tokens := sum(self._costs(step, rows))):
-            loss = before.loss + self._island.learner.learn(step, rows, factor, on_ready, check)
+            loss = before.loss + self._island.learner.learn(step, rows, factor, on_ready, check, self._totals[step])
         self.share = Share([*before.rows, *rows], loss)
         return loss, tokens
 

@@ -4,7 +4,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
-from typing import NamedTuple
+
+from atoll.models.tiles import Meeting
 
 Runs = tuple[range, ...]
 """Positions, two runs for each row. A tensor holds their tokens end to end."""
@@ -35,15 +36,6 @@ def places(held: Runs, wanted: Runs) -> list[slice]:
         at + part.start - run.start if part else 0 for at, run, part in zip(_offsets(held), held, wanted, strict=False)
     )
     return [slice(start, start + len(part)) for start, part in zip(starts, wanted, strict=True)]
-
-
-class Meeting(NamedTuple):
-    """Queries that each see at least one of the keys. The first two are positions, and the others a tensor's rows."""
-
-    queries: range
-    keys: range
-    query_rows: slice
-    key_rows: slice
 
 
 def meetings(queries: Runs, keys: Runs, window: int | None) -> Iterator[Meeting]:

@@ -11,9 +11,9 @@ from torch import Tensor
 from atoll.models.attention import RowMask, attend
 from atoll.models.linear_attention import recur
 from atoll.models.packing import FILLER, Packing, Row, pack, run_length
+from atoll.models.tiles import Scores
 from atoll.parallel.context.circle import Circle, num_tokens
 from atoll.parallel.context.methods import Asked, choose
-from atoll.parallel.context.partial import Scores
 from atoll.parallel.context.ring import Ring, ring_attention
 from atoll.parallel.context.states import Passing, linear_attention
 from atoll.parallel.context.ulysses import by_heads

@@ -5,13 +5,12 @@ A hop carries only what a later process will see, so a causal ring moves less th
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from atoll.models.tiles import Attention, Scores, merge, nothing
 from atoll.parallel.context.circle import Circle, Route, Runs, meetings, num_tokens, places, route
-from atoll.parallel.context.partial import Scores, merge, nothing
 from atoll.parallel.team import Flight, Team
 
 
@@ -52,8 +51,21 @@ class Ring:
         yield self.route_from(self.circle.size - 1, window, moves_queries).carried[-1], held
 
 
+@dataclass(frozen=True)
+class _Round:
+    ring: Ring
+    scores: Scores
+    moves_queries: bool
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> None:
+        (_queries_round if self.moves_queries else _keys_round)(self.ring, self.scores, q, k, v, total)
+
+    def gradients(self, *saved: Tensor) -> tuple[Tensor, ...]:
+        return _gradients_round(self.ring, self.scores, *saved)
+
+
 def ring_attention(ring: Ring, scores: Scores, moves_queries: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return _Attention.apply(ring, scores, moves_queries, q, k, v)
+    return Attention.apply(_Round(ring, scores, moves_queries), q, k, v)
 
 
 def _keys_round(ring: Ring, scores: Scores, q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> None:
@@ -116,22 +128,6 @@ def _gradients_round(ring: Ring, scores: Scores, *saved: Tensor) -> tuple[Tensor
         flight.wait()
         _add(own, ring.runs, earlier, ring.route_from(0, window).touched[-1])
     return dq, *own.split(widths, -1)
-
-
-class _Attention(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, ring: Ring, scores: Scores, moves_queries: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        total = nothing(q, v.shape[-1])
-        with torch.autocast(q.device.type, enabled=False):
-            (_queries_round if moves_queries else _keys_round)(ring, scores, q, k, v, total)
-        output, ctx.ring, ctx.scores = total[..., :-1].to(v.dtype).contiguous(), ring, scores
-        ctx.save_for_backward(q, k, v, output, total[..., -1].clone())
-        return output
-
-    @staticmethod
-    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, mass = ctx.saved_tensors
-        return None, None, None, *_gradients_round(ctx.ring, ctx.scores, *inputs, d_output.contiguous(), mass)
 
 
 def _take(tensor: Tensor, held: Runs, wanted: Runs) -> Tensor:

@@ -35,7 +35,7 @@ class Forecast:
     def __init__(self) -> None:
         self._per_token = deque[Tensor](maxlen=_REMEMBERED_STEPS)
 
-    def add(self, loads: Tensor, num_tokens: int) -> None:
+    def add(self, loads: Tensor, num_tokens: float) -> None:
         self._per_token.append(loads / num_tokens)
 
     def loads(self, num_tokens: float) -> list[list[float]]:

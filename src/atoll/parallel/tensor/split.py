@@ -6,6 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from atoll.models.experts import unwrapped
 from atoll.parallel.cut import Cut
 from atoll.parallel.tensor.plan import Plan
 from atoll.parallel.tensor.rules import KEY_COUNTS, is_transposed
@@ -55,7 +56,7 @@ def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -
             cuts[names[parameter]] = sublayer.cut(piece, dim, rank, size)
             if all(part.count >= size for part in piece.parts):
                 partial.remove(names[parameter])
-        if piece.row and piece.dim is None and (layer := _base(scope.get_submodule(piece.name))).bias is not None:
+        if piece.row and piece.dim is None and (layer := unwrapped(scope.get_submodule(piece.name))).bias is not None:
             partial.remove(names[layer.bias])
             if rank > 0:
                 _drop_bias(layer)
@@ -68,22 +69,18 @@ def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -
     return Split([Region(scope.get_submodule(sublayer.entry), scope.get_submodule(sublayer.exit))], cuts, partial)
 
 
-def _base(module: Any) -> Any:
-    return module.get_base_layer() if hasattr(module, "base_layer") else module
-
-
 def _divided(scope: nn.Module, piece: Piece) -> list[tuple[nn.Parameter, int]]:
     """The piece's parameters that have the divided side, with its dimension in each."""
     if piece.dim is not None:
         owner, _, name = piece.name.rpartition(".")
         module = scope.get_submodule(owner)
-        found = [(getattr(_base(module), name), piece.dim)]
+        found = [(getattr(unwrapped(module), name), piece.dim)]
         # peft wraps the owner once for each bare parameter that it adapts.
         while hasattr(module, "base_layer") and module.parameter_name != name:
             module = module.get_submodule("base_layer")
     else:
         module = scope.get_submodule(piece.name)
-        layer = _base(module)
+        layer = unwrapped(module)
         found = [(layer.weight, int(piece.row != is_transposed(layer)))]
         if layer.bias is not None and not piece.row:
             found.append((layer.bias, 0))
@@ -122,7 +119,10 @@ def _set_inner_widths(scope: nn.Module, sublayer: Sublayer, rank: int, size: int
             whole = piece.parts[0].count
             own = sublayer.units(whole, rank, size)
             _resize(
-                _base(scope.get_submodule(piece.name.rpartition(".")[0])), _INNER_WIDTHS, whole, own.stop - own.start
+                unwrapped(scope.get_submodule(piece.name.rpartition(".")[0])),
+                _INNER_WIDTHS,
+                whole,
+                own.stop - own.start,
             )
 
 

@@ -31,7 +31,7 @@ class ContextRunner(CrewRunner):
 
     def _blocks(self, spans: list[Span], hidden: Tensor) -> Callable[[], Tensor]:
         written = {page for span in spans for page in span.pages[pages_for(span.start + 1) - 1 :]}
-        if sum(span.count for span in spans if not span.decodes) < PART_TOKENS * self._size:
+        if sum(span.count for span in spans if span.count >= PART_TOKENS) < PART_TOKENS * self._size:
             self._unshared |= written
             return super()._blocks(spans, hidden)
         self._share(self._unshared & {page for span in spans for page in span.pages[: pages_for(span.start)]})

@@ -59,6 +59,19 @@ class Guard:
 
     def await_sums(self, step: int, sums: Sequence[Pending[Any]], impatient: bool) -> bool:
         """Until they have ended, well or not. False means that the step has been given up."""
+        start = time.perf_counter()
+        if stands := self._await(step, sums, impatient):
+            self._waits_s.append(time.perf_counter() - start)
+        return stands
+
+    def await_survey(self, step: int, total: Pending[Any], impatient: bool) -> bool:
+        """The same, in the middle of the step's computing. Meanwhile this island is not the one that has stalled."""
+        before, self.computed = self.computed, step
+        stands = self._await(step, [total], impatient)
+        self._moved_at, self.computed = time.perf_counter(), before
+        return stands
+
+    def _await(self, step: int, sums: Sequence[Pending[Any]], impatient: bool) -> bool:
         start, num_said = time.perf_counter(), 0
         patience_s = self._patience_s if impatient and len(self._waits_s) > 1 else math.inf
         for pending in sums:
@@ -69,8 +82,6 @@ class Guard:
                     self._notes.tell(Waiting(step, self.referee, still_s))
                 if num_said and self._link.rank == self.referee and (silent := self._silent()):
                     self._give_up(step, silent)
-        if step not in self._voids:
-            self._waits_s.append(time.perf_counter() - start)
         return step not in self._voids
 
     def vote(self, step: int) -> bool:

@@ -11,7 +11,6 @@ from atoll.models.arena import in_order
 from atoll.models.fused import fuse_as_tried, has_pairs
 from atoll.models.kernels import Kernels
 from atoll.models.standin import stand_in
-from atoll.models.weights import skeleton
 from atoll.parallel.arrangement import Arrangement
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.mesh import context_teams
@@ -47,7 +46,8 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
         found = [means(world, config, survey), *(world.hear(rank, orders.Means) for rank in world.others)]
 
     model_config = origin.as_loaded()
-    model, tried = skeleton(model_config, trusted), stand_in(model_config, trusted)
+    model, tried = origin.skeleton(model_config), stand_in(model_config, trusted)
+    frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
     arrangement = arrange(config, model, tried, [each.speed for each in found])
     drawn = origin.draw_adapters(tried, dtype)
     del tried
@@ -61,7 +61,7 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
 
     text, tied = (origin.folder / "config.json").read_text("utf-8"), model_config.tie_word_embeddings
     recipe = config.optimizer, config.weight_decay, config.clip, bool(sizing.scratch_bytes)
-    setup = orders.Setup(text, tied, lora, arrangement, str(dtype).removeprefix("torch."), *recipe)
+    setup = orders.Setup(text, tied, frozen, lora, arrangement, str(dtype).removeprefix("torch."), *recipe)
     with world.at_work():
         world.tell_all(setup)
         worker = Worker(world, config, setup)

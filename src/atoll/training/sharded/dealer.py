@@ -35,7 +35,7 @@ class Dealer:
         num_groups, drops = arrangement.degrees.groups, trains and arrangement.traits.random
         if self._pool:
             placed = self._pool.place(lengths, self._config.split_rows == "all")
-            hands = deal_spread(rows, lengths, placed, num_groups, self._micro_tokens, self._wanted)
+            hands = deal_spread(self._pool, rows, lengths, placed, self._micro_tokens, self._wanted)
             return [[self._fetch(corpus, hand) for hand in own] for own in hands]
         max_tokens = self._micro_tokens if arrangement.traits.packed and not drops else None
         dealt = deal(rows, lengths, num_groups, max_tokens, self._wanted, arrangement.overlap == "halves")

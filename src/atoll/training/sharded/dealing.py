@@ -3,9 +3,11 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from atoll.data.order import micro_batches, share
 from atoll.parallel.degrees import Degrees
-from atoll.training.sharded.spreading import Members, shared_passes
+from atoll.training.sharded.spreading import Members, Pool, shared_passes
 
 _BATCHES_PER_RANK = 4
 """A pipeline of 1F1B then idles for at most a fifth of a step."""
@@ -30,57 +32,57 @@ def deal(
     There are at least as many as `wanted`, if there are rows for them. With no `max_tokens`, rows go one at a time.
     """
     cost_of = dict(zip(rows, costs, strict=True))
-    plans = _in_step(share(rows, costs, num_groups), cost_of, [0] * num_groups, max_tokens, wanted, 0)
+    plans = _in_step(share(rows, costs, num_groups), cost_of, max_tokens, wanted)
     return [[_split(batch, cost_of, 1 + halves) for batch in plan] for plan in plans]
 
 
 def deal_spread(
-    rows: Sequence[int],
-    lengths: Sequence[int],
-    placed: Sequence[Members],
-    num_groups: int,
-    max_tokens: int,
-    wanted: int,
+    pool: Pool, rows: Sequence[int], lengths: Sequence[int], placed: Sequence[Members], max_tokens: int, wanted: int
 ) -> list[list[Hand]]:
-    """As `deal`, with each row's groups `placed`. A group takes whole rows in the passes in which it shares none."""
-    wholes, passes = [list[int]() for _ in range(num_groups)], shared_passes(placed, lengths, max_tokens, wanted)
-    for row, members in zip(rows, placed, strict=True):
+    """As `deal`, with each row's groups `placed`.
+
+    Sharded weights and experts keep all groups in step. So split rows go first, a group with less of them in a pass
+    makes up for it with whole rows, and the other passes go by falling cost.
+    """
+    length_of, hands = dict(zip(rows, lengths, strict=True)), [list[Hand]() for _ in pool.machines]
+    wholes = [list[int]() for _ in hands]
+    for row, members in sorted(zip(rows, placed, strict=True), key=lambda pair: -length_of[pair[0]]):
         wholes[members[0]] += [row] * (len(members) == 1)
-    shared = [
-        [[(members, [rows[i] for i in some]) for members, some in each.items() if group in members] for each in passes]
-        for group in range(num_groups)
-    ]
-    taken, cost_of = [sum(map(bool, own)) for own in shared], dict(zip(rows, lengths, strict=True))
-    hands = []
-    for own, plan in zip(shared, _in_step(wholes, cost_of, taken, max_tokens, wanted, len(passes)), strict=True):
-        hands.append([Hand(circles, [] if circles else plan.pop(0)) for circles in own])
-        hands[-1] += [Hand([], batch) for batch in plan]
+    for circles in shared_passes(placed, lengths, max_tokens, wanted):
+        costs, tokens = np.zeros((2, len(hands)))
+        for members, some in circles.items():
+            costs[list(members)] += sum(pool.cost(lengths[index], members) for index in some)
+            tokens[list(members)] += sum(lengths[index] for index in some) / len(members)
+        for group, own in enumerate(hands):
+            shared = [(members, [rows[i] for i in some]) for members, some in circles.items() if group in members]
+            time, room = costs.max() - costs[group], pool.capacity - tokens[group]
+            taken, left = list[int](), list[int]()
+            for row in wholes[group]:
+                if fits := length_of[row] <= room and (cost := pool.prices.of(length_of[row])) < 2 * time:
+                    time, room = time - cost, room - length_of[row]
+                (taken if fits else left).append(row)
+            own.append(Hand(shared, taken))
+            wholes[group] = left
+    for own, plan in zip(hands, _in_step(wholes, length_of, max_tokens, wanted - len(hands[0])), strict=True):
+        plan.sort(key=lambda batch: -sum(pool.prices.of(length_of[row]) for row in batch))
+        own += [Hand([], batch) for batch in plan]
     return hands
 
 
 def _in_step(
-    parts: Sequence[list[int]],
-    cost_of: Mapping[int, int],
-    taken: Sequence[int],
-    max_tokens: int | None,
-    wanted: int,
-    least: int,
+    parts: Sequence[list[int]], cost_of: Mapping[int, int], max_tokens: int | None, wanted: int
 ) -> list[list[list[int]]]:
-    """Each part's micro-batches, so that all have equally many with those that are `taken`, and at `least` so many."""
-
     def fewest(rows: Sequence[int]) -> list[list[int]]:
         if max_tokens is None or not rows:
             return [[row] for row in rows]
         return micro_batches(rows, [cost_of[row] for row in rows], max_tokens)
 
     plans = [fewest(part) for part in parts]
-    each = list(zip(parts, plans, taken, strict=True))
-    count = max(least, *(max(busy + len(plan), min(wanted, busy + len(part))) for part, plan, busy in each))
-    for part, plan, busy in each:
-        if len(plan) < count - busy:
-            plan[:] = _split(part, cost_of, count - busy)
-        plan += [[]] * (count - busy - len(plan))
-    return plans
+    count = max(*map(len, plans), min(wanted, max(map(len, parts))))
+    plans = [
+        plan if len(plan) == count else _split(part, cost_of, count) for part, plan in zip(parts, plans, strict=True)
+    ]
+    return [plan + [[]] * (count - len(plan)) for plan in plans]
 
 
 def _split(rows: Sequence[int], cost_of: Mapping[int, int], count: int) -> list[list[int]]:

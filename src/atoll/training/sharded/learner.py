@@ -6,13 +6,14 @@ from collections.abc import Callable, Sequence
 from statistics import fmean
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from atoll.core import mapped
 from atoll.data.corpus import Corpus
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.mesh import data_index
-from atoll.training.balance import plan_census, routing_facts
+from atoll.training.balance import routing_facts, weight_of
 from atoll.training.job import Job
 from atoll.training.learner import worth_compiling
 from atoll.training.optimizers import named_state, norm
@@ -34,15 +35,27 @@ class Sharded:
         self.facts: dict[str, Any] = {}
         self._may_compile, self._compiles = job.config.compile == "auto", job.config.compile == "always"
 
+    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        if not (self._worker.routing and self._worker.routing.factor):
+            return None
+        check()
+        return self._survey(step, rows, orders.Routes(self._hot(rows)))
+
     def learn(
-        self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
+        self,
+        step: int,
+        rows: Sequence[int],
+        factor: float,
+        on_ready: Callable[[str], None],
+        check: Callable[[], None],
+        totals: Tensor | None = None,
     ) -> float:
         check()  # The processes cannot break off a pass together.
         self.facts = {}
         if not rows:
             mapped.copy(self.replica.gradients, self.replica.gradients.new_zeros(()))
             return 0.0
-        start, outcomes = time.perf_counter(), self._learn(step, rows, factor)
+        start, outcomes = time.perf_counter(), self._learn(step, rows, factor, totals)
         self._norm, self.warming_up = math.sqrt(sum(outcome.squares for outcome in outcomes)), False
         self.facts |= {
             "idle_share": round(1 - fmean(o.seconds - o.waited_s for o in outcomes) / (time.perf_counter() - start), 4),
@@ -94,21 +107,32 @@ class Sharded:
         weights = replica.layout.views(replica.weights) | self._worker.buffers
         return {"weights": weights, "optimizer": named_state(replica.layout, replica.optimizer)}
 
-    def _learn(self, step: int, rows: Sequence[int], factor: float) -> list[orders.Outcome]:
+    def _learn(self, step: int, rows: Sequence[int], factor: float, totals: Tensor | None) -> list[orders.Outcome]:
         job, routing, degrees = self._job, self._worker.routing, self._degrees
         dealt = self._deal(job.corpus, rows, step, trains=True)
         if not routing:
             return self._compute([orders.Compute(batches, factor) for batches in dealt])
-        census = plan_census(job, routing, step, rows, factor, at_once=degrees.pp == len(dealt[0]) == 1)
-        surveys = self._deal(job.corpus, census.rows, step, trains=True) if census.surveys else [[]] * len(dealt)
-        hot = self._lender.hot(int(job.corpus.lengths[list(rows)].sum()))
-        routes = [orders.Routes(census.weight, survey, hot) for survey in surveys]
-        outcomes = self._compute([orders.Compute(b, factor, routes=r) for b, r in zip(dealt, routes, strict=True)])
-        self._lender.forecast.add(routing.loads, int(job.corpus.lengths[list(census.rows)].sum()))
+        hot, weight = self._hot(rows), weight_of(job, rows, factor, totals)
+        if totals is None and routing.factor and degrees.pp * len(dealt[0]) > 1:
+            totals = self._survey(step, rows, orders.Routes(hot, keeps_copies=True))
+        routes = orders.Routes(hot, weight, None if totals is None else totals.tolist())
+        outcomes = self._compute([orders.Compute(batches, factor, routes=routes) for batches in dealt])
+        self._lender.forecast.add(routing.loads, routing.num_tokens)
         self.facts |= routing_facts(job, routing, step)
         if degrees.ep > 1:
             self.facts["copied_experts"] = sum(map(len, hot.values()))
         return outcomes
+
+    def _survey(self, step: int, rows: Sequence[int], routes: orders.Routes) -> Tensor:
+        routing = self._worker.routing
+        assert routing
+        if not rows:
+            return torch.zeros_like(routing.settle())
+        self._compute([orders.Compute(b, None, routes=routes) for b in self._deal(self._job.corpus, rows, step, True)])
+        return routing.settle()
+
+    def _hot(self, rows: Sequence[int]) -> dict[int, list[int]]:
+        return self._lender.hot(int(self._job.corpus.lengths[list(rows)].sum()))
 
     def _loss(self, corpus: Corpus, rows: Sequence[int], move: Move | None = None) -> float:
         each = [orders.Compute(batches, None, move) for batches in self._deal(corpus, rows, 0, trains=False)]

@@ -8,8 +8,9 @@ from atoll.core.errors import UserError
 from atoll.core.options import flag
 from atoll.models import experts, source
 from atoll.models.ladder import ladder_layers
+from atoll.models.linear_attention import linear_layers
 from atoll.models.opened import Traits
-from atoll.models.standin import open_stand_in
+from atoll.models.standin import open_stand_in, stand_in
 from atoll.models.transforms import blocks
 from atoll.parallel.arrangement import Arrangement, Overlap
 from atoll.parallel.degrees import Degrees
@@ -53,6 +54,8 @@ def check_options(config: TrainConfig) -> Degrees:
         )
     if config.overlap == "halves" and degrees.cp * degrees.ep > 1:
         raise UserError("--overlap halves does not work with cp or ep. Use --overlap tiles, or leave it out.")
+    if config.cp_method == "ulysses-ring" and all(degrees.cp % size for size in range(2, degrees.cp)):
+        raise UserError("--cp-method ulysses-ring needs a cp with two factors, such as cp=4. Use ring or ulysses.")
     _shards(config, degrees), _zeropp(config)
     return degrees
 
@@ -67,6 +70,11 @@ def check_shapes(config: TrainConfig) -> None:
     model = source.empty_model(model_config, trusted)
     plan = find_plan(model)
     _require(config, degrees, lambda other: _refusal(config, other, model, plan))
+    if degrees.cp > 1:
+        traits = _traits(config, stand_in(model_config, trusted))
+        _require(config, degrees, lambda other: _unfit(other, traits) or _refusal(config, other, model, plan))
+    if config.cp_states != "scan" and not linear_layers(model):
+        raise UserError("--cp-states has no meaning for this model, which has no linear attention. Leave it out.")
     _stages(config, model, [1.0] * degrees.pp)
     if config.overlap == "ladder" and not (config.ladder or ladder_layers(model_config)):
         raise UserError("--overlap ladder needs Ladder residuals. Add --ladder BLOCKS, or leave it out.")
@@ -87,17 +95,12 @@ def most_hot(config: TrainConfig, model: Any) -> int:
     return min(max(count // size // 2, 1) if config.hot_experts is None else config.hot_experts, count)
 
 
-def arrange(config: TrainConfig, empty: Any, stand_in: Any, speeds: Sequence[float]) -> Arrangement:
-    """It uses up the `stand_in`. `speeds` are the processes'. Recomputation is left off."""
-    degrees, found = check_options(config), find_plan(stand_in)
+def arrange(config: TrainConfig, empty: Any, tried: Any, speeds: Sequence[float]) -> Arrangement:
+    """It uses up the stand-in, `tried`. `speeds` are the processes'. Recomputation is left off."""
+    degrees, found = check_options(config), find_plan(tried)
     _require(config, degrees, lambda other: _refusal(config, other, empty, found))
-    checked = check_plan(stand_in, found, degrees.tp) if degrees.tp > 1 else Checked(Plan(()), sequence=False)
-    try:
-        traits = open_stand_in(stand_in, config.dropout and config.optimizer != "zo").traits
-    except NotImplementedError as error:
-        raise UserError(
-            f"This model cannot be divided: {error}. The nearest that works is --islands {degrees.size} alone."
-        ) from None
+    checked = check_plan(tried, found, degrees.tp) if degrees.tp > 1 else Checked(Plan(()), sequence=False)
+    traits = _traits(config, tried)
     _require(config, degrees, lambda other: _unfit(other, traits) or _refusal(config, other, empty, checked.plan))
 
     is_ladder = bool(ladder_layers(empty.config)) and len(checked.plan.sublayers) == 2 * len(blocks(empty))
@@ -133,6 +136,16 @@ def settle_overlap(config: TrainConfig, arrangement: Arrangement, is_fused: bool
     if traits.packed and not traits.random and rows_per_pass >= 2 and degrees.cp * degrees.ep == 1:
         return "halves"
     return "tiles" if arrangement.sequence and is_fused else "none"
+
+
+def _traits(config: TrainConfig, tried: Any) -> Traits:
+    try:
+        return open_stand_in(tried, config.dropout and config.optimizer != "zo").traits
+    except NotImplementedError as error:
+        size = Degrees.parse(config.layout).size
+        raise UserError(
+            f"This model cannot be divided: {error}. The nearest that works is --islands {size} alone."
+        ) from None
 
 
 def _meaningless(config: TrainConfig, degrees: Degrees) -> dict[str, str]:

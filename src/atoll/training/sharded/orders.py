@@ -35,6 +35,7 @@ class Means(Struct):
 class Setup(Struct, tag=True):
     model_config: str
     tied: bool
+    frozen: list[str]
     lora: AddLora | None
     arrangement: Arrangement
     dtype: str
@@ -80,14 +81,15 @@ class Batch(Struct):
 
 
 class Routes(Struct):
-    """What a step of a mixture of experts needs besides its rows."""
+    """What a mixture of experts needs besides its rows. With no factor, they make the order a survey."""
 
-    weight: float
-    """Of the balancing loss."""
-    survey: list[Batch]
-    """Rows to count first, if the step's own will not do."""
     hot: dict[int, list[int]]
     """By block, the experts to copy."""
+    weight: float = 0.0
+    totals: list[list[float]] | None = None
+    """Both as `Routing.start` takes them."""
+    keeps_copies: bool = False
+    """For the next order, which has the same weights."""
 
 
 class Compute(Struct, tag=True):

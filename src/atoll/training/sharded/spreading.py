@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from atoll.models.experts import find_experts, unwrapped
+from atoll.models.experts import stacked_parameters
 from atoll.models.linear_attention import linear_layers
 from atoll.models.transforms import blocks
 
@@ -53,6 +53,9 @@ class Pool:
     """The most tokens of one row on one process."""
     prices: Prices
 
+    def cost(self, length: int, members: Members) -> float:
+        return self.prices.of(length, len(members), len({self.machines[member] for member in members}) > 1)
+
     def place(self, lengths: Sequence[int], splits_all: bool) -> list[Members]:
         """Longest first, each row goes where it ends soonest, counted from an even share of the work."""
         loads, size = np.zeros(len(self.machines)), len(self.teams[0])
@@ -73,7 +76,7 @@ class Pool:
     def _choices(self, loads: np.ndarray, length: int, count: int) -> Iterator[tuple[float, float, Members]]:
         """When the row would end, what it costs each member, and the members."""
         for members in [(int(loads.argmin()),)] if count == 1 else self._idlest(loads, count):
-            cost = self.prices.of(length, count, len({self.machines[member] for member in members}) > 1)
+            cost = self.cost(length, members)
             yield loads[list(members)].max() + cost, cost, members
 
     def _idlest(self, loads: np.ndarray, count: int) -> Iterator[Members]:
@@ -90,7 +93,7 @@ class Pool:
 def prices_of(model: Any, value_bytes: int, far_byte_products: float | None) -> Prices:
     """`far_byte_products` is how many products a process computes while one byte crosses to another machine."""
     config, layers = model.config.get_text_config(), blocks(model)
-    stacks = {p for module in find_experts(model).values() for p in unwrapped(module).parameters()}
+    stacks = stacked_parameters(model)
     top = getattr(config, "num_experts_per_tok", None) or 1
     # Backward has twice the products of forward, and attention's two and a half times.
     products = 3 * sum(top * p.numel() // len(p) if p in stacks else p.numel() for b in layers for p in b.parameters())

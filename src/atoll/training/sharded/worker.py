@@ -116,16 +116,17 @@ class Worker:
         usage, start = self._part.mesh.usage, time.perf_counter()
         if order.compiles:
             self._part.kernels.try_compiling()
-        usage.waited_s = 0.0
+        usage.waited_s, surveys = 0.0, order.routes is not None and order.factor is None
         with self._moved(order.move) if order.move else self._routed(order.routes) if order.routes else nullcontext():
-            loss = self._executor.run([batch.rows for batch in order.batches], order.factor)
+            loss = self._executor.run([batch.rows for batch in order.batches], order.factor, surveys)
         synchronize(self._world.device)
         seconds, squares = time.perf_counter() - start, 0.0
         if order.factor is not None and self._counted:
             squares = torch.stack([torch.dot(values, values) for values in self._counted]).sum().item()
         within = sum(usage.bytes_to[rank] for rank in self._world.neighbours)
         between = usage.bytes_to.total() - within
-        usage.bytes_to.clear()
+        if not surveys:  # Its bytes are part of the step that follows.
+            usage.bytes_to.clear()
         return orders.Outcome(loss, squares, seconds, usage.waited_s, self._executor.peak, within, between)
 
     def update(self, order: orders.Update) -> None:
@@ -151,11 +152,10 @@ class Worker:
         assert routing
         for index, mixture in part.mixtures.items():
             mixture.copies.hot = routes.hot.get(index, ())
-        survey = partial(self._executor.run, [batch.rows for batch in routes.survey], None, surveys=True)
-        routing.start(routes.weight, survey if routes.survey else None)
+        routing.start(routes.weight, None if routes.totals is None else torch.tensor(routes.totals))
         yield
         routing.settle()
-        for mixture in part.mixtures.values():
+        for mixture in () if routes.keeps_copies else part.mixtures.values():
             mixture.copies.hot = ()
             mixture.copies.drop()
 
@@ -195,4 +195,7 @@ def _skeleton(own: TrainConfig, setup: orders.Setup) -> Any:
         Path(folder, "config.json").write_text(setup.model_config, encoding="utf-8")
         config = source.load_config(Path(folder), trusted)
         config.tie_word_embeddings = setup.tied
-        return skeleton(config, trusted)
+        model = skeleton(config, trusted)
+    for name, parameter in model.named_parameters():
+        parameter.requires_grad_(name not in setup.frozen)
+    return model

@@ -55,8 +55,17 @@ class ZerothOrder:
     def reading_s(self) -> float:
         return self._prober.reading_s
 
+    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        return None
+
     def learn(
-        self, step: int, rows: Sequence[int], factor: float, on_ready: Callable[[str], None], check: Callable[[], None]
+        self,
+        step: int,
+        rows: Sequence[int],
+        factor: float,
+        on_ready: Callable[[str], None],
+        check: Callable[[], None],
+        totals: Tensor | None = None,
     ) -> float:
         """`rows` are the numbers of `Trials`. The loss is the mean of both signs'."""
         config, trials = self._job.config, Trials(self._job, step)

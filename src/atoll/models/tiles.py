@@ -1,17 +1,25 @@
 """Attention to some of a query's keys, as terms that merge into the whole. Tensors are (tokens, heads, size)."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
-from atoll.parallel.context.circle import Meeting
-
-_QUERIES, _KEYS = 256, 2048
-"""A tile of scores on a CPU, where no fused kernel takes the whole meeting. An accelerator's is four times as high."""
+_QUERIES, _KEYS = 256, 512
+"""A tile's sides on a CPU, where no fused kernel takes the whole meeting. An accelerator's are 4 times as long."""
 _FORWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 _BACKWARD = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward
+
+
+class Meeting(NamedTuple):
+    """Queries that each see at least one of the keys. The first two are positions, and the others a tensor's rows."""
+
+    queries: range
+    keys: range
+    query_rows: slice
+    key_rows: slice
 
 
 @dataclass(frozen=True)
@@ -60,7 +68,7 @@ class Scores:
         return q.is_cpu and self.softcap is None and q.shape[-1] == v.shape[-1]
 
     def _tiles(self, q: Tensor, v: Tensor, meetings: Iterable[Meeting]) -> Iterator[Tile]:
-        is_fused, height = self._is_fused(q, v), _QUERIES * (1 if q.is_cpu else 4)
+        is_fused, (height, width) = self._is_fused(q, v), (side * (1 if q.is_cpu else 4) for side in (_QUERIES, _KEYS))
         for queries, keys, rows, columns in meetings:
             reach = self.window or queries.stop
             if is_fused and queries[-1] - keys[0] < reach and (queries == keys or keys[-1] <= queries[0]):
@@ -68,8 +76,8 @@ class Scores:
                 continue
             for top in queries[::height]:
                 seen = range(max(keys.start, top + 1 - reach), min(keys.stop, top + height, queries.stop))
-                for left in seen[::_KEYS]:
-                    across = range(left, min(left + _KEYS, seen.stop))
+                for left in seen[::width]:
+                    across = range(left, min(left + width, seen.stop))
                     down = range(max(top, left), min(top + height, queries.stop, across[-1] + reach))
                     yield Tile(
                         _within(down, queries, rows),
@@ -98,6 +106,52 @@ class Scores:
         odds, along = scores.sub_(mass[..., None]).exp_(), (d_output.float() * output).sum(-1, keepdim=True)
         d_scores = _times(d_output, v.mT).float().sub_(along).mul_(odds).mul_(slope)
         return _times(d_scores, k), by_key(d_scores, q), by_key(odds, d_output)
+
+
+class Way(Protocol):
+    """How queries meet all their keys."""
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> None: ...
+
+    def gradients(self, *saved: Tensor) -> Sequence[Tensor]:
+        """Of q, k and v, from the inputs of `Scores.backward`."""
+        ...
+
+
+@dataclass(frozen=True)
+class WholeRow:
+    scores: Scores
+    length: int
+
+    @property
+    def _meetings(self) -> list[Meeting]:
+        return [Meeting(range(self.length), range(self.length), slice(0, self.length), slice(0, self.length))]
+
+    def attend(self, q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> None:
+        self.scores.attend(q, k, v, self._meetings, total)
+
+    def gradients(self, *saved: Tensor) -> Sequence[Tensor]:
+        gradients = [torch.zeros_like(x, dtype=torch.float32) for x in saved[:3]]
+        self.scores.backward(saved, self._meetings, *gradients)
+        return gradients
+
+
+class Attention(torch.autograd.Function):
+    """Its backward keeps no scores."""
+
+    @staticmethod
+    def forward(ctx: Any, way: Way, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        total = nothing(q, v.shape[-1])
+        with torch.autocast(q.device.type, enabled=False):
+            way.attend(q, k, v, total)
+        output, ctx.way = total[..., :-1].to(v.dtype).contiguous(), way
+        ctx.save_for_backward(q, k, v, output, total[..., -1].clone())
+        return output
+
+    @staticmethod
+    def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, mass = ctx.saved_tensors
+        return None, *ctx.way.gradients(*inputs, d_output.contiguous(), mass)
 
 
 def nothing(q: Tensor, width: int) -> Tensor:
