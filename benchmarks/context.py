@@ -20,6 +20,7 @@ import itertools
 import json
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -117,7 +118,6 @@ class Context(Bench):
 
     def long(self) -> None:
         contestants = {"one process": {}, "cp=2": {"layout": "cp=2"}}
-        contestants |= {f"cp=2, {way}": {"layout": "cp=2", "cp_method": way} for way in self.args.methods}
         self.race(contestants, model=self.model(), seq_len=16385, batch=1, steps=2)
 
     def methods(self) -> None:
@@ -159,13 +159,14 @@ class Context(Bench):
             "copies": {"expert_chunks": 1},
             "the default: both": {},
         }
-        options = {"model": self.model("mixtral", favour_few, **MIXTURE), "seq_len": 512, "steps": 5, "lr": 1e-5}
-        with slow_link(self.args.expert_mbit) as network:
+        edit = partial(favour_few, self.args.skew)
+        options = {"model": self.model("mixtral", edit, **MIXTURE), "seq_len": 512, "steps": 5, "lr": 1e-5}
+        with slow_link(MBIT) as network:
             runs = self.race(contestants, network=network, layout="ep=2", **options)
         print(f"The busiest expert has {runs['chunks'][0].steps[-1]['expert_skew']:.1f} times the mean load.")
 
     def balance(self) -> None:
-        options = {"model": self.model("mixtral", **MIXTURE), "seq_len": 128, "batch": 8, "steps": 60}
+        options = {"model": self.model("mixtral", **MIXTURE), "seq_len": 128, "batch": 8, "steps": 40}
         contestants = {
             "none": {"balance": "none"},
             "one pass": {},
@@ -203,11 +204,11 @@ def moved(line: Options) -> int:
     return line.get("bytes_within_machines", 0) + line.get("bytes_between_machines", 0)
 
 
-def favour_few(model: Any) -> None:
+def favour_few(strength: float, model: Any) -> None:
     """One feature is the same for all tokens, and through it each layer prefers its experts in an order of its own."""
-    model.model.embed_tokens.weight[:, 0] = 0.1
+    model.model.embed_tokens.weight[:, 0] += 2.5 * strength
     for layer in model.model.layers:
-        layer.mlp.gate.weight[:, 0] = -0.1 * (torch.randperm(8) + 1).log()
+        layer.mlp.gate.weight[:, 0] -= strength * (torch.randperm(8) + 1).log()
 
 
 def main() -> None:
@@ -217,9 +218,8 @@ def main() -> None:
     parser.add_argument("--data", type=lambda path: Path(path).absolute(), required=True, help="plain text")
     parser.add_argument("--chats", type=lambda path: Path(path).absolute(), help="for losses: rows of varying length")
     parser.add_argument("--lengths", type=Path, help="for mixed: a table with the column ContextTokens")
-    parser.add_argument("--memory", default="1000MB", help="for ceiling")
-    parser.add_argument("--methods", nargs="*", default=[], help="for long: each --cp-method to time beside auto")
-    parser.add_argument("--expert-mbit", type=float, default=MBIT, help="for skewed")
+    parser.add_argument("--memory", default="900MB", help="for ceiling")
+    parser.add_argument("--skew", type=float, default=0.04, help="for skewed: with 0, routers stay as they are drawn")
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="for prefill")
     parser.add_argument("--mixture", default="ibm-granite/granite-3.1-1b-a400m-instruct", help="for affinity")
     parser.add_argument("--repeats", type=int, default=3, help="interleaved runs of each timing")

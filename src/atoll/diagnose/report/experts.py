@@ -6,7 +6,7 @@ from atoll.diagnose.report.chart import Axis, Series, plot
 from atoll.diagnose.report.journals import Metrics
 from atoll.diagnose.report.markup import Markup, legend, note, section, tag
 
-_MAX_LAYERS, _MAX_EXPERTS, _MAX_LABELLED = 128, 512, 16
+_MAX_LAYERS, _MAX_EXPERTS, _MAX_LABELLED = 128, 512, 8
 _SHADES = ((0.5, "idle", "under half"), (1.5, "even", "near the mean"), (3, "busy", "over 1.5 times"))
 _HOT = "hot", "over 3 times"
 
@@ -19,7 +19,9 @@ def experts(axis: Axis, metrics: Metrics) -> Markup | None:
     parts = [chart, note("The busiest expert's load over the mean, averaged over the layers.")]
     if layers := list(metrics.expert_loads.items())[:_MAX_LAYERS]:
         count = min(max(len(loads) for _, loads in layers), _MAX_EXPERTS)
-        numbers = (tag("th", str(n) if count <= _MAX_LABELLED else None, scope="col") for n in range(count))
+        numbers = (
+            tag("th", str(n) if n % -(-count // _MAX_LABELLED) == 0 else None, scope="col") for n in range(count)
+        )
         rows = [tag("tr", tag("td", "block"), *numbers), *(_layer(block, loads[:count]) for block, loads in layers)]
         parts += [
             tag("div", tag("table", *rows, class_="loads"), class_="scroll", tabindex=0),

@@ -35,10 +35,10 @@ def render(account: Account) -> str:
         curves.loss(axis, account.metrics),
         curves.goodput(recorded, goodputs),
         curves.step_time(recorded, diagnosis.rounds),
-        experts(axis, account.metrics),
         members(axis, recorded, account, shown, omitted),
         spending(shown, omitted),
         links(shown, diagnosis.others, axis.findings, omitted),
+        experts(axis, account.metrics),
         story.events(account),
     )
     head = tag(

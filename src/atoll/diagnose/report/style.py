@@ -73,9 +73,9 @@ th, td { padding: 5px 10px; text-align: left; vertical-align: top; }
 .matrix b { color: var(--ink); }
 .own { background: var(--page); } .slow { background: var(--tint); } .blame { color: var(--bad); font-weight: 600; }
 .idle { --c: #3b82d966; } .even { --c: #9aa5b133; } .busy { --c: #eba03399; } .hot { --c: #e0483cb3; }
-.loads { width: 100%; margin-top: 10px; white-space: nowrap; }
-.loads td, .loads th { padding: 3px 2px; border: 1px solid var(--card); background: var(--c); text-align: center; }
-.loads tr > :first-child { width: 1%; padding-right: 8px; color: var(--dim); }
+.loads { width: 100%; margin-top: 10px; table-layout: fixed; white-space: nowrap; }
+.loads td, .loads th { padding: 3px 0; border: 1px solid var(--card); background: var(--c); text-align: center; }
+.loads tr > :first-child { width: 3.5em; color: var(--dim); }
 .events { width: 100%; } .events td { border-top: 1px solid var(--rule); }
 .events tr > :first-child { width: 1%; padding-left: 0; text-align: right; white-space: nowrap; }
 
