@@ -7,7 +7,8 @@ methods: the bytes that each --cp-method moves.
 mixed: rows of a real trace's lengths on a slow link, against splitting every row.
 linear: the bytes of linear attention as its row grows.
 skewed: skewed routing on a slow link, against plain all-to-all.
-balance: what the balancing loss costs, and what it does to the experts' loads.
+balance: what the balancing loss costs.
+loads: what it does to the experts' loads.
 prefill: a long prompt served by two processes, against one.
 affinity: a real mixture's trips between ranks, on prompts that its placement has not seen.
 
@@ -173,8 +174,17 @@ class Context(Bench):
             "none, two passes": {"balance": "none", "micro_tokens": 512},
             "two passes": {"micro_tokens": 512},
         }
-        for name, (run, *_) in self.race(contestants, **options).items():
-            print(f"{name}: the busiest expert ends with {run.steps[-1]['expert_skew']:.2f} times the mean load.")
+        self.race(contestants, **options)
+
+    def loads(self) -> None:
+        options = {"model": self.model("mixtral", **MIXTURE), "seq_len": 128, "batch": 4, "steps": 200, "lr": 1e-3}
+        ends = {way: self.train(balance=way, **options).steps[-20:] for way in ("none", "global")}
+        rows = []
+        for way, steps in ends.items():
+            summed = torch.tensor(list(steps[-1]["expert_loads"].values())).sum(0)
+            means = (fmean(line[key] for line in steps) for key in ("loss", "expert_skew"))
+            rows.append([way, *(f"{value:.2f}" for value in (*means, summed.max() * len(summed) / summed.sum()))])
+        print_table(["--balance", "loss", "busiest expert over the mean, in a layer", "summed over the layers"], rows)
 
     def prefill(self) -> None:
         times: dict[str, list[float]] = {"cp=1": [], "cp=2": []}
