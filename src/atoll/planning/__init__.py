@@ -1,0 +1,1 @@
+"""What a job would take on given machines, without running it."""

@@ -1,0 +1,58 @@
+"""The options of `plan`. It takes all of `train`'s, so that one TOML file serves both."""
+
+from typing import Annotated, Literal
+
+from pydantic import Field, model_validator
+from pydantic.dataclasses import dataclass
+
+from atoll.core.errors import UserError
+from atoll.core.options import STRICT, Count, NotNegative, Positive, Text, flag
+from atoll.parallel.degrees import MAX_PROCESSES
+from atoll.training.config import TrainConfig
+
+_FOR_SERVING = ("ttft", "tpot", "quantize")
+_FOR_TRAINING = ("faults", "tokens", "steps", "epochs", "data", "lora", "batch", "seq_len", "spares")
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class PlanConfig(TrainConfig):
+    devices: Annotated[int, Field(gt=0, le=MAX_PROCESSES)] | None = None
+    """How many to plan for. By default what --layout needs, or else what --hardware has, or one machine's."""
+    batch: Annotated[int, Field(gt=0, le=2**20)] | None = None  # type: ignore[assignment]
+    """Rows per step, in the whole fleet. By default one for each device, and at least 8."""
+    tokens: Annotated[float, Field(ge=1, le=1e18)] | None = None
+    """The run's length, if not --steps or --epochs. By default one pass over --data, or else 20 for each parameter."""
+    price: Annotated[NotNegative, Field(le=1e6)] | None = None
+    """Of one device for an hour, in place of the hardware's."""
+    top: Annotated[int, Field(gt=0, le=100)] = 8
+    """How many layouts to list."""
+    faults: Text | None = None
+    """A trace of machines' faults, or of spot instances that come and go. By default they fail at random."""
+    trace_machines: Count | None = None
+    """How many machines that trace covers, if it does not name them all."""
+    spares: Annotated[int, Field(ge=0, le=MAX_PROCESSES)] | None = None
+    """Machines that stand by, and are paid for. By default a failed one is replaced at once, and a spot one is not."""
+    timeline: Text | None = None
+    """An SVG file in which to draw the best plan."""
+    requests: Text | None = None
+    """Plan serving instead, for this trace: a table of each request's time, and its tokens in and out."""
+    ttft: Positive | None = None
+    """With --requests: the target for the time to the first token, by default 2 seconds."""
+    tpot: Positive | None = None
+    """With --requests: the target for the mean time of each later token, by default 0.1 seconds."""
+    quantize: Literal["int8"] | None = None
+    """With --requests: as for serve."""
+
+    @model_validator(mode="after")
+    def _check_plan(self) -> "PlanConfig":
+        for name in _FOR_TRAINING if self.requests else _FOR_SERVING:
+            if getattr(self, name) is not None:
+                raise UserError(f"{flag(name)} has no meaning {'with' if self.requests else 'without'} --requests.")
+        if self.tokens and (self.steps or self.epochs):
+            raise UserError("Give one of --tokens, --steps and --epochs.")
+        for option, needed in (("trace_machines", "faults"), ("epochs", "data")):
+            if getattr(self, option) and not getattr(self, needed):
+                raise UserError(f"{flag(option)} has no meaning without {flag(needed)}.")
+        if self.join:
+            raise UserError("--join has no meaning in a plan. Describe all machines in --hardware.")
+        return self

@@ -1,0 +1,128 @@
+"""Machines and the networks between them, and the presets."""
+
+import math
+from dataclasses import dataclass, replace
+
+GB, TERA, GBIT, DAY_S = 1e9, 1e12, 1e9 / 8, 86400.0
+
+
+@dataclass(frozen=True)
+class Line:
+    """One direction of a link."""
+
+    bytes_per_s: float
+    latency_s: float
+
+
+@dataclass(frozen=True)
+class Machine:
+    """Rates are those that one device reaches while all are busy. On a CPU, a device is a process."""
+
+    name: str
+    devices: int
+    memory_bytes: float
+    product_flops: float
+    attention_flops: float
+    memory_bytes_per_s: float
+    inside: Line
+    """From each device to the others."""
+    outside: Line
+    """Of the whole machine."""
+    price: float = 0.0
+    """Of a device for an hour."""
+    itemsize: int = 2
+    is_cpu: bool = False
+    block_s: float = 4e-4
+    """The Python of one block's forward."""
+    host_bytes: float = 2000 * GB
+    disk_bytes_per_s: float = 3 * GB
+    between_faults_s: float = 238 * DAY_S
+    restart_s: float = 120.0
+    """Until a lost island runs again, without loading its state."""
+    site: str = ""
+    eager_passes: float = 3.0
+    compiled_passes: float = 1.0
+    """How often pointwise kernels move the inputs and outputs of a block's matrices."""
+    link_share: float = 0.75
+    """Of a link's rate, what a collective reaches."""
+    hidden_share: float = 0.5
+    """Of the transfers within a block, what splitting them into parts hides."""
+    interference: float = 0.1
+    """What compute loses for each second of a transfer behind it."""
+    ring_slowdown: float = 1.5
+    """Of attention, when a row is split."""
+
+
+@dataclass(frozen=True)
+class Group:
+    machine: Machine
+    devices: int
+
+    @property
+    def machines(self) -> int:
+        return math.ceil(self.devices / self.machine.devices)
+
+
+@dataclass(frozen=True)
+class Cluster:
+    groups: tuple[Group, ...]
+    is_rail_only: bool = False
+    between_sites: Line = Line(GBIT, 0.02)
+
+    @property
+    def devices(self) -> int:
+        return sum(group.devices for group in self.groups)
+
+    def __str__(self) -> str:
+        return " and ".join(
+            f"{group.devices:,} x {group.machine.name}{f' at {group.machine.site}' * bool(group.machine.site)}"
+            for group in self.groups
+        )
+
+
+@dataclass(frozen=True)
+class Card:
+    """A data sheet: dense products that add up in fp32, and links in one direction."""
+
+    memory_gb: float
+    tflops: float
+    float32_tflops: float
+    memory_gb_per_s: float
+    price: float
+    efficiency: float = 0.85
+    attention_efficiency: float = 0.7
+    """These two are shares of `tflops`."""
+    devices: int = 4
+    link_gb_per_s: float = 16
+    network_gbit: float = 10
+
+    def machine(self, name: str, dtype: str) -> Machine:
+        peak, is_server = TERA * (self.float32_tflops if dtype == "float32" else self.tflops), self.network_gbit > 100
+        return Machine(
+            name,
+            self.devices,
+            self.memory_gb * GB,
+            peak * (0.85 if dtype == "float32" else self.efficiency),
+            peak * self.attention_efficiency,
+            _MEMORY_SHARE * self.memory_gb_per_s * GB,
+            Line(self.link_gb_per_s * GB, 3e-6 if is_server else 2e-5),
+            Line(self.network_gbit * GBIT, 5e-6 if is_server else 1e-4),
+            self.price,
+            itemsize=4 if dtype == "float32" else 2,
+            host_bytes=(2000 if is_server else 128) * GB,
+        )
+
+
+_MEMORY_SHARE = 0.85
+_A100 = Card(80, 312, 19.5, 2039, 1.5, 0.8, 0.55, 8, 300, 1600)
+_H100 = Card(80, 989, 67, 3350, 2.5, 0.7, 0.4, 8, 450, 3200)
+CARDS = {
+    "a100": _A100,
+    "a100-40gb": replace(_A100, memory_gb=40, memory_gb_per_s=1555, price=1.2),
+    "h100": _H100,
+    "h200": replace(_H100, memory_gb=141, memory_gb_per_s=4800, price=3.5),
+    "rtx3060": Card(12, 25.5, 12.7, 360, 0.1),
+    "rtx3090": Card(24, 71, 35.6, 936, 0.25),
+    "rtx4090": Card(24, 165, 82.6, 1008, 0.4),
+    "rtx5090": Card(32, 209.5, 104.8, 1792, 0.7, link_gb_per_s=32),
+}

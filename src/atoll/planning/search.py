@@ -1,0 +1,252 @@
+"""The fastest setups of an island that fit its memory.
+
+An option that the user has given is kept. The others stay at `train`'s defaults unless changing them gains 5%, or is
+needed to fit.
+"""
+
+import heapq
+import math
+from collections import Counter
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
+
+from atoll.core.errors import UserError
+from atoll.parallel.degrees import Degrees
+from atoll.parallel.pipeline import formulas
+from atoll.parallel.pipeline.presets import owners
+from atoll.planning.block import price_block, price_head
+from atoll.planning.memory import needs
+from atoll.planning.setup import Island, Setup, Work
+from atoll.planning.simulation import simulated
+from atoll.planning.step import Price, price_step
+from atoll.training.config import TrainConfig
+from atoll.training.passes import pass_tokens, wanted_batches
+from atoll.training.sharded import flags
+
+_GAIN = 1.05
+_SCHEDULES = (("zero-bubble", 1), ("1f1b", 1), ("v-half", 2), *product(("interleaved", "breadth-first"), (2, 4)))
+_ALIKE = 2
+"""So many layouts are listed that differ only in `dp` and `fsdp`."""
+_MAX_TRIED = 150
+"""Layouts, once one fits. They are tried in the order of a bound on their time."""
+
+
+def refusal(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> str | None:
+    """Why `train` would not take the layout there, as a clause."""
+    shape, stages = work.shape, len(owners(*_asked_schedule(config, degrees)[:1], degrees.pp, config.pipeline_chunks or 2))
+    if degrees.tp > shape.most_tp:
+        return f"the model cannot be split by tp into more than {shape.most_tp} parts"
+    if stages > shape.blocks:
+        return f"the model has only {shape.blocks} blocks for {stages} stages"
+    if degrees.ep > max(shape.experts, 1):
+        return f"the model has {f'only {shape.experts}' if shape.experts else 'no'} experts that ep can divide"
+    if degrees.cp > 1 and not work.packs:
+        return "cp needs rows that can be packed, and no dropout, which --no-dropout turns off"
+    if len(island.places(degrees.pp)) < degrees.pp:
+        return "a stage of pp would lie on machines of different kinds or sites"
+    if (given := flags.numbers(config.stages or "")) and (len(given), sum(given)) != (stages, shape.blocks):
+        return f"--stages must share {shape.blocks} blocks among {stages} stages"
+    if config.stages and not given:
+        return "--stages must be whole numbers from 1"
+    return None
+
+
+def rank_layouts(work: Work, island: Island, config: TrainConfig, top: int) -> list[Price]:
+    """The fastest first. If none fits, the one that needs least, alone."""
+    layouts = [each for each in _layouts(work, island) if _suits(work, island, config, each)]
+    if not layouts:
+        raise UserError(f"No layout of {island.size:,} devices can take this model with these options. Give --layout.")
+    bounds = {key: _bound(work, island, config, key) for key in {_family(each) for each in layouts}}
+    layouts.sort(key=lambda each: (bounds[_family(each)], each.dp))
+    found: list[Price] = []
+    counts, least, tried = Counter[Degrees](), None, 0
+    for degrees in layouts:
+        if len(found) >= top and (bounds[_family(degrees)] >= found[top - 1].seconds or tried > _MAX_TRIED):
+            break
+        if not (smallest := _smallest(work, island, config, degrees)).fits:
+            least = min(least or smallest, smallest, key=lambda each: each.memory_bytes / each.limit_bytes)
+            continue
+        tried, limit_s = tried + 1, found[top - 1].seconds if len(found) >= top else math.inf
+        if price := tune(work, island, config, degrees, limit_s):
+            counts.clear()
+            ranked = sorted([*found, price], key=lambda each: (round(each.seconds, 9), each.memory_bytes))
+            found = [each for each in ranked if counts.update([key := _family(each.setup.degrees)]) or counts[key] <= _ALIKE]
+    if not found:
+        assert least
+        return [least]
+    return sorted(map(simulated, found[:top]), key=lambda each: each.seconds)
+
+
+def price_layout(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Price:
+    if reason := refusal(work, island, config, degrees):
+        raise UserError(f"--layout {degrees} cannot work: {reason}. Leave it out, and the layouts that can are ranked.")
+    price = tune(work, island, config, degrees) or _smallest(work, island, config, degrees)
+    return simulated(price)
+
+
+def tune(work: Work, island: Island, config: TrainConfig, degrees: Degrees, limit_s: float = math.inf) -> Price | None:
+    """None if no setup fits, or none is below `limit_s`."""
+    usual = next((price for setup in _defaults(work, island, config, degrees) if (price := _fitting(work, island, setup))), None)
+    best, below_s = usual, min(usual.seconds / _GAIN if usual else math.inf, limit_s)
+    queue = [(_floor_s(work, island, setup), index, setup) for index, setup in enumerate(_variants(work, island, config, degrees))]
+    heapq.heapify(queue)
+    while queue and queue[0][0] < below_s:
+        base = heapq.heappop(queue)[2]
+        for weights, gradients in _shardings(island, config, degrees):
+            setup = replace(base, weight_shards=weights, gradient_shards=gradients)
+            if (price := _fitting(work, island, setup)) and price.seconds < below_s:
+                best, below_s = price, price.seconds / 1.002
+    return best if best and best.seconds < limit_s else None
+
+
+def default_setup(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Setup:
+    """What `train` would do with memory to spare."""
+    machine, shape = island.cluster.groups[0].machine, work.shape
+    splits = degrees.cp > 1 and (config.split_rows == "all" or island.rows < degrees.groups)
+    setup = Setup(
+        degrees,
+        1,
+        float(config.recompute == "all"),
+        *flags.shards(config, degrees),
+        *_asked_schedule(config, degrees),
+        sequence=config.sequence_parallel and not work.has_dropout,
+        splits_rows=splits,
+        zeropp=flags.zeropp(config),
+        spread=config.spread_vocabulary,
+        stages=flags.numbers(config.stages or ""),
+        cp_method=config.cp_method,
+    )
+    sides = sum(each.uses * (each.outer + each.inner) for each in shape.matrices)
+    most = pass_tokens(machine.is_cpu, degrees.size > degrees.dp, machine.itemsize * sides * (shape.blocks + 1))
+    return _with_passes(work, island, config, setup, config.micro_tokens or most, config.micro_batches)
+
+
+def _with_passes(work: Work, island: Island, config: TrainConfig, setup: Setup, tokens: float, asked: int | None) -> Setup:
+    """With passes of up to so many tokens, and the overlap that `train` takes for those."""
+    rows, degrees = setup.own_rows(island), setup.degrees
+    per_pass = max(int(tokens * setup.row_parts / work.row), 1) if work.packs else 1
+    count = max(-(-rows // per_pass), min(wanted_batches(degrees, asked), rows))
+    overlap = config.overlap if degrees.tp > 1 and not work.has_dropout else "none"
+    if overlap == "auto":
+        halves = work.packs and rows >= 2 * count and degrees.cp * degrees.ep == 1
+        tiles = setup.sequence and work.shape.is_fused
+        overlap = "ladder" if config.ladder else "halves" if halves else "tiles" if tiles else "none"
+    return replace(setup, batches=count, overlap=overlap, sequence=setup.sequence and overlap != "ladder")
+
+
+def _defaults(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Iterator[Setup]:
+    """In `train`'s order: passes shrink first, then rows are split, and only then is anything recomputed."""
+    usual = default_setup(work, island, config, degrees)
+    for recompute in _recomputes(work, config):
+        for splits in dict.fromkeys((usual.splits_rows, degrees.cp > 1)):
+            setup = replace(usual, recompute=recompute, splits_rows=splits)
+            rows = -(-usual.own_rows(island) // usual.batches)
+            while rows:
+                yield _with_passes(work, island, config, setup, rows * work.row / setup.row_parts, config.micro_batches)
+                rows = 0 if config.micro_tokens else rows // 2
+
+
+def _variants(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Iterator[Setup]:
+    usual, found = default_setup(work, island, config, degrees), dict[Setup, None]()
+    schedules = [(usual.pipeline, usual.chunks)]
+    if degrees.pp > 1 and not (config.pipeline != TrainConfig.pipeline or config.pipeline_chunks or config.stages):
+        schedules = [each for each in _SCHEDULES if degrees.pp * each[1] <= work.shape.blocks]
+    for splits in dict.fromkeys((usual.splits_rows, degrees.cp > 1)):
+        setup = replace(usual, splits_rows=splits)
+        sizes = [setup]
+        if not (config.micro_tokens or config.micro_batches):
+            counts = [1 << power for power in range(min((2 * setup.own_rows(island) - 1).bit_length(), 8))]
+            sizes += [_with_passes(work, island, config, setup, n * work.row / setup.row_parts, 1) for n in counts]
+        for each, (kind, chunks), recompute in product(dict.fromkeys(sizes), schedules, _recomputes(work, config)):
+            found[setup := replace(each, pipeline=kind, chunks=chunks, recompute=recompute)] = None
+            if config.overlap == "auto" and each.overlap in ("halves", "tiles") and island.cluster.groups[0].machine.is_cpu:
+                found[replace(setup, overlap="none")] = None
+    return iter(found)
+
+
+def _shardings(island: Island, config: TrainConfig, degrees: Degrees) -> list[tuple[int, int]]:
+    usual, size = flags.shards(config, degrees), degrees.sharers
+    if config.zero or config.shard_degrees:
+        return [usual]
+    near = math.gcd(max(island.per_machine // degrees.tp, 1), size)
+    near = near if near % degrees.ep == 0 or degrees.ep % near == 0 else 1
+    return list(dict.fromkeys([usual, (size, size), (near, near), (1, size), (1, 1)]))
+
+
+def _recomputes(work: Work, config: TrainConfig) -> tuple[float, ...]:
+    return (0.0,) if work.optimizer == "zo" else {"auto": (0.0, 1.0), "all": (1.0,), "none": (0.0,)}[config.recompute]
+
+
+def _asked_schedule(config: TrainConfig, degrees: Degrees) -> tuple[str, int]:
+    kind = config.pipeline if degrees.pp > 1 else "1f1b"
+    return kind, (config.pipeline_chunks or 2) if kind in ("interleaved", "breadth-first") else 1 + kind.startswith("v-")
+
+
+def _fitting(work: Work, island: Island, setup: Setup) -> Price | None:
+    machine, ranks = max((g.machine for g in island.cluster.groups), key=lambda m: m.memory_bytes), setup.degrees.pp
+    # A quick look first, at the ranks that hold least.
+    wants = (needs(work, island, setup, machine, rank) for rank in {0, ranks // 2, max(ranks - 2, 0), ranks - 1})
+    if not setup.stages and min(sum(want.of(work.shape.blocks // ranks)) for want in wants) > machine.memory_bytes:
+        return None
+    return price if (price := price_step(work, island, setup)).fits else None
+
+
+def _smallest(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Price:
+    *_, setup = _defaults(work, island, config, degrees)
+    weights, gradients = max(_shardings(island, config, degrees))
+    is_free = degrees.pp > 1 and config.pipeline == TrainConfig.pipeline
+    setup = replace(setup, weight_shards=weights, gradient_shards=gradients)
+    return price_step(work, island, replace(setup, pipeline="1f1b") if is_free else setup)
+
+
+def _floor_s(work: Work, island: Island, setup: Setup) -> float:
+    """Below the step's time under any sharding."""
+    degrees, count = setup.degrees, setup.batches
+    tokens, rate = setup.own_rows(island) * work.row / count / setup.row_parts, 0.0
+    for group in island.cluster.groups:
+        block_s = sum(price_block(work, island, setup, group.machine, tokens).passes)
+        whole_s = work.shape.blocks * block_s + sum(price_head(work, group.machine, tokens, degrees.tp))
+        rate += group.devices * degrees.pp / island.size / whole_s
+    chunks = len(setup.owners) // degrees.pp
+    return formulas.length(setup.pipeline, degrees.pp, count, setup.chunks) / (3 * chunks) / rate
+
+
+def _bound(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> float:
+    """Below the time of any layout of this family: with large passes, and with the least idle time of small ones."""
+    setup = replace(default_setup(work, island, config, degrees), splits_rows=degrees.cp > 1, overlap="ladder")
+    rows, ranks = setup.own_rows(island), degrees.pp
+    chunks = min(4, work.shape.blocks // ranks)
+    busy_s = _floor_s(work, island, replace(setup, batches=1, pipeline="1f1b", chunks=1)) / ranks
+    schedules = (each for each in _SCHEDULES if each[1] <= chunks)
+    return busy_s * min(formulas.length(kind, ranks, rows, each) / (3 * each * rows) for kind, each in schedules)
+
+
+def _family(degrees: Degrees) -> Degrees:
+    return replace(degrees, dp=1, fsdp=degrees.dp * degrees.fsdp)
+
+
+def _suits(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> bool:
+    if degrees.cp > 1 and work.longest_row < 512 * degrees.cp:
+        return False
+    try:
+        flags.check_degrees(config, degrees)
+    except UserError:
+        return False
+    return not refusal(work, island, config, degrees)
+
+
+def _layouts(work: Work, island: Island) -> Iterator[Degrees]:
+    shape, size = work.shape, island.size
+    small = [number for number in range(1, math.isqrt(size) + 1) if size % number == 0]
+    divisors = sorted({*small, *(size // number for number in small)})
+
+    def parts(left: int, most: float) -> Iterator[int]:
+        return (number for number in divisors if number <= min(most, left) and left % number == 0)
+
+    for tp in parts(size, shape.most_tp):
+        for pp in parts(size // tp, shape.blocks):
+            for ep in parts(size // tp // pp, max(shape.experts, 1)):
+                for cp in parts(size // tp // pp // ep, max(work.longest_row // 512, 1) if work.packs else 1):
+                    left = size // tp // pp // ep // cp
+                    yield from (Degrees(left // fsdp, fsdp, tp, pp, cp, ep) for fsdp in parts(left, left))

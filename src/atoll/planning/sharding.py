@@ -1,0 +1,73 @@
+"""What keeping weights and gradients in shards moves, for each block and for each end of the model."""
+
+from functools import lru_cache
+from typing import NamedTuple
+
+from atoll.parallel.degrees import Degrees
+from atoll.planning.hardware import Machine
+from atoll.planning.links import Team, Transfer
+from atoll.planning.setup import Island, Setup, Work
+
+
+class Moves(NamedTuple):
+    gather: Transfer
+    regather: Transfer
+    """For backward."""
+    add: Transfer
+    """These three are for each use."""
+    last_add: Transfer
+    refresh: Transfer
+    """These two are for each step."""
+
+
+class _Key(NamedTuple):
+    degrees: Degrees
+    weight_shards: int
+    gradient_shards: int
+    zeropp: frozenset[str]
+
+
+def unit_moves(work: Work, island: Island, setup: Setup, machine: Machine) -> tuple[Moves, Moves]:
+    """Of a block, and of the embedding or the head."""
+    return _both(work, island, _Key(setup.degrees, setup.weight_shards, setup.gradient_shards, setup.zeropp), machine)
+
+
+@lru_cache(maxsize=1 << 12)
+def _both(work: Work, island: Island, key: _Key, machine: Machine) -> tuple[Moves, Moves]:
+    shape, degrees, trains = work.shape, key.degrees, work.optimizer != "zo"
+    parts = [
+        _moves(island, key, machine, shape.values(degrees.tp, False), 1, trains and not work.lora),
+        _moves(island, key, machine, shape.values(degrees.tp, True) / degrees.ep, degrees.ep, trains and not work.lora),
+        _moves(island, _Key(degrees, 1, 1, frozenset()), machine, work.adapter_values(degrees.tp), 1, trains),
+    ]
+    end = _moves(island, key, machine, shape.vocabulary * shape.width / degrees.tp, 1, trains and work.trains_ends)
+    return Moves(*(sum(each, Transfer()) for each in zip(*parts, strict=True))), end
+
+
+def _moves(island: Island, key: _Key, machine: Machine, values: float, apart: int, is_trained: bool) -> Moves:
+    """The nearest `apart` sharers hold other values."""
+    if not values:
+        return Moves(*[Transfer()] * 5)
+    degrees, stride = key.degrees, key.degrees.tp * apart
+    weights, gradients, sharers = (max(n // apart, 1) for n in (key.weight_shards, key.gradient_shards, degrees.sharers))
+
+    def team(size: int, within: int = 1) -> Team:
+        return island.team(machine, size // within, stride * within)
+
+    def coded(team: Team, count: float, plain: float, code: float | None) -> Transfer:
+        """Between machines if there are several, and otherwise within the one."""
+        if code is None or team.near == team.size:
+            return team.gather(count * (code or plain))
+        near = island.team(machine, team.near, team.stride)
+        return near.gather(count * (plain - code)) + team.gather(count * code)
+
+    weight_code, gradient_code = (size if name in key.zeropp else None for name, size in (("weights", 1), ("gradients", 0.5)))
+    gather = regather = coded(team(weights), values, machine.itemsize, weight_code)
+    if "secondary" in key.zeropp and (near := team(weights).near) < weights:
+        regather = team(near).gather(values * machine.itemsize)
+    if not is_trained:
+        return Moves(gather, regather, *[Transfer()] * 3)
+    last_add = coded(team(sharers, gradients), values / gradients, 4, gradient_code)
+    last_add += island.team(machine, degrees.dp, degrees.tp * degrees.sharers).all_reduce(4 * values / sharers)
+    refresh = coded(team(sharers, weights), values / weights, machine.itemsize, weight_code)
+    return Moves(gather, regather, coded(team(gradients), values, 4, gradient_code), last_add, refresh)

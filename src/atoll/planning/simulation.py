@@ -1,0 +1,86 @@
+"""A step of a pipeline in simulated time: each rank runs the real schedule, and each link carries one tensor at a time."""
+
+from collections import defaultdict
+from collections.abc import Generator
+from dataclasses import replace
+from typing import Any
+
+import simpy
+
+from atoll.parallel.pipeline.presets import make_schedule
+from atoll.parallel.pipeline.schedule import Pass, Schedule
+from atoll.planning.step import Price
+from atoll.planning.timeline import Span, Track
+
+_MAX_PASSES = 40_000
+_NAMES = {"F": "forward", "B": "backward", "W": "weights", "S": "head", "T": "head"}
+
+
+def simulated(price: Price) -> Price:
+    """With the pipeline's estimate replaced. A long step is extended from two shorter ones."""
+    setup, ranks = price.setup, price.setup.degrees.pp
+    if ranks == 1 or 3 * len(setup.owners) * min(setup.batches, 3 * ranks) > _MAX_PASSES:
+        return price
+    if setup.batches <= 5 * ranks:
+        seconds = _length(price, setup.batches)
+    else:
+        count = 2 * ranks + setup.batches % ranks
+        short_s, long_s = _length(price, count), _length(price, count + ranks)
+        seconds = short_s + (long_s - short_s) * (setup.batches - count) / ranks
+    change_s = max(seconds - price.pipeline_s, -price.parts["pipeline"])
+    parts = price.parts | {"pipeline": price.parts["pipeline"] + change_s}
+    return replace(price, seconds=price.seconds + change_s, parts=parts, pipeline_s=price.pipeline_s + change_s)
+
+
+def pipeline_tracks(price: Price) -> list[Track]:
+    """Of as many micro-batches as can be drawn."""
+    setup = price.setup
+    count = max(min(setup.batches, _MAX_PASSES // 8 // len(setup.owners)), 1)
+    return [Track(f"rank {rank}", spans) for rank, spans in enumerate(run_pipeline(price, count))]
+
+
+def _length(price: Price, count: int) -> float:
+    return max(spans[-1].end for spans in run_pipeline(price, count))
+
+
+def run_pipeline(price: Price, count: int) -> list[list[Span]]:
+    """Each rank's passes, for `count` micro-batches."""
+    setup, env = price.setup, simpy.Environment()
+    schedule = make_schedule(setup.pipeline, setup.degrees.pp, count, setup.chunks, setup.spread)
+    arrived: defaultdict[Pass, simpy.Event] = defaultdict(env.event)
+    free_at: defaultdict[tuple[int, int], float] = defaultdict(float)
+
+    def delay_s(step: Pass) -> float:
+        """Until the pass's result has reached the next stage."""
+        border = step.stage - (step.kind == "B")
+        if step.kind not in "FB" or not 0 <= border < len(price.hops):
+            return 0.0
+        line, way = price.hops[border], (setup.owners[step.stage], setup.owners[border + (step.kind == "F")])
+        free_at[way] = max(free_at[way], env.now) + price.hop_bytes / line.bytes_per_s
+        return float(free_at[way] + line.latency_s - env.now)
+
+    def rank(index: int, spans: list[Span]) -> Generator[Any, Any, None]:
+        for step in schedule.orders[index]:
+            for other in schedule.inputs(step):
+                if schedule.rank_of(other) != index:
+                    yield arrived[other]
+            start = env.now
+            yield env.timeout(_seconds(price, schedule, step))
+            spans.append(Span(start, env.now, _NAMES[step.kind]))
+            if delay := delay_s(step):
+                env.timeout(delay).callbacks.append(arrived[step].trigger)
+            else:
+                arrived[step].succeed()
+
+    spans: list[list[Span]] = [[] for _ in schedule.orders]
+    for index, own in enumerate(spans):
+        env.process(rank(index, own))
+    env.run()
+    return spans
+
+
+def _seconds(price: Price, schedule: Schedule, step: Pass) -> float:
+    if step.kind in "ST":
+        return price.head.forward if step.kind == "S" else price.head.backward
+    forward_s, backward_s, weights_s = price.passes[step.stage]
+    return {"F": forward_s, "W": weights_s, "B": backward_s + weights_s * (not schedule.splits_backward)}[step.kind]
