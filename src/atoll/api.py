@@ -5,6 +5,8 @@ from dataclasses import asdict
 from typing import Any
 
 from atoll.core.options import C, make, read_toml
+from atoll.planning.auto import settle_serving, settle_training
+from atoll.planning.config import PlanConfig
 from atoll.serving.config import GenerateConfig, ServeConfig
 from atoll.training.config import TrainConfig, override
 from atoll.training.result import TrainResult
@@ -15,7 +17,7 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
 
     A single island runs in the calling process, and sets its torch threads. Failures raise `AtollError`.
     """
-    checked = _config(TrainConfig, config, options)
+    checked = settle_training(_config(TrainConfig, config, options))
 
     if checked.islands > 1:
         from atoll.training.launch import launch
@@ -29,7 +31,7 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
 
 def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:
     """Do what `atoll generate` does, and return what its `--json` prints. The arguments are as for `train`."""
-    checked = _config(GenerateConfig, config, options)
+    checked = settle_serving(_config(GenerateConfig, config, options))
 
     from atoll.serving.generate import run
 
@@ -38,11 +40,20 @@ def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, *
 
 def serve(config: ServeConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> None:
     """Do what `atoll serve` does, until SIGTERM or Ctrl-C. The arguments are as for `train`."""
-    checked = _config(ServeConfig, config, options)
+    checked = settle_serving(_config(ServeConfig, config, options))
 
     from atoll.serving.http.server import run
 
     run(checked)
+
+
+def plan(config: PlanConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:
+    """Do what `atoll plan` does, and return what its `--json` prints. The arguments are as for `train`."""
+    checked = _config(PlanConfig, config, options)
+
+    from atoll.planning.run import run
+
+    return run(checked)
 
 
 def _config(kind: type[C], config: Any, options: dict[str, Any]) -> C:

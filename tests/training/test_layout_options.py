@@ -31,7 +31,7 @@ def unreadable(tmp_path_factory):
         ({"layout": "tp=5", "no_sequence_parallel": True}, "--layout fsdp=5, without --no-sequence-parallel."),
         ({"layout": "tp=2", "overlap": "tiles", "no_sequence_parallel": True}, "Leave out --no-sequence-parallel"),
         ({"layout": "fsdp=4000"}, "For several machines, use torchrun"),
-        ({"layout": "fsdp=999999999"}, "the limit is 4,096"),
+        ({"layout": "fsdp=999999999"}, "the limit is 131,072"),
         ({"layout": "zp=2"}, "cannot hold 'zp=2'"),
         ({"layout": "tp=0"}, "cannot hold 'tp=0'"),
         ({"layout": "tp=2,tp=2"}, "gives tp twice"),

@@ -15,6 +15,7 @@ VERBS = {
     "generate": "Answer a file of prompts. Run it again with the same --out to resume.",
     "doctor": "Name the island or link that slowed or broke a run.",
     "probe": "Test machines and links before a run, and recommend settings.",
+    "plan": "Rank layouts by step time, memory, goodput and cost, without running them.",
     "report": "Write one page with a run's loss, goodput, members, links and findings.",
 }
 _USAGE = "\n".join(

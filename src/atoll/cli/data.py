@@ -1,11 +1,12 @@
 from typing import Any
 
 from atoll.cli.common import parse, report
+from atoll.planning.auto import settle_training
 from atoll.training.config import TrainConfig
 
 
 def main(arguments: list[str]) -> None:
-    config = parse(TrainConfig, "data", arguments)
+    config = settle_training(parse(TrainConfig, "data", arguments))
 
     from atoll.training.dry_run import dry_run
 

@@ -4,12 +4,13 @@ from typing import Any
 from atoll.api import train
 from atoll.cli.common import parse, report
 from atoll.core.imports import preload
+from atoll.planning.auto import settle_training
 from atoll.training.config import TrainConfig
 from atoll.training.sharded.seat import given_seat
 
 
 def main(arguments: list[str]) -> None:
-    config = parse(TrainConfig, "train", arguments)
+    config = settle_training(parse(TrainConfig, "train", arguments))
     if config.islands == 1:
         preload("atoll.training.run")
     if (seat := given_seat(config)) and seat.rank:

@@ -7,7 +7,7 @@ from dataclasses import asdict, astuple, dataclass
 
 from atoll.core.errors import UserError
 
-MAX_PROCESSES = 4096
+MAX_PROCESSES = 2**17
 _EXAMPLE = "as in fsdp=2,tp=2"
 
 
@@ -38,7 +38,7 @@ class Degrees:
 
     @property
     def size(self) -> int:
-        return math.prod(astuple(self))
+        return self.groups * self.tp * self.pp
 
     @property
     def sharers(self) -> int:

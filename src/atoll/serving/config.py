@@ -57,7 +57,9 @@ class EngineConfig:
     top_pages: _Few | None = None
     """Attend only to this many pages of 16 tokens, besides the first and the last few. It changes the result."""
     layout: Annotated[Text, Field(max_length=256)] | None = None
-    """Such as dp=2,tp=2: replicas, and how each is divided by tp and pp, or else by cp or ep."""
+    """Such as dp=2,tp=2: replicas, and how each is divided by tp and pp, or else by cp or ep. auto plans it."""
+    hardware: Text | None = None
+    """For --layout auto: a preset such as h100, a TOML file, or a probe's JSON. By default this machine."""
     overlap: Literal["auto", "none", "tiles", "halves", "ladder"] = "auto"
     """How tp hides its transfers. auto uses a Ladder model's residuals, or halves with --remote-ranks."""
     stages: Listed | None = None

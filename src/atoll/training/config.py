@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import tomli_w
 from pydantic import Field, model_validator
@@ -107,7 +107,9 @@ class TrainConfig(EvalConfig):
 
     layout: Annotated[Text, Field(max_length=256)] | None = None
     """Divide the model among an island's processes, such as fsdp=2,tp=2,pp=2. dp copies it, cp splits long rows, and
-    ep divides experts."""
+    ep divides experts. auto takes the planner's choice."""
+    hardware: Text | None = None
+    """For plan and --layout auto: a preset such as h100, a TOML file, or a probe's JSON. By default this machine."""
     zero: Literal[1, 2, 3] | None = None
     """What fsdp shards: the optimiser (1), the gradients too (2), or also the weights (3, the default).
     cp and ep shard too, by default 1 unless fsdp is given."""
@@ -242,6 +244,10 @@ class TrainConfig(EvalConfig):
         if re.search(r"://[^/@]*:[^/@]*@", self.store or ""):
             raise UserError("--store holds a password, which would reach the logs. Put it in the back end's settings.")
         return self
+
+    @property
+    def is_federated(self) -> bool:
+        return self.sync in get_args(_Federated)
 
     @property
     def first_islands(self) -> int:

@@ -124,7 +124,7 @@ class Job:
 
     @property
     def is_federated(self) -> bool:
-        return sync_options.is_federated(self.config)
+        return self.config.is_federated
 
     @property
     def num_rows(self) -> int:
@@ -236,7 +236,7 @@ def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
     folder, name = _find_model(config, weights), config.model or DEFAULT_MODEL
     inputs = open_inputs(config, folder)
     eval_data = config.eval_data or (None if config.data or config.holdout else BUILTIN_EVAL)
-    may_evaluate = eval_data or config.holdout or sync_options.is_federated(config)
+    may_evaluate = eval_data or config.holdout or config.is_federated
     if not may_evaluate and (config.eval_every or config.eval_rows):
         raise UserError("There is nothing to evaluate on. Add --eval-data or --holdout.")
     is_zo = config.optimizer == "zo"

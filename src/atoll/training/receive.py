@@ -23,7 +23,7 @@ from atoll.training.found import complete_base
 from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs, read_job
 from atoll.training.journal import Journal
 from atoll.training.post import Terms
-from atoll.training.sync_options import is_federated, wanted_sync
+from atoll.training.sync_options import wanted_sync
 
 _ALLOWED = re.compile(rf"base/{source.SAFE_FILE.pattern}|data/(train|eval)/\w+\.(json|bin)")
 _LOCAL_COPIES = ("model", "data", "eval_data", "columns")
@@ -48,7 +48,7 @@ def fleet_config(own: TrainConfig, terms: Terms) -> TrainConfig:
         ours, theirs = getattr(own, option), getattr(config, option)
         if option not in _LOCAL_COPIES and ours not in (theirs, getattr(defaults, option)):
             raise UserError(f"{flag(option)} is {ours} here, but {theirs} in the run. A joiner needs only --join.")
-    if is_federated(config) and not own.data:
+    if config.is_federated and not own.data:
         raise UserError(f"In this run (--sync {config.sync}) every site trains on data of its own. Add --data.")
     wanted_sync(config)  # Options that cannot work are refused before anything is fetched.
     return config
@@ -107,7 +107,7 @@ def held_job(own: TrainConfig, config: TrainConfig, terms: Terms, folder: RunFol
         model = _own_copy(own, terms)
         config = dataclasses.replace(config, model=str(model.absolute()))
     inputs = open_inputs(config, model)
-    if is_federated(config):
+    if config.is_federated:
         job = read_job(config, inputs, terms.identity["model"], own.data, own.eval_data)
         return dataclasses.replace(job, federation=terms.identity["data"])
     eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
@@ -123,7 +123,7 @@ def _own_copy(own: TrainConfig, terms: Terms) -> Path:
 
 def _own_corpus(own: TrainConfig, config: TrainConfig, terms: Terms, model: Path) -> list[Path]:
     """The files of the joiner's own copy of the data, if it names one."""
-    if not own.data or is_federated(config):
+    if not own.data or config.is_federated:
         return []
     corpus = open_inputs(dataclasses.replace(config, columns=own.columns or config.columns), model).read(own.data)
     if (ours := corpus.fingerprint[:16]) != terms.identity["data"]:

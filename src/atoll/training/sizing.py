@@ -12,11 +12,10 @@ from atoll.models.footprint import Footprint
 from atoll.models.head import chunk_tokens
 from atoll.models.transforms import blocks
 from atoll.offload.tiers import Tiers
+from atoll.training.passes import pass_tokens
 
 # Python, torch and transformers, once loaded.
 RUNTIME_BYTES = 450 * 2**20
-# On a CPU, a pass of a few hundred tokens is as fast as any. A small model needs more, to outweigh the Python.
-_CPU_PASS_BYTES, _CPU_TOKENS, _ACCELERATOR_TOKENS = 660 * 2**20, (512, 2048), 16384
 SAFETY = 0.85
 
 
@@ -118,10 +117,7 @@ def plan_sizes(
 
     left = (room.device if room else SAFETY * free_bytes) - fixed
     redo = longest_row * per_token[False] > left if recompute == "auto" else recompute == "all"
-    best = _ACCELERATOR_TOKENS
-    if device.type == "cpu":
-        best = min(max(_CPU_PASS_BYTES // per_token[False], _CPU_TOKENS[0]), _CPU_TOKENS[1])
-        best = best if shares == Shares() else _CPU_TOKENS[1]  # Each pass has transfers to pay for.
+    best = pass_tokens(device.type == "cpu", shares != Shares(), per_token[False])
     # Without a measured footprint, half of what seems to fit.
     row_tokens = micro_tokens or int(left // per_token[redo] // 2) * (not footprint)
     micro_tokens = micro_tokens or max(1, min(best, int(left // per_token[redo])))

@@ -40,10 +40,6 @@ def may_exchange(config: TrainConfig) -> bool:
     return config.islands > 1 or bool(config.listen or config.join) or config.sync not in ("auto", "exact")
 
 
-def is_federated(config: TrainConfig) -> bool:
-    return config.sync != "auto" and PRESETS[config.sync].kind in FEDERATED
-
-
 def given(config: TrainConfig) -> dict[str, Any]:
     """The fields of a `Choice` that the options set."""
     return {name: value for option, (name, _) in OPTIONS.items() if (value := getattr(config, option)) is not None}
@@ -60,7 +56,7 @@ def wanted_sync(config: TrainConfig) -> Choice | None:
             names = " or ".join(name for name, other in PRESETS.items() if applies(other))
             codec = ", or a --sync-codec that has it" * (option in ("sync_rank", "sync_bits", "sync_density"))
             raise UserError(f"{flag(option)} needs --sync {names}{codec}, not {config.sync}.")
-    if config.site_weight != 1 and not is_federated(config):
+    if config.site_weight != 1 and not config.is_federated:
         raise UserError(f"--site-weight needs a federated run, such as --sync fedcompass, not {config.sync}.")
     return choice and _checked(_completed(choice, changes))
 

@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from atoll.core.device import pick_dtype, synchronize, use_threads
+from atoll.diagnose.probe.rates import measure_rates
 from atoll.diagnose.probe.results import Compute
 
 _WINDOW_S, _LONG_PRODUCT_S = 0.15, 0.005
@@ -35,6 +36,7 @@ def measure_compute(device: torch.device, threads: int | None, num_islands: int)
         bfloat16_flops=timed[torch.bfloat16][0] if torch.bfloat16 in timed else None,
         half_threads_flops=halved,
         error=check_products(device) or next((error for _, error in timed.values() if error), None),
+        rates=measure_rates(device, _dtypes(device)),
     )
 
 

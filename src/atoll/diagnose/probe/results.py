@@ -20,6 +20,18 @@ DISABLING: tuple[Kind, ...] = ("crash", "hang", "bad_numbers", "bad_disk", "bad_
 HARMLESS: tuple[Kind, ...] = ("slow_compute", "slow_link", "unreachable", "blocked")
 
 
+class Rates(Struct, frozen=True):
+    """What the kernels of a training step reach, for the planner."""
+
+    product_flops: dict[Literal["float32", "bfloat16"], Rate]
+    attention_flops: dict[Literal["float32", "bfloat16"], Rate]
+    memory_bytes_per_s: Rate
+    call_s: Seconds
+    """Of an operation that computes next to nothing, under autograd."""
+    model: Text
+    """An accelerator's."""
+
+
 class Compute(Struct, frozen=True):
     device: Text
     accelerators: Count
@@ -32,6 +44,7 @@ class Compute(Struct, frozen=True):
     """In float32, on a CPU."""
     error: Text | None
     """Which product was wrong."""
+    rates: Rates | None = None
 
     @property
     def best_flops(self) -> float:

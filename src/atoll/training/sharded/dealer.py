@@ -15,7 +15,8 @@ from atoll.parallel.experts.tuning import Forecast, hottest
 from atoll.parallel.mesh import context_teams
 from atoll.parallel.pipeline.executor import Rows
 from atoll.training.config import TrainConfig
-from atoll.training.sharded.dealing import Hand, deal, deal_spread, wanted_batches
+from atoll.training.passes import wanted_batches
+from atoll.training.sharded.dealing import Hand, deal, deal_spread
 from atoll.training.sharded.options import most_hot
 from atoll.training.sharded.spreading import Pool
 

@@ -9,8 +9,6 @@ from atoll.data.order import micro_batches, share
 from atoll.parallel.degrees import Degrees
 from atoll.training.sharded.spreading import Members, Pool, shared_passes
 
-_BATCHES_PER_RANK = 4
-"""A pipeline of 1F1B then idles for at most a fifth of a step."""
 
 
 class Hand(NamedTuple):
@@ -18,10 +16,6 @@ class Hand(NamedTuple):
 
     shared: list[tuple[Members, list[int]]]
     whole: list[int]
-
-
-def wanted_batches(degrees: Degrees, asked: int | None) -> int:
-    return asked or (_BATCHES_PER_RANK * degrees.pp if degrees.pp > 1 else 1)
 
 
 def deal(

@@ -21,43 +21,11 @@ from atoll.parallel.tensor.trial import Checked, check_plan
 from atoll.training.balance import balances
 from atoll.training.config import TrainConfig
 from atoll.training.job import DEFAULT_MODEL
+from atoll.training.sharded.flags import check_options, meaningless, numbers, shards, zeropp
 from atoll.training.sizing import Shares
-from atoll.training.sync_options import is_federated
 
-_NEEDS = {
-    "fsdp": ("zero", "shard_degrees", "zeropp"),
-    "tp": ("overlap", "sequence_parallel"),
-    "pp": ("pipeline", "pipeline_chunks", "stages", "spread_vocabulary"),
-    "cp": ("cp_method", "cp_states", "split_rows"),
-    "ep": ("expert_chunks", "hot_experts"),
-}
-_ZEROPP = ("weights", "secondary", "gradients")
 _SAME_SPEED = 0.8
 """Timings vary so much that equal machines would otherwise get unequal stages."""
-
-
-def check_options(config: TrainConfig) -> Degrees:
-    """All that can be told without the model."""
-    degrees = Degrees.parse(config.layout)
-    for given, key in _meaningless(config, degrees).items():
-        raise UserError(f"{given} has no meaning without {key} in --layout, as in --layout {key}=2.")
-    if degrees.size == 1 and config.micro_batches:
-        raise UserError("--micro-batches has no meaning without --layout. One process goes by --micro-tokens.")
-    if degrees.size > 1 and (config.sweep or is_federated(config)):
-        what = "--sweep" if config.sweep else f"--sync {config.sync}"
-        raise UserError(f"{what} needs islands of one process. The nearest that works is --islands {degrees.size}.")
-    if config.pipeline_chunks and config.pipeline not in ("interleaved", "breadth-first"):
-        raise UserError("--pipeline-chunks has no meaning without --pipeline interleaved or breadth-first.")
-    if config.overlap == "tiles" and not config.sequence_parallel:
-        raise UserError(
-            "--overlap tiles needs split tokens. Leave out --no-sequence-parallel, or use --overlap halves."
-        )
-    if config.overlap == "halves" and degrees.cp * degrees.ep > 1:
-        raise UserError("--overlap halves does not work with cp or ep. Use --overlap tiles, or leave it out.")
-    if config.cp_method == "ulysses-ring" and all(degrees.cp % size for size in range(2, degrees.cp)):
-        raise UserError("--cp-method ulysses-ring needs a cp with two factors, such as cp=4. Use ring or ulysses.")
-    _shards(config, degrees), _zeropp(config)
-    return degrees
 
 
 def check_shapes(config: TrainConfig) -> None:
@@ -82,7 +50,7 @@ def check_shapes(config: TrainConfig) -> None:
 
 def shares_of(config: TrainConfig) -> Shares:
     degrees = Degrees.parse(config.layout)
-    split, (weights, gradients) = degrees.tp * degrees.pp, _shards(config, degrees)
+    split, (weights, gradients) = degrees.tp * degrees.pp, shards(config, degrees)
     holders = split * degrees.ep if degrees.ep > 1 else 1
     return Shares(split * weights, split * gradients, split * degrees.sharers, degrees.tp, degrees.cp, holders)
 
@@ -111,8 +79,8 @@ def arrange(config: TrainConfig, empty: Any, tried: Any, speeds: Sequence[float]
         degrees,
         traits,
         False,
-        *_shards(config, degrees),
-        _zeropp(config),
+        *shards(config, degrees),
+        zeropp(config),
         tuple(index for index, sublayer in enumerate(found.sublayers) if sublayer in checked.plan.sublayers),
         sequence and overlap != "ladder",
         overlap,
@@ -148,22 +116,10 @@ def _traits(config: TrainConfig, tried: Any) -> Traits:
         ) from None
 
 
-def _meaningless(config: TrainConfig, degrees: Degrees) -> dict[str, str]:
-    """The flags that were given for a dimension which these `degrees` lack, each with that dimension."""
-    defaults = TrainConfig()
-    return {
-        flag(f"no_{option}" if value is False else option): key
-        for key, options in _NEEDS.items()
-        for option in options
-        if getattr(degrees, "sharers" if key == "fsdp" else key) == 1
-        and (value := getattr(config, option)) != getattr(defaults, option)
-    }
-
-
 def _require(config: TrainConfig, degrees: Degrees, refusal: Callable[[Degrees], str | None]) -> None:
     if reason := refusal(degrees):
         nearest = next(other for other in degrees.others(degrees.size) if not refusal(other))
-        without = f", without {' and '.join(flags)}" if (flags := _meaningless(config, nearest)) else ""
+        without = f", without {' and '.join(flags)}" if (flags := meaningless(config, nearest)) else ""
         raise UserError(
             f"This model cannot take --layout {degrees}: {reason}. "
             f"The nearest that works is --layout {nearest}{without}."
@@ -213,31 +169,6 @@ def _overlap(config: TrainConfig, traits: Traits, is_ladder: bool, sequence: boo
     return config.overlap
 
 
-def _shards(config: TrainConfig, degrees: Degrees) -> tuple[int, int]:
-    """Over how many processes the weights and the gradients are cut."""
-    size, ep = degrees.sharers, degrees.ep
-    if not config.shard_degrees:
-        zero = config.zero or (3 if degrees.fsdp > 1 else 1)
-        return size if zero == 3 else 1, size if zero > 1 else 1
-    match _numbers(config.shard_degrees):
-        case weights, gradients if gradients % weights == 0 and size % gradients == 0:
-            if any(count % ep and ep % count for count in (weights, gradients)):
-                raise UserError(f"Each of --shard-degrees must divide ep={ep}, or be a multiple of it.")
-            return weights, gradients
-    whole = f"fsdp={size}" if size == degrees.fsdp else f"fsdp x cp x ep = {size}"
-    raise UserError(
-        f"--shard-degrees cannot be {config.shard_degrees}. Give those of the weights and of the gradients, "
-        f"as in 1,{size}: the first must divide the second, and that {whole}."
-    )
-
-
-def _zeropp(config: TrainConfig) -> frozenset[str]:
-    names = frozenset(re.findall(r"[^,\s]+", (config.zeropp or "").lower()))
-    if unknown := names - {*_ZEROPP, "all"}:
-        raise UserError(f"--zeropp has no part {min(unknown)!r}. Give all, or some of {','.join(_ZEROPP)}.")
-    return frozenset(_ZEROPP) if "all" in names else names
-
-
 def _stages(config: TrainConfig, model: Any, speeds: Sequence[float]) -> tuple[int, ...]:
     """How many blocks each gets. `speeds` are those of the pipeline's ranks."""
     kind, chunks = _pipeline(config, Degrees(pp=len(speeds)))
@@ -248,7 +179,7 @@ def _stages(config: TrainConfig, model: Any, speeds: Sequence[float]) -> tuple[i
         speeds = [max(speeds) if speed > _SAME_SPEED * max(speeds) else speed for speed in speeds]
         head = 0 if config.spread_vocabulary else _num_values(model.get_output_embeddings())
         return tuple(cut_stages(costs, placed, speeds, last_extra=head))
-    if len(counts := _numbers(config.stages)) != len(placed) or sum(counts) != len(costs):
+    if len(counts := numbers(config.stages)) != len(placed) or sum(counts) != len(costs):
         even = ",".join(map(str, cut_stages(costs, placed, speeds)))
         raise UserError(
             f"--stages cannot be {config.stages}. Share {len(costs)} blocks among {len(placed)} stages, as in {even}."
@@ -260,7 +191,3 @@ def _num_values(module: Any) -> int:
     return sum(parameter.numel() for parameter in module.parameters()) if module else 0
 
 
-def _numbers(text: str) -> tuple[int, ...]:
-    """Empty, unless all are whole numbers from 1."""
-    items = re.findall(r"[^,\s]+", text)
-    return tuple(map(int, items)) if all(re.fullmatch(r"[1-9][0-9]{0,8}", item) for item in items) else ()
