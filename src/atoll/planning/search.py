@@ -15,11 +15,11 @@ from atoll.core.errors import UserError
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline import formulas
 from atoll.parallel.pipeline.presets import owners
-from atoll.planning.block import price_block, price_head
-from atoll.planning.memory import needs
-from atoll.planning.setup import Island, Setup, Work
-from atoll.planning.simulation import simulated
-from atoll.planning.step import Price, price_step
+from atoll.planning.cost.block import price_block, price_head
+from atoll.planning.cost.memory import needs
+from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.simulate.pipeline import simulated
+from atoll.planning.cost.step import Price, price_step
 from atoll.training.config import TrainConfig
 from atoll.training.passes import pass_tokens, wanted_batches
 from atoll.training.sharded import flags

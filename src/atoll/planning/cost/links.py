@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from atoll.planning.hardware import Cluster, Line, Machine
+from atoll.planning.hardware.machines import Cluster, Line, Machine
 
 _CPU_COPIES = 6.0
 """On a CPU, a byte that is sent and one that is received go through memory this often, on the cores that compute."""

@@ -4,8 +4,8 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from atoll.parallel.pipeline import formulas
-from atoll.planning.hardware import Machine
-from atoll.planning.setup import Island, Setup, Work
+from atoll.planning.hardware.machines import Machine
+from atoll.planning.cost.setup import Island, Setup, Work
 
 CPU_RUNTIME_BYTES, _ACCELERATOR_RUNTIME_BYTES = 420e6, 1.5e9
 """Python and its libraries; or the device's context and the collectives' buffers."""

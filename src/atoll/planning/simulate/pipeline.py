@@ -9,8 +9,8 @@ import simpy
 
 from atoll.parallel.pipeline.presets import make_schedule
 from atoll.parallel.pipeline.schedule import Pass, Schedule
-from atoll.planning.step import Price
-from atoll.planning.timeline import Span, Track
+from atoll.planning.cost.step import Price
+from atoll.planning.simulate.timeline import Span, Track
 
 _MAX_PASSES = 40_000
 _NAMES = {"F": "forward", "B": "backward", "W": "weights", "S": "head", "T": "head"}

@@ -3,9 +3,9 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from atoll.planning.hardware import Machine
-from atoll.planning.links import Transfer
-from atoll.planning.setup import Island, Setup, Work
+from atoll.planning.hardware.machines import Machine
+from atoll.planning.cost.links import Transfer
+from atoll.planning.cost.setup import Island, Setup, Work
 
 _ATTENTION_BACKWARD = 2.5
 """It makes the scores again."""

@@ -8,12 +8,12 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from atoll.parallel.pipeline import formulas
-from atoll.planning.block import Passes, price_block, price_head
-from atoll.planning.hardware import Line, Machine
-from atoll.planning.links import Transfer, line_between
-from atoll.planning.memory import Memory, needs
-from atoll.planning.setup import Island, Setup, Work
-from atoll.planning.sharding import unit_moves
+from atoll.planning.cost.block import Passes, price_block, price_head
+from atoll.planning.hardware.machines import Line, Machine
+from atoll.planning.cost.links import Transfer, line_between
+from atoll.planning.cost.memory import Memory, needs
+from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.cost.sharding import unit_moves
 
 _EMBEDDED_TOGETHER = 16
 

@@ -4,9 +4,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from atoll.parallel.degrees import Degrees
-from atoll.planning.hardware import Machine
-from atoll.planning.links import Team, Transfer
-from atoll.planning.setup import Island, Setup, Work
+from atoll.planning.hardware.machines import Machine
+from atoll.planning.cost.links import Team, Transfer
+from atoll.planning.cost.setup import Island, Setup, Work
 
 
 class Moves(NamedTuple):

@@ -1,0 +1,9 @@
+from atoll.api import plan
+from atoll.cli.common import parse, report
+from atoll.planning.config import PlanConfig
+from atoll.planning.words import in_words
+
+
+def main(arguments: list[str]) -> None:
+    config = parse(PlanConfig, "plan", arguments)
+    report(config.json, lambda: plan(config), in_words)

@@ -1,0 +1,108 @@
+"""The options that make `train` do what was priced, and the commands that start it."""
+
+import math
+import shlex
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+from atoll.core.options import flag
+from atoll.planning.config import PlanConfig
+from atoll.planning.cost.setup import Work
+from atoll.planning.fleet import Fleet, Member
+from atoll.planning.search import default_setup
+from atoll.training.config import TrainConfig
+from atoll.training.passes import wanted_batches
+
+_PORT = 7700
+_SET_BY_PLAN = ("hardware", "json", "layout", "islands", "min_islands")
+_OF_A_JOINER = ("dtype", "compile", "memory", "trust_remote_code")
+
+
+def pinned(config: PlanConfig, work: Work, member: Member) -> dict[str, Any]:
+    """Beside the layout, what differs from `train`'s own choice."""
+    island, setup = member.island, member.price.setup
+    degrees, usual = setup.degrees, default_setup(work, island, config, setup.degrees)
+    options: dict[str, Any] = {"layout": str(degrees)} if degrees.size > 1 else {}
+    if work.optimizer != "zo":
+        options["recompute"] = "all" if setup.recompute else "none"
+    if (setup.batches, setup.row_parts) != (usual.batches, usual.row_parts):
+        tokens = max(-(-setup.own_rows(island) // setup.batches) * work.row, work.longest_row)
+        options["micro_tokens"] = math.ceil(tokens / setup.row_parts)
+    if setup.batches < min(wanted_batches(degrees, config.micro_batches), setup.own_rows(island)):
+        options["micro_batches"] = setup.batches
+    if (shards := (setup.weight_shards, setup.gradient_shards)) != (usual.weight_shards, usual.gradient_shards):
+        zero = {(1, 1): 1, (1, degrees.sharers): 2, (degrees.sharers,) * 2: 3}.get(shards)
+        options |= {"zero": zero} if zero else {"shard_degrees": "{},{}".format(*shards)}
+    if (setup.pipeline, setup.chunks) != (usual.pipeline, usual.chunks):
+        has_chunks = setup.pipeline in ("interleaved", "breadth-first")
+        options |= {"pipeline": setup.pipeline} | ({"pipeline_chunks": setup.chunks} if has_chunks else {})
+    if len(set(member.price.stages)) > 1 or len(island.cluster.groups) > 1:
+        options["stages"] = ",".join(map(str, member.price.stages))
+    if degrees.tp > 1 and setup.overlap != usual.overlap:
+        options["overlap"] = setup.overlap
+    if setup.splits_rows:
+        options["split_rows"] = "all"
+    if len(threads := {group.machine.threads for group in island.cluster.groups}) == 1 and None not in threads:
+        options["threads"] = threads.pop()
+    return options
+
+
+def train_commands(config: PlanConfig, work: Work, fleet: Fleet, run: dict[str, Any]) -> str:
+    """One line for each kind of machine. `run` has the options that the plan has filled in."""
+    usual, (first, *others) = TrainConfig(), fleet.members
+    given = {field.name: getattr(config, field.name) for field in fields(TrainConfig) if field.name not in _SET_BY_PLAN}
+    given = {name: value for name, value in given.items() if value not in (None, getattr(usual, name))}
+    if (path := Path(config.model or "")).name == "config.json":
+        given["model"] = str(path.parent)
+    options = given | run | pinned(config, work, first)
+    if fleet.size == 1:
+        return _line(first, options, "")
+    if not others and _neighbours(first) == first.count:
+        return _line(first, options | {"islands": first.count}, "")
+    opening = {"listen": config.listen or f"0.0.0.0:{_PORT}", "min_islands": fleet.size}
+    lines = ["export ATOLL_TOKEN=...  # the same on every machine", _line(first, options | opening | _local(first), "the first")]
+    joining = {name: value for name, value in given.items() if name in _OF_A_JOINER or (name == "data" and config.is_federated)}
+    for member in [first] * (first.count > _neighbours(first)) + others:
+        own = {"join": f"FIRST:{opening['listen'].rpartition(':')[2]}"} | joining | pinned(config, work, member) | _local(member)  # type: ignore[attr-defined]
+        lines.append(_line(member, own, "each other" if member is first else "each"))
+    return "\n".join(lines)
+
+
+def as_flags(options: dict[str, Any]) -> str:
+    words = []
+    for name, value in options.items():
+        if isinstance(value, bool):
+            words.append(flag(name if value else f"no_{name}"))
+        elif isinstance(value, tuple):
+            words += [flag(name), *value]
+        else:
+            words += [f"{flag(name)}={value}"] if str(value).startswith("-") else [flag(name), str(value)]
+    return shlex.join(words)
+
+
+def _neighbours(member: Member) -> int:
+    """How many of these islands one machine holds."""
+    return min(max(member.island.cluster.groups[0].machine.devices // member.island.size, 1), member.count)
+
+
+def _local(member: Member) -> dict[str, Any]:
+    return {"islands": count} if (count := _neighbours(member)) > 1 else {}
+
+
+def _line(member: Member, options: dict[str, Any], which: str) -> str:
+    groups = member.island.cluster.groups
+    machines, kind = sum(group.machines for group in groups), groups[0].machine
+    where = f"  # on {which} {'island' if machines > 1 else 'machine'} of {kind.name}" + f" at {kind.site}" * bool(kind.site) if which else ""
+    if machines == 1:
+        return f"atoll train {as_flags(options)}{where}"
+    lines, rank, host = [], 0, "HEAD" if "join" in options else "FIRST"
+    for group in groups:
+        whole, rest = divmod(group.devices, group.machine.devices)
+        for count, each in ((whole, group.machine.devices), (bool(rest), rest)):
+            if count:
+                start = f"torchrun --nnodes {machines} --nproc-per-node {each} --node-rank R --master-addr {host} --max-restarts 3"
+                ranks = f"R = {rank}" + f" to {rank + count - 1}" * (count > 1)
+                lines.append(f"{start} -m atoll train {as_flags(options)}{where + ',' if where else '  #'} {ranks}")
+                rank += count
+    return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The time, memory and bytes of a step, in closed form."""

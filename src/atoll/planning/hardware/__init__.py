@@ -1,0 +1,1 @@
+"""What `--hardware` names: a preset, a file, or what a probe has measured."""

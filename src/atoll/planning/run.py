@@ -1,0 +1,27 @@
+"""`plan`, from options to a result."""
+
+from pathlib import Path
+from typing import Any
+
+from atoll.core.errors import UserError
+from atoll.planning.config import PlanConfig
+from atoll.planning.shape import read_shape
+from atoll.planning.simulate.timeline import draw
+
+
+def run(config: PlanConfig) -> dict[str, Any]:
+    if not config.model:
+        raise UserError("Give --model: a hub name, a folder or a config.json. Only the config is read.")
+    if config.requests:
+        from atoll.planning.serving import plan_serving as plan
+    else:
+        from atoll.planning.training import plan_training as plan
+
+    shape = read_shape(config.model, config.trust_remote_code)
+    result, panels = plan(config, shape)
+    if config.timeline:
+        try:
+            Path(config.timeline).expanduser().write_text(draw(panels), "utf-8")
+        except OSError as error:
+            raise UserError(f"Cannot write --timeline {config.timeline}: {error.strerror}.") from None
+    return {"model": config.model, "parameters": shape.parameters, **result}

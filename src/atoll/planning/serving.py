@@ -1,0 +1,215 @@
+"""Plans for serving: how to divide a replica, and how many replicas a trace of requests needs."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from statistics import fmean
+from typing import Any
+
+from atoll.core.errors import UserError
+from atoll.diagnose.report.units import count, duration, size
+from atoll.parallel.degrees import MAX_PROCESSES, Degrees
+from atoll.planning.commands import as_flags
+from atoll.planning.config import PlanConfig
+from atoll.planning.cost.serving import Replica
+from atoll.planning.hardware.find import find_cluster
+from atoll.planning.hardware.machines import Machine
+from atoll.planning.shape import Shape
+from atoll.planning.simulate.requests import Served, serve
+from atoll.planning.simulate.timeline import Track
+from atoll.planning.traces import Call, read_requests
+from atoll.serving.config import EngineConfig
+from atoll.serving.schedule.pages import pages_for
+from atoll.serving.schedule.scheduler import Limits
+
+_TTFT_S, _TPOT_S, _ATTAINMENT = 2.0, 0.1, 0.9
+_MOST_CALLS, _FEWEST_CALLS, _MOST_ANSWER_TOKENS = 300, 20, 40_000
+"""That one replica is simulated with."""
+_LARGEST_REPLICA, _SIZES, _DRAWN_PASSES = 64, 3, 2000
+_USUAL_ROW = 1024
+
+
+@dataclass(frozen=True)
+class _Trial:
+    replica: Replica
+    workers: int
+    pages: int
+    calls: int
+    served: Served
+
+    @property
+    def attainment(self) -> float:
+        return (len(self.served.times) - self.served.misses) / self.calls
+
+    @property
+    def is_enough(self) -> bool:
+        return self.attainment >= _ATTAINMENT
+
+    @property
+    def devices(self) -> int:
+        return self.workers * self.replica.size
+
+
+def best_layout(shape: Shape, machine: Machine, devices: int, config: EngineConfig) -> Degrees:
+    """With no trace to go by: the most tokens a second from full replicas, within --tpot if that can be met."""
+    context = config.context or min(shape.positions, 2 * _USUAL_ROW)
+
+    def merit(replica: Replica) -> tuple[bool, bool, float]:
+        if replica.pages < pages_for(context):
+            return False, False, -replica.weight_bytes
+        running = max(min(config.max_running, replica.pages // pages_for(min(_USUAL_ROW, context))) // replica.pp, 1)
+        keys = running * shape.keys(min(_USUAL_ROW, context))
+        pass_s = replica.stage_s(running, keys, keys) + replica.head_s(running) + replica.hop_s(running)
+        return True, replica.pp * pass_s <= (config.tpot or math.inf), devices // replica.size * running / pass_s
+
+    replicas = [each for each in _replicas(shape, machine, bool(config.quantize), devices) if devices % each.size == 0]
+    best = max((each for each in replicas if each.size == 1 or not config.prefill_workers), key=merit)
+    return Degrees(dp=devices // best.size, tp=best.tp, pp=best.pp)
+
+
+def plan_serving(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict[str, list[Track]]]:
+    """The result, and the panel of the best plan's timeline."""
+    assert config.requests
+    calls, notes = read_requests(config.requests), []
+    given = None if config.layout is None or config.is_auto else Degrees.parse(config.layout)
+    if given and given.sharers > 1:
+        raise UserError("A plan for serving takes dp, tp and pp in --layout.")
+    groups = find_cluster(config, None if config.hardware else given.size // given.dp if given else 1).groups
+    machine = groups[0].machine
+    if len(groups) > 1:
+        notes.append(f"Serving is planned on the first kind of machine, {machine.name}.")
+    if too_long := sum(call.prompt + call.answer > shape.positions for call in calls):
+        notes.append(f"{count(too_long, 'request')} had to be cut to the model's {shape.positions:,} positions.")
+        prompts = (min(call.prompt, shape.positions - 1) or 1 for call in calls)
+        calls = [Call(c.time_s, n, min(c.answer, shape.positions - n) or 1) for c, n in zip(calls, prompts, strict=True)]
+
+    longest, trials = max(call.prompt + call.answer for call in calls), list[_Trial]()
+    for replica in _candidates(config, shape, machine, given, pages_for(longest) + 1):
+        fixed = given.dp if given and given.dp > 1 else config.devices and config.devices // replica.size
+        least = min((trial.devices for trial in trials if trial.is_enough), default=math.inf)
+        if fixed or replica.size <= 2 * least:
+            trials.append(_try(config, replica, calls, fixed, math.inf) if fixed else _fewest(config, replica, calls))
+    trials.sort(key=lambda each: (not each.is_enough, each.devices * each.is_enough, -each.attainment, each.devices))
+    best, (ttft_s, tpot_s) = trials[0], _targets(config)
+    targets = f"a first token within {duration(ttft_s)} and later ones within {duration(tpot_s)}"
+    verdict = f"With {count(best.workers, 'replica')} of {count(best.replica.size, 'device')}, {best.attainment:.0%} of the requests in the busiest stretch get {targets}."
+    advice = f" That is below {_ATTAINMENT:.0%}, and nothing that was tried does better. Try other hardware or targets."
+    result = {
+        "hardware": machine.name,
+        "requests": len(calls),
+        "trace_seconds": calls[-1].time_s,
+        "plans": [_describe(config, trial) for trial in trials[: config.top]],
+        "why": verdict + advice * (not best.is_enough),
+        "notes": notes,
+    }
+    return result, {"The passes of one replica": [Track("first stage", best.served.passes[:_DRAWN_PASSES])]}
+
+
+def _replicas(shape: Shape, machine: Machine, is_int8: bool, most: int) -> Iterator[Replica]:
+    """The smallest first."""
+    for total in range(1, min(most, _LARGEST_REPLICA) + 1):
+        for tp in range(min(total, shape.most_tp, machine.devices), 0, -1):
+            if total % tp == 0 and total // tp <= shape.blocks:
+                yield Replica(shape, machine, tp, total // tp, is_int8)
+
+
+def _candidates(config: PlanConfig, shape: Shape, machine: Machine, given: Degrees | None, pages: int) -> list[Replica]:
+    if given and (given.tp > shape.most_tp or given.pp > shape.blocks):
+        raise UserError(f"--layout {given} cannot work: this model takes up to tp={shape.most_tp} and pp={shape.blocks}.")
+    if given and config.devices and (config.devices % given.size or (given.dp > 1 and config.devices != given.size)):
+        raise UserError(f"--layout {given} has {given.size:,} processes, which does not go with --devices {config.devices}.")
+    if given:
+        replicas = [Replica(shape, machine, given.tp, given.pp, bool(config.quantize))]
+    else:
+        replicas = list(_replicas(shape, machine, bool(config.quantize), config.devices or _LARGEST_REPLICA))
+        replicas = [each for each in replicas if each.size.bit_count() == 1 or each.size == config.devices]
+    if not (fitting := [each for each in replicas if each.pages >= pages]):
+        nearest = min(replicas, key=lambda each: each.memory_bytes(pages))
+        needed = nearest.memory_bytes(pages) / 0.9
+        raise UserError(
+            f"No replica fits. The nearest, {Degrees(tp=nearest.tp, pp=nearest.pp)}, needs {size(needed)} of memory on a "
+            f"device that has {size(machine.memory_bytes)}, and is {size(needed - machine.memory_bytes)} short. "
+            f"Try more --devices{', or --quantize int8' * (not config.quantize)}."
+        )
+    sizes = sorted({each.size for each in fitting})[:_SIZES]
+    # Of each size, the most tp and the most pp.
+    alike = ([each for each in fitting if each.size == total] for total in sizes)
+    return [each for own in alike for each in {0: own[0], len(own) - 1: own[-1]}.values()]
+
+
+def _targets(config: PlanConfig) -> tuple[float, float]:
+    return config.ttft or _TTFT_S, config.tpot or _TPOT_S
+
+
+def _busiest(calls: list[Call], workers: int) -> list[Call]:
+    """What one of so many replicas gets, in turn with the others, in the stretch where requests come fastest."""
+    own = min(max(int(_MOST_ANSWER_TOKENS / fmean(call.answer for call in calls)), _FEWEST_CALLS), _MOST_CALLS)
+    length = min(own * workers, len(calls))
+    first = min(range(len(calls) - length + 1), key=lambda at: calls[at + length - 1].time_s - calls[at].time_s)
+    stretch, start_s, found = calls[first : first + length], calls[first].time_s, list[Call]()
+    # Where each replica gets only a few, those of several replicas are run one after another.
+    for turn in range(min(workers, max(own * workers // length, 1), length)):
+        found += [call._replace(time_s=call.time_s - start_s + turn * 1e6) for call in stretch[turn::workers]]
+    return found[:own]
+
+
+def _try(config: PlanConfig, replica: Replica, calls: list[Call], workers: int, share_missed: float) -> _Trial:
+    own, usual = _busiest(calls, workers), EngineConfig()
+    pages = min(replica.pages, usual.max_running * (pages_for(max(call.prompt + call.answer for call in calls)) + 1))
+    limits = Limits(pages, usual.batch_tokens, usual.max_running, depth=replica.pp, prefix_cache=False)
+    return _Trial(replica, workers, pages, len(own), serve(replica, limits, own, *_targets(config), share_missed * len(own)))
+
+
+def _fewest(config: PlanConfig, replica: Replica, calls: list[Call]) -> _Trial:
+    """If no number is enough, the least that does about as well as a replica for each request."""
+    most = min(len(calls), MAX_PROCESSES // replica.size)
+    # Fewer than this cannot keep up even with full passes, though a short stretch might hide that.
+    tokens, full = sum(call.prompt + call.answer for call in calls), EngineConfig.batch_tokens
+    busy_s = tokens / full * replica.stage_s(full, 0, 0)
+    low = min(math.ceil(busy_s / (calls[-1].time_s + _targets(config)[0] + _targets(config)[1] * max(c.answer for c in calls))), most) - 1
+    high, wanted = low + 1, _ATTAINMENT
+    while (found := _try(config, replica, calls, high, 1 - wanted + 1e-9)).attainment < wanted:
+        if high == low + 1 and wanted == _ATTAINMENT:
+            wanted = min(wanted, _ATTAINMENT * (alone := _try(config, replica, calls, most, math.inf)).attainment / _ATTAINMENT if False else 1)
+        if high == most:
+            return _try(config, replica, calls, high, math.inf)
+        low, high = high, min(2 * high, most)
+    while high - low > max(high // 32, 1):
+        middle = (low + high) // 2
+        if (trial := _try(config, replica, calls, middle, 1 - wanted + 1e-9)).attainment >= wanted:
+            high, found = middle, trial
+        else:
+            low = middle
+    return found
+
+
+def _describe(config: PlanConfig, trial: _Trial) -> dict[str, Any]:
+    replica, machine = trial.replica, trial.replica.machine
+    first_s, later_s = (sorted(each)[int(_ATTAINMENT * (len(each) - 1))] for each in zip(*trial.served.times, strict=True))
+    local = min(max(machine.devices // replica.size, 1), trial.workers)
+    layout = Degrees(dp=local, tp=replica.tp, pp=replica.pp)
+    ttft_s, tpot_s = _targets(config)
+    shared = {"quantize": config.quantize, "dtype": config.dtype != "auto" and config.dtype, "ttft": ttft_s, "tpot": tpot_s}
+    own = {"layout": layout.size > 1 and str(layout), "threads": machine.threads}
+    is_spread = trial.devices > machine.devices
+    opening = {"listen": is_spread and "0.0.0.0:8000", "remote_ranks": max(replica.size - machine.devices, 0)}
+    first = as_flags({name: value for name, value in ({"model": config.model} | own | shared | opening).items() if value})
+    lines = [f"atoll serve {first}"]
+    if opening["remote_ranks"]:
+        lines.append(f"atoll serve --join FIRST:8000  # once for each of the {opening['remote_ranks']} other devices")
+        lines += [f"# {trial.workers} such servers, behind a load balancer"] * (trial.workers > 1)
+    elif is_spread:
+        joiner = as_flags({"join": "FIRST:8000"} | {name: value for name, value in own.items() if value})
+        lines.append(f"atoll serve {joiner}  # on {count(-(-trial.workers // local) - 1, 'more machine')}")
+    return {
+        "layout": str(Degrees(dp=trial.workers, tp=replica.tp, pp=replica.pp)),
+        "step_seconds": fmean(span.end - span.start for span in trial.served.passes),
+        "memory_bytes": round(replica.memory_bytes(trial.pages)),
+        "workers": trial.workers,
+        "devices": trial.devices,
+        "attainment": trial.attainment,
+        "ttft_seconds": first_s,
+        "tpot_seconds": later_s,
+        "cost_per_hour": trial.devices * machine.price or None,
+        "command": "\n".join(["export ATOLL_TOKEN=...  # the same on every machine"] * is_spread + lines),
+    }

@@ -1,0 +1,1 @@
+"""The real schedules, sync policies and schedulers, and machines that fail, in simulated time."""

@@ -1,0 +1,215 @@
+"""The user's traces: when machines were away, and what was asked of a server."""
+
+import csv
+import math
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from atoll.core.errors import UserError
+from atoll.data.readers.files import format_of, open_text
+from atoll.data.readers.json_stream import read_json
+from atoll.data.readers.table import read_table
+from atoll.data.records import MAX_RECORD_CHARS, Notes, Record
+from atoll.planning.hardware.machines import DAY_S
+
+MAX_EVENTS, MAX_REQUESTS, _MAX_TOKENS = 1_000_000, 30_000_000, 2**24
+_TOP_LINES = 30
+_EVENT_TIMES = {"eventtime": DAY_S, "days": DAY_S, "hours": 3600.0, "seconds": 1.0, "milliseconds": 1e-3}
+_EVENT_COLUMNS = (tuple(_EVENT_TIMES), ("eventtype", "event"), ("nodeid", "node", "machine"))
+_EVENTS = {"faultstart": (False, -1), "faultend": (False, 1), "add": (True, 1), "remove": (True, -1)}
+"""Whether each is of spot instances, and whether a machine comes or goes."""
+_REQUEST_COLUMNS = (
+    ("timestamp", "time", "seconds"),
+    ("contexttokens", "prompttokens", "inputtokens"),
+    ("generatedtokens", "completiontokens", "outputtokens"),
+)
+
+
+@dataclass(frozen=True)
+class Faults:
+    away: dict[int, list[tuple[float, float]]]
+    """For each machine that ever was: from when to when, in seconds."""
+    machines: int
+    length_s: float
+    is_spot: bool
+
+
+class Call(NamedTuple):
+    time_s: float
+    prompt: int
+    answer: int
+
+
+class _Event(NamedTuple):
+    time_s: float
+    is_spot: bool
+    change: int
+    machine: str
+    place: str
+
+
+def read_faults(name: str, machines: int | None) -> Faults:
+    path, events = _file(name, "--faults"), []
+    wanted = "event_time (in days) or seconds, event_type and node_id"
+    for place, keys, (time, kind, machine) in _rows(path, _spot_lines(path), _EVENT_COLUMNS, wanted, MAX_EVENTS):
+        if _plain(kind) not in _EVENTS:
+            raise UserError(f"{place}: the event {str(kind)[:40]!r} is not fault_start, fault_end, add or remove.")
+        time_s = _number(place, "time", time, 1e15) * _EVENT_TIMES[keys[0]]
+        events.append(_Event(time_s, *_EVENTS[_plain(kind)], str(machine).strip(), place))
+    events.sort(key=lambda event: event.time_s)
+    if len({event.is_spot for event in events}) > 1:
+        raise UserError(f"{path} mixes faults with spot instances that are added and removed. Give one kind.")
+    if not events or events[-1].time_s - events[0].time_s < 1:
+        raise UserError(f"{path} covers no time. It needs events at least a second apart.")
+    found = _slots(events) if events[0].is_spot else _spells(events)
+    if machines and machines < found.machines:
+        raise UserError(f"--trace-machines is {machines:,}, but {path} has {found.machines:,}.")
+    if machines and found.is_spot:
+        raise UserError("--trace-machines is for traces of faults. A spot trace names every machine.")
+    return Faults(found.away, machines or found.machines, found.length_s, found.is_spot)
+
+
+def read_requests(name: str) -> list[Call]:
+    """In order of time, from 0."""
+    path, calls, kinds = _file(name, "--requests"), [], set()
+    wanted = "TIMESTAMP, ContextTokens and GeneratedTokens"
+    for place, _, (time, *counts) in _rows(path, None, _REQUEST_COLUMNS, wanted, MAX_REQUESTS):
+        kinds.add(is_date := bool(re.match(r"\s*[0-9]{4}-[0-9]", str(time))))
+        if len(kinds) > 1:
+            raise UserError(f"{place}: dates and numbers of seconds are mixed. Give all times in one form.")
+        prompt, answer = (_count(place, count) for count in counts)
+        calls.append((_date_s(place, time) if is_date else _number(place, "time", time, 1e11), prompt, answer))
+    if not calls:
+        raise UserError(f"{path} holds no request.")
+    calls.sort(key=lambda call: call[0])
+    return [Call(time_s - calls[0][0], prompt, answer) for time_s, prompt, answer in calls]
+
+
+def _file(name: str, option: str) -> Path:
+    if not (path := Path(name).expanduser()).is_file():
+        raise UserError(f"{option} {name} is not a file.")
+    if format_of(path) not in ("json", "csv", "tsv"):
+        raise UserError(f"{option} takes a table as .csv, .tsv, .json or .jsonl, not {path.name}.")
+    return path
+
+
+def _plain(name: Any) -> str:
+    return re.sub(r"[\s_-]", "", str(name).lower())
+
+
+def _rows(
+    path: Path, records: Iterable[Record] | None, columns: Sequence[Sequence[str]], wanted: str, limit: int
+) -> Iterator[tuple[str, list[str], list[Any]]]:
+    """Each row's place, which name each of the `columns` has there, and their values."""
+
+    def is_header(names: Sequence[str]) -> bool:
+        return all({*map(_plain, names)} & {*spellings} for spellings in columns)
+
+    if records is None:
+        separator = "\t" if format_of(path) == "tsv" else ","
+        records = read_json(path) if format_of(path) == "json" else read_table(path, separator, is_header, Notes())
+    names, chosen, keys = (), [], []
+    try:
+        for count, (place, fields) in enumerate(records):
+            if count == limit:
+                raise UserError(f"{path} has more than {limit:,} rows. Give a part of it.")
+            if names != (names := tuple(fields)):  # type: ignore[assignment]
+                found = [[name for name in names if _plain(name) in spellings] for spellings in columns]
+                if twice := next((each for each in found if len(each) > 1), None):
+                    raise UserError(f"{place}: {twice[0]!r} and {twice[1]!r} mean the same. Keep one of them.")
+                chosen, keys = [each[0] for each in found if each], [_plain(each[0]) for each in found if each]
+            if len(chosen) < len(columns):
+                raise UserError(f"{place}: the columns must be {wanted}, and they are {', '.join(names)[:200]!r}.")
+            if blank := next((name for name in chosen if fields[name] is None or not str(fields[name]).strip()), None):
+                raise UserError(f"{place}: {blank} is empty.")
+            yield place, keys, [fields[name] for name in chosen]
+    except OSError as error:
+        raise UserError(f"Cannot read {path}: {error.strerror}.") from None
+
+
+def _spot_lines(path: Path) -> Iterator[Record] | None:
+    """A table with no header is in Bamboo's form: milliseconds, add or remove, and a name. None for any other."""
+    if format_of(path) == "json":
+        return None
+    with open_text(path) as file:
+        top = [file.readline(MAX_RECORD_CHARS) for _ in range(_TOP_LINES)]
+    rows = (re.match(r'\s*"?[0-9][0-9.,]*?"?\s*([,;\t|])\s*"?(add|remove)\b', line, re.IGNORECASE) for line in top)
+    first, match = next(((index, match) for index, match in enumerate(rows) if match), (0, None))
+    if not match or any(re.search(r"[,;\t|]\s*[^,;\t|\s]+.*[,;\t|]\s*\w", line) for line in top[:first]):
+        return None
+
+    def records() -> Iterator[Record]:
+        with open_text(path) as file:
+            lines = islice(iter(lambda: file.readline(csv.field_size_limit()), ""), first, None)
+            for number, line in enumerate(lines, start=first + 1):
+                cells = [cell.strip() for cell in next(csv.reader([line], delimiter=match[1], skipinitialspace=True), [])]
+                if len(cells := [cell for cell in cells if cell]) not in (0, 3):
+                    raise UserError(f"{path}, line {number}: give milliseconds, add or remove, and a machine's name.")
+                if cells:
+                    yield Record(f"{path}, line {number}", dict(zip(("milliseconds", "event", "node"), cells, strict=True)))
+
+    return records()
+
+
+def _number(place: str, what: str, value: Any, most: float) -> float:
+    try:
+        number = math.nan if isinstance(value, bool) else float(value)
+    except (TypeError, ValueError, OverflowError):
+        number = math.nan
+    if not 0 <= number <= most:
+        form = "with a point before any decimals and no other separator"
+        raise UserError(f"{place}: the {what} {str(value)[:40]!r} must be a number from 0 to {most:,.0f}, {form}.")
+    return number
+
+
+def _count(place: str, value: Any) -> int:
+    if (number := _number(place, "count of tokens", value, _MAX_TOKENS)) % 1 or re.search(r"\.[0-9]{3}\s*$", str(value)):
+        raise UserError(f"{place}: the count of tokens {str(value)[:40]!r} must be a whole number, with no separator.")
+    return max(int(number), 1)
+
+
+def _date_s(place: str, value: str) -> float:
+    try:
+        moment = datetime.fromisoformat(value.strip())
+    except ValueError:
+        raise UserError(f"{place}: the time {value[:40]!r} must be written as 2024-05-17 09:30:00.25.") from None
+    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
+
+
+def _spells(events: list[_Event]) -> Faults:
+    """A machine is away while any of its faults lasts. One that ends without a start began before the trace."""
+    start_s, length_s = events[0].time_s, events[-1].time_s - events[0].time_s
+    away, numbers, open_faults = defaultdict[int, list[tuple[float, float]]](list), dict[str, int](), Counter[int]()
+    for event in events:
+        machine, now = numbers.setdefault(event.machine, len(numbers)), event.time_s - start_s
+        if event.change < 0 and not open_faults[machine]:
+            away[machine].append((now, length_s))
+        elif event.change > 0 and open_faults[machine] <= 1:
+            away[machine][-1:] = [(away[machine][-1][0] if away[machine] else 0.0, now)]
+        open_faults[machine] = max(open_faults[machine] - event.change, 0)
+    return Faults(dict(away), len(numbers), length_s, False)
+
+
+def _slots(events: list[_Event]) -> Faults:
+    """A new instance takes the place that has been empty longest."""
+    start_s, length_s = events[0].time_s, events[-1].time_s - events[0].time_s
+    away, held, empty = defaultdict[int, list[tuple[float, float]]](list), dict[str, int](), deque[tuple[int, float]]()
+    for event in events:
+        now = event.time_s - start_s
+        if (event.machine in held) == (event.change > 0):
+            raise UserError(f"{event.place}: {event.machine[:40]!r} is {'added twice' if event.change > 0 else 'removed, but was not added'}.")
+        if event.change < 0:
+            empty.append((held.pop(event.machine), now))
+            continue
+        held[event.machine], since = empty.popleft() if empty else (len(held), None)
+        if since is not None or now:
+            away[held[event.machine]].append((since or 0.0, now))
+    for slot, since in chain(empty):
+        away[slot].append((since, length_s))
+    return Faults(dict(away), len(held) + len(empty), length_s, True)

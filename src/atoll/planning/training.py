@@ -1,0 +1,163 @@
+"""Plans for training, ranked, each with its goodput, days, cost and command."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+from atoll.core.errors import UserError
+from atoll.diagnose.report.units import size
+from atoll.parallel.degrees import Degrees
+from atoll.planning import commands
+from atoll.planning.config import PlanConfig
+from atoll.planning.cost.setup import Work
+from atoll.planning.cost.step import Price
+from atoll.planning.fleet import Fleet, rank_fleets
+from atoll.planning.hardware.find import find_cluster
+from atoll.planning.hardware.machines import DAY_S, Cluster, Machine
+from atoll.planning.shape import Shape
+from atoll.planning.simulate.lifetime import Life, Saving, live
+from atoll.planning.simulate.pipeline import pipeline_tracks
+from atoll.planning.simulate.timeline import Track
+from atoll.planning.traces import Faults, read_faults
+from atoll.planning.words import why
+from atoll.planning.workload import Workload, find_workload
+
+_LONGEST_INTERVAL_S = DAY_S
+
+
+def search(config: PlanConfig, shape: Shape, may_divide: bool = True) -> tuple[Cluster, Workload, list[Fleet]]:
+    """The fastest first. If none fits, the one that comes nearest."""
+    degrees = None if config.layout is None or config.is_auto else Degrees.parse(config.layout)
+    cluster = find_cluster(config, config.devices or (degrees and degrees.size * config.first_islands))
+    load, each = find_workload(config, shape, cluster), cluster.devices // config.first_islands
+    if degrees and each != degrees.size and each % degrees.size == 0 and each:
+        load.notes.append(f"--layout {degrees} leaves devices over, so dp takes them.")
+        degrees = replace(degrees, dp=degrees.dp * each // degrees.size)
+    fleets = rank_fleets(config, load.work, cluster, load.batch, degrees, may_divide)
+    return cluster, load, sorted(fleets, key=lambda fleet: fleet.seconds)
+
+
+def plan_training(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict[str, list[Track]]]:
+    """The result, and the panels of the best plan's timeline."""
+    faults = read_faults(config.faults, config.trace_machines) if config.faults else None
+    cluster, load, fleets = search(config, shape)
+    if not fleets[0].tightest.fits:
+        if config.layout is None or config.is_auto:
+            raise UserError(f"No layout fits {cluster}. The nearest is {shortfall(fleets[0].tightest)} {_remedy(config, fleets[0].tightest)}")
+        load.notes.append(f"It does not fit: {shortfall(fleets[0].tightest)}")
+    saving, lives = _saving(load.work, cluster), dict[tuple[tuple[int, int], ...], Life]()
+    plans = []
+    for fleet in fleets:
+        if (key := tuple((member.island.size, member.count) for member in fleet.members)) not in lives:
+            lives[key] = _live(config, fleet, saving, faults)
+        plans.append((_describe(config, load, cluster, fleet, lives[key], saving), fleet, lives[key]))
+    if faults:
+        plans.sort(key=lambda plan: plan[0]["days"] or math.inf)
+    best, fleet, life = plans[0]
+    if faults and not (faults.is_spot or config.trace_machines):
+        load.notes.append(f"The trace names {faults.machines:,} machines. If others never failed, give --trace-machines.")
+    ranked = [plan for plan, _, _ in plans[: config.top]]
+    result = {
+        "hardware": str(cluster),
+        "devices": cluster.devices,
+        "batch": load.batch,
+        "seq_len": load.seq_len,
+        "steps": load.steps,
+        "plans": ranked,
+        "why": why(ranked),
+        "notes": load.notes,
+    }
+    if not config.timeline:
+        return result, {}
+    panels = {
+        f"The passes of a step under {fleet.members[0].price.setup.degrees}": pipeline_tracks(fleet.members[0].price),
+        "Steps and exchanges": fleet.exchange.tracks if fleet.exchange else [],
+        "Faults": life.tracks(best["checkpoint_every"] * fleet.seconds, saving),
+    }
+    return result, {title: tracks for title, tracks in panels.items() if tracks}
+
+
+def shortfall(price: Price) -> str:
+    parts = ", ".join(f"{name} {size(amount)}" for name, amount in price.memory._asdict().items())
+    return (
+        f"{price.setup.degrees} needs {size(price.memory_bytes)} of memory on a device that has "
+        f"{size(price.limit_bytes)}, and is {size(price.memory_bytes - price.limit_bytes)} short ({parts})."
+    )
+
+
+def _remedy(config: PlanConfig, price: Price) -> str:
+    state, rest = price.memory.state, price.memory_bytes - price.memory.state
+    if rest >= price.limit_bytes:
+        return "Try devices with more memory, more --devices, or a shorter --seq-len."
+    devices = math.ceil(price.setup.degrees.size * state / (price.limit_bytes - rest))
+    lora = "" if config.lora else ", or --lora"
+    return f"Try about {devices:,} such devices{lora}. One process can also train from disk, which is not planned."
+
+
+def _saving(work: Work, cluster: Cluster) -> Saving:
+    """An island's first process collects and writes all of a checkpoint. What its memory cannot hold waits for the disk."""
+    machine, num_bytes = cluster.groups[0].machine, 4 * work.trained * (1 + work.moments)
+    collecting_s = num_bytes / (machine.memory_bytes_per_s / 2 if machine.is_cpu else machine.host_bytes_per_s)
+    if cluster.devices > machine.devices:
+        collecting_s = max(collecting_s, num_bytes / machine.outside.bytes_per_s)
+    writing_s = max(num_bytes / machine.disk_bytes_per_s, collecting_s)
+    return Saving(max(collecting_s, (num_bytes - machine.host_bytes) / machine.disk_bytes_per_s), writing_s)
+
+
+def _live(config: PlanConfig, fleet: Fleet, saving: Saving, faults: Faults | None) -> Life:
+    islands: list[list[Machine]] = []
+    for island, count, _ in fleet.members:
+        machines = [group.machine for group in island.cluster.groups for _ in range(group.machines)]
+        # Islands on one machine fail together.
+        islands += [machines] * -(-count // max(machines[0].devices // island.size, 1))
+    return live(islands, saving.writing_s, faults, config.spares, config.seed)
+
+
+def _describe(
+    config: PlanConfig, load: Workload, cluster: Cluster, fleet: Fleet, life: Life, saving: Saving
+) -> dict[str, Any]:
+    first, tightest, step_s = fleet.members[0], fleet.tightest, fleet.seconds
+    slowest = max((member.price for member in fleet.members), key=lambda price: price.seconds)
+    parts = slowest.parts | {"sync": max(step_s - slowest.seconds, 0.0)}
+    longest_s = min(_LONGEST_INTERVAL_S, load.steps * step_s)
+    every = config.checkpoint_every or life.best_interval(step_s, saving, longest_s)
+    rows = []
+    for island, count, _ in fleet.members:
+        homes = -(-count // max(island.cluster.groups[0].machine.devices // island.size, 1))
+        rows += [island.rows * count / homes] * homes
+    goodput = life.goodput([own / sum(rows) for own in rows], every * step_s, saving, config.failure_timeout + step_s / 2)
+
+    # In a federated run each site has the whole batch, and a step of the run is a round of local steps.
+    local_steps = fleet.exchange.choice.every if fleet.exchange and config.is_federated and config.steps else 1
+    days = load.steps * local_steps * step_s / goodput / DAY_S if goodput else None
+    spare = cluster.groups[0].machine
+    hourly = sum(g.devices * g.machine.price for g in cluster.groups) + (config.spares or 0) * spare.devices * spare.price
+    run = {"batch": load.batch, "seq_len": load.seq_len} | ({} if config.data and not config.tokens else {"steps": load.steps})
+    if config.faults or cluster.devices > spare.devices:
+        run["checkpoint_every"] = every
+    return {
+        "layout": str(first.price.setup.degrees),
+        "step_seconds": step_s,
+        "memory_bytes": round(tightest.memory_bytes),
+        "fits": tightest.fits,
+        "memory": {name: round(amount) for name, amount in tightest.memory._asdict().items()},
+        "seconds": {name: seconds for name, seconds in parts.items() if seconds > 0},
+        "tokens_per_second": load.batch * load.work.row * (fleet.size if config.is_federated else 1) / step_s,
+        "goodput": goodput,
+        "checkpoint_every": every,
+        "faults_per_day": life.losses / life.length_s * DAY_S,
+        "days": days,
+        "cost": days * 24 * hourly if days and hourly else None,
+        "sync": str(fleet.exchange.choice) if fleet.exchange else None,
+        "islands": [
+            {
+                "hardware": str(member.island.cluster),
+                "count": member.count,
+                "rows": member.island.rows,
+                "micro_batches": member.price.setup.batches,
+                "options": commands.pinned(config, load.work, member),
+            }
+            for member in fleet.members
+        ],
+        "command": commands.train_commands(config, load.work, fleet, run),
+    }

@@ -1,0 +1,58 @@
+"""From the options to the work of a step, and the run's length."""
+
+import math
+from dataclasses import dataclass
+
+from atoll.planning.config import PlanConfig
+from atoll.planning.cost.setup import Work
+from atoll.planning.hardware.machines import Cluster
+from atoll.planning.shape import Shape
+
+_USUAL_ROW, _FEWEST_ROWS = 2048, 8
+_TOKENS_PER_PARAMETER = 20
+_COMPILED_FROM_S = 1800
+
+
+@dataclass(frozen=True)
+class Workload:
+    work: Work
+    batch: int
+    seq_len: int
+    steps: int
+    notes: list[str]
+
+
+def find_workload(config: PlanConfig, shape: Shape, cluster: Cluster) -> Workload:
+    batch, notes = config.batch or max(_FEWEST_ROWS, cluster.devices), []
+    if config.data:
+        from atoll.training.job import prepare_job
+
+        job = prepare_job(config.as_training(batch=batch, sync="auto", **_NO_SYNC), weights=False)
+        lengths, batch, seq_len = job.corpus.lengths.astype(float), job.order.batch, job.inputs.reading.seq_len
+        row, reach, longest = float(lengths.mean()), float(lengths @ lengths / lengths.sum()), int(lengths.max())
+        steps = job.steps
+    else:
+        row = reach = longest = seq_len = config.seq_len or min(_USUAL_ROW, shape.positions)
+        steps = config.steps or math.ceil(_TOKENS_PER_PARAMETER * shape.parameters / (batch * row))
+    if config.tokens:
+        steps = math.ceil(config.tokens / (batch * row))
+    elif not (config.data or config.steps):
+        notes.append(f"The run has {_TOKENS_PER_PARAMETER} tokens for each parameter. --tokens or --steps changes that.")
+    if seq_len > shape.positions:
+        notes.append(f"The model has only {shape.positions:,} positions, so train would refuse rows this long.")
+
+    flops = sum(group.devices * group.machine.product_flops for group in cluster.groups)
+    is_long = 6 * shape.parameters * steps * batch * row / flops > _COMPILED_FROM_S
+    work = Work(
+        shape,
+        row,
+        reach,
+        longest,
+        lora=config.lora or 0,
+        trains_ends=config.train_embeddings or not config.lora,
+        optimizer=config.optimizer,
+        has_dropout=shape.has_dropout and config.dropout and config.optimizer != "zo",
+        is_compiled=config.compile == "always" or (config.compile == "auto" and is_long and not config.memory),
+        balances=shape.balances and config.balance != "none" and config.optimizer != "zo",
+    )
+    return Workload(work, batch, seq_len, steps, notes)
