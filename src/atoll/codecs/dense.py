@@ -19,7 +19,8 @@ class Dense:
 
     def __init__(self, size: int) -> None:
         self.size = size
-        self.num_bytes = sum(coded.stop - coded.start for _, coded in self.chunks())
+        whole, rest = divmod(size, _CHUNK)
+        self.num_bytes = whole * self.chunk_bytes(_CHUNK) + (rest and self.chunk_bytes(rest))
 
     def chunks(self) -> Iterator[tuple[slice, slice]]:
         """Where each chunk lies among the values, and in the payload."""

@@ -46,11 +46,17 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 def use_threads(threads: int | None, num_processes: int = 1) -> int:
     """Set this process's threads; by default, its share of the cores that it may use."""
-    if threads is None:
-        allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-        threads = max(1, min(allowed, psutil.cpu_count(logical=False) or allowed) // num_processes)
-    torch.set_num_threads(threads)
+    torch.set_num_threads(threads := threads or max(1, num_cores() // num_processes))
     return threads
+
+
+def num_cores() -> int:
+    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+
+
+def num_accelerators() -> int:
+    return torch.accelerator.device_count() if torch.accelerator.is_available() else 0
 
 
 def reuse_buffers() -> None:

@@ -67,6 +67,10 @@ class Degrees:
         return sorted((Degrees(**layout) for layout in layouts), key=distance)
 
 
+def is_auto(layout: str | None) -> bool:
+    return (layout or "").strip().lower() == "auto"
+
+
 def _factorisations(number: int, count: int) -> Iterator[tuple[int, ...]]:
     if count == 1:
         yield (number,)

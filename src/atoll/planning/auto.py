@@ -25,8 +25,7 @@ def settle_training(config: TrainConfig) -> TrainConfig:
         return config
     if (seat := launched()) and seat.rank:
         # The first process plans, and tells the others their parts.
-        own = {name: getattr(config, name) for name in ("threads", "memory", "trust_remote_code", "failure_timeout", "model", "dtype")}
-        return make(TrainConfig, own | {"layout": f"dp={seat.size}"})
+        return replace(config, layout=f"dp={seat.size}", hardware=None)
     # In another process, since this one may have to fork, and must not have computed by then.
     asked = json.dumps(asdict(config) | {"devices": seat and seat.size})
     done = subprocess.run([sys.executable, "-m", __name__], input=asked, stdout=subprocess.PIPE, text=True)
@@ -41,8 +40,6 @@ def settle_training(config: TrainConfig) -> TrainConfig:
 def settle_serving(config: E) -> E:
     if not _wants_plan(config):
         return config
-    if not config.model:
-        raise UserError("--layout auto needs --model.")
 
     from atoll.planning.hardware.find import find_cluster, local_devices
     from atoll.planning.serving import best_layout
@@ -53,7 +50,7 @@ def settle_serving(config: E) -> E:
     if not config.hardware and local_devices(config.threads, cpu_processes=1) == 1:
         _say("--layout auto: one process.")
         return replace(config, layout=None)
-    shape = read_shape(str(resolve(config.model, config.trust_remote_code)[0]), config.trust_remote_code)
+    shape = read_shape(str(resolve(config.model, config.trust_remote_code)), config.trust_remote_code)
     asked = {name: getattr(config, name) for name in ("hardware", "dtype", "threads", "memory")}
     group = find_cluster(make(PlanConfig, asked), None).groups[0]
     degrees = best_layout(shape, group.machine, min(group.devices, group.machine.devices), config)
@@ -80,19 +77,20 @@ def _choose(values: dict[str, Any]) -> dict[str, Any]:
     from atoll.planning.shape import read_shape
     from atoll.planning.training import search, shortfall
     from atoll.training.job import DEFAULT_MODEL
+    from atoll.training.sync_options import OPTIONS
 
     is_launched, islands = bool(values["devices"]), values["islands"]
     values |= {"model": values["model"] or DEFAULT_MODEL, "min_islands": None, "top": 3}
     if not values["data"]:
         values |= {"seq_len": values["seq_len"] or _BUILTIN_ROW, "epochs": None, "steps": values["steps"] or 1}
+    is_undivided = (config := make(PlanConfig, values)).sweep or config.is_federated
     if islands == 1:
-        values |= {name: getattr(TrainConfig, name) for name in values if name.startswith(("sync", "outer_"))}
-    config = make(PlanConfig, values)
+        config = make(PlanConfig, values | dict.fromkeys(OPTIONS) | {"sync": "auto"})
     if not is_launched:
         # Without torchrun, only this machine's processes can be started.
         group = find_cluster(config, None).groups[0] if config.hardware else None
         here = min(group.devices, group.machine.devices) if group else local_devices(config.threads)
-        if here < 2 * islands or config.sweep or TrainConfig(sync=values["sync"], lora=config.lora).is_federated:
+        if here < 2 * islands or is_undivided:
             return {"options": {}, "message": "--layout auto: one process for each island."}
         config = replace(config, devices=here // islands * islands)
     _, load, (fleet, *_) = search(config, read_shape(values["model"], config.trust_remote_code), may_divide=False)

@@ -1,13 +1,14 @@
 """The options of `plan`. It takes all of `train`'s, so that one TOML file serves both."""
 
-from typing import Annotated, Literal
+from dataclasses import fields
+from typing import Annotated, Any, Literal
 
 from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.core.errors import UserError
-from atoll.core.options import STRICT, Count, NotNegative, Positive, Text, flag
-from atoll.parallel.degrees import MAX_PROCESSES
+from atoll.core.options import STRICT, Count, NotNegative, Positive, Text, flag, make
+from atoll.parallel.degrees import MAX_PROCESSES, Degrees, is_auto
 from atoll.training.config import TrainConfig
 
 _FOR_SERVING = ("ttft", "tpot", "quantize")
@@ -42,6 +43,15 @@ class PlanConfig(TrainConfig):
     """With --requests: the target for the mean time of each later token, by default 0.1 seconds."""
     quantize: Literal["int8"] | None = None
     """With --requests: as for serve."""
+
+    @property
+    def degrees(self) -> Degrees | None:
+        """None if they are to be searched for."""
+        return None if self.layout is None or is_auto(self.layout) else Degrees.parse(self.layout)
+
+    def as_training(self, **changes: Any) -> TrainConfig:
+        shared = {field.name: getattr(self, field.name) for field in fields(TrainConfig)}
+        return make(TrainConfig, shared | {"batch": self.batch or TrainConfig.batch, "hardware": None} | changes)
 
     @model_validator(mode="after")
     def _check_plan(self) -> "PlanConfig":

@@ -71,7 +71,7 @@ def plan_serving(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict
     """The result, and the panel of the best plan's timeline."""
     assert config.requests
     calls, notes = read_requests(config.requests), []
-    given = None if config.layout is None or config.is_auto else Degrees.parse(config.layout)
+    given = config.degrees
     if given and given.sharers > 1:
         raise UserError("A plan for serving takes dp, tp and pp in --layout.")
     groups = find_cluster(config, None if config.hardware else given.size // given.dp if given else 1).groups
@@ -161,16 +161,16 @@ def _try(config: PlanConfig, replica: Replica, calls: list[Call], workers: int, 
 
 
 def _fewest(config: PlanConfig, replica: Replica, calls: list[Call]) -> _Trial:
-    """If no number is enough, the least that does about as well as a replica for each request."""
-    most = min(len(calls), MAX_PROCESSES // replica.size)
+    """If even an idle replica is too slow, the fewest that do nearly as well as that."""
+    most, full = min(len(calls), MAX_PROCESSES // replica.size), EngineConfig.batch_tokens
     # Fewer than this cannot keep up even with full passes, though a short stretch might hide that.
-    tokens, full = sum(call.prompt + call.answer for call in calls), EngineConfig.batch_tokens
-    busy_s = tokens / full * replica.stage_s(full, 0, 0)
-    low = min(math.ceil(busy_s / (calls[-1].time_s + _targets(config)[0] + _targets(config)[1] * max(c.answer for c in calls))), most) - 1
-    high, wanted = low + 1, _ATTAINMENT
+    busy_s = sum(call.prompt + call.answer for call in calls) / full * replica.stage_s(full, 0, 0)
+    high = min(math.ceil(busy_s / (calls[-1].time_s + sum(_targets(config)))), most)
+    low, alone = high - 1, fmean(_is_in_time(config, replica, call) for call in _busiest(calls, 1))
+    if not alone:
+        return _try(config, replica, calls, high, math.inf)
+    wanted = _ATTAINMENT * (1 if alone > _ATTAINMENT else alone)
     while (found := _try(config, replica, calls, high, 1 - wanted + 1e-9)).attainment < wanted:
-        if high == low + 1 and wanted == _ATTAINMENT:
-            wanted = min(wanted, _ATTAINMENT * (alone := _try(config, replica, calls, most, math.inf)).attainment / _ATTAINMENT if False else 1)
         if high == most:
             return _try(config, replica, calls, high, math.inf)
         low, high = high, min(2 * high, most)
@@ -181,6 +181,15 @@ def _fewest(config: PlanConfig, replica: Replica, calls: list[Call]) -> _Trial:
         else:
             low = middle
     return found
+
+
+def _is_in_time(config: PlanConfig, replica: Replica, call: Call) -> bool:
+    """If it has the replica to itself."""
+    (ttft_s, tpot_s), keys = _targets(config), replica.shape.keys(call.prompt)
+    passes = -(-call.prompt // EngineConfig.batch_tokens)
+    first_s = (passes + replica.pp - 1) * replica.stage_s(call.prompt // passes, keys / 2, call.prompt * keys / 2 / passes)
+    later_s = replica.pp * (replica.stage_s(1, keys, keys) + replica.hop_s(1)) + replica.head_s(1)
+    return first_s <= ttft_s and later_s <= tpot_s
 
 
 def _describe(config: PlanConfig, trial: _Trial) -> dict[str, Any]:

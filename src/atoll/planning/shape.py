@@ -75,6 +75,10 @@ class Shape:
         reaches = ((min(window or row, row), share) for window, share in self.windows)
         return sum(share * reach * (1 - reach / row / 2) for reach, share in reaches)
 
+    def keys(self, position: int) -> float:
+        """That the query at this position meets in a mean block."""
+        return sum(share * min(window or position, position) for window, share in self.windows)
+
     def widths(self, tp: int) -> tuple[int, int]:
         """Of a process's queries and keys."""
         return -(-self.heads // tp) * self.head_size, -(-self.key_heads // tp) * self.head_size

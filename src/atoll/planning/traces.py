@@ -7,7 +7,7 @@ from collections import Counter, defaultdict, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -210,6 +210,6 @@ def _slots(events: list[_Event]) -> Faults:
         held[event.machine], since = empty.popleft() if empty else (len(held), None)
         if since is not None or now:
             away[held[event.machine]].append((since or 0.0, now))
-    for slot, since in chain(empty):
+    for slot, since in empty:
         away[slot].append((since, length_s))
     return Faults(dict(away), len(held) + len(empty), length_s, True)

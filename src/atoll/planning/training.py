@@ -1,7 +1,7 @@
 """Plans for training, ranked, each with its goodput, days, cost and command."""
 
 import math
-from dataclasses import replace
+from dataclasses import fields, replace
 from typing import Any
 
 from atoll.core.errors import UserError
@@ -21,13 +21,15 @@ from atoll.planning.simulate.timeline import Track
 from atoll.planning.traces import Faults, read_faults
 from atoll.planning.words import why
 from atoll.planning.workload import Workload, find_workload
+from atoll.training.config import TrainConfig
 
 _LONGEST_INTERVAL_S = DAY_S
 
 
 def search(config: PlanConfig, shape: Shape, may_divide: bool = True) -> tuple[Cluster, Workload, list[Fleet]]:
     """The fastest first. If none fits, the one that comes nearest."""
-    degrees = None if config.layout is None or config.is_auto else Degrees.parse(config.layout)
+    degrees = config.degrees
+    _check_as_train_does(config)
     cluster = find_cluster(config, config.devices or (degrees and degrees.size * config.first_islands))
     load, each = find_workload(config, shape, cluster), cluster.devices // config.first_islands
     if degrees and each != degrees.size and each % degrees.size == 0 and each:
@@ -42,7 +44,7 @@ def plan_training(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dic
     faults = read_faults(config.faults, config.trace_machines) if config.faults else None
     cluster, load, fleets = search(config, shape)
     if not fleets[0].tightest.fits:
-        if config.layout is None or config.is_auto:
+        if not config.degrees:
             raise UserError(f"No layout fits {cluster}. The nearest is {shortfall(fleets[0].tightest)} {_remedy(config, fleets[0].tightest)}")
         load.notes.append(f"It does not fit: {shortfall(fleets[0].tightest)}")
     saving, lives = _saving(load.work, cluster), dict[tuple[tuple[int, int], ...], Life]()
@@ -83,6 +85,17 @@ def shortfall(price: Price) -> str:
         f"{price.setup.degrees} needs {size(price.memory_bytes)} of memory on a device that has "
         f"{size(price.limit_bytes)}, and is {size(price.memory_bytes - price.limit_bytes)} short ({parts})."
     )
+
+
+def _check_as_train_does(config: PlanConfig) -> None:
+    """These checks import torch, so they run only where they can fail."""
+    names = (field.name for field in fields(TrainConfig) if field.name.startswith(("sync", "outer", "zo", "optimizer")))
+    if any(getattr(config, name) != getattr(TrainConfig, name) for name in names):
+        from atoll.training.sync_options import wanted_sync
+        from atoll.training.zo.options import check_zo
+
+        check_zo(training := config.as_training())
+        wanted_sync(training)
 
 
 def _remedy(config: PlanConfig, price: Price) -> str:

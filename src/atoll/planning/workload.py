@@ -6,11 +6,14 @@ from dataclasses import dataclass
 from atoll.planning.config import PlanConfig
 from atoll.planning.cost.setup import Work
 from atoll.planning.hardware.machines import Cluster
+from atoll.core.options import make
 from atoll.planning.shape import Shape
+from atoll.training.config import TrainConfig
 
 _USUAL_ROW, _FEWEST_ROWS = 2048, 8
 _TOKENS_PER_PARAMETER = 20
 _COMPILED_FROM_S = 1800
+_READING = ("model", "data", "columns", "seq_len", "overlong", "holdout", "steps", "epochs", "trust_remote_code")
 
 
 @dataclass(frozen=True)
@@ -27,7 +30,7 @@ def find_workload(config: PlanConfig, shape: Shape, cluster: Cluster) -> Workloa
     if config.data:
         from atoll.training.job import prepare_job
 
-        job = prepare_job(config.as_training(batch=batch, sync="auto", **_NO_SYNC), weights=False)
+        job = prepare_job(make(TrainConfig, {name: getattr(config, name) for name in _READING} | {"batch": batch}), weights=False)
         lengths, batch, seq_len = job.corpus.lengths.astype(float), job.order.batch, job.inputs.reading.seq_len
         row, reach, longest = float(lengths.mean()), float(lengths @ lengths / lengths.sum()), int(lengths.max())
         steps = job.steps

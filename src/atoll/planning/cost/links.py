@@ -15,15 +15,17 @@ class Transfer(NamedTuple):
     seconds: float = 0.0
     num_bytes: float = 0.0
     """That one process sends."""
+    trips: float = 0.0
 
     def __add__(self, other: "Transfer") -> "Transfer":  # type: ignore[override]
-        return Transfer(self.seconds + other.seconds, self.num_bytes + other.num_bytes)
+        return Transfer(self.seconds + other.seconds, self.num_bytes + other.num_bytes, self.trips + other.trips)
 
     def times(self, count: float) -> "Transfer":
-        return Transfer(self.seconds * count, self.num_bytes * count)
+        return Transfer(self.seconds * count, self.num_bytes * count, self.trips * count)
 
     def toll_s(self, machine: Machine) -> float:
-        return _CPU_COPIES * self.num_bytes / machine.memory_bytes_per_s if machine.is_cpu else 0.0
+        copies_s = _CPU_COPIES * self.num_bytes / machine.memory_bytes_per_s
+        return copies_s + self.trips * machine.transfer_s if machine.is_cpu else 0.0
 
     def beyond(self, compute_s: float, machine: Machine) -> float:
         """What it adds to so much compute that runs beside it."""
@@ -82,7 +84,8 @@ class Team:
         near, far = self._lines
         detour = outside * (self.is_rail_only and not is_aligned)
         seconds = (inside + detour) / near.bytes_per_s + outside / far.bytes_per_s
-        return Transfer(seconds + near_trips * near.latency_s + far_trips * far.latency_s, inside + outside)
+        seconds += near_trips * near.latency_s + far_trips * far.latency_s
+        return Transfer(seconds, inside + outside, near_trips + far_trips)
 
 
 def line_between(cluster: Cluster, first: Machine, second: Machine, senders: int) -> Line:

@@ -7,7 +7,7 @@ from atoll.parallel.pipeline import formulas
 from atoll.planning.hardware.machines import Machine
 from atoll.planning.cost.setup import Island, Setup, Work
 
-CPU_RUNTIME_BYTES, _ACCELERATOR_RUNTIME_BYTES = 420e6, 1.5e9
+_CPU_RUNTIME_BYTES, _ACCELERATOR_RUNTIME_BYTES = 420e6, 1.5e9
 """Python and its libraries; or the device's context and the collectives' buffers."""
 _GAPS = 1.1
 """An allocator cannot use every byte between activations."""
@@ -31,6 +31,10 @@ class Needs(NamedTuple):
 
     def of(self, blocks: int) -> Memory:
         return Memory(*(fixed + blocks * each for fixed, each in zip(self.fixed, self.per_block, strict=True)))
+
+
+def runtime_bytes(machine: Machine) -> float:
+    return _CPU_RUNTIME_BYTES if machine.is_cpu else _ACCELERATOR_RUNTIME_BYTES
 
 
 def alive(setup: Setup, rank: int) -> float:
@@ -78,9 +82,8 @@ def needs(work: Work, island: Island, setup: Setup, machine: Machine, rank: int)
             # What is put off needs each product's input and the gradient of its output.
             waiting = min(rank + 1, setup.batches) if setup.pipeline == "zero-bubble" else 1
             held += tokens * waiting * (1.5 * kept if setup.recompute else 0.5 * kept)
-    runtime = CPU_RUNTIME_BYTES if machine.is_cpu else _ACCELERATOR_RUNTIME_BYTES
     return Needs(
-        Memory(fixed_state, _GAPS * working, buffers, runtime),
+        Memory(fixed_state, _GAPS * working, buffers, runtime_bytes(machine)),
         Memory(state, _GAPS * held, stays * whole / 2 * (dense + experts) / chunks, 0.0),
     )
 

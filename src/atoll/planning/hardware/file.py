@@ -80,8 +80,9 @@ def read_hardware(path: Path, dtype: str) -> Cluster:
     if path.stat().st_size > _MAX_BYTES:
         raise UserError(f"{path} is larger than {_MAX_BYTES // 2**20} MB, too large for a description of hardware.")
     values = read_toml(path)
-    kinds = values.get("machines", {key: values.pop(key) for key in _Kind.model_fields if key in values} if "machines" not in values else None)
-    kinds = kinds if isinstance(kinds, list) else [kinds]
+    if "machines" not in values:
+        values["machines"] = {key: values.pop(key) for key in _Kind.model_fields if key in values}
+    kinds = values["machines"] if isinstance(values["machines"], list) else [values["machines"]]
     try:
         found = _File.model_validate(values | {"machines": [_spelt(path, kind) for kind in kinds]})
     except ValidationError as error:

@@ -30,13 +30,9 @@ def find_cluster(config: PlanConfig, devices: int | None) -> Cluster:
 
 def local_devices(threads: int | None, cpu_processes: int = _MOST_CPU_PROCESSES) -> int:
     """The accelerators, or else the processes that the cores can run."""
-    import torch
+    from atoll.core.device import num_accelerators, num_cores
 
-    from atoll.core.device import num_cores
-
-    if torch.accelerator.is_available():
-        return torch.accelerator.device_count()
-    return max(num_cores() // threads, 1) if threads else min(num_cores(), cpu_processes)
+    return num_accelerators() or (max(num_cores() // threads, 1) if threads else min(num_cores(), cpu_processes))
 
 
 def _named(config: PlanConfig, devices: int | None) -> Cluster:

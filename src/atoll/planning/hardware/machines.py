@@ -1,7 +1,9 @@
 """Machines and the networks between them, and the presets."""
 
 import math
+import re
 from dataclasses import dataclass, replace
+from typing import Any
 
 GB, TERA, GBIT, DAY_S = 1e9, 1e12, 1e9 / 8, 86400.0
 
@@ -51,6 +53,24 @@ class Machine:
     """What compute loses for each second of a transfer behind it."""
     ring_slowdown: float = 1.5
     """Of attention, when a row is split."""
+    threads: int | None = None
+    transfer_s: float = 0.0
+    """On a CPU: the Python and the system calls of one transfer."""
+    host_bytes_per_s: float = 20 * GB
+    """Between an accelerator and its host."""
+
+    @property
+    def socket(self) -> Line:
+        """Between two of its processes through TCP, as islands and the ranks of a server talk."""
+        return Line(self.inside.bytes_per_s if self.is_cpu else 2 * GB, 1e-4)
+
+    def shared_by(self, processes: int) -> "Machine":
+        """A CPU with more processes than cores."""
+        share = self.devices / processes
+        rates = ("memory_bytes", "product_flops", "attention_flops", "memory_bytes_per_s")
+        slower: dict[str, Any] = {name: share * getattr(self, name) for name in rates}
+        slower |= {"block_s": self.block_s / share, "transfer_s": self.transfer_s / share}
+        return replace(self, devices=processes, **slower)
 
 
 @dataclass(frozen=True)
@@ -126,3 +146,12 @@ CARDS = {
     "rtx4090": Card(24, 165, 82.6, 1008, 0.4),
     "rtx5090": Card(32, 209.5, 104.8, 1792, 0.7, link_gb_per_s=32),
 }
+
+
+def card_name(text: str) -> str | None:
+    """As in `CARDS`, from any spelling such as RTX 4090."""
+    return {_plain(name): name for name in CARDS}.get(_plain(text))
+
+
+def _plain(name: str) -> str:
+    return re.sub(r"[\s_-]", "", name.lower())

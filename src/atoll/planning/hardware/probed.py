@@ -7,6 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
+from typing import Any
 
 import msgspec
 
@@ -18,6 +19,7 @@ _MAX_BYTES = 64 << 20
 _BLOCK_CALLS, _TRANSFER_CALLS = 150, 100
 """The Python of a block's forward and of one transfer, in the probe's empty operations."""
 _LOOPBACK_COPIES = 6.0
+_CPU: dict[str, Any] = {"eager_passes": 3.0, "compiled_passes": 2.5, "hidden_share": 0.75, "ring_slowdown": 1.05}
 _UNMEASURED = Line(10 * GBIT, 1e-4)
 
 
@@ -85,15 +87,12 @@ def _machine(devices: list[Hardware], links: list[Link], dtype: str) -> Machine:
         link_share=1.0 if speeds else 0.95,
     )
     if compute.device.startswith("cpu"):
-        cpu = {"is_cpu": True, "threads": compute.threads, "transfer_s": _TRANSFER_CALLS * call_s, "restart_s": 20.0}
-        return replace(machine, **cpu, host_bytes=len(devices) * machine.memory_bytes, **CPU)  # type: ignore[arg-type]
+        machine = replace(machine, is_cpu=True, threads=compute.threads, transfer_s=_TRANSFER_CALLS * call_s, **_CPU)
+        return replace(machine, restart_s=20.0, host_bytes=len(devices) * machine.memory_bytes)
     # The probe's own traffic goes through sockets, and says nothing of the links between accelerators.
     model = rates[0].model.lower().replace(" ", "")
     card = next((card for name, card in CARDS.items() if name in model), CARDS["rtx4090"])
     return replace(machine, inside=card.machine("", dtype).inside)
-
-
-CPU = {"eager_passes": 3.0, "compiled_passes": 2.5, "hidden_share": 0.75, "ring_slowdown": 1.05}
 
 
 def _merged(groups: list[Group]) -> tuple[Group, ...]:

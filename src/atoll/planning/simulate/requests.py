@@ -31,7 +31,7 @@ def serve(replica: Replica, limits: Limits, calls: list[Call], ttft_s: float, tp
 
     def flight(pieces: list[Piece]) -> Generator[Any, Any, None]:
         tokens = sum(len(piece.tokens) for piece in pieces)
-        keys = [replica.shape.keys(piece.stop) for piece in pieces] if replica.shape.has_window else [p.stop for p in pieces]
+        keys = [replica.shape.keys(piece.stop) for piece in pieces]
         pairs = sum(len(p.tokens) * max(seen - len(p.tokens) / 2, seen / 2) for p, seen in zip(pieces, keys, strict=True))
         stage_s = replica.stage_s(tokens, sum(keys), pairs)
         for index, stage in enumerate(stages):

@@ -18,11 +18,12 @@ class Seat:
     local_rank: int
 
 
-def given_seat(config: TrainConfig) -> Seat | None:
-    """None means that the island's processes, if it has several, start by themselves."""
-    degrees = Degrees.parse(config.layout)
-    names = next((names for names in _VARIABLES if os.environ.get(names[1], "1") != "1"), None)
-    if degrees.size == 1 or not names:
+def _names() -> tuple[str, str, str] | None:
+    return next((names for names in _VARIABLES if os.environ.get(names[1], "1") != "1"), None)
+
+
+def launched() -> Seat | None:
+    if not (names := _names()):
         return None
     try:
         seat = Seat(int(os.environ[names[0]]), int(os.environ[names[1]]), int(os.environ.get(names[2], 0)))
@@ -32,6 +33,14 @@ def given_seat(config: TrainConfig) -> Seat | None:
         raise UserError(
             f"{', '.join(names)} do not give this process a place. Set them as torchrun does, or unset them."
         )
+    return seat
+
+
+def given_seat(config: TrainConfig) -> Seat | None:
+    """None means that the island's processes, if it has several, start by themselves."""
+    degrees, names = Degrees.parse(config.layout), _names()
+    if degrees.size == 1 or not (names and (seat := launched())):
+        return None
     if seat.size != degrees.size:
         raise UserError(
             f"--layout {degrees} has {degrees.size} processes, but {names[1]} says that {seat.size} were started. "
