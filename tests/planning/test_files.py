@@ -116,5 +116,5 @@ def test_bad_hardware_names_its_cause(text, message, write):
 
 
 def test_the_example_and_a_stored_probe_open():
-    assert read_hardware(HERE.parents[1] / "examples" / "hardware.toml", "auto").devices == 20
+    assert read_hardware(HERE.parents[1] / "examples/hardware/two_sites.toml", "auto").devices == 20
     assert read_probe(HERE / "stored" / "probe.json", "auto").groups[0].machine.is_cpu
