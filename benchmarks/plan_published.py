@@ -30,7 +30,7 @@ AT_500_W = (500 / 700) ** (1 / 3)
 SELECTIVE = 0.5
 """torchtitan's selective checkpointing keeps every second product."""
 SCORE_BYTES = 14
-"""Without a fused kernel, forward writes and reads each score for the product, the softmax, the dropout and its mask."""
+"""Without a fused kernel, forward moves each score for the products, the softmax, the dropout and its mask."""
 
 
 @dataclass(frozen=True)
@@ -59,7 +59,9 @@ def megatron(line: dict[str, str]) -> Row:
     """Everything recomputed, no sequence parallelism, no sharding, and attention as separate kernels over all pairs."""
     names = ("hidden", "layers", "heads", "seq_len", "vocab", "tp", "pp", "gpus", "batch", "micro_batch")
     width, blocks, heads, row, vocabulary, tp, pp, gpus, batch, micro = (int(line[name]) for name in names)
-    shape = shape_of(model_type="gpt2", n_embd=width, n_layer=blocks, n_head=heads, n_positions=row, vocab_size=vocabulary)
+    shape = shape_of(
+        model_type="gpt2", n_embd=width, n_layer=blocks, n_head=heads, n_positions=row, vocab_size=vocabulary
+    )
     work, dp = Work(shape, row, row, row, has_dropout=True), gpus // tp // pp
     chunks = blocks // pp // int(line["layers_per_virtual_stage"] or blocks // pp)
     schedule = {"pipeline": "interleaved" if chunks > 1 else "1f1b", "chunks": chunks}
@@ -78,11 +80,22 @@ def megatron(line: dict[str, str]) -> Row:
 
 def torchtitan(line: dict[str, str]) -> Row:
     """A pipeline has as many micro-batches as ranks, its default. The H200 rows are taken to be selective FSDP."""
-    sizes = dict(zip(("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"), LLAMAS[line["model"].partition("-")[2]], strict=True))
-    shape = shape_of(model_type="llama", num_key_value_heads=8, vocab_size=128256, max_position_embeddings=2**17, **sizes)
+    sizes = dict(
+        zip(
+            ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+            LLAMAS[line["model"].partition("-")[2]],
+            strict=True,
+        )
+    )
+    shape = shape_of(
+        model_type="llama", num_key_value_heads=8, vocab_size=128256, max_position_embeddings=2**17, **sizes
+    )
     gpus, row = int(line["gpus"]), int(line["seq_len"])
     degrees = Degrees(fsdp=int(line["fsdp"] or gpus), **{key: int(line[key] or 1) for key in ("tp", "pp", "cp")})
-    work, batch = Work(shape, row, row, row, is_compiled=line["compile"] == "yes"), int(line["local_batch"]) * degrees.fsdp
+    work, batch = (
+        Work(shape, row, row, row, is_compiled=line["compile"] == "yes"),
+        int(line["local_batch"]) * degrees.fsdp,
+    )
     is_interleaved = line["pp_schedule"].startswith("Interleaved")
     setup = Setup(
         degrees,
@@ -110,7 +123,9 @@ def torchtitan(line: dict[str, str]) -> Row:
         overlaps = {"hidden_share": min(constants["hidden share"], 1.0), "ring_slowdown": constants["ring slowdown"]}
         return seconds(work, replace(machine, memory_bytes=1e15, **passes, **overlaps), batch, setup)
 
-    options = [f"{key}={line[key]}" for key in ("compile", "float8", "async_tp", "pp_schedule") if line[key] not in ("", "no")]
+    options = [
+        f"{key}={line[key]}" for key in ("compile", "float8", "async_tp", "pp_schedule") if line[key] not in ("", "no")
+    ]
     name = " ".join([line["model"], f"{gpus}x{line['gpu']}", str(degrees), str(row), *options])
     return Row(name, line["report"] + line["table"], batch * row / gpus / float(line["tokens_per_s_per_gpu"]), predict)
 
@@ -160,15 +175,30 @@ def main() -> None:
             tables[name] = list(map(read, csv.DictReader(file)))
     rows = [row for table in tables.values() for row in table]
     without = {group: fit([row for row in rows if row.group != group]) for group in {row.group for row in rows}}
-    errors = {"held out": lambda row: row.error(without[row.group]), "as shipped": partial(Row.error, constants=shipped())}
-    print_table(["row", "seconds", *errors], ([row.name, f"{row.seconds:.2f}", *(f"{e(row):+.1%}" for e in errors.values())] for row in rows))
+    errors = {
+        "held out": lambda row: row.error(without[row.group]),
+        "as shipped": partial(Row.error, constants=shipped()),
+    }
+    print_table(
+        ["row", "seconds", *errors],
+        ([row.name, f"{row.seconds:.2f}", *(f"{e(row):+.1%}" for e in errors.values())] for row in rows),
+    )
     means = (
-        [name, len(table), *(f"{fmean(sizes := [abs(e(row)) for row in table]):.1%}, at most {max(sizes):.0%}" for e in errors.values())]
+        [
+            name,
+            len(table),
+            *(
+                f"{fmean(sizes := [abs(e(row)) for row in table]):.1%}, at most {max(sizes):.0%}"
+                for e in errors.values()
+            ),
+        ]
         for name, table in tables.items()
     )
     print_table(["mean error", "rows", *errors], means)
     fitted = fit(rows)
-    print_table(["constant", "fitted to all rows", "as shipped"], ([k, f"{fitted[k]:.3f}", v] for k, v in shipped().items()))
+    print_table(
+        ["constant", "fitted to all rows", "as shipped"], ([k, f"{fitted[k]:.3f}", v] for k, v in shipped().items())
+    )
 
 
 if __name__ == "__main__":

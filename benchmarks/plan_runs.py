@@ -52,11 +52,25 @@ class Plans(Bench):
                 planned_s, (planned, peak) = median(seconds for seconds, _ in pairs), sizes[layout]
                 errors["time"].append(planned_s / measured[layout] - 1)
                 errors["memory"].append(planned / peak - 1)
-                step = f"{planned_s:.2f}", spread((step_s for _, step_s in pairs), "{:.2f}"), f"{errors['time'][-1]:+.0%}"
-                rows.append([mbit or "open", layout, *step, f"{planned / 1e6:.0f}", f"{peak / 1e6:.0f}", f"{errors['memory'][-1]:+.0%}"])
+                step = (
+                    f"{planned_s:.2f}",
+                    spread((step_s for _, step_s in pairs), "{:.2f}"),
+                    f"{errors['time'][-1]:+.0%}",
+                )
+                rows.append(
+                    [
+                        mbit or "open",
+                        layout,
+                        *step,
+                        f"{planned / 1e6:.0f}",
+                        f"{peak / 1e6:.0f}",
+                        f"{errors['memory'][-1]:+.0%}",
+                    ]
+                )
             ranked = atoll.plan(hardware=self.scratch / "hardware.toml", **job)["plans"]
             chosen = next(plan["layout"] for plan in ranked if not plan["sync"])
-            print(f"At {mbit or 'open'}: {chosen} is chosen, and takes {measured[chosen] / min(measured.values()):.2f}x the best's time.")
+            over_best = measured[chosen] / min(measured.values())
+            print(f"At {mbit or 'open'}: {chosen} is chosen, and takes {over_best:.2f}x the best's time.")
         print_table(["Mbit/s", "layout", "planned s", "measured", "error", "planned MB", "measured", "error"], rows)
         for name, values in errors.items():
             print(f"Mean error of {name}: {fmean(map(abs, values)):.1%}, at most {max(map(abs, values)):.0%}.")
@@ -71,13 +85,31 @@ class Plans(Bench):
         return path
 
     def _llama(self, name: str) -> Path:
-        sizes = zip(("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"), LLAMAS[name], strict=True)
-        config = {"model_type": "llama", "num_key_value_heads": 8, "vocab_size": 128256, "max_position_embeddings": 2**17}
+        sizes = zip(
+            ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"), LLAMAS[name], strict=True
+        )
+        config = {
+            "model_type": "llama",
+            "num_key_value_heads": 8,
+            "vocab_size": 128256,
+            "max_position_embeddings": 2**17,
+        }
         (path := self.scratch / f"{name}.json").write_text(json.dumps(config | dict(sizes)))
         return path
 
     def speed(self) -> None:
-        command = [sys.executable, "-m", "atoll", "plan", "--model", str(self._llama("405b")), "--hardware", "h100", "--devices", "16384"]
+        command = [
+            sys.executable,
+            "-m",
+            "atoll",
+            "plan",
+            "--model",
+            str(self._llama("405b")),
+            "--hardware",
+            "h100",
+            "--devices",
+            "16384",
+        ]
         rows = []
         for flags in ([], ["--batch", "2048", "--seq-len", "8192"]):
             times = []
@@ -96,8 +128,12 @@ class Plans(Bench):
             ways: list[dict[str, Any]] = [{}, {"hardware": store}, {"islands": 4, "sync": "streaming"}]
             one, *others = (atoll.plan(**job | way)["plans"][0] for way in ways)
             computing = f"{one['seconds']['compute'] / one['step_seconds']:.0%}"
-            cells = [f"{plan['step_seconds']:.1f} s, {plan['goodput']:.0%}, {plan['days']:,.0f}" for plan in (one, *others)]
-            rows.append([f"{devices:,}", f"{batch:,}", one["layout"], computing, f"{one['faults_per_day']:.1f}", *cells])
+            cells = [
+                f"{plan['step_seconds']:.1f} s, {plan['goodput']:.0%}, {plan['days']:,.0f}" for plan in (one, *others)
+            ]
+            rows.append(
+                [f"{devices:,}", f"{batch:,}", one["layout"], computing, f"{one['faults_per_day']:.1f}", *cells]
+            )
         ways_named = ["one island: step, goodput, days", "with a fast store", "four islands, streaming"]
         print_table(["devices", "rows", "layout", "computing", "losses a day", *ways_named], rows)
 

@@ -6,7 +6,17 @@ from typing import TYPE_CHECKING, Any
 from atoll.core.errors import AtollError, UserError
 
 if TYPE_CHECKING:
-    from atoll.api import GenerateConfig, PlanConfig, ServeConfig, TrainConfig, TrainResult, generate, plan, serve, train
+    from atoll.api import (
+        GenerateConfig,
+        PlanConfig,
+        ServeConfig,
+        TrainConfig,
+        TrainResult,
+        generate,
+        plan,
+        serve,
+        train,
+    )
 
 __all__ = [
     "AtollError",

@@ -59,7 +59,9 @@ def test_products_are_those_that_torch_counts(family, tmp_path):
     counted = sum(flops for op, flops in counter.get_flop_counts()["Global"].items() if "bmm" not in str(op))
     free = {"attention_flops": math.inf, "memory_bytes_per_s": math.inf, "block_s": 0.0}
     machine = replace(H100, product_flops=1.0, **free)
-    assert price_step(work_of(tmp_path, 40), island_of(1, 1, machine), Setup(Degrees())).seconds == pytest.approx(counted)
+    assert price_step(work_of(tmp_path, 40), island_of(1, 1, machine), Setup(Degrees())).seconds == pytest.approx(
+        counted
+    )
 
 
 @pytest.mark.parametrize(
@@ -88,7 +90,9 @@ def test_bytes_are_near_the_engines_own_count(family, options, tmp_path):
 
 def test_a_gather_goes_along_rails_and_then_within_machines():
     machine = replace(H100, inside=Line(100.0, 0.0), outside=Line(8 * 10.0, 0.0), link_share=1.0)
-    assert Team(machine, 32, 1, 8, True).gather(3200).seconds == pytest.approx(3 * 3200 / (32 * 10) + 7 * 3200 / (8 * 100))
+    assert Team(machine, 32, 1, 8, True).gather(3200).seconds == pytest.approx(
+        3 * 3200 / (32 * 10) + 7 * 3200 / (8 * 100)
+    )
 
 
 def test_rail_only_costs_dense_layouts_nothing_and_experts_a_detour(llamas, tmp_path):
@@ -109,11 +113,16 @@ def test_rail_only_costs_dense_layouts_nothing_and_experts_a_detour(llamas, tmp_
 def test_simulated_schedules_take_what_their_formulas_say(kind, llamas):
     setup = Setup(Degrees(pp=4), 12, pipeline=kind, chunks=2 if kind in ("interleaved", "breadth-first") else 1)
     price = price_step(work_of(llamas["8b"]), island_of(4, 12), setup)
-    even = replace(price, passes=(Passes(1, 1, 1),) * len(price.passes), hop_bytes=0, hops=(Line(1, 0),) * len(price.hops))
+    even = replace(
+        price, passes=(Passes(1, 1, 1),) * len(price.passes), hop_bytes=0, hops=(Line(1, 0),) * len(price.hops)
+    )
     assert max(spans[-1].end for spans in run_pipeline(even, 12)) == formulas.length(kind, 4, 12, 2)
 
 
-@given(st.lists(st.tuples(st.integers(1, 9), st.integers(0, 9), st.integers(1, 8)), min_size=1, max_size=3), st.integers(3, 9))
+@given(
+    st.lists(st.tuples(st.integers(1, 9), st.integers(0, 9), st.integers(1, 8)), min_size=1, max_size=3),
+    st.integers(3, 9),
+)
 def test_stages_are_those_of_brute_force(ranks, blocks):
     costs, extras, rooms = zip(*ranks, strict=True)
 

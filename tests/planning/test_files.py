@@ -29,7 +29,9 @@ def spellings(text):
     ]
 
 
-@pytest.mark.parametrize("text", [REQUESTS, *spellings(REQUESTS), "time,prompt_tokens,output_tokens\n9.5,40,5\n8,300,20"])
+@pytest.mark.parametrize(
+    "text", [REQUESTS, *spellings(REQUESTS), "time,prompt_tokens,output_tokens\n9.5,40,5\n8,300,20"]
+)
 def test_requests(text, write):
     assert read_requests(str(write("trace.csv", text))) == [Call(0.0, 300, 20), Call(1.5, 40, 5)]
 
@@ -42,7 +44,14 @@ def test_spot_instances_take_each_others_places(text, write):
 
 
 def test_faults_that_overlap_are_one_absence(write):
-    events = [("b", 1, "end"), ("a", 2, "start"), ("a", 3, "start"), ("a", 4, "end"), ("a", 5, "end"), ("b", 6, "start")]
+    events = [
+        ("b", 1, "end"),
+        ("a", 2, "start"),
+        ("a", 3, "start"),
+        ("a", 4, "end"),
+        ("a", 5, "end"),
+        ("b", 6, "start"),
+    ]
     rows = [{"node_id": node, "event_time": day, "event_type": f"fault_{kind}"} for node, day, kind in events]
     faults = read_faults(str(write("faults.json", json.dumps(rows))), 9)
     assert (faults.machines, faults.length_s) == (9, 5 * DAY_S)
@@ -71,7 +80,11 @@ def test_a_bad_trace_names_its_cause(read, text, message, write):
         read(str(write("trace.csv", text)), *[None] * (read is read_faults))
 
 
-@given(st.lists(st.sampled_from([*'0159.,;"\n\0 -e', "add", "remove", "nan", "seconds,event,node\n", REQUESTS]), max_size=20))
+@given(
+    st.lists(
+        st.sampled_from([*'0159.,;"\n\0 -e', "add", "remove", "nan", "seconds,event,node\n", REQUESTS]), max_size=20
+    )
+)
 def test_any_text_is_a_trace_or_an_error(tmp_path_factory, parts):
     (path := tmp_path_factory.mktemp("any") / "trace.csv").write_text("".join(parts))
     for read in (lambda: read_faults(str(path), None).length_s > 0, lambda: read_requests(str(path))[0].time_s == 0):

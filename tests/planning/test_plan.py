@@ -34,7 +34,9 @@ def train_configs(command):
 
 def test_a_large_plan_needs_only_a_config_and_neither_torch_nor_transformers(llamas, tmp_path):
     flags = as_flags({"model": llamas["405b"], "hardware": "h100", "devices": 16384, "timeline": tmp_path / "a.svg"})
-    done = subprocess.run([sys.executable, "-X", "importtime", "-m", "atoll", "plan", *flags, "--json"], capture_output=True, text=True)
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "atoll", "plan", *flags, "--json"], capture_output=True, text=True
+    )
     assert not re.search(r"\| +(torch|transformers)$", done.stderr, re.MULTILINE)
     plans = json.loads(done.stdout)["plans"]
     assert len(plans) == 8 and plans == sorted(plans, key=lambda plan: plan["step_seconds"])
@@ -43,14 +45,20 @@ def test_a_large_plan_needs_only_a_config_and_neither_torch_nor_transformers(lla
         assert check_options(config) == Degrees.parse(plan["layout"]) and check_options(config).size == 16384
         assert plan["memory_bytes"] <= 80e9 and sum(plan["seconds"].values()) == pytest.approx(plan["step_seconds"])
         assert 6 * 405e9 * plan["tokens_per_second"] < 16384 * 989e12
-        assert plan["days"] * 86400 * plan["goodput"] * plan["tokens_per_second"] == pytest.approx(20 * 405.85e9, rel=1e-3)
+        assert plan["days"] * 86400 * plan["goodput"] * plan["tokens_per_second"] == pytest.approx(
+            20 * 405.85e9, rel=1e-3
+        )
         assert plan["cost"] == pytest.approx(plan["days"] * 24 * 16384 * 2.5)
     assert "restarting" in {text.text for text in ElementTree.parse(tmp_path / "a.svg").iter()}
 
 
 def test_a_given_layout_is_priced_and_recomputes_only_if_it_must(llamas):
     job = {"model": llamas["8b"], "hardware": "a100", "layout": "fsdp=8", "batch": 8}
-    short, again, long = best(**job, seq_len=2048), best(**job, seq_len=2048, recompute="all"), best(**job, seq_len=32768)
+    short, again, long = (
+        best(**job, seq_len=2048),
+        best(**job, seq_len=2048, recompute="all"),
+        best(**job, seq_len=32768),
+    )
     assert [plan["islands"][0]["options"]["recompute"] for plan in (short, again, long)] == ["none", "all", "all"]
     assert 1.2 < again["step_seconds"] / short["step_seconds"] < 4 / 3 and again["memory_bytes"] < short["memory_bytes"]
     assert best(**job | {"layout": "tp=8", "devices": 32})["layout"] == "dp=4,tp=8"
@@ -72,7 +80,11 @@ def test_mixed_devices_get_uneven_stages_or_uneven_rows(llamas, write):
 
 def test_spot_instances_favour_islands(llamas, write):
     events = [f"0,add,{n}" for n in range(4)]
-    events += [f"{(hour + end) * 3600_000},{kind},{hour % 4}" for hour in range(1, 9) for end, kind in ((0, "remove"), (0.5, "add"))]
+    events += [
+        f"{(hour + end) * 3600_000},{kind},{hour % 4}"
+        for hour in range(1, 9)
+        for end, kind in ((0, "remove"), (0.5, "add"))
+    ]
     job = {"model": llamas["8b"], "hardware": "h100", "devices": 32, "batch": 1024, "top": 30}
     plans = atoll.plan(**job, faults=write("spot.csv", "\n".join(events)))["plans"]
     assert plans[0]["islands"][0]["count"] == 4 and 0.8 < plans[0]["goodput"] < 0.9
@@ -106,7 +118,10 @@ def test_users_text_stays_text(llamas, write, tmp_path):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"hardware": "rtx4090", "devices": 2}, r"needs [\d.]+ GB of memory on a device that has 24 GB, and is .* short"),
+        (
+            {"hardware": "rtx4090", "devices": 2},
+            r"needs [\d.]+ GB of memory on a device that has 24 GB, and is .* short",
+        ),
         ({"hardware": "h1000"}, "nor one of the presets"),
         ({"layout": "pp=64"}, "only 32 blocks"),
         ({"layout": "ep=8"}, "no experts"),
@@ -149,7 +164,9 @@ def test_the_commands_of_the_plans_run(alone, write, tmp_path):
 def test_auto_measures_this_machine_and_trains(alone, tmp_path):
     job, losses = alone
     done = Process(["train", *as_flags(job | {"layout": "auto", "out": tmp_path / "run"})], tmp_path / "log").wait()
-    assert "--layout auto: " in done.errors and "auto" not in re.findall(r"layout = .*", (tmp_path / "run" / "config.toml").read_text())
+    assert "--layout auto: " in done.errors and "auto" not in re.findall(
+        r"layout = .*", (tmp_path / "run" / "config.toml").read_text()
+    )
     assert column(tmp_path / "run") == pytest.approx(losses, rel=1e-4)
 
 
@@ -158,7 +175,9 @@ def test_auto_under_torchrun(alone, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
     flags = as_flags(job | {"layout": "auto", "hardware": PROBE, "pipeline": "1f1b", "out": tmp_path / "run"})
     port = f"--master-port={free_address().split(':')[1]}"
-    done = subprocess.run([*torchrun, port, "-m", "atoll", "train", *flags], capture_output=True, text=True, timeout=200)
+    done = subprocess.run(
+        [*torchrun, port, "-m", "atoll", "train", *flags], capture_output=True, text=True, timeout=200
+    )
     assert done.returncode == 0 and "--layout auto: --layout pp=2" in done.stderr, done.stderr
     assert column(tmp_path / "run") == pytest.approx(losses, rel=1e-4)
 
@@ -172,9 +191,17 @@ def test_auto_divides_a_served_model_only_if_it_must(alone, llamas, write, tmp_p
     small, large = (best_layout(read_shape(str(llamas[name]), False), machine, 8, config) for name in ("8b", "70b"))
     assert small == Degrees(dp=8) and large.size == 8 and large.dp <= 4
 
-    options = {"model": alone[0]["model"], "prompts": write("prompts.txt", "one\ntwo\n"), "max_tokens": 4, "temperature": 0, "json": True}
+    options = {
+        "model": alone[0]["model"],
+        "prompts": write("prompts.txt", "one\ntwo\n"),
+        "max_tokens": 4,
+        "temperature": 0,
+        "json": True,
+    }
     plain, auto = (
         Process(["generate", *as_flags(options | more)], tmp_path / f"log{len(more)}").wait()
         for more in ({}, {"layout": "auto", "hardware": PROBE})
     )
-    assert "--layout auto: " in auto.errors and json.loads(auto.output)["outputs"] == json.loads(plain.output)["outputs"]
+    assert (
+        "--layout auto: " in auto.errors and json.loads(auto.output)["outputs"] == json.loads(plain.output)["outputs"]
+    )

@@ -97,7 +97,10 @@ def _choose(values: dict[str, Any]) -> dict[str, Any]:
     if not fleet.tightest.fits:
         if is_launched:
             raise UserError(f"No layout fits. The nearest is {shortfall(fleet.tightest)}")
-        return {"options": {}, "message": f"--layout auto: one process, which can train from disk. {shortfall(fleet.tightest)}"}
+        return {
+            "options": {},
+            "message": f"--layout auto: one process, which can train from disk. {shortfall(fleet.tightest)}",
+        }
     options = pinned(config, load.work, fleet.members[0])
     if options.get("recompute") == "none":
         del options["recompute"]  # train knows its memory better.

@@ -14,6 +14,7 @@ from atoll.planning.search import default_setup
 from atoll.training.config import TrainConfig
 from atoll.training.passes import wanted_batches
 
+TOKEN_LINE = "export ATOLL_TOKEN=...  # the same on every machine"
 _PORT = 7700
 _SET_BY_PLAN = ("hardware", "json", "layout", "islands", "min_islands")
 _OF_A_JOINER = ("dtype", "compile", "memory", "trust_remote_code")
@@ -58,13 +59,17 @@ def train_commands(config: PlanConfig, work: Work, fleet: Fleet, run: dict[str, 
     options = given | run | pinned(config, work, first)
     if fleet.size == 1:
         return _line(first, options, "")
-    if not others and _neighbours(first) == first.count:
-        return _line(first, options | {"islands": first.count}, "")
-    opening = {"listen": config.listen or f"0.0.0.0:{_PORT}", "min_islands": fleet.size}
-    lines = ["export ATOLL_TOKEN=...  # the same on every machine", _line(first, options | opening | _local(first), "the first")]
-    joining = {name: value for name, value in given.items() if name in _OF_A_JOINER or (name == "data" and config.is_federated)}
-    for member in [first] * (first.count > _neighbours(first)) + others:
-        own = {"join": f"FIRST:{opening['listen'].rpartition(':')[2]}"} | joining | pinned(config, work, member) | _local(member)  # type: ignore[attr-defined]
+    if not others and _neighbours(first) == first.copies:
+        return _line(first, options | {"islands": first.copies}, "")
+    listen = config.listen or f"0.0.0.0:{_PORT}"
+    lines = [
+        TOKEN_LINE,
+        _line(first, options | {"listen": listen, "min_islands": fleet.size} | _local(first), "the first"),
+    ]
+    kept = _OF_A_JOINER + ("data",) * config.is_federated
+    joining = {"join": f"FIRST:{listen.rpartition(':')[2]}"} | {name: given[name] for name in kept if name in given}
+    for member in [first] * (first.copies > _neighbours(first)) + others:
+        own = joining | pinned(config, work, member) | _local(member)
         lines.append(_line(member, own, "each other" if member is first else "each"))
     return "\n".join(lines)
 
@@ -83,7 +88,7 @@ def as_flags(options: dict[str, Any]) -> str:
 
 def _neighbours(member: Member) -> int:
     """How many of these islands one machine holds."""
-    return min(max(member.island.cluster.groups[0].machine.devices // member.island.size, 1), member.count)
+    return min(max(member.island.cluster.groups[0].machine.devices // member.island.size, 1), member.copies)
 
 
 def _local(member: Member) -> dict[str, Any]:
@@ -93,7 +98,12 @@ def _local(member: Member) -> dict[str, Any]:
 def _line(member: Member, options: dict[str, Any], which: str) -> str:
     groups = member.island.cluster.groups
     machines, kind = sum(group.machines for group in groups), groups[0].machine
-    where = f"  # on {which} {'island' if machines > 1 else 'machine'} of {kind.name}" + f" at {kind.site}" * bool(kind.site) if which else ""
+    where = (
+        f"  # on {which} {'island' if machines > 1 else 'machine'} of {kind.name}"
+        + f" at {kind.site}" * bool(kind.site)
+        if which
+        else ""
+    )
     if machines == 1:
         return f"atoll train {as_flags(options)}{where}"
     lines, rank, host = [], 0, "HEAD" if "join" in options else "FIRST"
@@ -101,8 +111,9 @@ def _line(member: Member, options: dict[str, Any], which: str) -> str:
         whole, rest = divmod(group.devices, group.machine.devices)
         for count, each in ((whole, group.machine.devices), (bool(rest), rest)):
             if count:
-                start = f"torchrun --nnodes {machines} --nproc-per-node {each} --node-rank R --master-addr {host} --max-restarts 3"
+                start = f"torchrun --nnodes {machines} --nproc-per-node {each} --node-rank R --master-addr {host}"
                 ranks = f"R = {rank}" + f" to {rank + count - 1}" * (count > 1)
-                lines.append(f"{start} -m atoll train {as_flags(options)}{where + ',' if where else '  #'} {ranks}")
+                remark = f"{where}, {ranks}" if where else f"  # {ranks}"
+                lines.append(f"{start} --max-restarts 3 -m atoll train {as_flags(options)}{remark}")
                 rank += count
     return "\n".join(lines)

@@ -24,7 +24,7 @@ class Member(NamedTuple):
     """Equal islands."""
 
     island: Island
-    count: int
+    copies: int
     price: Price
 
 
@@ -39,7 +39,7 @@ class Fleet:
 
     @property
     def size(self) -> int:
-        return sum(member.count for member in self.members)
+        return sum(member.copies for member in self.members)
 
     @property
     def tightest(self) -> Price:
@@ -126,9 +126,13 @@ def _fleets(
         # Rows go by speed: first by the devices' rates, and then by the times that those rows took.
         speeds = [part.devices * part.groups[0].machine.product_flops for part, _ in division]
         for _ in range(2):
-            rows = [batch] * len(division) if config.is_federated else share_rows(batch, speeds, [n for _, n in division])
+            rows = (
+                [batch] * len(division) if config.is_federated else share_rows(batch, speeds, [n for _, n in division])
+            )
             islands = [Island(part, own, in_fleet=True) for (part, _), own in zip(division, rows, strict=True)]
-            members = [Member(each, count, ranked(each, 1)[0]) for each, (_, count) in zip(islands, division, strict=True)]
+            members = [
+                Member(each, count, ranked(each, 1)[0]) for each, (_, count) in zip(islands, division, strict=True)
+            ]
             speeds = [member.island.rows / member.price.seconds for member in members]
         options = [members]
     return [Fleet(tuple(members), _exchange(fleet_config, work, cluster, members)) for members in options]
@@ -152,7 +156,12 @@ def _exchange(config: TrainConfig, work: Work, cluster: Cluster, members: list[M
         machine, is_divided = island.cluster.groups[0].machine, island.size > 1
         # A divided island's weights pass through its first process, which speaks for it.
         inner = machine.inside if island.size <= machine.devices else machine.outside
-        relay_s = is_divided * 8 * work.trained / (machine.link_share * min(inner.bytes_per_s, machine.socket.bytes_per_s * 8))
+        relay_s = (
+            is_divided
+            * 8
+            * work.trained
+            / (machine.link_share * min(inner.bytes_per_s, machine.socket.bytes_per_s * 8))
+        )
         overlap_s = 0.0 if is_divided else sum(price.passes[0][1:])
         own.append(sync.Member(machine, count, price.seconds, overlap_s, relay_s))
     return sync.exchange(work, own, _line(cluster, members), wanted_sync(config))
@@ -167,6 +176,8 @@ def _line(cluster: Cluster, members: list[Member]) -> Line:
         if len(members) > 1 or count > neighbours:
             lines.append(Line(machine.link_share * machine.outside.bytes_per_s / neighbours, machine.outside.latency_s))
         if len({other.site for other in machines}) > 1:
-            at_site = sum(each.count for each, other in zip(members, machines, strict=True) if other.site == machine.site)
+            at_site = sum(
+                each.copies for each, other in zip(members, machines, strict=True) if other.site == machine.site
+            )
             lines.append(replace(cluster.between_sites, bytes_per_s=cluster.between_sites.bytes_per_s / at_site))
     return Line(min(line.bytes_per_s for line in lines), max(line.latency_s for line in lines))

@@ -19,6 +19,8 @@ def run(config: PlanConfig) -> dict[str, Any]:
 
     shape = read_shape(config.model, config.trust_remote_code)
     result, panels = plan(config, shape)
+    if (path := Path(config.model).expanduser()).is_file() and path.name != "config.json":
+        result["notes"].append("To run the command, give --model the model's folder or hub name.")
     if config.timeline:
         try:
             Path(config.timeline).expanduser().write_text(draw(panels), "utf-8")

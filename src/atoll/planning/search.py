@@ -6,8 +6,8 @@ needed to fit.
 
 import heapq
 import math
-from collections import Counter
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
@@ -18,23 +18,26 @@ from atoll.parallel.pipeline.presets import owners
 from atoll.planning.cost.block import price_block, price_head
 from atoll.planning.cost.memory import needs
 from atoll.planning.cost.setup import Island, Setup, Work
-from atoll.planning.simulate.pipeline import simulated
 from atoll.planning.cost.step import Price, price_step
+from atoll.planning.simulate.pipeline import simulated
 from atoll.training.config import TrainConfig
 from atoll.training.passes import pass_tokens, wanted_batches
 from atoll.training.sharded import flags
 
 _GAIN = 1.05
 _SCHEDULES = (("zero-bubble", 1), ("1f1b", 1), ("v-half", 2), *product(("interleaved", "breadth-first"), (2, 4)))
-_ALIKE = 2
-"""So many layouts are listed that differ only in `dp` and `fsdp`."""
-_MAX_TRIED = 150
-"""Layouts, once one fits. They are tried in the order of a bound on their time."""
+_SHORTEST_PART = 1024
+"""Of a row under `cp`."""
+_MAX_TRIED = 64
+"""Families of layouts, once enough fit. They are tried in the order of a bound on their time."""
 
 
 def refusal(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> str | None:
     """Why `train` would not take the layout there, as a clause."""
-    shape, stages = work.shape, len(owners(*_asked_schedule(config, degrees)[:1], degrees.pp, config.pipeline_chunks or 2))
+    shape, stages = (
+        work.shape,
+        len(owners(*_asked_schedule(config, degrees)[:1], degrees.pp, config.pipeline_chunks or 2)),
+    )
     if degrees.tp > shape.most_tp:
         return f"the model cannot be split by tp into more than {shape.most_tp} parts"
     if stages > shape.blocks:
@@ -53,29 +56,38 @@ def refusal(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -
 
 
 def rank_layouts(work: Work, island: Island, config: TrainConfig, top: int) -> list[Price]:
-    """The fastest first. If none fits, the one that needs least, alone."""
-    layouts = [each for each in _layouts(work, island) if _suits(work, island, config, each)]
-    if not layouts:
+    """The fastest first. If none fits, the one that needs least, alone.
+
+    A family's layouts differ only in how `dp` and `fsdp` share the copies. The one that shards most speaks for it.
+    """
+    members = {family: _members(work, island, config, family) for family in _families(work, island)}
+    firsts = [first for own in members.values() if (first := next(own, None))]
+    if not firsts:
         raise UserError(f"No layout of {island.size:,} devices can take this model with these options. Give --layout.")
-    bounds = {key: _bound(work, island, config, key) for key in {_family(each) for each in layouts}}
-    layouts.sort(key=lambda each: (bounds[_family(each)], each.dp))
-    found: list[Price] = []
-    counts, least, tried = Counter[Degrees](), None, 0
-    for degrees in layouts:
-        if len(found) >= top and (bounds[_family(degrees)] >= found[top - 1].seconds or tried > _MAX_TRIED):
+    bounds = {degrees: _bound(work, island, config, degrees) for degrees in firsts}
+    found, too_large, tried = list[Price](), list[Price](), 0
+    for degrees in sorted(firsts, key=bounds.__getitem__):
+        limit_s = found[top - 1].seconds if len(found) >= top else math.inf
+        if bounds[degrees] >= limit_s or tried > _MAX_TRIED:
             break
         if not (smallest := _smallest(work, island, config, degrees)).fits:
-            least = min(least or smallest, smallest, key=lambda each: each.memory_bytes / each.limit_bytes)
-            continue
-        tried, limit_s = tried + 1, found[top - 1].seconds if len(found) >= top else math.inf
-        if price := tune(work, island, config, degrees, limit_s):
-            counts.clear()
-            ranked = sorted([*found, price], key=lambda each: (round(each.seconds, 9), each.memory_bytes))
-            found = [each for each in ranked if counts.update([key := _family(each.setup.degrees)]) or counts[key] <= _ALIKE]
+            too_large.append(smallest)
+        elif (price := tune(work, island, config, degrees, limit_s)) and (degrees.cp == 1 or price.setup.splits_rows):
+            found = sorted([*found, price], key=_merit)
+        tried += smallest.fits and len(found) >= top
     if not found:
-        assert least
-        return [least]
-    return sorted(map(simulated, found[:top]), key=lambda each: each.seconds)
+        return [min(too_large, key=lambda each: each.memory_bytes / each.limit_bytes)]
+    bests, twins = list[Price](), list[Price]()
+    for price in found[:top]:
+        own, limit_s = [price], price.seconds if len(found) >= top else math.inf
+        for degrees in members[_family(price.setup.degrees)]:
+            if (twin := tune(work, island, config, degrees, limit_s)) and twin.setup.row_parts == degrees.cp:
+                own.append(twin)
+            elif not _smallest(work, island, config, degrees).fits:
+                break
+        own.sort(key=_merit)
+        bests, twins = bests + own[:1], twins + own[1:]
+    return sorted(map(simulated, (bests + sorted(twins, key=_merit))[:top]), key=lambda each: each.seconds)
 
 
 def price_layout(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Price:
@@ -87,9 +99,14 @@ def price_layout(work: Work, island: Island, config: TrainConfig, degrees: Degre
 
 def tune(work: Work, island: Island, config: TrainConfig, degrees: Degrees, limit_s: float = math.inf) -> Price | None:
     """None if no setup fits, or none is below `limit_s`."""
-    usual = next((price for setup in _defaults(work, island, config, degrees) if (price := _fitting(work, island, setup))), None)
+    usual = next(
+        (price for setup in _defaults(work, island, config, degrees) if (price := _fitting(work, island, setup))), None
+    )
     best, below_s = usual, min(usual.seconds / _GAIN if usual else math.inf, limit_s)
-    queue = [(_floor_s(work, island, setup), index, setup) for index, setup in enumerate(_variants(work, island, config, degrees))]
+    queue = [
+        (_floor_s(work, island, setup), index, setup)
+        for index, setup in enumerate(_variants(work, island, config, degrees))
+    ]
     heapq.heapify(queue)
     while queue and queue[0][0] < below_s:
         base = heapq.heappop(queue)[2]
@@ -122,7 +139,9 @@ def default_setup(work: Work, island: Island, config: TrainConfig, degrees: Degr
     return _with_passes(work, island, config, setup, config.micro_tokens or most, config.micro_batches)
 
 
-def _with_passes(work: Work, island: Island, config: TrainConfig, setup: Setup, tokens: float, asked: int | None) -> Setup:
+def _with_passes(
+    work: Work, island: Island, config: TrainConfig, setup: Setup, tokens: float, asked: int | None
+) -> Setup:
     """With passes of up to so many tokens, and the overlap that `train` takes for those."""
     rows, degrees = setup.own_rows(island), setup.degrees
     per_pass = max(int(tokens * setup.row_parts / work.row), 1) if work.packs else 1
@@ -160,7 +179,11 @@ def _variants(work: Work, island: Island, config: TrainConfig, degrees: Degrees)
             sizes += [_with_passes(work, island, config, setup, n * work.row / setup.row_parts, 1) for n in counts]
         for each, (kind, chunks), recompute in product(dict.fromkeys(sizes), schedules, _recomputes(work, config)):
             found[setup := replace(each, pipeline=kind, chunks=chunks, recompute=recompute)] = None
-            if config.overlap == "auto" and each.overlap in ("halves", "tiles") and island.cluster.groups[0].machine.is_cpu:
+            if (
+                config.overlap == "auto"
+                and each.overlap in ("halves", "tiles")
+                and island.cluster.groups[0].machine.is_cpu
+            ):
                 found[replace(setup, overlap="none")] = None
     return iter(found)
 
@@ -180,13 +203,15 @@ def _recomputes(work: Work, config: TrainConfig) -> tuple[float, ...]:
 
 def _asked_schedule(config: TrainConfig, degrees: Degrees) -> tuple[str, int]:
     kind = config.pipeline if degrees.pp > 1 else "1f1b"
-    return kind, (config.pipeline_chunks or 2) if kind in ("interleaved", "breadth-first") else 1 + kind.startswith("v-")
+    return kind, (config.pipeline_chunks or 2) if kind in ("interleaved", "breadth-first") else 1 + kind.startswith(
+        "v-"
+    )
 
 
 def _fitting(work: Work, island: Island, setup: Setup) -> Price | None:
     machine, ranks = max((g.machine for g in island.cluster.groups), key=lambda m: m.memory_bytes), setup.degrees.pp
     # A quick look first, at the ranks that hold least.
-    wants = (needs(work, island, setup, machine, rank) for rank in {0, ranks // 2, max(ranks - 2, 0), ranks - 1})
+    wants = map(needs(work, island, setup, machine), {ranks // 2, max(ranks - 2, 0), ranks - 1})
     if not setup.stages and min(sum(want.of(work.shape.blocks // ranks)) for want in wants) > machine.memory_bytes:
         return None
     return price if (price := price_step(work, island, setup)).fits else None
@@ -226,27 +251,29 @@ def _family(degrees: Degrees) -> Degrees:
     return replace(degrees, dp=1, fsdp=degrees.dp * degrees.fsdp)
 
 
-def _suits(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> bool:
-    if degrees.cp > 1 and work.longest_row < 512 * degrees.cp:
-        return False
-    try:
-        flags.check_degrees(config, degrees)
-    except UserError:
-        return False
-    return not refusal(work, island, config, degrees)
+def _merit(price: Price) -> tuple[float, float]:
+    return round(price.seconds, 9), price.memory_bytes
 
 
-def _layouts(work: Work, island: Island) -> Iterator[Degrees]:
+def _members(work: Work, island: Island, config: TrainConfig, family: Degrees) -> Iterator[Degrees]:
+    """Those that `train` would take with these options."""
+    for dp in _divisors(family.fsdp, family.fsdp):
+        degrees = replace(family, dp=dp, fsdp=family.fsdp // dp)
+        with suppress(UserError):
+            if not refusal(work, island, config, flags.check_degrees(config, degrees)):
+                yield degrees
+
+
+def _families(work: Work, island: Island) -> Iterator[Degrees]:
     shape, size = work.shape, island.size
-    small = [number for number in range(1, math.isqrt(size) + 1) if size % number == 0]
-    divisors = sorted({*small, *(size // number for number in small)})
+    for tp in _divisors(size, shape.most_tp):
+        for pp in _divisors(size // tp, shape.blocks):
+            for ep in _divisors(size // tp // pp, shape.experts):
+                for cp in _divisors(size // tp // pp // ep, work.packs * work.longest_row // _SHORTEST_PART):
+                    yield Degrees(1, size // tp // pp // ep // cp, tp, pp, cp, ep)
 
-    def parts(left: int, most: float) -> Iterator[int]:
-        return (number for number in divisors if number <= min(most, left) and left % number == 0)
 
-    for tp in parts(size, shape.most_tp):
-        for pp in parts(size // tp, shape.blocks):
-            for ep in parts(size // tp // pp, max(shape.experts, 1)):
-                for cp in parts(size // tp // pp // ep, max(work.longest_row // 512, 1) if work.packs else 1):
-                    left = size // tp // pp // ep // cp
-                    yield from (Degrees(left // fsdp, fsdp, tp, pp, cp, ep) for fsdp in parts(left, left))
+def _divisors(number: int, most: int) -> list[int]:
+    """1 is always among them."""
+    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
+    return sorted(each for each in {*small, *(number // each for each in small)} if each <= max(most, 1))

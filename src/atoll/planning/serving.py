@@ -9,9 +9,9 @@ from typing import Any
 from atoll.core.errors import UserError
 from atoll.diagnose.report.units import count, duration, size
 from atoll.parallel.degrees import MAX_PROCESSES, Degrees
-from atoll.planning.commands import as_flags
+from atoll.planning.commands import TOKEN_LINE, as_flags
 from atoll.planning.config import PlanConfig
-from atoll.planning.cost.serving import Replica
+from atoll.planning.cost.serving import FREE_SHARE, Replica
 from atoll.planning.hardware.find import find_cluster
 from atoll.planning.hardware.machines import Machine
 from atoll.planning.shape import Shape
@@ -81,7 +81,9 @@ def plan_serving(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict
     if too_long := sum(call.prompt + call.answer > shape.positions for call in calls):
         notes.append(f"{count(too_long, 'request')} had to be cut to the model's {shape.positions:,} positions.")
         prompts = (min(call.prompt, shape.positions - 1) or 1 for call in calls)
-        calls = [Call(c.time_s, n, min(c.answer, shape.positions - n) or 1) for c, n in zip(calls, prompts, strict=True)]
+        calls = [
+            Call(c.time_s, n, min(c.answer, shape.positions - n) or 1) for c, n in zip(calls, prompts, strict=True)
+        ]
 
     longest, trials = max(call.prompt + call.answer for call in calls), list[_Trial]()
     for replica in _candidates(config, shape, machine, given, pages_for(longest) + 1):
@@ -92,7 +94,8 @@ def plan_serving(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict
     trials.sort(key=lambda each: (not each.is_enough, each.devices * each.is_enough, -each.attainment, each.devices))
     best, (ttft_s, tpot_s) = trials[0], _targets(config)
     targets = f"a first token within {duration(ttft_s)} and later ones within {duration(tpot_s)}"
-    verdict = f"With {count(best.workers, 'replica')} of {count(best.replica.size, 'device')}, {best.attainment:.0%} of the requests in the busiest stretch get {targets}."
+    replicas = f"{count(best.workers, 'replica')} of {count(best.replica.size, 'device')}"
+    verdict = f"With {replicas}, {best.attainment:.0%} of the requests in the busiest stretch get {targets}."
     advice = f" That is below {_ATTAINMENT:.0%}, and nothing that was tried does better. Try other hardware or targets."
     result = {
         "hardware": machine.name,
@@ -115,9 +118,13 @@ def _replicas(shape: Shape, machine: Machine, is_int8: bool, most: int) -> Itera
 
 def _candidates(config: PlanConfig, shape: Shape, machine: Machine, given: Degrees | None, pages: int) -> list[Replica]:
     if given and (given.tp > shape.most_tp or given.pp > shape.blocks):
-        raise UserError(f"--layout {given} cannot work: this model takes up to tp={shape.most_tp} and pp={shape.blocks}.")
+        raise UserError(
+            f"--layout {given} cannot work: this model takes up to tp={shape.most_tp} and pp={shape.blocks}."
+        )
     if given and config.devices and (config.devices % given.size or (given.dp > 1 and config.devices != given.size)):
-        raise UserError(f"--layout {given} has {given.size:,} processes, which does not go with --devices {config.devices}.")
+        raise UserError(
+            f"--layout {given} has {given.size:,} processes, which does not go with --devices {config.devices}."
+        )
     if given:
         replicas = [Replica(shape, machine, given.tp, given.pp, bool(config.quantize))]
     else:
@@ -125,10 +132,10 @@ def _candidates(config: PlanConfig, shape: Shape, machine: Machine, given: Degre
         replicas = [each for each in replicas if each.size.bit_count() == 1 or each.size == config.devices]
     if not (fitting := [each for each in replicas if each.pages >= pages]):
         nearest = min(replicas, key=lambda each: each.memory_bytes(pages))
-        needed = nearest.memory_bytes(pages) / 0.9
+        needed = nearest.memory_bytes(pages) / FREE_SHARE
         raise UserError(
-            f"No replica fits. The nearest, {Degrees(tp=nearest.tp, pp=nearest.pp)}, needs {size(needed)} of memory on a "
-            f"device that has {size(machine.memory_bytes)}, and is {size(needed - machine.memory_bytes)} short. "
+            f"No replica fits. The nearest, {Degrees(tp=nearest.tp, pp=nearest.pp)}, needs {size(needed)} of memory on "
+            f"a device that has {size(machine.memory_bytes)}, and is {size(needed - machine.memory_bytes)} short. "
             f"Try more --devices{', or --quantize int8' * (not config.quantize)}."
         )
     sizes = sorted({each.size for each in fitting})[:_SIZES]
@@ -157,7 +164,9 @@ def _try(config: PlanConfig, replica: Replica, calls: list[Call], workers: int, 
     own, usual = _busiest(calls, workers), EngineConfig()
     pages = min(replica.pages, usual.max_running * (pages_for(max(call.prompt + call.answer for call in calls)) + 1))
     limits = Limits(pages, usual.batch_tokens, usual.max_running, depth=replica.pp, prefix_cache=False)
-    return _Trial(replica, workers, pages, len(own), serve(replica, limits, own, *_targets(config), share_missed * len(own)))
+    return _Trial(
+        replica, workers, pages, len(own), serve(replica, limits, own, *_targets(config), share_missed * len(own))
+    )
 
 
 def _fewest(config: PlanConfig, replica: Replica, calls: list[Call]) -> _Trial:
@@ -187,22 +196,33 @@ def _is_in_time(config: PlanConfig, replica: Replica, call: Call) -> bool:
     """If it has the replica to itself."""
     (ttft_s, tpot_s), keys = _targets(config), replica.shape.keys(call.prompt)
     passes = -(-call.prompt // EngineConfig.batch_tokens)
-    first_s = (passes + replica.pp - 1) * replica.stage_s(call.prompt // passes, keys / 2, call.prompt * keys / 2 / passes)
+    first_s = (passes + replica.pp - 1) * replica.stage_s(
+        call.prompt // passes, keys / 2, call.prompt * keys / 2 / passes
+    )
     later_s = replica.pp * (replica.stage_s(1, keys, keys) + replica.hop_s(1)) + replica.head_s(1)
     return first_s <= ttft_s and later_s <= tpot_s
 
 
 def _describe(config: PlanConfig, trial: _Trial) -> dict[str, Any]:
     replica, machine = trial.replica, trial.replica.machine
-    first_s, later_s = (sorted(each)[int(_ATTAINMENT * (len(each) - 1))] for each in zip(*trial.served.times, strict=True))
+    first_s, later_s = (
+        sorted(each)[int(_ATTAINMENT * (len(each) - 1))] for each in zip(*trial.served.times, strict=True)
+    )
     local = min(max(machine.devices // replica.size, 1), trial.workers)
     layout = Degrees(dp=local, tp=replica.tp, pp=replica.pp)
     ttft_s, tpot_s = _targets(config)
-    shared = {"quantize": config.quantize, "dtype": config.dtype != "auto" and config.dtype, "ttft": ttft_s, "tpot": tpot_s}
+    shared = {
+        "quantize": config.quantize,
+        "dtype": config.dtype != "auto" and config.dtype,
+        "ttft": ttft_s,
+        "tpot": tpot_s,
+    }
     own = {"layout": layout.size > 1 and str(layout), "threads": machine.threads}
     is_spread = trial.devices > machine.devices
     opening = {"listen": is_spread and "0.0.0.0:8000", "remote_ranks": max(replica.size - machine.devices, 0)}
-    first = as_flags({name: value for name, value in ({"model": config.model} | own | shared | opening).items() if value})
+    first = as_flags(
+        {name: value for name, value in ({"model": config.model} | own | shared | opening).items() if value}
+    )
     lines = [f"atoll serve {first}"]
     if opening["remote_ranks"]:
         lines.append(f"atoll serve --join FIRST:8000  # once for each of the {opening['remote_ranks']} other devices")
@@ -220,5 +240,5 @@ def _describe(config: PlanConfig, trial: _Trial) -> dict[str, Any]:
         "ttft_seconds": first_s,
         "tpot_seconds": later_s,
         "cost_per_hour": trial.devices * machine.price or None,
-        "command": "\n".join(["export ATOLL_TOKEN=...  # the same on every machine"] * is_spread + lines),
+        "command": "\n".join([TOKEN_LINE] * is_spread + lines),
     }

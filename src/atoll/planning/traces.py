@@ -114,12 +114,12 @@ def _rows(
     if records is None:
         separator = "\t" if format_of(path) == "tsv" else ","
         records = read_json(path) if format_of(path) == "json" else read_table(path, separator, is_header, Notes())
-    names, chosen, keys = (), [], []
+    names, chosen, keys = list[str](), list[str](), list[str]()
     try:
         for count, (place, fields) in enumerate(records):
             if count == limit:
                 raise UserError(f"{path} has more than {limit:,} rows. Give a part of it.")
-            if names != (names := tuple(fields)):  # type: ignore[assignment]
+            if names != (names := list(fields)):
                 found = [[name for name in names if _plain(name) in spellings] for spellings in columns]
                 if twice := next((each for each in found if len(each) > 1), None):
                     raise UserError(f"{place}: {twice[0]!r} and {twice[1]!r} mean the same. Keep one of them.")
@@ -148,11 +148,15 @@ def _spot_lines(path: Path) -> Iterator[Record] | None:
         with open_text(path) as file:
             lines = islice(iter(lambda: file.readline(csv.field_size_limit()), ""), first, None)
             for number, line in enumerate(lines, start=first + 1):
-                cells = [cell.strip() for cell in next(csv.reader([line], delimiter=match[1], skipinitialspace=True), [])]
+                cells = [
+                    cell.strip() for cell in next(csv.reader([line], delimiter=match[1], skipinitialspace=True), [])
+                ]
                 if len(cells := [cell for cell in cells if cell]) not in (0, 3):
                     raise UserError(f"{path}, line {number}: give milliseconds, add or remove, and a machine's name.")
                 if cells:
-                    yield Record(f"{path}, line {number}", dict(zip(("milliseconds", "event", "node"), cells, strict=True)))
+                    yield Record(
+                        f"{path}, line {number}", dict(zip(("milliseconds", "event", "node"), cells, strict=True))
+                    )
 
     return records()
 
@@ -169,7 +173,9 @@ def _number(place: str, what: str, value: Any, most: float) -> float:
 
 
 def _count(place: str, value: Any) -> int:
-    if (number := _number(place, "count of tokens", value, _MAX_TOKENS)) % 1 or re.search(r"\.[0-9]{3}\s*$", str(value)):
+    if (number := _number(place, "count of tokens", value, _MAX_TOKENS)) % 1 or re.search(
+        r"\.[0-9]{3}\s*$", str(value)
+    ):
         raise UserError(f"{place}: the count of tokens {str(value)[:40]!r} must be a whole number, with no separator.")
     return max(int(number), 1)
 
@@ -203,7 +209,8 @@ def _slots(events: list[_Event]) -> Faults:
     for event in events:
         now = event.time_s - start_s
         if (event.machine in held) == (event.change > 0):
-            raise UserError(f"{event.place}: {event.machine[:40]!r} is {'added twice' if event.change > 0 else 'removed, but was not added'}.")
+            fault = "added twice" if event.change > 0 else "removed, but was not added"
+            raise UserError(f"{event.place}: {event.machine[:40]!r} is {fault}.")
         if event.change < 0:
             empty.append((held.pop(event.machine), now))
             continue

@@ -6,7 +6,6 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.diagnose.report.units import size
-from atoll.parallel.degrees import Degrees
 from atoll.planning import commands
 from atoll.planning.config import PlanConfig
 from atoll.planning.cost.setup import Work
@@ -30,7 +29,7 @@ def search(config: PlanConfig, shape: Shape, may_divide: bool = True) -> tuple[C
     """The fastest first. If none fits, the one that comes nearest."""
     degrees = config.degrees
     _check_as_train_does(config)
-    cluster = find_cluster(config, config.devices or (degrees and degrees.size * config.first_islands))
+    cluster = find_cluster(config, config.devices or (degrees.size * config.first_islands if degrees else None))
     load, each = find_workload(config, shape, cluster), cluster.devices // config.first_islands
     if degrees and each != degrees.size and each % degrees.size == 0 and each:
         load.notes.append(f"--layout {degrees} leaves devices over, so dp takes them.")
@@ -45,19 +44,22 @@ def plan_training(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dic
     cluster, load, fleets = search(config, shape)
     if not fleets[0].tightest.fits:
         if not config.degrees:
-            raise UserError(f"No layout fits {cluster}. The nearest is {shortfall(fleets[0].tightest)} {_remedy(config, fleets[0].tightest)}")
+            nearest = fleets[0].tightest
+            raise UserError(f"No layout fits {cluster}. The nearest is {shortfall(nearest)} {_remedy(config, nearest)}")
         load.notes.append(f"It does not fit: {shortfall(fleets[0].tightest)}")
     saving, lives = _saving(load.work, cluster), dict[tuple[tuple[int, int], ...], Life]()
     plans = []
     for fleet in fleets:
-        if (key := tuple((member.island.size, member.count) for member in fleet.members)) not in lives:
+        if (key := tuple((member.island.size, member.copies) for member in fleet.members)) not in lives:
             lives[key] = _live(config, fleet, saving, faults)
         plans.append((_describe(config, load, cluster, fleet, lives[key], saving), fleet, lives[key]))
     if faults:
         plans.sort(key=lambda plan: plan[0]["days"] or math.inf)
     best, fleet, life = plans[0]
     if faults and not (faults.is_spot or config.trace_machines):
-        load.notes.append(f"The trace names {faults.machines:,} machines. If others never failed, give --trace-machines.")
+        load.notes.append(
+            f"The trace names {faults.machines:,} machines. If others never failed, give --trace-machines."
+        )
     ranked = [plan for plan, _, _ in plans[: config.top]]
     result = {
         "hardware": str(cluster),
@@ -108,7 +110,7 @@ def _remedy(config: PlanConfig, price: Price) -> str:
 
 
 def _saving(work: Work, cluster: Cluster) -> Saving:
-    """An island's first process collects and writes all of a checkpoint. What its memory cannot hold waits for the disk."""
+    """An island's first process collects and writes a checkpoint. What its memory cannot hold waits for the disk."""
     machine, num_bytes = cluster.groups[0].machine, 4 * work.trained * (1 + work.moments)
     collecting_s = num_bytes / (machine.memory_bytes_per_s / 2 if machine.is_cpu else machine.host_bytes_per_s)
     if cluster.devices > machine.devices:
@@ -138,14 +140,20 @@ def _describe(
     for island, count, _ in fleet.members:
         homes = -(-count // max(island.cluster.groups[0].machine.devices // island.size, 1))
         rows += [island.rows * count / homes] * homes
-    goodput = life.goodput([own / sum(rows) for own in rows], every * step_s, saving, config.failure_timeout + step_s / 2)
+    goodput = life.goodput(
+        [own / sum(rows) for own in rows], every * step_s, saving, config.failure_timeout + step_s / 2
+    )
 
     # In a federated run each site has the whole batch, and a step of the run is a round of local steps.
     local_steps = fleet.exchange.choice.every if fleet.exchange and config.is_federated and config.steps else 1
     days = load.steps * local_steps * step_s / goodput / DAY_S if goodput else None
     spare = cluster.groups[0].machine
-    hourly = sum(g.devices * g.machine.price for g in cluster.groups) + (config.spares or 0) * spare.devices * spare.price
-    run = {"batch": load.batch, "seq_len": load.seq_len} | ({} if config.data and not config.tokens else {"steps": load.steps})
+    hourly = (
+        sum(g.devices * g.machine.price for g in cluster.groups) + (config.spares or 0) * spare.devices * spare.price
+    )
+    run = {"batch": load.batch, "seq_len": load.seq_len} | (
+        {} if config.data and not config.tokens else {"steps": load.steps}
+    )
     if config.faults or cluster.devices > spare.devices:
         run["checkpoint_every"] = every
     return {
@@ -165,7 +173,7 @@ def _describe(
         "islands": [
             {
                 "hardware": str(member.island.cluster),
-                "count": member.count,
+                "count": member.copies,
                 "rows": member.island.rows,
                 "micro_batches": member.price.setup.batches,
                 "options": commands.pinned(config, load.work, member),

@@ -25,7 +25,7 @@ def why(plans: list[Plan]) -> str:
     best, step_s = plans[0], plans[0]["step_seconds"]
     parts = sorted(best["seconds"].items(), key=lambda part: -part[1])
     spent = ", ".join(f"{seconds / step_s:.0%} {_PARTS[name]}" for name, seconds in parts if seconds >= 0.005 * step_s)
-    sentences, named = [f"A step of {_name(best)} is {spent}."], set()
+    sentences, named = [f"A step of {_name(best)} is {spent}."], set[str]()
     for other in plans[1:]:
         if other["goodput"] < 0.98 * best["goodput"] and other["step_seconds"] < step_s:
             part, text = "faults", f"has shorter steps, but faults leave it a goodput of {other['goodput']:.0%}"
@@ -39,19 +39,23 @@ def why(plans: list[Plan]) -> str:
 
 
 def in_words(result: dict[str, Any]) -> str:
-    plans, model = result["plans"], f"{result['model']}, {result['parameters']:,} parameters"
+    plans, model = result["plans"], "{model}, {parameters:,} parameters, on {hardware}".format(**result)
     if "requests" in result:
-        title = f"{model}, on {result['hardware']}: {count(result['requests'], 'request')} in {duration(result['trace_seconds'])}."
-        rows = [["layout", "replicas", "devices", "in time", "first token", "later token", "memory", "cost an hour"], *map(_serving_row, plans)]
+        title = f"{model}: {count(result['requests'], 'request')} in {duration(result['trace_seconds'])}."
+        rows = [
+            ["layout", "replicas", "devices", "in time", "first token", "later token", "memory", "cost an hour"],
+            *map(_serving_row, plans),
+        ]
         remarks = ["The times are those that 90% of the requests stay within."]
     else:
-        title = f"{model}, on {result['hardware']}: {count(result['steps'], 'step')} of {result['batch']:,} rows of up to {result['seq_len']:,} tokens."
+        title = "{}: {steps:,} steps of {batch:,} rows of up to {seq_len:,} tokens.".format(model, **result)
         rows = [["layout", "step", "memory", "goodput", "days", "cost", "with"], *map(_training_row, plans)]
         best = plans[0]
         remarks = [f"Islands exchange {best['sync']}."] * bool(best["sync"])
         if best["faults_per_day"] >= 0.05:
-            every = f"{count(best['checkpoint_every'], 'step')} ({duration(best['checkpoint_every'] * best['step_seconds'])})"
-            remarks.append(f"An island is lost every {duration(86400 / best['faults_per_day'])}. Save every {every}.")
+            between, every = duration(86400 / best["faults_per_day"]), best["checkpoint_every"]
+            saving = f"{count(every, 'step')} ({duration(every * best['step_seconds'])})"
+            remarks.append(f"An island is lost every {between}. Save every {saving}.")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     table = ["  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip() for row in rows]
     remarks += [*result["notes"], "These figures are simulated."]
@@ -66,13 +70,19 @@ def _name(plan: Plan) -> str:
 
 def _training_row(plan: Plan) -> list[str]:
     options = plan["islands"][0]["options"]
-    shown = {name: value for name, value in options.items() if name not in ("layout", "threads", "stages") and (name, value) != ("recompute", "none")}
+    shown = {
+        name: value
+        for name, value in options.items()
+        if name not in ("layout", "threads", "stages") and (name, value) != ("recompute", "none")
+    }
     return [
         _name(plan),
         duration(plan["step_seconds"]),
         size(plan["memory_bytes"]),
         f"{plan['goodput']:.0%}",
-        "never" if plan["days"] is None else f"{plan['days']:,.{0 if plan['days'] >= 100 else 1 if plan['days'] >= 1 else 3}f}",
+        "never"
+        if plan["days"] is None
+        else f"{plan['days']:,.{0 if plan['days'] >= 100 else 1 if plan['days'] >= 1 else 3}f}",
         _money(plan["cost"]),
         " ".join(f"{flag(name)} {value}" for name, value in shown.items()),
     ]

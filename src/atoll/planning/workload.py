@@ -3,10 +3,10 @@
 import math
 from dataclasses import dataclass
 
+from atoll.core.options import make
 from atoll.planning.config import PlanConfig
 from atoll.planning.cost.setup import Work
 from atoll.planning.hardware.machines import Cluster
-from atoll.core.options import make
 from atoll.planning.shape import Shape
 from atoll.training.config import TrainConfig
 
@@ -30,7 +30,9 @@ def find_workload(config: PlanConfig, shape: Shape, cluster: Cluster) -> Workloa
     if config.data:
         from atoll.training.job import prepare_job
 
-        job = prepare_job(make(TrainConfig, {name: getattr(config, name) for name in _READING} | {"batch": batch}), weights=False)
+        job = prepare_job(
+            make(TrainConfig, {name: getattr(config, name) for name in _READING} | {"batch": batch}), weights=False
+        )
         lengths, batch, seq_len = job.corpus.lengths.astype(float), job.order.batch, job.inputs.reading.seq_len
         row, reach, longest = float(lengths.mean()), float(lengths @ lengths / lengths.sum()), int(lengths.max())
         steps = job.steps
@@ -40,7 +42,9 @@ def find_workload(config: PlanConfig, shape: Shape, cluster: Cluster) -> Workloa
     if config.tokens:
         steps = math.ceil(config.tokens / (batch * row))
     elif not (config.data or config.steps):
-        notes.append(f"The run has {_TOKENS_PER_PARAMETER} tokens for each parameter. --tokens or --steps changes that.")
+        notes.append(
+            f"The run has {_TOKENS_PER_PARAMETER} tokens for each parameter. --tokens or --steps changes that."
+        )
     if seq_len > shape.positions:
         notes.append(f"The model has only {shape.positions:,} positions, so train would refuse rows this long.")
 

@@ -54,7 +54,9 @@ def _products(device: torch.device, dtype: torch.dtype, scale: int) -> Work:
 def _attention(device: torch.device, dtype: torch.dtype, scale: int) -> Work:
     """Forward and backward, over all pairs. Backward makes the scores again."""
     heads, tokens = 2 * scale, _TOKENS * scale
-    inputs = [torch.randn(1, heads, tokens, _HEAD_SIZE, device=device, dtype=dtype).requires_grad_() for _ in range(3)]
+    inputs: Any = [
+        torch.randn(1, heads, tokens, _HEAD_SIZE, device=device, dtype=dtype).requires_grad_() for _ in range(3)
+    ]
 
     def work() -> None:
         torch.autograd.grad(output := F.scaled_dot_product_attention(*inputs), inputs, output.detach())

@@ -3,9 +3,9 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from atoll.planning.hardware.machines import Machine
 from atoll.planning.cost.links import Transfer
 from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.hardware.machines import Machine
 
 _ATTENTION_BACKWARD = 2.5
 """It makes the scores again."""
@@ -106,7 +106,9 @@ def _compute(work: Work, key: _Key, machine: Machine, tokens: float) -> tuple[Pa
     products_s += key.casts * 6 * held / rate
     adapters_s = 0.0
     if work.lora:
-        adapters_s = 2 * tokens * work.lora * sides / machine.product_flops + 2 * machine.itemsize * tokens * sides / rate
+        adapters_s = (
+            2 * tokens * work.lora * sides / machine.product_flops + 2 * machine.itemsize * tokens * sides / rate
+        )
 
     pairs = min(shape.pairs(work.reach) + _ATTENTION_TILE / 2, 2 * shape.pairs(work.reach))
     attention_s = 4 * tokens * pairs * shape.widths(key.tp)[0] / machine.attention_flops

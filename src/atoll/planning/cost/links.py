@@ -90,7 +90,10 @@ class Team:
 
 def line_between(cluster: Cluster, first: Machine, second: Machine, senders: int) -> Line:
     """For each of so many processes of two machines, or of two sets of machines."""
-    rates = [m.link_share * m.outside.bytes_per_s / (min(senders, m.devices) if m.is_cpu else m.devices) for m in (first, second)]
+    rates = [
+        m.link_share * m.outside.bytes_per_s / (min(senders, m.devices) if m.is_cpu else m.devices)
+        for m in (first, second)
+    ]
     latency_s = max(first.outside.latency_s, second.outside.latency_s)
     if first.site == second.site:
         return Line(min(rates), latency_s)

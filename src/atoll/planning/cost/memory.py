@@ -1,11 +1,12 @@
 """One process's peak memory."""
 
+from collections.abc import Callable
 from functools import lru_cache
 from typing import NamedTuple
 
 from atoll.parallel.pipeline import formulas
-from atoll.planning.hardware.machines import Machine
 from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.hardware.machines import Machine
 
 _CPU_RUNTIME_BYTES, _ACCELERATOR_RUNTIME_BYTES = 420e6, 1.5e9
 """Python and its libraries; or the device's context and the collectives' buffers."""
@@ -30,62 +31,65 @@ class Needs(NamedTuple):
     per_block: Memory
 
     def of(self, blocks: int) -> Memory:
-        return Memory(*(fixed + blocks * each for fixed, each in zip(self.fixed, self.per_block, strict=True)))
+        (state, activations, buffers, runtime), each = self.fixed, self.per_block
+        return Memory(state + blocks * each[0], activations + blocks * each[1], buffers + blocks * each[2], runtime)
 
 
 def runtime_bytes(machine: Machine) -> float:
     return _CPU_RUNTIME_BYTES if machine.is_cpu else _ACCELERATOR_RUNTIME_BYTES
 
 
-def alive(setup: Setup, rank: int) -> float:
-    """For how many micro-batches a rank holds its blocks' activations."""
-    ranks, chunks = setup.degrees.pp, len(setup.owners) // setup.degrees.pp
-    peak = formulas.peak(setup.pipeline, ranks, setup.batches, setup.chunks)
-    if setup.pipeline == "1f1b" or (setup.pipeline == "interleaved" and chunks == 1):
-        return min(peak, ranks - rank)
-    if setup.pipeline == "interleaved":
-        return min(peak, formulas.peak("interleaved", ranks, max(setup.batches, 2 * ranks), chunks) - 2 * rank) / chunks
-    return peak / chunks
+@lru_cache(maxsize=1 << 10)
+def _alive(kind: str, ranks: int, batches: int, chunks: int) -> tuple[float, ...]:
+    """For how many micro-batches each rank holds its blocks' activations."""
+    peak = formulas.peak(kind, ranks, batches, chunks)
+    if kind == "1f1b" or (kind == "interleaved" and chunks == 1):
+        return tuple(min(peak, ranks - rank) for rank in range(ranks))
+    if kind == "interleaved":
+        first = formulas.peak(kind, ranks, max(batches, 2 * ranks), chunks)
+        return tuple(min(peak, first - 2 * rank) / chunks for rank in range(ranks))
+    return (peak / chunks,) * ranks
 
 
-def needs(work: Work, island: Island, setup: Setup, machine: Machine, rank: int) -> Needs:
-    shape, degrees, size = work.shape, setup.degrees, machine.itemsize
+def needs(work: Work, island: Island, setup: Setup, machine: Machine) -> Callable[[int], Needs]:
+    """By rank of the pipeline."""
+    shape, degrees, size, chunks = work.shape, setup.degrees, machine.itemsize, len(setup.owners) // setup.degrees.pp
     tokens = max(-(-setup.own_rows(island) // setup.batches) * work.row, work.longest_row) / setup.row_parts
     kept, inputs, widest = _per_token(work, size, degrees.tp, setup.sequence)
     dense, experts = shape.values(degrees.tp, False), shape.values(degrees.tp, True) / degrees.ep
-    state = _state(work, setup, size, dense, not work.lora) + _state(work, setup, size, experts, not work.lora, degrees.ep)
+    state = _state(work, setup, size, dense, not work.lora)
+    state += _state(work, setup, size, experts, not work.lora, degrees.ep)
     state += (8 + (8 + 4 * work.moments) / degrees.sharers) * work.adapter_values(degrees.tp)
 
-    is_first, is_last = (setup.spread or setup.owners[end] == rank for end in (0, -1))
     end = shape.vocabulary * shape.width / degrees.tp / (degrees.pp if setup.spread else 1)
-    ends = max(is_first, is_last) if shape.is_tied else is_first + is_last
-    fixed_state = _state(work, setup, size, ends * end, work.trains_ends) + 16 * shape.loose_values / degrees.pp
-    if degrees.size == 1:
-        fixed_state += 4 * work.trained * work.copies
+    end_state, other_state = _state(work, setup, size, end, work.trains_ends), 16 * shape.loose_values / degrees.pp
+    other_state += 4 * work.trained * work.copies * (degrees.size == 1)
 
     # Two units are whole at a time, and a gradient is summed while the next is made.
     whole = 2 * size * (setup.weight_shards > 1) + 8 * (setup.gradient_shards > 1 and not work.lora)
-    stays = setup.pipeline == "breadth-first" and degrees.pp > 1
-    chunks = len(setup.owners) // degrees.pp
-    buffers = whole * max(dense + experts, end * bool(ends))
-    if is_last:
-        columns = end / shape.width
-        chunk = max(_CHUNK_TOKENS, _CHUNK_LOGITS / columns) * (1 if machine.is_cpu else 8)
-        buffers += min(chunk, tokens) * columns * (4 + size)
+    staying = (setup.pipeline == "breadth-first" and degrees.pp > 1) * whole / 2 * (dense + experts) / chunks
+    columns = end / shape.width
+    chunk = max(_CHUNK_TOKENS, _CHUNK_LOGITS / columns) * (1 if machine.is_cpu else 8)
+    logits = min(chunk, tokens) * columns * (4 + size)
 
-    if work.optimizer == "zo":
-        held, working = 0.0, tokens * (inputs + widest)
-    else:
-        held = tokens * alive(setup, rank) * (inputs if setup.recompute else kept)
-        working = tokens * (widest + kept * bool(setup.recompute))
-        if setup.pipeline in ("zero-bubble", "v-half", "v-min") and degrees.pp > 1:
-            # What is put off needs each product's input and the gradient of its output.
-            waiting = min(rank + 1, setup.batches) if setup.pipeline == "zero-bubble" else 1
-            held += tokens * waiting * (1.5 * kept if setup.recompute else 0.5 * kept)
-    return Needs(
-        Memory(fixed_state, _GAPS * working, buffers, runtime_bytes(machine)),
-        Memory(state, _GAPS * held, stays * whole / 2 * (dense + experts) / chunks, 0.0),
-    )
+    is_zo, alive = work.optimizer == "zo", _alive(setup.pipeline, degrees.pp, setup.batches, chunks)
+    each = 0.0 if is_zo else _GAPS * tokens * (inputs if setup.recompute else kept)
+    working = _GAPS * tokens * (widest + (inputs if is_zo else kept * bool(setup.recompute)))
+    # What is put off needs each product's input and the gradient of its output.
+    puts_off = setup.pipeline in ("zero-bubble", "v-half", "v-min") and degrees.pp > 1 and not is_zo
+    put_off = puts_off * _GAPS * tokens * kept * (1.5 if setup.recompute else 0.5)
+
+    def of(rank: int) -> Needs:
+        is_first, is_last = setup.spread or setup.owners[0] == rank, setup.spread or setup.owners[-1] == rank
+        ends = max(is_first, is_last) if shape.is_tied else is_first + is_last
+        buffers = whole * max(dense + experts, end * bool(ends)) + logits * is_last
+        waiting = min(rank + 1, setup.batches) if setup.pipeline == "zero-bubble" else 1
+        return Needs(
+            Memory(other_state + ends * end_state, working, buffers, runtime_bytes(machine)),
+            Memory(state, alive[rank] * each + waiting * put_off, staying, 0.0),
+        )
+
+    return of
 
 
 def _state(work: Work, setup: Setup, itemsize: int, values: float, is_trained: bool, apart: int = 1) -> float:

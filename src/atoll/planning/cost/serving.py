@@ -8,7 +8,7 @@ from atoll.planning.hardware.machines import Line, Machine
 from atoll.planning.shape import Shape
 from atoll.serving.schedule.pages import PAGE
 
-_FREE_SHARE = 0.9
+FREE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -42,7 +42,7 @@ class Replica:
     @property
     def pages(self) -> int:
         """For which there is room."""
-        return int((_FREE_SHARE * self.machine.memory_bytes - self.memory_bytes(0)) // self.page_bytes)
+        return int((FREE_SHARE * self.machine.memory_bytes - self.memory_bytes(0)) // self.page_bytes)
 
     def memory_bytes(self, pages: int) -> float:
         return runtime_bytes(self.machine) + self.weight_bytes + pages * self.page_bytes
@@ -52,8 +52,12 @@ class Replica:
         shape, machine, (queries, key_width) = self.shape, self.machine, self._widths
         dense, experts, used = self._values
         reached = 1 - (1 - used / experts) ** tokens if experts else 0.0
-        reading_s = (self._itemsize * (dense + experts * reached) + 2 * keys * key_width * machine.itemsize) / machine.memory_bytes_per_s
-        computing_s = 2 * tokens * (dense + used) / machine.product_flops + 4 * pairs * queries / machine.attention_flops
+        reading_s = (
+            self._itemsize * (dense + experts * reached) + 2 * keys * key_width * machine.itemsize
+        ) / machine.memory_bytes_per_s
+        computing_s = (
+            2 * tokens * (dense + used) / machine.product_flops + 4 * pairs * queries / machine.attention_flops
+        )
         # On a CPU, atoll's own kernels take a block in a few calls.
         block_s = computing_s + reading_s if machine.is_cpu else max(computing_s + reading_s, machine.block_s)
         if self.tp > 1:

@@ -5,8 +5,8 @@ from functools import cached_property
 
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline.presets import owners
-from atoll.planning.hardware.machines import Cluster, Machine
 from atoll.planning.cost.links import Team
+from atoll.planning.hardware.machines import Cluster, Machine
 from atoll.planning.shape import Shape
 
 

@@ -4,9 +4,9 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from atoll.parallel.degrees import Degrees
-from atoll.planning.hardware.machines import Machine
 from atoll.planning.cost.links import Team, Transfer
 from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.hardware.machines import Machine
 
 
 class Moves(NamedTuple):
@@ -49,7 +49,9 @@ def _moves(island: Island, key: _Key, machine: Machine, values: float, apart: in
     if not values:
         return Moves(*[Transfer()] * 5)
     degrees, stride = key.degrees, key.degrees.tp * apart
-    weights, gradients, sharers = (max(n // apart, 1) for n in (key.weight_shards, key.gradient_shards, degrees.sharers))
+    weights, gradients, sharers = (
+        max(n // apart, 1) for n in (key.weight_shards, key.gradient_shards, degrees.sharers)
+    )
 
     def team(size: int, within: int = 1) -> Team:
         return island.team(machine, size // within, stride * within)
@@ -61,7 +63,9 @@ def _moves(island: Island, key: _Key, machine: Machine, values: float, apart: in
         near = island.team(machine, team.near, team.stride)
         return near.gather(count * (plain - code)) + team.gather(count * code)
 
-    weight_code, gradient_code = (size if name in key.zeropp else None for name, size in (("weights", 1), ("gradients", 0.5)))
+    weight_code, gradient_code = (
+        size if name in key.zeropp else None for name, size in (("weights", 1), ("gradients", 0.5))
+    )
     gather = regather = coded(team(weights), values, machine.itemsize, weight_code)
     if "secondary" in key.zeropp and (near := team(weights).near) < weights:
         regather = team(near).gather(values * machine.itemsize)

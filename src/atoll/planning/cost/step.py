@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from atoll.parallel.pipeline import formulas
 from atoll.planning.cost.block import Passes, price_block, price_head
-from atoll.planning.hardware.machines import Line, Machine
 from atoll.planning.cost.links import Transfer, line_between
 from atoll.planning.cost.memory import Memory, needs
 from atoll.planning.cost.setup import Island, Setup, Work
 from atoll.planning.cost.sharding import unit_moves
+from atoll.planning.hardware.machines import Line, Machine
 
 _EMBEDDED_TOGETHER = 16
 
@@ -64,13 +64,17 @@ class _Unit(NamedTuple):
 def price_step(work: Work, island: Island, setup: Setup) -> Price:
     degrees, count, owners, places = setup.degrees, setup.batches, setup.owners, island.places(setup.degrees.pp)
     tokens, chunks = setup.own_rows(island) * work.row / count / setup.row_parts, len(owners) // degrees.pp
-    units = {id(machine): _units(work, island, setup, machine, tokens) for machine in {id(m): m for m in places}.values()}
+    kinds = {id(machine): machine for machine in places}
+    units = {key: _units(work, island, setup, machine, tokens) for key, machine in kinds.items()}
     blocks, heads = ([units[id(machine)][index] for machine in places] for index in (0, 1))
     head = heads[owners[-1]]
     extras = [sum(heads[rank].passes) * (setup.spread or rank == owners[-1]) for rank in range(degrees.pp)]
-    wants = [needs(work, island, setup, machine, rank) for rank, machine in enumerate(places)]
+    by_rank = {key: needs(work, island, setup, machine) for key, machine in kinds.items()}
+    wants = [by_rank[id(machine)](rank) for rank, machine in enumerate(places)]
     rooms = [(m.memory_bytes - sum(want.fixed)) // sum(want.per_block) for m, want in zip(places, wants, strict=True)]
-    stages = setup.stages or cut(work.shape.blocks, owners, *map(tuple, ([sum(b.passes) for b in blocks], extras, rooms)))
+    stages = setup.stages or cut(
+        work.shape.blocks, owners, *map(tuple, ([sum(b.passes) for b in blocks], extras, rooms))
+    )
     held = [0] * degrees.pp
     for rank, size in zip(owners, stages, strict=True):
         held[rank] += size
@@ -84,7 +88,10 @@ def price_step(work: Work, island: Island, setup: Setup) -> Price:
     loads = [size * sum(block.passes) + extra + toll_s for size, block, extra in zip(held, blocks, extras, strict=True)]
     pipeline_s = _pipeline_s(setup, loads, hops, hop_bytes)
     once_s, update_s = (
-        max(each) for each in zip(*{_around(work, island, setup, m, b, n) for m, b, n in _distinct(places, blocks, held)}, strict=True)
+        max(each)
+        for each in zip(
+            *{_around(work, island, setup, m, b, n) for m, b, n in _distinct(places, blocks, held)}, strict=True
+        )
     )
     ends_s, ends_bytes = _ends(work, island, setup, places, head, tokens)
 
@@ -175,7 +182,13 @@ def _units(work: Work, island: Island, setup: Setup, machine: Machine, tokens: f
     borders = island.team(machine, degrees.tp, 1).all_reduce(4 * tokens * work.shape.width).times(2 + setup.sequence)
     waits = use.beyond(sum(head), machine), borders.beyond(0, machine)
     parts = {"compute": sum(head), "gradients": waits[0], "tp": waits[1]}
-    outer = _Unit(head._replace(forward=head.forward + sum(waits)), parts, end.refresh, end.last_add, count * (use + borders).num_bytes)
+    outer = _Unit(
+        head._replace(forward=head.forward + sum(waits)),
+        parts,
+        end.refresh,
+        end.last_add,
+        count * (use + borders).num_bytes,
+    )
     return inner, outer
 
 
@@ -193,11 +206,15 @@ def _around(work: Work, island: Island, setup: Setup, machine: Machine, block: _
     values = held * (shape.values(degrees.tp, False) + shape.values(degrees.tp, True) / degrees.ep)
     values = work.trained / degrees.tp / degrees.pp if work.lora or degrees.pp * degrees.ep == 1 else values
     # The gradient is cleared, measured and read. The weights and the moments are read and written.
-    moved = (20 + 8 * work.moments) / degrees.sharers + 4 / setup.gradient_shards * (setup.gradient_shards < degrees.sharers)
+    moved = (20 + 8 * work.moments) / degrees.sharers + 4 / setup.gradient_shards * (
+        setup.gradient_shards < degrees.sharers
+    )
     return once_s, values * moved / machine.memory_bytes_per_s
 
 
-def _ends(work: Work, island: Island, setup: Setup, places: list[Machine], head: _Unit, tokens: float) -> tuple[float, float]:
+def _ends(
+    work: Work, island: Island, setup: Setup, places: list[Machine], head: _Unit, tokens: float
+) -> tuple[float, float]:
     """The wait for the embedding, which comes before and after all else, and the bytes of both ends."""
     degrees, machine, is_tied = setup.degrees, places[0], work.shape.is_tied
     end, share = unit_moves(work, island, setup, machine)[1], degrees.pp if setup.spread else 1
@@ -205,7 +222,9 @@ def _ends(work: Work, island: Island, setup: Setup, places: list[Machine], head:
     moved = (once + (end.gather + end.add).times(math.ceil(setup.batches / _EMBEDDED_TOGETHER))).times(1 / share)
     are_apart = setup.owners[0] != setup.owners[-1] and not setup.spread
     sent = share * moved.num_bytes + once.num_bytes * (are_apart or not is_tied)
-    seconds = moved.beyond(0, machine) + (0 if is_tied or degrees.pp > 1 else once.beyond(sum(head.passes) / 2, machine))
+    seconds = moved.beyond(0, machine) + (
+        0 if is_tied or degrees.pp > 1 else once.beyond(sum(head.passes) / 2, machine)
+    )
     if is_tied and are_apart and work.trains_ends:
         line = _hop(island, setup, places, setup.owners[0], setup.owners[-1])
         twins = 4 * work.shape.vocabulary * work.shape.width / degrees.tp / degrees.sharers

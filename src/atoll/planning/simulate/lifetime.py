@@ -109,13 +109,17 @@ def live(
                 spans[index][-1] = spans[index][-1]._replace(end=env.now)
                 phases = [("no machine", 0.0), ("restarting", restart_s), ("training", math.inf)]
 
+    def repair(seconds: float) -> Generator[Any, Any, None]:
+        yield env.timeout(seconds)
+        pool.put(1)
+
     def outage(start_s: float, end_s: float, machine: int) -> Generator[Any, Any, None]:
         yield env.timeout(start_s)
         if not missing[home := homes[machine]]:
             whole[home] = env.event()
             processes[home].interrupt()
         missing[home] += 1
-        env.timeout(0 if is_replaced else end_s - start_s).callbacks.append(lambda _: pool.put(1))
+        env.process(repair(0 if is_replaced else end_s - start_s))
         yield pool.get(1)
         missing[home] -= 1
         if not missing[home]:

@@ -1,4 +1,4 @@
-"""A step of a pipeline in simulated time: each rank runs the real schedule, and each link carries one tensor at a time."""
+"""A step of a pipeline: each rank runs the real schedule, and each link carries one tensor at a time."""
 
 from collections import defaultdict
 from collections.abc import Generator
@@ -12,14 +12,17 @@ from atoll.parallel.pipeline.schedule import Pass, Schedule
 from atoll.planning.cost.step import Price
 from atoll.planning.simulate.timeline import Span, Track
 
-_MAX_PASSES = 40_000
+_MAX_PASSES = 5000
 _NAMES = {"F": "forward", "B": "backward", "W": "weights", "S": "head", "T": "head"}
 
 
 def simulated(price: Price) -> Price:
-    """With the pipeline's estimate replaced. A long step is extended from two shorter ones."""
+    """With the pipeline's estimate replaced. A long step is extended from two shorter ones.
+
+    A very deep pipeline keeps its estimate.
+    """
     setup, ranks = price.setup, price.setup.degrees.pp
-    if ranks == 1 or 3 * len(setup.owners) * min(setup.batches, 3 * ranks) > _MAX_PASSES:
+    if ranks == 1 or 3 * len(setup.owners) * min(setup.batches, 5 * ranks) > _MAX_PASSES:
         return price
     if setup.batches <= 5 * ranks:
         seconds = _length(price, setup.batches)
@@ -35,7 +38,7 @@ def simulated(price: Price) -> Price:
 def pipeline_tracks(price: Price) -> list[Track]:
     """Of as many micro-batches as can be drawn."""
     setup = price.setup
-    count = max(min(setup.batches, _MAX_PASSES // 8 // len(setup.owners)), 1)
+    count = max(min(setup.batches, _MAX_PASSES // len(setup.owners)), 1)
     return [Track(f"rank {rank}", spans) for rank, spans in enumerate(run_pipeline(price, count))]
 
 

@@ -24,7 +24,9 @@ class Served:
     passes: list[Span] = field(default_factory=list)
 
 
-def serve(replica: Replica, limits: Limits, calls: list[Call], ttft_s: float, tpot_s: float, most_misses: float) -> Served:
+def serve(
+    replica: Replica, limits: Limits, calls: list[Call], ttft_s: float, tpot_s: float, most_misses: float
+) -> Served:
     """It gives up after `most_misses`."""
     env, served, scheduler = simpy.Environment(), Served(), TargetScheduler(limits, ttft_s, tpot_s)
     stages, coming = [simpy.Resource(env) for _ in range(replica.pp)], deque(calls)
@@ -32,7 +34,9 @@ def serve(replica: Replica, limits: Limits, calls: list[Call], ttft_s: float, tp
     def flight(pieces: list[Piece]) -> Generator[Any, Any, None]:
         tokens = sum(len(piece.tokens) for piece in pieces)
         keys = [replica.shape.keys(piece.stop) for piece in pieces]
-        pairs = sum(len(p.tokens) * max(seen - len(p.tokens) / 2, seen / 2) for p, seen in zip(pieces, keys, strict=True))
+        pairs = sum(
+            len(p.tokens) * max(seen - len(p.tokens) / 2, seen / 2) for p, seen in zip(pieces, keys, strict=True)
+        )
         stage_s = replica.stage_s(tokens, sum(keys), pairs)
         for index, stage in enumerate(stages):
             with stage.request() as turn:

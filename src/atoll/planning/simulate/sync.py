@@ -34,7 +34,7 @@ class Member(NamedTuple):
     """Equal islands."""
 
     machine: Machine
-    count: int
+    copies: int
     step_s: float
     overlap_s: float
     """During which gradients can travel."""
@@ -53,7 +53,7 @@ class Exchange:
 
 def exchange(work: Work, members: Sequence[Member], line: Line, wanted: Choice | None) -> Exchange:
     """With no choice `wanted`, as --sync auto would choose."""
-    size, step_s = sum(member.count for member in members), max(member.step_s for member in members)
+    size, step_s = sum(member.copies for member in members), max(member.step_s for member in members)
     if work.optimizer == "zo":
         return Exchange(wanted or EXACT, step_s + 2 * line.latency_s, 0.0, [])
     layout = trained_layout(work)
@@ -75,7 +75,7 @@ def trained_layout(work: Work) -> Layout:
     for each in shape.matrices:
         for sides in ((work.lora, each.outer), (each.inner, work.lora)) if work.lora else ((each.inner, each.outer),):
             stacks[sides] += round(each.copies * shape.blocks)
-    ends = {name: (shape.vocabulary, shape.width) for name in ("embedding", "head")[: 2 - shape.is_tied]}
+    ends = dict.fromkeys(("embedding", "head")[: 2 - shape.is_tied], (shape.vocabulary, shape.width))
     inside = {f"{rows}x{columns}": (count, rows, columns) for (rows, columns), count in stacks.items() if count}
     loose = {"loose": (int(shape.loose_values),)} if shape.loose_values >= 1 and not work.lora else {}
     return Layout({**(ends if work.trains_ends else {}), **inside, **loose})
@@ -105,14 +105,14 @@ def _miniature(work: Work) -> Replica:
     rows = max(_MINIATURE_ROWS // shape.blocks, 4)
     ends = round(rows * shape.blocks * outside / max(1 - outside, 0.05))
     blocks = {f"blocks.{index}.weight": (rows, _SIDE) for index in range(shape.blocks)}
-    layout = Layout(({"ends": (ends, _SIDE)} if ends else {}) | blocks)
+    layout = Layout({**({"ends": (ends, _SIDE)} if ends else {}), **blocks})
     weights, gradients = torch.randn(2, layout.size, generator=torch.Generator().manual_seed(0))
     return Replica(layout, weights, gradients, {})
 
 
 def _driven(work: Work, choice: Choice, members: Sequence[Member], line: Line, costs: CodecCosts) -> Exchange:
     layout, replica, env = trained_layout(work), _miniature(work), simpy.Environment()
-    size, whole_bytes = sum(member.count for member in members), message_bytes(choice, layout)
+    size, whole_bytes = sum(member.copies for member in members), message_bytes(choice, layout)
     # A very long round is shortened, and its steps count for more.
     scale = -(-max(choice.every, choice.delay) // _LONGEST_ROUND)
     short = replace(choice, every=-(-choice.every // scale), delay=choice.delay // scale)
@@ -146,7 +146,9 @@ def _driven(work: Work, choice: Choice, members: Sequence[Member], line: Line, c
     def send(index: int, link: simpy.Resource, step: int, share: float, is_last: bool) -> Generator[Any, Any, None]:
         with link.request() as turn:
             yield turn
-            yield from busy(spans[2 * index + 1], env.timeout(share * whole_bytes * copies / line.bytes_per_s), "sending")
+            yield from busy(
+                spans[2 * index + 1], env.timeout(share * whole_bytes * copies / line.bytes_per_s), "sending"
+            )
         if is_last:
             yield env.timeout(trips * line.latency_s)
             arrived[step][index].succeed()
@@ -180,7 +182,7 @@ def _driven(work: Work, choice: Choice, members: Sequence[Member], line: Line, c
 
 def _coded(choice: Choice, members: Sequence[Member], line: Line, layout: Layout) -> Exchange:
     """The real referee, with no stalls: what the code costs when it is not needed. All islands get equal rows."""
-    times = [member.step_s / _CODED_ROWS for member in members for _ in range(member.count)]
+    times = [member.step_s / _CODED_ROWS for member in members for _ in range(member.copies)]
     sent, rows = 4.0 * layout.size * (len(times) - 1), list(range(_CODED_ROWS * len(times)))
     exchange_s = sent / line.bytes_per_s + line.latency_s + max(member.relay_s for member in members)
     profile = Profile(times, [[] for _ in times], exchange_s, 1.0)

@@ -20,12 +20,12 @@ from atoll.training.fitting import fit_shards, origin_of
 from atoll.training.job import Job
 from atoll.training.learner import Learner
 from atoll.training.optimizers import MOMENTS
+from atoll.training.passes import wanted_batches
 from atoll.training.sharded import orders
 from atoll.training.sharded.dealer import Dealer, Lender
-from atoll.training.passes import wanted_batches
+from atoll.training.sharded.flags import check_options
 from atoll.training.sharded.learner import Sharded
 from atoll.training.sharded.mirror import Mirror
-from atoll.training.sharded.flags import check_options
 from atoll.training.sharded.options import arrange, settle_overlap
 from atoll.training.sharded.spreading import Pool, prices_of
 from atoll.training.sharded.worker import Worker, means

@@ -6,9 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from atoll.data.order import micro_batches, share
-from atoll.parallel.degrees import Degrees
 from atoll.training.sharded.spreading import Members, Pool, shared_passes
-
 
 
 class Hand(NamedTuple):

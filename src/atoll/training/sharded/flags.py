@@ -46,13 +46,12 @@ def check_degrees(config: TrainConfig, degrees: Degrees) -> Degrees:
 
 def meaningless(config: TrainConfig, degrees: Degrees) -> dict[str, str]:
     """The flags that were given for a dimension which these `degrees` lack, each with that dimension."""
-    defaults = TrainConfig()
     return {
         flag(f"no_{option}" if value is False else option): key
         for key, options in _NEEDS.items()
         for option in options
         if getattr(degrees, "sharers" if key == "fsdp" else key) == 1
-        and (value := getattr(config, option)) != getattr(defaults, option)
+        and (value := getattr(config, option)) != getattr(TrainConfig, option)
     }
 
 
@@ -85,5 +84,3 @@ def numbers(text: str) -> tuple[int, ...]:
     """Empty, unless all are whole numbers from 1."""
     items = re.findall(r"[^,\s]+", text)
     return tuple(map(int, items)) if all(re.fullmatch(r"[1-9][0-9]{0,8}", item) for item in items) else ()
-
-

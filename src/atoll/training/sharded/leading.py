@@ -11,8 +11,8 @@ from atoll.training.config import TrainConfig
 from atoll.training.launcher import Launcher
 from atoll.training.result import TrainResult
 from atoll.training.sharded import orders
-from atoll.training.sharded.local import local_world
 from atoll.training.sharded.flags import check_options
+from atoll.training.sharded.local import local_world
 from atoll.training.sharded.seat import given_seat
 from atoll.training.sharded.started import started_world
 from atoll.training.sharded.world import World

@@ -1,11 +1,9 @@
 """From `--layout` and its options to an `Arrangement`, or to the reason why it cannot work and the nearest that can."""
 
-import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from atoll.core.errors import UserError
-from atoll.core.options import flag
 from atoll.models import experts, source
 from atoll.models.ladder import ladder_layers
 from atoll.models.linear_attention import linear_layers
@@ -189,5 +187,3 @@ def _stages(config: TrainConfig, model: Any, speeds: Sequence[float]) -> tuple[i
 
 def _num_values(module: Any) -> int:
     return sum(parameter.numel() for parameter in module.parameters()) if module else 0
-
-
