@@ -141,8 +141,8 @@ def shipped() -> Constants:
         "hidden share": Machine.hidden_share,
         "ring slowdown": Machine.ring_slowdown,
         # atoll has no fp8, so these two serve this comparison alone.
-        "fp8 gain": 1.6,
-        "fp8 rowwise passes": 3.0,
+        "fp8 gain": 1.97,
+        "fp8 rowwise passes": 8.6,
     }
 
 

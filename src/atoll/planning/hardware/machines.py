@@ -42,16 +42,16 @@ class Machine:
     restart_s: float = 120.0
     """Until a lost island runs again, without loading its state."""
     site: str = ""
-    eager_passes: float = 3.0
-    compiled_passes: float = 1.0
+    eager_passes: float = 3.3
+    compiled_passes: float = 1.35
     """How often pointwise kernels move the inputs and outputs of a block's matrices."""
     link_share: float = 0.75
     """Of a link's rate, what a collective reaches."""
-    hidden_share: float = 0.5
+    hidden_share: float = 0.37
     """Of the transfers within a block, what splitting them into parts hides."""
     interference: float = 0.1
     """What compute loses for each second of a transfer behind it."""
-    ring_slowdown: float = 1.5
+    ring_slowdown: float = 1.1
     """Of attention, when a row is split."""
     threads: int | None = None
     transfer_s: float = 0.0
@@ -134,8 +134,8 @@ class Card:
 
 
 _MEMORY_SHARE = 0.85
-_A100 = Card(80, 312, 19.5, 2039, 1.5, 0.8, 0.55, 8, 300, 1600)
-_H100 = Card(80, 989, 67, 3350, 2.5, 0.7, 0.4, 8, 450, 3200)
+_A100 = Card(80, 312, 19.5, 2039, 1.5, 0.92, 0.55, 8, 300, 1600)
+_H100 = Card(80, 989, 67, 3350, 2.5, 0.73, 0.24, 8, 450, 3200)
 CARDS = {
     "a100": _A100,
     "a100-40gb": replace(_A100, memory_gb=40, memory_gb_per_s=1555, price=1.2),
