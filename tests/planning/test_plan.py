@@ -85,7 +85,7 @@ def test_spot_instances_favour_islands(llamas, write):
         for hour in range(1, 9)
         for end, kind in ((0, "remove"), (0.5, "add"))
     ]
-    job = {"model": llamas["8b"], "hardware": "h100", "devices": 32, "batch": 1024, "top": 30}
+    job = {"model": llamas["8b"], "hardware": "h100", "devices": 32, "batch": 16384, "top": 30}
     plans = atoll.plan(**job, faults=write("spot.csv", "\n".join(events)))["plans"]
     assert plans[0]["islands"][0]["count"] == 4 and 0.8 < plans[0]["goodput"] < 0.9
     assert all(plan["goodput"] < 0.53 for plan in plans if not plan["sync"])

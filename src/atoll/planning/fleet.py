@@ -141,7 +141,7 @@ def _fleets(
 def share_rows(batch: int, speeds: list[float], counts: list[int]) -> list[int]:
     """The most rows of an island of each kind, so that the last ends soonest. Each has at least one."""
     total = sum(speed * count for speed, count in zip(speeds, counts, strict=True))
-    rows = [max(int(batch * speed / total), 1) for speed in speeds]
+    rows = [max(int((batch - sum(counts)) * speed / total), 1) for speed in speeds]
     while sum(own * count for own, count in zip(rows, counts, strict=True)) < batch:
         rows[min(range(len(rows)), key=lambda kind: (rows[kind] + 1) / speeds[kind])] += 1
     return rows

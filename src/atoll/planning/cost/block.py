@@ -1,5 +1,6 @@
 """The time of one block, and of the head, for one micro-batch on one process."""
 
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -10,6 +11,8 @@ from atoll.planning.hardware.machines import Machine
 _ATTENTION_BACKWARD = 2.5
 """It makes the scores again."""
 _PYTHON_BACKWARD = 1.5
+_CAUSAL_RING = 0.75
+"""Late keys need not go all the way round."""
 _ATTENTION_TILE = 256
 """A causal kernel skips whole tiles only."""
 
@@ -134,13 +137,16 @@ def _transfers(
         both = island.team(machine, key.tp, 1).all_reduce(hidden).times(2)
         found.append(("tp", both, both, "nothing" if key.overlap == "none" else "block"))
     if key.ep > 1:
-        reached = 1 - (1 - 1 / key.ep) ** shape.top_experts
+        elsewhere = shape.experts - shape.experts / key.ep
+        reached = 1 - math.prod(
+            max(elsewhere - n, 0) / (shape.experts - n) for n in range(min(shape.top_experts, shape.experts))
+        )
         trips = island.team(machine, key.ep, key.tp).all_to_all(hidden * reached).times(2 * shape.sparse_share)
         found.append(("ep", trips, trips, "experts"))
     if key.cp > 1:
         team, (queries, keys) = island.team(machine, key.cp, key.tp * key.ep), shape.widths(key.tp)
         size = tokens * machine.itemsize * sum(share for _, share in shape.windows)
-        seen = min(4 * shape.pairs(work.reach) / work.reach, 1.0)
+        seen = _CAUSAL_RING * min(4 * shape.pairs(work.reach) / work.reach, 1.0)
         ring = team.ring(2 * (queries if key.cp_method == "token-ring" else keys) * size * seen)
         trades = team.all_to_all(2 * (queries / key.cp + max(keys / key.cp, shape.head_size)) * size)
         may_trade = key.cp_method == "auto" and keys % (key.cp * shape.head_size) == 0

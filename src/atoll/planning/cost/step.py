@@ -160,7 +160,10 @@ def _distinct(places: list[Machine], blocks: list[_Unit], held: list[int]) -> li
 def _units(work: Work, island: Island, setup: Setup, machine: Machine, tokens: float) -> tuple[_Unit, _Unit]:
     degrees, count, is_zo = setup.degrees, setup.batches, work.optimizer == "zo"
     block, (moves, end) = price_block(work, island, setup, machine, tokens), unit_moves(work, island, setup, machine)
-    there, back = moves.gather.times(1 + is_zo), Transfer() if is_zo else moves.regather + moves.add
+    # The last block stays whole for backward, and the first for the next forward.
+    staying = (degrees.pp == 1 and not is_zo) / work.shape.blocks
+    there = moves.gather.times(1 + is_zo - staying * (count - 1) / count)
+    back = Transfer() if is_zo else moves.regather.times(1 - staying) + moves.add
     first, last = moves.refresh, moves.last_add
     if setup.pipeline == "breadth-first" and degrees.pp > 1:
         # A stage is gathered once, and holds up the first micro-batch on every rank.
