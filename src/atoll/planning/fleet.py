@@ -157,10 +157,7 @@ def _exchange(config: TrainConfig, work: Work, cluster: Cluster, members: list[M
         # A divided island's weights pass through its first process, which speaks for it.
         inner = machine.inside if island.size <= machine.devices else machine.outside
         relay_s = (
-            is_divided
-            * 8
-            * work.trained
-            / (machine.link_share * min(inner.bytes_per_s, machine.socket.bytes_per_s * 8))
+            is_divided * 8 * work.trained / (machine.link_share * min(inner.bytes_per_s, machine.host_bytes_per_s))
         )
         overlap_s = 0.0 if is_divided else sum(price.passes[0][1:])
         own.append(sync.Member(machine, count, price.seconds, overlap_s, relay_s))

@@ -12,7 +12,7 @@ from atoll.core.device import hardware_name, synchronize
 from atoll.diagnose.probe.results import Rates
 from atoll.models.kernels import Kernels
 
-_ROUNDS, _CALLS = 7, 100
+_ROUNDS, _CALLS = 11, 100
 _TOKENS, _WIDTH, _HEAD_SIZE, _MOVED_VALUES = 512, 512, 64, 2**23
 _ACCELERATOR_SCALE = 8
 Work = tuple[Callable[[], Any], float]

@@ -57,7 +57,7 @@ def price_head(work: Work, machine: Machine, tokens: float, parts: int) -> Passe
     """With the loss, of which there are fp32 logits."""
     shape, columns = work.shape, work.shape.vocabulary / parts
     product_s = _product_s(machine, tokens, shape.width, columns, 1)
-    loss_s = (machine.compiled_passes + machine.eager_passes) * 4 * tokens * columns / machine.memory_bytes_per_s
+    loss_s = (1 + machine.eager_passes) * 4 * tokens * columns / machine.memory_bytes_per_s
     if work.optimizer == "zo":
         return Passes(2 * product_s + loss_s, 0.0, 0.0)
     adding_s = 8 * shape.width * columns / machine.memory_bytes_per_s

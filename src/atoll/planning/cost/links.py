@@ -5,10 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from atoll.planning.hardware.machines import Cluster, Line, Machine
-
-_CPU_COPIES = 6.0
-"""On a CPU, a byte that is sent and one that is received go through memory this often, on the cores that compute."""
+from atoll.planning.hardware.machines import CPU_COPIES, Cluster, Line, Machine
 
 
 class Transfer(NamedTuple):
@@ -24,7 +21,7 @@ class Transfer(NamedTuple):
         return Transfer(self.seconds * count, self.num_bytes * count, self.trips * count)
 
     def toll_s(self, machine: Machine) -> float:
-        copies_s = _CPU_COPIES * self.num_bytes / machine.memory_bytes_per_s
+        copies_s = CPU_COPIES * self.num_bytes / machine.memory_bytes_per_s
         return copies_s + self.trips * machine.transfer_s if machine.is_cpu else 0.0
 
     def beyond(self, compute_s: float, machine: Machine) -> float:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 GB, TERA, GBIT, DAY_S = 1e9, 1e12, 1e9 / 8, 86400.0
+CPU_COPIES = 5.0
+"""On a CPU, a byte that is sent and one that is received go through memory this often, on the cores that compute."""
 
 
 @dataclass(frozen=True)

@@ -13,13 +13,12 @@ import msgspec
 
 from atoll.core.errors import AtollError, UserError
 from atoll.diagnose.probe.results import Hardware, Link, Result
-from atoll.planning.hardware.machines import CARDS, GB, GBIT, Cluster, Group, Line, Machine
+from atoll.planning.hardware.machines import CARDS, CPU_COPIES, GB, GBIT, Cluster, Group, Line, Machine
 
 _MAX_BYTES = 64 << 20
-_BLOCK_CALLS, _TRANSFER_CALLS = 150, 100
+_BLOCK_CALLS, _TRANSFER_CALLS = 180, 230
 """The Python of a block's forward and of one transfer, in the probe's empty operations."""
-_LOOPBACK_COPIES = 6.0
-_CPU: dict[str, Any] = {"eager_passes": 3.0, "compiled_passes": 2.5, "hidden_share": 0.75, "ring_slowdown": 1.05}
+_CPU: dict[str, Any] = {"eager_passes": 13.5, "compiled_passes": 13.5, "hidden_share": 0.75}
 _UNMEASURED = Line(10 * GBIT, 1e-4)
 
 
@@ -79,7 +78,7 @@ def _machine(devices: list[Hardware], links: list[Link], dtype: str) -> Machine:
         products,
         attention,
         memory_rate,
-        Line(memory_rate / _LOOPBACK_COPIES, 0.0),
+        Line(memory_rate / CPU_COPIES, 0.0),
         Line(min(speeds), trip_s / 2) if speeds else _UNMEASURED,
         itemsize=2 if is_short else 4,
         block_s=_BLOCK_CALLS * call_s,
