@@ -80,7 +80,7 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     if not found:
         raise UserError(f"{path} holds no options.")
     if (version := found.pop("format", FORMAT)) != FORMAT:
-        raise UserError(f"{path} has format {version}, and this atoll reads format {FORMAT}. Upgrade atoll.")
+        raise UserError(f"{path} has format {version!r}, and this atoll reads format {FORMAT}. Upgrade atoll.")
     values = {key.lower().replace("-", "_"): value for key, value in found.items()}
     if len(values) < len(found):
         raise UserError(f"{path} gives one option twice, in different spellings.")

@@ -80,7 +80,7 @@ def read_requests(name: str) -> list[Call]:
     path, calls, kinds = _file(name, "--requests"), [], set()
     wanted = "TIMESTAMP, ContextTokens and GeneratedTokens"
     for place, _, (time, *counts) in _rows(path, None, _REQUEST_COLUMNS, wanted, MAX_REQUESTS):
-        kinds.add(is_date := bool(re.match(r"\s*[0-9]{4}-[0-9]", str(time))))
+        kinds.add(is_date := bool(re.search(r"[0-9][-/:][0-9]", str(time))))
         if len(kinds) > 1:
             raise UserError(f"{place}: dates and numbers of seconds are mixed. Give all times in one form.")
         prompt, answer = (_count(place, count) for count in counts)
@@ -139,7 +139,7 @@ def _spot_lines(path: Path) -> Iterator[Record] | None:
         return None
     with open_text(path) as file:
         top = [file.readline(MAX_RECORD_CHARS) for _ in range(_TOP_LINES)]
-    rows = (re.match(r'\s*"?[0-9][0-9.,]*?"?\s*([,;\t|])\s*"?(add|remove)\b', line, re.IGNORECASE) for line in top)
+    rows = (re.match(r'.{0,40}?([,;\t|]) *"?(add|remove)\b', line, re.IGNORECASE) for line in top)
     first, match = next(((index, match) for index, match in enumerate(rows) if match), (0, None))
     if not match or any(re.search(r"[,;\t|]\s*[^,;\t|\s]+.*[,;\t|]\s*\w", line) for line in top[:first]):
         return None

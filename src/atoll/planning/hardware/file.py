@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
 from atoll.core.errors import UserError
 from atoll.core.options import Size, read_toml, size_bytes
@@ -37,9 +37,15 @@ def _as_seconds(value: Any) -> float:
     return float(match[1]) * _SECONDS[match[2]]
 
 
+def _one_line(name: str) -> str:
+    if not name.isprintable():
+        raise ValueError("give one line of printable text")
+    return name
+
+
 _Rate = Annotated[float, BeforeValidator(_as_rate), Field(ge=1, le=1e18)]
 _Seconds = Annotated[float, BeforeValidator(_as_seconds), Field(le=1e7)]
-_Name = Annotated[str, Field(pattern=r"^[^\x00-\x1f\x7f-\x9f]{1,80}$")]
+_Name = Annotated[str, Field(min_length=1, max_length=80), AfterValidator(_one_line)]
 _Count = Annotated[int, Field(gt=0, le=MAX_PROCESSES, strict=True)]
 _Tflops = Annotated[float, Field(ge=1e-6, le=1e6)]
 
@@ -137,7 +143,8 @@ def _base(path: Path, kind: _Kind, dtype: str) -> Machine:
 def _changed(machine: Machine, kind: _Kind) -> Machine:
     latency_s = machine.outside.latency_s if kind.latency is None else kind.latency
     changes: dict[str, Any] = {
-        **kind.model_dump(include={"name", "devices", "price", "site"}),
+        **kind.model_dump(include={"name", "devices", "price"}),
+        "site": kind.site and kind.site.strip().lower(),
         "memory_bytes": size_bytes(kind.memory),
         "inside": kind.link and replace(machine.inside, bytes_per_s=kind.link),
         "outside": Line(kind.network or machine.outside.bytes_per_s, latency_s),
