@@ -78,6 +78,11 @@ def test_mixed_devices_get_uneven_stages_or_uneven_rows(llamas, write):
     assert first.min_islands == 2 and joiner.join and check_options(joiner).size == 8
 
 
+def test_machines_that_would_slow_the_run_are_left_out(llamas):
+    plan = best(model=llamas["8b"], hardware=Path(__file__).parents[2] / "examples/hardware/two_sites.toml", batch=256)
+    assert plan["devices"] == 16 and plan["cost"] == pytest.approx(plan["days"] * 24 * 16 * 1.5)
+
+
 def test_spot_instances_favour_islands(llamas, write):
     events = [f"0,add,{n}" for n in range(4)]
     events += [

@@ -42,6 +42,12 @@ class Fleet:
         return sum(member.copies for member in self.members)
 
     @property
+    def groups(self) -> list[Group]:
+        return [
+            Group(g.machine, copies * g.devices) for island, copies, _ in self.members for g in island.cluster.groups
+        ]
+
+    @property
     def tightest(self) -> Price:
         return max((member.price for member in self.members), key=lambda each: each.memory_bytes / each.limit_bytes)
 
@@ -91,6 +97,10 @@ def _divisions(config: PlanConfig, cluster: Cluster, may_divide: bool) -> Iterat
         if (is_slow or config.faults or not is_alone) and are_whole:
             sizes = [min(group.machine.devices, group.devices) for group in groups]
             found += [cut(sizes)] * (len(groups) < sum(group.machines for group in groups) <= _MAX_ISLANDS)
+        if is_alone and len(groups) > 1 and not config.devices:
+            # The others may cost more than they give.
+            strongest = max(groups, key=lambda group: group.devices * group.machine.product_flops)
+            found += _divisions(config, replace(cluster, groups=(strongest,)), may_divide)
     if not found:
         raise UserError(f"--sync {config.sync} is between islands. Say how many with --islands.")
     yield from found
@@ -107,7 +117,7 @@ def _fleets(
         return [price_layout(work, island, config, flags.check_degrees(config, degrees))]
 
     if (size := sum(count for _, count in division)) == 1:
-        island = Island(cluster, batch)
+        island = Island(division[0][0], batch)
         return [Fleet((Member(island, 1, price),)) for price in ranked(island, config.top)]
 
     from atoll.training.sync_options import check_fleet, wanted_sync

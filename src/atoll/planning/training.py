@@ -22,7 +22,7 @@ from atoll.planning.words import why
 from atoll.planning.workload import Workload, find_workload
 from atoll.training.config import TrainConfig
 
-_LONGEST_INTERVAL_S = DAY_S
+_FLEET_INTERVAL_S = 3600.0
 
 
 def search(config: PlanConfig, shape: Shape, may_divide: bool = True) -> tuple[Cluster, Workload, list[Fleet]]:
@@ -47,20 +47,22 @@ def plan_training(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dic
             nearest = fleets[0].tightest
             raise UserError(f"No layout fits {cluster}. The nearest is {shortfall(nearest)} {_remedy(config, nearest)}")
         load.notes.append(f"It does not fit: {shortfall(fleets[0].tightest)}")
-    saving, lives = _saving(load.work, cluster), dict[tuple[tuple[int, int], ...], Life]()
-    plans = []
+    plans, lives = [], dict[tuple[tuple[Cluster, int], ...], Life]()
     for fleet in fleets:
-        if (key := tuple((member.island.size, member.copies) for member in fleet.members)) not in lives:
+        saving = _saving(load.work, fleet.members[0].island.cluster)
+        if (key := tuple((member.island.cluster, member.copies) for member in fleet.members)) not in lives:
             lives[key] = _live(config, fleet, saving, faults)
-        plans.append((_describe(config, load, cluster, fleet, lives[key], saving), fleet, lives[key]))
+        plans.append((_describe(config, load, fleet, lives[key], saving), fleet, lives[key], saving))
     if faults:
         plans.sort(key=lambda plan: plan[0]["days"] or math.inf)
-    best, fleet, life = plans[0]
+    best, fleet, life, saving = plans[0]
     if faults and not (faults.is_spot or config.trace_machines):
         load.notes.append(
             f"The trace names {faults.machines:,} machines. If others never failed, give --trace-machines."
         )
-    ranked = [plan for plan, _, _ in plans[: config.top]]
+    if best["devices"] < cluster.devices:
+        load.notes.append(f"The best plan uses only the {Cluster(tuple(fleet.groups))}. The others would slow it.")
+    ranked = [plan for plan, *_ in plans[: config.top]]
     result = {
         "hardware": str(cluster),
         "devices": cluster.devices,
@@ -76,7 +78,7 @@ def plan_training(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dic
     panels = {
         f"The passes of a step under {fleet.members[0].price.setup.degrees}": pipeline_tracks(fleet.members[0].price),
         "Steps and exchanges": fleet.exchange.tracks if fleet.exchange else [],
-        "Faults": life.tracks(best["checkpoint_every"] * fleet.seconds, saving),
+        "Faults": life.tracks(best["checkpoint_every"] * fleet.seconds, saving, (best["days"] or math.inf) * DAY_S),
     }
     return result, {title: tracks for title, tracks in panels.items() if tracks}
 
@@ -128,13 +130,12 @@ def _live(config: PlanConfig, fleet: Fleet, saving: Saving, faults: Faults | Non
     return live(islands, saving.writing_s, faults, config.spares, config.seed)
 
 
-def _describe(
-    config: PlanConfig, load: Workload, cluster: Cluster, fleet: Fleet, life: Life, saving: Saving
-) -> dict[str, Any]:
+def _describe(config: PlanConfig, load: Workload, fleet: Fleet, life: Life, saving: Saving) -> dict[str, Any]:
     first, tightest, step_s = fleet.members[0], fleet.tightest, fleet.seconds
     slowest = max((member.price for member in fleet.members), key=lambda price: price.seconds)
     parts = slowest.parts | {"sync": max(step_s - slowest.seconds, 0.0)}
-    longest_s = min(_LONGEST_INTERVAL_S, load.steps * step_s)
+    # Faults that strike all islands at once are not simulated, so a fleet saves as often as is nearly free.
+    longest_s = min(DAY_S if fleet.size == 1 else max(_FLEET_INTERVAL_S, 100 * saving.blocked_s), load.steps * step_s)
     every = config.checkpoint_every or life.best_interval(step_s, saving, longest_s)
     rows = []
     for island, count, _ in fleet.members:
@@ -147,19 +148,18 @@ def _describe(
     # In a federated run each site has the whole batch, and a step of the run is a round of local steps.
     local_steps = fleet.exchange.choice.every if fleet.exchange and config.is_federated and config.steps else 1
     days = load.steps * local_steps * step_s / goodput / DAY_S if goodput else None
-    spare = cluster.groups[0].machine
-    hourly = (
-        sum(g.devices * g.machine.price for g in cluster.groups) + (config.spares or 0) * spare.devices * spare.price
-    )
+    spare, devices = fleet.groups[0].machine, sum(group.devices for group in fleet.groups)
+    hourly = sum(g.devices * g.machine.price for g in fleet.groups) + (config.spares or 0) * spare.devices * spare.price
     run = {"batch": load.batch, "seq_len": load.seq_len} | (
         {} if config.data and not config.tokens else {"steps": load.steps}
     )
-    if config.faults or cluster.devices > spare.devices:
+    if config.faults or devices > spare.devices:
         run["checkpoint_every"] = every
     return {
         "layout": str(first.price.setup.degrees),
         "step_seconds": step_s,
         "memory_bytes": round(tightest.memory_bytes),
+        "devices": devices,
         "fits": tightest.fits,
         "memory": {name: round(amount) for name, amount in tightest.memory._asdict().items()},
         "seconds": {name: seconds for name, seconds in parts.items() if seconds > 0},

@@ -12,7 +12,7 @@ _PARTS = {
     "cp": "cp's transfers",
     "ep": "ep's transfers",
     "gradients": "moving weights and gradients",
-    "pipeline": "idle stages",
+    "pipeline": "waiting between stages",
     "update": "the optimiser",
     "balance": "the balancing loss",
     "sync": "keeping islands together",
@@ -49,7 +49,7 @@ def in_words(result: dict[str, Any]) -> str:
         remarks = ["The times are those that 90% of the requests stay within."]
     else:
         title = "{}: {steps:,} steps of {batch:,} rows of up to {seq_len:,} tokens.".format(model, **result)
-        rows = [["layout", "step", "memory", "goodput", "days", "cost", "with"], *map(_training_row, plans)]
+        rows = [["layout", "devices", "step", "memory", "goodput", "days", "cost", "with"], *map(_training_row, plans)]
         best = plans[0]
         remarks = [f"Islands exchange {best['sync']}."] * bool(best["sync"])
         if best["faults_per_day"] >= 0.05:
@@ -77,6 +77,7 @@ def _training_row(plan: Plan) -> list[str]:
     }
     return [
         _name(plan),
+        f"{plan['devices']:,}",
         duration(plan["step_seconds"]),
         size(plan["memory_bytes"]),
         f"{plan['goodput']:.0%}",

@@ -65,10 +65,10 @@ class Life:
         intervals = sorted({math.ceil(least * _GRID**power) for power in range(count)})
         return max(intervals, key=lambda steps: self.kept(steps * step_s, saving))
 
-    def tracks(self, interval_s: float, saving: Saving) -> list[Track]:
+    def tracks(self, interval_s: float, saving: Saving, run_s: float) -> list[Track]:
         """Of the first faults."""
         ends = sorted(end for spans in self.islands for _, end, kind in spans if kind == "training")
-        until_s = ends[min(_DRAWN_FAULTS * len(self.islands), len(ends) - 1)] if ends else self.length_s
+        until_s = min(run_s, ends[: _DRAWN_FAULTS * len(self.islands)][-1] if ends else self.length_s)
         period_s, lost = interval_s + saving.blocked_s, {}
         for start, end in self.up:
             whole = max(end - start - max(saving.writing_s - saving.blocked_s, 0.0), 0.0) // period_s

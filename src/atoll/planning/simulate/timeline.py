@@ -41,7 +41,9 @@ def draw(panels: dict[str, list[Track]]) -> str:
         for tick in range(5):
             x, anchor = _LEFT + tick * (_WIDTH - _LEFT - 8) / 4, ("start", "middle", "middle", "middle", "end")[tick]
             shapes.append(tag("text", duration(length_s * tick / 4), x=x, y=top + 12, text_anchor=anchor, fill="#667"))
-        for index, kind in enumerate(dict.fromkeys(span.kind for track in tracks for span in track.spans)):
+        for index, kind in enumerate(
+            dict.fromkeys(span.kind for track in tracks for span in track.spans if span.end > span.start)
+        ):
             shapes.append(tag("rect", x=_LEFT + 110 * index, y=top + 21, width=10, height=10, fill=_COLOURS[kind]))
             shapes.append(tag("text", kind, x=_LEFT + 110 * index + 14, y=top + 30))
         top += 48
@@ -55,6 +57,6 @@ def _bars(track: Track, top: int, length_s: float) -> list[Markup]:
     paths, scale = dict[str, list[str]](), (_WIDTH - _LEFT - 8) / length_s
     for start, end, kind in track.spans:
         if (width := scale * (end - start)) > 0:
-            width -= 0.5 * (width > 3)
+            width = width - 0.5 if width > 3 else max(width, 0.5)
             paths.setdefault(kind, []).append(f"M{_LEFT + scale * start:.2f} {top}h{width:.2f}v14h-{width:.2f}z")
     return [tag("path", d="".join(path), fill=_COLOURS[kind]) for kind, path in paths.items()]
