@@ -66,14 +66,14 @@ def test_a_given_layout_is_priced_and_recomputes_only_if_it_must(llamas):
 
 
 def test_mixed_devices_get_uneven_stages_or_uneven_rows(llamas, write):
-    job = {"model": llamas["8b"], "hardware": write("mixed.toml", MIXED.format("", "")), "batch": 256}
+    job = {"model": llamas["8b"], "hardware": write("mixed.toml", MIXED.format("", "")), "batch": 4096}
     piped = best(**job, layout="fsdp=8,pp=2", pipeline="1f1b")
     fast, slow = map(int, piped["islands"][0]["options"]["stages"].split(","))
     assert 2 * slow < fast and fast + slow == 32
     apart = write("sites.toml", MIXED.format('site = "here"', 'site = "there"'))
     fleet = best(**job | {"hardware": apart})
     fast, slow = (island["rows"] for island in fleet["islands"])
-    assert 2 * slow < fast and fast + slow == 256 and "weight changes" in fleet["sync"]
+    assert 2 * slow < fast and fast + slow == 4096 and "weight changes" in fleet["sync"]
     first, joiner = train_configs(fleet["command"])
     assert first.min_islands == 2 and joiner.join and check_options(joiner).size == 8
 
@@ -81,6 +81,23 @@ def test_mixed_devices_get_uneven_stages_or_uneven_rows(llamas, write):
 def test_machines_that_would_slow_the_run_are_left_out(llamas):
     plan = best(model=llamas["8b"], hardware=Path(__file__).parents[2] / "examples/hardware/two_sites.toml", batch=256)
     assert plan["devices"] == 16 and plan["cost"] == pytest.approx(plan["days"] * 24 * 16 * 1.5)
+
+
+def test_a_fleets_commands_ask_for_what_was_priced(llamas):
+    job = {"model": llamas["8b"], "hardware": "h100", "devices": 16, "islands": 2}
+    _, joiner = train_configs(best(**job, zero=2, micro_tokens=2048)["command"])
+    assert (joiner.zero, joiner.micro_tokens) == (2, 2048)
+
+    job |= {"devices": 4, "islands": 4, "lora": 16, "batch": 8, "compile": "never"}
+    federated = best(**job, sync="fedavg", tokens=1e9)
+    (config,) = train_configs(federated["command"])
+    assert config.steps * 20 * 4 * 8 * 2048 == pytest.approx(1e9, rel=0.01)
+    assert best(**job, sync="fedavg", steps=config.steps)["days"] == federated["days"]
+    assert best(**job, steps=9, sweep="lr=1,2")["days"] == pytest.approx(2 * best(**job, steps=9, sync="exact")["days"])
+
+
+def test_an_awkward_number_of_devices_gets_a_hint(llamas):
+    assert "with --devices 32," in atoll.plan(model=llamas["8b"], hardware="h100", devices=37)["notes"][-1]
 
 
 def test_spot_instances_favour_islands(llamas, write):
@@ -132,6 +149,9 @@ def test_users_text_stays_text(llamas, write, tmp_path):
         ({"layout": "ep=8"}, "no experts"),
         ({"layout": "tp=8", "devices": 12}, "has 8 processes"),
         ({"layout": "tp=8", "zero": 1}, "--zero has no meaning"),
+        ({"overlap": "ladder"}, "needs --ladder"),
+        ({"cp_states": "gather"}, "no linear attention"),
+        ({"sweep": "lr=1,2"}, "--islands 8"),
         ({"devices": 10**9}, "--devices cannot be"),
         ({"sync": "diloco"}, "Say how many with --islands"),
         ({"sync_every": 3}, "--sync-every needs"),

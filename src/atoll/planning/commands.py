@@ -13,11 +13,12 @@ from atoll.planning.fleet import Fleet, Member
 from atoll.planning.search import default_setup
 from atoll.training.config import TrainConfig
 from atoll.training.passes import wanted_batches
+from atoll.training.sharded.flags import LAYOUT_OPTIONS
 
 TOKEN_LINE = "export ATOLL_TOKEN=...  # the same on every machine"
 _PORT = 7700
 _SET_BY_PLAN = ("hardware", "json", "layout", "islands", "min_islands")
-_OF_A_JOINER = ("dtype", "compile", "memory", "trust_remote_code")
+_OF_A_JOINER = ("dtype", "compile", "memory", "trust_remote_code", "micro_tokens", "micro_batches", *LAYOUT_OPTIONS)
 
 
 def pinned(config: PlanConfig, work: Work, member: Member) -> dict[str, Any]:

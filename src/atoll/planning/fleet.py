@@ -113,7 +113,10 @@ def _fleets(
         if not degrees:
             return rank_layouts(work, island, config, top)
         if degrees.size != island.size:
-            raise UserError(f"--layout {degrees} has {degrees.size:,} processes, and an island has {island.cluster}.")
+            raise UserError(
+                f"--layout {degrees} has {degrees.size:,} processes, and an island has {island.cluster}. "
+                "Give a multiple of that as --devices, or leave it out."
+            )
         return [price_layout(work, island, config, flags.check_degrees(config, degrees))]
 
     if (size := sum(count for _, count in division)) == 1:
@@ -124,6 +127,8 @@ def _fleets(
     from atoll.training.variants import variants
 
     fleet_config = config.as_training(islands=size, min_islands=None, steps=config.steps or 1, epochs=None)
+    if config.sweep and config.sync == "auto":
+        fleet_config = replace(fleet_config, sync="exact")
     check_fleet(fleet_config, len(variants(fleet_config)))
     choice = wanted_sync(fleet_config)
     work = replace(work, copies=choice.copies(size) if choice else int(work.optimizer != "zo"))

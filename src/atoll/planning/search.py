@@ -47,7 +47,15 @@ def refusal(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -
     if degrees.cp > 1 and not work.packs:
         return "cp needs rows that can be packed, and no dropout, which --no-dropout turns off"
     if len(island.places(degrees.pp)) < degrees.pp:
-        return "a stage of pp would lie on machines of different kinds or sites"
+        return "machines of different kinds or sites must be different stages of pp, or different islands"
+    if degrees.tp > 1 and config.overlap == "ladder" and not (config.ladder or config.trust_remote_code):
+        return "--overlap ladder needs --ladder"
+    if config.overlap in ("halves", "tiles") and not (work.packs and (shape.is_fused or config.overlap == "halves")):
+        return f"--overlap {config.overlap} does not work with this model, or with its dropout"
+    if config.cp_method == "ulysses" and degrees.cp > max(shape.heads // degrees.tp, 1):
+        return "--cp-method ulysses needs a head for each process of cp"
+    if config.cp_states == "gather" and math.isclose(sum(share for _, share in shape.windows), 1):
+        return "the model has no linear attention for --cp-states"
     if (given := flags.numbers(config.stages or "")) and (len(given), sum(given)) != (stages, shape.blocks):
         return f"--stages must share {shape.blocks} blocks among {stages} stages"
     if config.stages and not given:
@@ -63,7 +71,10 @@ def rank_layouts(work: Work, island: Island, config: TrainConfig, top: int) -> l
     members = {family: _members(work, island, config, family) for family in _families(work, island)}
     firsts = [first for own in members.values() if (first := next(own, None))]
     if not firsts:
-        raise UserError(f"No layout of {island.size:,} devices can take this model with these options. Give --layout.")
+        # The layout that suits most of the options gives the likeliest reason.
+        degrees = min(members, key=lambda each: (len(flags.meaningless(config, each)), -each.fsdp))
+        reason = refusal(work, island, config, flags.check_degrees(config, degrees))
+        raise UserError(f"No layout of {island.size:,} devices can work. Under {degrees}, {reason}.")
     bounds = {degrees: _bound(work, island, config, degrees) for degrees in firsts}
     found, too_large, tried = list[Price](), list[Price](), 0
     for degrees in sorted(firsts, key=bounds.__getitem__):

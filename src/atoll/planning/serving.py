@@ -23,7 +23,7 @@ from atoll.serving.schedule.pages import pages_for
 from atoll.serving.schedule.scheduler import Limits
 
 _TTFT_S, _TPOT_S, _ATTAINMENT = 2.0, 0.1, 0.9
-_MOST_CALLS, _FEWEST_CALLS, _MOST_ANSWER_TOKENS = 300, 20, 40_000
+_MOST_CALLS, _FEWEST_CALLS, _MOST_ANSWER_TOKENS = 300, 20, 30_000
 """That one replica is simulated with."""
 _LARGEST_REPLICA, _SIZES, _DRAWN_PASSES = 64, 3, 2000
 _USUAL_ROW = 1024
@@ -86,16 +86,26 @@ def plan_serving(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict
         ]
 
     longest, trials = max(call.prompt + call.answer for call in calls), list[_Trial]()
-    for replica in _candidates(config, shape, machine, given, pages_for(longest) + 1):
-        fixed = given.dp if given and given.dp > 1 else config.devices and config.devices // replica.size
+    sample, replicas = _busiest(calls, 1), _candidates(config, shape, machine, given, pages_for(longest) + 1)
+    alone = {replica: fmean(_is_in_time(config, replica, call) for call in sample) for replica in replicas}
+    floors = {replica: _floor(config, replica, calls) for replica in replicas}
+    for replica in sorted(replicas, key=lambda each: (alone[each] < _ATTAINMENT, floors[each] * each.size)):
         least = min((trial.devices for trial in trials if trial.is_enough), default=math.inf)
-        if fixed or replica.size <= 2 * least:
-            trials.append(_try(config, replica, calls, fixed, math.inf) if fixed else _fewest(config, replica, calls))
+        if fixed := given.dp if given and given.dp > 1 else config.devices and config.devices // replica.size:
+            trials.append(_try(config, replica, calls, fixed, math.inf))
+        elif not trials or (alone[replica] >= _ATTAINMENT and floors[replica] * replica.size <= least):
+            most = int(min(len(calls), min(least, MAX_PROCESSES) // replica.size))
+            # One that falls short on as many devices as the best so far has is left out.
+            if least == math.inf or _try(config, replica, calls, most, 1 - _ATTAINMENT).is_enough:
+                workers = range(min(floors[replica], most), most + 1)
+                trials.append(_fewest(config, replica, calls, workers, alone[replica]))
+    if not machine.is_cpu and any(replica.size > 1 for replica in replicas):
+        notes.append(f"A replica's devices talk through sockets, at an assumed {size(machine.socket.bytes_per_s)}/s.")
     trials.sort(key=lambda each: (not each.is_enough, each.devices * each.is_enough, -each.attainment, each.devices))
     best, (ttft_s, tpot_s) = trials[0], _targets(config)
     targets = f"a first token within {duration(ttft_s)} and later ones within {duration(tpot_s)}"
-    replicas = f"{count(best.workers, 'replica')} of {count(best.replica.size, 'device')}"
-    verdict = f"With {replicas}, {best.attainment:.0%} of the requests in the busiest stretch get {targets}."
+    chosen = f"{count(best.workers, 'replica')} of {count(best.replica.size, 'device')}"
+    verdict = f"With {chosen}, {best.attainment:.0%} of the requests in the busiest stretch get {targets}."
     advice = f" That is below {_ATTAINMENT:.0%}, and nothing that was tried does better. Try other hardware or targets."
     result = {
         "hardware": machine.name,
@@ -169,13 +179,16 @@ def _try(config: PlanConfig, replica: Replica, calls: list[Call], workers: int, 
     )
 
 
-def _fewest(config: PlanConfig, replica: Replica, calls: list[Call]) -> _Trial:
-    """If even an idle replica is too slow, the fewest that do nearly as well as that."""
-    most, full = min(len(calls), MAX_PROCESSES // replica.size), EngineConfig.batch_tokens
-    # Fewer than this cannot keep up even with full passes, though a short stretch might hide that.
+def _floor(config: PlanConfig, replica: Replica, calls: list[Call]) -> int:
+    """Fewer replicas cannot keep up even with full passes, though a short stretch might hide that."""
+    full = EngineConfig.batch_tokens
     busy_s = sum(call.prompt + call.answer for call in calls) / full * replica.stage_s(full, 0, 0)
-    high = min(math.ceil(busy_s / (calls[-1].time_s + sum(_targets(config)))), most)
-    low, alone = high - 1, fmean(_is_in_time(config, replica, call) for call in _busiest(calls, 1))
+    return math.ceil(busy_s / (calls[-1].time_s + sum(_targets(config))))
+
+
+def _fewest(config: PlanConfig, replica: Replica, calls: list[Call], workers: range, alone: float) -> _Trial:
+    """An idle replica serves the share `alone` in time. If that is too little, the fewest that do nearly as well."""
+    low, high, most = workers[0] - 1, workers[0], workers[-1]
     if not alone:
         return _try(config, replica, calls, high, math.inf)
     wanted = _ATTAINMENT * (1 if alone > _ATTAINMENT else alone)
@@ -183,7 +196,7 @@ def _fewest(config: PlanConfig, replica: Replica, calls: list[Call]) -> _Trial:
         if high == most:
             return _try(config, replica, calls, high, math.inf)
         low, high = high, min(2 * high, most)
-    while high - low > max(high // 32, 1):
+    while high - low > max(high // 16, 1):
         middle = (low + high) // 2
         if (trial := _try(config, replica, calls, middle, 1 - wanted + 1e-9)).attainment >= wanted:
             high, found = middle, trial

@@ -1,18 +1,20 @@
 """Plans for training, ranked, each with its goodput, days, cost and command."""
 
 import math
+from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
 from atoll.core.errors import UserError
-from atoll.diagnose.report.units import size
+from atoll.diagnose.report.units import duration, size
 from atoll.planning import commands
 from atoll.planning.config import PlanConfig
 from atoll.planning.cost.setup import Work
 from atoll.planning.cost.step import Price
 from atoll.planning.fleet import Fleet, rank_fleets
 from atoll.planning.hardware.find import find_cluster
-from atoll.planning.hardware.machines import DAY_S, Cluster, Machine
+from atoll.planning.hardware.machines import DAY_S, Cluster, Group, Machine
 from atoll.planning.shape import Shape
 from atoll.planning.simulate.lifetime import Life, Saving, live
 from atoll.planning.simulate.pipeline import pipeline_tracks
@@ -21,6 +23,7 @@ from atoll.planning.traces import Faults, read_faults
 from atoll.planning.words import why
 from atoll.planning.workload import Workload, find_workload
 from atoll.training.config import TrainConfig
+from atoll.training.variants import variants
 
 _FLEET_INTERVAL_S = 3600.0
 
@@ -60,15 +63,14 @@ def plan_training(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dic
         load.notes.append(
             f"The trace names {faults.machines:,} machines. If others never failed, give --trace-machines."
         )
-    if best["devices"] < cluster.devices:
-        load.notes.append(f"The best plan uses only the {Cluster(tuple(fleet.groups))}. The others would slow it.")
+    load.notes.extend(_remarks(config, load, cluster, fleet, best))
     ranked = [plan for plan, *_ in plans[: config.top]]
     result = {
         "hardware": str(cluster),
         "devices": cluster.devices,
         "batch": load.batch,
         "seq_len": load.seq_len,
-        "steps": load.steps,
+        "steps": _lengths(config, load, fleet)[1],
         "plans": ranked,
         "why": why(ranked),
         "notes": load.notes,
@@ -130,12 +132,39 @@ def _live(config: PlanConfig, fleet: Fleet, saving: Saving, faults: Faults | Non
     return live(islands, saving.writing_s, faults, config.spares, config.seed)
 
 
+def _lengths(config: PlanConfig, load: Workload, fleet: Fleet) -> tuple[int, int]:
+    """As `train` counts its --steps, and in steps of the optimiser."""
+    if not (fleet.exchange and config.is_federated):
+        return load.steps, load.steps * len(variants(config.as_training()))
+    # train counts rounds, and every site has the whole batch.
+    every, sites = fleet.exchange.choice.every, 1 if config.data and not config.tokens else fleet.size
+    rounds = config.steps or math.ceil(load.steps / sites / every)
+    return rounds, rounds * every
+
+
+def _remarks(config: PlanConfig, load: Workload, cluster: Cluster, fleet: Fleet, best: dict[str, Any]) -> Iterator[str]:
+    machine = fleet.groups[0].machine
+    if best["devices"] < cluster.devices:
+        yield f"The best plan uses only the {Cluster(tuple(fleet.groups))}. The others would slow it."
+    if fleet.exchange and not machine.is_cpu:
+        yield f"Islands talk through sockets, at an assumed {size(machine.socket.bytes_per_s)}/s at most."
+    if best["goodput"] < 0.9:
+        yield "Faults and checkpoints lower the goodput. It is a long run's mean, and a short run may meet no fault."
+    whole = cluster.devices // machine.devices * machine.devices
+    if len(cluster.groups) == config.first_islands == 1 and not config.degrees and 0 < whole < cluster.devices:
+        fewer = replace(cluster, groups=(Group(machine, whole),))
+        with suppress(UserError):
+            other = min(rank_fleets(config, load.work, fewer, load.batch, None, True), key=lambda each: each.seconds)
+            if other.tightest.fits and other.seconds < fleet.seconds:
+                yield f"Whole machines are faster: with --devices {whole}, a step takes {duration(other.seconds)}."
+
+
 def _describe(config: PlanConfig, load: Workload, fleet: Fleet, life: Life, saving: Saving) -> dict[str, Any]:
     first, tightest, step_s = fleet.members[0], fleet.tightest, fleet.seconds
     slowest = max((member.price for member in fleet.members), key=lambda price: price.seconds)
     parts = slowest.parts | {"sync": max(step_s - slowest.seconds, 0.0)}
     # Faults that strike all islands at once are not simulated, so a fleet saves as often as is nearly free.
-    longest_s = min(DAY_S if fleet.size == 1 else max(_FLEET_INTERVAL_S, 100 * saving.blocked_s), load.steps * step_s)
+    longest_s = DAY_S if fleet.size == 1 else max(_FLEET_INTERVAL_S, 100 * saving.blocked_s)
     every = config.checkpoint_every or life.best_interval(step_s, saving, longest_s)
     rows = []
     for island, count, _ in fleet.members:
@@ -145,15 +174,14 @@ def _describe(config: PlanConfig, load: Workload, fleet: Fleet, life: Life, savi
         [own / sum(rows) for own in rows], every * step_s, saving, config.failure_timeout + step_s / 2
     )
 
-    # In a federated run each site has the whole batch, and a step of the run is a round of local steps.
-    local_steps = fleet.exchange.choice.every if fleet.exchange and config.is_federated and config.steps else 1
-    days = load.steps * local_steps * step_s / goodput / DAY_S if goodput else None
+    steps, all_steps = _lengths(config, load, fleet)
+    days = all_steps * step_s / goodput / DAY_S if goodput else None
     spare, devices = fleet.groups[0].machine, sum(group.devices for group in fleet.groups)
     hourly = sum(g.devices * g.machine.price for g in fleet.groups) + (config.spares or 0) * spare.devices * spare.price
     run = {"batch": load.batch, "seq_len": load.seq_len} | (
-        {} if config.data and not config.tokens else {"steps": load.steps}
+        {} if config.data and not (config.tokens or config.is_federated) else {"steps": steps}
     )
-    if config.faults or devices > spare.devices:
+    if (config.faults or devices > spare.devices) and every < steps and not config.is_federated:
         run["checkpoint_every"] = every
     return {
         "layout": str(first.price.setup.degrees),

@@ -52,7 +52,7 @@ def in_words(result: dict[str, Any]) -> str:
         rows = [["layout", "devices", "step", "memory", "goodput", "days", "cost", "with"], *map(_training_row, plans)]
         best = plans[0]
         remarks = [f"Islands exchange {best['sync']}."] * bool(best["sync"])
-        if best["faults_per_day"] >= 0.05:
+        if best["faults_per_day"] >= 0.05 and best["checkpoint_every"] < result["steps"]:
             between, every = duration(86400 / best["faults_per_day"]), best["checkpoint_every"]
             saving = f"{count(every, 'step')} ({duration(every * best['step_seconds'])})"
             remarks.append(f"An island is lost every {between}. Save every {saving}.")

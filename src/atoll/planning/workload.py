@@ -45,6 +45,8 @@ def find_workload(config: PlanConfig, shape: Shape, cluster: Cluster) -> Workloa
         notes.append(
             f"The run has {_TOKENS_PER_PARAMETER} tokens for each parameter. --tokens or --steps changes that."
         )
+    if not config.batch and batch > _FEWEST_ROWS:
+        notes.append("A step has one row for each device. --batch changes that.")
     if seq_len > shape.positions:
         notes.append(f"The model has only {shape.positions:,} positions, so train would refuse rows this long.")
 

@@ -64,6 +64,7 @@ class _Kind(BaseModel):
     memory_bandwidth: _Rate | None = None
     link: _Rate | None = None
     network: _Rate | None = None
+    socket: _Rate | None = None
     latency: _Seconds | None = None
     price: Annotated[float, Field(ge=0, le=1e6)] | None = None
     site: _Name | None = None
@@ -149,6 +150,7 @@ def _changed(machine: Machine, kind: _Kind) -> Machine:
         "inside": kind.link and replace(machine.inside, bytes_per_s=kind.link),
         "outside": Line(kind.network or machine.outside.bytes_per_s, latency_s),
         "between_faults_s": kind.days_between_faults and kind.days_between_faults * DAY_S,
+        "socket_bytes_per_s": kind.socket,
         "restart_s": kind.restart,
         "disk_bytes_per_s": kind.disk,
         "host_bytes": size_bytes(kind.host_memory),

@@ -58,13 +58,14 @@ class Machine:
     threads: int | None = None
     transfer_s: float = 0.0
     """On a CPU: the Python and the system calls of one transfer."""
+    socket_bytes_per_s: float = 2 * GB
     host_bytes_per_s: float = 20 * GB
     """Between an accelerator and its host."""
 
     @property
     def socket(self) -> Line:
         """Between two of its processes through TCP, as islands and the ranks of a server talk."""
-        return Line(self.inside.bytes_per_s if self.is_cpu else 2 * GB, 1e-4)
+        return Line(self.inside.bytes_per_s if self.is_cpu else self.socket_bytes_per_s, 1e-4)
 
     def shared_by(self, processes: int) -> "Machine":
         """A CPU with more processes than cores."""

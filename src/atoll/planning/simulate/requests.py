@@ -15,6 +15,9 @@ from atoll.serving.schedule.scheduler import Limits
 from atoll.serving.schedule.sequence import Piece, Sequence
 from atoll.serving.schedule.targets import TargetScheduler
 
+_TIMED_EVERY = 8
+"""Of the passes that hold no prompt. Fitting the scheduler's costs would otherwise take most of the time."""
+
 
 @dataclass
 class Served:
@@ -71,7 +74,8 @@ def serve(
             if flights:
                 pieces, began, landed = flights.popleft()
                 yield landed
-                scheduler.timed(pieces, env.now - began)
+                if len(served.passes) % _TIMED_EVERY == 1 or not all(piece.sequence.num_output for piece in pieces):
+                    scheduler.timed(pieces, env.now - began)
                 for piece in pieces:
                     commit(piece)
 

@@ -14,6 +14,7 @@ _NEEDS = {
     "cp": ("cp_method", "cp_states", "split_rows"),
     "ep": ("expert_chunks", "hot_experts"),
 }
+LAYOUT_OPTIONS = tuple(option for options in _NEEDS.values() for option in options)
 _ZEROPP = ("weights", "secondary", "gradients")
 
 
