@@ -47,7 +47,7 @@ MORE_FAMILIES = {
     },
 }
 # Of the four sublayers in two blocks.
-NUM_SPLIT = {"bloom": 2, "olmo2": 2, "lfm2": 3}
+NUM_SPLIT = {"bloom": 2, "olmo2": 2, "lfm2": 3, "minimax": 3}
 
 
 @pytest.fixture(autouse=True)
@@ -147,8 +147,9 @@ def assert_stock_result(stock, plan, size):
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("family", [*(family for family in FAMILIES if family != "mamba"), *MORE_FAMILIES])
 def test_ranks_add_up_to_the_stock_model(family, size):
-    fused = {"phi3": {"num_key_value_heads": 4}, "falcon": {"num_kv_heads": 4}}
-    model = tiny_model(family, **fused.get(family, {}) if size == 3 else {})
+    wider = {"phi3": {"num_key_value_heads": 4}, "falcon": {"num_kv_heads": 4}}
+    wider["qwen3_moe"] = {"moe_intermediate_size": 24}  # Grouped products need rows of a multiple of 16 bytes.
+    model = tiny_model(family, **wider.get(family, {}) if size == 3 else {})
     checked = check_plan(model, find_plan(model), size)
     assert len(checked.plan.sublayers) == NUM_SPLIT.get(family, 4)
     assert checked.sequence == (family not in NUM_SPLIT)

@@ -20,7 +20,7 @@ class StockRunner:
 
     def __init__(self, model: Any, device: torch.device, say: Callable[[str], None]) -> None:
         self._model, self._device, self._say = model.to(device).eval(), device, say
-        self._trims = "logits_to_keep" in signature(model.forward).parameters
+        self._takes = signature(model.forward).parameters
         self._states: dict[Sequence, tuple[int, dict[str, Any]]] = {}
 
     def start(self, pieces: list[Piece]) -> Callable[[], Tensor | None]:
@@ -33,9 +33,12 @@ class StockRunner:
         done, state = self._states.pop(piece.sequence, (0, {}))
         done, state = (done, state) if done == piece.start == piece.stop - 1 and state else (0, {})
         ids = torch.tensor([piece.sequence.tokens[done : piece.stop]], device=self._device)
-        trimming = {"logits_to_keep": piece.num_logits} if self._trims else {}
+        # A model would count positions by its first layer's keys, and a linear one keeps none.
+        positions = torch.arange(done, piece.stop, device=self._device)[None]
+        given = {"logits_to_keep": piece.num_logits, "position_ids": positions}
+        given = {name: value for name, value in given.items() if name in self._takes}
         try:
-            output = self._model(input_ids=ids, use_cache=True, **state, **trimming)
+            output = self._model(input_ids=ids, use_cache=True, **state, **given)
         except (RuntimeError, IndexError, ValueError) as error:
             # Such as memory or positions running out. The other requests are none the worse.
             self._say(f"The model failed on a request of {piece.stop:,} tokens: {describe_failure(error)}.")
