@@ -173,7 +173,7 @@ class Backprop:
     ) -> float:
         scorer, passes, start = self._scorer, self._passes(rows), time.perf_counter()
         self.replica.gradients.zero_()
-        total, routing = self.replica.weights.new_zeros(()), self._routing if rows else None
+        total, routing = self.replica.weights.new_zeros(()), self._routing if rows or totals is not None else None
         if routing:
             weight = weight_of(self._job, rows, factor, totals)
             routing.start(weight, self.survey(step, rows, check) if totals is None and len(passes) > 1 else totals)

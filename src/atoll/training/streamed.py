@@ -79,7 +79,7 @@ class Streamed:
         check: Callable[[], None],
         totals: Tensor | None = None,
     ) -> float:
-        routing, total, self._squares = self._routing if rows else None, 0.0, 0.0
+        routing, total, self._squares = self._routing if rows or totals is not None else None, 0.0, 0.0
         early = self._optimizer.plan(self._job.learning_rate(step), 1.0, 0.0) if self._next else None
         if not (rounds := self._rounds(rows)):
             self._settle()

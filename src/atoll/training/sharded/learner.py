@@ -54,6 +54,9 @@ class Sharded:
         self.facts = {}
         if not rows:
             mapped.copy(self.replica.gradients, self.replica.gradients.new_zeros(()))
+            if totals is not None and (routing := self._worker.routing):
+                routing.start(totals=totals)
+                self.facts = routing_facts(self._job, routing, step)
             return 0.0
         start, outcomes = time.perf_counter(), self._learn(step, rows, factor, totals)
         self._norm, self.warming_up = math.sqrt(sum(outcome.squares for outcome in outcomes)), False
