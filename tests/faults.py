@@ -276,13 +276,13 @@ def long_enough_to_compile(path):
     return partial(_note_compiling, path)
 
 
-def _paced(token_s, first_step, stalls, began, learn, learner, step, rows, factor, on_ready, check):
+def _paced(token_s, first_step, stalls, began, learn, learner, step, rows, factor, on_ready, check, *rest):
     def clock():
         return time.monotonic() - began.setdefault("at", time.monotonic())
 
     profile = Profile([token_s * (step >= first_step)], [stalls], 0.0, 1e12)
     end = profile.end_of(0, clock(), learner._job.corpus.lengths[list(rows)].sum())
-    loss = learn(learner, step, rows, factor, lambda _: None, check)
+    loss = learn(learner, step, rows, factor, lambda _: None, check, *rest)
     while (now := clock()) < end:
         # A stalled machine does not notice that its task was cancelled.
         time.sleep(max(profile.end_of(0, now, 0) - now, min(0.01, end - now)))

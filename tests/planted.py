@@ -49,12 +49,12 @@ def between(low, high, strength):
     return low * (high / low) ** strength
 
 
-def _spin_on(steps, factor, learn, learner, step, rows, scale, on_ready, check):
+def _spin_on(steps, factor, learn, learner, step, rows, scale, on_ready, check, *rest):
     """The gradients leave after the passes, as they would from a machine that is slow throughout."""
     if step not in steps or (isinstance(factor, os.PathLike) and not factor.exists()):
-        return learn(learner, step, rows, scale, on_ready, check)
+        return learn(learner, step, rows, scale, on_ready, check, *rest)
     start = time.thread_time()
-    loss = learn(learner, step, rows, scale, lambda _: None, check)
+    loss = learn(learner, step, rows, scale, lambda _: None, check, *rest)
     end = start + (time.thread_time() - start) * (
         float(factor.read_text()) if isinstance(factor, os.PathLike) else factor
     )
