@@ -60,7 +60,7 @@ def train_commands(config: PlanConfig, work: Work, fleet: Fleet, run: dict[str, 
     options = given | run | pinned(config, work, first)
     if fleet.size == 1:
         return _line(first, options, "")
-    if not others and _neighbours(first) == first.copies:
+    if not others and first.homes == 1:
         return _line(first, options | {"islands": first.copies}, "")
     listen = config.listen or f"0.0.0.0:{_PORT}"
     lines = [
@@ -69,7 +69,7 @@ def train_commands(config: PlanConfig, work: Work, fleet: Fleet, run: dict[str, 
     ]
     kept = _OF_A_JOINER + ("data",) * config.is_federated
     joining = {"join": f"FIRST:{listen.rpartition(':')[2]}"} | {name: given[name] for name in kept if name in given}
-    for member in [first] * (first.copies > _neighbours(first)) + others:
+    for member in [first] * (first.homes > 1) + others:
         own = joining | pinned(config, work, member) | _local(member)
         lines.append(_line(member, own, "each other" if member is first else "each"))
     return "\n".join(lines)
@@ -87,13 +87,8 @@ def as_flags(options: dict[str, Any]) -> str:
     return shlex.join(words)
 
 
-def _neighbours(member: Member) -> int:
-    """How many of these islands one machine holds."""
-    return min(max(member.island.cluster.groups[0].machine.devices // member.island.size, 1), member.copies)
-
-
 def _local(member: Member) -> dict[str, Any]:
-    return {"islands": count} if (count := _neighbours(member)) > 1 else {}
+    return {"islands": member.neighbours} if member.neighbours > 1 else {}
 
 
 def _line(member: Member, options: dict[str, Any], which: str) -> str:

@@ -27,6 +27,16 @@ class Member(NamedTuple):
     copies: int
     price: Price
 
+    @property
+    def neighbours(self) -> int:
+        """How many of them one machine holds."""
+        return min(max(self.island.cluster.groups[0].machine.devices // self.island.size, 1), self.copies)
+
+    @property
+    def homes(self) -> int:
+        """How many sets of them fail apart. Islands on one machine fail together."""
+        return -(-self.copies // self.neighbours)
+
 
 @dataclass(frozen=True)
 class Fleet:
@@ -182,10 +192,10 @@ def _exchange(config: TrainConfig, work: Work, cluster: Cluster, members: list[M
 def _line(cluster: Cluster, members: list[Member]) -> Line:
     """The slowest that an island has. Islands talk through sockets, and share their machine's and site's links."""
     lines, machines = [], [member.island.cluster.groups[0].machine for member in members]
-    for (island, count, _), machine in zip(members, machines, strict=True):
-        neighbours = min(max(machine.devices // island.size, 1), count)
+    for member, machine in zip(members, machines, strict=True):
+        neighbours = member.neighbours
         lines.append(machine.socket)
-        if len(members) > 1 or count > neighbours:
+        if len(members) > 1 or member.homes > 1:
             lines.append(Line(machine.link_share * machine.outside.bytes_per_s / neighbours, machine.outside.latency_s))
         if len({other.site for other in machines}) > 1:
             at_site = sum(

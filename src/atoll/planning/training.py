@@ -125,10 +125,9 @@ def _saving(work: Work, cluster: Cluster) -> Saving:
 
 def _live(config: PlanConfig, fleet: Fleet, saving: Saving, faults: Faults | None) -> Life:
     islands: list[list[Machine]] = []
-    for island, count, _ in fleet.members:
-        machines = [group.machine for group in island.cluster.groups for _ in range(group.machines)]
-        # Islands on one machine fail together.
-        islands += [machines] * -(-count // max(machines[0].devices // island.size, 1))
+    for member in fleet.members:
+        machines = [group.machine for group in member.island.cluster.groups for _ in range(group.machines)]
+        islands += [machines] * member.homes
     return live(islands, saving.writing_s, faults, config.spares, config.seed)
 
 
@@ -166,10 +165,7 @@ def _describe(config: PlanConfig, load: Workload, fleet: Fleet, life: Life, savi
     # Faults that strike all islands at once are not simulated, so a fleet saves as often as is nearly free.
     longest_s = DAY_S if fleet.size == 1 else max(_FLEET_INTERVAL_S, 100 * saving.blocked_s)
     every = config.checkpoint_every or life.best_interval(step_s, saving, longest_s)
-    rows = []
-    for island, count, _ in fleet.members:
-        homes = -(-count // max(island.cluster.groups[0].machine.devices // island.size, 1))
-        rows += [island.rows * count / homes] * homes
+    rows = [each.island.rows * each.copies / each.homes for each in fleet.members for _ in range(each.homes)]
     goodput = life.goodput(
         [own / sum(rows) for own in rows], every * step_s, saving, config.failure_timeout + step_s / 2
     )
