@@ -86,6 +86,8 @@ def rank_layouts(work: Work, island: Island, config: TrainConfig, top: int) -> l
         elif (price := tune(work, island, config, degrees, limit_s)) and (degrees.cp == 1 or price.setup.splits_rows):
             found = sorted([*found, price], key=_merit)
         tried += smallest.fits and len(found) >= top
+    if not (found or too_large):  # Only layouts of cp can work, and none needs to split a row.
+        return [price_layout(work, island, config, min(firsts, key=bounds.__getitem__))]
     if not found:
         return [min(too_large, key=lambda each: each.memory_bytes / each.limit_bytes)]
     bests, twins = list[Price](), list[Price]()
