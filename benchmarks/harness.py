@@ -80,7 +80,7 @@ def run_together(
     return peak_bytes
 
 
-def _read_lines(path: Path) -> list[Record]:
+def read_lines(path: Path) -> list[Record]:
     # What follows the last newline is still being written.
     return [json.loads(line) for line in path.read_text().split("\n")[:-1]] if path.exists() else []
 
@@ -95,9 +95,9 @@ class Run:
 
     @classmethod
     def read(cls, folder: Path) -> "Run":
-        lines = _read_lines(folder / "metrics.jsonl")
+        lines = read_lines(folder / "metrics.jsonl")
         steps = [line for line in lines if "tokens" in line and "eval_loss" not in line]
-        return cls(steps, [line for line in lines if "eval_loss" in line], _read_lines(folder / "events.jsonl"))
+        return cls(steps, [line for line in lines if "eval_loss" in line], read_lines(folder / "events.jsonl"))
 
     def time_of(self, kind: str) -> float | None:
         return next((event["time"] for event in self.events if event["kind"] == kind), None)

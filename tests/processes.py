@@ -14,7 +14,9 @@ import psutil
 from delay_line import enter
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(["peft", "atoll.training.run", "atoll.cli.train", "atoll.serving.http.server"])
+_context.set_forkserver_preload(
+    ["peft", "atoll.training.run", "atoll.cli.train", "atoll.serving.http.server", "atoll.reinforcement.run"]
+)
 
 
 def _run(arguments, log, environment, folder, prepare):

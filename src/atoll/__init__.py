@@ -9,11 +9,13 @@ if TYPE_CHECKING:
     from atoll.api import (
         GenerateConfig,
         PlanConfig,
+        RlConfig,
         ServeConfig,
         TrainConfig,
         TrainResult,
         generate,
         plan,
+        rl,
         serve,
         train,
     )
@@ -22,12 +24,14 @@ __all__ = [
     "AtollError",
     "GenerateConfig",
     "PlanConfig",
+    "RlConfig",
     "ServeConfig",
     "TrainConfig",
     "TrainResult",
     "UserError",
     "generate",
     "plan",
+    "rl",
     "serve",
     "train",
 ]

@@ -7,6 +7,7 @@ from typing import Any
 from atoll.core.options import C, make, read_toml
 from atoll.planning.auto import settle_serving, settle_training
 from atoll.planning.config import PlanConfig
+from atoll.reinforcement.config import RlConfig
 from atoll.serving.config import GenerateConfig, ServeConfig
 from atoll.training.config import TrainConfig, override
 from atoll.training.result import TrainResult
@@ -25,6 +26,15 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
         return launch(checked)
 
     from atoll.training.run import run
+
+    return run(checked)
+
+
+def rl(config: RlConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:
+    """Do what `atoll rl` does, and return what its `--json` prints. The arguments are as for `train`."""
+    checked = _config(RlConfig, config, options)
+
+    from atoll.reinforcement.run import run
 
     return run(checked)
 

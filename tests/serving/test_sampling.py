@@ -18,7 +18,7 @@ from transformers import (
 from atoll.core.errors import UserError
 from atoll.data.template import Template
 from atoll.models.presets import byte_tokenizer
-from atoll.serving.http.tools import CallFormat, CallReader
+from atoll.serving.calls import CallFormat, CallReader
 from atoll.serving.messages import Request, Sampling, Update
 from atoll.serving.sampling import Draw, sample
 from atoll.serving.schedule.sequence import Sequence

@@ -88,13 +88,12 @@ def island(recipe, large, tmp_path, monkeypatch):
             folder.write_config(job)
         journal.open(folder, [])
         folder.metrics.touch()
-        made = islands.Island(job, folder, journal, CPU, None)
+        made = islands.Island(job, folder, journal, CPU, None, SimpleNamespace(build=build))
         if trained:
             draw(made.learner.replica.weights, *made.learner.replica.optimizer.values())
             made.step = 1
         return made
 
-    monkeypatch.setattr(islands, "build_learner", build)
     monkeypatch.setattr(islands, "asdict", vars)
     return island
 

@@ -21,10 +21,9 @@ class Display:
     def say(self, message: str) -> None:
         self._console.print(Text(printable(message)))
 
-    def step(self, step: int, steps: int, loss: float, tokens_per_s: float, goodput: float, left_s: float) -> None:
+    def step(self, step: int, steps: int, figure: str, tokens_per_s: float, goodput: float, left_s: float) -> None:
         figures = (
-            f"loss {loss:.4f}  {tokens_per_s:,.0f} tokens/s  goodput {goodput:.0%}  "
-            f"{timedelta(seconds=round(left_s))} left"
+            f"{figure}  {tokens_per_s:,.0f} tokens/s  goodput {goodput:.0%}  {timedelta(seconds=round(left_s))} left"
         )
         self.show("step", step, steps, figures)
 

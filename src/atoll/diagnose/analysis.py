@@ -4,8 +4,9 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from atoll.diagnose.entries import Entry, Finding, Incident, Notice, Seat, Sounding, Step
+from atoll.diagnose.entries import Entry, Finding, Holdup, Incident, Notice, Seat, Sounding, Step
 from atoll.diagnose.failures import Failures
+from atoll.diagnose.holdups import Holdups
 from atoll.diagnose.links import Links
 from atoll.diagnose.numbers import Numbers
 from atoll.diagnose.speeds import Speeds
@@ -16,7 +17,7 @@ class Analysis:
     def __init__(self) -> None:
         self._joined: dict[str, int] = {}
         self.speeds, self.links = Speeds(), Links(self._newer)
-        self._failures, self._numbers = Failures(self._newer), Numbers()
+        self._failures, self._numbers, self._holdups = Failures(self._newer), Numbers(), Holdups()
 
     def hear(self, entry: Entry) -> None:
         """Anything but steps."""
@@ -29,6 +30,8 @@ class Analysis:
                 self.links.hear(entry)
             case Incident():
                 self._failures.hear(entry)
+            case Holdup():
+                self._holdups.hear(entry)
             case Notice(aside=True):
                 self.links.aside.add(entry.island)
             case Notice():
@@ -38,7 +41,7 @@ class Analysis:
     def observe(self, steps: Sequence[Step]) -> Round:
         """Those of one step of one epoch. An island that has fallen behind may come later, on its own."""
         round_ = Round(steps)
-        for part in self.speeds, self.links, self._failures, self._numbers:
+        for part in self.speeds, self.links, self._failures, self._numbers, self._holdups:
             part.observe(round_)
         return round_
 
@@ -59,7 +62,7 @@ class Analysis:
             for finding in self._failures.findings(self.speeds.stalls())
             if not (numbers and (finding.kind, finding.failure_class) == ("bad_numbers", "framework"))
         )
-        return merged([*numbers, *failures, *self.speeds.findings(), *self.links.findings()])
+        return merged([*numbers, *failures, *self.speeds.findings(), *self.links.findings(), *self._holdups.findings()])
 
     def _newer(self, one: str, other: str) -> str:
         return max(one, other, key=lambda name: (self._joined.get(name, 0), name))

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 from atoll.core.errors import UserError
 from atoll.diagnose import log
 from atoll.diagnose.analysis import Analysis, merged
-from atoll.diagnose.entries import End, Entry, Finding, Header, Incident, Notice, Seat, Sounding, Step
+from atoll.diagnose.entries import End, Entry, Finding, Header, Holdup, Incident, Notice, Seat, Sounding, Step
 from atoll.diagnose.owner import presence
 
 State = Literal["running", "finished", "stopped", "dead"]
-Other = Seat | Sounding | Incident | Notice
+Other = Seat | Sounding | Incident | Notice | Holdup
 
 
 @dataclass(frozen=True)

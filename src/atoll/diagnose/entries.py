@@ -143,13 +143,24 @@ class Notice(_Entry):
     text: Text
 
 
+class Holdup(_Entry):
+    """In `rl`: the trainer has waited for much of a step, and this is why."""
+
+    kind: Kind
+    island: Name
+    epoch: Name
+    step: Count
+    seconds: Seconds
+    text: Text
+
+
 class End(_Entry):
     """Of the process that wrote this folder."""
 
     how: Literal["finished", "stopped", "dead"]
 
 
-Entry = Header | Seat | Step | Sounding | Incident | Finding | Notice | End
+Entry = Header | Seat | Step | Sounding | Incident | Finding | Notice | Holdup | End
 _DECODER, _ENCODER = msgspec.json.Decoder(Entry), msgspec.json.Encoder()
 
 

@@ -1,6 +1,7 @@
 """All trainable weights in one flat fp32 tensor, and their gradients in another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 import torch
 from torch import Tensor, nn
@@ -47,6 +48,19 @@ class Arena:
             self.parameters[name].data = view.copy_(self.parameters[name].data)
         self.gradients = torch.empty(0, device=device)
         self.renew_gradients()
+
+    @contextmanager
+    def showing(self, flat: Tensor) -> Iterator[None]:
+        """Meanwhile the model computes with these other weights."""
+        self._point_at(flat)
+        try:
+            yield
+        finally:
+            self._point_at(self.weights)
+
+    def _point_at(self, flat: Tensor) -> None:
+        for name, view in self.layout.views(flat).items():
+            self.parameters[name].data = view
 
     def renew_gradients(self) -> None:
         """The same tensor, in new memory."""

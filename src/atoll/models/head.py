@@ -1,5 +1,7 @@
 """The output layer and the loss, on scored positions only and in chunks, so that the logits never exist whole."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,6 +16,15 @@ _MIN_CHUNK_TOKENS = 256
 
 def chunk_tokens(vocabulary: int, device: torch.device) -> int:
     return max(_MIN_CHUNK_TOKENS, _CHUNK_LOGITS // vocabulary) * (1 if device.type == "cpu" else 8)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """What is minimised, where that is not the targets' cross-entropy."""
+
+    losses: Callable[[Tensor, slice], Tensor]
+    """From the log-probabilities of a span of a pass's targets to a loss for each. Autograd gives its slope."""
+    temperature: float = 1.0
 
 
 class Head:
@@ -34,7 +45,9 @@ class Head:
         return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
 
     @torch.no_grad()
-    def loss(self, hidden: Tensor, targets: Tensor, factor: float | None) -> tuple[Tensor, Tensor]:
+    def loss(
+        self, hidden: Tensor, targets: Tensor, factor: float | None, objective: Objective | None = None
+    ) -> tuple[Tensor, Tensor]:
         """The summed loss. With a `factor`, also the gradient of factor x loss: `hidden`'s is returned, and the
         head's own is added to its `.grad`.
         """
@@ -43,13 +56,19 @@ class Head:
         count = -(-len(hidden) // chunk_tokens(len(weight), hidden.device))
         if not count:  # A chunk of a split row may have no target.
             return total, d_hidden
+        span, temperature = slice(0, 0), objective.temperature if objective else 1.0
         for x, wanted, dx in zip(*(t.tensor_split(count) for t in (hidden, targets[:, None], d_hidden)), strict=True):
             logits = self.logits(x, weight)
             slope = self.slope(logits)
-            log_p = torch.log_softmax(logits, -1, out=logits)
-            total -= log_p.gather(1, wanted).sum()
+            log_p = torch.log_softmax(logits if temperature == 1 else logits.div_(temperature), -1, out=logits)
+            chosen, span = log_p.gather(1, wanted)[:, 0], slice(span.stop, span.stop + len(x))
+            with torch.enable_grad():
+                loss = objective.losses(chosen.requires_grad_(), span).sum() if objective else -chosen.sum()
+            total += loss
             if factor is not None:
                 d_logits = log_p.exp_().scatter_(1, wanted, -1.0, reduce="add")
+                if objective:
+                    d_logits *= torch.autograd.grad(loss, chosen)[0][:, None] / -temperature
                 dx.copy_(self.backward(x, weight, d_logits, slope, factor))
         return total, d_hidden
 

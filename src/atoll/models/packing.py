@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from itertools import pairwise, starmap
 
 import numpy as np
 import torch
@@ -71,7 +72,7 @@ def run_length(row: Row) -> int:
 def pack(rows: Sequence[Row], device: torch.device, min_length: int = 0) -> Packing:
     """Pack rows that each have a target, each up to its `run_length`, and padded to `min_length`.
 
-    Tokens that open every row, such as a system prompt, have the same activations in each, and are packed once.
+    Tokens that open a row and the one before it, such as a prompt, have the same activations, and are packed once.
     """
     where = [np.flatnonzero(scored[1:]) for _, scored in rows]
     lengths = [max(int(indices[-1]) + 1, min_length) for indices in where]
@@ -86,13 +87,14 @@ def pack(rows: Sequence[Row], device: torch.device, min_length: int = 0) -> Pack
         return torch.from_numpy(array.astype(np.int64)).to(device)
 
     is_real = positions < np.repeat([indices[-1] + 1 for indices in where], lengths)
-    shared = _shared_length([row[: min(lengths)] for row, _ in rows])
-    if shared * (len(rows) - 1) < _MIN_SAVING * len(ids):
+    shared = [0, *starmap(shared_length, pairwise(np.split(ids, starts[1:])))]
+    if sum(shared) < _MIN_SAVING * len(ids):
         copies = None if is_real.all() else tensor(is_real).float()
         return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(targets), lengths, copies=copies)
-    kept = positions >= shared
-    kept[:shared] = True
-    spread = np.where(kept, np.cumsum(kept) - 1, positions)
+    kept = positions >= np.repeat(shared, lengths)
+    spread = np.cumsum(kept) - 1
+    for (before, start), count in zip(pairwise(starts), shared[1:], strict=True):
+        spread[start : start + count] = spread[before : before + count]
     ids_kept, positions_kept, predictors_kept = map(tensor, (ids[kept], positions[kept], spread[predictors]))
     return Packing(
         *(ids_kept, positions_kept, predictors_kept, tensor(targets), lengths),
@@ -102,6 +104,7 @@ def pack(rows: Sequence[Row], device: torch.device, min_length: int = 0) -> Pack
     )
 
 
-def _shared_length(rows: Sequence[np.ndarray]) -> int:
-    differs = np.flatnonzero((np.stack(rows) != rows[0]).any(axis=0))
-    return int(differs[0]) if len(differs) else len(rows[0])
+def shared_length(first: np.ndarray, second: np.ndarray) -> int:
+    length = min(len(first), len(second))
+    differs = np.flatnonzero(first[:length] != second[:length])
+    return int(differs[0]) if len(differs) else length

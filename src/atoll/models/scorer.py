@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from atoll.core.errors import UserError
 from atoll.models import attention
-from atoll.models.head import Head
+from atoll.models.head import Head, Objective
 from atoll.models.kernels import Kernels
 from atoll.models.linear_attention import use_packed_states
 from atoll.models.packing import Packing, Row, pack
@@ -45,7 +45,8 @@ class Scorer:
 
     def __init__(self, model: Any, kernels: Kernels, dropout: bool = False) -> None:
         self.model, self.kernels, self.device = model.eval(), kernels, kernels.device
-        self.packed = False
+        self.packed, self.num_tokens = False, 0
+        """Whether rows may share a pass, and how many tokens the last one computed."""
         self.head: Head | None = None
         rows = trial_rows(model.get_input_embeddings().weight.shape[0])
         with torch.no_grad():
@@ -56,16 +57,21 @@ class Scorer:
         self.random = dropout and self._draws_random_numbers(alone[0])
 
     def loss(
-        self, rows: Sequence[Row], factor: float | None = None, on_complete: Callable[[Tensor], None] | None = None
+        self,
+        rows: Sequence[Row],
+        factor: float | None = None,
+        on_complete: Callable[[Tensor], None] | None = None,
+        objective: Objective | None = None,
     ) -> Tensor:
         """The loss summed over the rows' targets. With a `factor`, the gradient of factor x loss is added to `.grad`.
 
         Rows come one at a time unless `packed`. `on_complete` hears of parameters that autograd does not see.
         """
         packing = self._pack(rows, factor is not None)
+        self.num_tokens = len(packing.ids)
         # A block that runs again in backward needs the packing too, which another thread would not have.
         with packed_as(packing), torch.autograd.set_multithreading_enabled(False):
-            return self._loss(packing, factor, on_complete)
+            return self._loss(packing, factor, on_complete, objective)
 
     @torch.no_grad()
     def survey(self, rows: Sequence[Row]) -> None:
@@ -78,16 +84,24 @@ class Scorer:
             self.model.train(dropping)
         return pack(rows, self.device)
 
-    def _loss(self, packing: Packing, factor: float | None, on_complete: Callable[[Tensor], None] | None) -> Tensor:
+    def _loss(
+        self,
+        packing: Packing,
+        factor: float | None,
+        on_complete: Callable[[Tensor], None] | None,
+        objective: Objective | None,
+    ) -> Tensor:
         with torch.set_grad_enabled(factor is not None):
             if self.head is None:
                 logits = self._run(self.model, packing).logits[0, packing.predictors]
-                total = F.cross_entropy(logits.float(), packing.targets, reduction="sum")
+                tempered = logits.float() / objective.temperature if objective else logits.float()
+                losses = F.cross_entropy(tempered, packing.targets, reduction="none")
+                total = (objective.losses(-losses, slice(0, len(losses))) if objective else losses).sum()
                 if factor is not None:
                     (total * factor).backward()
                 return total.detach()
             hidden = self._run(self.model.base_model, packing)[0][0].index_select(0, packing.predictors)
-        total, d_hidden = self.head.loss(hidden, packing.targets, factor)
+        total, d_hidden = self.head.loss(hidden, packing.targets, factor, objective)
         if factor is not None:
             if on_complete and self.head.weight is not self.model.get_input_embeddings().weight:
                 on_complete(self.head.weight)

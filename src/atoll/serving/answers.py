@@ -39,7 +39,8 @@ class Answers:
                 allowed = self._allowed(sequence)
                 draws += [Draw(sequence, piece.guesses[:kept], allowed) for kept in range(len(piece.guesses) + 1)]
             first = end
-        drawn = iter(sample(logits if len(rows) == len(logits) else logits[rows], draws) if rows else ())
+        tokens = sample(logits if len(rows) == len(logits) else logits[rows], draws) if rows else []
+        drawn = zip(tokens, draws, strict=True)
         return [
             self._update(piece, [next(drawn) for _ in range(len(piece.guesses) + 1)], log_p.get(piece.sequence))
             if piece.stop == len(piece.sequence.tokens)
@@ -62,11 +63,11 @@ class Answers:
         allowed = allowed_by(matcher := self._matchers[sequence])
         return torch.zeros_like(allowed) if matcher.is_error() else allowed
 
-    def _update(self, piece: Piece, drawn: list[int | None], log_p: Tensor | None) -> Update:
+    def _update(self, piece: Piece, drawn: list[tuple[int | None, Draw]], log_p: Tensor | None) -> Update:
         sequence, sampling = piece.sequence, piece.sequence.request.sampling
         update = Update(sequence.request.id, prompt_scores=self._prompt_scores.pop(sequence, []))
         left, matcher = sampling.max_tokens - sequence.num_output, self._matchers.get(sequence)
-        for place, token in enumerate(drawn[:left] if drawn[0] is not None else [None]):
+        for place, (token, draw) in enumerate(drawn[:left] if drawn[0][0] is not None else drawn[:1]):
             if token is None:
                 update.finish, update.error = (
                     "error",
@@ -74,6 +75,8 @@ class Answers:
                 )
                 break
             update.tokens.append(token)
+            if sampling.tells_chances:
+                update.log_chances.append(draw.log_chance)
             if log_p is not None:
                 update.scores.append(score(log_p[place], token, sampling.logprobs or 0))
             if token in sampling.stop_ids or (matcher and matcher.consume_token(token) and matcher.is_stopped()):

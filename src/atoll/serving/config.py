@@ -1,6 +1,6 @@
 """The options of `serve` and `generate`."""
 
-from typing import Annotated, Literal
+from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
@@ -16,6 +16,8 @@ _Tokens = Annotated[int, Field(gt=0, le=2**30)]
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class EngineConfig:
+    changes: ClassVar[bool] = False
+
     model: Text | None = None
     """A hub name, a folder, a run or a peft adapter."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -93,6 +95,13 @@ class EngineConfig:
             if getattr(self, first) and getattr(self, second):
                 raise UserError(f"{flag(first)} does not work with {flag(second)}. Leave one of them out.")
         return self
+
+
+@dataclass(frozen=True, kw_only=True, config=STRICT)
+class FollowerConfig(EngineConfig):
+    """Of an engine whose weights a trainer replaces."""
+
+    changes: ClassVar[bool] = True
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)

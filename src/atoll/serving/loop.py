@@ -12,7 +12,7 @@ from torch import Tensor
 
 from atoll.serving.answers import Answers
 from atoll.serving.guesses import Guesser
-from atoll.serving.messages import Cancel, Order, Report, Request, SetAdapter, Update
+from atoll.serving.messages import Cancel, Order, Report, Request, SetAdapter, SetWeights, Update
 from atoll.serving.model.runner import Runner
 from atoll.serving.schedule.scheduler import Scheduler
 from atoll.serving.schedule.sequence import Piece, Sequence
@@ -39,6 +39,7 @@ class Engine:
         self._sequences: dict[int, Sequence] = {}
         self._updates: list[Update] = []
         self._counts, self._lap = scheduler.counts, 0.0
+        self._version: int | None = None
 
     def send(self, *orders: Order) -> None:
         self._orders.put(list(orders))
@@ -47,11 +48,11 @@ class Engine:
         self._orders.put(None)
 
     @torch.no_grad()
-    def run(self, tell: Callable[[Report], None]) -> None:
-        """Until `stop`. It raises `PeerLost` if one of the replica's ranks is gone."""
-        flights: deque[_Flight] = deque()
+    def run(self, tell: Callable[[Report], None], pauses: Callable[[], bool] = lambda: False) -> None:
+        """Until `stop`, or until it `pauses` between passes. It raises `PeerLost` if one of the ranks is gone."""
+        flights, self._lap = deque[_Flight](), time.monotonic()
         tell(self._report())
-        while self._take_orders():
+        while (flights or not pauses()) and self._take_orders():
             while len(flights) < self._runner.depth and (pieces := self._scheduler.plan(time.monotonic())):
                 flights.append(self._start(pieces))
             if flights:
@@ -118,6 +119,12 @@ class Engine:
                     self._remove(sequence)
             case SetAdapter():
                 self._runner.set_adapter(order.id, order.lora)
+            case SetWeights():
+                # Answers under way go on from the keys and values that they have.
+                self._runner.set_weights(order.weights)
+                self._scheduler.renew()
+                self._version = order.version
+                self._time("swap")
 
     def _add(self, request: Request) -> None:
         most = min(request.sampling.max_tokens, self.context - len(request.prompt))
@@ -145,4 +152,4 @@ class Engine:
         self._counts.clear()
         levels = {"running": len(scheduler.running), "waiting": len(scheduler.waiting)}
         levels |= {"pages_used": scheduler.pages.num_held, "pages": scheduler.pages.total}
-        return Report(updates, levels, counts)
+        return Report(updates, levels, counts, self._version)

@@ -1,10 +1,15 @@
 """What goes into an engine and what comes out. The same messages cross the network when it runs elsewhere."""
 
-from typing import Literal
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any, Literal
 
 from msgspec import Struct
 
+from atoll.models.transforms import AddLora
+
 Finish = Literal["stop", "length", "error"]
+Coding = Literal["fp32", "bf16", "int8", "e3m0", "sign"]
 
 
 class Message(Struct, frozen=True, tag=True, omit_defaults=True):
@@ -26,6 +31,8 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """How many of the likeliest tokens to report beside each chosen one. None reports nothing."""
     scores_prompt: bool = False
     grammar: str | None = None
+    tells_chances: bool = False
+    """Report the log-probability with which each token was drawn, so with the temperature."""
 
 
 class Request(Message, frozen=True):
@@ -59,7 +66,34 @@ class SetAdapter(Message, frozen=True):
     """None removes it."""
 
 
-Order = Request | Cancel | SetAdapter
+class Follow(Message, frozen=True):
+    """From a trainer, before its first `Change`: what it trains."""
+
+    shapes: dict[str, tuple[int, ...]]
+    lora: AddLora | None = None
+
+
+class Change(Message, frozen=True):
+    start: int
+    coding: Coding
+    payload: bytes
+
+
+class Swap(Message, frozen=True):
+    """The changes so far make up this version. A `Ping` answers at once, and a `Report` when it is in use."""
+
+    version: int
+
+
+@dataclass(frozen=True)
+class SetWeights:
+    """Within a process. The tensors must stay as they are until a `Report` has the version."""
+
+    version: int
+    weights: Iterable[tuple[str, Any]]
+
+
+Order = Request | Cancel | SetAdapter | SetWeights
 
 
 class Score(Struct, frozen=True, array_like=True):
@@ -71,6 +105,7 @@ class Update(Struct, omit_defaults=True):
     id: int
     tokens: list[int] = []
     scores: list[Score] = []
+    log_chances: list[float] = []
     prompt_scores: list[Score] = []
     """For each of its tokens but the first."""
     finish: Finish | None = None
@@ -87,3 +122,5 @@ class Report(Message, frozen=True):
     """How things stand now, such as the pages in use."""
     counts: dict[str, float]
     """What has happened since the last report."""
+    version: int | None = None
+    """Of a trainer's weights."""

@@ -1,6 +1,6 @@
 """The prompts of `generate`, from any file that training reads."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
@@ -13,7 +13,7 @@ from atoll.data.values import as_text, is_blank
 from atoll.serving.language import Language
 
 _TURNS, _QUESTIONS = ("messages", "conversations", "conversation"), ("question", "instruction")
-_COLUMNS = (*_TURNS, "prompt", *_QUESTIONS, "text")
+COLUMNS = (*_TURNS, "prompt", *_QUESTIONS, "text")
 
 
 @dataclass(frozen=True)
@@ -25,9 +25,12 @@ class Prompt:
 
 def read_prompts(source: str, language: Language, as_chat: bool, notes: Notes) -> list[Prompt]:
     prompts = []
-    for record in _records(source, notes):
+    for record in read_records(source, notes):
         try:
-            content = _content(record.fields, as_chat, notes)
+            content, answer, unread = content_of(record.fields, as_chat)
+            notes.count("Rows whose last turn is an answer, which the model is asked to give anew", answer is not None)
+            for name in unread:
+                notes.ignore_column(name)
             is_chat = isinstance(content, Chat)
             ids = language.chat_ids(content) if isinstance(content, Chat) else language.text_ids(content)
         except UserError as error:
@@ -38,13 +41,14 @@ def read_prompts(source: str, language: Language, as_chat: bool, notes: Notes) -
     return prompts
 
 
-def _is_header(names: Sequence[str]) -> bool:
-    return any(name.strip().casefold() in _COLUMNS for name in names)
+def read_records(source: str, notes: Notes, columns: Collection[str] = COLUMNS) -> Iterator[Record]:
+    """A table's header is known by one of the `columns`."""
 
+    def is_header(names: Sequence[str]) -> bool:
+        return any(name.strip().casefold() in columns for name in names)
 
-def _records(source: str, notes: Notes) -> Iterator[Record]:
     try:
-        for part in find_parts(source, _is_header, notes):
+        for part in find_parts(source, is_header, notes):
             yield from (
                 part.records() if part.records else _lines(part.name or source, part.text() if part.text else iter(()))
             )
@@ -62,30 +66,28 @@ def _lines(source: str, blocks: Iterator[str]) -> Iterator[Record]:
             raise too_large(f"{source}, line {number + 1}")
 
 
-def _content(fields: dict[str, Any], as_chat: bool, notes: Notes) -> str | Chat:
+def content_of(fields: dict[str, Any], as_chat: bool) -> tuple[str | Chat, str | None, set[str]]:
+    """What the model is asked, the answer with which a conversation ended, and the columns that are no part of it."""
     given: dict[str, Any] = {}
     for name, value in fields.items():
-        if (plain := name.strip().casefold()) in given and plain in _COLUMNS:
+        if (plain := name.strip().casefold()) in given and plain in COLUMNS:
             raise UserError(f"two columns stand for {plain!r}. Rename one.")
         if not is_blank(value) or (plain == "prompt" and isinstance(value, str) and value):
             given[plain] = value
-    if not (column := next((name for name in _COLUMNS if name in given), None)):
+    if not (column := next((name for name in COLUMNS if name in given), None)):
         raise UserError(f"a row needs text in `prompt`, or `messages`. Its columns are {', '.join(fields)[:200]}.")
     is_turns = column in _TURNS or isinstance(given[column], list)
-    for name in given.keys() - {column, "system", "tools", *["input"] * (not is_turns)}:
-        notes.ignore_column(name)
+    unread = given.keys() - {column, "system", "tools", *["input"] * (not is_turns)}
     if is_turns:
         turns = read_turns(given[column], repr(column))
     else:
         text = "\n\n".join(as_text(given[name], repr(name)) for name in (column, "input") if name in given)
         if not (as_chat or column in _QUESTIONS or {"system", "tools"} & {name.strip().casefold() for name in fields}):
-            return text
+            return text, None, unread
         turns = [{"role": "user", "content": text}]
-    if turns and turns[-1]["role"] == "assistant":
-        notes.count("Rows whose last turn is an answer, which the model is asked to give anew")
-        turns.pop()
+    answer = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None
     if not turns:
         raise UserError(f"{column!r} has no turn to answer.")
     if "system" in given and turns[0]["role"] != "system":
         turns.insert(0, {"role": "system", "content": as_text(given["system"], "'system'")})
-    return Chat(turns, read_tools(given.get("tools")))
+    return Chat(turns, read_tools(given.get("tools"))), answer, unread

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,11 +15,14 @@ from atoll.core.options import flag
 from atoll.data.records import Notes
 from atoll.models import source
 from atoll.models.kernels import Kernels
+from atoll.models.weights import skeleton
 from atoll.serving.answers import Answers
+from atoll.serving.changes import Trained
 from atoll.serving.config import EngineConfig
 from atoll.serving.guesses import Draft, Guesser, Lookup
 from atoll.serving.language import Language
 from atoll.serving.loop import Engine
+from atoll.serving.messages import Follow
 from atoll.serving.model import placement
 from atoll.serving.model.division import Division, degrees_of, divide
 from atoll.serving.model.experts import Host
@@ -61,7 +65,7 @@ def choose_arithmetic(config: EngineConfig, place: Place, say: Say) -> Arithmeti
         if config.kernels == "native":
             raise UserError(f"atoll cannot use its native kernels: {error}. Try --kernels torch.") from None
         say(f"Using torch's kernels. atoll's own are faster and need GCC, but {error}.")
-    return Arithmetic(device, pick_dtype(config.dtype, device), config.quantize == "int8", code)
+    return Arithmetic(device, pick_dtype(config.dtype, device), config.quantize == "int8", code, config.changes)
 
 
 def load_stage(
@@ -121,6 +125,12 @@ class Replica:
         self.stage = load_stage(config, folder, self.division, 0, arithmetic, self._place)
         if self.stage.loaded.window.is_streaming:
             self._say("The weights do not all fit in memory, so some are read from disk in every pass.")
+
+    def trained(self, follow: Follow) -> Trained:
+        with weights_of(self._config, self._language.folder) as files:
+            return Trained(
+                follow, dict(files), partial(skeleton, self._language.model_config, self._config.trust_remote_code)
+            )
 
     def count_pages(self, others_fit: list[int]) -> int:
         """Given what the other ranks have room for."""

@@ -16,13 +16,15 @@ _BUCKET, _FIRST_TRY = 256, 256
 _LEAST_TEMPERATURE, _LEAST_LOGPROB = 1e-5, -9999.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Draw:
     sequence: Sequence
     guesses: Listed[int] = ()
     """What is taken to follow its tokens."""
     allowed: Tensor | None = None
     """For each token of the vocabulary, whether a grammar allows it."""
+    log_chance: float = 0.0
+    """`sample` sets it, for the token that it has drawn."""
 
 
 def sample(logits: Tensor, draws: Listed[Draw]) -> list[int | None]:
@@ -85,7 +87,10 @@ def _drawn(logits: Tensor, draws: list[Draw]) -> list[int]:
     clocks = torch.from_numpy(times).float().clamp_(min=1e-30).to(logits.device)
     winners = (buckets.sum(2) / clocks[:, _BUCKET:]).argmax(1)
     within = (buckets[torch.arange(len(draws), device=logits.device), winners] / clocks[:, :_BUCKET]).argmax(1)
-    return (winners * _BUCKET + within).tolist()
+    tokens = winners * _BUCKET + within
+    for draw, log_chance in zip(draws, chances.gather(1, tokens[:, None]).log_()[:, 0].tolist(), strict=True):
+        draw.log_chance = log_chance
+    return tokens.tolist()
 
 
 def _least_kept(chances: Tensor, settings: Sampling) -> Tensor:

@@ -66,7 +66,7 @@ class Service:
             except PeerLost as error:
                 self.router.lose(member, str(error))
 
-    def _attend(self, channel: Channel, ready: Ready) -> None:
+    def _attend(self, channel: Channel, ready: Ready, _is_local: bool) -> None:
         """To a replica in another process, for as long as it lasts."""
         member = Member(channel.send_all, ready.size, ready.prefills)
         self.router.add(member)

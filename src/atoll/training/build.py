@@ -36,7 +36,8 @@ def build_learner(job: Job, device: torch.device, scratch: Path) -> tuple[Learne
     if fit.blockwise:
         learner, sizing, summary = _blockwise(job, fit.blockwise, fit.sizing, scratch)
     else:
-        learner, sizing, summary = _whole(job, device, fit.sizing)
+        scorer, sizing, summary = load_whole(job, device, fit.sizing)
+        learner = _for_job(job, Backprop(job, scorer, sizing.micro_tokens))
     release_memory()
     reuse_buffers()
     return learner, sizing, summary + describe_ceiling(job.config, sizing)
@@ -53,7 +54,8 @@ def _blockwise(job: Job, plan: Blockwise, sizing: Sizing, scratch: Path) -> tupl
     return learner, sizing, f"{summary} {learner.describe()}"
 
 
-def _whole(job: Job, device: torch.device, sizing: Sizing) -> tuple[Learner, Sizing, str]:
+def load_whole(job: Job, device: torch.device, sizing: Sizing | None = None) -> tuple[Scorer, Sizing, str]:
+    """A `sizing` is needed only under a ceiling."""
     config, dtype = job.config, pick_dtype(job.config.dtype, device)
     free_bytes = free_for_process(config, device)
     # Trained weights are fp32, whatever the products are. Frozen ones need no more than the products do.
@@ -65,14 +67,14 @@ def _whole(job: Job, device: torch.device, sizing: Sizing) -> tuple[Learner, Siz
         for module in model.modules():
             if isinstance(module, torch.nn.LayerNorm):
                 module.float()  # A CPU takes any input with fp32 weights, but no fp32 input with narrower ones.
-    sizing = sizing if config.memory else size_job(job, model, device, free_bytes)  # The files may untie the head.
+    if not (sizing and config.memory):
+        sizing = size_job(job, model, device, free_bytes)  # The files may untie the head.
     scorer = Scorer(model.to(device), Kernels(device, dtype), config.dropout)
     transforms: list[Transform] = [Fuse(scorer.kernels, scorer.packed), *[Recompute()] * sizing.recompute]
     for transform in transforms:
         transform(model)
-    learner = _for_job(job, Backprop(job, scorer, sizing.micro_tokens))
     summary = describe_step(sizing, dtype, device, scorer.packed, scorer.random)
-    return learner, sizing, summary + describe_balance(config, model)
+    return scorer, sizing, summary + describe_balance(config, model)
 
 
 def describe_ceiling(config: TrainConfig, sizing: Sizing) -> str:

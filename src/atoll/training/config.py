@@ -261,6 +261,6 @@ def override(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
     return {**{key: value for key, value in values.items() if key not in rivals}, **changes}
 
 
-def as_toml(config: TrainConfig) -> str:
+def as_toml(config: Any) -> str:
     values = {key: value for key, value in dataclasses.asdict(config).items() if value is not None}
     return tomli_w.dumps({"format": FORMAT, **values})

@@ -11,7 +11,6 @@ from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
 from atoll.core.errors import UserError
 from atoll.core.files import replace_folder, scratch_beside, write_text
-from atoll.core.options import make, read_toml
 from atoll.core.progress import Display
 from atoll.models import source
 from atoll.training.config import TrainConfig, as_toml
@@ -50,15 +49,14 @@ def export_checkpoint(
     snapshot = read(run) if named else store.latest() if step is None else read(store.path(step))
     if snapshot is None:
         raise UserError(f"{folder.path} has no whole checkpoint yet.")
-    config = read_toml(folder.config)
-    names = list(variants(make(TrainConfig, config)))
+    names = list(variants(config := folder.read_config()))
     if variant and variant not in names:
         raise UserError(f"{folder.path} has no run {variant}. It has: {' '.join(names) or 'no sweep'}.")
     variant = variant or best_run(names, [line for line in read_lines(folder.metrics) if line["step"] <= snapshot.step])
-    origin = Path(config.get("model", folder.base))
+    origin = Path(config.model or folder.base)
     if out.resolve() in (path.resolve() for path in (folder.base, origin, origin / "model")):
         raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
-    if config.get("lora") and (out / "adapter").exists() and not _is_exported(out / "adapter"):
+    if config.lora and (out / "adapter").exists() and not _is_exported(out / "adapter"):
         raise UserError(f"{out / 'adapter'} is no adapter, and the export would replace it. Give another --out.")
     try:
         out.mkdir(parents=True, exist_ok=True)

@@ -6,7 +6,7 @@ import os
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -15,17 +15,17 @@ from transformers import GenerationConfig
 
 from atoll.core.errors import UserError
 from atoll.core.files import PARTIAL, replace_folder, write_text
-from atoll.core.options import flag
+from atoll.core.options import flag, make, read_toml
 from atoll.data.chat import end_of_turn_ids
 from atoll.models import source
 from atoll.models.save import save_drawn
-from atoll.training.config import as_toml
+from atoll.training.config import TrainConfig, as_toml
 from atoll.training.job import Job
 
 FORMAT = 1
 _OURS = (
     *("config.toml", "metrics.jsonl", "events.jsonl", "checkpoints", "base", "data", "islands"),
-    *("model", "adapter", "sweep", "timings", "report.html"),
+    *("model", "adapter", "sweep", "timings", "report.html", "samples.jsonl"),
 )
 _RECORD_REMEDY = 'Copy it from another island of the run, or write {"format": 1} to it to resume unchecked.'
 
@@ -41,7 +41,7 @@ class RunFolder:
         self.config, self.record = self.path / "config.toml", self.path / "run.json"
         self.metrics, self.events = self.path / "metrics.jsonl", self.path / "events.jsonl"
         self.checkpoints, self.base = self.path / "checkpoints", self.path / "base"
-        self.fleet = self.path / "fleet.json"
+        self.fleet, self.samples = self.path / "fleet.json", self.path / "samples.jsonl"
 
     def identity(self) -> dict[str, Any]:
         try:
@@ -89,7 +89,12 @@ class RunFolder:
         return True
 
     def write_config(self, job: Job) -> None:
-        write_text(self.config, as_toml(job.config))
+        write_text(self.config, as_toml(job.options))
+
+    def read_config(self) -> TrainConfig:
+        """Of a run of `rl`, the options that training has too."""
+        values, known = read_toml(self.config), {field.name for field in fields(TrainConfig)}
+        return make(TrainConfig, {key: values[key] for key in values if key in known or "reward" not in values})
 
     def write_base(self, job: Job) -> None:
         """What export and joiners need besides a checkpoint: the model's config and the tokenizer as it is used."""
@@ -97,7 +102,7 @@ class RunFolder:
         if self.checkpoints.exists() and source.weight_files(self.base):
             return
         with replace_folder(self.base) as base:
-            if not source.weight_files(inputs.folder) and (config.lora or config.listen):
+            if not source.weight_files(inputs.folder) and (config.lora or job.options.listen):
                 # Another release of torch, or another machine, may draw other weights from the same seed.
                 save_drawn(inputs.folder, base, config.seed, config.trust_remote_code)
             for path in [

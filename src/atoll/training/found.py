@@ -11,15 +11,16 @@ from atoll.net.contact import default_name
 from atoll.net.mesh import Mesh
 from atoll.net.messages import check_island_name
 from atoll.training.config import TrainConfig
+from atoll.training.course import Course
 from atoll.training.delays import with_best_code
 from atoll.training.folder import RunFolder
-from atoll.training.job import Job, prepare_job
+from atoll.training.job import Job
 from atoll.training.journal import Journal
 from atoll.training.post import Memo, Post, Terms
 from atoll.training.trackers import open_trackers
 
 
-def found(config: TrainConfig, token: str | None, journal: Journal, stack: ExitStack) -> Post:
+def found(config: TrainConfig, token: str | None, journal: Journal, stack: ExitStack, course: Course) -> Post:
     """The port and the folder are held for as long as `stack` lasts."""
     name = check_island_name(config.name or (default_name() if config.listen else "island-0"))
     listener, address = None, None
@@ -29,7 +30,7 @@ def found(config: TrainConfig, token: str | None, journal: Journal, stack: ExitS
     stack.callback((mesh := Mesh(listener, address, token, journal.event)).close)
     if config.listen:
         journal.event("listening", f"Listening on {address}.", address=address)
-    job = _with_folder(prepare_job(config))
+    job = _with_folder(course.prepare(config))
     if config.delay_profile:
         job = with_best_code(job)
     folder = RunFolder(job.config.out or "")
@@ -56,8 +57,7 @@ def complete_base(job: Job, folder: RunFolder) -> None:
 
 def describe_data(job: Job, journal: Journal) -> None:
     stats = job.corpus.stats
-    message = f"Read {stats.rows:,} rows: {stats.tokens:,} tokens, {stats.scored_tokens:,} of them scored."
-    journal.event("data", message, rows=stats.rows, tokens=stats.tokens, scored_tokens=stats.scored_tokens)
+    journal.event("data", job.summary, rows=stats.rows, tokens=stats.tokens, scored_tokens=stats.scored_tokens)
     notes = job.notes
     if not source.weight_files(job.inputs.folder):
         notes.append("The model has no weights, so it starts from random ones.")

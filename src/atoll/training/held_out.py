@@ -18,9 +18,9 @@ def evaluate(station: Station, link: Link, step: int) -> None:
     index, size = (job.index, job.config.islands) if job.is_federated else (link.rank, link.size)
     mine = share(rows, corpus.lengths[rows].tolist(), size)[index]
     sums = torch.tensor([0.0] * len(job.variants) + [corpus.scored_counts[mine].sum()], dtype=torch.float64)
-    for first in range(0, len(mine), job.config.batch):
+    for first in range(0, len(mine), job.eval_batch):
         station.fleet.pulse(island.learner.warming_up)
-        sums[:-1] += sums.new_tensor(island.learner.evaluate(corpus, mine[first : first + job.config.batch]))
+        sums[:-1] += sums.new_tensor(island.learner.evaluate(corpus, mine[first : first + job.eval_batch]))
     *totals, count = torch.stack(link.all_gather(sums).wait()).sum(0).tolist()
     if not count:
         return
@@ -28,6 +28,6 @@ def evaluate(station: Station, link: Link, step: int) -> None:
         name: total / count if math.isfinite(total) else None for name, total in zip(job.variants, totals, strict=True)
     }
     best = min((loss for loss in losses.values() if loss is not None), default=math.nan)
-    line: Line = {"step": step, "eval_loss": best, "seconds": time.perf_counter() - start}
+    line: Line = {"step": step, f"eval_{job.measure}": best, "seconds": time.perf_counter() - start}
     island.journal.metrics(line | ({"eval_losses": losses} if job.config.sweep else {}))
-    island.journal.display.say(f"Held-out loss at step {step}: {best:.4f}")
+    island.journal.display.say(f"Held-out {job.measure} at step {step}: {best:.4f}")

@@ -17,7 +17,7 @@ from atoll.net.membership import epoch_number, own_history
 from atoll.net.messages import Member
 from atoll.sync.auto import LinkSpeed, Measured
 from atoll.sync.ledger import Ledger
-from atoll.training.build import build_learner
+from atoll.training.course import Course
 from atoll.training.folder import RunFolder
 from atoll.training.job import Job
 from atoll.training.journal import Journal
@@ -40,11 +40,11 @@ class Share(msgspec.Struct):
 
 class Island:
     def __init__(
-        self, job: Job, folder: RunFolder, journal: Journal, device: torch.device, world: World | None
+        self, job: Job, folder: RunFolder, journal: Journal, device: torch.device, world: World | None, course: Course
     ) -> None:
         """`device` is where the replica lies."""
         self.job, self.folder, self.journal, self.device = job, folder, journal, device
-        built = build_sharded(job, world, folder.path) if world else build_learner(job, device, folder.path)
+        built = build_sharded(job, world, folder.path) if world else course.build(job, device, folder.path)
         learner, self.sizing, summary = built
         self.learner: Learner = learner
         self.ledger = Ledger(learner.replica)

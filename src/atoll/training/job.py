@@ -3,11 +3,11 @@
 import dataclasses
 import hashlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 from atoll.core.errors import UserError
 from atoll.core.files import remembered_sha256
@@ -103,6 +103,9 @@ def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = 
 
 @dataclass(frozen=True)
 class Job:
+    measure: ClassVar[str] = "loss"
+    """What evaluation gives."""
+
     config: TrainConfig
     inputs: Inputs
     model_id: str
@@ -158,6 +161,20 @@ class Job:
         count = self.config.eval_rows or len(rows)
         spaced = rows if count >= len(rows) else [rows[index * len(rows) // count] for index in range(count)]
         return self.eval_corpus or self.corpus, spaced
+
+    @property
+    def eval_batch(self) -> int:
+        return self.config.batch
+
+    @property
+    def options(self) -> Any:
+        """The config that the run's folder keeps."""
+        return self.config
+
+    @property
+    def summary(self) -> str:
+        stats = self.corpus.stats
+        return f"Read {stats.rows:,} rows: {stats.tokens:,} tokens, {stats.scored_tokens:,} of them scored."
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -229,12 +246,14 @@ def _default_rate(config: TrainConfig, inputs: Inputs) -> float:
     return rate
 
 
-def prepare_job(config: TrainConfig, weights: bool = True) -> Job:
+def prepare_job(
+    config: TrainConfig, weights: bool = True, opener: Callable[[TrainConfig, Path], Inputs] = open_inputs
+) -> Job:
     """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
     zo_options.check_zo(config)
     sync_options.check_fleet(config, len(variants(config)))
     folder, name = _find_model(config, weights), config.model or DEFAULT_MODEL
-    inputs = open_inputs(config, folder)
+    inputs = opener(config, folder)
     eval_data = config.eval_data or (None if config.data or config.holdout else BUILTIN_EVAL)
     may_evaluate = eval_data or config.holdout or config.is_federated
     if not may_evaluate and (config.eval_every or config.eval_rows):

@@ -35,7 +35,7 @@ def whole_lines(texts: Iterable[bytes]) -> Iterator[Line]:
 
 
 def _mark(line: Line) -> int:
-    return 2 * line["step"] + ("eval_loss" in line)
+    return 2 * line["step"] + ("eval_loss" in line or "eval_reward" in line)
 
 
 def as_line(values: dict[str, Any]) -> str:

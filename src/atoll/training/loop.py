@@ -82,8 +82,7 @@ class Loop:
             if island.ledger.choice.steps_alone:
                 island.shares[step] = self._work.share
 
-            tokens = None if job.is_federated else int(job.corpus.lengths[job.rows(step)].sum())
-            self.tally.committed(step, tokens, **self._details(norm))
+            self.tally.committed(step, self._details(norm))
             with stopwatch.exchanging():
                 exchange.after_commit(step)
             self._record()
@@ -93,7 +92,8 @@ class Loop:
 
     def _details(self, norm: float) -> dict[str, Any]:
         job = self.island.job
-        details = {"lr": job.learning_rate(self.step), "islands": self.link.size, "grad_norm": norm}
+        tokens = None if job.is_federated else int(job.corpus.lengths[job.rows(self.step)].sum())
+        details = {"tokens": tokens, "lr": job.learning_rate(self.step), "islands": self.link.size, "grad_norm": norm}
         details |= self.island.learner.facts
         return details | ({"run": list(job.variants)[job.place(self.step)[0]]} if job.config.sweep else {})
 

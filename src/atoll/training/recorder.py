@@ -16,7 +16,7 @@ from atoll.diagnose import host, log
 from atoll.diagnose.entries import End, Entry, Finding, Header, Incident, Seat, Step, What, decode, encode, is_urgent
 from atoll.diagnose.owner import Owner, presence
 from atoll.net.fleet import Fleet
-from atoll.net.membership import epoch_number
+from atoll.net.membership import epoch_number, new_id
 from atoll.net.messages import Member, Plan
 from atoll.training.folder import RunFolder
 from atoll.training.journal import Journal
@@ -108,6 +108,11 @@ class Recorder:
         self._witness(
             "drift", member, epoch, self.step, "held weights or optimiser state that differed from the others'"
         )
+
+    def note_lost(self, worker: str, why: str) -> None:
+        """Of a process that works for this island, and is no member of the fleet."""
+        what: What = "silent" if "silent" in why else "closed"
+        self.post(Incident(what, worker, new_id(), self.epoch, self.step, self.name, f"was lost: {why}"[:2000]))
 
     def __enter__(self) -> Self:
         return self

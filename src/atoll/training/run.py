@@ -28,6 +28,7 @@ from atoll.net.membership import new_id
 from atoll.net.messages import Member
 from atoll.training.career import Career
 from atoll.training.config import TrainConfig
+from atoll.training.course import Course
 from atoll.training.export import export_final
 from atoll.training.feed import Feeds
 from atoll.training.fitting import room_for
@@ -58,12 +59,12 @@ from atoll.training.watch import Watch
 _SAMPLE_TOKENS = 200
 
 
-def run(config: TrainConfig, launcher: Launcher | None = None) -> TrainResult:
+def run(config: TrainConfig, launcher: Launcher | None = None, course: Course | None = None) -> TrainResult:
     """As this machine's only island, or as the first that a `launcher` has started."""
     if (seat := given_seat(config)) and seat.rank:
         return assist(config, seat)
     launcher = launcher or Launcher()
-    return lead(config, launcher, partial(_run, config, launcher))
+    return lead(config, launcher, partial(_run, config, launcher, course or Course()))
 
 
 def run_beside(config: TrainConfig, launcher: Launcher) -> None:
@@ -71,17 +72,18 @@ def run_beside(config: TrainConfig, launcher: Launcher) -> None:
     lead(config, launcher, partial(_run_beside, config, launcher))
 
 
-def _run(config: TrainConfig, launcher: Launcher, world: World | None) -> TrainResult:
+def _run(config: TrainConfig, launcher: Launcher, course: Course, world: World | None) -> TrainResult:
     require_trackers(config)
     if not config.join:
         check_shapes(config)
     device, journal = world.device if world else pick_device(), Journal(Display())
     with _explaining(device), ExitStack() as stack:
         stack.callback(journal.close)
-        post = (join if config.join else found)(config, _token(config, launcher), journal, stack)
+        token = _token(config, launcher)
+        post = join(config, token, journal, stack) if config.join else found(config, token, journal, stack, course)
         # However the run ends: after the recorder has closed, and while the folder is still held.
         stack.callback(leave_page, post.folder.path, journal.event)
-        _take_part(post, launcher, journal, device, world)
+        _take_part(post, launcher, journal, device, world, course)
         # The export's model takes the place of the training state.
         release_memory()
         job, folder = post.job, post.folder
@@ -112,7 +114,7 @@ def _run_beside(config: TrainConfig, launcher: Launcher, world: World | None) ->
     with _explaining(device), ExitStack() as stack:
         stack.callback(journal.close)
         post = join_beside(launcher.first(), launcher.index, _token(config, launcher), journal, stack)
-        _take_part(post, launcher, journal, device, world)
+        _take_part(post, launcher, journal, device, world, Course())
 
 
 @contextmanager
@@ -134,7 +136,9 @@ def _token(config: TrainConfig, launcher: Launcher) -> str | None:
     return os.environ.get("ATOLL_TOKEN") or (None if config.listen or config.join else launcher.secret)
 
 
-def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.device, world: World | None) -> None:
+def _take_part(
+    post: Post, launcher: Launcher, journal: Journal, device: torch.device, world: World | None, course: Course
+) -> None:
     device = torch.device("cpu") if world else device  # A sharded island exchanges from files.
     config, mesh, spare = post.job.config, post.mesh, launcher.index > 0
     member = Member(new_id(), post.name, launcher.machine, post.founder, spare, gpu_id(device))
@@ -151,7 +155,7 @@ def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.d
         # In touch before the model is loaded, so that the others know that this island is coming.
         stack.enter_context(fleet.open(post.job.key, gather=needs == 1 and mesh.address is not None))
         recorder = stack.enter_context(Recorder(post.folder, fleet, journal))
-        island = Island(post.job, post.folder, journal, device, world)
+        island = Island(post.job, post.folder, journal, device, world, course)
         after_leaving.enter_context(keeping_under(island.sizing.ceiling_bytes, partial(_warn_of_peak, config, journal)))
         island.on_recording, island.on_drift = recorder.inherit, recorder.note_drift
         stack.callback((stopwatch := Stopwatch(island.learner)).close)
@@ -171,7 +175,8 @@ def _take_part(post: Post, launcher: Launcher, journal: Journal, device: torch.d
                 station = Station(
                     island, fleet, keeper, feeds, Memory(island), launcher.stop, recorder, stopwatch, watch
                 )
-                Career(station, launcher.training).run(launcher.needs_this)
+                with course.attending(station):
+                    Career(station, launcher.training).run(launcher.needs_this)
             except Stopped as error:
                 goes_on = fleet.has_company_elsewhere
                 stack.close()  # The others do not wait for the save.

@@ -11,7 +11,6 @@ from transformers import GenerationConfig
 from atoll.checkpoint.base import Snapshot
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
-from atoll.core.options import make, read_toml
 from atoll.models import source
 from atoll.models.save import save_model
 from atoll.models.spill import Releasing
@@ -29,7 +28,7 @@ def write_model(
 
     Scratch files go beside `adapter_out`. To merge an adapter, they hold the whole model until it is written.
     """
-    config, shelf = make(TrainConfig, read_toml(folder.config)), mapped.Shelf(adapter_out.parent)
+    config, shelf = folder.read_config(), mapped.Shelf(adapter_out.parent)
     tokenizer = source.load_tokenizer(folder.base, trust_remote_code)
     try:
         if lora := adapters(config):

@@ -30,6 +30,9 @@ class _Sums:
     exchange_cpu_s: float = 0.0
     """These two include the passes."""
     warming_up: bool = False
+    waited_s: float = 0.0
+    generating_s: float = 0.0
+    """These two are parts of `passes_s` that were no passes."""
 
 
 class Stopwatch:
@@ -56,6 +59,10 @@ class Stopwatch:
         with self.surveying():
             yield
         self._sample.keep_if_none()
+
+    def amend(self, tokens: int, waited_s: float, generating_s: float) -> None:
+        """Within `passing`, from a learner whose rows had yet to be written."""
+        self._sums.tokens, self._sums.waited_s, self._sums.generating_s = tokens, waited_s, generating_s
 
     @contextmanager
     def surveying(self) -> Iterator[None]:
@@ -92,11 +99,12 @@ class Stopwatch:
         coding_s = max(sums.exchange_cpu_s - sums.cpu_s, 0.0)
         blocked_s = max(sums.exchange_s - sums.passes_s - coding_s, 0.0)
         transfer_s = min(blocked_s, max([exchange_s, *(flow.seconds for flow in flows)]))
-        pass_s = max(sums.passes_s - sums.data_s, 0.0)
+        pass_s = max(sums.passes_s - sums.data_s - sums.waited_s - sums.generating_s, 0.0)
         step.seconds, step.tokens, step.data_s = round(self._began - began, 6), sums.tokens, round(sums.data_s, 6)
-        step.compute_s, step.pass_s = round(pass_s + commit_s + coding_s, 6), round(pass_s, 6)
-        step.wait_s, step.transfer_s = round(blocked_s - transfer_s, 6), round(transfer_s, 6)
-        step.cpu_s, step.queued_s = round(sums.cpu_s, 6), round(sums.queued_s, 6)
+        step.compute_s, step.pass_s = round(pass_s + commit_s + coding_s + sums.generating_s, 6), round(pass_s, 6)
+        step.wait_s, step.transfer_s = round(blocked_s - transfer_s + sums.waited_s, 6), round(transfer_s, 6)
+        share = pass_s / (pass_s + sums.generating_s) if sums.generating_s else 1.0
+        step.cpu_s, step.queued_s = round(share * sums.cpu_s, 6), round(share * sums.queued_s, 6)
         step.flows, step.warming_up, step.skipped = flows, sums.warming_up, not math.isfinite(norm)
         step.spoiled = step.skipped and not (math.isfinite(loss) and self._sample.is_finite())
         return step

@@ -50,18 +50,19 @@ class Tally:
         finally:
             self.clock = time.perf_counter()
 
-    def committed(self, step: int, tokens: int | None, **details: Any) -> None:
-        """Without `tokens`, the step's report tells them."""
+    def committed(self, step: int, details: dict[str, Any]) -> None:
+        """If `tokens` is None, the step's report tells them. A learner may add its own `bytes_sent` and `waited_s`."""
         self.tick()
-        self._waiting[step] = self.totals.seconds, {"time": time.time(), "tokens": tokens, **details}
+        self._waiting[step] = self.totals.seconds, {"time": time.time(), **details}
 
     def record(self, reports: list[Report], link_bytes: int) -> None:
         totals = self.totals
         totals.bytes_sent += link_bytes - self._link_bytes
         self._link_bytes = link_bytes
         for report in reports:
-            totals.compute_s += report.timing.step_s
             seconds, details = self._waiting.pop(report.step)
+            totals.compute_s += report.timing.step_s - details.get("waited_s", 0.0)
+            totals.bytes_sent += details.get("bytes_sent", 0)
             tokens = details["tokens"] or int(sum(report.tokens))
             self._recent.append((seconds, self._recent[-1][1] + tokens))
             totals.tokens += tokens
@@ -72,7 +73,8 @@ class Tally:
             self._journal.metrics(line | {"tokens": totals.tokens, "bytes_sent": totals.bytes_sent})
         if reports:
             (then_s, then_tokens), (now_s, now_tokens) = self._recent[0], self._recent[-1]
-            step, loss, step_s = reports[-1].step, reports[-1].loss, (now_s - then_s) / (len(self._recent) - 1)
+            step, step_s = reports[-1].step, (now_s - then_s) / (len(self._recent) - 1)
             rate, left_s = (now_tokens - then_tokens) / (now_s - then_s), (self._steps - step) * step_s
             goodput = min(1.0, totals.compute_s / now_s)
-            self._journal.display.step(step, self._steps, loss, rate, goodput, left_s)
+            figure = f"reward {line['reward']:.4f}" if "reward" in line else f"loss {line['loss']:.4f}"
+            self._journal.display.step(step, self._steps, figure, rate, goodput, left_s)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from atoll.diagnose.doctor import Diagnosis, diagnose
-from atoll.diagnose.report.journals import Event, Metrics, read_events, read_metrics, read_model
+from atoll.diagnose.report.journals import Event, Group, Metrics, read_events, read_metrics, read_model, read_samples
 
 
 @dataclass(frozen=True)
@@ -14,13 +14,14 @@ class Account:
     diagnosis: Diagnosis
     metrics: Metrics
     events: list[Event]
+    samples: list[Group]
     warnings: list[str]
     """Their paths start at the run's folder, since the page is passed on."""
 
     def steps(self) -> tuple[int, int] | None:
         """The first and the last of which anything is known."""
-        curves = [*self.metrics.losses.values(), *self.metrics.eval_losses.values()]
-        known = [end(curve) for curve in curves for end in (min, max)]
+        curves = [*self.metrics.losses.values(), *self.metrics.eval_losses.values(), self.metrics.eval_rewards]
+        known = [end(curve) for curve in curves if curve for end in (min, max)]
         known += [steps[0].step for steps in self.diagnosis.rounds]
         return (min(known), max(known)) if known else None
 
@@ -32,6 +33,6 @@ def read_account(run: Path) -> Account:
     metrics, events = read_metrics(run / "metrics.jsonl", warnings), read_events(run / "events.jsonl", warnings)
     if diagnosis.rounds and not metrics.losses:
         warnings.append("metrics.jsonl gives no step, so the loss is unknown.")
-    model = read_model(run / "config.toml", warnings)
+    model, samples = read_model(run / "config.toml", warnings), read_samples(run / "samples.jsonl", warnings)
     warnings = [text.removeprefix(f"{run}/").replace(f"{run} ", "The folder ", 1) for text in warnings]
-    return Account(run.name, model, diagnosis, metrics, events, warnings)
+    return Account(run.name, model, diagnosis, metrics, events, samples, warnings)

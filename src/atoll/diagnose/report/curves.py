@@ -27,8 +27,8 @@ def loss(axis: Axis, metrics: Metrics) -> Markup:
     best = sorted(names, key=lambda name: last_value(metrics.losses.get(name, {})))[:_NUM_COLOURS]
     series, keys, is_sweep = [], [], names != [""]
     for index, name in enumerate(name for name in names if name in best):
-        series.append(Series(_points(metrics.losses.get(name, {})), f"c{index}"))
-        series.append(Series(_points(metrics.eval_losses.get(name, {})), f"c{index if is_sweep else 1}", dotted=True))
+        series.append(Series(points_of(metrics.losses.get(name, {})), f"c{index}"))
+        series.append(Series(points_of(metrics.eval_losses.get(name, {})), f"c{index if is_sweep else 1}", dotted=True))
         keys.append((f"c{index}", name or "training"))
     if metrics.eval_losses:
         keys.append((f"dot {'other' if is_sweep else 'c1'}", "evaluation"))
@@ -58,5 +58,5 @@ def step_time(axis: Axis, rounds: Sequence[Sequence[Step]]) -> Markup:
     return section("pace", "Time for a step", chart, usual)
 
 
-def _points(curve: Mapping[int, float | None]) -> list[Point]:
+def points_of(curve: Mapping[int, float | None]) -> list[Point]:
     return [(step, value, 1.0) for step, value in curve.items()]

@@ -1,8 +1,10 @@
 """What can be read of `metrics.jsonl`, `events.jsonl` and `config.toml`. Anything else becomes a warning."""
 
 import tomllib
+from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 from typing import Annotated, TypeVar
 
@@ -13,6 +15,7 @@ from atoll.diagnose.entries import Count, Name, Seconds
 from atoll.diagnose.log import lines_of
 
 T = TypeVar("T")
+_NUM_GROUPS = 3
 Loss = Annotated[float, Meta(ge=-1e300, le=1e300)] | None
 """None where it was not finite."""
 Curves = dict[str, dict[int, float | None]]
@@ -30,9 +33,13 @@ class _Metric(Struct, gc=False):
     run: Name | None = None
     expert_skew: Loss = None
     expert_loads: dict[Count, list[Count]] | None = None
+    reward: Loss = None
+    eval_reward: Loss | UnsetType = UNSET
+    answer_tokens: Loss = None
+    staleness: Loss = None
 
     def __post_init__(self) -> None:
-        if self.loss is UNSET and self.eval_loss is UNSET:
+        if self.loss is UNSET and self.eval_loss is UNSET and self.eval_reward is UNSET:
             raise ValueError("It is neither a step nor an evaluation.")
 
 
@@ -55,6 +62,19 @@ class Metrics:
     expert_loads: dict[int, list[int]] = field(default_factory=dict)
     """By block, in the last step that has them."""
     expert_loads_step: int = 0
+    rewards: dict[int, float | None] = field(default_factory=dict)
+    eval_rewards: dict[int, float | None] = field(default_factory=dict)
+    answer_tokens: dict[int, float | None] = field(default_factory=dict)
+    staleness: dict[int, float | None] = field(default_factory=dict)
+
+
+class Group(Struct, gc=False):
+    """A line of `samples.jsonl`."""
+
+    step: Count
+    prompt: str
+    answers: list[str]
+    rewards: list[float]
 
 
 def read_metrics(path: Path, warnings: list[str]) -> Metrics:
@@ -67,6 +87,11 @@ def read_metrics(path: Path, warnings: list[str]) -> Metrics:
             metrics.evaluating_s[line.step] = line.seconds or 0.0
         if line.loss is not UNSET and (line.loss is not None or line.step not in metrics.evaluating_s):
             metrics.losses.setdefault(line.run or "", {})[line.step] = line.loss
+        if isinstance(line.eval_reward, float):
+            metrics.eval_rewards[line.step], metrics.evaluating_s[line.step] = line.eval_reward, line.seconds or 0.0
+        if line.staleness is not None:
+            metrics.rewards[line.step], metrics.answer_tokens[line.step] = line.reward, line.answer_tokens
+            metrics.staleness[line.step] = line.staleness
         if line.islands is not None:
             metrics.islands[line.step] = line.islands
         if line.expert_skew is not None:
@@ -80,6 +105,12 @@ def read_metrics(path: Path, warnings: list[str]) -> Metrics:
 
 def read_events(path: Path, warnings: list[str]) -> list[Event]:
     return list(_read(path, Event, warnings))
+
+
+def read_samples(path: Path, warnings: list[str]) -> list[Group]:
+    """The first and the last few groups that were scored."""
+    scored = (group for group in _read(path, Group, warnings) if len(group.answers) == len(group.rewards) > 0)
+    return [*islice(scored, _NUM_GROUPS), *deque(scored, _NUM_GROUPS)]
 
 
 def read_model(path: Path, warnings: list[str]) -> str:

@@ -5,7 +5,7 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 
-from atoll.diagnose.report import curves, story, sums, units
+from atoll.diagnose.report import curves, rewards, story, sums, units
 from atoll.diagnose.report.account import Account
 from atoll.diagnose.report.chart import Axis, Point
 from atoll.diagnose.report.experts import experts
@@ -32,6 +32,7 @@ def render(account: Account) -> str:
         _summary(account, steps, islands, goodputs),
         story.warnings(account.warnings),
         story.findings(diagnosis.findings, bool(diagnosis.rounds)),
+        *rewards.curves(axis, account.metrics),
         curves.loss(axis, account.metrics),
         curves.goodput(recorded, goodputs),
         curves.step_time(recorded, diagnosis.rounds),
@@ -39,6 +40,7 @@ def render(account: Account) -> str:
         spending(shown, omitted),
         links(shown, diagnosis.others, axis.findings, omitted),
         experts(axis, account.metrics),
+        rewards.samples(account.samples),
         story.events(account),
     )
     head = tag(
@@ -70,6 +72,9 @@ def _summary(
         if some:
             value = min(map(curves.last_value, some.values()))
             figures["best " * (len(some) > 1) + label] = f"{value:.4g}" if value < math.inf else "not finite"
+    for label, curve in (("reward", metrics.rewards), ("held-out reward", metrics.eval_rewards)):
+        if (value := curves.last_value(curve)) < math.inf:
+            figures[label] = f"{value:.4g}"
     if metrics.tokens is not None:
         figures["tokens"] = f"{metrics.tokens:,}"
     if goodput is not None:

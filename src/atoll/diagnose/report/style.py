@@ -78,6 +78,7 @@ th, td { padding: 5px 10px; text-align: left; vertical-align: top; }
 .loads tr > :first-child { width: 3.5em; color: var(--dim); }
 .events { width: 100%; } .events td { border-top: 1px solid var(--rule); }
 .events tr > :first-child { width: 1%; padding-left: 0; text-align: right; white-space: nowrap; }
+.samples td { width: 33%; white-space: pre-wrap; }
 
 @media (max-width: 760px) {
   main { grid-template-columns: minmax(0, 1fr); padding: 12px; }

@@ -10,7 +10,7 @@ from atoll.diagnose.report import page, trace
 from atoll.diagnose.report.account import Account, read_account
 
 PAGE = "report.html"
-_READ = ("run.json", "fleet.json", "config.toml", "metrics.jsonl", "events.jsonl")
+_READ = ("run.json", "fleet.json", "config.toml", "metrics.jsonl", "events.jsonl", "samples.jsonl")
 
 
 def write_report(run: Path, out: Path | None = None, trace_out: Path | None = None) -> tuple[Account, Path]:

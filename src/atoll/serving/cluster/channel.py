@@ -21,7 +21,7 @@ from torch import Tensor
 
 from atoll.core.errors import PeerLost
 from atoll.net.wire import describe, hang_up, seconds_since_data
-from atoll.serving.messages import Cancel, Message, Report, Request, SetAdapter
+from atoll.serving.messages import Cancel, Change, Follow, Message, Report, Request, SetAdapter, Swap
 from atoll.serving.model.batch import Span
 
 M = TypeVar("M", bound=Message)
@@ -38,6 +38,8 @@ class Ready(Message, frozen=True):
     size: Annotated[int, Meta(ge=0)]
     """The pages that a rank has room for, or a replica's context."""
     prefills: bool = False
+    name: Annotated[str, Meta(max_length=64)] = ""
+    max_running: Annotated[int, Meta(ge=0)] = 0
 
 
 class Open(Message, frozen=True):
@@ -73,6 +75,13 @@ class Routed(Message, frozen=True):
     shape: _Shape
 
 
+class Weight(Message, frozen=True):
+    """A whole tensor from a trainer."""
+
+    name: str
+    shape: _Shape
+
+
 class Ping(Message, frozen=True):
     pass
 
@@ -81,9 +90,9 @@ class Bye(Message, frozen=True):
     pass
 
 
-_DECODER = msgspec.msgpack.Decoder(
-    Beat | Ready | Open | Step | Term | Done | Pages | Routed | Ping | Bye | Request | Cancel | SetAdapter | Report
-)
+_OF_RANKS = Open | Step | Term | Done | Pages | Routed | Weight
+_OF_REPLICAS = Request | Cancel | SetAdapter | Follow | Change | Swap | Report
+_DECODER = msgspec.msgpack.Decoder(Beat | Ready | Ping | Bye | _OF_RANKS | _OF_REPLICAS)
 
 
 class Dismissed(PeerLost):
@@ -102,15 +111,22 @@ class Channel:
         self._readable.register(sock, select.POLLIN)
         self._writable.register(sock, select.POLLOUT)
         self._changed, self._backlog, self._is_closed = threading.Condition(), deque[memoryview](), False
+        self._bulk: deque[memoryview] = deque()
         threading.Thread(target=self._write, name="atoll-channel", daemon=True).start()
 
     def send(self, message: Message, tensor: Tensor | None = None) -> None:
-        body = msgspec.msgpack.encode(message)
-        values = b"" if tensor is None else tensor.detach().to("cpu", torch.float32).numpy().tobytes()
-        frame = memoryview(b"".join([_LENGTHS.pack(len(body), len(values)), body, values]))
+        frame = _frame(message, tensor)
         with self._changed:
             if not self._is_closed and (rest := frame if self._backlog else self._try_sending(frame)):
                 self._backlog.append(rest)
+                self._changed.notify()
+
+    def send_behind(self, message: Message) -> None:
+        """These keep their own order, and let all others go first."""
+        frame = _frame(message, None)
+        with self._changed:
+            if not self._is_closed:
+                self._bulk.append(frame)
                 self._changed.notify()
 
     def send_all(self, *messages: Message) -> None:
@@ -194,9 +210,16 @@ class Channel:
     def _write(self) -> None:
         while not self._is_closed:
             with self._changed:
-                if not self._changed.wait_for(lambda: self._backlog or self._is_closed, min(self._timeout_s / 5, 1.0)):
+                beat_s = min(self._timeout_s / 5, 1.0)
+                if not self._changed.wait_for(lambda: self._backlog or self._bulk or self._is_closed, beat_s):
                     self.send(Beat())
-                elif self._backlog and (rest := self._try_sending(self._backlog.popleft())):
+                elif (frames := self._backlog or self._bulk) and (rest := self._try_sending(frames.popleft())):
                     self._backlog.appendleft(rest)
             if self._backlog:
                 self._writable.poll(1000)
+
+
+def _frame(message: Message, tensor: Tensor | None) -> memoryview:
+    body = msgspec.msgpack.encode(message)
+    values = b"" if tensor is None else tensor.detach().to("cpu", torch.float32).numpy().tobytes()
+    return memoryview(b"".join([_LENGTHS.pack(len(body), len(values)), body, values]))

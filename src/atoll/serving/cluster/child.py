@@ -31,7 +31,7 @@ def main() -> None:
 
     config, place = make(EngineConfig, orders["config"]), Place(*orders["place"])
     worker = Worker(config, Call(orders["address"], orders["secret"]), place, lambda _: None, Path(orders["folder"]))
-    worker.on_ready = lambda: tell(ready=True)
+    worker.name, worker.on_ready = f"island-{orders['number']}", lambda: tell(ready=True)
     try:
         worker.work(orders["number"])
     except AtollError as error:

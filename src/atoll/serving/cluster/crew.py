@@ -1,12 +1,12 @@
 """A replica of several ranks, as its first process drives it. The others see hidden states, and no token ids."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 
 from torch import Tensor
 
-from atoll.serving.cluster.channel import Channel, Ping, Routed, Step, Term
+from atoll.serving.cluster.channel import Channel, Ping, Routed, Step, Term, Weight
 from atoll.serving.cluster.star import Hub, relay
 from atoll.serving.messages import Lora, SetAdapter
 from atoll.serving.model.batch import Span
@@ -46,11 +46,23 @@ class CrewRunner(PagedRunner):
 
     def set_adapter(self, adapter: int, lora: Lora | None) -> None:
         super().set_adapter(adapter, lora)
-        # It must come after the passes in flight, and never between two sums.
-        for thread, _ in self._stages:
-            thread.submit(int).result()
+        self._land()
         for channel in self._channels:
             channel.send(SetAdapter(adapter, lora))
+
+    def set_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Each rank takes its cut of a tensor, and only one is on its way at a time."""
+        self._land()
+        for name, whole in weights:
+            for channel in self._channels:
+                channel.send(Weight(name, list(whole.shape)), whole)
+            self.stage.loaded.refill(name, whole)
+            self.check()
+
+    def _land(self) -> None:
+        """A change must come after the passes in flight, and never between two sums."""
+        for thread, _ in self._stages:
+            thread.submit(int).result()
 
     def check(self) -> None:
         for channel in self._channels:

@@ -38,9 +38,9 @@ class Leader:
         place: Place,
         say: Say,
         num_remote: int = 0,
-        attend: Callable[[Channel, Ready], None] = lambda *_: None,
+        attend: Callable[[Channel, Ready, bool], None] = lambda *_: None,
     ) -> None:
-        """`attend` is given each further replica, on a thread of its own."""
+        """`attend` is given each further replica, on a thread of its own, and whether this process started it."""
         self._degrees, self._language, self._place = degrees_of(config), language, place
         self._say, self._attend, self._num_remote = say, attend, num_remote
         self.replica = Replica(config, language, place, bool(num_remote), say)
@@ -53,11 +53,16 @@ class Leader:
         self._failure: AtollError | None = None
 
     def load(self) -> None:
-        self._start_children()
+        self.start_children()
         self.replica.load()
 
-    def gate_for_joiners(self, token: str | None) -> Gate:
-        self._gates.append(Gate(None, token, partial(self._receive, False), self._report))
+    def check(self) -> None:
+        """It raises what a local worker has failed with."""
+        if self._failure:
+            raise self._failure
+
+    def gate_for_joiners(self, token: str | None, listener: socket.socket | None = None) -> Gate:
+        self._gates.append(Gate(listener, token, partial(self._receive, False), self._report))
         return self._gates[-1]
 
     def next_engine(self) -> Engine | None:
@@ -68,8 +73,7 @@ class Leader:
                 rank, (channel, _) = self._crew.popitem()
                 self._seats.vacate(rank, channel)
             crew = self._seats.gather(_POLL_S)
-        if self._failure:
-            raise self._failure
+        self.check()
         if self._stopped.is_set() or crew is None:
             return None
         self._crew, replica, channels = crew, self.replica, [channel for channel, _ in crew.values()]
@@ -104,7 +108,7 @@ class Leader:
         self._failure = error
         self.stop()
 
-    def _start_children(self) -> None:
+    def start_children(self) -> None:
         """A child's number is its rank, or above all ranks for a replica."""
         degrees, config, place = self._degrees, self._config, self._place
         if not self._seats.local and degrees.dp == 1:
@@ -141,5 +145,5 @@ class Leader:
             ready = channel.expect(Ready)
             if not is_local:
                 self._say(f"The joiner at {host} is ready, as {f'rank {rank}' if rank else 'a replica'}.")
-            return self._seats.fill(rank, channel, ready.size) if rank else self._attend(channel, ready)
+            return self._seats.fill(rank, channel, ready.size) if rank else self._attend(channel, ready, is_local)
         self._seats.vacate(rank, channel)

@@ -18,13 +18,13 @@ from atoll.net.library import file_info
 from atoll.net.messages import Offer
 from atoll.net.wire import Connection
 from atoll.serving.adapters import resolve
-from atoll.serving.config import SHARED, EngineConfig
+from atoll.serving.config import SHARED, EngineConfig, FollowerConfig
 from atoll.serving.model.division import Division
 from atoll.serving.replica import Say
 
 KNOCK = b"\0"
 """A joiner's first byte, which no HTTP request begins with."""
-VERSION = 2
+VERSION = 3
 """Raise it with any change to the messages of serving."""
 _WEIGHTS = re.compile(r"pytorch_model[\w.-]*\.bin")
 _OF_A_RANK = ("batch_tokens",)
@@ -36,6 +36,7 @@ class Terms(msgspec.Struct, frozen=True):
     rank: int
     """In the server's own replica, or 0 for a replica beside it."""
     division: Division | None
+    changes: bool
 
 
 def engine_options(config: EngineConfig) -> dict[str, Any]:
@@ -44,12 +45,14 @@ def engine_options(config: EngineConfig) -> dict[str, Any]:
 
 def terms_for(config: EngineConfig, rank: int, division: Division | None) -> dict[str, Any]:
     options = {name: getattr(config, name) for name in SHARED + _OF_A_RANK * bool(rank)}
-    return msgspec.to_builtins(Terms(VERSION, options, rank, division if rank else None))
+    return msgspec.to_builtins(Terms(VERSION, options, rank, division if rank else None, config.changes))
 
 
 def read_terms(offer: Offer, own: EngineConfig) -> tuple[Terms, EngineConfig]:
     """The server's options, with this machine's own choices for the rest."""
-    if (version := offer.settings.get("version")) != VERSION:
+    if (version := offer.settings.get("version")) is None:
+        raise UserError("What answers there is a run of atoll train. Join it with that verb.")
+    if version != VERSION:
         raise UserError(f"The server speaks version {version}, and this atoll {VERSION}. Install one release on both.")
     try:
         terms = msgspec.convert(offer.settings, Terms)
@@ -59,7 +62,7 @@ def read_terms(offer: Offer, own: EngineConfig) -> tuple[Terms, EngineConfig]:
     for name, theirs in shared.items():
         if (ours := getattr(own, name)) not in (theirs, defaults[name]):
             raise UserError(f"{flag(name)} is {ours} here, but {theirs} on the server. A joiner needs only --join.")
-    return terms, make(EngineConfig, engine_options(own) | shared)
+    return terms, make(FollowerConfig if terms.changes else EngineConfig, engine_options(own) | shared)
 
 
 def model_files(folder: Path) -> dict[str, Path]:

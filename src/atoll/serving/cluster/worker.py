@@ -1,7 +1,6 @@
 """A process that works for a server: as a rank of its replica, or as another replica."""
 
 import sys
-import threading
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
@@ -10,11 +9,13 @@ from pathlib import Path
 
 import torch
 
+from atoll.core.device import side_thread
 from atoll.core.errors import AtollError, PeerLost, UserError
 from atoll.net.gate import dial
 from atoll.net.messages import Enquiry, Offer
 from atoll.net.wire import Connection, describe, unexpected
-from atoll.serving.cluster.channel import Channel, Dismissed, Done, Open, Pages, Ping, Ready, Routed, Step, Term
+from atoll.serving.changes import apply
+from atoll.serving.cluster.channel import Channel, Dismissed, Done, Open, Pages, Ping, Ready, Routed, Step, Term, Weight
 from atoll.serving.cluster.context import help_with
 from atoll.serving.cluster.leader import Leader
 from atoll.serving.cluster.star import Spoke
@@ -22,11 +23,20 @@ from atoll.serving.cluster.terms import Terms, obtain_model, read_terms
 from atoll.serving.config import EngineConfig
 from atoll.serving.language import Language
 from atoll.serving.loop import Engine
-from atoll.serving.messages import Cancel, Request, SetAdapter
+from atoll.serving.messages import Cancel, Change, Follow, Request, SetAdapter, SetWeights, Swap
 from atoll.serving.model.division import Division
 from atoll.serving.model.experts import Host
 from atoll.serving.model.stage import Stage
-from atoll.serving.replica import Place, Say, choose_arithmetic, load_host, load_stage, pages_that_fit, under_ceiling
+from atoll.serving.replica import (
+    Place,
+    Replica,
+    Say,
+    choose_arithmetic,
+    load_host,
+    load_stage,
+    pages_that_fit,
+    under_ceiling,
+)
 
 PATIENCE_S = 60.0
 """For how long a server that does not answer is called."""
@@ -50,6 +60,7 @@ class Worker:
     def __init__(self, config: EngineConfig, call: Call, place: Place, say: Say, folder: Path | None = None) -> None:
         self._config, self._call, self._place, self._say, self._folder = config, call, place, say, folder
         self.on_ready: Callable[[], None] = lambda: None
+        self.name = ""
         self._part: Stage | Host | Leader | None = None
         self._offer, self._holding = Offer("none", {}, {}, []), ExitStack()
 
@@ -105,8 +116,8 @@ class Worker:
             _be_host(channel, self._part)
         elif isinstance(self._part, Leader) and (engine := self._part.next_engine()):
             self.on_ready()
-            channel.send(Ready(engine.context, bool(config.prefill_workers)))
-            _be_replica(channel, engine)
+            channel.send(Ready(engine.context, bool(config.prefill_workers), self.name, config.max_running))
+            _be_replica(channel, engine, self._part.replica)
 
 
 @torch.no_grad()
@@ -127,6 +138,8 @@ def _be_rank(channel: Channel, stage: Stage, division: Division, rank: int) -> N
                 stage.open(order.num_pages)
             case SetAdapter() as order, _:
                 stage.loaded.adapters.set(order.id, order.lora)
+            case Weight() as weight, torch.Tensor() as whole:
+                stage.loaded.refill(weight.name, whole)
             case Ping() as ping, _:
                 channel.send(ping)
             case other, _:
@@ -149,19 +162,30 @@ def _be_host(channel: Channel, host: Host) -> None:
                 raise channel.out_of_turn(other)
 
 
-def _be_replica(channel: Channel, engine: Engine) -> None:
-    ends: list[PeerLost] = []
-
-    def pass_orders_on() -> None:
-        try:
-            while isinstance(order := channel.receive()[0], Request | Cancel | SetAdapter):
-                engine.send(order)
-            raise channel.out_of_turn(order)
-        except PeerLost as error:
-            ends.append(error)
-            engine.stop()
-
-    threading.Thread(target=pass_orders_on, name="atoll-orders", daemon=True).start()
+def _be_replica(channel: Channel, engine: Engine, replica: Replica) -> None:
+    passing = side_thread("atoll-orders", torch.device("cpu")).submit(_pass_orders_on, channel, engine, replica)
+    passing.add_done_callback(lambda _: engine.stop())
     engine.run(channel.send)
-    if ends:
-        raise ends[0]
+    if passing.done():
+        passing.result()
+
+
+def _pass_orders_on(channel: Channel, engine: Engine, replica: Replica) -> None:
+    """A trainer's changes are added up beside the engine, which takes them all at once."""
+    trained, flat = None, torch.empty(0)
+    while True:
+        match order := channel.receive()[0]:
+            case Request() | Cancel() | SetAdapter():
+                engine.send(order)
+            case Follow():
+                flat = (trained := replica.trained(order)).origin()
+            case Change() if trained:
+                try:
+                    apply(order, flat)
+                except ValueError as error:
+                    raise PeerLost(f"Lost {channel.name}: {error}.") from None
+            case Swap() if trained:
+                channel.send(Ping())
+                engine.send(SetWeights(order.version, trained.stock(flat)))
+            case _:
+                raise channel.out_of_turn(order)

@@ -8,10 +8,10 @@ from typing import Any
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
 from atoll.data.turns import Chat, read_tools, read_turns
+from atoll.serving.calls import CallFormat, CallReader
 from atoll.serving.config import ServeConfig
 from atoll.serving.http.bodies import ChatCompletion, Completion, Generation, NamedTool
 from atoll.serving.http.errors import Refused
-from atoll.serving.http.tools import CallFormat, CallReader
 from atoll.serving.language import Language, TooLong
 from atoll.serving.messages import Sampling
 from atoll.serving.text import Writer

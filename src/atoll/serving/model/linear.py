@@ -28,7 +28,7 @@ class Stored:
 
     def chunks(self) -> Iterator[tuple[int, Tensor]]:
         """Runs of rows in fp32, each with the index of its first. Only one is in memory at a time."""
-        rows = torch.arange(len(self.whole))
+        rows = torch.arange(len(self.whole), device=self.whole.device)
         rows = self.cut.take(rows) if self.cut and self.cut.dim == 0 else rows
         step = max(mapped.CHUNK_BYTES // (4 * self.whole.shape[1] * _ROWS_GRAIN), 1) * _ROWS_GRAIN
         for first in range(0, len(rows), step):
@@ -40,6 +40,8 @@ class Stored:
 class Linear:
     weight: Tensor
     """What takes the memory. It may be moved between calls."""
+    bias: Tensor | None
+    """It may be followed by padding."""
 
     def __call__(self, x: Tensor) -> Tensor:
         return self.product(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
@@ -47,19 +49,25 @@ class Linear:
     def product(self, x: Tensor) -> Tensor:
         raise NotImplementedError
 
+    def fill(self, stored: Stored) -> None:
+        """Replace the weights, in place."""
+        raise NotImplementedError
+
 
 class Packed(Linear):
     """The native kernels' panels. The arithmetic is fp32, or int8 by groups, whatever type holds the weights."""
 
     def __init__(self, stored: Stored, bias: Tensor | None, kind: int, code: library.Library, make: Allocate) -> None:
-        self._code, self._bias = code, None if bias is None else F.pad(bias.float(), (0, code.panel))
-        self.matrix = library.Matrix(None, None if self._bias is None else self._bias.data_ptr(), *stored.shape, kind)
+        self._code, self.bias = code, None if bias is None else F.pad(bias.float(), (0, code.panel))
+        self.matrix = library.Matrix(None, None if self.bias is None else self.bias.data_ptr(), *stored.shape, kind)
         self.weight = make([code.packed_bytes(self.matrix)], torch.uint8)
         self.matrix.data = self.weight.data_ptr()
+        self.fill(stored)
+
+    def fill(self, stored: Stored) -> None:
         for first, rows in stored.chunks():
-            code.call(
-                "pack", self.matrix, rows.bfloat16().float() if kind == library.BFLOAT16 else rows, first, len(rows)
-            )
+            rounded = rows.bfloat16().float() if self.matrix.kind == library.BFLOAT16 else rows
+            self._code.call("pack", self.matrix, rounded, first, len(rows))
             mapped.release(self.weight)
 
     def product(self, x: Tensor) -> Tensor:
@@ -73,19 +81,22 @@ class Plain(Linear):
     """Stored as (inputs, outputs), with which a CPU's BLAS is twice as fast for a few rows."""
 
     def __init__(self, stored: Stored, bias: Tensor | None, dtype: torch.dtype, make: Allocate) -> None:
-        self.weight, self._bias = make(stored.shape[::-1], dtype), None if bias is None else bias.to(dtype)
+        self.weight, self.bias = make(stored.shape[::-1], dtype), None if bias is None else bias.to(dtype)
+        self.fill(stored)
+
+    def fill(self, stored: Stored) -> None:
         for first, rows in stored.chunks():
             self.weight[:, first : first + len(rows)] = rows.T
 
     def product(self, x: Tensor) -> Tensor:
-        return F.linear(x.to(self.weight.dtype), self.weight.T, self._bias)
+        return F.linear(x.to(self.weight.dtype), self.weight.T, self.bias)
 
 
 class Quantised(Linear):
     """With a scale for each output. A row goes as two int8 terms, or its few large inputs would drown the rest."""
 
     def __init__(self, stored: Stored, bias: Tensor | None, device: torch.device, make: Allocate) -> None:
-        (self._outputs, inputs), self._bias, scales = stored.shape, bias, []
+        (self._outputs, inputs), self.bias, scales = stored.shape, bias, []
         # torch's product on a GPU takes only multiples of 8, and more than 16 rows.
         self.weight = make([size + -size % 8 for size in stored.shape], torch.int8)
         self._least_rows = 0 if device.type == "cpu" else 24
@@ -101,7 +112,7 @@ class Quantised(Linear):
         padding = 0, self.weight.shape[1] - x.shape[1], 0, max(self._least_rows - len(terms), 0)
         sums = torch._int_mm(F.pad(terms, padding), self.weight.T)[: len(terms), : self._outputs].float()
         out = torch.add(sums[: len(x)], sums[len(x) :], alpha=1 / 254).mul_(scale).mul_(self._scales)
-        return out if self._bias is None else out.add_(self._bias)
+        return out if self.bias is None else out.add_(self.bias)
 
 
 def _scale_of(rows: Tensor) -> Tensor:
@@ -116,6 +127,8 @@ class Arithmetic:
     dtype: torch.dtype
     is_int8: bool
     code: library.Library | None
+    changes: bool = False
+    """Whether a trainer will replace the weights."""
 
     @property
     def compute_dtype(self) -> torch.dtype:
@@ -125,7 +138,7 @@ class Arithmetic:
         """Of a linear layer's weights. The native kernels widen bfloat16 as they read it, which loses nothing."""
         if self.is_int8:
             return 1 + 1 / 16
-        return 2 if self.code and stored == torch.bfloat16 else self.dtype.itemsize
+        return 2 if self.code and stored == torch.bfloat16 and not self.changes else self.dtype.itemsize
 
     def linear(self, stored: Stored, bias: Tensor | None, make: Allocate) -> Linear:
         bias = None if bias is None else bias.to(self.device, torch.float32, copy=True)

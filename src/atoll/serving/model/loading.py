@@ -1,6 +1,6 @@
 """From a folder to one rank's part of a model, a few MB at a time."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -35,6 +35,7 @@ from atoll.serving.model.window import Window
 
 _SLICE_BYTES = 16 << 20
 _OUTSIDE = -1
+Fill = Callable[[Tensor], object]
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,12 @@ class Loaded:
     cache_bytes: int
     can_fuse: bool
     experts: Home
+    fills: dict[str, list[Fill]]
+    """By a weight's stock name: what puts this rank's cut of it wherever it is used."""
+
+    def refill(self, name: str, whole: Tensor) -> None:
+        for fill in self.fills.get(name, ()):
+            fill(whole)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -98,6 +105,8 @@ class _Loader:
         self._names = {module: name for name, module in model.named_modules()}
         self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
         self._table, self._outputs = (weights[f"{self._names[end]}.weight"] for end in (self._embedding, self._head))
+        self._fills: dict[Tensor, list[Fill]] = {}
+        """By the tensor in the files, which tied weights share."""
         self._units = dict.fromkeys(model.modules(), _OUTSIDE)
         for index, block in enumerate(blocks(model)):
             self._units |= dict.fromkeys(block.modules(), index)
@@ -115,13 +124,14 @@ class _Loader:
         sizes |= dict.fromkeys(slices, head_bytes // max(count, 1))
         other_bytes, slots = sizes.pop(_OUTSIDE) + self._work_bytes(), 2 + (self._division.overlap == "halves")
         budget = share_out(self._config, arithmetic.device, neighbours, sizes, other_bytes, slots)
+        if budget.streamed and arithmetic.changes:
+            raise UserError("Weights that change must all stay in memory, and these do not fit. Add --layout pp=2.")
         window, adapters, linears = Window(arithmetic.device, budget.streamed), Adapters(arithmetic.device), {}
 
         for module in modules:
             name, make = self._names[module], window.allocator(self._units[module])
             if self._is_packed(module):
-                bias = None if module.bias is None else self._take(f"{name}.bias")
-                module.forward = linears[module] = arithmetic.linear(self._stored(module), bias, make)
+                module.forward = linears[module] = self._pack(module, make)
             else:
                 self._fill(module, make)
             if is_linear(module) and self._units[module] != _OUTSIDE:
@@ -132,16 +142,39 @@ class _Loader:
         is_plain, ends, cache_bytes = is_recognised(model), None, budget.cache_bytes
         if self._has_ends:
             table = self._table
-            if not window.is_streaming and 4 * table.nbytes < cache_bytes:
+            if arithmetic.changes or (not window.is_streaming and 4 * table.nbytes < cache_bytes):
                 # The files may then be replaced while the model is served.
-                mapped.copy(table := torch.empty(table.shape, dtype=table.dtype), self._table)
+                table = torch.empty(table.shape, dtype=torch.float32 if arithmetic.changes else table.dtype)
+                mapped.copy(table, self._table)
+                self._fills.setdefault(self._table, []).append(table.copy_)
                 cache_bytes -= table.nbytes * (arithmetic.device.type == "cpu")
             slices = slices if window.is_streaming else {min(slices): slice(None)}
             head = {unit: self._head_slice(rows, unit, window) for unit, rows in slices.items()}
             ends = Ends(opened, table, head, window, is_plain)
         can_fuse = is_plain and bool(arithmetic.code) and len(linears) == 7 * len(self._own)
         regions = [region for region in self._split.regions if self._units[region.exit] in self._own]
-        return Loaded(opened, self._own, linears, regions, adapters, window, ends, cache_bytes, can_fuse, self._experts)
+        fills = {name: self._fills[each] for name, each in self._weights.items() if each in self._fills}
+        return Loaded(
+            opened, self._own, linears, regions, adapters, window, ends, cache_bytes, can_fuse, self._experts, fills
+        )
+
+    def _pack(self, layer: nn.Module, make: Allocate, rows: slice | None = None) -> Linear:
+        """`rows` are those of a slice of the head."""
+        name, stored = self._names[layer], self._stored(layer)
+        bias = None if layer.bias is None else self._take(f"{name}.bias")
+        if rows:
+            stored, bias = Stored(stored.whole[rows]), None if bias is None else bias[rows]
+        linear, cut, turns = self._arithmetic.linear(stored, bias, make), stored.cut, is_transposed(layer)
+        fills = self._fills.setdefault(self._weights[f"{name}.weight"], [])
+        fills.append(lambda whole: linear.fill(Stored(whole.T if turns else whole, cut)))
+        if bias is not None and linear.bias is not None:
+            self._keep_filled(f"{name}.bias", linear.bias[: len(bias)])
+        return linear
+
+    def _keep_filled(self, name: str, tensor: Tensor) -> None:
+        cut = self._split.cuts.get(name)
+        fills = self._fills.setdefault(self._weights[name], [])
+        fills.append(lambda whole: tensor.copy_(cut.take(whole) if cut else whole))
 
     def _is_packed(self, module: nn.Module) -> bool:
         return is_linear(module) and self._names[module] in self._planned
@@ -184,6 +217,7 @@ class _Loader:
             else:
                 tensor = self._take(prefix + key).to(self._arithmetic.device, parameter.dtype, copy=True)
             mapped.release(self._weights[prefix + key])
+            self._keep_filled(prefix + key, tensor)
             setattr(module, key, tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False))
 
     def _fill_the_rest(self) -> None:
@@ -199,8 +233,6 @@ class _Loader:
                 setattr(module, key, stored.to(device, buffer.dtype, copy=True))
 
     def _head_slice(self, rows: slice, unit: int, window: Window) -> Linear:
-        bias = self._weights.get(f"{self._names[self._head]}.bias")
-        stored = Stored(self._outputs[rows])
-        linear = self._arithmetic.linear(stored, None if bias is None else bias[rows], window.allocator(unit))
+        linear = self._pack(self._head, window.allocator(unit), rows)
         window.leave(unit)
         return linear

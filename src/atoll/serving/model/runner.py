@@ -1,6 +1,6 @@
 """What the serving loop sees of a model."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Protocol
 
 from torch import Tensor
@@ -25,6 +25,9 @@ class Runner(Protocol):
     def forget(self, sequence: Sequence) -> None: ...
 
     def set_adapter(self, adapter: int, lora: Lora | None) -> None: ...
+
+    def set_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        """Whole tensors by their stock names, for a model that was loaded to take them."""
 
     def check(self) -> None:
         """Called while there is nothing to do."""
@@ -73,6 +76,10 @@ class PagedRunner:
 
     def set_adapter(self, adapter: int, lora: Lora | None) -> None:
         self.stage.loaded.adapters.set(adapter, lora)
+
+    def set_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, whole in weights:
+            self.stage.loaded.refill(name, whole)
 
     def check(self) -> None:
         pass

@@ -1,6 +1,6 @@
 """For models with state of their own, such as Mamba: the stock model, with transformers' cache for each request."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from inspect import signature
 from typing import Any
 
@@ -52,6 +52,10 @@ class StockRunner:
 
     def set_adapter(self, adapter: int, lora: Lora | None) -> None:
         raise NotImplementedError
+
+    def set_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
+        for name, whole in weights:
+            self._model.get_parameter(name).copy_(whole)
 
     def check(self) -> None:
         pass

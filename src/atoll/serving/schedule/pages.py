@@ -61,6 +61,11 @@ class Pages:
         if key not in self._by_key and page not in self._keys:
             self._by_key[key], self._keys[page] = page, key
 
+    def forget_names(self) -> None:
+        self._blank += self._idle
+        for named in (self._idle, self._by_key, self._keys):
+            named.clear()
+
     def release(self, pages: Sequence[int]) -> None:
         """The last goes first, so that a prefix outlives what follows it."""
         for page in reversed(pages):

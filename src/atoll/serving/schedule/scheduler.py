@@ -33,6 +33,7 @@ class Scheduler:
         self.running: dict[Sequence, None] = {}
         """In the order in which they were let in."""
         self.counts: Counter[str] = Counter()
+        self._era = 0
 
     def add(self, sequence: Sequence) -> None:
         assert pages_for(len(sequence.tokens)) <= self.pages.total
@@ -42,6 +43,11 @@ class Scheduler:
         assert not sequence.in_flight
         self.waiting.pop(sequence, None)
         self._stop(sequence)
+
+    def renew(self) -> None:
+        """The weights have changed, so no later prompt may use a page that exists, or that follows from one."""
+        self._era += 1
+        self.pages.forget_names()
 
     def plan(self, now: float) -> list[Piece]:
         """The next pass. It is empty only if nothing waits, or another is in flight."""
@@ -96,7 +102,7 @@ class Scheduler:
         sequence.scheduled = now if is_first else sequence.scheduled
         # A pass stores all keys before it reads any, so even its own later pieces may use these pages.
         exact = sequence.computed if self.limits.keeps_answers else min(sequence.computed, len(sequence.request.prompt))
-        while self.limits.prefix_cache and sequence.num_named < exact // PAGE:
+        while self.limits.prefix_cache and sequence.era == self._era and sequence.num_named < exact // PAGE:
             self.pages.name(sequence.pages[sequence.num_named], self._key(sequence, sequence.num_named))
             sequence.num_named += 1
         num_logits = max(sequence.computed - max(start, sequence.wanted), 0)
@@ -127,7 +133,7 @@ class Scheduler:
             return False
         sequence.pages = [self.pages.hold(page) for page in found]
         sequence.pages += [self.pages.take() for _ in range(needed - len(found))]
-        sequence.num_named, sequence.computed = len(found), len(found) * PAGE
+        sequence.num_named, sequence.computed, sequence.era = len(found), len(found) * PAGE, self._era
         if sequence.scheduled is None:
             sequence.cached = sequence.computed
             if sequence.request.cache:

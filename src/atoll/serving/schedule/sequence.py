@@ -17,6 +17,8 @@ class Sequence:
         self.pages: list[int] = []
         self.keys: list[bytes] = []
         self.num_named = 0
+        self.era = 0
+        """How often the weights had changed when its first page was computed."""
         self.in_flight = self.is_cancelled = False
         self.arrived = now - request.waited_s
         self.scheduled: float | None = None

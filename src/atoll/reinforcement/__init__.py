@@ -1,0 +1,1 @@
+"""Reinforcement learning: the training loop, on answers that the serving engine writes."""

@@ -1,0 +1,169 @@
+"""The one controller (HybridFlow): a coroutine for each prompt, and a stream of finished groups for the trainer."""
+
+import asyncio
+import time
+from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from torch import Tensor
+
+from atoll.core.errors import PeerLost
+from atoll.core.seeds import derive
+from atoll.reinforcement.functions import CallFailed, Functions
+from atoll.reinforcement.groups import Answer, Group
+from atoll.reinforcement.job import RlJob
+from atoll.reinforcement.pool import Pool
+from atoll.reinforcement.questions import Question, Questions
+from atoll.reinforcement.rewards import Reward
+from atoll.reinforcement.tools import Dialect, Tools
+from atoll.reinforcement.waits import Waits
+from atoll.reinforcement.workers import NoAnswer, Worker
+from atoll.serving.messages import Sampling
+from atoll.training.station import Station
+
+T = TypeVar("T")
+_POLL_S = 0.1
+
+
+@dataclass(eq=False)
+class _Task:
+    group: Group
+    step: int
+    place: int
+    is_held_out: bool = False
+    worker: Worker | None = None
+    """None while it waits for one."""
+
+
+class Controller:
+    """The groups of step j are trained on at version j - 1, and start only on weights that lag by at most the
+    staleness (AsyncFlow). That bounds the queue, and no answer is thrown away.
+    """
+
+    def __init__(self, job: RlJob, pool: Pool, functions: Functions, reward: Reward, tools: Tools | None) -> None:
+        self._job, self._rl, self._pool, self._functions = job, job.rl, pool, functions
+        self._reward, self._tools, self._dialect = reward, tools, tools and Dialect(job.language, tools)
+        self._started: dict[int, dict[_Task, Future[None]]] = {}
+
+    def open(self, station: Station, weights: Tensor) -> None:
+        self._station, self._weights, self.waits = station, weights, Waits(self._pool, station.recorder)
+
+    def groups(self, step: int) -> Iterator[list[Group]]:
+        """Each of the step's groups once, in the order in which they are finished."""
+        assert isinstance(self._job.corpus, Questions)
+        for later in range(step, min(step + self._rl.lag, self._job.steps) + 1):
+            if later not in self._started:
+                self._started[later] = self._start(self._job.corpus, self._job.rows(later), later)
+        return self._finished(self._started.pop(step), step - 1, self._rl.stream)
+
+    def held_out(self, questions: Questions, rows: Sequence[int], version: int) -> list[Group]:
+        """With one answer each, of the likeliest tokens."""
+        return next(self._finished(self._start(questions, rows, version, is_held_out=True), version, False))
+
+    def tend(self, version: int) -> None:
+        """Between the trainer's passes."""
+        self._station.fleet.pulse(self._station.island.learner.warming_up)
+        self._pool.bring(self._weights, version)
+
+    def _start(
+        self, questions: Questions, rows: Sequence[int], step: int, is_held_out: bool = False
+    ) -> dict[_Task, Future[None]]:
+        tasks = [_Task(Group(row, questions.all[row]), step, place, is_held_out) for place, row in enumerate(rows)]
+        started = {task: self._functions.start(self._roll_out(task)) for task in tasks}
+        for future in started.values():
+            future.add_done_callback(lambda _: self._pool.news.set())
+        return started
+
+    def _finished(self, pending: dict[_Task, Future[None]], version: int, streams: bool) -> Iterator[list[Group]]:
+        pool, waits = self._pool, self.waits
+        while pending:
+            pool.news.clear()
+            start = time.perf_counter()
+            self.tend(version)
+            waits.generating_s += time.perf_counter() - start
+            done, start = [task for task, future in pending.items() if future.done()], time.perf_counter()
+            # A trainer that writes the answers itself gains nothing by starting early, and its passes would be small.
+            if len(done) == len(pending) or (done and streams and pool.remotes):
+                for task in done:
+                    pending.pop(task).result()
+                yield [task.group for task in done]
+            elif pool.own and pool.own.is_asked:
+                pool.own.work(lambda: pool.news.is_set() or time.perf_counter() > start + 10 * _POLL_S)  # noqa: B023
+                waits.generating_s += time.perf_counter() - start
+            else:
+                writers = [task.worker for task, future in pending.items() if not future.done()]
+                with waits.waiting_for(writers):
+                    pool.news.wait(_POLL_S)
+
+    async def _roll_out(self, task: _Task) -> None:
+        group = task.group
+        try:
+            group.answers = await self._generate(task)
+            # One goes ahead, so that a reward which hangs on this row holds one process and not all.
+            first, *rest = group.answers
+            rewards = [await self._score(first, group.question)]
+            group.rewards = rewards + await _all(self._score(answer, group.question) for answer in rest)
+        except CallFailed as error:
+            group.failure = f"The reward {error}."
+        except NoAnswer as error:
+            group.failure = str(error)
+
+    async def _generate(self, task: _Task) -> list[Answer]:
+        """A group stays on one worker, which computes its prompt once. If that is lost, another starts it anew."""
+        size, version = (1, task.step) if task.is_held_out else (self._rl.group_size, task.step - 1 - self._rl.lag)
+        while True:
+            task.worker = worker = await self._pool.seat(task.step, task.place, max(version, 0), size)
+            task.group.worker = worker.name
+            try:
+                return await _all(self._answer(task, worker, number) for number in range(size))
+            except PeerLost:
+                task.worker = None
+
+    async def _answer(self, task: _Task, worker: Worker, number: int) -> Answer:
+        question, language, answer = task.group.question, self._job.language, Answer()
+        try:
+            for count in range(self._rl.max_turns):
+                sampling = Sampling(
+                    question.max_tokens - len(answer.ids),
+                    0.0 if task.is_held_out else self._rl.temperature,
+                    seed=derive(self._rl.seed, "answer", task.step, task.place, number, count),
+                    stop_ids=language.chat_stop_ids if question.is_chat else language.stop_ids,
+                    tells_chances=True,
+                )
+                turn = await worker.write(question.ids.tolist() + answer.ids, sampling)
+                written = turn.ids if turn.is_cut else turn.ids[:-1]
+                answer.version, answer.is_cut = answer.version if count else turn.version, turn.is_cut
+                answer.add({"role": "assistant", "content": language.decode(written)}, turn.ids, turn.log_chances)
+                is_last = turn.is_cut or count + 1 == self._rl.max_turns
+                if is_last or not await self._use_tools(answer, written, question.max_tokens):
+                    break
+            return answer
+        finally:
+            self._pool.done(worker)
+
+    async def _use_tools(self, answer: Answer, written: list[int], max_tokens: int) -> bool:
+        """Whether the model has results to go on from. No other answer waits for them."""
+        if not (self._tools and self._dialect and (calls := self._dialect.calls_in(written))):
+            return False
+        answer.turns[-1]["tool_calls"] = calls
+        if (results := await self._tools.run(calls)) is None:
+            answer.has_tool_failed = True
+        elif len(answer.ids) + len(ids := self._dialect.observation(results)) >= max_tokens:
+            answer.is_cut = True
+        else:
+            answer.observe(results, ids)
+            return True
+        return False
+
+    async def _score(self, answer: Answer, question: Question) -> float:
+        row = question.row | {"turns": answer.turns} if self._tools else question.row
+        return await self._reward.score(answer.completion, row)
+
+
+async def _all(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """It lets all of them end before it raises the error of one."""
+    tasks = [asyncio.create_task(work) for work in works]
+    await asyncio.gather(*tasks, return_exceptions=True)
+    return [task.result() for task in tasks]

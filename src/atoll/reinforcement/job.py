@@ -1,0 +1,84 @@
+"""From the options to a job whose rows are prompts, with every default filled in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, ClassVar
+
+from atoll.models import source
+from atoll.reinforcement.config import SHARED, RlConfig
+from atoll.reinforcement.questions import Asking, Questions, Row
+from atoll.serving.config import EngineConfig
+from atoll.serving.language import Language
+from atoll.training.config import TrainConfig
+from atoll.training.job import Inputs, Job, open_inputs, prepare_job
+
+_PROMPT_TOKENS = 2048
+_RATE_TIMES_PARAMETERS, _RATES, _ADAPTERS_FASTER = 1000, (1e-6, 1e-2), 10
+"""This gives the usual 1e-6 from 1B parameters on, and lets a toy model learn in a few dozen steps."""
+
+
+@dataclass(frozen=True)
+class _Inputs(Inputs):
+    asking: Asking | None = None
+
+    def read(self, data: str) -> Questions:
+        assert self.asking
+        return Questions(data, self.asking)
+
+
+@dataclass(frozen=True, kw_only=True)
+class RlJob(Job):
+    measure: ClassVar[str] = "reward"
+    rl: RlConfig
+    language: Language
+
+    @property
+    def eval_batch(self) -> int:
+        return 4 * self.config.batch * self.rl.group_size
+
+    @property
+    def options(self) -> RlConfig:
+        resolved = {name: getattr(self.config, name) for name in SHARED - {"threads"}}
+        return replace(self.rl, **resolved, reward=_absolute(self.rl.reward), tools=_absolute(self.rl.tools))
+
+    @property
+    def summary(self) -> str:
+        return f"Read {self.corpus.stats.rows:,} prompts of {self.corpus.stats.tokens:,} tokens."
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """A function is known by its name, so that it can be mended before the run resumes."""
+        own = {name: getattr(self.rl, name) for name in ("group_size", "max_tokens", "temperature", "ratio_clip", "kl")}
+        return super().identity | own | {"reward": Path(self.rl.reward or "").name}
+
+
+def prepare(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]], check: Callable[[Row], object]) -> RlJob:
+    """`config` is the trainer's. The other two are as in `Asking`."""
+
+    def opener(config: TrainConfig, folder: Path) -> _Inputs:
+        inputs = open_inputs(config, folder)
+        language = Language(EngineConfig(trust_remote_code=config.trust_remote_code), folder)
+        seq_len = min(config.seq_len or _PROMPT_TOKENS + rl.max_tokens, language.context)
+        as_chat = bool(tools or (rl.chat and language.tokenizer.chat_template))
+        asking = Asking(language, as_chat, config.column_names(), tools, seq_len, rl.max_tokens, check)
+        reading = replace(inputs.reading, seq_len=seq_len)
+        return _Inputs(inputs.folder, inputs.model_config, inputs.tokenizer, reading, inputs.notes, asking)
+
+    job = prepare_job(config, opener=opener)
+    assert isinstance(job.inputs, _Inputs) and job.inputs.asking
+    resolved = replace(job.config, lr=_default_rate(job) if rl.lr is None else rl.lr)
+    return RlJob(
+        resolved, job.inputs, job.model_id, job.corpus, job.eval_corpus, rl=rl, language=job.inputs.asking.language
+    )
+
+
+def _default_rate(job: Job) -> float:
+    model = source.empty_model(job.inputs.model_config, job.config.trust_remote_code)
+    rate = max(_RATE_TIMES_PARAMETERS / model.num_parameters(exclude_embeddings=True), _RATES[0])
+    return min(float(f"{rate * (_ADAPTERS_FASTER if job.config.lora else 1):.0e}"), _RATES[1])
+
+
+def _absolute(functions: str | None) -> str | None:
+    """So that a run's config means the same from any folder."""
+    return str(Path(functions).expanduser().absolute()) if functions and ".py" in functions else functions

@@ -1,0 +1,151 @@
+"""The workers of a run as they come and go, and the weights that each is sent."""
+
+import asyncio
+import os
+import socket
+import threading
+import time
+from contextlib import suppress
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from atoll.core.errors import PeerLost
+from atoll.core.progress import Display
+from atoll.core.text import printable
+from atoll.reinforcement.config import RlConfig
+from atoll.reinforcement.job import RlJob
+from atoll.reinforcement.seats import Seats, Ticket
+from atoll.reinforcement.workers import Own, Remote, Worker
+from atoll.serving.cluster.channel import Channel, Ready
+from atoll.serving.cluster.leader import Leader
+from atoll.serving.config import FollowerConfig
+from atoll.serving.language import Language
+from atoll.serving.messages import Follow
+from atoll.serving.replica import Place
+from atoll.training.fitting import adapters
+from atoll.training.station import Station
+
+_RUNNING_ON_CPU, _RUNNING_OTHERWISE = 32, 256
+_LEAST_TRANSFER_S, _OPEN_SHARE, _HIDDEN_SHARE = 0.25, 0.1, 0.5
+"""How long weights may travel: a share of a step, by whether the trainer waits for them."""
+
+
+def engine_config(rl: RlConfig, device: torch.device) -> FollowerConfig:
+    """What a machine decides for itself."""
+    return FollowerConfig(
+        dtype=rl.dtype,
+        kernels=rl.kernels,
+        threads=rl.threads,
+        max_running=rl.max_running or (_RUNNING_ON_CPU if device.type == "cpu" else _RUNNING_OTHERWISE),
+        failure_timeout=rl.failure_timeout,
+        trust_remote_code=rl.trust_remote_code,
+    )
+
+
+class Pool:
+    """With no worker there, the trainer loads an engine of its own. Only its thread touches the weights."""
+
+    def __init__(self, job: RlJob, device: torch.device, loop: asyncio.AbstractEventLoop) -> None:
+        self._rl, self._loop, self._language = job.rl, loop, job.language
+        longest = max(int(corpus.lengths.max()) for corpus in (job.corpus, job.eval_corpus) if corpus)
+        layout, self._lora = f"dp={job.rl.islands}", adapters(job.config)
+        self._config = replace(engine_config(job.rl, device), seed=job.config.seed, context=longest, layout=layout)
+        language = Language(self._config, job.inputs.folder)
+        self._leader = Leader(self._config, language, Place(0, job.rl.islands), Display().say, attend=self._attend)
+        self.remotes: list[Remote] = []
+        self.own: Own | None = None
+        self.news = threading.Event()
+        """Set whenever the trainer's thread may have something to do."""
+        self.bytes_sent = 0
+        self._seats: Seats[asyncio.Future[Worker]] = Seats()
+        self._answers_under_way = job.order.batch * job.rl.group_size * (1 + job.rl.lag)
+        self._is_open, self._is_closed, self._lock = threading.Event(), False, threading.Lock()
+        self._version, self._changed_at, self._step_s = -1, time.monotonic(), 0.0
+        self._leader.start_children()
+
+    def open(self, station: Station, listener: socket.socket | None) -> None:
+        self._station, replica = station, station.island.learner.replica
+        self._trained = self._leader.replica.trained(Follow(replica.layout.shapes, self._lora))
+        if listener:
+            self._leader.gate_for_joiners(os.environ.get("ATOLL_TOKEN") or None, listener)
+        self._is_open.set()
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._is_open.set()
+        self._leader.close()
+
+    def check(self) -> None:
+        self._leader.check()
+
+    def bring(self, weights: Tensor, version: int) -> None:
+        """Call it again and again: it does what is due for each worker, and waits for none."""
+        self.check()
+        if version != self._version:
+            now = time.monotonic()
+            self._version, self._changed_at, self._step_s = version, now, now - self._changed_at
+        allowed_s = max(_LEAST_TRANSFER_S, self._step_s * (_HIDDEN_SHARE if self._rl.lag else _OPEN_SHARE))
+        wanted = None if self._rl.weight_coding == "auto" else self._rl.weight_coding
+        for worker in (remotes := self.remotes):
+            self.bytes_sent += worker.bring(self._trained, weights, version, wanted, allowed_s)
+        if not remotes:
+            self._own().bring(self._trained, weights, version)
+
+    async def seat(self, step: int, place: int, version: int, size: int) -> Worker:
+        """A worker with at least that version, which keeps room for so many answers until each is `done`."""
+        self._seats.add(Ticket(step, place, version, size, seated := self._loop.create_future()))
+        self._assign()
+        return await seated
+
+    def done(self, worker: Worker) -> None:
+        worker.load -= 1
+        self._assign()
+
+    def _assign(self) -> None:
+        workers: list[Worker] = [*self.remotes] or [*filter(None, [self.own])]
+        for seated, worker in self._seats.assign(workers, self._answers_under_way):
+            if not seated.cancelled():
+                seated.set_result(worker)
+
+    def _own(self) -> Own:
+        if not self.own:
+            replica, name = self._leader.replica, self._station.recorder.name
+            self._station.fleet.pulse(warming_up=True)
+            replica.load()
+            engine = replica.engine(replica.count_pages([]))
+            self.own = Own(name, self._config.max_running, self._language.vocabulary, engine, self._on_news)
+        return self.own
+
+    def _on_news(self) -> None:
+        self.news.set()
+        with suppress(RuntimeError):  # The run is over.
+            self._loop.call_soon_threadsafe(self._assign)
+
+    def _attend(self, channel: Channel, ready: Ready, is_local: bool) -> None:
+        self._is_open.wait()
+        if self._is_closed:
+            return
+        journal, vocabulary = self._station.island.journal, self._language.vocabulary
+        with self._lock:
+            name = self._free_name(printable(ready.name) or "worker")
+            worker = Remote(name, max(ready.max_running, 1), vocabulary, channel, is_local, self._on_news)
+            channel.name, self.remotes = f"worker {name}", [*self.remotes, worker]
+        journal.event("joined", f"Worker {name} has joined.", island=name)
+        self._on_news()
+        try:
+            worker.listen()
+        except PeerLost as error:
+            channel.close()
+            with self._lock:
+                self.remotes = [other for other in self.remotes if other is not worker]
+            worker.lose(error)
+            self._on_news()
+            if not self._is_closed:
+                journal.event("lost", f"{error} Its groups are written again.", island=name)
+                self._station.recorder.note_lost(name, str(error).partition(": ")[2].rstrip("."))
+
+    def _free_name(self, wish: str) -> str:
+        taken = {self._station.recorder.name, *(worker.name for worker in self.remotes)}
+        return next(name for n in range(len(taken) + 1) if (name := f"{wish}-{n + 1}" if n else wish) not in taken)

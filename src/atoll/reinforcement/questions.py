@@ -1,0 +1,111 @@
+"""The prompts of a run, each with the row that its reward is given."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from atoll.core.errors import UserError
+from atoll.data.corpus import Corpus, Stats
+from atoll.data.records import Notes
+from atoll.data.turns import Chat
+from atoll.data.values import is_blank
+from atoll.serving.language import Language, TooLong
+from atoll.serving.prompts import COLUMNS, content_of, read_records
+
+Row = dict[str, Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Question:
+    place: str
+    ids: np.ndarray
+    is_chat: bool
+    text: str
+    """Its last turn, for people to read."""
+    row: Row
+    max_tokens: int
+
+
+@dataclass(frozen=True)
+class Asking:
+    """How rows become prompts."""
+
+    language: Language
+    as_chat: bool
+    renames: Mapping[str, str]
+    tools: list[dict[str, Any]]
+    seq_len: int
+    max_tokens: int
+    check: Callable[[Row], object]
+    """It raises `UserError` for a row that cannot be scored."""
+
+
+class Questions(Corpus):
+    """A corpus whose rows are yet to be written. Each counts once, and is as long as it may become."""
+
+    def __init__(self, source: str, asking: Asking) -> None:
+        notes, digest, num_dropped = Notes(), hashlib.sha256(), 0
+        self.all: list[Question] = []
+        for record in read_records(source, notes, [*COLUMNS, *map(_plain, asking.renames.values())]):
+            try:
+                self.all.append(question := _question(record.place, record.fields, asking))
+            except TooLong:
+                num_dropped += 1
+                continue
+            except UserError as error:
+                raise UserError(f"{record.place}: {error}") from None
+            digest.update(len(question.ids).to_bytes(4) + question.ids.tobytes())
+        if not self.all:
+            fix = f" that leave room for an answer within {asking.seq_len:,} tokens. Raise --seq-len" * bool(
+                num_dropped
+            )
+            raise UserError(f"{source} has no prompts{fix}.")
+        notes.count("Rows dropped since their prompt leaves no room for an answer within --seq-len", num_dropped)
+        num_cut = sum(question.max_tokens < asking.max_tokens for question in self.all)
+        notes.count("Rows whose answers --seq-len keeps shorter than --max-tokens", num_cut)
+        self.fingerprint, self.scored_counts = digest.hexdigest(), np.ones(len(self.all), np.int32)
+        self.lengths = np.array([len(question.ids) + question.max_tokens for question in self.all])
+        self.stats = Stats(
+            format="messages" if any(question.is_chat for question in self.all) else "text",
+            rows=len(self.all),
+            tokens=sum(len(question.ids) for question in self.all),
+            scored_tokens=0,
+            rows_cut=num_cut,
+            rows_dropped=num_dropped,
+            rows_unscored=0,
+            max_token_id=max(int(question.ids.max()) for question in self.all),
+            notes=notes.sentences(),
+        )
+
+
+def _plain(name: str) -> str:
+    return name.strip().casefold()
+
+
+def _question(place: str, fields: Row, asking: Asking) -> Question:
+    plain, language = {_plain(name): value for name, value in reversed(fields.items())}, asking.language
+    if missing := [theirs for theirs in asking.renames.values() if _plain(theirs) not in plain]:
+        raise UserError(f"--columns names {missing[0]!r}, but the columns are {', '.join(fields)[:200]}.")
+    renamed = {_plain(ours): plain[_plain(theirs)] for ours, theirs in asking.renames.items()}
+    hidden = {*renamed, *COLUMNS} if renamed.keys() & COLUMNS else renamed
+    content, answer, _ = content_of(
+        {k: v for k, v in fields.items() if _plain(k) not in hidden} | renamed, asking.as_chat
+    )
+    row = plain | fields | renamed
+    if answer is not None and is_blank(row.get("answer")):
+        row["answer"] = answer
+    asking.check(row)
+    if isinstance(content, Chat):
+        ids, text = (
+            language.chat_ids(Chat(content.messages, asking.tools or content.tools)),
+            content.messages[-1]["content"],
+        )
+    else:
+        ids, text = language.text_ids(content), content
+    if len(ids) >= asking.seq_len:
+        raise TooLong(len(ids), asking.seq_len)
+    room = min(asking.max_tokens, asking.seq_len - len(ids))
+    return Question(place, np.array(ids, np.int32), isinstance(content, Chat), text, row, room)

@@ -1,0 +1,115 @@
+"""`rl` from start to finish: as the trainer, which is a run of `train` on another course, or as a worker."""
+
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from atoll.core.device import pick_device, release_memory, reuse_buffers, use_threads
+from atoll.core.errors import UserError
+from atoll.core.progress import Display
+from atoll.net import address as addresses
+from atoll.net.contact import default_name
+from atoll.net.messages import check_island_name
+from atoll.reinforcement.config import RlConfig
+from atoll.reinforcement.controller import Controller
+from atoll.reinforcement.functions import Functions
+from atoll.reinforcement.job import RlJob, prepare
+from atoll.reinforcement.learner import Grpo
+from atoll.reinforcement.pool import Pool, engine_config
+from atoll.reinforcement.rewards import Reward
+from atoll.reinforcement.tools import Tools
+from atoll.serving.cluster.worker import Call, Worker
+from atoll.serving.model.division import degrees_of
+from atoll.serving.replica import Place
+from atoll.training import run as training
+from atoll.training.build import load_whole
+from atoll.training.config import TrainConfig
+from atoll.training.course import Course
+from atoll.training.folder import RunFolder
+from atoll.training.job import Job
+from atoll.training.journal import read_lines
+from atoll.training.sizing import Sizing
+from atoll.training.station import Station
+
+_POLL_S = 0.1
+
+
+def run(config: RlConfig) -> dict[str, Any]:
+    token = os.environ.get("ATOLL_TOKEN") or None
+    if config.join:
+        return _work(config, config.join, token)
+    if not (config.data and config.reward):
+        raise UserError("rl needs prompts and a reward, as in --data prompts.jsonl --reward reward.py:score.")
+    with ExitStack() as stack:
+        listener = None
+        if config.listen:
+            listener = stack.enter_context(
+                addresses.listen_on(*addresses.split(config.listen, "--listen"), token, "--listen")
+            )
+        functions = stack.enter_context(closing(Functions(config.call_timeout, config.call_processes)))
+        course = _Rollouts(config, functions, listener, stack.enter_context(ExitStack()))
+        result = training.run(config.for_trainer(threads=use_threads(config.threads, config.islands)), course=course)
+    summary = {name: getattr(result, name) for name in ("out", "steps", "tokens", "seconds", "goodput")}
+    lines = list(read_lines(RunFolder(result.out).metrics))
+    for key in ("reward", "eval_reward"):
+        values = [line[key] for line in lines if key in line] or [None]
+        summary |= {f"first_{key}": values[0], key: values[-1]}
+    return summary | {"samples": sum(line.get("samples", 0) for line in lines)}
+
+
+def _work(config: RlConfig, address: str, token: str | None) -> dict[str, Any]:
+    addresses.split(address, "--join")
+    own, say = replace(engine_config(config, pick_device()), model=config.model, layout=config.layout), Display().say
+    if (degrees := degrees_of(own)).dp * degrees.ep > 1:
+        raise UserError("A worker takes tp and pp, or cp. Leave the other keys out of --layout.")
+    worker = Worker(own, Call(address, token), Place(0, degrees.size), say)
+    worker.name = check_island_name(config.name or default_name())
+    say(f"Calling {address}.")
+    worker.work()
+    return {"name": worker.name}
+
+
+class _Rollouts(Course):
+    def __init__(self, rl: RlConfig, functions: Functions, listener: socket.socket | None, stack: ExitStack) -> None:
+        """`stack` holds the workers."""
+        self._rl, self._functions, self._listener, self._stack = rl, functions, listener, stack
+        self._reward, self._tools = Reward(rl.reward or "", functions), Tools(rl.tools, functions) if rl.tools else None
+
+    def prepare(self, config: TrainConfig) -> RlJob:
+        return prepare(self._rl, config, self._tools.schemas if self._tools else [], self._reward.wanted)
+
+    def build(self, job: Job, device: torch.device, scratch: Path) -> tuple[Grpo, Sizing, str]:
+        assert isinstance(job, RlJob)
+        self._pool = pool = self._stack.enter_context(closing(Pool(job, device, self._functions.loop)))
+        controller = Controller(job, pool, self._functions, self._reward, self._tools)
+        scorer, sizing, summary = load_whole(job, device)
+        learner = Grpo(job, scorer, sizing, controller, pool)
+        release_memory()
+        reuse_buffers()
+        return learner, sizing, summary
+
+    @contextmanager
+    def attending(self, station: Station) -> Iterator[None]:
+        pool, island, needed = self._pool, station.island, max(self._rl.islands, self._rl.min_islands or 1) - 1
+        del self._pool  # The export takes the place of the training state.
+        assert isinstance(island.learner, Grpo)
+        island.learner.open(station)
+        with self._stack:
+            pool.open(station, self._listener)
+            if self._listener:
+                address = addresses.join(*self._listener.getsockname()[:2])
+                island.journal.event("listening", f"Listening on {address}.", address=address)
+            if needed >= self._rl.islands and not island.finished:
+                message = f"Waiting for {needed} workers. On each other machine: atoll rl --join HOST:PORT"
+                island.journal.event("waiting", message)
+            while len(pool.remotes) < needed and not island.finished:
+                for check in (pool.news.clear, pool.check, station.stop.check, station.fleet.pulse):
+                    check()
+                pool.news.wait(_POLL_S)
+            yield

@@ -1,0 +1,79 @@
+"""A trainer's weights on their way to an engine. Both sides hold the trained tensors as one flat fp32 tensor."""
+
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from atoll.codecs.dense import DENSE
+from atoll.core.layout import Layout
+from atoll.models.weights import fill_placeholders
+from atoll.serving.messages import Change, Coding, Follow
+
+_CHUNK = 1 << 18
+"""Values in a message. A request waits for at most one."""
+_ADAPTER = "default"
+_COPY = f".modules_to_save.{_ADAPTER}"
+
+
+class Trained:
+    def __init__(self, follow: Follow, files: Mapping[str, Tensor], make_skeleton: Callable[[], nn.Module]) -> None:
+        """`files` are the weights that the training began with, by their stock names."""
+        self.follow, self._layout, self._files = follow, Layout(follow.shapes), files
+        self._adapted: dict[str, Any] = {}
+        if follow.lora:
+            # peft knows how each kind of layer turns its adapter into a change of weights.
+            fill_placeholders(model := follow.lora(make_skeleton()), torch.device("cpu"))
+            self._adapted = {path: layer for path, layer in model.named_modules() if hasattr(layer, "lora_A")}
+
+    def origin(self) -> Tensor:
+        """What the first changes are added to. Adapters start from nothing."""
+        flat = torch.zeros(self._layout.size)
+        for name, view in self._direct(flat):
+            view.copy_(self._files[name])
+        return flat
+
+    def stock(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
+        """The weights that differ from the files'. Adapters are merged, so they cost a pass nothing."""
+        yield from self._direct(flat)
+        views = self._layout.views(flat)
+        for path, layer in self._adapted.items():
+            for side in ("lora_A", "lora_B"):
+                getattr(layer, side)[_ADAPTER].weight = nn.Parameter(views[f"{path}.{side}.{_ADAPTER}.weight"], False)
+            name = f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
+            change = layer.get_delta_weight(_ADAPTER)
+            yield name, change.add_(self._files[name].to(change.device))
+
+    def _direct(self, flat: Tensor) -> list[tuple[str, Tensor]]:
+        views = self._layout.views(flat).items()
+        return [(name.replace(_COPY, ""), view) for name, view in views if name.replace(_COPY, "") in self._files]
+
+
+def changes(weights: Tensor, theirs: Tensor | None, coding: Coding) -> Iterator[Change]:
+    """They bring a replica near to `weights`. `theirs` mirrors it, so what a codec misses goes with the next.
+
+    fp32 gives the values themselves, and needs no mirror.
+    """
+    for start in range(0, len(weights), _CHUNK):
+        values = weights[start : start + _CHUNK].cpu()
+        if theirs is not None and torch.equal(values, held := theirs[start : start + _CHUNK]):
+            continue
+        payload = values if coding == "fp32" else DENSE[coding](len(values)).encode(values - held)
+        change = Change(start, coding, payload.numpy().tobytes())
+        if theirs is not None:
+            apply(change, theirs)
+        yield change
+
+
+def apply(change: Change, flat: Tensor) -> None:
+    """It raises `ValueError` if the change does not fit."""
+    part = flat[change.start : change.start + _CHUNK]
+    codec = DENSE[change.coding](len(part))
+    if not 0 < len(change.payload) == codec.num_bytes:
+        raise ValueError("it sent weights of the wrong size")
+    payload = torch.frombuffer(bytearray(change.payload), dtype=torch.uint8)
+    if change.coding == "fp32":
+        part.copy_(payload.view(torch.float32))
+    else:
+        codec.decode([payload]).add_to(part, [1.0])

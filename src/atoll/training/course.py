@@ -1,0 +1,30 @@
+"""What a run learns from. By default, rows that are all there before it starts."""
+
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from atoll.training.build import build_learner
+from atoll.training.config import TrainConfig
+from atoll.training.job import Job, prepare_job
+from atoll.training.learner import Learner
+from atoll.training.sizing import Sizing
+
+if TYPE_CHECKING:
+    from atoll.training.station import Station
+
+
+class Course:
+    """A run calls these once each, in this order."""
+
+    def prepare(self, config: TrainConfig) -> Job:
+        return prepare_job(config)
+
+    def build(self, job: Job, device: torch.device, scratch: Path) -> tuple[Learner, Sizing, str]:
+        return build_learner(job, device, scratch)
+
+    def attending(self, station: "Station") -> AbstractContextManager[None]:
+        """For as long as the island trains. Its checkpoint has been restored."""
+        return nullcontext()

@@ -1,0 +1,166 @@
+import runpy
+from dataclasses import dataclass
+from fractions import Fraction
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+
+from atoll.models.packing import pack
+from atoll.reinforcement.grpo import Loss, Sample, plan_passes
+from atoll.reinforcement.rewards import final_number, final_text
+from atoll.reinforcement.seats import Seats, Ticket
+from atoll.serving.changes import apply, changes
+from atoll.serving.messages import Change, Request, Sampling
+from atoll.serving.schedule.scheduler import Limits, Scheduler
+from atoll.serving.schedule.sequence import Sequence
+
+CPU = torch.device("cpu")
+ANSWERS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=5)
+
+
+def group(prompt, answers):
+    rows = [(np.array(prompt + ids), np.arange(len(prompt + ids)) >= len(prompt)) for ids in answers]
+    return [Sample(row, [0.0] * int(row[1].sum()), 1.0) for row in rows]
+
+
+@given(st.lists(st.tuples(st.floats(-3, 3), st.floats(-2, 2)), min_size=1, max_size=20))
+def test_the_loss_is_the_clipped_objective(pairs):
+    samples = [Sample(None, [-5.0], advantage) for _, advantage in pairs]
+    log_p = torch.tensor([shift - 5 for shift, _ in pairs], requires_grad=True)
+    ours = Loss(samples, 0.2, 0.0, CPU)(log_p, slice(None))
+    ratio, advantages = (log_p + 5).exp(), torch.tensor([advantage for _, advantage in pairs])
+    expected = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
+    expected = torch.where(advantages < 0, torch.minimum(expected, 3 * advantages.abs()), expected)
+    torch.testing.assert_close(ours, expected)
+    torch.testing.assert_close(*(torch.autograd.grad(each.sum(), log_p)[0] for each in (ours, expected)))
+
+
+@given(st.lists(ANSWERS, min_size=1, max_size=3))
+def test_packing_computes_each_prompt_once_and_gives_every_row_back(answers):
+    rows = [sample.row for n, own in enumerate(answers) for sample in group([n + 3] * 30, own)]
+    packing = pack(rows, CPU)
+    assert (packing.ids >= 3).sum() == 30 * len(answers)
+    spread = torch.arange(len(packing.ids)) if packing.spread is None else packing.spread
+    assert packing.ids[spread].tolist() == [token for ids, _ in rows for token in ids[:-1]]
+    assert packing.positions[spread].tolist() == [place for ids, _ in rows for place in range(len(ids) - 1)]
+    assert packing.targets.tolist() == [token for ids, scored in rows for token in ids[scored]]
+    assert packing.ids[packing.predictors].tolist() == [token for ids, scored in rows for token in ids[:-1][scored[1:]]]
+
+
+@given(st.lists(ANSWERS, max_size=5), st.integers(0, 100), st.integers(0, 200))
+def test_passes_hold_every_answer_once_and_split_no_group_that_has_room(answers, best, most):
+    groups = [group([n + 3] * 10, own) for n, own in enumerate(answers)]
+    passes = list(plan_passes(groups, best, most))
+    assert [id(sample) for batch in passes for sample in batch] == [id(sample) for own in groups for sample in own]
+    assert all(len(pack([s.row for s in batch], CPU).ids) <= most for batch in passes if len(batch) > 1)
+    firsts = {id(own[0]) for own in groups}
+    assert all(id(batch[0]) in firsts for batch in plan_passes(groups, best, 10**6))
+
+
+@dataclass(eq=False)
+class Writer:
+    room: int
+    version: int = -1
+    load: int = 0
+
+
+@given(st.lists(st.integers(1, 20), min_size=1, max_size=4), st.integers(0, 3), st.integers(2, 6), st.randoms())
+def test_seats_serve_every_group_once_in_order_on_weights_that_are_new_enough(rooms, lag, size, draw):
+    seats, workers, running, served = Seats(), [Writer(room) for room in rooms], [], []
+    groups = [(step, place) for step in range(1, 6) for place in range(3)]
+    for step, place in draw.sample(groups, len(groups)):
+        seats.add(Ticket(step, place, max(step - 1 - lag, 0), size, (step, place)))
+    for _ in range(200):
+        for (step, place), worker in seats.assign(workers, 3 * size * (1 + lag)):
+            assert worker.version >= step - 1 - lag and worker.load <= max(worker.room, size)
+            running.append(worker)
+            served.append((step, place))
+        if running:
+            running.pop(draw.randrange(len(running))).load -= size
+        else:
+            draw.choice(workers).version += 1
+    assert served == groups
+
+
+@pytest.mark.parametrize(
+    ("coding", "share"), [("fp32", 1), ("bf16", 0.5), ("int8", 0.26), ("e3m0", 0.13), ("sign", 0.04)]
+)
+@given(size=st.sampled_from([2048, 70_001, 2**18 + 1]), seed=st.integers(0, 2))
+def test_a_replica_stays_near_the_weights_and_equal_to_its_mirror(coding, share, size, seed):
+    draw = torch.Generator().manual_seed(seed)
+    weights = torch.randn(size, generator=draw)
+    mirror, replica = weights.clone(), weights.clone()
+    assert not list(changes(weights, mirror, coding))
+    for _ in range(12):
+        weights += 0.01 * torch.randn(size, generator=draw)
+        for change in (sent := list(changes(weights, mirror, coding))):
+            apply(change, replica)
+        assert torch.equal(mirror, replica) and sum(len(change.payload) for change in sent) <= share * 4 * size
+    # What a codec misses does not add up: the error stays below one step's change.
+    assert (replica - weights).std() <= (0 if coding == "fp32" else 0.01)
+
+
+@pytest.mark.parametrize("change", [Change(0, "fp32", b"abc"), Change(99, "int8", b"")])
+def test_a_change_that_does_not_fit_is_refused(change):
+    with pytest.raises(ValueError, match="wrong size"):
+        apply(change, torch.zeros(10))
+
+
+def test_no_page_of_older_weights_serves_a_later_prompt():
+    scheduler = Scheduler(Limits(pages=64, batch_tokens=40, running=8))
+
+    def add(number):
+        scheduler.add(sequence := Sequence(Request(number, list(range(100)), Sampling(5)), 0))
+        return sequence
+
+    def run(passes):
+        for _ in range(passes):
+            for piece in scheduler.plan(0):
+                scheduler.commit(piece, [1] * bool(piece.num_logits), 0)
+
+    add(0)
+    run(1)
+    scheduler.renew()
+    run(2)
+    second, third = add(1), add(2)
+    run(5)
+    assert (second.cached, third.cached) == (0, 96)
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("She pays 3 + 4 = $1,250.50.", Fraction(2501, 2)),
+        ("2+2=<<2+2=4>>4\n#### -18 apples, not 20", -18),
+        ("So \\boxed{3/4} of 12.", Fraction(3, 4)),
+        ("10-3", 3),
+        ("1,2,3", 3),
+        ("It is -$5", -5),
+        ("about .5", Fraction(1, 2)),
+        ("1e-05", Fraction(1, 10**5)),
+        ("none", None),
+        ("9" * 10**6, None),
+    ],
+    ids=lambda value: str(value)[:20],
+)
+def test_the_final_number(text, number):
+    assert final_number(text) == number
+
+
+@given(st.text(), st.decimals(allow_nan=False, allow_infinity=False, places=3, min_value=-(10**9), max_value=10**9))
+def test_any_text_may_come_before_a_final_answer(text, number):
+    final_number(text)
+    assert final_number(f"{text} So it is #### {number:,}.") == Fraction(number)
+    assert final_text(f"{text} #### two \n words ") == "two words"
+
+
+def test_the_calculator_does_arithmetic_and_nothing_else():
+    calculate = runpy.run_path(str(Path(__file__).parents[2] / "examples/rl/calculator.py"))["calculate"]
+    assert [calculate(text) for text in (" 6*7", "-(1+2)/4", "2**10")] == ["42", "-0.75", "1024"]
+    for text in ("abs(1)", "'a'*9", "9**9**9**9", "1/0"):
+        with pytest.raises((ValueError, ArithmeticError)):
+            calculate(text)

@@ -1,0 +1,106 @@
+"""What the tests of `rl` share: rewards, a plain GRPO on stock transformers, and cues for workers."""
+
+import json
+import os
+import signal
+import time
+from pathlib import Path
+
+import torch
+from processes import lines
+
+REWARDS = """
+import os, time
+
+def letters(completion, row):
+    return sum(map(str.islower, completion)) / max(len(completion), 1)
+
+def varied(completion, row):
+    return sum(map(ord, completion)) % 97 / 97 + row["bonus"]
+
+def fickle(completion, row):
+    print("noise")
+    match row["bonus"]:
+        case 1: raise KeyError("oops")
+        case 2: time.sleep(600)
+        case 3: return float("nan")
+        case 4: os._exit(3)
+        case 5: return "1.0"
+    return varied(completion, row)
+
+def slow(completion, row):
+    time.sleep(0.3)
+    return varied(completion, row)
+
+def constant(completion, row):
+    return 1
+
+def lonely(completion):
+    return 1
+"""
+
+
+def write_rows(path, rows):
+    path.write_text("".join(json.dumps(row) + "\n" for row in rows))
+    return path
+
+
+def groups_of(run):
+    """The lines of the samples, in an order that does not depend on timing."""
+    return sorted(lines(run, "answers", "samples.jsonl"), key=lambda line: (line["step"], line["row"]))
+
+
+def answers_of(run):
+    return [(line["step"], line["row"], line["answers"]) for line in groups_of(run)]
+
+
+def plain_loss(model, groups, temperature=1.0, kl=0.0, reference=None):
+    """On-policy GRPO from its formula, with one row for each answer."""
+    total, count = 0, 0
+    for group in groups:
+        rewards = torch.tensor(group.rewards, dtype=torch.float64)
+        for answer, advantage in zip(group.answers, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
+            log_p = log_chances(model, group, answer, temperature)
+            total, count = total - advantage.item() * log_p.sum(), count + len(log_p)
+            if kl:
+                gap = log_chances(reference, group, answer, temperature).detach() - log_p
+                total = total + kl * (gap.exp() - gap - 1).sum()
+    return total / count
+
+
+def log_chances(model, group, answer, temperature):
+    ids = torch.tensor([[*group.question.ids, *answer.ids]])
+    logits = model(input_ids=ids, use_cache=False).logits[0, -len(answer.ids) - 1 : -1]
+    return (logits / temperature).log_softmax(1)[range(len(answer.ids)), answer.ids][answer.is_own]
+
+
+def signal_at_pass(number, name):
+    """In a worker: it gets the signal in the middle of its answers."""
+    _before_each_pass(lambda count: count == number and os.kill(os.getpid(), getattr(signal, name)))
+
+
+def slow_from_pass(number, seconds):
+    _before_each_pass(lambda count: count >= number and time.sleep(seconds))
+
+
+def _before_each_pass(cue):
+    from atoll.serving.model.runner import PagedRunner
+
+    start, counts = PagedRunner.start, iter(range(1, 10**9))
+    PagedRunner.start = lambda self, pieces: (cue(next(counts)), start(self, pieces))[1]
+
+
+def hold_commit(step, until_file):
+    """In a trainer: it stands still before that commit, and says so."""
+    from atoll.reinforcement.learner import Grpo
+
+    commit = Grpo.commit
+
+    def held(self, number, scale):
+        if number == step:
+            Path(f"{until_file}.held").touch()
+            while not Path(until_file).exists():
+                time.sleep(0.02)
+        return commit(self, number, scale)
+
+    Grpo.commit = held
