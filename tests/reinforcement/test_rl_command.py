@@ -24,12 +24,12 @@ from atoll.models.presets import byte_tokenizer
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("options", [{}, {"staleness": 1}, {"lora": 4}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"staleness": 1}, {"lora": 4, "train_embeddings": True}], ids=str)
 def test_a_tiny_random_model_learns_with_the_defaults(options, recipe, rewards, tmp_path):
     given = {"model": recipe["model"], "data": recipe["data"], "reward": f"{rewards}:letters", "max_tokens": 16}
     result = atoll.rl(**given, steps=30, holdout=4, out=tmp_path / "run", **options)
     curve = column(tmp_path / "run", "reward")
-    assert fmean(curve[:3]) < 0.2 and fmean(curve[-3:]) > (0.3 if "lora" in options else 0.7)
+    assert fmean(curve[:3]) < 0.2 and fmean(curve[-3:]) > 0.7
     assert result["eval_reward"] > 0.7 > result["first_eval_reward"] and result["samples"] == 30 * 64
     assert max(column(tmp_path / "run", "staleness")) == options.get("staleness", 0)
 

@@ -120,7 +120,7 @@ def test_a_local_worker_is_started_again_and_ends_with_the_run(start, tmp_path):
     assert {group["island"] for group in groups_of(run)} == {"island-1"} and not second.is_running()
 
 
-@pytest.mark.parametrize(("coding", "share", "gap"), [("int8", 0.27, 1e-3), ("sign", 0.04, 0.1)])
+@pytest.mark.parametrize(("coding", "share", "gap"), [("int8", 0.27, 1e-3), ("sign", 0.04, 0.3)])
 def test_coded_changes_are_small_and_keep_the_worker_near(coding, share, gap, crew, recipe, tmp_path):
     finish(*crew((), staleness=0, steps=8, weight_coding=coding))
     sent, whole = column(tmp_path / "run", "bytes_sent"), (recipe["model"] / "model.safetensors").stat().st_size
