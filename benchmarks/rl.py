@@ -27,6 +27,8 @@ class Bench:
         self.args, self.scratch, self.out = args, scratch, scratch / "run"
         self.job = {name: getattr(args, name) for name in ("model", "data", "steps", "batch", "max_tokens", "lora")}
         self.job |= {"reward": f"{HERE}/peers/graded.py:score", "group_size": 8, "lr": 1e-6, "seed": 0, "out": self.out}
+        if not args.data:
+            self.job |= {"data": self._sums(), "reward": "numeric", "lr": None}
 
     def peer(self) -> None:
         contestants = {
@@ -38,9 +40,14 @@ class Bench:
         )
 
     def streaming(self) -> None:
-        two = {"islands": 2, "threads": 1, "max_running": self.args.max_running}
-        contestants = {"taking turns": [self._atoll("--no-stream", **two)]}
-        self._contest(contestants | {f"staleness {lag}": [self._atoll(staleness=lag, **two)] for lag in (0, 1)}, 1)
+        """At staleness 0 the worker writes a step's answers in two halves, or all would end together."""
+        two, half = {"islands": 2, "threads": 1}, 4 * self.args.batch
+        contestants = {
+            "taking turns": self._atoll("--no-stream", **two),
+            "staleness 0": self._atoll(staleness=0, max_running=half, **two),
+            "staleness 1": self._atoll(staleness=1, **two),
+        }
+        self._contest({name: [command] for name, command in contestants.items()}, 1)
 
     def link(self) -> None:
         with slow_link(self.args.mbit) as network:
@@ -52,10 +59,7 @@ class Bench:
             self._contest({coding: [network.command(0, trainer), worker] for coding, trainer in trainers.items()}, 1)
 
     def learning(self) -> None:
-        (data := self.scratch / "sums.jsonl").write_bytes(
-            subprocess.check_output([sys.executable, EXAMPLES / "sums.py"])
-        )
-        rows, job = [], {"model": self.args.model, "data": data, "out": self.out, "dtype": "float32"}
+        rows, job = [], {"model": self.args.model, "data": self._sums(), "out": self.out, "dtype": "float32"}
         for lag in (0, 1):
             curves, minutes = [], []
             for seed in range(self.args.repeats):
@@ -73,6 +77,12 @@ class Bench:
             rewards = (spread((curve[step] for curve in curves), "{:.2f}") for step in curves[0])
             rows.append([lag, *rewards, spread(minutes, "{:.1f}")])
         print_table(["staleness", *(f"step {step}" for step in curves[0]), "minutes"], rows)
+
+    def _sums(self) -> Path:
+        (path := self.scratch / "sums.jsonl").write_bytes(
+            subprocess.check_output([sys.executable, EXAMPLES / "sums.py"])
+        )
+        return path
 
     def _atoll(self, *words: str, **flags: Any) -> list[str]:
         return python("atoll", "rl", *words, **self.job | flags, dtype="float32")
@@ -111,17 +121,20 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=("peer", "streaming", "link", "learning"))
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--data", type=lambda path: Path(path).absolute(), help="GSM8K's rows, as JSON lines")
+    parser.add_argument(
+        "--data", type=lambda path: Path(path).absolute(), help="GSM8K's rows; by default the example's sums"
+    )
     parser.add_argument("--steps", type=int, default=4, help="two of them are not timed")
     parser.add_argument("--batch", type=int, default=2, help="prompts in a step, with 8 answers each")
     parser.add_argument("--max-tokens", type=int, default=96)
     parser.add_argument("--lora", type=int)
-    parser.add_argument("--pass-rows", type=int, nargs="+", default=[4], help="for peer: TRL's batch sizes")
-    parser.add_argument("--max-running", type=int, help="for streaming")
+    parser.add_argument("--pass-rows", type=int, nargs="+", default=[2], help="for peer: TRL's batch sizes")
     parser.add_argument("--mbit", type=float, default=20, help="for link")
     parser.add_argument("--codings", nargs="+", default=["int8", "auto"], help="for link")
     parser.add_argument("--repeats", type=int, default=3, help="interleaved runs of each timing")
     args = parser.parse_args()
+    if "peer" in args.tables and not args.data:
+        parser.error("peer needs --data")
     with tempfile.TemporaryDirectory() as scratch:
         bench = Bench(args, Path(scratch))
         for table in args.tables:

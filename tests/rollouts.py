@@ -10,7 +10,7 @@ import torch
 from processes import lines
 
 REWARDS = """
-import os, time
+import asyncio, os, time
 
 def letters(completion, row):
     return sum(map(str.islower, completion)) / max(len(completion), 1)
@@ -30,6 +30,13 @@ def fickle(completion, row):
 
 def slow(completion, row):
     time.sleep(0.3)
+    return varied(completion, row)
+
+loops = set()
+
+async def judged(completion, row):
+    loops.add(asyncio.get_running_loop())
+    assert len(loops) == 1
     return varied(completion, row)
 
 def constant(completion, row):

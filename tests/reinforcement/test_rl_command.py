@@ -69,6 +69,10 @@ def test_a_reward_that_fails_costs_its_group_and_names_its_row(start, rewards, t
     assert sum(column(run, "failed_groups")) == 5 and min(column(run, "grad_norm")) > 0
 
 
+def test_an_async_reward_keeps_its_loop(rl, rewards):
+    assert column(rl(reward=f"{rewards}:judged"), "reward") == pytest.approx(column(rl("plain"), "reward"))
+
+
 def test_a_reward_that_always_fails_ends_the_run(rl, tmp_path):
     with pytest.raises(atoll.UserError, match=r"No group was scored in 5 steps.*KeyError: 'bonus'"):
         rl(data=write_rows(tmp_path / "rows.jsonl", [{"prompt": "Hi"}]), steps=50)
@@ -170,9 +174,15 @@ def test_a_mistake_is_named(options, words, recipe, rewards, tmp_path, capsys):
     assert words in capsys.readouterr().err and not (tmp_path / "run").exists()
 
 
-def test_another_reward_or_group_does_not_resume_a_run(rl, rewards):
+def test_a_training_file_loses_no_option_in_silence(tmp_path, capsys):
+    (tmp_path / "run.toml").write_text('memory = "1GB"')
+    assert command(["rl", str(tmp_path / "run.toml")]) == 2 and "no option memory" in capsys.readouterr().err
+
+
+def test_another_reward_group_or_label_does_not_resume_a_run(rl, recipe, rewards, tmp_path):
     rl(steps=1)
-    for options in ({"reward": f"{rewards}:letters"}, {"group_size": 2}):
+    (relabelled := tmp_path / "rows.jsonl").write_text(recipe["data"].read_text().replace(": 7}", ": 8}"))
+    for options in ({"reward": f"{rewards}:letters"}, {"group_size": 2}, {"data": relabelled}):
         with pytest.raises(atoll.UserError, match="holds a different run"):
             rl(**options)
 

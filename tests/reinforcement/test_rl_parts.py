@@ -2,10 +2,12 @@ import runpy
 from dataclasses import dataclass
 from fractions import Fraction
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
+from families import save_model
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -13,7 +15,10 @@ from atoll.models.packing import pack
 from atoll.reinforcement.grpo import Loss, Sample, plan_passes
 from atoll.reinforcement.rewards import final_number, final_text
 from atoll.reinforcement.seats import Seats, Ticket
+from atoll.reinforcement.tools import Dialect
 from atoll.serving.changes import apply, changes
+from atoll.serving.config import EngineConfig
+from atoll.serving.language import Language
 from atoll.serving.messages import Change, Request, Sampling
 from atoll.serving.schedule.scheduler import Limits, Scheduler
 from atoll.serving.schedule.sequence import Sequence
@@ -137,6 +142,7 @@ def test_no_page_of_older_weights_serves_a_later_prompt():
         ("She pays 3 + 4 = $1,250.50.", Fraction(2501, 2)),
         ("2+2=<<2+2=4>>4\n#### -18 apples, not 20", -18),
         ("So \\boxed{3/4} of 12.", Fraction(3, 4)),
+        ("\\boxed{-\\dfrac{1}{3}}", Fraction(-1, 3)),
         ("10-3", 3),
         ("1,2,3", 3),
         ("It is -$5", -5),
@@ -156,6 +162,22 @@ def test_any_text_may_come_before_a_final_answer(text, number):
     final_number(text)
     assert final_number(f"{text} So it is #### {number:,}.") == Fraction(number)
     assert final_text(f"{text} #### two \n words ") == "two words"
+
+
+@pytest.mark.parametrize("most", [1, 2])
+def test_a_turn_has_as_many_calls_as_the_template_takes_and_results_stay_text(most, tmp_path):
+    language = Language(EngineConfig(), save_model(tmp_path))
+    language.tokenizer.chat_template = (
+        "{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.role }} {{ m.content }}"
+        f"{{% if m.tool_calls | length > {most} %}}{{{{ raise_exception('too many') }}}}{{% endif %}}"
+        "{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
+    )
+    dialect = Dialect(language, SimpleNamespace(names={"f"}, schemas=[{"type": "function", "function": {"name": "f"}}]))
+    calls = dialect.calls_in(language.tokenizer.encode('<call>{"name": "f", "arguments": {}}</call>' * 2))
+    ids = dialect.observation(["<|end|>"] * len(calls))
+    assert language.decode(ids, True) == "<|start|>tool <|end|><|end|>" * most + "<|start|>assistant "
+    assert ids.count(language.tokenizer.eos_token_id) == most
 
 
 def test_the_calculator_does_arithmetic_and_nothing_else():

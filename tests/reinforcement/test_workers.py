@@ -85,17 +85,18 @@ def test_a_worker_that_is_killed_while_it_runs_ahead_loses_no_prompt(crew, tmp_p
     assert events(run, "lost")[0]["island"] == "w0" and max(column(run, "staleness")) <= 2
 
 
-def test_a_late_worker_catches_up_and_outlasts_its_trainer(start, rl, tmp_path):
+def test_a_late_worker_catches_up_and_outlasts_its_trainer(start, rl, rewards, tmp_path):
     address, run = free_address(), tmp_path / "run"
     options = {"listen": address, "staleness": 0, "steps": 8, "weight_coding": "fp32", "checkpoint_every": 2}
     holds = [partial(hold_commit, step, tmp_path / f"go{step}") for step in (3, 6)]
-    first = start(holds, **options)
+    first = start(holds, **(options := options | {"reward": f"{rewards}:slow"}))
     until((tmp_path / "go3.held").exists)
     worker = start(join=address, name="late")
     until(lambda: events(run, "joined"))
     (tmp_path / "go3").touch()
     until((tmp_path / "go6.held").exists)
-    assert [group["island"] for group in groups_of(run)] == ["island-0"] * 9 + ["late"] * 6
+    writers = [group["island"] for group in groups_of(run)]
+    assert writers[:9] == ["island-0"] * 9 and writers[-1] == "late"
     first.signal(signal.SIGKILL)
     first.wait(-signal.SIGKILL)
     finish(start(min_islands=2, **options), worker)
@@ -148,6 +149,13 @@ def test_a_slow_link_gets_coarser_changes_or_else_a_finding(coding, start, tmp_p
     assert (sent[-1] - sent[-2] < (sent[1] - sent[0]) / 3) == (coding == "auto")
     assert coding == "auto" or found(run) == {("slow_link", "far")}
     assert_each_prompt_once(run, 7)
+
+
+def test_a_signal_ends_a_step_that_waits_for_a_stuck_worker(crew, tmp_path):
+    trainer, _ = crew([partial(slow_from_pass, 30, 600)], staleness=0, steps=50)
+    until(lambda: len(lines(tmp_path / "run")) == 2)
+    trainer.signal(signal.SIGTERM)
+    assert "with step 2 saved" in trainer.wait(128 + signal.SIGTERM).errors
 
 
 def test_a_worker_needs_the_token(start):

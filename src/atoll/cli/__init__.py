@@ -8,7 +8,7 @@ from atoll.core.text import printable
 
 VERBS = {
     "train": "Train or fine-tune a model. Run it again with the same --out to resume.",
-    "rl": "Improve a model against a reward function, with workers that write its answers.",
+    "rl": "Improve a model against a reward function, in one process or with workers.",
     "data": "Show how a file is read, which tokens are scored, and what training will need.",
     "eval": "Give a model's mean loss per scored token.",
     "export": "Write a checkpoint as a folder that transformers loads.",

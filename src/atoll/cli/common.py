@@ -17,13 +17,15 @@ from atoll.training.config import TrainConfig, override
 C = TypeVar("C")
 
 
-def parse(kind: type[C], verb: str, arguments: list[str]) -> C:
-    """Flags override a TOML file, which comes first. A verb takes from a training file the options that it has."""
+def parse(kind: type[C], verb: str, arguments: list[str], trains: bool = False) -> C:
+    """Flags override a TOML file, which comes first. A verb takes from a training file the options that it has,
+    unless it `trains`: it must then keep them all, or refuse.
+    """
     values = {}
     fields = dataclasses.fields(kind)  # type: ignore[arg-type]
     if arguments and not arguments[0].startswith("-"):
         ignored = {field.name for field in dataclasses.fields(TrainConfig)} - {field.name for field in fields}
-        values = {key: value for key, value in read_toml(arguments[0]).items() if key not in ignored}
+        values = {key: value for key, value in read_toml(arguments[0]).items() if trains or key not in ignored}
         arguments = arguments[1:]
     # tyro fills a plain twin, so that the checks run once, on the final values, with atoll's own messages.
     twin = type("Flags", (kind,), {"__module__": kind.__module__})
@@ -31,6 +33,16 @@ def parse(kind: type[C], verb: str, arguments: list[str]) -> C:
     found = tyro.cli(flags, args=arguments, prog=f"atoll {verb} [RUN.toml]", description=VERBS[verb])
     named = {word.partition("=")[0].replace("_", "-").replace("--no-", "--") for word in arguments}
     return make(kind, override(values, {key: value for key, value in vars(found).items() if flag(key) in named}))
+
+
+def before_and_after(result: dict[str, Any], labels: dict[str, str]) -> list[str]:
+    """A line for each of these figures that was measured."""
+    lines = []
+    for key, label in labels.items():
+        if (pair := (result[f"first_{key}"], result[key])) != (None, None):
+            before, after = ("unknown" if value is None else f"{value:.4f}" for value in pair)
+            lines.append(f"{label}: {before} before, {after} after.")
+    return lines
 
 
 def report(as_json: bool, work: Callable[[], dict[str, Any]], in_words: Callable[[dict[str, Any]], str]) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 from atoll.core.errors import UserError
 from atoll.data.records import BadRecord, Notes
 from atoll.data.turns import Chat, Message, read_tools, read_turns
-from atoll.data.values import as_structure, as_text, is_blank
+from atoll.data.values import as_structure, as_text, is_blank, plain_name
 
 _USUAL_PAIRS = [
     ("instruction", "output"),
@@ -24,15 +24,11 @@ _NAMES = list(dict.fromkeys([*(name for schema in _SCHEMAS for name in schema), 
 _ALIASES = {"conversation": "conversations", "functions": "tools"}
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
-
-
 class Columns:
     """`renames` maps atoll's column names to the file's. Letter case matters in neither."""
 
     def __init__(self, renames: Mapping[str, str]) -> None:
-        self.renames = {_plain(ours): _plain(theirs) for ours, theirs in renames.items()}
+        self.renames = {plain_name(ours): plain_name(theirs) for ours, theirs in renames.items()}
         for ours in self.renames:
             if ours not in _NAMES:
                 raise UserError(
@@ -72,7 +68,7 @@ class Columns:
         """For each of atoll's names, the file's columns that stand for it."""
         found: dict[str, list[str]] = {}
         for name in names:
-            plain = _plain(name)
+            plain = plain_name(name)
             renamed = [ours for ours, theirs in self.renames.items() if theirs == plain]
             own = _ALIASES.get(plain, plain)
             for ours in renamed or ([] if own in self.renames else [own]):
@@ -92,7 +88,7 @@ class Columns:
 
     def _unknown(self, fields: dict[str, Any]) -> BadRecord:
         names = [name for name in fields if name]
-        missing = [theirs for theirs in self.renames.values() if theirs not in map(_plain, names)]
+        missing = [theirs for theirs in self.renames.values() if theirs not in map(plain_name, names)]
         if missing:
             problem = f"--columns names {_listed(missing)}, but the columns are {_listed(names)}."
         else:

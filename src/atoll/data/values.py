@@ -9,6 +9,10 @@ from atoll.data.records import MAX_NESTING, MAX_RECORD_CHARS, BadRecord
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", str: "text", int: "a number", float: "a number"}
 
 
+def plain_name(column: str) -> str:
+    return column.strip().casefold()
+
+
 def is_null(value: Any) -> bool:
     """pandas writes a missing value as NaN."""
     return value is None or (isinstance(value, float) and math.isnan(value))

@@ -10,8 +10,7 @@ from torch import Tensor, nn
 from atoll.models.arena import joined, place_together
 from atoll.models.kernels import Kernels
 from atoll.models.remake import Recipe, recipe_of
-
-_ADAPTER = "default"
+from atoll.models.transforms import ADAPTER
 
 
 def can_merge(layers: Sequence[nn.Module]) -> bool:
@@ -44,9 +43,9 @@ class Projection:
         self.widths = [base.out_features for base in bases]
         self.weights = [base.weight for base in bases]
         self.biases = [base.bias for base in bases if base.bias is not None]
-        self.downs = [layer.lora_A[_ADAPTER].weight for layer in adapted]
-        self.ups = [layer.lora_B[_ADAPTER].weight for layer in adapted]
-        self.scale = adapted[0].scaling[_ADAPTER] if adapted else 0.0
+        self.downs = [layer.lora_A[ADAPTER].weight for layer in adapted]
+        self.ups = [layer.lora_B[ADAPTER].weight for layer in adapted]
+        self.scale = adapted[0].scaling[ADAPTER] if adapted else 0.0
         for group in (self.weights, self.biases, self.downs):
             if len(group) > 1:
                 place_together(group)

@@ -11,6 +11,9 @@ from torch.utils.checkpoint import checkpoint
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
 
+ADAPTER = "default"
+"""peft's name for a model's only one."""
+
 
 class Transform(Protocol):
     def __call__(self, model: nn.Module) -> nn.Module:
@@ -78,5 +81,5 @@ def blocks(model: nn.Module) -> list[nn.Module]:
 def ends_of(model: Any) -> tuple[Any, Any]:
     """The embedding and the head: the copies that peft trains, if it has made any."""
     ends = model.get_input_embeddings(), model.get_output_embeddings()
-    embedding, head = (end.modules_to_save["default"] if hasattr(end, "modules_to_save") else end for end in ends)
+    embedding, head = (end.modules_to_save[ADAPTER] if hasattr(end, "modules_to_save") else end for end in ends)
     return embedding, head

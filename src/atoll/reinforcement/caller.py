@@ -17,6 +17,8 @@ from typing import Any
 
 _LARGEST_REWARD, _LONGEST_TEXT = 1e30, 1 << 16
 _GRACE_S = 5.0
+_RUNNER = asyncio.Runner()
+"""One loop for all calls, since a client's connections belong to the loop that opened them."""
 
 
 class Refused(Exception):
@@ -48,7 +50,7 @@ def _function(path: str, name: str) -> Callable[..., Any]:
 
 
 def _finished(result: Any) -> Any:
-    return asyncio.run(result) if inspect.iscoroutine(result) else result
+    return _RUNNER.run(result) if inspect.iscoroutine(result) else result
 
 
 def load(paths: list[str]) -> None:
@@ -57,8 +59,9 @@ def load(paths: list[str]) -> None:
 
 
 def check_reward(path: str, name: str) -> None:
+    function = _function(path, name)
     try:
-        inspect.signature(_function(path, name)).bind("", {})
+        inspect.signature(function).bind("", {})
     except TypeError:
         raise Refused(f"must define it as {name}(completion, row)") from None
 
@@ -91,7 +94,7 @@ def tool(path: str, name: str, arguments: dict[str, Any]) -> str:
     except ValidationError as error:
         result = "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
     except Exception as error:
-        result = f"Error: {error or type(error).__name__}"
+        result = f"Error: {str(error) or type(error).__name__}"
     return (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))[:_LONGEST_TEXT]
 
 

@@ -27,7 +27,7 @@ class RlConfig:
     columns: Text | None = None
     """Your names for the columns, such as prompt=problem,answer=solution."""
     chat: bool = True
-    """Put each `prompt` to the model as a user's turn, if it has a chat template. Otherwise it continues the text."""
+    """Put each `prompt` to the model as a user's turn, if it has a chat template. With --no-chat it continues."""
 
     steps: Count | None = None
     """How many steps to train for. It may be raised to go on with a finished run."""
@@ -68,6 +68,7 @@ class RlConfig:
     schedule: Literal["cosine", "linear", "constant"] = "constant"
     """How the rate then falls, to a tenth."""
     optimizer: Literal["adamw", "sgd"] = "adamw"
+    """sgd keeps no state, and needs a far higher --lr."""
     weight_decay: NotNegative = 0.0
     """Decoupled, and on matrices only."""
     clip: NotNegative = 1.0
@@ -92,10 +93,11 @@ class RlConfig:
     checkpoint_every: Count | None = None
     """In steps. By default it follows from what a checkpoint costs."""
     keep_checkpoints: Count = 2
+    """How many of the latest are kept."""
     store: Text | None = None
     """Also keep checkpoints in this folder or fsspec URL, and resume from there."""
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    """Also send the metrics there."""
+    """Also send the metrics to these trackers."""
 
     islands: Annotated[int, Field(gt=0, le=256)] = 1
     """Processes on this machine: one trains, and the others are workers, which write the answers."""

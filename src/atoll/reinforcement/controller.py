@@ -46,6 +46,7 @@ class Controller:
         self._job, self._rl, self._pool, self._functions = job, job.rl, pool, functions
         self._reward, self._tools, self._dialect = reward, tools, tools and Dialect(job.language, tools)
         self._started: dict[int, dict[_Task, Future[None]]] = {}
+        self._is_evaluating = False
 
     def open(self, station: Station, weights: Tensor) -> None:
         self._station, self._weights, self.waits = station, weights, Waits(self._pool, station.recorder)
@@ -60,12 +61,17 @@ class Controller:
 
     def held_out(self, questions: Questions, rows: Sequence[int], version: int) -> list[Group]:
         """With one answer each, of the likeliest tokens."""
-        return next(self._finished(self._start(questions, rows, version, is_held_out=True), version, False))
+        self._is_evaluating = True
+        groups = next(self._finished(self._start(questions, rows, version, is_held_out=True), version, False))
+        self._is_evaluating = False
+        return groups
 
     def tend(self, version: int) -> None:
-        """Between the trainer's passes."""
+        """Between the trainer's passes. A step changes nothing before its commit, so a signal may end it here."""
+        self._station.stop.check()
         self._station.fleet.pulse(self._station.island.learner.warming_up)
-        self._pool.bring(self._weights, version)
+        needed = version if self._is_evaluating else max(self._job.steps - 1 - self._rl.lag, 0)
+        self._pool.bring(self._weights, version, needed, self._is_evaluating)
 
     def _start(
         self, questions: Questions, rows: Sequence[int], step: int, is_held_out: bool = False

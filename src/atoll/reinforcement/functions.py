@@ -42,7 +42,7 @@ class Functions:
         self._paths: list[str] = []
         self._all: set[Process] = set()
         self._idle: asyncio.Queue[Process] = asyncio.Queue()
-        self._taking = asyncio.Lock()
+        self._taking, self._is_starting = asyncio.Lock(), False
         self._thread = Thread(target=self.loop.run_forever, name="atoll-rollouts", daemon=True)
         self._thread.start()
 
@@ -75,24 +75,32 @@ class Functions:
         self.loop.close()
 
     async def _take(self) -> Process:
+        """A call that has waited for a while starts another process. Those behind it do not wait for that."""
         async with self._taking:
-            while self._all:
+            while self._all or self._is_starting:
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_PATIENCE_S):
                         return await self._idle.get()
-                if len(self._all) < self._max_processes:
+                if not self._is_starting and len(self._all) < self._max_processes:
                     break
-            # In a session of its own, it hears no Ctrl-C, and can be ended with all that it has started.
-            process = await asyncio.create_subprocess_exec(
-                *_PROGRAM, stdin=PIPE, stdout=PIPE, limit=_LONGEST_LINE, start_new_session=True
-            )
-            self._all.add(process)
-            try:
-                await self._ask(process, "load", [self._paths], _LOADING_S)
-            except CallFailed:
-                await self._end(process)
-                raise
-            return process
+            self._is_starting = True
+        try:
+            return await self._spawn()
+        finally:
+            self._is_starting = False
+
+    async def _spawn(self) -> Process:
+        # In a session of its own, it hears no Ctrl-C, and can be ended with all that it has started.
+        process = await asyncio.create_subprocess_exec(
+            *_PROGRAM, stdin=PIPE, stdout=PIPE, limit=_LONGEST_LINE, start_new_session=True
+        )
+        self._all.add(process)
+        try:
+            await self._ask(process, "load", [self._paths], _LOADING_S)
+        except CallFailed:
+            await self._end(process)
+            raise
+        return process
 
     async def _ask(self, process: Process, verb: str, arguments: Any, timeout_s: float) -> Any:
         assert process.stdin and process.stdout

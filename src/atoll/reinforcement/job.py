@@ -35,7 +35,7 @@ class RlJob(Job):
 
     @property
     def eval_batch(self) -> int:
-        return 4 * self.config.batch * self.rl.group_size
+        return len(self.held_out[1])
 
     @property
     def options(self) -> RlConfig:

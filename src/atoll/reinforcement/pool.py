@@ -23,7 +23,7 @@ from atoll.serving.cluster.leader import Leader
 from atoll.serving.config import FollowerConfig
 from atoll.serving.language import Language
 from atoll.serving.messages import Follow
-from atoll.serving.replica import Place
+from atoll.serving.replica import Place, pages_that_fit
 from atoll.training.fitting import adapters
 from atoll.training.station import Station
 
@@ -80,8 +80,11 @@ class Pool:
     def check(self) -> None:
         self._leader.check()
 
-    def bring(self, weights: Tensor, version: int) -> None:
-        """Call it again and again: it does what is due for each worker, and waits for none."""
+    def bring(self, weights: Tensor, version: int, needed: int, is_measured: bool) -> None:
+        """Call it again and again: it does what is due for each worker, and waits for none.
+
+        A worker with the `needed` version gets no later one. Weights that `is_measured` must arrive nearly whole.
+        """
         self.check()
         if version != self._version:
             now = time.monotonic()
@@ -89,8 +92,9 @@ class Pool:
         allowed_s = max(_LEAST_TRANSFER_S, self._step_s * (_HIDDEN_SHARE if self._rl.lag else _OPEN_SHARE))
         wanted = None if self._rl.weight_coding == "auto" else self._rl.weight_coding
         for worker in (remotes := self.remotes):
-            self.bytes_sent += worker.bring(self._trained, weights, version, wanted, allowed_s)
-        if not remotes:
+            if worker.version < needed:
+                self.bytes_sent += worker.bring(self._trained, weights, version, wanted, allowed_s, is_measured)
+        if not remotes or (self.own and self.own in self._able()):
             self._own().bring(self._trained, weights, version)
 
     async def seat(self, step: int, place: int, version: int, size: int) -> Worker:
@@ -103,9 +107,13 @@ class Pool:
         worker.load -= 1
         self._assign()
 
+    def _able(self) -> list[Worker]:
+        """The trainer's own engine goes on until a newcomer's first weights have arrived."""
+        remotes = self.remotes
+        return [self.own] if self.own and all(worker.version < 0 for worker in remotes) else [*remotes]
+
     def _assign(self) -> None:
-        workers: list[Worker] = [*self.remotes] or [*filter(None, [self.own])]
-        for seated, worker in self._seats.assign(workers, self._answers_under_way):
+        for seated, worker in self._seats.assign(self._able(), self._answers_under_way):
             if not seated.cancelled():
                 seated.set_result(worker)
 
@@ -114,7 +122,8 @@ class Pool:
             replica, name = self._leader.replica, self._station.recorder.name
             self._station.fleet.pulse(warming_up=True)
             replica.load()
-            engine = replica.engine(replica.count_pages([]))
+            # The other half is for the trainer's passes.
+            engine = replica.engine(replica.count_pages([pages_that_fit(replica.stage) // 2] if replica.stage else []))
             self.own = Own(name, self._config.max_running, self._language.vocabulary, engine, self._on_news)
         return self.own
 

@@ -1,6 +1,7 @@
 """The prompts of a run, each with the row that its reward is given."""
 
 import hashlib
+import json
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -11,7 +12,7 @@ from atoll.core.errors import UserError
 from atoll.data.corpus import Corpus, Stats
 from atoll.data.records import Notes
 from atoll.data.turns import Chat
-from atoll.data.values import is_blank
+from atoll.data.values import is_blank, plain_name
 from atoll.serving.language import Language, TooLong
 from atoll.serving.prompts import COLUMNS, content_of, read_records
 
@@ -49,7 +50,7 @@ class Questions(Corpus):
     def __init__(self, source: str, asking: Asking) -> None:
         notes, digest, num_dropped = Notes(), hashlib.sha256(), 0
         self.all: list[Question] = []
-        for record in read_records(source, notes, [*COLUMNS, *map(_plain, asking.renames.values())]):
+        for record in read_records(source, notes, [*COLUMNS, *map(plain_name, asking.renames.values())]):
             try:
                 self.all.append(question := _question(record.place, record.fields, asking))
             except TooLong:
@@ -58,6 +59,7 @@ class Questions(Corpus):
             except UserError as error:
                 raise UserError(f"{record.place}: {error}") from None
             digest.update(len(question.ids).to_bytes(4) + question.ids.tobytes())
+            digest.update(json.dumps(question.row, sort_keys=True, default=str).encode())
         if not self.all:
             fix = f" that leave room for an answer within {asking.seq_len:,} tokens. Raise --seq-len" * bool(
                 num_dropped
@@ -81,18 +83,14 @@ class Questions(Corpus):
         )
 
 
-def _plain(name: str) -> str:
-    return name.strip().casefold()
-
-
 def _question(place: str, fields: Row, asking: Asking) -> Question:
-    plain, language = {_plain(name): value for name, value in reversed(fields.items())}, asking.language
-    if missing := [theirs for theirs in asking.renames.values() if _plain(theirs) not in plain]:
+    plain, language = {plain_name(name): value for name, value in reversed(fields.items())}, asking.language
+    if missing := [theirs for theirs in asking.renames.values() if plain_name(theirs) not in plain]:
         raise UserError(f"--columns names {missing[0]!r}, but the columns are {', '.join(fields)[:200]}.")
-    renamed = {_plain(ours): plain[_plain(theirs)] for ours, theirs in asking.renames.items()}
+    renamed = {plain_name(ours): plain[plain_name(theirs)] for ours, theirs in asking.renames.items()}
     hidden = {*renamed, *COLUMNS} if renamed.keys() & COLUMNS else renamed
     content, answer, _ = content_of(
-        {k: v for k, v in fields.items() if _plain(k) not in hidden} | renamed, asking.as_chat
+        {k: v for k, v in fields.items() if plain_name(k) not in hidden} | renamed, asking.as_chat
     )
     row = plain | fields | renamed
     if answer is not None and is_blank(row.get("answer")):

@@ -15,6 +15,7 @@ _NUMBER = re.compile(
     r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
     r"(?P<exponent>[eE][-+]?[0-9]{1,3}\b)?(?:/(?P<below>[1-9][0-9]*))?"
 )
+_FRACTION = re.compile(r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}")
 _LONGEST_NUMBER = 1000
 
 
@@ -25,6 +26,7 @@ def final_text(text: str) -> str:
 
 def final_number(text: str) -> Fraction | None:
     """The first number after the last #### or \\boxed{, or else the last of the text."""
+    text = _FRACTION.sub(r"\1/\2", text)
     mark = max(text.rfind("####"), text.rfind("\\boxed{"))
     found = list(_NUMBER.finditer(text, max(mark, 0)))
     if not found or len((number := found[0 if mark >= 0 else -1])[0]) > _LONGEST_NUMBER:

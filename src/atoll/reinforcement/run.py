@@ -10,9 +10,10 @@ from typing import Any
 
 import torch
 
-from atoll.core.device import pick_device, release_memory, reuse_buffers, use_threads
+from atoll.core.device import num_accelerators, pick_device, release_memory, reuse_buffers, use_threads
 from atoll.core.errors import UserError
 from atoll.core.progress import Display
+from atoll.models import source
 from atoll.net import address as addresses
 from atoll.net.contact import default_name
 from atoll.net.messages import check_island_name
@@ -38,6 +39,8 @@ from atoll.training.sizing import Sizing
 from atoll.training.station import Station
 
 _POLL_S = 0.1
+_ENGINE_BYTES = 8
+"""For each parameter: an engine's weights, and as much again for its copy of what is trained or its cache."""
 
 
 def run(config: RlConfig) -> dict[str, Any]:
@@ -76,6 +79,8 @@ def _work(config: RlConfig, address: str, token: str | None) -> dict[str, Any]:
 
 
 class _Rollouts(Course):
+    memory_advice = "Try --lora, or a lower --micro-tokens or --max-running."
+
     def __init__(self, rl: RlConfig, functions: Functions, listener: socket.socket | None, stack: ExitStack) -> None:
         """`stack` holds the workers."""
         self._rl, self._functions, self._listener, self._stack = rl, functions, listener, stack
@@ -88,7 +93,11 @@ class _Rollouts(Course):
         assert isinstance(job, RlJob)
         self._pool = pool = self._stack.enter_context(closing(Pool(job, device, self._functions.loop)))
         controller = Controller(job, pool, self._functions, self._reward, self._tools)
-        scorer, sizing, summary = load_whole(job, device)
+        model = source.empty_model(job.inputs.model_config, job.config.trust_remote_code)
+        num_engines = max((self._rl.islands - 1) // max(num_accelerators(), 1), 1)
+        scorer, sizing, summary = load_whole(
+            job, device, kept_bytes=num_engines * _ENGINE_BYTES * model.num_parameters()
+        )
         learner = Grpo(job, scorer, sizing, controller, pool)
         release_memory()
         reuse_buffers()

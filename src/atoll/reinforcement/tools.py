@@ -44,10 +44,15 @@ class Dialect:
         self._language, self._tools, self._format = language, tools, CallFormat.of(language.template)
         self._between: dict[int, list[list[int]]] = {}
         self._frame(1)
+        try:
+            self._max_calls = _MAX_CALLS
+            self._frame(2)
+        except UserError:
+            self._max_calls = 1  # The template takes no more in a turn.
 
     def calls_in(self, ids: list[int]) -> list[Call]:
         """Of a turn, without the token that ended it."""
-        reader = CallReader(self._format, self._tools.names, False, _MAX_CALLS)
+        reader = CallReader(self._format, self._tools.names, False, self._max_calls)
         reader.take(self._language.decode(ids, keeps_special=True))
         return reader.end()[1]
 

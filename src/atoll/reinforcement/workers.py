@@ -97,9 +97,10 @@ class Worker:
         turn.log_chances += update.log_chances
         if update.finish:
             del self._turns[update.id]
-            turn.done.set_exception(NoAnswer(update.error[:500])) if update.finish == "error" else turn.done.set_result(
-                None
-            )
+            if update.finish == "error":
+                turn.done.set_exception(NoAnswer(update.error[:500]))
+            else:
+                turn.done.set_result(None)
 
     def _is_possible(self, update: Update, turn: Turn) -> bool:
         return (
@@ -155,7 +156,9 @@ class Remote(Worker):
                 case other:
                     raise self._channel.out_of_turn(other)
 
-    def bring(self, trained: Trained, weights: Tensor, version: int, wanted: Coding | None, allowed_s: float) -> int:
+    def bring(
+        self, trained: Trained, weights: Tensor, version: int, wanted: Coding | None, allowed_s: float, is_fine: bool
+    ) -> int:
         """The bytes that it has set on their way. A worker that is still taking older weights gets these later."""
         if self.version != self._sent_version or self.version >= version:
             return 0
@@ -164,7 +167,7 @@ class Remote(Worker):
         if is_first:
             self._channel.send(trained.follow)
             self._mirror = None if self.is_local and self.coding == "fp32" else trained.origin()
-            # All that was learned so far goes at once, and a coarse code would lose much of it.
+        if is_first or is_fine:  # At first, all that was learned so far goes at once.
             self.coding = min(self.coding, "int8", key=_CODINGS.index)
         start = time.monotonic()
         for change in changes(weights, self._mirror, self.coding):

@@ -1,20 +1,20 @@
 """A trainer's weights on their way to an engine. Both sides hold the trained tensors as one flat fp32 tensor."""
 
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
 from atoll.codecs.dense import DENSE
 from atoll.core.layout import Layout
+from atoll.models.transforms import ADAPTER
 from atoll.models.weights import fill_placeholders
 from atoll.serving.messages import Change, Coding, Follow
 
 _CHUNK = 1 << 18
 """Values in a message. A request waits for at most one."""
-_ADAPTER = "default"
-_COPY = f".modules_to_save.{_ADAPTER}"
+_COPY = f".modules_to_save.{ADAPTER}"
 
 
 class Trained:
@@ -40,9 +40,9 @@ class Trained:
         views = self._layout.views(flat)
         for path, layer in self._adapted.items():
             for side in ("lora_A", "lora_B"):
-                getattr(layer, side)[_ADAPTER].weight = nn.Parameter(views[f"{path}.{side}.{_ADAPTER}.weight"], False)
+                getattr(layer, side)[ADAPTER].weight = nn.Parameter(views[f"{path}.{side}.{ADAPTER}.weight"], False)
             name = f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
-            change = layer.get_delta_weight(_ADAPTER)
+            change = layer.get_delta_weight(ADAPTER)
             yield name, change.add_(self._files[name].to(change.device))
 
     def _direct(self, flat: Tensor) -> list[tuple[str, Tensor]]:
@@ -53,14 +53,14 @@ class Trained:
 def changes(weights: Tensor, theirs: Tensor | None, coding: Coding) -> Iterator[Change]:
     """They bring a replica near to `weights`. `theirs` mirrors it, so what a codec misses goes with the next.
 
-    fp32 gives the values themselves, and needs no mirror.
+    fp32 gives the values themselves, and needs no mirror. Use such a change before `weights` move on.
     """
     for start in range(0, len(weights), _CHUNK):
         values = weights[start : start + _CHUNK].cpu()
         if theirs is not None and torch.equal(values, held := theirs[start : start + _CHUNK]):
             continue
         payload = values if coding == "fp32" else DENSE[coding](len(values)).encode(values - held)
-        change = Change(start, coding, payload.numpy().tobytes())
+        change = Change(start, coding, cast(bytes, payload.view(torch.uint8).numpy().data))
         if theirs is not None:
             apply(change, theirs)
         yield change

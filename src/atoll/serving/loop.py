@@ -58,20 +58,20 @@ class Engine:
             if flights:
                 flight = flights.popleft()
                 logits = flight.logits()
-                self._time("forward")
+                self._end_phase("forward")
                 updates = self._answers.read(flight.pieces, logits)
-                self._time("sample")
+                self._end_phase("sample")
                 self._commit(flight, updates)
             tell(self._report())
-            self._time("deliver")
+            self._end_phase("deliver")
 
     def _start(self, pieces: list[Piece]) -> _Flight:
-        began = self._time("schedule")
+        began = self._end_phase("schedule")
         if self._guesser:
             self._guesser.guess(pieces)
-            self._time("guess")
+            self._end_phase("guess")
         flight = _Flight(pieces, self._runner.start(pieces), began)
-        self._time("forward")
+        self._end_phase("forward")
         return flight
 
     def _commit(self, flight: _Flight, updates: list[Update | None]) -> None:
@@ -104,7 +104,8 @@ class Engine:
                 continue
             if orders is None:
                 return False
-            self._lap, waits = time.monotonic() if waits else self._lap, False
+            if waits:
+                self._lap, waits = time.monotonic(), False
             for order in orders:
                 self._obey(order)
         return True
@@ -124,13 +125,14 @@ class Engine:
                 self._runner.set_weights(order.weights)
                 self._scheduler.renew()
                 self._version = order.version
-                self._time("swap")
+                self._end_phase("swap")
 
     def _add(self, request: Request) -> None:
         most = min(request.sampling.max_tokens, self.context - len(request.prompt))
-        if most < len(request.output) + bool(request.sampling.max_tokens):
+        if most < len(request.output) + bool(request.sampling.max_tokens):  # It has no room for a next token.
             error = f"The replica that was left to answer holds only {self.context} tokens."
-            return self._updates.append(Update(request.id, finish="error", error=error))
+            self._updates.append(Update(request.id, finish="error", error=error))
+            return
         sequence = Sequence(replace(request, sampling=replace(request.sampling, max_tokens=most)), time.monotonic())
         self._sequences[request.id] = sequence
         self._scheduler.add(sequence)
@@ -141,7 +143,7 @@ class Engine:
         self._runner.forget(sequence)
         self._answers.forget(sequence)
 
-    def _time(self, phase: str) -> float:
+    def _end_phase(self, phase: str) -> float:
         before, self._lap = self._lap, time.monotonic()
         self._counts[f"{phase}_seconds"] += self._lap - before  # type: ignore[assignment]
         return self._lap

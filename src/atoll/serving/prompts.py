@@ -9,7 +9,7 @@ from atoll.core.errors import UserError
 from atoll.data.records import MAX_RECORD_CHARS, Notes, Record, too_large
 from atoll.data.sources import find_parts
 from atoll.data.turns import Chat, read_tools, read_turns
-from atoll.data.values import as_text, is_blank
+from atoll.data.values import as_text, is_blank, plain_name
 from atoll.serving.language import Language
 
 _TURNS, _QUESTIONS = ("messages", "conversations", "conversation"), ("question", "instruction")
@@ -45,7 +45,7 @@ def read_records(source: str, notes: Notes, columns: Collection[str] = COLUMNS) 
     """A table's header is known by one of the `columns`."""
 
     def is_header(names: Sequence[str]) -> bool:
-        return any(name.strip().casefold() in columns for name in names)
+        return any(plain_name(name) in columns for name in names)
 
     try:
         for part in find_parts(source, is_header, notes):
@@ -70,7 +70,7 @@ def content_of(fields: dict[str, Any], as_chat: bool) -> tuple[str | Chat, str |
     """What the model is asked, the answer with which a conversation ended, and the columns that are no part of it."""
     given: dict[str, Any] = {}
     for name, value in fields.items():
-        if (plain := name.strip().casefold()) in given and plain in COLUMNS:
+        if (plain := plain_name(name)) in given and plain in COLUMNS:
             raise UserError(f"two columns stand for {plain!r}. Rename one.")
         if not is_blank(value) or (plain == "prompt" and isinstance(value, str) and value):
             given[plain] = value
@@ -82,7 +82,7 @@ def content_of(fields: dict[str, Any], as_chat: bool) -> tuple[str | Chat, str |
         turns = read_turns(given[column], repr(column))
     else:
         text = "\n\n".join(as_text(given[name], repr(name)) for name in (column, "input") if name in given)
-        if not (as_chat or column in _QUESTIONS or {"system", "tools"} & {name.strip().casefold() for name in fields}):
+        if not (as_chat or column in _QUESTIONS or {"system", "tools"} & {plain_name(name) for name in fields}):
             return text, None, unread
         turns = [{"role": "user", "content": text}]
     answer = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None

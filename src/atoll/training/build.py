@@ -54,10 +54,12 @@ def _blockwise(job: Job, plan: Blockwise, sizing: Sizing, scratch: Path) -> tupl
     return learner, sizing, f"{summary} {learner.describe()}"
 
 
-def load_whole(job: Job, device: torch.device, sizing: Sizing | None = None) -> tuple[Scorer, Sizing, str]:
-    """A `sizing` is needed only under a ceiling."""
+def load_whole(
+    job: Job, device: torch.device, sizing: Sizing | None = None, kept_bytes: int = 0
+) -> tuple[Scorer, Sizing, str]:
+    """A `sizing` is needed only under a ceiling. `kept_bytes` of the free memory are for something else."""
     config, dtype = job.config, pick_dtype(job.config.dtype, device)
-    free_bytes = free_for_process(config, device)
+    free_bytes = free_for_process(config, device) - kept_bytes
     # Trained weights are fp32, whatever the products are. Frozen ones need no more than the products do.
     stored = dtype if config.lora else torch.float32
     model = source.load_model(job.inputs.folder, stored, config.seed, config.trust_remote_code)

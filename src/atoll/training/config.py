@@ -30,7 +30,7 @@ class EvalConfig:
     columns: Text | None = None
     """Your names for the columns, such as prompt=mr,completion=ref."""
     seq_len: Annotated[int, Field(ge=2, le=2**24)] | None = None
-    """The most tokens in a row. By default 2048, or the model's limit if that is lower."""
+    """The most tokens in a row. By default 2048, or the model's limit if that is lower; 256 without --data."""
     overlong: Literal["cut", "drop"] = "cut"
     """What happens to a conversation that is longer."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -116,7 +116,7 @@ class TrainConfig(EvalConfig):
     shard_degrees: Listed | None = None
     """Or over how many neighbouring processes the weights and the gradients are sharded, such as 2,8."""
     zeropp: Listed | None = None
-    """ZeRO++, for fewer bytes between machines: all, or some of weights,secondary,gradients. It changes the result."""
+    """ZeRO++ sends less between machines: all, or some of weights,secondary,gradients. Only secondary is exact."""
     overlap: Literal["auto", "none", "tiles", "halves", "ladder"] = "auto"
     """How tp hides its transfers: T3's tiles, TokenWeave's halves, or the residuals of --ladder."""
     sequence_parallel: bool = True
@@ -128,7 +128,7 @@ class TrainConfig(EvalConfig):
     micro_batches: Annotated[int, Field(gt=0, le=4096)] | None = None
     """With --layout: the fewest in a step. By default 4 for each process of a pipeline."""
     stages: Listed | None = None
-    """How many blocks each stage of pp gets, such as 10,20. By default they follow the processes' speeds."""
+    """How many blocks each stage of pp gets, such as 10,20. By default they follow costs and speeds."""
     spread_vocabulary: bool = False
     """Give every process of pp a slice of the embedding and of the head."""
     cp_method: Literal["auto", "ring", "token-ring", "ulysses", "ulysses-ring"] = "auto"
@@ -156,12 +156,13 @@ class TrainConfig(EvalConfig):
     checkpoint_every: Count | None = None
     """In steps. By default it follows from what a checkpoint costs and how often islands are lost."""
     keep_checkpoints: Count = 2
+    """How many of the latest are kept."""
     store: Text | None = None
     """Also keep checkpoints in this folder or fsspec URL, such as s3://bucket/run, and resume from there."""
     sample: str | None = None
     """At the end, show how the model continues or answers this."""
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()
-    """Also send the metrics there."""
+    """Also send the metrics to these trackers."""
 
     islands: Annotated[int, Field(gt=0, le=256)] = 1
     """How many islands to start on this machine. One that crashes is started again."""
@@ -201,7 +202,7 @@ class TrainConfig(EvalConfig):
     sync_density: Annotated[float, Field(gt=0, le=1)] | None = None
     """The share of the values that topk and mask keep."""
     sync_fragments: Annotated[int, Field(gt=0, le=4096)] | None = None
-    """For streaming."""
+    """For streaming: into how many parts the model is cut, which are exchanged in turn."""
     outer_lr: Positive | None = None
     """The rate at which the islands' mean change is applied."""
     outer_momentum: Annotated[float, Field(ge=0, lt=1)] | None = None
@@ -215,7 +216,7 @@ class TrainConfig(EvalConfig):
     grace: Annotated[float, Field(ge=0, le=1000)] | None = None
     """For sr-sgc and m-sgc: an island is late once a round has lasted 1 + grace times the fastest island's time."""
     delay_profile: Text | None = None
-    """An earlier run's folder. Those of the last four options that are not given are fitted to its stalls."""
+    """An earlier run's folder. --stragglers, --burst, --window and --grace are fitted to its stalls, unless given."""
     round_seconds: Annotated[float, Field(ge=0.001, le=1e6)] | None = None
     """For fedfix. By default a round follows the median site's time."""
     site_weight: Annotated[float, Field(ge=1e-9, le=1e15)] = 1.0

@@ -19,6 +19,8 @@ if TYPE_CHECKING:
 class Course:
     """A run calls these once each, in this order."""
 
+    memory_advice = "Try a ceiling such as --memory 4GB, a lower --micro-tokens or --lora."
+
     def prepare(self, config: TrainConfig) -> Job:
         return prepare_job(config)
 

@@ -27,6 +27,7 @@ from atoll.parallel.degrees import Degrees
 from atoll.training.config import EvalConfig, TrainConfig
 from atoll.training.job import Inputs, Job
 from atoll.training.optimizers import MOMENTS
+from atoll.training.passes import ACCELERATOR_TOKENS
 from atoll.training.sharded.options import most_hot, shares_of
 from atoll.training.sizing import SAFETY, Room, Sizing, plan_sizes
 from atoll.training.sync_options import may_exchange, wanted_sync
@@ -37,7 +38,7 @@ _STATE_TRIPS = 2.25
 """In a step, each byte of state is read and written, and the weights are read once more."""
 _LOADING_COPIES = 3
 """The files' pages, fused weights and the flat tensor can all be in memory at once."""
-_CPU_TOKENS, _ACCELERATOR_TOKENS = 1024, 16384
+_BLOCKWISE_CPU_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -173,7 +174,7 @@ def plan_blockwise(
             f"Even one block of this model, with rows of up to {demand.longest_row:,} tokens, needs "
             f"{on_device / 1e6:,.0f} MB of {outline.kernels.device}. Lower --seq-len, or add --layout tp=2."
         )
-    best = config.micro_tokens or (_CPU_TOKENS if demand.is_cpu else _ACCELERATOR_TOKENS)
+    best = config.micro_tokens or (_BLOCKWISE_CPU_TOKENS if demand.is_cpu else ACCELERATOR_TOKENS)
     tiers = demand.fastest(least, best, room.device, room.host)
     if scratch and demand.work == "backward" and tiers.activations == "swapped" and recompute == "auto":
         tiers = tiers if _swapping_pays(outline, demand, tiers, scratch) else replace(tiers, activations="recomputed")

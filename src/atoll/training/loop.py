@@ -39,7 +39,9 @@ class Loop:
         self.step = self.island.step
         """The last one that this island has committed."""
         self._heard = Request.NONE
-        self._step_s = self._sum_s = 0.0
+        """What any island has asked for in its reports."""
+        self._step_s = self._all_reduce_s = 0.0
+        """Of the last step."""
         self._detours = detours_of(plan, station.fleet.member)
         self._num_skips = [0] * len(self.island.job.variants)
 
@@ -86,7 +88,7 @@ class Loop:
             with stopwatch.exchanging():
                 exchange.after_commit(step)
             self._record()
-            self._time(commit_s, norm)
+            self._post_timing(commit_s, norm)
             self._check(norm)
             self._between_steps()
 
@@ -118,13 +120,13 @@ class Loop:
         reports, island = self.exchange.take_reports(), self.island
         self.tally.record(reports, self.link.bytes_sent)
         for report in reports:
-            self._heard = self._heard & ~Request.SKIP_STORE | report.requests
-            self._sum_s = 0.0 if island.ledger.choice.steps_alone else report.timing.transfer_s
+            self._heard = (self._heard & ~Request.SKIP_STORE) | report.requests  # That one holds for a step only.
+            self._all_reduce_s = 0.0 if island.ledger.choice.steps_alone else report.timing.transfer_s
         if reports:
             island.reach(reports[-1].step)
             self.station.fleet.reached(island.claim, island.history)
 
-    def _time(self, commit_s: float, norm: float) -> None:
+    def _post_timing(self, commit_s: float, norm: float) -> None:
         recorder, link, courier = self.station.recorder, self.link, self.station.fleet.courier
         step = Step(recorder.name, self._plan.epoch, self.step, link.size, round(time.time(), 4), 0.0)
         flows = [
@@ -133,7 +135,9 @@ class Loop:
         ]
         if timed := courier.take_round_trips():
             step.round_trips_s = {m.name: round(timed[m.id], 4) for m in self._plan.members if m.id in timed}
-        recorder.post_step(self.station.stopwatch.lap(step, flows, commit_s, self._sum_s, self._work.share.loss, norm))
+        recorder.post_step(
+            self.station.stopwatch.lap(step, flows, commit_s, self._all_reduce_s, self._work.share.loss, norm)
+        )
 
     def _catch_up(self) -> None:
         self.exchange.flush()

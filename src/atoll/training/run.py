@@ -77,7 +77,7 @@ def _run(config: TrainConfig, launcher: Launcher, course: Course, world: World |
     if not config.join:
         check_shapes(config)
     device, journal = world.device if world else pick_device(), Journal(Display())
-    with _explaining(device), ExitStack() as stack:
+    with _explaining(device, course.memory_advice), ExitStack() as stack:
         stack.callback(journal.close)
         token = _token(config, launcher)
         post = join(config, token, journal, stack) if config.join else found(config, token, journal, stack, course)
@@ -118,7 +118,7 @@ def _run_beside(config: TrainConfig, launcher: Launcher, world: World | None) ->
 
 
 @contextmanager
-def _explaining(device: torch.device) -> Iterator[None]:
+def _explaining(device: torch.device, advice: str = Course.memory_advice) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -127,7 +127,6 @@ def _explaining(device: torch.device) -> Iterator[None]:
         # On a CPU, torch raises a plain RuntimeError.
         if classify(describe_failure(error)).kind != "out_of_memory":
             raise
-        advice = "Try a ceiling such as --memory 4GB, a lower --micro-tokens or --lora."
         raise AtollError(f"{device} ran out of memory. {advice}") from error
 
 

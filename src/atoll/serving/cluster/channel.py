@@ -90,6 +90,7 @@ class Bye(Message, frozen=True):
     pass
 
 
+_ENCODER = msgspec.msgpack.Encoder()
 _OF_RANKS = Open | Step | Term | Done | Pages | Routed | Weight
 _OF_REPLICAS = Request | Cancel | SetAdapter | Follow | Change | Swap | Report
 _DECODER = msgspec.msgpack.Decoder(Beat | Ready | Ping | Bye | _OF_RANKS | _OF_REPLICAS)
@@ -220,6 +221,8 @@ class Channel:
 
 
 def _frame(message: Message, tensor: Tensor | None) -> memoryview:
-    body = msgspec.msgpack.encode(message)
     values = b"" if tensor is None else tensor.detach().to("cpu", torch.float32).numpy().tobytes()
-    return memoryview(b"".join([_LENGTHS.pack(len(body), len(values)), body, values]))
+    _ENCODER.encode_into(message, frame := bytearray(_LENGTHS.size), _LENGTHS.size)
+    _LENGTHS.pack_into(frame, 0, len(frame) - _LENGTHS.size, len(values))
+    frame += values
+    return memoryview(frame)

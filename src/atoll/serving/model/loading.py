@@ -125,7 +125,9 @@ class _Loader:
         other_bytes, slots = sizes.pop(_OUTSIDE) + self._work_bytes(), 2 + (self._division.overlap == "halves")
         budget = share_out(self._config, arithmetic.device, neighbours, sizes, other_bytes, slots)
         if budget.streamed and arithmetic.changes:
-            raise UserError("Weights that change must all stay in memory, and these do not fit. Add --layout pp=2.")
+            raise UserError(
+                "The engine's weights do not fit in the memory that is left. Have workers --join from elsewhere."
+            )
         window, adapters, linears = Window(arithmetic.device, budget.streamed), Adapters(arithmetic.device), {}
 
         for module in modules:
