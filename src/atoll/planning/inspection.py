@@ -17,16 +17,14 @@ from atoll.models.linear_attention import linear_layers
 from atoll.models.routing import balancing_factor
 from atoll.models.transforms import blocks
 from atoll.parallel.tensor.plan import Plan, find_plan
-from atoll.planning.shape import Matrix, Shape
-
-_MAX_BLOCKS = 4096
+from atoll.planning.shape import MAX_BLOCKS, Matrix, Shape
 
 
 def inspect_model(name: str, trusted: bool) -> Shape:
     config = _config(name, trusted)
     text = config.get_text_config()
-    if not 0 < getattr(text, "num_hidden_layers", 1) <= _MAX_BLOCKS:
-        raise UserError(f"The config of {name} has {text.num_hidden_layers} blocks. Give from 1 to {_MAX_BLOCKS:,}.")
+    if not 0 < getattr(text, "num_hidden_layers", 1) <= MAX_BLOCKS:
+        raise UserError(f"The config of {name} has {text.num_hidden_layers} blocks. Give from 1 to {MAX_BLOCKS:,}.")
     model = source.empty_model(config, trusted)
     layers, head, embedding = blocks(model), model.get_output_embeddings(), model.get_input_embeddings()
     if not (layers and head is not None and all(parameter.numel() for parameter in model.parameters())):

@@ -8,7 +8,7 @@ from typing import Any
 
 from atoll.core.errors import UserError
 
-_MAX_CONFIG_BYTES, _MAX_BLOCKS, _MAX_SIDE = 16 << 20, 4096, 1 << 24
+_MAX_CONFIG_BYTES, MAX_BLOCKS, _MAX_SIDE = 16 << 20, 4096, 1 << 24
 
 
 @dataclass(frozen=True)
@@ -52,8 +52,8 @@ class Shape:
     packs: bool = True
 
     def __post_init__(self) -> None:
-        if self.blocks > _MAX_BLOCKS or max(self.width, self.vocabulary) > _MAX_SIDE:
-            raise UserError(f"The planner takes models of up to {_MAX_BLOCKS:,} blocks and a width of {_MAX_SIDE:,}.")
+        if self.blocks > MAX_BLOCKS or max(self.width, self.vocabulary) > _MAX_SIDE:
+            raise UserError(f"The planner takes models of up to {MAX_BLOCKS:,} blocks and a width of {_MAX_SIDE:,}.")
 
     @cached_property
     def sparse_share(self) -> float:

@@ -10,6 +10,7 @@ from atoll.diagnose.doctor import Other
 from atoll.diagnose.entries import Finding, Flow, Sounding
 from atoll.diagnose.links import SLOW
 from atoll.diagnose.matrix import Pair
+from atoll.diagnose.probe.units import bit_rate
 from atoll.diagnose.report import units
 from atoll.diagnose.report.markup import Markup, note, section, tag
 from atoll.diagnose.report.sums import Island
@@ -96,7 +97,7 @@ def _blame(cells: Mapping[Pair, _Cell], number: int, finding: Finding) -> None:
     for cell, rate, round_trip_s in named:
         is_slow, is_far = rate is not None and rate < limit, round_trip_s > _FAR_S
         if is_slow or (is_far and lowest == math.inf):
-            figures = [units.rate(rate) if rate else "", f"round trip {units.duration(round_trip_s)}" * is_far]
+            figures = [bit_rate(rate) if rate else "", f"round trip {units.duration(round_trip_s)}" * is_far]
             cell.blame = f"Finding {number}: {', '.join(filter(None, figures))}"
 
 
@@ -111,11 +112,11 @@ def _draw(cell: _Cell | None, is_own: bool) -> Markup:
     rates = {path: _rate(paths[path]) for path in sorted(paths, key=lambda path: -carried[path])[:_MAX_PATHS]}
     lines = []
     if not any(rates.values()) and (sounded := _rate([flow for _, flow in cell.soundings])):
-        lines.append(tag("div", tag("b", units.rate(sounded)), " sounded"))
+        lines.append(tag("div", tag("b", bit_rate(sounded)), " sounded"))
     for path, rate in rates.items():
         untimed = "" if any(flow.seconds for flow in paths[path]) else "local, "
         label = f"{units.clipped(path, 80) or 'direct'}: " * bool(path or len(paths) > 1)
-        speed = (tag("b", units.rate(rate)), ", ") if rate else (untimed,)
+        speed = (tag("b", bit_rate(rate)), ", ") if rate else (untimed,)
         lines.append(tag("div", label, *speed, units.size(carried[path])))
     if len(paths) > _MAX_PATHS:
         lines.append(tag("div", f"and {units.count(len(paths) - _MAX_PATHS, 'more path')}"))

@@ -1,5 +1,7 @@
 """Numbers as people read them."""
 
+from atoll.diagnose.probe.units import scaled
+
 
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'s' * (number != 1)}"
@@ -16,19 +18,7 @@ def duration(seconds: float) -> str:
 
 
 def size(num_bytes: float) -> str:
-    return _prefixed(num_bytes, "B")
-
-
-def rate(bytes_per_s: float) -> str:
-    return _prefixed(8 * bytes_per_s, "bit/s")
-
-
-def _prefixed(value: float, unit: str) -> str:
-    for prefix in ("", "k", "M", "G"):
-        if value < 999.5:
-            return f"{value:.3g} {prefix}{unit}"
-        value /= 1000
-    return f"{value:.3g} T{unit}"
+    return scaled(num_bytes, "B")
 
 
 def clipped(text: str, limit: int) -> str:

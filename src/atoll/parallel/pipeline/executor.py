@@ -14,14 +14,12 @@ from atoll.parallel.context.packing import Shared
 from atoll.parallel.part import Part
 from atoll.parallel.pipeline.channel import Channel
 from atoll.parallel.pipeline.ends import Ends, MicroBatch
+from atoll.parallel.pipeline.formulas import EMBEDDED_TOGETHER
 from atoll.parallel.pipeline.presets import forward_only, make_schedule
 from atoll.parallel.pipeline.schedule import Pass, Schedule
 from atoll.parallel.shard.unit import Unit
 from atoll.parallel.tensor.region import Wire
 from atoll.parallel.tensor.weave import Door, Weave
-
-_EMBEDDED_TOGETHER = 16
-"""So many micro-batches share one gather of the embedding, and one sum of its gradient."""
 
 
 @dataclass(frozen=True)
@@ -107,8 +105,8 @@ class Executor:
         if spread:
             yield _Action(partial(ends.look_up, range(count)), reads=embedding)
         for step in self._schedule.orders[self._part.stage_rank]:
-            start = step.batch - step.batch % _EMBEDDED_TOGETHER
-            group, embeds = range(start, min(start + _EMBEDDED_TOGETHER, count)), step.stage == 0 and not spread
+            start = step.batch - step.batch % EMBEDDED_TOGETHER
+            group, embeds = range(start, min(start + EMBEDDED_TOGETHER, count)), step.stage == 0 and not spread
             if embeds and step.kind == "F" and step.batch == group[0]:
                 yield _Action(partial(ends.look_up, group), reads=embedding)
             yield self._action(step)

@@ -4,6 +4,9 @@ from math import ceil
 
 from atoll.parallel.pipeline.presets import V_KINDS, check_counts, owners
 
+EMBEDDED_TOGETHER = 16
+"""So many micro-batches share one gather of the embedding, and one sum of its gradient."""
+
 
 def length(kind: str, ranks: int, batches: int, chunks: int = 2) -> int:
     """The time of a step, in forwards of one stage. The two V formulas are fitted to simulation, not proved."""

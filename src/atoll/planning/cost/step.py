@@ -8,14 +8,13 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from atoll.parallel.pipeline import formulas
+from atoll.parallel.pipeline.formulas import EMBEDDED_TOGETHER
 from atoll.planning.cost.block import Passes, price_block, price_head
 from atoll.planning.cost.links import Transfer, line_between
 from atoll.planning.cost.memory import Memory, needs
 from atoll.planning.cost.setup import Island, Setup, Work
 from atoll.planning.cost.sharding import unit_moves
 from atoll.planning.hardware.machines import Line, Machine
-
-_EMBEDDED_TOGETHER = 16
 
 
 @dataclass(frozen=True)
@@ -222,7 +221,7 @@ def _ends(
     degrees, machine, is_tied = setup.degrees, places[0], work.shape.is_tied
     end, share = unit_moves(work, island, setup, machine)[1], degrees.pp if setup.spread else 1
     once = end.refresh + end.last_add
-    moved = (once + (end.gather + end.add).times(math.ceil(setup.batches / _EMBEDDED_TOGETHER))).times(1 / share)
+    moved = (once + (end.gather + end.add).times(math.ceil(setup.batches / EMBEDDED_TOGETHER))).times(1 / share)
     are_apart = setup.owners[0] != setup.owners[-1] and not setup.spread
     sent = share * moved.num_bytes + once.num_bytes * (are_apart or not is_tied)
     seconds = moved.beyond(0, machine) + (
