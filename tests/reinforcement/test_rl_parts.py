@@ -11,9 +11,10 @@ from families import save_model
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll import UserError
 from atoll.models.packing import pack
 from atoll.reinforcement.grpo import Loss, Sample, plan_passes
-from atoll.reinforcement.rewards import final_number, final_text
+from atoll.reinforcement.rewards import Reward, final_number, final_text
 from atoll.reinforcement.seats import Seats, Ticket
 from atoll.reinforcement.tools import Dialect
 from atoll.serving.changes import apply, changes
@@ -155,6 +156,14 @@ def test_no_page_of_older_weights_serves_a_later_prompt():
 )
 def test_the_final_number(text, number):
     assert final_number(text) == number
+
+
+@pytest.mark.parametrize("answer", ["1250,5", "1 250.5", "(3)", "3-", "#DIV/0!", "n/a"])
+def test_a_rows_answer_is_never_misread(answer):
+    reward = Reward("numeric", None)
+    assert [reward.wanted({"answer": text}) for text in ("$1,250.5", "2+2 = 4.", "So 3 - 1 is 2.")] == [1250.5, 4, 2]
+    with pytest.raises(UserError, match="--reward numeric"):
+        reward.wanted({"answer": answer})
 
 
 @given(st.text(), st.decimals(allow_nan=False, allow_infinity=False, places=3, min_value=-(10**9), max_value=10**9))

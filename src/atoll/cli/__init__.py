@@ -1,5 +1,6 @@
 """The `atoll` command. Each verb is a module with a `main(arguments)`, imported only when it is used."""
 
+import os
 import sys
 from importlib import import_module
 
@@ -47,6 +48,9 @@ def run(arguments: list[str]) -> int:
         except KeyboardInterrupt:
             print("atoll: stopped.", file=sys.stderr)
             return 130
+        except BrokenPipeError:  # As after `| head`. Python would try the rest again when it exits.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            return 141
     return 0
 
 

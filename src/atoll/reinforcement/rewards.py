@@ -35,6 +35,14 @@ def final_number(text: str) -> Fraction | None:
     return -size if number["minus"] else size
 
 
+def _is_ambiguous(answer: str) -> bool:
+    """Without words it must be one number. A spreadsheet's 12,5 or (3) or #DIV/0! would be read as another."""
+    text = final_text(answer).rpartition("=")[2]
+    return text.startswith("#") or not (
+        any(map(str.isalpha, text)) or _NUMBER.fullmatch(text.strip(" $€£%").rstrip("."))
+    )
+
+
 _BUILT_IN: dict[str, Callable[[str], object]] = {"exact": final_text, "numeric": final_number}
 
 
@@ -58,6 +66,8 @@ class Reward:
             raise UserError(f"--reward {self._given} needs text in `answer`. Name yours with --columns answer=YOURS.")
         if (wanted := self._read(text := as_text(row[name], repr(name)))) is None:
             raise UserError(f"--reward numeric finds no number in the answer {text[-80:]!r}.")
+        if self._given == "numeric" and _is_ambiguous(text):
+            raise UserError(f"--reward numeric cannot be sure of the answer {text[-80:]!r}. Write it as in -1250.5.")
         return wanted
 
     async def score(self, completion: str, row: Row) -> float:
