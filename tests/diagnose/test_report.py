@@ -90,7 +90,7 @@ def report(run, *flags):
 
 def rendered(rounds=(), findings=(), others=(), metrics=None):
     diagnosis = Diagnosis("finished", list(findings), [], list(rounds), list(others))
-    return page.render(Account("run", "", diagnosis, metrics or Metrics(), [], []))
+    return page.render(Account("run", "", diagnosis, metrics or Metrics(), [], [], []))
 
 
 def matrix(html):
