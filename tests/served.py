@@ -144,3 +144,13 @@ def recite():
         return lambda: logits
 
     PagedRunner.start = scripted
+
+
+def fail_on_long_prompts():
+    """As when memory runs out in a stock model."""
+
+    def watch(module, inputs):
+        if isinstance(module, torch.nn.Embedding) and inputs[0].shape[-1] > 30:
+            raise RuntimeError("out of memory")
+
+    torch.nn.modules.module.register_module_forward_pre_hook(watch)

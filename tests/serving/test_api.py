@@ -20,6 +20,7 @@ from served import (
     TOKENIZER,
     Server,
     assert_greedy,
+    fail_on_long_prompts,
     ids_of,
     recite,
     save_adapter,
@@ -108,16 +109,10 @@ def test_a_whole_context_can_be_scored_but_not_without_end(server):
     assert server.http.post("/v1/completions", json=fields | {"n": 64}).status_code == 400
 
 
-def test_a_stock_model_that_fails_on_one_request_goes_on(serve, family, tmp_path):
-    """RoBERTa's positions begin after its pad token, so it has fewer than its config says."""
-    from transformers import RobertaConfig, RobertaForCausalLM
-
-    sizes = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2, "max_position_embeddings": 40}
-    RobertaForCausalLM(RobertaConfig(vocab_size=258, is_decoder=True, **sizes)).save_pretrained(tmp_path / "m")
-    TOKENIZER.save_pretrained(tmp_path / "m")
-    server = serve(model=tmp_path / "m").ready()
+def test_a_stock_model_that_fails_on_one_request_goes_on(serve, family):
+    server = serve([fail_on_long_prompts], model=family("mamba")).ready()
     assert server.http.post("/v1/completions", json={"prompt": "a" * 39}).status_code == 500
-    assert server.complete("a")["usage"]["completion_tokens"] == 16
+    assert server.complete("a", temperature=0)["usage"]["completion_tokens"] == 16
 
 
 def test_no_part_of_a_stop_string_is_streamed(chat):

@@ -14,6 +14,7 @@ from atoll.serving.config import EngineConfig
 from atoll.serving.grammar import Grammars
 
 _UNSTATED_CONTEXT = 8192
+_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 class TooLong(UserError):
@@ -105,7 +106,7 @@ def _generation_config(folder: Path) -> dict[str, Any]:
 
 
 def _context(config: EngineConfig, text: Any) -> int:
-    limit = getattr(text, "max_position_embeddings", None) or getattr(text, "max_seq_len", None)
+    limit = next(filter(None, (getattr(text, name, None) for name in _LIMITS)), None)
     rope = getattr(text, "rope_parameters", None) or {}
     if rope.get("rope_type") == "longrope":
         # Beyond this, every position's rotation changes, so one request's length would alter the others in its pass.
