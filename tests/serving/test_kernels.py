@@ -49,6 +49,15 @@ def test_products_of_any_shape(code, rows, inputs, outputs, kind):
         assert torch.equal(linear(x[-1:]), linear(x)[-1:])
 
 
+@given(st.integers(1, 14), st.integers(1, 200), st.sampled_from([[127], [-127, 127], range(-127, 128)]))
+def test_int8_sums_whole_numbers_exactly_up_to_the_largest(code, rows, inputs, values):
+    torch.manual_seed(rows)
+    weight, x = (torch.tensor(values).float()[torch.randint(len(values), (count, inputs))] for count in (40, rows))
+    weight[:, ::64], x[:, ::64] = 127, -127  # Every scale is then 1.
+    linear = Arithmetic(CPU, torch.float32, True, code).linear(Stored(weight), None, make)
+    assert torch.equal(linear(x), x @ weight.T)
+
+
 def test_a_product_of_more_rows_than_one_block(code):
     weight, x = torch.randn(70, 1500), torch.randn(300, 1500)
     linear = Arithmetic(CPU, torch.float32, False, code).linear(Stored(weight), None, make)

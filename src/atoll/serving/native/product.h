@@ -1,7 +1,7 @@
 // Rows times a packed matrix. A row's result is the same, bit for bit, whatever other rows come with it.
 //
 // A matrix is a run of panels, each of which gives PANEL outputs. A panel is read in steps: one input's weights, or as
-// int8 four inputs' to a word, offset by 128. Steps are dealt in turn to STREAMS parts of the panel, since a core reads
+// int8 four inputs' to a word, plus OFFSET. Steps are dealt in turn to STREAMS parts of the panel, since a core reads
 // several streams a quarter faster than one. An int8 panel opens with each output's scale for each GROUP of inputs.
 
 #if defined(__AVX512VNNI__)
@@ -10,6 +10,18 @@
 #elif defined(__AVXVNNI__) && !defined(__AVX512F__)
 #include <immintrin.h>
 #define DOT_BYTES(sum, weights, x) (ints) _mm256_dpbusd_avx_epi32((__m256i)(sum), (__m256i)(weights), _mm256_set1_epi32(x))
+#elif defined(__AVX2__) && !defined(__AVX512F__)
+#include <immintrin.h>
+// AVX2 sums pairs of products in 16 bits, which an offset weight would overflow. So its sign moves to the input instead.
+#define DOT_PAIRS(weights, x) _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(_mm256_set1_epi32(x), weights))
+#define DOT_BYTES(sum, weights, x) (sum) + (ints) _mm256_madd_epi16(DOT_PAIRS((__m256i)(weights), x), _mm256_set1_epi16(1))
+#endif
+
+// By pairs, a wholly unrolled group spills its sums, and a lone tile is a fifth faster if it fetches the next panel.
+#ifdef DOT_PAIRS
+enum { OFFSET = 0, INT8_HEIGHT = 4, UNROLLED_STEPS = 4, INT8_FETCHES_NEXT = 1 };
+#else
+enum { OFFSET = 128, INT8_HEIGHT = TILE / 2, UNROLLED_STEPS = 16, INT8_FETCHES_NEXT = 0 };
 #endif
 
 enum { FLOAT32, BFLOAT16, INT8 };
@@ -46,7 +58,7 @@ static void pack_panel(const Matrix *m, char *panel, const float *from, int64_t 
                 for (uint64_t k = first; k < end; k++) most = MAX(most, fabsf(w[k]));
                 ((float *)panel)[first / GROUP * PANEL + n] = most / 127;
                 for (uint64_t k = first; k < first + GROUP; k++)
-                    STEP(k / 4)[4 * n + k % 4] = 128 + (k < end && most ? lrintf(w[k] / most * 127) : 0);
+                    STEP(k / 4)[4 * n + k % 4] = OFFSET + (k < end && most ? lrintf(w[k] / most * 127) : 0);
             }
         }
     }
@@ -64,7 +76,7 @@ static Staged staged_for(const Matrix *m, int64_t rows, float *room) {
 #ifdef DOT_BYTES
     s.is_int8 = m->kind == INT8;
 #endif
-    s.tiles = parts(rows, s.is_int8 ? TILE / 2 : TILE);
+    s.tiles = parts(rows, s.is_int8 ? INT8_HEIGHT : TILE);
     s.height = parts(rows, s.tiles);
     s.tile_words = s.groups * s.height * (s.is_int8 ? RUN + 2 : GROUP);
     return s;
@@ -97,7 +109,7 @@ static void stage(const Staged *s, int64_t row, const float *x, int64_t width) {
             sums += shifted - ROUNDER;
         }
         float sum = sum_of(sums);
-        int32_t offset = sum == sum ? -128 * (int32_t)sum : 0;
+        int32_t offset = sum == sum ? -OFFSET * (int32_t)sum : 0;
         to[s->height * RUN + r] = sum == sum ? most / 127 : sum;
         memcpy(to + s->height * (RUN + 1) + r, &offset, 4);
     }
@@ -133,7 +145,7 @@ INLINE void float_tile(int height, int kind, TILE_ARGUMENTS) {
                         if (kind == FLOAT32) column[half] = AT(step + half * 4 * LANES);
                         if (kind == BFLOAT16) column[half] = (floats)(INTS_AT(step) << (half ? 0 : 16) & ~0xffff);
                         if (kind == INT8) {
-                            ints byte = (INTS_AT(step + half * 4 * LANES) >> 8 * k & 255) - 128;
+                            ints byte = (INTS_AT(step + half * 4 * LANES) >> 8 * k & 255) - OFFSET;
                             column[half] = __builtin_convertvector(byte, floats) * AT(scales + half * 4 * LANES);
                         }
                     }
@@ -157,7 +169,7 @@ INLINE void int8_tile(int height, TILE_ARGUMENTS) {
         const word *words = (const word *)x;
         ints sums[TILE][2];
         UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = words[height * (RUN + 1) + r] - (ints){0};
-        UNROLLED for (int k = 0; k < RUN; k++) {
+        _Pragma("GCC unroll UNROLLED_STEPS") for (int k = 0; k < RUN; k++) {
             fetch(&ahead, k % STREAMS, INT8);
             ints low = INTS_AT(w + k % STREAMS * gap), high = INTS_AT(w + k % STREAMS * gap + 4 * LANES);
             UNROLLED for (int r = 0; r < height; r++)
@@ -175,7 +187,7 @@ static void tile(const Staged *s, int64_t kind, TILE_ARGUMENTS) {
 #define FLOAT32_TILE(height) float_tile(height, FLOAT32, x, panel, groups, ahead, out)
 #define BFLOAT16_TILE(height) float_tile(height, BFLOAT16, x, panel, groups, ahead, out)
 #ifdef DOT_BYTES
-#define INT8_TILE(height) if (height <= TILE / 2) int8_tile(height, x, panel, groups, ahead, out)
+#define INT8_TILE(height) if (height <= INT8_HEIGHT) int8_tile(height, x, panel, groups, ahead, out)
 #else
 #define INT8_TILE(height) float_tile(height, INT8, x, panel, groups, ahead, out)
 #endif
@@ -222,7 +234,8 @@ static void multiply(Member me, const Product *p, const Staged *s, float *out, i
             // Only the first tile would wait for memory. So each fetches a part of the next panel, and none waits.
             Ahead ahead = {after.data, MIN(panel_bytes(after.matrix), panel_bytes(panel.matrix)) / STREAMS};
             ahead.stride = parts(ahead.gap, rounds * tiles);
-            if (tiles == 1) ahead = (Ahead){panel.data + scales_bytes(kind, s->groups) + AHEAD_BYTES, stream_bytes(kind, s->groups), step_bytes(kind)};
+            if (tiles == 1 && !(s->is_int8 && INT8_FETCHES_NEXT))
+                ahead = (Ahead){panel.data + scales_bytes(kind, s->groups) + AHEAD_BYTES, stream_bytes(kind, s->groups), step_bytes(kind)};
             int64_t count = MIN(PANEL, panel.matrix->outputs - panel.first);
             for (int64_t t = 0; t < tiles; t++, ahead.at += rounds * ahead.stride) {
                 floats sums[TILE][2];
