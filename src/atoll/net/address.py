@@ -5,7 +5,13 @@ import ipaddress
 import socket
 from urllib.parse import urlsplit
 
+import psutil
+
 from atoll.core.errors import UserError
+
+_EVERY_INTERFACE = ("0.0.0.0", "::")
+_LOCAL_BRIDGES = ("docker", "br-", "veth", "virbr", "cni", "podman", "lxc", "lxd", "vmnet", "vboxnet", "bridge")
+_TUNNELS = ("tun", "tap", "wg", "tailscale", "utun", "zt")
 
 
 def split(address: str, flag: str, default_port: int | None = None) -> tuple[str, int]:
@@ -28,8 +34,28 @@ def join(host: str, port: int) -> str:
 def as_seen_from(address: str, host: str) -> str:
     """An address as the island at `host` gave it. Every interface, and loopback, mean that island's machine."""
     given, port = split(address, "An island's address")
-    relative = given in ("0.0.0.0", "::") or (is_loopback(given) and not is_loopback(host))
+    relative = given in _EVERY_INTERFACE or (is_loopback(given) and not is_loopback(host))
     return join(host, port) if relative else address
+
+
+def for_other_machines(address: str) -> str:
+    """A listener's address as a joiner would type it. For every interface, that is the likeliest: LAN before VPN."""
+    host, port = split(address, "--listen")
+    if host not in _EVERY_INTERFACE:
+        return address
+    family = socket.AF_INET6 if host == "::" else socket.AF_INET
+    states = psutil.net_if_stats()
+    candidates = []
+    for interface, entries in psutil.net_if_addrs().items():
+        is_down = interface in states and not states[interface].isup
+        for entry in entries:
+            if entry.family == family:
+                ip = ipaddress.ip_address(entry.address)
+                is_local = ip.is_loopback or ip.is_link_local or interface.startswith(_LOCAL_BRIDGES)
+                rank = (is_down, is_local, interface.startswith(_TUNNELS))
+                candidates.append((rank, entry.address))
+    best = min(candidates, key=lambda candidate: candidate[0], default=None)
+    return join(best[1], port) if best else address
 
 
 def is_loopback(host: str) -> bool:

@@ -1,0 +1,85 @@
+"""The secret that the machines of a run share: `ATOLL_TOKEN`, or one that the listener generates."""
+
+import hashlib
+import os
+import secrets
+import stat
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from atoll.core.errors import UserError
+from atoll.core.files import cache_dir
+from atoll.net import address as addresses
+
+MIN_LENGTH = 16
+"""Whoever poses as a listener can test guesses against a caller's proof, so a word is not enough."""
+
+
+def given_token() -> str | None:
+    """The value of `ATOLL_TOKEN`, if it is set."""
+    token = os.environ.get("ATOLL_TOKEN")
+    if token and len(token) < MIN_LENGTH:
+        raise UserError(
+            f"ATOLL_TOKEN is too short to be a secret: it needs at least {MIN_LENGTH} characters. "
+            "Make one with `openssl rand -hex 32`, or unset it, and --listen generates one."
+        )
+    return token or None
+
+
+def generated_secret(scope: str, port: int) -> tuple[str, Path]:
+    """A secret for a listener, and the file that keeps it, which only its owner can read.
+
+    One `scope`, such as a run's folder, always gets the same secret, so its join command survives a restart.
+    """
+    folder = cache_dir("secrets")
+    scope_hash = hashlib.sha256(os.fsencode(scope)).hexdigest()[:16]
+    path = folder / f"{port}-{scope_hash}"
+    secret = _newest(folder, f"*-{scope_hash}") or secrets.token_hex(24)
+    try:
+        with tempfile.NamedTemporaryFile("w", dir=folder, prefix=".", delete=False) as file:
+            file.write(f"{secret}\n")
+        Path(file.name).replace(path)
+    except OSError as error:
+        raise UserError(f"Cannot keep a token in {folder}: {error.strerror}. Set ATOLL_TOKEN or ATOLL_CACHE.") from None
+    return secret, path
+
+
+def kept_token(port: int) -> str | None:
+    """The secret that this user's latest listener on that port generated. A joiner with no token tries it."""
+    return _newest(cache_dir("secrets"), f"{port}-*")
+
+
+def listener_token(verb: str, scope: str, listener_address: str) -> tuple[str, str]:
+    """The token of a `--listen` port, and the lines that tell the user how to join.
+
+    The lines may hold the token, so they are for the terminal and never for a run's files.
+    """
+    if token := given_token():
+        command = join_command(verb, listener_address, None)
+        return token, f"To join from a machine with the same ATOLL_TOKEN:\n  {command}"
+    port = addresses.split(listener_address, "--listen")[1]
+    token, path = generated_secret(f"{verb} {scope}", port)
+    command = join_command(verb, listener_address, token)
+    return token, f"Generated a token, which is kept in {path}. To join:\n  {command}"
+
+
+def join_command(verb: str, listener_address: str, generated_token: str | None) -> str:
+    """A command to paste on another machine. A token that the user has set is not printed."""
+    address = addresses.for_other_machines(listener_address)
+    if address.startswith("["):
+        address = f"'{address}'"  # A shell would read the brackets as a pattern.
+    command = f"atoll {verb} --join {address}"
+    return f"ATOLL_TOKEN={generated_token} {command}" if generated_token else command
+
+
+def _newest(folder: Path, pattern: str) -> str | None:
+    """Files that another user could have planted or read do not count."""
+    found = []
+    for path in folder.glob(pattern):
+        with suppress(OSError, ValueError):
+            status = path.lstat()
+            is_private = status.st_uid == os.getuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+            if is_private and len(secret := path.read_text().strip()) >= MIN_LENGTH:
+                found.append((status.st_mtime_ns, secret))
+    return max(found)[1] if found else None
