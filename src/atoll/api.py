@@ -5,14 +5,17 @@ from dataclasses import asdict
 from typing import Any
 
 from atoll.core.options import C, make, read_toml
+from atoll.core.output import best_effort_stderr
 from atoll.planning.auto import settle_serving, settle_training
 from atoll.planning.config import PlanConfig
 from atoll.reinforcement.config import RlConfig
 from atoll.serving.config import GenerateConfig, ServeConfig
 from atoll.training.config import TrainConfig, override
 from atoll.training.result import TrainResult
+from atoll.training.sharded.seat import check_not_launched
 
 
+@best_effort_stderr()
 def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> TrainResult:
     """Do what `atoll train` does. `config` is a `TrainConfig` or a TOML file, and `options` override it.
 
@@ -30,17 +33,22 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
     return run(checked)
 
 
+@best_effort_stderr()
 def rl(config: RlConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:
     """Do what `atoll rl` does, and return what its `--json` prints. The arguments are as for `train`."""
     checked = _config(RlConfig, config, options)
+    if not checked.join:
+        check_not_launched("rl")
 
     from atoll.reinforcement.run import run
 
     return run(checked)
 
 
+@best_effort_stderr()
 def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:
     """Do what `atoll generate` does, and return what its `--json` prints. The arguments are as for `train`."""
+    check_not_launched("generate")
     checked = settle_serving(_config(GenerateConfig, config, options))
 
     from atoll.serving.generate import run
@@ -48,9 +56,12 @@ def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, *
     return run(checked)
 
 
+@best_effort_stderr()
 def serve(config: ServeConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> None:
     """Do what `atoll serve` does, until SIGTERM or Ctrl-C. The arguments are as for `train`."""
     checked = settle_serving(_config(ServeConfig, config, options))
+    if not checked.join:
+        check_not_launched("serve")
 
     from atoll.serving.http.server import run
 

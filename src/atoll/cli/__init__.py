@@ -1,10 +1,11 @@
 """The `atoll` command. Each verb is a module with a `main(arguments)`, imported only when it is used."""
 
-import os
 import sys
 from importlib import import_module
 
 from atoll.core.errors import AtollError
+from atoll.core.output import best_effort_stderr, open_missing_streams
+from atoll.core.signals import SignalInterrupt, interrupt_on_signals
 from atoll.core.text import printable
 
 VERBS = {
@@ -30,6 +31,7 @@ _USAGE = "\n".join(
 )
 
 
+@best_effort_stderr()
 def run(arguments: list[str]) -> int:
     verb = arguments[0] if arguments else "--help"
     if verb in ("-h", "--help", "help"):
@@ -41,20 +43,21 @@ def run(arguments: list[str]) -> int:
         return 2
     else:
         try:
-            import_module(f"atoll.cli.{verb}").main(arguments[1:])
+            with interrupt_on_signals():
+                import_module(f"atoll.cli.{verb}").main(arguments[1:])
         except AtollError as error:
             print(f"atoll: {printable(str(error))}", file=sys.stderr)
             return error.exit_code
-        except KeyboardInterrupt:
+        except KeyboardInterrupt as interrupt:
             print("atoll: stopped.", file=sys.stderr)
-            return 130
-        except BrokenPipeError:  # As after `| head`. Python would try the rest again when it exits.
-            os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+            return interrupt.exit_code if isinstance(interrupt, SignalInterrupt) else 130
+        except BrokenPipeError:  # As after `| head`.
             return 141
     return 0
 
 
 def main() -> None:
+    open_missing_streams()
     # An example or a sample may hold characters that the terminal's encoding lacks.
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

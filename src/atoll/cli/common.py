@@ -1,16 +1,18 @@
 """Flags in, results out."""
 
 import dataclasses
+import os
 import sys
 from collections.abc import Callable
 from contextlib import redirect_stdout
 from typing import Any, TypeVar
 
 import msgspec
-import tyro
 
-from atoll.cli import VERBS
+from atoll.cli.flags import read_flags
+from atoll.core.errors import AtollError
 from atoll.core.options import flag, make, read_toml
+from atoll.core.output import best_effort
 from atoll.core.text import printable
 from atoll.training.config import TrainConfig, override
 
@@ -30,7 +32,7 @@ def parse(kind: type[C], verb: str, arguments: list[str], trains: bool = False) 
     # tyro fills a plain twin, so that the checks run once, on the final values, with atoll's own messages.
     twin = type("Flags", (kind,), {"__module__": kind.__module__})
     flags: Any = dataclasses.dataclass(frozen=True, kw_only=True)(twin)
-    found = tyro.cli(flags, args=arguments, prog=f"atoll {verb} [RUN.toml]", description=VERBS[verb])
+    found = read_flags(flags, verb, arguments, "[RUN.toml]")
     named = {word.partition("=")[0].replace("_", "-").replace("--no-", "--") for word in arguments}
     return make(kind, override(values, {key: value for key, value in vars(found).items() if flag(key) in named}))
 
@@ -45,8 +47,22 @@ def before_and_after(result: dict[str, Any], labels: dict[str, str]) -> list[str
     return lines
 
 
-def report(as_json: bool, work: Callable[[], dict[str, Any]], in_words: Callable[[dict[str, Any]], str]) -> None:
+def report(
+    as_json: bool,
+    work: Callable[[], dict[str, Any]],
+    in_words: Callable[[dict[str, Any]], str],
+    is_saved: bool = False,
+) -> None:
+    """If the work's result `is_saved` in files, the command succeeds even though nobody reads its summary."""
     # Whatever a library prints must not end up beside the result.
     with redirect_stdout(sys.stderr):
         result = work()
-    print(msgspec.json.encode(result).decode() if as_json else printable(in_words(result)))
+    text = msgspec.json.encode(result).decode() if as_json else printable(in_words(result))
+    try:
+        print(text, file=best_effort(sys.stdout) if is_saved and not as_json else sys.stdout, flush=True)
+    except OSError as error:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try the rest again when it exits.
+        if not isinstance(error, BrokenPipeError):
+            raise AtollError(f"The work is done, but its result cannot be printed: {error.strerror}.") from None
+        if not is_saved:
+            raise

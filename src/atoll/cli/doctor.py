@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 import tyro
 
-from atoll.cli import VERBS
 from atoll.cli.common import report
+from atoll.cli.flags import read_flags
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Flags:
 
 
 def main(arguments: list[str]) -> None:
-    flags = tyro.cli(Flags, args=arguments, prog="atoll doctor", description=VERBS["doctor"])
+    flags = read_flags(Flags, "doctor", arguments)
 
     from atoll.diagnose.analysis import headline
     from atoll.diagnose.doctor import diagnose

@@ -4,8 +4,10 @@ from typing import Any
 
 import tyro
 
-from atoll.cli import VERBS
 from atoll.cli.common import report
+from atoll.cli.flags import read_flags
+from atoll.core.text import check_path
+from atoll.training.sharded.seat import check_not_launched
 
 
 @dataclass(frozen=True)
@@ -25,7 +27,10 @@ class Flags:
 
 
 def main(arguments: list[str]) -> None:
-    flags = tyro.cli(Flags, args=arguments, prog="atoll export", description=VERBS["export"])
+    flags = read_flags(Flags, "export", arguments)
+    check_path(flags.run)
+    check_path(flags.out)
+    check_not_launched("export")
 
     from atoll.training.export import export_checkpoint
 
@@ -33,6 +38,7 @@ def main(arguments: list[str]) -> None:
         flags.json,
         lambda: export_checkpoint(flags.run, flags.out, flags.step, flags.trust_remote_code, flags.variant),
         _summary,
+        is_saved=True,
     )
 
 

@@ -9,7 +9,7 @@ from atoll.serving.config import GenerateConfig
 def main(arguments: list[str]) -> None:
     config = parse(GenerateConfig, "generate", arguments)
     preload("atoll.serving.generate")
-    report(config.json, lambda: generate(config), _in_words)
+    report(config.json, lambda: generate(config), _in_words, is_saved=bool(config.out))
 
 
 def _in_words(result: dict[str, Any]) -> str:

@@ -5,8 +5,8 @@ from typing import Any
 import msgspec
 import tyro
 
-from atoll.cli import VERBS
 from atoll.cli.common import report
+from atoll.cli.flags import read_flags
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,7 @@ class Flags:
 
 
 def main(arguments: list[str]) -> None:
-    flags = tyro.cli(Flags, args=arguments, prog="atoll report", description=VERBS["report"])
+    flags = read_flags(Flags, "report", arguments)
 
     from atoll.diagnose.report.write import write_report
 

@@ -9,7 +9,7 @@ from atoll.reinforcement.config import RlConfig
 def main(arguments: list[str]) -> None:
     config = parse(RlConfig, "rl", arguments, trains=True)
     preload("atoll.reinforcement.run")
-    report(config.json, lambda: rl(config), _in_words)
+    report(config.json, lambda: rl(config), _in_words, is_saved=True)
 
 
 def _in_words(result: dict[str, Any]) -> str:

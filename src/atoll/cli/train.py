@@ -16,7 +16,7 @@ def main(arguments: list[str]) -> None:
     if (seat := given_seat(config)) and seat.rank:
         train(config)
     else:
-        report(config.json, lambda: asdict(train(config)), _in_words)
+        report(config.json, lambda: asdict(train(config)), _in_words, is_saved=True)
 
 
 def _in_words(result: dict[str, Any]) -> str:

@@ -12,6 +12,7 @@ from typing import Annotated, Any, TypeVar
 from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 
 from atoll.core.errors import UserError
+from atoll.core.text import is_utf8, printable
 
 FORMAT = 1
 C = TypeVar("C")
@@ -62,6 +63,8 @@ def make(kind: type[C], values: Mapping[str, Any]) -> C:
         if key not in known:
             hints = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, n=1))
             raise UserError(f"There is no option {key}.{hints}")
+    for key, value in values.items():
+        _check_utf8(key, value)
     try:
         return kind(**values)
     except ValidationError as error:
@@ -69,6 +72,14 @@ def make(kind: type[C], values: Mapping[str, Any]) -> C:
         reason = first["msg"].removeprefix("Value error, ")
         reason = reason[0].upper() + reason[1:]
         raise UserError(f"{flag(str(first['loc'][0]))} cannot be {first['input']!r}. {reason}.") from None
+
+
+def _check_utf8(key: str, value: Any) -> None:
+    if isinstance(value, list | tuple):
+        for item in value:
+            _check_utf8(key, item)
+    elif isinstance(value, str | os.PathLike) and not is_utf8(text := os.fsdecode(value)):
+        raise UserError(f"{flag(key)} {printable(text)} is not UTF-8. If it names a file or folder, rename that.")
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

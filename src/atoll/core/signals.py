@@ -1,18 +1,87 @@
-"""Hearing Ctrl-C and SIGTERM for a while."""
+"""The signals that ask a command to stop: Ctrl-C, SIGTERM, and the SIGHUP of a closed terminal."""
 
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+_UNWIND_S = 3.0
+
+
+class SignalInterrupt(KeyboardInterrupt):
+    """A stop signal came while there was nothing to save. Like Ctrl-C, it passes through `except Exception`."""
+
+    def __init__(self, number: int) -> None:
+        super().__init__()
+        self.exit_code = 128 + number
+
+
+def is_forceful(number: int) -> bool:
+    """Whether two such signals mean "exit at once". A closing terminal sends SIGHUP twice, and systemd adds one."""
+    return number != signal.SIGHUP
+
 
 @contextmanager
 def on_signals(hear: Callable[[int], None]) -> Iterator[None]:
-    """Only the main thread may handle signals, so on any other this does nothing."""
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    before = {number: signal.signal(number, lambda number, _: hear(number)) for number in numbers}
+    """Only the main thread may handle signals, so on any other this does nothing. Under nohup, SIGHUP stays ignored."""
+    with _handling(lambda number, _: hear(number)):
+        yield
+
+
+def ignore_signals() -> None:
+    """For a worker process that its parent needs while it stops."""
+    for number in _STOP_SIGNALS:
+        signal.signal(number, signal.SIG_IGN)
+
+
+@contextmanager
+def interrupt_on_signals() -> Iterator[None]:
+    """Outside any inner `on_signals`, a stop signal raises `SignalInterrupt`, so that unfinished files are removed.
+
+    If the block has not ended a few seconds later, as in a long call into a library, the process exits.
+    """
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    ended = threading.Event()
+    reader, writer = os.pipe()
+    os.set_blocking(writer, False)
+    threading.Thread(target=_exit_if_stuck, args=(reader, ended), name="atoll-signals", daemon=True).start()
+    before = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    try:
+        with _handling(_interrupt):
+            yield
+    finally:
+        ended.set()
+        signal.set_wakeup_fd(before)
+        os.close(writer)
+
+
+@contextmanager
+def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
+    numbers = list(_STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else []
+    if numbers and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        numbers.remove(signal.SIGHUP)
+    before = {number: signal.signal(number, handler) for number in numbers}
     try:
         yield
     finally:
-        for number, handler in before.items():
-            signal.signal(number, handler)
+        for number, previous in before.items():
+            signal.signal(number, previous)
+
+
+def _interrupt(number: int, _frame: object) -> None:
+    raise SignalInterrupt(number)
+
+
+def _exit_if_stuck(reader: int, ended: threading.Event) -> None:
+    """Python writes each signal's number to the pipe at once, even while the main thread cannot run its handler."""
+    with open(reader, "rb", buffering=0) as pipe:
+        while byte := pipe.read(1):
+            number = byte[0]
+            if signal.getsignal(number) is not _interrupt or ended.wait(_UNWIND_S):
+                continue
+            if signal.getsignal(number) is _interrupt:  # Otherwise an inner handler has it, and may be saving.
+                os._exit(128 + number)

@@ -155,6 +155,12 @@ class Fleet:
         if self._state.broken:
             raise PeerLost(self._state.broken)
 
+    def break_epoch(self, reason: str) -> None:
+        """From any thread: every wait for the epoch's other members raises `PeerLost`."""
+        with self._deciding() as state:
+            if state.plan:
+                state.broken = state.broken or reason
+
     def connect(self, device: torch.device) -> Link:
         """The link of `plan`. `end_epoch` must follow, even if this raises `PeerLost`."""
         plan = self._state.plan

@@ -9,12 +9,13 @@ from typing import Any, TypeVar
 
 from atoll.core.errors import AtollError, UserError
 from atoll.core.options import make
+from atoll.core.output import best_effort_stderr
 from atoll.core.text import printable
 from atoll.parallel.degrees import is_auto
 from atoll.planning.config import PlanConfig
 from atoll.serving.config import EngineConfig
 from atoll.training.config import TrainConfig
-from atoll.training.sharded.seat import launched
+from atoll.training.sharded.seat import launched, with_launched_layout
 
 E = TypeVar("E", bound=EngineConfig)
 _BUILTIN_ROW = 256
@@ -22,7 +23,7 @@ _BUILTIN_ROW = 256
 
 def settle_training(config: TrainConfig) -> TrainConfig:
     if not _wants_plan(config):
-        return config
+        return with_launched_layout(config)
     if (seat := launched()) and seat.rank:
         # The first process plans, and tells the others their parts.
         return replace(config, layout=f"dp={seat.size}", hardware=None)
@@ -110,7 +111,7 @@ def _choose(values: dict[str, Any]) -> dict[str, Any]:
 
 if __name__ == "__main__":
     try:
-        with redirect_stdout(sys.stderr):
+        with best_effort_stderr(), redirect_stdout(sys.stderr):
             found = _choose(json.load(sys.stdin))
     except AtollError as error:
         found = {"error": str(error), "is_users": isinstance(error, UserError)}

@@ -15,6 +15,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from atoll.core.output import send_output_to_stderr
+
 _LARGEST_REWARD, _LONGEST_TEXT = 1e30, 1 << 16
 _GRACE_S = 5.0
 _RUNNER = asyncio.Runner()
@@ -109,7 +111,7 @@ def _failure(error: BaseException) -> str:
 def main() -> None:
     with os.fdopen(os.dup(0), "rb") as calls, os.fdopen(os.dup(1), "w") as answers, open(os.devnull, "r+") as nothing:  # noqa: PTH123
         os.dup2(nothing.fileno(), 0)
-        os.dup2(2, 1)
+        send_output_to_stderr()
         while calls.peek(1):
             verb, arguments, timeout_s = pickle.load(calls)
             # If the parent has been killed, nothing else would end a call that hangs.
@@ -119,7 +121,6 @@ def main() -> None:
             except BaseException as error:
                 answer = {"error": _failure(error)}
             faulthandler.cancel_dump_traceback_later()
-            sys.stdout.flush()
             print(json.dumps(answer), file=answers, flush=True)
 
 

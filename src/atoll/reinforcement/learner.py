@@ -101,7 +101,7 @@ class Grpo:
             self._optimizer.step(self._job.learning_rate(step), scale / self._num_tokens) if self._num_tokens else 0.0
         )
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
         """A row whose reward fails counts as the mean of the others."""
         assert isinstance(corpus, Questions)
         groups = self._controller.held_out(corpus, rows, self._version)

@@ -19,7 +19,7 @@ def rewind(path: Path, step: int) -> None:
     with path.open("ab+") as file:
         file.seek(0)
         for text in file:
-            if not text.endswith(b"\n") or any(line["step"] > step for line in whole_lines([text])):
+            if not text.endswith(b"\n") or any(line["step"] > step for line in whole_lines([text], path)):
                 break
             size += len(text)
     os.truncate(path, size)

@@ -41,6 +41,9 @@ class Career:
                     self._train(plan)
                 else:
                     self._rest()
+        except PeerLost:
+            station.stop.check()
+            raise
         finally:
             self._stop_following()
         station.recorder.end("finished")
@@ -50,6 +53,7 @@ class Career:
         while station.stop.signal is None and (needed() or self._is_awaited(deadline)):
             station.feeds.begin()
             self.fleet.wait(_POLL_S)
+        station.stop.check()  # The export can wait for the next start.
 
     def _is_awaited(self, deadline: float) -> bool:
         unfinished = any(status.phase is not Phase.FINISHED for status in self.fleet.statuses.values())
@@ -75,7 +79,8 @@ class Career:
             fleet.wind_down()
         except PeerLost as error:
             keeper.num_failures, keeper.part = keeper.num_failures + 1, keeper.part and (0, 1)
-            island.journal.event("interrupted", f"{error} Going on from step {island.step}.", step=island.step)
+            sequel = "" if station.stop.is_overdue else f" Going on from step {island.step}."
+            island.journal.event("interrupted", f"{error}{sequel}", step=island.step)
         except BaseException:
             failed = True
             raise

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from atoll.core.errors import AtollError, ProcessLost
 from atoll.core.imports import preload
 from atoll.core.options import make
+from atoll.core.output import send_output_to_stderr
 from atoll.training.config import TrainConfig
 from atoll.training.launcher import Launcher
 
@@ -26,7 +27,7 @@ class _Parent(Launcher):
         # Unbuffered, since a daemon thread must hold no lock of sys.stdin when the interpreter exits.
         self._orders = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115
         self._reports = os.dup(1)
-        os.dup2(2, 1)
+        send_output_to_stderr()
         order = json.loads(self._orders.readline() or sys.exit(1))
         self.config = make(TrainConfig, order["config"])
         self.index, self.restarted = order["index"], order["restarted"]

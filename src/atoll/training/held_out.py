@@ -12,7 +12,10 @@ from atoll.training.station import Station
 
 
 def evaluate(station: Station, link: Link, step: int) -> None:
-    """All islands call it together. In a sweep, `eval_loss` is the best run's."""
+    """All islands call it together. In a sweep, `eval_loss` is the best run's.
+
+    One that a stop cuts short leaves no line, so the resumed run begins with it.
+    """
     island, job, start = station.island, station.island.job, time.perf_counter()
     corpus, rows = job.held_out[0], list(job.held_out[1])
     index, size = (job.index, job.config.islands) if job.is_federated else (link.rank, link.size)
@@ -20,7 +23,8 @@ def evaluate(station: Station, link: Link, step: int) -> None:
     sums = torch.tensor([0.0] * len(job.variants) + [corpus.scored_counts[mine].sum()], dtype=torch.float64)
     for first in range(0, len(mine), job.eval_batch):
         station.fleet.pulse(island.learner.warming_up)
-        sums[:-1] += sums.new_tensor(island.learner.evaluate(corpus, mine[first : first + job.eval_batch]))
+        batch = mine[first : first + job.eval_batch]
+        sums[:-1] += sums.new_tensor(island.learner.evaluate(corpus, batch, station.stop.check_overdue))
     *totals, count = torch.stack(link.all_gather(sums).wait()).sum(0).tolist()
     if not count:
         return

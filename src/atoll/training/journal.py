@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.files import scratch_beside
+from atoll.core.formats import LOG_FORMAT, check_format
 from atoll.core.progress import Display
 from atoll.training.folder import RunFolder
 from atoll.training.trackers import Tracker
@@ -20,18 +21,20 @@ Line = dict[str, Any]
 def read_lines(path: Path) -> Iterator[Line]:
     if path.exists():
         with path.open("rb") as file:
-            yield from whole_lines(file)
+            yield from whole_lines(file, path)
 
 
-def whole_lines(texts: Iterable[bytes]) -> Iterator[Line]:
-    """A kill may have cut the last one short."""
+def whole_lines(texts: Iterable[bytes], source: object = "Another island's log") -> Iterator[Line]:
+    """Those that have a step, without their `format`. A kill may have cut the last one short."""
     for text in texts:
         try:
             line = json.loads(text)
         except (ValueError, RecursionError):
             continue
-        if isinstance(line, dict) and isinstance(line.get("step"), int):
-            yield line
+        if isinstance(line, dict):
+            check_format(source, line.pop("format", None), LOG_FORMAT)
+            if isinstance(line.get("step"), int):
+                yield line
 
 
 def _mark(line: Line) -> int:
@@ -40,7 +43,7 @@ def _mark(line: Line) -> int:
 
 def as_line(values: dict[str, Any]) -> str:
     finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
-    return json.dumps(finite) + "\n"
+    return json.dumps(finite | {"format": LOG_FORMAT}) + "\n"
 
 
 class Journal:
@@ -54,6 +57,8 @@ class Journal:
         self._recent: deque[Line] = deque(maxlen=4096)
 
     def open(self, folder: RunFolder, trackers: Sequence[Tracker]) -> None:
+        for log in (folder.metrics, folder.events, folder.samples):
+            deque(read_lines(log), maxlen=0)  # A newer format is refused before any log is changed.
         cut_short = folder.events.exists() and folder.events.read_bytes()[-1:] not in (b"", b"\n")
         self._folder, self._trackers = folder, trackers
         _append(folder.events, "\n" * cut_short + "".join(self._early))

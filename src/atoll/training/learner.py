@@ -72,8 +72,8 @@ class Learner(Protocol):
         """Update by `scale` times the gradients, and return their norm. If that is not finite, nothing changes."""
         ...
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
-        """The summed loss, for each of the job's runs."""
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
+        """The summed loss, for each of the job's runs. `check` is as in `learn`."""
         ...
 
     def state(self) -> dict[str, dict[str, Tensor]]:
@@ -204,8 +204,12 @@ class Backprop:
     def commit(self, step: int, scale: float) -> float:
         return self._optimizer.step(self._job.learning_rate(step), scale)
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
-        return [summed_loss(self._scorer, corpus, rows, self._micro_tokens)]
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
+        try:
+            self._herald.check = check
+            return [summed_loss(self._scorer, corpus, rows, self._micro_tokens)]
+        finally:
+            self._herald.check = None
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         return self.state_with(self._optimizer)

@@ -169,7 +169,7 @@ def _take_part(
                 "waiting", f"Waiting for {needs} islands. On each other machine: atoll train --join HOST:PORT"
             )
         fleet.on_follower = feeds.attend
-        with launcher.stop.listening():
+        with launcher.stop.listening(fleet.break_epoch):
             try:
                 station = Station(
                     island, fleet, keeper, feeds, Memory(island), launcher.stop, recorder, stopwatch, watch

@@ -74,10 +74,11 @@ class Site:
         self,
         task: Task,
         between_steps: Callable[[], None],
+        check: Callable[[], None],
         codec: Codec,
         timed: Callable[[int], AbstractContextManager[None]],
     ) -> tuple[Result, Tensor]:
-        """If `between_steps` raises, the next call with this task goes on from there."""
+        """If `between_steps` raises, the next call with this task goes on from there. `check` is as in `learn`."""
         corpus, local = self._job.corpus, self._inner.replica.weights
         if (done := self._progress).task != task.id:
             self._progress = done = _Progress(task.id)
@@ -86,7 +87,7 @@ class Site:
             between_steps()
             start, rows = time.perf_counter(), self._job.order.rows(position := int(self._position) + 1)
             with timed(tokens := int(corpus.lengths[rows].sum())):
-                done.loss += self.learn(position, rows, 1 / int(corpus.scored_counts[rows].sum()), _ignore, _ignore)
+                done.loss += self.learn(position, rows, 1 / int(corpus.scored_counts[rows].sum()), _ignore, check)
             self._num_skips = 0 if math.isfinite(self._inner.commit(task.after + 1, 1.0)) else self._num_skips + 1
             if self._num_skips >= MAX_SKIPS:
                 raise AtollError(f"This site's gradient was NaN or infinite in {MAX_SKIPS} steps running. Lower --lr.")
@@ -112,13 +113,14 @@ class Site:
     def commit(self, step: int, scale: float) -> float:
         return self._outer.step(self._outer_lr, scale)
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
         local, kept = self._inner.replica.weights, self.replica.gradients
         kept.copy_(local)
         local.copy_(self.replica.weights)
-        losses = self._inner.evaluate(corpus, rows)
-        local.copy_(kept)
-        return losses
+        try:
+            return self._inner.evaluate(corpus, rows, check)
+        finally:
+            local.copy_(kept)
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         own = self._inner.state()["optimizer"] | {"position": self._position}

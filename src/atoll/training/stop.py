@@ -1,20 +1,33 @@
-"""Ctrl-C and SIGTERM. The first asks the run to save and stop; the second ends the process at once."""
+"""A stop signal during training. The first asks the run to save and stop; the second ends the process at once."""
 
 import os
-from collections.abc import Iterator
+import threading
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from atoll.core.errors import Stopped
-from atoll.core.signals import on_signals
+from atoll.core.errors import PeerLost, Stopped
+from atoll.core.output import say_from_handler
+from atoll.core.signals import is_forceful, on_signals
+
+GRACE_S = 3.0
+"""How long the step or evaluation under way may take to finish. After that the stop is overdue, and it is dropped."""
+_OVERDUE = "The work under way would delay the stop, so it is dropped."
 
 
 class Stop:
+    """An overdue stop ends the epoch as a lost peer does, which leaves the state of the last commit."""
+
     def __init__(self) -> None:
         self.signal: int | None = None
-        self._listening = self._passed_on = False
+        self.is_overdue = False
+        self._listening = False
+        self._has_had_forceful = False
+        self._on_overdue: Callable[[str], None] = lambda _: None
 
     @contextmanager
-    def listening(self) -> Iterator[None]:
+    def listening(self, on_overdue: Callable[[str], None] = lambda _: None) -> Iterator[None]:
+        """`on_overdue` is called on another thread, with the reason, and must end any wait for other islands."""
+        self._on_overdue = on_overdue
         with on_signals(self._hear):
             self._listening = True
             try:
@@ -26,17 +39,34 @@ class Stop:
         if self.signal is not None:
             raise Stopped(message, self.signal)
 
+    def check_overdue(self) -> None:
+        """Call it often, wherever a step or an evaluation can be dropped."""
+        if self.is_overdue:
+            raise PeerLost(_OVERDUE)
+
     def pass_on(self, number: int) -> None:
         """From any thread: the launcher has had this signal. This process may have had it too."""
         if not self._listening:
             os._exit(128 + number)
-        self._passed_on, self.signal = self.signal is None, number
+        self._request(number)
 
     def _hear(self, number: int) -> None:
-        if self._passed_on:
-            self._passed_on = False
-            return
-        if self.signal is not None:
-            os._exit(128 + number)  # Checkpoints are atomic, so the last one is whole.
-        self.signal = number
-        os.write(2, b"\nStopping once the run is saved. Ctrl-C again exits at once.\n")
+        if is_forceful(number):
+            if self._has_had_forceful:
+                os._exit(128 + number)  # Checkpoints are atomic, so the last one is whole.
+            self._has_had_forceful = True
+        if self.signal is None:
+            self._request(number)
+            say_from_handler("Stopping once the run is saved. Ctrl-C again exits at once.")
+
+    def _request(self, number: int) -> None:
+        if self.signal is None:
+            self.signal = number
+            timer = threading.Timer(GRACE_S, self._expire)
+            timer.daemon = True
+            timer.start()
+
+    def _expire(self) -> None:
+        self.is_overdue = True
+        if self._listening:
+            self._on_overdue(_OVERDUE)

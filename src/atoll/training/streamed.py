@@ -116,9 +116,9 @@ class Streamed:
             self._settle()  # An exchange may overwrite the gradients at any time.
         return size
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
         try:
-            return [self._loaded.summed_loss(self._conveyor.as_one_variant, corpus, rows)]
+            return [self._loaded.summed_loss(self._conveyor.as_one_variant, corpus, rows, check)]
         finally:
             self._conveyor.drain()
 

@@ -54,8 +54,8 @@ class Sweep:
     def commit(self, step: int, scale: float) -> float:
         return self._optimizers[self._job.place(step)[0]].step(self._job.learning_rate(step), scale)
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
-        return [self._as_run(index).evaluate(corpus, rows)[0] for index in range(len(self._optimizers))]
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
+        return [self._as_run(index).evaluate(corpus, rows, check)[0] for index in range(len(self._optimizers))]
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """The first run's is where a single run's would be."""

@@ -58,7 +58,7 @@ class IslandWork:
             return None
         self._pulse()
         with self._station.stopwatch.surveying():
-            return self._island.learner.survey(step, rows, check)
+            return self._island.learner.survey(step, rows, self._or_stop(check))
 
     def know(self, step: int, totals: Tensor) -> None:
         self._totals = {step: totals}
@@ -67,6 +67,7 @@ class IslandWork:
         self, step: int, rows: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> tuple[float, int]:
         corpus, before = self._job.corpus, self._island.shares.get(step, Share())
+        check = self._or_stop(check)
         self._pulse()
         # Every scored token weighs the same, whichever island and micro-batch it falls to.
         factor = 1 / int(corpus.scored_counts[self._job.rows(step)].sum())
@@ -90,7 +91,10 @@ class IslandWork:
             self._pulse()
 
         if isinstance(learner := self._island.learner, Site):
-            return learner.perform(task, between_local_steps, codec, self._station.stopwatch.passing)
+            station = self._station
+            return learner.perform(
+                task, between_local_steps, station.stop.check_overdue, codec, station.stopwatch.passing
+            )
         start, total_loss, total_tokens, gradients = time.perf_counter(), 0.0, 0, learner.replica.gradients
         total = gradients if len(task.parts) == 1 and task.parts[0][0] == 1 else torch.zeros_like(gradients)
         for factor, rows in task.parts:
@@ -100,6 +104,13 @@ class IslandWork:
             if total is not gradients:
                 total.add_(gradients, alpha=factor)
         return Result(task.id, task.step, total_loss, total_tokens, time.perf_counter() - start), codec.encode(total)
+
+    def _or_stop(self, check: Callable[[], None]) -> Callable[[], None]:
+        def check_both() -> None:
+            self._station.stop.check_overdue()
+            check()
+
+        return check_both
 
     def _costs(self, step: int, rows: Sequence[int]) -> list[int]:
         return Trials(self._job, step).costs(rows) if self._is_zo else self._job.corpus.lengths[list(rows)].tolist()

@@ -6,6 +6,7 @@ from msgspec import Meta, Struct
 
 from atoll.net.messages import Address, Count, Id, Name
 
+FORMAT = 1
 MAX_ISLANDS = 128
 MAX_TEXT = 400
 
@@ -141,6 +142,7 @@ class Result(Struct, frozen=True):
     findings: list[Finding] = []
     recommendations: list[Recommendation] = []
     model: Fit | None = None
+    format: int = FORMAT
 
     @property
     def usable(self) -> dict[str, Hardware]:

@@ -1,4 +1,4 @@
-"""What can be read of `metrics.jsonl`, `events.jsonl` and `config.toml`. Anything else becomes a warning."""
+"""What can be read of `metrics.jsonl`, `events.jsonl` and `config.toml`. Damage becomes a warning."""
 
 import tomllib
 from collections import deque
@@ -11,6 +11,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from atoll.core.formats import LOG_FORMAT, Versioned, check_format
 from atoll.diagnose.entries import Count, Name, Seconds
 from atoll.diagnose.log import lines_of
 
@@ -127,9 +128,11 @@ def read_model(path: Path, warnings: list[str]) -> str:
 
 def _read(path: Path, kind: type[T], warnings: list[str]) -> Iterator[T]:
     decoder, num_damaged = msgspec.json.Decoder(kind, strict=False), 0
+    versions = msgspec.json.Decoder(Versioned)
     try:
         for line in lines_of(path):
             try:
+                check_format(path, versions.decode(line).format, LOG_FORMAT)
                 yield decoder.decode(line)
             except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
                 num_damaged += 1

@@ -12,7 +12,8 @@ from typing import Any
 import msgspec
 
 from atoll.core.errors import AtollError, UserError
-from atoll.diagnose.probe.results import Hardware, Link, Result
+from atoll.core.formats import Versioned, check_format
+from atoll.diagnose.probe.results import FORMAT, Hardware, Link, Result
 from atoll.planning.hardware.machines import CARDS, CPU_COPIES, GB, GBIT, Cluster, Group, Line, Machine
 
 _MAX_BYTES = 64 << 20
@@ -25,7 +26,9 @@ _UNMEASURED = Line(10 * GBIT, 1e-4)
 def read_probe(path: Path, dtype: str) -> Cluster:
     try:
         with path.open(encoding="utf-8-sig") as file:
-            result = msgspec.json.decode(file.read(_MAX_BYTES), type=Result)
+            text = file.read(_MAX_BYTES)
+        check_format(path, msgspec.json.decode(text, type=Versioned).format, FORMAT)
+        result = msgspec.json.decode(text, type=Result)
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} as the output of atoll probe --json: {error}.") from None
     return cluster_of(result, dtype, str(path))

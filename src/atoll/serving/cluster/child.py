@@ -2,7 +2,6 @@
 
 import json
 import os
-import signal
 import threading
 from pathlib import Path
 from typing import Any
@@ -10,15 +9,16 @@ from typing import Any
 from atoll.core.errors import AtollError, UserError
 from atoll.core.imports import preload
 from atoll.core.options import make
+from atoll.core.output import send_output_to_stderr
+from atoll.core.signals import ignore_signals
 from atoll.serving.config import EngineConfig
 
 
 def main() -> None:
     # Signals are the parent's business: it needs its workers while it drains.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, signal.SIG_IGN)
+    ignore_signals()
     pipe, reports = open(0, "rb", buffering=0, closefd=False), os.dup(1)  # noqa: SIM115
-    os.dup2(2, 1)
+    send_output_to_stderr()
     orders = json.loads(pipe.readline() or os._exit(1))
     threading.Thread(target=lambda: (pipe.read(), os._exit(1)), daemon=True).start()
     preload("atoll.serving.cluster.worker")

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from atoll.core.device import use_threads
 from atoll.core.errors import AtollError, describe_failure
+from atoll.core.signals import SignalInterrupt
 from atoll.training.config import TrainConfig
 from atoll.training.launcher import Launcher
 from atoll.training.result import TrainResult
@@ -33,8 +34,9 @@ def lead(config: TrainConfig, launcher: Launcher, work: Callable[[World | None],
         try:
             result = work(world)
         except BaseException as error:
-            exit_code = error.exit_code if isinstance(error, AtollError) else 1
-            _end(world, orders.End(error=f"{describe_failure(error)}.", exit_code=exit_code))
+            exit_code = error.exit_code if isinstance(error, AtollError | SignalInterrupt) else 1
+            cause = "Stopped" if isinstance(error, SignalInterrupt) else describe_failure(error)
+            _end(world, orders.End(error=f"{cause}.", exit_code=exit_code))
             raise
         _end(world, orders.End(asdict(result) if isinstance(result, TrainResult) else None))
         return result

@@ -101,7 +101,8 @@ class Sharded:
             self._worker.move(moves)
         self._mirror.outdate()
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
+        check()
         groups = (rows[start : start + 256] for start in range(0, len(rows), 256))
         return [sum(self._loss(corpus, group) for group in groups)]
 

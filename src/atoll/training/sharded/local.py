@@ -24,6 +24,8 @@ from atoll.core import imports
 from atoll.core.device import free_memory, pick_device, use_threads
 from atoll.core.errors import ProcessLost, UserError
 from atoll.core.options import make
+from atoll.core.output import best_effort
+from atoll.core.signals import ignore_signals
 from atoll.parallel.degrees import Degrees
 from atoll.training.config import TrainConfig
 from atoll.training.sharded.seat import Seat
@@ -158,8 +160,8 @@ class _Crew:
 def _work(config: TrainConfig, index: int, rank: int, path: str, parent: int) -> NoReturn:
     """Signals are the first process's business: it needs the others to save the run."""
     try:
-        for number in (signal.SIGINT, signal.SIGTERM):
-            signal.signal(number, signal.SIG_IGN)
+        ignore_signals()
+        sys.stderr = best_effort(sys.stderr)
         threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
         size, store = Degrees.parse(config.layout).size, dist.FileStore(path, -1)
         use_threads(config.threads, config.islands * size)

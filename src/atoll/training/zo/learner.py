@@ -30,7 +30,7 @@ class Prober(Protocol):
     replica: Replica
     reading_s: float
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]: ...
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]: ...
 
     def state(self) -> dict[str, dict[str, Tensor]]: ...
 
@@ -87,7 +87,7 @@ class ZerothOrder:
 
     def rehearse(self) -> None:
         if self.warming_up:
-            self.evaluate(self._job.corpus, self._job.order.rows(1)[:1])
+            self.evaluate(self._job.corpus, self._job.order.rows(1)[:1], lambda: None)
 
     def commit(self, step: int, scale: float) -> float:
         """The slopes' root mean square estimates the gradient's norm."""

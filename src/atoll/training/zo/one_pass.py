@@ -62,8 +62,8 @@ class OnePass:
             some = [(m, self._direction(m.key, self._stored.weights.device)) for m in moves[start:][:_MOVES_AT_ONCE]]
             self._stored.defer(partial(self._apply, some))
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int]) -> list[float]:
-        return [self._loaded.summed_loss(partial(self._visit, [None]), corpus, rows)]
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
+        return [self._loaded.summed_loss(partial(self._visit, [None]), corpus, rows, check)]
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         self._settle()
