@@ -1,12 +1,12 @@
 """What a pass's logits add to each answer."""
 
 from collections import defaultdict
+from concurrent.futures import Future
 
-import torch
-from llguidance import LLMatcher
 from torch import Tensor
 
-from atoll.serving.grammar import Grammars, allowed_by
+from atoll.serving.grammar import Grammars, Matcher, allowed_by, refusal
+from atoll.serving.grammar_process import MatcherState
 from atoll.serving.messages import Score, Update
 from atoll.serving.sampling import Draw, sample, score
 from atoll.serving.schedule.sequence import Piece, Sequence
@@ -17,15 +17,42 @@ _NO_CHOICE = "The model failed on this request, or gave NaN or infinity."
 class Answers:
     def __init__(self, grammars: Grammars) -> None:
         self._grammars = grammars
-        self._matchers: dict[Sequence, LLMatcher] = {}
+        self._matchers: dict[Sequence, Matcher] = {}
         self._prompt_scores: defaultdict[Sequence, list[Score]] = defaultdict(list)
 
     def forget(self, sequence: Sequence) -> None:
-        self._matchers.pop(sequence, None)
+        if matcher := self._matchers.pop(sequence, None):
+            matcher.close()
         self._prompt_scores.pop(sequence, None)
 
+    def first_mask(self, sequence: Sequence) -> Future[MatcherState] | None:
+        """For a sequence with a grammar. None while too many other grammars are in use."""
+        request = sequence.request
+        if sequence not in self._matchers:
+            matcher = self._grammars.matcher(request.sampling.grammar or "", request.output)
+            if matcher is None:
+                return None
+            self._matchers[sequence] = matcher
+        return self._matchers[sequence].state
+
+    def next_mask(self, sequence: Sequence, update: Update | None) -> Future[MatcherState] | None:
+        """If the sequence has a grammar, `update` is not final until `apply_grammar` has had this result."""
+        matcher = self._matchers.get(sequence)
+        if not (matcher and update and update.tokens and update.finish in (None, "length")):
+            return None
+        matcher.advance(update.tokens)
+        return matcher.state
+
+    def apply_grammar(self, update: Update, state: MatcherState) -> None:
+        if state.is_complete:
+            update.finish = "stop"
+        elif state.error and not update.finish:
+            update.finish = "error"
+            update.error = refusal(state.error)
+            update.is_bad_request = True
+
     def read(self, pieces: list[Piece], logits: Tensor | None) -> list[Update | None]:
-        """For each piece. A prompt that is not yet through has none."""
+        """For each piece. A prompt that is not yet through has none. If it raises, the pieces may be read again."""
         if logits is None:
             return [None] * len(pieces)
         rows, draws, first, log_p = list[int](), [], 0, {}
@@ -41,45 +68,45 @@ class Answers:
             first = end
         tokens = sample(logits if len(rows) == len(logits) else logits[rows], draws) if rows else []
         drawn = zip(tokens, draws, strict=True)
-        return [
+        updates = [
             self._update(piece, [next(drawn) for _ in range(len(piece.guesses) + 1)], log_p.get(piece.sequence))
             if piece.stop == len(piece.sequence.tokens)
             else None
             for piece in pieces
         ]
+        for piece, update in zip(pieces, updates, strict=True):
+            if update:
+                update.prompt_scores = self._prompt_scores.pop(piece.sequence, [])
+        return updates
 
     def _score_prompt(self, piece: Piece, log_p: Tensor, count: int) -> Tensor:
         """The first `count` rows predict tokens of the prompt. It returns the rest."""
         sequence, first = piece.sequence, piece.stop - piece.num_logits + 1
+        if count:
+            del self._prompt_scores[sequence][first - 1 :]  # What a pass that failed has left.
         for row, token in zip(log_p[:count], sequence.tokens[first : first + count], strict=True):
             self._prompt_scores[sequence].append(score(row, token, sequence.request.sampling.logprobs or 0))
         return log_p[count:]
 
     def _allowed(self, sequence: Sequence) -> Tensor | None:
-        if not (grammar := sequence.request.sampling.grammar):
-            return None
-        if sequence not in self._matchers:
-            self._matchers[sequence] = self._grammars.matcher(grammar, sequence.request.output)
-        allowed = allowed_by(matcher := self._matchers[sequence])
-        return torch.zeros_like(allowed) if matcher.is_error() else allowed
+        matcher = self._matchers.get(sequence)
+        return allowed_by(matcher.state.result()) if matcher else None
 
     def _update(self, piece: Piece, drawn: list[tuple[int | None, Draw]], log_p: Tensor | None) -> Update:
         sequence, sampling = piece.sequence, piece.sequence.request.sampling
-        update = Update(sequence.request.id, prompt_scores=self._prompt_scores.pop(sequence, []))
-        left, matcher = sampling.max_tokens - sequence.num_output, self._matchers.get(sequence)
+        update = Update(sequence.request.id)
+        left = sampling.max_tokens - sequence.num_output
         for place, (token, draw) in enumerate(drawn[:left] if drawn[0][0] is not None else drawn[:1]):
             if token is None:
-                update.finish, update.error = (
-                    "error",
-                    (matcher and matcher.get_error().partition("\n")[0][:300]) or _NO_CHOICE,
-                )
+                update.finish = "error"
+                update.error = _NO_CHOICE
                 break
             update.tokens.append(token)
             if sampling.tells_chances:
                 update.log_chances.append(draw.log_chance)
             if log_p is not None:
                 update.scores.append(score(log_p[place], token, sampling.logprobs or 0))
-            if token in sampling.stop_ids or (matcher and matcher.consume_token(token) and matcher.is_stopped()):
+            if token in sampling.stop_ids:
                 update.finish = "stop"
             if update.finish or [token] != piece.guesses[place : place + 1]:
                 break

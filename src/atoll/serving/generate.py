@@ -89,8 +89,12 @@ def _keys(config: GenerateConfig, service: Service, prompts: list[Prompt], sampl
     folder, keys = service.language.folder, []
     model = [remembered_sha256(path) for path in [folder / "config.json", *source.weight_files(folder)]]
     shared = [model, service.leader.replica.dtype_name, config.seed, config.quantize, config.top_pages, config.stop]
+    saved = service.language.saved_defaults  # In a key, 20 and 20.0 differ.
+    top_p = config.top_p or saved.get("top_p", 1.0)
+    top_k = saved.get("top_k", 0)
+    repetition_penalty = saved.get("repetition_penalty", 1.0)
     for prompt, s in zip(prompts, samplings, strict=True):
-        own = [prompt.ids, s.max_tokens, s.temperature, s.top_p, s.top_k, s.repetition_penalty, s.stop_ids]
+        own = [prompt.ids, s.max_tokens, s.temperature, top_p, top_k, repetition_penalty, s.stop_ids]
         keys.append(hashlib.sha256(msgspec.json.encode([shared, own])).hexdigest()[:16])
     return keys
 

@@ -1,10 +1,13 @@
 """All that serving needs of a model but its weights: prompts to tokens, where answers end, and how long both may be."""
 
 import json
+import re
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from atoll.core.errors import UserError
 from atoll.data.template import Template, leading_ids
@@ -13,6 +16,7 @@ from atoll.models import source
 from atoll.serving.config import EngineConfig
 from atoll.serving.grammar import Grammars
 
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 _UNSTATED_CONTEXT = 8192
 _LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
@@ -36,10 +40,11 @@ class Language:
         ends = self.tokenizer.eos_token_id if ends is None else ends
         self.stop_ids: list[int] = [i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int)]
         names = ["repetition_penalty", *(("temperature", "top_p", "top_k") if saved.get("do_sample") else ())]
-        self.defaults: dict[str, Any] = {
+        self.saved_defaults: dict[str, Any] = {
             name: saved[name] for name in names if isinstance(saved.get(name), int | float)
         }
-        """The model's own settings for sampling."""
+        """The model's own settings for sampling, as `generation_config.json` spells them."""
+        self.defaults = _sampling_defaults(self.saved_defaults)
         self._bos, self._letter = leading_ids(self.tokenizer), self._encode("a")[-1]
         self._spellings: dict[int, bytes] = {}
         self.special_tokens = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
@@ -80,10 +85,8 @@ class Language:
             # After another token, since some tokenizers drop the space that begins a text.
             before, both = (self.decode([self._letter, *more], keeps_special=True) for more in ([], [token]))
             text = both[len(before) :]
-            # llguidance takes the byte 0xff for a marker of its own, and drops it.
-            self._spellings[token] = (
-                (self.grammars.tokenizer.decode_bytes([token]) or b"\xff") if "\ufffd" in text else text.encode()
-            )
+            raw = _raw_bytes(self.tokenizer.convert_ids_to_tokens(token)) if "\ufffd" in text else None
+            self._spellings[token] = raw or text.encode()
         return self._spellings[token]
 
     def _encode(self, text: str) -> list[int]:
@@ -94,6 +97,23 @@ class Language:
                 raise TooLong(f"about {count * len(text) // size}", self.context)
             size *= 4
         return self.tokenizer.encode(text, add_special_tokens=False)
+
+
+def _raw_bytes(piece: str) -> bytes | None:
+    """What an entry of the vocabulary stands for, under SentencePiece's byte fallback or in a byte-level BPE."""
+    if found := re.fullmatch("<0x([0-9A-Fa-f]{2})>", piece):
+        return bytes.fromhex(found[1])
+    if all(character in _BYTES for character in piece):
+        return bytes(_BYTES[character] for character in piece)
+    return None
+
+
+def _sampling_defaults(saved: dict[str, Any]) -> dict[str, Any]:
+    """In the types of `Sampling`. Some tools write every number as a float, and -1 for no top-k."""
+    defaults = {name: float(value) for name, value in saved.items() if abs(value) < 2**31}
+    if "top_k" in defaults:
+        return defaults | {"top_k": max(int(defaults["top_k"]), 0)}
+    return defaults
 
 
 def _generation_config(folder: Path) -> dict[str, Any]:

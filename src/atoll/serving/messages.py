@@ -47,6 +47,8 @@ class Request(Message, frozen=True):
     hands_over: bool = False
     """End after the first token, and give the prompt's cache with it."""
     cache: bytes = b""
+    group: int = 0
+    """The sequences of one client's request share a number, and take turns with other clients'. 0 is no group."""
 
 
 class Cancel(Message, frozen=True):
@@ -110,6 +112,8 @@ class Update(Struct, omit_defaults=True):
     """For each of its tokens but the first."""
     finish: Finish | None = None
     error: str = ""
+    is_bad_request: bool = False
+    """Whether the error lies in the request, such as in its schema, and not in the server."""
     cached_tokens: int = 0
     prefill_s: float = 0.0
     """With the first token: the time since the prompt was first scheduled."""

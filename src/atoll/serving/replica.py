@@ -155,6 +155,7 @@ class Replica:
         config, guesser = self._config, Lookup() if self._config.num_guesses else None
         for stage in filter(None, [self.stage, self._draft]):
             stage.open(num_pages)
+        has_ranks = runner is not None
         runner = runner or (PagedRunner(self.stage) if self.stage else self._stock)
         reuses = config.prefix_cache and bool(self.stage)
         limits = Limits(
@@ -169,7 +170,9 @@ class Replica:
         has_targets = config.ttft or config.tpot
         scheduler = TargetScheduler(limits, config.ttft, config.tpot) if has_targets else Scheduler(limits)
         context, answers = min(self._language.context, num_pages * PAGE), Answers(self._language.grammars)
-        return Engine(runner, scheduler, answers, self._guesser if self._draft else guesser, context)
+        return Engine(
+            runner, scheduler, answers, self._guesser if self._draft else guesser, context, has_ranks, self._say
+        )
 
     def _place_experts(self, sample: str, division: Division) -> dict[int, list[int]]:
         config, prompts = self._config, read_prompts(sample, self._language, False, Notes())

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from msgspec.structs import replace
 
-from atoll.core.errors import AtollError
+from atoll.core.errors import AtollError, describe_failure
 from atoll.serving.messages import Cancel, Lora, Order, Report, Request, Sampling, SetAdapter, Update
 from atoll.serving.schedule.prefixes import shared_length
 
@@ -87,19 +87,27 @@ class Router:
         return len(self._jobs)
 
     @property
+    def largest_group(self) -> int:
+        """The most unfinished sequences that one client's request has."""
+        with self.changed:
+            return max(Counter(job.request.group for job in self._jobs.values()).values(), default=0)
+
+    @property
     def adapters(self) -> list[str]:
         return list(self._names)
 
-    def submit(self, asks: Sequence[Ask]) -> list[int]:
-        """All or none. Those that go to one replica arrive there together."""
+    def submit(self, asks: Sequence[Ask], as_group: bool = False) -> list[int]:
+        """All or none. Those that go to one replica arrive there together. A group takes turns with other groups."""
         with self.changed:
             if trouble := self.trouble:
                 raise Unavailable(trouble)
             for name in {ask.adapter for ask in asks if ask.adapter} - self._names.keys():
                 raise NoSuchAdapter(f"The adapter {name} has just been unloaded.")
             ids = []
+            group = next(self._ids) if as_group else 0
             for ask in asks:
                 request = Request(next(self._ids), ask.prompt, ask.sampling, self._names.get(ask.adapter or "", 0))
+                request = replace(request, group=group)
                 self._jobs[request.id] = self._held[request.id] = _Job(request, ask.listener, time.monotonic())
                 ids.append(request.id)
             self._dispatch()
@@ -165,7 +173,12 @@ class Router:
 
     def _advance(self, job: _Job, member: Member, update: Update) -> None:
         job.output += update.tokens
-        goes_on = job.listener(update)
+        try:
+            goes_on = job.listener(update)
+        except Exception as error:  # This is the engine's thread, which serves the other requests too.
+            member.send(Cancel(update.id))
+            self._fail(job, f"The completion could not be decoded: {describe_failure(error)}.")
+            return
         if update.finish:
             self._end(job)
         elif not goes_on:

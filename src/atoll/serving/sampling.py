@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Sequence as Listed
 from dataclasses import dataclass
+from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
@@ -14,6 +15,7 @@ from atoll.serving.schedule.sequence import Sequence
 
 _BUCKET, _FIRST_TRY = 256, 256
 _LEAST_TEMPERATURE, _LEAST_LOGPROB = 1e-5, -9999.0
+_biases: WeakKeyDictionary[Sequence, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
 
 @dataclass
@@ -60,14 +62,28 @@ def _adjust(logits: Tensor, index: int, draw: Draw) -> None:
         seen = torch.tensor(sorted({*sequence.tokens, *draw.guesses}), device=logits.device)
         values, penalty = logits[index, seen := seen[seen < logits.shape[1]]], settings.repetition_penalty
         logits[index, seen] = torch.where(values > 0, values / penalty, values * penalty)
-    changes = dict(settings.logit_bias)
+    if settings.logit_bias:
+        tokens, biases = _logit_bias(sequence, logits)
+        logits[index].index_add_(0, tokens, biases)
+    changes: dict[int, float] = {}
     if settings.presence_penalty or settings.frequency_penalty:
         for token, count in Counter([*sequence.tokens[len(sequence.request.prompt) :], *draw.guesses]).items():
-            changes[token] = changes.get(token, 0) - settings.presence_penalty - count * settings.frequency_penalty
+            changes[token] = -settings.presence_penalty - count * settings.frequency_penalty
     if changes := {token: change for token, change in changes.items() if token < logits.shape[1]}:
         logits[index, list(changes)] += torch.tensor(list(changes.values()), device=logits.device)
     if draw.allowed is not None:
         logits[index].masked_fill_(~draw.allowed[: logits.shape[1]].to(logits.device), -torch.inf)
+
+
+def _logit_bias(sequence: Sequence, logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Built once for a sequence. With thousands of entries, that takes longer than a small model's forward pass."""
+    if sequence not in _biases:
+        given = sequence.request.sampling.logit_bias
+        tokens = torch.from_numpy(np.fromiter(given, np.int64))
+        _biases[sequence] = tokens, torch.from_numpy(np.fromiter(given.values(), np.float32))
+    tokens, biases = _biases[sequence]
+    known = tokens < logits.shape[1]  # A draft model's vocabulary may be smaller.
+    return tokens[known].to(logits.device), biases[known].to(logits)
 
 
 def _drawn(logits: Tensor, draws: list[Draw]) -> list[int]:

@@ -1,28 +1,33 @@
 """An answer's tokens as text, as they come: whole characters only, and nothing of a stop string."""
 
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, field
+
+from msgspec import Struct
 
 from atoll.serving.messages import Finish, Score, Update
 
 _CONTEXT_TOKENS = 4
+_MAX_PENDING_TOKENS = 64
 _BROKEN = "\ufffd"
 
 
-@dataclass
-class Delta:
+class Delta(Struct, array_like=True):
     text: str = ""
-    tokens: list[int] = field(default_factory=list)
-    scores: list[Score] = field(default_factory=list)
-    prompt_scores: list[Score] = field(default_factory=list)
+    tokens: list[int] = []
+    scores: list[Score] = []
+    prompt_scores: list[Score] = []
     finish: Finish | None = None
     error: str = ""
+    is_bad_request: bool = False
 
     def add(self, more: "Delta") -> None:
-        self.text, self.finish, self.error = self.text + more.text, more.finish, more.error
+        self.text += more.text
         self.tokens += more.tokens
         self.scores += more.scores
         self.prompt_scores += more.prompt_scores
+        self.finish = more.finish
+        self.error = more.error
+        self.is_bad_request = more.is_bad_request
 
 
 def held_back(text: str, markers: Sequence[str]) -> int:
@@ -49,6 +54,8 @@ class Writer:
     def take(self, update: Update) -> Delta:
         """What may be shown now. Tokens and their scores wait until all their text is out."""
         held = self._held
+        if update.finish == "error":
+            return Delta(finish="error", error=update.error, is_bad_request=update.is_bad_request)
         held.prompt_scores += update.prompt_scores
         for index, token in enumerate(update.tokens):
             held.tokens.append(token)
@@ -57,7 +64,7 @@ class Writer:
             if self._finds_stop(self._fresh_text(is_last=False)):
                 break
         if update.finish and not held.finish and not self._finds_stop(self._fresh_text(is_last=True)):
-            held.finish, held.error = update.finish, update.error
+            held.finish = update.finish
         kept = 0 if held.finish else held_back(held.text, self._stops)
         if held.finish or not (kept or self._new):
             self._held = Delta()
@@ -68,7 +75,9 @@ class Writer:
 
     def _fresh_text(self, is_last: bool) -> str:
         text = self._decode(self._context + self._new)[len(self._decode(self._context)) :]
-        if text.endswith(_BROKEN) and not is_last:
+        # Bytes that never make a character would otherwise be decoded again for every later token.
+        is_garbage = len(self._new) >= _MAX_PENDING_TOKENS and text.endswith(_BROKEN * 4)
+        if text.endswith(_BROKEN) and not (is_last or is_garbage):
             # The next token may complete the last character. What precedes it is settled.
             settled = len(text.rstrip(_BROKEN))
             fresh, self._num_taken = text[self._num_taken : settled], max(settled, self._num_taken)

@@ -4,6 +4,7 @@ import asyncio
 import hmac
 import time
 from collections.abc import Callable
+from contextlib import closing
 from functools import cached_property
 from typing import Any
 
@@ -18,7 +19,9 @@ from atoll.models import source
 from atoll.net.wire import describe
 from atoll.serving.adapters import read_lora
 from atoll.serving.config import ServeConfig
+from atoll.serving.grammar import MAX_GRAMMARS, refusal
 from atoll.serving.http.bodies import B, ChatCompletion, Completion, Generation, Load, Unload, parse
+from atoll.serving.http.buffers import OutputBudget
 from atoll.serving.http.errors import Refused
 from atoll.serving.http.exchange import Exchange, json_response
 from atoll.serving.http.metrics import Metrics, Stamps
@@ -34,7 +37,11 @@ class Api:
         self.name = config.name or config.model or ""
         self._config, self._service, self._token, self._router = config, service, token, service.router
         self._orders, self._metrics = Orders(config, service.language), Metrics(service.router)
-        self._max_body, self._created, self._num_preparing = size_bytes(config.max_body) or 0, int(time.time()), 0
+        self._max_body = size_bytes(config.max_body) or 0
+        self._created = int(time.time())
+        self._preparing: list[int] = []
+        """How many sequences each request has that is not yet submitted."""
+        self._budget = OutputBudget.of(config)
 
     def app(self) -> FastAPI:
         app = FastAPI(openapi_url=None)
@@ -128,14 +135,31 @@ class Api:
         adapter, most = self._adapter(body.model or self.name), self._config.max_requests
         if count > most:
             raise Refused(400, f"This asks for {count} answers, and the limit is {most} (--max-requests).", param="n")
-        if self._router.num_jobs + self._num_preparing + count > most:
+        # The largest request counts for at most half of the limit, so that no single one shuts out all others.
+        total = self._router.num_jobs + sum(self._preparing) + count
+        if total > most and total - max(self._router.largest_group, *self._preparing, 0) + -(-most // 2) > most:
             raise Refused(429, f"The server has its limit of {most} unfinished answers. Try again soon.", "queue_full")
-        self._num_preparing += count
+        self._preparing.append(count)
         try:
             choices, form = await asyncio.to_thread(prepare, self._router.context)
+            if grammar := choices[0].sampling.grammar:
+                await self._compile(grammar)
         finally:
-            self._num_preparing -= count
-        return Exchange(body, adapter, choices, form, self._router, self._metrics, stamps)
+            self._preparing.remove(count)
+        return Exchange(body, adapter, choices, form, self._router, self._metrics, stamps, self._budget)
+
+    async def _compile(self, grammar: str) -> None:
+        """Before the reply begins, so that a streaming client too gets status 400 for a bad schema."""
+        matcher = self._service.language.grammars.matcher(grammar, [])
+        if matcher is None:
+            raise Refused(
+                429, f"The server has its limit of {MAX_GRAMMARS} schemas in use. Try again soon.", "queue_full"
+            )
+        with closing(matcher):
+            # Other requests may be waiting for the same future, so it must not be cancelled.
+            state = await asyncio.shield(asyncio.wrap_future(matcher.state))
+        if state.error:
+            raise Refused(400, refusal(state.error), "invalid_value")
 
     def _adapter(self, name: str) -> str | None:
         if name not in (names := [self.name, *self._router.adapters]):

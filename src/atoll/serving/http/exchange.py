@@ -9,15 +9,17 @@ import msgspec
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from atoll.serving.http.bodies import Generation
+from atoll.serving.http.bodies import Completion, Generation
+from atoll.serving.http.buffers import OutputBudget, OutputBuffer, OutputDropped
 from atoll.serving.http.errors import Refused
 from atoll.serving.http.metrics import Metrics, Stamps
 from atoll.serving.http.orders import Choice
 from atoll.serving.http.replies import Form, Json
 from atoll.serving.messages import Update
 from atoll.serving.router import Ask, Router
-from atoll.serving.text import Delta
 
+_SMALL_REPLY_TOKENS = 4096
+_JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
     (b"cache-control", b"no-cache"),
@@ -41,15 +43,20 @@ class Exchange(Response):
         router: Router,
         metrics: Metrics,
         stamps: Stamps,
+        budget: OutputBudget,
     ) -> None:
         super().__init__()
         self._body, self._choices, self._form = body, choices, form
         self._router, self._metrics, self._stamps = router, metrics, stamps
-        self._loop, self._news = asyncio.get_running_loop(), asyncio.Queue[tuple[int, Delta] | None]()
-        self._answers, self._cached = [Delta() for _ in choices], [0] * len(choices)
+        self._loop = asyncio.get_running_loop()
+        self._news = asyncio.Queue[int | Refused | None]()
+        """The index of a choice that has something to send, a failure, or None when the client has gone."""
+        self._output = OutputBuffer(budget, len(choices), body.stream, self._on_overflow)
+        self._lengths = [0] * len(choices)
+        self._cached = [0] * len(choices)
         stamps.prepared = time.monotonic()
         asks = [Ask(c.prompt, c.sampling, partial(self._hear, index), adapter) for index, c in enumerate(choices)]
-        self._ids = router.submit(asks)
+        self._ids = router.submit(asks, as_group=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         watch, outcome = asyncio.create_task(self._watch(receive)), "cancelled"
@@ -57,18 +64,38 @@ class Exchange(Response):
             outcome = await (self._stream(send) if self._body.stream else self._reply(scope, receive, send))
         finally:
             watch.cancel()
-            for id in self._ids:
-                self._router.cancel(id)
-            self._metrics.ended(outcome, self._stamps, self._usage(), max(len(a.tokens) for a in self._answers))
+            self._cancel()
+            self._output.close()
+            self._metrics.ended(outcome, self._stamps, self._usage(), max(self._lengths))
+
+    def _cancel(self) -> None:
+        for id in self._ids:
+            self._router.cancel(id)
 
     def _hear(self, index: int, update: Update) -> bool:
         """On the replica's thread."""
         self._stamps.hear(update)
         self._cached[index] += update.cached_tokens
-        self._answers[index].add(delta := self._choices[index].writer.take(update))
-        if delta.finish or (self._body.stream and (delta.text or delta.tokens or delta.prompt_scores)):
-            self._loop.call_soon_threadsafe(self._news.put_nowait, (index, delta))
+        delta = self._choices[index].writer.take(update)
+        self._lengths[index] += len(delta.tokens)
+        if delta.error:
+            status, code = (400, "invalid_value") if delta.is_bad_request else (500, "generation_failed")
+            self._announce(Refused(status, delta.error, code))
+        elif delta.finish or delta.text or delta.tokens or delta.prompt_scores:
+            self._output.add(index, delta)
+            if delta.finish or self._body.stream:
+                self._announce(index)
         return not delta.finish
+
+    def _announce(self, news: int | Refused) -> None:
+        self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+
+    def _on_overflow(self) -> None:
+        """On any thread. The request's own task may be waiting for a client that has stopped reading."""
+        advice = "Read the stream as it comes" if self._body.stream else "Set stream"
+        message = f"The response outgrew the server's memory. {advice}, or lower n, max_tokens or the logprobs."
+        self._announce(Refused(400, message, "response_too_large"))
+        self._loop.call_soon_threadsafe(self._cancel)
 
     async def _watch(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
@@ -77,14 +104,31 @@ class Exchange(Response):
 
     async def _reply(self, scope: Scope, receive: Receive, send: Send) -> str:
         for _ in self._choices:
-            if not (news := await self._news.get()):
+            news = await self._news.get()
+            if news is None:
                 return "cancelled"
-            if news[1].error:
-                await json_response(self._failure(news[1]), 500)(scope, receive, send)
+            if isinstance(news, Refused):
+                await json_response(news.body, news.status)(scope, receive, send)
                 return "error"
-        whole = partial(self._form.whole, self._answers, self._usage())
+        parts = self._form.whole(map(self._output.take_all, range(len(self._choices))), self._usage())
         has_scores = self._choices[0].sampling.logprobs is not None
-        await json_response(await asyncio.to_thread(whole) if has_scores else whole())(scope, receive, send)
+        echoes = isinstance(self._body, Completion) and self._body.echo
+        if not (has_scores or echoes or sum(self._lengths) > _SMALL_REPLY_TOKENS):
+            try:
+                content = b"".join(parts)
+            except OutputDropped:
+                return await self._reply(scope, receive, send)
+            await Response(content, media_type="application/json")(scope, receive, send)
+            return "answered"
+        await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
+        try:
+            while part := await asyncio.to_thread(next, parts, b""):
+                if not self._news.empty():
+                    return "cancelled"
+                await send({"type": "http.response.body", "body": part, "more_body": True})
+        except OutputDropped:
+            return "error"  # The connection closes in mid-body, which no client takes for a whole reply.
+        await send({"type": "http.response.body", "body": b""})
         return "answered"
 
     async def _stream(self, send: Send) -> str:
@@ -98,22 +142,29 @@ class Exchange(Response):
         rest = {"usage": None} if counts else {}
         await tell(*(form.chunk([opening], **rest) for opening in form.openings()))
         while left:
-            if not (news := await self._news.get()):
+            await asyncio.sleep(0)  # With a backlog, nothing below gives other requests a turn.
+            news = await self._news.get()
+            if news is None:
                 return "cancelled"
-            if news[1].error:
-                await tell(self._failure(news[1]), b"[DONE]", is_last=True)
+            if isinstance(news, Refused):
+                await tell(news.body, b"[DONE]", is_last=True)
                 return "error"
-            await tell(form.chunk([form.choice(*news, is_whole=False)], **rest))
-            left -= bool(news[1].finish)
+            try:
+                delta = self._output.take(news)
+            except OutputDropped:
+                continue  # The failure is further on in the queue.
+            if delta.prompt_scores:
+                choice = await asyncio.to_thread(form.choice, news, delta, is_whole=False)
+            else:
+                choice = form.choice(news, delta, is_whole=False)
+            await tell(form.chunk([choice], **rest))
+            left -= bool(delta.finish)
         await tell(*[form.chunk([], usage=self._usage())] * counts, b"[DONE]", is_last=True)
         return "answered"
 
-    def _failure(self, delta: Delta) -> Json:
-        return Refused(500, delta.error, "generation_failed").body
-
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
-        n, written = self._body.n, sum(len(answer.tokens) for answer in self._answers)
+        n, written = self._body.n, sum(self._lengths)
         read, cached = sum(len(choice.prompt) for choice in self._choices[::n]), sum(self._cached[::n])
         counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}

@@ -96,7 +96,7 @@ class Orders:
         ]
 
     def _grammar(self, schema: dict[str, Any] | None) -> str | None:
-        return None if schema is None else self._language.grammars.compile(schema)
+        return None if schema is None else self._language.grammars.grammar_of(schema)
 
     def _samplings(
         self,

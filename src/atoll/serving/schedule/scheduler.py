@@ -25,6 +25,7 @@ class Scheduler:
     """Every answer under way gets a token, and prompts fill the rest of the pass.
 
     A prompt is given all its pages at once. When answers outgrow the pool, the newest gives up its own and waits.
+    Sequences in groups, as those of HTTP requests are, take turns: no group keeps another from starting.
     """
 
     def __init__(self, limits: Limits) -> None:
@@ -49,9 +50,24 @@ class Scheduler:
         self._era += 1
         self.pages.forget_names()
 
+    def abort(self, piece: Piece) -> None:
+        """The piece has failed, so pages that are already in the prefix cache were never written.
+
+        The prefix cache is emptied, and the sequences that hold such a page are prefilled again.
+        """
+        self.renew()
+        unwritten = set(piece.sequence.pages[piece.start // PAGE :])
+        for sequence in reversed(list(self.running)):
+            if sequence is piece.sequence:
+                sequence.in_flight = False
+            elif not unwritten.isdisjoint(sequence.pages):
+                sequence.in_flight = False
+                self._preempt(sequence)
+
     def plan(self, now: float) -> list[Piece]:
         """The next pass. It is empty only if nothing waits, or another is in flight."""
         limits, pieces = self.limits, list[Piece]()
+        self._admit_other_group()
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         most = min(-(-len(decoding) // limits.depth), limits.batch_tokens)
         for sequence in decoding:
@@ -72,6 +88,7 @@ class Scheduler:
         for piece in pieces:
             if limits.guesses and piece.sequence.is_decoding and piece.num_logits:
                 left -= self._leave_room(piece, left)
+        self._rotate_groups(pieces)
         return pieces
 
     def commit(self, piece: Piece, tokens: list[int], now: float) -> None:
@@ -90,7 +107,46 @@ class Scheduler:
     def _prompts(self, now: float, pieces: list[Piece]) -> Iterable[Sequence]:
         """In the order in which they get what is left of the pass."""
         begun = [sequence for sequence in self.running if not (sequence.in_flight or sequence.is_decoding)]
-        return begun + list(self.waiting) if len(self.running) < self.limits.running else begun
+        prompts = begun + list(self.waiting) if len(self.running) < self.limits.running else begun
+        group = prompts[0].request.group if prompts else 0
+        if group and prompts[0].num_left > self.limits.batch_tokens:
+            # It will take several passes, and another client's short prompt may have half of each.
+            for place, sequence in enumerate(prompts):
+                if sequence.request.group != group and sequence.num_left <= self.limits.batch_tokens // 2:
+                    prompts.insert(0, prompts.pop(place))
+                    break
+        return prompts
+
+    def _admit_other_group(self) -> None:
+        """A group that has nothing running takes a place from those that have several."""
+        if not self.waiting:
+            return
+        sizes = Counter(sequence.request.group for sequence in self.running)
+        if not any(group and size > 1 for group, size in sizes.items()):
+            return
+        newcomer = next((sequence for sequence in self.waiting if sequence.request.group not in sizes), None)
+        if newcomer is None or self._admit(newcomer):
+            return
+        spare = []
+        for sequence in reversed(self.running):
+            if sequence.request.group and sizes[sequence.request.group] > 1 and not sequence.in_flight:
+                sizes[sequence.request.group] -= 1
+                spare.append(sequence)
+        kept = self.running.keys() - spare
+        kept_pages = {page for sequence in kept for page in sequence.pages}
+        if len(kept_pages) + len(kept) + pages_for(len(newcomer.tokens)) > self.pages.total:
+            return
+        for sequence in spare:
+            self._preempt(sequence)
+            if self._admit(newcomer):
+                return
+
+    def _rotate_groups(self, pieces: list[Piece]) -> None:
+        """What is left of a group that has had a share of this prefill goes to the end of the queue."""
+        served = {piece.sequence.request.group for piece in pieces if not piece.sequence.num_output} - {0}
+        if served:
+            for sequence in [sequence for sequence in self.waiting if sequence.request.group in served]:
+                self.waiting[sequence] = self.waiting.pop(sequence)
 
     def _allowance(self, now: float, pieces: list[Piece], sequence: Sequence) -> int:
         """The most tokens of this prompt that may join the `pieces`. At least 1 if there are none."""
@@ -148,10 +204,13 @@ class Scheduler:
             elif (newest := next(reversed(self.running))).in_flight:
                 return False
             else:
-                self._stop(newest)
-                self.waiting = {newest: None, **self.waiting}
-                self.counts["preemptions"] += 1
+                self._preempt(newest)
         return sequence in self.running
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._stop(sequence)
+        self.waiting = {sequence: None, **self.waiting}
+        self.counts["preemptions"] += 1
 
     def _leave_room(self, piece: Piece, left: int) -> int:
         sequence, sampling = piece.sequence, piece.sequence.request.sampling
