@@ -2,7 +2,6 @@
 
 import ctypes
 import gc
-import os
 import platform
 import time
 from collections.abc import Callable, Collection
@@ -14,6 +13,7 @@ import psutil
 import torch
 
 from atoll.core import containers
+from atoll.core.contention import adapt_to_load
 
 _M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
@@ -45,14 +45,19 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
 
 
 def use_threads(threads: int | None, num_processes: int = 1) -> int:
-    """Set this process's threads; by default, its share of the cores that it may use."""
-    torch.set_num_threads(threads := threads or max(1, num_cores() // num_processes))
-    return threads
+    """Set this process's threads; by default, its share of the cores, and at most OMP_NUM_THREADS."""
+    containers.limit_thread_pools()
+    share = max(1, num_cores() // num_processes)
+    count = threads or min(share, containers.thread_limit() or share)
+    torch.set_num_threads(count)
+    adapt_to_load(count, is_fixed=bool(threads))
+    return count
 
 
 def num_cores() -> int:
-    allowed = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min(allowed, psutil.cpu_count(logical=False) or allowed)
+    """Physical cores that this process may use, within its container's quota."""
+    allowed = containers.num_allowed_cpus()
+    return min(allowed, psutil.cpu_count(logical=False) or allowed, containers.cpu_quota() or allowed)
 
 
 def num_accelerators() -> int:
@@ -96,7 +101,7 @@ def free_memory(device: torch.device) -> int:
     """Bytes that this process can still take on `device`, within its container's limit."""
     if device.type != "cpu":
         return torch.accelerator.get_memory_info(device)[0]
-    return max(0, min([psutil.virtual_memory().available, *containers.rooms()]))
+    return containers.free_host_memory()
 
 
 def synchronize(device: torch.device) -> None:

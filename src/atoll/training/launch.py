@@ -7,7 +7,6 @@ import dataclasses
 import json
 import math
 import queue
-import signal
 import subprocess
 import sys
 import threading
@@ -18,6 +17,7 @@ from typing import Any
 import psutil
 
 from atoll.core.errors import AtollError, Stopped, UserError
+from atoll.core.oom import FOR_MEMORY, OomKills, require_memory_for
 from atoll.training.config import TrainConfig
 from atoll.training.launcher import Launcher
 from atoll.training.result import TrainResult
@@ -36,6 +36,8 @@ class _Child:
     process: "subprocess.Popen[bytes] | None" = None
     start_at: float = 0.0
     num_crashes: int = 0
+    num_oom_kills: int = 0
+    """Among those crashes."""
     training_since: float = math.inf
     frozen_s: float = 0.0
     said: dict[str, Any] = dataclasses.field(default_factory=dict)
@@ -47,6 +49,7 @@ class _Child:
 
 
 def launch(config: TrainConfig) -> TrainResult:
+    require_memory_for(config.islands, f"--islands {config.islands}")
     return _Launch(config).run()
 
 
@@ -58,6 +61,7 @@ class _Launch:
         self._first: dict[str, Any] | None = None
         self._events: list[dict[str, Any]] = []
         self._begun = False
+        self._oom_kills = OomKills()
 
     def run(self) -> TrainResult:
         first, stop = self._children[0], self._own.stop
@@ -85,8 +89,10 @@ class _Launch:
                 self._start(child)
         if ended := self._hear():
             self._mourn(*ended)
-        while self._events and self._children[0].process:
-            self._children[0].tell(event=self._events.pop(0))
+        first = self._children[0]
+        # Until it has an address, the first island has no log, and would lose the events if it crashed.
+        while self._events and first.process and "address" in first.said:
+            first.tell(event=self._events.pop(0))
 
     def _start(self, child: _Child) -> None:
         # In a session of its own, so that Ctrl-C reaches this process alone, which stops all at one step.
@@ -149,9 +155,17 @@ class _Launch:
         error, vital = _error(child), child.index == 0 or not self._begun
         if error and vital and not isinstance(error, Stopped):
             raise error
-        child.num_crashes = 1 + child.num_crashes * (time.monotonic() - child.training_since < _HEALTHY_S)
-        how = f"was killed by {signal.Signals(-status).name}" if status < 0 else f"exited with status {status}"
+        if time.monotonic() - child.training_since >= _HEALTHY_S:
+            child.num_crashes = 0
+            child.num_oom_kills = 0
+        child.num_crashes += 1
+        how = self._oom_kills.describe_exit(status)
         message = f"Local island {child.index} {how}. {child.said.get('error', '')}".strip()
+        if FOR_MEMORY in message:  # Of the island's first process, or of one of its other ranks.
+            child.num_oom_kills += 1
+            # Once training has begun, a single kill may be another program's doing.
+            if not self._begun or child.num_oom_kills > 1:
+                return self._give_up_for_memory(child, message, vital)
         if child.num_crashes > MAX_CRASHES and vital:
             raise AtollError(f"{message} It has been started again {MAX_CRASHES} times in vain.")
         # One that the run can do without is tried again for ever, but ever more rarely.
@@ -159,6 +173,13 @@ class _Launch:
         child.start_at = time.monotonic() + wait_s
         details = {"island": child.index, "status": status, "wait_s": wait_s}
         self._events.append({"kind": "restart", "message": f"{message} Starting it again in {wait_s:g} s.", **details})
+
+    def _give_up_for_memory(self, child: _Child, message: str, vital: bool) -> None:
+        advice = f"--islands {self._config.islands} does not fit. Start fewer islands, or allow more memory."
+        if vital:
+            raise UserError(f"{message} {advice}")
+        child.start_at = math.inf
+        self._events.append({"kind": "warning", "message": f"{message} The run goes on without it: {advice}"})
 
     def _wind_down(self, timeout_s: float, **order: Any) -> None:
         for child in self._children:

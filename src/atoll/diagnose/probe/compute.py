@@ -5,7 +5,7 @@ import time
 import numpy as np
 import torch
 
-from atoll.core.device import pick_dtype, synchronize, use_threads
+from atoll.core.device import num_cores, pick_dtype, synchronize, use_threads
 from atoll.diagnose.probe.rates import measure_rates
 from atoll.diagnose.probe.results import Compute
 
@@ -19,7 +19,6 @@ _TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 2e-2}
 
 
 def measure_compute(device: torch.device, threads: int | None, num_islands: int) -> Compute:
-    cores = use_threads(None)
     threads = use_threads(threads, num_islands)
     timed = {dtype: _time(device, dtype) for dtype in _dtypes(device)}
     halved = None
@@ -30,7 +29,7 @@ def measure_compute(device: torch.device, threads: int | None, num_islands: int)
     return Compute(
         device=str(device),
         accelerators=0 if device.type == "cpu" else torch.accelerator.device_count(),
-        cores=cores,
+        cores=num_cores(),
         threads=threads,
         float32_flops=timed[torch.float32][0],
         bfloat16_flops=timed[torch.bfloat16][0] if torch.bfloat16 in timed else None,

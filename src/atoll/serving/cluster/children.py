@@ -9,6 +9,8 @@ from contextlib import suppress
 from typing import Any
 
 from atoll.core.errors import AtollError, UserError
+from atoll.core.oom import FOR_MEMORY, OomKills
+from atoll.core.progress import Display
 
 PROGRAM = [sys.executable, "-P", "-m", "atoll.serving.cluster.child"]
 
@@ -19,6 +21,7 @@ class Children:
     def __init__(self, on_failure: Callable[[AtollError], None]) -> None:
         self._on_failure, self._lock, self._is_closed = on_failure, threading.Lock(), False
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
+        self._oom_kills = OomKills()
 
     def start(self, number: int, orders: dict[str, Any]) -> None:
         threading.Thread(target=self._keep, args=(number, orders), name="atoll-child", daemon=True).start()
@@ -45,8 +48,16 @@ class Children:
                 child.stdin.write(json.dumps(orders).encode() + b"\n")
                 for line in child.stdout:
                     last = json.loads(line)
-            if not (last.get("ready") or self._is_closed):
-                kind, status = UserError if last.get("is_mistake") else AtollError, child.returncode
-                return self._on_failure(
-                    kind(last.get("error") or f"Worker {number} ended with status {status} as it loaded.")
-                )
+            if self._is_closed:
+                return
+            ending = f"Worker {number} {self._oom_kills.describe_exit(child.returncode)}"
+            if not last.get("ready"):
+                return self._on_failure(_failure_to_load(ending, last))
+            Display().say(f"{ending}. Starting it again.")
+
+
+def _failure_to_load(ending: str, report: dict[str, Any]) -> AtollError:
+    if ending.endswith(FOR_MEMORY):
+        return UserError(f"{ending} as it loaded. Start fewer processes, or allow more memory.")
+    kind = UserError if report.get("is_mistake") else AtollError
+    return kind(report.get("error") or f"{ending} as it loaded.")

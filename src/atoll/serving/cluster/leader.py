@@ -10,6 +10,7 @@ from functools import partial
 from weakref import WeakSet
 
 from atoll.core.errors import AtollError, PeerLost
+from atoll.core.oom import require_memory_for
 from atoll.net import address as addresses
 from atoll.net.gate import Gate
 from atoll.net.library import Library
@@ -113,6 +114,8 @@ class Leader:
         degrees, config, place = self._degrees, self._config, self._place
         if not self._seats.local and degrees.dp == 1:
             return
+        num_children = degrees.size - self._num_remote - 1
+        require_memory_for(num_children, f"A layout of {num_children + 1} local processes")
         listener, secret = socket.create_server(("127.0.0.1", 0)), secrets.token_hex(16)
         self._gates.append(Gate(listener, secret, partial(self._receive, True), self._report))
         size, address = degrees.size // degrees.dp, addresses.join(*listener.getsockname())

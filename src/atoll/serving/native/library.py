@@ -13,6 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atoll.core.contention import usable_threads
 from atoll.core.files import cache_dir, scratch_beside
 
 FLOAT32, BFLOAT16, INT8 = range(3)
@@ -50,7 +51,7 @@ class Library:
 
     def call(self, name: str, *arguments: Any) -> None:
         """Tensors must be contiguous and fp32. It runs on torch's threads, and lets other Python threads go on."""
-        if not getattr(self._code, name)(*map(_as_c, arguments), c_int64(torch.get_num_threads())):
+        if not getattr(self._code, name)(*map(_as_c, arguments), c_int64(usable_threads())):
             raise MemoryError
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 import msgspec
 
 from atoll.core.errors import AtollError
+from atoll.core.oom import require_memory_for
 from atoll.diagnose.probe.bench import Bench
 from atoll.diagnose.probe.session import Session
 
@@ -38,6 +39,7 @@ class Siblings:
     def start(self, first: str, name: str, host: str | None = None) -> None:
         """They join `first`, and are named after `name`."""
         own, bench = self._session, self._session.bench
+        require_memory_for(bench.num_islands - 1, f"--islands {bench.num_islands}")
         for index in range(1, bench.num_islands):
             called = f"island-{index}" if name == "island-0" else f"{name[:60]}-{index}"
             # In a session of its own, so that Ctrl-C reaches this process alone. Descriptor 2 is standard error.
