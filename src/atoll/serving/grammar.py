@@ -22,6 +22,7 @@ from llguidance import LLMatcher
 from torch import Tensor
 
 from atoll.core.errors import UserError
+from atoll.data.values import check_json
 from atoll.serving.grammar_process import COMPILE_S, MASK_S, MEMORY_BYTES, Advance, MatcherState, Vocabulary
 
 MAX_SCHEMA_CHARS = 2_000_000
@@ -62,6 +63,7 @@ class Grammars:
 
     def grammar_of(self, schema: dict[str, Any]) -> str:
         """Only the cheap checks happen here. A `Matcher` shows whether the grammar compiles."""
+        check_json(schema, "The schema")
         written = json.dumps(schema, ensure_ascii=False)
         if len(written) > MAX_SCHEMA_CHARS:
             raise UserError(refusal(f"it is longer than {MAX_SCHEMA_CHARS:,} characters"))

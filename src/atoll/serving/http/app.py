@@ -25,6 +25,7 @@ from atoll.serving.http.buffers import OutputBudget
 from atoll.serving.http.errors import Refused
 from atoll.serving.http.exchange import Exchange, json_response
 from atoll.serving.http.metrics import Metrics, Stamps
+from atoll.serving.http.openapi import openapi_schema
 from atoll.serving.http.orders import Choice, Orders, prompts_of
 from atoll.serving.http.replies import ChatForm, Form, TextForm
 from atoll.serving.service import Service
@@ -53,6 +54,7 @@ class Api:
         routes.post("/v1/load_lora_adapter")(self._load)
         routes.post("/v1/unload_lora_adapter")(self._unload)
         routes.get("/metrics")(self._show_metrics)
+        routes.get("/openapi.json")(openapi_schema)
         app.include_router(routes)
         app.get("/health")(self._health)
         for kind in (AtollError, HTTPException, ClientDisconnect):

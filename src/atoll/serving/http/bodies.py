@@ -3,16 +3,42 @@
 from typing import Annotated, Any, Literal, TypeVar
 
 import msgspec
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema, model_validator
 
 from atoll.serving.http.errors import Refused
 
 B = TypeVar("B", bound="Body")
 MAX_CHOICES = 128
 _MAX_CONTAINERS, _MAX_COMMAS, _MAX_ENTRIES = 200_000, 2_000_000, 20_000
+_MAX_COLONS = 500_000
 _Stop = Annotated[str, Field(max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Likeliest = Annotated[int, Field(ge=0, le=20)]
+
+
+def _object(required: list[str], **properties: Any) -> dict[str, Any]:
+    return {"type": "object", "properties": properties, "required": required}
+
+
+def _array(items: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "array", "items": items}
+
+
+# These describe fields in /openapi.json. They are checked later, by code that gives better messages.
+_TEXT = {"type": "string"}
+_TOKEN_IDS = _array({"type": "integer", "minimum": 0})
+_PROMPT = {"anyOf": [_TEXT, _TOKEN_IDS, _array({"anyOf": [_TEXT, _TOKEN_IDS]})]}
+_CALL = _object(["function"], id=_TEXT, function=_object(["name"], name=_TEXT, arguments=_TEXT))
+_MESSAGE = _object(
+    ["role"],
+    role={"enum": ["system", "developer", "user", "assistant", "tool"]},
+    content={"anyOf": [_TEXT, _array(_object(["text"], type={"const": "text"}, text=_TEXT)), {"type": "null"}]},
+    name=_TEXT,
+    tool_calls=_array(_CALL),
+    tool_call_id=_TEXT,
+)
+_FUNCTION = _object(["name"], name=_TEXT, description=_TEXT, parameters={"type": "object"})
+_TOOL = _object(["function"], type={"const": "function"}, function=_FUNCTION)
 
 
 class Body(BaseModel):
@@ -67,7 +93,7 @@ class Generation(Body):
 
 
 class Completion(Generation):
-    prompt: str | list[Any]
+    prompt: Annotated[str | list[Any], WithJsonSchema(_PROMPT)]
     logprobs: _Likeliest | None = None
     echo: bool = False
     suffix: Literal[""] = ""
@@ -83,11 +109,11 @@ class NamedTool(Body):
 
 
 class ChatCompletion(Generation):
-    messages: Annotated[list[dict[str, Any]], Field(min_length=1)]
+    messages: Annotated[list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]], Field(min_length=1)]
     max_completion_tokens: Annotated[int, Field(gt=0)] | None = None
     logprobs: bool = False
     top_logprobs: _Likeliest = 0
-    tools: Annotated[list[dict[str, Any]], Field(max_length=1024)] = []
+    tools: Annotated[list[Annotated[dict[str, Any], WithJsonSchema(_TOOL)]], Field(max_length=1024)] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
     functions: Annotated[list[Any], Field(max_length=0)] = []
@@ -107,6 +133,8 @@ def parse(kind: type[B], content: bytes) -> B:
         raise Refused(
             413, f"The body has more than {_MAX_CONTAINERS:,} brackets or {_MAX_COMMAS:,} commas.", "request_too_large"
         )
+    if content.count(b":") > _MAX_COLONS:
+        raise Refused(413, f"The body has more than {_MAX_COLONS:,} colons.", "request_too_large")
     try:
         return kind.model_validate(msgspec.json.decode(content.removeprefix(b"\xef\xbb\xbf")))
     except ValidationError as error:
