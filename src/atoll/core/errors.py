@@ -17,6 +17,13 @@ class PeerLost(AtollError):
     """Another island died, hung up or missed a deadline."""
 
 
+class StopOverdue(PeerLost):
+    """A stop cannot wait for the step or evaluation under way. As after a lost peer, the last commit stands."""
+
+    def __init__(self) -> None:
+        super().__init__("The work under way would delay the stop, so it is dropped.")
+
+
 class ProcessLost(AtollError):
     """One of this island's own processes has gone, and so has the island."""
 

@@ -6,8 +6,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from atoll.core.errors import StopOverdue
+
 _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 _UNWIND_S = 3.0
+_ABORT_SIGNAL = signal.SIGURG
+"""Ignored by default, so it does nothing outside an `abortable` block."""
 
 
 class SignalInterrupt(KeyboardInterrupt):
@@ -16,6 +20,10 @@ class SignalInterrupt(KeyboardInterrupt):
     def __init__(self, number: int) -> None:
         super().__init__()
         self.exit_code = 128 + number
+
+
+class _Abort(BaseException):
+    """Libraries let it pass."""
 
 
 def is_forceful(number: int) -> bool:
@@ -57,6 +65,32 @@ def interrupt_on_signals() -> Iterator[None]:
         ended.set()
         signal.set_wakeup_fd(before)
         os.close(writer)
+
+
+@contextmanager
+def abortable() -> Iterator[None]:
+    """Around a long library call that changes none of the run's state: `abort_abortable` ends it with `StopOverdue`."""
+    if threading.current_thread() is not threading.main_thread():
+        yield
+        return
+    before = signal.getsignal(_ABORT_SIGNAL)
+    try:
+        try:
+            signal.signal(_ABORT_SIGNAL, _abort)
+            yield
+        finally:
+            signal.signal(_ABORT_SIGNAL, before)
+    except _Abort:
+        raise StopOverdue from None
+
+
+def abort_abortable() -> None:
+    """From any thread."""
+    signal.pthread_kill(threading.main_thread().ident or 0, _ABORT_SIGNAL)
+
+
+def _abort(_number: int, _frame: object) -> None:
+    raise _Abort
 
 
 @contextmanager

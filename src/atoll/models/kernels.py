@@ -15,6 +15,7 @@ from torch.nn import functional as F
 from atoll.core.device import best_seconds
 from atoll.core.files import cache_dir
 from atoll.core.seeds import derive
+from atoll.core.signals import abortable
 
 # The other way must win by more than a timing's noise.
 _MARGIN = 1.25
@@ -143,7 +144,8 @@ class Kernels:
     def _race(self, eager: Callable[..., Any], *arguments: Any) -> Any:
         winner, compiled = eager, torch.compile(eager, dynamic=True)
         try:
-            seconds = [best_seconds(partial(kernel, *arguments), self.device, 5) for kernel in (eager, compiled)]
+            with abortable():
+                seconds = [best_seconds(partial(kernel, *arguments), self.device, 5) for kernel in (eager, compiled)]
         except torch._dynamo.exc.BackendCompilerFailed:
             pass  # The machine has no compiler.
         else:

@@ -5,13 +5,12 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-from atoll.core.errors import PeerLost, Stopped
+from atoll.core.errors import StopOverdue, Stopped
 from atoll.core.output import say_from_handler
-from atoll.core.signals import is_forceful, on_signals
+from atoll.core.signals import abort_abortable, is_forceful, on_signals
 
 GRACE_S = 3.0
 """How long the step or evaluation under way may take to finish. After that the stop is overdue, and it is dropped."""
-_OVERDUE = "The work under way would delay the stop, so it is dropped."
 
 
 class Stop:
@@ -20,6 +19,8 @@ class Stop:
     def __init__(self) -> None:
         self.signal: int | None = None
         self.is_overdue = False
+        self.aborts_compiling = False
+        """Not in a sharded island, whose other processes would be left waiting."""
         self._listening = False
         self._has_had_forceful = False
         self._on_overdue: Callable[[str], None] = lambda _: None
@@ -42,7 +43,7 @@ class Stop:
     def check_overdue(self) -> None:
         """Call it often, wherever a step or an evaluation can be dropped."""
         if self.is_overdue:
-            raise PeerLost(_OVERDUE)
+            raise StopOverdue
 
     def pass_on(self, number: int) -> None:
         """From any thread: the launcher has had this signal. This process may have had it too."""
@@ -69,4 +70,6 @@ class Stop:
     def _expire(self) -> None:
         self.is_overdue = True
         if self._listening:
-            self._on_overdue(_OVERDUE)
+            self._on_overdue(str(StopOverdue()))
+            if self.aborts_compiling:
+                abort_abortable()

@@ -49,17 +49,26 @@ class Executor:
         self.peak = 0
         """The most stage activations that were alive at once in the last step."""
 
-    def run(self, batches: Sequence[Rows], factor: float | None, surveys: bool = False) -> float:
+    def run(
+        self,
+        batches: Sequence[Rows],
+        factor: float | None,
+        surveys: bool = False,
+        check: Callable[[int], None] = lambda _: None,
+    ) -> float:
         """As `Ends.close`. With a `factor`, the shards' gradients become those of factor x the whole island's loss.
 
         What `surveys` runs the blocks as in training, but forward only, and its loss means nothing.
+
+        `check` is given each micro-batch's number before its forward pass. If it raises for the same one on all ranks,
+        none is left waiting and the weights are intact, but the executor cannot run again.
         """
         part, arrangement, trains = self._part, self._arrangement, factor is not None
         if part.opened.model.training != (dropping := (trains or surveys) and arrangement.traits.random):
             part.opened.model.train(dropping)
         self._batches = [self._pack(rows, surveys) for rows in batches]
         self._schedule = self._plan(len(batches), trains)
-        self.peak, actions = 0, list(self._actions())
+        self.peak, actions = 0, list(self._actions(check))
         reads = [unit for action in actions for unit in action.reads if unit]
         writes = [unit for action in actions for unit in action.writes if unit and trains]
         # Breadth-first gathers a stage once for all its micro-batches.
@@ -99,7 +108,17 @@ class Executor:
             strands.append(Strand(packing, replace(wire, turn=turn) if len(rows.halves) > 1 else wire, rows.masks))
         return MicroBatch(strands, rows.counts)
 
-    def _actions(self) -> Iterator[_Action]:
+    @property
+    def _can_stop_early(self) -> bool:
+        """A rank with several stages, or with a part of the vocabulary, owes work for earlier micro-batches after it
+        has begun a later one. On an accelerator, a pipeline's receive that is never answered would block the exit.
+        """
+        arrangement, num_ranks = self._arrangement, self._arrangement.degrees.pp
+        if arrangement.spread or len(arrangement.owners) > num_ranks:
+            return False
+        return num_ranks == 1 or self._part.kernels.device.type == "cpu"
+
+    def _actions(self, check: Callable[[int], None]) -> Iterator[_Action]:
         ends, embedding, count = self._ends, [self._part.embedding_unit], len(self._batches)
         spread, trains = self._arrangement.spread, self._schedule.runs_backward
         if spread:
@@ -107,6 +126,8 @@ class Executor:
         for step in self._schedule.orders[self._part.stage_rank]:
             start = step.batch - step.batch % EMBEDDED_TOGETHER
             group, embeds = range(start, min(start + EMBEDDED_TOGETHER, count)), step.stage == 0 and not spread
+            if step.kind == "F" and self._can_stop_early:
+                yield _Action(partial(check, step.batch))
             if embeds and step.kind == "F" and step.batch == group[0]:
                 yield _Action(partial(ends.look_up, group), reads=embedding)
             yield self._action(step)

@@ -26,11 +26,14 @@ def lead(config: TrainConfig, launcher: Launcher, work: Callable[[World | None],
     degrees = check_options(config)
     use_threads(config.threads, config.islands * degrees.size)
     if degrees.size == 1:
+        launcher.stop.aborts_compiling = True
         return work(None)
     if not (seat := given_seat(config)):
         with local_world(config, degrees, launcher.index) as world:
+            world.is_stop_overdue = lambda: launcher.stop.is_overdue
             return work(world)
     with started_world(config, seat, launcher.stop) as world:
+        world.is_stop_overdue = lambda: launcher.stop.is_overdue
         try:
             result = work(world)
         except BaseException as error:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from atoll.core import mapped
+from atoll.core.errors import StopOverdue
 from atoll.data.corpus import Corpus
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.mesh import data_index
@@ -50,7 +51,7 @@ class Sharded:
         check: Callable[[], None],
         totals: Tensor | None = None,
     ) -> float:
-        check()  # The processes cannot break off a pass together.
+        check()  # Only a stop ends a pass early, since the processes cannot compute again after that.
         self.facts = {}
         if not rows:
             mapped.copy(self.replica.gradients, self.replica.gradients.new_zeros(()))
@@ -152,7 +153,10 @@ class Sharded:
         with world.at_work():
             for rank in world.others:
                 world.tell(rank, each[data_index(self._degrees, rank)])
-            return [self._worker.compute(each[0]), *(world.hear(rank, orders.Outcome) for rank in world.others)]
+            outcomes = [self._worker.compute(each[0]), *(world.hear(rank, orders.Outcome) for rank in world.others)]
+        if outcomes[0].is_dropped:
+            raise StopOverdue
+        return outcomes
 
     def _deal(self, corpus: Corpus, rows: Sequence[int], step: int, trains: bool) -> list[list[orders.Batch]]:
         start = time.perf_counter()

@@ -111,6 +111,8 @@ class Outcome(Struct):
     peak: int
     bytes_within: int
     bytes_between: int
+    is_dropped: bool = False
+    """A stop has ended the pass early, so the rest means nothing."""
 
 
 class Update(Struct, tag=True):

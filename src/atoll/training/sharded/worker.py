@@ -32,6 +32,7 @@ from atoll.training.config import TrainConfig
 from atoll.training.job import DEFAULT_MODEL
 from atoll.training.optimizers import Optimizer
 from atoll.training.sharded import orders
+from atoll.training.sharded.dropping import run_unless_dropped
 from atoll.training.sharded.world import World
 from atoll.training.sizing import SAFETY, Room
 from atoll.training.zo.direction import Direction, Move
@@ -118,7 +119,13 @@ class Worker:
             self._part.kernels.try_compiling()
         usage.waited_s, surveys = 0.0, order.routes is not None and order.factor is None
         with self._moved(order.move) if order.move else self._routed(order.routes) if order.routes else nullcontext():
-            loss = self._executor.run([batch.rows for batch in order.batches], order.factor, surveys)
+            loss = run_unless_dropped(
+                self._world,
+                len(order.batches),
+                partial(self._executor.run, [batch.rows for batch in order.batches], order.factor, surveys),
+            )
+        if loss is None:
+            return orders.Outcome(0.0, 0.0, 0.0, 0.0, 0, 0, 0, is_dropped=True)
         synchronize(self._world.device)
         seconds, squares = time.perf_counter() - start, 0.0
         if order.factor is not None and self._counted:

@@ -15,6 +15,8 @@ from atoll.core.errors import UserError
 from atoll.parallel.mesh import PATIENCE, Meet
 from atoll.training.sharded.seat import Seat
 
+_FLAG_TAG = 1
+
 
 class World:
     def __init__(
@@ -40,6 +42,8 @@ class World:
         self.others, self.is_idle = range(1, seat.size), True
         self.explain: Callable[[RuntimeError], None] = lambda _: None
         """It raises an error that names the process that is lost, if one is."""
+        self.is_stop_overdue: Callable[[], bool] = lambda: False
+        """On the first process."""
 
     def close(self) -> None:
         del self._group
@@ -75,6 +79,17 @@ class World:
     def receive(self, rank: int, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
         dist.recv(values := torch.empty(count, dtype=dtype), rank, self._group)
         return values
+
+    def post_flag(self, flag: bool) -> list[Any]:
+        """From the first process to all others, apart from the orders. It returns the sends, to be waited for."""
+        return [
+            dist.isend(torch.tensor([flag], dtype=torch.uint8), rank, self._group, _FLAG_TAG) for rank in self.others
+        ]
+
+    def receive_flag(self) -> bool:
+        flag = torch.empty(1, dtype=torch.uint8)
+        dist.recv(flag, 0, self._group, _FLAG_TAG)
+        return bool(flag)
 
     def spread(self, tensor: Tensor) -> None:
         """Make it the first process's on all."""
