@@ -5,22 +5,27 @@
 """
 
 import argparse
+import json
+import os
+import signal
 import subprocess
 import sys
+import tempfile
 import time
-from collections import defaultdict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager, nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from harness import print_table, rate, ratios, spread
-from serve_harness import ask, decode_rate, noise, run_parts, servers, until, whole_seconds
+from harness import print_table, ratios, read_lines, spread
+from serve_harness import ask, decode_rate, noise, run_parts, servers, whole_seconds
 
 from atoll.core import device
+from atoll.training.learner import Backprop
 
 # serve_harness has put the tests' helpers on the path.
-from processes import Process, as_flags, lines  # isort: skip
+from processes import Process, as_flags  # isort: skip
 
 
 def never_adapt() -> None:
@@ -30,7 +35,10 @@ def never_adapt() -> None:
 CONTESTANTS = {"default": ([], None), "--threads 1": ([], 1), "always spinning": ([never_adapt], None)}
 """What the process calls first, and its --threads."""
 BASELINES = {"busy": "--threads 1", "quiet": "always spinning"}
-Measure = Callable[[list[Any], int | None], dict[str, float]]
+BATCH, SEQ_LEN = 8, 256
+TURN_S = 0.7
+Measure = Callable[[list[str]], dict[str, dict[str, float]]]
+"""One run of the named contestants. It gives each one's tokens a second, by kind of work."""
 
 
 @contextmanager
@@ -47,49 +55,84 @@ def compare(args: argparse.Namespace, measure: Measure) -> None:
     rows = []
     for machine in args.machines:
         baseline = args.baseline or BASELINES[machine]
-        rates: dict[str, dict[str, list[float]]] = defaultdict(lambda: defaultdict(list))
         with busy_process() if machine == "busy" else nullcontext():
-            for repeat in range(args.repeats):
-                for name in ("default", baseline) if repeat % 2 else (baseline, "default"):
-                    for work, tokens_per_s in measure(*CONTESTANTS[name]).items():
-                        rates[work][name].append(tokens_per_s)
-        for work, by_name in rates.items():
-            own, other = by_name["default"], by_name[baseline]
+            runs = [measure(["default", baseline][:: -1 if repeat % 2 else 1]) for repeat in range(args.repeats)]
+        for work in runs[0]["default"]:
+            own = [run["default"][work] for run in runs]
+            other = [run[baseline][work] for run in runs]
             rows.append([work, machine, spread(own, "{:,.0f}"), baseline, spread(other, "{:,.0f}"), ratios(own, other)])
     print_table(["", "machine", "default, tokens/s", "baseline", "its tokens/s", "ratio"], rows)
 
 
+def take_turns(log: Path) -> None:
+    """The process stops itself after each turn of whole steps, and logs how many it did in what time."""
+    commit = Backprop.commit
+    turn = {"steps": 0, "began": time.monotonic()}
+
+    def commit_and_stop(*arguments: Any) -> float:
+        norm = commit(*arguments)
+        turn["steps"] += 1
+        seconds = time.monotonic() - turn["began"]
+        if seconds >= TURN_S and turn["steps"] > 1:
+            with log.open("a") as file:
+                print(json.dumps({"steps": turn["steps"], "seconds": seconds}), file=file)
+            os.kill(os.getpid(), signal.SIGSTOP)
+            turn.update(steps=0, began=time.monotonic())
+        return norm
+
+    Backprop.commit = commit_and_stop
+
+
+def finish_turn(run: Process) -> None:
+    while True:
+        time.sleep(0.1)  # Rarely, so that this process is no load of its own.
+        if not run.process.is_alive():
+            raise SystemExit(run.errors)
+        if run.is_stopped:
+            return
+
+
 def train(args: argparse.Namespace, work: Path) -> None:
-    def measure(prepare: list[Any], threads: int | None) -> dict[str, float]:
-        out = work / f"run{time.monotonic_ns()}"
-        flags = as_flags({"model": args.preset, "dtype": args.dtype, "threads": threads, "steps": 300, "out": out})
-        run = Process(["train", *flags], out.with_suffix(".log"), prepare)
+    """The two runs take short turns, since a shared core's speed drifts by more than they differ."""
 
-        def is_done() -> bool:
-            steps = lines(out)
-            assert run.process.is_alive() or steps, run.errors
-            return len(steps) > 2 and (steps[-1]["time"] - steps[1]["time"] > args.seconds or len(steps) == 300)
-
-        try:
-            # Rarely, so that this process is no load of its own.
-            until(lambda: time.sleep(0.5) or is_done())
-        finally:
-            run.process.kill()
-            run.process.join()
-        return {"train": rate(lines(out)[1:])}
+    def measure(names: list[str]) -> dict[str, dict[str, float]]:
+        runs = {}
+        with ExitStack() as stack:
+            for name in names:
+                prepare, threads = CONTESTANTS[name]
+                folder = Path(tempfile.mkdtemp(dir=work))
+                options = {"model": args.preset, "dtype": args.dtype, "threads": threads, "out": folder / "run"}
+                flags = as_flags(options | {"batch": BATCH, "seq_len": SEQ_LEN, "steps": 400})
+                run = Process(["train", *flags], folder / "log", [*prepare, partial(take_turns, folder / "turns")])
+                stack.callback(run.process.join)
+                stack.callback(run.process.kill)
+                finish_turn(run)  # The first turn loads and warms up, and is not counted.
+                runs[name] = run
+            deadline = time.monotonic() + 2 * args.seconds
+            while time.monotonic() < deadline:
+                for run in runs.values():
+                    run.signal(signal.SIGCONT)
+                    finish_turn(run)
+        rates = {}
+        for name, run in runs.items():
+            turns = read_lines(run.log.with_name("turns"))[1:]
+            steps_per_s = sum(turn["steps"] for turn in turns) / sum(turn["seconds"] for turn in turns)
+            rates[name] = {"train": steps_per_s * BATCH * SEQ_LEN}
+        return rates
 
     compare(args, measure)
 
 
 def serve(args: argparse.Namespace, _work: Path) -> None:
-    def measure(prepare: list[Any], threads: int | None) -> dict[str, float]:
+    def measure(name: str) -> dict[str, float]:
+        prepare, threads = CONTESTANTS[name]
         with servers() as start:
             server = start(prepare, model=args.model, dtype=args.dtype, threads=threads).ready()
             warm_up = decode_rate(ask(server, [(0, noise(16), 24)]))
             decode = decode_rate(ask(server, [(0, noise(16), max(8, round(warm_up * args.seconds)))]))
             return {"serve, decode": decode, "serve, prefill": 512 / whole_seconds(ask(server, [(0, noise(512), 1)]))}
 
-    compare(args, measure)
+    compare(args, lambda names: {name: measure(name) for name in names})
 
 
 if __name__ == "__main__":

@@ -1,9 +1,11 @@
 import os
+from types import SimpleNamespace
 
 import psutil
 import pytest
 import torch
 
+from atoll import cli
 from atoll.core import containers, device
 
 
@@ -82,3 +84,12 @@ def test_other_pools_get_the_limit_unless_they_have_their_own(large_host, monkey
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "5"
     containers.limit_thread_pools()
     assert os.environ == {"OMP_NUM_THREADS": "2", "RAYON_NUM_THREADS": "2", "TORCHINDUCTOR_COMPILE_THREADS": "5"}
+
+
+def test_the_command_limits_the_pools_before_a_verb_runs(large_host, monkeypatch):
+    seen = []
+    verb = SimpleNamespace(main=lambda _: seen.append(os.environ["RAYON_NUM_THREADS"]))
+    monkeypatch.setattr(cli, "import_module", lambda _: verb)
+    monkeypatch.setattr(containers, "cpu_quota", lambda: 2)
+    assert cli.run(["data"]) == 0
+    assert seen == ["2"]

@@ -63,6 +63,11 @@ def test_eight_islands_are_refused_in_700_mb(small_container, tmp_path):
     assert not (tmp_path / "run").exists()
 
 
+def test_eight_training_ranks_are_refused_in_700_mb(small_container, tmp_path):
+    with pytest.raises(UserError, match="needs 8 processes for each island, and this machine has memory for only"):
+        atoll.train(model="tiny", layout="dp=8", threads=1, out=tmp_path / "run")
+
+
 @pytest.mark.parametrize("layout", ["dp=8", "dp=4,tp=2"])
 def test_eight_serving_processes_are_refused_in_700_mb(layout, small_container, tmp_path):
     prompts = tmp_path / "prompts.jsonl"

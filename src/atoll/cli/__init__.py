@@ -3,6 +3,7 @@
 import sys
 from importlib import import_module
 
+from atoll.core.containers import limit_thread_pools
 from atoll.core.errors import AtollError
 from atoll.core.output import best_effort_stderr, open_missing_streams
 from atoll.core.signals import SignalInterrupt, interrupt_on_signals
@@ -42,6 +43,7 @@ def run(arguments: list[str]) -> int:
         print(f"atoll: there is no verb {verb!r}.\n\n{_USAGE}", file=sys.stderr)
         return 2
     else:
+        limit_thread_pools()
         try:
             with interrupt_on_signals():
                 import_module(f"atoll.cli.{verb}").main(arguments[1:])

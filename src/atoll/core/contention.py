@@ -176,6 +176,15 @@ class ContentionMonitor:
 _monitor: ContentionMonitor | None = None
 
 
+def _forget_monitor() -> None:
+    global _monitor
+    _monitor = None
+
+
+# A forked process lacks the monitor's thread, which may have held one of its locks.
+os.register_at_fork(after_in_child=_forget_monitor)
+
+
 def adapt_to_load(threads: int, is_fixed: bool) -> None:
     """From now on, for the whole process. It needs Linux's counters, and one thread has nothing to adapt."""
     global _monitor

@@ -3,7 +3,6 @@
 import dataclasses
 import json
 import os
-import signal
 import socket
 import subprocess
 import sys
@@ -23,6 +22,7 @@ import torch.distributed as dist
 from atoll.core import imports
 from atoll.core.device import free_memory, pick_device, use_threads
 from atoll.core.errors import ProcessLost, UserError
+from atoll.core.oom import PROCESS_BYTES, OomKills
 from atoll.core.options import make
 from atoll.core.output import best_effort
 from atoll.core.signals import ignore_signals
@@ -70,10 +70,15 @@ def _setting(name: str, value: str) -> Iterator[None]:
         os.environ.pop(name) if before is None else os.environ.update({name: before})
 
 
+def _forks() -> bool:
+    return imports.owns_process and sys.platform == "linux"
+
+
 def _check_room(config: TrainConfig, degrees: Degrees) -> None:
     # Counted in this way, the devices stay untouched until after the fork.
     num_devices = torch.cuda.device_count()
-    most = (num_devices or free_memory(torch.device("cpu")) // _LEAST_BYTES) // config.islands
+    process_bytes = _LEAST_BYTES if _forks() else PROCESS_BYTES
+    most = (num_devices or free_memory(torch.device("cpu")) // process_bytes) // config.islands
     if degrees.size > most:
         lacking = f"has only {num_devices} devices" if num_devices else f"has memory for only {most}"
         nearest = f"The nearest here is --layout {degrees.others(most)[0]}." if most else "Start fewer islands."
@@ -89,10 +94,11 @@ class _Crew:
         self._running: dict[int, psutil.Process] = {}
         self._fate: str | None = None
         self._is_certain = False
+        self._oom_kills = OomKills()
 
     def start(self, config: TrainConfig, index: int, rank: int, path: str) -> None:
         arguments = index, rank, path, os.getpid()
-        if imports.owns_process and sys.platform == "linux":
+        if _forks():
             # The processes then share the libraries' memory, and start at once.
             self._running[rank] = psutil.Process(os.fork() or _work(config, *arguments))
         else:
@@ -153,7 +159,8 @@ class _Crew:
                 status = process.wait(0)
                 del self._running[rank]
                 if status and status < 0 and not self._is_certain:
-                    self._fate, self._is_certain = f"Process {rank} was killed by {signal.Signals(-status).name}", True
+                    self._fate = f"Process {rank} {self._oom_kills.describe_exit(status)}"
+                    self._is_certain = True
                 self._fate = self._fate or f"Process {rank} exited with status {status}"
 
 
