@@ -16,6 +16,7 @@ from atoll.data.corpus import Corpus
 from atoll.data.describe import describe
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare
 from atoll.data.readers.builtin import builtin_text
+from atoll.data.readers.decoder import Decoder
 
 SHORT = {"prompt": "a", "completion": "b"}
 LONG_ANSWER = {"prompt": "a", "completion": "c" * 100}
@@ -165,7 +166,7 @@ def test_the_built_in_parts_share_no_paragraph():
 def test_a_hub_data_set_is_streamed_and_cached_by_commit(tmp_path, monkeypatch):
     import datasets
 
-    commit, asked = SimpleNamespace(sha="1"), []
+    commit, asked = SimpleNamespace(sha="1", siblings=[]), []
 
     def load_dataset(name, config, split, revision, streaming):
         asked.append((name, config, split, revision, streaming))
@@ -174,7 +175,9 @@ def test_a_hub_data_set_is_streamed_and_cached_by_commit(tmp_path, monkeypatch):
         return iter([SHORT])
 
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda name, timeout: commit)
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda name, **options: commit)
+    # The stand-in for `datasets` exists only in this process.
+    monkeypatch.setattr(Decoder, "records", lambda self, request: request.decode())
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     for source in ("me/set", "me/set", "me/set:main:test"):
         assert answers_of(prepare(source, BYTES, Reading(64))) == ["b"]

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 from atoll.core.errors import UserError
 
 MAX_RECORD_CHARS = 32_000_000
+MAX_RECORD_VALUES = 2_000_000
+"""A parsed value takes up to 30 times the memory of its text, so their number has a limit of its own."""
 MAX_NESTING = 100
 
 
@@ -21,6 +23,10 @@ class BadRecord(UserError):
 
 def too_large(place: str) -> UserError:
     return UserError(f"{place}: a record is longer than {MAX_RECORD_CHARS:,} characters. Split it into smaller ones.")
+
+
+def too_many_values(place: str) -> UserError:
+    return UserError(f"{place}: a record has more than {MAX_RECORD_VALUES:,} values. Split it into smaller ones.")
 
 
 class Notes:

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from atoll.core.errors import UserError
 from atoll.core.files import sha256
 from atoll.data.readers.builtin import builtin_text
+from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.files import FORMATS, format_of
 from atoll.data.readers.hub import HUB_NAME, find_on_hub, read_hub
 from atoll.data.readers.json_stream import read_json
@@ -60,7 +61,8 @@ def find_parts(source: str, is_header: Callable[[Sequence[str]], bool], notes: N
         raise UserError(f"There is no file or folder {source!r}. Check the path; a hub data set is named owner/name.")
     if len(files) > 1:
         notes.count("Files read", len(files))
-    return [_file_part(file, is_header, notes) for file in files]
+    decoder = Decoder()
+    return [_file_part(file, is_header, notes, decoder) for file in files]
 
 
 def _may_be_on_hub(source: str) -> bool:
@@ -90,7 +92,7 @@ def _data_files(source: str, found: list[Path], notes: Notes) -> list[Path]:
     return files
 
 
-def _file_part(path: Path, is_header: Callable[[Sequence[str]], bool], notes: Notes) -> Part:
+def _file_part(path: Path, is_header: Callable[[Sequence[str]], bool], notes: Notes, decoder: Decoder) -> Part:
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save the data to one first.")
     format = format_of(path)
@@ -102,7 +104,9 @@ def _file_part(path: Path, is_header: Callable[[Sequence[str]], bool], notes: No
         return part._replace(text=partial(read_plain, path, is_header))
     if format in ("csv", "tsv"):
         return part._replace(records=partial(read_table, path, "," if format == "csv" else "\t", is_header, notes))
-    return part._replace(records=partial(read_json if format == "json" else read_parquet, path))
+    if format == "json":
+        return part._replace(records=partial(read_json, path))
+    return part._replace(records=partial(read_parquet, path, decoder))
 
 
 def _check_unchanged(path: Path, before: os.stat_result) -> None:

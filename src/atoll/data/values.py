@@ -2,11 +2,15 @@
 
 import json
 import math
+import re
+from itertools import islice
 from typing import Any
 
-from atoll.data.records import MAX_NESTING, MAX_RECORD_CHARS, BadRecord
+from atoll.data.records import MAX_NESTING, MAX_RECORD_CHARS, MAX_RECORD_VALUES, BadRecord
 
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", str: "text", int: "a number", float: "a number"}
+# Skips strings, even an unfinished one, up to the next comma or opening bracket. A value follows each of those.
+_BEFORE_JSON_VALUE = re.compile(r'(?:[^",\[{]++|"(?:[^"\\]++|\\.?)*+"?)*+(?:[,\[{]|\Z)', re.DOTALL)
 
 
 def plain_name(column: str) -> str:
@@ -40,9 +44,19 @@ def as_text(value: Any, what: str) -> str:
     return value
 
 
+def has_too_many_values(json_text: str) -> bool:
+    """Counts without parsing. The text may be cut short."""
+    if len(json_text) <= MAX_RECORD_VALUES or sum(map(json_text.count, ",[{")) <= MAX_RECORD_VALUES:
+        return False
+    # Up to two matches at the end of the text stand for no value.
+    return any(islice(_BEFORE_JSON_VALUE.finditer(json_text), MAX_RECORD_VALUES + 2, None))
+
+
 def as_structure(value: Any, expected: type, what: str) -> Any:
     """A list or an object, given as such or as JSON text, which is how a table's cell holds one."""
     if isinstance(value, str):
+        if has_too_many_values(value):
+            raise BadRecord(f"{what} has more than {MAX_RECORD_VALUES:,} values. Split it into smaller records.")
         try:
             value = json.loads(value)
         except RecursionError:

@@ -14,12 +14,13 @@ from typing import Any, NamedTuple
 from atoll.core.errors import UserError
 from atoll.data.readers.files import format_of, open_text
 from atoll.data.readers.json_stream import read_json
-from atoll.data.readers.table import read_table
-from atoll.data.records import MAX_RECORD_CHARS, Notes, Record
+from atoll.data.readers.table import read_table, table_lines, top_lines
+from atoll.data.records import Notes, Record
 from atoll.planning.hardware.machines import DAY_S
 
 MAX_EVENTS, MAX_REQUESTS, _MAX_TOKENS = 1_000_000, 30_000_000, 2**24
-_TOP_LINES = 30
+_MAX_NAME_CHARS = 1000
+_MAX_SPOT_LINE_CHARS = 2000
 _EVENT_TIMES = {"eventtime": DAY_S, "days": DAY_S, "hours": 3600.0, "seconds": 1.0, "milliseconds": 1e-3}
 _EVENT_COLUMNS = (tuple(_EVENT_TIMES), ("eventtype", "event"), ("nodeid", "node", "machine"))
 _EVENTS = {"faultstart": (False, -1), "faultend": (False, 1), "add": (True, 1), "remove": (True, -1)}
@@ -60,6 +61,8 @@ def read_faults(name: str, machines: int | None) -> Faults:
     for place, keys, (time, kind, machine) in _rows(path, _spot_lines(path), _EVENT_COLUMNS, wanted, MAX_EVENTS):
         if _plain(kind) not in _EVENTS:
             raise UserError(f"{place}: the event {str(kind)[:40]!r} is not fault_start, fault_end, add or remove.")
+        if len(str(machine)) > _MAX_NAME_CHARS:
+            raise UserError(f"{place}: the machine's name is longer than {_MAX_NAME_CHARS:,} characters. Shorten it.")
         time_s = _number(place, "time", time, 1e15) * _EVENT_TIMES[keys[0]]
         events.append(_Event(time_s, *_EVENTS[_plain(kind)], str(machine).strip(), place))
     events.sort(key=lambda event: event.time_s)
@@ -138,7 +141,7 @@ def _spot_lines(path: Path) -> Iterator[Record] | None:
     if format_of(path) == "json":
         return None
     with open_text(path) as file:
-        top = [file.readline(MAX_RECORD_CHARS) for _ in range(_TOP_LINES)]
+        top = [line[:_MAX_SPOT_LINE_CHARS] for line in top_lines(table_lines(path, file))[0]]
     rows = (re.match(r'.{0,40}?([,;\t|]) *"?(add|remove)\b', line, re.IGNORECASE) for line in top)
     first, match = next(((index, match) for index, match in enumerate(rows) if match), (0, None))
     if not match or any(re.search(r"[,;\t|]\s*[^,;\t|\s]+.*[,;\t|]\s*\w", line) for line in top[:first]):
@@ -146,8 +149,9 @@ def _spot_lines(path: Path) -> Iterator[Record] | None:
 
     def records() -> Iterator[Record]:
         with open_text(path) as file:
-            lines = islice(iter(lambda: file.readline(csv.field_size_limit()), ""), first, None)
-            for number, line in enumerate(lines, start=first + 1):
+            for number, line in enumerate(islice(table_lines(path, file), first, None), start=first + 1):
+                if len(line) > _MAX_SPOT_LINE_CHARS:
+                    raise UserError(f"{path}, line {number} is longer than {_MAX_SPOT_LINE_CHARS:,} characters.")
                 cells = [
                     cell.strip() for cell in next(csv.reader([line], delimiter=match[1], skipinitialspace=True), [])
                 ]

@@ -9,6 +9,7 @@ from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
+from atoll.core.bounded_reads import bounded_lines
 from atoll.core.files import scratch_beside
 from atoll.core.formats import LOG_FORMAT, check_format
 from atoll.core.progress import Display
@@ -21,7 +22,7 @@ Line = dict[str, Any]
 def read_lines(path: Path) -> Iterator[Line]:
     if path.exists():
         with path.open("rb") as file:
-            yield from whole_lines(file, path)
+            yield from whole_lines(bounded_lines(file), path)
 
 
 def whole_lines(texts: Iterable[bytes], source: object = "Another island's log") -> Iterator[Line]:

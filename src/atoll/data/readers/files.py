@@ -28,10 +28,12 @@ def format_of(path: Path) -> str | None:
 def open_text(path: Path) -> Iterator[TextIO]:
     """UTF-8 without its BOM, with every line ending turned into a line feed."""
     try:
-        with _open(path, errors="strict") as file:
-            yield file
-    except UnicodeDecodeError:
-        raise not_utf8(f"{path}, line {_first_bad_line(path)}") from None
+        try:
+            with _open(path, errors="strict") as file:
+                yield file
+        except UnicodeDecodeError:
+            # The search for the line may find that a damaged gzip file is the cause.
+            raise not_utf8(f"{path}, line {_first_bad_line(path)}") from None
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise UserError(f"{path} is not a whole gzip file: {error}.") from None
 

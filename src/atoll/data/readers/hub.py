@@ -2,14 +2,17 @@
 
 import re
 from collections.abc import Iterator
+from functools import partial
 from typing import NamedTuple
 
 from atoll.core.errors import UserError
-from atoll.data.readers.parquet import arrow_record
+from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
 from atoll.data.records import Record
 
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?", re.ASCII)
 _TIMEOUT_S = 10
+_MAX_EXPANSION = 128
+"""Memory for each byte of the largest file. `datasets` decodes a whole row group or JSON array at once."""
 
 
 class HubSet(NamedTuple):
@@ -36,13 +39,30 @@ def find_on_hub(source: str) -> HubSet:
 
 
 def read_hub(hub: HubSet) -> Iterator[Record]:
+    import huggingface_hub
+
+    try:
+        files = huggingface_hub.dataset_info(hub.name, revision=hub.commit, files_metadata=True).siblings
+    except Exception as error:
+        raise UserError(f"The files of the data set {hub.name} cannot be listed ({_brief(error)}).") from None
+    largest_bytes = max((file.size or 0 for file in files or ()), default=0)
+    memory_bytes = memory_allowed(largest_bytes, _MAX_EXPANSION)
+    yield from Decoder().records(DecodeRequest(hub.name, "datasets", partial(_decode, hub), memory_bytes))
+
+
+def _decode(hub: HubSet) -> Iterator[Record]:
+    """Runs in the decoder's process."""
     import datasets
 
     try:
         rows = datasets.load_dataset(hub.name, hub.config, split=hub.split, revision=hub.commit, streaming=True)
         for number, fields in enumerate(rows, start=1):
-            yield arrow_record(f"{hub.name}, row {number}", fields)
+            yield Record(f"{hub.name}, row {number}", fields)
+    except MemoryError:
+        raise
     except Exception as error:  # `datasets` has no base class for its failures.
+        if "out of memory" in str(error):  # From pandas, which parses CSV.
+            raise MemoryError from None
         raise UserError(
             f"The data set {hub.name} cannot be read ({_brief(error)}). "
             f"To choose a config and a split, write {hub.name}:CONFIG:SPLIT or {hub.name}::SPLIT."

@@ -8,7 +8,8 @@ from typing import Any, TextIO
 
 from atoll.core.errors import UserError
 from atoll.data.readers.files import BLOCK_CHARS, not_utf8, open_text
-from atoll.data.records import MAX_NESTING, MAX_RECORD_CHARS, Record, too_large
+from atoll.data.records import MAX_NESTING, MAX_RECORD_CHARS, MAX_RECORD_VALUES, Record, too_large, too_many_values
+from atoll.data.values import has_too_many_values
 
 # Joining files with `cat` leaves each one's BOM between records.
 _BLANK = re.compile(r"[\s\ufeff]*")
@@ -82,6 +83,8 @@ class _Cursor:
         fields, end = self._decode()
         if end - self._at > MAX_RECORD_CHARS:
             raise too_large(self.place)
+        if end - self._at > MAX_RECORD_VALUES and has_too_many_values(self._text[self._at : end]):
+            raise too_many_values(self.place)
         record = Record(self.place, fields)
         self._move_to(end)
         return record
@@ -95,6 +98,8 @@ class _Cursor:
                 at_end = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_LITERAL
                 if at_end and len(self._text) - self._at > MAX_RECORD_CHARS:
                     raise too_large(self.place) from None
+                if at_end and has_too_many_values(self._text[self._at : error.pos]):
+                    raise too_many_values(self.place) from None
                 if not (at_end and self._read_more()):
                     raise self._invalid(error) from None
             except RecursionError:
@@ -114,8 +119,8 @@ class _Cursor:
         self._at = position
 
     def _read_more(self) -> bool:
-        # Doubling keeps the repeated attempts at one long record linear.
-        more = self._file.read(max(BLOCK_CHARS, len(self._text) - self._at))
+        # Doubling keeps the attempts at one long record few. The cap bounds what is parsed before the next check.
+        more = self._file.read(min(max(BLOCK_CHARS, len(self._text) - self._at), MAX_RECORD_VALUES))
         if more:
             self._text, self._at = self._text[self._at :] + more, 0
         return bool(more)

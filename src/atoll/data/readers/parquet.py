@@ -1,38 +1,58 @@
 """Parquet, a few rows at a time."""
 
 from collections.abc import Iterator
+from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import UserError
+from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
 from atoll.data.records import Record
 
+_BATCH_ROWS = 128
+_MAX_EXPANSION = 32
+"""Memory for each byte of the file. One page may be the whole file, and text compresses about 3 to 10 times."""
 
-def read_parquet(path: Path) -> Iterator[Record]:
+
+def read_parquet(path: Path, decoder: Decoder) -> Iterator[Record]:
+    memory_bytes = memory_allowed(path.stat().st_size, _MAX_EXPANSION)
+    return decoder.records(DecodeRequest(str(path), "pyarrow.parquet", partial(_decode, path), memory_bytes))
+
+
+def _decode(path: Path) -> Iterator[Record]:
+    """Runs in the decoder's process."""
     import pyarrow as pa
     import pyarrow.parquet as pq
 
     number = 0
     try:
         # With a buffer, pages are read as they are needed rather than a whole row group at once.
-        with pq.ParquetFile(path, buffer_size=1 << 20, pre_buffer=False) as file:
-            for batch in file.iter_batches(batch_size=128, use_threads=False):
-                for fields in batch.to_pylist(maps_as_pydicts="strict"):
+        with path.open("rb") as source, pq.ParquetFile(source, buffer_size=1 << 20, pre_buffer=False) as file:
+            for group in range(file.num_row_groups):
+                for fields in _group_rows(file, group):
                     number += 1
-                    yield arrow_record(f"{path}, row {number}", fields)
-    except (pa.ArrowException, OSError, ValueError, KeyError, OverflowError) as error:
+                    yield Record(f"{path}, row {number}", fields)
+    except MemoryError:
+        raise
+    except (pa.ArrowException, OSError, ValueError, KeyError, TypeError, OverflowError) as error:
         where = f" after row {number}" if number else ""
         raise UserError(f"{path} cannot be read as Parquet{where}: {error}") from None
 
 
-def arrow_record(place: str, fields: dict[str, Any]) -> Record:
-    """Arrow gives each object the keys of all its neighbours, filled with nulls. Those are taken out again."""
-    return Record(place, {name: _without_nulls(value) for name, value in fields.items()})
+def _group_rows(file: Any, group: int) -> Iterator[dict[str, Any]]:
+    done = 0
+    try:
+        for fields in _rows(file, group, _BATCH_ROWS):
+            yield fields
+            done += 1
+        return
+    except MemoryError:
+        pass
+    # Rows that share a long value may fit one by one.
+    yield from islice(_rows(file, group, 1), done, None)
 
 
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
-    return value
+def _rows(file: Any, group: int, batch_rows: int) -> Iterator[dict[str, Any]]:
+    for batch in file.iter_batches(batch_size=batch_rows, row_groups=[group], use_threads=False):
+        yield from batch.to_pylist(maps_as_pydicts="strict")

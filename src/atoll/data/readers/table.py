@@ -8,10 +8,11 @@ from typing import NamedTuple, TextIO
 
 from atoll.core.errors import UserError
 from atoll.data.readers.files import not_utf8, open_text
-from atoll.data.records import MAX_RECORD_CHARS, Notes, Record, too_large
+from atoll.data.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, Notes, Record, too_large
 
 _SEPARATORS = ",\t;|"
 _HEADER_SEARCH_LINES = 30
+_HEADER_SEARCH_CHARS = 1_000_000
 
 
 class _Header(NamedTuple):
@@ -28,18 +29,23 @@ def read_table(
     """`separator` is the one that the file's name suggests. The header has the last word."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     with open_text(path) as file:
-        lines = _lines(path, file)
-        top = list(islice(lines, _HEADER_SEARCH_LINES))
+        lines = table_lines(path, file)
+        top, first_below = top_lines(lines)
         if top and "\0" in top[0]:
             raise not_utf8(f"{path}, line 1")
         header = _find_header(top, separator, is_header)
+        if header is None and first_below:
+            raise UserError(
+                f"{path} has no header within its first {_HEADER_SEARCH_CHARS:,} characters. "
+                "Put the names of the columns in the first line."
+            )
         if header is None:
             return
         titles = [line for line in top[: header.lines_above] if line.strip(f"{_SEPARATORS} \n")]
         notes.count("Lines skipped above a table's header", len(titles))
         names = _unique(path, header)
 
-        for place, cells in _rows(path, chain(top[header.lines_above + 1 :], lines), header):
+        for place, cells in _rows(path, chain(top[header.lines_above + 1 :], first_below, lines), header):
             stripped = _trimmed(cells)
             if not stripped:
                 continue
@@ -54,24 +60,51 @@ def read_table(
                 yield Record(place, dict(zip(names, cells, strict=False)))
 
 
-def _lines(path: Path, file: TextIO) -> Iterator[str]:
+def table_lines(path: Path, file: TextIO) -> Iterator[str]:
     for number, line in enumerate(iter(lambda: file.readline(MAX_RECORD_CHARS + 1), ""), start=1):
         if len(line) > MAX_RECORD_CHARS:
             raise too_large(f"{path}, line {number}")
         yield line
 
 
+def top_lines(lines: Iterator[str]) -> tuple[list[str], list[str]]:
+    """The lines that may hold the header, and the next one if it was taken from `lines` but is too long for that."""
+    top: list[str] = []
+    chars = 0
+    for line in islice(lines, _HEADER_SEARCH_LINES):
+        chars += len(line)
+        if chars > _HEADER_SEARCH_CHARS:
+            return top, [line]
+        top.append(line)
+    return top, []
+
+
 def _rows(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[str, list[str]]]:
-    reader = csv.reader(lines, delimiter=header.separator, skipinitialspace=header.padded, strict=True)
+    def bounded_lines() -> Iterator[str]:
+        """The csv module limits each cell, but collects any number of cells and lines into one row."""
+        nonlocal row_chars, row_separators
+        for line in lines:
+            row_chars += len(line)
+            row_separators += line.count(header.separator)
+            if row_chars > MAX_RECORD_CHARS:
+                raise UserError(f"{too_large(place)} If it is not that long, a quote is unclosed.")
+            if row_separators > MAX_RECORD_VALUES:
+                raise UserError(
+                    f"{place}: a record has more than {MAX_RECORD_VALUES:,} separators. "
+                    "Split it into smaller ones. If it is not that long, a quote is unclosed."
+                )
+            yield line
+
+    reader = csv.reader(bounded_lines(), delimiter=header.separator, skipinitialspace=header.padded, strict=True)
     while True:
         place = f"{path}, line {header.lines_above + reader.line_num + 2}"
+        row_chars = 0
+        row_separators = 0
         try:
             cells = next(reader)
         except StopIteration:
             return
-        except csv.Error as error:
-            if "field limit" in str(error):
-                raise UserError(f"{too_large(place)} If it is not that long, a quote is unclosed.") from None
+        except csv.Error:
             raise UserError(
                 f"{place}: a quote in this row is unclosed, or has text after it. "
                 'Put double quotes around the whole cell, and write each quote inside it as "".'

@@ -1,6 +1,5 @@
 """What can be read of `metrics.jsonl`, `events.jsonl` and `config.toml`. Damage becomes a warning."""
 
-import tomllib
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -11,6 +10,7 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import UNSET, Meta, Struct, UnsetType
 
+from atoll.core.bounded_reads import load_toml
 from atoll.core.formats import LOG_FORMAT, Versioned, check_format
 from atoll.diagnose.entries import Count, Name, Seconds
 from atoll.diagnose.log import lines_of
@@ -117,7 +117,7 @@ def read_samples(path: Path, warnings: list[str]) -> list[Group]:
 def read_model(path: Path, warnings: list[str]) -> str:
     """Its name, without the folders that it lies in on this machine."""
     try:
-        model = str(tomllib.loads(path.read_text(encoding="utf-8-sig")).get("model", ""))
+        model = str(load_toml(path).get("model", ""))
     except FileNotFoundError:
         return ""
     except (OSError, ValueError, RecursionError):

@@ -11,12 +11,13 @@ from typing import Any
 
 import msgspec
 
+from atoll.core.bounded_reads import read_text
 from atoll.core.errors import AtollError, UserError
 from atoll.core.formats import Versioned, check_format
 from atoll.diagnose.probe.results import FORMAT, Hardware, Link, Result
 from atoll.planning.hardware.machines import CARDS, CPU_COPIES, GB, GBIT, Cluster, Group, Line, Machine
 
-_MAX_BYTES = 64 << 20
+_MAX_CHARS = 64_000_000
 _BLOCK_CALLS, _TRANSFER_CALLS = 180, 230
 """The Python of a block's forward and of one transfer, in the probe's empty operations."""
 _CPU: dict[str, Any] = {"eager_passes": 13.5, "compiled_passes": 13.5, "hidden_share": 0.75}
@@ -25,8 +26,7 @@ _UNMEASURED = Line(10 * GBIT, 1e-4)
 
 def read_probe(path: Path, dtype: str) -> Cluster:
     try:
-        with path.open(encoding="utf-8-sig") as file:
-            text = file.read(_MAX_BYTES)
+        text = read_text(path, _MAX_CHARS)
         check_format(path, msgspec.json.decode(text, type=Versioned).format, FORMAT)
         result = msgspec.json.decode(text, type=Result)
     except (OSError, ValueError, RecursionError) as error:

@@ -1,0 +1,190 @@
+"""Runs a library that decodes records in a child process, under a memory limit.
+
+A few bytes of Parquet can stand for gigabytes, through compression, dictionaries, run lengths or shared prefixes, and
+the libraries expand them before atoll sees a row. In the child, the allocation fails instead, and a crash in native
+code ends only the child.
+"""
+
+import datetime
+import decimal
+import importlib
+import os
+import resource
+import subprocess
+import sys
+import traceback
+import uuid
+import weakref
+from collections.abc import Callable, Iterator
+from multiprocessing.connection import Connection, Pipe
+from typing import Any, NamedTuple
+
+import psutil
+
+from atoll.core.errors import UserError
+from atoll.data.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, Record, too_large, too_many_values
+
+BASE_MEMORY_BYTES = 512_000_000
+_MESSAGE_RECORDS = 256
+_MESSAGE_CHARS = 1 << 20
+_SCALARS = (int, float, type(None), datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
+# Thread stacks and the address space that Arrow's own allocator reserves would count against the limit.
+_ENVIRONMENT = {
+    "OMP_NUM_THREADS": "1",
+    "OPENBLAS_NUM_THREADS": "1",
+    "ARROW_DEFAULT_MEMORY_POOL": "system",
+    "USE_TORCH": "0",
+}
+
+
+class DecodeRequest(NamedTuple):
+    name: str
+    """Of the file or data set, for messages."""
+    library: str
+    """It is imported before the limit is set."""
+    decode: Callable[[], Iterator[Record]]
+    memory_bytes: int
+
+
+def memory_allowed(file_bytes: int, max_expansion: int) -> int:
+    return BASE_MEMORY_BYTES + max_expansion * file_bytes
+
+
+class Media:
+    """Takes the place of a decoded image, sound or video, which atoll does not read."""
+
+
+class Decoder:
+    """Reads one file at a time. Its process starts on first use, and ends when this object is dropped."""
+
+    def __init__(self) -> None:
+        self._connection: Connection | None = None
+
+    def records(self, request: DecodeRequest) -> Iterator[Record]:
+        connection = self._connection or self._start()
+        reply = []
+        count = 0
+        try:
+            connection.send(request)
+            while isinstance(reply := connection.recv(), list):
+                count += len(reply)
+                yield from reply
+        except (EOFError, OSError):
+            raise UserError(
+                f"{request.name} cannot be read{_after_row(count)}: {request.library} stopped without an answer. "
+                "The data is damaged, or a record is too large for the memory."
+            ) from None
+        finally:
+            if isinstance(reply, list):  # The child has died, or is in the middle of the file.
+                self._connection = None
+                self._stop()
+        if isinstance(reply, MemoryError):
+            raise UserError(
+                f"{request.name} expands to more than {request.memory_bytes // 10**6:,} MB at once{_after_row(count)}. "
+                f"Keep each record below {MAX_RECORD_CHARS:,} characters, and write smaller pages and row groups."
+            )
+        if reply is not None:
+            raise reply
+
+    def _start(self) -> Connection:
+        ours, theirs = Pipe()
+        with theirs:
+            # With -P, a file or folder named `datasets` in the working folder does not hide the library.
+            process = subprocess.Popen(
+                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+                env=os.environ | _ENVIRONMENT,
+                start_new_session=True,
+            )
+        self._stop = weakref.finalize(self, _stop, process, ours)
+        self._connection = ours
+        return ours
+
+
+def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
+    process.kill()
+    process.wait()
+    connection.close()
+
+
+def _after_row(count: int) -> str:
+    return f" after row {count}" if count else ""
+
+
+def serve(descriptor: int) -> None:
+    """The child. It answers each request with lists of records, and then with None or an exception."""
+    connection = Connection(descriptor)
+    try:
+        while True:
+            for reply in _replies(connection.recv()):
+                connection.send(reply)
+    finally:
+        os._exit(0)  # The parent has gone. Arrow's threads can hang an orderly exit.
+
+
+def _replies(request: DecodeRequest) -> Iterator[list[Record] | Exception | None]:
+    waiting: list[Record] = []
+    waiting_chars = 0
+    outcome: Exception | None = None
+    inherited = resource.getrlimit(resource.RLIMIT_DATA)
+    try:
+        importlib.import_module(request.library)
+        _limit_memory(request.memory_bytes)
+        for place, fields in request.decode():
+            cleaner = _RecordCleaner(place)
+            waiting.append(Record(place, {name: cleaner.clean(value) for name, value in fields.items()}))
+            waiting_chars += cleaner.chars + cleaner.binary_bytes + cleaner.values
+            if len(waiting) >= _MESSAGE_RECORDS or waiting_chars >= _MESSAGE_CHARS:
+                yield waiting
+                waiting = []
+                waiting_chars = 0
+    except UserError as error:
+        outcome = UserError(str(error))
+    except MemoryError:
+        outcome = MemoryError()
+    except Exception:
+        outcome = RuntimeError(f"Decoding {request.name} failed:\n{traceback.format_exc()}")
+    resource.setrlimit(resource.RLIMIT_DATA, inherited)
+    yield waiting
+    yield outcome
+
+
+def _limit_memory(more_bytes: int) -> None:
+    """Only Linux counts mapped memory against this limit."""
+    if sys.platform != "linux":
+        return
+    inherited, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    limit = psutil.Process().memory_info().data + more_bytes
+    if inherited == resource.RLIM_INFINITY or limit < inherited:
+        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+
+
+class _RecordCleaner:
+    """Copies the values of one record, and refuses it as soon as it is too large."""
+
+    def __init__(self, place: str) -> None:
+        self.chars = 0
+        self.binary_bytes = 0
+        self.values = 0
+        self._place = place
+
+    def clean(self, value: Any) -> Any:
+        if isinstance(value, str):
+            self.chars += len(value)
+            if self.chars > MAX_RECORD_CHARS:
+                raise too_large(self._place)
+            return value
+        if isinstance(value, bytes):
+            self.binary_bytes += len(value)
+            return value
+        if not isinstance(value, (dict, list)):
+            return value if isinstance(value, _SCALARS) else Media()
+        self.values += len(value)
+        if self.values > MAX_RECORD_VALUES:
+            raise too_many_values(self._place)
+        if isinstance(value, list):
+            return [self.clean(item) for item in value]
+        # Arrow gives each object the keys of all its neighbours, filled with nulls. Those are taken out again.
+        return {key: self.clean(item) for key, item in value.items() if item is not None}

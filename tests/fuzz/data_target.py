@@ -1,0 +1,161 @@
+"""Fuzz target: data files of every format, through to the turns of training and `generate`, and traces.
+
+An input's first byte picks the file's name and how the rest is packed, so that mutations also reach the content of
+gzip and Parquet files.
+"""
+
+import csv
+import gzip
+import io
+import json
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from atoll.core.errors import UserError
+from atoll.data import rewrite
+from atoll.data.readers.decoder import Decoder
+from atoll.data.readers.parquet import read_parquet
+from atoll.data.records import Notes
+from atoll.data.schemas import Columns
+from atoll.data.sources import find_parts
+from atoll.data.turns import Chat
+from atoll.planning.traces import read_faults, read_requests
+from atoll.serving.prompts import content_of
+
+_FOLDER = tempfile.TemporaryDirectory()
+_DECODER = Decoder()
+_COLUMNS = Columns({})
+
+_CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": [1]}'}}
+_TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]
+_TURNS = [
+    {"role": "system", "content": "Be brief."},
+    {"role": "user", "content": "Hi?", "name": "a"},
+    {"role": "assistant", "content": None, "tool_calls": [_CALL], "weight": 0},
+    {"role": "tool", "content": "2", "tool_call_id": "1"},
+    {"role": "assistant", "content": "Café.", "reasoning_content": "Hm."},
+]
+_SHAREGPT = [{"from": "human", "value": "a"}, {"from": "function_call", "value": '{"name": "f", "arguments": {}}'}]
+_RECORDS = [
+    {"messages": _TURNS, "tools": _TOOLS},
+    {"messages": [{"role": "user", "content": [{"type": "text", "text": "a"}]}]},
+    {"conversations": _SHAREGPT, "system": "s"},
+    {"instruction": "a", "input": "b", "output": 1.5, "history": [["c", "d"]]},
+    {"prompt": _TURNS[:2], "input": "b", "completion": _TURNS[4:]},
+    {"text": 'a, "b"\nc', "id": 7},
+]
+_TRACES = [
+    b"TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,374,44\n2023-11-16 18:15:50+01:00,396,109\n",
+    b"seconds,event_type,node_id\n0,fault_end,b\n1,fault_start,a\n9.5,fault_end,a\n",
+    b"0,add,node1\n5000,add,node2\n9000,remove,node1\n",
+]
+_JSON_TRACES = [
+    b'{"time": 1.5, "prompt_tokens": 3, "completion_tokens": 4}\n',
+    b'[{"event_time": 1, "event": "add", "node": 1}, {"event_time": 2, "event": "remove", "node": 1}]',
+]
+
+
+def _table(record, separator):
+    text = io.StringIO()
+    cells = [value if isinstance(value, str) else json.dumps(value) for value in record.values()]
+    csv.writer(text, delimiter=separator).writerows([["Title"], list(record), cells, cells])
+    return text.getvalue().encode()
+
+
+def _parquet(records, **options):
+    file = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(records), file, **options)
+    return file.getvalue()
+
+
+def _json_as_parquet(content):
+    try:
+        return _parquet(json.loads(content))
+    except Exception:  # Arrow cannot store it, so no user has such a file.
+        return content
+
+
+_KINDS = {
+    "jsonl": ("a.jsonl", bytes),
+    "csv": ("a.csv", bytes),
+    "tsv": ("a.tsv", bytes),
+    "text": ("a.txt", bytes),
+    "jsonl inside gzip": ("a.jsonl.gz", gzip.compress),
+    "csv gzip": ("a.csv.gz", bytes),
+    "text gzip": ("a.txt.gz", bytes),
+    "parquet": ("a.parquet", bytes),
+    "json as parquet": ("a.parquet", _json_as_parquet),
+    "csv trace": ("trace.csv", bytes),
+    "json trace": ("trace.json", bytes),
+}
+
+
+def seeds():
+    text = "\ufeffSome text.\r\nCafé\tau lait\n".encode()
+    contents = [("text", text), ("text gzip", gzip.compress(text, mtime=0))]
+    for record in _RECORDS:
+        contents += [
+            ("jsonl", (json.dumps(record) + "\n").encode() * 2),
+            ("jsonl inside gzip", json.dumps([record, record], indent=1).encode()),
+            ("json as parquet", json.dumps([record]).encode()),
+            ("csv", _table(record, ",")),
+        ]
+    contents += [
+        ("tsv", _table(_RECORDS[3], "\t")),
+        ("csv gzip", gzip.compress(_table(_RECORDS[5], ";"), mtime=0)),
+        ("parquet", _parquet([_RECORDS[2]] * 3, compression="none", store_schema=False)),
+        ("parquet", _parquet([_RECORDS[3]] * 3, compression="zstd", data_page_version="2.0", row_group_size=2)),
+        ("parquet", _parquet([_RECORDS[5]] * 9, use_dictionary=False, column_encoding={"text": "DELTA_BYTE_ARRAY"})),
+    ]
+    contents += [("csv trace", trace) for trace in _TRACES]
+    contents += [("json trace", trace) for trace in _JSON_TRACES]
+    return [bytes([list(_KINDS).index(kind)]) + content for kind, content in contents]
+
+
+def run(data):
+    with suppress(UserError):
+        read(data)
+
+
+def read(data):
+    """Raises `UserError` if training refuses the file, or if it is neither kind of trace."""
+    if not data:
+        return
+    name, pack = list(_KINDS.values())[data[0] % len(_KINDS)]
+    path = Path(_FOLDER.name, name)
+    path.write_bytes(pack(data[1:]))
+    if name.startswith("trace"):
+        try:
+            read_requests(str(path))
+        except UserError:
+            read_faults(str(path), None)
+        return
+    (part,) = find_parts(str(path), _COLUMNS.is_header, Notes())
+    if part.text:
+        "".join(part.text()).encode()
+        return
+    # One decoder for all inputs, since starting one takes far longer than reading a file.
+    records = read_parquet(path, _DECODER) if name.endswith(".parquet") else part.records()
+    for record in list(records):
+        with suppress(UserError):
+            _check(content_of(record.fields, as_chat=False)[0])
+        _check(_COLUMNS.read(record.fields, Notes())[1])
+
+
+def _check(content):
+    """What is accepted must be text that a template can render and a tokenizer can take."""
+    if not isinstance(content, Chat):
+        content.encode()
+        return
+    for chat in (
+        content,
+        rewrite.inline_tools(content),
+        rewrite.arguments_as_text(content),
+        rewrite.fold_system(content),
+    ):
+        assert all(isinstance(turn["role"], str) and isinstance(turn["content"], str) for turn in chat.messages)
+        json.dumps(chat, ensure_ascii=False).encode()
