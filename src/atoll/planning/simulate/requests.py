@@ -74,7 +74,8 @@ def serve(
             if flights:
                 pieces, began, landed = flights.popleft()
                 yield landed
-                if len(served.passes) % _TIMED_EVERY == 1 or not all(piece.sequence.num_output for piece in pieces):
+                has_prompt = not all(piece.sequence.num_output for piece in pieces)
+                if has_prompt or not scheduler.is_calibrated or len(served.passes) % _TIMED_EVERY == 1:
                     scheduler.timed(pieces, env.now - began)
                 for piece in pieces:
                     commit(piece)

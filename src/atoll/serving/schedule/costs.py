@@ -1,26 +1,31 @@
-"""How long a pass takes, fitted to the passes so far."""
+"""How long a forward pass takes, fitted to the passes so far."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
 from functools import partial
 
+import numpy as np
+
 from atoll.serving.schedule.sequence import Piece
 
-_KEPT, _SWEEPS = 0.99, 4
-_FEATURES = range(4)
+_KEPT = 0.99
+_RIDGE = 1e-4
+_PASS_FEATURES = (1, 0, 0, 0, 0)
+_NUM_FEATURES = len(_PASS_FEATURES)
 
 
 def _features(start: int, count: int) -> tuple[float, ...]:
-    """No pass, but the tokens, the keys that they read from memory, and the pairs of a query and a key."""
-    return 0, count, start, count * (start + count / 2)
+    """No pass, but one sequence, its tokens, the keys that they read from memory, and the query-key pairs."""
+    return 0, 1, count, start, count * (start + count / 2)
 
 
 class Costs:
     """Least squares on the relative error, with no negative term, and a memory of about a hundred passes."""
 
     def __init__(self) -> None:
-        self._weights = [0.0 for _ in _FEATURES]
-        self._gram, self._moments = [[0.0 for _ in _FEATURES] for _ in _FEATURES], [0.0 for _ in _FEATURES]
+        self._weights = [0.0] * _NUM_FEATURES
+        self._gram = np.zeros((_NUM_FEATURES, _NUM_FEATURES))
+        self._moments = np.zeros(_NUM_FEATURES)
 
     @property
     def base_s(self) -> float:
@@ -36,13 +41,28 @@ class Costs:
         return bisect_right(range(1, most + 1), seconds, key=partial(self.piece_s, start))
 
     def observe(self, pieces: Iterable[Piece], seconds: float) -> None:
-        rows = [(1, 0, 0, 0), *(_features(piece.start, len(piece.tokens) + len(piece.guesses)) for piece in pieces)]
-        x = [sum(column) / max(seconds, 1e-6) for column in zip(*rows, strict=True)]
-        gram, moments, weights = self._gram, self._moments, self._weights
-        for i in _FEATURES:
-            gram[i] = [_KEPT * gram[i][j] + x[i] * x[j] for j in _FEATURES]
-            moments[i] = _KEPT * moments[i] + x[i]
-        for i in [*_FEATURES] * _SWEEPS:
-            if gram[i][i] > 1e-12:
-                rest = moments[i] - sum(g * w for g, w in zip(gram[i], weights, strict=True))
-                weights[i] = max(weights[i] + rest / gram[i][i], 0.0)
+        rows = [_features(piece.start, len(piece.tokens) + len(piece.guesses)) for piece in pieces]
+        x = np.sum([_PASS_FEATURES, *rows], axis=0) / max(seconds, 1e-6)
+        self._gram = _KEPT * self._gram + np.outer(x, x)
+        self._moments = _KEPT * self._moments + x
+        self._weights = _fit(self._gram, self._moments)
+
+
+def _fit(gram: np.ndarray, moments: np.ndarray) -> list[float]:
+    """Solves the normal equations outright, leaving out the most negative term until none is negative.
+
+    The first passes look alike, so an iterative method would need hundreds of them to tell the terms apart. The
+    ridge shares the time among terms that cannot be told apart yet, so that none of them seems free.
+    """
+    scales = np.sqrt(np.maximum(gram.diagonal(), 1e-12))
+    system = gram / np.outer(scales, scales) + _RIDGE * np.eye(_NUM_FEATURES)
+    targets = moments / scales
+    weights = np.linalg.solve(system, targets)
+    while weights.min() < 0:
+        dropped = weights.argmin()
+        system[dropped, :] = 0
+        system[:, dropped] = 0
+        system[dropped, dropped] = 1
+        targets[dropped] = 0
+        weights = np.linalg.solve(system, targets)
+    return (weights / scales).tolist()

@@ -18,6 +18,7 @@ _MARGIN = 0.9
 _OVERDUE = 20
 """After so many times the target, a prompt that has missed it no longer gives way."""
 _MOST_PLANNED = 256
+_CALIBRATION_PASSES = 3
 
 
 class TargetScheduler(Scheduler):
@@ -27,9 +28,16 @@ class TargetScheduler(Scheduler):
         super().__init__(limits)
         self._ttft_s, self._tpot_s = (_MARGIN * (seconds or math.inf) for seconds in (ttft_s, tpot_s))
         self._costs, self._late = Costs(), set[Sequence]()
+        self._num_decode_passes = 0
+
+    @property
+    def is_calibrated(self) -> bool:
+        """Whether some decode-only passes have been timed. Prefill alone says little of what decoding costs."""
+        return self._num_decode_passes >= _CALIBRATION_PASSES
 
     def timed(self, pieces: list[Piece], seconds: float) -> None:
         self._costs.observe(pieces, seconds)
+        self._num_decode_passes += all(piece.sequence.num_output for piece in pieces)
 
     def _prompts(self, now: float, pieces: list[Piece]) -> Iterable[Sequence]:
         """By deadline. Where one would be missed, the longest so far gives way (Moore and Hodgson's rule)."""
@@ -51,6 +59,8 @@ class TargetScheduler(Scheduler):
         return first + sorted((s for s in prompts if s in self._late), key=lambda sequence: sequence.num_left)
 
     def _allowance(self, now: float, pieces: list[Piece], sequence: Sequence) -> int:
+        if pieces and self._must_wait(pieces, sequence):
+            return 0
         room_s = self._lead_s(now, pieces)
         for other in (piece.sequence for piece in pieces if not piece.sequence.num_output):
             if other not in self._late:
@@ -60,6 +70,19 @@ class TargetScheduler(Scheduler):
             room_s = min(room_s, self._ttft_s / 8)
         count = self._costs.tokens_in(room_s - self._costs.pass_s(pieces), sequence.computed, sequence.num_left)
         return count if pieces else max(count, PAGE)
+
+    def _must_wait(self, pieces: list[Piece], sequence: Sequence) -> bool:
+        """Whether this prompt would put the time per token of the running requests at risk, however small its chunk."""
+        if self._tpot_s == math.inf:
+            return False
+        if not self.is_calibrated:
+            return any(piece.sequence.num_output for piece in pieces)
+        if self._ttft_s < math.inf:
+            return False
+        # With no deadline for first tokens, the batch grows only as far as it can decode on time.
+        alone_s = self._costs.base_s + self._costs.piece_s(len(sequence.tokens), 1)
+        others_s = sum(self._costs.piece_s(len(piece.sequence.tokens), 1) for piece in pieces)
+        return alone_s * _MARGIN <= self._tpot_s < alone_s + others_s
 
     def _lead_s(self, now: float, pieces: list[Piece]) -> float:
         """How long the pass may take. If even the answers alone are too slow, prompts get as long as they take."""
