@@ -4,6 +4,7 @@ import argparse
 import asyncio
 import json
 import random
+import secrets
 import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -36,7 +37,9 @@ __all__ = [
     "widened",
 ]
 
-MODEL, TOKEN = "HuggingFaceTB/SmolLM2-135M-Instruct", "benchmark"
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+API_KEY = "benchmark"
+TOKEN = secrets.token_hex(16)
 _draw = random.Random(0)
 
 
@@ -58,8 +61,8 @@ def servers() -> Iterator[Callable[..., Server]]:
 
         def start(prepare: Sequence[Any] = (), **options: Any) -> Server:
             log = Path(stack.enter_context(tempfile.TemporaryDirectory()), "log")
-            server = Server(log, prepare, {"ATOLL_TOKEN": TOKEN}, **options)
-            server.http.headers["authorization"] = f"Bearer {TOKEN}"
+            server = Server(log, prepare, {"ATOLL_API_KEY": API_KEY, "ATOLL_TOKEN": TOKEN}, **options)
+            server.http.headers["authorization"] = f"Bearer {API_KEY}"
             stack.callback(server.end)
             return server
 
@@ -96,7 +99,7 @@ def ask(server: Server, requests: Sequence[tuple[float, Any, int]]) -> list[Stre
             Stream(time.monotonic(), []),
             await asyncio.open_connection(*server.address.split(":")),
         )
-        head = f"host: x\r\nauthorization: Bearer {TOKEN}\r\nconnection: close\r\ncontent-length: {len(body)}"
+        head = f"host: x\r\nauthorization: Bearer {API_KEY}\r\nconnection: close\r\ncontent-length: {len(body)}"
         writer.write(f"POST /v1/completions HTTP/1.1\r\n{head}\r\n\r\n{body}".encode())
         async for line in reader:
             assert b'{"error"' not in line, line

@@ -104,8 +104,8 @@ def machines(args: argparse.Namespace, work: Path) -> None:
         **{f"`tp=2`, {overlap}": (split | {"overlap": overlap}, {}) for overlap in ("none", "halves", "tiles")},
         "`tp=2`, a Ladder model": (split | {"model": work / "ladder"}, {}),
         "`pp=2`": (split | {"layout": "pp=2", "batch_tokens": 256}, {}),
-        "two replicas": ({}, {}),
-        "prefill apart": ({}, {"prefill_workers": 1}),
+        "two replicas": ({"joiners": True}, {}),
+        "prefill apart": ({"joiners": True}, {"prefill_workers": 1}),
     }
     found = defaultdict(list)
 

@@ -10,4 +10,5 @@ settings.load_profile("quick")
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
     os.environ["ATOLL_CACHE"] = str(tmp_path_factory.mktemp("cache"))
-    os.environ.pop("ATOLL_TOKEN", None)
+    for secret in ("ATOLL_TOKEN", "ATOLL_API_KEY", "ATOLL_METRICS_KEY"):
+        os.environ.pop(secret, None)

@@ -279,7 +279,7 @@ def post(server, **fields):
     )
     connection = socket.create_connection((host, int(port)))
     connection.sendall(
-        f"POST /v1/completions HTTP/1.1\r\nhost: x\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
+        f"POST /v1/completions HTTP/1.1\r\nhost: localhost\r\ncontent-length: {len(body)}\r\n\r\n{body}".encode()
     )
     return connection
 
@@ -338,12 +338,11 @@ def test_adapters_come_and_go_while_answers_are_under_way(serve, family, tmp_pat
         server.client().completions.create(model="style", prompt="a")
 
 
-def test_the_token_is_the_key_and_is_needed_beyond_loopback(serve):
-    assert "ATOLL_TOKEN" in serve(listen="0.0.0.0:0").wait(2).errors
-    server = serve(environment={"ATOLL_TOKEN": "secret"}).ready()
+def test_the_token_is_the_key_if_no_other_is_set(serve):
+    server = serve(environment={"ATOLL_TOKEN": "a secret, with a comma"}).ready()
     with pytest.raises(openai.AuthenticationError):
         server.client("wrong").models.list()
-    assert server.client("secret").models.list().data
+    assert server.client("a secret, with a comma").models.list().data
     assert (server.http.get("/metrics").status_code, server.http.get("/health").status_code) == (401, 200)
     assert "is taken" in serve(listen=server.address).wait(2).errors
 
@@ -370,7 +369,8 @@ def test_500_clients_with_disconnects_and_bad_requests_leave_no_page(serve, fami
         reader, writer = await asyncio.open_connection(*server.address.split(":"))
         fields = {"prompt": prompt, "max_tokens": 40, "temperature": 0, "ignore_eos": True, "logprobs": 0}
         body = json.dumps(fields | {"stream": kind == "leaves"})[: 9 if kind == "broken" else None]
-        head = f"POST /v1/completions HTTP/1.1\r\nhost: x\r\nconnection: close\r\ncontent-length: {len(body)}\r\n\r\n"
+        headers = f"host: localhost\r\nconnection: close\r\ncontent-length: {len(body)}"
+        head = f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n"
         await everyone.wait()
         writer.write((head + body)[: -5 if kind == "cut" else None].encode())
         reply = await reader.read({"leaves": 500, "cut": 0, "hasty": 0}.get(kind, -1))

@@ -100,7 +100,7 @@ def test_prefill_workers_hand_their_cache_over(generate, family):
 
 
 def test_a_joiner_that_prefills_frees_both_sides_and_may_die(serve, family):
-    server = serve(cache_tokens=512).ready()
+    server = serve(cache_tokens=512, joiners=True).ready()
     joiner = serve(join=server.address, prefill_workers=1)
     until(lambda: server.metric("replicas") == 2)
     server.assert_matches(stock_model(family()), PROMPTS * 3)
@@ -113,7 +113,7 @@ def test_a_joiner_that_prefills_frees_both_sides_and_may_die(serve, family):
 
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_answers_go_on_elsewhere_without_a_repeat_when_their_replica_is_lost(serve, number):
-    server = serve(failure_timeout=2).ready()
+    server = serve(failure_timeout=2, joiners=True).ready()
     fields = {"prompt": PROMPTS[3:], "max_tokens": 100, "temperature": 1, "seed": 1}
     wanted = [choice["text"] for choice in server.complete(**fields)["choices"]]
     joiner = serve([slow_passes(0.05)], join=server.address)
@@ -150,19 +150,19 @@ def test_a_lost_rank_is_an_error_and_bad_health_until_another_joins(crew, serve,
 
 
 def test_joiners_that_do_not_belong_are_refused(serve, family):
-    token = {"ATOLL_TOKEN": "secret"}
-    server = serve(environment=token).ready()
+    token = {"ATOLL_TOKEN": "the workers' secret"}
+    server = serve(environment=token | {"ATOLL_API_KEY": "key"}, joiners=True).ready()
     assert "needs a token" in serve(join=server.address).wait(2).errors
     assert "differs from the server's" in serve((), token, join=server.address, model=family("qwen2")).wait(2).errors
     assert "--quantize is int8 here" in serve((), token, join=server.address, quantize="int8").wait(2).errors
-    assert "not an atoll run" in serve(join=serve(no_joiners=True).ready().address).wait(2).errors
 
 
 @pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
 def test_a_rank_behind_a_slow_link_is_sent_the_model(serve, family, tmp_path):
     with slow_link(20) as network:
-        address, token = f"{network.addresses[0]}:8000", {"ATOLL_TOKEN": "secret"}
-        server = serve([on_host(network, 0)], token, listen=address, layout="tp=2", remote_ranks=1)
+        address, token = f"{network.addresses[0]}:8000", {"ATOLL_TOKEN": "the workers' secret"}
+        secrets = token | {"ATOLL_API_KEY": "secret"}
+        server = serve([on_host(network, 0)], secrets, listen=address, layout="tp=2", remote_ranks=1)
         serve([on_host(network, 1)], token | {"ATOLL_CACHE": str(tmp_path / "empty")}, join=address)
         server.ready()
         with ThreadPoolExecutor(1, initializer=on_host(network, 1)) as elsewhere:

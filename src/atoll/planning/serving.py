@@ -22,6 +22,7 @@ from atoll.serving.config import EngineConfig
 from atoll.serving.schedule.pages import pages_for
 from atoll.serving.schedule.scheduler import Limits
 
+_API_KEY_LINE = "export ATOLL_API_KEY=...  # on the first: the clients' key, a different secret"
 _TTFT_S, _TPOT_S, _ATTAINMENT = 2.0, 0.1, 0.9
 _MOST_CALLS, _FEWEST_CALLS, _MOST_ANSWER_TOKENS = 300, 20, 30_000
 """That one replica is simulated with."""
@@ -233,6 +234,7 @@ def _describe(config: PlanConfig, trial: _Trial) -> dict[str, Any]:
     own = {"layout": layout.size > 1 and str(layout), "threads": machine.threads}
     is_spread = trial.devices > machine.devices
     opening = {"listen": is_spread and "0.0.0.0:8000", "remote_ranks": max(replica.size - machine.devices, 0)}
+    opening["joiners"] = is_spread and not opening["remote_ranks"]
     first = as_flags(
         {name: value for name, value in ({"model": config.model} | own | shared | opening).items() if value}
     )
@@ -253,5 +255,5 @@ def _describe(config: PlanConfig, trial: _Trial) -> dict[str, Any]:
         "ttft_seconds": first_s,
         "tpot_seconds": later_s,
         "cost_per_hour": trial.devices * machine.price or None,
-        "command": "\n".join([TOKEN_LINE] * is_spread + lines),
+        "command": "\n".join([TOKEN_LINE, _API_KEY_LINE] * is_spread + lines),
     }

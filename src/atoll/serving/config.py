@@ -125,11 +125,17 @@ class GenerateConfig(EngineConfig):
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class ServeConfig(EngineConfig):
     listen: Text | None = None
-    """HOST:PORT, by default 127.0.0.1:8000. Beyond loopback, ATOLL_TOKEN must hold the API key."""
+    """HOST:PORT, by default 127.0.0.1:8000. Beyond loopback, clients need ATOLL_API_KEY or a generated key."""
+    ssl_certfile: Text | None = None
+    """Serve HTTPS with this certificate chain, a PEM file."""
+    ssl_keyfile: Text | None = None
+    """The PEM private key of --ssl-certfile, unless that file holds it too."""
     name: Annotated[Text, Field(max_length=4096)] | None = None
     """The model's name in requests. By default, what --model says."""
     adapters: tuple[Text, ...] = ()
     """LoRA adapters to offer beside the model, each as NAME=FOLDER."""
+    adapter_folders: tuple[Text, ...] = ()
+    """Folders below which clients may load LoRA adapters. By default, the working folder."""
     max_requests: Count = 1024
     """More unfinished answers than this are refused with status 429."""
     max_body: Size = "16MB"
@@ -140,5 +146,5 @@ class ServeConfig(EngineConfig):
     """HOST:PORT of a server to work for, which sends the model. It takes a vacant rank, or else adds a replica."""
     remote_ranks: _Few | None = None
     """Wait for joiners to fill this many of the ranks of --layout."""
-    joiners: bool = True
-    """Let machines that have the token join."""
+    joiners: bool = False
+    """Accept workers that have ATOLL_TOKEN, which must differ from the API keys. --remote-ranks implies it."""

@@ -49,6 +49,8 @@ class Request(Message, frozen=True):
     cache: bytes = b""
     group: int = 0
     """The sequences of one client's request share a number, and take turns with other clients'. 0 is no group."""
+    cache_salt: bytes = b""
+    """Only requests with the same salt find each other's pages in the prefix cache."""
 
 
 class Cancel(Message, frozen=True):

@@ -34,7 +34,7 @@ class Member:
     prefills: bool = False
     jobs: set[int] = field(default_factory=set)
     levels: dict[str, int] = field(default_factory=dict)
-    last_prompt: list[int] = field(default_factory=list)
+    last_request: Request | None = None
 
 
 @dataclass(frozen=True)
@@ -44,6 +44,7 @@ class Ask:
     listener: Callable[[Update], bool]
     """It hears the answer, on some replica's thread, and says whether to go on."""
     adapter: str | None = None
+    cache_salt: bytes = b""
 
 
 @dataclass
@@ -92,22 +93,18 @@ class Router:
         with self.changed:
             return max(Counter(job.request.group for job in self._jobs.values()).values(), default=0)
 
-    @property
-    def adapters(self) -> list[str]:
-        return list(self._names)
-
     def submit(self, asks: Sequence[Ask], as_group: bool = False) -> list[int]:
         """All or none. Those that go to one replica arrive there together. A group takes turns with other groups."""
         with self.changed:
             if trouble := self.trouble:
                 raise Unavailable(trouble)
-            for name in {ask.adapter for ask in asks if ask.adapter} - self._names.keys():
-                raise NoSuchAdapter(f"The adapter {name} has just been unloaded.")
+            if any(ask.adapter and ask.adapter not in self._names for ask in asks):
+                raise NoSuchAdapter("The adapter has just been unloaded.")
             ids = []
             group = next(self._ids) if as_group else 0
             for ask in asks:
                 request = Request(next(self._ids), ask.prompt, ask.sampling, self._names.get(ask.adapter or "", 0))
-                request = replace(request, group=group)
+                request = replace(request, group=group, cache_salt=ask.cache_salt)
                 self._jobs[request.id] = self._held[request.id] = _Job(request, ask.listener, time.monotonic())
                 ids.append(request.id)
             self._dispatch()
@@ -204,11 +201,13 @@ class Router:
             if not (decoders := [member for member in able if not member.prefills]):
                 self._fail(job, self.trouble or "No replica that is left has room for this request.")
             elif not prefillers or len(self._handing_over) < _HAND_OVERS * len(prefillers):
-                member = min(prefillers or decoders, key=lambda member: _load(member, job.request.prompt))
+                member = min(prefillers or decoders, key=lambda member: _load(member, job.request))
                 waited_s, output = time.monotonic() - job.arrived, list(job.output)
                 request = replace(job.request, output=output, waited_s=waited_s, hands_over=member.prefills)
                 orders.setdefault(member, []).append(request)
-                job.member, job.request, member.last_prompt = member, replace(job.request, cache=b""), request.prompt
+                job.member = member
+                job.request = replace(job.request, cache=b"")
+                member.last_request = job.request
                 member.jobs.add(id)
                 self._handing_over |= {id} if member.prefills else set()
                 del self._held[id]
@@ -235,6 +234,9 @@ class Router:
                 member.send(SetAdapter(number, None))
 
 
-def _load(member: Member, prompt: list[int]) -> float:
+def _load(member: Member, request: Request) -> float:
     """A replica that has just seen the same opening need not compute it again."""
-    return len(member.jobs) - min(shared_length(member.last_prompt, prompt) / _TOKENS_PER_JOB, _MOST_AFFINITY)
+    last = member.last_request
+    if not last or last.cache_salt != request.cache_salt:
+        return len(member.jobs)
+    return len(member.jobs) - min(shared_length(last.prompt, request.prompt) / _TOKENS_PER_JOB, _MOST_AFFINITY)

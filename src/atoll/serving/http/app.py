@@ -1,11 +1,9 @@
 """The routes."""
 
 import asyncio
-import hmac
 import time
 from collections.abc import Callable
 from contextlib import closing
-from functools import cached_property
 from typing import Any
 
 from fastapi import APIRouter, Depends, FastAPI, Request, Response
@@ -15,29 +13,32 @@ from starlette.requests import ClientDisconnect
 
 from atoll.core.errors import AtollError, UserError
 from atoll.core.options import size_bytes
-from atoll.models import source
-from atoll.net.wire import describe
-from atoll.serving.adapters import read_lora
 from atoll.serving.config import ServeConfig
 from atoll.serving.grammar import MAX_GRAMMARS, refusal
+from atoll.serving.http.access import AccessControl, cache_salt
 from atoll.serving.http.bodies import B, ChatCompletion, Completion, Generation, Load, Unload, parse
 from atoll.serving.http.buffers import OutputBudget
 from atoll.serving.http.errors import Refused
 from atoll.serving.http.exchange import Exchange, json_response
+from atoll.serving.http.lora_registry import AdapterFolders, LoraRegistry
 from atoll.serving.http.metrics import Metrics, Stamps
 from atoll.serving.http.openapi import openapi_schema
 from atoll.serving.http.orders import Choice, Orders, prompts_of
 from atoll.serving.http.replies import ChatForm, Form, TextForm
 from atoll.serving.service import Service
 
-_MAX_ADAPTERS = 256
-
 
 class Api:
-    def __init__(self, config: ServeConfig, service: Service, token: str | None) -> None:
+    def __init__(self, config: ServeConfig, service: Service, access: AccessControl, folders: AdapterFolders) -> None:
         self.name = config.name or config.model or ""
-        self._config, self._service, self._token, self._router = config, service, token, service.router
-        self._orders, self._metrics = Orders(config, service.language), Metrics(service.router)
+        self._config = config
+        self._service = service
+        self._router = service.router
+        self._access = access
+        self._adapters = LoraRegistry(config, service, folders, self.name, len(access.clients))
+        self._orders = Orders(config, service.language)
+        self._metrics = Metrics(service.router)
+        self._client_metrics = {client: Metrics(service.router, self._metrics) for client in access.clients}
         self._max_body = size_bytes(config.max_body) or 0
         self._created = int(time.time())
         self._preparing: list[int] = []
@@ -45,54 +46,29 @@ class Api:
         self._budget = OutputBudget.of(config)
 
     def app(self) -> FastAPI:
-        app = FastAPI(openapi_url=None)
-        routes = APIRouter(dependencies=[Depends(self._authorise)])
+        app = FastAPI(openapi_url=None, dependencies=[Depends(self._access.refuse_web_pages)])
+        self._access.allow_browsers(app)
+        routes = APIRouter(dependencies=[Depends(self._access.authenticate)])
         routes.post("/v1/chat/completions")(self._chat)
         routes.post("/v1/completions")(self._complete)
         routes.get("/v1/models")(self._models)
         routes.get("/v1/models/{name:path}")(self._model)
         routes.post("/v1/load_lora_adapter")(self._load)
         routes.post("/v1/unload_lora_adapter")(self._unload)
-        routes.get("/metrics")(self._show_metrics)
         routes.get("/openapi.json")(openapi_schema)
         app.include_router(routes)
+        app.get("/metrics")(self._show_metrics)
         app.get("/health")(self._health)
         for kind in (AtollError, HTTPException, ClientDisconnect):
             app.add_exception_handler(kind, self._refuse)
         return app
 
-    def load_adapter(self, name: str, path: str) -> None:
-        if not self._service.leader.replica.division:
-            raise UserError("This model cannot take adapters beside it. Give one to --model, which merges it.")
-        if name == self.name:
-            raise UserError(f"{name} is the model's own name. Give the adapter another.")
-        if len(self._router.adapters) >= _MAX_ADAPTERS and name not in self._router.adapters:
-            raise UserError(f"{_MAX_ADAPTERS} adapters are loaded, which is the limit. Unload one.")
-        try:
-            self._router.set_adapter(name, read_lora(path, self._empty_model))
-        except (OSError, RuntimeError) as error:
-            raise UserError(f"Cannot read the adapter {path}: {describe(error)}.") from None
-
-    @cached_property
-    def _empty_model(self) -> Any:
-        return source.empty_model(self._service.language.model_config, self._config.trust_remote_code)
-
-    async def _authorise(self, request: Request) -> None:
-        scheme, _, key = request.headers.get("authorization", "").partition(" ")
-        if self._token:
-            matches = hmac.compare_digest(key.strip().encode("latin-1"), self._token.encode(errors="surrogateescape"))
-            if not (matches and scheme.lower() == "bearer"):
-                raise Refused(
-                    401, "The API key is missing or wrong. It is the server's ATOLL_TOKEN.", "invalid_api_key"
-                )
-        elif "origin" in request.headers and request.method == "POST":
-            raise Refused(403, "Web pages may call only a server that has a key. Set ATOLL_TOKEN.", "origin_refused")
-
-    async def _refuse(self, _: Request, error: Exception) -> Response:
+    async def _refuse(self, request: Request, error: Exception) -> Response:
         if isinstance(error, HTTPException):
             error = Refused(error.status_code, f"{error.detail}.")
         refused = Refused.of(error) if isinstance(error, AtollError) else Refused(400, "The client has gone.")
-        self._metrics.requests.labels("refused").inc()
+        client = getattr(request.state, "client", None)
+        (self._metrics if client is None else self._client_metrics[client]).refused()
         response = json_response(refused.body, refused.status)
         response.headers.update({"retry-after": "1"} if refused.status in (429, 503) else {})
         return response
@@ -116,7 +92,7 @@ class Api:
                 language, body.model or self.name, choices
             )
 
-        return await self._answer(body, body.n, prepare, stamps)
+        return await self._answer(request.state.client, body, body.n, prepare, stamps)
 
     async def _complete(self, request: Request) -> Response:
         stamps, body, language = Stamps(), await self._read(request, Completion), self._service.language
@@ -129,12 +105,17 @@ class Api:
                 language, body.model or self.name, choices, [t for t in texts for _ in range(body.n)]
             )
 
-        return await self._answer(body, body.n * len(prompts), prepare, stamps)
+        return await self._answer(request.state.client, body, body.n * len(prompts), prepare, stamps)
 
     async def _answer(
-        self, body: Generation, count: int, prepare: Callable[[int], tuple[list[Choice], Form]], stamps: Stamps
+        self,
+        client: int,
+        body: Generation,
+        count: int,
+        prepare: Callable[[int], tuple[list[Choice], Form]],
+        stamps: Stamps,
     ) -> Response:
-        adapter, most = self._adapter(body.model or self.name), self._config.max_requests
+        adapter, most = self._adapter(client, body.model or self.name), self._config.max_requests
         if count > most:
             raise Refused(400, f"This asks for {count} answers, and the limit is {most} (--max-requests).", param="n")
         # The largest request counts for at most half of the limit, so that no single one shuts out all others.
@@ -148,7 +129,9 @@ class Api:
                 await self._compile(grammar)
         finally:
             self._preparing.remove(count)
-        return Exchange(body, adapter, choices, form, self._router, self._metrics, stamps, self._budget)
+        salt = cache_salt(client, body.cache_salt)
+        metrics = self._client_metrics[client]
+        return Exchange(body, adapter, salt, choices, form, self._router, metrics, stamps, self._budget)
 
     async def _compile(self, grammar: str) -> None:
         """Before the reply begins, so that a streaming client too gets status 400 for a bad schema."""
@@ -163,39 +146,46 @@ class Api:
         if state.error:
             raise Refused(400, refusal(state.error), "invalid_value")
 
-    def _adapter(self, name: str) -> str | None:
-        if name not in (names := [self.name, *self._router.adapters]):
+    def _adapter(self, client: int, name: str) -> str | None:
+        """The router's name for it, or None for the model itself. Another key's adapter is as unknown as any name."""
+        adapters = self._adapters.visible_to(client)
+        if name != self.name and name not in adapters:
             raise Refused(
                 404,
-                f"There is no model {name[:200]!r}. This server has {', '.join(names)}.",
+                f"There is no model {name[:200]!r}. This server has {', '.join([self.name, *adapters])}.",
                 "model_not_found",
                 "model",
             )
-        return None if name == self.name else name
+        return adapters.get(name)
 
     def _card(self, name: str) -> dict[str, Any]:
-        parent = self.name if self._adapter(name) else None
+        parent = None if name == self.name else self.name
         return {"id": name, "object": "model", "created": self._created, "owned_by": "atoll", "parent": parent}
 
-    async def _models(self) -> Response:
-        return json_response({"object": "list", "data": [*map(self._card, [self.name, *self._router.adapters])]})
+    async def _models(self, request: Request) -> Response:
+        names = [self.name, *self._adapters.visible_to(request.state.client)]
+        return json_response({"object": "list", "data": [self._card(name) for name in names]})
 
-    async def _model(self, name: str) -> Response:
+    async def _model(self, request: Request, name: str) -> Response:
+        self._adapter(request.state.client, name)
         return json_response(self._card(name))
 
     async def _load(self, request: Request) -> Response:
         body = await self._read(request, Load)
-        await asyncio.to_thread(self.load_adapter, body.lora_name, body.lora_path)
+        await asyncio.to_thread(self._adapters.load, request.state.client, body.lora_name, body.lora_path)
         return json_response(self._card(body.lora_name))
 
     async def _unload(self, request: Request) -> Response:
-        if not (name := self._adapter((await self._read(request, Unload)).lora_name)):
+        name = (await self._read(request, Unload)).lora_name
+        if not self._adapter(request.state.client, name):
             raise UserError("The model itself cannot be unloaded.")
-        self._router.set_adapter(name, None)
+        await asyncio.to_thread(self._adapters.unload, request.state.client, name)
         return json_response({"id": name, "object": "model", "deleted": True})
 
-    async def _show_metrics(self) -> Response:
-        return Response(self._metrics.render(), media_type=CONTENT_TYPE_LATEST)
+    async def _show_metrics(self, request: Request) -> Response:
+        client = await self._access.metrics_client(request)
+        metrics = self._metrics if client is None else self._client_metrics[client]
+        return Response(metrics.render(), media_type=CONTENT_TYPE_LATEST)
 
     async def _health(self) -> Response:
         """It needs no key, so it names no cause."""

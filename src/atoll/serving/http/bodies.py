@@ -83,6 +83,7 @@ class Generation(Body):
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
     logit_bias: Annotated[dict[str, Annotated[float, Field(ge=-100, le=100)]], Field(max_length=4096)] = {}
     ignore_eos: bool = False
+    cache_salt: Annotated[str, Field(max_length=4096)] = ""
     response_format: ResponseFormat | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()

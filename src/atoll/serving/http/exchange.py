@@ -38,6 +38,7 @@ class Exchange(Response):
         self,
         body: Generation,
         adapter: str | None,
+        cache_salt: bytes,
         choices: list[Choice],
         form: Form,
         router: Router,
@@ -55,7 +56,10 @@ class Exchange(Response):
         self._lengths = [0] * len(choices)
         self._cached = [0] * len(choices)
         stamps.prepared = time.monotonic()
-        asks = [Ask(c.prompt, c.sampling, partial(self._hear, index), adapter) for index, c in enumerate(choices)]
+        asks = [
+            Ask(c.prompt, c.sampling, partial(self._hear, index), adapter, cache_salt)
+            for index, c in enumerate(choices)
+        ]
         self._ids = router.submit(asks, as_group=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

@@ -49,23 +49,34 @@ class Stamps:
 
 
 class Metrics:
-    def __init__(self, router: Router) -> None:
-        self._router, self._registry = router, CollectorRegistry()
+    def __init__(self, router: Router, totals: "Metrics | None" = None) -> None:
+        """With `totals`, these are one client's metrics: they count there too, and show nothing of the engines."""
+        self._router = router
+        self._totals = totals
+        self._registry = CollectorRegistry()
         own: dict[str, Any] = {"namespace": "atoll", "registry": self._registry}
         timed: dict[str, Any] = own | {"buckets": _BUCKETS}
-        self.requests = Counter("requests", "By how they ended.", ["outcome"], **own)
+        self._requests = Counter("requests", "By how they ended.", ["outcome"], **own)
         self._tokens = Counter("tokens", "Of prompts, of those the cached ones, and of answers.", ["kind"], **own)
         self._phases = Histogram("request_phase_seconds", "They add up to a request's time.", ["phase"], **timed)
         self._total = Histogram("request_seconds", "From arrival to the last byte.", **timed)
         self._ttft = Histogram("time_to_first_token_seconds", "From arrival.", **timed)
         self._tpot = Histogram("time_per_token_seconds", "Each request's mean, after its first token.", **timed)
-        self._registry.register(self)
+        if not totals:
+            self._registry.register(self)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
+    def refused(self) -> None:
+        if self._totals:
+            self._totals.refused()
+        self._requests.labels("refused").inc()
+
     def ended(self, outcome: str, stamps: Stamps, usage: dict[str, Any], longest: int) -> None:
-        self.requests.labels(outcome).inc()
+        if self._totals:
+            self._totals.ended(outcome, stamps, usage, longest)
+        self._requests.labels(outcome).inc()
         self._tokens.labels("prompt").inc(usage["prompt_tokens"])
         self._tokens.labels("cached").inc(usage["prompt_tokens_details"]["cached_tokens"])
         self._tokens.labels("generated").inc(usage["completion_tokens"])

@@ -5,22 +5,22 @@ import os
 import socket
 import time
 from contextlib import closing, suppress
-from typing import Any
-
-import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from atoll.core.errors import UserError
 from atoll.core.options import flag
 from atoll.core.progress import Display
 from atoll.core.signals import on_signals
 from atoll.net import address as addresses
-from atoll.net.gate import Gate
+from atoll.net.transport.token import given_token, kept_token
 from atoll.net.waiting import start
 from atoll.serving.cluster.terms import KNOCK
 from atoll.serving.cluster.worker import Call, Worker
 from atoll.serving.config import ServeConfig
+from atoll.serving.http.access import AccessControl
 from atoll.serving.http.app import Api
+from atoll.serving.http.credentials import read_credentials
+from atoll.serving.http.lora_registry import AdapterFolders
+from atoll.serving.http.port import SharedPortServer, tls_context
 from atoll.serving.model.division import degrees_of
 from atoll.serving.replica import Place, Say
 from atoll.serving.router import Unavailable
@@ -31,47 +31,69 @@ _POLL_S, _LAST_WORDS_S = 0.05, 2.0
 
 
 def run(config: ServeConfig) -> None:
-    token, say = os.environ.get("ATOLL_TOKEN") or None, Display().say
+    say = Display().say
     if config.join:
-        return _join(config, config.join, token, say)
-    if config.remote_ranks and not config.joiners:
-        raise UserError("--remote-ranks waits for joiners. Leave out --no-joiners.")
+        return _join(config, config.join, say)
+    tls = tls_context(config.ssl_certfile, config.ssl_keyfile)
+    folders = AdapterFolders(config.adapter_folders)
     host, port = addresses.split(config.listen or _ADDRESS, "--listen")
-    with closing(addresses.listen_on(host, port, token, "--listen")) as listener:
+    with closing(addresses.listen_on(host, port, "given or generated below", "--listen")) as listener:
         listener.listen(_BACKLOG)
+        address = addresses.join(*listener.getsockname()[:2])
+        credentials = read_credentials(config, address)
         service = Service(config, say, config.remote_ranks or 0)
-        api = Api(config, service, token)
-        for name, equals, path in (adapter.partition("=") for adapter in config.adapters):
-            if not (name and path and equals):
-                raise UserError(f"--adapters {name}{equals}{path} must be written NAME=FOLDER.")
-            api.load_adapter(name, path)
-        server = _Server(
-            config, service, api, listener, service.leader.gate_for_joiners(token) if config.joiners else None, say
-        )
+        access = AccessControl(credentials.api_keys, credentials.metrics_key, host)
+        api = Api(config, service, access, folders)
+        if credentials.worker_token:
+            take_worker = service.leader.gate_for_joiners(credentials.worker_token).take
+        else:
+            take_worker = _WorkerRefusal(say).take
+        for notice in credentials.notices:
+            say(notice)
+        port_server = SharedPortServer(api.app(), listener, tls, take_worker)
+        server = _Server(config, service, port_server, f"{'https' if tls else 'http'}://{address}/v1", api.name, say)
         with on_signals(server.hear_signal):
             service.run(server.run)
 
 
-def _join(config: ServeConfig, address: str, token: str | None, say: Say) -> None:
-    addresses.split(address, "--join")
+def _join(config: ServeConfig, address: str, say: Say) -> None:
+    _, port = addresses.split(address, "--join")
     if (degrees := degrees_of(config)).dp > 1:
         raise UserError("A joiner is one replica or one rank. Leave dp out of --layout, and start a joiner for each.")
-    for name in ("listen", "remote_ranks", "adapters", "name"):
+    for name in ("listen", "ssl_certfile", "ssl_keyfile", "remote_ranks", "adapters", "adapter_folders", "name"):
         if getattr(config, name):
             raise UserError(f"{flag(name)} is the server's to set. Leave it out with --join.")
+    token = given_token() or kept_token(port)
     say(f"Calling {address}.")
     Worker(config, Call(address, token, KNOCK), Place(0, degrees.size), say).work()
     say("The server has stopped.")
 
 
+class _WorkerRefusal:
+    """Turns workers away from a server that did not ask for any, and tells the operator once."""
+
+    def __init__(self, say: Say) -> None:
+        self._say = say
+        self._has_told = False
+
+    def take(self, sock: socket.socket, host: str) -> None:
+        if not self._has_told:
+            self._has_told = True
+            self._say(f"Refused a worker from {host}. To accept workers, start this server with --joiners.")
+        with sock, suppress(OSError):
+            sock.send(b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
+
+
 class _Server:
     def __init__(
-        self, config: ServeConfig, service: Service, api: Api, listener: socket.socket, gate: Gate | None, say: Say
+        self, config: ServeConfig, service: Service, port_server: SharedPortServer, url: str, name: str, say: Say
     ) -> None:
-        self._config, self._service, self._listener, self._say, self._name = config, service, listener, say, api.name
-        self._address = addresses.join(*listener.getsockname()[:2])
-        options: dict[str, Any] = {"log_level": "error", "lifespan": "off", "ws": "none", "timeout_keep_alive": 75}
-        self._uvicorn = uvicorn.Server(uvicorn.Config(api.app(), http=_protocol(gate), backlog=_BACKLOG, **options))
+        self._config = config
+        self._service = service
+        self._uvicorn = port_server
+        self._url = url
+        self._name = name
+        self._say = say
         self._deadline: float | None = None
 
     def hear_signal(self, number: int) -> None:
@@ -84,10 +106,10 @@ class _Server:
         """Clients wait in the kernel's queue until the model is ready, unless joiners need the port first."""
         router = self._service.router
         if self._config.remote_ranks:
-            self._say(f"Waiting for {self._config.remote_ranks} joiners: atoll serve --join {self._address}")
+            self._say(f"Waiting for {self._config.remote_ranks} joiners.")
         else:
             self._service.wait_until_ready()
-        serving = start(lambda: self._uvicorn.run([self._listener]))
+        serving = start(self._uvicorn.run)
         start(self._announce)
         while not (serving.done() or self._deadline or router.closed):
             time.sleep(_POLL_S)
@@ -103,23 +125,7 @@ class _Server:
             self._service.wait_until_ready()
             while not self._uvicorn.started:
                 time.sleep(_POLL_S / 10)
-            facts = {"url": f"http://{self._address}/v1", "model": self._name, "context": self._service.router.context}
+            facts = {"url": self._url, "model": self._name, "context": self._service.router.context}
             if self._config.json:
                 print(json.dumps(facts), flush=True)
             self._say("Serving {model} at {url}, with a context of {context:,} tokens.".format(**facts))
-
-
-def _protocol(gate: Gate | None) -> Any:
-    class Protocol(H11Protocol):
-        is_new = True
-
-        def data_received(self, data: bytes) -> None:
-            was_new, self.is_new = self.is_new, False
-            if gate and was_new and data == KNOCK:
-                sock, peer = (self.transport.get_extra_info(name) for name in ("socket", "peername"))
-                gate.take(sock.dup(), peer[0])
-                self.transport.abort()
-            else:
-                super().data_received(data)
-
-    return Protocol

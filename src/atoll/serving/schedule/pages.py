@@ -13,6 +13,11 @@ def pages_for(num_tokens: int) -> int:
     return -(-num_tokens // PAGE)
 
 
+def root_key(adapter: int, cache_salt: bytes) -> bytes:
+    """What stands before a sequence's first page."""
+    return hashlib.sha256(adapter.to_bytes(8) + cache_salt).digest()
+
+
 def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
     return hashlib.sha256(before + array("q", tokens).tobytes()).digest()
 

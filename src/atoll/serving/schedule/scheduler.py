@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from atoll.serving.schedule.pages import PAGE, Pages, page_key, pages_for
+from atoll.serving.schedule.pages import PAGE, Pages, page_key, pages_for, root_key
 from atoll.serving.schedule.sequence import Piece, Sequence
 
 
@@ -168,7 +168,7 @@ class Scheduler:
     def _key(self, sequence: Sequence, place: int) -> bytes:
         keys = sequence.keys
         while len(keys) <= place:
-            before = keys[-1] if keys else sequence.request.adapter.to_bytes(32)
+            before = keys[-1] if keys else root_key(sequence.request.adapter, sequence.request.cache_salt)
             keys.append(page_key(before, sequence.tokens[len(keys) * PAGE : (len(keys) + 1) * PAGE]))
         return keys[place]
 
