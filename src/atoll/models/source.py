@@ -19,7 +19,7 @@ from transformers.initialization import no_init_weights
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, replace_folder
 from atoll.core.seeds import derive
-from atoll.models import ladder
+from atoll.models import hub, ladder
 from atoll.models.presets import PRESETS, byte_tokenizer, preset_config
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -35,7 +35,7 @@ def quiet_libraries() -> None:
 
 
 def resolve(model: str, weights: bool = True, trust_remote_code: bool = False) -> Path:
-    """The folder of a preset, a local model or a hub model, which is downloaded once."""
+    """The folder of a preset, a local model or a hub model (`NAME` or `NAME@REVISION`), downloaded once."""
     folder = Path(model).expanduser()
     if (folder / "config.json").is_file():
         return folder
@@ -56,10 +56,11 @@ def resolve(model: str, weights: bool = True, trust_remote_code: bool = False) -
 def resolve_adapter(model: str) -> Path | None:
     """The folder of a peft adapter, local or from the hub. It is None for anything else, such as a whole model."""
     folder, names = Path(model).expanduser(), ["adapter_model.safetensors", *_SMALL_FILES]
-    if not (folder.exists() or model in PRESETS or cached_snapshot(model)):
+    named = hub.parse(model)
+    if named and not cached_snapshot(model):
         try:
-            huggingface_hub.hf_hub_download(model, "adapter_config.json")
-            folder = Path(huggingface_hub.snapshot_download(model, allow_patterns=names, ignore_patterns=["*/*"]))
+            huggingface_hub.hf_hub_download(named.name, "adapter_config.json", revision=named.revision)
+            folder = _fetch(named, names)
         except Exception:
             return None  # `resolve` says what is wrong with the name.
     return folder if (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists() else None
@@ -67,8 +68,11 @@ def resolve_adapter(model: str) -> Path | None:
 
 def cached_snapshot(name: str) -> Path | None:
     """Where this machine keeps what it has of a hub model."""
+    named = hub.parse(name)
+    if not named:
+        return None
     try:
-        config = huggingface_hub.try_to_load_from_cache(name, "config.json")
+        config = huggingface_hub.try_to_load_from_cache(named.name, "config.json", revision=named.revision)
     except ValueError:
         return None
     return Path(config).parent if isinstance(config, str) else None
@@ -87,14 +91,24 @@ def _has_weights(folder: Path) -> bool:
     return bool(files) and all(file.exists() for file in files)
 
 
-def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
-    def fetch(patterns: list[str]) -> Path:
-        return Path(huggingface_hub.snapshot_download(name, allow_patterns=patterns, ignore_patterns=["*/*"]))
+def _fetch(model: hub.HubModel, patterns: list[str]) -> Path:
+    folder = huggingface_hub.snapshot_download(
+        model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+    )
+    return Path(folder)
 
+
+def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
+    named = hub.parse(name)
+    if not named:
+        raise UserError(
+            f"--model {name} is not a folder or a preset ({', '.join(PRESETS)}), nor a hub name such as "
+            "OWNER/NAME or OWNER/NAME@REVISION."
+        )
     try:
-        folder = fetch(_SMALL_FILES + ["*.py"] * trust_remote_code + ["model*.safetensors"] * weights)
+        folder = _fetch(named, _SMALL_FILES + ["*.py"] * trust_remote_code + ["model*.safetensors"] * weights)
         if weights and not _has_weights(folder):
-            fetch(["pytorch_model*.bin"])
+            _fetch(hub.HubModel(named.name, folder.name), ["pytorch_model*.bin"])
     except Exception as error:
         # The hub's client raises its own errors, the HTTP library's and the system's.
         raise UserError(
@@ -157,14 +171,14 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
 
 def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
     """The model's shape, with no memory behind it."""
-    with torch.device("meta"), _reading("the model's config"):
+    with torch.device("meta"), hub.without_kernel_downloads(), _reading("the model's config"):
         return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
 
 
 def random_model(folder: Path, seed: int, trust_remote_code: bool = False) -> Any:
     config = load_config(folder, trust_remote_code)
     torch.manual_seed(derive(seed, "weights"))
-    with _reading(f"the config in {folder}"):
+    with hub.without_kernel_downloads(), _reading(f"the config in {folder}"):
         return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
 
 
@@ -185,9 +199,15 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32, seed: int = 0, 
         _require_no_weights(folder)
         return random_model(folder, seed, trust_remote_code)
     config = load_config(folder, trust_remote_code)
-    with _reading(f"the weights in {folder}"):
+    with hub.without_kernel_downloads(), _reading(f"the weights in {folder}"):
         model, info = AutoModelForCausalLM.from_pretrained(
-            folder, config=config, dtype=dtype, trust_remote_code=trust_remote_code, output_loading_info=True
+            folder,
+            config=config,
+            dtype=dtype,
+            trust_remote_code=trust_remote_code,
+            output_loading_info=True,
+            # Or each switch between train() and eval() would fetch code from the hub, and replace atoll's forwards.
+            use_kernels=False,
         )
     if missing := sorted(info["missing_keys"]):
         raise UserError(f"The weights in {folder} lack {len(missing)} of the model's tensors, such as {missing[0]}.")

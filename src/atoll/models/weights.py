@@ -15,7 +15,7 @@ from transformers.modeling_utils import load_state_dict
 from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.tensor_file import open_tensors
-from atoll.models import source
+from atoll.models import hub, source
 from atoll.models.spill import Releasing, parameters_on
 
 _REOPEN_BYTES = 16 << 20
@@ -108,9 +108,15 @@ class _AsStored:
 def _loaded(empty: Any, folder: Path, stored: Mapping[str, Tensor]) -> Any:
     """transformers renames, converts and ties the tensors, and takes the rest as they are."""
     slices = {name: _AsStored(tensor) for name, tensor in stored.items()}
-    model, info = type(empty).from_pretrained(
-        None, config=empty.config, state_dict=slices, dtype=torch.float32, output_loading_info=True
-    )
+    with hub.without_kernel_downloads():
+        model, info = type(empty).from_pretrained(
+            None,
+            config=empty.config,
+            state_dict=slices,
+            dtype=torch.float32,
+            output_loading_info=True,
+            use_kernels=False,
+        )
     if missing := sorted(info["missing_keys"]):
         raise UserError(f"The weights in {folder} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
     model.name_or_path = model.config.name_or_path = str(folder)

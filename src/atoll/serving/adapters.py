@@ -15,7 +15,7 @@ from safetensors.torch import load_file, save
 from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, remembered_sha256, replace_folder
-from atoll.models import source
+from atoll.models import hub, source
 from atoll.models.save import save_model
 from atoll.models.spill import Releasing
 from atoll.models.transforms import blocks
@@ -39,9 +39,10 @@ def resolve(model: str | None, trust_remote_code: bool) -> Path:
     if not folder:
         return source.resolve(model, trust_remote_code=trust_remote_code)
     source.quiet_libraries()
-    if not isinstance(name := _settings(folder).get("base_model_name_or_path"), str) or not name:
+    settings = _settings(folder)
+    if not isinstance(name := settings.get("base_model_name_or_path"), str) or not name:
         raise UserError(f"{folder / _CONFIG} does not name its base model. Set base_model_name_or_path there.")
-    base = source.resolve(name, trust_remote_code=trust_remote_code)
+    base = source.resolve(hub.at_commit(name, settings.get("revision")), trust_remote_code=trust_remote_code)
     files = [*source.weight_files(base), *sorted(p for f in (base, folder) for p in f.glob("*.j*")), folder / _WEIGHTS]
     merged = cache_dir("merged") / hashlib.sha256("".join(map(remembered_sha256, files)).encode()).hexdigest()[:24]
     with FileLock(merged.with_suffix(".lock")):
