@@ -16,7 +16,6 @@ install: .venv/.base
 	touch $@
 
 demo: .venv/.base
-	rm -rf runs/demo
 	$(BIN)/atoll train examples/demo.toml
 
 lint: .venv/.dev

@@ -11,6 +11,7 @@ from processes import column
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from atoll.core.owned import publish
 from atoll.data.prepare import Reading, prepare
 
 
@@ -26,11 +27,12 @@ def mean_loss(model, folder, chats):
 
 
 def test_export_over_an_older_export_in_several_files(train, command, chats, tmp_path):
-    run, out = train(eval_data=chats), tmp_path / "out"
-    tiny_model().save_pretrained(out, max_shard_size="20KB")
+    run, out, older = train(eval_data=chats), tmp_path / "out", tmp_path / "older"
+    tiny_model().save_pretrained(older, max_shard_size="20KB")
+    (older / "README_LADDER.md").write_text("of the older model")
+    (older / "special_tokens_map.json").write_text('{"eos_token": "!"}')
+    publish(older, out, print)
     (out / "notes.md").write_text("mine")
-    (out / "README_LADDER.md").write_text("of the older model")
-    (out / "special_tokens_map.json").write_text('{"eos_token": "!"}')
     assert json.loads(command("export", run, out=out, json=True))["step"] == 8
     model = load_strictly(out)
     assert model.config.architectures == ["LlamaForCausalLM"]
@@ -101,10 +103,13 @@ def test_an_adapter_is_not_merged_into_other_weights(train, command, tmp_path):
     assert "no longer has the weights" in command("export", run, out=tmp_path / "out", code=2)
 
 
-def test_a_folder_named_adapter_that_holds_none_is_left_alone(train, command, tmp_path):
+def test_adapters_come_and_go_beside_the_users_files(train, command, tmp_path):
     notes = tmp_path / "out/adapter/notes.txt"
     notes.parent.mkdir(parents=True)
     notes.write_text("mine")
     command("export", train(steps=1), out=tmp_path / "out")
-    assert "is no adapter" in command("export", train("lora", steps=1, lora=2), out=tmp_path / "out", code=2)
+    command("export", train("lora", steps=1, lora=2), out=tmp_path / "out")
+    assert (notes.parent / "adapter_config.json").exists()
+    command("export", tmp_path / "run", out=tmp_path / "out")
+    assert list(notes.parent.iterdir()) == [notes]
     assert notes.read_text() == "mine"

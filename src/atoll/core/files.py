@@ -1,23 +1,45 @@
 """The cache folder, content hashes, and writes that a crash cannot leave half done."""
 
+import fcntl
 import hashlib
 import os
 import shutil
 import tempfile
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+from atoll.core.errors import UserError
+
 PARTIAL = ".partial-"
 """Starts the name of a file or folder that is still being written."""
+_LOCKED_PARTIAL = f"{PARTIAL}atoll-"
+"""Starts the name of a scratch folder whose writer holds the lock on `_LOCK` in it for as long as it lives."""
+_LOCK = ".atoll-lock"
+_ABANDONED_S = 3600
 _REMEMBER_BYTES = 8 << 20
 
 
+def cache_root() -> Path:
+    if given := os.environ.get("ATOLL_CACHE"):
+        return Path(given)
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "atoll"
+
+
 def cache_dir(kind: str) -> Path:
-    """The folder for one kind of thing that atoll can make or fetch again. It is created if needed."""
-    home = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-    folder = Path(os.environ.get("ATOLL_CACHE") or home / "atoll") / kind
-    folder.mkdir(parents=True, exist_ok=True)
+    """The folder for one kind of thing that atoll can make or fetch again. It exists and can be written to."""
+    folder = cache_root() / kind
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise UserError(
+            f"Cannot write to the cache {folder}: {error.strerror}. Set ATOLL_CACHE to a folder that you may write to."
+        ) from None
+    for sibling in folder.parent.glob("*/"):
+        remove_abandoned(sibling)
+    remove_abandoned(folder, unlocked_after_s=_ABANDONED_S)
     return folder
 
 
@@ -31,14 +53,15 @@ def remembered_sha256(path: Path) -> str:
     status = path.stat()
     if status.st_size < _REMEMBER_BYTES:
         return sha256(path)
-    memo = cache_dir("hashes") / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
+    memo = cache_root() / "hashes" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
     with suppress(OSError, ValueError):
         seen, _, digest = memo.read_text().rpartition(" ")
         if seen == stamp:
             return digest
     digest = sha256(path)
-    write_text(memo, f"{stamp} {digest}")
+    with suppress(OSError):  # It only saves time.
+        write_text(memo, f"{stamp} {digest}")
     return digest
 
 
@@ -52,14 +75,69 @@ def flush(path: Path) -> None:
 
 
 @contextmanager
+def scratch_folder(parent: Path) -> Iterator[Path]:
+    """A hidden folder, removed at the end. If this process is killed, the next one to write in `parent` removes it."""
+    parent.mkdir(parents=True, exist_ok=True)
+    remove_abandoned(parent)
+    while True:
+        holder = Path(tempfile.mkdtemp(prefix=_LOCKED_PARTIAL, dir=parent))
+        try:
+            lock = _lock(holder)
+        except (BlockingIOError, FileNotFoundError):
+            continue  # Before it was locked, another process took it for abandoned.
+        except OSError:
+            lock = None  # Where nothing can be locked, nothing is taken for abandoned either.
+        break
+    try:
+        yield holder
+    finally:
+        _remove(holder, lock)
+
+
+@contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
     """A path to write, then rename to `target`. Whatever is still there at the end is removed."""
-    target.parent.mkdir(parents=True, exist_ok=True)
-    holder = Path(tempfile.mkdtemp(prefix=PARTIAL, dir=target.parent))
-    try:
+    with scratch_folder(target.parent) as holder:
         yield holder / target.name
-    finally:
-        shutil.rmtree(holder, ignore_errors=True)
+
+
+def remove_abandoned(parent: Path, unlocked_after_s: float | None = None) -> None:
+    """Remove the scratch folders of dead processes.
+
+    A partial folder without a lock cannot be told from a user's. Give `unlocked_after_s` only in a folder of atoll's
+    own, to remove those too once nothing in them has changed for that long.
+    """
+    for holder in parent.glob(f"{PARTIAL}*"):
+        with suppress(OSError):
+            if holder.is_symlink() or not holder.is_dir():
+                continue
+            if holder.name.startswith(_LOCKED_PARTIAL):
+                _remove(holder, _lock(holder))
+            elif unlocked_after_s is not None:
+                changed = max(path.lstat().st_mtime for path in [holder, *holder.rglob("*")])
+                if time.time() - changed >= unlocked_after_s:
+                    shutil.rmtree(holder)
+
+
+def _lock(holder: Path) -> int:
+    """A descriptor that holds the folder's lock. It is on a file, since NFS shares no lock on a folder."""
+    descriptor = os.open(holder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    try:
+        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        if not os.path.samestat(os.fstat(descriptor), (holder / _LOCK).stat()):
+            raise FileNotFoundError(holder / _LOCK)
+    except OSError:
+        os.close(descriptor)
+        raise
+    return descriptor
+
+
+def _remove(holder: Path, lock: int | None) -> None:
+    shutil.rmtree(holder, ignore_errors=True)
+    if lock is not None:
+        os.close(lock)
+    with suppress(OSError):
+        holder.rmdir()  # NFS keeps a file, under another name, for as long as it is open.
 
 
 def write_text(path: Path, text: str) -> None:
@@ -72,7 +150,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def replace_folder(target: Path) -> Iterator[Path]:
-    """An empty folder to fill. It replaces `target` only if the block succeeds."""
+    """An empty folder to fill. It replaces `target` whole, if the block succeeds. Users' folders need `owned.py`."""
     with scratch_beside(target) as scratch:
         scratch.mkdir()
         yield scratch

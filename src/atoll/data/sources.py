@@ -5,12 +5,13 @@ import hashlib
 import os
 import re
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
 from atoll.core.errors import UserError
-from atoll.core.files import sha256
+from atoll.core.files import cache_root, sha256
+from atoll.core.owned import written_by_atoll
 from atoll.data.readers.builtin import builtin_text
 from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.files import FORMATS, format_of
@@ -52,6 +53,7 @@ def find_parts(source: str, is_header: Callable[[Sequence[str]], bool], notes: N
         files = [path]
     elif re.search(r"[*?\[]", source):
         matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (absolute patterns)
+        matches = _without_outputs(matches, path)
         found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
         files = _data_files(source, list(dict.fromkeys(found)), notes)
     elif _may_be_on_hub(source):
@@ -77,9 +79,26 @@ def _walk(folder: Path) -> list[Path]:
 
     files: list[Path] = []
     for parent, folders, names in os.walk(folder, onerror=refuse):
-        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX"))]
-        files += [Path(parent, name) for name in names]
+        outputs = _outputs_in(Path(parent))
+        folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX")) and name not in outputs]
+        files += [Path(parent, name) for name in names if name not in outputs]
     return sorted(files)
+
+
+def _outputs_in(folder: Path) -> set[str]:
+    """The names there that atoll wrote. Read as data, they would make the same command another run."""
+    root = cache_root().resolve()
+    return written_by_atoll(folder) | ({root.name} if folder.resolve() == root.parent else set())
+
+
+def _without_outputs(matches: list[Path], pattern: Path) -> list[Path]:
+    """What the pattern spells out stays, as in `runs/*/samples.jsonl`."""
+    outputs_in = cache(_outputs_in)
+
+    def is_output(path: Path) -> bool:
+        return path.name not in pattern.parts and path.name in outputs_in(path.parent)
+
+    return [match for match in matches if not any(map(is_output, [match, *match.parents]))]
 
 
 def _data_files(source: str, found: list[Path], notes: Notes) -> list[Path]:

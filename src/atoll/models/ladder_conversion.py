@@ -8,7 +8,7 @@ import torch
 from filelock import FileLock
 
 from atoll.core.errors import UserError
-from atoll.core.files import cache_dir, replace_folder, scratch_beside
+from atoll.core.files import cache_dir, cache_root, replace_folder, scratch_beside
 from atoll.core.seeds import derive
 from atoll.models import source
 from atoll.models.ladder import family_of, ladder_layers, sublayer
@@ -50,7 +50,7 @@ def complete(base: Path, folder: Path) -> None:
     On the model that it was converted from, the adapter would load too, and compute another function.
     """
     copy_code(base)
-    if folder.parent == cache_dir("ladders") and not source.weight_files(base):
+    if folder.parent == cache_root() / "ladders" and not source.weight_files(base):
         # An index comes last, since it says that the weights are there.
         for path in reversed(source.weight_files(folder)):
             with scratch_beside(base) as scratch:

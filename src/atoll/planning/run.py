@@ -1,12 +1,16 @@
 """`plan`, from options to a result."""
 
+import re
 from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import UserError
+from atoll.core.owned import require_replaceable
 from atoll.planning.config import PlanConfig
 from atoll.planning.shape import read_shape
 from atoll.planning.simulate.timeline import draw
+
+_TIMELINE_OPENING = re.compile(rb"<svg [^>]*><rect [^>]*>(</rect>)?(<text [^>]*>[^<]* \(simulated\)</text>|</svg>)")
 
 
 def run(config: PlanConfig) -> dict[str, Any]:
@@ -22,6 +26,7 @@ def run(config: PlanConfig) -> dict[str, Any]:
     if (path := Path(config.model).expanduser()).is_file() and path.name != "config.json":
         result["notes"].append("To run the command, give --model the model's folder or hub name.")
     if config.timeline:
+        require_replaceable(Path(config.timeline).expanduser(), _TIMELINE_OPENING, "--timeline")
         try:
             Path(config.timeline).expanduser().write_text(draw(panels), "utf-8")
         except OSError as error:

@@ -3,7 +3,8 @@
 import fcntl
 import os
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
+from datetime import date
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,10 +15,10 @@ from atoll.core.files import write_text
 from atoll.net.wire import describe
 
 FORMAT = 1
-_OPENING = b'{"format":'
+_OPENING = b'{"format":%d,"index":' % FORMAT
 
 
-class Output(msgspec.Struct, frozen=True):
+class Output(msgspec.Struct, frozen=True, omit_defaults=True):
     format: int
     index: int
     """Of the prompt, from 0."""
@@ -26,11 +27,18 @@ class Output(msgspec.Struct, frozen=True):
     finish_reason: str
     key: str
     """Of the model, the prompt and the settings."""
+    model: str | None = None
+    """`--model` as it was given, if it is a hub name."""
+    commit: str | None = None
+    template_date: date | None = None
+    """The date that the chat template printed, if it prints one."""
 
 
 class Results:
     def __init__(self, file: BinaryIO | None = None) -> None:
         self.outputs: dict[int, Output] = {}
+        self.lines: dict[int, str] = {}
+        """As the file has them, with any fields that the user has added."""
         self._file = file
 
     def add(self, output: Output) -> None:
@@ -38,6 +46,7 @@ class Results:
         if self._file:
             with _writing(self._file.name):
                 line = msgspec.json.encode(output) + b"\n"
+                self.lines[output.index] = line.decode()
                 while line:  # Unbuffered, so that closing the file on a full disk does not fail again.
                     line = line[os.write(self._file.fileno(), line) :]
 
@@ -58,11 +67,19 @@ def open_results(name: str | None, keys: Sequence[str]) -> Iterator[Results]:
             path.parent.mkdir(parents=True, exist_ok=True)
             fcntl.flock(file := stack.enter_context(path.open("a+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             results = Results(file)
-            results.outputs = _recover(name, file, keys)
+            _recover(name, file, keys, results)
             file.flush()
         yield results
         with _writing(name):
-            write_text(path, "".join(f"{msgspec.json.encode(output).decode()}\n" for output in results.in_order()))
+            write_text(path, "".join(results.lines[index] for index in sorted(results.lines)))
+
+
+def earlier_outputs(name: str | None) -> Iterator[Output]:
+    """Those that the file begins with. `open_results` says what is wrong with one that cannot be read."""
+    with suppress(OSError, RuntimeError, msgspec.DecodeError):
+        if name and (path := Path(name).expanduser()).is_file():
+            with path.open(encoding="utf-8-sig", errors="replace") as file:
+                yield from (msgspec.json.decode(line, type=Output) for line in file if line.strip())
 
 
 @contextmanager
@@ -77,8 +94,8 @@ def _writing(name: str) -> Iterator[None]:
         ) from None
 
 
-def _recover(name: str, file: BinaryIO, keys: Sequence[str]) -> dict[int, Output]:
-    outputs, line = dict[int, Output](), b"\n"
+def _recover(name: str, file: BinaryIO, keys: Sequence[str], results: Results) -> None:
+    line = b"\n"
     file.seek(0)
     for number, line in enumerate(file, start=1):
         if not (text := line.decode("utf-8-sig", "replace").strip()):
@@ -89,11 +106,11 @@ def _recover(name: str, file: BinaryIO, keys: Sequence[str]) -> dict[int, Output
             if line.endswith(b"\n") or not _OPENING.startswith(line[: len(_OPENING)]):
                 raise UserError(f"{name}, line {number}, is not an answer of atoll's. Give another --out.") from None
             file.truncate(file.tell() - len(line))  # A kill cut it short.
-            return outputs
+            return
         if output.format != FORMAT:
             raise UserError(f"{name} has format {output.format}, and this atoll reads format {FORMAT}. Upgrade atoll.")
         if not 0 <= output.index < len(keys) or output.key != keys[output.index]:
             raise UserError(f"{name}, line {number}, is for another prompt, model or settings. Give another --out.")
-        outputs[output.index] = output
+        results.outputs[output.index] = output
+        results.lines[output.index] = f"{text}\n"
     file.write(b"" if line.endswith(b"\n") else b"\n")
-    return outputs

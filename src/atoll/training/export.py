@@ -1,7 +1,9 @@
 """From a checkpoint to folders that stock transformers and peft load."""
 
+import json
 import re
-import shutil
+from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,11 @@ from atoll.checkpoint.base import Snapshot
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
 from atoll.core.errors import UserError
-from atoll.core.files import replace_folder, scratch_beside, write_text
+from atoll.core.files import scratch_folder, write_text
+from atoll.core.owned import FolderUpdate, publish, staging_parent
 from atoll.core.progress import Display
 from atoll.models import source
+from atoll.training.base_weights import OpenWeights, assemble_base
 from atoll.training.config import TrainConfig, as_toml
 from atoll.training.folder import RunFolder
 from atoll.training.journal import as_line, read_lines
@@ -20,25 +24,22 @@ from atoll.training.stock import write_model
 from atoll.training.sweep_results import best_run, lines_of, snapshot_of
 from atoll.training.variants import variants
 
-# What transformers would load beside the new files or in their place, and what describes another architecture.
-_OLD_EXPORT = re.compile(
-    r"(pytorch_)?model(-\d+-of-\d+)?\.(safetensors|bin)(\.index\.json)?|additional_chat_templates"
-    r"|(adapter_config|special_tokens_map|added_tokens|chat_template)\.json|modeling_ladder\.py|README_LADDER\.md"
+_OF_A_MODEL = re.compile(
+    r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?|additional_chat_templates"
+    r"|(special_tokens_map|added_tokens|chat_template)\.json"
 )
+"""Another model's files, which transformers would load beside an export's own."""
+_MAX_HEADER_BYTES = 100_000_000
 _OF_THE_CODE = ("stragglers", "burst", "window", "grace", "delay_profile")
 _OF_THE_FLEET = ("out", "store", "listen", "min_islands", "join", "advertise")
 _ON_ITS_OWN: dict[str, Any] = {"sync": "exact"} | dict.fromkeys(_OF_THE_CODE + _OF_THE_FLEET)
 """With these, the options of one run of a sweep repeat it on one machine."""
 
 
-def _is_exported(path: Path) -> bool:
-    return (path / "adapter_config.json").exists() if path.name == "adapter" else bool(_OLD_EXPORT.fullmatch(path.name))
-
-
 def export_checkpoint(
     run: Path, out: Path, step: int | None, trust_remote_code: bool, variant: str | None = None
 ) -> dict[str, Any]:
-    """`run` is a run's folder, or one of its checkpoints. Files in `out` that are no part of a model stay."""
+    """`run` is a run's folder, or one of its checkpoints. In `out`, only an earlier export is replaced."""
     source.quiet_libraries()
     named = (run / "checkpoint.json").exists()
     folder = RunFolder(run.resolve().parents[1] if named else run)
@@ -56,43 +57,115 @@ def export_checkpoint(
     origin = Path(config.model or folder.base)
     if out.resolve() in (path.resolve() for path in (folder.base, origin, origin / "model")):
         raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
-    if config.lora and (out / "adapter").exists() and not _is_exported(out / "adapter"):
-        raise UserError(f"{out / 'adapter'} is no adapter, and the export would replace it. Give another --out.")
     try:
         out.mkdir(parents=True, exist_ok=True)
-        with scratch_beside(out / "export") as scratch:
+        with scratch_folder(out) as scratch:
+            base, missing = _base_for(folder, config, scratch)
+            if missing and (out / "config.json").exists():
+                # The merged model that is there could not be made again, and would not match the new adapter.
+                raise UserError(f"{missing} Give an empty --out to get the adapter alone.")
+            staged = scratch / "export"
+            staged.mkdir()
             chosen = snapshot_of(names.index(variant), snapshot)
-            write_model(folder, chosen, scratch, scratch.with_name("adapter"), trust_remote_code)
-            for old in [path for path in out.iterdir() if _is_exported(path)]:
-                shutil.rmtree(old) if old.is_dir() else old.unlink()
-            for path in [*scratch.iterdir(), *scratch.parent.glob("adapter")]:
-                path.replace(out / path.name)
+            write_model(folder, chosen, base, None if missing else staged, staged / "adapter", trust_remote_code)
+            update = FolderUpdate.plan(staged, out)
+            _require_own(update)
+            update.apply(Display().say)
     except OSError as error:
         raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
+    if missing:
+        raise _not_merged(out / "adapter", missing)
     return {"out": str(out), "step": snapshot.step} | ({"variant": variant} if variant else {})
 
 
-def export_final(folder: RunFolder, config: TrainConfig) -> Snapshot:
+def export_final(
+    folder: RunFolder, config: TrainConfig, held: OpenWeights | None = None, say: Callable[[str], None] | None = None
+) -> Snapshot:
     """The best run of a sweep is its model. Each also gets a folder, which with LoRA holds no merged model."""
-    snapshot = FolderStore(folder.checkpoints, 1, Display().say).latest()
+    say = say or Display().say
+    snapshot = FolderStore(folder.checkpoints, 1, say).latest()
     assert snapshot is not None
     names, trusted = list(runs := variants(config)), config.trust_remote_code
     lines = list(read_lines(folder.metrics)) if config.sweep else []
-    _write_into(folder.path, folder, snapshot_of(names.index(best_run(names, lines)), snapshot), trusted)
-    if config.sweep:
-        with replace_folder(folder.path / "sweep") as sweep:
+    best = snapshot_of(names.index(best_run(names, lines)), snapshot)
+    with ExitStack() as stack:
+
+        def stage(name: str) -> Path:
+            return stack.enter_context(scratch_folder(staging_parent(folder.path / name))) / name
+
+        base, missing = _base_for(folder, config, stack.enter_context(scratch_folder(folder.path)), held)
+        adapter = stage("adapter")
+        model = None if missing else stage("model")
+        write_model(folder, best, base, model, adapter, trusted)
+        if config.lora:
+            publish(adapter, folder.path / "adapter", say)
+        if model:
+            publish(model, folder.path / "model", say)
+        if config.sweep:
+            sweep = stage("sweep")
             for index, (name, run) in enumerate(runs.items()):
-                (own := RunFolder(sweep / name)).path.mkdir()
+                own = RunFolder(sweep / name)
                 write_text(own.config, as_toml(replace(run, **_ON_ITS_OWN)))
                 write_text(own.metrics, "".join(map(as_line, lines_of(name, names, lines))))
                 model = None if config.lora else own.path / "model"
-                write_model(folder, snapshot_of(index, snapshot), model, own.path / "adapter", trusted)
+                write_model(folder, snapshot_of(index, snapshot), base, model, own.path / "adapter", trusted)
+            publish(sweep, folder.path / "sweep", say)
+    if missing:
+        raise _not_merged(folder.path / "adapter", missing)
     return snapshot
 
 
-def _write_into(place: Path, folder: RunFolder, snapshot: Snapshot, trust_remote_code: bool) -> None:
-    with replace_folder(place / "model") as model, scratch_beside(place / "adapter") as adapter:
-        write_model(folder, snapshot, model, adapter, trust_remote_code)
-        if adapter.exists():
-            shutil.rmtree(place / "adapter", ignore_errors=True)
-            adapter.rename(place / "adapter")
+def _base_for(
+    folder: RunFolder, config: TrainConfig, scratch: Path, held: OpenWeights | None = None
+) -> tuple[Path | None, UserError | None]:
+    """The model that the run's adapter is merged into, or why it cannot be had. A run without LoRA has neither."""
+    try:
+        return assemble_base(folder, scratch, held) if config.lora else None, None
+    except UserError as error:
+        return None, error
+
+
+def _not_merged(adapter: Path, missing: UserError) -> UserError:
+    return UserError(
+        f"Wrote {adapter}, but no merged model. {missing} Restore the base model, and run the same command to merge."
+    )
+
+
+def _require_own(update: FolderUpdate) -> None:
+    out = update.target
+    if not update.recorded and _is_unrecorded_export(update):
+        return
+    known = {name.partition("/")[0] for name in [*update.hashes, *update.recorded]}
+    strays = sorted(path.name for path in out.iterdir() if _OF_A_MODEL.fullmatch(path.name) and path.name not in known)
+    # Beside an export of atoll's, such a file is something that the user added to it.
+    if foreign := update.conflicts + ([] if update.recorded else strays):
+        raise UserError(
+            f"--out {out} holds {foreign[0]}, which atoll did not write or which was edited since. "
+            "Nothing was changed. Give another --out, or move that model's files away."
+        )
+
+
+def _is_unrecorded_export(update: FolderUpdate) -> bool:
+    """Whether an atoll that kept no record has exported this run there. Files that differ are then kept as backups."""
+
+    def settings(folder: Path) -> list[dict[str, Any]]:
+        files = [folder / "config.json", folder / "generation_config.json"]
+        return [json.loads(file.read_bytes()) | {"transformers_version": None} for file in files]
+
+    weights = [name for name in update.hashes if name.endswith(".safetensors")]
+    if not all((update.target / name).is_file() for name in weights):
+        return False
+    if not set(weights) & set(update.changed):
+        return True
+    try:
+        return settings(update.target) == settings(update.staged) and all(
+            _header(update.target / name) == _header(update.staged / name) for name in weights
+        )
+    except (OSError, ValueError, TypeError, RecursionError):
+        return False
+
+
+def _header(path: Path) -> bytes:
+    """Of a safetensors file. atoll keeps the model's order of tensors, and transformers sorts them by name."""
+    with path.open("rb") as file:
+        return file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))

@@ -14,19 +14,17 @@ import msgspec
 from transformers import GenerationConfig
 
 from atoll.core.errors import UserError
-from atoll.core.files import PARTIAL, replace_folder, write_text
+from atoll.core.files import remove_abandoned, scratch_folder, write_text
 from atoll.core.options import flag, make, read_toml
+from atoll.core.owned import RUN_ENTRIES, publish, staging_parent
+from atoll.core.progress import Display
 from atoll.data.chat import end_of_turn_ids
-from atoll.models import source
+from atoll.models import ladder_conversion, source
 from atoll.models.save import save_drawn
 from atoll.training.config import TrainConfig, as_toml
 from atoll.training.job import Job
 
 FORMAT = 1
-_OURS = (
-    *("config.toml", "metrics.jsonl", "events.jsonl", "checkpoints", "base", "data", "islands"),
-    *("model", "adapter", "sweep", "timings", "report.html", "samples.jsonl"),
-)
 _RECORD_REMEDY = 'Copy it from another island of the run, or write {"format": 1} to it to resume unchecked.'
 
 
@@ -43,7 +41,15 @@ class RunFolder:
         self.checkpoints, self.base = self.path / "checkpoints", self.path / "base"
         self.fleet, self.samples = self.path / "fleet.json", self.path / "samples.jsonl"
 
+    @property
+    def has_begun(self) -> bool:
+        """A run that never took a step has nothing to lose."""
+        return self.checkpoints.exists() or (self.metrics.exists() and self.metrics.stat().st_size > 0)
+
     def identity(self) -> dict[str, Any]:
+        return self._read_record().identity
+
+    def _read_record(self) -> _Record:
         try:
             record = msgspec.json.decode(self.record.read_bytes(), type=_Record)
         except OSError as error:
@@ -52,7 +58,7 @@ class RunFolder:
             raise UserError(f"{self.record} is damaged: {error}. {_RECORD_REMEDY}") from None
         if record.format > FORMAT:
             raise UserError(f"{self.path} has format {record.format}, and this atoll reads up to {FORMAT}. Upgrade.")
-        return record.identity
+        return record
 
     @contextmanager
     def claim(self, identity: dict[str, Any]) -> Iterator[None]:
@@ -71,8 +77,9 @@ class RunFolder:
                 raise UserError(f"Another atoll is running in {self.path}. Give this one another --out.") from None
             except OSError as error:
                 raise self._unwritable(error) from None
-            for stale in self.path.glob(f"{PARTIAL}*"):
-                shutil.rmtree(stale, ignore_errors=True)
+            remove_abandoned(self.path, unlocked_after_s=0)
+            for name in ("base", "model", "adapter", "sweep", "data/train", "data/eval"):
+                remove_abandoned(self.path / name)
             yield
         finally:
             os.close(lock)
@@ -96,12 +103,14 @@ class RunFolder:
         values, known = read_toml(self.config), {field.name for field in fields(TrainConfig)}
         return make(TrainConfig, {key: values[key] for key in values if key in known or "reward" not in values})
 
-    def write_base(self, job: Job) -> None:
+    def write_base(self, job: Job, keep_weights: bool = True) -> None:
         """What export and joiners need besides a checkpoint: the model's config and the tokenizer as it is used."""
         inputs, config = job.inputs, job.config
-        if self.checkpoints.exists() and source.weight_files(self.base):
+        if keep_weights and self.checkpoints.exists() and source.weight_files(self.base):
             return
-        with replace_folder(self.base) as base:
+        with scratch_folder(staging_parent(self.base)) as scratch:
+            base = scratch / "base"
+            base.mkdir()
             if not source.weight_files(inputs.folder) and (config.lora or job.options.listen):
                 # Another release of torch, or another machine, may draw other weights from the same seed.
                 save_drawn(inputs.folder, base, config.seed, config.trust_remote_code)
@@ -112,6 +121,9 @@ class RunFolder:
                 shutil.copyfile(path, base / path.name)
             inputs.tokenizer.save_pretrained(base)
             (base / "generation_config.json").write_text(_generation_config(job).to_json_string(), encoding="utf-8")
+            if config.ladder and config.lora:
+                ladder_conversion.complete(base, inputs.folder)
+            publish(base, self.base, Display().say)
 
     def with_drawn_weights(self, job: Job) -> Job:
         """The job, on the random weights that `write_base` kept if it kept any."""
@@ -123,14 +135,13 @@ class RunFolder:
         if not self.record.exists():
             if any(self.checkpoints.glob("step-*/checkpoint.json")):
                 raise UserError(f"{self.record} is missing. {_RECORD_REMEDY}")
-            if found := [name for name in _OURS if (self.path / name).exists()]:
+            if found := [name for name in RUN_ENTRIES if (self.path / name).exists()]:
                 raise UserError(
                     f"{self.path} is not a run's folder, and a run would overwrite its {found[0]}. Change --out."
                 )
             return
         held = self.identity()
-        # A run that never took a step has nothing to lose.
-        begun = self.checkpoints.exists() or (self.metrics.exists() and self.metrics.stat().st_size)
+        begun = self.has_begun
         differences = [
             f"{flag(key)} is {identity.get(key)}, not {held.get(key)}"
             for key in ({**identity, **held} if held else ())

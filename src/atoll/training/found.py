@@ -5,7 +5,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from atoll.core.seeds import derive
-from atoll.models import ladder_conversion, source
+from atoll.models import source
 from atoll.net import address as addresses
 from atoll.net.contact import default_name
 from atoll.net.mesh import Mesh
@@ -38,7 +38,6 @@ def found(config: TrainConfig, token: str | None, journal: Journal, stack: ExitS
     journal.open(folder, open_trackers(job.config, folder.path))
     describe_data(job, journal)
     folder.write_base(job)
-    complete_base(job, folder)
     terms, memo = Terms.of(job), Memo.read(folder) if config.listen else None
     known = memo.addresses if memo else []
     return Post(folder.with_drawn_weights(job), folder, folder, terms, name, mesh, terms.needs, True, known)
@@ -48,11 +47,6 @@ def _with_folder(job: Job) -> Job:
     """By default the folder follows from the run, so that the same command resumes."""
     default = f"runs/{Path(job.config.model or '').name}-{derive(str(job.identity)) % 16**6:06x}"
     return dataclasses.replace(job, config=dataclasses.replace(job.config, out=job.config.out or default))
-
-
-def complete_base(job: Job, folder: RunFolder) -> None:
-    if job.config.ladder and job.config.lora:
-        ladder_conversion.complete(folder.base, job.inputs.folder)
 
 
 def describe_data(job: Job, journal: Journal) -> None:

@@ -10,6 +10,7 @@ import msgspec
 
 from atoll.core.errors import UserError
 from atoll.core.files import write_text
+from atoll.core.owned import read_record
 from atoll.models import source
 from atoll.net.mesh import Mesh
 from atoll.training.folder import RunFolder
@@ -83,8 +84,10 @@ class Post:
         job, weights = self.job, source.weight_files(self.job.inputs.folder)
         if any(path.suffix == ".bin" for path in weights):
             raise UserError("Joiners take no pickled weights. Load the model and save it again, to get safetensors.")
-        held = [*self.home.base.iterdir(), *weights]
-        found = (path for path in held if path.is_file() and path.suffix not in (".py", ".md"))
+        base = self.home.base
+        # Not what the user has put there. A folder from before atoll kept a record has only the names to go by.
+        names = read_record(base) or [path.name for path in base.iterdir()]
+        found = [*(base / name for name in names if source.SAFE_FILE.fullmatch(name)), *weights]
         files = {f"base/{path.name}": path for path in found}
         for name, corpus in () if job.is_federated else (("train", job.corpus), ("eval", job.eval_corpus)):
             files |= {f"data/{name}/{path.name}": path for path in corpus.folder.iterdir()} if corpus else {}

@@ -2,24 +2,22 @@
 
 import dataclasses
 import re
-import shutil
-import tempfile
 from functools import partial
 from pathlib import Path
 
 import msgspec
 
 from atoll.core.errors import ProtocolError, UserError
-from atoll.core.files import PARTIAL
+from atoll.core.files import scratch_folder
 from atoll.core.options import flag, make
+from atoll.core.owned import expect_files
 from atoll.data.corpus import Corpus
-from atoll.models import source
+from atoll.models import hub, ladder_conversion, source
 from atoll.models.save import save_drawn
 from atoll.net.contact import Contact
 from atoll.net.messages import Offer
 from atoll.training.config import TrainConfig
 from atoll.training.folder import RunFolder
-from atoll.training.found import complete_base
 from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs, read_job
 from atoll.training.journal import Journal
 from atoll.training.post import Terms
@@ -58,9 +56,12 @@ def check_model(own: TrainConfig, terms: Terms) -> Path | None:
     """The folder of the joiner's own copy of the model, if it names one."""
     if not own.model:
         return None
-    folder = source.resolve(own.model, trust_remote_code=own.trust_remote_code)
+    # A bare hub name means the run's commit of that model.
+    theirs = str(terms.config["model"])
+    name = theirs if hub.continues(own.model, theirs) else own.model
+    folder = source.resolve(name, trust_remote_code=own.trust_remote_code)
     if (ours := model_id(own.model, folder)) != terms.identity["model"]:
-        theirs = f"{terms.config['model']} ({terms.identity['model']})"
+        theirs = f"{theirs} ({terms.identity['model']})"
         raise UserError(f"The model here is {own.model} ({ours}), but the run's is {theirs}. Leave out --model.")
     return folder
 
@@ -78,25 +79,27 @@ def receive_job(
         fetch({name: info for name, info in files.items() if name.startswith("data/")})
         job = held_job(own, config, terms, folder)
         _own_corpus(own, config, terms, job.inputs.folder)
-        shutil.rmtree(folder.base, ignore_errors=True)
-        folder.write_base(job)
-        complete_base(job, folder)
+        folder.write_base(job, keep_weights=False)
         return job
+    of_base = {Path(name).name: info.sha256 for name, info in files.items() if name.startswith("base/")}
+    expect_files(folder.base, of_base)
     # The run's model may lie at the same path here, or in the hub's cache. Only files with the right hash are used.
     places = [check_model(own, terms), source.cached_snapshot(config.model or ""), Path(config.model or "")]
     have = [place / Path(name).name for place in places if place for name in files if name.startswith("base/")]
     small = {name: info for name, info in files.items() if name.startswith("base/") and "safetensors" not in name}
     fetched = [fetch(small, have=have)]
     have += _own_corpus(own, config, terms, folder.base)
-    with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=folder.path) as drawn:
+    with scratch_folder(folder.path) as drawn:
         if terms.random:
-            save_drawn(folder.base, Path(drawn), config.seed, config.trust_remote_code)
+            save_drawn(folder.base, drawn, config.seed, config.trust_remote_code)
         rest = {name: info for name, info in files.items() if name not in small}
-        fetched.append(fetch(rest, have=[*have, *Path(drawn).iterdir()]))
+        fetched.append(fetch(rest, have=[*have, *drawn.iterdir()]))
     received, reused = sum(f.bytes_received for f in fetched), sum(f.bytes_reused for f in fetched)
     message = f"Received {received / 1e6:,.1f} MB; {reused / 1e6:,.1f} MB were here already."
     journal.event("fetched", message, bytes_received=received, bytes_reused=reused)
-    complete_base(job := held_job(own, config, terms, folder), folder)
+    job = held_job(own, config, terms, folder)
+    if job.config.ladder and job.config.lora:
+        ladder_conversion.complete(folder.base, job.inputs.folder)
     return job
 
 

@@ -26,6 +26,7 @@ from atoll.net.epoch import gpu_id
 from atoll.net.fleet import Fleet
 from atoll.net.membership import new_id
 from atoll.net.messages import Member
+from atoll.training.base_weights import OpenWeights
 from atoll.training.career import Career
 from atoll.training.config import TrainConfig
 from atoll.training.course import Course
@@ -83,11 +84,13 @@ def _run(config: TrainConfig, launcher: Launcher, course: Course, world: World |
         post = join(config, token, journal, stack) if config.join else found(config, token, journal, stack, course)
         # However the run ends: after the recorder has closed, and while the folder is still held.
         stack.callback(leave_page, post.folder.path, journal.event)
+        base_weights = OpenWeights(post.job, stack)
         _take_part(post, launcher, journal, device, world, course)
         # The export's model takes the place of the training state.
         release_memory()
         job, folder = post.job, post.folder
-        totals = Totals(**export_final(folder, job.config).facts["totals"])
+        exported = export_final(folder, job.config, base_weights, partial(journal.event, "warning"))
+        totals = Totals(**exported.facts["totals"])
         journal.event("exported", f"Wrote {folder.path / 'model'}.")
     logs = {name: folder.path / "sweep" / name / "metrics.jsonl" for name in job.variants if name}
     runs = {name: final_loss(list(read_lines(log))) for name, log in logs.items()}

@@ -11,44 +11,49 @@ from transformers import GenerationConfig
 from atoll.checkpoint.base import Snapshot
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
-from atoll.models import source
+from atoll.models import hub, source
 from atoll.models.save import save_model
 from atoll.models.spill import Releasing
 from atoll.models.weights import make_writable, mapped_model
 from atoll.training.config import TrainConfig
 from atoll.training.fitting import adapters
 from atoll.training.folder import RunFolder
-from atoll.training.job import model_id
 
 
 def write_model(
-    folder: RunFolder, snapshot: Snapshot, out: Path | None, adapter_out: Path, trust_remote_code: bool
+    folder: RunFolder,
+    snapshot: Snapshot,
+    base: Path | None,
+    out: Path | None,
+    adapter_out: Path,
+    trust_remote_code: bool,
 ) -> None:
     """A fresh stock model takes the weights, so nothing of the tuned step can leak into the export.
 
+    With LoRA, `base` is the model that the adapter was trained on. Only merging it into `out` needs that.
     Scratch files go beside `adapter_out`. To merge an adapter, they hold the whole model until it is written.
     """
     config, shelf = folder.read_config(), mapped.Shelf(adapter_out.parent)
     tokenizer = source.load_tokenizer(folder.base, trust_remote_code)
     try:
-        if lora := adapters(config):
-            base = _base_weights(folder, config)
+        if base:
             model = mapped_model(base, shelf, trust_remote_code=trust_remote_code)
+        else:
+            # Its parameters are never touched, so they take no memory.
+            names = [name.replace(".modules_to_save.default", "") for name in snapshot.tensors["weights"]]
+            model = source.blank_model(folder.base, names, trust_remote_code)
+        if lora := adapters(config):
             with Releasing():
                 wrapped = lora.wrap(model)
             _take_weights(model, snapshot)
-            wrapped.active_peft_config.base_model_name_or_path = (
-                str(base.resolve()) if base == folder.base else config.model
-            )
-            wrapped.save_pretrained(adapter_out, save_embedding_layers=False)
+            _save_adapter(wrapped, _base_name(folder, config), adapter_out)
             tokenizer.save_pretrained(adapter_out)
             if out is not None:
+                assert base
                 make_writable(model, shelf)
                 with Releasing():
                     model = wrapped.merge_and_unload()
         else:
-            # Its parameters are never touched, so they take no memory.
-            model = source.blank_model(folder.base, snapshot.tensors["weights"], trust_remote_code)
             _take_weights(model, snapshot)
         if out is None:
             return
@@ -60,6 +65,28 @@ def write_model(
     except (SafetensorError, OSError) as error:
         place = adapter_out.parents[1]
         raise AtollError(f"Cannot write the model under {place}: {error}. The checkpoint is intact.") from None
+
+
+def _base_name(folder: RunFolder, config: TrainConfig) -> hub.HubModel:
+    """What an adapter names as its base: the hub model and its commit, or else a folder that has the weights."""
+    name = config.model or ""
+    on_hub = hub.parse(name) or hub.origin_of_snapshot(Path(name))
+    if source.weight_files(folder.base) and (config.ladder or not on_hub):
+        return hub.HubModel(str(folder.base.resolve()))
+    return on_hub or hub.HubModel(name)
+
+
+def _save_adapter(wrapped: Any, base: hub.HubModel, out: Path) -> None:
+    settings = wrapped.active_peft_config
+    settings.base_model_name_or_path = base.name
+    settings.revision = base.revision
+    # peft would write a set in another order in each process, and the same adapter should give the same files.
+    settings.target_modules = sorted(settings.target_modules)
+    wrapped.get_base_model().config.name_or_path = base.name  # The model card takes it from there.
+    wrapped.save_pretrained(out, save_embedding_layers=False)
+    if base.revision:
+        with (out / "README.md").open("a", encoding="utf-8") as card:
+            card.write(f"\n\n### Base model\n\n`{base.name}`, at revision `{base.revision}`.\n")
 
 
 def _take_weights(model: Any, snapshot: Snapshot) -> None:
@@ -74,13 +101,3 @@ def _take_weights(model: Any, snapshot: Snapshot) -> None:
             taken = torch.nn.Parameter(taken, own.requires_grad)
         # Through `.data` it would keep its count of versions, and seem written to, so it would never be released.
         torch.utils.swap_tensors(own, taken)
-
-
-def _base_weights(folder: RunFolder, config: TrainConfig) -> Path:
-    if source.weight_files(folder.base):
-        return folder.base
-    name = config.model or ""
-    base = source.resolve(name)
-    if model_id(name, base) != folder.identity()["model"]:
-        raise UserError(f"{name} no longer has the weights that this run's adapter was trained on.")
-    return base

@@ -1,15 +1,19 @@
 """Writing the page and the trace. After a crash, each file is the old one or the new."""
 
+import re
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from pathlib import Path
 
 from atoll.core.errors import UserError, describe_failure
 from atoll.core.files import flush, scratch_beside
+from atoll.core.owned import require_replaceable
 from atoll.diagnose.report import page, trace
 from atoll.diagnose.report.account import Account, read_account
 
 PAGE = "report.html"
+_PAGE_OPENING = re.compile(rb"<!DOCTYPE html>\n<html [^>]*><head>(<meta [^>]*>)*<title>[^<]*: atoll report</title>")
+_TRACE_OPENING = re.compile(rb'\{"displayTimeUnit":"ms","traceEvents":\[\n[^\n]*"args":\{"name":"Findings"\}\}')
 _READ = ("run.json", "fleet.json", "config.toml", "metrics.jsonl", "events.jsonl", "samples.jsonl")
 
 
@@ -23,6 +27,9 @@ def write_report(run: Path, out: Path | None = None, trace_out: Path | None = No
     target = _checked(run, out, "--out") if out else run / PAGE
     if trace_out and (trace_out := _checked(run, trace_out, "--trace")) == target.resolve():
         raise UserError(f"The page and the trace would both be {trace_out}. Give --trace another file.")
+    require_replaceable(target, _PAGE_OPENING, "--out")
+    if trace_out:
+        require_replaceable(trace_out, _TRACE_OPENING, "--trace")
     _write(target, [page.render(account).encode()], "--out")
     if trace_out:
         _write(trace_out, trace.encode(account.diagnosis), "--trace")
@@ -32,6 +39,7 @@ def write_report(run: Path, out: Path | None = None, trace_out: Path | None = No
 def leave_page(run: Path, tell: Callable[[str, str], None]) -> None:
     """At the end of a run, whose result or error must not be lost to a failure here. `tell` takes an event."""
     try:
+        require_replaceable(run / PAGE, _PAGE_OPENING, "atoll report --out")
         _write(run / PAGE, [page.render(read_account(run)).encode()], "atoll report --out")
         event = "reported", f"Wrote {run / PAGE}."
     except Exception as error:

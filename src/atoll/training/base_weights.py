@@ -1,0 +1,65 @@
+"""The frozen weights that a LoRA run's adapter is merged into."""
+
+import os
+from contextlib import ExitStack
+from pathlib import Path
+from typing import BinaryIO
+
+from atoll.core.errors import UserError
+from atoll.models import hub, source
+from atoll.training.folder import RunFolder
+from atoll.training.job import Job, model_id
+
+
+class OpenWeights:
+    """The base model's files, held open while a run trains, so that they outlive their folder."""
+
+    def __init__(self, job: Job, stack: ExitStack) -> None:
+        paths = source.weight_files(job.inputs.folder) if job.config.lora else []
+        self._files = {path.name: stack.enter_context(path.open("rb")) for path in paths}
+        self._stamps = [_stamp(file) for file in self._files.values()]
+
+    def paths(self) -> dict[str, Path]:
+        """By the files' names. It is empty if one has been written to since."""
+        if self._stamps != [_stamp(file) for file in self._files.values()]:
+            return {}
+        return {name: Path(f"/dev/fd/{file.fileno()}") for name, file in self._files.items()}
+
+
+def assemble_base(folder: RunFolder, scratch: Path, held: OpenWeights | None = None) -> Path:
+    """A model folder with the weights and the config that the run trained on. `UserError` says why there is none."""
+    if source.weight_files(folder.base):
+        return folder.base
+    weights = (held and held.paths()) or {path.name: path for path in source.weight_files(_find_base(folder))}
+    # The config is the run's own copy, since the one beside the weights may have been edited.
+    links = {path.name: path for path in [folder.base / "config.json", *folder.base.glob("*.py")]} | weights
+    assembled = scratch / "base"
+    assembled.mkdir()
+    for name, path in links.items():
+        (assembled / name).symlink_to(path.absolute())
+    return assembled
+
+
+def find_cached_base(model: str, identity: str) -> Path | None:
+    """For a run that recorded no commit: the downloaded commit of its hub model that has its weights."""
+    named = hub.parse(model)
+    for snapshot in hub.cached_snapshots(named.name) if named and not named.revision else []:
+        if all(path.exists() for path in source.weight_files(snapshot)) and model_id(model, snapshot) == identity:
+            return snapshot
+    return None
+
+
+def _find_base(folder: RunFolder) -> Path:
+    name = folder.read_config().model or ""
+    identity = folder.identity().get("model")
+    if Path(name).is_absolute() and not Path(name).exists():
+        raise UserError(f"The base model {name} is gone.")
+    base = find_cached_base(name, identity or "") or source.resolve(name)
+    if identity and model_id(name, base) != identity:
+        raise UserError(f"{name} no longer has the weights that this run's adapter was trained on.")
+    return base
+
+
+def _stamp(file: BinaryIO) -> tuple[int, int]:
+    status = os.fstat(file.fileno())
+    return status.st_size, status.st_mtime_ns
