@@ -6,6 +6,7 @@ import os
 import re
 import tomllib
 from collections.abc import Mapping
+from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
@@ -30,6 +31,13 @@ def _as_list(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
+def _as_day(value: Any) -> str:
+    try:
+        return date.fromisoformat(str(value)).isoformat()
+    except ValueError:
+        raise ValueError("give a date such as 2026-01-31") from None
+
+
 def _as_size(value: Any) -> str:
     if not re.fullmatch(r"[0-9]{0,15}\.?[0-9]{1,15} ?([kmgt]i?b?|b)?", text := str(value).strip(), re.IGNORECASE):
         raise ValueError("give a size such as 1200MB or 1.5GB")
@@ -40,6 +48,7 @@ def _as_size(value: Any) -> str:
 
 
 _BYTES = TypeAdapter(ByteSize)
+Day = Annotated[str, BeforeValidator(_as_day)]
 Size = Annotated[str, BeforeValidator(_as_size)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Listed = Annotated[str, BeforeValidator(_as_list), Field(min_length=1, max_length=4096)]

@@ -5,6 +5,7 @@ import json
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -12,19 +13,19 @@ from typing import Any, Literal
 from filelock import FileLock
 
 from atoll.core.errors import UserError
-from atoll.core.files import cache_dir, replace_folder
+from atoll.core.files import cache_dir, cache_root, replace_folder
 from atoll.data.answers import render_with_answers
-from atoll.data.corpus import VERSION, Corpus
+from atoll.data.corpus import MANIFEST, VERSION, Corpus
 from atoll.data.encoder import Encoder, tokenizer_definition
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
 from atoll.data.records import BadRecord, Notes, Record
 from atoll.data.schemas import Columns
 from atoll.data.sources import Part, find_parts
-from atoll.data.template import Template, leading_ids
+from atoll.data.template import Template, leading_ids, prints_date
 from atoll.data.values import is_blank
 from atoll.data.writer import CorpusWriter
 
-__all__ = ["BUILTIN", "BUILTIN_EVAL", "Reading", "prepare"]
+__all__ = ["BUILTIN", "BUILTIN_EVAL", "Reading", "days_prepared", "prepare"]
 
 _RULES_VERSION = 1
 """Raise this whenever the same input would give other rows, so that no cache holds the old ones."""
@@ -37,6 +38,8 @@ class Reading:
     """atoll's column names, mapped to the file's."""
     overlong: Literal["cut", "drop"] = "cut"
     """What happens to a conversation of more than `seq_len` tokens."""
+    today: date = field(default_factory=date.today)
+    """For a chat template that prints the date."""
 
     def __post_init__(self) -> None:
         if self.seq_len < 2:
@@ -61,6 +64,16 @@ def prepare(source: str, tokenizer: Any, reading: Reading) -> Corpus:
         raise UserError(f"Cannot prepare {source}: {error.strerror or error}: {path}") from None
 
 
+def days_prepared(fingerprint_start: str) -> list[date]:
+    """The days on which this machine's cache got the corpora whose fingerprint begins so."""
+    days = []
+    for manifest in cache_root().glob(f"tokens/*/{MANIFEST}"):
+        with suppress(OSError, ValueError, KeyError):
+            if json.loads(manifest.read_bytes())["fingerprint"].startswith(fingerprint_start):
+                days.append(date.fromtimestamp(manifest.stat().st_mtime))
+    return days
+
+
 class _Preparation:
     def __init__(self, source: str, tokenizer: Any, reading: Reading) -> None:
         self._source, self._tokenizer, self._reading = source, tokenizer, reading
@@ -73,7 +86,7 @@ class _Preparation:
     @cached_property
     def _template(self) -> Template:
         """Made on first use, so that a broken template does not stop plain text."""
-        return Template(self._tokenizer)
+        return Template(self._tokenizer, self._reading.today)
 
     def key(self) -> str:
         tokenizer, reading = self._tokenizer, self._reading
@@ -83,6 +96,8 @@ class _Preparation:
             [self._definition, tokenizer.special_tokens_map, leading_ids(tokenizer), tokenizer.chat_template],
             [reading.seq_len, self._columns.renames, reading.overlong],
         ]
+        if prints_date(tokenizer):
+            inputs.append([reading.today])
         return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
     def write(self, folder: Path) -> None:

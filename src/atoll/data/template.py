@@ -1,7 +1,9 @@
 """A chat template, and what rendering a few probes shows about it. Its source is never parsed."""
 
+import json
 import os
 import re
+from datetime import date
 from functools import cached_property
 from typing import Any
 
@@ -40,6 +42,24 @@ def default_template(tokenizer: Any) -> str:
     )
 
 
+def prints_date(tokenizer: Any) -> bool:
+    """Whether the template can read the clock. That may happen only with tools, say, so no probe would show it."""
+    return "strftime_now" in str(tokenizer.chat_template)
+
+
+def _fixed_clock(today: date) -> str:
+    """A macro to put before a template, in place of transformers' `strftime_now`. Templates take no functions."""
+    directives = [flag + letter for flag in ("", *"-_^0") for letter in "aAbBcCdDeFGhHIjmMpRSTuUVwWxXyYzZ"]
+    values = json.dumps({directive: today.strftime(f"%{directive}") for directive in directives})
+    return (
+        "{% macro strftime_now(format) %}{% set values = " + values + " %}"
+        "{% for piece in format.split('%%') %}{{ '' if loop.first else '%' }}"
+        "{% for part in piece.split('%') %}{% set size = 2 if part[:1] in '-_^0' else 1 %}"
+        "{{ part if loop.first else values.get(part[:size], '%' + part[:size]) + part[size:] }}"
+        "{% endfor %}{% endfor %}{% endmacro %}\n"
+    )
+
+
 def leading_ids(tokenizer: Any) -> list[int]:
     """The BOS, if the tokenizer puts one before a text."""
     ids = tokenizer.encode("a")
@@ -58,8 +78,10 @@ class Template:
     end_id: int | None
     """The end-of-turn token, if the template has one."""
 
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(self, tokenizer: Any, today: date | None = None) -> None:
+        """`today` is the date that the template prints. By default it reads the clock each time."""
         self._tokenizer = tokenizer
+        self._clock = _fixed_clock(today) if today and prints_date(tokenizer) else None
         self._source = None if tokenizer.chat_template else default_template(tokenizer)
         try:
             before, found, after = self.render([_QUESTION, _ANSWER]).partition(MARK)
@@ -76,10 +98,13 @@ class Template:
 
     def render(self, messages: list[Message], tools: list[Any] | None = None, generation_prompt: bool = False) -> str:
         try:
+            source = self._source
+            if self._clock:
+                source = self._clock + self._tokenizer.get_chat_template(tools=tools or None)
             return self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
-                chat_template=self._source,
+                chat_template=source,
                 add_generation_prompt=generation_prompt,
                 tokenize=False,
             )

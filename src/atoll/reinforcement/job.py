@@ -59,6 +59,7 @@ def prepare(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]], chec
     def opener(config: TrainConfig, folder: Path) -> _Inputs:
         inputs = open_inputs(config, folder)
         language = Language(EngineConfig(trust_remote_code=config.trust_remote_code), folder)
+        language.set_date(inputs.reading.today)
         seq_len = min(config.seq_len or _PROMPT_TOKENS + rl.max_tokens, language.context)
         as_chat = bool(tools or (rl.chat and language.tokenizer.chat_template))
         asking = Asking(language, as_chat, config.column_names(), tools, seq_len, rl.max_tokens, check)

@@ -5,6 +5,7 @@ import os
 import queue
 import time
 from collections import Counter
+from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
@@ -17,7 +18,8 @@ from atoll.core.files import remembered_sha256
 from atoll.core.progress import Display
 from atoll.core.seeds import derive
 from atoll.data.records import Notes
-from atoll.models import source
+from atoll.models import hub, source
+from atoll.serving import resume
 from atoll.serving.config import GenerateConfig
 from atoll.serving.kinetics import Shape, answer_cost
 from atoll.serving.language import Language, TooLong
@@ -38,13 +40,17 @@ def run(config: GenerateConfig) -> dict[str, Any]:
     if config.out:
         _check_apart(config.prompts, config.out)
     with closing(Display()) as display:
-        service, notes = Service(config, display.say), Notes()
+        service = Service(resume.at_earlier_commit(config), display.say)
+        service.language.set_date(resume.template_date(config.out, service.language))
+        notes = Notes()
         prompts = read_prompts(config.prompts, service.language, config.chat, notes)
+        key_of = _key_function(config, service)
+        prompts = resume.recover_date(config.out, service.language, prompts, key_of)
         _check_lengths(prompts, service.language.context)
         for sentence in notes.sentences():
             display.say(sentence)
         samplings = [_sampling(config, service.language, prompt, index) for index, prompt in enumerate(prompts)]
-        keys = _keys(config, service, prompts, samplings)
+        keys = [key_of(index, prompt) for index, prompt in enumerate(prompts)]
         with open_results(config.out, keys) as results:
             if results.outputs:
                 display.say(f"{config.out} already has {len(results.outputs):,} of the {len(prompts):,} answers.")
@@ -82,21 +88,24 @@ def _sampling(config: GenerateConfig, language: Language, prompt: Prompt, index:
     return Sampling(most, seed=derive(config.seed, index), stop_ids=stop_ids, **settings)
 
 
-def _keys(config: GenerateConfig, service: Service, prompts: list[Prompt], samplings: list[Sampling]) -> list[str]:
-    """They are stored, so what goes into them must stay as it is."""
+def _key_function(config: GenerateConfig, service: Service) -> Callable[[int, Prompt], str]:
+    """From a prompt and its index to its answer's key. Keys are stored, so what goes into them must stay as it is."""
     if not config.out:
-        return [""] * len(prompts)
-    folder, keys = service.language.folder, []
+        return lambda index, prompt: ""
+    folder = service.language.folder
     model = [remembered_sha256(path) for path in [folder / "config.json", *source.weight_files(folder)]]
     shared = [model, service.leader.replica.dtype_name, config.seed, config.quantize, config.top_pages, config.stop]
     saved = service.language.saved_defaults  # In a key, 20 and 20.0 differ.
     top_p = config.top_p or saved.get("top_p", 1.0)
     top_k = saved.get("top_k", 0)
     repetition_penalty = saved.get("repetition_penalty", 1.0)
-    for prompt, s in zip(prompts, samplings, strict=True):
+
+    def key_of(index: int, prompt: Prompt) -> str:
+        s = _sampling(config, service.language, prompt, index)
         own = [prompt.ids, s.max_tokens, s.temperature, top_p, top_k, repetition_penalty, s.stop_ids]
-        keys.append(hashlib.sha256(msgspec.json.encode([shared, own])).hexdigest()[:16])
-    return keys
+        return hashlib.sha256(msgspec.json.encode([shared, own])).hexdigest()[:16]
+
+    return key_of
 
 
 def _check_apart(prompts: str, out: str) -> None:
@@ -119,6 +128,7 @@ class _Job:
         self._config, self._service, self._results, self._display = config, service, results, display
         self._prompts, self._samplings, self._keys = prompts, samplings, keys
         self._ended: queue.SimpleQueue[tuple[int, Delta]] = queue.SimpleQueue()
+        self._commit = hub.commit_of(config.model or "", service.language.folder)
         self._counts: Counter[str] = Counter()
         self._lengths: list[tuple[int, int]] = []
 
@@ -175,6 +185,17 @@ class _Job:
         prompt = self._prompts[index]
         if whole.error:
             raise AtollError(f"{prompt.place}: {whole.error}" + " The same command resumes." * bool(self._config.out))
-        self._results.add(Output(FORMAT, index, whole.text, whole.tokens, whole.finish or "", self._keys[index]))
+        output = Output(
+            format=FORMAT,
+            index=index,
+            text=whole.text,
+            token_ids=whole.tokens,
+            finish_reason=whole.finish or "",
+            key=self._keys[index],
+            model=self._config.model if self._commit else None,
+            commit=self._commit,
+            template_date=self._service.language.today,
+        )
+        self._results.add(output)
         self._counts["prompt_tokens"] += len(prompt.ids)
         self._lengths.append((len(prompt.ids), len(whole.tokens)))

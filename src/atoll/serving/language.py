@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Sequence
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -46,12 +47,18 @@ class Language:
         """The model's own settings for sampling, as `generation_config.json` spells them."""
         self.defaults = _sampling_defaults(self.saved_defaults)
         self._bos, self._letter = leading_ids(self.tokenizer), self._encode("a")[-1]
+        self.today: date | None = None
+        """The date that the chat template prints. By default it reads the clock for each prompt."""
         self._spellings: dict[int, bytes] = {}
         self.special_tokens = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
 
+    def set_date(self, today: date | None) -> None:
+        self.today = today
+        vars(self).pop("template", None)
+
     @cached_property
     def template(self) -> Template:
-        return Template(self.tokenizer)
+        return Template(self.tokenizer, self.today)
 
     @cached_property
     def chat_stop_ids(self) -> list[int]:

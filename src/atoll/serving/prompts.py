@@ -20,7 +20,12 @@ COLUMNS = (*_TURNS, "prompt", *_QUESTIONS, "text")
 class Prompt:
     place: str
     ids: list[int]
-    is_chat: bool
+    chat: Chat | None
+    """None for a text that the model continues."""
+
+    @property
+    def is_chat(self) -> bool:
+        return self.chat is not None
 
 
 def read_prompts(source: str, language: Language, as_chat: bool, notes: Notes) -> list[Prompt]:
@@ -31,11 +36,10 @@ def read_prompts(source: str, language: Language, as_chat: bool, notes: Notes) -
             notes.count("Rows whose last turn is an answer, which the model is asked to give anew", answer is not None)
             for name in unread:
                 notes.ignore_column(name)
-            is_chat = isinstance(content, Chat)
             ids = language.chat_ids(content) if isinstance(content, Chat) else language.text_ids(content)
         except UserError as error:
             raise UserError(f"{record.place}: {error}") from None
-        prompts.append(Prompt(record.place, ids, is_chat))
+        prompts.append(Prompt(record.place, ids, content if isinstance(content, Chat) else None))
     if not prompts:
         raise UserError(f"{source} has no prompts.")
     return prompts

@@ -1,0 +1,50 @@
+"""Going on with a file of `generate --out` at the hub commit and the template's date that its first answers had."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from datetime import date, timedelta
+
+from atoll.data.template import prints_date
+from atoll.models import hub
+from atoll.serving.config import GenerateConfig
+from atoll.serving.language import Language
+from atoll.serving.prompts import Prompt
+from atoll.serving.results import earlier_outputs
+
+_SEARCHED_DAYS = 730
+
+
+def at_earlier_commit(config: GenerateConfig) -> GenerateConfig:
+    first = next(earlier_outputs(config.out), None)
+    if first and first.model and config.model and hub.continues(config.model, first.model):
+        return replace(config, model=hub.at_commit(config.model, first.commit))
+    return config
+
+
+def template_date(out: str | None, language: Language) -> date | None:
+    """The date that earlier answers record, or else today's. None if the chat template prints none."""
+    if not prints_date(language.tokenizer):
+        return None
+    return next((output.template_date for output in earlier_outputs(out) if output.template_date), date.today())
+
+
+def recover_date(
+    out: str | None, language: Language, prompts: list[Prompt], key_of: Callable[[int, Prompt], str]
+) -> list[Prompt]:
+    """For answers that record no date: set the one that gives an answered prompt its key, and render all with it."""
+    chats = {index for index, prompt in enumerate(prompts) if prompt.is_chat}
+    answer = next((output for output in earlier_outputs(out) if output.index in chats), None)
+    today = language.today
+    if not (today and answer) or answer.template_date:
+        return prompts
+
+    def rendered(prompt: Prompt) -> Prompt:
+        return replace(prompt, ids=language.chat_ids(prompt.chat)) if prompt.chat else prompt
+
+    # From tomorrow, since the other machine may be in another time zone.
+    for days_ago in range(-1, _SEARCHED_DAYS):
+        language.set_date(today - timedelta(days=days_ago))
+        if key_of(answer.index, rendered(prompts[answer.index])) == answer.key:
+            return [rendered(prompt) for prompt in prompts]
+    language.set_date(today)
+    return prompts
