@@ -1,0 +1,88 @@
+"""The sequences of one client's request take turns with those of other clients."""
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from atoll.serving.messages import Request, Sampling
+from atoll.serving.schedule.pages import PAGE
+from atoll.serving.schedule.scheduler import Limits, Scheduler
+from atoll.serving.schedule.sequence import Sequence
+from atoll.serving.schedule.targets import TargetScheduler
+
+
+def sequence_of(prompt, max_tokens, group):
+    return Sequence(Request(0, prompt, Sampling(max_tokens), group=group), 0)
+
+
+def run_pass(scheduler, slots, fails=lambda piece: False):
+    """Each slot of the KV cache stands for all tokens up to its own, and a piece must find its own history there."""
+    pieces = scheduler.plan(0)
+    assert pieces
+    for piece in pieces:
+        sequence = piece.sequence
+        if sequence not in scheduler.running:
+            continue
+        if fails(piece):
+            scheduler.abort(piece)
+            scheduler.remove(sequence)
+            continue
+        for position in range(piece.stop):
+            slot = sequence.pages[position // PAGE], position % PAGE
+            if position >= piece.start:
+                slots[slot] = sequence.tokens[: position + 1]
+            assert slots.get(slot) == sequence.tokens[: position + 1]
+        scheduler.commit(piece, [1] if piece.stop == len(sequence.tokens) else [], 0)
+        if sequence.num_output == sequence.request.sampling.max_tokens:
+            scheduler.remove(sequence)
+
+
+@pytest.mark.parametrize(
+    ("pages", "count", "length", "max_tokens"),
+    [(1000, 30, 5, 100), (12, 30, 20, 100), (1000, 50, 64, 1), (1000, 1, 1500, 1)],
+    ids=["all places", "all pages", "many prompts", "one long prompt"],
+)
+def test_a_large_request_does_not_keep_a_small_one_waiting(pages, count, length, max_tokens):
+    scheduler = Scheduler(Limits(pages, batch_tokens=64, running=8))
+    slots = {}
+    large = [sequence_of([10 + n] * length, max_tokens, group=1) for n in range(count)]
+    for sequence in large:
+        scheduler.add(sequence)
+    for _ in range(3):
+        run_pass(scheduler, slots)
+    scheduler.add(small := sequence_of([2] * 20, 3, group=2))
+    for _ in range(4):
+        run_pass(scheduler, slots)
+    assert small.num_output == 3
+    while scheduler.running or scheduler.waiting:
+        run_pass(scheduler, slots)
+    assert {sequence.num_output for sequence in large} == {max_tokens}
+
+
+@settings(max_examples=150, derandomize=True, deadline=None)
+@given(
+    st.lists(
+        st.tuples(st.integers(0, 60), st.integers(1, 40), st.integers(1, 20), st.integers(0, 3), st.integers(0, 200)),
+        min_size=1,
+        max_size=12,
+    ),
+    st.builds(Limits, st.integers(9, 30), st.sampled_from([7, 64, 4096]), st.integers(1, 6)),
+    st.booleans(),
+)
+def test_with_groups_and_failed_pieces_the_rest_end_and_read_their_own_history(asked, limits, has_targets):
+    scheduler = TargetScheduler(limits, 0.2, 0.05) if has_targets else Scheduler(limits)
+    slots = {}
+    fails_at = {}
+    for number, (shared, own, max_tokens, group, position) in enumerate(asked):
+        sequence = sequence_of([2] * shared + [3 + number % 2] * own, max_tokens, group)
+        fails_at[sequence] = position
+        scheduler.add(sequence)
+        if number % 3 == 2:
+            run_pass(scheduler, slots, lambda piece: piece.stop > fails_at[piece.sequence])
+    for _ in range(5000):
+        if scheduler.running or scheduler.waiting:
+            run_pass(scheduler, slots, lambda piece: piece.stop > fails_at[piece.sequence])
+    assert not scheduler.waiting and scheduler.pages.num_free == limits.pages
+    for sequence, position in fails_at.items():
+        if position >= len(sequence.request.prompt) + sequence.request.sampling.max_tokens:
+            assert sequence.num_output == sequence.request.sampling.max_tokens
