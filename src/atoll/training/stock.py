@@ -82,7 +82,9 @@ def _save_adapter(wrapped: Any, base: hub.HubModel, out: Path) -> None:
     settings.revision = base.revision
     # peft would write a set in another order in each process, and the same adapter should give the same files.
     settings.target_modules = sorted(settings.target_modules)
-    wrapped.get_base_model().config.name_or_path = base.name  # The model card takes it from there.
+    # The model card takes the name from these.
+    model = wrapped.get_base_model()
+    model.name_or_path = model.config.name_or_path = base.name
     wrapped.save_pretrained(out, save_embedding_layers=False)
     if base.revision:
         with (out / "README.md").open("a", encoding="utf-8") as card:

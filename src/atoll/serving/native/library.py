@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from atoll.core.contention import usable_threads
-from atoll.core.files import cache_dir, scratch_beside
+from atoll.core.files import cache_root, scratch_beside
 
 FLOAT32, BFLOAT16, INT8 = range(3)
 _HERE = Path(__file__).parent
@@ -79,7 +79,7 @@ def _build(command: str) -> Library:
         # The compiler's macros name its release and the CPU's instructions, so machines can share a cache.
         macros = sorted(run("-E", "-dM", "-").splitlines())
         parts = [command.encode(), *macros, *(path.read_bytes() for path in sorted(_HERE.glob("*.[ch]")))]
-        path = cache_dir("kernels") / f"{hashlib.sha256(b''.join(parts)).hexdigest()[:16]}.so"
+        path = cache_root() / "kernels" / f"{hashlib.sha256(b''.join(parts)).hexdigest()[:16]}.so"
         if not path.exists():
             with scratch_beside(path) as scratch:
                 run("-shared", _HERE / "kernels.c", "-o", scratch, "-lm")
