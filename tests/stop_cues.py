@@ -30,7 +30,13 @@ def _before_call(target, number, action):
 def _signal_and_outlast_grace():
     overdue = threading.Event()
     expire = stop.Stop._expire
-    stop.Stop._expire = lambda self: (expire(self), overdue.set())
+
+    def expire_and_tell(self):
+        self.is_overdue = True
+        overdue.set()
+        expire(self)
+
+    stop.Stop._expire = expire_and_tell
     stop.GRACE_S = 0.01
     signal.raise_signal(signal.SIGTERM)
     overdue.wait()
@@ -54,12 +60,12 @@ def hanging_in(target, number=1):
 
 def _signal_and_ignore():
     with suppress(BaseException):
-        signal.raise_signal(signal.SIGTERM)
+        _signal_and_hang()
     threading.Event().wait()
 
 
 def deaf_in(target):
-    """As a library call that no exception ends."""
+    """As a library call that swallows the exception that was to end it."""
     return partial(_before_call, target, 1, _signal_and_ignore)
 
 

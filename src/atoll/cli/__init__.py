@@ -7,7 +7,7 @@ from atoll.core.containers import limit_thread_pools
 from atoll.core.errors import AtollError
 from atoll.core.output import best_effort_stderr, open_missing_streams
 from atoll.core.signals import SignalInterrupt, interrupt_on_signals
-from atoll.core.text import printable
+from atoll.core.text import is_utf8, printable
 
 VERBS = {
     "train": "Train or fine-tune a model. Run it again with the same --out to resume.",
@@ -50,6 +50,13 @@ def run(arguments: list[str]) -> int:
         except AtollError as error:
             print(f"atoll: {printable(str(error))}", file=sys.stderr)
             return error.exit_code
+        except UnicodeEncodeError as error:
+            # A library has met a name that no option gave, such as the home folder's.
+            if is_utf8(error.object[error.start]):
+                raise
+            name = printable(error.object[max(error.start - 200, 0) : error.end + 200].strip())
+            print(f"atoll: {name} is not UTF-8. Rename that file or folder.", file=sys.stderr)
+            return 2
         except KeyboardInterrupt as interrupt:
             print("atoll: stopped.", file=sys.stderr)
             return interrupt.exit_code if isinstance(interrupt, SignalInterrupt) else 130

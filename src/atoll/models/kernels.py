@@ -142,9 +142,10 @@ class Kernels:
             setattr(self, kernel.__name__, partial(self._race, kernel))
 
     def _race(self, eager: Callable[..., Any], *arguments: Any) -> Any:
-        winner, compiled = eager, torch.compile(eager, dynamic=True)
+        winner = eager
         try:
             with abortable():
+                compiled = torch.compile(eager, dynamic=True)
                 seconds = [best_seconds(partial(kernel, *arguments), self.device, 5) for kernel in (eager, compiled)]
         except torch._dynamo.exc.BackendCompilerFailed:
             pass  # The machine has no compiler.

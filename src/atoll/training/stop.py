@@ -2,6 +2,7 @@
 
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
@@ -11,6 +12,7 @@ from atoll.core.signals import abort_abortable, is_forceful, on_signals
 
 GRACE_S = 3.0
 """How long the step or evaluation under way may take to finish. After that the stop is overdue, and it is dropped."""
+_ABORT_EVERY_S = 0.2
 
 
 class Stop:
@@ -71,5 +73,7 @@ class Stop:
         self.is_overdue = True
         if self._listening:
             self._on_overdue(str(StopOverdue()))
-            if self.aborts_compiling:
-                abort_abortable()
+        # Again and again: the compiler may swallow one, or be about to begin its next kernel.
+        while self._listening and self.aborts_compiling:
+            abort_abortable()
+            time.sleep(_ABORT_EVERY_S)
