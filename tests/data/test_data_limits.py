@@ -25,15 +25,14 @@ from atoll.data.readers.hub import HubSet, read_hub
 from atoll.data.readers.parquet import read_parquet
 from atoll.data.records import BadRecord, Notes
 from atoll.data.sources import find_parts
+from atoll.serving.prompts import read_records
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's limit on memory")
 
 MB = 10**6
 READ = """
 import resource, sys
-from pathlib import Path
 from atoll.core.errors import UserError
-from atoll.core.options import read_toml
 from atoll.data.records import Notes
 from atoll.data.sources import find_parts
 from atoll.planning.traces import read_faults, read_requests
@@ -42,7 +41,7 @@ def data(name):
     for record in find_parts(name, lambda names: "text" in names, Notes())[0].records():
         pass
 
-readers = {"data": data, "faults": lambda name: read_faults(name, None), "requests": read_requests, "toml": read_toml}
+readers = {"data": data, "faults": lambda name: read_faults(name, None), "requests": read_requests}
 resource.setrlimit(resource.RLIMIT_DATA, (450_000_000, resource.RLIM_INFINITY))
 try:
     readers[sys.argv[1]](sys.argv[2])
@@ -88,6 +87,14 @@ TEXT_FILES = {
 def test_a_gigabyte_of_text_is_refused_before_it_is_expanded(tmp_path, name):
     reader, start, repeated, message = TEXT_FILES[name]
     assert message in refusal(reader, write_gzip(tmp_path / name, start, repeated))
+
+
+def test_a_gigabyte_line_of_prompts_is_refused(tmp_path):
+    records = read_records(str(write_gzip(tmp_path / "a.txt.gz", "Hi\n\n" + "b" * MB + "\n", "a")), Notes())
+    assert next(records) == (f"{tmp_path}/a.txt.gz, line 1", {"prompt": "Hi"})
+    assert next(records) == (f"{tmp_path}/a.txt.gz, line 3", {"prompt": "b" * MB})
+    with pytest.raises(UserError, match="line 4: a record is longer than 32,000,000"):
+        next(records)
 
 
 def test_records_near_the_limits_are_read(tmp_path):

@@ -4,7 +4,6 @@ import dataclasses
 import difflib
 import os
 import re
-import tomllib
 from collections.abc import Mapping
 from datetime import date
 from pathlib import Path
@@ -12,6 +11,7 @@ from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 
+from atoll.core.bounded_reads import load_toml
 from atoll.core.errors import UserError
 from atoll.core.text import is_utf8, printable
 
@@ -94,7 +94,7 @@ def _check_utf8(key: str, value: Any) -> None:
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     """A file's options. Keys may be spelt as flags or as fields."""
     try:
-        found = tomllib.loads(Path(path).read_text(encoding="utf-8-sig"))
+        found = load_toml(Path(path))
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} as a TOML file of options: {error}") from None
     if not found:

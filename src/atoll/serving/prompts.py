@@ -1,5 +1,6 @@
 """The prompts of `generate`, from any file that training reads."""
 
+import io
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
@@ -61,13 +62,18 @@ def read_records(source: str, notes: Notes, columns: Collection[str] = COLUMNS) 
 
 
 def _lines(source: str, blocks: Iterator[str]) -> Iterator[Record]:
-    rest, number = "", 0
+    number = 1
+    line = io.StringIO()
     for block in chain(blocks, ["\n"]):
-        *lines, rest = (rest + block).split("\n")
-        yield from (Record(f"{source}, line {n}", {"prompt": s}) for n, s in enumerate(lines, number + 1) if s.strip())
-        number += len(lines)
-        if len(rest) > MAX_RECORD_CHARS:
-            raise too_large(f"{source}, line {number + 1}")
+        for index, piece in enumerate(block.split("\n")):
+            if index:
+                if line.getvalue().strip():
+                    yield Record(f"{source}, line {number}", {"prompt": line.getvalue()})
+                number += 1
+                line = io.StringIO()
+            line.write(piece)
+            if line.tell() > MAX_RECORD_CHARS:
+                raise too_large(f"{source}, line {number}")
 
 
 def content_of(fields: dict[str, Any], as_chat: bool) -> tuple[str | Chat, str | None, set[str]]:
