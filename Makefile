@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test lint bench-install
+.PHONY: install demo test test-lowest lint bench-install
 
 install: .venv/.base
 
@@ -26,5 +26,14 @@ lint: .venv/.dev
 
 test: lint
 	$(BIN)/pytest
+
+.venv/.lowest: .venv/.dev tests/lowest.py
+	rm -rf .venv/lowest
+	$(BIN)/python tests/lowest.py .venv/lowest
+	touch $@
+
+# The newer packages in .venv announce pytest plugins that their lowest versions lack.
+test-lowest: .venv/.lowest
+	PYTHONPATH=$(CURDIR)/.venv/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest $(TESTS)
 
 bench-install: .venv/.bench
