@@ -32,7 +32,8 @@ class Dense:
     def encode(self, values: Tensor) -> Tensor:
         payload = torch.empty(self.num_bytes, dtype=torch.uint8, device=values.device)
         for plain, coded in self.chunks():
-            payload[coded] = self.encode_chunk(values[plain])
+            # The payload's layout assumes fp32, and ZeRO++ gathers weights in the compute dtype.
+            payload[coded] = self.encode_chunk(values[plain].float())
         return payload
 
     def decode(self, payloads: Sequence[Tensor]) -> "_Lazy":
