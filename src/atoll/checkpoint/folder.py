@@ -6,12 +6,14 @@ import itertools
 import os
 import re
 import shutil
+import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 
 from atoll.checkpoint.base import Damaged, Piece, Snapshot
+from atoll.checkpoint.best import Scores, best_of
 from atoll.checkpoint.format import read
 from atoll.core.errors import AtollError, UserError
 from atoll.core.files import PARTIAL, replace_folder
@@ -44,10 +46,12 @@ def write_files(folder: Path, pieces: Iterable[Piece]) -> None:
 
 
 class FolderStore:
-    """A `Store` that keeps the last `keep` steps."""
+    """A `Store` that keeps the last `keep` steps, and the step with the best of the `scores`."""
 
-    def __init__(self, root: Path, keep: int, warn: Callable[[str], None]) -> None:
+    def __init__(self, root: Path, keep: int, warn: Callable[[str], None], scores: Scores = dict) -> None:
         self.root, self.keep, self.warn = root, keep, warn
+        self._scores = scores
+        self._writing = threading.Lock()
         self._damaged: set[int] = set()
 
     def check_writable(self) -> None:
@@ -62,6 +66,17 @@ class FolderStore:
         return sorted(step for path in self.root.glob("step-*") if (step := step_of(path.name)) is not None)
 
     def write(self, step: int, pieces: Iterable[Piece]) -> str:
+        with self._writing:
+            self._write(step, pieces)
+            self._prune(step)
+        return str(self.path(step))
+
+    def insert(self, step: int, pieces: Iterable[Piece]) -> None:
+        """Add the checkpoint of an earlier step, from any thread. Later ones stay."""
+        with self._writing:
+            self._write(step, pieces)
+
+    def _write(self, step: int, pieces: Iterable[Piece]) -> None:
         target = self.path(step)
         for stale in self.root.glob(f"{PARTIAL}*"):
             shutil.rmtree(stale, ignore_errors=True)
@@ -75,8 +90,6 @@ class FolderStore:
                 f"{remedy}, then run the same command to resume."
             ) from error
         self._damaged.discard(step)
-        self._prune(step)
-        return str(target)
 
     def latest(self) -> Snapshot | None:
         for step in reversed(self.steps()):
@@ -91,7 +104,8 @@ class FolderStore:
         # Any later step is damaged, or from a history that was given up.
         steps = self.steps()
         whole = [step for step in steps if step <= newest and step not in self._damaged]
-        for step in set(steps) - set(whole[-self.keep :]):
+        kept = {*whole[-self.keep :], best_of(whole, self._scores())}
+        for step in set(steps) - kept:
             try:
                 shutil.rmtree(self.path(step))
             except OSError as error:

@@ -5,6 +5,7 @@ checkpoint is whole when all its manifests are there.
 """
 
 import itertools
+import math
 import re
 import secrets
 import tempfile
@@ -20,15 +21,22 @@ import fsspec
 import msgspec
 
 from atoll.checkpoint.base import Damaged, Piece, Snapshot
+from atoll.checkpoint.best import Scores, best_of
 from atoll.checkpoint.folder import step_name, step_of
 from atoll.checkpoint.format import FILE_NAME, MANIFEST, read
 from atoll.checkpoint.slices import assemble
 from atoll.core.errors import UserError
 from atoll.core.files import PARTIAL
 from atoll.core.seeds import derive
+from atoll.core.urls import OBJECT_STORES, redact
 
 _PART = re.compile(r"([0-9a-z-]*)\.(\d{1,6})-of-(\d{1,6})")
 _RECORD, _FORMAT = "store.json", 1
+_MAX_RECORD_BYTES = 1 << 20
+_BLOCK_BYTES = 8 << 20
+"""Of one request of a multipart upload. It is held in memory, and sent again whole after an error."""
+_MAX_BLOCKS = 9000
+"""S3 takes 10,000 for one file."""
 
 
 class _Record(msgspec.Struct):
@@ -38,29 +46,38 @@ class _Record(msgspec.Struct):
 
 
 class RemoteStore:
-    """A `Store` that several islands may share. It keeps the last `keep` whole steps."""
+    """A `Store` that several islands may share. It keeps the last `keep` whole steps, and the best scored one."""
 
-    def __init__(self, url: str, keep: int, scratch: Path, warn: Callable[[str], None]) -> None:
+    def __init__(self, url: str, keep: int, scratch: Path, warn: Callable[[str], None], scores: Scores = dict) -> None:
         """`scratch` is a local folder for downloads."""
         self.url, self._keep, self._scratch, self._warn = url, keep, scratch, warn
         self.part = "", 0, 1
         """The history, index and count of the part that `write` is given."""
         self._identity: dict[str, Any] = {}
+        self._scores = scores
         self._damaged: set[int] = set()
+        self._unfinished: set[str] = set()
+        """Folders whose upload has failed, perhaps halfway through the manifest."""
+        self._has_buckets = any(scheme in OBJECT_STORES for scheme in re.findall(r"(\w+)://", url))
         with self._explaining("open"):
             self._fs, root = fsspec.core.url_to_fs(url)
         self._root = root.rstrip("/")
+        if self._has_buckets and not self._root:
+            raise UserError(f"--store {url} names no bucket. Write it as in s3://bucket/run.")
+
+    def is_within(self, folder: Path) -> bool:
+        return "file" in self._fs.protocol and Path(self._root).resolve().is_relative_to(folder.resolve())
 
     def claim(self, identity: dict[str, Any]) -> None:
         """Check that the place can be written, and holds no other run."""
         self._identity = identity
-        with self._explaining("use"):
+        with self._explaining("use"), self._explaining_missing_bucket():
             if (record := self._record()) and record.identity == identity:
                 return
             if self._whole():
                 holder = "a different run" if record else f"an unknown run: its {_RECORD} is missing or damaged"
                 raise UserError(f"--store {self.url} holds the checkpoints of {holder}. Give another.")
-            self._fs.makedirs(self._root, exist_ok=True)
+            self._make_folder(self._root)
             record = _Record(_FORMAT, identity, secrets.token_hex(8))
             self._fs.pipe_file(f"{self._root}/{_RECORD}", msgspec.json.encode(record))
 
@@ -72,39 +89,56 @@ class RemoteStore:
                 return derive(self.url, record.id)
         return derive(secrets.token_hex(8))
 
-    def write(self, step: int, pieces: Iterable[Piece]) -> str:
+    def write(self, step: int, pieces: Iterable[Piece], num_bytes: int = 0) -> str:
+        """`num_bytes` is about how much the pieces hold."""
         history, index, count = self.part
         # Islands that name one place in two ways do not know of each other, and must not write to one folder.
         place = f"{step_name(step)}/{history}-{derive(self.url) % 16**4:04x}.{index}-of-{count}"
         folder = f"{self._root}/{place}"
         with self._explaining("write to"):
             self._check_still_ours()
-            if step in self._damaged or not self._fs.exists(f"{folder}/{MANIFEST}"):
-                self._upload(folder, pieces)
+            if step in self._damaged or folder in self._unfinished or not self._fs.exists(f"{folder}/{MANIFEST}"):
+                self._unfinished.add(folder)
+                self._upload(folder, pieces, num_bytes)
+                self._unfinished.discard(folder)
                 self._damaged.discard(step)
                 self._prune()
         return f"{self.url.rstrip('/')}/{place}"
 
-    def latest(self, after_step: int = -1) -> Snapshot | None:
+    def steps(self) -> list[int]:
+        """Those that have all their parts, and are not known to be damaged."""
         with self._explaining("read"):
-            while found := [item for item in self._whole().items() if item[0][0] not in self._damaged]:
-                (step, _, _), folders = max(found)
-                if step <= after_step:
-                    break
-                try:
-                    return assemble([self._download(folder) for folder in folders], self._scratch)
-                except (Damaged, FileNotFoundError):
-                    self._damaged.add(step)
-                    # If it is gone, the run is going on elsewhere, and has pruned it.
-                    if folders in self._whole().values():
-                        self._warn(f"Step {step} in {self.url} is damaged. Going back to the one before it.")
+            return sorted({step for step, _, _ in self._whole()} - self._damaged)
+
+    def latest(self, after_step: int = -1) -> Snapshot | None:
+        while (steps := self.steps()) and steps[-1] > after_step:
+            if snapshot := self.fetch(steps[-1]):
+                return snapshot
+        return None
+
+    def fetch(self, step: int) -> Snapshot | None:
+        """Download one step. If it is damaged or gone, the result is None, and `steps` no longer lists it."""
+        with self._explaining("read"):
+            copies = [folders for key, folders in sorted(self._whole().items(), reverse=True) if key[0] == step]
+            for folders in copies:
+                with suppress(Damaged, FileNotFoundError):
+                    snapshot = assemble([self._download(folder) for folder in folders], self._scratch)
+                    if snapshot.step == step:
+                        return snapshot
+            self._damaged.add(step)
+            # If it is gone, the run is going on elsewhere, and has pruned it.
+            if any(folders in copies for folders in self._whole().values()):
+                self._warn(f"Step {step} in {self.url} is damaged, and is skipped.")
         return None
 
     def _record(self) -> _Record | None:
         self._fs.invalidate_cache()
         try:
-            record = msgspec.json.decode(self._fs.cat_file(f"{self._root}/{_RECORD}"), type=_Record)
-        except (FileNotFoundError, msgspec.DecodeError, RecursionError):
+            path = f"{self._root}/{_RECORD}"
+            if self._fs.size(path) > _MAX_RECORD_BYTES:
+                return None
+            record = msgspec.json.decode(self._fs.cat_file(path), type=_Record)
+        except (FileNotFoundError, UnicodeError, msgspec.DecodeError, RecursionError):
             return None  # An island beside this one may be halfway through writing it.
         if record.format > _FORMAT:
             raise UserError(f"--store {self.url} has format {record.format}, and this atoll reads {_FORMAT}. Upgrade.")
@@ -115,12 +149,18 @@ class RemoteStore:
         if (record := self._record()) and record.identity != self._identity:
             raise UserError(f"A different run has taken --store {self.url}.")
 
-    def _upload(self, folder: str, pieces: Iterable[Piece]) -> None:
-        self._fs.makedirs(folder, exist_ok=True)
+    def _make_folder(self, folder: str) -> None:
+        # Object stores have no folders, and `makedirs` would create a bucket whose name is mistyped.
+        if not self._has_buckets:
+            self._fs.makedirs(folder, exist_ok=True)
+
+    def _upload(self, folder: str, pieces: Iterable[Piece], num_bytes: int) -> None:
+        self._make_folder(folder)
+        block_bytes = _BLOCK_BYTES * max(1, math.ceil(num_bytes / _MAX_BLOCKS / _BLOCK_BYTES))
         for name, own in itertools.groupby(pieces, key=itemgetter(0)):
             if name == MANIFEST:
                 self._check_still_ours()
-            with self._fs.open(f"{folder}/{name}", "wb") as file:
+            with self._fs.open(f"{folder}/{name}", "wb", block_size=block_bytes) as file:
                 for _, data in own:
                     file.write(data)
 
@@ -148,10 +188,25 @@ class RemoteStore:
         return {key: [parts[i] for i in range(key[2])] for key, parts in found.items() if len(parts) == key[2]}
 
     def _prune(self) -> None:
-        kept = sorted({step for step, _, _ in self._whole()} - self._damaged)[-self._keep :]
-        for step in {step for step, _, _ in self._listing() if kept and step < kept[0]}:
+        whole, scores = self.steps(), self._scores()
+        latest = whole[-self._keep :]
+        # The run's best step may still lack parts. The best whole step stays until it has them all.
+        best = {best_of(whole, scores), best_of(scores, scores)}
+        for step in {step for step, _, _ in self._listing() if latest and step < latest[0]} - best:
             with suppress(FileNotFoundError):  # Another island was faster.
                 self._fs.rm(f"{self._root}/{step_name(step)}", recursive=True)
+
+    @contextmanager
+    def _explaining_missing_bucket(self) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            if not self._has_buckets:
+                raise
+            bucket = self._root.partition("/")[0]
+            raise UserError(
+                f"Cannot use --store {self.url}: there is no bucket {bucket!r}. Check its spelling, or create it."
+            ) from None
 
     @contextmanager
     def _explaining(self, verb: str) -> Iterator[None]:
@@ -160,4 +215,6 @@ class RemoteStore:
         except UserError:
             raise
         except Exception as error:  # Each of fsspec's back ends has errors of its own.
-            raise UserError(f"Cannot {verb} --store {self.url}: {error}") from error
+            # They may quote a request's URL, with the credentials that the back end has added to it.
+            cause = redact(str(error) or type(error).__name__).rstrip(".")
+            raise UserError(f"Cannot {verb} --store {self.url}: {cause}.") from error

@@ -93,7 +93,7 @@ class RlConfig:
     checkpoint_every: Count | None = None
     """In steps. By default it follows from what a checkpoint costs."""
     keep_checkpoints: Count = 2
-    """How many of the latest are kept."""
+    """How many of the latest checkpoints are kept. The one with the highest held-out reward is kept too."""
     store: Text | None = None
     """Also keep checkpoints in this folder or fsspec URL, and resume from there."""
     report_to: tuple[Literal["tensorboard", "wandb"], ...] = ()

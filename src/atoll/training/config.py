@@ -1,7 +1,6 @@
 """Every option, as typed data. Flags, TOML keys and Python arguments all come from these classes."""
 
 import dataclasses
-import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
@@ -11,6 +10,7 @@ from pydantic.dataclasses import dataclass
 
 from atoll.core.errors import UserError
 from atoll.core.options import FORMAT, STRICT, Count, Listed, NotNegative, Positive, Size, Text, flag, size_bytes
+from atoll.core.urls import refuse_mistyped, refuse_secret
 
 _RIVALS = (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join"), ("zero", "shard_degrees"))
 
@@ -156,7 +156,7 @@ class TrainConfig(EvalConfig):
     checkpoint_every: Count | None = None
     """In steps. By default it follows from what a checkpoint costs and how often islands are lost."""
     keep_checkpoints: Count = 2
-    """How many of the latest are kept."""
+    """How many of the latest checkpoints are kept. The one with the lowest held-out loss is kept too."""
     store: Text | None = None
     """Also keep checkpoints in this folder or fsspec URL, such as s3://bucket/run, and resume from there."""
     sample: str | None = None
@@ -238,13 +238,19 @@ class TrainConfig(EvalConfig):
             raise UserError("--sync cellm exchanges adapters. Add --lora, as in --lora 16.")
         if (self.min_islands or 1) > self.islands and not (self.listen or self.join):
             raise UserError(f"--min-islands {self.min_islands} would wait for ever. Add --listen HOST:PORT.")
+        self._check_urls()
+        return self
+
+    def _check_urls(self) -> None:
+        for option, value in vars(self).items():
+            if isinstance(value, str) and option != "sample":
+                refuse_secret(flag(option), value)
+        refuse_mistyped("--store", self.store or "")
         if "://" in (self.out or ""):
             raise UserError(
                 f"--out is a folder on this machine. To keep checkpoints at {self.out}, give it to --store."
             )
-        if re.search(r"://[^/@]*:[^/@]*@", self.store or ""):
-            raise UserError("--store holds a password, which would reach the logs. Put it in the back end's settings.")
-        return self
+        refuse_mistyped("--out", self.out or "")
 
     @property
     def is_federated(self) -> bool:

@@ -101,6 +101,8 @@ class RunFolder:
     def read_config(self) -> TrainConfig:
         """Of a run of `rl`, the options that training has too."""
         values, known = read_toml(self.config), {field.name for field in fields(TrainConfig)}
+        for place in ("out", "store"):  # Nothing reads them here, and older runs may hold URLs that are now refused.
+            values.pop(place, None)
         return make(TrainConfig, {key: values[key] for key in values if key in known or "reward" not in values})
 
     def write_base(self, job: Job, keep_weights: bool = True) -> None:
