@@ -2,7 +2,7 @@
 
 import hashlib
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -11,9 +11,10 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from atoll.checkpoint.base import Damaged, Slice, Snapshot
+from atoll.checkpoint.base import Damaged, Piece, Slice, Snapshot
+from atoll.core import mapped
 from atoll.core.errors import UserError
-from atoll.core.tensor_file import open_tensors
+from atoll.core.tensor_file import WRITABLE_DTYPES, file_content, open_tensors
 
 FORMAT = 2
 MANIFEST = "checkpoint.json"
@@ -53,8 +54,25 @@ def manifest(snapshot: Snapshot, checksums: dict[str, str]) -> bytes:
     return msgspec.json.encode(_Manifest(FORMAT, snapshot.step, snapshot.facts, checksums, slices).sealed())
 
 
-def read(folder: Path) -> Snapshot:
-    """One checkpoint or part, verified. Its tensors are mapped, not yet in memory."""
+def pieces_of(snapshot: Snapshot) -> Iterator[Piece]:
+    """The files of a snapshot whose tensors are on the CPU and do not change. The manifest comes last."""
+    checksums = {}
+    for group, tensors in snapshot.tensors.items():
+        checksum = new_checksum()
+        for block in file_content(tensors):
+            for (chunk,) in mapped.chunks(block):
+                data = chunk.numpy().data
+                checksum.update(data)
+                yield f"{group}.safetensors", data
+        checksums[group] = checksum.hexdigest()
+    yield MANIFEST, memoryview(manifest(snapshot, checksums))
+
+
+def read(folder: Path, verify: bool = True) -> Snapshot:
+    """One checkpoint or part. Its tensors are mapped, so they take no memory yet and outlive the folder.
+
+    Without `verify`, the tensors' checksums are skipped, which suits a checkpoint that has just been written.
+    """
     try:
         with (folder / MANIFEST).open("rb") as file:
             text = file.read(min((folder / MANIFEST).stat().st_size, _MAX_MANIFEST_BYTES))
@@ -62,11 +80,11 @@ def read(folder: Path) -> Snapshot:
             raise UserError(f"{folder} has format {version}, and this atoll reads up to {FORMAT}. Upgrade atoll.")
         if version == 1:
             old = msgspec.json.decode(text, type=_Format1)
-            return Snapshot(old.step, old.facts, _load(folder, old.sha256, hashlib.sha256))
+            return Snapshot(old.step, old.facts, _load(folder, old.sha256, hashlib.sha256, verify))
         found = msgspec.json.decode(text, type=_Manifest)
         if found.sealed() != found:
             raise ValueError(f"{MANIFEST} does not match its checksum.")
-        return Snapshot(found.step, found.facts, _load(folder, found.xxh3, new_checksum), found.slices)
+        return Snapshot(found.step, found.facts, _load(folder, found.xxh3, new_checksum, verify), found.slices)
     except (FileNotFoundError, ValueError, RecursionError, msgspec.DecodeError, SafetensorError) as error:
         raise Damaged(f"The checkpoint {folder} is damaged: {error}") from error
     except OSError as error:
@@ -74,10 +92,16 @@ def read(folder: Path) -> Snapshot:
         raise UserError(f"Cannot read the checkpoint {folder}: {error}") from error
 
 
-def _load(folder: Path, checksums: Mapping[str, str], kind: Callable[[], Any]) -> dict[str, dict[str, Tensor]]:
+def _load(
+    folder: Path, checksums: Mapping[str, str], kind: Callable[[], Any], verify: bool
+) -> dict[str, dict[str, Tensor]]:
     paths = {group: folder / f"{group}.safetensors" for group in checksums}
     for group, path in paths.items():
         with path.open("rb") as file:
-            if hashlib.file_digest(file, kind).hexdigest() != checksums[group]:
+            if verify and hashlib.file_digest(file, kind).hexdigest() != checksums[group]:
                 raise ValueError(f"{path.name} does not match its checksum.")
-    return {group: open_tensors(path) for group, path in paths.items()}
+    tensors = {group: open_tensors(path) for group, path in paths.items()}
+    for group, named in tensors.items():
+        if any(tensor.dtype not in WRITABLE_DTYPES for tensor in named.values()):
+            raise ValueError(f"{paths[group].name} holds a dtype that no checkpoint has.")
+    return tensors

@@ -1,11 +1,12 @@
 """Safetensors files, read and written piece by piece. The library writes all at once, and keeps what it has read."""
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 
 import msgspec
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
 from atoll.core import mapped
@@ -15,6 +16,8 @@ _NAMES = {
     **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
 }
 _DTYPES = {name: dtype for dtype, name in _NAMES.items()}
+WRITABLE_DTYPES = frozenset(_NAMES)
+_MAX_DIMENSIONS = 32
 
 
 def open_tensors(path: Path) -> dict[str, Tensor]:
@@ -25,6 +28,7 @@ def open_tensors(path: Path) -> dict[str, Tensor]:
         header = msgspec.json.decode(file.read(int.from_bytes(file.read(8), "little")))
         data, tensors = mapped.file_bytes(path, file.tell()), {}
         for name in checked.offset_keys():
+            _check_shape(name, header[name]["shape"])
             (start, stop), dtype = header[name]["data_offsets"], _DTYPES.get(header[name]["dtype"])
             if dtype is None or start % dtype.itemsize:
                 with safe_open(path, "pt") as library:
@@ -32,6 +36,12 @@ def open_tensors(path: Path) -> dict[str, Tensor]:
             else:
                 tensors[name] = data[start:stop].view(dtype).view(header[name]["shape"])
     return tensors
+
+
+def _check_shape(name: str, shape: list[int]) -> None:
+    """The library allows any sizes beside a zero, although torch cannot compute their strides."""
+    if len(shape) > _MAX_DIMENSIONS or math.prod(max(size, 1) for size in shape) >= 2**56:
+        raise SafetensorError(f"the shape of {name[:200]!r} is too large")
 
 
 def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> None:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atoll.core.errors import UserError
 from atoll.net.link import Pending
 from atoll.sync.base import NOT_OURS, Replica, under
 from atoll.sync.fingerprint import fingerprint
@@ -159,8 +160,11 @@ class Ledger:
         self._lacking = dict(facts.get("sent", ()))
         self.policy = self.choice.make_policy(self.replica, None)
         for name, tensor in self._policy_state().items():
-            if name in tensors:
-                tensor.copy_(tensors[name])
+            if name not in tensors:
+                continue
+            if tensors[name].shape != tensor.shape:
+                raise UserError(f"The saved sync state does not fit this model, at {name}.")
+            tensor.copy_(tensors[name])
         self.pending, self._kept = deque(), deque()
         for step, own in facts["messages"]:
             payloads = [payload.to(self.replica.weights.device, copy=True) for payload in tensors[f"message/{step}"]]

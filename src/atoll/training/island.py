@@ -18,6 +18,7 @@ from atoll.net.messages import Member
 from atoll.sync.auto import LinkSpeed, Measured
 from atoll.sync.ledger import Ledger
 from atoll.training.course import Course
+from atoll.training.facts import Share, read_facts
 from atoll.training.folder import RunFolder
 from atoll.training.job import Job
 from atoll.training.journal import Journal
@@ -29,13 +30,6 @@ from atoll.training.tally import Totals
 
 _EXCHANGE_COPIES = 7
 """Of the weights: the shared ones, and messages on their way."""
-
-
-class Share(msgspec.Struct):
-    """The rows of a step that this island has trained on, and their part of its loss."""
-
-    rows: list[int] = []
-    loss: float = 0.0
 
 
 class Island:
@@ -150,6 +144,7 @@ class Island:
             raise UserError(
                 f"{self.folder.path} is already at step {snapshot.step}, beyond the {self.job.steps} asked for."
             )
+        facts = read_facts(snapshot)
         self.fence()
         for group, tensors in self.learner.state().items():
             for name, tensor in tensors.items():
@@ -162,11 +157,10 @@ class Island:
                         "Use the same releases of transformers and peft as the run."
                     )
                 mapped.copy(tensor, saved)
-        facts = snapshot.facts
-        self.step, self.totals = snapshot.step, Totals(**facts["totals"])
-        self.finished_at, self.history, self.rewound_from = facts["finished_at"], facts["cohort"], 0
-        self.shares = msgspec.convert(facts.get("shares", {}), dict[int, Share], strict=False, str_keys=True)
-        self.ledger.restore(facts["sync"], snapshot.tensors["sync"])
+        self.step, self.totals = snapshot.step, facts.totals
+        self.finished_at, self.history, self.rewound_from = facts.finished_at, facts.cohort, 0
+        self.shares = facts.shares
+        self.ledger.restore(facts.ledger_facts, snapshot.tensors["sync"])
         log = snapshot.tensors.get("log", {}).get("metrics")
         self.journal.rewind(snapshot.step, None if log is None else log.numpy().tobytes())
         if (timings := snapshot.tensors.get("log", {}).get("timings")) is not None:

@@ -35,7 +35,7 @@ def logged_steps(lines: Iterable[Line], after: int, until: int, num_directions: 
         if after < line["step"] <= until and "eval_loss" not in line:
             try:
                 logged = msgspec.convert(line, Logged)
-            except msgspec.ValidationError:
+            except ValueError:  # Also for a key that is not Unicode.
                 break
             is_sound = len(logged.slopes) in (0, num_directions) and math.isfinite(logged.lr + sum(logged.slopes))
             if logged.step != after + len(found) + 1 or not is_sound:
