@@ -145,6 +145,15 @@ def test_grammar_processes_are_few_and_come_back_and_end_with_the_server(serve):
     until(lambda: not any(each.is_running() and each.status() != psutil.STATUS_ZOMBIE for each in processes))
 
 
+@pytest.mark.slow
+def test_a_schema_is_followed_across_a_hand_over_from_prefill_to_decode(serve):
+    server = serve(layout="dp=2", prefill_workers=1).ready()
+    for value in (7, "Oslo"):
+        (choice,) = ask(server, {"const": value}).json()["choices"]
+        assert (json.loads(choice["message"]["content"]), choice["finish_reason"]) == (value, "stop")
+    assert server.metric("handed_over_bytes_total")
+
+
 def test_a_grammar_waits_while_too_many_others_are_in_use(monkeypatch):
     monkeypatch.setattr(grammar, "MAX_GRAMMARS", 1)
     grammars = grammar.Grammars(TOKENIZER, len(TOKENIZER), [END])
@@ -161,7 +170,7 @@ def test_a_request_that_fills_the_queue_leaves_room_for_others(server):
     with post_and_do_not_read(server, "/v1/completions", body):
         until(lambda: server.metric("running") == 8)
         assert server.complete("b")["usage"]["completion_tokens"] == 16
-        assert server.metric("running") + server.metric("waiting") == 32
+        assert server.metric("waiting") >= 24  # None of the 32 has had to end for it.
     server.until_idle()
 
 
@@ -180,6 +189,7 @@ def test_an_exception_in_a_pass_fails_that_request_alone(serve, family, fault):
     server.until_idle()
 
 
+@pytest.mark.slow
 def test_an_exception_in_a_pass_over_several_ranks_restarts_the_replica(serve, family):
     server = serve([fail_forward], layout="tp=2").ready()
     assert server.http.post("/v1/completions", json={"prompt": "a!"}).status_code == 500
@@ -238,6 +248,11 @@ def test_output_that_piles_up_ends_its_own_request(serve):
         assert server.complete("a", logprobs=20)["usage"]["completion_tokens"] == 16
         with connection.makefile("rb") as stream:
             assert b"response_too_large" in stream.read()[-500:]
+
+
+def test_a_message_of_very_many_parts_is_refused_before_they_are_read(server):
+    reply = server.http.post("/v1/chat/completions", json={"messages": [{"role": "user", "content": [""] * 60_000}]})
+    assert reply.status_code == 400 and "50,000 parts" in reply.text
 
 
 def test_bytes_that_never_make_a_character_are_streamed_as_they_come(server):

@@ -11,6 +11,7 @@ B = TypeVar("B", bound="Body")
 MAX_CHOICES = 128
 _MAX_CONTAINERS, _MAX_COMMAS, _MAX_ENTRIES = 200_000, 2_000_000, 20_000
 _MAX_COLONS = 500_000
+_MAX_PARTS = 50_000
 _Stop = Annotated[str, Field(max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _Likeliest = Annotated[int, Field(ge=0, le=20)]
@@ -119,6 +120,13 @@ class ChatCompletion(Generation):
     parallel_tool_calls: bool = True
     functions: Annotated[list[Any], Field(max_length=0)] = []
     """The older form of `tools`. Passed over, it would look as if the model never chose to call."""
+
+    @model_validator(mode="after")
+    def _with_few_parts(self) -> "ChatCompletion":
+        lists = (value for message in self.messages for value in message.values() if isinstance(value, list))
+        if sum(map(len, lists)) > _MAX_PARTS:
+            raise Refused(400, f"messages has more than {_MAX_PARTS:,} parts and calls.", "invalid_value", "messages")
+        return self
 
 
 class Unload(Body):

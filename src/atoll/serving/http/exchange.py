@@ -2,8 +2,9 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import msgspec
 from starlette.responses import Response
@@ -18,6 +19,7 @@ from atoll.serving.http.replies import Form, Json
 from atoll.serving.messages import Update
 from atoll.serving.router import Ask, Router
 
+T = TypeVar("T")
 _SMALL_REPLY_TOKENS = 4096
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
@@ -126,7 +128,7 @@ class Exchange(Response):
             return "answered"
         await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
         try:
-            while part := await asyncio.to_thread(next, parts, b""):
+            while part := await self._in_background(partial(next, parts, b"")):
                 if not self._news.empty():
                     return "cancelled"
                 await send({"type": "http.response.body", "body": part, "more_body": True})
@@ -158,13 +160,28 @@ class Exchange(Response):
             except OutputDropped:
                 continue  # The failure is further on in the queue.
             if delta.prompt_scores:
-                choice = await asyncio.to_thread(form.choice, news, delta, is_whole=False)
+                choice = await self._in_background(partial(form.choice, news, delta, is_whole=False))
             else:
                 choice = form.choice(news, delta, is_whole=False)
             await tell(form.chunk([choice], **rest))
             left -= bool(delta.finish)
         await tell(*[form.chunk([], usage=self._usage())] * counts, b"[DONE]", is_last=True)
         return "answered"
+
+    async def _in_background(self, work: Callable[[], T]) -> T:
+        """Python code on any thread all but stops the engine, which needs the GIL after each of torch's operations.
+
+        So while the engine has work, it gets twice as long to itself afterwards.
+        """
+
+        def timed() -> tuple[T, float]:
+            began = time.thread_time()
+            return work(), time.thread_time() - began
+
+        result, cpu_s = await asyncio.to_thread(timed)
+        if self._router.num_jobs:
+            await asyncio.sleep(2 * cpu_s)
+        return result
 
     def _usage(self) -> Json:
         """A prompt counts once, however many choices it has."""
