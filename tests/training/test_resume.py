@@ -162,7 +162,8 @@ def thaw(tmp_path):
         shutil.copytree(stored / name, tmp_path / "run")
         model = shutil.copytree(stored / "model", tmp_path / "model")
         byte_tokenizer().save_pretrained(model)
-        return model, lines(tmp_path / "run")
+        # A resume gives the lines of older releases the version that they are read as.
+        return model, [{"format": 1} | line for line in lines(tmp_path / "run")]
 
     return thaw
 
