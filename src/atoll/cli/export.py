@@ -6,7 +6,7 @@ import tyro
 
 from atoll.cli.common import report
 from atoll.cli.flags import read_flags
-from atoll.core.text import check_path
+from atoll.core.options import check_utf8
 from atoll.training.sharded.seat import check_not_launched
 
 
@@ -28,8 +28,7 @@ class Flags:
 
 def main(arguments: list[str]) -> None:
     flags = read_flags(Flags, "export", arguments)
-    check_path(flags.run)
-    check_path(flags.out)
+    check_utf8(vars(flags))
     check_not_launched("export")
 
     from atoll.training.export import export_checkpoint

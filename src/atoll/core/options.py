@@ -72,8 +72,7 @@ def make(kind: type[C], values: Mapping[str, Any]) -> C:
         if key not in known:
             hints = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, n=1))
             raise UserError(f"There is no option {key}.{hints}")
-    for key, value in values.items():
-        _check_utf8(key, value)
+    check_utf8(values)
     try:
         return kind(**values)
     except ValidationError as error:
@@ -83,12 +82,13 @@ def make(kind: type[C], values: Mapping[str, Any]) -> C:
         raise UserError(f"{flag(str(first['loc'][0]))} cannot be {first['input']!r}. {reason}.") from None
 
 
-def _check_utf8(key: str, value: Any) -> None:
-    if isinstance(value, list | tuple):
-        for item in value:
-            _check_utf8(key, item)
-    elif isinstance(value, str | os.PathLike) and not is_utf8(text := os.fsdecode(value)):
-        raise UserError(f"{flag(key)} {printable(text)} is not UTF-8. If it names a file or folder, rename that.")
+def check_utf8(options: Mapping[str, Any]) -> None:
+    """Options end up in TOML, JSON and tokenizers, none of which can hold other bytes."""
+    for key, value in options.items():
+        for item in value if isinstance(value, list | tuple) else [value]:
+            if isinstance(item, str | os.PathLike) and not is_utf8(os.fsdecode(item)):
+                shown = printable(os.fsdecode(item))
+                raise UserError(f"The {key} option, {shown}, is not UTF-8. If it names a file or folder, rename that.")
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:

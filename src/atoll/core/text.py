@@ -1,9 +1,6 @@
 """Checking and showing text that came from outside."""
 
-import os
 import re
-
-from atoll.core.errors import UserError
 
 _STRAY_BYTE = re.compile("[\udc80-\udcff]")
 """How Python keeps a byte of a file name or an argument that is not UTF-8."""
@@ -17,10 +14,3 @@ def printable(text: str) -> str:
 
 def is_utf8(text: str) -> bool:
     return not _STRAY_BYTE.search(text)
-
-
-def check_path(path: str | os.PathLike[str]) -> None:
-    """Tokenizers, safetensors, Arrow, TOML and JSON need UTF-8, also in the folders above and a link's target."""
-    for spelling in (os.fspath(path), os.path.realpath(path)):
-        if not is_utf8(spelling):
-            raise UserError(f"The name {printable(spelling)} is not UTF-8. Rename the file or folder.")

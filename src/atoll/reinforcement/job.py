@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from atoll.core.options import check_utf8
 from atoll.models import source
 from atoll.reinforcement.config import SHARED, RlConfig
 from atoll.reinforcement.questions import Asking, Questions, Row
@@ -69,9 +70,11 @@ def prepare(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]], chec
     job = prepare_job(config, opener=opener)
     assert isinstance(job.inputs, _Inputs) and job.inputs.asking
     resolved = replace(job.config, lr=_default_rate(job) if rl.lr is None else rl.lr)
-    return RlJob(
+    rl_job = RlJob(
         resolved, job.inputs, job.model_id, job.corpus, job.eval_corpus, rl=rl, language=job.inputs.asking.language
     )
+    check_utf8(vars(rl_job.options))  # Its paths now include the working folder.
+    return rl_job
 
 
 def _default_rate(job: Job) -> float:

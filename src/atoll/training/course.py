@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from atoll.core.options import check_utf8
 from atoll.training.build import build_learner
 from atoll.training.config import TrainConfig
 from atoll.training.job import Job, prepare_job
@@ -22,7 +23,9 @@ class Course:
     memory_advice = "Try a ceiling such as --memory 4GB, a lower --micro-tokens or --lora."
 
     def prepare(self, config: TrainConfig) -> Job:
-        return prepare_job(config)
+        job = prepare_job(config)
+        check_utf8(vars(job.options))  # Its paths now include the working folder.
+        return job
 
     def build(self, job: Job, device: torch.device, scratch: Path) -> tuple[Learner, Sizing, str]:
         return build_learner(job, device, scratch)
