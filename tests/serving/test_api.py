@@ -370,7 +370,7 @@ def test_500_clients_with_disconnects_and_bad_requests_leave_no_page(serve, fami
         fields = {"prompt": prompt, "max_tokens": 40, "temperature": 0, "ignore_eos": True, "logprobs": 0}
         body = json.dumps(fields | {"stream": kind == "leaves"})[: 9 if kind == "broken" else None]
         headers = f"host: localhost\r\nconnection: close\r\ncontent-length: {len(body)}"
-        head = f"POST /v1/completions HTTP/1.1\r\n{headers}\r\n\r\n"
+        head = f"POST /v1/completions HTTP/1.0\r\n{headers}\r\n\r\n"  # Its replies are never chunked.
         await everyone.wait()
         writer.write((head + body)[: -5 if kind == "cut" else None].encode())
         reply = await reader.read({"leaves": 500, "cut": 0, "hasty": 0}.get(kind, -1))
