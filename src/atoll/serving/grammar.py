@@ -186,7 +186,11 @@ class _ForkServer:
         with control, its_setup:
             # In a session of its own it hears no Ctrl-C, so it lasts while the server drains.
             self._process = subprocess.Popen(
-                _PROGRAM, stdin=control, stdout=its_setup.fileno(), stderr=subprocess.DEVNULL, start_new_session=True
+                _PROGRAM,
+                stdin=control.fileno(),
+                stdout=its_setup.fileno(),
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
             )
         weakref.finalize(self, _stop, self._control, self._process)
         with setup:
