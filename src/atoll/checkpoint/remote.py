@@ -12,10 +12,11 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from datetime import date
 from functools import cached_property
 from operator import itemgetter
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import fsspec
 import msgspec
@@ -43,6 +44,14 @@ class _Record(msgspec.Struct):
     format: int
     identity: dict[str, Any] = {}
     id: str = ""
+    start: dict[str, Any] = {}
+    """What the run fixed when it started, for a machine that has nothing but the store."""
+
+
+class StoredRun(NamedTuple):
+    identity: dict[str, Any]
+    start: dict[str, Any]
+    claimed: date | None
 
 
 class RemoteStore:
@@ -68,17 +77,31 @@ class RemoteStore:
     def is_within(self, folder: Path) -> bool:
         return "file" in self._fs.protocol and Path(self._root).resolve().is_relative_to(folder.resolve())
 
-    def claim(self, identity: dict[str, Any]) -> None:
+    def held_run(self) -> StoredRun | None:
+        """The run whose checkpoints are here, if there are any."""
+        with self._explaining("read"):
+            record = self._record()
+            if not (record and self._whole()):
+                return None
+            claimed = None
+            with suppress(NotImplementedError):
+                claimed = self._fs.modified(f"{self._root}/{_RECORD}").date()
+            return StoredRun(record.identity, record.start, claimed)
+
+    def claim(self, identity: dict[str, Any], start: dict[str, Any] | None = None) -> None:
         """Check that the place can be written, and holds no other run."""
         self._identity = identity
         with self._explaining("use"), self._explaining_missing_bucket():
-            if (record := self._record()) and record.identity == identity:
+            record = self._record()
+            # Before its first checkpoint, a run may start anew with another config.
+            same_config = start is None or (record and record.start.get("model_config") == start.get("model_config"))
+            if record and record.identity == identity and (same_config or self._whole()):
                 return
             if self._whole():
                 holder = "a different run" if record else f"an unknown run: its {_RECORD} is missing or damaged"
                 raise UserError(f"--store {self.url} holds the checkpoints of {holder}. Give another.")
             self._make_folder(self._root)
-            record = _Record(_FORMAT, identity, secrets.token_hex(8))
+            record = _Record(_FORMAT, identity, secrets.token_hex(8), start or {})
             self._fs.pipe_file(f"{self._root}/{_RECORD}", msgspec.json.encode(record))
 
     @cached_property

@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.core.errors import UserError
-from atoll.core.options import STRICT, Count, NotNegative, Positive, Text, flag, make
+from atoll.core.options import STRICT, Count, Day, NotNegative, Positive, Text, flag, make
 from atoll.training.config import TrainConfig
 
 _OF_THE_WORKERS = ("islands", "listen", "min_islands", "join", "layout", "failure_timeout")
@@ -17,7 +17,7 @@ _MAX_ANSWERS = 2**20
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class RlConfig:
     model: Text | None = None
-    """A hub name, a folder, or a preset with random weights: tiny, small (the default) or medium."""
+    """A hub NAME or NAME@REVISION, a folder, or a preset with random weights: tiny, small (the default) or medium."""
     data: Text | None = None
     """A file, folder, glob or hub data set whose rows have `prompt` or `messages`."""
     reward: Text | None = None
@@ -26,6 +26,8 @@ class RlConfig:
     """The run's folder. Run again with the same one to resume. By default, a folder under runs/."""
     columns: Text | None = None
     """Your names for the columns, such as prompt=problem,answer=solution."""
+    template_date: Day | None = None
+    """The date that the chat template prints, if it prints one, as YYYY-MM-DD. By default, the day the run started."""
     chat: bool = True
     """Put each `prompt` to the model as a user's turn, if it has a chat template. With --no-chat it continues."""
 

@@ -9,7 +9,7 @@ from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.core.errors import UserError
-from atoll.core.options import FORMAT, STRICT, Count, Listed, NotNegative, Positive, Size, Text, flag, size_bytes
+from atoll.core.options import FORMAT, STRICT, Count, Day, Listed, NotNegative, Positive, Size, Text, flag, size_bytes
 from atoll.core.urls import refuse_mistyped, refuse_secret
 
 _RIVALS = (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join"), ("zero", "shard_degrees"))
@@ -24,7 +24,7 @@ _Federated = Literal["fedavg", "fedfix", "fedcompass", "cellm"]
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class EvalConfig:
     model: Text | None = None
-    """A hub name, a folder, or a preset with random weights: tiny, small (the default) or medium."""
+    """A hub NAME or NAME@REVISION, a folder, or a preset with random weights: tiny, small (the default) or medium."""
     data: Text | None = None
     """A file, folder, glob or hub data set. By default, Python's own documentation."""
     columns: Text | None = None
@@ -33,6 +33,8 @@ class EvalConfig:
     """The most tokens in a row. By default 2048, or the model's limit if that is lower; 256 without --data."""
     overlong: Literal["cut", "drop"] = "cut"
     """What happens to a conversation that is longer."""
+    template_date: Day | None = None
+    """The date that the chat template prints, if it prints one, as YYYY-MM-DD. By default, the day the run started."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """The type to compute in. auto is bfloat16 where the device has it natively."""
     threads: Annotated[int, Field(gt=0, le=4096)] | None = None
