@@ -80,6 +80,9 @@ def top_lines(lines: Iterator[str]) -> tuple[list[str], list[str]]:
 
 
 def _rows(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[str, list[str]]]:
+    row_chars = 0
+    row_separators = 0
+
     def bounded_lines() -> Iterator[str]:
         """The csv module limits each cell, but collects any number of cells and lines into one row."""
         nonlocal row_chars, row_separators
