@@ -77,14 +77,9 @@ def is_own(host: str) -> bool:
     return True
 
 
-def listen_on(host: str, port: int, token: str | None, flag: str) -> socket.socket:
+def listen_on(host: str, port: int, flag: str) -> socket.socket:
     try:
         family, _, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        if not token and not is_loopback(str(target[0])):
-            raise UserError(
-                f"Other machines can reach {join(host, port)}, so {flag} needs a secret. "
-                "Set ATOLL_TOKEN to the same long random value on every machine."
-            )
         return socket.create_server(target, family=family)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:

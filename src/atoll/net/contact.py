@@ -1,5 +1,6 @@
 """A joiner's first connection, to whichever island of the run answers."""
 
+import math
 import socket
 import time
 from collections.abc import Iterable, Mapping, Sequence
@@ -9,8 +10,10 @@ from atoll.core.errors import PeerLost, UserError
 from atoll.net import address as addresses
 from atoll.net import messages as m
 from atoll.net.fetch import Fetched, Fetcher
-from atoll.net.gate import OnEvent, dial
-from atoll.net.wire import describe, unexpected
+from atoll.net.transport.channel import unexpected
+from atoll.net.transport.handshake import dial
+from atoll.net.transport.listener import OnEvent
+from atoll.net.transport.sockets import describe
 
 RETRY_S = 20.0
 """How long the run may take to start listening."""
@@ -50,11 +53,11 @@ class Contact:
             time.sleep(0.1)
 
     def _ask(self, address: str, enquiry: m.Enquiry) -> None:
-        connection = dial(address, self._token, _CONNECT_S, answer_s=2 * _CONNECT_S)
+        connection = dial(address, self._token, m.TRAINING, _CONNECT_S, answer_s=2 * _CONNECT_S)
         try:
             connection.send(enquiry)
             # The island may still be preparing its data.
-            answer = connection.receive(None)
+            answer = connection.receive(math.inf)
             if isinstance(answer, m.Refusal):
                 raise UserError(answer.reason)
             if not isinstance(answer, m.Offer):
@@ -63,6 +66,7 @@ class Contact:
             connection.close()
             raise
         self.address, self.offer, self._connection = address, answer, connection
+        self.token = connection.token
         host = connection.socket.getpeername()[0]
         self.others = [addresses.as_seen_from(other, host) for other in answer.addresses]
         self.own_host: str = connection.socket.getsockname()[0]
@@ -79,7 +83,7 @@ class Contact:
         )
         while True:
             try:
-                return Fetcher(lambda: dial(self.address, self._token), report).fetch(files, into, have)
+                return Fetcher(lambda: dial(self.address, self.token, m.TRAINING), report).fetch(files, into, have)
             except PeerLost as error:
                 if not others:
                     raise
@@ -90,7 +94,7 @@ class Contact:
         self._connection.close()
 
 
-def listen_near(own_host: str, port: int, advertise: str | None, token: str | None) -> tuple[socket.socket, list[str]]:
+def listen_near(own_host: str, port: int, advertise: str | None) -> tuple[socket.socket, list[str]]:
     """A joiner's listener, and the addresses for others to try. `port` is taken if it is free."""
     hosts, given = ([own_host], 0) if advertise is None else _advertised(advertise)
     for host in hosts:
@@ -102,11 +106,11 @@ def listen_near(own_host: str, port: int, advertise: str | None, token: str | No
     if others:
         bound = "::" if ":" in bound else "0.0.0.0"
     try:
-        listener = addresses.listen_on(bound, given or port, token, "--advertise")
+        listener = addresses.listen_on(bound, given or port, "--advertise")
     except UserError:
         if given:
             raise
-        listener = addresses.listen_on(bound, 0, token, "--advertise")
+        listener = addresses.listen_on(bound, 0, "--advertise")
     return listener, [addresses.join(host, listener.getsockname()[1]) for host in hosts]
 
 

@@ -1,7 +1,6 @@
 """From a plan to a link: the connections between an epoch's members, and torch's group over them."""
 
 import math
-import socket
 import threading
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
@@ -16,8 +15,9 @@ from atoll.net.messages import Member, Pipe, Plan, Publish
 from atoll.net.pipes import open_pipe
 from atoll.net.rendezvous import Rendezvous, gloo_group, nccl_group
 from atoll.net.striped import StripedRelay
+from atoll.net.transport.sockets import describe
+from atoll.net.transport.tls import TlsStream
 from atoll.net.waiting import Check, close_result, result, start
-from atoll.net.wire import describe
 
 
 def gpu_id(device: torch.device) -> str | None:
@@ -73,7 +73,7 @@ def detour(plan: Plan, one: str, other: str) -> str | None:
 
 def _open_pipes(
     plan: Plan, own: Member, mesh: Mesh, check: Check, on_failure: ExitStack
-) -> dict[int, socket.socket | StripedRelay]:
+) -> dict[int, TlsStream | StripedRelay]:
     """A connection to each member on another machine. The higher rank opens it."""
     far = {rank: member for rank, member in enumerate(plan.members) if member.machine != own.machine}
     calls = {}
@@ -89,7 +89,7 @@ def _open_pipes(
         if isinstance(end, StripedRelay):
             _report_paths(mesh, member.name, list(end.meters))
             end.on_shift = partial(_report_shift, mesh, member.name)
-        pipes[rank] = end if isinstance(end, StripedRelay) else end.socket
+        pipes[rank] = end if isinstance(end, StripedRelay) else end.stream
     return pipes
 
 

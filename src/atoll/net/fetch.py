@@ -13,10 +13,11 @@ from filelock import FileLock
 
 from atoll.core.errors import PeerLost, ProtocolError, UserError
 from atoll.core.files import PARTIAL, cache_dir, scratch_beside
-from atoll.net.gate import OnEvent
 from atoll.net.library import CHUNK_BYTES, check_file_name, file_info
 from atoll.net.messages import Chunk, Fetch, FileInfo, Refusal
-from atoll.net.wire import Connection, describe, unexpected
+from atoll.net.transport.channel import Channel, unexpected
+from atoll.net.transport.listener import OnEvent
+from atoll.net.transport.sockets import describe
 
 PROGRESS_S = 5.0
 _CHUNK_S = 60.0
@@ -53,9 +54,9 @@ def _unpack(chunk: Chunk) -> bytes:
 class Fetcher:
     """It connects only if something has to be sent."""
 
-    def __init__(self, dial: Callable[[], Connection], report: OnEvent) -> None:
+    def __init__(self, dial: Callable[[], Channel], report: OnEvent) -> None:
         self._dial, self._report = dial, report
-        self._connection: Connection | None = None
+        self._connection: Channel | None = None
         self._fetched = Fetched()
         self._reported = time.monotonic()
 

@@ -17,7 +17,6 @@ from atoll.net import messages as m
 from atoll.net.courier import Courier
 from atoll.net.desk import Desk
 from atoll.net.epoch import make_link
-from atoll.net.gate import OnEvent
 from atoll.net.group import GroupLink
 from atoll.net.link import Link, SoloLink
 from atoll.net.liveness import Liveness, Pulse
@@ -26,8 +25,9 @@ from atoll.net.mesh import Mesh
 from atoll.net.messages import Phase
 from atoll.net.pipes import serve_pipe
 from atoll.net.stream import Receiver
+from atoll.net.transport.channel import Channel
+from atoll.net.transport.listener import OnEvent
 from atoll.net.waiting import Check, result, start
-from atoll.net.wire import Connection
 
 GATHER_S = 1.0
 """How long the others are given to find an island that has just started or woken, before it may train alone."""
@@ -40,10 +40,10 @@ class Fleet:
 
     def __init__(self, member: m.Member, mesh: Mesh, desk: Desk, needs: int, timeout_s: float, report: OnEvent) -> None:
         self.member, self.mesh, self.courier = member, mesh, Courier(mesh)
-        self.on_follower: Callable[[Connection, str], None] = self.turn_away
+        self.on_follower: Callable[[Channel, str], None] = self.turn_away
         self.on_stuck: Callable[[str], None] = lambda _: None
         """Called when the others have gone on without this island, and it still does not move."""
-        self.on_sound: Callable[[Connection, m.Sound], None] = lambda connection, _: connection.close()
+        self.on_sound: Callable[[Channel, m.Sound], None] = lambda connection, _: connection.close()
         self.on_trouble: Callable[[Trouble, m.Member, str, int, str], None] = lambda *_: None
         """It is given what befell whom, that island's last epoch and step, and a clause that tells of it."""
         self.is_aside = False
@@ -244,7 +244,7 @@ class Fleet:
             self._witness("closed", member.id, f"vanished without a word: {why}")
             self._part(member.id, "lost", f"Lost island {member.name}: {why}.")
 
-    def serve(self, connection: Connection, purpose: m.Message) -> None:
+    def serve(self, connection: Channel, purpose: m.Message) -> None:
         match purpose:
             case m.Pipe():
                 serve_pipe(connection, purpose, self.member, self.mesh)
@@ -256,7 +256,7 @@ class Fleet:
                 self._desk.serve(connection, purpose, self._names_in_use, self.mesh.live_addresses)
 
     @staticmethod
-    def turn_away(connection: Connection, _follower: str) -> None:
+    def turn_away(connection: Channel, _follower: str) -> None:
         connection.close()
 
     def _report(self, kind: str, message: str, **details: object) -> None:

@@ -1,5 +1,6 @@
 """The files that an island offers: their hashes, and sending them."""
 
+import math
 import os
 import threading
 import zlib
@@ -10,7 +11,8 @@ from pathlib import Path
 from atoll.core.errors import ProtocolError
 from atoll.core.files import remembered_sha256
 from atoll.net.messages import Chunk, Fetch, FileInfo, Message, Refusal
-from atoll.net.wire import Connection, describe, unexpected
+from atoll.net.transport.channel import Channel, unexpected
+from atoll.net.transport.sockets import describe
 
 CHUNK_BYTES = 1 << 18
 _SAMPLE_BYTES = 1 << 13
@@ -48,7 +50,7 @@ class Library:
                 self._infos = {name: file_info(path) for name, path in self._files.items()}
             return self._infos
 
-    def serve(self, connection: Connection, request: Message) -> None:
+    def serve(self, connection: Channel, request: Message) -> None:
         """Answer requests until the joiner hangs up."""
         with suppress(OSError, ProtocolError):
             while True:
@@ -58,10 +60,10 @@ class Library:
                     self._send(connection, request)
                 except OSError as error:
                     connection.send(Refusal(describe(error)))
-                request = connection.receive(None)
+                request = connection.receive(math.inf)
         connection.close()
 
-    def _send(self, connection: Connection, request: Fetch) -> None:
+    def _send(self, connection: Channel, request: Fetch) -> None:
         paths = [self._files[name] for name, info in self.catalogue().items() if info.sha256 == request.sha256]
         if not paths:
             raise FileNotFoundError("it is not on offer")

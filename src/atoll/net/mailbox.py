@@ -8,8 +8,8 @@ from typing import Any
 from weakref import WeakValueDictionary
 
 from atoll.net.striped import StripedRelay
+from atoll.net.transport.channel import Channel
 from atoll.net.waiting import POLL_S, Check
-from atoll.net.wire import Connection
 
 CONNECT_S = 60.0
 
@@ -17,10 +17,10 @@ CONNECT_S = 60.0
 class Mailbox:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._items: dict[object, tuple[float, Connection | StripedRelay | bytes]] = {}
+        self._items: dict[object, tuple[float, Channel | StripedRelay | bytes]] = {}
         self._shared: WeakValueDictionary[object, StripedRelay] = WeakValueDictionary()
 
-    def put(self, key: object, item: Connection | StripedRelay | bytes) -> None:
+    def put(self, key: object, item: Channel | StripedRelay | bytes) -> None:
         self.discard(older_than_s=CONNECT_S)
         with self._changed:
             self._items[key] = time.monotonic(), item

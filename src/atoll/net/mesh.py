@@ -19,12 +19,14 @@ from atoll.core.errors import ProtocolError, UserError
 from atoll.net import address as addresses
 from atoll.net import messages as m
 from atoll.net.book import Book
-from atoll.net.gate import HANDSHAKE_S, Gate, OnEvent, dial
 from atoll.net.mailbox import Mailbox
 from atoll.net.membership import new_id
 from atoll.net.peer import Control, Path, Peer
+from atoll.net.transport.channel import Channel, unexpected
+from atoll.net.transport.handshake import HANDSHAKE_S, dial
+from atoll.net.transport.listener import Listener, OnEvent
+from atoll.net.transport.sockets import describe, hang_up, retransmit_promptly, seconds_since_data
 from atoll.net.waiting import close_result, first, start
-from atoll.net.wire import Connection, describe, hang_up, seconds_since_data, unexpected
 
 DIAL_S = 1.5
 """How long a known island's machine may take to accept a connection."""
@@ -41,7 +43,7 @@ class Owner(Protocol):
 
     def parted(self, member: m.Member, why: str) -> None: ...
 
-    def serve(self, connection: Connection, purpose: m.Message) -> None: ...
+    def serve(self, connection: Channel, purpose: m.Message) -> None: ...
 
 
 class Mesh:
@@ -51,14 +53,15 @@ class Mesh:
         self,
         listener: socket.socket | None,
         address: str | None,
-        token: str | None,
+        token: str,
         report: OnEvent,
         also_at: Sequence[str] = (),
     ) -> None:
         """`address` is where others should look for `listener`, and `also_at` where else."""
         self.address, self._also_at, self.mailbox = address, list(also_at), Mailbox()
         self.on_addresses: Callable[[list[str]], None] = lambda _: None
-        self._token, self.report = token, report
+        self.token = token
+        self.report = report
         self._lock = threading.RLock()
         self._book, self._told = Book(), list[str]()
         self._peers: dict[str, Peer] = {}
@@ -67,7 +70,7 @@ class Mesh:
         self.bound: tuple[str, int] | None = listener.getsockname()[:2] if listener else None
         self._hello: m.Hello
         self._owner: Owner
-        self._gate = listener and Gate(listener, token, self._serve, report)
+        self._listener = listener and Listener(listener, token, m.TRAINING, self._serve, report)
 
     def open(self, member: m.Member, run: str, owner: Owner) -> None:
         """Only islands with the same `run` are met."""
@@ -78,8 +81,8 @@ class Mesh:
         with self._lock:
             self._closed, peers = True, list(self._peers)
         self._opened.set()
-        if self._gate:
-            self._gate.close()
+        if self._listener:
+            self._listener.close()
         for peer in peers:
             self.drop(peer)
         self.mailbox.discard()
@@ -108,10 +111,9 @@ class Mesh:
     def tell(self, message: m.Message, only: Iterable[str] | None = None) -> None:
         with self._lock:
             peers = [self._peers[peer] for peer in (self._peers if only is None else only) if peer in self._peers]
-            sends = [control.post for peer in peers if peer.has_several for control in peer.controls]
-            sends += [peer.controls[0].connection.tell for peer in peers if not peer.has_several]
-        for send in sends:
-            send(message)
+            controls = [control for peer in peers for control in peer.sending_controls]
+        for control in controls:
+            control.post(message)
 
     def knows(self, peer: str) -> bool:
         return peer in self._peers
@@ -121,7 +123,7 @@ class Mesh:
         with self._lock:
             return self._peers[peer].paths if peer in self._peers else []
 
-    def connect(self, peer: str, purpose: m.Message, path: Path | None = None) -> Connection:
+    def connect(self, peer: str, purpose: m.Message, path: Path | None = None) -> Channel:
         """A new connection, by default on the path that answers first. It ends if the peer or that path is lost.
 
         Raises `OSError`.
@@ -135,7 +137,7 @@ class Mesh:
         for call in calls.keys() - {chosen}:
             call.add_done_callback(close_result)
         self._attach(peer, connection := chosen.result(), calls[chosen])
-        connection.tell(purpose)
+        connection.post(purpose)
         return connection
 
     def quiet_s(self, peer: str) -> float:
@@ -150,7 +152,7 @@ class Mesh:
         with self._lock:
             return list(self._peers[peer].sockets) if peer in self._peers else []
 
-    def _open(self, peer: Peer, path: Path) -> Connection:
+    def _open(self, peer: Peer, path: Path) -> Channel:
         def still_there() -> None:
             with self._lock:
                 if self._peers.get(peer.member.id) is not peer:
@@ -163,11 +165,11 @@ class Mesh:
             self.tell(m.CallBack(ticket := new_id(), path.address), [peer.member.id])
             return self.mailbox.take(ticket, still_there)
         try:
-            return dial(peer.routes[path], self._token)
+            return dial(peer.routes[path], self.token, m.TRAINING)
         except UserError as error:
             raise ConnectionError(str(error)) from None
 
-    def _attach(self, peer: str, connection: Connection, path: Path | None = None) -> None:
+    def _attach(self, peer: str, connection: Channel, path: Path | None = None) -> None:
         with self._lock:
             if peer in self._peers:
                 self._peers[peer].sockets[connection.socket] = path
@@ -177,7 +179,7 @@ class Mesh:
     def _call(self, address: str) -> None:
         stranger = False
         try:
-            connection = dial(address, self._token, DIAL_S)
+            connection = dial(address, self.token, m.TRAINING, DIAL_S)
             try:
                 connection.send(replace(self._hello, dialled=_endpoint(connection)))
                 stranger = not self._attend(connection, connection.receive(HANDSHAKE_S), address)
@@ -192,17 +194,17 @@ class Mesh:
 
     def _call_back(self, route: str, ticket: str) -> None:
         with suppress(OSError, UserError, ProtocolError):
-            connection = dial(route, self._token)
+            connection = dial(route, self.token, m.TRAINING)
             connection.send(m.Answer(ticket))
             self._serve(connection, connection.receive(HANDSHAKE_S))
 
-    def _serve(self, connection: Connection, purpose: m.Message) -> None:
+    def _serve(self, connection: Channel, purpose: m.Message) -> None:
         self._opened.wait()
         if self._closed:
             return connection.close()
         match purpose:
             case m.Hello():
-                connection.tell(self._hello)
+                connection.post(self._hello)
                 with suppress(OSError, UserError):
                     self._attend(connection, purpose, None)
                 connection.close()
@@ -213,7 +215,7 @@ class Mesh:
                     self._attach(purpose.sender, connection)
                 self._owner.serve(connection, purpose)
 
-    def _attend(self, connection: Connection, hello: m.Message, route: str | None) -> bool:
+    def _attend(self, connection: Channel, hello: m.Message, route: str | None) -> bool:
         """Listen until the connection ends. False means that the other end is no part of this run."""
         host = connection.socket.getpeername()[0]
         if not isinstance(hello, m.Hello):
@@ -231,11 +233,11 @@ class Mesh:
             peer = self._peers.setdefault(hello.member.id, Peer(hello.member, offered))
             peer.add(control, route)
         try:
-            connection.favour()
+            retransmit_promptly(connection.socket)
             self._owner.met(peer.member, host)
             self.tell(m.Peers(self.live_addresses))
             while True:
-                self._hear(peer, connection.receive(None), control, host)
+                self._hear(peer, connection.receive(math.inf), control, host)
         except (OSError, ProtocolError, UserError) as error:
             with self._lock:
                 is_in_touch = peer.remove(control) and isinstance(error, OSError)
@@ -245,8 +247,6 @@ class Mesh:
                 self.drop(peer.member.id)
                 del self._peers[peer.member.id]
             self._owner.parted(peer.member, describe(error))
-        finally:
-            control.end()
         return True
 
     def _hear(self, peer: Peer, message: m.Message, control: Control, host: str) -> None:
@@ -281,7 +281,7 @@ class Mesh:
             self.report("refused", message, island=hello.member.name, address=host)
 
 
-def _endpoint(connection: Connection) -> str:
+def _endpoint(connection: Channel) -> str:
     return addresses.join(*connection.socket.getpeername()[:2])
 
 

@@ -1,14 +1,14 @@
-"""Everything that islands say to each other, tensors apart."""
+"""Everything that islands say to each other, tensors apart. A change here raises the handshake's `VERSION`."""
 
+import functools
+import operator
 from enum import Enum
 from typing import Annotated, Any
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, msgpack
 
 from atoll.core.errors import UserError
-
-VERSION = 5
-"""Raise it with any change to these messages or to their order."""
+from atoll.net.transport.channel import WireProtocol
 
 Count = Annotated[int, Meta(ge=0)]
 Digest = Annotated[str, Meta(pattern=r"\A[0-9a-f]{64}\Z")]
@@ -239,3 +239,7 @@ class Item(Message, frozen=True):
 
     header: bytes
     size: Count
+
+
+DECODER = msgpack.Decoder(functools.reduce(operator.or_, Message.__subclasses__()))
+TRAINING = WireProtocol("train", DECODER)

@@ -1,19 +1,19 @@
 """What the mesh holds of one island: the paths to it, and the connections on each."""
 
 import socket
-import threading
 from collections import deque
-from queue import SimpleQueue
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 from atoll.net import messages as m
 from atoll.net.address import is_loopback, split
-from atoll.net.wire import Connection, hang_up, seconds_since_data
+from atoll.net.transport.channel import Channel
+from atoll.net.transport.sockets import hang_up, seconds_since_data
 
 DEAD_PATH_S = 5.0
 """How long a path may be silent while another is not. TCP would go on trying for minutes, ever more rarely."""
-_MAX_UNSENT, _REMEMBERED = 256, 1024
+_MAX_UNSENT_BYTES = 64 << 20
+_REMEMBERED = 1024
 
 
 class Path(NamedTuple):
@@ -23,28 +23,18 @@ class Path(NamedTuple):
     """Whether this island dials it, or the other."""
 
 
-class Control:
+class Control(NamedTuple):
     """A control connection."""
 
-    def __init__(self, connection: Connection, path: Path) -> None:
-        self.connection, self.path = connection, path
-        self._unsent: SimpleQueue[m.Message | None] = SimpleQueue()
-        self._first_post = threading.Lock()
+    connection: Channel
+    path: Path
 
     def post(self, message: m.Message) -> None:
         """Send without waiting. A connection that falls far behind is ended."""
-        if self._unsent.qsize() >= _MAX_UNSENT:
-            return hang_up(self.connection.socket)
-        self._unsent.put(message)
-        if self._first_post.acquire(blocking=False):
-            threading.Thread(target=self._send, name="atoll-control", daemon=True).start()
-
-    def end(self) -> None:
-        self._unsent.put(None)
-
-    def _send(self) -> None:
-        while message := self._unsent.get():
-            self.connection.tell(message)
+        if self.connection.stream.unsent_bytes > _MAX_UNSENT_BYTES:
+            hang_up(self.connection.socket)
+        else:
+            self.connection.post(message)
 
 
 class Peer:
@@ -82,6 +72,11 @@ class Peer:
     @property
     def has_several(self) -> bool:
         return max(len(self._side(True)), len(self._side(False))) > 1
+
+    @property
+    def sending_controls(self) -> list[Control]:
+        """A message goes on every path, and once if there is only one."""
+        return self.controls if self.has_several else self.controls[:1]
 
     @property
     def where(self) -> list[str]:

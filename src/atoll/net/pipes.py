@@ -13,13 +13,13 @@ from atoll.net.messages import Member, Pipe
 from atoll.net.peer import Path
 from atoll.net.relay import Relay
 from atoll.net.striped import StripedRelay
+from atoll.net.transport.channel import Channel
 from atoll.net.waiting import first, start
-from atoll.net.wire import Connection
 
 _REDIAL_S = 1.0
 
 
-def open_pipe(mesh: Mesh, via: str, pipe: Pipe) -> Connection | StripedRelay:
+def open_pipe(mesh: Mesh, via: str, pipe: Pipe) -> Channel | StripedRelay:
     """Returns as soon as one path has answered. The others join when they do. Raises `OSError`."""
     paths = mesh.paths(via) if via == pipe.target else []
     if len(paths) < 2:
@@ -37,7 +37,7 @@ def open_pipe(mesh: Mesh, via: str, pipe: Pipe) -> Connection | StripedRelay:
     return relay
 
 
-def serve_pipe(connection: Connection, pipe: Pipe, own: Member, mesh: Mesh) -> None:
+def serve_pipe(connection: Channel, pipe: Pipe, own: Member, mesh: Mesh) -> None:
     """Keep a pipe for `make_link`, or stand between two members that cannot reach each other."""
     if pipe.paths:
         return _serve_path(connection, pipe, mesh) if pipe.target == own.id else connection.close()
@@ -48,19 +48,19 @@ def serve_pipe(connection: Connection, pipe: Pipe, own: Member, mesh: Mesh) -> N
     except OSError:
         connection.close()
     else:
-        Relay(connection.socket, onward.socket, forwarding=True)
+        Relay(connection.stream, onward.stream)
 
 
-def _serve_path(connection: Connection, pipe: Pipe, mesh: Mesh) -> None:
+def _serve_path(connection: Channel, pipe: Pipe, mesh: Mesh) -> None:
     with mesh.mailbox.shared((pipe.epoch, pipe.source), StripedRelay(pipe.paths)) as relay:
         if list(relay.meters) == pipe.paths:
-            relay.attach(pipe.index, connection.socket)
+            relay.attach(pipe.index, connection.stream)
         else:
             connection.close()
 
 
 def _dial(mesh: Mesh, relay: StripedRelay, pipe: Pipe, path: Path) -> threading.Event:
-    return relay.attach(pipe.index, mesh.connect(pipe.target, pipe, path).socket)
+    return relay.attach(pipe.index, mesh.connect(pipe.target, pipe, path).stream)
 
 
 def _keep_up(relay: StripedRelay, call: "Future[threading.Event]", dial: Callable[[], threading.Event]) -> None:

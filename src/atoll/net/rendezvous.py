@@ -18,6 +18,7 @@ from atoll.core.errors import UserError
 from atoll.net.link import DEADLINE_S
 from atoll.net.relay import Relay
 from atoll.net.striped import StripedRelay
+from atoll.net.transport.tls import TlsStream
 
 LOOPBACK = "127.0.0.1"
 _NEVER_CALLED = "127.255.255.254"
@@ -66,7 +67,7 @@ class Rendezvous(dist.Store):
     def __init__(
         self,
         size: int,
-        pipes: Mapping[int, socket.socket | StripedRelay],
+        pipes: Mapping[int, TlsStream | StripedRelay],
         publish: Callable[[str, bytes], None],
         look_up: Callable[[str], bytes],
     ) -> None:

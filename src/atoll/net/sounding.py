@@ -1,8 +1,6 @@
 """Timing a link on purpose. A ring uses one link from each island, which cannot tell a link from its two ends."""
 
 import math
-import os
-import socket
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
@@ -12,8 +10,9 @@ from itertools import product
 
 from atoll.net.fleet import Fleet
 from atoll.net.messages import Member, Sound
+from atoll.net.transport.channel import Channel
+from atoll.net.transport.tls import TlsStream
 from atoll.net.waiting import start
-from atoll.net.wire import Connection
 
 _MAX_BYTES, _PIECE_BYTES = 8 << 20, 1 << 18
 _SHORTEST_S, _LONGEST_S, _ROUND_TRIPS = 0.2, 2.0, 3
@@ -62,36 +61,41 @@ class Sounder:
                 connection = self._fleet.mesh.connect(peer.id, Sound(self._fleet.member.id, inward))
                 _take_part(connection, peer.name, inward, time.perf_counter() - began, self._heard)
 
-    def _answer(self, connection: Connection, purpose: Sound) -> None:
+    def _answer(self, connection: Channel, purpose: Sound) -> None:
         if names := [peer.name for peer in self._fleet.peers if peer.id == purpose.sender]:
             _take_part(connection, names[0], not purpose.inward, 0.0, self._heard)
         connection.close()
 
 
-def _take_part(connection: Connection, peer: str, receives: bool, greeting_s: float, heard: OnSounding) -> None:
-    connection.socket.settimeout(_PATIENCE_S)
+def _take_part(connection: Channel, peer: str, receives: bool, greeting_s: float, heard: OnSounding) -> None:
+    stream = connection.stream
+    one_byte = memoryview(bytearray(1))
     with suppress(OSError):
         if receives:
-            connection.socket.sendall(b"\0")
-            heard(peer, *_time(connection.socket, greeting_s))
-        elif connection.socket.recv(1):
-            # Random, since a tunnel may compress.
-            noise = os.urandom(_PIECE_BYTES)
+            stream.write(one_byte)
+            heard(peer, *_time(stream, greeting_s))
+        else:
+            stream.read_into(one_byte, _PATIENCE_S)
+            noise = bytes(_PIECE_BYTES)
             for _ in range(_MAX_BYTES // _PIECE_BYTES):
-                connection.socket.sendall(noise)
-            connection.socket.recv(1)
+                stream.write(noise, timeout_s=_PATIENCE_S)
+            stream.read_into(one_byte, _PATIENCE_S)
     connection.close()
 
 
-def _time(sock: socket.socket, greeting_s: float) -> tuple[int, float]:
+def _time(stream: TlsStream, greeting_s: float) -> tuple[int, float]:
     """The second half, since the first may be a shaper's burst or TCP's slow start."""
-    buffer, asked = bytearray(_PIECE_BYTES), time.perf_counter()
-    marks = [(sock.recv_into(buffer), began := time.perf_counter())]
+    buffer = memoryview(bytearray(_PIECE_BYTES))
+
+    def read_some() -> int:
+        stream.read_into(buffer[:1], _PATIENCE_S)
+        return 1 + stream.read_nowait(buffer[1:])
+
+    asked = time.perf_counter()
+    marks = [(read_some(), began := time.perf_counter())]
     end = began + min(max(_SHORTEST_S, _ROUND_TRIPS * max(began - asked, greeting_s / 3)), _LONGEST_S)
     while marks[-1][0] < _MAX_BYTES and (marks[-1][1] < end or len(marks) < 3):
-        if not (size := sock.recv_into(buffer)):
-            raise ConnectionError("the connection was closed")
-        marks.append((marks[-1][0] + size, time.perf_counter()))
+        marks.append((marks[-1][0] + read_some(), time.perf_counter()))
     num_bytes, last = marks[-1]
     half_bytes, middle = max(mark for mark in marks[:-1] if mark[1] <= (began + last) / 2)
     return num_bytes - half_bytes, last - middle

@@ -4,52 +4,32 @@ import socket
 import struct
 import threading
 import time
-from collections import deque
 from collections.abc import Iterator
-from contextlib import suppress
-from itertools import islice
 
 from atoll.net.meter import Meter
 from atoll.net.pieces import MAX_PIECE_BYTES, Piece, Receipt
-from atoll.net.wire import hang_up
+from atoll.net.transport.tls import TlsStream
 
 _HEAD = struct.Struct("!QqI")
 """A serial, an offset and a size. Serial 0 is a receipt, whose offset is what has been consumed."""
-_MAX_BUFFERS = 64
-
-
-def send_some(sock: socket.socket, queue: deque[memoryview]) -> int:
-    """Take from the queue what the kernel has room for, and return the number of bytes."""
-    total = 0
-    with suppress(BlockingIOError):
-        while queue:
-            total += (size := sock.sendmsg(list(islice(queue, _MAX_BUFFERS))))
-            while queue and size >= len(queue[0]):
-                size -= len(queue.popleft())
-            if size:
-                queue[0] = queue[0][size:]
-                break
-    return total
 
 
 class Strand:
     """A connection that has ended, or that breaks the format, raises `OSError`."""
 
-    def __init__(self, sock: socket.socket, num_paths: int, meter: Meter) -> None:
-        self.socket, self._meter = sock, meter
+    def __init__(self, stream: TlsStream, num_paths: int, meter: Meter) -> None:
+        self.stream = stream
+        self.socket = stream.socket
+        self._meter = meter
         self.closed = threading.Event()
-        self.outbox: deque[memoryview] = deque()
         self.receipt: Receipt | None = None
         """Still to be sent. A newer one takes its place, so that none pile up on a dead path."""
         self._times = struct.Struct(f"!{1 + 2 * num_paths}Q")
         self._head: tuple[int, int, float] | None = None
         self._buffer = self._rest = memoryview(bytearray(_HEAD.size))
-        self._low_water = 1
-        sock.setblocking(False)
 
     def close(self) -> None:
-        hang_up(self.socket)
-        self.socket.close()
+        self.stream.close()
         self.closed.set()
 
     def discard_unsent(self) -> None:
@@ -57,32 +37,29 @@ class Strand:
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
     def flush(self, pieces: list[Piece]) -> None:
-        if (receipt := self.receipt) and len(self.outbox) < _MAX_BUFFERS:
+        parts: list[bytes | memoryview] = []
+        if (receipt := self.receipt) and self.stream.flush():
             latest = (number for serial, when in receipt.latest for number in (serial, round(when * 1e6)))
             body, self.receipt = self._times.pack(round(receipt.time * 1e6), *latest), None
-            self.outbox.append(memoryview(_HEAD.pack(0, receipt.consumed, len(body)) + body))
+            parts.append(_HEAD.pack(0, receipt.consumed, len(body)) + body)
         for serial, offset, data in pieces:
-            self.outbox += memoryview(_HEAD.pack(serial, offset, len(data))), data
-        send_some(self.socket, self.outbox)
+            parts += [_HEAD.pack(serial, offset, len(data)), data]
+        self.stream.write_nowait(*parts)
 
     def read(self) -> Iterator[Piece | Receipt]:
         """The frames that are whole by now, up to a limit that leaves the other paths their turn."""
         budget = 4 * MAX_PIECE_BYTES
-        with suppress(BlockingIOError):
-            while budget > 0:
-                if not (size := self.socket.recv_into(self._rest)):
-                    raise ConnectionError("the connection was closed")
-                self._rest, budget = self._rest[size:], budget - max(size, 4096)
-                if self._rest:
-                    break
-                if not self._head:
-                    self._begin()
-                if not self._rest:
-                    yield self._finish()
-        # A slow link delivers a packet at a time, and waking for each would take the GIL from training.
-        if self._low_water != len(self._rest):
-            self._low_water = len(self._rest)
-            self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVLOWAT, self._low_water)
+        while budget > 0:
+            size = self.stream.read_nowait(self._rest)
+            self._rest = self._rest[size:]
+            budget -= max(size, 4096)
+            if self._rest:
+                break
+            if not self._head:
+                self._begin()
+            if not self._rest:
+                yield self._finish()
+        self.stream.wake_for(len(self._rest))
 
     def _begin(self) -> None:
         serial, offset, size = _HEAD.unpack(self._buffer)

@@ -1,15 +1,13 @@
 """A one-way stream of large items, from an island to one that follows it."""
 
-import os
-import socket
 import time
 from collections.abc import Callable, Iterable
 from typing import Any
 
 from atoll.core.errors import ProtocolError
 from atoll.net import messages as m
+from atoll.net.transport.channel import STALL_S, Channel, unexpected
 from atoll.net.waiting import Check
-from atoll.net.wire import FRAME_S, Connection, unexpected
 
 _FIRST_BYTES, _MAX_BYTES = 2**14, 2**23
 _LONG_ENOUGH_S = 0.15
@@ -23,13 +21,11 @@ def size_within(item: m.Item, limit: int) -> int:
 
 
 class Sender:
-    def __init__(self, connection: Connection) -> None:
+    def __init__(self, connection: Channel) -> None:
         """Answers the follower's probes, and so learns `bytes_per_s`."""
         self.connection = connection
-        # Random, since a tunnel may compress.
-        noise = os.urandom(2**16)
         while isinstance(message := connection.receive(), m.Probe):
-            self.send(b"", memoryview(noise * -(-message.size // len(noise)))[: message.size])
+            self.send(b"", memoryview(bytes(message.size)))
         if not isinstance(message, m.Begin):
             raise unexpected(message)
         self.bytes_per_s = message.bytes_per_s
@@ -42,13 +38,13 @@ class Sender:
         self.connection.send(m.Item(header, size))
         for part in parts:
             for start in range(0, len(part), _PIECE_BYTES):
-                self.connection.socket.sendall(part[start : start + _PIECE_BYTES])
+                self.connection.stream.write(part[start : start + _PIECE_BYTES], timeout_s=STALL_S)
 
 
 class Receiver:
     """A broken stream raises `OSError`."""
 
-    def __init__(self, connection: Connection, check: Check) -> None:
+    def __init__(self, connection: Channel, check: Check) -> None:
         self.connection, self._check = connection, check
 
     def begin(self) -> tuple[float, float]:
@@ -63,7 +59,7 @@ class Receiver:
 
     def next(self, timeout_s: float) -> m.Item | None:
         """The next item if it begins in time. Its bytes must then be taken with `fill`."""
-        if not self.connection.readable(timeout_s):
+        if not self.connection.stream.wait_readable(timeout_s):
             self._check()
             return None
         if isinstance(message := self.connection.receive(), m.Refusal):
@@ -83,13 +79,14 @@ class Receiver:
 
     def read(self, rest: memoryview) -> None:
         """In place of `fill`: take the item's next bytes."""
-        deadline = time.monotonic() + FRAME_S
+        stream = self.connection.stream
+        deadline = time.monotonic() + STALL_S
         while rest:
             self._check()
-            if self.connection.readable(0.1):
-                if not (size := self.connection.socket.recv_into(rest, 0, socket.MSG_DONTWAIT)):
-                    raise ConnectionError("the connection was closed")
-                rest, deadline = rest[size:], time.monotonic() + FRAME_S
+            stream.wait_readable(0.1, len(rest))
+            if size := stream.read_nowait(rest):
+                rest = rest[size:]
+                deadline = time.monotonic() + STALL_S
             elif time.monotonic() > deadline:
                 raise TimeoutError("no answer in time")
 

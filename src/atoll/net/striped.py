@@ -1,4 +1,4 @@
-"""Carries the bytes of one gloo connection over several authenticated ones, which may come and go."""
+"""Carries the bytes of one gloo connection over several encrypted ones, which may come and go."""
 
 import select
 import socket
@@ -12,8 +12,9 @@ from atoll.net.meter import Meter
 from atoll.net.pieces import MAX_PIECE_BYTES, Merger, Piece
 from atoll.net.shares import Shares
 from atoll.net.split import Splitter
-from atoll.net.strand import Strand, send_some
-from atoll.net.wire import hang_up
+from atoll.net.strand import Strand
+from atoll.net.transport.sockets import hang_up
+from atoll.net.transport.tls import TlsStream, send_some
 
 _READ_AHEAD_BYTES = 2 * MAX_PIECE_BYTES
 
@@ -24,6 +25,8 @@ class StripedRelay:
     def __init__(self, paths: Sequence[str]) -> None:
         self.ended: Future[None] = Future()
         self.closed = threading.Event()
+        self.in_use = threading.Event()
+        """Set once gloo has written to its connection."""
         self.meters = {path: Meter() for path in paths}
         """Of what arrives, by path."""
         self.on_shift: Callable[[dict[str, float]], None] = lambda _: None
@@ -35,9 +38,9 @@ class StripedRelay:
         self._arrivals: dict[int, Strand] = {}
         self._bell: socket.socket | None = None
 
-    def attach(self, index: int, sock: socket.socket) -> threading.Event:
+    def attach(self, index: int, stream: TlsStream) -> threading.Event:
         """Take over a path's new connection, from any thread. The event is set when that has been closed."""
-        strand = Strand(sock, len(self.meters), list(self.meters.values())[index])
+        strand = Strand(stream, len(self.meters), list(self.meters.values())[index])
         with self._lock:
             if former := self._arrivals.pop(index, None):
                 former.close()
@@ -123,8 +126,10 @@ class StripedRelay:
         has_room = self._splitter.waiting_bytes < _READ_AHEAD_BYTES
         poll.register(near, select.POLLIN * has_room | select.POLLOUT * bool(self._merger.ready))
         for strand in self._strands.values():
-            poll.register(strand.socket, select.POLLIN | select.POLLOUT * bool(strand.outbox or strand.receipt))
-        patience_s = self._splitter.patience_s(time.monotonic())
+            has_more = bool(strand.stream.unsent_bytes or strand.receipt)
+            poll.register(strand.socket, select.POLLIN | select.POLLOUT * has_more)
+        buffered = {index for index, strand in self._strands.items() if strand.stream.has_buffered}
+        patience_s = 0.0 if buffered else self._splitter.patience_s(time.monotonic())
         poll.poll(None if patience_s is None else patience_s * 1000)
         # A receipt vouches that nothing else had arrived by its time, and this thread may have been held up since.
         self._looked = time.monotonic()
@@ -132,11 +137,12 @@ class StripedRelay:
         if ear.fileno() in readable:
             ear.recv(4096)
         for index, strand in list(self._strands.items()):
-            if strand.socket.fileno() in readable:
+            if index in buffered or strand.socket.fileno() in readable:
                 self._read(index, strand)
         if near.fileno() in readable:
             if not (data := near.recv(MAX_PIECE_BYTES)):
                 raise ConnectionError("the connection was closed")
+            self.in_use.set()
             self._splitter.write(data)
 
     def _read(self, index: int, strand: Strand) -> None:

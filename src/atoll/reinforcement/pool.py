@@ -1,7 +1,6 @@
 """The workers of a run as they come and go, and the weights that each is sent."""
 
 import asyncio
-import os
 import socket
 import threading
 import time
@@ -14,12 +13,14 @@ from torch import Tensor
 from atoll.core.errors import PeerLost
 from atoll.core.progress import Display
 from atoll.core.text import printable
+from atoll.net.transport.roster import Roster
 from atoll.reinforcement.config import RlConfig
 from atoll.reinforcement.job import RlJob
 from atoll.reinforcement.seats import Seats, Ticket
 from atoll.reinforcement.workers import Own, Remote, Worker
-from atoll.serving.cluster.channel import Channel, Ready
+from atoll.serving.cluster.channel import Ready, WorkerChannel
 from atoll.serving.cluster.leader import Leader
+from atoll.serving.cluster.terms import ROLLOUTS
 from atoll.serving.config import FollowerConfig
 from atoll.serving.language import Language
 from atoll.serving.messages import Follow
@@ -54,23 +55,29 @@ class Pool:
         self._config = replace(engine_config(job.rl, device), seed=job.config.seed, context=longest, layout=layout)
         language = Language(self._config, job.inputs.folder)
         self._leader = Leader(self._config, language, Place(0, job.rl.islands), Display().say, attend=self._attend)
-        self.remotes: list[Remote] = []
+        self._roster: Roster[Remote] = Roster()
         self.own: Own | None = None
         self.news = threading.Event()
         """Set whenever the trainer's thread may have something to do."""
         self.bytes_sent = 0
         self._seats: Seats[asyncio.Future[Worker]] = Seats()
         self._answers_under_way = job.order.batch * job.rl.group_size * (1 + job.rl.lag)
-        self._is_open, self._is_closed, self._lock = threading.Event(), False, threading.Lock()
+        self._is_open = threading.Event()
+        self._is_closed = False
         self._version, self._changed_at, self._step_s = -1, time.monotonic(), 0.0
         self._leader.start_children()
 
-    def open(self, station: Station, listener: socket.socket | None) -> None:
+    @property
+    def remotes(self) -> list[Remote]:
+        return self._roster.members
+
+    def open(self, station: Station) -> None:
         self._station, replica = station, station.island.learner.replica
         self._trained = self._leader.replica.trained(Follow(replica.layout.shapes, self._lora))
-        if listener:
-            self._leader.gate_for_joiners(os.environ.get("ATOLL_TOKEN") or None, listener)
         self._is_open.set()
+
+    def accept_joiners(self, port: socket.socket, token: str) -> None:
+        self._leader.accept_joiners(token, ROLLOUTS, port)
 
     def close(self) -> None:
         self._is_closed = True
@@ -132,29 +139,28 @@ class Pool:
         with suppress(RuntimeError):  # The run is over.
             self._loop.call_soon_threadsafe(self._assign)
 
-    def _attend(self, channel: Channel, ready: Ready, is_local: bool) -> None:
+    def _attend(self, channel: WorkerChannel, ready: Ready, is_local: bool) -> None:
         self._is_open.wait()
         if self._is_closed:
             return
         journal, vocabulary = self._station.island.journal, self._language.vocabulary
-        with self._lock:
-            name = self._free_name(printable(ready.name) or "worker")
-            worker = Remote(name, max(ready.max_running, 1), vocabulary, channel, is_local, self._on_news)
-            channel.name, self.remotes = f"worker {name}", [*self.remotes, worker]
+
+        def make_worker(name: str) -> Remote:
+            channel.name = f"worker {name}"
+            return Remote(name, max(ready.max_running, 1), vocabulary, channel, is_local, self._on_news)
+
+        wish = printable(ready.name) or "worker"
+        worker = self._roster.admit(wish, make_worker, reserved=[self._station.recorder.name])
+        name = worker.name
         journal.event("joined", f"Worker {name} has joined.", island=name)
         self._on_news()
         try:
             worker.listen()
         except PeerLost as error:
             channel.close()
-            with self._lock:
-                self.remotes = [other for other in self.remotes if other is not worker]
+            self._roster.remove(name)
             worker.lose(error)
             self._on_news()
             if not self._is_closed:
                 journal.event("lost", f"{error} Its groups are written again.", island=name)
                 self._station.recorder.note_lost(name, str(error).partition(": ")[2].rstrip("."))
-
-    def _free_name(self, wish: str) -> str:
-        taken = {self._station.recorder.name, *(worker.name for worker in self.remotes)}
-        return next(name for n in range(len(taken) + 1) if (name := f"{wish}-{n + 1}" if n else wish) not in taken)

@@ -1,6 +1,5 @@
 """`rl` from start to finish: as the trainer, which is a run of `train` on another course, or as a worker."""
 
-import os
 import socket
 from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
@@ -17,6 +16,7 @@ from atoll.models import source
 from atoll.net import address as addresses
 from atoll.net.contact import default_name
 from atoll.net.messages import check_island_name
+from atoll.net.transport.token import given_token, listener_token
 from atoll.reinforcement.config import RlConfig
 from atoll.reinforcement.controller import Controller
 from atoll.reinforcement.functions import Functions
@@ -25,6 +25,7 @@ from atoll.reinforcement.learner import Grpo
 from atoll.reinforcement.pool import Pool, engine_config
 from atoll.reinforcement.rewards import Reward
 from atoll.reinforcement.tools import Tools
+from atoll.serving.cluster.terms import ROLLOUTS
 from atoll.serving.cluster.worker import Call, Worker
 from atoll.serving.model.division import degrees_of
 from atoll.serving.replica import Place
@@ -44,7 +45,7 @@ _ENGINE_BYTES = 8
 
 
 def run(config: RlConfig) -> dict[str, Any]:
-    token = os.environ.get("ATOLL_TOKEN") or None
+    token = given_token()
     if config.join:
         return _work(config, config.join, token)
     if not (config.data and config.reward):
@@ -52,9 +53,7 @@ def run(config: RlConfig) -> dict[str, Any]:
     with ExitStack() as stack:
         listener = None
         if config.listen:
-            listener = stack.enter_context(
-                addresses.listen_on(*addresses.split(config.listen, "--listen"), token, "--listen")
-            )
+            listener = stack.enter_context(addresses.listen_on(*addresses.split(config.listen, "--listen"), "--listen"))
         functions = stack.enter_context(closing(Functions(config.call_timeout, config.call_processes)))
         course = _Rollouts(config, functions, listener, stack.enter_context(ExitStack()))
         result = training.run(config.for_trainer(threads=use_threads(config.threads, config.islands)), course=course)
@@ -71,7 +70,7 @@ def _work(config: RlConfig, address: str, token: str | None) -> dict[str, Any]:
     own, say = replace(engine_config(config, pick_device()), model=config.model, layout=config.layout), Display().say
     if (degrees := degrees_of(own)).dp * degrees.ep > 1:
         raise UserError("A worker takes tp and pp, or cp. Leave the other keys out of --layout.")
-    worker = Worker(own, Call(address, token), Place(0, degrees.size), say)
+    worker = Worker(own, Call(address, token, ROLLOUTS), Place(0, degrees.size), say)
     worker.name = check_island_name(config.name or default_name())
     say(f"Calling {address}.")
     worker.work()
@@ -110,13 +109,15 @@ class _Rollouts(Course):
         assert isinstance(island.learner, Grpo)
         island.learner.open(station)
         with self._stack:
-            pool.open(station, self._listener)
+            pool.open(station)
             if self._listener:
                 address = addresses.join(*self._listener.getsockname()[:2])
+                token, how_to_join = listener_token("rl", str(island.folder.path.resolve()), address)
+                pool.accept_joiners(self._listener, token)
                 island.journal.event("listening", f"Listening on {address}.", address=address)
+                island.journal.display.say(how_to_join)
             if needed >= self._rl.islands and not island.finished:
-                message = f"Waiting for {needed} workers. On each other machine: atoll rl --join HOST:PORT"
-                island.journal.event("waiting", message)
+                island.journal.event("waiting", f"Waiting for {needed} workers.")
             while len(pool.remotes) < needed and not island.finished:
                 for check in (pool.news.clear, pool.check, station.stop.check, station.fleet.pulse):
                     check()

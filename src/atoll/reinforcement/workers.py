@@ -15,7 +15,7 @@ from torch import Tensor
 from atoll.codecs.dense import DENSE
 from atoll.core.errors import AtollError, PeerLost
 from atoll.serving.changes import Trained, changes
-from atoll.serving.cluster.channel import Channel, Ping
+from atoll.serving.cluster.channel import Ping, WorkerChannel
 from atoll.serving.loop import Engine
 from atoll.serving.messages import Coding, Report, Request, Sampling, SetWeights, Swap, Update
 
@@ -129,7 +129,7 @@ class Own(Worker):
 
 class Remote(Worker):
     def __init__(
-        self, name: str, room: int, vocabulary: int, channel: Channel, is_local: bool, on_news: Callable[[], None]
+        self, name: str, room: int, vocabulary: int, channel: WorkerChannel, is_local: bool, on_news: Callable[[], None]
     ) -> None:
         super().__init__(name, room, vocabulary, channel.send, on_news)
         self.is_local, self._channel = is_local, channel

@@ -8,7 +8,7 @@ from typing import TypeVar
 from atoll.core.errors import PeerLost, UserError
 from atoll.net.waiting import start
 from atoll.serving.adapters import resolve
-from atoll.serving.cluster.channel import Channel, Ready
+from atoll.serving.cluster.channel import Ready, WorkerChannel
 from atoll.serving.cluster.leader import Leader
 from atoll.serving.config import EngineConfig
 from atoll.serving.language import Language
@@ -66,7 +66,7 @@ class Service:
             except PeerLost as error:
                 self.router.lose(member, str(error))
 
-    def _attend(self, channel: Channel, ready: Ready, _is_local: bool) -> None:
+    def _attend(self, channel: WorkerChannel, ready: Ready, _is_local: bool) -> None:
         """To a replica in another process, for as long as it lasts."""
         member = Member(channel.send_all, ready.size, ready.prefills)
         self.router.add(member)

@@ -17,7 +17,8 @@ from atoll.core import mapped
 from atoll.core.errors import ProtocolError
 from atoll.net.messages import Refusal
 from atoll.net.stream import Sender
-from atoll.net.wire import Connection, describe
+from atoll.net.transport.channel import Channel
+from atoll.net.transport.sockets import describe
 from atoll.sync.presets import Choice
 from atoll.training.island import Island
 from atoll.training.journal import Line
@@ -145,7 +146,7 @@ class Feeds:
     def slowest_rate(self) -> float:
         return min((feed.sender.bytes_per_s for feed in list(self._feeds)), default=math.inf)
 
-    def attend(self, connection: Connection, follower: str) -> None:
+    def attend(self, connection: Channel, follower: str) -> None:
         """On the connection's thread, for as long as the follower needs it."""
         with suppress(OSError, ProtocolError):
             self._feeds.append(feed := _Feed(follower, Sender(connection)))

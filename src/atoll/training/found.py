@@ -10,6 +10,7 @@ from atoll.net import address as addresses
 from atoll.net.contact import default_name
 from atoll.net.mesh import Mesh
 from atoll.net.messages import check_island_name
+from atoll.net.transport.token import listener_token
 from atoll.training.config import TrainConfig
 from atoll.training.course import Course
 from atoll.training.delays import with_best_code
@@ -20,16 +21,21 @@ from atoll.training.post import Memo, Post, Terms
 from atoll.training.trackers import open_trackers
 
 
-def found(config: TrainConfig, token: str | None, journal: Journal, stack: ExitStack, course: Course) -> Post:
-    """The port and the folder are held for as long as `stack` lasts."""
+def found(config: TrainConfig, secret: str, journal: Journal, stack: ExitStack, course: Course) -> Post:
+    """The port and the folder are held for as long as `stack` lasts. `secret` is the token if there is no --listen."""
     name = check_island_name(config.name or (default_name() if config.listen else "island-0"))
     listener, address = None, None
     if config.listen or config.islands > 1:
-        listener = addresses.listen_on(*addresses.split(config.listen or "127.0.0.1:0", "--listen"), token, "--listen")
+        listener = addresses.listen_on(*addresses.split(config.listen or "127.0.0.1:0", "--listen"), "--listen")
         address = addresses.join(*listener.getsockname()[:2])
-    stack.callback((mesh := Mesh(listener, address, token, journal.event)).close)
-    if config.listen:
+        stack.callback(listener.close)
+    token = secret
+    if config.listen and address:
+        token, how_to_join = listener_token("train", _run_scope(config), address)
         journal.event("listening", f"Listening on {address}.", address=address)
+        journal.display.say(how_to_join)
+    mesh = Mesh(listener, address, token, journal.event)
+    stack.callback(mesh.close)
     job = _with_folder(course.prepare(config))
     if config.delay_profile:
         job = with_best_code(job)
@@ -41,6 +47,11 @@ def found(config: TrainConfig, token: str | None, journal: Journal, stack: ExitS
     terms, memo = Terms.of(job), Memo.read(folder) if config.listen else None
     known = memo.addresses if memo else []
     return Post(folder.with_drawn_weights(job), folder, folder, terms, name, mesh, terms.needs, True, known)
+
+
+def _run_scope(config: TrainConfig) -> str:
+    """What tells this run from the user's others, before its data has been read."""
+    return str(Path(config.out).resolve()) if config.out else f"{Path.cwd()} {config.model} {config.data}"
 
 
 def _with_folder(job: Job) -> Job:

@@ -15,6 +15,7 @@ from atoll.net import address as addresses
 from atoll.net.contact import Contact, Unreachable, default_name, listen_near
 from atoll.net.mesh import Mesh
 from atoll.net.messages import Enquiry, check_island_name
+from atoll.net.transport.token import given_token, kept_token
 from atoll.training.config import TrainConfig
 from atoll.training.folder import RunFolder
 from atoll.training.found import describe_data
@@ -25,7 +26,7 @@ from atoll.training.receive import fleet_config, held_job, read_terms, receive_j
 from atoll.training.trackers import open_trackers
 
 
-def join(own: TrainConfig, token: str | None, journal: Journal, stack: ExitStack) -> Post:
+def join(own: TrainConfig, journal: Journal, stack: ExitStack) -> Post:
     """The port and the folder are held for as long as `stack` lasts."""
     given = [address.strip() for address in (own.join or "").split(",")]
     for address in given:
@@ -34,24 +35,27 @@ def join(own: TrainConfig, token: str | None, journal: Journal, stack: ExitStack
         raise UserError("The run's first island chooses the code. Give --delay-profile there, and not with --join.")
     earlier, memo = _earlier_visit(own)
     name = check_island_name(own.name or (memo.name if memo else default_name()))
+    token = given_token()
     contact: Contact | None = None
     try:
         contact = Contact(given, memo.addresses if memo else [], Enquiry(name, may_rename=not own.name), token)
     except Unreachable as error:
         # A finished run that the user did not name is no answer to a new one that is not there yet.
         is_stale = not own.out and earlier and (earlier.path / "model").exists()
-        if is_stale or not (memo and earlier and earlier.checkpoints.exists()):
+        token = token or kept_token(addresses.split(given[0], "--join")[1])
+        if is_stale or not (token and memo and earlier and earlier.checkpoints.exists()):
             raise
         journal.event("warning", f"{error} Going on from {earlier.path} meanwhile.")
         terms, host, known, needs = memo.terms, memo.host, [], 1
     else:
         stack.callback(contact.close)
+        token = contact.token
         terms, name, host = read_terms(contact.offer), contact.offer.name, contact.own_host
         known, needs = [contact.address, *contact.others], max(2, terms.needs)
     # Hashed, so that no peer chooses a path.
     out = own.out or f"runs/joined-{derive(str(sorted(terms.identity.items())), name) % 16**6:06x}"
     config, folder = dataclasses.replace(fleet_config(own, terms), out=out), RunFolder(out)
-    listener, offered = listen_near(host, memo.port if memo else 0, own.advertise, token)
+    listener, offered = listen_near(host, memo.port if memo else 0, own.advertise)
     stack.callback((mesh := Mesh(listener, offered[0], token, journal.event, offered[1:])).close)
     stack.enter_context(folder.claim(terms.identity))
     journal.open(folder, open_trackers(config, folder.path))
@@ -77,11 +81,12 @@ def _earlier_visit(own: TrainConfig) -> tuple[RunFolder | None, Memo | None]:
     return None, None
 
 
-def join_beside(first: dict[str, Any], index: int, token: str | None, journal: Journal, stack: ExitStack) -> Post:
+def join_beside(first: dict[str, Any], index: int, journal: Journal, stack: ExitStack) -> Post:
     """`first` is what `Post.describe` gave on this machine's first island."""
     config, terms = make(TrainConfig, first["config"]), msgspec.convert(first["terms"], Terms)
     home = RunFolder(config.out or "")
-    listener = addresses.listen_on(first["host"], 0, token, "--listen")
+    token = first["token"]
+    listener = addresses.listen_on(first["host"], 0, "--listen")
     stack.callback((mesh := Mesh(listener, addresses.join(*listener.getsockname()[:2]), token, journal.event)).close)
     folder = RunFolder(home.path / "islands" / str(index))
     stack.enter_context(folder.claim(terms.identity))

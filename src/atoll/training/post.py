@@ -109,6 +109,7 @@ class Post:
             "terms": msgspec.to_builtins(self.terms),
             "name": self.name,
             "host": self.mesh.bound[0],
+            "token": self.mesh.token,
             "needs": self.needs,
             "founder": self.founder,
         }

@@ -1,7 +1,6 @@
 """`train` on one island, from start to finish: take up a post, train, export, and sum up."""
 
 import math
-import os
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from functools import partial
@@ -80,8 +79,7 @@ def _run(config: TrainConfig, launcher: Launcher, course: Course, world: World |
     device, journal = world.device if world else pick_device(), Journal(Display())
     with _explaining(device, course.memory_advice), ExitStack() as stack:
         stack.callback(journal.close)
-        token = _token(config, launcher)
-        post = join(config, token, journal, stack) if config.join else found(config, token, journal, stack, course)
+        post = join(config, journal, stack) if config.join else found(config, launcher.secret, journal, stack, course)
         # However the run ends: after the recorder has closed, and while the folder is still held.
         stack.callback(leave_page, post.folder.path, journal.event)
         base_weights = OpenWeights(post.job, stack)
@@ -116,7 +114,7 @@ def _run_beside(config: TrainConfig, launcher: Launcher, world: World | None) ->
     device, journal = world.device if world else pick_device(launcher.index), Journal(Display(quiet=True))
     with _explaining(device), ExitStack() as stack:
         stack.callback(journal.close)
-        post = join_beside(launcher.first(), launcher.index, _token(config, launcher), journal, stack)
+        post = join_beside(launcher.first(), launcher.index, journal, stack)
         _take_part(post, launcher, journal, device, world, Course())
 
 
@@ -131,11 +129,6 @@ def _explaining(device: torch.device, advice: str = Course.memory_advice) -> Ite
         if classify(describe_failure(error)).kind != "out_of_memory":
             raise
         raise AtollError(f"{device} ran out of memory. {advice}") from error
-
-
-def _token(config: TrainConfig, launcher: Launcher) -> str | None:
-    # Without an address nobody else is meant to come in, not even from this machine.
-    return os.environ.get("ATOLL_TOKEN") or (None if config.listen or config.join else launcher.secret)
 
 
 def _take_part(
@@ -168,9 +161,7 @@ def _take_part(
         post.folder.write_config(post.job)
         post.on_seated()
         if needs > config.islands and post.founder and not island.finished:
-            journal.event(
-                "waiting", f"Waiting for {needs} islands. On each other machine: atoll train --join HOST:PORT"
-            )
+            journal.event("waiting", f"Waiting for {needs} islands.")
         fleet.on_follower = feeds.attend
         with launcher.stop.listening(fleet.break_epoch):
             try:

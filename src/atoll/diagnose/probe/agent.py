@@ -12,33 +12,34 @@ from atoll.diagnose.probe.exchange import exchange
 from atoll.diagnose.probe.line import Line
 from atoll.diagnose.probe.results import MAX_TEXT, Result
 from atoll.net import address as addresses
-from atoll.net.gate import dial
 from atoll.net.mailbox import Mailbox
 from atoll.net.membership import new_id
+from atoll.net.transport.channel import Channel
+from atoll.net.transport.handshake import dial
+from atoll.net.transport.sockets import describe
 from atoll.net.waiting import start
-from atoll.net.wire import Connection, describe
 
 CONNECT_S = 3.0
 _LAST_TEST_S = 5.0
 
 
 class Agent:
-    def __init__(self, bench: Bench, token: str | None) -> None:
+    def __init__(self, bench: Bench, token: str) -> None:
         self.id, self._bench, self._token = new_id(), bench, token
         self._visits = Mailbox()
         self._first_address, self._first_host, self._timeout_s = "", "", 0.0
 
-    def serve(self, connection: Connection, note: p.Note) -> None:
+    def serve(self, connection: Channel, note: p.Note) -> None:
         match note:
             case p.Visit(ticket):
                 return self._visits.put(ticket, connection)
             case p.Knock():
-                connection.tell(p.wrap(p.Knock(self.id)))
+                connection.post(p.Knock(self.id))
             case p.Join():
-                connection.tell(p.wrap(p.Bye("That island has itself joined. Give --join the address of --listen.")))
+                connection.say_goodbye("That island has itself joined. Give --join the address of --listen.")
         connection.close()
 
-    def obey(self, connection: Connection, address: str, timeout_s: float) -> Result:
+    def obey(self, connection: Channel, address: str, timeout_s: float) -> Result:
         """Until the first island, which is at `address`, sends the result. Raises `PeerLost` if it is lost."""
         self._first_address, self._timeout_s = address, timeout_s
         line, tests = Line(connection, timeout_s), list[Future[None]]()
@@ -62,19 +63,19 @@ class Agent:
             match order:
                 case p.Call(targets):
                     knocks = [start(partial(self._knock, target)) for target in targets]
-                    line.tell(p.Called([knock.result() for knock in knocks]))
+                    line.channel.post(p.Called([knock.result() for knock in knocks]))
                 case p.Examine():
-                    line.tell(p.Examined(self._bench.measure()))
+                    line.channel.post(p.Examined(self._bench.measure()))
                 case _:
-                    line.tell(self._meet(p.expect(p.Meet, order)))
+                    line.channel.post(self._meet(p.expect(p.Meet, order)))
         except Exception as error:
             # A broken device may raise anything, and that is a result.
             line.leave(f"failed with {type(error).__name__}: {describe(error)}")
 
-    def _dial(self, target: p.Target) -> Connection:
+    def _dial(self, target: p.Target) -> Channel:
         address = addresses.as_seen_from(target.address, self._first_host) if target.address else self._first_address
         try:
-            return dial(address, self._token, min(CONNECT_S, self._timeout_s / 2), self._timeout_s / 2)
+            return dial(address, self._token, p.PROBING, min(CONNECT_S, self._timeout_s / 2), self._timeout_s / 2)
         except UserError:
             raise ConnectionError("something else answers there") from None
 
@@ -95,7 +96,7 @@ class Agent:
 
         try:
             if order.target:
-                (connection := self._dial(order.target)).tell(p.wrap(p.Visit(order.ticket)))
+                (connection := self._dial(order.target)).post(p.Visit(order.ticket))
             else:
                 connection = self._visits.take(order.ticket, in_time)
             inflow = exchange(connection, not order.target, deadline)

@@ -6,9 +6,9 @@ import threading
 import time
 
 from atoll.core.errors import ProtocolError
-from atoll.diagnose.probe.protocol import Inflow
+from atoll.diagnose.probe.protocol import PAIR_TEST, Inflow
 from atoll.net.stream import Receiver, Sender
-from atoll.net.wire import Connection, hang_up
+from atoll.net.transport.channel import Channel
 
 _VERIFIED_S = 0.2
 _MIN_BYTES, _MAX_BYTES = 2**14, 2**23
@@ -16,9 +16,10 @@ _MIN_BYTES, _MAX_BYTES = 2**14, 2**23
 _STEADY_BYTES, _STEADY_S = 2**18, 2.0
 
 
-def exchange(connection: Connection, sends_first: bool, deadline: float) -> Inflow:
+def exchange(connection: Channel, sends_first: bool, deadline: float) -> Inflow:
     """One direction at a time, as a full queue one way delays the other's acknowledgements. It closes `connection`."""
-    alarm = threading.Timer(deadline - time.monotonic(), hang_up, [connection.socket])
+    connection.protocol = PAIR_TEST
+    alarm = threading.Timer(deadline - time.monotonic(), connection.close)
     alarm.daemon = True
     alarm.start()
     try:
@@ -33,14 +34,14 @@ def exchange(connection: Connection, sends_first: bool, deadline: float) -> Infl
         connection.close()
 
 
-def _send(connection: Connection) -> None:
+def _send(connection: Channel) -> None:
     sender = Sender(connection)
     wanted = max(sender.bytes_per_s * _VERIFIED_S, min(sender.bytes_per_s * _STEADY_S, _STEADY_BYTES), _MIN_BYTES)
     data = os.urandom(int(min(wanted, _MAX_BYTES)))
     sender.send(hashlib.sha256(data).digest(), memoryview(data))
 
 
-def _receive(connection: Connection) -> Inflow:
+def _receive(connection: Channel) -> Inflow:
     receiver = Receiver(connection, lambda: None)
     bytes_per_s, latency_s = receiver.begin()
     start = time.perf_counter()

@@ -1,4 +1,4 @@
-"""What the islands of a probe say to each other. Each note travels inside a `Chunk`, which no run begins with."""
+"""What the islands of a probe say to each other. A change here, or in the results, raises the handshake's `VERSION`."""
 
 import functools
 import operator
@@ -7,13 +7,9 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from atoll.core.errors import ProtocolError
 from atoll.diagnose.probe.results import MAX_ISLANDS, Hardware, Rate, Result, Seconds, Text
 from atoll.net import messages as m
-from atoll.net.wire import Connection, unexpected
-
-VERSION = 1
-"""Raise it with any change to these notes, to the results, or to their order."""
+from atoll.net.transport.channel import Channel, WireProtocol, unexpected
 
 N = TypeVar("N", bound="Note")
 
@@ -26,9 +22,8 @@ class Note(Struct, frozen=True, tag=True):
 
 
 class Join(Note, frozen=True):
-    """To the first island. The answer is `Welcome` or `Bye`."""
+    """To the first island. The answer is `Welcome`, or a goodbye with the reason."""
 
-    version: int
     id: m.Id
     name: m.Name
     may_rename: bool
@@ -56,14 +51,6 @@ class Visit(Note, frozen=True):
 class Welcome(Note, frozen=True):
     name: m.Name
     timeout_s: Annotated[float, Meta(ge=0.2, le=86400)]
-
-
-class Beat(Note, frozen=True):
-    pass
-
-
-class Bye(Note, frozen=True):
-    reason: Text
 
 
 class Target(Struct, frozen=True):
@@ -113,28 +100,17 @@ class Done(Note, frozen=True):
     result: Result
 
 
-_DECODER = msgspec.msgpack.Decoder(functools.reduce(operator.or_, Note.__subclasses__()))
-
-
-def wrap(note: Note) -> m.Chunk:
-    return m.Chunk(msgspec.msgpack.encode(note), False)
-
-
-def unwrap(message: m.Message) -> Note:
-    if not isinstance(message, m.Chunk):
-        raise unexpected(message)
-    try:
-        return _DECODER.decode(message.data)
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
-        raise ProtocolError(f"A peer sent a damaged message: {error}") from None
+PROBING = WireProtocol("probe", msgspec.msgpack.Decoder(functools.reduce(operator.or_, Note.__subclasses__())))
+PAIR_TEST = WireProtocol("probe", m.DECODER)
+"""After a `Visit`: the stream with which training times a link."""
 
 
 def expect(kind: type[N], note: Note) -> N:
     if not isinstance(note, kind):
-        raise ProtocolError(f"A peer sent {type(note).__name__} out of turn.")
+        raise unexpected(note)
     return note
 
 
-def ask(connection: Connection, note: Note, timeout_s: float) -> Note:
-    connection.send(wrap(note))
-    return unwrap(connection.receive(timeout_s))
+def ask(channel: Channel, note: Note, timeout_s: float) -> Note:
+    channel.send(note)
+    return channel.receive(timeout_s)

@@ -7,17 +7,17 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from atoll.diagnose.probe import protocol as p
+from atoll.diagnose.probe.admission import Admission
 from atoll.diagnose.probe.agent import Agent
 from atoll.diagnose.probe.bench import Bench
-from atoll.diagnose.probe.entry import call_first, enter, open_port
+from atoll.diagnose.probe.entry import call_first, enter
 from atoll.diagnose.probe.results import Result
-from atoll.diagnose.probe.roster import Roster
 from atoll.diagnose.probe.survey import Survey
 from atoll.net import address as addresses
 from atoll.net.contact import listen_near
-from atoll.net.gate import OnEvent
+from atoll.net.transport.channel import Channel
+from atoll.net.transport.listener import Listener, OnEvent
 from atoll.net.waiting import Check, start
-from atoll.net.wire import Connection
 
 
 @dataclass(frozen=True)
@@ -27,6 +27,7 @@ class Session:
     may_rename: bool
     machine: str
     token: str | None
+    """A joiner may have none, and then tries the one that this user's listener has generated."""
     report: OnEvent
 
     def lead(
@@ -42,22 +43,24 @@ class Session:
 
         `prepare` may take its time, since joiners are let in already. What it returns completes the result.
         """
-        agent, address = Agent(self.bench, self.token), addresses.join(*listener.getsockname()[:2])
+        assert self.token
+        agent = Agent(self.bench, self.token)
+        address = addresses.join(*listener.getsockname()[:2])
 
-        def serve(connection: Connection, note: p.Note) -> None:
+        def serve(connection: Channel, note: p.Note) -> None:
             if isinstance(note, p.Join):
-                return roster.admit(connection, note)
+                return admission.admit(connection, note)
             agent.serve(connection, note)
 
         with ExitStack() as stack:
-            roster = stack.enter_context(closing(Roster(agent.id, timeout_s, self.report)))
-            stack.callback(open_port(listener, self.token, serve, self.report).close)
+            admission = stack.enter_context(closing(Admission(agent.id, timeout_s, self.report)))
+            stack.callback(Listener(listener, self.token, p.PROBING, serve, self.report).close)
             connection, own = call_first([from_this_machine(address)], self.token)
             enter(connection, own, self._join(agent, address))
             stack.callback(wait, [start(lambda: agent.obey(connection, own, timeout_s))])
-            stack.callback(roster.close)  # That is what ends the agent.
+            stack.callback(admission.close)  # That is what ends the agent.
             conclude = prepare()
-            survey = Survey(roster.gather(count, check), timeout_s, self.report)
+            survey = Survey(admission.gather(count, check), timeout_s, self.report)
             survey.publish(result := conclude(survey.run(all_pairs)))
         return result
 
@@ -65,19 +68,19 @@ class Session:
         self, given: Sequence[str], advertise: str | None, seated: Callable[[str, str], None], host: str | None = None
     ) -> Result:
         """`seated` gets the address that answered and the name given. `host` is where to listen, if that is known."""
-        agent = Agent(self.bench, self.token)
         with ExitStack() as stack:
             connection, first = call_first(given, self.token)
             stack.callback(connection.close)
-            listener, (address, *_) = listen_near(host or connection.socket.getsockname()[0], 0, advertise, self.token)
-            stack.callback(open_port(listener, self.token, agent.serve, self.report).close)
+            agent = Agent(self.bench, connection.token)
+            listener, (address, *_) = listen_near(host or connection.socket.getsockname()[0], 0, advertise)
+            stack.callback(Listener(listener, connection.token, p.PROBING, agent.serve, self.report).close)
             welcome = enter(connection, first, self._join(agent, address))
             self.report("joined", f"Joined as {welcome.name}. Other islands will try {address}.")
             seated(first, welcome.name)
             return agent.obey(connection, first, welcome.timeout_s)
 
     def _join(self, agent: Agent, address: str) -> p.Join:
-        return p.Join(p.VERSION, agent.id, self.name, self.may_rename, self.machine, self.bench.num_islands, address)
+        return p.Join(agent.id, self.name, self.may_rename, self.machine, self.bench.num_islands, address)
 
 
 def from_this_machine(address: str) -> str:

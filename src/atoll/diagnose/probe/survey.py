@@ -9,15 +9,15 @@ from msgspec.structs import replace
 
 from atoll.core.errors import PeerLost, ProtocolError
 from atoll.diagnose.probe import protocol as p
+from atoll.diagnose.probe.admission import Seat
 from atoll.diagnose.probe.findings import diagnose
 from atoll.diagnose.probe.line import Loss
 from atoll.diagnose.probe.results import Hardware, Island, Link, Result, Test
-from atoll.diagnose.probe.roster import Seat
 from atoll.diagnose.probe.search import Pair, disjoint, judge, search
-from atoll.net.gate import OnEvent
 from atoll.net.membership import new_id
+from atoll.net.transport.listener import OnEvent
+from atoll.net.transport.sockets import describe
 from atoll.net.waiting import start
-from atoll.net.wire import describe
 
 SCORED_BYTES = 2**23
 """A test's time is that of this many bytes each way at its rates, so that tests of any length can be compared."""
@@ -37,7 +37,7 @@ class Survey:
     def run(self, all_pairs: bool) -> Result:
         self._report("stage", f"Testing {len(self._seats)} islands.")
         for seat in self._seats.values():
-            seat.line.longest_silence_s = 0.0  # Until now, this process may have been too busy to listen.
+            seat.line.channel.longest_silence_s = 0.0  # Until now, this process may have been too busy to listen.
         self._knock()
         answers = self._ask(p.Examined, dict.fromkeys(self._seats, p.Examine()), self._timeout_s + _EXAMINATION_S)
         self._hardware = {name: answer.hardware for name, answer in answers.items()}
@@ -54,7 +54,7 @@ class Survey:
     def publish(self, result: Result) -> None:
         """A joiner hangs up once it has the result. Closing before that could discard it on the way."""
         for seat in self._seats.values():
-            start(partial(seat.line.tell, p.Done(result)))
+            seat.line.channel.post(p.Done(result))
         deadline = time.monotonic() + self._timeout_s
         for seat in self._seats.values():
             seat.line.wait_ended(deadline - time.monotonic())
@@ -63,7 +63,7 @@ class Survey:
         """The answers of those that are not lost."""
         lines = {name: self._seats[name].line for name in orders if not self._seats[name].line.loss}
         for name, line in lines.items():
-            line.tell(orders[name])
+            line.channel.post(orders[name])
         waits = {name: start(partial(line.take, within_s)) for name, line in lines.items()}
         answers = {}
         for name, wait in waits.items():
@@ -138,5 +138,5 @@ class Survey:
         return Link(source, target, error is None, error, flow.bytes_per_s, flow.round_trip_s)
 
     def _island(self, seat: Seat) -> Island:
-        hardware, silence_s = self._hardware.get(seat.name), seat.line.longest_silence_s
+        hardware, silence_s = self._hardware.get(seat.name), seat.line.channel.longest_silence_s
         return Island(seat.name, seat.join.machine, hardware, seat.join.address, seat.host, silence_s)

@@ -1,16 +1,11 @@
-"""Messages and tensors between two serving processes that have proved the token. Both ends send heartbeats.
+"""The messages between two serving processes, and a channel on which they may carry a tensor.
 
-A frame is two lengths, a MessagePack message, and a tensor's fp32 values if the message gives a shape.
+A message with a `shape` is followed by that tensor's fp32 values. A change here raises the handshake's `VERSION`.
 """
 
 import math
 import os
-import select
-import socket
-import struct
-import threading
 import time
-from collections import deque
 from collections.abc import Callable
 from typing import Annotated, Any, TypeVar
 
@@ -19,19 +14,17 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from atoll.core.errors import PeerLost
-from atoll.net.wire import describe, hang_up, seconds_since_data
+from atoll.core.errors import PeerLost, ProtocolError
+from atoll.net.transport.channel import Channel, PeerLeft, WireProtocol
+from atoll.net.transport.sockets import describe
 from atoll.serving.messages import Cancel, Change, Follow, Message, Report, Request, SetAdapter, Swap
 from atoll.serving.model.batch import Span
 
 M = TypeVar("M", bound=Message)
 _AWAKE_S = 0.001
-_LENGTHS = struct.Struct("<II")
-_Shape = list[Annotated[int, Meta(gt=0)]]
-
-
-class Beat(Message, frozen=True):
-    pass
+_MAX_MESSAGE_BYTES = 2**32 - 1
+_MAX_TENSOR_VALUES = 2**32
+_Shape = Annotated[list[Annotated[int, Meta(gt=0)]], Meta(max_length=8)]
 
 
 class Ready(Message, frozen=True):
@@ -86,49 +79,37 @@ class Ping(Message, frozen=True):
     pass
 
 
-class Bye(Message, frozen=True):
-    pass
-
-
-_ENCODER = msgspec.msgpack.Encoder()
 _OF_RANKS = Open | Step | Term | Done | Pages | Routed | Weight
 _OF_REPLICAS = Request | Cancel | SetAdapter | Follow | Change | Swap | Report
-_DECODER = msgspec.msgpack.Decoder(Beat | Ready | Ping | Bye | _OF_RANKS | _OF_REPLICAS)
+_DECODER = msgspec.msgpack.Decoder(Ready | Ping | _OF_RANKS | _OF_REPLICAS)
 
 
 class Dismissed(PeerLost):
     """The other end has stopped on purpose."""
 
 
-class Channel:
+class WorkerChannel:
     """Any thread may send, and none waits for it. One receives, and gets `PeerLost` if the other end is gone."""
 
     def __init__(
-        self, sock: socket.socket, name: str, timeout_s: float, on_silent: Callable[[], None] | None = None
+        self, channel: Channel, name: str, timeout_s: float, on_silent: Callable[[], None] | None = None
     ) -> None:
-        self.name, self._socket, self._timeout_s, self._on_silent = name, sock, timeout_s, on_silent
-        sock.setblocking(False)
-        self._readable, self._writable = select.poll(), select.poll()
-        self._readable.register(sock, select.POLLIN)
-        self._writable.register(sock, select.POLLOUT)
-        self._changed, self._backlog, self._is_closed = threading.Condition(), deque[memoryview](), False
-        self._bulk: deque[memoryview] = deque()
-        threading.Thread(target=self._write, name="atoll-channel", daemon=True).start()
+        """`channel` has carried the `Enquiry` and the `Offer`. From here on it carries the messages above."""
+        self.name = name
+        self._channel = channel
+        self._on_silent = on_silent
+        channel.protocol = WireProtocol(channel.protocol.verb, _DECODER, _MAX_MESSAGE_BYTES)
+        channel.start_heartbeats(min(timeout_s / 5, 1.0), timeout_s)
 
     def send(self, message: Message, tensor: Tensor | None = None) -> None:
-        frame = _frame(message, tensor)
-        with self._changed:
-            if not self._is_closed and (rest := frame if self._backlog else self._try_sending(frame)):
-                self._backlog.append(rest)
-                self._changed.notify()
+        if tensor is None:
+            self._channel.post(message)
+        else:
+            self._channel.post(message, _bytes_of(tensor.detach().to("cpu", torch.float32).contiguous()))
 
     def send_behind(self, message: Message) -> None:
         """These keep their own order, and let all others go first."""
-        frame = _frame(message, None)
-        with self._changed:
-            if not self._is_closed:
-                self._bulk.append(frame)
-                self._changed.notify()
+        self._channel.post_low_priority(message)
 
     def send_all(self, *messages: Message) -> None:
         for message in messages:
@@ -136,21 +117,18 @@ class Channel:
 
     def receive(self) -> tuple[Any, Tensor | None]:
         try:
-            while True:
-                body_bytes, num_bytes = _LENGTHS.unpack(self._read(bytearray(_LENGTHS.size)))
-                message = _DECODER.decode(self._read(torch.empty(body_bytes, dtype=torch.uint8).numpy().data))
-                if num_bytes != 4 * math.prod(getattr(message, "shape", [0])):
-                    raise ValueError("it sent a tensor of the wrong size")
-                tensor = torch.empty(message.shape) if num_bytes else None
-                if tensor is not None:
-                    self._read(tensor.numpy().data.cast("B"))
-                if isinstance(message, Bye):
-                    raise Dismissed(f"Lost {self.name}: it has stopped.")
-                if not isinstance(message, Beat):
-                    return message, tensor
-        except (OSError, ValueError, msgspec.DecodeError) as error:
-            self.close()
-            raise PeerLost(f"Lost {self.name}: {describe(error)}.") from None
+            message = self._channel.receive()
+            return message, self._receive_tensor(message.shape) if hasattr(message, "shape") else None
+        except PeerLeft:
+            raise Dismissed(f"Lost {self.name}: it has stopped.") from None
+        except TimeoutError:
+            if self._on_silent:
+                self._on_silent()
+            cause = f"it was silent for {self._channel.timeout_s:g} s"
+        except (OSError, ProtocolError) as error:
+            cause = describe(error)
+        self.close()
+        raise PeerLost(f"Lost {self.name}: {cause}.")
 
     def expect(self, kind: type[M]) -> M:
         return self._expected(kind)[0]
@@ -158,7 +136,7 @@ class Channel:
     def expect_tensor(self, kind: type[Message], like: Tensor) -> Tensor:
         """It is due any moment, and waking from a sleep would take longer than a decode step's sublayer."""
         awake_until = time.perf_counter() + _AWAKE_S
-        while not self._readable.poll(0) and time.perf_counter() < awake_until:
+        while not self._channel.stream.wait_readable(0) and time.perf_counter() < awake_until:
             os.sched_yield()
         message, tensor = self._expected(kind)
         if tensor is None or tensor.shape != like.shape:
@@ -169,12 +147,13 @@ class Channel:
         self.close()
         return PeerLost(f"Lost {self.name}: it sent {type(message).__name__} out of turn.")
 
+    def dismiss(self) -> None:
+        """Tell the worker not to call again, and close."""
+        self._channel.say_goodbye("has stopped")
+
     def close(self) -> None:
-        """It wakes a thread that is receiving. The descriptor goes with the last of them."""
-        with self._changed:
-            self._is_closed = True
-            hang_up(self._socket)
-            self._changed.notify()
+        """It wakes a thread that is receiving."""
+        self._channel.close()
 
     def _expected(self, kind: type[M]) -> tuple[M, Tensor | None]:
         message, tensor = self.receive()
@@ -182,47 +161,16 @@ class Channel:
             raise self.out_of_turn(message)
         return message, tensor
 
-    def _read(self, into: Any) -> Any:
-        left = memoryview(into)
-        while left:
-            try:
-                if not (count := self._socket.recv_into(left)):
-                    raise ConnectionError("the connection was closed")
-                left = left[count:]
-            except BlockingIOError:
-                if (
-                    not self._readable.poll(1000 * self._timeout_s)
-                    and seconds_since_data(self._socket) > self._timeout_s / 2
-                ):
-                    if self._on_silent:
-                        self._on_silent()
-                    raise TimeoutError(f"it was silent for {self._timeout_s:g} s") from None
-        return into
-
-    def _try_sending(self, data: memoryview) -> memoryview:
-        """What is left of it."""
+    def _receive_tensor(self, shape: list[int]) -> Tensor:
         try:
-            return data[self._socket.send(data) :]
-        except BlockingIOError:
-            return data
-        except OSError:
-            return data[:0]  # The receiving thread finds out, once it has read what came before.
-
-    def _write(self) -> None:
-        while not self._is_closed:
-            with self._changed:
-                beat_s = min(self._timeout_s / 5, 1.0)
-                if not self._changed.wait_for(lambda: self._backlog or self._bulk or self._is_closed, beat_s):
-                    self.send(Beat())
-                elif (frames := self._backlog or self._bulk) and (rest := self._try_sending(frames.popleft())):
-                    self._backlog.appendleft(rest)
-            if self._backlog:
-                self._writable.poll(1000)
+            if math.prod(shape) > _MAX_TENSOR_VALUES:
+                raise MemoryError
+            tensor = torch.empty(shape)
+        except (MemoryError, RuntimeError):
+            raise ProtocolError(f"it announced a tensor of shape {shape}, which is too large") from None
+        self._channel.read_raw(_bytes_of(tensor))
+        return tensor
 
 
-def _frame(message: Message, tensor: Tensor | None) -> memoryview:
-    values = b"" if tensor is None else tensor.detach().to("cpu", torch.float32).numpy().tobytes()
-    _ENCODER.encode_into(message, frame := bytearray(_LENGTHS.size), _LENGTHS.size)
-    _LENGTHS.pack_into(frame, 0, len(frame) - _LENGTHS.size, len(values))
-    frame += values
-    return memoryview(frame)
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.numpy().data.cast("B")

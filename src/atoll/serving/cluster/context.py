@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from atoll.parallel.context.circle import Circle, num_tokens
-from atoll.serving.cluster.channel import Channel, Done, Pages, Step, Term
+from atoll.serving.cluster.channel import Done, Pages, Step, Term, WorkerChannel
 from atoll.serving.cluster.crew import CrewRunner
 from atoll.serving.model.batch import Batch, Span
 from atoll.serving.model.cache import Slots
@@ -25,7 +25,7 @@ _PAGES_AT_ONCE = 64
 
 
 class ContextRunner(CrewRunner):
-    def __init__(self, stage: Stage, division: Division, channels: list[Channel]) -> None:
+    def __init__(self, stage: Stage, division: Division, channels: list[WorkerChannel]) -> None:
         super().__init__(stage, division, channels)
         self._size, self._unshared = division.cp, set[int]()
 
@@ -65,7 +65,7 @@ class ContextRunner(CrewRunner):
         return parts
 
 
-def help_with(channel: Channel, stage: Stage, spans: list[Span], hidden: Tensor, rank: int, size: int) -> None:
+def help_with(channel: WorkerChannel, stage: Stage, spans: list[Span], hidden: Tensor, rank: int, size: int) -> None:
     """On any rank but the first."""
 
     def gather(own: Tensor, counts: Sequence[int]) -> list[Tensor]:

@@ -6,7 +6,7 @@ from functools import partial
 
 from torch import Tensor
 
-from atoll.serving.cluster.channel import Channel, Ping, Routed, Step, Term, Weight
+from atoll.serving.cluster.channel import Ping, Routed, Step, Term, Weight, WorkerChannel
 from atoll.serving.cluster.star import Hub, relay
 from atoll.serving.messages import Lora, SetAdapter
 from atoll.serving.model.batch import Span
@@ -18,7 +18,7 @@ from atoll.serving.model.stage import Stage
 class CrewRunner(PagedRunner):
     """Each later stage has a thread here, so as many passes as stages are in flight, with no padding (EnergonAI)."""
 
-    def __init__(self, stage: Stage, division: Division, channels: list[Channel]) -> None:
+    def __init__(self, stage: Stage, division: Division, channels: list[WorkerChannel]) -> None:
         """`channels` lead to the ranks from 1 on."""
         super().__init__(stage)
         tp, self.depth, self._channels = division.tp, len(division.stages), channels

@@ -12,16 +12,16 @@ from weakref import WeakSet
 from atoll.core.errors import AtollError, PeerLost
 from atoll.core.oom import require_memory_for
 from atoll.net import address as addresses
-from atoll.net.gate import Gate
 from atoll.net.library import Library
 from atoll.net.messages import Enquiry, Message, Offer
-from atoll.net.wire import Connection
-from atoll.serving.cluster.channel import Bye, Channel, Open, Ready
+from atoll.net.transport.channel import Channel, WireProtocol
+from atoll.net.transport.listener import Listener
+from atoll.serving.cluster.channel import Open, Ready, WorkerChannel
 from atoll.serving.cluster.children import Children
 from atoll.serving.cluster.context import ContextRunner
 from atoll.serving.cluster.crew import CrewRunner
 from atoll.serving.cluster.seats import Seats
-from atoll.serving.cluster.terms import engine_options, model_files, terms_for
+from atoll.serving.cluster.terms import SERVING, engine_options, model_files, terms_for
 from atoll.serving.config import EngineConfig
 from atoll.serving.language import Language
 from atoll.serving.loop import Engine
@@ -39,7 +39,7 @@ class Leader:
         place: Place,
         say: Say,
         num_remote: int = 0,
-        attend: Callable[[Channel, Ready, bool], None] = lambda *_: None,
+        attend: Callable[[WorkerChannel, Ready, bool], None] = lambda *_: None,
     ) -> None:
         """`attend` is given each further replica, on a thread of its own, and whether this process started it."""
         self._degrees, self._language, self._place = degrees_of(config), language, place
@@ -48,8 +48,8 @@ class Leader:
         self._config = replace(config, dtype=self.replica.dtype_name)
         self._seats = Seats(self._degrees.size // self._degrees.dp, num_remote)
         self._children, self._library = Children(self._fail), Library(model_files(language.folder))
-        self._stopped, self._gates, self._channels = threading.Event(), list[Gate](), WeakSet[Channel]()
-        self._crew: dict[int, tuple[Channel, int]] = {}
+        self._stopped, self._listeners, self._channels = threading.Event(), list[Listener](), WeakSet[WorkerChannel]()
+        self._crew: dict[int, tuple[WorkerChannel, int]] = {}
         self._engine: Engine | None = None
         self._failure: AtollError | None = None
 
@@ -62,9 +62,10 @@ class Leader:
         if self._failure:
             raise self._failure
 
-    def gate_for_joiners(self, token: str | None, listener: socket.socket | None = None) -> Gate:
-        self._gates.append(Gate(listener, token, partial(self._receive, False), self._report))
-        return self._gates[-1]
+    def accept_joiners(self, token: str, protocol: WireProtocol, port: socket.socket | None = None) -> Listener:
+        listener = Listener(port, token, protocol, partial(self._receive, False), self._report)
+        self._listeners.append(listener)
+        return listener
 
     def next_engine(self) -> Engine | None:
         """It waits for the ranks. It gives None after `stop`."""
@@ -99,11 +100,10 @@ class Leader:
     def close(self) -> None:
         self.stop()
         self._children.close()
-        for gate in self._gates:
-            gate.close()
+        for listener in self._listeners:
+            listener.close()
         for channel in list(self._channels):
-            channel.send(Bye())
-            channel.close()
+            channel.dismiss()
 
     def _fail(self, error: AtollError) -> None:
         self._failure = error
@@ -117,7 +117,7 @@ class Leader:
         num_children = degrees.size - self._num_remote - 1
         require_memory_for(num_children, f"A layout of {num_children + 1} local processes")
         listener, secret = socket.create_server(("127.0.0.1", 0)), secrets.token_hex(16)
-        self._gates.append(Gate(listener, secret, partial(self._receive, True), self._report))
+        self._listeners.append(Listener(listener, secret, SERVING, partial(self._receive, True), self._report))
         size, address = degrees.size // degrees.dp, addresses.join(*listener.getsockname())
         for number in [*self._seats.local, *range(size, degrees.size, size)]:
             prefills = number >= degrees.size - (config.prefill_workers or 0)
@@ -131,7 +131,7 @@ class Leader:
     def _report(self, _kind: str, message: str, **_: object) -> None:
         self._say(message)
 
-    def _receive(self, is_local: bool, connection: Connection, purpose: Message) -> None:
+    def _receive(self, is_local: bool, connection: Channel, purpose: Message) -> None:
         if not isinstance(purpose, Enquiry):
             return self._library.serve(connection, purpose)
         wish = int(purpose.name) if purpose.name.isdecimal() and len(purpose.name) < 9 else 0
@@ -140,10 +140,10 @@ class Leader:
         except OSError:
             return connection.close()
         rank = wish * (wish in self._seats.local) if is_local else self._seats.claim(wish)
-        connection.tell(Offer("worker", terms_for(self._config, rank, self.replica.division), files, []))
+        connection.post(Offer("worker", terms_for(self._config, rank, self.replica.division), files, []))
         name = f"worker {wish}" if is_local else f"the joiner at {host}"
         on_silent = partial(self._children.kill, wish) if is_local else None
-        self._channels.add(channel := Channel(connection.socket, name, self._config.failure_timeout, on_silent))
+        self._channels.add(channel := WorkerChannel(connection, name, self._config.failure_timeout, on_silent))
         with suppress(PeerLost):
             ready = channel.expect(Ready)
             if not is_local:

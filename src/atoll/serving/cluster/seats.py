@@ -3,7 +3,7 @@
 import threading
 
 from atoll.core.errors import PeerLost
-from atoll.serving.cluster.channel import Channel, Ping
+from atoll.serving.cluster.channel import Ping, WorkerChannel
 
 
 class Seats:
@@ -12,7 +12,7 @@ class Seats:
     def __init__(self, size: int, num_remote: int) -> None:
         self.local, self._remote = range(1, size - num_remote), range(size - num_remote, size)
         self._changed, self._claimed = threading.Condition(), set[int]()
-        self._ready: dict[int, tuple[Channel, int]] = {}
+        self._ready: dict[int, tuple[WorkerChannel, int]] = {}
 
     def claim(self, wish: int) -> int:
         """For a joiner: the rank that it had, or another. It is 0 if none is vacant."""
@@ -21,12 +21,12 @@ class Seats:
             self._claimed.add(rank := wish if wish in vacant else min(vacant, default=0))
             return rank
 
-    def fill(self, rank: int, channel: Channel, num_pages: int) -> None:
+    def fill(self, rank: int, channel: WorkerChannel, num_pages: int) -> None:
         with self._changed:
             self._ready[rank] = channel, num_pages
             self._changed.notify_all()
 
-    def vacate(self, rank: int, channel: Channel) -> None:
+    def vacate(self, rank: int, channel: WorkerChannel) -> None:
         """A process that still lives calls again."""
         with self._changed:
             if self._ready.get(rank, (channel,))[0] is channel:
@@ -34,7 +34,7 @@ class Seats:
                 self._ready.pop(rank, None)
         channel.close()
 
-    def gather(self, timeout_s: float) -> dict[int, tuple[Channel, int]] | None:
+    def gather(self, timeout_s: float) -> dict[int, tuple[WorkerChannel, int]] | None:
         """By rank: each one's channel and the pages that it has room for, if all are there in time."""
         count = len(self.local) + len(self._remote)
         with self._changed:

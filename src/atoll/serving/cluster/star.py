@@ -10,7 +10,7 @@ from functools import partial
 
 from torch import Tensor
 
-from atoll.serving.cluster.channel import Channel, Done, Step, Term
+from atoll.serving.cluster.channel import Done, Step, Term, WorkerChannel
 from atoll.serving.model.batch import Span
 from atoll.serving.model.division import Division
 from atoll.serving.model.stage import PART_TOKENS
@@ -22,13 +22,13 @@ def _waiter(division: Division) -> Callable[[Tensor, Callable[[], Tensor]], Call
     return lambda term, finish: thread.submit(finish).result if overlaps and term.shape[-2] >= PART_TOKENS else finish
 
 
-def _send(channels: list[Channel], term: Tensor) -> Tensor:
+def _send(channels: list[WorkerChannel], term: Tensor) -> Tensor:
     for channel in channels:
         channel.send(Term(list(term.shape)), term)
     return term
 
 
-def _add_up(first: Tensor, channels: list[Channel]) -> Tensor:
+def _add_up(first: Tensor, channels: list[WorkerChannel]) -> Tensor:
     """In the order of the ranks, so that a run repeats bit for bit."""
     return sum((channel.expect_tensor(Term, first) for channel in channels), first)
 
@@ -36,7 +36,7 @@ def _add_up(first: Tensor, channels: list[Channel]) -> Tensor:
 class Hub:
     """The sums of the first stage, in which the hub has a term of its own."""
 
-    def __init__(self, channels: list[Channel], division: Division) -> None:
+    def __init__(self, channels: list[WorkerChannel], division: Division) -> None:
         self._channels, self._wait = channels, _waiter(division)
 
     def sum(self, term: Tensor) -> Callable[[], Tensor]:
@@ -46,7 +46,7 @@ class Hub:
 
 
 class Spoke:
-    def __init__(self, channel: Channel, division: Division, rank: int) -> None:
+    def __init__(self, channel: WorkerChannel, division: Division, rank: int) -> None:
         self._channel, self._wait, self._is_pair = channel, _waiter(division), division.tp == 2 and rank == 1
 
     def sum(self, term: Tensor) -> Callable[[], Tensor]:
@@ -56,7 +56,7 @@ class Spoke:
         return self._wait(term, partial(self._channel.expect_tensor, Term, term))
 
 
-def relay(channels: list[Channel], spans: list[Span], arrival: Callable[[], Tensor]) -> Tensor:
+def relay(channels: list[WorkerChannel], spans: list[Span], arrival: Callable[[], Tensor]) -> Tensor:
     """Take a pass through a later stage, adding up its ranks' terms."""
     hidden = arrival()
     for channel in channels:

@@ -15,23 +15,20 @@ from atoll.core.seeds import derive
 from atoll.models import source
 from atoll.net.fetch import Fetcher
 from atoll.net.library import file_info
-from atoll.net.messages import Offer
-from atoll.net.wire import Connection
+from atoll.net.messages import DECODER, Offer
+from atoll.net.transport.channel import Channel, WireProtocol
 from atoll.serving.adapters import resolve
 from atoll.serving.config import SHARED, EngineConfig, FollowerConfig
 from atoll.serving.model.division import Division
 from atoll.serving.replica import Say
 
-KNOCK = b"\0"
-"""A joiner's first byte, which no HTTP request begins with."""
-VERSION = 3
-"""Raise it with any change to the messages of serving."""
+SERVING = WireProtocol("serve", DECODER)
+ROLLOUTS = WireProtocol("rl", DECODER)
 _WEIGHTS = re.compile(r"pytorch_model[\w.-]*\.bin")
 _OF_A_RANK = ("batch_tokens",)
 
 
 class Terms(msgspec.Struct, frozen=True):
-    version: int
     options: dict[str, Any]
     rank: int
     """In the server's own replica, or 0 for a replica beside it."""
@@ -45,15 +42,11 @@ def engine_options(config: EngineConfig) -> dict[str, Any]:
 
 def terms_for(config: EngineConfig, rank: int, division: Division | None) -> dict[str, Any]:
     options = {name: getattr(config, name) for name in SHARED + _OF_A_RANK * bool(rank)}
-    return msgspec.to_builtins(Terms(VERSION, options, rank, division if rank else None, config.changes))
+    return msgspec.to_builtins(Terms(options, rank, division if rank else None, config.changes))
 
 
 def read_terms(offer: Offer, own: EngineConfig) -> tuple[Terms, EngineConfig]:
     """The server's options, with this machine's own choices for the rest."""
-    if (version := offer.settings.get("version")) is None:
-        raise UserError("What answers there is a run of atoll train. Join it with that verb.")
-    if version != VERSION:
-        raise UserError(f"The server speaks version {version}, and this atoll {VERSION}. Install one release on both.")
     try:
         terms = msgspec.convert(offer.settings, Terms)
     except msgspec.ValidationError as error:
@@ -71,7 +64,7 @@ def model_files(folder: Path) -> dict[str, Path]:
     return {path.name: path for path in [*small, *weights] if path.is_file()}
 
 
-def obtain_model(own: EngineConfig, offer: Offer, dial: Callable[[], Connection], say: Say) -> Path:
+def obtain_model(own: EngineConfig, offer: Offer, dial: Callable[[], Channel], say: Say) -> Path:
     """The joiner's own copy if it names one, or else the server's files."""
     if own.model:
         folder = resolve(own.model, own.trust_remote_code)

@@ -11,15 +11,28 @@ import torch
 
 from atoll.core.device import side_thread
 from atoll.core.errors import AtollError, PeerLost, UserError
-from atoll.net.gate import dial
 from atoll.net.messages import Enquiry, Offer
-from atoll.net.wire import Connection, describe, unexpected
+from atoll.net.transport.channel import Channel, WireProtocol, unexpected
+from atoll.net.transport.handshake import dial
+from atoll.net.transport.sockets import describe
 from atoll.serving.changes import apply
-from atoll.serving.cluster.channel import Channel, Dismissed, Done, Open, Pages, Ping, Ready, Routed, Step, Term, Weight
+from atoll.serving.cluster.channel import (
+    Dismissed,
+    Done,
+    Open,
+    Pages,
+    Ping,
+    Ready,
+    Routed,
+    Step,
+    Term,
+    Weight,
+    WorkerChannel,
+)
 from atoll.serving.cluster.context import help_with
 from atoll.serving.cluster.leader import Leader
 from atoll.serving.cluster.star import Spoke
-from atoll.serving.cluster.terms import Terms, obtain_model, read_terms
+from atoll.serving.cluster.terms import SERVING, Terms, obtain_model, read_terms
 from atoll.serving.config import EngineConfig
 from atoll.serving.language import Language
 from atoll.serving.loop import Engine
@@ -48,10 +61,10 @@ _ANSWER_S = 3600.0
 class Call:
     address: str
     token: str | None
-    knock: bytes = b""
+    protocol: WireProtocol = SERVING
 
-    def __call__(self) -> Connection:
-        return dial(self.address, self.token, answer_s=_ANSWER_S, knock=self.knock)
+    def __call__(self) -> Channel:
+        return dial(self.address, self.token, self.protocol, answer_s=_ANSWER_S)
 
 
 class Worker:
@@ -71,7 +84,7 @@ class Worker:
                 connection, offer = self._enquire(wish)
                 terms, config = read_terms(offer, self._config)
                 wish = wish if self._folder else terms.rank
-                with closing(Channel(connection.socket, "the server", config.failure_timeout)) as channel:
+                with closing(WorkerChannel(connection, "the server", config.failure_timeout)) as channel:
                     try:
                         self._serve(channel, offer, terms, config)
                     except Dismissed:
@@ -79,7 +92,7 @@ class Worker:
                     except PeerLost as error:
                         self._say(f"{error} Calling again.")
 
-    def _enquire(self, wish: int) -> tuple[Connection, Offer]:
+    def _enquire(self, wish: int) -> tuple[Channel, Offer]:
         deadline = time.monotonic() + PATIENCE_S
         while True:
             try:
@@ -93,7 +106,7 @@ class Worker:
                     raise kind(f"No server answers at {self._call.address}: {describe(error)}.") from None
                 time.sleep(0.5)
 
-    def _serve(self, channel: Channel, offer: Offer, terms: Terms, config: EngineConfig) -> None:
+    def _serve(self, channel: WorkerChannel, offer: Offer, terms: Terms, config: EngineConfig) -> None:
         if offer != self._offer:
             self._holding.close()
             self._part, folder = None, self._folder or obtain_model(self._config, offer, self._call, self._say)
@@ -121,7 +134,7 @@ class Worker:
 
 
 @torch.no_grad()
-def _be_rank(channel: Channel, stage: Stage, division: Division, rank: int) -> None:
+def _be_rank(channel: WorkerChannel, stage: Stage, division: Division, rank: int) -> None:
     sums = Spoke(channel, division, rank)
     channel.send(Ready(pages_that_fit(stage)))
     while True:
@@ -147,7 +160,7 @@ def _be_rank(channel: Channel, stage: Stage, division: Division, rank: int) -> N
 
 
 @torch.no_grad()
-def _be_host(channel: Channel, host: Host) -> None:
+def _be_host(channel: WorkerChannel, host: Host) -> None:
     channel.send(Ready(sys.maxsize))  # It keeps no cache.
     while True:
         match channel.receive():
@@ -162,7 +175,7 @@ def _be_host(channel: Channel, host: Host) -> None:
                 raise channel.out_of_turn(other)
 
 
-def _be_replica(channel: Channel, engine: Engine, replica: Replica) -> None:
+def _be_replica(channel: WorkerChannel, engine: Engine, replica: Replica) -> None:
     passing = side_thread("atoll-orders", torch.device("cpu")).submit(_pass_orders_on, channel, engine, replica)
     passing.add_done_callback(lambda _: engine.stop())
     engine.run(channel.send)
@@ -170,7 +183,7 @@ def _be_replica(channel: Channel, engine: Engine, replica: Replica) -> None:
         passing.result()
 
 
-def _pass_orders_on(channel: Channel, engine: Engine, replica: Replica) -> None:
+def _pass_orders_on(channel: WorkerChannel, engine: Engine, replica: Replica) -> None:
     """A trainer's changes are added up beside the engine, which takes them all at once."""
     trained, flat = None, torch.empty(0)
     while True:

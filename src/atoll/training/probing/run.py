@@ -1,11 +1,12 @@
 """`probe`, from options to a result."""
 
-import os
 import secrets
+import socket
 import sys
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import ExitStack, closing
 from functools import partial
+from pathlib import Path
 
 from msgspec.structs import replace
 
@@ -21,6 +22,7 @@ from atoll.net import address as addresses
 from atoll.net.contact import default_name
 from atoll.net.membership import new_id
 from atoll.net.messages import check_island_name
+from atoll.net.transport.token import given_token, listener_token
 from atoll.training.probing.config import ProbeConfig
 from atoll.training.probing.siblings import Siblings
 
@@ -29,16 +31,29 @@ def probe(config: ProbeConfig) -> Result:
     is_open = config.listen or config.join
     name = check_island_name(config.name or ("island-0" if config.islands > 1 and not is_open else default_name()))
     bench = Bench(find_folder(config.out or "."), config.threads, 0, config.islands)
-    # Without an address nobody else is meant to come in, not even from this machine.
-    token = os.environ.get("ATOLL_TOKEN") or (None if is_open else secrets.token_hex(16))
-    session = Session(bench, name, not config.name, new_id(), token, _say)
-    with closing(Siblings(session)) as siblings:
-        if config.join:
-            return _join(config, session, siblings)
-        if config.listen or config.islands > 1:
-            return _lead(config, session, siblings)
-    conclude = _adviser(config)
-    return conclude(diagnose([Island(name, session.machine, bench.measure())], [], [], {}))
+    token = given_token()
+    if not is_open and config.islands == 1:
+        conclude = _adviser(config)
+        return conclude(diagnose([Island(name, new_id(), bench.measure())], [], [], {}))
+    with ExitStack() as stack:
+        listener = None
+        if not config.join:
+            host, port = addresses.split(config.listen or "127.0.0.1:0", "--listen")
+            listener = stack.enter_context(addresses.listen_on(host, port, "--listen"))
+            token = _announce(config, listener)
+        session = Session(bench, name, not config.name, new_id(), token, _say)
+        siblings = stack.enter_context(closing(Siblings(session)))
+        return _lead(config, session, siblings, listener) if listener else _join(config, session, siblings)
+
+
+def _announce(config: ProbeConfig, listener: socket.socket) -> str:
+    """Say how to join, and return the token."""
+    if not config.listen:
+        return secrets.token_hex(16)  # Nobody else is meant to come in, not even from this machine.
+    address = addresses.join(*listener.getsockname()[:2])
+    token, how_to_join = listener_token("probe", str(Path.cwd()), address)
+    _say("listening", f"Listening on {address}.\n{how_to_join}")
+    return token
 
 
 def _say(_kind: str, message: str, **_details: object) -> None:
@@ -56,18 +71,14 @@ def _join(config: ProbeConfig, session: Session, siblings: Siblings) -> Result:
     return session.join(given, config.advertise, siblings.start)
 
 
-def _lead(config: ProbeConfig, session: Session, siblings: Siblings) -> Result:
-    host, port = addresses.split(config.listen or "127.0.0.1:0", "--listen")
-    with addresses.listen_on(host, port, session.token, "--listen") as listener:
-        bound = listener.getsockname()[:2]
-        count = max(config.islands, config.min_islands or config.islands + bool(config.listen))
-        if config.listen:
-            _say("listening", f"Listening on {addresses.join(*bound)}.")
-        if count > config.islands:
-            _say("waiting", f"Waiting for {count} islands. On each other machine: atoll probe --join HOST:PORT")
-        siblings.start(from_this_machine(addresses.join(*bound)), session.name, bound[0])
-        check = partial(siblings.check, alone=count == config.islands)
-        return session.lead(listener, count, config.timeout, config.all_pairs, check, partial(_adviser, config))
+def _lead(config: ProbeConfig, session: Session, siblings: Siblings, listener: socket.socket) -> Result:
+    bound = listener.getsockname()[:2]
+    count = max(config.islands, config.min_islands or config.islands + bool(config.listen))
+    if count > config.islands:
+        _say("waiting", f"Waiting for {count} islands.")
+    siblings.start(from_this_machine(addresses.join(*bound)), session.name, bound[0])
+    check = partial(siblings.check, alone=count == config.islands)
+    return session.lead(listener, count, config.timeout, config.all_pairs, check, partial(_adviser, config))
 
 
 def _adviser(config: ProbeConfig) -> Callable[[Result], Result]:

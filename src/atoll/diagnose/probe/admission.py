@@ -1,6 +1,5 @@
 """Who takes part in a probe. The first island keeps this, and joins it like any other."""
 
-import itertools
 import threading
 import time
 from collections import Counter
@@ -9,12 +8,13 @@ from dataclasses import dataclass
 from atoll.core.errors import UserError
 from atoll.diagnose.probe import protocol as p
 from atoll.diagnose.probe.line import Line
-from atoll.diagnose.probe.results import MAX_ISLANDS, MAX_TEXT
+from atoll.diagnose.probe.results import MAX_ISLANDS
 from atoll.net import address as addresses
-from atoll.net.gate import OnEvent
 from atoll.net.messages import check_island_name
+from atoll.net.transport.channel import Channel
+from atoll.net.transport.listener import OnEvent
+from atoll.net.transport.roster import Roster
 from atoll.net.waiting import POLL_S, Check
-from atoll.net.wire import Connection
 
 _SIBLINGS_S = 60.0
 """How long a machine's other islands may take to follow its first."""
@@ -29,26 +29,33 @@ class Seat:
     line: Line
 
 
-class Roster:
+class Admission:
     def __init__(self, first_id: str, timeout_s: float, report: OnEvent) -> None:
         self._first_id, self._timeout_s, self._report = first_id, timeout_s, report
         self._lock, self._first_seated = threading.Lock(), threading.Event()
-        self._seats: dict[str, Seat] = {}
+        self._roster: Roster[Seat] = Roster()
         self._begun = False
 
-    def admit(self, connection: Connection, join: p.Join) -> None:
+    def admit(self, connection: Channel, join: p.Join) -> None:
         if join.id != self._first_id:
             self._first_seated.wait()
-        host = connection.socket.getpeername()[0]
+        try:
+            host = connection.socket.getpeername()[0]
+        except OSError:
+            return connection.close()
+
+        def welcome(name: str) -> Seat:
+            address = addresses.as_seen_from(join.address, host)
+            connection.post(p.Welcome(name, self._timeout_s))
+            return Seat(name, join, host, address, Line(connection, self._timeout_s))
+
         try:
             with self._lock:
-                name, address = self._name(join), addresses.as_seen_from(join.address, host)
-                connection.tell(p.wrap(p.Welcome(name, self._timeout_s)))
-                self._seats[name] = Seat(name, join, host, address, Line(connection, self._timeout_s))
+                self._check_room()
+                name = self._roster.admit(check_island_name(join.name), welcome, join.may_rename).name
         except UserError as error:
             self._report("refused", f"Refused a joiner from {host}. {error}")
-            connection.tell(p.wrap(p.Bye(str(error)[:MAX_TEXT])))
-            return connection.close()
+            return connection.say_goodbye(str(error))
         if join.id != self._first_id:
             self._report("joined", f"{name} has joined from {host}.")
         self._first_seated.set()
@@ -59,7 +66,7 @@ class Roster:
         while True:
             with self._lock:
                 self._free_lost_seats()
-                seats, now = list(self._seats.values()), time.monotonic()
+                seats, now = self._roster.members, time.monotonic()
                 enough_since = (enough_since or now) if len(seats) >= count else None
                 present = Counter(seat.join.machine for seat in seats)
                 whole = all(present[seat.join.machine] >= seat.join.num_islands for seat in seats)
@@ -71,25 +78,18 @@ class Roster:
 
     def close(self) -> None:
         with self._lock:
-            self._begun, seats = True, list(self._seats.values())
+            self._begun, seats = True, self._roster.members
         self._first_seated.set()
         for seat in seats:
             seat.line.leave("was stopped")
 
     def _free_lost_seats(self) -> None:
-        for name, seat in list(self._seats.items()):
+        for seat in self._roster.members:
             if seat.line.loss:
-                del self._seats[name]
-                self._report("lost", f"{name} {seat.line.loss.how}. Waiting for another island.")
+                self._roster.remove(seat.name)
+                self._report("lost", f"{seat.name} {seat.line.loss.how}. Waiting for another island.")
 
-    def _name(self, join: p.Join) -> str:
-        if join.version != p.VERSION:
-            raise UserError("The two machines probe in different ways. Install the same release of atoll on both.")
-        if self._begun or len(self._seats) == MAX_ISLANDS:
+    def _check_room(self) -> None:
+        if self._begun or len(self._roster.members) == MAX_ISLANDS:
             raise UserError("The probe has all its islands, and has begun. Start it again with a higher --min-islands.")
         self._free_lost_seats()
-        name = check_island_name(join.name)
-        if name in self._seats and not join.may_rename:
-            raise UserError(f"The probe already has an island named {name!r}. Choose another with --name.")
-        numbered = (f"{name}-{number}" for number in itertools.count(2))
-        return next(free for free in itertools.chain([name], numbered) if free not in self._seats)
