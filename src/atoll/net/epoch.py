@@ -2,14 +2,18 @@
 
 import math
 import threading
+import time
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any
 
 import torch
 
 from atoll.core.errors import PeerLost
 from atoll.net.group import GroupLink
+from atoll.net.mailbox import CONNECT_S
+from atoll.net.member_proof import PROOF_S, MemberProof
 from atoll.net.mesh import Mesh
 from atoll.net.messages import Member, Pipe, Plan, Publish
 from atoll.net.pipes import open_pipe
@@ -17,7 +21,7 @@ from atoll.net.rendezvous import Rendezvous, gloo_group, nccl_group
 from atoll.net.striped import StripedRelay
 from atoll.net.transport.sockets import describe
 from atoll.net.transport.tls import TlsStream
-from atoll.net.waiting import Check, close_result, result, start
+from atoll.net.waiting import POLL_S, Check, close_result, result, start
 
 
 def gpu_id(device: torch.device) -> str | None:
@@ -52,7 +56,7 @@ def make_link(
             )
             on_failure.callback(store.close)
             # Not a daemon: the interpreter must outlast a thread that is inside torch.
-            group = result(start(partial(gloo_group, store, rank, len(names)), daemon=False), check)
+            group = result(start(partial(_proven_group, store, rank, plan, mesh.token), daemon=False), check)
             make_nccl = partial(nccl_group, store, rank, len(names), device)
             nccl = (result(start(make_nccl, daemon=False), check), device) if use_nccl else None
         except (OSError, RuntimeError) as error:
@@ -64,6 +68,22 @@ def make_link(
         return seconds if math.isfinite(seconds) else 0.0
 
     return GroupLink(group, store, names, pulse, quiet_s, nccl)
+
+
+def _proven_group(store: Rendezvous, rank: int, plan: Plan, token: str) -> Any:
+    """A gloo group in which no other process of this machine has taken a member's place."""
+    group = gloo_group(store, rank, len(plan.members))
+    proof = MemberProof(group, token, plan.epoch)
+    # This needs no answer from the other machine, and also finds an impostor that passes proofs on.
+    for peer, relay in store.relays.items():
+        deadline = time.monotonic() + PROOF_S
+        while not relay.in_use.wait(POLL_S):
+            if relay.ended.done():
+                raise ConnectionError(f"the connection to island {plan.members[peer].name} broke")
+            if time.monotonic() > deadline:
+                raise ConnectionError(f"another process on this machine has posed as island {plan.members[peer].name}")
+    proof.check(lambda peer: CONNECT_S if peer in store.relays else PROOF_S)
+    return group
 
 
 def detour(plan: Plan, one: str, other: str) -> str | None:

@@ -67,7 +67,7 @@ class Mesh:
         rows = rows if among is None else rows[:, sorted(set(among))]
         if rows.shape[1] == 1:
             return Team(None, self.usage)
-        group, _ = self._meet(partial(dist.new_subgroups_by_enumeration, rows.tolist(), timeout=PATIENCE))
+        group = self._meet(lambda: dist.new_subgroups_by_enumeration(rows.tolist(), timeout=PATIENCE)[0])
         return Team(group, self.usage)
 
 

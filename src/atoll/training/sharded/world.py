@@ -13,6 +13,7 @@ from torch import Tensor
 
 from atoll.core.errors import UserError
 from atoll.parallel.mesh import PATIENCE, Meet
+from atoll.training.sharded.guarded_groups import guarded
 from atoll.training.sharded.seat import Seat
 
 _FLAG_TAG = 1
@@ -25,7 +26,10 @@ class World:
         if dist.is_initialized():
             raise UserError("With --layout, atoll sets up torch.distributed itself. Leave out init_process_group.")
         self.rank, self.size, self.device, self.is_local = seat.rank, seat.size, device, is_local
-        self.meet, backend = meet, dist.get_default_backend_for_device(device)
+        if is_local:
+            meet = guarded(meet, store, seat.rank, seat.size)
+        self.meet = meet
+        backend = dist.get_default_backend_for_device(device)
         meet(partial(dist.init_process_group, backend, store=store, rank=seat.rank, world_size=seat.size))
         local_ranks, own = torch.empty(seat.size, dtype=torch.int64), torch.tensor([seat.local_rank])
         try:
