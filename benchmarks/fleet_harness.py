@@ -36,6 +36,7 @@ __all__ = [
     "write_model",
 ]
 PORT = 29400
+TOKEN = "a secret for benchmarks"
 ENDLESS = {"steps": 10**6, "warmup": 0, "schedule": "constant"}
 """With these, a run can be stopped at any step and compared with one of that length."""
 
@@ -70,7 +71,10 @@ class Machines(contextlib.AbstractContextManager):
     def __init__(self, network: Network, folder: Path) -> None:
         self.network, self.folder = network, folder
         self.running: dict[int, subprocess.Popen[bytes]] = {}
-        self._env = harness.environment(threads=1) | {"ATOLL_TOKEN": "benchmark", "GLOO_SOCKET_IFNAME": "eth0"}
+        self._env = harness.environment(threads=1) | {
+            "ATOLL_TOKEN": TOKEN,
+            "GLOO_SOCKET_IFNAME": "eth0",
+        }
 
     def out(self, host: int) -> Path:
         return self.folder / str(host)
@@ -113,7 +117,7 @@ class Forked(contextlib.AbstractContextManager):
         for index, prepare in enumerate(cues):
             flags = {"join": address} if index else options | {"listen": address, "min_islands": len(cues)}
             flags |= {"out": self.folder / str(index), "name": f"i{index}", "threads": 1, **(own[index] if own else {})}
-            environment = {"ATOLL_TOKEN": "benchmark", "CUDA_VISIBLE_DEVICES": ""}
+            environment = {"ATOLL_TOKEN": TOKEN, "CUDA_VISIBLE_DEVICES": ""}
             self.processes.append(
                 Process(["train", *as_flags(flags)], self.folder / f"log{index}", prepare, environment)
             )

@@ -90,7 +90,7 @@ class Bench:
     def _run(self, commands: Sequence[Sequence[str]], threads: int, steps: int | None = None) -> int:
         """The peak memory. With `steps`, it ends once they are logged."""
         shutil.rmtree(self.out, ignore_errors=True)
-        env = environment(threads) | {"ATOLL_TOKEN": "benchmark"}
+        env = environment(threads) | {"ATOLL_TOKEN": "a secret for benchmarks"}
         return run_together(commands, self.scratch / "logs", env, until=lambda: len(Run.read(self.out).steps) == steps)
 
     def _contest(self, contestants: dict[str, list[list[str]]], threads: int) -> None:

@@ -31,7 +31,7 @@ class Soak:
         joiner = ["--join", ",".join(addresses[:host] + addresses[host + 1 :]), "--advertise", addresses[host]]
         flags = ["train", *(joiner if host else first), "--threads", 1, "--name", f"h{host}", "--out", self.run(host)]
         prepare, log = [on_host(self.network, host), slow_steps(0.05)], self.folder / f"log{host}-{next(self._serial)}"
-        self.islands[host] = Process(flags, log, prepare, {"ATOLL_TOKEN": "soak"})
+        self.islands[host] = Process(flags, log, prepare, {"ATOLL_TOKEN": "a secret for tests"})
 
     def fault(self):
         """Nothing is waited for, so faults also hit islands that are connecting, settling or catching up."""

@@ -14,13 +14,15 @@ from atoll.cli import run
 from atoll.cli.common import parse
 from atoll.core.options import flag
 from atoll.diagnose.probe import protocol
-from atoll.net.gate import dial
 from atoll.net.messages import Chunk
+from atoll.net.transport.channel import PeerLeft
+from atoll.net.transport.handshake import dial
 from atoll.training.config import TrainConfig
 from atoll.training.probing.config import ProbeConfig
 
 ROOT = Path(__file__).parents[2]
 PORT = 7600
+TOKEN = "a secret for tests"
 needs_namespaces = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
 
 
@@ -28,7 +30,7 @@ needs_namespaces = pytest.mark.skipif(bool(unavailable()), reason=unavailable() 
 def start(tmp_path):
     started = []
 
-    def start(*prepare, verb="probe", token="secret", **options):
+    def start(*prepare, verb="probe", token=TOKEN, **options):
         arguments = [verb, "--json", *as_flags({"threads": 1, **options})]
         log = tmp_path / f"log{len(started)}"
         started.append(Process(arguments, log, [cues.be_brief, *prepare], {"ATOLL_TOKEN": token}))
@@ -127,21 +129,24 @@ def test_callers_that_do_not_belong_leave_the_probe_undisturbed(start, tmp_path)
     first = start(listen=address, min_islands=3, name="a")
     start(join=address, name="b").wait_for("Joined").signal(signal.SIGKILL)
     first.wait_for("b went away")
-    assert "another token" in start(join=address, token="wrong").wait(2).errors
+    assert "another token" in start(join=address, token="another secret for tests").wait(2).errors
     assert "already has an island named 'a'" in start(join=address, name="a").wait(2).errors
-    assert "printable" in protocol.ask(dial(address, "secret"), join_as("\x1b[2J", "h:1"), 10).reason
-    assert "not an address" in protocol.ask(dial(address, "secret"), join_as("c", "nowhere"), 10).reason
-    (connection := dial(address, "secret")).send(Chunk(b"\xc1", False))
+    for join, reason in (join_as("\x1b[2J", "h:1"), "printable"), (join_as("c", "nowhere"), "not an address"):
+        with pytest.raises(PeerLeft, match=reason):
+            protocol.ask(dial(address, TOKEN, protocol.PROBING), join, 10)
+    (connection := dial(address, TOKEN, protocol.PROBING)).send(Chunk(b"\xc1", False))
     with pytest.raises(ConnectionError):
         connection.receive(10)
-    assert "is `atoll probe`, not a run" in start(verb="train", join=address, out=tmp_path / "run").wait(2).errors
+    assert (
+        "is `atoll probe`, not `atoll train`" in start(verb="train", join=address, out=tmp_path / "run").wait(2).errors
+    )
     result = result_of([first, start(join=address, name="b"), start(join=address, name="c")])
     assert not blamed(result) and "\x1b" not in first.errors
     assert len(result["links"]) == 6 and all(link["reachable"] and link["bytes_per_s"] for link in result["links"])
 
 
 def join_as(name, address):
-    return protocol.Join(protocol.VERSION, "0", name, False, "0", 1, address)
+    return protocol.Join("0", name, False, "0", 1, address)
 
 
 def test_probing_a_run_says_so_and_the_run_goes_on(start, tmp_path):
@@ -149,16 +154,15 @@ def test_probing_a_run_says_so_and_the_run_goes_on(start, tmp_path):
     address, out = free_address(), tmp_path / "run"
     training = start(verb="train", model="tiny", data=data, steps=10**6, compile="never", listen=address, out=out)
     until(lambda: lines(out))
-    assert "probably a training run" in start(join=address).wait(2).errors
+    assert "is `atoll train`, not `atoll probe`" in start(join=address).wait(2).errors
     steps = len(lines(out))
     until(lambda: len(lines(out)) > steps)
-    assert set(column(out, "islands")) == {1} and "Refused" not in training.errors
+    assert set(column(out, "islands")) == {1} and "it runs `atoll probe`" in training.errors
 
 
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        (["--listen", "0.0.0.0:0"], "Set ATOLL_TOKEN"),
         (["--listen", "127.0.0.1:0", "--join", "127.0.0.1:1"], "not both"),
         (["--join", "nowhere"], "Write HOST:PORT"),
         (["--min-islands", "2"], "Add --listen"),

@@ -41,7 +41,7 @@ class Islands:
         return found
 
     def mesh(self, listen="127.0.0.1:0"):
-        listener = addresses.listen_on(*addresses.split(listen, ""), TOKEN, "--listen")
+        listener = addresses.listen_on(*addresses.split(listen, ""), "--listen")
         mesh = Mesh(listener, addresses.join(*listener.getsockname()[:2]), TOKEN, self.record)
         self.stack.callback(mesh.close)
         return mesh

@@ -1,5 +1,3 @@
-import re
-import socket
 import threading
 import time
 
@@ -8,11 +6,11 @@ import torch
 from processes import free_address
 
 from atoll.core.errors import PeerLost, UserError
-from atoll.net import contact, gate
+from atoll.net import contact
 from atoll.net import messages as m
-from atoll.net.address import as_seen_from, listen_on, split
+from atoll.net.address import as_seen_from, split
 from atoll.net.rendezvous import GlooCard
-from atoll.net.wire import Connection
+from atoll.net.transport import handshake
 
 
 def test_a_taken_port_is_refused_with_the_port_and_the_flag(islands):
@@ -27,11 +25,6 @@ def test_two_runs_never_mix(islands):
     assert "another run" in islands.said("refused")[0]
     islands.assert_works(islands.form(*ours))
     assert not stranger.statuses and len(ours[0].statuses) == 1
-
-
-def test_only_loopback_may_go_without_a_token():
-    with pytest.raises(UserError, match="ATOLL_TOKEN"):
-        listen_on("0.0.0.0", 0, None, "--listen")
 
 
 @pytest.mark.parametrize("address", ["", "7600", "host", ":7600", "host:port", "host:70000", "::1:7600", "a..b:1"])
@@ -56,8 +49,8 @@ def test_refused_joiners_are_told_why_and_the_run_is_undisturbed(islands):
         islands.contact(address, token="wrong")
     with pytest.raises(UserError, match=r"needs a token.*ATOLL_TOKEN"):
         islands.contact(address, token=None)
-    with pytest.raises(UserError, match=f"version {m.VERSION}, .* version 99"):
-        gate.dial(address, islands.token, version=99)
+    with pytest.raises(UserError, match=r"is `atoll train`, not `atoll probe`"):
+        handshake.dial(address, islands.token, m.TRAINING._replace(verb="probe"))
     for taken in "ab":
         with pytest.raises(UserError, match=f"named '{taken}'.*--name"):
             islands.contact(address, taken)
@@ -65,39 +58,9 @@ def test_refused_joiners_are_told_why_and_the_run_is_undisturbed(islands):
         islands.contact(address, "two\nlines")
     islands.until(lambda: len(islands.said("refused")) == 5)
     assert sum("wrong token" in message for message in islands.said("refused")) == 1
-    assert any(re.search(f"version 99, .* {m.VERSION}", message) for message in islands.said("refused"))
+    assert any("it runs `atoll probe`" in message for message in islands.said("refused"))
     assert not first.wants_pause
     islands.assert_works(links)
-
-
-def test_a_caller_without_the_token_learns_nothing_from_any_island(islands):
-    for fleet in islands.group("ab"):
-        with socket.create_connection(split(fleet.mesh.address, "")) as sock:
-            sock.sendall(bytes(68))
-            heard = sock.makefile("rb").read()
-        assert heard.startswith(gate.MAGIC) and heard[len(gate.MAGIC) + 32 :] == bytes(36)
-
-
-def test_a_silent_caller_is_cut_off(islands, monkeypatch):
-    monkeypatch.setattr(gate, "HANDSHAKE_S", 0.05)
-    with socket.create_connection(split(islands.mesh().address, ""), timeout=20) as sock:
-        assert len(sock.makefile("rb").read()) == len(gate.MAGIC) + 32
-
-
-def test_a_listener_without_the_token_is_not_trusted_and_does_not_get_it(islands):
-    def pretend():
-        connection = Connection(listener.accept()[0])
-        with connection.socket as sock:
-            sock.sendall(gate.MAGIC + bytes(32))
-            heard = connection.read(68, time.monotonic() + 20)
-            sock.sendall(heard[:4] + heard[36:])
-            return heard
-
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        heard = islands.pool.submit(pretend)
-        with pytest.raises(UserError, match="another token"):
-            islands.contact(f"127.0.0.1:{listener.getsockname()[1]}")
-    assert islands.token.encode() not in heard.result()
 
 
 def test_a_joiner_waits_for_the_run_to_listen_and_then_for_its_offer(islands):

@@ -3,12 +3,13 @@ from contextlib import contextmanager
 
 import msgspec
 import pytest
+from channels import channel_pair
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atoll.core.errors import ProtocolError
 from atoll.net import messages as m
-from atoll.net.wire import MAX_FRAME_BYTES, Connection
+from atoll.net.transport.channel import MAX_MESSAGE_BYTES
 
 MEMBER = m.Member("0a", "désk", "1b")
 MESSAGES = [
@@ -21,17 +22,16 @@ MESSAGES = [
 
 
 def frame(body):
-    return len(body).to_bytes(4) + body
+    return b"\0" + len(body).to_bytes(4) + body
 
 
 @contextmanager
 def reading(data, then_hang_up=True):
-    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()) as sender:
-        sender.sendall(data)
+    with channel_pair() as (sender, receiver):
+        sender.stream.write(data)
         if then_hang_up:
-            sender.shutdown(socket.SHUT_WR)
-        with listener.accept()[0] as sock:
-            yield Connection(sock)
+            sender.socket.shutdown(socket.SHUT_WR)
+        yield receiver
 
 
 def test_frames_keep_their_content_and_order():
@@ -56,7 +56,8 @@ def test_a_damaged_frame_gives_a_valid_message_or_a_known_error(message, edits, 
 @pytest.mark.parametrize(
     "data",
     [
-        (MAX_FRAME_BYTES + 1).to_bytes(4),
+        b"\0" + (MAX_MESSAGE_BYTES + 1).to_bytes(4),
+        b"\7" + bytes(4),
         frame(b""),
         frame(msgspec.msgpack.encode(["Unknown"])),
         frame(msgspec.msgpack.encode(m.Fetch("../name", 0))),
@@ -81,7 +82,7 @@ def test_a_damaged_frame_gives_a_valid_message_or_a_known_error(message, edits, 
             )
         ),
     ],
-    ids=["oversized", "empty", "unknown", "bad hash", "negative", "too deep", "map as a key", "no hub"],
+    ids=["oversized", "unknown kind", "empty", "unknown", "bad hash", "negative", "too deep", "map as a key", "no hub"],
 )
 def test_a_frame_that_breaks_the_rules_is_refused(data):
     with reading(data, then_hang_up=False) as connection, pytest.raises(ProtocolError):

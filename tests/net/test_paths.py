@@ -8,6 +8,7 @@ from collections import Counter
 import msgspec
 import pytest
 import torch
+from channels import stream_pair
 from msgspec.structs import replace
 from proxy import Proxy
 
@@ -169,7 +170,7 @@ def test_two_names_for_one_address_are_one_path_and_keep_the_plain_relay(islands
 
 def test_advertised_addresses_and_known_routes_are_passed_on(islands):
     first = islands.add("first")
-    listener, offered = listen_near("127.0.0.1", 0, "127.0.0.2, 127.0.0.3", islands.token)
+    listener, offered = listen_near("127.0.0.1", 0, "127.0.0.2, 127.0.0.3")
     mesh = Mesh(listener, offered[0], islands.token, islands.record, offered[1:])
     joiner, late = islands.add("joiner", first, mesh=mesh), islands.add("late", first)
     for fleet in first, late:
@@ -198,7 +199,7 @@ def test_a_second_path_is_tried_while_connected_but_an_islands_own_addresses_are
 )
 def test_a_wrong_list_to_advertise_is_refused(advertise, problem):
     with pytest.raises(UserError, match=f"--advertise.*{problem}"):
-        listen_near("127.0.0.1", 0, advertise, None)
+        listen_near("127.0.0.1", 0, advertise)
 
 
 @pytest.mark.parametrize(
@@ -212,9 +213,10 @@ def test_a_pipe_with_wrong_paths_is_refused(paths, index):
 
 @pytest.mark.parametrize("head", [(1, 0, 2**31), (0, 0, 3), (1, 2**60, 1)])
 def test_a_wrong_frame_ends_its_connection(head):
-    relay, (near, gloo), (far, other) = StripedRelay(["a:1", "b:1"]), socket.socketpair(), socket.socketpair()
-    with gloo, other:
+    relay = StripedRelay(["a:1", "b:1"])
+    near, gloo = socket.socketpair()
+    with gloo, stream_pair() as (far, other):
         relay.attach(0, far)
-        other.sendall(struct.pack("!QqI", *head) + b"x")
+        other.write(struct.pack("!QqI", *head) + b"x")
         relay.start(near).ended.result(20)
         assert gloo.recv(1) == b""

@@ -162,7 +162,6 @@ def test_long_prompts_are_dropped_and_answers_fit(rl, trained_on, capsys):
         ({"staleness": 1, "no_stream": True}, "takes turns"),
         ({"layout": "tp=2"}, "The trainer is one process"),
         ({"min_islands": 2}, "would wait for ever"),
-        ({"listen": "0.0.0.0:0"}, "ATOLL_TOKEN"),
         ({"join": "127.0.0.1:1"}, "Leave it out with --join"),
     ],
     ids=str,

@@ -137,7 +137,7 @@ def test_the_doctor_names_a_slow_worker(crew, tmp_path):
 @pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
 @pytest.mark.parametrize("coding", ["auto", "fp32"])
 def test_a_slow_link_gets_coarser_changes_or_else_a_finding(coding, start, tmp_path):
-    token, run = {"ATOLL_TOKEN": "secret"}, tmp_path / "run"
+    token, run = {"ATOLL_TOKEN": "a secret for tests"}, tmp_path / "run"
     with slow_link(0.6) as network:
         address = f"{network.addresses[0]}:7700"
         options = {"listen": address, "min_islands": 2, "staleness": 0, "steps": 7, "weight_coding": coding}
@@ -160,5 +160,8 @@ def test_a_signal_ends_a_step_that_waits_for_a_stuck_worker(crew, tmp_path):
 
 def test_a_worker_needs_the_token(start):
     address = free_address()
-    start(environment={"ATOLL_TOKEN": "right"}, listen=address, min_islands=2).wait_for("Listening")
-    assert "has another token" in start(environment={"ATOLL_TOKEN": "wrong"}, join=address).wait(2).errors
+    start(environment={"ATOLL_TOKEN": "a secret for tests"}, listen=address, min_islands=2).wait_for("Listening")
+    assert (
+        "has another token"
+        in start(environment={"ATOLL_TOKEN": "another secret for tests"}, join=address).wait(2).errors
+    )

@@ -105,7 +105,6 @@ def test_a_config_survives_its_file(tmp_path_factory, text, lr, lora):
         ({"sweep": "lr=1,1.0"}, "gives one run twice"),
         ({"sweep": "lr=1,fast"}, "--lr cannot be 'fast'"),
         ({"sync": "streaming", "sync_every": 4, "sync_delay": 4}, "must be less than --sync-every"),
-        ({"listen": "0.0.0.0:0"}, "ATOLL_TOKEN"),
     ],
 )
 def test_a_mistake_is_named_and_leaves_nothing_behind(options, message, command, recipe, tmp_path):

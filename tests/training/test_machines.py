@@ -22,7 +22,7 @@ def spread(start, tmp_path):
         address = f"{network.addresses[0]}:{PORT}"
         role = {"join": address} if index else {"listen": address}
         prepare = [on_host(network, index), *cues]
-        return start(f"i{index}", prepare, {"ATOLL_TOKEN": "secret"}, name=f"i{index}", **role, **options)
+        return start(f"i{index}", prepare, {"ATOLL_TOKEN": "a secret for tests"}, name=f"i{index}", **role, **options)
 
     def spread(network, cues=(), count=None, **options):
         count = count or len(network.names)

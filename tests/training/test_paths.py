@@ -10,7 +10,7 @@ pytestmark = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
 
 
 def test_a_run_outlasts_a_throttle_and_then_the_loss_of_the_path_that_it_joined_by(start, train, tmp_path):
-    gates, secret = {3: tmp_path / "throttled", 6: tmp_path / "cut"}, {"ATOLL_TOKEN": "secret"}
+    gates, secret = {3: tmp_path / "throttled", 6: tmp_path / "cut"}, {"ATOLL_TOKEN": "a secret for tests"}
     with two_paths(40) as network:
         paths = [f"{network.address(0, path)}:7600" for path in range(2)]
         cues = [[on_host(network, host), *(hold_at(*gate) for gate in gates.items())] for host in range(2)]

@@ -1,11 +1,11 @@
 """The peak memory of an island whose state lies in files, from loading to export."""
 
-import socket
 import threading
 from types import SimpleNamespace
 
 import pytest
 import torch
+from channels import connected_channels
 from families import final_weights, save_model
 from processes import until
 from resident import MB, growth, needs_proc
@@ -21,7 +21,6 @@ from atoll.models.save import save_drawn
 from atoll.models.weights import is_tied, open_weights, skeleton
 from atoll.net.messages import Member
 from atoll.net.stream import Receiver
-from atoll.net.wire import Connection
 from atoll.sync.base import Replica, under
 from atoll.sync.fingerprint import alike, fingerprint
 from atoll.training import island as islands
@@ -147,8 +146,7 @@ def test_the_fence_does_not_wait_for_a_slow_store(island):
 def test_a_follower_is_sent_the_state_and_a_step(island):
     donor, joiner = island(), island("joiner", trained=False)
     feeds, keeper = Feeds(donor, lambda: None), Keeper(joiner, lambda: None)
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        near, far = Connection(socket.create_connection(listener.getsockname())), Connection(listener.accept()[0])
+    near, far = connected_channels()
     fleet = SimpleNamespace(follow=lambda _, check: Receiver(near, check))
 
     def give():

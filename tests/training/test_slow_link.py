@@ -38,7 +38,7 @@ def test_auto_follows_the_link_down_and_up(start, tmp_path):
 
 
 def test_auto_chooses_for_the_one_slow_link_among_fast_ones(start, tmp_path):
-    secret = {"ATOLL_TOKEN": "secret"}
+    secret = {"ATOLL_TOKEN": "a secret for tests"}
     with slow_link(None, hosts=3) as network:
         network.set_rate(3, hosts=[2])
         address, cues = f"{network.addresses[0]}:7700", [[on_host(network, host), slow_steps(0.1)] for host in range(3)]

@@ -161,7 +161,7 @@ def test_a_damaged_line_ends_the_replay(start, train, tmp_path):
 
 @pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
 def test_a_joiner_on_a_slow_link_is_sent_slopes_and_no_weights(start, tmp_path):
-    run, secret = tmp_path / "run", {"ATOLL_TOKEN": "secret"}
+    run, secret = tmp_path / "run", {"ATOLL_TOKEN": "a secret for tests"}
     cues = [before(step, partial(dawdle_while_alone, run)) for step in range(3, 60)]
     with slow_link(4) as network:
         address = f"{network.addresses[0]}:7700"

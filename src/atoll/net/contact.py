@@ -77,17 +77,17 @@ class Contact:
 
         What is sent stays in the cache, so a transfer that breaks off goes on from there, with another island.
         """
-        have, others = (
-            list(have),
-            [other for other in dict.fromkeys([*self._given, *self.others]) if other != self.address],
-        )
+        have = list(have)
+        # Each gets a second try, since it may have been only the connection that broke.
+        candidates = list(dict.fromkeys([self.address, *self._given, *self.others]))
+        untried = candidates[1:] + candidates
         while True:
             try:
                 return Fetcher(lambda: dial(self.address, self.token, m.TRAINING), report).fetch(files, into, have)
             except PeerLost as error:
-                if not others:
+                if not untried:
                     raise
-                self.address = others.pop()
+                self.address = untried.pop(0)
                 report("warning", f"{error} Trying {self.address}.")
 
     def close(self) -> None:

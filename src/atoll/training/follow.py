@@ -18,8 +18,8 @@ from atoll.core.errors import PeerLost, ProtocolError
 from atoll.net.fleet import Fleet
 from atoll.net.messages import Item, Member
 from atoll.net.stream import Receiver, size_within
+from atoll.net.transport.sockets import describe
 from atoll.net.waiting import Check
-from atoll.net.wire import describe
 from atoll.sync.auto import ALONE, LinkSpeed
 from atoll.sync.presets import EXACT
 from atoll.training.feed import File, Merge, Progress, Record, changes_go_to_disk

@@ -31,6 +31,9 @@ HANDSHAKE_S = 30.0
 _GREETING = struct.Struct("!I12s32s")
 _PROOF_BYTES = 32
 _TLS_HANDSHAKE_RECORD = b"\x16"
+_TLS_HEADER_BYTES = 5
+# RFC 7301: the extension's number, then the lengths of the extension, of its list of names, and of the one name.
+_ALPN_EXTENSION = struct.pack("!HHHB", 16, len(ALPN) + 3, len(ALPN) + 1, len(ALPN)) + ALPN.encode()
 
 
 class _Greeting(NamedTuple):
@@ -51,9 +54,17 @@ def sign(token: str, text: bytes) -> bytes:
     return hmac.digest(token.encode(errors="surrogateescape"), text, "sha256")
 
 
-def opens_a_channel(first_bytes: bytes) -> bool:
-    """For a port that also serves HTTP or HTTPS: whether a connection that starts like this comes from `dial`."""
-    return first_bytes.startswith(_TLS_HANDSHAKE_RECORD) and ALPN.encode() in first_bytes
+def opens_a_channel(first_bytes: bytes) -> bool | None:
+    """For a port that also serves HTTP or HTTPS: whether a connection that starts like this comes from `dial`.
+
+    None means that more bytes are needed to tell.
+    """
+    if not first_bytes.startswith(_TLS_HANDSHAKE_RECORD):
+        return False
+    record_bytes = _TLS_HEADER_BYTES + int.from_bytes(first_bytes[3:_TLS_HEADER_BYTES])
+    if len(first_bytes) < record_bytes:
+        return None
+    return _ALPN_EXTENSION in first_bytes
 
 
 def dial(
