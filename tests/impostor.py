@@ -1,11 +1,7 @@
 """A cue: something else on the machine calls gloo's loopback port first, and claims to be one of the ranks."""
 
-import socket
-import struct
 import threading
 from contextlib import suppress
-
-import psutil
 
 
 class Impostor:
@@ -22,14 +18,3 @@ class Impostor:
                 self.heard += data
                 if talkative:
                     sock.sendall(data)
-
-
-def listening_ports():
-    """Of this process."""
-    return {each.laddr.port for each in psutil.Process().net_connections("tcp") if each.status == psutil.CONN_LISTEN}
-
-
-def call_as(port, rank):
-    sock = socket.create_connection(("127.0.0.1", port))
-    sock.sendall(struct.pack("n", rank))
-    return sock
