@@ -43,6 +43,11 @@ class Stopped(AtollError):
         self.exit_code = 128 + signal
 
 
+def describe(error: Exception) -> str:
+    """An error as a clause, without the number that Python puts before the system's words."""
+    return (getattr(error, "strerror", None) or str(error)).rstrip(".")
+
+
 def describe_failure(error: BaseException) -> str:
     """As a clause, for other islands and the recording."""
     return (str(error) if isinstance(error, AtollError) else f"{type(error).__name__}: {error}")[:2000].rstrip(". ")

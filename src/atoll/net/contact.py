@@ -6,14 +6,13 @@ import time
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from atoll.core.errors import PeerLost, UserError
+from atoll.core.errors import PeerLost, UserError, describe
 from atoll.net import address as addresses
 from atoll.net import messages as m
 from atoll.net.fetch import Fetched, Fetcher
 from atoll.net.transport.channel import unexpected
 from atoll.net.transport.handshake import dial
 from atoll.net.transport.listener import OnEvent
-from atoll.net.transport.sockets import describe
 
 RETRY_S = 20.0
 """How long the run may take to start listening."""

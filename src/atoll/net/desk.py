@@ -5,13 +5,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from atoll.core.errors import AtollError
+from atoll.core.errors import AtollError, describe
 from atoll.net import messages as m
 from atoll.net.library import Library
 from atoll.net.transport.channel import Channel
 from atoll.net.transport.listener import OnEvent
 from atoll.net.transport.roster import Roster
-from atoll.net.transport.sockets import describe
 
 
 class Desk:

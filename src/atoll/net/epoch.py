@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from atoll.core.errors import PeerLost
+from atoll.core.errors import PeerLost, describe
 from atoll.net.group import GroupLink
 from atoll.net.mailbox import CONNECT_S
 from atoll.net.member_proof import PROOF_S, MemberProof
@@ -19,7 +19,6 @@ from atoll.net.messages import Member, Pipe, Plan, Publish
 from atoll.net.pipes import open_pipe
 from atoll.net.rendezvous import Rendezvous, gloo_group, nccl_group
 from atoll.net.striped import StripedRelay
-from atoll.net.transport.sockets import describe
 from atoll.net.transport.tls import TlsStream
 from atoll.net.waiting import POLL_S, Check, close_result, result, start
 

@@ -11,13 +11,12 @@ from pathlib import Path
 
 from filelock import FileLock
 
-from atoll.core.errors import PeerLost, ProtocolError, UserError
+from atoll.core.errors import PeerLost, ProtocolError, UserError, describe
 from atoll.core.files import PARTIAL, cache_dir, scratch_beside
 from atoll.net.library import CHUNK_BYTES, check_file_name, file_info
 from atoll.net.messages import Chunk, Fetch, FileInfo, Refusal
 from atoll.net.transport.channel import Channel, unexpected
 from atoll.net.transport.listener import OnEvent
-from atoll.net.transport.sockets import describe
 
 PROGRESS_S = 5.0
 _CHUNK_S = 60.0

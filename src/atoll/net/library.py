@@ -8,11 +8,10 @@ from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from atoll.core.errors import ProtocolError
+from atoll.core.errors import ProtocolError, describe
 from atoll.core.files import remembered_sha256
 from atoll.net.messages import Chunk, Fetch, FileInfo, Message, Refusal
 from atoll.net.transport.channel import Channel, unexpected
-from atoll.net.transport.sockets import describe
 
 CHUNK_BYTES = 1 << 18
 _SAMPLE_BYTES = 1 << 13

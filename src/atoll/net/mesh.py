@@ -15,7 +15,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
-from atoll.core.errors import ProtocolError, UserError
+from atoll.core.errors import ProtocolError, UserError, describe
 from atoll.net import address as addresses
 from atoll.net import messages as m
 from atoll.net.book import Book
@@ -25,7 +25,7 @@ from atoll.net.peer import Control, Path, Peer
 from atoll.net.transport.channel import Channel, unexpected
 from atoll.net.transport.handshake import HANDSHAKE_S, dial
 from atoll.net.transport.listener import Listener, OnEvent
-from atoll.net.transport.sockets import describe, hang_up, retransmit_promptly, seconds_since_data
+from atoll.net.transport.sockets import hang_up, retransmit_promptly, seconds_since_data
 from atoll.net.waiting import close_result, first, start
 
 DIAL_S = 1.5

@@ -10,9 +10,8 @@ from typing import BinaryIO
 
 import msgspec
 
-from atoll.core.errors import UserError
+from atoll.core.errors import UserError, describe
 from atoll.core.files import write_text
-from atoll.net.wire import describe
 
 FORMAT = 1
 _OPENING = b'{"format":%d,"index":' % FORMAT

@@ -14,11 +14,10 @@ from torch import Tensor
 
 from atoll.checkpoint.capture import Capture
 from atoll.core import mapped
-from atoll.core.errors import ProtocolError
+from atoll.core.errors import ProtocolError, describe
 from atoll.net.messages import Refusal
 from atoll.net.stream import Sender
 from atoll.net.transport.channel import Channel
-from atoll.net.transport.sockets import describe
 from atoll.sync.presets import Choice
 from atoll.training.island import Island
 from atoll.training.journal import Line

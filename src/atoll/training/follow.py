@@ -14,11 +14,10 @@ from atoll.checkpoint.base import Damaged, Piece
 from atoll.checkpoint.capture import CHUNK_BYTES
 from atoll.checkpoint.format import FILE_NAME, MANIFEST, read
 from atoll.core import mapped
-from atoll.core.errors import PeerLost, ProtocolError
+from atoll.core.errors import PeerLost, ProtocolError, describe
 from atoll.net.fleet import Fleet
 from atoll.net.messages import Item, Member
 from atoll.net.stream import Receiver, size_within
-from atoll.net.transport.sockets import describe
 from atoll.net.waiting import Check
 from atoll.sync.auto import ALONE, LinkSpeed
 from atoll.sync.presets import EXACT

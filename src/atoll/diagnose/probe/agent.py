@@ -5,7 +5,7 @@ from concurrent.futures import Future, wait
 from contextlib import closing
 from functools import partial
 
-from atoll.core.errors import AtollError, PeerLost, ProtocolError, UserError
+from atoll.core.errors import AtollError, PeerLost, ProtocolError, UserError, describe
 from atoll.diagnose.probe import protocol as p
 from atoll.diagnose.probe.bench import Bench
 from atoll.diagnose.probe.exchange import exchange
@@ -16,7 +16,6 @@ from atoll.net.mailbox import Mailbox
 from atoll.net.membership import new_id
 from atoll.net.transport.channel import Channel
 from atoll.net.transport.handshake import dial
-from atoll.net.transport.sockets import describe
 from atoll.net.waiting import start
 
 CONNECT_S = 3.0

@@ -6,10 +6,9 @@ import tempfile
 import time
 from pathlib import Path
 
-from atoll.core.errors import UserError
+from atoll.core.errors import UserError, describe
 from atoll.core.text import printable
 from atoll.diagnose.probe.results import MAX_TEXT, Disk
-from atoll.net.transport.sockets import describe
 
 _BLOCK_BYTES, _MAX_BYTES = 2**22, 2**28
 _LONG_ENOUGH_S = 0.5

@@ -3,12 +3,11 @@
 import time
 from collections.abc import Sequence
 
-from atoll.core.errors import PeerLost, UserError
+from atoll.core.errors import PeerLost, UserError, describe
 from atoll.diagnose.probe import protocol as p
 from atoll.diagnose.probe.agent import CONNECT_S
 from atoll.net.transport.channel import Channel, PeerLeft
 from atoll.net.transport.handshake import dial
-from atoll.net.transport.sockets import describe
 
 RETRY_S = 20.0
 """How long the first island may take to start listening."""

@@ -6,11 +6,10 @@ import time
 from dataclasses import dataclass
 from typing import Literal
 
-from atoll.core.errors import PeerLost, ProtocolError
+from atoll.core.errors import PeerLost, ProtocolError, describe
 from atoll.diagnose.probe import protocol as p
 from atoll.diagnose.probe.results import MAX_TEXT
 from atoll.net.transport.channel import Channel, PeerLeft
-from atoll.net.transport.sockets import describe
 from atoll.net.waiting import POLL_S, start
 
 _HEARTBEAT_S = 0.1

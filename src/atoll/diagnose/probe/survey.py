@@ -7,7 +7,7 @@ from itertools import combinations, permutations
 
 from msgspec.structs import replace
 
-from atoll.core.errors import PeerLost, ProtocolError
+from atoll.core.errors import PeerLost, ProtocolError, describe
 from atoll.diagnose.probe import protocol as p
 from atoll.diagnose.probe.admission import Seat
 from atoll.diagnose.probe.findings import diagnose
@@ -16,7 +16,6 @@ from atoll.diagnose.probe.results import Hardware, Island, Link, Result, Test
 from atoll.diagnose.probe.search import Pair, disjoint, judge, search
 from atoll.net.membership import new_id
 from atoll.net.transport.listener import OnEvent
-from atoll.net.transport.sockets import describe
 from atoll.net.waiting import start
 
 SCORED_BYTES = 2**23

@@ -6,11 +6,11 @@ from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
-from atoll.core.errors import ProtocolError
+from atoll.core.errors import ProtocolError, describe
 from atoll.net.transport import handshake
 from atoll.net.transport.certificate import new_identity
 from atoll.net.transport.channel import Channel, WireProtocol
-from atoll.net.transport.sockets import describe, hang_up
+from atoll.net.transport.sockets import hang_up
 
 MAX_HANDSHAKES = 64
 """Connections that may be in the handshake at once. Later ones wait in the kernel's queue."""

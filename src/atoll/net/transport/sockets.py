@@ -52,8 +52,3 @@ def wait_for(sock: socket.socket, event: int, timeout_s: float) -> bool:
     poll = select.poll()
     poll.register(descriptor, event)
     return bool(poll.poll(1000 * min(max(timeout_s, 0.0), _LONGEST_POLL_S)))
-
-
-def describe(error: Exception) -> str:
-    """An error as a clause, without the number that Python puts before the system's words."""
-    return (getattr(error, "strerror", None) or str(error)).rstrip(".")

@@ -14,9 +14,8 @@ import torch
 from msgspec import Meta
 from torch import Tensor
 
-from atoll.core.errors import PeerLost, ProtocolError
+from atoll.core.errors import PeerLost, ProtocolError, describe
 from atoll.net.transport.channel import Channel, PeerLeft, WireProtocol
-from atoll.net.transport.sockets import describe
 from atoll.serving.messages import Cancel, Change, Follow, Message, Report, Request, SetAdapter, Swap
 from atoll.serving.model.batch import Span
 

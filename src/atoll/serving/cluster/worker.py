@@ -10,11 +10,10 @@ from pathlib import Path
 import torch
 
 from atoll.core.device import side_thread
-from atoll.core.errors import AtollError, PeerLost, UserError
+from atoll.core.errors import AtollError, PeerLost, UserError, describe
 from atoll.net.messages import Enquiry, Offer
 from atoll.net.transport.channel import Channel, WireProtocol, unexpected
 from atoll.net.transport.handshake import dial
-from atoll.net.transport.sockets import describe
 from atoll.serving.changes import apply
 from atoll.serving.cluster.channel import (
     Dismissed,

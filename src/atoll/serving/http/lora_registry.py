@@ -6,9 +6,8 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from atoll.core.errors import UserError
+from atoll.core.errors import UserError, describe
 from atoll.models import source
-from atoll.net.wire import describe
 from atoll.serving.adapters import read_lora
 from atoll.serving.config import ServeConfig
 from atoll.serving.http.access import OPERATOR

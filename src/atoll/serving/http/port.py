@@ -1,4 +1,4 @@
-"""One port for HTTP or HTTPS clients and for workers, which a connection's first byte tells apart."""
+"""One port for HTTP or HTTPS clients and for workers, which a connection's first bytes tell apart."""
 
 import asyncio
 import socket
@@ -12,10 +12,13 @@ from fastapi import FastAPI
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from atoll.core.errors import UserError
-from atoll.serving.cluster.terms import KNOCK
+from atoll.net.transport.handshake import opens_a_channel
 
 _IDLE_S = 75
 _ACCEPT_RETRY_S = 0.1
+_PEEK_BYTES = 1 << 17
+"""More than the longest TLS record that a header can announce."""
+_PEEK_RETRY_S = 0.05
 
 
 def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | None:
@@ -47,7 +50,7 @@ def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | N
 
 
 class SharedPortServer(uvicorn.Server):
-    """It accepts connections itself, since uvicorn would begin TLS before a worker's first byte could be seen."""
+    """It accepts connections itself, since uvicorn would begin TLS before a worker's first bytes could be seen."""
 
     def __init__(
         self,
@@ -56,7 +59,7 @@ class SharedPortServer(uvicorn.Server):
         tls: ssl.SSLContext | None,
         take_worker: Callable[[socket.socket, str], None],
     ) -> None:
-        """`take_worker` gets a worker's socket, with only the knock read, and its host. It must not block."""
+        """`take_worker` gets a worker's socket, from which nothing has been read, and its host. It must not block."""
         super().__init__(uvicorn.Config(app, log_level="error", lifespan="off", ws="none", timeout_keep_alive=_IDLE_S))
         self._listener = listener
         self._tls = tls
@@ -97,10 +100,8 @@ class SharedPortServer(uvicorn.Server):
                 sock.setblocking(False)
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 async with asyncio.timeout(_IDLE_S):
-                    await _readable(sock)
-                if sock.recv(len(KNOCK), socket.MSG_PEEK) == KNOCK:
-                    sock.recv(len(KNOCK))
-                    sock.setblocking(True)
+                    is_worker = await _is_worker(sock)
+                if is_worker:
                     self._take_worker(socket.socket(fileno=sock.detach()), host)
                 else:
                     client = socket.socket(fileno=sock.detach())
@@ -110,6 +111,13 @@ class SharedPortServer(uvicorn.Server):
 
     def _protocol(self) -> asyncio.Protocol:
         return H11Protocol(self.config, self.server_state, self.lifespan.state)
+
+
+async def _is_worker(sock: socket.socket) -> bool:
+    await _readable(sock)
+    while (answer := opens_a_channel(sock.recv(_PEEK_BYTES, socket.MSG_PEEK))) is None:
+        await asyncio.sleep(_PEEK_RETRY_S)  # The socket stays readable, since nothing is taken from it.
+    return answer
 
 
 async def _readable(sock: socket.socket) -> None:

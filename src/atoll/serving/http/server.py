@@ -11,9 +11,9 @@ from atoll.core.options import flag
 from atoll.core.progress import Display
 from atoll.core.signals import on_signals
 from atoll.net import address as addresses
-from atoll.net.transport.token import given_token, kept_token
+from atoll.net.transport.token import given_token
 from atoll.net.waiting import start
-from atoll.serving.cluster.terms import KNOCK
+from atoll.serving.cluster.terms import SERVING
 from atoll.serving.cluster.worker import Call, Worker
 from atoll.serving.config import ServeConfig
 from atoll.serving.http.access import AccessControl
@@ -37,7 +37,7 @@ def run(config: ServeConfig) -> None:
     tls = tls_context(config.ssl_certfile, config.ssl_keyfile)
     folders = AdapterFolders(config.adapter_folders)
     host, port = addresses.split(config.listen or _ADDRESS, "--listen")
-    with closing(addresses.listen_on(host, port, "given or generated below", "--listen")) as listener:
+    with closing(addresses.listen_on(host, port, "--listen")) as listener:
         listener.listen(_BACKLOG)
         address = addresses.join(*listener.getsockname()[:2])
         credentials = read_credentials(config, address)
@@ -45,7 +45,7 @@ def run(config: ServeConfig) -> None:
         access = AccessControl(credentials.api_keys, credentials.metrics_key, host)
         api = Api(config, service, access, folders)
         if credentials.worker_token:
-            take_worker = service.leader.gate_for_joiners(credentials.worker_token).take
+            take_worker = service.leader.accept_joiners(credentials.worker_token, SERVING).take
         else:
             take_worker = _WorkerRefusal(say).take
         for notice in credentials.notices:
@@ -57,15 +57,15 @@ def run(config: ServeConfig) -> None:
 
 
 def _join(config: ServeConfig, address: str, say: Say) -> None:
-    _, port = addresses.split(address, "--join")
+    addresses.split(address, "--join")
     if (degrees := degrees_of(config)).dp > 1:
         raise UserError("A joiner is one replica or one rank. Leave dp out of --layout, and start a joiner for each.")
     for name in ("listen", "ssl_certfile", "ssl_keyfile", "remote_ranks", "adapters", "adapter_folders", "name"):
         if getattr(config, name):
             raise UserError(f"{flag(name)} is the server's to set. Leave it out with --join.")
-    token = given_token() or kept_token(port)
+    token = given_token()
     say(f"Calling {address}.")
-    Worker(config, Call(address, token, KNOCK), Place(0, degrees.size), say).work()
+    Worker(config, Call(address, token), Place(0, degrees.size), say).work()
     say("The server has stopped.")
 
 
