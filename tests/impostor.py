@@ -1,7 +1,16 @@
-"""A cue: something else on the machine calls gloo's loopback port first, and claims to be one of the ranks."""
+"""Something else on the machine calls gloo's loopback port first, and claims to be one of the ranks."""
 
+import itertools
 import threading
+import time
 from contextlib import suppress
+from pathlib import Path
+
+import torch.distributed as dist
+
+from atoll.net import member_proof
+from atoll.net.rendezvous import GlooCard
+from atoll.training.sharded import guarded_groups
 
 
 class Impostor:
@@ -18,3 +27,49 @@ class Impostor:
                 self.heard += data
                 if talkative:
                     sock.sendall(data)
+
+
+def let_an_impostor_in(log):
+    """A cue for a sharded island of two ranks: into the first group that carries the island's orders."""
+    member_proof.PROOF_S = 2.0
+    groups = itertools.count()
+    gloo = dist.distributed_c10d.ProcessGroupGloo
+    is_proven = guarded_groups._is_proven
+
+    class Store(dist.Store):
+        def __init__(self, inner, rank):
+            super().__init__()
+            self.inner = inner
+            self.peer = 1 - rank
+
+        def set(self, key, value):
+            Impostor(GlooCard(bytes(value), 2).call_as(self.peer), talkative=True)
+            time.sleep(0.1)  # gloo gives no sign that it has taken the connection.
+            self.inner.set(key, value)
+
+        def get(self, key):
+            return self.inner.get(key)
+
+        def wait(self, keys, timeout=None):
+            self.inner.wait(keys)
+
+        def check(self, keys):
+            return self.inner.check(keys)
+
+    class Gloo(gloo):
+        kept = []  # noqa: RUF012
+
+        def __init__(self, store, rank, size, **options):
+            if next(groups) == 1:
+                self.kept.append(store := Store(store, rank))
+            super().__init__(store, rank, size, **options)
+            self.kept.append(self)
+
+    def noting(*arguments):
+        result = is_proven(*arguments)
+        with Path(log).open("a") as file:
+            print(result, file=file)
+        return result
+
+    dist.distributed_c10d.ProcessGroupGloo = Gloo
+    guarded_groups._is_proven = noting

@@ -71,6 +71,10 @@ def hang_with_a_heartbeat():
     Bench.check = lambda _: threading.Event().wait()
 
 
+def answer_no_calls():
+    agent.Agent.serve = lambda _self, channel, _note: channel.close()
+
+
 def fill_the_disk():
     def fsync(_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))

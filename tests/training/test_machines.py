@@ -1,5 +1,6 @@
 """Islands in network namespaces of their own: firewalls, pulled cables, splits and full links."""
 
+import re
 import signal
 import subprocess
 
@@ -51,6 +52,28 @@ def test_one_open_port_is_enough_for_joiners_that_can_accept_nothing(spread, tra
         wait(islands)
     assert set(column(tmp_path / "i2", "islands")) == {3}
     assert_matches(tmp_path / "i2", train())
+
+
+def busiest_ports(network):
+    """Those of host 0's connection that has sent the most, which carries the tensors."""
+    listing = subprocess.run(network.command(0, ["ss", "-tinH", "dst", network.addresses[1]]), capture_output=True)
+    found = re.findall(r":(\d+) +\S+:(\d+)\s.*? bytes_sent:(\d+)", listing.stdout.decode())
+    own, theirs, _ = max(found, key=lambda row: int(row[2]))
+    return own, theirs
+
+
+@pytest.mark.slow
+def test_steps_go_on_when_the_tensors_connection_backs_off_while_heartbeats_pass(spread, tmp_path):
+    """That is where a link that comes and goes can leave TCP. Here the one connection loses every packet."""
+    with slow_link(20) as network:
+        islands = spread(network, [hold_at(3, tmp_path / "go")], sync="delta", failure_timeout=1.5)
+        until(lambda: len(lines(tmp_path / "i0")) == 2)
+        own, theirs = busiest_ports(network)
+        network.ip(1, f"rule add ipproto tcp sport {theirs} dport {own} blackhole")
+        (tmp_path / "go").touch()
+        wait(islands)
+    assert "broke" in events(tmp_path / "i0", "interrupted")[0]["message"]
+    assert column(tmp_path / "i0", "step") == list(range(1, 9))
 
 
 def test_a_joiner_advertises_the_address_that_routes_to_the_run(spread, tmp_path):

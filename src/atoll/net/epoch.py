@@ -12,7 +12,6 @@ import torch
 
 from atoll.core.errors import PeerLost, describe
 from atoll.net.group import GroupLink
-from atoll.net.mailbox import CONNECT_S
 from atoll.net.member_proof import PROOF_S, MemberProof
 from atoll.net.mesh import Mesh
 from atoll.net.messages import Member, Pipe, Plan, Publish
@@ -81,7 +80,7 @@ def _proven_group(store: Rendezvous, rank: int, plan: Plan, token: str) -> Any:
                 raise ConnectionError(f"the connection to island {plan.members[peer].name} broke")
             if time.monotonic() > deadline:
                 raise ConnectionError(f"another process on this machine has posed as island {plan.members[peer].name}")
-    proof.check(lambda peer: CONNECT_S if peer in store.relays else PROOF_S)
+    proof.check(store.relays)
     return group
 
 

@@ -313,6 +313,7 @@ class Fleet:
     def _keep_time(self) -> None:
         while not self._closed.is_set():
             self.mesh.redial()
+            self.mesh.cut_stalled_connections(self._liveness.timeout_s)
             with self._deciding() as state:
                 if self._closed.is_set() or state.own.phase is Phase.GONE:
                     return

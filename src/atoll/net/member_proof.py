@@ -5,7 +5,7 @@ be one of its peers. So the members' first messages are proofs of a shared secre
 """
 
 import hmac
-from collections.abc import Callable
+from collections.abc import Collection
 from datetime import timedelta
 from typing import Any
 
@@ -15,6 +15,7 @@ from atoll.net.transport.handshake import sign
 
 PROOF_S = 10.0
 """How long a member on this machine may take to send its proof."""
+_REMOTE_PROOF_S = 60.0
 _TAG = 0
 
 
@@ -33,11 +34,12 @@ class MemberProof:
             for peer in peers
         }
 
-    def check(self, timeout_s: Callable[[int], float] = lambda _: PROOF_S) -> None:
+    def check(self, remote_ranks: Collection[int] = ()) -> None:
         """Raises `RuntimeError`, as gloo does, unless each rank's proof is right and comes in its time."""
         for peer, works in self._works.items():
+            timeout_s = _REMOTE_PROOF_S if peer in remote_ranks else PROOF_S
             for work in works:
-                work.wait(timedelta(seconds=timeout_s(peer)))
+                work.wait(timedelta(seconds=timeout_s))
             if not hmac.compare_digest(self._received[peer].numpy().tobytes(), self._proof(peer, self._rank)):
                 raise RuntimeError(f"another process on this machine has posed as rank {peer}")
 

@@ -103,6 +103,12 @@ class Mesh:
         if news:
             _in_background(self.on_addresses, self._told)
 
+    def cut_stalled_connections(self, timeout_s: float) -> None:
+        """End the connections that will not try again within `timeout_s`. Call it several times a second."""
+        with self._lock:
+            for peer in self._peers.values():
+                peer.cut_stalled_connections(timeout_s)
+
     @property
     def live_addresses(self) -> list[str]:
         with self._lock:

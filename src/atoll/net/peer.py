@@ -1,5 +1,6 @@
 """What the mesh holds of one island: the paths to it, and the connections on each."""
 
+import math
 import socket
 from collections import deque
 from typing import NamedTuple
@@ -8,12 +9,13 @@ from weakref import WeakKeyDictionary
 from atoll.net import messages as m
 from atoll.net.address import is_loopback, split
 from atoll.net.transport.channel import Channel
-from atoll.net.transport.sockets import hang_up, seconds_since_data
+from atoll.net.transport.sockets import backoff_s, hang_up, seconds_since_data
 
 DEAD_PATH_S = 5.0
 """How long a path may be silent while another is not. TCP would go on trying for minutes, ever more rarely."""
 _MAX_UNSENT_BYTES = 64 << 20
 _REMEMBERED = 1024
+_LINK_IS_UP_S = 0.5
 
 
 class Path(NamedTuple):
@@ -95,6 +97,17 @@ class Peer:
             for path, seconds in quiet_s.items():
                 if seconds > DEAD_PATH_S + min(quiet_s.values()):
                     self._cut(path)
+
+    def cut_stalled_connections(self, timeout_s: float) -> None:
+        """TCP doubles its wait after each loss, so on a link that comes and goes it may miss the times when it works.
+
+        While heartbeats arrive, a new connection does better. Several paths have a rule of their own.
+        """
+        controls = {control.connection.socket for control in self.controls}
+        if not self.has_several and min(map(seconds_since_data, controls), default=math.inf) < _LINK_IS_UP_S:
+            for sock in set(self.sockets) - controls:
+                if backoff_s(sock) >= timeout_s:
+                    hang_up(sock)
 
     def is_news(self, message: m.Message) -> bool:
         """With several paths, a message comes on each, and on one that has stalled it comes late."""

@@ -10,6 +10,7 @@ KEEPALIVE_S = 60
 """How long the peer's kernel may leave us unanswered. It answers even while its process is busy."""
 
 _LAST_DATA_RECEIVED = struct.Struct("52xI")  # tcpi_last_data_recv, in milliseconds.
+_RETRANSMISSION = struct.Struct("2xB5xI")  # tcpi_retransmits, and tcpi_rto in microseconds.
 _TCP_THIN_LINEAR_TIMEOUTS = 16
 _LONGEST_POLL_S = 86400.0
 
@@ -37,11 +38,21 @@ def hang_up(sock: socket.socket) -> None:
 
 def seconds_since_data(sock: socket.socket) -> float:
     """As Linux's kernel knows it, whether or not the bytes have been read. Infinite where it cannot be known."""
+    info = _tcp_info(sock, _LAST_DATA_RECEIVED)
+    return info[0] / 1000 if info else math.inf
+
+
+def backoff_s(sock: socket.socket) -> float:
+    """How long Linux now waits before it sends lost data again, if that has been lost twice already. Otherwise 0."""
+    num_retransmissions, timeout_us = _tcp_info(sock, _RETRANSMISSION) or (0, 0)
+    return timeout_us / 1e6 if num_retransmissions >= 2 else 0.0
+
+
+def _tcp_info(sock: socket.socket, fields: struct.Struct) -> tuple[int, ...] | None:
     try:
-        info = sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA_RECEIVED.size)
+        return fields.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, fields.size))
     except (OSError, AttributeError):
-        return math.inf
-    return _LAST_DATA_RECEIVED.unpack(info)[0] / 1000
+        return None
 
 
 def wait_for(sock: socket.socket, event: int, timeout_s: float) -> bool:

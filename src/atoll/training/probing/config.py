@@ -22,7 +22,7 @@ class ProbeConfig:
     islands: _Islands = 1
     """How many islands to test on this machine, at the same time."""
     listen: Text | None = None
-    """HOST:PORT on which to accept other islands. Beyond loopback, all need the same secret in ATOLL_TOKEN."""
+    """HOST:PORT on which to accept other islands. Without ATOLL_TOKEN, a token is generated and printed."""
     min_islands: _Islands | None = None
     """With --listen: begin once there are this many islands. By default, one more than this machine has."""
     join: Text | None = None
