@@ -66,8 +66,8 @@ def busiest_ports(network):
 def test_steps_go_on_when_the_tensors_connection_backs_off_while_heartbeats_pass(spread, tmp_path):
     """That is where a link that comes and goes can leave TCP. Here the one connection loses every packet."""
     with slow_link(20) as network:
-        islands = spread(network, [hold_at(3, tmp_path / "go")], sync="delta", failure_timeout=1.5)
-        until(lambda: len(lines(tmp_path / "i0")) == 2)
+        islands = spread(network, [hold_at(5, tmp_path / "go")], sync="delta", failure_timeout=1.5)
+        until(lambda: len(lines(tmp_path / "i0")) >= 2)
         own, theirs = busiest_ports(network)
         network.ip(1, f"rule add ipproto tcp sport {theirs} dport {own} blackhole")
         (tmp_path / "go").touch()
