@@ -104,7 +104,7 @@ class RlConfig:
     islands: Annotated[int, Field(gt=0, le=256)] = 1
     """Processes on this machine: one trains, and the others are workers, which write the answers."""
     listen: Text | None = None
-    """HOST:PORT on which to accept workers. Beyond loopback, all need the same secret in ATOLL_TOKEN."""
+    """HOST:PORT on which to accept workers. Without ATOLL_TOKEN, a token is generated and printed."""
     min_islands: Count | None = None
     """Wait for this many before the first step, counting the trainer."""
     join: Text | None = None

@@ -169,7 +169,7 @@ class TrainConfig(EvalConfig):
     islands: Annotated[int, Field(gt=0, le=256)] = 1
     """How many islands to start on this machine. One that crashes is started again."""
     listen: Text | None = None
-    """HOST:PORT on which to accept other islands. Beyond loopback, all need the same secret in ATOLL_TOKEN."""
+    """HOST:PORT on which to accept other islands. Without ATOLL_TOKEN, a token is generated and printed."""
     min_islands: Count | None = None
     """Wait for this many islands before the first step."""
     join: Text | None = None
