@@ -180,17 +180,3 @@ def test_a_damaged_step_does_not_push_out_a_whole_one(tmp_path):
     assert store.latest().step == 1
     save(store, snapshot(3))
     assert store.steps() == [1, 3]
-
-
-def test_a_store_that_hangs_loses_its_checkpoint_and_lets_training_go_on(remote, monkeypatch):
-    monkeypatch.setattr(capture, "CHUNK_BYTES", 512)
-    release, write = threading.Event(), remote.write
-    remote.write = lambda *arguments: release.wait(60) and write(*arguments)
-    saver = Saver(remote, pytest.fail, lambda: None, patience_s=0.1)
-    saver.save(snapshot(1), unhurried_s=0, max_bytes=0, start=0.0)
-    saver.fence()
-    assert saver.busy
-    release.set()
-    with pytest.raises(UserError, match="given up"):
-        saver.wait()
-    assert remote.latest() is None

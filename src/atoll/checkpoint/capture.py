@@ -71,15 +71,13 @@ class Capture:
         self.cpu_s, self._moved_at = 0.0, time.monotonic()
         threading.Thread(target=self._copy_all, name="atoll-capture", daemon=False).start()
 
-    def fence(self, pulse: Callable[[], None], patience_s: float = math.inf) -> None:
-        """When this returns, the snapshot's tensors may change. A reader that stalls for `patience_s` loses it."""
+    def fence(self, pulse: Callable[[], None]) -> None:
+        """When this returns, the snapshot's tensors may change."""
         with self._changed:
             self._hurry_at = 0.0
             self._changed.notify_all()
             while not self._changed.wait_for(lambda: self._copied, POLL_S):
                 self.pulse_if_moving(pulse)
-                if time.monotonic() - self._moved_at > patience_s:
-                    self.cancel()
 
     def pulse_if_moving(self, pulse: Callable[[], None]) -> None:
         """To wait for a disk that has hung is to be stuck."""

@@ -19,7 +19,7 @@ OnSaved = Callable[[int, str, dict[str, float]], None]
 def interval_s(cost_s: float, writing_s: float, trained_s: float, num_failures: int) -> float:
     """Young's formula, which balances the cost of saving against the work that a failure loses.
 
-    It is never so short that saving costs over 2%, or that the store is busy for over half the time.
+    It is never so short that saving costs over 2%, or that the disk is busy for over half the time.
     """
     between_s = (trained_s + FIRST_S) / num_failures if num_failures else max(trained_s, _UNTESTED_S)
     best_s = min(math.sqrt(2 * cost_s * between_s), _LONGEST_S)
@@ -29,14 +29,9 @@ def interval_s(cost_s: float, writing_s: float, trained_s: float, num_failures: 
 class Saver:
     """One save at a time. An error in the background is raised by the next call."""
 
-    def __init__(
-        self, store: Store, on_saved: OnSaved, pulse: Callable[[], None], patience_s: float = math.inf
-    ) -> None:
-        """`on_saved(step, where, costs)` is called in the background, and `pulse` while this thread waits for bytes.
-
-        A save is given up if it holds up the training, and the store has taken nothing for `patience_s`.
-        """
-        self._store, self._on_saved, self._pulse, self._patience_s = store, on_saved, pulse, patience_s
+    def __init__(self, store: Store, on_saved: OnSaved, pulse: Callable[[], None]) -> None:
+        """`on_saved(step, where, costs)` is called in the background, and `pulse` while this thread waits for bytes."""
+        self._store, self._on_saved, self._pulse = store, on_saved, pulse
         self._pool = ThreadPoolExecutor(1, "atoll-save")
         self._capture: Capture | None = None
         self._writing: Future[None] | None = None
@@ -60,7 +55,7 @@ class Saver:
     def fence(self) -> None:
         if self._capture and not self._fenced:
             start = time.perf_counter()
-            self._capture.fence(self._pulse, self._patience_s)
+            self._capture.fence(self._pulse)
             self._fenced, self.blocked_s = True, self.blocked_s + time.perf_counter() - start
         if not self.busy:
             self.wait()

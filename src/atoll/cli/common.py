@@ -47,6 +47,16 @@ def before_and_after(result: dict[str, Any], labels: dict[str, str]) -> list[str
     return lines
 
 
+def best_checkpoint(result: dict[str, Any], key: str, label: str) -> list[str]:
+    """A line that is yet to be formatted with `result`, if an earlier checkpoint evaluated better than the last."""
+    if result["best_step"] in (None, result["steps"]):
+        return []
+    return [
+        f"{label} was best, {result[f'best_{key}']:.4f}, at step {{best_step}}. "
+        "To use that checkpoint: atoll export {best_checkpoint} --out FOLDER"
+    ]
+
+
 def report(
     as_json: bool,
     work: Callable[[], dict[str, Any]],

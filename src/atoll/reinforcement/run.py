@@ -62,6 +62,10 @@ def run(config: RlConfig) -> dict[str, Any]:
     for key in ("reward", "eval_reward"):
         values = [line[key] for line in lines if key in line] or [None]
         summary |= {f"first_{key}": values[0], key: values[-1]}
+    rewards = {line["step"]: line["eval_reward"] for line in lines if "eval_reward" in line}
+    summary["best_step"] = result.best_step
+    summary["best_eval_reward"] = rewards.get(result.best_step)
+    summary["best_checkpoint"] = result.best_checkpoint
     return summary | {"samples": sum(line.get("samples", 0) for line in lines)}
 
 

@@ -2,32 +2,40 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
+from torch import Tensor
+
+from atoll.checkpoint.base import Snapshot
+from atoll.checkpoint.best import best_of, read_scores
 from atoll.checkpoint.folder import FolderStore
-from atoll.checkpoint.remote import RemoteStore
+from atoll.checkpoint.format import read
 from atoll.checkpoint.saver import FIRST_S, Saver, interval_s
-from atoll.checkpoint.slices import part_of
-from atoll.core.errors import UserError
+from atoll.checkpoint.uploader import Part, Uploader
 from atoll.training.island import Island
 from atoll.training.journal import read_lines
+from atoll.training.site import PRIVATE
 from atoll.training.zo.replay import go_on_from_log, is_replayable, restore
 
 
 class Keeper:
-    def __init__(self, island: Island, pulse: Callable[[], None]) -> None:
-        self._island, config = island, island.job.config
-        self.folder = FolderStore(island.folder.checkpoints, config.keep_checkpoints, self._warn)
+    def __init__(self, island: Island, pulse: Callable[[], None], uploader: Uploader | None = None) -> None:
+        """`uploader` copies finished checkpoints to `--store`. Its owner waits for it; this class never does."""
+        self._island = island
+        self._uploader = uploader
+        self._scores = partial(read_scores, island.folder.metrics)
+        if uploader:
+            self.folder = uploader.folder
+        else:
+            keep = island.job.config.keep_checkpoints
+            self.folder = FolderStore(island.folder.checkpoints, keep, self._warn, self._scores)
         self.folder.check_writable()
         self._saver = Saver(self.folder, self._saved, pulse)
-        self._remote: tuple[RemoteStore, Saver] | None = None
-        if config.store:
-            if Path(config.store).expanduser().resolve().is_relative_to(self.folder.root.resolve()):
-                raise UserError(f"--store {config.store} is where the run keeps its own checkpoints. Give another.")
-            store = RemoteStore(config.store, config.keep_checkpoints, island.folder.path, self._warn)
-            store.claim(island.job.identity)
-            self._remote = store, Saver(store, self._saved, pulse, patience_s=2 * config.failure_timeout)
+        self._after_save: Callable[[str], None] | None = None
+        """What follows the save that is under way. It is given the finished checkpoint's folder."""
         self.covered = False
         """Whether another island of this epoch writes this machine's run folder."""
         self.part: tuple[int, int] | None = 0, 1
@@ -35,18 +43,20 @@ class Keeper:
         self.num_failures = 0
         self._began = self._saved_at = time.monotonic()
         self._saved_state: object = None
-        island.fences.append(self._fence)
+        island.fences.append(self._saver.fence)
 
     def resume(self) -> None:
         island, log = self._island, list(read_lines(self._island.folder.metrics)) if is_replayable(self._island) else []
         self._restore()
         go_on_from_log(island, log)
+        if self._uploader:
+            self._uploader.download_best()
 
     def _restore(self) -> None:
         island, snapshot = self._island, self.folder.latest()
         where = str(island.folder.path)
-        if self._remote and (newer := self._remote[0].latest(snapshot.step if snapshot else -1)):
-            snapshot, where = newer, self._remote[0].url
+        if self._uploader and (newer := self._uploader.store.latest(snapshot.step if snapshot else -1)):
+            snapshot, where = newer, self._uploader.store.url
         if snapshot is None:
             if self.folder.steps():
                 self._warn("No checkpoint is whole. Unless another island has the run, it starts from step 0.")
@@ -61,9 +71,8 @@ class Keeper:
         saver, now = self._saver, time.monotonic()
         wait_s = FIRST_S
         if saver.writing_s:
-            savers = [saver, *(self._remote or ())[1:]]
-            cost_s = sum(each.blocked_s + each.cpu_s for each in savers)
-            wait_s = interval_s(cost_s, max(each.writing_s for each in savers), now - self._began, self.num_failures)
+            cost_s = saver.blocked_s + saver.cpu_s + (self._uploader.cpu_s if self._uploader else 0.0)
+            wait_s = interval_s(cost_s, saver.writing_s, now - self._began, self.num_failures)
         if self.covered or saver.busy or now - self._saved_at < wait_s:
             return False
         self._saved_at = now
@@ -72,43 +81,88 @@ class Keeper:
     @property
     def store_id(self) -> int | None:
         """Equal for the islands that write to one store."""
-        return None if self.covered or not self._remote else self._remote[0].id
+        return None if self.covered or not self._uploader else self._uploader.store.id
 
     @property
     def cannot_upload(self) -> bool:
-        return bool(self._remote and self.part and (self._remote[1].busy or self._is_outpaced))
+        # The saver is asked first, because it hands its checkpoint to the uploader before it is done.
+        return bool(self._uploader and self.part and (self._saver.busy or self._uploader.busy))
 
-    def save(self, step_s: float, upload: bool = True) -> None:
-        """In the background. `step_s` is about how long it is until the next commit."""
-        island, exact = self._island, self._island.is_like_all
-        if (self._is_outpaced and step_s < math.inf) or (self.covered and (exact or island.finished)):
+    def is_best(self, step: int) -> bool:
+        """Whether no evaluation after training has been better than this step's. All islands give one answer."""
+        scores = self._scores()
+        return best_of(scores, scores) == step
+
+    def save(self, step_s: float, upload: bool = True, is_best: bool = False) -> None:
+        """In the background. `step_s` is about how long it is until the next commit.
+
+        The best checkpoint is never left out: it waits for a busy disk, and is uploaded once a busy store is free.
+        """
+        if self._is_covered or (self._is_outpaced and step_s < math.inf and not is_best):
             return
-        start = time.perf_counter()
-        snapshot, room = island.snapshot(), island.spare_bytes // 3
-        self._saver.save(snapshot, step_s / 2, room, start, island.folder.path)
-        self._saved_at, self._saved_state = time.monotonic(), self._state
-        # Where islands differ, one of them writes all of its state.
-        if self._remote and self.part and (exact or self.part[0] == 0):
-            (store, saver), (index, count) = self._remote, self.part if exact else (0, 1)
-            if not upload:
-                return self._warn(f"Step {island.step} does not go to {store.url}, which is busy with an earlier one.")
-            self._tolerating(saver.wait)
-            store.part, part = (island.history, index, count), part_of(snapshot, index, count)
-            part = part if index else island.for_others(part)
-            saver.save(part, step_s / 2, room, time.perf_counter(), island.folder.path)
+        uploader, part = self._uploader, self._own_part()
+        if not (uploader and part):
+            return self._save(step_s, None)
+        if not (upload or is_best):
+            self._warn(
+                f"Step {self._island.step} does not go to {uploader.store.url}, which is busy with an earlier one."
+            )
+        view = self._store_view()
+
+        def queue_upload(folder: str) -> None:
+            if upload:
+                uploader.upload(view(read(Path(folder), verify=False)), part)
+            if part.rank == 0:
+                uploader.upload_best(view)
+
+        self._save(step_s, queue_upload)
 
     def save_now(self) -> None:
-        if self._island.step and self._saved_state != self._state:
-            self.save(math.inf)
+        """The last checkpoint of this process. When this returns, it is in the run's folder and queued for upload."""
+        island = self._island
+        is_new = self._saved_state != self._state
+        if island.step and is_new and not self._is_covered:
+            self._save(math.inf, None)
         self.wait()
+        if not (self._uploader and self.part and island.step) or self.covered:
+            return
+        view = self._store_view()
+        if part := self._own_part():
+            checkpoint = view(read(self.folder.path(island.step), verify=False))
+            self._uploader.upload(checkpoint, part, is_last=True, unless_stored=not is_new)
+        self._uploader.upload_best(view, is_last=True)
+        if island.finished:
+            self._uploader.download_best()
 
     def wait(self) -> None:
-        """Until all that has been saved is durable."""
-        try:
-            self._saver.wait()
-        finally:
-            if self._remote:
-                self._tolerating(self._remote[1].wait)
+        """Until all that has been saved is durable in the run's folder."""
+        self._saver.wait()
+
+    def _own_part(self) -> Part | None:
+        """Islands with equal states each upload a slice. Where they differ, the first uploads all of its own."""
+        if not self.part:
+            return None
+        index, count = self.part
+        if self._island.is_like_all:
+            return Part(self._island.history, index, count)
+        return None if index else Part(self._island.history, 0, 1)
+
+    def _save(self, step_s: float, then: Callable[[str], None] | None) -> None:
+        island, start = self._island, time.perf_counter()
+        self._saver.wait()
+        self._after_save = then
+        self._saver.save(island.snapshot(), step_s / 2, island.spare_bytes // 3, start, island.folder.path)
+        self._saved_at, self._saved_state = time.monotonic(), self._state
+
+    def _store_view(self) -> Callable[[Snapshot], Snapshot]:
+        """What the store gets of a checkpoint: the logs as they are now, and nothing that is private to a site."""
+        logs = self._island.for_others(Snapshot(0, {}, {})).tensors
+        return partial(_with_logs, logs)
+
+    @property
+    def _is_covered(self) -> bool:
+        """Whether another island of this machine saves the same state."""
+        return self.covered and (self._island.is_like_all or self._island.finished)
 
     @property
     def _is_outpaced(self) -> bool:
@@ -120,20 +174,15 @@ class Keeper:
         island = self._island
         return island.step, island.history, island.finished_at, len(island.shares)
 
-    def _fence(self) -> None:
-        self._saver.fence()
-        if self._remote:
-            self._tolerating(self._remote[1].fence)
-
-    def _tolerating(self, work: Callable[[], None]) -> None:
-        """A store that is away for a while is no reason to stop training."""
-        try:
-            work()
-        except UserError as error:
-            self._warn(f"{error} The run's folder has its checkpoints, and the next one will be tried.")
-
     def _saved(self, step: int, where: str, costs: dict[str, float]) -> None:
         self._island.journal.event("checkpoint", f"Saved {where}.", step=step, **costs)
+        if self._after_save:
+            self._after_save(where)
 
     def _warn(self, message: str) -> None:
         self._island.journal.event("warning", message)
+
+
+def _with_logs(logs: Mapping[str, Mapping[str, Tensor]], checkpoint: Snapshot) -> Snapshot:
+    shared = {group: tensors for group, tensors in checkpoint.tensors.items() if group != PRIVATE}
+    return replace(checkpoint, tensors={**shared, **logs})

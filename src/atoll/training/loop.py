@@ -49,9 +49,12 @@ class Loop:
         """Train until the end, a pause or `PeerLost`."""
         island, exchange = self.island, self.exchange
         try:
-            self._evaluate_if_due()
+            is_best = self._evaluate_if_due()
             with self.tally.off_the_clock():
                 exchange.start(self._settled.footing)
+            if is_best:
+                # The islands have not yet heard whether each other's uploads are done.
+                self.station.keeper.save(self._step_s, upload=False, is_best=True)
             if not self.station.clock:
                 self.station.stopwatch.restart()
             island.journal.event("started", f"Starting at step {self.step + 1} of {island.job.steps}.")
@@ -101,15 +104,15 @@ class Loop:
 
     def _between_steps(self) -> None:
         config = self.island.job.config
-        self._evaluate_if_due()
+        is_best = self._evaluate_if_due()
         if self._is_due(config.snapshot_every):
             self._snapshot()
         self.station.memory.fold()
-        if Request.CHECKPOINT in self._heard or self._is_due(config.checkpoint_every):
+        if is_best or Request.CHECKPOINT in self._heard or self._is_due(config.checkpoint_every):
             self._catch_up()
             self._heard, self._work.wants_checkpoint = self._heard & ~Request.CHECKPOINT, False
             if self.step < self.island.job.steps and Request.REPAIR not in self._heard:
-                self.station.keeper.save(self._step_s, upload=Request.SKIP_STORE not in self._heard)
+                self.station.keeper.save(self._step_s, upload=Request.SKIP_STORE not in self._heard, is_best=is_best)
         self.station.feeds.begin(self.exchange.chooser.suits)
 
     def _is_due(self, every: int | None) -> bool:
@@ -165,9 +168,13 @@ class Loop:
         self.station.memory.keep(self.link, self._plan.members)
         return True
 
-    def _evaluate_if_due(self) -> None:
-        if self.step == 0 or self._is_due(self.island.job.config.eval_every):
-            self._evaluate()
+    def _evaluate_if_due(self) -> bool:
+        """True if it has evaluated, with the run's best result so far."""
+        is_due = self.step == 0 or self._is_due(self.island.job.config.eval_every)
+        if not is_due or self.island.journal.has_evaluated(self.step):
+            return False
+        self._evaluate()
+        return self.station.keeper.is_best(self.step)
 
     def _evaluate(self) -> None:
         job = self.island.job

@@ -18,6 +18,11 @@ class TrainResult:
     loss: float | None
     first_eval_loss: float | None
     eval_loss: float | None
+    best_step: int | None
+    """Of the checkpoints in the run's folder, the one with the best held-out result. None without evaluation."""
+    best_eval_loss: float | None
+    best_checkpoint: str | None
+    """Its folder, which `atoll export` takes."""
     sample: str | None
     runs: dict[str, float | None] = field(default_factory=dict)
     """A sweep's runs, and the last losses by which they were compared. The losses above are the best run's."""

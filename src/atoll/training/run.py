@@ -9,6 +9,9 @@ from typing import Any
 import msgspec
 import torch
 
+from atoll.checkpoint.best import best_of, read_scores
+from atoll.checkpoint.folder import FolderStore
+from atoll.checkpoint.uploader import Uploader
 from atoll.core import mapped
 from atoll.core.ceiling import keeping_under
 from atoll.core.device import pick_device, pick_dtype, release_memory
@@ -54,6 +57,7 @@ from atoll.training.stopwatch import Stopwatch
 from atoll.training.sweep_results import final_loss
 from atoll.training.tally import Totals
 from atoll.training.trackers import require_trackers
+from atoll.training.uploads import uploading
 from atoll.training.watch import Watch
 
 _SAMPLE_TOKENS = 200
@@ -83,7 +87,9 @@ def _run(config: TrainConfig, launcher: Launcher, course: Course, world: World |
         # However the run ends: after the recorder has closed, and while the folder is still held.
         stack.callback(leave_page, post.folder.path, journal.event)
         base_weights = OpenWeights(post.job, stack)
-        _take_part(post, launcher, journal, device, world, course)
+        # The last upload goes on during the export, and its failure is reported after it.
+        uploader = stack.enter_context(uploading(post.job, post.folder, journal, launcher.stop))
+        _take_part(post, launcher, journal, device, world, course, uploader)
         # The export's model takes the place of the training state.
         release_memory()
         job, folder = post.job, post.folder
@@ -95,6 +101,9 @@ def _run(config: TrainConfig, launcher: Launcher, course: Course, world: World |
     log, last = logs[min(runs, key=runs.__getitem__)] if runs else folder.metrics, job.runs[0].steps
     ends = (line for line in read_lines(log) if line["step"] in (0, 1, last))
     losses = {(key, line["step"]): line[key] for line in ends for key in ("loss", "eval_loss") if key in line}
+    checkpoints = FolderStore(folder.checkpoints, 1, journal.display.say)
+    scores = read_scores(folder.metrics)
+    best_step = best_of(checkpoints.steps(), scores)
     return TrainResult(
         out=str(folder.path),
         steps=job.steps,
@@ -105,6 +114,9 @@ def _run(config: TrainConfig, launcher: Launcher, course: Course, world: World |
         loss=losses.get(("loss", last)),
         first_eval_loss=losses.get(("eval_loss", 0)),
         eval_loss=losses.get(("eval_loss", last)),
+        best_step=best_step,
+        best_eval_loss=scores[best_step] if best_step and job.measure == "loss" else None,
+        best_checkpoint=str(checkpoints.path(best_step)) if best_step else None,
         sample=_sample(job, folder, device) if config.sample else None,
         runs={name: loss if math.isfinite(loss) else None for name, loss in runs.items()},
     )
@@ -115,7 +127,8 @@ def _run_beside(config: TrainConfig, launcher: Launcher, world: World | None) ->
     with _explaining(device), ExitStack() as stack:
         stack.callback(journal.close)
         post = join_beside(launcher.first(), launcher.index, journal, stack)
-        _take_part(post, launcher, journal, device, world, Course())
+        uploader = stack.enter_context(uploading(post.job, post.folder, journal, launcher.stop))
+        _take_part(post, launcher, journal, device, world, Course(), uploader)
 
 
 @contextmanager
@@ -132,7 +145,13 @@ def _explaining(device: torch.device, advice: str = Course.memory_advice) -> Ite
 
 
 def _take_part(
-    post: Post, launcher: Launcher, journal: Journal, device: torch.device, world: World | None, course: Course
+    post: Post,
+    launcher: Launcher,
+    journal: Journal,
+    device: torch.device,
+    world: World | None,
+    course: Course,
+    uploader: Uploader | None,
 ) -> None:
     device = torch.device("cpu") if world else device  # A sharded island exchanges from files.
     config, mesh, spare = post.job.config, post.mesh, launcher.index > 0
@@ -155,7 +174,7 @@ def _take_part(
         island.on_recording, island.on_drift = recorder.inherit, recorder.note_drift
         stack.callback((stopwatch := Stopwatch(island.learner)).close)
         watch = Watch(island, fleet, recorder)
-        keeper, feeds = Keeper(island, fleet.pulse), Feeds(island, fleet.pulse)
+        keeper, feeds = Keeper(island, fleet.pulse, uploader), Feeds(island, fleet.pulse)
         after_leaving.callback(_let_finish, keeper)
         keeper.resume()
         post.folder.write_config(post.job)
