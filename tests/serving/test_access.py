@@ -127,9 +127,8 @@ def test_over_https_a_worker_joins_by_the_printed_command_and_a_client_cannot(se
     server.http = httpx.Client(base_url=f"https://{server.address}", verify=trusting, timeout=100, trust_env=False)
     assert use(server, token).http.get("/v1/models").status_code == 401
     use(server, FIRST).assert_matches(stock_model(family()), PROMPTS[:2])
-    server.http.close()
     server.signal(signal.SIGTERM)
-    server.wait(0)
+    server.wait(0, timeout_s=20)  # The client's idle connection, which never answers close_notify, must not hold it.
     joiner.wait(0)
 
 

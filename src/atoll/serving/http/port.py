@@ -16,6 +16,7 @@ from atoll.net.transport.handshake import opens_a_channel
 
 _IDLE_S = 75
 _ACCEPT_RETRY_S = 0.1
+_TLS_CLOSE_S = 2.0
 _PEEK_BYTES = 1 << 17
 """More than the longest TLS record that a header can announce."""
 _PEEK_RETRY_S = 0.05
@@ -75,7 +76,17 @@ class SharedPortServer(uvicorn.Server):
         for task in self._accept_tasks:
             task.cancel()
         await asyncio.gather(*self._accept_tasks, return_exceptions=True)
+        if self._tls:
+            self._spawn(self._forget_closed_connections())
         await super().shutdown([self._listener])
+
+    async def _forget_closed_connections(self) -> None:
+        """An idle client never answers TLS's close_notify, for which asyncio would wait half a minute."""
+        connections = self.server_state.connections
+        while connections:
+            closed = [connection for connection in connections if connection.transport.is_closing()]
+            await asyncio.sleep(_TLS_CLOSE_S if closed else _ACCEPT_RETRY_S)
+            connections.difference_update(closed)
 
     def _spawn(self, work: Coroutine[None, None, None]) -> None:
         task = asyncio.create_task(work)
