@@ -23,6 +23,7 @@ from atoll.models import ladder_conversion, source
 from atoll.models.save import save_drawn
 from atoll.training.config import TrainConfig, as_toml
 from atoll.training.job import Job
+from atoll.training.start import RunStart, read_model_config
 
 FORMAT = 1
 _RECORD_REMEDY = 'Copy it from another island of the run, or write {"format": 1} to it to resume unchecked.'
@@ -31,6 +32,7 @@ _RECORD_REMEDY = 'Copy it from another island of the run, or write {"format": 1}
 class _Record(msgspec.Struct):
     format: int
     identity: dict[str, Any] = {}
+    start: RunStart = RunStart()
 
 
 class RunFolder:
@@ -49,6 +51,24 @@ class RunFolder:
     def identity(self) -> dict[str, Any]:
         return self._read_record().identity
 
+    def start(self) -> RunStart:
+        start = self._read_record().start
+        if start.model_config is None:
+            return msgspec.structs.replace(start, model_config=read_model_config(self.base))
+        return start
+
+    def record_start(self, start: RunStart) -> None:
+        """For a joiner, which learns it only after it has claimed the folder."""
+        self._write_record(self.identity(), start)
+
+    def _write_record(self, identity: dict[str, Any], start: RunStart | None) -> None:
+        if self.record.exists() and self.has_begun:
+            if start:
+                self.start().require_same_config(start, str(self.path))
+            start = start or self.start()
+        record = msgspec.to_builtins(_Record(FORMAT, identity, start or RunStart()))
+        write_text(self.record, json.dumps(record, indent=1) + "\n")
+
     def _read_record(self) -> _Record:
         try:
             record = msgspec.json.decode(self.record.read_bytes(), type=_Record)
@@ -61,7 +81,7 @@ class RunFolder:
         return record
 
     @contextmanager
-    def claim(self, identity: dict[str, Any]) -> Iterator[None]:
+    def claim(self, identity: dict[str, Any], start: RunStart | None = None) -> Iterator[None]:
         """Hold the folder for this run. One that is in use, or holds anything else, is refused and left untouched."""
         try:
             self.path.mkdir(parents=True, exist_ok=True)
@@ -72,7 +92,7 @@ class RunFolder:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
                 self._check(identity)
-                write_text(self.record, json.dumps({"format": FORMAT, "identity": identity}, indent=1) + "\n")
+                self._write_record(identity, start)
             except BlockingIOError:
                 raise UserError(f"Another atoll is running in {self.path}. Give this one another --out.") from None
             except OSError as error:

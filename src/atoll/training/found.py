@@ -1,10 +1,8 @@
 """An island that is given the model and the data: the first of a run, or that one started again."""
 
-import dataclasses
 from contextlib import ExitStack
 from pathlib import Path
 
-from atoll.core.seeds import derive
 from atoll.models import source
 from atoll.net import address as addresses
 from atoll.net.contact import default_name
@@ -18,6 +16,7 @@ from atoll.training.folder import RunFolder
 from atoll.training.job import Job
 from atoll.training.journal import Journal
 from atoll.training.post import Memo, Post, Terms
+from atoll.training.resume import claim_store, prepare_run
 from atoll.training.trackers import open_trackers
 
 
@@ -36,11 +35,12 @@ def found(config: TrainConfig, secret: str, journal: Journal, stack: ExitStack, 
         journal.display.say(how_to_join)
     mesh = Mesh(listener, address, token, journal.event)
     stack.callback(mesh.close)
-    job = _with_folder(course.prepare(config))
+    job, start = prepare_run(config, course.prepare)
     if config.delay_profile:
         job = with_best_code(job)
     folder = RunFolder(job.config.out or "")
-    stack.enter_context(folder.claim(job.identity))
+    stack.enter_context(folder.claim(job.identity, start))
+    claim_store(job, start, folder)
     journal.open(folder, open_trackers(job.config, folder.path))
     describe_data(job, journal)
     folder.write_base(job)
@@ -52,12 +52,6 @@ def found(config: TrainConfig, secret: str, journal: Journal, stack: ExitStack, 
 def _run_scope(config: TrainConfig) -> str:
     """What tells this run from the user's others, before its data has been read."""
     return str(Path(config.out).resolve()) if config.out else f"{Path.cwd()} {config.model} {config.data}"
-
-
-def _with_folder(job: Job) -> Job:
-    """By default the folder follows from the run, so that the same command resumes."""
-    default = f"runs/{Path(job.config.model or '').name}-{derive(str(job.identity)) % 16**6:06x}"
-    return dataclasses.replace(job, config=dataclasses.replace(job.config, out=job.config.out or default))
 
 
 def describe_data(job: Job, journal: Journal) -> None:

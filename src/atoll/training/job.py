@@ -5,6 +5,7 @@ import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from datetime import date
 from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
@@ -16,7 +17,8 @@ from atoll.data.chat import ensure_template
 from atoll.data.corpus import Corpus
 from atoll.data.order import Order
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare
-from atoll.models import source
+from atoll.data.template import prints_date
+from atoll.models import hub, source
 from atoll.models.ladder import ladder_layers
 from atoll.models.ladder_conversion import convert
 from atoll.models.presets import PRESETS
@@ -41,7 +43,7 @@ FLEET_OPTIONS = (
     *zo_options.OPTIONS,
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
     *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep", "set_aside", "ladder"),
-    "balance",
+    *("balance", "template_date"),
 )
 """The options that all islands share. The others are each machine's own business."""
 SITE_OPTIONS = ("data", "eval_data", "columns", "holdout")
@@ -97,7 +99,8 @@ def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = 
     if (config.seq_len or 0) > limit:
         raise UserError(f"--seq-len is {config.seq_len}, but the model has only {limit} positions.")
     seq_len = config.seq_len or min(2048 if config.data else 256, limit)
-    reading = Reading(seq_len, config.column_names(), config.overlong)
+    today = date.fromisoformat(config.template_date) if config.template_date else date.today()
+    reading = Reading(seq_len, config.column_names(), config.overlong, today)
     return Inputs(folder, model_config, tokenizer, reading, [note] if note else [])
 
 
@@ -259,9 +262,11 @@ def prepare_job(
     if not may_evaluate and (config.eval_every or config.eval_rows):
         raise UserError("There is nothing to evaluate on. Add --eval-data or --holdout.")
     is_zo = config.optimizer == "zo"
+    pinned = hub.at_commit(name, hub.commit_of(name, folder))
     resolved = dataclasses.replace(
         config,
-        model=_absolute(name) if name not in PRESETS else name,
+        model=_absolute(pinned) if name not in PRESETS else name,
+        template_date=inputs.reading.today.isoformat() if prints_date(inputs.tokenizer) else None,
         data=_absolute(config.data or BUILTIN),
         eval_data=eval_data and _absolute(eval_data),
         seq_len=inputs.reading.seq_len,

@@ -21,6 +21,7 @@ from atoll.training.folder import RunFolder
 from atoll.training.job import FLEET_OPTIONS, Job, model_id, open_inputs, read_job
 from atoll.training.journal import Journal
 from atoll.training.post import Terms
+from atoll.training.start import RunStart
 from atoll.training.sync_options import wanted_sync
 
 _ALLOWED = re.compile(rf"base/{source.SAFE_FILE.pattern}|data/(train|eval)/\w+\.(json|bin)")
@@ -79,6 +80,7 @@ def receive_job(
         fetch({name: info for name, info in files.items() if name.startswith("data/")})
         job = held_job(own, config, terms, folder)
         _own_corpus(own, config, terms, job.inputs.folder)
+        folder.record_start(RunStart.of(job, config.model))
         folder.write_base(job, keep_weights=False)
         return job
     of_base = {Path(name).name: info.sha256 for name, info in files.items() if name.startswith("base/")}
@@ -98,6 +100,7 @@ def receive_job(
     message = f"Received {received / 1e6:,.1f} MB; {reused / 1e6:,.1f} MB were here already."
     journal.event("fetched", message, bytes_received=received, bytes_reused=reused)
     job = held_job(own, config, terms, folder)
+    folder.record_start(RunStart.of(job, config.model))
     if job.config.ladder and job.config.lora:
         ladder_conversion.complete(folder.base, job.inputs.folder)
     return job

@@ -1,0 +1,158 @@
+"""Finding the run that a command continues, before its model is resolved and its data is tokenized.
+
+A run's identity depends on the hub commit and on the date that the chat template prints, and its default folder
+depends on its identity. So the job is prepared with each earlier run's commit and date, until one gives that run.
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from datetime import date, timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from atoll.checkpoint.remote import RemoteStore
+from atoll.core.errors import UserError
+from atoll.core.options import read_toml
+from atoll.core.seeds import derive
+from atoll.data.prepare import BUILTIN, days_prepared
+from atoll.models import hub, source
+from atoll.training.base_weights import find_cached_base
+from atoll.training.config import TrainConfig
+from atoll.training.folder import RunFolder
+from atoll.training.job import DEFAULT_MODEL, Job
+from atoll.training.journal import read_lines
+from atoll.training.start import RunStart
+
+_RUNS = Path("runs")
+_GIVEN_AS_STORED = ("seed", "batch", "lr", "warmup", "schedule", "optimizer", "weight_decay", "lora")
+
+
+class _EarlierRun(NamedTuple):
+    place: str
+    identity: dict[str, Any]
+    start: RunStart
+    first_day: date | None = None
+    """Of its first step or its claim on the store. It stands in for a template date that was not recorded."""
+
+
+def prepare_run(config: TrainConfig, prepare: Callable[[TrainConfig], Job]) -> tuple[Job, RunStart]:
+    """The job of the run that `config` continues, or of a new one. Its `out` is filled in."""
+    jobs: dict[tuple[str | None, str | None], Job] = {}
+    for earlier in _earlier_runs(config):
+        model = _model_of(earlier, config)
+        for day in _template_dates(earlier, config):
+            if (model, day) not in jobs:
+                jobs[model, day] = prepare(dataclasses.replace(config, model=model, template_date=day))
+            job = jobs[model, day]
+            if job.identity == earlier.identity:
+                start = RunStart.of(job, config.model)
+                earlier.start.require_same_config(start, earlier.place)
+                if start.commit and start.commit == earlier.start.commit:
+                    start = RunStart.of(job, earlier.start.model)
+                return _with_folder(job), start
+            only_data_differs = job.identity | {"data": earlier.identity.get("data")} == earlier.identity
+            if not (job.config.template_date and only_data_differs):
+                break
+    # A named folder that holds another run is about to be refused, and its commit and date show what really differs.
+    is_refused = config.out and RunFolder(config.out).has_begun
+    reusable = (job for (model, _), job in jobs.items() if is_refused or _is_as_given(job, model, config))
+    job = next(reusable, None) or prepare(config)
+    return _with_folder(job), RunStart.of(job, config.model)
+
+
+def claim_store(job: Job, start: RunStart, folder: RunFolder) -> None:
+    """Before any island of the run does, so that a machine with nothing but the store learns how the run started."""
+    if job.config.store:
+        store = _open_store(job.config.store)
+        if not store.is_within(folder.checkpoints):  # That is refused later.
+            store.claim(job.identity, msgspec.to_builtins(start))
+
+
+def _open_store(url: str) -> RemoteStore:
+    """Only for its record: no checkpoint is written, pruned or downloaded through it."""
+    return RemoteStore(url, keep=1, scratch=Path(), warn=lambda _: None)
+
+
+def _is_as_given(job: Job, model: str | None, config: TrainConfig) -> bool:
+    return model == config.model and job.config.template_date in (None, config.template_date)
+
+
+def _with_folder(job: Job) -> Job:
+    """By default the folder follows from the run, so that the same command resumes."""
+    default = _RUNS / f"{_folder_prefix(job.config.model)}{derive(str(job.identity)) % 16**6:06x}"
+    return dataclasses.replace(job, config=dataclasses.replace(job.config, out=job.config.out or str(default)))
+
+
+def _folder_prefix(model: str | None) -> str:
+    name = model or DEFAULT_MODEL
+    named = hub.parse(name)
+    return f"{Path(named.name if named else name).expanduser().absolute().name}-"
+
+
+def _earlier_runs(config: TrainConfig) -> Iterator[_EarlierRun]:
+    for folder in [RunFolder(config.out)] if config.out else _default_folders(config):
+        # What is wrong with a folder is said when it is claimed.
+        with suppress(UserError, OSError):
+            if folder.has_begun:
+                yield _EarlierRun(str(folder.path), folder.identity(), folder.start(), _first_day(folder))
+    if config.store:
+        with suppress(UserError, msgspec.ValidationError):
+            held = _open_store(config.store).held_run()
+            if held:
+                start = msgspec.convert(held.start, RunStart)
+                yield _EarlierRun(f"--store {config.store}", held.identity, start, held.claimed)
+
+
+def _default_folders(config: TrainConfig) -> list[RunFolder]:
+    """Those that the same command may have written, newest first. Each costs a reading of the data to rule out."""
+    found = []
+    prefix = _folder_prefix(config.model)
+    for path in _RUNS.glob("*/"):
+        folder = RunFolder(path)
+        with suppress(UserError, OSError):
+            if not path.name.startswith(prefix) or folder.start().model not in ("", config.model):
+                continue
+            identity = folder.identity()
+            same_recipe = all(getattr(config, name) in (None, identity.get(name)) for name in _GIVEN_AS_STORED)
+            data = str(read_toml(folder.config).get("data"))
+            if same_recipe and Path(data).name == Path(config.data or BUILTIN).absolute().name:
+                found.append((folder.record.stat().st_mtime, path))
+    return [RunFolder(path) for _, path in sorted(found, reverse=True)]
+
+
+def _first_day(folder: RunFolder) -> date | None:
+    for line in read_lines(folder.metrics):
+        with suppress(KeyError, TypeError, ValueError, OverflowError):
+            return date.fromtimestamp(line["time"])
+    return None
+
+
+def _model_of(earlier: _EarlierRun, config: TrainConfig) -> str | None:
+    """`--model`, at the earlier run's commit if it names that run's hub model."""
+    model = config.model or DEFAULT_MODEL
+    if earlier.start.commit and hub.continues(model, earlier.start.model):
+        pinned = hub.at_commit(model, earlier.start.commit)
+        # If the hub has dropped that commit, a later one may still have the same weights.
+        with suppress(UserError):
+            source.quiet_libraries()
+            source.resolve(pinned, trust_remote_code=config.trust_remote_code)
+            return pinned
+    elif not earlier.start.commit:
+        snapshot = find_cached_base(model, earlier.identity.get("model", ""))
+        if snapshot:
+            return hub.at_commit(model, snapshot.name)
+    return config.model
+
+
+def _template_dates(earlier: _EarlierRun, config: TrainConfig) -> list[str | None]:
+    known = config.template_date or earlier.start.template_date
+    if known:
+        return [known]
+    # The tokens may have been cached before the run began, and its machine may have been in another time zone.
+    days = days_prepared(str(earlier.identity.get("data")))
+    if earlier.first_day:
+        days += [earlier.first_day + timedelta(days=shift) for shift in (0, -1, 1)]
+    return [day.isoformat() for day in dict.fromkeys(days)] or [None]
