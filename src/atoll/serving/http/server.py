@@ -3,13 +3,15 @@
 import json
 import os
 import socket
+import sys
 import time
 from contextlib import closing, suppress
 
 from atoll.core.errors import UserError
 from atoll.core.options import flag
+from atoll.core.output import best_effort, say_from_handler
 from atoll.core.progress import Display
-from atoll.core.signals import on_signals
+from atoll.core.signals import is_forceful, on_signals
 from atoll.net import address as addresses
 from atoll.net.transport.token import given_token
 from atoll.net.waiting import start
@@ -95,12 +97,15 @@ class _Server:
         self._name = name
         self._say = say
         self._deadline: float | None = None
+        self._has_had_forceful = False
 
     def hear_signal(self, number: int) -> None:
-        if self._deadline or not self._uvicorn.started:
+        if (self._has_had_forceful and is_forceful(number)) or not self._uvicorn.started:
             os._exit(128 + number)  # Nothing needs saving, and the workers end with their pipes.
-        self._deadline = time.monotonic() + self._config.drain_seconds
-        os.write(2, b"\nFinishing the answers under way. Ctrl-C again exits at once.\n")
+        self._has_had_forceful |= is_forceful(number)
+        if not self._deadline:
+            self._deadline = time.monotonic() + self._config.drain_seconds
+            say_from_handler("Finishing the answers under way. Ctrl-C again exits at once.")
 
     def run(self) -> None:
         """Clients wait in the kernel's queue until the model is ready, unless joiners need the port first."""
@@ -127,5 +132,5 @@ class _Server:
                 time.sleep(_POLL_S / 10)
             facts = {"url": self._url, "model": self._name, "context": self._service.router.context}
             if self._config.json:
-                print(json.dumps(facts), flush=True)
+                print(json.dumps(facts), file=best_effort(sys.stdout), flush=True)
             self._say("Serving {model} at {url}, with a context of {context:,} tokens.".format(**facts))
