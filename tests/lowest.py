@@ -31,6 +31,8 @@ def lower_bound(requirement):
 def lowest_pins():
     """Of everything that users install, except torch."""
     wanted = [requirement for requirement in requirements(_DEVELOPER_EXTRAS) if requirement.name != "torch"]
+    # Each release of s3fs requires the fsspec of the same version.
+    wanted += [requirement for requirement in requirements() if requirement.name == "s3fs"]
     return [f"{requirement.name}=={lower_bound(requirement)}" for requirement in wanted]
 
 
