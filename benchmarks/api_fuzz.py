@@ -36,12 +36,14 @@ def steady_client(url: str, stop: Any, results: Any) -> None:
                 status = client.post("/v1/completions", json=body).status_code
             except httpx.TransportError:
                 status = 0
-            results.put((time.monotonic() - began, status))
+            results.put((time.monotonic() - began, status, began))
     results.put(None)
 
 
-def fuzz(server: Any, args: argparse.Namespace) -> tuple[Counter[str], list[str]]:
-    """The count of each outcome, and the requests that went wrong."""
+def fuzz(
+    server: Any, args: argparse.Namespace, spans: list[tuple[float, float, str]]
+) -> tuple[Counter[str], list[str]]:
+    """The count of each outcome, and the requests that went wrong. `spans` gets when each request ran."""
     from fuzzed_requests import FuzzedRequest, client_of, generate_requests, send
 
     document = server.http.get("/openapi.json").json()
@@ -49,7 +51,8 @@ def fuzz(server: Any, args: argparse.Namespace) -> tuple[Counter[str], list[str]
     client = client_of(server, args.patience)
 
     def outcome_of(request: FuzzedRequest) -> str | None:
-        if time.monotonic() > deadline:
+        began = time.monotonic()
+        if began > deadline:
             return None
         try:
             return str(send(client, request))
@@ -57,6 +60,8 @@ def fuzz(server: Any, args: argparse.Namespace) -> tuple[Counter[str], list[str]
             return "abandoned"
         except httpx.TransportError:
             return "broken"
+        finally:
+            spans.append((began, time.monotonic(), f"{len(request.content):,} bytes: {str(request)[:300]}"))
 
     counts: Counter[str] = Counter()
     failures = []
@@ -82,9 +87,10 @@ def measure(server: Any, args: argparse.Namespace) -> bool:
     steady = context.Process(target=steady_client, args=(f"http://{server.address}", stop, results), daemon=True)
     steady.start()
     usual_s = statistics.median(results.get()[0] for _ in range(30))
-    counts, failures = fuzz(server, args)
+    spans: list[tuple[float, float, str]] = []
+    counts, failures = fuzz(server, args, spans)
     stop.set()
-    waits_s, statuses = zip(*iter(results.get, None), strict=True)
+    waits_s, statuses, starts = zip(*iter(results.get, None), strict=True)
     num_failed = sum(status != 200 for status in statuses)
     has_crashed = not server.process.is_alive() or "Traceback" in server.errors
 
@@ -95,6 +101,10 @@ def measure(server: Any, args: argparse.Namespace) -> bool:
     print(f"answered with a generated schema: {with_schema:,}")
     print(f"steady client: {len(waits_s):,} requests, {num_failed} failed")
     print(f"its wait: median {usual_s:.3f} s alone; {statistics.median(waits_s):.3f} s, worst {max(waits_s):.3f} s")
+    worst_s, worst_began = max(zip(waits_s, starts, strict=True))
+    for began, ended, request in spans:
+        if began < worst_began + worst_s / 2 < ended:
+            print(f"  beside the worst: {request}")
     print(f"server: {'crashed' if has_crashed else 'no crash'}")
     if has_crashed:
         print(server.errors[-4000:])
