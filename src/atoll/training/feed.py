@@ -125,7 +125,7 @@ class _Feed:
     def _wait(self, ready: Callable[[], object]) -> None:
         with self.changed:
             while not self.changed.wait_for(lambda: self.ended or ready(), 0.05):
-                if self.sender.connection.readable(0):
+                if self.sender.connection.stream.wait_readable(0):
                     raise ConnectionError("the follower has hung up")
 
 

@@ -91,7 +91,7 @@ class TlsStream:
         Each part starts a TLS record, so the reader can have a short header before the rest has arrived.
         """
         with self._write_lock:
-            for part in map(memoryview, parts):
+            for part in (memoryview(each) for each in parts):
                 for start in range(0, len(part), _SLICE_BYTES):
                     with self._tls_lock:
                         self._tls.write(part[start : start + _SLICE_BYTES])
