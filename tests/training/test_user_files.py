@@ -162,6 +162,7 @@ def test_a_stored_joiner_goes_on_from_its_own_tokens(train, chats, tmp_path, mon
         raise Unreachable("Nobody answers.")
 
     monkeypatch.setattr("atoll.training.join.Contact", unreachable)
+    monkeypatch.setenv("ATOLL_TOKEN", "the token of the run that is gone")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))
         atoll.train(join=f"127.0.0.1:{closed.getsockname()[1]}", out=run, threads=1)
