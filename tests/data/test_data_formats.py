@@ -11,9 +11,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atoll.core.errors import UserError
+from atoll.core.records import Notes
 from atoll.data.prepare import Reading, prepare
 from atoll.data.readers import json_stream, table
-from atoll.data.records import Notes
 from atoll.data.schemas import Columns
 
 PAIRS = [("Why, then?", 'Say "café";\nnow'), ("And?", "007")]

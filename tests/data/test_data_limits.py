@@ -18,12 +18,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.core.errors import UserError
+from atoll.core.records import BadRecord, Notes
 from atoll.data import values
 from atoll.data.readers import decoder
 from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.hub import HubSet, read_hub
 from atoll.data.readers.parquet import read_parquet
-from atoll.data.records import BadRecord, Notes
 from atoll.data.sources import find_parts
 from atoll.serving.prompts import read_records
 
@@ -33,7 +33,7 @@ MB = 10**6
 READ = """
 import resource, sys
 from atoll.core.errors import UserError
-from atoll.data.records import Notes
+from atoll.core.records import Notes
 from atoll.data.sources import find_parts
 from atoll.planning.traces import read_faults, read_requests
 

@@ -7,12 +7,12 @@ from data.look_alikes import BYTES, assistant, load, scored_texts, tokenizer_wit
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.chat.loss_mask import render_with_answers
+from atoll.chat.messages import Chat
+from atoll.chat.template import Template
+from atoll.chat.tokenizer import end_of_turn_ids, ensure_template, prompt_ids
 from atoll.core.errors import UserError
-from atoll.data.answers import render_with_answers
-from atoll.data.chat import end_of_turn_ids, ensure_template, prompt_ids
-from atoll.data.records import Notes
-from atoll.data.template import Template
-from atoll.data.turns import Chat
+from atoll.core.records import Notes
 
 # Each template, with what it should score for an answer.
 STYLES = {

@@ -15,14 +15,14 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from atoll.chat import rewrite
+from atoll.chat.messages import Chat
 from atoll.core.errors import UserError
-from atoll.data import rewrite
+from atoll.core.records import Notes
 from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.parquet import read_parquet
-from atoll.data.records import Notes
 from atoll.data.schemas import Columns
 from atoll.data.sources import find_parts
-from atoll.data.turns import Chat
 from atoll.planning.traces import read_faults, read_requests
 from atoll.serving.prompts import content_of
 

@@ -15,8 +15,8 @@ from transformers import (
     TopPLogitsWarper,
 )
 
+from atoll.chat.template import Template
 from atoll.core.errors import UserError
-from atoll.data.template import Template
 from atoll.models.presets import byte_tokenizer
 from atoll.serving.calls import CallFormat, CallReader
 from atoll.serving.messages import Request, Sampling, Update

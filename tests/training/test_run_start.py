@@ -17,7 +17,7 @@ from results import wait
 from safetensors.torch import load_file
 
 import atoll
-from atoll.data.template import Template
+from atoll.chat.template import Template
 from atoll.models import source
 from atoll.models.presets import byte_tokenizer
 from atoll.serving.adapters import resolve

@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from atoll.chat.loss_mask import Span
+from atoll.chat.template import leading_ids
 from atoll.core.errors import UserError
-from atoll.data.answers import Span
 from atoll.data.corpus import Row
-from atoll.data.template import leading_ids
 
 PIECE_CHARS = 1 << 14
 _CONTEXT_CHARS = 32

@@ -12,17 +12,17 @@ from typing import Any, Literal
 
 from filelock import FileLock
 
+from atoll.chat.loss_mask import render_with_answers
+from atoll.chat.template import Template, leading_ids, prints_date
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
-from atoll.data.answers import render_with_answers
+from atoll.core.records import BadRecord, Notes, Record
+from atoll.core.values import is_blank
 from atoll.data.corpus import MANIFEST, VERSION, Corpus
 from atoll.data.encoder import Encoder, tokenizer_definition
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
-from atoll.data.records import BadRecord, Notes, Record
 from atoll.data.schemas import Columns
 from atoll.data.sources import Part, find_parts
-from atoll.data.template import Template, leading_ids, prints_date
-from atoll.data.values import is_blank
 from atoll.data.writer import CorpusWriter
 
 __all__ = ["BUILTIN", "BUILTIN_EVAL", "Reading", "days_prepared", "prepare"]

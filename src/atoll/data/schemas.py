@@ -5,10 +5,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
 from typing import Any
 
+from atoll.chat.messages import Chat, Message, read_tools, read_turns
 from atoll.core.errors import UserError
-from atoll.data.records import BadRecord, Notes
-from atoll.data.turns import Chat, Message, read_tools, read_turns
-from atoll.data.values import as_structure, as_text, is_blank, plain_name
+from atoll.core.records import BadRecord, Notes
+from atoll.core.values import as_structure, as_text, is_blank, plain_name
 
 _USUAL_PAIRS = [
     ("instruction", "output"),

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from atoll.core.errors import UserError
 from atoll.core.files import cache_root, sha256
 from atoll.core.owned import written_by_atoll
+from atoll.core.records import Notes, Record
 from atoll.data.readers.builtin import builtin_text
 from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.files import FORMATS, format_of
@@ -20,7 +21,6 @@ from atoll.data.readers.json_stream import read_json
 from atoll.data.readers.parquet import read_parquet
 from atoll.data.readers.plain import read_plain
 from atoll.data.readers.table import read_table
-from atoll.data.records import Notes, Record
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation)([-_.].*)?\.(md|rst|txt)"

@@ -12,10 +12,10 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from atoll.core.errors import UserError
+from atoll.core.records import Notes, Record
 from atoll.data.readers.files import format_of, open_text
 from atoll.data.readers.json_stream import read_json
 from atoll.data.readers.table import read_table, table_lines, top_lines
-from atoll.data.records import Notes, Record
 from atoll.planning.hardware.machines import DAY_S
 
 MAX_EVENTS, MAX_REQUESTS, _MAX_TOKENS = 1_000_000, 30_000_000, 2**24

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
+from atoll.chat.messages import Chat
 from atoll.core.errors import UserError
+from atoll.core.records import Notes
+from atoll.core.values import is_blank, plain_name
 from atoll.data.corpus import Corpus, Stats
-from atoll.data.records import Notes
-from atoll.data.turns import Chat
-from atoll.data.values import is_blank, plain_name
 from atoll.serving.language import Language, TooLong
 from atoll.serving.prompts import COLUMNS, content_of, read_records
 

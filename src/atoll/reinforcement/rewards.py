@@ -5,7 +5,7 @@ from collections.abc import Callable
 from fractions import Fraction
 
 from atoll.core.errors import UserError
-from atoll.data.values import as_text, is_blank
+from atoll.core.values import as_text, is_blank
 from atoll.reinforcement.functions import Functions, locate
 from atoll.reinforcement.questions import Row
 

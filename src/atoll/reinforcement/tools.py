@@ -4,10 +4,10 @@ import asyncio
 import json
 from typing import Any
 
+from atoll.chat.messages import Chat, Message
+from atoll.chat.template import MARK
 from atoll.core.errors import UserError
-from atoll.data.records import Notes
-from atoll.data.template import MARK
-from atoll.data.turns import Chat, Message
+from atoll.core.records import Notes
 from atoll.reinforcement.functions import CallFailed, Functions, locate
 from atoll.serving.calls import Call, CallFormat, CallReader
 from atoll.serving.language import Language

@@ -5,10 +5,10 @@ import secrets
 from dataclasses import dataclass
 from typing import Any
 
+from atoll.chat.messages import Chat
+from atoll.chat.template import MARK, Template, shared_header
 from atoll.core.errors import UserError
-from atoll.data.records import Notes
-from atoll.data.template import MARK, Template, shared_header
-from atoll.data.turns import Chat
+from atoll.core.records import Notes
 from atoll.serving.text import held_back
 
 _DECODER = json.JSONDecoder(parse_constant=int)  # NaN is no JSON, and int refuses it.

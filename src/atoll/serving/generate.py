@@ -16,8 +16,8 @@ import msgspec
 from atoll.core.errors import AtollError, UserError
 from atoll.core.files import remembered_sha256
 from atoll.core.progress import Display
+from atoll.core.records import Notes
 from atoll.core.seeds import derive
-from atoll.data.records import Notes
 from atoll.models import hub, source
 from atoll.serving import resume
 from atoll.serving.config import GenerateConfig

@@ -22,7 +22,7 @@ from llguidance import LLMatcher
 from torch import Tensor
 
 from atoll.core.errors import UserError
-from atoll.data.values import check_json
+from atoll.core.values import check_json
 from atoll.serving.grammar_process import COMPILE_S, MASK_S, MEMORY_BYTES, Advance, MatcherState, Vocabulary
 
 MAX_SCHEMA_CHARS = 2_000_000

@@ -10,9 +10,9 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from atoll.chat.messages import Chat
+from atoll.chat.template import Template, leading_ids
 from atoll.core.errors import UserError
-from atoll.data.template import Template, leading_ids
-from atoll.data.turns import Chat
 from atoll.models import source
 from atoll.serving.config import EngineConfig
 from atoll.serving.grammar import Grammars

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
+from atoll.chat.messages import Chat, read_tools, read_turns
 from atoll.core.errors import UserError
-from atoll.data.records import MAX_RECORD_CHARS, Notes, Record, too_large
+from atoll.core.records import MAX_RECORD_CHARS, Notes, Record, too_large
+from atoll.core.values import as_text, is_blank, plain_name
 from atoll.data.sources import find_parts
-from atoll.data.turns import Chat, read_tools, read_turns
-from atoll.data.values import as_text, is_blank, plain_name
 from atoll.serving.language import Language
 
 _TURNS, _QUESTIONS = ("messages", "conversations", "conversation"), ("question", "instruction")

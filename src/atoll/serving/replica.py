@@ -12,7 +12,7 @@ from atoll.core.ceiling import keeping_under
 from atoll.core.device import pick_device, pick_dtype, release_memory, reuse_buffers, use_threads
 from atoll.core.errors import UserError
 from atoll.core.options import flag
-from atoll.data.records import Notes
+from atoll.core.records import Notes
 from atoll.models import source
 from atoll.models.kernels import Kernels
 from atoll.models.weights import skeleton

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import replace
 from datetime import date, timedelta
 
-from atoll.data.template import prints_date
+from atoll.chat.template import prints_date
 from atoll.models import hub
 from atoll.serving.config import GenerateConfig
 from atoll.serving.language import Language

@@ -13,12 +13,12 @@ from typing import Any
 import msgspec
 from transformers import GenerationConfig
 
+from atoll.chat.tokenizer import end_of_turn_ids
 from atoll.core.errors import UserError
 from atoll.core.files import remove_abandoned, scratch_folder, write_text
 from atoll.core.options import flag, make, read_toml
 from atoll.core.owned import RUN_ENTRIES, publish, staging_parent
 from atoll.core.progress import Display
-from atoll.data.chat import end_of_turn_ids
 from atoll.models import ladder_conversion, source
 from atoll.models.save import save_drawn
 from atoll.training.config import TrainConfig, as_toml

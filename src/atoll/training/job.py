@@ -10,14 +10,14 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
+from atoll.chat.template import prints_date
+from atoll.chat.tokenizer import ensure_template
 from atoll.core.errors import UserError
 from atoll.core.files import remembered_sha256
 from atoll.core.seeds import derive
-from atoll.data.chat import ensure_template
 from atoll.data.corpus import Corpus
 from atoll.data.order import Order
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare
-from atoll.data.template import prints_date
 from atoll.models import hub, source
 from atoll.models.ladder import ladder_layers
 from atoll.models.ladder_conversion import convert

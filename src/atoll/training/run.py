@@ -9,6 +9,7 @@ from typing import Any
 import msgspec
 import torch
 
+from atoll.chat.tokenizer import prompt_ids
 from atoll.checkpoint.best import best_of, read_scores
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.uploader import Uploader
@@ -17,7 +18,6 @@ from atoll.core.ceiling import keeping_under
 from atoll.core.device import pick_device, pick_dtype, release_memory
 from atoll.core.errors import AtollError, Stopped, describe_failure
 from atoll.core.progress import Display
-from atoll.data.chat import prompt_ids
 from atoll.diagnose.classes import classify
 from atoll.diagnose.report.write import leave_page
 from atoll.models import source

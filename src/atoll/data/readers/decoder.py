@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import psutil
 
 from atoll.core.errors import UserError
-from atoll.data.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, Record, too_large, too_many_values
+from atoll.core.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, Record, too_large, too_many_values
 
 BASE_MEMORY_BYTES = 512_000_000
 _MESSAGE_RECORDS = 256

@@ -6,8 +6,8 @@ from functools import partial
 from typing import NamedTuple
 
 from atoll.core.errors import UserError
+from atoll.core.records import Record
 from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
-from atoll.data.records import Record
 
 HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?", re.ASCII)
 _TIMEOUT_S = 10

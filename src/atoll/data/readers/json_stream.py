@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any, TextIO
 
 from atoll.core.errors import UserError
+from atoll.core.records import MAX_NESTING, MAX_RECORD_CHARS, MAX_RECORD_VALUES, Record, too_large, too_many_values
+from atoll.core.values import has_too_many_values
 from atoll.data.readers.files import BLOCK_CHARS, not_utf8, open_text
-from atoll.data.records import MAX_NESTING, MAX_RECORD_CHARS, MAX_RECORD_VALUES, Record, too_large, too_many_values
-from atoll.data.values import has_too_many_values
 
 # Joining files with `cat` leaves each one's BOM between records.
 _BLANK = re.compile(r"[\s\ufeff]*")

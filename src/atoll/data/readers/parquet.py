@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import UserError
+from atoll.core.records import Record
 from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
-from atoll.data.records import Record
 
 _BATCH_ROWS = 128
 _MAX_EXPANSION = 32

@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from atoll.core.errors import UserError
+from atoll.core.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, Notes, Record, too_large
 from atoll.data.readers.files import not_utf8, open_text
-from atoll.data.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, Notes, Record, too_large
 
 _SEPARATORS = ",\t;|"
 _HEADER_SEARCH_LINES = 30

@@ -5,9 +5,9 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any
 
+from atoll.chat.messages import Chat, read_tools, read_turns
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
-from atoll.data.turns import Chat, read_tools, read_turns
 from atoll.serving.calls import CallFormat, CallReader
 from atoll.serving.config import ServeConfig
 from atoll.serving.http.bodies import ChatCompletion, Completion, Generation, NamedTool

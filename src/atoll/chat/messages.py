@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from atoll.data.records import BadRecord
-from atoll.data.values import as_fields, as_structure, as_text, check_json, is_blank
+from atoll.core.records import BadRecord
+from atoll.core.values import as_fields, as_structure, as_text, check_json, is_blank
 
 Message = dict[str, Any]
 """`role` and `content` are always text. `weight` is present, as 0, on an answer that is not to be scored."""

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from atoll.data.turns import Chat, Message
+from atoll.chat.messages import Chat, Message
 
 _TOOLS_PROMPT = (
     "You may call these functions:\n<tools>\n{tools}\n</tools>\n"

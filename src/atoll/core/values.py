@@ -6,7 +6,7 @@ import re
 from itertools import islice
 from typing import Any
 
-from atoll.data.records import MAX_NESTING, MAX_RECORD_CHARS, MAX_RECORD_VALUES, BadRecord
+from atoll.core.records import MAX_NESTING, MAX_RECORD_CHARS, MAX_RECORD_VALUES, BadRecord
 
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", str: "text", int: "a number", float: "a number"}
 # Skips strings, even an unfinished one, up to the next comma or opening bracket. A value follows each of those.

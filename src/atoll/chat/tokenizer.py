@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from atoll.data.template import Template, default_template
-from atoll.data.turns import Chat, read_tools, read_turns
+from atoll.chat.messages import Chat, read_tools, read_turns
+from atoll.chat.template import Template, default_template
 
 
 def ensure_template(tokenizer: Any) -> str | None:

@@ -2,9 +2,9 @@
 
 import re
 
-from atoll.data.records import BadRecord, Notes
-from atoll.data.template import MARK, Template, shared_header, shared_start
-from atoll.data.turns import Chat, Message
+from atoll.chat.messages import Chat, Message
+from atoll.chat.template import MARK, Template, shared_header, shared_start
+from atoll.core.records import BadRecord, Notes
 
 Span = tuple[int, int]
 

@@ -7,10 +7,10 @@ from datetime import date
 from functools import cached_property
 from typing import Any
 
+from atoll.chat import rewrite
+from atoll.chat.messages import Chat, Message
 from atoll.core.errors import UserError
-from atoll.data import rewrite
-from atoll.data.records import BadRecord, Notes
-from atoll.data.turns import Chat, Message
+from atoll.core.records import BadRecord, Notes
 
 MARK = "\ue000atoll\ue001"
 """Stands in for an answer. It is made of private-use characters, which no template trims or splits on."""
