@@ -17,9 +17,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.core import values
 from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, Notes
-from atoll.data import values
 from atoll.data.readers import decoder
 from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.hub import HubSet, read_hub
