@@ -132,9 +132,12 @@ class Orders:
 
 def prompts_of(body: Completion) -> list[str | list[int]]:
     def is_ids(value: Any) -> bool:
-        return isinstance(value, list) and all(type(item) is int for item in value)
+        # It runs on the event loop, for up to 2 million ids.
+        return isinstance(value, list) and set(map(type, value)) <= {int}
 
-    prompts = [body.prompt] if isinstance(body.prompt, str) or is_ids(body.prompt) else body.prompt
+    if isinstance(body.prompt, str) or is_ids(body.prompt):
+        return [body.prompt]
+    prompts = body.prompt
     if not all(isinstance(prompt, str) or is_ids(prompt) for prompt in prompts):
         raise Refused(400, "prompt must be a text, token ids, or a list of those.", "invalid_value", "prompt")
     return list(prompts)
