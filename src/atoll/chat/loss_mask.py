@@ -47,7 +47,7 @@ def _between_frames(template: Template, chat: Chat, text: str, answers: list[Mes
     """
     marked = [{"role": "assistant", "content": MARK} if turn["role"] == "assistant" else turn for turn in chat.messages]
     try:
-        first, *later = template.render(marked, chat.tools).split(MARK)
+        first, *later = template.render(marked, *chat[1:]).split(MARK)
     except BadRecord:
         return None
     first = _without_opening(template, first)
@@ -102,8 +102,8 @@ def _by_prefixes(template: Template, chat: Chat, text: str) -> list[Span]:
     for number, turn in enumerate(chat.messages):
         if turn["role"] != "assistant":
             continue
-        prompt = template.render(chat.messages[:number], chat.tools, generation_prompt=True)
-        through = template.render(chat.messages[: number + 1], chat.tools).removesuffix(trailer)
+        prompt = template.render(chat.messages[:number], *chat[1:], generation_prompt=True)
+        through = template.render(chat.messages[: number + 1], *chat[1:]).removesuffix(trailer)
         start, end = shared_header(prompt, text), shared_start(through, text)
         if len(through) - end > len(template.closing) or end < start or (spans and start < spans[-1][1]):
             raise BadRecord(f"the model's chat template rewrites turn {number + 1} so that its answer cannot be found.")

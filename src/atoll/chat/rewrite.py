@@ -37,7 +37,7 @@ def inline_tools(chat: Chat) -> Chat:
         definitions = _TOOLS_PROMPT.format(tools="\n".join(map(_json, chat.tools)))
         system = messages.pop(0)["content"] if messages and messages[0]["role"] == "system" else ""
         messages.insert(0, {"role": "system", "content": _paragraphs(system, definitions)})
-    return Chat(messages, [])
+    return chat._replace(messages=messages, tools=[])
 
 
 def arguments_as_text(chat: Chat) -> Chat:
@@ -50,7 +50,7 @@ def arguments_as_text(chat: Chat) -> Chat:
         {**turn, "tool_calls": [convert(call) for call in turn["tool_calls"]]} if "tool_calls" in turn else turn
         for turn in chat.messages
     ]
-    return Chat(messages, chat.tools)
+    return chat._replace(messages=messages)
 
 
 def fold_system(chat: Chat) -> Chat:
@@ -63,7 +63,7 @@ def fold_system(chat: Chat) -> Chat:
         else:
             messages.append({**turn, "role": "user"} if turn["role"] == "system" else turn)
         after_system = turn["role"] == "system"
-    return Chat(messages, chat.tools)
+    return chat._replace(messages=messages)
 
 
 def _paragraphs(*texts: str) -> str:

@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Mapping
 from datetime import date
 from functools import cached_property
 from typing import Any
@@ -96,7 +97,15 @@ class Template:
         self.openings, self.prefill = self._split_header(prompt, before)
         self.closing, self.end_id = self._split_closing(after)
 
-    def render(self, messages: list[Message], tools: list[Any] | None = None, generation_prompt: bool = False) -> str:
+    def render(
+        self,
+        messages: list[Message],
+        tools: list[Any] | None = None,
+        template_kwargs: Mapping[str, Any] | None = None,
+        *,
+        generation_prompt: bool = False,
+        continue_final_message: bool = False,
+    ) -> str:
         try:
             source = self._source
             if self._clock:
@@ -106,14 +115,23 @@ class Template:
                 tools=tools or None,
                 chat_template=source,
                 add_generation_prompt=generation_prompt,
+                continue_final_message=continue_final_message,
                 tokenize=False,
+                **(template_kwargs or {}),
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRecord(f"the model's chat template refuses the conversation: {error}") from None
 
-    def prompt(self, chat: Chat) -> str:
-        """The text after which the model answers. It has the BOS, so the tokenizer must not add another."""
-        return self.render(*self.adapt(chat, Notes()), generation_prompt=True)
+    def prompt(self, chat: Chat, *, add_generation_prompt: bool = True, continue_final_message: bool = False) -> str:
+        """The text after which the model answers. It has the BOS, so the tokenizer must not add another.
+
+        With `continue_final_message` it ends inside the last turn, and has no generation prompt.
+        """
+        return self.render(
+            *self.adapt(chat, Notes()),
+            generation_prompt=add_generation_prompt and not continue_final_message,
+            continue_final_message=continue_final_message,
+        )
 
     def adapt(self, chat: Chat, notes: Notes) -> Chat:
         """The same conversation, in a form of which the template loses nothing."""

@@ -72,9 +72,14 @@ class Language:
         ids = self._encode(text)
         return self.checked(ids if ids[:1] == self._bos else self._bos + ids)
 
-    def chat_ids(self, chat: Chat, opening: str = "") -> list[int]:
+    def chat_ids(
+        self, chat: Chat, opening: str = "", *, add_generation_prompt: bool = True, continue_final_message: bool = False
+    ) -> list[int]:
         """`opening` begins the answer."""
-        return self.checked(self._encode(self.template.prompt(chat) + opening))
+        prompt = self.template.prompt(
+            chat, add_generation_prompt=add_generation_prompt, continue_final_message=continue_final_message
+        )
+        return self.checked(self._encode(prompt + opening))
 
     def checked(self, ids: list[int]) -> list[int]:
         if not ids:
