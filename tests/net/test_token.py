@@ -32,6 +32,13 @@ def test_a_generated_token_is_private_and_stays_with_its_run():
     assert kept_token(7700) == token and kept_token(770) is None
 
 
+def test_deleting_the_file_gives_a_new_token_after_the_run_has_used_several_ports():
+    token, _ = generated_secret("run", 7700)
+    generated_secret("run", 7701)[1].unlink()
+    assert kept_token(7700) is None
+    assert generated_secret("run", 7701)[0] != token
+
+
 def test_a_token_that_others_could_read_is_not_used_again():
     token, path = generated_secret("run", 7700)
     path.chmod(0o644)

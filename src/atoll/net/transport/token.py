@@ -33,13 +33,13 @@ def generated_secret(scope: str, port: int) -> tuple[str, Path]:
     One `scope`, such as a run's folder, always gets the same secret, so its join command survives a restart.
     """
     folder = cache_dir("secrets")
-    scope_hash = hashlib.sha256(os.fsencode(scope)).hexdigest()[:16]
-    path = folder / f"{port}-{scope_hash}"
-    secret = _newest(folder, f"*-{scope_hash}") or secrets.token_hex(24)
+    scope_hash = hashlib.sha256(os.fsencode(scope)).hexdigest()[:MIN_LENGTH]
+    path = folder / scope_hash
+    secret = _read_private(path) or secrets.token_hex(24)
     try:
-        with tempfile.NamedTemporaryFile("w", dir=folder, prefix=".", delete=False) as file:
-            file.write(f"{secret}\n")
-        Path(file.name).replace(path)
+        _write_private(path, secret)
+        # Only the file's name, so that the secret has no copy that would outlive that file.
+        _write_private(folder / f"port-{port}", path.name)
     except OSError as error:
         raise UserError(f"Cannot keep a token in {folder}: {error.strerror}. Set ATOLL_TOKEN or ATOLL_CACHE.") from None
     return secret, path
@@ -47,7 +47,9 @@ def generated_secret(scope: str, port: int) -> tuple[str, Path]:
 
 def kept_token(port: int) -> str | None:
     """The secret that this user's latest listener on that port generated. A joiner with no token tries it."""
-    return _newest(cache_dir("secrets"), f"{port}-*")
+    folder = cache_dir("secrets")
+    name = _read_private(folder / f"port-{port}")
+    return _read_private(folder / name) if name else None
 
 
 def listener_token(verb: str, scope: str, listener_address: str) -> tuple[str, str]:
@@ -73,13 +75,17 @@ def join_command(verb: str, listener_address: str, generated_token: str | None) 
     return f"ATOLL_TOKEN={generated_token} {command}" if generated_token else command
 
 
-def _newest(folder: Path, pattern: str) -> str | None:
-    """Files that another user could have planted or read do not count."""
-    found = []
-    for path in folder.glob(pattern):
-        with suppress(OSError, ValueError):
-            status = path.lstat()
-            is_private = status.st_uid == os.getuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
-            if is_private and len(secret := path.read_text().strip()) >= MIN_LENGTH:
-                found.append((status.st_mtime_ns, secret))
-    return max(found)[1] if found else None
+def _write_private(path: Path, line: str) -> None:
+    with tempfile.NamedTemporaryFile("w", dir=path.parent, prefix=".", delete=False) as file:
+        file.write(f"{line}\n")
+    Path(file.name).replace(path)
+
+
+def _read_private(path: Path) -> str | None:
+    """A file that another user could have planted or read does not count, and nor does one that was cut short."""
+    with suppress(OSError, ValueError):
+        status = path.lstat()
+        is_private = status.st_uid == os.getuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
+        if is_private and len(line := path.read_text().strip()) >= MIN_LENGTH:
+            return line
+    return None
