@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -34,6 +34,7 @@ from atoll.training.build import load_whole
 from atoll.training.config import TrainConfig
 from atoll.training.course import Course
 from atoll.training.folder import RunFolder
+from atoll.training.found import run_scope
 from atoll.training.job import Job
 from atoll.training.journal import read_lines
 from atoll.training.sizing import Sizing
@@ -51,11 +52,11 @@ def run(config: RlConfig) -> dict[str, Any]:
     if not (config.data and config.reward):
         raise UserError("rl needs prompts and a reward, as in --data prompts.jsonl --reward reward.py:score.")
     with ExitStack() as stack:
-        listener = None
+        port = None
         if config.listen:
-            listener = stack.enter_context(addresses.listen_on(*addresses.split(config.listen, "--listen"), "--listen"))
+            port = stack.enter_context(_open_port(config.listen, run_scope(config.for_trainer())))
         functions = stack.enter_context(closing(Functions(config.call_timeout, config.call_processes)))
-        course = _Rollouts(config, functions, listener, stack.enter_context(ExitStack()))
+        course = _Rollouts(config, functions, port, stack.enter_context(ExitStack()))
         result = training.run(config.for_trainer(threads=use_threads(config.threads, config.islands)), course=course)
     summary = {name: getattr(result, name) for name in ("out", "steps", "tokens", "seconds", "goodput")}
     lines = list(read_lines(RunFolder(result.out).metrics))
@@ -67,6 +68,22 @@ def run(config: RlConfig) -> dict[str, Any]:
     summary["best_eval_reward"] = rewards.get(result.best_step)
     summary["best_checkpoint"] = result.best_checkpoint
     return summary | {"samples": sum(line.get("samples", 0) for line in lines)}
+
+
+class _WorkerPort(NamedTuple):
+    listener: socket.socket
+    address: str
+    token: str
+
+
+@contextmanager
+def _open_port(listen: str, scope: str) -> Iterator[_WorkerPort]:
+    """It prints the join command now. Once Weights & Biases has started, it stores and uploads all that is printed."""
+    with addresses.listen_on(*addresses.split(listen, "--listen"), "--listen") as listener:
+        address = addresses.join(*listener.getsockname()[:2])
+        token, how_to_join = listener_token("rl", scope, address)
+        Display().say(how_to_join)
+        yield _WorkerPort(listener, address, token)
 
 
 def _work(config: RlConfig, address: str, token: str | None) -> dict[str, Any]:
@@ -84,9 +101,9 @@ def _work(config: RlConfig, address: str, token: str | None) -> dict[str, Any]:
 class _Rollouts(Course):
     memory_advice = "Try --lora, or a lower --micro-tokens or --max-running."
 
-    def __init__(self, rl: RlConfig, functions: Functions, listener: socket.socket | None, stack: ExitStack) -> None:
+    def __init__(self, rl: RlConfig, functions: Functions, port: _WorkerPort | None, stack: ExitStack) -> None:
         """`stack` holds the workers."""
-        self._rl, self._functions, self._listener, self._stack = rl, functions, listener, stack
+        self._rl, self._functions, self._port, self._stack = rl, functions, port, stack
         self._reward, self._tools = Reward(rl.reward or "", functions), Tools(rl.tools, functions) if rl.tools else None
 
     def prepare(self, config: TrainConfig) -> RlJob:
@@ -114,12 +131,9 @@ class _Rollouts(Course):
         island.learner.open(station)
         with self._stack:
             pool.open(station)
-            if self._listener:
-                address = addresses.join(*self._listener.getsockname()[:2])
-                token, how_to_join = listener_token("rl", str(island.folder.path.resolve()), address)
-                pool.accept_joiners(self._listener, token)
-                island.journal.event("listening", f"Listening on {address}.", address=address)
-                island.journal.display.say(how_to_join)
+            if self._port:
+                pool.accept_joiners(self._port.listener, self._port.token)
+                island.journal.event("listening", f"Listening on {self._port.address}.", address=self._port.address)
             if needed >= self._rl.islands and not island.finished:
                 island.journal.event("waiting", f"Waiting for {needed} workers.")
             while len(pool.remotes) < needed and not island.finished:

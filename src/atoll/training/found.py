@@ -30,7 +30,7 @@ def found(config: TrainConfig, secret: str, journal: Journal, stack: ExitStack, 
         stack.callback(listener.close)
     token = secret
     if config.listen and address:
-        token, how_to_join = listener_token("train", _run_scope(config), address)
+        token, how_to_join = listener_token("train", run_scope(config), address)
         journal.event("listening", f"Listening on {address}.", address=address)
         journal.display.say(how_to_join)
     mesh = Mesh(listener, address, token, journal.event)
@@ -49,7 +49,7 @@ def found(config: TrainConfig, secret: str, journal: Journal, stack: ExitStack, 
     return Post(folder.with_drawn_weights(job), folder, folder, terms, name, mesh, terms.needs, True, known)
 
 
-def _run_scope(config: TrainConfig) -> str:
+def run_scope(config: TrainConfig) -> str:
     """What tells this run from the user's others, before its data has been read."""
     return str(Path(config.out).resolve()) if config.out else f"{Path.cwd()} {config.model} {config.data}"
 
