@@ -2,12 +2,14 @@
 
 import queue
 import random
+import select
 import socket
 import ssl
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from types import SimpleNamespace
 
 import pytest
 from channels import channel_pair, identity, stream_pair
@@ -16,7 +18,7 @@ from proxy import Proxy
 from atoll.core.errors import UserError
 from atoll.net import messages as m
 from atoll.net.address import join, split
-from atoll.net.transport import handshake, tls
+from atoll.net.transport import handshake, sockets, tls
 from atoll.net.transport.certificate import caller_context, hash_certificate
 from atoll.net.transport.channel import PeerLeft
 from atoll.net.transport.handshake import dial, opens_a_channel
@@ -249,6 +251,30 @@ def test_closing_wakes_a_thread_that_waits():
         waiting = pool.submit(channel.receive, float("inf"))
         channel.close()
         assert isinstance(waiting.exception(30), OSError)
+
+
+def test_closing_wakes_a_thread_that_waits_although_new_sockets_are_opened_at_once(stack, monkeypatch):
+    def poll_after_closing():
+        """As if other threads had run just after the waiting one had looked up its descriptor."""
+        stream.close()
+        for _ in range(16):
+            for sock in socket.socketpair():
+                stack.enter_context(sock)
+        return select.poll()
+
+    with stream_pair() as (stream, _):
+        monkeypatch.setattr(sockets, "select", SimpleNamespace(poll=poll_after_closing))
+        assert stream.wait_readable(2)
+        assert stream.socket.fileno() == -1
+
+
+def test_a_peer_that_freezes_inside_a_record_has_the_whole_timeout_and_counts_as_silent(monkeypatch):
+    monkeypatch.setattr(tls, "RECORD_S", 0.01)
+    with channel_pair() as (frozen, watcher):
+        watcher.start_heartbeats(60, 1.0)
+        frozen.socket.sendall(b"\x17\x03\x03\x01\x00")  # The header of a record of 256 bytes.
+        with pytest.raises(TimeoutError):
+            watcher.receive()
 
 
 def test_a_roster_numbers_a_name_that_is_taken_or_refuses_it():

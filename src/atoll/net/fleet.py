@@ -50,6 +50,7 @@ class Fleet:
         """Whether this island stays behind on purpose."""
         self.over = False
         """Whether an island has finished the run and gone."""
+        mesh.failure_timeout_s = timeout_s
         self._desk, self._on_event = desk, report
         self._changed = threading.Condition()
         self._state = Membership(member, needs, stale_s=timeout_s)

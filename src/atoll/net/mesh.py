@@ -61,6 +61,8 @@ class Mesh:
         self.address, self._also_at, self.mailbox = address, list(also_at), Mailbox()
         self.on_addresses: Callable[[list[str]], None] = lambda _: None
         self.token = token
+        self.failure_timeout_s = 0.0
+        """The silence that the owner accepts, and that no connection may end for."""
         self.report = report
         self._lock = threading.RLock()
         self._book, self._told = Book(), list[str]()
@@ -176,6 +178,7 @@ class Mesh:
             raise ConnectionError(str(error)) from None
 
     def _attach(self, peer: str, connection: Channel, path: Path | None = None) -> None:
+        connection.stream.allow_silence(self.failure_timeout_s)
         with self._lock:
             if peer in self._peers:
                 self._peers[peer].sockets[connection.socket] = path
@@ -240,6 +243,7 @@ class Mesh:
             peer.add(control, route)
         try:
             retransmit_promptly(connection.socket)
+            connection.stream.allow_silence(self.failure_timeout_s)
             self._owner.met(peer.member, host)
             self.tell(m.Peers(self.live_addresses))
             while True:

@@ -5,7 +5,6 @@ A message may announce raw bytes, such as a tensor's, which then follow it outsi
 """
 
 import math
-import select
 import socket
 import struct
 import threading
@@ -19,7 +18,6 @@ import msgspec
 import numpy as np
 
 from atoll.core.errors import ProtocolError
-from atoll.net.transport import sockets
 from atoll.net.transport.tls import Bytes, TlsStream
 
 MAX_MESSAGE_BYTES = 16 << 20
@@ -90,6 +88,7 @@ class Channel:
     def start_heartbeats(self, interval_s: float, timeout_s: float) -> None:
         """Both ends call this. `receive` then tells a peer that is frozen or cut off from one with nothing to say."""
         self.timeout_s = timeout_s
+        self.stream.allow_silence(timeout_s)
         with self._changed:
             self._heartbeat_s = interval_s
             self._wake_writer()
@@ -169,7 +168,7 @@ class Channel:
                 if self.stream.flush():
                     self.stream.write_nowait(self._next_frame())
                 else:
-                    sockets.wait_for(self.socket, select.POLLOUT, math.inf)
+                    self.stream.wait_writable(math.inf)
 
     def _next_frame(self) -> Bytes:
         with self._changed:

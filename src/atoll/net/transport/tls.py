@@ -47,7 +47,10 @@ class TlsStream:
         self._unsent: deque[memoryview] = deque()
         self._partial_record_bytes = 0
         """What OpenSSL holds of a record that has not arrived whole."""
+        self._record_s = RECORD_S
         self._record_deadline = math.inf
+        self._num_waiting = 0
+        self._is_closed = False
         self._low_water = 1
         self._received_at = time.monotonic()
         sock.setblocking(False)
@@ -60,7 +63,7 @@ class TlsStream:
                 self._tls.do_handshake()
             except ssl.SSLWantReadError:
                 self.write()
-                if not sockets.wait_for(self.socket, select.POLLIN, deadline - time.monotonic()):
+                if not self._wait_for(select.POLLIN, deadline - time.monotonic()):
                     raise TimeoutError("no answer in time") from None
                 opening = opening or self.socket.recv(4, socket.MSG_PEEK)
                 self._receive(_SMALLEST_RECEIVE_BYTES)
@@ -80,8 +83,29 @@ class TlsStream:
     def close(self) -> None:
         """From any thread. It wakes the threads that wait on this stream."""
         sockets.hang_up(self.socket)
+        self._is_closed = True
+        self._release_descriptor()
+
+    def allow_silence(self, failure_timeout_s: float) -> None:
+        """Leave a peer that falls silent in the middle of a record to whoever applies this timeout."""
+        self._record_s = max(RECORD_S, 2 * failure_timeout_s)
+
+    def _wait_for(self, event: int, timeout_s: float) -> bool:
+        with self._tls_lock:
+            self._num_waiting += 1
+        try:
+            return sockets.wait_for(self.socket, event, timeout_s)
+        finally:
+            with self._tls_lock:
+                self._num_waiting -= 1
+            if self._is_closed:
+                self._release_descriptor()
+
+    def _release_descriptor(self) -> None:
+        """Not while a thread polls it: a new socket could take its number, and that thread would sleep on."""
         with self._write_lock, self._tls_lock:
-            self.socket.close()
+            if not self._num_waiting:
+                self.socket.close()
 
     # Writing
 
@@ -103,8 +127,12 @@ class TlsStream:
         """Return once the kernel has taken everything. `timeout_s` limits each wait for room."""
         self.write_nowait(*parts)
         while not self.flush():
-            if not sockets.wait_for(self.socket, select.POLLOUT, timeout_s) and math.isfinite(timeout_s):
+            if not self.wait_writable(timeout_s) and math.isfinite(timeout_s):
                 raise TimeoutError("the peer takes no more data")
+
+    def wait_writable(self, timeout_s: float) -> bool:
+        """Whether the kernel has room in time."""
+        return self._wait_for(select.POLLOUT, timeout_s)
 
     def flush(self) -> bool:
         """Send what the kernel has room for, and return whether that was all."""
@@ -145,7 +173,7 @@ class TlsStream:
                 raise
         if not count and time.monotonic() >= self._record_deadline:
             sockets.hang_up(self.socket)
-            raise ConnectionError(f"data stopped for {RECORD_S:g} s in the middle of a record")
+            raise ConnectionError(f"data stopped for {self._record_s:g} s in the middle of a record")
         return count
 
     def read_into(self, into: memoryview, timeout_s: float = math.inf, deadline: float = math.inf) -> None:
@@ -166,7 +194,7 @@ class TlsStream:
             return True
         self.wake_for(num_bytes)
         overdue_in_s = self._record_deadline - time.monotonic()
-        return sockets.wait_for(self.socket, select.POLLIN, min(timeout_s, overdue_in_s)) or overdue_in_s < timeout_s
+        return self._wait_for(select.POLLIN, min(timeout_s, overdue_in_s)) or overdue_in_s < timeout_s
 
     def wake_for(self, num_bytes: int) -> None:
         """Make `poll` sleep until so many more bytes can be there.
@@ -201,7 +229,7 @@ class TlsStream:
                     size: int = self._tls.read(len(into) - count, into[count:])  # type: ignore[assignment]
                 except ssl.SSLWantReadError:
                     self._partial_record_bytes += waiting
-                    self._record_deadline = min(self._record_deadline, time.monotonic() + RECORD_S)
+                    self._record_deadline = min(self._record_deadline, time.monotonic() + self._record_s)
                     break
                 except ssl.SSLError:
                     size = 0
