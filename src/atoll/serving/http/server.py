@@ -78,10 +78,10 @@ class _WorkerRefusal:
         self._say = say
         self._has_told = False
 
-    def take(self, sock: socket.socket, peer: str) -> None:
+    def take(self, sock: socket.socket, host: str) -> None:
         if not self._has_told:
             self._has_told = True
-            self._say(f"Refused a worker from {peer}. To accept workers, start this server with --joiners.")
+            self._say(f"Refused a worker from {host}. To accept workers, start this server with --joiners.")
         with sock, suppress(OSError):
             sock.send(b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
 
