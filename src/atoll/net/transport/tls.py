@@ -167,7 +167,10 @@ class TlsStream:
         count = self._decrypt(into)
         try:
             while count < len(into) and self._receive(len(into) - count):
-                count += self._decrypt(into[count:])
+                size = self._decrypt(into[count:])
+                if not size:  # The caller must get to look at its deadline, even if records with no data keep coming.
+                    break
+                count += size
         except OSError:
             if not count:  # Otherwise the next call meets the end again.
                 raise

@@ -7,8 +7,11 @@ from typing import Any
 
 import torch.distributed as dist
 
+from atoll.core.errors import ProcessLost
 from atoll.net.member_proof import MemberProof
 from atoll.parallel.mesh import PATIENCE, Meet
+
+_MAX_ATTEMPTS = 10
 
 
 def guarded(meet: Meet, store: dist.Store, rank: int, size: int) -> Meet:
@@ -20,7 +23,7 @@ def guarded(meet: Meet, store: dist.Store, rank: int, size: int) -> Meet:
     attempts = itertools.count()
 
     def form_until_proven(form: Callable[[], Any]) -> Any:
-        while True:
+        for _ in range(_MAX_ATTEMPTS):
             attempt = f"member-proof/{next(attempts)}"
             formed = form()
             store.set(f"{attempt}/{rank}", "passed" if _is_proven(formed, secret, attempt) else "failed")
@@ -28,6 +31,7 @@ def guarded(meet: Meet, store: dist.Store, rank: int, size: int) -> Meet:
             store.wait(keys, PATIENCE)
             if all(store.get(key) == b"passed" for key in keys):
                 return formed
+        raise ProcessLost(f"Another process of this machine has disturbed the ranks' connections {_MAX_ATTEMPTS} times")
 
     return lambda form: meet(lambda: form_until_proven(form))
 
