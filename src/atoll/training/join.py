@@ -15,7 +15,7 @@ from atoll.net import address as addresses
 from atoll.net.contact import Contact, Unreachable, default_name, listen_near
 from atoll.net.mesh import Mesh
 from atoll.net.messages import Enquiry, check_island_name
-from atoll.net.transport.token import given_token, kept_token
+from atoll.net.transport.token import given_token, keep_for_port, kept_token
 from atoll.training.config import TrainConfig
 from atoll.training.folder import RunFolder
 from atoll.training.found import describe_data
@@ -56,6 +56,7 @@ def join(own: TrainConfig, journal: Journal, stack: ExitStack) -> Post:
     out = own.out or f"runs/joined-{derive(str(sorted(terms.identity.items())), name) % 16**6:06x}"
     config, folder = dataclasses.replace(fleet_config(own, terms), out=out), RunFolder(out)
     listener, offered = listen_near(host, memo.port if memo else 0, own.advertise)
+    keep_for_port(token, listener.getsockname()[1])
     stack.callback((mesh := Mesh(listener, offered[0], token, journal.event, offered[1:])).close)
     stack.enter_context(folder.claim(terms.identity))
     journal.open(folder, open_trackers(config, folder.path))
@@ -87,6 +88,7 @@ def join_beside(first: dict[str, Any], index: int, journal: Journal, stack: Exit
     home = RunFolder(config.out or "")
     token = first["token"]
     listener = addresses.listen_on(first["host"], 0, "--listen")
+    keep_for_port(token, listener.getsockname()[1])
     stack.callback((mesh := Mesh(listener, addresses.join(*listener.getsockname()[:2]), token, journal.event)).close)
     folder = RunFolder(home.path / "islands" / str(index))
     stack.enter_context(folder.claim(terms.identity))

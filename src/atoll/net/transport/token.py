@@ -52,6 +52,15 @@ def kept_token(port: int) -> str | None:
     return _read_private(folder / name) if name else None
 
 
+def keep_for_port(token: str, port: int) -> None:
+    """If this user's listener generated the token, let local joiners find it at another island's port too."""
+    with suppress(OSError, UserError):
+        folder = cache_dir("secrets")
+        for path in folder.glob("[0-9a-f]*"):
+            if _read_private(path) == token:
+                _write_private(folder / f"port-{port}", path.name)
+
+
 def listener_token(verb: str, scope: str, listener_address: str) -> tuple[str, str]:
     """The token of a `--listen` port, and the lines that tell the user how to join.
 
