@@ -13,8 +13,9 @@ from hypothesis import strategies as st
 
 from atoll import UserError
 from atoll.models.packing import pack
+from atoll.reinforcement.final_answers import final_answer
 from atoll.reinforcement.grpo import Loss, Sample, plan_passes
-from atoll.reinforcement.rewards import Reward, final_number, final_text
+from atoll.reinforcement.rewards import Reward, final_text
 from atoll.reinforcement.seats import Seats, Ticket
 from atoll.reinforcement.tools import Dialect
 from atoll.serving.changes import apply, changes
@@ -155,7 +156,7 @@ def test_no_page_of_older_weights_serves_a_later_prompt():
     ids=lambda value: str(value)[:20],
 )
 def test_the_final_number(text, number):
-    assert final_number(text) == number
+    assert final_answer(text) == number
 
 
 @pytest.mark.parametrize("answer", ["1250,5", "1 250.5", "(3)", "3-", "#DIV/0!", "n/a"])
@@ -168,8 +169,8 @@ def test_a_rows_answer_is_never_misread(answer):
 
 @given(st.text(), st.decimals(allow_nan=False, allow_infinity=False, places=3, min_value=-(10**9), max_value=10**9))
 def test_any_text_may_come_before_a_final_answer(text, number):
-    final_number(text)
-    assert final_number(f"{text} So it is #### {number:,}.") == Fraction(number)
+    final_answer(text)
+    assert final_answer(f"{text} So it is #### {number:,}.") == Fraction(number)
     assert final_text(f"{text} #### two \n words ") == "two words"
 
 

@@ -5,6 +5,7 @@ import faulthandler
 import importlib.util
 import inspect
 import json
+import logging
 import os
 import pickle
 import sys
@@ -73,6 +74,15 @@ def reward(path: str, name: str, completion: str, row: dict[str, Any]) -> float:
     if not hasattr(result, "__float__") or isinstance(result, str) or not abs(float(result)) <= _LARGEST_REWARD:
         raise Refused(f"returned {repr(result)[:80]}, where a finite number is needed")
     return float(result)
+
+
+def same_math(gold: str, answer: str) -> bool:
+    """Both are LaTeX. What does not parse is compared as text, and what takes too long is unequal."""
+    from math_verify import LatexExtractionConfig, parse, verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns of each timeout.
+    parsed = [parse(f"$${latex}$$", [LatexExtractionConfig()]) for latex in (gold, answer)]
+    return bool(verify(*parsed))
 
 
 def describe_tools(path: str, names: list[str]) -> list[dict[str, Any]]:

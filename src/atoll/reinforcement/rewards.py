@@ -1,22 +1,17 @@
 """What an answer is worth: by a user's function, or by comparing it with the row's own answer."""
 
-import re
-from collections.abc import Callable
 from fractions import Fraction
 
 from atoll.core.errors import UserError
 from atoll.core.values import as_text, is_blank
+from atoll.reinforcement.final_answers import FinalAnswer, as_latex, final_answer, gold_answer
 from atoll.reinforcement.functions import Functions, locate
 from atoll.reinforcement.questions import Row
 
 _ANSWERS = ("answer", "solution", "target", "output", "response", "completion")
-_NUMBER = re.compile(
-    r"(?P<minus>(?<![\w)])[-\N{MINUS SIGN}]\$?)?"
-    r"(?P<digits>(?:[0-9]{1,3}(?:,[0-9]{3})+(?![0-9])|[0-9]+)(?:\.[0-9]+)?|(?<![\w.])\.[0-9]+)"
-    r"(?P<exponent>[eE][-+]?[0-9]{1,3}\b)?(?:/(?P<below>[1-9][0-9]*))?"
-)
-_FRACTION = re.compile(r"\\[dt]?frac\{(-?[0-9]+)\}\{([0-9]+)\}")
-_LONGEST_NUMBER = 1000
+_BUILT_IN = ("exact", "numeric")
+_MATH_TIMEOUT_S = 60.0
+"""math-verify gives up by itself long before. This allows for importing it on a busy machine."""
 
 
 def final_text(text: str) -> str:
@@ -24,32 +19,11 @@ def final_text(text: str) -> str:
     return " ".join(text.rpartition("####")[2].split())
 
 
-def final_number(text: str) -> Fraction | None:
-    """The first number after the last #### or \\boxed{, or else the last of the text."""
-    text = _FRACTION.sub(r"\1/\2", text)
-    mark = max(text.rfind("####"), text.rfind("\\boxed{"))
-    found = list(_NUMBER.finditer(text, max(mark, 0)))
-    if not found or len((number := found[0 if mark >= 0 else -1])[0]) > _LONGEST_NUMBER:
-        return None
-    size = Fraction(number["digits"].replace(",", "") + (number["exponent"] or "")) / int(number["below"] or 1)
-    return -size if number["minus"] else size
-
-
-def _is_ambiguous(answer: str) -> bool:
-    """Without words it must be one number. A spreadsheet's 12,5 or (3) or #DIV/0! would be read as another."""
-    text = final_text(answer).rpartition("=")[2]
-    return text.startswith("#") or not (
-        any(map(str.isalpha, text)) or _NUMBER.fullmatch(text.strip(" $€£%").rstrip("."))
-    )
-
-
-_BUILT_IN: dict[str, Callable[[str], object]] = {"exact": final_text, "numeric": final_number}
-
-
 class Reward:
     def __init__(self, given: str, functions: Functions) -> None:
-        self._given, self._functions, self._read = given, functions, _BUILT_IN.get(given)
-        if not self._read:
+        self._given = given
+        self._functions = functions
+        if given not in _BUILT_IN:
             if ".py" not in given:
                 raise UserError(f"--reward {given} must be FILE.py:FUNCTION, {' or '.join(_BUILT_IN)}.")
             path, names = locate(given, "--reward")
@@ -58,20 +32,28 @@ class Reward:
             functions.open("check_reward", path, *names)
             self._function = path, *names
 
-    def wanted(self, row: Row) -> object:
+    def wanted(self, row: Row) -> FinalAnswer | None:
         """For a built-in reward. It raises `UserError` if the row has no answer of that kind."""
-        if not self._read:
+        if self._given not in _BUILT_IN:
             return None
         if not (name := next((name for name in _ANSWERS if name in row), None)) or is_blank(row[name]):
             raise UserError(f"--reward {self._given} needs text in `answer`. Name yours with --columns answer=YOURS.")
-        if (wanted := self._read(text := as_text(row[name], repr(name)))) is None:
-            raise UserError(f"--reward numeric finds no number in the answer {text[-80:]!r}.")
-        if self._given == "numeric" and _is_ambiguous(text):
-            raise UserError(f"--reward numeric cannot be sure of the answer {text[-80:]!r}. Write it as in -1250.5.")
-        return wanted
+        text = as_text(row[name], repr(name))
+        return gold_answer(text) if self._given == "numeric" else final_text(text)
 
     async def score(self, completion: str, row: Row) -> float:
         """It raises `CallFailed`."""
-        if self._read:
-            return float(self._read(completion) == self.wanted(row))
+        wanted = self.wanted(row)
+        if self._given == "exact":
+            return float(final_text(completion) == wanted)
+        if wanted is not None:
+            return float(await self._has_value(completion, wanted))
         return await self._functions.call("reward", *self._function, completion, row)
+
+    async def _has_value(self, completion: str, wanted: FinalAnswer) -> bool:
+        found = final_answer(completion, is_expression_wanted=isinstance(wanted, str))
+        if found is None or found == wanted or (isinstance(found, Fraction) and isinstance(wanted, Fraction)):
+            return found == wanted
+        # math-verify times out by a signal, so it needs a main thread, and sympy can take without bound.
+        latex = as_latex(wanted), as_latex(found)
+        return await self._functions.call("same_math", *latex, timeout_s=_MATH_TIMEOUT_S)
