@@ -14,6 +14,7 @@ _SECRETS = (
     (re.compile(r"(?:(?<=http://)|(?<=https://))[^/@\s]+@", re.IGNORECASE), "a user name or token"),
 )
 _PARAMETERS = re.compile(r"(://[^\s?#;&]*)(?:\?\S+|[#;&]\S*=\S*)")
+_URL = re.compile(r"[a-z][a-z0-9+:]*://", re.IGNORECASE)
 _MISTYPED = re.compile(rf"([a-z][a-z0-9+]+):/(?!/)|({'|'.join(OBJECT_STORES)})(?::(?!//)|//)", re.IGNORECASE)
 
 
@@ -34,6 +35,16 @@ def refuse_mistyped(flag: str, value: str) -> None:
         raise UserError(
             f"{flag} looks like a mistyped URL. A URL starts with {scheme}://, and in Python it must be a str, "
             "because a Path drops one slash. For a folder of that name, start with ./"
+        )
+
+
+def refuse_url(flag: str, value: str | None) -> None:
+    """For an output that can only be local. As a path, `s3://bucket` would make a folder named `s3:`."""
+    text = (value or "").lstrip()
+    if _URL.match(text) or _MISTYPED.match(text):
+        raise UserError(
+            f"{flag} looks like a URL, but atoll writes it on this machine. Give a path, and copy the result from "
+            "there. For a folder of that name, start with ./"
         )
 
 

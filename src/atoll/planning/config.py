@@ -8,6 +8,7 @@ from pydantic.dataclasses import dataclass
 
 from atoll.core.errors import UserError
 from atoll.core.options import STRICT, Count, NotNegative, Positive, Text, flag, make
+from atoll.core.urls import refuse_url
 from atoll.parallel.degrees import MAX_PROCESSES, Degrees, is_auto
 from atoll.training.config import TrainConfig
 
@@ -22,7 +23,7 @@ class PlanConfig(TrainConfig):
     batch: Annotated[int, Field(gt=0, le=2**20)] | None = None  # type: ignore[assignment]
     """Rows per step, in the whole fleet. By default one for each device, and at least 8."""
     tokens: Annotated[float, Field(ge=1, le=1e18)] | None = None
-    """The run's length, if not --steps or --epochs. By default one pass over --data, or else 20 for each parameter."""
+    """The run's length, if not --steps or --epochs. By default one pass over --data, or 20 per parameter."""
     price: Annotated[NotNegative, Field(le=1e6)] | None = None
     """Of one device for an hour, in place of the hardware's."""
     top: Annotated[int, Field(gt=0, le=100)] = 8
@@ -63,6 +64,10 @@ class PlanConfig(TrainConfig):
         for option, needed in (("trace_machines", "faults"), ("epochs", "data")):
             if getattr(self, option) and not getattr(self, needed):
                 raise UserError(f"{flag(option)} has no meaning without {flag(needed)}.")
+        only_fine_tunes = self.lora or self.optimizer == "zo"
+        if only_fine_tunes and not (self.data or self.tokens or self.steps or self.requests):
+            raise UserError("A plan for fine-tuning needs its length. Give --data FILE, or --tokens or --steps.")
+        refuse_url("--timeline", self.timeline)
         if self.join:
             raise UserError("--join has no meaning in a plan. Describe all machines in --hardware.")
         return self

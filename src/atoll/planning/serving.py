@@ -71,7 +71,8 @@ def best_layout(shape: Shape, machine: Machine, devices: int, config: EngineConf
 def plan_serving(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict[str, list[Track]]]:
     """The result, and the panel of the best plan's timeline."""
     assert config.requests
-    calls, notes = read_requests(config.requests), []
+    notes: list[str] = []
+    calls = read_requests(config.requests, notes)
     given = config.degrees
     if given and given.sharers > 1:
         raise UserError("A plan for serving takes dp, tp and pp in --layout.")

@@ -1,12 +1,10 @@
 """The user's traces: when machines were away, and what was asked of a server."""
 
 import csv
-import math
 import re
 from collections import Counter, defaultdict, deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import UTC, datetime
 from itertools import islice
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -16,19 +14,40 @@ from atoll.core.records import Notes, Record
 from atoll.data.readers.files import format_of, open_text
 from atoll.data.readers.json_stream import read_json
 from atoll.data.readers.table import read_table, table_lines, top_lines
-from atoll.planning.hardware.machines import DAY_S
+from atoll.planning.trace_times import TIME_NAMES, TimeColumn, bounded_number, plain_header
 
 MAX_EVENTS, MAX_REQUESTS, _MAX_TOKENS = 1_000_000, 30_000_000, 2**24
 _MAX_NAME_CHARS = 1000
 _MAX_SPOT_LINE_CHARS = 2000
-_EVENT_TIMES = {"eventtime": DAY_S, "days": DAY_S, "hours": 3600.0, "seconds": 1.0, "milliseconds": 1e-3}
-_EVENT_COLUMNS = (tuple(_EVENT_TIMES), ("eventtype", "event"), ("nodeid", "node", "machine"))
+
+
+class _Column(NamedTuple):
+    usual: Collection[str]
+    others: Collection[str] = ()
+    """Names that count only if the trace has none of the usual ones, since they may also mean something else."""
+
+    def among(self, names: Sequence[str]) -> list[str]:
+        usual = [name for name in names if plain_header(name) in self.usual]
+        return usual or [name for name in names if plain_header(name) in self.others]
+
+
+_EVENT_COLUMNS = (
+    _Column(("eventtime", "days", "hours", "seconds", "milliseconds"), TIME_NAMES),
+    _Column(("eventtype", "event"), ("type", "action")),
+    _Column(("nodeid", "node", "machine"), ("nodename", "machineid", "host", "hostname", "instance", "instanceid")),
+)
 _EVENTS = {"faultstart": (False, -1), "faultend": (False, 1), "add": (True, 1), "remove": (True, -1)}
 """Whether each is of spot instances, and whether a machine comes or goes."""
 _REQUEST_COLUMNS = (
-    ("timestamp", "time", "seconds"),
-    ("contexttokens", "prompttokens", "inputtokens"),
-    ("generatedtokens", "completiontokens", "outputtokens"),
+    _Column(("timestamp", "time", "seconds"), TIME_NAMES),
+    _Column(
+        ("contexttokens", "prompttokens", "inputtokens"),
+        ("requesttokens", "inputlength", "inputlen", "promptlength", "promptlen", "numprefilltokens"),
+    ),
+    _Column(
+        ("generatedtokens", "completiontokens", "outputtokens"),
+        ("responsetokens", "outputlength", "outputlen", "responselength", "numdecodetokens"),
+    ),
 )
 
 
@@ -56,15 +75,20 @@ class _Event(NamedTuple):
 
 
 def read_faults(name: str, machines: int | None) -> Faults:
-    path, events = _file(name, "--faults"), []
+    path = _file(name, "--faults")
+    times = TimeColumn(path)
+    headerless = _spot_lines(path)
+    untimed = []
     wanted = "event_time (in days) or seconds, event_type and node_id"
-    for place, keys, (time, kind, machine) in _rows(path, _spot_lines(path), _EVENT_COLUMNS, wanted, MAX_EVENTS):
-        if _plain(kind) not in _EVENTS:
+    for place, _, chosen, (time, kind, machine) in _rows(path, headerless, _EVENT_COLUMNS, wanted, MAX_EVENTS):
+        if plain_header(kind) not in _EVENTS:
             raise UserError(f"{place}: the event {str(kind)[:40]!r} is not fault_start, fault_end, add or remove.")
         if len(str(machine)) > _MAX_NAME_CHARS:
             raise UserError(f"{place}: the machine's name is longer than {_MAX_NAME_CHARS:,} characters. Shorten it.")
-        time_s = _number(place, "time", time, 1e15) * _EVENT_TIMES[keys[0]]
-        events.append(_Event(time_s, *_EVENTS[_plain(kind)], str(machine).strip(), place))
+        times.add(place, chosen[0], time)
+        untimed.append((*_EVENTS[plain_header(kind)], str(machine).strip(), place))
+    times_s = times.of_faults(is_bamboo=headerless is not None) if untimed else []
+    events = [_Event(time_s, *rest) for time_s, rest in zip(times_s, untimed, strict=True)]
     events.sort(key=lambda event: event.time_s)
     if len({event.is_spot for event in events}) > 1:
         raise UserError(f"{path} mixes faults with spot instances that are added and removed. Give one kind.")
@@ -78,20 +102,23 @@ def read_faults(name: str, machines: int | None) -> Faults:
     return Faults(found.away, machines or found.machines, found.length_s, found.is_spot)
 
 
-def read_requests(name: str) -> list[Call]:
-    """In order of time, from 0."""
-    path, calls, kinds = _file(name, "--requests"), [], set()
-    wanted = "TIMESTAMP, ContextTokens and GeneratedTokens"
-    for place, _, (time, *counts) in _rows(path, None, _REQUEST_COLUMNS, wanted, MAX_REQUESTS):
-        kinds.add(is_date := bool(re.search(r"[0-9][-/:][0-9]", str(time))))
-        if len(kinds) > 1:
-            raise UserError(f"{place}: dates and numbers of seconds are mixed. Give all times in one form.")
-        prompt, answer = (_count(place, count) for count in counts)
-        calls.append((_date_s(place, time) if is_date else _number(place, "time", time, 1e11), prompt, answer))
-    if not calls:
+def read_requests(name: str, notes: list[str] | None = None) -> list[Call]:
+    """In order of time, from 0. What had to be assumed is added to `notes`."""
+    path = _file(name, "--requests")
+    times = TimeColumn(path)
+    counts = []
+    columns: list[str] = []
+    wanted = "TIMESTAMP, ContextTokens and GeneratedTokens, or those of BurstGPT, Mooncake or Vidur"
+    for place, names, chosen, (time, prompt, answer) in _rows(path, None, _REQUEST_COLUMNS, wanted, MAX_REQUESTS):
+        columns = columns or names
+        times.add(place, chosen[0], time)
+        counts.append((_count(place, prompt), _count(place, answer)))
+    if not counts:
         raise UserError(f"{path} holds no request.")
-    calls.sort(key=lambda call: call[0])
-    return [Call(time_s - calls[0][0], prompt, answer) for time_s, prompt, answer in calls]
+    times_s = times.of_requests(columns, [] if notes is None else notes)
+    start_s = min(times_s)
+    calls = [Call(time_s - start_s, *count) for time_s, count in zip(times_s, counts, strict=True)]
+    return sorted(calls, key=lambda call: call.time_s)
 
 
 def _file(name: str, option: str) -> Path:
@@ -102,36 +129,33 @@ def _file(name: str, option: str) -> Path:
     return path
 
 
-def _plain(name: Any) -> str:
-    return re.sub(r"[\s_-]", "", str(name).lower())
-
-
 def _rows(
-    path: Path, records: Iterable[Record] | None, columns: Sequence[Sequence[str]], wanted: str, limit: int
-) -> Iterator[tuple[str, list[str], list[Any]]]:
-    """Each row's place, which name each of the `columns` has there, and their values."""
+    path: Path, records: Iterable[Record] | None, columns: Sequence[_Column], wanted: str, limit: int
+) -> Iterator[tuple[str, list[str], list[str], list[Any]]]:
+    """Each row's place, all its names, the one that each of the `columns` has, and their values."""
 
     def is_header(names: Sequence[str]) -> bool:
-        return all({*map(_plain, names)} & {*spellings} for spellings in columns)
+        return all(column.among(names) for column in columns)
 
     if records is None:
         separator = "\t" if format_of(path) == "tsv" else ","
         records = read_json(path) if format_of(path) == "json" else read_table(path, separator, is_header, Notes())
-    names, chosen, keys = list[str](), list[str](), list[str]()
+    names: list[str] = []
+    chosen: list[str] = []
     try:
         for count, (place, fields) in enumerate(records):
             if count == limit:
                 raise UserError(f"{path} has more than {limit:,} rows. Give a part of it.")
             if names != (names := list(fields)):
-                found = [[name for name in names if _plain(name) in spellings] for spellings in columns]
+                found = [column.among(names) for column in columns]
                 if twice := next((each for each in found if len(each) > 1), None):
                     raise UserError(f"{place}: {twice[0]!r} and {twice[1]!r} mean the same. Keep one of them.")
-                chosen, keys = [each[0] for each in found if each], [_plain(each[0]) for each in found if each]
+                chosen = [each[0] for each in found if each]
             if len(chosen) < len(columns):
                 raise UserError(f"{place}: the columns must be {wanted}, and they are {', '.join(names)[:200]!r}.")
             if blank := next((name for name in chosen if fields[name] is None or not str(fields[name]).strip()), None):
                 raise UserError(f"{place}: {blank} is empty.")
-            yield place, keys, [fields[name] for name in chosen]
+            yield place, names, chosen, [fields[name] for name in chosen]
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from None
 
@@ -158,38 +182,17 @@ def _spot_lines(path: Path) -> Iterator[Record] | None:
                 if len(cells := [cell for cell in cells if cell]) not in (0, 3):
                     raise UserError(f"{path}, line {number}: give milliseconds, add or remove, and a machine's name.")
                 if cells:
-                    yield Record(
-                        f"{path}, line {number}", dict(zip(("milliseconds", "event", "node"), cells, strict=True))
-                    )
+                    yield Record(f"{path}, line {number}", dict(zip(("time", "event", "node"), cells, strict=True)))
 
     return records()
 
 
-def _number(place: str, what: str, value: Any, most: float) -> float:
-    try:
-        number = math.nan if isinstance(value, bool) else float(value)
-    except (TypeError, ValueError, OverflowError):
-        number = math.nan
-    if not 0 <= number <= most:
-        form = "with a point before any decimals and no other separator"
-        raise UserError(f"{place}: the {what} {str(value)[:40]!r} must be a number from 0 to {most:,.0f}, {form}.")
-    return number
-
-
 def _count(place: str, value: Any) -> int:
-    if (number := _number(place, "count of tokens", value, _MAX_TOKENS)) % 1 or re.search(
+    if (number := bounded_number(place, "count of tokens", value, _MAX_TOKENS)) % 1 or re.search(
         r"\.[0-9]{3}\s*$", str(value)
     ):
         raise UserError(f"{place}: the count of tokens {str(value)[:40]!r} must be a whole number, with no separator.")
     return max(int(number), 1)
-
-
-def _date_s(place: str, value: str) -> float:
-    try:
-        moment = datetime.fromisoformat(value.strip())
-    except ValueError:
-        raise UserError(f"{place}: the time {value[:40]!r} must be written as 2024-05-17 09:30:00.25.") from None
-    return moment.replace(tzinfo=moment.tzinfo or UTC).timestamp()
 
 
 def _spells(events: list[_Event]) -> Faults:
