@@ -37,13 +37,19 @@ def parse(kind: type[C], verb: str, arguments: list[str], trains: bool = False) 
     return make(kind, override(values, {key: value for key, value in vars(found).items() if flag(key) in named}))
 
 
-def before_and_after(result: dict[str, Any], labels: dict[str, str]) -> list[str]:
-    """A line for each of these figures that was measured."""
+def results_in_words(result: dict[str, Any], measure: str) -> list[str]:
+    """`measure` is loss or reward. Each step has another batch, so only the held-out figures are compared."""
     lines = []
-    for key, label in labels.items():
-        if (pair := (result[f"first_{key}"], result[key])) != (None, None):
-            before, after = ("unknown" if value is None else f"{value:.4f}" for value in pair)
-            lines.append(f"{label}: {before} before, {after} after.")
+    if result[measure] is not None:
+        lines.append(f"Training {measure} in the last step: {result[measure]:.4f}.")
+    before = result[f"first_eval_{measure}"]
+    after = result[f"eval_{measure}"]
+    if before is not None:
+        lines.append(
+            f"Held-out {measure}: {before:.4f} before, {'unknown' if after is None else f'{after:.4f}'} after."
+        )
+    elif after is not None:
+        lines.append(f"Held-out {measure} after training: {after:.4f}.")
     return lines
 
 

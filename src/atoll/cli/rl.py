@@ -1,7 +1,7 @@
 from typing import Any
 
 from atoll.api import rl
-from atoll.cli.common import before_and_after, best_checkpoint, parse, report
+from atoll.cli.common import best_checkpoint, parse, report, results_in_words
 from atoll.core.imports import preload
 from atoll.reinforcement.config import RlConfig
 
@@ -16,6 +16,6 @@ def _in_words(result: dict[str, Any]) -> str:
     if "out" not in result:
         return "The trainer has stopped."
     lines = ["Trained {steps:,} steps on {samples:,} answers in {seconds:,.1f} s, with a goodput of {goodput:.0%}."]
-    lines += before_and_after(result, {"reward": "Reward", "eval_reward": "Held-out reward"})
+    lines += results_in_words(result, "reward")
     lines += best_checkpoint(result, "eval_reward", "Held-out reward")
     return "\n".join([*lines, "The model is in {out}/model."]).format(**result)

@@ -2,7 +2,7 @@ from dataclasses import asdict
 from typing import Any
 
 from atoll.api import train
-from atoll.cli.common import before_and_after, best_checkpoint, parse, report
+from atoll.cli.common import best_checkpoint, parse, report, results_in_words
 from atoll.core.imports import preload
 from atoll.planning.auto import settle_training
 from atoll.training.config import TrainConfig
@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> None:
 
 def _in_words(result: dict[str, Any]) -> str:
     lines = ["Trained {steps:,} steps on {tokens:,} tokens in {seconds:,.1f} s, with a goodput of {goodput:.0%}."]
-    lines += before_and_after(result, {"loss": "Training loss", "eval_loss": "Held-out loss"})
+    lines += results_in_words(result, "loss")
     lines += best_checkpoint(result, "eval_loss", "Held-out loss")
     if result["runs"]:
         lines.append("The runs of the sweep are in {out}/sweep. The losses above and the model are the best one's.")

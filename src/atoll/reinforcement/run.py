@@ -35,6 +35,7 @@ from atoll.training.config import TrainConfig
 from atoll.training.course import Course
 from atoll.training.folder import RunFolder
 from atoll.training.found import run_scope
+from atoll.training.held_out import has_baseline
 from atoll.training.job import Job
 from atoll.training.journal import read_lines
 from atoll.training.sizing import Sizing
@@ -63,7 +64,10 @@ def run(config: RlConfig) -> dict[str, Any]:
     for key in ("reward", "eval_reward"):
         values = [line[key] for line in lines if key in line] or [None]
         summary |= {f"first_{key}": values[0], key: values[-1]}
+    if not has_baseline(RunFolder(result.out).metrics):
+        summary["first_eval_reward"] = None
     rewards = {line["step"]: line["eval_reward"] for line in lines if "eval_reward" in line}
+    summary["eval_reward"] = rewards.get(result.steps)
     summary["best_step"] = result.best_step
     summary["best_eval_reward"] = rewards.get(result.best_step)
     summary["best_checkpoint"] = result.best_checkpoint

@@ -2,12 +2,14 @@
 
 import math
 import time
+from pathlib import Path
 
 import torch
 
+from atoll.core.seeds import derive
 from atoll.data.order import share
 from atoll.net.link import Link
-from atoll.training.journal import Line
+from atoll.training.journal import Line, read_lines
 from atoll.training.station import Station
 
 
@@ -33,5 +35,14 @@ def evaluate(station: Station, link: Link, step: int) -> None:
     }
     best = min((loss for loss in losses.values() if loss is not None), default=math.nan)
     line: Line = {"step": step, f"eval_{job.measure}": best, "seconds": time.perf_counter() - start}
+    if not job.is_federated:
+        # A resumed run may be given other rows, and its results then compare only with each other.
+        line["eval_set"] = f"{derive(corpus.fingerprint, str(rows)) % 16**8:08x}"
     island.journal.metrics(line | ({"eval_losses": losses} if job.config.sweep else {}))
     island.journal.display.say(f"Held-out {job.measure} at step {step}: {best:.4f}")
+
+
+def has_baseline(metrics: Path) -> bool:
+    """Whether the rows of the last evaluation were also evaluated before the first step."""
+    lines = [line for line in read_lines(metrics) if "eval_loss" in line or "eval_reward" in line]
+    return bool(lines) and lines[0]["step"] == 0 and lines[0].get("eval_set") in (None, lines[-1].get("eval_set"))

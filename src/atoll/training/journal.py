@@ -106,13 +106,17 @@ class Journal:
         """Forget the steps after `step`, or with None everything. A `log` from elsewhere takes this one's place."""
         assert self._folder
         self._recent.clear()
+        logged_step = -1
         with scratch_beside(path := self._folder.metrics) as scratch:
             with scratch.open("w", encoding="utf-8") as file:
                 for line in read_lines(path) if log is None else whole_lines(log.splitlines()):
+                    logged_step = line["step"]
                     if step is not None and line["step"] <= step:
                         file.write(as_line(line))
                         self._recent.append(line)
             scratch.replace(path)
+        for tracker in self._trackers:
+            tracker.rewind(0 if step is None else step + 1, logged_step)
 
 
 def _append(path: Path, text: str) -> None:

@@ -37,6 +37,7 @@ from atoll.training.feed import Feeds
 from atoll.training.fitting import room_for
 from atoll.training.folder import RunFolder
 from atoll.training.found import found
+from atoll.training.held_out import has_baseline
 from atoll.training.island import Island
 from atoll.training.job import Job
 from atoll.training.join import join, join_beside
@@ -112,7 +113,7 @@ def _run(config: TrainConfig, launcher: Launcher, course: Course, world: World |
         goodput=totals.goodput,
         first_loss=losses.get(("loss", 1)),
         loss=losses.get(("loss", last)),
-        first_eval_loss=losses.get(("eval_loss", 0)),
+        first_eval_loss=losses.get(("eval_loss", 0)) if has_baseline(folder.metrics) else None,
         eval_loss=losses.get(("eval_loss", last)),
         best_step=best_step,
         best_eval_loss=scores[best_step] if best_step and job.measure == "loss" else None,
