@@ -80,6 +80,7 @@ def is_own(host: str) -> bool:
 def listen_on(host: str, port: int, flag: str) -> socket.socket:
     try:
         family, _, _, _, target = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
+        _refuse_own_name_on_loopback(host, str(target[0]), port, flag)
         return socket.create_server(target, family=family)
     except OSError as error:
         if error.errno == errno.EADDRINUSE:
@@ -87,3 +88,13 @@ def listen_on(host: str, port: int, flag: str) -> socket.socket:
         raise UserError(
             f"Cannot listen on {join(host, port)}: {error.strerror}. Give {flag} an address of this machine."
         ) from None
+
+
+def _refuse_own_name_on_loopback(host: str, resolved: str, port: int, flag: str) -> None:
+    """Debian and Ubuntu map a machine's name to 127.0.1.1. Whoever gives that name expects other machines to call."""
+    short_name = socket.gethostname().partition(".")[0].lower()
+    if is_loopback(resolved) and not is_loopback(host) and host.partition(".")[0] == short_name:
+        raise UserError(
+            f"On this machine, {host} resolves to {resolved}, which no other machine can reach. "
+            f"Give {flag} 0.0.0.0:{port} or an IP address of this machine, or 127.0.0.1:{port} to stay local."
+        )
