@@ -33,6 +33,7 @@ from atoll.core.urls import OBJECT_STORES, redact
 
 _PART = re.compile(r"([0-9a-z-]*)\.(\d{1,6})-of-(\d{1,6})")
 _RECORD, _FORMAT = "store.json", 1
+_RECORD_OPENING = b'{"format":'
 _MAX_RECORD_BYTES = 1 << 20
 _BLOCK_BYTES = 8 << 20
 """Of one request of a multipart upload. It is held in memory, and sent again whole after an error."""
@@ -100,6 +101,8 @@ class RemoteStore:
             if self._whole():
                 holder = "a different run" if record else f"an unknown run: its {_RECORD} is missing or damaged"
                 raise UserError(f"--store {self.url} holds the checkpoints of {holder}. Give another.")
+            if record is None and self._holds_foreign_record():
+                raise UserError(f"--store {self.url} holds a {_RECORD} that atoll did not write. Give another.")
             self._make_folder(self._root)
             record = _Record(_FORMAT, identity, secrets.token_hex(8), start or {})
             self._fs.pipe_file(f"{self._root}/{_RECORD}", msgspec.json.encode(record))
@@ -166,6 +169,15 @@ class RemoteStore:
         if record.format > _FORMAT:
             raise UserError(f"--store {self.url} has format {record.format}, and this atoll reads {_FORMAT}. Upgrade.")
         return record
+
+    def _holds_foreign_record(self) -> bool:
+        """Whether a file has the record's name, and is no record, not even one that was cut short."""
+        try:
+            with self._fs.open(f"{self._root}/{_RECORD}", "rb") as file:
+                opening = file.read(len(_RECORD_OPENING))
+        except FileNotFoundError:
+            return False
+        return not _RECORD_OPENING.startswith(opening)
 
     def _check_still_ours(self) -> None:
         """Until a store holds a checkpoint, another run may claim it."""

@@ -7,6 +7,7 @@ import tyro
 from atoll.cli.common import report
 from atoll.cli.flags import read_flags
 from atoll.core.options import check_utf8
+from atoll.core.urls import refuse_url
 from atoll.training.sharded.seat import check_not_launched
 
 
@@ -14,7 +15,7 @@ from atoll.training.sharded.seat import check_not_launched
 class Flags:
     run: tyro.conf.Positional[Path]
     """A run's folder, or one checkpoint in it."""
-    out: Path
+    out: str
     """The folder to write. An adapter goes into its adapter/."""
     step: int | None = None
     """By default, the newest whole checkpoint."""
@@ -29,13 +30,14 @@ class Flags:
 def main(arguments: list[str]) -> None:
     flags = read_flags(Flags, "export", arguments)
     check_utf8(vars(flags))
+    refuse_url("--out", flags.out)
     check_not_launched("export")
 
     from atoll.training.export import export_checkpoint
 
     report(
         flags.json,
-        lambda: export_checkpoint(flags.run, flags.out, flags.step, flags.trust_remote_code, flags.variant),
+        lambda: export_checkpoint(flags.run, Path(flags.out), flags.step, flags.trust_remote_code, flags.variant),
         _summary,
         is_saved=True,
     )

@@ -7,15 +7,16 @@ import tyro
 
 from atoll.cli.common import report
 from atoll.cli.flags import read_flags
+from atoll.core.urls import refuse_url
 
 
 @dataclass(frozen=True)
 class Flags:
     run: tyro.conf.Positional[Path]
     """A run's folder. The run may be finished, dead or going on."""
-    out: Path | None = None
+    out: str | None = None
     """Write the page to this file, and not to report.html in the run's folder."""
-    trace: Path | None = None
+    trace: str | None = None
     """Also write the islands' steps to this file, as a JSON trace that Perfetto opens."""
     json: bool = False
     """Print one JSON object on standard output, and nothing else there."""
@@ -23,14 +24,18 @@ class Flags:
 
 def main(arguments: list[str]) -> None:
     flags = read_flags(Flags, "report", arguments)
+    refuse_url("--out", flags.out)
+    refuse_url("--trace", flags.trace)
+    out = Path(flags.out) if flags.out else None
+    trace = Path(flags.trace) if flags.trace else None
 
     from atoll.diagnose.report.write import write_report
 
     def work() -> dict[str, Any]:
-        account, page = write_report(flags.run, flags.out, flags.trace)
+        account, page = write_report(flags.run, out, trace)
         return {
             "report": _spelled(page),
-            "trace": flags.trace and _spelled(flags.trace.expanduser().resolve()),
+            "trace": trace and _spelled(trace.expanduser().resolve()),
             "state": account.diagnosis.state,
             "findings": [msgspec.structs.asdict(finding) for finding in account.diagnosis.findings],
             "warnings": account.warnings,

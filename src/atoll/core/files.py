@@ -156,7 +156,12 @@ def replace_folder(target: Path) -> Iterator[Path]:
         yield scratch
         for path in [*scratch.rglob("*"), scratch]:
             flush(path)
-        if target.exists():
-            target.rename(scratch.with_name(f"{target.name}.old"))
-        scratch.rename(target)
+        old = scratch.with_name(f"{target.name}.old")
+        try:
+            if target.exists():
+                target.rename(old)
+            scratch.rename(target)
+        finally:
+            if old.exists() and not target.exists():
+                old.rename(target)  # It would be removed with the scratch folder.
         flush(target.parent)
