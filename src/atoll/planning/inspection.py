@@ -11,6 +11,7 @@ from torch import nn
 
 from atoll.core.errors import UserError
 from atoll.models import experts, source
+from atoll.models.context import context_length
 from atoll.models.fused import Fuse, has_pairs
 from atoll.models.kernels import Kernels
 from atoll.models.linear_attention import linear_layers
@@ -43,7 +44,7 @@ def inspect_model(name: str, trusted: bool) -> Shape:
         width=width,
         vocabulary=len(embedding.weight),
         is_tied=head.weight is embedding.weight,
-        positions=getattr(text, "max_position_embeddings", None) or 2**24,
+        positions=context_length(config) or 2**24,
         matrices=_matrices(model, plan, width, top),
         heads=heads,
         key_heads=getattr(text, "num_key_value_heads", None) or heads,

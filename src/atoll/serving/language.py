@@ -14,12 +14,12 @@ from atoll.chat.messages import Chat
 from atoll.chat.template import Template, leading_ids
 from atoll.core.errors import UserError
 from atoll.models import source
+from atoll.models.context import context_length
 from atoll.serving.config import EngineConfig
 from atoll.serving.grammar import Grammars
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
 _UNSTATED_CONTEXT = 8192
-_LIMITS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 
 
 class TooLong(UserError):
@@ -36,7 +36,7 @@ class Language:
         self.tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
         text, saved = self.model_config.get_text_config(), _generation_config(folder)
         self.vocabulary: int = text.vocab_size
-        self.context = _context(config, text)
+        self.context = _context(config, self.model_config)
         ends = saved.get("eos_token_id") or getattr(text, "eos_token_id", None)
         ends = self.tokenizer.eos_token_id if ends is None else ends
         self.stop_ids: list[int] = [i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int)]
@@ -137,12 +137,9 @@ def _generation_config(folder: Path) -> dict[str, Any]:
         raise UserError(f"Cannot read {path}: {error}") from None
 
 
-def _context(config: EngineConfig, text: Any) -> int:
-    limit = next(filter(None, (getattr(text, name, None) for name in _LIMITS)), None)
-    rope = getattr(text, "rope_parameters", None) or {}
-    if rope.get("rope_type") == "longrope":
-        # Beyond this, every position's rotation changes, so one request's length would alter the others in its pass.
-        limit = rope.get("original_max_position_embeddings") or limit
-    if limit and limit > 0 and (config.context or 0) > limit:
+def _context(config: EngineConfig, model_config: Any) -> int:
+    # One request's length must not alter the others in its batch.
+    limit = context_length(model_config, fixed_rope=True)
+    if limit and (config.context or 0) > limit:
         raise UserError(f"--context {config.context} is more than this model's {limit}.")
-    return config.context or (limit if limit and limit > 0 else _UNSTATED_CONTEXT)
+    return config.context or limit or _UNSTATED_CONTEXT

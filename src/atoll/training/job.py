@@ -19,6 +19,7 @@ from atoll.data.corpus import Corpus
 from atoll.data.order import Order
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare
 from atoll.models import hub, source
+from atoll.models.context import context_length
 from atoll.models.ladder import ladder_layers
 from atoll.models.ladder_conversion import convert
 from atoll.models.presets import PRESETS
@@ -76,7 +77,7 @@ class Inputs:
 
 
 def _num_positions(model_config: Any) -> int:
-    return getattr(model_config.get_text_config(), "max_position_embeddings", None) or 2**24
+    return context_length(model_config) or 2**24
 
 
 def _find_model(config: EvalConfig, weights: bool) -> Path:
