@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from atoll.models.experts import find_experts, num_experts, unwrapped
+from atoll.models.multimodal import is_multimodal
 from atoll.models.packing import current_packing
 
 Weigh = Callable[[nn.Module, Tensor, int], tuple[Tensor, Tensor]]
@@ -142,7 +143,8 @@ def _shape(model: Any) -> tuple[int, int]:
 
 def _routers(model: Any) -> dict[nn.Module, int]:
     """Those that transformers takes `router_logits` from, each with their place in its output."""
-    recorder = (model.base_model._can_record_outputs or {}).get("router_logits")
+    backbone = model.get_decoder() if is_multimodal(model.config) else model.base_model
+    recorder = (backbone._can_record_outputs or {}).get("router_logits")
     kind, within = getattr(recorder, "target_class", None) or (), getattr(recorder, "layer_name", None) or ""
     return {
         module: getattr(recorder, "index", 0)

@@ -39,7 +39,7 @@ def save_model(model: Any, out: Path, shelf: mapped.Shelf, max_shard_size: int |
 def save_drawn(folder: Path, out: Path, seed: int, trust_remote_code: bool = False) -> None:
     """`source.random_model`, saved. Islands that draw equal weights write equal files, and need not send them."""
     with parameters_on(shelf := mapped.Shelf(out)):
-        model = source.random_model(folder, seed, trust_remote_code)
+        model = source.random_model(folder, seed, trust_remote_code, keep_towers=True)
     save_model(model, out, shelf)
 
 

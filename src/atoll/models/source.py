@@ -13,13 +13,15 @@ import torch
 import transformers
 from filelock import FileLock
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 from transformers.initialization import no_init_weights
 
 from atoll.core.errors import UserError
-from atoll.core.files import cache_dir, replace_folder
+from atoll.core.files import cache_dir, cache_root, replace_folder
 from atoll.core.seeds import derive
-from atoll.models import hub, ladder
+from atoll.models import hub, ladder, multimodal
+from atoll.models.download import fetch
+from atoll.models.portable import PROCESSOR_FILES
 from atoll.models.presets import PRESETS, byte_tokenizer, preset_config
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
@@ -48,7 +50,7 @@ def resolve(model: str, weights: bool = True, trust_remote_code: bool = False) -
     if folder.exists():
         raise UserError(f"--model {model} is not a folder with a config.json. Give the folder that transformers saved.")
     cached = cached_snapshot(model)
-    if cached and not trust_remote_code and _has_chat_tokenizer(cached) and (not weights or _has_weights(cached)):
+    if cached and not trust_remote_code and _is_complete(cached, weights):
         return cached
     return _download(model, weights, trust_remote_code)
 
@@ -60,7 +62,7 @@ def resolve_adapter(model: str) -> Path | None:
     if named and not cached_snapshot(model):
         try:
             huggingface_hub.hf_hub_download(named.name, "adapter_config.json", revision=named.revision)
-            folder = _fetch(named, names)
+            folder = fetch(named, names)
         except Exception:
             return None  # `resolve` says what is wrong with the name.
     return folder if (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists() else None
@@ -78,6 +80,14 @@ def cached_snapshot(name: str) -> Path | None:
     return Path(config).parent if isinstance(config, str) else None
 
 
+def _is_complete(folder: Path, weights: bool) -> bool:
+    """Whether a folder of the cache can be used without asking the hub."""
+    has_towers = b'"vision_config"' in (folder / "config.json").read_bytes()
+    if has_towers and not any((folder / name).exists() for name in PROCESSOR_FILES):
+        return False
+    return _has_chat_tokenizer(folder) and (not weights or _has_weights(folder))
+
+
 def _has_chat_tokenizer(folder: Path) -> bool:
     """Without a template, only the hub can tell whether there is none or it has not been fetched."""
     settings = folder / "tokenizer_config.json"
@@ -91,13 +101,6 @@ def _has_weights(folder: Path) -> bool:
     return bool(files) and all(file.exists() for file in files)
 
 
-def _fetch(model: hub.HubModel, patterns: list[str]) -> Path:
-    folder = huggingface_hub.snapshot_download(
-        model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
-    )
-    return Path(folder)
-
-
 def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
     named = hub.parse(name)
     if not named:
@@ -106,14 +109,21 @@ def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
             "OWNER/NAME or OWNER/NAME@REVISION."
         )
     try:
-        folder = _fetch(named, _SMALL_FILES + ["*.py"] * trust_remote_code + ["model*.safetensors"] * weights)
+        folder = fetch(named, _SMALL_FILES + ["*.py"] * trust_remote_code + ["model*.safetensors"] * weights)
         if weights and not _has_weights(folder):
-            _fetch(hub.HubModel(named.name, folder.name), ["pytorch_model*.bin"])
+            fetch(hub.HubModel(named.name, folder.name), ["pytorch_model*.bin"])
+    except huggingface_hub.errors.GatedRepoError as error:
+        raise UserError(
+            f"{named.name} is a gated model. Log in with `hf auth login` or set HF_TOKEN, for an account that has been "
+            "granted access on the model's page."
+        ) from error
     except Exception as error:
+        is_unknown = isinstance(error, huggingface_hub.errors.RepositoryNotFoundError)
+        hint = " Check the name. A private model needs `hf auth login` or HF_TOKEN." if is_unknown else ""
         # The hub's client raises its own errors, the HTTP library's and the system's.
         raise UserError(
             f"--model {name} is not a folder or a preset ({', '.join(PRESETS)}), and the hub did not give it: "
-            f"{_first_line(error)}"
+            f"{_first_line(error)}{hint}"
         ) from error
     if weights and not _has_weights(folder):
         raise UserError(f"The hub model {name} has no weights that transformers saved.")
@@ -145,11 +155,29 @@ def weight_files(folder: Path) -> list[Path]:
     return []
 
 
+def require_weights(folder: Path) -> Path:
+    """For verbs that only run a model, where random weights would give answers that mean nothing. Presets pass."""
+    files = weight_files(folder)
+    if absent := [file.name for file in files if not file.exists()]:
+        raise UserError(f"{folder} lacks {absent[0]}, which its index names. Copy or download the model again.")
+    if not files and folder.parent != cache_root() / "presets":
+        _require_no_weights(folder)
+        raise UserError(
+            f"{folder} has a config but no weights, such as model.safetensors. Copy or download them there. "
+            "Only training starts from random weights."
+        )
+    return folder
+
+
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
     ladder.register_for(folder)
     with _reading(f"the config in {folder}"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
-    if config.is_encoder_decoder or not (type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or trust_remote_code):
+    if multimodal.is_multimodal(config):
+        is_causal = multimodal.is_causal_on_text(config)
+    else:
+        is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or trust_remote_code
+    if config.is_encoder_decoder or not is_causal:
         raise UserError(f"{folder} holds a {config.model_type} model. atoll needs a causal language model.")
     if getattr(config, "quantization_config", None):
         raise UserError(f"The weights in {folder} are quantised. Give --model the unquantised model.")
@@ -169,17 +197,24 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     return tokenizer
 
 
-def empty_model(config: Any, trust_remote_code: bool = False) -> Any:
+def empty_model(config: Any, trust_remote_code: bool = False, keep_towers: bool = False) -> Any:
     """The model's shape, with no memory behind it."""
     with torch.device("meta"), hub.without_kernel_downloads(), _reading("the model's config"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        model = multimodal.auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+    if not keep_towers:
+        multimodal.detach_towers(model)
+    return model
 
 
-def random_model(folder: Path, seed: int, trust_remote_code: bool = False) -> Any:
+def random_model(folder: Path, seed: int, trust_remote_code: bool = False, keep_towers: bool = False) -> Any:
     config = load_config(folder, trust_remote_code)
     torch.manual_seed(derive(seed, "weights"))
+    auto_class = multimodal.auto_class(config)
     with hub.without_kernel_downloads(), _reading(f"the config in {folder}"):
-        return AutoModelForCausalLM.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+        model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
+    if not keep_towers:
+        multimodal.detach_towers(model)
+    return model
 
 
 def blank_model(folder: Path, names: Collection[str], trust_remote_code: bool = False) -> Any:
@@ -193,14 +228,20 @@ def blank_model(folder: Path, names: Collection[str], trust_remote_code: bool = 
     return model
 
 
-def load_model(folder: Path, dtype: torch.dtype = torch.float32, seed: int = 0, trust_remote_code: bool = False) -> Any:
-    """The stock model, on the CPU. Random weights are always fp32."""
+def load_model(
+    folder: Path,
+    dtype: torch.dtype = torch.float32,
+    seed: int = 0,
+    trust_remote_code: bool = False,
+    keep_towers: bool = False,
+) -> Any:
+    """The stock model, on the CPU, by default without a multimodal model's towers. Random weights are always fp32."""
     if not weight_files(folder):
         _require_no_weights(folder)
-        return random_model(folder, seed, trust_remote_code)
+        return random_model(folder, seed, trust_remote_code, keep_towers)
     config = load_config(folder, trust_remote_code)
     with hub.without_kernel_downloads(), _reading(f"the weights in {folder}"):
-        model, info = AutoModelForCausalLM.from_pretrained(
+        model, info = multimodal.auto_class(config).from_pretrained(
             folder,
             config=config,
             dtype=dtype,
@@ -209,12 +250,19 @@ def load_model(folder: Path, dtype: torch.dtype = torch.float32, seed: int = 0, 
             # Or each switch between train() and eval() would fetch code from the hub, and replace atoll's forwards.
             use_kernels=False,
         )
-    if missing := sorted(info["missing_keys"]):
-        raise UserError(f"The weights in {folder} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
+    finish_loading(model, info["missing_keys"], folder, keep_towers)
     if (head := model.get_output_embeddings()) is not None and head.weight is not model.get_input_embeddings().weight:
         # transformers unties two matrices that differ, but would save the config that ties them.
         model.config.tie_word_embeddings = False
     return model
+
+
+def finish_loading(model: Any, missing_keys: Collection[str], folder: Path, keep_towers: bool) -> None:
+    """Detaches towers that are not wanted or not in the files, and refuses a model that lacks any other tensor."""
+    if missing_keys or not keep_towers:
+        multimodal.detach_towers(model)
+    if missing := sorted(set(missing_keys) & set(model.state_dict())):
+        raise UserError(f"The weights in {folder} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
 
 
 def _require_no_weights(folder: Path) -> None:

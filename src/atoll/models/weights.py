@@ -13,7 +13,6 @@ from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
 from atoll.core import mapped
-from atoll.core.errors import UserError
 from atoll.core.tensor_file import open_tensors
 from atoll.models import hub, source
 from atoll.models.spill import Releasing, parameters_on
@@ -38,14 +37,16 @@ def open_weights(
         weights.clear()
 
 
-def mapped_model(folder: Path, shelf: mapped.Shelf, seed: int = 0, trust_remote_code: bool = False) -> Any:
+def mapped_model(
+    folder: Path, shelf: mapped.Shelf, seed: int = 0, trust_remote_code: bool = False, keep_towers: bool = False
+) -> Any:
     """`source.load_model`, with its weights left in files and in the files' types."""
     if not source.weight_files(folder):
         with parameters_on(shelf):
-            return source.load_model(folder, seed=seed, trust_remote_code=trust_remote_code)
+            return source.load_model(folder, seed=seed, trust_remote_code=trust_remote_code, keep_towers=keep_towers)
     empty = source.empty_model(source.load_config(folder, trust_remote_code), trust_remote_code)
     with source._reading(f"the weights in {folder}"), parameters_on(shelf):
-        return _loaded(empty, folder, _stored(folder, shelf))
+        return _loaded(empty, folder, _stored(folder, shelf), keep_towers)
 
 
 def make_writable(model: Any, shelf: mapped.Shelf) -> None:
@@ -105,7 +106,7 @@ class _AsStored:
         return self.tensor
 
 
-def _loaded(empty: Any, folder: Path, stored: Mapping[str, Tensor]) -> Any:
+def _loaded(empty: Any, folder: Path, stored: Mapping[str, Tensor], keep_towers: bool = False) -> Any:
     """transformers renames, converts and ties the tensors, and takes the rest as they are."""
     slices = {name: _AsStored(tensor) for name, tensor in stored.items()}
     with hub.without_kernel_downloads():
@@ -117,8 +118,7 @@ def _loaded(empty: Any, folder: Path, stored: Mapping[str, Tensor]) -> Any:
             output_loading_info=True,
             use_kernels=False,
         )
-    if missing := sorted(info["missing_keys"]):
-        raise UserError(f"The weights in {folder} lack {len(missing)} of the model's tensors, such as {missing[0]}.")
+    source.finish_loading(model, info["missing_keys"], folder, keep_towers)
     model.name_or_path = model.config.name_or_path = str(folder)
     if model.get_output_embeddings() is not None and not _shares_head(model):
         model.config.tie_word_embeddings = False

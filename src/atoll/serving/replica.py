@@ -194,7 +194,8 @@ class Replica:
         config = replace(
             self._config, layout=None, overlap="auto", stages=None, affinity=None, context=None, memory=None
         )
-        language = Language(config, source.resolve(name, trust_remote_code=config.trust_remote_code))
+        folder = source.require_weights(source.resolve(name, trust_remote_code=config.trust_remote_code))
+        language = Language(config, folder)
         if language.tokenizer.get_vocab() != self._language.tokenizer.get_vocab():
             raise UserError(
                 f"--draft-model {name} has another tokenizer than the model. Leave it out, and use --speculate."

@@ -6,6 +6,7 @@ from functools import partial
 from typing import TypeVar
 
 from atoll.core.errors import PeerLost, UserError
+from atoll.models.source import require_weights
 from atoll.net.waiting import start
 from atoll.serving.adapters import resolve
 from atoll.serving.cluster.channel import Ready, WorkerChannel
@@ -33,7 +34,8 @@ class Service:
                 f"--remote-ranks {num_remote} needs more ranks than that, as in --layout tp={num_remote + 1}."
             )
         self._config, self._say, self._num_replicas = config, say, degrees.dp
-        self.language, self.router = Language(config, resolve(config.model, config.trust_remote_code)), Router(say)
+        self.language = Language(config, require_weights(resolve(config.model, config.trust_remote_code)))
+        self.router = Router(say)
         place = Place(0, degrees.size - num_remote)
         self.leader = Leader(config, self.language, place, say, num_remote, self._attend)
 

@@ -1,21 +1,29 @@
-"""The frozen weights that a LoRA run's adapter is merged into."""
+"""The frozen weights that an export needs: those that an adapter is merged into, and a multimodal model's towers."""
 
 import os
 from contextlib import ExitStack
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from atoll.core.errors import UserError
 from atoll.models import hub, source
+from atoll.models.multimodal import is_multimodal
+from atoll.models.portable import COMPANION_FILES
+from atoll.training.config import TrainConfig
 from atoll.training.folder import RunFolder
 from atoll.training.job import Job, model_id
+
+
+def needs_base(config: TrainConfig, model_config: Any) -> bool:
+    """Whether the exported model has weights that the checkpoints lack."""
+    return bool(config.lora) or is_multimodal(model_config)
 
 
 class OpenWeights:
     """The base model's files, held open while a run trains, so that they outlive their folder."""
 
     def __init__(self, job: Job, stack: ExitStack) -> None:
-        paths = source.weight_files(job.inputs.folder) if job.config.lora else []
+        paths = source.weight_files(job.inputs.folder) if needs_base(job.config, job.inputs.model_config) else []
         self._files = {path.name: stack.enter_context(path.open("rb")) for path in paths}
         self._stamps = [_stamp(file) for file in self._files.values()]
 
@@ -30,7 +38,11 @@ def assemble_base(folder: RunFolder, scratch: Path, held: OpenWeights | None = N
     """A model folder with the weights and the config that the run trained on. `UserError` says why there is none."""
     if source.weight_files(folder.base):
         return folder.base
-    weights = (held and held.paths()) or {path.name: path for path in source.weight_files(_find_base(folder))}
+    weights = held.paths() if held else {}
+    if not weights:
+        base = _find_base(folder)
+        companions = [base / name for name in COMPANION_FILES if (base / name).is_file()]
+        weights = {path.name: path for path in [*source.weight_files(base), *companions]}
     # The config is the run's own copy, since the one beside the weights may have been edited.
     links = {path.name: path for path in [folder.base / "config.json", *folder.base.glob("*.py")]} | weights
     assembled = scratch / "base"

@@ -26,6 +26,7 @@ from atoll.training.sizing import plan_sizes
 def evaluate(config: EvalConfig) -> dict[str, Any]:
     use_threads(config.threads)
     device, inputs = pick_device(), open_inputs(config)
+    source.require_weights(inputs.folder)
     corpus, kernels = inputs.read(config.data or BUILTIN_EVAL), Kernels(device, pick_dtype(config.dtype, device))
     empty = source.empty_model(inputs.model_config, config.trust_remote_code).requires_grad_(False)
     # Keeping no activations takes no more memory than recomputing them.

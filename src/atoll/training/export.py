@@ -16,7 +16,8 @@ from atoll.core.files import scratch_folder, write_text
 from atoll.core.owned import FolderUpdate, publish, staging_parent
 from atoll.core.progress import Display
 from atoll.models import source
-from atoll.training.base_weights import OpenWeights, assemble_base
+from atoll.models.portable import without_legacy_keys
+from atoll.training.base_weights import OpenWeights, assemble_base, needs_base
 from atoll.training.config import TrainConfig, as_toml
 from atoll.training.folder import RunFolder
 from atoll.training.journal import as_line, read_lines
@@ -60,21 +61,23 @@ def export_checkpoint(
     try:
         out.mkdir(parents=True, exist_ok=True)
         with scratch_folder(out) as scratch:
-            base, missing = _base_for(folder, config, scratch)
+            base, missing = _base_for(folder, config, trust_remote_code, scratch)
             if missing and (out / "config.json").exists():
                 # The merged model that is there could not be made again, and would not match the new adapter.
-                raise UserError(f"{missing} Give an empty --out to get the adapter alone.")
+                part = "adapter" if config.lora else "language model"
+                raise UserError(f"{missing} Give an empty --out to get the {part} alone.")
             staged = scratch / "export"
             staged.mkdir()
             chosen = snapshot_of(names.index(variant), snapshot)
-            write_model(folder, chosen, base, None if missing else staged, staged / "adapter", trust_remote_code)
+            model = None if missing and config.lora else staged
+            write_model(folder, chosen, base, model, staged / "adapter", trust_remote_code)
             update = FolderUpdate.plan(staged, out)
             _require_own(update)
             update.apply(Display().say)
     except OSError as error:
         raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
     if missing:
-        raise _not_merged(out / "adapter", missing)
+        raise _not_merged(out / "adapter", missing) if config.lora else _no_towers(out, missing)
     return {"out": str(out), "step": snapshot.step} | ({"variant": variant} if variant else {})
 
 
@@ -93,9 +96,9 @@ def export_final(
         def stage(name: str) -> Path:
             return stack.enter_context(scratch_folder(staging_parent(folder.path / name))) / name
 
-        base, missing = _base_for(folder, config, stack.enter_context(scratch_folder(folder.path)), held)
+        base, missing = _base_for(folder, config, trusted, stack.enter_context(scratch_folder(folder.path)), held)
         adapter = stage("adapter")
-        model = None if missing else stage("model")
+        model = None if missing and config.lora else stage("model")
         write_model(folder, best, base, model, adapter, trusted)
         if config.lora:
             publish(adapter, folder.path / "adapter", say)
@@ -111,16 +114,20 @@ def export_final(
                 write_model(folder, snapshot_of(index, snapshot), base, model, own.path / "adapter", trusted)
             publish(sweep, folder.path / "sweep", say)
     if missing:
-        raise _not_merged(folder.path / "adapter", missing)
+        if config.lora:
+            raise _not_merged(folder.path / "adapter", missing)
+        raise _no_towers(folder.path / "model", missing)
     return snapshot
 
 
 def _base_for(
-    folder: RunFolder, config: TrainConfig, scratch: Path, held: OpenWeights | None = None
+    folder: RunFolder, config: TrainConfig, trusted: bool, scratch: Path, held: OpenWeights | None = None
 ) -> tuple[Path | None, UserError | None]:
-    """The model that the run's adapter is merged into, or why it cannot be had. A run without LoRA has neither."""
+    """The model with the run's frozen weights, or why it cannot be had. A run that trains all has neither."""
+    if not needs_base(config, source.load_config(folder.base, trusted)):
+        return None, None
     try:
-        return assemble_base(folder, scratch, held) if config.lora else None, None
+        return assemble_base(folder, scratch, held), None
     except UserError as error:
         return None, error
 
@@ -128,6 +135,12 @@ def _base_for(
 def _not_merged(adapter: Path, missing: UserError) -> UserError:
     return UserError(
         f"Wrote {adapter}, but no merged model. {missing} Restore the base model, and run the same command to merge."
+    )
+
+
+def _no_towers(model: Path, missing: UserError) -> UserError:
+    return UserError(
+        f"Wrote {model} without its vision or audio towers. {missing} Restore the base model, and run the same command."
     )
 
 
@@ -150,7 +163,7 @@ def _is_unrecorded_export(update: FolderUpdate) -> bool:
 
     def settings(folder: Path) -> list[dict[str, Any]]:
         files = [folder / "config.json", folder / "generation_config.json"]
-        return [json.loads(file.read_bytes()) | {"transformers_version": None} for file in files]
+        return [without_legacy_keys(json.loads(file.read_bytes())) | {"transformers_version": None} for file in files]
 
     weights = [name for name in update.hashes if name.endswith(".safetensors")]
     if not all((update.target / name).is_file() for name in weights):

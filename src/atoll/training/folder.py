@@ -20,6 +20,7 @@ from atoll.core.options import flag, make, read_toml
 from atoll.core.owned import RUN_ENTRIES, publish, staging_parent
 from atoll.core.progress import Display
 from atoll.models import ladder_conversion, source
+from atoll.models.portable import copy_companion_files
 from atoll.models.save import save_drawn
 from atoll.training.config import TrainConfig, as_toml
 from atoll.training.job import Job
@@ -142,6 +143,7 @@ class RunFolder:
             ]:
                 shutil.copyfile(path, base / path.name)
             inputs.tokenizer.save_pretrained(base)
+            copy_companion_files(inputs.folder, base)
             (base / "generation_config.json").write_text(_generation_config(job).to_json_string(), encoding="utf-8")
             if config.ladder and config.lora:
                 ladder_conversion.complete(base, inputs.folder)

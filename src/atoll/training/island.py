@@ -27,6 +27,7 @@ from atoll.training.sharded.build import build_sharded
 from atoll.training.sharded.world import World
 from atoll.training.site import PRIVATE
 from atoll.training.tally import Totals
+from atoll.training.upgrade import upgrade_snapshot
 
 _EXCHANGE_COPIES = 7
 """Of the weights: the shared ones, and messages on their way."""
@@ -144,6 +145,7 @@ class Island:
             raise UserError(
                 f"{self.folder.path} is already at step {snapshot.step}, beyond the {self.job.steps} asked for."
             )
+        snapshot = upgrade_snapshot(snapshot, self.job.inputs.model_config, self.job.config.trust_remote_code)
         facts = read_facts(snapshot)
         self.fence()
         for group, tensors in self.learner.state().items():

@@ -1,5 +1,6 @@
 """A checkpoint's weights as a stock model and a peft adapter, written a few tensors at a time."""
 
+import re
 import shutil
 from pathlib import Path
 from typing import Any
@@ -11,13 +12,14 @@ from transformers import GenerationConfig
 from atoll.checkpoint.base import Snapshot
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
-from atoll.models import hub, source
+from atoll.models import hub, multimodal, portable, source
 from atoll.models.save import save_model
 from atoll.models.spill import Releasing
 from atoll.models.weights import make_writable, mapped_model
 from atoll.training.config import TrainConfig
 from atoll.training.fitting import adapters
 from atoll.training.folder import RunFolder
+from atoll.training.upgrade import upgrade_snapshot
 
 
 def write_model(
@@ -31,13 +33,17 @@ def write_model(
     """A fresh stock model takes the weights, so nothing of the tuned step can leak into the export.
 
     With LoRA, `base` is the model that the adapter was trained on. Only merging it into `out` needs that.
+    A multimodal model takes its towers from `base`, and is written without them if there is none.
     Scratch files go beside `adapter_out`. To merge an adapter, they hold the whole model until it is written.
     """
     config, shelf = folder.read_config(), mapped.Shelf(adapter_out.parent)
     tokenizer = source.load_tokenizer(folder.base, trust_remote_code)
+    snapshot = upgrade_snapshot(snapshot, source.load_config(folder.base, trust_remote_code), trust_remote_code)
+    towers: multimodal.Towers = {}
     try:
         if base:
-            model = mapped_model(base, shelf, trust_remote_code=trust_remote_code)
+            model = mapped_model(base, shelf, trust_remote_code=trust_remote_code, keep_towers=True)
+            towers = multimodal.detach_towers(model)
         else:
             # Its parameters are never touched, so they take no memory.
             names = [name.replace(".modules_to_save.default", "") for name in snapshot.tensors["weights"]]
@@ -57,11 +63,17 @@ def write_model(
             _take_weights(model, snapshot)
         if out is None:
             return
+        # In fp32 like the rest, since the config records the type of the first parameter.
+        make_writable(torch.nn.ParameterList(towers.values()), shelf)
+        multimodal.attach_towers(model, towers)
         # Saving checks a generation config more strictly than loading does, so the base's own is copied as it is.
         model.generation_config = GenerationConfig()
         save_model(model, out, shelf)
         shutil.copyfile(folder.base / "generation_config.json", out / "generation_config.json")
         tokenizer.save_pretrained(out)
+        for origin in (base, folder.base) if base else (folder.base,):
+            portable.copy_companion_files(origin, out)
+        portable.add_legacy_keys(out, model.config, tokenizer)
     except (SafetensorError, OSError) as error:
         place = adapter_out.parents[1]
         raise AtollError(f"Cannot write the model under {place}: {error}. The checkpoint is intact.") from None
@@ -85,6 +97,9 @@ def _save_adapter(wrapped: Any, base: hub.HubModel, out: Path) -> None:
     # The model card takes the name from these.
     model = wrapped.get_base_model()
     model.name_or_path = model.config.name_or_path = base.name
+    if multimodal.is_multimodal(model.config):
+        # The towers have layers of the same names, which peft would give adapters that the file lacks.
+        settings.exclude_modules = rf"(?!{re.escape(multimodal.decoder_path(model))}\.|lm_head$).*"
     wrapped.save_pretrained(out, save_embedding_layers=False)
     if base.revision:
         with (out / "README.md").open("a", encoding="utf-8") as card:

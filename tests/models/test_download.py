@@ -1,0 +1,117 @@
+"""Hub models from a mock hub on loopback: gated ones, and mirrors that serve files but no listing."""
+
+import hashlib
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
+
+import huggingface_hub
+import pytest
+import torch
+from families import tiny_model
+
+from atoll import UserError
+from atoll.models import hub, source
+from atoll.models.presets import byte_tokenizer
+
+NAME = "owner/model"
+COMMIT = "a" * 40
+
+
+class MockHub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        state = self.server.state
+        path = self.path.partition("?")[0]
+        files = sorted(state.folder.iterdir())
+        if NAME not in path:
+            self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
+        elif path.startswith("/api/") and not state.lists:
+            self.reply(404)
+        elif "/tree/" in path:
+            entries = [{"type": "file", "path": each.name, "size": each.stat().st_size, "oid": "0"} for each in files]
+            self.reply(200, json.dumps(entries).encode())
+        elif path.startswith("/api/"):
+            siblings = [{"rfilename": each.name} for each in files]
+            self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
+        elif state.gate:
+            self.reply(state.gate, headers={"X-Error-Code": "GatedRepo"})
+        elif (file := state.folder / path.rpartition("/")[2]).is_file():
+            body = file.read_bytes()
+            self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'})
+        else:
+            self.reply(404, headers=state.missing_headers)
+
+    do_HEAD = do_GET
+
+    def reply(self, status, body=b"", headers=None):
+        self.send_response(status)
+        for name, value in {"Content-Length": str(len(body)), **(headers or {})}.items():
+            self.send_header(name, value)
+        self.end_headers()
+        if self.command == "GET":
+            self.wfile.write(body)
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def mock_hub(tmp_path, monkeypatch):
+    folder = tmp_path / "repository"
+    tiny_model().save_pretrained(folder, max_shard_size="40KB")
+    byte_tokenizer().save_pretrained(folder)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), MockHub)
+    server.state = SimpleNamespace(folder=folder, lists=False, gate=None, missing_headers={})
+    endpoint = f"http://127.0.0.1:{server.server_port}"
+    constants = huggingface_hub.constants
+    monkeypatch.setattr(constants, "ENDPOINT", endpoint)
+    monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", endpoint + "/{repo_id}/resolve/{revision}/{filename}")
+    monkeypatch.setattr(huggingface_hub.hf_api.api, "endpoint", endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_IMPLICIT_TOKEN", True)
+    monkeypatch.setattr(constants, "HF_HUB_DISABLE_TELEMETRY", True)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    yield server.state
+    server.shutdown()
+    server.server_close()
+
+
+@pytest.mark.parametrize(
+    ("lists", "missing_headers"), [(True, {}), (False, {}), (False, {"X-Error-Code": "EntryNotFound"})]
+)
+def test_a_model_loads_with_or_without_a_listing(lists, missing_headers, mock_hub):
+    mock_hub.lists = lists
+    mock_hub.missing_headers = missing_headers
+    (mock_hub.folder / "preprocessor_config.json").write_text("{}")
+    assert not source.weight_files(source.resolve(NAME, weights=False))
+    folder = source.resolve(NAME)
+    assert {path.name for path in folder.iterdir()} == {path.name for path in mock_hub.folder.iterdir()}
+    assert hub.commit_of(NAME, folder) == COMMIT
+    torch.testing.assert_close(source.load_model(folder).state_dict(), tiny_model().state_dict())
+
+
+def test_code_is_fetched_without_a_listing_only_if_trusted(mock_hub):
+    path = mock_hub.folder / "config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | {"auto_map": {"AutoModel": "modeling_own.Own"}}))
+    (mock_hub.folder / "modeling_own.py").write_text("from .layers import Own\n")
+    (mock_hub.folder / "layers.py").write_text("class Own: ...\n")
+    assert not list(source.resolve(NAME).glob("*.py"))
+    trusted = source.resolve(NAME, trust_remote_code=True)
+    assert {path.name for path in trusted.glob("*.py")} == {"modeling_own.py", "layers.py"}
+
+
+@pytest.mark.parametrize("lists", [True, False])
+@pytest.mark.parametrize("status", [401, 403])
+def test_a_gated_model_says_log_in(status, lists, mock_hub):
+    mock_hub.lists = lists
+    mock_hub.gate = status
+    with pytest.raises(UserError, match=r"owner/model is a gated model\. Log in"):
+        source.resolve(NAME)
+
+
+def test_a_mistyped_name_is_not_called_gated(mock_hub):
+    with pytest.raises(UserError, match=r"the hub did not give it.*Check the name"):
+        source.resolve("owner/typo")
