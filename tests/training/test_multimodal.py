@@ -5,6 +5,7 @@ import shutil
 import warnings
 
 import pytest
+import tiers
 import torch
 from families import stock_loss
 from multimodal_models import MULTIMODAL, PROCESSOR, load_whole, save_multimodal
@@ -83,11 +84,24 @@ def assert_generates_as(stock, model, tmp_path):
         assert output == tokenizer.decode(expected, skip_special_tokens=True)
 
 
-def test_layer_wise_offloading_trains_the_same_model(folders, train):
-    whole = train("whole", model=folders["mistral3"], steps=2, optimizer="sgd")
-    offloaded = train("offloaded", model=folders["mistral3"], steps=2, optimizer="sgd", memory="20GB", offload="all")
-    expected = load_whole(whole / "model").state_dict()
-    torch.testing.assert_close(load_whole(offloaded / "model").state_dict(), expected, rtol=0, atol=1e-5)
+def assert_close_models(run, other):
+    expected = load_whole(other / "model").state_dict()
+    torch.testing.assert_close(load_whole(run / "model").state_dict(), expected, rtol=0, atol=1e-5)
+
+
+def test_layer_wise_offloading_trains_the_same_model(folders, train, monkeypatch):
+    options = {"model": folders["mistral3"], "steps": 2, "optimizer": "sgd"}
+    whole = train("whole", **options)
+    tiers.force(monkeypatch.setattr)
+    assert_close_models(train("offloaded", memory="20GB", **options), whole)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "layout"), [("qwen3_vl", "tp=2"), ("gemma3", "pp=2")])
+def test_a_layout_trains_the_same_model(family, layout, folders, train, start, tmp_path):
+    options = {"model": folders[family], "steps": 2, "optimizer": "sgd"}
+    start(layout=layout, **options).wait()
+    assert_close_models(tmp_path / "run", train("whole", **options))
 
 
 def test_without_the_base_the_language_model_is_still_exported(folders, train, command, tmp_path):
