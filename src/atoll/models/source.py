@@ -93,7 +93,7 @@ def _has_chat_tokenizer(folder: Path) -> bool:
     settings = folder / "tokenizer_config.json"
     if not (settings.exists() and (folder / "tokenizer.json").exists()):
         return False
-    return (folder / "chat_template.jinja").exists() or b'"chat_template"' in settings.read_bytes()
+    return any(folder.glob("chat_template.j*")) or b'"chat_template"' in settings.read_bytes()
 
 
 def _has_weights(folder: Path) -> bool:
@@ -194,7 +194,28 @@ def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     # With no files at all, transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise UserError(f"{folder} has no tokenizer. Save one there with save_pretrained.")
+    if has_only_processor_template(folder):
+        tokenizer.chat_template = template_in_json(folder / "chat_template.json")
     return tokenizer
+
+
+def has_only_processor_template(folder: Path) -> bool:
+    """Whether the chat template is only in `chat_template.json`, which transformers' tokenizers do not read."""
+    if not (folder / "chat_template.json").is_file() or (folder / "chat_template.jinja").is_file():
+        return False
+    settings = folder / "tokenizer_config.json"
+    return not (settings.is_file() and template_in_json(settings))
+
+
+def template_in_json(path: Path) -> str | dict[str, str] | None:
+    """The `chat_template` of a JSON file: one template, or several by name."""
+    with _reading(f"the chat template in {path}"):
+        template = dict(json.loads(path.read_bytes())).get("chat_template")
+        if isinstance(template, list):
+            return {entry["name"]: entry["template"] for entry in template}
+        if not isinstance(template, str | dict | None):
+            raise TypeError("chat_template is not text.")
+        return template
 
 
 def empty_model(config: Any, trust_remote_code: bool = False, keep_towers: bool = False) -> Any:
