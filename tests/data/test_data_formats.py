@@ -108,7 +108,8 @@ BAD = {
     "cut.jsonl.gz": (gzip.compress(GOOD.encode(), mtime=0)[:-9], "not a whole gzip file"),
     "cut.parquet": (as_parquet(RECORDS)[:-9], "cannot be read as Parquet"),
     "null.parquet": (as_parquet([{"text": "ab", "id": 1}, {"text": None, "id": 2}]), "row 2: 'text' must be text"),
-    "book.xlsx": (b"PK", "format of .* is unknown"),
+    "book.xlsx": (b"PK", "cannot be read as an Excel workbook"),
+    "book.zip": (b"PK", "format of .* is unknown"),
     "empty.txt": ("\n", "no scored token. It is empty"),
     "questions.jsonl": (chat(user("a")), "no scored token. Only the assistant's answers"),
 }

@@ -4,14 +4,18 @@ An input's first byte picks the file's name and how the rest is packed, so that 
 gzip and Parquet files.
 """
 
+import bz2
 import csv
 import gzip
 import io
 import json
+import lzma
 import tempfile
+import zipfile
 from contextlib import suppress
 from pathlib import Path
 
+import openpyxl
 import pyarrow as pa
 import pyarrow.parquet as pq
 
@@ -19,7 +23,9 @@ from atoll.chat import rewrite
 from atoll.chat.messages import Chat
 from atoll.core.errors import UserError
 from atoll.core.records import Notes
+from atoll.data.readers.arrow import read_arrow
 from atoll.data.readers.decoder import Decoder
+from atoll.data.readers.excel import read_excel
 from atoll.data.readers.parquet import read_parquet
 from atoll.data.schemas import Columns
 from atoll.data.sources import find_parts
@@ -47,6 +53,8 @@ _RECORDS = [
     {"instruction": "a", "input": "b", "output": 1.5, "history": [["c", "d"]]},
     {"prompt": _TURNS[:2], "input": "b", "completion": _TURNS[4:]},
     {"text": 'a, "b"\nc', "id": 7},
+    {"question": "a", "context": ["b", "c"], "system_prompt": "s", "answer": "d", "label": False, "weight": 1},
+    {"conversations": _SHAREGPT[:1], "chosen": {"from": "gpt", "value": "b"}, "rejected": "c"},
 ]
 _TRACES = [
     b"TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,374,44\n2023-11-16 18:15:50+01:00,396,109\n",
@@ -79,6 +87,41 @@ def _json_as_parquet(content):
         return content
 
 
+def _arrow(records):
+    table = pa.Table.from_pylist(records)
+    file = io.BytesIO()
+    with pa.ipc.new_stream(file, table.schema) as writer:
+        writer.write_table(table)
+    return file.getvalue()
+
+
+def _zstd(content):
+    return pa.compress(content, "zstd", asbytes=True)
+
+
+def _zip(members):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        for name, content in members.items():
+            archive.writestr(zipfile.ZipInfo(name), content)
+    return file.getvalue()
+
+
+def _workbook_members():
+    book = openpyxl.Workbook()
+    for row in (["Title"], ["prompt", "completion"], ["a", 2.5], ["b", True]):
+        book.active.append(row)
+    file = io.BytesIO()
+    book.save(file)
+    with zipfile.ZipFile(file) as archive:
+        # docProps/ holds the time of writing.
+        return {
+            name: archive.read(name) for name in archive.namelist() if not name.startswith(("docProps", "xl/theme"))
+        }
+
+
+_SHEET = "xl/worksheets/sheet1.xml"
+_WORKBOOK = _workbook_members()
 _KINDS = {
     "jsonl": ("a.jsonl", bytes),
     "csv": ("a.csv", bytes),
@@ -91,6 +134,12 @@ _KINDS = {
     "json as parquet": ("a.parquet", _json_as_parquet),
     "csv trace": ("trace.csv", bytes),
     "json trace": ("trace.json", bytes),
+    "jsonl zstd": ("a.jsonl.zst", bytes),
+    "csv bz2": ("a.csv.bz2", bytes),
+    "text xz": ("a.txt.xz", bytes),
+    "arrow": ("a.arrow", bytes),
+    "xlsx": ("a.xlsx", bytes),
+    "sheet inside xlsx": ("a.xlsx", lambda sheet: _zip(_WORKBOOK | {_SHEET: sheet})),
 }
 
 
@@ -110,6 +159,16 @@ def seeds():
         ("parquet", _parquet([_RECORDS[2]] * 3, compression="none", store_schema=False)),
         ("parquet", _parquet([_RECORDS[3]] * 3, compression="zstd", data_page_version="2.0", row_group_size=2)),
         ("parquet", _parquet([_RECORDS[5]] * 9, use_dictionary=False, column_encoding={"text": "DELTA_BYTE_ARRAY"})),
+    ]
+    contents += [
+        ("jsonl zstd", _zstd(json.dumps(_RECORDS[3]).encode())),
+        ("csv bz2", bz2.compress(_table(_RECORDS[5], ","))),
+        ("text xz", lzma.compress(text, preset=0)),
+        ("arrow", _arrow([_RECORDS[2]] * 3)),
+        ("xlsx", _zip(_WORKBOOK)),
+        ("sheet inside xlsx", _WORKBOOK[_SHEET]),
+        ("jsonl", b'{"prompt": {"0": "a", "1": "b"}, "completion": {"0": 2.50, "1": 1e3}}'),
+        ("jsonl", b'{"columns": ["prompt", "completion"], "index": [0], "data": [["a", "b"]]}'),
     ]
     contents += [("csv trace", trace) for trace in _TRACES]
     contents += [("json trace", trace) for trace in _JSON_TRACES]
@@ -139,7 +198,12 @@ def read(data):
         "".join(part.text()).encode()
         return
     # One decoder for all inputs, since starting one takes far longer than reading a file.
-    records = read_parquet(path, _DECODER) if name.endswith(".parquet") else part.records()
+    decoded = {
+        ".parquet": lambda: read_parquet(path, _DECODER),
+        ".arrow": lambda: read_arrow(path, _DECODER),
+        ".xlsx": lambda: read_excel(path, _DECODER, _COLUMNS.is_header, Notes()),
+    }
+    records = decoded.get(path.suffix, part.records)()
     for record in list(records):
         with suppress(UserError):
             _check(content_of(record.fields, as_chat=False)[0])

@@ -4,7 +4,7 @@ import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
@@ -31,6 +31,14 @@ def _as_list(value: Any) -> Any:
     return ",".join(map(str, value)) if isinstance(value, list | tuple) else value
 
 
+def _as_sources(value: Any) -> Any:
+    """One source stays text, as in the configs of runs that have only one."""
+    names = [_as_text(item) for item in value] if isinstance(value, list | tuple) else [_as_text(value)]
+    if not names or not all(isinstance(name, str) and name for name in names):
+        raise ValueError("give a file, folder, glob or hub data set, or a list of them")
+    return names[0] if len(names) == 1 else tuple(names)
+
+
 def _as_day(value: Any) -> str:
     try:
         return date.fromisoformat(str(value)).isoformat()
@@ -51,10 +59,16 @@ _BYTES = TypeAdapter(ByteSize)
 Day = Annotated[str, BeforeValidator(_as_day)]
 Size = Annotated[str, BeforeValidator(_as_size)]
 Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
+Sources = Annotated[str | tuple[str, ...], BeforeValidator(_as_sources)]
 Listed = Annotated[str, BeforeValidator(_as_list), Field(min_length=1, max_length=4096)]
 Count = Annotated[int, Field(gt=0, le=10**12)]
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
+
+
+def listed(sources: str | Sequence[str] | None) -> list[str]:
+    """The value of an option that takes one source or several."""
+    return [os.fspath(sources)] if isinstance(sources, str | os.PathLike) else list(sources or ())
 
 
 def size_bytes(size: str | None) -> int | None:

@@ -3,6 +3,7 @@
 import json
 import math
 import re
+from decimal import Decimal
 from itertools import islice
 from typing import Any
 
@@ -11,6 +12,27 @@ from atoll.core.records import MAX_NESTING, MAX_RECORD_CHARS, MAX_RECORD_VALUES,
 _KINDS = {dict: "an object", list: "a list", bool: "true or false", str: "text", int: "a number", float: "a number"}
 # Skips strings, even an unfinished one, up to the next comma or opening bracket. A value follows each of those.
 _BEFORE_JSON_VALUE = re.compile(r'(?:[^",\[{]++|"(?:[^"\\]++|\\.?)*+"?)*+(?:[,\[{]|\Z)', re.DOTALL)
+
+
+class _SpelledFloat(float):
+    """A JSON number such as 2.50 or 1e3. As text it keeps that spelling."""
+
+    spelling: str
+
+    def __str__(self) -> str:
+        return self.spelling
+
+    def __reduce__(self) -> tuple[type, tuple[float]]:
+        return float, (float(self),)  # A reward function's process does not import atoll.
+
+
+def parse_json_float(spelling: str) -> float:
+    number = float(spelling)
+    if repr(number) == spelling:
+        return number
+    spelled = _SpelledFloat(number)
+    spelled.spelling = spelling
+    return spelled
 
 
 def plain_name(column: str) -> str:
@@ -27,11 +49,13 @@ def is_blank(value: Any) -> bool:
 
 
 def kind_of(value: Any) -> str:
-    return "null or missing" if is_null(value) else _KINDS.get(type(value), f"of type {type(value).__name__}")
+    if is_null(value):
+        return "null or missing"
+    return _KINDS.get(float if isinstance(value, float) else type(value), f"of type {type(value).__name__}")
 
 
 def as_text(value: Any, what: str) -> str:
-    if type(value) in (int, float) and not is_null(value):
+    if type(value) in (int, float, _SpelledFloat, Decimal) and not is_null(value):
         return str(value)
     if not isinstance(value, str):
         raise BadRecord(f"{what} must be text, but it is {kind_of(value)}.")
@@ -58,7 +82,7 @@ def as_structure(value: Any, expected: type, what: str) -> Any:
         if has_too_many_values(value):
             raise BadRecord(f"{what} has more than {MAX_RECORD_VALUES:,} values. Split it into smaller records.")
         try:
-            value = json.loads(value)
+            value = json.loads(value, parse_float=parse_json_float)
         except RecursionError:
             raise BadRecord(f"{what} is nested more than {MAX_NESTING} levels deep.") from None
         except ValueError as error:

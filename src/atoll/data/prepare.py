@@ -2,9 +2,9 @@
 
 import hashlib
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date
 from functools import cached_property
 from pathlib import Path
@@ -16,6 +16,7 @@ from atoll.chat.loss_mask import render_with_answers
 from atoll.chat.template import Template, leading_ids, prints_date
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
+from atoll.core.options import listed
 from atoll.core.records import BadRecord, Notes, Record
 from atoll.core.values import is_blank
 from atoll.data.corpus import MANIFEST, VERSION, Corpus
@@ -23,11 +24,12 @@ from atoll.data.encoder import Encoder, tokenizer_definition
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
 from atoll.data.schemas import Columns
 from atoll.data.sources import Part, find_parts
+from atoll.data.splits import Purpose
 from atoll.data.writer import CorpusWriter
 
-__all__ = ["BUILTIN", "BUILTIN_EVAL", "Reading", "days_prepared", "prepare"]
+__all__ = ["BUILTIN", "BUILTIN_EVAL", "Reading", "days_prepared", "prepare", "seq_len_for_whole_chats"]
 
-_RULES_VERSION = 1
+_RULES_VERSION = 2
 """Raise this whenever the same input would give other rows, so that no cache holds the old ones."""
 
 
@@ -48,10 +50,39 @@ class Reading:
             raise UserError(f"Overlong rows can be 'cut' or 'drop', not {self.overlong!r}.")
 
 
-def prepare(source: str, tokenizer: Any, reading: Reading) -> Corpus:
-    """Tokenise `source`, unless the cache has it. If another process is preparing the same, this waits for it."""
+class _OverlongChat(Exception):
+    """Ends a reading that is of use only if every conversation fits."""
+
+
+def prepare(sources: str | Sequence[str], tokenizer: Any, reading: Reading, purpose: Purpose = "train") -> Corpus:
+    """Tokenise `sources`, unless the cache has them. If another process is preparing the same, this waits for it."""
+    return _prepare(sources, tokenizer, reading, purpose, stop_if_overlong=False)
+
+
+def seq_len_for_whole_chats(
+    sources: str | Sequence[str], tokenizer: Any, reading: Reading, purpose: Purpose, limit: int
+) -> int:
+    """`reading.seq_len`, doubled until every conversation fits or it reaches `limit`.
+
+    A try ends at the first conversation that is too long. The one that succeeds leaves its corpus in the cache.
+    """
+    seq_len = reading.seq_len
+    while seq_len < limit:
+        with suppress(_OverlongChat):
+            stats = _prepare(
+                sources, tokenizer, replace(reading, seq_len=seq_len), purpose, stop_if_overlong=True
+            ).stats
+            if not (stats.rows_cut or stats.rows_dropped):
+                break
+        seq_len = min(2 * seq_len, limit)
+    return seq_len
+
+
+def _prepare(
+    sources: str | Sequence[str], tokenizer: Any, reading: Reading, purpose: Purpose, stop_if_overlong: bool
+) -> Corpus:
     try:
-        job = _Preparation(str(source), tokenizer, reading)
+        job = _Preparation(listed(sources), tokenizer, reading, purpose, stop_if_overlong)
         folder = cache_dir("tokens") / job.key()
         with FileLock(folder.with_suffix(".lock")):
             with suppress(UserError):  # A missing or damaged entry is made again.
@@ -61,7 +92,7 @@ def prepare(source: str, tokenizer: Any, reading: Reading) -> Corpus:
             return Corpus(folder)
     except OSError as error:
         path = error.filename or "the token cache (ATOLL_CACHE moves it)"
-        raise UserError(f"Cannot prepare {source}: {error.strerror or error}: {path}") from None
+        raise UserError(f"Cannot prepare {', '.join(listed(sources))}: {error.strerror or error}: {path}") from None
 
 
 def days_prepared(fingerprint_start: str) -> list[date]:
@@ -75,11 +106,16 @@ def days_prepared(fingerprint_start: str) -> list[date]:
 
 
 class _Preparation:
-    def __init__(self, source: str, tokenizer: Any, reading: Reading) -> None:
-        self._source, self._tokenizer, self._reading = source, tokenizer, reading
+    def __init__(
+        self, sources: list[str], tokenizer: Any, reading: Reading, purpose: Purpose, stop_if_overlong: bool
+    ) -> None:
+        self._source = ", ".join(sources)
+        self._tokenizer = tokenizer
+        self._reading = reading
+        self._stop_if_overlong = stop_if_overlong
         self._notes = Notes()
         self._columns = Columns(reading.columns)
-        self._parts: list[Part] = find_parts(source, self._columns.is_header, self._notes)
+        self._parts: list[Part] = find_parts(sources, self._columns.is_header, self._notes, purpose)
         self._definition = tokenizer_definition(tokenizer)
         self._formats: set[str] = set()
 
@@ -94,7 +130,7 @@ class _Preparation:
             [VERSION, _RULES_VERSION],
             [[part.content_id for part in self._parts], self._notes.sentences()],
             [self._definition, tokenizer.special_tokens_map, leading_ids(tokenizer), tokenizer.chat_template],
-            [reading.seq_len, self._columns.renames, reading.overlong],
+            [reading.seq_len, self._columns.renames, self._columns.left_out, reading.overlong],
         ]
         if prints_date(tokenizer):
             inputs.append([reading.today])
@@ -112,6 +148,7 @@ class _Preparation:
                 self._add_records(part.records(), encoder)
             part.check_unchanged()
         encoder.flush()
+        self._check_overlong(encoder)
 
         notes.count(f"Rows longer than {seq_len:,} tokens that are cut", encoder.rows_cut)
         notes.count(f"Rows longer than {seq_len:,} tokens that are dropped", encoder.rows_dropped)
@@ -138,10 +175,15 @@ class _Preparation:
                     encoder.add_chat(*render_with_answers(self._template, content, self._notes))
             except BadRecord as error:
                 raise UserError(f"{place}: {error}") from None
+            self._check_overlong(encoder)
+
+    def _check_overlong(self, encoder: Encoder) -> None:
+        if self._stop_if_overlong and (encoder.rows_cut or encoder.rows_dropped):
+            raise _OverlongChat
 
     def _why_empty(self, encoder: Encoder) -> str:
         if encoder.rows_cut or encoder.rows_dropped:
             return f"No answer fits in a row of {self._reading.seq_len:,} tokens: raise --seq-len."
         if self._formats <= {"text"}:
             return "It is empty, or none of its texts has two tokens."
-        return "Only the assistant's answers are scored, and all are missing, empty or have weight 0."
+        return "Only the assistant's answers are scored, and all are missing, empty, or marked as bad or with weight 0."

@@ -1,14 +1,26 @@
 """Recognises a record by its columns, and turns it into a text or a chat."""
 
+import re
 import shlex
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from itertools import product
 from typing import Any
 
-from atoll.chat.messages import Chat, Message, read_tools, read_turns
+from atoll.chat.messages import Chat, Message, read_template_kwargs, read_tools, read_turns
 from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, Notes
 from atoll.core.values import as_structure, as_text, is_blank, plain_name
+from atoll.data.extra_columns import (
+    LEAVE_OUT,
+    as_context,
+    is_copied_in,
+    is_good_label,
+    is_weighted,
+    last_answer,
+    refuse_unread_input,
+    same_turns,
+)
 
 _USUAL_PAIRS = [
     ("instruction", "output"),
@@ -19,16 +31,43 @@ _USUAL_PAIRS = [
 _OTHER_PAIRS = product(("instruction", "prompt", "question", "input"), ("output", "response", "completion", "answer"))
 # In order of preference. Text is last, since many files carry a ready-formatted copy of each pair under that name.
 _SCHEMAS: list[tuple[str, ...]] = [("messages",), ("conversations",), *_USUAL_PAIRS, *_OTHER_PAIRS, ("text",)]
-_OPTIONAL = ("system", "tools", "input", "history")
+_OPTIONAL = (
+    *("system", "tools", "input", "context", "history", "chat_template_kwargs"),
+    *("label", "weight", "chosen", "rejected"),
+)
 _NAMES = list(dict.fromkeys([*(name for schema in _SCHEMAS for name in schema), *_OPTIONAL]))
-_ALIASES = {"conversation": "conversations", "functions": "tools"}
+_ALIASES = {
+    "conversation": "conversations",
+    "functions": "tools",
+    **dict.fromkeys(("system_prompt", "system_message", "system_instruction"), "system"),
+    "passage": "context",
+    "kto_tag": "label",
+    **dict.fromkeys(("loss_weight", "sample_weight"), "weight"),
+    "chosen_response": "chosen",
+    "rejected_response": "rejected",
+}
+_LIST_OF_TEXTS = re.compile(r'\s*\[\s*("|\]\s*$)')
+_START_OF_TURNS = re.compile(
+    r"""\s*(\[\s*)?\{\s*["'](role|from|content|value|name|tool_calls|reasoning_content)["']""", re.IGNORECASE
+)
+_SPEAKER = re.compile(
+    r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model|function_call)["']""", re.IGNORECASE
+)
+
+_Values = dict[str, tuple[Any, str]]
+"""By atoll's name, a column's value and what errors call it."""
 
 
 class Columns:
-    """`renames` maps atoll's column names to the file's. Letter case matters in neither."""
+    """`renames` maps atoll's column names to the file's. Letter case matters in neither.
+
+    A column of the file that is mapped to `LEAVE_OUT` is not read.
+    """
 
     def __init__(self, renames: Mapping[str, str]) -> None:
-        self.renames = {plain_name(ours): plain_name(theirs) for ours, theirs in renames.items()}
+        plain = {plain_name(ours): plain_name(theirs) for ours, theirs in renames.items()}
+        self.renames = {ours: theirs for ours, theirs in plain.items() if theirs != LEAVE_OUT}
+        self.left_out = sorted(plain.keys() - self.renames.keys())
         for ours in self.renames:
             if ours not in _NAMES:
                 raise UserError(
@@ -54,21 +93,39 @@ class Columns:
             raise self._unknown(fields)
         used = [*schema, *(name for name in self._optional(schema) if name in theirs)]
         for name in used:
+            if name not in schema:
+                theirs[name] = _distinct(theirs[name], fields)
             if len(theirs[name]) > 1:
                 raise BadRecord(f"the columns {_listed(theirs[name])} both stand for {name!r}. Rename one.")
-        for name in fields.keys() - {theirs[name][0] for name in used}:
-            if name:
-                notes.ignore_column(name)
-        values = {name: (fields[theirs[name][0]], repr(theirs[name][0])) for name in used}
+        columns = {name: theirs[name][0] for name in used}
+        unread = {name: value for name, value in fields.items() if name and name not in columns.values()}
+        for name in unread:
+            notes.ignore_column(name)
+        given = {
+            name: (fields[column], repr(column))
+            for name, column in columns.items()
+            if name in schema or not is_blank(fields[column])
+        }
         if schema == ("text",):
-            return "text", as_text(*values["text"])
-        return "sharegpt" if schema == ("conversations",) else "/".join(schema), _chat(schema, values)
+            return "text", as_text(*given["text"])
+
+        chat = _chat(schema, given, notes)
+        unread = {name: value for name, value in unread.items() if plain_name(name) not in self.left_out}
+        refuse_unread_input(unread, chat.messages, len(schema) > 1 and schema[0] not in self.renames)
+        if "label" in given and not is_good_label(given["label"][0], columns["label"], "label" in self.renames):
+            notes.count("Rows whose label marks a bad answer")
+            chat = chat._replace(messages=as_context(chat.messages))
+        if "weight" in given and not is_weighted(given["weight"][0], columns["weight"]):
+            chat = chat._replace(messages=as_context(chat.messages))
+        return "sharegpt" if schema == ("conversations",) else "/".join(schema), chat
 
     def _ours(self, names: Iterable[str]) -> dict[str, list[str]]:
         """For each of atoll's names, the file's columns that stand for it."""
         found: dict[str, list[str]] = {}
         for name in names:
             plain = plain_name(name)
+            if plain in self.left_out:
+                continue
             renamed = [ours for ours, theirs in self.renames.items() if theirs == plain]
             own = _ALIASES.get(plain, plain)
             for ours in renamed or ([] if own in self.renames else [own]):
@@ -81,10 +138,11 @@ class Columns:
         return next((schema for schema in self._schemas if all(name in present for name in schema)), None)
 
     def _optional(self, schema: tuple[str, ...]) -> list[str]:
-        if len(schema) == 1:
-            return [] if schema == ("text",) else ["system", "tools"]
-        has_input = schema[0] == "instruction" or ("input" in self.renames and schema[0] != "input")
-        return [name for name in _OPTIONAL if name != "input" or has_input]
+        if schema == ("text",):
+            return []
+        # Beside whole conversations, these two are copies of their turns.
+        copies = ("input", "history") if len(schema) == 1 else ()
+        return [name for name in _OPTIONAL if name not in (*schema, *copies)]
 
     def _unknown(self, fields: dict[str, Any]) -> BadRecord:
         names = [name for name in fields if name]
@@ -100,7 +158,12 @@ class Columns:
         wordy = [name for name in names if isinstance(fields[name], str) and " " in fields[name].strip()]
         lists = [name for name in names if isinstance(fields[name], list) and fields[name]]
         first, *rest = [name[:40] for name in (wordy if len(wordy) > 1 else names)] or ["YOURS"]
-        if lists and isinstance(item := fields[lists[0]][0], dict):
+        asked = [name for name in names if plain_name(name) in ("prompt", "question", "instruction", "input")]
+        if asked and "chosen" in map(plain_name, names):
+            example = f"prompt={asked[0]},completion=chosen"
+        elif "chosen" in map(plain_name, lists):
+            example = "messages=chosen"
+        elif lists and isinstance(item := fields[lists[0]][0], dict):
             if self.is_header(list(item)):
                 return BadRecord(f"the records are inside {lists[0]!r}. Save that list as the whole file.")
             example = f"messages={lists[0]}"
@@ -109,32 +172,129 @@ class Columns:
         return BadRecord(f"{problem} Say which is which, as in --columns {shlex.quote(example)}")
 
 
+def _distinct(columns: list[str], fields: dict[str, Any]) -> list[str]:
+    """One column for each value that is not blank, or else the first."""
+    by_value = (
+        {str(fields[column]): column for column in columns if not is_blank(fields[column])} if columns[1:] else {}
+    )
+    return list(by_value.values()) or columns[:1]
+
+
 def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20]) + (" and more" if len(names) > 20 else "")
 
 
-def _chat(schema: tuple[str, ...], values: dict[str, tuple[Any, str]]) -> Chat:
-    """`values` holds each column's value, and its name for use in errors."""
-    given = {name: value for name, value in values.items() if name in schema or not is_blank(value[0])}
+def _chat(schema: tuple[str, ...], given: _Values, notes: Notes) -> Chat:
     if len(schema) == 1:
         messages = read_turns(*given[schema[0]])
+        _add_inputs(messages, given, schema)
     else:
-        prompt = _side("user", *given[schema[0]])
-        if "input" in given and schema[0] != "input" and prompt:
-            prompt[-1]["content"] = "\n\n".join(filter(None, [prompt[-1]["content"], as_text(*given["input"])]))
+        prompt = _prompt_turns(*given[schema[0]])
+        answer = _answer_turns(*given[schema[1]], prompt)
+        _add_inputs(prompt, given, schema)
         # Answers inside a prompt are examples to follow, not targets.
-        prompt = [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in prompt]
-        history = _history(*given["history"]) if "history" in given else []
-        messages = [*history, *prompt, *_side("assistant", *given[schema[1]])]
-    if "system" in given and not (messages and messages[0]["role"] == "system"):
-        messages.insert(0, {"role": "system", "content": as_text(*given["system"])})
-    return Chat(messages, read_tools(given["tools"][0]) if "tools" in given else [])
+        messages = [*as_context(prompt), *answer]
+    if "chosen" in given or "rejected" in given:
+        messages = _with_preference(messages, given, notes)
+    if "history" in given and len(schema) > 1:
+        messages = [*_history(*given["history"]), *messages]
+    if "system" in given:
+        messages = _with_system(messages, as_text(*given["system"]))
+    tools = read_tools(given["tools"][0]) if "tools" in given else []
+    variables = read_template_kwargs(given["chat_template_kwargs"][0]) if "chat_template_kwargs" in given else {}
+    return Chat(messages, tools, variables)
 
 
-def _side(role: str, value: Any, what: str) -> list[Message]:
+def _add_inputs(messages: list[Message], given: _Values, schema: tuple[str, ...]) -> None:
+    """`input` and `context` follow the user's words: a prompt's last, or a conversation's first."""
+    asked = [turn for turn in messages if turn["role"] == "user"] or messages
+    for name in ("input", "context"):
+        if name not in given or name in schema or not asked:
+            continue
+        text = _input_text(*given[name])
+        if schema[0] == "instruction" or not is_copied_in(text, messages):
+            turn = asked[0 if len(schema) == 1 else -1]
+            turn["content"] = "\n\n".join(filter(None, [turn["content"], text]))
+
+
+def _input_text(value: Any, what: str) -> str:
+    """A list, such as of passages or choices, gives a line for each item."""
+    if isinstance(value, str) and _LIST_OF_TEXTS.match(value):
+        with suppress(BadRecord):
+            return _input_text(as_structure(value, list, what), what)
+    try:
+        return "\n".join(as_text(item, what) for item in (value if isinstance(value, list) else [value]))
+    except BadRecord as error:
+        raise BadRecord(f"{error} To leave it out, add --columns NAME={LEAVE_OUT}.") from None
+
+
+def _with_system(messages: list[Message], system: str) -> list[Message]:
+    if not messages or messages[0]["role"] != "system":
+        return [{"role": "system", "content": system}, *messages]
+    own = messages[0]["content"]
+    if system.strip() in own:
+        return messages
+    return [{**messages[0], "content": "\n\n".join(filter(None, [system, own]))}, *messages[1:]]
+
+
+def _with_preference(messages: list[Message], given: _Values, notes: Notes) -> list[Message]:
+    """Of a preference pair, only `chosen` is a good answer."""
+    answers = {
+        name: last_answer(_turns_in(*given[name]) or [{"role": "assistant", "content": given[name][0]}])
+        for name in ("chosen", "rejected")
+        if name in given
+    }
+    # A flag or a score under one of these names is no answer.
+    answers = {name: turns for name, turns in answers.items() if turns and isinstance(turns[0]["content"], str)}
+    own = last_answer(messages)
+    is_rejected = "rejected" in answers and same_turns(own, answers["rejected"])
+    if (
+        not answers
+        or same_turns(own, answers.get("chosen", []))
+        or (own and own[-1]["role"] == "assistant" and not is_rejected)
+    ):
+        return messages
+    if "chosen" not in answers:
+        return as_context(messages)
+    notes.count("Preference pairs that are trained on their `chosen` answer alone")
+    prompt = messages[: len(messages) - len(own)] if is_rejected else messages
+    return [*as_context(prompt), *read_turns(answers["chosen"], given["chosen"][1])]
+
+
+def _prompt_turns(value: Any, what: str) -> list[Message]:
+    return _turns_in(value, what) or [{"role": "user", "content": as_text(value, what)}]
+
+
+def _answer_turns(value: Any, what: str, prompt: list[Message]) -> list[Message]:
+    turns = _turns_in(value, what)
+    if len(turns) > len(prompt) and same_turns(turns[: len(prompt)], prompt):
+        turns = turns[len(prompt) :]
+    # Text that holds a whole dialogue in JSON is what the model is to write.
+    if turns and (turns[0]["role"] == "assistant" or not isinstance(value, str)):
+        return turns
+    return [{"role": "assistant", "content": as_text(value, what)}]
+
+
+def _turns_in(value: Any, what: str) -> list[Message]:
+    """The turns in a list or a table's cell. Text gives none."""
+    if isinstance(value, str) and _is_written_turns(value):
+        value = as_structure(value, list if value.lstrip().startswith("[") else dict, f"{what}, which holds turns,")
+        if not all(map(_is_turn, value if isinstance(value, list) else [value])):
+            return []
+    if _is_turn(value):
+        value = [value]
     if isinstance(value, list) and value and all(isinstance(turn, dict) for turn in value):
         return read_turns(value, what)
-    return [{"role": role, "content": as_text(value, what)}]
+    return []
+
+
+def _is_turn(value: Any) -> bool:
+    keys = {str(key).lower() for key in value} if isinstance(value, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "tool_calls", "function_call"})
+
+
+def _is_written_turns(cell: str) -> bool:
+    return bool(_START_OF_TURNS.match(cell) and cell.rstrip().endswith(("]", "}")) and _SPEAKER.search(cell))
 
 
 def _history(value: Any, what: str) -> list[Message]:
@@ -142,5 +302,6 @@ def _history(value: Any, what: str) -> list[Message]:
     for pair in as_structure(value, list, what):
         if not isinstance(pair, list) or len(pair) != 2:
             raise BadRecord(f"each item of {what} must be a list of a prompt and its answer.")
-        messages += [*_side("user", pair[0], what), *_side("assistant", pair[1], what)]
+        prompt = _prompt_turns(pair[0], what)
+        messages += [*prompt, *_answer_turns(pair[1], what, prompt)]
     return messages

@@ -11,22 +11,26 @@ from typing import NamedTuple
 
 from atoll.core.errors import UserError
 from atoll.core.files import cache_root, sha256
+from atoll.core.options import listed
 from atoll.core.owned import written_by_atoll
 from atoll.core.records import Notes, Record
+from atoll.data.readers.arrow import read_arrow, saved_shards
 from atoll.data.readers.builtin import builtin_text
 from atoll.data.readers.decoder import Decoder
-from atoll.data.readers.files import FORMATS, format_of
+from atoll.data.readers.excel import read_excel
+from atoll.data.readers.files import COMPRESSIONS, FORMATS, format_of
 from atoll.data.readers.hub import HUB_NAME, find_on_hub, read_hub
-from atoll.data.readers.json_stream import read_json
+from atoll.data.readers.json_stream import read_json_rows
 from atoll.data.readers.parquet import read_parquet
 from atoll.data.readers.plain import read_plain
 from atoll.data.readers.table import read_table
+from atoll.data.splits import SPLIT_PATTERN, Purpose, files_for, files_of_split, read_slices, split_names
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation)([-_.].*)?\.(md|rst|txt)"
     r"|dataset_(infos?|dict)\.json|state\.json"
 )
-_SUFFIXES = ", ".join(FORMATS)
+_SUFFIXES = f"{', '.join(FORMATS)} (text formats also with {', '.join(COMPRESSIONS)} after that)"
 
 
 class Part(NamedTuple):
@@ -40,36 +44,101 @@ class Part(NamedTuple):
     name: str = ""
 
 
-def find_parts(source: str, is_header: Callable[[Sequence[str]], bool], notes: Notes) -> list[Part]:
+def find_parts(
+    sources: str | Sequence[str],
+    is_header: Callable[[Sequence[str]], bool],
+    notes: Notes,
+    purpose: Purpose | None = None,
+) -> list[Part]:
+    """With a `purpose`, folders and globs leave out the files that are named for the other one."""
+    file_part = partial(_file_part, is_header=is_header, decoder=Decoder())
+    parts = [part for source in listed(sources) for part in _source_parts(source, file_part, notes, purpose)]
+    if len(parts) > 1:
+        notes.count("Files read", len(parts))
+    return parts
+
+
+def _source_parts(
+    source: str, file_part: Callable[[Path, Notes], Part], notes: Notes, purpose: Purpose | None
+) -> list[Part]:
     if source.startswith("builtin:"):
         text = builtin_text(source)
         return [Part(f"text {hashlib.sha256(text.encode()).hexdigest()}", text=lambda: iter([text]))]
     if not source.strip():
         raise UserError("The data path is empty. Give a file, folder, glob or hub data set.")
-    path = Path(os.path.expanduser(source))  # noqa: PTH111 (Path.expanduser raises for an unknown user)
-    if path.is_dir():
-        files = _data_files(source, _walk(path), notes)
-    elif path.exists():
-        files = [path]
-    elif re.search(r"[*?\[]", source):
-        matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (absolute patterns)
-        matches = _without_outputs(matches, path)
-        found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
-        files = _data_files(source, list(dict.fromkeys(found)), notes)
-    elif _may_be_on_hub(source):
+    path, split = local_path(source)
+    if not path.exists() and _may_be_on_hub(source):
         hub = find_on_hub(source)
         return [Part(f"hub {tuple(hub)}", records=partial(read_hub, hub))]
-    else:
+    files = _find_files(source, path, notes)
+    if split:
+        return _split_parts(source, files, split, file_part, notes)
+    if purpose:
+        files = files_for(purpose, files, notes)
+    return [file_part(file, notes) for file in files]
+
+
+def local_path(source: str) -> tuple[Path, str | None]:
+    """The file, folder or glob that `source` would name on this machine, and the SPLIT of `PATH::SPLIT`."""
+    expanded = os.path.expanduser(source)  # noqa: PTH111 (Path.expanduser raises for an unknown user)
+    path, _, split = expanded.rpartition("::")
+    if path and re.fullmatch(SPLIT_PATTERN, split) and not Path(expanded).exists():
+        return Path(path), split
+    return Path(expanded), None
+
+
+def _find_files(source: str, path: Path, notes: Notes) -> list[Path]:
+    if path.is_dir():
+        return _data_files(source, _walk(path), notes)
+    if path.exists():
+        return [path]
+    if not re.search(r"[*?\[]", str(path)):
         raise UserError(f"There is no file or folder {source!r}. Check the path; a hub data set is named owner/name.")
-    if len(files) > 1:
-        notes.count("Files read", len(files))
-    decoder = Decoder()
-    return [_file_part(file, is_header, notes, decoder) for file in files]
+    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (absolute patterns)
+    matches = _without_outputs(matches, path)
+    found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
+    return _data_files(source, list(dict.fromkeys(found)), notes)
+
+
+def _split_parts(
+    source: str, files: list[Path], spec: str, file_part: Callable[[Path, Notes], Part], notes: Notes
+) -> list[Part]:
+    """A single file is its own `train` split, whatever its name, as in `datasets`."""
+    files_in = {name: files_of_split(name, files) for name in split_names(spec)}
+    if len(files) == 1 and "train" in files_in:
+        files_in["train"] = files
+    for name, found in files_in.items():
+        if not found:
+            raise UserError(
+                f"{source} has no file of the split {name!r}. Name the files, or train, validation or test."
+            )
+    parts_in = {name: [file_part(file, notes) for file in found] for name, found in files_in.items()}
+    parts = [part for found in parts_in.values() for part in found]
+    if "[" not in spec:
+        return parts
+    if any(part.text for part in parts):
+        raise UserError(f"{source} is plain text, which has no rows to slice. Leave out the brackets.")
+
+    def read_split(name: str) -> Iterator[Record]:
+        return (record for part in parts_in[name] if part.records for record in part.records())
+
+    def count_rows(name: str) -> int:
+        unreported = Notes()
+        again = [file_part(file, unreported) for file in files_in[name]]
+        return sum(1 for part in again if part.records for _ in part.records())
+
+    def check_unchanged() -> None:
+        for part in parts:
+            part.check_unchanged()
+
+    content_id = f"{spec} of {[[part.content_id for part in found] for found in parts_in.values()]}"
+    records = partial(read_slices, spec, read_split, count_rows)
+    return [Part(content_id, records=records, check_unchanged=check_unchanged, name=source)]
 
 
 def _may_be_on_hub(source: str) -> bool:
     """A name with a data suffix, or inside a folder that exists here, is a mistyped path: no need to ask the hub."""
-    path = Path(source)
+    path = Path(source.partition(":")[0])
     return bool(HUB_NAME.fullmatch(source)) and not format_of(path) and not path.parent.is_dir()
 
 
@@ -105,18 +174,22 @@ def _data_files(source: str, found: list[Path], notes: Notes) -> list[Path]:
     # "~$" starts the lock file of an open spreadsheet.
     visible = [file for file in found if not file.name.startswith((".", "~$"))]
     files = [file for file in visible if format_of(file) and not _ABOUT_THE_DATA.fullmatch(file.name.lower())]
+    shards_in = cache(saved_shards)
+    files = [
+        file for file in files if format_of(file) != "arrow" or file.name in (shards_in(file.parent) or [file.name])
+    ]
     if not files:
         raise UserError(f"{source!r} has no data files. Their names must end in one of {_SUFFIXES}.")
     notes.count("Files skipped as not data (READMEs, licences, unknown suffixes)", len(visible) - len(files))
     return files
 
 
-def _file_part(path: Path, is_header: Callable[[Sequence[str]], bool], notes: Notes, decoder: Decoder) -> Part:
+def _file_part(path: Path, notes: Notes, is_header: Callable[[Sequence[str]], bool], decoder: Decoder) -> Part:
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save the data to one first.")
     format = format_of(path)
     if format is None:
-        raise UserError(f"The format of {path} is unknown. Save or rename it so that it ends in one of {_SUFFIXES}.")
+        raise UserError(f"The format of {path} is unknown. Unpack or convert it to one of {_SUFFIXES}.")
     check = partial(_check_unchanged, path, path.stat())
     part = Part(f"{format} {sha256(path)}", check_unchanged=check, name=str(path))
     if format == "text":
@@ -124,7 +197,11 @@ def _file_part(path: Path, is_header: Callable[[Sequence[str]], bool], notes: No
     if format in ("csv", "tsv"):
         return part._replace(records=partial(read_table, path, "," if format == "csv" else "\t", is_header, notes))
     if format == "json":
-        return part._replace(records=partial(read_json, path))
+        return part._replace(records=partial(read_json_rows, path, is_header))
+    if format == "xlsx":
+        return part._replace(records=partial(read_excel, path, decoder, is_header, notes))
+    if format == "arrow":
+        return part._replace(records=partial(read_arrow, path, decoder))
     return part._replace(records=partial(read_parquet, path, decoder))
 
 

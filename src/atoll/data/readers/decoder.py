@@ -25,6 +25,8 @@ from atoll.core.errors import UserError
 from atoll.core.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, Record, too_large, too_many_values
 
 BASE_MEMORY_BYTES = 512_000_000
+WRITTEN_NULL = object()
+"""In a decoded record, a null that is to stay in its object."""
 _MESSAGE_RECORDS = 256
 _MESSAGE_CHARS = 1 << 20
 _SCALARS = (int, float, type(None), datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
@@ -176,6 +178,8 @@ class _RecordCleaner:
             if self.chars > MAX_RECORD_CHARS:
                 raise too_large(self._place)
             return value
+        if value is WRITTEN_NULL:
+            return None
         if isinstance(value, bytes):
             self.binary_bytes += len(value)
             return value

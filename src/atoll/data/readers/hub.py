@@ -3,13 +3,16 @@
 import re
 from collections.abc import Iterator
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from atoll.core.errors import UserError
 from atoll.core.records import Record
 from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
+from atoll.data.splits import SPLIT_PATTERN, read_slices
 
-HUB_NAME = re.compile(r"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]*))?(?::(?P<split>[\w.-]+))?", re.ASCII)
+HUB_NAME = re.compile(
+    rf"(?P<name>\w[\w.-]*/\w[\w.-]*)(?::(?P<config>[\w.-]*)(?::(?P<split>{SPLIT_PATTERN}))?)?", re.ASCII
+)
 _TIMEOUT_S = 10
 _MAX_EXPANSION = 128
 """Memory for each byte of the largest file. `datasets` decodes a whole row group or JSON array at once."""
@@ -54,11 +57,21 @@ def _decode(hub: HubSet) -> Iterator[Record]:
     """Runs in the decoder's process."""
     import datasets
 
-    try:
-        rows = datasets.load_dataset(hub.name, hub.config, split=hub.split, revision=hub.commit, streaming=True)
-        for number, fields in enumerate(rows, start=1):
+    def load(split: str) -> Any:
+        return datasets.load_dataset(hub.name, hub.config, split=split, revision=hub.commit, streaming=True)
+
+    def read_split(split: str) -> Iterator[Record]:
+        for number, fields in enumerate(load(split), start=1):
             yield Record(f"{hub.name}, row {number}", fields)
-    except MemoryError:
+
+    def count_rows(split: str) -> int:
+        rows = load(split)
+        listed = (rows.info.splits or {}).get(split)
+        return int(listed.num_examples) if listed and listed.num_examples else sum(1 for _ in rows)
+
+    try:
+        yield from read_slices(hub.split, read_split, count_rows)
+    except (MemoryError, UserError):
         raise
     except Exception as error:  # `datasets` has no base class for its failures.
         if "out of memory" in str(error):  # From pandas, which parses CSV.

@@ -2,18 +2,19 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, TextIO
 
 from atoll.core.errors import UserError
 from atoll.core.records import MAX_NESTING, MAX_RECORD_CHARS, MAX_RECORD_VALUES, Record, too_large, too_many_values
-from atoll.core.values import has_too_many_values
+from atoll.core.values import has_too_many_values, parse_json_float
 from atoll.data.readers.files import BLOCK_CHARS, not_utf8, open_text
 
 # Joining files with `cat` leaves each one's BOM between records.
 _BLANK = re.compile(r"[\s\ufeff]*")
 _LONGEST_LITERAL = 16
+_DATA_FRAME_START = re.compile(r'\{\s*"[^"]*"\s*:\s*\{\s*"\d+"\s*:')
 
 
 def read_json(path: Path) -> Iterator[Record]:
@@ -24,6 +25,44 @@ def read_json(path: Path) -> Iterator[Record]:
                 yield from _array(cursor)
             else:
                 yield cursor.record()
+
+
+def read_json_rows(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
+    """Like `read_json`, but an object that holds a whole pandas DataFrame gives that frame's rows."""
+    for record in read_json(path):
+        rows = _data_frame_rows(record.fields, is_header)
+        if rows is None:
+            yield record
+        else:
+            yield from (Record(f"{record.place}, row {number}", row) for number, row in enumerate(rows, start=1))
+
+
+def _data_frame_rows(
+    frame: dict[str, Any], is_header: Callable[[Sequence[str]], bool]
+) -> Iterator[dict[str, Any]] | None:
+    """For each `orient` of `DataFrame.to_json`. `pandas.read_json` would turn cells into numbers and dates."""
+    if _is_list_of(list, frame.get("data")) and _is_list_of(str, frame.get("columns")):
+        if all(len(row) == len(frame["columns"]) for row in frame["data"]):
+            return (dict(zip(frame["columns"], row, strict=True)) for row in frame["data"])
+        return None
+    if frame.keys() == {"schema", "data"} and _is_list_of(dict, frame["data"]):
+        return iter(frame["data"])
+    inner = list(frame.values())
+    if not _is_list_of(dict, inner) or not inner[0] or any(item.keys() != inner[0].keys() for item in inner):
+        return None
+    if _are_numbers(frame) or (is_header(list(inner[0])) and not is_header(list(frame))):
+        return iter(inner)
+    if _are_numbers(inner[0]) or (is_header(list(frame)) and not inner[0].keys() & {"role", "from"}):
+        return ({name: column[index] for name, column in frame.items()} for index in inner[0])
+    return None
+
+
+def _is_list_of(kind: type, value: Any) -> bool:
+    return isinstance(value, list) and bool(value) and all(isinstance(item, kind) for item in value)
+
+
+def _are_numbers(fields: dict[str, Any]) -> bool:
+    return all(key.isdigit() for key in fields)
 
 
 def _array(cursor: "_Cursor") -> Iterator[Record]:
@@ -56,7 +95,7 @@ class _Cursor:
         self.line = 1
         self._path, self._file = path, file
         self._text, self._at = "", 0
-        self._decoder = json.JSONDecoder(object_pairs_hook=_object)
+        self._decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=parse_json_float)
 
     @property
     def place(self) -> str:
@@ -82,9 +121,9 @@ class _Cursor:
             raise UserError(f'{self.place}: expected a JSON object such as {{"text": "..."}}, but found {found!r}.')
         fields, end = self._decode()
         if end - self._at > MAX_RECORD_CHARS:
-            raise too_large(self.place)
+            raise self._oversized(too_large(self.place))
         if end - self._at > MAX_RECORD_VALUES and has_too_many_values(self._text[self._at : end]):
-            raise too_many_values(self.place)
+            raise self._oversized(too_many_values(self.place))
         record = Record(self.place, fields)
         self._move_to(end)
         return record
@@ -97,15 +136,20 @@ class _Cursor:
                 # Only an error at the end of what has been read can be mended by reading on.
                 at_end = error.msg.startswith("Unterminated") or error.pos >= len(self._text) - _LONGEST_LITERAL
                 if at_end and len(self._text) - self._at > MAX_RECORD_CHARS:
-                    raise too_large(self.place) from None
+                    raise self._oversized(too_large(self.place)) from None
                 if at_end and has_too_many_values(self._text[self._at : error.pos]):
-                    raise too_many_values(self.place) from None
+                    raise self._oversized(too_many_values(self.place)) from None
                 if not (at_end and self._read_more()):
                     raise self._invalid(error) from None
             except RecursionError:
                 raise UserError(f"{self.place}: a record is nested more than {MAX_NESTING} levels deep.") from None
             except ValueError as error:
                 raise UserError(f"{self.place}: {error}.") from None
+
+    def _oversized(self, error: UserError) -> UserError:
+        if _DATA_FRAME_START.match(self._text, self._at):
+            return UserError(f'{error} In pandas, write the file with to_json(orient="records", lines=True).')
+        return error
 
     def _invalid(self, error: json.JSONDecodeError) -> UserError:
         line = self.line + self._text.count("\n", self._at, error.pos)

@@ -8,6 +8,7 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.core.records import Record
+from atoll.data.readers.arrow_nulls import rows_of
 from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
 
 _BATCH_ROWS = 128
@@ -55,4 +56,4 @@ def _group_rows(file: Any, group: int) -> Iterator[dict[str, Any]]:
 
 def _rows(file: Any, group: int, batch_rows: int) -> Iterator[dict[str, Any]]:
     for batch in file.iter_batches(batch_size=batch_rows, row_groups=[group], use_threads=False):
-        yield from batch.to_pylist(maps_as_pydicts="strict")
+        yield from rows_of(batch)

@@ -10,8 +10,8 @@ from atoll.core.errors import UserError
 from atoll.core.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, Notes, Record, too_large
 from atoll.data.readers.files import not_utf8, open_text
 
-_SEPARATORS = ",\t;|"
-_HEADER_SEARCH_LINES = 30
+SEPARATORS = ",\t;|"
+HEADER_SEARCH_LINES = 30
 _HEADER_SEARCH_CHARS = 1_000_000
 
 
@@ -41,12 +41,13 @@ def read_table(
             )
         if header is None:
             return
-        titles = [line for line in top[: header.lines_above] if line.strip(f"{_SEPARATORS} \n")]
+        titles = [line for line in top[: header.lines_above] if line.strip(f"{SEPARATORS} \n")]
         notes.count("Lines skipped above a table's header", len(titles))
-        names = _unique(path, header)
+        names = header.names
+        check_unique(f"{path}, line {header.lines_above + 1}", names)
 
         for place, cells in _rows(path, chain(top[header.lines_above + 1 :], first_below, lines), header):
-            stripped = _trimmed(cells)
+            stripped = trimmed(cells)
             if not stripped:
                 continue
             if stripped == header.names:
@@ -71,7 +72,7 @@ def top_lines(lines: Iterator[str]) -> tuple[list[str], list[str]]:
     """The lines that may hold the header, and the next one if it was taken from `lines` but is too long for that."""
     top: list[str] = []
     chars = 0
-    for line in islice(lines, _HEADER_SEARCH_LINES):
+    for line in islice(lines, HEADER_SEARCH_LINES):
         chars += len(line)
         if chars > _HEADER_SEARCH_CHARS:
             return top, [line]
@@ -119,27 +120,39 @@ def _find_header(top: list[str], usual: str, is_header: Callable[[Sequence[str]]
     """The first line whose cells name known columns. Failing that, the likeliest one, for the error to show."""
     likeliest: list[_Header] = []
     for number, line in enumerate(top):
-        readings = [_as_header(number, line, separator) for separator in dict.fromkeys(usual + _SEPARATORS)]
+        readings = [_as_header(number, line, separator) for separator in dict.fromkeys(usual + SEPARATORS)]
         if not all(reading.names for reading in readings):
             continue
         readings.sort(key=lambda reading: -len(reading.names))
         widest_above = max((len(earlier.names) for earlier in likeliest), default=0)
-        for reading in filter(lambda reading: is_header(reading.names), readings):
-            # Below a line that is as wide, one word such as "text" is likelier to be a cell than a column's name.
-            in_table = widest_above >= max(2, len(reading.names))
-            if not (in_table and any(is_header([name]) for name in reading.names)):
+        for reading in readings:
+            if _names_columns(reading.names, widest_above, is_header):
                 return reading
         likeliest.append(readings[0])
     return next((header for header in likeliest if len(header.names) > 1), likeliest[0] if likeliest else None)
 
 
+def find_header_row(top: list[list[str]], is_header: Callable[[Sequence[str]], bool]) -> int:
+    """Like `_find_header`, for rows that are already divided into cells."""
+    for index, names in enumerate(top):
+        if _names_columns(names, max(map(len, top[:index]), default=0), is_header):
+            return index
+    return next((index for index, names in enumerate(top) if len(names) > 1), 0)
+
+
+def _names_columns(names: list[str], widest_above: int, is_header: Callable[[Sequence[str]], bool]) -> bool:
+    # Below a line that is as wide, one word such as "text" is likelier to be a cell than a column's name.
+    in_table = widest_above >= max(2, len(names))
+    return is_header(names) and not (in_table and any(is_header([name]) for name in names))
+
+
 def _as_header(number: int, line: str, separator: str) -> _Header:
     padded = 0 < line.count(f"{separator} ") == line.count(separator)
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-    return _Header(number, separator, _trimmed(cells), padded)
+    return _Header(number, separator, trimmed(cells), padded)
 
 
-def _trimmed(cells: list[str]) -> list[str]:
+def trimmed(cells: list[str]) -> list[str]:
     """Without surrounding blanks, and without the empty cells that spreadsheets add on the right."""
     stripped = [cell.strip().lstrip("\ufeff") for cell in cells]
     while stripped and not stripped[-1]:
@@ -147,10 +160,9 @@ def _trimmed(cells: list[str]) -> list[str]:
     return stripped
 
 
-def _unique(path: Path, header: _Header) -> list[str]:
+def check_unique(place: str, names: list[str]) -> None:
     seen: set[str] = set()
-    for name in filter(None, header.names):
+    for name in filter(None, names):
         if name in seen:
-            raise UserError(f"{path}, line {header.lines_above + 1}: two columns are named {name[:40]!r}. Rename one.")
+            raise UserError(f"{place}: two columns are named {name[:40]!r}. Rename one.")
         seen.add(name)
-    return header.names

@@ -1,0 +1,107 @@
+"""Excel workbooks. Each visible sheet is a table, whose cells become the text that a CSV file would hold."""
+
+import datetime
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import closing
+from functools import partial
+from itertools import chain, groupby, islice
+from pathlib import Path
+from typing import Any
+
+from atoll.core.errors import UserError
+from atoll.core.records import Notes, Record
+from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
+from atoll.data.readers.table import HEADER_SEARCH_LINES, check_unique, find_header_row, trimmed
+
+_MAX_EXPANSION = 128
+"""Memory for each byte of the file. All the text of a workbook is loaded at once."""
+_MAX_ROWS = 1_048_576
+"""Of a sheet, as in Excel."""
+
+
+def read_excel(
+    path: Path, decoder: Decoder, is_header: Callable[[Sequence[str]], bool], notes: Notes
+) -> Iterator[Record]:
+    memory_bytes = memory_allowed(path.stat().st_size, _MAX_EXPANSION)
+    rows = decoder.records(DecodeRequest(str(path), "openpyxl", partial(_decode, path), memory_bytes))
+    skipped: list[Record] = []
+    has_table = False
+    for _, sheet in groupby(rows, key=lambda row: row.fields["sheet"]):
+        top = list(islice(sheet, HEADER_SEARCH_LINES))
+        index = find_header_row([trimmed(row.fields["cells"]) for row in top], is_header)
+        is_known = is_header(trimmed(top[index].fields["cells"]))
+        records = _records(top[index], chain(top[index + 1 :], sheet), notes)  # noqa: B031
+        if is_known:
+            has_table = True
+            notes.count("Lines skipped above a table's header", index)
+            yield from records
+        else:
+            notes.count("Sheets skipped since they have no known columns")
+            skipped = skipped or list(islice(records, 1))
+    if not has_table:
+        yield from skipped  # For the error that lists its columns.
+
+
+def _records(header: Record, rows: Iterator[Record], notes: Notes) -> Iterator[Record]:
+    names = trimmed(header.fields["cells"])
+    check_unique(header.place, names)
+    for place, fields in rows:
+        cells = fields["cells"]
+        if trimmed(cells) == names:
+            notes.count("Repeated headers skipped")
+        else:
+            # Cells under no name are remarks beside the table.
+            yield Record(place, dict(zip(names, chain(cells, [""] * len(names)), strict=False)))
+
+
+def _decode(path: Path) -> Iterator[Record]:
+    """Runs in the decoder's process. It gives the `sheet` and the `cells` of each row that is not empty."""
+    import openpyxl
+
+    warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions that it drops.
+    load = partial(openpyxl.load_workbook, read_only=True, keep_links=False)
+    try:
+        with path.open("rb") as file, closing(load(file, data_only=True)) as values, closing(load(file)) as formulas:
+            for sheet, as_typed in zip(values.worksheets, formulas.worksheets, strict=True):
+                if sheet.sheet_state == "visible":
+                    yield from _sheet_rows(f"{path}, sheet {sheet.title!r}", sheet, as_typed)
+    except (MemoryError, UserError):
+        raise
+    except Exception as error:  # openpyxl lets the errors of zipfile, zlib and the XML parser through.
+        raise UserError(
+            f"{path} cannot be read as an Excel workbook: {str(error)[:200]}. Save it again as .xlsx, with no password."
+        ) from None
+
+
+def _sheet_rows(place: str, sheet: Any, as_typed: Any) -> Iterator[Record]:
+    # Some programs record a wrong size, and openpyxl would stop there.
+    sheet.reset_dimensions()
+    as_typed.reset_dimensions()
+    for number, (row, typed_row) in enumerate(zip(sheet.rows, as_typed.rows, strict=True), start=1):
+        if number > _MAX_ROWS:
+            raise UserError(f"{place} has more than {_MAX_ROWS:,} rows. Save it as CSV.")
+        for cell, typed in zip(row, typed_row, strict=True):
+            if typed.data_type == "f" and cell.value is None and cell.data_type == "n":
+                raise UserError(
+                    f"{place}, row {number}: {typed.coordinate} is a formula that was never calculated. "
+                    "Open and save the file in a spreadsheet program, or store the cell as text."
+                )
+        cells = [_cell_text(cell.value) for cell in row]
+        if trimmed(cells):
+            yield Record(f"{place}, row {number}", {"sheet": sheet.title, "cells": cells})
+
+
+def _cell_text(value: Any) -> str:
+    if value is None:
+        return ""
+    if isinstance(value, str):
+        # Excel writes a carriage return as _x000D_.
+        return value.replace("_x000D_", "\r").replace("\r\n", "\n").replace("\r", "\n")
+    if isinstance(value, bool):
+        return str(value).upper()
+    if isinstance(value, float):
+        return f"{value:.15g}"  # The digits that Excel shows.
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    return str(value)

@@ -1,0 +1,89 @@
+"""Which split a file belongs to by its name, and slices of splits such as `train[:1%]`."""
+
+import os
+import re
+import sys
+from collections.abc import Callable, Iterator
+from itertools import islice
+from pathlib import Path
+from typing import Literal
+
+from atoll.core.errors import UserError
+from atoll.core.records import Notes, Record
+from atoll.data.readers.files import format_of
+
+Purpose = Literal["train", "eval"]
+
+# The words by which `datasets` names splits.
+_SPLITS = {
+    **dict.fromkeys(("train", "training"), "train"),
+    **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
+    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+}
+_WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
+_SLICE = r"[\w.-]+(?:\[[-\d_%: ]*\])?(?:\(\w+\))?"
+SPLIT_PATTERN = rf"{_SLICE}(?: *\+ *{_SLICE})*"
+"""Such as `test`, `train[:1%]` or `train[100:]+validation`."""
+
+
+def files_for(purpose: Purpose, files: list[Path], notes: Notes) -> list[Path]:
+    """Without the files of the other purpose, unless the user pointed at nothing else."""
+    unwanted = ("validation", "test") if purpose == "train" else ("train",)
+    kept = [file for file, split in zip(files, _splits_of(files), strict=True) if split not in unwanted] or files
+    notes.count(f"Files skipped since their names say {' or '.join(unwanted)}", len(files) - len(kept))
+    return kept
+
+
+def files_of_split(name: str, files: list[Path]) -> list[Path]:
+    """Files that are named as no split belong to `train`."""
+    splits = _splits_of(files)
+    return [file for file, split in zip(files, splits, strict=True) if (split or "train") == _SPLITS.get(name.lower())]
+
+
+def _splits_of(files: list[Path]) -> list[str | None]:
+    # The folders that all files share, as in ~/dev/data, say nothing about any of them.
+    root = os.path.commonpath([file.absolute().parent for file in files])
+    paths = [file.absolute().relative_to(root) for file in files]
+    splits = [_named_split(path, whole_names=False) for path in paths]
+    if "train" in splits:
+        return splits
+    # With no training file beside it, a document such as unit-testing.md is about tests.
+    return [_named_split(path, whole_names=format_of(path) == "text" and path.suffix != ".txt") for path in paths]
+
+
+def _named_split(path: Path, whole_names: bool) -> str | None:
+    """By the file's name, or else by the nearest folder that names one."""
+    for name in reversed([*path.parent.parts, path.stem]):
+        words = [word.lower() for word in _WORD.findall(name)]
+        if whole_names and len(words) > 1:
+            continue
+        named = {_SPLITS.get(word.removesuffix("set")) for word in words}
+        for split in ("train", "validation", "test"):
+            if split in named:
+                return split
+    return None
+
+
+def split_names(spec: str) -> list[str]:
+    return list(dict.fromkeys(re.findall(r"(?:^|\+) *([\w.-]+)", spec)))
+
+
+def read_slices(
+    spec: str, read_split: Callable[[str], Iterator[Record]], count_rows: Callable[[str], int]
+) -> Iterator[Record]:
+    """The rows that `datasets.load_dataset(split=spec)` gives. Only a share or a negative bound needs `count_rows`."""
+    if split_names(spec) == [spec]:
+        yield from read_split(spec)
+        return
+    from datasets import ReadInstruction
+
+    needs_counts = re.search(r"%|[\[:] *-", spec)
+    counts = {name: count_rows(name) if needs_counts else sys.maxsize for name in split_names(spec)}
+    try:
+        slices = ReadInstruction.from_spec(spec).to_absolute(counts)
+    except ValueError as error:
+        raise UserError(
+            f"The split {spec!r} cannot be read ({error}). Write it as in train[:100] or train[:1%]."
+        ) from None
+    for piece in slices:
+        yield from islice(read_split(piece.splitname), piece.from_, piece.to)

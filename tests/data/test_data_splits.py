@@ -1,0 +1,99 @@
+"""Several sources, files that are named as splits, and slices."""
+
+from types import SimpleNamespace
+
+import datasets
+import huggingface_hub
+import pytest
+from data.look_alikes import BYTES, answers_of, jsonl
+
+from atoll.core.errors import UserError
+from atoll.data.prepare import Reading, prepare, seq_len_for_whole_chats
+from atoll.data.readers.decoder import Decoder
+
+
+def write(path, answers):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(jsonl([{"prompt": "q", "completion": str(answer)} for answer in answers]))
+    return str(path)
+
+
+def answers(sources, purpose="train"):
+    return answers_of(prepare(sources, BYTES, Reading(256), purpose))
+
+
+@pytest.mark.parametrize(
+    ("training", "held_out"),
+    [
+        (["train.jsonl"], ["test.jsonl", "validation.jsonl"]),
+        (["gsm8k_train_1.jsonl", "train_val.jsonl"], ["Dev.jsonl", "gsm8k-test-00000.jsonl", "myTestSet.jsonl"]),
+        (["trainset.jsonl"], ["devset.jsonl"]),
+        (["train/a.jsonl"], ["test/a.jsonl"]),
+    ],
+)
+def test_a_folder_trains_on_its_training_files_and_evaluates_on_the_others(tmp_path, training, held_out):
+    for name in training + held_out:
+        write(tmp_path / "dev" / name, [name])
+    for source in (str(tmp_path / "dev"), f"{tmp_path}/**/*.jsonl"):
+        assert answers(source) == training
+        assert answers(source, "eval") == held_out
+
+
+def test_only_whole_words_name_a_split_and_a_named_file_is_always_read(tmp_path):
+    for name in ("contest.jsonl", "latest.jsonl", "test.jsonl"):
+        write(tmp_path / name, [name])
+    corpus = prepare(str(tmp_path), BYTES, Reading(256))
+    assert answers_of(corpus) == ["contest.jsonl", "latest.jsonl"]
+    assert "Files skipped since their names say validation or test: 1." in corpus.stats.notes
+    assert answers(str(tmp_path / "test.jsonl")) == answers(f"{tmp_path}/t*") == ["test.jsonl"]
+
+
+def test_documents_about_testing_are_no_split(tmp_path):
+    for name in ("guide.md", "unit-testing.md", "test.md"):
+        (tmp_path / name).write_text(name)
+    corpus = prepare(str(tmp_path), BYTES, Reading(256))
+    assert [BYTES.decode(row.ids) for row in (corpus[0], corpus[-1])] == ["guide.md", "unit-testing.md"]
+    assert len(corpus) == 2
+
+
+def test_several_sources_are_read_in_order(tmp_path):
+    assert answers((write(tmp_path / "b.jsonl", [1]), write(tmp_path / "a.jsonl", [2, 3]))) == ["1", "2", "3"]
+
+
+SLICES = {
+    "train[:1%]": range(3),
+    "train[:2]": range(2),
+    "train[-2:]": range(298, 300),
+    "train[50%:51%]+test": [150, 151, 152, "t"],
+    "test": ["t"],
+}
+
+
+@pytest.mark.parametrize("spec", SLICES)
+def test_a_slice_of_a_folder_or_a_hub_data_set(tmp_path, monkeypatch, spec):
+    write(tmp_path / "set/train.jsonl", range(300))
+    write(tmp_path / "set/test.jsonl", ["t"])
+    load_dataset = datasets.load_dataset
+
+    def load_folder(name, config, split, revision, streaming):
+        return load_dataset(str(tmp_path / "set"), split=split, streaming=streaming, cache_dir=str(tmp_path / "cache"))
+
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda name, **options: SimpleNamespace(sha="1", siblings=[]))
+    monkeypatch.setattr(datasets, "load_dataset", load_folder)
+    monkeypatch.setattr(Decoder, "records", lambda self, request: request.decode())
+    assert answers(f"me/sliced::{spec}") == answers(f"{tmp_path}/set::{spec}") == list(map(str, SLICES[spec]))
+
+
+def test_a_bad_slice_is_refused(tmp_path):
+    path = write(tmp_path / "a.jsonl", range(3))
+    for spec, cause in {"train[:200%]": "Write it as in", "train[1]": "Write it as in", "test": "no file of"}.items():
+        with pytest.raises(UserError, match=cause):
+            answers(f"{path}::{spec}")
+
+
+@pytest.mark.parametrize(("length", "limit", "expected"), [(9, 999, 64), (200, 999, 256), (600, 700, 700)])
+def test_seq_len_doubles_until_every_conversation_fits(tmp_path, length, limit, expected):
+    path = write(tmp_path / "a.jsonl", ["a" * length, "b"])
+    assert seq_len_for_whole_chats(path, BYTES, Reading(64), "train", limit) == expected
+    prepare(path, BYTES, Reading(64))  # A cut corpus in the cache does not pass for a whole one.
+    assert seq_len_for_whole_chats(path, BYTES, Reading(64), "train", limit) == expected
