@@ -90,6 +90,16 @@ class Corpus:
             mapping.madvise(mmap.MADV_DONTNEED)  # Or all that a run has read would count as its memory.
         return row
 
+    @property
+    def has_prompts(self) -> bool:
+        return self.stats.format != "text"
+
+    def prompt_ids(self, index: int) -> np.ndarray | None:
+        """The tokens before a conversation's last answer. A window of a document has none."""
+        ids, scored = self[index]
+        start = np.flatnonzero(scored[1:] & ~scored[:-1])[-1] + 1
+        return ids[:start] if start > 1 else None
+
     def _read_manifest(self) -> Manifest:
         text = (self.folder / MANIFEST).read_bytes()
         version = msgspec.json.decode(text, type=_Versioned).version

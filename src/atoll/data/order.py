@@ -2,8 +2,11 @@
 
 import heapq
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import lru_cache
+from typing import Any
+
+import numpy as np
 
 from atoll.core.seeds import derive
 
@@ -23,6 +26,8 @@ class Order:
     batch: int
     seed: int
     limit_rows: int | None = None
+    subset: np.ndarray | None = field(default=None, compare=False)
+    """The `num_rows` rows to take, if they are not the first."""
 
     def __post_init__(self) -> None:
         assert self.num_rows > 0 and self.batch > 0
@@ -44,7 +49,7 @@ class Order:
                 left, right = right, left ^ (_mix(right + key) >> (64 - half_bits))
             index = left << half_bits | right
             if index < self.num_rows:
-                return index
+                return index if self.subset is None else int(self.subset[index])
 
 
 @lru_cache(maxsize=16)
@@ -52,8 +57,13 @@ def _round_keys(seed: int, epoch: int) -> tuple[int, ...]:
     return tuple(derive("order", seed, epoch, number) for number in range(_ROUNDS))
 
 
-def _mix(value: int) -> int:
-    """SplitMix64's scrambler: every input bit affects the high bits."""
+def shuffled(count: int, seed: int) -> np.ndarray:
+    """A permutation that, unlike numpy's own, is the same in every release."""
+    return np.argsort(_mix(np.arange(count, dtype=np.uint64) + np.uint64(seed)))
+
+
+def _mix(value: Any) -> Any:
+    """SplitMix64's scrambler, for an integer or an array of uint64: every input bit affects the high bits."""
     value = (value ^ value >> 30) * 0xBF58476D1CE4E5B9 & _MASK_64
     return (value ^ value >> 27) * 0x94D049BB133111EB & _MASK_64
 

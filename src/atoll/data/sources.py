@@ -48,9 +48,9 @@ def find_parts(
     sources: str | Sequence[str],
     is_header: Callable[[Sequence[str]], bool],
     notes: Notes,
-    purpose: Purpose | None = None,
+    purpose: Purpose = "all",
 ) -> list[Part]:
-    """With a `purpose`, folders and globs leave out the files that are named for the other one."""
+    """For training or evaluation, folders and globs leave out the files that are named for the other."""
     file_part = partial(_file_part, is_header=is_header, decoder=Decoder())
     parts = [part for source in listed(sources) for part in _source_parts(source, file_part, notes, purpose)]
     if len(parts) > 1:
@@ -58,9 +58,7 @@ def find_parts(
     return parts
 
 
-def _source_parts(
-    source: str, file_part: Callable[[Path, Notes], Part], notes: Notes, purpose: Purpose | None
-) -> list[Part]:
+def _source_parts(source: str, file_part: Callable[[Path, Notes], Part], notes: Notes, purpose: Purpose) -> list[Part]:
     if source.startswith("builtin:"):
         text = builtin_text(source)
         return [Part(f"text {hashlib.sha256(text.encode()).hexdigest()}", text=lambda: iter([text]))]
@@ -73,9 +71,7 @@ def _source_parts(
     files = _find_files(source, path, notes)
     if split:
         return _split_parts(source, files, split, file_part, notes)
-    if purpose:
-        files = files_for(purpose, files, notes)
-    return [file_part(file, notes) for file in files]
+    return [file_part(file, notes) for file in files_for(purpose, files, notes)]
 
 
 def local_path(source: str) -> tuple[Path, str | None]:

@@ -12,7 +12,7 @@ from atoll.core.errors import UserError
 from atoll.core.records import Notes, Record
 from atoll.data.readers.files import format_of
 
-Purpose = Literal["train", "eval"]
+Purpose = Literal["train", "eval", "all"]
 
 # The words by which `datasets` names splits.
 _SPLITS = {
@@ -28,6 +28,8 @@ SPLIT_PATTERN = rf"{_SLICE}(?: *\+ *{_SLICE})*"
 
 def files_for(purpose: Purpose, files: list[Path], notes: Notes) -> list[Path]:
     """Without the files of the other purpose, unless the user pointed at nothing else."""
+    if purpose == "all":
+        return files
     unwanted = ("validation", "test") if purpose == "train" else ("train",)
     kept = [file for file, split in zip(files, _splits_of(files), strict=True) if split not in unwanted] or files
     notes.count(f"Files skipped since their names say {' or '.join(unwanted)}", len(files) - len(kept))

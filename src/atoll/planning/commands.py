@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.options import flag
+from atoll.models.preset_shapes import PRESETS
 from atoll.planning.config import PlanConfig
 from atoll.planning.cost.setup import Work
 from atoll.planning.fleet import Fleet, Member
@@ -17,6 +18,7 @@ from atoll.training.sharded.flags import LAYOUT_OPTIONS
 
 TOKEN_LINE = "export ATOLL_TOKEN=...  # the same on every machine"
 _PORT = 7700
+_DATA_PLACEHOLDER = "YOUR_DATA"
 _SET_BY_PLAN = ("hardware", "json", "layout", "islands", "min_islands")
 _OF_A_JOINER = ("dtype", "compile", "memory", "trust_remote_code", "micro_tokens", "micro_batches", *LAYOUT_OPTIONS)
 
@@ -57,6 +59,8 @@ def train_commands(config: PlanConfig, work: Work, fleet: Fleet, run: dict[str, 
     given = {name: value for name, value in given.items() if value not in (None, getattr(usual, name))}
     if (path := Path(config.model or "")).name == "config.json":
         given["model"] = str(path.parent)
+    if not config.data and config.model not in PRESETS:
+        given["data"] = _DATA_PLACEHOLDER
     options = given | run | pinned(config, work, first)
     if fleet.size == 1:
         return _line(first, options, "")

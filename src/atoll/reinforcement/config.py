@@ -7,7 +7,7 @@ from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.core.errors import UserError
-from atoll.core.options import STRICT, Count, Day, NotNegative, Positive, Text, flag, make
+from atoll.core.options import STRICT, Count, Day, NotNegative, Positive, Sources, Text, flag, make
 from atoll.training.config import TrainConfig
 
 _OF_THE_WORKERS = ("islands", "listen", "min_islands", "join", "layout", "failure_timeout")
@@ -18,8 +18,8 @@ _MAX_ANSWERS = 2**20
 class RlConfig:
     model: Text | None = None
     """A hub NAME or NAME@REVISION, a folder, or a preset with random weights: tiny, small (the default) or medium."""
-    data: Text | None = None
-    """A file, folder, glob or hub data set whose rows have `prompt` or `messages`."""
+    data: Sources | None = None
+    """A file, folder, glob or hub data set whose rows have `prompt` or `messages`. Give several to read them all."""
     reward: Text | None = None
     """FILE.py:FUNCTION, which takes the completion and the row and returns a number. Or exact, or numeric."""
     out: Text | None = None
@@ -84,10 +84,12 @@ class RlConfig:
     seed: int = 0
     """Decides the order of prompts, the answers and random weights."""
 
-    eval_data: Text | None = None
+    eval_data: Sources | None = None
     """Prompts on which to measure the reward, before and after training."""
     holdout: Positive | None = None
-    """Or keep this many of the last rows of --data for that; below 1, a share."""
+    """Hold out this many rows of --data for evaluation, in place of --eval-data; below 1, a share."""
+    holdout_split: Literal["sample", "last"] | None = None
+    """Which rows --holdout takes: a seeded sample that keeps rows with one prompt together (default), or the last."""
     eval_every: Count | None = None
     """Also evaluate after every so many steps."""
     eval_rows: Count | None = None

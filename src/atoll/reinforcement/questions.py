@@ -82,6 +82,13 @@ class Questions(Corpus):
             notes=notes.sentences(),
         )
 
+    @property
+    def has_prompts(self) -> bool:
+        return True
+
+    def prompt_ids(self, index: int) -> np.ndarray:
+        return self.all[index].ids
+
 
 def _question(place: str, fields: Row, asking: Asking) -> Question:
     plain, language = {plain_name(name): value for name, value in reversed(fields.items())}, asking.language

@@ -9,7 +9,21 @@ from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.core.errors import UserError
-from atoll.core.options import FORMAT, STRICT, Count, Day, Listed, NotNegative, Positive, Size, Text, flag, size_bytes
+from atoll.core.options import (
+    FORMAT,
+    STRICT,
+    Count,
+    Day,
+    Listed,
+    NotNegative,
+    Positive,
+    Size,
+    Sources,
+    Text,
+    flag,
+    listed,
+    size_bytes,
+)
 from atoll.core.urls import refuse_mistyped, refuse_secret
 
 _RIVALS = (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join"), ("zero", "shard_degrees"))
@@ -25,12 +39,13 @@ _Federated = Literal["fedavg", "fedfix", "fedcompass", "cellm"]
 class EvalConfig:
     model: Text | None = None
     """A hub NAME or NAME@REVISION, a folder, or a preset with random weights: tiny, small (the default) or medium."""
-    data: Text | None = None
-    """A file, folder, glob or hub data set. By default, Python's own documentation."""
+    data: Sources | None = None
+    """A file, folder, glob or hub data set. Give several to read them all. A preset needs none."""
     columns: Text | None = None
-    """Your names for the columns, such as prompt=mr,completion=ref."""
+    """Your names for the columns, such as prompt=mr,completion=ref. NAME=- leaves the column NAME out."""
     seq_len: Annotated[int, Field(ge=2, le=2**24)] | None = None
-    """The most tokens in a row. By default 2048, or the model's limit if that is lower; 256 without --data."""
+    """The most tokens in a sequence. By default 2048, doubled until every conversation fits, within the model's
+    context and the memory; 256 without --data."""
     overlong: Literal["cut", "drop"] = "cut"
     """What happens to a conversation that is longer."""
     template_date: Day | None = None
@@ -147,10 +162,12 @@ class TrainConfig(EvalConfig):
     sweep: Annotated[Text, Field(max_length=4096)] | None = None
     """Train several runs in turn on the same islands, such as lr=1e-4,3e-4. The best becomes the run's model."""
 
-    eval_data: Text | None = None
+    eval_data: Sources | None = None
     """Data to evaluate on, before and after training."""
     holdout: Positive | None = None
-    """Or keep this many of the last rows of --data for that; below 1, a share."""
+    """Hold out this many rows of --data for evaluation, in place of --eval-data; below 1, a share."""
+    holdout_split: Literal["sample", "last"] | None = None
+    """Which rows --holdout takes: a seeded sample that keeps rows with one prompt together (default), or the last."""
     eval_every: Count | None = None
     """Also evaluate after every so many steps."""
     eval_rows: Count | None = None
@@ -245,8 +262,9 @@ class TrainConfig(EvalConfig):
 
     def _check_urls(self) -> None:
         for option, value in vars(self).items():
-            if isinstance(value, str) and option != "sample":
-                refuse_secret(flag(option), value)
+            if isinstance(value, str | tuple) and option != "sample":
+                for text in listed(value):
+                    refuse_secret(flag(option), text)
         refuse_mistyped("--store", self.store or "")
         if "://" in (self.out or ""):
             raise UserError(

@@ -9,8 +9,9 @@ import torch
 from atoll.core.options import check_utf8
 from atoll.training.build import build_learner
 from atoll.training.config import TrainConfig
-from atoll.training.job import Job, prepare_job
+from atoll.training.job import Job
 from atoll.training.learner import Learner
+from atoll.training.seq_len import prepare_job_in_memory
 from atoll.training.sizing import Sizing
 
 if TYPE_CHECKING:
@@ -23,7 +24,7 @@ class Course:
     memory_advice = "Try a ceiling such as --memory 4GB, a lower --micro-tokens or --lora."
 
     def prepare(self, config: TrainConfig) -> Job:
-        job = prepare_job(config)
+        job = prepare_job_in_memory(config)
         check_utf8(vars(job.options))  # Its paths now include the working folder.
         return job
 

@@ -18,15 +18,19 @@ from atoll.offload.units import Slots
 from atoll.training.blockwise import Loaded
 from atoll.training.config import EvalConfig
 from atoll.training.fitting import demand_of, origin_of, plan_blockwise, room_for
-from atoll.training.job import Inputs, open_inputs
+from atoll.training.job import Inputs, open_inputs, require_data
 from atoll.training.learner import summed_loss
 from atoll.training.sizing import plan_sizes
 
 
 def evaluate(config: EvalConfig) -> dict[str, Any]:
     use_threads(config.threads)
-    device, inputs = pick_device(), open_inputs(config)
+    require_data(config, BUILTIN_EVAL)
+    device = pick_device()
+    inputs = open_inputs(config).for_evaluation()
     source.require_weights(inputs.folder)
+    if config.data and not config.seq_len:
+        inputs = inputs.with_whole_chats(config.data)
     corpus, kernels = inputs.read(config.data or BUILTIN_EVAL), Kernels(device, pick_dtype(config.dtype, device))
     empty = source.empty_model(inputs.model_config, config.trust_remote_code).requires_grad_(False)
     # Keeping no activations takes no more memory than recomputing them.

@@ -14,10 +14,14 @@ from atoll.chat.template import prints_date
 from atoll.chat.tokenizer import ensure_template
 from atoll.core.errors import UserError
 from atoll.core.files import remembered_sha256
+from atoll.core.options import listed
 from atoll.core.seeds import derive
 from atoll.data.corpus import Corpus
+from atoll.data.holdout import HoldoutSplit, sample_holdout
 from atoll.data.order import Order
-from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare
+from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare, seq_len_for_whole_chats
+from atoll.data.sources import local_path
+from atoll.data.splits import Purpose
 from atoll.models import hub, source
 from atoll.models.context import context_length
 from atoll.models.ladder import ladder_layers
@@ -29,6 +33,8 @@ from atoll.training.variants import variants
 from atoll.training.zo import options as zo_options
 
 DEFAULT_MODEL = "small"
+USUAL_SEQ_LEN = 2048
+_BUILTIN_SEQ_LEN = 256
 _RECIPE = (
     *("seq_len", "seed", "batch", "lr", "warmup", "schedule", "optimizer", "weight_decay", "clip", "dropout"),
     *("lora", "lora_alpha", "train_embeddings"),
@@ -44,7 +50,7 @@ FLEET_OPTIONS = (
     *zo_options.OPTIONS,
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
     *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep", "set_aside", "ladder"),
-    *("balance", "template_date"),
+    *("balance", "template_date", "holdout_split"),
 )
 """The options that all islands share. The others are each machine's own business."""
 SITE_OPTIONS = ("data", "eval_data", "columns", "holdout")
@@ -60,13 +66,23 @@ class Inputs:
     tokenizer: Any
     reading: Reading
     notes: list[str] = field(default_factory=list)
+    purpose: Purpose = field(default="train", kw_only=True)
+    """Which of a folder's files `read` takes."""
 
     @property
     def num_positions(self) -> int:
         return _num_positions(self.model_config)
 
-    def read(self, data: str) -> Corpus:
-        corpus = prepare(data, self.tokenizer, self.reading)
+    def for_evaluation(self) -> "Inputs":
+        return dataclasses.replace(self, purpose="eval")
+
+    def with_whole_chats(self, data: str | Sequence[str]) -> "Inputs":
+        """With a `seq_len` that cuts no conversation of `data`, as far as the model's context allows."""
+        seq_len = seq_len_for_whole_chats(data, self.tokenizer, self.reading, self.purpose, self.num_positions)
+        return dataclasses.replace(self, reading=dataclasses.replace(self.reading, seq_len=seq_len))
+
+    def read(self, data: str | Sequence[str]) -> Corpus:
+        corpus = prepare(data, self.tokenizer, self.reading, self.purpose)
         size = getattr(self.model_config.get_text_config(), "vocab_size", math.inf)
         if corpus.stats.max_token_id >= size:
             raise UserError(
@@ -99,10 +115,28 @@ def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = 
     limit = _num_positions(model_config)
     if (config.seq_len or 0) > limit:
         raise UserError(f"--seq-len is {config.seq_len}, but the model has only {limit} positions.")
-    seq_len = config.seq_len or min(2048 if config.data else 256, limit)
+    seq_len = config.seq_len or min(USUAL_SEQ_LEN if config.data else _BUILTIN_SEQ_LEN, limit)
     today = date.fromisoformat(config.template_date) if config.template_date else date.today()
     reading = Reading(seq_len, config.column_names(), config.overlong, today)
     return Inputs(folder, model_config, tokenizer, reading, [note] if note else [])
+
+
+def open_training_inputs(config: TrainConfig, folder: Path) -> Inputs:
+    inputs = open_inputs(config, folder)
+    if config.seq_len or not config.data:
+        return inputs
+    if config.eval_data:
+        reading = inputs.for_evaluation().with_whole_chats(config.eval_data).reading
+        inputs = dataclasses.replace(inputs, reading=reading)
+    return inputs.with_whole_chats(config.data)
+
+
+def require_data(config: EvalConfig, builtin: str = BUILTIN) -> None:
+    if not config.data and (config.model or DEFAULT_MODEL) not in PRESETS:
+        raise UserError(
+            "Give --data: a file, folder, glob or hub data set. "
+            f"Only the presets default to the built-in text; to use it with {config.model}, give --data {builtin}."
+        )
 
 
 @dataclass(frozen=True)
@@ -134,16 +168,30 @@ class Job:
         return self.config.is_federated
 
     @property
-    def num_rows(self) -> int:
-        """The training rows are the corpus's first."""
+    def _holdout_count(self) -> int:
         holdout = self.config.holdout or 0
-        return len(self.corpus) - math.ceil(holdout * len(self.corpus) if holdout < 1 else holdout)
+        return math.ceil(holdout * len(self.corpus) if holdout < 1 else holdout)
+
+    @property
+    def _sampled_split(self) -> HoldoutSplit | None:
+        """None if the training rows are the corpus's first."""
+        if self.config.holdout_split != "sample" or not 0 < self._holdout_count < len(self.corpus):
+            return None
+        return sample_holdout(self.corpus, self._holdout_count, self.config.seed)
+
+    @property
+    def num_rows(self) -> int:
+        """How many are trained on."""
+        split = self._sampled_split
+        return len(split.training) if split else len(self.corpus) - self._holdout_count
 
     @property
     def order(self) -> Order:
         limit = None if self.config.epochs is None else max(1, round(self.config.epochs * self.num_rows))
         seed = self.config.seed + self.index * self.is_federated
-        return Order(self.num_rows, min(self.config.batch, self.num_rows), seed, limit)
+        split = self._sampled_split
+        subset = split.training if split else None
+        return Order(self.num_rows, min(self.config.batch, self.num_rows), seed, limit, subset)
 
     @property
     def steps(self) -> int:
@@ -161,7 +209,10 @@ class Job:
     @property
     def held_out(self) -> tuple[Corpus, Sequence[int]]:
         """Where the evaluation rows are, and which. There may be none."""
-        rows = range(len(self.eval_corpus)) if self.eval_corpus else range(self.num_rows, len(self.corpus))
+        split = self._sampled_split
+        rows: Sequence[int] = split.held_out.tolist() if split else range(self.num_rows, len(self.corpus))
+        if self.eval_corpus:
+            rows = range(len(self.eval_corpus))
         count = self.config.eval_rows or len(rows)
         spaced = rows if count >= len(rows) else [rows[index * len(rows) // count] for index in range(count)]
         return self.eval_corpus or self.corpus, spaced
@@ -188,6 +239,8 @@ class Job:
         if self.is_federated:
             # Enough to tell federations apart, and too little to tell anything about the data.
             data = {"data": self.federation or self.corpus.fingerprint[:6], "sync": "federated"}
+        if self.config.holdout_split == "sample":
+            data["holdout_split"] = "sample"
         sweep = {"sweep": " ".join(self.variants)} if self.config.sweep else {}
         ladder = {"ladder": self.config.ladder} if self.config.ladder else {}
         zo = {name: getattr(self.config, name) for name in _ZO_RECIPE if self.config.optimizer == "zo"}
@@ -218,6 +271,9 @@ class Job:
         notes = [*self.inputs.notes * (stats.format != "text"), *stats.notes]
         if self.eval_corpus:
             notes += [f"In the evaluation data: {note}" for note in self.eval_corpus.stats.notes]
+        num_held_out = len(self.corpus) - self.num_rows
+        if num_held_out != self._holdout_count:
+            notes.append(f"{num_held_out:,} rows are held out, so that rows with one prompt stay together.")
         if self.num_rows < self.config.batch:
             notes.append(f"There are fewer rows than --batch, so each step takes all {self.num_rows}.")
         if self.config.ladder:
@@ -251,7 +307,7 @@ def _default_rate(config: TrainConfig, inputs: Inputs) -> float:
 
 
 def prepare_job(
-    config: TrainConfig, weights: bool = True, opener: Callable[[TrainConfig, Path], Inputs] = open_inputs
+    config: TrainConfig, weights: bool = True, opener: Callable[[TrainConfig, Path], Inputs] = open_training_inputs
 ) -> Job:
     """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
     zo_options.check_zo(config)
@@ -268,8 +324,9 @@ def prepare_job(
         config,
         model=_absolute(pinned) if name not in PRESETS else name,
         template_date=inputs.reading.today.isoformat() if prints_date(inputs.tokenizer) else None,
-        data=_absolute(config.data or BUILTIN),
-        eval_data=eval_data and _absolute(eval_data),
+        data=_absolute_sources(config.data or BUILTIN),
+        eval_data=eval_data and _absolute_sources(eval_data),
+        holdout_split=(config.holdout_split or "sample") if config.holdout or config.is_federated else None,
         seq_len=inputs.reading.seq_len,
         epochs=config.epochs or (None if config.steps else 1.0),
         lr=_default_rate(config, inputs) if config.lr is None else config.lr,
@@ -287,8 +344,15 @@ def prepare_job(
     return job
 
 
-def read_job(config: TrainConfig, inputs: Inputs, model: str, data: str | None, eval_data: str | None) -> Job:
-    job = Job(config, inputs, model, inputs.read(data or BUILTIN), inputs.read(eval_data) if eval_data else None)
+def read_job(
+    config: TrainConfig,
+    inputs: Inputs,
+    model: str,
+    data: str | Sequence[str] | None,
+    eval_data: str | Sequence[str] | None,
+) -> Job:
+    corpus = inputs.read(data or BUILTIN)
+    job = Job(config, inputs, model, corpus, inputs.for_evaluation().read(eval_data) if eval_data else None)
     if job.num_rows < 1:
         raise UserError(f"--holdout {config.holdout:g} leaves none of the {len(job.corpus)} rows to train on.")
     return job
@@ -303,6 +367,14 @@ def model_id(name: str, folder: Path) -> str:
         return hashlib.sha256(" ".join(map(remembered_sha256, files)).encode()).hexdigest()[:16]
     except OSError as error:
         raise UserError(f"Cannot read the model's file {error.filename}: {error.strerror}.") from None
+
+
+def _absolute_sources(sources: str | Sequence[str]) -> tuple[str, ...]:
+    names = []
+    for name in listed(sources):
+        path, split = local_path(name)
+        names.append(f"{_absolute(str(path))}::{split}" if split else _absolute(name))
+    return tuple(names)
 
 
 def _absolute(name: str) -> str:

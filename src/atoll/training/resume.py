@@ -15,18 +15,19 @@ import msgspec
 
 from atoll.checkpoint.remote import RemoteStore
 from atoll.core.errors import UserError
-from atoll.core.options import read_toml
+from atoll.core.options import make, read_toml
 from atoll.core.seeds import derive
 from atoll.data.prepare import BUILTIN, days_prepared
 from atoll.models import hub, source
 from atoll.training.base_weights import find_cached_base
 from atoll.training.config import TrainConfig
 from atoll.training.folder import RunFolder
-from atoll.training.job import DEFAULT_MODEL, Job
+from atoll.training.job import DEFAULT_MODEL, USUAL_SEQ_LEN, Job, require_data
 from atoll.training.journal import read_lines
 from atoll.training.start import RunStart
 
 _RUNS = Path("runs")
+_RECORDED_DEFAULTS = ("seq_len", "holdout_split")
 _GIVEN_AS_STORED = ("seed", "batch", "lr", "warmup", "schedule", "optimizer", "weight_decay", "lora")
 
 
@@ -40,27 +41,30 @@ class _EarlierRun(NamedTuple):
 
 def prepare_run(config: TrainConfig, prepare: Callable[[TrainConfig], Job]) -> tuple[Job, RunStart]:
     """The job of the run that `config` continues, or of a new one. Its `out` is filled in."""
-    jobs: dict[tuple[str | None, str | None], Job] = {}
+    jobs: dict[TrainConfig, Job] = {}
     for earlier in _earlier_runs(config):
         model = _model_of(earlier, config)
+        defaults = _defaults_of(earlier)
         for day in _template_dates(earlier, config):
-            if (model, day) not in jobs:
-                jobs[model, day] = prepare(dataclasses.replace(config, model=model, template_date=day))
-            job = jobs[model, day]
+            tried = _with_defaults(dataclasses.replace(config, model=model, template_date=day), defaults)
+            if tried not in jobs:
+                jobs[tried] = prepare(tried)
+            job = jobs[tried]
             if job.identity == earlier.identity:
-                start = RunStart.of(job, config.model)
+                start = RunStart.of(job, config.model, defaults)
                 earlier.start.require_same_config(start, earlier.place)
                 if start.commit and start.commit == earlier.start.commit:
-                    start = RunStart.of(job, earlier.start.model)
+                    start = RunStart.of(job, earlier.start.model, defaults)
                 return _with_folder(job), start
             only_data_differs = job.identity | {"data": earlier.identity.get("data")} == earlier.identity
             if not (job.config.template_date and only_data_differs):
                 break
+    require_data(config)
     # A named folder that holds another run is about to be refused, and its commit and date show what really differs.
     is_refused = config.out and RunFolder(config.out).has_begun
-    reusable = (job for (model, _), job in jobs.items() if is_refused or _is_as_given(job, model, config))
+    reusable = (job for tried, job in jobs.items() if is_refused or _is_as_given(job, tried, config))
     job = next(reusable, None) or prepare(config)
-    return _with_folder(job), RunStart.of(job, config.model)
+    return _with_folder(job), RunStart.of(job, config.model, {} if config.seq_len else {"seq_len": job.config.seq_len})
 
 
 def claim_store(job: Job, start: RunStart, folder: RunFolder) -> None:
@@ -76,8 +80,24 @@ def _open_store(url: str) -> RemoteStore:
     return RemoteStore(url, keep=1, scratch=Path(), warn=lambda _: None)
 
 
-def _is_as_given(job: Job, model: str | None, config: TrainConfig) -> bool:
-    return model == config.model and job.config.template_date in (None, config.template_date)
+def _is_as_given(job: Job, tried: TrainConfig, config: TrainConfig) -> bool:
+    same_options = all(getattr(tried, name) == getattr(config, name) for name in ("model", *_RECORDED_DEFAULTS))
+    return same_options and job.config.template_date in (None, config.template_date)
+
+
+def _defaults_of(earlier: _EarlierRun) -> dict[str, Any]:
+    if earlier.start.defaults is not None:
+        return earlier.start.defaults
+    # Runs that record none cut conversations at 2,048 tokens, and held out their last rows.
+    defaults = {"holdout_split": earlier.identity.get("holdout_split", "last")}
+    if earlier.identity.get("seq_len") == USUAL_SEQ_LEN:
+        defaults["seq_len"] = USUAL_SEQ_LEN
+    return defaults
+
+
+def _with_defaults(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
+    filled = {name: getattr(config, name) or defaults.get(name) for name in _RECORDED_DEFAULTS}
+    return make(TrainConfig, dataclasses.asdict(config) | filled)
 
 
 def _with_folder(job: Job) -> Job:
@@ -117,10 +137,14 @@ def _default_folders(config: TrainConfig) -> list[RunFolder]:
                 continue
             identity = folder.identity()
             same_recipe = all(getattr(config, name) in (None, identity.get(name)) for name in _GIVEN_AS_STORED)
-            data = str(read_toml(folder.config).get("data"))
-            if same_recipe and Path(data).name == Path(config.data or BUILTIN).absolute().name:
+            if same_recipe and _file_names(read_toml(folder.config).get("data")) == _file_names(config.data or BUILTIN):
                 found.append((folder.record.stat().st_mtime, path))
     return [RunFolder(path) for _, path in sorted(found, reverse=True)]
+
+
+def _file_names(sources: Any) -> list[str]:
+    names = sources if isinstance(sources, list | tuple) else [sources]
+    return [Path(str(name)).absolute().name for name in names]
 
 
 def _first_day(folder: RunFolder) -> date | None:

@@ -1,4 +1,4 @@
-"""What is fixed when a run starts, and could otherwise change under the same command: a commit, a date, a config."""
+"""What is fixed when a run starts, and could otherwise change under the same command: a commit, a date, a default."""
 
 import json
 from pathlib import Path
@@ -20,15 +20,18 @@ class RunStart(msgspec.Struct, frozen=True, omit_defaults=True):
     commit: str | None = None
     template_date: str | None = None
     model_config: dict[str, Any] | None = None
+    defaults: dict[str, Any] | None = None
+    """The values that the run took for options that were not given, and that might be chosen differently later."""
 
     @classmethod
-    def of(cls, job: Job, given_model: str | None) -> "RunStart":
+    def of(cls, job: Job, given_model: str | None, defaults: dict[str, Any] | None = None) -> "RunStart":
         named = hub.parse(job.config.model or "")
         return cls(
             model=(given_model or "") if named else "",
             commit=named.revision if named else None,
             template_date=job.config.template_date,
             model_config=read_model_config(job.inputs.folder),
+            defaults=defaults,
         )
 
     def require_same_config(self, now: "RunStart", place: str) -> None:

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 from pydantic import ConfigDict, Field, model_validator
 from pydantic.dataclasses import dataclass
 
-from atoll.core.options import Count, Text, make
+from atoll.core.options import Count, Sources, Text, make
 from atoll.diagnose.probe.results import MAX_ISLANDS
 from atoll.training.config import TrainConfig
 
@@ -42,7 +42,7 @@ class ProbeConfig:
 
     model: Text | None = None
     """Also say whether this model fits, and whether the links bear its gradients. Its weights are not read."""
-    data: Text | None = None
+    data: Sources | None = None
     """With --model: take the rows' lengths from this data. Without it, each has --seq-len tokens."""
     columns: Text | None = None
     """This and the next options describe the run, as they do for train."""
