@@ -86,7 +86,7 @@ def test_a_model_loads_with_or_without_a_listing(lists, missing_headers, mock_hu
     mock_hub.lists = lists
     mock_hub.missing_headers = missing_headers
     (mock_hub.folder / "preprocessor_config.json").write_text("{}")
-    assert not source.weight_files(source.resolve(NAME, weights=False))
+    assert not list(source.resolve(NAME, weights=False).glob("*.safetensors"))
     folder = source.resolve(NAME)
     assert {path.name for path in folder.iterdir()} == {path.name for path in mock_hub.folder.iterdir()}
     assert hub.commit_of(NAME, folder) == COMMIT

@@ -81,7 +81,7 @@ def assert_generates_as(stock, model, tmp_path):
     for prompt, output in zip(prompts, outputs, strict=True):
         ids = torch.tensor([tokenizer.encode(prompt)])
         expected = stock.generate(input_ids=ids, max_new_tokens=8, do_sample=False)[0, ids.shape[1] :]
-        assert output == tokenizer.decode(expected, skip_special_tokens=True)
+        assert output["token_ids"] == expected.tolist()
 
 
 def assert_close_models(run, other):

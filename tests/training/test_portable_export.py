@@ -5,6 +5,7 @@ import json
 import pytest
 import torch
 from families import save_model, tiny_model
+from processes import free_address
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from atoll.models.portable import add_legacy_keys
@@ -94,7 +95,7 @@ def test_a_folder_without_weights_is_only_for_training(model, train, command, ch
     assert "has a config but no weights" in command("eval", model=folder, data=chats, code=2)
     assert "has a config but no weights" in command("generate", model=folder, code=2, **generating)
     assert "has a config but no weights" in command("generate", model=model, draft_model=folder, code=2, **generating)
-    assert "has a config but no weights" in command("serve", model=folder, port=0, code=2)
+    assert "has a config but no weights" in command("serve", model=folder, listen=free_address(), code=2)
     command("eval", model=train(model=folder, steps=1) / "model", data=chats)
     command("eval", model="tiny", data=chats)
     command("generate", model="tiny", **generating)
