@@ -96,7 +96,8 @@ def sparse(args: argparse.Namespace, work: Path) -> None:
 
 
 def machines(args: argparse.Namespace, work: Path) -> None:
-    atoll.train(model=args.model, ladder=30, steps=1, lr=0, batch=1, seq_len=16, optimizer="sgd", out=work / "ladder")
+    unchanged = {"data": "builtin:train", "steps": 1, "lr": 0, "batch": 1, "seq_len": 16, "optimizer": "sgd"}
+    atoll.train(model=args.model, ladder=30, **unchanged, out=work / "ladder")
     source.load_model(work / "ladder/model").bfloat16().save_pretrained(work / "ladder/model")
     split = {"layout": "tp=2", "remote_ranks": 1}
     cases = {

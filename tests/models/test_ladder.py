@@ -221,7 +221,7 @@ def test_too_many_blocks_are_refused(trained, recipe, command, tmp_path):
     model = shutil.copytree(trained / "model", tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"ladder_layers": 5}))
-    assert "must be 0 to 4" in command("eval", code=2, model=model)
+    assert "must be 0 to 4" in command("eval", code=2, model=model, data=recipe["data"])
 
 
 @pytest.mark.parametrize("random", [False, True])

@@ -80,7 +80,10 @@ def test_bytes_are_near_the_engines_own_count(family, options, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 256, "head_dim": 32, "num_hidden_layers": 4}
     model = save_model(tmp_path / "model", family, **sizes, tie_word_embeddings=False, router_aux_loss_coef=0.0)
     job = {"model": model, "batch": 12, "seq_len": 256, "dtype": "float32", **options}
-    Process(["train", *as_flags(job | {"steps": 2, "out": tmp_path / "run", "threads": 1})], tmp_path / "log").wait()
+    Process(
+        ["train", *as_flags(job | {"data": "builtin:train", "steps": 2, "out": tmp_path / "run", "threads": 1})],
+        tmp_path / "log",
+    ).wait()
     degrees, machine = Degrees.parse(options["layout"]), replace(H100, itemsize=4, is_cpu=True)
     work, island = work_of(model, 256), island_of(degrees.size, 12, machine)
     planned = price_step(work, island, default_setup(work, island, PlanConfig(**job), degrees)).num_bytes

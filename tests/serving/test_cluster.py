@@ -58,7 +58,8 @@ def test_every_layout_gives_the_stock_models_probabilities(crew, family, name, l
 
 
 def test_a_ladder_model_in_one_process_and_with_its_own_overlap(crew, serve, family, tmp_path):
-    atoll.train(model=family(num_hidden_layers=4), ladder=3, steps=1, batch=1, seq_len=16, out=tmp_path / "run")
+    options = {"data": "builtin:train", "steps": 1, "batch": 1, "seq_len": 16}
+    atoll.train(model=family(num_hidden_layers=4), ladder=3, **options, out=tmp_path / "run")
     reference, model = stock_model(tmp_path / "run/model"), tmp_path / "run"
     serve(model=model).ready().assert_matches(reference)
     for options in ({}, {"kernels": "torch"}, {"overlap": "halves"}):

@@ -70,7 +70,7 @@ def test_an_epoch_uses_every_row_once(train, model, chats):
 
 
 def test_evaluation_is_the_mean_over_scored_tokens(train, command, model, chats):
-    run, corpus = train(holdout=2, eval_every=3), read(model, chats)
+    run, corpus = train(holdout=2, holdout_split="last", eval_every=3), read(model, chats)
     assert [line["step"] for line in lines(run, "eval_loss")] == [0, 3, 6, 8]
     trained = AutoModelForCausalLM.from_pretrained(run / "model")
     held_out = stock_loss(trained, [corpus[7], corpus[8]]).item() / corpus.scored_counts[7:].sum()
