@@ -6,6 +6,7 @@ from typing import Any
 
 from atoll.core.options import C, make, read_toml
 from atoll.core.output import best_effort_stderr
+from atoll.core.urls import refuse_url
 from atoll.planning.auto import settle_serving, settle_training
 from atoll.planning.config import PlanConfig
 from atoll.reinforcement.config import RlConfig
@@ -49,7 +50,9 @@ def rl(config: RlConfig | str | os.PathLike[str] | None = None, /, **options: An
 def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:
     """Do what `atoll generate` does, and return what its `--json` prints. The arguments are as for `train`."""
     check_not_launched("generate")
-    checked = settle_serving(_config(GenerateConfig, config, options))
+    checked = _config(GenerateConfig, config, options)
+    refuse_url("--out", checked.out)
+    checked = settle_serving(checked)
 
     from atoll.serving.generate import run
 

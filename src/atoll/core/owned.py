@@ -166,6 +166,15 @@ def written_by_atoll(folder: Path) -> set[str]:
     return names
 
 
+def run_that_needs(folder: Path) -> Path | None:
+    """The run whose base model, adapter or checkpoints `folder` is, or lies in. An export would displace them."""
+    resolved = folder.resolve()
+    for path in (resolved, *resolved.parents):
+        if path.name in ("base", "adapter", "checkpoints") and _holds_identity(path.parent / "run.json"):
+            return path.parent
+    return None
+
+
 class _Identified(msgspec.Struct):
     format: int
     identity: dict[str, msgspec.Raw]

@@ -130,7 +130,8 @@ def bounded_number(place: str, what: str, value: Any, most: float) -> float:
         number = math.nan
     if not 0 <= number <= most:
         form = "with a point before any decimals and no other separator"
-        raise UserError(f"{place}: the {what} {str(value)[:40]!r} must be a number from 0 to {most:,.0f}, {form}.")
+        limit = f"{most:,.0f}" if most < 1e9 else f"{most:g}"
+        raise UserError(f"{place}: the {what} {str(value)[:40]!r} must be a number from 0 to {limit}, {form}.")
     return number
 
 

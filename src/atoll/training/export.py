@@ -13,7 +13,7 @@ from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
 from atoll.core.errors import UserError
 from atoll.core.files import scratch_folder, write_text
-from atoll.core.owned import FolderUpdate, publish, staging_parent
+from atoll.core.owned import FolderUpdate, publish, run_that_needs, staging_parent
 from atoll.core.progress import Display
 from atoll.models import source
 from atoll.models.portable import without_legacy_keys
@@ -58,6 +58,10 @@ def export_checkpoint(
     origin = Path(config.model or folder.base)
     if out.resolve() in (path.resolve() for path in (folder.base, origin, origin / "model")):
         raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
+    if (out / "adapter").resolve() == origin.resolve():
+        raise UserError(f"--out {out} holds the adapter that the run started from. Give another folder.")
+    if owner := run_that_needs(out):
+        raise UserError(f"--out {out} belongs to the run in {owner}, which needs it. Give another folder.")
     try:
         out.mkdir(parents=True, exist_ok=True)
         with scratch_folder(out) as scratch:
