@@ -12,6 +12,10 @@ from atoll.serving.sampling import Draw, sample, score
 from atoll.serving.schedule.sequence import Piece, Sequence
 
 _NO_CHOICE = "The model failed on this request, or gave NaN or infinity."
+_RULED_OUT = (
+    "No token can come next. Loosen bad_words, allowed_token_ids, min_tokens, the structured output "
+    "or the bans in the model's generation_config.json."
+)
 
 
 class Answers:
@@ -99,7 +103,8 @@ class Answers:
         for place, (token, draw) in enumerate(drawn[:left] if drawn[0][0] is not None else drawn[:1]):
             if token is None:
                 update.finish = "error"
-                update.error = _NO_CHOICE
+                update.error = _RULED_OUT if draw.is_ruled_out else _NO_CHOICE
+                update.is_bad_request = draw.is_ruled_out
                 break
             update.tokens.append(token)
             if sampling.tells_chances:

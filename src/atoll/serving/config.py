@@ -34,6 +34,8 @@ class EngineConfig:
     """The most new tokens, where a request does not say. For generate, 256 by default."""
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     """Where a request does not say. 0 takes the likeliest token."""
+    override_generation_config: Text | None = None
+    """A JSON object whose keys replace those of the model's generation_config.json. A null removes a key."""
     seed: int = 0
     """Decides random weights, and what generate samples."""
     context: _Tokens | None = None

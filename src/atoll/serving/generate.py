@@ -1,35 +1,32 @@
 """`atoll generate`: a file of prompts through the engine."""
 
-import hashlib
 import os
 import queue
 import time
 from collections import Counter
-from collections.abc import Callable
 from contextlib import closing
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import msgspec
-
 from atoll.core.errors import AtollError, UserError
-from atoll.core.files import remembered_sha256
 from atoll.core.progress import Display
 from atoll.core.records import Notes
 from atoll.core.seeds import derive
 from atoll.models import hub, source
 from atoll.serving import resume
 from atoll.serving.config import GenerateConfig
+from atoll.serving.generation_config import GenerationDefaults, read_generation_config
 from atoll.serving.kinetics import Shape, answer_cost
-from atoll.serving.language import Language, TooLong
+from atoll.serving.language import TooLong
 from atoll.serving.messages import Sampling, Update
+from atoll.serving.output_keys import OutputKeys
 from atoll.serving.prompts import Prompt, read_prompts
-from atoll.serving.results import FORMAT, Output, Results, open_results
+from atoll.serving.results import FORMAT, Output, Results, earlier_outputs, open_results
 from atoll.serving.router import Ask
 from atoll.serving.schedule.prefixes import prefix_groups
 from atoll.serving.service import Service
-from atoll.serving.text import Delta, Writer
+from atoll.serving.text import Delta, Writer, WriterFactory
 
 _USUAL_MAX_TOKENS = 256
 
@@ -42,19 +39,14 @@ def run(config: GenerateConfig) -> dict[str, Any]:
     with closing(Display()) as display:
         service = Service(resume.at_earlier_commit(config), display.say)
         service.language.set_date(resume.template_date(config.out, service.language))
-        notes = Notes()
-        prompts = read_prompts(config.prompts, service.language, config.chat, notes)
-        key_of = _key_function(config, service)
-        prompts = resume.recover_date(config.out, service.language, prompts, key_of)
-        _check_lengths(prompts, service.language.context)
-        for sentence in notes.sentences():
+        plan = _Plan(config, service)
+        for sentence in plan.notes:
             display.say(sentence)
-        samplings = [_sampling(config, service.language, prompt, index) for index, prompt in enumerate(prompts)]
-        keys = [key_of(index, prompt) for index, prompt in enumerate(prompts)]
-        with open_results(config.out, keys) as results:
+        prompts = plan.prompts
+        with open_results(config.out, plan.keys) as results:
             if results.outputs:
                 display.say(f"{config.out} already has {len(results.outputs):,} of the {len(prompts):,} answers.")
-            job = _Job(config, service, prompts, samplings, keys, results, display)
+            job = _Job(config, service, plan, results, display)
             figures = service.run(job.run) if len(results.outputs) < len(prompts) else job.figures(0.0)
     shown = ("text", "token_ids", "finish_reason")
     outputs = [{name: getattr(output, name) for name in shown} for output in results.in_order()]
@@ -77,56 +69,97 @@ def _check_lengths(prompts: list[Prompt], context: int) -> None:
             raise UserError(f"{prompt.place}: {TooLong(len(prompt.ids), context)}")
 
 
-def _sampling(config: GenerateConfig, language: Language, prompt: Prompt, index: int) -> Sampling:
-    stop_ids = [] if config.ignore_eos else language.chat_stop_ids if prompt.is_chat else language.stop_ids
-    settings: dict[str, Any] = (
-        language.defaults
-        | {"temperature": config.temperature or 0.0}
-        | ({"top_p": config.top_p} if config.top_p else {})
-    )
-    most = min(config.max_tokens or _USUAL_MAX_TOKENS, language.context - len(prompt.ids))
-    return Sampling(most, seed=derive(config.seed, index), stop_ids=stop_ids, **settings)
-
-
-def _key_function(config: GenerateConfig, service: Service) -> Callable[[int, Prompt], str]:
-    """From a prompt and its index to its answer's key. Keys are stored, so what goes into them must stay as it is."""
-    if not config.out:
-        return lambda index, prompt: ""
-    folder = service.language.folder
-    model = [remembered_sha256(path) for path in [folder / "config.json", *source.weight_files(folder)]]
-    shared = [model, service.leader.replica.dtype_name, config.seed, config.quantize, config.top_pages, config.stop]
-    saved = service.language.saved_defaults  # In a key, 20 and 20.0 differ.
-    top_p = config.top_p or saved.get("top_p", 1.0)
-    top_k = saved.get("top_k", 0)
-    repetition_penalty = saved.get("repetition_penalty", 1.0)
-
-    def key_of(index: int, prompt: Prompt) -> str:
-        s = _sampling(config, service.language, prompt, index)
-        own = [prompt.ids, s.max_tokens, s.temperature, top_p, top_k, repetition_penalty, s.stop_ids]
-        return hashlib.sha256(msgspec.json.encode([shared, own])).hexdigest()[:16]
-
-    return key_of
-
-
 def _check_apart(prompts: str, out: str) -> None:
     source, target = (Path(os.path.expanduser(name)).resolve() for name in (prompts, out))  # noqa: PTH111
     if any(path == source or path.match(str(source)) for path in (target, *target.parents)):
         raise UserError(f"--out {out} would be read as prompts. Give another --out.")
 
 
+class _Plan:
+    """Each prompt, how it is sampled, and the key of its line in `--out`."""
+
+    def __init__(self, config: GenerateConfig, service: Service) -> None:
+        self._config = config
+        self._language = language = service.language
+        self._defaults = GenerationDefaults.of(
+            read_generation_config(language.folder), config.override_generation_config
+        )
+        self.stops = [*config.stop, *self._defaults.stop_strings]
+        self.prompts, self.notes = self._read(config.chat)
+        if config.out:
+            output_keys = OutputKeys(config, language, service.leader.replica.dtype_name)
+            self._read_as_before(output_keys)
+        _check_lengths(self.prompts, language.context)
+        self.samplings = [self._sampling(index, prompt) for index, prompt in enumerate(self.prompts)]
+        self.keys = self._keys(output_keys) if config.out else [""] * len(self.prompts)
+
+    def _read(self, as_chat: bool | None) -> tuple[list[Prompt], list[str]]:
+        notes = Notes()
+        prompts = read_prompts(self._config.prompts or "", self._language, as_chat, notes)
+        return prompts, notes.sentences()
+
+    def _read_as_before(self, keys: OutputKeys) -> None:
+        def is_for(output: Output, prompt: Prompt) -> bool:
+            key = keys.key(prompt.ids, self._sampling(output.index, prompt), self.stops)
+            return output.key == key or keys.v1_prompt(output.index, output.key) is not None
+
+        out = self._config.out
+        if self._config.chat is None and resume.continued_text(out, self.prompts, keys):
+            self.prompts, self.notes = self._read(as_chat=False)
+            self.notes.append(
+                f"{out} was begun by continuing each prompt as plain text, and goes on that way. "
+                "Give another --out to ask in the chat template, as training does."
+            )
+        self.prompts = resume.recover_date(out, self._language, self.prompts, is_for)
+
+    def _keys(self, keys: OutputKeys) -> list[str]:
+        """A line of version 1 keeps its key."""
+        found = [keys.key(p.ids, s, self.stops) for p, s in zip(self.prompts, self.samplings, strict=True)]
+        is_corrected = False
+        for output in earlier_outputs(self._config.out):
+            index = output.index
+            if not 0 <= index < len(found) or output.key == found[index]:
+                continue
+            if ids := keys.v1_prompt(index, output.key):
+                found[index] = output.key
+                sampling = self.samplings[index]
+                is_corrected |= ids != self.prompts[index].ids
+                is_corrected |= bool(sampling.rules or sampling.min_p or sampling.warpers)
+                is_corrected |= bool(self._defaults.stop_strings or self._defaults.max_new_tokens)
+        if is_corrected:
+            self.notes.append(
+                f"An earlier atoll began {self._config.out}, and read less of the prompts or of the model's generation "
+                "config. Its completions stay, and the rest follow all of both."
+            )
+        return found
+
+    def _sampling(self, index: int, prompt: Prompt) -> Sampling:
+        config, language, defaults = self._config, self._language, self._defaults
+        length = len(prompt.ids)
+        try:
+            limit = config.max_tokens or defaults.max_tokens(length) or _USUAL_MAX_TOKENS
+        except UserError as error:
+            raise UserError(f"{prompt.place}: {error}") from None
+        max_tokens = min(limit, language.context - length)
+        end_ids = language.chat_stop_ids if prompt.is_chat else language.stop_ids
+        return Sampling(
+            max_tokens,
+            temperature=config.temperature or 0.0,
+            seed=derive(config.seed, index),
+            stop_ids=[] if config.ignore_eos else end_ids,
+            rules=defaults.rules(length, max_tokens, end_ids, defaults.min_tokens(length)),
+            **defaults.sampling | ({"top_p": config.top_p} if config.top_p else {}),
+        )
+
+
 class _Job:
     def __init__(
-        self,
-        config: GenerateConfig,
-        service: Service,
-        prompts: list[Prompt],
-        samplings: list[Sampling],
-        keys: list[str],
-        results: Results,
-        display: Display,
+        self, config: GenerateConfig, service: Service, plan: _Plan, results: Results, display: Display
     ) -> None:
         self._config, self._service, self._results, self._display = config, service, results, display
-        self._prompts, self._samplings, self._keys = prompts, samplings, keys
+        self._prompts, self._samplings, self._keys = plan.prompts, plan.samplings, plan.keys
+        self._stops = plan.stops
+        self._writers = WriterFactory(service.language.tokenizer)
         self._ended: queue.SimpleQueue[tuple[int, Delta]] = queue.SimpleQueue()
         self._commit = hub.commit_of(config.model or "", service.language.folder)
         self._counts: Counter[str] = Counter()
@@ -170,7 +203,7 @@ class _Job:
     def _ask(self, index: int) -> Ask:
         prompt, sampling = self._prompts[index], self._samplings[index]
         before = [] if prompt.is_chat else prompt.ids
-        writer = Writer(self._service.language.decode, before, self._config.stop, sampling.stop_ids)
+        writer = self._writers(self._service.language.decode, before, self._stops, sampling.stop_ids)
         return Ask(prompt.ids, sampling, partial(self._hear, index, writer, Delta()))
 
     def _hear(self, index: int, writer: Writer, whole: Delta, update: Update) -> bool:

@@ -23,7 +23,15 @@ from torch import Tensor
 
 from atoll.core.errors import UserError
 from atoll.core.values import check_json
-from atoll.serving.grammar_process import COMPILE_S, MASK_S, MEMORY_BYTES, Advance, MatcherState, Vocabulary
+from atoll.serving.grammar_process import (
+    COMPILE_S,
+    LARK_OR_GBNF,
+    MASK_S,
+    MEMORY_BYTES,
+    Advance,
+    MatcherState,
+    Vocabulary,
+)
 
 MAX_SCHEMA_CHARS = 2_000_000
 MAX_REFERENCE_DEPTH = 256
@@ -67,9 +75,7 @@ class Grammars:
         written = json.dumps(schema, ensure_ascii=False)
         if len(written) > MAX_SCHEMA_CHARS:
             raise UserError(refusal(f"it is longer than {MAX_SCHEMA_CHARS:,} characters"))
-        for token in self._tokenizer.added_tokens_decoder.values():
-            if token.special and token.content in written:
-                raise UserError(f"The schema holds {token.content}, which is a special token of this model. Remove it.")
+        self._refuse_special_tokens(written, "The schema")
         if _reference_depth(schema) > MAX_REFERENCE_DEPTH:
             raise UserError(refusal(f"it has a chain of more than {MAX_REFERENCE_DEPTH} references. Shorten that"))
         # With free white space, a small model may write nothing else.
@@ -78,6 +84,23 @@ class Grammars:
             return LLMatcher.grammar_from_json_schema(written, overrides=spacing)
         except ValueError as error:
             raise UserError(refusal(str(error).partition("\n")[0][:300])) from None
+
+    def grammar_of_choices(self, choices: list[str]) -> str:
+        self._refuse_special_tokens("\0".join(choices), "A choice")
+        literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
+        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
+
+    def grammar_of_regex(self, regex: str) -> str:
+        return LLMatcher.grammar_from_regex(regex)
+
+    def grammar_of_source(self, source: str) -> str:
+        """Lark or GBNF. The grammar's process converts it, within its time limit."""
+        return json.dumps({"grammars": [{LARK_OR_GBNF: source}]})
+
+    def _refuse_special_tokens(self, text: str, what: str) -> None:
+        for token in self._tokenizer.added_tokens_decoder.values():
+            if token.special and token.content in text:
+                raise UserError(f"{what} holds {token.content}, which is a special token of this model. Remove it.")
 
     def matcher(self, grammar: str, output: list[int]) -> "Matcher | None":
         """A matcher that has read `output`, for the caller to close. None while `MAX_GRAMMARS` others are in use."""

@@ -18,7 +18,10 @@ from multiprocessing.connection import Connection
 import msgspec
 import psutil
 from llguidance import LLMatcher, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
 
+LARK_OR_GBNF = "lark_or_gbnf_grammar"
+"""Our own key among llguidance's `grammars`."""
 COMPILE_S = 5.0
 MASK_S = 2.0
 """Both are CPU time, so a busy machine refuses no more schemas than an idle one."""
@@ -82,6 +85,11 @@ def _serve(connection: Connection, tokenizer: LLTokenizer) -> None:
     _limit_memory()
     grammar = connection.recv_bytes().decode()
     with _cpu_limit(COMPILE_S):
+        try:
+            grammar = _in_lark(grammar)
+        except Exception as error:  # The converter raises plain exceptions.
+            connection.send_bytes(msgspec.msgpack.encode(MatcherState(error=f"it is no GBNF: {error}"[:300])))
+            return
         start = LLMatcher(tokenizer, grammar, log_level=0)
         state = _state_of(start)
     matchers: dict[int, LLMatcher] = {}
@@ -95,6 +103,16 @@ def _serve(connection: Connection, tokenizer: LLTokenizer) -> None:
                 matchers[order.matcher] = start.deep_copy()
             matchers[order.matcher].consume_tokens(order.tokens)
             state = _state_of(matchers[order.matcher])
+
+
+def _in_lark(grammar: str) -> str:
+    if f'"{LARK_OR_GBNF}"' not in grammar:
+        return grammar
+    whole = json.loads(grammar)
+    for part in whole["grammars"]:
+        if LARK_OR_GBNF in part:
+            part["lark_grammar"] = any_to_lark(part.pop(LARK_OR_GBNF))
+    return json.dumps(whole)
 
 
 def _state_of(matcher: LLMatcher) -> MatcherState:

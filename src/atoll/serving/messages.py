@@ -16,6 +16,22 @@ class Message(Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
+class TokenRules(Struct, frozen=True, omit_defaults=True):
+    """Which tokens may come next. Positions count from the prompt's first token."""
+
+    sequence_bias: tuple[tuple[tuple[int, ...], float], ...] = ()
+    """Each bias is added to its sequence's last token, where the text ends in the tokens before that."""
+    bad_words: tuple[tuple[int, ...], ...] = ()
+    """Sequences that are never completed."""
+    banned_before: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """Positions, each with tokens that cannot come before it."""
+    forced_at: tuple[tuple[int, tuple[int, ...]], ...] = ()
+    """Positions, each with the only tokens that can stand there."""
+    allowed: tuple[int, ...] = ()
+    """If there are any, no other token is drawn."""
+    no_repeat_ngram_size: int = 0
+
+
 class Sampling(Struct, frozen=True, omit_defaults=True):
     max_tokens: int
     temperature: float = 0.0
@@ -33,6 +49,10 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     grammar: str | None = None
     tells_chances: bool = False
     """Report the log-probability with which each token was drawn, so with the temperature."""
+    min_p: float = 0.0
+    warpers: dict[str, float] = {}
+    """transformers' rarer ways to truncate the distribution, such as `typical_p`."""
+    rules: TokenRules | None = None
 
 
 class Request(Message, frozen=True):

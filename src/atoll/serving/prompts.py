@@ -29,7 +29,7 @@ class Prompt:
         return self.chat is not None
 
 
-def read_prompts(source: str, language: Language, as_chat: bool, notes: Notes) -> list[Prompt]:
+def read_prompts(source: str, language: Language, as_chat: bool | None, notes: Notes) -> list[Prompt]:
     prompts = []
     for record in read_records(source, notes):
         try:
@@ -76,7 +76,7 @@ def _lines(source: str, blocks: Iterator[str]) -> Iterator[Record]:
                 raise too_large(f"{source}, line {number}")
 
 
-def content_of(fields: dict[str, Any], as_chat: bool) -> tuple[str | Chat, str | None, set[str]]:
+def content_of(fields: dict[str, Any], as_chat: bool | None) -> tuple[str | Chat, str | None, set[str]]:
     """What the model is asked, the answer with which a conversation ended, and the columns that are no part of it."""
     given: dict[str, Any] = {}
     for name, value in fields.items():

@@ -5,6 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import date
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO
 
@@ -14,6 +15,8 @@ from atoll.core.errors import UserError, describe
 from atoll.core.files import write_text
 
 FORMAT = 1
+MAX_LINE_BYTES = 64 << 20
+"""Enough for a completion of about five million tokens."""
 _OPENING = b'{"format":%d,"index":' % FORMAT
 
 
@@ -75,10 +78,18 @@ def open_results(name: str | None, keys: Sequence[str]) -> Iterator[Results]:
 
 def earlier_outputs(name: str | None) -> Iterator[Output]:
     """Those that the file begins with. `open_results` says what is wrong with one that cannot be read."""
-    with suppress(OSError, RuntimeError, msgspec.DecodeError):
+    with suppress(OSError, RuntimeError, msgspec.DecodeError, UserError):
         if name and (path := Path(name).expanduser()).is_file():
-            with path.open(encoding="utf-8-sig", errors="replace") as file:
-                yield from (msgspec.json.decode(line, type=Output) for line in file if line.strip())
+            with path.open("rb") as file:
+                texts = (line.decode("utf-8-sig", "replace").strip() for line in _lines(name, file))
+                yield from (msgspec.json.decode(text, type=Output) for text in texts if text)
+
+
+def _lines(name: str, file: BinaryIO) -> Iterator[bytes]:
+    for number, line in enumerate(iter(partial(file.readline, MAX_LINE_BYTES + 1), b""), start=1):
+        if len(line) > MAX_LINE_BYTES:
+            raise UserError(f"{name}, line {number}, is longer than {MAX_LINE_BYTES >> 20} MiB. Give another --out.")
+        yield line
 
 
 @contextmanager
@@ -96,7 +107,7 @@ def _writing(name: str) -> Iterator[None]:
 def _recover(name: str, file: BinaryIO, keys: Sequence[str], results: Results) -> None:
     line = b"\n"
     file.seek(0)
-    for number, line in enumerate(file, start=1):
+    for number, line in enumerate(_lines(name, file), start=1):
         if not (text := line.decode("utf-8-sig", "replace").strip()):
             continue
         try:

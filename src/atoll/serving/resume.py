@@ -1,4 +1,4 @@
-"""Going on with a file of `generate --out` at the hub commit and the template's date that its first answers had."""
+"""Going on with a file of `generate --out` with the hub commit, template date and prompts that its answers had."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -8,8 +8,9 @@ from atoll.chat.template import prints_date
 from atoll.models import hub
 from atoll.serving.config import GenerateConfig
 from atoll.serving.language import Language
+from atoll.serving.output_keys import OutputKeys
 from atoll.serving.prompts import Prompt
-from atoll.serving.results import earlier_outputs
+from atoll.serving.results import Output, earlier_outputs
 
 _SEARCHED_DAYS = 730
 
@@ -28,8 +29,19 @@ def template_date(out: str | None, language: Language) -> date | None:
     return next((output.template_date for output in earlier_outputs(out) if output.template_date), date.today())
 
 
+def continued_text(out: str | None, prompts: list[Prompt], keys: OutputKeys) -> bool:
+    """Whether version 1 began the file by continuing a text that would now be put to the model as a chat."""
+    return any(
+        0 <= output.index < len(prompts)
+        and prompts[output.index].is_chat
+        and isinstance(keys.v1_content(output.index), str)
+        and keys.v1_prompt(output.index, output.key) is not None
+        for output in earlier_outputs(out)
+    )
+
+
 def recover_date(
-    out: str | None, language: Language, prompts: list[Prompt], key_of: Callable[[int, Prompt], str]
+    out: str | None, language: Language, prompts: list[Prompt], is_for: Callable[[Output, Prompt], bool]
 ) -> list[Prompt]:
     """For answers that record no date: set the one that gives an answered prompt its key, and render all with it."""
     chats = {index for index, prompt in enumerate(prompts) if prompt.is_chat}
@@ -44,7 +56,7 @@ def recover_date(
     # From tomorrow, since the other machine may be in another time zone.
     for days_ago in range(-1, _SEARCHED_DAYS):
         language.set_date(today - timedelta(days=days_ago))
-        if key_of(answer.index, rendered(prompts[answer.index])) == answer.key:
+        if is_for(answer, rendered(prompts[answer.index])):
             return [rendered(prompt) for prompt in prompts]
     language.set_date(today)
     return prompts

@@ -3,15 +3,18 @@
 from collections import Counter
 from collections.abc import Sequence as Listed
 from dataclasses import dataclass
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
+from transformers import EpsilonLogitsWarper, EtaLogitsWarper, TopHLogitsWarper, TypicalLogitsWarper
 
 from atoll.serving.messages import Sampling, Score
 from atoll.serving.schedule.sequence import Sequence
+from atoll.serving.token_rules import processor_of
 
 _BUCKET, _FIRST_TRY = 256, 256
 _LEAST_TEMPERATURE, _LEAST_LOGPROB = 1e-5, -9999.0
@@ -27,6 +30,8 @@ class Draw:
     """For each token of the vocabulary, whether a grammar allows it."""
     log_chance: float = 0.0
     """`sample` sets it, for the token that it has drawn."""
+    is_ruled_out: bool = False
+    """`sample` sets it, if the request's rules and grammar have left no token."""
 
 
 def sample(logits: Tensor, draws: Listed[Draw]) -> list[int | None]:
@@ -58,6 +63,9 @@ def _settings(draw: Draw) -> Sampling:
 
 def _adjust(logits: Tensor, index: int, draw: Draw) -> None:
     settings, sequence = _settings(draw), draw.sequence
+    if settings.rules:
+        so_far = [*sequence.tokens, *draw.guesses] if draw.guesses else sequence.tokens
+        processor_of(sequence).bias(logits[index], so_far)
     if settings.repetition_penalty != 1:
         seen = torch.tensor(sorted({*sequence.tokens, *draw.guesses}), device=logits.device)
         values, penalty = logits[index, seen := seen[seen < logits.shape[1]]], settings.repetition_penalty
@@ -71,8 +79,12 @@ def _adjust(logits: Tensor, index: int, draw: Draw) -> None:
             changes[token] = -settings.presence_penalty - count * settings.frequency_penalty
     if changes := {token: change for token, change in changes.items() if token < logits.shape[1]}:
         logits[index, list(changes)] += torch.tensor(list(changes.values()), device=logits.device)
+    if settings.rules:
+        processor_of(sequence).restrict(logits[index], so_far)
     if draw.allowed is not None:
         logits[index].masked_fill_(~draw.allowed[: logits.shape[1]].to(logits.device), -torch.inf)
+    if settings.rules:
+        draw.is_ruled_out = bool(logits[index].amax() == -torch.inf)
 
 
 def _logit_bias(sequence: Sequence, logits: Tensor) -> tuple[Tensor, Tensor]:
@@ -94,8 +106,7 @@ def _drawn(logits: Tensor, draws: list[Draw]) -> list[int]:
     temperatures = torch.tensor([[_settings(draw).temperature] for draw in draws], device=logits.device)
     chances = logits.div_(temperatures).softmax(1)
     for row, draw in zip(chances, draws, strict=True):
-        if _settings(draw).top_k or _settings(draw).top_p < 1:
-            row.masked_fill_(row < _least_kept(row, _settings(draw)), 0)
+        _truncate(row, _settings(draw))
     spare = -chances.shape[1] % _BUCKET
     buckets = (F.pad(chances, (0, spare)) if spare else chances).view(len(draws), -1, _BUCKET)
     keys = [(_settings(draw).seed, draw.sequence.num_output + len(draw.guesses)) for draw in draws]
@@ -107,6 +118,27 @@ def _drawn(logits: Tensor, draws: list[Draw]) -> list[int]:
     for draw, log_chance in zip(draws, chances.gather(1, tokens[:, None]).log_()[:, 0].tolist(), strict=True):
         draw.log_chance = log_chance
     return tokens.tolist()
+
+
+def _truncate(chances: Tensor, settings: Sampling) -> None:
+    """In transformers' order."""
+    warpers = settings.warpers
+    if "top_h" in warpers:
+        _warp(chances, TopHLogitsWarper(warpers["top_h"]))
+    if settings.top_k or settings.top_p < 1:
+        chances.masked_fill_(chances < _least_kept(chances, settings), 0)
+    if settings.min_p:
+        chances.masked_fill_(chances < settings.min_p * chances.amax(), 0)
+    if "typical_p" in warpers:
+        _warp(chances, TypicalLogitsWarper(warpers["typical_p"]))
+    if "epsilon_cutoff" in warpers:
+        _warp(chances, EpsilonLogitsWarper(warpers["epsilon_cutoff"]))
+    if "eta_cutoff" in warpers:
+        _warp(chances, EtaLogitsWarper(warpers["eta_cutoff"], device=str(chances.device)))
+
+
+def _warp(chances: Tensor, warper: Any) -> None:
+    chances.copy_(warper(None, chances.log()[None])[0].softmax(0))
 
 
 def _least_kept(chances: Tensor, settings: Sampling) -> Tensor:

@@ -6,6 +6,7 @@ import msgspec
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, WithJsonSchema, model_validator
 
 from atoll.serving.http.errors import Refused
+from atoll.serving.http.unsupported import refuse_unsupported
 
 B = TypeVar("B", bound="Body")
 MAX_CHOICES = 128
@@ -14,6 +15,9 @@ _MAX_COLONS = 500_000
 _MAX_PARTS = 50_000
 _Stop = Annotated[str, Field(max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
+_TokenId = Annotated[int, Field(ge=0)]
+_Source = Annotated[str, Field(max_length=2_000_000)]
+_Choices = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(min_length=1, max_length=_MAX_ENTRIES)]
 _Likeliest = Annotated[int, Field(ge=0, le=20)]
 
 
@@ -59,6 +63,7 @@ class Body(BaseModel):
 
 class StreamOptions(Body):
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class JsonSchema(Body):
@@ -70,15 +75,36 @@ class ResponseFormat(Body):
     json_schema: JsonSchema | None = None
 
 
+class StructuredOutputs(Body):
+    json_schema: dict[str, Any] | _Source | None = Field(None, alias="json")
+    json_object: bool = False
+    regex: _Source | None = None
+    choice: _Choices | None = None
+    grammar: _Source | None = None
+    disable_additional_properties: Literal[False] = False
+    whitespace_pattern: None = None
+    structural_tag: None = None
+
+
 class Generation(Body):
     model: str | None = None
     max_tokens: Annotated[int, Field(ge=0)] | None = None
+    max_completion_tokens: Annotated[int, Field(gt=0)] | None = None
+    min_tokens: Annotated[int, Field(ge=0, le=2**30)] | None = None
+    truncate_prompt_tokens: Annotated[int, Field(ge=-1)] | None = None
     temperature: Annotated[float, Field(ge=0, le=100)] | None = None
     top_p: Annotated[float, Field(ge=0, le=1)] | None = None
     top_k: Annotated[int, Field(ge=-1, le=2**31)] | None = None
+    min_p: Annotated[float, Field(ge=0, le=1)] | None = None
     n: Annotated[int, Field(gt=0, le=MAX_CHOICES)] = 1
+    best_of: int | None = None
     seed: int | None = None
     stop: _Stop | Annotated[list[_Stop], Field(max_length=16)] = []
+    stop_token_ids: Annotated[list[_TokenId], Field(max_length=256)] = []
+    include_stop_str_in_output: bool = False
+    skip_special_tokens: bool = True
+    bad_words: Annotated[list[Annotated[str, Field(min_length=1, max_length=256)]], Field(max_length=1024)] = []
+    allowed_token_ids: Annotated[list[_TokenId], Field(min_length=1)] | None = None
     presence_penalty: _Penalty = 0.0
     frequency_penalty: _Penalty = 0.0
     repetition_penalty: Annotated[float, Field(ge=0.01, le=100)] | None = None
@@ -86,8 +112,26 @@ class Generation(Body):
     ignore_eos: bool = False
     cache_salt: Annotated[str, Field(max_length=4096)] = ""
     response_format: ResponseFormat | None = None
+    structured_outputs: StructuredOutputs = Field(default_factory=lambda: StructuredOutputs.model_validate({}))
+    guided_json: dict[str, Any] | _Source | None = None
+    guided_regex: _Source | None = None
+    guided_choice: _Choices | None = None
+    guided_grammar: _Source | None = None
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+
+    @model_validator(mode="before")
+    @classmethod
+    def _only_supported(cls, given: Any) -> Any:
+        if isinstance(given, dict):
+            refuse_unsupported(given, cls.model_fields)
+        return given
+
+    @model_validator(mode="after")
+    def _returns_every_choice(self) -> "Generation":
+        if self.best_of not in (None, self.n):
+            raise Refused(400, "best_of must equal n here.", "unsupported_value", "best_of")
+        return self
 
     @property
     def stops(self) -> list[str]:
@@ -98,8 +142,7 @@ class Completion(Generation):
     prompt: Annotated[str | list[Any], WithJsonSchema(_PROMPT)]
     logprobs: _Likeliest | None = None
     echo: bool = False
-    suffix: Literal[""] = ""
-    best_of: int | None = None
+    add_special_tokens: bool = True
 
 
 class Function(Body):
@@ -112,14 +155,37 @@ class NamedTool(Body):
 
 class ChatCompletion(Generation):
     messages: Annotated[list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]], Field(min_length=1)]
-    max_completion_tokens: Annotated[int, Field(gt=0)] | None = None
     logprobs: bool = False
     top_logprobs: _Likeliest = 0
     tools: Annotated[list[Annotated[dict[str, Any], WithJsonSchema(_TOOL)]], Field(max_length=1024)] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True
-    functions: Annotated[list[Any], Field(max_length=0)] = []
-    """The older form of `tools`. Passed over, it would look as if the model never chose to call."""
+    chat_template_kwargs: dict[str, Any] = {}
+    reasoning_effort: Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"] | None = None
+    documents: list[dict[str, Any]] | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    add_special_tokens: bool = False
+
+    @model_validator(mode="after")
+    def _consistent(self) -> "ChatCompletion":
+        if self.top_logprobs and not self.logprobs:
+            raise Refused(400, "top_logprobs needs logprobs to be true.", "invalid_value", "top_logprobs")
+        if self.continue_final_message and self.add_generation_prompt:
+            message = "continue_final_message does not work with add_generation_prompt. Leave one of them out."
+            raise Refused(400, message, "invalid_value", "continue_final_message")
+        return self
+
+    @property
+    def template_kwargs(self) -> dict[str, Any]:
+        """As in vLLM, `reasoning_effort` also turns reasoning on or off for templates that have only that switch."""
+        variables = dict(self.chat_template_kwargs)
+        if self.reasoning_effort:
+            variables.setdefault("enable_thinking", self.reasoning_effort != "none")
+            variables["reasoning_effort"] = self.reasoning_effort
+        if self.documents is not None:
+            variables["documents"] = self.documents
+        return variables
 
     @model_validator(mode="after")
     def _with_few_parts(self) -> "ChatCompletion":
@@ -150,6 +216,8 @@ def parse(kind: type[B], content: bytes) -> B:
         first = error.errors()[0]
         param = str(first["loc"][0]) if first["loc"] else None
         reason = first["msg"] if param else "it must be a JSON object"
+        if param == "structured_outputs" and first["loc"][1:]:
+            reason = f"{first['loc'][1]}: {reason}"
         raise Refused(400, f"{param or 'The body'}: {reason}.", "invalid_value", param) from None
     except (msgspec.DecodeError, ValueError, RecursionError) as error:
         raise Refused(400, f"The body is not JSON that can be read: {error}.", "invalid_json") from None

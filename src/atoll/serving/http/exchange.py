@@ -145,7 +145,11 @@ class Exchange(Response):
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
         form, left, counts = self._form, len(self._choices), self._body.stream_options.include_usage
-        rest = {"usage": None} if counts else {}
+        rest: Json = {"usage": None} if counts else {}
+        counts_each = counts and self._body.stream_options.continuous_usage_stats
+        num_sent = 0
+        if counts_each:
+            rest["usage"] = self._usage(num_sent)
         await tell(*(form.chunk([opening], **rest) for opening in form.openings()))
         while left:
             await asyncio.sleep(0)  # With a backlog, nothing below gives other requests a turn.
@@ -163,6 +167,9 @@ class Exchange(Response):
                 choice = await self._in_background(partial(form.choice, news, delta, is_whole=False))
             else:
                 choice = form.choice(news, delta, is_whole=False)
+            if counts_each:
+                num_sent += len(delta.tokens)
+                rest["usage"] = self._usage(num_sent)
             await tell(form.chunk([choice], **rest))
             left -= bool(delta.finish)
         await tell(*[form.chunk([], usage=self._usage())] * counts, b"[DONE]", is_last=True)
@@ -183,9 +190,11 @@ class Exchange(Response):
             await asyncio.sleep(2 * cpu_s)
         return result
 
-    def _usage(self) -> Json:
+    def _usage(self, written: int | None = None) -> Json:
         """A prompt counts once, however many choices it has."""
-        n, written = self._body.n, sum(self._lengths)
+        n = self._body.n
+        if written is None:
+            written = sum(self._lengths)
         read, cached = sum(len(choice.prompt) for choice in self._choices[::n]), sum(self._cached[::n])
         counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}

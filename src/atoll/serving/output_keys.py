@@ -1,0 +1,118 @@
+"""The `key` of a line of `generate --out`, a digest of the model, the prompt and the settings.
+
+Keys are stored, so what goes into them must stay as it is. Version 1 read fewer columns of a row and fewer keys of
+`generation_config.json`. Its keys are still recognised, so that its files resume.
+"""
+
+import hashlib
+from functools import cached_property
+from typing import Any
+
+import msgspec
+
+from atoll.chat.messages import Chat, read_tools, read_turns
+from atoll.core.errors import UserError
+from atoll.core.files import remembered_sha256
+from atoll.core.records import Notes
+from atoll.core.values import as_text, is_blank, plain_name
+from atoll.models import source
+from atoll.serving.config import GenerateConfig
+from atoll.serving.generation_config import read_generation_config
+from atoll.serving.language import Language
+from atoll.serving.messages import Sampling
+from atoll.serving.prompts import read_records
+
+_VERSION = 2
+_V1_TURNS = ("messages", "conversations", "conversation")
+_V1_QUESTIONS = ("question", "instruction")
+_V1_COLUMNS = (*_V1_TURNS, "prompt", *_V1_QUESTIONS, "text")
+_V1_MAX_TOKENS = 256
+
+
+class OutputKeys:
+    def __init__(self, config: GenerateConfig, language: Language, dtype_name: str) -> None:
+        self._config = config
+        self._language = language
+        files = [language.folder / "config.json", *source.weight_files(language.folder)]
+        model = [remembered_sha256(path) for path in files]
+        self._shared = [model, dtype_name, config.seed, config.quantize, config.top_pages, config.stop]
+
+    def key(self, ids: list[int], sampling: Sampling, stops: list[str]) -> str:
+        """Fields of `Sampling` that have their default are left out, so a new one changes no key."""
+        return self._digest([_VERSION, ids, sampling, stops])
+
+    def v1_prompt(self, index: int, key: str) -> list[int] | None:
+        """The tokens with which version 1 asked this prompt, if the key is its."""
+        config, language = self._config, self._language
+        content = self.v1_content(index)
+        if content is None:
+            return None
+        try:
+            if isinstance(content, Chat):
+                text = language.template.prompt(content)
+                ids = language.tokenizer.encode(text, add_special_tokens=False)
+            else:
+                ids = language.text_ids(content)
+        except UserError:
+            return None
+        max_tokens = min(config.max_tokens or _V1_MAX_TOKENS, language.context - len(ids))
+        for stop_ids in self._v1_stop_ids(content):
+            if key == self._digest([ids, max_tokens, config.temperature or 0.0, *self._v1_defaults, stop_ids]):
+                return ids
+        return None
+
+    def v1_content(self, index: int) -> str | Chat | None:
+        return self._v1_contents[index] if 0 <= index < len(self._v1_contents) else None
+
+    def _v1_stop_ids(self, content: str | Chat) -> list[list[int]]:
+        """For a chat it added the token after an answer, which it did not find in every template."""
+        own = self._language.stop_ids
+        if self._config.ignore_eos:
+            return [[]]
+        if isinstance(content, str):
+            return [own]
+        return [list(dict.fromkeys([*own, token])) for token in self._language.chat_stop_ids] or [own]
+
+    @cached_property
+    def _v1_defaults(self) -> list[Any]:
+        """As the file spells them. In a key, 20 and 20.0 differ."""
+        saved = {}
+        if (self._language.folder / "generation_config.json").exists():
+            saved = read_generation_config(self._language.folder)
+        names = ["repetition_penalty", *(("top_p", "top_k") if saved.get("do_sample") else ())]
+        numbers = {name: saved[name] for name in names if isinstance(saved.get(name), int | float)}
+        top_p = self._config.top_p or numbers.get("top_p", 1.0)
+        return [top_p, numbers.get("top_k", 0), numbers.get("repetition_penalty", 1.0)]
+
+    @cached_property
+    def _v1_contents(self) -> list[str | Chat | None]:
+        try:
+            records = read_records(self._config.prompts or "", Notes(), _V1_COLUMNS)
+            return [_v1_content(record.fields, bool(self._config.chat)) for record in records]
+        except UserError:
+            return []
+
+    def _digest(self, own: list[Any]) -> str:
+        return hashlib.sha256(msgspec.json.encode([self._shared, own])).hexdigest()[:16]
+
+
+def _v1_content(fields: dict[str, Any], as_chat: bool) -> str | Chat | None:
+    plain = {plain_name(name): value for name, value in fields.items()}
+    given = {name: value for name, value in plain.items() if not is_blank(value)}
+    if isinstance(plain.get("prompt"), str) and plain["prompt"]:
+        given["prompt"] = plain["prompt"]
+    column = next((name for name in _V1_COLUMNS if name in given), None)
+    if column is None:
+        return None
+    if column in _V1_TURNS or isinstance(given[column], list):
+        turns = read_turns(given[column], column)
+    else:
+        text = "\n\n".join(as_text(given[name], name) for name in (column, "input") if name in given)
+        if not (as_chat or column in _V1_QUESTIONS or "system" in plain or "tools" in plain):
+            return text
+        turns = [{"role": "user", "content": text}]
+    if turns and turns[-1]["role"] == "assistant":
+        turns.pop()
+    if "system" in given and turns and turns[0]["role"] != "system":
+        turns.insert(0, {"role": "system", "content": as_text(given["system"], "system")})
+    return Chat(turns, read_tools(given.get("tools")))
