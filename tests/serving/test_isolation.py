@@ -255,6 +255,14 @@ def test_a_message_of_very_many_parts_is_refused_before_they_are_read(server):
     assert reply.status_code == 400 and "50,000 parts" in reply.text
 
 
+def test_a_tool_of_very_many_values_is_refused_before_it_is_rendered(server):
+    tools = [{"name": "f", "parameters": {"enum": [0] * 400_001}}]
+    reply = server.http.post(
+        "/v1/chat/completions", json={"messages": [{"role": "user", "content": "a"}], "tools": tools}
+    )
+    assert reply.status_code == 400 and "400,000 values" in reply.text
+
+
 def test_bytes_that_never_make_a_character_are_streamed_as_they_come(server):
     stray = TOKENIZER.encode("é")[1]
     body = {"prompt": "a", "logit_bias": {str(stray): 100}, "max_tokens": 300, "stream": True}

@@ -13,6 +13,7 @@ MAX_CHOICES = 128
 _MAX_CONTAINERS, _MAX_COMMAS, _MAX_ENTRIES = 200_000, 2_000_000, 20_000
 _MAX_COLONS = 500_000
 _MAX_PARTS = 50_000
+_MAX_NESTED_VALUES = 400_000
 _Stop = Annotated[str, Field(max_length=256)]
 _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TokenId = Annotated[int, Field(ge=0)]
@@ -46,6 +47,19 @@ _FUNCTION = _object(["name"], name=_TEXT, description=_TEXT, parameters={"type":
 _TOOL = _object(["function"], type={"const": "function"}, function=_FUNCTION)
 
 
+def _has_too_many_values(value: Any) -> bool:
+    count = 0
+    containers = [value] if isinstance(value, list | dict) else []
+    while containers:
+        container = containers.pop()
+        count += len(container)
+        if count > _MAX_NESTED_VALUES:
+            return True
+        items = container.values() if isinstance(container, dict) else container
+        containers += [item for item in items if isinstance(item, list | dict)]
+    return False
+
+
 class Body(BaseModel):
     model_config = ConfigDict(strict=True, allow_inf_nan=False)
 
@@ -58,6 +72,9 @@ class Body(BaseModel):
         for key, value in given.items():
             if key != "prompt" and isinstance(value, list | dict) and len(value) > _MAX_ENTRIES:
                 raise Refused(400, f"{key[:80]} has more than {_MAX_ENTRIES:,} entries.", "invalid_value", key[:80])
+            # A chat template would go through them all in Python, which holds up the engine.
+            if key in ("messages", "tools", "chat_template_kwargs") and _has_too_many_values(value):
+                raise Refused(400, f"{key} holds more than {_MAX_NESTED_VALUES:,} values.", "invalid_value", key)
         return {key: value for key, value in given.items() if value is not None}
 
 
