@@ -12,7 +12,6 @@ from processes import until
 from atoll.checkpoint import folder, format
 from atoll.checkpoint.remote import RemoteStore
 from atoll.models.kernels import Kernels
-from atoll.net.fetch import Fetcher
 from atoll.net.link import Pending
 from atoll.sync.exchange import Exchange
 from atoll.sync.rounds.replay import Profile
@@ -301,9 +300,3 @@ def time_products_at(seconds):
     from atoll.training.sharded import worker
 
     worker.best_seconds = lambda *_, **__: seconds
-
-
-def see_no_local_files():
-    """The joiner does not find the first island's model on its own disk, as on another machine."""
-    fetch = Fetcher.fetch
-    Fetcher.fetch = lambda self, files, into, _have: fetch(self, files, into, ())

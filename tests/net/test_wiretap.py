@@ -15,7 +15,7 @@ import msgspec
 import probe_cues
 import pytest
 from families import save_model
-from faults import hold_at, see_no_local_files
+from faults import hide_model_path, hold_at
 from namespaces import slow_link, unavailable
 from processes import Process, as_flags, column, events, free_address, lines, on_host, until
 from proxy import Proxy
@@ -112,9 +112,9 @@ def application_data(recording):
 def test_train(start, proxy, recipe, model, tmp_path):
     recipe |= {"sync": "exact"}
     hold = hold_at(3, tmp_path / "go")
-    first = start("train", hold, listen=proxy.target, min_islands=2, out=tmp_path / "first", **recipe)
+    first = start("train", hold, hide_model_path, listen=proxy.target, min_islands=2, out=tmp_path / "first", **recipe)
     first.wait_for("Listening")
-    joiner = start("train", hold, see_no_local_files, join=proxy.address, name=NAME, out=tmp_path / "joiner")
+    joiner = start("train", hold, join=proxy.address, name=NAME, out=tmp_path / "joiner")
     until(lambda: len(lines(tmp_path / "first")) == 2)
     proxy.flip_a_bit(min_bytes=5000)
     (tmp_path / "go").touch()
@@ -127,10 +127,10 @@ def test_train(start, proxy, recipe, model, tmp_path):
 
 
 def test_a_joiner_fetches_a_file_again_if_a_bit_of_it_flips(start, proxy, recipe, tmp_path):
-    first = start("train", listen=proxy.target, min_islands=2, out=tmp_path / "first", **recipe)
+    first = start("train", hide_model_path, listen=proxy.target, min_islands=2, out=tmp_path / "first", **recipe)
     first.wait_for("Listening")
     proxy.flip_a_bit(min_bytes=15_000)
-    joiner = start("train", see_no_local_files, join=proxy.address, out=tmp_path / "joiner").wait()
+    joiner = start("train", join=proxy.address, out=tmp_path / "joiner").wait()
     first.wait()
     assert "damaged or altered" in joiner.errors and set(column(tmp_path / "first", "islands")) == {2}
 

@@ -99,8 +99,9 @@ def test_a_joiner_is_sent_only_what_it_lacks(start, model, tmp_path):
     size, received = (model / "model.safetensors").stat().st_size, []
     for attempt in "ab":
         address = free_address()
-        first = start(attempt, listen=address, min_islands=2, steps=1, prepare=[hide_model_path])
-        cache = {"ATOLL_CACHE": str(tmp_path / "cache")}
+        token = {"ATOLL_TOKEN": "a secret for tests"}
+        first = start(attempt, [hide_model_path], token, listen=address, min_islands=2, steps=1)
+        cache = token | {"ATOLL_CACHE": str(tmp_path / "cache")}
         wait([start(f"{attempt}-joiner", join=address, environment=cache), first])
         received.append(events(tmp_path / f"{attempt}-joiner", "fetched")[0]["bytes_received"])
         assert_same_weights(tmp_path / attempt, tmp_path / f"{attempt}-joiner")
