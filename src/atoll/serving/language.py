@@ -1,6 +1,5 @@
 """All that serving needs of a model but its weights: prompts to tokens, where answers end, and how long both may be."""
 
-import json
 import re
 from collections.abc import Sequence
 from datetime import date
@@ -16,6 +15,7 @@ from atoll.core.errors import UserError
 from atoll.models import source
 from atoll.models.context import context_length
 from atoll.serving.config import EngineConfig
+from atoll.serving.generation_config import read_generation_config
 from atoll.serving.grammar import Grammars
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
@@ -25,7 +25,9 @@ _UNSTATED_CONTEXT = 8192
 class TooLong(UserError):
     def __init__(self, length: int | str, context: int) -> None:
         super().__init__(
-            f"The prompt has {length} tokens, and the context holds {context} with the answer. Shorten it."
+            # LangChain and LiteLLM know this error by "prompt is too long" and "model's maximum context length is".
+            f"The prompt has {length} tokens, and the context holds {context} with the completion, so the prompt is "
+            f"too long. This model's maximum context length is {context} tokens: shorten the prompt."
         )
 
 
@@ -34,18 +36,12 @@ class Language:
         source.quiet_libraries()
         self.folder, self.model_config = folder, source.load_config(folder, config.trust_remote_code)
         self.tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
-        text, saved = self.model_config.get_text_config(), _generation_config(folder)
+        text, saved = self.model_config.get_text_config(), read_generation_config(folder)
         self.vocabulary: int = text.vocab_size
         self.context = _context(config, self.model_config)
         ends = saved.get("eos_token_id") or getattr(text, "eos_token_id", None)
         ends = self.tokenizer.eos_token_id if ends is None else ends
         self.stop_ids: list[int] = [i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int)]
-        names = ["repetition_penalty", *(("temperature", "top_p", "top_k") if saved.get("do_sample") else ())]
-        self.saved_defaults: dict[str, Any] = {
-            name: saved[name] for name in names if isinstance(saved.get(name), int | float)
-        }
-        """The model's own settings for sampling, as `generation_config.json` spells them."""
-        self.defaults = _sampling_defaults(self.saved_defaults)
         self._bos, self._letter = leading_ids(self.tokenizer), self._encode("a")[-1]
         self.today: date | None = None
         """The date that the chat template prints. By default it reads the clock for each prompt."""
@@ -118,23 +114,6 @@ def _raw_bytes(piece: str) -> bytes | None:
     if all(character in _BYTES for character in piece):
         return bytes(_BYTES[character] for character in piece)
     return None
-
-
-def _sampling_defaults(saved: dict[str, Any]) -> dict[str, Any]:
-    """In the types of `Sampling`. Some tools write every number as a float, and -1 for no top-k."""
-    defaults = {name: float(value) for name, value in saved.items() if abs(value) < 2**31}
-    if "top_k" in defaults:
-        return defaults | {"top_k": max(int(defaults["top_k"]), 0)}
-    return defaults
-
-
-def _generation_config(folder: Path) -> dict[str, Any]:
-    if not (path := folder / "generation_config.json").exists():
-        return {}
-    try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"Cannot read {path}: {error}") from None
 
 
 def _context(config: EngineConfig, model_config: Any) -> int:
