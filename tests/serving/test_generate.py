@@ -137,9 +137,9 @@ def test_a_key_that_the_family_ignores_is_ignored(generate, family):
 
 
 def test_columns_that_are_not_read_are_named(generate, tmp_path, capsys):
-    (path := tmp_path / "p.jsonl").write_text(json.dumps({"instruction": "Sum up.", "context": "A long text."}))
+    (path := tmp_path / "p.jsonl").write_text(json.dumps({"instruction": "Sum up.", "topic": "Foxes"}))
     generate(prompts=path)
-    assert "Columns that are not read: context." in capsys.readouterr().err
+    assert "Columns that are not read: topic." in capsys.readouterr().err
 
 
 def test_a_stored_file_of_answers_resumes(generate, tmp_path):

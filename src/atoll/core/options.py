@@ -119,3 +119,12 @@ def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
     if len(values) < len(found):
         raise UserError(f"{path} gives one option twice, in different spellings.")
     return values
+
+
+def column_names(columns: str | None) -> dict[str, str]:
+    """The value of `--columns`: atoll's names, mapped to the file's."""
+    pairs = [pair.partition("=") for pair in columns.split(",")] if columns else []
+    names = {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
+    if len(names) < len(pairs) or not all([*names, *names.values()]):
+        raise UserError(f"--columns {columns} must name each column once, as in prompt=mr,completion=ref.")
+    return names

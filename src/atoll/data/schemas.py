@@ -2,7 +2,7 @@
 
 import re
 import shlex
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from itertools import product
 from typing import Any
@@ -28,13 +28,17 @@ _USUAL_PAIRS = [
     ("prompt", "completion"),
     ("question", "answer"),
 ]
-_OTHER_PAIRS = product(("instruction", "prompt", "question", "input"), ("output", "response", "completion", "answer"))
+_ANSWER_COLUMNS = ("output", "response", "completion", "answer")
+_OTHER_PAIRS = product(("instruction", "prompt", "question", "input"), _ANSWER_COLUMNS)
 # In order of preference. Text is last, since many files carry a ready-formatted copy of each pair under that name.
 _SCHEMAS: list[tuple[str, ...]] = [("messages",), ("conversations",), *_USUAL_PAIRS, *_OTHER_PAIRS, ("text",)]
 _OPTIONAL = (
     *("system", "tools", "input", "context", "history", "chat_template_kwargs"),
     *("label", "weight", "chosen", "rejected"),
 )
+_PROMPT_COLUMNS = ("messages", "conversations", "prompt", "question", "instruction", "text")
+"""In order of preference, for a row that is read without its answer."""
+_CHAT_COLUMNS = ("system", "tools", "input", "context", "history", "chat_template_kwargs")
 _NAMES = list(dict.fromkeys([*(name for schema in _SCHEMAS for name in schema), *_OPTIONAL]))
 _ALIASES = {
     "conversation": "conversations",
@@ -119,6 +123,63 @@ class Columns:
             chat = chat._replace(messages=as_context(chat.messages))
         return "sharegpt" if schema == ("conversations",) else "/".join(schema), chat
 
+    def has_prompt(self, names: Sequence[str]) -> bool:
+        """As `is_header`, for a table that need have no answers."""
+        present = self._ours(names)
+        return self._prompt_column(present, present, prefers_pair=False) is not None
+
+    def read_prompt(self, fields: dict[str, Any], as_chat: bool | None) -> tuple[str | Chat, set[str]]:
+        """What `read` puts before the record's answer, which it need not have, and the columns that are not read.
+
+        A conversation keeps its last turn. `as_chat` says whether a text in `prompt` or `text` is a user's turn, and
+        by default it is one if an answer column stands beside it.
+        """
+        theirs = self._ours(fields)
+        if any(ours not in theirs and ours not in _ANSWER_COLUMNS for ours in self.renames):
+            raise self._unknown(fields)
+        given: _Values = {}
+        for name in theirs.keys() & {*_PROMPT_COLUMNS, *_CHAT_COLUMNS}:
+            column, *others = _distinct(theirs[name], fields)
+            if others:
+                raise BadRecord(f"the columns {_listed(theirs[name])} both stand for {name!r}. Rename one.")
+            theirs[name] = [column]
+            value = fields[column]
+            if not is_blank(value) or (name == "prompt" and isinstance(value, str) and value):
+                given[name] = (value, repr(column))
+        asked = self._prompt_column(given, theirs, prefers_pair=as_chat is None)
+        if asked is None:
+            raise BadRecord(
+                f"a row needs text in `prompt`, or `messages`. Its columns are {_listed(list(fields))}. "
+                "Say which it is with --columns prompt=YOURS."
+            )
+        pair = self._pair({asked}, theirs)
+        is_chat = bool(pair) if as_chat is None else as_chat
+        is_chat = is_chat or asked not in ("prompt", "text") or "system" in theirs or "tools" in theirs
+        content: str | Chat
+        if is_chat or isinstance(given[asked][0], list) or _turns_in(*given[asked]):
+            schema = (asked,) if asked in ("messages", "conversations") else (asked, "completion")
+            used = [asked, *(name for name in self._optional(schema) if name in _CHAT_COLUMNS)]
+            content = _chat(schema, {name: given[name] for name in used if name in given}, Notes())
+        else:
+            used = [asked, "input"]
+            content = "\n\n".join(as_text(*given[name]) for name in used if name in given)
+        read = {column for name in (*used, *(pair or ())) for column in theirs.get(name, ())}
+        return content, {name for name, value in fields.items() if name and name not in read and not is_blank(value)}
+
+    def _prompt_column(self, given: Collection[str], present: Collection[str], prefers_pair: bool) -> str | None:
+        pair = self._pair(given, present)
+        named = [name for name in _PROMPT_COLUMNS if name in self.renames]
+        alone = next((name for name in named or _PROMPT_COLUMNS if name in given), None)
+        is_conversation = alone != "text" and (alone,) in self._schemas
+        if pair and (alone is None or (prefers_pair and not is_conversation)):
+            return pair[0]
+        return alone
+
+    def _pair(self, given: Collection[str], present: Collection[str]) -> tuple[str, ...] | None:
+        """The prompt and answer columns that training would read. An answer that `--columns` names may be absent."""
+        answers = {*present, *self.renames}
+        return next((pair for pair in self._schemas if pair[1:] and pair[0] in given and pair[1] in answers), None)
+
     def _ours(self, names: Iterable[str]) -> dict[str, list[str]]:
         """For each of atoll's names, the file's columns that stand for it."""
         found: dict[str, list[str]] = {}
@@ -190,7 +251,7 @@ def _chat(schema: tuple[str, ...], given: _Values, notes: Notes) -> Chat:
         _add_inputs(messages, given, schema)
     else:
         prompt = _prompt_turns(*given[schema[0]])
-        answer = _answer_turns(*given[schema[1]], prompt)
+        answer = _answer_turns(*given[schema[1]], prompt) if schema[1] in given else []
         _add_inputs(prompt, given, schema)
         # Answers inside a prompt are examples to follow, not targets.
         messages = [*as_context(prompt), *answer]

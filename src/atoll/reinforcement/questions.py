@@ -13,6 +13,7 @@ from atoll.core.errors import UserError
 from atoll.core.records import Notes
 from atoll.core.values import is_blank, plain_name
 from atoll.data.corpus import Corpus, Stats
+from atoll.data.extra_columns import LEAVE_OUT
 from atoll.serving.language import Language, TooLong
 from atoll.serving.prompts import COLUMNS, content_of, read_records
 
@@ -92,10 +93,14 @@ class Questions(Corpus):
 
 def _question(place: str, fields: Row, asking: Asking) -> Question:
     plain, language = {plain_name(name): value for name, value in reversed(fields.items())}, asking.language
-    if missing := [theirs for theirs in asking.renames.values() if plain_name(theirs) not in plain]:
+    renames = {plain_name(ours): theirs for ours, theirs in asking.renames.items() if theirs != LEAVE_OUT}
+    if missing := [theirs for theirs in renames.values() if plain_name(theirs) not in plain]:
         raise UserError(f"--columns names {missing[0]!r}, but the columns are {', '.join(fields)[:200]}.")
-    renamed = {plain_name(ours): plain[plain_name(theirs)] for ours, theirs in asking.renames.items()}
-    hidden = {*renamed, *COLUMNS} if renamed.keys() & COLUMNS else renamed
+    renamed = {ours: plain[plain_name(theirs)] for ours, theirs in renames.items()}
+    # A column that is left out, or that stands for another, reaches only the reward.
+    hidden = {*map(plain_name, asking.renames), *(set(map(plain_name, renames.values())) - set(COLUMNS))}
+    if renamed.keys() & COLUMNS:
+        hidden.update(COLUMNS)
     content, answer, _ = content_of(
         {k: v for k, v in fields.items() if plain_name(k) not in hidden} | renamed, asking.as_chat
     )
@@ -105,7 +110,7 @@ def _question(place: str, fields: Row, asking: Asking) -> Question:
     asking.check(row)
     if isinstance(content, Chat):
         ids, text = (
-            language.chat_ids(Chat(content.messages, asking.tools or content.tools)),
+            language.chat_ids(content._replace(tools=asking.tools or content.tools)),
             content.messages[-1]["content"],
         )
     else:

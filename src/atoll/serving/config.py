@@ -4,6 +4,7 @@ from typing import Annotated, ClassVar, Literal
 
 from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
+from tyro.conf import DisallowNone
 
 from atoll.core.errors import UserError
 from atoll.core.options import STRICT, Count, Listed, NotNegative, Positive, Size, Text, flag, size_bytes
@@ -112,8 +113,11 @@ class GenerateConfig(EngineConfig):
     """A file, folder or glob whose rows have `prompt` or `messages`. Plain text has one prompt on each line."""
     out: Text | None = None
     """A JSONL file for the answers, written as they come. Run again with the same one to resume."""
-    chat: bool = False
-    """Put each `prompt` to the model as a user's turn. Otherwise the model continues it."""
+    columns: Text | None = None
+    """Your names for the columns, as in training, such as prompt=mr,completion=ref."""
+    chat: DisallowNone[bool | None] = None
+    """Put each `prompt` to the model as a user's turn, or with --no-chat have the model continue it.
+    By default it is a user's turn if the row also has an answer column, as in training."""
     top_p: Annotated[float, Field(gt=0, le=1)] | None = None
     """Sample among the likeliest tokens that add up to this."""
     stop: Annotated[tuple[Annotated[str, Field(min_length=1, max_length=1024)], ...], Field(max_length=64)] = ()

@@ -10,9 +10,11 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import AtollError, UserError
+from atoll.core.options import column_names
 from atoll.core.progress import Display
 from atoll.core.records import Notes
 from atoll.core.seeds import derive
+from atoll.data.schemas import Columns
 from atoll.models import hub, source
 from atoll.serving import resume
 from atoll.serving.config import GenerateConfig
@@ -95,7 +97,8 @@ class _Plan:
 
     def _read(self, as_chat: bool | None) -> tuple[list[Prompt], list[str]]:
         notes = Notes()
-        prompts = read_prompts(self._config.prompts or "", self._language, as_chat, notes)
+        columns = Columns(column_names(self._config.columns))
+        prompts = read_prompts(self._config.prompts or "", self._language, as_chat, notes, columns)
         return prompts, notes.sentences()
 
     def _read_as_before(self, keys: OutputKeys) -> None:

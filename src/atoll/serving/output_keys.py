@@ -10,22 +10,19 @@ from typing import Any
 
 import msgspec
 
-from atoll.chat.messages import Chat, read_tools, read_turns
+from atoll.chat.messages import Chat
 from atoll.core.errors import UserError
 from atoll.core.files import remembered_sha256
 from atoll.core.records import Notes
-from atoll.core.values import as_text, is_blank, plain_name
 from atoll.models import source
 from atoll.serving.config import GenerateConfig
 from atoll.serving.generation_config import read_generation_config
 from atoll.serving.language import Language
 from atoll.serving.messages import Sampling
 from atoll.serving.prompts import read_records
+from atoll.serving.prompts_v1 import COLUMNS_V1, content_v1
 
 _VERSION = 2
-_V1_TURNS = ("messages", "conversations", "conversation")
-_V1_QUESTIONS = ("question", "instruction")
-_V1_COLUMNS = (*_V1_TURNS, "prompt", *_V1_QUESTIONS, "text")
 _V1_MAX_TOKENS = 256
 
 
@@ -85,34 +82,14 @@ class OutputKeys:
         return [top_p, numbers.get("top_k", 0), numbers.get("repetition_penalty", 1.0)]
 
     @cached_property
-    def _v1_contents(self) -> list[str | Chat | None]:
+    def _v1_contents(self) -> list[str | Chat]:
+        if self._config.columns:
+            return []
         try:
-            records = read_records(self._config.prompts or "", Notes(), _V1_COLUMNS)
-            return [_v1_content(record.fields, bool(self._config.chat)) for record in records]
+            records = read_records(self._config.prompts or "", Notes(), COLUMNS_V1)
+            return [content_v1(record.fields, bool(self._config.chat))[0] for record in records]
         except UserError:
             return []
 
     def _digest(self, own: list[Any]) -> str:
         return hashlib.sha256(msgspec.json.encode([self._shared, own])).hexdigest()[:16]
-
-
-def _v1_content(fields: dict[str, Any], as_chat: bool) -> str | Chat | None:
-    plain = {plain_name(name): value for name, value in fields.items()}
-    given = {name: value for name, value in plain.items() if not is_blank(value)}
-    if isinstance(plain.get("prompt"), str) and plain["prompt"]:
-        given["prompt"] = plain["prompt"]
-    column = next((name for name in _V1_COLUMNS if name in given), None)
-    if column is None:
-        return None
-    if column in _V1_TURNS or isinstance(given[column], list):
-        turns = read_turns(given[column], column)
-    else:
-        text = "\n\n".join(as_text(given[name], name) for name in (column, "input") if name in given)
-        if not (as_chat or column in _V1_QUESTIONS or "system" in plain or "tools" in plain):
-            return text
-        turns = [{"role": "user", "content": text}]
-    if turns and turns[-1]["role"] == "assistant":
-        turns.pop()
-    if "system" in given and turns and turns[0]["role"] != "system":
-        turns.insert(0, {"role": "system", "content": as_text(given["system"], "system")})
-    return Chat(turns, read_tools(given.get("tools")))

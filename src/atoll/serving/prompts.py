@@ -1,20 +1,21 @@
 """The prompts of `generate`, from any file that training reads."""
 
 import io
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import chain
 from typing import Any
 
-from atoll.chat.messages import Chat, read_tools, read_turns
+from atoll.chat.messages import Chat
 from atoll.core.errors import UserError
 from atoll.core.records import MAX_RECORD_CHARS, Notes, Record, too_large
-from atoll.core.values import as_text, is_blank, plain_name
+from atoll.core.values import plain_name
+from atoll.data.schemas import Columns
 from atoll.data.sources import find_parts
 from atoll.serving.language import Language
 
-_TURNS, _QUESTIONS = ("messages", "conversations", "conversation"), ("question", "instruction")
-COLUMNS = (*_TURNS, "prompt", *_QUESTIONS, "text")
+COLUMNS = ("messages", "conversations", "conversation", "prompt", "question", "instruction", "text")
+_USUAL_COLUMNS = Columns({})
 
 
 @dataclass(frozen=True)
@@ -29,11 +30,14 @@ class Prompt:
         return self.chat is not None
 
 
-def read_prompts(source: str, language: Language, as_chat: bool | None, notes: Notes) -> list[Prompt]:
+def read_prompts(
+    source: str, language: Language, as_chat: bool | None, notes: Notes, columns: Columns = _USUAL_COLUMNS
+) -> list[Prompt]:
+    """By default, a prompt beside its answer is put to the model as training puts it."""
     prompts = []
-    for record in read_records(source, notes):
+    for record in _records(source, notes, columns.has_prompt):
         try:
-            content, answer, unread = content_of(record.fields, as_chat)
+            content, answer, unread = content_of(record.fields, as_chat, columns)
             notes.count("Rows whose last turn is an answer, which the model is asked to give anew", answer is not None)
             for name in unread:
                 notes.ignore_column(name)
@@ -52,6 +56,10 @@ def read_records(source: str, notes: Notes, columns: Collection[str] = COLUMNS) 
     def is_header(names: Sequence[str]) -> bool:
         return any(plain_name(name) in columns for name in names)
 
+    return _records(source, notes, is_header)
+
+
+def _records(source: str, notes: Notes, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
     try:
         for part in find_parts(source, is_header, notes):
             yield from (
@@ -76,28 +84,15 @@ def _lines(source: str, blocks: Iterator[str]) -> Iterator[Record]:
                 raise too_large(f"{source}, line {number}")
 
 
-def content_of(fields: dict[str, Any], as_chat: bool | None) -> tuple[str | Chat, str | None, set[str]]:
+def content_of(
+    fields: dict[str, Any], as_chat: bool | None, columns: Columns = _USUAL_COLUMNS
+) -> tuple[str | Chat, str | None, set[str]]:
     """What the model is asked, the answer with which a conversation ended, and the columns that are no part of it."""
-    given: dict[str, Any] = {}
-    for name, value in fields.items():
-        if (plain := plain_name(name)) in given and plain in COLUMNS:
-            raise UserError(f"two columns stand for {plain!r}. Rename one.")
-        if not is_blank(value) or (plain == "prompt" and isinstance(value, str) and value):
-            given[plain] = value
-    if not (column := next((name for name in COLUMNS if name in given), None)):
-        raise UserError(f"a row needs text in `prompt`, or `messages`. Its columns are {', '.join(fields)[:200]}.")
-    is_turns = column in _TURNS or isinstance(given[column], list)
-    unread = given.keys() - {column, "system", "tools", *["input"] * (not is_turns)}
-    if is_turns:
-        turns = read_turns(given[column], repr(column))
-    else:
-        text = "\n\n".join(as_text(given[name], repr(name)) for name in (column, "input") if name in given)
-        if not (as_chat or column in _QUESTIONS or {"system", "tools"} & {plain_name(name) for name in fields}):
-            return text, None, unread
-        turns = [{"role": "user", "content": text}]
+    content, unread = columns.read_prompt(fields, as_chat)
+    if isinstance(content, str):
+        return content, None, unread
+    turns = content.messages
     answer = turns.pop()["content"] if turns and turns[-1]["role"] == "assistant" else None
     if not turns:
-        raise UserError(f"{column!r} has no turn to answer.")
-    if "system" in given and turns[0]["role"] != "system":
-        turns.insert(0, {"role": "system", "content": as_text(given["system"], "'system'")})
-    return Chat(turns, read_tools(given.get("tools"))), answer, unread
+        raise UserError("the conversation has no turn to answer.")
+    return content, answer, unread

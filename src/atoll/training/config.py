@@ -20,6 +20,7 @@ from atoll.core.options import (
     Size,
     Sources,
     Text,
+    column_names,
     flag,
     listed,
     size_bytes,
@@ -70,11 +71,7 @@ class EvalConfig:
         return size_bytes(self.memory)
 
     def column_names(self) -> dict[str, str]:
-        pairs = [pair.partition("=") for pair in self.columns.split(",")] if self.columns else []
-        names = {ours.strip(): theirs.strip() for ours, _, theirs in pairs}
-        if len(names) < len(pairs) or not all([*names, *names.values()]):
-            raise UserError(f"--columns {self.columns} must name each column once, as in prompt=mr,completion=ref.")
-        return names
+        return column_names(self.columns)
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
