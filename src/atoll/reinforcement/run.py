@@ -27,6 +27,7 @@ from atoll.reinforcement.rewards import Reward
 from atoll.reinforcement.tools import Tools
 from atoll.serving.cluster.terms import ROLLOUTS
 from atoll.serving.cluster.worker import Call, Worker
+from atoll.serving.generation_config import keys_in_effect, read_generation_config
 from atoll.serving.model.division import degrees_of
 from atoll.serving.replica import Place
 from atoll.training import run as training
@@ -111,7 +112,12 @@ class _Rollouts(Course):
         self._reward, self._tools = Reward(rl.reward or "", functions), Tools(rl.tools, functions) if rl.tools else None
 
     def prepare(self, config: TrainConfig) -> RlJob:
-        return prepare(self._rl, config, self._tools.schemas if self._tools else [], self._reward.wanted)
+        job = prepare(self._rl, config, self._tools.schemas if self._tools else [], self._reward.wanted)
+        if keys := keys_in_effect(read_generation_config(job.language.folder)):
+            # The policy gradient is that of the model's own distribution, so rollouts must be drawn from that.
+            unused = ", ".join(keys)
+            Display().say(f"Rollouts are sampled from the policy itself, without generation_config.json's {unused}.")
+        return job
 
     def build(self, job: Job, device: torch.device, scratch: Path) -> tuple[Grpo, Sizing, str]:
         assert isinstance(job, RlJob)
