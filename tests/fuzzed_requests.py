@@ -12,6 +12,14 @@ from hypothesis import strategies as st
 from schemathesis import GenerationMode
 
 _GENERATING = ("/v1/chat/completions", "/v1/completions")
+_CONSTRAINTS = (
+    "response_format",
+    "structured_outputs",
+    "guided_json",
+    "guided_regex",
+    "guided_choice",
+    "guided_grammar",
+)
 _COUNTS = st.integers(0, 5) | st.sampled_from([100, 10**4, 10**9, 2**64])
 _NUMBERS = st.integers() | st.floats(allow_nan=False, allow_infinity=False)
 _SCALARS = st.none() | st.booleans() | _NUMBERS | st.text(max_size=8)
@@ -104,6 +112,14 @@ LARGE_REQUESTS = {
     "prompts": lambda: _text([[n % 256, n // 256] * 50 for n in range(1024)], max_tokens=2),
     "stops": lambda: _text("a", n=128, stop=["a" * 255 + str(n % 10) for n in range(16)], logit_bias={"64": 100}),
     "logit_bias": lambda: _text("a", n=128, logit_bias={f"{n % 256:0{3 + n // 256}}": 1 for n in range(1792)}),
+    "bad_words": lambda: _text(
+        ["a" * n for n in range(1, 129)], bad_words=["a" * n for n in range(2, 120)], min_tokens=8
+    ),
+    "allowed tokens": lambda: _text("a", n=128, allowed_token_ids=[n % 256 for n in range(20_000)]),
+    "choices": lambda: _chat(guided_choice=[f"{n:0100}" for n in range(20_000)]),
+    "grammar": lambda: _chat(
+        guided_grammar="root ::= r0\n" + "".join(f'r{n} ::= "a" r{n + 1}\n' for n in range(50_000))
+    ),
     "text": lambda: _chat("a " * 7_000_000),
     "token ids": lambda: _text([1] * 1_900_000),
     "messages": lambda: _chat(messages=[{"role": "user", "content": "a"}] * 20_000),
@@ -172,6 +188,12 @@ def _mended(body):
     body["logit_bias"] = {str(n): bias for n, bias in enumerate(body.get("logit_bias", {}).values(), start=120)}
     if "json_schema" not in (body.get("response_format") or {}):
         body.pop("response_format", None)
+    for key in ("stop_token_ids", "allowed_token_ids"):
+        body[key] = [int(token) % 256 for token in body.get(key) or []] or None
+    if body.get("top_logprobs"):
+        body["logprobs"] = True
+    for key in [key for key in _CONSTRAINTS if body.get(key)][1:]:
+        del body[key]
     if "messages" in body:
         body["messages"] = [turn | {"content": turn.get("content") or ""} for turn in body["messages"]]
     else:
@@ -188,6 +210,7 @@ def _mended_prompt(prompt):
 
 
 def _with_schema(body, schema, draw):
+    body = {key: value for key, value in body.items() if key not in (*_CONSTRAINTS, "min_tokens")}
     if "messages" in body and draw.random() < 0.4:
         parameters = {"type": "object", "properties": {"a": schema}, "$defs": schema.get("$defs", {})}
         tool = {"type": "function", "function": {"name": "f", "parameters": parameters}}

@@ -1,5 +1,6 @@
 """Incremental detokenization and stop strings against stock `decode`, for byte-level and SentencePiece tokenizers."""
 
+import copy
 import random
 from functools import cache, partial
 
@@ -7,6 +8,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
+from atoll.core.errors import UserError
 from atoll.serving.messages import Update
 from atoll.serving.text import Delta, WriterFactory
 
@@ -125,3 +127,10 @@ def test_a_stop_string_may_be_or_hold_a_special_token(kind, skips):
 def test_no_stop_string_counts_that_ends_within_min_tokens(min_tokens, text, step):
     tokens = tokenizer_of("gemma").encode("n,,n,,n,,")
     assert written("gemma", tokens, ["n,"], step=step, min_tokens=min_tokens).text == text
+
+
+def test_stop_strings_that_spell_too_many_special_tokens_are_refused():
+    tokenizer = copy.deepcopy(tokenizer_of("gemma"))
+    tokenizer.add_tokens(names := [f"<unused{number}>" for number in range(65)], special_tokens=True)
+    with pytest.raises(UserError, match="more than 64 special tokens"):
+        WriterFactory(tokenizer)(tokenizer.decode, [], ["".join(names)], [])

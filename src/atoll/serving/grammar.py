@@ -86,6 +86,8 @@ class Grammars:
             raise UserError(refusal(str(error).partition("\n")[0][:300])) from None
 
     def grammar_of_choices(self, choices: list[str]) -> str:
+        if sum(map(len, choices)) > MAX_SCHEMA_CHARS:
+            raise UserError(f"The choices have more than {MAX_SCHEMA_CHARS:,} characters. Give fewer.")
         self._refuse_special_tokens("\0".join(choices), "A choice")
         literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
         return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(literals)}")

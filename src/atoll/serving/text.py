@@ -6,11 +6,13 @@ from typing import Any
 
 from msgspec import Struct
 
+from atoll.core.errors import UserError
 from atoll.serving.messages import Finish, Score, Update
 
 _CONTEXT_LENGTHS = (4, 5, 6, 7, 64)
 """How many of a prompt's last tokens to try as context. One of the first four begins with a whole character."""
 _MAX_PENDING_TOKENS = 64
+_MAX_SPECIAL_STOPS = 64
 _BROKEN = "\ufffd"
 _FIRST_SURROGATE = 0xD800
 
@@ -231,4 +233,7 @@ class WriterFactory:
         )
 
     def _find_special(self, text: str) -> list[int]:
-        return [token for token, content in self._special.items() if content in text]
+        found = [token for token, content in self._special.items() if content in text]
+        if len(found) > _MAX_SPECIAL_STOPS:
+            raise UserError(f"The stop strings spell more than {_MAX_SPECIAL_STOPS} special tokens. Give fewer.")
+        return found

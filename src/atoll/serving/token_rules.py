@@ -36,13 +36,21 @@ class _SuffixBiases:
             node.biases[last] = bias
 
     def add_to(self, row: Tensor, tokens: list[int]) -> None:
-        node = self._root
-        _add(row, node.biases)
+        matched = [self._root]
         for token in reversed(tokens):
-            if token not in node.earlier:
-                return
-            node = node.earlier[token]
-            _add(row, node.biases)
+            if token not in matched[-1].earlier:
+                break
+            matched.append(matched[-1].earlier[token])
+        ids = np.array([token for node in matched for token in node.biases], np.int64)
+        if len(ids):
+            biases = np.array([bias for node in matched for bias in node.biases.values()], np.float32)
+            row.index_add_(0, _indices(ids, row), torch.from_numpy(biases[ids < len(row)]).to(row))
+
+
+@lru_cache(32)
+def _bans(bad_words: tuple[tuple[int, ...], ...]) -> _SuffixBiases:
+    """The prompts of one request may differ in their other rules."""
+    return _SuffixBiases(dict.fromkeys(bad_words, -torch.inf))
 
 
 class RuleProcessor:
@@ -51,7 +59,7 @@ class RuleProcessor:
     def __init__(self, rules: TokenRules) -> None:
         self._rules = rules
         self._sequence_bias = _SuffixBiases(dict(rules.sequence_bias))
-        self._bad_words = _SuffixBiases(dict.fromkeys(rules.bad_words, -torch.inf))
+        self._bad_words = _bans(rules.bad_words)
         self._allowed = np.array(rules.allowed, np.int64)
 
     def bias(self, row: Tensor, tokens: list[int]) -> None:
@@ -97,13 +105,6 @@ def _repeating(tokens: list[int], size: int) -> np.ndarray:
             break
         starts = starts[ids[starts + offset] == ids[len(ids) - size + 1 + offset]]
     return ids[starts + size - 1]
-
-
-def _add(row: Tensor, biases: dict[int, float]) -> None:
-    if biases:
-        tokens = np.fromiter(biases, np.int64)
-        values = np.fromiter(biases.values(), np.float32)[tokens < len(row)]
-        row.index_add_(0, _indices(tokens, row), torch.from_numpy(values).to(row))
 
 
 def _indices(tokens: np.ndarray, row: Tensor) -> Tensor:

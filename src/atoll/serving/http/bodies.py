@@ -73,7 +73,7 @@ class Body(BaseModel):
             if key != "prompt" and isinstance(value, list | dict) and len(value) > _MAX_ENTRIES:
                 raise Refused(400, f"{key[:80]} has more than {_MAX_ENTRIES:,} entries.", "invalid_value", key[:80])
             # A chat template would go through them all in Python, which holds up the engine.
-            if key in ("messages", "tools", "chat_template_kwargs") and _has_too_many_values(value):
+            if key in ("messages", "tools", "chat_template_kwargs", "documents") and _has_too_many_values(value):
                 raise Refused(400, f"{key} holds more than {_MAX_NESTED_VALUES:,} values.", "invalid_value", key)
         return {key: value for key, value in given.items() if value is not None}
 
