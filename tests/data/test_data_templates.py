@@ -125,8 +125,8 @@ def test_dropped_reasoning_is_reported_and_masks_stay_aligned(tmp_path, inline):
 @pytest.mark.parametrize(
     ("prefill", "plain", "reasoned"),
     [
-        ("<think>\\n", "\n</think>\n\n<b>", "why\n</think>\n\n<b>"),
-        ("<think>\\n\\n</think>\\n\\n", "<b>", "why\n</think>\n\n<b>"),
+        ("<think>\\n", "</think>\n\n<b>", "why\n</think>\n\n<b>"),
+        ("<think>\\n\\n</think>\\n\\n", "<b>", "<think>\nwhy\n</think>\n\n<b>"),
     ],
     ids=["thinking", "not-thinking"],
 )

@@ -1,113 +1,324 @@
-"""Finds the answers in a rendered chat, with no help from the template."""
+"""The loss mask of a conversation: what the model would write after each prompt, through its stop token.
+
+The conversation is rendered a second time, with a numbered marker at the end of each text. That shows where every turn
+lies, whatever the turns quote and however the template reorders them, and which texts the template drops.
+"""
 
 import re
+from bisect import bisect_left
+from typing import NamedTuple
 
+from atoll.chat.layout import ANSWER, MARK, QUESTION, shared_header, shared_start
 from atoll.chat.messages import Chat, Message
-from atoll.chat.template import MARK, Template, shared_header, shared_start
+from atoll.chat.template import Template
 from atoll.core.records import BadRecord, Notes
 
 Span = tuple[int, int]
 
+# Noncharacters, which a template that prints a dict or JSON in ASCII spells out.
+_MARKER = re.compile(r"(?:\ufdd1|\\ufdd1)(\d{1,9})\.(\d{1,9})(?:\ufdd2|\\ufdd2)")
+# Templates look for a closing tag or a command such as /no_think at the end of a text, so the marker goes before it.
+_LAST_TAG = re.compile(r"\s*(?:</\w+>|/\w+)\Z")
+_THINK_TAGS = ("<think>\n", "\n</think>\n\n")
+_CONTENT = 0
 
-def render_with_answers(template: Template, chat: Chat, notes: Notes) -> tuple[str, list[Span]]:
-    """The template's own text, and the characters to score: each answer through its end-of-turn token."""
+
+class _Marker(NamedTuple):
+    position: int
+    turn: int
+    part: int
+    """`_CONTENT`, or the number of a call, from 1."""
+
+
+def render_with_answers(
+    template: Template, chat: Chat, notes: Notes, allow_dropped_text: bool = False
+) -> tuple[str, list[Span]]:
+    """The text to tokenize, and the spans of it that are trained on.
+
+    By default, a conversation is refused if the template drops a turn, a call or the words beside one.
+    """
+    if chat.messages and chat.messages[0].get("preformatted"):
+        notes.count("Rows that are already in the chat template's markup, and are not wrapped in it again")
+        return _preformatted(template, chat)
     chat = template.adapt(chat, notes)
-    answers = [turn for turn in chat.messages if turn["role"] == "assistant"]
+    answers = [number for number, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
     if not answers:
         return "", []
     if any(turn["role"] == "user" and not turn["content"].strip() for turn in chat.messages):
         notes.count("Rows with an empty prompt")
-    text = template.render(*chat)
-    spans = _between_frames(template, chat, text, answers) or _by_prefixes(template, chat, text)
     if template.end_id is None:
         notes.count("The chat template has no end-of-turn token, so the model cannot learn to stop. Rows affected")
+    rendered = _RenderedChat(template, chat)
+    if dropped := rendered.dropped_text():
+        if not allow_dropped_text:
+            raise BadRecord(
+                f"the model's chat template drops {dropped}. Give another --chat-template, "
+                "or --allow-dropped-text to train without it."
+            )
+        notes.count("Rows of which the chat template drops some text")
 
-    scored = []
-    for turn, (start, end) in zip(answers, spans, strict=True):
+    trained: list[Span] = []
+    for number in answers:
+        turn = chat.messages[number]
         if turn.get("weight") == 0:
             continue
         if not (turn["content"].strip() or turn.get("tool_calls") or turn.get("reasoning_content")):
             notes.count("Empty answers, which are not scored")
             continue
-        if _reasoning(turn) not in text[start:end]:
+        spans = rendered.answer_spans(number, notes)
+        if trained and spans[0][0] < trained[-1][1]:
+            raise _not_found(number)
+        trained += spans
+    return rendered.text, trained
+
+
+def _preformatted(template: Template, chat: Chat) -> tuple[str, list[Span]]:
+    prompt = template.prompt(chat)
+    answers = [turn["content"] for turn in chat.messages[1:] if turn.get("weight") != 0 and turn["content"].strip()]
+    if not answers:
+        return "", []
+    stop = template.layout().stop
+    is_closed = stop and stop in answers[0]
+    text = prompt + answers[0] + ("" if is_closed else template.closing)
+    return text, [(len(prompt), text.rindex(stop) + len(stop) if stop else len(text))]
+
+
+def _not_found(number: int) -> BadRecord:
+    return BadRecord(f"the model's chat template rewrites turn {number + 1} so that its answer cannot be found.")
+
+
+def _marker(turn: int, part: int) -> str:
+    return f"\ufdd1{turn}.{part}\ufdd2"
+
+
+class _RenderedChat:
+    """`answer_spans` may add to `text` what the template leaves out of the last answer."""
+
+    def __init__(self, template: Template, chat: Chat) -> None:
+        self._template = template
+        self._chat = chat
+        self._layout = template.layout(chat.template_kwargs)
+        self.text = template.render(*chat)
+        # Templates read switches from the system turn, and a marker can upset that.
+        if not (self._locate(unmarked_role=None) or self._locate(unmarked_role="system")):
+            raise BadRecord("the model's chat template rewrites the turns so that the answers cannot be found.")
+
+    def dropped_text(self) -> str | None:
+        """Names the first text that is not in the rendering."""
+        found = {(marker.turn, marker.part) for marker in self._markers}
+        for number, part in self._tails:
+            turn = self._chat.messages[number]
+            if (number, part) in found:
+                continue
+            if part == _CONTENT and "tool_calls" in turn:
+                return f"the words beside the call in turn {number + 1}"
+            if part == _CONTENT:
+                return f"turn {number + 1}, the {turn['role']}'s"
+            if part > 1 or turn["content"].strip():  # A lone call may be written without its name.
+                return f"call {part} in turn {number + 1}"
+        return None
+
+    def answer_spans(self, number: int, notes: Notes) -> list[Span]:
+        """One span, or two if the template writes an answer's words after the results of its calls."""
+        turn = self._chat.messages[number]
+        layout = self._layout
+        first = self._first_marker[number]
+        anchor = next((self._markers[i] for i in range(first - 1, -1, -1) if self._markers[i].turn < number), None)
+        start = self._start(number, anchor)
+        following = first
+        while following < len(self._markers) and self._markers[following].turn == number:
+            following += 1
+        limit = self._markers[following].position if following < len(self._markers) else len(self.text)
+        written = self._markers[following - 1].position if following > first else start
+        end = self._end(number, start, written, limit, anchor)
+
+        if number == len(self._chat.messages) - 1:
+            start, end = self._complete_last_answer(number, start, end)
+        reasoning, words = self._split_reasoning(turn)
+        if reasoning not in self.text[start:end]:
             notes.count("Answers whose reasoning the chat template drops, so that it is not trained")
-        scored.append((start, end))
-    return text, scored
+        if self.text.startswith(layout.prefill, start, end):
+            start += len(layout.prefill)
+            if layout.prefill_opens_reasoning and layout.prefill[-1].isspace():
+                start = end - len(self.text[start:end].lstrip())  # One token holds both line breaks.
+        elif layout.prefill_opens_reasoning and number == len(self._chat.messages) - 1 and not reasoning:
+            notes.count("Answers with no reasoning, though the chat template's generation prompt begins some")
 
+        words_end = self._content_ends.get(number, 0)
+        if words_end <= limit:
+            return [(start, end)]
+        words_start = self.text.rfind(words, limit, words_end)
+        if words_start < 0:
+            raise _not_found(number)
+        after = bisect_left(self._markers, words_end + 1, key=lambda marker: marker.position)
+        limit = self._markers[after].position if after < len(self._markers) else len(self.text)
+        return [(start, end), (words_start, self._find([layout.stop], words_end, limit) or words_end)]
 
-def _reasoning(turn: Message) -> str:
-    thought, closed, _ = turn["content"].partition("</think>")
-    return turn.get("reasoning_content", thought.rpartition("<think>")[2] if closed else "").strip()
+    def _locate(self, unmarked_role: str | None) -> bool:
+        """Render with markers. The result is false if they change anything else."""
+        self._tails: dict[tuple[int, int], str] = {}
+        self._marked = [
+            turn if turn["role"] == unmarked_role else self._mark(number, turn)
+            for number, turn in enumerate(self._chat.messages)
+        ]
+        try:
+            pieces = _MARKER.split(self._template.render(self._marked, *self._chat[1:]))
+        except BadRecord:
+            return False
+        if "".join(pieces[::3]) != self.text:
+            return False
+        markers: dict[tuple[int, int], _Marker] = {}
+        position = 0
+        for before, turn, part in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+            position += len(before)
+            key = (int(turn), int(part))
+            tail = self._tails[key]
+            # A call's name may come again in its result.
+            markers.setdefault(key, _Marker(position + len(tail) * self.text.startswith(tail, position), *key))
+        self._markers = list(markers.values())
+        self._content_ends = {marker.turn: marker.position for marker in self._markers if marker.part == _CONTENT}
+        # For each turn, the first marker of it or of a later one. A template may move system turns to the start.
+        self._first_marker: list[int] = []
+        for index, marker in enumerate(self._markers):
+            is_moved = self._chat.messages[marker.turn]["role"] == "system"
+            if not is_moved:
+                self._first_marker += [index] * (marker.turn + 1 - len(self._first_marker))
+        self._first_marker += [len(self._markers)] * (len(self._marked) - len(self._first_marker))
+        return True
 
+    def _mark(self, number: int, turn: Message) -> Message:
+        marked = dict(turn)
+        content = turn["content"]
+        is_answer = turn["role"] == "assistant"
+        if self._split_reasoning(turn)[1] if is_answer else content.strip():
+            end = len(content.rstrip())
+            tag = None if is_answer else _LAST_TAG.search(content, max(0, end - 64), end)
+            cut = tag.start() if tag else end
+            self._tails[number, _CONTENT] = content[cut:end]
+            marked["content"] = content[:cut] + _marker(number, _CONTENT) + content[cut:]
+        if "tool_calls" in turn:
+            marked["tool_calls"] = []
+            for part, call in enumerate(turn["tool_calls"], start=1):
+                self._tails[number, part] = ""
+                function = {**call["function"], "name": call["function"]["name"] + _marker(number, part)}
+                marked["tool_calls"].append({**call, "function": function})
+        return marked
 
-def _between_frames(template: Template, chat: Chat, text: str, answers: list[Message]) -> list[Span] | None:
-    """Render again with a mark for each answer. What surrounds the marks also surrounds the real answers.
+    def _split_reasoning(self, turn: Message) -> tuple[str, str]:
+        """An answer's reasoning, from its own field or from the start of the content, and its words."""
+        opening, closing = _THINK_TAGS
+        content = turn["content"]
+        delimiters = self._layout.reasoning_delimiters
+        if delimiters and delimiters[1].strip() and delimiters[1].strip() in content:
+            opening, closing = delimiters
+        thought, _, words = content.rpartition(closing.strip())
+        inline = thought.partition(closing.strip())[0].rpartition(opening.strip() or "<think>")[2]
+        return turn.get("reasoning_content", inline).strip(), words.strip()
 
-    This takes one more rendering however long the chat is, and holds when the template trims or rewrites answers.
-    """
-    marked = [{"role": "assistant", "content": MARK} if turn["role"] == "assistant" else turn for turn in chat.messages]
-    try:
-        first, *later = template.render(marked, *chat[1:]).split(MARK)
-    except BadRecord:
-        return None
-    first = _without_opening(template, first)
-    if len(later) != len(answers) or not text.startswith(first):
-        return None
+    def _start(self, number: int, anchor: _Marker | None) -> int:
+        """The end of the answer's role header. `anchor` is the last marker before it."""
+        position = anchor.position if anchor else 0
+        role = self._chat.messages[number - 1]["role"]
+        is_adjacent = anchor is not None and anchor.turn == number - 1 and role in ("user", "tool")
+        known = self._layout.headers_after.get(role) if is_adjacent else None
+        if known is not None and self.text.startswith(known, position):
+            return position + len(known)
+        # Some templates head the last answer differently, and some a call.
+        for ending in ([ANSWER], [ANSWER, QUESTION, ANSWER], [{**self._marked[number], "content": MARK}]):
+            header, found, _ = self._after(anchor, [*self._marked[:number], *ending]).partition(MARK)
+            header = self._layout.without_opening(header)
+            if found and self.text.startswith(header, position):
+                if is_adjacent:
+                    self._layout.headers_after[role] = header
+                return position + len(header)
+        # What is left is to render the prompt, of which the text may lack the end.
+        prompt = self._after(anchor, self._marked[:number], generation_prompt=True).removesuffix(self._layout.prefill)
+        if not (prompt and self.text.startswith(prompt, position)):
+            raise _not_found(number)
+        return position + len(prompt)
 
-    spans, start = [], len(first)
-    for number, (turn, frame) in enumerate(zip(answers, later, strict=True), start=1):
-        closing = _closing(template, frame)
-        frame = frame[len(closing) :]
-        if number == len(answers):
-            end = len(text) - len(frame) if text.endswith(frame) else -1
+    def _end(self, number: int, start: int, written: int, limit: int, anchor: _Marker | None) -> int:
+        """The end of the answer's stop token. `written` is its last marker, and `limit` the next turn's first."""
+        layout = self._layout
+        turn = self._chat.messages[number]
+        has_calls = "tool_calls" in turn
+        stop = self._template.call_stop if has_calls else layout.stop
+        if layout.ends_with_next_role and number == len(self._chat.messages) - 1 and stop:
+            self.text += stop
+            return len(self.text)
+        if layout.ends_with_next_role and not has_calls and written > start:
+            token = layout.added_tokens.search(self.text, written, limit)
+            if token:
+                return token.end()
+        # Reasoning may end with the same token as an earlier answer does.
+        stops = [stop, layout.stop, layout.earlier_stop]
+        end = self._find(stops, written, limit) or self._find(stops, start, limit)
+        if end:
+            return end
+        if stop is None and not has_calls and written > start:
+            written += shared_start(turn["content"][len(turn["content"].rstrip()) :], self.text[written:limit])
+            return written + shared_start(layout.closing, self.text[written:limit])
+        position = anchor.position if anchor else 0
+        end = position + shared_header(self._after(anchor, self._marked[: number + 1]), self.text[position:limit])
+        if end <= start:
+            raise _not_found(number)
+        return end
+
+    def _find(self, tokens: list[str | None], start: int, limit: int) -> int | None:
+        """Where the first of these tokens ends."""
+        found = [(self.text.find(token, start, limit), len(token)) for token in set(tokens) if token]
+        return min((position + length for position, length in found if position >= 0), default=None)
+
+    def _after(self, anchor: _Marker | None, messages: list[Message], generation_prompt: bool = False) -> str:
+        """What follows `anchor` when these messages are rendered."""
+        try:
+            text = self._template.render(messages, *self._chat[1:], generation_prompt=generation_prompt)
+        except BadRecord:
+            return ""
+        if anchor:
+            key = (anchor.turn, anchor.part)
+            found = next((m for m in _MARKER.finditer(text) if (int(m[1]), int(m[2])) == key), None)
+            text = text[found.end() :].removeprefix(self._tails[key]) if found else ""
+        return _MARKER.sub("", text)
+
+    def _complete_last_answer(self, number: int, start: int, end: int) -> Span:
+        """Make it what the model would write after the generation prompt, where the template leaves parts out."""
+        layout = self._layout
+        turn = self._chat.messages[number]
+        eos = self._template.eos
+        if eos and self.text[end:].strip() == eos:
+            end = len(self.text.rstrip())
+        reasoning, words = self._split_reasoning(turn)
+        answer = self.text[start:end]
+        words_start = self.text.rfind(words, start, self._content_ends.get(number, start))
+        if reasoning not in answer:
+            block = self._reasoning_block(turn, reasoning, words)
+            if block is None or "tool_calls" in turn:
+                return start, end
+            if not words:
+                words_start = max(start, self.text.rfind(layout.closing, start, end))
+            if words_start < 0:
+                return start, end
+            replaced_end = words_start
+        elif reasoning or layout.prefill_opens_reasoning or self._chat.messages[number - 1]["role"] != "user":
+            return start, end
+        elif layout.prefill.strip() and words_start == start and not answer.startswith(layout.prefill):
+            block = layout.prefill  # An empty reasoning block, which only the generation prompt has.
+            replaced_end = start
         else:
-            frame = _without_opening(template, frame)
-            end = _find_end(text, start, turn["content"].strip(), closing, frame, template)
-        if end < start:
+            return start, end
+        self.text = self.text[:start] + block + self.text[replaced_end:]
+        self._content_ends.pop(number, None)
+        return start, end + len(block) - (replaced_end - start)
+
+    def _reasoning_block(self, turn: Message, reasoning: str, words: str) -> str | None:
+        """None if the model has no way to write reasoning."""
+        layout = self._layout
+        is_inline = "reasoning_content" not in turn
+        if not (layout.reasoning_delimiters or is_inline or self._template.knows_think_tags):
             return None
-        if not (turn["content"] and text.startswith(turn["content"], start)):
-            start += shared_header(template.prefill, text[start:end])
-        spans.append((start, end))
-        start = end + len(frame)
-    return spans
-
-
-def _without_opening(template: Template, frame: str) -> str:
-    return frame.removesuffix(next(filter(frame.endswith, template.openings), ""))
-
-
-def _closing(template: Template, frame: str) -> str:
-    """The start of `frame` that ends the answer before it."""
-    if frame.startswith(template.closing):
-        return template.closing
-    # Some templates end earlier answers with another token than the last.
-    token = re.match(r"\s*<[^<>\s]+>", frame)
-    return token.group() if token and template.end_id is not None else ""
-
-
-def _find_end(text: str, start: int, content: str, closing: str, frame: str, template: Template) -> int:
-    # An answer may quote the turn that follows it, so the search begins after the answer's own words.
-    words = text.find(content, start, start + len(template.openings[0]) + len(content) + 16)
-    after = start if words < 0 else words + len(content)
-    if text.startswith(closing + frame, after):
-        return after + len(closing)
-    return text.find(frame, after)
-
-
-def _by_prefixes(template: Template, chat: Chat, text: str) -> list[Span]:
-    """Render up to each answer and through it. For templates in which a tool call changes the turns around it."""
-    spans: list[Span] = []
-    trailer = template.render([{"role": "user", "content": "?"}, {"role": "assistant", "content": MARK}])
-    trailer = trailer.partition(MARK + template.closing)[2]
-    for number, turn in enumerate(chat.messages):
-        if turn["role"] != "assistant":
-            continue
-        prompt = template.render(chat.messages[:number], *chat[1:], generation_prompt=True)
-        through = template.render(chat.messages[: number + 1], *chat[1:]).removesuffix(trailer)
-        start, end = shared_header(prompt, text), shared_start(through, text)
-        if len(through) - end > len(template.closing) or end < start or (spans and start < spans[-1][1]):
-            raise BadRecord(f"the model's chat template rewrites turn {number + 1} so that its answer cannot be found.")
-        if end < len(through) and (token := re.compile(r"[^<>\s]*>").match(text, end)):
-            end = token.end()  # The two renderings end the answer with different tokens that start alike.
-        spans.append((start, end))
-    return spans
+        opening, closing = layout.reasoning_delimiters or _THINK_TAGS
+        if is_inline and not layout.reasoning_delimiters:
+            content = turn["content"].rstrip()
+            closing = content[content.index(reasoning) + len(reasoning) : len(content) - len(words)]
+        return (layout.prefill if layout.prefill_opens_reasoning else opening) + reasoning + closing

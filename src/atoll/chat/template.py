@@ -1,34 +1,33 @@
-"""A chat template, and what rendering a few probes shows about it. Its source is never parsed."""
+"""A chat template: the one way from a conversation to text and tokens. Its source is never parsed."""
 
 import json
-import os
 import re
 from collections.abc import Mapping
 from datetime import date
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
+
+from tokenizers import Tokenizer
 
 from atoll.chat import rewrite
+from atoll.chat.escaping import ESCAPE, TokenEscaper, literal_tokenizer
+from atoll.chat.layout import ANSWER, MARK, QUESTION, AnswerLayout, shared_header, shared_start, tool_probe
 from atoll.chat.messages import Chat, Message
 from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, Notes
 
-MARK = "\ue000atoll\ue001"
-"""Stands in for an answer. It is made of private-use characters, which no template trims or splits on."""
+__all__ = [
+    "MARK",
+    "Template",
+    "default_template",
+    "fixed_clock",
+    "leading_ids",
+    "prints_date",
+    "shared_header",
+    "shared_start",
+]
 
-_QUESTION = {"role": "user", "content": "Is it raining?"}
-_ANSWER = {"role": "assistant", "content": MARK}
-
-
-def shared_start(first: str, second: str) -> int:
-    return len(os.path.commonprefix([first, second]))  # noqa: RUF071 (characters are meant, not folders)
-
-
-def shared_header(prompt: str, text: str) -> int:
-    """How much of `prompt` starts `text`. Two different tags share nothing, though both begin with "<"."""
-    shared = shared_start(prompt, text)
-    tag = re.compile(r"<[^<>\s]*\Z").search(prompt, max(0, shared - 64), shared)
-    return tag.start() if tag and shared < len(prompt) else shared
+_MAX_LAYOUTS = 64
 
 
 def default_template(tokenizer: Any) -> str:
@@ -48,7 +47,7 @@ def prints_date(tokenizer: Any) -> bool:
     return "strftime_now" in str(tokenizer.chat_template)
 
 
-def _fixed_clock(today: date) -> str:
+def fixed_clock(today: date) -> str:
     """A macro to put before a template, in place of transformers' `strftime_now`. Templates take no functions."""
     directives = [flag + letter for flag in ("", *"-_^0") for letter in "aAbBcCdDeFGhHIjmMpRSTuUVwWxXyYzZ"]
     values = json.dumps({directive: today.strftime(f"%{directive}") for directive in directives})
@@ -67,35 +66,48 @@ def leading_ids(tokenizer: Any) -> list[int]:
     return ids[:1] if ids[:1] == [tokenizer.bos_token_id] else []
 
 
-class Template:
-    """A tokenizer with no template gets the default one here, and is not changed."""
+class _ToolSupport(NamedTuple):
+    """How a template renders calls and their results."""
 
-    openings: list[str]
-    """What may come between the role header and an answer, such as an empty reasoning block. Longest first."""
-    prefill: str
-    """What the generation prompt has after the role header. The model never has to write it."""
-    closing: str
-    """What follows an answer, up to and including the end-of-turn token."""
-    end_id: int | None
-    """The end-of-turn token, if the template has one."""
+    arguments_as_text: bool
+    writes_definitions: bool
+    takes_parallel_calls: bool
+    needs_ids: bool
+    stop: str | None
+
+
+class Template:
+    """A tokenizer with no template gets the default one here, and is not changed.
+
+    `openings`, `prefill` and `closing` are those of `AnswerLayout`, with no template variable set.
+    """
 
     def __init__(self, tokenizer: Any, today: date | None = None) -> None:
         """`today` is the date that the template prints. By default it reads the clock each time."""
         self._tokenizer = tokenizer
-        self._clock = _fixed_clock(today) if today and prints_date(tokenizer) else None
+        self._clock = fixed_clock(today) if today and prints_date(tokenizer) else None
         self._source = None if tokenizer.chat_template else default_template(tokenizer)
+        self._layouts: dict[str, AnswerLayout] = {}
+        added = {id: token for id, token in tokenizer.added_tokens_decoder.items() if token.content.strip()}
+        self._added_ids = {token.content: id for id, token in added.items()}
+        self._special_tokens = {token.content for token in added.values() if token.special}
+        longest_first = sorted(self._added_ids, key=len, reverse=True)
+        self._added_tokens = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+        self.bos: str = tokenizer.bos_token if leading_ids(tokenizer) else ""
+        self.eos: str = tokenizer.eos_token or ""
+        self._takes_only_parts = False
+        if MARK not in self._probe(Chat([QUESTION, ANSWER], [])):
+            self._takes_only_parts = True  # As the templates of some multimodal models do.
+            self._takes_only_parts = MARK in self._probe(Chat([QUESTION, ANSWER], []))
         try:
-            before, found, after = self.render([_QUESTION, _ANSWER]).partition(MARK)
-            prompt = self.render([_QUESTION], generation_prompt=True)
-            has_header = prompt != self.render([_QUESTION])
+            layout = self.layout()
         except BadRecord as error:
             raise UserError(f"With one question and its answer, {error}") from None
-        if not found:
-            raise UserError("The model's chat template leaves out the assistant's answer. Use another template.")
-        if not has_header and before[shared_start(prompt, before) :].strip():
-            prompt = before  # The template ignores the generation prompt, so all before the answer is the header.
-        self.openings, self.prefill = self._split_header(prompt, before)
-        self.closing, self.end_id = self._split_closing(after)
+        self.openings = layout.openings
+        self.prefill = layout.prefill
+        self.closing = layout.closing
+        self.end_id = self._added_ids.get(layout.stop or "")
+        """The end-of-turn token, if the template has one."""
 
     def render(
         self,
@@ -106,11 +118,14 @@ class Template:
         generation_prompt: bool = False,
         continue_final_message: bool = False,
     ) -> str:
+        """The template's own text for exactly these messages. A user's conversation goes through `adapt` first."""
+        if self._takes_only_parts:
+            messages = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in messages]
         try:
             source = self._source
             if self._clock:
                 source = self._clock + self._tokenizer.get_chat_template(tools=tools or None)
-            return self._tokenizer.apply_chat_template(
+            text = self._tokenizer.apply_chat_template(
                 messages,
                 tools=tools or None,
                 chat_template=source,
@@ -121,50 +136,135 @@ class Template:
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRecord(f"the model's chat template refuses the conversation: {error}") from None
+        # A template that prints a dict, or JSON in ASCII, spells the escape out.
+        return re.sub(r"(?<=[^\\])\\ufdd0", ESCAPE, text) if "\\ufdd0" in text else text
 
     def prompt(self, chat: Chat, *, add_generation_prompt: bool = True, continue_final_message: bool = False) -> str:
-        """The text after which the model answers. It has the BOS, so the tokenizer must not add another.
+        """The text after which the model answers, for `encode`. It has the BOS.
 
         With `continue_final_message` it ends inside the last turn, and has no generation prompt.
         """
+        if chat.messages and chat.messages[0].get("preformatted"):
+            return self.with_bos(chat.messages[0]["content"])
         return self.render(
             *self.adapt(chat, Notes()),
             generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
         )
 
+    def encode(self, text: str) -> list[int]:
+        """The tokens of a rendered conversation. What `adapt` has escaped stays text."""
+        if ESCAPE not in text:
+            return self._tokenizer.encode(text, add_special_tokens=False)
+        if not hasattr(self._tokenizer, "backend_tokenizer"):
+            return [id for piece in text.split(ESCAPE) for id in self.encode(piece)]
+        return self._literal_tokenizer.encode(text, add_special_tokens=False).ids
+
+    def with_bos(self, text: str) -> str:
+        """Text that is already in the template's markup, with the BOS if the template writes one."""
+        if self.bos and self._probe(Chat([QUESTION], [])).startswith(self.bos):
+            return self.bos + text.removeprefix(self.bos)
+        return text
+
     def adapt(self, chat: Chat, notes: Notes) -> Chat:
-        """The same conversation, in a form of which the template loses nothing."""
+        """The same conversation, escaped, and in a form of which the template loses as little as possible."""
         if self._source:
             notes.count("The tokenizer has no chat template. Rows written with a plain default one")
+        escaped = self._escape(chat)
+        notes.count("Rows whose text spells a special token, which stays plain text", escaped != chat)
+        chat = escaped
         if rewrite.uses_tools(chat):
-            if self._tool_arguments is None:
-                notes.count("The chat template cannot render tools. Rows with them written as Hermes <tool_call> text")
-                chat = rewrite.inline_tools(chat)
-            elif self._tool_arguments is str:
-                chat = rewrite.arguments_as_text(chat)
-        if any(turn["role"] == "system" for turn in chat.messages) and not self._takes_system:
+            chat = self._adapt_tools(chat, notes)
+        system_turns = [number for number, turn in enumerate(chat.messages) if turn["role"] == "system"]
+        if system_turns and not self._takes_system:
             notes.count("The chat template has no system turn. Rows with that text moved into the user's turn")
             chat = rewrite.fold_system(chat)
+        elif any(system_turns) and not self._takes_later_system:
+            notes.count("The chat template takes one system turn. Rows with later ones moved into a neighbouring turn")
+            chat = rewrite.fold_later_system(chat)
         return chat
 
-    def _split_header(self, prompt: str, before: str) -> tuple[list[str], str]:
-        """The role header is what the generation prompt shares with a last, an earlier and a reasoned answer."""
-        earlier = self._probe(Chat([_QUESTION, _ANSWER, _QUESTION, _ANSWER], [])).partition(MARK)[0]
-        reasoned = self._probe(Chat([_QUESTION, {**_ANSWER, "reasoning_content": MARK}], [])).partition(MARK)[0]
-        asked = "".join(before.partition(_QUESTION["content"])[:2])
-        starts = [before, *(start for start in (earlier, reasoned) if start.startswith(asked))]
-        header_end = min(shared_header(prompt, start) for start in starts)
-        return sorted((start[header_end:] for start in starts), key=len, reverse=True), prompt[header_end:]
+    def escape(self, value: Any, role: str) -> Any:
+        """Text, or a JSON value, in which nothing can end the turn of this role."""
+        return self._escapers[role if role in self._escapers else "user"].escape(value)
 
-    def _split_closing(self, after: str) -> tuple[str, int | None]:
-        added = self._tokenizer.added_tokens_decoder.items()
-        ends = [(after.find(token.content), -len(token.content), id) for id, token in added if token.content.strip()]
-        first = min((end for end in ends if end[0] >= 0), default=None)
-        if first is None:
-            return after, None
-        position, negative_length, id = first
-        return after[: position - negative_length], id
+    def layout(self, template_kwargs: Mapping[str, Any] | None = None) -> AnswerLayout:
+        key = json.dumps(dict(template_kwargs)) if template_kwargs else ""
+        if key not in self._layouts:
+            if len(self._layouts) >= _MAX_LAYOUTS:
+                self._layouts = {"": self._layouts[""]}
+
+            def render(messages: list[Message], tools: Any = None, variables: Any = None, **options: bool) -> str:
+                return self.render(messages, tools, {**(template_kwargs or {}), **(variables or {})}, **options)
+
+            self._layouts[key] = AnswerLayout(render, self._added_tokens)
+        return self._layouts[key]
+
+    @property
+    def call_stop(self) -> str | None:
+        """The token that ends a turn of tool calls."""
+        return self._tool_support.stop if self._tool_support else self.layout().stop
+
+    @property
+    def stop_ids(self) -> list[int]:
+        """The tokens with which the model is taught to end an answer, and a turn of calls."""
+        return [self._added_ids[stop] for stop in dict.fromkeys([self.layout().stop, self.call_stop]) if stop]
+
+    @property
+    def knows_think_tags(self) -> bool:
+        return "think>" in str(self._tokenizer.chat_template)
+
+    @cached_property
+    def turn_tokens(self) -> set[str]:
+        """The added tokens that begin and end turns, special or not."""
+        plain = [QUESTION, ANSWER, QUESTION, ANSWER]
+        with_system = [{"role": "system", "content": "probe_system"}, *plain]
+        text = self._probe(Chat(plain, [])) + self._probe(Chat(with_system, []))
+        tokens = {*self._added_tokens.findall(text), self.call_stop, self.eos}
+        # Answers write these themselves, and prompts mention them.
+        return {token for token in tokens if token and not re.search("think|thought", token.lower())}
+
+    @cached_property
+    def _escapers(self) -> dict[str, TokenEscaper]:
+        """An answer may hold special tokens, such as a call's. A tool's result must not even close its own tag."""
+        control = self.turn_tokens | self._special_tokens
+        source = str(self._tokenizer.chat_template)
+        return {
+            "assistant": TokenEscaper(self.turn_tokens),
+            "user": TokenEscaper(control),
+            "tool": TokenEscaper(control | {token for token in self._added_ids if token in source}),
+        }
+
+    @cached_property
+    def _literal_tokenizer(self) -> Tokenizer:
+        return literal_tokenizer(self._tokenizer.backend_tokenizer.to_str())
+
+    def _escape(self, chat: Chat) -> Chat:
+        messages = []
+        for turn in chat.messages:
+            escaped = dict(turn)
+            for key in turn.keys() - {"role"}:
+                escaped[key] = self.escape(turn[key], "user" if key == "tool_calls" else turn["role"])
+            messages.append(escaped)
+        return Chat(messages, self.escape(chat.tools, "user"), self.escape(dict(chat.template_kwargs), "user"))
+
+    def _adapt_tools(self, chat: Chat, notes: Notes) -> Chat:
+        support = self._tool_support
+        if support is None:
+            notes.count("The chat template cannot render tools. Rows with them written as Hermes <tool_call> text")
+            return rewrite.inline_tools(chat)
+        if support.needs_ids:
+            chat = rewrite.number_calls(chat)
+        if not support.takes_parallel_calls:
+            sequential = rewrite.one_call_per_turn(chat)
+            notes.count(
+                "The chat template takes one call in a turn. Rows with calls made one by one", sequential != chat
+            )
+            chat = sequential
+        if chat.tools and not support.writes_definitions:
+            notes.count("The chat template does not list tools. Rows with them listed in the system turn")
+            chat = rewrite.inline_definitions(chat)
+        return rewrite.arguments_as_text(chat) if support.arguments_as_text else chat
 
     def _probe(self, chat: Chat) -> str:
         try:
@@ -172,29 +272,56 @@ class Template:
         except BadRecord:
             return ""
 
-    @cached_property
-    def _takes_system(self) -> bool:
-        return "probe_system" in self._probe(
-            Chat([{"role": "system", "content": "probe_system"}, _QUESTION, _ANSWER], [])
-        )
+    def _keeps_system_turns(self, messages: list[Message | None]) -> bool:
+        """Each None stands for a system turn."""
+        turns = [turn or {"role": "system", "content": f"probe_system{n}"} for n, turn in enumerate(messages)]
+        text = self._probe(Chat(turns, []))
+        return all(turn["content"] in text for turn in turns)
+
+    def _heads_later_calls(self, probe: Chat) -> bool:
+        """Whether a call in a second exchange has the role header, as that in the first has."""
+        text = self._probe(probe._replace(messages=probe.messages * 2))
+        first = text.partition(QUESTION["content"])[2]
+        last = text.rpartition(QUESTION["content"])[2]
+        header = self.layout().header
+        return last.startswith(header) or not first.startswith(header)
 
     @cached_property
-    def _tool_arguments(self) -> type | None:
-        """The type in which the template wants a call's arguments, or None if it loses any part of tool use."""
-        parameters = {"type": "object", "properties": {"city": {"type": "string", "description": "A city."}}}
-        tool = {"name": "weather", "description": "probe_tool", "parameters": {**parameters, "required": ["city"]}}
-        function = {"name": "weather", "arguments": {"city": "probe_call"}}
-        call = {"id": "call00001", "type": "function", "function": function}
-        messages: list[Message] = [
-            _QUESTION,
-            {"role": "assistant", "content": "", "tool_calls": [call]},
-            {"role": "tool", "content": "probe_result", "name": "weather", "tool_call_id": "call00001"},
-            _ANSWER,
-        ]
-        chat = Chat(messages, [{"type": "function", "function": tool}])
-        for kind, probe in ((dict, chat), (str, rewrite.arguments_as_text(chat))):
-            text = self._probe(probe)
-            mangled = "'probe_call'" in text or '\\"probe_call' in text
-            if not mangled and all(word in text for word in ("probe_tool", "probe_call", "probe_result")):
-                return kind
+    def _takes_system(self) -> bool:
+        return self._keeps_system_turns([None, QUESTION, ANSWER])
+
+    @cached_property
+    def _takes_later_system(self) -> bool:
+        return self._keeps_system_turns([None, None, QUESTION, ANSWER, None, QUESTION, ANSWER])
+
+    @cached_property
+    def _tool_support(self) -> _ToolSupport | None:
+        """None if the template loses a call or a result, or does not end a call."""
+        for as_text in (False, True):
+            one, two = (rewrite.arguments_as_text(tool_probe(n)) if as_text else tool_probe(n) for n in (1, 2))
+            text = self._probe(one)
+            is_mangled = "{'city': 'probe_call0'}" in text or '\\"probe_call' in text
+            if is_mangled or "probe_call0" not in text or "probe_result0" not in text:
+                continue
+            stop = self.layout().call_stop(one)
+            if stop is None and self.layout().stop is not None:
+                continue
+            if not self._heads_later_calls(one):
+                continue
+            parallel = self._probe(two)
+            question, calling, result, answer = one.messages
+            calls = [{key: call[key] for key in ("type", "function")} for call in calling["tool_calls"]]
+            without_ids = [
+                question,
+                calling | {"tool_calls": calls},
+                {"role": "tool", "content": result["content"]},
+                answer,
+            ]
+            return _ToolSupport(
+                arguments_as_text=as_text,
+                writes_definitions="probe_tool" in text,
+                takes_parallel_calls=all(f"probe_{kind}{n}" in parallel for kind in ("call", "result") for n in (0, 1)),
+                needs_ids=not self._probe(Chat(without_ids, one.tools)),
+                stop=stop,
+            )
         return None

@@ -18,12 +18,12 @@ def ensure_template(tokenizer: Any) -> str | None:
 
 
 def end_of_turn_ids(tokenizer: Any) -> list[int]:
-    """The token with which the template ends an answer. The list is empty if the template has none."""
-    end_id = Template(tokenizer).end_id
-    return [] if end_id is None else [end_id]
+    """The tokens with which the template ends an answer and a turn of calls. It may have none."""
+    return Template(tokenizer).stop_ids
 
 
 def prompt_ids(tokenizer: Any, messages: Sequence[Any], tools: Sequence[Any] | None = None) -> list[int]:
     """The ids after which the model answers `messages`, read and rendered as they are in training."""
-    text = Template(tokenizer).prompt(Chat(read_turns(list(messages), "messages"), read_tools(list(tools or []))))
-    return tokenizer.encode(text, add_special_tokens=False)
+    template = Template(tokenizer)
+    chat = Chat(read_turns(list(messages), "messages"), read_tools(list(tools or [])))
+    return template.encode(template.prompt(chat))

@@ -4,13 +4,14 @@ import json
 import re
 from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Iterable
-from functools import partial
+from functools import cached_property, partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 from tokenizers import Encoding, Tokenizer
 
+from atoll.chat.escaping import ESCAPE, literal_tokenizer
 from atoll.chat.loss_mask import Span
 from atoll.chat.template import leading_ids
 from atoll.core.errors import UserError
@@ -39,10 +40,11 @@ class Encoder:
     def __init__(self, tokenizer: Any, definition: str, seq_len: int, drop: bool, emit: Callable[[Row], None]) -> None:
         self.rows_cut = self.rows_dropped = self.rows_unscored = 0
         self._backend = Tokenizer.from_str(definition)
+        self._definition = definition
         self._bos = leading_ids(tokenizer)
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         self._seq_len, self._drop, self._emit = seq_len, drop, emit
-        self._waiting: list[tuple[str, Callable[[Encoding], None]]] = []
+        self._waiting: list[tuple[str, bool, Callable[[Encoding], None]]] = []
         self._waiting_chars = 0
         self._window: list[int] = []
 
@@ -54,7 +56,7 @@ class Encoder:
         chars = PIECE_CHARS + 8 * self._seq_len
         while chars < len(text) and len(self._backend.encode(text[:chars])) < 2 * self._seq_len:
             chars *= 4
-        self._queue(text[:chars], partial(self._chat_row, answers))
+        self._queue(text[:chars], partial(self._chat_row, answers), is_escaped=ESCAPE in text)
 
     def add_document(self, blocks: Iterable[str], ends_in_eos: bool) -> None:
         """A long document is tokenised in pieces, each behind a little of the text before it."""
@@ -73,12 +75,16 @@ class Encoder:
 
     def flush(self) -> None:
         waiting, self._waiting, self._waiting_chars = self._waiting, [], 0
-        encodings = self._backend.encode_batch([text for text, _ in waiting], add_special_tokens=False)
-        for (_, use), encoding in zip(waiting, encodings, strict=True):
-            use(encoding)
+        encodings = self._backend.encode_batch([text for text, _, _ in waiting], add_special_tokens=False)
+        for (text, is_escaped, use), encoding in zip(waiting, encodings, strict=True):
+            use(self._literal_backend.encode(text, add_special_tokens=False) if is_escaped else encoding)
 
-    def _queue(self, text: str, use: Callable[[Encoding], None]) -> None:
-        self._waiting.append((text, use))
+    @cached_property
+    def _literal_backend(self) -> Tokenizer:
+        return literal_tokenizer(self._definition)
+
+    def _queue(self, text: str, use: Callable[[Encoding], None], is_escaped: bool = False) -> None:
+        self._waiting.append((text, is_escaped, use))
         self._waiting_chars += len(text)
         if self._waiting_chars >= _BATCH_CHARS or len(self._waiting) >= _BATCH_TEXTS:
             self.flush()

@@ -13,6 +13,8 @@ from typing import Any, Literal
 from filelock import FileLock
 
 from atoll.chat.loss_mask import render_with_answers
+from atoll.chat.messages import Chat
+from atoll.chat.preformatted import mark_preformatted
 from atoll.chat.template import Template, leading_ids, prints_date
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
@@ -29,7 +31,7 @@ from atoll.data.writer import CorpusWriter
 
 __all__ = ["BUILTIN", "BUILTIN_EVAL", "Reading", "days_prepared", "prepare", "seq_len_for_whole_chats"]
 
-_RULES_VERSION = 2
+_RULES_VERSION = 3
 """Raise this whenever the same input would give other rows, so that no cache holds the old ones."""
 
 
@@ -42,6 +44,8 @@ class Reading:
     """What happens to a conversation of more than `seq_len` tokens."""
     today: date = field(default_factory=date.today)
     """For a chat template that prints the date."""
+    allow_dropped_text: bool = False
+    """Whether a conversation is kept though the chat template drops some of its text."""
 
     def __post_init__(self) -> None:
         if self.seq_len < 2:
@@ -130,7 +134,13 @@ class _Preparation:
             [VERSION, _RULES_VERSION],
             [[part.content_id for part in self._parts], self._notes.sentences()],
             [self._definition, tokenizer.special_tokens_map, leading_ids(tokenizer), tokenizer.chat_template],
-            [reading.seq_len, self._columns.renames, self._columns.left_out, reading.overlong],
+            [
+                reading.seq_len,
+                self._columns.renames,
+                self._columns.left_out,
+                reading.overlong,
+                reading.allow_dropped_text,
+            ],
         ]
         if prints_date(tokenizer):
             inputs.append([reading.today])
@@ -172,10 +182,15 @@ class _Preparation:
                 if isinstance(content, str):
                     encoder.add_document([content], ends_in_eos=True)
                 else:
-                    encoder.add_chat(*render_with_answers(self._template, content, self._notes))
+                    self._add_chat(content, encoder, is_pair="/" in format)
             except BadRecord as error:
                 raise UserError(f"{place}: {error}") from None
             self._check_overlong(encoder)
+
+    def _add_chat(self, chat: Chat, encoder: Encoder, is_pair: bool) -> None:
+        if is_pair:
+            chat = mark_preformatted(self._template, chat)
+        encoder.add_chat(*render_with_answers(self._template, chat, self._notes, self._reading.allow_dropped_text))
 
     def _check_overlong(self, encoder: Encoder) -> None:
         if self._stop_if_overlong and (encoder.rows_cut or encoder.rows_dropped):

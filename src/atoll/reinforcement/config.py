@@ -26,6 +26,8 @@ class RlConfig:
     """The run's folder. Run again with the same one to resume. By default, a folder under runs/."""
     columns: Text | None = None
     """Your names for the columns, such as prompt=problem,answer=solution."""
+    chat_template: Text | None = None
+    """A chat template to use in place of the model's: a Jinja file, or another model's name or folder."""
     template_date: Day | None = None
     """The date that the chat template prints, if it prints one, as YYYY-MM-DD. By default, the day the run started."""
     chat: bool = True

@@ -15,7 +15,7 @@ from atoll.core.values import is_blank, plain_name
 from atoll.data.corpus import Corpus, Stats
 from atoll.data.extra_columns import LEAVE_OUT
 from atoll.serving.language import Language, TooLong
-from atoll.serving.prompts import COLUMNS, content_of, read_records
+from atoll.serving.prompts import COLUMNS, content_of, read_records, without_double_markup
 
 Row = dict[str, Any]
 
@@ -104,6 +104,8 @@ def _question(place: str, fields: Row, asking: Asking) -> Question:
     content, answer, _ = content_of(
         {k: v for k, v in fields.items() if plain_name(k) not in hidden} | renamed, asking.as_chat
     )
+    if not asking.tools:
+        content = without_double_markup(content, [*fields, *renamed], language)
     row = plain | fields | renamed
     if answer is not None and is_blank(row.get("answer")):
         row["answer"] = answer

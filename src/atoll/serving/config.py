@@ -21,6 +21,8 @@ class EngineConfig:
 
     model: Text | None = None
     """A hub name, a folder, a run or a peft adapter."""
+    chat_template: Text | None = None
+    """A chat template to use in place of the model's: a Jinja file, or another model's name or folder."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
     """auto is bfloat16 where the device has it natively."""
     quantize: Literal["int8"] | None = None

@@ -1,9 +1,9 @@
 """All that serving needs of a model but its weights: prompts to tokens, where answers end, and how long both may be."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from datetime import date
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from atoll.chat.messages import Chat
 from atoll.chat.template import Template, leading_ids
 from atoll.core.errors import UserError
 from atoll.models import source
+from atoll.models.chat_template import read_chat_template
 from atoll.models.context import context_length
 from atoll.serving.config import EngineConfig
 from atoll.serving.generation_config import read_generation_config
@@ -36,6 +37,8 @@ class Language:
         source.quiet_libraries()
         self.folder, self.model_config = folder, source.load_config(folder, config.trust_remote_code)
         self.tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
+        if config.chat_template:
+            self.tokenizer.chat_template = read_chat_template(config.chat_template, config.trust_remote_code)
         text, saved = self.model_config.get_text_config(), read_generation_config(folder)
         self.vocabulary: int = text.vocab_size
         self.context = _context(config, self.model_config)
@@ -58,7 +61,7 @@ class Language:
 
     @cached_property
     def chat_stop_ids(self) -> list[int]:
-        return list(dict.fromkeys(i for i in [*self.stop_ids, self.template.end_id] if i is not None))
+        return list(dict.fromkeys([*self.stop_ids, *self.template.stop_ids]))
 
     @cached_property
     def grammars(self) -> Grammars:
@@ -75,7 +78,7 @@ class Language:
         prompt = self.template.prompt(
             chat, add_generation_prompt=add_generation_prompt, continue_final_message=continue_final_message
         )
-        return self.checked(self._encode(prompt + opening))
+        return self.checked(self._encode(prompt + opening, self.template.encode))
 
     def checked(self, ids: list[int]) -> list[int]:
         if not ids:
@@ -97,14 +100,15 @@ class Language:
             self._spellings[token] = raw or text.encode()
         return self._spellings[token]
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, text: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:
         """Tokenising takes a hundred times a text's memory, so one that is far too long is refused by its start."""
+        encode = encode or partial(self.tokenizer.encode, add_special_tokens=False)
         size = 1 << 16
         while size < len(text):
-            if (count := len(self.tokenizer.encode(text[:size], add_special_tokens=False))) > 2 * self.context:
+            if (count := len(encode(text[:size]))) > 2 * self.context:
                 raise TooLong(f"about {count * len(text) // size}", self.context)
             size *= 4
-        return self.tokenizer.encode(text, add_special_tokens=False)
+        return encode(text)
 
 
 def _raw_bytes(piece: str) -> bytes | None:

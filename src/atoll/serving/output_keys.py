@@ -5,12 +5,14 @@ Keys are stored, so what goes into them must stay as it is. Version 1 read fewer
 """
 
 import hashlib
+from datetime import date
 from functools import cached_property
 from typing import Any
 
 import msgspec
 
 from atoll.chat.messages import Chat
+from atoll.chat.rules_v1 import TemplateV1
 from atoll.core.errors import UserError
 from atoll.core.files import remembered_sha256
 from atoll.core.records import Notes
@@ -30,6 +32,7 @@ class OutputKeys:
     def __init__(self, config: GenerateConfig, language: Language, dtype_name: str) -> None:
         self._config = config
         self._language = language
+        self._v1_templates: dict[date | None, TemplateV1] = {}
         files = [language.folder / "config.json", *source.weight_files(language.folder)]
         model = [remembered_sha256(path) for path in files]
         self._shared = [model, dtype_name, config.seed, config.quantize, config.top_pages, config.stop]
@@ -45,30 +48,31 @@ class OutputKeys:
         if content is None:
             return None
         try:
-            if isinstance(content, Chat):
-                text = language.template.prompt(content)
-                ids = language.tokenizer.encode(text, add_special_tokens=False)
-            else:
-                ids = language.text_ids(content)
+            ids = language.text_ids(content) if isinstance(content, str) else self._v1_template().prompt_ids(content)
         except UserError:
             return None
         max_tokens = min(config.max_tokens or _V1_MAX_TOKENS, language.context - len(ids))
-        for stop_ids in self._v1_stop_ids(content):
-            if key == self._digest([ids, max_tokens, config.temperature or 0.0, *self._v1_defaults, stop_ids]):
-                return ids
-        return None
+        settings = [max_tokens, config.temperature or 0.0, *self._v1_defaults, self._v1_stop_ids(content)]
+        return ids if key == self._digest([ids, *settings]) else None
 
     def v1_content(self, index: int) -> str | Chat | None:
         return self._v1_contents[index] if 0 <= index < len(self._v1_contents) else None
 
-    def _v1_stop_ids(self, content: str | Chat) -> list[list[int]]:
+    def _v1_stop_ids(self, content: str | Chat) -> list[int]:
         """For a chat it added the token after an answer, which it did not find in every template."""
         own = self._language.stop_ids
         if self._config.ignore_eos:
-            return [[]]
+            return []
         if isinstance(content, str):
-            return [own]
-        return [list(dict.fromkeys([*own, token])) for token in self._language.chat_stop_ids] or [own]
+            return own
+        return list(dict.fromkeys(token for token in [*own, self._v1_template().end_id] if token is not None))
+
+    def _v1_template(self) -> TemplateV1:
+        language = self._language
+        if language.today not in self._v1_templates:
+            uses_default = source.has_only_processor_template(language.folder) and not self._config.chat_template
+            self._v1_templates[language.today] = TemplateV1(language.tokenizer, language.today, uses_default)
+        return self._v1_templates[language.today]
 
     @cached_property
     def _v1_defaults(self) -> list[Any]:

@@ -7,6 +7,7 @@ from itertools import chain
 from typing import Any
 
 from atoll.chat.messages import Chat
+from atoll.chat.preformatted import mark_preformatted
 from atoll.core.errors import UserError
 from atoll.core.records import MAX_RECORD_CHARS, Notes, Record, too_large
 from atoll.core.values import plain_name
@@ -14,7 +15,8 @@ from atoll.data.schemas import Columns
 from atoll.data.sources import find_parts
 from atoll.serving.language import Language
 
-COLUMNS = ("messages", "conversations", "conversation", "prompt", "question", "instruction", "text")
+_TURNS = ("messages", "conversations", "conversation")
+COLUMNS = (*_TURNS, "prompt", "question", "instruction", "text")
 _USUAL_COLUMNS = Columns({})
 
 
@@ -41,6 +43,7 @@ def read_prompts(
             notes.count("Rows whose last turn is an answer, which the model is asked to give anew", answer is not None)
             for name in unread:
                 notes.ignore_column(name)
+            content = without_double_markup(content, [*record.fields, *columns.renames], language)
             ids = language.chat_ids(content) if isinstance(content, Chat) else language.text_ids(content)
         except UserError as error:
             raise UserError(f"{record.place}: {error}") from None
@@ -48,6 +51,13 @@ def read_prompts(
     if not prompts:
         raise UserError(f"{source} has no prompts.")
     return prompts
+
+
+def without_double_markup(content: str | Chat, column_names: Collection[str], language: Language) -> str | Chat:
+    """As in training, a pair's prompt that is already in the chat template's markup is not wrapped again."""
+    if isinstance(content, str) or any(plain_name(name) in _TURNS for name in column_names):
+        return content
+    return mark_preformatted(language.template, content)
 
 
 def read_records(source: str, notes: Notes, columns: Collection[str] = COLUMNS) -> Iterator[Record]:

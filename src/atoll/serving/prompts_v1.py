@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from atoll.chat.messages import Chat, read_tools, read_turns
+from atoll.chat.messages import Chat, read_tools
+from atoll.chat.rules_v1 import read_turns_v1
 from atoll.core.errors import UserError
 from atoll.core.values import as_text, is_blank, plain_name
 
@@ -21,7 +22,7 @@ def content_v1(fields: dict[str, Any], as_chat: bool) -> tuple[str | Chat, str |
     if column is None:
         raise UserError("the row has no prompt.")
     if column in _TURNS or isinstance(given[column], list):
-        turns = read_turns(given[column], column)
+        turns = read_turns_v1(given[column])
     else:
         text = "\n\n".join(as_text(given[name], name) for name in (column, "input") if name in given)
         if not (as_chat or column in _QUESTIONS or "system" in plain or "tools" in plain):

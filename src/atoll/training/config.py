@@ -49,6 +49,10 @@ class EvalConfig:
     context and the memory; 256 without --data."""
     overlong: Literal["cut", "drop"] = "cut"
     """What happens to a conversation that is longer."""
+    chat_template: Text | None = None
+    """A chat template to use in place of the model's: a Jinja file, or another model's name or folder."""
+    allow_dropped_text: bool = False
+    """Keep conversations of which the chat template drops text, such as the words beside a tool call."""
     template_date: Day | None = None
     """The date that the chat template prints, if it prints one, as YYYY-MM-DD. By default, the day the run started."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"
@@ -259,7 +263,7 @@ class TrainConfig(EvalConfig):
 
     def _check_urls(self) -> None:
         for option, value in vars(self).items():
-            if isinstance(value, str | tuple) and option != "sample":
+            if isinstance(value, str | tuple) and option not in ("sample", "chat_template"):
                 for text in listed(value):
                     refuse_secret(flag(option), text)
         refuse_mistyped("--store", self.store or "")

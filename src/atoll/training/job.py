@@ -20,9 +20,11 @@ from atoll.data.corpus import Corpus
 from atoll.data.holdout import HoldoutSplit, sample_holdout
 from atoll.data.order import Order
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare, seq_len_for_whole_chats
+from atoll.data.rules_v1 import fingerprint_v1
 from atoll.data.sources import local_path
 from atoll.data.splits import Purpose
 from atoll.models import hub, source
+from atoll.models.chat_template import read_chat_template
 from atoll.models.context import context_length
 from atoll.models.ladder import ladder_layers
 from atoll.models.ladder_conversion import convert
@@ -50,7 +52,7 @@ FLEET_OPTIONS = (
     *zo_options.OPTIONS,
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
     *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep", "set_aside", "ladder"),
-    *("balance", "template_date", "holdout_split"),
+    *("balance", "template_date", "holdout_split", "chat_template", "allow_dropped_text"),
 )
 """The options that all islands share. The others are each machine's own business."""
 SITE_OPTIONS = ("data", "eval_data", "columns", "holdout")
@@ -91,6 +93,11 @@ class Inputs:
             )
         return corpus
 
+    def fingerprint_v1(self, data: str | Sequence[str]) -> str:
+        """What version 1 of the tokenization rules made of `data`."""
+        uses_default_template = source.has_only_processor_template(self.folder)
+        return fingerprint_v1(listed(data), self.tokenizer, self.reading, uses_default_template)
+
 
 def _num_positions(model_config: Any) -> int:
     return context_length(model_config) or 2**24
@@ -111,13 +118,15 @@ def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = 
         # After the tokenizer, whose class can depend on the model's type.
         folder = convert(folder, model_config, config.ladder)
         model_config = source.load_config(folder, config.trust_remote_code)
+    if config.chat_template:
+        tokenizer.chat_template = read_chat_template(config.chat_template, config.trust_remote_code)
     note = ensure_template(tokenizer)
     limit = _num_positions(model_config)
     if (config.seq_len or 0) > limit:
         raise UserError(f"--seq-len is {config.seq_len}, but the model has only {limit} positions.")
     seq_len = config.seq_len or min(USUAL_SEQ_LEN if config.data else _BUILTIN_SEQ_LEN, limit)
     today = date.fromisoformat(config.template_date) if config.template_date else date.today()
-    reading = Reading(seq_len, config.column_names(), config.overlong, today)
+    reading = Reading(seq_len, config.column_names(), config.overlong, today, config.allow_dropped_text)
     return Inputs(folder, model_config, tokenizer, reading, [note] if note else [])
 
 
@@ -153,6 +162,8 @@ class Job:
     """Among the islands of this machine. At a federated site, each takes the rows in its own order."""
     federation: str | None = None
     """At a site that has joined, the name that the first site's data gave the run."""
+    recorded_identity: dict[str, Any] | None = field(default=None, kw_only=True)
+    """That of the run which this job continues. If its tokens have been corrected since, it still names the first."""
 
     @cached_property
     def variants(self) -> dict[str, "Job"]:
@@ -234,6 +245,16 @@ class Job:
     @property
     def identity(self) -> dict[str, Any]:
         """What makes two runs the same run. The length, the islands and the exchange may change on resuming."""
+        recorded = self.recorded_identity or {}
+        return self.current_identity | {key: recorded[key] for key in ("data", "holdout") if key in recorded}
+
+    @property
+    def has_corrected_tokens(self) -> bool:
+        return self.identity["data"] != self.current_identity["data"]
+
+    @property
+    def current_identity(self) -> dict[str, Any]:
+        """That of a run which starts now."""
         recipe = {name: getattr(self.config, name) for name in _RECIPE}
         data = {"data": self.corpus.fingerprint[:16], "holdout": len(self.corpus) - self.num_rows}
         if self.is_federated:
@@ -244,7 +265,8 @@ class Job:
         sweep = {"sweep": " ".join(self.variants)} if self.config.sweep else {}
         ladder = {"ladder": self.config.ladder} if self.config.ladder else {}
         zo = {name: getattr(self.config, name) for name in _ZO_RECIPE if self.config.optimizer == "zo"}
-        return {"model": self.model_id, **recipe, **data, **sweep, **ladder, **zo}
+        template = {"chat_template": f"{derive(self.config.chat_template):x}"} if self.config.chat_template else {}
+        return {"model": self.model_id, **recipe, **template, **data, **sweep, **ladder, **zo}
 
     @property
     def key(self) -> str:
@@ -261,7 +283,8 @@ class Job:
             *["zo_parallel"] * (self.config.optimizer == "zo"),
         )
         held_out = self.eval_corpus.fingerprint if self.eval_corpus and not self.is_federated else ""
-        shared = [sorted(self.identity.items()), self.steps, self.config.epochs, held_out]
+        tokens = "" if self.is_federated else self.corpus.fingerprint
+        shared = [sorted(self.identity.items()), self.steps, self.config.epochs, held_out, tokens]
         return f"{derive(str([*shared, *(getattr(self.config, name) for name in options)])):x}"
 
     @property
@@ -269,6 +292,11 @@ class Job:
         """What the user should know about how the data was read, and about the model."""
         stats = self.corpus.stats
         notes = [*self.inputs.notes * (stats.format != "text"), *stats.notes]
+        if self.has_corrected_tokens:
+            notes.append(
+                "An earlier release of atoll began this run, and made other tokens or another loss mask of the same "
+                "data. It resumes with the corrected tokens, so the loss may jump."
+            )
         if self.eval_corpus:
             notes += [f"In the evaluation data: {note}" for note in self.eval_corpus.stats.notes]
         num_held_out = len(self.corpus) - self.num_rows
@@ -323,6 +351,8 @@ def prepare_job(
     resolved = dataclasses.replace(
         config,
         model=_absolute(pinned) if name not in PRESETS else name,
+        # The text itself, so that joiners need no file, and the run does not depend on one.
+        chat_template=config.chat_template and inputs.tokenizer.chat_template,
         template_date=inputs.reading.today.isoformat() if prints_date(inputs.tokenizer) else None,
         data=_absolute_sources(config.data or BUILTIN),
         eval_data=eval_data and _absolute_sources(eval_data),

@@ -63,6 +63,7 @@ def join(own: TrainConfig, journal: Journal, stack: ExitStack) -> Post:
     message = f"Other islands will try {' and '.join(offered)}; --advertise changes that."
     journal.event("advertised", message, address=",".join(offered))
     job = receive_job(contact, own, config, terms, folder, journal) if contact else held_job(own, config, terms, folder)
+    job = dataclasses.replace(job, recorded_identity=terms.identity)
     if job.is_federated:
         describe_data(job, journal)
     mesh.look_at(given, seed=True)
@@ -96,7 +97,14 @@ def join_beside(first: dict[str, Any], index: int, journal: Journal, stack: Exit
     corpus, *eval_corpus = (Corpus(Path(path)) for path in first["corpora"])
     inputs = open_inputs(config, Path(first["model"]))
     job = Job(
-        config, inputs, terms.identity["model"], corpus, next(iter(eval_corpus), None), index, terms.identity["data"]
+        config,
+        inputs,
+        terms.identity["model"],
+        corpus,
+        next(iter(eval_corpus), None),
+        index,
+        terms.identity["data"],
+        recorded_identity=terms.identity,
     )
     name = f"island-{index}" if first["name"] == "island-0" else f"{first['name']}-{index}"
     return Post(job, folder, home, terms, name, mesh, first["needs"], first["founder"])

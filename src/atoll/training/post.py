@@ -27,6 +27,8 @@ class Terms(msgspec.Struct):
     identity: dict[str, Any]
     random: bool
     needs: int
+    tokens: str = ""
+    """The start of the tokens' fingerprint. The identity of a run whose tokens were corrected has the old one."""
 
     @classmethod
     def of(cls, job: Job) -> "Terms":
@@ -35,7 +37,7 @@ class Terms(msgspec.Struct):
         if job.is_federated:
             shared = {option: value for option, value in shared.items() if option not in SITE_OPTIONS}
         random = not source.weight_files(job.inputs.folder)
-        return cls(shared, config.dtype, job.identity, random, config.first_islands)
+        return cls(shared, config.dtype, job.identity, random, config.first_islands, job.current_identity["data"])
 
 
 class Memo(msgspec.Struct):

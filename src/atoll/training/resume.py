@@ -27,7 +27,7 @@ from atoll.training.journal import read_lines
 from atoll.training.start import RunStart
 
 _RUNS = Path("runs")
-_RECORDED_DEFAULTS = ("seq_len", "holdout_split")
+_RECORDED_DEFAULTS = ("seq_len", "holdout_split", "allow_dropped_text")
 _GIVEN_AS_STORED = ("seed", "batch", "lr", "warmup", "schedule", "optimizer", "weight_decay", "lora")
 
 
@@ -49,7 +49,7 @@ def prepare_run(config: TrainConfig, prepare: Callable[[TrainConfig], Job]) -> t
             tried = _with_defaults(dataclasses.replace(config, model=model, template_date=day), defaults)
             if tried not in jobs:
                 jobs[tried] = prepare(tried)
-            job = jobs[tried]
+            job = _with_corrected_tokens(jobs[tried], earlier)
             if job.identity == earlier.identity:
                 start = RunStart.of(job, config.model, defaults)
                 earlier.start.require_same_config(start, earlier.place)
@@ -65,6 +65,20 @@ def prepare_run(config: TrainConfig, prepare: Callable[[TrainConfig], Job]) -> t
     reusable = (job for tried, job in jobs.items() if is_refused or _is_as_given(job, tried, config))
     job = next(reusable, None) or prepare(config)
     return _with_folder(job), RunStart.of(job, config.model, {} if config.seq_len else {"seq_len": job.config.seq_len})
+
+
+def _with_corrected_tokens(job: Job, earlier: _EarlierRun) -> Job:
+    """The job under the earlier run's identity, if its tokens differ only since the rules of tokenization changed."""
+    continued = dataclasses.replace(job, recorded_identity=earlier.identity)
+    if continued.identity != earlier.identity or not continued.has_corrected_tokens:
+        return job
+    if earlier.start.tokens:
+        return continued if earlier.start.tokens == job.identity["data"] else job
+    recorded = str(earlier.identity["data"])
+    with suppress(UserError, OSError, ValueError):  # Then version 1 cannot have read these files.
+        if recorded and job.inputs.fingerprint_v1(job.config.data or BUILTIN).startswith(recorded):
+            return continued
+    return job
 
 
 def claim_store(job: Job, start: RunStart, folder: RunFolder) -> None:
@@ -88,15 +102,15 @@ def _is_as_given(job: Job, tried: TrainConfig, config: TrainConfig) -> bool:
 def _defaults_of(earlier: _EarlierRun) -> dict[str, Any]:
     if earlier.start.defaults is not None:
         return earlier.start.defaults
-    # Runs that record none cut conversations at 2,048 tokens, and held out their last rows.
-    defaults = {"holdout_split": earlier.identity.get("holdout_split", "last")}
+    # Runs that record none cut conversations at 2,048 tokens, held out their last rows, and let templates drop text.
+    defaults = {"holdout_split": earlier.identity.get("holdout_split", "last"), "allow_dropped_text": True}
     if earlier.identity.get("seq_len") == USUAL_SEQ_LEN:
         defaults["seq_len"] = USUAL_SEQ_LEN
     return defaults
 
 
 def _with_defaults(config: TrainConfig, defaults: dict[str, Any]) -> TrainConfig:
-    filled = {name: getattr(config, name) or defaults.get(name) for name in _RECORDED_DEFAULTS}
+    filled = {name: getattr(config, name) or defaults[name] for name in _RECORDED_DEFAULTS if name in defaults}
     return make(TrainConfig, dataclasses.asdict(config) | filled)
 
 

@@ -22,6 +22,8 @@ class RunStart(msgspec.Struct, frozen=True, omit_defaults=True):
     model_config: dict[str, Any] | None = None
     defaults: dict[str, Any] | None = None
     """The values that the run took for options that were not given, and that might be chosen differently later."""
+    tokens: str = ""
+    """The start of the fingerprint of the tokens that it trains on. Runs of tokenization rules 1 recorded none."""
 
     @classmethod
     def of(cls, job: Job, given_model: str | None, defaults: dict[str, Any] | None = None) -> "RunStart":
@@ -32,6 +34,7 @@ class RunStart(msgspec.Struct, frozen=True, omit_defaults=True):
             template_date=job.config.template_date,
             model_config=read_model_config(job.inputs.folder),
             defaults=defaults,
+            tokens=job.current_identity["data"],
         )
 
     def require_same_config(self, now: "RunStart", place: str) -> None:

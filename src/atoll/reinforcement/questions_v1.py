@@ -1,0 +1,47 @@
+"""How version 1 made a run's prompts. It only identifies the data of a stored run, and must not change."""
+
+import hashlib
+import json
+from functools import cache
+
+import numpy as np
+
+from atoll.chat.messages import Chat
+from atoll.chat.rules_v1 import TemplateV1
+from atoll.core.records import Notes
+from atoll.core.values import is_blank, plain_name
+from atoll.data.rules_v1 import values_v1
+from atoll.models.source import has_only_processor_template
+from atoll.reinforcement.questions import Asking
+from atoll.serving.language import TooLong
+from atoll.serving.prompts import read_records
+from atoll.serving.prompts_v1 import COLUMNS_V1, content_v1
+
+
+def questions_fingerprint_v1(source: str, asking: Asking) -> str:
+    language = asking.language
+    uses_default = has_only_processor_template(language.folder)
+    as_chat = bool(asking.tools) if uses_default else asking.as_chat
+    template = cache(lambda: TemplateV1(language.tokenizer, language.today, uses_default))
+    digest = hashlib.sha256()
+    for record in read_records(source, Notes(), [*COLUMNS_V1, *map(plain_name, asking.renames.values())]):
+        fields = values_v1(record.fields, drops_nulls=".parquet" in record.place.lower())
+        plain = {plain_name(name): value for name, value in reversed(fields.items())}
+        renamed = {plain_name(ours): plain.get(plain_name(theirs)) for ours, theirs in asking.renames.items()}
+        hidden = {*renamed, *COLUMNS_V1} if renamed.keys() & COLUMNS_V1 else set(renamed)
+        shown = {name: value for name, value in fields.items() if plain_name(name) not in hidden}
+        content, answer = content_v1(shown | renamed, as_chat)
+        row = plain | fields | renamed
+        if answer is not None and is_blank(row.get("answer")):
+            row["answer"] = answer
+        try:
+            if isinstance(content, Chat):
+                ids = template().prompt_ids(Chat(content.messages, asking.tools or content.tools))
+            else:
+                ids = language.text_ids(content)
+        except TooLong:
+            continue
+        if len(ids) < asking.seq_len:
+            digest.update(len(ids).to_bytes(4) + np.array(ids, np.int32).tobytes())
+            digest.update(json.dumps(row, sort_keys=True, default=str).encode())
+    return digest.hexdigest()
