@@ -59,7 +59,7 @@ def fine_tune(model: str, work: Path) -> Path:
 def atoll_answers(model: Path, work: Path) -> list[str]:
     prompts = write_chats(work / "prompts.jsonl", [conversation(question) for question in QUESTIONS])
     result = atoll.generate(model=model, prompts=prompts, temperature=0, max_tokens=MAX_TOKENS, dtype="float32")
-    return result["outputs"]
+    return [output["text"] for output in result["outputs"]]
 
 
 @contextmanager

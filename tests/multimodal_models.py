@@ -57,6 +57,11 @@ MULTIMODAL = {
         "vision_config": _QWEN_VIT | {"deepstack_visual_indexes": [1]},
     },
     "idefics3": {"text_config": _TEXT | {"model_type": "llama"}, "vision_config": _VIT, "pad_token_id": 257},
+    # It has a parameter for images outside its tower and its projector.
+    "llava_next": {
+        "text_config": _TEXT | {"model_type": "llama"},
+        "vision_config": _VIT | {"model_type": "clip_vision_model"},
+    },
 }
 PROCESSOR = {"image_mean": [0.1, 0.2, 0.3]}
 

@@ -17,6 +17,7 @@ from atoll.models.presets import byte_tokenizer
 
 NAME = "owner/model"
 COMMIT = "a" * 40
+ALL_ROUTES = ("info", "tree")
 
 
 class MockHub(BaseHTTPRequestHandler):
@@ -26,7 +27,7 @@ class MockHub(BaseHTTPRequestHandler):
         files = sorted(state.folder.iterdir())
         if NAME not in path:
             self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
-        elif path.startswith("/api/") and not state.lists:
+        elif path.startswith("/api/") and ("tree" if "/tree/" in path else "info") not in state.routes:
             self.reply(404)
         elif "/tree/" in path:
             entries = [{"type": "file", "path": each.name, "size": each.stat().st_size, "oid": "0"} for each in files]
@@ -62,7 +63,7 @@ def mock_hub(tmp_path, monkeypatch):
     tiny_model().save_pretrained(folder, max_shard_size="40KB")
     byte_tokenizer().save_pretrained(folder)
     server = ThreadingHTTPServer(("127.0.0.1", 0), MockHub)
-    server.state = SimpleNamespace(folder=folder, lists=False, gate=None, missing_headers={})
+    server.state = SimpleNamespace(folder=folder, routes=(), gate=None, missing_headers={})
     endpoint = f"http://127.0.0.1:{server.server_port}"
     constants = huggingface_hub.constants
     monkeypatch.setattr(constants, "ENDPOINT", endpoint)
@@ -80,10 +81,10 @@ def mock_hub(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("lists", "missing_headers"), [(True, {}), (False, {}), (False, {"X-Error-Code": "EntryNotFound"})]
+    ("routes", "missing_headers"), [(ALL_ROUTES, {}), ((), {}), (("info",), {"X-Error-Code": "EntryNotFound"})]
 )
-def test_a_model_loads_with_or_without_a_listing(lists, missing_headers, mock_hub):
-    mock_hub.lists = lists
+def test_a_model_loads_with_or_without_a_listing(routes, missing_headers, mock_hub):
+    mock_hub.routes = routes
     mock_hub.missing_headers = missing_headers
     (mock_hub.folder / "preprocessor_config.json").write_text("{}")
     assert not list(source.resolve(NAME, weights=False).glob("*.safetensors"))
@@ -103,10 +104,10 @@ def test_code_is_fetched_without_a_listing_only_if_trusted(mock_hub):
     assert {path.name for path in trusted.glob("*.py")} == {"modeling_own.py", "layers.py"}
 
 
-@pytest.mark.parametrize("lists", [True, False])
+@pytest.mark.parametrize("routes", [ALL_ROUTES, ()])
 @pytest.mark.parametrize("status", [401, 403])
-def test_a_gated_model_says_log_in(status, lists, mock_hub):
-    mock_hub.lists = lists
+def test_a_gated_model_says_log_in(status, routes, mock_hub):
+    mock_hub.routes = routes
     mock_hub.gate = status
     with pytest.raises(UserError, match=r"owner/model is a gated model\. Log in"):
         source.resolve(NAME)

@@ -40,7 +40,9 @@ def fetch(model: HubModel, patterns: list[str]) -> Path:
 def _refuses_listing(model: HubModel) -> bool:
     """Mirrors often serve only files. `snapshot_download` then fails, or returns whatever part is in the cache."""
     try:
-        huggingface_hub.list_repo_files(model.name, revision=model.revision)
+        # The two requests of `snapshot_download`. A mirror may answer the first alone.
+        commit = huggingface_hub.model_info(model.name, revision=model.revision).sha
+        next(iter(huggingface_hub.list_repo_tree(model.name, revision=commit)), None)
     except Exception as error:
         # If the hub is down or out of reach, `snapshot_download` falls back to the cache.
         return _is_refusal(error)

@@ -14,7 +14,7 @@ from transformers.modeling_utils import load_state_dict
 
 from atoll.core import mapped
 from atoll.core.tensor_file import open_tensors
-from atoll.models import hub, source
+from atoll.models import hub, multimodal, source
 from atoll.models.spill import Releasing, parameters_on
 
 _REOPEN_BYTES = 16 << 20
@@ -73,12 +73,13 @@ def skeleton(config: Any, trust_remote_code: bool = False, dtype: torch.dtype = 
     """
     config = copy.deepcopy(config)
     config.dtype = dtype
-    model = source.empty_model(config, trust_remote_code)
+    model = source.empty_model(config, trust_remote_code, keep_towers=True)
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, torch.zeros_like(buffer, device="cpu"))
     with torch.random.fork_rng(devices=[]):
         model.initialize_weights()
+    multimodal.detach_towers(model)
     return model
 
 
