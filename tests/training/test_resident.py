@@ -24,10 +24,10 @@ from atoll.net.stream import Receiver
 from atoll.sync.base import Replica, under
 from atoll.sync.fingerprint import alike, fingerprint
 from atoll.training import island as islands
+from atoll.training.adapter_options import adapters
 from atoll.training.config import TrainConfig
 from atoll.training.export import export_final
 from atoll.training.feed import Feeds
-from atoll.training.fitting import adapters
 from atoll.training.folder import RunFolder
 from atoll.training.follow import Follower
 from atoll.training.job import prepare_job

@@ -19,8 +19,8 @@ from safetensors.torch import load_file
 import atoll
 from atoll.chat.template import Template
 from atoll.models import source
+from atoll.models.adapter_loading import merged_folder
 from atoll.models.presets import byte_tokenizer
-from atoll.serving.adapters import resolve
 
 EARLIER = date.today() - timedelta(days=40)
 NAME, FIRST, SECOND = "owner/model", "a" * 40, "b" * 40
@@ -166,7 +166,7 @@ def test_a_run_stays_on_its_commit(name, out, recorded, push, recipe, train, com
     assert_same_model(tmp_path / "exported", run / "model")
     atoll.train(**recipe | options | {"model": name, "out": out, "steps": 2})
     assert_same_model(run / "model", clean / "model")
-    assert_same_model(resolve(str(run / "adapter"), False), clean / "model")
+    assert_same_model(merged_folder(str(run / "adapter")), clean / "model")
     with pytest.raises(atoll.UserError, match=r"different run: now --model"):
         train(run, model=f"{NAME}@{SECOND}", **options)
 
@@ -179,7 +179,7 @@ def test_every_verb_takes_a_revision(push, command, chats):
     assert losses[0] == losses[1] == losses[2] != losses[3]
     command("data", model=f"{NAME}@v1", data=chats)
     command("plan", model=f"{NAME}@v1", hardware="h100", steps=1, seq_len=64)
-    assert resolve(f"{NAME}@v1", False) == first
+    assert merged_folder(f"{NAME}@v1") == first
     for revision in ("v9", "", "../x"):
         assert f"--model {NAME}@{revision} is not" in evaluate(model=f"{NAME}@{revision}", code=2)
 

@@ -14,13 +14,15 @@ from atoll.training.sharded.seat import check_not_launched
 @dataclass(frozen=True)
 class Flags:
     run: tyro.conf.Positional[Path]
-    """A run's folder, or one checkpoint in it."""
+    """A run's folder, one checkpoint in it, or a peft adapter to merge into its base model."""
     out: str
     """The folder to write. An adapter goes into its adapter/."""
     step: int | None = None
     """By default, the newest whole checkpoint."""
     variant: str | None = None
     """Which run of a sweep, such as lr=0.001. By default, the best so far."""
+    base: str | None = None
+    """Where an adapter's base model is now, as a hub name or a folder. By default, the one that it names."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
     json: bool = False
@@ -37,12 +39,16 @@ def main(arguments: list[str]) -> None:
 
     report(
         flags.json,
-        lambda: export_checkpoint(flags.run, Path(flags.out), flags.step, flags.trust_remote_code, flags.variant),
+        lambda: export_checkpoint(
+            flags.run, Path(flags.out), flags.step, flags.trust_remote_code, flags.variant, flags.base
+        ),
         _summary,
         is_saved=True,
     )
 
 
 def _summary(result: dict[str, Any]) -> str:
+    if "step" not in result:
+        return f"Wrote the merged model to {result['out']}."
     variant = f" of {result['variant']}" if "variant" in result else ""
     return f"Wrote step {result['step']}{variant} to {result['out']}."

@@ -50,6 +50,8 @@ class Fuse:
         forward = self._replacement(module)
         if forward is not None:
             module.forward = forward
+        elif isinstance(getattr(module, "base_layer", None), nn.Linear | nn.Embedding):
+            return  # Other adapters than plain LoRA run peft's own code, which also reads their weights directly.
         for child in module.children():
             # A fused parent runs its linear layers itself, but still calls its norms.
             if forward is None or not can_merge([child]):

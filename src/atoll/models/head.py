@@ -6,8 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from atoll.models.kernels import Kernels
+from atoll.models.token_rows import token_rows_of
 
 _CHUNK_LOGITS = 2**23
 # Each chunk makes a pass over the weights and their gradient, which fewer tokens do not pay for.
@@ -30,13 +32,23 @@ class Objective:
 class Head:
     def __init__(self, model: Any, kernels: Kernels) -> None:
         layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        if hasattr(layer, "base_layer"):
+            raise TypeError("the head has an adapter")
         self.weight, self.bias, self.kernels = layer.weight, layer.bias, kernels
+        trained = token_rows_of(model)
+        self.rows = trained.of_head(0, len(self.weight)) if trained else None
+        """Trained rows that stand in for those of a frozen `weight`."""
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self.softcap = getattr(config, "final_logit_softcapping", None)
 
     def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
         weight = self.weight.detach() if weight is None else weight
-        return self.finish(self.kernels.linear(hidden.to(self.kernels.dtype), weight, self.bias).float())
+        hidden = hidden.to(self.kernels.dtype)
+        logits = self.kernels.linear(hidden, weight, self.bias).float()
+        if self.rows:
+            bias = None if self.bias is None else self.bias.detach()[self.rows.columns].to(hidden.dtype)
+            logits[..., self.rows.columns] = F.linear(hidden, self.rows.values(hidden.dtype), bias).float()
+        return self.finish(logits)
 
     def finish(self, logits: Tensor) -> Tensor:
         """The model's scale and soft cap, in place."""
@@ -85,4 +97,11 @@ class Head:
             self.kernels.add_weight_gradient(self.weight.grad, d_logits, (x * scale).to(dtype))
         if self.bias is not None and self.bias.requires_grad:
             self.bias.grad.add_(d_logits.sum(0, dtype=torch.float32), alpha=scale)
-        return self.kernels.input_gradient(d_logits, weight).to(x.dtype).mul_(scale)
+        if not self.rows:
+            return self.kernels.input_gradient(d_logits, weight).to(x.dtype).mul_(scale)
+        rows = self.rows
+        d_rows = d_logits[:, rows.columns].float()
+        assert rows.parameter.grad is not None
+        rows.parameter.grad.index_add_(0, rows.indices, d_rows.T @ x.float(), alpha=scale * rows.gradient_scale)
+        dx = self.kernels.input_gradient(d_logits.index_fill_(1, rows.columns, 0), weight).float()
+        return dx.addmm_(d_rows, rows.values(torch.float32)).to(x.dtype).mul_(scale)

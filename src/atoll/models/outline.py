@@ -1,7 +1,6 @@
 """A model that is ready to run but for its weights, and where their first values come from."""
 
 import copy
-import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -12,12 +11,15 @@ import torch
 from torch import Tensor
 
 from atoll.models import source
+from atoll.models.adapter_limits import obstacle_to_offloading
 from atoll.models.footprint import Footprint, measure
 from atoll.models.fused import fuse_as_tried
 from atoll.models.kernels import Kernels
 from atoll.models.opened import Traits
 from atoll.models.standin import open_stand_in, stand_in
-from atoll.models.transforms import AddLora
+from atoll.models.starting_point import starting_adapter
+from atoll.models.token_rows import row_sources
+from atoll.models.transforms import AddLora, stock_name
 from atoll.models.weights import is_tied, open_weights, skeleton
 
 
@@ -52,9 +54,13 @@ class Origin:
     def values(self, model: Any, adapters: Mapping[str, Tensor], scratch: Path) -> Iterator[dict[str, Tensor]]:
         """Of the parameters and saved buffers of a skeleton with its adapters. They are as `open_weights` has them."""
         with open_weights(self.folder, scratch, self.seed, self.trusted) as stock:
-            yield {
-                name: adapters[name] if name in adapters else stock[_stock_name(name)] for name in model.state_dict()
-            }
+            continued = starting_adapter(self.folder) if self.lora else {}
+            own = {**adapters, **continued}
+            for name, (matrix, ids) in row_sources(model).items():
+                own[name] = stock[stock_name(matrix)][ids].float()
+                if name in continued:
+                    own[name][: len(continued[name])] = continued[name]
+            yield {name: own[name] if name in own else stock[stock_name(name)] for name in model.state_dict()}
 
 
 @dataclass(frozen=True)
@@ -72,13 +78,13 @@ def draw_outline(origin: Origin, kernels: Kernels, dropout: bool) -> Outline:
     """It raises as `open_stand_in` does."""
     config = origin.as_loaded()
     tried = open_stand_in(stand_in(config, origin.trusted), dropout)
-    adapters = origin.draw_adapters(tried.model, kernels.dtype)
-    tried.kernels = Kernels(torch.device("cpu"), kernels.dtype)
     model = origin.skeleton(config)
     model = origin.lora(model) if origin.lora else model
+    if origin.lora and origin.lora.continued:
+        obstacle = obstacle_to_offloading(model, origin.lora.has_dropout)
+        if obstacle:
+            raise NotImplementedError(obstacle)
+    adapters = origin.draw_adapters(tried.model, kernels.dtype)
+    tried.kernels = Kernels(torch.device("cpu"), kernels.dtype)
     fuse_as_tried(model, kernels, tried.traits.packed)
     return Outline(origin, model.eval(), kernels, tried.traits, measure(tried), adapters)
-
-
-def _stock_name(name: str) -> str:
-    return re.sub(r"\.(base_layer|original_module|modules_to_save\.default)\b", "", name)

@@ -10,15 +10,21 @@ from torch import Tensor, nn
 from atoll.models.arena import joined, place_together
 from atoll.models.kernels import Kernels
 from atoll.models.remake import Recipe, recipe_of
-from atoll.models.transforms import ADAPTER
+from atoll.models.transforms import ADAPTER, is_plain_lora_layer
 
 
 def can_merge(layers: Sequence[nn.Module]) -> bool:
-    """Whether all are plain linear layers, alike in having a bias and an adapter."""
+    """Whether all are plain linear layers, alike in having a bias and in their adapter's rank and scale."""
     bases: list[Any] = [getattr(layer, "base_layer", layer) for layer in layers]
     if any(type(base) is not nn.Linear for base in bases):
         return False
-    return len({(base.bias is None, base is layer) for base, layer in zip(bases, layers, strict=True)}) == 1
+    adapted: list[Any] = [layer for base, layer in zip(bases, layers, strict=True) if layer is not base]
+    if len(adapted) not in (0, len(layers)) or not all(map(is_plain_lora_layer, adapted)):
+        return False
+    if any(hasattr(layer, "parameter_name") for layer in adapted):
+        return False  # peft applies an adapter of a bare parameter in its own way.
+    adapters = {(layer.r[ADAPTER], layer.scaling[ADAPTER]) for layer in adapted}
+    return len(adapters) <= 1 and len({base.bias is None for base in bases}) == 1
 
 
 def _gradient(parameters: Sequence[Any]) -> Tensor:

@@ -107,6 +107,8 @@ class Scorer:
                 on_complete(self.head.weight)
             if on_complete and self.head.bias is not None:
                 on_complete(self.head.bias)
+            if on_complete and self.head.rows and self.head.rows.parameter is not self.model.token_rows.embedding:
+                on_complete(self.head.rows.parameter)
             hidden.backward(d_hidden)
         return total
 

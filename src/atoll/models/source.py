@@ -46,26 +46,13 @@ def resolve(model: str, weights: bool = True, trust_remote_code: bool = False) -
     if model in PRESETS:
         return _preset(model)
     if (folder / "adapter_config.json").is_file():
-        raise UserError(f"{model} holds an adapter alone. Give --model the merged model, which a run writes to model/.")
+        raise UserError(f"{model} holds an adapter alone. Merge it with `atoll export {model} --out DIR`.")
     if folder.exists():
         raise UserError(f"--model {model} is not a folder with a config.json. Give the folder that transformers saved.")
     cached = cached_snapshot(model)
     if cached and not trust_remote_code and _is_complete(cached, weights):
         return cached
     return _download(model, weights, trust_remote_code)
-
-
-def resolve_adapter(model: str) -> Path | None:
-    """The folder of a peft adapter, local or from the hub. It is None for anything else, such as a whole model."""
-    folder, names = Path(model).expanduser(), ["adapter_model.safetensors", *_SMALL_FILES]
-    named = hub.parse(model)
-    if named and not cached_snapshot(model):
-        try:
-            huggingface_hub.hf_hub_download(named.name, "adapter_config.json", revision=named.revision)
-            folder = fetch(named, names)
-        except Exception:
-            return None  # `resolve` says what is wrong with the name.
-    return folder if (folder / "adapter_config.json").is_file() and not (folder / "config.json").exists() else None
 
 
 def cached_snapshot(name: str) -> Path | None:

@@ -12,6 +12,7 @@ from atoll.models.opened import Opened, Traits
 from atoll.models.packing import pack
 from atoll.models.scorer import Scorer, run_packed, trial_rows
 from atoll.models.transforms import blocks
+from atoll.models.virtual_tokens import require_no_virtual_tokens
 from atoll.models.weights import skeleton
 
 _VOCABULARY = 256
@@ -37,6 +38,7 @@ def stand_in(config: Any, trust_remote_code: bool = False) -> Any:
 
 def open_stand_in(model: Any, dropout: bool) -> Opened:
     """This uses up the stand-in. It raises `NotImplementedError`, with a clause, if the model cannot be opened."""
+    require_no_virtual_tokens(model.config)
     kernels = Kernels(torch.device("cpu"), torch.float32)
     scorer, layers = Scorer(model, kernels, dropout), blocks(model)
     if not (scorer.head and layers):

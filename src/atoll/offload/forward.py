@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from atoll.models.head import Head
 from atoll.models.opened import Call
 from atoll.models.packing import Packing
 from atoll.offload.tiles import places_in, softmaxes
@@ -46,15 +47,20 @@ def losses(
             check()
             states[number] = opened.block(index, states[number], own[index]).float()
 
-    chunks, biases = [], []
+    # The head's bias and trained rows lie in a slot that holds one variant at a time.
+    chunks, kept = [], []
     for _, variant in visit([units.rest]):
         x = torch.cat([opened.leave(packing, hidden[variant].pop(0)) for packing in variants[variant]])
         chunks.append(softmaxes(x.to(opened.kernels.dtype), torch.cat([p.targets for p in variants[variant]])))
-        biases.append({tile: head.bias.clone() for tile, head in window.heads.items() if head.bias is not None})
+        kept.append({tile: [t.clone() for t in _small_tensors(head)] for tile, head in window.heads.items()})
     for tile, variant in visit(units.head):
         check()
-        if biases[variant]:
-            window.heads[tile].bias.copy_(biases[variant][tile])
+        for tensor, values in zip(_small_tensors(window.heads[tile]), kept[variant][tile], strict=True):
+            tensor.copy_(values)
         for chunk in chunks[variant]:
             chunk.add(tile, window.heads[tile])
     return [sum(chunk.loss for chunk in own) for own in chunks]
+
+
+def _small_tensors(head: Head) -> list[Tensor]:
+    return [tensor for tensor in (head.bias, head.rows and head.rows.parameter) if tensor is not None]

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from atoll.models.head import Head
 from atoll.models.opened import Opened
 from atoll.models.outline import Outline
+from atoll.models.token_rows import token_rows_of
 from atoll.models.transforms import ends_of
 from atoll.models.weights import fill_placeholders
 from atoll.offload.units import Slots, Unit, Units
@@ -40,6 +41,8 @@ class Window:
         head, rows = copy.copy(whole), slice(tile.rows.start, tile.rows.stop)
         head.weight = _alias(self.weights.of(tile).view(len(tile.rows), -1))
         _attach(head.weight, self.gradients.parts(tile).get(tile.spans[0]) if self.gradients else None)
+        trained = token_rows_of(self.opened.model)
+        head.rows = trained.of_head(rows.start, rows.stop) if trained else None
         if whole.bias is not None:
             head.bias = _alias(whole.bias.detach()[rows])
             _attach(head.bias, None if whole.bias.grad is None else whole.bias.grad[rows])

@@ -75,7 +75,7 @@ class Part:
         ]
         fill_placeholders(model, kernels.device)
         self.opened = Opened(model, kernels, arrangement.traits)
-        self.vocabulary = Vocabulary(self.opened, team, slices, vocabulary_size)
+        self.vocabulary = Vocabulary(self.opened, team, slices, vocabulary_size, mesh.degrees.tp)
         self.body = (LadderBody if arrangement.overlap == "ladder" else Body)(self.opened, arrangement.recompute)
 
     def _make_units(self, model: Any, held: Group) -> Shards:

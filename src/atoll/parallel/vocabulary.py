@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from atoll.models.head import Head, chunk_tokens
 from atoll.models.opened import Opened
+from atoll.models.token_rows import token_rows_of
 from atoll.models.transforms import ends_of
 from atoll.parallel.cut import Cut, spans
 from atoll.parallel.team import Team
@@ -31,11 +32,13 @@ def split_vocabulary(model: Any, team: Team) -> dict[nn.Parameter, Cut]:
 
 
 class Vocabulary:
-    def __init__(self, opened: Opened, team: Team, cuts: dict[nn.Parameter, Cut], size: int) -> None:
-        """The head has `size` rows in all."""
+    def __init__(self, opened: Opened, team: Team, cuts: dict[nn.Parameter, Cut], size: int, tp: int) -> None:
+        """The head has `size` rows in all. `tp` ranks average the gradients of what lies outside the blocks."""
         self.team, self.head, self._opened = team, Head(opened.model, opened.kernels), opened
         self._rows, self._columns = (cuts[end.weight].ranges[0] for end in ends_of(opened.model))
         self._longest = -(-size // team.size)
+        trained = token_rows_of(opened.model)
+        self.head.rows = trained.of_head(*self._columns, gradient_scale=tp) if trained else None
 
     def look_up(self, ids: Tensor) -> Tensor:
         """One term of the embeddings: zero for other slices' tokens."""

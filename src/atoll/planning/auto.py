@@ -51,7 +51,7 @@ def settle_serving(config: E) -> E:
     if not config.hardware and local_devices(config.threads, cpu_processes=1) == 1:
         _say("--layout auto: one process.")
         return replace(config, layout=None)
-    shape = read_shape(str(resolve(config.model, config.trust_remote_code)), config.trust_remote_code)
+    shape = read_shape(str(resolve(config)), config.trust_remote_code)
     asked = {name: getattr(config, name) for name in ("hardware", "dtype", "threads", "memory")}
     group = find_cluster(make(PlanConfig, asked), None).groups[0]
     degrees = best_layout(shape, group.machine, min(group.devices, group.machine.devices), config)
@@ -73,9 +73,9 @@ def _say(message: str) -> None:
 
 def _choose(values: dict[str, Any]) -> dict[str, Any]:
     from atoll.diagnose.report.units import duration, size
+    from atoll.planning.adapters import planned_model
     from atoll.planning.commands import as_flags, pinned
     from atoll.planning.hardware.find import find_cluster, local_devices
-    from atoll.planning.shape import read_shape
     from atoll.planning.training import search, shortfall
     from atoll.training.job import DEFAULT_MODEL
     from atoll.training.sync_options import OPTIONS
@@ -94,7 +94,8 @@ def _choose(values: dict[str, Any]) -> dict[str, Any]:
         if here < 2 * islands or is_undivided:
             return {"options": {}, "message": "--layout auto: one process for each island."}
         config = replace(config, devices=here // islands * islands)
-    _, load, (fleet, *_) = search(config, read_shape(values["model"], config.trust_remote_code), may_divide=False)
+    config, shape = planned_model(config)
+    _, load, (fleet, *_) = search(config, shape, may_divide=False)
     if not fleet.tightest.fits:
         if is_launched:
             raise UserError(f"No layout fits. The nearest is {shortfall(fleet.tightest)}")

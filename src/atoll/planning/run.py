@@ -6,8 +6,8 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.core.owned import require_replaceable
+from atoll.planning.adapters import planned_model
 from atoll.planning.config import PlanConfig
-from atoll.planning.shape import read_shape
 from atoll.planning.simulate.timeline import draw
 
 _TIMELINE_OPENING = re.compile(rb"<svg [^>]*><rect [^>]*>(</rect>)?(<text [^>]*>[^<]* \(simulated\)</text>|</svg>)")
@@ -21,8 +21,8 @@ def run(config: PlanConfig) -> dict[str, Any]:
     else:
         from atoll.planning.training import plan_training as plan
 
-    shape = read_shape(config.model, config.trust_remote_code)
-    result, panels = plan(config, shape)
+    planned, shape = planned_model(config)
+    result, panels = plan(planned, shape)
     if (path := Path(config.model).expanduser()).is_file() and path.name != "config.json":
         result["notes"].append("To run the command, give --model the model's folder or hub name.")
     if config.timeline:

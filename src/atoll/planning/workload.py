@@ -13,7 +13,19 @@ from atoll.training.config import TrainConfig
 _USUAL_ROW, _FEWEST_ROWS = 2048, 8
 _TOKENS_PER_PARAMETER = 20
 _COMPILED_FROM_S = 1800
-_READING = ("model", "data", "columns", "seq_len", "overlong", "holdout", "steps", "epochs", "trust_remote_code")
+_READING = (
+    "model",
+    "base",
+    "add_tokens",
+    "data",
+    "columns",
+    "seq_len",
+    "overlong",
+    "holdout",
+    "steps",
+    "epochs",
+    "trust_remote_code",
+)
 
 
 @dataclass(frozen=True)

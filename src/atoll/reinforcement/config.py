@@ -8,7 +8,7 @@ from pydantic.dataclasses import dataclass
 
 from atoll.core.errors import UserError
 from atoll.core.options import STRICT, Count, Day, NotNegative, Positive, Sources, Text, flag, make
-from atoll.training.config import TrainConfig
+from atoll.training.config import NO_TOKENS, TrainConfig
 
 _OF_THE_WORKERS = ("islands", "listen", "min_islands", "join", "layout", "failure_timeout")
 _MAX_ANSWERS = 2**20
@@ -17,7 +17,10 @@ _MAX_ANSWERS = 2**20
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class RlConfig:
     model: Text | None = None
-    """A hub NAME or NAME@REVISION, a folder, or a preset with random weights: tiny, small (the default) or medium."""
+    """A hub NAME or NAME@REVISION, a folder, or a preset with random weights: tiny, small (the default) or medium.
+    Also a peft adapter, which training continues."""
+    base: Text | None = None
+    """The base model of an adapter that --model names. By default, the one in its adapter_config.json."""
     data: Sources | None = None
     """A file, folder, glob or hub data set whose rows have `prompt` or `messages`. Give several to read them all."""
     reward: Text | None = None
@@ -167,6 +170,8 @@ class RlConfig:
     def for_trainer(self, **changes: Any) -> TrainConfig:
         """The trainer is a run's only island. Dropout would make it another policy than the one that answered."""
         own = {name: getattr(self, name) for name in SHARED}
+        # A stop token that the model has not learned is never sampled, so its rows would get no reward.
+        own["train_tokens"] = NO_TOKENS
         return make(TrainConfig, own | {"dropout": False, "balance": "none", "sync": "exact"} | changes)
 
 

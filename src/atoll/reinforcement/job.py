@@ -5,12 +5,16 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from atoll.core.errors import UserError
 from atoll.core.options import check_utf8
 from atoll.models import source
+from atoll.models.adapter_limits import obstacle_to_merging_each_step
+from atoll.models.weights import skeleton
 from atoll.reinforcement.config import SHARED, RlConfig
 from atoll.reinforcement.questions import Asking, Questions, Row
 from atoll.serving.config import EngineConfig
 from atoll.serving.language import Language
+from atoll.training.adapter_options import adapters
 from atoll.training.config import TrainConfig
 from atoll.training.job import Inputs, Job, open_inputs, prepare_job
 
@@ -69,12 +73,25 @@ def prepare(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]], chec
 
     job = prepare_job(config, opener=opener)
     assert isinstance(job.inputs, _Inputs) and job.inputs.asking
+    _check_adapter(job)
     resolved = replace(job.config, lr=_default_rate(job) if rl.lr is None else rl.lr)
     rl_job = RlJob(
         resolved, job.inputs, job.model_id, job.corpus, job.eval_corpus, rl=rl, language=job.inputs.asking.language
     )
     check_utf8(vars(rl_job.options))  # Its paths now include the working folder.
     return rl_job
+
+
+def _check_adapter(job: Job) -> None:
+    lora = adapters(job.config, job.inputs.folder)
+    if not (lora and lora.continued):
+        return
+    obstacle = obstacle_to_merging_each_step(lora(skeleton(job.inputs.model_config, job.config.trust_remote_code)))
+    if obstacle:
+        raise UserError(
+            f"rl cannot continue {job.config.model}: {obstacle}. Merge it with `atoll export ADAPTER --out DIR`, and "
+            "give --model that."
+        )
 
 
 def _default_rate(job: Job) -> float:

@@ -25,7 +25,7 @@ from atoll.serving.config import FollowerConfig
 from atoll.serving.language import Language
 from atoll.serving.messages import Follow
 from atoll.serving.replica import Place, pages_that_fit
-from atoll.training.fitting import adapters
+from atoll.training.adapter_options import adapters
 from atoll.training.station import Station
 
 _RUNNING_ON_CPU, _RUNNING_OTHERWISE = 32, 256
@@ -51,7 +51,7 @@ class Pool:
     def __init__(self, job: RlJob, device: torch.device, loop: asyncio.AbstractEventLoop) -> None:
         self._rl, self._loop, self._language = job.rl, loop, job.language
         longest = max(int(corpus.lengths.max()) for corpus in (job.corpus, job.eval_corpus) if corpus)
-        layout, self._lora = f"dp={job.rl.islands}", adapters(job.config)
+        layout, self._lora = f"dp={job.rl.islands}", adapters(job.config, job.inputs.folder)
         self._config = replace(engine_config(job.rl, device), seed=job.config.seed, context=longest, layout=layout)
         language = Language(self._config, job.inputs.folder)
         self._leader = Leader(self._config, language, Place(0, job.rl.islands), Display().say, attend=self._attend)

@@ -1,113 +1,178 @@
-"""peft's adapter folders: read to run beside a model, or merged into it."""
+"""peft's adapters beside a served model: read, and refused wherever the result would not be peft's."""
 
-import hashlib
-import json
 import math
 import re
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
-from safetensors import SafetensorError
-from safetensors.torch import load_file, save
+from safetensors.torch import save
+from torch import Tensor
 
-from atoll.core import mapped
 from atoll.core.errors import UserError
-from atoll.core.files import cache_dir, remembered_sha256, replace_folder
-from atoll.models import hub, source
-from atoll.models.save import save_model
-from atoll.models.spill import Releasing
+from atoll.models import adapter_loading, hub, source
+from atoll.models.adapter_folder import CONFIG, AdapterFolder
+from atoll.models.peft_settings import init_changes_base, is_plain_lora
+from atoll.models.token_rows import end_paths, trainable_token_ids
 from atoll.models.transforms import blocks
-from atoll.models.weights import make_writable, mapped_model
+from atoll.models.weights import _stored
 from atoll.parallel.tensor.rules import is_transposed
+from atoll.serving.config import EngineConfig
+from atoll.serving.language import Language
 from atoll.serving.messages import Lora
 from atoll.serving.model.loading import is_linear
 
 MAX_BYTES = 1 << 30
-_CONFIG, _WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
-_KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
+_KEY = re.compile(r"(.+)\.lora_([AB])\.weight")
+_ROWS = ".token_adapter.trainable_tokens_delta"
 _MERGE_IT = "Give it to --model, which merges it."
-_BEYOND_LORA = ("use_dora", "use_qalora", "alora_invocation_tokens", "layer_replication", "target_parameters")
+_COMPARED_VALUES = 4096
 
 
-def resolve(model: str | None, trust_remote_code: bool) -> Path:
-    """As `source.resolve`. An adapter is merged into its base model, once, in the cache."""
-    if not model:
+def resolve(config: EngineConfig) -> Path:
+    """The folder of `--model`. An adapter is merged into its base model."""
+    if not config.model:
         raise UserError("Give --model: a hub name, a folder, a run or an adapter.")
-    folder = source.resolve_adapter(model)
-    if not folder:
-        return source.resolve(model, trust_remote_code=trust_remote_code)
-    source.quiet_libraries()
-    settings = _settings(folder)
-    if not isinstance(name := settings.get("base_model_name_or_path"), str) or not name:
-        raise UserError(f"{folder / _CONFIG} does not name its base model. Set base_model_name_or_path there.")
-    base = source.resolve(hub.at_commit(name, settings.get("revision")), trust_remote_code=trust_remote_code)
-    files = [*source.weight_files(base), *sorted(p for f in (base, folder) for p in f.glob("*.j*")), folder / _WEIGHTS]
-    merged = cache_dir("merged") / hashlib.sha256("".join(map(remembered_sha256, files)).encode()).hexdigest()[:24]
-    with FileLock(merged.with_suffix(".lock")):
-        if not merged.exists():
-            with source._reading(f"the adapter in {folder}"), replace_folder(merged) as scratch:
-                _merge(base, folder, scratch, trust_remote_code)
-    return merged
+    return adapter_loading.merged_folder(config.model, config.base, config.trust_remote_code)
 
 
-def _merge(base: Path, folder: Path, out: Path, trusted: bool) -> None:
-    from peft import PeftModel
-    from transformers import GenerationConfig
-
-    model = mapped_model(base, shelf := mapped.Shelf(out), trust_remote_code=trusted)
-    make_writable(model, shelf)
-    with Releasing():
-        wrapped = PeftModel.from_pretrained(model, folder, torch_device="cpu")
-        if unused := wrapped.load_adapter(folder, "default", torch_device="cpu").unexpected_keys:
-            raise ValueError(f"its base model has no place for {unused[0]}.")
-        if not hasattr(wrapped.base_model, "merge_and_unload"):
-            raise ValueError("this kind cannot be merged.")
-        model = wrapped.merge_and_unload()
-    model.generation_config = GenerationConfig()
-    save_model(model, out, shelf)
-    (saved := out / "generation_config.json").unlink()
-    if (base / saved.name).exists():
-        saved.write_bytes((base / saved.name).read_bytes())
-    source.load_tokenizer(folder if (folder / "tokenizer_config.json").exists() else base, trusted).save_pretrained(out)
-
-
-def read_lora(name: str, empty: Any) -> Lora:
-    """From an adapter's or a run's folder, for a model of the shape of `empty`."""
+def open_adapter(name: str) -> AdapterFolder:
+    """From an adapter's or a run's folder."""
     folder = Path(name).expanduser()
-    folder = folder / "adapter" if (folder / "adapter" / _CONFIG).is_file() else folder
-    settings = _settings(folder)
-    if settings.get("peft_type") != "LORA" or any(settings.get(key) for key in _BEYOND_LORA):
+    return AdapterFolder.open(folder / "adapter" if (folder / "adapter" / CONFIG).is_file() else folder)
+
+
+def read_lora(adapter: AdapterFolder, empty: Any) -> Lora:
+    """For a model of the shape of `empty`."""
+    folder, settings = adapter.path, adapter.settings
+    if not is_plain_lora(settings) or settings.get("target_parameters"):
         raise UserError(f"{folder} is not a plain LoRA adapter. {_MERGE_IT}")
-    if (folder / _WEIGHTS).stat().st_size > MAX_BYTES:
-        raise UserError(f"{folder / _WEIGHTS} has more than {MAX_BYTES >> 20:,} MiB. {_MERGE_IT}")
+    if init_changes_base(settings):
+        raise UserError(
+            f"{folder} was initialized with {settings['init_lora_weights']}, which changes the base model's weights "
+            f"too. {_MERGE_IT}"
+        )
+    if adapter.weights.stat().st_size > MAX_BYTES:
+        raise UserError(f"{adapter.weights} has more than {MAX_BYTES >> 20:,} MiB. {_MERGE_IT}")
     inside = {module for block in blocks(empty) for module in block.modules() if is_linear(module)}
     layers = {path: module for path, module in empty.named_modules() if module in inside}
     try:
-        tensors = {}
-        for key, tensor in load_file(folder / _WEIGHTS).items():
-            if not (match := _KEY.fullmatch(key)) or match[1] not in layers:
+        factors = {}
+        rows = {}
+        for key, tensor in _by_model_names(adapter, empty).items():
+            match = _KEY.fullmatch(key)
+            if match and match[1] in layers:
+                factors[f"{match[1]}.{match[2]}"] = tensor.contiguous().clone()
+            elif key.endswith(_ROWS):
+                rows[key.removesuffix(_ROWS)] = tensor
+            else:
                 raise UserError(f"{folder} changes {key}, which is no linear layer of this model's blocks. {_MERGE_IT}")
-            tensors[f"{match[1]}.{match[2]}"] = tensor
-        scales = {path: _scale(path, layers[path], tensors, settings) for path in {key[:-2] for key in tensors}}
-    except (SafetensorError, OSError, KeyError, TypeError, ValueError, re.error) as error:
+        scales = {path: _scale(path, layers[path], factors, settings) for path in {key[:-2] for key in factors}}
+        token_rows = _token_rows(adapter, rows, empty)
+    except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
         raise UserError(f"Cannot read {folder} as an adapter of this model: {error}") from None
     if not scales:
-        raise UserError(f"{folder / _WEIGHTS} is empty.")
-    return Lora(scales, save(tensors))
+        raise UserError(f"{adapter.weights} is empty.")
+    return Lora(scales, save(factors | token_rows))
 
 
-def _settings(folder: Path) -> dict[str, Any]:
-    try:
-        if (folder / _CONFIG).is_file() and (folder / _WEIGHTS).is_file():
-            return dict(json.loads((folder / _CONFIG).read_bytes()))
-    except (OSError, ValueError, TypeError, RecursionError) as error:
-        raise UserError(f"Cannot read {folder / _CONFIG}: {error}") from None
-    raise UserError(f"{folder} is not an adapter: it needs {_CONFIG} and {_WEIGHTS}.")
+def require_same_base(adapter: AdapterFolder, model: str, folder: Path) -> None:
+    """By the weights if this machine has the model that the adapter names, and otherwise by the name."""
+    name = adapter.base_name()
+    if not (name and source.weight_files(folder)):
+        return
+    named = hub.parse(name)
+    theirs = source.cached_snapshot(name) if named else Path(name).expanduser()
+    if theirs and source.weight_files(theirs) and all(path.is_file() for path in source.weight_files(theirs)):
+        is_same = _have_same_weights(theirs, folder)
+    else:
+        served = hub.origin_of_snapshot(folder)
+        is_same = Path(named.name if named else name).name == Path(served.name if served else model).absolute().name
+        if served and named and re.fullmatch("[0-9a-f]{40}", named.revision or ""):
+            is_same = is_same and named.revision == served.revision
+    if not is_same:
+        trained_on = hub.at_commit(adapter.settings["base_model_name_or_path"], named and named.revision)
+        raise UserError(
+            f"{adapter.path} was trained on {trained_on[:300]}, which is another model than this server's. Serve that "
+            f"model. If it is the same under another name, correct base_model_name_or_path in {CONFIG}."
+        )
 
 
-def _scale(path: str, layer: Any, tensors: dict[str, torch.Tensor], settings: dict[str, Any]) -> float:
+def language_of(adapter: AdapterFolder, base: Language, config: EngineConfig, trust_remote_code: bool) -> Language:
+    """With the adapter's own chat template, stop tokens and sampling defaults, if it has any."""
+    has_generation_config = (adapter.tokenizer_folder / "generation_config.json").is_file()
+    if not (adapter.has_vocabulary or adapter.chat_template() or has_generation_config):
+        return base
+    if adapter.has_vocabulary:
+        tokenizer = source.load_tokenizer(adapter.tokenizer_folder, trust_remote_code)
+        tokenizer.chat_template = tokenizer.chat_template or adapter.chat_template() or base.tokenizer.chat_template
+    else:
+        tokenizer = adapter.tokenizer(base.folder, config.trust_remote_code)
+    if tokenizer.get_vocab() != base.tokenizer.get_vocab():
+        raise UserError(f"{adapter.path} has other tokens than this server's model. {_MERGE_IT}")
+    is_alike = all(getattr(tokenizer, key) == getattr(base.tokenizer, key) for key in ("chat_template", "eos_token"))
+    if is_alike and not has_generation_config:
+        return base
+
+    def write(out: Path) -> None:
+        for path in [base.folder / "config.json", *(base.folder.glob("*.py") if config.trust_remote_code else ())]:
+            shutil.copyfile(path, out / path.name)
+        adapter_loading.save_small_files(tokenizer, [base.folder, adapter.tokenizer_folder], out)
+
+    own_files = [path for path in adapter.files if not path.name.startswith("adapter_")]
+    key = adapter_loading.hash_of([*adapter_loading.small_files(base.folder), *own_files])
+    return Language(config, adapter_loading.cached_folder("tokenizers", key, write))
+
+
+def _by_model_names(adapter: AdapterFolder, empty: Any) -> dict[str, Tensor]:
+    mapping = adapter_loading.key_mapping(adapter, empty) or {}
+
+    def renamed(key: str) -> str:
+        key = key.removeprefix("base_model.model.")
+        return next((re.sub(old, new, key) for old, new in mapping.items() if re.search(old, key)), key)
+
+    return {renamed(key): tensor for key, tensor in adapter.tensors.items()}
+
+
+def _token_rows(adapter: AdapterFolder, rows: dict[str, Tensor], empty: Any) -> dict[str, Tensor]:
+    """peft's trainable tokens, as `Adapters` takes them."""
+    if not rows:
+        return {}
+    if getattr(empty.get_output_embeddings(), "bias", None) is not None:
+        raise UserError(f"{adapter.path} trains tokens' rows, in a model whose head has a bias. {_MERGE_IT}")
+    size, width = empty.get_input_embeddings().weight.shape
+    embedding, head = end_paths(empty)
+    # Tied rows are saved once.
+    values = {"embedding": rows.get(embedding), "head": rows.get(head, rows.get(embedding))}
+    tensors = {}
+    for (end, tensor), ids in zip(values.items(), trainable_token_ids(adapter.settings, empty), strict=True):
+        if not ids:
+            continue
+        if max(ids) >= size:
+            raise UserError(f"{adapter.path} has added tokens. {_MERGE_IT}")
+        if tensor is None or tensor.shape != (len(ids), width):
+            raise ValueError(f"its rows of the {end} have another shape")
+        tensors[f"{end}.ids"] = torch.tensor(ids)
+        tensors[f"{end}.rows"] = tensor.to(torch.float32, copy=True).contiguous()
+    return tensors
+
+
+def _have_same_weights(first: Path, second: Path) -> bool:
+    """By the start of each tensor, and in bf16, since a copy may have been saved in another type."""
+    if first.resolve() == second.resolve():
+        return True
+    with source._reading("the weights of the adapter's base model"):
+        ours, theirs = _stored(first), _stored(second)
+    shared = ours.keys() & theirs.keys()
+    return bool(shared) and all(_start(ours[name]).equal(_start(theirs[name])) for name in shared)
+
+
+def _start(tensor: Tensor) -> Tensor:
+    return tensor.flatten()[:_COMPARED_VALUES].bfloat16()
+
+
+def _scale(path: str, layer: Any, tensors: dict[str, Tensor], settings: dict[str, Any]) -> float:
     down, up = tensors[f"{path}.A"], tensors[f"{path}.B"]
     outputs, inputs = layer.weight.T.shape if is_transposed(layer) else layer.weight.shape
     if not (rank := len(down)) or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):

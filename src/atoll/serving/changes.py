@@ -8,13 +8,13 @@ from torch import Tensor, nn
 
 from atoll.codecs.dense import DENSE
 from atoll.core.layout import Layout
-from atoll.models.transforms import ADAPTER
+from atoll.models.token_rows import row_sources
+from atoll.models.transforms import ADAPTER, is_plain_lora_layer, stock_name
 from atoll.models.weights import fill_placeholders
 from atoll.serving.messages import Change, Coding, Follow
 
 _CHUNK = 1 << 18
 """Values in a message. A request waits for at most one."""
-_COPY = f".modules_to_save.{ADAPTER}"
 
 
 class Trained:
@@ -22,10 +22,12 @@ class Trained:
         """`files` are the weights that the training began with, by their stock names."""
         self.follow, self._layout, self._files = follow, Layout(follow.shapes), files
         self._adapted: dict[str, Any] = {}
+        self._rows: dict[str, tuple[str, list[int]]] = {}
         if follow.lora:
             # peft knows how each kind of layer turns its adapter into a change of weights.
             fill_placeholders(model := follow.lora(make_skeleton()), torch.device("cpu"))
-            self._adapted = {path: layer for path, layer in model.named_modules() if hasattr(layer, "lora_A")}
+            self._adapted = {path: layer for path, layer in model.named_modules() if "base_layer" in layer._modules}
+            self._rows = {name: source for name, source in row_sources(model).items() if name in follow.shapes}
 
     def origin(self) -> Tensor:
         """What the first changes are added to. Adapters start from nothing."""
@@ -38,16 +40,35 @@ class Trained:
         """The weights that differ from the files'. Adapters are merged, so they cost a pass nothing."""
         yield from self._direct(flat)
         views = self._layout.views(flat)
+        for name, (matrix, ids) in self._rows.items():
+            yield matrix, self._files[matrix].float().index_copy(0, torch.tensor(ids), views[name].cpu())
         for path, layer in self._adapted.items():
+            if not is_plain_lora_layer(layer, with_dropout=True):
+                yield from self._merged(path, layer, views)
+                continue
             for side in ("lora_A", "lora_B"):
                 getattr(layer, side)[ADAPTER].weight = nn.Parameter(views[f"{path}.{side}.{ADAPTER}.weight"], False)
             name = f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
             change = layer.get_delta_weight(ADAPTER)
             yield name, change.add_(self._files[name].to(change.device))
 
+    def _merged(self, path: str, layer: Any, views: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """For adapters that are not a sum, such as DoRA: peft merges them into a copy of the layer's weights."""
+        placeholders = {}
+        for name, parameter in layer.named_parameters(prefix=path):
+            placeholders[parameter] = parameter.data
+            values = views[name] if name in views else self._files[stock_name(name)]
+            parameter.data = values.to("cpu", torch.float32, copy=True)
+        layer.merge()
+        layer.merged_adapters.clear()
+        merged = [(name, parameter.data) for name, parameter in layer.get_base_layer().named_parameters(prefix=path)]
+        for parameter, placeholder in placeholders.items():
+            parameter.data = placeholder
+        yield from merged
+
     def _direct(self, flat: Tensor) -> list[tuple[str, Tensor]]:
         views = self._layout.views(flat).items()
-        return [(name.replace(_COPY, ""), view) for name, view in views if name.replace(_COPY, "") in self._files]
+        return [(stock_name(name), view) for name, view in views if stock_name(name) in self._files]
 
 
 def changes(weights: Tensor, theirs: Tensor | None, coding: Coding) -> Iterator[Change]:

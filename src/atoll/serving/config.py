@@ -21,6 +21,8 @@ class EngineConfig:
 
     model: Text | None = None
     """A hub name, a folder, a run or a peft adapter."""
+    base: Text | None = None
+    """The base model of an adapter that --model names. By default, the one in its adapter_config.json."""
     chat_template: Text | None = None
     """A chat template to use in place of the model's: a Jinja file, or another model's name or folder."""
     dtype: Literal["auto", "float32", "bfloat16"] = "auto"

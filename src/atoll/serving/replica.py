@@ -14,7 +14,9 @@ from atoll.core.errors import UserError
 from atoll.core.options import flag
 from atoll.core.records import Notes
 from atoll.models import source
+from atoll.models.adapter_loading import merged_folder
 from atoll.models.kernels import Kernels
+from atoll.models.virtual_tokens import load_virtual_tokens
 from atoll.models.weights import skeleton
 from atoll.serving.answers import Answers
 from atoll.serving.changes import Trained
@@ -118,6 +120,7 @@ class Replica:
         config, arithmetic, folder = self._config, self._arithmetic, self._language.folder
         if not self.division:
             model = source.load_model(folder, arithmetic.dtype, config.seed, config.trust_remote_code)
+            load_virtual_tokens(model, folder)
             self._stock = StockRunner(model, arithmetic.device, self._say)
             return
         if config.draft_model:
@@ -194,7 +197,7 @@ class Replica:
         config = replace(
             self._config, layout=None, overlap="auto", stages=None, affinity=None, context=None, memory=None
         )
-        folder = source.require_weights(source.resolve(name, trust_remote_code=config.trust_remote_code))
+        folder = source.require_weights(merged_folder(name, trust_remote_code=config.trust_remote_code))
         language = Language(config, folder)
         if language.tokenizer.get_vocab() != self._language.tokenizer.get_vocab():
             raise UserError(

@@ -34,7 +34,7 @@ class Service:
                 f"--remote-ranks {num_remote} needs more ranks than that, as in --layout tp={num_remote + 1}."
             )
         self._config, self._say, self._num_replicas = config, say, degrees.dp
-        self.language = Language(config, require_weights(resolve(config.model, config.trust_remote_code)))
+        self.language = Language(config, require_weights(resolve(config)))
         self.router = Router(say)
         place = Place(0, degrees.size - num_remote)
         self.leader = Leader(config, self.language, place, say, num_remote, self._attend)

@@ -9,6 +9,8 @@ from atoll.core.errors import UserError
 from atoll.models import hub, source
 from atoll.models.multimodal import is_multimodal
 from atoll.models.portable import COMPANION_FILES
+from atoll.models.starting_folder import starting_folder
+from atoll.models.starting_point import read_starting_point
 from atoll.training.config import TrainConfig
 from atoll.training.folder import RunFolder
 from atoll.training.job import Job, model_id
@@ -34,13 +36,15 @@ class OpenWeights:
         return {name: Path(f"/dev/fd/{file.fileno()}") for name, file in self._files.items()}
 
 
-def assemble_base(folder: RunFolder, scratch: Path, held: OpenWeights | None = None) -> Path:
+def assemble_base(
+    folder: RunFolder, scratch: Path, held: OpenWeights | None = None, moved_to: str | None = None
+) -> Path:
     """A model folder with the weights and the config that the run trained on. `UserError` says why there is none."""
     if source.weight_files(folder.base):
         return folder.base
     weights = held.paths() if held else {}
     if not weights:
-        base = _find_base(folder)
+        base = _find_base(folder, moved_to)
         companions = [base / name for name in COMPANION_FILES if (base / name).is_file()]
         weights = {path.name: path for path in [*source.weight_files(base), *companions]}
     # The config is the run's own copy, since the one beside the weights may have been edited.
@@ -61,12 +65,19 @@ def find_cached_base(model: str, identity: str) -> Path | None:
     return None
 
 
-def _find_base(folder: RunFolder) -> Path:
-    name = folder.read_config().model or ""
-    identity = folder.identity().get("model")
+def _find_base(folder: RunFolder, moved_to: str | None) -> Path:
+    config = folder.read_config()
+    start = read_starting_point(folder.base)
+    identity = start.base_id or folder.identity().get("model")
+    name = moved_to or start.base or config.model or ""
     if Path(name).is_absolute() and not Path(name).exists():
         raise UserError(f"The base model {name} is gone.")
-    base = find_cached_base(name, identity or "") or source.resolve(name)
+    if start.model_id and not start.base_id:
+        # The run's adapter or its added tokens have changed the weights, so they are derived again.
+        model, named_base = (config.model or "", name) if start.adapter else (name, None)
+        base = starting_folder(model, named_base, config.add_tokens, trust_remote_code=config.trust_remote_code)
+    else:
+        base = find_cached_base(name, identity or "") or source.resolve(name)
     if identity and model_id(name, base) != identity:
         raise UserError(f"{name} no longer has the weights that this run's adapter was trained on.")
     return base

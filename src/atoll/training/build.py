@@ -9,10 +9,12 @@ from atoll.models import source
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
 from atoll.models.scorer import Scorer
+from atoll.models.starting_point import load_starting_adapter
 from atoll.models.transforms import Recompute, Transform
+from atoll.training.adapter_options import adapters
 from atoll.training.balance import describe_balance
 from atoll.training.config import TrainConfig
-from atoll.training.fitting import Blockwise, adapters, fit_job, free_for_process, size_job
+from atoll.training.fitting import Blockwise, fit_job, free_for_process, size_job
 from atoll.training.job import Job
 from atoll.training.learner import Backprop, Learner
 from atoll.training.site import Site
@@ -64,8 +66,9 @@ def load_whole(
     stored = dtype if config.lora else torch.float32
     model = source.load_model(job.inputs.folder, stored, config.seed, config.trust_remote_code)
     # Adapters go first: fusing merges them too. They are drawn on the CPU, so every kind of device gets the same.
-    if lora := adapters(config):
+    if lora := adapters(config, job.inputs.folder):
         model = lora(model)
+        load_starting_adapter(model, job.inputs.folder)
         for module in model.modules():
             if isinstance(module, torch.nn.LayerNorm):
                 module.float()  # A CPU takes any input with fp32 weights, but no fp32 input with narrower ones.

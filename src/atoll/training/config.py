@@ -1,6 +1,7 @@
 """Every option, as typed data. Flags, TOML keys and Python arguments all come from these classes."""
 
 import dataclasses
+import re
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal, get_args
 
@@ -27,6 +28,7 @@ from atoll.core.options import (
 )
 from atoll.core.urls import refuse_mistyped, refuse_secret
 
+NO_TOKENS = "none"
 _RIVALS = (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join"), ("zero", "shard_degrees"))
 
 
@@ -39,7 +41,10 @@ _Federated = Literal["fedavg", "fedfix", "fedcompass", "cellm"]
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class EvalConfig:
     model: Text | None = None
-    """A hub NAME or NAME@REVISION, a folder, or a preset with random weights: tiny, small (the default) or medium."""
+    """A hub NAME or NAME@REVISION, a folder, or a preset with random weights: tiny, small (the default) or medium.
+    Also a peft adapter, which training continues."""
+    base: Text | None = None
+    """The base model of an adapter that --model names. By default, the one in its adapter_config.json."""
     data: Sources | None = None
     """A file, folder, glob or hub data set. Give several to read them all. A preset needs none."""
     columns: Text | None = None
@@ -116,6 +121,11 @@ class TrainConfig(EvalConfig):
     """Twice the rank by default."""
     train_embeddings: bool = False
     """With --lora: train the embeddings and the head too."""
+    train_tokens: Listed | None = None
+    """With LoRA: the ids of tokens whose rows in the embedding and the head are trained too, such as 2,7, or none.
+    By default, an end-of-turn token that the model has not learned. Added tokens always are."""
+    add_tokens: Annotated[tuple[Annotated[Text, Field(max_length=1024)], ...], Field(max_length=2**16)] = ()
+    """Add these tokens to the tokenizer, resize the embeddings, and train their rows."""
     ladder: Annotated[int, Field(gt=0, le=4096)] | None = None
     """Change the architecture: give this many of the last blocks Ladder residuals, which hide tp's communication."""
     recompute: Literal["auto", "all", "none"] = "auto"
@@ -258,6 +268,8 @@ class TrainConfig(EvalConfig):
             raise UserError("--sync cellm exchanges adapters. Add --lora, as in --lora 16.")
         if (self.min_islands or 1) > self.islands and not (self.listen or self.join):
             raise UserError(f"--min-islands {self.min_islands} would wait for ever. Add --listen HOST:PORT.")
+        if not re.fullmatch(rf"{NO_TOKENS}|\d{{1,9}}(,\d{{1,9}})*", self.train_tokens or NO_TOKENS, re.ASCII):
+            raise UserError(f"--train-tokens {self.train_tokens} must be token ids, such as 2,7, or {NO_TOKENS}.")
         self._check_urls()
         return self
 
@@ -272,6 +284,11 @@ class TrainConfig(EvalConfig):
                 f"--out is a folder on this machine. To keep checkpoints at {self.out}, give it to --store."
             )
         refuse_mistyped("--out", self.out or "")
+
+    @property
+    def train_token_ids(self) -> tuple[int, ...]:
+        listed = self.train_tokens or NO_TOKENS
+        return () if listed == NO_TOKENS else tuple(map(int, listed.split(",")))
 
     @property
     def is_federated(self) -> bool:

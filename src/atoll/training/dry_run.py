@@ -6,8 +6,9 @@ from atoll.core.device import pick_device
 from atoll.data.describe import describe
 from atoll.models import source
 from atoll.parallel.degrees import Degrees
+from atoll.training.adapter_options import adapters
 from atoll.training.config import TrainConfig
-from atoll.training.fitting import adapters, fit_job, fit_shards, free_for_process
+from atoll.training.fitting import fit_job, fit_shards, free_for_process
 from atoll.training.job import prepare_job
 from atoll.training.sharded.options import check_shapes
 
@@ -17,7 +18,7 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     job, device = prepare_job(config, weights=False), pick_device()
     model = source.empty_model(job.inputs.model_config, config.trust_remote_code)
     exported = 4 * sum(parameter.numel() for parameter in model.parameters())
-    if lora := adapters(job.config):
+    if lora := adapters(job.config, job.inputs.folder):
         model = lora(model)
     free_bytes = free_for_process(config, device)
     is_sharded = Degrees.parse(config.layout).size > 1

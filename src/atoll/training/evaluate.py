@@ -13,6 +13,7 @@ from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
 from atoll.models.outline import draw_outline
 from atoll.models.scorer import Scorer
+from atoll.models.virtual_tokens import load_virtual_tokens
 from atoll.offload.conveyor import Conveyor
 from atoll.offload.units import Slots
 from atoll.training.blockwise import Loaded
@@ -46,6 +47,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     total = _block_by_block(config, inputs, corpus, kernels) if config.memory or not sizing.fits else None
     if total is None:
         model = source.load_model(inputs.folder, kernels.dtype, config.seed, config.trust_remote_code)
+        load_virtual_tokens(model, inputs.folder)
         scorer = Scorer(model.requires_grad_(False).to(device), kernels)
         Fuse(kernels, scorer.packed)(model)
         reuse_buffers()

@@ -16,6 +16,8 @@ from atoll.core.files import scratch_folder, write_text
 from atoll.core.owned import FolderUpdate, publish, run_that_needs, staging_parent
 from atoll.core.progress import Display
 from atoll.models import source
+from atoll.models.adapter_folder import AdapterFolder, find_adapter, resolve_base
+from atoll.models.adapter_loading import write_merged
 from atoll.models.portable import without_legacy_keys
 from atoll.training.base_weights import OpenWeights, assemble_base, needs_base
 from atoll.training.config import TrainConfig, as_toml
@@ -38,12 +40,22 @@ _ON_ITS_OWN: dict[str, Any] = {"sync": "exact"} | dict.fromkeys(_OF_THE_CODE + _
 
 
 def export_checkpoint(
-    run: Path, out: Path, step: int | None, trust_remote_code: bool, variant: str | None = None
+    run: Path,
+    out: Path,
+    step: int | None,
+    trust_remote_code: bool,
+    variant: str | None = None,
+    moved_base: str | None = None,
 ) -> dict[str, Any]:
-    """`run` is a run's folder, or one of its checkpoints. In `out`, only an earlier export is replaced."""
+    """`run` is a run's folder, one of its checkpoints, or an adapter. In `out`, only an earlier export is replaced."""
     source.quiet_libraries()
     named = (run / "checkpoint.json").exists()
     folder = RunFolder(run.resolve().parents[1] if named else run)
+    adapter = find_adapter(str(run)) if run.is_dir() and not folder.config.exists() else None
+    if adapter and not folder.record.exists():
+        if step is not None or variant:
+            raise UserError(f"{run} is an adapter, which has no steps or variants. Leave out --step and --variant.")
+        return _export_adapter(adapter, out, moved_base, trust_remote_code)
     folder.identity()
     store = FolderStore(folder.checkpoints, 1, Display().say)
     if step is not None and step not in store.steps():
@@ -55,8 +67,11 @@ def export_checkpoint(
     if variant and variant not in names:
         raise UserError(f"{folder.path} has no run {variant}. It has: {' '.join(names) or 'no sweep'}.")
     variant = variant or best_run(names, [line for line in read_lines(folder.metrics) if line["step"] <= snapshot.step])
+    if moved_base and not needs_base(config, source.load_config(folder.base, trust_remote_code)):
+        raise UserError(f"The checkpoints of {folder.path} hold the whole model. Leave out --base.")
     origin = Path(config.model or folder.base)
-    if out.resolve() in (path.resolve() for path in (folder.base, origin, origin / "model")):
+    bases = [Path(name) for name in (config.base, moved_base) if name]
+    if out.resolve() in (path.resolve() for path in (folder.base, origin, origin / "model", *bases)):
         raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
     if (out / "adapter").resolve() == origin.resolve():
         raise UserError(f"--out {out} holds the adapter that the run started from. Give another folder.")
@@ -65,7 +80,7 @@ def export_checkpoint(
     try:
         out.mkdir(parents=True, exist_ok=True)
         with scratch_folder(out) as scratch:
-            base, missing = _base_for(folder, config, trust_remote_code, scratch)
+            base, missing = _base_for(folder, config, trust_remote_code, scratch, moved_to=moved_base)
             if missing and (out / "config.json").exists():
                 # The merged model that is there could not be made again, and would not match the new adapter.
                 part = "adapter" if config.lora else "language model"
@@ -74,7 +89,7 @@ def export_checkpoint(
             staged.mkdir()
             chosen = snapshot_of(names.index(variant), snapshot)
             model = None if missing and config.lora else staged
-            write_model(folder, chosen, base, model, staged / "adapter", trust_remote_code)
+            write_model(folder, chosen, base, model, staged / "adapter", trust_remote_code, moved_base)
             update = FolderUpdate.plan(staged, out)
             _require_own(update)
             update.apply(Display().say)
@@ -83,6 +98,24 @@ def export_checkpoint(
     if missing:
         raise _not_merged(out / "adapter", missing) if config.lora else _no_towers(out, missing)
     return {"out": str(out), "step": snapshot.step} | ({"variant": variant} if variant else {})
+
+
+def _export_adapter(adapter: AdapterFolder, out: Path, base: str | None, trust_remote_code: bool) -> dict[str, Any]:
+    _, base_folder = resolve_base(adapter, base, True, trust_remote_code)
+    if out.resolve() in (adapter.path.resolve(), base_folder.resolve()):
+        raise UserError(f"--out {out} is the adapter or its base model. Give another folder.")
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(out) as scratch:
+            staged = scratch / "export"
+            staged.mkdir()
+            write_merged(adapter, base_folder, staged, trust_remote_code)
+            update = FolderUpdate.plan(staged, out)
+            _require_own(update)
+            update.apply(Display().say)
+    except OSError as error:
+        raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
+    return {"out": str(out)}
 
 
 def export_final(
@@ -125,13 +158,18 @@ def export_final(
 
 
 def _base_for(
-    folder: RunFolder, config: TrainConfig, trusted: bool, scratch: Path, held: OpenWeights | None = None
+    folder: RunFolder,
+    config: TrainConfig,
+    trusted: bool,
+    scratch: Path,
+    held: OpenWeights | None = None,
+    moved_to: str | None = None,
 ) -> tuple[Path | None, UserError | None]:
     """The model with the run's frozen weights, or why it cannot be had. A run that trains all has neither."""
     if not needs_base(config, source.load_config(folder.base, trusted)):
         return None, None
     try:
-        return assemble_base(folder, scratch, held), None
+        return assemble_base(folder, scratch, held, moved_to), None
     except UserError as error:
         return None, error
 

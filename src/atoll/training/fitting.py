@@ -20,10 +20,10 @@ from atoll.models import source
 from atoll.models.footprint import Footprint, guess
 from atoll.models.kernels import Kernels
 from atoll.models.outline import Origin, Outline, draw_outline
-from atoll.models.transforms import AddLora
 from atoll.offload.tiers import Demand, Tiers
 from atoll.offload.units import Units
 from atoll.parallel.degrees import Degrees
+from atoll.training.adapter_options import adapters
 from atoll.training.config import EvalConfig, TrainConfig
 from atoll.training.job import Inputs, Job
 from atoll.training.optimizers import MOMENTS
@@ -55,12 +55,8 @@ class Fit:
     blockwise: Blockwise | None = None
 
 
-def adapters(config: TrainConfig) -> AddLora | None:
-    return AddLora(config.lora, config.lora_alpha, config.train_embeddings, config.seed) if config.lora else None
-
-
 def origin_of(inputs: Inputs, config: EvalConfig) -> Origin:
-    lora = adapters(config) if isinstance(config, TrainConfig) else None
+    lora = adapters(config, inputs.folder) if isinstance(config, TrainConfig) else None
     return Origin(inputs.folder, inputs.model_config, config.seed, config.trust_remote_code, lora)
 
 

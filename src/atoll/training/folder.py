@@ -22,6 +22,7 @@ from atoll.core.progress import Display
 from atoll.models import ladder_conversion, source
 from atoll.models.portable import copy_companion_files
 from atoll.models.save import save_drawn
+from atoll.models.starting_point import copy_starting_point
 from atoll.training.config import TrainConfig, as_toml
 from atoll.training.job import Job
 from atoll.training.start import RunStart, read_model_config
@@ -143,6 +144,7 @@ class RunFolder:
             ]:
                 shutil.copyfile(path, base / path.name)
             inputs.tokenizer.save_pretrained(base)
+            copy_starting_point(inputs.folder, base)
             copy_companion_files(inputs.folder, base)
             (base / "generation_config.json").write_text(_generation_config(job).to_json_string(), encoding="utf-8")
             if config.ladder and config.lora:

@@ -1,7 +1,6 @@
 """From a config to what is trained: a model folder, rows, and every default filled in."""
 
 import dataclasses
-import hashlib
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
@@ -13,7 +12,6 @@ from typing import Any, ClassVar
 from atoll.chat.template import prints_date
 from atoll.chat.tokenizer import ensure_template
 from atoll.core.errors import UserError
-from atoll.core.files import remembered_sha256
 from atoll.core.options import listed
 from atoll.core.seeds import derive
 from atoll.data.corpus import Corpus
@@ -24,12 +22,16 @@ from atoll.data.rules_v1 import fingerprint_v1
 from atoll.data.sources import local_path
 from atoll.data.splits import Purpose
 from atoll.models import hub, source
+from atoll.models.adapter_loading import merged_folder
 from atoll.models.chat_template import read_chat_template
 from atoll.models.context import context_length
 from atoll.models.ladder import ladder_layers
 from atoll.models.ladder_conversion import convert
 from atoll.models.presets import PRESETS
+from atoll.models.starting_folder import starting_folder, weights_id
+from atoll.models.starting_point import read_starting_point
 from atoll.training import sync_options
+from atoll.training.adapter_options import adapter_identity, adapter_notes, with_adapter_options, with_tokens_to_train
 from atoll.training.config import EvalConfig, TrainConfig
 from atoll.training.variants import variants
 from atoll.training.zo import options as zo_options
@@ -53,6 +55,7 @@ FLEET_OPTIONS = (
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
     *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep", "set_aside", "ladder"),
     *("balance", "template_date", "holdout_split", "chat_template", "allow_dropped_text"),
+    *("base", "add_tokens", "train_tokens"),
 )
 """The options that all islands share. The others are each machine's own business."""
 SITE_OPTIONS = ("data", "eval_data", "columns", "holdout")
@@ -104,8 +107,11 @@ def _num_positions(model_config: Any) -> int:
 
 
 def _find_model(config: EvalConfig, weights: bool) -> Path:
-    source.quiet_libraries()
-    return source.resolve(config.model or DEFAULT_MODEL, weights, config.trust_remote_code)
+    """Training keeps an adapter apart from its base model, and evaluation merges the two."""
+    name = config.model or DEFAULT_MODEL
+    if isinstance(config, TrainConfig):
+        return starting_folder(name, config.base, config.add_tokens, weights, config.trust_remote_code)
+    return merged_folder(name, config.base, config.trust_remote_code)
 
 
 def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> Inputs:
@@ -266,7 +272,8 @@ class Job:
         ladder = {"ladder": self.config.ladder} if self.config.ladder else {}
         zo = {name: getattr(self.config, name) for name in _ZO_RECIPE if self.config.optimizer == "zo"}
         template = {"chat_template": f"{derive(self.config.chat_template):x}"} if self.config.chat_template else {}
-        return {"model": self.model_id, **recipe, **template, **data, **sweep, **ladder, **zo}
+        rows = adapter_identity(self.config)
+        return {"model": self.model_id, **recipe, **template, **data, **sweep, **ladder, **zo, **rows}
 
     @property
     def key(self) -> str:
@@ -304,6 +311,7 @@ class Job:
             notes.append(f"{num_held_out:,} rows are held out, so that rows with one prompt stay together.")
         if self.num_rows < self.config.batch:
             notes.append(f"There are fewer rows than --batch, so each step takes all {self.num_rows}.")
+        notes += adapter_notes(self.config, self.inputs.folder, self.inputs.tokenizer)
         if self.config.ladder:
             notes.append(
                 f"The model has Ladder residuals in the last {self.config.ladder} of its "
@@ -341,18 +349,21 @@ def prepare_job(
     zo_options.check_zo(config)
     sync_options.check_fleet(config, len(variants(config)))
     folder, name = _find_model(config, weights), config.model or DEFAULT_MODEL
+    config = with_adapter_options(config, folder)
+    start = read_starting_point(folder)
     inputs = opener(config, folder)
     eval_data = config.eval_data or (None if config.data or config.holdout else BUILTIN_EVAL)
     may_evaluate = eval_data or config.holdout or config.is_federated
     if not may_evaluate and (config.eval_every or config.eval_rows):
         raise UserError("There is nothing to evaluate on. Add --eval-data or --holdout.")
     is_zo = config.optimizer == "zo"
-    pinned = hub.at_commit(name, hub.commit_of(name, folder))
+    pinned = hub.at_commit(name, start.commit or hub.commit_of(name, folder))
     resolved = dataclasses.replace(
         config,
         model=_absolute(pinned) if name not in PRESETS else name,
         # The text itself, so that joiners need no file, and the run does not depend on one.
         chat_template=config.chat_template and inputs.tokenizer.chat_template,
+        base=start.base if start.adapter else None,
         template_date=inputs.reading.today.isoformat() if prints_date(inputs.tokenizer) else None,
         data=_absolute_sources(config.data or BUILTIN),
         eval_data=eval_data and _absolute_sources(eval_data),
@@ -367,6 +378,9 @@ def prepare_job(
         ladder=ladder_layers(inputs.model_config) or None,
     )
     job = read_job(resolved, inputs, model_id(name, folder) if weights else "", config.data, eval_data)
+    is_chat = job.corpus.stats.format != "text"
+    resolved = with_tokens_to_train(job.config, inputs.folder, inputs.model_config, inputs.tokenizer, is_chat)
+    job = dataclasses.replace(job, config=resolved)
     if job.is_federated and not config.steps and (choice := sync_options.wanted_sync(config)):
         # The sites' data differ in length, so they are told the number of rounds.
         rounds = math.ceil(job.steps / choice.every)
@@ -389,14 +403,13 @@ def read_job(
 
 
 def model_id(name: str, folder: Path) -> str:
-    """A hash of the weights. Without weights, the config stands for them."""
+    """A hash of the weights, or of what the folder was derived from."""
+    derived_from = read_starting_point(folder).model_id
+    if derived_from:
+        return derived_from
     if name in PRESETS and not Path(name, "config.json").exists():
         return f"preset {name}"
-    files = source.weight_files(folder) or [folder / "config.json"]
-    try:
-        return hashlib.sha256(" ".join(map(remembered_sha256, files)).encode()).hexdigest()[:16]
-    except OSError as error:
-        raise UserError(f"Cannot read the model's file {error.filename}: {error.strerror}.") from None
+    return weights_id(folder)
 
 
 def _absolute_sources(sources: str | Sequence[str]) -> tuple[str, ...]:

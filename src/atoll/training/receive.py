@@ -14,6 +14,7 @@ from atoll.core.owned import expect_files
 from atoll.data.corpus import Corpus
 from atoll.models import hub, ladder_conversion, source
 from atoll.models.save import save_drawn
+from atoll.models.starting_folder import starting_folder
 from atoll.net.contact import Contact
 from atoll.net.messages import Offer
 from atoll.training.config import TrainConfig
@@ -25,7 +26,7 @@ from atoll.training.start import RunStart
 from atoll.training.sync_options import wanted_sync
 
 _ALLOWED = re.compile(rf"base/{source.SAFE_FILE.pattern}|data/(train|eval)/\w+\.(json|bin)")
-_LOCAL_COPIES = ("model", "data", "eval_data", "columns")
+_LOCAL_COPIES = ("model", "base", "data", "eval_data", "columns")
 
 
 def read_terms(offer: Offer) -> Terms:
@@ -60,7 +61,9 @@ def check_model(own: TrainConfig, terms: Terms) -> Path | None:
     # A bare hub name means the run's commit of that model.
     theirs = str(terms.config["model"])
     name = theirs if hub.continues(own.model, theirs) else own.model
-    folder = source.resolve(name, trust_remote_code=own.trust_remote_code)
+    their_base = terms.config.get("base")
+    base = own.base or (their_base if their_base and hub.parse(their_base) else None)
+    folder = starting_folder(name, base, terms.config.get("add_tokens") or (), trust_remote_code=own.trust_remote_code)
     if (ours := model_id(own.model, folder)) != terms.identity["model"]:
         theirs = f"{theirs} ({terms.identity['model']})"
         raise UserError(f"The model here is {own.model} ({ours}), but the run's is {theirs}. Leave out --model.")
@@ -87,6 +90,7 @@ def receive_job(
     expect_files(folder.base, of_base)
     # The run's model may lie at the same path here, or in the hub's cache. Only files with the right hash are used.
     places = [check_model(own, terms), source.cached_snapshot(config.model or ""), Path(config.model or "")]
+    places += [source.cached_snapshot(config.base), Path(config.base)] if config.base else []
     have = [place / Path(name).name for place in places if place for name in files if name.startswith("base/")]
     small = {name: info for name, info in files.items() if name.startswith("base/") and "safetensors" not in name}
     fetched = [fetch(small, have=have)]

@@ -19,6 +19,8 @@ from atoll.core.options import make, read_toml
 from atoll.core.seeds import derive
 from atoll.data.prepare import BUILTIN, days_prepared
 from atoll.models import hub, source
+from atoll.models.adapter_folder import find_adapter
+from atoll.training.adapter_options import recorded_tokens
 from atoll.training.base_weights import find_cached_base
 from atoll.training.config import TrainConfig
 from atoll.training.folder import RunFolder
@@ -49,7 +51,8 @@ def prepare_run(config: TrainConfig, prepare: Callable[[TrainConfig], Job]) -> t
             tried = _with_defaults(dataclasses.replace(config, model=model, template_date=day), defaults)
             if tried not in jobs:
                 jobs[tried] = prepare(tried)
-            job = _with_corrected_tokens(jobs[tried], earlier)
+            job = _with_recorded_adapter(jobs[tried], earlier, tried, prepare)
+            job = _with_corrected_tokens(job, earlier)
             if job.identity == earlier.identity:
                 start = RunStart.of(job, config.model, defaults)
                 earlier.start.require_same_config(start, earlier.place)
@@ -79,6 +82,20 @@ def _with_corrected_tokens(job: Job, earlier: _EarlierRun) -> Job:
         if recorded and job.inputs.fingerprint_v1(job.config.data or BUILTIN).startswith(recorded):
             return continued
     return job
+
+
+def _with_recorded_adapter(
+    job: Job, earlier: _EarlierRun, config: TrainConfig, prepare: Callable[[TrainConfig], Job]
+) -> Job:
+    """With the earlier run's commit of an adapter's base model, and the token rows that it trains."""
+    base = earlier.start.base
+    if base and job.config.base != base and hub.continues(config.base or base, base):
+        with suppress(UserError):
+            job = prepare(dataclasses.replace(config, base=base))
+    if config.train_tokens or job.config.train_tokens == earlier.identity.get("train_tokens"):
+        return job
+    tokens = recorded_tokens(job.config, earlier.identity)
+    return dataclasses.replace(job, config=dataclasses.replace(job.config, train_tokens=tokens))
 
 
 def claim_store(job: Job, start: RunStart, folder: RunFolder) -> None:
@@ -176,7 +193,8 @@ def _model_of(earlier: _EarlierRun, config: TrainConfig) -> str | None:
         # If the hub has dropped that commit, a later one may still have the same weights.
         with suppress(UserError):
             source.quiet_libraries()
-            source.resolve(pinned, trust_remote_code=config.trust_remote_code)
+            if not find_adapter(pinned, config.trust_remote_code):
+                source.resolve(pinned, trust_remote_code=config.trust_remote_code)
             return pinned
     elif not earlier.start.commit:
         snapshot = find_cached_base(model, earlier.identity.get("model", ""))

@@ -19,6 +19,8 @@ class RunStart(msgspec.Struct, frozen=True, omit_defaults=True):
     """`--model` as it was given, if it is a hub name."""
     commit: str | None = None
     template_date: str | None = None
+    base: str | None = None
+    """Of an adapter that the run continues, with its commit, if that is a hub model."""
     model_config: dict[str, Any] | None = None
     defaults: dict[str, Any] | None = None
     """The values that the run took for options that were not given, and that might be chosen differently later."""
@@ -32,6 +34,7 @@ class RunStart(msgspec.Struct, frozen=True, omit_defaults=True):
             model=(given_model or "") if named else "",
             commit=named.revision if named else None,
             template_date=job.config.template_date,
+            base=job.config.base if hub.parse(job.config.base or "") else None,
             model_config=read_model_config(job.inputs.folder),
             defaults=defaults,
             tokens=job.current_identity["data"],

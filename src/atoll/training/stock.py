@@ -2,6 +2,7 @@
 
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,11 +14,15 @@ from atoll.checkpoint.base import Snapshot
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
 from atoll.models import hub, multimodal, portable, source
+from atoll.models.adapter_loading import merge
+from atoll.models.peft_settings import restore_settings
 from atoll.models.save import save_model
 from atoll.models.spill import Releasing
+from atoll.models.starting_point import StartingPoint, read_starting_point
+from atoll.models.token_rows import as_trainable_tokens
 from atoll.models.weights import make_writable, mapped_model
+from atoll.training.adapter_options import adapters
 from atoll.training.config import TrainConfig
-from atoll.training.fitting import adapters
 from atoll.training.folder import RunFolder
 from atoll.training.upgrade import upgrade_snapshot
 
@@ -29,6 +34,7 @@ def write_model(
     out: Path | None,
     adapter_out: Path,
     trust_remote_code: bool,
+    moved_base: str | None = None,
 ) -> None:
     """A fresh stock model takes the weights, so nothing of the tuned step can leak into the export.
 
@@ -48,17 +54,20 @@ def write_model(
             # Its parameters are never touched, so they take no memory.
             names = [name.replace(".modules_to_save.default", "") for name in snapshot.tensors["weights"]]
             model = source.blank_model(folder.base, names, trust_remote_code)
-        if lora := adapters(config):
+        if lora := adapters(config, folder.base):
+            start = read_starting_point(folder.base)
+            if start.saves_embeddings and not base:
+                raise UserError("This adapter holds its base model's embeddings, which is gone. --base names another.")
             with Releasing():
                 wrapped = lora.wrap(model)
-            _take_weights(model, snapshot)
-            _save_adapter(wrapped, _base_name(folder, config), adapter_out)
+            weights = as_trainable_tokens(snapshot.tensors["weights"], model)
+            _take_weights(model, replace(snapshot, tensors={"weights": weights}))
+            _save_adapter(wrapped, start, _base_name(folder, config, moved_base or start.base), adapter_out)
             tokenizer.save_pretrained(adapter_out)
             if out is not None:
                 assert base
                 make_writable(model, shelf)
-                with Releasing():
-                    model = wrapped.merge_and_unload()
+                model = merge(wrapped, shelf)
         else:
             _take_weights(model, snapshot)
         if out is None:
@@ -79,8 +88,10 @@ def write_model(
         raise AtollError(f"Cannot write the model under {place}: {error}. The checkpoint is intact.") from None
 
 
-def _base_name(folder: RunFolder, config: TrainConfig) -> hub.HubModel:
+def _base_name(folder: RunFolder, config: TrainConfig, known: str | None) -> hub.HubModel:
     """What an adapter names as its base: the hub model and its commit, or else a folder that has the weights."""
+    if known and not config.ladder:
+        return hub.parse(known) or hub.HubModel(str(Path(known).expanduser().absolute()))
     name = config.model or ""
     on_hub = hub.parse(name) or hub.origin_of_snapshot(Path(name))
     if source.weight_files(folder.base) and (config.ladder or not on_hub):
@@ -88,19 +99,22 @@ def _base_name(folder: RunFolder, config: TrainConfig) -> hub.HubModel:
     return on_hub or hub.HubModel(name)
 
 
-def _save_adapter(wrapped: Any, base: hub.HubModel, out: Path) -> None:
+def _save_adapter(wrapped: Any, start: StartingPoint, base: hub.HubModel, out: Path) -> None:
     settings = wrapped.active_peft_config
+    restore_settings(settings, start.adapter or {})
     settings.base_model_name_or_path = base.name
     settings.revision = base.revision
     # peft would write a set in another order in each process, and the same adapter should give the same files.
-    settings.target_modules = sorted(settings.target_modules)
+    for key, value in vars(settings).items():
+        if isinstance(value, set):
+            setattr(settings, key, sorted(value))
     # The model card takes the name from these.
     model = wrapped.get_base_model()
     model.name_or_path = model.config.name_or_path = base.name
-    if multimodal.is_multimodal(model.config):
+    if multimodal.is_multimodal(model.config) and not getattr(settings, "exclude_modules", None):
         # The towers have layers of the same names, which peft would give adapters that the file lacks.
         settings.exclude_modules = rf"(?!{re.escape(multimodal.decoder_path(model))}\.|lm_head$).*"
-    wrapped.save_pretrained(out, save_embedding_layers=False)
+    wrapped.save_pretrained(out, save_embedding_layers=start.saves_embeddings)
     if base.revision:
         with (out / "README.md").open("a", encoding="utf-8") as card:
             card.write(f"\n\n### Base model\n\n`{base.name}`, at revision `{base.revision}`.\n")

@@ -12,7 +12,7 @@ from atoll.core.errors import ProtocolError, UserError
 from atoll.core.files import cache_dir
 from atoll.core.options import flag, make
 from atoll.core.seeds import derive
-from atoll.models import source
+from atoll.models import source, virtual_tokens
 from atoll.net.fetch import Fetcher
 from atoll.net.library import file_info
 from atoll.net.messages import DECODER, Offer
@@ -61,13 +61,13 @@ def read_terms(offer: Offer, own: EngineConfig) -> tuple[Terms, EngineConfig]:
 def model_files(folder: Path) -> dict[str, Path]:
     weights = source.weight_files(folder)
     small = [p for p in sorted(folder.iterdir()) if source.SAFE_FILE.fullmatch(p.name) and p.suffix != ".safetensors"]
-    return {path.name: path for path in [*small, *weights] if path.is_file()}
+    return {path.name: path for path in [*small, *weights, folder / virtual_tokens.FILE] if path.is_file()}
 
 
 def obtain_model(own: EngineConfig, offer: Offer, dial: Callable[[], Channel], say: Say) -> Path:
     """The joiner's own copy if it names one, or else the server's files."""
     if own.model:
-        folder = resolve(own.model, own.trust_remote_code)
+        folder = resolve(own)
         ours, names = (
             model_files(folder),
             [n for n in offer.files if n.endswith((".safetensors", ".bin", "config.json"))],

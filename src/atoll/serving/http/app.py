@@ -20,10 +20,10 @@ from atoll.serving.http.bodies import B, ChatCompletion, Completion, Generation,
 from atoll.serving.http.buffers import OutputBudget
 from atoll.serving.http.errors import Refused
 from atoll.serving.http.exchange import Exchange, json_response
-from atoll.serving.http.lora_registry import AdapterFolders, LoraRegistry
+from atoll.serving.http.lora_registry import AdapterFolders, LoraRegistry, ServedModel
 from atoll.serving.http.metrics import Metrics, Stamps
 from atoll.serving.http.openapi import openapi_schema
-from atoll.serving.http.orders import Choice, Orders, prompts_of
+from atoll.serving.http.orders import Choice, prompts_of
 from atoll.serving.http.replies import ChatForm, Form, TextForm
 from atoll.serving.service import Service
 
@@ -36,7 +36,6 @@ class Api:
         self._router = service.router
         self._access = access
         self._adapters = LoraRegistry(config, service, folders, self.name, len(access.clients))
-        self._orders = Orders(config, service.language)
         self._metrics = Metrics(service.router)
         self._client_metrics = {client: Metrics(service.router, self._metrics) for client in access.clients}
         self._max_body = size_bytes(config.max_body) or 0
@@ -85,37 +84,44 @@ class Api:
         return parse(kind, bytes(content))
 
     async def _chat(self, request: Request) -> Response:
-        stamps, body, language = Stamps(), await self._read(request, ChatCompletion), self._service.language
+        stamps = Stamps()
+        body = await self._read(request, ChatCompletion)
+        model = self._served(request.state.client, body.model or self.name)
+        language = model.language
 
         def prepare(context: int) -> tuple[list[Choice], Form]:
-            return (choices := self._orders.for_chat(body, context)), ChatForm(
+            return (choices := model.orders.for_chat(body, context)), ChatForm(
                 language, body.model or self.name, choices
             )
 
-        return await self._answer(request.state.client, body, body.n, prepare, stamps)
+        return await self._answer(request.state.client, model, body, body.n, prepare, stamps)
 
     async def _complete(self, request: Request) -> Response:
-        stamps, body, language = Stamps(), await self._read(request, Completion), self._service.language
+        stamps = Stamps()
+        body = await self._read(request, Completion)
+        model = self._served(request.state.client, body.model or self.name)
+        language = model.language
         prompts = prompts_of(body)
 
         def prepare(context: int) -> tuple[list[Choice], Form]:
-            choices = self._orders.for_completion(body, context)
+            choices = model.orders.for_completion(body, context)
             texts = [p if isinstance(p, str) else language.decode(p) for p in prompts if body.echo]
             return choices, TextForm(
                 language, body.model or self.name, choices, [t for t in texts for _ in range(body.n)]
             )
 
-        return await self._answer(request.state.client, body, body.n * len(prompts), prepare, stamps)
+        return await self._answer(request.state.client, model, body, body.n * len(prompts), prepare, stamps)
 
     async def _answer(
         self,
         client: int,
+        model: ServedModel,
         body: Generation,
         count: int,
         prepare: Callable[[int], tuple[list[Choice], Form]],
         stamps: Stamps,
     ) -> Response:
-        adapter, most = self._adapter(client, body.model or self.name), self._config.max_requests
+        most = self._config.max_requests
         if count > most:
             raise Refused(400, f"This asks for {count} answers, and the limit is {most} (--max-requests).", param="n")
         # The largest request counts for at most half of the limit, so that no single one shuts out all others.
@@ -131,7 +137,7 @@ class Api:
             self._preparing.remove(count)
         salt = cache_salt(client, body.cache_salt)
         metrics = self._client_metrics[client]
-        return Exchange(body, adapter, salt, choices, form, self._router, metrics, stamps, self._budget)
+        return Exchange(body, model.router_name, salt, choices, form, self._router, metrics, stamps, self._budget)
 
     async def _compile(self, grammar: str) -> None:
         """Before the reply begins, so that a streaming client too gets status 400 for a bad schema."""
@@ -146,8 +152,8 @@ class Api:
         if state.error:
             raise Refused(400, refusal(state.error), "invalid_value")
 
-    def _adapter(self, client: int, name: str) -> str | None:
-        """The router's name for it, or None for the model itself. Another key's adapter is as unknown as any name."""
+    def _served(self, client: int, name: str) -> ServedModel:
+        """The model itself or an adapter. Another key's adapter is as unknown as any name."""
         adapters = self._adapters.visible_to(client)
         if name != self.name and name not in adapters:
             raise Refused(
@@ -156,7 +162,7 @@ class Api:
                 "model_not_found",
                 "model",
             )
-        return adapters.get(name)
+        return adapters.get(name, self._adapters.base)
 
     def _card(self, name: str) -> dict[str, Any]:
         parent = None if name == self.name else self.name
@@ -167,7 +173,7 @@ class Api:
         return json_response({"object": "list", "data": [self._card(name) for name in names]})
 
     async def _model(self, request: Request, name: str) -> Response:
-        self._adapter(request.state.client, name)
+        self._served(request.state.client, name)
         return json_response(self._card(name))
 
     async def _load(self, request: Request) -> Response:
@@ -177,7 +183,7 @@ class Api:
 
     async def _unload(self, request: Request) -> Response:
         name = (await self._read(request, Unload)).lora_name
-        if not self._adapter(request.state.client, name):
+        if not self._served(request.state.client, name).router_name:
             raise UserError("The model itself cannot be unloaded.")
         await asyncio.to_thread(self._adapters.unload, request.state.client, name)
         return json_response({"id": name, "object": "model", "deleted": True})

@@ -2,19 +2,31 @@
 
 import os
 import threading
+from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import UserError, describe
 from atoll.models import source
-from atoll.serving.adapters import read_lora
+from atoll.serving.adapters import language_of, open_adapter, read_lora, require_same_base
 from atoll.serving.config import ServeConfig
 from atoll.serving.http.access import OPERATOR
 from atoll.serving.http.errors import Refused
+from atoll.serving.http.orders import Orders
+from atoll.serving.language import Language
 from atoll.serving.service import Service
 
 _MAX_ADAPTERS = 256
+
+
+@dataclass(frozen=True)
+class ServedModel:
+    """The model itself, or the model with an adapter, which may have a chat template of its own."""
+
+    router_name: str | None
+    language: Language
+    orders: Orders
 
 
 class AdapterFolders:
@@ -43,6 +55,9 @@ class AdapterFolders:
                 self._check(_real(file))
         return folder
 
+    def check_file(self, path: Path) -> None:
+        self._check(_real(path))
+
     def _check(self, path: Path) -> None:
         if not any(path.is_relative_to(folder) for folder in self._folders):
             raise Refused(
@@ -66,18 +81,19 @@ class LoraRegistry:
         self._folders = folders
         self._client_limit = max(_MAX_ADAPTERS // num_clients, 1)
         self._lock = threading.Lock()
-        self._router_names: dict[int, dict[str, str]] = {OPERATOR: {}}
+        self.base = ServedModel(None, service.language, Orders(config, service.language))
+        self._adapters: dict[int, dict[str, ServedModel]] = {OPERATOR: {}}
         """By owner, and then by the name that requests use."""
         for adapter in config.adapters:
             name, _, path = adapter.partition("=")
             if not (name and path):
                 raise UserError(f"--adapters {adapter} must be written NAME=FOLDER.")
-            self._add(OPERATOR, name, path)
+            self._add(OPERATOR, name, path, from_client=False)
 
-    def visible_to(self, client: int) -> dict[str, str]:
-        """The router's name for each adapter that this client may use."""
+    def visible_to(self, client: int) -> dict[str, ServedModel]:
+        """The adapters that this client may use, by name."""
         with self._lock:
-            return self._router_names[OPERATOR] | self._router_names.get(client, {})
+            return self._adapters[OPERATOR] | self._adapters.get(client, {})
 
     def load(self, client: int, name: str, path: str) -> None:
         self._refuse_operators_name(client, name)
@@ -86,7 +102,7 @@ class LoraRegistry:
         except OSError as error:
             raise UserError(f"Cannot read the adapter {path}: {error.strerror}.") from None
         try:
-            self._add(client, name, str(folder))
+            self._add(client, name, str(folder), from_client=True)
         except UserError as error:
             # Where the folder really lies is not the client's business.
             raise UserError(str(error).replace(str(folder), path)) from None
@@ -94,12 +110,12 @@ class LoraRegistry:
     def unload(self, client: int, name: str) -> None:
         self._refuse_operators_name(client, name)
         with self._lock:
-            router_name = self._router_names.get(client, {}).pop(name, None)
-            if router_name:
-                self._service.router.set_adapter(router_name, None)
+            adapter = self._adapters.get(client, {}).pop(name, None)
+            if adapter and adapter.router_name:
+                self._service.router.set_adapter(adapter.router_name, None)
 
     def _refuse_operators_name(self, client: int, name: str) -> None:
-        if client != OPERATOR and name in self._router_names[OPERATOR]:
+        if client != OPERATOR and name in self._adapters[OPERATOR]:
             raise Refused(
                 403,
                 f"{name} is one of the server's --adapters, which a client cannot replace or unload.",
@@ -107,22 +123,31 @@ class LoraRegistry:
                 "lora_name",
             )
 
-    def _add(self, owner: int, name: str, folder: str) -> None:
+    def _add(self, owner: int, name: str, folder: str, from_client: bool) -> None:
         if not self._service.leader.replica.division:
             raise UserError("This model cannot take adapters beside it. Give one to --model, which merges it.")
         if name == self._model_name:
             raise UserError(f"{name} is the model's own name. Give the adapter another.")
+        base = self.base.language
         try:
-            lora = read_lora(folder, self._empty_model)
+            adapter = open_adapter(folder)
+            for path in adapter.files if from_client else ():
+                self._folders.check_file(path)
+            lora = read_lora(adapter, self._empty_model)
+            require_same_base(adapter, self._config.model or "", base.folder)
+            # Only the operator's folders may bring a tokenizer's code.
+            language = language_of(adapter, base, self._config, self._config.trust_remote_code and not from_client)
         except (OSError, RuntimeError) as error:
             raise UserError(f"Cannot read the adapter {folder}: {describe(error)}.") from None
         limit = _MAX_ADAPTERS if owner == OPERATOR else self._client_limit
         with self._lock:
-            owned = self._router_names.setdefault(owner, {})
+            owned = self._adapters.setdefault(owner, {})
             if len(owned) >= limit and name not in owned:
                 raise UserError(f"{limit} adapters are loaded, which is the limit. Unload one.")
-            owned[name] = f"{owner}:{name}"
-            self._service.router.set_adapter(owned[name], lora)
+            router_name = f"{owner}:{name}"
+            orders = self.base.orders if language is base else Orders(self._config, language)
+            owned[name] = ServedModel(router_name, language, orders)
+            self._service.router.set_adapter(router_name, lora)
 
     @cached_property
     def _empty_model(self) -> Any:

@@ -12,6 +12,7 @@ from atoll.models.linear_attention import linear_layers
 from atoll.models.opened import Traits
 from atoll.models.standin import open_stand_in, stand_in
 from atoll.models.transforms import blocks
+from atoll.models.virtual_tokens import require_no_virtual_tokens
 from atoll.models.weights import skeleton
 from atoll.parallel.arrangement import Overlap
 from atoll.parallel.degrees import Degrees
@@ -66,6 +67,7 @@ def degrees_of(config: EngineConfig) -> Degrees:
 
 def divide(config: EngineConfig, model_config: Any, is_remote: bool = False) -> Division:
     """It raises `NotImplementedError`, with a clause, for a model that must keep a cache of its own."""
+    require_no_virtual_tokens(model_config)
     degrees, empty = degrees_of(config), skeleton(model_config, config.trust_remote_code)
     plan, count = find_plan(empty), len(blocks(empty))
     _require(plan, degrees.tp)

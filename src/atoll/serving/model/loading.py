@@ -152,7 +152,7 @@ class _Loader:
                 cache_bytes -= table.nbytes * (arithmetic.device.type == "cpu")
             slices = slices if window.is_streaming else {min(slices): slice(None)}
             head = {unit: self._head_slice(rows, unit, window) for unit, rows in slices.items()}
-            ends = Ends(opened, table, head, window, is_plain)
+            ends = Ends(opened, table, head, window, is_plain, adapters)
         can_fuse = is_plain and bool(arithmetic.code) and len(linears) == 7 * len(self._own)
         regions = [region for region in self._split.regions if self._units[region.exit] in self._own]
         fills = {name: self._fills[each] for name, each in self._weights.items() if each in self._fills}

@@ -48,6 +48,7 @@ class PagedRunner:
 
     def start(self, pieces: list[Piece]) -> Callable[[], Tensor | None]:
         spans, ids, positions, wanted = [], list[int](), list[int](), list[int]()
+        adapters: list[int] = []
         for piece in pieces:
             sequence, stop = piece.sequence, piece.stop + len(piece.guesses)
             if piece.brings_cache:
@@ -57,13 +58,14 @@ class PagedRunner:
             decodes = stop - piece.start == 1 and piece.start >= len(sequence.request.prompt)
             spans.append(Span(piece.start, stop - piece.start, pages, sequence.request.adapter, decodes))
             ids += piece.tokens + piece.guesses
+            adapters += [sequence.request.adapter] * (len(ids) - len(adapters))
             positions += range(piece.start, stop)
             wanted += range(len(ids) - piece.num_logits - len(piece.guesses), len(ids))
-        hidden = self._blocks(spans, self._ends.enter(ids, positions))
+        hidden = self._blocks(spans, self._ends.enter(ids, positions, adapters))
 
         def logits() -> Tensor | None:
             last = hidden()
-            return self._ends.logits(last, positions, wanted) if wanted else None
+            return self._ends.logits(last, positions, wanted, [adapters[row] for row in wanted]) if wanted else None
 
         return logits
 

@@ -16,8 +16,8 @@ from atoll.sync.base import Replica
 from atoll.sync.measure import measure_codecs
 from atoll.sync.presets import EXACT
 from atoll.sync.reports import Timing
+from atoll.training.adapter_options import adapters, with_adapter_options
 from atoll.training.config import TrainConfig
-from atoll.training.fitting import adapters
 from atoll.training.job import open_inputs
 from atoll.training.optimizers import MOMENTS
 from atoll.training.sizing import RUNTIME_BYTES, Sizing, plan_sizes
@@ -44,6 +44,7 @@ class Workload:
     def __init__(self, config: TrainConfig) -> None:
         """It reads no weights. A mistake shows here, before anybody waits."""
         inputs = open_inputs(config, weights=False)
+        config = with_adapter_options(config, inputs.folder)
         self._config, self._model_config = config, inputs.model_config
         self._asked = _Variant.of(config, inputs.model_config)
         self._longest_row = self._mean_row = inputs.reading.seq_len

@@ -6,7 +6,9 @@ from pathlib import Path
 import torch
 
 from atoll.core.device import pick_dtype, release_memory
+from atoll.core.errors import UserError
 from atoll.core.layout import Layout
+from atoll.models.adapter_limits import obstacle_to_sharding
 from atoll.models.arena import in_order
 from atoll.models.fused import fuse_as_tried, has_pairs
 from atoll.models.kernels import Kernels
@@ -42,6 +44,10 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
     config, origin, is_zo = job.config, origin_of(job.inputs, job.config), job.config.optimizer == "zo"
     dtype, lora, trusted = pick_dtype(config.dtype, world.device), origin.lora, origin.trusted
     degrees = check_options(config)
+    if lora and lora.continued:
+        obstacle = obstacle_to_sharding(lora(origin.skeleton(origin.model_config)), lora.has_dropout)
+        if obstacle:
+            raise UserError(f"This run cannot take --layout {config.layout}: {obstacle}. --islands works with any.")
     with world.at_work():
         world.tell_all(survey := orders.Survey(times=degrees.pp * degrees.cp > 1 and not world.is_local))
         found = [means(world, config, survey), *(world.hear(rank, orders.Means) for rank in world.others)]

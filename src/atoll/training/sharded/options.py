@@ -5,6 +5,7 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.models import experts, source
+from atoll.models.adapter_folder import shape_folder
 from atoll.models.ladder import ladder_layers
 from atoll.models.linear_attention import linear_layers
 from atoll.models.opened import Traits
@@ -32,7 +33,7 @@ def check_shapes(config: TrainConfig) -> None:
         return
     source.quiet_libraries()
     trusted = config.trust_remote_code
-    model_config = source.load_config(source.resolve(config.model or DEFAULT_MODEL, False, trusted), trusted)
+    model_config = source.load_config(shape_folder(config.model or DEFAULT_MODEL, config.base, trusted), trusted)
     model = source.empty_model(model_config, trusted)
     plan = find_plan(model)
     _require(config, degrees, lambda other: _refusal(config, other, model, plan))

@@ -19,6 +19,7 @@ from atoll.core.device import best_seconds, free_memory, pick_dtype, release_mem
 from atoll.core.files import cache_dir
 from atoll.core.layout import Layout
 from atoll.models import source
+from atoll.models.adapter_folder import shape_folder
 from atoll.models.kernels import Kernels
 from atoll.models.scorer import buffers_of
 from atoll.models.weights import skeleton
@@ -197,7 +198,7 @@ def _skeleton(own: TrainConfig, setup: orders.Setup) -> Any:
     """The processes need share no folder. A model's own code comes from this machine's copy."""
     trusted = own.trust_remote_code
     with tempfile.TemporaryDirectory() as folder:
-        for path in source.resolve(own.model or DEFAULT_MODEL, False, trusted).glob("*.py") if trusted else ():
+        for path in shape_folder(own.model or DEFAULT_MODEL, own.base, trusted).glob("*.py") if trusted else ():
             shutil.copy(path, folder)
         Path(folder, "config.json").write_text(setup.model_config, encoding="utf-8")
         config = source.load_config(Path(folder), trusted)

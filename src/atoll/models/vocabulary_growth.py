@@ -1,0 +1,43 @@
+"""New tokens in a tokenizer, and rows for them in a model's embedding and head."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from transformers import AddedToken
+
+from atoll.core import mapped
+
+_TYPICAL_ROWS = 4096
+
+
+def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> dict[int, list[int]]:
+    """For the id of each token that is new, the ids that spelled its text before."""
+    known = tokenizer.get_vocab()
+    spellings = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens if token not in known}
+    # Not special, so that they stay in a decoded completion.
+    tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in tokens])
+    return {tokenizer.convert_tokens_to_ids(token): ids for token, ids in spellings.items()}
+
+
+@torch.no_grad()
+def resize_vocabulary(model: Any, size: int, spellings: Mapping[int, Sequence[int]], shelf: mapped.Shelf) -> None:
+    """The rows of a token in `spellings` become the mean of its pieces' rows, and other new rows a mean of old ones.
+
+    Nothing is drawn at random, so every machine gets the same model.
+    """
+    old_size = len(model.get_input_embeddings().weight)
+    if size == old_size and not spellings:
+        return
+    if size != old_size:
+        model.resize_token_embeddings(size, mean_resizing=False)
+    head = model.get_output_embeddings()
+    for tensor in {model.get_input_embeddings().weight, head.weight, head.bias} - {None}:
+        tensor.data = shelf.put(tensor)
+        old = tensor[:old_size]
+        typical = old[:: max(old_size // _TYPICAL_ROWS, 1)].double().mean(0)
+        tensor[old_size:] = typical.to(tensor.dtype)
+        for token, pieces in spellings.items():
+            known = [piece for piece in pieces if piece < len(old)]
+            if known:
+                tensor[token] = old[known].double().mean(0).to(tensor.dtype)

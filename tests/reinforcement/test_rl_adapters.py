@@ -1,0 +1,32 @@
+"""rl continues a peft adapter, and its engine runs the policy that the trainer has."""
+
+import json
+
+import pytest
+from peft_adapters import assert_same_logits, save_adapter, stock_peft
+from processes import column
+from rollouts import log_chances
+from transformers import AutoModelForCausalLM
+
+from atoll.core.errors import UserError
+
+pytestmark = pytest.mark.filterwarnings("ignore:::peft")
+
+
+@pytest.mark.parametrize("kind", ["pissa", "dora", "tokens", "ia3", "lokr"])
+def test_rl_continues_an_adapter(kind, rl, recipe, trained_on, tmp_path):
+    start = save_adapter(tmp_path / "adapter", recipe["model"], kind)
+    run = rl(model=tmp_path / "adapter", steps=2)
+    group = trained_on[0][0]
+    rollout = group.answers[0]
+    assert rollout.log_chances == pytest.approx(log_chances(start, group, rollout, 1.0).tolist(), abs=1e-4)
+    assert column(run, "log_ratio") == pytest.approx([0, 0], abs=1e-4)
+    assert_same_logits(stock_peft(run / "adapter"), AutoModelForCausalLM.from_pretrained(run / "model"))
+    settings = json.loads((run / "adapter/adapter_config.json").read_text())
+    assert settings["base_model_name_or_path"] == str(recipe["model"])
+
+
+def test_rl_refuses_an_adapter_that_its_engine_cannot_follow(rl, recipe, tmp_path):
+    save_adapter(tmp_path / "adapter", recipe["model"], "saved head")
+    with pytest.raises(UserError, match="unties the embedding"):
+        rl(model=tmp_path / "adapter")
