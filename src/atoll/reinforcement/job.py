@@ -1,6 +1,6 @@
 """From the options to a job whose rows are prompts, with every default filled in."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -12,6 +12,7 @@ from atoll.models.adapter_limits import obstacle_to_merging_each_step
 from atoll.models.weights import skeleton
 from atoll.reinforcement.config import SHARED, RlConfig
 from atoll.reinforcement.questions import Asking, Questions, Row
+from atoll.reinforcement.questions_v1 import questions_fingerprint_v1
 from atoll.serving.config import EngineConfig
 from atoll.serving.language import Language
 from atoll.training.adapter_options import adapters
@@ -30,6 +31,10 @@ class _Inputs(Inputs):
     def read(self, data: str) -> Questions:
         assert self.asking
         return Questions(data, self.asking)
+
+    def fingerprint_v1(self, data: str | Sequence[str]) -> str:
+        assert self.asking
+        return questions_fingerprint_v1(data, self.asking)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,7 +68,9 @@ def prepare(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]], chec
 
     def opener(config: TrainConfig, folder: Path) -> _Inputs:
         inputs = open_inputs(config, folder)
-        language = Language(EngineConfig(trust_remote_code=config.trust_remote_code), folder)
+        language = Language(
+            EngineConfig(chat_template=config.chat_template, trust_remote_code=config.trust_remote_code), folder
+        )
         language.set_date(inputs.reading.today)
         seq_len = min(config.seq_len or _PROMPT_TOKENS + rl.max_tokens, language.context)
         as_chat = bool(tools or (rl.chat and language.tokenizer.chat_template))

@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Sequence
 from functools import cache
 
 import numpy as np
@@ -18,7 +19,7 @@ from atoll.serving.prompts import read_records
 from atoll.serving.prompts_v1 import COLUMNS_V1, content_v1
 
 
-def questions_fingerprint_v1(source: str, asking: Asking) -> str:
+def questions_fingerprint_v1(source: str | Sequence[str], asking: Asking) -> str:
     language = asking.language
     uses_default = has_only_processor_template(language.folder)
     as_chat = bool(asking.tools) if uses_default else asking.as_chat

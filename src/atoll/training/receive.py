@@ -13,6 +13,7 @@ from atoll.core.options import flag, make
 from atoll.core.owned import expect_files
 from atoll.data.corpus import Corpus
 from atoll.models import hub, ladder_conversion, source
+from atoll.models.chat_template import read_chat_template
 from atoll.models.save import save_drawn
 from atoll.models.starting_folder import starting_folder
 from atoll.net.contact import Contact
@@ -26,7 +27,7 @@ from atoll.training.start import RunStart
 from atoll.training.sync_options import wanted_sync
 
 _ALLOWED = re.compile(rf"base/{source.SAFE_FILE.pattern}|data/(train|eval)/\w+\.(json|bin)")
-_LOCAL_COPIES = ("model", "base", "data", "eval_data", "columns")
+_LOCAL_COPIES = ("model", "base", "data", "eval_data", "columns", "chat_template")
 
 
 def read_terms(offer: Offer) -> Terms:
@@ -42,6 +43,10 @@ def fleet_config(own: TrainConfig, terms: Terms) -> TrainConfig:
         raise UserError(
             f"The run uses the option {unknown[0]}, which this atoll does not share. Install the same release."
         )
+    if own.chat_template and read_chat_template(own.chat_template, own.trust_remote_code) != terms.config.get(
+        "chat_template"
+    ):
+        raise UserError("--chat-template here is not the run's. A joiner needs only --join.")
     dtype = terms.dtype if own.dtype == "auto" else own.dtype
     config, defaults = make(TrainConfig, dataclasses.asdict(own) | terms.config | {"dtype": dtype}), TrainConfig()
     for option in FLEET_OPTIONS:
@@ -136,8 +141,8 @@ def _own_corpus(own: TrainConfig, config: TrainConfig, terms: Terms, model: Path
     if not own.data or config.is_federated:
         return []
     corpus = open_inputs(dataclasses.replace(config, columns=own.columns or config.columns), model).read(own.data)
-    if (ours := corpus.fingerprint[:16]) != terms.identity["data"]:
-        theirs = f"{config.data} ({terms.identity['data']})"
+    if (ours := corpus.fingerprint[:16]) != terms.tokens:
+        theirs = f"{config.data} ({terms.tokens})"
         raise UserError(
             f"The data here is {own.data} ({ours}), but the run's is {theirs}. Leave out --data. "
             "For sites with data of their own, start the run with --sync fedcompass."
