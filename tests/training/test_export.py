@@ -75,10 +75,9 @@ def test_the_adapter_and_the_merged_model_give_the_trained_loss(family, embeddin
     adapted, merged = PeftModel.from_pretrained(load_strictly(base), run / "adapter"), load_strictly(run / "model")
     for model in (adapted, merged):
         assert mean_loss(model, run / "model", chats) == pytest.approx(after, rel=1e-4)
-    assert (
-        torch.equal(merged.get_input_embeddings().weight, load_strictly(base).get_input_embeddings().weight)
-        != embeddings
-    )
+    # The stop token's row, the last, is zero in a new model, and LoRA trains it where it is the head's too.
+    ours, theirs = (model.get_input_embeddings().weight[:-1] for model in (merged, load_strictly(base)))
+    assert torch.equal(ours, theirs) != embeddings
     assert not any("lora" in name for name in final_weights(run))
 
 
