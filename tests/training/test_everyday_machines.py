@@ -2,12 +2,12 @@
 
 import json
 
+import psutil
 import pytest
 import torch
 from families import assert_same_weights, stock_loss
-from faults import hold_at
 from host_cues import HOST_NAME, fake_resolver, host_name_resolves_to, slow_tokenizing
-from processes import Process, as_flags, column, events, free_address, lines, until
+from processes import Process, as_flags, column, events, free_address, until
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from atoll import UserError
@@ -56,26 +56,30 @@ def test_an_island_that_tokenizes_for_long_is_waited_for(start, tmp_path):
 @pytest.mark.slow
 def test_two_runs_with_default_ports_and_folders_do_not_mix(recipe, train, tmp_path):
     options = {"steps": 3, "optimizer": "sgd"}
-    started = []
-
-    def launch(seed):
-        flags = as_flags(recipe | options | {"islands": 2, "sync": "exact", "seed": seed, "json": True})
-        started.append(Process(["train", *flags], tmp_path / f"log{len(started)}", [hold_at(3, tmp_path / "go")]))
-        return started[-1]
-
+    runs = {}
+    frozen = []
     try:
-        runs = {seed: launch(seed) for seed in (1, 2)}
-        until(lambda: sum(bool(lines(folder)) for folder in tmp_path.glob("runs/*")) == 2)
-        assert "Another atoll is running" in launch(1).wait(2).errors
-        (tmp_path / "go").touch()
+        for seed in (1, 2):
+            flags = as_flags(recipe | options | {"islands": 2, "sync": "exact", "seed": seed, "json": True})
+            runs[seed] = Process(["train", *flags], tmp_path / f"log{seed}")
+            until(lambda: len(list(tmp_path.glob("runs/*/run.json"))) == len(runs))
+            if seed == 1:  # It holds its port and folder, and stays there until the other run has its own.
+                frozen = psutil.Process(runs[seed].process.pid).children(recursive=True)
+                for process in frozen:
+                    process.suspend()
+        assert frozen and not list(tmp_path.glob("runs/*/model"))
+        while frozen:
+            frozen.pop().resume()
         for seed, run in runs.items():
             folder = tmp_path / json.loads(run.wait().output)["out"]
             assert column(folder, "islands") == [2, 2, 2]
             assert_same_weights(folder, train(f"alone{seed}", seed=seed, **options), 2e-5)
     finally:
-        for one in started:
-            one.process.kill()
-            one.process.join()
+        for process in frozen:
+            process.kill()
+        for run in runs.values():
+            run.process.kill()
+            run.process.join()
 
 
 @pytest.mark.slow
