@@ -22,6 +22,8 @@ _READING = (
     "seq_len",
     "overlong",
     "holdout",
+    "holdout_split",
+    "seed",
     "steps",
     "epochs",
     "trust_remote_code",

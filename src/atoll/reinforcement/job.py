@@ -28,9 +28,9 @@ _RATE_TIMES_PARAMETERS, _RATES, _ADAPTERS_FASTER = 1000, (1e-6, 1e-2), 10
 class _Inputs(Inputs):
     asking: Asking | None = None
 
-    def read(self, data: str) -> Questions:
+    def read(self, data: str | Sequence[str]) -> Questions:
         assert self.asking
-        return Questions(data, self.asking)
+        return Questions(data, self.asking, self.purpose)
 
     def fingerprint_v1(self, data: str | Sequence[str]) -> str:
         assert self.asking

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +10,12 @@ import numpy as np
 
 from atoll.chat.messages import Chat
 from atoll.core.errors import UserError
+from atoll.core.options import listed
 from atoll.core.records import Notes
 from atoll.core.values import is_blank, plain_name
 from atoll.data.corpus import Corpus, Stats
 from atoll.data.extra_columns import LEAVE_OUT
+from atoll.data.splits import Purpose
 from atoll.serving.language import Language, TooLong
 from atoll.serving.prompts import COLUMNS, content_of, read_records, without_double_markup
 
@@ -48,10 +50,11 @@ class Asking:
 class Questions(Corpus):
     """A corpus whose rows are yet to be written. Each counts once, and is as long as it may become."""
 
-    def __init__(self, source: str, asking: Asking) -> None:
+    def __init__(self, sources: str | Sequence[str], asking: Asking, purpose: Purpose = "train") -> None:
         notes, digest, num_dropped = Notes(), hashlib.sha256(), 0
         self.all: list[Question] = []
-        for record in read_records(source, notes, [*COLUMNS, *map(plain_name, asking.renames.values())]):
+        columns = [*COLUMNS, *map(plain_name, asking.renames.values())]
+        for record in read_records(sources, notes, columns, purpose):
             try:
                 self.all.append(question := _question(record.place, record.fields, asking))
             except TooLong:
@@ -65,7 +68,7 @@ class Questions(Corpus):
             fix = f" that leave room for an answer within {asking.seq_len:,} tokens. Raise --seq-len" * bool(
                 num_dropped
             )
-            raise UserError(f"{source} has no prompts{fix}.")
+            raise UserError(f"{', '.join(listed(sources))} has no prompts{fix}.")
         notes.count("Rows dropped since their prompt leaves no room for an answer within --seq-len", num_dropped)
         num_cut = sum(question.max_tokens < asking.max_tokens for question in self.all)
         notes.count("Rows whose answers --seq-len keeps shorter than --max-tokens", num_cut)

@@ -9,10 +9,12 @@ from typing import Any
 from atoll.chat.messages import Chat
 from atoll.chat.preformatted import mark_preformatted
 from atoll.core.errors import UserError
+from atoll.core.options import listed
 from atoll.core.records import MAX_RECORD_CHARS, Notes, Record, too_large
 from atoll.core.values import plain_name
 from atoll.data.schemas import Columns
 from atoll.data.sources import find_parts
+from atoll.data.splits import Purpose
 from atoll.serving.language import Language
 
 _TURNS = ("messages", "conversations", "conversation")
@@ -60,18 +62,23 @@ def without_double_markup(content: str | Chat, column_names: Collection[str], la
     return mark_preformatted(language.template, content)
 
 
-def read_records(source: str, notes: Notes, columns: Collection[str] = COLUMNS) -> Iterator[Record]:
+def read_records(
+    sources: str | Sequence[str], notes: Notes, columns: Collection[str] = COLUMNS, purpose: Purpose = "all"
+) -> Iterator[Record]:
     """A table's header is known by one of the `columns`."""
 
     def is_header(names: Sequence[str]) -> bool:
         return any(plain_name(name) in columns for name in names)
 
-    return _records(source, notes, is_header)
+    for source in listed(sources):
+        yield from _records(source, notes, is_header, purpose)
 
 
-def _records(source: str, notes: Notes, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
+def _records(
+    source: str, notes: Notes, is_header: Callable[[Sequence[str]], bool], purpose: Purpose = "all"
+) -> Iterator[Record]:
     try:
-        for part in find_parts(source, is_header, notes):
+        for part in find_parts(source, is_header, notes, purpose):
             yield from (
                 part.records() if part.records else _lines(part.name or source, part.text() if part.text else iter(()))
             )

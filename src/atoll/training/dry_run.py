@@ -9,13 +9,16 @@ from atoll.parallel.degrees import Degrees
 from atoll.training.adapter_options import adapters
 from atoll.training.config import TrainConfig
 from atoll.training.fitting import fit_job, fit_shards, free_for_process
-from atoll.training.job import prepare_job
+from atoll.training.job import require_data
+from atoll.training.seq_len import prepare_job_in_memory
 from atoll.training.sharded.options import check_shapes
 
 
 def dry_run(config: TrainConfig) -> dict[str, Any]:
     check_shapes(config)
-    job, device = prepare_job(config, weights=False), pick_device()
+    require_data(config)
+    job = prepare_job_in_memory(config, weights=False)
+    device = pick_device()
     model = source.empty_model(job.inputs.model_config, config.trust_remote_code)
     exported = 4 * sum(parameter.numel() for parameter in model.parameters())
     if lora := adapters(job.config, job.inputs.folder):

@@ -49,6 +49,8 @@ class Workload:
         self._asked = _Variant.of(config, inputs.model_config)
         self._longest_row = self._mean_row = inputs.reading.seq_len
         if config.data:
+            if not config.seq_len:
+                inputs = inputs.with_whole_chats(config.data)
             lengths = inputs.read(config.data).lengths
             self._longest_row, self._mean_row = int(lengths.max()), round(float(lengths.mean()))
 
