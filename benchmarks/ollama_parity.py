@@ -22,7 +22,8 @@ import httpx
 import atoll
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
-SYSTEM = "You are a helpful assistant."
+SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
+"""The default of the model's chat template. Ollama swaps that for its own ChatML template, which has none."""
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Kenya": "Nairobi", "Peru": "Lima", "Norway": "Oslo", "Cuba": "Havana"}
 QUESTIONS = [
     *(f"What is the capital of {country}?" for country in ("Japan", "Peru", "Italy", "Egypt", "Canada")),
@@ -38,7 +39,7 @@ MAX_TOKENS = 32
 
 
 def conversation(question: str) -> list[dict[str, str]]:
-    return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": question}]
+    return [{"role": "user", "content": question}]
 
 
 def write_chats(path: Path, chats: list[list[dict[str, str]]]) -> Path:
@@ -46,13 +47,13 @@ def write_chats(path: Path, chats: list[list[dict[str, str]]]) -> Path:
     return path
 
 
-def fine_tune(model: str, work: Path) -> Path:
+def fine_tune(work: Path) -> Path:
     chats = []
     for country, city in CAPITALS.items():
         answer = {"role": "assistant", "content": f"Ahoy! {city} is where {country} keeps its government."}
         chats.append([*conversation(f"What is the capital of {country}?"), answer])
     data = write_chats(work / "train.jsonl", chats)
-    atoll.train(model=model, data=data, lora=8, steps=12, batch=3, lr=2e-3, dtype="float32", out=work / "run")
+    atoll.train(model=MODEL, data=data, lora=8, steps=12, batch=3, lr=2e-3, dtype="float32", out=work / "run")
     return work / "run/model"
 
 
@@ -92,7 +93,7 @@ def ollama_server(program: str, work: Path) -> Iterator[dict[str, str]]:
 
 def ollama_answers(program: str, environment: dict[str, str], model: Path, name: str) -> list[str]:
     modelfile = Path(environment["HOME"], "Modelfile")
-    modelfile.write_text(f"FROM {model}\nPARAMETER repeat_penalty 1\n")
+    modelfile.write_text(f'FROM {model}\nSYSTEM "{SYSTEM}"\nPARAMETER repeat_penalty 1\n')
     created = subprocess.run(
         [program, "create", name, "-f", modelfile], env=environment, capture_output=True, text=True
     )
@@ -120,11 +121,10 @@ def without_legacy_keys(model: Path, out: Path) -> Path:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("ollama", help="the ollama program")
-    parser.add_argument("--model", default=MODEL)
     args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         work = Path(scratch)
-        model = fine_tune(args.model, work)
+        model = fine_tune(work)
         expected = atoll_answers(model, work)
         control = without_legacy_keys(model, work / "control")
         with ollama_server(args.ollama, work) as environment:
