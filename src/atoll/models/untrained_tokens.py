@@ -15,7 +15,8 @@ _HEADS = ("head.weight", "embed_out.weight", "output.weight", "output_layer.weig
 _SAMPLED_ROWS = 1024
 _NEARLY_ZERO = 0.05
 """Of a typical row's distance from the mean row."""
-_NEARLY_PARALLEL = 0.9
+_NEARLY_PARALLEL = 0.995
+"""A cosine. `<|im_end|>` has 0.9996 in SmolLM2-135M, and still 0.968 in its Instruct model, which stops there."""
 
 
 def has_not_learned_to_stop_at(token: int, folder: Path, model_config: Any, tokenizer: Any) -> bool:
