@@ -2,8 +2,10 @@
 
 import json
 import re
+from functools import lru_cache
 
 import numpy as np
+from families import save_model
 from llguidance import LLMatcher
 
 from atoll.chat.messages import Chat
@@ -15,11 +17,12 @@ from atoll.core.errors import UserError
 from atoll.core.records import Notes
 from atoll.models.presets import byte_tokenizer
 from atoll.serving.grammar_process import Vocabulary
+from atoll.serving.model.runner import PagedRunner
 
 QUESTION = {"role": "user", "content": "What should I wear?"}
 
 
-def tool(name, strict=False, definitions=None, required=(), **properties):
+def tool(name, /, strict=False, definitions=None, required=(), **properties):
     parameters = {"type": "object", "properties": properties, "required": list(required)}
     parameters |= {"additionalProperties": False} | ({"$defs": definitions} if definitions else {})
     function = {"name": name, "description": "A tool.", "parameters": parameters}
@@ -238,3 +241,35 @@ class Speaker:
                 matcher.consume_token(ids[-1])
             ids = [id for id in ids if id != self.tokenizer.eos_token_id]
             yield self.parser(prompt, rules).parse(self.format.decoder(bool(rules.tools))(ids))
+
+
+def save_model_with(folder, style):
+    """A random model with one of `TEMPLATES`, whose markers are special tokens."""
+    tokenizer = tokenizer_with(TEMPLATES[style], MARKERS)
+    save_model(folder, vocab_size=len(tokenizer), max_position_embeddings=4096)
+    tokenizer.save_pretrained(folder)
+    return folder
+
+
+def reciting_start():
+    """In place of `PagedRunner.start`: the model tries to say what stands between [[ and ]] in its prompt."""
+    start = PagedRunner.start
+    tokenizer = tokenizer_with("", MARKERS)
+
+    @lru_cache(64)
+    def script_in(prompt):
+        _, found, rest = tokenizer.decode(list(prompt)).rpartition("[[")
+        return [*tokenizer.encode(rest.partition("]]")[0]), tokenizer.eos_token_id] if found else []
+
+    def scripted(self, pieces):
+        logits = start(self, pieces)()
+        for row, sequence in enumerate(piece.sequence for piece in pieces if piece.num_logits):
+            for token in script_in(tuple(sequence.request.prompt))[sequence.num_output :][:1]:
+                logits[row, token] += 100
+        return lambda: logits
+
+    return scripted
+
+
+def recite():
+    PagedRunner.start = reciting_start()

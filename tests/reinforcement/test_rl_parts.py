@@ -184,8 +184,7 @@ def test_a_turn_has_as_many_calls_as_the_template_takes_and_results_stay_text(mo
         "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
     )
     dialect = Dialect(language, SimpleNamespace(names={"f"}, schemas=[{"type": "function", "function": {"name": "f"}}]))
-    calls = dialect.calls_in(language.tokenizer.encode('<call>{"name": "f", "arguments": {}}</call>' * 2))
-    ids = dialect.observation(["<|end|>"] * len(calls))
+    ids = dialect.observation(["<|end|>"] * dialect.max_calls)
     assert language.decode(ids, True) == "<|start|>tool <|end|><|end|>" * most + "<|start|>assistant "
     assert ids.count(language.tokenizer.eos_token_id) == most
 

@@ -9,8 +9,11 @@ from typing import Any, TypeVar
 
 from torch import Tensor
 
+from atoll.chat.replies.grammar import ReplyRules
+from atoll.chat.replies.reply import ToolCall
 from atoll.core.errors import PeerLost
 from atoll.core.seeds import derive
+from atoll.reinforcement.completions import CompletionDecoder
 from atoll.reinforcement.functions import CallFailed, Functions
 from atoll.reinforcement.groups import Answer, Group
 from atoll.reinforcement.job import RlJob
@@ -45,6 +48,10 @@ class Controller:
     def __init__(self, job: RlJob, pool: Pool, functions: Functions, reward: Reward, tools: Tools | None) -> None:
         self._job, self._rl, self._pool, self._functions = job, job.rl, pool, functions
         self._reward, self._tools, self._dialect = reward, tools, tools and Dialect(job.language, tools)
+        rules = (
+            ReplyRules(tools.schemas, max_calls=self._dialect.max_calls) if tools and self._dialect else ReplyRules()
+        )
+        self._completions = CompletionDecoder(job.language, job.config.model or "this model", rules)
         self._started: dict[int, dict[_Task, Future[None]]] = {}
         self._is_evaluating = False
 
@@ -138,20 +145,27 @@ class Controller:
                     stop_ids=language.chat_stop_ids if question.is_chat else language.stop_ids,
                     tells_chances=True,
                 )
-                turn = await worker.write(question.ids.tolist() + answer.ids, sampling)
+                prompt = question.ids.tolist() + answer.ids
+                turn = await worker.write(prompt, sampling)
                 written = turn.ids if turn.is_cut else turn.ids[:-1]
                 answer.version, answer.is_cut = answer.version if count else turn.version, turn.is_cut
-                answer.add({"role": "assistant", "content": language.decode(written)}, turn.ids, turn.log_chances)
+                text = self._completions.text(written, question.is_chat)
+                answer.add({"role": "assistant", "content": text}, turn.ids, turn.log_chances)
+                if not question.is_chat:
+                    answer.content = language.decode(written)
+                    break
+                reply = self._completions.reply(prompt, written, turn.is_cut)
+                answer.content = reply.content
                 is_last = turn.is_cut or count + 1 == self._rl.max_turns
-                if is_last or not await self._use_tools(answer, written, question.max_tokens):
+                if is_last or not await self._use_tools(answer, reply.tool_calls, question.max_tokens):
                     break
             return answer
         finally:
             self._pool.done(worker)
 
-    async def _use_tools(self, answer: Answer, written: list[int], max_tokens: int) -> bool:
+    async def _use_tools(self, answer: Answer, calls: list[ToolCall], max_tokens: int) -> bool:
         """Whether the model has results to go on from. No other answer waits for them."""
-        if not (self._tools and self._dialect and (calls := self._dialect.calls_in(written))):
+        if not (self._tools and self._dialect and calls):
             return False
         answer.turns[-1]["tool_calls"] = calls
         if (results := await self._tools.run(calls)) is None:
@@ -165,7 +179,7 @@ class Controller:
 
     async def _score(self, answer: Answer, question: Question) -> float:
         row = question.row | {"turns": answer.turns} if self._tools else question.row
-        return await self._reward.score(answer.completion, row)
+        return await self._reward.score(answer.content if self._reward.is_built_in else answer.completion, row)
 
 
 async def _all(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:

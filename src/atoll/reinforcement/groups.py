@@ -17,6 +17,8 @@ class Answer:
     log_chances: list[float] = field(default_factory=list)
     """For each that it wrote."""
     turns: list[dict[str, Any]] = field(default_factory=list)
+    content: str = ""
+    """The last turn, without its reasoning and calls."""
     version: int = 0
     """Of the weights that began it."""
     is_cut: bool = False

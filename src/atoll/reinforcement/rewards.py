@@ -32,6 +32,10 @@ class Reward:
             functions.open("check_reward", path, *names)
             self._function = path, *names
 
+    @property
+    def is_built_in(self) -> bool:
+        return self._given in _BUILT_IN
+
     def wanted(self, row: Row) -> FinalAnswer | None:
         """For a built-in reward. It raises `UserError` if the row has no answer of that kind."""
         if self._given not in _BUILT_IN:

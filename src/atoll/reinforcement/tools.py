@@ -1,15 +1,15 @@
-"""Tool turns (VerlTool): the calls in what a model has written, and the tokens that bring their results back."""
+"""Tool turns (VerlTool): running a model's calls, and the tokens that bring their results back."""
 
 import asyncio
 import json
 from typing import Any
 
 from atoll.chat.messages import Chat, Message
+from atoll.chat.replies.reply import ToolCall
 from atoll.chat.template import MARK
 from atoll.core.errors import UserError
 from atoll.core.records import Notes
 from atoll.reinforcement.functions import CallFailed, Functions, locate
-from atoll.serving.calls import Call, CallFormat, CallReader
 from atoll.serving.language import Language
 
 _MAX_CALLS, _RESULT_TOKENS = 8, 512
@@ -24,7 +24,7 @@ class Tools:
         self.schemas: list[dict[str, Any]] = [{"type": "function", "function": tool} for tool in described]
         self.names = {tool["name"] for tool in described}
 
-    async def run(self, calls: list[Call]) -> list[str] | None:
+    async def run(self, calls: list[ToolCall]) -> list[str] | None:
         """None if one has hung or crashed, which ends the answer."""
         runs = (self._run(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls)
         results = [result for result in await asyncio.gather(*runs) if result is not None]
@@ -38,23 +38,18 @@ class Tools:
 
 
 class Dialect:
-    """How one model's template writes calls and their results."""
+    """How one model's template writes the results of calls."""
 
     def __init__(self, language: Language, tools: Tools) -> None:
-        self._language, self._tools, self._format = language, tools, CallFormat.of(language.template)
+        self._language = language
+        self._tools = tools
         self._between: dict[int, list[list[int]]] = {}
         self._frame(1)
         try:
-            self._max_calls = _MAX_CALLS
+            self.max_calls = _MAX_CALLS
             self._frame(2)
         except UserError:
-            self._max_calls = 1  # The template takes no more in a turn.
-
-    def calls_in(self, ids: list[int]) -> list[Call]:
-        """Of a turn, without the token that ended it."""
-        reader = CallReader(self._format, self._tools.names, False, self._max_calls)
-        reader.take(self._language.decode(ids, keeps_special=True))
-        return reader.end()[1]
+            self.max_calls = 1  # The template takes no more in a turn.
 
     def observation(self, results: list[str]) -> list[int]:
         """From the end of the model's turn to the start of its next. A result cannot spell a special token."""

@@ -73,16 +73,21 @@ class ReplyFormat:
                     schemas,
                     rules.max_calls,
                     enforced=rules.enforced.keys() if rules.needs_grammar else None,
-                    constrains_content=rules.schema is not None and not rules.requires_call,
+                    constrains_content=rules.constrains_content and not rules.requires_call,
                 )
 
     def parser(self, prompt: Sequence[int], rules: ReplyRules) -> ReplyParser:
         return next(self.parsers(prompt, rules))
 
+    @property
+    def may_reason(self) -> bool:
+        """Whether anything but content can come first in a reply with no calls."""
+        return self._syntax.reasoning.is_known
+
     def grammar(
         self, prompt: Sequence[int], rules: ReplyRules, stop_ids: Collection[int], eos_ids: Collection[int]
     ) -> str:
-        """In Lark. `stop_ids` end the reply, and llguidance knows `eos_ids` as EOS tokens."""
+        """For llguidance. `stop_ids` end the reply, and it knows `eos_ids` as EOS tokens."""
         if rules.tools:
             self.check_calls(needs_grammar=True)
         # llguidance also counts an added token in angle brackets as special.

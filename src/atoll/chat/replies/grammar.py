@@ -36,7 +36,13 @@ class ReplyRules:
     requires_call: bool = False
     max_calls: int | None = None
     schema: dict[str, Any] | None = None
-    """Of the content."""
+    """A JSON schema of the content."""
+    content_grammar: str | None = None
+    """Any other constraint on the content, as llguidance's JSON list of grammars."""
+
+    @property
+    def constrains_content(self) -> bool:
+        return self.schema is not None or self.content_grammar is not None
 
     @property
     def enforced(self) -> dict[str, dict[str, Any]]:
@@ -50,7 +56,7 @@ class ReplyRules:
 
     @property
     def needs_grammar(self) -> bool:
-        return self.schema is not None or bool(self.enforced)
+        return self.constrains_content or bool(self.enforced)
 
 
 @dataclass(frozen=True)
@@ -86,7 +92,14 @@ class GrammarWriter:
         reply = self._messages(channels) if channels else self._inline()
         ending = f"{_token_set(self._tokens.ends)}?" if self._tokens.ends else ""
         lines = [f"{name}: {body}" for body, name in self._definitions.items()]
-        return "\n".join(["%llguidance {}", f"start: {reply} {ending}", *lines])
+        grammars = [{"lark_grammar": "\n".join(["%llguidance {}", f"start: {reply} {ending}", *lines])}]
+        if self._rules.content_grammar:
+            grammars.append(json.loads(self._rules.content_grammar)["grammars"][0] | {"name": "content"})
+        return json.dumps({"grammars": grammars})
+
+    def _content(self) -> str:
+        """If the rules constrain it."""
+        return "@content" if self._rules.content_grammar else self._json(self._rules.schema)
 
     def _inline(self) -> str:
         reasoning = self._syntax.reasoning
@@ -105,7 +118,7 @@ class GrammarWriter:
         calls = self._calls
         schema = self._rules.schema
         if not calls:
-            return self._json(schema)
+            return self._content()
         opening = (calls.section_opening + calls.opening).lstrip()
         rest = self._section_rest(calls)
         section = f"{self._markup(opening)} {rest}"
@@ -115,8 +128,8 @@ class GrammarWriter:
             # llguidance's lexer cannot follow two JSON grammars from one brace.
             either = [*self._envelopes(calls.envelope), {"$id": "urn:content", **schema}]
             return self._json({"anyOf": either})
-        if schema is not None:
-            return self._choice([section, self._json(schema)])
+        if self._rules.constrains_content:
+            return self._choice([section, self._content()])
         avoided = [self._syntax.reasoning.opening.strip()] if may_reason else []
         if not calls.trigger:
             return self._choice([section, self._terminal(rf"/\s*[^\s{{\[](?s:.*)/ & {self._without(avoided)}")])
@@ -126,8 +139,8 @@ class GrammarWriter:
 
     def _messages(self, channels: ChannelSyntax) -> str:
         next_message = self._markup(channels.message_end + channels.role)
-        schema = self._rules.schema
-        content = self._terminal(self._without([channels.message_end])) if schema is None else self._json(schema)
+        is_free = not self._rules.constrains_content
+        content = self._terminal(self._without([channels.message_end])) if is_free else self._content()
         if self._start.in_content and not self._rules.requires_call:
             return content
         answers = [] if self._rules.requires_call else [f"{self._markup(channels.content_header)} {content}"]
@@ -135,7 +148,7 @@ class GrammarWriter:
             call = self._choice([self._call_message(self._calls, name) for name in self._tools])
             calls = f"{call} ({next_message} {call})*" if self._is_parallel else call
             answers.append(calls)
-            if schema is None and not self._rules.requires_call:
+            if is_free and not self._rules.requires_call:
                 preamble = f"{self._markup(channels.content_header)} {self._text_through(channels.message_end)}"
                 answers.append(f"{preamble} {self._markup(channels.role)} {calls}")
         answer = self._choice(answers)
