@@ -2,7 +2,7 @@
 
 import json
 import re
-from functools import lru_cache
+from functools import cache, cached_property, lru_cache
 
 import numpy as np
 from families import save_model
@@ -156,6 +156,10 @@ class Speaker:
         self.template = Template(tokenizer)
         self.format = ReplyFormat(tokenizer, self.template)
 
+    @cached_property
+    def _decoders(self):
+        return {with_calls: cache(self.format.decoder(with_calls)) for with_calls in (False, True)}
+
     def encode(self, text):
         return self.tokenizer.encode(text, add_special_tokens=False)
 
@@ -201,14 +205,14 @@ class Speaker:
         """The deltas, token by token."""
         rules = ReplyRules(list(tools))
         parser = self.parser(prompt or self.prompt(tools), rules)
-        decode = self.format.decoder(bool(tools))
+        decode = self._decoders[bool(tools)]
         deltas = []
-        pending = []
+        pending = ()
         for token in self.encode(text):
-            pending.append(token)
+            pending += (token,)
             if not decode(pending).endswith("\ufffd"):
                 deltas.append(parser.feed(decode(pending)))
-                pending = []
+                pending = ()
         return [*deltas, parser.feed("", "stop")]
 
     def matcher(self, prompt, rules):

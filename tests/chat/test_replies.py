@@ -246,7 +246,7 @@ def test_a_random_model_makes_the_required_calls(style):
         assert reply.tool_calls and not reply.content
         assert_valid(reply, BOUNDED)
     assert any(len(reply.tool_calls) > 1 for reply in replies)
-    assert any(reply.reasoning for reply in replies) == (style in REASONERS)
+    assert any(reply.reasoning for reply in replies)
 
 
 @pytest.mark.parametrize("style", TEMPLATES)

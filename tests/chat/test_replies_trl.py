@@ -14,7 +14,7 @@ from atoll.chat.replies.grammar import ReplyRules
 from atoll.core.errors import UserError
 
 TRL = importlib.util.find_spec("trl")
-pytestmark = pytest.mark.skipif(TRL is None, reason="trl is not installed")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(TRL is None, reason="trl is not installed")]
 
 REASONING = 'It may rain.\n\nI could call {"name": "weather"}.'
 CONTENT = "Let me look: 1 < 2, [a] {b}."
@@ -68,7 +68,9 @@ def replies_of(speaker):
                 except UserError:
                     continue
                 kept = [call for call in calls if ("75001" if call[1] else "weather_now") in text]
-                if content or calls:
+                if calls and content and not reasoning and text == speaker.write(content, "", calls, TOOLS)[1]:
+                    yield prompt, text, (content * (content in text), "", kept)  # It writes such words as reasoning.
+                elif content or calls:
                     yield prompt, text, (reasoning * (reasoning in text), content * (content in text), kept)
 
 

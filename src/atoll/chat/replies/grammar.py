@@ -244,10 +244,10 @@ class GrammarWriter:
         if isinstance(schema, dict) and schema.get("type") == "boolean" and not {"enum", "const"} & schema.keys():
             return self._words(pairs, ["true", "false", "True", "False"])
         if '"$ref"' in json.dumps(schema):
-            definitions = parameters.get("$defs")
-            definitions = {**(definitions if isinstance(definitions, dict) else {}), "this argument": schema}
-            root = {**parameters, "$id": "urn:tool", "$defs": definitions}
-            schema = {"$defs": {"tool": root}, "$ref": "urn:tool#/$defs/this%20argument"}
+            # The value's schema becomes the root, so the tool's moves below it, and references follow.
+            root = {key: value for key, value in parameters.items() if key != "$id"}
+            text = json.dumps({"$defs": {"tool": root}, "allOf": [schema]})
+            schema = json.loads(re.sub(r'"\$ref": "#(?=[/"])', '"$ref": "#/$defs/tool', text))
         return self._json_value(pairs, schema if isinstance(schema, dict) else {"allOf": [schema]})
 
     def _json_value(self, pairs: PairSyntax, schema: dict[str, Any]) -> str:

@@ -108,15 +108,17 @@ class TemplateProber:
 
         Empty if the calls that prompts show cannot be parsed.
         """
-        found: list[CallSyntax] = []
-        for adapt in (self._adapt, lambda chat: chat, rewrite.arguments_as_text):
-            with suppress(_Unreadable):
-                syntax = _CallProber(self, adapt).derive()
-                if all(syntax.trigger != other.trigger for other in found):
-                    found.append(syntax)
-            if not found:
-                break
-        return found
+        shown = self._derive_calls(self._adapt)
+        if shown is None:
+            return []
+        own = self._derive_calls(lambda chat: chat) or self._derive_calls(rewrite.arguments_as_text)
+        return [shown, own] if own and own.trigger != shown.trigger else [shown]
+
+    def _derive_calls(self, adapt: _Adapt) -> CallSyntax | None:
+        try:
+            return _CallProber(self, adapt).derive()
+        except _Unreadable:
+            return None
 
     def _adapt(self, chat: Chat) -> Chat:
         return self._template.adapt(chat, Notes())
