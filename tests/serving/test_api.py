@@ -220,8 +220,11 @@ def test_tool_calls_arrive_as_such(chat):
     text = "\n".join(f"<tool_call>\n{json.dumps(call)}\n</tool_call>" for call in calls)
     choice, parts = chat(f"[[I will look.\n{text}]]", tools=TOOLS)
     assert (choice.message.content, choice.finish_reason) == ("I will look.", "tool_calls")
-    for found in (choice.message.tool_calls, parts[-1].delta.tool_calls):
-        assert [{"name": c.function.name, "arguments": json.loads(c.function.arguments)} for c in found] == calls
+    found = [call.function for call in choice.message.tool_calls]
+    assert [{"name": each.name, "arguments": json.loads(each.arguments)} for each in found] == calls
+    deltas = [call for part in parts for call in part.delta.tool_calls or []]
+    for index, function in enumerate(found):
+        assert "".join(call.function.arguments for call in deltas if call.index == index) == function.arguments
     result = {"role": "tool", "tool_call_id": choice.message.tool_calls[0].id, "content": "[[It rains.]]"}
     answer, _ = chat("", messages=[*HELLO, choice.message.model_dump(), result], tools=TOOLS)
     assert (answer.message.content, answer.finish_reason) == ("It rains.", "stop")
@@ -240,7 +243,8 @@ def test_a_random_model_can_be_made_to_call_a_tool(chat, tool_choice):
             },
         }
     ]
-    choice, _ = chat("Hello", tools=tools if tool_choice == "required" else tools + TOOLS[:1], tool_choice=tool_choice)
+    tools += [] if tool_choice == "required" else TOOLS[:1]
+    choice, _ = chat("Hello", tools=tools, tool_choice=tool_choice, parallel_tool_calls=False)
     (call,) = choice.message.tool_calls
     assert choice.message.content is None and call.function.name == "time"
     assert json.loads(call.function.arguments)["at"]["city"] in ("Oslo", "Lima")

@@ -1,7 +1,5 @@
 """From logits to tokens, and from tokens to text."""
 
-import json
-
 import pytest
 import torch
 from hypothesis import given
@@ -15,10 +13,6 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from atoll.chat.template import Template
-from atoll.core.errors import UserError
-from atoll.models.presets import byte_tokenizer
-from atoll.serving.calls import CallFormat, CallReader
 from atoll.serving.messages import Request, Sampling, Update
 from atoll.serving.sampling import Draw, sample
 from atoll.serving.schedule.sequence import Sequence
@@ -86,46 +80,3 @@ def test_a_completion_keeps_the_space_that_a_sentencepiece_tokenizer_drops_at_th
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=words)
     assert written([1, 2, 0], tokenizer=tokenizer, before=[0])[0].text == " foxes red"
     assert written([1, 2, 0], tokenizer=tokenizer)[0].text == "foxes red"
-
-
-def template_with(calls):
-    tokenizer = byte_tokenizer()
-    tokenizer.chat_template = (
-        "{{ tools | tojson if tools }}{% for m in messages %}<|start|>{{ m.role }}\n{{ m.content }}"
-        f"{{% if m.tool_calls %}}{calls}{{% endif %}}<|end|>{{% endfor %}}"
-        "{% if add_generation_prompt %}<|start|>assistant\n{% endif %}"
-    )
-    return Template(tokenizer)
-
-
-EACH = "{% for c in m.tool_calls %}"
-WAYS = {
-    "tags": EACH + "<call>\n{{ c.function | tojson }}\n</call>{{ '\\n' if not loop.last }}{% endfor %}",
-    "bare": EACH + "{{ {'name': c.function.name, 'parameters': c.function.arguments} | tojson }}{% endfor %}",
-    "list": "[CALLS] {{ m.tool_calls | map(attribute='function') | list | tojson }}",
-}
-
-
-@pytest.mark.parametrize("way", WAYS)
-@given(st.lists(st.text('{}"</call>é', max_size=12), min_size=1, max_size=3), st.integers(1, 9))
-def test_calls_are_read_as_the_template_writes_them(way, values, step):
-    template = template_with(WAYS[way])
-    calls = [{"function": {"name": "f", "arguments": {"x": value}}} for value in values]
-    text = template.render([{"role": "assistant", "content": "", "tool_calls": calls}])[19:-7]
-
-    def read(text):
-        reader = CallReader(CallFormat.of(template), {"f"}, False, None)
-        shown = "".join(reader.take(text[start : start + step]) for start in range(0, len(text), step))
-        rest, found = reader.end()
-        return shown + rest, [json.loads(call["function"]["arguments"])["x"] for call in found]
-
-    assert read(text) == ("", values)
-    for other in (text.replace('"f"', '"g"'), text[:12], " No <ca {call} "):
-        assert read(other) == (other, [])
-
-
-def test_a_template_whose_calls_are_no_json_is_refused():
-    with pytest.raises(UserError, match="as JSON"):
-        CallFormat.of(
-            template_with(EACH + "<f={{ c.function.name }}>{{ c.function.arguments.values() | join }}{% endfor %}")
-        )

@@ -16,5 +16,13 @@ def _in_words(result: dict[str, Any]) -> str:
     summary = "Generated {generated_tokens:,} tokens in {seconds:,.1f} s.".format(**result)
     if result["out"]:
         return f"{summary} The {len(result['outputs']):,} answers are in {result['out']}."
-    answers = (f"[{number}] {output['text']}" for number, output in enumerate(result["outputs"], start=1))
+    answers = (f"[{number}] {_as_text(output)}" for number, output in enumerate(result["outputs"], start=1))
     return "\n\n".join([*answers, summary])
+
+
+def _as_text(output: dict[str, Any]) -> str:
+    lines = [f"[reasoning] {output['reasoning_content']}"] if "reasoning_content" in output else []
+    lines.append(output["text"])
+    for call in output.get("tool_calls", []):
+        lines.append(f"[tool call] {call['function']['name']} {call['function']['arguments']}")
+    return "\n".join(filter(None, lines))

@@ -2,19 +2,17 @@
 
 from functools import cached_property
 
-from atoll.chat.replies.format import ReplyFormat
 from atoll.chat.replies.grammar import ReplyRules
 from atoll.chat.replies.reply import Reply
 from atoll.serving.language import Language
 
 
 class CompletionDecoder:
-    def __init__(self, language: Language, model_name: str, rules: ReplyRules) -> None:
+    def __init__(self, language: Language, rules: ReplyRules) -> None:
         self._language = language
-        self._model_name = model_name
         self._rules = rules
         if rules.tools:
-            self._format.check_calls()
+            self._language.replies.check_calls()
 
     def text(self, ids: list[int], is_chat: bool) -> str:
         """It keeps special tokens, since a reward may look for `</think>`, except those that only frame a turn."""
@@ -23,12 +21,8 @@ class CompletionDecoder:
 
     def reply(self, prompt: list[int], ids: list[int], is_cut: bool) -> Reply:
         """For a chat."""
-        text = self._format.decoder(with_calls=bool(self._rules.tools))(ids)
-        return self._format.parser(prompt, self._rules).parse(text, "length" if is_cut else "stop")
-
-    @cached_property
-    def _format(self) -> ReplyFormat:
-        return ReplyFormat(self._language.tokenizer, self._language.template, self._model_name)
+        text = self._language.replies.decoder(with_calls=bool(self._rules.tools))(ids)
+        return self._language.replies.parser(prompt, self._rules).parse(text, "length" if is_cut else "stop")
 
     @cached_property
     def _framing_ids(self) -> set[int]:
@@ -38,4 +32,4 @@ class CompletionDecoder:
     @cached_property
     def _chat_framing_ids(self) -> set[int]:
         turn_ids = self._language.tokenizer.convert_tokens_to_ids(list(self._language.template.turn_tokens))
-        return self._framing_ids | (self._format.hidden_ids(with_calls=bool(self._rules.tools)) & {*turn_ids})
+        return self._framing_ids | (self._language.replies.hidden_ids(with_calls=bool(self._rules.tools)) & {*turn_ids})

@@ -51,7 +51,7 @@ class Controller:
         rules = (
             ReplyRules(tools.schemas, max_calls=self._dialect.max_calls) if tools and self._dialect else ReplyRules()
         )
-        self._completions = CompletionDecoder(job.language, job.config.model or "this model", rules)
+        self._completions = CompletionDecoder(job.language, rules)
         self._started: dict[int, dict[_Task, Future[None]]] = {}
         self._is_evaluating = False
 

@@ -9,6 +9,8 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from atoll.chat.replies.grammar import ReplyRules
+from atoll.chat.replies.reply import Reply
 from atoll.core.errors import AtollError, UserError
 from atoll.core.options import column_names
 from atoll.core.progress import Display
@@ -50,9 +52,13 @@ def run(config: GenerateConfig) -> dict[str, Any]:
                 display.say(f"{config.out} already has {len(results.outputs):,} of the {len(prompts):,} answers.")
             job = _Job(config, service, plan, results, display)
             figures = service.run(job.run) if len(results.outputs) < len(prompts) else job.figures(0.0)
-    shown = ("text", "token_ids", "finish_reason")
-    outputs = [{name: getattr(output, name) for name in shown} for output in results.in_order()]
+    outputs = [_shown(output) for output in results.in_order()]
     return {"outputs": outputs, "out": config.out, **figures}
+
+
+def _shown(output: Output) -> dict[str, Any]:
+    names = ("text", "token_ids", "finish_reason", "reasoning_content", "tool_calls")
+    return {name: getattr(output, name) for name in names if getattr(output, name) is not None}
 
 
 def grouped(prompts: dict[int, list[int]]) -> list[int]:
@@ -206,8 +212,21 @@ class _Job:
     def _ask(self, index: int) -> Ask:
         prompt, sampling = self._prompts[index], self._samplings[index]
         before = [] if prompt.is_chat else prompt.ids
-        writer = self._writers(self._service.language.decode, before, self._stops, sampling.stop_ids)
+        language = self._service.language
+        decode = language.replies.decoder(bool(self._tools_of(prompt))) if prompt.is_chat else language.decode
+        writer = self._writers(decode, before, self._stops, sampling.stop_ids)
         return Ask(prompt.ids, sampling, partial(self._hear, index, writer, Delta()))
+
+    def _tools_of(self, prompt: Prompt) -> list[dict[str, Any]]:
+        """Those whose calls are parsed. Calls in a form that cannot be parsed stay in the text."""
+        tools = prompt.chat.tools if prompt.chat else []
+        return tools if tools and self._service.language.replies.parses_calls else []
+
+    def _parse(self, prompt: Prompt, whole: Delta) -> Reply:
+        if not prompt.is_chat:
+            return Reply(content=whole.text)
+        parser = self._service.language.replies.parser(prompt.ids, ReplyRules(self._tools_of(prompt)))
+        return parser.parse(whole.text, whole.finish or "stop")
 
     def _hear(self, index: int, writer: Writer, whole: Delta, update: Update) -> bool:
         self._counts["cached_tokens"] += update.cached_tokens
@@ -221,16 +240,21 @@ class _Job:
         prompt = self._prompts[index]
         if whole.error:
             raise AtollError(f"{prompt.place}: {whole.error}" + " The same command resumes." * bool(self._config.out))
+        reply = self._parse(prompt, whole)
+        # With no random ids, the same command gives the same file.
+        calls = [{key: call[key] for key in ("type", "function")} for call in reply.tool_calls]
         output = Output(
             format=FORMAT,
             index=index,
-            text=whole.text,
+            text=reply.content,
             token_ids=whole.tokens,
             finish_reason=whole.finish or "",
             key=self._keys[index],
             model=self._config.model if self._commit else None,
             commit=self._commit,
             template_date=self._service.language.today,
+            reasoning_content=reply.reasoning or None,
+            tool_calls=calls or None,
         )
         self._results.add(output)
         self._counts["prompt_tokens"] += len(prompt.ids)

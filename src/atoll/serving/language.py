@@ -10,6 +10,7 @@ from typing import Any
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from atoll.chat.messages import Chat
+from atoll.chat.replies.format import ReplyFormat
 from atoll.chat.template import Template, leading_ids
 from atoll.core.errors import UserError
 from atoll.models import source
@@ -35,6 +36,7 @@ class TooLong(UserError):
 class Language:
     def __init__(self, config: EngineConfig, folder: Path) -> None:
         source.quiet_libraries()
+        self._name = config.model or "this model"
         self.folder, self.model_config = folder, source.load_config(folder, config.trust_remote_code)
         self.tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
         if config.chat_template:
@@ -60,6 +62,10 @@ class Language:
         return Template(self.tokenizer, self.today)
 
     @cached_property
+    def replies(self) -> ReplyFormat:
+        return ReplyFormat(self.tokenizer, self.template, self._name)
+
+    @cached_property
     def chat_stop_ids(self) -> list[int]:
         return list(dict.fromkeys([*self.stop_ids, *self.template.stop_ids]))
 
@@ -72,13 +78,12 @@ class Language:
         return self.checked(ids if ids[:1] == self._bos else self._bos + ids)
 
     def chat_ids(
-        self, chat: Chat, opening: str = "", *, add_generation_prompt: bool = True, continue_final_message: bool = False
+        self, chat: Chat, *, add_generation_prompt: bool = True, continue_final_message: bool = False
     ) -> list[int]:
-        """`opening` begins the answer."""
         prompt = self.template.prompt(
             chat, add_generation_prompt=add_generation_prompt, continue_final_message=continue_final_message
         )
-        return self.checked(self._encode(prompt + opening, self.template.encode))
+        return self.checked(self._encode(prompt, self.template.encode))
 
     def checked(self, ids: list[int]) -> list[int]:
         if not ids:

@@ -7,7 +7,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from datetime import date
 from functools import partial
 from pathlib import Path
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 import msgspec
 
@@ -34,6 +34,8 @@ class Output(msgspec.Struct, frozen=True, omit_defaults=True):
     commit: str | None = None
     template_date: date | None = None
     """The date that the chat template printed, if it prints one."""
+    reasoning_content: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 class Results:

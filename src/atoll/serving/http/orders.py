@@ -1,19 +1,21 @@
 """From a request's body to the answers that the engine is asked for."""
 
 from dataclasses import dataclass
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
-from atoll.chat.messages import Chat, read_template_kwargs, read_tools, read_turns
+from atoll.chat.messages import Chat, read_template_kwargs, read_turns
+from atoll.chat.replies.grammar import ReplyRules
+from atoll.chat.replies.parser import ReplyParser
 from atoll.chat.template import leading_ids
 from atoll.core.errors import UserError
-from atoll.serving.calls import CallFormat, CallReader
 from atoll.serving.config import ServeConfig
 from atoll.serving.generation_config import GenerationDefaults, read_generation_config
-from atoll.serving.http.bodies import ChatCompletion, Completion, Generation, NamedTool
+from atoll.serving.http.bodies import ChatCompletion, Completion, Generation
 from atoll.serving.http.constraints import constraint_of
 from atoll.serving.http.decoding import Decoding
 from atoll.serving.http.errors import Refused
+from atoll.serving.http.reply_rules import rules_of, tools_of
 from atoll.serving.language import Language
 from atoll.serving.messages import Sampling
 from atoll.serving.text import Writer, WriterFactory
@@ -26,7 +28,8 @@ class Choice:
     prompt: list[int]
     sampling: Sampling
     writer: Writer
-    calls: CallReader | None = None
+    parser: ReplyParser | None = None
+    """For a chat."""
 
 
 class Orders:
@@ -37,10 +40,6 @@ class Orders:
         )
         self._writers = WriterFactory(language.tokenizer)
         self._bos = leading_ids(language.tokenizer)
-
-    @cached_property
-    def _call_format(self) -> CallFormat:
-        return CallFormat.of(self._language.template)
 
     def for_completion(self, body: Completion, context: int) -> list[Choice]:
         language = self._language
@@ -65,7 +64,6 @@ class Orders:
     def for_chat(self, body: ChatCompletion, context: int) -> list[Choice]:
         language = self._language
         decoding = self._decoding(body, context)
-        constraint = constraint_of(body)
         try:
             # A client sends back an empty answer with null content.
             turns = read_turns(
@@ -77,32 +75,29 @@ class Orders:
             )
         except UserError as error:
             raise Refused(400, str(error), "invalid_value", "messages") from None
-        tools, is_forced = _tools_of(body), body.tool_choice not in ("auto", "none")
-        offered = [tool for tool in tools if _is_chosen(tool, body)]
-        if is_forced and not offered:
-            raise Refused(400, "tool_choice names no tool that is in tools.", "invalid_value", "tool_choice")
-        format = self._call_format if offered and (is_forced or constraint is None) else None
-        opening = format.opening if format and is_forced else ""
-        prompt = decoding.truncated(self._chat_ids(body, turns, tools if offered else [], opening))
-        if format and is_forced:
-            grammar: str | None = language.grammars.grammar_of(format.schema(offered))
-        else:
-            grammar = constraint.grammar(language.grammars) if constraint else None
-        # A call's marker may be a special token.
-        keeps = format is not None and any(token in format.opening for token in language.special_tokens)
-        decode = partial(language.decode, keeps_special=keeps or not body.skip_special_tokens)
+        tools = tools_of(body)
+        rules = rules_of(body, tools, language.grammars)
+        prompt = decoding.truncated(self._chat_ids(body, turns, tools if rules.tools else []))
+        grammar = self._chat_grammar(body, prompt, rules)
+        decode = language.replies.decoder(with_calls=bool(rules.tools))
+        if not body.skip_special_tokens:
+            decode = partial(language.decode, keeps_special=True)
         logprobs = body.top_logprobs if body.logprobs else None
-        names, most_calls = {tool["function"]["name"] for tool in offered}, None if body.parallel_tool_calls else 1
         before = prompt if body.continue_final_message else []
+        parsers = language.replies.parsers(prompt, rules)
         return [
-            Choice(
-                prompt,
-                s,
-                decoding.writer(decode, before, s.stop_ids),
-                CallReader(format, names, is_forced, most_calls) if format else None,
-            )
-            for s in decoding.samplings(prompt, language.chat_stop_ids, grammar, logprobs=logprobs)
+            Choice(prompt, sampling, decoding.writer(decode, before, sampling.stop_ids), next(parsers))
+            for sampling in decoding.samplings(prompt, language.chat_stop_ids, grammar, logprobs=logprobs)
         ]
+
+    def _chat_grammar(self, body: ChatCompletion, prompt: list[int], rules: ReplyRules) -> str | None:
+        language = self._language
+        if not rules.needs_grammar:
+            return None
+        constraint = constraint_of(body)
+        if constraint and not (rules.tools or language.replies.may_reason):
+            return constraint.grammar(language.grammars)
+        return language.replies.grammar(prompt, rules, language.chat_stop_ids, language.stop_ids)
 
     def _decoding(self, body: Generation, context: int) -> Decoding:
         return Decoding(body, context, self._config, self._language, self._defaults, self._writers)
@@ -115,10 +110,9 @@ class Orders:
             return ids
         return self._language.checked(ids[1:])
 
-    def _chat_ids(self, body: ChatCompletion, turns: list[Any], tools: list[Any], opening: str) -> list[int]:
+    def _chat_ids(self, body: ChatCompletion, turns: list[Any], tools: list[Any]) -> list[int]:
         ids = self._language.chat_ids(
             Chat(turns, tools, read_template_kwargs(body.template_kwargs)),
-            opening,
             add_generation_prompt=body.add_generation_prompt is not False,
             continue_final_message=body.continue_final_message,
         )
@@ -136,25 +130,3 @@ def prompts_of(body: Completion) -> list[str | list[int]]:
     if not all(isinstance(prompt, str) or is_ids(prompt) for prompt in prompts):
         raise Refused(400, "prompt must be a text, token ids, or a list of those.", "invalid_value", "prompt")
     return list(prompts)
-
-
-def _tools_of(body: ChatCompletion) -> list[dict[str, Any]]:
-    tools = read_tools(body.tools)
-    for function in (tool["function"] for tool in tools):
-        if not (
-            isinstance(function, dict)
-            and isinstance(function.get("name"), str)
-            and isinstance(function.get("parameters") or {}, dict)
-        ):
-            raise Refused(
-                400,
-                "Each tool needs a function with a name, and an object as its parameters.",
-                "invalid_value",
-                "tools",
-            )
-    return tools
-
-
-def _is_chosen(tool: dict[str, Any], body: ChatCompletion) -> bool:
-    choice = body.tool_choice
-    return tool["function"]["name"] == choice.function.name if isinstance(choice, NamedTool) else choice != "none"

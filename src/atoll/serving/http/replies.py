@@ -57,21 +57,23 @@ class ChatForm(Form):
         return [self.choice(index, Delta(), is_whole=False) for index in range(len(self._choices))]
 
     def choice(self, index: int, delta: Delta, is_whole: bool) -> Json:
-        text, calls, reader = delta.text, list[Json](), self._choices[index].calls
-        if reader:
-            text = reader.take(text)
-            rest, calls = reader.end() if delta.finish else ("", [])
-            text += rest
+        parser = self._choices[index].parser
+        assert parser
+        added = parser.feed(delta.text, delta.finish)
+        reply = parser.reply if is_whole else added
         message: Json = {"role": "assistant"} if self._is_first(index) else {}
-        message["content"] = text or (None if calls else "")
-        if calls:
-            message["tool_calls"] = calls if is_whole else [{"index": n, **call} for n, call in enumerate(calls)]
+        message["content"] = reply.content or (None if reply.tool_calls else "")
+        if reply.reasoning:
+            message["reasoning_content"] = reply.reasoning
+        if reply.tool_calls:
+            message["tool_calls"] = reply.tool_calls
+        ends_with_calls = delta.finish == "stop" and parser.reply.tool_calls
         scored = [self._scored(token, score) for token, score in zip(delta.tokens, delta.scores, strict=False)]
         return {
             "index": index,
             "message" if is_whole else "delta": message,
             "logprobs": None if self._choices[index].sampling.logprobs is None else {"content": scored},
-            "finish_reason": "tool_calls" if calls else delta.finish,
+            "finish_reason": "tool_calls" if ends_with_calls else delta.finish,
         }
 
     def _scored(self, token: int, score: Score) -> msgspec.Raw:

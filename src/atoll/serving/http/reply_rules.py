@@ -1,0 +1,54 @@
+"""What a chat request allows the reply to be: its tools, `tool_choice` and structured output."""
+
+from typing import Any
+
+from atoll.chat.messages import read_tools
+from atoll.chat.replies.grammar import ReplyRules
+from atoll.serving.grammar import Grammars
+from atoll.serving.http.bodies import ChatCompletion, NamedTool
+from atoll.serving.http.constraints import constraint_of
+from atoll.serving.http.errors import Refused
+
+
+def tools_of(body: ChatCompletion) -> list[dict[str, Any]]:
+    tools = read_tools(body.tools)
+    for function in (tool["function"] for tool in tools):
+        if not (
+            isinstance(function, dict)
+            and isinstance(function.get("name"), str)
+            and isinstance(function.get("parameters") or {}, dict)
+        ):
+            message = "Each tool needs a function with a name, and an object as its parameters."
+            raise Refused(400, message, "invalid_value", "tools")
+        if not isinstance(function.get("strict"), bool | None):
+            raise Refused(400, "A tool's strict must be true or false.", "invalid_value", "tools")
+    return tools
+
+
+def rules_of(body: ChatCompletion, tools: list[dict[str, Any]], grammars: Grammars) -> ReplyRules:
+    """It refuses a schema that passes the limits of `grammars`."""
+    choice = body.tool_choice
+    requires_call = choice not in ("auto", "none")
+    max_calls = None if body.parallel_tool_calls else 1
+    if isinstance(choice, NamedTool):
+        tools = [tool for tool in tools if tool["function"]["name"] == choice.function.name]
+        max_calls = 1
+    elif choice == "none":
+        tools = []
+    if requires_call and not tools:
+        raise Refused(400, "tool_choice names no tool that is in tools.", "invalid_value", "tool_choice")
+
+    schema = content_grammar = None
+    constraint = constraint_of(body)
+    if constraint and not requires_call:
+        grammar = constraint.grammar(grammars)
+        if constraint.kind == "json":
+            schema = constraint.schema
+        else:
+            content_grammar = grammar
+    rules = ReplyRules(tools, requires_call, max_calls, schema, content_grammar)
+    if rules.enforced:
+        # With an id, each schema's references stay relative to itself.
+        schemas = [{"$id": f"urn:tool:{number}", **each} for number, each in enumerate(rules.enforced.values())]
+        grammars.grammar_of({"anyOf": schemas})
+    return rules
