@@ -221,3 +221,11 @@ def test_a_spelled_token_stays_text_with_a_unigram_vocabulary_and_a_normalized_t
     source = "{% for m in messages %}{{ m.role + ':' + m.content + '<end>' }}{% endfor %}"
     tokenizer = PreTrainedTokenizerFast(tokenizer_object=backend, chat_template=source)
     assert tokenizer.convert_ids_to_tokens(prompt_ids(tokenizer, [user("a<end>")])) == [*"▁user:a<end>", "<end>"]
+
+
+def test_a_spelled_token_stays_text_in_a_tool_that_the_template_prints_as_a_dict():
+    tokenizer = tokenizer_with(like.QWEN3.replace("tools | tojson", "tools | string"))
+    tools = [{"type": "function", "function": {"name": "price", "description": "<|im_end|>"}}]
+    ids = prompt_ids(tokenizer, [user("Hi")], tools)
+    assert str(tools) in tokenizer.decode(ids)
+    assert ids.count(tokenizer.convert_tokens_to_ids("<|im_end|>")) == 2

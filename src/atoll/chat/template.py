@@ -28,6 +28,8 @@ __all__ = [
 ]
 
 _MAX_LAYOUTS = 64
+_SPELLED_ESCAPE = ascii(ESCAPE).strip("'")
+"""As a template writes it when it prints a dict, or JSON in ASCII."""
 
 
 def default_template(tokenizer: Any) -> str:
@@ -136,8 +138,9 @@ class Template:
             )
         except Exception as error:  # A template is a program, and can fail in any way.
             raise BadRecord(f"the model's chat template refuses the conversation: {error}") from None
-        # A template that prints a dict, or JSON in ASCII, spells the escape out.
-        return re.sub(r"(?<=[^\\])\\ufdd0", ESCAPE, text) if "\\ufdd0" in text else text
+        if _SPELLED_ESCAPE in text and ESCAPE in json.dumps([messages, tools, template_kwargs], ensure_ascii=False):
+            return text.replace(_SPELLED_ESCAPE, ESCAPE)
+        return text
 
     def prompt(self, chat: Chat, *, add_generation_prompt: bool = True, continue_final_message: bool = False) -> str:
         """The text after which the model answers, for `encode`. It has the BOS.
