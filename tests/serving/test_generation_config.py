@@ -9,7 +9,13 @@ from served import END, PROMPTS, TOKENIZER, stock_model, write_prompts
 from transformers import GenerationConfig
 
 import atoll
-from atoll.serving.generation_config import UNSUPPORTED, WITHOUT_EFFECT, GenerationDefaults, read_generation_config
+from atoll.serving.generation_config import (
+    UNSUPPORTED,
+    WITHOUT_EFFECT,
+    GenerationDefaults,
+    keys_in_effect,
+    read_generation_config,
+)
 from atoll.serving.messages import Request, Sampling
 from atoll.serving.sampling import Draw, sample
 from atoll.serving.schedule.sequence import Sequence
@@ -161,3 +167,8 @@ def test_a_file_of_completions_is_for_one_generation_config(generate, configured
     generate(model=configured(), out=tmp_path / "out.jsonl", max_tokens=1)
     with pytest.raises(atoll.UserError, match="Give another --out"):
         generate(model=configured(suppress_tokens=[3]), out=tmp_path / "out.jsonl", max_tokens=1)
+
+
+def test_rl_is_told_the_keys_that_it_samples_without():
+    saved = {"do_sample": True, "top_k": 20, "top_p": 1.0, "suppress_tokens": [3], "num_beams": 1, "use_cache": True}
+    assert keys_in_effect(saved | {"eos_token_id": END}) == ["top_k", "suppress_tokens"]

@@ -15,7 +15,9 @@ from atoll.chat.messages import Chat
 from atoll.chat.rules_v1 import TemplateV1
 from atoll.core.errors import UserError
 from atoll.core.files import remembered_sha256
+from atoll.core.options import column_names
 from atoll.core.records import Notes
+from atoll.data.extra_columns import LEAVE_OUT
 from atoll.models import source
 from atoll.serving.config import GenerateConfig
 from atoll.serving.generation_config import read_generation_config
@@ -87,8 +89,8 @@ class OutputKeys:
 
     @cached_property
     def _v1_contents(self) -> list[str | Chat]:
-        if self._config.columns:
-            return []
+        if set(column_names(self._config.columns).values()) - {LEAVE_OUT}:
+            return []  # Version 1 renamed no columns.
         try:
             records = read_records(self._config.prompts or "", Notes(), COLUMNS_V1)
             return [content_v1(record.fields, bool(self._config.chat))[0] for record in records]
