@@ -62,7 +62,7 @@ def _legacy_rope(text_config: Any, settings: dict[str, Any]) -> dict[str, Any]:
     rope = global_rope(text_config)
     if "rope_theta" not in rope:
         return {}
-    keys = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
+    keys: dict[str, Any] = {key: rope[key] for key in ("rope_theta", "partial_rotary_factor") if key in rope}
     scaling = {key: value for key, value in rope.items() if key not in keys}
     if scaling != {"rope_type": "default"}:
         keys["rope_scaling"] = scaling | {"type": rope.get("type", rope["rope_type"])}

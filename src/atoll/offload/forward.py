@@ -63,4 +63,5 @@ def losses(
 
 
 def _small_tensors(head: Head) -> list[Tensor]:
-    return [tensor for tensor in (head.bias, head.rows and head.rows.parameter) if tensor is not None]
+    trained_rows = None if head.rows is None else head.rows.parameter
+    return [tensor for tensor in (head.bias, trained_rows) if tensor is not None]

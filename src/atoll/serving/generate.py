@@ -151,13 +151,14 @@ class _Plan:
             raise UserError(f"{prompt.place}: {error}") from None
         max_tokens = min(limit, language.context - length)
         end_ids = language.chat_stop_ids if prompt.is_chat else language.stop_ids
+        sampling: dict[str, Any] = defaults.sampling | ({"top_p": config.top_p} if config.top_p else {})
         return Sampling(
             max_tokens,
             temperature=config.temperature or 0.0,
             seed=derive(config.seed, index),
             stop_ids=[] if config.ignore_eos else end_ids,
             rules=defaults.rules(length, max_tokens, end_ids, defaults.min_tokens(length)),
-            **defaults.sampling | ({"top_p": config.top_p} if config.top_p else {}),
+            **sampling,
         )
 
 

@@ -78,7 +78,7 @@ class _Wandb:
         id_file = folder / "wandb" / "run-id"
         earlier_id = _earlier_wandb_id(id_file)
         run_id = os.environ.get("WANDB_RUN_ID") or earlier_id or _new_wandb_id(config, folder)
-        settings = {"name": folder.name, "dir": folder, "config": dataclasses.asdict(config)}
+        settings: dict[str, Any] = {"name": folder.name, "dir": folder, "config": dataclasses.asdict(config)}
         try:
             self._run = wandb.init(id=run_id, resume="allow", allow_val_change=True, **settings)
         except wandb.Error as error:

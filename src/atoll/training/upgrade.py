@@ -37,5 +37,5 @@ def upgrade_snapshot(snapshot: Snapshot, model_config: Any, trust_remote_code: b
     if not (any(map(is_of_a_tower, weights)) and "sync" in tensors):
         return replace(snapshot, tensors=tensors)
     # The sync state is flat and spans the towers too, so it starts again from the weights.
-    sync_facts = read_facts(snapshot).ledger_facts | {"messages": [], "sent": []}
+    sync_facts: dict[str, Any] = read_facts(snapshot).ledger_facts | {"messages": [], "sent": []}
     return replace(snapshot, facts=snapshot.facts | {"sync": sync_facts}, tensors=tensors | {"sync": {}})

@@ -107,7 +107,7 @@ class ReplyFormat:
         return self._special_ids_outside(self._call_syntaxes)
 
     def _special_ids_outside(self, calls: list[CallSyntax]) -> frozenset[int]:
-        parts = [self._syntax.reasoning, *filter(None, [self._syntax.channels]), *calls]
+        parts: list[Any] = [self._syntax.reasoning, *filter(None, [self._syntax.channels]), *calls]
         markup = "\n".join(_strings([astuple(part) for part in parts]))
         if self._response_template:
             markup += json.dumps(self._response_template["fields"], ensure_ascii=False).replace("\\", "")

@@ -191,7 +191,7 @@ class GrammarWriter:
         return self._choice(options)
 
     def _envelopes(self, envelope: JsonEnvelope, names: list[str] | None = None) -> list[dict[str, Any]]:
-        schemas = []
+        schemas: list[dict[str, Any]] = []
         for name in names or self._tools:
             # With an id, its references stay relative to itself.
             arguments = {"$id": f"urn:tool:{len(schemas)}", **_ANY_OBJECT, **(self._tools[name] or {})}

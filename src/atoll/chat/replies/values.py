@@ -68,7 +68,7 @@ def read_literal(cursor: TextCursor, quote: str = "", depth: int = 0) -> Parsing
     if string is not None:
         return string
     if (yield from cursor.accept("[")):
-        items = []
+        items: list[Any] = []
         while (yield from _has_item(cursor, "]", is_first=not items)):
             items.append((yield from read_literal(cursor, quote, depth + 1)))
         return items
