@@ -12,6 +12,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll import UserError
+from atoll.chat.messages import Chat
 from atoll.models.packing import pack
 from atoll.reinforcement.final_answers import final_answer
 from atoll.reinforcement.grpo import Loss, Sample, plan_passes
@@ -184,9 +185,33 @@ def test_a_turn_has_as_many_calls_as_the_template_takes_and_results_stay_text(mo
         "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
     )
     dialect = Dialect(language, SimpleNamespace(names={"f"}, schemas=[{"type": "function", "function": {"name": "f"}}]))
-    ids = dialect.observation(["<|end|>"] * dialect.max_calls)
+    ids = dialect.observation([{"function": {"name": "f"}}] * dialect.max_calls, ["<|end|>"] * dialect.max_calls)
     assert language.decode(ids, True) == "<|start|>tool <|end|><|end|>" * most + "<|start|>assistant "
     assert ids.count(language.tokenizer.eos_token_id) == most
+
+
+def test_a_result_has_the_tokens_that_a_served_chat_would_give_it(tmp_path):
+    language = Language(EngineConfig(), save_model(tmp_path, vocab_size=300))
+    language.tokenizer.add_tokens(["</result>"])
+    language.tokenizer.chat_template = (
+        "{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.role }} "
+        "{{ m.name ~ (m.content | tojson) ~ '</result>' if m.role == 'tool' else m.content }}"
+        "{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}<|end|>{% endfor %}"
+        "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
+    )
+    schemas = [{"type": "function", "function": {"name": name}} for name in ("add", "search")]
+    dialect = Dialect(language, SimpleNamespace(names={"add", "search"}, schemas=schemas))
+    calls = [{"id": "a", "type": "function", "function": {"name": "search", "arguments": {}}}]
+    result = 'A "quote"\nprobe_call0 </result>'
+    turns = [
+        {"role": "user", "content": "Hi"},
+        {"role": "assistant", "content": "", "tool_calls": calls},
+        {"role": "tool", "content": result, "name": "search", "tool_call_id": "a"},
+    ]
+    served = language.chat_ids(Chat(turns, schemas))
+    ends = [index for index, token in enumerate(served) if token == language.tokenizer.eos_token_id]
+    assert dialect.observation(calls, [result]) == served[ends[1] + 1 :]
+    assert language.decode(dialect.observation(calls, ["z" * 600])).count("z") == 512
 
 
 def test_the_calculator_does_arithmetic_and_nothing_else():

@@ -170,7 +170,7 @@ class Controller:
         answer.turns[-1]["tool_calls"] = calls
         if (results := await self._tools.run(calls)) is None:
             answer.has_tool_failed = True
-        elif len(answer.ids) + len(ids := self._dialect.observation(results)) >= max_tokens:
+        elif len(answer.ids) + len(ids := self._dialect.observation(calls, results)) >= max_tokens:
             answer.is_cut = True
         else:
             answer.observe(results, ids)

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from contextlib import suppress
 from typing import Any
 
 from atoll.chat.messages import Chat, Message
@@ -43,44 +44,48 @@ class Dialect:
     def __init__(self, language: Language, tools: Tools) -> None:
         self._language = language
         self._tools = tools
-        self._between: dict[int, list[list[int]]] = {}
-        self._frame(1)
-        try:
-            self.max_calls = _MAX_CALLS
-            self._frame(2)
-        except UserError:
-            self.max_calls = 1  # The template takes no more in a turn.
+        name = min(tools.names)
+        self._check([name])
+        self.max_calls = 1
+        with suppress(UserError):  # The template takes no more in a turn.
+            for count in range(2, _MAX_CALLS + 1):
+                self._check([name] * count)
+                self.max_calls = count
 
-    def observation(self, results: list[str]) -> list[int]:
-        """From the end of the model's turn to the start of its next. A result cannot spell a special token."""
-        first, *rest = self._frame(len(results))
-        ids = list(first)
-        for result, after in zip(results, rest, strict=True):
-            ids += self._language.tokenizer.encode(result, add_special_tokens=False, split_special_tokens=True)[
-                :_RESULT_TOKENS
-            ]
-            ids += after
-        return ids
+    def observation(self, calls: list[ToolCall], results: list[str]) -> list[int]:
+        """From the end of the model's turn to the start of its next, with the tokens that training would give."""
+        names = [call["function"]["name"] for call in calls]
+        text = self._from_stop_token(names, [self._shortened(result) for result in results])
+        # The stop token is encoded too, since SentencePiece puts a space before the start of a text.
+        ids = self._language.template.encode(text)
+        stop = next(index for index, token in enumerate(ids) if token in self._language.chat_stop_ids)
+        return ids[stop + 1 :]
 
-    def _frame(self, count: int) -> list[list[int]]:
-        """The tokens around so many results."""
-        if count not in self._between:
-            language, name = self._language, min(self._tools.names)
-            function = {"name": name, "arguments": {"key": "probe_call"}}
-            calls = [{"id": f"call{number:05}", "type": "function", "function": function} for number in range(count)]
-            turns: list[Message] = [
-                {"role": "user", "content": "?"},
-                {"role": "assistant", "content": "", "tool_calls": calls},
-            ]
-            turns += [{"role": "tool", "content": MARK, "name": name, "tool_call_id": call["id"]} for call in calls]
-            chat = language.template.adapt(Chat(turns, self._tools.schemas), Notes())
-            text = language.template.render(*chat, generation_prompt=True).rpartition("probe_call")[2]
-            ends = [language.decode([token], keeps_special=True) for token in language.chat_stop_ids]
-            starts = [text.index(end) + len(end) for end in ends if end in text.partition(MARK)[0]]
-            if not starts or text.count(MARK) != count:
-                raise UserError(
-                    "This model's template does not end a tool call with a stop token, so --tools cannot work."
-                )
-            parts = text[min(starts) :].split(MARK)
-            self._between[count] = [language.tokenizer.encode(part, add_special_tokens=False) for part in parts]
-        return self._between[count]
+    def _shortened(self, result: str) -> str:
+        template = self._language.template
+        ids = template.encode(template.escape(result, "tool"))
+        if len(ids) <= _RESULT_TOKENS:
+            return result
+        return self._language.decode(ids[:_RESULT_TOKENS]).rstrip("\ufffd")
+
+    def _check(self, names: list[str]) -> None:
+        if self._from_stop_token(names, [MARK] * len(names)).count(MARK) != len(names):
+            raise UserError("This model's template does not end a tool call with a stop token, so --tools cannot work.")
+
+    def _from_stop_token(self, names: list[str], results: list[str]) -> str:
+        """The rendering from the token that ends calls of these tools. Empty if no such token follows them."""
+        language = self._language
+        calls: list[ToolCall] = []
+        turns: list[Message] = [
+            {"role": "user", "content": "?"},
+            {"role": "assistant", "content": "", "tool_calls": calls},
+        ]
+        for number, (name, result) in enumerate(zip(names, results, strict=True)):
+            call_id = f"call{number:05}"
+            function = {"name": name, "arguments": {"key": f"probe_call{number}"}}
+            calls.append({"id": call_id, "type": "function", "function": function})
+            turns.append({"role": "tool", "content": result, "name": name, "tool_call_id": call_id})
+        chat = language.template.adapt(Chat(turns, self._tools.schemas), Notes())
+        text = language.template.render(*chat, generation_prompt=True).partition(f"probe_call{len(names) - 1}")[2]
+        stops = [language.decode([token], keeps_special=True) for token in language.chat_stop_ids]
+        return text[min((text.index(stop) for stop in stops if stop in text), default=len(text)) :]
