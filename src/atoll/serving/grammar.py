@@ -90,7 +90,8 @@ class Grammars:
             raise UserError(f"The choices have more than {MAX_SCHEMA_CHARS:,} characters. Give fewer.")
         self._refuse_special_tokens("\0".join(choices), "A choice")
         literals = (json.dumps(choice, ensure_ascii=False) for choice in choices)
-        return LLMatcher.grammar_from_lark(f"start: CHOICE\nCHOICE: {' | '.join(literals)}")
+        # As a list of grammars, like the other kinds, so that it can become a part of a reply's grammar.
+        return json.dumps({"grammars": [{"lark_grammar": f"start: CHOICE\nCHOICE: {' | '.join(literals)}"}]})
 
     def grammar_of_regex(self, regex: str) -> str:
         return LLMatcher.grammar_from_regex(regex)
