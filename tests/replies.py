@@ -228,10 +228,11 @@ class Speaker:
         return matcher.try_consume_tokens(ids) == len(ids) and matcher.is_accepting()
 
     def random_replies(self, rules, count, prompt=None):
-        """Parsed replies of a model that draws any token that the grammar allows, and prefers added ones."""
+        """Parsed replies of a model that draws any token that the grammar allows, and prefers those that close tags."""
         prompt = prompt or self.prompt(rules.tools)
         start = self.matcher(prompt, rules)
         random = np.random.default_rng(0)
+        (slash,) = self.encode("/")
         for _ in range(count):
             matcher = start.deep_copy()
             ids = []
@@ -240,7 +241,7 @@ class Speaker:
                     np.unpackbits(np.frombuffer(matcher.compute_bitmask(), "u1"), bitorder="little")
                 )
                 assert not matcher.is_error() and len(ids) < 5000, (matcher.get_error(), self.tokenizer.decode(ids))
-                weights = np.where(allowed < 256, 1.0, 10.0)
+                weights = np.where((allowed >= 256) | (allowed == slash), 10.0, 1.0)
                 ids.append(int(random.choice(allowed, p=weights / weights.sum())))
                 matcher.consume_token(ids[-1])
             ids = [id for id in ids if id != self.tokenizer.eos_token_id]

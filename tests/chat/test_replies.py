@@ -289,4 +289,5 @@ def test_a_schema_applies_after_the_reasoning(are_special):
     assert opened.allows('Free {text}.\n</think>\n\n"a"', rules) and not opened.allows('"a"', rules)
     assert optional.allows('<think>Hm.</think>"a"', rules) and optional.allows('"a"', rules)
     assert not optional.allows("<think>Hm.</think>a", rules)
+    assert not optional.allows('<think>Hm.</think>\n "a"', rules)
     assert optional.parse('"<think>"', schema=rules.schema).content == '"<think>"'

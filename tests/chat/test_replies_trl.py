@@ -29,7 +29,12 @@ def speakers():
     found = {}
     for path in sorted((Path(TRL.origin).parent / "chat_templates").glob("*.jinja")):
         if not path.stem.endswith("_training"):
-            tokenizer = tokenizer_with(path.read_text(), sorted(set(re.findall(_TOKEN, path.read_text()))))
+            tokens = set(re.findall(_TOKEN, path.read_text()))
+            if "<think>" in tokens:
+                tokens.add("</think>")
+            tokenizer = tokenizer_with(path.read_text(), sorted(tokens))
+            if "<|return|>" in tokens:  # Under gpt-oss, <|end|> ends a message and not the reply.
+                tokenizer.eos_token = "<|return|>"
             tokenizer.bos_token = "<|start|>"
             if is_text_template(tokenizer):
                 found[path.stem] = Speaker(tokenizer)
@@ -102,6 +107,7 @@ def test_replies_round_trip_whole_and_token_by_token():
     )
     assert not wrong, "\n".join(map(str, wrong))
     refused = outcomes["with tools, refused"]
+    print("refused:", ", ".join(refused) or "none")
     assert len(refused) <= 0.05 * (len(refused) + len(outcomes["with tools"])), refused
     assert len(outcomes["with tools"]) > 50
 
@@ -116,7 +122,10 @@ def test_a_required_call_may_be_written_the_templates_way_and_always_follows_its
         prompt, text = speaker.write(REASONING, "", calls, TOOLS)
         # Some templates write an empty message of content first, which a model that must call has no use for.
         text = re.sub(r"<\|content_text\|><\|end_message\|><\|message_model\|>", "", text)
-        if not speaker.allows(text.strip(), ReplyRules(TOOLS, requires_call=True), prompt):
+        text = text.replace(', "id": "abcdefgh0"', "")  # Mistral's template prints the id, which the server assigns.
+        # A channel's header may begin with a space.
+        spellings = text.strip(), text.rstrip()
+        if not any(speaker.allows(each, ReplyRules(TOOLS, requires_call=True), prompt) for each in spellings):
             wrong.append((name, text))
         for reply in speaker.random_replies(ReplyRules(BOUNDED, requires_call=True), 3):
             valid = [jsonschema.Draft202012Validator(schemas[tool]).is_valid(given) for tool, given in calls_of(reply)]

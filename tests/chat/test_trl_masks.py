@@ -161,6 +161,7 @@ def test_only_what_the_model_writes_is_trained_through_a_stop_token():
                 continue
             faults += [(name, kind, fault) for fault in faults_of(template_of(name), chat, text, spans)]
     print(f"\n{len(names())} templates, {len(names()) * len(CHATS)} conversations, {len(refused)} refused")
+    print("refused:", ", ".join(f"{name} ({kind})" for name, kind, _ in refused))
     assert faults == []
     assert [refusal for refusal in refused if "drops the words beside the call" not in refusal[2]] == []
 
@@ -211,6 +212,10 @@ def test_the_mask_is_that_of_trls_marked_template():
             outcomes[compare_with_trl(name, chat)].append((name, kind))
     for outcome, cases in outcomes.items():
         print(f"\n{outcome}: {len(cases)} conversations, {len({name for name, _ in cases})} templates", end="")
+    marked = set(filter(marked_name, names()))
+    unequal = {name for outcome, cases in outcomes.items() if outcome != "equal" for name, _ in cases}
+    print(f"\n{len(marked)} templates have a marked one, and {len(marked - unequal)} agree on every conversation")
+    print("with no marked template:", ", ".join(sorted({*names()} - marked)))
 
     assert {outcome: cases for outcome, cases in outcomes.items() if outcome.startswith("WRONG")} == {}
     assert all(

@@ -164,3 +164,19 @@ def test_generate_stores_reasoning_and_calls_beside_the_text(tmp_path, monkeypat
     assert set(plain) == {"text", "token_ids", "finish_reason"}
     resumed = atoll.generate(**options)
     assert (resumed["outputs"], resumed["generated_tokens"]) == (outputs, 0)
+
+
+def test_generate_enforces_a_strict_tool(model, tmp_path, monkeypatch):
+    monkeypatch.setattr(PagedRunner, "start", reciting_start())
+    messages = [{"role": "user", "content": f"[[Hm.</think>{call('book', city='Paris')}]]"}]
+    prompts = tmp_path / "prompts.jsonl"
+    options = {"model": model, "prompts": prompts, "max_tokens": 400, "dtype": "float32", "threads": 1}
+    prompts.write_text("".join(json.dumps({"messages": messages, "tools": each}) + "\n" for each in (BOUNDED, STRICT)))
+    outputs = atoll.generate(**options)["outputs"]
+    free, strict = (json.loads(output["tool_calls"][0]["function"]["arguments"]) for output in outputs)
+    assert free == {"city": "Paris"}
+    jsonschema.validate(strict, STRICT[0]["function"]["parameters"])
+
+    prompts.write_text(json.dumps({"messages": messages, "tools": [{"function": {"strict": True}}]}))
+    with pytest.raises(atoll.UserError, match="line 1: Each tool needs a function with a name"):
+        atoll.generate(**options)

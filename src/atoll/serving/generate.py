@@ -9,7 +9,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from atoll.chat.replies.grammar import ReplyRules
+from atoll.chat.replies.grammar import ReplyRules, check_tools
 from atoll.chat.replies.reply import Reply
 from atoll.core.errors import AtollError, UserError
 from atoll.core.options import column_names
@@ -22,7 +22,7 @@ from atoll.serving import resume
 from atoll.serving.config import GenerateConfig
 from atoll.serving.generation_config import GenerationDefaults, read_generation_config
 from atoll.serving.kinetics import Shape, answer_cost
-from atoll.serving.language import TooLong
+from atoll.serving.language import Language, TooLong
 from atoll.serving.messages import Sampling, Update
 from atoll.serving.output_keys import OutputKeys
 from atoll.serving.prompts import Prompt, read_prompts
@@ -83,6 +83,17 @@ def _check_apart(prompts: str, out: str) -> None:
         raise UserError(f"--out {out} would be read as prompts. Give another --out.")
 
 
+def _reply_rules(prompt: Prompt, language: Language) -> ReplyRules:
+    """Calls in a form that cannot be parsed stay in the text, unless a tool is strict."""
+    tools = prompt.chat.tools if prompt.chat else []
+    functions = [tool["function"] for tool in tools if isinstance(tool["function"], dict)]
+    if any(function.get("strict") for function in functions):
+        check_tools(tools)
+    elif tools and (len(functions) < len(tools) or not language.replies.parses_calls):
+        return ReplyRules()
+    return ReplyRules(tools)
+
+
 class _Plan:
     """Each prompt, how it is sampled, and the key of its line in `--out`."""
 
@@ -133,7 +144,7 @@ class _Plan:
                 found[index] = output.key
                 sampling = self.samplings[index]
                 is_corrected |= ids != self.prompts[index].ids
-                is_corrected |= bool(sampling.rules or sampling.min_p or sampling.warpers)
+                is_corrected |= bool(sampling.rules or sampling.min_p or sampling.warpers or sampling.grammar)
                 is_corrected |= bool(self._defaults.stop_strings or self._defaults.max_new_tokens)
         if is_corrected:
             self.notes.append(
@@ -145,19 +156,25 @@ class _Plan:
     def _sampling(self, index: int, prompt: Prompt) -> Sampling:
         config, language, defaults = self._config, self._language, self._defaults
         length = len(prompt.ids)
+        end_ids = language.chat_stop_ids if prompt.is_chat else language.stop_ids
+        grammar = None
         try:
             limit = config.max_tokens or defaults.max_tokens(length) or _USUAL_MAX_TOKENS
+            reply_rules = _reply_rules(prompt, language)
+            if reply_rules.needs_grammar:
+                grammar = language.replies.grammar(prompt.ids, reply_rules, end_ids, language.stop_ids)
         except UserError as error:
             raise UserError(f"{prompt.place}: {error}") from None
         max_tokens = min(limit, language.context - length)
-        end_ids = language.chat_stop_ids if prompt.is_chat else language.stop_ids
+        min_tokens = 0 if grammar else defaults.min_tokens(length)
         sampling: dict[str, Any] = defaults.sampling | ({"top_p": config.top_p} if config.top_p else {})
         return Sampling(
             max_tokens,
             temperature=config.temperature or 0.0,
             seed=derive(config.seed, index),
-            stop_ids=[] if config.ignore_eos else end_ids,
-            rules=defaults.rules(length, max_tokens, end_ids, defaults.min_tokens(length)),
+            stop_ids=[] if config.ignore_eos and not grammar else end_ids,
+            grammar=grammar,
+            rules=defaults.rules(length, max_tokens, end_ids, min_tokens),
             **sampling,
         )
 
@@ -214,19 +231,16 @@ class _Job:
         prompt, sampling = self._prompts[index], self._samplings[index]
         before = [] if prompt.is_chat else prompt.ids
         language = self._service.language
-        decode = language.replies.decoder(bool(self._tools_of(prompt))) if prompt.is_chat else language.decode
+        with_calls = bool(_reply_rules(prompt, language).tools)
+        decode = language.replies.decoder(with_calls) if prompt.is_chat else language.decode
         writer = self._writers(decode, before, self._stops, sampling.stop_ids)
         return Ask(prompt.ids, sampling, partial(self._hear, index, writer, Delta()))
-
-    def _tools_of(self, prompt: Prompt) -> list[dict[str, Any]]:
-        """Those whose calls are parsed. Calls in a form that cannot be parsed stay in the text."""
-        tools = prompt.chat.tools if prompt.chat else []
-        return tools if tools and self._service.language.replies.parses_calls else []
 
     def _parse(self, prompt: Prompt, whole: Delta) -> Reply:
         if not prompt.is_chat:
             return Reply(content=whole.text)
-        parser = self._service.language.replies.parser(prompt.ids, ReplyRules(self._tools_of(prompt)))
+        language = self._service.language
+        parser = language.replies.parser(prompt.ids, _reply_rules(prompt, language))
         return parser.parse(whole.text, whole.finish or "stop")
 
     def _hear(self, index: int, writer: Writer, whole: Delta, update: Update) -> bool:

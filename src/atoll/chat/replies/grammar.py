@@ -21,11 +21,26 @@ from atoll.core.errors import UserError
 
 MAX_GRAMMAR_CHARS = 4_000_000
 _ANY = "/(?s:.*)/"
-_SPACE = r"/[ \n]{1,2}/?"
-"""Bounded, since a small model may otherwise write nothing but white space."""
+_SPACE = r"/[ \n]?\n| {1,2}/?"
+"""Bounded, since a small model may otherwise write nothing but white space. A space after a line break would be parsed
+as the content's indentation.
+"""
 _ANY_OBJECT = {"type": "object"}
 _OBJECT_RULES = {"anyOf", "oneOf", "allOf", "not", "if", "enum", "const", "minProperties", "maxProperties"}
 _OBJECT_RULES |= {"dependentRequired", "dependentSchemas", "propertyNames", "patternProperties", "$ref"}
+
+
+def check_tools(tools: list[dict[str, Any]]) -> None:
+    """Refuse tools for which no grammar could be written."""
+    for function in (tool["function"] for tool in tools):
+        if not (
+            isinstance(function, dict)
+            and isinstance(function.get("name"), str)
+            and isinstance(function.get("parameters") or {}, dict)
+        ):
+            raise UserError("Each tool needs a function with a name, and an object as its parameters.")
+        if not isinstance(function.get("strict"), bool | None):
+            raise UserError("A tool's strict must be true or false.")
 
 
 @dataclass(frozen=True)

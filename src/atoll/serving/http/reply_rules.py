@@ -3,7 +3,8 @@
 from typing import Any
 
 from atoll.chat.messages import read_tools
-from atoll.chat.replies.grammar import ReplyRules
+from atoll.chat.replies.grammar import ReplyRules, check_tools
+from atoll.core.errors import UserError
 from atoll.serving.grammar import Grammars
 from atoll.serving.http.bodies import ChatCompletion, NamedTool
 from atoll.serving.http.constraints import constraint_of
@@ -12,16 +13,10 @@ from atoll.serving.http.errors import Refused
 
 def tools_of(body: ChatCompletion) -> list[dict[str, Any]]:
     tools = read_tools(body.tools)
-    for function in (tool["function"] for tool in tools):
-        if not (
-            isinstance(function, dict)
-            and isinstance(function.get("name"), str)
-            and isinstance(function.get("parameters") or {}, dict)
-        ):
-            message = "Each tool needs a function with a name, and an object as its parameters."
-            raise Refused(400, message, "invalid_value", "tools")
-        if not isinstance(function.get("strict"), bool | None):
-            raise Refused(400, "A tool's strict must be true or false.", "invalid_value", "tools")
+    try:
+        check_tools(tools)
+    except UserError as error:
+        raise Refused(400, str(error), "invalid_value", "tools") from None
     return tools
 
 
