@@ -1,6 +1,7 @@
 """The program that runs a user's functions. It reads pickled calls from its parent, and answers in lines of JSON."""
 
 import asyncio
+import dataclasses
 import faulthandler
 import importlib.util
 import inspect
@@ -8,6 +9,7 @@ import json
 import logging
 import os
 import pickle
+import re
 import sys
 import traceback
 from collections.abc import Callable
@@ -78,11 +80,20 @@ def reward(path: str, name: str, completion: str, row: dict[str, Any]) -> float:
 
 def same_math(gold: str, answer: str) -> bool:
     """Both are LaTeX. What does not parse is compared as text, and what takes too long is unequal."""
-    from math_verify import LatexExtractionConfig, parse, verify
+    from math_verify import parse, verify
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns of each timeout.
-    parsed = [parse(f"$${latex}$$", [LatexExtractionConfig()]) for latex in (gold, answer)]
+    parsed = [parse(f"$${latex}$$", [_extraction_config(latex)]) for latex in (gold, answer)]
     return bool(verify(*parsed))
+
+
+def _extraction_config(latex: str) -> Any:
+    """math-verify would drop the last variable of 3 + 2t or 2ab as a unit. The m of "2 m" stays one."""
+    from math_verify import LatexExtractionConfig
+
+    ends_in_variable = re.search(r"(?<![a-zA-Z])(?<![0-9}] )(?:[a-z]|ab|bc)s?$", latex)
+    usual = LatexExtractionConfig().normalization_config
+    return LatexExtractionConfig(normalization_config=dataclasses.replace(usual, units=not ends_in_variable))
 
 
 def describe_tools(path: str, names: list[str]) -> list[dict[str, Any]]:

@@ -99,8 +99,9 @@ def _after_last_mark(text: str) -> tuple[str, str]:
 
 
 def _has_words(text: str) -> bool:
-    """Two letters beside an operator, as in 3ab + 1, are variables."""
+    """Two letters beside an operator, as in 3ab + 1, are variables. So are those of 2ab, unlike the unit of 2kg."""
     rest = re.sub(_NAMED, " ", text)
+    rest = re.sub(r"(?<=[0-9])(?:abc?|ac|bc|xyz?|xz|yz|pq)\b", " ", rest)
     rest = re.sub(rf"(?<!{_LETTER}){_LETTER}{{2}}(?= ?[+^]| - )|[-+] [0-9]*{_LETTER}{{2}}\b", " ", rest)
     return bool(re.search(rf"{_LETTER}{{2}}", rest))
 
