@@ -117,6 +117,26 @@ def test_the_default_length_stays_within_memory_and_a_resumed_run_keeps_it(long,
     assert read_toml(run / "config.toml")["seq_len"] == 2048
 
 
+def test_a_prompt_that_does_not_fit_in_memory_can_be_held_out(long, tmp_path, monkeypatch):
+    fit_job = seq_len.fit_job
+
+    def fit_nothing(job, device, scratch):
+        fit = fit_job(job, device, scratch)
+        return replace(fit, sizing=replace(fit.sizing, fits=False))
+
+    monkeypatch.setattr(seq_len, "fit_job", fit_nothing)
+    data = write(tmp_path / "a.jsonl", "abc")
+    data.write_text(data.read_text() + json.dumps({"prompt": "q" * 4500, "completion": "a"}))
+    job = seq_len.prepare_job_in_memory(TrainConfig(model=long["model"], data=data, holdout=1))
+    assert (job.config.seq_len, job.config.holdout_split, job.num_rows) == (2048, "sample", 2)
+
+
+def test_a_plan_reads_its_data_with_the_given_chat_template(model, chats, tmp_path):
+    (tmp_path / "broken.jinja").write_text("{{ raise_exception('given template') }}")
+    with pytest.raises(atoll.UserError, match="template"):
+        atoll.plan(model=model, hardware="h100", devices=1, data=chats, chat_template=tmp_path / "broken.jinja")
+
+
 def test_a_run_of_the_last_release_keeps_its_split_and_its_length(long, train):
     run = train(**long, holdout=1, holdout_split="last", seq_len=2048)
     as_the_last_release_wrote_it(run)

@@ -33,7 +33,9 @@ def prepare_job_in_memory(config: TrainConfig, weights: bool = True) -> Job:
 
 def _fits(job: Job, seq_len: int) -> bool:
     eval_corpus = job.eval_corpus and _as_if_cut(job.eval_corpus, seq_len)
-    job = dataclasses.replace(job, corpus=_as_if_cut(job.corpus, seq_len), eval_corpus=eval_corpus)
+    # A sampled holdout would read rows of the cut corpus, and which rows are held out does not matter here.
+    config = dataclasses.replace(job.config, holdout_split=job.config.holdout_split and "last")
+    job = dataclasses.replace(job, config=config, corpus=_as_if_cut(job.corpus, seq_len), eval_corpus=eval_corpus)
     device = pick_device()
     try:
         if Degrees.parse(job.config.layout).size == 1:
