@@ -100,6 +100,7 @@ def test_a_bad_answer_is_never_trained_on(tmp_path, column, bad, good):
         {"conversations": json.dumps(EARLIER), "chosen": '{"from": "gpt", "value": "good"}', "rejected": "bad"},
         {"conversations": EARLIER, "chosen": "good", "rejected": "bad"},
         {"messages": [user("q"), assistant("bad")], "chosen": "good", "rejected": "bad"},
+        {"messages": [user("q"), assistant("bad")], "chosen": "good", "rejected": " bad\n"},
         {
             "messages": [user("q"), assistant("good")],
             "chosen": [user("q"), assistant("good")],
@@ -115,6 +116,7 @@ def test_of_a_preference_pair_only_the_chosen_answer_is_trained_on(tmp_path, rec
     ("record", "column", "results"),
     [
         (PAIR | {"label": 0}, "label", [[user("q"), assistant("a", weight=0)], [user("q"), assistant("a")]]),
+        (PAIR | {"label": "bad"}, "label", [[user("q"), assistant("a", weight=0)], [user("q"), assistant("a")]]),
         (PAIR | {"weight": 0.5}, "weight", [[user("q"), assistant("a")]]),
         (PAIR | {"Images": ["cat.png"]}, "Images", [[user("q"), assistant("a")]]),
         (PAIR | {"choices": ["x", "y"]}, "choices", [[user("q\n\nx\ny"), assistant("a")], [user("q"), assistant("a")]]),
@@ -124,6 +126,11 @@ def test_of_a_preference_pair_only_the_chosen_answer_is_trained_on(tmp_path, rec
             [[user("q\n\ni"), assistant("a")], [user("q"), assistant("a")]],
         ),
         ({"rejected": "b c", "prompt": "q", "chosen": "a"}, "rejected", [[user("q"), assistant("a")]]),
+        (
+            {"query": "q r", "rejected_response": "b c", "chosen_response": "a b"},
+            "query",
+            [[user("q r"), assistant("a b")]],
+        ),
     ],
 )
 def test_other_columns_are_refused_by_name_and_each_advice_works(record, column, results):
@@ -136,3 +143,14 @@ def test_other_columns_are_refused_by_name_and_each_advice_works(record, column,
 def test_turns_in_the_notation_of_python_are_refused():
     with pytest.raises(UserError, match="'prompt', which holds turns, must be a list in JSON"):
         turns({"prompt": str([user("q")]), "completion": "a"})
+
+
+def test_no_advice_makes_a_rejected_transcript_the_answer():
+    with pytest.raises(UserError, match=r"--columns text=chosen$"):
+        turns({"chosen": "Human: q Assistant: good", "rejected": "Human: q Assistant: bad"})
+
+
+def test_a_label_that_the_user_names_must_say_good_or_bad():
+    assert turns(PAIR | {"ok": "Yes"}, label="ok") == [user("q"), assistant("a")]
+    with pytest.raises(UserError, match="'ok' is 'falsch', but a label must be true or false"):
+        turns(PAIR | {"ok": "FALSCH"}, label="ok")

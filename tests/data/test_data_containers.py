@@ -6,8 +6,10 @@ import json
 import lzma
 import pickle
 import zipfile
+from types import SimpleNamespace
 
 import datasets
+import huggingface_hub
 import openpyxl
 import pandas as pd
 import pyarrow as pa
@@ -19,6 +21,8 @@ from data.look_alikes import BYTES, answers_of, assistant, jsonl, load, user
 from atoll.core.errors import UserError
 from atoll.core.values import parse_json_float
 from atoll.data.prepare import Reading, prepare
+from atoll.data.readers.hub import HubSet, read_hub
+from atoll.data.rules_v1 import fingerprint_v1
 
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"city": "Rome"}}}
 TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object", "required": ["city"]}}}]
@@ -116,6 +120,39 @@ def test_parquet_keeps_a_null_argument_that_was_written(tmp_path):
         assert ": null}" in answers_of(corpus)[0]
 
 
+@pytest.mark.skipif(not hasattr(datasets, "Json"), reason="This release of datasets refuses mixed types.")
+@pytest.mark.parametrize("name", ["mixed content", "differing keys", "mixed answers"])
+def test_values_that_datasets_stores_as_json_are_decoded(tmp_path, name):
+    call = {"function": {"name": "f", "arguments": {"city": None}}}
+    records = {
+        "mixed content": [
+            {"messages": [user("a\n"), assistant("b"), {"role": "tool", "content": '{"c":1}'}, assistant("3")]},
+            {"messages": [user([{"type": "text", "text": "d"}]), assistant("é")]},
+        ],
+        "differing keys": [{"prompt": [user("a")], "completion": [assistant(None, tool_calls=[call]), assistant("b")]}],
+        "mixed answers": [{"prompt": "a", "completion": "b"}, {"prompt": "c", "completion": 3}],
+    }[name]
+    expected = load(tmp_path / "a.jsonl", records).fingerprint
+    loaded = datasets.Dataset.from_json(str(tmp_path / "a.jsonl"), cache_dir=str(tmp_path / "cache"))
+    assert "arrow.json" in str(loaded.data.schema)
+    loaded.save_to_disk(tmp_path / "saved")
+    loaded.to_parquet(tmp_path / "a.parquet")
+    assert read(tmp_path / "saved").fingerprint == read(tmp_path / "a.parquet").fingerprint == expected
+
+
+def test_a_hub_data_set_keeps_a_null_argument_that_its_tool_requires(tmp_path, monkeypatch):
+    call = {"function": {"name": "f", "arguments": {"city": None}}}
+    records = [{"messages": [user("?"), assistant(None, tool_calls=[call])], "tools": TOOLS}]
+    expected = load(tmp_path / "a.jsonl", records).fingerprint
+    monkeypatch.setattr(huggingface_hub, "dataset_info", lambda name, **options: SimpleNamespace(sha="1", siblings=[]))
+    (tmp_path / "me/nulls").mkdir(parents=True)
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "me/nulls/train.parquet")
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
+    rows = [record.fields for record in read_hub(HubSet(str(tmp_path / "me/nulls"), None, "train", "1"))]
+    assert load(tmp_path / "b.jsonl", rows).fingerprint == expected
+
+
 def workbook(path, **sheets):
     book = openpyxl.Workbook()
     book.remove(book.active)
@@ -140,6 +177,28 @@ def test_a_workbook_gives_the_tables_of_its_visible_sheets(tmp_path):
     corpus = read(path)
     assert answers_of(corpus) == ["3", "0.3", "x\ny", "TRUE", "2024-01-02"]
     assert "Sheets skipped since they have no known columns: 1." in corpus.stats.notes
+
+
+def test_a_sheet_that_is_named_as_a_test_split_is_not_trained_on(tmp_path):
+    sheets = {name: [["prompt", "completion"], ["a", name]] for name in ("Train", "Test")}
+    path = workbook(tmp_path / "a.xlsx", **sheets)
+    assert answers_of(read(path)) == ["Train"]
+    assert answers_of(prepare(str(path), BYTES, Reading(2048), "eval")) == ["Test"]
+    assert answers_of(read(workbook(path, about=[["Made in Rome"]], Test=sheets["Test"]))) == ["Test"]
+
+
+def test_the_data_of_a_run_of_the_first_release_is_still_recognised(tmp_path):
+    """That release skipped workbooks, read no label, and trained on the quotes of a JSON column."""
+
+    def as_first_read(source, **columns):
+        return fingerprint_v1([str(source)], BYTES, Reading(2048, columns), uses_default_template=False)
+
+    expected = load(tmp_path / "a.jsonl", [{"prompt": "a", "completion": '"b"'}]).fingerprint
+    (tmp_path / "set").mkdir()
+    table = pa.table({"prompt": ["a"], "completion": pa.array(['"b"'], pa.json_()), "label": [0]})
+    pq.write_table(table, tmp_path / "set/a.pq")
+    workbook(tmp_path / "set/b.xlsx", only=[["prompt", "completion"], ["c", "d"]])
+    assert as_first_read(tmp_path / "set", label="-") == as_first_read(tmp_path / "set", label="label") == expected
 
 
 def test_a_workbook_is_refused_with_the_place_and_the_cause(tmp_path):

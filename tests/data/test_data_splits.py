@@ -60,6 +60,12 @@ def test_several_sources_are_read_in_order(tmp_path):
     assert answers((write(tmp_path / "b.jsonl", [1]), write(tmp_path / "a.jsonl", [2, 3]))) == ["1", "2", "3"]
 
 
+def test_a_test_file_in_a_list_that_the_shell_expanded_is_pointed_out(tmp_path):
+    files = [write(tmp_path / name, [name]) for name in ("test.jsonl", "train.jsonl")]
+    notes = prepare(files, BYTES, Reading(256)).stats.notes
+    assert any("trained on though their names say validation or test" in note for note in notes)
+
+
 SLICES = {
     "train[:1%]": range(3),
     "train[:2]": range(2),

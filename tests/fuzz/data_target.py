@@ -23,7 +23,7 @@ from atoll.chat import rewrite
 from atoll.chat.messages import Chat
 from atoll.core.errors import UserError
 from atoll.core.records import Notes
-from atoll.data.readers.arrow import read_arrow
+from atoll.data.readers.arrow import read_arrow, saved_shards
 from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.excel import read_excel
 from atoll.data.readers.parquet import read_parquet
@@ -59,10 +59,13 @@ _RECORDS = [
 _TRACES = [
     b"TIMESTAMP,ContextTokens,GeneratedTokens\n2023-11-16 18:15:46.68,374,44\n2023-11-16 18:15:50+01:00,396,109\n",
     b"seconds,event_type,node_id\n0,fault_end,b\n1,fault_start,a\n9.5,fault_end,a\n",
+    b"Timestamp,Model,Request tokens,Response tokens,Log Type\n5,a,300,20,API log\n7,a,40,0,API log\n",
+    b"Arrival time (ms),input_length,output_length\n0,3,4\n1500,5,6\n",
     b"0,add,node1\n5000,add,node2\n9000,remove,node1\n",
 ]
 _JSON_TRACES = [
     b'{"time": 1.5, "prompt_tokens": 3, "completion_tokens": 4}\n',
+    b'{"timestamp": 0, "input_length": 3, "output_length": 4, "hash_ids": [0]}\n',
     b'[{"event_time": 1, "event": "add", "node": 1}, {"event_time": 2, "event": "remove", "node": 1}]',
 ]
 
@@ -87,8 +90,15 @@ def _json_as_parquet(content):
         return content
 
 
-def _arrow(records):
-    table = pa.Table.from_pylist(records)
+def _json_in_arrow(content):
+    """As a cell, as a turn and as a turn's content, where `datasets` stores values of mixed types."""
+    cells = pa.array([content.decode(errors="replace")], pa.json_())
+    turns = pa.StructArray.from_arrays([pa.array(["assistant"]), cells], ["role", "content"])
+    in_lists = [pa.ListArray.from_arrays([0, 1], items) for items in (cells, turns)]
+    return _arrow(pa.table([*in_lists, cells], ["prompt", "completion", "id"]))
+
+
+def _arrow(table):
     file = io.BytesIO()
     with pa.ipc.new_stream(file, table.schema) as writer:
         writer.write_table(table)
@@ -140,6 +150,8 @@ _KINDS = {
     "arrow": ("a.arrow", bytes),
     "xlsx": ("a.xlsx", bytes),
     "sheet inside xlsx": ("a.xlsx", lambda sheet: _zip(_WORKBOOK | {_SHEET: sheet})),
+    "json inside arrow": ("a.arrow", _json_in_arrow),
+    "save_to_disk state": ("state.json", bytes),
 }
 
 
@@ -164,7 +176,9 @@ def seeds():
         ("jsonl zstd", _zstd(json.dumps(_RECORDS[3]).encode())),
         ("csv bz2", bz2.compress(_table(_RECORDS[5], ","))),
         ("text xz", lzma.compress(text, preset=0)),
-        ("arrow", _arrow([_RECORDS[2]] * 3)),
+        ("arrow", _arrow(pa.Table.from_pylist([_RECORDS[2]] * 3))),
+        ("json inside arrow", json.dumps(_TURNS[2]).encode()),
+        ("save_to_disk state", b'{"_data_files": [{"filename": "state.json"}], "_split": null}'),
         ("xlsx", _zip(_WORKBOOK)),
         ("sheet inside xlsx", _WORKBOOK[_SHEET]),
         ("jsonl", b'{"prompt": {"0": "a", "1": "b"}, "completion": {"0": 2.50, "1": 1e3}}'),
@@ -187,6 +201,9 @@ def read(data):
     name, pack = list(_KINDS.values())[data[0] % len(_KINDS)]
     path = Path(_FOLDER.name, name)
     path.write_bytes(pack(data[1:]))
+    if name == "state.json":
+        saved_shards(path.parent)
+        return
     if name.startswith("trace"):
         try:
             read_requests(str(path))

@@ -13,6 +13,8 @@ LEAVE_OUT = "-"
 _MEDIA = ("image", "images", "image_url", "image_path", "video", "videos", "audio", "audios")
 _PARTS_OF_A_PROMPT = ("choices", "options", "documents", "contexts")
 _REQUESTS = ("instruction", "question")
+_BAD_LABELS = ("0", "0.0", "-1", "-1.0", "no", "bad", "undesirable", "rejected")
+_GOOD_LABELS = ("true", "1", "1.0", "yes", "good", "desirable", "chosen")
 _SHORTEST_COPY = 20
 """A shorter text may occur in a prompt by chance."""
 
@@ -24,10 +26,12 @@ def leave_out_flag(column: str) -> str:
 def is_good_label(value: Any, column: str, is_chosen_by_user: bool) -> bool:
     """KTO's `label` says whether the completion is desirable. Tables hold it as text."""
     word = str(value).strip().lower()
-    if word not in ("0", "0.0", "-1", "-1.0"):
-        return word != "false"
-    if is_chosen_by_user:
+    if word == "false" or (is_chosen_by_user and word in _BAD_LABELS):
         return False
+    if is_chosen_by_user and word not in _GOOD_LABELS:
+        raise BadRecord(f"{column!r} is {word[:40]!r}, but a label must be true or false, or 1 or 0.")
+    if word not in _BAD_LABELS:
+        return True
     raise BadRecord(
         f"{column!r} is {word}, which may mark a bad answer or name a class. To skip such rows, add "
         f"--columns {shlex.quote(f'label={column}')}. To train on them, add {leave_out_flag(column)}."
@@ -56,7 +60,11 @@ def last_answer(messages: list[Message]) -> list[Message]:
 
 
 def same_turns(first: list[Message], second: list[Message]) -> bool:
-    return as_context(first) == as_context(second)
+    return _compared(first) == _compared(second)
+
+
+def _compared(messages: list[Message]) -> list[Message]:
+    return [{**turn, "content": str(turn["content"]).strip()} for turn in as_context(messages)]
 
 
 def is_copied_in(text: str, messages: list[Message]) -> bool:

@@ -31,7 +31,7 @@ from atoll.data.writer import CorpusWriter
 
 __all__ = ["BUILTIN", "BUILTIN_EVAL", "Reading", "days_prepared", "prepare", "seq_len_for_whole_chats"]
 
-_RULES_VERSION = 3
+_RULES_VERSION = 4
 """Raise this whenever the same input would give other rows, so that no cache holds the old ones."""
 
 

@@ -12,6 +12,7 @@ from atoll.core.records import BadRecord, Notes
 from atoll.core.values import as_structure, as_text, is_blank, plain_name
 from atoll.data.corpus import fingerprint_of
 from atoll.data.encoder import Encoder, tokenizer_definition
+from atoll.data.extra_columns import LEAVE_OUT
 from atoll.data.prepare import Reading
 from atoll.data.sources import find_parts
 from atoll.data.writer import CorpusWriter
@@ -34,13 +35,13 @@ def fingerprint_v1(sources: Sequence[str], tokenizer: Any, reading: Reading, use
         writer = CorpusWriter(folder, largest_id=max(tokenizer.get_vocab().values()))
         definition = tokenizer_definition(tokenizer)
         encoder = Encoder(tokenizer, definition, reading.seq_len, reading.overlong == "drop", writer.add)
-        for part in find_parts(sources, columns.is_header, Notes(), "all"):
+        for part in find_parts(sources, columns.is_header, Notes(), "v1"):
             if part.text:
                 encoder.add_document(part.text(), ends_in_eos=False)
-            for place, fields in part.records() if part.records else ():
+            for _, fields in part.records() if part.records else ():
                 if all(map(is_blank, fields.values())):
                     continue
-                content = columns.read(values_v1(fields, drops_nulls=".parquet" in place.lower()))
+                content = columns.read(values_v1(fields))
                 if isinstance(content, str):
                     encoder.add_document([content], ends_in_eos=True)
                 else:
@@ -52,19 +53,21 @@ def fingerprint_v1(sources: Sequence[str], tokenizer: Any, reading: Reading, use
         return fingerprint_of(folder)
 
 
-def values_v1(value: Any, drops_nulls: bool, depth: int = 0) -> Any:
-    """Numbers lost their spelling, and Parquet's objects their nulls."""
+def values_v1(value: Any) -> Any:
+    """Numbers lost their spelling."""
     if isinstance(value, dict):
-        kept = {key: item for key, item in value.items() if not (drops_nulls and depth and item is None)}
-        return {key: values_v1(item, drops_nulls, depth + 1) for key, item in kept.items()}
+        return {key: values_v1(item) for key, item in value.items()}
     if isinstance(value, list):
-        return [values_v1(item, drops_nulls, depth + 1) for item in value]
+        return [values_v1(item) for item in value]
     return float(value) if isinstance(value, float) else value
 
 
 class _ColumnsV1:
     def __init__(self, renames: Mapping[str, str]) -> None:
-        self._renames = {plain_name(ours): plain_name(theirs) for ours, theirs in renames.items()}
+        # To resume, a run may need `--columns` for a column that is now refused. Version 1 had no such settings.
+        known = {*_OPTIONAL, *(name for schema in _SCHEMAS for name in schema)}
+        plain = {plain_name(ours): plain_name(theirs) for ours, theirs in renames.items()}
+        self._renames = {ours: theirs for ours, theirs in plain.items() if ours in known and theirs != LEAVE_OUT}
         asked = set(self._renames) - set(_OPTIONAL)
         self._schemas = [schema for schema in _SCHEMAS if asked <= set(schema)]
 

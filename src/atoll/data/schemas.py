@@ -220,10 +220,9 @@ class Columns:
         lists = [name for name in names if isinstance(fields[name], list) and fields[name]]
         first, *rest = [name[:40] for name in (wordy if len(wordy) > 1 else names)] or ["YOURS"]
         asked = [name for name in names if plain_name(name) in ("prompt", "question", "instruction", "input")]
-        if asked and "chosen" in map(plain_name, names):
-            example = f"prompt={asked[0]},completion=chosen"
-        elif "chosen" in map(plain_name, lists):
-            example = "messages=chosen"
+        chosen = next((name for name in names if _ALIASES.get(plain_name(name), plain_name(name)) == "chosen"), None)
+        if chosen:
+            example = _preference_example(chosen, fields, asked or wordy)
         elif lists and isinstance(item := fields[lists[0]][0], dict):
             if self.is_header(list(item)):
                 return BadRecord(f"the records are inside {lists[0]!r}. Save that list as the whole file.")
@@ -231,6 +230,16 @@ class Columns:
         else:
             example = f"prompt={first},completion={rest[0]}" if rest else f"text={first}"
         return BadRecord(f"{problem} Say which is which, as in --columns {shlex.quote(example)}")
+
+
+def _preference_example(chosen: str, fields: dict[str, Any], prompts: list[str]) -> str:
+    """Advice for a preference pair, which must never make `rejected` the answer."""
+    prompts = [name for name in prompts if not plain_name(name).startswith(("chosen", "rejected"))]
+    value = fields[chosen]
+    holds_turns = isinstance(value, list) or (isinstance(value, str) and _is_written_turns(value))
+    if prompts:
+        return f"prompt={prompts[0]},completion={chosen}"
+    return f"messages={chosen}" if holds_turns else f"text={chosen}"
 
 
 def _distinct(columns: list[str], fields: dict[str, Any]) -> list[str]:

@@ -18,13 +18,21 @@ from atoll.data.readers.arrow import read_arrow, saved_shards
 from atoll.data.readers.builtin import builtin_text
 from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.excel import read_excel
-from atoll.data.readers.files import COMPRESSIONS, FORMATS, format_of
+from atoll.data.readers.files import COMPRESSIONS, FORMATS, compression_of, format_of
 from atoll.data.readers.hub import HUB_NAME, find_on_hub, read_hub
 from atoll.data.readers.json_stream import read_json_rows
 from atoll.data.readers.parquet import read_parquet
 from atoll.data.readers.plain import read_plain
 from atoll.data.readers.table import read_table
-from atoll.data.splits import SPLIT_PATTERN, Purpose, files_for, files_of_split, read_slices, split_names
+from atoll.data.splits import (
+    SPLIT_PATTERN,
+    Purpose,
+    files_for,
+    files_of_split,
+    note_held_out_files,
+    read_slices,
+    split_names,
+)
 
 _ABOUT_THE_DATA = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation)([-_.].*)?\.(md|rst|txt)"
@@ -55,10 +63,13 @@ def find_parts(
     parts = [part for source in listed(sources) for part in _source_parts(source, file_part, notes, purpose)]
     if len(parts) > 1:
         notes.count("Files read", len(parts))
+    named = [path for path, split in map(local_path, listed(sources)) if not split and path.is_file()]
+    if purpose == "train" and len(named) > 1:
+        note_held_out_files(named, notes)
     return parts
 
 
-def _source_parts(source: str, file_part: Callable[[Path, Notes], Part], notes: Notes, purpose: Purpose) -> list[Part]:
+def _source_parts(source: str, file_part: Callable[..., Part], notes: Notes, purpose: Purpose) -> list[Part]:
     if source.startswith("builtin:"):
         text = builtin_text(source)
         return [Part(f"text {hashlib.sha256(text.encode()).hexdigest()}", text=lambda: iter([text]))]
@@ -67,11 +78,17 @@ def _source_parts(source: str, file_part: Callable[[Path, Notes], Part], notes: 
     path, split = local_path(source)
     if not path.exists() and _may_be_on_hub(source):
         hub = find_on_hub(source)
-        return [Part(f"hub {tuple(hub)}", records=partial(read_hub, hub))]
+        return [Part(f"hub {tuple(hub)}", records=partial(read_hub, hub, purpose == "v1"))]
     files = _find_files(source, path, notes)
     if split:
-        return _split_parts(source, files, split, file_part, notes)
-    return [file_part(file, notes) for file in files_for(purpose, files, notes)]
+        return _split_parts(source, files, split, partial(file_part, purpose="train"), notes)
+    if purpose == "v1":
+        files = list(filter(_has_v1_suffix, files))
+    return [file_part(file, notes, purpose=purpose) for file in files_for(purpose, files, notes)]
+
+
+def _has_v1_suffix(path: Path) -> bool:
+    return format_of(path) not in ("xlsx", "arrow") and compression_of(path) in (None, "gzip")
 
 
 def local_path(source: str) -> tuple[Path, str | None]:
@@ -180,7 +197,9 @@ def _data_files(source: str, found: list[Path], notes: Notes) -> list[Path]:
     return files
 
 
-def _file_part(path: Path, notes: Notes, is_header: Callable[[Sequence[str]], bool], decoder: Decoder) -> Part:
+def _file_part(
+    path: Path, notes: Notes, purpose: Purpose, is_header: Callable[[Sequence[str]], bool], decoder: Decoder
+) -> Part:
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save the data to one first.")
     format = format_of(path)
@@ -195,10 +214,11 @@ def _file_part(path: Path, notes: Notes, is_header: Callable[[Sequence[str]], bo
     if format == "json":
         return part._replace(records=partial(read_json_rows, path, is_header))
     if format == "xlsx":
-        return part._replace(records=partial(read_excel, path, decoder, is_header, notes))
+        records = partial(read_excel, path, decoder, is_header, notes, purpose)
+        return part._replace(content_id=f"{part.content_id} for {purpose}", records=records)
     if format == "arrow":
         return part._replace(records=partial(read_arrow, path, decoder))
-    return part._replace(records=partial(read_parquet, path, decoder))
+    return part._replace(records=partial(read_parquet, path, decoder, purpose == "v1"))
 
 
 def _check_unchanged(path: Path, before: os.stat_result) -> None:

@@ -12,7 +12,8 @@ from atoll.core.errors import UserError
 from atoll.core.records import Notes, Record
 from atoll.data.readers.files import format_of
 
-Purpose = Literal["train", "eval", "all"]
+Purpose = Literal["train", "eval", "all", "v1"]
+"""With `v1`, sources are read as version 1 of the rules read them, to identify the data of a run that it began."""
 
 # The words by which `datasets` names splits.
 _SPLITS = {
@@ -20,6 +21,7 @@ _SPLITS = {
     **dict.fromkeys(("validation", "valid", "dev", "val"), "validation"),
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
+_UNWANTED = {"train": ("validation", "test"), "eval": ("train",)}
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SLICE = r"[\w.-]+(?:\[[-\d_%: ]*\])?(?:\(\w+\))?"
 SPLIT_PATTERN = rf"{_SLICE}(?: *\+ *{_SLICE})*"
@@ -28,12 +30,26 @@ SPLIT_PATTERN = rf"{_SLICE}(?: *\+ *{_SLICE})*"
 
 def files_for(purpose: Purpose, files: list[Path], notes: Notes) -> list[Path]:
     """Without the files of the other purpose, unless the user pointed at nothing else."""
-    if purpose == "all":
+    if purpose not in _UNWANTED:
         return files
-    unwanted = ("validation", "test") if purpose == "train" else ("train",)
+    unwanted = _UNWANTED[purpose]
     kept = [file for file, split in zip(files, _splits_of(files), strict=True) if split not in unwanted] or files
     notes.count(f"Files skipped since their names say {' or '.join(unwanted)}", len(files) - len(kept))
     return kept
+
+
+def note_held_out_files(files: list[Path], notes: Notes) -> None:
+    """Of files that are all named for training. A shell turns data/*.jsonl into such a list."""
+    count = sum(split in _UNWANTED["train"] for split in _splits_of(files))
+    notes.count("Files that are trained on though their names say validation or test, since each was given", count)
+
+
+def unwanted_sheets(purpose: Purpose, titles: list[str]) -> list[str]:
+    """Only in a workbook that names sheets for both purposes, since a lone "Test questions" may be its only table."""
+    splits = [_split_in(title, whole_name=False) for title in titles]
+    if "train" not in splits or not set(splits) & set(_UNWANTED["train"]):
+        return []
+    return [title for title, split in zip(titles, splits, strict=True) if split in _UNWANTED.get(purpose, ())]
 
 
 def files_of_split(name: str, files: list[Path]) -> list[Path]:
@@ -55,15 +71,16 @@ def _splits_of(files: list[Path]) -> list[str | None]:
 
 def _named_split(path: Path, whole_names: bool) -> str | None:
     """By the file's name, or else by the nearest folder that names one."""
-    for name in reversed([*path.parent.parts, path.stem]):
-        words = [word.lower() for word in _WORD.findall(name)]
-        if whole_names and len(words) > 1:
-            continue
-        named = {_SPLITS.get(word.removesuffix("set")) for word in words}
-        for split in ("train", "validation", "test"):
-            if split in named:
-                return split
-    return None
+    splits = (_split_in(name, whole_names) for name in reversed([*path.parent.parts, path.stem]))
+    return next(filter(None, splits), None)
+
+
+def _split_in(name: str, whole_name: bool) -> str | None:
+    words = [word.lower() for word in _WORD.findall(name)]
+    if whole_name and len(words) > 1:
+        return None
+    named = {_SPLITS.get(word.removesuffix("set")) for word in words}
+    return next((split for split in ("train", "validation", "test") if split in named), None)
 
 
 def split_names(spec: str) -> list[str]:

@@ -11,6 +11,7 @@ from atoll.chat.messages import Chat
 from atoll.chat.rules_v1 import TemplateV1
 from atoll.core.records import Notes
 from atoll.core.values import is_blank, plain_name
+from atoll.data.extra_columns import LEAVE_OUT
 from atoll.data.rules_v1 import values_v1
 from atoll.models.source import has_only_processor_template
 from atoll.reinforcement.questions import Asking
@@ -25,10 +26,11 @@ def questions_fingerprint_v1(source: str | Sequence[str], asking: Asking) -> str
     as_chat = bool(asking.tools) if uses_default else asking.as_chat
     template = cache(lambda: TemplateV1(language.tokenizer, language.today, uses_default))
     digest = hashlib.sha256()
-    for record in read_records(source, Notes(), [*COLUMNS_V1, *map(plain_name, asking.renames.values())]):
-        fields = values_v1(record.fields, drops_nulls=".parquet" in record.place.lower())
+    renames = {ours: theirs for ours, theirs in asking.renames.items() if theirs != LEAVE_OUT}
+    for record in read_records(source, Notes(), [*COLUMNS_V1, *map(plain_name, renames.values())], "v1"):
+        fields = values_v1(record.fields)
         plain = {plain_name(name): value for name, value in reversed(fields.items())}
-        renamed = {plain_name(ours): plain.get(plain_name(theirs)) for ours, theirs in asking.renames.items()}
+        renamed = {plain_name(ours): plain.get(plain_name(theirs)) for ours, theirs in renames.items()}
         hidden = {*renamed, *COLUMNS_V1} if renamed.keys() & COLUMNS_V1 else set(renamed)
         shown = {name: value for name, value in fields.items() if plain_name(name) not in hidden}
         content, answer = content_v1(shown | renamed, as_chat)

@@ -7,16 +7,18 @@ out again, except those that are marked here.
 from collections.abc import Iterator
 from typing import Any
 
+from atoll.data.readers.arrow_json import decode_json_columns
 from atoll.data.readers.decoder import WRITTEN_NULL
 
 
 def rows_of(batch: Any) -> list[dict[str, Any]]:
     """The rows of an Arrow record batch."""
     rows = batch.to_pylist(maps_as_pydicts="strict")
+    decode_json_columns(rows, batch.schema)
     argument_types = [kind for column in batch.schema for kind in _argument_types(column)]
     if argument_types:
         for row in rows:
-            _mark_written_nulls(row, argument_types)
+            mark_written_nulls(row, argument_types)
     return list(rows)
 
 
@@ -28,11 +30,11 @@ def _argument_types(field: Any) -> Iterator[Any]:
             yield from _argument_types(field.type.field(index))
 
 
-def _mark_written_nulls(row: dict[str, Any], argument_types: list[Any]) -> None:
+def mark_written_nulls(row: dict[str, Any], argument_types: list[Any]) -> None:
     """A null was written if the row's tool requires that argument. Without the tool, if no row has a value for it."""
     import pyarrow as pa
 
-    are_maps = all(map(pa.types.is_map, argument_types))
+    are_maps = bool(argument_types) and all(map(pa.types.is_map, argument_types))
     never_set = [
         field.name for kind in argument_types if pa.types.is_struct(kind) for field in kind if field.type == pa.null()
     ]

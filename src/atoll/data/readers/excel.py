@@ -13,6 +13,7 @@ from atoll.core.errors import UserError
 from atoll.core.records import Notes, Record
 from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
 from atoll.data.readers.table import HEADER_SEARCH_LINES, check_unique, find_header_row, trimmed
+from atoll.data.splits import Purpose, unwanted_sheets
 
 _MAX_EXPANSION = 128
 """Memory for each byte of the file. All the text of a workbook is loaded at once."""
@@ -21,14 +22,17 @@ _MAX_ROWS = 1_048_576
 
 
 def read_excel(
-    path: Path, decoder: Decoder, is_header: Callable[[Sequence[str]], bool], notes: Notes
+    path: Path, decoder: Decoder, is_header: Callable[[Sequence[str]], bool], notes: Notes, purpose: Purpose = "all"
 ) -> Iterator[Record]:
     memory_bytes = memory_allowed(path.stat().st_size, _MAX_EXPANSION)
-    rows = decoder.records(DecodeRequest(str(path), "openpyxl", partial(_decode, path), memory_bytes))
+    rows = decoder.records(DecodeRequest(str(path), "openpyxl", partial(_decode, path, purpose), memory_bytes))
     skipped: list[Record] = []
     has_table = False
     for _, sheet in groupby(rows, key=lambda row: row.fields["sheet"]):
         top = list(islice(sheet, HEADER_SEARCH_LINES))
+        if not top[0].fields["cells"]:
+            notes.count("Sheets skipped since they are named for another split")
+            continue
         index = find_header_row([trimmed(row.fields["cells"]) for row in top], is_header)
         is_known = is_header(trimmed(top[index].fields["cells"]))
         records = _records(top[index], chain(top[index + 1 :], sheet), notes)  # noqa: B031
@@ -55,16 +59,23 @@ def _records(header: Record, rows: Iterator[Record], notes: Notes) -> Iterator[R
             yield Record(place, dict(zip(names, chain(cells, [""] * len(names)), strict=False)))
 
 
-def _decode(path: Path) -> Iterator[Record]:
-    """Runs in the decoder's process. It gives the `sheet` and the `cells` of each row that is not empty."""
+def _decode(path: Path, purpose: Purpose) -> Iterator[Record]:
+    """Runs in the decoder's process. It gives the `sheet` and the `cells` of each row that is not empty.
+
+    A sheet of another split gives one row with no cells.
+    """
     import openpyxl
 
     warnings.filterwarnings("ignore", module="openpyxl")  # About styles and extensions that it drops.
     load = partial(openpyxl.load_workbook, read_only=True, keep_links=False)
     try:
         with path.open("rb") as file, closing(load(file, data_only=True)) as values, closing(load(file)) as formulas:
+            visible = [sheet.title for sheet in values.worksheets if sheet.sheet_state == "visible"]
+            unwanted = unwanted_sheets(purpose, visible)
             for sheet, as_typed in zip(values.worksheets, formulas.worksheets, strict=True):
-                if sheet.sheet_state == "visible":
+                if sheet.title in unwanted:
+                    yield Record(str(path), {"sheet": sheet.title, "cells": []})
+                elif sheet.sheet_state == "visible":
                     yield from _sheet_rows(f"{path}, sheet {sheet.title!r}", sheet, as_typed)
     except (MemoryError, UserError):
         raise

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from atoll.core.errors import UserError
 from atoll.core.records import Record
+from atoll.data.readers.arrow_nulls import mark_written_nulls
 from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
 from atoll.data.splits import SPLIT_PATTERN, read_slices
 
@@ -41,7 +42,8 @@ def find_on_hub(source: str) -> HubSet:
     return HubSet(parts["name"], parts["config"] or None, parts["split"] or "train", str(commit))
 
 
-def read_hub(hub: HubSet) -> Iterator[Record]:
+def read_hub(hub: HubSet, as_v1: bool = False) -> Iterator[Record]:
+    """`as_v1` reads as version 1 of the rules did, which kept no null in an object."""
     import huggingface_hub
 
     try:
@@ -50,10 +52,10 @@ def read_hub(hub: HubSet) -> Iterator[Record]:
         raise UserError(f"The files of the data set {hub.name} cannot be listed ({_brief(error)}).") from None
     largest_bytes = max((file.size or 0 for file in files or ()), default=0)
     memory_bytes = memory_allowed(largest_bytes, _MAX_EXPANSION)
-    yield from Decoder().records(DecodeRequest(hub.name, "datasets", partial(_decode, hub), memory_bytes))
+    yield from Decoder().records(DecodeRequest(hub.name, "datasets", partial(_decode, hub, as_v1), memory_bytes))
 
 
-def _decode(hub: HubSet) -> Iterator[Record]:
+def _decode(hub: HubSet, as_v1: bool) -> Iterator[Record]:
     """Runs in the decoder's process."""
     import datasets
 
@@ -62,6 +64,8 @@ def _decode(hub: HubSet) -> Iterator[Record]:
 
     def read_split(split: str) -> Iterator[Record]:
         for number, fields in enumerate(load(split), start=1):
+            if not as_v1:
+                mark_written_nulls(fields, argument_types=[])
             yield Record(f"{hub.name}, row {number}", fields)
 
     def count_rows(split: str) -> int:
