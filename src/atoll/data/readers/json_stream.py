@@ -28,13 +28,20 @@ def read_json(path: Path) -> Iterator[Record]:
 
 
 def read_json_rows(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterator[Record]:
-    """Like `read_json`, but an object that holds a whole pandas DataFrame gives that frame's rows."""
-    for record in read_json(path):
-        rows = _data_frame_rows(record.fields, is_header)
-        if rows is None:
-            yield record
-        else:
-            yield from (Record(f"{record.place}, row {number}", row) for number, row in enumerate(rows, start=1))
+    """Like `read_json`, but a file whose only object holds a pandas DataFrame gives that frame's rows."""
+    records = read_json(path)
+    first = next(records, None)
+    if first is None:
+        return
+    rows = _data_frame_rows(first.fields, is_header)
+    second = None if rows is None else next(records, None)
+    if rows is not None and second is None:
+        yield from (Record(f"{first.place}, row {number}", row) for number, row in enumerate(rows, start=1))
+        return
+    yield first
+    if second is not None:
+        yield second
+    yield from records
 
 
 def _data_frame_rows(
