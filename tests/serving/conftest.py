@@ -1,8 +1,10 @@
+import shutil
 from functools import cache
+from pathlib import Path
 
 import pytest
 from families import save_model
-from served import Server, write_prompts
+from served import TOKENIZER, Server, write_prompts
 
 import atoll
 
@@ -20,6 +22,15 @@ def generate(family, tmp_path):
         return atoll.generate(**usual | {"dtype": "float32", "threads": 2, "ignore_eos": True} | options)
 
     return generate
+
+
+@pytest.fixture
+def stored(tmp_path, monkeypatch):
+    """Files that version 1 of `generate` wrote. Their keys are for a model folder with no weights, so that passes."""
+    monkeypatch.setattr("atoll.serving.service.require_weights", lambda folder: folder)
+    folder = shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored")
+    TOKENIZER.save_pretrained(folder / "model")
+    return folder
 
 
 @pytest.fixture

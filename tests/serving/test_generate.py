@@ -5,7 +5,6 @@ import re
 import shutil
 import signal
 from functools import partial
-from pathlib import Path
 
 import pytest
 import torch
@@ -142,9 +141,7 @@ def test_columns_that_are_not_read_are_named(generate, tmp_path, capsys):
     assert "Columns that are not read: topic." in capsys.readouterr().err
 
 
-def test_a_stored_file_of_answers_resumes(generate, tmp_path):
-    stored = shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored")
-    TOKENIZER.save_pretrained(stored / "model")
+def test_a_stored_file_of_answers_resumes(generate, stored):
     result = generate(model=stored / "model", out=stored / "answers-1.jsonl", max_tokens=3)
     assert result["generated_tokens"] == 3 * (len(PROMPTS) - 2)
 

@@ -1,8 +1,6 @@
 """`generate` asks as `train` taught, and the files that version 1 wrote resume."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 from processes import as_flags
@@ -16,7 +14,6 @@ from atoll.data.schemas import Columns
 from atoll.serving import results
 from atoll.serving.prompts import content_of
 
-STORED = Path(__file__).parent / "stored"
 ASKED = [{"role": "user", "content": "Hi"}]
 PAIRS = [{"prompt": f"Question {number}", "completion": "Yes"} for number in range(3)]
 INSTRUCTIONS = [{"instruction": f"Task {number}", "context": "A text.", "response": "Yes"} for number in range(3)]
@@ -86,9 +83,7 @@ def test_a_fine_tune_gives_the_completions_of_the_table_that_it_was_trained_on(g
         ),
     ],
 )
-def test_a_file_of_version_1_resumes(generate, tmp_path, capsys, name, rows, last_prompt, words):
-    stored = shutil.copytree(STORED, tmp_path / "stored")
-    TOKENIZER.save_pretrained(stored / "model")
+def test_a_file_of_version_1_resumes(generate, stored, tmp_path, capsys, name, rows, last_prompt, words):
     (stored / "model/generation_config.json").write_text('{"eos_token_id": 257, "suppress_tokens": [7]}')
     out = stored / f"{name}-1.jsonl"
     before = out.read_text()
