@@ -108,7 +108,9 @@ def caller(tmp_path_factory):
     tokenizer.chat_template = tokenizer.chat_template.replace("message.content", "message.content.split('\\n\\n')[-1]")
     tokenizer.save_pretrained(start)
     data = write_rows(folder / "chats.jsonl", rows)
-    atoll.train(model=start, data=data, steps=300, lr=5e-3, out=folder / "run", dtype="float32", threads=1)
+    options = {"steps": 300, "lr": 5e-3, "dtype": "float32", "threads": 1}
+    # That template also cuts the nap's empty result, at its blank line.
+    atoll.train(model=start, data=data, out=folder / "run", allow_dropped_text=True, **options)
     tools = {"tools": folder / "tools.py", "reward": f"{folder}/reward.py:score", "max_tokens": 160}
     return tools | {"model": folder / "run/model", "temperature": 0.7}
 
