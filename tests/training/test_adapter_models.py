@@ -11,7 +11,7 @@ from families import assert_same_weights, save_model, stock_loss
 from peft_adapters import KINDS, PROMPT_KINDS, adapted, assert_same_logits, save_adapter, save_prompted, stock_peft
 from processes import column
 from results import assert_matches, wait
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
 from atoll.training.config import EvalConfig
 from atoll.training.job import open_inputs
@@ -205,3 +205,20 @@ def test_virtual_tokens_are_evaluated_and_not_trained(kind, model, chats, comman
     assert json.loads(printed)["loss"] == pytest.approx(mean_loss(expected, rows_of(model, chats)).item(), rel=1e-5)
     assert "virtual tokens" in command("eval", code=2, memory="8GB", **options)
     assert "virtual tokens" in command("train", code=2, out=tmp_path / "run", **options)
+
+
+def test_merging_replaces_neither_the_adapter_nor_what_its_run_needs(train, command, tmp_path):
+    run = train(lora=2, steps=1)
+    out = tmp_path / "out"
+    command("export", run, out=out)
+    assert "holds the adapter" in command("export", out / "adapter", out=out, code=2)
+    assert "belongs to the run" in command("export", out / "adapter", out=run / "base", code=2)
+    assert (out / "adapter/adapter_model.safetensors").exists()
+    assert not (run / "base/model.safetensors").exists()
+
+
+def test_a_merged_adapter_stops_where_its_template_ends_a_turn(command, tmp_path):
+    save_adapter(tmp_path / "adapter", save_model(tmp_path / "base", eos_token_id=256))
+    assert GenerationConfig.from_pretrained(tmp_path / "base").eos_token_id == 256
+    command("export", tmp_path / "adapter", out=tmp_path / "merged")
+    assert GenerationConfig.from_pretrained(tmp_path / "merged").eos_token_id == [256, 257]

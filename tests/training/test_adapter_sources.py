@@ -41,6 +41,17 @@ def test_a_run_stays_on_the_commits_of_a_hub_adapter_and_its_base(train, tmp_pat
     assert (settings["base_model_name_or_path"], settings["revision"]) == ("owner/base", FIRST)
 
 
+def test_export_merges_an_adapter_of_the_hub(model, command, tmp_path, monkeypatch):
+    use_hub_cache(tmp_path / "hub", monkeypatch.setattr)
+    repository = tmp_path / "hub/models--owner--adapter"
+    expected = save_adapter(repository / "snapshots" / FIRST, model)
+    (repository / "refs").mkdir()
+    (repository / "refs/main").write_text(FIRST)
+    command("export", "owner/adapter", out=tmp_path / "merged")
+    assert_same_logits(AutoModelForCausalLM.from_pretrained(tmp_path / "merged"), expected)
+    assert "the hub did not give it" in command("export", "owner/typo", out=tmp_path / "none", code=2)
+
+
 def save_random_lora(folder, model):
     torch.manual_seed(0)
     config = peft.LoraConfig(task_type="CAUSAL_LM", r=2, target_modules=["q_proj"], init_lora_weights=False)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from atoll.chat.tokenizer import end_of_turn_ids
 from atoll.checkpoint.base import Snapshot
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
@@ -15,13 +16,13 @@ from atoll.core.errors import UserError
 from atoll.core.files import scratch_folder, write_text
 from atoll.core.owned import FolderUpdate, publish, run_that_needs, staging_parent
 from atoll.core.progress import Display
-from atoll.models import source
+from atoll.models import hub, source
 from atoll.models.adapter_folder import AdapterFolder, find_adapter, resolve_base
 from atoll.models.adapter_loading import write_merged
 from atoll.models.portable import without_legacy_keys
 from atoll.training.base_weights import OpenWeights, assemble_base, needs_base
 from atoll.training.config import TrainConfig, as_toml
-from atoll.training.folder import RunFolder
+from atoll.training.folder import RunFolder, generation_config_stopping_at
 from atoll.training.journal import as_line, read_lines
 from atoll.training.stock import write_model
 from atoll.training.sweep_results import best_run, lines_of, snapshot_of
@@ -51,7 +52,7 @@ def export_checkpoint(
     source.quiet_libraries()
     named = (run / "checkpoint.json").exists()
     folder = RunFolder(run.resolve().parents[1] if named else run)
-    adapter = find_adapter(str(run)) if run.is_dir() and not folder.config.exists() else None
+    adapter = None if folder.config.exists() else _adapter_at(run, trust_remote_code)
     if adapter and not folder.record.exists():
         if step is not None or variant:
             raise UserError(f"{run} is an adapter, which has no steps or variants. Leave out --step and --variant.")
@@ -75,8 +76,7 @@ def export_checkpoint(
         raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
     if (out / "adapter").resolve() == origin.resolve():
         raise UserError(f"--out {out} holds the adapter that the run started from. Give another folder.")
-    if owner := run_that_needs(out):
-        raise UserError(f"--out {out} belongs to the run in {owner}, which needs it. Give another folder.")
+    _require_no_run_needs(out)
     try:
         out.mkdir(parents=True, exist_ok=True)
         with scratch_folder(out) as scratch:
@@ -100,22 +100,56 @@ def export_checkpoint(
     return {"out": str(out), "step": snapshot.step} | ({"variant": variant} if variant else {})
 
 
+def _adapter_at(path: Path, trust_remote_code: bool) -> AdapterFolder | None:
+    if path.is_dir():
+        return find_adapter(str(path))
+    # A mistyped run, such as runs/one, lies in a folder that exists.
+    if not hub.parse(str(path)) or path.parent.exists():
+        return None
+    try:
+        adapter = find_adapter(str(path), trust_remote_code)
+    except UserError as error:
+        raise UserError(str(error).removeprefix("--model ")) from None
+    if not adapter:
+        raise UserError(f"{path} is a whole model on the hub. Give a run's folder, a checkpoint or an adapter.")
+    return adapter
+
+
 def _export_adapter(adapter: AdapterFolder, out: Path, base: str | None, trust_remote_code: bool) -> dict[str, Any]:
     _, base_folder = resolve_base(adapter, base, True, trust_remote_code)
-    if out.resolve() in (adapter.path.resolve(), base_folder.resolve()):
-        raise UserError(f"--out {out} is the adapter or its base model. Give another folder.")
+    # An earlier export in `out` would be replaced together with its adapter/.
+    replaced = {out.resolve(), (out / "adapter").resolve()}
+    if replaced & {adapter.path.resolve(), base_folder.resolve()}:
+        raise UserError(f"--out {out} holds the adapter or its base model. Give another folder.")
+    _require_no_run_needs(out)
     try:
         out.mkdir(parents=True, exist_ok=True)
         with scratch_folder(out) as scratch:
             staged = scratch / "export"
             staged.mkdir()
             write_merged(adapter, base_folder, staged, trust_remote_code)
+            _stop_at_end_of_turn(staged, trust_remote_code)
             update = FolderUpdate.plan(staged, out)
             _require_own(update)
             update.apply(Display().say)
     except OSError as error:
         raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
     return {"out": str(out)}
+
+
+def _stop_at_end_of_turn(model: Path, trust_remote_code: bool) -> None:
+    """An adapter has no generation config, and that of a base model lacks the token that ends the adapter's turns."""
+    tokenizer = source.load_tokenizer(model, trust_remote_code)
+    if tokenizer.chat_template:
+        model_config = source.load_config(model, trust_remote_code)
+        generation = generation_config_stopping_at(end_of_turn_ids(tokenizer), model, model_config)
+        (model / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
+
+
+def _require_no_run_needs(out: Path) -> None:
+    owner = run_that_needs(out)
+    if owner:
+        raise UserError(f"--out {out} belongs to the run in {owner}, which needs it. Give another folder.")
 
 
 def export_final(

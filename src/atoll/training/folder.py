@@ -191,13 +191,20 @@ class RunFolder:
 def _generation_config(job: Job) -> Any:
     """The model's own, which must also stop at the token that it is taught to end answers with."""
     inputs = job.inputs
+    is_chat = job.corpus.stats.format != "text"
+    stop_ids = end_of_turn_ids(inputs.tokenizer) if is_chat else []
+    return generation_config_stopping_at(stop_ids, inputs.folder, inputs.model_config)
+
+
+def generation_config_stopping_at(stop_ids: list[int], folder: Path, model_config: Any) -> Any:
+    """That of the model in `folder`, with these stop tokens after its own."""
     try:
-        generation = GenerationConfig.from_pretrained(inputs.folder)
+        generation = GenerationConfig.from_pretrained(folder)
     except OSError:
-        generation = GenerationConfig.from_model_config(inputs.model_config)
+        generation = GenerationConfig.from_model_config(model_config)
     generation._from_model_config = False
-    if job.corpus.stats.format != "text":
+    if stop_ids:
         known = generation.eos_token_id if isinstance(generation.eos_token_id, list) else [generation.eos_token_id]
-        stops = [stop for stop in dict.fromkeys([*known, *end_of_turn_ids(inputs.tokenizer)]) if stop is not None]
-        generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
+        stops = [stop for stop in dict.fromkeys([*known, *stop_ids]) if stop is not None]
+        generation.eos_token_id = stops[0] if len(stops) == 1 else stops
     return generation
