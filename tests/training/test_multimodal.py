@@ -10,7 +10,7 @@ import torch
 from families import stock_loss
 from multimodal_models import MULTIMODAL, PROCESSOR, load_whole, save_multimodal
 from peft import PeftModel
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, ProcessorMixin
 
 import atoll
 from atoll.checkpoint.base import Snapshot
@@ -102,6 +102,20 @@ def test_a_layout_trains_the_same_model(family, layout, folders, train, start, t
     options = {"model": folders[family], "steps": 2, "optimizer": "sgd"}
     start(layout=layout, **options).wait()
     assert_close_models(tmp_path / "run", train("whole", **options))
+
+
+@pytest.mark.parametrize("is_separate", [True, False])
+def test_the_processor_keeps_a_template_of_its_own(is_separate, folders, train, tmp_path):
+    """One that only repeats the tokenizer's follows --chat-template."""
+    base = shutil.copytree(folders["mistral3"], tmp_path / "base")
+    plain = byte_tokenizer().chat_template
+    of_processor = "<image>" + plain if is_separate else plain
+    (base / "chat_template.json").write_text(json.dumps({"chat_template": of_processor}))
+    trained = "Hello." + plain
+    exported = train(model=base, steps=1, chat_template=trained) / "model"
+    assert source.load_tokenizer(exported).chat_template == trained
+    settings, _ = ProcessorMixin.get_processor_dict(exported)
+    assert settings["chat_template"] == (of_processor if is_separate else trained)
 
 
 def test_without_the_base_the_language_model_is_still_exported(folders, train, command, tmp_path):

@@ -19,6 +19,7 @@ PROCESSOR_FILES = (
 )
 COMPANION_FILES = (*PROCESSOR_FILES, "tokenizer.model")
 """Files of a model that neither the model nor its tokenizer saves. Converters read SentencePiece's own file."""
+_PROCESSOR_TEMPLATE = "chat_template.json"
 _LEGACY_KEYS = ("torch_dtype", "rope_theta", "rope_scaling", "rope_local_base_freq", "partial_rotary_factor")
 
 
@@ -26,6 +27,21 @@ def copy_companion_files(origin: Path, out: Path) -> None:
     for name in COMPANION_FILES:
         if (origin / name).is_file():
             shutil.copyfile(origin / name, out / name)
+    if _has_separate_processor_template(origin):
+        shutil.copyfile(origin / _PROCESSOR_TEMPLATE, out / _PROCESSOR_TEMPLATE)
+
+
+def _has_separate_processor_template(folder: Path) -> bool:
+    """Such a template places the images. Without its file, the processor would take the tokenizer's, for text alone."""
+    try:
+        of_processor = _read(folder / _PROCESSOR_TEMPLATE)["chat_template"]
+        if (folder / "chat_template.jinja").is_file():
+            of_tokenizer = (folder / "chat_template.jinja").read_text("utf-8")
+        else:
+            of_tokenizer = _read(folder / "tokenizer_config.json")["chat_template"]
+    except (OSError, ValueError, KeyError, TypeError):
+        return False
+    return bool(of_tokenizer) and of_processor != of_tokenizer
 
 
 def add_legacy_keys(folder: Path, config: Any, tokenizer: Any) -> None:
