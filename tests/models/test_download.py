@@ -24,20 +24,20 @@ class MockHub(BaseHTTPRequestHandler):
     def do_GET(self):
         state = self.server.state
         path = self.path.partition("?")[0]
-        files = sorted(state.folder.iterdir())
+        files = {str(each.relative_to(state.folder)): each for each in state.folder.rglob("*") if each.is_file()}
         if NAME not in path:
             self.reply(401, headers={"X-Error-Code": "RepoNotFound"})
         elif path.startswith("/api/") and ("tree" if "/tree/" in path else "info") not in state.routes:
             self.reply(404)
         elif "/tree/" in path:
-            entries = [{"type": "file", "path": each.name, "size": each.stat().st_size, "oid": "0"} for each in files]
+            entries = [{"type": "file", "path": name, "size": files[name].stat().st_size, "oid": "0"} for name in files]
             self.reply(200, json.dumps(entries).encode())
         elif path.startswith("/api/"):
-            siblings = [{"rfilename": each.name} for each in files]
+            siblings = [{"rfilename": name} for name in files]
             self.reply(200, json.dumps({"id": NAME, "sha": COMMIT, "siblings": siblings}).encode())
         elif state.gate:
             self.reply(state.gate, headers={"X-Error-Code": "GatedRepo"})
-        elif (file := state.folder / path.rpartition("/")[2]).is_file():
+        elif file := files.get(path.partition("/resolve/")[2].partition("/")[2]):
             body = file.read_bytes()
             self.reply(200, body, {"X-Repo-Commit": COMMIT, "ETag": f'"{hashlib.sha1(body).hexdigest()}"'})
         else:
@@ -92,6 +92,18 @@ def test_a_model_loads_with_or_without_a_listing(routes, missing_headers, mock_h
     assert {path.name for path in folder.iterdir()} == {path.name for path in mock_hub.folder.iterdir()}
     assert hub.commit_of(NAME, folder) == COMMIT
     torch.testing.assert_close(source.load_model(folder).state_dict(), tiny_model().state_dict())
+
+
+@pytest.mark.parametrize("routes", [ALL_ROUTES, ()])
+def test_the_template_for_tools_is_fetched_and_stays_usable_offline(routes, mock_hub, monkeypatch):
+    mock_hub.routes = routes
+    tokenizer = byte_tokenizer()
+    tokenizer.chat_template = {"default": "{{ 'plain' }}", "tool_use": "{{ 'tools' }}"}
+    tokenizer.save_pretrained(mock_hub.folder)
+    folder = source.resolve(NAME)
+    assert source.load_tokenizer(folder).chat_template == tokenizer.chat_template
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert source.resolve(NAME, trust_remote_code=True) == folder
 
 
 def test_code_is_fetched_without_a_listing_only_if_trusted(mock_hub):

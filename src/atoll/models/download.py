@@ -21,6 +21,8 @@ _USUAL_FILES = (
     *COMPANION_FILES,
     *("model.safetensors", "pytorch_model.bin", "adapter_model.safetensors", "adapter_model.bin"),
 )
+_TOOL_TEMPLATE = "additional_chat_templates/tool_use.jinja"
+"""The one file in a subfolder that is fetched: it replaces `chat_template.jinja` in conversations with tools."""
 _SHARD_INDEXES = {
     "model.safetensors": "model.safetensors.index.json",
     "pytorch_model.bin": "pytorch_model.bin.index.json",
@@ -31,10 +33,14 @@ def fetch(model: HubModel, patterns: list[str]) -> Path:
     """The cache's folder, with the top-level files that match. It raises the errors of the hub's client."""
     if _refuses_listing(model):
         return _fetch_by_name(model, patterns)
-    folder = huggingface_hub.snapshot_download(
-        model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+    folder = Path(
+        huggingface_hub.snapshot_download(
+            model.name, revision=model.revision, allow_patterns=patterns, ignore_patterns=["*/*"]
+        )
     )
-    return Path(folder)
+    if "*.jinja" in patterns and (folder / "chat_template.jinja").exists():
+        huggingface_hub.snapshot_download(model.name, revision=folder.name, allow_patterns=[_TOOL_TEMPLATE])
+    return folder
 
 
 def _refuses_listing(model: HubModel) -> bool:
@@ -75,6 +81,8 @@ def _fetch_by_name(model: HubModel, patterns: list[str]) -> Path:
         referred = {other for other in _referred_files(path) if is_wanted(other)} if path else set()
         pending += sorted(referred - asked)
         asked |= referred
+    if "*.jinja" in patterns and (folder / "chat_template.jinja").exists():
+        _fetch_if_present(pinned, _TOOL_TEMPLATE)
     return folder
 
 
