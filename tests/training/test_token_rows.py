@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from atoll.models.presets import byte_tokenizer
 from atoll.models.untrained_tokens import has_not_learned_to_stop_at
+from atoll.models.vocabulary_growth import add_tokens
 from atoll.training.config import EvalConfig
 from atoll.training.job import open_inputs
 
@@ -135,3 +136,10 @@ def test_tokens_are_added_to_a_preset(train):
     run = train(model="tiny", add_tokens=["<new>"], lora=2, steps=1)
     assert_same_logits(stock_peft(run / "adapter"), AutoModelForCausalLM.from_pretrained(run / "model"))
     assert AutoTokenizer.from_pretrained(run / "model").encode("<new>", add_special_tokens=False) == [258]
+
+
+def test_a_special_token_that_is_added_again_stays_special():
+    tokenizer = byte_tokenizer()
+    assert add_tokens(tokenizer, [tokenizer.convert_ids_to_tokens(END), "<new>"]).keys() == {258}
+    assert tokenizer.added_tokens_decoder[END].special
+    assert tokenizer.decode([258, END], skip_special_tokens=True) == "<new>"

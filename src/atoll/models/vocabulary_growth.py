@@ -15,8 +15,11 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> dict[int, list[int]]:
     """For the id of each token that is new, the ids that spelled its text before."""
     known = tokenizer.get_vocab()
     spellings = {token: tokenizer.encode(token, add_special_tokens=False) for token in tokens if token not in known}
+    # Adding a token again would replace its settings, and a special token would then show in completions.
+    added = tokenizer.get_added_vocab()
+    missing = [token for token in tokens if token not in added]
     # Not special, so that they stay in a decoded completion.
-    tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in tokens])
+    tokenizer.add_tokens([AddedToken(token, normalized=False, special=False) for token in missing])
     return {tokenizer.convert_tokens_to_ids(token): ids for token, ids in spellings.items()}
 
 
