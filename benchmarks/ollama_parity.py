@@ -25,7 +25,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"
 """The default of the model's chat template. Ollama swaps that for its own ChatML template, which has none."""
 CAPITALS = {"France": "Paris", "Japan": "Tokyo", "Kenya": "Nairobi", "Peru": "Lima", "Norway": "Oslo", "Cuba": "Havana"}
-QUESTIONS = [
+PLAIN = [
     *(f"What is the capital of {country}?" for country in ("Japan", "Peru", "Italy", "Egypt", "Canada")),
     "Who are you?",
     "Explain why the sky is blue.",
@@ -35,6 +35,15 @@ QUESTIONS = [
     "What does a compiler do?",
     "Give me a tip for sleeping well.",
 ]
+PUNCTUATED = [
+    "What's the capital of Chile?",
+    "Why don't fish (mostly) sleep?",
+    'Who said "I think, therefore I am"?',
+    "What is 1234 + 56?",
+    "Fix this:\n\n    x = [1, 2]\nprint(x)",
+]
+"""Ollama's converter does not recognise this model's pre-tokenizer, and its default splits these into other tokens."""
+QUESTIONS = [*PLAIN, *PUNCTUATED]
 MAX_TOKENS = 32
 
 
@@ -133,9 +142,11 @@ def main() -> None:
     for question, ours, theirs in zip(QUESTIONS, expected, answers, strict=True):
         print(f"{question}\n  atoll:  {ours!r}\n  Ollama: {'the same' if ours == theirs else repr(theirs)}")
     for name, given in (("export", answers), ("without the legacy keys", control_answers)):
-        num_equal = sum(ours == theirs for ours, theirs in zip(expected, given, strict=True))
-        print(f"{name}: {num_equal} of {len(expected)} answers equal atoll's")
-    raise SystemExit(answers != expected)
+        is_equal = {question: ours == theirs for question, ours, theirs in zip(QUESTIONS, expected, given, strict=True)}
+        for kind, questions in (("plain", PLAIN), ("punctuated", PUNCTUATED)):
+            num_equal = sum(is_equal[question] for question in questions)
+            print(f"{name}, {kind} prompts: {num_equal} of {len(questions)} answers equal atoll's")
+    raise SystemExit(answers[: len(PLAIN)] != expected[: len(PLAIN)])
 
 
 if __name__ == "__main__":
