@@ -222,3 +222,7 @@ def test_a_merged_adapter_stops_where_its_template_ends_a_turn(command, tmp_path
     assert GenerationConfig.from_pretrained(tmp_path / "base").eos_token_id == 256
     command("export", tmp_path / "adapter", out=tmp_path / "merged")
     assert GenerationConfig.from_pretrained(tmp_path / "merged").eos_token_id == [256, 257]
+
+    (tmp_path / "adapter/chat_template.jinja").write_text("{{ raise_exception('Give an image.') }}")
+    command("export", tmp_path / "adapter", out=tmp_path / "merged")
+    assert GenerationConfig.from_pretrained(tmp_path / "merged").eos_token_id == 256

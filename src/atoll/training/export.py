@@ -140,9 +140,12 @@ def _export_adapter(adapter: AdapterFolder, out: Path, base: str | None, trust_r
 def _stop_at_end_of_turn(model: Path, trust_remote_code: bool) -> None:
     """An adapter has no generation config, and that of a base model lacks the token that ends the adapter's turns."""
     tokenizer = source.load_tokenizer(model, trust_remote_code)
-    if tokenizer.chat_template:
-        model_config = source.load_config(model, trust_remote_code)
-        generation = generation_config_stopping_at(end_of_turn_ids(tokenizer), model, model_config)
+    try:
+        stop_ids = end_of_turn_ids(tokenizer) if tokenizer.chat_template else []
+    except UserError:
+        return  # Merging does not need a template that atoll can use.
+    if stop_ids:
+        generation = generation_config_stopping_at(stop_ids, model, source.load_config(model, trust_remote_code))
         (model / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
 
 
