@@ -18,6 +18,7 @@ def read(path):
     return json.loads(path.read_text())
 
 
+@pytest.mark.filterwarnings("error:Input and output embeddings are no longer tied")
 @pytest.mark.parametrize("lora", [None, 2])
 def test_the_export_has_what_ollama_reads(lora, train, tmp_path):
     base = save_model(tmp_path / "base", rope_parameters={"rope_type": "default", "rope_theta": 123456.0})
@@ -26,6 +27,7 @@ def test_the_export_has_what_ollama_reads(lora, train, tmp_path):
     config = read(exported / "config.json")
     assert (config["rope_theta"], config["torch_dtype"]) == (123456.0, "float32")
     assert "rope_scaling" not in config
+    assert config["tie_word_embeddings"]
     template = read(exported / "tokenizer_config.json")["chat_template"]
     assert template == byte_tokenizer().chat_template == AutoTokenizer.from_pretrained(exported).chat_template
     assert (exported / "tokenizer.model").read_bytes() == (base / "tokenizer.model").read_bytes()

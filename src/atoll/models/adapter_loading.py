@@ -198,7 +198,9 @@ def merge(wrapped: Any, shelf: mapped.Shelf) -> Any:
     if was_tied and any("base_layer" in end._modules or "token_adapter" in end._modules for end in ends):
         # peft merges in place, and each of the two would get the other's change too.
         head.weight = nn.Parameter(shelf.put(head.weight), requires_grad=False)
-    with Releasing():
+    with Releasing(), warnings.catch_warnings():
+        # It would mislead: they are tied again below if they are equal.
+        warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
         model = wrapped.merge_and_unload()
         embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
         is_tied = was_tied and (head.weight is embedding.weight or torch.equal(head.weight, embedding.weight))
