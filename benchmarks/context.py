@@ -35,7 +35,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from atoll.models import source
 from atoll.models.presets import PRESETS, byte_tokenizer
-from atoll.serving.model import placement
+from atoll.serving.runner import placement
 
 # isort: split
 from families import save_model

@@ -49,7 +49,7 @@ def measure(path: Path, args: argparse.Namespace) -> dict[str, float]:
     """Runs in a fresh process, with an empty cache. The time leaves out imports; the memory is the whole process's."""
     from transformers import AutoTokenizer
 
-    from atoll.data.prepare import Reading, prepare
+    from atoll.data.prepare import ReadOptions, prepare
     from atoll.models.presets import PRESETS, byte_tokenizer
 
     tokenizer = byte_tokenizer() if args.model in PRESETS else AutoTokenizer.from_pretrained(args.model)
@@ -57,7 +57,7 @@ def measure(path: Path, args: argparse.Namespace) -> dict[str, float]:
     with tempfile.TemporaryDirectory(dir=path.parent) as cache:
         os.environ["ATOLL_CACHE"] = cache
         before_mb, start = peak_mb(), time.perf_counter()
-        tokens = prepare(str(path), tokenizer, Reading(args.seq_len, columns)).stats.tokens
+        tokens = prepare(str(path), tokenizer, ReadOptions(args.seq_len, columns)).stats.tokens
         seconds = time.perf_counter() - start
     return {"tokens": tokens, "seconds": seconds, "peak_mb": peak_mb(), "added_mb": peak_mb() - before_mb}
 

@@ -15,8 +15,8 @@ import harness
 from fleet_harness import ENDLESS, PORT, Forked, lines, on_host, slow_link, write_model
 from harness import print_table, ratios, spread
 
-from atoll.net import rendezvous
-from atoll.net.relay import Relay
+from atoll.net.collectives import rendezvous
+from atoll.net.collectives.relay import Relay
 
 WARM_UP_STEPS = 3
 

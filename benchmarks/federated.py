@@ -21,8 +21,8 @@ from harness import Record, Results, print_table, spread
 from matplotlib.figure import Figure
 
 from atoll.checkpoint.format import read
+from atoll.config.train import TrainConfig
 from atoll.training.build import build_learner
-from atoll.training.config import TrainConfig
 from atoll.training.job import prepare_job
 
 CONTESTANTS = {

@@ -20,15 +20,15 @@ from harness import Record, Results, print_table, spread
 from namespaces import two_paths
 from processes import until
 
-from atoll.net.split import Splitter
+from atoll.net.collectives.multipath.scheduler import PathScheduler
 
 CONTESTANTS = ["measured", "even", "alone"]
 SETTINGS = ("preset", "batch", "seq_len", "mbit", "steps_before", "seconds", "seed")
 
 
 def split_evenly() -> None:
-    Splitter._choose = lambda self, sizes, _now: min(sizes, key=self.carried.__getitem__)
-    Splitter._is_overdue = lambda *_: False
+    PathScheduler._choose = lambda self, sizes, _now: min(sizes, key=self.carried.__getitem__)
+    PathScheduler._is_overdue = lambda *_: False
 
 
 def measure(args: argparse.Namespace, scratch: Path, name: str, mbit: float) -> Record:

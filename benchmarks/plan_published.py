@@ -18,10 +18,10 @@ import numpy as np
 from harness import print_table
 
 from atoll.parallel.degrees import Degrees
-from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.cost.step import price_step
-from atoll.planning.hardware.machines import CARDS, Cluster, Group, Machine
-from atoll.planning.shape import Shape, read_shape
+from atoll.planning.hardware.machines import CARDS, Cluster, Machine, MachineGroup
+from atoll.planning.shape import ModelShape, read_shape
 
 Constants = dict[str, float]
 LLAMAS = {"8b": (4096, 14336, 32, 32), "70b": (8192, 28672, 80, 64), "405b": (16384, 53248, 126, 128)}
@@ -45,14 +45,14 @@ class Row:
 
 
 @cache
-def shape_of(**config: object) -> Shape:
+def shape_of(**config: object) -> ModelShape:
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "config.json").write_text(json.dumps(config))
         return read_shape(folder, False)
 
 
-def seconds(work: Work, machine: Machine, rows: int, setup: Setup) -> float:
-    return price_step(work, Island(Cluster((Group(machine, setup.degrees.size),)), rows), setup).seconds
+def seconds(work: StepWorkload, machine: Machine, rows: int, setup: Setup) -> float:
+    return price_step(work, IslandHardware(Cluster((MachineGroup(machine, setup.degrees.size),)), rows), setup).seconds
 
 
 def megatron(line: dict[str, str]) -> Row:
@@ -62,7 +62,7 @@ def megatron(line: dict[str, str]) -> Row:
     shape = shape_of(
         model_type="gpt2", n_embd=width, n_layer=blocks, n_head=heads, n_positions=row, vocab_size=vocabulary
     )
-    work, dp = Work(shape, row, row, row, has_dropout=True), gpus // tp // pp
+    work, dp = StepWorkload(shape, row, row, row, has_dropout=True), gpus // tp // pp
     chunks = blocks // pp // int(line["layers_per_virtual_stage"] or blocks // pp)
     schedule = {"pipeline": "interleaved" if chunks > 1 else "1f1b", "chunks": chunks}
     even = (blocks // pp // chunks,) * (pp * chunks)
@@ -93,7 +93,7 @@ def torchtitan(line: dict[str, str]) -> Row:
     gpus, row = int(line["gpus"]), int(line["seq_len"])
     degrees = Degrees(fsdp=int(line["fsdp"] or gpus), **{key: int(line[key] or 1) for key in ("tp", "pp", "cp")})
     work, batch = (
-        Work(shape, row, row, row, is_compiled=line["compile"] == "yes"),
+        StepWorkload(shape, row, row, row, is_compiled=line["compile"] == "yes"),
         int(line["local_batch"]) * degrees.fsdp,
     )
     is_interleaved = line["pp_schedule"].startswith("Interleaved")

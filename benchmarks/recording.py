@@ -28,10 +28,10 @@ from harness import Record, Results, print_table, spread
 # fleet_harness has put the tests' helpers on the path.
 from simulated import Simulation  # isort: skip
 
-from atoll.net.meter import Meter
-from atoll.training.loop import Loop
-from atoll.training.recorder import Recorder
-from atoll.training.stopwatch import Stopwatch, _Sample
+from atoll.net.collectives.traffic_meter import TrafficMeter
+from atoll.training.loop import TrainingLoop
+from atoll.training.telemetry.recorder import TimingRecorder
+from atoll.training.telemetry.step_timer import StepTimer, _Sample
 from atoll.training.work import IslandWork
 
 BLOCKS = {"tiny": (8, 2), "small": (4, 1)}
@@ -39,28 +39,28 @@ BLOCKS = {"tiny": (8, 2), "small": (4, 1)}
 
 
 def record_every_second_block(block: int) -> None:
-    is_on, between_steps = [True], Loop._between_steps
+    is_on, between_steps = [True], TrainingLoop._between_steps
 
     def switch(owner: type, name: str, instead: object = None) -> None:
         real = getattr(owner, name)
         setattr(owner, name, lambda *arguments: real(*arguments) if is_on[0] else instead)
 
-    def next_step(loop: Loop) -> None:
+    def next_step(loop: TrainingLoop) -> None:
         between_steps(loop)
         was_on, is_on[0] = is_on[0], loop.step // block % 2 == 0
         if is_on[0] and not was_on:
-            loop.station.stopwatch.restart()
+            loop.station.step_timer.restart()
 
     for name in ("passing", "exchanging"):
-        switch(Stopwatch, name, nullcontext())
-    for owner, name in ((Loop, "_time"), (_Sample, "keep"), (Meter, "add"), (Recorder, "_beat")):
+        switch(StepTimer, name, nullcontext())
+    for owner, name in ((TrainingLoop, "_time"), (_Sample, "keep"), (TrafficMeter, "add"), (TimingRecorder, "_beat")):
         switch(owner, name)
-    Loop._between_steps = next_step
+    TrainingLoop._between_steps = next_step
 
 
 def count_core_time(path: Path) -> None:
     """Writes the share of the time since the tenth step that recording has taken."""
-    spent_s, first, between_steps = [0.0], {}, Loop._between_steps
+    spent_s, first, between_steps = [0.0], {}, TrainingLoop._between_steps
 
     def counted(work: Callable, *arguments: object, clock: Callable = time.thread_time) -> object:
         start = clock()
@@ -78,7 +78,7 @@ def count_core_time(path: Path) -> None:
         real = getattr(owner, name)
         setattr(owner, name, lambda *arguments: wrapper(real, *arguments))
 
-    def next_step(loop: Loop) -> None:
+    def next_step(loop: TrainingLoop) -> None:
         between_steps(loop)
         if loop.step in (10, loop.island.job.steps - 1):
             threads = [t for t in threading.enumerate() if t.name in ("atoll-recorder", "atoll-peer", "atoll-mesh")]
@@ -87,12 +87,12 @@ def count_core_time(path: Path) -> None:
                 path.write_text(str((used_s - first["at"][0]) / (time.perf_counter() - first["at"][1])))
 
     for name in ("passing", "exchanging"):
-        wrap(Stopwatch, name, counted_context)
-    for owner, name in ((Loop, "_time"), (IslandWork, "look_at")):
+        wrap(StepTimer, name, counted_context)
+    for owner, name in ((TrainingLoop, "_time"), (IslandWork, "look_at")):
         wrap(owner, name, counted)
     # Asking for a thread's time takes longer than this call, which comes with every piece.
-    wrap(Meter, "add", partial(counted, clock=time.perf_counter))
-    Loop._between_steps = next_step
+    wrap(TrafficMeter, "add", partial(counted, clock=time.perf_counter))
+    TrainingLoop._between_steps = next_step
 
 
 def cost(args: argparse.Namespace, scratch: Path, preset: str) -> Record:

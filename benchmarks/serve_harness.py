@@ -19,7 +19,7 @@ from processes import until
 from served import Server
 
 from atoll.models import source
-from atoll.serving.model.cache import zeros
+from atoll.serving.kv_cache.cache import zeros
 
 __all__ = [
     "MODEL",

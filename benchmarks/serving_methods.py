@@ -19,7 +19,7 @@ from serve_harness import ask, decode_rate, noise, on_host, run_parts, servers, 
 
 import atoll
 from atoll.models import source
-from atoll.serving.kinetics import Shape, answer_cost
+from atoll.serving.kinetics import KineticsShape, answer_cost
 
 
 def engine(args: argparse.Namespace, work: Path) -> None:
@@ -80,7 +80,7 @@ def sparse(args: argparse.Namespace, work: Path) -> None:
     prompts, path = [text[start : start + 8000] for start in range(0, 400_000, 100_000)], work / "prompts.jsonl"
     path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     config = stock.config
-    shape = Shape(
+    shape = KineticsShape(
         stock.num_parameters(), 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim, 1, 4
     )
     read = {k: 64 * 2 * shape.parameters + answer_cost(shape, 4096, 64, k)[1] for k in rates}

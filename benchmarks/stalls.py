@@ -20,10 +20,10 @@ import harness
 from fleet_harness import Forked, largest_difference, machine, write_model
 from harness import Record, Results, print_table, spread
 
-from atoll.sync.pace import Pace
-from atoll.sync.presets import PRESETS, Choice
-from atoll.sync.rounds.referee import Team
-from atoll.sync.rounds.replay import Profile, replay
+from atoll.sync.load_balance import LoadBalancer
+from atoll.sync.presets import PRESETS, SyncSettings
+from atoll.sync.rounds.replay import DelayProfile, replay
+from atoll.sync.rounds.scheduler import RoundContext
 from atoll.sync.rounds.takeover import Takeover
 from atoll.sync.tuning import best_code, seconds_under
 
@@ -80,13 +80,13 @@ class Simulated:
     def __init__(self, args: argparse.Namespace) -> None:
         self.args, batch = args, args.islands * args.rows
         steps, rows = args.runs * args.steps, (list(range(batch)), [1] * batch)
-        self.team = Team(args.islands, range(1, steps + 1), steps, lambda _: rows)
-        self._fitted: dict[str, Choice] = {}
+        self.team = RoundContext(args.islands, range(1, steps + 1), steps, lambda _: rows)
+        self._fitted: dict[str, SyncSettings] = {}
 
     def measure(self, name: str, seed: int) -> Record:
         profile = self._profile(seed)
         if name == "takeover":
-            pace = Pace(self.team.size)
+            pace = LoadBalancer(self.team.size)
             for _ in range(2):
                 pace.observe(profile.token_s, [1] * self.team.size)
             verdicts = replay(Takeover(self.team, pace, calm_steps=math.inf), profile)
@@ -97,10 +97,10 @@ class Simulated:
             self._fitted[name] = best_code(PRESETS[name], {}, self.args.runs, self.team, self._profile(RECORDING_SEED))
         return {"seconds": seconds_under(self._fitted[name], self.team, profile), "choice": str(self._fitted[name])}
 
-    def _profile(self, seed: int) -> Profile:
+    def _profile(self, seed: int) -> DelayProfile:
         args = self.args
         token_s = [args.step_s / args.rows] * args.islands
-        return Profile(token_s, draw_stalls(args, seed), args.exchange * args.step_s, 1e12)
+        return DelayProfile(token_s, draw_stalls(args, seed), args.exchange * args.step_s, 1e12)
 
 
 def main() -> None:

@@ -12,13 +12,13 @@ from processes import until
 from atoll.checkpoint import folder, format
 from atoll.checkpoint.remote import RemoteStore
 from atoll.models.kernels import Kernels
-from atoll.net.link import Pending
+from atoll.net.collectives.link import Pending
 from atoll.sync.exchange import Exchange
-from atoll.sync.rounds.replay import Profile
+from atoll.sync.rounds.replay import DelayProfile
 from atoll.training import job
-from atoll.training.follow import Follower
-from atoll.training.island import Island
+from atoll.training.elastic.state_receiver import StateReceiver
 from atoll.training.learner import Backprop
+from atoll.training.state import TrainState
 from atoll.training.work import IslandWork
 
 
@@ -45,16 +45,16 @@ def _signal_self(numbers, _learner):
 
 
 def _signal_while_following(numbers):
-    pieces = Follower._pieces
+    pieces = StateReceiver._pieces
 
     def pieces_on_cue(self, stream):
-        Follower._pieces = pieces
+        StateReceiver._pieces = pieces
         for index, piece in enumerate(pieces(self, stream)):
             if index == 1:
                 _signal_self([*numbers], None)
             yield piece
 
-    Follower._pieces = pieces_on_cue
+    StateReceiver._pieces = pieces_on_cue
 
 
 def signal_at(step, *numbers):
@@ -97,7 +97,7 @@ def hold_at(step, path):
 
 
 def _poison(learner):
-    weight = learner._scorer.model.model.norm.weight
+    weight = learner._loss_model.model.model.norm.weight
 
     def once(gradient):
         hook.remove()
@@ -216,7 +216,7 @@ def log_rows(path):
 def _drift(step, learn, work, now, *arguments):
     result = learn(work, now, *arguments)
     if now == step:
-        shared = work._island.ledger.policy.shared
+        shared = work._island.in_flight.policy.shared
         (work._island.learner.replica.weights if shared is None else shared)[1234] += 0.05
     return result
 
@@ -249,7 +249,7 @@ def _misload(real, island, *arguments):
 
 
 def wrong_from_the_start():
-    return partial(_wrap, Island, "__init__", _misload)
+    return partial(_wrap, TrainState, "__init__", _misload)
 
 
 def _once_released(path, real, *arguments):
@@ -280,7 +280,7 @@ def _paced(token_s, first_step, stalls, began, learn, learner, step, rows, facto
     def clock():
         return time.monotonic() - began.setdefault("at", time.monotonic())
 
-    profile = Profile([token_s * (step >= first_step)], [stalls], 0.0, 1e12)
+    profile = DelayProfile([token_s * (step >= first_step)], [stalls], 0.0, 1e12)
     end = profile.end_of(0, clock(), learner._job.corpus.lengths[list(rows)].sum())
     loss = learn(learner, step, rows, factor, lambda _: None, check, *rest)
     while (now := clock()) < end:
@@ -297,6 +297,6 @@ def machine(token_s, first_step=0, stalls=()):
 
 def time_products_at(seconds):
     """A process of a sharded island measures its speed as this."""
-    from atoll.training.sharded import worker
+    from atoll.training.executors.sharded import worker
 
     worker.best_seconds = lambda *_, **__: seconds

@@ -8,9 +8,9 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from atoll.net import member_proof
-from atoll.net.rendezvous import GlooCard
-from atoll.training.sharded import guarded_groups
+from atoll.net.collectives import member_proof
+from atoll.net.collectives.rendezvous import GlooAddress
+from atoll.training.executors.sharded import guarded_groups
 
 
 class Impostor:
@@ -43,7 +43,7 @@ def let_an_impostor_in(log):
             self.peer = 1 - rank
 
         def set(self, key, value):
-            Impostor(GlooCard(bytes(value), 2).call_as(self.peer), talkative=True)
+            Impostor(GlooAddress(bytes(value), 2).call_as(self.peer), talkative=True)
             time.sleep(0.1)  # gloo gives no sign that it has taken the connection.
             self.inner.set(key, value)
 

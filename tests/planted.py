@@ -18,7 +18,7 @@ from faults import _wrap, at, drift_at, nan_at, signal_at
 from namespaces import Network, _run
 
 from atoll.data.corpus import Corpus
-from atoll.diagnose import worth
+from atoll.diagnose import eviction
 from atoll.training.learner import Backprop
 
 
@@ -213,4 +213,4 @@ FAULTS = {
 
 def impatient():
     """For `prepare`: an island steps aside after a tenth of the usual loss."""
-    worth.PATIENCE_S /= 10
+    eviction.PATIENCE_S /= 10

@@ -8,25 +8,25 @@ from functools import partial
 
 import torch
 
-from atoll.diagnose.probe import agent, compute, disk, exchange
-from atoll.diagnose.probe.bench import Bench
-from atoll.net.stream import Sender
+from atoll.net.files.stream import StreamSender
+from atoll.probe import agent, compute, disk, pair_test
+from atoll.probe.allocation import DeviceAllocation
 
 
 def be_brief():
     compute._WINDOW_S, disk._MAX_BYTES = 0.01, 0
-    compute._MAX_SIDE, exchange._MAX_BYTES = compute._FIRST_SIDE, 2**20
+    compute._MAX_SIDE, pair_test._MAX_BYTES = compute._FIRST_SIDE, 2**20
 
 
 def _signal_while_sending(number):
-    send = Sender.send
+    send = StreamSender.send
 
     def sending(*arguments):
-        Sender.send = send
+        StreamSender.send = send
         os.kill(os.getpid(), number)
         send(*arguments)
 
-    Sender.send = sending
+    StreamSender.send = sending
 
 
 def signal_while_sending(number):
@@ -34,7 +34,7 @@ def signal_while_sending(number):
 
 
 def flip_a_bit():
-    send = Sender.send
+    send = StreamSender.send
 
     def sending(self, header, data):
         changed = bytearray(data)
@@ -42,7 +42,7 @@ def flip_a_bit():
             changed[-1] ^= 1
         send(self, header, memoryview(changed))
 
-    Sender.send = sending
+    StreamSender.send = sending
 
 
 def multiply_wrongly():
@@ -57,8 +57,8 @@ def multiply_wrongly():
 
 
 def multiply_wrongly_later():
-    check = Bench.check
-    Bench.check = lambda self: multiply_wrongly() or check(self)
+    check = DeviceAllocation.check
+    DeviceAllocation.check = lambda self: multiply_wrongly() or check(self)
 
 
 def multiply_slowly():
@@ -68,11 +68,11 @@ def multiply_slowly():
 
 def hang_with_a_heartbeat():
     agent._LAST_TEST_S = 0
-    Bench.check = lambda _: threading.Event().wait()
+    DeviceAllocation.check = lambda _: threading.Event().wait()
 
 
 def answer_no_calls():
-    agent.Agent.serve = lambda _self, channel, _note: channel.close()
+    agent.ProbeAgent.serve = lambda _self, channel, _note: channel.close()
 
 
 def fill_the_disk():

@@ -15,7 +15,7 @@ from delay_line import enter
 
 _context = multiprocessing.get_context("forkserver")
 _context.set_forkserver_preload(
-    ["peft", "atoll.training.run", "atoll.cli.train", "atoll.serving.http.server", "atoll.reinforcement.run"]
+    ["peft", "atoll.training.run", "atoll.cli.train", "atoll.serving.api.server", "atoll.reinforcement.run"]
 )
 
 

@@ -4,15 +4,15 @@ import math
 from concurrent.futures import ThreadPoolExecutor
 
 import torch
+from thread_links import thread_links
 
-from atoll.core.layout import Layout
-from atoll.net.threads import thread_links
+from atoll.core.flat_index import FlatIndex
 from atoll.sync.base import Replica
-from atoll.sync.exchange import Exchange, Footing
-from atoll.sync.ledger import Ledger
-from atoll.sync.reports import Request
+from atoll.sync.exchange import Exchange, GenerationStart
+from atoll.sync.in_flight import InFlightMessages
+from atoll.sync.reports import FleetRequest
 
-LAYOUT = Layout({"embed": (16, 16), **{f"layers.{i}.weight": (16, 16) for i in range(4)}, "norm": (256,)})
+LAYOUT = FlatIndex({"embed": (16, 16), **{f"layers.{i}.weight": (16, 16) for i in range(4)}, "norm": (256,)})
 
 
 def draw(*key):
@@ -44,7 +44,7 @@ class Work:
         self.replica, self.size, self.steps = replica, size, steps
 
     def requests(self):
-        return Request.NONE
+        return FleetRequest.NONE
 
     def rows(self, step):
         return list(range(self.size)), [1] * self.size
@@ -65,22 +65,22 @@ class Work:
 
 
 def new_ledger():
-    return Ledger(Replica(LAYOUT, draw(0), torch.zeros(LAYOUT.size), {}))
+    return InFlightMessages(Replica(LAYOUT, draw(0), torch.zeros(LAYOUT.size), {}))
 
 
 def take_step(exchange, step):
     exchange.gather(step, 1.0, check=False)
-    exchange.ledger.decode_gradient()
+    exchange.in_flight.decode_gradient()
     exchange.replica.weights.sub_(exchange.replica.gradients, alpha=0.1 * exchange.gradient_scale)
     exchange.after_commit(step)
 
 
 def run_epoch(choice, steps, ledgers, same=True, finish=False):
-    def island(link, ledger):
-        work = Work(ledger.replica, link.size, steps)
-        exchange = Exchange(link, ledger, work, choice, "equal", lambda *_: None, None)
+    def island(link, in_flight):
+        work = Work(in_flight.replica, link.size, steps)
+        exchange = Exchange(link, in_flight, work, choice, "equal", lambda *_: None, None)
         try:
-            exchange.start(Footing(same=same))
+            exchange.start(GenerationStart(same=same))
             for step in steps:
                 take_step(exchange, step)
             exchange.flush()

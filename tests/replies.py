@@ -14,10 +14,10 @@ from atoll.chat.replies.grammar import ReplyRules
 from atoll.chat.replies.reply import Reply
 from atoll.chat.template import Template, shared_header
 from atoll.core.errors import UserError
-from atoll.core.records import Notes
+from atoll.core.records import ReadNotes
 from atoll.models.presets import byte_tokenizer
-from atoll.serving.grammar_process import Vocabulary
-from atoll.serving.model.runner import PagedRunner
+from atoll.serving.runner.base import PagedRunner
+from atoll.serving.sampling.grammar_process import GrammarVocabulary
 
 QUESTION = {"role": "user", "content": "What should I wear?"}
 
@@ -165,7 +165,7 @@ class Speaker:
 
     def prompt(self, tools=()):
         return self.template.render(
-            *self.template.adapt(Chat([QUESTION], list(tools)), Notes()), generation_prompt=True
+            *self.template.adapt(Chat([QUESTION], list(tools)), ReadNotes()), generation_prompt=True
         )
 
     def write(self, reasoning="", content="", calls=(), tools=()):
@@ -185,7 +185,7 @@ class Speaker:
         return text[:size], text[size:]
 
     def _render(self, answer, tools):
-        chat = self.template.adapt(Chat([QUESTION, answer], list(tools)), Notes())
+        chat = self.template.adapt(Chat([QUESTION, answer], list(tools)), ReadNotes())
         if sum(turn["role"] == "assistant" for turn in chat.messages) > 1:
             raise UserError("The template takes one call in a turn.")
         return self.template.render(*chat)
@@ -217,7 +217,7 @@ class Speaker:
 
     def matcher(self, prompt, rules):
         ends = [self.tokenizer.eos_token_id]
-        vocabulary = Vocabulary(self.tokenizer.backend_tokenizer.to_str(), len(self.tokenizer), ends).build()
+        vocabulary = GrammarVocabulary(self.tokenizer.backend_tokenizer.to_str(), len(self.tokenizer), ends).build()
         matcher = LLMatcher(vocabulary, self.format.grammar(self.encode(prompt), rules, ends, ends), log_level=0)
         assert not matcher.is_error(), matcher.get_error()
         return matcher

@@ -67,15 +67,15 @@ def plain_loss(model, groups, temperature=1.0, kl=0.0, reference=None):
     for group in groups:
         rewards = torch.tensor(group.rewards, dtype=torch.float64)
         for answer, advantage in zip(group.answers, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
-            log_p = log_chances(model, group, answer, temperature)
+            log_p = sampled_logprobs(model, group, answer, temperature)
             total, count = total - advantage.item() * log_p.sum(), count + len(log_p)
             if kl:
-                gap = log_chances(reference, group, answer, temperature).detach() - log_p
+                gap = sampled_logprobs(reference, group, answer, temperature).detach() - log_p
                 total = total + kl * (gap.exp() - gap - 1).sum()
     return total / count
 
 
-def log_chances(model, group, answer, temperature):
+def sampled_logprobs(model, group, answer, temperature):
     ids = torch.tensor([[*group.question.ids, *answer.ids]])
     logits = model(input_ids=ids, use_cache=False).logits[0, -len(answer.ids) - 1 : -1]
     return (logits / temperature).log_softmax(1)[range(len(answer.ids)), answer.ids][answer.is_own]
@@ -91,7 +91,7 @@ def slow_from_pass(number, seconds):
 
 
 def _before_each_pass(cue):
-    from atoll.serving.model.runner import PagedRunner
+    from atoll.serving.runner.base import PagedRunner
 
     start, counts = PagedRunner.start, iter(range(1, 10**9))
     PagedRunner.start = lambda self, pieces: (cue(next(counts)), start(self, pieces))[1]
@@ -99,7 +99,7 @@ def _before_each_pass(cue):
 
 def hold_commit(step, until_file):
     """In a trainer: it stands still before that commit, and says so."""
-    from atoll.reinforcement.learner import Grpo
+    from atoll.reinforcement.source import Grpo
 
     commit = Grpo.commit
 

@@ -13,7 +13,7 @@ from transformers import AutoModelForCausalLM
 
 from atoll.models import ladder
 from atoll.models.presets import byte_tokenizer
-from atoll.serving.model.runner import PagedRunner
+from atoll.serving.runner.base import PagedRunner
 
 TOKENIZER, END = byte_tokenizer(), 257
 _draw = random.Random(0)

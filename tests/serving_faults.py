@@ -2,10 +2,10 @@
 
 from served import TOKENIZER
 
-from atoll.serving import answers
-from atoll.serving.http import buffers
-from atoll.serving.model.runner import PagedRunner
-from atoll.serving.text import Writer
+from atoll.serving import output_processor
+from atoll.serving.api import buffers
+from atoll.serving.detokenizer import TextStream
+from atoll.serving.runner.base import PagedRunner
 
 _CUE = TOKENIZER.encode("!")
 
@@ -23,26 +23,26 @@ def fail_forward(patch=setattr):
 
 
 def fail_sampling():
-    sample = answers.sample
+    sample = output_processor.sample
 
     def failing(logits, draws):
         if any(draw.sequence.request.prompt[-1:] == _CUE for draw in draws):
             raise TypeError("planted")
         return sample(logits, draws)
 
-    answers.sample = failing
+    output_processor.sample = failing
 
 
 def fail_decoding():
     """For requests that have a stop string."""
-    take = Writer.take
+    take = TextStream.take
 
     def failing(self, update):
         if self._stops and update.tokens:
             raise ValueError("planted")
         return take(self, update)
 
-    Writer.take = failing
+    TextStream.take = failing
 
 
 def small_output_budget():

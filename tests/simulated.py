@@ -4,8 +4,8 @@ import random
 from dataclasses import dataclass, field
 
 from atoll.diagnose.analysis import Analysis
-from atoll.diagnose.entries import End, Flow, Seat, Step, encode
-from atoll.diagnose.log import Log
+from atoll.diagnose.entries import End, Flow, IslandJoined, StepEntry, encode
+from atoll.diagnose.log import TimingLog
 
 EPOCH = "00000001-a"
 TOKEN_S, BYTE_S, TOKENS, BYTES = 2e-4, 1e-8, 1000, 2_000_000
@@ -30,7 +30,7 @@ class Simulation:
 
     def seats(self):
         return [
-            Seat(f"i{i}", f"p{i}", EPOCH, 0, min(i, 1), f"m{i}", f"h{i}", self.hardware.get(i, "cpu"), 1, [0])
+            IslandJoined(f"i{i}", f"p{i}", EPOCH, 0, min(i, 1), f"m{i}", f"h{i}", self.hardware.get(i, "cpu"), 1, [0])
             for i in range(self.size)
         ]
 
@@ -50,7 +50,7 @@ class Simulation:
             exchange_s += 4 * max(self.round_trips_s.values(), default=0) * on
             ready_s = max(map(sum, zip(pass_s, data_s, strict=True)))
             yield [
-                Step(
+                StepEntry(
                     *(f"i{i}", EPOCH, step, self.size, 1e9 + 1e4 * i + step, round(ready_s + exchange_s, 6), tokens[i]),
                     *(round(s, 6) for s in (data_s[i], pass_s[i], abs(ready_s - pass_s[i] - data_s[i]), exchange_s)),
                     *(round(pass_s[i], 6), round(pass_s[i], 6), 0.0, flows[i]),
@@ -69,7 +69,7 @@ class Simulation:
 
     def write(self, run):
         run.mkdir(parents=True, exist_ok=True)
-        log = Log(run)
+        log = TimingLog(run)
         for entries in (self.seats(), *self.rounds(), [End("stopped")]):
             log.write((entry, encode(entry)) for entry in entries)
         return run

@@ -29,14 +29,14 @@ def _before_call(target, number, action):
 
 def _signal_and_outlast_grace():
     overdue = threading.Event()
-    expire = stop.Stop._expire
+    expire = stop.StopSignal._expire
 
     def expire_and_tell(self):
         self.is_overdue = True
         overdue.set()
         expire(self)
 
-    stop.Stop._expire = expire_and_tell
+    stop.StopSignal._expire = expire_and_tell
     stop.GRACE_S = 0.01
     signal.raise_signal(signal.SIGTERM)
     overdue.wait()

@@ -8,22 +8,22 @@ from functools import partial
 
 from processes import lines
 
-from atoll.offload import tiles, units
-from atoll.offload.backward import Backward
-from atoll.offload.tiers import Demand
-from atoll.training import fitting
+from atoll.parallel.offload import units, vocabulary_tiles
+from atoll.parallel.offload.backward import LayerwiseBackward
+from atoll.parallel.offload.placement import MemoryDemand
+from atoll.training.memory import planner
 from atoll.training.work import IslandWork
 
 
 def force(patch=setattr, **tiers):
     """Any `--memory` now means these tiers. By default all is on disk, and the vocabulary has several tiles."""
-    under_ceiling = fitting._under_ceiling
+    under_ceiling = planner._under_ceiling
     tiers = {"micro_tokens": 128, "round_tokens": 4096, "slots": 2, **tiers}
-    patch(fitting, "_under_ceiling", lambda *given: (replace(under_ceiling(*given)[0], fits=False), 0))
-    patch(fitting, "_swapping_pays", lambda *_: True)
-    patch(Demand, "fastest", lambda _, least, *rooms: replace(least, **tiers))
+    patch(planner, "_under_ceiling", lambda *given: (replace(under_ceiling(*given)[0], fits=False), 0))
+    patch(planner, "_swapping_pays", lambda *_: True)
+    patch(MemoryDemand, "fastest", lambda _, least, *rooms: replace(least, **tiers))
     patch(units, "TILE_ROWS", 100)
-    patch(tiles, "CHUNK_TOKENS", 150)
+    patch(vocabulary_tiles, "CHUNK_TOKENS", 150)
 
 
 def forced(**tiers):
@@ -32,16 +32,16 @@ def forced(**tiers):
 
 
 def shards_do_not_fit():
-    size_job = fitting.size_job
-    fitting.size_job = lambda *given, **more: replace(size_job(*given, **more), fits="moments_on_disk" in more)
+    size_job = planner.size_job
+    planner.size_job = lambda *given, **more: replace(size_job(*given, **more), fits="moments_on_disk" in more)
 
 
 def _within(step, action):
-    learn, back = IslandWork.learn, Backward._back
+    learn, back = IslandWork.learn, LayerwiseBackward._back
 
     def learn_on_cue(self, now, *arguments):
         if now == step:
-            Backward._back = lambda self, index, trip: (index or action(), back(self, index, trip))
+            LayerwiseBackward._back = lambda self, index, trip: (index or action(), back(self, index, trip))
         return learn(self, now, *arguments)
 
     IslandWork.learn = learn_on_cue

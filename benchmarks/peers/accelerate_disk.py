@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-from atoll.data.order import Order
+from atoll.data.order import SampleOrder
 from peers.recipe import RunFolder, collate, make_parser, read_rows
 
 
@@ -15,7 +15,7 @@ def main() -> None:
         args.model, dtype=torch.float32, device_map={"model": "disk", "lm_head": "disk"}, offload_folder=args.out
     ).eval()
     for step in range(1, args.steps + 1):
-        own = [rows[index] for index in Order(len(rows), args.batch, 0).rows(step)]
+        own = [rows[index] for index in SampleOrder(len(rows), args.batch, 0).rows(step)]
         losses = [model(**collate(own), use_cache=False).loss.item() for _ in range(2)]
         tokens += sum(len(row["input_ids"]) for row in own)
         folder.step(step, loss=losses[0], tokens=tokens)

@@ -6,7 +6,7 @@ import deepspeed
 import torch
 from transformers import AutoModelForCausalLM
 
-from atoll.data.order import Order
+from atoll.data.order import SampleOrder
 from peers.recipe import BETAS, CLIP, RunFolder, collate, lr_share, make_parser, read_rows
 
 
@@ -32,7 +32,7 @@ def main() -> None:
     engine, optimizer, *_ = deepspeed.initialize(model=model, model_parameters=model.parameters(), config=config)
     for step in range(1, args.steps + 1):
         optimizer.param_groups[0]["lr"] = args.lr * lr_share(step, args.steps)
-        own = [rows[index] for index in Order(len(rows), args.batch, 0).rows(step)]
+        own = [rows[index] for index in SampleOrder(len(rows), args.batch, 0).rows(step)]
         engine.backward(loss := engine(**collate(own), use_cache=False).loss)
         engine.step()
         tokens += sum(len(row["input_ids"]) for row in own)

@@ -6,7 +6,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM
 
-from atoll.data.order import Order
+from atoll.data.order import SampleOrder
 from peers.recipe import BETAS, CLIP, RunFolder, collate, read_rows
 
 ISLANDS = 3
@@ -23,7 +23,7 @@ class Trainer:
         self.args = args = parser.parse_args()
         torch.set_num_threads(1)
         self.folder, self._rows = RunFolder(args.out), read_rows(args.rows)
-        self._order = Order(len(self._rows), args.batch, 0)
+        self._order = SampleOrder(len(self._rows), args.batch, 0)
         self.model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
         self.optimizer = torch.optim.AdamW(self.model.parameters(), lr=1e-3, betas=BETAS, weight_decay=0.0, fused=True)
 

@@ -6,7 +6,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
 from transformers import AutoModelForCausalLM
 
-from atoll.data.order import Order
+from atoll.data.order import SampleOrder
 from peers.recipe import BETAS, CLIP, RunFolder, collate, lr_share, make_parser, read_rows
 
 
@@ -24,7 +24,7 @@ def main() -> None:
     for unit in (*model.model.layers, model):
         fully_shard(unit, mesh=mesh, mp_policy=precision)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=BETAS, weight_decay=0.0, fused=True)
-    folder, order, tokens = RunFolder(args.out), Order(len(rows), args.batch, args.seed), 0
+    folder, order, tokens = RunFolder(args.out), SampleOrder(len(rows), args.batch, args.seed), 0
     for step in range(1, args.steps + 1):
         optimizer.param_groups[0]["lr"] = args.lr * lr_share(step, args.steps)
         loss = model(**collate([rows[index] for index in order.rows(step)[rank::size]]), use_cache=False).loss

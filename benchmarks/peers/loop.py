@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 from transformers import AutoModelForCausalLM
 
-from atoll.data.order import Order
+from atoll.data.order import SampleOrder
 from peers.recipe import BETAS, CLIP, RunFolder, collate, lr_share, make_parser, read_rows
 
 ISLANDS = 2
@@ -51,7 +51,7 @@ def train(exchange_type: type[Exchange]) -> None:
     torch.set_num_threads(1)
     folder, rows = RunFolder(args.out), read_rows(args.rows)
     held_out = read_rows(args.eval_rows) if args.eval_rows else []
-    order = Order(len(rows), args.batch, args.seed)
+    order = SampleOrder(len(rows), args.batch, args.seed)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=BETAS, weight_decay=0.0, fused=True)
 

@@ -3,7 +3,7 @@
 import torch
 from transformers import AutoModelForCausalLM
 
-from atoll.data.order import Order
+from atoll.data.order import SampleOrder
 from peers.recipe import RunFolder, collate, lr_share, make_parser, read_rows
 
 EPSILON = 1e-3
@@ -21,7 +21,7 @@ def main() -> None:
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=scale)
 
-    folder, order, tokens = RunFolder(args.out), Order(len(rows), args.batch, 0), 0
+    folder, order, tokens = RunFolder(args.out), SampleOrder(len(rows), args.batch, 0), 0
     for step in range(1, args.steps + 1):
         own, losses = [rows[index] for index in order.rows(step)], []
         for scale in (EPSILON, -2 * EPSILON):

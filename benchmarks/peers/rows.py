@@ -5,12 +5,12 @@ from pathlib import Path
 
 from transformers import AutoTokenizer
 
-from atoll.data.prepare import Reading, prepare
+from atoll.data.prepare import ReadOptions, prepare
 from peers.recipe import IGNORED, Row
 
 
 def write_rows(source: Path, model: str | Path, seq_len: int, out: Path) -> Path:
-    corpus = prepare(str(source), AutoTokenizer.from_pretrained(model), Reading(seq_len=seq_len))
+    corpus = prepare(str(source), AutoTokenizer.from_pretrained(model), ReadOptions(seq_len=seq_len))
     rows: list[Row] = []
     for index in range(len(corpus)):
         ids, scored = corpus[index].ids.tolist(), corpus[index].scored.tolist()

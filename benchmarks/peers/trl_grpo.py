@@ -12,7 +12,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, TrainerState, set_seed
 from trl import GRPOConfig, GRPOTrainer
 
-from atoll.data.order import Order
+from atoll.data.order import SampleOrder
 from peers.recipe import BETAS, RunFolder
 
 
@@ -40,7 +40,7 @@ def main() -> None:
     set_seed(args.seed)
 
     rows = [json.loads(line) for line in args.data.read_text().splitlines()]
-    order, samples = Order(len(rows), args.batch, args.seed), args.batch * args.group_size
+    order, samples = SampleOrder(len(rows), args.batch, args.seed), args.batch * args.group_size
     rows = [rows[index] for step in range(1, args.steps + 1) for index in order.rows(step)]
     file, _, name = args.reward.rpartition(":")
     score = runpy.run_path(file)[name]

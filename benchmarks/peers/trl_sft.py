@@ -11,7 +11,7 @@ from peft import LoraConfig
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, TrainerState, set_seed
 from trl import SFTConfig, SFTTrainer
 
-from atoll.data.order import Order
+from atoll.data.order import SampleOrder
 from peers.recipe import BETAS, CLIP, Row, RunFolder, lr_share, read_rows
 
 
@@ -85,7 +85,7 @@ def main() -> None:
     fields = {"max_length": args.seq_len, "train_sampling_strategy": "sequential"}
     fields |= configuration(args.configuration, rows, args.batch)
     if not fields.get("packing"):
-        order = Order(len(rows), args.batch, args.seed)
+        order = SampleOrder(len(rows), args.batch, args.seed)
         rows = [rows[index] for step in range(1, args.steps + 1) for index in order.rows(step)]
     lora = args.lora and LoraConfig(
         r=args.lora, lora_alpha=2 * args.lora, lora_dropout=0.0, target_modules="all-linear", task_type="CAUSAL_LM"

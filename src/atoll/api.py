@@ -4,16 +4,16 @@ import os
 from dataclasses import asdict
 from typing import Any
 
-from atoll.core.options import C, make, read_toml
+from atoll.config.options import C, make, read_toml
+from atoll.config.plan import PlanConfig
+from atoll.config.rl import RlConfig
+from atoll.config.serve import GenerateConfig, ServeConfig
+from atoll.config.train import TrainConfig, override
 from atoll.core.output import best_effort_stderr
 from atoll.core.urls import refuse_url
 from atoll.planning.auto import settle_serving, settle_training
-from atoll.planning.config import PlanConfig
-from atoll.reinforcement.config import RlConfig
-from atoll.serving.config import GenerateConfig, ServeConfig
-from atoll.training.config import TrainConfig, override
+from atoll.training.executors.sharded.rank_info import check_not_launched
 from atoll.training.result import TrainResult
-from atoll.training.sharded.seat import check_not_launched
 
 
 @best_effort_stderr()
@@ -25,7 +25,7 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
     checked = settle_training(_config(TrainConfig, config, options))
 
     if checked.islands > 1:
-        from atoll.training.launch import launch
+        from atoll.training.launch.islands import launch
 
         return launch(checked)
 
@@ -54,7 +54,7 @@ def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, *
     refuse_url("--out", checked.out)
     checked = settle_serving(checked)
 
-    from atoll.serving.generate import run
+    from atoll.serving.offline.generate import run
 
     return run(checked)
 
@@ -66,7 +66,7 @@ def serve(config: ServeConfig | str | os.PathLike[str] | None = None, /, **optio
     if not checked.join:
         check_not_launched("serve")
 
-    from atoll.serving.http.server import run
+    from atoll.serving.api.server import run
 
     run(checked)
 

@@ -14,7 +14,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 from atoll.chat.loss_mask import render_with_answers
 from atoll.chat.messages import Chat
 from atoll.chat.template import Template
-from atoll.core.records import BadRecord, Notes
+from atoll.core.records import BadRecord, ReadNotes
 
 TRL = importlib.util.find_spec("trl")
 FOLDER = Path(TRL.origin).parent / "chat_templates" if TRL else None
@@ -155,7 +155,7 @@ def test_only_what_the_model_writes_is_trained_through_a_stop_token():
     for name in names():
         for kind, chat in CHATS.items():
             try:
-                text, spans = render_with_answers(template_of(name), chat, Notes())
+                text, spans = render_with_answers(template_of(name), chat, ReadNotes())
             except BadRecord as error:
                 refused.append((name, kind, str(error)))
                 continue
@@ -171,10 +171,10 @@ def compare_with_trl(name, chat):
     for candidate in (name, marked_name(name)):
         template = template_of(candidate)
         try:
-            text, spans = render_with_answers(template, chat, Notes())
+            text, spans = render_with_answers(template, chat, ReadNotes())
         except BadRecord:
             continue
-        adapted = template.adapt(chat, Notes())
+        adapted = template.adapt(chat, ReadNotes())
         as_parts = [{**turn, "content": [{"type": "text", "text": turn["content"]}]} for turn in adapted.messages]
         for messages in (adapted.messages, as_parts):
             their_text, their_spans = trl_rendering(marked_name(name), adapted._replace(messages=messages))
@@ -188,7 +188,7 @@ def compare_with_trl(name, chat):
 
 def refusal_of(name, chat):
     try:
-        render_with_answers(template_of(name), chat, Notes())
+        render_with_answers(template_of(name), chat, ReadNotes())
     except BadRecord as error:
         return str(error)
     return ""

@@ -4,10 +4,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from thread_links import thread_links
 
-from atoll.checkpoint.base import Damaged
+from atoll.checkpoint.base import DamagedCheckpoint
 from atoll.checkpoint.parity import Parity
-from atoll.net.threads import thread_links
 
 
 def protect(count, size):
@@ -39,5 +39,5 @@ def test_any_one_shard_is_rebuilt_to_equal_bytes(count, size, data):
 def test_blocks_of_another_generation_are_noticed():
     (_, parities), (_, others) = protect(3, 10), protect(3, 9)
     parities[1]._parity[:8] = others[1]._parity[:8]
-    with pytest.raises(Damaged):
+    with pytest.raises(DamagedCheckpoint):
         rebuild(parities, 0)

@@ -5,14 +5,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.checkpoint.base import Damaged, Slice, Snapshot
+from atoll.checkpoint.base import DamagedCheckpoint, Snapshot, TensorSlice
 from atoll.checkpoint.slices import assemble, part_of
 
 WHOLE = torch.arange(37 * 41.0).view(37, 41)
 
 
 def block(rows, columns):
-    place = Slice(tuple(WHOLE.shape), (rows[0], columns[0]))
+    place = TensorSlice(tuple(WHOLE.shape), (rows[0], columns[0]))
     return Snapshot(1, {}, {"weights": {"w": WHOLE[slice(*rows), slice(*columns)]}}, {"weights": {"w": place}})
 
 
@@ -34,7 +34,7 @@ def test_one_layout_to_another_and_back_gives_equal_bits(parts, count):
 
 @given(grids())
 def test_a_missing_block_is_noticed(parts):
-    with pytest.raises(Damaged, match="do not make up w"):
+    with pytest.raises(DamagedCheckpoint, match="do not make up w"):
         assemble(parts[1:])
 
 
@@ -47,13 +47,13 @@ def test_a_missing_block_is_noticed(parts):
 )
 def test_slices_that_make_no_sense_are_refused(places):
     parts = [
-        Snapshot(1, {}, {"weights": {"w": half}}, {"weights": {"w": Slice(tuple(shape), tuple(start))}})
+        Snapshot(1, {}, {"weights": {"w": half}}, {"weights": {"w": TensorSlice(tuple(shape), tuple(start))}})
         for half, (shape, start) in zip(WHOLE.chunk(2), places, strict=True)
     ]
-    with pytest.raises(Damaged):
+    with pytest.raises(DamagedCheckpoint):
         assemble(parts)
 
 
 def test_blocks_that_overlap_by_as_much_as_they_leave_out_are_noticed():
-    with pytest.raises(Damaged):
+    with pytest.raises(DamagedCheckpoint):
         assemble([block((0, 20), (0, 41)), block((19, 36), (0, 41))])

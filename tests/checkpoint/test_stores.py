@@ -10,12 +10,12 @@ from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 from atoll.checkpoint import capture
-from atoll.checkpoint.base import Damaged, Snapshot
-from atoll.checkpoint.capture import Capture
+from atoll.checkpoint.base import DamagedCheckpoint, Snapshot
+from atoll.checkpoint.capture import AsyncCapture
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
 from atoll.checkpoint.remote import RemoteStore
-from atoll.checkpoint.saver import Saver, interval_s
+from atoll.checkpoint.saver import AsyncSaver, interval_s
 from atoll.checkpoint.slices import part_of
 from atoll.core.errors import UserError
 
@@ -28,7 +28,7 @@ def snapshot(step):
 
 
 def save(store, saved):
-    return store.write(saved.step, Capture(saved))
+    return store.write(saved.step, AsyncCapture(saved))
 
 
 @pytest.mark.parametrize("chunk_bytes", [1000, 4096, 8 << 20])
@@ -44,7 +44,7 @@ def test_the_newest_steps_are_kept_and_deleted_only_after_the_new_one_is_whole(t
     for step in (9, 10, 11):
         for path in tmp_path.rglob("*"):
             os.utime(path, (1, 1))
-        store.write(step, (present.append(store.steps()) or piece for piece in Capture(snapshot(step))))
+        store.write(step, (present.append(store.steps()) or piece for piece in AsyncCapture(snapshot(step))))
     assert present[-1] == [9, 10] and store.steps() == [10, 11]
     found = store.latest()
     assert (found.step, found.facts) == (11, {"note": 11})
@@ -64,7 +64,7 @@ def test_a_newer_format_is_refused_rather_than_skipped(tmp_path):
 def test_any_damage_is_noticed_or_harmless(tmp_path_factory, name, data):
     folder, saved = tmp_path_factory.mktemp("store"), part_of(snapshot(1), 0, 2)
     files = {}
-    for file, piece in Capture(saved):
+    for file, piece in AsyncCapture(saved):
         files[file] = files.get(file, b"") + piece
     at = data.draw(st.integers(0, len(files[name]) - 1))
     rest = data.draw(st.sampled_from([b"", files[name][at + 1 :]]))
@@ -74,7 +74,7 @@ def test_any_damage_is_noticed_or_harmless(tmp_path_factory, name, data):
     try:
         found = read(folder)
     except UserError as error:
-        assert isinstance(error, Damaged) or "Upgrade" in str(error)
+        assert isinstance(error, DamagedCheckpoint) or "Upgrade" in str(error)
     else:
         assert (found.step, found.facts, found.slices) == (1, saved.facts, saved.slices)
         torch.testing.assert_close(found.tensors, saved.tensors, rtol=0, atol=0)
@@ -85,7 +85,7 @@ def test_training_waits_for_the_copy_and_not_for_the_store(tmp_path, monkeypatch
     store, release, saved = FolderStore(tmp_path, 1, pytest.fail), threading.Event(), snapshot(1)
     write = store.write
     store.write = lambda *arguments: release.wait(20) and write(*arguments)
-    saver = Saver(store, lambda *_: None, lambda: None)
+    saver = AsyncSaver(store, lambda *_: None, lambda: None)
     saver.save(saved, unhurried_s=1000, max_bytes=10**6, start=0.0)
     assert len(saver._capture._filled) <= 4
     saver.fence()

@@ -6,13 +6,13 @@ from hypothesis import strategies as st
 from atoll.codecs import bits, dense
 from atoll.codecs.dense import BLOCK, DENSE, E3M0
 from atoll.codecs.lowrank import LowRank
-from atoll.codecs.sparse import Mask, TopK
-from atoll.core.layout import Layout
+from atoll.codecs.sparse import RandomMask, TopK
+from atoll.core.flat_index import FlatIndex
 
 CPU = torch.device("cpu")
 WIDTHS = st.sampled_from([1, 2, 4, 8])
 LAYOUTS = st.lists(st.lists(st.integers(1, 24), max_size=3).map(tuple), min_size=1, max_size=5).map(
-    lambda shapes: Layout({str(index): shape for index, shape in enumerate(shapes)})
+    lambda shapes: FlatIndex({str(index): shape for index, shape in enumerate(shapes)})
 )
 
 
@@ -72,7 +72,7 @@ def test_dense_sizes_and_errors_over_several_chunks(name, width, error, monkeypa
 
 
 def test_low_rank_recovers_a_matrix_of_that_rank():
-    layout = Layout({"tall": (96, 64), "experts": (2, 64, 80), "bias": (50,)})
+    layout = FlatIndex({"tall": (96, 64), "experts": (2, 64, 80), "bias": (50,)})
     values = torch.empty(layout.size)
     for seed, view in enumerate(layout.views(values).values()):
         low = view.ndim > 1
@@ -84,7 +84,7 @@ def test_low_rank_recovers_a_matrix_of_that_rank():
 
 def test_the_warm_start_approaches_the_best_approximation():
     matrix = normal(64, 48) * torch.logspace(0, -3, 48)
-    codec = LowRank(Layout({"m": (64, 48)}), 3, 8, CPU)
+    codec = LowRank(FlatIndex({"m": (64, 48)}), 3, 8, CPU)
     errors = [(round_trip(codec, matrix.flatten()) - matrix.flatten()).norm() for _ in range(12)]
     assert errors[-1] < 1.01 * torch.linalg.svdvals(matrix)[3:].norm() < errors[0]
 
@@ -109,7 +109,7 @@ def test_signs_carry_the_mean_magnitude_of_their_block():
 
 
 def test_top_k_keeps_the_largest_of_each_tile_in_fourteen_bits():
-    layout = Layout({"tiled": (128, 192)})
+    layout = FlatIndex({"tiled": (128, 192)})
     values, codec = normal(layout.size), TopK(layout, 1 / 64, 2)
     assert codec.num_bytes == 6 * 64 * 14 // 8 + 4 * 2
     decoded = round_trip(codec, values).view(128, 192)
@@ -122,17 +122,17 @@ def test_top_k_keeps_the_largest_of_each_tile_in_fourteen_bits():
         assert level == pytest.approx(values[decoded.flatten() == level].mean(), rel=2**-8)
 
 
-@given(LAYOUTS | st.just(Layout({"runs": (5000,), "stack": (2, 64, 128)})), st.floats(0.01, 1), WIDTHS | st.just(16))
+@given(LAYOUTS | st.just(FlatIndex({"runs": (5000,), "stack": (2, 64, 128)})), st.floats(0.01, 1), WIDTHS | st.just(16))
 def test_sparse_codecs_shrink_the_error_and_lose_only_rounding_when_dense(layout, density, width):
     values = normal(layout.size)
-    for codec in (TopK(layout, density, width), Mask(layout.size, density)):
+    for codec in (TopK(layout, density, width), RandomMask(layout.size, density)):
         assert (round_trip(codec, values) - values).norm() < values.norm()
         assert not round_trip(codec, torch.zeros(layout.size)).any()
-    for codec in (TopK(layout, 1.0, 16), Mask(layout.size, 1.0)):
+    for codec in (TopK(layout, 1.0, 16), RandomMask(layout.size, 1.0)):
         assert torch.equal(round_trip(codec, values), values.bfloat16().float())
 
 
 def test_the_mask_keeps_the_largest_of_the_whole_and_counts_its_places():
-    values, codec = normal(800) * torch.logspace(0, -2, 800), Mask(800, 0.25)
+    values, codec = normal(800) * torch.logspace(0, -2, 800), RandomMask(800, 0.25)
     assert codec.num_bytes == 2 * 200 + 100
     assert torch.equal(round_trip(codec, values) != 0, values.abs() >= values.abs().topk(200).values[-1])

@@ -140,8 +140,8 @@ def test_passive_waiting_stops_the_spinning_and_leaves_no_threads_behind(two_thr
 @pytest.mark.parametrize("quantize", [None, "int8"])
 def test_served_logits_have_the_same_bits_on_any_share_of_the_threads(quantize, two_threads, monkeypatch, tmp_path):
     import atoll
-    from atoll.serving.model.runner import PagedRunner
-    from atoll.serving.native import library
+    from atoll.kernels.cpu import library
+    from atoll.serving.runner.base import PagedRunner
 
     prompts = tmp_path / "prompts.jsonl"
     prompts.write_text('{"prompt": "%s"}\n' % ("abc " * 30))

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, remembered_sha256, sha256, write_text
-from atoll.core.owned import RECORD, publish
+from atoll.core.owned_files import RECORD, publish
 
 WRITER = """
 import sys

@@ -9,7 +9,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
 from atoll.checkpoint.base import Snapshot
-from atoll.checkpoint.capture import Capture
+from atoll.checkpoint.capture import AsyncCapture
 from atoll.checkpoint.remote import RemoteStore
 from atoll.checkpoint.slices import part_of
 from atoll.core import mapped
@@ -52,7 +52,7 @@ def test_scratch_takes_disk_only_when_reserved_and_goes_with_its_last_view(tmp_p
 
 
 def test_a_shelf_keeps_many_tensors_in_few_files(tmp_path):
-    shelf, before = mapped.Shelf(tmp_path), psutil.Process().num_fds()
+    shelf, before = mapped.MmapAllocator(tmp_path), psutil.Process().num_fds()
     values = [torch.full((size, 3), size, dtype=(torch.int16, torch.float64)[size % 2]) for size in range(500)]
     kept = [shelf.put(tensor) for tensor in values]
     torch.testing.assert_close(kept, values, rtol=0, atol=0)
@@ -72,13 +72,13 @@ def test_files_open_as_the_library_reads_them(tmp_path):
 @needs_proc
 def test_a_checkpoint_in_parts_is_written_and_joined_without_holding_it(tmp_path):
     values = torch.randn(40, MB)
-    whole = Snapshot(1, {}, {"weights": {"w": mapped.Shelf(tmp_path).put(values)}})
+    whole = Snapshot(1, {}, {"weights": {"w": mapped.MmapAllocator(tmp_path).put(values)}})
     store, found = RemoteStore(str(tmp_path / "store"), 1, tmp_path, print), []
 
     def there_and_back():
         for index in range(2):
             store.part = "a", index, 2
-            store.write(1, Capture(part_of(whole, index, 2)))
+            store.write(1, AsyncCapture(part_of(whole, index, 2)))
         found.append(store.latest())
 
     assert growth(there_and_back) < values.nbytes / 2

@@ -12,8 +12,8 @@ import atoll
 from atoll.core import containers
 from atoll.core.errors import UserError
 from atoll.core.oom import OomKills
-from atoll.serving.cluster import children
-from atoll.training import launch
+from atoll.serving.workers import children
+from atoll.training.launch import islands as launch
 
 _PRELUDE = """
 import json, os, signal, sys
@@ -146,7 +146,7 @@ def test_a_serving_worker_is_restarted_aloud_and_not_again_if_it_cannot_load(pro
     body = "if not os.path.getsize(KILLS):\n    tell(ready=True)\ndie_for_memory()"
     monkeypatch.setattr(children, "PROGRAM", program(body))
     failures = queue.Queue()
-    workers = children.Children(failures.put)
+    workers = children.LocalWorkers(failures.put)
     workers.start(1, {})
     failure = failures.get(timeout=60)
     workers.close()

@@ -7,7 +7,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 from transformers import PreTrainedTokenizerFast
 
 from atoll.data.describe import spans_of
-from atoll.data.prepare import Reading, prepare
+from atoll.data.prepare import ReadOptions, prepare
 from atoll.models.presets import byte_tokenizer
 
 CHATML = (
@@ -103,7 +103,7 @@ def load(path, content, tokenizer=BYTES, seq_len=2048, **reading):
     """Save text, bytes or a list of records, and prepare the file."""
     content = jsonl(content) if isinstance(content, list) else content
     path.write_bytes(content.encode() if isinstance(content, str) else content)
-    return prepare(str(path), tokenizer, Reading(seq_len, **reading))
+    return prepare(str(path), tokenizer, ReadOptions(seq_len, **reading))
 
 
 def scored_texts(row, tokenizer=BYTES):

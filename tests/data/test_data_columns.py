@@ -7,7 +7,7 @@ import pytest
 from data.look_alikes import answers_of, assistant, load, user
 
 from atoll.core.errors import UserError
-from atoll.core.records import Notes
+from atoll.core.records import ReadNotes
 from atoll.data.schemas import Columns
 
 PAIR = {"prompt": "q", "completion": "a"}
@@ -20,7 +20,7 @@ def system(content):
 
 
 def turns(record, **columns):
-    return Columns(columns).read(record, Notes())[1].messages
+    return Columns(columns).read(record, ReadNotes())[1].messages
 
 
 READ_AS = {
@@ -70,7 +70,7 @@ def test_columns_become_turns(name):
 
 
 def test_a_row_gives_its_template_variables():
-    chat = Columns({}).read(PAIR | {"chat_template_kwargs": '{"enable_thinking": false}'}, Notes())[1]
+    chat = Columns({}).read(PAIR | {"chat_template_kwargs": '{"enable_thinking": false}'}, ReadNotes())[1]
     assert chat.template_kwargs == {"enable_thinking": False}
 
 

@@ -20,7 +20,7 @@ from data.look_alikes import BYTES, answers_of, assistant, jsonl, load, user
 
 from atoll.core.errors import UserError
 from atoll.core.values import parse_json_float
-from atoll.data.prepare import Reading, prepare
+from atoll.data.prepare import ReadOptions, prepare
 from atoll.data.readers.hub import HubSet, read_hub
 from atoll.data.rules_v1 import fingerprint_v1
 
@@ -49,7 +49,7 @@ COMPRESSORS = {
 
 
 def read(path, **reading):
-    return prepare(str(path), BYTES, Reading(2048, **reading))
+    return prepare(str(path), BYTES, ReadOptions(2048, **reading))
 
 
 def flat(records):
@@ -183,7 +183,7 @@ def test_a_sheet_that_is_named_as_a_test_split_is_not_trained_on(tmp_path):
     sheets = {name: [["prompt", "completion"], ["a", name]] for name in ("Train", "Test")}
     path = workbook(tmp_path / "a.xlsx", **sheets)
     assert answers_of(read(path)) == ["Train"]
-    assert answers_of(prepare(str(path), BYTES, Reading(2048), "eval")) == ["Test"]
+    assert answers_of(prepare(str(path), BYTES, ReadOptions(2048), "eval")) == ["Test"]
     assert answers_of(read(workbook(path, about=[["Made in Rome"]], Test=sheets["Test"]))) == ["Test"]
 
 
@@ -191,7 +191,7 @@ def test_the_data_of_a_run_of_the_first_release_is_still_recognised(tmp_path):
     """That release skipped workbooks, read no label, and trained on the quotes of a JSON column."""
 
     def as_first_read(source, **columns):
-        return fingerprint_v1([str(source)], BYTES, Reading(2048, columns), uses_default_template=False)
+        return fingerprint_v1([str(source)], BYTES, ReadOptions(2048, columns), uses_default_template=False)
 
     expected = load(tmp_path / "a.jsonl", [{"prompt": "a", "completion": '"b"'}]).fingerprint
     (tmp_path / "set").mkdir()

@@ -14,7 +14,7 @@ from atoll.core.errors import UserError
 from atoll.data import encoder, sources, writer
 from atoll.data.corpus import Corpus
 from atoll.data.describe import describe
-from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare
+from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, ReadOptions, prepare
 from atoll.data.readers.builtin import builtin_text
 from atoll.data.readers.decoder import Decoder
 
@@ -132,7 +132,7 @@ def test_preparers_at_the_same_time_share_one_entry(tmp_path, monkeypatch):
     monkeypatch.setenv("ATOLL_CACHE", str(tmp_path / "cache"))
     (tmp_path / "a.jsonl").write_text(jsonl([LONG_ANSWER] * 200))
     with ThreadPoolExecutor(3) as pool:
-        corpora = list(pool.map(lambda _: prepare(str(tmp_path / "a.jsonl"), BYTES, Reading(64)), range(3)))
+        corpora = list(pool.map(lambda _: prepare(str(tmp_path / "a.jsonl"), BYTES, ReadOptions(64)), range(3)))
     assert [len(corpus) for corpus in corpora] == [200] * 3
     assert [path for path in (tmp_path / "cache" / "tokens").iterdir() if path.is_dir()] == [corpora[0].folder]
 
@@ -150,7 +150,7 @@ def test_memory_does_not_grow_with_the_file(tmp_path, monkeypatch, name):
             f"{word} " * 16 * copies if "txt" in name else json.dumps([{"text": word * 16}] * copies)
         )
         tracemalloc.start()
-        prepare(str(tmp_path / name), tokenizer, Reading(64))
+        prepare(str(tmp_path / name), tokenizer, ReadOptions(64))
         peaks.append(tracemalloc.get_traced_memory()[1])
         tracemalloc.stop()
     assert peaks[1] < 1.5 * peaks[0]
@@ -160,7 +160,10 @@ def test_the_built_in_parts_share_no_paragraph():
     train, held_out = builtin_text(BUILTIN), builtin_text(BUILTIN_EVAL)
     assert not set(train.split("\n\n")) & set(held_out.split("\n\n"))
     assert 0.03 < len(held_out) / len(train) < 0.08
-    assert BYTES.decode(np.concatenate([row.ids for row in prepare(BUILTIN_EVAL, BYTES, Reading(1 << 20))])) == held_out
+    assert (
+        BYTES.decode(np.concatenate([row.ids for row in prepare(BUILTIN_EVAL, BYTES, ReadOptions(1 << 20))]))
+        == held_out
+    )
 
 
 def test_a_hub_data_set_is_streamed_and_cached_by_commit(tmp_path, monkeypatch):
@@ -180,16 +183,16 @@ def test_a_hub_data_set_is_streamed_and_cached_by_commit(tmp_path, monkeypatch):
     monkeypatch.setattr(Decoder, "records", lambda self, request: request.decode())
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
     for source in ("me/set", "me/set", "me/set:main:test"):
-        assert answers_of(prepare(source, BYTES, Reading(64))) == ["b"]
+        assert answers_of(prepare(source, BYTES, ReadOptions(64))) == ["b"]
     commit.sha = "2"
-    prepare("me/set", BYTES, Reading(64))
+    prepare("me/set", BYTES, ReadOptions(64))
     assert [call[1:] for call in asked] == [
         (None, "train", "1", True),
         ("main", "test", "1", True),
         (None, "train", "2", True),
     ]
     with pytest.raises(UserError, match=r"Available splits.*me/set:CONFIG:SPLIT"):
-        prepare("me/set::nope", BYTES, Reading(64))
+        prepare("me/set::nope", BYTES, ReadOptions(64))
 
 
 @pytest.mark.parametrize(
@@ -203,7 +206,7 @@ def test_a_mistyped_path_is_named(tmp_path, monkeypatch, source, asks_hub):
     monkeypatch.setattr(huggingface_hub, "dataset_info", dataset_info)
     (tmp_path / "data").mkdir()
     with pytest.raises(UserError, match=f"no file or folder '{source}'") as caught:
-        prepare(source, BYTES, Reading(64))
+        prepare(source, BYTES, ReadOptions(64))
     assert ("no route" in str(caught.value)) == asks_hub
 
 

@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atoll.core.errors import UserError
-from atoll.core.records import Notes
-from atoll.data.prepare import Reading, prepare
+from atoll.core.records import ReadNotes
+from atoll.data.prepare import ReadOptions, prepare
 from atoll.data.readers import json_stream, table
 from atoll.data.schemas import Columns
 
@@ -170,11 +170,11 @@ def test_folders_and_globs_read_their_data_files_in_order(tmp_path):
         (folder / name).write_text("not data")
     clean = load(tmp_path / "clean.jsonl", RECORDS).fingerprint
     for source in (folder, tmp_path / "set*" / "**" / "*"):
-        corpus = prepare(str(source), BYTES, Reading(2048))
+        corpus = prepare(str(source), BYTES, ReadOptions(2048))
         assert corpus.fingerprint == clean
         assert "Files read: 2." in corpus.stats.notes
     with pytest.raises(UserError, match="has no data files"):
-        prepare(str(folder / "*.tsv"), BYTES, Reading(2048))
+        prepare(str(folder / "*.tsv"), BYTES, ReadOptions(2048))
 
 
 @pytest.fixture(scope="module")
@@ -210,7 +210,7 @@ CELLS = st.text('ab ,;\t|"\né', max_size=8)
 @given(rows=st.lists(st.tuples(CELLS, CELLS.filter(str.strip)), max_size=5), separator=st.sampled_from(",;\t|"))
 def test_tables_read_back_with_any_separator(scratch, rows, separator):
     scratch.write_bytes(windows(as_table(rows, separator)).encode())
-    found = table.read_table(scratch, ",", Columns({}).is_header, Notes())
+    found = table.read_table(scratch, ",", Columns({}).is_header, ReadNotes())
     assert [tuple(record.fields.values()) for record in found] == rows
 
 

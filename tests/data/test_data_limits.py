@@ -19,7 +19,7 @@ from hypothesis import strategies as st
 
 from atoll.core import values
 from atoll.core.errors import UserError
-from atoll.core.records import BadRecord, Notes
+from atoll.core.records import BadRecord, ReadNotes
 from atoll.data.readers import decoder
 from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.hub import HubSet, read_hub
@@ -64,7 +64,7 @@ def refusal(reader, path):
 
 
 def fields_of(path):
-    return [record.fields for record in find_parts(str(path), lambda names: "text" in names, Notes())[0].records()]
+    return [record.fields for record in find_parts(str(path), lambda names: "text" in names, ReadNotes())[0].records()]
 
 
 TEXT_FILES = {
@@ -90,7 +90,7 @@ def test_a_gigabyte_of_text_is_refused_before_it_is_expanded(tmp_path, name):
 
 
 def test_a_gigabyte_line_of_prompts_is_refused(tmp_path):
-    records = read_records(str(write_gzip(tmp_path / "a.txt.gz", "Hi\n\n" + "b" * MB + "\n", "a")), Notes())
+    records = read_records(str(write_gzip(tmp_path / "a.txt.gz", "Hi\n\n" + "b" * MB + "\n", "a")), ReadNotes())
     assert next(records) == (f"{tmp_path}/a.txt.gz, line 1", {"prompt": "Hi"})
     assert next(records) == (f"{tmp_path}/a.txt.gz, line 3", {"prompt": "b" * MB})
     with pytest.raises(UserError, match="line 4: a record is longer than 32,000,000"):

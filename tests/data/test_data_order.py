@@ -4,7 +4,7 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.data.order import Order, micro_batches, share
+from atoll.data.order import SampleOrder, micro_batches, share
 
 COSTS = st.lists(st.integers(1, 200), max_size=30)
 
@@ -15,25 +15,25 @@ def joined(parts):
 
 @given(num_rows=st.integers(1, 70), batch=st.integers(1, 90), seed=st.integers(0, 2**32))
 def test_each_epoch_uses_every_row_once_whatever_the_batch(num_rows, batch, seed):
-    order = Order(num_rows, batch, seed, limit_rows=3 * num_rows)
+    order = SampleOrder(num_rows, batch, seed, limit_rows=3 * num_rows)
     num_steps = -(-3 * num_rows // batch)
     steps = [order.rows(step) for step in range(1, num_steps + 1)]
     stream = joined(steps)
 
     assert all(len(rows) == batch for rows in steps[:-1]) and order.rows(num_steps + 1) == []
-    assert stream == Order(num_rows, 3 * num_rows, seed).rows(1)
+    assert stream == SampleOrder(num_rows, 3 * num_rows, seed).rows(1)
     for epoch in range(3):
         assert sorted(stream[epoch * num_rows : (epoch + 1) * num_rows]) == list(range(num_rows))
 
 
 def test_epochs_and_seeds_shuffle_differently_and_fairly():
-    assert len({tuple(Order(50, 50, seed).rows(step)) for seed in (0, 1) for step in (1, 2)}) == 4
-    firsts = Counter(Order(5, 5, 0).rows(epoch)[0] for epoch in range(1, 1001))
+    assert len({tuple(SampleOrder(50, 50, seed).rows(step)) for seed in (0, 1) for step in (1, 2)}) == 4
+    firsts = Counter(SampleOrder(5, 5, 0).rows(epoch)[0] for epoch in range(1, 1001))
     assert all(150 < firsts[row] < 250 for row in range(5))
 
 
 def test_a_late_step_of_a_huge_corpus_needs_no_table():
-    rows = Order(10**12, 4, 0).rows(10**10)
+    rows = SampleOrder(10**12, 4, 0).rows(10**10)
     assert len(set(rows)) == 4 and max(rows) < 10**12
 
 

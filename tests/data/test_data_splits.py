@@ -8,7 +8,7 @@ import pytest
 from data.look_alikes import BYTES, answers_of, jsonl
 
 from atoll.core.errors import UserError
-from atoll.data.prepare import Reading, prepare, seq_len_for_whole_chats
+from atoll.data.prepare import ReadOptions, prepare, seq_len_for_whole_chats
 from atoll.data.readers.decoder import Decoder
 
 
@@ -19,7 +19,7 @@ def write(path, answers):
 
 
 def answers(sources, purpose="train"):
-    return answers_of(prepare(sources, BYTES, Reading(256), purpose))
+    return answers_of(prepare(sources, BYTES, ReadOptions(256), purpose))
 
 
 @pytest.mark.parametrize(
@@ -42,7 +42,7 @@ def test_a_folder_trains_on_its_training_files_and_evaluates_on_the_others(tmp_p
 def test_only_whole_words_name_a_split_and_a_named_file_is_always_read(tmp_path):
     for name in ("contest.jsonl", "latest.jsonl", "test.jsonl"):
         write(tmp_path / name, [name])
-    corpus = prepare(str(tmp_path), BYTES, Reading(256))
+    corpus = prepare(str(tmp_path), BYTES, ReadOptions(256))
     assert answers_of(corpus) == ["contest.jsonl", "latest.jsonl"]
     assert "Files skipped since their names say validation or test: 1." in corpus.stats.notes
     assert answers(str(tmp_path / "test.jsonl")) == answers(f"{tmp_path}/t*") == ["test.jsonl"]
@@ -51,7 +51,7 @@ def test_only_whole_words_name_a_split_and_a_named_file_is_always_read(tmp_path)
 def test_documents_about_testing_are_no_split(tmp_path):
     for name in ("guide.md", "unit-testing.md", "test.md"):
         (tmp_path / name).write_text(name)
-    corpus = prepare(str(tmp_path), BYTES, Reading(256))
+    corpus = prepare(str(tmp_path), BYTES, ReadOptions(256))
     assert [BYTES.decode(row.ids) for row in (corpus[0], corpus[-1])] == ["guide.md", "unit-testing.md"]
     assert len(corpus) == 2
 
@@ -62,7 +62,7 @@ def test_several_sources_are_read_in_order(tmp_path):
 
 def test_a_test_file_in_a_list_that_the_shell_expanded_is_pointed_out(tmp_path):
     files = [write(tmp_path / name, [name]) for name in ("test.jsonl", "train.jsonl")]
-    notes = prepare(files, BYTES, Reading(256)).stats.notes
+    notes = prepare(files, BYTES, ReadOptions(256)).stats.notes
     assert any("trained on though their names say validation or test" in note for note in notes)
 
 
@@ -100,6 +100,6 @@ def test_a_bad_slice_is_refused(tmp_path):
 @pytest.mark.parametrize(("length", "limit", "expected"), [(9, 999, 64), (200, 999, 256), (600, 700, 700)])
 def test_seq_len_doubles_until_every_conversation_fits(tmp_path, length, limit, expected):
     path = write(tmp_path / "a.jsonl", ["a" * length, "b"])
-    assert seq_len_for_whole_chats(path, BYTES, Reading(64), "train", limit) == expected
-    prepare(path, BYTES, Reading(64))  # A cut corpus in the cache does not pass for a whole one.
-    assert seq_len_for_whole_chats(path, BYTES, Reading(64), "train", limit) == expected
+    assert seq_len_for_whole_chats(path, BYTES, ReadOptions(64), "train", limit) == expected
+    prepare(path, BYTES, ReadOptions(64))  # A cut corpus in the cache does not pass for a whole one.
+    assert seq_len_for_whole_chats(path, BYTES, ReadOptions(64), "train", limit) == expected

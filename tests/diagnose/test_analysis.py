@@ -7,11 +7,11 @@ from msgspec.structs import replace
 from simulated import BYTE_S, BYTES, EPOCH, TOKEN_S, Simulation, named
 
 from atoll.diagnose.analysis import Analysis
-from atoll.diagnose.classes import classify
-from atoll.diagnose.entries import Incident, Sounding
-from atoll.diagnose.gatherer import Gatherer
-from atoll.diagnose.spells import Round
-from atoll.diagnose.worth import Worth
+from atoll.diagnose.entries import BandwidthSample, Incident
+from atoll.diagnose.eviction import EvictionRule
+from atoll.diagnose.failure_classes import classify
+from atoll.diagnose.gatherer import StepGatherer
+from atoll.diagnose.slow_episodes import StepObservation
 
 seeded = settings(derandomize=True, max_examples=30, deadline=None)
 
@@ -111,7 +111,9 @@ def test_the_delay_matrix_tells_a_link_from_a_sender_and_a_receiver(links, islan
 def test_soundings_tell_what_a_ring_cannot(slow, island):
     analysis = Simulation(4, links={(2, 1): 20}).analysis()
     for pair in ((i, j) for i in range(4) for j in range(4) if i != j and {i, j} & {1, 2}):
-        analysis.hear(Sounding(f"i{pair[0]}", f"i{pair[1]}", EPOCH, 60, BYTES, BYTES * BYTE_S * slow.get(pair, 1)))
+        analysis.hear(
+            BandwidthSample(f"i{pair[0]}", f"i{pair[1]}", EPOCH, 60, BYTES, BYTES * BYTE_S * slow.get(pair, 1))
+        )
     assert [(finding.island, finding.peer) for finding in analysis.findings()] == [(island, None)]
 
 
@@ -198,7 +200,7 @@ def test_bad_numbers_name_an_island_only_if_it_stands_out(spoiled, wanted):
 @seeded
 @given(st.randoms(use_true_random=False))
 def test_accounts_in_any_order_make_whole_steps_and_a_missing_one_holds_up_none_for_long(draw):
-    rounds, gatherer = list(Simulation(3, steps=6).rounds()), Gatherer()
+    rounds, gatherer = list(Simulation(3, steps=6).rounds()), StepGatherer()
     queues, taken = [[steps[i] for steps in rounds[: 6 - (i == 2)]] for i in range(3)], []
     while queues := [queue for queue in queues if queue]:
         gatherer.add(draw.choice(queues).pop(0), 0.0)
@@ -213,9 +215,9 @@ def test_accounts_in_any_order_make_whole_steps_and_a_missing_one_holds_up_none_
     ("moves_rows", "steps_left", "leaves"), [(False, 1000, True), (True, 1000, False), (False, 3, False)]
 )
 def test_an_island_steps_aside_only_if_the_run_would_end_sooner(moves_rows, steps_left, leaves):
-    worth = Worth("i1")
+    worth = EvictionRule("i1")
     for steps in Simulation(4, compute={1: 4}, during=range(99), moves_rows=moves_rows).rounds():
-        worth.observe(Round(steps), BYTES * BYTE_S)
+        worth.observe(StepObservation(steps), BYTES * BYTE_S)
     verdict = worth.verdict(steps_left)
     assert bool(verdict) == leaves
     if verdict:
@@ -237,7 +239,7 @@ def test_a_sounding_that_came_before_the_slow_step_confirms_it():
     analysis = Analysis()
     for steps in Simulation(3, steps=20, links={(2, 1): 30}).rounds():
         if steps[0].step == 20:
-            analysis.hear(Sounding("i2", "i1", EPOCH, 19, BYTES, BYTES * BYTE_S * 30))
+            analysis.hear(BandwidthSample("i2", "i1", EPOCH, 19, BYTES, BYTES * BYTE_S * 30))
         analysis.observe(steps)
     assert named(analysis.findings()) == {("slow_link", "i2")}
 
@@ -250,7 +252,7 @@ def test_a_sounding_settles_what_the_first_measurement_suggested_although_later_
         analysis.observe(steps)
     assert not analysis.findings()
     assert analysis.links.worth_sounding("i0", ["i1", "i2"], is_aside=False) == (["i2", "i1"], True)
-    analysis.hear(Sounding("i2", "i0", EPOCH, 12, BYTES, BYTES * BYTE_S * 30))
+    analysis.hear(BandwidthSample("i2", "i0", EPOCH, 12, BYTES, BYTES * BYTE_S * 30))
     analysis.end()
     assert named(analysis.findings()) == {("slow_link", "i2")}
 

@@ -5,32 +5,34 @@ from itertools import combinations, permutations
 import pytest
 from msgspec.structs import replace
 
+from atoll.config.train import TrainConfig
 from atoll.core.device import use_threads
-from atoll.diagnose.probe import results
-from atoll.diagnose.probe.advice import advise
-from atoll.diagnose.probe.findings import diagnose
-from atoll.diagnose.probe.results import Compute, Disk, Hardware, Island, Link
-from atoll.diagnose.probe.words import in_words
-from atoll.training.config import TrainConfig
-from atoll.training.probing.workload import Workload
+from atoll.diagnose import probe_results
+from atoll.diagnose.probe_results import ComputeSpeed, DiskSpeed, Hardware, ProbedIsland, ProbedLink
+from atoll.probe.advice import advise
+from atoll.probe.findings import diagnose
+from atoll.probe.text import in_words
+from atoll.probe.workload import ProbeWorkload
 
-CPU = Compute("cpu", 0, 8, 8, 1e11, None, 5e10, None)
+CPU = ComputeSpeed("cpu", 0, 8, 8, 1e11, None, 5e10, None)
 
 
 def island(name, memory=10**11, disk=10**12, **compute):
     host = f"10.0.0.{ord(name[0])}"
-    return Island(
-        name, name[0], Hardware(replace(CPU, **compute), memory, Disk("/", disk, 1e8, None)), f"{host}:7", host
+    return ProbedIsland(
+        name, name[0], Hardware(replace(CPU, **compute), memory, DiskSpeed("/", disk, 1e8, None)), f"{host}:7", host
     )
 
 
 def probed(islands, rate=lambda source: 1e8, closed=(), failed=()):
     names = [each.name for each in islands]
     links = [
-        Link(a, b, b not in closed, "timed out" if b in closed else None, rate(a), 0.001)
+        ProbedLink(a, b, b not in closed, "timed out" if b in closed else None, rate(a), 0.001)
         for a, b in permutations(names, 2)
     ]
-    tests = [results.Test(pair, None if pair in failed else 1.0, "timed out") for pair in combinations(names, 2)]
+    tests = [
+        probe_results.PairTest(pair, None if pair in failed else 1.0, "timed out") for pair in combinations(names, 2)
+    ]
     return diagnose(islands, links, tests, {})
 
 
@@ -106,7 +108,7 @@ def test_a_peers_text_cannot_pose_as_a_line_of_the_report():
 @pytest.fixture(scope="module")
 def workload():
     use_threads(1)
-    return Workload(TrainConfig(model="medium", seq_len=64))
+    return ProbeWorkload(TrainConfig(model="medium", seq_len=64))
 
 
 def test_adapters_are_recommended_where_only_they_fit(workload):

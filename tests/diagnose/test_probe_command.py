@@ -12,13 +12,13 @@ from processes import Process, as_flags, column, free_address, lines, on_host, u
 
 from atoll.cli import run
 from atoll.cli.common import parse
-from atoll.core.options import flag
-from atoll.diagnose.probe import protocol
-from atoll.net.messages import Chunk
+from atoll.config.options import flag
+from atoll.config.probe import ProbeConfig
+from atoll.config.train import TrainConfig
+from atoll.net.messages import FileChunk
 from atoll.net.transport.channel import PeerLeft
 from atoll.net.transport.handshake import dial
-from atoll.training.config import TrainConfig
-from atoll.training.probing.config import ProbeConfig
+from atoll.probe import protocol
 
 ROOT = Path(__file__).parents[2]
 PORT = 7600
@@ -134,7 +134,7 @@ def test_callers_that_do_not_belong_leave_the_probe_undisturbed(start, tmp_path)
     for join, reason in (join_as("\x1b[2J", "h:1"), "printable"), (join_as("c", "nowhere"), "not an address"):
         with pytest.raises(PeerLeft, match=reason):
             protocol.ask(dial(address, TOKEN, protocol.PROBING), join, 10)
-    (connection := dial(address, TOKEN, protocol.PROBING)).send(Chunk(b"\xc1", False))
+    (connection := dial(address, TOKEN, protocol.PROBING)).send(FileChunk(b"\xc1", False))
     with pytest.raises(ConnectionError):
         connection.receive(10)
     assert (

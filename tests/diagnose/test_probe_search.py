@@ -6,8 +6,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.diagnose.probe import results
-from atoll.diagnose.probe.search import judge, search
+from atoll.diagnose import probe_results
+from atoll.probe.search import judge, search
 
 
 def find(count, bad=(), seconds=None, broken=(), linked=lambda a, b: True):
@@ -16,7 +16,7 @@ def find(count, bad=(), seconds=None, broken=(), linked=lambda a, b: True):
 
     def outcome(pair):
         fails = {*pair} & {*bad} or {*pair} in broken
-        return results.Test(pair, None if fails else max((seconds or {}).get(name, 1.0) for name in pair))
+        return probe_results.PairTest(pair, None if fails else max((seconds or {}).get(name, 1.0) for name in pair))
 
     def run(pairs):
         assert len({name for pair in pairs for name in pair}) == 2 * len(pairs)

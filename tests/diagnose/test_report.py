@@ -21,12 +21,12 @@ from processes import as_flags
 from atoll.cli import run as command
 from atoll.core.text import printable
 from atoll.diagnose.doctor import Diagnosis
-from atoll.diagnose.entries import End, Finding, Flow, Header, Incident, Notice, Sounding, Step, encode
-from atoll.diagnose.owner import Owner
+from atoll.diagnose.entries import BandwidthSample, End, Finding, Flow, Header, Incident, Notice, StepEntry, encode
+from atoll.diagnose.owner import RecordingOwner
 from atoll.diagnose.report import page
-from atoll.diagnose.report.account import Account, read_account
-from atoll.diagnose.report.journals import Metrics, read_metrics
+from atoll.diagnose.report.logs import MetricsLine, read_metrics
 from atoll.diagnose.report.markup import tag
+from atoll.diagnose.report.run_summary import RunSummary, read_account
 from atoll.training.learner import Backprop
 
 HOSTILE = ("<script>document.title='x'</script>", '"><img src=x onerror=alert(1)>', "'</title></svg>&amp;<style>")
@@ -57,7 +57,7 @@ class Page(HTMLParser):
 
 
 def step(island, number, **changes):
-    return replace(Step(island, "1", number, 3, 0.0, 1.0, 100, 0.05, 0.7, 0.1, 0.1, 0.7), **changes)
+    return replace(StepEntry(island, "1", number, 3, 0.0, 1.0, 100, 0.05, 0.7, 0.1, 0.1, 0.7), **changes)
 
 
 def write_run(folder, entries, metrics=()):
@@ -77,7 +77,7 @@ def slow_sender(folder, names=("a", "b", "c")):
             flows = [Flow(sender, 10**7, extra_s if sender == b and extra_s else 0.02)]
             parts = {"seconds": 1 + extra_s, "transfer_s": 0.1 + extra_s, "round_trips_s": {sender: 0.002}}
             entries.append(step(receiver, number, flows=flows, time=1e9 * names.index(receiver) + number, **parts))
-    entries += [Sounding(b, c, "1", 24, 10**6, 0.25), Sounding(a, b, "1", 24, 10**6, 0.002)]
+    entries += [BandwidthSample(b, c, "1", 24, 10**6, 0.25), BandwidthSample(a, b, "1", 24, 10**6, 0.002)]
     entries += [Incident("failed", c, "p", "1", 40, c, f"failed: RuntimeError: {a}"), End("stopped")]
     lines = [{"step": n, "loss": 5 - n / 20, "tokens": 300 * n, "islands": 3} for n in range(1, 41)]
     return write_run(folder, entries, [*lines, {"step": 40, "eval_loss": 3.25, "seconds": 0.1}])
@@ -90,7 +90,7 @@ def report(run, *flags):
 
 def rendered(rounds=(), findings=(), others=(), metrics=None):
     diagnosis = Diagnosis("finished", list(findings), [], list(rounds), list(others))
-    return page.render(Account("run", "", diagnosis, metrics or Metrics(), [], [], []))
+    return page.render(RunSummary("run", "", diagnosis, metrics or MetricsLine(), [], [], []))
 
 
 def matrix(html):
@@ -197,7 +197,7 @@ def test_an_old_folder_gives_its_loss_and_stays_untouched(record, tmp_path):
 
 
 def test_a_live_run_without_steps_and_a_dead_one(tmp_path):
-    owner = Owner(run := write_run(tmp_path, []), "only", "p")
+    owner = RecordingOwner(run := write_run(tmp_path, []), "only", "p")
     assert "The run is running, with no step taken" in report(run)["summary"]
     mark = (run / "timings/owner.json").read_bytes()
     owner.close()
@@ -221,7 +221,7 @@ def test_members_show_absence_and_time_set_aside():
 
 
 def test_goodput_leaves_out_evaluation_and_counts_no_stall():
-    evaluated = rendered([[step("a", 1, seconds=5.0)]], metrics=Metrics(evaluating_s={0: 4.0}))
+    evaluated = rendered([[step("a", 1, seconds=5.0)]], metrics=MetricsLine(evaluating_s={0: 4.0}))
     assert "goodput 70%" in Page(evaluated)["summary"]
     assert "goodput 17%" in Page(rendered([[step("a", 1), step("b", 1, seconds=9.0, compute_s=8.7)]]))["summary"]
 
@@ -238,7 +238,9 @@ def test_the_page_is_bounded_and_keeps_what_stands_out():
     steps = [step(name, 100_000, tokens=1 if name == "i777" else 100, flows=flows) for name in names]
     losses = {n: 900.0 if n == 54_321 else 2.0 for n in range(1, 100_001)}
     steps[333].flows = [Flow("i555", 10**6, 1.0)]
-    html = rendered([steps], [Finding("slow_link", "i555", 5, 5, "Slow.", 1.0, "Look.")], metrics=Metrics({"": losses}))
+    html = rendered(
+        [steps], [Finding("slow_link", "i555", 5, 5, "Slow.", 1.0, "Look.")], metrics=MetricsLine({"": losses})
+    )
     shown = Page(html)
     assert len(html) < 100_000 and "1000" in shown.texts["loss"]
     assert all(text in shown["time"] for text in ("i555", "i333", "i777", "Of 1,000 islands, 16 are shown"))

@@ -22,19 +22,19 @@ from atoll.checkpoint import format
 from atoll.checkpoint.best import best_of, read_scores
 from atoll.checkpoint.remote import RemoteStore
 from atoll.codecs.dense import DENSE
+from atoll.config.options import make
+from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.core.options import make
-from atoll.core.progress import Display
+from atoll.core.progress import ProgressDisplay
+from atoll.methods.zeroth_order.replay import logged_steps, restore
 from atoll.models.presets import byte_tokenizer
 from atoll.sync.presets import Kind
-from atoll.training.config import TrainConfig
-from atoll.training.course import Course
-from atoll.training.folder import RunFolder
-from atoll.training.island import Island
+from atoll.training.artifacts.run_directory import RunDirectory
+from atoll.training.elastic.bootstrap import FleetRecord
 from atoll.training.job import prepare_job
-from atoll.training.journal import Journal, read_lines
-from atoll.training.post import Memo
-from atoll.training.zo.replay import logged_steps, restore
+from atoll.training.state import TrainState
+from atoll.training.task import TrainingTask
+from atoll.training.telemetry.logger import RunLogger, read_lines
 
 STORED = Path(__file__).parents[1] / "training" / "stored"
 _CHECKPOINT = "checkpoints/step-00000004"
@@ -57,11 +57,11 @@ def _island():
     (root / "data.jsonl").write_text('{"prompt": "a", "completion": "b"}\n' * 4)
     options = {"model": root / "model", "data": root / "data.jsonl", "steps": 8, "batch": 4, "dtype": "float32"}
     job = prepare_job(make(TrainConfig, options))
-    folder = RunFolder(root / "resumed")
+    folder = RunDirectory(root / "resumed")
     folder.path.mkdir()
-    journal = Journal(Display(quiet=True))
-    journal.open(folder, [])
-    return Island(job, folder, journal, torch.device("cpu"), None, Course())
+    logger = RunLogger(ProgressDisplay(quiet=True))
+    logger.open(folder, [])
+    return TrainState(job, folder, logger, torch.device("cpu"), None, TrainingTask())
 
 
 def _resume_from(snapshot):
@@ -86,23 +86,23 @@ def _read_store(folder):
 
 
 def _read_record(folder):
-    with RunFolder(folder).claim(RunFolder(STORED / folder.name).identity()):
+    with RunDirectory(folder).claim(RunDirectory(STORED / folder.name).identity()):
         pass
 
 
 def _read_config(folder):
-    RunFolder(folder).read_config()
+    RunDirectory(folder).read_config()
 
 
 def _read_memo(folder):
-    Memo.read(RunFolder(folder))
+    FleetRecord.read(RunDirectory(folder))
 
 
 def _read_metrics(folder):
     scores = read_scores(folder / "metrics.jsonl")
     best_of(scores, scores)
     logged_steps(read_lines(folder / "metrics.jsonl"), 0, 8, 1)
-    _island().journal.rewind(8, (folder / "metrics.jsonl").read_bytes())
+    _island().logger.rewind(8, (folder / "metrics.jsonl").read_bytes())
 
 
 def _renew_checksums(folder):

@@ -22,7 +22,7 @@ import pyarrow.parquet as pq
 from atoll.chat import rewrite
 from atoll.chat.messages import Chat
 from atoll.core.errors import UserError
-from atoll.core.records import Notes
+from atoll.core.records import ReadNotes
 from atoll.data.readers.arrow import read_arrow, saved_shards
 from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.excel import read_excel
@@ -210,7 +210,7 @@ def read(data):
         except UserError:
             read_faults(str(path), None)
         return
-    (part,) = find_parts(str(path), _COLUMNS.is_header, Notes())
+    (part,) = find_parts(str(path), _COLUMNS.is_header, ReadNotes())
     if part.text:
         "".join(part.text()).encode()
         return
@@ -218,13 +218,13 @@ def read(data):
     decoded = {
         ".parquet": lambda: read_parquet(path, _DECODER),
         ".arrow": lambda: read_arrow(path, _DECODER),
-        ".xlsx": lambda: read_excel(path, _DECODER, _COLUMNS.is_header, Notes()),
+        ".xlsx": lambda: read_excel(path, _DECODER, _COLUMNS.is_header, ReadNotes()),
     }
     records = decoded.get(path.suffix, part.records)()
     for record in list(records):
         with suppress(UserError):
             _check(content_of(record.fields, as_chat=False)[0])
-        _check(_COLUMNS.read(record.fields, Notes())[1])
+        _check(_COLUMNS.read(record.fields, ReadNotes())[1])
 
 
 def _check(content):

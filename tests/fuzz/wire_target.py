@@ -12,16 +12,16 @@ import msgspec
 from channels import identity
 
 from atoll.core.errors import PeerLost, ProtocolError
-from atoll.diagnose.probe import protocol as probe
 from atoll.net import messages as m
-from atoll.net.meter import Meter
-from atoll.net.pieces import Merger, Piece
-from atoll.net.split import Splitter
-from atoll.net.strand import Strand
+from atoll.net.collectives.multipath.reassembly import Reassembler, Segment
+from atoll.net.collectives.multipath.scheduler import PathScheduler
+from atoll.net.collectives.multipath.subflow import Subflow
+from atoll.net.collectives.traffic_meter import TrafficMeter
 from atoll.net.transport import handshake
 from atoll.net.transport.channel import Channel
+from atoll.probe import protocol as probe
 from atoll.serving import messages as engine
-from atoll.serving.cluster import channel as cluster
+from atoll.serving.workers import channel as cluster
 
 TOKEN = "a secret for tests"
 
@@ -74,16 +74,16 @@ def read_worker_messages(data):
 
 
 def read_pieces(data):
-    strand = Strand(Replay(data), 2, Meter())
-    merger = Merger(2)
-    splitter = Splitter(2)
+    strand = Subflow(Replay(data), 2, TrafficMeter())
+    merger = Reassembler(2)
+    splitter = PathScheduler(2)
     splitter.open(0)
     splitter.write(bytes(1000))
     splitter.take(1.0)
     with suppress(ConnectionError):
         while True:
             for frame in strand.read():
-                if isinstance(frame, Piece):
+                if isinstance(frame, Segment):
                     merger.add(0, frame, 2.0)
                 else:
                     splitter.hear(frame, 2.0)
@@ -136,31 +136,35 @@ def seeds():
     member = m.Member("0a", "désk", "1b")
     training = [
         m.Hello(member, "run", "127.0.0.1:7600", ["10.0.0.1:7600"], "127.0.0.1:7600"),
-        m.Enquiry("desk", True),
-        m.Offer("desk", {"lr": 0.1, "nested": [{"a": None}]}, {"base/weights": m.FileInfo("0" * 64, 5)}, ["a:1"]),
-        m.Fetch("0" * 64, 3),
-        m.Chunk(b"\0\xff" * 20, True),
-        m.Pipe("0a", "1-e", "0a", "1b", ["a:1", "b:1"], 1),
-        m.Status(3, m.Phase.TRAINING, plan=m.Plan("00000001-ab", 7, "0a", [member], [1], [("0a", "0a", "0a")])),
-        m.Bulletin([b"{}"], 1.5, 2.5),
-        m.Item(b"header", 0),
+        m.JoinQuery("desk", True),
+        m.FileOffer("desk", {"lr": 0.1, "nested": [{"a": None}]}, {"base/weights": m.FileInfo("0" * 64, 5)}, ["a:1"]),
+        m.FileRequest("0" * 64, 3),
+        m.FileChunk(b"\0\xff" * 20, True),
+        m.PipeRequest("0a", "1-e", "0a", "1b", ["a:1", "b:1"], 1),
+        m.Status(3, m.Phase.TRAINING, plan=m.Proposal("00000001-ab", 7, "0a", [member], [1], [("0a", "0a", "0a")])),
+        m.TelemetryMessage([b"{}"], 1.5, 2.5),
+        m.StreamItem(b"header", 0),
     ]
     probing = [
         probe.Join("0a", "desk", True, "1b", 2, "a:1"),
         probe.Welcome("desk", 5.0),
-        probe.Call([probe.Target("0a", "a:1")]),
-        probe.Meet("0a", probe.Target("1b", None)),
-        probe.Met(probe.Inflow(1e6, 0.01)),
+        probe.Dial([probe.Target("0a", "a:1")]),
+        probe.RunPairTest("0a", probe.Target("1b", None)),
+        probe.PairTestDone(probe.Inflow(1e6, 0.01)),
     ]
     serving = [
         frame(cluster.Ready(7, True, "desk", 4)),
-        frame(cluster.Term([2, 3]), bytes(24)),
-        frame(cluster.Weight("lm_head.weight", [4]), bytes(16)),
-        frame(cluster.Pages([1, 2], b"pages")),
-        frame(engine.Request(1, [1, 2, 3], engine.Sampling(8, 0.5, logit_bias={3: 1.0}), cache=b"pages")),
-        frame(engine.Report([engine.Update(1, [5], [engine.Score(-1.0, [(5, -1.0)])])], {"running": 1}, {"a": 2.0})),
-        frame(engine.Follow({"weight": (2, 3)})),
-        frame(engine.Change(0, "int8", b"payload")),
+        frame(cluster.PartialSum([2, 3]), bytes(24)),
+        frame(cluster.WeightChunk("lm_head.weight", [4]), bytes(16)),
+        frame(cluster.KVPages([1, 2], b"pages")),
+        frame(engine.Request(1, [1, 2, 3], engine.SamplingParams(8, 0.5, logit_bias={3: 1.0}), cache=b"pages")),
+        frame(
+            engine.EngineReport(
+                [engine.RequestUpdate(1, [5], [engine.TokenLogprobs(-1.0, [(5, -1.0)])])], {"running": 1}, {"a": 2.0}
+            )
+        ),
+        frame(engine.FollowTrainer({"weight": (2, 3)})),
+        frame(engine.WeightChange(0, "int8", b"payload")),
     ]
     piece = struct.pack("!QqI", 1, 0, 4) + b"data"
     receipt = struct.pack("!QqI5Q", 0, 500, 40, 2_000_000, 1, 1_500_000, 0, 0)

@@ -6,11 +6,11 @@ import pytest
 from families import save_model
 from transformers import AutoConfig
 
+from atoll.config.serve import EngineConfig
+from atoll.config.train import EvalConfig
 from atoll.models.context import context_length
 from atoll.planning.inspection import inspect_model
-from atoll.serving.config import EngineConfig
-from atoll.serving.language import Language
-from atoll.training.config import EvalConfig
+from atoll.serving.model_info import ModelInfo
 from atoll.training.job import open_inputs
 
 YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
@@ -30,7 +30,7 @@ YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 
 def test_yarn_added_to_the_config_gives_the_longer_context(edit, expected, tmp_path):
     path = save_model(tmp_path, "qwen3", max_position_embeddings=80) / "config.json"
     path.write_text(json.dumps(json.loads(path.read_text()) | edit))
-    assert Language(EngineConfig(), tmp_path).context == expected
+    assert ModelInfo(EngineConfig(), tmp_path).context == expected
     assert open_inputs(EvalConfig(model=str(tmp_path), seq_len=expected)).num_positions == expected
     assert inspect_model(str(tmp_path), False).positions == expected
 

@@ -7,7 +7,7 @@ from transformers import RwkvConfig
 from transformers.integrations import hub_kernels
 from transformers.models.rwkv import modeling_rwkv
 
-from atoll.core.mapped import Shelf
+from atoll.core.mapped import MmapAllocator
 from atoll.models import source
 from atoll.models.weights import mapped_model
 
@@ -20,7 +20,7 @@ def kernels_on(monkeypatch):
 def test_switching_modes_swaps_in_no_hub_kernels(tmp_path, monkeypatch):
     folder, swapped = save_model(tmp_path), []
     monkeypatch.setattr("transformers.modeling_utils.kernelize", lambda *args, **_: swapped.append(args), raising=False)
-    for model in (source.load_model(folder), mapped_model(folder, Shelf(folder))):
+    for model in (source.load_model(folder), mapped_model(folder, MmapAllocator(folder))):
         assert not model.train().eval().use_kernels
     assert not swapped
 
@@ -34,7 +34,7 @@ def test_a_model_that_asks_for_a_kernel_as_it_is_built_gets_none(tmp_path, monke
     config.save_pretrained(tmp_path)
     source.empty_model(config)
     source.random_model(tmp_path, 0).save_pretrained(tmp_path)
-    mapped_model(tmp_path, Shelf(tmp_path))
+    mapped_model(tmp_path, MmapAllocator(tmp_path))
     source.load_model(tmp_path)(torch.tensor([[1, 2]]))
     assert not fetched
     modeling_rwkv.RwkvForCausalLM(config)

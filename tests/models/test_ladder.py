@@ -16,15 +16,15 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from atoll.cli import run
 from atoll.core.errors import UserError
-from atoll.data.prepare import Reading, prepare
+from atoll.data.prepare import ReadOptions, prepare
 from atoll.models import source
-from atoll.models.arena import Arena
+from atoll.models.flat_params import FlatParams
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
 from atoll.models.ladder import first_ladder_block
 from atoll.models.ladder_conversion import convert
+from atoll.models.loss_model import LossModel
 from atoll.models.modeling_ladder import ladder_classes
-from atoll.models.scorer import Scorer
 from atoll.models.transforms import Recompute
 
 IDS = torch.arange(24).view(2, 12) * 37 % 256
@@ -90,14 +90,14 @@ def test_no_ladder_blocks_is_the_stock_model(tmp_path):
 @pytest.mark.parametrize("recompute", [False, True])
 def test_the_tuned_step_follows_the_formula(recompute, tmp_path):
     ladder, reference = pair(tmp_path, 2)
-    scorer = Scorer(ladder, Kernels(torch.device("cpu"), torch.float32))
-    for transform in [Fuse(scorer.kernels, scorer.packed), *[Recompute()] * recompute]:
+    loss_model = LossModel(ladder, Kernels(torch.device("cpu"), torch.float32))
+    for transform in [Fuse(loss_model.kernels, loss_model.packed), *[Recompute()] * recompute]:
         transform(ladder)
-    assert scorer.packed and scorer.head and "forward" in vars(ladder.model.layers[-1].self_attn)
-    Arena(ladder)
+    assert loss_model.packed and loss_model.head and "forward" in vars(ladder.model.layers[-1].self_attn)
+    FlatParams(ladder)
     rows = [(np.arange(length) * 7 + length, np.ones(length, bool)) for length in (9, 14)]
     (expected := stock_loss(reference, rows) / 21).backward()
-    torch.testing.assert_close(scorer.loss(rows, 1 / 21) / 21, expected)
+    torch.testing.assert_close(loss_model.loss(rows, 1 / 21) / 21, expected)
     torch.testing.assert_close(gradients(ladder), gradients(reference))
 
 
@@ -144,7 +144,9 @@ def command(capsys):
 
 
 def mean_loss(model, recipe):
-    corpus = prepare(str(recipe["data"]), AutoTokenizer.from_pretrained(recipe["model"]), Reading(recipe["seq_len"]))
+    corpus = prepare(
+        str(recipe["data"]), AutoTokenizer.from_pretrained(recipe["model"]), ReadOptions(recipe["seq_len"])
+    )
     loss = stock_loss(model, [corpus[row] for row in range(len(corpus))]).item() / corpus.stats.scored_tokens
     return pytest.approx(loss, rel=1e-4)
 

@@ -10,11 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.models import head
-from atoll.models.arena import Arena
+from atoll.models.flat_params import FlatParams
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
+from atoll.models.loss_model import LossModel
 from atoll.models.packing import pack, packed
-from atoll.models.scorer import Scorer
 from atoll.models.transforms import AddLora, Recompute
 
 CPU = torch.device("cpu")
@@ -32,11 +32,11 @@ def make_rows(lengths=(9, 23, 14), prefix=0):
 
 
 def tuned(model, kernels=None, recompute=False):
-    scorer = Scorer(model, kernels or Kernels(CPU, torch.float32))
-    Fuse(scorer.kernels, scorer.packed)(model)
+    loss_model = LossModel(model, kernels or Kernels(CPU, torch.float32))
+    Fuse(loss_model.kernels, loss_model.packed)(model)
     if recompute:
         Recompute()(model)
-    return scorer, Arena(model)
+    return loss_model, FlatParams(model)
 
 
 def assert_stock_result(model, rows, tolerance=2e-5, **options):
@@ -44,13 +44,13 @@ def assert_stock_result(model, rows, tolerance=2e-5, **options):
     stock = copy.deepcopy(model)
     expected = stock_loss(stock, rows)
     (0.5 * expected).backward()
-    scorer, arena = tuned(model, **options)
-    loss = sum(scorer.loss(batch, 0.5) for batch in ([rows] if scorer.packed else [[row] for row in rows]))
+    loss_model, arena = tuned(model, **options)
+    loss = sum(loss_model.loss(batch, 0.5) for batch in ([rows] if loss_model.packed else [[row] for row in rows]))
     assert float(loss) == pytest.approx(expected.item(), rel=tolerance)
     for name, parameter in arena.parameters.items():
         wanted = stock.get_parameter(name).grad
         assert (parameter.grad - wanted).norm() <= tolerance * (wanted.norm() + 1e-2 * arena.gradients.norm()), name
-    return scorer
+    return loss_model
 
 
 def with_lora(model, **options):
@@ -66,9 +66,9 @@ def with_lora(model, **options):
 @pytest.mark.parametrize("lora", [False, True])
 def test_loss_and_gradients_equal_stock(family, lora):
     model = with_lora(tiny_model(family)) if lora else tiny_model(family)
-    scorer = assert_stock_result(model, make_rows(prefix=7 * lora))
-    assert scorer.packed == (family not in ROW_BY_ROW)
-    assert scorer.head is not None
+    loss_model = assert_stock_result(model, make_rows(prefix=7 * lora))
+    assert loss_model.packed == (family not in ROW_BY_ROW)
+    assert loss_model.head is not None
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gpt2"])
@@ -91,9 +91,9 @@ def test_long_rows_go_in_tiles_with_the_same_result(family, changes, lengths):
 
 
 def test_adapters_with_trained_tied_embeddings():
-    scorer = assert_stock_result(with_lora(tiny_model(), train_embeddings=True), make_rows())
-    assert scorer.head.weight.requires_grad
-    assert scorer.head.weight is scorer.model.get_input_embeddings().weight
+    loss_model = assert_stock_result(with_lora(tiny_model(), train_embeddings=True), make_rows())
+    assert loss_model.head.weight.requires_grad
+    assert loss_model.head.weight is loss_model.model.get_input_embeddings().weight
 
 
 def test_frozen_weights_that_came_in_bfloat16_stay_so_with_the_same_result():
@@ -144,12 +144,14 @@ def test_traced_kernels_equal_stock(monkeypatch):
 def test_a_packed_row_never_sees_its_neighbour(family):
     first, second = make_rows((11, 13))
     alone = tiny_model(family)(input_ids=torch.from_numpy(second[0][:-1])[None]).logits[0]
-    scorer, _ = tuned(tiny_model(family))
+    loss_model, _ = tuned(tiny_model(family))
     results = []
     for ids in (first[0], (first[0] + 1) % 258):
         packing = pack([(ids, first[1]), second], CPU)
         with packed(packing):
-            output = scorer.model(input_ids=packing.ids[None], position_ids=packing.positions[None], use_cache=False)
+            output = loss_model.model(
+                input_ids=packing.ids[None], position_ids=packing.positions[None], use_cache=False
+            )
         results.append(output.logits[0, 10:])
     assert torch.equal(*results)
     torch.testing.assert_close(results[0], alone)

@@ -51,7 +51,7 @@ def files(folder):
     [*((name, False) for name in FAMILIES), *((name, True) for name in ("llama", "mixtral", "gpt2", "mamba"))],
 )
 def test_every_family_opens_and_saves_as_transformers_does(tmp_path, family, drawn):
-    model, folder, shelf = tiny_model(family), tmp_path / "model", mapped.Shelf(tmp_path)
+    model, folder, shelf = tiny_model(family), tmp_path / "model", mapped.MmapAllocator(tmp_path)
     (model.config if drawn else model).save_pretrained(folder)
     assert_opens_as_it_loads(folder, seed=3).save_pretrained(tmp_path / "theirs")
     save_model(mapped_model(folder, shelf, seed=3), tmp_path / "ours", shelf)
@@ -76,7 +76,7 @@ def test_names_without_the_base_models_prefix(tmp_path):
 def test_shards_of_mixed_types_keep_their_types(tmp_path):
     model = tiny_model("mixtral").bfloat16()
     model.model.norm.weight.data = torch.randn(32)
-    save_model(model, tmp_path, mapped.Shelf(tmp_path), max_shard_size=20_000)
+    save_model(model, tmp_path, mapped.MmapAllocator(tmp_path), max_shard_size=20_000)
     assert len(set(json.loads((tmp_path / "model.safetensors.index.json").read_text())["weight_map"].values())) > 3
     assert_opens_as_it_loads(tmp_path)
     with open_weights(tmp_path, tmp_path) as weights:
@@ -95,7 +95,11 @@ def test_a_stored_head_is_tied_only_if_it_equals_the_embedding(tmp_path, differe
     tiny_model().save_pretrained(tmp_path)
     rewrite(tmp_path, lambda tensors: tensors | {"lm_head.weight": tensors["model.embed_tokens.weight"] + difference})
     assert_opens_as_it_loads(tmp_path)
-    assert is_tied(tmp_path) == mapped_model(tmp_path, mapped.Shelf(tmp_path)).config.tie_word_embeddings != difference
+    assert (
+        is_tied(tmp_path)
+        == mapped_model(tmp_path, mapped.MmapAllocator(tmp_path)).config.tie_word_embeddings
+        != difference
+    )
 
 
 @pytest.mark.parametrize(

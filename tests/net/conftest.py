@@ -6,11 +6,11 @@ import pytest
 import torch
 
 from atoll.net import address as addresses
-from atoll.net.contact import Contact
-from atoll.net.desk import Desk
-from atoll.net.fleet import Fleet
-from atoll.net.membership import new_id
-from atoll.net.mesh import Mesh
+from atoll.net.membership.connections import Mesh
+from atoll.net.membership.contact import Contact
+from atoll.net.membership.fleet import Fleet
+from atoll.net.membership.join_service import Desk
+from atoll.net.membership.state_machine import new_id
 from atoll.net.messages import Enquiry, Member
 
 TOKEN = "a secret for tests"

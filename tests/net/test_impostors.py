@@ -6,8 +6,8 @@ import pytest
 from impostor import Impostor
 
 from atoll.core.errors import PeerLost
-from atoll.net import epoch
-from atoll.net.rendezvous import GlooCard, Rendezvous
+from atoll.net.collectives import connect
+from atoll.net.collectives.rendezvous import GlooAddress, Rendezvous
 
 
 @pytest.mark.parametrize("talkative", [False, True])
@@ -19,12 +19,12 @@ def test_an_impostor_is_found_before_any_tensor_and_the_group_forms_again(island
 
     def publish_after_an_impostor(store, key, value):
         peer = 1 - int(key.rpartition("/")[2])
-        impostors.append(Impostor(GlooCard(bytes(value), 2).call_as(peer), talkative))
+        impostors.append(Impostor(GlooAddress(bytes(value), 2).call_as(peer), talkative))
         time.sleep(0.1)  # gloo gives no sign that it has taken the connection.
         publish(store, key, value)
 
     with monkeypatch.context() as patch:
-        patch.setattr(epoch, "PROOF_S", 0.5)
+        patch.setattr(connect, "PROOF_S", 0.5)
         patch.setattr(Rendezvous, "set", publish_after_an_impostor)
         for fleet in fleets:
             fleet.end_epoch(0, "", staying=False)

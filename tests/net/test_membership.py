@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 
 import pytest
 
-from atoll.net.liveness import Liveness
-from atoll.net.membership import Membership
+from atoll.net.membership.liveness import Liveness
+from atoll.net.membership.state_machine import Membership
 from atoll.net.messages import Member, Phase, Status
 
 TIMEOUT_S, BEAT_S, CHAOS_S, PATIENCE_S = 1.0, 0.25, 3.0, 30.0

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 
 from atoll.core.errors import PeerLost, ProtocolError, UserError
 from atoll.core.files import PARTIAL, cache_dir, sha256
-from atoll.net import fetch, library
-from atoll.net.fetch import Fetched
-from atoll.net.library import check_file_name, file_info
+from atoll.net.files import fetcher, server
+from atoll.net.files.fetcher import FetchResult
+from atoll.net.files.server import check_file_name, file_info
 
 WEIGHTS = random.Random(0).randbytes(700_000)
 TOKENS = b"".join(token.to_bytes(4, "little") for token in random.Random(0).choices(range(500), k=100_000))
@@ -37,7 +37,7 @@ def weights(joiner):
 
 
 def test_files_arrive_whole_and_only_tokens_are_compressed(joiner, islands, tmp_path, monkeypatch):
-    monkeypatch.setattr(fetch, "PROGRESS_S", 0.0)
+    monkeypatch.setattr(fetcher, "PROGRESS_S", 0.0)
     into = tmp_path / "into"
     fetched = joiner.fetch(joiner.offer.files, into)
     found = {str(path.relative_to(into)): path.read_bytes() for path in into.rglob("*") if path.is_file()}
@@ -48,7 +48,7 @@ def test_files_arrive_whole_and_only_tokens_are_compressed(joiner, islands, tmp_
 
 def test_content_is_reused_in_another_folder(joiner, tmp_path):
     found = [joiner.fetch(weights(joiner), tmp_path / into) for into in ("one", "one", "two")]
-    assert found == [Fetched(len(WEIGHTS), 0), Fetched(0, len(WEIGHTS)), Fetched(0, len(WEIGHTS))]
+    assert found == [FetchResult(len(WEIGHTS), 0), FetchResult(0, len(WEIGHTS)), FetchResult(0, len(WEIGHTS))]
 
 
 def test_files_come_from_another_island_if_the_first_is_gone(joiner, islands, tmp_path):
@@ -62,7 +62,7 @@ def test_local_content_is_found_by_hash_and_later_edits_do_not_reach_the_copy(jo
     same.write_bytes(WEIGHTS)
     other.write_bytes(WEIGHTS[::-1])
     have = [tmp_path / "absent", tmp_path, other, same]
-    assert joiner.fetch(weights(joiner), tmp_path / "into", have=have) == Fetched(0, len(WEIGHTS))
+    assert joiner.fetch(weights(joiner), tmp_path / "into", have=have) == FetchResult(0, len(WEIGHTS))
     same.write_bytes(b"edited")
     assert (tmp_path / "into/weights").read_bytes() == WEIGHTS
 
@@ -71,7 +71,7 @@ def test_a_damaged_cache_entry_and_a_stale_destination_are_replaced(joiner, tmp_
     joiner.fetch(weights(joiner), tmp_path / "into")
     for path in (tmp_path / "into/weights", cache_dir("files") / weights(joiner)["weights"].sha256):
         path.write_bytes(WEIGHTS[::-1])
-    assert joiner.fetch(weights(joiner), tmp_path / "into") == Fetched(len(WEIGHTS), 0)
+    assert joiner.fetch(weights(joiner), tmp_path / "into") == FetchResult(len(WEIGHTS), 0)
     assert (tmp_path / "into/weights").read_bytes() == WEIGHTS
 
 
@@ -80,12 +80,12 @@ def test_an_interrupted_transfer_goes_on_from_where_it_stopped(joiner, tmp_path,
     def interrupt(*_, **__):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(fetch, "PROGRESS_S", 0.0)
+    monkeypatch.setattr(fetcher, "PROGRESS_S", 0.0)
     with pytest.raises(KeyboardInterrupt):
         joiner.fetch(weights(joiner), tmp_path / "into", report=interrupt)
     if damaged:
         next(cache_dir("files").glob(f"{PARTIAL}*")).write_bytes(bytes(1000))
-    assert joiner.fetch(weights(joiner), tmp_path / "into").bytes_reused == (0 if damaged else library.CHUNK_BYTES)
+    assert joiner.fetch(weights(joiner), tmp_path / "into").bytes_reused == (0 if damaged else server.CHUNK_BYTES)
     assert (tmp_path / "into/weights").read_bytes() == WEIGHTS
 
 

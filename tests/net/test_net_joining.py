@@ -6,10 +6,10 @@ import torch
 from processes import free_address
 
 from atoll.core.errors import PeerLost, UserError
-from atoll.net import contact
 from atoll.net import messages as m
 from atoll.net.address import as_seen_from, split
-from atoll.net.rendezvous import GlooCard
+from atoll.net.collectives.rendezvous import GlooAddress
+from atoll.net.membership import contact
 from atoll.net.transport import handshake
 
 
@@ -123,4 +123,4 @@ def test_no_thread_outlives_a_run(islands):
 @pytest.mark.parametrize("value", [b"", b"\xff" * 200, bytes(200)])
 def test_an_unknown_gloo_address_is_refused_in_plain_words(value):
     with pytest.raises(UserError, match="gloo in torch"):
-        GlooCard(value, 2)
+        GlooAddress(value, 2)

@@ -7,11 +7,11 @@ import pytest
 import torch
 from processes import until
 from resident import MB, growth, needs_proc
+from thread_links import thread_links
 
 from atoll.core import mapped
 from atoll.core.errors import PeerLost
-from atoll.net.link import SoloLink
-from atoll.net.threads import thread_links
+from atoll.net.collectives.link import SoloLink
 
 
 @pytest.fixture(params=["threads", "local", "relayed", "mixed"])
@@ -51,7 +51,7 @@ def test_the_sum_lands_in_the_tensor_given_even_if_it_is_strided_or_a_parameter(
 @needs_proc
 def test_sums_of_mapped_tensors_leave_memory_before_anybody_waits(islands, tmp_path):
     links = islands.form(*islands.group(["first", "one"], "aa"))
-    flats = [mapped.Shelf(tmp_path).put(torch.ones(32 * MB)) for _ in links]
+    flats = [mapped.MmapAllocator(tmp_path).put(torch.ones(32 * MB)) for _ in links]
 
     def add_up():
         sums = [

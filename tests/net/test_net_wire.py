@@ -14,10 +14,10 @@ from atoll.net.transport.channel import MAX_MESSAGE_BYTES
 MEMBER = m.Member("0a", "désk", "1b")
 MESSAGES = [
     m.Hello(MEMBER, "run", "127.0.0.1:7600"),
-    m.Offer("desk", {"lr": 0.1, "nested": [{"a": None}]}, {"model/weights": m.FileInfo("0" * 64, 5)}, []),
-    m.Chunk(b"\0\xff" * 20, True),
-    m.Status(3, m.Phase.TRAINING, plan=m.Plan("00000001-ab", 7, "0a", [MEMBER], [1])),
-    m.Item(b"header", 12),
+    m.FileOffer("desk", {"lr": 0.1, "nested": [{"a": None}]}, {"model/weights": m.FileInfo("0" * 64, 5)}, []),
+    m.FileChunk(b"\0\xff" * 20, True),
+    m.Status(3, m.Phase.TRAINING, plan=m.Proposal("00000001-ab", 7, "0a", [MEMBER], [1])),
+    m.StreamItem(b"header", 12),
 ]
 
 
@@ -48,7 +48,7 @@ def test_a_damaged_frame_gives_a_valid_message_or_a_known_error(message, edits, 
         data[at : at + 1] = replacement
     with reading(frame(data) if keep_length_true else data) as connection:
         try:
-            assert isinstance(connection.receive(), m.Message)
+            assert isinstance(connection.receive(), m.IslandMessage)
         except (ProtocolError, ConnectionError):
             assert edits
 
@@ -60,8 +60,8 @@ def test_a_damaged_frame_gives_a_valid_message_or_a_known_error(message, edits, 
         b"\7" + bytes(4),
         frame(b""),
         frame(msgspec.msgpack.encode(["Unknown"])),
-        frame(msgspec.msgpack.encode(m.Fetch("../name", 0))),
-        frame(msgspec.msgpack.encode(m.Fetch("0" * 64, -1))),
+        frame(msgspec.msgpack.encode(m.FileRequest("../name", 0))),
+        frame(msgspec.msgpack.encode(m.FileRequest("0" * 64, -1))),
         frame(b"\x95\xa5Offer\xa1a\x81\xa1a" + b"\x91" * 20_000),
         frame(b"\x95\xa5Offer\xa1a\x81\xa1a\x81\x80\x01\x80\x90"),
         frame(

@@ -14,12 +14,13 @@ from proxy import Proxy
 
 from atoll.core.errors import PeerLost, UserError
 from atoll.net import messages as m
-from atoll.net import peer, pipes
-from atoll.net.book import Book
-from atoll.net.contact import listen_near
-from atoll.net.mesh import Mesh
-from atoll.net.relay import Relay
-from atoll.net.striped import StripedRelay
+from atoll.net.collectives import pipes
+from atoll.net.collectives.multipath.relay import StripedRelay
+from atoll.net.collectives.relay import Relay
+from atoll.net.membership import peer
+from atoll.net.membership.connections import Mesh
+from atoll.net.membership.contact import listen_near
+from atoll.net.membership.known_addresses import Book
 
 either_rank = pytest.mark.parametrize("name", ["before", "later"])
 
@@ -111,10 +112,10 @@ def test_a_black_hole_stops_no_sum_no_message_and_no_new_epoch(islands, paired, 
     proxies[dead].flowing.clear()
     assert begin_sum(links)()
     # Together they are more than the dead path's buffers hold.
-    first.courier.on_lines, sent = heard.extend, [bytes([number]) * 2**20 for number in range(16)]
+    first.telemetry_sender.on_lines, sent = heard.extend, [bytes([number]) * 2**20 for number in range(16)]
     for line in sent:
-        joiner.courier.post(line)
-        joiner.courier.send([first.member.id])
+        joiner.telemetry_sender.post(line)
+        joiner.telemetry_sender.send([first.member.id])
     islands.until(lambda: len(heard) >= len(sent))
     links = islands.form(first, joiner)
     use_all(islands, links, [proxies[1 - dead]])

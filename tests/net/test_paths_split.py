@@ -9,9 +9,9 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from atoll.net.pieces import WINDOW_BYTES, Merger, Piece, Receipt
-from atoll.net.shares import Shares
-from atoll.net.split import Splitter
+from atoll.net.collectives.multipath.reassembly import WINDOW_BYTES, Reassembler, Receipt, Segment
+from atoll.net.collectives.multipath.scheduler import PathScheduler
+from atoll.net.collectives.multipath.traffic_shares import TrafficShares
 
 seeded = settings(max_examples=15, deadline=None, derandomize=True, database=None)
 rates, delays = st.floats(1e5, 1e6), st.floats(0, 0.1)
@@ -23,7 +23,7 @@ class Wires:
 
     def __init__(self, wires, seed=0, jitter_s=0.0):
         self.rates, self.delays = map(list, zip(*wires, strict=True))
-        self.splitter, self.merger = Splitter(len(wires)), Merger(len(wires))
+        self.splitter, self.merger = PathScheduler(len(wires)), Reassembler(len(wires))
         self.now, self.written, self.read = 0.0, bytearray(), bytearray()
         self._draw, self._jitter_s = random.Random(seed), jitter_s
         self._skew_s = self._draw.uniform(0, 1e6)
@@ -163,14 +163,14 @@ def test_the_stream_arrives_when_all_paths_collapse_under_long_pieces():
 @settings(seeded, max_examples=200)
 @given(st.lists(st.tuples(st.integers(0, 99), st.integers(0, 40))), st.permutations(range(0, 100, 10)))
 def test_pieces_may_overlap_in_any_way(extra, starts):
-    merger, stream = Merger(1), memoryview(bytes(range(100)))
+    merger, stream = Reassembler(1), memoryview(bytes(range(100)))
     for offset, size in [*extra, *((start, 10) for start in starts), *extra]:
-        merger.add(0, Piece(1, offset, stream[offset : offset + size]), 0.0)
+        merger.add(0, Segment(1, offset, stream[offset : offset + size]), 0.0)
     assert b"".join(merger.ready) == stream
 
 
 def test_a_sender_stops_a_window_ahead_of_a_receiver_that_passes_nothing_on():
-    splitter, merger = Splitter(1), Merger(1)
+    splitter, merger = PathScheduler(1), Reassembler(1)
     splitter.open(0)
     splitter.write(bytes(WINDOW_BYTES + 5))
 
@@ -189,14 +189,14 @@ def test_a_sender_stops_a_window_ahead_of_a_receiver_that_passes_nothing_on():
 
 def test_a_peer_can_neither_fill_the_memory_nor_acknowledge_the_unsent():
     with pytest.raises(ConnectionError, match="too far ahead"):
-        Merger(2).add(0, Piece(1, WINDOW_BYTES, memoryview(b"x")), 0.0)
+        Reassembler(2).add(0, Segment(1, WINDOW_BYTES, memoryview(b"x")), 0.0)
     for receipt in Receipt(0.0, 1, ((0, 0.0),)), Receipt(0.0, 0, ((1, 0.0),)):
         with pytest.raises(ConnectionError, match="never sent"):
-            Splitter(1).hear(receipt, 0.0)
+            PathScheduler(1).hear(receipt, 0.0)
 
 
 def test_a_large_move_is_told_once_and_the_next_after_a_pause():
-    shares, carried, told = Shares(2, 0.0), [0, 0], {}
+    shares, carried, told = TrafficShares(2, 0.0), [0, 0], {}
     for now in range(2, 60, 2):
         first = 10**6 * (9 if 10 < now <= 20 else 1)
         carried = [carried[0] + first, carried[1] + 10**6]

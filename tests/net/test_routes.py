@@ -3,8 +3,8 @@ from itertools import permutations
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atoll.net.meter import Meter
-from atoll.net.routes import Route, num_slow_used, plan_route
+from atoll.net.collectives.ring_order import RingRoute, num_slow_used, plan_route
+from atoll.net.collectives.traffic_meter import TrafficMeter
 
 
 @st.composite
@@ -22,7 +22,7 @@ def test_the_ring_avoids_slow_links_whenever_some_order_does(fleet):
     assert sorted(route.order) == names
     if any(not any((order[i], order[i - 1]) in slow for i in range(len(order))) for order in permutations(names)):
         assert (num_slow_used(route, slow, True), route.detours) == (0, [])
-    if not num_slow_used(Route(names, []), slow, True):
+    if not num_slow_used(RingRoute(names, []), slow, True):
         assert route.order == names
 
 
@@ -40,7 +40,7 @@ def test_a_detour_has_two_good_legs_and_is_taken_if_there_is_one(fleet):
 
 
 def test_a_meter_is_not_fooled_by_a_few_late_pieces():
-    meter = Meter()
+    meter = TrafficMeter()
     for seconds in (0.001, 0.5, 0.001, 0.001):
         meter.add(1000, seconds)
     assert meter.take() == (4000, 0.004)

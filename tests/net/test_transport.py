@@ -112,10 +112,10 @@ def test_a_flipped_bit_anywhere_in_a_record_ends_the_connection_and_delivers_not
     # A record has a header of 5 bytes, which holds its length, and ends with a tag of 16.
     for position in [0, 1, 2, 3, 4, 5, 9, 20, -16, -1]:
         caller = stack.enter_context(closing(dial(proxy.address, TOKEN, m.TRAINING)))
-        caller.send(m.Answer("first"))
+        caller.send(m.JoinAnswer("first"))
         listener, _ = port.admitted.get(timeout=30)
         proxy.flip_a_bit(at=position)
-        caller.send(m.Answer("second"))
+        caller.send(m.JoinAnswer("second"))
         with pytest.raises(ConnectionError):
             listener.receive(30)
         with pytest.raises(ConnectionError):
@@ -213,12 +213,12 @@ def test_a_caller_is_told_from_an_https_client_by_its_first_record():
 
 def test_posts_wait_for_nobody_and_pass_those_of_low_priority():
     with channel_pair() as (sender, receiver):
-        bulk = [m.Chunk(bytes([number]) * 2**21, False) for number in range(24)]
+        bulk = [m.FileChunk(bytes([number]) * 2**21, False) for number in range(24)]
         for message in bulk:
             sender.post_low_priority(message)
-        sender.post(m.Item(b"urgent", 3), b"raw")
+        sender.post(m.StreamItem(b"urgent", 3), b"raw")
         received = []
-        while not isinstance(message := receiver.receive(30), m.Item):
+        while not isinstance(message := receiver.receive(30), m.StreamItem):
             received.append(message)
         receiver.read_raw(raw := memoryview(bytearray(3)))
         assert raw == b"raw" and len(received) < len(bulk)
@@ -230,8 +230,8 @@ def test_heartbeats_tell_a_quiet_peer_from_a_frozen_one():
     with channel_pair() as (quiet, watcher):
         quiet.start_heartbeats(0.02, 1.0)
         watcher.start_heartbeats(0.02, 1.0)
-        threading.Timer(1.5, quiet.post, [m.Answer("late")]).start()
-        assert watcher.receive() == m.Answer("late")
+        threading.Timer(1.5, quiet.post, [m.JoinAnswer("late")]).start()
+        assert watcher.receive() == m.JoinAnswer("late")
     with channel_pair() as (_frozen, watcher), pytest.raises(TimeoutError):
         watcher.start_heartbeats(0.02, 0.1)
         watcher.receive()
@@ -239,9 +239,9 @@ def test_heartbeats_tell_a_quiet_peer_from_a_frozen_one():
 
 def test_a_goodbye_comes_after_the_messages_and_gives_its_reason():
     with channel_pair() as (leaving, staying):
-        leaving.post(m.Answer("last"))
+        leaving.post(m.JoinAnswer("last"))
         leaving.say_goodbye("was stopped")
-        assert staying.receive(30) == m.Answer("last")
+        assert staying.receive(30) == m.JoinAnswer("last")
         with pytest.raises(PeerLeft, match="was stopped"):
             staying.receive(30)
 

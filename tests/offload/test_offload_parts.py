@@ -9,10 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.core import mapped, staging
-from atoll.models.footprint import Footprint
-from atoll.offload.stash import Stash
-from atoll.offload.tiers import Demand
-from atoll.offload.units import Slots, Units
+from atoll.models.footprint import ActivationFootprint
+from atoll.parallel.offload.activations import ActivationOffload
+from atoll.parallel.offload.placement import MemoryDemand
+from atoll.parallel.offload.units import OffloadUnits, WeightSlots
 
 CPU = torch.device("cpu")
 
@@ -20,13 +20,13 @@ CPU = torch.device("cpu")
 @cache
 def units_of(family):
     with torch.device("meta"):
-        return Units(tiny_model(family, vocab_size=5000))
+        return OffloadUnits(tiny_model(family, vocab_size=5000))
 
 
 UNITS = st.sampled_from(["llama", "gpt2", "phi", "lfm2"]).map(units_of)
 DEMANDS = st.builds(
-    lambda units, per_token, work, row, rows, masks, is_cpu, moments: Demand(
-        units, Footprint(0, per_token, 0), work, row, row * rows, masks, is_cpu, moments
+    lambda units, per_token, work, row, rows, masks, is_cpu, moments: MemoryDemand(
+        units, ActivationFootprint(0, per_token, 0), work, row, row * rows, masks, is_cpu, moments
     ),
     UNITS,
     st.integers(1, 10**5),
@@ -61,7 +61,7 @@ def test_units_cover_each_weight_once_and_live_slots_never_overlap(units, count)
     for name, parameter in units.parameters.items():
         runs = sorted((s.start, s.stop) for unit in units.all for s in unit.spans if s.name == name)
         assert [start for start, _ in runs] + [parameter.numel()] == [0] + [stop for _, stop in runs]
-    slots = Slots(units, count, CPU)
+    slots = WeightSlots(units, count, CPU)
     for before, after in (*itertools.pairwise(units.blocks), *itertools.pairwise(units.head)):
         live = [units.rest, before, after][: count + 1]
         for mark, unit in enumerate(live):
@@ -72,7 +72,7 @@ def test_units_cover_each_weight_once_and_live_slots_never_overlap(units, count)
 @given(st.lists(st.lists(st.integers(0, 50), max_size=3), min_size=1, max_size=5))
 def test_the_stash_gives_back_what_it_was_given_with_shared_storage_once(tmp_path_factory, parcels):
     arena, kept = torch.randn(4), []
-    stash = Stash(tmp_path_factory.getbasetemp(), 0, arena)
+    stash = ActivationOffload(tmp_path_factory.getbasetemp(), 0, arena)
     for sizes in parcels:
         wholes = [torch.randn(size, 3) for size in sizes]
         tensors = [*wholes, *(whole[1:].T for whole in wholes), arena[1:]]
@@ -86,7 +86,7 @@ def test_the_stash_gives_back_what_it_was_given_with_shared_storage_once(tmp_pat
 
 @given(st.integers(1, 3 * staging._VALUES), st.booleans(), st.booleans())
 def test_staged_arithmetic_is_the_same_in_memory_and_in_files(tmp_path_factory, size, first_in_file, second_in_file):
-    shelf, plain = mapped.Shelf(tmp_path_factory.getbasetemp()), torch.randn(2, size)
+    shelf, plain = mapped.MmapAllocator(tmp_path_factory.getbasetemp()), torch.randn(2, size)
     first = shelf.put(plain[0]) if first_in_file else plain[0].clone()
     second = shelf.put(plain[1]) if second_in_file else plain[1].clone()
     for _, (values, other) in staging.Staging(CPU).through([first, second], [first]):

@@ -11,15 +11,15 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atoll.models.tiles import Scores
-from atoll.parallel.context.circle import Circle, meetings
+from atoll.models.attention_tiles import Scores
+from atoll.parallel.context.group import Circle, meetings
 from atoll.parallel.context.methods import Method, choose, traffic
 from atoll.parallel.context.ring import Ring, ring_attention
 from atoll.parallel.context.states import linear_attention
 from atoll.parallel.context.ulysses import by_heads
 from atoll.parallel.tensor.sublayer import Heads
-from atoll.training.sharded.dealing import deal_spread
-from atoll.training.sharded.spreading import Pool, Prices
+from atoll.training.executors.sharded.assignment import deal_spread
+from atoll.training.executors.sharded.context_placement import Pool, Prices
 
 LENGTHS = st.lists(st.integers(1, 40) | st.just(700), min_size=1, max_size=3)
 

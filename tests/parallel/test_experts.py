@@ -6,12 +6,12 @@ from families import FAMILIES, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.models.arena import Arena
 from atoll.models.experts import Experts, find_experts
+from atoll.models.flat_params import Arena
 from atoll.models.kernels import Kernels
 from atoll.models.transforms import AddLora
-from atoll.parallel.experts.tuning import Forecast, best_chunks, hottest
-from atoll.parallel.gauge import Cost
+from atoll.parallel.expert.tuning import Forecast, best_chunks, hottest
+from atoll.parallel.transfer_cost import Cost
 
 
 @pytest.mark.parametrize("family, lora", [("mixtral", 0), ("mixtral", 2), ("gpt_oss", 0)])

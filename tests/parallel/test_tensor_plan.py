@@ -11,16 +11,16 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 
 from atoll.models import attention
-from atoll.models.arena import Arena
+from atoll.models.flat_params import FlatParams
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
+from atoll.models.loss_model import LossModel
 from atoll.models.packing import pack, packed
-from atoll.models.scorer import Scorer
 from atoll.models.transforms import AddLora
-from atoll.parallel.tensor.plan import Plan, find_plan
+from atoll.parallel.tensor.plan import TensorPlan, find_plan
 from atoll.parallel.tensor.split import split_model
-from atoll.parallel.tensor.sublayer import Heads, Part
-from atoll.parallel.tensor.trial import Checked, check_plan
+from atoll.parallel.tensor.sublayer import Heads, SublayerPart
+from atoll.parallel.tensor.trial import CheckedPlan, check_plan
 
 CPU = torch.device("cpu")
 IDS = torch.arange(3, 120, 9)[None]
@@ -243,7 +243,7 @@ def stand_in(family, dtype=torch.float32):
 def test_trial_on_a_stand_in_changes_nothing(family, dtype):
     model = stand_in(family, dtype).train()
     before, random, plan = copy.deepcopy(model), torch.get_rng_state(), find_plan(model)
-    assert check_plan(model, plan, 2) == Checked(plan, sequence=family != "lfm2")
+    assert check_plan(model, plan, 2) == CheckedPlan(plan, sequence=family != "lfm2")
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert model.training and not any(p.requires_grad for p in model.parameters())
     assert torch.equal(torch.get_rng_state(), random)
@@ -252,11 +252,11 @@ def test_trial_on_a_stand_in_changes_nothing(family, dtype):
 @pytest.mark.parametrize(
     ("family", "index", "parts"),
     [
-        ("gpt2", 0, (Part(4, 24),)),  # As if query, key and value were interleaved.
-        ("gpt_neox", 0, (Part(4, 8),) * 3),  # As if they were not.
-        ("phi3", 1, (Part(48, 2),)),
-        ("mixtral", 1, (Part(48, 2),)),
-        ("llama", 1, (Part(24),)),  # Raises.
+        ("gpt2", 0, (SublayerPart(4, 24),)),  # As if query, key and value were interleaved.
+        ("gpt_neox", 0, (SublayerPart(4, 8),) * 3),  # As if they were not.
+        ("phi3", 1, (SublayerPart(48, 2),)),
+        ("mixtral", 1, (SublayerPart(48, 2),)),
+        ("llama", 1, (SublayerPart(24),)),  # Raises.
     ],
 )
 def test_wrong_cut_is_dropped(family, index, parts):
@@ -264,7 +264,7 @@ def test_wrong_cut_is_dropped(family, index, parts):
     sublayers = list(find_plan(model).sublayers)
     first, *rest = sublayers[index].pieces
     sublayers[index] = replace(sublayers[index], pieces=(replace(first, parts=parts), *rest))
-    checked = check_plan(model, Plan(tuple(sublayers)), 2)
+    checked = check_plan(model, TensorPlan(tuple(sublayers)), 2)
     assert list(checked.plan.sublayers) == sublayers[:index] + sublayers[index + 1 :]
     assert checked.sequence == (index == 1)
 
@@ -320,7 +320,7 @@ def test_code_after_the_exit(finish, kept, sequence):
     model.model.layers[1].mlp = OddMlp(finish)
     plan = find_plan(model)
     assert len(plan.sublayers) == 4
-    assert check_plan(model, plan, 2) == Checked(plan if kept else Plan(plan.sublayers[:3]), sequence)
+    assert check_plan(model, plan, 2) == CheckedPlan(plan if kept else TensorPlan(plan.sublayers[:3]), sequence)
 
 
 @pytest.mark.parametrize("lora", [False, True])
@@ -330,7 +330,7 @@ def test_split_modules_can_be_fused(family, lora):
     plan, kernels = find_plan(stock), Kernels(CPU, torch.float32)
     stock = with_lora(stock) if lora else stock
     ranks = [copy.deepcopy(stock) for _ in range(3)]
-    scorers = [Scorer(model, kernels) for model in (stock, *ranks)]
+    scorers = [LossModel(model, kernels) for model in (stock, *ranks)]
     splits = [split_model(model, plan, rank, 3) for rank, model in enumerate(ranks)]
     for model in ranks:
         Fuse(kernels, packed=True)(model)
@@ -340,7 +340,7 @@ def test_split_modules_can_be_fused(family, lora):
         assert "forward" in vars(scopes[0])
         join(scopes, [replace(splits[0].regions[0], entry=scope, exit=scope) for scope in scopes])
     for model in (stock, *ranks):
-        Arena(model)
+        FlatParams(model)
     torch.testing.assert_close(scorers[1].loss(ROWS, 1.0), scorers[0].loss(ROWS, 1.0))
     assert_same_gradients(stock, ranks, splits)
 

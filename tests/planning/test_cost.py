@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 from processes import Process, as_flags, lines
 from torch.utils.flop_counter import FlopCounterMode
 
+from atoll.config.plan import PlanConfig
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline import formulas
 from atoll.parallel.pipeline.presets import KINDS
-from atoll.planning.config import PlanConfig
-from atoll.planning.cost.block import Passes
-from atoll.planning.cost.links import Team
-from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.cost.block import PassTimes
+from atoll.planning.cost.links import GroupLinks
+from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.cost.step import cut, price_step
-from atoll.planning.hardware.machines import CARDS, Cluster, Group, Line
+from atoll.planning.hardware.machines import CARDS, Cluster, MachineGroup, NetworkLink
 from atoll.planning.inspection import inspect_model
 from atoll.planning.search import default_setup, rank_layouts, refusal, tune
 from atoll.planning.shape import read_shape
@@ -30,11 +30,11 @@ H100 = CARDS["h100"].machine("h100", "auto")
 
 
 def island_of(devices, rows, machine=H100, **network):
-    return Island(Cluster((Group(machine, devices),), **network), rows)
+    return IslandHardware(Cluster((MachineGroup(machine, devices),), **network), rows)
 
 
 def work_of(folder, row=4096, **options):
-    return Work(read_shape(str(folder), False), row, row, row, **options)
+    return StepWorkload(read_shape(str(folder), False), row, row, row, **options)
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -92,8 +92,8 @@ def test_bytes_are_near_the_engines_own_count(family, options, tmp_path):
 
 
 def test_a_gather_goes_along_rails_and_then_within_machines():
-    machine = replace(H100, inside=Line(100.0, 0.0), outside=Line(8 * 10.0, 0.0), link_share=1.0)
-    assert Team(machine, 32, 1, 8, True).gather(3200).seconds == pytest.approx(
+    machine = replace(H100, inside=NetworkLink(100.0, 0.0), outside=NetworkLink(8 * 10.0, 0.0), link_share=1.0)
+    assert GroupLinks(machine, 32, 1, 8, True).gather(3200).seconds == pytest.approx(
         3 * 3200 / (32 * 10) + 7 * 3200 / (8 * 100)
     )
 
@@ -117,7 +117,10 @@ def test_simulated_schedules_take_what_their_formulas_say(kind, llamas):
     setup = Setup(Degrees(pp=4), 12, pipeline=kind, chunks=2 if kind in ("interleaved", "breadth-first") else 1)
     price = price_step(work_of(llamas["8b"]), island_of(4, 12), setup)
     even = replace(
-        price, passes=(Passes(1, 1, 1),) * len(price.passes), hop_bytes=0, hops=(Line(1, 0),) * len(price.hops)
+        price,
+        passes=(PassTimes(1, 1, 1),) * len(price.passes),
+        hop_bytes=0,
+        hops=(NetworkLink(1, 0),) * len(price.hops),
     )
     assert max(spans[-1].end for spans in run_pipeline(even, 12)) == formulas.length(kind, 4, 12, 2)
 

@@ -11,7 +11,7 @@ from atoll import UserError
 from atoll.planning.hardware.file import read_hardware
 from atoll.planning.hardware.machines import DAY_S
 from atoll.planning.hardware.probed import read_probe
-from atoll.planning.traces import Call, read_faults, read_requests
+from atoll.planning.traces import TracedRequest, read_faults, read_requests
 
 HERE = Path(__file__).parent
 REQUESTS = "TIMESTAMP,ContextTokens,GeneratedTokens\n2024-01-02 03:04:05.5,300,20\n2024-01-02 03:04:07.0000000,40,5\n"
@@ -33,7 +33,7 @@ def spellings(text):
     "text", [REQUESTS, *spellings(REQUESTS), "time,prompt_tokens,output_tokens\n9.5,40,5\n8,300,20"]
 )
 def test_requests(text, write):
-    assert read_requests(str(write("trace.csv", text))) == [Call(0.0, 300, 20), Call(1.5, 40, 5)]
+    assert read_requests(str(write("trace.csv", text))) == [TracedRequest(0.0, 300, 20), TracedRequest(1.5, 40, 5)]
 
 
 @pytest.mark.parametrize("text", [SPOT, *spellings(SPOT), f"milliseconds,event,node\n{SPOT}"])

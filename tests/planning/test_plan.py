@@ -16,7 +16,7 @@ import atoll
 from atoll.cli import run
 from atoll.cli.common import parse
 from atoll.parallel.degrees import Degrees
-from atoll.training.sharded.flags import check_options
+from atoll.training.executors.sharded.flags import check_options
 
 PROBE = Path(__file__).parent / "stored" / "probe.json"
 MIXED = '[[machines]]\ncard = "h100"\n{}\n[[machines]]\ncard = "a100"\n{}\n'

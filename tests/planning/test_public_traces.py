@@ -6,9 +6,9 @@ import pytest
 
 import atoll
 from atoll import UserError
-from atoll.planning.traces import Call, read_faults, read_requests
+from atoll.planning.traces import TracedRequest, read_faults, read_requests
 
-CALLS = [Call(0.0, 300, 20), Call(2.0, 40, 5)]
+CALLS = [TracedRequest(0.0, 300, 20), TracedRequest(2.0, 40, 5)]
 BURSTGPT = "Model,Request tokens,Response tokens,Total tokens,Log Type"
 
 

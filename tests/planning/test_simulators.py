@@ -8,16 +8,16 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.planning.cost.serving import Replica
-from atoll.planning.cost.setup import Work
+from atoll.planning.cost.serving import ReplicaCost
+from atoll.planning.cost.setup import StepWorkload
 from atoll.planning.fleet import share_rows
-from atoll.planning.hardware.machines import CARDS, DAY_S, Line
+from atoll.planning.hardware.machines import CARDS, DAY_S, NetworkLink
 from atoll.planning.shape import read_shape
 from atoll.planning.simulate import sync
-from atoll.planning.simulate.lifetime import Saving, live
+from atoll.planning.simulate.lifetime import CheckpointCosts, live
 from atoll.planning.simulate.requests import serve
-from atoll.planning.traces import Call, Faults
-from atoll.serving.schedule.scheduler import Limits
+from atoll.planning.traces import FaultTrace, TracedRequest
+from atoll.serving.scheduler.base import SchedulerLimits
 from atoll.sync.presets import PRESETS
 
 H100 = CARDS["h100"].machine("h100", "auto")
@@ -26,13 +26,13 @@ FREE = replace(H100, product_flops=math.inf, memory_bytes_per_s=math.inf)
 
 @pytest.fixture(scope="module")
 def work(llamas):
-    return Work(read_shape(str(llamas["8b"]), False), 2048, 2048, 2048)
+    return StepWorkload(read_shape(str(llamas["8b"]), False), 2048, 2048, 2048)
 
 
 def exchange(work, preset, gradients_s, islands=2, overlap_s=0.0):
     """Steps take a second, and one fp32 copy of the model takes `gradients_s` on the link."""
-    line = Line(4 * work.trained / gradients_s, 0.0)
-    return sync.exchange(work, [sync.Member(FREE, islands, 1.0, overlap_s, 0.0)], line, PRESETS.get(preset))
+    line = NetworkLink(4 * work.trained / gradients_s, 0.0)
+    return sync.exchange(work, [sync.SimulatedIsland(FREE, islands, 1.0, overlap_s, 0.0)], line, PRESETS.get(preset))
 
 
 @pytest.mark.parametrize(
@@ -73,17 +73,17 @@ def test_auto_takes_exact_gradients_only_where_they_are_cheap(work):
 def test_messages_have_the_size_that_the_real_model_gives(preset, tmp_path):
     from families import tiny_model
 
-    from atoll.core.layout import Layout
+    from atoll.core.flat_index import FlatIndex
 
     (model := tiny_model(hidden_size=128, intermediate_size=256, head_dim=32)).config.save_pretrained(tmp_path)
-    layout = Layout({name: tuple(parameter.shape) for name, parameter in model.named_parameters()})
+    layout = FlatIndex({name: tuple(parameter.shape) for name, parameter in model.named_parameters()})
     real = PRESETS[preset].make_codec(layout, torch.device("cpu")).encode(torch.randn(layout.size))
-    compact = sync.trained_layout(Work(read_shape(str(tmp_path), False), 8, 8, 8))
+    compact = sync.trained_layout(StepWorkload(read_shape(str(tmp_path), False), 8, 8, 8))
     assert sync.message_bytes(PRESETS[preset], compact) == pytest.approx(real.numel(), rel=0.04)
 
 
 def test_random_faults_give_the_goodput_and_the_interval_of_the_formulas():
-    between_s, saving = H100.between_faults_s / 1000, Saving(30.0, 30.0)
+    between_s, saving = H100.between_faults_s / 1000, CheckpointCosts(30.0, 30.0)
     life = live([[H100] * 1000], 180.0, None, None, 0)
     interval_s = life.best_interval(1.0, saving, DAY_S)
     assert interval_s == pytest.approx(math.sqrt(2 * 30 * between_s), rel=0.3)
@@ -93,8 +93,8 @@ def test_random_faults_give_the_goodput_and_the_interval_of_the_formulas():
 
 
 def test_a_trace_costs_a_fleet_one_share_and_an_island_everything():
-    machine, saving = replace(H100, restart_s=0.0), Saving(0.0, 0.0)
-    spot = Faults({0: [(100.0, 600.0)]}, 2, 1000.0, True)
+    machine, saving = replace(H100, restart_s=0.0), CheckpointCosts(0.0, 0.0)
+    spot = FaultTrace({0: [(100.0, 600.0)]}, 2, 1000.0, True)
     assert live([[machine] * 2], 0, spot, None, 0).goodput([1.0], 1, saving, 0) == pytest.approx(0.5, abs=0.01)
     assert live([[machine]] * 2, 0, spot, None, 0).goodput([0.5] * 2, 300, saving, 0) == pytest.approx(0.75, abs=0.01)
     assert live([[machine] * 2], 0, spot, 1, 0).goodput([1.0], 1, saving, 0) == pytest.approx(1, abs=0.01)
@@ -103,7 +103,7 @@ def test_a_trace_costs_a_fleet_one_share_and_an_island_everything():
 
 @pytest.mark.parametrize("count", [1, 7, 40, 5000])
 def test_a_trace_keeps_its_rate_for_each_machine_at_any_size(count):
-    faults = Faults({n: [(n * 1e5, n * 1e5 + 5)] for n in range(10)}, 40, 1e6, False)
+    faults = FaultTrace({n: [(n * 1e5, n * 1e5 + 5)] for n in range(10)}, 40, 1e6, False)
     life = live([[replace(H100, restart_s=0.0)] * count], 0, faults, None, 0)
     assert life.losses / life.length_s / count == pytest.approx(10 / 40 / 1e6, rel=0.15)
 
@@ -120,8 +120,8 @@ def test_rows_cover_the_batch_and_none_could_end_sooner(kinds, batch):
 @pytest.mark.parametrize("pp", [1, 2])
 def test_requests_wait_as_in_a_queue(work, pp):
     """A pass takes a second whatever it holds, and only one request runs at a time."""
-    replica = Replica(work.shape, replace(FREE, attention_flops=math.inf, block_s=1 / 32), 1, pp, False)
-    calls = [Call(0.0, 10, 3), Call(0.5, 10, 3), Call(100.0, 10, 3)]
-    served = serve(replica, Limits(10, 512, 1, depth=pp, prefix_cache=False), calls, 3.0, 10.0, math.inf)
+    replica = ReplicaCost(work.shape, replace(FREE, attention_flops=math.inf, block_s=1 / 32), 1, pp, False)
+    calls = [TracedRequest(0.0, 10, 3), TracedRequest(0.5, 10, 3), TracedRequest(100.0, 10, 3)]
+    served = serve(replica, SchedulerLimits(10, 512, 1, depth=pp, prefix_cache=False), calls, 3.0, 10.0, math.inf)
     assert served.times == [pytest.approx(times, rel=0.01) for times in ((1, 1), (3.5, 1), (1, 1))]
     assert served.misses == 1

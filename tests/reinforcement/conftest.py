@@ -4,7 +4,7 @@ from processes import Process, as_flags, free_address
 from rollouts import REWARDS, write_rows
 
 import atoll
-from atoll.reinforcement import samples
+from atoll.reinforcement import sample_log
 
 
 @pytest.fixture(scope="session")
@@ -36,8 +36,8 @@ def rl(recipe, tmp_path):
 @pytest.fixture
 def trained_on(monkeypatch):
     """The groups of each step of the runs in this process."""
-    steps, append = [], samples.append
-    monkeypatch.setattr(samples, "append", lambda *given: (steps.append(given[2]), append(*given)))
+    steps, append = [], sample_log.append
+    monkeypatch.setattr(sample_log, "append", lambda *given: (steps.append(given[2]), append(*given)))
     return steps
 
 

@@ -8,7 +8,7 @@ import torch
 from families import FAMILIES, save_model, tiny_model
 from peft import PeftModel
 from processes import column, lines
-from rollouts import groups_of, log_chances, plain_loss, write_rows
+from rollouts import groups_of, plain_loss, sampled_logprobs, write_rows
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import atoll
@@ -27,8 +27,8 @@ def follow(model, steps, lr=0.1, **loss):
     for groups in steps:
         for group in groups:
             for answer in group.answers:
-                expected = log_chances(model, group, answer, loss.get("temperature", 1.0)).tolist()
-                assert answer.log_chances == pytest.approx(expected, abs=1e-4)
+                expected = sampled_logprobs(model, group, answer, loss.get("temperature", 1.0)).tolist()
+                assert answer.sampled_logprobs == pytest.approx(expected, abs=1e-4)
         gradients = torch.autograd.grad(plain_loss(model, groups, **loss), trained, materialize_grads=True)
         norms.append(torch.cat([gradient.flatten() for gradient in gradients]).norm().item())
         with torch.no_grad():

@@ -9,14 +9,14 @@ from hypothesis import strategies as st
 
 from atoll import UserError
 from atoll.reinforcement.final_answers import as_latex, final_answer, gold_answer
-from atoll.reinforcement.functions import Functions
+from atoll.reinforcement.functions import FunctionPool
 from atoll.reinforcement.rewards import Reward
 
 
 @pytest.fixture(scope="module")
 def score():
     """On the thread that `rl` scores on, which is not the main one."""
-    with closing(Functions(timeout_s=0.001, max_processes=1)) as functions:
+    with closing(FunctionPool(timeout_s=0.001, max_processes=1)) as functions:
         reward = Reward("numeric", functions)
         yield lambda completion, gold: functions.start(reward.score(completion, {"answer": gold})).result()
 

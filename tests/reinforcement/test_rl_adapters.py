@@ -5,7 +5,7 @@ import json
 import pytest
 from peft_adapters import assert_same_logits, save_adapter, stock_peft
 from processes import column
-from rollouts import log_chances
+from rollouts import sampled_logprobs
 from transformers import AutoModelForCausalLM
 
 from atoll.core.errors import UserError
@@ -19,7 +19,7 @@ def test_rl_continues_an_adapter(kind, rl, recipe, trained_on, tmp_path):
     run = rl(model=tmp_path / "adapter", steps=2)
     group = trained_on[0][0]
     rollout = group.answers[0]
-    assert rollout.log_chances == pytest.approx(log_chances(start, group, rollout, 1.0).tolist(), abs=1e-4)
+    assert rollout.sampled_logprobs == pytest.approx(sampled_logprobs(start, group, rollout, 1.0).tolist(), abs=1e-4)
     assert column(run, "log_ratio") == pytest.approx([0, 0], abs=1e-4)
     assert_same_logits(stock_peft(run / "adapter"), AutoModelForCausalLM.from_pretrained(run / "model"))
     settings = json.loads((run / "adapter/adapter_config.json").read_text())

@@ -17,7 +17,7 @@ from rollouts import answers_of, groups_of, hold_commit, write_rows
 import atoll
 from atoll.cli import run as command
 from atoll.cli.common import parse
-from atoll.core.options import flag
+from atoll.config.options import flag
 from atoll.diagnose.doctor import diagnose
 from atoll.models.presets import byte_tokenizer
 

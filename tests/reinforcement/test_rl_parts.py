@@ -13,18 +13,18 @@ from hypothesis import strategies as st
 
 from atoll import UserError
 from atoll.chat.messages import Chat
+from atoll.config.serve import EngineConfig
 from atoll.models.packing import pack
+from atoll.reinforcement.assignment import GroupAssigner, PendingGroup
 from atoll.reinforcement.final_answers import final_answer
-from atoll.reinforcement.grpo import Loss, Sample, plan_passes
 from atoll.reinforcement.rewards import Reward, final_text
-from atoll.reinforcement.seats import Seats, Ticket
-from atoll.reinforcement.tools import Dialect
-from atoll.serving.changes import apply, changes
-from atoll.serving.config import EngineConfig
-from atoll.serving.language import Language
-from atoll.serving.messages import Change, Request, Sampling
-from atoll.serving.schedule.scheduler import Limits, Scheduler
-from atoll.serving.schedule.sequence import Sequence
+from atoll.reinforcement.tools import ToolFormat
+from atoll.serving.messages import Request, SamplingParams, WeightChange
+from atoll.serving.model_info import ModelInfo
+from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
+from atoll.serving.scheduler.sequence import Sequence
+from atoll.serving.weight_sync import apply, changes
+from atoll.training.objectives.grpo import Loss, Sample, plan_passes
 
 CPU = torch.device("cpu")
 ANSWERS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=5)
@@ -78,10 +78,10 @@ class Writer:
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=4), st.integers(0, 3), st.integers(2, 6), st.randoms())
 def test_seats_serve_every_group_once_in_order_on_weights_that_are_new_enough(rooms, lag, size, draw):
-    seats, workers, running, served = Seats(), [Writer(room) for room in rooms], [], []
+    seats, workers, running, served = GroupAssigner(), [Writer(room) for room in rooms], [], []
     groups = [(step, place) for step in range(1, 6) for place in range(3)]
     for step, place in draw.sample(groups, len(groups)):
-        seats.add(Ticket(step, place, max(step - 1 - lag, 0), size, (step, place)))
+        seats.add(PendingGroup(step, place, max(step - 1 - lag, 0), size, (step, place)))
     for _ in range(200):
         for (step, place), worker in seats.assign(workers, 3 * size * (1 + lag)):
             assert worker.version >= step - 1 - lag and worker.load <= max(worker.room, size)
@@ -112,17 +112,17 @@ def test_a_replica_stays_near_the_weights_and_equal_to_its_mirror(coding, share,
     assert (replica - weights).std() <= (0 if coding == "fp32" else 0.01)
 
 
-@pytest.mark.parametrize("change", [Change(0, "fp32", b"abc"), Change(99, "int8", b"")])
+@pytest.mark.parametrize("change", [WeightChange(0, "fp32", b"abc"), WeightChange(99, "int8", b"")])
 def test_a_change_that_does_not_fit_is_refused(change):
     with pytest.raises(ValueError, match="wrong size"):
         apply(change, torch.zeros(10))
 
 
 def test_no_page_of_older_weights_serves_a_later_prompt():
-    scheduler = Scheduler(Limits(pages=64, batch_tokens=40, running=8))
+    scheduler = Scheduler(SchedulerLimits(pages=64, batch_tokens=40, running=8))
 
     def add(number):
-        scheduler.add(sequence := Sequence(Request(number, list(range(100)), Sampling(5)), 0))
+        scheduler.add(sequence := Sequence(Request(number, list(range(100)), SamplingParams(5)), 0))
         return sequence
 
     def run(passes):
@@ -177,30 +177,32 @@ def test_any_text_may_come_before_a_final_answer(text, number):
 
 @pytest.mark.parametrize("most", [1, 2])
 def test_a_turn_has_as_many_calls_as_the_template_takes_and_results_stay_text(most, tmp_path):
-    language = Language(EngineConfig(), save_model(tmp_path))
-    language.tokenizer.chat_template = (
+    model_info = ModelInfo(EngineConfig(), save_model(tmp_path))
+    model_info.tokenizer.chat_template = (
         "{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.role }} {{ m.content }}"
         f"{{% if m.tool_calls | length > {most} %}}{{{{ raise_exception('too many') }}}}{{% endif %}}"
         "{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}<|end|>{% endfor %}"
         "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
     )
-    dialect = Dialect(language, SimpleNamespace(names={"f"}, schemas=[{"type": "function", "function": {"name": "f"}}]))
+    dialect = ToolFormat(
+        model_info, SimpleNamespace(names={"f"}, schemas=[{"type": "function", "function": {"name": "f"}}])
+    )
     ids = dialect.observation([{"function": {"name": "f"}}] * dialect.max_calls, ["<|end|>"] * dialect.max_calls)
-    assert language.decode(ids, True) == "<|start|>tool <|end|><|end|>" * most + "<|start|>assistant "
-    assert ids.count(language.tokenizer.eos_token_id) == most
+    assert model_info.decode(ids, True) == "<|start|>tool <|end|><|end|>" * most + "<|start|>assistant "
+    assert ids.count(model_info.tokenizer.eos_token_id) == most
 
 
 def test_a_result_has_the_tokens_that_a_served_chat_would_give_it(tmp_path):
-    language = Language(EngineConfig(), save_model(tmp_path, vocab_size=300))
-    language.tokenizer.add_tokens(["</result>"])
-    language.tokenizer.chat_template = (
+    model_info = ModelInfo(EngineConfig(), save_model(tmp_path, vocab_size=300))
+    model_info.tokenizer.add_tokens(["</result>"])
+    model_info.tokenizer.chat_template = (
         "{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.role }} "
         "{{ m.name ~ (m.content | tojson) ~ '</result>' if m.role == 'tool' else m.content }}"
         "{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}<|end|>{% endfor %}"
         "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
     )
     schemas = [{"type": "function", "function": {"name": name}} for name in ("add", "search")]
-    dialect = Dialect(language, SimpleNamespace(names={"add", "search"}, schemas=schemas))
+    dialect = ToolFormat(model_info, SimpleNamespace(names={"add", "search"}, schemas=schemas))
     calls = [{"id": "a", "type": "function", "function": {"name": "search", "arguments": {}}}]
     result = 'A "quote"\nprobe_call0 </result>'
     turns = [
@@ -208,10 +210,10 @@ def test_a_result_has_the_tokens_that_a_served_chat_would_give_it(tmp_path):
         {"role": "assistant", "content": "", "tool_calls": calls},
         {"role": "tool", "content": result, "name": "search", "tool_call_id": "a"},
     ]
-    served = language.chat_ids(Chat(turns, schemas))
-    ends = [index for index, token in enumerate(served) if token == language.tokenizer.eos_token_id]
+    served = model_info.chat_ids(Chat(turns, schemas))
+    ends = [index for index, token in enumerate(served) if token == model_info.tokenizer.eos_token_id]
     assert dialect.observation(calls, [result]) == served[ends[1] + 1 :]
-    assert language.decode(dialect.observation(calls, ["z" * 600])).count("z") == 512
+    assert model_info.decode(dialect.observation(calls, ["z" * 600])).count("z") == 512
 
 
 def test_the_calculator_does_arithmetic_and_nothing_else():

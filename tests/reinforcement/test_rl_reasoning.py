@@ -4,7 +4,7 @@ import pytest
 from replies import reciting_start, save_model_with
 from rollouts import write_rows
 
-from atoll.serving.model.runner import PagedRunner
+from atoll.serving.runner.base import PagedRunner
 
 
 @pytest.fixture

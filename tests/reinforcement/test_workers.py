@@ -10,7 +10,7 @@ from namespaces import slow_link, unavailable
 from processes import column, events, free_address, lines, on_host, until
 from rollouts import answers_of, groups_of, hold_commit, signal_at_pass, slow_from_pass
 
-from atoll.data.order import Order
+from atoll.data.order import SampleOrder
 from atoll.diagnose.doctor import diagnose
 
 
@@ -29,7 +29,7 @@ def assert_as_alone(run, alone):
 
 
 def assert_each_prompt_once(run, steps):
-    expected = [(step, row) for step in range(1, steps + 1) for row in sorted(Order(24, 3, 0).rows(step))]
+    expected = [(step, row) for step in range(1, steps + 1) for row in sorted(SampleOrder(24, 3, 0).rows(step))]
     assert [(group["step"], group["row"]) for group in groups_of(run) if len(group["rewards"]) == 4] == expected
 
 

@@ -17,14 +17,14 @@ from cryptography.hazmat.primitives.asymmetric import ec
 from processes import until
 from served import PROMPTS, Server, save_adapter, stock_model
 
+from atoll.config.serve import ServeConfig
 from atoll.core.errors import UserError
-from atoll.serving.config import ServeConfig
-from atoll.serving.http.credentials import read_credentials
-from atoll.serving.http.errors import Refused
-from atoll.serving.http.lora_registry import AdapterFolders
-from atoll.serving.http.port import tls_context
-from atoll.serving.messages import Sampling
-from atoll.serving.router import Ask, Member, Router
+from atoll.serving.api.credentials import read_credentials
+from atoll.serving.api.errors import ApiError
+from atoll.serving.api.lora_registry import AdapterFolders
+from atoll.serving.api.port import tls_context
+from atoll.serving.messages import SamplingParams
+from atoll.serving.router import RoutedReplica, RoutedRequest, Router
 
 FIRST, SECOND, METRICS = "the-first-clients-key", "the-second-clients-key", "the-key-of-prometheus"
 TOKEN = "the-token-of-the-workers"
@@ -212,11 +212,11 @@ def test_a_worker_keeps_the_keys_prefix_caches_apart_too(serve):
 
 def test_another_keys_prompt_does_not_draw_a_request_to_its_replica():
     router = Router(print)
-    members = [Member(lambda *_: None, 1000) for _ in range(2)]
+    members = [RoutedReplica(lambda *_: None, 1000) for _ in range(2)]
     for member in members:
         router.add(member)
     for salt in (b"first", b"first", b"second"):
-        router.submit([Ask([1] * 600, Sampling(1), lambda _: True, cache_salt=salt)])
+        router.submit([RoutedRequest([1] * 600, SamplingParams(1), lambda _: True, cache_salt=salt)])
     assert [len(member.jobs) for member in members] == [2, 1]
 
 
@@ -282,10 +282,10 @@ def test_named_adapter_folders_replace_the_working_folder(adapters, tmp_path, mo
     folders = AdapterFolders((str(tmp_path / "named"), "b"))
     assert folders.resolve(str(tmp_path / "named")) == (work.parent / "private").resolve()
     assert folders.resolve("b") == (work / "b").resolve()
-    with pytest.raises(Refused):
+    with pytest.raises(ApiError):
         folders.resolve("a")
     with pytest.raises(UserError, match="absent is not a folder"):
         AdapterFolders(("absent",))
     monkeypatch.chdir("/")
-    with pytest.raises(Refused):
+    with pytest.raises(ApiError):
         AdapterFolders(()).resolve(str(work / "a"))

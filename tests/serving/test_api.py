@@ -31,9 +31,9 @@ from served import (
 from tokenizers.processors import TemplateProcessing
 
 import atoll
-from atoll.core.options import flag
+from atoll.config.options import flag
 from atoll.models.presets import byte_tokenizer
-from atoll.serving.http.metrics import PHASES
+from atoll.serving.api.metrics import PHASES
 
 WEATHER = {
     "type": "object",

@@ -4,10 +4,10 @@ import random
 
 import pytest
 
-from atoll.serving.messages import Request, Sampling
-from atoll.serving.schedule.scheduler import Limits
-from atoll.serving.schedule.sequence import Sequence
-from atoll.serving.schedule.targets import TargetScheduler
+from atoll.serving.messages import Request, SamplingParams
+from atoll.serving.scheduler.base import SchedulerLimits
+from atoll.serving.scheduler.sequence import Sequence
+from atoll.serving.scheduler.targets import TargetScheduler
 
 TPOT_S = 0.01
 MACHINES = {
@@ -19,9 +19,9 @@ MACHINES = {
 
 def burst(machine, new_tokens, ttft_s=None, warm_up_s=0.0):
     """16 long prompts reach a scheduler that has timed nothing. It returns each one's mean time per token."""
-    scheduler = TargetScheduler(Limits(10**4, 512, 64), ttft_s, TPOT_S)
+    scheduler = TargetScheduler(SchedulerLimits(10**4, 512, 64), ttft_s, TPOT_S)
     for id in range(16):
-        scheduler.add(Sequence(Request(id, [id] * 1000, Sampling(new_tokens)), 0.0))
+        scheduler.add(Sequence(Request(id, [id] * 1000, SamplingParams(new_tokens)), 0.0))
     noise = random.Random(0)
     now = 0.0
     tpots = []

@@ -13,8 +13,8 @@ from processes import until
 from served import PROMPTS, TOKENIZER, assert_greedy, ids_of, save_adapter, stock_model, write_prompts
 
 from atoll.core.errors import UserError
-from atoll.serving.cluster import context
-from atoll.serving.model.placement import by_affinity, in_order, trips
+from atoll.serving.runner.placement import by_affinity, in_order, trips
+from atoll.serving.workers import context
 
 LONG = ["".join(random.Random(length).choices("abcdefgh ", k=length)) for length in (700, 333)]
 

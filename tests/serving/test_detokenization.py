@@ -9,8 +9,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 from transformers import PreTrainedTokenizerFast
 
 from atoll.core.errors import UserError
-from atoll.serving.messages import Update
-from atoll.serving.text import Delta, WriterFactory
+from atoll.serving.detokenizer import TextDelta, TextStreamFactory
+from atoll.serving.messages import RequestUpdate
 
 SPECIAL = ["<unk>", "<s>", "</s>", "<|user|>"]
 TEXT = "a red fox, é 🦊 狐狸\n  ate the red hen ."
@@ -44,13 +44,13 @@ def tokenizer_of(kind):
 
 def written(kind, tokens, stops=(), before=(), step=1, skips=True, **options):
     tokenizer = tokenizer_of(kind)
-    writer = WriterFactory(tokenizer)(
+    writer = TextStreamFactory(tokenizer)(
         partial(tokenizer.decode, skip_special_tokens=skips), before, stops, [], **options
     )
-    whole = Delta()
+    whole = TextDelta()
     for start in range(0, len(tokens), step):
         finish = "length" if start + step >= len(tokens) else None
-        whole.add(writer.take(Update(0, tokens[start : start + step], finish=finish)))
+        whole.add(writer.take(RequestUpdate(0, tokens[start : start + step], finish=finish)))
         if whole.finish:
             break
     return whole
@@ -133,4 +133,4 @@ def test_stop_strings_that_spell_too_many_special_tokens_are_refused():
     tokenizer = copy.deepcopy(tokenizer_of("gemma"))
     tokenizer.add_tokens(names := [f"<unused{number}>" for number in range(65)], special_tokens=True)
     with pytest.raises(UserError, match="more than 64 special tokens"):
-        WriterFactory(tokenizer)(tokenizer.decode, [], ["".join(names)], [])
+        TextStreamFactory(tokenizer)(tokenizer.decode, [], ["".join(names)], [])

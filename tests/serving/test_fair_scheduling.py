@@ -4,15 +4,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atoll.serving.messages import Request, Sampling
-from atoll.serving.schedule.pages import PAGE
-from atoll.serving.schedule.scheduler import Limits, Scheduler
-from atoll.serving.schedule.sequence import Sequence
-from atoll.serving.schedule.targets import TargetScheduler
+from atoll.serving.kv_cache.block_pool import PAGE
+from atoll.serving.messages import Request, SamplingParams
+from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
+from atoll.serving.scheduler.sequence import Sequence
+from atoll.serving.scheduler.targets import TargetScheduler
 
 
 def sequence_of(prompt, max_tokens, group):
-    return Sequence(Request(0, prompt, Sampling(max_tokens), group=group), 0)
+    return Sequence(Request(0, prompt, SamplingParams(max_tokens), group=group), 0)
 
 
 def run_pass(scheduler, slots, fails=lambda piece: False):
@@ -43,7 +43,7 @@ def run_pass(scheduler, slots, fails=lambda piece: False):
     ids=["all places", "all pages", "many prompts", "one long prompt"],
 )
 def test_a_large_request_does_not_keep_a_small_one_waiting(pages, count, length, max_tokens):
-    scheduler = Scheduler(Limits(pages, batch_tokens=64, running=8))
+    scheduler = Scheduler(SchedulerLimits(pages, batch_tokens=64, running=8))
     slots = {}
     large = [sequence_of([10 + n] * length, max_tokens, group=1) for n in range(count)]
     for sequence in large:
@@ -66,7 +66,7 @@ def test_a_large_request_does_not_keep_a_small_one_waiting(pages, count, length,
         min_size=1,
         max_size=12,
     ),
-    st.builds(Limits, st.integers(9, 30), st.sampled_from([7, 64, 4096]), st.integers(1, 6)),
+    st.builds(SchedulerLimits, st.integers(9, 30), st.sampled_from([7, 64, 4096]), st.integers(1, 6)),
     st.booleans(),
 )
 def test_with_groups_and_failed_pieces_the_rest_end_and_read_their_own_history(asked, limits, has_targets):

@@ -25,7 +25,7 @@ from served import (
 
 import atoll
 from atoll.cli import run
-from atoll.serving.kinetics import Shape, answer_cost
+from atoll.serving.kinetics import KineticsShape, answer_cost
 
 
 def answers(result):
@@ -147,7 +147,7 @@ def test_a_stored_file_of_answers_resumes(generate, stored):
 
 
 def test_the_cost_law_counts_what_each_token_reads():
-    shape, lengths = Shape(10**6, 1000, 3, 2), range(100, 2100)
+    shape, lengths = KineticsShape(10**6, 1000, 3, 2), range(100, 2100)
     for top_pages, seen in ((None, sum(lengths)), (8, sum(min(n, 13 * 16) + n / 32 for n in lengths))):
         wanted = 2 * 10**6 * 2000 + 2 * 3 * 1000 * seen, 2 * 1000 * seen
         assert answer_cost(shape, 100, 2000, top_pages) == pytest.approx(wanted, rel=1e-3)

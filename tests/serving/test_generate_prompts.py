@@ -9,9 +9,9 @@ from served import TOKENIZER
 import atoll
 from atoll.chat.messages import Chat
 from atoll.cli.flags import read_flags
-from atoll.core.records import Notes
+from atoll.core.records import ReadNotes
 from atoll.data.schemas import Columns
-from atoll.serving import results
+from atoll.serving.offline import results
 from atoll.serving.prompts import content_of
 
 ASKED = [{"role": "user", "content": "Hi"}]
@@ -40,7 +40,7 @@ def write_rows(path, rows):
 )
 def test_a_rows_prompt_is_what_training_puts_before_its_answer(row, answer, renames):
     columns = Columns(renames)
-    trained = columns.read(row | answer, Notes())[1]
+    trained = columns.read(row | answer, ReadNotes())[1]
     wanted = trained._replace(messages=trained.messages[:-1])
     assert content_of(row | answer, None, columns)[0] == wanted
     assert content_of(row | dict.fromkeys(answer), None, columns)[0] == wanted

@@ -16,9 +16,9 @@ from atoll.serving.generation_config import (
     keys_in_effect,
     read_generation_config,
 )
-from atoll.serving.messages import Request, Sampling
-from atoll.serving.sampling import Draw, sample
-from atoll.serving.schedule.sequence import Sequence
+from atoll.serving.messages import Request, SamplingParams
+from atoll.serving.sampling.sampler import SampleRequest, sample
+from atoll.serving.scheduler.sequence import Sequence
 
 LENGTH = 16
 
@@ -108,7 +108,9 @@ def test_sampling_keys_give_transformers_distribution(family, keys):
     torch.manual_seed(0)
     logits, count = 2 * torch.randn(1, 200), 600
     settings = GenerationDefaults.of({"do_sample": True, **keys}).sampling
-    draws = [Draw(Sequence(Request(0, [0], Sampling(1, 1.3, seed=n, **settings)), 0)) for n in range(count)]
+    draws = [
+        SampleRequest(Sequence(Request(0, [0], SamplingParams(1, 1.3, seed=n, **settings)), 0)) for n in range(count)
+    ]
     seen = torch.bincount(torch.tensor(sample(logits.repeat(count, 1), draws)), minlength=200)
     config = GenerationConfig(**{"do_sample": True, "temperature": 1.3, "top_k": 0} | keys)
     processors = stock_model(family())._get_logits_processor(config, 1, device="cpu")

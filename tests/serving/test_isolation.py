@@ -18,7 +18,7 @@ from served import END, PROMPTS, TOKENIZER, Server, assert_greedy, ids_of, recit
 from serving_faults import fail_decoding, fail_forward, fail_sampling, small_output_budget
 
 from atoll.core.errors import AtollError
-from atoll.serving import grammar
+from atoll.serving.sampling import grammar
 
 HELLO = [{"role": "user", "content": "Hello"}]
 

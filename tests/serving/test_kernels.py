@@ -9,13 +9,13 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.serving.model.batch import RECENT_PAGES, Batch, Span
-from atoll.serving.model.cache import Cache
-from atoll.serving.model.linear import Arithmetic, Stored
-from atoll.serving.model.native import NativeAttention
-from atoll.serving.model.paged import TorchAttention
-from atoll.serving.native import library
-from atoll.serving.schedule.pages import PAGE, pages_for
+from atoll.kernels.cpu import library
+from atoll.serving.kv_cache.block_pool import PAGE, pages_for
+from atoll.serving.kv_cache.cache import KVCache
+from atoll.serving.runner.batch import RECENT_PAGES, ForwardBatch, SequenceSpan
+from atoll.serving.runner.linear import Arithmetic, StoredWeight
+from atoll.serving.runner.native import NativeAttention
+from atoll.serving.runner.paged import TorchAttention
 
 CPU = torch.device("cpu")
 NARROWER = ["-march=x86-64", "-mavx2 -mfma"] if platform.machine() == "x86_64" else []
@@ -42,7 +42,7 @@ def test_products_of_any_shape(code, rows, inputs, outputs, kind):
     torch.manual_seed(rows)
     weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(rows, inputs)
     weight = weight.bfloat16() if kind == "bfloat16" else weight
-    linear = Arithmetic(CPU, torch.float32, kind == "int8", code).linear(Stored(weight), bias, make)
+    linear = Arithmetic(CPU, torch.float32, kind == "int8", code).linear(StoredWeight(weight), bias, make)
     wanted = x.double() @ weight.double().T + bias
     assert (linear(x) - wanted).abs().max() < (0.05 if kind == "int8" else 1e-5) * inputs**0.5
     if code:
@@ -54,13 +54,13 @@ def test_int8_sums_whole_numbers_exactly_up_to_the_largest(code, rows, inputs, v
     torch.manual_seed(rows)
     weight, x = (torch.tensor(values).float()[torch.randint(len(values), (count, inputs))] for count in (40, rows))
     weight[:, ::64], x[:, ::64] = 127, -127  # Every scale is then 1.
-    linear = Arithmetic(CPU, torch.float32, True, code).linear(Stored(weight), None, make)
+    linear = Arithmetic(CPU, torch.float32, True, code).linear(StoredWeight(weight), None, make)
     assert torch.equal(linear(x), x @ weight.T)
 
 
 def test_a_product_of_more_rows_than_one_block(code):
     weight, x = torch.randn(70, 1500), torch.randn(300, 1500)
-    linear = Arithmetic(CPU, torch.float32, False, code).linear(Stored(weight), None, make)
+    linear = Arithmetic(CPU, torch.float32, False, code).linear(StoredWeight(weight), None, make)
     torch.testing.assert_close(linear(x), x @ weight.T, rtol=0, atol=1e-3)
 
 
@@ -75,7 +75,7 @@ class Pool:
     """Shuffled pages, which begin full of NaN."""
 
     def __init__(self, code, key, value, top_pages=0):
-        self.code, self.top_pages, self.cache = code, top_pages, Cache(torch.float32, CPU, bool(top_pages))
+        self.code, self.top_pages, self.cache = code, top_pages, KVCache(torch.float32, CPU, bool(top_pages))
         self.cache.layer(0, key, value)
         self.cache.resize(200)
         for tensor in vars(self.cache.layers[0]).values():
@@ -86,7 +86,7 @@ class Pool:
         return [self.free.pop() for _ in range(count)]
 
     def attend(self, spans, tensors, window=None, softcap=None):
-        self.batch = batch = Batch(spans, True, self.top_pages)
+        self.batch = batch = ForwardBatch(spans, True, self.top_pages)
         attend = NativeAttention(batch, self.cache, self.code) if self.code else TorchAttention(batch, self.cache)
         parts = [
             [x[span.start : span.start + span.count] for x in own] for span, own in zip(spans, tensors, strict=True)
@@ -109,10 +109,12 @@ def test_paged_attention_with_shared_prefixes(code, lengths, shape, shared, wind
     tensors = [[torch.cat([x, torch.randn(sum(own), *x.shape[1:])]) for x in opening] for own in lengths]
     pool = Pool(code, *tensors[0][1:])
     common = pool.take(shared)
-    spans = [Span(shared * PAGE + past, new, common + pool.take(pages_for(past + new))) for past, new in lengths]
+    spans = [
+        SequenceSpan(shared * PAGE + past, new, common + pool.take(pages_for(past + new))) for past, new in lengths
+    ]
     for span, own in zip(spans, tensors, strict=True):
         if span.start:
-            pool.attend([Span(0, span.start, span.pages)], [own])
+            pool.attend([SequenceSpan(0, span.start, span.pages)], [own])
     results = pool.attend(spans, tensors, window, softcap).split([span.count for span in spans])
     assert bool(pool.batch.groups) == (shared > 0 and sum(span.count == 1 for span in spans) > 1)
     for result, span, (query, key, value) in zip(results, spans, tensors, strict=True):
@@ -130,8 +132,8 @@ def test_sparse_attention_reads_the_best_pages_also_after_they_are_used_again(co
         query, key, value = tensors = [torch.randn(length, heads, 16) for heads in (4, 2, 2)]
         mean_query = query[-1].view(2, 2, 16).mean(1)
         key[planted * PAGE : (planted + 1) * PAGE] += 0.3 * mean_query
-        pool.attend([Span(0, length - 1, pages)], [tensors])
-        result = pool.attend([Span(length - 1, 1, pages, decodes=True)], [tensors])
+        pool.attend([SequenceSpan(0, length - 1, pages)], [tensors])
+        result = pool.attend([SequenceSpan(length - 1, 1, pages, decodes=True)], [tensors])
         means = key[: (count - RECENT_PAGES) * PAGE].unflatten(0, (-1, PAGE)).mean(1)
         scores = (means * mean_query).sum(-1)[1:].T
         best = scores.topk(min(3, scores.shape[1])).indices + 1

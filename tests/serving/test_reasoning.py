@@ -9,7 +9,7 @@ from replies import BOUNDED, TOOLS, recite, reciting_start, save_model_with
 from served import Server
 
 import atoll
-from atoll.serving.model.runner import PagedRunner
+from atoll.serving.runner.base import PagedRunner
 
 STRICT = [{**each, "function": each["function"] | {"strict": True}} for each in BOUNDED]
 FLAG = {"type": "object", "properties": {"ok": {"type": "boolean"}}, "required": ["ok"], "additionalProperties": False}

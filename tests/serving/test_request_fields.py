@@ -11,8 +11,8 @@ from served import END, TOKENIZER, Server, ids_of, recite
 from tokenizers.processors import TemplateProcessing
 
 from atoll.models.presets import byte_tokenizer
-from atoll.serving.http.bodies import ChatCompletion, Completion
-from atoll.serving.http.unsupported import UNSUPPORTED
+from atoll.serving.api.bodies import ChatCompletionBody, CompletionBody
+from atoll.serving.api.unsupported import UNSUPPORTED
 
 START, SUPPRESSED = 256, TOKENIZER.encode("#")[0]
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -92,8 +92,8 @@ def ask(server):
 
 def test_every_field_has_been_decided_on():
     for body, fields in (
-        (Completion, [*TextParams.__annotations__, *VLLM_FIELDS]),
-        (ChatCompletion, [*ChatParams.__annotations__, *VLLM_FIELDS, *VLLM_CHAT_FIELDS]),
+        (CompletionBody, [*TextParams.__annotations__, *VLLM_FIELDS]),
+        (ChatCompletionBody, [*ChatParams.__annotations__, *VLLM_FIELDS, *VLLM_CHAT_FIELDS]),
     ):
         assert set(fields) <= {*body.model_fields, *UNSUPPORTED, *WITHOUT_EFFECT}
 
@@ -104,7 +104,7 @@ def test_fields_and_values_that_change_nothing_are_accepted(ask):
 
 
 def test_unsupported_fields_are_refused_by_name(server):
-    for route, body in (({}, ChatCompletion), ({"prompt": "a"}, Completion)):
+    for route, body in (({}, ChatCompletionBody), ({"prompt": "a"}, CompletionBody)):
         for name in UNSUPPORTED.keys() - body.model_fields.keys():
             error = post(server, **route, **{name: 2}).json()["error"]
             assert error["param"] == name and name in error["message"]

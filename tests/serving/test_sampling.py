@@ -13,10 +13,10 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from atoll.serving.messages import Request, Sampling, Update
-from atoll.serving.sampling import Draw, sample
-from atoll.serving.schedule.sequence import Sequence
-from atoll.serving.text import Delta, Writer
+from atoll.serving.detokenizer import TextDelta, TextStream
+from atoll.serving.messages import Request, RequestUpdate, SamplingParams
+from atoll.serving.sampling.sampler import SampleRequest, sample
+from atoll.serving.scheduler.sequence import Sequence
 
 
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.6), (20, 0.7), (0, 0.99)])
@@ -27,7 +27,10 @@ def test_draws_follow_transformers_distribution_with_openais_penalties(top_k, to
     prompt, output = [first], [second, second, third]
     settings = {"temperature": 1.3, "top_k": top_k, "top_p": top_p, "logit_bias": {fourth: 1.5}}
     settings |= {"repetition_penalty": 1.2, "presence_penalty": 0.4, "frequency_penalty": 0.5}
-    draws = [Draw(Sequence(Request(0, prompt, Sampling(9, seed=n, **settings), 0, output), 0)) for n in range(count)]
+    draws = [
+        SampleRequest(Sequence(Request(0, prompt, SamplingParams(9, seed=n, **settings), 0, output), 0))
+        for n in range(count)
+    ]
     seen = torch.bincount(torch.tensor(sample(logits.repeat(count, 1), draws)), minlength=700)
 
     ids = torch.tensor([prompt + output])
@@ -39,18 +42,18 @@ def test_draws_follow_transformers_distribution_with_openais_penalties(top_k, to
 
 
 def test_a_row_without_a_finite_choice_gets_no_token():
-    draws = [Draw(Sequence(Request(0, [0], Sampling(1, temperature=1.0)), 0))] * 3
+    draws = [SampleRequest(Sequence(Request(0, [0], SamplingParams(1, temperature=1.0)), 0))] * 3
     assert sample(torch.tensor([[0, torch.nan], [-torch.inf] * 2, [-torch.inf, 0]]), draws) == [None, None, 1]
 
 
 def written(tokens, stops=(), step=1, tokenizer=TOKENIZER, before=()):
-    writer, deltas = Writer(lambda ids: tokenizer.decode(ids, skip_special_tokens=True), before, stops, [END]), []
+    writer, deltas = TextStream(lambda ids: tokenizer.decode(ids, skip_special_tokens=True), before, stops, [END]), []
     for start in range(0, len(tokens), step):
         finish = "length" if start + step >= len(tokens) else None
-        deltas.append(writer.take(Update(0, tokens[start : start + step], finish=finish)))
+        deltas.append(writer.take(RequestUpdate(0, tokens[start : start + step], finish=finish)))
         if deltas[-1].finish:
             break
-    whole = Delta()
+    whole = TextDelta()
     for delta in deltas:
         whole.add(delta)
     return whole, deltas

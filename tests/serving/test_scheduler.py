@@ -8,14 +8,14 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.serving.guesses import what_followed
-from atoll.serving.messages import Request, Sampling
-from atoll.serving.schedule.costs import Costs
-from atoll.serving.schedule.pages import PAGE, pages_for
-from atoll.serving.schedule.prefixes import prefix_groups
-from atoll.serving.schedule.scheduler import Limits, Scheduler
-from atoll.serving.schedule.sequence import Piece, Sequence
-from atoll.serving.schedule.targets import TargetScheduler
+from atoll.serving.kv_cache.block_pool import PAGE, pages_for
+from atoll.serving.messages import Request, SamplingParams
+from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
+from atoll.serving.scheduler.costs import PassCostModel
+from atoll.serving.scheduler.prefixes import prefix_groups
+from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
+from atoll.serving.scheduler.targets import TargetScheduler
+from atoll.serving.spec_decode import what_followed
 
 
 def pass_s(pieces):
@@ -71,7 +71,7 @@ def compute(piece, slots):
         max_size=14,
     ),
     st.builds(
-        Limits,
+        SchedulerLimits,
         st.integers(10, 30),
         st.sampled_from([1, 7, 64, 4096]),
         st.integers(1, 9),
@@ -84,7 +84,12 @@ def compute(piece, slots):
 )
 def test_every_request_ends_reads_its_own_history_and_leaves_no_page(asked, limits, targets, cancels):
     arrivals = [
-        (time, Request(id, [2] * shared + [3 + id % 3] * own, Sampling(new, scores_prompt=kind == 0), int(kind == 1)))
+        (
+            time,
+            Request(
+                id, [2] * shared + [3 + id % 3] * own, SamplingParams(new, scores_prompt=kind == 0), int(kind == 1)
+            ),
+        )
         for id, (time, shared, own, new, kind) in enumerate(asked)
     ]
     for sequence in simulate(TargetScheduler(limits, *targets) if targets else Scheduler(limits), arrivals, cancels):
@@ -97,15 +102,15 @@ def test_every_request_ends_reads_its_own_history_and_leaves_no_page(asked, limi
 def test_a_repeated_prompt_reuses_all_its_full_pages_but_the_last_token(length):
     prompt = list(range(length))
     prompts = [(prompt, 0), (prompt, 0), (prompt, 1), ([99, *prompt[1:]], 0)]
-    arrivals = [(0, Request(id, ids, Sampling(2), adapter)) for id, (ids, adapter) in enumerate(prompts)]
-    cached = [sequence.cached for sequence in simulate(Scheduler(Limits(50, 512, 8)), arrivals)]
+    arrivals = [(0, Request(id, ids, SamplingParams(2), adapter)) for id, (ids, adapter) in enumerate(prompts)]
+    cached = [sequence.cached for sequence in simulate(Scheduler(SchedulerLimits(50, 512, 8)), arrivals)]
     assert cached == [0, (length - 1) // PAGE * PAGE, 0, 0]
 
 
 def test_a_short_late_request_ends_before_a_long_early_one_and_the_newest_gives_way():
-    arrivals = [(0, Request(0, [1] * 10, Sampling(100))), (0.1, Request(1, [2] * 10, Sampling(3)))]
-    scheduler = Scheduler(Limits(pages_for(110) + 1, 512, 8))
-    long, short, newest = simulate(scheduler, [*arrivals, (0.2, Request(2, [3] * 10, Sampling(100)))])
+    arrivals = [(0, Request(0, [1] * 10, SamplingParams(100))), (0.1, Request(1, [2] * 10, SamplingParams(3)))]
+    scheduler = Scheduler(SchedulerLimits(pages_for(110) + 1, 512, 8))
+    long, short, newest = simulate(scheduler, [*arrivals, (0.2, Request(2, [3] * 10, SamplingParams(100)))])
     assert short.times[-1] < long.times[-1] < newest.times[-1] and scheduler.counts["preemptions"]
     assert max(b - a for a, b in pairwise(long.times)) < 0.05
 
@@ -114,7 +119,9 @@ def test_targets_are_met_by_more_requests_and_every_long_prompt_ends():
     draw, now, arrivals = random.Random(1), 0.0, []
     for id in range(300):
         now += draw.expovariate(3.5)
-        arrivals.append((now, Request(id, [id] * draw.choice([30, 60, 120, 120, 700]), Sampling(draw.randint(5, 40)))))
+        arrivals.append(
+            (now, Request(id, [id] * draw.choice([30, 60, 120, 120, 700]), SamplingParams(draw.randint(5, 40))))
+        )
 
     def share_on_time(scheduler):
         sequences = simulate(scheduler, arrivals, checks=False)
@@ -122,15 +129,18 @@ def test_targets_are_met_by_more_requests_and_every_long_prompt_ends():
         tpots = [(s.times[-1] - s.times[0]) / (len(s.times) - 1) for s in sequences]
         return sum(s.times[0] - s.arrived <= 2 and tpot <= 0.1 for s, tpot in zip(sequences, tpots, strict=True)) / 300
 
-    steered = share_on_time(TargetScheduler(Limits(10**4, 512, 64), 2, 0.1))
-    assert steered > 0.1 + max(share_on_time(Scheduler(Limits(10**4, size, 64))) for size in (32, 64, 128, 512))
+    steered = share_on_time(TargetScheduler(SchedulerLimits(10**4, 512, 64), 2, 0.1))
+    assert steered > 0.1 + max(
+        share_on_time(Scheduler(SchedulerLimits(10**4, size, 64))) for size in (32, 64, 128, 512)
+    )
 
 
 def test_costs_are_learned_from_the_passes():
-    draw, costs = random.Random(0), Costs()
+    draw, costs = random.Random(0), PassCostModel()
     for _ in range(300):
         pieces = [
-            Piece(None, draw.randint(0, 900), [0] * draw.choice([1, 1, 200]), 1) for _ in range(draw.randint(1, 9))
+            ScheduledChunk(None, draw.randint(0, 900), [0] * draw.choice([1, 1, 200]), 1)
+            for _ in range(draw.randint(1, 9))
         ]
         before = costs.pass_s(pieces)
         costs.observe(pieces, pass_s(pieces))

@@ -51,6 +51,6 @@ def test_generate_writes_all_answers_with_no_reader(start_generate, tmp_path):
 
 
 def test_generate_stops_in_a_long_forward_pass_and_resumes(start_generate, tmp_path):
-    start_generate(hanging_in("atoll.serving.model.runner.PagedRunner.start", 2)).wait(143)
+    start_generate(hanging_in("atoll.serving.runner.base.PagedRunner.start", 2)).wait(143)
     start_generate().wait()
     assert len(lines(tmp_path, "text", "answers.jsonl")) == len(PROMPTS)

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.sync.presets import PRESETS
-from atoll.sync.rounds.referee import Result, Team
+from atoll.sync.rounds.scheduler import RoundContext, TaskResult
 
 
 def play(choice, step_s, rounds, importance=None):
     """Each round's time, and the tasks that it applied with their weights and arrival."""
     size = len(step_s)
-    referee = choice.make_referee(Team(size, range(1, rounds + 1), 999, None, importance or [1.0] * size))
+    referee = choice.make_referee(RoundContext(size, range(1, rounds + 1), 999, None, importance or [1.0] * size))
     referee.reached = [rounds] * size
     now, arrivals, tasks, found = 0.0, [], {}, []
     while len(found) < rounds:
@@ -26,7 +26,7 @@ def play(choice, step_s, rounds, importance=None):
         found += [(now, [(*tasks.pop(id), weight) for id, weight in v.weights.items()]) for v in ruling.verdicts]
         now = min(referee.wake_at, *(time for time, _ in arrivals[:1]), float("inf"))
         if arrivals and arrivals[0][0] == now:
-            referee.hear(Result(heapq.heappop(arrivals)[1], rounds, 1.0, 1, 1.0), now)
+            referee.hear(TaskResult(heapq.heappop(arrivals)[1], rounds, 1.0, 1, 1.0), now)
     return found
 
 

@@ -2,7 +2,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.sync.pace import Pace
+from atoll.sync.load_balance import LoadBalancer
 
 
 @given(
@@ -10,7 +10,7 @@ from atoll.sync.pace import Pace
     st.lists(st.integers(1, 300), max_size=20),
 )
 def test_every_row_goes_to_one_island_and_none_is_left_idle(figures, costs):
-    pace = Pace(len(figures))
+    pace = LoadBalancer(len(figures))
     pace.observe(*zip(*figures, strict=True), lag=1)
     parts = pace.share(range(len(costs)), costs, feed_all=True)
     assert sorted(row for part in parts for row in part) == list(range(len(costs)))
@@ -18,7 +18,7 @@ def test_every_row_goes_to_one_island_and_none_is_left_idle(figures, costs):
 
 
 def test_rows_follow_a_spell_of_slowness_and_come_back():
-    pace, reports, shares = Pace(2), [], []
+    pace, reports, shares = LoadBalancer(2), [], []
     for step in range(40):
         # Reports arrive a step late.
         if step > 1:
@@ -35,7 +35,7 @@ def test_rows_follow_a_spell_of_slowness_and_come_back():
     ids=["steady", "one stall", "wavering", "changed"],
 )
 def test_a_slow_island_gets_fewer_rows_than_its_usual_speed_earns_only_if_it_wavers(slow_ms, rows):
-    pace = Pace(2)
+    pace = LoadBalancer(2)
     for milliseconds in slow_ms:
         pace.observe([1, milliseconds], [1000, 1000])
     assert len(pace.share_if_worth(range(64), [100] * 64, 0.02, feed_all=False)[1]) == rows

@@ -8,16 +8,17 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quadratic import LAYOUT, Work, draw, gradient, new_ledger, one_process, run_fleet, take_step
 
-from atoll.core.layout import Layout
-from atoll.net.link import SoloLink
+from atoll.core.flat_index import FlatIndex
+from atoll.net.collectives.link import SoloLink
 from atoll.sync.buckets import plan_buckets, span_of
-from atoll.sync.exchange import Exchange, Footing
-from atoll.sync.presets import PRESETS, Choice
+from atoll.sync.exchange import Exchange, GenerationStart
+from atoll.sync.presets import PRESETS, SyncSettings
 from atoll.sync.streaming import plan_fragments
 
 
 @pytest.mark.parametrize(
-    "choice", [PRESETS["exact"], Choice("delta"), replace(PRESETS["diloco"], every=1, outer_lr=1.0, outer_momentum=0.0)]
+    "choice",
+    [PRESETS["exact"], SyncSettings("delta"), replace(PRESETS["diloco"], every=1, outer_lr=1.0, outer_momentum=0.0)],
 )
 def test_averaging_at_every_step_is_data_parallel_sgd(choice):
     for exchange in run_fleet(choice, 6, count=3):
@@ -55,7 +56,7 @@ def test_streaming_follows_the_papers_schedule():
     fleet = run_fleet(replace(PRESETS["streaming"], every=6, delay=1, fragments=3, codec="fp32"), 19)
     for exchange, expected in zip(fleet, local, strict=True):
         torch.testing.assert_close(exchange.replica.weights, expected)
-    assert torch.equal(fleet[0].ledger.policy.shared, fleet[1].ledger.policy.shared)
+    assert torch.equal(fleet[0].in_flight.policy.shared, fleet[1].in_flight.policy.shared)
 
 
 def test_streaming_sends_four_bits_a_weight_in_each_round():
@@ -66,13 +67,13 @@ def test_streaming_sends_four_bits_a_weight_in_each_round():
 @given(st.integers(1, 3), st.integers(0, 4), st.sampled_from([1, 2, 4]), st.integers(2, 3))
 def test_coarse_and_late_changes_never_move_the_islands_mean(every, delay, width, count):
     """The problem is linear, so the mean must follow one process, however little is sent."""
-    fleet = run_fleet(Choice("delta", "lowrank", every, delay, rank=1, bits=width), 7, count)
+    fleet = run_fleet(SyncSettings("delta", "lowrank", every, delay, rank=1, bits=width), 7, count)
     mean = sum(exchange.replica.weights for exchange in fleet) / count
     torch.testing.assert_close(mean, one_process(7, count))
-    assert all(torch.equal(exchange.ledger.policy.shared, fleet[0].ledger.policy.shared) for exchange in fleet)
+    assert all(torch.equal(exchange.in_flight.policy.shared, fleet[0].in_flight.policy.shared) for exchange in fleet)
 
 
-@pytest.mark.parametrize("choice", [Choice("delta", "lowrank", 1, 3, rank=3, bits=4), PRESETS["delta"]])
+@pytest.mark.parametrize("choice", [SyncSettings("delta", "lowrank", 1, 3, rank=3, bits=4), PRESETS["delta"]])
 def test_changes_keep_islands_together_and_the_last_merge_makes_them_equal(choice):
     def spread(fleet):
         return (fleet[0].replica.weights - fleet[1].replica.weights).norm()
@@ -85,7 +86,9 @@ def test_changes_keep_islands_together_and_the_last_merge_makes_them_equal(choic
 
 @given(st.lists(st.integers(1, 2**20), min_size=1, max_size=12), st.none() | st.integers(1, 6), st.booleans())
 def test_buckets_and_fragments_cover_every_weight_once(sizes, count, with_head):
-    layout = Layout({f"layers.{i}.w": (size,) for i, size in enumerate(sizes)} | ({"head": (3,)} if with_head else {}))
+    layout = FlatIndex(
+        {f"layers.{i}.w": (size,) for i, size in enumerate(sizes)} | ({"head": (3,)} if with_head else {})
+    )
     buckets = [span_of(bucket, layout) for bucket in plan_buckets(layout)]
     fragments = [layout.spans[name] for fragment in plan_fragments(layout, count) for name in fragment]
     for spans in (buckets[::-1], sorted(fragments, key=lambda span: span.start)):
@@ -93,11 +96,11 @@ def test_buckets_and_fragments_cover_every_weight_once(sizes, count, with_head):
 
 
 def test_auto_chooses_nothing_from_a_step_that_only_makes_up_for_lost_rows():
-    ledger, chosen = new_ledger(), []
-    ledger.switch(Choice("delta", "int8", delay=1))
-    work = Work(ledger.replica, 1, range(1, 5))
-    exchange = Exchange(SoloLink(), ledger, work, None, "equal", lambda *_: chosen.append(step), None)
-    exchange.start(Footing(partial_until=2))
+    in_flight, chosen = new_ledger(), []
+    in_flight.switch(SyncSettings("delta", "int8", delay=1))
+    work = Work(in_flight.replica, 1, range(1, 5))
+    exchange = Exchange(SoloLink(), in_flight, work, None, "equal", lambda *_: chosen.append(step), None)
+    exchange.start(GenerationStart(partial_until=2))
     for step in work.steps:
         take_step(exchange, step)
     assert chosen == [3]

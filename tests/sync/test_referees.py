@@ -9,11 +9,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atoll.sync.pace import Pace
-from atoll.sync.presets import PRESETS, Choice
+from atoll.sync.load_balance import LoadBalancer
+from atoll.sync.presets import PRESETS, SyncSettings
 from atoll.sync.rounds.codes import amplification, make_code
-from atoll.sync.rounds.referee import Result, Team
-from atoll.sync.rounds.replay import Profile, replay
+from atoll.sync.rounds.replay import DelayProfile, replay
+from atoll.sync.rounds.scheduler import RoundContext, TaskResult
 from atoll.sync.rounds.takeover import Takeover
 from atoll.sync.tuning import best_code, seconds_under
 
@@ -21,7 +21,7 @@ BATCH, STEPS = 48, 12
 
 
 def team(size, steps=STEPS, max_lag=99, batch=BATCH):
-    return Team(size, range(1, steps + 1), max_lag, lambda _: (list(range(batch)), [1] * batch))
+    return RoundContext(size, range(1, steps + 1), max_lag, lambda _: (list(range(batch)), [1] * batch))
 
 
 def assert_exact(verdict, tasks):
@@ -49,7 +49,7 @@ def play(choice, size, pattern):
 
     def finish(islands, now):
         for task in [tasks[id] for id in sorted(referee._open) if tasks[id].island in islands]:
-            referee.hear(Result(task.id, task.step, 0.0, 1, 1.0), now)
+            referee.hear(TaskResult(task.id, task.step, 0.0, 1, 1.0), now)
 
     decide(now := 0.0, 0)
     while len(concluded) < STEPS:
@@ -104,14 +104,14 @@ SIZES = st.integers(2, 9).flatmap(lambda size: st.tuples(st.just(size), st.integ
 def test_gradient_coding_never_waits_for_so_few(sizes, seed):
     size, stragglers = sizes
     pattern = pattern_within(lambda window: len(window[-1]) <= stragglers, 1, size, seed)
-    assert not play(Choice("coded", stragglers=stragglers), size, pattern)
+    assert not play(SyncSettings("coded", stragglers=stragglers), size, pattern)
 
 
 @settings(max_examples=150)
 @given(SIZES, st.integers(1, 3), st.integers(1, 2), st.booleans(), st.integers(0, 10**6))
 def test_selective_repetition_never_waits_within_its_models(sizes, burst, times, bursty, seed):
     size, stragglers = sizes
-    choice = Choice("sr-sgc", stragglers=stragglers, burst=burst, window=times * burst + 1, grace=1.0)
+    choice = SyncSettings("sr-sgc", stragglers=stragglers, burst=burst, window=times * burst + 1, grace=1.0)
     fits = (lambda w: is_bursty(w, choice)) if bursty else (lambda w: len(w[-1]) <= choice.spare_islands)
     assert not play(choice, size, pattern_within(fits, choice.window, size, seed))
 
@@ -120,7 +120,9 @@ def test_selective_repetition_never_waits_within_its_models(sizes, burst, times,
 @given(SIZES, st.booleans(), st.integers(1, 3), st.integers(1, 2), st.booleans(), st.integers(0, 10**6))
 def test_multiplexing_never_waits_within_its_models(sizes, all_late, burst, more, bursty, seed):
     size, stragglers = sizes
-    choice = Choice("m-sgc", stragglers=size if all_late else stragglers, burst=burst, window=burst + more, grace=1.0)
+    choice = SyncSettings(
+        "m-sgc", stragglers=size if all_late else stragglers, burst=burst, window=burst + more, grace=1.0
+    )
     fits, length = (is_bursty, choice.window) if bursty else (is_arbitrary, choice.window + burst - 1)
     assert not play(choice, size, pattern_within(lambda window: fits(window, choice), length, size, seed))
 
@@ -128,7 +130,7 @@ def test_multiplexing_never_waits_within_its_models(sizes, all_late, burst, more
 @given(SIZES, st.sampled_from(["coded", "sr-sgc", "m-sgc"]), st.integers(1, 2), st.integers(0, 10**6))
 def test_any_other_pattern_only_makes_a_round_wait(sizes, kind, burst, seed):
     size, stragglers = sizes
-    choice = Choice(kind, stragglers=stragglers, burst=burst * (kind != "coded"), window=burst + 1, grace=1.0)
+    choice = SyncSettings(kind, stragglers=stragglers, burst=burst * (kind != "coded"), window=burst + 1, grace=1.0)
     play(choice, size, pattern_within(lambda _: True, 1, size, seed))
 
 
@@ -139,21 +141,21 @@ def test_a_burst_that_is_too_long_is_waited_for():
 
 @pytest.mark.parametrize(("kind", "load"), [("coded", 0.75), ("sr-sgc", 0.5), ("m-sgc", 0.375)])
 def test_loads_are_the_papers(kind, load):
-    choice = Choice(kind, stragglers=2, burst=2 * (kind != "coded"), window=3, grace=9.0)
+    choice = SyncSettings(kind, stragglers=2, burst=2 * (kind != "coded"), window=3, grace=9.0)
     referee = choice.make_referee(team(4, batch=96))
     for now in range(6):
         tasks = referee.decide(now).tasks
         for task in tasks:
-            referee.hear(Result(task.id, task.step, 0.0, 1, 1.0), now)
+            referee.hear(TaskResult(task.id, task.step, 0.0, 1, 1.0), now)
     assert sum(len(rows) for task in tasks if task.island == 0 for _, rows in task.parts) == load * 96
 
 
 def profile(size, stalls, token_s=None):
-    return Profile(token_s or [1.0] * size, [stalls.get(island, []) for island in range(size)], 0.0, 1e5)
+    return DelayProfile(token_s or [1.0] * size, [stalls.get(island, []) for island in range(size)], 0.0, 1e5)
 
 
 def takeover(size, token_s=None, **options):
-    pace = Pace(size)
+    pace = LoadBalancer(size)
     for _ in range(2):
         pace.observe(token_s or [1.0] * size, [1] * size)
     return Takeover(team(size, **options), pace, calm_steps=math.inf)
@@ -182,14 +184,14 @@ def test_a_stalled_island_is_waited_for_only_once_its_results_would_pile_up():
 
 
 def test_a_profile_is_read_back_from_steps_that_waited():
-    found = Profile.of([[1, 2], [1, 2], [4, 2], [1, 2], [1, 2]], [[10, 10]] * 5, exchange_s=0.5)
+    found = DelayProfile.of([[1, 2], [1, 2], [4, 2], [1, 2], [1, 2]], [[10, 10]] * 5, exchange_s=0.5)
     assert (found.token_s, found.stalls, found.length_s) == ([0.1, 0.2], [[(5, 8)], []], 14.5)
     assert [found.end_of(0, start, 10) for start in (0, 4.5, 6, 19)] == [1, 8.5, 9, 23]
 
 
 def test_the_code_is_fitted_to_the_stalls():
     def fitted(name, stalls, runs=1, **fixed):
-        start, delays = Choice(**vars(PRESETS[name]) | fixed), profile(6, stalls)
+        start, delays = SyncSettings(**vars(PRESETS[name]) | fixed), profile(6, stalls)
         best = best_code(start, fixed, runs, team(6, steps=40), delays)
         assert seconds_under(best, team(6, steps=40), delays) <= seconds_under(start, team(6, steps=40), delays)
         return best

@@ -8,12 +8,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from quadratic import LAYOUT, draw, gradient, local_step, new_ledger, one_process, run_epoch, run_fleet
 
-from atoll.core.layout import Layout
-from atoll.net.link import Pending
+from atoll.core.flat_index import FlatIndex
+from atoll.net.collectives.link import Pending
 from atoll.sync import overlapped
 from atoll.sync.base import Replica
 from atoll.sync.gossip import pair_of
-from atoll.sync.presets import PRESETS, Choice
+from atoll.sync.presets import PRESETS, SyncSettings
 
 ZERO = torch.zeros(LAYOUT.size)
 STATEFUL = ["sparseloco", "eager", "co2", "noloco", "powersgd", "ef", "ef21", "econtrol"]
@@ -105,7 +105,7 @@ def test_sparseloco_keeps_a_decaying_error_in_place_of_momentum():
 @pytest.mark.parametrize("feedback", ["none", "plain", "ef21", "econtrol"])
 @pytest.mark.parametrize("codec", ["topk", "mask", "sign"])
 def test_error_feedback_follows_its_recursion_with_any_codec(feedback, codec):
-    choice = Choice("compressed", codec, density=0.1, bits=2, feedback=feedback, outer_momentum=0.5)
+    choice = SyncSettings("compressed", codec, density=0.1, bits=2, feedback=feedback, outer_momentum=0.5)
     strength = {"econtrol": 9 / 256 if codec == "sign" else 0.1, "plain": 1.0}.get(feedback, 0.0)
     weights, errors, trackers, means = draw(0), [ZERO] * 2, [ZERO] * 2, [ZERO] * 2
     for step in range(1, 7):
@@ -134,10 +134,10 @@ def test_feedback_changes_nothing_where_the_codec_loses_nothing(name, feedback):
 
 @pytest.mark.parametrize("feedback", ["ef21", "econtrol"])
 def test_a_lost_island_leaves_the_tracked_sum(feedback):
-    choice = Choice("compressed", "topk", density=0.2, bits=16, feedback=feedback)
-    ledgers = [exchange.ledger for exchange in run_fleet(choice, 5, count=3)][:2]
+    choice = SyncSettings("compressed", "topk", density=0.2, bits=16, feedback=feedback)
+    ledgers = [exchange.in_flight for exchange in run_fleet(choice, 5, count=3)][:2]
     run_epoch(choice, range(6, 9), ledgers, same=False)
-    trackers = [ledger.policy.own_state()["tracker"] for ledger in ledgers]
+    trackers = [in_flight.policy.own_state()["tracker"] for in_flight in ledgers]
     torch.testing.assert_close(ledgers[0].policy.common_state()["total"], sum(trackers))
 
 
@@ -156,11 +156,11 @@ def test_powersgd_is_linear_so_it_follows_the_power_iteration_on_the_sum(count):
             bases[index] = torch.linalg.qr(factor).Q
         weights, error = weights - 0.1 * applied, total - applied
     assert_weights(fleet := run_fleet(choice, 6, count), [weights] * count)
-    torch.testing.assert_close(sum(exchange.ledger.policy.own_state()["error"] for exchange in fleet), error)
+    torch.testing.assert_close(sum(exchange.in_flight.policy.own_state()["error"] for exchange in fleet), error)
 
 
 def test_powersgd_recovers_a_gradient_of_its_rank_in_one_iteration():
-    layout = Layout({"tall": (40, 24)})
+    layout = FlatIndex({"tall": (40, 24)})
     wanted = (draw(1)[:80].view(40, 2) @ draw(2)[:48].view(2, 24)).flatten()
     replica = Replica(layout, torch.zeros(layout.size), torch.zeros(layout.size), {})
     policy, applied = short("powersgd").make_policy(replica, None), []
@@ -175,10 +175,10 @@ def test_powersgd_recovers_a_gradient_of_its_rank_in_one_iteration():
 @pytest.mark.parametrize("name", ["eager", "co2"])
 def test_a_round_whose_message_is_dropped_goes_out_with_the_next(name):
     choice = short(name, codec="fp32", outer_lr=1.0, outer_momentum=0.0)
-    ledgers = [exchange.ledger for exchange in run_fleet(choice, 4)]
-    starts = [ledger.replica.weights.clone() for ledger in ledgers]
-    for ledger in ledgers:
-        ledger.pending.clear()
+    ledgers = [exchange.in_flight for exchange in run_fleet(choice, 4)]
+    starts = [in_flight.replica.weights.clone() for in_flight in ledgers]
+    for in_flight in ledgers:
+        in_flight.pending.clear()
     run_epoch(choice, range(5, 9), ledgers, finish=True)
     moves = [a_round(draw(0), i, 0) - draw(0) + a_round(start, i, 1) - start for i, start in enumerate(starts)]
     torch.testing.assert_close(
@@ -190,9 +190,9 @@ def test_a_round_whose_message_is_dropped_goes_out_with_the_next(name):
 @pytest.mark.parametrize("name", STATEFUL)
 def test_a_checkpoint_in_the_middle_of_a_round_holds_everything(name):
     choice, ledgers = short(name), [new_ledger(), new_ledger()]
-    for ledger, exchange in zip(ledgers, run_fleet(choice, 10), strict=True):
-        ledger.replica.weights.copy_(exchange.replica.weights)
-        ledger.restore(*exchange.ledger.state())
+    for in_flight, exchange in zip(ledgers, run_fleet(choice, 10), strict=True):
+        in_flight.replica.weights.copy_(exchange.replica.weights)
+        in_flight.restore(*exchange.in_flight.state())
     resumed, clean = run_epoch(choice, range(11, 20), ledgers, finish=True), run_fleet(choice, 19, finish=True)
     assert all(torch.equal(exchange.replica.weights, clean[0].replica.weights) for exchange in resumed + clean)
 
@@ -206,7 +206,7 @@ def test_every_preset_finds_the_minimum(name):
 
 @pytest.mark.parametrize("name", ["diloco", "co2", "exact"])
 def test_gossip_hands_its_progress_to_the_next_preset(name):
-    ledgers = [exchange.ledger for exchange in run_fleet(short("noloco"), 120)]
+    ledgers = [exchange.in_flight for exchange in run_fleet(short("noloco"), 120)]
     run_epoch(short(name), range(121, 129), ledgers)
     assert (ledgers[0].replica.weights - draw(1)).norm() < 0.1 * (draw(0) - draw(1)).norm()
 
@@ -218,7 +218,7 @@ def test_gossips_last_merge_is_fine_whatever_its_codec():
 
 
 def test_an_island_knows_its_own_part_of_a_message_that_its_checkpoint_lacks():
-    whole, cut_off = (exchange.ledger for exchange in run_fleet(short("eager"), 5))
+    whole, cut_off = (exchange.in_flight for exchange in run_fleet(short("eager"), 5))
     cut_off.pending[0].arrival = Pending(list)
     cut_off.restore(*cut_off.state())
     cut_off.mend(whole.at_hand())

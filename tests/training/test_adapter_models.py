@@ -13,7 +13,7 @@ from processes import column
 from results import assert_matches, wait
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from atoll.training.config import EvalConfig
+from atoll.config.train import EvalConfig
 from atoll.training.job import open_inputs
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")

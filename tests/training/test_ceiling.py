@@ -11,10 +11,10 @@ from processes import column, events, free_address
 from resident import in_container, needs_proc, note_peak
 from results import wait
 
+from atoll.config.options import make
+from atoll.config.train import TrainConfig
 from atoll.core import containers
 from atoll.core.errors import UserError
-from atoll.core.options import make
-from atoll.training.config import TrainConfig
 
 SHAPES = {
     "llama": {"hidden_size": 512, "intermediate_size": 2048, "num_hidden_layers": 16, "vocab_size": 20_000},

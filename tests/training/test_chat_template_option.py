@@ -11,18 +11,18 @@ from processes import column
 from transformers import AutoTokenizer
 
 import atoll
+from atoll.config.rl import RlConfig
+from atoll.config.serve import GenerateConfig, ServeConfig
+from atoll.config.train import EvalConfig, TrainConfig
 from atoll.core.errors import UserError
-from atoll.core.records import Notes
+from atoll.core.records import ReadNotes
 from atoll.models import source
 from atoll.models.chat_template import read_chat_template
-from atoll.reinforcement.config import RlConfig
 from atoll.reinforcement.job import prepare as prepare_rl
-from atoll.serving.config import GenerateConfig, ServeConfig
-from atoll.serving.http.bodies import ChatCompletion
-from atoll.serving.http.orders import Orders
-from atoll.serving.language import Language
+from atoll.serving.api.bodies import ChatCompletionBody
+from atoll.serving.api.requests import RequestBuilder
+from atoll.serving.model_info import ModelInfo
 from atoll.serving.prompts import read_prompts
-from atoll.training.config import EvalConfig, TrainConfig
 from atoll.training.job import open_inputs, prepare_job
 
 OTHER = (
@@ -132,12 +132,12 @@ def test_a_prompt_has_the_same_ids_in_every_verb(model, tmp_path_factory, templa
     trained = before_last_answer(prepare_job(TrainConfig(**on_data), weights=False).corpus)
     assert trained == before_last_answer(open_inputs(EvalConfig(**on_data)).read(str(path)))
 
-    language = Language(GenerateConfig(**shared), model)
-    assert trained == [prompt.ids for prompt in read_prompts(str(path), language, None, Notes())]
+    model_info = ModelInfo(GenerateConfig(**shared), model)
+    assert trained == [prompt.ids for prompt in read_prompts(str(path), model_info, None, ReadNotes())]
 
     serving = ServeConfig(**shared)
-    orders = Orders(serving, Language(serving, model))
-    assert trained == [orders.for_chat(ChatCompletion(**request), 2048)[0].prompt for request in batch]
+    orders = RequestBuilder(serving, ModelInfo(serving, model))
+    assert trained == [orders.for_chat(ChatCompletionBody(**request), 2048)[0].prompt for request in batch]
 
     rl = RlConfig(**on_data, reward="exact", lr=0.01)
     questions = prepare_rl(rl, rl.for_trainer(), [], lambda row: None).corpus.all

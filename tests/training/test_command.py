@@ -15,8 +15,8 @@ from processes import lines
 
 import atoll
 from atoll.cli.common import parse
-from atoll.core.options import flag, make, read_toml
-from atoll.training.config import TrainConfig, as_toml
+from atoll.config.options import flag, make, read_toml
+from atoll.config.train import TrainConfig, as_toml
 from atoll.training.sync_options import wanted_sync
 
 ROOT = Path(__file__).parents[2]

@@ -11,11 +11,11 @@ from processes import column, events
 
 import atoll
 from atoll.cli.common import parse
-from atoll.core.options import read_toml
-from atoll.serving.config import GenerateConfig, ServeConfig
-from atoll.training import seq_len
-from atoll.training.config import TrainConfig
+from atoll.config.options import read_toml
+from atoll.config.serve import GenerateConfig, ServeConfig
+from atoll.config.train import TrainConfig
 from atoll.training.job import prepare_job
+from atoll.training.memory import seq_len
 
 
 def write(path, answers):

@@ -11,7 +11,7 @@ from processes import Process, as_flags, column, events, free_address, until
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from atoll import UserError
-from atoll.data.prepare import Reading, prepare
+from atoll.data.prepare import ReadOptions, prepare
 from atoll.models import kernels
 from atoll.net.address import listen_on
 
@@ -105,7 +105,7 @@ def test_compiled_training_exports_a_stock_model(train, command, model, chats, t
         assert exported.config.architectures == ["LlamaForCausalLM"]
         tokenizer = AutoTokenizer.from_pretrained(folder)
         assert tokenizer.chat_template == original.chat_template
-        corpus = prepare(str(chats), tokenizer, Reading(256))
+        corpus = prepare(str(chats), tokenizer, ReadOptions(256))
         loss = stock_loss(exported, [corpus[row] for row in range(len(corpus))]).item() / corpus.stats.scored_tokens
         assert loss == pytest.approx(column(run, "eval_loss")[-1], rel=1e-5)
         assert loss < column(run, "eval_loss")[0]

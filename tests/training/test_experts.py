@@ -12,9 +12,9 @@ from results import assert_matches, wait
 from tiers import forced
 from transformers import AutoModelForCausalLM
 
-from atoll.core.options import make
+from atoll.config.options import make
+from atoll.config.train import TrainConfig
 from atoll.models.presets import byte_tokenizer
-from atoll.training.config import TrainConfig
 from atoll.training.job import prepare_job
 
 BALANCED = {"router_aux_loss_coef": 0.5}

@@ -11,8 +11,8 @@ from processes import column
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from atoll.core.owned import publish
-from atoll.data.prepare import Reading, prepare
+from atoll.core.owned_files import publish
+from atoll.data.prepare import ReadOptions, prepare
 
 
 def load_strictly(folder):
@@ -22,7 +22,7 @@ def load_strictly(folder):
 
 
 def mean_loss(model, folder, chats):
-    corpus = prepare(str(chats), AutoTokenizer.from_pretrained(folder), Reading(256))
+    corpus = prepare(str(chats), AutoTokenizer.from_pretrained(folder), ReadOptions(256))
     return stock_loss(model, [corpus[row] for row in range(len(corpus))]).item() / corpus.stats.scored_tokens
 
 

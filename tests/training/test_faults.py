@@ -31,7 +31,7 @@ from processes import column, events, free_address, lines, until
 from results import assert_matches, wait
 
 import atoll
-from atoll.net import contact
+from atoll.net.membership import contact
 
 KILLED = -signal.SIGKILL
 

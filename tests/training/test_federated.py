@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from atoll import UserError
-from atoll.data.prepare import Reading, prepare
+from atoll.data.prepare import ReadOptions, prepare
 
 
 @pytest.fixture
@@ -56,7 +56,7 @@ def test_averaging_equals_stock_transformers_site_by_site(sites, files, model, t
     options = {"optimizer": "sgd", "lr": 0.3, "clip": 0, "schedule": "constant", "warmup": 0, "steps": 3}
     wait(sites(2, own={1: {"site_weight": 3, "eval_data": files[1]}}, sync="fedavg", sync_every=2, **options))
     stock, tokenizer = AutoModelForCausalLM.from_pretrained(model), AutoTokenizer.from_pretrained(model)
-    corpora = [prepare(str(path), tokenizer, Reading(seq_len=256)) for path in files[:2]]
+    corpora = [prepare(str(path), tokenizer, ReadOptions(seq_len=256)) for path in files[:2]]
     common = torch.nn.utils.parameters_to_vector(stock.parameters()).detach()
     for _ in range(3):
         ends = []

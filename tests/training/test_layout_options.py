@@ -7,12 +7,12 @@ from families import save_model
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.config.options import make
+from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.core.options import make
 from atoll.parallel.degrees import Degrees
-from atoll.training.config import TrainConfig
-from atoll.training.sharded.dealing import deal
-from atoll.training.sharded.seat import given_seat
+from atoll.training.executors.sharded.assignment import assign
+from atoll.training.executors.sharded.rank_info import launched_rank
 
 
 @pytest.fixture(scope="module")
@@ -80,7 +80,7 @@ def test_a_start_that_does_not_fit_the_layout(monkeypatch, environment, words):
     for name, value in environment.items():
         monkeypatch.setenv(name, value)
     with pytest.raises(UserError, match=words):
-        given_seat(make(TrainConfig, {"layout": "fsdp=2,tp=2"}))
+        launched_rank(make(TrainConfig, {"layout": "fsdp=2,tp=2"}))
 
 
 @given(st.builds(Degrees, *[st.integers(1, 6)] * 4), st.sampled_from([",", ", ", " ", ";"]), st.booleans())
@@ -106,7 +106,7 @@ def test_any_text_is_a_layout_or_a_clear_error(text):
     st.booleans(),
 )
 def test_every_row_is_dealt_once_and_all_groups_keep_in_step(rows, num_groups, max_tokens, wanted, halves):
-    dealt = deal(rows, [3 * row + 1 for row in rows], num_groups, max_tokens, wanted, halves)
+    dealt = assign(rows, [3 * row + 1 for row in rows], num_groups, max_tokens, wanted, halves)
     batches = [batch for group in dealt for batch in group]
     assert Counter(row for batch in batches for half in batch for row in half) == Counter(rows)
     assert len(dealt) == num_groups and len({len(group) for group in dealt}) == 1

@@ -9,10 +9,10 @@ import pytest
 from processes import column, lines
 
 import atoll
-from atoll.diagnose.probe.results import Result
-from atoll.diagnose.report.account import read_account
+from atoll.diagnose.probe_results import ProbeResult
+from atoll.diagnose.report.run_summary import read_account
 from atoll.planning.hardware.probed import read_probe
-from atoll.training.journal import read_lines
+from atoll.training.telemetry.logger import read_lines
 
 TESTS = Path(__file__).parents[1]
 LOGS = ("metrics.jsonl", "events.jsonl", "samples.jsonl")
@@ -65,7 +65,7 @@ def test_a_newer_log_is_refused_and_left_as_it_is(name, train, command):
 def test_stored_probe_results_are_format_1(stored):
     path = TESTS / "planning/stored" / stored
     assert read_probe(path, "auto").groups[0].machine.is_cpu
-    assert msgspec.to_builtins(msgspec.json.decode(path.read_bytes(), type=Result))["format"] == 1
+    assert msgspec.to_builtins(msgspec.json.decode(path.read_bytes(), type=ProbeResult))["format"] == 1
 
 
 def test_a_newer_probe_result_is_refused(command, tmp_path):

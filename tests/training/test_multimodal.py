@@ -14,11 +14,11 @@ from transformers import AutoConfig, AutoModelForCausalLM, ProcessorMixin
 
 import atoll
 from atoll.checkpoint.base import Snapshot
+from atoll.config.train import EvalConfig
 from atoll.models import source
 from atoll.models.presets import byte_tokenizer
-from atoll.training.config import EvalConfig
+from atoll.training.artifacts.migrations import upgrade_snapshot
 from atoll.training.job import open_inputs
-from atoll.training.upgrade import upgrade_snapshot
 
 IDS = torch.arange(40, 60)[None]
 

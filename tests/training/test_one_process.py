@@ -11,15 +11,15 @@ from processes import column, events, lines
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 import atoll
-from atoll.data.order import Order
-from atoll.data.prepare import Reading, prepare
+from atoll.data.order import SampleOrder
+from atoll.data.prepare import ReadOptions, prepare
 from atoll.models import source
-from atoll.models.arena import Arena
-from atoll.training.sizing import plan_sizes
+from atoll.models.flat_params import FlatParams
+from atoll.training.memory.sizing import plan_sizes
 
 
 def read(model, data):
-    return prepare(str(data), AutoTokenizer.from_pretrained(model), Reading(256))
+    return prepare(str(data), AutoTokenizer.from_pretrained(model), ReadOptions(256))
 
 
 def plain_loop(folder, corpus, steps, make_optimizer, clip):
@@ -29,7 +29,7 @@ def plain_loop(folder, corpus, steps, make_optimizer, clip):
         rate = step / 2 if step <= 2 else 0.1 + 0.45 * (1 + math.cos(math.pi * (step - 2) / (steps - 2)))
         for group in optimizer.param_groups:
             group["lr"] = 0.01 * rate
-        rows = [corpus[row] for row in Order(len(corpus), 4, 0).rows(step)]
+        rows = [corpus[row] for row in SampleOrder(len(corpus), 4, 0).rows(step)]
         loss = stock_loss(model, rows) / sum(int(row.scored.sum()) for row in rows)
         optimizer.zero_grad()
         loss.backward()
@@ -136,4 +136,4 @@ def test_trackers_get_the_losses(train, monkeypatch):
 def test_a_finished_run_leaves_no_training_state_in_the_process(train):
     train()
     gc.collect()
-    assert not [found for found in gc.get_objects() if type(found) is Arena]
+    assert not [found for found in gc.get_objects() if type(found) is FlatParams]

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
+from atoll.config.train import TrainConfig
 from atoll.sync import buckets
 from atoll.training.build import build_learner
-from atoll.training.config import TrainConfig
 from atoll.training.job import prepare_job
 
 
@@ -20,7 +20,7 @@ def test_buckets_leave_during_backward_and_only_when_complete(options, recipe, m
     monkeypatch.setattr(buckets, "_MIN_VALUES", 1)
     learner, *_ = build_learner(prepare_job(TrainConfig(**recipe | options)), torch.device("cpu"), tmp_path)
     link, replica, unfinished = Recorder(), learner.replica, []
-    sender = buckets.Buckets(link, replica.layout, replica.gradients, lambda _: None)
+    sender = buckets.GradientBuckets(link, replica.layout, replica.gradients, lambda _: None)
 
     def ready(name):
         sender.ready(name)

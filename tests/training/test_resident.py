@@ -12,28 +12,28 @@ from resident import MB, growth, needs_proc
 from safetensors.torch import load_file
 
 from atoll.checkpoint.format import read
+from atoll.config.options import make
+from atoll.config.train import TrainConfig
 from atoll.core import mapped
-from atoll.core.layout import Layout
-from atoll.core.options import make
-from atoll.core.progress import Display
+from atoll.core.flat_index import FlatIndex
+from atoll.core.progress import ProgressDisplay
 from atoll.models import source
 from atoll.models.save import save_drawn
 from atoll.models.weights import is_tied, open_weights, skeleton
+from atoll.net.files.stream import StreamReceiver
 from atoll.net.messages import Member
-from atoll.net.stream import Receiver
 from atoll.sync.base import Replica, under
 from atoll.sync.fingerprint import alike, fingerprint
-from atoll.training import island as islands
+from atoll.training import state as islands
 from atoll.training.adapter_options import adapters
-from atoll.training.config import TrainConfig
-from atoll.training.export import export_final
-from atoll.training.feed import Feeds
-from atoll.training.folder import RunFolder
-from atoll.training.follow import Follower
+from atoll.training.artifacts.checkpoint_manager import CheckpointManager
+from atoll.training.artifacts.export import export_final
+from atoll.training.artifacts.run_directory import RunDirectory
+from atoll.training.elastic.state_receiver import StateReceiver
+from atoll.training.elastic.state_sender import StateSender
 from atoll.training.job import prepare_job
-from atoll.training.journal import Journal
-from atoll.training.keeper import Keeper
-from atoll.training.stopwatch import Stopwatch
+from atoll.training.telemetry.logger import RunLogger
+from atoll.training.telemetry.step_timer import StepTimer
 
 pytestmark = needs_proc
 
@@ -54,7 +54,7 @@ class InFiles:
     def __init__(self, job, folder):
         model = skeleton(job.inputs.model_config)
         model = lora(model) if (lora := adapters(job.config)) else model
-        layout = Layout({name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad})
+        layout = FlatIndex({name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad})
         weights, gradients, moment = (mapped.scratch(layout.size, torch.float32, folder) for _ in range(3))
         self.replica = Replica(layout, weights, gradients, {"moment": moment})
 
@@ -81,13 +81,13 @@ def island(recipe, large, tmp_path, monkeypatch):
 
     def island(out="run", trained=True, **options):
         job = prepare_job(make(TrainConfig, recipe | {"model": str(large), "data": str(recipe["data"])} | options))
-        folder, journal = RunFolder(tmp_path / out), Journal(Display(quiet=True))
+        folder, logger = RunDirectory(tmp_path / out), RunLogger(ProgressDisplay(quiet=True))
         with folder.claim(job.identity):
             folder.write_base(job)
             folder.write_config(job)
-        journal.open(folder, [])
+        logger.open(folder, [])
         folder.metrics.touch()
-        made = islands.Island(job, folder, journal, CPU, None, SimpleNamespace(build=build))
+        made = islands.TrainState(job, folder, logger, CPU, None, SimpleNamespace(build=build))
         if trained:
             draw(made.learner.replica.weights, *made.learner.replica.optimizer.values())
             made.step = 1
@@ -107,7 +107,7 @@ def test_loading(large, tmp_path):
         assert is_tied(large) and skeleton(source.load_config(large))
         with open_weights(large, tmp_path) as weights:
             for tensor in weights.values():
-                mapped.Shelf(tmp_path).put(tensor)
+                mapped.MmapAllocator(tmp_path).put(tensor)
 
     assert growth(load) < BOUND
 
@@ -118,17 +118,17 @@ def test_drawing_holds_one_tensor(large, tmp_path):
 
 def test_a_checkpoint_is_written_read_and_compared(island):
     first, second = island(), island(trained=False)
-    assert growth(Keeper(first, lambda: None).save_now) < BOUND
-    assert growth(Keeper(second, lambda: None).resume) < BOUND
-    assert growth(second.ledger.fingerprint) < BOUND
+    assert growth(CheckpointManager(first, lambda: None).save_now) < BOUND
+    assert growth(CheckpointManager(second, lambda: None).resume) < BOUND
+    assert growth(second.in_flight.fingerprint) < BOUND
     assert_same_state(first.learner.state(), second.learner.state())
     flats = first.learner.replica.weights, *first.learner.replica.optimizer.values()
-    assert alike(second.ledger.fingerprint(), fingerprint([flat.clone() for flat in flats]))
+    assert alike(second.in_flight.fingerprint(), fingerprint([flat.clone() for flat in flats]))
 
 
 def test_the_fence_does_not_wait_for_a_slow_store(island):
     saved, go = island(), threading.Event()
-    keeper, weights = Keeper(saved, lambda: None), saved.learner.replica.weights
+    keeper, weights = CheckpointManager(saved, lambda: None), saved.learner.replica.weights
     write, before = keeper.folder.write, weights.clone()
     keeper.folder.write = lambda *arguments: go.wait(60) and write(*arguments)
 
@@ -145,9 +145,9 @@ def test_the_fence_does_not_wait_for_a_slow_store(island):
 
 def test_a_follower_is_sent_the_state_and_a_step(island):
     donor, joiner = island(), island("joiner", trained=False)
-    feeds, keeper = Feeds(donor, lambda: None), Keeper(joiner, lambda: None)
+    feeds, keeper = StateSender(donor, lambda: None), CheckpointManager(joiner, lambda: None)
     near, far = connected_channels()
-    fleet = SimpleNamespace(follow=lambda _, check: Receiver(near, check))
+    fleet = SimpleNamespace(follow=lambda _, check: StreamReceiver(near, check))
 
     def give():
         until(lambda: len(feeds))
@@ -160,7 +160,7 @@ def test_a_follower_is_sent_the_state_and_a_step(island):
     def follow():
         threading.Thread(target=feeds.attend, args=(far, "joiner"), daemon=True).start()
         (giver := threading.Thread(target=give)).start()
-        follower = Follower(joiner, keeper, fleet, Member("a", "donor", "b"), lambda: None)
+        follower = StateReceiver(joiner, keeper, fleet, Member("a", "donor", "b"), lambda: None)
         while joiner.step < 2:
             assert follower.apply(60)
         giver.join()
@@ -173,21 +173,21 @@ def test_a_follower_is_sent_the_state_and_a_step(island):
 def test_a_look_at_the_gradient_leaves_none_of_it(island):
     learner = island(trained=False).learner
     draw(learner.replica.gradients)
-    stopwatch = Stopwatch(learner)
-    assert growth(lambda: stopwatch.keep_sample(slice(0, learner.replica.layout.size))) < BOUND
-    stopwatch.close()
+    step_timer = StepTimer(learner)
+    assert growth(lambda: step_timer.keep_sample(slice(0, learner.replica.layout.size))) < BOUND
+    step_timer.close()
 
 
 def test_export(island):
     saved = island()
-    Keeper(saved, lambda: None).save_now()
+    CheckpointManager(saved, lambda: None).save_now()
     assert growth(lambda: export_final(saved.folder, saved.job.config)) < BOUND
     assert_same_state({"weights": final_weights(saved.folder.path)}, read(*saved.folder.checkpoints.iterdir()).tensors)
 
 
 def test_export_merges_an_adapter_one_layer_at_a_time(island, large):
     saved, name = island(lora=2), "model.layers.7.mlp.up_proj"
-    Keeper(saved, lambda: None).save_now()
+    CheckpointManager(saved, lambda: None).save_now()
     assert growth(lambda: export_final(saved.folder, saved.job.config)) < BOUND
     a, b = (saved.learner.state()["weights"][f"{name}.lora_{side}.default.weight"] for side in "AB")
     merged = load_file(large / "model.safetensors")[f"{name}.weight"] + 2 * b @ a

@@ -40,7 +40,7 @@ def earlier(monkeypatch, tmp_path):
         with monkeypatch.context() as patch:
             patch.setenv("ATOLL_CACHE", str(tmp_path / "earlier-cache"))
             patch.setattr("atoll.training.job.date", _Earlier)
-            patch.setattr("atoll.serving.resume.date", _Earlier)
+            patch.setattr("atoll.serving.offline.resume.date", _Earlier)
             return function(*arguments, **options)
 
     monkeypatch.setenv("ATOLL_CACHE", str(tmp_path / "cache"))

@@ -11,7 +11,7 @@ from results import assert_matches
 from stop_cues import BROKEN_OUTPUTS, deaf_in, hanging_in, nohup, overdue_in
 
 EVALUATED = {"steps": 4, "holdout": 3, "eval_every": 2}
-SHARDED = "atoll.training.sharded.learner.Sharded"
+SHARDED = "atoll.training.executors.sharded.executor.ShardedExecutor"
 
 
 def results(run):
@@ -73,9 +73,14 @@ def test_a_run_under_nohup_goes_on(start, tmp_path):
         (overdue_in("atoll.training.learner.Backprop.evaluate", 2), {}, 2, [0]),
         (overdue_in("atoll.training.learner.Backprop.evaluate", 3), {}, 4, [0, 2]),
         (overdue_in("atoll.training.learner.Backprop.learn", 2), {}, 1, [0]),
-        (overdue_in("atoll.training.sweep.Sweep.evaluate", 2), {"sweep": "lr=0.01,0.02", "lr": None}, 4, [0]),
-        (overdue_in("atoll.training.zo.one_pass.OnePass.evaluate", 2), {"optimizer": "zo"}, 2, [0]),
-        (overdue_in("atoll.training.zo.one_pass.OnePass.probe", 2), {"optimizer": "zo", "zo_directions": 1}, 1, [0]),
+        (overdue_in("atoll.methods.sweep.Sweep.evaluate", 2), {"sweep": "lr=0.01,0.02", "lr": None}, 4, [0]),
+        (overdue_in("atoll.methods.zeroth_order.layerwise.OnePass.evaluate", 2), {"optimizer": "zo"}, 2, [0]),
+        (
+            overdue_in("atoll.methods.zeroth_order.layerwise.OnePass.probe", 2),
+            {"optimizer": "zo", "zo_directions": 1},
+            1,
+            [0],
+        ),
     ],
     ids=["first evaluation", "evaluation", "last evaluation", "step", "sweep", "zo evaluation", "zo step"],
 )
@@ -125,8 +130,8 @@ def test_a_stop_does_not_wait_for_the_compiler(start):
     "target",
     [
         "atoll.data.prepare.find_parts",
-        "atoll.training.course.build_learner",
-        "atoll.training.export.write_model",
+        "atoll.training.task.build_learner",
+        "atoll.training.artifacts.export.write_model",
         "atoll.training.run._sample",
     ],
 )
@@ -139,4 +144,4 @@ def test_a_stop_outside_training_exits_cleanly(target, start, train, tmp_path):
 
 @pytest.mark.slow
 def test_a_library_call_that_cannot_be_interrupted_is_not_waited_for(start):
-    start(prepare=[deaf_in("atoll.training.course.build_learner")]).wait(143)
+    start(prepare=[deaf_in("atoll.training.task.build_learner")]).wait(143)

@@ -18,7 +18,7 @@ from atoll.checkpoint import uploader
 from atoll.checkpoint.remote import RemoteStore
 from atoll.core.errors import AtollError, UserError
 from atoll.models.presets import byte_tokenizer
-from atoll.training.island import Island
+from atoll.training.state import TrainState
 
 STORED = Path(__file__).parent / "stored"
 
@@ -48,7 +48,7 @@ def test_a_checkpoint_arrives_over_a_slow_link_after_training_has_pruned_it(s3, 
     s3.uploads_flow.clear()
     s3.bytes_per_s = 200e6 / 8
     run = tmp_path / "run"
-    process = start(prepare=[partial(setattr, Island, "spare_bytes", 0)], failure_timeout=1, **options)
+    process = start(prepare=[partial(setattr, TrainState, "spare_bytes", 0)], failure_timeout=1, **options)
     until(lambda: events(run, "exported") or not process.process.is_alive())
     assert sorted(path.name for path in (run / "checkpoints").iterdir()) == ["step-00000006", "step-00000008"]
     assert process.process.is_alive() and not s3.steps(s3.bucket)

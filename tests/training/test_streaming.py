@@ -10,7 +10,7 @@ from processes import column, events, until
 from results import assert_matches, wait
 from tiers import before, disk_full_in_backward, force, forced, killed_in_backward, shards_do_not_fit
 
-from atoll.offload.backward import Backward
+from atoll.parallel.offload.backward import LayerwiseBackward
 
 # SGD shows a wrong factor in any gradient, which AdamW would hide. The clip acts at every step.
 SGD = {"steps": 3, "batch": 7, "optimizer": "sgd", "lr": 0.5, "clip": 0.1, "weight_decay": 0.1, "holdout": 2}
@@ -85,14 +85,14 @@ def test_random_weights_and_bfloat16(train, monkeypatch):
 def test_a_gradient_that_turns_nan_in_the_first_block_changes_nothing(clip, train, monkeypatch):
     options = {"schedule": "constant", "warmup": 0, "clip": clip}
     force(monkeypatch.setattr)
-    first, back = train("first", steps=1, memory=ROOMY, **options), Backward._back
+    first, back = train("first", steps=1, memory=ROOMY, **options), LayerwiseBackward._back
 
     def spoil(self, index, trip):
         trip.value = trip.value * (1 if index else float("nan"))
         back(self, index, trip)
 
     train(steps=1, memory=ROOMY, **options)
-    monkeypatch.setattr(Backward, "_back", spoil)
+    monkeypatch.setattr(LayerwiseBackward, "_back", spoil)
     run = train(steps=2, memory=ROOMY, **options)
     assert events(run, "skipped")
     assert_same_weights(run, first)

@@ -13,10 +13,10 @@ from results import assert_matches
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
+from atoll.config.train import EvalConfig
 from atoll.models.presets import byte_tokenizer
 from atoll.models.untrained_tokens import has_not_learned_to_stop_at
 from atoll.models.vocabulary_growth import add_tokens
-from atoll.training.config import EvalConfig
 from atoll.training.job import open_inputs
 
 END = 257

@@ -13,11 +13,11 @@ from results import wait
 from safetensors.torch import load_file
 
 import atoll
-from atoll.core.owned import RECORD
+from atoll.core.owned_files import RECORD
 from atoll.data.corpus import Corpus
-from atoll.data.prepare import Reading, prepare
+from atoll.data.prepare import ReadOptions, prepare
 from atoll.models.presets import byte_tokenizer
-from atoll.net.contact import Unreachable
+from atoll.net.membership.contact import Unreachable
 
 STORED = Path(__file__).parent / "stored"
 
@@ -153,7 +153,7 @@ def test_a_run_in_its_data_folder_resumes(data, out, recipe, command, chats, tmp
 def test_a_stored_joiner_goes_on_from_its_own_tokens(train, chats, tmp_path, monkeypatch):
     """It was stopped after three of eight steps, and the island that it had joined is gone."""
     run = shutil.copytree(STORED / "joiner-1", tmp_path / "run")
-    stored, fresh = Corpus(run / "data/train"), prepare(str(chats), byte_tokenizer(), Reading(2048))
+    stored, fresh = Corpus(run / "data/train"), prepare(str(chats), byte_tokenizer(), ReadOptions(2048))
     assert stored.fingerprint == fresh.fingerprint
     memo = json.loads((run / "fleet.json").read_text())
     (run / "fleet.json").write_text(json.dumps(memo | {"addresses": [], "port": 0}))
@@ -161,7 +161,7 @@ def test_a_stored_joiner_goes_on_from_its_own_tokens(train, chats, tmp_path, mon
     def unreachable(*_, **__):
         raise Unreachable("Nobody answers.")
 
-    monkeypatch.setattr("atoll.training.join.Contact", unreachable)
+    monkeypatch.setattr("atoll.training.elastic.join.Contact", unreachable)
     monkeypatch.setenv("ATOLL_TOKEN", "the token of the run that is gone")
     with socket.socket() as closed:
         closed.bind(("127.0.0.1", 0))

@@ -14,10 +14,10 @@ from results import wait
 from tiers import before, dawdle_while_alone, force, forced, killed_before
 from transformers import AutoModelForCausalLM
 
-from atoll.core.options import make
-from atoll.training.config import TrainConfig
+from atoll.config.options import make
+from atoll.config.train import TrainConfig
+from atoll.training.executors.perturbation import Direction, direction_key
 from atoll.training.job import prepare_job
-from atoll.training.zo.direction import Direction, direction_key
 
 ZO = {"optimizer": "zo", "lr": 3e-4, "weight_decay": 20.0, "steps": 5, "batch": 6, "holdout": 2}
 

@@ -9,8 +9,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.training.zo.direction import WINDOW, Direction, direction_key
-from atoll.training.zo.trials import Trials
+from atoll.methods.zeroth_order.trials import Trials
+from atoll.training.executors.perturbation import WINDOW, Direction, direction_key
 
 
 def direction(seed=0, step=1, index=0):

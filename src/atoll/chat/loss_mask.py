@@ -11,7 +11,7 @@ from typing import NamedTuple
 from atoll.chat.layout import ANSWER, MARK, QUESTION, shared_header, shared_start
 from atoll.chat.messages import Chat, Message
 from atoll.chat.template import Template
-from atoll.core.records import BadRecord, Notes
+from atoll.core.records import BadRecord, ReadNotes
 
 Span = tuple[int, int]
 
@@ -31,7 +31,7 @@ class _Marker(NamedTuple):
 
 
 def render_with_answers(
-    template: Template, chat: Chat, notes: Notes, allow_dropped_text: bool = False
+    template: Template, chat: Chat, notes: ReadNotes, allow_dropped_text: bool = False
 ) -> tuple[str, list[Span]]:
     """The text to tokenize, and the spans of it that are trained on.
 
@@ -118,7 +118,7 @@ class _RenderedChat:
                 return f"call {part} in turn {number + 1}"
         return None
 
-    def answer_spans(self, number: int, notes: Notes) -> list[Span]:
+    def answer_spans(self, number: int, notes: ReadNotes) -> list[Span]:
         """One span, or two if the template writes an answer's words after the results of its calls."""
         turn = self._chat.messages[number]
         layout = self._layout

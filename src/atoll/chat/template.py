@@ -14,7 +14,7 @@ from atoll.chat.escaping import ESCAPE, TokenEscaper, literal_tokenizer
 from atoll.chat.layout import ANSWER, MARK, QUESTION, AnswerLayout, shared_header, shared_start, tool_probe
 from atoll.chat.messages import Chat, Message
 from atoll.core.errors import UserError
-from atoll.core.records import BadRecord, Notes
+from atoll.core.records import BadRecord, ReadNotes
 
 __all__ = [
     "MARK",
@@ -150,7 +150,7 @@ class Template:
         if chat.messages and chat.messages[0].get("preformatted"):
             return self.with_bos(chat.messages[0]["content"])
         return self.render(
-            *self.adapt(chat, Notes()),
+            *self.adapt(chat, ReadNotes()),
             generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
         )
@@ -169,7 +169,7 @@ class Template:
             return self.bos + text.removeprefix(self.bos)
         return text
 
-    def adapt(self, chat: Chat, notes: Notes) -> Chat:
+    def adapt(self, chat: Chat, notes: ReadNotes) -> Chat:
         """The same conversation, escaped, and in a form of which the template loses as little as possible."""
         if self._source:
             notes.count("The tokenizer has no chat template. Rows written with a plain default one")
@@ -251,7 +251,7 @@ class Template:
             messages.append(escaped)
         return Chat(messages, self.escape(chat.tools, "user"), self.escape(dict(chat.template_kwargs), "user"))
 
-    def _adapt_tools(self, chat: Chat, notes: Notes) -> Chat:
+    def _adapt_tools(self, chat: Chat, notes: ReadNotes) -> Chat:
         support = self._tool_support
         if support is None:
             notes.count("The chat template cannot render tools. Rows with them written as Hermes <tool_call> text")

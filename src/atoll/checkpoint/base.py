@@ -14,12 +14,12 @@ Piece = tuple[str, memoryview]
 """A file's name, and its next bytes. They may be overwritten as soon as the next piece is asked for."""
 
 
-class Damaged(UserError):
+class DamagedCheckpoint(UserError):
     """A checkpoint is not whole."""
 
 
 @dataclass(frozen=True)
-class Slice:
+class TensorSlice:
     """Where a block lies in a whole tensor."""
 
     shape: Index
@@ -33,7 +33,7 @@ class Snapshot:
     """Anything that JSON can hold."""
     tensors: Mapping[str, Mapping[str, Tensor]]
     """By group and name. The names are the stock model's, so they do not depend on the islands or their layout."""
-    slices: Mapping[str, Mapping[str, Slice]] = field(default_factory=dict)
+    slices: Mapping[str, Mapping[str, TensorSlice]] = field(default_factory=dict)
     """For those tensors that are only a block of the whole. Other parts of the checkpoint hold the rest."""
 
 

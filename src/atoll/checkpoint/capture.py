@@ -37,7 +37,7 @@ def _new_buffer(size: int) -> Tensor:
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 
-class Capture:
+class AsyncCapture:
     """Iterate it once, on any thread, for the files' pieces. The manifest comes last."""
 
     def __init__(
@@ -56,7 +56,7 @@ class Capture:
         blocks = [block for blocks in self._files.values() for block in blocks]
         num_bytes = sum(map(len, blocks))
         self._chunk_bytes, self._disk_bytes = min(CHUNK_BYTES, num_bytes + 1), 0
-        self._shelf = mapped.Shelf(scratch) if scratch else None
+        self._shelf = mapped.MmapAllocator(scratch) if scratch else None
         if any(map(mapped.is_mapped, blocks)):
             self._chunk_bytes, max_bytes = min(self._chunk_bytes, mapped.CHUNK_BYTES), 0
             # The checkpoint itself may go to that disk, and other captures may be under way.

@@ -12,7 +12,7 @@ from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 
-from atoll.checkpoint.base import Damaged, Piece, Snapshot
+from atoll.checkpoint.base import DamagedCheckpoint, Piece, Snapshot
 from atoll.checkpoint.best import Scores, best_of
 from atoll.checkpoint.format import read
 from atoll.core.errors import AtollError, UserError
@@ -95,7 +95,7 @@ class FolderStore:
         for step in reversed(self.steps()):
             try:
                 return read(self.path(step))
-            except Damaged as error:
+            except DamagedCheckpoint as error:
                 self._damaged.add(step)
                 self.warn(f"{error} Going back to the one before it.")
         return None

@@ -11,7 +11,7 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from atoll.checkpoint.base import Damaged, Piece, Slice, Snapshot
+from atoll.checkpoint.base import DamagedCheckpoint, Piece, Snapshot, TensorSlice
 from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.tensor_file import WRITABLE_DTYPES, file_content, open_tensors
@@ -40,7 +40,7 @@ class _Manifest(_Versioned):
     step: Annotated[int, msgspec.Meta(ge=0)]
     facts: dict[str, Any]
     xxh3: dict[_Group, str]
-    slices: dict[_Group, dict[str, Slice]]
+    slices: dict[_Group, dict[str, TensorSlice]]
     checksum: str = ""
     """Of this manifest, with this field empty."""
 
@@ -86,7 +86,7 @@ def read(folder: Path, verify: bool = True) -> Snapshot:
             raise ValueError(f"{MANIFEST} does not match its checksum.")
         return Snapshot(found.step, found.facts, _load(folder, found.xxh3, new_checksum, verify), found.slices)
     except (FileNotFoundError, ValueError, RecursionError, msgspec.DecodeError, SafetensorError) as error:
-        raise Damaged(f"The checkpoint {folder} is damaged: {error}") from error
+        raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {error}") from error
     except OSError as error:
         # It may be whole, so the run must not go back behind it.
         raise UserError(f"Cannot read the checkpoint {folder}: {error}") from error

@@ -9,9 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from atoll.checkpoint.base import Damaged
+from atoll.checkpoint.base import DamagedCheckpoint
 from atoll.checkpoint.format import new_checksum
-from atoll.net.link import Link, Pending
+from atoll.net.collectives.link import Link, Pending
 
 
 def _checksum(data: Tensor) -> Tensor:
@@ -63,7 +63,7 @@ class Parity:
         blocks = link.all_gather(mine).wait()
         data = torch.cat([blocks[rank] for rank in survivors.values()])[: self._size]
         if not torch.equal(_checksum(data), self._checksums.wait()[lost]):
-            raise Damaged("The state rebuilt from parity does not match its checksum.")
+            raise DamagedCheckpoint("The state rebuilt from parity does not match its checksum.")
         return data.view(self._dtype)
 
     def _block(self, holder: int) -> Tensor:

@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import fsspec
 import msgspec
 
-from atoll.checkpoint.base import Damaged, Piece, Snapshot
+from atoll.checkpoint.base import DamagedCheckpoint, Piece, Snapshot
 from atoll.checkpoint.best import Scores, best_of
 from atoll.checkpoint.folder import step_name, step_of
 from atoll.checkpoint.format import FILE_NAME, MANIFEST, read
@@ -147,7 +147,7 @@ class RemoteStore:
         with self._explaining("read"):
             copies = [folders for key, folders in sorted(self._whole().items(), reverse=True) if key[0] == step]
             for folders in copies:
-                with suppress(Damaged, FileNotFoundError):
+                with suppress(DamagedCheckpoint, FileNotFoundError):
                     snapshot = assemble([self._download(folder) for folder in folders], self._scratch)
                     if snapshot.step == step:
                         return snapshot

@@ -7,7 +7,7 @@ from concurrent.futures import Future, ThreadPoolExecutor, wait
 from pathlib import Path
 
 from atoll.checkpoint.base import Snapshot, Store
-from atoll.checkpoint.capture import POLL_S, Capture
+from atoll.checkpoint.capture import POLL_S, AsyncCapture
 
 FIRST_S, _SHORTEST_S, _LONGEST_S = 60.0, 10.0, 1800.0
 _UNTESTED_S = 12 * 3600.0
@@ -26,14 +26,14 @@ def interval_s(cost_s: float, writing_s: float, trained_s: float, num_failures: 
     return max(best_s, _SHORTEST_S, 50 * cost_s, 2 * writing_s)
 
 
-class Saver:
+class AsyncSaver:
     """One save at a time. An error in the background is raised by the next call."""
 
     def __init__(self, store: Store, on_saved: OnSaved, pulse: Callable[[], None]) -> None:
         """`on_saved(step, where, costs)` is called in the background, and `pulse` while this thread waits for bytes."""
         self._store, self._on_saved, self._pulse = store, on_saved, pulse
         self._pool = ThreadPoolExecutor(1, "atoll-save")
-        self._capture: Capture | None = None
+        self._capture: AsyncCapture | None = None
         self._writing: Future[None] | None = None
         self._fenced = True
         self.blocked_s = self.cpu_s = self.writing_s = 0.0
@@ -48,7 +48,7 @@ class Saver:
     ) -> None:
         """The tensors must stay as they are until `fence` or `wait` has returned. Training stopped at `start`."""
         self.wait()
-        self._capture, self._fenced = Capture(snapshot, unhurried_s, max_bytes, scratch), False
+        self._capture, self._fenced = AsyncCapture(snapshot, unhurried_s, max_bytes, scratch), False
         self.blocked_s = time.perf_counter() - start
         self._writing = self._pool.submit(self._write, snapshot.step, self._capture)
 
@@ -68,7 +68,7 @@ class Saver:
                 capture.pulse_if_moving(self._pulse)
             writing.result()
 
-    def _write(self, step: int, capture: Capture) -> None:
+    def _write(self, step: int, capture: AsyncCapture) -> None:
         start, cpu_before_s = time.perf_counter(), time.thread_time()
         try:
             where = self._store.write(step, capture)

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from torch import Tensor
 
-from atoll.checkpoint.base import Damaged, Slice, Snapshot
+from atoll.checkpoint.base import DamagedCheckpoint, Snapshot, TensorSlice
 from atoll.core import mapped
 
 _WORTH_CUTTING = 1024
@@ -18,13 +18,13 @@ _WORTH_CUTTING = 1024
 def part_of(snapshot: Snapshot, index: int, count: int) -> Snapshot:
     """One of `count` nearly equal parts, as views. Part 0 also takes the tensors that are too small to cut."""
     tensors: dict[str, dict[str, Tensor]] = {group: {} for group in snapshot.tensors}
-    slices: dict[str, dict[str, Slice]] = {group: {} for group in snapshot.tensors}
+    slices: dict[str, dict[str, TensorSlice]] = {group: {} for group in snapshot.tensors}
     for group, named in snapshot.tensors.items():
         for name, tensor in named.items():
             if count > 1 and tensor.ndim and tensor.numel() >= _WORTH_CUTTING:
                 start, stop = (len(tensor) * edge // count for edge in (index, index + 1))
                 tensors[group][name] = tensor[start:stop]
-                slices[group][name] = Slice(tuple(tensor.shape), (start, *[0] * (tensor.ndim - 1)))
+                slices[group][name] = TensorSlice(tuple(tensor.shape), (start, *[0] * (tensor.ndim - 1)))
             elif index == 0:
                 tensors[group][name] = tensor
     return replace(snapshot, tensors=tensors, slices=slices)
@@ -35,30 +35,30 @@ def assemble(parts: Sequence[Snapshot], scratch: Path | None = None) -> Snapshot
 
     Blocks are joined in files under `scratch`, or else in memory.
     """
-    shelf = mapped.Shelf(scratch) if scratch else None
-    blocks: dict[tuple[str, str], list[tuple[Slice, Tensor]]] = defaultdict(list)
+    shelf = mapped.MmapAllocator(scratch) if scratch else None
+    blocks: dict[tuple[str, str], list[tuple[TensorSlice, Tensor]]] = defaultdict(list)
     whole: dict[str, dict[str, Tensor]] = {group: {} for part in parts for group in part.tensors}
     for part in parts:
         if part.step != parts[0].step:
-            raise Damaged(f"Parts of steps {parts[0].step} and {part.step} make no checkpoint.")
+            raise DamagedCheckpoint(f"Parts of steps {parts[0].step} and {part.step} make no checkpoint.")
         for group, named in part.tensors.items():
             for name, tensor in named.items():
-                place = part.slices.get(group, {}).get(name) or Slice(tuple(tensor.shape), (0,) * tensor.ndim)
+                place = part.slices.get(group, {}).get(name) or TensorSlice(tuple(tensor.shape), (0,) * tensor.ndim)
                 blocks[group, name].append((place, tensor))
     for (group, name), found in blocks.items():
         whole[group][name] = _join(found, f"The parts of step {parts[0].step} do not make up {name}.", shelf)
     return Snapshot(parts[0].step, parts[0].facts, whole)
 
 
-def _join(found: list[tuple[Slice, Tensor]], complaint: str, shelf: mapped.Shelf | None) -> Tensor:
+def _join(found: list[tuple[TensorSlice, Tensor]], complaint: str, shelf: mapped.MmapAllocator | None) -> Tensor:
     shape, first = found[0][0].shape, found[0][1]
     boxes: dict[tuple[range, ...], Tensor] = {}
     for place, block in found:
         if (place.shape, block.dtype) != (shape, first.dtype) or not len(shape) == len(place.start) == block.ndim:
-            raise Damaged(complaint)
+            raise DamagedCheckpoint(complaint)
         box = tuple(range(start, start + size) for start, size in zip(place.start, block.shape, strict=True))
         if any(side.stop > size for side, size in zip(box, shape, strict=True)):
-            raise Damaged(complaint)
+            raise DamagedCheckpoint(complaint)
         if block.numel():
             boxes.setdefault(box, block)
     overlap = any(
@@ -66,7 +66,7 @@ def _join(found: list[tuple[Slice, Tensor]], complaint: str, shelf: mapped.Shelf
         for one, other in itertools.combinations(boxes, 2)
     )
     if overlap or sum(block.numel() for block in boxes.values()) != math.prod(shape):
-        raise Damaged(complaint)
+        raise DamagedCheckpoint(complaint)
     if len(boxes) == 1:
         return next(iter(boxes.values()))
     whole = shelf.zeros(shape, first.dtype) if shelf else first.new_empty(shape)

@@ -14,7 +14,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, NamedTuple
 
-from atoll.checkpoint.base import Damaged, Snapshot
+from atoll.checkpoint.base import DamagedCheckpoint, Snapshot
 from atoll.checkpoint.best import Scores, best_of
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import pieces_of, read
@@ -25,7 +25,7 @@ from atoll.core.errors import AtollError, describe_failure
 RETRY_DELAYS_S = (1.0, 3.0, 9.0)
 
 
-class Part(NamedTuple):
+class UploadPart(NamedTuple):
     """Which slice of a checkpoint one island uploads."""
 
     history: str
@@ -61,7 +61,9 @@ class Uploader:
         self.cpu_s = 0.0
         """Of the last upload."""
 
-    def upload(self, checkpoint: Snapshot, part: Part, is_last: bool = False, unless_stored: bool = False) -> None:
+    def upload(
+        self, checkpoint: Snapshot, part: UploadPart, is_last: bool = False, unless_stored: bool = False
+    ) -> None:
         """Queue this island's part of a checkpoint, whose tensors must not change."""
 
         def run() -> None:
@@ -127,7 +129,7 @@ class Uploader:
             with suppress(OSError):  # A full disk must not end this thread.
                 self._on_event("warning", f"{cause}. Training goes on, and the next checkpoint will be tried.")
 
-    def _send(self, checkpoint: Snapshot, part: Part) -> None:
+    def _send(self, checkpoint: Snapshot, part: UploadPart) -> None:
         start = time.perf_counter()
         cpu_before_s = time.thread_time()
         own = _slice(checkpoint, part)
@@ -150,7 +152,7 @@ class Uploader:
             return
         try:
             checkpoint = read(self.folder.path(step))
-        except Damaged as error:
+        except DamagedCheckpoint as error:
             # If it is gone, a better one has taken its place, and is next.
             if self.folder.path(step).exists():
                 self._on_event("warning", f"{error} It does not go to {self.store.url}.")
@@ -167,7 +169,7 @@ class Uploader:
             self._on_event("downloaded", f"Downloaded the best checkpoint to {self.folder.path(step)}.", step=step)
 
 
-def _slice(checkpoint: Snapshot, part: Part) -> Snapshot:
+def _slice(checkpoint: Snapshot, part: UploadPart) -> Snapshot:
     """The islands' logs differ even where their states are equal, so the first part holds its own, uncut."""
     state = dict(checkpoint.tensors)
     logs = state.pop("log", None)
@@ -177,6 +179,6 @@ def _slice(checkpoint: Snapshot, part: Part) -> Snapshot:
     return replace(own, tensors={**own.tensors, "log": logs})
 
 
-def _on_its_own() -> Part:
+def _on_its_own() -> UploadPart:
     """For a whole checkpoint that other islands may be uploading too, unknown to this one."""
-    return Part(secrets.token_hex(4), 0, 1)
+    return UploadPart(secrets.token_hex(4), 0, 1)

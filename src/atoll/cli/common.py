@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 import msgspec
 
 from atoll.cli.flags import read_flags
+from atoll.config.options import flag, make, read_toml
+from atoll.config.train import TrainConfig, override
 from atoll.core.errors import AtollError
-from atoll.core.options import flag, make, read_toml
 from atoll.core.output import best_effort
 from atoll.core.text import printable
-from atoll.training.config import TrainConfig, override
 
 C = TypeVar("C")
 

@@ -1,8 +1,8 @@
 from typing import Any
 
 from atoll.cli.common import parse, report
+from atoll.config.train import TrainConfig
 from atoll.planning.auto import settle_training
-from atoll.training.config import TrainConfig
 
 
 def main(arguments: list[str]) -> None:

@@ -11,7 +11,7 @@ from atoll.cli.flags import read_flags
 
 
 @dataclass(frozen=True)
-class Flags:
+class DoctorFlags:
     run: tyro.conf.Positional[Path]
     """A run's folder. The run may be finished, dead or going on."""
     json: bool = False
@@ -19,7 +19,7 @@ class Flags:
 
 
 def main(arguments: list[str]) -> None:
-    flags = read_flags(Flags, "doctor", arguments)
+    flags = read_flags(DoctorFlags, "doctor", arguments)
 
     from atoll.diagnose.analysis import headline
     from atoll.diagnose.doctor import diagnose

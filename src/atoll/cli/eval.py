@@ -1,7 +1,7 @@
 from typing import Any
 
 from atoll.cli.common import parse, report
-from atoll.training.config import EvalConfig
+from atoll.config.train import EvalConfig
 
 
 def main(arguments: list[str]) -> None:

@@ -6,13 +6,13 @@ import tyro
 
 from atoll.cli.common import report
 from atoll.cli.flags import read_flags
-from atoll.core.options import check_utf8
+from atoll.config.options import check_utf8
 from atoll.core.urls import refuse_url
-from atoll.training.sharded.seat import check_not_launched
+from atoll.training.executors.sharded.rank_info import check_not_launched
 
 
 @dataclass(frozen=True)
-class Flags:
+class ExportFlags:
     run: tyro.conf.Positional[Path]
     """A run's folder, one checkpoint in it, or a peft adapter to merge into its base model."""
     out: str
@@ -30,12 +30,12 @@ class Flags:
 
 
 def main(arguments: list[str]) -> None:
-    flags = read_flags(Flags, "export", arguments)
+    flags = read_flags(ExportFlags, "export", arguments)
     check_utf8(vars(flags))
     refuse_url("--out", flags.out)
     check_not_launched("export")
 
-    from atoll.training.export import export_checkpoint
+    from atoll.training.artifacts.export import export_checkpoint
 
     report(
         flags.json,

@@ -9,8 +9,8 @@ from typing import Any, get_args, get_origin
 import tyro
 
 from atoll.cli import VERBS
+from atoll.config.options import flag, listed
 from atoll.core.errors import UserError
-from atoll.core.options import flag, listed
 from atoll.core.text import printable
 
 

@@ -2,13 +2,13 @@ from typing import Any
 
 from atoll.api import generate
 from atoll.cli.common import parse, report
+from atoll.config.serve import GenerateConfig
 from atoll.core.imports import preload
-from atoll.serving.config import GenerateConfig
 
 
 def main(arguments: list[str]) -> None:
     config = parse(GenerateConfig, "generate", arguments)
-    preload("atoll.serving.generate")
+    preload("atoll.serving.offline.generate")
     report(config.json, lambda: generate(config), _in_words, is_saved=bool(config.out))
 
 

@@ -1,7 +1,7 @@
 from atoll.api import plan
 from atoll.cli.common import parse, report
-from atoll.planning.config import PlanConfig
-from atoll.planning.words import in_words
+from atoll.config.plan import PlanConfig
+from atoll.planning.text import in_words
 
 
 def main(arguments: list[str]) -> None:

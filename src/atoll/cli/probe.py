@@ -1,20 +1,20 @@
 import msgspec
 
 from atoll.cli.common import parse, report
+from atoll.config.probe import ProbeConfig
 from atoll.core.imports import preload
-from atoll.diagnose.probe.results import Result
-from atoll.diagnose.probe.words import in_words
-from atoll.training.probing.config import ProbeConfig
+from atoll.diagnose.probe_results import ProbeResult
+from atoll.probe.text import in_words
 
 
 def main(arguments: list[str]) -> None:
     config = parse(ProbeConfig, "probe", arguments)
-    preload("atoll.training.probing.run")
+    preload("atoll.probe.run")
 
-    from atoll.training.probing.run import probe
+    from atoll.probe.run import probe
 
     report(
         config.json,
         lambda: msgspec.to_builtins(probe(config)),
-        lambda result: in_words(msgspec.convert(result, Result)),
+        lambda result: in_words(msgspec.convert(result, ProbeResult)),
     )

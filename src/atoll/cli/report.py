@@ -11,7 +11,7 @@ from atoll.core.urls import refuse_url
 
 
 @dataclass(frozen=True)
-class Flags:
+class ReportFlags:
     run: tyro.conf.Positional[Path]
     """A run's folder. The run may be finished, dead or going on."""
     out: str | None = None
@@ -23,7 +23,7 @@ class Flags:
 
 
 def main(arguments: list[str]) -> None:
-    flags = read_flags(Flags, "report", arguments)
+    flags = read_flags(ReportFlags, "report", arguments)
     refuse_url("--out", flags.out)
     refuse_url("--trace", flags.trace)
     out = Path(flags.out) if flags.out else None

@@ -2,8 +2,8 @@ from typing import Any
 
 from atoll.api import rl
 from atoll.cli.common import best_checkpoint, parse, report, results_in_words
+from atoll.config.rl import RlConfig
 from atoll.core.imports import preload
-from atoll.reinforcement.config import RlConfig
 
 
 def main(arguments: list[str]) -> None:

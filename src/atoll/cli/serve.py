@@ -1,10 +1,10 @@
 from atoll.api import serve
 from atoll.cli.common import parse
+from atoll.config.serve import ServeConfig
 from atoll.core.imports import preload
-from atoll.serving.config import ServeConfig
 
 
 def main(arguments: list[str]) -> None:
     config = parse(ServeConfig, "serve", arguments)
-    preload("atoll.serving.http.server")
+    preload("atoll.serving.api.server")
     serve(config)

@@ -3,17 +3,17 @@ from typing import Any
 
 from atoll.api import train
 from atoll.cli.common import best_checkpoint, parse, report, results_in_words
+from atoll.config.train import TrainConfig
 from atoll.core.imports import preload
 from atoll.planning.auto import settle_training
-from atoll.training.config import TrainConfig
-from atoll.training.sharded.seat import given_seat
+from atoll.training.executors.sharded.rank_info import launched_rank
 
 
 def main(arguments: list[str]) -> None:
     config = settle_training(parse(TrainConfig, "train", arguments))
     if config.islands == 1:
         preload("atoll.training.run")
-    if (seat := given_seat(config)) and seat.rank:
+    if (seat := launched_rank(config)) and seat.rank:
         train(config)
     else:
         report(config.json, lambda: asdict(train(config)), _in_words, is_saved=True)

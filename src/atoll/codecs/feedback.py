@@ -34,7 +34,7 @@ class NoFeedback:
         return {f"codec/{name}": tensor for name, tensor in self.codec.state().items()}
 
 
-class Plain(NoFeedback):
+class ErrorFeedback(NoFeedback):
     """Sends c = C(g + e), and keeps e = decay x (g + e - c)."""
 
     def __init__(self, codec: Codec, like: Tensor, decay: float) -> None:

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from atoll.codecs import bits
 from atoll.codecs.matrices import find_matrices, random_rights
-from atoll.core.layout import Layout
+from atoll.core.flat_index import FlatIndex
 
 # For each width in bits, the spacing of even levels that best fits a normal variable, in standard deviations.
 _SPACING = {1: 1.596, 2: 0.996, 4: 0.335}
@@ -24,7 +24,7 @@ class LowRank:
     block, then all the codes.
     """
 
-    def __init__(self, layout: Layout, rank: int, width: int, device: torch.device) -> None:
+    def __init__(self, layout: FlatIndex, rank: int, width: int, device: torch.device) -> None:
         self.rank, self.width, self.device = rank, width, device
         self.groups, self.whole = find_matrices(layout, rank)
         self.whole_sizes = [span.stop - span.start for span in self.whole]

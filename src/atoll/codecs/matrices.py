@@ -6,12 +6,12 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from atoll.core.layout import Layout
+from atoll.core.flat_index import FlatIndex
 from atoll.core.seeds import derive
 
 
 @dataclass(frozen=True)
-class Group:
+class MatrixGroup:
     """Matrices of one shape, whose factors are worked on in one batch."""
 
     rows: int
@@ -20,7 +20,7 @@ class Group:
     """Where they start. Each run is evenly spaced, as one layer's matrix is from block to block."""
 
     @classmethod
-    def of(cls, rows: int, columns: int, starts: list[int]) -> "Group":
+    def of(cls, rows: int, columns: int, starts: list[int]) -> "MatrixGroup":
         for period in range(1, len(starts) + 1):
             gaps = {later - start for start, later in zip(starts, starts[period:], strict=False)}
             if len(gaps) <= 1:
@@ -38,7 +38,7 @@ class Group:
         return [flat.as_strided((len(run), *shape), (run.step, shape[1], 1), offset + run.start) for run in self.runs]
 
 
-def find_matrices(layout: Layout, rank: int) -> tuple[list[Group], list[slice]]:
+def find_matrices(layout: FlatIndex, rank: int) -> tuple[list[MatrixGroup], list[slice]]:
     """Those that two factors of this rank would at least halve, and where the other tensors lie."""
     shapes: dict[tuple[int, int], list[int]] = {}
     whole = []
@@ -50,10 +50,10 @@ def find_matrices(layout: Layout, rank: int) -> tuple[list[Group], list[slice]]:
         else:
             # A stack of experts is a stack of matrices.
             shapes.setdefault((rows, columns), []).extend(range(span.start, span.stop, rows * columns))
-    return [Group.of(*shape, starts) for shape, starts in shapes.items()], whole
+    return [MatrixGroup.of(*shape, starts) for shape, starts in shapes.items()], whole
 
 
-def random_rights(groups: list[Group], rank: int, device: torch.device) -> list[Tensor]:
+def random_rights(groups: list[MatrixGroup], rank: int, device: torch.device) -> list[Tensor]:
     """A right factor for each matrix, the same on every island."""
     generator = torch.Generator().manual_seed(derive("lowrank"))
     return [torch.randn((sum(g.counts), rank, g.columns), generator=generator).to(device) for g in groups]

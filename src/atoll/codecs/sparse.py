@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from atoll.codecs import bits
-from atoll.core.layout import Layout
+from atoll.core.flat_index import FlatIndex
 
 _SIDE = 64
 _CHUNK = _SIDE * _SIDE
@@ -68,7 +68,7 @@ class TopK:
     mean. With a `width` of 16 they are sent as bf16 instead.
     """
 
-    def __init__(self, layout: Layout, density: float, width: int) -> None:
+    def __init__(self, layout: FlatIndex, density: float, width: int) -> None:
         self._width = width
         self._tensors = [_Chunks.of(span, layout.shapes[name], density) for name, span in layout.spans.items()]
         self._counts = [chunks.count * chunks.kept for chunks in self._tensors]
@@ -121,7 +121,7 @@ def _binned(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     return sums / torch.bincount(bins, minlength=count).clamp_min(1), bins
 
 
-class Mask:
+class RandomMask:
     """The largest values of the whole tensor, as bf16, and a bit for each place. It beats `TopK` when many are kept."""
 
     def __init__(self, size: int, density: float) -> None:

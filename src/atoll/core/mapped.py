@@ -58,7 +58,7 @@ def file_bytes(path: Path, start: int) -> Tensor:
     return _as_tensor(mapping, torch.uint8, start)
 
 
-class Shelf:
+class MmapAllocator:
     """Many scratch tensors in few files, since each file takes descriptors."""
 
     def __init__(self, folder: Path) -> None:

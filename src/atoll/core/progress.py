@@ -12,7 +12,7 @@ from atoll.core.text import printable
 _PLAIN_EVERY_S = 5.0
 
 
-class Display:
+class ProgressDisplay:
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(stderr=True, quiet=quiet, soft_wrap=True)
         self._bar: tuple[Progress, TaskID] | None = None

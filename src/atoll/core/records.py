@@ -29,7 +29,7 @@ def too_many_values(place: str) -> UserError:
     return UserError(f"{place}: a record has more than {MAX_RECORD_VALUES:,} values. Split it into smaller ones.")
 
 
-class Notes:
+class ReadNotes:
     """Counts things that the user should be told. They are stored with the corpus, so they name no path."""
 
     def __init__(self) -> None:

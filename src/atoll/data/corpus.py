@@ -29,7 +29,7 @@ class Row(NamedTuple):
     """`scored[i]` says that token i is a prediction target, so `scored[0]` is always false."""
 
 
-class Stats(msgspec.Struct, frozen=True):
+class CorpusStats(msgspec.Struct, frozen=True):
     format: str
     rows: int
     tokens: int
@@ -45,7 +45,7 @@ class Manifest(msgspec.Struct, frozen=True):
     version: int
     dtype: Literal["|u1", "<u2", "<u4"]
     fingerprint: str
-    stats: Stats
+    stats: CorpusStats
 
 
 class _Versioned(msgspec.Struct):

@@ -15,7 +15,7 @@ _ROUNDS = 8
 
 
 @dataclass(frozen=True)
-class Order:
+class SampleOrder:
     """An endless stream of epochs, each a fresh shuffle of every row, taken `batch` rows at a time.
 
     A step that straddles two epochs may hold a row twice. With `limit_rows`, the stream ends after that many

@@ -16,27 +16,27 @@ from atoll.chat.loss_mask import render_with_answers
 from atoll.chat.messages import Chat
 from atoll.chat.preformatted import mark_preformatted
 from atoll.chat.template import Template, leading_ids, prints_date
+from atoll.config.options import listed
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
-from atoll.core.options import listed
-from atoll.core.records import BadRecord, Notes, Record
+from atoll.core.records import BadRecord, ReadNotes, Record
 from atoll.core.values import is_blank
 from atoll.data.corpus import MANIFEST, VERSION, Corpus
 from atoll.data.encoder import Encoder, tokenizer_definition
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
 from atoll.data.schemas import Columns
-from atoll.data.sources import Part, find_parts
+from atoll.data.sources import DataSource, find_parts
 from atoll.data.splits import Purpose
 from atoll.data.writer import CorpusWriter
 
-__all__ = ["BUILTIN", "BUILTIN_EVAL", "Reading", "days_prepared", "prepare", "seq_len_for_whole_chats"]
+__all__ = ["BUILTIN", "BUILTIN_EVAL", "ReadOptions", "days_prepared", "prepare", "seq_len_for_whole_chats"]
 
 _RULES_VERSION = 4
 """Raise this whenever the same input would give other rows, so that no cache holds the old ones."""
 
 
 @dataclass(frozen=True)
-class Reading:
+class ReadOptions:
     seq_len: int
     columns: Mapping[str, str] = field(default_factory=dict)
     """atoll's column names, mapped to the file's."""
@@ -58,13 +58,13 @@ class _OverlongChat(Exception):
     """Ends a reading that is of use only if every conversation fits."""
 
 
-def prepare(sources: str | Sequence[str], tokenizer: Any, reading: Reading, purpose: Purpose = "train") -> Corpus:
+def prepare(sources: str | Sequence[str], tokenizer: Any, reading: ReadOptions, purpose: Purpose = "train") -> Corpus:
     """Tokenise `sources`, unless the cache has them. If another process is preparing the same, this waits for it."""
     return _prepare(sources, tokenizer, reading, purpose, stop_if_overlong=False)
 
 
 def seq_len_for_whole_chats(
-    sources: str | Sequence[str], tokenizer: Any, reading: Reading, purpose: Purpose, limit: int
+    sources: str | Sequence[str], tokenizer: Any, reading: ReadOptions, purpose: Purpose, limit: int
 ) -> int:
     """`reading.seq_len`, doubled until every conversation fits or it reaches `limit`.
 
@@ -83,7 +83,7 @@ def seq_len_for_whole_chats(
 
 
 def _prepare(
-    sources: str | Sequence[str], tokenizer: Any, reading: Reading, purpose: Purpose, stop_if_overlong: bool
+    sources: str | Sequence[str], tokenizer: Any, reading: ReadOptions, purpose: Purpose, stop_if_overlong: bool
 ) -> Corpus:
     try:
         job = _Preparation(listed(sources), tokenizer, reading, purpose, stop_if_overlong)
@@ -111,15 +111,15 @@ def days_prepared(fingerprint_start: str) -> list[date]:
 
 class _Preparation:
     def __init__(
-        self, sources: list[str], tokenizer: Any, reading: Reading, purpose: Purpose, stop_if_overlong: bool
+        self, sources: list[str], tokenizer: Any, reading: ReadOptions, purpose: Purpose, stop_if_overlong: bool
     ) -> None:
         self._source = ", ".join(sources)
         self._tokenizer = tokenizer
         self._reading = reading
         self._stop_if_overlong = stop_if_overlong
-        self._notes = Notes()
+        self._notes = ReadNotes()
         self._columns = Columns(reading.columns)
-        self._parts: list[Part] = find_parts(sources, self._columns.is_header, self._notes, purpose)
+        self._parts: list[DataSource] = find_parts(sources, self._columns.is_header, self._notes, purpose)
         self._definition = tokenizer_definition(tokenizer)
         self._formats: set[str] = set()
 

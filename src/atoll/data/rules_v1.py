@@ -8,12 +8,12 @@ from typing import Any
 from atoll.chat.messages import Chat, Message, read_tools
 from atoll.chat.rules_v1 import TemplateV1, read_turns_v1
 from atoll.core.files import cache_dir, scratch_folder
-from atoll.core.records import BadRecord, Notes
+from atoll.core.records import BadRecord, ReadNotes
 from atoll.core.values import as_structure, as_text, is_blank, plain_name
 from atoll.data.corpus import fingerprint_of
 from atoll.data.encoder import Encoder, tokenizer_definition
 from atoll.data.extra_columns import LEAVE_OUT
-from atoll.data.prepare import Reading
+from atoll.data.prepare import ReadOptions
 from atoll.data.sources import find_parts
 from atoll.data.writer import CorpusWriter
 
@@ -27,7 +27,7 @@ _OPTIONAL = ("system", "tools", "input", "history")
 _ALIASES = {"conversation": "conversations", "functions": "tools"}
 
 
-def fingerprint_v1(sources: Sequence[str], tokenizer: Any, reading: Reading, uses_default_template: bool) -> str:
+def fingerprint_v1(sources: Sequence[str], tokenizer: Any, reading: ReadOptions, uses_default_template: bool) -> str:
     """The fingerprint that version 1 gave these files. It raises `UserError` if it could not have read them."""
     columns = _ColumnsV1(reading.columns)
     template = cache(lambda: TemplateV1(tokenizer, reading.today, uses_default_template))
@@ -35,7 +35,7 @@ def fingerprint_v1(sources: Sequence[str], tokenizer: Any, reading: Reading, use
         writer = CorpusWriter(folder, largest_id=max(tokenizer.get_vocab().values()))
         definition = tokenizer_definition(tokenizer)
         encoder = Encoder(tokenizer, definition, reading.seq_len, reading.overlong == "drop", writer.add)
-        for part in find_parts(sources, columns.is_header, Notes(), "v1"):
+        for part in find_parts(sources, columns.is_header, ReadNotes(), "v1"):
             if part.text:
                 encoder.add_document(part.text(), ends_in_eos=False)
             for _, fields in part.records() if part.records else ():

@@ -9,7 +9,7 @@ from typing import Any
 
 from atoll.chat.messages import Chat, Message, read_template_kwargs, read_tools, read_turns
 from atoll.core.errors import UserError
-from atoll.core.records import BadRecord, Notes
+from atoll.core.records import BadRecord, ReadNotes
 from atoll.core.values import as_structure, as_text, is_blank, plain_name
 from atoll.data.extra_columns import (
     LEAVE_OUT,
@@ -89,7 +89,7 @@ class Columns:
     def is_header(self, names: Sequence[str]) -> bool:
         return self._schema(self._ours(names)) is not None
 
-    def read(self, fields: dict[str, Any], notes: Notes) -> tuple[str, str | Chat]:
+    def read(self, fields: dict[str, Any], notes: ReadNotes) -> tuple[str, str | Chat]:
         """The name of the record's schema, and its content."""
         theirs = self._ours(fields)
         schema = self._schema(theirs)
@@ -159,7 +159,7 @@ class Columns:
         if is_chat or isinstance(given[asked][0], list) or _turns_in(*given[asked]):
             schema = (asked,) if asked in ("messages", "conversations") else (asked, "completion")
             used = [asked, *(name for name in self._optional(schema) if name in _CHAT_COLUMNS)]
-            content = _chat(schema, {name: given[name] for name in used if name in given}, Notes())
+            content = _chat(schema, {name: given[name] for name in used if name in given}, ReadNotes())
         else:
             used = [asked, "input"]
             content = "\n\n".join(as_text(*given[name]) for name in used if name in given)
@@ -254,7 +254,7 @@ def _listed(names: Sequence[str]) -> str:
     return ", ".join(repr(name[:40]) for name in names[:20]) + (" and more" if len(names) > 20 else "")
 
 
-def _chat(schema: tuple[str, ...], given: _Values, notes: Notes) -> Chat:
+def _chat(schema: tuple[str, ...], given: _Values, notes: ReadNotes) -> Chat:
     if len(schema) == 1:
         messages = read_turns(*given[schema[0]])
         _add_inputs(messages, given, schema)
@@ -307,7 +307,7 @@ def _with_system(messages: list[Message], system: str) -> list[Message]:
     return [{**messages[0], "content": "\n\n".join(filter(None, [system, own]))}, *messages[1:]]
 
 
-def _with_preference(messages: list[Message], given: _Values, notes: Notes) -> list[Message]:
+def _with_preference(messages: list[Message], given: _Values, notes: ReadNotes) -> list[Message]:
     """Of a preference pair, only `chosen` is a good answer."""
     answers = {
         name: last_answer(_turns_in(*given[name]) or [{"role": "assistant", "content": given[name][0]}])

@@ -9,11 +9,11 @@ from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
+from atoll.config.options import listed
 from atoll.core.errors import UserError
 from atoll.core.files import cache_root, sha256
-from atoll.core.options import listed
-from atoll.core.owned import written_by_atoll
-from atoll.core.records import Notes, Record
+from atoll.core.owned_files import written_by_atoll
+from atoll.core.records import ReadNotes, Record
 from atoll.data.readers.arrow import read_arrow, saved_shards
 from atoll.data.readers.builtin import builtin_text
 from atoll.data.readers.decoder import Decoder
@@ -41,7 +41,7 @@ _ABOUT_THE_DATA = re.compile(
 _SUFFIXES = f"{', '.join(FORMATS)} (text formats also with {', '.join(COMPRESSIONS)} after that)"
 
 
-class Part(NamedTuple):
+class DataSource(NamedTuple):
     """One file or data set. It gives either the blocks of one document, or records."""
 
     content_id: str
@@ -55,9 +55,9 @@ class Part(NamedTuple):
 def find_parts(
     sources: str | Sequence[str],
     is_header: Callable[[Sequence[str]], bool],
-    notes: Notes,
+    notes: ReadNotes,
     purpose: Purpose = "all",
-) -> list[Part]:
+) -> list[DataSource]:
     """For training or evaluation, folders and globs leave out the files that are named for the other."""
     file_part = partial(_file_part, is_header=is_header, decoder=Decoder())
     parts = [part for source in listed(sources) for part in _source_parts(source, file_part, notes, purpose)]
@@ -69,16 +69,18 @@ def find_parts(
     return parts
 
 
-def _source_parts(source: str, file_part: Callable[..., Part], notes: Notes, purpose: Purpose) -> list[Part]:
+def _source_parts(
+    source: str, file_part: Callable[..., DataSource], notes: ReadNotes, purpose: Purpose
+) -> list[DataSource]:
     if source.startswith("builtin:"):
         text = builtin_text(source)
-        return [Part(f"text {hashlib.sha256(text.encode()).hexdigest()}", text=lambda: iter([text]))]
+        return [DataSource(f"text {hashlib.sha256(text.encode()).hexdigest()}", text=lambda: iter([text]))]
     if not source.strip():
         raise UserError("The data path is empty. Give a file, folder, glob or hub data set.")
     path, split = local_path(source)
     if not path.exists() and _may_be_on_hub(source):
         hub = find_on_hub(source)
-        return [Part(f"hub {tuple(hub)}", records=partial(read_hub, hub, purpose == "v1"))]
+        return [DataSource(f"hub {tuple(hub)}", records=partial(read_hub, hub, purpose == "v1"))]
     files = _find_files(source, path, notes)
     if split:
         return _split_parts(source, files, split, partial(file_part, purpose="train"), notes)
@@ -100,7 +102,7 @@ def local_path(source: str) -> tuple[Path, str | None]:
     return Path(expanded), None
 
 
-def _find_files(source: str, path: Path, notes: Notes) -> list[Path]:
+def _find_files(source: str, path: Path, notes: ReadNotes) -> list[Path]:
     if path.is_dir():
         return _data_files(source, _walk(path), notes)
     if path.exists():
@@ -114,8 +116,8 @@ def _find_files(source: str, path: Path, notes: Notes) -> list[Path]:
 
 
 def _split_parts(
-    source: str, files: list[Path], spec: str, file_part: Callable[[Path, Notes], Part], notes: Notes
-) -> list[Part]:
+    source: str, files: list[Path], spec: str, file_part: Callable[[Path, ReadNotes], DataSource], notes: ReadNotes
+) -> list[DataSource]:
     """A single file is its own `train` split, whatever its name, as in `datasets`."""
     files_in = {name: files_of_split(name, files) for name in split_names(spec)}
     if len(files) == 1 and "train" in files_in:
@@ -136,7 +138,7 @@ def _split_parts(
         return (record for part in parts_in[name] if part.records for record in part.records())
 
     def count_rows(name: str) -> int:
-        unreported = Notes()
+        unreported = ReadNotes()
         again = [file_part(file, unreported) for file in files_in[name]]
         return sum(1 for part in again if part.records for _ in part.records())
 
@@ -146,7 +148,7 @@ def _split_parts(
 
     content_id = f"{spec} of {[[part.content_id for part in found] for found in parts_in.values()]}"
     records = partial(read_slices, spec, read_split, count_rows)
-    return [Part(content_id, records=records, check_unchanged=check_unchanged, name=source)]
+    return [DataSource(content_id, records=records, check_unchanged=check_unchanged, name=source)]
 
 
 def _may_be_on_hub(source: str) -> bool:
@@ -183,7 +185,7 @@ def _without_outputs(matches: list[Path], pattern: Path) -> list[Path]:
     return [match for match in matches if not any(map(is_output, [match, *match.parents]))]
 
 
-def _data_files(source: str, found: list[Path], notes: Notes) -> list[Path]:
+def _data_files(source: str, found: list[Path], notes: ReadNotes) -> list[Path]:
     # "~$" starts the lock file of an open spreadsheet.
     visible = [file for file in found if not file.name.startswith((".", "~$"))]
     files = [file for file in visible if format_of(file) and not _ABOUT_THE_DATA.fullmatch(file.name.lower())]
@@ -198,15 +200,15 @@ def _data_files(source: str, found: list[Path], notes: Notes) -> list[Path]:
 
 
 def _file_part(
-    path: Path, notes: Notes, purpose: Purpose, is_header: Callable[[Sequence[str]], bool], decoder: Decoder
-) -> Part:
+    path: Path, notes: ReadNotes, purpose: Purpose, is_header: Callable[[Sequence[str]], bool], decoder: Decoder
+) -> DataSource:
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save the data to one first.")
     format = format_of(path)
     if format is None:
         raise UserError(f"The format of {path} is unknown. Unpack or convert it to one of {_SUFFIXES}.")
     check = partial(_check_unchanged, path, path.stat())
-    part = Part(f"{format} {sha256(path)}", check_unchanged=check, name=str(path))
+    part = DataSource(f"{format} {sha256(path)}", check_unchanged=check, name=str(path))
     if format == "text":
         return part._replace(text=partial(read_plain, path, is_header))
     if format in ("csv", "tsv"):

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Literal
 
 from atoll.core.errors import UserError
-from atoll.core.records import Notes, Record
+from atoll.core.records import ReadNotes, Record
 from atoll.data.readers.files import format_of
 
 Purpose = Literal["train", "eval", "all", "v1"]
@@ -28,7 +28,7 @@ SPLIT_PATTERN = rf"{_SLICE}(?: *\+ *{_SLICE})*"
 """Such as `test`, `train[:1%]` or `train[100:]+validation`."""
 
 
-def files_for(purpose: Purpose, files: list[Path], notes: Notes) -> list[Path]:
+def files_for(purpose: Purpose, files: list[Path], notes: ReadNotes) -> list[Path]:
     """Without the files of the other purpose, unless the user pointed at nothing else."""
     if purpose not in _UNWANTED:
         return files
@@ -38,7 +38,7 @@ def files_for(purpose: Purpose, files: list[Path], notes: Notes) -> list[Path]:
     return kept
 
 
-def note_held_out_files(files: list[Path], notes: Notes) -> None:
+def note_held_out_files(files: list[Path], notes: ReadNotes) -> None:
     """Of files that are all named for training. A shell turns data/*.jsonl into such a list."""
     count = sum(split in _UNWANTED["train"] for split in _splits_of(files))
     notes.count("Files that are trained on though their names say validation or test, since each was given", count)

@@ -6,7 +6,7 @@ import msgspec
 import numpy as np
 
 from atoll.data import corpus
-from atoll.data.corpus import Manifest, Row, Stats
+from atoll.data.corpus import CorpusStats, Manifest, Row
 
 _FLUSH_TOKENS = 1 << 16
 
@@ -30,7 +30,7 @@ class CorpusWriter:
     def finish(self, format: str, rows_cut: int, rows_dropped: int, rows_unscored: int, notes: list[str]) -> None:
         self._flush()
         self._append(corpus.SCORED, np.packbits(self._spare_bits))
-        stats = Stats(
+        stats = CorpusStats(
             format=format,
             rows=self.rows,
             tokens=self.tokens,

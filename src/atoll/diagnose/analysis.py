@@ -4,33 +4,46 @@ from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
-from atoll.diagnose.entries import Entry, Finding, Holdup, Incident, Notice, Seat, Sounding, Step
-from atoll.diagnose.failures import Failures
-from atoll.diagnose.holdups import Holdups
-from atoll.diagnose.links import Links
-from atoll.diagnose.numbers import Numbers
-from atoll.diagnose.speeds import Speeds
-from atoll.diagnose.spells import Round
+from atoll.diagnose.entries import (
+    BandwidthSample,
+    Entry,
+    Finding,
+    Incident,
+    IslandJoined,
+    Notice,
+    RolloutStall,
+    StepEntry,
+)
+from atoll.diagnose.failures import FailureAnalysis
+from atoll.diagnose.links import LinkAnalysis
+from atoll.diagnose.non_finite import NonFiniteAnalysis
+from atoll.diagnose.rollout_stalls import RolloutStalls
+from atoll.diagnose.slow_episodes import StepObservation
+from atoll.diagnose.speeds import SpeedAnalysis
 
 
 class Analysis:
     def __init__(self) -> None:
         self._joined: dict[str, int] = {}
-        self.speeds, self.links = Speeds(), Links(self._newer)
-        self._failures, self._numbers, self._holdups = Failures(self._newer), Numbers(), Holdups()
+        self.speeds, self.links = SpeedAnalysis(), LinkAnalysis(self._newer)
+        self._failures, self._numbers, self._holdups = (
+            FailureAnalysis(self._newer),
+            NonFiniteAnalysis(),
+            RolloutStalls(),
+        )
 
     def hear(self, entry: Entry) -> None:
         """Anything but steps."""
         match entry:
-            case Seat():
+            case IslandJoined():
                 self._joined[entry.island] = min(entry.joined, self._joined.get(entry.island, entry.joined))
                 self.speeds.seat(entry)
                 self._failures.seat(entry)
-            case Sounding():
+            case BandwidthSample():
                 self.links.hear(entry)
             case Incident():
                 self._failures.hear(entry)
-            case Holdup():
+            case RolloutStall():
                 self._holdups.hear(entry)
             case Notice(aside=True):
                 self.links.aside.add(entry.island)
@@ -38,9 +51,9 @@ class Analysis:
                 self.links.aside.discard(entry.island)
                 self.speeds.recover(entry.island)
 
-    def observe(self, steps: Sequence[Step]) -> Round:
+    def observe(self, steps: Sequence[StepEntry]) -> StepObservation:
         """Those of one step of one epoch. An island that has fallen behind may come later, on its own."""
-        round_ = Round(steps)
+        round_ = StepObservation(steps)
         for part in self.speeds, self.links, self._failures, self._numbers, self._holdups:
             part.observe(round_)
         return round_

@@ -10,11 +10,22 @@ from msgspec.structs import replace
 from atoll.core.errors import UserError
 from atoll.diagnose import log
 from atoll.diagnose.analysis import Analysis, merged
-from atoll.diagnose.entries import End, Entry, Finding, Header, Holdup, Incident, Notice, Seat, Sounding, Step
+from atoll.diagnose.entries import (
+    BandwidthSample,
+    End,
+    Entry,
+    Finding,
+    Header,
+    Incident,
+    IslandJoined,
+    Notice,
+    RolloutStall,
+    StepEntry,
+)
 from atoll.diagnose.owner import presence
 
 State = Literal["running", "finished", "stopped", "dead"]
-Other = Seat | Sounding | Incident | Notice | Holdup
+Other = IslandJoined | BandwidthSample | Incident | Notice | RolloutStall
 
 
 @dataclass(frozen=True)
@@ -22,7 +33,7 @@ class Diagnosis:
     state: State
     findings: list[Finding]
     warnings: list[str]
-    rounds: list[list[Step]]
+    rounds: list[list[StepEntry]]
     """The islands' accounts of each step, in order. A step that was taken again after a restart comes twice."""
     others: list[Other]
 
@@ -55,12 +66,12 @@ def diagnose(run: Path) -> Diagnosis:
     return Diagnosis(state, findings, warnings, rounds, others)
 
 
-def _arrange(entries: list[Entry]) -> tuple[list[list[Step]], list[Other], list[Finding]]:
+def _arrange(entries: list[Entry]) -> tuple[list[list[StepEntry]], list[Other], list[Finding]]:
     """Each once, in the order of epochs and steps."""
-    steps: dict[tuple[str, int], dict[str, Step]] = defaultdict(dict)
+    steps: dict[tuple[str, int], dict[str, StepEntry]] = defaultdict(dict)
     others, noted = {}, {}
     for entry in entries:
-        if isinstance(entry, Step):
+        if isinstance(entry, StepEntry):
             steps[entry.epoch, entry.step][entry.island] = entry
         elif isinstance(entry, Finding):
             if entry.kind.startswith("slow") or entry.failure_class is None:
@@ -71,7 +82,7 @@ def _arrange(entries: list[Entry]) -> tuple[list[list[Step]], list[Other], list[
     return rounds, sorted(others.values(), key=lambda entry: (entry.epoch, entry.step)), list(noted.values())
 
 
-def _analyse(rounds: list[list[Step]], others: list[Other], is_over: bool) -> list[Finding]:
+def _analyse(rounds: list[list[StepEntry]], others: list[Other], is_over: bool) -> list[Finding]:
     analysis, waiting = Analysis(), others[::-1]
     for steps in rounds:
         while waiting and (waiting[-1].epoch, waiting[-1].step) < (steps[0].epoch, steps[0].step):

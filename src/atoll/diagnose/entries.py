@@ -15,14 +15,14 @@ Seconds = Annotated[float, Meta(ge=0, le=1e11)]
 
 
 class _Entry(Struct, tag_field="entry", tag=str.lower, omit_defaults=True, gc=False):
-    pass
+    """Tags are stored in `timings/`, so a class that is renamed keeps its tag."""
 
 
 class Header(_Entry):
     format: int
 
 
-class Seat(_Entry):
+class IslandJoined(_Entry, tag="seat"):
     """An island's process, as it enters an epoch."""
 
     island: Name
@@ -51,7 +51,7 @@ class Flow(Struct, array_like=True, gc=False):
     path: Name = ""
 
 
-class Step(_Entry):
+class StepEntry(_Entry, tag="step"):
     """One island's step. What its parts leave of `seconds` went to evaluating, saving and regrouping."""
 
     island: Name
@@ -90,7 +90,7 @@ class Step(_Entry):
         return max(self.seconds - self.data_s - self.compute_s - self.blocked_s, 0.0)
 
 
-class Sounding(_Entry):
+class BandwidthSample(_Entry, tag="sounding"):
     """A link that was timed on purpose, by its receiver."""
 
     sender: Name
@@ -143,7 +143,7 @@ class Notice(_Entry):
     text: Text
 
 
-class Holdup(_Entry):
+class RolloutStall(_Entry, tag="holdup"):
     """In `rl`: the trainer has waited for much of a step, and this is why."""
 
     kind: Kind
@@ -160,7 +160,7 @@ class End(_Entry):
     how: Literal["finished", "stopped", "dead"]
 
 
-Entry = Header | Seat | Step | Sounding | Incident | Finding | Notice | Holdup | End
+Entry = Header | IslandJoined | StepEntry | BandwidthSample | Incident | Finding | Notice | RolloutStall | End
 _DECODER, _ENCODER = msgspec.json.Decoder(Entry), msgspec.json.Encoder()
 
 

@@ -2,13 +2,13 @@
 
 from atoll.diagnose.entries import Finding
 from atoll.diagnose.matrix import Blame
-from atoll.diagnose.spells import Spell, total
+from atoll.diagnose.slow_episodes import SlowEpisode, total
 
 LATENCY = "round trip"
 """In a cell's key, in place of a path."""
 
 
-def _waited(spell: Spell) -> str:
+def _waited(spell: SlowEpisode) -> str:
     count = int(spell.counts["last"])
     waited = f" The others waited for it in {count:,} of those {spell.num_slow:,} steps." * bool(count)
     return waited + f" In {spell.counts.get('idle', 0):,.0f} more, it was too slow for any row." * (
@@ -16,7 +16,7 @@ def _waited(spell: Spell) -> str:
     )
 
 
-def slow_compute(name: str, spell: Spell, ongoing: bool) -> Finding:
+def slow_compute(name: str, spell: SlowEpisode, ongoing: bool) -> Finding:
     counts = spell.counts
     evidence = (
         f"It computed {spell.amount / spell.seconds:,.0f} tokens a second where {spell.amount / spell.usual_s:,.0f} "
@@ -35,7 +35,7 @@ def slow_compute(name: str, spell: Spell, ongoing: bool) -> Finding:
     return Finding("slow_compute", name, spell.first_step, spell.last_step, evidence, spell.cost_s, advice, ongoing)
 
 
-def slow_data(name: str, spell: Spell, ongoing: bool) -> Finding:
+def slow_data(name: str, spell: SlowEpisode, ongoing: bool) -> Finding:
     evidence = (
         f"Reading its rows took {spell.seconds / spell.num_slow:.3g} s a step, beside "
         f"{spell.counts['compute_s'] / spell.num_slow:.3g} s of computing, in {spell.num_slow:,} steps."
@@ -53,7 +53,7 @@ _SIDES = {
 }
 
 
-def _describe(key: tuple[str, str, str], spell: Spell) -> str:
+def _describe(key: tuple[str, str, str], spell: SlowEpisode) -> str:
     sender, receiver, path = key
     before = "before" if 2 * spell.counts["changed"] > spell.num_slow else "on other links"
     if path == LATENCY:
@@ -67,7 +67,7 @@ def _describe(key: tuple[str, str, str], spell: Spell) -> str:
     return f"{text}, and was busy for {min(spell.seconds / spell.counts['span_s'], 1):.0%} of each step."
 
 
-def slow_link(blame: Blame, cells: list[tuple[tuple[str, str, str], Spell, bool]]) -> Finding:
+def slow_link(blame: Blame, cells: list[tuple[tuple[str, str, str], SlowEpisode, bool]]) -> Finding:
     cells = sorted(cells, key=lambda cell: (cell[0][2] == LATENCY, -cell[1].seconds / cell[1].amount))
     whole, ongoing = total([spell for _, spell, _ in cells]), any(ongoing for *_, ongoing in cells)
     evidence = _SIDES[blame.side] + " ".join(_describe(key, spell) for key, spell, _ in cells[:3])

@@ -5,23 +5,31 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field, replace
 from typing import get_args
 
-from atoll.diagnose.classes import MEMORY_ADVICE, Verdict, classify
-from atoll.diagnose.entries import Finding, Incident, Seat, What
+from atoll.diagnose.entries import Finding, Incident, IslandJoined, What
+from atoll.diagnose.failure_classes import MEMORY_ADVICE, FailureDiagnosis, classify
+from atoll.diagnose.slow_episodes import Baseline, StepObservation
 from atoll.diagnose.speeds import Stall
-from atoll.diagnose.spells import Round, Usual
 
 _MAX_KEPT = 1 << 14
 _SPECIFIC_FIRST: tuple[What, ...] = get_args(What)
 _HEARSAY: tuple[What, ...] = ("silent", "closed")
 _NEAR_STEPS = 6
-_STUCK = Verdict("hang", "framework", "Look at what that call waits for. Started again, the island catches up.")
-_FROZEN = Verdict("hang", "infrastructure", "Find what suspends it: sleep, swapping, a signal or a paused container.")
-_SILENT = Verdict(
+_STUCK = FailureDiagnosis(
+    "hang", "framework", "Look at what that call waits for. Started again, the island catches up."
+)
+_FROZEN = FailureDiagnosis(
+    "hang", "infrastructure", "Find what suspends it: sleep, swapping, a signal or a paused container."
+)
+_SILENT = FailureDiagnosis(
     "hang", "infrastructure", "Check its machine and its line. If the line often drops out, raise --failure-timeout."
 )
-_KILLED = Verdict("crash", "infrastructure", "See that machine's system log, and run its command again to rejoin.")
-_NO_MEMORY = Verdict("out_of_memory", "framework", MEMORY_ADVICE)
-_DRIFTED = Verdict("bad_numbers", "infrastructure", "Its memory or device may corrupt values. Run atoll probe there.")
+_KILLED = FailureDiagnosis(
+    "crash", "infrastructure", "See that machine's system log, and run its command again to rejoin."
+)
+_NO_MEMORY = FailureDiagnosis("out_of_memory", "framework", MEMORY_ADVICE)
+_DRIFTED = FailureDiagnosis(
+    "bad_numbers", "infrastructure", "Its memory or device may corrupt values. Run atoll probe there."
+)
 
 
 @dataclass
@@ -41,20 +49,20 @@ class _Case:
         return bool(self.of("failed", "killed_for_memory", "stuck", "frozen", "vanished"))
 
 
-class Failures:
+class FailureAnalysis:
     def __init__(self, newer: Callable[[str, str], str]) -> None:
         self._newer = newer
         self._cases: dict[tuple[str, str], _Case] = {}
         self._members: dict[str, dict[str, str]] = {}
         """For each epoch, its islands' machines."""
         self._last_epochs: dict[str, str] = {}
-        self._usual, self._clock_s, self._step, self._size = Usual(), 0.0, 0, 1
+        self._usual, self._clock_s, self._step, self._size = Baseline(), 0.0, 0, 1
         self._seen: dict[str, tuple[int, float]] = {}
         self._last_steps: dict[tuple[str, str], int] = {}
         self._absent_s: dict[str, float] = defaultdict(float)
         self._gaps_s: dict[int, float] = {}
 
-    def seat(self, seat: Seat) -> None:
+    def seat(self, seat: IslandJoined) -> None:
         self._members.setdefault(seat.epoch, {})[seat.island] = seat.machine
         self._last_epochs[seat.process] = max(seat.epoch, self._last_epochs.get(seat.process, ""))
         _trim(self._members, self._last_epochs)
@@ -65,7 +73,7 @@ class Failures:
         case.accounts[incident.what, incident.observer] = incident
         _trim(self._cases)
 
-    def observe(self, round_: Round) -> None:
+    def observe(self, round_: StepObservation) -> None:
         if round_.step > self._step:
             self._step, self._size, self._clock_s = round_.step, round_.size, self._clock_s + round_.seconds
             if round_.seconds > 2 * self._usual.value:
@@ -81,7 +89,7 @@ class Failures:
         _trim(self._last_steps)
 
     def findings(self, stalls: Iterable[Stall]) -> Iterator[Finding]:
-        epochs, found = defaultdict(list), list[tuple[str, int, Verdict, str]]()
+        epochs, found = defaultdict(list), list[tuple[str, int, FailureDiagnosis, str]]()
         for case in self._cases.values():
             for is_past, part in enumerate(self._split(case)):
                 epochs[case.epoch, is_past].append(part)
@@ -114,7 +122,7 @@ class Failures:
         rest = {key: incident for key, incident in case.accounts.items() if key not in past}
         return [replace(case, accounts=rest), replace(case, accounts=past)] if past else [case]
 
-    def _causes(self, cases: list[_Case]) -> Iterator[tuple[str, int, Verdict, str]]:
+    def _causes(self, cases: list[_Case]) -> Iterator[tuple[str, int, FailureDiagnosis, str]]:
         """Of one epoch: the island, the step that it spoiled, the verdict and the evidence."""
         members, by_name = self._members.get(cases[0].epoch, {}), {case.island: case for case in cases}
         frozen = {case.island for case in cases if case.of("frozen")}
@@ -170,7 +178,7 @@ class Failures:
         against, back = (len(case.of("silent")) + len(case.of(*_HEARSAY)) for case in (accused, accuser))
         return against > back or (against == back and self._newer(accused.island, accuser.island) == accused.island)
 
-    def _explain(self, case: _Case, accounts: list[Incident]) -> tuple[Verdict, str]:
+    def _explain(self, case: _Case, accounts: list[Incident]) -> tuple[FailureDiagnosis, str]:
         lived_on = self._last_epochs.get(case.process, "") > case.epoch and not case.of("vanished")
         # An island that woke and then died in the same epoch has died.
         died = not lived_on and not case.of("silent") and case.of("closed", "vanished")

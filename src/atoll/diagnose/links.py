@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
-from atoll.diagnose.entries import Finding, Flow, Sounding, Step
+from atoll.diagnose.entries import BandwidthSample, Finding, Flow, StepEntry
 from atoll.diagnose.evidence import LATENCY, slow_link
 from atoll.diagnose.matrix import Blame, Pair, read_matrix
-from atoll.diagnose.spells import Round, Spell, Usual, Vigil, total
+from atoll.diagnose.slow_episodes import Baseline, EpisodeDetector, SlowEpisode, StepObservation, total
 
 SLOW, UNLIKE = 3.0, 5.0
 """Times a link's own usual delay, and times that of the run's better links."""
@@ -29,9 +29,9 @@ _WIDTH = {"link": 0, "row": 1, "column": 1, "island": 1, "all": 1}
 
 @dataclass
 class _Cell:
-    usual: Usual = field(default_factory=Usual)
+    usual: Baseline = field(default_factory=Baseline)
     """Seconds for a byte, or for a round trip."""
-    vigil: Vigil = field(default_factory=Vigil)
+    vigil: EpisodeDetector = field(default_factory=EpisodeDetector)
     most_bytes: int = 0
     seen_at: tuple[float, float] = (0.0, 0.0)
     """The receiver's total time and computing time at the last sample."""
@@ -48,7 +48,7 @@ class _Cell:
         return self.usual.guess if self.usual.guess < math.inf else self.first_byte_s
 
 
-def _confirm(vigil: Vigil, sounding: Sounding) -> bool:
+def _confirm(vigil: EpisodeDetector, sounding: BandwidthSample) -> bool:
     """Whether the sounding is about as slow as the tensors were. If both took long, there is no doubt."""
     spell = vigil.current
     assert spell
@@ -59,7 +59,7 @@ def _confirm(vigil: Vigil, sounding: Sounding) -> bool:
     return sounding.seconds > bar_s
 
 
-def _is_worth_sounding(spell: Spell) -> bool:
+def _is_worth_sounding(spell: SlowEpisode) -> bool:
     return bool(spell.counts["compared"]) and spell.seconds - spell.usual_s > _SURE_S
 
 
@@ -67,21 +67,21 @@ def _is_timed(flow: Flow) -> bool:
     return flow.num_bytes >= _MIN_BYTES and flow.seconds > 0
 
 
-class Links:
+class LinkAnalysis:
     def __init__(self, newer: Callable[[str, str], str]) -> None:
         self._newer = newer
         self.aside: set[str] = set()
         """The links of these islands are still watched, although they take no steps."""
         self._cells: dict[tuple[str, str, str], _Cell] = defaultdict(_Cell)
         self._suspects: dict[tuple[str, str, str], _Cell] = {}
-        self._soundings: dict[Pair, Sounding] = {}
+        self._soundings: dict[Pair, BandwidthSample] = {}
         """Those since the links were last above suspicion."""
         self._clocks: dict[str, tuple[float, float]] = {}
         self._busy_at: dict[str, int] = {}
         self._better = {"": math.inf, LATENCY: math.inf}
-        self._usual_blocked, self._num_rounds, self._epoch, self._changed = Usual(), 0, "", False
+        self._usual_blocked, self._num_rounds, self._epoch, self._changed = Baseline(), 0, "", False
 
-    def observe(self, round_: Round) -> None:
+    def observe(self, round_: StepObservation) -> None:
         self._num_rounds, self._epoch = self._num_rounds + 1, round_.steps[0].epoch
         if self._suspects and len(round_.steps) == round_.size:
             present = {step.island for step in round_.steps} | self.aside
@@ -109,7 +109,7 @@ class Links:
             self._soundings.clear()
         self._assign_blame()
 
-    def hear(self, sounding: Sounding) -> None:
+    def hear(self, sounding: BandwidthSample) -> None:
         """A link that carries no tensors, or few, is judged by these."""
         pair = sounding.sender, sounding.receiver
         self._soundings[pair], self._changed = sounding, True
@@ -180,14 +180,14 @@ class Links:
         for blame, cells in cases.items():
             yield slow_link(blame, cells)
 
-    def _observe_flow(self, flow: Flow, step: Step, round_: Round) -> None:
+    def _observe_flow(self, flow: Flow, step: StepEntry, round_: StepObservation) -> None:
         cell = self._cells[key := (flow.sender, step.island, flow.path)]
         before, cell.seen_at, cell.epoch = cell.seen_at, self._clocks[step.island], step.epoch
         span_s, compute_s = cell.seen_at[0] - before[0], cell.seen_at[1] - before[1]
         if flow.num_bytes > cell.most_bytes:
             # Small messages may have fitted a shaper's burst.
             if 4 * cell.most_bytes < min(flow.num_bytes, _BURST_BYTES) and not cell.vigil.current:
-                cell.usual = Usual()
+                cell.usual = Baseline()
             cell.most_bytes = flow.num_bytes
         if flow.seconds > _BUSY * step.seconds:
             self._busy_at[flow.sender] = self._busy_at[step.island] = step.step
@@ -212,7 +212,7 @@ class Links:
         if not (spell and changed):
             cell.usual.add(flow.seconds / flow.num_bytes)
 
-    def _observe_round_trip(self, peer: str, seconds: float, step: Step, round_: Round) -> None:
+    def _observe_round_trip(self, peer: str, seconds: float, step: StepEntry, round_: StepObservation) -> None:
         cell = self._cells[key := (peer, step.island, LATENCY)]
         usual_s, limit_s, cell.epoch = min(cell.usual.value, self._better[LATENCY], seconds), math.inf, step.epoch
         compared = seconds > SLOW * usual_s
@@ -240,7 +240,7 @@ class Links:
         usual_s: float,
         limit_s: float,
         amount: int,
-    ) -> Spell | None:
+    ) -> SlowEpisode | None:
         was_open = cell.vigil.is_open
         spell = cell.vigil.observe(step, seconds, usual_s, limit_s, amount)
         if cell.vigil.current:

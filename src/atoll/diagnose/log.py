@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from atoll.core.errors import UserError
-from atoll.diagnose.entries import FORMAT, Entry, Finding, Header, Incident, Seat, Step, decode, encode
+from atoll.diagnose.entries import FORMAT, Entry, Finding, Header, Incident, IslandJoined, StepEntry, decode, encode
 
 FOLDER = "timings"
 FILE_BYTES, NUM_FILES = 2 << 20, 32
@@ -15,7 +15,7 @@ _MAX_LINE_BYTES = 1 << 20
 
 
 @dataclass
-class Reading:
+class LogContents:
     entries: list[Entry] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
@@ -24,9 +24,9 @@ def files(run: Path) -> list[Path]:
     return sorted((run / FOLDER).glob("[0-9]" * 8 + ".jsonl"))
 
 
-def read(run: Path) -> Reading:
+def read(run: Path) -> LogContents:
     """All that can be read."""
-    reading = Reading()
+    reading = LogContents()
     for path in files(run)[-2 * NUM_FILES :]:
         num_damaged, num_before = 0, len(reading.entries)
         try:
@@ -62,7 +62,7 @@ def _entries(path: Path) -> Iterator[Entry | None]:
         yield entry
 
 
-class Log:
+class TimingLog:
     """Each file starts with the seats, incidents and findings so far, so only old steps are ever lost.
 
     One thread writes. Any call may raise `OSError`.
@@ -86,7 +86,7 @@ class Log:
         texts = []
         for entry, line in lines:
             texts += [line, b"\n"]
-            if not isinstance(entry, Step):
+            if not isinstance(entry, StepEntry):
                 self._carry(entry)
         with self._path.open("ab") as file:
             self._num_bytes += file.write(b"".join(texts))
@@ -108,7 +108,7 @@ class Log:
     def _carry(self, entry: Entry) -> None:
         key: object
         match entry:
-            case Seat():
+            case IslandJoined():
                 key = entry.process
             case Incident():
                 key = entry.what, entry.process, entry.epoch, entry.observer

@@ -61,7 +61,7 @@ def presence(run: Path) -> Presence:
     return Presence(is_live, Incident(what, mark.island, mark.process, mark.epoch, mark.step, mark.island, text))
 
 
-class Owner:
+class RecordingOwner:
     """Make it only while holding the run's folder."""
 
     def __init__(self, run: Path, island: str, process: str) -> None:

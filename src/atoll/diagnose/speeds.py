@@ -11,9 +11,9 @@ from statistics import median, median_low
 
 import numpy as np
 
-from atoll.diagnose.entries import Finding, Seat, Step
+from atoll.diagnose.entries import Finding, IslandJoined, StepEntry
 from atoll.diagnose.evidence import slow_compute, slow_data
-from atoll.diagnose.spells import Round, Usual, Vigil, total
+from atoll.diagnose.slow_episodes import Baseline, EpisodeDetector, StepObservation, total
 
 SLOW, SLOW_ALONE = 1.7, 2.5
 """With no other island to compare with, a busy moment of the machine cannot be told from a fault."""
@@ -34,10 +34,10 @@ class _Island:
     recent: deque[float] = field(default_factory=lambda: deque(maxlen=5))
     """Its last times for a unit of work."""
     healthy: deque[tuple[int, float]] = field(default_factory=lambda: deque(maxlen=32))
-    usual: Usual = field(default_factory=Usual)
-    usual_tokens: Usual = field(default_factory=Usual)
-    computing: Vigil = field(default_factory=Vigil)
-    reading: Vigil = field(default_factory=Vigil)
+    usual: Baseline = field(default_factory=Baseline)
+    usual_tokens: Baseline = field(default_factory=Baseline)
+    computing: EpisodeDetector = field(default_factory=EpisodeDetector)
+    reading: EpisodeDetector = field(default_factory=EpisodeDetector)
 
 
 @dataclass(frozen=True)
@@ -48,10 +48,10 @@ class Stall:
     usual_s: float
 
 
-class Speeds:
+class SpeedAnalysis:
     def __init__(self) -> None:
         self._islands: dict[str, _Island] = defaultdict(_Island)
-        self._seats: dict[str, Seat] = {}
+        self._seats: dict[str, IslandJoined] = {}
         self._crowded_in, self._num_members = "", 0
         self._overhead, self._num_rounds = 0.0, 0
         """What a step's passes cost whatever their size, in tokens."""
@@ -59,12 +59,12 @@ class Speeds:
         """The time for a unit of each member of the epoch."""
         self._stalls: deque[Stall] = deque(maxlen=256)
 
-    def seat(self, seat: Seat) -> None:
+    def seat(self, seat: IslandJoined) -> None:
         if (island := self._islands[seat.island]).hardware != seat.hardware:
-            island.hardware, island.usual = seat.hardware, Usual()
+            island.hardware, island.usual = seat.hardware, Baseline()
         self._seats[seat.island], self._crowded_in = seat, ""
 
-    def observe(self, round_: Round) -> None:
+    def observe(self, round_: StepObservation) -> None:
         for step in (step for step in round_.steps if not step.tokens):
             for vigil in self._islands[step.island].computing, self._islands[step.island].reading:
                 if spell := vigil.idle(step.step):
@@ -86,7 +86,7 @@ class Speeds:
         for step in steps:
             self._judge(step, round_, peers)
 
-    def is_well(self, trial: Step) -> bool:
+    def is_well(self, trial: StepEntry) -> bool:
         """Whether passes that an island has made on its own are as fast as it should be."""
         unit_s = _Peers(self._latest, self._islands, [trial]).expected(trial.island, like_all=False)
         usual_s = unit_s * self._units(trial.tokens, self._islands[trial.island], math.inf)
@@ -121,7 +121,7 @@ class Speeds:
             if spells := island.reading.spells:
                 yield slow_data(name, total(spells), island.reading.is_open)
 
-    def _judge(self, step: Step, round_: Round, peers: "_Peers") -> None:
+    def _judge(self, step: StepEntry, round_: StepObservation, peers: "_Peers") -> None:
         island, is_last = self._islands[step.island], step.island == round_.last
         waiting_s, seconds = round_.waiting_s * is_last, self._fair_s(step)
         # Unlike machines differ by design, which matters only if the others wait for one.
@@ -149,7 +149,7 @@ class Speeds:
         fewest = min(tokens, island.usual_tokens.value, peer_tokens)
         return tokens * (1 + self._overhead / fewest)
 
-    def _fair_s(self, step: Step) -> float:
+    def _fair_s(self, step: StepEntry) -> float:
         """Without the time for which the run's other islands may have had its cores."""
         return max(step.pass_s - min(step.queued_s, _UNFAIR * self._islands[step.island].crowd * step.cpu_s), 1e-9)
 
@@ -166,11 +166,11 @@ class Speeds:
         # Among more or fewer islands, an island has another share of the rows and the cores.
         for name in members if len(members) != self._num_members else ():
             if not (island := self._islands[name]).computing.current:
-                island.usual, island.usual_tokens = Usual(), Usual()
+                island.usual, island.usual_tokens = Baseline(), Baseline()
         self._num_members = len(members)
         self._crowded_in, self._latest = epoch, {name: s for name, s in self._latest.items() if name in members}
 
-    def _fit_overhead(self, steps: list[Step]) -> None:
+    def _fit_overhead(self, steps: list[StepEntry]) -> None:
         """The one that makes each island's own times most even. Where tokens never vary, it is a cautious guess."""
         tokens = median(step.tokens for step in steps)
         islands = [self._islands[step.island] for step in steps[:_FIT_ISLANDS]]
@@ -191,7 +191,7 @@ class Speeds:
 class _Peers:
     """What the other members say of how fast one should be."""
 
-    def __init__(self, latest: dict[str, float], islands: dict[str, _Island], steps: list[Step]) -> None:
+    def __init__(self, latest: dict[str, float], islands: dict[str, _Island], steps: list[StepEntry]) -> None:
         self._latest, self._islands = latest, islands
         tokens = [step.tokens for step in steps]
         self.tokens, self.median_tokens = sum(tokens), median_low(tokens)

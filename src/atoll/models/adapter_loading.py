@@ -51,7 +51,7 @@ def merged_folder(model: str, base: str | None = None, trust_remote_code: bool =
 def write_merged(adapter: AdapterFolder, base: Path, out: Path, trust_remote_code: bool) -> None:
     """A whole model in fp32, which computes what peft does with the adapter."""
     tokenizer = adapter.tokenizer(base, trust_remote_code)
-    shelf = mapped.Shelf(out)
+    shelf = mapped.MmapAllocator(out)
     with loading(adapter):
         require_mergeable_kind(adapter)
         model = resized_base(adapter, tokenizer, base, shelf, trust_remote_code)
@@ -66,7 +66,7 @@ def write_merged(adapter: AdapterFolder, base: Path, out: Path, trust_remote_cod
 
 
 def _write_prompted(adapter: AdapterFolder, base: Path, out: Path, trust_remote_code: bool) -> None:
-    shelf = mapped.Shelf(out)
+    shelf = mapped.MmapAllocator(out)
     with loading(adapter):
         model = mapped_model(base, shelf, trust_remote_code=trust_remote_code)
         make_writable(model, shelf)
@@ -101,7 +101,7 @@ def loading(adapter: AdapterFolder) -> Iterator[None]:
         raise UserError(f"Cannot load the adapter in {adapter.path}: {problem}.{hint}") from error
 
 
-def resized_base(adapter: AdapterFolder, tokenizer: Any, base: Path, shelf: mapped.Shelf, trusted: bool) -> Any:
+def resized_base(adapter: AdapterFolder, tokenizer: Any, base: Path, shelf: mapped.MmapAllocator, trusted: bool) -> Any:
     model = mapped_model(base, shelf, trust_remote_code=trusted, keep_towers=True)
     resize_vocabulary(model, vocabulary_size(adapter, tokenizer, base, model, trusted), {}, shelf)
     return model
@@ -178,7 +178,7 @@ def key_mapping(adapter: AdapterFolder, model: Any) -> dict[str, str] | None:
     return {f"^{re.escape(old)}": new for old, new in multimodal.text_only_prefixes(model).items()}
 
 
-def checked_merge(wrapped: Any, shelf: mapped.Shelf) -> Any:
+def checked_merge(wrapped: Any, shelf: mapped.MmapAllocator) -> Any:
     """`merge`, for a kind of adapter that may compute something else once it is merged."""
     expected = trial_logits(wrapped)
     if not hasattr(wrapped.base_model, "merge_and_unload"):
@@ -189,7 +189,7 @@ def checked_merge(wrapped: Any, shelf: mapped.Shelf) -> Any:
     return model
 
 
-def merge(wrapped: Any, shelf: mapped.Shelf) -> Any:
+def merge(wrapped: Any, shelf: mapped.MmapAllocator) -> Any:
     """The stock model, whose weights must be writable. Tied embeddings stay tied if they stay equal."""
     model = wrapped.get_base_model()
     ends = model.get_input_embeddings(), model.get_output_embeddings()
@@ -223,7 +223,7 @@ def is_close(logits: Tensor, expected: Tensor) -> bool:
     return logits.shape == expected.shape and bool((logits - expected).norm() <= _TOLERANCE * expected.norm())
 
 
-def save_derived(model: Any, out: Path, shelf: mapped.Shelf) -> None:
+def save_derived(model: Any, out: Path, shelf: mapped.MmapAllocator) -> None:
     # Saving checks a generation config more strictly than loading does, so `save_small_files` copies the real one.
     model.generation_config = GenerationConfig()
     save_model(model, out, shelf)

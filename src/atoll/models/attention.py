@@ -12,9 +12,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from transformers import AttentionInterface, AttentionMaskInterface
 
+from atoll.models.attention_tiles import ScoreSettings, TiledAttention, WholeRow
 from atoll.models.packing import Packing, current_packing
-from atoll.models.remake import can_remake
-from atoll.models.tiles import Attention, Scores, WholeRow
+from atoll.models.rematerialize import can_remake
 
 IMPLEMENTATION = "atoll"
 LONGEST_SQUARE = 512
@@ -94,9 +94,9 @@ def _attend_batch(
     if window == length and softcap is None:
         return F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=groups > 1)
     if length > LONGEST_SQUARE and not dropout:
-        way = WholeRow(Scores(window, scale or q.shape[-1] ** -0.5, softcap), length)
+        way = WholeRow(ScoreSettings(window, scale or q.shape[-1] ** -0.5, softcap), length)
         rows = zip(*(x.to(v.dtype).transpose(1, 2) for x in (q, k, v)), strict=True)
-        return torch.stack([Attention.apply(way, *row) for row in rows]).transpose(1, 2)
+        return torch.stack([TiledAttention.apply(way, *row) for row in rows]).transpose(1, 2)
     visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
     k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
     if softcap is None:

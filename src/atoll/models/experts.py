@@ -14,7 +14,7 @@ _KNOWN = {f"{name}{suffix}" for name in ("gate_up_proj", "up_proj", "down_proj")
 
 
 @dataclass(frozen=True)
-class Expert:
+class ExpertWeights:
     values: Mapping[str, Tensor]
     gradient: Callable[[str], Tensor] | None = None
     """Where a tensor's gradient is added. It is asked as late as possible, since the place may not exist yet."""
@@ -56,18 +56,20 @@ def refusal(model: nn.Module, size: int) -> str | None:
     return f"it has only {fewest} experts in a layer" if (fewest := min(map(num_experts, layers))) < size else None
 
 
-class Experts:
+class ExpertLayer:
     def __init__(self, module: Any, kernels: Kernels) -> None:
         self.base, self.kernels, self.count = unwrapped(module), kernels, num_experts(module)
         self._adapters = {each.parameter_name: each for each in module.modules() if hasattr(each, "base_layer")}
 
-    def stacked(self, slot: int) -> Expert:
+    def stacked(self, slot: int) -> ExpertWeights:
         """The one at this place in the module's own parameters."""
         parameters = dict(self.base.named_parameters())
         values = {name: parameter.detach()[slot] for name, parameter in parameters.items()}
-        return Expert(values, (lambda name: parameters[name].grad[slot]) if self.base.down_proj.requires_grad else None)
+        return ExpertWeights(
+            values, (lambda name: parameters[name].grad[slot]) if self.base.down_proj.requires_grad else None
+        )
 
-    def run(self, x: Tensor, chosen: Tensor, weights: Tensor, fetch: Callable[[int], Expert]) -> Tensor:
+    def run(self, x: Tensor, chosen: Tensor, weights: Tensor, fetch: Callable[[int], ExpertWeights]) -> Tensor:
         """Each token's weighted sum over its `chosen` experts. A choice of `count` is left out."""
         counts = chosen.flatten().bincount(minlength=self.count)[: self.count].tolist()
         if not sum(counts):
@@ -99,7 +101,7 @@ class _Product(torch.autograd.Function):
     """It adds to one expert's gradient, where torch would build one the size of all."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, experts: Experts, expert: Expert, name: str) -> Tensor:
+    def forward(ctx: Any, x: Tensor, experts: ExpertLayer, expert: ExpertWeights, name: str) -> Tensor:
         ctx.weight = expert.values[name].T if experts.base.is_transposed else expert.values[name]
         ctx.experts, ctx.expert, ctx.name = experts, expert, name
         ctx.save_for_backward(x if expert.gradient else None)

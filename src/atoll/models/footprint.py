@@ -8,8 +8,8 @@ import torch
 
 from atoll.models.attention import LONGEST_SQUARE
 from atoll.models.fused import Fuse
-from atoll.models.opened import Opened
 from atoll.models.packing import pack
+from atoll.models.staged import StagedModel
 from atoll.models.transforms import blocks
 
 _LENGTHS = (4, 8, 12)
@@ -18,7 +18,7 @@ _PACKING = 1.25
 
 
 @dataclass(frozen=True)
-class Footprint:
+class ActivationFootprint:
     """In bytes, of the largest block."""
 
     per_pass: int
@@ -35,7 +35,7 @@ class Footprint:
         return self.per_pass + max(tokens, row) * self.per_token_in(row)
 
 
-def measure(opened: Opened) -> Footprint:
+def measure(opened: StagedModel) -> ActivationFootprint:
     """It uses up the stand-in."""
     kinds = {str([p.shape for p in block.parameters()]): index for index, block in enumerate(opened.blocks)}
     opened.model.train(opened.traits.random)
@@ -47,19 +47,21 @@ def measure(opened: Opened) -> Footprint:
     # A row this short needs no mask for its window.
     mask = 5 * bool(getattr(opened.model.config.get_text_config(), "sliding_window", None))
     tiles = opened.traits.packed and not opened.traits.random
-    return Footprint(int(per_pass), int(_PACKING * per_token), int(per_pair) + mask, tiles)
+    return ActivationFootprint(int(per_pass), int(_PACKING * per_token), int(per_pair) + mask, tiles)
 
 
-def guess(model: Any) -> Footprint:
+def guess(model: Any) -> ActivationFootprint:
     """For a model that cannot be cut open. It errs on the high side, and counts whole logits."""
     layers, vocabulary = blocks(model) or [model], len(model.get_input_embeddings().weight)
     matrices = [p for layer in layers for p in layer.parameters() if p.ndim > 1]
     values = 2 * sum(sum(p.shape[-2:]) for p in matrices) + 3 * vocabulary
     heads = getattr(model.config.get_text_config(), "num_attention_heads", 0)
-    return Footprint(2 * sum(p.numel() for p in matrices) // len(layers), 4 * values // len(layers), 12 * heads)
+    return ActivationFootprint(
+        2 * sum(p.numel() for p in matrices) // len(layers), 4 * values // len(layers), 12 * heads
+    )
 
 
-def _kept_bytes(opened: Opened, index: int, length: int) -> int:
+def _kept_bytes(opened: StagedModel, index: int, length: int) -> int:
     packing = pack([(np.arange(length + 1), np.ones(length + 1, bool))], opened.kernels.device)
     hidden, calls = opened.enter(packing)
     hidden = hidden.new_ones(1, length, opened.traits.widths[index - 1]) if index else hidden.detach()

@@ -14,7 +14,7 @@ from atoll.models.attention import IMPLEMENTATION, RowMask, attend
 from atoll.models.kernels import Kernels
 from atoll.models.linear_attention import use_packed_states
 from atoll.models.projection import Projection, can_merge
-from atoll.models.remake import can_remake
+from atoll.models.rematerialize import can_remake
 
 Forward = Callable[..., Any]
 Pair = Callable[[nn.Module, list[nn.Module], nn.Module, Kernels], tuple[Projection, Projection]]
@@ -71,7 +71,7 @@ class Fuse:
 
 
 def fuse_as_tried(model: Any, kernels: Kernels, packed: bool, pair: Pair = plain_pair) -> None:
-    """For a model that no `Scorer` has tried itself."""
+    """For a model that no `LossModel` has tried itself."""
     if packed:
         model.set_attn_implementation(IMPLEMENTATION)
         use_packed_states(model)

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from atoll.models.arena import joined, place_together
+from atoll.models.flat_params import joined, place_together
 from atoll.models.kernels import Kernels
-from atoll.models.remake import Recipe, recipe_of
+from atoll.models.rematerialize import Recipe, recipe_of
 from atoll.models.transforms import ADAPTER, is_plain_lora_layer
 
 
@@ -40,7 +40,7 @@ def _narrow_without_loss(weights: Sequence[Tensor]) -> None:
 
 
 class Projection:
-    """The layers keep their parameters. `backward` adds straight into `.grad`, which an `Arena` must have set."""
+    """The layers keep their parameters. `backward` adds straight into `.grad`, which an `FlatParams` must have set."""
 
     def __init__(self, layers: Sequence[Any], kernels: Kernels) -> None:
         self.kernels = kernels

@@ -16,7 +16,7 @@ from atoll.models import source
 from atoll.models.spill import Releasing, parameters_on
 
 
-def save_model(model: Any, out: Path, shelf: mapped.Shelf, max_shard_size: int | str = "50GB") -> None:
+def save_model(model: Any, out: Path, shelf: mapped.MmapAllocator, max_shard_size: int | str = "50GB") -> None:
     """Tensors that the files hold in another form, such as single experts, pass through the shelf."""
     model.save_pretrained(out, state_dict={})
     with Releasing(shelf):
@@ -38,7 +38,7 @@ def save_model(model: Any, out: Path, shelf: mapped.Shelf, max_shard_size: int |
 
 def save_drawn(folder: Path, out: Path, seed: int, trust_remote_code: bool = False) -> None:
     """`source.random_model`, saved. Islands that draw equal weights write equal files, and need not send them."""
-    with parameters_on(shelf := mapped.Shelf(out)):
+    with parameters_on(shelf := mapped.MmapAllocator(out)):
         model = source.random_model(folder, seed, trust_remote_code, keep_towers=True)
     save_model(model, out, shelf)
 

@@ -17,7 +17,7 @@ from atoll.core import mapped
 class Releasing(TorchFunctionMode):
     """Releases the mapped operands of each operation when it ends. With a shelf, what it makes of them goes there."""
 
-    def __init__(self, shelf: mapped.Shelf | None = None) -> None:
+    def __init__(self, shelf: mapped.MmapAllocator | None = None) -> None:
         super().__init__()
         self._shelf = shelf
 
@@ -47,7 +47,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @contextmanager
-def parameters_on(shelf: mapped.Shelf) -> Iterator[None]:
+def parameters_on(shelf: mapped.MmapAllocator) -> Iterator[None]:
     """Parameters move to the shelf as any module takes them, so no other thread may be building a model."""
 
     def move(module: nn.Module, name: str, parameter: nn.Parameter) -> None:

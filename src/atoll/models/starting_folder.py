@@ -121,7 +121,7 @@ class _FolderWriter:
         self, start: StartingPoint, out: Path, adapter_size: int, size: int, spellings: dict[int, list[int]]
     ) -> bool:
         """Returns whether they differ from the base model's. If not, they are links to its files."""
-        shelf = mapped.Shelf(out)
+        shelf = mapped.MmapAllocator(out)
         model = self._open_base(adapter_size, shelf)
         is_changed = bool(spellings) or size != source.load_config(self.base, self.trusted).get_text_config().vocab_size
         if self.adapter:
@@ -136,13 +136,13 @@ class _FolderWriter:
             (out / path.name).symlink_to(path.absolute())
         return False
 
-    def _open_base(self, size: int, shelf: mapped.Shelf) -> Any:
+    def _open_base(self, size: int, shelf: mapped.MmapAllocator) -> Any:
         model = mapped_model(self.base, shelf, trust_remote_code=self.trusted, keep_towers=True)
         resize_vocabulary(model, size, {}, shelf)
         return model
 
     def _take_adapter(
-        self, adapter: AdapterFolder, start: StartingPoint, base: Any, out: Path, shelf: mapped.Shelf
+        self, adapter: AdapterFolder, start: StartingPoint, base: Any, out: Path, shelf: mapped.MmapAllocator
     ) -> bool:
         """Writes the adapter's tensors. Returns whether loading it changes the weights below, and changes `base` so."""
         size = len(base.get_input_embeddings().weight)

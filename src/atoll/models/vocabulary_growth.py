@@ -24,7 +24,9 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> dict[int, list[int]]:
 
 
 @torch.no_grad()
-def resize_vocabulary(model: Any, size: int, spellings: Mapping[int, Sequence[int]], shelf: mapped.Shelf) -> None:
+def resize_vocabulary(
+    model: Any, size: int, spellings: Mapping[int, Sequence[int]], shelf: mapped.MmapAllocator
+) -> None:
     """The rows of a token in `spellings` become the mean of its pieces' rows, and other new rows a mean of old ones.
 
     Nothing is drawn at random, so every machine gets the same model.

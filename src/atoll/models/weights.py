@@ -28,7 +28,7 @@ def open_weights(
 
     Weights that are drawn, converted or unpickled take disk in `scratch_folder` until the last of them is dropped.
     """
-    model = mapped_model(folder, mapped.Shelf(scratch_folder), seed, trust_remote_code)
+    model = mapped_model(folder, mapped.MmapAllocator(scratch_folder), seed, trust_remote_code)
     weights = {name: tensor.requires_grad_(False) for name, tensor in model.state_dict(keep_vars=True).items()}
     del model
     try:
@@ -38,7 +38,7 @@ def open_weights(
 
 
 def mapped_model(
-    folder: Path, shelf: mapped.Shelf, seed: int = 0, trust_remote_code: bool = False, keep_towers: bool = False
+    folder: Path, shelf: mapped.MmapAllocator, seed: int = 0, trust_remote_code: bool = False, keep_towers: bool = False
 ) -> Any:
     """`source.load_model`, with its weights left in files and in the files' types."""
     if not source.weight_files(folder):
@@ -49,7 +49,7 @@ def mapped_model(
         return _loaded(empty, folder, _stored(folder, shelf), keep_towers)
 
 
-def make_writable(model: Any, shelf: mapped.Shelf) -> None:
+def make_writable(model: Any, shelf: mapped.MmapAllocator) -> None:
     """In fp32 and on the shelf, since peft merges in place."""
     for tensor in set(model.state_dict(keep_vars=True).values()):
         tensor.data = shelf.put(tensor, torch.float32 if tensor.is_floating_point() else None)
@@ -131,7 +131,7 @@ def _shares_head(model: Any) -> bool:
     return head is not None and head.weight is model.get_input_embeddings().weight
 
 
-def _stored(folder: Path, shelf: mapped.Shelf | None = None) -> dict[str, Tensor]:
+def _stored(folder: Path, shelf: mapped.MmapAllocator | None = None) -> dict[str, Tensor]:
     """By the names in the files."""
     tensors: dict[str, Tensor] = {}
     for path in source.weight_files(folder):
@@ -142,7 +142,7 @@ def _stored(folder: Path, shelf: mapped.Shelf | None = None) -> dict[str, Tensor
     return tensors
 
 
-def _unpickled(path: Path, shelf: mapped.Shelf) -> dict[str, Tensor]:
+def _unpickled(path: Path, shelf: mapped.MmapAllocator) -> dict[str, Tensor]:
     """torch maps a zip file, and lets go of its pages only with the last tensor. It reads an older file whole."""
     opened, kept, touched_bytes = load_state_dict(path), {}, 0
     for name in list(opened):

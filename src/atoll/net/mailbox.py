@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakValueDictionary
 
-from atoll.net.striped import StripedRelay
+from atoll.net.collectives.multipath.relay import MultipathRelay
 from atoll.net.transport.channel import Channel
 from atoll.net.waiting import POLL_S, Check
 
@@ -17,17 +17,17 @@ CONNECT_S = 60.0
 class Mailbox:
     def __init__(self) -> None:
         self._changed = threading.Condition()
-        self._items: dict[object, tuple[float, Channel | StripedRelay | bytes]] = {}
-        self._shared: WeakValueDictionary[object, StripedRelay] = WeakValueDictionary()
+        self._items: dict[object, tuple[float, Channel | MultipathRelay | bytes]] = {}
+        self._shared: WeakValueDictionary[object, MultipathRelay] = WeakValueDictionary()
 
-    def put(self, key: object, item: Channel | StripedRelay | bytes) -> None:
+    def put(self, key: object, item: Channel | MultipathRelay | bytes) -> None:
         self.discard(older_than_s=CONNECT_S)
         with self._changed:
             self._items[key] = time.monotonic(), item
             self._changed.notify_all()
 
     @contextmanager
-    def shared(self, key: object, new: StripedRelay) -> Iterator[StripedRelay]:
+    def shared(self, key: object, new: MultipathRelay) -> Iterator[MultipathRelay]:
         """The relay under this key, even if it has been taken. If there is none, `new` is put there after the block."""
         with self._changed:
             yield (relay := self._shared.setdefault(key, new))

@@ -46,7 +46,7 @@ class Member(Struct, frozen=True):
     """The UUID of its CUDA device."""
 
 
-class Plan(Struct, frozen=True):
+class Proposal(Struct, frozen=True):
     """An epoch. It holds for each member only in the turn that it names, so a late copy does nothing."""
 
     epoch: Id
@@ -78,14 +78,14 @@ class Phase(Enum):
     GONE = 6
 
 
-class Message(Struct, frozen=True, tag=True, array_like=True):
+class IslandMessage(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
 # The first message on a connection says what it is for.
 
 
-class Hello(Message, frozen=True):
+class Hello(IslandMessage, frozen=True):
     """Both ends of a control connection send this."""
 
     member: Member
@@ -98,21 +98,21 @@ class Hello(Message, frozen=True):
     """Where the caller has called."""
 
 
-class Enquiry(Message, frozen=True):
-    """From a joiner that does not know the run yet. The answer is an `Offer`."""
+class JoinQuery(IslandMessage, frozen=True):
+    """From a joiner that does not know the run yet. The answer is an `FileOffer`."""
 
     name: str
     may_rename: bool
 
 
-class Fetch(Message, frozen=True):
-    """Send this file, from `offset` to its end, as `Chunk`s. More requests may follow."""
+class FileRequest(IslandMessage, frozen=True):
+    """Send this file, from `offset` to its end, as `FileChunk`s. More requests may follow."""
 
     sha256: Digest
     offset: Count
 
 
-class Pipe(Message, frozen=True):
+class PipeRequest(IslandMessage, frozen=True):
     """From here on, this connection carries the tensors between two members. `sender` may be one in between."""
 
     sender: Id
@@ -128,13 +128,13 @@ class Pipe(Message, frozen=True):
             raise ValueError("its paths do not add up")
 
 
-class Follow(Message, frozen=True):
+class FollowRequest(IslandMessage, frozen=True):
     """`sender` wants this island's state, and then every change to it."""
 
     sender: Id
 
 
-class Sound(Message, frozen=True):
+class BandwidthRequest(IslandMessage, frozen=True):
     """`sender` wants to time the link to this island, by a stream of noise."""
 
     sender: Id
@@ -142,7 +142,7 @@ class Sound(Message, frozen=True):
     """Whether the stream goes to `sender`."""
 
 
-class Answer(Message, frozen=True):
+class JoinAnswer(IslandMessage, frozen=True):
     """To a `CallBack`. The other end now says what the connection is for."""
 
     ticket: Id
@@ -151,26 +151,26 @@ class Answer(Message, frozen=True):
 # Answers.
 
 
-class Offer(Message, frozen=True):
+class FileOffer(IslandMessage, frozen=True):
     name: Name
     settings: dict[str, Any]
     files: dict[str, FileInfo]
     addresses: list[Address]
 
 
-class Chunk(Message, frozen=True):
+class FileChunk(IslandMessage, frozen=True):
     data: bytes
     compressed: bool
 
 
-class Refusal(Message, frozen=True):
+class Refusal(IslandMessage, frozen=True):
     reason: str
 
 
 # On a control connection.
 
 
-class Status(Message, frozen=True):
+class Status(IslandMessage, frozen=True):
     """All that the membership protocol says. It is sent whenever it changes, and again as the heartbeat."""
 
     serial: Count = 0
@@ -188,10 +188,10 @@ class Status(Message, frozen=True):
     """How many islands it is in touch with."""
     trouble: str = ""
     """Why the others should go on without it."""
-    plan: Plan | None = None
+    plan: Proposal | None = None
 
 
-class Bulletin(Message, frozen=True):
+class TelemetryMessage(IslandMessage, frozen=True):
     """Entries of the run's recording. They travel here because this connection works while a collective hangs."""
 
     lines: list[bytes]
@@ -201,11 +201,11 @@ class Bulletin(Message, frozen=True):
     """The receiver's last stamp, plus the time for which the sender has held it."""
 
 
-class Peers(Message, frozen=True):
+class Peers(IslandMessage, frozen=True):
     addresses: list[Address]
 
 
-class CallBack(Message, frozen=True):
+class CallBack(IslandMessage, frozen=True):
     """The sender cannot open connections to this island, so it asks for one."""
 
     ticket: Id
@@ -213,7 +213,7 @@ class CallBack(Message, frozen=True):
     """One that this island has `dialled` before."""
 
 
-class Publish(Message, frozen=True):
+class Publish(IslandMessage, frozen=True):
     """A value for torch's rendezvous, between islands on one machine."""
 
     epoch: Id
@@ -221,25 +221,25 @@ class Publish(Message, frozen=True):
     value: bytes
 
 
-# After `Follow`.
+# After `FollowRequest`.
 
 
-class Probe(Message, frozen=True):
-    """Send an `Item` of this size, to be timed."""
+class LatencyProbe(IslandMessage, frozen=True):
+    """Send an `StreamItem` of this size, to be timed."""
 
     size: Annotated[int, Meta(ge=0, le=1 << 24)]
 
 
-class Begin(Message, frozen=True):
+class StreamBegin(IslandMessage, frozen=True):
     bytes_per_s: Annotated[float, Meta(gt=0)]
 
 
-class Item(Message, frozen=True):
+class StreamItem(IslandMessage, frozen=True):
     """`size` bytes follow, outside any frame."""
 
     header: bytes
     size: Count
 
 
-DECODER = msgpack.Decoder(functools.reduce(operator.or_, Message.__subclasses__()))
+DECODER = msgpack.Decoder(functools.reduce(operator.or_, IslandMessage.__subclasses__()))
 TRAINING = WireProtocol("train", DECODER)

@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
 from atoll.parallel.degrees import Degrees
-from atoll.parallel.team import Team, Usage
+from atoll.parallel.group import CommunicationStats, RankGroup
 
 PATIENCE = timedelta(days=365)
 """A process that is lost or frozen is noticed by its heartbeat, so no transfer has a deadline of its own."""
@@ -22,7 +22,7 @@ Meet = Callable[[Callable[[], Any]], Any]
 """It calls a function that forms groups. No connection exists yet, so a lost process breaks none."""
 
 
-class Mesh:
+class IslandMesh:
     """Neighbouring ranks, which share a machine, form tensor teams, then those of `ep`, `cp`, `fsdp` and `dp`. Pipeline
     stages lie furthest apart.
 
@@ -36,7 +36,7 @@ class Mesh:
         first few.
         """
         self.per_machine = per_machine
-        self.degrees, self.device, self.usage, self._meet = degrees, device, Usage(), meet
+        self.degrees, self.device, self.usage, self._meet = degrees, device, CommunicationStats(), meet
         edges = {1, degrees.ep, degrees.sharers, *stops}
         near = math.gcd(max(per_machine // degrees.tp, 1), degrees.sharers)
         near = max(n for n in range(1, near + 1) if near % n == 0 and all(n % e == 0 or e % n == 0 for e in edges))
@@ -56,7 +56,7 @@ class Mesh:
     def index(self, name: str) -> int:
         return self._mesh.get_local_rank(name)
 
-    def team(self, *names: str, among: Sequence[int] | None = None) -> Team:
+    def team(self, *names: str, among: Sequence[int] | None = None) -> RankGroup:
         """This process's team along these dimensions, or that of the members `among` them, if it is one."""
         ranks, known = self._mesh.mesh, self._names
         if not set(names) <= set(known):
@@ -66,9 +66,9 @@ class Mesh:
         rows = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(-1, size)
         rows = rows if among is None else rows[:, sorted(set(among))]
         if rows.shape[1] == 1:
-            return Team(None, self.usage)
+            return RankGroup(None, self.usage)
         group = self._meet(lambda: dist.new_subgroups_by_enumeration(rows.tolist(), timeout=PATIENCE)[0])
-        return Team(group, self.usage)
+        return RankGroup(group, self.usage)
 
 
 def data_index(degrees: Degrees, rank: int) -> int:

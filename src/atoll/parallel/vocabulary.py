@@ -7,22 +7,22 @@ import torch
 from torch import Tensor, nn
 
 from atoll.models.head import Head, chunk_tokens
-from atoll.models.opened import Opened
+from atoll.models.staged import StagedModel
 from atoll.models.token_rows import token_rows_of
 from atoll.models.transforms import ends_of
-from atoll.parallel.cut import Cut, spans
-from atoll.parallel.team import Team
+from atoll.parallel.group import RankGroup
+from atoll.parallel.tensor_cut import TensorCut, spans
 
 Scored = Callable[[float | None], tuple[Tensor, Tensor]]
 """Given the loss's factor, or None for no gradient: the summed loss, and this slice's term of the input's gradient."""
 
 
-def split_vocabulary(model: Any, team: Team) -> dict[nn.Parameter, Cut]:
+def split_vocabulary(model: Any, team: RankGroup) -> dict[nn.Parameter, TensorCut]:
     """In place. Tied weights stay tied."""
     (embedding, head), cuts = ends_of(model), {}
     for parameter in {embedding.weight, head.weight, head.bias} - {None}:
         own = spans(len(parameter), team.size)[team.rank]
-        cuts[parameter] = Cut(0, ((own.start, own.stop),))
+        cuts[parameter] = TensorCut(0, ((own.start, own.stop),))
         part = torch.empty_like(parameter[own])
         torch.utils.swap_tensors(parameter, nn.Parameter(part, parameter.requires_grad))
     if embedding.padding_idx is not None:
@@ -31,8 +31,10 @@ def split_vocabulary(model: Any, team: Team) -> dict[nn.Parameter, Cut]:
     return cuts
 
 
-class Vocabulary:
-    def __init__(self, opened: Opened, team: Team, cuts: dict[nn.Parameter, Cut], size: int, tp: int) -> None:
+class ParallelVocabulary:
+    def __init__(
+        self, opened: StagedModel, team: RankGroup, cuts: dict[nn.Parameter, TensorCut], size: int, tp: int
+    ) -> None:
         """The head has `size` rows in all. `tp` ranks average the gradients of what lies outside the blocks."""
         self.team, self.head, self._opened = team, Head(opened.model, opened.kernels), opened
         self._rows, self._columns = (cuts[end.weight].ranges[0] for end in ends_of(opened.model))

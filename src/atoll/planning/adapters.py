@@ -3,12 +3,12 @@
 from dataclasses import asdict
 from pathlib import Path
 
-from atoll.core.options import make
-from atoll.planning.config import PlanConfig
-from atoll.planning.shape import Shape, read_shape
+from atoll.config.options import make
+from atoll.config.plan import PlanConfig
+from atoll.planning.shape import ModelShape, read_shape
 
 
-def planned_model(config: PlanConfig) -> tuple[PlanConfig, Shape]:
+def planned_model(config: PlanConfig) -> tuple[PlanConfig, ModelShape]:
     model = config.model or ""
     path = Path(model).expanduser()
     is_plain = path.is_file() or ((path / "config.json").is_file() and not (path / "adapter_config.json").exists())

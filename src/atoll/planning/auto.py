@@ -7,15 +7,15 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
+from atoll.config.options import make
+from atoll.config.plan import PlanConfig
+from atoll.config.serve import EngineConfig
+from atoll.config.train import TrainConfig
 from atoll.core.errors import AtollError, UserError
-from atoll.core.options import make
 from atoll.core.output import best_effort_stderr
 from atoll.core.text import printable
 from atoll.parallel.degrees import is_auto
-from atoll.planning.config import PlanConfig
-from atoll.serving.config import EngineConfig
-from atoll.training.config import TrainConfig
-from atoll.training.sharded.seat import launched, with_launched_layout
+from atoll.training.executors.sharded.rank_info import launched, with_launched_layout
 
 E = TypeVar("E", bound=EngineConfig)
 _BUILTIN_ROW = 256

@@ -6,15 +6,15 @@ from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
-from atoll.core.options import flag
+from atoll.config.options import flag
+from atoll.config.plan import PlanConfig
+from atoll.config.train import TrainConfig
 from atoll.models.preset_shapes import PRESETS
-from atoll.planning.config import PlanConfig
-from atoll.planning.cost.setup import Work
-from atoll.planning.fleet import Fleet, Member
+from atoll.planning.cost.setup import StepWorkload
+from atoll.planning.fleet import PlannedFleet, PlannedIsland
 from atoll.planning.search import default_setup
-from atoll.training.config import TrainConfig
-from atoll.training.passes import wanted_batches
-from atoll.training.sharded.flags import LAYOUT_OPTIONS
+from atoll.training.executors.sharded.flags import LAYOUT_OPTIONS
+from atoll.training.micro_batches import wanted_batches
 
 TOKEN_LINE = "export ATOLL_TOKEN=...  # the same on every machine"
 _PORT = 7700
@@ -23,7 +23,7 @@ _SET_BY_PLAN = ("hardware", "json", "layout", "islands", "min_islands")
 _OF_A_JOINER = ("dtype", "compile", "memory", "trust_remote_code", "micro_tokens", "micro_batches", *LAYOUT_OPTIONS)
 
 
-def pinned(config: PlanConfig, work: Work, member: Member) -> dict[str, Any]:
+def pinned(config: PlanConfig, work: StepWorkload, member: PlannedIsland) -> dict[str, Any]:
     """Beside the layout, what differs from `train`'s own choice."""
     island, setup = member.island, member.price.setup
     degrees, usual = setup.degrees, default_setup(work, island, config, setup.degrees)
@@ -52,7 +52,7 @@ def pinned(config: PlanConfig, work: Work, member: Member) -> dict[str, Any]:
     return options
 
 
-def train_commands(config: PlanConfig, work: Work, fleet: Fleet, run: dict[str, Any]) -> str:
+def train_commands(config: PlanConfig, work: StepWorkload, fleet: PlannedFleet, run: dict[str, Any]) -> str:
     """One line for each kind of machine. `run` has the options that the plan has filled in."""
     usual, (first, *others) = TrainConfig(), fleet.members
     given = {field.name: getattr(config, field.name) for field in fields(TrainConfig) if field.name not in _SET_BY_PLAN}
@@ -91,11 +91,11 @@ def as_flags(options: dict[str, Any]) -> str:
     return shlex.join(words)
 
 
-def _local(member: Member) -> dict[str, Any]:
+def _local(member: PlannedIsland) -> dict[str, Any]:
     return {"islands": member.neighbours} if member.neighbours > 1 else {}
 
 
-def _line(member: Member, options: dict[str, Any], which: str) -> str:
+def _line(member: PlannedIsland, options: dict[str, Any], which: str) -> str:
     groups = member.island.cluster.groups
     machines, kind = sum(group.machines for group in groups), groups[0].machine
     where = (

@@ -4,28 +4,28 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from atoll.config.plan import PlanConfig
+from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.parallel.degrees import Degrees
-from atoll.planning.config import PlanConfig
-from atoll.planning.cost.setup import Island, Work
-from atoll.planning.cost.step import Price
-from atoll.planning.hardware.machines import GBIT, Cluster, Group, Line
+from atoll.planning.cost.setup import IslandHardware, StepWorkload
+from atoll.planning.cost.step import StepCost
+from atoll.planning.hardware.machines import GBIT, Cluster, MachineGroup, NetworkLink
 from atoll.planning.search import price_layout, rank_layouts
-from atoll.training.config import TrainConfig
-from atoll.training.sharded import flags
+from atoll.training.executors.sharded import flags
 
 if TYPE_CHECKING:
-    from atoll.planning.simulate.sync import Exchange
+    from atoll.planning.simulate.sync import SimulatedExchange
 
 _MAX_ISLANDS, _FAST_NETWORK = 256, 100 * GBIT
 
 
-class Member(NamedTuple):
+class PlannedIsland(NamedTuple):
     """Equal islands."""
 
-    island: Island
+    island: IslandHardware
     copies: int
-    price: Price
+    price: StepCost
 
     @property
     def neighbours(self) -> int:
@@ -39,9 +39,9 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Fleet:
-    members: tuple[Member, ...]
-    exchange: "Exchange | None" = None
+class PlannedFleet:
+    members: tuple[PlannedIsland, ...]
+    exchange: "SimulatedExchange | None" = None
 
     @property
     def seconds(self) -> float:
@@ -52,13 +52,15 @@ class Fleet:
         return sum(member.copies for member in self.members)
 
     @property
-    def groups(self) -> list[Group]:
+    def groups(self) -> list[MachineGroup]:
         return [
-            Group(g.machine, copies * g.devices) for island, copies, _ in self.members for g in island.cluster.groups
+            MachineGroup(g.machine, copies * g.devices)
+            for island, copies, _ in self.members
+            for g in island.cluster.groups
         ]
 
     @property
-    def tightest(self) -> Price:
+    def tightest(self) -> StepCost:
         return max((member.price for member in self.members), key=lambda each: each.memory_bytes / each.limit_bytes)
 
 
@@ -67,10 +69,10 @@ Division = list[tuple[Cluster, int]]
 
 
 def rank_fleets(
-    config: PlanConfig, work: Work, cluster: Cluster, batch: int, degrees: Degrees | None, may_divide: bool
-) -> list[Fleet]:
+    config: PlanConfig, work: StepWorkload, cluster: Cluster, batch: int, degrees: Degrees | None, may_divide: bool
+) -> list[PlannedFleet]:
     """Those that fit, in no order, or else the one that comes nearest. `degrees` are each island's."""
-    fleets, refusals = list[Fleet](), list[UserError]()
+    fleets, refusals = list[PlannedFleet](), list[UserError]()
     for division in _divisions(config, cluster, may_divide and not degrees):
         try:
             fleets += _fleets(config, work, cluster, division, batch, degrees)
@@ -85,7 +87,7 @@ def rank_fleets(
 def _divisions(config: PlanConfig, cluster: Cluster, may_divide: bool) -> Iterator[Division]:
     def cut(sizes: list[int]) -> Division:
         pairs = zip(cluster.groups, sizes, strict=True)
-        return [(replace(cluster, groups=(Group(g.machine, size),)), g.devices // size) for g, size in pairs]
+        return [(replace(cluster, groups=(MachineGroup(g.machine, size),)), g.devices // size) for g, size in pairs]
 
     groups, wanted = cluster.groups, config.first_islands
     if wanted > 1:
@@ -117,9 +119,9 @@ def _divisions(config: PlanConfig, cluster: Cluster, may_divide: bool) -> Iterat
 
 
 def _fleets(
-    config: PlanConfig, work: Work, cluster: Cluster, division: Division, batch: int, degrees: Degrees | None
-) -> list[Fleet]:
-    def ranked(island: Island, top: int) -> list[Price]:
+    config: PlanConfig, work: StepWorkload, cluster: Cluster, division: Division, batch: int, degrees: Degrees | None
+) -> list[PlannedFleet]:
+    def ranked(island: IslandHardware, top: int) -> list[StepCost]:
         if not degrees:
             return rank_layouts(work, island, config, top)
         if degrees.size != island.size:
@@ -130,11 +132,11 @@ def _fleets(
         return [price_layout(work, island, config, flags.check_degrees(config, degrees))]
 
     if (size := sum(count for _, count in division)) == 1:
-        island = Island(division[0][0], batch)
-        return [Fleet((Member(island, 1, price),)) for price in ranked(island, config.top)]
+        island = IslandHardware(division[0][0], batch)
+        return [PlannedFleet((PlannedIsland(island, 1, price),)) for price in ranked(island, config.top)]
 
+    from atoll.training.sweep_runs import variants
     from atoll.training.sync_options import check_fleet, wanted_sync
-    from atoll.training.variants import variants
 
     fleet_config = config.as_training(islands=size, min_islands=None, steps=config.steps or 1, epochs=None)
     if config.sweep and config.sync == "auto":
@@ -145,8 +147,8 @@ def _fleets(
     if batch < size and not config.is_federated:
         raise UserError(f"--batch {batch} has fewer rows than there are islands, which are {size}.")
     if len(division) == 1:
-        island = Island(division[0][0], batch if config.is_federated else -(-batch // size), in_fleet=True)
-        options = [[Member(island, size, price)] for price in ranked(island, min(config.top, 3))]
+        island = IslandHardware(division[0][0], batch if config.is_federated else -(-batch // size), in_fleet=True)
+        options = [[PlannedIsland(island, size, price)] for price in ranked(island, min(config.top, 3))]
     else:
         # Rows go by speed: first by the devices' rates, and then by the times that those rows took.
         speeds = [part.devices * part.groups[0].machine.product_flops for part, _ in division]
@@ -154,13 +156,14 @@ def _fleets(
             rows = (
                 [batch] * len(division) if config.is_federated else share_rows(batch, speeds, [n for _, n in division])
             )
-            islands = [Island(part, own, in_fleet=True) for (part, _), own in zip(division, rows, strict=True)]
+            islands = [IslandHardware(part, own, in_fleet=True) for (part, _), own in zip(division, rows, strict=True)]
             members = [
-                Member(each, count, ranked(each, 1)[0]) for each, (_, count) in zip(islands, division, strict=True)
+                PlannedIsland(each, count, ranked(each, 1)[0])
+                for each, (_, count) in zip(islands, division, strict=True)
             ]
             speeds = [member.island.rows / member.price.seconds for member in members]
         options = [members]
-    return [Fleet(tuple(members), _exchange(fleet_config, work, cluster, members)) for members in options]
+    return [PlannedFleet(tuple(members), _exchange(fleet_config, work, cluster, members)) for members in options]
 
 
 def share_rows(batch: int, speeds: list[float], counts: list[int]) -> list[int]:
@@ -172,7 +175,9 @@ def share_rows(batch: int, speeds: list[float], counts: list[int]) -> list[int]:
     return rows
 
 
-def _exchange(config: TrainConfig, work: Work, cluster: Cluster, members: list[Member]) -> "Exchange":
+def _exchange(
+    config: TrainConfig, work: StepWorkload, cluster: Cluster, members: list[PlannedIsland]
+) -> "SimulatedExchange":
     from atoll.planning.simulate import sync
     from atoll.training.sync_options import wanted_sync
 
@@ -185,21 +190,23 @@ def _exchange(config: TrainConfig, work: Work, cluster: Cluster, members: list[M
             is_divided * 8 * work.trained / (machine.link_share * min(inner.bytes_per_s, machine.host_bytes_per_s))
         )
         overlap_s = 0.0 if is_divided else sum(price.passes[0][1:])
-        own.append(sync.Member(machine, count, price.seconds, overlap_s, relay_s))
+        own.append(sync.SimulatedIsland(machine, count, price.seconds, overlap_s, relay_s))
     return sync.exchange(work, own, _line(cluster, members), wanted_sync(config))
 
 
-def _line(cluster: Cluster, members: list[Member]) -> Line:
+def _line(cluster: Cluster, members: list[PlannedIsland]) -> NetworkLink:
     """The slowest that an island has. Islands talk through sockets, and share their machine's and site's links."""
     lines, machines = [], [member.island.cluster.groups[0].machine for member in members]
     for member, machine in zip(members, machines, strict=True):
         neighbours = member.neighbours
         lines.append(machine.socket)
         if len(members) > 1 or member.homes > 1:
-            lines.append(Line(machine.link_share * machine.outside.bytes_per_s / neighbours, machine.outside.latency_s))
+            lines.append(
+                NetworkLink(machine.link_share * machine.outside.bytes_per_s / neighbours, machine.outside.latency_s)
+            )
         if len({other.site for other in machines}) > 1:
             at_site = sum(
                 each.copies for each, other in zip(members, machines, strict=True) if other.site == machine.site
             )
             lines.append(replace(cluster.between_sites, bytes_per_s=cluster.between_sites.bytes_per_s / at_site))
-    return Line(min(line.bytes_per_s for line in lines), max(line.latency_s for line in lines))
+    return NetworkLink(min(line.bytes_per_s for line in lines), max(line.latency_s for line in lines))

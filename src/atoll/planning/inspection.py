@@ -1,4 +1,4 @@
-"""The `Shape` of any model that transformers can build, read from a skeleton with no memory behind it."""
+"""The `ModelShape` of any model that transformers can build, read from a skeleton with no memory behind it."""
 
 import shutil
 import tempfile
@@ -17,11 +17,11 @@ from atoll.models.kernels import Kernels
 from atoll.models.linear_attention import linear_layers
 from atoll.models.routing import balancing_factor
 from atoll.models.transforms import blocks
-from atoll.parallel.tensor.plan import Plan, find_plan
-from atoll.planning.shape import MAX_BLOCKS, Matrix, Shape
+from atoll.parallel.tensor.plan import TensorPlan, find_plan
+from atoll.planning.shape import MAX_BLOCKS, Matrix, ModelShape
 
 
-def inspect_model(name: str, trusted: bool) -> Shape:
+def inspect_model(name: str, trusted: bool) -> ModelShape:
     config = _config(name, trusted)
     text = config.get_text_config()
     if not 0 < getattr(text, "num_hidden_layers", 1) <= MAX_BLOCKS:
@@ -38,7 +38,7 @@ def inspect_model(name: str, trusted: bool) -> Shape:
     reach = {"full_attention": None, "sliding_attention": window}
     reach["chunked_attention"] = getattr(text, "attention_chunk_size", None)
     packs = model._supports_attention_backend and (set(kinds) <= set(reach) or bool(linear_layers(model)))
-    return Shape(
+    return ModelShape(
         parameters=sum(parameter.numel() for parameter in model.parameters()),
         blocks=len(layers),
         width=width,
@@ -74,7 +74,7 @@ def _config(name: str, trusted: bool) -> Any:
             raise UserError(str(error).replace(f"{folder}/config.json", name).replace(folder, name)) from None
 
 
-def _matrices(model: Any, plan: Plan, width: int, top: int) -> tuple[Matrix, ...]:
+def _matrices(model: Any, plan: TensorPlan, width: int, top: int) -> tuple[Matrix, ...]:
     layers, pieces = blocks(model), dict[str, int]()
     for sublayer in plan.sublayers:
         pieces |= {sublayer.path(each.name): min(part.count for part in each.parts) for each in sublayer.pieces}

@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import Any
 
+from atoll.config.plan import PlanConfig
 from atoll.core.errors import UserError
-from atoll.core.owned import require_replaceable
+from atoll.core.owned_files import require_replaceable
 from atoll.planning.adapters import planned_model
-from atoll.planning.config import PlanConfig
 from atoll.planning.simulate.timeline import draw
 
 _TIMELINE_OPENING = re.compile(rb"<svg [^>]*><rect [^>]*>(</rect>)?(<text [^>]*>[^<]* \(simulated\)</text>|</svg>)")

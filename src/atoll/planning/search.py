@@ -11,18 +11,18 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
+from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline import formulas
 from atoll.parallel.pipeline.presets import owners
 from atoll.planning.cost.block import price_block, price_head
 from atoll.planning.cost.memory import needs
-from atoll.planning.cost.setup import Island, Setup, Work
-from atoll.planning.cost.step import Price, price_step
+from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
+from atoll.planning.cost.step import StepCost, price_step
 from atoll.planning.simulate.pipeline import simulated
-from atoll.training.config import TrainConfig
-from atoll.training.passes import pass_tokens, wanted_batches
-from atoll.training.sharded import flags
+from atoll.training.executors.sharded import flags
+from atoll.training.micro_batches import pass_tokens, wanted_batches
 
 _GAIN = 1.05
 _SCHEDULES = (("zero-bubble", 1), ("1f1b", 1), ("v-half", 2), *product(("interleaved", "breadth-first"), (2, 4)))
@@ -32,7 +32,7 @@ _MAX_TRIED = 64
 """Families of layouts, once enough fit. They are tried in the order of a bound on their time."""
 
 
-def refusal(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> str | None:
+def refusal(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> str | None:
     """Why `train` would not take the layout there, as a clause."""
     shape, stages = (
         work.shape,
@@ -63,7 +63,7 @@ def refusal(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -
     return None
 
 
-def rank_layouts(work: Work, island: Island, config: TrainConfig, top: int) -> list[Price]:
+def rank_layouts(work: StepWorkload, island: IslandHardware, config: TrainConfig, top: int) -> list[StepCost]:
     """The fastest first. If none fits, the one that needs least, alone.
 
     A family's layouts differ only in how `dp` and `fsdp` share the copies. The one that shards most speaks for it.
@@ -76,7 +76,7 @@ def rank_layouts(work: Work, island: Island, config: TrainConfig, top: int) -> l
         reason = refusal(work, island, config, flags.check_degrees(config, degrees))
         raise UserError(f"No layout of {island.size:,} devices can work. Under {degrees}, {reason}.")
     bounds = {degrees: _bound(work, island, config, degrees) for degrees in firsts}
-    found, too_large, tried = list[Price](), list[Price](), 0
+    found, too_large, tried = list[StepCost](), list[StepCost](), 0
     for degrees in sorted(firsts, key=bounds.__getitem__):
         limit_s = found[top - 1].seconds if len(found) >= top else math.inf
         if bounds[degrees] >= limit_s or tried > _MAX_TRIED:
@@ -90,7 +90,7 @@ def rank_layouts(work: Work, island: Island, config: TrainConfig, top: int) -> l
         return [price_layout(work, island, config, min(firsts, key=bounds.__getitem__))]
     if not found:
         return [min(too_large, key=lambda each: each.memory_bytes / each.limit_bytes)]
-    bests, twins = list[Price](), list[Price]()
+    bests, twins = list[StepCost](), list[StepCost]()
     for price in found[:top]:
         own, limit_s = [price], price.seconds if len(found) >= top else math.inf
         for degrees in members[_family(price.setup.degrees)]:
@@ -103,14 +103,16 @@ def rank_layouts(work: Work, island: Island, config: TrainConfig, top: int) -> l
     return sorted(map(simulated, (bests + sorted(twins, key=_merit))[:top]), key=lambda each: each.seconds)
 
 
-def price_layout(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Price:
+def price_layout(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> StepCost:
     if reason := refusal(work, island, config, degrees):
         raise UserError(f"--layout {degrees} cannot work: {reason}. Leave it out, and the layouts that can are ranked.")
     price = tune(work, island, config, degrees) or _smallest(work, island, config, degrees)
     return simulated(price)
 
 
-def tune(work: Work, island: Island, config: TrainConfig, degrees: Degrees, limit_s: float = math.inf) -> Price | None:
+def tune(
+    work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees, limit_s: float = math.inf
+) -> StepCost | None:
     """None if no setup fits, or none is below `limit_s`."""
     usual = next(
         (price for setup in _defaults(work, island, config, degrees) if (price := _fitting(work, island, setup))), None
@@ -130,7 +132,7 @@ def tune(work: Work, island: Island, config: TrainConfig, degrees: Degrees, limi
     return best if best and best.seconds < limit_s else None
 
 
-def default_setup(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Setup:
+def default_setup(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> Setup:
     """What `train` would do with memory to spare."""
     machine, shape = island.cluster.groups[0].machine, work.shape
     splits = degrees.cp > 1 and (config.split_rows == "all" or island.rows < degrees.groups)
@@ -153,7 +155,7 @@ def default_setup(work: Work, island: Island, config: TrainConfig, degrees: Degr
 
 
 def _with_passes(
-    work: Work, island: Island, config: TrainConfig, setup: Setup, tokens: float, asked: int | None
+    work: StepWorkload, island: IslandHardware, config: TrainConfig, setup: Setup, tokens: float, asked: int | None
 ) -> Setup:
     """With passes of up to so many tokens, and the overlap that `train` takes for those."""
     rows, degrees = setup.own_rows(island), setup.degrees
@@ -167,7 +169,7 @@ def _with_passes(
     return replace(setup, batches=count, overlap=overlap, sequence=setup.sequence and overlap != "ladder")
 
 
-def _defaults(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Iterator[Setup]:
+def _defaults(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> Iterator[Setup]:
     """In `train`'s order: passes shrink first, then rows are split, and only then is anything recomputed."""
     usual = default_setup(work, island, config, degrees)
     for recompute in _recomputes(work, config):
@@ -179,7 +181,7 @@ def _defaults(work: Work, island: Island, config: TrainConfig, degrees: Degrees)
                 rows = 0 if config.micro_tokens else rows // 2
 
 
-def _variants(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Iterator[Setup]:
+def _variants(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> Iterator[Setup]:
     usual, found = default_setup(work, island, config, degrees), dict[Setup, None]()
     schedules = [(usual.pipeline, usual.chunks)]
     if degrees.pp > 1 and not (config.pipeline != TrainConfig.pipeline or config.pipeline_chunks or config.stages):
@@ -201,7 +203,7 @@ def _variants(work: Work, island: Island, config: TrainConfig, degrees: Degrees)
     return iter(found)
 
 
-def _shardings(island: Island, config: TrainConfig, degrees: Degrees) -> list[tuple[int, int]]:
+def _shardings(island: IslandHardware, config: TrainConfig, degrees: Degrees) -> list[tuple[int, int]]:
     usual, size = flags.shards(config, degrees), degrees.sharers
     if config.zero or config.shard_degrees:
         return [usual]
@@ -210,7 +212,7 @@ def _shardings(island: Island, config: TrainConfig, degrees: Degrees) -> list[tu
     return list(dict.fromkeys([usual, (size, size), (near, near), (1, size), (1, 1)]))
 
 
-def _recomputes(work: Work, config: TrainConfig) -> tuple[float, ...]:
+def _recomputes(work: StepWorkload, config: TrainConfig) -> tuple[float, ...]:
     return (0.0,) if work.optimizer == "zo" else {"auto": (0.0, 1.0), "all": (1.0,), "none": (0.0,)}[config.recompute]
 
 
@@ -221,7 +223,7 @@ def _asked_schedule(config: TrainConfig, degrees: Degrees) -> tuple[str, int]:
     )
 
 
-def _fitting(work: Work, island: Island, setup: Setup) -> Price | None:
+def _fitting(work: StepWorkload, island: IslandHardware, setup: Setup) -> StepCost | None:
     machine, ranks = max((g.machine for g in island.cluster.groups), key=lambda m: m.memory_bytes), setup.degrees.pp
     # A quick look first, at the ranks that hold least.
     wants = map(needs(work, island, setup, machine), {ranks // 2, max(ranks - 2, 0), ranks - 1})
@@ -230,7 +232,7 @@ def _fitting(work: Work, island: Island, setup: Setup) -> Price | None:
     return price if (price := price_step(work, island, setup)).fits else None
 
 
-def _smallest(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> Price:
+def _smallest(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> StepCost:
     *_, setup = _defaults(work, island, config, degrees)
     weights, gradients = max(_shardings(island, config, degrees))
     is_free = degrees.pp > 1 and config.pipeline == TrainConfig.pipeline
@@ -238,7 +240,7 @@ def _smallest(work: Work, island: Island, config: TrainConfig, degrees: Degrees)
     return price_step(work, island, replace(setup, pipeline="1f1b") if is_free else setup)
 
 
-def _floor_s(work: Work, island: Island, setup: Setup) -> float:
+def _floor_s(work: StepWorkload, island: IslandHardware, setup: Setup) -> float:
     """Below the step's time under any sharding."""
     degrees, count = setup.degrees, setup.batches
     tokens, rate = setup.own_rows(island) * work.row / count / setup.row_parts, 0.0
@@ -250,7 +252,7 @@ def _floor_s(work: Work, island: Island, setup: Setup) -> float:
     return formulas.length(setup.pipeline, degrees.pp, count, setup.chunks) / (3 * chunks) / rate
 
 
-def _bound(work: Work, island: Island, config: TrainConfig, degrees: Degrees) -> float:
+def _bound(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> float:
     """Below the time of any layout of this family: with large passes, and with the least idle time of small ones."""
     setup = replace(default_setup(work, island, config, degrees), splits_rows=degrees.cp > 1, overlap="ladder")
     rows, ranks = setup.own_rows(island), degrees.pp
@@ -264,11 +266,11 @@ def _family(degrees: Degrees) -> Degrees:
     return replace(degrees, dp=1, fsdp=degrees.dp * degrees.fsdp)
 
 
-def _merit(price: Price) -> tuple[float, float]:
+def _merit(price: StepCost) -> tuple[float, float]:
     return round(price.seconds, 9), price.memory_bytes
 
 
-def _members(work: Work, island: Island, config: TrainConfig, family: Degrees) -> Iterator[Degrees]:
+def _members(work: StepWorkload, island: IslandHardware, config: TrainConfig, family: Degrees) -> Iterator[Degrees]:
     """Those that `train` would take with these options."""
     for dp in _divisors(family.fsdp, family.fsdp):
         degrees = replace(family, dp=dp, fsdp=family.fsdp // dp)
@@ -277,7 +279,7 @@ def _members(work: Work, island: Island, config: TrainConfig, family: Degrees) -
                 yield degrees
 
 
-def _families(work: Work, island: Island) -> Iterator[Degrees]:
+def _families(work: StepWorkload, island: IslandHardware) -> Iterator[Degrees]:
     shape, size = work.shape, island.size
     for tp in _divisors(size, shape.most_tp):
         for pp in _divisors(size // tp, shape.blocks):

@@ -6,21 +6,21 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from atoll.config.plan import PlanConfig
+from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
 from atoll.diagnose.report.units import count, duration, size
 from atoll.parallel.degrees import MAX_PROCESSES, Degrees
 from atoll.planning.commands import TOKEN_LINE, as_flags
-from atoll.planning.config import PlanConfig
-from atoll.planning.cost.serving import FREE_SHARE, Replica
+from atoll.planning.cost.serving import FREE_SHARE, ReplicaCost
 from atoll.planning.hardware.find import find_cluster
 from atoll.planning.hardware.machines import Machine
-from atoll.planning.shape import Shape
+from atoll.planning.shape import ModelShape
 from atoll.planning.simulate.requests import Served, serve
 from atoll.planning.simulate.timeline import Track
-from atoll.planning.traces import Call, read_requests
-from atoll.serving.config import EngineConfig
-from atoll.serving.schedule.pages import pages_for
-from atoll.serving.schedule.scheduler import Limits
+from atoll.planning.traces import TracedRequest, read_requests
+from atoll.serving.kv_cache.block_pool import pages_for
+from atoll.serving.scheduler.base import SchedulerLimits
 
 _API_KEY_LINE = "export ATOLL_API_KEY=...  # on the first: the clients' key, a different secret"
 _TTFT_S, _TPOT_S, _ATTAINMENT = 2.0, 0.1, 0.9
@@ -32,7 +32,7 @@ _USUAL_ROW = 1024
 
 @dataclass(frozen=True)
 class _Trial:
-    replica: Replica
+    replica: ReplicaCost
     workers: int
     pages: int
     calls: int
@@ -51,11 +51,11 @@ class _Trial:
         return self.workers * self.replica.size
 
 
-def best_layout(shape: Shape, machine: Machine, devices: int, config: EngineConfig) -> Degrees:
+def best_layout(shape: ModelShape, machine: Machine, devices: int, config: EngineConfig) -> Degrees:
     """With no trace to go by: the most tokens a second from full replicas, within --tpot if that can be met."""
     context = config.context or min(shape.positions, 2 * _USUAL_ROW)
 
-    def merit(replica: Replica) -> tuple[bool, bool, float]:
+    def merit(replica: ReplicaCost) -> tuple[bool, bool, float]:
         if replica.pages < pages_for(context):
             return False, False, -replica.weight_bytes
         running = max(min(config.max_running, replica.pages // pages_for(min(_USUAL_ROW, context))) // replica.pp, 1)
@@ -68,7 +68,7 @@ def best_layout(shape: Shape, machine: Machine, devices: int, config: EngineConf
     return Degrees(dp=devices // best.size, tp=best.tp, pp=best.pp)
 
 
-def plan_serving(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict[str, list[Track]]]:
+def plan_serving(config: PlanConfig, shape: ModelShape) -> tuple[dict[str, Any], dict[str, list[Track]]]:
     """The result, and the panel of the best plan's timeline."""
     assert config.requests
     notes: list[str] = []
@@ -84,7 +84,8 @@ def plan_serving(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict
         notes.append(f"{count(too_long, 'request')} had to be cut to the model's {shape.positions:,} positions.")
         prompts = (min(call.prompt, shape.positions - 1) or 1 for call in calls)
         calls = [
-            Call(c.time_s, n, min(c.answer, shape.positions - n) or 1) for c, n in zip(calls, prompts, strict=True)
+            TracedRequest(c.time_s, n, min(c.answer, shape.positions - n) or 1)
+            for c, n in zip(calls, prompts, strict=True)
         ]
 
     longest, trials = max(call.prompt + call.answer for call in calls), list[_Trial]()
@@ -120,15 +121,17 @@ def plan_serving(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict
     return result, {"The passes of one replica": [Track("first stage", best.served.passes[:_DRAWN_PASSES])]}
 
 
-def _replicas(shape: Shape, machine: Machine, is_int8: bool, most: int) -> Iterator[Replica]:
+def _replicas(shape: ModelShape, machine: Machine, is_int8: bool, most: int) -> Iterator[ReplicaCost]:
     """The smallest first."""
     for total in range(1, min(most, _LARGEST_REPLICA) + 1):
         for tp in range(min(total, shape.most_tp, machine.devices), 0, -1):
             if total % tp == 0 and total // tp <= shape.blocks:
-                yield Replica(shape, machine, tp, total // tp, is_int8)
+                yield ReplicaCost(shape, machine, tp, total // tp, is_int8)
 
 
-def _candidates(config: PlanConfig, shape: Shape, machine: Machine, given: Degrees | None, pages: int) -> list[Replica]:
+def _candidates(
+    config: PlanConfig, shape: ModelShape, machine: Machine, given: Degrees | None, pages: int
+) -> list[ReplicaCost]:
     if given and (given.tp > shape.most_tp or given.pp > shape.blocks):
         raise UserError(
             f"--layout {given} cannot work: this model takes up to tp={shape.most_tp} and pp={shape.blocks}."
@@ -138,7 +141,7 @@ def _candidates(config: PlanConfig, shape: Shape, machine: Machine, given: Degre
             f"--layout {given} has {given.size:,} processes, which does not go with --devices {config.devices}."
         )
     if given:
-        replicas = [Replica(shape, machine, given.tp, given.pp, bool(config.quantize))]
+        replicas = [ReplicaCost(shape, machine, given.tp, given.pp, bool(config.quantize))]
     else:
         replicas = list(_replicas(shape, machine, bool(config.quantize), config.devices or _LARGEST_REPLICA))
         replicas = [each for each in replicas if each.size.bit_count() == 1 or each.size == config.devices]
@@ -160,35 +163,39 @@ def _targets(config: PlanConfig) -> tuple[float, float]:
     return config.ttft or _TTFT_S, config.tpot or _TPOT_S
 
 
-def _busiest(calls: list[Call], workers: int) -> list[Call]:
+def _busiest(calls: list[TracedRequest], workers: int) -> list[TracedRequest]:
     """What one of so many replicas gets, in turn with the others, in the stretch where requests come fastest."""
     own = min(max(int(_MOST_ANSWER_TOKENS / fmean(call.answer for call in calls)), _FEWEST_CALLS), _MOST_CALLS)
     length = min(own * workers, len(calls))
     first = min(range(len(calls) - length + 1), key=lambda at: calls[at + length - 1].time_s - calls[at].time_s)
-    stretch, start_s, found = calls[first : first + length], calls[first].time_s, list[Call]()
+    stretch, start_s, found = calls[first : first + length], calls[first].time_s, list[TracedRequest]()
     # Where each replica gets only a few, those of several replicas are run one after another.
     for turn in range(min(workers, max(own * workers // length, 1), length)):
         found += [call._replace(time_s=call.time_s - start_s + turn * 1e6) for call in stretch[turn::workers]]
     return found[:own]
 
 
-def _try(config: PlanConfig, replica: Replica, calls: list[Call], workers: int, share_missed: float) -> _Trial:
+def _try(
+    config: PlanConfig, replica: ReplicaCost, calls: list[TracedRequest], workers: int, share_missed: float
+) -> _Trial:
     own, usual = _busiest(calls, workers), EngineConfig()
     pages = min(replica.pages, usual.max_running * (pages_for(max(call.prompt + call.answer for call in calls)) + 1))
-    limits = Limits(pages, usual.batch_tokens, usual.max_running, depth=replica.pp, prefix_cache=False)
+    limits = SchedulerLimits(pages, usual.batch_tokens, usual.max_running, depth=replica.pp, prefix_cache=False)
     return _Trial(
         replica, workers, pages, len(own), serve(replica, limits, own, *_targets(config), share_missed * len(own))
     )
 
 
-def _floor(config: PlanConfig, replica: Replica, calls: list[Call]) -> int:
+def _floor(config: PlanConfig, replica: ReplicaCost, calls: list[TracedRequest]) -> int:
     """Fewer replicas cannot keep up even with full passes, though a short stretch might hide that."""
     full = EngineConfig.batch_tokens
     busy_s = sum(call.prompt + call.answer for call in calls) / full * replica.stage_s(full, 0, 0)
     return math.ceil(busy_s / (calls[-1].time_s + sum(_targets(config))))
 
 
-def _fewest(config: PlanConfig, replica: Replica, calls: list[Call], workers: range, alone: float) -> _Trial:
+def _fewest(
+    config: PlanConfig, replica: ReplicaCost, calls: list[TracedRequest], workers: range, alone: float
+) -> _Trial:
     """An idle replica serves the share `alone` in time. If that is too little, the fewest that do nearly as well."""
     low, high, most = workers[0] - 1, workers[0], workers[-1]
     if not alone:
@@ -207,7 +214,7 @@ def _fewest(config: PlanConfig, replica: Replica, calls: list[Call], workers: ra
     return found
 
 
-def _is_in_time(config: PlanConfig, replica: Replica, call: Call) -> bool:
+def _is_in_time(config: PlanConfig, replica: ReplicaCost, call: TracedRequest) -> bool:
     """If it has the replica to itself."""
     (ttft_s, tpot_s), keys = _targets(config), replica.shape.keys(call.prompt)
     passes = -(-call.prompt // EngineConfig.batch_tokens)

@@ -29,7 +29,7 @@ class Matrix:
 
 
 @dataclass(frozen=True)
-class Shape:
+class ModelShape:
     parameters: int
     blocks: int
     width: int
@@ -84,7 +84,7 @@ class Shape:
         return -(-self.heads // tp) * self.head_size, -(-self.key_heads // tp) * self.head_size
 
 
-def read_shape(model: str, trust_remote_code: bool) -> Shape:
+def read_shape(model: str, trust_remote_code: bool) -> ModelShape:
     """From the config alone, which may also be named as a file."""
     path = Path(model).expanduser()
     file = path if path.is_file() else path / "config.json"
@@ -99,7 +99,7 @@ def read_shape(model: str, trust_remote_code: bool) -> Shape:
         return inspect_model(model, trust_remote_code)
 
 
-def _llama(config: dict[str, Any]) -> Shape:
+def _llama(config: dict[str, Any]) -> ModelShape:
     """It raises for any config but a plain and complete one of Llama's."""
     names = ("hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads", "num_key_value_heads")
     sizes = [config[name] for name in (*names, "vocab_size", "max_position_embeddings")]
@@ -115,4 +115,6 @@ def _llama(config: dict[str, Any]) -> Shape:
     matrices = (query, key, key, query, *[Matrix(width, inner, inner)] * 3)
     parameters = width * (blocks * (sum(each.inner for each in matrices) + 2) + 1 + vocabulary * (2 - is_tied))
     attention = heads, keys, size, ((None, 1.0),)
-    return Shape(parameters, blocks, width, vocabulary, is_tied, positions, matrices, *attention, min(heads, inner))
+    return ModelShape(
+        parameters, blocks, width, vocabulary, is_tied, positions, matrices, *attention, min(heads, inner)
+    )

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from atoll.core.errors import UserError
-from atoll.core.records import Notes, Record
+from atoll.core.records import ReadNotes, Record
 from atoll.data.readers.files import format_of, open_text
 from atoll.data.readers.json_stream import read_json
 from atoll.data.readers.table import read_table, table_lines, top_lines
@@ -52,7 +52,7 @@ _REQUEST_COLUMNS = (
 
 
 @dataclass(frozen=True)
-class Faults:
+class FaultTrace:
     away: dict[int, list[tuple[float, float]]]
     """For each machine that ever was: from when to when, in seconds."""
     machines: int
@@ -60,7 +60,7 @@ class Faults:
     is_spot: bool
 
 
-class Call(NamedTuple):
+class TracedRequest(NamedTuple):
     time_s: float
     prompt: int
     answer: int
@@ -74,7 +74,7 @@ class _Event(NamedTuple):
     place: str
 
 
-def read_faults(name: str, machines: int | None) -> Faults:
+def read_faults(name: str, machines: int | None) -> FaultTrace:
     path = _file(name, "--faults")
     times = TimeColumn(path)
     headerless = _spot_lines(path)
@@ -99,10 +99,10 @@ def read_faults(name: str, machines: int | None) -> Faults:
         raise UserError(f"--trace-machines is {machines:,}, but {path} has {found.machines:,}.")
     if machines and found.is_spot:
         raise UserError("--trace-machines is for traces of faults. A spot trace names every machine.")
-    return Faults(found.away, machines or found.machines, found.length_s, found.is_spot)
+    return FaultTrace(found.away, machines or found.machines, found.length_s, found.is_spot)
 
 
-def read_requests(name: str, notes: list[str] | None = None) -> list[Call]:
+def read_requests(name: str, notes: list[str] | None = None) -> list[TracedRequest]:
     """In order of time, from 0. What had to be assumed is added to `notes`."""
     path = _file(name, "--requests")
     times = TimeColumn(path)
@@ -117,7 +117,7 @@ def read_requests(name: str, notes: list[str] | None = None) -> list[Call]:
         raise UserError(f"{path} holds no request.")
     times_s = times.of_requests(columns, [] if notes is None else notes)
     start_s = min(times_s)
-    calls = [Call(time_s - start_s, *count) for time_s, count in zip(times_s, counts, strict=True)]
+    calls = [TracedRequest(time_s - start_s, *count) for time_s, count in zip(times_s, counts, strict=True)]
     return sorted(calls, key=lambda call: call.time_s)
 
 
@@ -139,7 +139,7 @@ def _rows(
 
     if records is None:
         separator = "\t" if format_of(path) == "tsv" else ","
-        records = read_json(path) if format_of(path) == "json" else read_table(path, separator, is_header, Notes())
+        records = read_json(path) if format_of(path) == "json" else read_table(path, separator, is_header, ReadNotes())
     names: list[str] = []
     chosen: list[str] = []
     try:
@@ -195,7 +195,7 @@ def _count(place: str, value: Any) -> int:
     return max(int(number), 1)
 
 
-def _spells(events: list[_Event]) -> Faults:
+def _spells(events: list[_Event]) -> FaultTrace:
     """A machine is away while any of its faults lasts. One that ends without a start began before the trace."""
     start_s, length_s = events[0].time_s, events[-1].time_s - events[0].time_s
     away, numbers, open_faults = defaultdict[int, list[tuple[float, float]]](list), dict[str, int](), Counter[int]()
@@ -206,10 +206,10 @@ def _spells(events: list[_Event]) -> Faults:
         elif event.change > 0 and open_faults[machine] <= 1:
             away[machine][-1:] = [(away[machine][-1][0] if away[machine] else 0.0, now)]
         open_faults[machine] = max(open_faults[machine] - event.change, 0)
-    return Faults(dict(away), len(numbers), length_s, False)
+    return FaultTrace(dict(away), len(numbers), length_s, False)
 
 
-def _slots(events: list[_Event]) -> Faults:
+def _slots(events: list[_Event]) -> FaultTrace:
     """A new instance takes the place that has been empty longest."""
     start_s, length_s = events[0].time_s, events[-1].time_s - events[0].time_s
     away, held, empty = defaultdict[int, list[tuple[float, float]]](list), dict[str, int](), deque[tuple[int, float]]()
@@ -226,4 +226,4 @@ def _slots(events: list[_Event]) -> Faults:
             away[held[event.machine]].append((since or 0.0, now))
     for slot, since in empty:
         away[slot].append((since, length_s))
-    return Faults(dict(away), len(held) + len(empty), length_s, True)
+    return FaultTrace(dict(away), len(held) + len(empty), length_s, True)

@@ -6,29 +6,31 @@ from contextlib import suppress
 from dataclasses import fields, replace
 from typing import Any
 
+from atoll.config.plan import PlanConfig
+from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.diagnose.report.units import duration, size
 from atoll.planning import commands
-from atoll.planning.config import PlanConfig
-from atoll.planning.cost.setup import Work
-from atoll.planning.cost.step import Price
-from atoll.planning.fleet import Fleet, rank_fleets
+from atoll.planning.cost.setup import StepWorkload
+from atoll.planning.cost.step import StepCost
+from atoll.planning.fleet import PlannedFleet, rank_fleets
 from atoll.planning.hardware.find import find_cluster
-from atoll.planning.hardware.machines import DAY_S, Cluster, Group, Machine
-from atoll.planning.shape import Shape
-from atoll.planning.simulate.lifetime import Life, Saving, live
+from atoll.planning.hardware.machines import DAY_S, Cluster, Machine, MachineGroup
+from atoll.planning.shape import ModelShape
+from atoll.planning.simulate.lifetime import CheckpointCosts, RunLifetime, live
 from atoll.planning.simulate.pipeline import pipeline_tracks
 from atoll.planning.simulate.timeline import Track
-from atoll.planning.traces import Faults, read_faults
-from atoll.planning.words import why
+from atoll.planning.text import why
+from atoll.planning.traces import FaultTrace, read_faults
 from atoll.planning.workload import Workload, find_workload
-from atoll.training.config import TrainConfig
-from atoll.training.variants import variants
+from atoll.training.sweep_runs import variants
 
 _FLEET_INTERVAL_S = 3600.0
 
 
-def search(config: PlanConfig, shape: Shape, may_divide: bool = True) -> tuple[Cluster, Workload, list[Fleet]]:
+def search(
+    config: PlanConfig, shape: ModelShape, may_divide: bool = True
+) -> tuple[Cluster, Workload, list[PlannedFleet]]:
     """The fastest first. If none fits, the one that comes nearest."""
     degrees = config.degrees
     _check_as_train_does(config)
@@ -41,7 +43,7 @@ def search(config: PlanConfig, shape: Shape, may_divide: bool = True) -> tuple[C
     return cluster, load, sorted(fleets, key=lambda fleet: fleet.seconds)
 
 
-def plan_training(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dict[str, list[Track]]]:
+def plan_training(config: PlanConfig, shape: ModelShape) -> tuple[dict[str, Any], dict[str, list[Track]]]:
     """The result, and the panels of the best plan's timeline."""
     faults = read_faults(config.faults, config.trace_machines) if config.faults else None
     cluster, load, fleets = search(config, shape)
@@ -50,7 +52,7 @@ def plan_training(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dic
             nearest = fleets[0].tightest
             raise UserError(f"No layout fits {cluster}. The nearest is {shortfall(nearest)} {_remedy(config, nearest)}")
         load.notes.append(f"It does not fit: {shortfall(fleets[0].tightest)}")
-    plans, lives = [], dict[tuple[tuple[Cluster, int], ...], Life]()
+    plans, lives = [], dict[tuple[tuple[Cluster, int], ...], RunLifetime]()
     for fleet in fleets:
         saving = _saving(load.work, fleet.members[0].island.cluster)
         if (key := tuple((member.island.cluster, member.copies) for member in fleet.members)) not in lives:
@@ -85,7 +87,7 @@ def plan_training(config: PlanConfig, shape: Shape) -> tuple[dict[str, Any], dic
     return result, {title: tracks for title, tracks in panels.items() if tracks}
 
 
-def shortfall(price: Price) -> str:
+def shortfall(price: StepCost) -> str:
     parts = ", ".join(f"{name} {size(amount)}" for name, amount in price.memory._asdict().items())
     return (
         f"{price.setup.degrees} needs {size(price.memory_bytes)} of memory on a device that has "
@@ -98,13 +100,13 @@ def _check_as_train_does(config: PlanConfig) -> None:
     names = (field.name for field in fields(TrainConfig) if field.name.startswith(("sync", "outer", "zo", "optimizer")))
     if any(getattr(config, name) != getattr(TrainConfig, name) for name in names):
         from atoll.training.sync_options import wanted_sync
-        from atoll.training.zo.options import check_zo
+        from atoll.training.zo_options import check_zo
 
         check_zo(training := config.as_training())
         wanted_sync(training)
 
 
-def _remedy(config: PlanConfig, price: Price) -> str:
+def _remedy(config: PlanConfig, price: StepCost) -> str:
     state, rest = price.memory.state, price.memory_bytes - price.memory.state
     if rest >= price.limit_bytes:
         return "Try devices with more memory, more --devices, or a shorter --seq-len."
@@ -113,17 +115,17 @@ def _remedy(config: PlanConfig, price: Price) -> str:
     return f"Try about {devices:,} such devices{lora}. One process can also train from disk, which is not planned."
 
 
-def _saving(work: Work, cluster: Cluster) -> Saving:
+def _saving(work: StepWorkload, cluster: Cluster) -> CheckpointCosts:
     """An island's first process collects and writes a checkpoint. What its memory cannot hold waits for the disk."""
     machine, num_bytes = cluster.groups[0].machine, 4 * work.trained * (1 + work.moments)
     collecting_s = num_bytes / (machine.memory_bytes_per_s / 2 if machine.is_cpu else machine.host_bytes_per_s)
     if cluster.devices > machine.devices:
         collecting_s = max(collecting_s, num_bytes / machine.outside.bytes_per_s)
     writing_s = max(num_bytes / machine.disk_bytes_per_s, collecting_s)
-    return Saving(max(collecting_s, (num_bytes - machine.host_bytes) / machine.disk_bytes_per_s), writing_s)
+    return CheckpointCosts(max(collecting_s, (num_bytes - machine.host_bytes) / machine.disk_bytes_per_s), writing_s)
 
 
-def _live(config: PlanConfig, fleet: Fleet, saving: Saving, faults: Faults | None) -> Life:
+def _live(config: PlanConfig, fleet: PlannedFleet, saving: CheckpointCosts, faults: FaultTrace | None) -> RunLifetime:
     islands: list[list[Machine]] = []
     for member in fleet.members:
         machines = [group.machine for group in member.island.cluster.groups for _ in range(group.machines)]
@@ -131,7 +133,7 @@ def _live(config: PlanConfig, fleet: Fleet, saving: Saving, faults: Faults | Non
     return live(islands, saving.writing_s, faults, config.spares, config.seed)
 
 
-def _lengths(config: PlanConfig, load: Workload, fleet: Fleet) -> tuple[int, int]:
+def _lengths(config: PlanConfig, load: Workload, fleet: PlannedFleet) -> tuple[int, int]:
     """As `train` counts its --steps, and in steps of the optimiser."""
     if not (fleet.exchange and config.is_federated):
         return load.steps, load.steps * len(variants(config.as_training()))
@@ -141,7 +143,9 @@ def _lengths(config: PlanConfig, load: Workload, fleet: Fleet) -> tuple[int, int
     return rounds, rounds * every
 
 
-def _remarks(config: PlanConfig, load: Workload, cluster: Cluster, fleet: Fleet, best: dict[str, Any]) -> Iterator[str]:
+def _remarks(
+    config: PlanConfig, load: Workload, cluster: Cluster, fleet: PlannedFleet, best: dict[str, Any]
+) -> Iterator[str]:
     machine = fleet.groups[0].machine
     if best["devices"] < cluster.devices:
         yield f"The best plan uses only the {Cluster(tuple(fleet.groups))}. The others would slow it."
@@ -151,14 +155,16 @@ def _remarks(config: PlanConfig, load: Workload, cluster: Cluster, fleet: Fleet,
         yield "Faults and checkpoints lower the goodput. It is a long run's mean, and a short run may meet no fault."
     whole = cluster.devices // machine.devices * machine.devices
     if len(cluster.groups) == config.first_islands == 1 and not config.degrees and 0 < whole < cluster.devices:
-        fewer = replace(cluster, groups=(Group(machine, whole),))
+        fewer = replace(cluster, groups=(MachineGroup(machine, whole),))
         with suppress(UserError):
             other = min(rank_fleets(config, load.work, fewer, load.batch, None, True), key=lambda each: each.seconds)
             if other.tightest.fits and other.seconds < fleet.seconds:
                 yield f"Whole machines are faster: with --devices {whole}, a step takes {duration(other.seconds)}."
 
 
-def _describe(config: PlanConfig, load: Workload, fleet: Fleet, life: Life, saving: Saving) -> dict[str, Any]:
+def _describe(
+    config: PlanConfig, load: Workload, fleet: PlannedFleet, life: RunLifetime, saving: CheckpointCosts
+) -> dict[str, Any]:
     first, tightest, step_s = fleet.members[0], fleet.tightest, fleet.seconds
     slowest = max((member.price for member in fleet.members), key=lambda price: price.seconds)
     parts = slowest.parts | {"sync": max(step_s - slowest.seconds, 0.0)}

@@ -3,12 +3,12 @@
 import math
 from dataclasses import dataclass
 
-from atoll.core.options import make
-from atoll.planning.config import PlanConfig
-from atoll.planning.cost.setup import Work
+from atoll.config.options import make
+from atoll.config.plan import PlanConfig
+from atoll.config.train import TrainConfig
+from atoll.planning.cost.setup import StepWorkload
 from atoll.planning.hardware.machines import Cluster
-from atoll.planning.shape import Shape
-from atoll.training.config import TrainConfig
+from atoll.planning.shape import ModelShape
 
 _USUAL_ROW, _FEWEST_ROWS = 2048, 8
 _TOKENS_PER_PARAMETER = 20
@@ -35,14 +35,14 @@ _READING = (
 
 @dataclass(frozen=True)
 class Workload:
-    work: Work
+    work: StepWorkload
     batch: int
     seq_len: int
     steps: int
     notes: list[str]
 
 
-def find_workload(config: PlanConfig, shape: Shape, cluster: Cluster) -> Workload:
+def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> Workload:
     batch, notes = config.batch or max(_FEWEST_ROWS, cluster.devices), []
     if config.data:
         from atoll.training.job import prepare_job
@@ -69,7 +69,7 @@ def find_workload(config: PlanConfig, shape: Shape, cluster: Cluster) -> Workloa
 
     flops = sum(group.devices * group.machine.product_flops for group in cluster.groups)
     is_long = 6 * shape.parameters * steps * batch * row / flops > _COMPILED_FROM_S
-    work = Work(
+    work = StepWorkload(
         shape,
         row,
         reach,

@@ -4,32 +4,34 @@ from functools import cached_property
 
 from atoll.chat.replies.grammar import ReplyRules
 from atoll.chat.replies.reply import Reply
-from atoll.serving.language import Language
+from atoll.serving.model_info import ModelInfo
 
 
 class CompletionDecoder:
-    def __init__(self, language: Language, rules: ReplyRules) -> None:
-        self._language = language
+    def __init__(self, model_info: ModelInfo, rules: ReplyRules) -> None:
+        self._model_info = model_info
         self._rules = rules
         if rules.tools:
-            self._language.replies.check_calls()
+            self._model_info.replies.check_calls()
 
     def text(self, ids: list[int], is_chat: bool) -> str:
         """It keeps special tokens, since a reward may look for `</think>`, except those that only frame a turn."""
         dropped = self._chat_framing_ids if is_chat else self._framing_ids
-        return self._language.decode([id for id in ids if id not in dropped], keeps_special=True)
+        return self._model_info.decode([id for id in ids if id not in dropped], keeps_special=True)
 
     def reply(self, prompt: list[int], ids: list[int], is_cut: bool) -> Reply:
         """For a chat."""
-        text = self._language.replies.decoder(with_calls=bool(self._rules.tools))(ids)
-        return self._language.replies.parser(prompt, self._rules).parse(text, "length" if is_cut else "stop")
+        text = self._model_info.replies.decoder(with_calls=bool(self._rules.tools))(ids)
+        return self._model_info.replies.parser(prompt, self._rules).parse(text, "length" if is_cut else "stop")
 
     @cached_property
     def _framing_ids(self) -> set[int]:
-        tokenizer = self._language.tokenizer
+        tokenizer = self._model_info.tokenizer
         return {tokenizer.bos_token_id, tokenizer.eos_token_id, tokenizer.pad_token_id}
 
     @cached_property
     def _chat_framing_ids(self) -> set[int]:
-        turn_ids = self._language.tokenizer.convert_tokens_to_ids(list(self._language.template.turn_tokens))
-        return self._framing_ids | (self._language.replies.hidden_ids(with_calls=bool(self._rules.tools)) & {*turn_ids})
+        turn_ids = self._model_info.tokenizer.convert_tokens_to_ids(list(self._model_info.template.turn_tokens))
+        return self._framing_ids | (
+            self._model_info.replies.hidden_ids(with_calls=bool(self._rules.tools)) & {*turn_ids}
+        )

@@ -14,16 +14,16 @@ from atoll.chat.replies.reply import ToolCall
 from atoll.core.errors import PeerLost
 from atoll.core.seeds import derive
 from atoll.reinforcement.completions import CompletionDecoder
-from atoll.reinforcement.functions import CallFailed, Functions
-from atoll.reinforcement.groups import Answer, Group
+from atoll.reinforcement.functions import CallFailed, FunctionPool
 from atoll.reinforcement.job import RlJob
-from atoll.reinforcement.pool import Pool
-from atoll.reinforcement.questions import Question, Questions
+from atoll.reinforcement.prompts import PromptSet, RlPrompt
 from atoll.reinforcement.rewards import Reward
-from atoll.reinforcement.tools import Dialect, Tools
-from atoll.reinforcement.waits import Waits
-from atoll.reinforcement.workers import NoAnswer, Worker
-from atoll.serving.messages import Sampling
+from atoll.reinforcement.rollouts import Rollout, RolloutGroup
+from atoll.reinforcement.tools import ToolFormat, Tools
+from atoll.reinforcement.waits import WaitTracker
+from atoll.reinforcement.worker_pool import WorkerPool
+from atoll.reinforcement.workers import GenerationFailed, RolloutWorker
+from atoll.serving.messages import SamplingParams
 from atoll.training.station import Station
 
 T = TypeVar("T")
@@ -32,41 +32,43 @@ _POLL_S = 0.1
 
 @dataclass(eq=False)
 class _Task:
-    group: Group
+    group: RolloutGroup
     step: int
     place: int
     is_held_out: bool = False
-    worker: Worker | None = None
+    worker: RolloutWorker | None = None
     """None while it waits for one."""
 
 
-class Controller:
+class RolloutController:
     """The groups of step j are trained on at version j - 1, and start only on weights that lag by at most the
     staleness (AsyncFlow). That bounds the queue, and no answer is thrown away.
     """
 
-    def __init__(self, job: RlJob, pool: Pool, functions: Functions, reward: Reward, tools: Tools | None) -> None:
+    def __init__(
+        self, job: RlJob, pool: WorkerPool, functions: FunctionPool, reward: Reward, tools: Tools | None
+    ) -> None:
         self._job, self._rl, self._pool, self._functions = job, job.rl, pool, functions
-        self._reward, self._tools, self._dialect = reward, tools, tools and Dialect(job.language, tools)
+        self._reward, self._tools, self._dialect = reward, tools, tools and ToolFormat(job.model_info, tools)
         rules = (
             ReplyRules(tools.schemas, max_calls=self._dialect.max_calls) if tools and self._dialect else ReplyRules()
         )
-        self._completions = CompletionDecoder(job.language, rules)
+        self._completions = CompletionDecoder(job.model_info, rules)
         self._started: dict[int, dict[_Task, Future[None]]] = {}
         self._is_evaluating = False
 
     def open(self, station: Station, weights: Tensor) -> None:
-        self._station, self._weights, self.waits = station, weights, Waits(self._pool, station.recorder)
+        self._station, self._weights, self.waits = station, weights, WaitTracker(self._pool, station.recorder)
 
-    def groups(self, step: int) -> Iterator[list[Group]]:
+    def groups(self, step: int) -> Iterator[list[RolloutGroup]]:
         """Each of the step's groups once, in the order in which they are finished."""
-        assert isinstance(self._job.corpus, Questions)
+        assert isinstance(self._job.corpus, PromptSet)
         for later in range(step, min(step + self._rl.lag, self._job.steps) + 1):
             if later not in self._started:
                 self._started[later] = self._start(self._job.corpus, self._job.rows(later), later)
         return self._finished(self._started.pop(step), step - 1, self._rl.stream)
 
-    def held_out(self, questions: Questions, rows: Sequence[int], version: int) -> list[Group]:
+    def held_out(self, questions: PromptSet, rows: Sequence[int], version: int) -> list[RolloutGroup]:
         """With one answer each, of the likeliest tokens."""
         self._is_evaluating = True
         groups = next(self._finished(self._start(questions, rows, version, is_held_out=True), version, False))
@@ -81,15 +83,19 @@ class Controller:
         self._pool.bring(self._weights, version, needed, self._is_evaluating)
 
     def _start(
-        self, questions: Questions, rows: Sequence[int], step: int, is_held_out: bool = False
+        self, questions: PromptSet, rows: Sequence[int], step: int, is_held_out: bool = False
     ) -> dict[_Task, Future[None]]:
-        tasks = [_Task(Group(row, questions.all[row]), step, place, is_held_out) for place, row in enumerate(rows)]
+        tasks = [
+            _Task(RolloutGroup(row, questions.all[row]), step, place, is_held_out) for place, row in enumerate(rows)
+        ]
         started = {task: self._functions.start(self._roll_out(task)) for task in tasks}
         for future in started.values():
             future.add_done_callback(lambda _: self._pool.news.set())
         return started
 
-    def _finished(self, pending: dict[_Task, Future[None]], version: int, streams: bool) -> Iterator[list[Group]]:
+    def _finished(
+        self, pending: dict[_Task, Future[None]], version: int, streams: bool
+    ) -> Iterator[list[RolloutGroup]]:
         pool, waits = self._pool, self.waits
         while pending:
             pool.news.clear()
@@ -120,10 +126,10 @@ class Controller:
             group.rewards = rewards + await _all(self._score(answer, group.question) for answer in rest)
         except CallFailed as error:
             group.failure = f"The reward {error}."
-        except NoAnswer as error:
+        except GenerationFailed as error:
             group.failure = str(error)
 
-    async def _generate(self, task: _Task) -> list[Answer]:
+    async def _generate(self, task: _Task) -> list[Rollout]:
         """A group stays on one worker, which computes its prompt once. If that is lost, another starts it anew."""
         size, version = (1, task.step) if task.is_held_out else (self._rl.group_size, task.step - 1 - self._rl.lag)
         while True:
@@ -134,25 +140,25 @@ class Controller:
             except PeerLost:
                 task.worker = None
 
-    async def _answer(self, task: _Task, worker: Worker, number: int) -> Answer:
-        question, language, answer = task.group.question, self._job.language, Answer()
+    async def _answer(self, task: _Task, worker: RolloutWorker, number: int) -> Rollout:
+        question, model_info, answer = task.group.question, self._job.model_info, Rollout()
         try:
             for count in range(self._rl.max_turns):
-                sampling = Sampling(
+                sampling = SamplingParams(
                     question.max_tokens - len(answer.ids),
                     0.0 if task.is_held_out else self._rl.temperature,
                     seed=derive(self._rl.seed, "answer", task.step, task.place, number, count),
-                    stop_ids=language.chat_stop_ids if question.is_chat else language.stop_ids,
-                    tells_chances=True,
+                    stop_ids=model_info.chat_stop_ids if question.is_chat else model_info.stop_ids,
+                    returns_logprobs=True,
                 )
                 prompt = question.ids.tolist() + answer.ids
                 turn = await worker.write(prompt, sampling)
                 written = turn.ids if turn.is_cut else turn.ids[:-1]
                 answer.version, answer.is_cut = answer.version if count else turn.version, turn.is_cut
                 text = self._completions.text(written, question.is_chat)
-                answer.add({"role": "assistant", "content": text}, turn.ids, turn.log_chances)
+                answer.add({"role": "assistant", "content": text}, turn.ids, turn.sampled_logprobs)
                 if not question.is_chat:
-                    answer.content = language.decode(written)
+                    answer.content = model_info.decode(written)
                     break
                 reply = self._completions.reply(prompt, written, turn.is_cut)
                 answer.content = reply.content
@@ -163,7 +169,7 @@ class Controller:
         finally:
             self._pool.done(worker)
 
-    async def _use_tools(self, answer: Answer, calls: list[ToolCall], max_tokens: int) -> bool:
+    async def _use_tools(self, answer: Rollout, calls: list[ToolCall], max_tokens: int) -> bool:
         """Whether the model has results to go on from. No other answer waits for them."""
         if not (self._tools and self._dialect and calls):
             return False
@@ -177,7 +183,7 @@ class Controller:
             return True
         return False
 
-    async def _score(self, answer: Answer, question: Question) -> float:
+    async def _score(self, answer: Rollout, question: RlPrompt) -> float:
         row = question.row | {"turns": answer.turns} if self._tools else question.row
         return await self._reward.score(answer.content if self._reward.is_built_in else answer.completion, row)
 

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 from atoll.core.errors import AtollError, UserError
 
 T = TypeVar("T")
-_PROGRAM = [sys.executable, "-P", "-m", "atoll.reinforcement.caller"]
+_PROGRAM = [sys.executable, "-P", "-m", "atoll.reinforcement.function_process"]
 _PATIENCE_S, _LOADING_S = 0.1, 600.0
 _LONGEST_LINE = 1 << 24
 
@@ -34,7 +34,7 @@ def locate(given: str, flag: str) -> tuple[str, list[str]]:
     return str(path.resolve()), [name.strip() for name in names.split(",") if name.strip()]
 
 
-class Functions:
+class FunctionPool:
     """It has the thread on which a run's coroutines run."""
 
     def __init__(self, timeout_s: float, max_processes: int) -> None:

@@ -5,19 +5,19 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
+from atoll.config.options import check_utf8
+from atoll.config.rl import SHARED, RlConfig
+from atoll.config.serve import EngineConfig
+from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.core.options import check_utf8
 from atoll.models import source
 from atoll.models.adapter_limits import obstacle_to_merging_each_step
 from atoll.models.weights import skeleton
-from atoll.reinforcement.config import SHARED, RlConfig
-from atoll.reinforcement.questions import Asking, Questions, Row
-from atoll.reinforcement.questions_v1 import questions_fingerprint_v1
-from atoll.serving.config import EngineConfig
-from atoll.serving.language import Language
+from atoll.reinforcement.prompts import PromptSet, PromptSettings, Row
+from atoll.reinforcement.prompts_v1 import prompts_fingerprint_v1
+from atoll.serving.model_info import ModelInfo
 from atoll.training.adapter_options import adapters
-from atoll.training.config import TrainConfig
-from atoll.training.job import Inputs, Job, open_inputs, prepare_job
+from atoll.training.job import Job, JobInputs, open_inputs, prepare_job
 
 _PROMPT_TOKENS = 2048
 _RATE_TIMES_PARAMETERS, _RATES, _ADAPTERS_FASTER = 1000, (1e-6, 1e-2), 10
@@ -25,23 +25,23 @@ _RATE_TIMES_PARAMETERS, _RATES, _ADAPTERS_FASTER = 1000, (1e-6, 1e-2), 10
 
 
 @dataclass(frozen=True)
-class _Inputs(Inputs):
-    asking: Asking | None = None
+class _Inputs(JobInputs):
+    asking: PromptSettings | None = None
 
-    def read(self, data: str | Sequence[str]) -> Questions:
+    def read(self, data: str | Sequence[str]) -> PromptSet:
         assert self.asking
-        return Questions(data, self.asking, self.purpose)
+        return PromptSet(data, self.asking, self.purpose)
 
     def fingerprint_v1(self, data: str | Sequence[str]) -> str:
         assert self.asking
-        return questions_fingerprint_v1(data, self.asking)
+        return prompts_fingerprint_v1(data, self.asking)
 
 
 @dataclass(frozen=True, kw_only=True)
 class RlJob(Job):
     measure: ClassVar[str] = "reward"
     rl: RlConfig
-    language: Language
+    model_info: ModelInfo
 
     @property
     def eval_batch(self) -> int:
@@ -64,17 +64,17 @@ class RlJob(Job):
 
 
 def prepare(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]], check: Callable[[Row], object]) -> RlJob:
-    """`config` is the trainer's. The other two are as in `Asking`."""
+    """`config` is the trainer's. The other two are as in `PromptSettings`."""
 
     def opener(config: TrainConfig, folder: Path) -> _Inputs:
         inputs = open_inputs(config, folder)
-        language = Language(
+        model_info = ModelInfo(
             EngineConfig(chat_template=config.chat_template, trust_remote_code=config.trust_remote_code), folder
         )
-        language.set_date(inputs.reading.today)
-        seq_len = min(config.seq_len or _PROMPT_TOKENS + rl.max_tokens, language.context)
-        as_chat = bool(tools or (rl.chat and language.tokenizer.chat_template))
-        asking = Asking(language, as_chat, config.column_names(), tools, seq_len, rl.max_tokens, check)
+        model_info.set_date(inputs.reading.today)
+        seq_len = min(config.seq_len or _PROMPT_TOKENS + rl.max_tokens, model_info.context)
+        as_chat = bool(tools or (rl.chat and model_info.tokenizer.chat_template))
+        asking = PromptSettings(model_info, as_chat, config.column_names(), tools, seq_len, rl.max_tokens, check)
         reading = replace(inputs.reading, seq_len=seq_len)
         return _Inputs(inputs.folder, inputs.model_config, inputs.tokenizer, reading, inputs.notes, asking)
 
@@ -83,7 +83,7 @@ def prepare(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]], chec
     _check_adapter(job)
     resolved = replace(job.config, lr=_default_rate(job) if rl.lr is None else rl.lr)
     rl_job = RlJob(
-        resolved, job.inputs, job.model_id, job.corpus, job.eval_corpus, rl=rl, language=job.inputs.asking.language
+        resolved, job.inputs, job.model_id, job.corpus, job.eval_corpus, rl=rl, model_info=job.inputs.asking.model_info
     )
     check_utf8(vars(rl_job.options))  # Its paths now include the working folder.
     return rl_job

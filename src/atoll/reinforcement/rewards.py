@@ -5,8 +5,8 @@ from fractions import Fraction
 from atoll.core.errors import UserError
 from atoll.core.values import as_text, is_blank
 from atoll.reinforcement.final_answers import FinalAnswer, as_latex, final_answer, gold_answer
-from atoll.reinforcement.functions import Functions, locate
-from atoll.reinforcement.questions import Row
+from atoll.reinforcement.functions import FunctionPool, locate
+from atoll.reinforcement.prompts import Row
 
 _ANSWERS = ("answer", "solution", "target", "output", "response", "completion")
 _BUILT_IN = ("exact", "numeric")
@@ -20,7 +20,7 @@ def final_text(text: str) -> str:
 
 
 class Reward:
-    def __init__(self, given: str, functions: Functions) -> None:
+    def __init__(self, given: str, functions: FunctionPool) -> None:
         self._given = given
         self._functions = functions
         if given not in _BUILT_IN:

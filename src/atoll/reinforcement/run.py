@@ -9,38 +9,38 @@ from typing import Any, NamedTuple
 
 import torch
 
+from atoll.config.rl import RlConfig
+from atoll.config.train import TrainConfig
 from atoll.core.device import num_accelerators, pick_device, release_memory, reuse_buffers, use_threads
 from atoll.core.errors import UserError
-from atoll.core.progress import Display
+from atoll.core.progress import ProgressDisplay
 from atoll.models import source
 from atoll.net import address as addresses
-from atoll.net.contact import default_name
+from atoll.net.membership.contact import default_name
 from atoll.net.messages import check_island_name
 from atoll.net.transport.token import given_token, listener_token
-from atoll.reinforcement.config import RlConfig
-from atoll.reinforcement.controller import Controller
-from atoll.reinforcement.functions import Functions
+from atoll.reinforcement.controller import RolloutController
+from atoll.reinforcement.functions import FunctionPool
 from atoll.reinforcement.job import RlJob, prepare
-from atoll.reinforcement.learner import Grpo
-from atoll.reinforcement.pool import Pool, engine_config
 from atoll.reinforcement.rewards import Reward
+from atoll.reinforcement.source import Grpo
 from atoll.reinforcement.tools import Tools
-from atoll.serving.cluster.terms import ROLLOUTS
-from atoll.serving.cluster.worker import Call, Worker
+from atoll.reinforcement.worker_pool import WorkerPool, engine_config
 from atoll.serving.generation_config import keys_in_effect, read_generation_config
-from atoll.serving.model.division import degrees_of
-from atoll.serving.replica import Place
+from atoll.serving.replica import ReplicaPosition
+from atoll.serving.runner.parallel_plan import degrees_of
+from atoll.serving.workers.join_config import ROLLOUTS
+from atoll.serving.workers.worker import LeaderAddress, ServingWorker
 from atoll.training import run as training
+from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.build import load_whole
-from atoll.training.config import TrainConfig
-from atoll.training.course import Course
-from atoll.training.folder import RunFolder
-from atoll.training.found import run_scope
+from atoll.training.elastic.create_run import run_scope
 from atoll.training.held_out import has_baseline
 from atoll.training.job import Job
-from atoll.training.journal import read_lines
-from atoll.training.sizing import Sizing
+from atoll.training.memory.sizing import Sizing
 from atoll.training.station import Station
+from atoll.training.task import TrainingTask
+from atoll.training.telemetry.logger import read_lines
 
 _POLL_S = 0.1
 _ENGINE_BYTES = 8
@@ -57,15 +57,15 @@ def run(config: RlConfig) -> dict[str, Any]:
         port = None
         if config.listen:
             port = stack.enter_context(_open_port(config.listen, run_scope(config.for_trainer())))
-        functions = stack.enter_context(closing(Functions(config.call_timeout, config.call_processes)))
+        functions = stack.enter_context(closing(FunctionPool(config.call_timeout, config.call_processes)))
         course = _Rollouts(config, functions, port, stack.enter_context(ExitStack()))
         result = training.run(config.for_trainer(threads=use_threads(config.threads, config.islands)), course=course)
     summary = {name: getattr(result, name) for name in ("out", "steps", "tokens", "seconds", "goodput")}
-    lines = list(read_lines(RunFolder(result.out).metrics))
+    lines = list(read_lines(RunDirectory(result.out).metrics))
     for key in ("reward", "eval_reward"):
         values = [line[key] for line in lines if key in line] or [None]
         summary |= {f"first_{key}": values[0], key: values[-1]}
-    if not has_baseline(RunFolder(result.out).metrics):
+    if not has_baseline(RunDirectory(result.out).metrics):
         summary["first_eval_reward"] = None
     rewards = {line["step"]: line["eval_reward"] for line in lines if "eval_reward" in line}
     summary["eval_reward"] = rewards.get(result.steps)
@@ -87,48 +87,53 @@ def _open_port(listen: str, scope: str) -> Iterator[_WorkerPort]:
     with addresses.listen_on(*addresses.split(listen, "--listen"), "--listen") as listener:
         address = addresses.join(*listener.getsockname()[:2])
         token, how_to_join = listener_token("rl", scope, address)
-        Display().say(how_to_join)
+        ProgressDisplay().say(how_to_join)
         yield _WorkerPort(listener, address, token)
 
 
 def _work(config: RlConfig, address: str, token: str | None) -> dict[str, Any]:
     addresses.split(address, "--join")
-    own, say = replace(engine_config(config, pick_device()), model=config.model, layout=config.layout), Display().say
+    own, say = (
+        replace(engine_config(config, pick_device()), model=config.model, layout=config.layout),
+        ProgressDisplay().say,
+    )
     if (degrees := degrees_of(own)).dp * degrees.ep > 1:
         raise UserError("A worker takes tp and pp, or cp. Leave the other keys out of --layout.")
-    worker = Worker(own, Call(address, token, ROLLOUTS), Place(0, degrees.size), say)
+    worker = ServingWorker(own, LeaderAddress(address, token, ROLLOUTS), ReplicaPosition(0, degrees.size), say)
     worker.name = check_island_name(config.name or default_name())
     say(f"Calling {address}.")
     worker.work()
     return {"name": worker.name}
 
 
-class _Rollouts(Course):
+class _Rollouts(TrainingTask):
     memory_advice = "Try --lora, or a lower --micro-tokens or --max-running."
 
-    def __init__(self, rl: RlConfig, functions: Functions, port: _WorkerPort | None, stack: ExitStack) -> None:
+    def __init__(self, rl: RlConfig, functions: FunctionPool, port: _WorkerPort | None, stack: ExitStack) -> None:
         """`stack` holds the workers."""
         self._rl, self._functions, self._port, self._stack = rl, functions, port, stack
         self._reward, self._tools = Reward(rl.reward or "", functions), Tools(rl.tools, functions) if rl.tools else None
 
     def prepare(self, config: TrainConfig) -> RlJob:
         job = prepare(self._rl, config, self._tools.schemas if self._tools else [], self._reward.wanted)
-        if keys := keys_in_effect(read_generation_config(job.language.folder)):
+        if keys := keys_in_effect(read_generation_config(job.model_info.folder)):
             # The policy gradient is that of the model's own distribution, so rollouts must be drawn from that.
             unused = ", ".join(keys)
-            Display().say(f"Rollouts are sampled from the policy itself, without generation_config.json's {unused}.")
+            ProgressDisplay().say(
+                f"Rollouts are sampled from the policy itself, without generation_config.json's {unused}."
+            )
         return job
 
     def build(self, job: Job, device: torch.device, scratch: Path) -> tuple[Grpo, Sizing, str]:
         assert isinstance(job, RlJob)
-        self._pool = pool = self._stack.enter_context(closing(Pool(job, device, self._functions.loop)))
-        controller = Controller(job, pool, self._functions, self._reward, self._tools)
+        self._pool = pool = self._stack.enter_context(closing(WorkerPool(job, device, self._functions.loop)))
+        controller = RolloutController(job, pool, self._functions, self._reward, self._tools)
         model = source.empty_model(job.inputs.model_config, job.config.trust_remote_code)
         num_engines = max((self._rl.islands - 1) // max(num_accelerators(), 1), 1)
-        scorer, sizing, summary = load_whole(
+        loss_model, sizing, summary = load_whole(
             job, device, kept_bytes=num_engines * _ENGINE_BYTES * model.num_parameters()
         )
-        learner = Grpo(job, scorer, sizing, controller, pool)
+        learner = Grpo(job, loss_model, sizing, controller, pool)
         release_memory()
         reuse_buffers()
         return learner, sizing, summary
@@ -143,9 +148,9 @@ class _Rollouts(Course):
             pool.open(station)
             if self._port:
                 pool.accept_joiners(self._port.listener, self._port.token)
-                island.journal.event("listening", f"Listening on {self._port.address}.", address=self._port.address)
+                island.logger.event("listening", f"Listening on {self._port.address}.", address=self._port.address)
             if needed >= self._rl.islands and not island.finished:
-                island.journal.event("waiting", f"Waiting for {needed} workers.")
+                island.logger.event("waiting", f"Waiting for {needed} workers.")
             while len(pool.remotes) < needed and not island.finished:
                 for check in (pool.news.clear, pool.check, station.stop.check, station.fleet.pulse):
                     check()

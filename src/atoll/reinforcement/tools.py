@@ -9,9 +9,9 @@ from atoll.chat.messages import Chat, Message
 from atoll.chat.replies.reply import ToolCall
 from atoll.chat.template import MARK
 from atoll.core.errors import UserError
-from atoll.core.records import Notes
-from atoll.reinforcement.functions import CallFailed, Functions, locate
-from atoll.serving.language import Language
+from atoll.core.records import ReadNotes
+from atoll.reinforcement.functions import CallFailed, FunctionPool, locate
+from atoll.serving.model_info import ModelInfo
 
 _MAX_CALLS, _RESULT_TOKENS = 8, 512
 
@@ -19,7 +19,7 @@ _MAX_CALLS, _RESULT_TOKENS = 8, 512
 class Tools:
     """Only these functions are ever run, and what the model writes reaches them as arguments."""
 
-    def __init__(self, given: str, functions: Functions) -> None:
+    def __init__(self, given: str, functions: FunctionPool) -> None:
         (self._path, names), self._functions = locate(given, "--tools"), functions
         described = functions.open("describe_tools", self._path, names)
         self.schemas: list[dict[str, Any]] = [{"type": "function", "function": tool} for tool in described]
@@ -38,11 +38,11 @@ class Tools:
             return None
 
 
-class Dialect:
+class ToolFormat:
     """How one model's template writes the results of calls."""
 
-    def __init__(self, language: Language, tools: Tools) -> None:
-        self._language = language
+    def __init__(self, model_info: ModelInfo, tools: Tools) -> None:
+        self._model_info = model_info
         self._tools = tools
         name = min(tools.names)
         self._check([name])
@@ -57,16 +57,16 @@ class Dialect:
         names = [call["function"]["name"] for call in calls]
         text = self._from_stop_token(names, [self._shortened(result) for result in results])
         # The stop token is encoded too, since SentencePiece puts a space before the start of a text.
-        ids = self._language.template.encode(text)
-        stop = next(index for index, token in enumerate(ids) if token in self._language.chat_stop_ids)
+        ids = self._model_info.template.encode(text)
+        stop = next(index for index, token in enumerate(ids) if token in self._model_info.chat_stop_ids)
         return ids[stop + 1 :]
 
     def _shortened(self, result: str) -> str:
-        template = self._language.template
+        template = self._model_info.template
         ids = template.encode(template.escape(result, "tool"))
         if len(ids) <= _RESULT_TOKENS:
             return result
-        return self._language.decode(ids[:_RESULT_TOKENS]).rstrip("\ufffd")
+        return self._model_info.decode(ids[:_RESULT_TOKENS]).rstrip("\ufffd")
 
     def _check(self, names: list[str]) -> None:
         if self._from_stop_token(names, [MARK] * len(names)).count(MARK) != len(names):
@@ -74,7 +74,7 @@ class Dialect:
 
     def _from_stop_token(self, names: list[str], results: list[str]) -> str:
         """The rendering from the token that ends calls of these tools. Empty if no such token follows them."""
-        language = self._language
+        model_info = self._model_info
         calls: list[ToolCall] = []
         turns: list[Message] = [
             {"role": "user", "content": "?"},
@@ -85,7 +85,7 @@ class Dialect:
             function = {"name": name, "arguments": {"key": f"probe_call{number}"}}
             calls.append({"id": call_id, "type": "function", "function": function})
             turns.append({"role": "tool", "content": result, "name": name, "tool_call_id": call_id})
-        chat = language.template.adapt(Chat(turns, self._tools.schemas), Notes())
-        text = language.template.render(*chat, generation_prompt=True).partition(f"probe_call{len(names) - 1}")[2]
-        stops = [language.decode([token], keeps_special=True) for token in language.chat_stop_ids]
+        chat = model_info.template.adapt(Chat(turns, self._tools.schemas), ReadNotes())
+        text = model_info.template.render(*chat, generation_prompt=True).partition(f"probe_call{len(names) - 1}")[2]
+        stops = [model_info.decode([token], keeps_special=True) for token in model_info.chat_stop_ids]
         return text[min((text.index(stop) for stop in stops if stop in text), default=len(text)) :]

@@ -7,10 +7,10 @@ from contextlib import contextmanager
 from statistics import median
 from typing import NamedTuple
 
-from atoll.diagnose.entries import Holdup, Kind
-from atoll.reinforcement.pool import Pool
-from atoll.reinforcement.workers import Remote, Worker
-from atoll.training.recorder import Recorder
+from atoll.diagnose.entries import Kind, RolloutStall
+from atoll.reinforcement.worker_pool import WorkerPool
+from atoll.reinforcement.workers import RemoteWorker, RolloutWorker
+from atoll.training.telemetry.recorder import TimingRecorder
 
 _SHARE_OF_STEP, _LEAST_S = 0.25, 0.25
 _SLOW, _REMEMBERED_STEPS = 2.5, 32
@@ -23,20 +23,22 @@ class _Pace(NamedTuple):
     token_s: float
 
 
-class Waits:
-    def __init__(self, pool: Pool, recorder: Recorder) -> None:
+class WaitTracker:
+    def __init__(self, pool: WorkerPool, recorder: TimingRecorder) -> None:
         self._pool, self._recorder = pool, recorder
         self._healthy: defaultdict[str, deque[_Pace]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_STEPS))
         self.restart()
 
     def restart(self) -> None:
         self.waited_s = self.generating_s = 0.0
-        self._began, self._blamed = time.perf_counter(), defaultdict[tuple[Kind, Worker | None], float](float)
+        self._began, self._blamed = time.perf_counter(), defaultdict[tuple[Kind, RolloutWorker | None], float](float)
 
     @contextmanager
-    def waiting_for(self, writers: Sequence[Worker | None]) -> Iterator[None]:
+    def waiting_for(self, writers: Sequence[RolloutWorker | None]) -> Iterator[None]:
         """They are those of the groups that are missing, and None for a group that has not begun."""
-        causes: list[tuple[Kind, Worker | None]] = [("slow_compute", w) for w in set(writers) if w and w.is_asked]
+        causes: list[tuple[Kind, RolloutWorker | None]] = [
+            ("slow_compute", w) for w in set(writers) if w and w.is_asked
+        ]
         if not causes and None in writers:
             causes = [("slow_link", w) for w in self._pool.remotes if w.is_receiving and not w.is_local]
         elif not causes:
@@ -53,13 +55,13 @@ class Waits:
         slowdowns = self._slowdowns()
         for (kind, worker), seconds in self._blamed.items():
             name, text = worker.name if worker else recorder.name, "The reward or the tools were still running."
-            if kind == "slow_link" and isinstance(worker, Remote):
+            if kind == "slow_link" and isinstance(worker, RemoteWorker):
                 size = f"{worker.num_bytes / 1e6:,.2f} MB as {worker.coding}"
                 text = f"Its new weights, {size}, took {worker.transfer_s:,.1f} s to arrive."
             elif kind == "slow_compute":
                 text = f"It wrote {slowdowns[name]:.1f} times as slowly as expected." if name in slowdowns else ""
             if text and seconds >= least_s:
-                recorder.post(Holdup(kind, name, recorder.epoch, step, round(seconds, 3), text))
+                recorder.post(RolloutStall(kind, name, recorder.epoch, step, round(seconds, 3), text))
 
     def _slowdowns(self) -> dict[str, float]:
         """Of the workers that were slow in this step, beside the usual pace of the fastest, which may be themselves."""

@@ -14,30 +14,30 @@ from torch import Tensor
 
 from atoll.codecs.dense import DENSE
 from atoll.core.errors import AtollError, PeerLost
-from atoll.serving.changes import Trained, changes
-from atoll.serving.cluster.channel import Ping, WorkerChannel
-from atoll.serving.loop import Engine
-from atoll.serving.messages import Coding, Report, Request, Sampling, SetWeights, Swap, Update
+from atoll.serving.engine import Engine
+from atoll.serving.messages import Coding, EngineReport, Request, RequestUpdate, SamplingParams, SetWeights, SwapWeights
+from atoll.serving.weight_sync import TrainedWeights, changes
+from atoll.serving.workers.channel import Ping, WorkerChannel
 
 _CODINGS: tuple[Coding, ...] = ("fp32", "bf16", "int8", "e3m0", "sign")
 _SMALL_BYTES = 4 << 20
 
 
-class NoAnswer(AtollError):
+class GenerationFailed(AtollError):
     """The engine has failed on a request."""
 
 
 @dataclass
-class Turn:
-    asked: Sampling
+class GeneratedTurn:
+    asked: SamplingParams
     done: "Future[None]" = field(default_factory=Future)
     ids: list[int] = field(default_factory=list)
-    log_chances: list[float] = field(default_factory=list)
+    sampled_logprobs: list[float] = field(default_factory=list)
     version: int = 0
     is_cut: bool = False
 
 
-class Worker:
+class RolloutWorker:
     """Coroutines ask it for turns, and some other thread hands it the engine's reports."""
 
     def __init__(
@@ -48,20 +48,20 @@ class Worker:
         self.version, self.load = -1, 0
         """Of the weights that it uses, and how many answers it has been given."""
         self.counts: Counter[str] = Counter()
-        self._ids, self._turns, self._lock = itertools.count(), dict[int, Turn](), threading.Lock()
+        self._ids, self._turns, self._lock = itertools.count(), dict[int, GeneratedTurn](), threading.Lock()
         self._lost: PeerLost | None = None
 
     @property
     def is_asked(self) -> bool:
         return bool(self._turns)
 
-    async def write(self, prompt: list[int], sampling: Sampling) -> Turn:
-        """It raises `PeerLost` or `NoAnswer`."""
+    async def write(self, prompt: list[int], sampling: SamplingParams) -> GeneratedTurn:
+        """It raises `PeerLost` or `GenerationFailed`."""
         with self._lock:
             if self._lost:
                 raise self._lost
             is_news, request = not self._turns, Request(next(self._ids), prompt, sampling)
-            turn = self._turns[request.id] = Turn(sampling)
+            turn = self._turns[request.id] = GeneratedTurn(sampling)
             turn.done.set_running_or_notify_cancel()
         self._send(request)
         if is_news:
@@ -69,7 +69,7 @@ class Worker:
         await asyncio.wrap_future(turn.done)
         return turn
 
-    def hear(self, report: Report) -> None:
+    def hear(self, report: EngineReport) -> None:
         with self._lock:
             self.counts.update(report.counts)
             for update in report.updates:
@@ -89,36 +89,36 @@ class Worker:
             while self._turns:
                 self._turns.popitem()[1].done.set_exception(error)
 
-    def _advance(self, update: Update, version: int) -> None:
+    def _advance(self, update: RequestUpdate, version: int) -> None:
         if not ((turn := self._turns.get(update.id)) and self._is_possible(update, turn)):
             raise PeerLost(f"Lost worker {self.name}: it sent an answer that it was not asked for.")
         turn.version, turn.is_cut = turn.version if turn.ids else version, update.finish == "length"
         turn.ids += update.tokens
-        turn.log_chances += update.log_chances
+        turn.sampled_logprobs += update.sampled_logprobs
         if update.finish:
             del self._turns[update.id]
             if update.finish == "error":
-                turn.done.set_exception(NoAnswer(update.error[:500]))
+                turn.done.set_exception(GenerationFailed(update.error[:500]))
             else:
                 turn.done.set_result(None)
 
-    def _is_possible(self, update: Update, turn: Turn) -> bool:
+    def _is_possible(self, update: RequestUpdate, turn: GeneratedTurn) -> bool:
         return (
-            len(update.tokens) == len(update.log_chances) <= turn.asked.max_tokens - len(turn.ids)
+            len(update.tokens) == len(update.sampled_logprobs) <= turn.asked.max_tokens - len(turn.ids)
             and bool(update.tokens or update.finish == "error")
             and all(0 <= token < self._vocabulary for token in update.tokens)
-            and all(map(math.isfinite, update.log_chances))
+            and all(map(math.isfinite, update.sampled_logprobs))
         )
 
 
-class Own(Worker):
+class InProcessWorker(RolloutWorker):
     """It computes on the trainer's thread, and takes the weights where they lie."""
 
     def __init__(self, name: str, room: int, vocabulary: int, engine: Engine, on_news: Callable[[], None]) -> None:
         super().__init__(name, room, vocabulary, engine.send, on_news)
         self._engine = engine
 
-    def bring(self, trained: Trained, weights: Tensor, version: int) -> None:
+    def bring(self, trained: TrainedWeights, weights: Tensor, version: int) -> None:
         if self.version < version:
             self._engine.send(SetWeights(version, trained.stock(weights)))
             self._engine.run(self.hear, lambda: self.version == version)
@@ -127,7 +127,7 @@ class Own(Worker):
         self._engine.run(self.hear, lambda: pauses() or not self.is_asked)
 
 
-class Remote(Worker):
+class RemoteWorker(RolloutWorker):
     def __init__(
         self, name: str, room: int, vocabulary: int, channel: WorkerChannel, is_local: bool, on_news: Callable[[], None]
     ) -> None:
@@ -148,7 +148,7 @@ class Remote(Worker):
         """Until it raises `PeerLost`."""
         while True:
             match self._channel.receive()[0]:
-                case Report() as report:
+                case EngineReport() as report:
                     self.hear(report)
                 case Ping() if self._sending:
                     self.num_bytes, self.transfer_s = self._sending[0], time.monotonic() - self._sending[1]
@@ -157,7 +157,13 @@ class Remote(Worker):
                     raise self._channel.out_of_turn(other)
 
     def bring(
-        self, trained: Trained, weights: Tensor, version: int, wanted: Coding | None, allowed_s: float, is_fine: bool
+        self,
+        trained: TrainedWeights,
+        weights: Tensor,
+        version: int,
+        wanted: Coding | None,
+        allowed_s: float,
+        is_fine: bool,
     ) -> int:
         """The bytes that it has set on their way. A worker that is still taking older weights gets these later."""
         if self.version != self._sent_version or self.version >= version:
@@ -174,7 +180,7 @@ class Remote(Worker):
             self._channel.send_behind(change)
             num_bytes += len(change.payload)
         self._sent_version, self._sending = version, (num_bytes, start)
-        self._channel.send_behind(Swap(version))
+        self._channel.send_behind(SwapWeights(version))
         return num_bytes
 
     def _choose(self, size: int, allowed_s: float) -> Coding:

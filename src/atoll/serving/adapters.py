@@ -10,6 +10,7 @@ import torch
 from safetensors.torch import save
 from torch import Tensor
 
+from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
 from atoll.models import adapter_loading, hub, source
 from atoll.models.adapter_folder import CONFIG, AdapterFolder
@@ -18,10 +19,9 @@ from atoll.models.token_rows import end_paths, trainable_token_ids
 from atoll.models.transforms import blocks
 from atoll.models.weights import _stored
 from atoll.parallel.tensor.rules import is_transposed
-from atoll.serving.config import EngineConfig
-from atoll.serving.language import Language
 from atoll.serving.messages import Lora
-from atoll.serving.model.loading import is_linear
+from atoll.serving.model_info import ModelInfo
+from atoll.serving.runner.loading import is_linear
 
 MAX_BYTES = 1 << 30
 _KEY = re.compile(r"(.+)\.lora_([AB])\.weight")
@@ -99,7 +99,7 @@ def require_same_base(adapter: AdapterFolder, model: str, folder: Path) -> None:
         )
 
 
-def language_of(adapter: AdapterFolder, base: Language, config: EngineConfig, trust_remote_code: bool) -> Language:
+def language_of(adapter: AdapterFolder, base: ModelInfo, config: EngineConfig, trust_remote_code: bool) -> ModelInfo:
     """With the adapter's own chat template, stop tokens and sampling defaults, if it has any."""
     has_generation_config = (adapter.tokenizer_folder / "generation_config.json").is_file()
     if not (adapter.has_vocabulary or adapter.chat_template() or has_generation_config):
@@ -122,7 +122,7 @@ def language_of(adapter: AdapterFolder, base: Language, config: EngineConfig, tr
 
     own_files = [path for path in adapter.files if not path.name.startswith("adapter_")]
     key = adapter_loading.hash_of([*adapter_loading.small_files(base.folder), *own_files])
-    return Language(config, adapter_loading.cached_folder("tokenizers", key, write))
+    return ModelInfo(config, adapter_loading.cached_folder("tokenizers", key, write))
 
 
 def _by_model_names(adapter: AdapterFolder, empty: Any) -> dict[str, Tensor]:
@@ -136,7 +136,7 @@ def _by_model_names(adapter: AdapterFolder, empty: Any) -> dict[str, Tensor]:
 
 
 def _token_rows(adapter: AdapterFolder, rows: dict[str, Tensor], empty: Any) -> dict[str, Tensor]:
-    """peft's trainable tokens, as `Adapters` takes them."""
+    """peft's trainable tokens, as `BatchedLora` takes them."""
     if not rows:
         return {}
     if getattr(empty.get_output_embeddings(), "bias", None) is not None:

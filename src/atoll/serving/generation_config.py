@@ -90,7 +90,7 @@ class GenerationDefaults(BaseModel):
 
     @property
     def sampling(self) -> dict[str, Any]:
-        """Fields of `Sampling`. The temperature is left to the caller."""
+        """Fields of `SamplingParams`. The temperature is left to the caller."""
         return {
             "top_p": self.top_p,
             "top_k": max(self.top_k, 0),

@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
-from atoll.serving.model.batch import RECENT_PAGES
-from atoll.serving.schedule.pages import PAGE
+from atoll.serving.kv_cache.block_pool import PAGE
+from atoll.serving.runner.batch import RECENT_PAGES
 
 
 @dataclass(frozen=True)
-class Shape:
+class KineticsShape:
     parameters: int
     cache_values: int
     """For each token: the keys and values of all layers."""
@@ -17,13 +17,13 @@ class Shape:
     itemsize: int
 
     @classmethod
-    def of(cls, config: Any, parameters: int, page_bytes: int, itemsize: int) -> "Shape":
+    def of(cls, config: Any, parameters: int, page_bytes: int, itemsize: int) -> "KineticsShape":
         heads = getattr(config, "num_attention_heads", 1)
         group = heads // (getattr(config, "num_key_value_heads", None) or heads)
         return cls(parameters, page_bytes // PAGE // itemsize, group, itemsize)
 
 
-def answer_cost(shape: Shape, prompt: int, output: int, top_pages: int | None = None) -> tuple[float, float]:
+def answer_cost(shape: KineticsShape, prompt: int, output: int, top_pages: int | None = None) -> tuple[float, float]:
     """FLOPs, and bytes of cache read. The weights' bytes are shared by a batch, and left out."""
     seen = (prompt + output / 2) * output
     budget = (1 + (top_pages or 0) + RECENT_PAGES) * PAGE

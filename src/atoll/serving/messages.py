@@ -12,7 +12,7 @@ Finish = Literal["stop", "length", "error"]
 Coding = Literal["fp32", "bf16", "int8", "e3m0", "sign"]
 
 
-class Message(Struct, frozen=True, tag=True, omit_defaults=True):
+class EngineMessage(Struct, frozen=True, tag=True, omit_defaults=True):
     pass
 
 
@@ -32,7 +32,7 @@ class TokenRules(Struct, frozen=True, omit_defaults=True):
     no_repeat_ngram_size: int = 0
 
 
-class Sampling(Struct, frozen=True, omit_defaults=True):
+class SamplingParams(Struct, frozen=True, omit_defaults=True):
     max_tokens: int
     temperature: float = 0.0
     top_p: float = 1.0
@@ -47,7 +47,7 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     """How many of the likeliest tokens to report beside each chosen one. None reports nothing."""
     scores_prompt: bool = False
     grammar: str | None = None
-    tells_chances: bool = False
+    returns_logprobs: bool = False
     """Report the log-probability with which each token was drawn, so with the temperature."""
     min_p: float = 0.0
     warpers: dict[str, float] = {}
@@ -55,10 +55,10 @@ class Sampling(Struct, frozen=True, omit_defaults=True):
     rules: TokenRules | None = None
 
 
-class Request(Message, frozen=True):
+class Request(EngineMessage, frozen=True):
     id: int
     prompt: list[int]
-    sampling: Sampling
+    sampling: SamplingParams
     adapter: int = 0
     """0 is the model itself. A number is never used twice, so it can key the prefix cache."""
     output: list[int] = []
@@ -73,7 +73,7 @@ class Request(Message, frozen=True):
     """Only requests with the same salt find each other's pages in the prefix cache."""
 
 
-class Cancel(Message, frozen=True):
+class Cancel(EngineMessage, frozen=True):
     id: int
 
 
@@ -84,34 +84,34 @@ class Lora(Struct, frozen=True):
     """A safetensors file, with the names LAYER.A and LAYER.B."""
 
 
-class SetAdapter(Message, frozen=True):
+class SetAdapter(EngineMessage, frozen=True):
     id: int
     lora: Lora | None
     """None removes it."""
 
 
-class Follow(Message, frozen=True):
-    """From a trainer, before its first `Change`: what it trains."""
+class FollowTrainer(EngineMessage, frozen=True):
+    """From a trainer, before its first `WeightChange`: what it trains."""
 
     shapes: dict[str, tuple[int, ...]]
     lora: AddLora | None = None
 
 
-class Change(Message, frozen=True):
+class WeightChange(EngineMessage, frozen=True):
     start: int
     coding: Coding
     payload: bytes
 
 
-class Swap(Message, frozen=True):
-    """The changes so far make up this version. A `Ping` answers at once, and a `Report` when it is in use."""
+class SwapWeights(EngineMessage, frozen=True):
+    """The changes so far make up this version. A `Ping` answers at once, and a `EngineReport` when it is in use."""
 
     version: int
 
 
 @dataclass(frozen=True)
 class SetWeights:
-    """Within a process. The tensors must stay as they are until a `Report` has the version."""
+    """Within a process. The tensors must stay as they are until a `EngineReport` has the version."""
 
     version: int
     weights: Iterable[tuple[str, Any]]
@@ -120,17 +120,17 @@ class SetWeights:
 Order = Request | Cancel | SetAdapter | SetWeights
 
 
-class Score(Struct, frozen=True, array_like=True):
+class TokenLogprobs(Struct, frozen=True, array_like=True):
     logprob: float
     likeliest: list[tuple[int, float]]
 
 
-class Update(Struct, omit_defaults=True):
+class RequestUpdate(Struct, omit_defaults=True):
     id: int
     tokens: list[int] = []
-    scores: list[Score] = []
-    log_chances: list[float] = []
-    prompt_scores: list[Score] = []
+    scores: list[TokenLogprobs] = []
+    sampled_logprobs: list[float] = []
+    prompt_scores: list[TokenLogprobs] = []
     """For each of its tokens but the first."""
     finish: Finish | None = None
     error: str = ""
@@ -142,8 +142,8 @@ class Update(Struct, omit_defaults=True):
     cache: bytes = b""
 
 
-class Report(Message, frozen=True):
-    updates: list[Update]
+class EngineReport(EngineMessage, frozen=True):
+    updates: list[RequestUpdate]
     levels: dict[str, int]
     """How things stand now, such as the pages in use."""
     counts: dict[str, float]

@@ -8,14 +8,14 @@ from typing import Any
 
 from atoll.chat.messages import Chat
 from atoll.chat.preformatted import mark_preformatted
+from atoll.config.options import listed
 from atoll.core.errors import UserError
-from atoll.core.options import listed
-from atoll.core.records import MAX_RECORD_CHARS, Notes, Record, too_large
+from atoll.core.records import MAX_RECORD_CHARS, ReadNotes, Record, too_large
 from atoll.core.values import plain_name
 from atoll.data.schemas import Columns
 from atoll.data.sources import find_parts
 from atoll.data.splits import Purpose
-from atoll.serving.language import Language
+from atoll.serving.model_info import ModelInfo
 
 _TURNS = ("messages", "conversations", "conversation")
 COLUMNS = (*_TURNS, "prompt", "question", "instruction", "text")
@@ -35,7 +35,7 @@ class Prompt:
 
 
 def read_prompts(
-    source: str, language: Language, as_chat: bool | None, notes: Notes, columns: Columns = _USUAL_COLUMNS
+    source: str, model_info: ModelInfo, as_chat: bool | None, notes: ReadNotes, columns: Columns = _USUAL_COLUMNS
 ) -> list[Prompt]:
     """By default, a prompt beside its answer is put to the model as training puts it."""
     prompts = []
@@ -45,8 +45,8 @@ def read_prompts(
             notes.count("Rows whose last turn is an answer, which the model is asked to give anew", answer is not None)
             for name in unread:
                 notes.ignore_column(name)
-            content = without_double_markup(content, [*record.fields, *columns.renames], language)
-            ids = language.chat_ids(content) if isinstance(content, Chat) else language.text_ids(content)
+            content = without_double_markup(content, [*record.fields, *columns.renames], model_info)
+            ids = model_info.chat_ids(content) if isinstance(content, Chat) else model_info.text_ids(content)
         except UserError as error:
             raise UserError(f"{record.place}: {error}") from None
         prompts.append(Prompt(record.place, ids, content if isinstance(content, Chat) else None))
@@ -55,15 +55,15 @@ def read_prompts(
     return prompts
 
 
-def without_double_markup(content: str | Chat, column_names: Collection[str], language: Language) -> str | Chat:
+def without_double_markup(content: str | Chat, column_names: Collection[str], model_info: ModelInfo) -> str | Chat:
     """As in training, a pair's prompt that is already in the chat template's markup is not wrapped again."""
     if isinstance(content, str) or any(plain_name(name) in _TURNS for name in column_names):
         return content
-    return mark_preformatted(language.template, content)
+    return mark_preformatted(model_info.template, content)
 
 
 def read_records(
-    sources: str | Sequence[str], notes: Notes, columns: Collection[str] = COLUMNS, purpose: Purpose = "all"
+    sources: str | Sequence[str], notes: ReadNotes, columns: Collection[str] = COLUMNS, purpose: Purpose = "all"
 ) -> Iterator[Record]:
     """A table's header is known by one of the `columns`."""
 
@@ -75,7 +75,7 @@ def read_records(
 
 
 def _records(
-    source: str, notes: Notes, is_header: Callable[[Sequence[str]], bool], purpose: Purpose = "all"
+    source: str, notes: ReadNotes, is_header: Callable[[Sequence[str]], bool], purpose: Purpose = "all"
 ) -> Iterator[Record]:
     try:
         for part in find_parts(source, is_header, notes, purpose):

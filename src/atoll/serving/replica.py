@@ -8,36 +8,36 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from atoll.core.ceiling import keeping_under
+from atoll.config.options import flag
+from atoll.config.serve import EngineConfig
 from atoll.core.device import pick_device, pick_dtype, release_memory, reuse_buffers, use_threads
 from atoll.core.errors import UserError
-from atoll.core.options import flag
-from atoll.core.records import Notes
+from atoll.core.memory_limit import keeping_under
+from atoll.core.records import ReadNotes
+from atoll.kernels.cpu import library
 from atoll.models import source
 from atoll.models.adapter_loading import merged_folder
 from atoll.models.kernels import Kernels
 from atoll.models.virtual_tokens import load_virtual_tokens
 from atoll.models.weights import skeleton
-from atoll.serving.answers import Answers
-from atoll.serving.changes import Trained
-from atoll.serving.config import EngineConfig
-from atoll.serving.guesses import Draft, Guesser, Lookup
-from atoll.serving.language import Language
-from atoll.serving.loop import Engine
-from atoll.serving.messages import Follow
-from atoll.serving.model import placement
-from atoll.serving.model.division import Division, degrees_of, divide
-from atoll.serving.model.experts import Host
-from atoll.serving.model.linear import Arithmetic
-from atoll.serving.model.loading import load_part, weights_of
-from atoll.serving.model.runner import PagedRunner, Runner
-from atoll.serving.model.stage import Stage
-from atoll.serving.model.stock import StockRunner
-from atoll.serving.native import library
+from atoll.serving.engine import Engine
+from atoll.serving.kv_cache.block_pool import PAGE, pages_for
+from atoll.serving.messages import FollowTrainer
+from atoll.serving.model_info import ModelInfo
+from atoll.serving.output_processor import OutputProcessor
 from atoll.serving.prompts import read_prompts
-from atoll.serving.schedule.pages import PAGE, pages_for
-from atoll.serving.schedule.scheduler import Limits, Scheduler
-from atoll.serving.schedule.targets import TargetScheduler
+from atoll.serving.runner import placement
+from atoll.serving.runner.base import PagedRunner, Runner
+from atoll.serving.runner.experts import ExpertHost
+from atoll.serving.runner.linear import Arithmetic
+from atoll.serving.runner.loading import load_part, weights_of
+from atoll.serving.runner.parallel_plan import ServingPlan, degrees_of, divide
+from atoll.serving.runner.stage import Stage
+from atoll.serving.runner.stock import StockRunner
+from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
+from atoll.serving.scheduler.targets import TargetScheduler
+from atoll.serving.spec_decode import DraftModel, PromptLookup, Proposer
+from atoll.serving.weight_sync import TrainedWeights
 
 Say = Callable[[str], None]
 _USUAL_CACHE_TOKENS = 2**16
@@ -45,14 +45,14 @@ _NEEDS_PAGES = ("memory", "quantize", "speculate", "draft_model", "top_pages", "
 
 
 @dataclass(frozen=True)
-class Place:
+class ReplicaPosition:
     """Among the processes that one command starts."""
 
     index: int = 0
     count: int = 1
 
 
-def choose_arithmetic(config: EngineConfig, place: Place, say: Say) -> Arithmetic:
+def choose_arithmetic(config: EngineConfig, place: ReplicaPosition, say: Say) -> Arithmetic:
     """Call it on the thread that will compute. A second pool of OpenMP threads would make all of them sleep early."""
     source.quiet_libraries()
     device, code = pick_device(place.index), None
@@ -61,9 +61,9 @@ def choose_arithmetic(config: EngineConfig, place: Place, say: Say) -> Arithmeti
         reuse_buffers()
     try:
         if device.type != "cpu" and config.kernels == "native":
-            raise library.Unavailable("they are for CPUs")
+            raise library.KernelsUnavailable("they are for CPUs")
         code = library.load() if device.type == "cpu" and config.kernels != "torch" else None
-    except library.Unavailable as error:
+    except library.KernelsUnavailable as error:
         if config.kernels == "native":
             raise UserError(f"atoll cannot use its native kernels: {error}. Try --kernels torch.") from None
         say(f"Using torch's kernels. atoll's own are faster and need GCC, but {error}.")
@@ -71,7 +71,7 @@ def choose_arithmetic(config: EngineConfig, place: Place, say: Say) -> Arithmeti
 
 
 def load_stage(
-    config: EngineConfig, folder: Path, division: Division, rank: int, arithmetic: Arithmetic, place: Place
+    config: EngineConfig, folder: Path, division: ServingPlan, rank: int, arithmetic: Arithmetic, place: ReplicaPosition
 ) -> Stage:
     stage = Stage(config, load_part(config, folder, division, rank, arithmetic, place.count), division, arithmetic)
     release_memory()
@@ -79,11 +79,13 @@ def load_stage(
 
 
 def load_host(
-    config: EngineConfig, folder: Path, division: Division, rank: int, arithmetic: Arithmetic, place: Place
-) -> Host:
+    config: EngineConfig, folder: Path, division: ServingPlan, rank: int, arithmetic: Arithmetic, place: ReplicaPosition
+) -> ExpertHost:
     own = {index: [n for n, home in enumerate(ranks) if home == rank] for index, ranks in division.placement.items()}
     with weights_of(config, folder) as weights:
-        host = Host(config, folder, weights, own, Kernels(arithmetic.device, arithmetic.compute_dtype), place.count)
+        host = ExpertHost(
+            config, folder, weights, own, Kernels(arithmetic.device, arithmetic.compute_dtype), place.count
+        )
     release_memory()
     return host
 
@@ -98,18 +100,20 @@ def pages_that_fit(stage: Stage, *others: Stage) -> int:
     return stage.loaded.cache_bytes // max(sum(each.cache.page_bytes for each in (stage, *others)), 1)
 
 
-class Replica:
+class ServingReplica:
     """Its first process. `division` is None for a model that keeps a cache of its own."""
 
-    def __init__(self, config: EngineConfig, language: Language, place: Place, is_remote: bool, say: Say) -> None:
-        self._config, self._language, self._place, self._say = config, language, place, say
+    def __init__(
+        self, config: EngineConfig, model_info: ModelInfo, place: ReplicaPosition, is_remote: bool, say: Say
+    ) -> None:
+        self._config, self._model_info, self._place, self._say = config, model_info, place, say
         self._arithmetic = choose_arithmetic(config, place, say)
         self.dtype_name: Any = str(self._arithmetic.dtype).removeprefix("torch.")
-        self.division: Division | None = None
+        self.division: ServingPlan | None = None
         self.stage: Stage | None = None
         self._draft: Stage | None = None
         try:
-            self.division = divide(config, language.model_config, is_remote)
+            self.division = divide(config, model_info.model_config, is_remote)
         except NotImplementedError as error:
             self._refuse_options(str(error))
             say(f"This model answers one request at a time in each pass, with no prefix cache: {error}.")
@@ -117,7 +121,7 @@ class Replica:
             self.division = replace(self.division, placement=self._place_experts(config.affinity, self.division))
 
     def load(self) -> None:
-        config, arithmetic, folder = self._config, self._arithmetic, self._language.folder
+        config, arithmetic, folder = self._config, self._arithmetic, self._model_info.folder
         if not self.division:
             model = source.load_model(folder, arithmetic.dtype, config.seed, config.trust_remote_code)
             load_virtual_tokens(model, folder)
@@ -129,15 +133,15 @@ class Replica:
         if self.stage.loaded.window.is_streaming:
             self._say("The weights do not all fit in memory, so some are read from disk in every pass.")
 
-    def trained(self, follow: Follow) -> Trained:
-        with weights_of(self._config, self._language.folder) as files:
-            return Trained(
-                follow, dict(files), partial(skeleton, self._language.model_config, self._config.trust_remote_code)
+    def trained(self, follow: FollowTrainer) -> TrainedWeights:
+        with weights_of(self._config, self._model_info.folder) as files:
+            return TrainedWeights(
+                follow, dict(files), partial(skeleton, self._model_info.model_config, self._config.trust_remote_code)
             )
 
     def count_pages(self, others_fit: list[int]) -> int:
         """Given what the other ranks have room for."""
-        config, context = self._config, self._language.context
+        config, context = self._config, self._model_info.context
         wanted = pages_for(config.cache_tokens or max(_USUAL_CACHE_TOKENS, 4 * context))
         if not self.stage:
             return wanted
@@ -155,13 +159,13 @@ class Replica:
 
     def engine(self, num_pages: int, runner: Runner | None = None) -> Engine:
         """With an empty cache."""
-        config, guesser = self._config, Lookup() if self._config.num_guesses else None
+        config, guesser = self._config, PromptLookup() if self._config.num_guesses else None
         for stage in filter(None, [self.stage, self._draft]):
             stage.open(num_pages)
         has_ranks = runner is not None
         runner = runner or (PagedRunner(self.stage) if self.stage else self._stock)
         reuses = config.prefix_cache and bool(self.stage)
-        limits = Limits(
+        limits = SchedulerLimits(
             num_pages,
             config.batch_tokens,
             config.max_running,
@@ -172,14 +176,16 @@ class Replica:
         )
         has_targets = config.ttft or config.tpot
         scheduler = TargetScheduler(limits, config.ttft, config.tpot) if has_targets else Scheduler(limits)
-        context, answers = min(self._language.context, num_pages * PAGE), Answers(self._language.grammars)
+        context, answers = min(self._model_info.context, num_pages * PAGE), OutputProcessor(self._model_info.grammars)
         return Engine(
             runner, scheduler, answers, self._guesser if self._draft else guesser, context, has_ranks, self._say
         )
 
-    def _place_experts(self, sample: str, division: Division) -> dict[int, list[int]]:
-        config, prompts = self._config, read_prompts(sample, self._language, False, Notes())
-        chosen = placement.trace(self._language.folder, (p.ids for p in prompts), config.seed, config.trust_remote_code)
+    def _place_experts(self, sample: str, division: ServingPlan) -> dict[int, list[int]]:
+        config, prompts = self._config, read_prompts(sample, self._model_info, False, ReadNotes())
+        chosen = placement.trace(
+            self._model_info.folder, (p.ids for p in prompts), config.seed, config.trust_remote_code
+        )
         placed = {index: placement.by_affinity(chosen[index], ranks) for index, ranks in division.placement.items()}
         before, after = (fmean(placement.trips(chosen[i], way[i]) for i in way) for way in (division.placement, placed))
         self._say(f"By --affinity, a token makes {after:.2f} trips to other ranks in a layer, and not {before:.2f}.")
@@ -192,22 +198,22 @@ class Replica:
         for option in given + [str(replace(degrees, dp=1))] * (degrees.size > degrees.dp):
             raise UserError(f"This model cannot take {option}: {reason}.")
 
-    def _load_draft(self, name: str) -> tuple[Stage, Guesser]:
+    def _load_draft(self, name: str) -> tuple[Stage, Proposer]:
         # It stays whole in memory, and the model has what is then left under the ceiling.
         config = replace(
             self._config, layout=None, overlap="auto", stages=None, affinity=None, context=None, memory=None
         )
         folder = source.require_weights(merged_folder(name, trust_remote_code=config.trust_remote_code))
-        language = Language(config, folder)
-        if language.tokenizer.get_vocab() != self._language.tokenizer.get_vocab():
+        model_info = ModelInfo(config, folder)
+        if model_info.tokenizer.get_vocab() != self._model_info.tokenizer.get_vocab():
             raise UserError(
                 f"--draft-model {name} has another tokenizer than the model. Leave it out, and use --speculate."
             )
-        if language.context < self._language.context:
-            raise UserError(f"--draft-model {name} has a shorter context. Add --context {language.context}.")
+        if model_info.context < self._model_info.context:
+            raise UserError(f"--draft-model {name} has a shorter context. Add --context {model_info.context}.")
         try:
-            division = divide(config, language.model_config)
+            division = divide(config, model_info.model_config)
         except NotImplementedError as error:
             raise UserError(f"--draft-model {name} cannot guess: {error}.") from None
-        stage = load_stage(config, language.folder, division, 0, self._arithmetic, self._place)
-        return stage, Draft(PagedRunner(stage), min(language.vocabulary, self._language.vocabulary))
+        stage = load_stage(config, model_info.folder, division, 0, self._arithmetic, self._place)
+        return stage, DraftModel(PagedRunner(stage), min(model_info.vocabulary, self._model_info.vocabulary))

@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from atoll.core.errors import AtollError, describe_failure
-from atoll.serving.messages import Cancel, Lora, Order, Report, Request, Sampling, SetAdapter, Update
-from atoll.serving.schedule.prefixes import shared_length
+from atoll.serving.messages import Cancel, EngineReport, Lora, Order, Request, RequestUpdate, SamplingParams, SetAdapter
+from atoll.serving.scheduler.prefixes import shared_length
 
 _RETRIES = 2
 _HAND_OVERS = 8
@@ -19,7 +19,7 @@ _HAND_OVERS = 8
 _TOKENS_PER_JOB, _MOST_AFFINITY = 64, 8
 
 
-class Unavailable(AtollError):
+class NoReplica(AtollError):
     """No replica can answer."""
 
 
@@ -28,7 +28,7 @@ class NoSuchAdapter(AtollError):
 
 
 @dataclass(eq=False)
-class Member:
+class RoutedReplica:
     send: Callable[..., None]
     context: int
     prefills: bool = False
@@ -38,10 +38,10 @@ class Member:
 
 
 @dataclass(frozen=True)
-class Ask:
+class RoutedRequest:
     prompt: list[int]
-    sampling: Sampling
-    listener: Callable[[Update], bool]
+    sampling: SamplingParams
+    listener: Callable[[RequestUpdate], bool]
     """It hears the answer, on some replica's thread, and says whether to go on."""
     adapter: str | None = None
     cache_salt: bytes = b""
@@ -50,10 +50,10 @@ class Ask:
 @dataclass
 class _Job:
     request: Request
-    listener: Callable[[Update], bool]
+    listener: Callable[[RequestUpdate], bool]
     arrived: float
     output: list[int] = field(default_factory=list)
-    member: Member | None = None
+    member: RoutedReplica | None = None
     retries: int = 0
 
 
@@ -61,7 +61,7 @@ class Router:
     def __init__(self, say: Callable[[str], None]) -> None:
         self.changed, self._say = threading.Condition(), say
         """It is notified when a replica comes or goes."""
-        self.members: list[Member] = []
+        self.members: list[RoutedReplica] = []
         self.counts: Counter[str] = Counter()
         self.closed: str | None = None
         self._trouble = "The model is not ready yet."
@@ -80,7 +80,7 @@ class Router:
     def context(self) -> int:
         with self.changed:
             if trouble := self.trouble:
-                raise Unavailable(trouble)
+                raise NoReplica(trouble)
             return max(member.context for member in self._decoders)
 
     @property
@@ -93,11 +93,11 @@ class Router:
         with self.changed:
             return max(Counter(job.request.group for job in self._jobs.values()).values(), default=0)
 
-    def submit(self, asks: Sequence[Ask], as_group: bool = False) -> list[int]:
+    def submit(self, asks: Sequence[RoutedRequest], as_group: bool = False) -> list[int]:
         """All or none. Those that go to one replica arrive there together. A group takes turns with other groups."""
         with self.changed:
             if trouble := self.trouble:
-                raise Unavailable(trouble)
+                raise NoReplica(trouble)
             if any(ask.adapter and ask.adapter not in self._names for ask in asks):
                 raise NoSuchAdapter("The adapter has just been unloaded.")
             ids = []
@@ -129,14 +129,14 @@ class Router:
                     member.send(SetAdapter(number, lora))
             self._drop_adapters()
 
-    def add(self, member: Member) -> None:
+    def add(self, member: RoutedReplica) -> None:
         with self.changed:
             member.send(*(SetAdapter(number, lora) for number, lora in self._loras.items()))
             self.members.append(member)
             self._dispatch()
             self.changed.notify_all()
 
-    def lose(self, member: Member, why: str) -> None:
+    def lose(self, member: RoutedReplica, why: str) -> None:
         with self.changed:
             self.members.remove(member)
             self._trouble = f"No replica is left. {why}"
@@ -159,7 +159,7 @@ class Router:
                 self._fail(job, why)
             self.changed.notify_all()
 
-    def hear(self, member: Member, report: Report) -> None:
+    def hear(self, member: RoutedReplica, report: EngineReport) -> None:
         with self.changed:
             member.levels = report.levels
             self.counts.update(report.counts)
@@ -168,7 +168,7 @@ class Router:
                     self._advance(job, member, update)
             self._dispatch()
 
-    def _advance(self, job: _Job, member: Member, update: Update) -> None:
+    def _advance(self, job: _Job, member: RoutedReplica, update: RequestUpdate) -> None:
         job.output += update.tokens
         try:
             goes_on = job.listener(update)
@@ -189,11 +189,11 @@ class Router:
             self._handing_over.discard(update.id)
 
     @property
-    def _decoders(self) -> list[Member]:
+    def _decoders(self) -> list[RoutedReplica]:
         return [member for member in self.members if not member.prefills]
 
     def _dispatch(self) -> None:
-        orders: dict[Member, list[Order]] = {}
+        orders: dict[RoutedReplica, list[Order]] = {}
         for id, job in list(self._held.items()):
             length = len(job.request.prompt) + len(job.output) + bool(job.request.sampling.max_tokens)
             able = [member for member in self.members if member.context >= length]
@@ -216,7 +216,7 @@ class Router:
 
     def _fail(self, job: _Job, why: str) -> None:
         self._end(job)
-        job.listener(Update(job.request.id, finish="error", error=why))
+        job.listener(RequestUpdate(job.request.id, finish="error", error=why))
 
     def _end(self, job: _Job) -> None:
         del self._jobs[id := job.request.id]
@@ -234,7 +234,7 @@ class Router:
                 member.send(SetAdapter(number, None))
 
 
-def _load(member: Member, request: Request) -> float:
+def _load(member: RoutedReplica, request: Request) -> float:
     """A replica that has just seen the same opening need not compute it again."""
     last = member.last_request
     if not last or last.cache_salt != request.cache_salt:

@@ -5,18 +5,18 @@ from contextlib import closing
 from functools import partial
 from typing import TypeVar
 
+from atoll.config.serve import EngineConfig
 from atoll.core.errors import PeerLost, UserError
 from atoll.models.source import require_weights
 from atoll.net.waiting import start
 from atoll.serving.adapters import resolve
-from atoll.serving.cluster.channel import Ready, WorkerChannel
-from atoll.serving.cluster.leader import Leader
-from atoll.serving.config import EngineConfig
-from atoll.serving.language import Language
-from atoll.serving.messages import Report
-from atoll.serving.model.division import degrees_of
-from atoll.serving.replica import Place, Say, under_ceiling
-from atoll.serving.router import Member, Router, Unavailable
+from atoll.serving.messages import EngineReport
+from atoll.serving.model_info import ModelInfo
+from atoll.serving.replica import ReplicaPosition, Say, under_ceiling
+from atoll.serving.router import NoReplica, RoutedReplica, Router
+from atoll.serving.runner.parallel_plan import degrees_of
+from atoll.serving.workers.channel import Ready, WorkerChannel
+from atoll.serving.workers.leader import ReplicaLeader
 
 T = TypeVar("T")
 
@@ -34,10 +34,10 @@ class Service:
                 f"--remote-ranks {num_remote} needs more ranks than that, as in --layout tp={num_remote + 1}."
             )
         self._config, self._say, self._num_replicas = config, say, degrees.dp
-        self.language = Language(config, require_weights(resolve(config)))
+        self.model_info = ModelInfo(config, require_weights(resolve(config)))
         self.router = Router(say)
-        place = Place(0, degrees.size - num_remote)
-        self.leader = Leader(config, self.language, place, say, num_remote, self._attend)
+        place = ReplicaPosition(0, degrees.size - num_remote)
+        self.leader = ReplicaLeader(config, self.model_info, place, say, num_remote, self._attend)
 
     def run(self, client: Callable[[], T]) -> T:
         """The model computes on this thread for as long as `client` runs on another."""
@@ -58,11 +58,11 @@ class Service:
         with router.changed:
             router.changed.wait_for(lambda: len(router.members) >= self._num_replicas or router.closed)
         if router.closed:
-            raise Unavailable(router.closed)
+            raise NoReplica(router.closed)
 
     def _lead(self) -> None:
         while engine := self.leader.next_engine():
-            self.router.add(member := Member(engine.send, engine.context))
+            self.router.add(member := RoutedReplica(engine.send, engine.context))
             try:
                 engine.run(partial(self.router.hear, member))
             except PeerLost as error:
@@ -70,10 +70,10 @@ class Service:
 
     def _attend(self, channel: WorkerChannel, ready: Ready, _is_local: bool) -> None:
         """To a replica in another process, for as long as it lasts."""
-        member = Member(channel.send_all, ready.size, ready.prefills)
+        member = RoutedReplica(channel.send_all, ready.size, ready.prefills)
         self.router.add(member)
         try:
             while True:
-                self.router.hear(member, channel.expect(Report))
+                self.router.hear(member, channel.expect(EngineReport))
         except PeerLost as error:
             self.router.lose(member, str(error))

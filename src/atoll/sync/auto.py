@@ -10,10 +10,10 @@ from statistics import median
 
 import torch
 
-from atoll.core.layout import Layout
+from atoll.core.flat_index import FlatIndex
 from atoll.sync.buckets import plan_buckets, span_of
-from atoll.sync.presets import EXACT, Choice
-from atoll.sync.reports import Timing
+from atoll.sync.presets import EXACT, SyncSettings
+from atoll.sync.reports import StepTiming
 
 EXACT_SHARE = 0.05
 """Exact is used while it costs less than this share of a step, beyond what the alternative costs."""
@@ -25,11 +25,11 @@ _MAX_DELAY = 4
 _WINDOW = 5
 
 
-def low_rank(rank: int, bits: int) -> Choice:
-    return Choice("delta", "lowrank", delay=1, rank=rank, bits=bits)
+def low_rank(rank: int, bits: int) -> SyncSettings:
+    return SyncSettings("delta", "lowrank", delay=1, rank=rank, bits=bits)
 
 
-DENSE_LADDER = [Choice("delta", codec, delay=1) for codec in ("bf16", "int8")]
+DENSE_LADDER = [SyncSettings("delta", codec, delay=1) for codec in ("bf16", "int8")]
 # Best first. For equal bytes, more ranks in fewer bits lose less, down to 2 bits.
 _RANKS = (64, 48, 32, 24, 16, 12, 8, 6, 5, 4, 3, 2, 1)
 _LADDER = [*DENSE_LADDER, *(low_rank(rank, bits) for rank in _RANKS for bits in (4, 2))]
@@ -56,23 +56,23 @@ class CodecCosts:
     low_rank_s: float
     per_rank_s: float
 
-    def of(self, choice: Choice) -> float:
+    def of(self, choice: SyncSettings) -> float:
         return self.dense_s.get(choice.codec, self.low_rank_s + choice.rank * self.per_rank_s)
 
 
 @dataclass(frozen=True)
-class Measured:
+class SyncMeasurements:
     link: LinkSpeed
     costs: CodecCosts
 
 
-class Auto:
-    def __init__(self, layout: Layout, num_islands: int, costs: CodecCosts, link: LinkSpeed) -> None:
+class AutoSync:
+    def __init__(self, layout: FlatIndex, num_islands: int, costs: CodecCosts, link: LinkSpeed) -> None:
         self.layout, self._num_members, self.costs = layout, num_islands, costs
         self._follower_rate = self._chosen_for = math.inf
         self._sizes = {choice: choice.make_codec(layout, torch.device("cpu")).num_bytes for choice in _LADDER}
         self._last_bucket = span_of(plan_buckets(layout)[-1], layout).stop / layout.size
-        self._steps: deque[Timing] = deque(maxlen=4 * _WINDOW)
+        self._steps: deque[StepTiming] = deque(maxlen=4 * _WINDOW)
         self._transfers: deque[float] = deque(maxlen=_WINDOW)
         self._usual_transfer_s: float | None = None
         self._choice, self._chosen_step_s = EXACT, 0.0
@@ -85,7 +85,7 @@ class Auto:
         self._patience *= 2
         self._forget_transfers()
 
-    def observe(self, timing: Timing | None, follower_rate: float = math.inf) -> None:
+    def observe(self, timing: StepTiming | None, follower_rate: float = math.inf) -> None:
         """An island that is catching up counts as a member already: it must receive all that they exchange."""
         self._follower_rate = follower_rate
         if timing is None:
@@ -120,7 +120,7 @@ class Auto:
         # A message that fits a shaper's burst says nothing about the rate, hence the probe now and then.
         return not exact and (age > 500 or recent_s + _TIMING_NOISE_S < usual_s / 2)
 
-    def choose(self) -> tuple[Choice, str]:
+    def choose(self) -> tuple[SyncSettings, str]:
         """The choice, and why."""
         self._chosen_step_s = step_s = self._step_s
         self._chosen_for, stall_s = self._follower_rate, self._exact_stall_s()
@@ -137,7 +137,7 @@ class Auto:
             reason += f"; this keeps the link {busy:.0%} busy"
         return choice, reason
 
-    def within(self, step_s: float) -> Choice:
+    def within(self, step_s: float) -> SyncSettings:
         """The best exchange that hides behind steps of this length. Frequent and coarse beats rare and precise."""
         affordable_s = max(_CODEC_SHARE * step_s, self.costs.of(low_rank(_CHEAPEST_RANK, 4)))
         fitting = (c for c in _LADDER if self.costs.of(c) <= affordable_s)
@@ -146,7 +146,7 @@ class Auto:
         delay = math.ceil((self._sending_s(choice) + self.link.latency_s) / (0.9 * step_s))
         return replace(choice, every=every, delay=max(every, min(delay, every + _MAX_DELAY)))
 
-    def for_last_merge(self, run_s: float) -> Choice:
+    def for_last_merge(self, run_s: float) -> SyncSettings:
         """Nothing hides the last exchange, so it gets the time of any other, or a small share of a long run's."""
         budget_s = max(_LINK_SHARE * self._step_s, 0.002 * run_s)
         return next((c for c in _LADDER if self._sending_s(c) + self.costs.of(c) <= budget_s), _LADDER[-1])
@@ -168,7 +168,7 @@ class Auto:
         self._transfers.clear()
         self._usual_transfer_s = None
 
-    def _sending_s(self, choice: Choice) -> float:
+    def _sending_s(self, choice: SyncSettings) -> float:
         return self._sizes[replace(choice, every=1, delay=1)] * (self._num_islands - 1) / self._bytes_per_s
 
     def _exact_stall_s(self) -> float:

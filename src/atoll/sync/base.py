@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from atoll.core.layout import Layout
+from atoll.core.flat_index import FlatIndex
 
 NOT_OURS = -1
 
@@ -14,7 +14,7 @@ NOT_OURS = -1
 class Replica:
     """One island's copy of what is trained. The tensors are live, and the first two are flat."""
 
-    layout: Layout
+    layout: FlatIndex
     weights: Tensor
     gradients: Tensor
     """Once a step is committed, a policy may use it as scratch space."""
@@ -23,11 +23,11 @@ class Replica:
     """Gives `gradients` new memory, and leaves the old to whatever may still write there."""
     refresh: Callable[[bool], None] = lambda _: None
     """After a commit, call it before using the weights, or with True the optimiser too: they may lie in shards."""
-    update_layout: Layout | None = None
+    update_layout: FlatIndex | None = None
     """Of `gradients`, where they are not one for each weight. Only policies that commit one gradient can take that."""
 
     @property
-    def gradient_layout(self) -> Layout:
+    def gradient_layout(self) -> FlatIndex:
         return self.update_layout or self.layout
 
 

@@ -4,13 +4,13 @@ from collections.abc import Callable
 
 from torch import Tensor
 
-from atoll.core.layout import Layout
-from atoll.net.link import Link, Pending
+from atoll.core.flat_index import FlatIndex
+from atoll.net.collectives.link import Link, Pending
 
 _MIN_VALUES, _MAX_VALUES = 2**18, 25 * 2**18
 
 
-def plan_buckets(layout: Layout) -> list[list[str]]:
+def plan_buckets(layout: FlatIndex) -> list[list[str]]:
     """Runs of neighbouring tensors, last ones first: that is about the order in which backward finishes them."""
     wanted = min(max(layout.size // 8, _MIN_VALUES), _MAX_VALUES)
     buckets: list[list[str]] = []
@@ -25,7 +25,7 @@ def plan_buckets(layout: Layout) -> list[list[str]]:
     return buckets
 
 
-def span_of(bucket: list[str], layout: Layout) -> slice:
+def span_of(bucket: list[str], layout: FlatIndex) -> slice:
     return slice(layout.spans[bucket[-1]].start, layout.spans[bucket[0]].stop)
 
 
@@ -35,10 +35,10 @@ def _cut(span: slice) -> list[slice]:
     return [slice(start, min(start + size, span.stop)) for start in range(span.start, span.stop, size)]
 
 
-class Buckets:
+class GradientBuckets:
     """Buckets are slices of the flat gradient, so nothing is copied. They leave in one order on every island."""
 
-    def __init__(self, link: Link, layout: Layout, gradients: Tensor, on_leaving: Callable[[slice], None]) -> None:
+    def __init__(self, link: Link, layout: FlatIndex, gradients: Tensor, on_leaving: Callable[[slice], None]) -> None:
         self._link, self._gradients, self._on_leaving = link, gradients, on_leaving
         pieces = [(bucket, span) for bucket in plan_buckets(layout) for span in _cut(span_of(bucket, layout))]
         self._plan, self._spans = [bucket for bucket, _ in pieces], [span for _, span in pieces]

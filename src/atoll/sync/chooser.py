@@ -1,4 +1,4 @@
-"""Which way an epoch's islands exchange: the one that was asked for, or `Auto`'s, fed with measurements."""
+"""Which way an epoch's islands exchange: the one that was asked for, or `AutoSync`'s, fed with measurements."""
 
 import math
 from collections.abc import Callable
@@ -7,28 +7,32 @@ import torch
 from torch import Tensor
 
 from atoll.codecs.dense import DENSE
-from atoll.net.link import Link
-from atoll.sync.auto import ALONE, Auto, Measured
-from atoll.sync.ledger import Ledger
+from atoll.net.collectives.link import Link
+from atoll.sync.auto import ALONE, AutoSync, SyncMeasurements
+from atoll.sync.in_flight import InFlightMessages
 from atoll.sync.measure import measure_codecs, measure_link
-from atoll.sync.presets import EXACT, Choice
-from atoll.sync.reports import Report
+from atoll.sync.presets import EXACT, SyncSettings
+from atoll.sync.reports import StepReport
 
 
-class Chooser:
+class SyncChooser:
     """Every island makes the same calls in the same order."""
 
     def __init__(
-        self, link: Link, ledger: Ledger, wanted: Choice | None, announce: Callable[[Choice, str], None]
+        self,
+        link: Link,
+        in_flight: InFlightMessages,
+        wanted: SyncSettings | None,
+        announce: Callable[[SyncSettings, str], None],
     ) -> None:
         """With nothing `wanted`, the choice follows from measurements."""
-        self._link, self._ledger, self._wanted, self._announce = link, ledger, wanted, announce
+        self._link, self._in_flight, self._wanted, self._announce = link, in_flight, wanted, announce
         self.chosen = False
-        self._auto: Auto | None = None
+        self._auto: AutoSync | None = None
         self._partial_until, self._follower_rate = 0, math.inf
 
-    def start(self, measured: Measured | None, partial_until: int, is_tight: bool = False) -> None:
-        link, replica, self._partial_until = self._link, self._ledger.replica, partial_until
+    def start(self, measured: SyncMeasurements | None, partial_until: int, is_tight: bool = False) -> None:
+        link, replica, self._partial_until = self._link, self._in_flight.replica, partial_until
         if self._wanted:
             fitted = self._wanted.for_islands(link.size)
             self._adopt(fitted, "as asked" if fitted == self._wanted else f"{link.size} islands can bear no more")
@@ -36,12 +40,12 @@ class Chooser:
             self._wanted = EXACT
             self._adopt(EXACT, "an island has no memory for any other way")
         elif link.size > 1:
-            measured = measured or Measured(measure_link(link), measure_codecs(link, replica))
-            self._auto = Auto(replica.layout, link.size, measured.costs, measured.link)
+            measured = measured or SyncMeasurements(measure_link(link), measure_codecs(link, replica))
+            self._auto = AutoSync(replica.layout, link.size, measured.costs, measured.link)
 
     @property
-    def measured(self) -> Measured | None:
-        return Measured(self._auto.link, self._auto.costs) if self._auto else None
+    def measured(self) -> SyncMeasurements | None:
+        return SyncMeasurements(self._auto.link, self._auto.costs) if self._auto else None
 
     def suits(self, follower_rate: float) -> bool:
         """Whether the choice has been made with such a follower in mind."""
@@ -51,20 +55,20 @@ class Chooser:
         """Whether the first choice waits for this step's report."""
         return not self.chosen and step > self._partial_until
 
-    def observe(self, report: Report) -> None:
+    def observe(self, report: StepReport) -> None:
         if report.step <= self._partial_until:
             return
         if not self._wanted and not self._auto and report.follower_rate < math.inf:
             # Followers replay what is exchanged, so an island that is alone exchanges for their sake.
-            replica = self._ledger.replica
-            self._auto = Auto(replica.layout, 1, measure_codecs(self._link, replica), ALONE)
+            replica = self._in_flight.replica
+            self._auto = AutoSync(replica.layout, 1, measure_codecs(self._link, replica), ALONE)
         self._follower_rate = report.follower_rate
         if self._auto:
             self._auto.observe(None if report.refereed else report.timing, report.follower_rate)
 
     def reconsider(self) -> None:
         if self._auto and self._link.size > 1 and self._auto.wants_probe():
-            self._ledger.merge()
+            self._in_flight.merge()
             self._auto.set_link(measure_link(self._link))
             self.choose()
         elif self._auto and self._auto.wants_choice():
@@ -77,31 +81,31 @@ class Chooser:
             self._auto = None
             self._adopt(EXACT, "this island is alone")
 
-    def for_last_merge(self, run_s: float) -> Choice:
+    def for_last_merge(self, run_s: float) -> SyncSettings:
         if self._auto and self.chosen:
             return self._auto.for_last_merge(
                 torch.cat(self._link.all_gather(torch.tensor([run_s])).wait()).max().item()
             )
-        codec = self._ledger.choice.codec
-        if self._ledger.policy.pairs and codec != "fp32":
+        codec = self._in_flight.choice.codec
+        if self._in_flight.policy.pairs and codec != "fp32":
             codec = "bf16"  # It carries the whole run's change.
-        return Choice("delta", codec if codec in DENSE and codec != "sign" else "e3m0")
+        return SyncSettings("delta", codec if codec in DENSE and codec != "sign" else "e3m0")
 
-    def _adopt(self, choice: Choice, reason: str) -> None:
-        link, ledger = self._link, self._ledger
-        changed = choice != ledger.choice
+    def _adopt(self, choice: SyncSettings, reason: str) -> None:
+        link, in_flight = self._link, self._in_flight
+        changed = choice != in_flight.choice
         if changed:
-            ledger.merge()
-            if ledger.choice.steps_alone and not choice.steps_alone:
-                ledger.replica.refresh(True)
-                self._average([ledger.replica.weights, *ledger.replica.optimizer.values()])
-            elif ledger.policy.pairs and ledger.policy.shared is not None:
+            in_flight.merge()
+            if in_flight.choice.steps_alone and not choice.steps_alone:
+                in_flight.replica.refresh(True)
+                self._average([in_flight.replica.weights, *in_flight.replica.optimizer.values()])
+            elif in_flight.policy.pairs and in_flight.policy.shared is not None:
                 # Pairs share only the weights that they began with.
-                self._average([ledger.replica.weights])
-                ledger.policy.shared.copy_(ledger.replica.weights)
-                ledger.on_jump()
-            ledger.switch(choice)
-            ledger.policy.seat(link.rank, link.size, True)
+                self._average([in_flight.replica.weights])
+                in_flight.policy.shared.copy_(in_flight.replica.weights)
+                in_flight.on_jump()
+            in_flight.switch(choice)
+            in_flight.policy.seat(link.rank, link.size, True)
         if (link.size > 1 and not self.chosen) or (changed and (link.size > 1 or not self._wanted)):
             self._announce(choice, reason)
         self.chosen = True

@@ -14,21 +14,21 @@ import torch
 from torch import Tensor
 
 from atoll.data.order import share
-from atoll.net.link import Link, Pending
+from atoll.net.collectives.link import Link, Pending
 from atoll.sync import reports
-from atoll.sync.auto import Measured
-from atoll.sync.buckets import Buckets
-from atoll.sync.chooser import Chooser
-from atoll.sync.ledger import Ledger, Message
-from atoll.sync.pace import Pace
-from atoll.sync.presets import CODED, EXACT, FEDERATED, Choice
-from atoll.sync.reports import Report, Request, Timing
-from atoll.sync.rounds.crew import Crew
-from atoll.sync.rounds.guard import Guard
-from atoll.sync.rounds.notes import Notes
-from atoll.sync.rounds.referee import Team
+from atoll.sync.auto import SyncMeasurements
+from atoll.sync.buckets import GradientBuckets
+from atoll.sync.chooser import SyncChooser
+from atoll.sync.in_flight import InFlightMessages, SyncMessage
+from atoll.sync.load_balance import LoadBalancer
+from atoll.sync.presets import CODED, EXACT, FEDERATED, SyncSettings
+from atoll.sync.reports import FleetRequest, StepReport, StepTiming
+from atoll.sync.rounds.messages import RoundMessages
+from atoll.sync.rounds.scheduler import RoundContext
+from atoll.sync.rounds.stall_guard import StallGuard
 from atoll.sync.rounds.takeover import Takeover
-from atoll.sync.work import Interrupted, Work
+from atoll.sync.rounds.worker import RoundWorker
+from atoll.sync.work import Interrupted, StepWork
 
 _CHECK_EVERY = 20
 _MAX_LAG = 256
@@ -38,10 +38,10 @@ _WORTH_EXACT, _WORTH_OTHERWISE = 0.02, 0.15
 
 
 @dataclass(frozen=True)
-class Footing:
+class GenerationStart:
     """What all members know as an epoch begins."""
 
-    measured: Measured | None = None
+    measured: SyncMeasurements | None = None
     """By an earlier epoch. It is not measured again, so that a fault costs no more than it must."""
     partial_until: int = 0
     """The steps up to this one only make up for a lost island's rows, so nothing follows from their time."""
@@ -63,34 +63,34 @@ class Exchange:
     def __init__(
         self,
         link: Link,
-        ledger: Ledger,
-        work: Work,
-        wanted: Choice | None,
+        in_flight: InFlightMessages,
+        work: StepWork,
+        wanted: SyncSettings | None,
         sharing: Literal["takeover", "speed", "equal"],
-        announce: Callable[[Choice, str], None],
+        announce: Callable[[SyncSettings, str], None],
         on_stall: Callable[[int, list[int]], None],
     ) -> None:
         """`on_stall` hears of each step that is taken over, and of the ranks that were late."""
-        self.link, self.ledger, self.replica, self._work = link, ledger, ledger.replica, work
-        self.chooser = Chooser(link, ledger, wanted, announce)
+        self.link, self.in_flight, self.replica, self._work = link, in_flight, in_flight.replica, work
+        self.chooser = SyncChooser(link, in_flight, wanted, announce)
         self._wanted, self._sharing, self._on_stall = wanted, sharing, on_stall
-        self._pace, self._footing = Pace(link.size), Footing()
-        self._buckets = Buckets(link, self.replica.gradient_layout, self.replica.gradients, work.look_at)
-        self._notes = Notes(link)
+        self._pace, self._footing = LoadBalancer(link.size), GenerationStart()
+        self._buckets = GradientBuckets(link, self.replica.gradient_layout, self.replica.gradients, work.look_at)
+        self._notes = RoundMessages(link)
         self._codec = (wanted if wanted and wanted.kind in FEDERATED else EXACT).make_codec(
             self.replica.gradient_layout, self.replica.weights.device
         )
-        self._crew, self._guard = Crew(self._notes, work, self._codec), Guard(self._notes, self._take_over)
-        self._reports: deque[tuple[int, Pending[list[Tensor]] | Report]] = deque()
-        self._due_reports: list[Report] = []
+        self._crew, self._guard = RoundWorker(self._notes, work, self._codec), StallGuard(self._notes, self._take_over)
+        self._reports: deque[tuple[int, Pending[list[Tensor]] | StepReport]] = deque()
+        self._due_reports: list[StepReport] = []
         self._report = torch.empty(0)
         self._first_ready: float | None = None
         self._transfer_s = 0.0
 
-    def start(self, footing: Footing) -> None:
-        link, ledger, self._footing = self.link, self.ledger, footing
-        ledger.seat, ledger.last_gradient = (link.rank, link.size), None
-        ledger.policy.seat(link.rank, link.size, footing.same)
+    def start(self, footing: GenerationStart) -> None:
+        link, in_flight, self._footing = self.link, self.in_flight, footing
+        in_flight.seat, in_flight.last_gradient = (link.rank, link.size), None
+        in_flight.policy.seat(link.rank, link.size, footing.same)
         self.chooser.start(footing.measured, footing.partial_until, footing.is_tight)
         kind = self._wanted.kind if self._wanted else "exact"
         refereed = kind in FEDERATED or (kind in CODED and link.size > 1)
@@ -99,27 +99,27 @@ class Exchange:
         if refereed:
             self._crew.referee = 0
             if link.rank == 0:
-                self._crew.lead(ledger.choice.make_referee(self._team(self._work.steps.start)))
+                self._crew.lead(in_flight.choice.make_referee(self._team(self._work.steps.start)))
 
     def close(self) -> None:
         self._crew.dismiss()
 
     def gather(self, step: int, commit_s: float, check: bool) -> None:
         """Make the gradients those to commit. With `check`, the islands also compare their state."""
-        fingerprint = self.ledger.fingerprint if check and self.link.size > 1 else list
+        fingerprint = self.in_flight.fingerprint if check and self.link.size > 1 else list
         if self._crew.referee is None:
-            self.ledger.last_gradient = None
+            self.in_flight.last_gradient = None
             self._prepare(step, commit_s, fingerprint)
             if self.agree(step):
                 return
-            self.ledger.prepared = None
+            self.in_flight.prepared = None
             self.replica.renew_gradients()
             self._crew.referee, late = self._guard.take_void(step)
             self._on_stall(step, late)
         outcome = self._crew.gather(step, fingerprint())
         self._work.fence()
         outcome.write_gradient(self.replica.gradients)
-        self.ledger.last_gradient = step, outcome.write_gradient
+        self.in_flight.last_gradient = step, outcome.write_gradient
         self._reports.append((step, outcome.report))
 
     def agree(self, step: int) -> bool:
@@ -129,10 +129,10 @@ class Exchange:
         that none commits this gradient.
         """
         if not self._guard.vote(step):
-            reports.add_request(self._report, Request.VOID)
+            reports.add_request(self._report, FleetRequest.VOID)
         arrival = self.link.all_gather(self._report)
-        if not self.ledger.choice.steps_alone and (
-            not self._guard.await_votes(step, arrival) or Request.VOID in self._decode(step, arrival).requests
+        if not self.in_flight.choice.steps_alone and (
+            not self._guard.await_votes(step, arrival) or FleetRequest.VOID in self._decode(step, arrival).requests
         ):
             return False
         self._reports.append((step, arrival))
@@ -141,27 +141,29 @@ class Exchange:
     @property
     def check_every(self) -> int:
         """Steps between comparisons of fingerprints. Islands that step alone share less, and hear of it later."""
-        return _CHECK_EVERY // (1 + self.ledger.choice.steps_alone)
+        return _CHECK_EVERY // (1 + self.in_flight.choice.steps_alone)
 
     @property
     def gradient_scale(self) -> float:
         """An island that steps alone lets its share of the rows stand for all."""
-        return self.link.size if self.ledger.choice.steps_alone else 1.0
+        return self.link.size if self.in_flight.choice.steps_alone else 1.0
 
     def after_commit(self, step: int) -> None:
         """Merge and send what is due."""
-        ledger, policy, choice = self.ledger, self.ledger.policy, self.ledger.choice
+        in_flight, policy, choice = self.in_flight, self.in_flight.policy, self.in_flight.choice
         if choice.steps_alone:
-            ledger.merge(until=step - policy.delay)
-            if (payload := policy.send(step, ledger.unmerged)) is not None:
+            in_flight.merge(until=step - policy.delay)
+            if (payload := policy.send(step, in_flight.unmerged)) is not None:
                 among = policy.partners(step) if policy.pairs else range(self.link.size)
                 own = among.index(self.link.rank)
-                ledger.pending.append(Message(step, own, {own: payload}, self.link.all_gather(payload, among)))
-            ledger.merge(until=step - policy.delay)
+                in_flight.pending.append(SyncMessage(step, own, {own: payload}, self.link.all_gather(payload, among)))
+            in_flight.merge(until=step - policy.delay)
         self.receive_reports(until=step - choice.lag)
-        ledger.transfer_s = {sent: seconds for sent, seconds in ledger.transfer_s.items() if sent > step - choice.lag}
+        in_flight.transfer_s = {
+            sent: seconds for sent, seconds in in_flight.transfer_s.items() if sent > step - choice.lag
+        }
         self.chooser.reconsider()
-        if ledger.choice != choice:
+        if in_flight.choice != choice:
             self._transfer_s = 0.0
             if choice == EXACT:
                 self._crew.dismiss()
@@ -171,24 +173,24 @@ class Exchange:
             step, arrival = self._reports[0]
             self._due_reports.append(report := self._decode(step, arrival))
             self._reports.popleft()
-            self.ledger.heard_of(step)
+            self.in_flight.heard_of(step)
             self.chooser.observe(report)
             if isinstance(arrival, Pending):
-                if step in self.ledger.transfer_s:
+                if step in self.in_flight.transfer_s:
                     # Both waited as long for the island that came last.
-                    self._transfer_s = max(self.ledger.transfer_s[step] - arrival.seconds, 1e-6)
+                    self._transfer_s = max(self.in_flight.transfer_s[step] - arrival.seconds, 1e-6)
                 self._guard.observe(report.compute_s)
             with self._notes.changed:
-                self._pace.observe(report.compute_s, report.tokens, self.ledger.choice.lag)
+                self._pace.observe(report.compute_s, report.tokens, self.in_flight.choice.lag)
 
-    def take_reports(self) -> list[Report]:
+    def take_reports(self) -> list[StepReport]:
         """Those that have become due, in order. They lag as the choice says."""
         taken, self._due_reports = self._due_reports, []
         return taken
 
     def flush(self) -> None:
         """Wait for all that is under way. Messages are still merged when they are due, so the run is not changed."""
-        for message in self.ledger.pending:
+        for message in self.in_flight.pending:
             message.wait()
         self.receive_reports()
 
@@ -201,22 +203,22 @@ class Exchange:
 
     def finish(self, run_s: float) -> None:
         """Leave every island with the same weights: their mean, as nearly as one more message can tell it."""
-        ledger = self.ledger
-        ledger.merge()
-        if (shared := ledger.policy.shared) is None:
+        in_flight = self.in_flight
+        in_flight.merge()
+        if (shared := in_flight.policy.shared) is None:
             return
-        weights = ledger.policy.landing(self.replica.weights)
+        weights = in_flight.policy.landing(self.replica.weights)
         if self.link.size == 1:
             # Alone, nothing has to be lost in coding.
             shared.copy_(weights)
-            ledger.land()
-            return ledger.on_jump()
+            in_flight.land()
+            return in_flight.on_jump()
         last, change = self.chooser.for_last_merge(run_s), torch.sub(weights, shared, out=self.replica.gradients)
         # A round may have ended with the last step.
         if not any(self.link.all_gather(change.abs().max()[None] > _ROUNDING * shared.abs().max()).wait()):
-            return ledger.land()
+            return in_flight.land()
         payload = last.make_codec(self.replica.layout, shared.device).encode(change)
-        ledger.merge_last(last, self.link.all_gather(payload).wait())
+        in_flight.merge_last(last, self.link.all_gather(payload).wait())
 
     def _prepare(self, step: int, commit_s: float, fingerprint: Callable[[], list[float]]) -> None:
         """Compute this island's rows and its report, and have the gradients summed if the policy asks for that."""
@@ -231,7 +233,7 @@ class Exchange:
             start += self._survey(step, rows, check)
             loss, tokens = self._work.learn(step, rows, self._on_ready, check)
         now = time.perf_counter()
-        timing = Timing(commit_s + now - start, now - (self._first_ready or now), self._transfer_s)
+        timing = StepTiming(commit_s + now - start, now - (self._first_ready or now), self._transfer_s)
         self._first_ready, self._transfer_s = None, 0.0
         self._work.fence()
         self._guard.computed = step
@@ -240,14 +242,14 @@ class Exchange:
             # The first step is timed before anything is chosen, and counts like any other.
             self.chooser.observe(self._decode(step, self.link.all_gather(reports.encode(*facts, []))))
             self.chooser.choose()
-        sums = [] if self.ledger.choice.steps_alone else self._send_gradients(step)
+        sums = [] if self.in_flight.choice.steps_alone else self._send_gradients(step)
         self._report, start = reports.encode(*facts, fingerprint()), time.perf_counter()
-        if sums and self._guard.await_sums(step, sums, self.ledger.choice == EXACT and self._may_take_over):
+        if sums and self._guard.await_sums(step, sums, self.in_flight.choice == EXACT and self._may_take_over):
             results = [pending.wait() for pending in sums]
-            if coded := self.ledger.coded:
+            if coded := self.in_flight.coded:
                 parts = results[0] if isinstance(results[0], list) else [results[0].view(torch.uint8)]
                 coded.payloads, coded.own = dict(enumerate(parts)), min(coded.own, len(parts) - 1)
-            self.ledger.prepared, self._transfer_s = step, time.perf_counter() - start
+            self.in_flight.prepared, self._transfer_s = step, time.perf_counter() - start
 
     def _survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> float:
         """Sum what the islands must know of each other's rows before backward, if anything. It returns the wait."""
@@ -259,23 +261,23 @@ class Exchange:
         if own is None:
             return 0.0
         start, total = time.perf_counter(), self.link.all_reduce(own.flatten())
-        if not self._guard.await_survey(step, total, self.ledger.choice == EXACT and self._may_take_over):
+        if not self._guard.await_survey(step, total, self.in_flight.choice == EXACT and self._may_take_over):
             raise Interrupted
         self._work.know(step, total.wait().view_as(own))
         return time.perf_counter() - start
 
     def _send_gradients(self, step: int) -> Sequence[Pending[Any]]:
-        policy, link, self.ledger.coded = self.ledger.policy, self.link, None
+        policy, link, self.in_flight.coded = self.in_flight.policy, self.link, None
         if (payload := policy.send(step, [])) is None:
             return self._buckets.send_rest()
-        self.ledger.coded = Message(step, link.rank, {})
+        self.in_flight.coded = SyncMessage(step, link.rank, {})
         # Between two islands, a ring sends as much and waits twice.
         return [
             link.all_reduce(payload.view(torch.float32)) if policy.sums and link.size > 2 else link.all_gather(payload)
         ]
 
     def _my_rows(self, step: int) -> list[int]:
-        (rows, costs), choice = self._work.rows(step), self.ledger.choice
+        (rows, costs), choice = self._work.rows(step), self.in_flight.choice
         if self._sharing == "equal" or self.link.size == 1:
             parts = share(rows, costs, self.link.size)
         elif choice.steps_alone and not self._wanted:
@@ -288,13 +290,13 @@ class Exchange:
     def _on_ready(self, name: str) -> None:
         """Called during backward, when a tensor's gradient is complete."""
         self._first_ready = self._first_ready or time.perf_counter()
-        if self.chooser.chosen and self.ledger.choice == EXACT:
+        if self.chooser.chosen and self.in_flight.choice == EXACT:
             self._buckets.ready(name)
 
-    def _decode(self, step: int, arrival: Pending[list[Tensor]] | Report) -> Report:
-        if isinstance(arrival, Report):
+    def _decode(self, step: int, arrival: Pending[list[Tensor]] | StepReport) -> StepReport:
+        if isinstance(arrival, StepReport):
             return arrival
-        return reports.decode(step, arrival.wait(), summed=not self.ledger.choice.steps_alone)
+        return reports.decode(step, arrival.wait(), summed=not self.in_flight.choice.steps_alone)
 
     @property
     def _max_lag(self) -> int:
@@ -304,9 +306,9 @@ class Exchange:
     def _may_take_over(self) -> bool:
         return self._sharing == "takeover" and self.link.size > 1 and self._max_lag > 0
 
-    def _team(self, step: int) -> Team:
+    def _team(self, step: int) -> RoundContext:
         steps = range(step, self._work.steps.stop)
-        return Team(self.link.size, steps, max(self._max_lag, 1), self._work.rows, self._footing.importance)
+        return RoundContext(self.link.size, steps, max(self._max_lag, 1), self._work.rows, self._footing.importance)
 
     def _take_over(self, step: int, late: list[int]) -> None:
         self._crew.lead(Takeover(self._team(step), copy.deepcopy(self._pace), late))

@@ -6,12 +6,12 @@ from functools import partial
 import torch
 
 from atoll.core.device import best_seconds
-from atoll.core.layout import Layout
-from atoll.net.link import Link
+from atoll.core.flat_index import FlatIndex
+from atoll.net.collectives.link import Link
 from atoll.sync.auto import DENSE_LADDER, CodecCosts, LinkSpeed, low_rank
 from atoll.sync.base import Replica
 from atoll.sync.delta import Delta
-from atoll.sync.presets import Choice
+from atoll.sync.presets import SyncSettings
 
 _FIRST_BYTES, _MAX_BYTES = 2**13, 2**23
 _LONG_ENOUGH_S = 0.1
@@ -56,8 +56,8 @@ def measure_codecs(link: Link, replica: Replica) -> CodecCosts:
     for name, shape in reversed(replica.layout.shapes.items()):
         if size < _SAMPLE_VALUES:
             shapes[name] = (min(shape[0], 4096), *shape[1:]) if shape else shape
-            size = Layout(shapes).size
-    layout, device = Layout(shapes), replica.weights.device
+            size = FlatIndex(shapes).size
+    layout, device = FlatIndex(shapes), replica.weights.device
     weights = torch.empty(size, device=device).uniform_(-1, 1)
     sample = Replica(layout, weights, torch.empty_like(weights), {})
 
@@ -66,7 +66,7 @@ def measure_codecs(link: Link, replica: Replica) -> CodecCosts:
         assert payload is not None
         policy.merge(1, [payload] * link.size, 0)
 
-    def seconds(choice: Choice) -> float:
+    def seconds(choice: SyncSettings) -> float:
         policy = Delta(sample, torch.zeros_like(weights), choice.make_codec(layout, device), 1, 0)
         return best_seconds(partial(exchange, policy), device, repeats=1) * replica.layout.size / size
 

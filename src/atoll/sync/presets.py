@@ -8,10 +8,10 @@ from torch import Tensor
 
 from atoll.codecs.base import Codec
 from atoll.codecs.dense import DENSE, LogByte
-from atoll.codecs.feedback import EControl, Ef21, NoFeedback, Plain
+from atoll.codecs.feedback import EControl, Ef21, ErrorFeedback, NoFeedback
 from atoll.codecs.lowrank import LowRank
-from atoll.codecs.sparse import UNQUANTISED, Mask, TopK
-from atoll.core.layout import Layout
+from atoll.codecs.sparse import UNQUANTISED, RandomMask, TopK
+from atoll.core.flat_index import FlatIndex
 from atoll.sync.base import Replica, SyncPolicy
 from atoll.sync.compressed import Compressed
 from atoll.sync.delta import Delta
@@ -19,7 +19,7 @@ from atoll.sync.gossip import Gossip
 from atoll.sync.overlapped import Co2, Eager
 from atoll.sync.powersgd import PowerSgd
 from atoll.sync.rounds.federated import FedAvg, FedCompass, FedFix
-from atoll.sync.rounds.referee import Referee, Team
+from atoll.sync.rounds.scheduler import RoundContext, RoundScheduler
 from atoll.sync.rounds.sequential import Multiplexed, SelectiveRepeat
 from atoll.sync.streaming import Streaming
 
@@ -37,7 +37,7 @@ _NAMES = {
 
 
 @dataclass(frozen=True)
-class Choice:
+class SyncSettings:
     kind: Kind
     codec: str = "fp32"
     every: int = 1
@@ -88,26 +88,26 @@ class Choice:
         feedback = {"none": 0, "plain": 2, "ef21": 2, "econtrol": 4}[self.feedback]
         return own.get(self.kind, 1) + feedback + (self.kind in ("compressed", "streaming") and self.outer_momentum > 0)
 
-    def for_islands(self, count: int) -> "Choice":
+    def for_islands(self, count: int) -> "SyncSettings":
         """With as many stragglers as they can bear."""
         choice = self
         while choice.spare_islands >= count:
             choice = replace(choice, stragglers=choice.stragglers - 1)
         return choice
 
-    def make_codec(self, layout: Layout, device: torch.device) -> Codec:
+    def make_codec(self, layout: FlatIndex, device: torch.device) -> Codec:
         if self.codec == "lowrank":
             return LowRank(layout, self.rank, self.bits, device)
         if self.codec == "byte":
             return LogByte(layout.size)
         if self.codec == "topk":
             return TopK(layout, self.density, self.bits)
-        return Mask(layout.size, self.density) if self.codec == "mask" else DENSE[self.codec](layout.size)
+        return RandomMask(layout.size, self.density) if self.codec == "mask" else DENSE[self.codec](layout.size)
 
-    def make_feedback(self, layout: Layout, device: torch.device) -> NoFeedback:
+    def make_feedback(self, layout: FlatIndex, device: torch.device) -> NoFeedback:
         codec, like = self.make_codec(layout, device), torch.empty((), device=device).expand(layout.size)
         if self.feedback == "plain":
-            return Plain(codec, like, self.error_decay)
+            return ErrorFeedback(codec, like, self.error_decay)
         if self.feedback == "econtrol":
             # A stronger pull than the share of the values that get through makes the error grow.
             share = self.density if self.codec in ("topk", "mask") else codec.num_bytes / (4 * layout.size)
@@ -142,7 +142,7 @@ class Choice:
             keep_local=self.keep_local,
         )
 
-    def make_referee(self, team: Team) -> Referee:
+    def make_referee(self, team: RoundContext) -> RoundScheduler:
         """For the coded and federated kinds."""
         match self.kind:
             case "coded" | "sr-sgc":
@@ -177,30 +177,30 @@ class Choice:
         return f"{what} {codec}{feedback}, {when}{f', {self.delay} late' * self.steps_alone}"
 
 
-EXACT = Choice("exact")
-_SPARSE = Choice("compressed", "topk", density=0.1, bits=2)
+EXACT = SyncSettings("exact")
+_SPARSE = SyncSettings("compressed", "topk", density=0.1, bits=2)
 PRESETS = {
     "exact": EXACT,
-    "delta": Choice("delta", "int8", delay=1),
-    "lowrank": Choice("delta", "lowrank", delay=1, rank=8, bits=4),
-    "streaming": Choice("streaming", "e3m0", every=30, delay=5, outer_lr=0.4, outer_momentum=0.9, keep_local=0.5),
-    "diloco": Choice("streaming", every=50, fragments=1, outer_lr=0.7, outer_momentum=0.9),
-    "sparseloco": Choice(
+    "delta": SyncSettings("delta", "int8", delay=1),
+    "lowrank": SyncSettings("delta", "lowrank", delay=1, rank=8, bits=4),
+    "streaming": SyncSettings("streaming", "e3m0", every=30, delay=5, outer_lr=0.4, outer_momentum=0.9, keep_local=0.5),
+    "diloco": SyncSettings("streaming", every=50, fragments=1, outer_lr=0.7, outer_momentum=0.9),
+    "sparseloco": SyncSettings(
         "streaming", "topk", 30, bits=2, fragments=1, density=1 / 64, feedback="plain", error_decay=0.95
     ),
-    "eager": Choice("eager", "e3m0", every=30, delay=30, outer_lr=0.4, outer_momentum=0.9),
-    "co2": Choice("co2", "bf16", every=48, delay=48, outer_momentum=0.5),
-    "noloco": Choice("gossip", "bf16", every=50, outer_lr=0.7, outer_momentum=0.5),
-    "powersgd": Choice("powersgd", rank=8),
+    "eager": SyncSettings("eager", "e3m0", every=30, delay=30, outer_lr=0.4, outer_momentum=0.9),
+    "co2": SyncSettings("co2", "bf16", every=48, delay=48, outer_momentum=0.5),
+    "noloco": SyncSettings("gossip", "bf16", every=50, outer_lr=0.7, outer_momentum=0.5),
+    "powersgd": SyncSettings("powersgd", rank=8),
     "ef": replace(_SPARSE, feedback="plain"),
     "ef21": replace(_SPARSE, feedback="ef21"),
     "econtrol": replace(_SPARSE, feedback="econtrol"),
-    "byte": Choice("compressed", "byte"),
-    "coded": Choice("coded", stragglers=1),
-    "sr-sgc": Choice("sr-sgc", stragglers=2, burst=1, window=2, grace=0.3),
-    "m-sgc": Choice("m-sgc", stragglers=1, burst=1, window=2, grace=0.3),
-    "fedavg": Choice("fedavg", every=20),
-    "fedfix": Choice("fedfix", every=20),
-    "fedcompass": Choice("fedcompass", every=20, outer_lr=0.9),
-    "cellm": Choice("fedavg", "mask", every=20, density=1 / 4, outer_lr=1e-3, outer_optimizer="adamw"),
+    "byte": SyncSettings("compressed", "byte"),
+    "coded": SyncSettings("coded", stragglers=1),
+    "sr-sgc": SyncSettings("sr-sgc", stragglers=2, burst=1, window=2, grace=0.3),
+    "m-sgc": SyncSettings("m-sgc", stragglers=1, burst=1, window=2, grace=0.3),
+    "fedavg": SyncSettings("fedavg", every=20),
+    "fedfix": SyncSettings("fedfix", every=20),
+    "fedcompass": SyncSettings("fedcompass", every=20, outer_lr=0.9),
+    "cellm": SyncSettings("fedavg", "mask", every=20, density=1 / 4, outer_lr=1e-3, outer_optimizer="adamw"),
 }

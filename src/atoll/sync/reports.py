@@ -12,7 +12,7 @@ from torch import Tensor
 from atoll.sync.fingerprint import alike
 
 
-class Request(IntFlag):
+class FleetRequest(IntFlag):
     """What one island asks of all. They hear of it at the same step, so they act together."""
 
     NONE = 0
@@ -29,7 +29,7 @@ class Request(IntFlag):
 
 
 @dataclass(frozen=True)
-class Timing:
+class StepTiming:
     step_s: float
     """Computing alone."""
     overlap_s: float
@@ -39,12 +39,12 @@ class Timing:
 
 
 @dataclass(frozen=True)
-class Report:
+class StepReport:
     step: int
     loss: float
     """The fleet's mean per scored token."""
-    requests: Request
-    timing: Timing
+    requests: FleetRequest
+    timing: StepTiming
     follower_rate: float
     """Bytes a second to the slowest island that is catching up, or infinity."""
     compute_s: list[float]
@@ -54,22 +54,27 @@ class Report:
 
 
 def encode(
-    loss: float, tokens: int, requests: Request, timing: Timing, follower_rate: float, fingerprint: Sequence[float]
+    loss: float,
+    tokens: int,
+    requests: FleetRequest,
+    timing: StepTiming,
+    follower_rate: float,
+    fingerprint: Sequence[float],
 ) -> Tensor:
     return torch.tensor([loss, tokens, requests, *astuple(timing), follower_rate, *fingerprint], dtype=torch.float64)
 
 
-def add_request(report: Tensor, request: Request) -> None:
+def add_request(report: Tensor, request: FleetRequest) -> None:
     report[2] = int(report[2]) | request
 
 
-def decode(step: int, parts: Sequence[Tensor], summed: bool) -> Report:
+def decode(step: int, parts: Sequence[Tensor], summed: bool) -> StepReport:
     table = torch.stack(list(parts))
     losses, tokens, requests, step_s, overlap_s, transfer_s, rates = table[:, :7].T.tolist()
     # The island that came last to a sum waited for the links alone. A message is late only behind the slowest link.
-    timing = Timing(sum(step_s) / len(step_s), min(overlap_s), min(transfer_s) if summed else max(transfer_s))
-    asked = Request(reduce(or_, map(int, requests)))
+    timing = StepTiming(sum(step_s) / len(step_s), min(overlap_s), min(transfer_s) if summed else max(transfer_s))
+    asked = FleetRequest(reduce(or_, map(int, requests)))
     first, *others = table[:, 7:].tolist()
     if first and not all(alike(first, other) for other in others):
-        asked |= Request.REPAIR
-    return Report(step, sum(losses), asked, timing, min(rates), step_s, tokens)
+        asked |= FleetRequest.REPAIR
+    return StepReport(step, sum(losses), asked, timing, min(rates), step_s, tokens)

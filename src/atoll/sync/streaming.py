@@ -7,13 +7,13 @@ import torch
 from torch import Tensor
 
 from atoll.codecs.feedback import NoFeedback
-from atoll.core.layout import Layout
+from atoll.core.flat_index import FlatIndex
 from atoll.sync.base import Replica, SyncPolicy, under
 
 _BLOCKS_PER_FRAGMENT = 3
 
 
-def plan_fragments(layout: Layout, count: int | None) -> list[list[str]]:
+def plan_fragments(layout: FlatIndex, count: int | None) -> list[list[str]]:
     """Blocks are dealt to the fragments in turn. The last fragment takes what is in no block, such as embeddings."""
     if count == 1:
         return [list(layout.shapes)]
@@ -41,7 +41,7 @@ class Streaming(SyncPolicy):
         self,
         replica: Replica,
         shared: Tensor,
-        make_feedback: Callable[[Layout], NoFeedback],
+        make_feedback: Callable[[FlatIndex], NoFeedback],
         *,
         fragments: int | None,
         every: int,
@@ -59,7 +59,7 @@ class Streaming(SyncPolicy):
         for index, fragment in enumerate(planned := plan_fragments(replica.layout, fragments)):
             self._due.setdefault(index * every // len(planned), []).extend(fragment)
         self._feedback = {
-            place: make_feedback(Layout({name: replica.layout.shapes[name] for name in names}))
+            place: make_feedback(FlatIndex({name: replica.layout.shapes[name] for name in names}))
             for place, names in self._due.items()
         }
 

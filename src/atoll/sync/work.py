@@ -6,15 +6,15 @@ from typing import Protocol
 from torch import Tensor
 
 from atoll.codecs.base import Codec
-from atoll.sync.reports import Request
-from atoll.sync.rounds.referee import Result, Task
+from atoll.sync.reports import FleetRequest
+from atoll.sync.rounds.scheduler import RoundTask, TaskResult
 
 
 class Interrupted(Exception):
     """Raised by a `check`, since the result is not wanted, or not now."""
 
 
-class Work(Protocol):
+class StepWork(Protocol):
     steps: range
     """Those that are left."""
 
@@ -22,7 +22,7 @@ class Work(Protocol):
     def follower_rate(self) -> float:
         """The bytes a second that reach this island's slowest follower, or infinity."""
 
-    def requests(self) -> Request: ...
+    def requests(self) -> FleetRequest: ...
 
     def rows(self, step: int) -> tuple[list[int], list[int]]:
         """Those of the step that no island has had yet, and their tokens. From any thread."""
@@ -44,5 +44,5 @@ class Work(Protocol):
     def fence(self) -> None:
         """Wait until the island's state may be changed."""
 
-    def perform(self, task: Task, check: Callable[[], None], codec: Codec) -> tuple[Result, Tensor]:
+    def perform(self, task: RoundTask, check: Callable[[], None], codec: Codec) -> tuple[TaskResult, Tensor]:
         """The task's result, and its payload in that codec."""

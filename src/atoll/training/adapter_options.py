@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from atoll.chat.tokenizer import end_of_turn_ids
+from atoll.config.train import NO_TOKENS, TrainConfig
 from atoll.core.errors import UserError
 from atoll.models import source
 from atoll.models.ladder import ladder_layers
@@ -13,7 +14,6 @@ from atoll.models.peft_settings import is_lora
 from atoll.models.starting_point import read_starting_point
 from atoll.models.transforms import AddLora
 from atoll.models.untrained_tokens import has_not_learned_to_stop_at
-from atoll.training.config import NO_TOKENS, TrainConfig
 
 
 def adapters(config: TrainConfig, folder: Path | None = None) -> AddLora | None:

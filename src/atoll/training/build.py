@@ -4,26 +4,26 @@ from pathlib import Path
 
 import torch
 
+from atoll.config.train import TrainConfig
 from atoll.core.device import pick_dtype, release_memory, reuse_buffers
+from atoll.methods.federated.site import Site
+from atoll.methods.sweep import Sweep
+from atoll.methods.zeroth_order.executor import ZerothOrder
+from atoll.methods.zeroth_order.layerwise import OnePass
 from atoll.models import source
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
-from atoll.models.scorer import Scorer
+from atoll.models.loss_model import LossModel
 from atoll.models.starting_point import load_starting_adapter
 from atoll.models.transforms import Recompute, Transform
 from atoll.training.adapter_options import adapters
-from atoll.training.balance import describe_balance
-from atoll.training.config import TrainConfig
-from atoll.training.fitting import Blockwise, fit_job, free_for_process, size_job
+from atoll.training.balance_loss import describe_balance
+from atoll.training.executors.offloaded import OffloadedExecutor
 from atoll.training.job import Job
 from atoll.training.learner import Backprop, Learner
-from atoll.training.site import Site
-from atoll.training.sizing import Sizing
-from atoll.training.streamed import Streamed
-from atoll.training.sweep import Sweep
+from atoll.training.memory.planner import OffloadPlan, fit_job, free_for_process, size_job
+from atoll.training.memory.sizing import Sizing
 from atoll.training.sync_options import wanted_sync
-from atoll.training.zo.learner import ZerothOrder
-from atoll.training.zo.one_pass import OnePass
 
 
 def _for_job(job: Job, learner: Backprop) -> Learner:
@@ -38,27 +38,27 @@ def build_learner(job: Job, device: torch.device, scratch: Path) -> tuple[Learne
     if fit.blockwise:
         learner, sizing, summary = _blockwise(job, fit.blockwise, fit.sizing, scratch)
     else:
-        scorer, sizing, summary = load_whole(job, device, fit.sizing)
-        learner = _for_job(job, Backprop(job, scorer, sizing.micro_tokens))
+        loss_model, sizing, summary = load_whole(job, device, fit.sizing)
+        learner = _for_job(job, Backprop(job, loss_model, sizing.micro_tokens))
     release_memory()
     reuse_buffers()
     return learner, sizing, summary + describe_ceiling(job.config, sizing)
 
 
-def _blockwise(job: Job, plan: Blockwise, sizing: Sizing, scratch: Path) -> tuple[Learner, Sizing, str]:
+def _blockwise(job: Job, plan: OffloadPlan, sizing: Sizing, scratch: Path) -> tuple[Learner, Sizing, str]:
     kernels, traits = plan.outline.kernels, plan.outline.traits
     summary = describe_step(sizing, kernels.dtype, kernels.device, traits.packed, traits.random)
     summary += describe_balance(job.config, plan.outline.model)
     if job.config.optimizer == "zo":
         prober = OnePass(job, plan, scratch)
         return ZerothOrder(job, prober), sizing, f"{summary} {prober.describe()}"
-    learner = Streamed(job, plan, scratch)
+    learner = OffloadedExecutor(job, plan, scratch)
     return learner, sizing, f"{summary} {learner.describe()}"
 
 
 def load_whole(
     job: Job, device: torch.device, sizing: Sizing | None = None, kept_bytes: int = 0
-) -> tuple[Scorer, Sizing, str]:
+) -> tuple[LossModel, Sizing, str]:
     """A `sizing` is needed only under a ceiling. `kept_bytes` of the free memory are for something else."""
     config, dtype = job.config, pick_dtype(job.config.dtype, device)
     free_bytes = free_for_process(config, device) - kept_bytes
@@ -74,12 +74,12 @@ def load_whole(
                 module.float()  # A CPU takes any input with fp32 weights, but no fp32 input with narrower ones.
     if not (sizing and config.memory):
         sizing = size_job(job, model, device, free_bytes)  # The files may untie the head.
-    scorer = Scorer(model.to(device), Kernels(device, dtype), config.dropout)
-    transforms: list[Transform] = [Fuse(scorer.kernels, scorer.packed), *[Recompute()] * sizing.recompute]
+    loss_model = LossModel(model.to(device), Kernels(device, dtype), config.dropout)
+    transforms: list[Transform] = [Fuse(loss_model.kernels, loss_model.packed), *[Recompute()] * sizing.recompute]
     for transform in transforms:
         transform(model)
-    summary = describe_step(sizing, dtype, device, scorer.packed, scorer.random)
-    return scorer, sizing, summary + describe_balance(config, model)
+    summary = describe_step(sizing, dtype, device, loss_model.packed, loss_model.random)
+    return loss_model, sizing, summary + describe_balance(config, model)
 
 
 def describe_ceiling(config: TrainConfig, sizing: Sizing) -> str:

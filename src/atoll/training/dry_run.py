@@ -2,16 +2,16 @@
 
 from typing import Any
 
+from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device
 from atoll.data.describe import describe
 from atoll.models import source
 from atoll.parallel.degrees import Degrees
 from atoll.training.adapter_options import adapters
-from atoll.training.config import TrainConfig
-from atoll.training.fitting import fit_job, fit_shards, free_for_process
+from atoll.training.executors.sharded.options import check_shapes
 from atoll.training.job import require_data
-from atoll.training.seq_len import prepare_job_in_memory
-from atoll.training.sharded.options import check_shapes
+from atoll.training.memory.planner import fit_job, fit_shards, free_for_process
+from atoll.training.memory.seq_len import prepare_job_in_memory
 
 
 def dry_run(config: TrainConfig) -> dict[str, Any]:

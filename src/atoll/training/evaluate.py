@@ -2,26 +2,26 @@
 
 from typing import Any
 
-from atoll.core.ceiling import keeping_under
+from atoll.config.train import EvalConfig
 from atoll.core.device import free_memory, pick_device, pick_dtype, reuse_buffers, use_threads
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir
+from atoll.core.memory_limit import keeping_under
 from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN_EVAL
 from atoll.models import source
 from atoll.models.fused import Fuse
 from atoll.models.kernels import Kernels
-from atoll.models.outline import draw_outline
-from atoll.models.scorer import Scorer
+from atoll.models.loss_model import LossModel
+from atoll.models.meta_model import draw_outline
 from atoll.models.virtual_tokens import load_virtual_tokens
-from atoll.offload.conveyor import Conveyor
-from atoll.offload.units import Slots
-from atoll.training.blockwise import Loaded
-from atoll.training.config import EvalConfig
-from atoll.training.fitting import demand_of, origin_of, plan_blockwise, room_for
-from atoll.training.job import Inputs, open_inputs, require_data
+from atoll.parallel.offload.prefetcher import Prefetcher
+from atoll.parallel.offload.units import WeightSlots
+from atoll.training.executors.layerwise import LayerwiseModel
+from atoll.training.job import JobInputs, open_inputs, require_data
 from atoll.training.learner import summed_loss
-from atoll.training.sizing import plan_sizes
+from atoll.training.memory.planner import demand_of, origin_of, plan_blockwise, room_for
+from atoll.training.memory.sizing import plan_sizes
 
 
 def evaluate(config: EvalConfig) -> dict[str, Any]:
@@ -48,16 +48,16 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     if total is None:
         model = source.load_model(inputs.folder, kernels.dtype, config.seed, config.trust_remote_code)
         load_virtual_tokens(model, inputs.folder)
-        scorer = Scorer(model.requires_grad_(False).to(device), kernels)
-        Fuse(kernels, scorer.packed)(model)
+        loss_model = LossModel(model.requires_grad_(False).to(device), kernels)
+        Fuse(kernels, loss_model.packed)(model)
         reuse_buffers()
-        total = summed_loss(scorer, corpus, range(len(corpus)), sizing.micro_tokens)
+        total = summed_loss(loss_model, corpus, range(len(corpus)), sizing.micro_tokens)
     stats, loss = corpus.stats, total / corpus.stats.scored_tokens
     random = ["The model has no weights, so these are random ones."] * (not source.weight_files(inputs.folder))
     return {"loss": loss, "tokens": stats.scored_tokens, "rows": stats.rows, "notes": [*stats.notes, *random]}
 
 
-def _block_by_block(config: EvalConfig, inputs: Inputs, corpus: Corpus, kernels: Kernels) -> float | None:
+def _block_by_block(config: EvalConfig, inputs: JobInputs, corpus: Corpus, kernels: Kernels) -> float | None:
     try:
         outline = draw_outline(origin_of(inputs, config), kernels, dropout=False)
     except NotImplementedError as error:
@@ -70,7 +70,9 @@ def _block_by_block(config: EvalConfig, inputs: Inputs, corpus: Corpus, kernels:
         room_for(config, kernels.device),
     )
     plan, _ = plan_blockwise(config, outline, demand, room, None)
-    loaded = Loaded(plan, cache_dir("scratch"), slots := Slots(plan.units, plan.tiers.slots, kernels.device))
+    loaded = LayerwiseModel(
+        plan, cache_dir("scratch"), slots := WeightSlots(plan.units, plan.tiers.slots, kernels.device)
+    )
     reuse_buffers()
     with keeping_under(room.ceiling_bytes):
-        return loaded.summed_loss(Conveyor(loaded.stored, slots).as_one_variant, corpus, range(len(corpus)))
+        return loaded.summed_loss(Prefetcher(loaded.stored, slots).as_one_variant, corpus, range(len(corpus)))

@@ -8,9 +8,9 @@ import torch
 
 from atoll.core.seeds import derive
 from atoll.data.order import share
-from atoll.net.link import Link
-from atoll.training.journal import Line, read_lines
+from atoll.net.collectives.link import Link
 from atoll.training.station import Station
+from atoll.training.telemetry.logger import Line, read_lines
 
 
 def evaluate(station: Station, link: Link, step: int) -> None:
@@ -38,8 +38,8 @@ def evaluate(station: Station, link: Link, step: int) -> None:
     if not job.is_federated:
         # A resumed run may be given other rows, and its results then compare only with each other.
         line["eval_set"] = f"{derive(corpus.fingerprint, str(rows)) % 16**8:08x}"
-    island.journal.metrics(line | ({"eval_losses": losses} if job.config.sweep else {}))
-    island.journal.display.say(f"Held-out {job.measure} at step {step}: {best:.4f}")
+    island.logger.metrics(line | ({"eval_losses": losses} if job.config.sweep else {}))
+    island.logger.display.say(f"Held-out {job.measure} at step {step}: {best:.4f}")
 
 
 def has_baseline(metrics: Path) -> bool:

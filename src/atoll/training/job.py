@@ -11,13 +11,14 @@ from typing import Any, ClassVar
 
 from atoll.chat.template import prints_date
 from atoll.chat.tokenizer import ensure_template
+from atoll.config.options import listed
+from atoll.config.train import EvalConfig, TrainConfig
 from atoll.core.errors import UserError
-from atoll.core.options import listed
 from atoll.core.seeds import derive
 from atoll.data.corpus import Corpus
 from atoll.data.holdout import HoldoutSplit, sample_holdout
-from atoll.data.order import Order
-from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, Reading, prepare, seq_len_for_whole_chats
+from atoll.data.order import SampleOrder
+from atoll.data.prepare import BUILTIN, BUILTIN_EVAL, ReadOptions, prepare, seq_len_for_whole_chats
 from atoll.data.rules_v1 import fingerprint_v1
 from atoll.data.sources import local_path
 from atoll.data.splits import Purpose
@@ -30,11 +31,9 @@ from atoll.models.ladder_conversion import convert
 from atoll.models.presets import PRESETS
 from atoll.models.starting_folder import starting_folder, weights_id
 from atoll.models.starting_point import read_starting_point
-from atoll.training import sync_options
+from atoll.training import sync_options, zo_options
 from atoll.training.adapter_options import adapter_identity, adapter_notes, with_adapter_options, with_tokens_to_train
-from atoll.training.config import EvalConfig, TrainConfig
-from atoll.training.variants import variants
-from atoll.training.zo import options as zo_options
+from atoll.training.sweep_runs import variants
 
 DEFAULT_MODEL = "small"
 USUAL_SEQ_LEN = 2048
@@ -63,13 +62,13 @@ SITE_OPTIONS = ("data", "eval_data", "columns", "holdout")
 
 
 @dataclass(frozen=True)
-class Inputs:
+class JobInputs:
     """A model's folder, config and tokenizer, and the data as that tokenizer reads it."""
 
     folder: Path
     model_config: Any
     tokenizer: Any
-    reading: Reading
+    reading: ReadOptions
     notes: list[str] = field(default_factory=list)
     purpose: Purpose = field(default="train", kw_only=True)
     """Which of a folder's files `read` takes."""
@@ -78,10 +77,10 @@ class Inputs:
     def num_positions(self) -> int:
         return _num_positions(self.model_config)
 
-    def for_evaluation(self) -> "Inputs":
+    def for_evaluation(self) -> "JobInputs":
         return dataclasses.replace(self, purpose="eval")
 
-    def with_whole_chats(self, data: str | Sequence[str]) -> "Inputs":
+    def with_whole_chats(self, data: str | Sequence[str]) -> "JobInputs":
         """With a `seq_len` that cuts no conversation of `data`, as far as the model's context allows."""
         seq_len = seq_len_for_whole_chats(data, self.tokenizer, self.reading, self.purpose, self.num_positions)
         return dataclasses.replace(self, reading=dataclasses.replace(self.reading, seq_len=seq_len))
@@ -114,7 +113,7 @@ def _find_model(config: EvalConfig, weights: bool) -> Path:
     return merged_folder(name, config.base, config.trust_remote_code)
 
 
-def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> Inputs:
+def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> JobInputs:
     """With --ladder, the folder and the config are the converted model's."""
     source.quiet_libraries()
     folder = folder or _find_model(config, weights)
@@ -132,11 +131,11 @@ def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = 
         raise UserError(f"--seq-len is {config.seq_len}, but the model has only {limit} positions.")
     seq_len = config.seq_len or min(USUAL_SEQ_LEN if config.data else _BUILTIN_SEQ_LEN, limit)
     today = date.fromisoformat(config.template_date) if config.template_date else date.today()
-    reading = Reading(seq_len, config.column_names(), config.overlong, today, config.allow_dropped_text)
-    return Inputs(folder, model_config, tokenizer, reading, [note] if note else [])
+    reading = ReadOptions(seq_len, config.column_names(), config.overlong, today, config.allow_dropped_text)
+    return JobInputs(folder, model_config, tokenizer, reading, [note] if note else [])
 
 
-def open_training_inputs(config: TrainConfig, folder: Path) -> Inputs:
+def open_training_inputs(config: TrainConfig, folder: Path) -> JobInputs:
     inputs = open_inputs(config, folder)
     if config.seq_len or not config.data:
         return inputs
@@ -160,7 +159,7 @@ class Job:
     """What evaluation gives."""
 
     config: TrainConfig
-    inputs: Inputs
+    inputs: JobInputs
     model_id: str
     corpus: Corpus
     eval_corpus: Corpus | None
@@ -203,12 +202,12 @@ class Job:
         return len(split.training) if split else len(self.corpus) - self._holdout_count
 
     @property
-    def order(self) -> Order:
+    def order(self) -> SampleOrder:
         limit = None if self.config.epochs is None else max(1, round(self.config.epochs * self.num_rows))
         seed = self.config.seed + self.index * self.is_federated
         split = self._sampled_split
         subset = split.training if split else None
-        return Order(self.num_rows, min(self.config.batch, self.num_rows), seed, limit, subset)
+        return SampleOrder(self.num_rows, min(self.config.batch, self.num_rows), seed, limit, subset)
 
     @property
     def steps(self) -> int:
@@ -333,7 +332,7 @@ class Job:
         return config.lr * (0.1 + 0.9 * left)
 
 
-def _default_rate(config: TrainConfig, inputs: Inputs) -> float:
+def _default_rate(config: TrainConfig, inputs: JobInputs) -> float:
     start = "random" if not source.weight_files(inputs.folder) else "adapters" if config.lora else "trained"
     rate = _RATES[start][config.optimizer == "zo"]
     if start == "trained" and config.optimizer == "zo":
@@ -343,7 +342,7 @@ def _default_rate(config: TrainConfig, inputs: Inputs) -> float:
 
 
 def prepare_job(
-    config: TrainConfig, weights: bool = True, opener: Callable[[TrainConfig, Path], Inputs] = open_training_inputs
+    config: TrainConfig, weights: bool = True, opener: Callable[[TrainConfig, Path], JobInputs] = open_training_inputs
 ) -> Job:
     """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
     zo_options.check_zo(config)
@@ -390,7 +389,7 @@ def prepare_job(
 
 def read_job(
     config: TrainConfig,
-    inputs: Inputs,
+    inputs: JobInputs,
     model: str,
     data: str | Sequence[str] | None,
     eval_data: str | Sequence[str] | None,

@@ -11,16 +11,16 @@ from torch.autograd.graph import get_gradient_edge
 
 from atoll.data.corpus import Corpus
 from atoll.data.order import micro_batches
-from atoll.models.arena import Arena
-from atoll.models.masks import OUTSIDE_BLOCKS, draw_masks, masks_key
+from atoll.models.dropout import OUTSIDE_BLOCKS, draw_masks, masks_key
+from atoll.models.flat_params import FlatParams
+from atoll.models.loss_model import LossModel, buffers_of
 from atoll.models.packing import Row
 from atoll.models.routing import Routing
-from atoll.models.scorer import Scorer, buffers_of
 from atoll.models.transforms import blocks
 from atoll.sync.base import Replica
-from atoll.training.balance import balances, routing_facts, weight_of
+from atoll.training.balance_loss import balances, routing_facts, weight_of
 from atoll.training.job import Job
-from atoll.training.optimizers import Optimizer
+from atoll.training.optim.flat import FlatOptimizer
 
 # Compiling takes about a minute and gains a few per cent.
 _WORTH_COMPILING_S = 1800
@@ -92,11 +92,11 @@ def plan_passes(corpus: Corpus, rows: Sequence[int], max_tokens: int | None) -> 
     return micro_batches(rows, [int(corpus.lengths[row]) for row in rows], max_tokens)
 
 
-def summed_loss(scorer: Scorer, corpus: Corpus, rows: Sequence[int], max_tokens: int) -> float:
+def summed_loss(loss_model: LossModel, corpus: Corpus, rows: Sequence[int], max_tokens: int) -> float:
     total = 0.0
     for start in range(0, len(rows), 256):
-        for batch in plan_passes(corpus, rows[start : start + 256], max_tokens if scorer.packed else None):
-            total += scorer.loss([corpus[row] for row in batch]).item()
+        for batch in plan_passes(corpus, rows[start : start + 256], max_tokens if loss_model.packed else None):
+            total += loss_model.loss([corpus[row] for row in batch]).item()
     return total
 
 
@@ -128,27 +128,27 @@ class _Herald:
 
 
 class Backprop:
-    def __init__(self, job: Job, scorer: Scorer, micro_tokens: int) -> None:
-        self._job, self._scorer, self._micro_tokens = job, scorer, micro_tokens
-        config, arena = job.config, Arena(scorer.model)
+    def __init__(self, job: Job, loss_model: LossModel, micro_tokens: int) -> None:
+        self._job, self._loss_model, self._micro_tokens = job, loss_model, micro_tokens
+        config, arena = job.config, FlatParams(loss_model.model)
         flats = arena.layout, arena.weights, arena.gradients
         # A sweep's runs bring their own.
-        self._optimizer = Optimizer(*flats, "sgd", 0.0, 0.0) if config.sweep else Optimizer.of(config, *flats)
+        self._optimizer = FlatOptimizer(*flats, "sgd", 0.0, 0.0) if config.sweep else FlatOptimizer.of(config, *flats)
         self.replica = Replica(*flats, self._optimizer.state, arena.renew_gradients)
         self._herald = _Herald({id(parameter): name for name, parameter in arena.parameters.items()})
         # Hooks on these nodes run even where a fused module has added the gradient itself. They die with the nodes.
         self._nodes = [get_gradient_edge(parameter).node for parameter in arena.parameters.values()]
         for node, name in zip(self._nodes, arena.parameters, strict=True):
             node.register_hook(partial(self._herald.tell, name))
-        for index, block in enumerate(blocks(scorer.model)):
+        for index, block in enumerate(blocks(loss_model.model)):
             block.register_forward_pre_hook(partial(self._herald.enter_block, index))
-        self._routing = Routing.of(scorer.model, balances(config), scorer.device)
+        self._routing = Routing.of(loss_model.model, balances(config), loss_model.device)
         self.balances = bool(self._routing and self._routing.factor)
         self.facts: dict[str, Any] = {}
         self.warming_up, self.reading_s = True, 0.0
         self._may_compile = config.compile == "auto"
         if config.compile == "always":
-            scorer.kernels.try_compiling()
+            loss_model.kernels.try_compiling()
 
     def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
         if not (self._routing and self.balances):
@@ -157,7 +157,7 @@ class Backprop:
         try:
             self._herald.check = check
             for batch in self._passes(rows):
-                self._scorer.survey(self._begin(step, batch))
+                self._loss_model.survey(self._begin(step, batch))
         finally:
             self._herald.check = self._herald.masks = None
         return self._routing.settle()
@@ -171,7 +171,7 @@ class Backprop:
         check: Callable[[], None],
         totals: Tensor | None = None,
     ) -> float:
-        scorer, passes, start = self._scorer, self._passes(rows), time.perf_counter()
+        loss_model, passes, start = self._loss_model, self._passes(rows), time.perf_counter()
         self.replica.gradients.zero_()
         total, routing = self.replica.weights.new_zeros(()), self._routing if rows or totals is not None else None
         if routing:
@@ -181,7 +181,7 @@ class Backprop:
             self._herald.check = check
             for batch in passes:
                 self._herald.listener = on_ready if batch is passes[-1] else None
-                total += scorer.loss(self._begin(step, batch), factor, self._herald.tell_of)
+                total += loss_model.loss(self._begin(step, batch), factor, self._herald.tell_of)
         finally:
             self._herald.listener = self._herald.check = self._herald.masks = None
         self.facts.clear()
@@ -189,7 +189,7 @@ class Backprop:
         loss, self.warming_up = factor * total.item(), self.warming_up and not rows
         if self._may_compile and worth_compiling(self._job, step, time.perf_counter() - start):
             self._may_compile, self.warming_up = False, True
-            scorer.kernels.try_compiling()
+            loss_model.kernels.try_compiling()
         return loss
 
     def rehearse(self) -> None:
@@ -207,25 +207,25 @@ class Backprop:
     def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
         try:
             self._herald.check = check
-            return [summed_loss(self._scorer, corpus, rows, self._micro_tokens)]
+            return [summed_loss(self._loss_model, corpus, rows, self._micro_tokens)]
         finally:
             self._herald.check = None
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         return self.state_with(self._optimizer)
 
-    def state_with(self, optimizer: Optimizer) -> dict[str, dict[str, Tensor]]:
+    def state_with(self, optimizer: FlatOptimizer) -> dict[str, dict[str, Tensor]]:
         """The model's state, with that optimiser and its weights."""
-        buffers = buffers_of(self._scorer.model)
+        buffers = buffers_of(self._loss_model.model)
         return {"weights": self.replica.layout.views(optimizer.weights) | buffers, "optimizer": optimizer.named_state()}
 
     def _passes(self, rows: Sequence[int]) -> list[list[int]]:
         """Dropout is keyed by row, so that it does not depend on which island or pass takes the row."""
-        packs = self._scorer.packed and not self._scorer.random
+        packs = self._loss_model.packed and not self._loss_model.random
         return plan_passes(self._job.corpus, rows, self._micro_tokens if packs else None)
 
     def _begin(self, step: int, batch: Sequence[int]) -> Sequence[Row]:
-        self._herald.masks = masks_key(self._job.config.seed, step, batch[0]) if self._scorer.random else None
+        self._herald.masks = masks_key(self._job.config.seed, step, batch[0]) if self._loss_model.random else None
         draw_masks(self._herald.masks, OUTSIDE_BLOCKS)
         asked = time.perf_counter()
         fetched = [self._job.corpus[row] for row in batch]

@@ -8,37 +8,37 @@ from typing import Any
 import torch
 
 from atoll.core.errors import AtollError, PeerLost
-from atoll.diagnose.entries import Flow, Step
-from atoll.net.link import Link
-from atoll.net.messages import Plan
-from atoll.net.routes import detours_of
+from atoll.diagnose.entries import Flow, StepEntry
+from atoll.net.collectives.link import Link
+from atoll.net.collectives.ring_order import detours_of
+from atoll.net.messages import Proposal
 from atoll.sync.exchange import Exchange
-from atoll.sync.presets import Choice
-from atoll.sync.reports import Request
+from atoll.sync.presets import SyncSettings
+from atoll.sync.reports import FleetRequest
+from atoll.training.elastic.reconcile import Reconciled
 from atoll.training.held_out import evaluate
 from atoll.training.learner import MAX_SKIPS
-from atoll.training.settle import Settled
 from atoll.training.station import Station
 from atoll.training.sync_options import wanted_sync
-from atoll.training.tally import Tally
+from atoll.training.telemetry.throughput import ThroughputMeter
 from atoll.training.work import IslandWork
 
-_ENDS_EPOCH = Request.PAUSE | Request.REPAIR
+_ENDS_EPOCH = FleetRequest.PAUSE | FleetRequest.REPAIR
 
 
-class Loop:
+class TrainingLoop:
     """One island's training within one epoch. All islands take the same branches at the same steps."""
 
-    def __init__(self, station: Station, link: Link, plan: Plan, settled: Settled) -> None:
+    def __init__(self, station: Station, link: Link, plan: Proposal, settled: Reconciled) -> None:
         self.station, self.island, self.link, self._plan, self._settled = station, station.island, link, plan, settled
         self._work, config = IslandWork(station, settled.done, link.size), self.island.job.config
         self.exchange = Exchange(
-            link, self.island.ledger, self._work, wanted_sync(config), config.share, self._announce, self._tell_stall
+            link, self.island.in_flight, self._work, wanted_sync(config), config.share, self._announce, self._tell_stall
         )
-        self.tally = Tally(self.island.totals, self.island.journal, self.island.job.steps, station.clock)
+        self.tally = ThroughputMeter(self.island.totals, self.island.logger, self.island.job.steps, station.clock)
         self.step = self.island.step
         """The last one that this island has committed."""
-        self._heard = Request.NONE
+        self._heard = FleetRequest.NONE
         """What any island has asked for in its reports."""
         self._step_s = self._all_reduce_s = 0.0
         """Of the last step."""
@@ -56,14 +56,14 @@ class Loop:
                 # The islands have not yet heard whether each other's uploads are done.
                 self.station.keeper.save(self._step_s, upload=False, is_best=True)
             if not self.station.clock:
-                self.station.stopwatch.restart()
-            island.journal.event("started", f"Starting at step {self.step + 1} of {island.job.steps}.")
+                self.station.step_timer.restart()
+            island.logger.event("started", f"Starting at step {self.step + 1} of {island.job.steps}.")
             self._steps()
             self._catch_up()
             island.fence()
-            if self.step == island.job.steps and Request.REPAIR not in self._heard:
+            if self.step == island.job.steps and FleetRequest.REPAIR not in self._heard:
                 self._finish()
-            elif Request.LEAVE in self._heard and self._snapshot():
+            elif FleetRequest.LEAVE in self._heard and self._snapshot():
                 self.link.all_gather(torch.zeros(1)).wait()  # It arrives after the parity.
         except PeerLost:
             exchange.abandon(self.step)
@@ -75,20 +75,20 @@ class Loop:
 
     def _steps(self) -> None:
         island, job, exchange, commit_s = self.island, self.island.job, self.exchange, 0.0
-        stopwatch = self.station.stopwatch
+        step_timer = self.station.step_timer
         while self.step < job.steps and not self._heard & _ENDS_EPOCH:
             began, step = time.perf_counter(), self.step + 1
-            with stopwatch.exchanging():
+            with step_timer.exchanging():
                 exchange.gather(step, commit_s, check=step % exchange.check_every == 0 or step == job.steps)
 
             start = time.perf_counter()
             norm = island.commit(step, exchange.gradient_scale)  # The commit.
             self.step, commit_s, self._step_s = step, time.perf_counter() - start, start - began
-            if island.ledger.choice.steps_alone:
+            if island.in_flight.choice.steps_alone:
                 island.shares[step] = self._work.share
 
             self.tally.committed(step, self._details(norm))
-            with stopwatch.exchanging():
+            with step_timer.exchanging():
                 exchange.after_commit(step)
             self._record()
             self._post_timing(commit_s, norm)
@@ -108,11 +108,13 @@ class Loop:
         if self._is_due(config.snapshot_every):
             self._snapshot()
         self.station.memory.fold()
-        if is_best or Request.CHECKPOINT in self._heard or self._is_due(config.checkpoint_every):
+        if is_best or FleetRequest.CHECKPOINT in self._heard or self._is_due(config.checkpoint_every):
             self._catch_up()
-            self._heard, self._work.wants_checkpoint = self._heard & ~Request.CHECKPOINT, False
-            if self.step < self.island.job.steps and Request.REPAIR not in self._heard:
-                self.station.keeper.save(self._step_s, upload=Request.SKIP_STORE not in self._heard, is_best=is_best)
+            self._heard, self._work.wants_checkpoint = self._heard & ~FleetRequest.CHECKPOINT, False
+            if self.step < self.island.job.steps and FleetRequest.REPAIR not in self._heard:
+                self.station.keeper.save(
+                    self._step_s, upload=FleetRequest.SKIP_STORE not in self._heard, is_best=is_best
+                )
         self.station.feeds.begin(self.exchange.chooser.suits)
 
     def _is_due(self, every: int | None) -> bool:
@@ -123,23 +125,23 @@ class Loop:
         reports, island = self.exchange.take_reports(), self.island
         self.tally.record(reports, self.link.bytes_sent)
         for report in reports:
-            self._heard = (self._heard & ~Request.SKIP_STORE) | report.requests  # That one holds for a step only.
-            self._all_reduce_s = 0.0 if island.ledger.choice.steps_alone else report.timing.transfer_s
+            self._heard = (self._heard & ~FleetRequest.SKIP_STORE) | report.requests  # That one holds for a step only.
+            self._all_reduce_s = 0.0 if island.in_flight.choice.steps_alone else report.timing.transfer_s
         if reports:
             island.reach(reports[-1].step)
             self.station.fleet.reached(island.claim, island.history)
 
     def _post_timing(self, commit_s: float, norm: float) -> None:
-        recorder, link, courier = self.station.recorder, self.link, self.station.fleet.courier
-        step = Step(recorder.name, self._plan.epoch, self.step, link.size, round(time.time(), 4), 0.0)
+        recorder, link, telemetry_sender = self.station.recorder, self.link, self.station.fleet.telemetry_sender
+        step = StepEntry(recorder.name, self._plan.epoch, self.step, link.size, round(time.time(), 4), 0.0)
         flows = [
             Flow(self._plan.members[rank].name, num_bytes, round(seconds, 6), path or self._detours.get(rank, ""))
             for rank, path, num_bytes, seconds in link.take_traffic()
         ]
-        if timed := courier.take_round_trips():
+        if timed := telemetry_sender.take_round_trips():
             step.round_trips_s = {m.name: round(timed[m.id], 4) for m in self._plan.members if m.id in timed}
         recorder.post_step(
-            self.station.stopwatch.lap(step, flows, commit_s, self._all_reduce_s, self._work.share.loss, norm)
+            self.station.step_timer.lap(step, flows, commit_s, self._all_reduce_s, self._work.share.loss, norm)
         )
 
     def _catch_up(self) -> None:
@@ -154,24 +156,28 @@ class Loop:
         if 0 < skips[run] <= MAX_SKIPS:
             name = list(self.island.job.variants)[run]
             message = f"Skipped step {self.step}{f' ({name})' if name else ''}: its gradient is NaN or infinite."
-            self.island.journal.event("skipped", message, step=self.step)
+            self.island.logger.event("skipped", message, step=self.step)
         if min(skips) >= MAX_SKIPS:
-            if not self.island.ledger.choice.steps_alone:
+            if not self.island.in_flight.choice.steps_alone:
                 self.station.fleet.wind_down()  # So that all end here, and none takes it for a lost island.
             raise AtollError(f"The gradient was NaN or infinite in {MAX_SKIPS} steps running. Try a lower --lr.")
 
     def _snapshot(self) -> bool:
-        if not self.island.job.config.snapshot_every or self.link.size == 1 or self.island.ledger.policy.shared is None:
+        if (
+            not self.island.job.config.snapshot_every
+            or self.link.size == 1
+            or self.island.in_flight.policy.shared is None
+        ):
             return False
         self._catch_up()
-        self.island.ledger.merge()
+        self.island.in_flight.merge()
         self.station.memory.keep(self.link, self._plan.members)
         return True
 
     def _evaluate_if_due(self) -> bool:
         """True if it has evaluated, with the run's best result so far."""
         is_due = self.step == 0 or self._is_due(self.island.job.config.eval_every)
-        if not is_due or self.island.journal.has_evaluated(self.step):
+        if not is_due or self.island.logger.has_evaluated(self.step):
             return False
         self._evaluate()
         return self.station.keeper.is_best(self.step)
@@ -179,7 +185,7 @@ class Loop:
     def _evaluate(self) -> None:
         job = self.island.job
         # Other sites may hold rows out although this one does not.
-        if self.island.journal.has_evaluated(self.step) or not (job.held_out[1] or job.is_federated):
+        if self.island.logger.has_evaluated(self.step) or not (job.held_out[1] or job.is_federated):
             return
         # Messages go on travelling meanwhile, but the steps' lines come before this one.
         self.exchange.receive_reports()
@@ -191,17 +197,17 @@ class Loop:
         island = self.island
         self.exchange.finish(island.totals.seconds)
         self._catch_up()
-        island.journal.display.close()
-        island.journal.event("finished", f"Finished step {self.step}.", **asdict(island.totals))
+        island.logger.display.close()
+        island.logger.event("finished", f"Finished step {self.step}.", **asdict(island.totals))
         self._evaluate()
         island.finished_at = self.step
         island.reach(self.step)
 
-    def _announce(self, choice: Choice, reason: str) -> None:
+    def _announce(self, choice: SyncSettings, reason: str) -> None:
         details = {"step": self.step, "choice": asdict(choice)}
-        self.island.journal.event("sync", f"Exchanging {choice}: {reason}.", **details)
+        self.island.logger.event("sync", f"Exchanging {choice}: {reason}.", **details)
 
     def _tell_stall(self, step: int, late: list[int]) -> None:
         for name in (self._plan.members[rank].name for rank in late):
             message = f"Island {name} has stalled in step {step}. The others take over its rows until it is back."
-            self.island.journal.event("takeover", message, island=name, step=step)
+            self.island.logger.event("takeover", message, island=name, step=step)

@@ -13,63 +13,63 @@ from atoll.chat.tokenizer import prompt_ids
 from atoll.checkpoint.best import best_of, read_scores
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.uploader import Uploader
+from atoll.config.train import TrainConfig
 from atoll.core import mapped
-from atoll.core.ceiling import keeping_under
 from atoll.core.device import pick_device, pick_dtype, release_memory
 from atoll.core.errors import AtollError, Stopped, describe_failure
-from atoll.core.progress import Display
-from atoll.diagnose.classes import classify
+from atoll.core.memory_limit import keeping_under
+from atoll.core.progress import ProgressDisplay
+from atoll.diagnose.failure_classes import classify
 from atoll.diagnose.report.write import leave_page
 from atoll.models import source
 from atoll.models.spill import Releasing
 from atoll.models.weights import mapped_model
-from atoll.net.desk import Desk
-from atoll.net.epoch import gpu_id
-from atoll.net.fleet import Fleet
-from atoll.net.membership import new_id
+from atoll.net.collectives.connect import gpu_id
+from atoll.net.membership.fleet import Fleet
+from atoll.net.membership.join_service import JoinService
+from atoll.net.membership.state_machine import new_id
 from atoll.net.messages import Member
-from atoll.training.base_weights import OpenWeights
-from atoll.training.career import Career
-from atoll.training.config import TrainConfig
-from atoll.training.course import Course
-from atoll.training.export import export_final
-from atoll.training.feed import Feeds
-from atoll.training.fitting import room_for
-from atoll.training.folder import RunFolder
-from atoll.training.found import found
+from atoll.training.artifacts.base_weights import OpenWeights
+from atoll.training.artifacts.checkpoint_manager import CheckpointManager
+from atoll.training.artifacts.export import export_final
+from atoll.training.artifacts.run_directory import RunDirectory
+from atoll.training.artifacts.sweep_results import final_loss
+from atoll.training.artifacts.uploads import uploading
+from atoll.training.elastic.agent import ElasticAgent
+from atoll.training.elastic.bootstrap import Bootstrap
+from atoll.training.elastic.create_run import create_run
+from atoll.training.elastic.join import join, join_beside
+from atoll.training.elastic.parity_backup import ParityBackup
+from atoll.training.elastic.state_sender import StateSender
+from atoll.training.executors.sharded.launched_ranks import assist
+from atoll.training.executors.sharded.options import check_shapes
+from atoll.training.executors.sharded.rank_info import launched_rank
+from atoll.training.executors.sharded.rank_zero import lead
+from atoll.training.executors.sharded.world import World
 from atoll.training.held_out import has_baseline
-from atoll.training.island import Island
 from atoll.training.job import Job
-from atoll.training.join import join, join_beside
-from atoll.training.journal import Journal, read_lines
-from atoll.training.keeper import Keeper
-from atoll.training.launcher import Launcher
-from atoll.training.memory import Memory
-from atoll.training.post import Post
-from atoll.training.recorder import Recorder
+from atoll.training.launch.launcher import Launcher
+from atoll.training.memory.planner import room_for
 from atoll.training.result import TrainResult
-from atoll.training.sharded.leading import lead
-from atoll.training.sharded.options import check_shapes
-from atoll.training.sharded.seat import given_seat
-from atoll.training.sharded.started import assist
-from atoll.training.sharded.world import World
+from atoll.training.state import TrainState
 from atoll.training.station import Station
-from atoll.training.stopwatch import Stopwatch
-from atoll.training.sweep_results import final_loss
-from atoll.training.tally import Totals
-from atoll.training.trackers import require_trackers
-from atoll.training.uploads import uploading
-from atoll.training.watch import Watch
+from atoll.training.task import TrainingTask
+from atoll.training.telemetry.logger import RunLogger, read_lines
+from atoll.training.telemetry.monitor import HealthMonitor
+from atoll.training.telemetry.recorder import TimingRecorder
+from atoll.training.telemetry.step_timer import StepTimer
+from atoll.training.telemetry.throughput import Totals
+from atoll.training.telemetry.trackers import require_trackers
 
 _SAMPLE_TOKENS = 200
 
 
-def run(config: TrainConfig, launcher: Launcher | None = None, course: Course | None = None) -> TrainResult:
+def run(config: TrainConfig, launcher: Launcher | None = None, course: TrainingTask | None = None) -> TrainResult:
     """As this machine's only island, or as the first that a `launcher` has started."""
-    if (seat := given_seat(config)) and seat.rank:
+    if (seat := launched_rank(config)) and seat.rank:
         return assist(config, seat)
     launcher = launcher or Launcher()
-    return lead(config, launcher, partial(_run, config, launcher, course or Course()))
+    return lead(config, launcher, partial(_run, config, launcher, course or TrainingTask()))
 
 
 def run_beside(config: TrainConfig, launcher: Launcher) -> None:
@@ -77,32 +77,34 @@ def run_beside(config: TrainConfig, launcher: Launcher) -> None:
     lead(config, launcher, partial(_run_beside, config, launcher))
 
 
-def _run(config: TrainConfig, launcher: Launcher, course: Course, world: World | None) -> TrainResult:
+def _run(config: TrainConfig, launcher: Launcher, course: TrainingTask, world: World | None) -> TrainResult:
     require_trackers(config)
     if not config.join:
         check_shapes(config)
-    device, journal = world.device if world else pick_device(), Journal(Display())
+    device, logger = world.device if world else pick_device(), RunLogger(ProgressDisplay())
     with _explaining(device, course.memory_advice), ExitStack() as stack:
-        stack.callback(journal.close)
-        post = join(config, journal, stack) if config.join else found(config, launcher.secret, journal, stack, course)
+        stack.callback(logger.close)
+        post = (
+            join(config, logger, stack) if config.join else create_run(config, launcher.secret, logger, stack, course)
+        )
         # However the run ends: after the recorder has closed, and while the folder is still held.
-        stack.callback(leave_page, post.folder.path, journal.event)
+        stack.callback(leave_page, post.folder.path, logger.event)
         base_weights = OpenWeights(post.job, stack)
         # The last upload goes on during the export, and its failure is reported after it.
-        uploader = stack.enter_context(uploading(post.job, post.folder, journal, launcher.stop))
-        _take_part(post, launcher, journal, device, world, course, uploader)
+        uploader = stack.enter_context(uploading(post.job, post.folder, logger, launcher.stop))
+        _take_part(post, launcher, logger, device, world, course, uploader)
         # The export's model takes the place of the training state.
         release_memory()
         job, folder = post.job, post.folder
-        exported = export_final(folder, job.config, base_weights, partial(journal.event, "warning"))
+        exported = export_final(folder, job.config, base_weights, partial(logger.event, "warning"))
         totals = Totals(**exported.facts["totals"])
-        journal.event("exported", f"Wrote {folder.path / 'model'}.")
+        logger.event("exported", f"Wrote {folder.path / 'model'}.")
     logs = {name: folder.path / "sweep" / name / "metrics.jsonl" for name in job.variants if name}
     runs = {name: final_loss(list(read_lines(log))) for name, log in logs.items()}
     log, last = logs[min(runs, key=runs.__getitem__)] if runs else folder.metrics, job.runs[0].steps
     ends = (line for line in read_lines(log) if line["step"] in (0, 1, last))
     losses = {(key, line["step"]): line[key] for line in ends for key in ("loss", "eval_loss") if key in line}
-    checkpoints = FolderStore(folder.checkpoints, 1, journal.display.say)
+    checkpoints = FolderStore(folder.checkpoints, 1, logger.display.say)
     scores = read_scores(folder.metrics)
     best_step = best_of(checkpoints.steps(), scores)
     return TrainResult(
@@ -124,16 +126,16 @@ def _run(config: TrainConfig, launcher: Launcher, course: Course, world: World |
 
 
 def _run_beside(config: TrainConfig, launcher: Launcher, world: World | None) -> None:
-    device, journal = world.device if world else pick_device(launcher.index), Journal(Display(quiet=True))
+    device, logger = world.device if world else pick_device(launcher.index), RunLogger(ProgressDisplay(quiet=True))
     with _explaining(device), ExitStack() as stack:
-        stack.callback(journal.close)
-        post = join_beside(launcher.first(), launcher.index, journal, stack)
-        uploader = stack.enter_context(uploading(post.job, post.folder, journal, launcher.stop))
-        _take_part(post, launcher, journal, device, world, Course(), uploader)
+        stack.callback(logger.close)
+        post = join_beside(launcher.first(), launcher.index, logger, stack)
+        uploader = stack.enter_context(uploading(post.job, post.folder, logger, launcher.stop))
+        _take_part(post, launcher, logger, device, world, TrainingTask(), uploader)
 
 
 @contextmanager
-def _explaining(device: torch.device, advice: str = Course.memory_advice) -> Iterator[None]:
+def _explaining(device: torch.device, advice: str = TrainingTask.memory_advice) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -146,50 +148,50 @@ def _explaining(device: torch.device, advice: str = Course.memory_advice) -> Ite
 
 
 def _take_part(
-    post: Post,
+    post: Bootstrap,
     launcher: Launcher,
-    journal: Journal,
+    logger: RunLogger,
     device: torch.device,
     world: World | None,
-    course: Course,
+    course: TrainingTask,
     uploader: Uploader | None,
 ) -> None:
     device = torch.device("cpu") if world else device  # A sharded island exchanges from files.
     config, mesh, spare = post.job.config, post.mesh, launcher.index > 0
     member = Member(new_id(), post.name, launcher.machine, post.founder, spare, gpu_id(device))
     files = post.files() if post.is_open else {}
-    desk = Desk(msgspec.to_builtins(post.terms), files, config.failure_timeout, journal.event)
+    desk = JoinService(msgspec.to_builtins(post.terms), files, config.failure_timeout, logger.event)
     needs = 1 if launcher.restarted else post.needs
-    fleet = Fleet(member, mesh, desk, needs, config.failure_timeout, journal.event)
+    fleet = Fleet(member, mesh, desk, needs, config.failure_timeout, logger.event)
     if post.is_open:
         mesh.on_addresses = lambda addresses: _remember(post, addresses)
         post.remember(post.known)
     mesh.look_at(post.known)
-    launcher.attach(post, fleet, journal)
+    launcher.attach(post, fleet, logger)
     with ExitStack() as after_leaving, ExitStack() as stack:
         # In touch before the model is loaded, so that the others know that this island is coming.
         stack.enter_context(fleet.open(post.job.key, gather=needs == 1 and mesh.address is not None))
-        recorder = stack.enter_context(Recorder(post.folder, fleet, journal))
-        island = Island(post.job, post.folder, journal, device, world, course)
-        after_leaving.enter_context(keeping_under(island.sizing.ceiling_bytes, partial(_warn_of_peak, config, journal)))
+        recorder = stack.enter_context(TimingRecorder(post.folder, fleet, logger))
+        island = TrainState(post.job, post.folder, logger, device, world, course)
+        after_leaving.enter_context(keeping_under(island.sizing.ceiling_bytes, partial(_warn_of_peak, config, logger)))
         island.on_recording, island.on_drift = recorder.inherit, recorder.note_drift
-        stack.callback((stopwatch := Stopwatch(island.learner)).close)
-        watch = Watch(island, fleet, recorder)
-        keeper, feeds = Keeper(island, fleet.pulse, uploader), Feeds(island, fleet.pulse)
+        stack.callback((step_timer := StepTimer(island.learner)).close)
+        watch = HealthMonitor(island, fleet, recorder)
+        keeper, feeds = CheckpointManager(island, fleet.pulse, uploader), StateSender(island, fleet.pulse)
         after_leaving.callback(_let_finish, keeper)
         keeper.resume()
         post.folder.write_config(post.job)
         post.on_seated()
         if needs > config.islands and post.founder and not island.finished:
-            journal.event("waiting", f"Waiting for {needs} islands.")
+            logger.event("waiting", f"Waiting for {needs} islands.")
         fleet.on_follower = feeds.attend
         with launcher.stop.listening(fleet.break_epoch):
             try:
                 station = Station(
-                    island, fleet, keeper, feeds, Memory(island), launcher.stop, recorder, stopwatch, watch
+                    island, fleet, keeper, feeds, ParityBackup(island), launcher.stop, recorder, step_timer, watch
                 )
                 with course.attending(station):
-                    Career(station, launcher.training).run(launcher.needs_this)
+                    ElasticAgent(station, launcher.training).run(launcher.needs_this)
             except Stopped as error:
                 goes_on = fleet.has_company_elsewhere
                 stack.close()  # The others do not wait for the save.
@@ -200,13 +202,13 @@ def _take_part(
                 fleet.on_follower = Fleet.turn_away
 
 
-def _warn_of_peak(config: TrainConfig, journal: Journal, resident_bytes: int) -> None:
+def _warn_of_peak(config: TrainConfig, logger: RunLogger, resident_bytes: int) -> None:
     if resident_bytes > (config.memory_bytes or math.inf):
         message = f"This process holds {resident_bytes / 1e6:,.0f} MB, more than --memory {config.memory}."
-        journal.event("warning", f"{message} The plan has missed something, and the peak may be higher.")
+        logger.event("warning", f"{message} The plan has missed something, and the peak may be higher.")
 
 
-def _let_finish(keeper: Keeper) -> None:
+def _let_finish(keeper: CheckpointManager) -> None:
     with suppress(AtollError):  # If a save is still under way, another error is too.
         keeper.wait()
 
@@ -216,19 +218,22 @@ def _farewell(step: int, goes_on: bool) -> str:
     return f"Stopped, with step {step} saved. {again}" if step else f"Stopped. {again}"
 
 
-def _remember(post: Post, addresses: list[str]) -> None:
+def _remember(post: Bootstrap, addresses: list[str]) -> None:
     with suppress(OSError):
         post.remember(addresses)
 
 
-def _sample(job: Job, folder: RunFolder, device: torch.device) -> str:
+def _sample(job: Job, folder: RunDirectory, device: torch.device) -> str:
     """From the exported model, through stock transformers. Answers are greedy; plain text would only repeat itself."""
     config, is_chat, limit = job.config, job.corpus.stats.format != "text", job.inputs.num_positions
     path, trusted = folder.path / "model", config.trust_remote_code
     tokenizer = source.load_tokenizer(path, trusted)
     room = room_for(config, device)
     if in_files := 2 * sum(file.stat().st_size for file in source.weight_files(path)) > min(room.host, room.device):
-        model, device = mapped_model(path, mapped.Shelf(folder.path), trust_remote_code=trusted), torch.device("cpu")
+        model, device = (
+            mapped_model(path, mapped.MmapAllocator(folder.path), trust_remote_code=trusted),
+            torch.device("cpu"),
+        )
     else:
         model = source.load_model(path, pick_dtype(config.dtype, device), trust_remote_code=trusted).to(device)
     options: dict[str, Any]

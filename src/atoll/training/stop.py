@@ -15,7 +15,7 @@ GRACE_S = 3.0
 _ABORT_EVERY_S = 0.2
 
 
-class Stop:
+class StopSignal:
     """An overdue stop ends the epoch as a lost peer does, which leaves the state of the last commit."""
 
     def __init__(self) -> None:

@@ -1,17 +1,17 @@
-"""From the options that concern syncing to a `Choice`, or to the reason why they cannot work."""
+"""From the options that concern syncing to a `SyncSettings`, or to the reason why they cannot work."""
 
 import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 from atoll.codecs.sparse import UNQUANTISED
+from atoll.config.options import flag
+from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.core.options import flag
-from atoll.sync.presets import CODED, FEDERATED, PRESETS, Choice
-from atoll.training.config import TrainConfig
+from atoll.sync.presets import CODED, FEDERATED, PRESETS, SyncSettings
 
 _OUTER = ("streaming", "eager", "co2")
-OPTIONS: dict[str, tuple[str, Callable[[Choice], bool]]] = {
+OPTIONS: dict[str, tuple[str, Callable[[SyncSettings], bool]]] = {
     "sync_codec": ("codec", lambda c: c.steps_alone or c.kind in ("compressed", *FEDERATED)),
     "sync_every": ("every", lambda c: c.steps_alone or c.kind in FEDERATED),
     "sync_delay": ("delay", lambda c: c.kind in ("delta", "streaming")),
@@ -28,7 +28,7 @@ OPTIONS: dict[str, tuple[str, Callable[[Choice], bool]]] = {
     "grace": ("grace", lambda c: c.kind in CODED[1:]),
     "round_seconds": ("round_s", lambda c: c.kind == "fedfix"),
 }
-"""The field of a `Choice` that each sets, and whether it means anything there."""
+"""The field of a `SyncSettings` that each sets, and whether it means anything there."""
 _CODEC_DEFAULTS: dict[str, dict[str, Any]] = {
     "lowrank": {"rank": 8, "bits": 4},
     "topk": {"density": 1 / 64, "bits": 2},
@@ -41,11 +41,11 @@ def may_exchange(config: TrainConfig) -> bool:
 
 
 def given(config: TrainConfig) -> dict[str, Any]:
-    """The fields of a `Choice` that the options set."""
+    """The fields of a `SyncSettings` that the options set."""
     return {name: value for option, (name, _) in OPTIONS.items() if (value := getattr(config, option)) is not None}
 
 
-def wanted_sync(config: TrainConfig) -> Choice | None:
+def wanted_sync(config: TrainConfig) -> SyncSettings | None:
     """The preset that the config names, with its changes. None stands for auto."""
     preset, changes = PRESETS.get(config.sync), given(config)
     if preset and config.sync_codec not in (None, preset.codec):
@@ -88,7 +88,7 @@ def check_fleet(config: TrainConfig, num_runs: int) -> None:
         )
 
 
-def _completed(choice: Choice, changes: dict[str, Any]) -> Choice:
+def _completed(choice: SyncSettings, changes: dict[str, Any]) -> SyncSettings:
     if choice.kind == "streaming" and "delay" not in changes:
         return dataclasses.replace(choice, delay=min(choice.delay, choice.every - 1))
     if choice.kind in ("eager", "co2"):
@@ -98,7 +98,7 @@ def _completed(choice: Choice, changes: dict[str, Any]) -> Choice:
     return choice
 
 
-def _checked(choice: Choice) -> Choice:
+def _checked(choice: SyncSettings) -> SyncSettings:
     if choice.kind == "streaming" and choice.delay >= choice.every:
         raise UserError(f"--sync-delay {choice.delay} must be less than --sync-every {choice.every}.")
     if choice.kind in CODED[1:] and choice.burst >= choice.window:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor
 
 from atoll.codecs.base import Codec
-from atoll.sync.reports import Request
-from atoll.sync.rounds.referee import Result, Task
-from atoll.training.island import Share
-from atoll.training.site import Site
+from atoll.methods.federated.site import Site
+from atoll.methods.zeroth_order.trials import Trials
+from atoll.sync.reports import FleetRequest
+from atoll.sync.rounds.scheduler import RoundTask, TaskResult
+from atoll.training.state import LocalProgress
 from atoll.training.station import Station
-from atoll.training.zo.trials import Trials
 
 
 class IslandWork:
@@ -23,7 +23,7 @@ class IslandWork:
         self._num_islands, self._is_zo = num_islands, self._job.config.optimizer == "zo"
         self.steps = range(self._island.step + 1, self._job.steps + 1)
         self._totals: dict[int, Tensor | None] = {}
-        self.share = Share()
+        self.share = LocalProgress()
         """Of the last step that this island learned from, with what it had of it before."""
         self.wants_checkpoint = False
         """Clear it when one is taken. A request that is made only once can be lost with a step that is given up."""
@@ -34,17 +34,17 @@ class IslandWork:
     def follower_rate(self) -> float:
         return self._station.feeds.slowest_rate
 
-    def requests(self) -> Request:
+    def requests(self) -> FleetRequest:
         station = self._station
-        requests = Request.PAUSE if station.fleet.wants_pause or station.watch.wants_route else Request.NONE
+        requests = FleetRequest.PAUSE if station.fleet.wants_pause or station.watch.wants_route else FleetRequest.NONE
         if station.stop.signal is not None or station.watch.aside:
-            requests |= Request.PAUSE | Request.LEAVE
+            requests |= FleetRequest.PAUSE | FleetRequest.LEAVE
         if not self._job.config.checkpoint_every and station.keeper.is_due():
             self.wants_checkpoint = True
         if self.wants_checkpoint:
-            requests |= Request.CHECKPOINT
+            requests |= FleetRequest.CHECKPOINT
         if station.keeper.cannot_upload:
-            requests |= Request.SKIP_STORE
+            requests |= FleetRequest.SKIP_STORE
         return requests
 
     def rows(self, step: int) -> tuple[list[int], list[int]]:
@@ -54,10 +54,10 @@ class IslandWork:
         return rows, self._costs(step, rows)
 
     def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        if self._num_islands == 1 or self._job.config.balance != "global" or self._island.ledger.choice.steps_alone:
+        if self._num_islands == 1 or self._job.config.balance != "global" or self._island.in_flight.choice.steps_alone:
             return None
         self._pulse()
-        with self._station.stopwatch.surveying():
+        with self._station.step_timer.surveying():
             return self._island.learner.survey(step, rows, self._or_stop(check))
 
     def know(self, step: int, totals: Tensor) -> None:
@@ -66,25 +66,25 @@ class IslandWork:
     def learn(
         self, step: int, rows: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> tuple[float, int]:
-        corpus, before = self._job.corpus, self._island.shares.get(step, Share())
+        corpus, before = self._job.corpus, self._island.shares.get(step, LocalProgress())
         check = self._or_stop(check)
         self._pulse()
         # Every scored token weighs the same, whichever island and micro-batch it falls to.
         factor = 1 / int(corpus.scored_counts[self._job.rows(step)].sum())
         if step not in self._totals:
             self._totals = {step: self.survey(step, self._job.rows(step), check)}
-        with self._station.stopwatch.passing(tokens := sum(self._costs(step, rows))):
+        with self._station.step_timer.passing(tokens := sum(self._costs(step, rows))):
             loss = before.loss + self._island.learner.learn(step, rows, factor, on_ready, check, self._totals[step])
-        self.share = Share([*before.rows, *rows], loss)
+        self.share = LocalProgress([*before.rows, *rows], loss)
         return loss, tokens
 
     def look_at(self, span: slice) -> None:
-        self._station.stopwatch.keep_sample(span)
+        self._station.step_timer.keep_sample(span)
 
     def fence(self) -> None:
         self._island.fence()
 
-    def perform(self, task: Task, check: Callable[[], None], codec: Codec) -> tuple[Result, Tensor]:
+    def perform(self, task: RoundTask, check: Callable[[], None], codec: Codec) -> tuple[TaskResult, Tensor]:
         def between_local_steps() -> None:
             check()
             self.fence()
@@ -93,7 +93,7 @@ class IslandWork:
         if isinstance(learner := self._island.learner, Site):
             station = self._station
             return learner.perform(
-                task, between_local_steps, station.stop.check_overdue, codec, station.stopwatch.passing
+                task, between_local_steps, station.stop.check_overdue, codec, station.step_timer.passing
             )
         start, total_loss, total_tokens, gradients = time.perf_counter(), 0.0, 0, learner.replica.gradients
         total = gradients if len(task.parts) == 1 and task.parts[0][0] == 1 else torch.zeros_like(gradients)
@@ -103,7 +103,9 @@ class IslandWork:
             total_loss, total_tokens = total_loss + factor * loss, total_tokens + tokens
             if total is not gradients:
                 total.add_(gradients, alpha=factor)
-        return Result(task.id, task.step, total_loss, total_tokens, time.perf_counter() - start), codec.encode(total)
+        return TaskResult(task.id, task.step, total_loss, total_tokens, time.perf_counter() - start), codec.encode(
+            total
+        )
 
     def _or_stop(self, check: Callable[[], None]) -> Callable[[], None]:
         def check_both() -> None:

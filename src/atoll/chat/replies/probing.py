@@ -24,7 +24,7 @@ from atoll.chat.replies.syntax import (
     tags,
 )
 from atoll.chat.template import Template
-from atoll.core.records import BadRecord, Notes
+from atoll.core.records import BadRecord, ReadNotes
 
 _QUESTION = "probe_question"
 _REASONING = "probe_reasoning"
@@ -121,7 +121,7 @@ class TemplateProber:
             return None
 
     def _adapt(self, chat: Chat) -> Chat:
-        return self._template.adapt(chat, Notes())
+        return self._template.adapt(chat, ReadNotes())
 
     def _render(self, answer: Message | None, adapt: _Adapt | None = None) -> str:
         """What follows the question. Empty if the template refuses. With no answer, it is the generation prompt."""

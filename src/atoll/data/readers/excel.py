@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.errors import UserError
-from atoll.core.records import Notes, Record
+from atoll.core.records import ReadNotes, Record
 from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
 from atoll.data.readers.table import HEADER_SEARCH_LINES, check_unique, find_header_row, trimmed
 from atoll.data.splits import Purpose, unwanted_sheets
@@ -22,7 +22,7 @@ _MAX_ROWS = 1_048_576
 
 
 def read_excel(
-    path: Path, decoder: Decoder, is_header: Callable[[Sequence[str]], bool], notes: Notes, purpose: Purpose = "all"
+    path: Path, decoder: Decoder, is_header: Callable[[Sequence[str]], bool], notes: ReadNotes, purpose: Purpose = "all"
 ) -> Iterator[Record]:
     memory_bytes = memory_allowed(path.stat().st_size, _MAX_EXPANSION)
     rows = decoder.records(DecodeRequest(str(path), "openpyxl", partial(_decode, path, purpose), memory_bytes))
@@ -47,7 +47,7 @@ def read_excel(
         yield from skipped  # For the error that lists its columns.
 
 
-def _records(header: Record, rows: Iterator[Record], notes: Notes) -> Iterator[Record]:
+def _records(header: Record, rows: Iterator[Record], notes: ReadNotes) -> Iterator[Record]:
     names = trimmed(header.fields["cells"])
     check_unique(header.place, names)
     for place, fields in rows:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple, TextIO
 
 from atoll.core.errors import UserError
-from atoll.core.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, Notes, Record, too_large
+from atoll.core.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, ReadNotes, Record, too_large
 from atoll.data.readers.files import not_utf8, open_text
 
 SEPARATORS = ",\t;|"
@@ -24,7 +24,7 @@ class _Header(NamedTuple):
 
 
 def read_table(
-    path: Path, separator: str, is_header: Callable[[Sequence[str]], bool], notes: Notes
+    path: Path, separator: str, is_header: Callable[[Sequence[str]], bool], notes: ReadNotes
 ) -> Iterator[Record]:
     """`separator` is the one that the file's name suggests. The header has the last word."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))

@@ -4,10 +4,10 @@ import math
 from collections.abc import Mapping, Sequence
 from statistics import median_low
 
-from atoll.diagnose.entries import Step
+from atoll.diagnose.entries import StepEntry
 from atoll.diagnose.report import units
 from atoll.diagnose.report.chart import Axis, Point, Series, plot
-from atoll.diagnose.report.journals import Metrics
+from atoll.diagnose.report.logs import MetricsLine
 from atoll.diagnose.report.markup import Markup, legend, note, section
 
 UNRECORDED = "No step is recorded."
@@ -20,7 +20,7 @@ def last_value(curve: Mapping[int, float | None]) -> float:
     return math.inf if value is None else value
 
 
-def loss(axis: Axis, metrics: Metrics) -> Markup:
+def loss(axis: Axis, metrics: MetricsLine) -> Markup:
     names = list({**metrics.losses, **metrics.eval_losses})
     if not names:
         return section("loss", "Loss", note("No loss is logged."))
@@ -48,7 +48,7 @@ def goodput(axis: Axis, points: Sequence[Point]) -> Markup:
     return section("goodput", "Goodput", chart, note("The share of their time in which the islands computed."))
 
 
-def step_time(axis: Axis, rounds: Sequence[Sequence[Step]]) -> Markup:
+def step_time(axis: Axis, rounds: Sequence[Sequence[StepEntry]]) -> Markup:
     if not rounds:
         return section("pace", "Time for a step", note(UNRECORDED))
     lengths_s = [median_low([step.seconds for step in steps]) for steps in rounds]

@@ -3,7 +3,7 @@
 from statistics import fmean
 
 from atoll.diagnose.report.chart import Axis, Series, plot
-from atoll.diagnose.report.journals import Metrics
+from atoll.diagnose.report.logs import MetricsLine
 from atoll.diagnose.report.markup import Markup, legend, note, section, tag
 
 _MAX_LAYERS, _MAX_EXPERTS, _MAX_LABELLED = 128, 512, 8
@@ -11,7 +11,7 @@ _SHADES = ((0.5, "idle", "under half"), (1.5, "even", "near the mean"), (3, "bus
 _HOT = "hot", "over 3 times"
 
 
-def experts(axis: Axis, metrics: Metrics) -> Markup | None:
+def experts(axis: Axis, metrics: MetricsLine) -> Markup | None:
     if not metrics.expert_skews:
         return None
     points = [(step, skew, 1.0) for step, skew in metrics.expert_skews.items()]

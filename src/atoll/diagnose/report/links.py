@@ -7,13 +7,13 @@ from dataclasses import dataclass, field
 from statistics import median
 
 from atoll.diagnose.doctor import Other
-from atoll.diagnose.entries import Finding, Flow, Sounding
+from atoll.diagnose.entries import BandwidthSample, Finding, Flow
 from atoll.diagnose.links import SLOW
 from atoll.diagnose.matrix import Pair
-from atoll.diagnose.probe.units import bit_rate
 from atoll.diagnose.report import units
 from atoll.diagnose.report.markup import Markup, note, section, tag
-from atoll.diagnose.report.sums import Island
+from atoll.diagnose.report.totals import IslandTotals
+from atoll.probe.units import bit_rate
 
 _MIN_BYTES = 4096
 """The time of less than this tells nothing of a rate."""
@@ -38,7 +38,7 @@ class _Cell:
 
 
 def links(
-    shown: Mapping[str, Island], others: Sequence[Other], findings: Sequence[Finding], omitted: str | None
+    shown: Mapping[str, IslandTotals], others: Sequence[Other], findings: Sequence[Finding], omitted: str | None
 ) -> Markup:
     if not (cells := _cells(shown, others)):
         why = (
@@ -61,7 +61,7 @@ def links(
     return section("links", "Links", table, meaning, wide=True)
 
 
-def _cells(shown: Mapping[str, Island], others: Sequence[Other]) -> dict[Pair, _Cell]:
+def _cells(shown: Mapping[str, IslandTotals], others: Sequence[Other]) -> dict[Pair, _Cell]:
     cells: dict[Pair, _Cell] = defaultdict(_Cell)
     for name, island in shown.items():
         for step in island.steps:
@@ -72,7 +72,7 @@ def _cells(shown: Mapping[str, Island], others: Sequence[Other]) -> dict[Pair, _
                 if peer in shown:
                     cells[peer, name].round_trips_s.append((step.step, seconds))
     for other in others:
-        if isinstance(other, Sounding) and other.sender in shown and other.receiver in shown:
+        if isinstance(other, BandwidthSample) and other.sender in shown and other.receiver in shown:
             flow = Flow(other.sender, other.num_bytes, other.seconds)
             cells[other.sender, other.receiver].soundings.append((other.step, flow))
     return dict(cells)

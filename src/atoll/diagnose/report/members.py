@@ -5,17 +5,19 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from atoll.diagnose.doctor import Other
 from atoll.diagnose.entries import Incident, Notice
 from atoll.diagnose.report import units
-from atoll.diagnose.report.account import Account
 from atoll.diagnose.report.chart import NUM_COLUMNS, Axis, Series, percent, plot
 from atoll.diagnose.report.curves import UNRECORDED
 from atoll.diagnose.report.markup import Markup, legend, note, section, tag
-from atoll.diagnose.report.sums import Island
+from atoll.diagnose.report.run_summary import RunSummary
+from atoll.diagnose.report.totals import IslandTotals
 
 _LANE, _BAR = 34, 11
 Span = tuple[int, int]
 
 
-def members(whole: Axis, axis: Axis, account: Account, shown: Mapping[str, Island], omitted: str | None) -> Markup:
+def members(
+    whole: Axis, axis: Axis, account: RunSummary, shown: Mapping[str, IslandTotals], omitted: str | None
+) -> Markup:
     """The count is drawn over the `whole` run, and the lanes over the `axis` of the recording."""
     sizes, rounds, parts = account.metrics.islands, account.diagnosis.rounds, list[str | None]()
     # The lanes tell the count too, unless some are left out or their oldest steps have been deleted.
@@ -30,7 +32,7 @@ def members(whole: Axis, axis: Axis, account: Account, shown: Mapping[str, Islan
     return section("members", "Members", *parts, note(omitted if parts else UNRECORDED))
 
 
-def _lane(axis: Axis, index: int, name: str, island: Island, others: Sequence[Other]) -> Markup:
+def _lane(axis: Axis, index: int, name: str, island: IslandTotals, others: Sequence[Other]) -> Markup:
     own = [other for other in others if isinstance(other, Incident | Notice) and other.island == name]
     top, marks = index * _LANE, []
     y = top + _LANE - _BAR - 2

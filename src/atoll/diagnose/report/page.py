@@ -5,26 +5,27 @@ import hashlib
 import math
 from collections.abc import Mapping, Sequence
 
-from atoll.diagnose.report import curves, rewards, story, sums, units
-from atoll.diagnose.report.account import Account
+from atoll.diagnose.report import curves, rewards, totals, units
+from atoll.diagnose.report import events as story
 from atoll.diagnose.report.chart import Axis, Point
 from atoll.diagnose.report.experts import experts
 from atoll.diagnose.report.links import links
 from atoll.diagnose.report.markup import Markup, tag
 from atoll.diagnose.report.members import members
-from atoll.diagnose.report.spending import spending
+from atoll.diagnose.report.run_summary import RunSummary
 from atoll.diagnose.report.style import STYLE
+from atoll.diagnose.report.time_breakdown import spending
 
 _STYLE_HASH = base64.b64encode(hashlib.sha256(STYLE.encode()).digest()).decode()
 _POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'none'"
 
 
-def render(account: Account) -> str:
+def render(account: RunSummary) -> str:
     diagnosis, steps = account.diagnosis, account.steps()
     axis = Axis(*(steps or (0, 0)), diagnosis.findings[: story.MAX_FINDINGS])
     recorded = axis.closer([round_[0].step for round_ in diagnosis.rounds])
-    islands, goodputs = sums.by_island(diagnosis), sums.goodputs(diagnosis.rounds, account.metrics.evaluating_s)
-    shown, omitted = sums.chosen(islands, diagnosis), None
+    islands, goodputs = totals.by_island(diagnosis), totals.goodputs(diagnosis.rounds, account.metrics.evaluating_s)
+    shown, omitted = totals.chosen(islands, diagnosis), None
     if len(shown) < len(islands):
         omitted = f"Of {len(islands):,} islands, {len(shown)} are shown: those with findings, and then the slowest."
     main = tag(
@@ -55,9 +56,12 @@ def render(account: Account) -> str:
 
 
 def _summary(
-    account: Account, steps: tuple[int, int] | None, islands: Mapping[str, sums.Island], goodputs: Sequence[Point]
+    account: RunSummary,
+    steps: tuple[int, int] | None,
+    islands: Mapping[str, totals.IslandTotals],
+    goodputs: Sequence[Point],
 ) -> Markup:
-    diagnosis, metrics, goodput = account.diagnosis, account.metrics, sums.mean(goodputs)
+    diagnosis, metrics, goodput = account.diagnosis, account.metrics, totals.mean(goodputs)
     num_islands = len(islands) or max(metrics.islands.values(), default=0)
     line = f"The run is {diagnosis.state}"
     line += f" at step {steps[1]:,}" if steps and steps[1] else ", with no step taken"

@@ -5,13 +5,13 @@ from collections.abc import Sequence
 from atoll.diagnose.report import units
 from atoll.diagnose.report.chart import Axis, Series, plot
 from atoll.diagnose.report.curves import points_of
-from atoll.diagnose.report.journals import Group, Metrics
+from atoll.diagnose.report.logs import MetricsLine, SampledGroup
 from atoll.diagnose.report.markup import Markup, legend, note, section, tag
 
 _SHOWN_CHARS = 600
 
 
-def curves(axis: Axis, metrics: Metrics) -> list[Markup]:
+def curves(axis: Axis, metrics: MetricsLine) -> list[Markup]:
     if not (metrics.rewards or metrics.eval_rewards):
         return []
     series = [Series(points_of(metrics.rewards)), Series(points_of(metrics.eval_rewards), "c1", dotted=True)]
@@ -27,7 +27,7 @@ def curves(axis: Axis, metrics: Metrics) -> list[Markup]:
     ]
 
 
-def samples(groups: Sequence[Group]) -> Markup | None:
+def samples(groups: Sequence[SampledGroup]) -> Markup | None:
     if not groups:
         return None
     head = tag("tr", *(tag("th", name, scope="col") for name in ("step", "prompt", "best answer", "worst answer")))
@@ -35,7 +35,7 @@ def samples(groups: Sequence[Group]) -> Markup | None:
     return section("samples", "Samples", table, note("The first and last groups of samples.jsonl."), wide=True)
 
 
-def _row(group: Group) -> Markup:
+def _row(group: SampledGroup) -> Markup:
     ranked = sorted(zip(group.rewards, group.answers, strict=True))
     answers = (
         tag("td", tag("b", f"{reward:.4g} "), tag("bdi", units.clipped(answer, _SHOWN_CHARS)))

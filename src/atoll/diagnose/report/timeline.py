@@ -4,11 +4,11 @@ from collections.abc import Iterator, Sequence
 from itertools import accumulate, groupby
 from statistics import median_low
 
-from atoll.diagnose.entries import Step
+from atoll.diagnose.entries import StepEntry
 
 _BLOCK = 64
 """Tracks are aligned anew after so many steps, since clocks also run at different rates."""
-Placed = list[tuple[Step, int]]
+Placed = list[tuple[StepEntry, int]]
 """The accounts of one step, each with its start in microseconds."""
 
 
@@ -16,7 +16,7 @@ def microseconds(seconds: float) -> int:
     return round(seconds * 1e6)
 
 
-def lay_out(rounds: Sequence[Sequence[Step]]) -> Iterator[Placed]:
+def lay_out(rounds: Sequence[Sequence[StepEntry]]) -> Iterator[Placed]:
     """An island's steps never overlap. Tracks are shifted so that shared steps usually end together.
 
     Aligning every step would count a delay twice where one island falls behind and then catches up.
@@ -24,7 +24,7 @@ def lay_out(rounds: Sequence[Sequence[Step]]) -> Iterator[Placed]:
     free_at: dict[str, int] = {}
     before: set[str] = set()
     for block in _blocks(rounds):
-        tracks: dict[str, list[Step]] = {step.island: [] for step in block[0]}
+        tracks: dict[str, list[StepEntry]] = {step.island: [] for step in block[0]}
         for steps in block:
             for step in steps:
                 tracks[step.island].append(step)
@@ -39,6 +39,6 @@ def lay_out(rounds: Sequence[Sequence[Step]]) -> Iterator[Placed]:
         before = set(tracks)
 
 
-def _blocks(rounds: Sequence[Sequence[Step]]) -> Iterator[list[Sequence[Step]]]:
+def _blocks(rounds: Sequence[Sequence[StepEntry]]) -> Iterator[list[Sequence[StepEntry]]]:
     for _, block in groupby(rounds, lambda s: (s[0].epoch, s[0].step // _BLOCK, {step.island for step in s})):
         yield list(block)

@@ -8,9 +8,9 @@ import msgspec
 
 from atoll.diagnose.analysis import headline
 from atoll.diagnose.doctor import Diagnosis
-from atoll.diagnose.entries import Incident, Notice, Step
-from atoll.diagnose.report.sums import PARTS, by_island, parts_s
+from atoll.diagnose.entries import Incident, Notice, StepEntry
 from atoll.diagnose.report.timeline import lay_out, microseconds
+from atoll.diagnose.report.totals import PARTS, by_island, parts_s
 
 _FINDINGS, _ISLANDS = 1, 2
 _FIRST_TRACK = 3
@@ -55,7 +55,7 @@ def _events(diagnosis: Diagnosis) -> Iterator[Event]:
         yield _slice(track, "finding", headline(finding), start, end) | {"args": msgspec.structs.asdict(finding)}
 
 
-def _slices(step: Step, start: int, track: dict[str, int]) -> Iterator[Event]:
+def _slices(step: StepEntry, start: int, track: dict[str, int]) -> Iterator[Event]:
     end = start + microseconds(step.seconds)
     details = {"step": step.step, "epoch": step.epoch, "tokens": step.tokens, "islands": step.islands}
     yield _slice(track, "step", f"step {step.step}", start, end) | {"args": details}

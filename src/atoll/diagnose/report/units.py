@@ -1,6 +1,6 @@
 """Numbers as people read them."""
 
-from atoll.diagnose.probe.units import scaled
+from atoll.probe.units import scaled
 
 
 def count(number: int, noun: str) -> str:

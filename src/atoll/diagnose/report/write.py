@@ -7,9 +7,9 @@ from pathlib import Path
 
 from atoll.core.errors import UserError, describe_failure
 from atoll.core.files import flush, scratch_beside
-from atoll.core.owned import require_replaceable
+from atoll.core.owned_files import require_replaceable
 from atoll.diagnose.report import page, trace
-from atoll.diagnose.report.account import Account, read_account
+from atoll.diagnose.report.run_summary import RunSummary, read_account
 
 PAGE = "report.html"
 _PAGE_OPENING = re.compile(rb"<!DOCTYPE html>\n<html [^>]*><head>(<meta [^>]*>)*<title>[^<]*: atoll report</title>")
@@ -17,7 +17,7 @@ _TRACE_OPENING = re.compile(rb'\{"displayTimeUnit":"ms","traceEvents":\[\n[^\n]*
 _READ = ("run.json", "fleet.json", "config.toml", "metrics.jsonl", "events.jsonl", "samples.jsonl")
 
 
-def write_report(run: Path, out: Path | None = None, trace_out: Path | None = None) -> tuple[Account, Path]:
+def write_report(run: Path, out: Path | None = None, trace_out: Path | None = None) -> tuple[RunSummary, Path]:
     """Returns what was read, and where the page is."""
     try:
         account = read_account(run)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Literal
 
-from atoll.parallel.context.circle import Circle, num_tokens, route
+from atoll.parallel.context.group import ContextGroup, num_tokens, route
 from atoll.parallel.tensor.sublayer import Heads
 
 Asked = Literal["auto", "ring", "token-ring", "ulysses", "ulysses-ring"]
@@ -14,7 +14,7 @@ Traffic = Counter[tuple[int, int]]
 
 
 @dataclass(frozen=True)
-class Method:
+class AttentionMethod:
     group: int
     """So many neighbours trade heads (Ulysses), and a ring joins their groups."""
     moves_queries: bool = False
@@ -22,22 +22,24 @@ class Method:
 
 
 @lru_cache(maxsize=256)
-def choose(asked: Asked, circle: Circle, heads: Heads, window: int | None, machines: tuple[int, ...]) -> Method:
+def choose(
+    asked: Asked, circle: ContextGroup, heads: Heads, window: int | None, machines: tuple[int, ...]
+) -> AttentionMethod:
     """The one that moves least between machines, and then least over its busiest way. `machines` are by place."""
     groups = [size for size in range(1, min(circle.size, heads.num_queries) + 1) if circle.size % size == 0]
     match asked:
         case "ring" | "token-ring":
-            return Method(1, asked == "token-ring")
+            return AttentionMethod(1, asked == "token-ring")
         case "ulysses":
-            return Method(groups[-1])
+            return AttentionMethod(groups[-1])
         case "ulysses-ring":
-            methods = [Method(size) for size in groups if 1 < size < circle.size] or [Method(1)]
+            methods = [AttentionMethod(size) for size in groups if 1 < size < circle.size] or [AttentionMethod(1)]
         case _:
             # Heads that do not share out evenly would make some wait for others.
             even = [size for size in groups if heads.num_keys % size == 0]
-            methods = [Method(size, moves) for size in even for moves in (False, True)]
+            methods = [AttentionMethod(size, moves) for size in even for moves in (False, True)]
 
-    def cost(method: Method) -> tuple[int, int]:
+    def cost(method: AttentionMethod) -> tuple[int, int]:
         phases = traffic(method, circle, heads, window)
         crossing = sum(n for phase in phases for (a, b), n in phase.items() if machines[a] != machines[b])
         # TokenRing's terms go back while its queries go on, in the other direction. A pair has only the one.
@@ -48,11 +50,14 @@ def choose(asked: Asked, circle: Circle, heads: Heads, window: int | None, machi
     return min(methods, key=cost)
 
 
-def traffic(method: Method, circle: Circle, heads: Heads, window: int | None) -> list[Traffic]:
+def traffic(method: AttentionMethod, circle: ContextGroup, heads: Heads, window: int | None) -> list[Traffic]:
     """Of one layer: what goes round in forward, what comes back, the ring's backward, and Ulysses' four trades."""
     phases: list[Traffic] = [Counter() for _ in range(4)]
     (onward, back, backward, trades), group = phases, method.group
-    outer, shares = Circle(circle.lengths, circle.size // group), [heads.share(own, group) for own in range(group)]
+    outer, shares = (
+        ContextGroup(circle.lengths, circle.size // group),
+        [heads.share(own, group) for own in range(group)],
+    )
     sizes = [[(part.stop - part.start) * heads.width for part in (share.queries, share.keys)] for share in shares]
     for place in range(circle.size):
         (owner, own), count = divmod(place, group), num_tokens(circle.runs(place))

@@ -9,21 +9,21 @@ import torch
 from torch import Tensor
 
 from atoll.models.attention import RowMask, attend
+from atoll.models.attention_tiles import ScoreSettings
 from atoll.models.linear_attention import recur
 from atoll.models.packing import FILLER, Packing, Row, pack, run_length
-from atoll.models.tiles import Scores
-from atoll.parallel.context.circle import Circle, num_tokens
+from atoll.parallel.context.group import ContextGroup, num_tokens
 from atoll.parallel.context.methods import Asked, choose
 from atoll.parallel.context.ring import Ring, ring_attention
 from atoll.parallel.context.states import Passing, linear_attention
 from atoll.parallel.context.ulysses import by_heads
-from atoll.parallel.team import Team
+from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor.sublayer import Heads
 
 
 @dataclass(frozen=True)
-class Shared:
-    """Rows, and the ranks in a context team that share them. All take their `Shared` in one order, or they would
+class SplitSamples:
+    """Rows, and the ranks in a context team that share them. All take their `SplitSamples` in one order, or they would
     wait for each other.
     """
 
@@ -32,8 +32,8 @@ class Shared:
 
 
 @dataclass(frozen=True)
-class Context:
-    team: Team
+class ContextPacker:
+    team: RankGroup
     per_machine: int
     """Of the island's ranks."""
     method: Asked
@@ -41,8 +41,12 @@ class Context:
     needs_last_position: bool
     """Some rotary embeddings change with the last position in a pass, which only one member holds."""
 
-    def pack(self, shared: Sequence[Shared], whole: Sequence[Row], device: torch.device, min_length: int) -> Packing:
-        rings = [Ring(self.team, s.members, Circle(tuple(map(run_length, s.rows)), len(s.members))) for s in shared]
+    def pack(
+        self, shared: Sequence[SplitSamples], whole: Sequence[Row], device: torch.device, min_length: int
+    ) -> Packing:
+        rings = [
+            Ring(self.team, s.members, ContextGroup(tuple(map(run_length, s.rows)), len(s.members))) for s in shared
+        ]
         chunks = [
             (np.asarray(run, np.int64), *each.rows[index // 2])
             for each, ring in zip(shared, rings, strict=True)
@@ -75,14 +79,14 @@ class Context:
 
 @dataclass(frozen=True)
 class _Mixers:
-    context: Context
+    context: ContextPacker
     rings: Sequence[Ring]
     rest: Sequence[Packing]
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None, softcap: float | None
     ) -> Tensor:
-        scores = Scores(window, scale or query.shape[-1] ** -0.5, softcap)
+        scores = ScoreSettings(window, scale or query.shape[-1] ** -0.5, softcap)
         ways = [partial(self._across, ring, scores) for ring in self.rings]
         ways += [partial(attend, mask=RowMask(each, window), scale=scale, softcap=softcap) for each in self.rest]
         return self._join(ways, query.to(value.dtype), key.to(value.dtype), value)
@@ -98,7 +102,7 @@ class _Mixers:
         sizes = [num_tokens(ring.runs) for ring in self.rings] + [len(packing.ids) for packing in self.rest]
         return torch.cat([way(*parts) for way, *parts in zip(ways, *(x.split(sizes) for x in inputs), strict=True)])
 
-    def _across(self, ring: Ring, scores: Scores, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def _across(self, ring: Ring, scores: ScoreSettings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         context, heads = self.context, Heads(q.shape[1], k.shape[1], q.shape[2])
         machines = tuple(ring.team.ranks[member] // context.per_machine for member in ring.members)
         method = choose(context.method, ring.circle, heads, scores.window, machines)

@@ -9,19 +9,19 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from atoll.models.tiles import Attention, Scores, merge, nothing
-from atoll.parallel.context.circle import Circle, Route, Runs, meetings, num_tokens, places, route
-from atoll.parallel.team import Flight, Team
+from atoll.models.attention_tiles import ScoreSettings, TiledAttention, merge, nothing
+from atoll.parallel.context.group import ContextGroup, Runs, TokenRoute, meetings, num_tokens, places, route
+from atoll.parallel.group import AsyncWork, RankGroup
 
 
 @dataclass(frozen=True)
 class Ring:
     """One process's view of a circle."""
 
-    team: Team
+    team: RankGroup
     members: tuple[int, ...]
     """Their ranks in the team."""
-    circle: Circle
+    circle: ContextGroup
 
     @property
     def place(self) -> int:
@@ -35,7 +35,7 @@ class Ring:
         """The rank of the member so many hops on."""
         return self.members[(self.place + hops) % self.circle.size]
 
-    def route_from(self, hops: int, window: int | None, moves_queries: bool = False) -> Route:
+    def route_from(self, hops: int, window: int | None, moves_queries: bool = False) -> TokenRoute:
         """Of the tokens that take so many hops to come here."""
         return route(self.circle, (self.place - hops) % self.circle.size, window, moves_queries)
 
@@ -54,7 +54,7 @@ class Ring:
 @dataclass(frozen=True)
 class _Round:
     ring: Ring
-    scores: Scores
+    scores: ScoreSettings
     moves_queries: bool
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> None:
@@ -64,19 +64,19 @@ class _Round:
         return _gradients_round(self.ring, self.scores, *saved)
 
 
-def ring_attention(ring: Ring, scores: Scores, moves_queries: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-    return Attention.apply(_Round(ring, scores, moves_queries), q, k, v)
+def ring_attention(ring: Ring, scores: ScoreSettings, moves_queries: bool, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return TiledAttention.apply(_Round(ring, scores, moves_queries), q, k, v)
 
 
-def _keys_round(ring: Ring, scores: Scores, q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> None:
+def _keys_round(ring: Ring, scores: ScoreSettings, q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> None:
     for runs, held in ring.circulate(torch.cat([k, v], -1), scores.window):
         keys, values = held.split([k.shape[-1], v.shape[-1]], -1)
         scores.attend(q, keys, values, meetings(ring.runs, runs, scores.window), total)
 
 
-def _queries_round(ring: Ring, scores: Scores, q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> None:
+def _queries_round(ring: Ring, scores: ScoreSettings, q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> None:
     """Each term goes straight back to the owner of its queries, while the next is computed."""
-    own, coming = ring.route_from(0, scores.window, True), list[tuple[Flight, Runs, Tensor]]()
+    own, coming = ring.route_from(0, scores.window, True), list[tuple[AsyncWork, Runs, Tensor]]()
 
     def land() -> None:
         flight, runs, term = coming.pop(0)
@@ -98,7 +98,7 @@ def _queries_round(ring: Ring, scores: Scores, q: Tensor, k: Tensor, v: Tensor, 
         land()
 
 
-def _gradients_round(ring: Ring, scores: Scores, *saved: Tensor) -> tuple[Tensor, ...]:
+def _gradients_round(ring: Ring, scores: ScoreSettings, *saved: Tensor) -> tuple[Tensor, ...]:
     """The gradients of keys and values follow them a hop behind. This process's own tokens hide the first hop and the
     last.
     """

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from atoll.parallel.context.circle import Circle, Runs, num_tokens
+from atoll.parallel.context.group import ContextGroup, Runs, num_tokens
 from atoll.parallel.context.ring import Ring
-from atoll.parallel.team import Team
+from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor.sublayer import Heads
 
 Attend = Callable[[Ring, Tensor, Tensor, Tensor], Tensor]
@@ -27,7 +27,7 @@ def by_heads(ring: Ring, size: int, attend: Attend, q: Tensor, k: Tensor, v: Ten
     order = _in_order(runs)
     pieces = [tensor.split([*map(len, each)]) for tensor, each in zip(arrived, runs, strict=True)]
     whole = torch.cat([pieces[place][index] for place, index in order]).split([shape.numel() for shape in shapes], 1)
-    outer = Ring(ring.team, ring.members[own::size], Circle(ring.circle.lengths, ring.circle.size // size))
+    outer = Ring(ring.team, ring.members[own::size], ContextGroup(ring.circle.lengths, ring.circle.size // size))
     output = attend(outer, *(x.unflatten(1, shape) for x, shape in zip(whole, shapes, strict=True)))
 
     apart = dict(zip(order, output.split([len(runs[place][index]) for place, index in order]), strict=True))
@@ -46,7 +46,9 @@ class _Trade(torch.autograd.Function):
     """An all-to-all, whose backward is the same with the shapes the other way round."""
 
     @staticmethod
-    def forward(ctx: Any, team: Team, group: Sequence[int], shapes: Sequence[Any], *sent: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any, team: RankGroup, group: Sequence[int], shapes: Sequence[Any], *sent: Tensor
+    ) -> tuple[Tensor, ...]:
         ctx.back = team, group, [tensor.shape for tensor in sent]
         return _trade(team, group, shapes, sent)
 
@@ -55,7 +57,7 @@ class _Trade(torch.autograd.Function):
         return None, None, None, *_trade(*ctx.back, gradients)  # type: ignore[call-arg]
 
 
-def _trade(team: Team, group: Sequence[int], shapes: Sequence[Any], sent: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def _trade(team: RankGroup, group: Sequence[int], shapes: Sequence[Any], sent: Sequence[Tensor]) -> tuple[Tensor, ...]:
     sends = {rank: tensor.contiguous() for rank, tensor in zip(group, sent, strict=True)}
     own = sends.pop(team.rank)
     receives = {rank: own.new_empty(shape) for rank, shape in zip(group, shapes, strict=True) if rank != team.rank}

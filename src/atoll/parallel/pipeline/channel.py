@@ -6,19 +6,19 @@ from collections.abc import Iterable, Iterator
 import torch
 from torch import Tensor
 
-from atoll.parallel.mesh import Mesh
-from atoll.parallel.team import Flight
+from atoll.parallel.group import AsyncWork
+from atoll.parallel.mesh import IslandMesh
 
 
-class Channel:
+class StageChannel:
     """A send never waits, and the next tensor arrives while the one before it is worked on."""
 
-    def __init__(self, mesh: Mesh, source: int, target: int) -> None:
+    def __init__(self, mesh: IslandMesh, source: int, target: int) -> None:
         self._team, self._device = mesh.team("pp", among=(source, target)), mesh.device
         self._receives = source != target == mesh.index("pp")
         self._shapes: Iterator[tuple[int, ...]] = iter(())
-        self._arrivals: deque[tuple[Tensor, Flight | None]] = deque()
-        self._sent: deque[Flight] = deque()
+        self._arrivals: deque[tuple[Tensor, AsyncWork | None]] = deque()
+        self._sent: deque[AsyncWork] = deque()
 
     def open(self, shapes: Iterable[tuple[int, ...]]) -> None:
         if self._receives:

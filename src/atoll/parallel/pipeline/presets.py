@@ -4,7 +4,7 @@ from functools import lru_cache
 from itertools import pairwise
 
 from atoll.parallel.pipeline.schedule import Pass, PassKind, Schedule, check_owners, validate
-from atoll.parallel.pipeline.spread import spread_vocabulary
+from atoll.parallel.pipeline.vocabulary_passes import spread_vocabulary
 
 KINDS = ("1f1b", "interleaved", "zero-bubble", "v-half", "v-min", "breadth-first")
 V_KINDS = ("v-half", "v-min")

@@ -11,14 +11,14 @@ from atoll.parallel.pipeline.schedule import Pass, Schedule
 Costs = Mapping[str, float | Sequence[float]]
 
 
-class Span(NamedTuple):
+class TimedPass(NamedTuple):
     start: float
     end: float
 
 
 @dataclass(frozen=True)
 class Simulation:
-    timeline: Mapping[Pass, Span]
+    timeline: Mapping[Pass, TimedPass]
     length: float
     idle_share: float  # Of all the ranks' time, from the first pass's start to the last one's end.
     peaks: tuple[int, ...]  # For each rank, the most stage activations alive at once.
@@ -34,7 +34,7 @@ def simulate(schedule: Schedule, costs: Costs, latency: float = 0.0) -> Simulati
     table = {kind: _times(schedule, costs, kind) for kind in sorted(schedule.kinds)}
     if "B" in table and "W" in costs and not schedule.splits_backward:
         table["B"] = [b + w for b, w in zip(table["B"], _times(schedule, costs, "W"), strict=True)]
-    timeline: dict[Pass, Span] = {}
+    timeline: dict[Pass, TimedPass] = {}
     clocks = [0.0] * len(schedule.orders)
     busy = 0.0
     for step in schedule.walk():
@@ -44,7 +44,7 @@ def simulate(schedule: Schedule, costs: Costs, latency: float = 0.0) -> Simulati
             if schedule.rank_of(other) != rank:
                 start = max(start, timeline[other].end + latency)
         clocks[rank] = start + cost
-        timeline[step] = Span(start, clocks[rank])
+        timeline[step] = TimedPass(start, clocks[rank])
         busy += cost
     length = max(clocks)
     idle_share = max(0.0, 1 - busy / (length * len(clocks))) if length else 0.0

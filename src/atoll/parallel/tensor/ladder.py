@@ -8,16 +8,16 @@ import torch
 from torch import Tensor
 
 from atoll.models.ladder import sublayer
-from atoll.parallel.body import Body, Trip
-from atoll.parallel.tensor.weave import Door
+from atoll.parallel.decoder_stack import DecoderStack, StageActivations
+from atoll.parallel.tensor.two_batch_overlap import BlockHooks
 
 Arrival = Callable[[], Tensor]
 
 
-class LadderBody(Body):
+class LadderStack(DecoderStack):
     """Sublayer n of a stage adds to stream n + 1, which gives stream n + 2. It reads n + 1, or n in a ladder block."""
 
-    def forward(self, door: Door, trip: Trip) -> None:
+    def forward(self, door: BlockHooks, trip: StageActivations) -> None:
         takes_pair, gives_pair = self._pairs(trip)
         streams = [half.contiguous() for half in trip.value.chunk(2, -1)] if takes_pair else [trip.value] * 2
         sums: deque[Arrival] = deque()
@@ -37,7 +37,7 @@ class LadderBody(Body):
         land(spared=0)
         trip.value = torch.cat(streams, -1) if gives_pair else streams[1]
 
-    def backward(self, door: Door, trip: Trip) -> None:
+    def backward(self, door: BlockHooks, trip: StageActivations) -> None:
         (takes_pair, gives_pair), gradient = self._pairs(trip), trip.value
         stream, sums = 2 * len(trip.blocks) + 1, defaultdict[int, list[Arrival]](list)
         if gives_pair:
@@ -57,17 +57,17 @@ class LadderBody(Body):
         streams = [landed(0, torch.zeros_like(gradient)), landed(1, gradient)]
         trip.value = torch.cat(streams, -1) if takes_pair else streams[0] + streams[1]
 
-    def _sublayer(self, trip: Trip, index: int, place: int, x: Tensor) -> Tensor:
+    def _sublayer(self, trip: StageActivations, index: int, place: int, x: Tensor) -> Tensor:
         with self._opened.kernels.autocast():
             return sublayer(self._opened.blocks[index], place, x, **trip.calls[index].options).float()
 
     def _is_ladder(self, index: int) -> bool:
         return getattr(self._opened.blocks[index], "is_ladder", False)
 
-    def _pairs(self, trip: Trip) -> tuple[bool, bool]:
+    def _pairs(self, trip: StageActivations) -> tuple[bool, bool]:
         first, last = (self._opened.blocks[trip.blocks[end]] for end in (0, -1))
         return getattr(first, "takes_pair", False), getattr(last, "gives_pair", False)
 
 
-def _sum(trip: Trip, term: Tensor) -> Arrival:
+def _sum(trip: StageActivations, term: Tensor) -> Arrival:
     return trip.strand.wire.sum(term.to(trip.strand.wire.dtype))

@@ -11,7 +11,7 @@ from atoll.parallel.tensor.sublayer import Sublayer
 
 
 @dataclass(frozen=True)
-class Plan:
+class TensorPlan:
     sublayers: tuple[Sublayer, ...]
     """All else stays whole on every rank."""
 
@@ -34,7 +34,7 @@ class Plan:
         return f"it has only {self.most} attention heads"
 
 
-def find_plan(model: Any) -> Plan:
+def find_plan(model: Any) -> TensorPlan:
     """For a stock model without adapters. Only shapes are read, so it may be on the meta device."""
     shipped = getattr(model.config.get_text_config(), "base_model_tp_plan", None) or {}
 
@@ -51,4 +51,4 @@ def find_plan(model: Any) -> Plan:
     found = [find_sublayers(name, module, style) for name, module in model.named_modules() if module in repeated]
     # What sits directly on a block is found first, but runs after the block's attention.
     ordered = [sublayer for block in found for sublayer in sorted(block, key=lambda sublayer: bool(sublayer.entry))]
-    return Plan(tuple(sublayer for sublayer in ordered if not is_tied(sublayer)))
+    return TensorPlan(tuple(sublayer for sublayer in ordered if not is_tied(sublayer)))

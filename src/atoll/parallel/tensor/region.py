@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from atoll.parallel.cut import spans
-from atoll.parallel.team import Team
+from atoll.parallel.group import RankGroup
+from atoll.parallel.tensor_cut import spans
 
 
 class Turn:
@@ -23,17 +23,17 @@ class Turn:
 
 
 @dataclass(frozen=True)
-class Wire:
+class RegionComm:
     """One pass's way to the rest of its tensor team. Tokens run along a tensor's last dimension but one."""
 
-    team: Team
+    team: RankGroup
     dtype: torch.dtype
     shards: Sequence[slice] | None
     """With sequence parallelism, the tokens that each rank has between regions."""
     turn: Turn
 
     @classmethod
-    def of(cls, team: Team, dtype: torch.dtype, num_tokens: int, sequence: bool) -> "Wire":
+    def of(cls, team: RankGroup, dtype: torch.dtype, num_tokens: int, sequence: bool) -> "RegionComm":
         return cls(team, dtype, spans(num_tokens, team.size) if sequence and team.peers else None, Turn())
 
     def own(self, x: Tensor) -> Tensor:
@@ -64,16 +64,16 @@ class Wire:
         return result
 
 
-current: ContextVar[Wire] = ContextVar("wire")
+current: ContextVar[RegionComm] = ContextVar("wire")
 
 
-def _open(wire: Wire, x: Tensor) -> Tensor:
+def _open(wire: RegionComm, x: Tensor) -> Tensor:
     x = wire.gather(x.to(wire.dtype))
     wire.turn.take()
     return x
 
 
-def _close(wire: Wire, x: Tensor) -> Tensor:
+def _close(wire: RegionComm, x: Tensor) -> Tensor:
     total = wire.sum(x.to(wire.dtype))
     wire.turn.give()
     return total()

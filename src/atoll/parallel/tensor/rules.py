@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from atoll.parallel.tensor.sublayer import Heads, Part, Piece, Sublayer
+from atoll.parallel.tensor.sublayer import Heads, Sublayer, SublayerPart, SublayerPiece
 
 Styles = Callable[[str], str | None]
 """What the model's own plan says of a module, by its full name."""
@@ -69,7 +69,9 @@ def _pair(name: str, module: nn.Module, styles: Styles, is_block: bool) -> Subla
     others = [] if is_block else _other_pieces(module, inner, heads)
     if pieces is None or others is None:
         return None
-    row = Piece(rows[0], (Part(inner) if heads is None else Part(heads.num_queries, heads.width),), row=True)
+    row = SublayerPiece(
+        rows[0], (SublayerPart(inner) if heads is None else SublayerPart(heads.num_queries, heads.width),), row=True
+    )
     return Sublayer(name, columns[0] if is_block else "", rows[0], (*pieces, row, *others), heads)
 
 
@@ -82,28 +84,32 @@ def _heads(module: nn.Module, inner: int) -> Heads | None:
     return Heads(queries, keys, width) if keys and queries % keys == 0 else None
 
 
-def _mlp_columns(outputs: dict[str, int], inner: int) -> list[Piece] | None:
+def _mlp_columns(outputs: dict[str, int], inner: int) -> list[SublayerPiece] | None:
     if any(width not in (inner, 2 * inner) for width in outputs.values()):
         return None
-    return [Piece(name, (Part(inner),) * (width // inner)) for name, width in outputs.items()]
+    return [SublayerPiece(name, (SublayerPart(inner),) * (width // inner)) for name, width in outputs.items()]
 
 
-def _attention_columns(outputs: dict[str, int], heads: Heads) -> list[Piece] | None:
-    queries, keys = Part(heads.num_queries, heads.width), Part(heads.num_keys, heads.width)
+def _attention_columns(outputs: dict[str, int], heads: Heads) -> list[SublayerPiece] | None:
+    queries, keys = SublayerPart(heads.num_queries, heads.width), SublayerPart(heads.num_keys, heads.width)
     if len(outputs) == 1:
         ((name, width),) = outputs.items()
         if width != (queries.count + 2 * keys.count) * heads.width:
             return None
         # Megatron's name comes with its layout: each key and value follows its own queries.
         interleaved = name == "query_key_value"
-        return [Piece(name, (Part(keys.count, width // keys.count),) if interleaved else (queries, keys, keys))]
+        return [
+            SublayerPiece(
+                name, (SublayerPart(keys.count, width // keys.count),) if interleaved else (queries, keys, keys)
+            )
+        ]
     counts = {name: keys.count if _KEY_OR_VALUE.fullmatch(name) else queries.count for name in outputs}
     if any(outputs[name] % count for name, count in counts.items()):
         return None
-    return [Piece(name, (Part(count, outputs[name] // count),)) for name, count in counts.items()]
+    return [SublayerPiece(name, (SublayerPart(count, outputs[name] // count),)) for name, count in counts.items()]
 
 
-def _other_pieces(module: nn.Module, inner: int, heads: Heads | None) -> list[Piece] | None:
+def _other_pieces(module: nn.Module, inner: int, heads: Heads | None) -> list[SublayerPiece] | None:
     """Parameters with a row for each head. None if one spans the divided width, as a norm across heads does."""
     pieces = []
     for name, parameter in module.named_parameters():
@@ -112,7 +118,7 @@ def _other_pieces(module: nn.Module, inner: int, heads: Heads | None) -> list[Pi
             continue
         per_head = [] if heads is None else [(count, heads.width) for count in (heads.num_queries, heads.num_keys)]
         if shape in per_head or (heads is not None and owner is module and shape == (heads.num_queries,)):
-            pieces.append(Piece(name, (Part(shape[0]),), dim=0))
+            pieces.append(SublayerPiece(name, (SublayerPart(shape[0]),), dim=0))
         elif inner in shape or len(shape) > 1:
             return None
     return pieces
@@ -131,10 +137,12 @@ def _mixture(name: str, module: Any, styles: Styles) -> Sublayer | None:
         return None
     up_dim, down_dim = (2, 1) if getattr(experts, "is_transposed", up.shape[2] != down.shape[1]) else (1, 2)
     inner, copies = down.shape[down_dim], up.shape[up_dim] // down.shape[down_dim]
-    parts = (Part(inner),) * copies if getattr(experts, "is_concatenated", True) else (Part(inner, copies),)
+    parts = (
+        (SublayerPart(inner),) * copies if getattr(experts, "is_concatenated", True) else (SublayerPart(inner, copies),)
+    )
     pieces = [
-        Piece(f"experts.{up_name}", parts, dim=up_dim),
-        Piece("experts.down_proj", (Part(inner),), True, down_dim),
+        SublayerPiece(f"experts.{up_name}", parts, dim=up_dim),
+        SublayerPiece("experts.down_proj", (SublayerPart(inner),), True, down_dim),
     ]
     for key, child in module.named_children():
         if shared := _pair(f"{name}.{key}", child, styles, is_block=False):

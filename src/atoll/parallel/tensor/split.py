@@ -7,10 +7,10 @@ import torch
 from torch import nn
 
 from atoll.models.experts import unwrapped
-from atoll.parallel.cut import Cut
-from atoll.parallel.tensor.plan import Plan
+from atoll.parallel.tensor.plan import TensorPlan
 from atoll.parallel.tensor.rules import KEY_COUNTS, is_transposed
-from atoll.parallel.tensor.sublayer import Heads, Piece, Sublayer
+from atoll.parallel.tensor.sublayer import Heads, Sublayer, SublayerPiece
+from atoll.parallel.tensor_cut import TensorCut
 
 # The names under which modules keep the sizes that their `forward` reads.
 _QUERY_COUNTS = ("num_heads", "num_attention_heads", "n_heads")
@@ -27,18 +27,18 @@ class Region:
 
 
 @dataclass(frozen=True)
-class Split:
+class TensorSplit:
     regions: list[Region] = field(default_factory=list)
-    cuts: dict[str, Cut] = field(default_factory=dict)
+    cuts: dict[str, TensorCut] = field(default_factory=dict)
     """By parameter name. Two ranks' cuts of one tensor are equal or disjoint."""
     partial: set[str] = field(default_factory=set)
     """Parameters inside regions of which several ranks hold the same values, each with a part of the gradient."""
 
 
-def split_model(model: nn.Module, plan: Plan, rank: int, size: int) -> Split:
+def split_model(model: nn.Module, plan: TensorPlan, rank: int, size: int) -> TensorSplit:
     """In place, after adapters and before fusing. A row layer's bias stays on rank 0 alone."""
     assert plan.refusal(size) is None, plan.refusal(size)
-    whole = Split()
+    whole = TensorSplit()
     for sublayer in plan.sublayers:
         split = split_sublayer(model.get_submodule(sublayer.scope), sublayer, rank, size)
         whole.regions.extend(split.regions)
@@ -47,7 +47,7 @@ def split_model(model: nn.Module, plan: Plan, rank: int, size: int) -> Split:
     return whole
 
 
-def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -> Split:
+def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -> TensorSplit:
     """As `split_model`, with names relative to `scope`."""
     names = {parameter: name for name, parameter in scope.named_parameters() if sublayer.holds(name)}
     cuts, partial = {}, set(names.values())
@@ -66,10 +66,10 @@ def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -
         _set_inner_widths(scope, sublayer, rank, size)
     else:
         _set_heads(scope, sublayer.heads, rank, size)
-    return Split([Region(scope.get_submodule(sublayer.entry), scope.get_submodule(sublayer.exit))], cuts, partial)
+    return TensorSplit([Region(scope.get_submodule(sublayer.entry), scope.get_submodule(sublayer.exit))], cuts, partial)
 
 
-def _divided(scope: nn.Module, piece: Piece) -> list[tuple[nn.Parameter, int]]:
+def _divided(scope: nn.Module, piece: SublayerPiece) -> list[tuple[nn.Parameter, int]]:
     """The piece's parameters that have the divided side, with its dimension in each."""
     if piece.dim is not None:
         owner, _, name = piece.name.rpartition(".")
@@ -94,7 +94,7 @@ def _drop_bias(layer: Any) -> None:
         layer.forward = lambda x: x @ layer.weight  # Its own cannot do without a bias.
 
 
-def _shrink(scope: nn.Module, name: str, cut: Cut) -> None:
+def _shrink(scope: nn.Module, name: str, cut: TensorCut) -> None:
     path, _, key = name.rpartition(".")
     owner: Any = scope.get_submodule(path)
     whole = getattr(owner, key)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from atoll.models.attention import HeadShare
-from atoll.parallel.cut import Cut, spans
+from atoll.parallel.tensor_cut import TensorCut, spans
 
 # Fast matrix products, and grouped ones at all, need widths that are a multiple of this.
 _GRAIN = 8
@@ -29,7 +29,7 @@ class Heads:
 
 
 @dataclass(frozen=True)
-class Part:
+class SublayerPart:
     """A run of `count` units, each `width` features wide: heads, or the single features of an MLP."""
 
     count: int
@@ -37,11 +37,11 @@ class Part:
 
 
 @dataclass(frozen=True)
-class Piece:
+class SublayerPiece:
     """A linear layer or a bare parameter, and the parts that lie end to end along its divided side."""
 
     name: str
-    parts: tuple[Part, ...]
+    parts: tuple[SublayerPart, ...]
     row: bool = False
     """Whether its inputs are divided, so that its output is one term of a sum."""
     dim: int | None = None
@@ -54,7 +54,7 @@ class Sublayer:
     """The smallest module that runs all of it. The other names are relative to this one, which itself is ""."""
     entry: str
     exit: str
-    pieces: tuple[Piece, ...]
+    pieces: tuple[SublayerPiece, ...]
     heads: Heads | None = None
 
     def path(self, name: str) -> str:
@@ -80,10 +80,10 @@ class Sublayer:
         own = spans(count // grain, size)[rank]
         return slice(own.start * grain, own.stop * grain)
 
-    def cut(self, piece: Piece, dim: int, rank: int, size: int) -> Cut:
+    def cut(self, piece: SublayerPiece, dim: int, rank: int, size: int) -> TensorCut:
         ranges, offset = [], 0
         for part in piece.parts:
             own = self.units(part.count, rank, size)
             ranges.append((offset + own.start * part.width, offset + own.stop * part.width))
             offset += part.count * part.width
-        return Cut(dim, tuple(ranges))
+        return TensorCut(dim, tuple(ranges))

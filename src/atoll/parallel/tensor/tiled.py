@@ -10,8 +10,8 @@ import torch
 from torch import Tensor
 
 from atoll.models.projection import Projection
-from atoll.parallel.cut import spans
-from atoll.parallel.tensor.region import Wire, current
+from atoll.parallel.tensor.region import RegionComm, current
+from atoll.parallel.tensor_cut import spans
 
 # A product of fewer tokens wastes more than a finer overlap gains.
 _TILE_TOKENS, _MAX_TILES = 128, 4
@@ -19,7 +19,7 @@ _TILE_TOKENS, _MAX_TILES = 128, 4
 Product = Callable[[slice], tuple[Tensor, Tensor | None]]
 
 
-def _tiles(wire: Wire) -> list[list[slice]]:
+def _tiles(wire: RegionComm) -> list[list[slice]]:
     """For each round, one tile of each rank's tokens."""
     assert wire.shards
     count = min(max(wire.shards[0].stop // _TILE_TOKENS, 1), _MAX_TILES)
@@ -32,7 +32,9 @@ def _joined(parts: dict[int, Tensor | None]) -> Any:
     return None if ordered[0] is None else torch.cat(ordered)
 
 
-def gather_and_multiply(wire: Wire, own: Tensor, product: Callable[[Tensor], tuple[Tensor, Tensor | None]]) -> Any:
+def gather_and_multiply(
+    wire: RegionComm, own: Tensor, product: Callable[[Tensor], tuple[Tensor, Tensor | None]]
+) -> Any:
     """All tokens, and both results of `product` for them."""
     assert wire.shards
     team, shard, rounds = wire.team, wire.shards[wire.team.rank], _tiles(wire)
@@ -48,7 +50,7 @@ def gather_and_multiply(wire: Wire, own: Tensor, product: Callable[[Tensor], tup
     return whole, *(_joined({start: pair[index] for start, pair in results.items()}) for index in range(2))
 
 
-def multiply_and_sum(wire: Wire, width: int, like: Tensor, product: Product) -> tuple[Callable[[], Tensor], Any]:
+def multiply_and_sum(wire: RegionComm, width: int, like: Tensor, product: Product) -> tuple[Callable[[], Tensor], Any]:
     """A function that waits for this rank's tokens of the first result's sum, and the second result whole."""
     assert wire.shards
     team, shard, rounds = wire.team, wire.shards[wire.team.rank], _tiles(wire)

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from atoll.models.transforms import blocks
-from atoll.parallel.tensor.plan import Plan
+from atoll.parallel.tensor.plan import TensorPlan
 from atoll.parallel.tensor.split import split_sublayer
 from atoll.parallel.tensor.sublayer import Sublayer
 
@@ -24,15 +24,15 @@ Call = tuple[tuple[Any, ...], dict[str, Any]]
 
 
 @dataclass(frozen=True)
-class Checked:
-    plan: Plan
+class CheckedPlan:
+    plan: TensorPlan
     """Without the sublayers that failed. It may be empty, so ask for its `refusal` again."""
     sequence: bool
     """Whether, from the first block's input to the last one's output, a rank may hold only a run of the tokens
     outside the regions."""
 
 
-def check_plan(model: Any, plan: Plan, size: int) -> Checked:
+def check_plan(model: Any, plan: TensorPlan, size: int) -> CheckedPlan:
     """For a model on the CPU without adapters. It and the random state are left as they were.
 
     A sublayer with too few heads for `size` fails too, so ask for the plan's `refusal` first.
@@ -50,8 +50,8 @@ def check_plan(model: Any, plan: Plan, size: int) -> Checked:
                 verdicts[kind] = _passes(partial(_adds_up, scope, sublayer, call, size))
             if verdicts[kind]:
                 kept.append(sublayer)
-        plan = Plan(tuple(kept))
-        return Checked(plan, bool(kept) and _passes(partial(_is_tokenwise, model, plan)))
+        plan = TensorPlan(tuple(kept))
+        return CheckedPlan(plan, bool(kept) and _passes(partial(_is_tokenwise, model, plan)))
 
 
 def _passes(trial: Callable[[], bool]) -> bool:
@@ -133,7 +133,7 @@ class _Border:
         return y.detach().requires_grad_().clone()
 
 
-def _sealed(model: Any, plan: Plan) -> dict[Sublayer, Call]:
+def _sealed(model: Any, plan: TensorPlan) -> dict[Sublayer, Call]:
     """The sublayers that gradients enter and leave only by their ends, each with the arguments of its scope.
 
     Any other way, such as a residual added inside or keys lent to a later block, would miss a sum or get one too many.
@@ -187,7 +187,7 @@ def _adds_up(scope: nn.Module, sublayer: Sublayer, call: Call, size: int) -> boo
     return _close(torch.stack(outputs[1:]).sum(0), outputs[0])
 
 
-def _is_tokenwise(model: Any, plan: Plan) -> bool:
+def _is_tokenwise(model: Any, plan: TensorPlan) -> bool:
     """Runs one rank's tokens, with the others' taken from a whole run wherever they would be gathered."""
     whole: list[Tensor] = []
 

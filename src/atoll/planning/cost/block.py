@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from atoll.planning.cost.links import Transfer
-from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.hardware.machines import Machine
 
 _ATTENTION_BACKWARD = 2.5
@@ -17,7 +17,7 @@ _ATTENTION_TILE = 256
 """A causal kernel skips whole tiles only."""
 
 
-class Passes(NamedTuple):
+class PassTimes(NamedTuple):
     """In seconds. `weights` is the part of backward that a schedule may put off."""
 
     forward: float
@@ -25,8 +25,8 @@ class Passes(NamedTuple):
     weights: float
 
 
-class Block(NamedTuple):
-    passes: Passes
+class BlockCost(NamedTuple):
+    passes: PassTimes
     """With recomputation, and with the waits for the block's own transfers."""
     useful_s: float
     recompute_s: float
@@ -47,21 +47,21 @@ class _Key(NamedTuple):
     casts: bool
 
 
-def price_block(work: Work, island: Island, setup: Setup, machine: Machine, tokens: float) -> Block:
+def price_block(work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine, tokens: float) -> BlockCost:
     degrees, casts = setup.degrees, setup.degrees.size == 1 and machine.itemsize < 4 and not work.lora
     options = setup.recompute, setup.overlap, setup.sequence, setup.cp_method, casts
     return _block(work, island, _Key(degrees.tp, setup.row_parts, degrees.ep, *options), machine, tokens)
 
 
-def price_head(work: Work, machine: Machine, tokens: float, parts: int) -> Passes:
+def price_head(work: StepWorkload, machine: Machine, tokens: float, parts: int) -> PassTimes:
     """With the loss, of which there are fp32 logits."""
     shape, columns = work.shape, work.shape.vocabulary / parts
     product_s = _product_s(machine, tokens, shape.width, columns, 1)
     loss_s = (1 + machine.eager_passes) * 4 * tokens * columns / machine.memory_bytes_per_s
     if work.optimizer == "zo":
-        return Passes(2 * product_s + loss_s, 0.0, 0.0)
+        return PassTimes(2 * product_s + loss_s, 0.0, 0.0)
     adding_s = 8 * shape.width * columns / machine.memory_bytes_per_s
-    return Passes(product_s + loss_s, product_s + (product_s + adding_s) * work.trains_ends, 0.0)
+    return PassTimes(product_s + loss_s, product_s + (product_s + adding_s) * work.trains_ends, 0.0)
 
 
 def _product_s(machine: Machine, tokens: float, outer: float, inner: float, copies: float) -> float:
@@ -70,7 +70,7 @@ def _product_s(machine: Machine, tokens: float, outer: float, inner: float, copi
 
 
 @lru_cache(maxsize=1 << 14)
-def _block(work: Work, island: Island, key: _Key, machine: Machine, tokens: float) -> Block:
+def _block(work: StepWorkload, island: IslandHardware, key: _Key, machine: Machine, tokens: float) -> BlockCost:
     (forward_s, backward_s, weights_s), attention_s, experts_s = _compute(work, key, machine, tokens)
     again = 1.0 if work.optimizer == "zo" else key.recompute
     there, back = forward_s, (backward_s + weights_s) * (work.optimizer != "zo")
@@ -91,10 +91,10 @@ def _block(work: Work, island: Island, key: _Key, machine: Machine, tokens: floa
         passes[0], passes[1] = passes[0] + first_s, passes[1] + again * first_s + last_s
         waits[name] = (1 + again) * first_s + last_s
         sent += (1 + again) * onward.num_bytes + returning.num_bytes
-    return Block(Passes(*passes), there + (back or there), key.recompute * forward_s, waits, sent)
+    return BlockCost(PassTimes(*passes), there + (back or there), key.recompute * forward_s, waits, sent)
 
 
-def _compute(work: Work, key: _Key, machine: Machine, tokens: float) -> tuple[Passes, float, float]:
+def _compute(work: StepWorkload, key: _Key, machine: Machine, tokens: float) -> tuple[PassTimes, float, float]:
     """With the forward times of attention and of the experts."""
     shape, rate, parts = work.shape, machine.memory_bytes_per_s, 2 if key.overlap in ("halves", "tiles") else 1
     products_s = experts_s = held = sides = 0.0
@@ -122,14 +122,18 @@ def _compute(work: Work, key: _Key, machine: Machine, tokens: float) -> tuple[Pa
 
     python_s = machine.block_s * parts * (1 + shape.sparse_share * shape.experts / key.ep / 8 + bool(work.lora))
     if machine.is_cpu:
-        return Passes(forward_s + python_s, backward_s + _PYTHON_BACKWARD * python_s, weights_s), attention_s, experts_s
+        return (
+            PassTimes(forward_s + python_s, backward_s + _PYTHON_BACKWARD * python_s, weights_s),
+            attention_s,
+            experts_s,
+        )
     # An accelerator computes while Python queues the next kernels.
     backward_s = max(backward_s, _PYTHON_BACKWARD * python_s - weights_s)
-    return Passes(max(forward_s, python_s), backward_s, weights_s), attention_s, experts_s
+    return PassTimes(max(forward_s, python_s), backward_s, weights_s), attention_s, experts_s
 
 
 def _transfers(
-    work: Work, island: Island, key: _Key, machine: Machine, tokens: float
+    work: StepWorkload, island: IslandHardware, key: _Key, machine: Machine, tokens: float
 ) -> list[tuple[str, Transfer, Transfer, str]]:
     """Each dimension's, in forward and in backward, and what it can hide behind."""
     shape, hidden, found = work.shape, tokens * work.shape.width * machine.itemsize, []

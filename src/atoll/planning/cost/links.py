@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
 
-from atoll.planning.hardware.machines import CPU_COPIES, Cluster, Line, Machine
+from atoll.planning.hardware.machines import CPU_COPIES, Cluster, Machine, NetworkLink
 
 
 class Transfer(NamedTuple):
@@ -31,7 +31,7 @@ class Transfer(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Team:
+class GroupLinks:
     """Every `stride`-th rank. All such teams transfer at once, and share their machines' networks."""
 
     machine: Machine
@@ -46,10 +46,10 @@ class Team:
         return math.gcd(self.per_machine // self.stride, self.size) if self.per_machine % self.stride == 0 else 1
 
     @cached_property
-    def _lines(self) -> tuple[Line, Line]:
+    def _lines(self) -> tuple[NetworkLink, NetworkLink]:
         machine, share = self.machine, self.machine.link_share
         inside, outside = share * machine.inside.bytes_per_s, share * machine.outside.bytes_per_s / self._senders
-        return Line(inside, machine.inside.latency_s), Line(outside, machine.outside.latency_s)
+        return NetworkLink(inside, machine.inside.latency_s), NetworkLink(outside, machine.outside.latency_s)
 
     @property
     def _senders(self) -> int:
@@ -85,7 +85,7 @@ class Team:
         return Transfer(seconds, inside + outside, near_trips + far_trips)
 
 
-def line_between(cluster: Cluster, first: Machine, second: Machine, senders: int) -> Line:
+def line_between(cluster: Cluster, first: Machine, second: Machine, senders: int) -> NetworkLink:
     """For each of so many processes of two machines, or of two sets of machines."""
     rates = [
         m.link_share * m.outside.bytes_per_s / (min(senders, m.devices) if m.is_cpu else m.devices)
@@ -93,6 +93,6 @@ def line_between(cluster: Cluster, first: Machine, second: Machine, senders: int
     ]
     latency_s = max(first.outside.latency_s, second.outside.latency_s)
     if first.site == second.site:
-        return Line(min(rates), latency_s)
+        return NetworkLink(min(rates), latency_s)
     sites = cluster.between_sites
-    return Line(min(*rates, first.link_share * sites.bytes_per_s / senders), max(latency_s, sites.latency_s))
+    return NetworkLink(min(*rates, first.link_share * sites.bytes_per_s / senders), max(latency_s, sites.latency_s))

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from atoll.parallel.pipeline import formulas
-from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.hardware.machines import Machine
 
 _CPU_RUNTIME_BYTES, _ACCELERATOR_RUNTIME_BYTES = 420e6, 1.5e9
@@ -15,7 +15,7 @@ _GAPS = 1.1
 _CHUNK_LOGITS, _CHUNK_TOKENS = 2**23, 256
 
 
-class Memory(NamedTuple):
+class MemoryBreakdown(NamedTuple):
     """In bytes."""
 
     state: float
@@ -24,15 +24,17 @@ class Memory(NamedTuple):
     runtime: float
 
 
-class Needs(NamedTuple):
+class MemoryNeeds(NamedTuple):
     """Of a rank of the pipeline."""
 
-    fixed: Memory
-    per_block: Memory
+    fixed: MemoryBreakdown
+    per_block: MemoryBreakdown
 
-    def of(self, blocks: int) -> Memory:
+    def of(self, blocks: int) -> MemoryBreakdown:
         (state, activations, buffers, runtime), each = self.fixed, self.per_block
-        return Memory(state + blocks * each[0], activations + blocks * each[1], buffers + blocks * each[2], runtime)
+        return MemoryBreakdown(
+            state + blocks * each[0], activations + blocks * each[1], buffers + blocks * each[2], runtime
+        )
 
 
 def runtime_bytes(machine: Machine) -> float:
@@ -51,7 +53,7 @@ def _alive(kind: str, ranks: int, batches: int, chunks: int) -> tuple[float, ...
     return (peak / chunks,) * ranks
 
 
-def needs(work: Work, island: Island, setup: Setup, machine: Machine) -> Callable[[int], Needs]:
+def needs(work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine) -> Callable[[int], MemoryNeeds]:
     """By rank of the pipeline."""
     shape, degrees, size, chunks = work.shape, setup.degrees, machine.itemsize, len(setup.owners) // setup.degrees.pp
     tokens = max(-(-setup.own_rows(island) // setup.batches) * work.row, work.longest_row) / setup.row_parts
@@ -79,20 +81,20 @@ def needs(work: Work, island: Island, setup: Setup, machine: Machine) -> Callabl
     puts_off = setup.pipeline in ("zero-bubble", "v-half", "v-min") and degrees.pp > 1 and not is_zo
     put_off = puts_off * _GAPS * tokens * kept * (1.5 if setup.recompute else 0.5)
 
-    def of(rank: int) -> Needs:
+    def of(rank: int) -> MemoryNeeds:
         is_first, is_last = setup.spread or setup.owners[0] == rank, setup.spread or setup.owners[-1] == rank
         ends = max(is_first, is_last) if shape.is_tied else is_first + is_last
         buffers = whole * max(dense + experts, end * bool(ends)) + logits * is_last
         waiting = min(rank + 1, setup.batches) if setup.pipeline == "zero-bubble" else 1
-        return Needs(
-            Memory(other_state + ends * end_state, working, buffers, runtime_bytes(machine)),
-            Memory(state, alive[rank] * each + waiting * put_off, staying, 0.0),
+        return MemoryNeeds(
+            MemoryBreakdown(other_state + ends * end_state, working, buffers, runtime_bytes(machine)),
+            MemoryBreakdown(state, alive[rank] * each + waiting * put_off, staying, 0.0),
         )
 
     return of
 
 
-def _state(work: Work, setup: Setup, itemsize: int, values: float, is_trained: bool, apart: int = 1) -> float:
+def _state(work: StepWorkload, setup: Setup, itemsize: int, values: float, is_trained: bool, apart: int = 1) -> float:
     counts = setup.weight_shards, setup.gradient_shards, setup.degrees.sharers
     weights, gradients, sharers = (max(count // apart, 1) for count in counts)
     if not is_trained:
@@ -104,7 +106,7 @@ def _state(work: Work, setup: Setup, itemsize: int, values: float, is_trained: b
 
 
 @lru_cache(maxsize=256)
-def _per_token(work: Work, itemsize: int, tp: int, sequence: bool) -> tuple[float, float, float]:
+def _per_token(work: StepWorkload, itemsize: int, tp: int, sequence: bool) -> tuple[float, float, float]:
     """What a block keeps for backward, its input alone, and the gradients that are alive within it."""
     shape = work.shape
     stream = shape.width / (tp if sequence else 1)

@@ -4,16 +4,16 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from atoll.planning.cost.memory import runtime_bytes
-from atoll.planning.hardware.machines import Line, Machine
-from atoll.planning.shape import Shape
-from atoll.serving.schedule.pages import PAGE
+from atoll.planning.hardware.machines import Machine, NetworkLink
+from atoll.planning.shape import ModelShape
+from atoll.serving.kv_cache.block_pool import PAGE
 
 FREE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
-class Replica:
-    shape: Shape
+class ReplicaCost:
+    shape: ModelShape
     machine: Machine
     tp: int
     pp: int
@@ -88,9 +88,9 @@ class Replica:
         used = sum(each.outer * each.part(self.tp) * each.uses for each in self.shape.matrices if each.is_expert)
         return self.shape.values(self.tp, False), self.shape.values(self.tp, True), used
 
-    def _line(self, ranks: int) -> Line:
+    def _line(self, ranks: int) -> NetworkLink:
         """Ranks talk through sockets, even on one machine."""
         socket, outside = self.machine.socket, self.machine.outside
         if ranks <= self.machine.devices:
             return socket
-        return Line(min(socket.bytes_per_s, outside.bytes_per_s), socket.latency_s + outside.latency_s)
+        return NetworkLink(min(socket.bytes_per_s, outside.bytes_per_s), socket.latency_s + outside.latency_s)

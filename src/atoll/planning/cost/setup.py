@@ -5,14 +5,14 @@ from functools import cached_property
 
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline.presets import owners
-from atoll.planning.cost.links import Team
+from atoll.planning.cost.links import GroupLinks
 from atoll.planning.hardware.machines import Cluster, Machine
-from atoll.planning.shape import Shape
+from atoll.planning.shape import ModelShape
 
 
 @dataclass(frozen=True, eq=False)
-class Work:
-    shape: Shape
+class StepWorkload:
+    shape: ModelShape
     row: float
     """The mean tokens of a row."""
     reach: float
@@ -48,7 +48,7 @@ class Work:
 
 
 @dataclass(frozen=True, eq=False)
-class Island:
+class IslandHardware:
     """Its ranks run through the cluster's groups in order."""
 
     cluster: Cluster
@@ -67,9 +67,9 @@ class Island:
         """By rank of the pipeline. There are fewer than `pp` if a stage would lie in two groups."""
         return [group.machine for group in self.cluster.groups for _ in range(group.devices * pp // self.size)]
 
-    def team(self, machine: Machine, size: int, stride: int) -> Team:
+    def team(self, machine: Machine, size: int, stride: int) -> GroupLinks:
         per_machine = self.size if self.size <= self.per_machine else self.per_machine
-        return Team(machine, size, stride, per_machine, self.cluster.is_rail_only)
+        return GroupLinks(machine, size, stride, per_machine, self.cluster.is_rail_only)
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,6 @@ class Setup:
     def row_parts(self) -> int:
         return self.degrees.cp if self.splits_rows else 1
 
-    def own_rows(self, island: Island) -> int:
+    def own_rows(self, island: IslandHardware) -> int:
         """Of the busiest process."""
         return -(-island.rows * self.row_parts // self.degrees.groups)

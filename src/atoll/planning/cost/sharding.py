@@ -4,12 +4,12 @@ from functools import lru_cache
 from typing import NamedTuple
 
 from atoll.parallel.degrees import Degrees
-from atoll.planning.cost.links import Team, Transfer
-from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.cost.links import GroupLinks, Transfer
+from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.hardware.machines import Machine
 
 
-class Moves(NamedTuple):
+class ShardingTraffic(NamedTuple):
     gather: Transfer
     regather: Transfer
     """For backward."""
@@ -27,13 +27,17 @@ class _Key(NamedTuple):
     zeropp: frozenset[str]
 
 
-def unit_moves(work: Work, island: Island, setup: Setup, machine: Machine) -> tuple[Moves, Moves]:
+def unit_moves(
+    work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine
+) -> tuple[ShardingTraffic, ShardingTraffic]:
     """Of a block, and of the embedding or the head."""
     return _both(work, island, _Key(setup.degrees, setup.weight_shards, setup.gradient_shards, setup.zeropp), machine)
 
 
 @lru_cache(maxsize=1 << 12)
-def _both(work: Work, island: Island, key: _Key, machine: Machine) -> tuple[Moves, Moves]:
+def _both(
+    work: StepWorkload, island: IslandHardware, key: _Key, machine: Machine
+) -> tuple[ShardingTraffic, ShardingTraffic]:
     shape, degrees, trains = work.shape, key.degrees, work.optimizer != "zo"
     parts = [
         _moves(island, key, machine, shape.values(degrees.tp, False), 1, trains and not work.lora),
@@ -41,22 +45,24 @@ def _both(work: Work, island: Island, key: _Key, machine: Machine) -> tuple[Move
         _moves(island, _Key(degrees, 1, 1, frozenset()), machine, work.adapter_values(degrees.tp), 1, trains),
     ]
     end = _moves(island, key, machine, shape.vocabulary * shape.width / degrees.tp, 1, trains and work.trains_ends)
-    return Moves(*(sum(each, Transfer()) for each in zip(*parts, strict=True))), end
+    return ShardingTraffic(*(sum(each, Transfer()) for each in zip(*parts, strict=True))), end
 
 
-def _moves(island: Island, key: _Key, machine: Machine, values: float, apart: int, is_trained: bool) -> Moves:
+def _moves(
+    island: IslandHardware, key: _Key, machine: Machine, values: float, apart: int, is_trained: bool
+) -> ShardingTraffic:
     """The nearest `apart` sharers hold other values."""
     if not values:
-        return Moves(*[Transfer()] * 5)
+        return ShardingTraffic(*[Transfer()] * 5)
     degrees, stride = key.degrees, key.degrees.tp * apart
     weights, gradients, sharers = (
         max(n // apart, 1) for n in (key.weight_shards, key.gradient_shards, degrees.sharers)
     )
 
-    def team(size: int, within: int = 1) -> Team:
+    def team(size: int, within: int = 1) -> GroupLinks:
         return island.team(machine, size // within, stride * within)
 
-    def coded(team: Team, count: float, plain: float, code: float | None) -> Transfer:
+    def coded(team: GroupLinks, count: float, plain: float, code: float | None) -> Transfer:
         """Between machines if there are several, and otherwise within the one."""
         if code is None or team.near == team.size:
             return team.gather(count * (code or plain))
@@ -70,8 +76,8 @@ def _moves(island: Island, key: _Key, machine: Machine, values: float, apart: in
     if "secondary" in key.zeropp and (near := team(weights).near) < weights:
         regather = team(near).gather(values * machine.itemsize)
     if not is_trained:
-        return Moves(gather, regather, *[Transfer()] * 3)
+        return ShardingTraffic(gather, regather, *[Transfer()] * 3)
     last_add = coded(team(sharers, gradients), values / gradients, 4, gradient_code)
     last_add += island.team(machine, degrees.dp, degrees.tp * degrees.sharers).all_reduce(4 * values / sharers)
     refresh = coded(team(sharers, weights), values / weights, machine.itemsize, weight_code)
-    return Moves(gather, regather, coded(team(gradients), values, 4, gradient_code), last_add, refresh)
+    return ShardingTraffic(gather, regather, coded(team(gradients), values, 4, gradient_code), last_add, refresh)

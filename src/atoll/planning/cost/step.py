@@ -9,29 +9,29 @@ from typing import NamedTuple
 
 from atoll.parallel.pipeline import formulas
 from atoll.parallel.pipeline.formulas import EMBEDDED_TOGETHER
-from atoll.planning.cost.block import Passes, price_block, price_head
+from atoll.planning.cost.block import PassTimes, price_block, price_head
 from atoll.planning.cost.links import Transfer, line_between
-from atoll.planning.cost.memory import Memory, needs
-from atoll.planning.cost.setup import Island, Setup, Work
+from atoll.planning.cost.memory import MemoryBreakdown, needs
+from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.cost.sharding import unit_moves
-from atoll.planning.hardware.machines import Line, Machine
+from atoll.planning.hardware.machines import Machine, NetworkLink
 
 
 @dataclass(frozen=True)
-class Price:
+class StepCost:
     setup: Setup
     seconds: float
     parts: dict[str, float]
     """Of `seconds`, by what they are spent on."""
-    memory: Memory
+    memory: MemoryBreakdown
     """Of the process that is nearest to its limit, or furthest beyond it."""
     limit_bytes: float
     stages: tuple[int, ...]
-    passes: tuple[Passes, ...]
+    passes: tuple[PassTimes, ...]
     """By stage."""
-    head: Passes
+    head: PassTimes
     """With a spread vocabulary, each rank's part."""
-    hops: tuple[Line, ...]
+    hops: tuple[NetworkLink, ...]
     """From each stage to the next."""
     hop_bytes: float
     pipeline_s: float
@@ -51,7 +51,7 @@ class Price:
 class _Unit(NamedTuple):
     """A block or the head, on one kind of machine."""
 
-    passes: Passes
+    passes: PassTimes
     parts: dict[str, float]
     """These two are for each micro-batch."""
     first: Transfer
@@ -60,7 +60,7 @@ class _Unit(NamedTuple):
     num_bytes: float
 
 
-def price_step(work: Work, island: Island, setup: Setup) -> Price:
+def price_step(work: StepWorkload, island: IslandHardware, setup: Setup) -> StepCost:
     degrees, count, owners, places = setup.degrees, setup.batches, setup.owners, island.places(setup.degrees.pp)
     tokens, chunks = setup.own_rows(island) * work.row / count / setup.row_parts, len(owners) // degrees.pp
     kinds = {id(machine): machine for machine in places}
@@ -77,7 +77,9 @@ def price_step(work: Work, island: Island, setup: Setup) -> Price:
     held = [0] * degrees.pp
     for rank, size in zip(owners, stages, strict=True):
         held[rank] += size
-    passes = [Passes(*(size * each for each in blocks[rank].passes)) for rank, size in zip(owners, stages, strict=True)]
+    passes = [
+        PassTimes(*(size * each for each in blocks[rank].passes)) for rank, size in zip(owners, stages, strict=True)
+    ]
     if not setup.spread:
         passes[-1] = passes[-1]._replace(forward=passes[-1].forward + sum(head.passes))
 
@@ -109,7 +111,7 @@ def price_step(work: Work, island: Island, setup: Setup) -> Price:
     tightest = max(range(degrees.pp), key=lambda rank: sum(memories[rank]) / places[rank].memory_bytes)
     sent = sum(block.num_bytes * size for block, size in zip(blocks, held, strict=True)) + head.num_bytes + ends_bytes
     sent += 2 * count * hop_bytes * sum(a != b for a, b in pairwise(owners))
-    return Price(
+    return StepCost(
         setup,
         sum(parts.values()),
         parts,
@@ -156,7 +158,9 @@ def _distinct(places: list[Machine], blocks: list[_Unit], held: list[int]) -> li
     return list({id(places[rank]): (places[rank], blocks[rank], held[rank]) for rank in ranks}.values())
 
 
-def _units(work: Work, island: Island, setup: Setup, machine: Machine, tokens: float) -> tuple[_Unit, _Unit]:
+def _units(
+    work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine, tokens: float
+) -> tuple[_Unit, _Unit]:
     degrees, count, is_zo = setup.degrees, setup.batches, work.optimizer == "zo"
     block, (moves, end) = price_block(work, island, setup, machine, tokens), unit_moves(work, island, setup, machine)
     # The last block stays whole for backward, and the first for the next forward.
@@ -174,7 +178,7 @@ def _units(work: Work, island: Island, setup: Setup, machine: Machine, tokens: f
         sent = (first + last).num_bytes + count * (there + back).num_bytes
     forward_s, backward_s, weights_s = block.passes
     waits = there.beyond(forward_s, machine), back.beyond(backward_s + weights_s, machine)
-    passes = Passes(forward_s + waits[0], backward_s + waits[1], weights_s)
+    passes = PassTimes(forward_s + waits[0], backward_s + waits[1], weights_s)
     parts = {"compute": block.useful_s, "recompute": block.recompute_s, "gradients": sum(waits), **block.waits}
     inner = _Unit(passes, parts, first, last, sent + count * block.num_bytes)
 
@@ -194,7 +198,9 @@ def _units(work: Work, island: Island, setup: Setup, machine: Machine, tokens: f
     return inner, outer
 
 
-def _around(work: Work, island: Island, setup: Setup, machine: Machine, block: _Unit, held: int) -> tuple[float, float]:
+def _around(
+    work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine, block: _Unit, held: int
+) -> tuple[float, float]:
     """For a rank: the wait for what moves once in a step, and the update."""
     degrees, shape, (moves, _) = setup.degrees, work.shape, unit_moves(work, island, setup, machine)
     busy = (moves.gather, moves.regather + moves.add) if setup.pipeline != "breadth-first" else (Transfer(), Transfer())
@@ -215,7 +221,7 @@ def _around(work: Work, island: Island, setup: Setup, machine: Machine, block: _
 
 
 def _ends(
-    work: Work, island: Island, setup: Setup, places: list[Machine], head: _Unit, tokens: float
+    work: StepWorkload, island: IslandHardware, setup: Setup, places: list[Machine], head: _Unit, tokens: float
 ) -> tuple[float, float]:
     """The wait for the embedding, which comes before and after all else, and the bytes of both ends."""
     degrees, machine, is_tied = setup.degrees, places[0], work.shape.is_tied
@@ -234,17 +240,17 @@ def _ends(
     return seconds, sent
 
 
-def _hop(island: Island, setup: Setup, places: list[Machine], source: int, target: int) -> Line:
+def _hop(island: IslandHardware, setup: Setup, places: list[Machine], source: int, target: int) -> NetworkLink:
     ranks, machine = setup.degrees.size // setup.degrees.pp, places[source]
     if source == target:
-        return Line(math.inf, 0.0)
+        return NetworkLink(math.inf, 0.0)
     first, last = min(source, target) * ranks, (max(source, target) + 1) * ranks - 1
     if places[target] is machine and first // island.per_machine == last // island.per_machine:
-        return Line(machine.link_share * machine.inside.bytes_per_s, machine.inside.latency_s)
+        return NetworkLink(machine.link_share * machine.inside.bytes_per_s, machine.inside.latency_s)
     return line_between(island.cluster, machine, places[target], ranks)
 
 
-def _pipeline_s(setup: Setup, loads: list[float], hops: tuple[Line, ...], hop_bytes: float) -> float:
+def _pipeline_s(setup: Setup, loads: list[float], hops: tuple[NetworkLink, ...], hop_bytes: float) -> float:
     """A quick estimate, from each rank's time for a micro-batch. The simulator has the last word."""
     ranks, count, chunks = len(loads), setup.batches, len(setup.owners) // len(loads)
     if ranks == 1:

@@ -8,10 +8,21 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from atoll.config.options import Size, read_toml, size_bytes
 from atoll.core.errors import UserError
-from atoll.core.options import Size, read_toml, size_bytes
 from atoll.parallel.degrees import MAX_PROCESSES
-from atoll.planning.hardware.machines import CARDS, DAY_S, GB, GBIT, Card, Cluster, Group, Line, Machine, card_name
+from atoll.planning.hardware.machines import (
+    CARDS,
+    DAY_S,
+    GB,
+    GBIT,
+    Cluster,
+    DeviceSpec,
+    Machine,
+    MachineGroup,
+    NetworkLink,
+    card_name,
+)
 from atoll.planning.hardware.probed import read_probe
 
 _MAX_BYTES, _MAX_KINDS = 1 << 20, 64
@@ -97,8 +108,8 @@ def read_hardware(path: Path, dtype: str) -> Cluster:
     groups = []
     for kind in found.machines:
         machine = _changed(_base(path, kind, dtype), kind)
-        groups.append(Group(machine, kind.count * machine.devices))
-    return Cluster(tuple(groups), found.topology == "rail-only", Line(found.between_sites, found.site_latency))
+        groups.append(MachineGroup(machine, kind.count * machine.devices))
+    return Cluster(tuple(groups), found.topology == "rail-only", NetworkLink(found.between_sites, found.site_latency))
 
 
 def _spelt(path: Path, table: Any) -> Any:
@@ -137,7 +148,7 @@ def _base(path: Path, kind: _Kind, dtype: str) -> Machine:
         raise UserError(f"{path}: a machine needs a card, a probe, or all of memory, tflops and memory_bandwidth.")
     if dtype == "float32" and not kind.float32_tflops:
         raise UserError(f"{path}: --dtype float32 needs the machine's float32_tflops.")
-    card = Card(0, kind.tflops, kind.float32_tflops or 0, kind.memory_bandwidth / GB, 0, 0.75, 0.5, devices=1)
+    card = DeviceSpec(0, kind.tflops, kind.float32_tflops or 0, kind.memory_bandwidth / GB, 0, 0.75, 0.5, devices=1)
     return card.machine("device", dtype)
 
 
@@ -148,7 +159,7 @@ def _changed(machine: Machine, kind: _Kind) -> Machine:
         "site": kind.site and kind.site.strip().lower(),
         "memory_bytes": size_bytes(kind.memory),
         "inside": kind.link and replace(machine.inside, bytes_per_s=kind.link),
-        "outside": Line(kind.network or machine.outside.bytes_per_s, latency_s),
+        "outside": NetworkLink(kind.network or machine.outside.bytes_per_s, latency_s),
         "between_faults_s": kind.days_between_faults and kind.days_between_faults * DAY_S,
         "socket_bytes_per_s": kind.socket,
         "restart_s": kind.restart,

@@ -4,11 +4,11 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from atoll.config.plan import PlanConfig
 from atoll.core.errors import UserError
 from atoll.parallel.degrees import MAX_PROCESSES
-from atoll.planning.config import PlanConfig
 from atoll.planning.hardware.file import read_hardware
-from atoll.planning.hardware.machines import CARDS, Cluster, Group, card_name
+from atoll.planning.hardware.machines import CARDS, Cluster, MachineGroup, card_name
 from atoll.planning.hardware.probed import probe_here, read_probe
 
 _MOST_CPU_PROCESSES = 8
@@ -24,7 +24,7 @@ def find_cluster(config: PlanConfig, devices: int | None) -> Cluster:
         machine = group.machine if config.price is None else replace(group.machine, price=config.price)
         if config.memory_bytes and machine.is_cpu:
             machine = replace(machine, memory_bytes=min(machine.memory_bytes, config.memory_bytes))
-        groups.append(Group(machine, group.devices))
+        groups.append(MachineGroup(machine, group.devices))
     return replace(cluster, groups=tuple(groups))
 
 
@@ -42,11 +42,11 @@ def _named(config: PlanConfig, devices: int | None) -> Cluster:
         machine = cluster.groups[0].machine
         # Under torchrun, the other machines are taken to be like this one.
         if machine.is_cpu and (each := int(os.environ.get("LOCAL_WORLD_SIZE") or devices or 0)) > machine.devices:
-            return Cluster((Group(machine.shared_by(each), each),))
+            return Cluster((MachineGroup(machine.shared_by(each), each),))
         return cluster
     if name := card_name(config.hardware):
         machine = CARDS[name].machine(name, config.dtype)
-        return Cluster((Group(machine, machine.devices),))
+        return Cluster((MachineGroup(machine, machine.devices),))
     if not (path := Path(config.hardware).expanduser()).is_file():
         raise UserError(f"--hardware {config.hardware} is not a file, nor one of the presets: {', '.join(CARDS)}.")
     return (read_probe if path.suffix.lower() == ".json" else read_hardware)(path, config.dtype)
@@ -57,12 +57,12 @@ def _resized(cluster: Cluster, devices: int | None) -> Cluster:
     if not devices:
         return cluster
     if len(cluster.groups) == 1:
-        return replace(cluster, groups=(Group(cluster.groups[0].machine, devices),))
+        return replace(cluster, groups=(MachineGroup(cluster.groups[0].machine, devices),))
     if devices > cluster.devices:
         raise UserError(f"{devices:,} devices are needed, and --hardware has {cluster}.")
     groups = []
     for group in cluster.groups:
         if devices > 0:
-            groups.append(Group(group.machine, min(group.devices, devices)))
+            groups.append(MachineGroup(group.machine, min(group.devices, devices)))
         devices -= group.devices
     return replace(cluster, groups=tuple(groups))

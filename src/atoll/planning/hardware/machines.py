@@ -11,7 +11,7 @@ CPU_COPIES = 5.0
 
 
 @dataclass(frozen=True)
-class Line:
+class NetworkLink:
     """One direction of a link."""
 
     bytes_per_s: float
@@ -28,9 +28,9 @@ class Machine:
     product_flops: float
     attention_flops: float
     memory_bytes_per_s: float
-    inside: Line
+    inside: NetworkLink
     """From each device to the others."""
-    outside: Line
+    outside: NetworkLink
     """Of the whole machine."""
     price: float = 0.0
     """Of a device for an hour."""
@@ -63,9 +63,9 @@ class Machine:
     """Between an accelerator and its host."""
 
     @property
-    def socket(self) -> Line:
+    def socket(self) -> NetworkLink:
         """Between two of its processes through TCP, as islands and the ranks of a server talk."""
-        return Line(self.inside.bytes_per_s if self.is_cpu else self.socket_bytes_per_s, 1e-4)
+        return NetworkLink(self.inside.bytes_per_s if self.is_cpu else self.socket_bytes_per_s, 1e-4)
 
     def shared_by(self, processes: int) -> "Machine":
         """A CPU with more processes than cores."""
@@ -77,7 +77,7 @@ class Machine:
 
 
 @dataclass(frozen=True)
-class Group:
+class MachineGroup:
     machine: Machine
     devices: int
 
@@ -88,9 +88,9 @@ class Group:
 
 @dataclass(frozen=True)
 class Cluster:
-    groups: tuple[Group, ...]
+    groups: tuple[MachineGroup, ...]
     is_rail_only: bool = False
-    between_sites: Line = Line(GBIT, 0.02)
+    between_sites: NetworkLink = NetworkLink(GBIT, 0.02)
 
     @property
     def devices(self) -> int:
@@ -104,7 +104,7 @@ class Cluster:
 
 
 @dataclass(frozen=True)
-class Card:
+class DeviceSpec:
     """A data sheet: dense products that add up in fp32, and links in one direction."""
 
     memory_gb: float
@@ -128,8 +128,8 @@ class Card:
             peak * (0.85 if dtype == "float32" else self.efficiency),
             peak * self.attention_efficiency,
             _MEMORY_SHARE * self.memory_gb_per_s * GB,
-            Line(self.link_gb_per_s * GB, 3e-6 if is_server else 2e-5),
-            Line(self.network_gbit * GBIT, 5e-6 if is_server else 1e-4),
+            NetworkLink(self.link_gb_per_s * GB, 3e-6 if is_server else 2e-5),
+            NetworkLink(self.network_gbit * GBIT, 5e-6 if is_server else 1e-4),
             self.price,
             itemsize=4 if dtype == "float32" else 2,
             host_bytes=(2000 if is_server else 128) * GB,
@@ -137,17 +137,17 @@ class Card:
 
 
 _MEMORY_SHARE = 0.85
-_A100 = Card(80, 312, 19.5, 2039, 1.5, 0.92, 0.55, 8, 300, 1600)
-_H100 = Card(80, 989, 67, 3350, 2.5, 0.73, 0.24, 8, 450, 3200)
+_A100 = DeviceSpec(80, 312, 19.5, 2039, 1.5, 0.92, 0.55, 8, 300, 1600)
+_H100 = DeviceSpec(80, 989, 67, 3350, 2.5, 0.73, 0.24, 8, 450, 3200)
 CARDS = {
     "a100": _A100,
     "a100-40gb": replace(_A100, memory_gb=40, memory_gb_per_s=1555, price=1.2),
     "h100": _H100,
     "h200": replace(_H100, memory_gb=141, memory_gb_per_s=4800, price=3.5),
-    "rtx3060": Card(12, 25.5, 12.7, 360, 0.1),
-    "rtx3090": Card(24, 71, 35.6, 936, 0.25),
-    "rtx4090": Card(24, 165, 82.6, 1008, 0.4),
-    "rtx5090": Card(32, 209.5, 104.8, 1792, 0.7, link_gb_per_s=32),
+    "rtx3060": DeviceSpec(12, 25.5, 12.7, 360, 0.1),
+    "rtx3090": DeviceSpec(24, 71, 35.6, 936, 0.25),
+    "rtx4090": DeviceSpec(24, 165, 82.6, 1008, 0.4),
+    "rtx5090": DeviceSpec(32, 209.5, 104.8, 1792, 0.7, link_gb_per_s=32),
 }
 
 

@@ -14,21 +14,21 @@ import msgspec
 from atoll.core.bounded_reads import read_text
 from atoll.core.errors import AtollError, UserError
 from atoll.core.formats import Versioned, check_format
-from atoll.diagnose.probe.results import FORMAT, Hardware, Link, Result
-from atoll.planning.hardware.machines import CARDS, CPU_COPIES, GB, GBIT, Cluster, Group, Line, Machine
+from atoll.diagnose.probe_results import FORMAT, Hardware, ProbedLink, ProbeResult
+from atoll.planning.hardware.machines import CARDS, CPU_COPIES, GB, GBIT, Cluster, Machine, MachineGroup, NetworkLink
 
 _MAX_CHARS = 64_000_000
 _BLOCK_CALLS, _TRANSFER_CALLS = 180, 230
 """The Python of a block's forward and of one transfer, in the probe's empty operations."""
 _CPU: dict[str, Any] = {"eager_passes": 13.5, "compiled_passes": 13.5, "hidden_share": 0.75}
-_UNMEASURED = Line(10 * GBIT, 1e-4)
+_UNMEASURED = NetworkLink(10 * GBIT, 1e-4)
 
 
 def read_probe(path: Path, dtype: str) -> Cluster:
     try:
         text = read_text(path, _MAX_CHARS)
         check_format(path, msgspec.json.decode(text, type=Versioned).format, FORMAT)
-        result = msgspec.json.decode(text, type=Result)
+        result = msgspec.json.decode(text, type=ProbeResult)
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} as the output of atoll probe --json: {error}.") from None
     return cluster_of(result, dtype, str(path))
@@ -44,10 +44,10 @@ def probe_here(devices: int, threads: int | None, dtype: str) -> Cluster:
         )
     if done.returncode:
         raise AtollError(f"The probe of this machine failed: {done.stderr.strip()[-400:]}")
-    return cluster_of(msgspec.json.decode(done.stdout, type=Result), dtype, "The probe of this machine")
+    return cluster_of(msgspec.json.decode(done.stdout, type=ProbeResult), dtype, "The probe of this machine")
 
 
-def cluster_of(result: Result, dtype: str, source: str) -> Cluster:
+def cluster_of(result: ProbeResult, dtype: str, source: str) -> Cluster:
     usable, names = result.usable, defaultdict[object, list[str]](list)
     for island in result.islands:
         if island.name in usable:
@@ -59,11 +59,11 @@ def cluster_of(result: Result, dtype: str, source: str) -> Cluster:
     groups = []
     for own in names.values():
         links = [link for link in result.usable_links if (link.source in own) != (link.target in own)]
-        groups.append(Group(_machine([usable[name] for name in own], links, dtype), len(own)))
+        groups.append(MachineGroup(_machine([usable[name] for name in own], links, dtype), len(own)))
     return Cluster(_merged(groups))
 
 
-def _machine(devices: list[Hardware], links: list[Link], dtype: str) -> Machine:
+def _machine(devices: list[Hardware], links: list[ProbedLink], dtype: str) -> Machine:
     compute, rates = devices[0].compute, [each.compute.rates for each in devices if each.compute.rates]
     is_short = dtype != "float32" and all("bfloat16" in each.product_flops for each in rates)
     products, attention = (
@@ -81,8 +81,8 @@ def _machine(devices: list[Hardware], links: list[Link], dtype: str) -> Machine:
         products,
         attention,
         memory_rate,
-        Line(memory_rate / CPU_COPIES, 0.0),
-        Line(min(speeds), trip_s / 2) if speeds else _UNMEASURED,
+        NetworkLink(memory_rate / CPU_COPIES, 0.0),
+        NetworkLink(min(speeds), trip_s / 2) if speeds else _UNMEASURED,
         itemsize=2 if is_short else 4,
         block_s=_BLOCK_CALLS * call_s,
         disk_bytes_per_s=sum(disks) or 0.5 * GB,
@@ -97,9 +97,9 @@ def _machine(devices: list[Hardware], links: list[Link], dtype: str) -> Machine:
     return replace(machine, inside=card.machine("", dtype).inside)
 
 
-def _merged(groups: list[Group]) -> tuple[Group, ...]:
+def _merged(groups: list[MachineGroup]) -> tuple[MachineGroup, ...]:
     """Machines within a tenth of each other count as the slowest of them, so that they can share a stage."""
-    merged: list[Group] = []
+    merged: list[MachineGroup] = []
     for group in sorted(groups, key=lambda each: (each.machine.name, each.devices, each.machine.product_flops)):
         ours, last = group.machine, merged[-1].machine if merged else None
         alike = last and (last.name, last.devices, last.itemsize) == (ours.name, ours.devices, ours.itemsize)
@@ -108,5 +108,5 @@ def _merged(groups: list[Group]) -> tuple[Group, ...]:
             continue
         outside = min(last.outside, ours.outside, key=lambda line: line.bytes_per_s)
         weakest = replace(last, outside=outside, memory_bytes=min(last.memory_bytes, ours.memory_bytes))
-        merged[-1] = Group(weakest, merged[-1].devices + group.devices)
+        merged[-1] = MachineGroup(weakest, merged[-1].devices + group.devices)
     return tuple(merged)

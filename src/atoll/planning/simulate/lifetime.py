@@ -10,8 +10,8 @@ from typing import Any, NamedTuple
 import simpy
 
 from atoll.planning.hardware.machines import DAY_S, Machine
-from atoll.planning.simulate.timeline import Span, Track
-from atoll.planning.traces import Faults
+from atoll.planning.simulate.timeline import TimelineSpan, Track
+from atoll.planning.traces import FaultTrace
 
 _FAULTS, _MOST_LOOKUPS, _DRAWN_FAULTS = 1000, 200_000, 12
 _REPAIR_S = 5.5 * DAY_S
@@ -25,7 +25,7 @@ class Outage(NamedTuple):
     machine: int
 
 
-class Saving(NamedTuple):
+class CheckpointCosts(NamedTuple):
     blocked_s: float
     """For which training stands still."""
     writing_s: float
@@ -33,23 +33,23 @@ class Saving(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Life:
+class RunLifetime:
     """It does not depend on the layout."""
 
-    islands: list[list[Span]]
+    islands: list[list[TimelineSpan]]
     up: list[tuple[float, float]]
     """When any island trains."""
     length_s: float
     losses: int
 
-    def goodput(self, shares: Sequence[float], interval_s: float, saving: Saving, stall_s: float) -> float:
+    def goodput(self, shares: Sequence[float], interval_s: float, saving: CheckpointCosts, stall_s: float) -> float:
         """`shares` are the islands' of the work. A loss holds up the other islands for `stall_s`."""
         times = (sum(end - start for start, end, kind in spans if kind == "training") for spans in self.islands)
         worked_s = sum(share * seconds for share, seconds in zip(shares, times, strict=True))
         worked_s -= self.losses * stall_s * (len(self.islands) > 1)
         return max(worked_s, 0.0) / self.length_s * self.kept(interval_s, saving)
 
-    def kept(self, interval_s: float, saving: Saving) -> float:
+    def kept(self, interval_s: float, saving: CheckpointCosts) -> float:
         """Of the time when any island is up. When the last goes, all work since the last whole checkpoint is lost."""
         period_s, behind_s = interval_s + saving.blocked_s, max(saving.writing_s - saving.blocked_s, 0.0)
         periods = sum(
@@ -58,14 +58,14 @@ class Life:
         )
         return periods * interval_s / (sum(end - start for start, end in self.up) or 1.0)
 
-    def best_interval(self, step_s: float, saving: Saving, most_s: float) -> int:
+    def best_interval(self, step_s: float, saving: CheckpointCosts, most_s: float) -> int:
         """In steps. The next checkpoint cannot begin before the last is written."""
         least = max(math.ceil((saving.writing_s - saving.blocked_s) / step_s), 1)
         count = max(int(math.log(max(most_s / step_s / least, 1), _GRID)), 0) + 1
         intervals = sorted({math.ceil(least * _GRID**power) for power in range(count)})
         return max(intervals, key=lambda steps: self.kept(steps * step_s, saving))
 
-    def tracks(self, interval_s: float, saving: Saving, run_s: float) -> list[Track]:
+    def tracks(self, interval_s: float, saving: CheckpointCosts, run_s: float) -> list[Track]:
         """Of the first faults."""
         ends = sorted(end for spans in self.islands for _, end, kind in spans if kind == "training")
         until_s = min(run_s, ends[: _DRAWN_FAULTS * len(self.islands)][-1] if ends else self.length_s)
@@ -78,14 +78,17 @@ class Life:
             drawn = []
             for start, end, kind in spans:
                 border = max(lost.get(end, end), start) if kind == "training" else end
-                drawn += [Span(start, min(border, until_s), kind), Span(border, min(end, until_s), "lost work")]
+                drawn += [
+                    TimelineSpan(start, min(border, until_s), kind),
+                    TimelineSpan(border, min(end, until_s), "lost work"),
+                ]
             tracks.append(Track(f"island {index}", [span for span in drawn if span.start < span.end]))
         return tracks
 
 
 def live(
-    islands: Sequence[Sequence[Machine]], load_s: float, faults: Faults | None, spares: int | None, seed: int
-) -> Life:
+    islands: Sequence[Sequence[Machine]], load_s: float, faults: FaultTrace | None, spares: int | None, seed: int
+) -> RunLifetime:
     """Each island is given as its machines, and trains only while it has all of them."""
     machines, env = [machine for island in islands for machine in island], simpy.Environment()
     homes = [index for index, island in enumerate(islands) for _ in island]
@@ -94,7 +97,7 @@ def live(
     is_replaced = spares is None and not (faults and faults.is_spot)
     pool = simpy.Container(env, init=spares or 0)
     missing, whole = [0] * len(islands), [env.event() for _ in islands]
-    spans: list[list[Span]] = [[] for _ in islands]
+    spans: list[list[TimelineSpan]] = [[] for _ in islands]
 
     def island(index: int) -> Generator[Any, Any, None]:
         restart_s = max(machine.restart_s for machine in islands[index]) + load_s
@@ -102,7 +105,7 @@ def live(
         while True:
             try:
                 for kind, seconds in phases:
-                    spans[index].append(Span(env.now, length_s, kind))
+                    spans[index].append(TimelineSpan(env.now, length_s, kind))
                     yield whole[index] if kind == "no machine" else env.timeout(seconds)
                     spans[index][-1] = spans[index][-1]._replace(end=env.now)
             except simpy.Interrupt:
@@ -131,7 +134,7 @@ def live(
     env.run(length_s)
     spans = [[span for span in own if span.start < span.end] for own in spans]
     trained = sorted((start, end) for own in spans for start, end, kind in own if kind == "training")
-    return Life(spans, _union(trained), length_s, sum(end < length_s for _, end in trained))
+    return RunLifetime(spans, _union(trained), length_s, sum(end < length_s for _, end in trained))
 
 
 def _union(spans: list[tuple[float, float]]) -> list[tuple[float, float]]:
@@ -154,7 +157,7 @@ def _drawn(machines: Sequence[Machine], rng: random.Random) -> tuple[list[Outage
     return [Outage(at, at + rng.expovariate(1 / _REPAIR_S), n) for at, n in zip(starts, struck, strict=True)], length_s
 
 
-def _replayed(faults: Faults, count: int, rng: random.Random) -> tuple[list[Outage], float]:
+def _replayed(faults: FaultTrace, count: int, rng: random.Random) -> tuple[list[Outage], float]:
     """A larger cluster takes copies of the trace, each from another moment. A smaller takes its machines in turn."""
     per_lap = max(sum(map(len, faults.away.values())), 1) * count / faults.machines
     laps = min(max(_FAULTS / per_lap, min(faults.machines / count, 1.0)), max(_MOST_LOOKUPS / count, 1.0))

@@ -9,14 +9,14 @@ import simpy
 
 from atoll.parallel.pipeline.presets import make_schedule
 from atoll.parallel.pipeline.schedule import Pass, Schedule
-from atoll.planning.cost.step import Price
-from atoll.planning.simulate.timeline import Span, Track
+from atoll.planning.cost.step import StepCost
+from atoll.planning.simulate.timeline import TimelineSpan, Track
 
 _MAX_PASSES = 5000
 _NAMES = {"F": "forward", "B": "backward", "W": "weights", "S": "head", "T": "head"}
 
 
-def simulated(price: Price) -> Price:
+def simulated(price: StepCost) -> StepCost:
     """With the pipeline's estimate replaced. A long step is extended from two shorter ones.
 
     A very deep pipeline keeps its estimate.
@@ -35,18 +35,18 @@ def simulated(price: Price) -> Price:
     return replace(price, seconds=price.seconds + change_s, parts=parts, pipeline_s=price.pipeline_s + change_s)
 
 
-def pipeline_tracks(price: Price) -> list[Track]:
+def pipeline_tracks(price: StepCost) -> list[Track]:
     """Of as many micro-batches as can be drawn."""
     setup = price.setup
     count = max(min(setup.batches, _MAX_PASSES // len(setup.owners)), 1)
     return [Track(f"rank {rank}", spans) for rank, spans in enumerate(run_pipeline(price, count))]
 
 
-def _length(price: Price, count: int) -> float:
+def _length(price: StepCost, count: int) -> float:
     return max(spans[-1].end for spans in run_pipeline(price, count))
 
 
-def run_pipeline(price: Price, count: int) -> list[list[Span]]:
+def run_pipeline(price: StepCost, count: int) -> list[list[TimelineSpan]]:
     """Each rank's passes, for `count` micro-batches."""
     setup, env = price.setup, simpy.Environment()
     schedule = make_schedule(setup.pipeline, setup.degrees.pp, count, setup.chunks, setup.spread)
@@ -62,27 +62,27 @@ def run_pipeline(price: Price, count: int) -> list[list[Span]]:
         free_at[way] = max(free_at[way], env.now) + price.hop_bytes / line.bytes_per_s
         return float(free_at[way] + line.latency_s - env.now)
 
-    def rank(index: int, spans: list[Span]) -> Generator[Any, Any, None]:
+    def rank(index: int, spans: list[TimelineSpan]) -> Generator[Any, Any, None]:
         for step in schedule.orders[index]:
             for other in schedule.inputs(step):
                 if schedule.rank_of(other) != index:
                     yield arrived[other]
             start = env.now
             yield env.timeout(_seconds(price, schedule, step))
-            spans.append(Span(start, env.now, _NAMES[step.kind]))
+            spans.append(TimelineSpan(start, env.now, _NAMES[step.kind]))
             if delay := delay_s(step):
                 env.timeout(delay).callbacks.append(arrived[step].trigger)
             else:
                 arrived[step].succeed()
 
-    spans: list[list[Span]] = [[] for _ in schedule.orders]
+    spans: list[list[TimelineSpan]] = [[] for _ in schedule.orders]
     for index, own in enumerate(spans):
         env.process(rank(index, own))
     env.run()
     return spans
 
 
-def _seconds(price: Price, schedule: Schedule, step: Pass) -> float:
+def _seconds(price: StepCost, schedule: Schedule, step: Pass) -> float:
     if step.kind in "ST":
         return price.head.forward if step.kind == "S" else price.head.backward
     forward_s, backward_s, weights_s = price.passes[step.stage]

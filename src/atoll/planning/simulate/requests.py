@@ -7,13 +7,13 @@ from typing import Any
 
 import simpy
 
-from atoll.planning.cost.serving import Replica
-from atoll.planning.simulate.timeline import Span
-from atoll.planning.traces import Call
-from atoll.serving.messages import Request, Sampling
-from atoll.serving.schedule.scheduler import Limits
-from atoll.serving.schedule.sequence import Piece, Sequence
-from atoll.serving.schedule.targets import TargetScheduler
+from atoll.planning.cost.serving import ReplicaCost
+from atoll.planning.simulate.timeline import TimelineSpan
+from atoll.planning.traces import TracedRequest
+from atoll.serving.messages import Request, SamplingParams
+from atoll.serving.scheduler.base import SchedulerLimits
+from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
+from atoll.serving.scheduler.targets import TargetScheduler
 
 _TIMED_EVERY = 8
 """Of the passes that hold no prompt. Fitting the scheduler's costs would otherwise take most of the time."""
@@ -24,17 +24,22 @@ class Served:
     times: list[tuple[float, float]] = field(default_factory=list)
     """For each finished request: to its first token, and of a mean later one."""
     misses: int = 0
-    passes: list[Span] = field(default_factory=list)
+    passes: list[TimelineSpan] = field(default_factory=list)
 
 
 def serve(
-    replica: Replica, limits: Limits, calls: list[Call], ttft_s: float, tpot_s: float, most_misses: float
+    replica: ReplicaCost,
+    limits: SchedulerLimits,
+    calls: list[TracedRequest],
+    ttft_s: float,
+    tpot_s: float,
+    most_misses: float,
 ) -> Served:
     """It gives up after `most_misses`."""
     env, served, scheduler = simpy.Environment(), Served(), TargetScheduler(limits, ttft_s, tpot_s)
     stages, coming = [simpy.Resource(env) for _ in range(replica.pp)], deque(calls)
 
-    def flight(pieces: list[Piece]) -> Generator[Any, Any, None]:
+    def flight(pieces: list[ScheduledChunk]) -> Generator[Any, Any, None]:
         tokens = sum(len(piece.tokens) for piece in pieces)
         keys = [replica.shape.keys(piece.stop) for piece in pieces]
         pairs = sum(
@@ -47,11 +52,11 @@ def serve(
                 start = env.now
                 yield env.timeout(stage_s + (not index) * replica.head_s(sum(piece.num_logits for piece in pieces)))
                 if not index:
-                    served.passes.append(Span(start, env.now, "prompts" if tokens > len(pieces) else "answers"))
+                    served.passes.append(TimelineSpan(start, env.now, "prompts" if tokens > len(pieces) else "answers"))
             if replica.pp > 1:
                 yield env.timeout(replica.hop_s(tokens))
 
-    def commit(piece: Piece) -> None:
+    def commit(piece: ScheduledChunk) -> None:
         sequence = piece.sequence
         scheduler.commit(piece, [0] * bool(piece.num_logits), env.now)
         if sequence.num_output == sequence.request.sampling.max_tokens:
@@ -62,13 +67,13 @@ def serve(
             served.misses += first_s > ttft_s or later_s > tpot_s
 
     def engine() -> Generator[Any, Any, None]:
-        flights: deque[tuple[list[Piece], float, simpy.Process]] = deque()
+        flights: deque[tuple[list[ScheduledChunk], float, simpy.Process]] = deque()
         while len(served.times) < len(calls) and served.misses <= most_misses:
             if not (scheduler.waiting or scheduler.running):
                 yield env.timeout(max(coming[0].time_s - env.now, 0.0) + 1e-9)
             while coming and coming[0].time_s <= env.now:
                 time_s, prompt, answer = coming.popleft()
-                scheduler.add(Sequence(Request(len(coming), [0] * prompt, Sampling(answer)), time_s))
+                scheduler.add(Sequence(Request(len(coming), [0] * prompt, SamplingParams(answer)), time_s))
             while len(flights) < limits.depth and (pieces := scheduler.plan(env.now)):
                 flights.append((pieces, env.now, env.process(flight(pieces))))
             if flights:

@@ -9,18 +9,18 @@ import simpy
 import torch
 
 from atoll.codecs.matrices import find_matrices
-from atoll.core.layout import Layout
+from atoll.core.flat_index import FlatIndex
 from atoll.planning.cost.links import Transfer
-from atoll.planning.cost.setup import Work
-from atoll.planning.hardware.machines import Line, Machine
-from atoll.planning.simulate.timeline import Span, Track
-from atoll.sync.auto import DENSE_LADDER, Auto, CodecCosts, LinkSpeed
+from atoll.planning.cost.setup import StepWorkload
+from atoll.planning.hardware.machines import Machine, NetworkLink
+from atoll.planning.simulate.timeline import TimelineSpan, Track
+from atoll.sync.auto import DENSE_LADDER, AutoSync, CodecCosts, LinkSpeed
 from atoll.sync.base import Replica
 from atoll.sync.buckets import plan_buckets, span_of
-from atoll.sync.presets import CODED, EXACT, FEDERATED, Choice
-from atoll.sync.reports import Timing
-from atoll.sync.rounds.referee import Team
-from atoll.sync.rounds.replay import Profile
+from atoll.sync.presets import CODED, EXACT, FEDERATED, SyncSettings
+from atoll.sync.reports import StepTiming
+from atoll.sync.rounds.replay import DelayProfile
+from atoll.sync.rounds.scheduler import RoundContext
 from atoll.sync.tuning import seconds_under
 
 _CPU = torch.device("cpu")
@@ -30,7 +30,7 @@ _CODING_PASSES, _SELECTING_PASSES, _MERGING_PASSES = 8, 60, 3
 _LONGEST_ROUND, _CODED_STEPS, _CODED_ROWS = 2000, 12, 12
 
 
-class Member(NamedTuple):
+class SimulatedIsland(NamedTuple):
     """Equal islands."""
 
     machine: Machine
@@ -43,24 +43,26 @@ class Member(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Exchange:
-    choice: Choice
+class SimulatedExchange:
+    choice: SyncSettings
     step_s: float
     num_bytes: float
     """That an island sends in a mean step."""
     tracks: list[Track]
 
 
-def exchange(work: Work, members: Sequence[Member], line: Line, wanted: Choice | None) -> Exchange:
+def exchange(
+    work: StepWorkload, members: Sequence[SimulatedIsland], line: NetworkLink, wanted: SyncSettings | None
+) -> SimulatedExchange:
     """With no choice `wanted`, as --sync auto would choose."""
     size, step_s = sum(member.copies for member in members), max(member.step_s for member in members)
     if work.optimizer == "zo":
-        return Exchange(wanted or EXACT, step_s + 2 * line.latency_s, 0.0, [])
+        return SimulatedExchange(wanted or EXACT, step_s + 2 * line.latency_s, 0.0, [])
     layout = trained_layout(work)
     costs = _costs(min((member.machine for member in members), key=lambda each: each.product_flops), layout, size)
     if not (choice := wanted):
-        auto = Auto(layout, size, costs, LinkSpeed(line.bytes_per_s, line.latency_s, 1.0))
-        auto.observe(Timing(step_s, min(member.overlap_s for member in members), 0.0))
+        auto = AutoSync(layout, size, costs, LinkSpeed(line.bytes_per_s, line.latency_s, 1.0))
+        auto.observe(StepTiming(step_s, min(member.overlap_s for member in members), 0.0))
         choice = auto.choose()[0]
     if choice.kind in CODED:
         return _coded(choice, members, line, layout)
@@ -69,7 +71,7 @@ def exchange(work: Work, members: Sequence[Member], line: Line, wanted: Choice |
     return replace(_driven(work, driven, members, line, costs), choice=choice)
 
 
-def trained_layout(work: Work) -> Layout:
+def trained_layout(work: StepWorkload) -> FlatIndex:
     """Matrices of one shape are stacked, which no codec's size depends on."""
     shape, stacks = work.shape, Counter[tuple[int, int]]()
     for each in shape.matrices:
@@ -78,10 +80,10 @@ def trained_layout(work: Work) -> Layout:
     ends = dict.fromkeys(("embedding", "head")[: 2 - shape.is_tied], (shape.vocabulary, shape.width))
     inside = {f"{rows}x{columns}": (count, rows, columns) for (rows, columns), count in stacks.items() if count}
     loose = {"loose": (int(shape.loose_values),)} if shape.loose_values >= 1 and not work.lora else {}
-    return Layout({**(ends if work.trains_ends else {}), **inside, **loose})
+    return FlatIndex({**(ends if work.trains_ends else {}), **inside, **loose})
 
 
-def message_bytes(choice: Choice, layout: Layout) -> float:
+def message_bytes(choice: SyncSettings, layout: FlatIndex) -> float:
     """For all of the model."""
     if choice.kind != "powersgd":
         return choice.make_codec(layout, _CPU).num_bytes
@@ -90,7 +92,7 @@ def message_bytes(choice: Choice, layout: Layout) -> float:
     return 4 * (factors + sum(span.stop - span.start for span in whole))
 
 
-def _costs(machine: Machine, layout: Layout, size: int) -> CodecCosts:
+def _costs(machine: Machine, layout: FlatIndex, size: int) -> CodecCosts:
     pass_s = 4 * layout.size / machine.memory_bytes_per_s
     dense_s = (_CODING_PASSES + _MERGING_PASSES * size) * pass_s
     dense = dict.fromkeys(("fp32", "e3m0", "sign", *(choice.codec for choice in DENSE_LADDER)), dense_s)
@@ -98,19 +100,21 @@ def _costs(machine: Machine, layout: Layout, size: int) -> CodecCosts:
     return CodecCosts(dense | sparse, _CODING_PASSES * pass_s, 4 * (1 + size) * layout.size / machine.product_flops)
 
 
-def _miniature(work: Work) -> Replica:
+def _miniature(work: StepWorkload) -> Replica:
     """With the model's blocks, and its share of weights outside them."""
     shape = work.shape
     outside = shape.vocabulary * shape.width * (2 - shape.is_tied) * work.trains_ends / work.trained
     rows = max(_MINIATURE_ROWS // shape.blocks, 4)
     ends = round(rows * shape.blocks * outside / max(1 - outside, 0.05))
     blocks = {f"blocks.{index}.weight": (rows, _SIDE) for index in range(shape.blocks)}
-    layout = Layout({**({"ends": (ends, _SIDE)} if ends else {}), **blocks})
+    layout = FlatIndex({**({"ends": (ends, _SIDE)} if ends else {}), **blocks})
     weights, gradients = torch.randn(2, layout.size, generator=torch.Generator().manual_seed(0))
     return Replica(layout, weights, gradients, {})
 
 
-def _driven(work: Work, choice: Choice, members: Sequence[Member], line: Line, costs: CodecCosts) -> Exchange:
+def _driven(
+    work: StepWorkload, choice: SyncSettings, members: Sequence[SimulatedIsland], line: NetworkLink, costs: CodecCosts
+) -> SimulatedExchange:
     layout, replica, env = trained_layout(work), _miniature(work), simpy.Environment()
     size, whole_bytes = sum(member.copies for member in members), message_bytes(choice, layout)
     # A very long round is shortened, and its steps count for more.
@@ -135,13 +139,13 @@ def _driven(work: Work, choice: Choice, members: Sequence[Member], line: Line, c
     last_bucket = span_of(plan_buckets(layout)[-1], layout).stop / layout.size
     coding_s = 0.0 if is_exact else costs.of(replace(choice, codec="lowrank") if policy.sums else choice)
     arrived: defaultdict[int, list[simpy.Event]] = defaultdict(lambda: [env.event() for _ in members])
-    spans: list[list[Span]] = [[] for _ in range(2 * len(members))]
+    spans: list[list[TimelineSpan]] = [[] for _ in range(2 * len(members))]
     ends: list[list[float]] = [[0.0] for _ in members]
 
-    def busy(own: list[Span], event: simpy.Event, kind: str) -> Generator[Any, Any, None]:
+    def busy(own: list[TimelineSpan], event: simpy.Event, kind: str) -> Generator[Any, Any, None]:
         start = env.now
         yield event
-        own.append(Span(start, env.now, kind))
+        own.append(TimelineSpan(start, env.now, kind))
 
     def send(index: int, link: simpy.Resource, step: int, share: float, is_last: bool) -> Generator[Any, Any, None]:
         with link.request() as turn:
@@ -153,7 +157,7 @@ def _driven(work: Work, choice: Choice, members: Sequence[Member], line: Line, c
             yield env.timeout(trips * line.latency_s)
             arrived[step][index].succeed()
 
-    def island(index: int, member: Member) -> Generator[Any, Any, None]:
+    def island(index: int, member: SimulatedIsland) -> Generator[Any, Any, None]:
         link, own = simpy.Resource(env), spans[2 * index]
         for step in range(1, steps + 1):
             share = shares.get(step, 0.0)
@@ -177,14 +181,16 @@ def _driven(work: Work, choice: Choice, members: Sequence[Member], line: Line, c
     sent = sum(share for step, share in shares.items() if step > warm) * whole_bytes * copies
     names = (name for member in members for name in (member.machine.site or member.machine.name, "its link"))
     tracks = [Track(name, own) for name, own in zip(names, spans, strict=True)]
-    return Exchange(choice, max(own[-1] - own[warm] for own in ends) / counted, sent / counted, tracks)
+    return SimulatedExchange(choice, max(own[-1] - own[warm] for own in ends) / counted, sent / counted, tracks)
 
 
-def _coded(choice: Choice, members: Sequence[Member], line: Line, layout: Layout) -> Exchange:
+def _coded(
+    choice: SyncSettings, members: Sequence[SimulatedIsland], line: NetworkLink, layout: FlatIndex
+) -> SimulatedExchange:
     """The real referee, with no stalls: what the code costs when it is not needed. All islands get equal rows."""
     times = [member.step_s / _CODED_ROWS for member in members for _ in range(member.copies)]
     sent, rows = 4.0 * layout.size * (len(times) - 1), list(range(_CODED_ROWS * len(times)))
     exchange_s = sent / line.bytes_per_s + line.latency_s + max(member.relay_s for member in members)
-    profile = Profile(times, [[] for _ in times], exchange_s, 1.0)
-    team = Team(len(times), range(1, _CODED_STEPS + 1), _CODED_STEPS, lambda _: (rows, [1] * len(rows)))
-    return Exchange(choice, seconds_under(choice, team, profile) / _CODED_STEPS, sent, [])
+    profile = DelayProfile(times, [[] for _ in times], exchange_s, 1.0)
+    team = RoundContext(len(times), range(1, _CODED_STEPS + 1), _CODED_STEPS, lambda _: (rows, [1] * len(rows)))
+    return SimulatedExchange(choice, seconds_under(choice, team, profile) / _CODED_STEPS, sent, [])

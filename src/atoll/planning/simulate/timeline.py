@@ -16,7 +16,7 @@ _COLOURS = {
 }
 
 
-class Span(NamedTuple):
+class TimelineSpan(NamedTuple):
     start: float
     end: float
     kind: str
@@ -24,7 +24,7 @@ class Span(NamedTuple):
 
 class Track(NamedTuple):
     name: str
-    spans: Sequence[Span]
+    spans: Sequence[TimelineSpan]
 
 
 def draw(panels: dict[str, list[Track]]) -> str:

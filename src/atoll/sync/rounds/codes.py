@@ -12,7 +12,7 @@ _MAX_CYCLIC, _DRAWS = 7, 100
 
 
 @dataclass(frozen=True)
-class Code:
+class GradientCode:
     """Islands send one of several kinds of sum, in turn. Any `needed` different kinds give the gradient."""
 
     matrix: np.ndarray
@@ -43,17 +43,17 @@ class Code:
 
 
 @cache
-def make_code(size: int, stragglers: int) -> Code:
+def make_code(size: int, stragglers: int) -> GradientCode:
     """Repetition adds plain sums, so it is used where it costs no more, and wherever a cyclic code would be unsafe."""
     assert 0 <= stragglers < size
     if size % (stragglers + 1) == 0 or size > _MAX_CYCLIC:
         groups = size // (stragglers + 1)
-        return Code(np.eye(groups), groups)
+        return GradientCode(np.eye(groups), groups)
     draw = np.random.default_rng(0)
     return min((_cyclic(size, stragglers, draw) for _ in range(_DRAWS)), key=amplification)
 
 
-def amplification(code: Code) -> float:
+def amplification(code: GradientCode) -> float:
     """At worst, how many times an error in one chunk's gradient can count in the decoded one."""
     return max(
         (np.abs(code.weights(kinds)) @ np.abs(code.matrix[list(kinds)])).max()
@@ -61,7 +61,7 @@ def amplification(code: Code) -> float:
     )
 
 
-def _cyclic(size: int, stragglers: int, draw: np.random.Generator) -> Code:
+def _cyclic(size: int, stragglers: int, draw: np.random.Generator) -> GradientCode:
     # Every row lies in the null space of `checks`, which holds the row of ones too.
     checks = draw.standard_normal((stragglers, size))
     checks[:, -1] = -checks[:, :-1].sum(1)
@@ -69,4 +69,4 @@ def _cyclic(size: int, stragglers: int, draw: np.random.Generator) -> Code:
     for island in range(size):
         others = (island + 1 + np.arange(stragglers)) % size
         matrix[island, others] = np.linalg.solve(checks[:, others], -checks[:, island])
-    return Code(matrix, size - stragglers)
+    return GradientCode(matrix, size - stragglers)

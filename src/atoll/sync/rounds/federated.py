@@ -5,26 +5,26 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from statistics import mean, median_low
 
-from atoll.sync.rounds.referee import Referee, Result, Task, Team
+from atoll.sync.rounds.scheduler import RoundContext, RoundScheduler, RoundTask, TaskResult
 
 # A round a little longer than the median site needs, so that this site does not just miss it.
 _ROUND_SLACK = 1.1
 _FEWEST_STEPS, _DEADLINE, _SPEED_MEMORY = 1 / 5, 1.5, 0.1
 
 
-class FedAvg(Referee):
+class FedAvg(RoundScheduler):
     """Every round waits for every site."""
 
-    def __init__(self, team: Team, local_steps: int) -> None:
+    def __init__(self, team: RoundContext, local_steps: int) -> None:
         super().__init__(team)
         self._local_steps = local_steps
         self._importance = [weight / sum(team.importance) for weight in team.importance]
         self._began: dict[int, float] = {}
         self._took_s = [math.inf] * team.size
         """For each site's last task, from handing it out until the result was here."""
-        self._arrived: list[Task] = []
+        self._arrived: list[RoundTask] = []
 
-    def _on_result(self, task: Task, result: Result, now: float) -> None:
+    def _on_result(self, task: RoundTask, result: TaskResult, now: float) -> None:
         self._took_s[task.island] = now - self._began[task.island]
         self._arrived.append(task)
 
@@ -53,7 +53,7 @@ class FedAvg(Referee):
 class FedFix(FedAvg):
     """Fraboni et al., 2023: the clock closes rounds. A site that reports less often weighs more when it does."""
 
-    def __init__(self, team: Team, local_steps: int, round_s: float | None) -> None:
+    def __init__(self, team: RoundContext, local_steps: int, round_s: float | None) -> None:
         """By default a round follows the median site's time."""
         super().__init__(team, local_steps)
         self._round_s, self._last_end = round_s, 0.0
@@ -82,20 +82,20 @@ class _Group:
     due: float
     deadline: float
     waits_for: set[int] = field(default_factory=set)
-    arrived: list[Task] = field(default_factory=list)
+    arrived: list[RoundTask] = field(default_factory=list)
 
 
 class FedCompass(FedAvg):
     """Li et al., 2024: faster sites take more steps, up to `local_steps`, so that groups of them arrive together."""
 
-    def __init__(self, team: Team, local_steps: int) -> None:
+    def __init__(self, team: RoundContext, local_steps: int) -> None:
         super().__init__(team, local_steps)
         self._fewest = math.ceil(_FEWEST_STEPS * local_steps)
         self._step_s: dict[int, float] = {}
         self._groups: list[_Group] = []
-        self._late: list[Task] = []
+        self._late: list[RoundTask] = []
 
-    def _on_result(self, task: Task, result: Result, now: float) -> None:
+    def _on_result(self, task: RoundTask, result: TaskResult, now: float) -> None:
         site, step_s = task.island, (now - self._began[task.island]) / task.local_steps
         if site not in self._step_s:
             # A site's first result only times it, and stands alone.

@@ -9,14 +9,14 @@ from functools import cached_property
 from itertools import accumulate, count
 from statistics import median
 
-from atoll.sync.rounds.referee import Referee, Result, Task, Verdict
+from atoll.sync.rounds.scheduler import CommitRecord, RoundScheduler, RoundTask, TaskResult
 
 _STALL = 0.25
 """A step that took this much longer than the island's usual time held a stall."""
 
 
 @dataclass(frozen=True)
-class Profile:
+class DelayProfile:
     """It repeats after `length_s`."""
 
     token_s: Sequence[float]
@@ -27,7 +27,9 @@ class Profile:
     length_s: float
 
     @classmethod
-    def of(cls, compute_s: Sequence[Sequence[float]], tokens: Sequence[Sequence[int]], exchange_s: float) -> "Profile":
+    def of(
+        cls, compute_s: Sequence[Sequence[float]], tokens: Sequence[Sequence[int]], exchange_s: float
+    ) -> "DelayProfile":
         """From each step's figures for each island, in a run that waited for all."""
         starts = list(accumulate((max(step) + exchange_s for step in compute_s), initial=0.0))
         token_s, stalls = [], []
@@ -56,14 +58,14 @@ class Profile:
             yield offset + stalls[index % len(stalls)][0], offset + stalls[index % len(stalls)][1]
 
 
-def replay(referee: Referee, profile: Profile) -> Iterator[tuple[float, Verdict]]:
+def replay(referee: RoundScheduler, profile: DelayProfile) -> Iterator[tuple[float, CommitRecord]]:
     """Each verdict, and its time. Islands take their tasks in order, and drop one as soon as it is cancelled."""
     team = referee.team
-    queues: list[dict[int, Task]] = [{} for _ in range(team.size)]
+    queues: list[dict[int, RoundTask]] = [{} for _ in range(team.size)]
     owners: dict[int, int] = {}
     doing: dict[int, int] = {}
     link_free = [0.0] * team.size
-    events: list[tuple[float, int, Result, bool]] = []
+    events: list[tuple[float, int, TaskResult, bool]] = []
     """The end of a task's computing, or with True the arrival of its result."""
     now, step, order, free = 0.0, team.steps.start, count(), set[int]()
     cost_of: dict[int, dict[int, int]] = {}
@@ -89,7 +91,9 @@ def replay(referee: Referee, profile: Profile) -> Iterator[tuple[float, Verdict]
                     cost_of[ready.step] = dict(zip(*team.rows(ready.step), strict=True))
                 tokens = sum(cost_of[ready.step][row] for _, rows in ready.parts for row in rows)
                 doing[island], end = ready.id, profile.end_of(island, now, tokens)
-                heapq.heappush(events, (end, next(order), Result(ready.id, ready.step, 0.0, tokens, end - now), False))
+                heapq.heappush(
+                    events, (end, next(order), TaskResult(ready.id, ready.step, 0.0, tokens, end - now), False)
+                )
         free = set()
         next_event = events[0][0] if events else math.inf
         now = max(now, min(next_event, referee.wake_at, back_at[-1][0] if back_at else math.inf), 1e-12)

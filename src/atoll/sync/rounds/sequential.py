@@ -11,8 +11,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from atoll.data.order import share_by_size
-from atoll.sync.rounds.codes import Code, make_code
-from atoll.sync.rounds.referee import Referee, Result, Task, Team
+from atoll.sync.rounds.codes import GradientCode, make_code
+from atoll.sync.rounds.scheduler import RoundContext, RoundScheduler, RoundTask, TaskResult
 
 
 @dataclass
@@ -20,7 +20,7 @@ class _Part:
     """Some of a step's rows, under one code."""
 
     step: int
-    code: Code
+    code: GradientCode
     chunks: list[list[int]]
     got: dict[int, int] = field(default_factory=dict)
     """A finished task for each kind of sum."""
@@ -34,8 +34,10 @@ class _Part:
         return not self.whole and self.code.kind(island) not in self.got
 
 
-class _Coded(Referee):
-    def __init__(self, team: Team, shares: Sequence[tuple[Code, float]], delay: int, grace: float) -> None:
+class _Coded(RoundScheduler):
+    def __init__(
+        self, team: RoundContext, shares: Sequence[tuple[GradientCode, float]], delay: int, grace: float
+    ) -> None:
         """`shares` gives each part's code and relative size. An island is late after 1 + `grace` times the first."""
         super().__init__(team)
         self._shares, self._delay, self._grace = shares, delay, grace
@@ -63,7 +65,7 @@ class _Coded(Referee):
             part.asked.setdefault(part.code.kind(island), []).append(task.id)
             self._left[island].add(task.id)
 
-    def _on_result(self, task: Task, result: Result, now: float) -> None:
+    def _on_result(self, task: RoundTask, result: TaskResult, now: float) -> None:
         part = self._part_of[task.id]
         if part.lacks(task.island):
             part.got[kind := part.code.kind(task.island)] = task.id
@@ -113,7 +115,7 @@ class SelectiveRepeat(_Coded):
     With no `burst`, it is plain gradient coding.
     """
 
-    def __init__(self, team: Team, stragglers: int, burst: int, grace: float) -> None:
+    def __init__(self, team: RoundContext, stragglers: int, burst: int, grace: float) -> None:
         super().__init__(team, [(make_code(team.size, stragglers), 1.0)], burst, grace)
 
     def _begin_round(self) -> None:
@@ -138,7 +140,7 @@ class Multiplexed(_Coded):
     An island that missed a chunk of its own computes that in place of a coded sum, which the others make up for.
     """
 
-    def __init__(self, team: Team, stragglers: int, burst: int, window: int, grace: float) -> None:
+    def __init__(self, team: RoundContext, stragglers: int, burst: int, window: int, grace: float) -> None:
         self._num_private = window - 1
         shares = [(make_code(team.size, 0), float(team.size))] * self._num_private
         if stragglers < team.size:

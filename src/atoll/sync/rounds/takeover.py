@@ -4,8 +4,8 @@ import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
-from atoll.sync.pace import Pace
-from atoll.sync.rounds.referee import Referee, Result, Task, Team
+from atoll.sync.load_balance import LoadBalancer
+from atoll.sync.rounds.scheduler import RoundContext, RoundScheduler, RoundTask, TaskResult
 
 _GRACE, _GRACE_S = 0.3, 0.01
 CALM_STEPS = 10
@@ -14,14 +14,16 @@ CALM_STEPS = 10
 
 @dataclass
 class _Lot:
-    task: Task
+    task: RoundTask
     began: float
     expected_s: float
     backups: list["_Lot"] = field(default_factory=list)
 
 
-class Takeover(Referee):
-    def __init__(self, team: Team, pace: Pace, away: Sequence[int] = (), calm_steps: float = CALM_STEPS) -> None:
+class Takeover(RoundScheduler):
+    def __init__(
+        self, team: RoundContext, pace: LoadBalancer, away: Sequence[int] = (), calm_steps: float = CALM_STEPS
+    ) -> None:
         """Islands that are `away` get no rows until they have caught up."""
         super().__init__(team)
         self._pace, self._away, self._calm_steps, self._num_calm = pace, set(away), calm_steps, 0
@@ -31,7 +33,7 @@ class Takeover(Referee):
         self._first: tuple[float, float] | None = None
         """When the step's first result was begun, and its time over the expected."""
 
-    def _on_result(self, task: Task, result: Result, now: float) -> None:
+    def _on_result(self, task: RoundTask, result: TaskResult, now: float) -> None:
         self._late.discard(task.island)
         if not self._first:
             expected_s = self._pace.seconds(task.island, result.tokens)

@@ -1,0 +1,155 @@
+"""What a probe finds. These go over the wire, hence the bounds, and they are the `--json` output."""
+
+from typing import Annotated, Literal
+
+from msgspec import Meta, Struct
+
+from atoll.net.messages import Address, Count, Id, Name
+
+FORMAT = 1
+MAX_ISLANDS = 128
+MAX_TEXT = 400
+
+Text = Annotated[str, Meta(max_length=MAX_TEXT)]
+Rate = Annotated[float, Meta(ge=1e-3, le=1e21)]
+Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Kind = Literal[
+    "crash", "hang", "bad_numbers", "bad_disk", "bad_machine", "bad_link", "inconclusive",
+    "slow_compute", "slow_link", "unreachable", "blocked",
+]  # fmt: skip
+DISABLING: tuple[Kind, ...] = ("crash", "hang", "bad_numbers", "bad_disk", "bad_machine")
+HARMLESS: tuple[Kind, ...] = ("slow_compute", "slow_link", "unreachable", "blocked")
+
+
+class KernelRates(Struct, frozen=True):
+    """What the kernels of a training step reach, for the planner."""
+
+    product_flops: dict[Literal["float32", "bfloat16"], Rate]
+    attention_flops: dict[Literal["float32", "bfloat16"], Rate]
+    memory_bytes_per_s: Rate
+    call_s: Seconds
+    """Of an operation that computes next to nothing, under autograd."""
+    model: Text
+    """An accelerator's."""
+
+
+class ComputeSpeed(Struct, frozen=True):
+    device: Text
+    accelerators: Count
+    cores: Count
+    threads: Count
+    float32_flops: Rate
+    bfloat16_flops: Rate | None
+    """Only where it is native."""
+    half_threads_flops: Rate | None
+    """In float32, on a CPU."""
+    error: Text | None
+    """Which product was wrong."""
+    rates: KernelRates | None = None
+
+    @property
+    def best_flops(self) -> float:
+        return max(self.float32_flops, self.bfloat16_flops or 0)
+
+    def flops(self, dtype: str) -> float:
+        return self.float32_flops if dtype == "float32" else self.bfloat16_flops or self.float32_flops
+
+
+class DiskSpeed(Struct, frozen=True):
+    path: Text
+    free_bytes: Count
+    write_bytes_per_s: Rate | None
+    error: Text | None
+
+
+class Hardware(Struct, frozen=True):
+    compute: ComputeSpeed
+    free_memory_bytes: Count
+    """This island's share."""
+    disk: DiskSpeed
+
+
+class ProbedIsland(Struct, frozen=True):
+    name: Name
+    machine: Id
+    """Equal for the islands that one command started."""
+    hardware: Hardware | None
+    address: Address | None = None
+    seen_from: Address | None = None
+    """The host that its connection to the first island came from."""
+    longest_silence_s: Seconds = 0.0
+
+
+class ProbedLink(Struct, frozen=True):
+    source: Name
+    target: Name
+    reachable: bool | None
+    """Whether `source` can call `target`'s port. Unknown if one was lost first."""
+    error: Text | None = None
+    bytes_per_s: Rate | None = None
+    """From `source` to `target`, whichever of them called."""
+    round_trip_s: Seconds | None = None
+
+
+class PairTest(Struct, frozen=True):
+    """One pair's test, as the search sees it."""
+
+    pair: tuple[Name, Name]
+    seconds: Seconds | None
+    """None if it failed."""
+    error: str | None = None
+
+
+class ProbeFinding(Struct, frozen=True):
+    kind: Kind
+    island: Name | None
+    evidence: str
+    peer: Name | None = None
+    """The other end, if a link is meant."""
+
+
+class Recommendation(Struct, frozen=True):
+    topic: str
+    islands: list[Name]
+    """Empty if it is for the whole run."""
+    flags: str | None
+    reason: str
+
+
+class MemoryNeed(Struct, frozen=True):
+    island: Name
+    memory_bytes: Count
+    disk_bytes: Count
+    recompute: bool
+
+
+class ModelFit(Struct, frozen=True):
+    """What training `--model` would take."""
+
+    parameters: Count
+    trainable_parameters: Count
+    needs: list[MemoryNeed]
+    step_s: Seconds | None = None
+    sync: Literal["exact", "compressed"] | None = None
+
+
+class ProbeResult(Struct, frozen=True):
+    ok: bool
+    islands: list[ProbedIsland]
+    """The first is the one that listened."""
+    links: list[ProbedLink] = []
+    tests: list[PairTest] = []
+    findings: list[ProbeFinding] = []
+    recommendations: list[Recommendation] = []
+    model: ModelFit | None = None
+    format: int = FORMAT
+
+    @property
+    def usable(self) -> dict[str, Hardware]:
+        unfit = {finding.island for finding in self.findings if finding.kind in DISABLING}
+        return {each.name: each.hardware for each in self.islands if each.hardware and each.name not in unfit}
+
+    @property
+    def usable_links(self) -> list[ProbedLink]:
+        usable = self.usable
+        return [link for link in self.links if link.source in usable and link.target in usable]

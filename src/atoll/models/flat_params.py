@@ -1,0 +1,69 @@
+"""All trainable weights in one flat fp32 tensor, and their gradients in another."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor, nn
+
+from atoll.core.flat_index import FlatIndex
+
+
+def place_together(parameters: Sequence[Tensor]) -> None:
+    """Move `parameters` end to end into one storage, so that `joined` can view them as one."""
+    merged = torch.cat([parameter.data for parameter in parameters])
+    for parameter, part in zip(parameters, merged.split([len(p) for p in parameters]), strict=True):
+        parameter.data = part
+
+
+def joined(tensors: Sequence[Tensor]) -> Tensor:
+    """Tensors that lie end to end, concatenated without a copy."""
+    first = tensors[0].detach()
+    if len(tensors) == 1:
+        return first
+    assert tensors[1].data_ptr() == first.data_ptr() + first.nbytes
+    return first.as_strided((sum(len(tensor) for tensor in tensors), *first.shape[1:]), first.stride())
+
+
+def in_order(model: nn.Module) -> dict[str, nn.Parameter]:
+    """The parameters, with those that were placed together still together. They may be on the meta device."""
+    storages: dict[torch.UntypedStorage, list[tuple[str, nn.Parameter]]] = {}
+    for name, parameter in model.named_parameters():
+        storages.setdefault(parameter.untyped_storage(), []).append((name, parameter))
+    return dict(item for group in storages.values() for item in sorted(group, key=lambda i: i[1].storage_offset()))
+
+
+class FlatParams:
+    """Parameters keep their names and become views, as do their `.grad`.
+
+    The optimiser, clipping and the exchange then each make one pass over one tensor, and no step allocates a gradient.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        self.parameters = {name: p for name, p in in_order(model).items() if p.requires_grad}
+        self.layout = FlatIndex({name: tuple(parameter.shape) for name, parameter in self.parameters.items()})
+        device = next(iter(self.parameters.values())).device
+        self.weights = torch.empty(self.layout.size, device=device)
+        for name, view in self.layout.views(self.weights).items():
+            self.parameters[name].data = view.copy_(self.parameters[name].data)
+        self.gradients = torch.empty(0, device=device)
+        self.renew_gradients()
+
+    @contextmanager
+    def showing(self, flat: Tensor) -> Iterator[None]:
+        """Meanwhile the model computes with these other weights."""
+        self._point_at(flat)
+        try:
+            yield
+        finally:
+            self._point_at(self.weights)
+
+    def _point_at(self, flat: Tensor) -> None:
+        for name, view in self.layout.views(flat).items():
+            self.parameters[name].data = view
+
+    def renew_gradients(self) -> None:
+        """The same tensor, in new memory."""
+        self.gradients.data = torch.zeros_like(self.weights)
+        for name, view in self.layout.views(self.gradients).items():
+            self.parameters[name].grad = view

@@ -1,0 +1,168 @@
+"""The loss of rows under any causal model, by the fastest path that gives the stock model's result."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from atoll.core.errors import UserError
+from atoll.models import attention
+from atoll.models.head import Head, Objective
+from atoll.models.kernels import Kernels
+from atoll.models.linear_attention import use_packed_states
+from atoll.models.packing import Packing, Row, pack
+from atoll.models.packing import packed as packed_as
+
+# The trial's two rows. They share their opening, as packed conversations do.
+_OPENING, _ENDINGS = (10, 17), ((24, 31, 38, 45), (66, 73, 80, 87, 94, 101))
+
+
+def trial_rows(vocabulary: int) -> list[Row]:
+    return [(np.array([*_OPENING, *rest]) % vocabulary, np.ones(len(_OPENING) + len(rest), bool)) for rest in _ENDINGS]
+
+
+def run_packed(module: Any, packing: Packing, kernels: Kernels, packed: bool) -> Any:
+    """A model's output. Unless it is `packed`, it takes one row."""
+    positions = {"position_ids": packing.positions[None]} if packed else {}
+    with packed_as(packing), kernels.autocast():
+        return module(input_ids=packing.ids[None], use_cache=False, **positions)
+
+
+def buffers_of(model: Any) -> dict[str, Tensor]:
+    """The live tensors that are saved with a model, but are no parameters."""
+    whole = model.state_dict(keep_vars=True)
+    return {name: tensor for name, tensor in whole.items() if not isinstance(tensor, torch.nn.Parameter)}
+
+
+class LossModel:
+    """Tries packing and the chunked head on a few tokens, and keeps each only if the result is the stock one.
+
+    Make it before fusing, while the model still runs its own code.
+    """
+
+    def __init__(self, model: Any, kernels: Kernels, dropout: bool = False) -> None:
+        self.model, self.kernels, self.device = model.eval(), kernels, kernels.device
+        self.packed, self.num_tokens = False, 0
+        """Whether rows may share a pass, and how many tokens the last one computed."""
+        self.head: Head | None = None
+        rows = trial_rows(model.get_input_embeddings().weight.shape[0])
+        with torch.no_grad():
+            alone = [pack([row], self.device) for row in rows]
+            stock = torch.cat([self._run(model, packing).logits[0] for packing in alone]).float()
+            self._try_head(alone[0], stock[: len(alone[0].ids)])
+        self._try_packing(rows, stock)
+        self.random = dropout and self._draws_random_numbers(alone[0])
+
+    def loss(
+        self,
+        rows: Sequence[Row],
+        factor: float | None = None,
+        on_complete: Callable[[Tensor], None] | None = None,
+        objective: Objective | None = None,
+    ) -> Tensor:
+        """The loss summed over the rows' targets. With a `factor`, the gradient of factor x loss is added to `.grad`.
+
+        Rows come one at a time unless `packed`. `on_complete` hears of parameters that autograd does not see.
+        """
+        packing = self._pack(rows, factor is not None)
+        self.num_tokens = len(packing.ids)
+        # A block that runs again in backward needs the packing too, which another thread would not have.
+        with packed_as(packing), torch.autograd.set_multithreading_enabled(False):
+            return self._loss(packing, factor, on_complete, objective)
+
+    @torch.no_grad()
+    def survey(self, rows: Sequence[Row]) -> None:
+        """The blocks' forward as in training, for the sake of whatever watches it."""
+        self._run(self.model.base_model, self._pack(rows, trains=True))
+
+    def _pack(self, rows: Sequence[Row], trains: bool) -> Packing:
+        assert self.packed or len(rows) == 1
+        if self.model.training != (dropping := self.random and trains):
+            self.model.train(dropping)
+        return pack(rows, self.device)
+
+    def _loss(
+        self,
+        packing: Packing,
+        factor: float | None,
+        on_complete: Callable[[Tensor], None] | None,
+        objective: Objective | None,
+    ) -> Tensor:
+        with torch.set_grad_enabled(factor is not None):
+            if self.head is None:
+                logits = self._run(self.model, packing).logits[0, packing.predictors]
+                tempered = logits.float() / objective.temperature if objective else logits.float()
+                losses = F.cross_entropy(tempered, packing.targets, reduction="none")
+                total = (objective.losses(-losses, slice(0, len(losses))) if objective else losses).sum()
+                if factor is not None:
+                    (total * factor).backward()
+                return total.detach()
+            hidden = self._run(self.model.base_model, packing)[0][0].index_select(0, packing.predictors)
+        total, d_hidden = self.head.loss(hidden, packing.targets, factor, objective)
+        if factor is not None:
+            if on_complete and self.head.weight is not self.model.get_input_embeddings().weight:
+                on_complete(self.head.weight)
+            if on_complete and self.head.bias is not None:
+                on_complete(self.head.bias)
+            if on_complete and self.head.rows and self.head.rows.parameter is not self.model.token_rows.embedding:
+                on_complete(self.head.rows.parameter)
+            hidden.backward(d_hidden)
+        return total
+
+    def _run(self, module: Any, packing: Packing) -> Any:
+        return run_packed(module, packing, self.kernels, self.packed)
+
+    def _close(self, ours: Tensor, stock: Tensor) -> bool:
+        tolerance = 1e-4 if self.kernels.dtype == torch.float32 else 5e-2
+        return ours.shape == stock.shape and bool((ours.float() - stock).norm() <= tolerance * stock.norm())
+
+    def _try_head(self, packing: Packing, stock: Tensor) -> None:
+        if not stock.isfinite().all():
+            raise UserError("The model gives NaN or infinity before any training: its weights are damaged.")
+        try:
+            head = Head(self.model, self.kernels)
+            if self._close(head.logits(self._run(self.model.base_model, packing)[0][0]), stock):
+                self.head = head
+        except (AttributeError, RuntimeError, TypeError):
+            pass  # The head is not one linear layer on the last hidden state.
+
+    def _try_packing(self, rows: list[Row], stock: Tensor) -> None:
+        original = self.model.config._attn_implementation
+        embedded: list[Tensor] = []
+
+        def watch(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+            embedded.append(output.detach().requires_grad_())
+            return embedded[-1].clone()
+
+        hook = self.model.get_input_embeddings().register_forward_hook(watch)
+        try:
+            self.model.set_attn_implementation(attention.IMPLEMENTATION)
+            if self.model.config._attn_implementation != attention.IMPLEMENTATION:
+                return  # A model that does not know the interface only warns.
+            self.packed = True
+            use_packed_states(self.model)
+            packing = pack(rows, self.device)
+            with torch.enable_grad():
+                logits, first = self._run(self.model, packing).logits[0], packing.lengths[0]
+                # A recurrent or convolutional layer may carry too little between rows to show in the logits.
+                (reach,) = torch.autograd.grad(logits[first:].sum(), embedded[0])
+            leaks = reach[0, len(_OPENING) : first].any()
+            self.packed = self._close(logits.detach()[packing.spread], stock) and not leaks
+        except Exception:
+            # A model that handles its own masks fails on a `RowMask`, in any way at all.
+            self.packed = False
+        finally:
+            hook.remove()
+        if not self.packed:
+            self.model.set_attn_implementation(original)
+            use_packed_states(self.model, False)
+
+    @torch.no_grad()
+    def _draws_random_numbers(self, packing: Packing) -> bool:
+        self.model.train()
+        first, second = (self._run(self.model.base_model, packing)[0] for _ in range(2))
+        self.model.eval()
+        return not torch.equal(first, second)

@@ -1,0 +1,90 @@
+"""A model's own forward, cut open around its blocks, so that a process can run any part of it."""
+
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from atoll.models.kernels import Kernels
+from atoll.models.loss_model import run_packed
+from atoll.models.packing import Packing, current_packing, packed
+from atoll.models.transforms import blocks
+
+
+class BlockCall(NamedTuple):
+    """What the model hands a block beside its hidden state, such as the mask and the positions."""
+
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    packing: Packing
+
+
+@dataclass(frozen=True)
+class ModelTraits:
+    """What only running a model shows."""
+
+    packed: bool
+    random: bool
+    returns: int
+    """The length of the tuple that a block returns, or 0 for a tensor."""
+    widths: tuple[int, ...]
+    """Of each block's output."""
+
+
+class _Entered(Exception):
+    pass
+
+
+class StagedModel:
+    """Whatever the model does before its first block and after its last, such as scaling, is still done by its code."""
+
+    def __init__(self, model: Any, kernels: Kernels, traits: ModelTraits) -> None:
+        self.model, self.kernels, self.traits, self.blocks = model, kernels, traits, blocks(model)
+        self.embedding = model.get_input_embeddings()
+        self.embedding_width: int = self.embedding.weight.shape[1]
+        self.look_up, self._forwards = self.embedding.forward, [block.forward for block in self.blocks]
+        self._embedded = self._first = torch.empty(0)
+        self._last: Tensor | None = None
+        self._calls: list[BlockCall] = []
+        self.embedding.forward = lambda _: self._embedded
+        for index, block in enumerate(self.blocks):
+            block.forward = partial(self._in_place_of, index)
+
+    def enter(self, packing: Packing, embedded: Tensor | None = None) -> tuple[Tensor, list[BlockCall]]:
+        """The first block's input, which means nothing without `embedded`, and each block's call."""
+        try:
+            self._run(packing, embedded, None)
+        except _Entered:
+            first, self._first = self._first, torch.empty(0)
+            return first.float(), self._calls
+        raise NotImplementedError("its forward does not reach its last block")
+
+    def block(self, index: int, hidden: Tensor, call: BlockCall) -> Tensor:
+        with packed(call.packing), self.kernels.autocast():
+            output = self._forwards[index](hidden, *call.arguments, **call.options)
+        return output[0] if self.traits.returns else output
+
+    def leave(self, packing: Packing, hidden: Tensor) -> Tensor:
+        """From the last block's output to the head's input, at the positions that predict something."""
+        return self._run(packing, None, hidden)[0][0].index_select(0, packing.predictors)
+
+    def _run(self, packing: Packing, embedded: Tensor | None, last: Tensor | None) -> Any:
+        shape = 1, len(packing.ids), self.embedding_width
+        # A copy, since some models scale it in place.
+        self._embedded = torch.zeros(shape, device=self.kernels.device) if embedded is None else embedded.clone()
+        self._last, self._calls = last, []
+        try:
+            return run_packed(self.model.base_model, packing, self.kernels, self.traits.packed)
+        finally:
+            self._embedded, self._last = torch.empty(0), None
+
+    def _in_place_of(self, index: int, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
+        self._calls.append(BlockCall(arguments, options, current_packing()))
+        if index == len(self.blocks) - 1:
+            if self._last is None:
+                self._first = hidden_states
+                raise _Entered
+            hidden_states = self._last
+        return (hidden_states, *[None] * (self.traits.returns - 1)) if self.traits.returns else hidden_states

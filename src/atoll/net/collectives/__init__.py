@@ -1,0 +1,1 @@
+"""Collectives between islands: torch.distributed groups, relayed over encrypted connections."""

@@ -1,0 +1,1 @@
+"""Carries one gloo connection over several network paths at once."""

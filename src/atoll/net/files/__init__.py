@@ -1,0 +1,1 @@
+"""Sends a run's files and training state to other islands."""

@@ -1,0 +1,97 @@
+"""A one-way stream of large items, from an island to one that follows it."""
+
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from atoll.core.errors import ProtocolError
+from atoll.net import messages as m
+from atoll.net.transport.channel import STALL_S, Channel, unexpected
+from atoll.net.waiting import Check
+
+_FIRST_BYTES, _MAX_BYTES = 2**14, 2**23
+_LONG_ENOUGH_S = 0.15
+_PIECE_BYTES = 2**20
+
+
+def size_within(item: m.StreamItem, limit: int) -> int:
+    if item.size > limit:
+        raise ProtocolError(f"A peer announced {item.size} bytes; the limit is {limit}.")
+    return item.size
+
+
+class StreamSender:
+    def __init__(self, connection: Channel) -> None:
+        """Answers the follower's probes, and so learns `bytes_per_s`."""
+        self.connection = connection
+        while isinstance(message := connection.receive(), m.LatencyProbe):
+            self.send(b"", memoryview(bytes(message.size)))
+        if not isinstance(message, m.StreamBegin):
+            raise unexpected(message)
+        self.bytes_per_s = message.bytes_per_s
+
+    def send(self, header: bytes, data: memoryview) -> None:
+        self.send_parts(header, len(data), [data])
+
+    def send_parts(self, header: bytes, size: int, parts: Iterable[memoryview]) -> None:
+        """One item of `size` bytes. Each part has been sent when the next is asked for."""
+        self.connection.send(m.StreamItem(header, size))
+        for part in parts:
+            for start in range(0, len(part), _PIECE_BYTES):
+                self.connection.stream.write(part[start : start + _PIECE_BYTES], timeout_s=STALL_S)
+
+
+class StreamReceiver:
+    """A broken stream raises `OSError`."""
+
+    def __init__(self, connection: Channel, check: Check) -> None:
+        self.connection, self._check = connection, check
+
+    def begin(self) -> tuple[float, float]:
+        """Time the link, tell the sender, and return its bytes a second and its latency."""
+        latency_s, size, buffer = min(self._time(0, b"") for _ in range(2)), _FIRST_BYTES, bytearray(_MAX_BYTES)
+        while (seconds := self._time(size, buffer)) < _LONG_ENOUGH_S + 2 * latency_s and size < _MAX_BYTES:
+            size = min(size * (2 if seconds > 0.01 else 4), _MAX_BYTES)
+        # The first long one may have met a shaper with credit to spare. Later ones can only be slowed by a busy core.
+        seconds = min(self._time(size, buffer) for _ in range(2))
+        self.connection.send(m.StreamBegin(rate := size / max(seconds - latency_s, seconds / 2)))
+        return rate, latency_s / 2
+
+    def next(self, timeout_s: float) -> m.StreamItem | None:
+        """The next item if it begins in time. Its bytes must then be taken with `fill`."""
+        if not self.connection.stream.wait_readable(timeout_s):
+            self._check()
+            return None
+        if isinstance(message := self.connection.receive(), m.Refusal):
+            raise ConnectionError(message.reason)
+        if not isinstance(message, m.StreamItem):
+            raise unexpected(message)
+        return message
+
+    def wait(self) -> m.StreamItem:
+        while not (item := self.next(0.1)):
+            pass
+        return item
+
+    def fill(self, item: m.StreamItem, limit: int, allocate: Callable[[int], Any]) -> memoryview:
+        self.read(whole := memoryview(allocate(size_within(item, limit)))[: item.size])
+        return whole
+
+    def read(self, rest: memoryview) -> None:
+        """In place of `fill`: take the item's next bytes."""
+        stream = self.connection.stream
+        deadline = time.monotonic() + STALL_S
+        while rest:
+            self._check()
+            stream.wait_readable(0.1, len(rest))
+            if size := stream.read_nowait(rest):
+                rest = rest[size:]
+                deadline = time.monotonic() + STALL_S
+            elif time.monotonic() > deadline:
+                raise TimeoutError("no answer in time")
+
+    def _time(self, size: int, buffer: Any) -> float:
+        start = time.perf_counter()
+        self.connection.send(m.LatencyProbe(size))
+        self.fill(self.wait(), size, lambda _: buffer)
+        return time.perf_counter() - start

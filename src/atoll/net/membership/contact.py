@@ -1,0 +1,126 @@
+"""A joiner's first connection, to whichever island of the run answers."""
+
+import math
+import socket
+import time
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+
+from atoll.core.errors import PeerLost, UserError, describe
+from atoll.net import address as addresses
+from atoll.net import messages as m
+from atoll.net.files.fetcher import FetchResult, FileFetcher
+from atoll.net.transport.channel import unexpected
+from atoll.net.transport.handshake import dial
+from atoll.net.transport.listener import OnEvent
+
+RETRY_S = 20.0
+"""How long the run may take to start listening."""
+_CONNECT_S = 3.0
+
+
+class Unreachable(UserError):
+    """No island answered."""
+
+
+def default_name() -> str:
+    return socket.gethostname().split(".")[0][:48] or "island"
+
+
+class Contact:
+    """Its name stays reserved until `close`."""
+
+    def __init__(self, given: Sequence[str], known: Sequence[str], enquiry: m.JoinQuery, token: str | None) -> None:
+        """Whatever answers at an address that the user has `given` must be the run. A `known` one may be stale."""
+        self._given, self._token = given, token
+        deadline, errors = time.monotonic() + RETRY_S, dict[str, Exception]()
+        while True:
+            for address in dict.fromkeys([*given, *known]):
+                try:
+                    self._ask(address, enquiry)
+                    return
+                except OSError as error:
+                    errors[address] = error
+                except UserError:
+                    if address in given:
+                        raise
+            if time.monotonic() >= deadline:
+                raise Unreachable(
+                    f"Cannot reach a run at {given[0]}: {describe(errors[given[0]])}. Check that --join matches an "
+                    "island's address, and that its firewall lets that port in."
+                )
+            time.sleep(0.1)
+
+    def _ask(self, address: str, enquiry: m.JoinQuery) -> None:
+        connection = dial(address, self._token, m.TRAINING, _CONNECT_S, answer_s=2 * _CONNECT_S)
+        try:
+            connection.send(enquiry)
+            # The island may still be preparing its data.
+            answer = connection.receive(math.inf)
+            if isinstance(answer, m.Refusal):
+                raise UserError(answer.reason)
+            if not isinstance(answer, m.FileOffer):
+                raise unexpected(answer)
+        except BaseException:
+            connection.close()
+            raise
+        self.address, self.offer, self._connection = address, answer, connection
+        self.token = connection.token
+        host = connection.socket.getpeername()[0]
+        self.others = [addresses.as_seen_from(other, host) for other in answer.addresses]
+        self.own_host: str = connection.socket.getsockname()[0]
+        """This machine's address on the way to the run."""
+
+    def fetch(
+        self, files: Mapping[str, m.FileInfo], into: Path, report: OnEvent, have: Iterable[Path] = ()
+    ) -> FetchResult:
+        """Make `into/<name>` hold each file. What is there already, in `have` or in the cache is not sent.
+
+        What is sent stays in the cache, so a transfer that breaks off goes on from there, with another island.
+        """
+        have = list(have)
+        # Each gets a second try, since it may have been only the connection that broke.
+        candidates = list(dict.fromkeys([self.address, *self._given, *self.others]))
+        untried = candidates[1:] + candidates
+        while True:
+            try:
+                return FileFetcher(lambda: dial(self.address, self.token, m.TRAINING), report).fetch(files, into, have)
+            except PeerLost as error:
+                if not untried:
+                    raise
+                self.address = untried.pop(0)
+                report("warning", f"{error} Trying {self.address}.")
+
+    def close(self) -> None:
+        self._connection.close()
+
+
+def listen_near(own_host: str, port: int, advertise: str | None) -> tuple[socket.socket, list[str]]:
+    """A joiner's listener, and the addresses for others to try. `port` is taken if it is free."""
+    hosts, given = ([own_host], 0) if advertise is None else _advertised(advertise)
+    for host in hosts:
+        if addresses.is_loopback(host) and not addresses.is_loopback(own_host):
+            raise UserError(f"Other machines cannot reach {host}. Give --advertise an address like {own_host}.")
+    bound, *others = {host if addresses.is_own(host) else own_host for host in hosts}
+    if any((":" in other) != (":" in bound) for other in others):
+        raise UserError(f"--advertise {advertise!r} mixes IPv4 and IPv6. Give addresses of one kind.")
+    if others:
+        bound = "::" if ":" in bound else "0.0.0.0"
+    try:
+        listener = addresses.listen_on(bound, given or port, "--advertise")
+    except UserError:
+        if given:
+            raise
+        listener = addresses.listen_on(bound, 0, "--advertise")
+    return listener, [addresses.join(host, listener.getsockname()[1]) for host in hosts]
+
+
+def _advertised(advertise: str) -> tuple[list[str], int]:
+    """The hosts, and their port or 0."""
+    pairs = [addresses.split(address.strip(), "--advertise", default_port=0) for address in advertise.split(",")]
+    hosts, ports = list(dict.fromkeys(host for host, _ in pairs)), {port for _, port in pairs if port}
+    if len(ports) > 1:
+        raise UserError(f"--advertise {advertise!r} names several ports. An island listens on one: give all the same.")
+    if len(hosts) > m.MAX_PATHS:
+        raise UserError(f"--advertise names {len(hosts)} hosts. Give at most {m.MAX_PATHS}.")
+    return hosts, max(ports, default=0)

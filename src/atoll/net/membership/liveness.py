@@ -1,0 +1,65 @@
+"""Telling the dead and the stuck from the slow. No I/O and no clock."""
+
+from collections.abc import Callable
+
+_HALF_LIFE_S = 20.0
+_MAX_STRETCH = 10
+_WARMING_UP_S = 900.0
+
+
+class Liveness:
+    """A peer is lost when nothing has come from it for `timeout_s`, or for twice a silence that it lately survived."""
+
+    def __init__(self, timeout_s: float) -> None:
+        self.timeout_s = timeout_s
+        self._heard: dict[str, float] = {}
+        self._longest_s: dict[str, float] = {}
+        self._looked: float | None = None
+
+    def hear(self, peer: str, when: float) -> None:
+        if (gap_s := when - self._heard.setdefault(peer, when)) > 0:
+            self._longest_s[peer] = max(gap_s, self._longest_s.get(peer, 0.0) * 0.5 ** (gap_s / _HALF_LIFE_S))
+            self._heard[peer] = when
+
+    def forget(self, peer: str) -> None:
+        self._heard.pop(peer, None)
+        self._longest_s.pop(peer, None)
+
+    def overslept(self, now: float) -> bool:
+        """Call it several times in each timeout. If this process was itself frozen, no peer's silence counts."""
+        before, self._looked = self._looked, now
+        if before is None or now - before < self.timeout_s / 2:
+            return False
+        self._heard, self._longest_s = dict.fromkeys(self._heard, now), {}
+        return True
+
+    def silent(self, now: float, quiet_s: Callable[[str], float]) -> dict[str, float]:
+        """Who is lost, after how long. `quiet_s` gives the time since a peer's last byte of any kind arrived."""
+        for peer in [peer for peer, heard in self._heard.items() if now - heard > self.timeout_s / 4]:
+            self.hear(peer, now - quiet_s(peer))
+        return {peer: now - heard for peer, heard in self._heard.items() if now - heard > self._patience_s(peer)}
+
+    def _patience_s(self, peer: str) -> float:
+        return min(max(self.timeout_s, 2 * self._longest_s.get(peer, 0.0)), _MAX_STRETCH * self.timeout_s)
+
+
+class ProgressBeat:
+    """Whether this island's own training moves. It is stuck after ten times the longest pause so far."""
+
+    def __init__(self, timeout_s: float, now: float) -> None:
+        self.num_islands = 1
+        self.last, self._warming_up = now, True
+        self._longest_s, self._longest_shared_s = timeout_s, 0.0
+
+    def beat(self, now: float, warming_up: bool) -> None:
+        """`warming_up` says that what comes next has no precedent, as a first step or a compilation has none."""
+        self._longest_s = max(self._longest_s, now - self.last)
+        self._longest_shared_s = max(self._longest_shared_s, (now - self.last) * self.num_islands)
+        self.last, self._warming_up = now, warming_up
+
+    def stuck_s(self, now: float) -> float:
+        """For how long nothing has moved, or 0 if that is not too long."""
+        # Fewer islands take longer steps.
+        usual_s = max(self._longest_s, self._longest_shared_s / self.num_islands)
+        allowed_s = max(_MAX_STRETCH * usual_s, _WARMING_UP_S * self._warming_up)
+        return now - self.last if now - self.last > allowed_s else 0.0

@@ -1,0 +1,1 @@
+"""`atoll probe`: tests machines and links before a run, and recommends settings."""

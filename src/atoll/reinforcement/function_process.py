@@ -1,0 +1,149 @@
+"""The program that runs a user's functions. It reads pickled calls from its parent, and answers in lines of JSON."""
+
+import asyncio
+import dataclasses
+import faulthandler
+import importlib.util
+import inspect
+import json
+import logging
+import os
+import pickle
+import re
+import sys
+import traceback
+from collections.abc import Callable
+from functools import cache
+from pathlib import Path
+from types import ModuleType
+from typing import Any
+
+from atoll.core.output import send_output_to_stderr
+
+_LARGEST_REWARD, _LONGEST_TEXT = 1e30, 1 << 16
+_GRACE_S = 5.0
+_RUNNER = asyncio.Runner()
+"""One loop for all calls, since a client's connections belong to the loop that opened them."""
+
+
+class FunctionRefused(Exception):
+    """Its message is a clause that needs no traceback."""
+
+
+@cache
+def _module(path: str) -> ModuleType:
+    spec = importlib.util.spec_from_file_location(f"atoll_user_{Path(path).stem}", path)
+    assert spec and spec.loader
+    sys.path.insert(0, str(Path(path).parent))  # As Python does for a script.
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def _public(path: str) -> list[str]:
+    module = _module(path)
+    own = (
+        name for name, each in vars(module).items() if inspect.isfunction(each) and each.__module__ == module.__name__
+    )
+    return [name for name in own if not name.startswith("_")]
+
+
+def _function(path: str, name: str) -> Callable[..., Any]:
+    if not callable(function := getattr(_module(path), name, None)):
+        raise FunctionRefused(f"has no function {name!r}. It has: {', '.join(_public(path)) or 'none'}")
+    return function
+
+
+def _finished(result: Any) -> Any:
+    return _RUNNER.run(result) if inspect.iscoroutine(result) else result
+
+
+def load(paths: list[str]) -> None:
+    for path in paths:
+        _module(path)
+
+
+def check_reward(path: str, name: str) -> None:
+    function = _function(path, name)
+    try:
+        inspect.signature(function).bind("", {})
+    except TypeError:
+        raise FunctionRefused(f"must define it as {name}(completion, row)") from None
+
+
+def reward(path: str, name: str, completion: str, row: dict[str, Any]) -> float:
+    result = _finished(_function(path, name)(completion, row))
+    if not hasattr(result, "__float__") or isinstance(result, str) or not abs(float(result)) <= _LARGEST_REWARD:
+        raise FunctionRefused(f"returned {repr(result)[:80]}, where a finite number is needed")
+    return float(result)
+
+
+def same_math(gold: str, answer: str) -> bool:
+    """Both are LaTeX. What does not parse is compared as text, and what takes too long is unequal."""
+    from math_verify import parse, verify
+
+    logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns of each timeout.
+    parsed = [parse(f"$${latex}$$", [_extraction_config(latex)]) for latex in (gold, answer)]
+    return bool(verify(*parsed))
+
+
+def _extraction_config(latex: str) -> Any:
+    """math-verify would drop the last variable of 3 + 2t or 2ab as a unit. The m of "2 m" stays one."""
+    from math_verify import LatexExtractionConfig
+
+    ends_in_variable = re.search(r"(?<![a-zA-Z])(?<![0-9}] )(?:[a-z]|ab|bc)s?$", latex)
+    usual = LatexExtractionConfig().normalization_config
+    return LatexExtractionConfig(normalization_config=dataclasses.replace(usual, units=not ends_in_variable))
+
+
+def describe_tools(path: str, names: list[str]) -> list[dict[str, Any]]:
+    from pydantic import TypeAdapter
+
+    functions: dict[str, Any] = {name: _function(path, name) for name in names or _public(path)}
+    if not functions:
+        raise FunctionRefused("has no public function")
+    return [
+        {"name": name, "description": inspect.getdoc(function) or "", "parameters": TypeAdapter(function).json_schema()}
+        for name, function in functions.items()
+    ]
+
+
+def tool(path: str, name: str, arguments: dict[str, Any]) -> str:
+    """What goes wrong is the model's to read, so it names no file."""
+    from pydantic import ValidationError, validate_call
+
+    try:
+        result = _finished(validate_call(_function(path, name))(**arguments))
+    except ValidationError as error:
+        result = "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
+    except Exception as error:
+        result = f"Error: {str(error) or type(error).__name__}"
+    return (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))[:_LONGEST_TEXT]
+
+
+def _failure(error: BaseException) -> str:
+    if isinstance(error, FunctionRefused):
+        return str(error)
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent == Path(sys.path[0])]
+    where = f" ({Path(frames[-1].filename).name}, line {frames[-1].lineno})" if frames else ""
+    return f"raised {type(error).__name__}: {str(error)[:500]}{where}"
+
+
+def main() -> None:
+    with os.fdopen(os.dup(0), "rb") as calls, os.fdopen(os.dup(1), "w") as answers, open(os.devnull, "r+") as nothing:  # noqa: PTH123
+        os.dup2(nothing.fileno(), 0)
+        send_output_to_stderr()
+        while calls.peek(1):
+            verb, arguments, timeout_s = pickle.load(calls)
+            # If the parent has been killed, nothing else would end a call that hangs.
+            faulthandler.dump_traceback_later(timeout_s + _GRACE_S, exit=True, file=nothing)
+            try:
+                answer = {"result": globals()[verb](*arguments)}
+            except BaseException as error:
+                answer = {"error": _failure(error)}
+            faulthandler.cancel_dump_traceback_later()
+            print(json.dumps(answer), file=answers, flush=True)
+
+
+if __name__ == "__main__":
+    main()

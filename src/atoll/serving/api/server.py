@@ -1,0 +1,136 @@
+"""`atoll serve`: one port for clients and joiners, and an orderly end."""
+
+import json
+import os
+import socket
+import sys
+import time
+from contextlib import closing, suppress
+
+from atoll.config.options import flag
+from atoll.config.serve import ServeConfig
+from atoll.core.errors import UserError
+from atoll.core.output import best_effort, say_from_handler
+from atoll.core.progress import ProgressDisplay
+from atoll.core.signals import is_forceful, on_signals
+from atoll.net import address as addresses
+from atoll.net.transport.token import given_token
+from atoll.net.waiting import start
+from atoll.serving.api.access import AccessControl
+from atoll.serving.api.app import Api
+from atoll.serving.api.credentials import read_credentials
+from atoll.serving.api.lora_registry import AdapterFolders
+from atoll.serving.api.port import SharedPortServer, tls_context
+from atoll.serving.replica import ReplicaPosition, Say
+from atoll.serving.router import NoReplica
+from atoll.serving.runner.parallel_plan import degrees_of
+from atoll.serving.service import Service
+from atoll.serving.workers.join_config import SERVING
+from atoll.serving.workers.worker import LeaderAddress, ServingWorker
+
+_ADDRESS, _BACKLOG = "127.0.0.1:8000", 2048
+_POLL_S, _LAST_WORDS_S = 0.05, 2.0
+
+
+def run(config: ServeConfig) -> None:
+    say = ProgressDisplay().say
+    if config.join:
+        return _join(config, config.join, say)
+    tls = tls_context(config.ssl_certfile, config.ssl_keyfile)
+    folders = AdapterFolders(config.adapter_folders)
+    host, port = addresses.split(config.listen or _ADDRESS, "--listen")
+    with closing(addresses.listen_on(host, port, "--listen")) as listener:
+        listener.listen(_BACKLOG)
+        address = addresses.join(*listener.getsockname()[:2])
+        credentials = read_credentials(config, address)
+        service = Service(config, say, config.remote_ranks or 0)
+        access = AccessControl(credentials.api_keys, credentials.metrics_key, host)
+        api = Api(config, service, access, folders)
+        if credentials.worker_token:
+            take_worker = service.leader.accept_joiners(credentials.worker_token, SERVING).take
+        else:
+            take_worker = _WorkerRefusal(say).take
+        for notice in credentials.notices:
+            say(notice)
+        port_server = SharedPortServer(api.app(), listener, tls, take_worker)
+        server = _Server(config, service, port_server, f"{'https' if tls else 'http'}://{address}/v1", api.name, say)
+        with on_signals(server.hear_signal):
+            service.run(server.run)
+
+
+def _join(config: ServeConfig, address: str, say: Say) -> None:
+    addresses.split(address, "--join")
+    if (degrees := degrees_of(config)).dp > 1:
+        raise UserError("A joiner is one replica or one rank. Leave dp out of --layout, and start a joiner for each.")
+    for name in ("listen", "ssl_certfile", "ssl_keyfile", "remote_ranks", "adapters", "adapter_folders", "name"):
+        if getattr(config, name):
+            raise UserError(f"{flag(name)} is the server's to set. Leave it out with --join.")
+    token = given_token()
+    say(f"Calling {address}.")
+    ServingWorker(config, LeaderAddress(address, token), ReplicaPosition(0, degrees.size), say).work()
+    say("The server has stopped.")
+
+
+class _WorkerRefusal:
+    """Turns workers away from a server that did not ask for any, and tells the operator once."""
+
+    def __init__(self, say: Say) -> None:
+        self._say = say
+        self._has_told = False
+
+    def take(self, sock: socket.socket, host: str) -> None:
+        if not self._has_told:
+            self._has_told = True
+            self._say(f"Refused a worker from {host}. To accept workers, start this server with --joiners.")
+        with sock, suppress(OSError):
+            sock.send(b"HTTP/1.1 403 Forbidden\r\nconnection: close\r\ncontent-length: 0\r\n\r\n")
+
+
+class _Server:
+    def __init__(
+        self, config: ServeConfig, service: Service, port_server: SharedPortServer, url: str, name: str, say: Say
+    ) -> None:
+        self._config = config
+        self._service = service
+        self._uvicorn = port_server
+        self._url = url
+        self._name = name
+        self._say = say
+        self._deadline: float | None = None
+        self._has_had_forceful = False
+
+    def hear_signal(self, number: int) -> None:
+        if (self._has_had_forceful and is_forceful(number)) or not self._uvicorn.started:
+            os._exit(128 + number)  # Nothing needs saving, and the workers end with their pipes.
+        self._has_had_forceful |= is_forceful(number)
+        if not self._deadline:
+            self._deadline = time.monotonic() + self._config.drain_seconds
+            say_from_handler("Finishing the answers under way. Ctrl-C again exits at once.")
+
+    def run(self) -> None:
+        """Clients wait in the kernel's queue until the model is ready, unless joiners need the port first."""
+        router = self._service.router
+        if self._config.remote_ranks:
+            self._say(f"Waiting for {self._config.remote_ranks} joiners.")
+        else:
+            self._service.wait_until_ready()
+        serving = start(self._uvicorn.run)
+        start(self._announce)
+        while not (serving.done() or self._deadline or router.closed):
+            time.sleep(_POLL_S)
+        self._uvicorn.should_exit = True
+        with suppress(TimeoutError):
+            return serving.result(max((self._deadline or 0) - time.monotonic(), 0))
+        router.close("The server is shutting down.")
+        with suppress(TimeoutError):
+            serving.result(_LAST_WORDS_S)
+
+    def _announce(self) -> None:
+        with suppress(NoReplica):
+            self._service.wait_until_ready()
+            while not self._uvicorn.started:
+                time.sleep(_POLL_S / 10)
+            facts = {"url": self._url, "model": self._name, "context": self._service.router.context}
+            if self._config.json:
+                print(json.dumps(facts), file=best_effort(sys.stdout), flush=True)
+            self._say("Serving {model} at {url}, with a context of {context:,} tokens.".format(**facts))

@@ -1,0 +1,133 @@
+"""All that serving needs of a model but its weights: prompts to tokens, where answers end, and how long both may be."""
+
+import re
+from collections.abc import Callable, Sequence
+from datetime import date
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+from atoll.chat.messages import Chat
+from atoll.chat.replies.format import ReplyFormat
+from atoll.chat.template import Template, leading_ids
+from atoll.config.serve import EngineConfig
+from atoll.core.errors import UserError
+from atoll.models import source
+from atoll.models.chat_template import read_chat_template
+from atoll.models.context import context_length
+from atoll.serving.generation_config import read_generation_config
+from atoll.serving.sampling.grammar import Grammars
+
+_BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
+_UNSTATED_CONTEXT = 8192
+
+
+class PromptTooLong(UserError):
+    def __init__(self, length: int | str, context: int) -> None:
+        super().__init__(
+            # LangChain and LiteLLM know this error by "prompt is too long" and "model's maximum context length is".
+            f"The prompt has {length} tokens, and the context holds {context} with the completion, so the prompt is "
+            f"too long. This model's maximum context length is {context} tokens: shorten the prompt."
+        )
+
+
+class ModelInfo:
+    def __init__(self, config: EngineConfig, folder: Path) -> None:
+        source.quiet_libraries()
+        self._name = config.model or "this model"
+        self.folder, self.model_config = folder, source.load_config(folder, config.trust_remote_code)
+        self.tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
+        if config.chat_template:
+            self.tokenizer.chat_template = read_chat_template(config.chat_template, config.trust_remote_code)
+        text, saved = self.model_config.get_text_config(), read_generation_config(folder)
+        self.vocabulary: int = text.vocab_size
+        self.context = _context(config, self.model_config)
+        ends = saved.get("eos_token_id") or getattr(text, "eos_token_id", None)
+        ends = self.tokenizer.eos_token_id if ends is None else ends
+        self.stop_ids: list[int] = [i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int)]
+        self._bos, self._letter = leading_ids(self.tokenizer), self._encode("a")[-1]
+        self.today: date | None = None
+        """The date that the chat template prints. By default it reads the clock for each prompt."""
+        self._spellings: dict[int, bytes] = {}
+        self.special_tokens = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
+
+    def set_date(self, today: date | None) -> None:
+        self.today = today
+        vars(self).pop("template", None)
+
+    @cached_property
+    def template(self) -> Template:
+        return Template(self.tokenizer, self.today)
+
+    @cached_property
+    def replies(self) -> ReplyFormat:
+        return ReplyFormat(self.tokenizer, self.template, self._name)
+
+    @cached_property
+    def chat_stop_ids(self) -> list[int]:
+        return list(dict.fromkeys([*self.stop_ids, *self.template.stop_ids]))
+
+    @cached_property
+    def grammars(self) -> Grammars:
+        return Grammars(self.tokenizer, self.vocabulary, self.stop_ids or [self.vocabulary - 1])
+
+    def text_ids(self, text: str) -> list[int]:
+        ids = self._encode(text)
+        return self.checked(ids if ids[:1] == self._bos else self._bos + ids)
+
+    def chat_ids(
+        self, chat: Chat, *, add_generation_prompt: bool = True, continue_final_message: bool = False
+    ) -> list[int]:
+        prompt = self.template.prompt(
+            chat, add_generation_prompt=add_generation_prompt, continue_final_message=continue_final_message
+        )
+        return self.checked(self._encode(prompt, self.template.encode))
+
+    def checked(self, ids: list[int]) -> list[int]:
+        if not ids:
+            raise UserError("The prompt is empty.")
+        if min(ids) < 0 or max(ids) >= self.vocabulary:
+            raise UserError(f"The prompt has a token outside the model's {self.vocabulary}.")
+        return ids
+
+    def decode(self, ids: Sequence[int], keeps_special: bool = False) -> str:
+        return self.tokenizer.decode(ids, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False)
+
+    def spelling(self, token: int) -> bytes:
+        """It may be a part of a character."""
+        if token not in self._spellings:
+            # After another token, since some tokenizers drop the space that begins a text.
+            before, both = (self.decode([self._letter, *more], keeps_special=True) for more in ([], [token]))
+            text = both[len(before) :]
+            raw = _raw_bytes(self.tokenizer.convert_ids_to_tokens(token)) if "\ufffd" in text else None
+            self._spellings[token] = raw or text.encode()
+        return self._spellings[token]
+
+    def _encode(self, text: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:
+        """Tokenising takes a hundred times a text's memory, so one that is far too long is refused by its start."""
+        encode = encode or partial(self.tokenizer.encode, add_special_tokens=False)
+        size = 1 << 16
+        while size < len(text):
+            if (count := len(encode(text[:size]))) > 2 * self.context:
+                raise PromptTooLong(f"about {count * len(text) // size}", self.context)
+            size *= 4
+        return encode(text)
+
+
+def _raw_bytes(piece: str) -> bytes | None:
+    """What an entry of the vocabulary stands for, under SentencePiece's byte fallback or in a byte-level BPE."""
+    if found := re.fullmatch("<0x([0-9A-Fa-f]{2})>", piece):
+        return bytes.fromhex(found[1])
+    if all(character in _BYTES for character in piece):
+        return bytes(_BYTES[character] for character in piece)
+    return None
+
+
+def _context(config: EngineConfig, model_config: Any) -> int:
+    # One request's length must not alter the others in its batch.
+    limit = context_length(model_config, fixed_rope=True)
+    if limit and (config.context or 0) > limit:
+        raise UserError(f"--context {config.context} is more than this model's {limit}.")
+    return config.context or limit or _UNSTATED_CONTEXT

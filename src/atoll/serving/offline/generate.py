@@ -1,0 +1,276 @@
+"""`atoll generate`: a file of prompts through the engine."""
+
+import os
+import queue
+import time
+from collections import Counter
+from contextlib import closing
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from atoll.chat.replies.grammar import ReplyRules, check_tools
+from atoll.chat.replies.reply import Reply
+from atoll.config.options import column_names
+from atoll.config.serve import GenerateConfig
+from atoll.core.errors import AtollError, UserError
+from atoll.core.progress import ProgressDisplay
+from atoll.core.records import ReadNotes
+from atoll.core.seeds import derive
+from atoll.data.schemas import Columns
+from atoll.models import hub, source
+from atoll.serving.detokenizer import TextDelta, TextStream, TextStreamFactory
+from atoll.serving.generation_config import GenerationDefaults, read_generation_config
+from atoll.serving.kinetics import KineticsShape, answer_cost
+from atoll.serving.messages import RequestUpdate, SamplingParams
+from atoll.serving.model_info import ModelInfo, PromptTooLong
+from atoll.serving.offline import resume
+from atoll.serving.offline.output_keys import OutputKeys
+from atoll.serving.offline.results import FORMAT, GeneratedOutput, ResultFile, earlier_outputs, open_results
+from atoll.serving.prompts import Prompt, read_prompts
+from atoll.serving.router import RoutedRequest
+from atoll.serving.scheduler.prefixes import prefix_groups
+from atoll.serving.service import Service
+
+_USUAL_MAX_TOKENS = 256
+
+
+def run(config: GenerateConfig) -> dict[str, Any]:
+    if not config.prompts:
+        raise UserError("Give --prompts: a file whose rows have `prompt` or `messages`.")
+    if config.out:
+        _check_apart(config.prompts, config.out)
+    with closing(ProgressDisplay()) as display:
+        service = Service(resume.at_earlier_commit(config), display.say)
+        service.model_info.set_date(resume.template_date(config.out, service.model_info))
+        plan = _Plan(config, service)
+        for sentence in plan.notes:
+            display.say(sentence)
+        prompts = plan.prompts
+        with open_results(config.out, plan.keys) as results:
+            if results.outputs:
+                display.say(f"{config.out} already has {len(results.outputs):,} of the {len(prompts):,} answers.")
+            job = _Job(config, service, plan, results, display)
+            figures = service.run(job.run) if len(results.outputs) < len(prompts) else job.figures(0.0)
+    outputs = [_shown(output) for output in results.in_order()]
+    return {"outputs": outputs, "out": config.out, **figures}
+
+
+def _shown(output: GeneratedOutput) -> dict[str, Any]:
+    names = ("text", "token_ids", "finish_reason", "reasoning_content", "tool_calls")
+    return {name: getattr(output, name) for name in names if getattr(output, name) is not None}
+
+
+def grouped(prompts: dict[int, list[int]]) -> list[int]:
+    """BatchLLM's order. Groups with little to prefill go first, so their answers share passes with later prompts."""
+    indices, rows = list(prompts), list(prompts.values())
+    groups = prefix_groups(rows)
+    groups.sort(
+        key=lambda group: (sum(len(rows[member]) for member in group.members) - group.saving) / len(group.members)
+    )
+    return [indices[member] for group in groups for member in group.members]
+
+
+def _check_lengths(prompts: list[Prompt], context: int) -> None:
+    for prompt in prompts:
+        if len(prompt.ids) >= context:
+            raise UserError(f"{prompt.place}: {PromptTooLong(len(prompt.ids), context)}")
+
+
+def _check_apart(prompts: str, out: str) -> None:
+    source, target = (Path(os.path.expanduser(name)).resolve() for name in (prompts, out))  # noqa: PTH111
+    if any(path == source or path.match(str(source)) for path in (target, *target.parents)):
+        raise UserError(f"--out {out} would be read as prompts. Give another --out.")
+
+
+def _reply_rules(prompt: Prompt, model_info: ModelInfo) -> ReplyRules:
+    """Calls in a form that cannot be parsed stay in the text, unless a tool is strict."""
+    tools = prompt.chat.tools if prompt.chat else []
+    functions = [tool["function"] for tool in tools if isinstance(tool["function"], dict)]
+    if any(function.get("strict") for function in functions):
+        check_tools(tools)
+    elif tools and (len(functions) < len(tools) or not model_info.replies.parses_calls):
+        return ReplyRules()
+    return ReplyRules(tools)
+
+
+class _Plan:
+    """Each prompt, how it is sampled, and the key of its line in `--out`."""
+
+    def __init__(self, config: GenerateConfig, service: Service) -> None:
+        self._config = config
+        self._model_info = model_info = service.model_info
+        self._defaults = GenerationDefaults.of(
+            read_generation_config(model_info.folder), config.override_generation_config
+        )
+        self.stops = [*config.stop, *self._defaults.stop_strings]
+        self.prompts, self.notes = self._read(config.chat)
+        if config.out:
+            output_keys = OutputKeys(config, model_info, service.leader.replica.dtype_name)
+            self._read_as_before(output_keys)
+        _check_lengths(self.prompts, model_info.context)
+        self.samplings = [self._sampling(index, prompt) for index, prompt in enumerate(self.prompts)]
+        self.keys = self._keys(output_keys) if config.out else [""] * len(self.prompts)
+
+    def _read(self, as_chat: bool | None) -> tuple[list[Prompt], list[str]]:
+        notes = ReadNotes()
+        columns = Columns(column_names(self._config.columns))
+        prompts = read_prompts(self._config.prompts or "", self._model_info, as_chat, notes, columns)
+        return prompts, notes.sentences()
+
+    def _read_as_before(self, keys: OutputKeys) -> None:
+        def is_for(output: GeneratedOutput, prompt: Prompt) -> bool:
+            key = keys.key(prompt.ids, self._sampling(output.index, prompt), self.stops)
+            return output.key == key or keys.v1_prompt(output.index, output.key) is not None
+
+        out = self._config.out
+        if self._config.chat is None and resume.continued_text(out, self.prompts, keys):
+            self.prompts, self.notes = self._read(as_chat=False)
+            self.notes.append(
+                f"{out} was begun by continuing each prompt as plain text, and goes on that way. "
+                "Give another --out to ask in the chat template, as training does."
+            )
+        self.prompts = resume.recover_date(out, self._model_info, self.prompts, is_for)
+
+    def _keys(self, keys: OutputKeys) -> list[str]:
+        """A line of version 1 keeps its key."""
+        found = [keys.key(p.ids, s, self.stops) for p, s in zip(self.prompts, self.samplings, strict=True)]
+        is_corrected = False
+        for output in earlier_outputs(self._config.out):
+            index = output.index
+            if not 0 <= index < len(found) or output.key == found[index]:
+                continue
+            if ids := keys.v1_prompt(index, output.key):
+                found[index] = output.key
+                sampling = self.samplings[index]
+                is_corrected |= ids != self.prompts[index].ids
+                is_corrected |= bool(sampling.rules or sampling.min_p or sampling.warpers or sampling.grammar)
+                is_corrected |= bool(self._defaults.stop_strings or self._defaults.max_new_tokens)
+        if is_corrected:
+            self.notes.append(
+                f"An earlier atoll began {self._config.out}, and read less of the prompts or of the model's generation "
+                "config. Its completions stay, and the rest follow all of both."
+            )
+        return found
+
+    def _sampling(self, index: int, prompt: Prompt) -> SamplingParams:
+        config, model_info, defaults = self._config, self._model_info, self._defaults
+        length = len(prompt.ids)
+        end_ids = model_info.chat_stop_ids if prompt.is_chat else model_info.stop_ids
+        grammar = None
+        try:
+            limit = config.max_tokens or defaults.max_tokens(length) or _USUAL_MAX_TOKENS
+            reply_rules = _reply_rules(prompt, model_info)
+            if reply_rules.needs_grammar:
+                grammar = model_info.replies.grammar(prompt.ids, reply_rules, end_ids, model_info.stop_ids)
+        except UserError as error:
+            raise UserError(f"{prompt.place}: {error}") from None
+        max_tokens = min(limit, model_info.context - length)
+        min_tokens = 0 if grammar else defaults.min_tokens(length)
+        sampling: dict[str, Any] = defaults.sampling | ({"top_p": config.top_p} if config.top_p else {})
+        return SamplingParams(
+            max_tokens,
+            temperature=config.temperature or 0.0,
+            seed=derive(config.seed, index),
+            stop_ids=[] if config.ignore_eos and not grammar else end_ids,
+            grammar=grammar,
+            rules=defaults.rules(length, max_tokens, end_ids, min_tokens),
+            **sampling,
+        )
+
+
+class _Job:
+    def __init__(
+        self, config: GenerateConfig, service: Service, plan: _Plan, results: ResultFile, display: ProgressDisplay
+    ) -> None:
+        self._config, self._service, self._results, self._display = config, service, results, display
+        self._prompts, self._samplings, self._keys = plan.prompts, plan.samplings, plan.keys
+        self._stops = plan.stops
+        self._writers = TextStreamFactory(service.model_info.tokenizer)
+        self._ended: queue.SimpleQueue[tuple[int, TextDelta]] = queue.SimpleQueue()
+        self._commit = hub.commit_of(config.model or "", service.model_info.folder)
+        self._counts: Counter[str] = Counter()
+        self._lengths: list[tuple[int, int]] = []
+
+    def run(self) -> dict[str, Any]:
+        config, router, outputs = self._config, self._service.router, self._results.outputs
+        self._service.wait_until_ready()
+        began = time.perf_counter()
+        _check_lengths(self._prompts, router.context)
+        left = {index: prompt.ids for index, prompt in enumerate(self._prompts) if index not in outputs}
+        order, num_sent = grouped(left) if config.group else list(left), 0
+        while len(outputs) < len(self._prompts):
+            # More than run at once, so that no replica waits for this thread.
+            more = order[num_sent : len(self._lengths) + 2 * config.max_running * max(len(router.members), 1)]
+            num_sent += len(router.submit([self._ask(index) for index in more])) if more else 0
+            self._keep(*self._ended.get())
+            rate = self._counts["generated_tokens"] / (time.perf_counter() - began)
+            self._display.show("answer", len(outputs), len(self._prompts), f"{rate:,.0f} tokens/s")
+        return self.figures(time.perf_counter() - began)
+
+    def figures(self, seconds: float) -> dict[str, Any]:
+        """Of the answers that this run has added."""
+        counts = self._service.router.counts + self._counts
+        names = [f"{kind}_tokens" for kind in ("generated", "prompt", "cached", "computed", "guessed")]
+        names += ["kept_guesses", "passes", "preemptions"]
+        return {"seconds": seconds, **{name: counts[name] for name in names}, "cost": self._cost()}
+
+    def _cost(self) -> dict[str, float] | None:
+        replica, config = self._service.leader.replica, self._service.model_info.model_config
+        if not (replica.stage and replica.division and replica.division.is_whole):
+            return None
+        cache, parameters = (
+            replica.stage.cache,
+            source.empty_model(config, self._config.trust_remote_code).num_parameters(),
+        )
+        shape = KineticsShape.of(config.get_text_config(), parameters, cache.page_bytes, cache.dtype.itemsize)
+        costs = [answer_cost(shape, *lengths, self._config.top_pages) for lengths in self._lengths]
+        return {"flops": sum(flops for flops, _ in costs), "cache_bytes": sum(size for _, size in costs)}
+
+    def _ask(self, index: int) -> RoutedRequest:
+        prompt, sampling = self._prompts[index], self._samplings[index]
+        before = [] if prompt.is_chat else prompt.ids
+        model_info = self._service.model_info
+        with_calls = bool(_reply_rules(prompt, model_info).tools)
+        decode = model_info.replies.decoder(with_calls) if prompt.is_chat else model_info.decode
+        writer = self._writers(decode, before, self._stops, sampling.stop_ids)
+        return RoutedRequest(prompt.ids, sampling, partial(self._hear, index, writer, TextDelta()))
+
+    def _parse(self, prompt: Prompt, whole: TextDelta) -> Reply:
+        if not prompt.is_chat:
+            return Reply(content=whole.text)
+        model_info = self._service.model_info
+        parser = model_info.replies.parser(prompt.ids, _reply_rules(prompt, model_info))
+        return parser.parse(whole.text, whole.finish or "stop")
+
+    def _hear(self, index: int, writer: TextStream, whole: TextDelta, update: RequestUpdate) -> bool:
+        self._counts["cached_tokens"] += update.cached_tokens
+        self._counts["generated_tokens"] += len((delta := writer.take(update)).tokens)
+        whole.add(delta)
+        if whole.finish:
+            self._ended.put((index, whole))
+        return not whole.finish
+
+    def _keep(self, index: int, whole: TextDelta) -> None:
+        prompt = self._prompts[index]
+        if whole.error:
+            raise AtollError(f"{prompt.place}: {whole.error}" + " The same command resumes." * bool(self._config.out))
+        reply = self._parse(prompt, whole)
+        # With no random ids, the same command gives the same file.
+        calls = [{key: call[key] for key in ("type", "function")} for call in reply.tool_calls]
+        output = GeneratedOutput(
+            format=FORMAT,
+            index=index,
+            text=reply.content,
+            token_ids=whole.tokens,
+            finish_reason=whole.finish or "",
+            key=self._keys[index],
+            model=self._config.model if self._commit else None,
+            commit=self._commit,
+            template_date=self._service.model_info.today,
+            reasoning_content=reply.reasoning or None,
+            tool_calls=calls or None,
+        )
+        self._results.add(output)
+        self._counts["prompt_tokens"] += len(prompt.ids)
+        self._lengths.append((len(prompt.ids), len(whole.tokens)))

@@ -1,0 +1,66 @@
+"""Which rank serves which expert, by the affinity of experts on sample prompts (ExFlow).
+
+Tokens stay with their cache on rank 0. So a token makes one trip to each other rank that has any of its experts, and
+trips are saved by keeping busy experts at home, and those that are chosen together on one rank.
+"""
+
+from collections.abc import Iterable
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from atoll.core import mapped
+from atoll.core.files import cache_dir
+from atoll.models.experts import find_experts
+from atoll.models.spill import Releasing
+from atoll.models.weights import mapped_model
+from atoll.parallel.tensor_cut import spans
+
+_TRACED_TOKENS, _OF_ONE_PROMPT = 4096, 256
+
+
+def in_order(num_experts: int, size: int) -> list[int]:
+    """Each expert's rank."""
+    return [rank for rank, span in enumerate(spans(num_experts, size)) for _ in range(span.start, span.stop)]
+
+
+def by_affinity(chosen: Tensor, start: list[int]) -> list[int]:
+    """Swap experts between ranks for as long as that saves trips. `chosen` is (tokens, experts of each).
+
+    Two choices on one rank count as 2/k of a trip saved, which is exact if a token has two, or all lie together.
+    """
+    ranks, uses = torch.tensor(start), torch.zeros(len(chosen), len(start), dtype=torch.float64).scatter_(1, chosen, 1)
+    loads, together = uses.sum(0), (uses.T @ uses).fill_diagonal_(0) * (2 / chosen.shape[1])
+    while True:
+        is_away, is_beside = (ranks > 0).double(), (ranks[:, None] == ranks).double()
+        # What expert i would save in the place of expert j.
+        saved = (together @ is_beside - together - loads[:, None]) * is_away
+        moving = saved - saved.diagonal()[:, None]
+        gains = (moving + moving.T) * (1 - is_beside)
+        first, second = divmod(int(gains.argmax()), len(ranks))
+        if gains[first, second] < 1e-6:
+            return min(start, ranks.tolist(), key=lambda placed: trips(chosen, placed))
+        ranks[[first, second]] = ranks[[second, first]]
+
+
+def trips(chosen: Tensor, ranks: list[int]) -> float:
+    """For a mean token."""
+    return (
+        torch.zeros(len(chosen), max(ranks) + 1).scatter_(1, torch.tensor(ranks)[chosen], 1)[:, 1:].sum(1).mean().item()
+    )
+
+
+@torch.no_grad()
+def trace(folder: Path, prompts: Iterable[list[int]], seed: int, trust_remote_code: bool) -> dict[int, Tensor]:
+    """By block, the experts that the first of these tokens choose. The stock model runs from its files."""
+    model = mapped_model(folder, mapped.MmapAllocator(cache_dir("scratch")), seed, trust_remote_code).eval()
+    chosen, left = {index: list[Tensor]() for index in find_experts(model)}, _TRACED_TOKENS
+    for index, module in find_experts(model).items():
+        module.register_forward_pre_hook(lambda _module, arguments, seen=chosen[index]: seen.append(arguments[1]))
+    for ids in prompts:
+        with Releasing():
+            model.base_model(input_ids=torch.tensor([ids[:_OF_ONE_PROMPT]]), use_cache=False)
+        if (left := left - len(ids[:_OF_ONE_PROMPT])) <= 0:
+            break
+    return {index: torch.cat(seen) for index, seen in chosen.items()}

@@ -1,0 +1,143 @@
+"""The program that runs llguidance, apart from the server.
+
+A schema is a program that a client wrote. llguidance can overflow its stack on one, or take minutes and gigabytes, and
+no thread can be stopped or limited. So this process builds the tokenizer once, and forks a child for each grammar.
+It imports no torch, which keeps it small.
+"""
+
+import json
+import os
+import resource
+import signal
+import socket
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+
+import msgspec
+import psutil
+from llguidance import LLMatcher, LLTokenizer
+from llguidance.gbnf_to_lark import any_to_lark
+
+LARK_OR_GBNF = "lark_or_gbnf_grammar"
+"""Our own key among llguidance's `grammars`."""
+COMPILE_S = 5.0
+MASK_S = 2.0
+"""Both are CPU time, so a busy machine refuses no more schemas than an idle one."""
+MEMORY_BYTES = 512 << 20
+_NICENESS = 5
+
+
+class GrammarVocabulary(msgspec.Struct):
+    tokenizer_json: str
+    size: int
+    stop_ids: list[int]
+
+    def build(self) -> LLTokenizer:
+        """It takes up to a second."""
+        settings = json.loads(self.tokenizer_json) | {"padding": None, "truncation": None}
+        return LLTokenizer(json.dumps(settings), n_vocab=self.size, eos_token=self.stop_ids)
+
+
+class Advance(msgspec.Struct, array_like=True):
+    """Feeds tokens to a matcher. A number that is new starts at the grammar's beginning."""
+
+    matcher: int
+    tokens: list[int]
+    closed: list[int]
+    """Matchers that are no longer needed."""
+
+
+class MatcherState(msgspec.Struct, array_like=True):
+    bitmask: bytes = b""
+    """A bit for each token that may come next."""
+    is_complete: bool = False
+    error: str = ""
+
+
+def main() -> None:
+    """Standard input is a socket on which each grammar's own socket arrives. Standard output brings the vocabulary."""
+    signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
+    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    os.nice(_NICENESS)
+    control = socket.socket(fileno=0)
+    with Connection(os.dup(1)) as setup:
+        try:
+            tokenizer = msgspec.msgpack.decode(setup.recv_bytes(), type=GrammarVocabulary).build()
+        except (ValueError, TypeError) as error:
+            setup.send_bytes(str(error).encode())
+            return
+        setup.send_bytes(b"")
+    while descriptors := socket.recv_fds(control, 1, 1)[1]:
+        with suppress(OSError):  # If no process can be had, that grammar's socket closes.
+            if os.fork() == 0:
+                try:
+                    control.close()
+                    _serve(Connection(descriptors[0]), tokenizer)
+                finally:
+                    os._exit(0)
+        os.close(descriptors[0])
+
+
+def _serve(connection: Connection, tokenizer: LLTokenizer) -> None:
+    """Until the server closes the socket, however that comes about."""
+    _limit_memory()
+    grammar = connection.recv_bytes().decode()
+    with _cpu_limit(COMPILE_S):
+        try:
+            grammar = _in_lark(grammar)
+        except Exception as error:  # The converter raises plain exceptions.
+            connection.send_bytes(msgspec.msgpack.encode(MatcherState(error=f"it is no GBNF: {error}"[:300])))
+            return
+        start = LLMatcher(tokenizer, grammar, log_level=0)
+        state = _state_of(start)
+    matchers: dict[int, LLMatcher] = {}
+    while True:
+        connection.send_bytes(msgspec.msgpack.encode(state))
+        order = msgspec.msgpack.decode(connection.recv_bytes(), type=Advance)
+        for number in order.closed:
+            matchers.pop(number, None)
+        with _cpu_limit(MASK_S if len(order.tokens) == 1 else COMPILE_S):
+            if order.matcher not in matchers:
+                matchers[order.matcher] = start.deep_copy()
+            matchers[order.matcher].consume_tokens(order.tokens)
+            state = _state_of(matchers[order.matcher])
+
+
+def _in_lark(grammar: str) -> str:
+    if f'"{LARK_OR_GBNF}"' not in grammar:
+        return grammar
+    whole = json.loads(grammar)
+    for part in whole["grammars"]:
+        if LARK_OR_GBNF in part:
+            part["lark_grammar"] = any_to_lark(part.pop(LARK_OR_GBNF))
+    return json.dumps(whole)
+
+
+def _state_of(matcher: LLMatcher) -> MatcherState:
+    # Computing a mask may stop the matcher too, and then the model still has its end token to write.
+    is_complete = matcher.is_stopped()
+    bitmask = b"" if is_complete else matcher.compute_bitmask()
+    if matcher.is_error():
+        return MatcherState(error=matcher.get_error().partition("\n")[0][:300] or "llguidance gave no reason")
+    return MatcherState(bitmask, is_complete)
+
+
+@contextmanager
+def _cpu_limit(seconds: float) -> Iterator[None]:
+    """SIGPROF ends the process, in native code too."""
+    signal.setitimer(signal.ITIMER_PROF, seconds)
+    yield
+    signal.setitimer(signal.ITIMER_PROF, 0)
+
+
+def _limit_memory() -> None:
+    if sys.platform == "linux":  # macOS does not enforce the limit.
+        hard = resource.getrlimit(resource.RLIMIT_DATA)[1]
+        limit = psutil.Process().memory_info().data + MEMORY_BYTES
+        resource.setrlimit(resource.RLIMIT_DATA, (limit if hard < 0 else min(limit, hard), hard))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,184 @@
+"""The messages between two serving processes, and a channel on which they may carry a tensor.
+
+A message with a `shape` is followed by that tensor's fp32 values. A change here raises the handshake's `VERSION`.
+"""
+
+import math
+import os
+import time
+from collections.abc import Callable
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+import torch
+from msgspec import Meta
+from torch import Tensor
+
+from atoll.core.errors import PeerLost, ProtocolError, describe
+from atoll.net.transport.channel import Channel, PeerLeft, WireProtocol
+from atoll.serving.messages import (
+    Cancel,
+    EngineMessage,
+    EngineReport,
+    FollowTrainer,
+    Request,
+    SetAdapter,
+    SwapWeights,
+    WeightChange,
+)
+from atoll.serving.runner.batch import SequenceSpan
+
+M = TypeVar("M", bound=EngineMessage)
+_AWAKE_S = 0.001
+_MAX_MESSAGE_BYTES = 2**32 - 1
+_MAX_TENSOR_VALUES = 2**32
+_Shape = Annotated[list[Annotated[int, Meta(gt=0)]], Meta(max_length=8)]
+
+
+class Ready(EngineMessage, frozen=True):
+    size: Annotated[int, Meta(ge=0)]
+    """The pages that a rank has room for, or a replica's context."""
+    prefills: bool = False
+    name: Annotated[str, Meta(max_length=64)] = ""
+    max_running: Annotated[int, Meta(ge=0)] = 0
+
+
+class OpenReplica(EngineMessage, frozen=True):
+    num_pages: int
+
+
+class ForwardStep(EngineMessage, frozen=True):
+    spans: list[SequenceSpan]
+    shape: _Shape
+
+
+class PartialSum(EngineMessage, frozen=True):
+    """A rank's term of a sum, or the answer to it."""
+
+    shape: _Shape
+
+
+class StepDone(EngineMessage, frozen=True):
+    shape: _Shape
+
+
+class KVPages(EngineMessage, frozen=True):
+    """Of the cache."""
+
+    numbers: list[int]
+    content: bytes
+
+
+class RoutedTokens(EngineMessage, frozen=True):
+    """Tokens for a block's experts. A `PartialSum` answers."""
+
+    block: int
+    shape: _Shape
+
+
+class WeightChunk(EngineMessage, frozen=True):
+    """A whole tensor from a trainer."""
+
+    name: str
+    shape: _Shape
+
+
+class Ping(EngineMessage, frozen=True):
+    pass
+
+
+_OF_RANKS = OpenReplica | ForwardStep | PartialSum | StepDone | KVPages | RoutedTokens | WeightChunk
+_OF_REPLICAS = Request | Cancel | SetAdapter | FollowTrainer | WeightChange | SwapWeights | EngineReport
+_DECODER = msgspec.msgpack.Decoder(Ready | Ping | _OF_RANKS | _OF_REPLICAS)
+
+
+class Dismissed(PeerLost):
+    """The other end has stopped on purpose."""
+
+
+class WorkerChannel:
+    """Any thread may send, and none waits for it. One receives, and gets `PeerLost` if the other end is gone."""
+
+    def __init__(
+        self, channel: Channel, name: str, timeout_s: float, on_silent: Callable[[], None] | None = None
+    ) -> None:
+        """`channel` has carried the `JoinQuery` and the `FileOffer`. From here on it carries the messages above."""
+        self.name = name
+        self._channel = channel
+        self._on_silent = on_silent
+        channel.protocol = WireProtocol(channel.protocol.verb, _DECODER, _MAX_MESSAGE_BYTES)
+        channel.start_heartbeats(min(timeout_s / 5, 1.0), timeout_s)
+
+    def send(self, message: EngineMessage, tensor: Tensor | None = None) -> None:
+        if tensor is None:
+            self._channel.post(message)
+        else:
+            self._channel.post(message, _bytes_of(tensor.detach().to("cpu", torch.float32).contiguous()))
+
+    def send_behind(self, message: EngineMessage) -> None:
+        """These keep their own order, and let all others go first."""
+        self._channel.post_low_priority(message)
+
+    def send_all(self, *messages: EngineMessage) -> None:
+        for message in messages:
+            self.send(message)
+
+    def receive(self) -> tuple[Any, Tensor | None]:
+        try:
+            message = self._channel.receive()
+            return message, self._receive_tensor(message.shape) if hasattr(message, "shape") else None
+        except PeerLeft:
+            raise Dismissed(f"Lost {self.name}: it has stopped.") from None
+        except TimeoutError:
+            if self._on_silent:
+                self._on_silent()
+            cause = f"it was silent for {self._channel.timeout_s:g} s"
+        except (OSError, ProtocolError) as error:
+            cause = describe(error)
+        self.close()
+        raise PeerLost(f"Lost {self.name}: {cause}.")
+
+    def expect(self, kind: type[M]) -> M:
+        return self._expected(kind)[0]
+
+    def expect_tensor(self, kind: type[EngineMessage], like: Tensor) -> Tensor:
+        """It is due any moment, and waking from a sleep would take longer than a decode step's sublayer."""
+        awake_until = time.perf_counter() + _AWAKE_S
+        while not self._channel.stream.wait_readable(0) and time.perf_counter() < awake_until:
+            os.sched_yield()
+        message, tensor = self._expected(kind)
+        if tensor is None or tensor.shape != like.shape:
+            raise self.out_of_turn(message)
+        return tensor.to(like.device)
+
+    def out_of_turn(self, message: EngineMessage) -> PeerLost:
+        self.close()
+        return PeerLost(f"Lost {self.name}: it sent {type(message).__name__} out of turn.")
+
+    def dismiss(self) -> None:
+        """Tell the worker not to call again, and close."""
+        self._channel.say_goodbye("has stopped")
+
+    def close(self) -> None:
+        """It wakes a thread that is receiving."""
+        self._channel.close()
+
+    def _expected(self, kind: type[M]) -> tuple[M, Tensor | None]:
+        message, tensor = self.receive()
+        if not isinstance(message, kind):
+            raise self.out_of_turn(message)
+        return message, tensor
+
+    def _receive_tensor(self, shape: list[int]) -> Tensor:
+        try:
+            if math.prod(shape) > _MAX_TENSOR_VALUES:
+                raise MemoryError
+            tensor = torch.empty(shape)
+        except (MemoryError, RuntimeError):
+            raise ProtocolError(f"it announced a tensor of shape {shape}, which is too large") from None
+        self._channel.read_raw(_bytes_of(tensor))
+        return tensor
+
+
+def _bytes_of(tensor: Tensor) -> memoryview:
+    return tensor.numpy().data.cast("B")

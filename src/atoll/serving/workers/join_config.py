@@ -1,0 +1,85 @@
+"""What a server tells a worker, and how a joiner comes by the model."""
+
+import re
+from collections.abc import Callable
+from dataclasses import asdict, fields
+from pathlib import Path
+from typing import Any
+
+import msgspec
+
+from atoll.config.options import flag, make
+from atoll.config.serve import SHARED, EngineConfig, FollowerConfig
+from atoll.core.errors import ProtocolError, UserError
+from atoll.core.files import cache_dir
+from atoll.core.seeds import derive
+from atoll.models import source, virtual_tokens
+from atoll.net.files.fetcher import FileFetcher
+from atoll.net.files.server import file_info
+from atoll.net.messages import DECODER, FileOffer
+from atoll.net.transport.channel import Channel, WireProtocol
+from atoll.serving.adapters import resolve
+from atoll.serving.replica import Say
+from atoll.serving.runner.parallel_plan import ServingPlan
+
+SERVING = WireProtocol("serve", DECODER)
+ROLLOUTS = WireProtocol("rl", DECODER)
+_WEIGHTS = re.compile(r"pytorch_model[\w.-]*\.bin")
+_OF_A_RANK = ("batch_tokens",)
+
+
+class WorkerJoinConfig(msgspec.Struct, frozen=True):
+    options: dict[str, Any]
+    rank: int
+    """In the server's own replica, or 0 for a replica beside it."""
+    division: ServingPlan | None
+    changes: bool
+
+
+def engine_options(config: EngineConfig) -> dict[str, Any]:
+    return {field.name: getattr(config, field.name) for field in fields(EngineConfig)}
+
+
+def terms_for(config: EngineConfig, rank: int, division: ServingPlan | None) -> dict[str, Any]:
+    options = {name: getattr(config, name) for name in SHARED + _OF_A_RANK * bool(rank)}
+    return msgspec.to_builtins(WorkerJoinConfig(options, rank, division if rank else None, config.changes))
+
+
+def read_terms(offer: FileOffer, own: EngineConfig) -> tuple[WorkerJoinConfig, EngineConfig]:
+    """The server's options, with this machine's own choices for the rest."""
+    try:
+        terms = msgspec.convert(offer.settings, WorkerJoinConfig)
+    except msgspec.ValidationError as error:
+        raise ProtocolError(f"The server sent settings that make no sense here: {error}") from None
+    shared, defaults = {k: v for k, v in terms.options.items() if k in SHARED + _OF_A_RANK}, asdict(EngineConfig())
+    for name, theirs in shared.items():
+        if (ours := getattr(own, name)) not in (theirs, defaults[name]):
+            raise UserError(f"{flag(name)} is {ours} here, but {theirs} on the server. A joiner needs only --join.")
+    return terms, make(FollowerConfig if terms.changes else EngineConfig, engine_options(own) | shared)
+
+
+def model_files(folder: Path) -> dict[str, Path]:
+    weights = source.weight_files(folder)
+    small = [p for p in sorted(folder.iterdir()) if source.SAFE_FILE.fullmatch(p.name) and p.suffix != ".safetensors"]
+    return {path.name: path for path in [*small, *weights, folder / virtual_tokens.FILE] if path.is_file()}
+
+
+def obtain_model(own: EngineConfig, offer: FileOffer, dial: Callable[[], Channel], say: Say) -> Path:
+    """The joiner's own copy if it names one, or else the server's files."""
+    if own.model:
+        folder = resolve(own)
+        ours, names = (
+            model_files(folder),
+            [n for n in offer.files if n.endswith((".safetensors", ".bin", "config.json"))],
+        )
+        for name in names:
+            if name not in ours or file_info(ours[name]) != offer.files[name]:
+                raise UserError(f"{name} of --model {own.model} differs from the server's. Leave out --model.")
+        return folder
+    if own.trust_remote_code or any(_WEIGHTS.fullmatch(name) for name in offer.files):
+        raise UserError("A joiner takes neither code nor pickled weights from the server. Give --model its own copy.")
+    if refused := [name for name in offer.files if not source.SAFE_FILE.fullmatch(name)]:
+        raise ProtocolError(f"The server offers {refused[0]!r}, which is no part of a model.")
+    folder = cache_dir("served") / f"{derive(repr(sorted((n, i.sha256) for n, i in offer.files.items()))):x}"
+    FileFetcher(dial, lambda _, message, **__: say(message)).fetch(offer.files, folder, ())
+    return folder

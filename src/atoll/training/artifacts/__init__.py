@@ -1,0 +1,1 @@
+"""What a run stores: its directory, checkpoints and exported model."""

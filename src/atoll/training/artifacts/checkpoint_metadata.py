@@ -1,0 +1,96 @@
+"""What a checkpoint says besides its tensors, checked before any of it reaches the training state."""
+
+from typing import Annotated, Any
+
+import msgspec
+import torch
+from msgspec import Meta
+
+from atoll.checkpoint.base import DamagedCheckpoint, Snapshot
+from atoll.codecs.dense import DENSE
+from atoll.sync.presets import SyncSettings
+from atoll.training.telemetry.throughput import Totals
+
+_Step = Annotated[int, Meta(ge=0, le=2**62)]
+_Rank = Annotated[int, Meta(ge=-1, le=2**20)]
+_CODEC_BITS = {"lowrank": (1, 2, 4, 8, 16), "topk": (1, 2, 4, 8, 16)}
+_CODECS = (*DENSE, *_CODEC_BITS, "byte", "mask")
+_MAX_SETTING = 4096
+"""Of --sync-rank and --sync-fragments."""
+
+
+class LocalProgress(msgspec.Struct):
+    """The rows of a step that this island has trained on, and their part of its loss."""
+
+    rows: list[int] = []
+    loss: float = 0.0
+
+
+class _SyncFacts(msgspec.Struct):
+    choice: SyncSettings
+    messages: list[tuple[_Step, _Rank]]
+    merged: _Step = 0
+    seat: tuple[_Rank, _Rank] | None = None
+    sent: list[tuple[_Step, _Rank]] = []
+
+
+class CheckpointMetadata(msgspec.Struct):
+    totals: Totals
+    finished_at: _Step | None
+    cohort: str
+    sync: _SyncFacts
+    shares: dict[_Step, LocalProgress] = {}
+
+    @property
+    def sync_metadata(self) -> dict[str, Any]:
+        return msgspec.to_builtins(self.sync)
+
+
+def read_facts(snapshot: Snapshot) -> CheckpointMetadata:
+    """Raises `DamagedCheckpoint`. A checksum shows that the files are as written, but not that atoll wrote them."""
+    try:
+        # JSON has no NaN, so the loss of a skipped step is stored as null.
+        facts = msgspec.convert(_with_nan_losses(snapshot.facts), CheckpointMetadata, str_keys=True)
+        _check_choice(facts.sync.choice)
+        _check_tensors(snapshot, facts)
+    except ValueError as error:
+        raise DamagedCheckpoint(f"The checkpoint of step {snapshot.step} is damaged: {error}.") from None
+    return facts
+
+
+def _with_nan_losses(facts: dict[str, Any]) -> dict[str, Any]:
+    shares = facts.get("shares")
+    if not isinstance(shares, dict):
+        return facts
+    mended = dict(shares)
+    for step, share in shares.items():
+        if isinstance(share, dict) and share.get("loss") is None:
+            mended[step] = share | {"loss": float("nan")}
+    return facts | {"shares": mended}
+
+
+def _check_choice(choice: SyncSettings) -> None:
+    needs_rank = choice.kind == "powersgd" or choice.codec == "lowrank"
+    valid = {
+        "codec": choice.codec in _CODECS,
+        "every": 1 <= choice.every <= 10**12,
+        "delay": 0 <= choice.delay <= 10**12,
+        "rank": needs_rank <= choice.rank <= _MAX_SETTING,
+        "bits": choice.codec not in _CODEC_BITS or choice.bits in _CODEC_BITS[choice.codec],
+        "fragments": choice.fragments is None or 1 <= choice.fragments <= _MAX_SETTING,
+        "density": 0 < choice.density <= 1,
+    }
+    for name, is_valid in valid.items():
+        if not is_valid:
+            raise ValueError(f"the sync setting {name!r} is out of range")
+
+
+def _check_tensors(snapshot: Snapshot, facts: CheckpointMetadata) -> None:
+    if "sync" not in snapshot.tensors:
+        raise ValueError("it has no sync state")
+    for step, own in facts.sync.messages:
+        payloads = snapshot.tensors["sync"].get(f"message/{step}")
+        if payloads is None or payloads.ndim != 2 or not payloads.numel() or own >= len(payloads):
+            raise ValueError(f"it lacks the sync message of step {step}")
+    if any(log.dtype != torch.uint8 for log in snapshot.tensors.get("log", {}).values()):
+        raise ValueError("its logs are not bytes")

@@ -1,0 +1,263 @@
+"""From a checkpoint to folders that stock transformers and peft load."""
+
+import json
+import re
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from atoll.chat.tokenizer import end_of_turn_ids
+from atoll.checkpoint.base import Snapshot
+from atoll.checkpoint.folder import FolderStore
+from atoll.checkpoint.format import read
+from atoll.config.train import TrainConfig, as_toml
+from atoll.core.errors import UserError
+from atoll.core.files import scratch_folder, write_text
+from atoll.core.owned_files import FolderUpdate, publish, run_that_needs, staging_parent
+from atoll.core.progress import ProgressDisplay
+from atoll.models import hub, source
+from atoll.models.adapter_folder import AdapterFolder, find_adapter, resolve_base
+from atoll.models.adapter_loading import write_merged
+from atoll.models.portable import without_legacy_keys
+from atoll.training.artifacts.base_weights import OpenWeights, assemble_base, needs_base
+from atoll.training.artifacts.run_directory import RunDirectory, generation_config_stopping_at
+from atoll.training.artifacts.sweep_results import best_run, lines_of, snapshot_of
+from atoll.training.artifacts.weight_export import write_model
+from atoll.training.sweep_runs import variants
+from atoll.training.telemetry.logger import as_line, read_lines
+
+_OF_A_MODEL = re.compile(
+    r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?|additional_chat_templates"
+    r"|(special_tokens_map|added_tokens|chat_template)\.json"
+)
+"""Another model's files, which transformers would load beside an export's own."""
+_MAX_HEADER_BYTES = 100_000_000
+_OF_THE_CODE = ("stragglers", "burst", "window", "grace", "delay_profile")
+_OF_THE_FLEET = ("out", "store", "listen", "min_islands", "join", "advertise")
+_ON_ITS_OWN: dict[str, Any] = {"sync": "exact"} | dict.fromkeys(_OF_THE_CODE + _OF_THE_FLEET)
+"""With these, the options of one run of a sweep repeat it on one machine."""
+
+
+def export_checkpoint(
+    run: Path,
+    out: Path,
+    step: int | None,
+    trust_remote_code: bool,
+    variant: str | None = None,
+    moved_base: str | None = None,
+) -> dict[str, Any]:
+    """`run` is a run's folder, one of its checkpoints, or an adapter. In `out`, only an earlier export is replaced."""
+    source.quiet_libraries()
+    named = (run / "checkpoint.json").exists()
+    folder = RunDirectory(run.resolve().parents[1] if named else run)
+    adapter = None if folder.config.exists() else _adapter_at(run, trust_remote_code)
+    if adapter and not folder.record.exists():
+        if step is not None or variant:
+            raise UserError(f"{run} is an adapter, which has no steps or variants. Leave out --step and --variant.")
+        return _export_adapter(adapter, out, moved_base, trust_remote_code)
+    folder.identity()
+    store = FolderStore(folder.checkpoints, 1, ProgressDisplay().say)
+    if step is not None and step not in store.steps():
+        raise UserError(f"{folder.path} has no checkpoint of step {step}. It has: {store.steps() or 'none'}.")
+    snapshot = read(run) if named else store.latest() if step is None else read(store.path(step))
+    if snapshot is None:
+        raise UserError(f"{folder.path} has no whole checkpoint yet.")
+    names = list(variants(config := folder.read_config()))
+    if variant and variant not in names:
+        raise UserError(f"{folder.path} has no run {variant}. It has: {' '.join(names) or 'no sweep'}.")
+    variant = variant or best_run(names, [line for line in read_lines(folder.metrics) if line["step"] <= snapshot.step])
+    if moved_base and not needs_base(config, source.load_config(folder.base, trust_remote_code)):
+        raise UserError(f"The checkpoints of {folder.path} hold the whole model. Leave out --base.")
+    origin = Path(config.model or folder.base)
+    bases = [Path(name) for name in (config.base, moved_base) if name]
+    if out.resolve() in (path.resolve() for path in (folder.base, origin, origin / "model", *bases)):
+        raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
+    if (out / "adapter").resolve() == origin.resolve():
+        raise UserError(f"--out {out} holds the adapter that the run started from. Give another folder.")
+    _require_no_run_needs(out)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(out) as scratch:
+            base, missing = _base_for(folder, config, trust_remote_code, scratch, moved_to=moved_base)
+            if missing and (out / "config.json").exists():
+                # The merged model that is there could not be made again, and would not match the new adapter.
+                part = "adapter" if config.lora else "language model"
+                raise UserError(f"{missing} Give an empty --out to get the {part} alone.")
+            staged = scratch / "export"
+            staged.mkdir()
+            chosen = snapshot_of(names.index(variant), snapshot)
+            model = None if missing and config.lora else staged
+            write_model(folder, chosen, base, model, staged / "adapter", trust_remote_code, moved_base)
+            update = FolderUpdate.plan(staged, out)
+            _require_own(update)
+            update.apply(ProgressDisplay().say)
+    except OSError as error:
+        raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
+    if missing:
+        raise _not_merged(out / "adapter", missing) if config.lora else _no_towers(out, missing)
+    return {"out": str(out), "step": snapshot.step} | ({"variant": variant} if variant else {})
+
+
+def _adapter_at(path: Path, trust_remote_code: bool) -> AdapterFolder | None:
+    if path.is_dir():
+        return find_adapter(str(path))
+    # A mistyped run, such as runs/one, lies in a folder that exists.
+    if not hub.parse(str(path)) or path.parent.exists():
+        return None
+    try:
+        adapter = find_adapter(str(path), trust_remote_code)
+    except UserError as error:
+        raise UserError(str(error).removeprefix("--model ")) from None
+    if not adapter:
+        raise UserError(f"{path} is a whole model on the hub. Give a run's folder, a checkpoint or an adapter.")
+    return adapter
+
+
+def _export_adapter(adapter: AdapterFolder, out: Path, base: str | None, trust_remote_code: bool) -> dict[str, Any]:
+    _, base_folder = resolve_base(adapter, base, True, trust_remote_code)
+    # An earlier export in `out` would be replaced together with its adapter/.
+    replaced = {out.resolve(), (out / "adapter").resolve()}
+    if replaced & {adapter.path.resolve(), base_folder.resolve()}:
+        raise UserError(f"--out {out} holds the adapter or its base model. Give another folder.")
+    _require_no_run_needs(out)
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+        with scratch_folder(out) as scratch:
+            staged = scratch / "export"
+            staged.mkdir()
+            write_merged(adapter, base_folder, staged, trust_remote_code)
+            _stop_at_end_of_turn(staged, trust_remote_code)
+            update = FolderUpdate.plan(staged, out)
+            _require_own(update)
+            update.apply(ProgressDisplay().say)
+    except OSError as error:
+        raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
+    return {"out": str(out)}
+
+
+def _stop_at_end_of_turn(model: Path, trust_remote_code: bool) -> None:
+    """An adapter has no generation config, and that of a base model lacks the token that ends the adapter's turns."""
+    tokenizer = source.load_tokenizer(model, trust_remote_code)
+    try:
+        stop_ids = end_of_turn_ids(tokenizer) if tokenizer.chat_template else []
+    except UserError:
+        return  # Merging does not need a template that atoll can use.
+    if stop_ids:
+        generation = generation_config_stopping_at(stop_ids, model, source.load_config(model, trust_remote_code))
+        (model / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
+
+
+def _require_no_run_needs(out: Path) -> None:
+    owner = run_that_needs(out)
+    if owner:
+        raise UserError(f"--out {out} belongs to the run in {owner}, which needs it. Give another folder.")
+
+
+def export_final(
+    folder: RunDirectory, config: TrainConfig, held: OpenWeights | None = None, say: Callable[[str], None] | None = None
+) -> Snapshot:
+    """The best run of a sweep is its model. Each also gets a folder, which with LoRA holds no merged model."""
+    say = say or ProgressDisplay().say
+    snapshot = FolderStore(folder.checkpoints, 1, say).latest()
+    assert snapshot is not None
+    names, trusted = list(runs := variants(config)), config.trust_remote_code
+    lines = list(read_lines(folder.metrics)) if config.sweep else []
+    best = snapshot_of(names.index(best_run(names, lines)), snapshot)
+    with ExitStack() as stack:
+
+        def stage(name: str) -> Path:
+            return stack.enter_context(scratch_folder(staging_parent(folder.path / name))) / name
+
+        base, missing = _base_for(folder, config, trusted, stack.enter_context(scratch_folder(folder.path)), held)
+        adapter = stage("adapter")
+        model = None if missing and config.lora else stage("model")
+        write_model(folder, best, base, model, adapter, trusted)
+        if config.lora:
+            publish(adapter, folder.path / "adapter", say)
+        if model:
+            publish(model, folder.path / "model", say)
+        if config.sweep:
+            sweep = stage("sweep")
+            for index, (name, run) in enumerate(runs.items()):
+                own = RunDirectory(sweep / name)
+                write_text(own.config, as_toml(replace(run, **_ON_ITS_OWN)))
+                write_text(own.metrics, "".join(map(as_line, lines_of(name, names, lines))))
+                model = None if config.lora else own.path / "model"
+                write_model(folder, snapshot_of(index, snapshot), base, model, own.path / "adapter", trusted)
+            publish(sweep, folder.path / "sweep", say)
+    if missing:
+        if config.lora:
+            raise _not_merged(folder.path / "adapter", missing)
+        raise _no_towers(folder.path / "model", missing)
+    return snapshot
+
+
+def _base_for(
+    folder: RunDirectory,
+    config: TrainConfig,
+    trusted: bool,
+    scratch: Path,
+    held: OpenWeights | None = None,
+    moved_to: str | None = None,
+) -> tuple[Path | None, UserError | None]:
+    """The model with the run's frozen weights, or why it cannot be had. A run that trains all has neither."""
+    if not needs_base(config, source.load_config(folder.base, trusted)):
+        return None, None
+    try:
+        return assemble_base(folder, scratch, held, moved_to), None
+    except UserError as error:
+        return None, error
+
+
+def _not_merged(adapter: Path, missing: UserError) -> UserError:
+    return UserError(
+        f"Wrote {adapter}, but no merged model. {missing} Restore the base model, and run the same command to merge."
+    )
+
+
+def _no_towers(model: Path, missing: UserError) -> UserError:
+    return UserError(
+        f"Wrote {model} without its vision or audio towers. {missing} Restore the base model, and run the same command."
+    )
+
+
+def _require_own(update: FolderUpdate) -> None:
+    out = update.target
+    if not update.recorded and _is_unrecorded_export(update):
+        return
+    known = {name.partition("/")[0] for name in [*update.hashes, *update.recorded]}
+    strays = sorted(path.name for path in out.iterdir() if _OF_A_MODEL.fullmatch(path.name) and path.name not in known)
+    # Beside an export of atoll's, such a file is something that the user added to it.
+    if foreign := update.conflicts + ([] if update.recorded else strays):
+        raise UserError(
+            f"--out {out} holds {foreign[0]}, which atoll did not write or which was edited since. "
+            "Nothing was changed. Give another --out, or move that model's files away."
+        )
+
+
+def _is_unrecorded_export(update: FolderUpdate) -> bool:
+    """Whether an atoll that kept no record has exported this run there. Files that differ are then kept as backups."""
+
+    def settings(folder: Path) -> list[dict[str, Any]]:
+        files = [folder / "config.json", folder / "generation_config.json"]
+        return [without_legacy_keys(json.loads(file.read_bytes())) | {"transformers_version": None} for file in files]
+
+    weights = [name for name in update.hashes if name.endswith(".safetensors")]
+    if not all((update.target / name).is_file() for name in weights):
+        return False
+    if not set(weights) & set(update.changed):
+        return True
+    try:
+        return settings(update.target) == settings(update.staged) and all(
+            _header(update.target / name) == _header(update.staged / name) for name in weights
+        )
+    except (OSError, ValueError, TypeError, RecursionError):
+        return False
+
+
+def _header(path: Path) -> bytes:
+    """Of a safetensors file. atoll keeps the model's order of tensors, and transformers sorts them by name."""
+    with path.open("rb") as file:
+        return file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))

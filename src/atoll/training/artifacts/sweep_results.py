@@ -1,0 +1,46 @@
+"""A sweep's log and checkpoint, taken apart into those of its runs."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from statistics import mean
+
+from atoll.checkpoint.base import Snapshot
+from atoll.training.telemetry.logger import Line
+
+_LAST_SHARE = 0.1
+
+
+def lines_of(name: str, names: Sequence[str], lines: Iterable[Line]) -> list[Line]:
+    """As that run alone would have numbered them."""
+    own, tokens, before = [], 0, 0
+    for line in lines:
+        step = -(-line["step"] // len(names))
+        if "eval_losses" in line:
+            own.append({"step": step, "eval_loss": line["eval_losses"].get(name)})
+        elif "tokens" in line:
+            if line.get("run") == name:
+                own.append(line | {"step": step, "tokens": (tokens := tokens + line["tokens"] - before)})
+            before = line["tokens"]
+    return own
+
+
+def final_loss(lines: Sequence[Line]) -> float:
+    """The last held-out loss after training, or else the mean of the last tenth of the steps. Infinite if unknown."""
+    losses = [line["loss"] for line in lines if "loss" in line]
+    held_out = [line["eval_loss"] for line in lines if "eval_loss" in line and line["step"]]
+    last = held_out[-1:] or losses[-math.ceil(_LAST_SHARE * len(losses)) :]
+    return mean(last) if last and None not in last else math.inf
+
+
+def best_run(names: Sequence[str], lines: Sequence[Line]) -> str:
+    return min(names, key=lambda name: final_loss(lines_of(name, names, lines)))
+
+
+def snapshot_of(index: int, snapshot: Snapshot) -> Snapshot:
+    """With that run's weights."""
+    prefix, weights = f"{index}/weights/", dict(snapshot.tensors["weights"])
+    for name, tensor in snapshot.tensors.get("sweep", {}).items():
+        if name.startswith(prefix):
+            weights[name.removeprefix(prefix)] = tensor
+    return replace(snapshot, tensors={"weights": weights})

@@ -1,0 +1,66 @@
+"""`--delay-profile`: an earlier run's log as a record of stalls, and the code that would have suited them best."""
+
+import dataclasses
+from collections import Counter, deque
+from itertools import pairwise
+from pathlib import Path
+from statistics import median
+from typing import Annotated
+
+import msgspec
+
+from atoll.core.errors import UserError
+from atoll.sync.rounds.replay import DelayProfile
+from atoll.sync.rounds.scheduler import RoundContext
+from atoll.sync.tuning import best_code
+from atoll.training import sync_options
+from atoll.training.job import Job
+from atoll.training.telemetry.logger import read_lines
+
+_FEWEST_STEPS, _MOST_STEPS, _REPLAYED_STEPS = 10, 10_000, 200
+_HOW = "Record one with --sync exact --share equal on the same islands."
+
+
+class _Step(msgspec.Struct):
+    time: float
+    island_s: list[Annotated[float, msgspec.Meta(gt=0, le=1e6)]]
+    island_tokens: list[Annotated[int, msgspec.Meta(ge=0)]]
+
+
+def read_profile(path: Path) -> DelayProfile:
+    """From a run's folder or its `metrics.jsonl`. Only steps with its most usual number of islands count."""
+    log = path / "metrics.jsonl" if path.is_dir() else path
+    if not log.is_file():
+        raise UserError(f"--delay-profile {path} is not a run's folder or its metrics.jsonl. {_HOW}")
+    try:
+        lines = deque((line for line in read_lines(log) if "island_s" in line), maxlen=_MOST_STEPS)
+        steps = msgspec.convert(list(lines), list[_Step])
+    except (OSError, msgspec.ValidationError) as error:
+        raise UserError(f"Cannot read --delay-profile {log}: {error}.") from None
+    size = max(sizes := Counter(len(step.island_s) for step in steps), key=sizes.__getitem__, default=0)
+    # The first step warms up.
+    steps = [step for step in steps if len(step.island_s) == len(step.island_tokens) == size][1:]
+    tokens = [step.island_tokens for step in steps]
+    if len(steps) < _FEWEST_STEPS or size < 2 or not all(map(any, zip(*tokens, strict=True))):
+        raise UserError(f"{log} has fewer than {_FEWEST_STEPS} steps with the times of several islands. {_HOW}")
+    exchange_s = median(step.time - before.time - max(step.island_s) for before, step in pairwise(steps))
+    return DelayProfile.of([step.island_s for step in steps], tokens, max(exchange_s, 0.0))
+
+
+def with_best_code(job: Job) -> Job:
+    """The job, with the code's parameters that were not given."""
+    config, choice = job.config, sync_options.wanted_sync(job.config)
+    assert config.delay_profile and choice
+    fixed, options = (
+        sync_options.given(config),
+        ["stragglers"] + ["burst", "window", "grace"] * (choice.kind != "coded"),
+    )
+    if all(option in fixed for option in options):
+        return job
+    profile, count = read_profile(Path(config.delay_profile).expanduser()), config.first_islands
+    if len(profile.token_s) != count:
+        raise UserError(f"--delay-profile is of {len(profile.token_s)} islands, and this run has {count}. {_HOW}")
+    costed = [(rows := job.rows(step), job.corpus.lengths[rows].tolist()) for step in range(1, min(job.steps, 16) + 1)]
+    team = RoundContext(count, range(1, _REPLAYED_STEPS + 1), _REPLAYED_STEPS, lambda step: costed[step % len(costed)])
+    best = best_code(choice, fixed, len(job.runs), team, profile)
+    return dataclasses.replace(job, config=dataclasses.replace(config, **{o: getattr(best, o) for o in options}))

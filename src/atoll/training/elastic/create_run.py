@@ -1,0 +1,66 @@
+"""An island that is given the model and the data: the first of a run, or that one started again."""
+
+from contextlib import ExitStack
+from pathlib import Path
+
+from atoll.config.train import TrainConfig
+from atoll.models import source
+from atoll.net import address as addresses
+from atoll.net.membership.connections import PeerConnections
+from atoll.net.membership.contact import default_name
+from atoll.net.messages import check_island_name
+from atoll.net.transport.token import listener_token
+from atoll.training.artifacts.resume import claim_store, prepare_run
+from atoll.training.artifacts.run_directory import RunDirectory
+from atoll.training.delay_profile import with_best_code
+from atoll.training.elastic.bootstrap import Bootstrap, FleetRecord, JoinConfig
+from atoll.training.job import Job
+from atoll.training.task import TrainingTask
+from atoll.training.telemetry.logger import RunLogger
+from atoll.training.telemetry.trackers import open_trackers
+
+
+def create_run(
+    config: TrainConfig, secret: str, logger: RunLogger, stack: ExitStack, course: TrainingTask
+) -> Bootstrap:
+    """The port and the folder are held for as long as `stack` lasts. `secret` is the token if there is no --listen."""
+    name = check_island_name(config.name or (default_name() if config.listen else "island-0"))
+    listener, address = None, None
+    if config.listen or config.islands > 1:
+        listener = addresses.listen_on(*addresses.split(config.listen or "127.0.0.1:0", "--listen"), "--listen")
+        address = addresses.join(*listener.getsockname()[:2])
+        stack.callback(listener.close)
+    token = secret
+    if config.listen and address:
+        token, how_to_join = listener_token("train", run_scope(config), address)
+        logger.event("listening", f"Listening on {address}.", address=address)
+        logger.display.say(how_to_join)
+    mesh = PeerConnections(listener, address, token, logger.event)
+    stack.callback(mesh.close)
+    job, start = prepare_run(config, course.prepare)
+    if config.delay_profile:
+        job = with_best_code(job)
+    folder = RunDirectory(job.config.out or "")
+    stack.enter_context(folder.claim(job.identity, start))
+    claim_store(job, start, folder)
+    logger.open(folder, open_trackers(job.config, folder.path))
+    describe_data(job, logger)
+    folder.write_base(job)
+    terms, memo = JoinConfig.of(job), FleetRecord.read(folder) if config.listen else None
+    known = memo.addresses if memo else []
+    return Bootstrap(folder.with_drawn_weights(job), folder, folder, terms, name, mesh, terms.needs, True, known)
+
+
+def run_scope(config: TrainConfig) -> str:
+    """What tells this run from the user's others, before its data has been read."""
+    return str(Path(config.out).resolve()) if config.out else f"{Path.cwd()} {config.model} {config.data}"
+
+
+def describe_data(job: Job, logger: RunLogger) -> None:
+    stats = job.corpus.stats
+    logger.event("data", job.summary, rows=stats.rows, tokens=stats.tokens, scored_tokens=stats.scored_tokens)
+    notes = job.notes
+    if not source.weight_files(job.inputs.folder):
+        notes.append("The model has no weights, so it starts from random ones.")
+    for note in notes:
+        logger.event("note", note)

@@ -1,0 +1,48 @@
+"""An island that has stepped aside tests itself now and then, until it is well again or is needed."""
+
+import time
+
+from atoll.diagnose.entries import StepEntry
+from atoll.net.messages import Phase
+from atoll.training.station import Station
+
+TRIAL_EVERY_S = 0.5
+_NUM_TRIALS, _IDLE_TIMES = 3, 2
+_ALONE_S = 2.0
+_WORKING = (Phase.READY, Phase.TRAINING, Phase.DONE)
+
+
+class Quarantine:
+    def __init__(self, station: Station) -> None:
+        self._station, self._num_well = station, 0
+        self._trial_at = self._others_at = time.monotonic()
+
+    def goes_on(self) -> bool:
+        """Call it between epochs. It may run passes, so gradients change."""
+        watch, now = self._station.watch, time.monotonic()
+        if not watch.aside:
+            self._others_at, self._num_well = now, 0
+            return False
+        phases = {status.phase for status in self._station.fleet.statuses.values()}
+        if phases.intersection(_WORKING):
+            self._others_at = now
+        if Phase.FINISHED in phases:
+            watch.come_back("fetches the result")
+        elif now - self._others_at > _ALONE_S:
+            watch.come_back("is back, since no other island trains")
+        elif now >= self._trial_at:
+            self._num_well = self._num_well + 1 if watch.is_well(self._try()) else 0
+            self._trial_at = time.monotonic() + max(TRIAL_EVERY_S, _IDLE_TIMES * (time.monotonic() - now))
+            if self._num_well >= _NUM_TRIALS:
+                watch.come_back("has recovered, and is taken back")
+        return watch.aside is not None
+
+    def _try(self) -> StepEntry:
+        island, step_timer, job = self._station.island, self._station.step_timer, self._station.island.job
+        # As many rows as each of the others has, since the time for a token depends on that.
+        num_working = sum(status.phase in _WORKING for status in self._station.fleet.statuses.values())
+        rows = job.rows(step := min(island.step + 1, job.steps))[:: max(num_working, 1)]
+        step_timer.restart()
+        with step_timer.passing(int(job.corpus.lengths[rows].sum())):
+            island.learner.learn(step, rows, 1.0, lambda _: None, self._station.stop.check)
+        return step_timer.lap(StepEntry(self._station.fleet.member.name, "", step, 1, 0.0, 0.0), [], 0.0, 0.0, 0.0, 0.0)

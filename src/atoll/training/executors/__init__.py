@@ -1,0 +1,1 @@
+"""Executors run forward and backward wherever the weights live: in memory, offloaded or sharded."""

@@ -1,0 +1,117 @@
+"""From a job to a sharded learner: try the model, arrange it, and send each process its weights."""
+
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from atoll.core.device import pick_dtype, release_memory
+from atoll.core.errors import UserError
+from atoll.core.flat_index import FlatIndex
+from atoll.methods.zeroth_order.executor import ZerothOrder
+from atoll.models.adapter_limits import obstacle_to_sharding
+from atoll.models.dummy_model import stand_in
+from atoll.models.flat_params import in_order
+from atoll.models.fused import fuse_as_tried, has_pairs
+from atoll.models.kernels import Kernels
+from atoll.parallel.degrees import Degrees
+from atoll.parallel.mesh import context_teams
+from atoll.parallel.plan import ParallelPlan
+from atoll.training.balance_loss import describe_balance
+from atoll.training.build import describe_ceiling, describe_step
+from atoll.training.executors.sharded import commands
+from atoll.training.executors.sharded.context_placement import ContextPlacer, context_costs
+from atoll.training.executors.sharded.executor import ShardedExecutor
+from atoll.training.executors.sharded.flags import check_options
+from atoll.training.executors.sharded.options import arrange, settle_overlap
+from atoll.training.executors.sharded.params import ShardedParams
+from atoll.training.executors.sharded.sharder import ExpertReplicator, MicroBatchSharder
+from atoll.training.executors.sharded.worker import RankWorker, means
+from atoll.training.executors.sharded.world import World
+from atoll.training.job import Job
+from atoll.training.learner import Learner
+from atoll.training.memory.planner import fit_shards, origin_of
+from atoll.training.memory.sizing import Sizing
+from atoll.training.micro_batches import wanted_batches
+from atoll.training.optim.flat import MOMENTS
+from atoll.training.sync_options import may_exchange
+
+_OVERLAPS = {"tiles": "T3's tiles", "halves": "TokenWeave's halves", "ladder": "Ladder residuals"}
+
+
+def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizing, str]:
+    """As `build_learner`. Whole tensors lie in nameless files in `scratch`."""
+    config, origin, is_zo = job.config, origin_of(job.inputs, job.config), job.config.optimizer == "zo"
+    dtype, lora, trusted = pick_dtype(config.dtype, world.device), origin.lora, origin.trusted
+    degrees = check_options(config)
+    if lora and lora.continued:
+        obstacle = obstacle_to_sharding(lora(origin.skeleton(origin.model_config)), lora.has_dropout)
+        if obstacle:
+            raise UserError(f"This run cannot take --layout {config.layout}: {obstacle}. --islands works with any.")
+    with world.at_work():
+        world.tell_all(survey := commands.Inspect(times=degrees.pp * degrees.cp > 1 and not world.is_local))
+        found = [means(world, config, survey), *(world.hear(rank, commands.RankResources) for rank in world.others)]
+
+    model_config = origin.as_loaded()
+    model, tried = origin.skeleton(model_config), stand_in(model_config, trusted)
+    frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
+    parallel_plan = arrange(config, model, tried, [each.speed for each in found])
+    drawn = origin.draw_adapters(tried, dtype)
+    del tried
+    model = lora(model) if lora else model
+    sizing = fit_shards(job, model, world.device, min(each.free_bytes for each in found), [each.room for each in found])
+    # As one process would have them, so that islands of any layouts can exchange.
+    fuse_as_tried(model, Kernels(torch.device("cpu"), dtype), parallel_plan.traits.packed)
+    overlap = settle_overlap(config, parallel_plan, has_pairs(model), _rows_per_pass(job, degrees, sizing))
+    parallel_plan = replace(parallel_plan, recompute=sizing.recompute, overlap=overlap)
+    layout = FlatIndex({name: tuple(p.shape) for name, p in in_order(model).items() if p.requires_grad})
+
+    text, tied = (origin.folder / "config.json").read_text("utf-8"), model_config.tie_word_embeddings
+    recipe = config.optimizer, config.weight_decay, config.clip, bool(sizing.scratch_bytes)
+    setup = commands.BuildShard(text, tied, frozen, lora, parallel_plan, str(dtype).removeprefix("torch."), *recipe)
+    with world.at_work():
+        world.tell_all(setup)
+        worker = RankWorker(world, config, setup)
+        holdings = [worker.holdings, *(world.hear(rank, commands.ShardContents) for rank in world.others)]
+    mirror = ShardedParams(
+        world, worker, holdings, layout, MOMENTS[config.optimizer], scratch, may_exchange(config) and not is_zo
+    )
+    with origin.values(model, drawn, scratch) as wholes:
+        for name, buffer in worker.buffers.items():
+            buffer.copy_(wholes[name])
+        mirror.scatter(commands.INITIAL, wholes)
+    del wholes
+    release_memory()
+
+    pool = None
+    if degrees.cp > 1:
+        link, machines = worker.context_link, [g * degrees.tp // world.per_machine for g in range(degrees.groups)]
+        prices = context_costs(model, dtype.itemsize, link.unit_s * min(each.speed for each in found) if link else None)
+        pool = ContextPlacer(context_teams(degrees), machines, sizing.row_tokens, prices)
+    dealer = MicroBatchSharder(config, parallel_plan, sizing.micro_tokens, pool)
+    learner = ShardedExecutor(job, world, worker, mirror, dealer, ExpertReplicator(config, parallel_plan, model, dtype))
+    sizing = replace(sizing, state_bytes=max(each.state_bytes for each in holdings))
+    summary = describe_step(sizing, dtype, world.device, parallel_plan.traits.packed, parallel_plan.traits.random)
+    summary += describe_balance(config, model)
+    summary += f" {_describe(parallel_plan, sizing)}{describe_ceiling(config, sizing)}"
+    return ZerothOrder(job, learner) if is_zo else learner, sizing, summary
+
+
+def _rows_per_pass(job: Job, degrees: Degrees, sizing: Sizing) -> float:
+    passes = degrees.groups * wanted_batches(degrees, job.config.micro_batches)
+    return min(len(job.rows(1)) / passes, sizing.micro_tokens / float(job.corpus.lengths.mean()))
+
+
+def _describe(parallel_plan: ParallelPlan, sizing: Sizing) -> str:
+    degrees = parallel_plan.degrees
+    text = f"{degrees.size} processes ({degrees}) each hold up to {sizing.state_bytes / 1e6:,.1f} MB of its state."
+    text += " The optimiser's state is on disk." * bool(sizing.scratch_bytes)
+    if degrees.tp > 1:
+        hidden = _OVERLAPS.get(parallel_plan.overlap)
+        text += f" tp splits {len(parallel_plan.sublayers)} sublayers{' and the sequence' * parallel_plan.sequence}"
+        text += f", and overlaps its transfers by {hidden}." if hidden else ", with no overlap."
+    if degrees.cp > 1:
+        text += f" cp splits rows of over {sizing.row_tokens:,} tokens, and shorter ones where that saves time."
+    if degrees.pp > 1:
+        text += f" The pipeline is {parallel_plan.pipeline}, with stages of {', '.join(map(str, parallel_plan.stages))} blocks."
+    return text

@@ -1,0 +1,46 @@
+"""Forms the groups of an island that atoll has started so that no other process of the machine gets into them."""
+
+import itertools
+import secrets
+from collections.abc import Callable
+from typing import Any
+
+import torch.distributed as dist
+
+from atoll.core.errors import ProcessLost
+from atoll.net.collectives.member_proof import MemberProof
+from atoll.parallel.mesh import PATIENCE, Meet
+
+_MAX_ATTEMPTS = 10
+
+
+def guarded(meet: Meet, store: dist.Store, rank: int, size: int) -> Meet:
+    """`meet`, except that a gloo group is formed again until all ranks have found only members in it.
+
+    Only the island's owner must be able to read `store`.
+    """
+    secret = store.compare_set("member-secret", "", secrets.token_hex(16)).decode()
+    attempts = itertools.count()
+
+    def form_until_proven(form: Callable[[], Any]) -> Any:
+        for _ in range(_MAX_ATTEMPTS):
+            attempt = f"member-proof/{next(attempts)}"
+            formed = form()
+            store.set(f"{attempt}/{rank}", "passed" if _is_proven(formed, secret, attempt) else "failed")
+            keys = [f"{attempt}/{other}" for other in range(size)]
+            store.wait(keys, PATIENCE)
+            if all(store.get(key) == b"passed" for key in keys):
+                return formed
+        raise ProcessLost(f"Another process of this machine has disturbed the ranks' connections {_MAX_ATTEMPTS} times")
+
+    return lambda form: meet(lambda: form_until_proven(form))
+
+
+def _is_proven(formed: Any, secret: str, label: str) -> bool:
+    if not isinstance(formed, dist.ProcessGroup) or dist.get_backend(formed) != "gloo":
+        return True
+    try:
+        MemberProof(formed, secret, label).check()
+    except RuntimeError:
+        return False
+    return True

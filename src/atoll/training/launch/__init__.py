@@ -1,0 +1,1 @@
+"""`--islands`: starts each of this machine's islands as a process."""

@@ -1,0 +1,1 @@
+"""Fits a job into memory: micro-batch size, activation checkpointing and offloading."""

@@ -1,0 +1,1 @@
+"""Objectives turn log-probabilities into a loss. `--objective NAME` selects the file of that name."""

@@ -1,0 +1,175 @@
+"""One island's state: what it has trained, and how far the fleet is known to have come."""
+
+from collections.abc import Callable
+from dataclasses import asdict
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from atoll.checkpoint.base import Snapshot
+from atoll.core import mapped
+from atoll.core.device import free_memory
+from atoll.core.errors import UserError
+from atoll.diagnose.log import pack
+from atoll.methods.federated.site import PRIVATE
+from atoll.net.membership.state_machine import epoch_number, own_history
+from atoll.net.messages import Member
+from atoll.sync.auto import LinkSpeed, SyncMeasurements
+from atoll.sync.in_flight import InFlightMessages
+from atoll.training.artifacts.checkpoint_metadata import LocalProgress, read_facts
+from atoll.training.artifacts.migrations import upgrade_snapshot
+from atoll.training.artifacts.run_directory import RunDirectory
+from atoll.training.executors.sharded.build import build_sharded
+from atoll.training.executors.sharded.world import World
+from atoll.training.job import Job
+from atoll.training.learner import Learner
+from atoll.training.task import TrainingTask
+from atoll.training.telemetry.logger import RunLogger
+from atoll.training.telemetry.throughput import Totals
+
+_EXCHANGE_COPIES = 7
+"""Of the weights: the shared ones, and messages on their way."""
+
+
+class TrainState:
+    def __init__(
+        self,
+        job: Job,
+        folder: RunDirectory,
+        logger: RunLogger,
+        device: torch.device,
+        world: World | None,
+        course: TrainingTask,
+    ) -> None:
+        """`device` is where the replica lies."""
+        self.job, self.folder, self.logger, self.device = job, folder, logger, device
+        built = build_sharded(job, world, folder.path) if world else course.build(job, device, folder.path)
+        learner, self.sizing, summary = built
+        self.learner: Learner = learner
+        self.in_flight = InFlightMessages(learner.replica)
+        logger.event("loaded", summary, **asdict(self.sizing))
+        self.step, self.totals = 0, Totals()
+        """The last step that every row has had, as far as this island knows. It is the last in the log."""
+        self.shares: dict[int, LocalProgress] = {}
+        """Of later steps, which an island that steps on its own has committed before it hears from the others."""
+        self.finished_at: int | None = None
+        self.history = ""
+        """The last epoch whose state this island shares."""
+        self.strayed_in: int | None = None
+        """That epoch's number, once the state has become this island's alone."""
+        self.rewound_from = 0
+        self.measured: SyncMeasurements | None = None
+        self.own_link: LinkSpeed | None = None
+        """To the island that this one has just caught up with."""
+        self.fences: list[Callable[[], None]] = []
+        self.on_gradient: Callable[[Tensor], None] = lambda _: None
+        self.on_progress: Callable[[], None] = lambda: None
+        self.on_drift: Callable[[Member, str], None] = lambda *_: None
+        """It is given the member whose state differs from the majority's, and the epoch."""
+        self.on_recording: Callable[[bytes], None] = lambda _: None
+        """It is given the recording that came with another island's state."""
+
+    @property
+    def finished(self) -> bool:
+        return self.finished_at == self.job.steps
+
+    @property
+    def claim(self) -> int:
+        """The step by which this history is compared with others. Going back to a snapshot does not lower it."""
+        return max(self.step, self.rewound_from)
+
+    @property
+    def is_like_all(self) -> bool:
+        """Whether its whole state is every member's."""
+        return self.in_flight.policy.shared is None and not (self.in_flight.policy.own_state() or self.job.is_federated)
+
+    @property
+    def spare_bytes(self) -> int:
+        """The memory that a step will not need."""
+        ceiling, free = self.sizing.ceiling_bytes, free_memory(torch.device("cpu"))
+        return free if ceiling is None else max(0, min(free, ceiling - self.sizing.memory_bytes))
+
+    @property
+    def is_tight(self) -> bool:
+        wanted = _EXCHANGE_COPIES * (4 if self.job.config.snapshot_every else 1) * self.learner.replica.weights.nbytes
+        on_disk = self.sizing.tiers is not None and self.sizing.tiers.weights == "disk"
+        return self.sizing.ceiling_bytes is not None and (on_disk or self.spare_bytes < wanted)
+
+    def fence(self) -> None:
+        """Wait for whatever still copies the state. Everything that changes the state calls this first."""
+        for fence in self.fences:
+            fence()
+
+    def commit(self, step: int, scale: float) -> float:
+        """Update from the gradients, and return their norm."""
+        if not self.in_flight.decode_gradient() and not self.in_flight.choice.steps_alone:
+            self.on_gradient(self.learner.replica.gradients)
+        norm = self.learner.commit(step, scale)
+        if self.in_flight.policy.shared is not None:
+            self.learner.replica.refresh(False)
+        return norm
+
+    def reach(self, step: int) -> None:
+        """The log and the totals now go up to `step`."""
+        self.step, self.shares = step, {later: share for later, share in self.shares.items() if later > step}
+        self.on_progress()
+
+    def stray(self) -> None:
+        """The state has been found to differ from the fleet's. It is used only if nobody has a better one."""
+        if self.strayed_in is None:
+            self.strayed_in = epoch_number(self.history)
+        self.history = own_history()
+
+    def snapshot(self, for_follower: bool = False) -> Snapshot:
+        """Live tensors. Those that forward passes change are copied at once."""
+        self.learner.replica.refresh(True)
+        tensors, shared = self.learner.state(), self.in_flight.policy.for_joiner()
+        trained, shelf = self.learner.replica.layout, mapped.MmapAllocator(self.folder.path)
+        tensors["weights"] |= {n: shelf.clone(t) for n, t in tensors["weights"].items() if n not in trained.spans}
+        if for_follower and shared is not None:
+            # The link may be slow. A follower starts from the shared weights, and its moments will be its own.
+            tensors["weights"] |= trained.views(shared)
+            moments = tensors["optimizer"]
+            tensors["optimizer"] = {n: shelf.clone(t, torch.bfloat16) if t.ndim else t for n, t in moments.items()}
+        sync_facts, tensors["sync"] = self.in_flight.state(common=for_follower)
+        facts: dict[str, Any] = {"totals": asdict(self.totals), "finished_at": self.finished_at, "sync": sync_facts}
+        facts |= {"cohort": own_history() if for_follower else self.history}
+        facts |= {"shares": {} if for_follower else msgspec.to_builtins(self.shares, str_keys=True)}
+        return Snapshot(self.step, facts, tensors)
+
+    def for_others(self, snapshot: Snapshot) -> Snapshot:
+        """With the logs, for an island that does not have this one's folder, and without what is private to a site."""
+        texts = {"metrics": self.folder.metrics.read_bytes() + b"\n", "timings": pack(self.folder.path)}
+        logs = {name: torch.frombuffer(bytearray(text), dtype=torch.uint8) for name, text in texts.items()}
+        tensors = {group: named for group, named in snapshot.tensors.items() if group != PRIVATE}
+        return Snapshot(snapshot.step, snapshot.facts, tensors | {"log": logs}, snapshot.slices)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        if snapshot.step > self.job.steps:
+            raise UserError(
+                f"{self.folder.path} is already at step {snapshot.step}, beyond the {self.job.steps} asked for."
+            )
+        snapshot = upgrade_snapshot(snapshot, self.job.inputs.model_config, self.job.config.trust_remote_code)
+        facts = read_facts(snapshot)
+        self.fence()
+        for group, tensors in self.learner.state().items():
+            for name, tensor in tensors.items():
+                saved = snapshot.tensors.get(group, {}).get(name)
+                if saved is None and self.job.is_federated and group != "weights":
+                    continue  # It is another site's state, or that of another federated preset.
+                if saved is None or saved.shape != tensor.shape:
+                    raise UserError(
+                        f"The state of step {snapshot.step} does not fit this model, at {name}. "
+                        "Use the same releases of transformers and peft as the run."
+                    )
+                mapped.copy(tensor, saved)
+        self.step, self.totals = snapshot.step, facts.totals
+        self.finished_at, self.history, self.rewound_from = facts.finished_at, facts.cohort, 0
+        self.shares = facts.shares
+        self.in_flight.restore(facts.sync_metadata, snapshot.tensors["sync"])
+        log = snapshot.tensors.get("log", {}).get("metrics")
+        self.logger.rewind(snapshot.step, None if log is None else log.numpy().tobytes())
+        if (timings := snapshot.tensors.get("log", {}).get("timings")) is not None:
+            self.on_recording(timings.numpy().tobytes())

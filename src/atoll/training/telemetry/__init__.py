@@ -1,0 +1,1 @@
+"""What a run reports: metrics, events, step timings and health checks."""

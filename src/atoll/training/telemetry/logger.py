@@ -1,0 +1,124 @@
+"""What a run tells: `metrics.jsonl`, `events.jsonl`, the terminal and the trackers."""
+
+import json
+import math
+import time
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import takewhile
+from pathlib import Path
+from typing import Any
+
+from atoll.core.bounded_reads import bounded_lines
+from atoll.core.files import scratch_beside
+from atoll.core.formats import LOG_FORMAT, check_format
+from atoll.core.progress import ProgressDisplay
+from atoll.training.artifacts.run_directory import RunDirectory
+from atoll.training.telemetry.trackers import Tracker
+
+Line = dict[str, Any]
+
+
+def read_lines(path: Path) -> Iterator[Line]:
+    if path.exists():
+        with path.open("rb") as file:
+            yield from whole_lines(bounded_lines(file), path)
+
+
+def whole_lines(texts: Iterable[bytes], source: object = "Another island's log") -> Iterator[Line]:
+    """Those that have a step, without their `format`. A kill may have cut the last one short."""
+    for text in texts:
+        try:
+            line = json.loads(text)
+        except (ValueError, RecursionError):
+            continue
+        if isinstance(line, dict):
+            check_format(source, line.pop("format", None), LOG_FORMAT)
+            if isinstance(line.get("step"), int):
+                yield line
+
+
+def _mark(line: Line) -> int:
+    return 2 * line["step"] + ("eval_loss" in line or "eval_reward" in line)
+
+
+def as_line(values: dict[str, Any]) -> str:
+    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
+    return json.dumps(finite | {"format": LOG_FORMAT}) + "\n"
+
+
+class RunLogger:
+    """Events may come from any thread, and before the run has a folder."""
+
+    def __init__(self, display: ProgressDisplay) -> None:
+        self.display = display
+        self._folder: RunDirectory | None = None
+        self._early: list[str] = []
+        self._trackers: Sequence[Tracker] = ()
+        self._recent: deque[Line] = deque(maxlen=4096)
+
+    def open(self, folder: RunDirectory, trackers: Sequence[Tracker]) -> None:
+        for log in (folder.metrics, folder.events, folder.samples):
+            deque(read_lines(log), maxlen=0)  # A newer format is refused before any log is changed.
+        cut_short = folder.events.exists() and folder.events.read_bytes()[-1:] not in (b"", b"\n")
+        self._folder, self._trackers = folder, trackers
+        _append(folder.events, "\n" * cut_short + "".join(self._early))
+
+    def close(self) -> None:
+        self._folder = None
+        self.display.close()
+        for tracker in self._trackers:
+            tracker.close()
+
+    def event(self, kind: str, message: str, **details: Any) -> None:
+        self.display.say(message)
+        line = as_line({"time": time.time(), "kind": kind, "message": message, **details})
+        if folder := self._folder:
+            _append(folder.events, line)
+        else:
+            self._early.append(line)
+
+    def metrics(self, values: Line) -> None:
+        assert self._folder
+        _append(self._folder.metrics, as_line(values))
+        self._recent.append(values)
+        for tracker in self._trackers:
+            tracker.log(values)
+
+    @property
+    def mark(self) -> int:
+        """How far the metrics go. It rises with every line."""
+        return _mark(self._recent[-1]) if self._recent else 0
+
+    def has_evaluated(self, step: int) -> bool:
+        return self.mark > 2 * step
+
+    def since(self, mark: int) -> list[Line]:
+        return list(takewhile(lambda line: _mark(line) > mark, reversed(self._recent)))[::-1]
+
+    def extend(self, lines: Iterable[Line]) -> None:
+        """With those of another island's lines that are new here."""
+        for line in lines:
+            if _mark(line) > self.mark:
+                self.metrics(line)
+
+    def rewind(self, step: int | None, log: bytes | None = None) -> None:
+        """Forget the steps after `step`, or with None everything. A `log` from elsewhere takes this one's place."""
+        assert self._folder
+        self._recent.clear()
+        logged_step = -1
+        with scratch_beside(path := self._folder.metrics) as scratch:
+            with scratch.open("w", encoding="utf-8") as file:
+                for line in read_lines(path) if log is None else whole_lines(log.splitlines()):
+                    logged_step = line["step"]
+                    if step is not None and line["step"] <= step:
+                        file.write(as_line(line))
+                        self._recent.append(line)
+            scratch.replace(path)
+        for tracker in self._trackers:
+            tracker.rewind(0 if step is None else step + 1, logged_step)
+
+
+def _append(path: Path, text: str) -> None:
+    with path.open("a", encoding="utf-8") as file:
+        file.write(text)

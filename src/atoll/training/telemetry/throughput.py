@@ -1,0 +1,80 @@
+"""The run's totals and rates, kept as the fleet's reports come in."""
+
+import time
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from atoll.sync.reports import StepReport
+from atoll.training.telemetry.logger import RunLogger
+
+
+@dataclass
+class Totals:
+    """Over the whole run, so they are part of a checkpoint."""
+
+    tokens: int = 0
+    bytes_sent: int = 0
+    compute_s: float = 0.0
+    seconds: float = 0.0
+    """Spent training: evaluation, start-up and waiting for islands to gather are left out."""
+
+    @property
+    def goodput(self) -> float:
+        return min(1.0, self.compute_s / self.seconds) if self.seconds else 1.0
+
+
+class ThroughputMeter:
+    """A step's line is written when the other islands' losses are in, which may be some steps after its commit."""
+
+    def __init__(self, totals: Totals, logger: RunLogger, steps: int, clock: float | None) -> None:
+        """`clock` is that of the epoch before, if this one follows it at once: regrouping is training time too."""
+        self.totals, self._logger, self._steps = totals, logger, steps
+        self.clock = clock or time.perf_counter()
+        self._waiting: dict[int, tuple[float, dict[str, Any]]] = {}
+        self._recent = deque([(totals.seconds, 0)], maxlen=50)
+        self._link_bytes = 0
+
+    def tick(self) -> None:
+        now = time.perf_counter()
+        self.totals.seconds += now - self.clock
+        self.clock = now
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        self.tick()
+        try:
+            yield
+        finally:
+            self.clock = time.perf_counter()
+
+    def committed(self, step: int, details: dict[str, Any]) -> None:
+        """If `tokens` is None, the step's report tells them. A learner may add its own `bytes_sent` and `waited_s`."""
+        self.tick()
+        self._waiting[step] = self.totals.seconds, {"time": time.time(), **details}
+
+    def record(self, reports: list[StepReport], link_bytes: int) -> None:
+        totals = self.totals
+        totals.bytes_sent += link_bytes - self._link_bytes
+        self._link_bytes = link_bytes
+        for report in reports:
+            seconds, details = self._waiting.pop(report.step)
+            totals.compute_s += report.timing.step_s - details.get("waited_s", 0.0)
+            totals.bytes_sent += details.get("bytes_sent", 0)
+            tokens = details["tokens"] or int(sum(report.tokens))
+            self._recent.append((seconds, self._recent[-1][1] + tokens))
+            totals.tokens += tokens
+            line = {"step": report.step, "loss": report.loss, **details}
+            if len(report.tokens) > 1 and not report.refereed:
+                line["island_s"] = [float(f"{seconds:.4g}") for seconds in report.compute_s]
+                line["island_tokens"] = list(map(int, report.tokens))
+            self._logger.metrics(line | {"tokens": totals.tokens, "bytes_sent": totals.bytes_sent})
+        if reports:
+            (then_s, then_tokens), (now_s, now_tokens) = self._recent[0], self._recent[-1]
+            step, step_s = reports[-1].step, (now_s - then_s) / (len(self._recent) - 1)
+            rate, left_s = (now_tokens - then_tokens) / (now_s - then_s), (self._steps - step) * step_s
+            goodput = min(1.0, totals.compute_s / now_s)
+            figure = f"reward {line['reward']:.4f}" if "reward" in line else f"loss {line['loss']:.4f}"
+            self._logger.display.step(step, self._steps, figure, rate, goodput, left_s)
