@@ -22,7 +22,7 @@ from harness import print_table, ratios, read_lines, spread
 from serve_harness import ask, decode_rate, noise, run_parts, servers, whole_seconds
 
 from atoll.core import device
-from atoll.training.learner import Backprop
+from atoll.training.learner import Learner
 
 # serve_harness has put the tests' helpers on the path.
 from processes import Process, as_flags  # isort: skip
@@ -66,7 +66,7 @@ def compare(args: argparse.Namespace, measure: Measure) -> None:
 
 def take_turns(log: Path) -> None:
     """The process stops itself after each turn of whole steps, and logs how many it did in what time."""
-    commit = Backprop.commit
+    commit = Learner.commit
     turn = {"steps": 0, "began": time.monotonic()}
 
     def commit_and_stop(*arguments: Any) -> float:
@@ -80,7 +80,7 @@ def take_turns(log: Path) -> None:
             turn.update(steps=0, began=time.monotonic())
         return norm
 
-    Backprop.commit = commit_and_stop
+    Learner.commit = commit_and_stop
 
 
 def finish_turn(run: Process) -> None:

@@ -32,6 +32,7 @@ from atoll.net.collectives.traffic_meter import TrafficMeter
 from atoll.training.loop import TrainingLoop
 from atoll.training.telemetry.recorder import TimingRecorder
 from atoll.training.telemetry.step_timer import StepTimer, _Sample
+from atoll.training.telemetry.telemetry import StepRecorder
 from atoll.training.work import IslandWork
 
 BLOCKS = {"tiny": (8, 2), "small": (4, 1)}
@@ -49,11 +50,11 @@ def record_every_second_block(block: int) -> None:
         between_steps(loop)
         was_on, is_on[0] = is_on[0], loop.step // block % 2 == 0
         if is_on[0] and not was_on:
-            loop.station.step_timer.restart()
+            loop._telemetry.step_timer.restart()
 
     for name in ("passing", "exchanging"):
         switch(StepTimer, name, nullcontext())
-    for owner, name in ((TrainingLoop, "_time"), (_Sample, "keep"), (TrafficMeter, "add"), (TimingRecorder, "_beat")):
+    for owner, name in ((StepRecorder, "record"), (_Sample, "keep"), (TrafficMeter, "add"), (TimingRecorder, "_beat")):
         switch(owner, name)
     TrainingLoop._between_steps = next_step
 
@@ -88,7 +89,7 @@ def count_core_time(path: Path) -> None:
 
     for name in ("passing", "exchanging"):
         wrap(StepTimer, name, counted_context)
-    for owner, name in ((TrainingLoop, "_time"), (IslandWork, "look_at")):
+    for owner, name in ((StepRecorder, "record"), (IslandWork, "look_at")):
         wrap(owner, name, counted)
     # Asking for a thread's time takes longer than this call, which comes with every piece.
     wrap(TrafficMeter, "add", partial(counted, clock=time.perf_counter))

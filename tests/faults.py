@@ -17,20 +17,20 @@ from atoll.sync.exchange import Exchange
 from atoll.sync.rounds.replay import DelayProfile
 from atoll.training import job
 from atoll.training.elastic.state_receiver import StateReceiver
-from atoll.training.learner import Backprop
+from atoll.training.learner import Learner
 from atoll.training.state import TrainState
 from atoll.training.work import IslandWork
 
 
 def _cue(steps, action):
-    learn = Backprop.learn
+    learn = Learner.compute_gradients
 
     def learn_on_cue(self, step, *arguments):
         if step in steps:
             action(self)
         return learn(self, step, *arguments)
 
-    Backprop.learn = learn_on_cue
+    Learner.compute_gradients = learn_on_cue
 
 
 def at(steps, action):
@@ -69,8 +69,8 @@ def _hold(path, _learner):
 
 
 def _before_surveys(action):
-    survey = Backprop.survey
-    Backprop.survey = lambda self, step, rows, check: (action(step, rows), survey(self, step, rows, check))[1]
+    survey = Learner.count_router_load
+    Learner.count_router_load = lambda self, step, rows, check: (action(step, rows), survey(self, step, rows, check))[1]
 
 
 def _hold_survey(step, path):
@@ -97,7 +97,7 @@ def hold_at(step, path):
 
 
 def _poison(learner):
-    weight = learner._loss_model.model.model.norm.weight
+    weight = learner.executor.model.model.model.norm.weight
 
     def once(gradient):
         hook.remove()
@@ -155,7 +155,7 @@ def _later(seconds, real, *arguments):
 
 
 def slow_evaluation(seconds):
-    return partial(_wrap, Backprop, "evaluate", _later, seconds)
+    return partial(_wrap, Learner, "evaluate", _later, seconds)
 
 
 def slow_saves(seconds):
@@ -210,14 +210,14 @@ def _log_rows(path, learn, learner, step, rows, *arguments):
 
 
 def log_rows(path):
-    return partial(_wrap, Backprop, "learn", _log_rows, path)
+    return partial(_wrap, Learner, "compute_gradients", _log_rows, path)
 
 
 def _drift(step, learn, work, now, *arguments):
     result = learn(work, now, *arguments)
     if now == step:
-        shared = work._island.in_flight.policy.shared
-        (work._island.learner.replica.weights if shared is None else shared)[1234] += 0.05
+        shared = work._state.in_flight.policy.shared
+        (work._state.learner.replica.weights if shared is None else shared)[1234] += 0.05
     return result
 
 
@@ -267,7 +267,7 @@ def hung_store(path):
 
 
 def _note_compiling(path):
-    sys.modules[Backprop.__module__]._WORTH_COMPILING_S = 0
+    sys.modules[Learner.__module__]._WORTH_COMPILING_S = 0
     Kernels.try_compiling = lambda _: path.touch()
 
 
@@ -276,13 +276,13 @@ def long_enough_to_compile(path):
     return partial(_note_compiling, path)
 
 
-def _paced(token_s, first_step, stalls, began, learn, learner, step, rows, factor, on_ready, check, *rest):
+def _paced(token_s, first_step, stalls, began, learn, learner, step, rows, on_ready, check, *rest):
     def clock():
         return time.monotonic() - began.setdefault("at", time.monotonic())
 
     profile = DelayProfile([token_s * (step >= first_step)], [stalls], 0.0, 1e12)
-    end = profile.end_of(0, clock(), learner._job.corpus.lengths[list(rows)].sum())
-    loss = learn(learner, step, rows, factor, lambda _: None, check, *rest)
+    end = profile.end_of(0, clock(), sum(learner.source.costs(step, rows)))
+    loss = learn(learner, step, rows, lambda _: None, check, *rest)
     while (now := clock()) < end:
         # A stalled machine does not notice that its task was cancelled.
         time.sleep(max(profile.end_of(0, now, 0) - now, min(0.01, end - now)))
@@ -292,7 +292,7 @@ def _paced(token_s, first_step, stalls, began, learn, learner, step, rows, facto
 
 def machine(token_s, first_step=0, stalls=()):
     """From that step on, a token takes so long. Nothing moves in the `stalls`, given in seconds from the first pass."""
-    return partial(_wrap, Backprop, "learn", _paced, token_s, first_step, stalls, {})
+    return partial(_wrap, Learner, "compute_gradients", _paced, token_s, first_step, stalls, {})
 
 
 def time_products_at(seconds):

@@ -19,7 +19,7 @@ from namespaces import Network, _run
 
 from atoll.data.corpus import Corpus
 from atoll.diagnose import eviction
-from atoll.training.learner import Backprop
+from atoll.training.learner import Learner
 
 
 @dataclass
@@ -49,12 +49,12 @@ def between(low, high, strength):
     return low * (high / low) ** strength
 
 
-def _spin_on(steps, factor, learn, learner, step, rows, scale, on_ready, check, *rest):
+def _spin_on(steps, factor, learn, learner, step, rows, on_ready, check, *rest):
     """The gradients leave after the passes, as they would from a machine that is slow throughout."""
     if step not in steps or (isinstance(factor, os.PathLike) and not factor.exists()):
-        return learn(learner, step, rows, scale, on_ready, check, *rest)
+        return learn(learner, step, rows, on_ready, check, *rest)
     start = time.thread_time()
-    loss = learn(learner, step, rows, scale, lambda _: None, check, *rest)
+    loss = learn(learner, step, rows, lambda _: None, check, *rest)
     end = start + (time.thread_time() - start) * (
         float(factor.read_text()) if isinstance(factor, os.PathLike) else factor
     )
@@ -66,7 +66,7 @@ def _spin_on(steps, factor, learn, learner, step, rows, scale, on_ready, check, 
 
 def slow_clock(first_step, factor):
     """Passes take so many times the cycles. `factor` may be a file that holds it for as long as the fault lasts."""
-    return partial(_wrap, Backprop, "learn", _spin_on, range(first_step, 10**9), factor)
+    return partial(_wrap, Learner, "compute_gradients", _spin_on, range(first_step, 10**9), factor)
 
 
 def _read_slowly(seconds, read, corpus, index):

@@ -99,9 +99,9 @@ def _before_each_pass(cue):
 
 def hold_commit(step, until_file):
     """In a trainer: it stands still before that commit, and says so."""
-    from atoll.reinforcement.source import Grpo
+    from atoll.training.learner import Learner
 
-    commit = Grpo.commit
+    commit = Learner.commit
 
     def held(self, number, scale):
         if number == step:
@@ -110,4 +110,4 @@ def hold_commit(step, until_file):
                 time.sleep(0.02)
         return commit(self, number, scale)
 
-    Grpo.commit = held
+    Learner.commit = held

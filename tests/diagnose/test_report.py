@@ -27,7 +27,7 @@ from atoll.diagnose.report import page
 from atoll.diagnose.report.logs import MetricsLine, read_metrics
 from atoll.diagnose.report.markup import tag
 from atoll.diagnose.report.run_summary import RunSummary, read_account
-from atoll.training.learner import Backprop
+from atoll.training.learner import Learner
 
 HOSTILE = ("<script>document.title='x'</script>", '"><img src=x onerror=alert(1)>', "'</title></svg>&amp;<style>")
 STORED = sorted((Path(__file__).parents[1] / "training/stored").glob("*/run.json"))
@@ -320,12 +320,12 @@ ENDINGS = {
 
 
 def train_to(code, recipe, monkeypatch):
-    def learn(learner, number, *rest, learn=Backprop.learn):
+    def learn(learner, number, *rest, learn=Learner.compute_gradients):
         if number == 3:
             ENDINGS[code][0]()
         return learn(learner, number, *rest)
 
-    monkeypatch.setattr(Backprop, "learn", learn)
+    monkeypatch.setattr(Learner, "compute_gradients", learn)
     assert command(["train", *as_flags(recipe)]) == code
 
 

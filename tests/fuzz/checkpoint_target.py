@@ -26,14 +26,15 @@ from atoll.config.options import make
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.progress import ProgressDisplay
-from atoll.methods.zeroth_order.replay import logged_steps, restore
+from atoll.methods.zeroth_order.replay import logged_steps
 from atoll.models.presets import byte_tokenizer
 from atoll.sync.presets import Kind
 from atoll.training.artifacts.run_directory import RunDirectory
+from atoll.training.build import build_learner
 from atoll.training.elastic.bootstrap import FleetRecord
 from atoll.training.job import prepare_job
+from atoll.training.parts import training_parts
 from atoll.training.state import TrainState
-from atoll.training.task import TrainingTask
 from atoll.training.telemetry.logger import RunLogger, read_lines
 
 STORED = Path(__file__).parents[1] / "training" / "stored"
@@ -61,14 +62,15 @@ def _island():
     folder.path.mkdir()
     logger = RunLogger(ProgressDisplay(quiet=True))
     logger.open(folder, [])
-    return TrainState(job, folder, logger, torch.device("cpu"), None, TrainingTask())
+    learner, sizing, _ = build_learner(job, torch.device("cpu"), folder.path)
+    return TrainState(job, folder, logger, torch.device("cpu"), learner, sizing)
 
 
 def _resume_from(snapshot):
     if snapshot is None:
         return
     island = _island()
-    restore(island, snapshot)
+    training_parts(island.job.config).replay(island).restore(snapshot)
     # What was accepted must be fit for use, and for the next checkpoint.
     assert island.totals.goodput <= 1 and island.claim <= island.job.steps
     format.manifest(island.snapshot(), {})

@@ -1,5 +1,5 @@
 import runpy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
 from pathlib import Path
 from types import SimpleNamespace
@@ -24,23 +24,22 @@ from atoll.serving.model_info import ModelInfo
 from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
 from atoll.serving.scheduler.sequence import Sequence
 from atoll.serving.weight_sync import apply, changes
-from atoll.training.objectives.grpo import Loss, Sample, plan_passes
+from atoll.training.batch import Batch, concatenate
+from atoll.training.objectives.grpo import Grpo
 
 CPU = torch.device("cpu")
 ANSWERS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=5)
 
 
 def group(prompt, answers):
-    rows = [(np.array(prompt + ids), np.arange(len(prompt + ids)) >= len(prompt)) for ids in answers]
-    return [Sample(row, [0.0] * int(row[1].sum()), 1.0) for row in rows]
+    return [(np.array(prompt + ids), np.arange(len(prompt + ids)) >= len(prompt)) for ids in answers]
 
 
 @given(st.lists(st.tuples(st.floats(-3, 3), st.floats(-2, 2)), min_size=1, max_size=20))
 def test_the_loss_is_the_clipped_objective(pairs):
-    samples = [Sample(None, [-5.0], advantage) for _, advantage in pairs]
     log_p = torch.tensor([shift - 5 for shift, _ in pairs], requires_grad=True)
-    ours = Loss(samples, 0.2, 0.0, CPU)(log_p, slice(None))
     ratio, advantages = (log_p + 5).exp(), torch.tensor([advantage for _, advantage in pairs])
+    ours = Grpo().token_losses(log_p, {"sampled_logprobs": torch.full_like(log_p, -5.0), "advantages": advantages})
     expected = -torch.minimum(ratio * advantages, ratio.clamp(0.8, 1.2) * advantages)
     expected = torch.where(advantages < 0, torch.minimum(expected, 3 * advantages.abs()), expected)
     torch.testing.assert_close(ours, expected)
@@ -49,7 +48,7 @@ def test_the_loss_is_the_clipped_objective(pairs):
 
 @given(st.lists(ANSWERS, min_size=1, max_size=3))
 def test_packing_computes_each_prompt_once_and_gives_every_row_back(answers):
-    rows = [sample.row for n, own in enumerate(answers) for sample in group([n + 3] * 30, own)]
+    rows = [sample for n, own in enumerate(answers) for sample in group([n + 3] * 30, own)]
     packing = pack(rows, CPU)
     assert (packing.ids >= 3).sum() == 30 * len(answers)
     spread = torch.arange(len(packing.ids)) if packing.spread is None else packing.spread
@@ -59,14 +58,15 @@ def test_packing_computes_each_prompt_once_and_gives_every_row_back(answers):
     assert packing.ids[packing.predictors].tolist() == [token for ids, scored in rows for token in ids[:-1][scored[1:]]]
 
 
-@given(st.lists(ANSWERS, max_size=5), st.integers(0, 100), st.integers(0, 200))
+@given(st.lists(ANSWERS, max_size=5), st.integers(0, 100), st.integers(1, 200))
 def test_passes_hold_every_answer_once_and_split_no_group_that_has_room(answers, best, most):
-    groups = [group([n + 3] * 10, own) for n, own in enumerate(answers)]
-    passes = list(plan_passes(groups, best, most))
-    assert [id(sample) for batch in passes for sample in batch] == [id(sample) for own in groups for sample in own]
-    assert all(len(pack([s.row for s in batch], CPU).ids) <= most for batch in passes if len(batch) > 1)
-    firsts = {id(own[0]) for own in groups}
-    assert all(id(batch[0]) in firsts for batch in plan_passes(groups, best, 10**6))
+    groups = [Batch.of(group([n + 3] * 10, own)) for n, own in enumerate(answers)]
+    batch = concatenate(replace(each, groups=[range(len(each))]) for each in groups)
+    micro_batches = batch.micro_batches(best, most)
+    assert [index for indices in micro_batches for index in indices] == list(range(sum(map(len, groups))))
+    assert all(len(pack(batch.samples(indices), CPU).ids) <= most for indices in micro_batches if len(indices) > 1)
+    firsts = {own[0] for own in batch.groups}
+    assert all(indices[0] in firsts for indices in batch.micro_batches(best, 10**6))
 
 
 @dataclass(eq=False)

@@ -27,7 +27,7 @@ def test_buckets_leave_during_backward_and_only_when_complete(options, recipe, m
         if link.sent:
             unfinished.append(name)
 
-    learner.learn(1, [0, 1, 2, 3], 1.0, ready, lambda: None)
+    learner.compute_gradients(1, [0, 1, 2, 3], ready)
     assert len(link.sent) == len(buckets.plan_buckets(replica.layout)) > 3
     assert len(unfinished) > len(replica.layout.shapes) // 2
     assert all(torch.equal(final, as_sent) for final, as_sent in link.sent)

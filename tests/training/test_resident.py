@@ -24,7 +24,6 @@ from atoll.net.files.stream import StreamReceiver
 from atoll.net.messages import Member
 from atoll.sync.base import Replica, under
 from atoll.sync.fingerprint import alike, fingerprint
-from atoll.training import state as islands
 from atoll.training.adapter_options import adapters
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager
 from atoll.training.artifacts.export import export_final
@@ -32,6 +31,7 @@ from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.elastic.state_receiver import StateReceiver
 from atoll.training.elastic.state_sender import StateSender
 from atoll.training.job import prepare_job
+from atoll.training.state import TrainState
 from atoll.training.telemetry.logger import RunLogger
 from atoll.training.telemetry.step_timer import StepTimer
 
@@ -75,10 +75,7 @@ def draw(*flats):
 
 
 @pytest.fixture
-def island(recipe, large, tmp_path, monkeypatch):
-    def build(job, device, _scratch):
-        return InFiles(job, tmp_path), SimpleNamespace(ceiling_bytes=None, tiers=None), ""
-
+def island(recipe, large, tmp_path):
     def island(out="run", trained=True, **options):
         job = prepare_job(make(TrainConfig, recipe | {"model": str(large), "data": str(recipe["data"])} | options))
         folder, logger = RunDirectory(tmp_path / out), RunLogger(ProgressDisplay(quiet=True))
@@ -87,13 +84,13 @@ def island(recipe, large, tmp_path, monkeypatch):
             folder.write_config(job)
         logger.open(folder, [])
         folder.metrics.touch()
-        made = islands.TrainState(job, folder, logger, CPU, None, SimpleNamespace(build=build))
+        sizing = SimpleNamespace(ceiling_bytes=None, tiers=None)
+        made = TrainState(job, folder, logger, CPU, InFiles(job, tmp_path), sizing)
         if trained:
             draw(made.learner.replica.weights, *made.learner.replica.optimizer.values())
             made.step = 1
         return made
 
-    monkeypatch.setattr(islands, "asdict", vars)
     return island
 
 

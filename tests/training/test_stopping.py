@@ -69,14 +69,14 @@ def test_a_run_under_nohup_goes_on(start, tmp_path):
 @pytest.mark.parametrize(
     ("cue", "options", "saved", "evaluated"),
     [
-        (overdue_in("atoll.training.learner.Backprop.evaluate", 1), {}, 0, []),
-        (overdue_in("atoll.training.learner.Backprop.evaluate", 2), {}, 2, [0]),
-        (overdue_in("atoll.training.learner.Backprop.evaluate", 3), {}, 4, [0, 2]),
-        (overdue_in("atoll.training.learner.Backprop.learn", 2), {}, 1, [0]),
-        (overdue_in("atoll.methods.sweep.Sweep.evaluate", 2), {"sweep": "lr=0.01,0.02", "lr": None}, 4, [0]),
-        (overdue_in("atoll.methods.zeroth_order.layerwise.OnePass.evaluate", 2), {"optimizer": "zo"}, 2, [0]),
+        (overdue_in("atoll.training.learner.Learner.evaluate", 1), {}, 0, []),
+        (overdue_in("atoll.training.learner.Learner.evaluate", 2), {}, 2, [0]),
+        (overdue_in("atoll.training.learner.Learner.evaluate", 3), {}, 4, [0, 2]),
+        (overdue_in("atoll.training.learner.Learner.compute_gradients", 2), {}, 1, [0]),
+        (overdue_in("atoll.training.learner.Learner.evaluate", 2), {"sweep": "lr=0.01,0.02", "lr": None}, 4, [0]),
+        (overdue_in("atoll.training.learner.Learner.evaluate", 2), {"optimizer": "zo"}, 2, [0]),
         (
-            overdue_in("atoll.methods.zeroth_order.layerwise.OnePass.probe", 2),
+            overdue_in("atoll.methods.zeroth_order.layerwise.PerturbedLayerwiseExecutor.perturbed_losses", 2),
             {"optimizer": "zo", "zo_directions": 1},
             1,
             [0],

@@ -25,6 +25,7 @@ from atoll.config.options import (
     listed,
     size_bytes,
 )
+from atoll.config.parts import OBJECTIVES, OPTIMIZERS
 from atoll.core.errors import UserError
 from atoll.core.urls import refuse_mistyped, refuse_secret
 
@@ -99,8 +100,10 @@ class TrainConfig(EvalConfig):
     """Steps of rising rate; below 1, a share of all steps."""
     schedule: Literal["cosine", "linear", "constant"] = "cosine"
     """How the rate then falls, to a tenth."""
-    optimizer: Literal["adamw", "sgd", "zo"] = "adamw"
-    """zo needs forward passes only, and islands then exchange a few numbers a step."""
+    objective: Text = "auto"
+    """The loss. auto is sft: the mean cross-entropy of the loss tokens."""
+    optimizer: Text = "adamw"
+    """adamw, sgd or zo. zo needs forward passes only, and islands then exchange a few numbers a step."""
     zo_epsilon: Annotated[float, Field(ge=1e-7)] | None = None
     """How far zo moves the weights to measure a slope. By default 1e-3, or 1e-2 with LoRA."""
     zo_directions: Annotated[int, Field(gt=0, le=256)] = 1
@@ -254,6 +257,8 @@ class TrainConfig(EvalConfig):
 
     @model_validator(mode="after")
     def _check_combinations(self) -> "TrainConfig":
+        OPTIMIZERS.check(self.optimizer, "zo")
+        OBJECTIVES.check(self.objective, "auto")
         for first, second in _RIVALS:
             if getattr(self, first) is not None and getattr(self, second) is not None:
                 raise UserError(f"Give {flag(first)} or {flag(second)}, not both.")

@@ -1,71 +1,53 @@
-"""`--sweep`: several runs that take their steps in turn, in one model's memory for activations and gradients."""
+"""`--sweep`: several runs take their steps in turn, and share one model's memory for activations and gradients."""
 
-from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from torch import Tensor
 
-from atoll.data.corpus import Corpus
-from atoll.sync.base import Replica, under
+from atoll.config.train import TrainConfig
+from atoll.sync.base import under
+from atoll.training.executors.base import Executor, ParamStore, UpdateStats
 from atoll.training.job import Job
-from atoll.training.learner import Backprop
-from atoll.training.optim.flat import FlatOptimizer
+from atoll.training.optim.scheduled import ScheduledOptimizer
+from atoll.training.parts import TrainingParts
 
 
-class Sweep:
-    """A `Learner` with weights and an optimiser for each run. A step of one never waits for another's commit."""
+def configure(config: TrainConfig, parts: TrainingParts) -> TrainingParts:
+    return replace(parts, optimizer=SweepOptimizer) if config.sweep else parts
 
-    def __init__(self, job: Job, inner: Backprop) -> None:
-        self._job, self._inner, working = job, inner, inner.replica
-        self._optimizers = [
-            FlatOptimizer.of(run.config, working.layout, working.weights.clone(), working.gradients) for run in job.runs
-        ]
-        first, *others = self._optimizers
-        rest = first.state | {f"{index}/weights": other.weights for index, other in enumerate(others, 1)}
-        self.facts = inner.facts
-        self.replica = Replica(working.layout, first.weights, working.gradients, rest, working.renew_gradients)
 
-    @property
-    def warming_up(self) -> bool:
-        return self._inner.warming_up
+class SweepOptimizer(ScheduledOptimizer):
+    """Each run has its own weights and optimizer state. A step of one never waits for another's commit."""
 
-    @property
-    def reading_s(self) -> float:
-        return self._inner.reading_s
+    def __init__(self, job: Job, executor: Executor) -> None:
+        first, *others = job.runs
+        super().__init__(first, executor)
+        self._job = job
+        self._runs = [self.params, *(executor.new_params(run.optimizer) for run in others)]
+        # Islands compare the other runs' weights too.
+        other_weights = {f"{index}/weights": run.replica.weights for index, run in enumerate(self._runs) if index}
+        self.replica = replace(self.replica, optimizer=self.replica.optimizer | other_weights, refresh=self._refresh)
 
-    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        index, own_step = self._job.place(step)
-        return self._as_run(index).survey(own_step, rows, check) if self._inner.balances else None
+    def params_for(self, step: int) -> ParamStore:
+        run, _ = self._job.place(step)
+        return self._runs[run]
 
-    def learn(
-        self,
-        step: int,
-        rows: Sequence[int],
-        factor: float,
-        on_ready: Callable[[str], None],
-        check: Callable[[], None],
-        totals: Tensor | None = None,
-    ) -> float:
-        index, own_step = self._job.place(step)
-        return self._as_run(index).learn(own_step, rows, factor, on_ready, check, totals)
+    def evaluated_params(self) -> list[ParamStore]:
+        return self._runs
 
-    def rehearse(self) -> None:
-        self._inner.rehearse()
-
-    def commit(self, step: int, scale: float) -> float:
-        return self._optimizers[self._job.place(step)[0]].step(self._job.learning_rate(step), scale)
-
-    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
-        return [self._as_run(index).evaluate(corpus, rows, check)[0] for index in range(len(self._optimizers))]
+    def step(self, step: int, scale: float) -> UpdateStats:
+        run, run_step = self._job.place(step)
+        update = self._runs[run].step(run_step, self.learning_rate(step), scale)
+        return replace(update, metrics=update.metrics | {"run": list(self._job.variants)[run]})
 
     def state(self) -> dict[str, dict[str, Tensor]]:
-        """The first run's is where a single run's would be."""
-        first, *others = self._optimizers
-        rest: dict[str, Tensor] = {}
-        for index, other in enumerate(others, 1):
-            rest |= under(f"{index}/weights", self.replica.layout.views(other.weights))
-            rest |= under(f"{index}/optimizer", other.named_state())
-        return self._inner.state_with(first) | {"sweep": rest}
+        """The first run's state is where a single run's would be."""
+        others: dict[str, Tensor] = {}
+        for index, run in enumerate(self._runs[1:], 1):
+            others |= under(f"{index}/weights", run.named_weights())
+            others |= under(f"{index}/optimizer", run.named_optimizer_state())
+        return super().state() | {"sweep": others}
 
-    def _as_run(self, index: int) -> Backprop:
-        self._inner.replica.weights.copy_(self._optimizers[index].weights)
-        return self._inner
+    def _refresh(self, with_optimizer_state: bool) -> None:
+        for run in self._runs:
+            run.replica.refresh(with_optimizer_state)

@@ -1,7 +1,6 @@
 """All trainable weights in one flat fp32 tensor, and their gradients in another."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
@@ -46,21 +45,16 @@ class FlatParams:
         self.weights = torch.empty(self.layout.size, device=device)
         for name, view in self.layout.views(self.weights).items():
             self.parameters[name].data = view.copy_(self.parameters[name].data)
+        self._in_use = self.weights
         self.gradients = torch.empty(0, device=device)
         self.renew_gradients()
 
-    @contextmanager
-    def showing(self, flat: Tensor) -> Iterator[None]:
-        """Meanwhile the model computes with these other weights."""
-        self._point_at(flat)
-        try:
-            yield
-        finally:
-            self._point_at(self.weights)
-
-    def _point_at(self, flat: Tensor) -> None:
-        for name, view in self.layout.views(flat).items():
-            self.parameters[name].data = view
+    def use(self, flat: Tensor) -> None:
+        """From now on the model computes with these weights, which are laid out like `weights`."""
+        if flat is not self._in_use:
+            self._in_use = flat
+            for name, view in self.layout.views(flat).items():
+                self.parameters[name].data = view
 
     def renew_gradients(self) -> None:
         """The same tensor, in new memory."""

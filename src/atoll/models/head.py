@@ -1,14 +1,17 @@
-"""The output layer and the loss, on scored positions only and in chunks, so that the logits never exist whole."""
+"""The output layer: from hidden states to the targets' log-probabilities, and back.
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any
+Only loss tokens get logits, a chunk at a time, so the logits never exist whole. A `Head` holds the whole vocabulary,
+or a slice of it: a rank's share under tensor or pipeline parallelism, or a tile under offloading.
+"""
+
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from atoll.models.kernels import Kernels
+from atoll.models.token_loss import TokenLoss, even_chunks
 from atoll.models.token_rows import token_rows_of
 
 _CHUNK_LOGITS = 2**23
@@ -20,28 +23,47 @@ def chunk_tokens(vocabulary: int, device: torch.device) -> int:
     return max(_MIN_CHUNK_TOKENS, _CHUNK_LOGITS // vocabulary) * (1 if device.type == "cpu" else 8)
 
 
-@dataclass(frozen=True)
-class Objective:
-    """What is minimised, where that is not the targets' cross-entropy."""
+def local_token_ids(ids: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
+    """The ids' places in a slice of the vocabulary, or 0 outside it, and whether each lies in it."""
+    is_local = (ids >= start) & (ids < stop)
+    return (ids - start) * is_local, is_local
 
-    losses: Callable[[Tensor, slice], Tensor]
-    """From the log-probabilities of a span of a pass's targets to a loss for each. Autograd gives its slope."""
-    temperature: float = 1.0
+
+class PartialSoftmax(NamedTuple):
+    """A chunk's softmax over one slice of the vocabulary, before the other slices are known."""
+
+    exponentials: Tensor
+    """(tokens, slice): exp(logit - `maximum`)."""
+    maximum: Tensor
+    softcap_slope: Tensor | None
+
+    def logsumexp(self) -> Tensor:
+        return self.exponentials.sum(1, keepdim=True).log_().add_(self.maximum)
+
+    def normalize(self, logsumexp: Tensor) -> Tensor:
+        """The probabilities, in place, given the `logsumexp` of the whole vocabulary."""
+        return self.exponentials.mul_((self.maximum - logsumexp).exp_())
 
 
 class Head:
     def __init__(self, model: Any, kernels: Kernels) -> None:
-        layer, config = model.get_output_embeddings(), model.config.get_text_config()
+        layer = model.get_output_embeddings()
         if hasattr(layer, "base_layer"):
             raise TypeError("the head has an adapter")
-        self.weight, self.bias, self.kernels = layer.weight, layer.bias, kernels
+        self.weight = layer.weight
+        self.bias = layer.bias
+        self.kernels = kernels
+        self.first_token = 0
+        """The token of the first row of `weight`, which may be a slice of the vocabulary."""
         trained = token_rows_of(model)
         self.rows = trained.of_head(0, len(self.weight)) if trained else None
         """Trained rows that stand in for those of a frozen `weight`."""
+        config = model.config.get_text_config()
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self.softcap = getattr(config, "final_logit_softcapping", None)
 
     def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
+        """`weight` is the head's own, if the caller has it in the compute type already."""
         weight = self.weight.detach() if weight is None else weight
         hidden = hidden.to(self.kernels.dtype)
         logits = self.kernels.linear(hidden, weight, self.bias).float()
@@ -51,57 +73,88 @@ class Head:
         return self.finish(logits)
 
     def finish(self, logits: Tensor) -> Tensor:
-        """The model's scale and soft cap, in place."""
+        """Apply the model's logit scale and soft cap, in place."""
         if self.scale != 1.0:
             logits.mul_(self.scale)
         return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
 
     @torch.no_grad()
     def loss(
-        self, hidden: Tensor, targets: Tensor, factor: float | None, objective: Objective | None = None
+        self, hidden: Tensor, targets: Tensor, token_loss: TokenLoss, factor: float | None
     ) -> tuple[Tensor, Tensor]:
-        """The summed loss. With a `factor`, also the gradient of factor x loss: `hidden`'s is returned, and the
-        head's own is added to its `.grad`.
+        """For a head with the whole vocabulary: the summed loss, and the gradient of `factor` times it for `hidden`.
+
+        The head's own gradient is added to its `.grad`. With no `factor` there are no gradients.
         """
         weight = self.weight.to(self.kernels.dtype)
-        total, d_hidden = hidden.new_zeros((), dtype=torch.float32), torch.empty_like(hidden)
-        count = -(-len(hidden) // chunk_tokens(len(weight), hidden.device))
-        if not count:  # A chunk of a split row may have no target.
-            return total, d_hidden
-        span, temperature = slice(0, 0), objective.temperature if objective else 1.0
-        for x, wanted, dx in zip(*(t.tensor_split(count) for t in (hidden, targets[:, None], d_hidden)), strict=True):
-            logits = self.logits(x, weight)
-            slope = self.slope(logits)
-            log_p = torch.log_softmax(logits if temperature == 1 else logits.div_(temperature), -1, out=logits)
-            chosen, span = log_p.gather(1, wanted)[:, 0], slice(span.stop, span.stop + len(x))
-            with torch.enable_grad():
-                loss = objective.losses(chosen.requires_grad_(), span).sum() if objective else -chosen.sum()
-            total += loss
-            if factor is not None:
-                d_logits = log_p.exp_().scatter_(1, wanted, -1.0, reduce="add")
-                if objective:
-                    d_logits *= torch.autograd.grad(loss, chosen)[0][:, None] / -temperature
-                dx.copy_(self.backward(x, weight, d_logits, slope, factor))
+        temperature = token_loss.objective.temperature
+        total = hidden.new_zeros((), dtype=torch.float32)
+        d_hidden = torch.empty_like(hidden)
+        for chunk in even_chunks(len(hidden), chunk_tokens(len(weight), hidden.device)):
+            logits, softcap_slope = self._tempered_logits(hidden[chunk], weight, temperature)
+            all_logprobs = torch.log_softmax(logits, -1, out=logits)
+            losses, d_logprobs = token_loss(all_logprobs.gather(1, targets[chunk, None])[:, 0], chunk, factor)
+            total += losses.sum()
+            if d_logprobs is not None:
+                d_hidden[chunk] = self.backward(
+                    hidden[chunk], targets[chunk], all_logprobs.exp_(), softcap_slope, d_logprobs / temperature, weight
+                )
         return total, d_hidden
 
-    def slope(self, logits: Tensor) -> Tensor | None:
-        """Of the soft cap, where there is one."""
-        return None if self.softcap is None else 1 - (logits / self.softcap).square_()
+    def partial_softmax(
+        self, hidden: Tensor, targets: Tensor, temperature: float, weight: Tensor | None = None
+    ) -> tuple[PartialSoftmax, Tensor]:
+        """For a slice of the vocabulary. It also returns the targets' logits, which are 0 outside the slice."""
+        logits, softcap_slope = self._tempered_logits(hidden, weight, temperature)
+        columns, is_local = self._columns_of(targets)
+        target_logits = logits.gather(1, columns) * is_local
+        maximum = logits.amax(1, keepdim=True)
+        return PartialSoftmax(logits.sub_(maximum).exp_(), maximum, softcap_slope), target_logits
 
-    def backward(self, x: Tensor, weight: Tensor, d_logits: Tensor, slope: Tensor | None, factor: float) -> Tensor:
-        """The gradient of `x`. The head's own is added to its `.grad`."""
-        dtype, scale = self.kernels.dtype, factor * self.scale
-        d_logits = (d_logits if slope is None else d_logits.mul_(slope)).to(dtype)
-        # The factor goes on the narrow side of each product, which saves a pass over the logits.
+    def backward(
+        self,
+        hidden: Tensor,
+        targets: Tensor,
+        probabilities: Tensor,
+        softcap_slope: Tensor | None,
+        d_target_logits: Tensor,
+        weight: Tensor,
+    ) -> Tensor:
+        """This slice's term of the gradient of `hidden`. The head's own is added to its `.grad`.
+
+        `d_target_logits` is the gradient of the targets' log-probabilities, divided by the temperature.
+        `probabilities` is overwritten.
+        """
+        dtype = self.kernels.dtype
+        columns, is_local = self._columns_of(targets)
+        d_logits = probabilities.scatter_add_(1, columns, -is_local.float())
+        if softcap_slope is not None:
+            d_logits.mul_(softcap_slope)
+        d_logits = d_logits.to(dtype)
+        # Each token's factor goes on the narrow side of the matmuls, which saves a pass over the logits.
+        factors = d_target_logits[:, None] * -self.scale
         if self.weight.requires_grad:
-            self.kernels.add_weight_gradient(self.weight.grad, d_logits, (x * scale).to(dtype))
+            self.kernels.add_weight_gradient(self.weight.grad, d_logits, (hidden * factors).to(dtype))
         if self.bias is not None and self.bias.requires_grad:
-            self.bias.grad.add_(d_logits.sum(0, dtype=torch.float32), alpha=scale)
+            self.bias.grad.addmv_(d_logits.float().T, factors[:, 0])
         if not self.rows:
-            return self.kernels.input_gradient(d_logits, weight).to(x.dtype).mul_(scale)
+            return self.kernels.input_gradient(d_logits, weight).to(hidden.dtype).mul_(factors)
         rows = self.rows
         d_rows = d_logits[:, rows.columns].float()
         assert rows.parameter.grad is not None
-        rows.parameter.grad.index_add_(0, rows.indices, d_rows.T @ x.float(), alpha=scale * rows.gradient_scale)
-        dx = self.kernels.input_gradient(d_logits.index_fill_(1, rows.columns, 0), weight).float()
-        return dx.addmm_(d_rows, rows.values(torch.float32)).to(x.dtype).mul_(scale)
+        rows.parameter.grad.index_add_(0, rows.indices, d_rows.T @ (hidden * factors), alpha=rows.gradient_scale)
+        d_hidden = self.kernels.input_gradient(d_logits.index_fill_(1, rows.columns, 0), weight).float()
+        return d_hidden.addmm_(d_rows, rows.values(torch.float32)).to(hidden.dtype).mul_(factors)
+
+    def _tempered_logits(
+        self, hidden: Tensor, weight: Tensor | None, temperature: float
+    ) -> tuple[Tensor, Tensor | None]:
+        """With the derivative of the soft cap, if the model has one."""
+        logits = self.logits(hidden, weight)
+        softcap_slope = None if self.softcap is None else 1 - (logits / self.softcap).square_()
+        if temperature != 1:
+            logits.div_(temperature)
+        return logits, softcap_slope
+
+    def _columns_of(self, targets: Tensor) -> tuple[Tensor, Tensor]:
+        return local_token_ids(targets[:, None], self.first_token, self.first_token + len(self.weight))

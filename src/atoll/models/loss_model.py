@@ -10,11 +10,12 @@ from torch.nn import functional as F
 
 from atoll.core.errors import UserError
 from atoll.models import attention
-from atoll.models.head import Head, Objective
+from atoll.models.head import Head
 from atoll.models.kernels import Kernels
 from atoll.models.linear_attention import use_packed_states
 from atoll.models.packing import Packing, Row, pack
 from atoll.models.packing import packed as packed_as
+from atoll.models.token_loss import TokenLoss
 
 # The trial's two rows. They share their opening, as packed conversations do.
 _OPENING, _ENDINGS = (10, 17), ((24, 31, 38, 45), (66, 73, 80, 87, 94, 101))
@@ -61,7 +62,7 @@ class LossModel:
         rows: Sequence[Row],
         factor: float | None = None,
         on_complete: Callable[[Tensor], None] | None = None,
-        objective: Objective | None = None,
+        token_loss: TokenLoss | None = None,
     ) -> Tensor:
         """The loss summed over the rows' targets. With a `factor`, the gradient of factor x loss is added to `.grad`.
 
@@ -71,7 +72,7 @@ class LossModel:
         self.num_tokens = len(packing.ids)
         # A block that runs again in backward needs the packing too, which another thread would not have.
         with packed_as(packing), torch.autograd.set_multithreading_enabled(False):
-            return self._loss(packing, factor, on_complete, objective)
+            return self._loss(packing, factor, on_complete, token_loss or TokenLoss())
 
     @torch.no_grad()
     def survey(self, rows: Sequence[Row]) -> None:
@@ -89,19 +90,19 @@ class LossModel:
         packing: Packing,
         factor: float | None,
         on_complete: Callable[[Tensor], None] | None,
-        objective: Objective | None,
+        token_loss: TokenLoss,
     ) -> Tensor:
         with torch.set_grad_enabled(factor is not None):
             if self.head is None:
                 logits = self._run(self.model, packing).logits[0, packing.predictors]
-                tempered = logits.float() / objective.temperature if objective else logits.float()
-                losses = F.cross_entropy(tempered, packing.targets, reduction="none")
-                total = (objective.losses(-losses, slice(0, len(losses))) if objective else losses).sum()
-                if factor is not None:
-                    (total * factor).backward()
-                return total.detach()
+                tempered = logits.float() / token_loss.objective.temperature
+                logprobs = -F.cross_entropy(tempered, packing.targets, reduction="none")
+                losses, d_logprobs = token_loss(logprobs, slice(None), factor)
+                if d_logprobs is not None:
+                    logprobs.backward(d_logprobs)
+                return losses.sum()
             hidden = self._run(self.model.base_model, packing)[0][0].index_select(0, packing.predictors)
-        total, d_hidden = self.head.loss(hidden, packing.targets, factor, objective)
+        total, d_hidden = self.head.loss(hidden, packing.targets, token_loss, factor)
         if factor is not None:
             if on_complete and self.head.weight is not self.model.get_input_embeddings().weight:
                 on_complete(self.head.weight)

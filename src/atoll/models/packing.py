@@ -37,6 +37,8 @@ class Packing:
     """The same for linear attention."""
     copies: Tensor | None = None
     """As `counts`, unless all are 1."""
+    target_indices: Tensor | None = None
+    """If `targets` are only some of the rows' targets, or in another order: the index of each among all."""
 
     @property
     def counts(self) -> Tensor:
@@ -47,7 +49,10 @@ class Packing:
         return replace(self, copies=torch.zeros_like(self.counts))
 
     def cut_to(self, num_targets: int) -> "Packing":
-        return replace(self, predictors=self.predictors[:num_targets], targets=self.targets[:num_targets])
+        indices = None if self.target_indices is None else self.target_indices[:num_targets]
+        return replace(
+            self, predictors=self.predictors[:num_targets], targets=self.targets[:num_targets], target_indices=indices
+        )
 
 
 _current: ContextVar[Packing] = ContextVar("packing")

@@ -89,6 +89,17 @@ class Routing:
                 self.add_up(self._totals)
             return self._totals.clone()
 
+    def metrics(self, with_loads: bool) -> dict[str, Any]:
+        """For `metrics.jsonl`, of what has been counted."""
+        self.settle()
+        loads = self.loads
+        metrics: dict[str, Any] = {"expert_skew": round((loads.amax(1) / loads.mean(1)).mean().item(), 4)}
+        if self.factor:
+            metrics["balance_loss"] = self.loss
+        if with_loads:
+            metrics["expert_loads"] = dict(zip(map(str, self.blocks), loads.round().long().tolist(), strict=True))
+        return metrics
+
     def _count_load(self, layer: int, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
         if self._seen is not None and len(arguments) > 1:
             chosen, (copies, _) = arguments[1], self._weigh(module, len(arguments[1]))

@@ -1,4 +1,4 @@
-"""The embedding and the loss, where each process has a slice of the vocabulary. The logits are never gathered."""
+"""The embedding and the loss, where each rank has a slice of the vocabulary. The logits are never gathered."""
 
 from collections.abc import Callable
 from typing import Any
@@ -6,22 +6,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from atoll.models.head import Head, chunk_tokens
+from atoll.models.head import Head, chunk_tokens, local_token_ids
 from atoll.models.staged import StagedModel
+from atoll.models.token_loss import TokenLoss, even_chunks
 from atoll.models.token_rows import token_rows_of
 from atoll.models.transforms import ends_of
 from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor_cut import TensorCut, spans
 
-Scored = Callable[[float | None], tuple[Tensor, Tensor]]
+PendingLoss = Callable[[float | None], tuple[Tensor, Tensor]]
 """Given the loss's factor, or None for no gradient: the summed loss, and this slice's term of the input's gradient."""
 
 
-def split_vocabulary(model: Any, team: RankGroup) -> dict[nn.Parameter, TensorCut]:
-    """In place. Tied weights stay tied."""
-    (embedding, head), cuts = ends_of(model), {}
+def split_vocabulary(model: Any, group: RankGroup) -> dict[nn.Parameter, TensorCut]:
+    """Cut the embedding and the head to this rank's slice, in place. Tied weights stay tied."""
+    embedding, head = ends_of(model)
+    cuts = {}
     for parameter in {embedding.weight, head.weight, head.bias} - {None}:
-        own = spans(len(parameter), team.size)[team.rank]
+        own = spans(len(parameter), group.size)[group.rank]
         cuts[parameter] = TensorCut(0, ((own.start, own.stop),))
         part = torch.empty_like(parameter[own])
         torch.utils.swap_tensors(parameter, nn.Parameter(part, parameter.requires_grad))
@@ -33,55 +35,66 @@ def split_vocabulary(model: Any, team: RankGroup) -> dict[nn.Parameter, TensorCu
 
 class ParallelVocabulary:
     def __init__(
-        self, opened: StagedModel, team: RankGroup, cuts: dict[nn.Parameter, TensorCut], size: int, tp: int
+        self, staged: StagedModel, group: RankGroup, cuts: dict[nn.Parameter, TensorCut], size: int, tp: int
     ) -> None:
         """The head has `size` rows in all. `tp` ranks average the gradients of what lies outside the blocks."""
-        self.team, self.head, self._opened = team, Head(opened.model, opened.kernels), opened
-        self._rows, self._columns = (cuts[end.weight].ranges[0] for end in ends_of(opened.model))
-        self._longest = -(-size // team.size)
-        trained = token_rows_of(opened.model)
-        self.head.rows = trained.of_head(*self._columns, gradient_scale=tp) if trained else None
+        self.team = group
+        self._staged = staged
+        embedding, head = ends_of(staged.model)
+        self._embedding_range = cuts[embedding.weight].ranges[0]
+        self._largest_slice = -(-size // group.size)
+        start, stop = cuts[head.weight].ranges[0]
+        trained = token_rows_of(staged.model)
+        self.head = Head(staged.model, staged.kernels)
+        self.head.first_token = start
+        self.head.rows = trained.of_head(start, stop, gradient_scale=tp) if trained else None
 
     def look_up(self, ids: Tensor) -> Tensor:
-        """One term of the embeddings: zero for other slices' tokens."""
-        places, owned = _within(ids, *self._rows)
-        found = self._opened.look_up(places[None]).float()
-        return found * owned[None, :, None] if self.team.peers else found
+        """This rank's term of the embeddings: zero for other slices' tokens."""
+        rows, is_local = local_token_ids(ids, *self._embedding_range)
+        found = self._staged.look_up(rows[None]).float()
+        return found * is_local[None, :, None] if self.team.peers else found
 
-    def loss(self, x: Tensor, targets: Tensor, factor: float | None) -> tuple[Tensor, Tensor]:
-        """As `Head.loss`, by the whole team at once. The gradient is this slice's term."""
-        if not (self.team.peers and len(x)):
-            return self.head.loss(x, targets, factor)
-        # Slices differ in length, and all must cut the same chunks.
-        count = -(-len(x) // chunk_tokens(self._longest, x.device))
-        chunks = zip(x.tensor_split(count), targets.tensor_split(count), strict=True)
-        losses, gradients = zip(*(self.score(*chunk)(factor) for chunk in chunks), strict=True)
+    def loss(
+        self, hidden: Tensor, targets: Tensor, token_loss: TokenLoss, factor: float | None
+    ) -> tuple[Tensor, Tensor]:
+        """As `Head.loss`, called by all ranks of the group together. The gradient is this slice's term."""
+        if not (self.team.peers and len(hidden)):
+            return self.head.loss(hidden, targets, token_loss, factor)
+        losses = []
+        gradients = []
+        # Slices differ in length, and all ranks must cut the same chunks.
+        for chunk in even_chunks(len(hidden), chunk_tokens(self._largest_slice, hidden.device)):
+            loss, gradient = self.start_loss(hidden, targets, token_loss, chunk)(factor)
+            losses.append(loss)
+            gradients.append(gradient)
         return torch.stack(losses).sum(), torch.cat(gradients)
 
     @torch.no_grad()
-    def score(self, x: Tensor, targets: Tensor) -> Scored:
-        """Compute this slice's logits, and start telling the others two numbers for each token."""
-        head, (places, owned) = self.head, _within(targets[:, None], *self._columns)
+    def start_loss(self, hidden: Tensor, targets: Tensor, token_loss: TokenLoss, chunk: slice) -> PendingLoss:
+        """Compute this slice's logits, and start sending the other ranks two numbers for each token."""
+        head = self.head
+        hidden = hidden[chunk]
+        targets = targets[chunk]
         weight = head.weight.to(head.kernels.dtype)
-        logits = head.logits(x, weight)
-        slope, wanted, top = head.slope(logits), logits.gather(1, places) * owned, logits.amax(1, keepdim=True)
-        odds, told = logits.sub_(top).exp_(), logits.new_empty(self.team.size, 2, len(x), 1)
-        told[self.team.rank] = torch.stack([odds.sum(1, keepdim=True).log_().add_(top), wanted])
-        flight = self.team.all_gather(told.unbind())
+        temperature = token_loss.objective.temperature
+        softmax, target_logits = head.partial_softmax(hidden, targets, temperature, weight)
+        by_rank = target_logits.new_empty(self.team.size, 2, len(hidden), 1)
+        by_rank[self.team.rank] = torch.stack([softmax.logsumexp(), target_logits])
+        gathering = self.team.all_gather(by_rank.unbind())
 
         @torch.no_grad()
         def finish(factor: float | None) -> tuple[Tensor, Tensor]:
-            flight.wait()
-            total = told[:, 0].logsumexp(0)
-            loss = (total - told[:, 1].sum(0)).sum()
-            if factor is None:
-                return loss, x[:0]
-            d_logits = odds.mul_((top - total).exp_()).scatter_add_(1, places, -owned.float())
-            return loss, head.backward(x, weight, d_logits, slope, factor)
+            gathering.wait()
+            logsumexp = by_rank[:, 0].logsumexp(0)
+            logprobs = (by_rank[:, 1].sum(0) - logsumexp)[:, 0]
+            losses, d_logprobs = token_loss(logprobs, chunk, factor)
+            if d_logprobs is None:
+                return losses.sum(), hidden[:0]
+            probabilities = softmax.normalize(logsumexp)
+            d_hidden = head.backward(
+                hidden, targets, probabilities, softmax.softcap_slope, d_logprobs / temperature, weight
+            )
+            return losses.sum(), d_hidden
 
         return finish
-
-
-def _within(ids: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    owned = (ids >= start) & (ids < stop)
-    return (ids - start) * owned, owned

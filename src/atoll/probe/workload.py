@@ -20,7 +20,7 @@ from atoll.sync.reports import StepTiming
 from atoll.training.adapter_options import adapters, with_adapter_options
 from atoll.training.job import open_inputs
 from atoll.training.memory.sizing import RUNTIME_BYTES, Sizing, plan_sizes
-from atoll.training.optim.flat import MOMENTS
+from atoll.training.optim.base import make_optimizer
 
 _LORA_RANK = 16
 
@@ -79,7 +79,7 @@ class ProbeWorkload:
             torch.bfloat16 if in_bfloat16 else torch.float32,
             free_bytes=own.free_memory_bytes,
             longest_row=self._longest_row,
-            moments=len(MOMENTS[config.optimizer]),
+            moments=len(make_optimizer(config).state_names),
             copies=int(len(result.usable) > 1),
             micro_tokens=config.micro_tokens,
             recompute=config.recompute,

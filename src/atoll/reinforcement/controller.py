@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -24,7 +24,7 @@ from atoll.reinforcement.waits import WaitTracker
 from atoll.reinforcement.worker_pool import WorkerPool
 from atoll.reinforcement.workers import GenerationFailed, RolloutWorker
 from atoll.serving.messages import SamplingParams
-from atoll.training.station import Station
+from atoll.training.telemetry.recorder import TimingRecorder
 
 T = TypeVar("T")
 _POLL_S = 0.1
@@ -57,8 +57,11 @@ class RolloutController:
         self._started: dict[int, dict[_Task, Future[None]]] = {}
         self._is_evaluating = False
 
-    def open(self, station: Station, weights: Tensor) -> None:
-        self._station, self._weights, self.waits = station, weights, WaitTracker(self._pool, station.recorder)
+    def open(self, weights: Tensor, recorder: TimingRecorder, heartbeat: Callable[[], None]) -> None:
+        """`heartbeat` says that the trainer is alive, and raises if it is to stop."""
+        self._weights = weights
+        self._heartbeat = heartbeat
+        self.waits = WaitTracker(self._pool, recorder)
 
     def groups(self, step: int) -> Iterator[list[RolloutGroup]]:
         """Each of the step's groups once, in the order in which they are finished."""
@@ -77,8 +80,7 @@ class RolloutController:
 
     def tend(self, version: int) -> None:
         """Between the trainer's passes. A step changes nothing before its commit, so a signal may end it here."""
-        self._station.stop.check()
-        self._station.fleet.pulse(self._station.island.learner.warming_up)
+        self._heartbeat()
         needed = version if self._is_evaluating else max(self._job.steps - 1 - self._rl.lag, 0)
         self._pool.bring(self._weights, version, needed, self._is_evaluating)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -18,6 +19,8 @@ from atoll.reinforcement.prompts_v1 import prompts_fingerprint_v1
 from atoll.serving.model_info import ModelInfo
 from atoll.training.adapter_options import adapters
 from atoll.training.job import Job, JobInputs, open_inputs, prepare_job
+from atoll.training.objectives.base import Objective
+from atoll.training.objectives.grpo import Grpo
 
 _PROMPT_TOKENS = 2048
 _RATE_TIMES_PARAMETERS, _RATES, _ADAPTERS_FASTER = 1000, (1e-6, 1e-2), 10
@@ -40,8 +43,17 @@ class _Inputs(JobInputs):
 @dataclass(frozen=True, kw_only=True)
 class RlJob(Job):
     measure: ClassVar[str] = "reward"
+    is_online: ClassVar[bool] = True
     rl: RlConfig
     model_info: ModelInfo
+
+    @cached_property
+    def objective(self) -> Objective:
+        return Grpo(self.rl.temperature, self.rl.ratio_clip, self.rl.kl)
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.order.batch * self.rl.group_size
 
     @property
     def eval_batch(self) -> int:

@@ -11,19 +11,20 @@ import torch
 
 from atoll.config.rl import RlConfig
 from atoll.config.train import TrainConfig
-from atoll.core.device import num_accelerators, pick_device, release_memory, reuse_buffers, use_threads
+from atoll.core.device import num_accelerators, pick_device, use_threads
 from atoll.core.errors import UserError
 from atoll.core.progress import ProgressDisplay
 from atoll.models import source
 from atoll.net import address as addresses
 from atoll.net.membership.contact import default_name
+from atoll.net.membership.fleet import Fleet
 from atoll.net.messages import check_island_name
 from atoll.net.transport.token import given_token, listener_token
 from atoll.reinforcement.controller import RolloutController
 from atoll.reinforcement.functions import FunctionPool
 from atoll.reinforcement.job import RlJob, prepare
 from atoll.reinforcement.rewards import Reward
-from atoll.reinforcement.source import Grpo
+from atoll.reinforcement.source import RolloutSource
 from atoll.reinforcement.tools import Tools
 from atoll.reinforcement.worker_pool import WorkerPool, engine_config
 from atoll.serving.generation_config import keys_in_effect, read_generation_config
@@ -33,14 +34,19 @@ from atoll.serving.workers.join_config import ROLLOUTS
 from atoll.serving.workers.worker import LeaderAddress, ServingWorker
 from atoll.training import run as training
 from atoll.training.artifacts.run_directory import RunDirectory
-from atoll.training.build import load_whole
+from atoll.training.build import build_learner
 from atoll.training.elastic.create_run import run_scope
+from atoll.training.executors.sharded.world import World
 from atoll.training.held_out import has_baseline
 from atoll.training.job import Job
+from atoll.training.learner import Learner
 from atoll.training.memory.sizing import Sizing
-from atoll.training.station import Station
+from atoll.training.parts import training_parts
+from atoll.training.state import TrainState
+from atoll.training.stop import StopSignal
 from atoll.training.task import TrainingTask
 from atoll.training.telemetry.logger import read_lines
+from atoll.training.telemetry.telemetry import Telemetry
 
 _POLL_S = 0.1
 _ENGINE_BYTES = 8
@@ -124,35 +130,39 @@ class _Rollouts(TrainingTask):
             )
         return job
 
-    def build(self, job: Job, device: torch.device, scratch: Path) -> tuple[Grpo, Sizing, str]:
+    def build(self, job: Job, device: torch.device, scratch: Path, world: World | None) -> tuple[Learner, Sizing, str]:
         assert isinstance(job, RlJob)
-        self._pool = pool = self._stack.enter_context(closing(WorkerPool(job, device, self._functions.loop)))
-        controller = RolloutController(job, pool, self._functions, self._reward, self._tools)
+        self._pool = self._stack.enter_context(closing(WorkerPool(job, device, self._functions.loop)))
+        self._controller = RolloutController(job, self._pool, self._functions, self._reward, self._tools)
+        rollouts = RolloutSource(job, self._controller, self._pool)
+        parts = replace(training_parts(job.config), source=lambda _: rollouts)
         model = source.empty_model(job.inputs.model_config, job.config.trust_remote_code)
         num_engines = max((self._rl.islands - 1) // max(num_accelerators(), 1), 1)
-        loss_model, sizing, summary = load_whole(
-            job, device, kept_bytes=num_engines * _ENGINE_BYTES * model.num_parameters()
-        )
-        learner = Grpo(job, loss_model, sizing, controller, pool)
-        release_memory()
-        reuse_buffers()
-        return learner, sizing, summary
+        return build_learner(job, device, scratch, world, parts, num_engines * _ENGINE_BYTES * model.num_parameters())
 
     @contextmanager
-    def attending(self, station: Station) -> Iterator[None]:
-        pool, island, needed = self._pool, station.island, max(self._rl.islands, self._rl.min_islands or 1) - 1
-        del self._pool  # The export takes the place of the training state.
-        assert isinstance(island.learner, Grpo)
-        island.learner.open(station)
+    def running(self, state: TrainState, fleet: Fleet, telemetry: Telemetry, stop: StopSignal) -> Iterator[None]:
+        pool = self._pool
+        learner = state.learner
+        needed = max(self._rl.islands, self._rl.min_islands or 1) - 1
+
+        def heartbeat() -> None:
+            stop.check()
+            fleet.pulse(learner.warming_up)
+
+        assert isinstance(learner.source, RolloutSource)
+        learner.source.open(state, telemetry.step_timer)
+        self._controller.open(learner.replica.weights, telemetry.recorder, heartbeat)
+        del self._pool, self._controller  # The export takes the place of the training state.
         with self._stack:
-            pool.open(station)
+            pool.open(state, telemetry.recorder, fleet.pulse)
             if self._port:
                 pool.accept_joiners(self._port.listener, self._port.token)
-                island.logger.event("listening", f"Listening on {self._port.address}.", address=self._port.address)
-            if needed >= self._rl.islands and not island.finished:
-                island.logger.event("waiting", f"Waiting for {needed} workers.")
-            while len(pool.remotes) < needed and not island.finished:
-                for check in (pool.news.clear, pool.check, station.stop.check, station.fleet.pulse):
+                state.logger.event("listening", f"Listening on {self._port.address}.", address=self._port.address)
+            if needed >= self._rl.islands and not state.finished:
+                state.logger.event("waiting", f"Waiting for {needed} workers.")
+            while len(pool.remotes) < needed and not state.finished:
+                for check in (pool.news.clear, pool.check, stop.check, fleet.pulse):
                     check()
                 pool.news.wait(_POLL_S)
             yield

@@ -4,6 +4,7 @@ import asyncio
 import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -26,7 +27,8 @@ from atoll.serving.workers.channel import Ready, WorkerChannel
 from atoll.serving.workers.join_config import ROLLOUTS
 from atoll.serving.workers.leader import ReplicaLeader
 from atoll.training.adapter_options import adapters
-from atoll.training.station import Station
+from atoll.training.state import TrainState
+from atoll.training.telemetry.recorder import TimingRecorder
 
 _RUNNING_ON_CPU, _RUNNING_OTHERWISE = 32, 256
 _LEAST_TRANSFER_S, _OPEN_SHARE, _HIDDEN_SHARE = 0.25, 0.1, 0.5
@@ -73,8 +75,12 @@ class WorkerPool:
     def remotes(self) -> list[RemoteWorker]:
         return self._roster.members
 
-    def open(self, station: Station) -> None:
-        self._station, replica = station, station.island.learner.replica
+    def open(self, state: TrainState, recorder: TimingRecorder, pulse: Callable[[bool], None]) -> None:
+        """`pulse(True)` tells the fleet that slow work begins."""
+        self._logger = state.logger
+        self._recorder = recorder
+        self._pulse = pulse
+        replica = state.learner.replica
         self._trained = self._leader.replica.trained(FollowTrainer(replica.layout.shapes, self._lora))
         self._is_open.set()
 
@@ -128,8 +134,8 @@ class WorkerPool:
 
     def _own(self) -> InProcessWorker:
         if not self.own:
-            replica, name = self._leader.replica, self._station.recorder.name
-            self._station.fleet.pulse(warming_up=True)
+            replica, name = self._leader.replica, self._recorder.name
+            self._pulse(True)
             replica.load()
             # The other half is for the trainer's passes.
             engine = replica.engine(replica.count_pages([pages_that_fit(replica.stage) // 2] if replica.stage else []))
@@ -147,14 +153,14 @@ class WorkerPool:
         self._is_open.wait()
         if self._is_closed:
             return
-        logger, vocabulary = self._station.island.logger, self._model_info.vocabulary
+        logger, vocabulary = self._logger, self._model_info.vocabulary
 
         def make_worker(name: str) -> RemoteWorker:
             channel.name = f"worker {name}"
             return RemoteWorker(name, max(ready.max_running, 1), vocabulary, channel, is_local, self._on_news)
 
         wish = printable(ready.name) or "worker"
-        worker = self._roster.admit(wish, make_worker, reserved=[self._station.recorder.name])
+        worker = self._roster.admit(wish, make_worker, reserved=[self._recorder.name])
         name = worker.name
         logger.event("joined", f"Worker {name} has joined.", island=name)
         self._on_news()
@@ -167,4 +173,4 @@ class WorkerPool:
             self._on_news()
             if not self._is_closed:
                 logger.event("lost", f"{error} Its groups are written again.", island=name)
-                self._station.recorder.note_lost(name, str(error).partition(": ")[2].rstrip("."))
+                self._recorder.note_lost(name, str(error).partition(": ")[2].rstrip("."))

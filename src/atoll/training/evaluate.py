@@ -18,10 +18,12 @@ from atoll.models.virtual_tokens import load_virtual_tokens
 from atoll.parallel.offload.prefetcher import Prefetcher
 from atoll.parallel.offload.units import WeightSlots
 from atoll.training.executors.layerwise import LayerwiseModel
+from atoll.training.executors.local import forward_in_memory
 from atoll.training.job import JobInputs, open_inputs, require_data
-from atoll.training.learner import summed_loss
 from atoll.training.memory.planner import demand_of, origin_of, plan_blockwise, room_for
 from atoll.training.memory.sizing import plan_sizes
+from atoll.training.objectives.sft import CrossEntropy
+from atoll.training.source import evaluation_batches
 
 
 def evaluate(config: EvalConfig) -> dict[str, Any]:
@@ -51,7 +53,8 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         loss_model = LossModel(model.requires_grad_(False).to(device), kernels)
         Fuse(kernels, loss_model.packed)(model)
         reuse_buffers()
-        total = summed_loss(loss_model, corpus, range(len(corpus)), sizing.micro_tokens)
+        batches = evaluation_batches(corpus, range(len(corpus)))
+        total = sum(forward_in_memory(loss_model, batch, CrossEntropy(), sizing.micro_tokens).loss for batch in batches)
     stats, loss = corpus.stats, total / corpus.stats.scored_tokens
     random = ["The model has no weights, so these are random ones."] * (not source.weight_files(inputs.folder))
     return {"loss": loss, "tokens": stats.scored_tokens, "rows": stats.rows, "notes": [*stats.notes, *random]}
@@ -75,4 +78,6 @@ def _block_by_block(config: EvalConfig, inputs: JobInputs, corpus: Corpus, kerne
     )
     reuse_buffers()
     with keeping_under(room.ceiling_bytes):
-        return loaded.summed_loss(Prefetcher(loaded.stored, slots).as_one_variant, corpus, range(len(corpus)))
+        visit = Prefetcher(loaded.stored, slots).as_one_variant
+        batches = evaluation_batches(corpus, range(len(corpus)))
+        return sum(loaded.forward(visit, batch, CrossEntropy()).loss for batch in batches)

@@ -2,6 +2,7 @@
 
 import math
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -9,24 +10,35 @@ import torch
 from atoll.core.seeds import derive
 from atoll.data.order import share
 from atoll.net.collectives.link import Link
-from atoll.training.station import Station
+from atoll.training.job import Job
+from atoll.training.state import TrainState
 from atoll.training.telemetry.logger import Line, read_lines
 
 
-def evaluate(station: Station, link: Link, step: int) -> None:
+def has_held_out_rows(job: Job) -> bool:
+    # Other sites may hold rows out although this one does not.
+    return bool(job.held_out[1]) or job.is_federated
+
+
+def evaluate(
+    state: TrainState, link: Link, step: int, pulse: Callable[[bool], None], check: Callable[[], None]
+) -> None:
     """All islands call it together. In a sweep, `eval_loss` is the best run's.
 
-    One that a stop cuts short leaves no line, so the resumed run begins with it.
+    An evaluation that `check` cuts short leaves no line, so the resumed run begins with it.
     """
-    island, job, start = station.island, station.island.job, time.perf_counter()
-    corpus, rows = job.held_out[0], list(job.held_out[1])
+    job = state.job
+    learner = state.learner
+    start = time.perf_counter()
+    corpus, held_out = job.held_out
+    rows = list(held_out)
     index, size = (job.index, job.config.islands) if job.is_federated else (link.rank, link.size)
     mine = share(rows, corpus.lengths[rows].tolist(), size)[index]
-    sums = torch.tensor([0.0] * len(job.variants) + [corpus.scored_counts[mine].sum()], dtype=torch.float64)
+    weight = learner.objective.weight(corpus.scored_counts[mine])
+    sums = torch.tensor([0.0] * len(job.variants) + [weight], dtype=torch.float64)
     for first in range(0, len(mine), job.eval_batch):
-        station.fleet.pulse(island.learner.warming_up)
-        batch = mine[first : first + job.eval_batch]
-        sums[:-1] += sums.new_tensor(island.learner.evaluate(corpus, batch, station.stop.check_overdue))
+        pulse(learner.warming_up)
+        sums[:-1] += sums.new_tensor(learner.evaluate(corpus, mine[first : first + job.eval_batch], check))
     *totals, count = torch.stack(link.all_gather(sums).wait()).sum(0).tolist()
     if not count:
         return
@@ -38,8 +50,8 @@ def evaluate(station: Station, link: Link, step: int) -> None:
     if not job.is_federated:
         # A resumed run may be given other rows, and its results then compare only with each other.
         line["eval_set"] = f"{derive(corpus.fingerprint, str(rows)) % 16**8:08x}"
-    island.logger.metrics(line | ({"eval_losses": losses} if job.config.sweep else {}))
-    island.logger.display.say(f"Held-out {job.measure} at step {step}: {best:.4f}")
+    state.logger.metrics(line | ({"eval_losses": losses} if job.config.sweep else {}))
+    state.logger.display.say(f"Held-out {job.measure} at step {step}: {best:.4f}")
 
 
 def has_baseline(metrics: Path) -> bool:

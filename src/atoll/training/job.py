@@ -31,8 +31,12 @@ from atoll.models.ladder_conversion import convert
 from atoll.models.presets import PRESETS
 from atoll.models.starting_folder import starting_folder, weights_id
 from atoll.models.starting_point import read_starting_point
+from atoll.parallel.degrees import Degrees
 from atoll.training import sync_options, zo_options
 from atoll.training.adapter_options import adapter_identity, adapter_notes, with_adapter_options, with_tokens_to_train
+from atoll.training.objectives.base import Objective, make_objective
+from atoll.training.optim.base import Optimizer, make_optimizer
+from atoll.training.optim.lr_schedule import learning_rate
 from atoll.training.sweep_runs import variants
 
 DEFAULT_MODEL = "small"
@@ -54,7 +58,7 @@ FLEET_OPTIONS = (
     *("model", "data", "eval_data", "columns", "overlong", "steps", "epochs", "holdout", "eval_every", "eval_rows"),
     *("checkpoint_every", "sync", "snapshot_every", "failure_timeout", "share", "sweep", "set_aside", "ladder"),
     *("balance", "template_date", "holdout_split", "chat_template", "allow_dropped_text"),
-    *("base", "add_tokens", "train_tokens"),
+    *("base", "add_tokens", "train_tokens", "objective"),
 )
 """The options that all islands share. The others are each machine's own business."""
 SITE_OPTIONS = ("data", "eval_data", "columns", "holdout")
@@ -157,6 +161,8 @@ def require_data(config: EvalConfig, builtin: str = BUILTIN) -> None:
 class Job:
     measure: ClassVar[str] = "loss"
     """What evaluation gives."""
+    is_online: ClassVar[bool] = False
+    """Whether a step's samples are generated while it runs."""
 
     config: TrainConfig
     inputs: JobInputs
@@ -178,6 +184,31 @@ class Job:
     @property
     def runs(self) -> list["Job"]:
         return list(self.variants.values())
+
+    @cached_property
+    def optimizer(self) -> Optimizer:
+        return make_optimizer(self.config)
+
+    @cached_property
+    def objective(self) -> Objective:
+        return make_objective(self.config)
+
+    @property
+    def num_weight_sets(self) -> int:
+        """How many copies of the trained weights the executor holds: one for each run, and any reference model."""
+        return len(self.runs) + self.objective.needs_reference
+
+    @property
+    def num_state_tensors(self) -> int:
+        """How many tensors of the trained weights' size an executor keeps, besides the weights and the gradient."""
+        copies = self.num_weight_sets - 1
+        if copies and Degrees.parse(self.config.layout).size > 1:
+            copies += 1  # A rank swaps them through the memory of those in use.
+        return len(self.runs) * len(self.optimizer.state_names) + copies
+
+    @property
+    def samples_per_step(self) -> int:
+        return self.order.batch
 
     @property
     def is_federated(self) -> bool:
@@ -218,6 +249,10 @@ class Job:
         """The index of the run that a step belongs to, and that run's own number for it."""
         earlier, index = divmod(step - 1, len(self.variants))
         return index, earlier + 1
+
+    def is_due(self, step: int, every: int | None) -> bool:
+        """Whether all runs have taken a multiple of `every` steps by this one, and it is not the last."""
+        return every is not None and step % (every * len(self.variants)) == 0 and step < self.steps
 
     def rows(self, step: int) -> list[int]:
         return self.order.rows(self.place(step)[1])
@@ -271,8 +306,9 @@ class Job:
         ladder = {"ladder": self.config.ladder} if self.config.ladder else {}
         zo = {name: getattr(self.config, name) for name in _ZO_RECIPE if self.config.optimizer == "zo"}
         template = {"chat_template": f"{derive(self.config.chat_template):x}"} if self.config.chat_template else {}
+        objective = {} if self.config.objective in ("auto", "sft") else {"objective": self.config.objective}
         rows = adapter_identity(self.config)
-        return {"model": self.model_id, **recipe, **template, **data, **sweep, **ladder, **zo, **rows}
+        return {"model": self.model_id, **recipe, **template, **data, **sweep, **ladder, **zo, **objective, **rows}
 
     @property
     def key(self) -> str:
@@ -320,16 +356,8 @@ class Job:
         return notes
 
     def learning_rate(self, step: int) -> float:
-        if (config := self.config).sweep:
-            index, own_step = self.place(step)
-            return self.runs[index].learning_rate(own_step)
-        assert config.lr is not None
-        warmup = round(config.warmup * self.steps if config.warmup < 1 else config.warmup)
-        if step <= warmup:
-            return config.lr * step / warmup
-        done = (step - warmup) / (self.steps - warmup)
-        left = {"cosine": (1 + math.cos(math.pi * done)) / 2, "linear": 1 - done, "constant": 1.0}[config.schedule]
-        return config.lr * (0.1 + 0.9 * left)
+        index, run_step = self.place(step)
+        return learning_rate(self.runs[index].config, run_step, self.steps // len(self.runs))
 
 
 def _default_rate(config: TrainConfig, inputs: JobInputs) -> float:
@@ -345,8 +373,10 @@ def prepare_job(
     config: TrainConfig, weights: bool = True, opener: Callable[[TrainConfig, Path], JobInputs] = open_training_inputs
 ) -> Job:
     """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
-    zo_options.check_zo(config)
-    sync_options.check_fleet(config, len(variants(config)))
+    runs = variants(config)
+    for run in runs.values():
+        zo_options.check_zo(run)
+    sync_options.check_fleet(config, len(runs))
     folder, name = _find_model(config, weights), config.model or DEFAULT_MODEL
     config = with_adapter_options(config, folder)
     start = read_starting_point(folder)

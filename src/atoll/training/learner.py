@@ -1,233 +1,191 @@
-"""`Learner` turns rows into an update. `Backprop` is the usual kind."""
+"""The one `Learner`: it turns a step's samples into a gradient, and commits the update."""
 
+import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
+import numpy as np
 from torch import Tensor
-from torch.autograd.graph import get_gradient_edge
 
 from atoll.data.corpus import Corpus
-from atoll.data.order import micro_batches
-from atoll.models.dropout import OUTSIDE_BLOCKS, draw_masks, masks_key
-from atoll.models.flat_params import FlatParams
-from atoll.models.loss_model import LossModel, buffers_of
-from atoll.models.packing import Row
-from atoll.models.routing import Routing
-from atoll.models.transforms import blocks
-from atoll.sync.base import Replica
-from atoll.training.balance_loss import balances, routing_facts, weight_of
+from atoll.training.batch import Batch
+from atoll.training.executors.base import Executor, GradientRequest, ParamStore, PassStats, ignore
 from atoll.training.job import Job
-from atoll.training.optim.flat import FlatOptimizer
+from atoll.training.objectives.base import Objective
+from atoll.training.optim.scheduled import ScheduledOptimizer
+from atoll.training.optim.sgd import Sgd
+from atoll.training.source import BatchSource
 
 # Compiling takes about a minute and gains a few per cent.
 _WORTH_COMPILING_S = 1800
-MAX_SKIPS = 5
-"""So many steps running with no finite gradient end a run."""
+_EXPERT_LOADS_EVERY = 100
 
 
-class Learner(Protocol):
-    replica: Replica
-    facts: dict[str, Any]
-    """Of the last step, for the step's line in the log."""
+class Learner:
+    """Its four parts are independent choices: any objective works with any executor and any optimizer."""
 
-    @property
-    def warming_up(self) -> bool:
+    def __init__(
+        self, job: Job, source: BatchSource, objective: Objective, executor: Executor, optimizer: ScheduledOptimizer
+    ) -> None:
+        self._job = job
+        self.source = source
+        self.objective = objective
+        self.executor = executor
+        self.optimizer = optimizer
+        self.replica = optimizer.replica
+        self.metrics: dict[str, Any] = {}
+        """Of the last step, for its line in `metrics.jsonl`."""
+        self.warming_up = True
         """Whether the next step may take far longer than those before it."""
+        self._reference = executor.new_params(Sgd(), is_exchanged=False) if objective.needs_reference else None
+        self._undivided_weight = 1.0
+        """What the gradients have yet to be divided by."""
+        self._may_compile = job.config.compile == "auto" and not (job.config.memory or job.is_online)
+        if job.config.compile == "always":
+            executor.compile()
 
-    @property
-    def reading_s(self) -> float:
-        """The running total of the time that `learn` has spent on fetching rows."""
+    def count_router_load(self, step: int, items: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        """What a load-balancing loss needs to know of these items before backward, if the model has one.
 
-    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        """For a balancing loss, if there is one: its totals over these rows, from a forward pass. Those of a step's
-        parts add up.
+        It takes a forward pass. The totals of a step's parts add up.
         """
-        ...
+        if not self.executor.has_balance_loss:
+            return None
+        self.executor.use(self.optimizer.params_for(step))
+        return self.executor.count_router_load(self.source.batches(step, items), check)
 
-    def learn(
+    def compute_gradients(
         self,
         step: int,
-        rows: Sequence[int],
-        factor: float,
-        on_ready: Callable[[str], None],
-        check: Callable[[], None],
-        totals: Tensor | None = None,
+        items: Sequence[int],
+        on_ready: Callable[[str], None] = ignore,
+        check: Callable[[], None] = ignore,
+        router_totals: Tensor | None = None,
     ) -> float:
-        """Set `replica.gradients` from these rows, and return their loss; both are sums, times `factor`.
+        """Set `replica.gradients` from these items, and return their loss. Both are divided by the whole step's weight.
 
-        Nothing else changes, so a step can be repeated. `on_ready` may hear of tensors as they are finished.
-        `check` is called many times in each pass, which it can end by raising.
-        A balancing loss is that of these rows alone, unless the whole step's `totals` are given.
+        Nothing else changes, so a step can be repeated by any set of islands, or dropped halfway.
+        The other arguments are as in `GradientRequest`.
         """
-        ...
-
-    def rehearse(self) -> None:
-        """Before joining a run that is under way: do now whatever would make a step slow. Gradients may change."""
-        ...
+        start = time.perf_counter()
+        params = self.optimizer.params_for(step)
+        # An online step's weight is known only at its end, so its gradient stays a sum until the commit.
+        factor = 1.0 if self._job.is_online else 1 / self._weight(step)
+        request = GradientRequest(
+            self.objective,
+            factor,
+            self.optimizer.learning_rate(step),
+            router_totals,
+            check,
+            on_ready,
+            self.source.after_micro_batch,
+        )
+        self.executor.use(params)
+        stats = self.executor.forward_backward(self._prepared(self.source.batches(step, items), params, check), request)
+        self._undivided_weight = self._weight(step) if self._job.is_online else 1.0
+        self.metrics = self.source.step_metrics(step, stats) | self._pass_metrics(step, stats)
+        if stats.num_tokens:
+            self.warming_up = False
+            self._compile_if_worthwhile(step, time.perf_counter() - start)
+        return factor * stats.loss / (self._undivided_weight or 1)
 
     def commit(self, step: int, scale: float) -> float:
         """Update by `scale` times the gradients, and return their norm. If that is not finite, nothing changes."""
-        ...
+        self.source.commit(step)
+        if not self._undivided_weight:
+            return 0.0
+        update = self.optimizer.step(step, scale / self._undivided_weight)
+        self.metrics |= update.metrics
+        return update.grad_norm
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
-        """The summed loss, for each of the job's runs. `check` is as in `learn`."""
-        ...
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None] = ignore) -> list[float]:
+        """The job's measure, summed over these held-out rows, for each of its runs."""
+        return [self._evaluate(params, corpus, rows, check) for params in self.optimizer.evaluated_params()]
+
+    def warm_up(self) -> None:
+        """Before joining a run that is under way, do whatever would make a first step slow. Gradients may change."""
+        self._may_compile = False  # All islands would wait for this one's gain.
+        batch = self.source.warm_up_batch() if self.warming_up else None
+        if batch:
+            params = self.optimizer.params_for(1)
+            self.executor.use(params)
+            (prepared,) = self._prepared(iter([self.executor.warm_up_samples(batch)]), params, ignore)
+            self.executor.warm_up(prepared, self.objective)
+            self.warming_up = False
 
     def state(self) -> dict[str, dict[str, Tensor]]:
         """The live tensors that a checkpoint must hold, by group and name."""
-        ...
+        return self.optimizer.state()
+
+    def _weight(self, step: int) -> float:
+        return self.objective.weight(self.source.loss_token_counts(step))
+
+    def _prepared(self, batches: Iterator[Batch], params: ParamStore, check: Callable[[], None]) -> Iterator[Batch]:
+        model = _LogprobModel(self.executor, params, self._reference, self.objective.temperature, check)
+        return (self.objective.prepare(batch, model) for batch in batches)
+
+    def _evaluate(self, params: ParamStore, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> float:
+        def summed_loss(batch: Batch) -> float:
+            self.executor.use(params)
+            (prepared,) = self._prepared(iter([batch]), params, check)
+            return self.executor.forward(prepared, self.objective, check).loss
+
+        return self.source.evaluate(corpus, rows, summed_loss)
+
+    def _pass_metrics(self, step: int, stats: PassStats) -> dict[str, Any]:
+        metrics = stats.metrics | {
+            name: total.item() / max(stats.tokens.num_tokens, 1) for name, total in stats.tokens.metrics.items()
+        }
+        # Rollouts are streamed between forward passes of the reference model, which the routers would count too.
+        if stats.routing and not self._job.is_online:
+            _, run_step = self._job.place(step)
+            # Every expert's load would outweigh the rest of the log, so few steps have it.
+            has_loads = run_step.bit_count() == 1 or run_step % _EXPERT_LOADS_EVERY == 0
+            metrics |= stats.routing.metrics(with_loads=has_loads or run_step == self._job.runs[0].steps)
+        return metrics
+
+    def _compile_if_worthwhile(self, step: int, step_s: float) -> None:
+        if self._may_compile and step > 2 and step_s * self._job.steps > _WORTH_COMPILING_S:
+            self._may_compile = False
+            self.warming_up = True
+            self.executor.compile()
 
 
-def worth_compiling(job: Job, step: int, step_s: float) -> bool:
-    return step > 2 and not job.config.memory and step_s * job.steps > _WORTH_COMPILING_S
+@dataclass(frozen=True)
+class _LogprobModel:
+    executor: Executor
+    params: ParamStore
+    reference: ParamStore | None
+    temperature: float
+    check: Callable[[], None]
 
+    def logprobs(self, batch: Batch) -> list[np.ndarray]:
+        return self.executor.logprobs(batch, self.temperature, self.check)
 
-def plan_passes(corpus: Corpus, rows: Sequence[int], max_tokens: int | None) -> list[list[int]]:
-    """The rows of each forward pass. With no `max_tokens`, rows go one at a time."""
-    if max_tokens is None or not rows:
-        return [[row] for row in rows]
-    return micro_batches(rows, [int(corpus.lengths[row]) for row in rows], max_tokens)
-
-
-def summed_loss(loss_model: LossModel, corpus: Corpus, rows: Sequence[int], max_tokens: int) -> float:
-    total = 0.0
-    for start in range(0, len(rows), 256):
-        for batch in plan_passes(corpus, rows[start : start + 256], max_tokens if loss_model.packed else None):
-            total += loss_model.loss([corpus[row] for row in batch]).item()
-    return total
-
-
-@dataclass
-class _Herald:
-    """Tells of complete gradients. It holds no tensor: a cycle through autograd's nodes would never be collected."""
-
-    names: dict[int, str]
-    listener: Callable[[str], None] | None = None
-    check: Callable[[], None] | None = None
-    masks: int | None = None
-
-    def enter_block(self, index: int, *_: Any) -> None:
-        self.pause()
-        draw_masks(self.masks, index)
-
-    def pause(self, *_: Any) -> None:
-        if self.check:
-            self.check()
-
-    def tell(self, name: str, *_: Any) -> None:
-        self.pause()
-        if self.listener:
-            self.listener(name)
-
-    def tell_of(self, parameter: Tensor) -> None:
-        if id(parameter) in self.names:
-            self.tell(self.names[id(parameter)])
-
-
-class Backprop:
-    def __init__(self, job: Job, loss_model: LossModel, micro_tokens: int) -> None:
-        self._job, self._loss_model, self._micro_tokens = job, loss_model, micro_tokens
-        config, arena = job.config, FlatParams(loss_model.model)
-        flats = arena.layout, arena.weights, arena.gradients
-        # A sweep's runs bring their own.
-        self._optimizer = FlatOptimizer(*flats, "sgd", 0.0, 0.0) if config.sweep else FlatOptimizer.of(config, *flats)
-        self.replica = Replica(*flats, self._optimizer.state, arena.renew_gradients)
-        self._herald = _Herald({id(parameter): name for name, parameter in arena.parameters.items()})
-        # Hooks on these nodes run even where a fused module has added the gradient itself. They die with the nodes.
-        self._nodes = [get_gradient_edge(parameter).node for parameter in arena.parameters.values()]
-        for node, name in zip(self._nodes, arena.parameters, strict=True):
-            node.register_hook(partial(self._herald.tell, name))
-        for index, block in enumerate(blocks(loss_model.model)):
-            block.register_forward_pre_hook(partial(self._herald.enter_block, index))
-        self._routing = Routing.of(loss_model.model, balances(config), loss_model.device)
-        self.balances = bool(self._routing and self._routing.factor)
-        self.facts: dict[str, Any] = {}
-        self.warming_up, self.reading_s = True, 0.0
-        self._may_compile = config.compile == "auto"
-        if config.compile == "always":
-            loss_model.kernels.try_compiling()
-
-    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        if not (self._routing and self.balances):
-            return None
-        self._routing.start()
+    def reference_logprobs(self, batch: Batch) -> list[np.ndarray]:
+        assert self.reference, "an objective that asks for these must say that it `needs_reference`"
+        self.executor.use(self.reference)
         try:
-            self._herald.check = check
-            for batch in self._passes(rows):
-                self._loss_model.survey(self._begin(step, batch))
+            return self.logprobs(batch)
         finally:
-            self._herald.check = self._herald.masks = None
-        return self._routing.settle()
+            self.executor.use(self.params)
 
-    def learn(
-        self,
-        step: int,
-        rows: Sequence[int],
-        factor: float,
-        on_ready: Callable[[str], None],
-        check: Callable[[], None],
-        totals: Tensor | None = None,
-    ) -> float:
-        loss_model, passes, start = self._loss_model, self._passes(rows), time.perf_counter()
-        self.replica.gradients.zero_()
-        total, routing = self.replica.weights.new_zeros(()), self._routing if rows or totals is not None else None
-        if routing:
-            weight = weight_of(self._job, rows, factor, totals)
-            routing.start(weight, self.survey(step, rows, check) if totals is None and len(passes) > 1 else totals)
-        try:
-            self._herald.check = check
-            for batch in passes:
-                self._herald.listener = on_ready if batch is passes[-1] else None
-                total += loss_model.loss(self._begin(step, batch), factor, self._herald.tell_of)
-        finally:
-            self._herald.listener = self._herald.check = self._herald.masks = None
-        self.facts.clear()
-        self.facts |= routing_facts(self._job, routing, step) if routing else {}
-        loss, self.warming_up = factor * total.item(), self.warming_up and not rows
-        if self._may_compile and worth_compiling(self._job, step, time.perf_counter() - start):
-            self._may_compile, self.warming_up = False, True
-            loss_model.kernels.try_compiling()
-        return loss
 
-    def rehearse(self) -> None:
-        self._may_compile = False  # All would wait for this island's gain.
-        if self.warming_up:
-            rows = self._job.order.rows(1)
-            # Compiled kernels are judged on a whole pass.
-            whole = self._job.config.compile == "always"
-            rows = plan_passes(self._job.corpus, rows, self._micro_tokens)[0] if whole else rows[:1]
-            self.learn(1, rows, 1.0, lambda _: None, lambda: None)
+class SkippedSteps:
+    """Counts the steps in a row whose gradient was NaN or infinite, for each of a job's runs."""
 
-    def commit(self, step: int, scale: float) -> float:
-        return self._optimizer.step(self._job.learning_rate(step), scale)
+    LIMIT = 5
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
-        try:
-            self._herald.check = check
-            return [summed_loss(self._loss_model, corpus, rows, self._micro_tokens)]
-        finally:
-            self._herald.check = None
+    def __init__(self, num_runs: int = 1) -> None:
+        self._counts = [0] * num_runs
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        return self.state_with(self._optimizer)
+    def add(self, grad_norm: float, run: int = 0) -> int:
+        self._counts[run] = 0 if math.isfinite(grad_norm) else self._counts[run] + 1
+        return self._counts[run]
 
-    def state_with(self, optimizer: FlatOptimizer) -> dict[str, dict[str, Tensor]]:
-        """The model's state, with that optimiser and its weights."""
-        buffers = buffers_of(self._loss_model.model)
-        return {"weights": self.replica.layout.views(optimizer.weights) | buffers, "optimizer": optimizer.named_state()}
-
-    def _passes(self, rows: Sequence[int]) -> list[list[int]]:
-        """Dropout is keyed by row, so that it does not depend on which island or pass takes the row."""
-        packs = self._loss_model.packed and not self._loss_model.random
-        return plan_passes(self._job.corpus, rows, self._micro_tokens if packs else None)
-
-    def _begin(self, step: int, batch: Sequence[int]) -> Sequence[Row]:
-        self._herald.masks = masks_key(self._job.config.seed, step, batch[0]) if self._loss_model.random else None
-        draw_masks(self._herald.masks, OUTSIDE_BLOCKS)
-        asked = time.perf_counter()
-        fetched = [self._job.corpus[row] for row in batch]
-        self.reading_s += time.perf_counter() - asked
-        return fetched
+    @property
+    def is_hopeless(self) -> bool:
+        """A sweep goes on for as long as one of its runs does."""
+        return min(self._counts) >= self.LIMIT

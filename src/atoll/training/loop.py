@@ -1,6 +1,5 @@
 """The one training loop."""
 
-import math
 import time
 from dataclasses import asdict
 from typing import Any
@@ -8,206 +7,234 @@ from typing import Any
 import torch
 
 from atoll.core.errors import AtollError, PeerLost
-from atoll.diagnose.entries import Flow, StepEntry
 from atoll.net.collectives.link import Link
-from atoll.net.collectives.ring_order import detours_of
+from atoll.net.membership.fleet import Fleet
 from atoll.net.messages import Proposal
 from atoll.sync.exchange import Exchange
 from atoll.sync.presets import SyncSettings
 from atoll.sync.reports import FleetRequest
+from atoll.training.artifacts.checkpoint_manager import CheckpointManager
+from atoll.training.elastic.parity_backup import ParityBackup
 from atoll.training.elastic.reconcile import Reconciled
-from atoll.training.held_out import evaluate
-from atoll.training.learner import MAX_SKIPS
-from atoll.training.station import Station
+from atoll.training.elastic.state_sender import StateSender
+from atoll.training.held_out import evaluate, has_held_out_rows
+from atoll.training.learner import SkippedSteps
+from atoll.training.state import TrainState
+from atoll.training.stop import StopSignal
 from atoll.training.sync_options import wanted_sync
+from atoll.training.telemetry.telemetry import StepRecorder, Telemetry
 from atoll.training.telemetry.throughput import ThroughputMeter
 from atoll.training.work import IslandWork
 
-_ENDS_EPOCH = FleetRequest.PAUSE | FleetRequest.REPAIR
+_ENDS_GENERATION = FleetRequest.PAUSE | FleetRequest.REPAIR
 
 
 class TrainingLoop:
-    """One island's training within one epoch. All islands take the same branches at the same steps."""
+    """One island's training within one generation. All islands take the same branches at the same steps."""
 
-    def __init__(self, station: Station, link: Link, plan: Proposal, settled: Reconciled) -> None:
-        self.station, self.island, self.link, self._plan, self._settled = station, station.island, link, plan, settled
-        self._work, config = IslandWork(station, settled.done, link.size), self.island.job.config
-        self.exchange = Exchange(
-            link, self.island.in_flight, self._work, wanted_sync(config), config.share, self._announce, self._tell_stall
+    def __init__(
+        self,
+        state: TrainState,
+        fleet: Fleet,
+        checkpoints: CheckpointManager,
+        state_sender: StateSender,
+        parity: ParityBackup,
+        telemetry: Telemetry,
+        stop: StopSignal,
+        link: Link,
+        proposal: Proposal,
+        reconciled: Reconciled,
+    ) -> None:
+        self._state = state
+        self._job = state.job
+        self._logger = state.logger
+        self._fleet = fleet
+        self._checkpoints = checkpoints
+        self._state_sender = state_sender
+        self._parity = parity
+        self._telemetry = telemetry
+        self._stop = stop
+        self._link = link
+        self._members = proposal.members
+        self._start = reconciled.footing
+        self._work = IslandWork(state, fleet, checkpoints, state_sender, telemetry, stop, reconciled.done, link.size)
+        config = state.job.config
+        self._exchange = Exchange(
+            link, state.in_flight, self._work, wanted_sync(config), config.share, self._log_sync, self._log_takeover
         )
-        self.tally = ThroughputMeter(self.island.totals, self.island.logger, self.island.job.steps, station.clock)
-        self.step = self.island.step
-        """The last one that this island has committed."""
-        self._heard = FleetRequest.NONE
+        self._throughput = ThroughputMeter(state.totals, state.logger, state.job.steps, telemetry.clock)
+        self._step_recorder = StepRecorder(telemetry, fleet, link, proposal)
+        self._skipped = SkippedSteps(len(state.job.runs))
+        self.step = state.step
+        """The last step that this island has committed."""
+        self._requests = FleetRequest.NONE
         """What any island has asked for in its reports."""
-        self._step_s = self._all_reduce_s = 0.0
-        """Of the last step."""
-        self._detours = detours_of(plan, station.fleet.member)
-        self._num_skips = [0] * len(self.island.job.variants)
+        self._step_s = 0.0
+        self._all_reduce_s = 0.0
 
     def run(self) -> None:
-        """Train until the end, a pause or `PeerLost`."""
-        island, exchange = self.island, self.exchange
+        """Train until the end of the run, a pause or `PeerLost`."""
         try:
-            is_best = self._evaluate_if_due()
-            with self.tally.off_the_clock():
-                exchange.start(self._settled.footing)
-            if is_best:
-                # The islands have not yet heard whether each other's uploads are done.
-                self.station.keeper.save(self._step_s, upload=False, is_best=True)
-            if not self.station.clock:
-                self.station.step_timer.restart()
-            island.logger.event("started", f"Starting at step {self.step + 1} of {island.job.steps}.")
-            self._steps()
-            self._catch_up()
-            island.fence()
-            if self.step == island.job.steps and FleetRequest.REPAIR not in self._heard:
-                self._finish()
-            elif FleetRequest.LEAVE in self._heard and self._snapshot():
-                self.link.all_gather(torch.zeros(1)).wait()  # It arrives after the parity.
+            self._begin()
+            self._train()
+            self._end()
         except PeerLost:
-            exchange.abandon(self.step)
-            self._record()
+            self._exchange.abandon(self.step)
+            self._take_reports()
             raise
         finally:
-            exchange.close()
-            island.measured, self.station.clock = exchange.chooser.measured, self.tally.clock
+            self._exchange.close()
+            self._state.measured = self._exchange.chooser.measured
+            self._telemetry.clock = self._throughput.clock
 
-    def _steps(self) -> None:
-        island, job, exchange, commit_s = self.island, self.island.job, self.exchange, 0.0
-        step_timer = self.station.step_timer
-        while self.step < job.steps and not self._heard & _ENDS_EPOCH:
-            began, step = time.perf_counter(), self.step + 1
+    def _train(self) -> None:
+        state = self._state
+        exchange = self._exchange
+        step_timer = self._telemetry.step_timer
+        commit_s = 0.0
+        while self.step < self._job.steps and not self._requests & _ENDS_GENERATION:
+            step = self.step + 1
+            step_started = time.perf_counter()
             with step_timer.exchanging():
-                exchange.gather(step, commit_s, check=step % exchange.check_every == 0 or step == job.steps)
+                exchange.gather(step, commit_s, check=step % exchange.check_every == 0 or step == self._job.steps)
 
-            start = time.perf_counter()
-            norm = island.commit(step, exchange.gradient_scale)  # The commit.
-            self.step, commit_s, self._step_s = step, time.perf_counter() - start, start - began
-            if island.in_flight.choice.steps_alone:
-                island.shares[step] = self._work.share
+            commit_started = time.perf_counter()
+            grad_norm = state.commit(step, exchange.gradient_scale)  # The only place where a step takes effect.
+            self.step = step
+            commit_s = time.perf_counter() - commit_started
+            self._step_s = commit_started - step_started
+            if state.in_flight.choice.steps_alone:
+                state.shares[step] = self._work.share
 
-            self.tally.committed(step, self._details(norm))
+            self._throughput.committed(step, self._metrics(grad_norm))
             with step_timer.exchanging():
                 exchange.after_commit(step)
-            self._record()
-            self._post_timing(commit_s, norm)
-            self._check(norm)
+            self._take_reports()
+            self._step_recorder.record(step, commit_s, self._all_reduce_s, self._work.share.loss, grad_norm)
+            self._check_gradient(grad_norm)
             self._between_steps()
 
-    def _details(self, norm: float) -> dict[str, Any]:
-        job = self.island.job
-        tokens = None if job.is_federated else int(job.corpus.lengths[job.rows(self.step)].sum())
-        details = {"tokens": tokens, "lr": job.learning_rate(self.step), "islands": self.link.size, "grad_norm": norm}
-        details |= self.island.learner.facts
-        return details | ({"run": list(job.variants)[job.place(self.step)[0]]} if job.config.sweep else {})
+    def _begin(self) -> None:
+        is_best = self._evaluate_if_due()
+        with self._throughput.off_the_clock():
+            self._exchange.start(self._start)
+        if is_best:
+            # The islands have not yet heard whether each other's uploads are done.
+            self._checkpoints.save(self._step_s, upload=False, is_best=True)
+        if not self._telemetry.clock:
+            self._telemetry.step_timer.restart()
+        self._logger.event("started", f"Starting at step {self.step + 1} of {self._job.steps}.")
 
     def _between_steps(self) -> None:
-        config = self.island.job.config
+        config = self._job.config
         is_best = self._evaluate_if_due()
-        if self._is_due(config.snapshot_every):
-            self._snapshot()
-        self.station.memory.fold()
-        if is_best or FleetRequest.CHECKPOINT in self._heard or self._is_due(config.checkpoint_every):
-            self._catch_up()
-            self._heard, self._work.wants_checkpoint = self._heard & ~FleetRequest.CHECKPOINT, False
-            if self.step < self.island.job.steps and FleetRequest.REPAIR not in self._heard:
-                self.station.keeper.save(
-                    self._step_s, upload=FleetRequest.SKIP_STORE not in self._heard, is_best=is_best
-                )
-        self.station.feeds.begin(self.exchange.chooser.suits)
+        if self._job.is_due(self.step, config.snapshot_every):
+            self._back_up_with_parity()
+        self._parity.fold()
+        is_requested = FleetRequest.CHECKPOINT in self._requests
+        if is_best or is_requested or self._job.is_due(self.step, config.checkpoint_every):
+            self._save(is_best)
+        self._state_sender.begin(self._exchange.chooser.suits)
 
-    def _is_due(self, every: int | None) -> bool:
-        job = self.island.job
-        return every is not None and self.step % (every * len(job.variants)) == 0 and self.step < job.steps
+    def _end(self) -> None:
+        self._catch_up()
+        self._state.fence()
+        if self.step == self._job.steps and FleetRequest.REPAIR not in self._requests:
+            self._finish_run()
+        elif FleetRequest.LEAVE in self._requests and self._back_up_with_parity():
+            self._link.all_gather(torch.zeros(1)).wait()  # It arrives after the parity.
 
-    def _record(self) -> None:
-        reports, island = self.exchange.take_reports(), self.island
-        self.tally.record(reports, self.link.bytes_sent)
+    def _finish_run(self) -> None:
+        state = self._state
+        self._exchange.finish(state.totals.seconds)
+        self._catch_up()
+        self._logger.display.close()
+        self._logger.event("finished", f"Finished step {self.step}.", **asdict(state.totals))
+        self._evaluate()
+        state.finished_at = self.step
+        state.reach(self.step)
+
+    def _metrics(self, grad_norm: float) -> dict[str, Any]:
+        job = self._job
+        return {
+            "tokens": int(job.corpus.lengths[job.rows(self.step)].sum()),
+            "lr": job.learning_rate(self.step),
+            "islands": self._link.size,
+            "grad_norm": grad_norm,
+            **self._state.learner.metrics,
+        }
+
+    def _take_reports(self) -> None:
+        """Log the steps whose reports have arrived from all islands, and note what those ask for."""
+        state = self._state
+        reports = self._exchange.take_reports()
+        self._throughput.record(reports, self._link.bytes_sent)
         for report in reports:
-            self._heard = (self._heard & ~FleetRequest.SKIP_STORE) | report.requests  # That one holds for a step only.
-            self._all_reduce_s = 0.0 if island.in_flight.choice.steps_alone else report.timing.transfer_s
+            self._requests &= ~FleetRequest.SKIP_STORE  # It holds for one step only.
+            self._requests |= report.requests
+            self._all_reduce_s = 0.0 if state.in_flight.choice.steps_alone else report.timing.transfer_s
         if reports:
-            island.reach(reports[-1].step)
-            self.station.fleet.reached(island.claim, island.history)
-
-    def _post_timing(self, commit_s: float, norm: float) -> None:
-        recorder, link, telemetry_sender = self.station.recorder, self.link, self.station.fleet.telemetry_sender
-        step = StepEntry(recorder.name, self._plan.epoch, self.step, link.size, round(time.time(), 4), 0.0)
-        flows = [
-            Flow(self._plan.members[rank].name, num_bytes, round(seconds, 6), path or self._detours.get(rank, ""))
-            for rank, path, num_bytes, seconds in link.take_traffic()
-        ]
-        if timed := telemetry_sender.take_round_trips():
-            step.round_trips_s = {m.name: round(timed[m.id], 4) for m in self._plan.members if m.id in timed}
-        recorder.post_step(
-            self.station.step_timer.lap(step, flows, commit_s, self._all_reduce_s, self._work.share.loss, norm)
-        )
+            state.reach(reports[-1].step)
+            self._fleet.reached(state.claim, state.history)
 
     def _catch_up(self) -> None:
-        self.exchange.flush()
-        self._record()
-        self.tally.tick()
+        """Wait for all messages and reports that are under way."""
+        self._exchange.flush()
+        self._take_reports()
+        self._throughput.tick()
 
-    def _check(self, norm: float) -> None:
-        """A sweep goes on for as long as one of its runs does."""
-        skips, run = self._num_skips, self.island.job.place(self.step)[0]
-        skips[run] = 0 if math.isfinite(norm) else skips[run] + 1
-        if 0 < skips[run] <= MAX_SKIPS:
-            name = list(self.island.job.variants)[run]
-            message = f"Skipped step {self.step}{f' ({name})' if name else ''}: its gradient is NaN or infinite."
-            self.island.logger.event("skipped", message, step=self.step)
-        if min(skips) >= MAX_SKIPS:
-            if not self.island.in_flight.choice.steps_alone:
-                self.station.fleet.wind_down()  # So that all end here, and none takes it for a lost island.
-            raise AtollError(f"The gradient was NaN or infinite in {MAX_SKIPS} steps running. Try a lower --lr.")
+    def _check_gradient(self, grad_norm: float) -> None:
+        run, _ = self._job.place(self.step)
+        if 0 < self._skipped.add(grad_norm, run) <= SkippedSteps.LIMIT:
+            name = list(self._job.variants)[run]
+            which = f"{self.step} ({name})" if name else self.step
+            self._logger.event("skipped", f"Skipped step {which}: its gradient is NaN or infinite.", step=self.step)
+        if self._skipped.is_hopeless:
+            if not self._state.in_flight.choice.steps_alone:
+                self._fleet.wind_down()  # So that all end here, and none takes it for a lost island.
+            raise AtollError(
+                f"The gradient was NaN or infinite in {SkippedSteps.LIMIT} steps running. Try a lower --lr."
+            )
 
-    def _snapshot(self) -> bool:
-        if (
-            not self.island.job.config.snapshot_every
-            or self.link.size == 1
-            or self.island.in_flight.policy.shared is None
-        ):
+    def _save(self, is_best: bool) -> None:
+        self._catch_up()
+        self._requests &= ~FleetRequest.CHECKPOINT
+        self._work.wants_checkpoint = False
+        if self.step < self._job.steps and FleetRequest.REPAIR not in self._requests:
+            self._checkpoints.save(self._step_s, upload=FleetRequest.SKIP_STORE not in self._requests, is_best=is_best)
+
+    def _back_up_with_parity(self) -> bool:
+        """True if the island has state of its own, and the others now hold its parity."""
+        in_flight = self._state.in_flight
+        if not self._job.config.snapshot_every or self._link.size == 1 or in_flight.policy.shared is None:
             return False
         self._catch_up()
-        self.island.in_flight.merge()
-        self.station.memory.keep(self.link, self._plan.members)
+        in_flight.merge()
+        self._parity.keep(self._link, self._members)
         return True
 
     def _evaluate_if_due(self) -> bool:
         """True if it has evaluated, with the run's best result so far."""
-        is_due = self.step == 0 or self._is_due(self.island.job.config.eval_every)
-        if not is_due or self.island.logger.has_evaluated(self.step):
+        is_due = self.step == 0 or self._job.is_due(self.step, self._job.config.eval_every)
+        if not is_due or self._logger.has_evaluated(self.step):
             return False
         self._evaluate()
-        return self.station.keeper.is_best(self.step)
+        return self._checkpoints.is_best(self.step)
 
     def _evaluate(self) -> None:
-        job = self.island.job
-        # Other sites may hold rows out although this one does not.
-        if self.island.logger.has_evaluated(self.step) or not (job.held_out[1] or job.is_federated):
+        if self._logger.has_evaluated(self.step) or not has_held_out_rows(self._job):
             return
         # Messages go on travelling meanwhile, but the steps' lines come before this one.
-        self.exchange.receive_reports()
-        self._record()
-        with self.tally.off_the_clock():
-            evaluate(self.station, self.link, self.step)
+        self._exchange.receive_reports()
+        self._take_reports()
+        with self._throughput.off_the_clock():
+            evaluate(self._state, self._link, self.step, self._fleet.pulse, self._stop.check_overdue)
 
-    def _finish(self) -> None:
-        island = self.island
-        self.exchange.finish(island.totals.seconds)
-        self._catch_up()
-        island.logger.display.close()
-        island.logger.event("finished", f"Finished step {self.step}.", **asdict(island.totals))
-        self._evaluate()
-        island.finished_at = self.step
-        island.reach(self.step)
+    def _log_sync(self, settings: SyncSettings, reason: str) -> None:
+        self._logger.event("sync", f"Exchanging {settings}: {reason}.", step=self.step, choice=asdict(settings))
 
-    def _announce(self, choice: SyncSettings, reason: str) -> None:
-        details = {"step": self.step, "choice": asdict(choice)}
-        self.island.logger.event("sync", f"Exchanging {choice}: {reason}.", **details)
-
-    def _tell_stall(self, step: int, late: list[int]) -> None:
-        for name in (self._plan.members[rank].name for rank in late):
+    def _log_takeover(self, step: int, late_ranks: list[int]) -> None:
+        for rank in late_ranks:
+            name = self._members[rank].name
             message = f"Island {name} has stalled in step {step}. The others take over its rows until it is back."
-            self.island.logger.event("takeover", message, island=name, step=step)
+            self._logger.event("takeover", message, island=name, step=step)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
+from dataclasses import asdict
 from functools import partial
 from typing import Any
 
@@ -39,7 +40,6 @@ from atoll.training.elastic.agent import ElasticAgent
 from atoll.training.elastic.bootstrap import Bootstrap
 from atoll.training.elastic.create_run import create_run
 from atoll.training.elastic.join import join, join_beside
-from atoll.training.elastic.parity_backup import ParityBackup
 from atoll.training.elastic.state_sender import StateSender
 from atoll.training.executors.sharded.launched_ranks import assist
 from atoll.training.executors.sharded.options import check_shapes
@@ -52,12 +52,12 @@ from atoll.training.launch.launcher import Launcher
 from atoll.training.memory.planner import room_for
 from atoll.training.result import TrainResult
 from atoll.training.state import TrainState
-from atoll.training.station import Station
 from atoll.training.task import TrainingTask
 from atoll.training.telemetry.logger import RunLogger, read_lines
 from atoll.training.telemetry.monitor import HealthMonitor
 from atoll.training.telemetry.recorder import TimingRecorder
 from atoll.training.telemetry.step_timer import StepTimer
+from atoll.training.telemetry.telemetry import Telemetry
 from atoll.training.telemetry.throughput import Totals
 from atoll.training.telemetry.trackers import require_trackers
 
@@ -172,11 +172,13 @@ def _take_part(
         # In touch before the model is loaded, so that the others know that this island is coming.
         stack.enter_context(fleet.open(post.job.key, gather=needs == 1 and mesh.address is not None))
         recorder = stack.enter_context(TimingRecorder(post.folder, fleet, logger))
-        island = TrainState(post.job, post.folder, logger, device, world, course)
+        learner, sizing, summary = course.build(post.job, device, post.folder.path, world)
+        logger.event("loaded", summary, **asdict(sizing))
+        island = TrainState(post.job, post.folder, logger, device, learner, sizing)
         after_leaving.enter_context(keeping_under(island.sizing.ceiling_bytes, partial(_warn_of_peak, config, logger)))
         island.on_recording, island.on_drift = recorder.inherit, recorder.note_drift
         stack.callback((step_timer := StepTimer(island.learner)).close)
-        watch = HealthMonitor(island, fleet, recorder)
+        telemetry = Telemetry(recorder, step_timer, HealthMonitor(island, fleet, recorder))
         keeper, feeds = CheckpointManager(island, fleet.pulse, uploader), StateSender(island, fleet.pulse)
         after_leaving.callback(_let_finish, keeper)
         keeper.resume()
@@ -187,11 +189,9 @@ def _take_part(
         fleet.on_follower = feeds.attend
         with launcher.stop.listening(fleet.break_epoch):
             try:
-                station = Station(
-                    island, fleet, keeper, feeds, ParityBackup(island), launcher.stop, recorder, step_timer, watch
-                )
-                with course.attending(station):
-                    ElasticAgent(station, launcher.training).run(launcher.needs_this)
+                agent = ElasticAgent(island, fleet, keeper, feeds, telemetry, launcher.stop, launcher.training)
+                with course.running(island, fleet, telemetry, launcher.stop):
+                    agent.run(launcher.needs_this)
             except Stopped as error:
                 goes_on = fleet.has_company_elsewhere
                 stack.close()  # The others do not wait for the save.

@@ -13,7 +13,6 @@ from atoll.core import mapped
 from atoll.core.device import free_memory
 from atoll.core.errors import UserError
 from atoll.diagnose.log import pack
-from atoll.methods.federated.site import PRIVATE
 from atoll.net.membership.state_machine import epoch_number, own_history
 from atoll.net.messages import Member
 from atoll.sync.auto import LinkSpeed, SyncMeasurements
@@ -21,14 +20,14 @@ from atoll.sync.in_flight import InFlightMessages
 from atoll.training.artifacts.checkpoint_metadata import LocalProgress, read_facts
 from atoll.training.artifacts.migrations import upgrade_snapshot
 from atoll.training.artifacts.run_directory import RunDirectory
-from atoll.training.executors.sharded.build import build_sharded
-from atoll.training.executors.sharded.world import World
 from atoll.training.job import Job
 from atoll.training.learner import Learner
-from atoll.training.task import TrainingTask
+from atoll.training.memory.sizing import Sizing
 from atoll.training.telemetry.logger import RunLogger
 from atoll.training.telemetry.throughput import Totals
 
+PRIVATE_GROUP = "site"
+"""The group of a checkpoint that follows from a federated site's data alone. It stays in that site's folder."""
 _EXCHANGE_COPIES = 7
 """Of the weights: the shared ones, and messages on their way."""
 
@@ -40,16 +39,17 @@ class TrainState:
         folder: RunDirectory,
         logger: RunLogger,
         device: torch.device,
-        world: World | None,
-        course: TrainingTask,
+        learner: Learner,
+        sizing: Sizing,
     ) -> None:
         """`device` is where the replica lies."""
-        self.job, self.folder, self.logger, self.device = job, folder, logger, device
-        built = build_sharded(job, world, folder.path) if world else course.build(job, device, folder.path)
-        learner, self.sizing, summary = built
-        self.learner: Learner = learner
+        self.job = job
+        self.folder = folder
+        self.logger = logger
+        self.device = device
+        self.learner = learner
+        self.sizing = sizing
         self.in_flight = InFlightMessages(learner.replica)
-        logger.event("loaded", summary, **asdict(self.sizing))
         self.step, self.totals = 0, Totals()
         """The last step that every row has had, as far as this island knows. It is the last in the log."""
         self.shares: dict[int, LocalProgress] = {}
@@ -143,7 +143,7 @@ class TrainState:
         """With the logs, for an island that does not have this one's folder, and without what is private to a site."""
         texts = {"metrics": self.folder.metrics.read_bytes() + b"\n", "timings": pack(self.folder.path)}
         logs = {name: torch.frombuffer(bytearray(text), dtype=torch.uint8) for name, text in texts.items()}
-        tensors = {group: named for group, named in snapshot.tensors.items() if group != PRIVATE}
+        tensors = {group: named for group, named in snapshot.tensors.items() if group != PRIVATE_GROUP}
         return Snapshot(snapshot.step, snapshot.facts, tensors | {"log": logs}, snapshot.slices)
 
     def restore(self, snapshot: Snapshot) -> None:

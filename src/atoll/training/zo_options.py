@@ -17,12 +17,10 @@ def check_zo(config: TrainConfig) -> None:
         return
     if config.sync not in ("auto", "exact", "byte") or sync_options.given(config):
         raise UserError("--optimizer zo exchanges a few numbers a step. It takes --sync exact or byte, as they are.")
-    for name, reason in (
-        ("sweep", "runs each need the whole model in memory"),
-        ("zeropp", "8-bit weights would round a perturbation away"),
-    ):
-        if getattr(config, name):
-            raise UserError(f"--optimizer zo cannot go with {flag(name)}, whose {reason}. Leave it out.")
+    if config.zeropp:
+        raise UserError(
+            "--optimizer zo cannot go with --zeropp, whose 8-bit weights would round a perturbation away. Leave it out."
+        )
     if config.clip not in (0, defaults.clip):
         raise UserError("--optimizer zo has no gradient to --clip. Leave it out, and lower --lr if the loss jumps.")
     if config.zo_directions > config.batch:

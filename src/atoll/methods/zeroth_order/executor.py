@@ -1,113 +1,138 @@
-"""MeZO as a `Learner`. Its "gradient" is one slope for each direction, so that is all that islands exchange."""
+"""Estimates the gradient from forward passes: the loss's slope along a few random directions.
+
+The slopes stand in for the gradient, so they are all that islands exchange.
+"""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, Protocol
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Protocol, cast
 
 import torch
 from torch import Tensor
 
 from atoll.core.flat_index import FlatIndex
-from atoll.data.corpus import Corpus
-from atoll.methods.zeroth_order.trials import Trials
+from atoll.methods.zeroth_order.trials import TrialBatch
 from atoll.sync.base import Replica
+from atoll.training.batch import Batch
+from atoll.training.executors.base import (
+    Executor,
+    ForwardExecutor,
+    GradientRequest,
+    ParamStore,
+    PassStats,
+    UpdateStats,
+    ignore,
+)
 from atoll.training.executors.perturbation import Perturbation, direction_key
 from atoll.training.job import Job
+from atoll.training.objectives.base import Objective
+from atoll.training.optim.base import Optimizer
 
 
-@dataclass(frozen=True)
-class Probe:
-    """Rows to score with the weights moved for a moment."""
+class PerturbableExecutor(Protocol):
+    """What the estimate needs of an executor, besides `ForwardExecutor`."""
 
-    move: Perturbation
-    rows: list[int]
+    def perturbed_losses(
+        self, trials: Sequence[tuple[Batch, Perturbation]], objective: Objective, check: Callable[[], None]
+    ) -> list[float]:
+        """The summed loss of each batch, with the weights perturbed for it alone. They stay as they are, to the bit."""
 
 
-class Prober(Protocol):
-    """A model that can be scored and moved. The first four are as a `Learner` has them."""
+class PerturbableParams(Protocol):
+    """What the update needs of that executor's stores."""
 
     replica: Replica
-    reading_s: float
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]: ...
+    def perturb(self, perturbations: Sequence[Perturbation]) -> None: ...
 
-    def state(self) -> dict[str, dict[str, Tensor]]: ...
-
-    def probe(self, probes: Sequence[Probe], check: Callable[[], None]) -> list[float]:
-        """The summed loss of each. The weights stay as they are, to the bit."""
-        ...
-
-    def move(self, moves: Sequence[Perturbation]) -> None: ...
+    def apply_deferred(self) -> None: ...
 
 
-class ZerothOrder:
-    def __init__(self, job: Job, prober: Prober) -> None:
-        self._job, self._prober, layout = job, prober, FlatIndex({"slopes": (job.config.zo_directions,)})
-        slopes = torch.zeros(layout.size, device=prober.replica.weights.device)
+class ZerothOrderExecutor(Executor):
+    def __init__(self, job: Job, inner: ForwardExecutor) -> None:
+        assert job.config.zo_epsilon
+        self._inner = inner
+        self._epsilon = job.config.zo_epsilon
+        self._seed = job.config.seed
+        self._num_directions = job.config.zo_directions
+        self._slopes: Tensor | None = None
+
+    def new_params(self, optimizer: Optimizer, is_exchanged: bool = True) -> ParamStore:
+        inner = cast(PerturbableParams, self._inner.new_params(optimizer, is_exchanged=False))
+        if self._slopes is None:
+            self._slopes = torch.zeros(self._num_directions, device=inner.replica.weights.device)
+        return ZerothOrderParams(inner, self._slopes, self._seed, optimizer.weight_decay)
+
+    def use(self, params: ParamStore) -> None:
+        assert isinstance(params, ZerothOrderParams)
+        self._inner.use(cast(ParamStore, params.inner))
+
+    def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
+        return self._inner.forward(batch, objective, check)
+
+    def forward_backward(self, batches: Iterable[Batch], request: GradientRequest) -> PassStats:
+        """The loss is the mean of both signs'."""
+        inner = cast(PerturbableExecutor, self._inner)
+        slopes = [0.0] * self._num_directions
+        stats = PassStats()
+        for direction, group in groupby(cast(Iterable[TrialBatch], batches), lambda batch: batch.trial.direction):
+            sides = list(group)
+            trials = [(side, Perturbation(side.trial.key, side.trial.sign * self._epsilon)) for side in sides]
+            losses = inner.perturbed_losses(trials, request.objective, request.check)
+            weight = request.objective.weight(sides[0].trial.loss_token_counts)
+            for side, loss in zip(sides, losses, strict=True):
+                slopes[direction] += side.trial.sign * loss / (2 * self._epsilon * weight)
+                stats.loss += loss / 2
+                stats.num_tokens += sum(side.lengths)
+        assert self._slopes is not None
+        self._slopes.copy_(torch.tensor(slopes))
+        return stats
+
+    def buffers(self) -> dict[str, Tensor]:
+        return self._inner.buffers()
+
+    def compile(self) -> None:
+        self._inner.compile()
+
+    def warm_up(self, batch: Batch, objective: Objective) -> None:
+        self.forward(batch, objective, ignore)
+
+
+class ZerothOrderParams(ParamStore):
+    def __init__(self, inner: PerturbableParams, slopes: Tensor, seed: int, weight_decay: float) -> None:
+        self.inner = inner
+        self._seed = seed
+        self._weight_decay = weight_decay
         self.replica = replace(
-            prober.replica, gradients=slopes, optimizer={}, renew_gradients=self._renew, update_layout=layout
+            inner.replica,
+            gradients=slopes,
+            optimizer={},
+            renew_gradients=self._renew_slopes,
+            update_layout=FlatIndex({"slopes": (len(slopes),)}),
         )
-        self.facts: dict[str, Any] = {}
-        self.warming_up, self.evaluate = True, prober.evaluate
 
-    @property
-    def reading_s(self) -> float:
-        return self._prober.reading_s
-
-    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        return None
-
-    def learn(
-        self,
-        step: int,
-        rows: Sequence[int],
-        factor: float,
-        on_ready: Callable[[str], None],
-        check: Callable[[], None],
-        totals: Tensor | None = None,
-    ) -> float:
-        """`rows` are the numbers of `Trials`. The loss is the mean of both signs'."""
-        config, trials = self._job.config, Trials(self._job, step)
-        wanted: dict[int, dict[int, list[int]]] = {}
-        for trial in map(trials.open, rows):
-            for sign in trial.signs:
-                wanted.setdefault(trial.direction, {}).setdefault(sign, []).extend(trial.rows)
-        assert config.zo_epsilon
-        slopes, total = [0.0] * config.zo_directions, 0.0
-        for index, sides in wanted.items():
-            key, scored = direction_key(config.seed, step, index), self._job.corpus.scored_counts[trials.groups[index]]
-            probes = [Probe(Perturbation(key, sign * config.zo_epsilon), sorted(own)) for sign, own in sides.items()]
-            for sign, loss in zip(sides, self._prober.probe(probes, check), strict=True):
-                slopes[index] += sign * loss / (2 * config.zo_epsilon * int(scored.sum()))
-                total += loss / 2
-        self.replica.gradients.copy_(torch.tensor(slopes))
-        self.warming_up &= not rows
-        return factor * total
-
-    def rehearse(self) -> None:
-        if self.warming_up:
-            self.evaluate(self._job.corpus, self._job.order.rows(1)[:1], lambda: None)
-
-    def commit(self, step: int, scale: float) -> float:
-        """The slopes' root mean square estimates the gradient's norm."""
+    def step(self, step: int, lr: float, scale: float) -> UpdateStats:
         slopes = (scale * self.replica.gradients).tolist()
-        size = math.hypot(*slopes) / math.sqrt(len(slopes))
-        self.facts = {"slopes": slopes if math.isfinite(size) else []}
-        self.repeat([(step, self._job.learning_rate(step), self.facts["slopes"])])
-        return size
+        # The slopes' root mean square estimates the gradient's norm.
+        grad_norm = math.hypot(*slopes) / math.sqrt(len(slopes))
+        applied = slopes if math.isfinite(grad_norm) else []
+        self.apply_slopes([(step, lr, applied)])
+        return UpdateStats(grad_norm, {"slopes": applied})
 
-    def repeat(self, steps: Sequence[tuple[int, float, Sequence[float]]]) -> None:
-        """Take these steps, each given by its number, rate and slopes."""
-        config, moves = self._job.config, []
+    def apply_slopes(self, steps: Sequence[tuple[int, float, Sequence[float]]]) -> None:
+        """Take these steps, each given by its number, learning rate and slopes."""
+        perturbations = []
         for step, lr, slopes in steps:
             for index, slope in enumerate(slopes):
-                key, shrink = direction_key(config.seed, step, index), 1 - lr * config.weight_decay * (index == 0)
-                moves.append(Perturbation(key, -lr * slope / math.sqrt(len(slopes)), shrink))
-        self._prober.move(moves)
+                shrink = 1 - lr * self._weight_decay if index == 0 else 1.0
+                key = direction_key(self._seed, step, index)
+                perturbations.append(Perturbation(key, -lr * slope / math.sqrt(len(slopes)), shrink))
+        self.inner.perturb(perturbations)
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        return self._prober.state() | {"optimizer": {}}
+    def apply_deferred(self) -> None:
+        self.inner.apply_deferred()
 
-    def _renew(self) -> None:
+    def _renew_slopes(self) -> None:
         self.replica.gradients.data = torch.zeros_like(self.replica.gradients)

@@ -1,9 +1,9 @@
-"""ZO2: one visit of each block serves the last step's update and both of this step's perturbations.
+"""Perturbed forward passes in one process (ZO2).
 
-The model computes on a perturbed copy of one block, so the weights themselves are never perturbed and put back.
+One visit of each layer serves the last step's update and both signs of this step's perturbation. The model computes
+on a perturbed copy of one layer, so the weights themselves are never perturbed and put back.
 """
 
-import time
 from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache, partial
 from itertools import zip_longest
@@ -13,90 +13,130 @@ import torch
 from torch import Tensor
 
 from atoll.core.staging import Staging
-from atoll.data.corpus import Corpus
-from atoll.methods.zeroth_order.executor import Probe
 from atoll.parallel.offload import forward
 from atoll.parallel.offload.prefetcher import Prefetcher
 from atoll.parallel.offload.units import OffloadUnit, ParamSpan, WeightSlots
+from atoll.parallel.offload.weights import OffloadedWeights
 from atoll.sync.base import Replica
+from atoll.training.batch import Batch
+from atoll.training.executors.base import ForwardExecutor, ParamStore, PassStats, UpdateStats
 from atoll.training.executors.layerwise import LayerwiseModel
 from atoll.training.executors.perturbation import Direction, Perturbation
 from atoll.training.job import Job
 from atoll.training.memory.planner import OffloadPlan
+from atoll.training.objectives.base import Objective
+from atoll.training.optim.base import Optimizer
 
-_MOVES_AT_ONCE = 16
-"""Each has a pool in memory."""
-_RUN_VALUES = 2**18
-"""So many weights take all those moves while they are in the cache."""
+_PERTURBATIONS_AT_ONCE = 16
+"""Each holds a pool of random numbers in memory."""
+_CACHED_WEIGHTS = 2**18
+"""So many weights take all those perturbations while they are in the CPU's cache."""
+
+_DirectionOf = Callable[[int, torch.device], Direction]
 
 
-class OnePass:
-    """A `Prober` of one process."""
-
+class PerturbedLayerwiseExecutor(ForwardExecutor):
     def __init__(self, job: Job, plan: OffloadPlan, scratch: Path) -> None:
-        tiers, units, self._device = plan.tiers, plan.units, plan.outline.kernels.device
-        self._corpus, self._bench, self.reading_s = job.corpus, WeightSlots(units, 1, self._device), 0.0
-        self._loaded = LayerwiseModel(plan, scratch, self._bench)
-        self._stored, self.describe = self._loaded.stored, self._loaded.describe
-        self.replica = Replica(units.layout, self._stored.weights, torch.empty(0), {}, refresh=self._settle)
-        self._staging, self._direction = Staging(self._stored.weights.device), lru_cache(2)(Direction)
-        is_at_hand = tiers.weights == tiers.frozen == "device"
-        self._prefetcher = (
-            None if is_at_hand else Prefetcher(self._stored, WeightSlots(units, tiers.slots, self._device))
-        )
-        if job.config.compile == "always":
-            plan.outline.kernels.try_compiling()
+        tiers = plan.tiers
+        self._device = plan.outline.kernels.device
+        self._perturbed_slot = WeightSlots(plan.units, 1, self._device)
+        self._model = LayerwiseModel(plan, scratch, self._perturbed_slot)
+        self._stored = self._model.stored
+        self._direction: _DirectionOf = lru_cache(2)(Direction)
+        self._prefetcher: Prefetcher | None = None
+        if not tiers.weights == tiers.frozen == "device":
+            self._prefetcher = Prefetcher(self._stored, WeightSlots(plan.units, tiers.slots, self._device))
 
-    def probe(self, probes: Sequence[Probe], check: Callable[[], None]) -> list[float]:
-        loaded, totals = self._loaded, [0.0] * len(probes)
-        for rounds in zip_longest(*(loaded.rounds(self._corpus, probe.rows) for probe in probes)):
-            active, asked = [index for index, passes in enumerate(rounds) if passes], time.perf_counter()
-            variants = [[loaded.pack(self._corpus, batch) for batch in rounds[index]] for index in active]
-            self.reading_s += time.perf_counter() - asked
-            visit = partial(self._visit, [probes[index].move for index in active])
-            for index, loss in zip(active, forward.losses(loaded.window, visit, variants, check), strict=True):
+    def describe(self) -> str:
+        return self._model.describe()
+
+    def new_params(self, optimizer: Optimizer, is_exchanged: bool = True) -> ParamStore:
+        return _PerturbedParams(self._stored, self._model.new_weights(), self._direction, self._apply_deferred)
+
+    def use(self, params: ParamStore) -> None:
+        if params.replica.weights is not self._stored.weights:
+            self._apply_deferred()
+            self._stored.use(params.replica.weights)
+
+    def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
+        return self._model.forward(partial(self._visit, [None]), batch, objective, check)
+
+    def perturbed_losses(
+        self, trials: Sequence[tuple[Batch, Perturbation]], objective: Objective, check: Callable[[], None]
+    ) -> list[float]:
+        model = self._model
+        totals = [0.0] * len(trials)
+        for rounds in zip_longest(*(model.rounds(batch) for batch, _ in trials)):
+            active = [index for index, micro_batches in enumerate(rounds) if micro_batches]
+            prepared = [model.prepare_round(trials[i][0], rounds[i], objective, PassStats()) for i in active]
+            packings, token_losses = zip(*prepared, strict=True)
+            visit = partial(self._visit, [trials[index][1] for index in active])
+            losses = forward.losses(model.window, visit, packings, token_losses, check)
+            for index, loss in zip(active, losses, strict=True):
                 totals[index] += loss
         return totals
 
-    def move(self, moves: Sequence[Perturbation]) -> None:
-        for start in range(0, len(moves), _MOVES_AT_ONCE):
-            self._settle()
-            some = [(m, self._direction(m.key, self._stored.weights.device)) for m in moves[start:][:_MOVES_AT_ONCE]]
-            self._stored.defer(partial(self._apply, some))
+    def buffers(self) -> dict[str, Tensor]:
+        return self._model.buffers
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
-        return [self._loaded.summed_loss(partial(self._visit, [None]), corpus, rows, check)]
-
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        self._settle()
-        return {"weights": self.replica.layout.views(self.replica.weights) | self._loaded.buffers}
+    def compile(self) -> None:
+        self._model.kernels.try_compiling()
 
     def _visit(
-        self, moves: Sequence[Perturbation | None], units: Sequence[OffloadUnit]
+        self, perturbations: Sequence[Perturbation | None], units: Sequence[OffloadUnit]
     ) -> Iterator[tuple[OffloadUnit, int]]:
         prefetcher = self._prefetcher
         for unit in prefetcher.visit(units) if prefetcher else units:
-            sources = prefetcher.weights.parts(unit) if prefetcher else {s: self._stored.values(s) for s in unit.spans}
-            for variant, move in enumerate(moves):
-                for span, out in self._bench.parts(unit).items():
-                    if move and span.trained:
-                        self._direction(move.key, self._device).add(
-                            span.name, span.start, sources[span], move.scale, out
-                        )
-                    elif not variant:
+            if prefetcher:
+                sources = prefetcher.weights.parts(unit)
+            else:
+                sources = {span: self._stored.values(span) for span in unit.spans}
+            for variant, perturbation in enumerate(perturbations):
+                for span, out in self._perturbed_slot.parts(unit).items():
+                    if perturbation and span.trained:
+                        direction = self._direction(perturbation.key, self._device)
+                        direction.add(span.name, span.start, sources[span], perturbation.scale, out)
+                    elif variant == 0:
                         out.copy_(sources[span])
                 yield unit, variant
 
-    def _apply(self, moves: Sequence[tuple[Perturbation, Direction]], span: ParamSpan) -> None:
-        kept = self._stored.weights[self._stored.run(span)]
-        for start, (staged,) in self._staging.through([kept], [kept]):
-            for number, values in enumerate(staged.split(_RUN_VALUES)):
-                for move, direction in moves:
-                    if move.shrink != 1 and self._stored.decays(span):
-                        values.mul_(move.shrink)
-                    direction.add(span.name, span.start + start + number * _RUN_VALUES, values, move.scale, values)
-
-    def _settle(self, _: bool = True) -> None:
+    def _apply_deferred(self) -> None:
         if self._prefetcher:
             self._prefetcher.drain()
         self._stored.settle()
+
+
+class _PerturbedParams(ParamStore):
+    def __init__(
+        self, stored: OffloadedWeights, weights: Tensor, direction: _DirectionOf, apply_deferred: Callable[[], None]
+    ) -> None:
+        self._stored = stored
+        self._direction = direction
+        self._apply_deferred = apply_deferred
+        self._staging = Staging(weights.device)
+        self.replica = Replica(stored.layout, weights, torch.empty(0), {}, refresh=lambda _: apply_deferred())
+
+    def step(self, step: int, lr: float, scale: float) -> UpdateStats:
+        raise AssertionError("these weights have no gradient, and change only through `perturb`")
+
+    def perturb(self, perturbations: Sequence[Perturbation]) -> None:
+        device = self.replica.weights.device
+        for start in range(0, len(perturbations), _PERTURBATIONS_AT_ONCE):
+            self.apply_deferred()
+            some = perturbations[start : start + _PERTURBATIONS_AT_ONCE]
+            self._stored.defer(
+                partial(self._perturb_span, [(each, self._direction(each.key, device)) for each in some])
+            )
+
+    def apply_deferred(self) -> None:
+        self._apply_deferred()
+
+    def _perturb_span(self, perturbations: Sequence[tuple[Perturbation, Direction]], span: ParamSpan) -> None:
+        weights = self.replica.weights[self._stored.run(span)]
+        for start, (staged,) in self._staging.through([weights], [weights]):
+            for number, values in enumerate(staged.split(_CACHED_WEIGHTS)):
+                offset = span.start + start + number * _CACHED_WEIGHTS
+                for perturbation, direction in perturbations:
+                    if perturbation.shrink != 1 and self._stored.decays(span):
+                        values.mul_(perturbation.shrink)
+                    direction.add(span.name, offset, values, perturbation.scale, values)

@@ -1,10 +1,15 @@
 """A step's forward passes as pieces of work that islands share out as they would rows (DistZO2)."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
+import numpy as np
+
 from atoll.data.order import share
+from atoll.training.batch import Batch
+from atoll.training.executors.perturbation import direction_key
 from atoll.training.job import Job
+from atoll.training.source import BatchSource
 
 _SIGNS = ((1, -1), (1,), (-1,))
 _MAX_PARTS, _MAX_DIRECTIONS = 2**21, 256
@@ -53,6 +58,45 @@ class Trials:
     def costs(self, numbers: Iterable[int]) -> list[int]:
         """In tokens, of which each sign counts half."""
         return [int(self._lengths[trial.rows].sum()) * len(trial.signs) // 2 for trial in map(self.open, numbers)]
+
+
+@dataclass(frozen=True)
+class TrialSide:
+    """One sign of one direction."""
+
+    direction: int
+    key: int
+    sign: int
+    loss_token_counts: np.ndarray
+    """Of all the samples that try this direction, on all islands."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrialBatch(Batch):
+    trial: TrialSide
+
+
+class TrialSource(BatchSource):
+    """Its items are trials. The batches of one direction follow each other."""
+
+    def items(self, step: int, num_islands: int) -> list[int]:
+        return Trials(self._job, step).plan(num_islands)
+
+    def costs(self, step: int, items: Sequence[int]) -> list[int]:
+        return Trials(self._job, step).costs(items)
+
+    def batches(self, step: int, items: Sequence[int]) -> Iterator[Batch]:
+        trials = Trials(self._job, step)
+        rows: dict[int, dict[int, list[int]]] = {}
+        for trial in map(trials.open, items):
+            for sign in trial.signs:
+                rows.setdefault(trial.direction, {}).setdefault(sign, []).extend(trial.rows)
+        _, run_step = self._job.place(step)
+        for direction, by_sign in rows.items():
+            key = direction_key(self._job.config.seed, run_step, direction)
+            counts = self._job.corpus.scored_counts[trials.groups[direction]]
+            for sign, own in by_sign.items():
+                yield TrialBatch(**vars(self._batch(step, sorted(own))), trial=TrialSide(direction, key, sign, counts))
 
 
 def _number(direction: int, side: int, part: int, count: int) -> int:

@@ -58,6 +58,7 @@ class ContextPacker:
             for column in zip(*columns, strict=True)
         )
         rest = [pack(whole, device, min_length)] if whole else []
+        target_indices = _target_indices(shared, rings, whole)
         if self.needs_last_position or len(ids) < max(min_length, 1):
             filler = pack([FILLER], device, min_length).uncounted().cut_to(0)
             last = max(length for ring in rings for length in ring.circle.lengths) - 1
@@ -72,9 +73,27 @@ class ContextPacker:
             torch.cat([part.targets for part in parts]),
             starts[-1:],
             copies=torch.cat([part.counts for part in parts]),
+            target_indices=torch.from_numpy(target_indices).to(device),
             attend=mixers.attend,
             recur=mixers.recur,
         )
+
+
+def _target_indices(shared: Sequence[SplitSamples], rings: Sequence[Ring], whole: Sequence[Row]) -> np.ndarray:
+    """Of this rank's targets, among those of all the split samples and then the whole ones."""
+    found = []
+    start = 0
+    for each, ring in zip(shared, rings, strict=True):
+        numbered = []
+        for _, loss_mask in each.rows:
+            is_target = loss_mask[1:]
+            numbered.append(np.where(is_target, start + np.cumsum(is_target) - 1, -1))
+            start += int(is_target.sum())
+        for index, run in enumerate(ring.runs):
+            indices = numbered[index // 2][np.asarray(run, np.int64)]
+            found.append(indices[indices >= 0])
+    found.append(start + np.arange(sum(int(loss_mask[1:].sum()) for _, loss_mask in whole)))
+    return np.concatenate(found).astype(np.int64)
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,14 @@ from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
 
 from atoll.models.dropout import OUTSIDE_BLOCKS, draw_masks
+from atoll.models.head import PartialSoftmax
 from atoll.models.packing import Packing
 from atoll.models.staged import BlockCall
+from atoll.models.token_loss import TokenLoss
 from atoll.parallel.offload.activations import ActivationOffload
 from atoll.parallel.offload.forward import look_up
 from atoll.parallel.offload.prefetcher import Keep, Prefetcher
-from atoll.parallel.offload.vocabulary_tiles import TiledSoftmax, places_in, softmaxes
+from atoll.parallel.offload.vocabulary_tiles import TiledSoftmax, places_in, tiled_softmaxes
 from atoll.parallel.offload.window import WindowedModel
 
 Keeper = Callable[[bool, bool], Keep]
@@ -58,12 +60,17 @@ class LayerwiseBackward:
         self._anchor = torch.zeros((), device=window.opened.kernels.device, requires_grad=True)
 
     def run(
-        self, trips: Sequence[OffloadedActivations], factor: float, keeper: Keeper, check: Callable[[], None]
+        self,
+        trips: Sequence[OffloadedActivations],
+        token_loss: TokenLoss,
+        factor: float,
+        keeper: Keeper,
+        check: Callable[[], None],
     ) -> float:
         """The summed loss. The gradient of factor x loss is handed over unit by unit."""
         self._train()
         try:
-            return self._run(trips, factor, keeper, check)
+            return self._run(trips, token_loss, factor, keeper, check)
         finally:
             for trip in trips:
                 trip.tape.clear()  # A cycle through autograd's nodes would never be collected.
@@ -86,7 +93,12 @@ class LayerwiseBackward:
             self._opened.model.train(self._opened.traits.random)
 
     def _run(
-        self, trips: Sequence[OffloadedActivations], factor: float, keeper: Keeper, check: Callable[[], None]
+        self,
+        trips: Sequence[OffloadedActivations],
+        token_loss: TokenLoss,
+        factor: float,
+        keeper: Keeper,
+        check: Callable[[], None],
     ) -> float:
         units, visit = self._units, self._prefetcher.visit
         trains_embedding, loss = units.embedding[0].spans[0].trained, 0.0
@@ -97,7 +109,7 @@ class LayerwiseBackward:
                 for trip in trips:
                     check()
                     self._there(index, trip)
-            loss = self._turn(trips, factor, keeper(True, not is_tied), check)
+            loss = self._turn(trips, token_loss, factor, keeper(True, not is_tied), check)
             for index, _ in enumerate(visit(units.blocks[::-1], keeper(True, True)), 1):
                 for trip in reversed(trips):
                     check()
@@ -152,7 +164,12 @@ class LayerwiseBackward:
             torch.autograd.backward(kept, gradient)
 
     def _turn(
-        self, trips: Sequence[OffloadedActivations], factor: float, keep: Keep, check: Callable[[], None]
+        self,
+        trips: Sequence[OffloadedActivations],
+        token_loss: TokenLoss,
+        factor: float,
+        keep: Keep,
+        check: Callable[[], None],
     ) -> float:
         """From the last block's outputs to their gradients."""
         outputs = []
@@ -161,38 +178,39 @@ class LayerwiseBackward:
             outputs.append(self._opened.leave(trip.packing, _Entry.apply(self._anchor, trip)).float())
         edges, lengths = [*map(get_gradient_edge, outputs)], [*map(len, outputs)]
         with torch.no_grad():
-            chunks = softmaxes(x := torch.cat(outputs), torch.cat([trip.packing.targets for trip in trips]))
+            hidden = torch.cat(outputs)
             outputs.clear()
-            gradient = torch.zeros_like(x)
-            self._score(chunks, gradient.tensor_split(len(chunks)), factor, keep, check)
+            chunks = tiled_softmaxes(hidden, torch.cat([trip.packing.targets for trip in trips]), token_loss)
+            gradient = torch.zeros_like(hidden)
+            loss = self._through_head(chunks, gradient, factor, keep, check)
         for edge, own in zip(edges, gradient.split(lengths), strict=True):
             torch.autograd.backward(edge, own)
-        return sum(chunk.loss for chunk in chunks)
+        return loss
 
-    def _score(
-        self,
-        chunks: list[TiledSoftmax],
-        gradients: Sequence[Tensor],
-        factor: float,
-        keep: Keep,
-        check: Callable[[], None],
-    ) -> None:
-        """A token's gradient needs all tiles' logits. They wait in the stash if activations do, or are made again."""
-        tiles, heads, stash, tape = self._units.head, self._window.heads, None if self._recomputes else self._stash, []
-        for tile in self._prefetcher.visit(tiles):
+    def _through_head(
+        self, chunks: list[TiledSoftmax], gradient: Tensor, factor: float, keep: Keep, check: Callable[[], None]
+    ) -> float:
+        """A token's gradient needs all tiles' logits. They are offloaded if activations are, and else recomputed."""
+        heads = self._window.heads
+        offload = None if self._recomputes else self._stash
+        tape = []
+        for tile in self._prefetcher.visit(self._units.head):
             check()
             for chunk in chunks:
-                scored = chunk.add(tile, heads[tile])
-                if stash:
-                    with stash.pushing() as parcel:
-                        tape.append([*map(parcel.pack, scored)])
-        for tile in self._prefetcher.visit(tiles[::-1], keep):
+                softmax = chunk.add(heads[tile])
+                if offload:
+                    with offload.pushing() as frame:
+                        tape.append([None if tensor is None else frame.pack(tensor) for tensor in softmax])
+        loss = sum(chunk.finish(factor) for chunk in chunks)
+        for tile in self._prefetcher.visit(self._units.head[::-1], keep):
             check()
-            for chunk, gradient in zip(chunks[::-1], gradients[::-1], strict=True):
-                if stash:
-                    with stash.popping() as parcel:
-                        scored = [*map(parcel.unpack, tape.pop())]
-                gradient += chunk.back(tile, heads[tile], scored if stash else chunk.score(tile, heads[tile]), factor)
+            for chunk in reversed(chunks):
+                kept = None
+                if offload:
+                    with offload.popping() as frame:
+                        kept = PartialSoftmax._make(None if each is None else frame.unpack(each) for each in tape.pop())
+                gradient[chunk.chunk] += chunk.backward(heads[tile], kept)
+        return loss
 
     def _spread(self, trips: Sequence[OffloadedActivations], gradients: list[Any], keep: Keep) -> None:
         """From each token's row to the embedding's."""

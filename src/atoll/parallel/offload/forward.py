@@ -8,8 +8,9 @@ from torch import Tensor, nn
 from atoll.models.head import Head
 from atoll.models.packing import Packing
 from atoll.models.staged import BlockCall
+from atoll.models.token_loss import TokenLoss
 from atoll.parallel.offload.units import OffloadUnit
-from atoll.parallel.offload.vocabulary_tiles import places_in, softmaxes
+from atoll.parallel.offload.vocabulary_tiles import places_in, tiled_softmaxes
 from atoll.parallel.offload.window import WindowedModel
 
 Visit = Callable[[Sequence[OffloadUnit]], Iterator[tuple[OffloadUnit, int]]]
@@ -29,9 +30,13 @@ def look_up(window: WindowedModel, visit: Visit, variants: Sequence[Sequence[Pac
 
 @torch.no_grad()
 def losses(
-    window: WindowedModel, visit: Visit, variants: Sequence[Sequence[Packing]], check: Callable[[], None]
+    window: WindowedModel,
+    visit: Visit,
+    variants: Sequence[Sequence[Packing]],
+    token_losses: Sequence[TokenLoss],
+    check: Callable[[], None],
 ) -> list[float]:
-    """Each variant has passes of its own."""
+    """Each variant has its own micro-batches, and their loss."""
     opened, units, hidden = window.opened, window.units, look_up(window, visit, variants)
     calls: list[list[list[BlockCall]]] = [[] for _ in variants]
     if opened.model.training:
@@ -51,15 +56,16 @@ def losses(
     chunks, kept = [], []
     for _, variant in visit([units.rest]):
         x = torch.cat([opened.leave(packing, hidden[variant].pop(0)) for packing in variants[variant]])
-        chunks.append(softmaxes(x.to(opened.kernels.dtype), torch.cat([p.targets for p in variants[variant]])))
+        targets = torch.cat([packing.targets for packing in variants[variant]])
+        chunks.append(tiled_softmaxes(x.to(opened.kernels.dtype), targets, token_losses[variant]))
         kept.append({tile: [t.clone() for t in _small_tensors(head)] for tile, head in window.heads.items()})
     for tile, variant in visit(units.head):
         check()
         for tensor, values in zip(_small_tensors(window.heads[tile]), kept[variant][tile], strict=True):
             tensor.copy_(values)
         for chunk in chunks[variant]:
-            chunk.add(tile, window.heads[tile])
-    return [sum(chunk.loss for chunk in own) for own in chunks]
+            chunk.add(window.heads[tile])
+    return [sum(chunk.finish(None) for chunk in own) for own in chunks]
 
 
 def _small_tensors(head: Head) -> list[Tensor]:

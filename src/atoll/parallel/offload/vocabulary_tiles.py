@@ -3,7 +3,8 @@
 import torch
 from torch import Tensor
 
-from atoll.models.head import Head
+from atoll.models.head import Head, PartialSoftmax
+from atoll.models.token_loss import TokenLoss, even_chunks
 from atoll.parallel.offload.units import OffloadUnit
 
 CHUNK_TOKENS = 1024
@@ -16,37 +17,41 @@ def places_in(tile: OffloadUnit, ids: Tensor) -> tuple[Tensor, Tensor]:
 
 
 class TiledSoftmax:
-    """Of a few tokens. Every tile is `add`ed, and then for the gradient each comes `back`."""
+    """The loss of one chunk of tokens. Call `add` for every tile, then `finish`, then `backward` for every tile."""
 
-    def __init__(self, x: Tensor, targets: Tensor) -> None:
-        self._x, self._targets = x, targets
-        self._total = x.new_full((len(x), 1), -torch.inf, dtype=torch.float32)
-        self._wanted = torch.zeros_like(self._total)
+    def __init__(self, hidden: Tensor, targets: Tensor, chunk: slice, token_loss: TokenLoss) -> None:
+        self.chunk = chunk
+        self._hidden = hidden[chunk]
+        self._targets = targets[chunk]
+        self._token_loss = token_loss
+        self._temperature = token_loss.objective.temperature
+        self._logsumexp = hidden.new_full((len(self._hidden), 1), -torch.inf, dtype=torch.float32)
+        self._target_logits = torch.zeros_like(self._logsumexp)
+        self._d_logprobs: Tensor | None = None
 
-    @property
-    def loss(self) -> float:
-        return (self._total - self._wanted).cpu().sum(dtype=torch.float64).item()
+    def add(self, tile: Head) -> PartialSoftmax:
+        softmax, target_logits = tile.partial_softmax(self._hidden, self._targets, self._temperature)
+        self._target_logits += target_logits
+        torch.logaddexp(self._logsumexp, softmax.logsumexp(), out=self._logsumexp)
+        return softmax
 
-    def add(self, tile: OffloadUnit, head: Head) -> list[Tensor]:
-        """It returns what `score` would."""
-        odds, top, *_ = scored = self.score(tile, head)
-        torch.logaddexp(self._total, odds.sum(1, keepdim=True).log_().add_(top), out=self._total)
-        return scored
+    def finish(self, factor: float | None) -> float:
+        """The summed loss. `backward` needs a `factor`."""
+        logprobs = (self._target_logits - self._logsumexp)[:, 0]
+        losses, self._d_logprobs = self._token_loss(logprobs, self.chunk, factor)
+        return losses.cpu().sum(dtype=torch.float64).item()
 
-    def score(self, tile: OffloadUnit, head: Head) -> list[Tensor]:
-        logits, (where, rows) = head.logits(self._x), places_in(tile, self._targets)
-        self._wanted[where, 0] = logits[where, rows]
-        slope, top = head.slope(logits), logits.amax(1, keepdim=True)
-        return [logits.sub_(top).exp_(), top, *([] if slope is None else [slope])]
-
-    def back(self, tile: OffloadUnit, head: Head, scored: list[Tensor], factor: float) -> Tensor:
-        """This tile's term of the input's gradient. Its own is added to its `.grad`."""
-        odds, top, *slope = scored
-        d_logits = odds.mul_((top - self._total).exp_())
-        d_logits[places_in(tile, self._targets)] -= 1
-        return head.backward(self._x, head.weight, d_logits, slope[0] if slope else None, factor)
+    def backward(self, tile: Head, softmax: PartialSoftmax | None) -> Tensor:
+        """This tile's term of the hidden states' gradient. `softmax` is what `add` gave, or None to recompute it."""
+        assert self._d_logprobs is not None
+        if softmax is None:
+            softmax, _ = tile.partial_softmax(self._hidden, self._targets, self._temperature)
+        probabilities = softmax.normalize(self._logsumexp)
+        d_target_logits = self._d_logprobs / self._temperature
+        return tile.backward(
+            self._hidden, self._targets, probabilities, softmax.softcap_slope, d_target_logits, tile.weight
+        )
 
 
-def softmaxes(x: Tensor, targets: Tensor) -> list[TiledSoftmax]:
-    count = -(-len(x) // CHUNK_TOKENS)
-    return [TiledSoftmax(*chunk) for chunk in zip(x.tensor_split(count), targets.tensor_split(count), strict=True)]
+def tiled_softmaxes(hidden: Tensor, targets: Tensor, token_loss: TokenLoss) -> list[TiledSoftmax]:
+    return [TiledSoftmax(hidden, targets, chunk, token_loss) for chunk in even_chunks(len(hidden), CHUNK_TOKENS)]

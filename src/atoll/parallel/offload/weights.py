@@ -30,6 +30,12 @@ class OffloadedWeights:
         self._trained = list(dict.fromkeys(span for unit in units.all for span in unit.spans if span.trained))
         self._due: dict[ParamSpan, Callable[[ParamSpan], None]] = {}
 
+    def use(self, weights: Tensor) -> None:
+        """From now on these are the trained weights. No load or store may be under way."""
+        if weights is not self.weights:
+            self.settle()
+            self.weights = weights
+
     def run(self, span: ParamSpan) -> slice:
         """Where a trained span lies in the flat tensors."""
         start = self.layout.spans[span.name].start

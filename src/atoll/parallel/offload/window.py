@@ -43,6 +43,7 @@ class WindowedModel:
         head, rows = copy.copy(whole), slice(tile.rows.start, tile.rows.stop)
         head.weight = _alias(self.weights.of(tile).view(len(tile.rows), -1))
         _attach(head.weight, self.gradients.parts(tile).get(tile.spans[0]) if self.gradients else None)
+        head.first_token = rows.start
         trained = token_rows_of(self.opened.model)
         head.rows = trained.of_head(rows.start, rows.stop) if trained else None
         if whole.bias is not None:

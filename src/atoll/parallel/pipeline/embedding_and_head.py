@@ -10,11 +10,12 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from atoll.models.dropout import OUTSIDE_BLOCKS, draw_masks
 from atoll.models.staged import BlockCall
+from atoll.models.token_loss import Extras, TokenLoss, TokenObjective, TokenTotals
 from atoll.parallel.decoder_stack import MicroBatchPart
 from atoll.parallel.fsdp.unit import FsdpUnit
 from atoll.parallel.model_shard import ModelShard
 from atoll.parallel.pipeline.channel import StageChannel
-from atoll.parallel.vocabulary import Scored
+from atoll.parallel.vocabulary import PendingLoss
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class PackedMicroBatch:
     strands: list[MicroBatchPart]
     counts: bool
     """If not, it only keeps this process in step with those that have more rows."""
+    extras: Extras
 
     @property
     def targets(self) -> Tensor:
@@ -45,9 +47,18 @@ class EmbeddingAndHead:
         self._entered: dict[int, tuple[Tensor, list[Tensor]]] = {}
         self._d_embedded: dict[int, Tensor | None] = {}
         self._left: dict[int, tuple[list[Tensor], Tensor, Callable[[], Tensor]]] = {}
-        self._scored: dict[int, Scored] = {}
+        self._scored: dict[int, PendingLoss] = {}
 
-    def open(self, batches: Sequence[PackedMicroBatch], factor: float | None) -> None:
+    def open(
+        self, batches: Sequence[PackedMicroBatch], objective: TokenObjective, factor: float | None, totals: TokenTotals
+    ) -> None:
+        """Of the ranks that have these micro-batches, the one that returns their loss also adds to `totals`."""
+        self._token_losses = [
+            TokenLoss(objective, batch.extras, totals if self._tells else TokenTotals())
+            if batch.counts
+            else TokenLoss()
+            for batch in batches
+        ]
         self._batches, self._factor = batches, factor
         self._total = torch.zeros((), device=self._part.kernels.device)
         shapes = [(len(batch.targets), self._part.vocabulary.head.weight.shape[1]) for batch in batches]
@@ -112,7 +123,8 @@ class EmbeddingAndHead:
             channel.put(x.detach())
         if not self._spread:
             with self._using(part.head_unit, reads=True, writes=self._factor is not None):
-                term = self._tally(number, *part.vocabulary.loss(x, batch.targets, self._factor_of(number)))
+                token_loss = self._token_losses[number]
+                term = self._tally(number, *part.vocabulary.loss(x, batch.targets, token_loss, self._factor_of(number)))
         if self._factor is not None:
             self._left[number] = wholes, x, self._collect if self._spread else part.vocabulary.team.sum(term)
 
@@ -127,7 +139,8 @@ class EmbeddingAndHead:
         part = self._part
         x = self._out[part.stage_rank].take()
         with self._using(part.head_unit, reads=True, writes=False):
-            self._scored[number] = part.vocabulary.score(x, self._batches[number].targets)
+            targets = self._batches[number].targets
+            self._scored[number] = part.vocabulary.start_loss(x, targets, self._token_losses[number], slice(None))
 
     def settle(self, number: int) -> None:
         with self._using(self._part.head_unit, reads=True, writes=self._factor is not None):

@@ -1,14 +1,16 @@
 """Runs one process's passes of any schedule. Without a pipeline, that is one stage with all the blocks."""
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import pairwise
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from atoll.models.packing import Row, pack
+from atoll.models.token_loss import TokenObjective, TokenTotals, extras_on
 from atoll.parallel.context.packing import SplitSamples
 from atoll.parallel.decoder_stack import MicroBatchPart, StageActivations
 from atoll.parallel.fsdp.unit import FsdpUnit
@@ -30,6 +32,8 @@ class MicroBatch:
     masks: int | None
     counts: bool
     shared: Sequence[SplitSamples] = ()
+    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
+    """For the objective: a value for each loss token of the `shared` samples, and then of the `halves`."""
 
 
 @dataclass(frozen=True)
@@ -52,11 +56,15 @@ class PipelineRunner:
     def run(
         self,
         batches: Sequence[MicroBatch],
+        objective: TokenObjective,
         factor: float | None,
+        totals: TokenTotals,
         surveys: bool = False,
         check: Callable[[int], None] = lambda _: None,
     ) -> float:
-        """As `EmbeddingAndHead.close`. With a `factor`, the shards' gradients become those of factor x the whole island's loss.
+        """The summed loss, on one of the ranks that have had these micro-batches, and 0 on the others.
+
+        With a `factor`, the shards' gradients become those of `factor` times the whole island's loss.
 
         What `surveys` runs the blocks as in training, but forward only, and its loss means nothing.
 
@@ -74,7 +82,7 @@ class PipelineRunner:
         # Breadth-first gathers a stage once for all its micro-batches.
         stage_units = max(parallel_plan.stages) * (1 + bool(part.mixtures))
         part.shards.begin(reads, writes, stage_units + 2 if parallel_plan.pipeline == "breadth-first" else 1)
-        self._ends.open(self._batches, factor)
+        self._ends.open(self._batches, objective, factor, totals)
         for stage in range(self._last):
             width = parallel_plan.traits.widths[parallel_plan.blocks[stage][-1]]
             shapes = [(1, sum(strand.num_own for strand in batch.strands), width) for batch in self._batches]
@@ -108,7 +116,11 @@ class PipelineRunner:
             strands.append(
                 MicroBatchPart(packing, replace(wire, turn=turn) if len(rows.halves) > 1 else wire, rows.masks)
             )
-        return PackedMicroBatch(strands, rows.counts)
+        extras = extras_on(part.kernels.device, rows.extras)
+        target_indices = strands[0].packing.target_indices
+        if target_indices is not None:
+            extras = {name: values[target_indices] for name, values in extras.items()}
+        return PackedMicroBatch(strands, rows.counts, extras)
 
     @property
     def _can_stop_early(self) -> bool:

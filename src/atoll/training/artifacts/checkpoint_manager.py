@@ -15,10 +15,8 @@ from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
 from atoll.checkpoint.saver import FIRST_S, AsyncSaver, interval_s
 from atoll.checkpoint.uploader import Uploader, UploadPart
-from atoll.methods.federated.site import PRIVATE
-from atoll.methods.zeroth_order.replay import go_on_from_log, is_replayable, restore
-from atoll.training.state import TrainState
-from atoll.training.telemetry.logger import read_lines
+from atoll.training.parts import training_parts
+from atoll.training.state import PRIVATE_GROUP, TrainState
 
 
 class CheckpointManager:
@@ -26,6 +24,7 @@ class CheckpointManager:
         """`uploader` copies finished checkpoints to `--store`. Its owner waits for it; this class never does."""
         self._island = island
         self._uploader = uploader
+        self.replay = training_parts(island.job.config).replay(island)
         self._scores = partial(read_scores, island.folder.metrics)
         if uploader:
             self.folder = uploader.folder
@@ -46,9 +45,7 @@ class CheckpointManager:
         island.fences.append(self._saver.fence)
 
     def resume(self) -> None:
-        island, log = self._island, list(read_lines(self._island.folder.metrics)) if is_replayable(self._island) else []
-        self._restore()
-        go_on_from_log(island, log)
+        self.replay.resume(self._restore)
         if self._uploader:
             self._uploader.download_best()
 
@@ -61,7 +58,7 @@ class CheckpointManager:
             if self.folder.steps():
                 self._warn("No checkpoint is whole. Unless another island has the run, it starts from step 0.")
             return island.logger.rewind(None)
-        restore(island, snapshot)
+        self.replay.restore(snapshot)
         island.logger.event("resumed", f"Resuming {where} after step {island.step}.", step=island.step)
         if where == str(island.folder.path):
             self._saved_state = self._state
@@ -184,5 +181,5 @@ class CheckpointManager:
 
 
 def _with_logs(logs: Mapping[str, Mapping[str, Tensor]], checkpoint: Snapshot) -> Snapshot:
-    shared = {group: tensors for group, tensors in checkpoint.tensors.items() if group != PRIVATE}
+    shared = {group: tensors for group, tensors in checkpoint.tensors.items() if group != PRIVATE_GROUP}
     return replace(checkpoint, tensors={**shared, **logs})

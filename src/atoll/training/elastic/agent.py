@@ -3,16 +3,23 @@
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from functools import partial
 
 from atoll.core.errors import PeerLost
 from atoll.net.membership import contact
+from atoll.net.membership.fleet import Fleet
 from atoll.net.membership.state_machine import epoch_number, own_history
 from atoll.net.messages import Member, Phase, Proposal
+from atoll.training.artifacts.checkpoint_manager import CheckpointManager
+from atoll.training.elastic.parity_backup import ParityBackup
 from atoll.training.elastic.quarantine import Quarantine
 from atoll.training.elastic.reconcile import reconcile
 from atoll.training.elastic.state_receiver import StateReceiver
+from atoll.training.elastic.state_sender import StateSender
 from atoll.training.loop import TrainingLoop
-from atoll.training.station import Station
+from atoll.training.state import TrainState
+from atoll.training.stop import StopSignal
+from atoll.training.telemetry.telemetry import Telemetry
 
 _LINGER_S = 30.0
 _ABANDONED_S = 60.0
@@ -22,70 +29,87 @@ _FIRST_RETRY_S, _LAST_RETRY_S = 0.1, 120.0
 
 
 class ElasticAgent:
-    def __init__(self, station: Station, on_training: Callable[[], None]) -> None:
-        self.station, self.island, self.fleet, self._on_training = station, station.island, station.fleet, on_training
+    def __init__(
+        self,
+        state: TrainState,
+        fleet: Fleet,
+        checkpoints: CheckpointManager,
+        state_sender: StateSender,
+        telemetry: Telemetry,
+        stop: StopSignal,
+        on_training: Callable[[], None],
+    ) -> None:
+        self.island = state
+        self.fleet = fleet
+        self._checkpoints = checkpoints
+        self._state_sender = state_sender
+        self._parity = ParityBackup(state)
+        self._telemetry = telemetry
+        self._stop = stop
+        self._on_training = on_training
+        self._make_loop = partial(TrainingLoop, state, fleet, checkpoints, state_sender, self._parity, telemetry, stop)
         self._follower: StateReceiver | None = None
         self._level = self._has_trained = False
         self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
         self._asked: tuple[str, bool] | None = None
-        self._in_company_at, self._aside = time.monotonic(), Quarantine(station)
+        self._in_company_at, self._aside = time.monotonic(), Quarantine(state, fleet, telemetry, stop)
 
     def run(self, needed: Callable[[], bool]) -> None:
         """A finished island stays for those that lack the result, and for as long as it is `needed`."""
-        island, station = self.island, self.station
+        island = self.island
         self.fleet.rest(island.step, island.history, lagging=island.finished)
         try:
             while not island.finished:
-                station.stop.check()
+                self._stop.check()
                 if plan := self.fleet.plan:
                     self._train(plan)
                 else:
                     self._rest()
         except PeerLost:
-            station.stop.check()
+            self._stop.check()
             raise
         finally:
             self._stop_following()
-        station.recorder.end("finished")
+        self._telemetry.recorder.end("finished")
         self.fleet.finish(island.step, island.history)
-        station.keeper.save_now()
+        self._checkpoints.save_now()
         deadline = time.monotonic() + _LINGER_S
-        while station.stop.signal is None and (needed() or self._is_awaited(deadline)):
-            station.feeds.begin()
+        while self._stop.signal is None and (needed() or self._is_awaited(deadline)):
+            self._state_sender.begin()
             self.fleet.wait(_POLL_S)
-        station.stop.check()  # The export can wait for the next start.
+        self._stop.check()  # The export can wait for the next start.
 
     def _is_awaited(self, deadline: float) -> bool:
         unfinished = any(status.phase is not Phase.FINISHED for status in self.fleet.statuses.values())
-        return unfinished and (time.monotonic() < deadline or len(self.station.feeds) > 0)
+        return unfinished and (time.monotonic() < deadline or len(self._state_sender) > 0)
 
     def _train(self, plan: Proposal) -> None:
-        station, island, fleet, own = self.station, self.island, self.fleet, self.fleet.member
-        keeper, names, failed = station.keeper, [member.name for member in plan.members], False
+        island, fleet, own = self.island, self.fleet, self.fleet.member
+        keeper, names, failed = self._checkpoints, [member.name for member in plan.members], False
         try:
-            station.recorder.seat(plan, island.device)
+            self._telemetry.recorder.seat(plan, island.device)
             self._drain(plan)
             link = fleet.connect(island.device)
             keeper.covered = own.spare and any(m.machine == own.machine and not m.spare for m in plan.members)
-            if settled := reconcile(island, station.memory, link, plan, keeper.store_id):
+            if settled := reconcile(island, self._parity, link, plan, keeper.store_id):
                 fleet.reached(island.claim, island.history)
-                station.feeds.end("it is a member now", [member.id for member in plan.members])
+                self._state_sender.end("it is a member now", [member.id for member in plan.members])
                 keeper.part, self._has_trained, self._retry_s = settled.part, True, _FIRST_RETRY_S
                 self._on_training()
-                if len(names) > 1 or station.clock:
+                if len(names) > 1 or self._telemetry.clock:
                     details = {"epoch": epoch_number(plan.epoch), "islands": names, "step": island.step}
                     island.logger.event("epoch", f"Islands: {', '.join(names)}.{_route(plan)}", **details)
-                TrainingLoop(station, link, plan, settled).run()
+                self._make_loop(link, plan, settled).run()
             fleet.wind_down()
         except PeerLost as error:
             keeper.num_failures, keeper.part = keeper.num_failures + 1, keeper.part and (0, 1)
-            sequel = "" if station.stop.is_overdue else f" Going on from step {island.step}."
+            sequel = "" if self._stop.is_overdue else f" Going on from step {island.step}."
             island.logger.event("interrupted", f"{error}{sequel}", step=island.step)
         except BaseException:
             failed = True
             raise
         finally:
-            staying = station.stop.signal is None and not (island.finished or failed or station.watch.aside)
+            staying = self._stop.signal is None and not (island.finished or failed or self._telemetry.monitor.aside)
             fleet.end_epoch(self._standing(), island.history, staying)
 
     def _drain(self, plan: Proposal) -> None:
@@ -97,11 +121,11 @@ class ElasticAgent:
 
     def _rest(self) -> None:
         island, fleet = self.island, self.fleet
-        self.station.feeds.begin()
+        self._state_sender.begin()
         # An island that is aside keeps up with the others, so that it can go on if they die, unless its link is why.
         is_aside = self._aside.goes_on()
         try:
-            if is_aside and self.station.watch.has_slow_links:
+            if is_aside and self._telemetry.monitor.has_slow_links:
                 self._stop_following()
             elif self._follower:
                 self._follower.apply(_POLL_S)
@@ -109,8 +133,8 @@ class ElasticAgent:
                 self._level |= bool(theirs and theirs.history == island.history and theirs.step <= island.step)
             elif (donor := fleet.donor) and self._may_ask(donor) and self._withdraw():
                 fleet.pulse(island.learner.warming_up)
-                island.learner.rehearse()
-                self._follower = StateReceiver(island, self.station.keeper, fleet, donor, self.station.stop.check)
+                island.learner.warm_up()
+                self._follower = StateReceiver(island, self._checkpoints, fleet, donor, self._stop.check)
         except PeerLost as error:
             island.logger.event("interrupted", str(error), step=island.step)
             if self._follower:
@@ -135,8 +159,8 @@ class ElasticAgent:
         self.fleet.rest(self._standing(), self.island.history, lagging=True)
         if self.fleet.plan:
             return False
-        self.station.clock, self.station.keeper.part = None, None
-        self.station.memory.clear()
+        self._telemetry.clock, self._checkpoints.part = None, None
+        self._parity.clear()
         return True
 
     def _standing(self) -> int:

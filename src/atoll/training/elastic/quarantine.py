@@ -3,8 +3,12 @@
 import time
 
 from atoll.diagnose.entries import StepEntry
+from atoll.net.membership.fleet import Fleet
 from atoll.net.messages import Phase
-from atoll.training.station import Station
+from atoll.training.executors.base import ignore
+from atoll.training.state import TrainState
+from atoll.training.stop import StopSignal
+from atoll.training.telemetry.telemetry import Telemetry
 
 TRIAL_EVERY_S = 0.5
 _NUM_TRIALS, _IDLE_TIMES = 3, 2
@@ -13,17 +17,21 @@ _WORKING = (Phase.READY, Phase.TRAINING, Phase.DONE)
 
 
 class Quarantine:
-    def __init__(self, station: Station) -> None:
-        self._station, self._num_well = station, 0
+    def __init__(self, state: TrainState, fleet: Fleet, telemetry: Telemetry, stop: StopSignal) -> None:
+        self._state = state
+        self._fleet = fleet
+        self._telemetry = telemetry
+        self._stop = stop
+        self._num_well = 0
         self._trial_at = self._others_at = time.monotonic()
 
     def goes_on(self) -> bool:
         """Call it between epochs. It may run passes, so gradients change."""
-        watch, now = self._station.watch, time.monotonic()
+        watch, now = self._telemetry.monitor, time.monotonic()
         if not watch.aside:
             self._others_at, self._num_well = now, 0
             return False
-        phases = {status.phase for status in self._station.fleet.statuses.values()}
+        phases = {status.phase for status in self._fleet.statuses.values()}
         if phases.intersection(_WORKING):
             self._others_at = now
         if Phase.FINISHED in phases:
@@ -38,11 +46,13 @@ class Quarantine:
         return watch.aside is not None
 
     def _try(self) -> StepEntry:
-        island, step_timer, job = self._station.island, self._station.step_timer, self._station.island.job
-        # As many rows as each of the others has, since the time for a token depends on that.
-        num_working = sum(status.phase in _WORKING for status in self._station.fleet.statuses.values())
-        rows = job.rows(step := min(island.step + 1, job.steps))[:: max(num_working, 1)]
+        learner = self._state.learner
+        step_timer = self._telemetry.step_timer
+        step = min(self._state.step + 1, self._state.job.steps)
+        # As many samples as each of the others has, since the time for a token depends on that.
+        num_working = max(sum(status.phase in _WORKING for status in self._fleet.statuses.values()), 1)
+        items = learner.source.items(step, num_working)[::num_working]
         step_timer.restart()
-        with step_timer.passing(int(job.corpus.lengths[rows].sum())):
-            island.learner.learn(step, rows, 1.0, lambda _: None, self._station.stop.check)
-        return step_timer.lap(StepEntry(self._station.fleet.member.name, "", step, 1, 0.0, 0.0), [], 0.0, 0.0, 0.0, 0.0)
+        with step_timer.passing(sum(learner.source.costs(step, items))):
+            learner.compute_gradients(step, items, ignore, self._stop.check)
+        return step_timer.lap(StepEntry(self._fleet.member.name, "", step, 1, 0.0, 0.0), [], 0.0, 0.0, 0.0, 0.0)

@@ -15,7 +15,6 @@ from atoll.checkpoint.capture import CHUNK_BYTES
 from atoll.checkpoint.format import FILE_NAME, MANIFEST, read
 from atoll.core import mapped
 from atoll.core.errors import PeerLost, ProtocolError, describe
-from atoll.methods.zeroth_order.replay import restore
 from atoll.net.files.stream import StreamReceiver, size_within
 from atoll.net.membership.fleet import Fleet
 from atoll.net.messages import Member, StreamItem
@@ -50,7 +49,7 @@ class StateReceiver:
             step, first = next(pieces)
             # Through the disk, so that a broken transfer spoils nothing, and the island has a checkpoint at once.
             place = keeper.folder.write(step, chain([first], (piece for _, piece in pieces)))
-            if restore(island, read(Path(place))):
+            if keeper.replay.restore(read(Path(place))):
                 keeper.save(math.inf)  # In the place of one that has no weights.
         island.measured, island.own_link = None, speed
         island.logger.event("received", f"Received step {step} from island {donor.name}.", step=step)

@@ -15,11 +15,11 @@ from torch import Tensor
 from atoll.checkpoint.capture import AsyncCapture
 from atoll.core import mapped
 from atoll.core.errors import ProtocolError, describe
-from atoll.methods.zeroth_order.replay import without_weights_if_sooner
 from atoll.net.files.stream import StreamSender
 from atoll.net.messages import Refusal
 from atoll.net.transport.channel import Channel
 from atoll.sync.presets import SyncSettings
+from atoll.training.parts import training_parts
 from atoll.training.state import TrainState
 from atoll.training.telemetry.logger import Line
 from atoll.training.telemetry.throughput import Totals
@@ -82,7 +82,8 @@ class _Feed:
         with self.changed:
             self.step, self.mark = island.step, island.logger.mark
             snapshot = island.for_others(island.snapshot(for_follower=True))
-            snapshot = without_weights_if_sooner(island, snapshot, self.sender.bytes_per_s)
+            replay = training_parts(island.job.config).replay(island)
+            snapshot = replay.for_follower(snapshot, self.sender.bytes_per_s)
             room = math.inf if island.sizing.ceiling_bytes is None else self._max_bytes
             self.capture = AsyncCapture(snapshot, 0.0, room, island.folder.path)
             self.changed.notify()

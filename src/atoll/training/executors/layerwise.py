@@ -1,4 +1,4 @@
-"""A model that is loaded to run block by block, for any learner and for `eval`."""
+"""What the executors that offload layer by layer have in common: loading the model, and planning its visits."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -7,29 +7,41 @@ import torch
 from torch import Tensor
 
 from atoll.core import mapped
-from atoll.data.corpus import Corpus
 from atoll.models.loss_model import buffers_of
 from atoll.models.packing import Packing, pack
+from atoll.models.token_loss import TokenLoss, extras_on
 from atoll.parallel.offload import forward
 from atoll.parallel.offload.units import WeightSlots
 from atoll.parallel.offload.weights import OffloadedWeights, Tier, zeros
 from atoll.parallel.offload.window import WindowedModel
-from atoll.training.learner import plan_passes
+from atoll.training.batch import Batch
+from atoll.training.executors.base import PassStats, ignore
 from atoll.training.memory.planner import OffloadPlan
+from atoll.training.objectives.base import Objective
 
-_WORDS = {"device": "in memory", "host": "in the host's memory", "disk": "on disk"}
+Round = list[list[int]]
+"""The samples of the micro-batches that share one visit of each layer."""
+
+_TIER_NAMES = {"device": "in memory", "host": "in the host's memory", "disk": "on disk"}
 
 
 class LayerwiseModel:
     def __init__(
         self, plan: OffloadPlan, scratch: Path, slots: WeightSlots, gradients: WeightSlots | None = None
     ) -> None:
-        """The model's parameters become views of `slots`. Files that it needs are nameless, in `scratch`."""
-        outline, units, self.tiers, self._scratch = plan.outline, plan.units, plan.tiers, scratch
-        self.traits, self.device = outline.traits, outline.kernels.device
-        weights, frozen = self.zeros(units.layout.size, self.tiers.weights), {}
+        """The model's parameters become views of `slots`. The files that it needs are nameless, in `scratch`."""
+        outline = plan.outline
+        units = plan.units
+        self.tiers = plan.tiers
+        self.traits = outline.traits
+        self.kernels = outline.kernels
+        self.device = outline.kernels.device
+        self._scratch = scratch
+        self._has_lent_weights = False
+        weights = self.zeros(units.layout.size, self.tiers.weights)
         self.window = WindowedModel(outline, units, slots, gradients)
         self.buffers = buffers_of(outline.model)
+        frozen = {}
         with outline.origin.values(outline.model, outline.adapters, scratch) as values:
             for name, tensor in (units.layout.views(weights) | self.buffers).items():
                 mapped.copy(tensor, values[name])
@@ -37,47 +49,68 @@ class LayerwiseModel:
                 frozen[name] = self._frozen(values[name])
         self.stored = OffloadedWeights(units, weights, frozen)
 
-    def zeros(self, count: int, place: Tier, dtype: torch.dtype = torch.float32) -> Tensor:
-        return zeros(count, place, self.device, self._scratch, dtype)
+    def zeros(self, count: int, tier: Tier, dtype: torch.dtype = torch.float32) -> Tensor:
+        return zeros(count, tier, self.device, self._scratch, dtype)
 
-    def rounds(self, corpus: Corpus, rows: Sequence[int], singly: bool = False) -> Iterator[list[list[int]]]:
-        """The rows of each pass, for each group of passes that shares a visit of the units."""
-        tiers, passes, tokens = self.tiers, list[list[int]](), 0
-        for batch in plan_passes(corpus, rows, tiers.micro_tokens if self.traits.packed and not singly else None):
-            if passes and tokens + int(corpus.lengths[batch].sum()) > tiers.round_tokens:
-                yield passes
-                passes, tokens = [], 0
-            passes, tokens = [*passes, batch], tokens + int(corpus.lengths[batch].sum())
-        if passes:
-            yield passes
+    def new_weights(self) -> Tensor:
+        """The trained weights themselves at first, and then copies, which lie with the optimizer state."""
+        if not self._has_lent_weights:
+            self._has_lent_weights = True
+            return self.stored.weights
+        copy = self.zeros(len(self.stored.weights), self.tiers.optimizer)
+        mapped.copy(copy, self.stored.weights)
+        return copy
 
-    def pack(self, corpus: Corpus, rows: Sequence[int]) -> Packing:
-        return pack([corpus[row] for row in rows], self.device)
+    def rounds(self, batch: Batch, one_at_a_time: bool = False) -> Iterator[Round]:
+        packs = self.traits.packed and not one_at_a_time
+        micro_batches: Round = []
+        num_tokens = 0
+        for indices in batch.micro_batches(self.tiers.micro_tokens if packs else None):
+            size = sum(batch.lengths[index] for index in indices)
+            if micro_batches and num_tokens + size > self.tiers.round_tokens:
+                yield micro_batches
+                micro_batches = []
+                num_tokens = 0
+            micro_batches.append(indices)
+            num_tokens += size
+        if micro_batches:
+            yield micro_batches
 
-    def summed_loss(
-        self, visit: forward.Visit, corpus: Corpus, rows: Sequence[int], check: Callable[[], None] = lambda: None
-    ) -> float:
-        groups = (rows[start : start + 256] for start in range(0, len(rows), 256))
-        rounds = (passes for group in groups for passes in self.rounds(corpus, group))
-        variants = ([[self.pack(corpus, batch) for batch in passes]] for passes in rounds)
-        return sum(forward.losses(self.window, visit, variant, check)[0] for variant in variants)
+    def prepare_round(
+        self, batch: Batch, micro_batches: Round, objective: Objective, stats: PassStats
+    ) -> tuple[list[Packing], TokenLoss]:
+        """The packed micro-batches, and their loss. Their tokens are added to `stats`."""
+        packings = [pack(batch.samples(indices), self.device) for indices in micro_batches]
+        stats.num_tokens += sum(len(packing.ids) for packing in packings)
+        extras = batch.extras_of([index for indices in micro_batches for index in indices])
+        return packings, TokenLoss(objective, extras_on(self.device, extras), stats.tokens)
 
-    def describe(self, has_optimizer: bool = False, has_activations: bool = False) -> str:
-        tiers, units = self.tiers, self.window.units
-        places: dict[str, list[str]] = {}
+    def forward(
+        self, visit: forward.Visit, batch: Batch, objective: Objective, check: Callable[[], None] = ignore
+    ) -> PassStats:
+        stats = PassStats()
+        for micro_batches in self.rounds(batch):
+            packings, token_loss = self.prepare_round(batch, micro_batches, objective, stats)
+            stats.loss += forward.losses(self.window, visit, [packings], [token_loss], check)[0]
+        return stats
+
+    def describe(self, has_optimizer_state: bool = False, has_activations: bool = False) -> str:
+        tiers = self.tiers
+        units = self.window.units
         has_frozen = len(units.layout.shapes) < len(units.parameters)
-        for part, place, is_there in (
+        by_tier: dict[str, list[str]] = {}
+        for name, tier, is_there in (
             ("frozen weights", tiers.frozen, has_frozen),
             ("adapters" if has_frozen else "weights", tiers.weights, units.layout.size),
-            ("optimiser state", tiers.optimizer, has_optimizer),
+            ("optimiser state", tiers.optimizer, has_optimizer_state),
         ):
             if is_there:
-                places.setdefault(place, []).append(part)
-        parts = [
-            f"{' and '.join(names).replace(' and', ',', max(len(names) - 2, 0))} {_WORDS[place]}"
-            for place, names in places.items()
-        ]
-        parts += [f"activations {tiers.activations}{' to disk' * (tiers.activations == 'swapped')}"] * has_activations
+                by_tier.setdefault(tier, []).append(name)
+        parts = [f"{_listed(names)} {_TIER_NAMES[tier]}" for tier, names in by_tier.items()]
+        if has_activations:
+            parts.append(
+                "activations swapped to disk" if tiers.activations == "swapped" else f"activations {tiers.activations}"
+            )
         slots = "one slot" if tiers.slots == 1 else "two slots"
         return f"It runs block by block through {slots}, {tiers.round_tokens:,} tokens at a time: {', '.join(parts)}."
 
@@ -87,3 +120,8 @@ class LayerwiseModel:
         flat = self.zeros(values.numel(), self.tiers.frozen, values.dtype)
         mapped.copy(flat.view(values.shape), values)
         return flat
+
+
+def _listed(names: Sequence[str]) -> str:
+    *others, last = names
+    return f"{', '.join(others)} and {last}" if others else last

@@ -1,174 +1,228 @@
-"""Backpropagation through a model that does not fit (ZeRO-Infinity).
+"""The executor for a model that does not fit: layer-wise offloading (ZeRO-Infinity).
 
-The update runs beside compute. Usually each span gets it just before its next use, which keeps global clipping exact.
-With no clipping and no other island it runs during backward (Fuyou), into second files that the commit swaps in.
+The optimizer step runs beside compute. Usually each span of the weights is updated just before its next use, which
+keeps global clipping exact. With no clipping and no other island, the step runs during backward (Fuyou), into second
+files that the commit swaps in.
 """
 
 import math
 import shutil
-import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 from torch import Tensor
 
 from atoll.core import mapped
 from atoll.core.staging import Staging
-from atoll.data.corpus import Corpus
-from atoll.models.dropout import masks_key
+from atoll.models.packing import Packing, pack
 from atoll.models.routing import Routing
 from atoll.parallel.offload.activations import ActivationOffload
 from atoll.parallel.offload.backward import LayerwiseBackward, OffloadedActivations
 from atoll.parallel.offload.prefetcher import Keep, Prefetcher
 from atoll.parallel.offload.units import ParamSpan, WeightSlots
+from atoll.parallel.offload.weights import OffloadedWeights
 from atoll.sync.base import Replica
-from atoll.training.balance_loss import balances, routing_facts, weight_of
-from atoll.training.executors.layerwise import LayerwiseModel
+from atoll.training.balance_loss import balances
+from atoll.training.batch import Batch, concatenate
+from atoll.training.executors.base import Executor, GradientRequest, ParamStore, PassStats, UpdateStats
+from atoll.training.executors.layerwise import LayerwiseModel, Round
 from atoll.training.job import Job
 from atoll.training.memory.planner import OffloadPlan
-from atoll.training.optim.flat import FlatOptimizer, PlannedUpdate, norm
+from atoll.training.objectives.base import Objective
+from atoll.training.optim.base import Optimizer, PlannedUpdate
+from atoll.training.optim.flat import FlatOptimizer, norm
 from atoll.training.sync_options import may_exchange
 
 
-class OffloadedExecutor:
-    def __init__(self, job: Job, plan: OffloadPlan, scratch: Path) -> None:
-        config, tiers, units, device = job.config, plan.tiers, plan.units, plan.outline.kernels.device
-        slots, gradient_slots = (
-            WeightSlots(units, tiers.slots, device, trained_only) for trained_only in (False, True)
+@dataclass
+class _Gradient:
+    flat: Tensor
+    renew: Callable[[], None]
+    squares: float | None
+    """Its squared norm, as summed during backward. None if other islands may change it afterwards."""
+
+
+class OffloadedParams(ParamStore):
+    def __init__(self, stored: OffloadedWeights, optimizer: FlatOptimizer, gradient: _Gradient) -> None:
+        self.optimizer = optimizer
+        self._stored = stored
+        self._gradient = gradient
+        self.updated_early: list[Tensor] = []
+        """If the update runs during backward: the weights and the optimizer state after it."""
+        self.replica = Replica(
+            stored.layout,
+            optimizer.weights,
+            gradient.flat,
+            optimizer.state,
+            gradient.renew,
+            lambda _: self.apply_deferred(),
         )
-        self._job, self._loaded = job, LayerwiseModel(plan, scratch, slots, gradient_slots)
-        self._stored, zeros = self._loaded.stored, partial(self._loaded.zeros, units.layout.size)
-        flats = units.layout, self._stored.weights, zeros(tiers.weights)
-        self._optimizer = FlatOptimizer.of(config, *flats, zeros=partial(zeros, tiers.optimizer))
-        self.replica = Replica(*flats, self._optimizer.state, self._renew_gradients, self._settle)
-        self._prefetcher, self._staging = Prefetcher(self._stored, slots, gradient_slots), Staging(device)
-        stash = None if tiers.activations == "kept" else ActivationOffload(scratch, plan.stash_bytes, slots.arena)
-        self._backward = LayerwiseBackward(
-            self._loaded.window, self._prefetcher, stash, tiers.activations == "recomputed"
-        )
-        self._is_alone, self._squares, self._next = not may_exchange(config), 0.0, list[Tensor]()
-        state = self._optimizer.flats
-        has_room = shutil.disk_usage(scratch).free > (2 + config.keep_checkpoints) * sum(flat.nbytes for flat in state)
-        if self._is_alone and not config.clip and tiers.weights == "disk" and has_room:
-            self._next = [zeros("disk") for _ in state]
-        self._routing = Routing.of(plan.outline.model, balances(config), device)
-        self.facts: dict[str, Any] = {}
-        self.warming_up, self.reading_s = True, 0.0
-        if config.compile == "always":
-            plan.outline.kernels.try_compiling()
 
-    def describe(self) -> str:
-        text = self._loaded.describe(len(self._optimizer.flats) > 1, has_activations=True)
-        return text + " The update runs during backward." * bool(self._next)
-
-    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        if not (self._routing and self._routing.factor):
-            return None
-        self._routing.start()
-        try:
-            for passes in self._rounds(rows):
-                self._backward.survey(self._trips(step, passes), check)
-        finally:
-            self._prefetcher.drain()
-        return self._routing.settle()
-
-    def learn(
-        self,
-        step: int,
-        rows: Sequence[int],
-        factor: float,
-        on_ready: Callable[[str], None],
-        check: Callable[[], None],
-        totals: Tensor | None = None,
-    ) -> float:
-        routing, total, self._squares = self._routing if rows or totals is not None else None, 0.0, 0.0
-        early = self._optimizer.plan(self._job.learning_rate(step), 1.0, 0.0) if self._next else None
-        if not (rounds := self._rounds(rows)):
-            self._settle()
-            mapped.copy(self.replica.gradients, self.replica.gradients.new_zeros(()))
-        if routing:
-            weight = weight_of(self._job, rows, factor, totals)
-            routing.start(weight, self.survey(step, rows, check) if totals is None and len(rounds) > 1 else totals)
-        try:
-            for passes in rounds:
-                keeper = partial(self._keeper, early, passes is rounds[0], passes is rounds[-1])
-                total += self._backward.run(self._trips(step, passes), factor, keeper, check)
-        finally:
-            self._prefetcher.drain()
-        self.facts = routing_facts(self._job, routing, step) if routing else {}
-        self.warming_up &= not rows
-        return factor * total
-
-    def rehearse(self) -> None:
-        if self.warming_up:
-            self.learn(1, self._job.order.rows(1)[:1], 1.0, lambda _: None, lambda: None)
-
-    def commit(self, step: int, scale: float) -> float:
-        optimizer = self._optimizer
-        size = scale * (math.sqrt(self._squares) if self._is_alone else norm(self.replica.gradients))
-        if not math.isfinite(size):
-            return size
-        update = optimizer.plan(self._job.learning_rate(step), scale, size)
-        optimizer.count()
-        for flat, updated in zip(optimizer.flats, self._next, strict=False):
+    def step(self, step: int, lr: float, scale: float) -> UpdateStats:
+        squares = self._gradient.squares
+        grad_norm = scale * (norm(self._gradient.flat) if squares is None else math.sqrt(squares))
+        if not math.isfinite(grad_norm):
+            return UpdateStats(grad_norm)
+        update = self.optimizer.plan(lr, scale, grad_norm)
+        self.optimizer.count_update()
+        for flat, updated in zip(self.optimizer.updated_tensors, self.updated_early, strict=False):
             flat.data, updated.data = updated.data, flat.data
-        if not self._next:
-            self._stored.defer(partial(self._update, update))
-        if not self._is_alone:
-            self._settle()  # An exchange may overwrite the gradients at any time.
-        return size
+        if not self.updated_early:
+            self._stored.defer(partial(self._update_span, update))
+        if squares is None:
+            self.apply_deferred()  # An exchange may overwrite the gradients at any time.
+        return UpdateStats(grad_norm)
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
-        try:
-            return [self._loaded.summed_loss(self._prefetcher.as_one_variant, corpus, rows, check)]
-        finally:
-            self._prefetcher.drain()
-
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        self._settle()
-        weights = self.replica.layout.views(self.replica.weights) | self._loaded.buffers
-        return {"weights": weights, "optimizer": self._optimizer.named_state()}
-
-    def _rounds(self, rows: Sequence[int]) -> list[list[list[int]]]:
-        return list(self._loaded.rounds(self._job.corpus, rows, singly=self._loaded.traits.random))
-
-    def _trips(self, step: int, passes: list[list[int]]) -> list[OffloadedActivations]:
-        asked, key, drops = (
-            time.perf_counter(),
-            partial(masks_key, self._job.config.seed, step),
-            self._loaded.traits.random,
-        )
-        trips = [
-            OffloadedActivations(self._loaded.pack(self._job.corpus, batch), key(batch[0]) if drops else None)
-            for batch in passes
-        ]
-        self.reading_s += time.perf_counter() - asked
-        return trips
-
-    def _keeper(
-        self, early: PlannedUpdate | None, first_round: bool, last_round: bool, first: bool, last: bool
-    ) -> Keep:
-        return partial(self._keep, early, first_round and first, last_round and last)
-
-    def _keep(self, early: PlannedUpdate | None, first: bool, last: bool, span: ParamSpan, gradient: Tensor) -> None:
-        self._stored.settle([span])  # A tile that no token has used still waits for the gradient before this one.
-        kept = self.replica.gradients[run := self._stored.run(span)]
-        for start, (earlier,) in () if first else self._staging.through([kept], []):
-            gradient[start : start + len(earlier)] += earlier
-        if last and self._is_alone:
-            self._squares += norm(gradient) ** 2
-        if last and early:
-            self._optimizer.apply(early, run, self._stored.decays(span), gradient, self._next)
-        else:
-            mapped.copy(kept, gradient)
-
-    def _update(self, update: PlannedUpdate, span: ParamSpan) -> None:
-        self._optimizer.apply(update, self._stored.run(span), self._stored.decays(span))
-
-    def _settle(self, _: bool = True) -> None:
+    def apply_deferred(self) -> None:
         self._stored.settle()
 
-    def _renew_gradients(self) -> None:
-        self.replica.gradients.data = self._loaded.zeros(self.replica.layout.size, self._loaded.tiers.weights)
+    def _update_span(self, update: PlannedUpdate, span: ParamSpan) -> None:
+        self.optimizer.apply(update, self._stored.run(span), self._stored.decays(span))
+
+
+class OffloadedExecutor(Executor):
+    def __init__(self, job: Job, plan: OffloadPlan, scratch: Path) -> None:
+        tiers = plan.tiers
+        device = plan.outline.kernels.device
+        slots = WeightSlots(plan.units, tiers.slots, device)
+        gradient_slots = WeightSlots(plan.units, tiers.slots, device, trained_only=True)
+        self._job = job
+        self._scratch = scratch
+        self._model = LayerwiseModel(plan, scratch, slots, gradient_slots)
+        self._stored = self._model.stored
+        self._gradient = _Gradient(self._new_gradient(), self._renew_gradient, None if may_exchange(job.config) else 0)
+        self._prefetcher = Prefetcher(self._stored, slots, gradient_slots)
+        self._staging = Staging(device)
+        offload = None if tiers.activations == "kept" else ActivationOffload(scratch, plan.stash_bytes, slots.arena)
+        recomputes = tiers.activations == "recomputed"
+        self._backward = LayerwiseBackward(self._model.window, self._prefetcher, offload, recomputes)
+        self._params: OffloadedParams | None = None
+        self.routing = Routing.of(plan.outline.model, balances(job.config), device)
+
+    def describe(self) -> str:
+        text = self._model.describe(bool(self._job.optimizer.state_names), has_activations=True)
+        return f"{text} The update runs during backward." if self._can_update_early() else text
+
+    def new_params(self, optimizer: Optimizer, is_exchanged: bool = True) -> ParamStore:
+        updates_early = self._can_update_early()
+        size = self._stored.layout.size
+        make_state = partial(self._model.zeros, size, self._model.tiers.optimizer)
+        flat_optimizer = FlatOptimizer(optimizer, self._model.new_weights(), self._gradient.flat, (), make_state)
+        params = OffloadedParams(self._stored, flat_optimizer, self._gradient)
+        if updates_early:
+            params.updated_early = [self._model.zeros(size, "disk") for _ in flat_optimizer.updated_tensors]
+        self._params = self._params or params
+        return params
+
+    def use(self, params: ParamStore) -> None:
+        assert isinstance(params, OffloadedParams)
+        self._stored.use(params.replica.weights)
+        self._params = params
+
+    def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
+        try:
+            return self._model.forward(self._prefetcher.as_one_variant, batch, objective, check)
+        finally:
+            self._prefetcher.drain()
+
+    def forward_backward(self, batches: Iterable[Batch], request: GradientRequest) -> PassStats:
+        # Every visit of the layers moves all weights, so it should serve as many samples as it can.
+        batch = concatenate(batches)
+        rounds = self._rounds(batch)
+        if self._gradient.squares is not None:
+            self._gradient.squares = 0.0
+        if not rounds:
+            self._stored.settle()
+            mapped.copy(self._gradient.flat, self._gradient.flat.new_zeros(()))
+        assert self._params
+        early_update = self._params.optimizer.plan(request.lr, 1.0, 0.0) if self._params.updated_early else None
+        stats = PassStats(routing=self._start_routing(batch, len(rounds), request))
+        try:
+            for micro_batches in rounds:
+                packings, token_loss = self._model.prepare_round(batch, micro_batches, request.objective, stats)
+                activations = self._activations(batch, micro_batches, packings)
+                keeper = partial(self._keeper, early_update, micro_batches is rounds[0], micro_batches is rounds[-1])
+                stats.loss += self._backward.run(activations, token_loss, request.factor, keeper, request.check)
+                request.after_micro_batch()
+        finally:
+            self._prefetcher.drain()
+        return stats
+
+    def count_router_load(self, batches: Iterable[Batch], check: Callable[[], None]) -> Tensor:
+        assert self.routing
+        batch = concatenate(batches)
+        self.routing.start()
+        try:
+            for micro_batches in self._rounds(batch):
+                packings = [pack(batch.samples(indices), self._model.device) for indices in micro_batches]
+                self._backward.survey(self._activations(batch, micro_batches, packings), check)
+        finally:
+            self._prefetcher.drain()
+        return self.routing.settle()
+
+    def buffers(self) -> dict[str, Tensor]:
+        return self._model.buffers
+
+    def compile(self) -> None:
+        self._model.kernels.try_compiling()
+
+    def _can_update_early(self) -> bool:
+        """The update must be known before the gradient is whole, and the disk must hold a second copy of the state."""
+        job = self._job
+        is_known = self._gradient.squares is not None and not (job.optimizer.clip or job.is_online)
+        state_bytes = self._stored.weights.nbytes * (1 + len(job.optimizer.state_names))
+        has_room = shutil.disk_usage(self._scratch).free > (3 + job.config.keep_checkpoints) * state_bytes
+        return is_known and job.num_weight_sets == 1 and self._model.tiers.weights == "disk" and has_room
+
+    def _start_routing(self, batch: Batch, num_rounds: int, request: GradientRequest) -> Routing | None:
+        totals = request.router_totals
+        if not self.routing or (not batch and totals is None):
+            return None
+        if totals is None and self.has_balance_loss and num_rounds > 1:
+            totals = self.count_router_load([batch], request.check)
+        self.routing.start(request.balance_weight(batch), totals)
+        return self.routing
+
+    def _rounds(self, batch: Batch) -> list[Round]:
+        return list(self._model.rounds(batch, one_at_a_time=self._model.traits.random))
+
+    def _activations(
+        self, batch: Batch, micro_batches: Round, packings: Sequence[Packing]
+    ) -> list[OffloadedActivations]:
+        dropout_key = batch.dropout_key if self._model.traits.random else None
+        return [
+            OffloadedActivations(packing, dropout_key(indices[0]) if dropout_key else None)
+            for indices, packing in zip(micro_batches, packings, strict=True)
+        ]
+
+    def _keeper(
+        self, early_update: PlannedUpdate | None, is_first_round: bool, is_last_round: bool, first: bool, last: bool
+    ) -> Keep:
+        return partial(self._store_gradient, early_update, is_first_round and first, is_last_round and last)
+
+    def _store_gradient(
+        self, early_update: PlannedUpdate | None, is_first: bool, is_last: bool, span: ParamSpan, gradient: Tensor
+    ) -> None:
+        """Called on the prefetcher's thread, for each term of a span's gradient."""
+        self._stored.settle([span])  # A tile that no token has used still waits for the gradient before this one.
+        place = self._stored.run(span)
+        stored_gradient = self._gradient.flat[place]
+        if not is_first:
+            for start, (earlier,) in self._staging.through([stored_gradient], []):
+                gradient[start : start + len(earlier)] += earlier
+        if is_last and self._gradient.squares is not None:
+            self._gradient.squares += norm(gradient) ** 2
+        if is_last and early_update:
+            assert self._params
+            decays = self._stored.decays(span)
+            self._params.optimizer.apply(early_update, place, decays, gradient, self._params.updated_early)
+        else:
+            mapped.copy(stored_gradient, gradient)
+
+    def _new_gradient(self) -> Tensor:
+        return self._model.zeros(self._stored.layout.size, self._model.tiers.weights)
+
+    def _renew_gradient(self) -> None:
+        self._gradient.flat.data = self._new_gradient()

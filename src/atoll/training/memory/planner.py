@@ -29,7 +29,6 @@ from atoll.training.executors.sharded.options import most_hot, shares_of
 from atoll.training.job import Job, JobInputs
 from atoll.training.memory.sizing import SAFETY, MemoryBudget, Sizing, plan_sizes
 from atoll.training.micro_batches import ACCELERATOR_TOKENS
-from atoll.training.optim.flat import MOMENTS
 from atoll.training.sync_options import may_exchange, wanted_sync
 
 _CPU = torch.device("cpu")
@@ -76,7 +75,7 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **meas
         free_bytes=free_bytes,
         longest_row=_longest_row(job) if config.memory else int(job.corpus.lengths.max()),
         rows=job.order.batch,
-        moments=len(MOMENTS[config.optimizer]),
+        moments=job.num_state_tensors,
         copies=_copies(job),
         micro_tokens=config.micro_tokens,
         recompute=config.recompute,
@@ -95,10 +94,10 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
     if whole.fits and not (config.memory or is_zo):
         return MemoryPlan(whole)
 
-    outline, hindrance = None, "--sweep" if config.sweep else f"--sync {config.sync}" * job.is_federated
+    outline = None
+    hindrance = ""
     try:
         outline = draw_outline(origin, Kernels(device, pick_dtype(config.dtype, device)), config.dropout and not is_zo)
-        hindrance = hindrance and f"{hindrance} needs the whole model in memory"
     except NotImplementedError as error:
         hindrance = f"{error}, so that it cannot run block by block"
     if is_zo and hindrance:
@@ -116,8 +115,8 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
 
     longest, choice = _longest_row(job), wanted_sync(config)
     demand = replace(
-        demand_of(outline, "probes" if is_zo else "backward", longest, longest * job.order.batch),
-        moments=len(MOMENTS[config.optimizer]),
+        demand_of(outline, "probes" if is_zo else "backward", longest, longest * job.samples_per_step),
+        moments=job.num_state_tensors,
         copies=0 if is_zo or not choice or choice.kind == "exact" else max(_copies(job), 1),
     )
     plan, memory_bytes = plan_blockwise(config, outline, demand, room, scratch, whole_bytes)
@@ -211,15 +210,13 @@ def _copies(job: Job) -> int:
     if config.optimizer == "zo":
         return 0
     copies = choice.copies(config.first_islands) if choice else int(may_exchange(config))
-    if config.sweep:
-        copies += 1 + (len(job.runs) - 1) * (1 + len(MOMENTS[config.optimizer]))
     if config.memory and choice and choice.kind != "exact":
         # Messages are on their way, and the last ones are kept for an island that may lack them.
         messages = (1 + max(config.first_islands, 2)) * (2 + choice.delay // choice.every)
         copies += 1 + (messages if choice.codec == "fp32" else math.ceil(messages / 2))
     if config.memory and config.snapshot_every and (choice.steps_alone if choice else may_exchange(config)):
         # Two generations, and a third while it is made: the weights, parity, moments and the policy's state.
-        copies += 3 * (3 + len(MOMENTS[config.optimizer]) + (choice.copies(config.first_islands) if choice else 1))
+        copies += 3 * (3 + job.num_state_tensors + (choice.copies(config.first_islands) if choice else 1))
     return copies
 
 

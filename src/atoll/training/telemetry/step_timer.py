@@ -71,7 +71,7 @@ class StepTimer:
         queued_s, cpu_s, data_s, start = (
             self._queue.seconds(),
             time.thread_time(),
-            learner.reading_s,
+            learner.source.reading_s,
             time.perf_counter(),
         )
         try:
@@ -80,7 +80,7 @@ class StepTimer:
             sums.passes_s += time.perf_counter() - start
             sums.cpu_s += time.thread_time() - cpu_s
             sums.queued_s += self._queue.seconds() - queued_s
-            sums.data_s += learner.reading_s - data_s
+            sums.data_s += learner.source.reading_s - data_s
 
     @contextmanager
     def exchanging(self) -> Iterator[None]:

@@ -1,4 +1,4 @@
-"""From a job to a sharded learner: try the model, arrange it, and send each process its weights."""
+"""From a job to a sharded executor: try the model, arrange it, and send each process its weights."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -8,7 +8,6 @@ import torch
 from atoll.core.device import pick_dtype, release_memory
 from atoll.core.errors import UserError
 from atoll.core.flat_index import FlatIndex
-from atoll.methods.zeroth_order.executor import ZerothOrder
 from atoll.models.adapter_limits import obstacle_to_sharding
 from atoll.models.dummy_model import stand_in
 from atoll.models.flat_params import in_order
@@ -17,30 +16,27 @@ from atoll.models.kernels import Kernels
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.mesh import context_teams
 from atoll.parallel.plan import ParallelPlan
-from atoll.training.balance_loss import describe_balance
-from atoll.training.build import describe_ceiling, describe_step
+from atoll.training.executors.loaded import LoadedExecutor, describe_step
 from atoll.training.executors.sharded import commands
 from atoll.training.executors.sharded.context_placement import ContextPlacer, context_costs
 from atoll.training.executors.sharded.executor import ShardedExecutor
 from atoll.training.executors.sharded.flags import check_options
 from atoll.training.executors.sharded.options import arrange, settle_overlap
-from atoll.training.executors.sharded.params import ShardedParams
+from atoll.training.executors.sharded.params import ShardAccess
 from atoll.training.executors.sharded.sharder import ExpertReplicator, MicroBatchSharder
 from atoll.training.executors.sharded.worker import RankWorker, means
 from atoll.training.executors.sharded.world import World
 from atoll.training.job import Job
-from atoll.training.learner import Learner
 from atoll.training.memory.planner import fit_shards, origin_of
 from atoll.training.memory.sizing import Sizing
 from atoll.training.micro_batches import wanted_batches
-from atoll.training.optim.flat import MOMENTS
 from atoll.training.sync_options import may_exchange
 
 _OVERLAPS = {"tiles": "T3's tiles", "halves": "TokenWeave's halves", "ladder": "Ladder residuals"}
 
 
-def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizing, str]:
-    """As `build_learner`. Whole tensors lie in nameless files in `scratch`."""
+def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
+    """Whole tensors lie in nameless files in `scratch`."""
     config, origin, is_zo = job.config, origin_of(job.inputs, job.config), job.config.optimizer == "zo"
     dtype, lora, trusted = pick_dtype(config.dtype, world.device), origin.lora, origin.trusted
     degrees = check_options(config)
@@ -67,19 +63,19 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
     layout = FlatIndex({name: tuple(p.shape) for name, p in in_order(model).items() if p.requires_grad})
 
     text, tied = (origin.folder / "config.json").read_text("utf-8"), model_config.tie_word_embeddings
-    recipe = config.optimizer, config.weight_decay, config.clip, bool(sizing.scratch_bytes)
-    setup = commands.BuildShard(text, tied, frozen, lora, parallel_plan, str(dtype).removeprefix("torch."), *recipe)
+    state_on_disk = bool(sizing.scratch_bytes)
+    setup = commands.BuildShard(
+        text, tied, frozen, lora, parallel_plan, str(dtype).removeprefix("torch."), state_on_disk
+    )
     with world.at_work():
         world.tell_all(setup)
         worker = RankWorker(world, config, setup)
         holdings = [worker.holdings, *(world.hear(rank, commands.ShardContents) for rank in world.others)]
-    mirror = ShardedParams(
-        world, worker, holdings, layout, MOMENTS[config.optimizer], scratch, may_exchange(config) and not is_zo
-    )
+    shards = ShardAccess(world, worker, holdings, layout, scratch, has_gradients=may_exchange(config) and not is_zo)
     with origin.values(model, drawn, scratch) as wholes:
         for name, buffer in worker.buffers.items():
             buffer.copy_(wholes[name])
-        mirror.scatter(commands.INITIAL, wholes)
+        shards.scatter(commands.INITIAL, wholes)
     del wholes
     release_memory()
 
@@ -88,13 +84,13 @@ def build_sharded(job: Job, world: World, scratch: Path) -> tuple[Learner, Sizin
         link, machines = worker.context_link, [g * degrees.tp // world.per_machine for g in range(degrees.groups)]
         prices = context_costs(model, dtype.itemsize, link.unit_s * min(each.speed for each in found) if link else None)
         pool = ContextPlacer(context_teams(degrees), machines, sizing.row_tokens, prices)
-    dealer = MicroBatchSharder(config, parallel_plan, sizing.micro_tokens, pool)
-    learner = ShardedExecutor(job, world, worker, mirror, dealer, ExpertReplicator(config, parallel_plan, model, dtype))
-    sizing = replace(sizing, state_bytes=max(each.state_bytes for each in holdings))
-    summary = describe_step(sizing, dtype, world.device, parallel_plan.traits.packed, parallel_plan.traits.random)
-    summary += describe_balance(config, model)
-    summary += f" {_describe(parallel_plan, sizing)}{describe_ceiling(config, sizing)}"
-    return ZerothOrder(job, learner) if is_zo else learner, sizing, summary
+    sharder = MicroBatchSharder(config, parallel_plan, sizing.micro_tokens, pool)
+    executor = ShardedExecutor(world, degrees, shards, sharder, ExpertReplicator(config, parallel_plan, model, dtype))
+    bytes_per_weight = 0 if state_on_disk else 4 * job.num_state_tensors
+    state_bytes = max(each.state_bytes + bytes_per_weight * each.num_trained for each in holdings)
+    sizing = replace(sizing, state_bytes=state_bytes)
+    summary = describe_step(config, model, sizing, dtype, world.device, parallel_plan.traits)
+    return LoadedExecutor(executor, sizing, f"{summary} {_describe(parallel_plan, sizing)}")
 
 
 def _rows_per_pass(job: Job, degrees: Degrees, sizing: Sizing) -> float:
@@ -113,5 +109,6 @@ def _describe(parallel_plan: ParallelPlan, sizing: Sizing) -> str:
     if degrees.cp > 1:
         text += f" cp splits rows of over {sizing.row_tokens:,} tokens, and shorter ones where that saves time."
     if degrees.pp > 1:
-        text += f" The pipeline is {parallel_plan.pipeline}, with stages of {', '.join(map(str, parallel_plan.stages))} blocks."
+        stages = ", ".join(map(str, parallel_plan.stages))
+        text += f" The pipeline is {parallel_plan.pipeline}, with stages of {stages} blocks."
     return text

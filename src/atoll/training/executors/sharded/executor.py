@@ -1,182 +1,177 @@
-"""The `Learner` of a sharded island, or its `Prober`, on its first process."""
+"""The executor for `--layout`. It runs on rank 0, and sends commands to all ranks, itself included."""
 
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from statistics import fmean
-from typing import Any
 
 import torch
 from torch import Tensor
 
+from atoll.config.parts import PartSpec
 from atoll.core import mapped
 from atoll.core.errors import StopOverdue
-from atoll.data.corpus import Corpus
-from atoll.methods.zeroth_order.executor import Probe
 from atoll.parallel.degrees import Degrees
 from atoll.parallel.mesh import data_index
-from atoll.training.balance_loss import routing_facts, weight_of
+from atoll.training.batch import Batch, concatenate
+from atoll.training.executors.base import Executor, GradientRequest, ParamStore, PassStats
 from atoll.training.executors.perturbation import Perturbation
 from atoll.training.executors.sharded import commands
-from atoll.training.executors.sharded.params import ShardedParams
+from atoll.training.executors.sharded.params import ShardAccess, ShardedParams
 from atoll.training.executors.sharded.sharder import ExpertReplicator, MicroBatchSharder
-from atoll.training.executors.sharded.worker import RankWorker
 from atoll.training.executors.sharded.world import World
-from atoll.training.job import Job
-from atoll.training.learner import worth_compiling
-from atoll.training.optim.flat import named_state, norm
+from atoll.training.objectives.base import Objective
+from atoll.training.objectives.sft import CrossEntropy
+from atoll.training.optim.base import Optimizer
+
+_Shares = list[list[commands.EncodedMicroBatch]]
+"""The micro-batches of each data-parallel group."""
 
 
-class ShardedExecutor:
+class ShardedExecutor(Executor):
+    """A `check` is called only between commands, since ranks that have dropped one cannot compute again."""
+
     def __init__(
-        self,
-        job: Job,
-        world: World,
-        worker: RankWorker,
-        mirror: ShardedParams,
-        dealer: MicroBatchSharder,
-        lender: ExpertReplicator,
+        self, world: World, degrees: Degrees, shards: ShardAccess, sharder: MicroBatchSharder, experts: ExpertReplicator
     ) -> None:
-        self._job, self._world, self._worker, self._mirror = job, world, worker, mirror
-        self._dealer, self._lender, self.replica = dealer, lender, mirror.replica
-        self._degrees = Degrees.parse(job.config.layout)
-        self.warming_up, self.reading_s, self._norm = True, 0.0, 0.0
-        self.facts: dict[str, Any] = {}
-        self._may_compile, self._compiles = job.config.compile == "auto", job.config.compile == "always"
+        self._world = world
+        self._degrees = degrees
+        self._shards = shards
+        self._sharder = sharder
+        self._experts = experts
+        self._params: ShardedParams | None = None
+        self._compiles_next = False
+        self.routing = shards.worker.routing
 
-    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        if not (self._worker.routing and self._worker.routing.factor):
-            return None
+    def new_params(self, optimizer: Optimizer, is_exchanged: bool = True) -> ParamStore:
+        params = ShardedParams(self._shards, optimizer, is_exchanged)
+        self._params = self._params or params
+        return params
+
+    def use(self, params: ParamStore) -> None:
+        assert isinstance(params, ShardedParams)
+        self._params = params
+
+    def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
         check()
-        return self._survey(step, rows, commands.RouterInputs(self._hot(rows)))
+        return _total(batch, self._compute(self._share(batch, trains=False), objective))
 
-    def learn(
-        self,
-        step: int,
-        rows: Sequence[int],
-        factor: float,
-        on_ready: Callable[[str], None],
-        check: Callable[[], None],
-        totals: Tensor | None = None,
-    ) -> float:
-        check()  # Only a stop ends a pass early, since the processes cannot compute again after that.
-        self.facts = {}
-        if not rows:
-            mapped.copy(self.replica.gradients, self.replica.gradients.new_zeros(()))
-            if totals is not None and (routing := self._worker.routing):
-                routing.start(totals=totals)
-                self.facts = routing_facts(self._job, routing, step)
-            return 0.0
-        start, outcomes = time.perf_counter(), self._learn(step, rows, factor, totals)
-        self._norm, self.warming_up = math.sqrt(sum(outcome.squares for outcome in outcomes)), False
-        self.facts |= {
-            "idle_share": round(1 - fmean(o.seconds - o.waited_s for o in outcomes) / (time.perf_counter() - start), 4),
-            "peak_activations": max(outcome.peak for outcome in outcomes),
-            "bytes_within_machines": sum(outcome.bytes_within for outcome in outcomes),
-            "bytes_between_machines": sum(outcome.bytes_between for outcome in outcomes),
+    def perturbed_losses(
+        self, trials: Sequence[tuple[Batch, Perturbation]], objective: Objective, check: Callable[[], None]
+    ) -> list[float]:
+        """The summed loss of each batch, with the weights perturbed for that batch alone."""
+        check()
+        losses = []
+        for batch, perturbation in trials:
+            results = self._compute(self._share(batch, trains=False), objective, perturbation=perturbation)
+            losses.append(_total(batch, results).loss)
+        return losses
+
+    def forward_backward(self, batches: Iterable[Batch], request: GradientRequest) -> PassStats:
+        # A pipeline idles less the more micro-batches it is given at once.
+        batch = concatenate(batches)
+        request.check()
+        if not batch:
+            return self._clear_gradients(request.router_totals)
+        start = time.perf_counter()
+        shares = self._share(batch, trains=True)
+        routes = self._router_inputs(batch, len(shares[0]), request)
+        results = self._compute(shares, request.objective, request.factor, routes=routes)
+        self._shards.grad_norm = math.sqrt(sum(result.squares for result in results))
+        stats = _total(batch, results)
+        busy_s = fmean(result.seconds - result.waited_s for result in results)
+        stats.metrics = {
+            "idle_share": round(1 - busy_s / (time.perf_counter() - start), 4),
+            "peak_activations": max(result.peak for result in results),
+            "bytes_within_machines": sum(result.bytes_within for result in results),
+            "bytes_between_machines": sum(result.bytes_between for result in results),
         }
-        if self._may_compile and worth_compiling(self._job, step, time.perf_counter() - start):
-            self._may_compile, self._compiles, self.warming_up = False, True, True
-        if self._mirror.has_gradients:
-            check()
-            self._mirror.gather("gradients", self.replica.gradients)
-        return factor * sum(outcome.loss for outcome in outcomes)
+        if self.routing and routes:
+            stats.routing = self.routing
+            self._experts.forecast.add(self.routing.loads, self.routing.num_tokens)
+            if self._degrees.ep > 1:
+                stats.metrics["copied_experts"] = sum(map(len, routes.hot.values()))
+        assert self._params
+        if self._params.is_exchanged:
+            request.check()
+            self._shards.gather("gradients", self._shards.gradients)
+        return stats
 
-    def rehearse(self) -> None:
-        self._may_compile = False
-        if self.warming_up:
-            self.learn(1, self._job.order.rows(1)[:1], 1.0, lambda _: None, lambda: None)
-
-    def commit(self, step: int, scale: float) -> float:
-        mirror, gradients = self._mirror, self.replica.gradients
-        mirror.write_back()
-        if mirror.has_gradients:
-            self._norm = norm(gradients)
-            mirror.scatter("gradients", self.replica.layout.views(gradients))
-        with self._world.at_work():
-            self._world.tell_all(order := commands.ApplyUpdate(self._job.learning_rate(step), scale, self._norm))
-            self._worker.update(order)
-        mirror.outdate()
-        return scale * self._norm
-
-    def probe(self, probes: Sequence[Probe], check: Callable[[], None]) -> list[float]:
+    def count_router_load(self, batches: Iterable[Batch], check: Callable[[], None]) -> Tensor:
+        batch = concatenate(batches)
         check()
-        return [self._loss(self._job.corpus, probe.rows, probe.move) for probe in probes]
+        return self._count_router_load(batch, commands.RouterInputs(self._experts.hot(sum(batch.lengths))))
 
-    def move(self, moves: Sequence[Perturbation]) -> None:
-        self._mirror.write_back()
-        with self._world.at_work():
-            self._world.tell_all(commands.Perturb(list(moves)))
-            self._worker.move(moves)
-        self._mirror.outdate()
+    def buffers(self) -> dict[str, Tensor]:
+        return self._shards.worker.buffers
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> list[float]:
-        check()
-        groups = (rows[start : start + 256] for start in range(0, len(rows), 256))
-        return [sum(self._loss(corpus, group) for group in groups)]
+    def compile(self) -> None:
+        self._compiles_next = True
 
-    def state(self) -> dict[str, dict[str, Tensor]]:
-        replica = self.replica
-        weights = replica.layout.views(replica.weights) | self._worker.buffers
-        return {"weights": weights, "optimizer": named_state(replica.layout, replica.optimizer)}
+    def _clear_gradients(self, router_totals: Tensor | None) -> PassStats:
+        shards = self._shards
+        assert self._params
+        if self._params.is_exchanged:
+            mapped.copy(shards.gradients, shards.gradients.new_zeros(()))
+        else:
+            shards.on_all_ranks(commands.ClearGradients())
+            shards.grad_norm = 0.0
+        if not self.routing or router_totals is None:
+            return PassStats()
+        self.routing.start(totals=router_totals)
+        return PassStats(routing=self.routing)
 
-    def _learn(
-        self, step: int, rows: Sequence[int], factor: float, totals: Tensor | None
+    def _router_inputs(
+        self, batch: Batch, num_micro_batches: int, request: GradientRequest
+    ) -> commands.RouterInputs | None:
+        if not self.routing:
+            return None
+        hot = self._experts.hot(sum(batch.lengths))
+        totals = request.router_totals
+        if totals is None and self.has_balance_loss and self._degrees.pp * num_micro_batches > 1:
+            totals = self._count_router_load(batch, commands.RouterInputs(hot, keeps_copies=True))
+        return commands.RouterInputs(hot, request.balance_weight(batch), None if totals is None else totals.tolist())
+
+    def _count_router_load(self, batch: Batch, routes: commands.RouterInputs) -> Tensor:
+        assert self.routing
+        if not batch:
+            return torch.zeros_like(self.routing.settle())
+        self._compute(self._share(batch, trains=True), CrossEntropy(), routes=routes)
+        return self.routing.settle()
+
+    def _share(self, batch: Batch, trains: bool) -> _Shares:
+        shares = self._sharder.share(batch, trains)
+        return [[commands.EncodedMicroBatch.of(micro_batch) for micro_batch in share] for share in shares]
+
+    def _compute(
+        self,
+        shares: _Shares,
+        objective: Objective,
+        factor: float | None = None,
+        perturbation: Perturbation | None = None,
+        routes: commands.RouterInputs | None = None,
     ) -> list[commands.ComputeResult]:
-        job, routing, degrees = self._job, self._worker.routing, self._degrees
-        dealt = self._deal(job.corpus, rows, step, trains=True)
-        if not routing:
-            return self._compute([commands.Compute(batches, factor) for batches in dealt])
-        hot, weight = self._hot(rows), weight_of(job, rows, factor, totals)
-        if totals is None and routing.factor and degrees.pp * len(dealt[0]) > 1:
-            totals = self._survey(step, rows, commands.RouterInputs(hot, keeps_copies=True))
-        routes = commands.RouterInputs(hot, weight, None if totals is None else totals.tolist())
-        outcomes = self._compute([commands.Compute(batches, factor, routes=routes) for batches in dealt])
-        self._lender.forecast.add(routing.loads, routing.num_tokens)
-        self.facts |= routing_facts(job, routing, step)
-        if degrees.ep > 1:
-            self.facts["copied_experts"] = sum(map(len, hot.values()))
-        return outcomes
-
-    def _survey(self, step: int, rows: Sequence[int], routes: commands.RouterInputs) -> Tensor:
-        routing = self._worker.routing
-        assert routing
-        if not rows:
-            return torch.zeros_like(routing.settle())
-        self._compute(
-            [commands.Compute(b, None, routes=routes) for b in self._deal(self._job.corpus, rows, step, True)]
-        )
-        return routing.settle()
-
-    def _hot(self, rows: Sequence[int]) -> dict[int, list[int]]:
-        return self._lender.hot(int(self._job.corpus.lengths[list(rows)].sum()))
-
-    def _loss(self, corpus: Corpus, rows: Sequence[int], move: Perturbation | None = None) -> float:
-        each = [commands.Compute(batches, None, move) for batches in self._deal(corpus, rows, 0, trains=False)]
-        return sum(outcome.loss for outcome in self._compute(each))
-
-    def _compute(self, each: list[commands.Compute]) -> list[commands.ComputeResult]:
-        """An order for each group."""
+        """Run each group's micro-batches, and return every rank's result."""
         world = self._world
-        for order in each:
-            order.compiles = self._compiles
-        self._compiles = False
-        self._mirror.write_back()
+        spec = PartSpec.of(objective)
+        by_group = [
+            commands.Compute(share, spec, factor, perturbation, routes, self._compiles_next) for share in shares
+        ]
+        self._compiles_next = False
+        assert self._params
+        self._params.activate()
         with world.at_work():
             for rank in world.others:
-                world.tell(rank, each[data_index(self._degrees, rank)])
-            outcomes = [
-                self._worker.compute(each[0]),
-                *(world.hear(rank, commands.ComputeResult) for rank in world.others),
-            ]
-        if outcomes[0].is_dropped:
+                world.tell(rank, by_group[data_index(self._degrees, rank)])
+            results = [self._shards.worker.compute(by_group[0])]
+            results += [world.hear(rank, commands.ComputeResult) for rank in world.others]
+        if results[0].is_dropped:
             raise StopOverdue
-        return outcomes
+        return results
 
-    def _deal(
-        self, corpus: Corpus, rows: Sequence[int], step: int, trains: bool
-    ) -> list[list[commands.EncodedMicroBatch]]:
-        start = time.perf_counter()
-        dealt = self._dealer.deal(corpus, rows, step, trains)
-        self.reading_s += time.perf_counter() - start
-        return [[*map(commands.EncodedMicroBatch.of, batches)] for batches in dealt]
+
+def _total(batch: Batch, results: Sequence[commands.ComputeResult]) -> PassStats:
+    stats = PassStats(sum(result.loss for result in results), sum(batch.lengths))
+    for result in results:
+        result.tokens.add_to(stats.tokens)
+    return stats

@@ -28,9 +28,6 @@ def check_degrees(config: TrainConfig, degrees: Degrees) -> Degrees:
         raise UserError(f"{given} has no meaning without {key} in --layout, as in --layout {key}=2.")
     if degrees.size == 1 and config.micro_batches:
         raise UserError("--micro-batches has no meaning without --layout. One process goes by --micro-tokens.")
-    if degrees.size > 1 and (config.sweep or config.is_federated):
-        what = "--sweep" if config.sweep else f"--sync {config.sync}"
-        raise UserError(f"{what} needs islands of one process. The nearest that works is --islands {degrees.size}.")
     if config.pipeline_chunks and config.pipeline not in ("interleaved", "breadth-first"):
         raise UserError("--pipeline-chunks has no meaning without --pipeline interleaved or breadth-first.")
     if config.overlap == "tiles" and not config.sequence_parallel:

@@ -1,4 +1,4 @@
-"""From `--layout` and its options to an `ParallelPlan`, or to the reason why it cannot work and the nearest that can."""
+"""From `--layout` and its options to a `ParallelPlan`, or to why it cannot work and the nearest layout that can."""
 
 from collections.abc import Callable, Sequence
 from typing import Any

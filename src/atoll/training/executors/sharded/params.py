@@ -1,6 +1,6 @@
-"""The whole model's state as the rest of atoll sees it: flat tensors in files, filled from the shards when asked for.
+"""A sharded island's weights as the rest of atoll sees them: whole flat tensors in files, filled when they are read.
 
-So checkpoints and the fleet's messages do not depend on the layout.
+So checkpoints and the messages between islands do not depend on the layout.
 """
 
 from collections.abc import Mapping, Sequence
@@ -9,81 +9,133 @@ from pathlib import Path
 import torch
 from torch import Tensor
 
+from atoll.config.parts import PartSpec
 from atoll.core import mapped
 from atoll.core.flat_index import FlatIndex
 from atoll.sync.base import Replica
+from atoll.training.executors.base import ParamStore, UpdateStats
+from atoll.training.executors.perturbation import Perturbation
 from atoll.training.executors.sharded import commands
 from atoll.training.executors.sharded.worker import RankWorker
 from atoll.training.executors.sharded.world import World
+from atoll.training.optim.base import Optimizer
+from atoll.training.optim.flat import norm
 
 
-class ShardedParams:
+class ShardAccess:
+    """On rank 0: moves whole tensors to and from the ranks' shards, and holds the whole gradient."""
+
     def __init__(
         self,
         world: World,
         worker: RankWorker,
-        holdings: Sequence[commands.ShardContents],
+        contents: Sequence[commands.ShardContents],
         layout: FlatIndex,
-        moments: Sequence[str],
         folder: Path,
         has_gradients: bool,
     ) -> None:
-        """Only an island that may exchange `has_gradients` here. They move at every step."""
-        self._world, self._worker, self._holdings, self._folder = world, worker, holdings, folder
-        self._flats = {kind: mapped.scratch(layout.size, torch.float32, folder) for kind in ("weights", *moments)}
-        self.has_gradients, gradients = has_gradients, torch.zeros(1).expand(layout.size)
-        if has_gradients:
-            gradients = mapped.scratch(layout.size, torch.float32, folder)
-        optimizer = {kind: self._flats[kind] for kind in moments} | {"num_updates": torch.zeros(())}
-        self.replica = Replica(layout, self._flats["weights"], gradients, optimizer, self._renew, self.refresh)
-        self._versions = {kind: flat._version for kind, flat in self._flats.items()}
-        self._stale = set(self._flats)
+        """Only an island that may exchange them `has_gradients` on rank 0. They then move at every step."""
+        self._world = world
+        self.worker = worker
+        self._contents = contents
+        self.layout = layout
+        self._folder = folder
+        self.has_gradients = has_gradients
+        self.gradients = self.new_flat() if has_gradients else torch.zeros(1).expand(layout.size)
+        self.grad_norm = 0.0
+        """Of the gradient that the shards hold."""
 
-    def outdate(self) -> None:
-        """The shards have been updated."""
-        self._stale = set(self._flats)
-        self.replica.optimizer["num_updates"].copy_(self._worker.num_updates)
+    def new_flat(self) -> Tensor:
+        return mapped.scratch(self.layout.size, torch.float32, self._folder)
 
-    def write_back(self) -> None:
-        """Give the shards whatever has been written here, such as a checkpoint or a merge."""
-        for kind, flat in self._flats.items():
-            if flat._version != self._versions[kind]:
-                self._worker.num_updates.copy_(self.replica.optimizer["num_updates"])
-                self.scatter(kind, self.replica.layout.views(flat))
-                self._versions[kind] = flat._version
-                self._stale.discard(kind)
+    def renew_gradients(self) -> None:
+        self.gradients.data = self.new_flat()
 
-    def refresh(self, optimizer: bool) -> None:
-        self.write_back()
-        for kind, flat in self._flats.items():
-            if kind in self._stale and (optimizer or kind == "weights"):
-                self.gather(kind, flat)
-                self._versions[kind] = flat._version
-                self._stale.remove(kind)
+    def on_all_ranks(self, command: commands.StateCommand) -> None:
+        with self._world.at_work():
+            self._world.tell_all(command)
+            self.worker.change_state(command)
 
     def scatter(self, kind: str, wholes: Mapping[str, Tensor]) -> None:
         world = self._world
         with world.at_work():
             world.tell_all(commands.ReceiveState(kind))
-            for piece, values in self._worker.open(kind):
+            for piece, values in self.worker.open(kind):
                 values.copy_(piece.read(wholes[piece.name]))
             for rank in world.others:
-                for piece in self._holdings[rank].pieces:
+                for piece in self._contents[rank].pieces:
                     if piece.trained or kind == commands.INITIAL:
                         world.send(rank, piece.read(wholes[piece.name]))
-            self._worker.taken(kind)
+            self.worker.taken(kind)
 
     def gather(self, kind: str, flat: Tensor) -> None:
-        world, wholes = self._world, self.replica.layout.views(flat)
+        world = self._world
+        wholes = self.layout.views(flat)
         with world.at_work():
             world.tell_all(commands.SendState(kind))
-            for piece, values in self._worker.open(kind):
+            for piece, values in self.worker.open(kind):
                 if piece.counted:
                     piece.write(wholes[piece.name], values.cpu())
             for rank in world.others:
-                for piece in self._holdings[rank].pieces:
+                for piece in self._contents[rank].pieces:
                     if piece.trained and piece.counted:
                         piece.write(wholes[piece.name], world.receive(rank, piece.stop - piece.start))
 
-    def _renew(self) -> None:
-        self.replica.gradients.data = mapped.scratch(self.replica.layout.size, torch.float32, self._folder)
+
+class ShardedParams(ParamStore):
+    def __init__(self, shards: ShardAccess, optimizer: Optimizer, is_exchanged: bool) -> None:
+        self._shards = shards
+        self._index = shards.worker.num_param_sets
+        shards.on_all_ranks(commands.AddParams(PartSpec.of(optimizer)))
+        self.is_exchanged = is_exchanged and shards.has_gradients
+        """Whether its updates take the gradient from rank 0."""
+        self._flats = {kind: shards.new_flat() for kind in ("weights", *optimizer.state_names)}
+        self._num_updates = torch.zeros(())
+        state = {kind: self._flats[kind] for kind in optimizer.state_names} | {"num_updates": self._num_updates}
+        self.replica = Replica(
+            shards.layout, self._flats["weights"], shards.gradients, state, shards.renew_gradients, self._refresh
+        )
+        self._versions = {kind: flat._version for kind, flat in self._flats.items()}
+        """A tensor's version counter tells whether it has been written to."""
+        self._stale = set(self._flats)
+
+    def activate(self) -> None:
+        """Make these the ranks' weights, with whatever has been written to `replica`, such as a checkpoint."""
+        shards = self._shards
+        if shards.worker.active_param_set != self._index:
+            shards.on_all_ranks(commands.SelectParams(self._index))
+        for kind, flat in self._flats.items():
+            if flat._version != self._versions[kind]:
+                shards.worker.num_updates.copy_(self._num_updates)
+                shards.scatter(kind, shards.layout.views(flat))
+                self._versions[kind] = flat._version
+                self._stale.discard(kind)
+
+    def step(self, step: int, lr: float, scale: float) -> UpdateStats:
+        shards = self._shards
+        self.activate()
+        if self.is_exchanged:
+            shards.grad_norm = norm(shards.gradients)
+            shards.scatter("gradients", shards.layout.views(shards.gradients))
+        self._change(commands.ApplyUpdate(lr, scale, shards.grad_norm))
+        return UpdateStats(scale * shards.grad_norm)
+
+    def perturb(self, perturbations: Sequence[Perturbation]) -> None:
+        self.activate()
+        self._change(commands.Perturb(list(perturbations)))
+
+    def _change(self, command: commands.StateCommand) -> None:
+        self._shards.on_all_ranks(command)
+        self._stale = set(self._flats)
+        self._num_updates.copy_(self._shards.worker.num_updates)
+
+    def _refresh(self, with_optimizer_state: bool) -> None:
+        wanted = [kind for kind in self._flats if with_optimizer_state or kind == "weights"]
+        if not self._stale.intersection(wanted):
+            return
+        self.activate()
+        for kind in wanted:
+            if kind in self._stale:
+                self._shards.gather(kind, self._flats[kind])
+                self._versions[kind] = self._flats[kind]._version
+                self._stale.remove(kind)

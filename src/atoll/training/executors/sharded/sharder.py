@@ -1,13 +1,10 @@
 """On an island's first process: from a step's rows to what each group of processes is told to do."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from atoll.config.train import TrainConfig
-from atoll.data.corpus import Corpus
-from atoll.models.dropout import masks_key
 from atoll.models.experts import find_experts, num_experts, unwrapped
 from atoll.models.packing import FILLER
 from atoll.parallel.context.packing import SplitSamples
@@ -15,6 +12,7 @@ from atoll.parallel.expert.tuning import LoadForecast, hottest
 from atoll.parallel.mesh import context_teams
 from atoll.parallel.pipeline.runner import MicroBatch
 from atoll.parallel.plan import ParallelPlan
+from atoll.training.batch import Batch
 from atoll.training.executors.sharded.assignment import ContextAssignment, assign, assign_with_context
 from atoll.training.executors.sharded.context_placement import ContextPlacer
 from atoll.training.executors.sharded.options import most_hot
@@ -34,29 +32,37 @@ class MicroBatchSharder:
             group: place for team in context_teams(parallel_plan.degrees) for place, group in enumerate(team)
         }
 
-    def deal(self, corpus: Corpus, rows: Sequence[int], step: int, trains: bool) -> list[list[MicroBatch]]:
-        """Each group's micro-batches."""
-        parallel_plan, lengths = self._parallel_plan, corpus.lengths[list(rows)].tolist()
-        num_groups, drops = parallel_plan.degrees.groups, trains and parallel_plan.traits.random
+    def share(self, batch: Batch, trains: bool) -> list[list[MicroBatch]]:
+        """The micro-batches of each data-parallel group."""
+        plan = self._parallel_plan
+        indices = range(len(batch))
         if self._pool:
-            placed = self._pool.place(lengths, self._config.split_rows == "all")
-            hands = assign_with_context(self._pool, rows, lengths, placed, self._micro_tokens, self._wanted)
-            return [[self._fetch(corpus, hand) for hand in own] for own in hands]
-        max_tokens = self._micro_tokens if parallel_plan.traits.packed and not drops else None
-        dealt = assign(rows, lengths, num_groups, max_tokens, self._wanted, parallel_plan.overlap == "halves")
+            placed = self._pool.place(batch.lengths, self._config.split_rows == "all")
+            shares = assign_with_context(self._pool, indices, batch.lengths, placed, self._micro_tokens, self._wanted)
+            return [[self._read_with_context(batch, assignment) for assignment in share] for share in shares]
+        has_dropout = trains and plan.traits.random
+        max_tokens = self._micro_tokens if plan.traits.packed and not has_dropout else None
+        groups = assign(indices, batch.lengths, plan.degrees.groups, max_tokens, self._wanted, plan.overlap == "halves")
+        return [[_read(batch, halves, has_dropout) if halves else _FILLER for halves in group] for group in groups]
 
-        def fetch(halves: list[list[int]]) -> MicroBatch:
-            masks = masks_key(self._config.seed, step, halves[0][0]) if drops else None
-            return MicroBatch([[corpus[row] for row in half] for half in halves], masks, counts=True)
-
-        return [[fetch(halves) if halves else _FILLER for halves in batches] for batches in dealt]
-
-    def _fetch(self, corpus: Corpus, hand: ContextAssignment) -> MicroBatch:
+    def _read_with_context(self, batch: Batch, assignment: ContextAssignment) -> MicroBatch:
+        if not any(assignment):
+            return _FILLER
         shared = [
-            SplitSamples(tuple(map(self._places.__getitem__, groups)), [corpus[row] for row in rows])
-            for groups, rows in hand.shared
+            SplitSamples(tuple(self._places[group] for group in groups), batch.samples(indices))
+            for groups, indices in assignment.shared
         ]
-        return MicroBatch([[corpus[row] for row in hand.whole]], None, True, shared) if any(hand) else _FILLER
+        split_indices = [index for _, indices in assignment.shared for index in indices]
+        extras = batch.extras_of([*split_indices, *assignment.whole])
+        return MicroBatch([batch.samples(assignment.whole)], None, True, shared, extras)
+
+
+def _read(batch: Batch, halves: list[list[int]], has_dropout: bool) -> MicroBatch:
+    if batch.groups:
+        halves = [sorted(half) for half in halves]  # Neighbours' shared prompt is then computed once.
+    dropout_key = batch.dropout_key(halves[0][0]) if has_dropout and batch.dropout_key else None
+    extras = batch.extras_of([index for half in halves for index in half])
+    return MicroBatch([batch.samples(half) for half in halves], dropout_key, counts=True, extras=extras)
 
 
 class ExpertReplicator:

@@ -5,7 +5,7 @@ import shutil
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -13,16 +13,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atoll.config.parts import OBJECTIVES, OPTIMIZERS
 from atoll.config.train import TrainConfig
 from atoll.core import mapped
 from atoll.core.device import best_seconds, free_memory, pick_dtype, release_memory, reuse_buffers, synchronize
 from atoll.core.files import cache_dir
-from atoll.core.flat_index import FlatIndex
 from atoll.core.memory_limit import keeping_under, runtime_bytes
 from atoll.models import source
 from atoll.models.adapter_folder import shape_folder
 from atoll.models.kernels import Kernels
 from atoll.models.loss_model import buffers_of
+from atoll.models.token_loss import TokenTotals
 from atoll.models.weights import skeleton
 from atoll.parallel.mesh import IslandMesh
 from atoll.parallel.model_shard import ModelShard
@@ -36,6 +37,8 @@ from atoll.training.executors.sharded.early_stop import run_unless_dropped
 from atoll.training.executors.sharded.world import World
 from atoll.training.job import DEFAULT_MODEL
 from atoll.training.memory.sizing import SAFETY, MemoryBudget
+from atoll.training.objectives.base import Objective
+from atoll.training.optim.base import Optimizer
 from atoll.training.optim.flat import FlatOptimizer
 
 
@@ -56,10 +59,6 @@ def _obey(world: World, own: TrainConfig) -> commands.Shutdown:
                 world.tell(0, worker.holdings)
             case commands.Compute() as order:
                 world.tell(0, worker.compute(order))
-            case commands.ApplyUpdate() as order:
-                worker.update(order)
-            case commands.Perturb(moves):
-                worker.move(moves)
             case commands.ReceiveState(kind):
                 for _, values in worker.open(kind):
                     values.copy_(world.receive(0, len(values)))
@@ -68,8 +67,10 @@ def _obey(world: World, own: TrainConfig) -> commands.Shutdown:
                 for piece, values in worker.open(kind):
                     if piece.counted:
                         world.send(0, values)
-            case end:
-                return end
+            case commands.Shutdown() as shutdown:
+                return shutdown
+            case command:
+                worker.change_state(command)
 
 
 def means(world: World, own: TrainConfig, order: commands.Inspect) -> commands.RankResources:
@@ -98,63 +99,104 @@ class RankWorker:
         crosses = any(rank // world.per_machine != world.rank // world.per_machine for rank in team.ranks)
         self.context_link = measure_links(team, world.device) if crosses else None
         """Where its `cp` team lies on several machines."""
-        recipe = setup.optimizer, setup.weight_decay, setup.clip
         in_file = partial(zeros, len(shards.weights), "disk", world.device, cache_dir("scratch"))
-        self._optimizer = FlatOptimizer(
-            FlatIndex({}), shards.weights, shards.gradients, *recipe, in_file if setup.moments_on_disk else None
-        )
+        self._make_state = in_file if setup.optimizer_state_on_disk else partial(torch.zeros_like, shards.weights)
+        self._optimizers: list[FlatOptimizer] = []
+        """One for each set of weights. All update `shards.weights`, which hold the active set."""
+        self._parked_weights: dict[int, Tensor] = {}
+        self.active_param_set = 0
         self._shapes = {name: held.whole for unit in shards.units for name, held in unit.held.items()}
-        matrices = {name for name, shape in self._shapes.items() if len(shape) > 1}
-        self._optimizer.matrices = [values for piece, values in part.views(shards.weights) if piece.name in matrices]
-        self._flats = {"weights": shards.weights, "gradients": shards.gradients, **self._optimizer.state}
+        self._matrices = [values for piece, values in part.views(shards.weights) if len(self._shapes[piece.name]) > 1]
         self._counted = [values for piece, values in part.views(shards.gradients) if piece.counted]
-        self.num_updates, self.buffers = self._flats.pop("num_updates"), buffers_of(part.opened.model)
-        """These are whole on every process."""
-        state_bytes = sum(flat.nbytes for flat in self._flats.values() if not mapped.is_mapped(flat))
-        state_bytes += sum(unit.num_bytes for unit in shards.units)
-        self.holdings = commands.ShardContents([piece for piece, _, _ in part.pieces], state_bytes)
+        self.buffers = buffers_of(part.opened.model)
+        """These are whole on every rank."""
+        state_bytes = shards.weights.nbytes + shards.gradients.nbytes + sum(unit.num_bytes for unit in shards.units)
+        pieces = [piece for piece, _, _ in part.pieces]
+        self.holdings = commands.ShardContents(pieces, state_bytes, len(shards.weights))
         release_memory()
         reuse_buffers()
 
-    def compute(self, order: commands.Compute) -> commands.ComputeResult:
-        usage, start = self._part.mesh.usage, time.perf_counter()
-        if order.compiles:
-            self._part.kernels.try_compiling()
-        usage.waited_s, surveys = 0.0, order.routes is not None and order.factor is None
-        with self._moved(order.move) if order.move else self._routed(order.routes) if order.routes else nullcontext():
-            loss = run_unless_dropped(
-                self._world,
-                len(order.batches),
-                partial(self._executor.run, [batch.rows for batch in order.batches], order.factor, surveys),
-            )
-        if loss is None:
-            return commands.ComputeResult(0.0, 0.0, 0.0, 0.0, 0, 0, 0, is_dropped=True)
-        synchronize(self._world.device)
-        seconds, squares = time.perf_counter() - start, 0.0
-        if order.factor is not None and self._counted:
-            squares = torch.stack([torch.dot(values, values) for values in self._counted]).sum().item()
-        within = sum(usage.bytes_to[rank] for rank in self._world.neighbours)
-        between = usage.bytes_to.total() - within
-        if not surveys:  # Its bytes are part of the step that follows.
-            usage.bytes_to.clear()
-        return commands.ComputeResult(loss, squares, seconds, usage.waited_s, self._executor.peak, within, between)
+    @property
+    def num_param_sets(self) -> int:
+        return len(self._optimizers)
 
-    def update(self, order: commands.ApplyUpdate) -> None:
+    @property
+    def num_updates(self) -> Tensor:
+        return self._optimizers[self.active_param_set].state["num_updates"]
+
+    def compute(self, command: commands.Compute) -> commands.ComputeResult:
+        start = time.perf_counter()
+        if command.compiles:
+            self._part.kernels.try_compiling()
+        usage = self._part.mesh.usage
+        usage.waited_s = 0.0
+        only_counts = command.routes is not None and command.factor is None
+        micro_batches = [micro_batch.decode() for micro_batch in command.micro_batches]
+        objective = OBJECTIVES.make(command.objective, Objective)
+        totals = TokenTotals()
+        run = partial(self._executor.run, micro_batches, objective, command.factor, totals, only_counts)
+        with ExitStack() as stack:
+            if command.perturbation:
+                stack.enter_context(self._perturbed(command.perturbation))
+            if command.routes:
+                stack.enter_context(self._routed(command.routes))
+            loss = run_unless_dropped(self._world, len(micro_batches), run)
+        if loss is None:
+            return commands.ComputeResult(is_dropped=True)
+        synchronize(self._world.device)
+        result = commands.ComputeResult(loss, tokens=commands.EncodedTokenTotals.of(totals), peak=self._executor.peak)
+        result.seconds = time.perf_counter() - start
+        result.waited_s = usage.waited_s
+        if command.factor is not None and self._counted:
+            result.squares = torch.stack([torch.dot(values, values) for values in self._counted]).sum().item()
+        result.bytes_within = sum(usage.bytes_to[rank] for rank in self._world.neighbours)
+        result.bytes_between = usage.bytes_to.total() - result.bytes_within
+        if not only_counts:  # Its bytes are part of the step that follows.
+            usage.bytes_to.clear()
+        return result
+
+    def change_state(self, command: commands.StateCommand) -> None:
+        shards = self._part.shards
+        match command:
+            case commands.AddParams(optimizer):
+                self._add_params(OPTIMIZERS.make(optimizer, Optimizer))  # type: ignore[type-abstract]
+            case commands.SelectParams(index):
+                with self._changing_weights():
+                    mapped.copy(self._parked_weights[self.active_param_set], shards.weights)
+                    mapped.copy(shards.weights, self._parked_weights[index])
+                self.active_param_set = index
+            case commands.ClearGradients():
+                shards.gradients.zero_()
+            case commands.ApplyUpdate(lr, scale, norm):
+                with self._changing_weights():
+                    self._optimizers[self.active_param_set].step(lr, scale, norm)
+            case commands.Perturb(perturbations):
+                self._perturb(perturbations)
+
+    def _add_params(self, optimizer: Optimizer) -> None:
+        shards = self._part.shards
+        flat = FlatOptimizer(optimizer, shards.weights, shards.gradients, self._matrices, self._make_state)
+        self._optimizers.append(flat)
+        for index in range(self.num_param_sets) if self.num_param_sets > 1 else ():
+            if index not in self._parked_weights:
+                self._parked_weights[index] = self._make_state()
+                mapped.copy(self._parked_weights[index], shards.weights)
+
+    @contextmanager
+    def _changing_weights(self) -> Iterator[None]:
         self._part.shards.settle()
-        self._optimizer.step(order.lr, order.scale, order.norm)
+        yield
         self._part.shards.refresh()
 
-    def move(self, moves: Sequence[Perturbation]) -> None:
-        shards = self._part.shards
-        shards.settle()
-        for move in moves:
-            direction = Direction(move.key, self._world.device)
-            if move.shrink != 1 and self._optimizer.matrices:
-                torch._foreach_mul_(self._optimizer.matrices, move.shrink)
-            for piece, values in self._part.views(shards.weights):
-                noise = piece.made(self._shapes[piece.name], partial(direction.values, piece.name))
-                values.add_(noise, alpha=move.scale)
-        shards.refresh()
+    def _perturb(self, perturbations: Sequence[Perturbation]) -> None:
+        with self._changing_weights():
+            for perturbation in perturbations:
+                direction = Direction(perturbation.key, self._world.device)
+                if perturbation.shrink != 1 and self._matrices:
+                    torch._foreach_mul_(self._matrices, perturbation.shrink)
+                for piece, values in self._part.views(self._part.shards.weights):
+                    noise = piece.made(self._shapes[piece.name], partial(direction.values, piece.name))
+                    values.add_(noise, alpha=perturbation.scale)
 
     @contextmanager
     def _routed(self, routes: commands.RouterInputs) -> Iterator[None]:
@@ -170,30 +212,37 @@ class RankWorker:
             mixture.copies.drop()
 
     @contextmanager
-    def _moved(self, move: Perturbation) -> Iterator[None]:
-        """The gradients' memory keeps the weights meanwhile. A move back would not restore their last bits."""
+    def _perturbed(self, perturbation: Perturbation) -> Iterator[None]:
+        """The gradients' memory keeps the weights meanwhile. Subtracting the noise would change their last bits."""
         shards = self._part.shards
         shards.gradients.copy_(shards.weights)
-        self.move([move])
+        self._perturb([perturbation])
         yield
-        shards.settle()
-        shards.weights.copy_(shards.gradients)
-        shards.refresh()
+        with self._changing_weights():
+            shards.weights.copy_(shards.gradients)
 
     def open(self, kind: str) -> Iterator[tuple[ShardPiece, Tensor]]:
-        """This process's values of one kind of state, to read or to write, each until the next is asked for."""
+        """This rank's values of one kind of state, to read or to write, each until the next is asked for."""
         self._part.shards.settle()
         initial = ((piece, unit.home[span]) for piece, unit, span in self._part.pieces)
-        for piece, values in initial if kind == commands.INITIAL else self._part.views(self._flats[kind]):
+        for piece, values in initial if kind == commands.INITIAL else self._part.views(self._flat(kind)):
             yield piece, values
             mapped.release(values)
 
     def taken(self, kind: str) -> None:
+        """The values of that kind have been written."""
+        if kind not in (commands.INITIAL, "gradients"):
+            self._world.spread(self.num_updates)
         if kind in (commands.INITIAL, "weights"):
-            for tensor in (self.num_updates, *self.buffers.values()):
-                self._world.spread(tensor)
+            for buffer in self.buffers.values():
+                self._world.spread(buffer)
             self._part.shards.refresh()
             self._part.shards.settle()
+
+    def _flat(self, kind: str) -> Tensor:
+        shards = self._part.shards
+        state = self._optimizers[self.active_param_set].state
+        return {"weights": shards.weights, "gradients": shards.gradients, **state}[kind]
 
 
 def _skeleton(own: TrainConfig, setup: commands.BuildShard) -> Any:

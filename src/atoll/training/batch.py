@@ -1,0 +1,109 @@
+"""The samples that an executor is given at once, and how they are cut into micro-batches."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Self
+
+import numpy as np
+
+from atoll.data.order import micro_batches
+from atoll.models.packing import Row, shared_length
+
+_SHARED_TOKEN_COST = 0.25
+"""Of a token that the sample before has too, so that only attention sees it again."""
+
+
+@dataclass(frozen=True)
+class Batch:
+    """Samples are known by their index in the batch."""
+
+    read: Callable[[int], Row]
+    """Gives a sample's tokens and loss mask. Samples are read when they are needed, so a batch may be of any size."""
+    lengths: Sequence[int]
+    loss_token_counts: Sequence[int]
+    extras: Mapping[str, Sequence[np.ndarray]] = field(default_factory=dict)
+    """For the objective: by name and sample, one value for each loss token."""
+    dropout_key: Callable[[int], int] | None = None
+    """Gives a sample's seed for dropout. A batch without it is trained on a model that has none."""
+    groups: Sequence[Sequence[int]] | None = None
+    """Runs of samples that share a prompt, which is computed once if they share a micro-batch."""
+    is_partial: bool = False
+    """Whether more of the step's samples may follow."""
+
+    @classmethod
+    def of(cls, samples: Sequence[Row]) -> Self:
+        lengths = [len(ids) for ids, _ in samples]
+        loss_token_counts = [int(loss_mask[1:].sum()) for _, loss_mask in samples]
+        return cls(samples.__getitem__, lengths, loss_token_counts)
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def with_extras(self, **extras: Sequence[np.ndarray]) -> Self:
+        return replace(self, extras={**self.extras, **extras})
+
+    def samples(self, indices: Iterable[int]) -> list[Row]:
+        return [self.read(index) for index in indices]
+
+    def extras_of(self, indices: Sequence[int]) -> dict[str, np.ndarray]:
+        """For the loss tokens of these samples, end to end."""
+        return {name: np.concatenate([values[index] for index in indices]) for name, values in self.extras.items()}
+
+    def select(self, indices: Sequence[int]) -> "Batch":
+        dropout_key = self.dropout_key
+        return Batch(
+            read=lambda index: self.read(indices[index]),
+            lengths=[self.lengths[index] for index in indices],
+            loss_token_counts=[self.loss_token_counts[index] for index in indices],
+            extras={name: [values[index] for index in indices] for name, values in self.extras.items()},
+            dropout_key=(lambda index: dropout_key(indices[index])) if dropout_key else None,
+        )
+
+    def micro_batches(self, max_tokens: int | None, max_group_tokens: int = 0) -> list[list[int]]:
+        """The samples of each micro-batch. With no `max_tokens`, they go one at a time.
+
+        A group may have up to `max_group_tokens` before it is split, and its prompt computed again.
+        """
+        indices = range(len(self))
+        if max_tokens is None or not indices:
+            return [[index] for index in indices]
+        if self.groups is None:
+            return micro_batches(indices, self.lengths, max_tokens)
+        return self._micro_batches_by_group(self.groups, max_tokens, max_group_tokens or max_tokens)
+
+    def _micro_batches_by_group(
+        self, groups: Sequence[Sequence[int]], good_tokens: int, max_tokens: int
+    ) -> list[list[int]]:
+        found: list[list[int]] = []
+        size = 0.0
+        previous_ids = np.empty(0)
+        for group in groups:
+            for index in group:
+                ids, _ = self.read(index)
+                cost = len(ids) - (1 - _SHARED_TOKEN_COST) * shared_length(previous_ids, ids)
+                is_full = size + cost > max_tokens or (index == group[0] and size >= good_tokens)
+                if is_full or not found:
+                    found.append([])
+                    size = 0.0
+                    cost = len(ids)
+                found[-1].append(index)
+                size += cost
+                previous_ids = ids
+        return found
+
+
+def concatenate(batches: Iterable[Batch]) -> Batch:
+    """All of a step's batches as one, for an executor that is slow on small ones. Several have no dropout."""
+    parts = list(batches)
+    if len(parts) == 1:
+        return parts[0]
+    samples: list[Row] = []
+    groups: list[Sequence[int]] = []
+    extras: dict[str, list[np.ndarray]] = {}
+    for part in parts:
+        own_groups = part.groups or [[index] for index in range(len(part))]
+        groups += [[len(samples) + index for index in group] for group in own_groups]
+        samples += part.samples(range(len(part)))
+        for name, values in part.extras.items():
+            extras.setdefault(name, []).extend(values)
+    return replace(Batch.of(samples), extras=extras, groups=groups)

@@ -1,0 +1,17 @@
+"""The learning rate of each step: a linear warm-up, and then a decay."""
+
+import math
+
+from atoll.config.train import TrainConfig
+
+_FINAL_SHARE = 0.1
+
+
+def learning_rate(config: TrainConfig, step: int, num_steps: int) -> float:
+    assert config.lr is not None
+    warmup_steps = round(config.warmup * num_steps if config.warmup < 1 else config.warmup)
+    if step <= warmup_steps:
+        return config.lr * step / warmup_steps
+    progress = (step - warmup_steps) / (num_steps - warmup_steps)
+    decays = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
+    return config.lr * (_FINAL_SHARE + (1 - _FINAL_SHARE) * decays[config.schedule])

@@ -1,0 +1,90 @@
+"""Where a step's samples come from. By default, a tokenized corpus."""
+
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from atoll.data.corpus import Corpus
+from atoll.models.dropout import masks_key
+from atoll.models.packing import Row
+from atoll.training.batch import Batch
+from atoll.training.executors.base import PassStats
+from atoll.training.job import Job
+
+_EVALUATED_AT_ONCE = 256
+"""Samples. Planning the micro-batches of many more would take long."""
+
+
+def corpus_batch(corpus: Corpus, rows: Sequence[int]) -> Batch:
+    rows = list(rows)
+    return Batch(lambda index: corpus[rows[index]], corpus.lengths[rows].tolist(), corpus.scored_counts[rows].tolist())
+
+
+def evaluation_batches(corpus: Corpus, rows: Sequence[int]) -> Iterator[Batch]:
+    for start in range(0, len(rows), _EVALUATED_AT_ONCE):
+        yield corpus_batch(corpus, rows[start : start + _EVALUATED_AT_ONCE])
+
+
+class BatchSource:
+    """Gives a step's batches from the job's corpus. Rollouts and zeroth-order trials extend it.
+
+    A step is a list of numbered items, which islands share out and take over from each other. Here an item is a row.
+    """
+
+    def __init__(self, job: Job) -> None:
+        self._job = job
+        self.reading_s = 0.0
+        """The running total of the seconds spent reading training samples."""
+
+    def items(self, step: int, num_islands: int) -> list[int]:
+        """All of the step's items. It is a pure function, which any thread may call."""
+        return self._job.rows(step)
+
+    def costs(self, step: int, items: Sequence[int]) -> list[int]:
+        """In tokens."""
+        return self._job.corpus.lengths[list(items)].tolist()
+
+    def batches(self, step: int, items: Sequence[int]) -> Iterator[Batch]:
+        """The samples of these items. It may wait for them, and yields no empty batch."""
+        if items:
+            yield self._batch(step, items)
+
+    def loss_token_counts(self, step: int) -> np.ndarray:
+        """For each sample of the step, on all islands. In an online job, it is known only after `batches` has ended."""
+        return self._job.corpus.scored_counts[self._job.rows(step)]
+
+    def warm_up_batch(self) -> Batch | None:
+        """Samples that are at hand, and like those of a step."""
+        return self._batch(1, self._job.rows(1))
+
+    def after_micro_batch(self) -> None:
+        """A chance for a source that has work of its own to get on with it."""
+
+    def step_metrics(self, step: int, stats: PassStats) -> dict[str, Any]:
+        """Called once the step's gradient is computed. The result goes to `metrics.jsonl`."""
+        return {}
+
+    def commit(self, step: int) -> None:
+        """The step is about to take effect."""
+
+    def evaluate(self, corpus: Corpus, rows: Sequence[int], summed_loss: Callable[[Batch], float]) -> float:
+        """The job's measure, summed over these held-out rows."""
+        return sum(map(summed_loss, evaluation_batches(corpus, rows)))
+
+    def _batch(self, step: int, rows: Sequence[int]) -> Batch:
+        batch = corpus_batch(self._job.corpus, rows)
+        _, run_step = self._job.place(step)
+
+        def timed_read(index: int) -> Row:
+            start = time.perf_counter()
+            sample = batch.read(index)
+            self.reading_s += time.perf_counter() - start
+            return sample
+
+        def dropout_key(index: int) -> int:
+            return masks_key(self._job.config.seed, run_step, rows[index])
+
+        return replace(batch, read=timed_read, dropout_key=dropout_key)

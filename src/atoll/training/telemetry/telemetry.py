@@ -1,0 +1,46 @@
+"""An island's timing and health checks, which outlast the generations of the fleet."""
+
+import time
+from dataclasses import dataclass
+
+from atoll.diagnose.entries import Flow, StepEntry
+from atoll.net.collectives.link import Link
+from atoll.net.collectives.ring_order import detours_of
+from atoll.net.membership.fleet import Fleet
+from atoll.net.messages import Proposal
+from atoll.training.telemetry.monitor import HealthMonitor
+from atoll.training.telemetry.recorder import TimingRecorder
+from atoll.training.telemetry.step_timer import StepTimer
+
+
+@dataclass
+class Telemetry:
+    recorder: TimingRecorder
+    step_timer: StepTimer
+    monitor: HealthMonitor
+    clock: float | None = None
+    """When the last generation's training stopped, unless this island has been out of the training since."""
+
+
+class StepRecorder:
+    """Records the timing and the traffic of each step of one generation."""
+
+    def __init__(self, telemetry: Telemetry, fleet: Fleet, link: Link, proposal: Proposal) -> None:
+        self._telemetry = telemetry
+        self._fleet = fleet
+        self._link = link
+        self._proposal = proposal
+        self._detours = detours_of(proposal, fleet.member)
+
+    def record(self, step: int, commit_s: float, all_reduce_s: float, loss: float, grad_norm: float) -> None:
+        recorder = self._telemetry.recorder
+        members = self._proposal.members
+        entry = StepEntry(recorder.name, self._proposal.epoch, step, self._link.size, round(time.time(), 4), 0.0)
+        flows = [
+            Flow(members[rank].name, num_bytes, round(seconds, 6), path or self._detours.get(rank, ""))
+            for rank, path, num_bytes, seconds in self._link.take_traffic()
+        ]
+        round_trips = self._fleet.telemetry_sender.take_round_trips()
+        if round_trips:
+            entry.round_trips_s = {m.name: round(round_trips[m.id], 4) for m in members if m.id in round_trips}
+        recorder.post_step(self._telemetry.step_timer.lap(entry, flows, commit_s, all_reduce_s, loss, grad_norm))
