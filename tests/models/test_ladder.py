@@ -219,7 +219,7 @@ def test_a_run_resumes_only_with_its_own_blocks(trained, recipe, command, tmp_pa
 
 
 def test_too_many_blocks_are_refused(trained, recipe, command, tmp_path):
-    assert "has only 4 blocks" in command("data", code=2, model=recipe["model"], ladder=5)
+    assert "has only 4 blocks" in command("data", code=2, model=recipe["model"], data="builtin:train", ladder=5)
     model = shutil.copytree(trained / "model", tmp_path / "model")
     config = json.loads((model / "config.json").read_text())
     (model / "config.json").write_text(json.dumps(config | {"ladder_layers": 5}))

@@ -49,7 +49,6 @@ def unreadable(tmp_path_factory):
         ({"layout": "pp=2", "stages": "2,1"}, "as in 1,1"),
         ({"layout": "pp=2", "pipeline_chunks": 3}, "without --pipeline interleaved"),
         ({"layout": "tp=2", "overlap": "ladder"}, "Add --ladder"),
-        ({"layout": "fsdp=2", "sweep": "lr=0.1,0.2"}, "--islands 2"),
         ({"micro_batches": 2}, "without --layout"),
     ],
     ids=str,

@@ -99,7 +99,8 @@ def test_long_work_is_dropped_and_the_resumed_run_does_it(cue, options, saved, e
     [("fsdp=2", "learn", 2, 1), ("pp=2", "learn", 2, 1), ("tp=2", "evaluate", 2, 2)],
 )
 def test_all_ranks_drop_long_work_together(layout, phase, number, saved, start, train, tmp_path):
-    options = EVALUATED | {"batch": 6}
+    # AdamW would amplify the rounding of gradients that are nearly zero.
+    options = EVALUATED | {"batch": 6, "optimizer": "sgd", "lr": 0.5}
     sharded = options | {"layout": layout, "micro_batches": 3}
     # After the learner's own check, so that the ranks are at work.
     calls = number + (1 if phase == "learn" else 2)
