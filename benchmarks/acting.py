@@ -16,7 +16,8 @@ from harness import Record, Results, print_table, spread
 # fleet_harness has put the tests' helpers on the path.
 from planted import slow_pair  # isort: skip
 
-MBIT, FIRST_STEP = 50, 10
+MBIT = 50
+FIRST_STEP = 10
 CASES = {
     "ring": ("exact", lambda network: slow_pair(network, 2, 1, MBIT), {"share": "equal"}),
     "detour": ("delta", lambda network: slow_pair(network, 2, 1, MBIT), {"share": "equal"}),
@@ -30,7 +31,8 @@ def measure(args: argparse.Namespace, model: Path, name: str, acts: bool) -> Rec
     options = {"model": model, "data": args.data.resolve(), "seq_len": 128, "batch": 12, "dtype": "float32"}
     options |= {"sync": sync, **ENDLESS, **({} if acts else passive)}
     with slow_link(None, 3) as network:
-        cues, own = [[on_host(network, host)] for host in range(3)], [{"compile": "never"}] * 3
+        cues = [[on_host(network, host)] for host in range(3)]
+        own = [{"compile": "never"}] * 3
         with Forked(model.parent, options, cues, own, f"10.77.0.1:{PORT}") as fleet:
             fleet.wait(lambda: len(lines(fleet.out)) >= FIRST_STEP)
             fault(network)

@@ -35,7 +35,8 @@ def never_adapt() -> None:
 CONTESTANTS = {"default": ([], None), "--threads 1": ([], 1), "always spinning": ([never_adapt], None)}
 """What the process calls first, and its --threads."""
 BASELINES = {"busy": "--threads 1", "quiet": "always spinning"}
-BATCH, SEQ_LEN = 8, 256
+BATCH = 8
+SEQ_LEN = 256
 TURN_S = 0.7
 Measure = Callable[[list[str]], dict[str, dict[str, float]]]
 """One run of the named contestants. It gives each one's tokens a second, by kind of work."""

@@ -52,7 +52,8 @@ class Context(Bench):
         ids = {"vocab_size": 258, "bos_token_id": None, "eos_token_id": 257, "max_position_embeddings": 2**20}
         config = AutoConfig.for_model(family, **ids | PRESETS["small"] | {"num_key_value_heads": 4} | changes)
         torch.manual_seed(0)
-        model, folder = AutoModelForCausalLM.from_config(config), Path(tempfile.mkdtemp(dir=self.scratch))
+        model = AutoModelForCausalLM.from_config(config)
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
         with torch.no_grad():
             edit(model)
         model.save_pretrained(folder)
@@ -80,20 +81,24 @@ class Context(Bench):
         return runs
 
     def losses(self) -> None:
-        rows, mixes = [], ("{0}=2", "{0}=3", "{0}=2,tp=2", "{0}=2,fsdp=2")
+        rows = []
+        mixes = ("{0}=2", "{0}=3", "{0}=2,tp=2", "{0}=2,fsdp=2")
         for key, families in (("cp", ("llama", "gemma2", "minimax")), ("ep", ("mixtral", "qwen3_moe"))):
             for family in families:
                 model = save_model(self.scratch / family, family, router_aux_loss_coef=0.02 * (key == "ep"))
                 options = {"model": model, "data": self.args.chats, "steps": 8, "batch": 7, "lr": 0.01}
-                alone, splits = self.train(**options).steps, {"split_rows": "all"} if key == "cp" else {}
+                alone = self.train(**options).steps
+                splits = {"split_rows": "all"} if key == "cp" else {}
                 runs = (self.train(layout=mix.format(key), **options, **splits) for mix in mixes)
                 rows.append([family, key, *(f"{largest_difference(run.steps, alone):.0e}" for run in runs)])
         print_table(["family", "key", "=2", "=3", "=2,tp=2", "=2,fsdp=2"], rows)
 
     def ceiling(self) -> None:
-        options, found = {"model": self.model(), "memory": self.args.memory, "batch": 1, "steps": 1}, {}
+        options = {"model": self.model(), "memory": self.args.memory, "batch": 1, "steps": 1}
+        found = {}
         for layout in ("cp=1", "cp=4"):
-            low, high = 256, 2**18
+            low = 256
+            high = 2**18
             while high > 1.02 * low:
                 middle = round((low * high) ** 0.5)
                 low, high = (middle, high) if self._starts(layout=layout, seq_len=middle, **options) else (low, middle)
@@ -122,7 +127,8 @@ class Context(Bench):
         self.race(contestants, model=self.model(), seq_len=16385, batch=1, steps=2)
 
     def methods(self) -> None:
-        rows, ways = [], ("auto", "ring", "token-ring", "ulysses", "ulysses-ring")
+        rows = []
+        ways = ("auto", "ring", "token-ring", "ulysses", "ulysses-ring")
         for keys, window in ((8, None), (2, None), (1, None), (8, 128)):
             model = self.model("mistral", num_attention_heads=8, num_key_value_heads=keys, sliding_window=window)
             options = {"model": model, "layout": "cp=4", "batch": 1, "steps": 2}
@@ -132,7 +138,8 @@ class Context(Bench):
         print_table(["key heads of 8", "window", *ways], rows)
 
     def mixed(self) -> None:
-        text, data = self.args.data.read_text("utf-8").encode("ascii", "ignore").decode(), self.scratch / "mixed.jsonl"
+        text = self.args.data.read_text("utf-8").encode("ascii", "ignore").decode()
+        data = self.scratch / "mixed.jsonl"
         with self.args.lengths.open() as file:
             lengths = [int(row["ContextTokens"]) for row in itertools.islice(csv.DictReader(file), 0, None, 40)]
         rows = ({"prompt": str(n), "completion": text[997 * n :][:length]} for n, length in enumerate(lengths))
@@ -146,8 +153,10 @@ class Context(Bench):
 
     def linear(self) -> None:
         model = self.model("minimax", layer_types=["linear_attention"] * 4, **MIXTURE)
-        options, rows = {"model": model, "layout": "cp=4", "batch": 1, "steps": 2, "balance": "none"}, []
-        weights, lengths = moved(self.train(seq_len=32, **options).steps[-1]), (1024, 4096, 16384)
+        options = {"model": model, "layout": "cp=4", "batch": 1, "steps": 2, "balance": "none"}
+        rows = []
+        weights = moved(self.train(seq_len=32, **options).steps[-1])
+        lengths = (1024, 4096, 16384)
         for way in ("gather", "scan"):
             runs = (self.train(seq_len=length, cp_states=way, **options) for length in lengths)
             rows.append([way, *(f"{moved(run.steps[-1]) - weights:,}" for run in runs)])
@@ -197,8 +206,10 @@ class Context(Bench):
         print_table(["4,096 tokens", "seconds to the first", "speed over one process"], rows)
 
     def affinity(self) -> None:
-        folder, rows = source.resolve(self.args.mixture), []
-        tokenizer, paragraphs = source.load_tokenizer(folder), self.args.data.read_text("utf-8").splitlines()
+        folder = source.resolve(self.args.mixture)
+        rows = []
+        tokenizer = source.load_tokenizer(folder)
+        paragraphs = self.args.data.read_text("utf-8").splitlines()
         prompts = [tokenizer.encode(text) for text in paragraphs if len(text) > 500]
         sample, unseen = (placement.trace(folder, prompts[start::100], 0, False) for start in (0, 50))
         count = 1 + max(int(chosen.max()) for chosen in sample.values())

@@ -56,7 +56,8 @@ def measure(path: Path, args: argparse.Namespace) -> dict[str, float]:
     columns = dict(pair.split("=", 1) for pair in args.columns.split(",") if pair)
     with tempfile.TemporaryDirectory(dir=path.parent) as cache:
         os.environ["ATOLL_CACHE"] = cache
-        before_mb, start = peak_mb(), time.perf_counter()
+        before_mb = peak_mb()
+        start = time.perf_counter()
         tokens = prepare(str(path), tokenizer, ReadOptions(args.seq_len, columns)).stats.tokens
         seconds = time.perf_counter() - start
     return {"tokens": tokens, "seconds": seconds, "peak_mb": peak_mb(), "added_mb": peak_mb() - before_mb}

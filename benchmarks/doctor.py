@@ -54,7 +54,8 @@ def from_trace(trace: Path, draw: random.Random, count: int) -> list[str]:
 
 
 def cases(args: argparse.Namespace) -> dict[str, list[Record]]:
-    draw, kinds = random.Random(args.seed), dict.fromkeys(fault.kind for fault in FAULTS.values())
+    draw = random.Random(args.seed)
+    kinds = dict.fromkeys(fault.kind for fault in FAULTS.values())
     of_kind = [[name for name, fault in FAULTS.items() if fault.kind == kind] for kind in kinds]
     names = [group[turn % len(group)] for turn in range(4) for group in of_kind]
     names = [*names, *from_trace(args.trace, draw, max(args.faulty - len(names), 0))][: args.faulty]
@@ -77,7 +78,8 @@ def cases(args: argparse.Namespace) -> dict[str, list[Record]]:
 
 
 def run_case(args: argparse.Namespace, model: Path, scratch: Path, case: Record, label: str) -> Record:
-    count, faults = case["islands"], [dict(fault) for fault in case["faults"]]
+    count = case["islands"]
+    faults = [dict(fault) for fault in case["faults"]]
     steps = max(2 * STEPS_AFTER, *(fault["step"] + STEPS_AFTER for fault in faults), 0)
     options = {
         "model": model,
@@ -127,7 +129,8 @@ def steps_to_warning(run: Path, fault: Record, in_use: bool = False) -> int | No
 
     With `in_use`, a slow link counts from the first message that it carries.
     """
-    name, since = f"i{fault['island']}", fault.get("time", 0)
+    name = f"i{fault['island']}"
+    since = fault.get("time", 0)
     if in_use and FAULTS[fault["name"]].kind == "slow_link":
         flows = ((step, flow) for steps in diagnose(run).rounds for step in steps for flow in step.flows)
         used = (

@@ -25,12 +25,16 @@ from peers.rows import write_rows
 CONTESTANTS = ("atoll", "torchft", "torchrun")
 FAULTS = ("killed", "frozen", "unplugged")
 VICTIMS = {"first": 0, "other": 2}
-STEPS_BEFORE, STEPS_AFTER, REFERENCE_STEPS = 15, 10, 100
+STEPS_BEFORE = 15
+STEPS_AFTER = 10
+REFERENCE_STEPS = 100
 
 
 class Contest:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch, self._draw = args, scratch, random.Random(args.seed)
+        self.args = args
+        self.scratch = scratch
+        self._draw = random.Random(args.seed)
         self.model = write_model(args.preset, scratch / "model")
         self.rows = write_rows(args.data, self.model, args.seq_len, scratch / "rows.json")
         self.recipe = {"model": self.model, "data": args.data, "seq_len": args.seq_len, "batch": args.batch, "lr": 1e-3}
@@ -49,7 +53,8 @@ class Contest:
             if not wait_for(lambda: sum(line["islands"] == ISLANDS for line in lines(witness)) >= STEPS_BEFORE, 180):
                 raise SystemExit(f"{contestant} did not start:\n{(folder / 'output1.log').read_text()[-3000:]}")
             time.sleep(self._draw.random() / 2)
-            before, struck = lines(witness), time.time()
+            before = lines(witness)
+            struck = time.time()
             if fault == "unplugged":
                 network.ip(victim, "link set eth0 down")
             else:
@@ -60,7 +65,8 @@ class Contest:
                 return lines(witness)[-1]["step"] >= goal
 
             wait_for(lambda: recovered() or machines.running[1].poll() is not None, self.args.patience)
-            found, ended_well = lines(witness), recovered()
+            found = lines(witness)
+            ended_well = recovered()
         reached = {}
         for line in found:
             reached.setdefault(line["step"], line["time"])
@@ -108,7 +114,8 @@ def main() -> None:
                 results.once(partial(contest.trial, name, fault, VICTIMS[victim]), **key, repeat=repeat)
         reference = results.once(contest.reference, contestant="one process")["lines"]
 
-    cases, table = list(itertools.product(FAULTS, VICTIMS)), []
+    cases = list(itertools.product(FAULTS, VICTIMS))
+    table = []
     figure = Figure(figsize=(8, 4), layout="constrained")
     axes = figure.subplots()
     for name in CONTESTANTS:

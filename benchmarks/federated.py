@@ -38,7 +38,8 @@ SETTINGS = ("slowness", "token_s", "seconds", "batch", "seq_len", "lr", "holdout
 
 class Contest:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch = args, scratch
+        self.args = args
+        self.scratch = scratch
         self.recipe = {name: getattr(args, name) for name in ("batch", "seq_len", "lr")} | ENDLESS
         self.recipe |= {"model": write_model("tiny", scratch / "model"), "dtype": "float32"}
         columns = args.columns + [None] * len(args.data)

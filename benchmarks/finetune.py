@@ -18,7 +18,8 @@ from peers.rows import write_rows
 CONTESTANTS = ("atoll", "trl")
 COMPILED = "atoll-compiled"
 LORA_RANKS = {"full": None, "lora": 16}
-REQUIRED_SPEED, REQUIRED_MEMORY = 1.5, 0.7
+REQUIRED_SPEED = 1.5
+REQUIRED_MEMORY = 0.7
 TRL_CONFIGURATIONS = {
     "defaults": "one padded batch, gradient checkpointing",
     "rows-1": "one row a pass: no padding and no mask",
@@ -57,9 +58,11 @@ def parse_flags() -> argparse.Namespace:
 
 class Contest:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch = args, scratch
+        self.args = args
+        self.scratch = scratch
         lines = [line for line in args.data.read_bytes().splitlines(keepends=True) if line.strip()]
-        self.files, self.rows = {}, {}
+        self.files = {}
+        self.rows = {}
         for split, part in (("train", lines[: -args.held_out]), ("eval", lines[-args.held_out :])):
             self.files[split] = scratch / f"{split}.jsonl"
             self.files[split].write_bytes(b"".join(part))
@@ -67,7 +70,8 @@ class Contest:
 
     def speed(self, contestant: str, mode: str, configuration: str | None, steps: int) -> Record:
         run, peak_bytes = self._train(contestant, mode, configuration, steps + 1, target=None)
-        first, last = run.steps[0], run.steps[-1]
+        first = run.steps[0]
+        last = run.steps[-1]
         tokens = last["tokens"] - first["tokens"]
         return {
             "tokens_per_s": tokens / (last["time"] - first["time"]),
@@ -110,7 +114,8 @@ def fastest_trl(contest: Contest, settings: Record) -> dict[str, str]:
     if len(args.trl) == 1 and not args.tune:
         return dict.fromkeys(args.modes, args.trl[0])
     results = Results(args.out / "finetune_tuning.json", settings, resume=args.resume or not args.tune)
-    table, fastest = [], {}
+    table = []
+    fastest = {}
     for mode in args.modes:
         speeds = {}
         for name in args.trl:
@@ -172,7 +177,8 @@ def plot(speeds: dict[str, dict[str, list[Record]]], descents: list[Record], tar
     for panel, field, title in zip(axes, ("tokens_per_s", "peak_gib"), ("tokens/s", "peak GiB"), strict=False):
         for mode, by_contestant in speeds.items():
             for contestant, records in by_contestant.items():
-                middle, values = median(records, field), [record[field] for record in records]
+                middle = median(records, field)
+                values = [record[field] for record in records]
                 whiskers = [[middle - min(values)], [max(values) - middle]]
                 panel.barh(f"{mode}: {label(records[0])}", middle, xerr=whiskers, color=colours[contestant])
         panel.set_xlabel(title)

@@ -69,7 +69,8 @@ class Machines(contextlib.AbstractContextManager):
     """One command on each host. All are killed at the end."""
 
     def __init__(self, network: Network, folder: Path) -> None:
-        self.network, self.folder = network, folder
+        self.network = network
+        self.folder = folder
         self.running: dict[int, subprocess.Popen[bytes]] = {}
         self._env = harness.environment(threads=1) | {
             "ATOLL_TOKEN": TOKEN,
@@ -112,8 +113,10 @@ class Forked(contextlib.AbstractContextManager):
         address: str | None = None,
     ) -> None:
         """There is an island for each list of `cues`. The first gets the `options`, and each its `own`."""
-        self.folder, address = Path(tempfile.mkdtemp(dir=scratch)), address or free_address()
-        self.out, self.processes = self.folder / "0", []
+        self.folder = Path(tempfile.mkdtemp(dir=scratch))
+        address = address or free_address()
+        self.out = self.folder / "0"
+        self.processes = []
         for index, prepare in enumerate(cues):
             flags = {"join": address} if index else options | {"listen": address, "min_islands": len(cues)}
             flags |= {"out": self.folder / str(index), "name": f"i{index}", "threads": 1, **(own[index] if own else {})}

@@ -55,7 +55,8 @@ def run_together(
     """
     logs.mkdir(parents=True, exist_ok=True)
     running: dict[subprocess.Popen[bytes], Path] = {}
-    peak_bytes, deadline = 0, time.monotonic() + timeout_s
+    peak_bytes = 0
+    deadline = time.monotonic() + timeout_s
     try:
         for index, command in enumerate(commands):
             log = logs / f"output{index}.log"

@@ -40,7 +40,9 @@ TRANSFER_SHARE = 0.4
 
 class Bench:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch, self.medium = args, scratch, write_model("medium", scratch / "medium")
+        self.args = args
+        self.scratch = scratch
+        self.medium = write_model("medium", scratch / "medium")
         self.usual = {"data": args.data, "dtype": args.dtype, "threads": 1, "compile": "never", "keep_checkpoints": 1}
         self.peak_bytes = 0
 
@@ -48,9 +50,11 @@ class Bench:
         """With a `network`, each of its hosts has so many processes."""
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
             command = ["train", *as_flags({"model": self.medium, **self.usual, "out": Path(folder, "run"), **options})]
-            size, started = len(network.names) * per_machine if network else 1, []
+            size = len(network.names) * per_machine if network else 1
+            started = []
             for rank in range(size):
-                environment, prepare = {"CUDA_VISIBLE_DEVICES": ""}, []
+                environment = {"CUDA_VISIBLE_DEVICES": ""}
+                prepare = []
                 if network:
                     place = {"RANK": rank, "WORLD_SIZE": size, "LOCAL_RANK": rank % per_machine}
                     environment |= {"MASTER_ADDR": network.addresses[0], "GLOO_SOCKET_IFNAME": "eth0"}
@@ -71,7 +75,8 @@ class Bench:
 
     def losses(self) -> None:
         pairs = [f"{first}=2,{second}=2" for first, second in itertools.combinations(KEYS, 2)]
-        layouts, rows = [*(f"{key}={degree}" for degree in (2, 3) for key in KEYS), *pairs, "fsdp=2,tp=2,pp=2"], []
+        layouts = [*(f"{key}={degree}" for degree in (2, 3) for key in KEYS), *pairs, "fsdp=2,tp=2,pp=2"]
+        rows = []
         for family in FAMILIES:
             model = save_model(self.scratch / family, family, num_hidden_layers=4)
             options = {"model": model, "data": self.args.chats, "steps": 8, "batch": 7, "lr": 0.01, "dtype": "float32"}
@@ -81,9 +86,11 @@ class Bench:
         print_table(["family", "layouts", "largest relative difference of a loss", "under"], rows)
 
     def memory(self) -> None:
-        options, rows = {"steps": 2, "batch": 8, "seq_len": 32, "dtype": "float32"}, []
+        options = {"steps": 2, "batch": 8, "seq_len": 32, "dtype": "float32"}
+        rows = []
         self.train(model="tiny", layout="fsdp=2", **options)
-        idle_bytes, found = self.peak_bytes, {}
+        idle_bytes = self.peak_bytes
+        found = {}
         for size in (1, 2, 4, 8):
             run = self.train(model=self.args.model, layout=f"fsdp={size}", **options)
             state = next(event["state_bytes"] for event in run.events if event["kind"] == "loaded")
@@ -184,7 +191,8 @@ class Bench:
     def schedules(self) -> None:
         rows = []
         for kind in KINDS:
-            options, cells = {"pipeline": kind, "seq_len": 256}, []
+            options = {"pipeline": kind, "seq_len": 256}
+            cells = []
             for count in (2, 8):
                 runs = [
                     self.train(layout="pp=2", steps=5, batch=count, micro_batches=count, **options)

@@ -55,7 +55,8 @@ def write_sample(source: Path, rows: int, seq_len: int, out: Path) -> Path:
 
 class Contest:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch = args, scratch
+        self.args = args
+        self.scratch = scratch
         self.env = harness.environment(threads=1) | {"ATOLL_TOKEN": secrets.token_hex(16)}
         self.model = scratch / "initial"
         torch.manual_seed(args.seed)
@@ -131,7 +132,8 @@ class Contest:
         # The measurement after one run is also the one before the next.
         if self._last_alone and self._last_alone[0] == atoll:
             return self._last_alone[1]
-        folder, steps = self._new_folder(), SETTLING_STEPS + self.args.alone_steps
+        folder = self._new_folder()
+        steps = SETTLING_STEPS + self.args.alone_steps
         commands = [
             self._atoll(folder / str(rank), steps=steps, batch=self.args.batch // ISLANDS)
             if atoll

@@ -68,7 +68,8 @@ class Bench:
 
     def _llama(self, size: str) -> Path:
         """With random weights in fp32, and the vocabulary of --model."""
-        tokenizer, folder = AutoTokenizer.from_pretrained(self.args.model), self.scratch / size
+        tokenizer = AutoTokenizer.from_pretrained(self.args.model)
+        folder = self.scratch / size
         LlamaConfig(vocab_size=len(tokenizer), **SHAPES[size]).save_pretrained(folder)
         tokenizer.save_pretrained(folder)
         draw = "import sys, transformers as t; t.set_seed(0); t.LlamaForCausalLM(t.AutoConfig.from_pretrained("
@@ -78,7 +79,8 @@ class Bench:
 
     def measure(self, *words: str, before: Sequence[str] = (), **flags: object) -> Measured:
         with tempfile.TemporaryDirectory(dir=self.scratch) as folder:
-            out, read = Path(folder, "run"), dict[int, int]()
+            out = Path(folder, "run")
+            read = dict[int, int]()
 
             def note_reads() -> bool:
                 read.setdefault(len(Run.read(out).steps), psutil.disk_io_counters().read_bytes)
@@ -99,7 +101,8 @@ class Bench:
     def _print_beside_unlimited(self, found: dict[tuple[str, str], list[Measured]]) -> None:
         rows = []
         for (optimizer, name), runs in found.items():
-            rates, whole = [each.rate for each in runs], self.unlimited[optimizer]
+            rates = [each.rate for each in runs]
+            whole = self.unlimited[optimizer]
             gap = max(largest_difference(each.run.steps, whole[0].run.steps) for each in runs)
             shares = ratios(rates, [each.rate for each in whole[-len(runs) :]])
             worst = max(runs, key=lambda each: each.peak_bytes)
@@ -122,7 +125,8 @@ class Bench:
         print(f"With the update during backward: {early.rate / deferred.rate:.2f}x the speed, in {early.cells[0]} MB.")
 
     def peers(self) -> None:
-        model, rows = self.llama("400M"), []
+        model = self.llama("400M")
+        rows = []
         written = write_rows(self.args.data, model, STEP["seq_len"], self.scratch / "rows.json")
         for name, own in (
             ("accelerate", {"steps": 2}),
@@ -141,17 +145,21 @@ class Bench:
             self._print_beside_unlimited({(optimizer, f"{CEILING}, no cache"): [held]})
 
     def large(self) -> None:
-        options, rows = {"model": self.llama("2B"), "steps": 2, "batch": 1, "seq_len": 256}, []
+        options = {"model": self.llama("2B"), "steps": 2, "batch": 1, "seq_len": 256}
+        rows = []
         for optimizer, memory in (("zo", None), ("zo", "1500MB"), ("adamw", "1500MB")):
             found = self.train(optimizer=optimizer, lr=RATES[optimizer], memory=memory, **options)
             rows.append([optimizer, memory or "unlimited", f"{found.rate:.1f}", *found.cells, found.losses])
         print_table(["optimiser", "", "tokens/s", "peak MB", "GB read a step", "losses"], rows)
 
     def mezo(self) -> None:
-        model, rows = resolve(self.args.model), []
+        model = resolve(self.args.model)
+        rows = []
         written = write_rows(self.args.data, model, 256, self.scratch / "rows.json")
         for batch in (8, 1):
-            recipe, ours, theirs = {"model": model, "steps": 3 if batch > 1 else 5, "batch": batch, "lr": 1e-6}, [], []
+            recipe = {"model": model, "steps": 3 if batch > 1 else 5, "batch": batch, "lr": 1e-6}
+            ours = []
+            theirs = []
             for _ in range(self.args.repeats):
                 ours.append(self.train(optimizer="zo", seq_len=256, **recipe))
                 theirs.append(self.measure("peers.mezo", rows=written, **recipe))

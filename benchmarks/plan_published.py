@@ -62,7 +62,8 @@ def megatron(line: dict[str, str]) -> Row:
     shape = shape_of(
         model_type="gpt2", n_embd=width, n_layer=blocks, n_head=heads, n_positions=row, vocab_size=vocabulary
     )
-    work, dp = StepWorkload(shape, row, row, row, has_dropout=True), gpus // tp // pp
+    work = StepWorkload(shape, row, row, row, has_dropout=True)
+    dp = gpus // tp // pp
     chunks = blocks // pp // int(line["layers_per_virtual_stage"] or blocks // pp)
     schedule = {"pipeline": "interleaved" if chunks > 1 else "1f1b", "chunks": chunks}
     even = (blocks // pp // chunks,) * (pp * chunks)
@@ -90,12 +91,11 @@ def torchtitan(line: dict[str, str]) -> Row:
     shape = shape_of(
         model_type="llama", num_key_value_heads=8, vocab_size=128256, max_position_embeddings=2**17, **sizes
     )
-    gpus, row = int(line["gpus"]), int(line["seq_len"])
+    gpus = int(line["gpus"])
+    row = int(line["seq_len"])
     degrees = Degrees(fsdp=int(line["fsdp"] or gpus), **{key: int(line[key] or 1) for key in ("tp", "pp", "cp")})
-    work, batch = (
-        StepWorkload(shape, row, row, row, is_compiled=line["compile"] == "yes"),
-        int(line["local_batch"]) * degrees.fsdp,
-    )
+    work = StepWorkload(shape, row, row, row, is_compiled=line["compile"] == "yes")
+    batch = int(line["local_batch"]) * degrees.fsdp
     is_interleaved = line["pp_schedule"].startswith("Interleaved")
     setup = Setup(
         degrees,
@@ -115,7 +115,8 @@ def torchtitan(line: dict[str, str]) -> Row:
         card = replace(CARDS[line["gpu"].lower()], **shares)
         if line["gpu"] == "H100":
             card = replace(card, tflops=AT_500_W * card.tflops, memory_gb_per_s=2400)
-        machine, casts = card.machine("", "bfloat16"), 0.0
+        machine = card.machine("", "bfloat16")
+        casts = 0.0
         if line["float8"] != "no":
             machine = replace(machine, product_flops=constants["fp8 gain"] * machine.product_flops)
             casts = constants["fp8 rowwise passes"] * (line["float8"] == "rowwise")
@@ -131,7 +132,8 @@ def torchtitan(line: dict[str, str]) -> Row:
 
 
 def shipped() -> Constants:
-    a100, h100 = CARDS["a100"], CARDS["h100"]
+    a100 = CARDS["a100"]
+    h100 = CARDS["h100"]
     return {
         "a100 products": a100.efficiency,
         "h100 products": h100.efficiency,

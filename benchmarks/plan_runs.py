@@ -34,7 +34,9 @@ LAYOUTS = ("dp=2", "fsdp=2", "tp=2", "pp=2")
 
 class Plans(Bench):
     def runs(self) -> None:
-        args, rows, errors = self.args, [], {"time": [], "memory": []}
+        args = self.args
+        rows = []
+        errors = {"time": [], "memory": []}
         job = {"model": write_model(args.model, self.scratch / "model"), "batch": args.batch, "seq_len": args.seq_len}
         job |= {"steps": 5, "dtype": "float32", "compile": "never"}
         for mbit in args.links:
@@ -122,7 +124,8 @@ class Plans(Bench):
 
     def scale(self) -> None:
         (store := self.scratch / "store.toml").write_text('card = "h100"\ndisk = "100 GB/s"\nhost_memory = "8TB"\n')
-        rows, job = [], {"model": self._llama("405b"), "seq_len": 8192, "tokens": 15e12, "hardware": "h100"}
+        rows = []
+        job = {"model": self._llama("405b"), "seq_len": 8192, "tokens": 15e12, "hardware": "h100"}
         for devices, batch in ((1024, 2048), (4096, 2048), (16384, 2048), (98304, 8192)):
             job |= {"devices": devices, "batch": batch}
             ways: list[dict[str, Any]] = [{}, {"hardware": store}, {"islands": 4, "sync": "streaming"}]

@@ -21,12 +21,14 @@ from atoll.sync.presets import CODED, FEDERATED, PRESETS
 
 NAMES = ["auto", *(name for name, choice in PRESETS.items() if choice.kind not in (*CODED, *FEDERATED))]
 SETTINGS = ("preset", "steps", "batch", "seq_len", "lr", "seed", "eval_every", "eval_rows")
-TIMED_S, TIMED_STEPS = 5, 20
+TIMED_S = 5
+TIMED_STEPS = 20
 
 
 class Contest:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch = args, scratch
+        self.args = args
+        self.scratch = scratch
         self.recipe = {name: getattr(args, name) for name in ("steps", "batch", "seq_len", "lr", "seed")}
         self.recipe |= {
             "model": write_model(args.preset, scratch / "model"),
@@ -45,7 +47,8 @@ class Contest:
 
     def timed(self, name: str, mbit: float, latency_ms: float, bytes_per_step: float) -> Record:
         """Whole periods, from the first step that comes after an exchange has begun."""
-        period, wire_s = PRESETS[name].every, 8 * bytes_per_step / (mbit * 1e6) + 2 * latency_ms / 1000
+        period = PRESETS[name].every
+        wire_s = 8 * bytes_per_step / (mbit * 1e6) + 2 * latency_ms / 1000
         count = period * max(1, min(TIMED_STEPS, round(TIMED_S / wire_s)) // period)
         first = period + PRESETS[name].steps_alone
         steps = self._run(name, mbit, latency_ms, steps=first + count).steps
@@ -54,7 +57,8 @@ class Contest:
     def _run(self, name: str, mbit: float | None, latency_ms: float, **flags: object) -> Run:
         options = self.recipe | {"sync": name, "share": None if name == "auto" else "equal"} | flags
         with slow_link(mbit, round_trip_s=latency_ms / 1000) as network:
-            cues, address = [[on_host(network, host)] for host in range(2)], f"{network.addresses[0]}:{PORT}"
+            cues = [[on_host(network, host)] for host in range(2)]
+            address = f"{network.addresses[0]}:{PORT}"
             with Forked(self.scratch, options, cues, address=address) as fleet:
                 return fleet.wait(lambda: len(lines(fleet.out)) == flags.get("steps"))
 

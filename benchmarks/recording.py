@@ -40,7 +40,8 @@ BLOCKS = {"tiny": (8, 2), "small": (4, 1)}
 
 
 def record_every_second_block(block: int) -> None:
-    is_on, between_steps = [True], TrainingLoop._between_steps
+    is_on = [True]
+    between_steps = TrainingLoop._between_steps
 
     def switch(owner: type, name: str, instead: object = None) -> None:
         real = getattr(owner, name)
@@ -48,7 +49,8 @@ def record_every_second_block(block: int) -> None:
 
     def next_step(loop: TrainingLoop) -> None:
         between_steps(loop)
-        was_on, is_on[0] = is_on[0], loop.step // block % 2 == 0
+        was_on = is_on[0]
+        is_on[0] = loop.step // block % 2 == 0
         if is_on[0] and not was_on:
             loop._telemetry.step_timer.restart()
 
@@ -61,7 +63,9 @@ def record_every_second_block(block: int) -> None:
 
 def count_core_time(path: Path) -> None:
     """Writes the share of the time since the tenth step that recording has taken."""
-    spent_s, first, between_steps = [0.0], {}, TrainingLoop._between_steps
+    spent_s = [0.0]
+    first = {}
+    between_steps = TrainingLoop._between_steps
 
     def counted(work: Callable, *arguments: object, clock: Callable = time.thread_time) -> object:
         start = clock()
@@ -125,7 +129,8 @@ def scale(args: argparse.Namespace, scratch: Path) -> Record:
         Simulation(args.islands, args.steps, **faults).write(run)
     start = time.perf_counter()
     printed = subprocess.run(harness.python("atoll", "doctor", str(run), "--json"), capture_output=True, check=True)
-    seconds, result = time.perf_counter() - start, json.loads(printed.stdout)
+    seconds = time.perf_counter() - start
+    result = json.loads(printed.stdout)
     return {
         "seconds": seconds,
         "megabytes": sum(path.stat().st_size for path in run.rglob("*.jsonl")) / 1e6,
@@ -164,7 +169,8 @@ def main() -> None:
         ],
     )
     if records := results.select(contestant="doctor"):
-        seconds, first = spread((r["seconds"] for r in records), "{:.1f}"), records[0]
+        seconds = spread((r["seconds"] for r in records), "{:.1f}")
+        first = records[0]
         print(f"Simulated: {first['megabytes']:.0f} MB, steps {first['steps']}, {seconds} s. Found {first['found']}.")
 
 

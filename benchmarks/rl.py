@@ -24,7 +24,9 @@ EXAMPLES = HERE.parent / "examples/rl"
 
 class Bench:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch, self.out = args, scratch, scratch / "run"
+        self.args = args
+        self.scratch = scratch
+        self.out = scratch / "run"
         self.job = {name: getattr(args, name) for name in ("model", "data", "steps", "batch", "max_tokens", "lora")}
         self.job |= {"reward": f"{HERE}/peers/graded.py:score", "group_size": 8, "lr": 1e-6, "seed": 0, "out": self.out}
         if not args.data:
@@ -41,7 +43,8 @@ class Bench:
 
     def streaming(self) -> None:
         """At staleness 0 the worker writes a step's answers in two halves, or all would end together."""
-        two, half = {"islands": 2, "threads": 1}, 4 * self.args.batch
+        two = {"islands": 2, "threads": 1}
+        half = 4 * self.args.batch
         contestants = {
             "taking turns": self._atoll("--no-stream", **two),
             "staleness 0": self._atoll(staleness=0, max_running=half, **two),
@@ -59,9 +62,11 @@ class Bench:
             self._contest({coding: [network.command(0, trainer), worker] for coding, trainer in trainers.items()}, 1)
 
     def learning(self) -> None:
-        rows, job = [], {"model": self.args.model, "data": self._sums(), "out": self.out, "dtype": "float32"}
+        rows = []
+        job = {"model": self.args.model, "data": self._sums(), "out": self.out, "dtype": "float32"}
         for lag in (0, 1):
-            curves, minutes = [], []
+            curves = []
+            minutes = []
             for seed in range(self.args.repeats):
                 self._run(
                     [
@@ -107,9 +112,11 @@ class Bench:
                 figures | {"rate": sum(step["samples"] for step in steps) / (steps[-1]["time"] - first["time"])}
             )
             print(name, runs[name][-1], file=sys.stderr, flush=True)
-        base, rows = [run["rate"] for run in next(iter(runs.values()))], []
+        base = [run["rate"] for run in next(iter(runs.values()))]
+        rows = []
         for name, own in runs.items():
-            rates, mean = [run["rate"] for run in own], {key: fmean(run[key] for run in own) for key in own[0]}
+            rates = [run["rate"] for run in own]
+            mean = {key: fmean(run[key] for run in own) for key in own[0]}
             facts = "{answer_tokens:.0f} {tied_groups:.1f} {megabytes:.0f} {log_ratio:.1e}".format(**mean).split()
             rows.append([name, spread(rates, "{:.3f}"), ratios(rates, base), *facts])
         print_table(

@@ -116,7 +116,8 @@ def ask(server: Server, requests: Sequence[tuple[float, Any, int]]) -> list[Stre
 
 def decode_rate(streams: Sequence[Stream]) -> float:
     """From when the last has its first token."""
-    start, times = max(stream.times[0] for stream in streams), [t for stream in streams for t in stream.times[1:]]
+    start = max(stream.times[0] for stream in streams)
+    times = [t for stream in streams for t in stream.times[1:]]
     return sum(t > start for t in times) / (max(times) - start)
 
 
@@ -141,13 +142,16 @@ class Ceiling:
                 times.append(time.perf_counter() - began)
             return min(times)
 
-        square, tall = torch.randn(2048, 2048), zeros([1 << 17, 1024], torch.float32, torch.device("cpu")).fill_(1)
+        square = torch.randn(2048, 2048)
+        tall = zeros([1 << 17, 1024], torch.float32, torch.device("cpu")).fill_(1)
         return cls(2 * 2048**3 / best_s(lambda: square @ square), tall.nbytes / best_s(lambda: tall @ square[0, :1024]))
 
     def pass_s(self, config: Any, tokens: int, sampled: int, cached: float, itemsize: float) -> float:
         """The longer of its FLOPs' and its bytes' times. int8 has four times the rate, as with VNNI."""
-        size, width = config.hidden_size, config.head_dim * config.num_key_value_heads
+        size = config.hidden_size
+        width = config.head_dim * config.num_key_value_heads
         body = config.num_hidden_layers * size * (2 * size + 2 * width + 3 * config.intermediate_size)
-        head, rate = config.vocab_size * size, self.flops * (4 if itemsize == 1 else 1)
+        head = config.vocab_size * size
+        rate = self.flops * (4 if itemsize == 1 else 1)
         read = (body + head) * itemsize + cached * 8 * width * config.num_hidden_layers
         return max(2 * (body * tokens + head * sampled) / rate, read / self.bytes_per_s)

@@ -27,8 +27,10 @@ from atoll.models import source
 from atoll.models.presets import byte_tokenizer, preset_config
 from atoll.models.save import save_drawn
 
-PROMPT, NEW = 128, 64
-RATE, SHARE = "{:,.0f}", "{:.0%}"
+PROMPT = 128
+NEW = 64
+RATE = "{:,.0f}"
+SHARE = "{:.0%}"
 
 
 def printed(command: list[str]) -> str:
@@ -37,7 +39,8 @@ def printed(command: list[str]) -> str:
 
 def batch(args: argparse.Namespace, work: Path) -> None:
     questions = [json.loads(line)["question"] for line in args.questions.read_text().splitlines()[:48]]
-    path, wide = work / "prompts.jsonl", widened(args.model, work / "wide")
+    path = work / "prompts.jsonl"
+    wide = widened(args.model, work / "wide")
     path.write_text("".join(json.dumps({"messages": [{"role": "user", "content": q}]}) + "\n" for q in questions))
     ours = partial(harness.python, "atoll", "generate", "--json", "--ignore-eos", dtype="float32")
     commands = {
@@ -45,22 +48,27 @@ def batch(args: argparse.Namespace, work: Path) -> None:
         "atoll, fp32 files": (partial(ours, model=wide), 4),
         "atoll, the hub's bf16 files": (partial(ours, model=args.model), 2),
     }
-    results, floors, config = defaultdict(list), [], source.load_config(wide)
+    results = defaultdict(list)
+    floors = []
+    config = source.load_config(wide)
     for _ in range(args.repeats):
         for name, (command, _) in commands.items():
             results[name].append(json.loads(printed(command(prompts=path, max_tokens=192))))
-        counts, ceiling = results["atoll, fp32 files"][-1], Ceiling.measure()
+        counts = results["atoll, fp32 files"][-1]
+        ceiling = Ceiling.measure()
         prefill_s = ceiling.pass_s(config, counts["prompt_tokens"] - counts["cached_tokens"], 48, 0, 4)
         floors.append(prefill_s + 191 * ceiling.pass_s(config, 48, 48, counts["prompt_tokens"] + 48 * 96, 4))
         print(ceiling)
-    rows, stock = [], results["transformers"]
+    rows = []
+    stock = results["transformers"]
     for name, runs in results.items():
         same = sum(
             a["token_ids"] == b["token_ids"] for a, b in zip(runs[0]["outputs"], stock[0]["outputs"], strict=True)
         )
         seconds = [run["seconds"] for run in runs]
         shares = spread((floor / own for floor, own in zip(floors, seconds, strict=True)), SHARE)
-        rate, gain = spread((48 * 192 / own for own in seconds), RATE), ratios([r["seconds"] for r in stock], seconds)
+        rate = spread((48 * 192 / own for own in seconds), RATE)
+        gain = ratios([r["seconds"] for r in stock], seconds)
         rows.append([name, rate, gain, shares, f"{same} of 48"])
     print_table(["", "new tokens/s", "over transformers", "of the ceiling", "equal answers"], rows)
 
@@ -76,7 +84,8 @@ def llama_cpp(args: argparse.Namespace, kind: str) -> dict[int, tuple[float, flo
 
 
 def decode(args: argparse.Namespace, work: Path) -> None:
-    wide, found = widened(args.model, work / "wide"), defaultdict(list)
+    wide = widened(args.model, work / "wide")
+    found = defaultdict(list)
     pairs = {
         "f32": ({"model": wide}, 4),
         "q8_0": ({"model": wide, "quantize": "int8"}, 1),
@@ -122,7 +131,8 @@ def decode(args: argparse.Namespace, work: Path) -> None:
 def perplexity(args: argparse.Namespace, _: Path) -> None:
     ids = source.load_tokenizer(source.resolve(args.model)).encode(args.text.read_text(), verbose=False)
     windows = [ids[start : start + 512] for start in range(0, len(ids) - 511, 512)]
-    windows, losses = [windows[n * len(windows) // args.windows] for n in range(args.windows)], {}
+    windows = [windows[n * len(windows) // args.windows] for n in range(args.windows)]
+    losses = {}
     for name, options in {
         "fp32": {},
         "int8": {"quantize": "int8"},
@@ -139,11 +149,13 @@ def perplexity(args: argparse.Namespace, _: Path) -> None:
 
 def memory(args: argparse.Namespace, work: Path) -> None:
     source.quiet_libraries()
-    prompts, rows = [f"{number} is a number, and" for number in range(16)], []
+    prompts = [f"{number} is a number, and" for number in range(16)]
+    rows = []
     (path := work / "prompts.txt").write_text("\n".join(prompts))
     for times in args.times:
         with tempfile.TemporaryDirectory(dir=work) as name:
-            config, folder = preset_config("medium"), Path(name, "model")
+            config = preset_config("medium")
+            folder = Path(name, "model")
             config.update(
                 {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16, "num_key_value_heads": 4}
             )
@@ -161,12 +173,14 @@ def memory(args: argparse.Namespace, work: Path) -> None:
             command = harness.python("atoll", "generate", "--json", "--ignore-eos", **flags, batch_tokens=128)
             # GNU time is a small parent. A child's peak starts at its parent's.
             result = json.loads(printed(["time", "-o", f"{name}/peak", "-f", "%M", *command]))
-            stock, same = source.load_model(folder), 0
+            stock = source.load_model(folder)
+            same = 0
             for prompt, output in zip(prompts, result["outputs"], strict=True):
                 with torch.no_grad():
                     logits = stock(torch.tensor([byte_tokenizer().encode(prompt) + output["token_ids"]])).logits
                 same += logits[0, -9:-1].argmax(1).tolist() == output["token_ids"]
-            size, peak = (folder / "model.safetensors").stat().st_size, int(Path(name, "peak").read_text()) * 1024
+            size = (folder / "model.safetensors").stat().st_size
+            peak = int(Path(name, "peak").read_text()) * 1024
             rows.append(
                 [
                     f"{size / 1e9:.1f} GB",

@@ -23,10 +23,8 @@ from atoll.serving.kinetics import KineticsShape, answer_cost
 
 
 def engine(args: argparse.Namespace, work: Path) -> None:
-    text, questions = (
-        args.text.read_text(),
-        [json.loads(s)["question"] for s in args.questions.read_text().splitlines()],
-    )
+    text = args.text.read_text()
+    questions = [json.loads(s)["question"] for s in args.questions.read_text().splitlines()]
     passages = [text[start : start + 1000] for start in range(0, 80000, 20000)]
     edit = f"Repeat this text word for word, but change 'she' to 'he':\n\n{questions[0]} {questions[4]}"
     cases = {
@@ -70,14 +68,19 @@ def engine(args: argparse.Namespace, work: Path) -> None:
 
 
 def sparse(args: argparse.Namespace, work: Path) -> None:
-    folder, text, rates, rows = source.resolve(args.model), args.text.read_text(), defaultdict(list), []
-    stock, tokenizer = source.load_model(folder), source.load_tokenizer(folder)
+    folder = source.resolve(args.model)
+    text = args.text.read_text()
+    rates = defaultdict(list)
+    rows = []
+    stock = source.load_model(folder)
+    tokenizer = source.load_tokenizer(folder)
     with servers() as start:
         started = {k: start(model=args.model, threads=2, top_pages=k).ready() for k in (None, 32, 8)}
         for _ in range(args.repeats):
             for k, server in started.items():
                 rates[k].append(decode_rate(ask(server, [(0, tokenizer.encode(text[:30000])[:4096], 64)])))
-    prompts, path = [text[start : start + 8000] for start in range(0, 400_000, 100_000)], work / "prompts.jsonl"
+    prompts = [text[start : start + 8000] for start in range(0, 400_000, 100_000)]
+    path = work / "prompts.jsonl"
     path.write_text("".join(json.dumps({"prompt": prompt}) + "\n" for prompt in prompts))
     config = stock.config
     shape = KineticsShape(
@@ -86,7 +89,8 @@ def sparse(args: argparse.Namespace, work: Path) -> None:
     read = {k: 64 * 2 * shape.parameters + answer_cost(shape, 4096, 64, k)[1] for k in rates}
     for k, own in rates.items():
         options = {"max_tokens": 64, "ignore_eos": True, "dtype": "float32", "top_pages": k}
-        outputs, same = atoll.generate(model=args.model, prompts=path, **options)["outputs"], list[bool]()
+        outputs = atoll.generate(model=args.model, prompts=path, **options)["outputs"]
+        same = list[bool]()
         for prompt, answer in zip(prompts, (output["token_ids"] for output in outputs), strict=True):
             with torch.no_grad():
                 logits = stock(torch.tensor([tokenizer.encode(prompt) + answer]), logits_to_keep=65).logits[0, :-1]

@@ -14,7 +14,8 @@ from pathlib import Path
 from harness import print_table, ratios, spread
 from serve_harness import MODEL, Server, ask, noise, servers
 
-GOAL, STEP = 0.9, 1.25
+GOAL = 0.9
+STEP = 1.25
 Trace = list[tuple[float, int, int]]
 
 
@@ -28,7 +29,8 @@ def read_trace(args: argparse.Namespace) -> Trace:
 
 
 def on_time(server: Server, trace: Trace, rate: float, args: argparse.Namespace) -> float:
-    streams, met = ask(server, [(time / rate, noise(prompt), new) for time, prompt, new in trace]), 0
+    streams = ask(server, [(time / rate, noise(prompt), new) for time, prompt, new in trace])
+    met = 0
     for stream, (_, _, new) in zip(streams, trace, strict=True):
         met += stream.times[0] - stream.sent <= args.ttft and stream.times[-1] - stream.times[0] <= args.tpot * (
             new - 1
@@ -41,7 +43,8 @@ def rate_held(server: Server, trace: Trace, rate: float, args: argparse.Namespac
     share = on_time(server, trace, rate, args)
     factor = STEP if share >= GOAL else 1 / STEP
     while ((after := on_time(server, trace, rate * factor, args)) >= GOAL) == (share >= GOAL):
-        rate, share = rate * factor, after
+        rate = rate * factor
+        share = after
     return rate * factor ** ((share - GOAL) / (share - after))
 
 
@@ -62,7 +65,9 @@ def main() -> None:
         "the same, `--batch-tokens 64`": {"batch_tokens": 64},
         "with the targets": {"ttft": args.ttft, "tpot": args.tpot},
     }
-    trace, rates, rate = read_trace(args), defaultdict(list), args.rate
+    trace = read_trace(args)
+    rates = defaultdict(list)
+    rate = args.rate
     print("Mean lengths:", *(sum(column) / len(trace) for column in list(zip(*trace, strict=True))[1:]))
     with servers() as start:
         started = {name: start(model=args.model, threads=2, **options).ready() for name, options in contestants.items()}

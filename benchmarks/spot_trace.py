@@ -46,7 +46,8 @@ def slot_events(trace: Path) -> Iterator[tuple[str, int]]:
 
 class Contest:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch = args, scratch
+        self.args = args
+        self.scratch = scratch
         model = write_model(args.preset, scratch / "model")
         self.recipe = {"model": model, "data": args.data, "seq_len": args.seq_len, "lr": 1e-3, **ENDLESS}
 
@@ -64,7 +65,8 @@ class Contest:
         return sum((run[-1]["tokens"] - run[0]["tokens"]) / (run[-1]["time"] - run[0]["time"]) for run in runs)
 
     def replay(self) -> Record:
-        args, folder = self.args, Path(tempfile.mkdtemp(dir=self.scratch))
+        args = self.args
+        folder = Path(tempfile.mkdtemp(dir=self.scratch))
         events = list(islice(slot_events(args.trace), args.events))
         counts = [SLOTS]
         for kind, _ in events:
@@ -137,7 +139,8 @@ def main() -> None:
         [[len(records), spread((r["goodput"] for r in records), "{:.1%}"), steady, steps]],
     )
 
-    figure, first = Figure(figsize=(8, 5), layout="constrained"), records[0]
+    figure = Figure(figsize=(8, 5), layout="constrained")
+    first = records[0]
     above, below = figure.subplots(2, sharex=True)
     times = [line["time"] for line in first["lines"]]
     above.stairs(first["counts"], [args.interval * index for index in range(len(first["counts"]) + 1)], label="present")

@@ -33,13 +33,16 @@ CONTESTANTS = {
     **{name: {"sync": name} for name in ("coded", "sr-sgc", "m-sgc")},
 }
 SETTINGS = ("islands", "runs", "steps", "rows", "step_s", "begin", "stay", "simulate", "exchange")
-SEQ_LEN, RECORDING_SEED = 16, -1
+SEQ_LEN = 16
+RECORDING_SEED = -1
 
 
 def draw_stalls(args: argparse.Namespace, seed: int) -> list[list[tuple[float, float]]]:
-    draw, stalls = random.Random(seed), []
+    draw = random.Random(seed)
+    stalls = []
     for _ in range(args.islands):
-        own, slot = [], draw.random()
+        own = []
+        slot = draw.random()
         while slot < 20 * args.runs * args.steps:
             slot += 1 + math.floor(math.log(1 - draw.random()) / math.log(1 - args.begin))
             length = 1 + math.floor(math.log(1 - draw.random()) / math.log(args.stay))
@@ -50,7 +53,8 @@ def draw_stalls(args: argparse.Namespace, seed: int) -> list[list[tuple[float, f
 
 class Real:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch = args, scratch
+        self.args = args
+        self.scratch = scratch
         rates = ",".join(f"{1e-3 * 2**index:g}" for index in range(args.runs))
         self.recipe = {"model": write_model("tiny", scratch / "model"), "data": args.data.resolve(), "lora": 2}
         self.recipe |= {"sweep": f"lr={rates}", "steps": args.steps, "batch": args.islands * args.rows}
@@ -78,8 +82,10 @@ class Real:
 
 class Simulated:
     def __init__(self, args: argparse.Namespace) -> None:
-        self.args, batch = args, args.islands * args.rows
-        steps, rows = args.runs * args.steps, (list(range(batch)), [1] * batch)
+        self.args = args
+        batch = args.islands * args.rows
+        steps = args.runs * args.steps
+        rows = (list(range(batch)), [1] * batch)
         self.team = RoundContext(args.islands, range(1, steps + 1), steps, lambda _: rows)
         self._fitted: dict[str, SyncSettings] = {}
 

@@ -35,7 +35,8 @@ FEDERATED = {
 
 def train(name: str, seed: int, islands: int, recipe: list[str]) -> Record:
     with tempfile.TemporaryDirectory() as scratch:
-        out, flags = Path(scratch) / "run", {"islands": islands, "seed": seed} | (EXCHANGES | FEDERATED)[name]
+        out = Path(scratch) / "run"
+        flags = {"islands": islands, "seed": seed} | (EXCHANGES | FEDERATED)[name]
         command = harness.python("atoll", "train", *recipe, out=out, **flags)
         harness.run_together([command], Path(scratch), harness.environment(threads=1))
         run = Run.read(out)
@@ -58,12 +59,14 @@ def main() -> None:
         parser.error("Federated presets cannot be compared with the others.")
     (reference,) = references
     # A loss does not change from run to run, so each repeat takes another seed.
-    seeds, names = range(args.seed, args.seed + args.repeats), list(dict.fromkeys([reference, *args.only]))
+    seeds = range(args.seed, args.seed + args.repeats)
+    names = list(dict.fromkeys([reference, *args.only]))
     found = {
         name: [results.once(partial(train, name, s, args.islands, recipe), contestant=name, seed=s) for s in seeds]
         for name in names
     }
-    base, title = found[reference], f"held-out loss over {reference}"
+    base = found[reference]
+    title = f"held-out loss over {reference}"
     ratios = {name: [a["loss"] / b["loss"] for a, b in zip(runs, base, strict=True)] for name, runs in found.items()}
     sizes = {name: harness.median(runs, "bytes_per_step") / 1000 for name, runs in found.items()}
     before, after = (spread((run[field] for run in base), "{:.4f}") for field in ("first_loss", "loss"))

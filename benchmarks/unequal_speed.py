@@ -27,19 +27,22 @@ from peers.rows import write_rows
 
 CONTESTANTS = {"atoll": {}, "atoll-equal": {"share": "equal"}, "ddp": None}
 SETTINGS = ("preset", "batch", "seq_len", "steps_before", "seconds")
-RUNS_S, STOPPED_S = 0.01, 0.02
+RUNS_S = 0.01
+STOPPED_S = 0.02
 ENDLESS_STEPS = 10**6
 
 
 class Contest:
     def __init__(self, args: argparse.Namespace, scratch: Path) -> None:
-        self.args, self.scratch = args, scratch
+        self.args = args
+        self.scratch = scratch
         self.model = write_model(args.preset, scratch / "model")
         self.rows = write_rows(args.data, self.model, args.seq_len, scratch / "rows.json")
         self._last_ideal: tuple[bool, float] | None = None
 
     def measure(self, name: str) -> Record:
-        options, batch = CONTESTANTS[name], self.args.batch
+        options = CONTESTANTS[name]
+        batch = self.args.batch
         is_atoll = options is not None
         before = self._last_ideal[1] if self._last_ideal and self._last_ideal[0] == is_atoll else self._ideal(is_atoll)
         if is_atoll:
@@ -89,7 +92,8 @@ def rate(log: list[Record]) -> float:
 
 
 def share_of_speeds(log: list[Record]) -> float:
-    possible, speed = 0.0, 0.0
+    possible = 0.0
+    speed = 0.0
     for before, line in pairwise(log):
         if "island_s" in line:
             speed = sum(map(truediv, line["island_tokens"], line["island_s"]))

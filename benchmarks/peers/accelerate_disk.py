@@ -10,7 +10,9 @@ from peers.recipe import RunFolder, collate, make_parser, read_rows
 @torch.no_grad()
 def main() -> None:
     args = make_parser().parse_args()
-    folder, rows, tokens = RunFolder(args.out), read_rows(args.rows), 0
+    folder = RunFolder(args.out)
+    rows = read_rows(args.rows)
+    tokens = 0
     model = AutoModelForCausalLM.from_pretrained(
         args.model, dtype=torch.float32, device_map={"model": "disk", "lm_head": "disk"}, offload_folder=args.out
     ).eval()

@@ -15,9 +15,12 @@ def main() -> None:
     parser.add_argument("--lr", type=float, required=True)
     args = parser.parse_args()
     os.environ.update(RANK="0", LOCAL_RANK="0", WORLD_SIZE="1", MASTER_ADDR="127.0.0.1", MASTER_PORT=str(args.port))
-    folder, rows, tokens = RunFolder(args.out), read_rows(args.rows), 0
+    folder = RunFolder(args.out)
+    rows = read_rows(args.rows)
+    tokens = 0
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
-    largest, disk = max(p.numel() for p in model.parameters()), {"device": "nvme", "nvme_path": str(args.out)}
+    largest = max(p.numel() for p in model.parameters())
+    disk = {"device": "nvme", "nvme_path": str(args.out)}
     zero = {
         "stage": 3,
         "offload_optimizer": disk,

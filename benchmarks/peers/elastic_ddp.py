@@ -15,12 +15,15 @@ CHECKPOINT_EVERY = 10
 
 def main() -> None:
     trainer = Trainer()
-    path, first = trainer.args.out.parent / "checkpoint.pt", 1
+    path = trainer.args.out.parent / "checkpoint.pt"
+    first = 1
     if path.exists():
         trainer.load(saved := torch.load(path, weights_only=True))
         first = saved["step"] + 1
     dist.init_process_group("gloo", timeout=timedelta(seconds=20))
-    rank, size, module = dist.get_rank(), dist.get_world_size(), DistributedDataParallel(trainer.model)
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    module = DistributedDataParallel(trainer.model)
     # Workers take seconds to start, but an exchange does not.
     dist.distributed_c10d._set_pg_timeout(timedelta(seconds=2.5))
     for step in itertools.count(first):

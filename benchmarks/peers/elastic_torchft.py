@@ -18,7 +18,8 @@ TIMEOUT = timedelta(seconds=2.5)
 def main() -> None:
     trainer = Trainer()
     args = trainer.args
-    address, lighthouse = args.addresses[args.rank], f"{args.addresses[0]}:{LIGHTHOUSE_PORT}"
+    address = args.addresses[args.rank]
+    lighthouse = f"{args.addresses[0]}:{LIGHTHOUSE_PORT}"
     socket.gethostname = lambda: address  # Its checkpoint server advertises the host name, which all hosts share.
     servers = [dist.TCPStore(address, 0, is_master=True, wait_for_workers=False)]
     if args.rank == 0:

@@ -18,13 +18,18 @@ def main() -> None:
 
     torch.set_num_threads(1)
     dist.init_process_group("gloo")
-    rank, size, rows = dist.get_rank(), dist.get_world_size(), read_rows(args.rows)
+    rank = dist.get_rank()
+    size = dist.get_world_size()
+    rows = read_rows(args.rows)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
-    mesh, precision = init_device_mesh("cpu", (size,)), MixedPrecisionPolicy(getattr(torch, args.dtype), torch.float32)
+    mesh = init_device_mesh("cpu", (size,))
+    precision = MixedPrecisionPolicy(getattr(torch, args.dtype), torch.float32)
     for unit in (*model.model.layers, model):
         fully_shard(unit, mesh=mesh, mp_policy=precision)
     optimizer = torch.optim.AdamW(model.parameters(), lr=args.lr, betas=BETAS, weight_decay=0.0, fused=True)
-    folder, order, tokens = RunFolder(args.out), SampleOrder(len(rows), args.batch, args.seed), 0
+    folder = RunFolder(args.out)
+    order = SampleOrder(len(rows), args.batch, args.seed)
+    tokens = 0
     for step in range(1, args.steps + 1):
         optimizer.param_groups[0]["lr"] = args.lr * lr_share(step, args.steps)
         loss = model(**collate([rows[index] for index in order.rows(step)[rank::size]]), use_cache=False).loss

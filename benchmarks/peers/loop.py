@@ -49,7 +49,8 @@ def _wire_bytes() -> int:
 def train(exchange_type: type[Exchange]) -> None:
     args = _parse_flags()
     torch.set_num_threads(1)
-    folder, rows = RunFolder(args.out), read_rows(args.rows)
+    folder = RunFolder(args.out)
+    rows = read_rows(args.rows)
     held_out = read_rows(args.eval_rows) if args.eval_rows else []
     order = SampleOrder(len(rows), args.batch, args.seed)
     model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).train()
@@ -72,7 +73,8 @@ def train(exchange_type: type[Exchange]) -> None:
     if held_out:
         folder.evaluate(0, model, held_out)
 
-    tokens, bytes_before = 0, 0
+    tokens = 0
+    bytes_before = 0
     steps = args.steps + (0 if held_out else exchange.untimed_steps)
     for step in range(1, steps + 1):
         if step == steps - args.steps + 1:

@@ -14,16 +14,20 @@ def main() -> None:
     parser = make_parser()
     parser.add_argument("--lr", type=float, required=True)
     args = parser.parse_args()
-    model, rows = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval(), read_rows(args.rows)
+    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32).eval()
+    rows = read_rows(args.rows)
 
     def move(seed: int, scale: float) -> None:
         torch.manual_seed(seed)
         for weight in model.parameters():
             weight.add_(torch.randn_like(weight), alpha=scale)
 
-    folder, order, tokens = RunFolder(args.out), SampleOrder(len(rows), args.batch, 0), 0
+    folder = RunFolder(args.out)
+    order = SampleOrder(len(rows), args.batch, 0)
+    tokens = 0
     for step in range(1, args.steps + 1):
-        own, losses = [rows[index] for index in order.rows(step)], []
+        own = [rows[index] for index in order.rows(step)]
+        losses = []
         for scale in (EPSILON, -2 * EPSILON):
             move(step, scale)
             losses.append(model(**collate(own), use_cache=False).loss.item())

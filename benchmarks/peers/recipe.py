@@ -68,7 +68,9 @@ class RunFolder:
     @torch.no_grad()
     def evaluate(self, step: int, model: torch.nn.Module, rows: Sequence[Row]) -> None:
         """Record the mean loss per scored token, which is what atoll's evaluation lines hold."""
-        began, total, count = time.time(), 0.0, 0
+        began = time.time()
+        total = 0.0
+        count = 0
         model.eval()
         for row in rows:
             scored = sum(label != IGNORED for label in row["labels"][1:])

@@ -13,7 +13,8 @@ def write_rows(source: Path, model: str | Path, seq_len: int, out: Path) -> Path
     corpus = prepare(str(source), AutoTokenizer.from_pretrained(model), ReadOptions(seq_len=seq_len))
     rows: list[Row] = []
     for index in range(len(corpus)):
-        ids, scored = corpus[index].ids.tolist(), corpus[index].scored.tolist()
+        ids = corpus[index].ids.tolist()
+        scored = corpus[index].scored.tolist()
         labels = [token if counts else IGNORED for token, counts in zip(ids, scored, strict=True)]
         rows.append({"input_ids": ids, "labels": labels})
     out.write_text(json.dumps(rows))

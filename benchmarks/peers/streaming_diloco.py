@@ -13,14 +13,16 @@ from torchft.local_sgd import DiLoCo
 
 from peers.loop import ISLANDS, TIMEOUT, Exchange, train
 
-PERIOD, DELAY = 50, 24
+PERIOD = 50
+DELAY = 24
 LIGHTHOUSE_PORT = 29510
 
 
 class StreamingDiLoCo(Exchange):
     def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer, args: argparse.Namespace) -> None:
         self.model = model
-        address, lighthouse = args.addresses[args.rank], f"{args.addresses[0]}:{LIGHTHOUSE_PORT}"
+        address = args.addresses[args.rank]
+        lighthouse = f"{args.addresses[0]}:{LIGHTHOUSE_PORT}"
         if args.rank == 0:
             # Heartbeats queue behind the fragments on a full link, and nobody dies in this benchmark.
             patience_ms = round(TIMEOUT.total_seconds() * 1000)

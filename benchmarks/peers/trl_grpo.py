@@ -18,7 +18,8 @@ from peers.recipe import BETAS, RunFolder
 
 class Recorder(TrainerCallback):
     def __init__(self, out: Path, samples: int) -> None:
-        self.folder, self.samples = RunFolder(out), samples
+        self.folder = RunFolder(out)
+        self.samples = samples
 
     def on_log(self, args: GRPOConfig, state: TrainerState, control: Any, **parts: Any) -> None:
         if "reward" in (logs := parts["logs"]):
@@ -40,7 +41,8 @@ def main() -> None:
     set_seed(args.seed)
 
     rows = [json.loads(line) for line in args.data.read_text().splitlines()]
-    order, samples = SampleOrder(len(rows), args.batch, args.seed), args.batch * args.group_size
+    order = SampleOrder(len(rows), args.batch, args.seed)
+    samples = args.batch * args.group_size
     rows = [rows[index] for step in range(1, args.steps + 1) for index in order.rows(step)]
     file, _, name = args.reward.rpartition(":")
     score = runpy.run_path(file)[name]

@@ -50,7 +50,8 @@ class Recorder(TrainerCallback):
     def __init__(self, args: argparse.Namespace) -> None:
         self.folder = RunFolder(args.out)
         self.held_out = read_rows(args.eval_rows) if args.eval_rows else []
-        self.steps, self.eval_every = args.steps, args.eval_every
+        self.steps = args.steps
+        self.eval_every = args.eval_every
 
     def on_train_begin(self, args: SFTConfig, state: TrainerState, control: Any, **parts: Any) -> None:
         if self.held_out:
@@ -58,7 +59,8 @@ class Recorder(TrainerCallback):
         self.folder.event("started")
 
     def on_log(self, args: SFTConfig, state: TrainerState, control: Any, **parts: Any) -> None:
-        step, logs = state.global_step, parts["logs"]
+        step = state.global_step
+        logs = parts["logs"]
         if "loss" not in logs:
             return
         self.folder.step(step, loss=logs["loss"], tokens=logs["num_tokens"])

@@ -69,7 +69,8 @@ def _message(turn: Any, what: str) -> Message:
     speaker = as_text(fields.get("role", fields.get("from")), f"the role in {what}").strip().lower()
     if speaker not in _ROLES:
         raise BadRecord(f"{what} has the unknown role {speaker[:40]!r}. Use system, user, assistant or tool.")
-    role, content = _ROLES[speaker], fields.get("content", fields.get("value"))
+    role = _ROLES[speaker]
+    content = fields.get("content", fields.get("value"))
     message: Message = {"role": role}
     for key in ("name", "tool_call_id"):
         if key in fields:
@@ -78,7 +79,8 @@ def _message(turn: Any, what: str) -> Message:
     if role == "assistant":
         calls = fields.get("tool_calls") or ([fields["function_call"]] if fields.get("function_call") else [])
         if speaker == "function_call":
-            calls, content = content if str(content).lstrip().startswith("[") else [content], None
+            calls = content if str(content).lstrip().startswith("[") else [content]
+            content = None
         if calls:
             listed = as_structure(calls, list, f"the tool calls in {what}")
             message["tool_calls"] = [_call(call, f"a tool call in {what}") for call in listed]

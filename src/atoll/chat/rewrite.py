@@ -21,9 +21,11 @@ def inline_tools(chat: Chat) -> Chat:
     messages: list[Message] = []
     after_result = False
     for turn in chat.messages:
-        role, content = turn["role"], turn["content"]
+        role = turn["role"]
+        content = turn["content"]
         if role == "tool":
-            role, content = "user", f"<tool_response>\n{content}\n</tool_response>"
+            role = "user"
+            content = f"<tool_response>\n{content}\n</tool_response>"
         calls = [f"<tool_call>\n{_json(call['function'])}\n</tool_call>" for call in turn.get("tool_calls", [])]
         content = "\n".join(filter(None, [content, *calls]))
         if role == "user" and after_result:

@@ -165,7 +165,8 @@ def _between_frames(template: TemplateV1, chat: Chat, text: str, answers: list[M
     if len(later) != len(answers) or not text.startswith(first):
         return None
 
-    spans, start = [], len(first)
+    spans = []
+    start = len(first)
     for number, (turn, frame) in enumerate(zip(answers, later, strict=True), start=1):
         closing = _closing(template, frame)
         frame = frame[len(closing) :]
@@ -215,7 +216,8 @@ def _by_prefixes(template: TemplateV1, chat: Chat, text: str) -> list[Span]:
             continue
         prompt = template.render(chat.messages[:number], chat.tools, generation_prompt=True)
         through = template.render(chat.messages[: number + 1], chat.tools).removesuffix(trailer)
-        start, end = shared_header(prompt, text), shared_start(through, text)
+        start = shared_header(prompt, text)
+        end = shared_start(through, text)
         if len(through) - end > len(template.closing) or end < start or (spans and start < spans[-1][1]):
             raise BadRecord(f"the model's chat template rewrites turn {number + 1} so that its answer cannot be found.")
         if end < len(through) and (token := re.compile(r"[^<>\s]*>").match(text, end)):

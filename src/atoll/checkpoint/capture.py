@@ -55,20 +55,24 @@ class AsyncCapture:
         self._files = {group: file_content(tensors) for group, tensors in snapshot.tensors.items()}
         blocks = [block for blocks in self._files.values() for block in blocks]
         num_bytes = sum(map(len, blocks))
-        self._chunk_bytes, self._disk_bytes = min(CHUNK_BYTES, num_bytes + 1), 0
+        self._chunk_bytes = min(CHUNK_BYTES, num_bytes + 1)
+        self._disk_bytes = 0
         self._shelf = mapped.MmapAllocator(scratch) if scratch else None
         if any(map(mapped.is_mapped, blocks)):
-            self._chunk_bytes, max_bytes = min(self._chunk_bytes, mapped.CHUNK_BYTES), 0
+            self._chunk_bytes = min(self._chunk_bytes, mapped.CHUNK_BYTES)
+            max_bytes = 0
             # The checkpoint itself may go to that disk, and other captures may be under way.
             self._disk_bytes = (shutil.disk_usage(scratch).free - num_bytes) // 3 if scratch else 0
         self._copy = host_copier({block.device for block in blocks})
-        self._hurry_at, self._max_chunks = time.monotonic() + unhurried_s, max(_FEW, max_bytes / CHUNK_BYTES)
+        self._hurry_at = time.monotonic() + unhurried_s
+        self._max_chunks = max(_FEW, max_bytes / CHUNK_BYTES)
         self._changed = threading.Condition()
         self._filled: deque[tuple[str, Tensor, int]] = deque()
         self._spare: list[Tensor] = []
         self._copied = self._cancelled = False
         self._error: BaseException | None = None
-        self.cpu_s, self._moved_at = 0.0, time.monotonic()
+        self.cpu_s = 0.0
+        self._moved_at = time.monotonic()
         threading.Thread(target=self._copy_all, name="atoll-capture", daemon=False).start()
 
     def fence(self, pulse: Callable[[], None]) -> None:
@@ -128,7 +132,8 @@ class AsyncCapture:
             size = 0
             mapped.reserve(buffer)
             while blocks and size < len(buffer):
-                block, room = blocks.popleft(), len(buffer) - size
+                block = blocks.popleft()
+                room = len(buffer) - size
                 if len(block) > room:
                     blocks.appendleft(block[room:])
                 self._copy(buffer[size : (size := size + min(len(block), room))], block[:room])

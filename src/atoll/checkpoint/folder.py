@@ -49,7 +49,9 @@ class FolderStore:
     """A `Store` that keeps the last `keep` steps, and the step with the best of the `scores`."""
 
     def __init__(self, root: Path, keep: int, warn: Callable[[str], None], scores: Scores = dict) -> None:
-        self.root, self.keep, self.warn = root, keep, warn
+        self.root = root
+        self.keep = keep
+        self.warn = warn
         self._scores = scores
         self._writing = threading.Lock()
         self._damaged: set[int] = set()

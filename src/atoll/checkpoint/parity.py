@@ -23,7 +23,10 @@ class Parity:
 
     def __init__(self, link: Link, own: Tensor) -> None:
         """The blocks travel in the background."""
-        self.index, self.count, self._dtype, self._size = link.rank, link.size, own.dtype, own.nbytes
+        self.index = link.rank
+        self.count = link.size
+        self._dtype = own.dtype
+        self._size = own.nbytes
         self._block_bytes = -(-own.nbytes // (link.size - 1))
         self._own = torch.zeros(self._block_bytes * (link.size - 1), dtype=torch.uint8)
         self._own[: own.nbytes].copy_(own.view(torch.uint8))

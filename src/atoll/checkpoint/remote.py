@@ -32,7 +32,8 @@ from atoll.core.seeds import derive
 from atoll.core.urls import OBJECT_STORES, redact
 
 _PART = re.compile(r"([0-9a-z-]*)\.(\d{1,6})-of-(\d{1,6})")
-_RECORD, _FORMAT = "store.json", 1
+_RECORD = "store.json"
+_FORMAT = 1
 _RECORD_OPENING = b'{"format":'
 _MAX_RECORD_BYTES = 1 << 20
 _BLOCK_BYTES = 8 << 20
@@ -60,7 +61,10 @@ class RemoteStore:
 
     def __init__(self, url: str, keep: int, scratch: Path, warn: Callable[[str], None], scores: Scores = dict) -> None:
         """`scratch` is a local folder for downloads."""
-        self.url, self._keep, self._scratch, self._warn = url, keep, scratch, warn
+        self.url = url
+        self._keep = keep
+        self._scratch = scratch
+        self._warn = warn
         self.part = "", 0, 1
         """The history, index and count of the part that `write` is given."""
         self._identity: dict[str, Any] = {}
@@ -223,7 +227,8 @@ class RemoteStore:
         return {key: [parts[i] for i in range(key[2])] for key, parts in found.items() if len(parts) == key[2]}
 
     def _prune(self) -> None:
-        whole, scores = self.steps(), self._scores()
+        whole = self.steps()
+        scores = self._scores()
         latest = whole[-self._keep :]
         # The run's best step may still lack parts. The best whole step stays until it has them all.
         best = {best_of(whole, scores), best_of(scores, scores)}

@@ -9,7 +9,9 @@ from pathlib import Path
 from atoll.checkpoint.base import Snapshot, Store
 from atoll.checkpoint.capture import POLL_S, AsyncCapture
 
-FIRST_S, _SHORTEST_S, _LONGEST_S = 60.0, 10.0, 1800.0
+FIRST_S = 60.0
+_SHORTEST_S = 10.0
+_LONGEST_S = 1800.0
 _UNTESTED_S = 12 * 3600.0
 """The time between failures that is assumed until there has been one."""
 
@@ -31,7 +33,9 @@ class AsyncSaver:
 
     def __init__(self, store: Store, on_saved: OnSaved, pulse: Callable[[], None]) -> None:
         """`on_saved(step, where, costs)` is called in the background, and `pulse` while this thread waits for bytes."""
-        self._store, self._on_saved, self._pulse = store, on_saved, pulse
+        self._store = store
+        self._on_saved = on_saved
+        self._pulse = pulse
         self._pool = ThreadPoolExecutor(1, "atoll-save")
         self._capture: AsyncCapture | None = None
         self._writing: Future[None] | None = None
@@ -48,7 +52,8 @@ class AsyncSaver:
     ) -> None:
         """The tensors must stay as they are until `fence` or `wait` has returned. Training stopped at `start`."""
         self.wait()
-        self._capture, self._fenced = AsyncCapture(snapshot, unhurried_s, max_bytes, scratch), False
+        self._capture = AsyncCapture(snapshot, unhurried_s, max_bytes, scratch)
+        self._fenced = False
         self.blocked_s = time.perf_counter() - start
         self._writing = self._pool.submit(self._write, snapshot.step, self._capture)
 
@@ -62,14 +67,18 @@ class AsyncSaver:
 
     def wait(self) -> None:
         """Until the last save is durable."""
-        writing, capture, self._writing, self._capture = self._writing, self._capture, None, None
+        writing = self._writing
+        capture = self._capture
+        self._writing = None
+        self._capture = None
         if writing and capture:
             while not wait([writing], POLL_S).done:
                 capture.pulse_if_moving(self._pulse)
             writing.result()
 
     def _write(self, step: int, capture: AsyncCapture) -> None:
-        start, cpu_before_s = time.perf_counter(), time.thread_time()
+        start = time.perf_counter()
+        cpu_before_s = time.thread_time()
         try:
             where = self._store.write(step, capture)
         finally:

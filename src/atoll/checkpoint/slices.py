@@ -51,7 +51,8 @@ def assemble(parts: Sequence[Snapshot], scratch: Path | None = None) -> Snapshot
 
 
 def _join(found: list[tuple[TensorSlice, Tensor]], complaint: str, shelf: mapped.MmapAllocator | None) -> Tensor:
-    shape, first = found[0][0].shape, found[0][1]
+    shape = found[0][0].shape
+    first = found[0][1]
     boxes: dict[tuple[range, ...], Tensor] = {}
     for place, block in found:
         if (place.shape, block.dtype) != (shape, first.dtype) or not len(shape) == len(place.start) == block.ndim:

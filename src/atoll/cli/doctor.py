@@ -37,7 +37,8 @@ def main(arguments: list[str]) -> None:
 
 
 def _in_words(result: dict[str, Any], headlines: list[str]) -> str:
-    count, state = len(result["islands"]), result["state"]
+    count = len(result["islands"])
+    state = result["state"]
     lines = [f"Warning: {warning}" for warning in result["warnings"]]
     seen = "No step is recorded."
     if result["steps"]:

@@ -39,7 +39,9 @@ class ErrorFeedback(NoFeedback):
 
     def __init__(self, codec: Codec, like: Tensor, decay: float) -> None:
         super().__init__(codec)
-        self._decay, self._error, self._input = decay, torch.zeros_like(like), torch.zeros_like(like)
+        self._decay = decay
+        self._error = torch.zeros_like(like)
+        self._input = torch.zeros_like(like)
 
     def encode(self, values: Tensor) -> Tensor:
         return self.codec.encode(torch.add(values, self._error, out=self._input))
@@ -63,7 +65,8 @@ class Ef21(NoFeedback):
 
     def __init__(self, codec: Codec, like: Tensor) -> None:
         super().__init__(codec)
-        self._tracker, self._total = torch.zeros_like(like), torch.zeros_like(like)
+        self._tracker = torch.zeros_like(like)
+        self._total = torch.zeros_like(like)
         self._restarting = like.new_zeros(())
         self._sent_restart = like.new_zeros(())
 
@@ -105,7 +108,9 @@ class EControl(Ef21):
 
     def __init__(self, codec: Codec, like: Tensor, strength: float) -> None:
         super().__init__(codec, like)
-        self._strength, self._error, self._input = strength, torch.zeros_like(like), torch.zeros_like(like)
+        self._strength = strength
+        self._error = torch.zeros_like(like)
+        self._input = torch.zeros_like(like)
 
     def own_state(self) -> dict[str, Tensor]:
         return super().own_state() | {"error": self._error, "input": self._input}

@@ -25,7 +25,9 @@ class LowRank:
     """
 
     def __init__(self, layout: FlatIndex, rank: int, width: int, device: torch.device) -> None:
-        self.rank, self.width, self.device = rank, width, device
+        self.rank = rank
+        self.width = width
+        self.device = device
         self.groups, self.whole = find_matrices(layout, rank)
         self.whole_sizes = [span.stop - span.start for span in self.whole]
         num_blocks = -(-sum(self.whole_sizes) // _BLOCK)
@@ -41,7 +43,8 @@ class LowRank:
         return {f"{g.rows}x{g.columns}": right for g, right in zip(self.groups, self._rights, strict=True)}
 
     def encode(self, values: Tensor) -> Tensor:
-        levels, scales = [], []
+        levels = []
+        scales = []
         for group, right in zip(self.groups, self.state().values(), strict=True):
             batches = group.batches(values)
             left = torch.cat(list(map(torch.bmm, batches, right.mT.split(group.counts))))
@@ -60,12 +63,14 @@ class LowRank:
         return torch.cat([torch.cat(scales).bfloat16().view(torch.uint8), bits.pack(codes, self.width)])
 
     def decode(self, payloads: Sequence[Tensor]) -> "_Factors":
-        count, split = len(payloads), 2 * sum(self.scale_counts)
+        count = len(payloads)
+        split = 2 * sum(self.scale_counts)
         scales = torch.stack([payload[:split] for payload in payloads]).view(torch.bfloat16).float()
         codes = bits.unpack(torch.stack([payload[split:] for payload in payloads]), self.width, sum(self.code_counts))
         *factors, blocks = codes.float().sub_(self._middle).split(self.code_counts, dim=1)
         *factor_scales, block_scales = scales.split(self.scale_counts, dim=1)
-        lefts, rights = [], []
+        lefts = []
+        rights = []
         for group, left, right, scale in zip(self.groups, factors[::2], factors[1::2], factor_scales, strict=True):
             shape = (count, sum(group.counts), self.rank, -1)
             lefts.append(left.view(shape).transpose(0, 1).flatten(1, 2).mT)

@@ -34,7 +34,8 @@ class MatrixGroup:
 
     def batches(self, flat: Tensor) -> list[Tensor]:
         """A view of each run, so that one product serves all its matrices."""
-        shape, offset = (self.rows, self.columns), flat.storage_offset()
+        shape = (self.rows, self.columns)
+        offset = flat.storage_offset()
         return [flat.as_strided((len(run), *shape), (run.step, shape[1], 1), offset + run.start) for run in self.runs]
 
 

@@ -41,7 +41,8 @@ class _Chunks:
 
     @classmethod
     def of(cls, span: slice, shape: tuple[int, ...], density: float) -> "_Chunks":
-        size, tiled = span.stop - span.start, len(shape) > 1 and not (shape[-1] % _SIDE or shape[-2] % _SIDE)
+        size = span.stop - span.start
+        tiled = len(shape) > 1 and not (shape[-1] % _SIDE or shape[-2] % _SIDE)
         count = -(-size // _CHUNK)
         return cls(span, shape[-1] if tiled else None, count, math.ceil(density * min(size, _CHUNK)))
 
@@ -57,7 +58,8 @@ class _Chunks:
         if not self.columns:
             return (chunk * _CHUNK + within).flatten()
         across = self.columns // _SIDE
-        rows, columns = chunk // across * _SIDE + within // _SIDE, chunk % across * _SIDE + within % _SIDE
+        rows = chunk // across * _SIDE + within // _SIDE
+        columns = chunk % across * _SIDE + within % _SIDE
         return (rows * self.columns + columns).flatten()
 
 
@@ -78,7 +80,9 @@ class TopK:
         self.num_bytes = sum(self._sizes)
 
     def encode(self, values: Tensor) -> Tensor:
-        places, floats, codes = [], [], []
+        places = []
+        floats = []
+        codes = []
         for chunks in self._tensors:
             cut = chunks.cut(values)
             within = cut.abs().topk(chunks.kept, sorted=False).indices
@@ -108,7 +112,8 @@ class TopK:
             bins = bits.unpack(codes, self._width, self._total).long().split(self._counts)
             kept = list(map(torch.take, floats.split(1 << self._width), bins))
         for chunks, within, values in zip(self._tensors, places, kept, strict=True):
-            part, at = target[chunks.span], chunks.places(within.view(chunks.count, -1))
+            part = target[chunks.span]
+            at = chunks.places(within.view(chunks.count, -1))
             part.index_add_(0, at.clamp(max=len(part) - 1), values * (at < len(part)), alpha=factor)
 
 
@@ -125,7 +130,8 @@ class RandomMask:
     """The largest values of the whole tensor, as bf16, and a bit for each place. It beats `TopK` when many are kept."""
 
     def __init__(self, size: int, density: float) -> None:
-        self._size, self._kept = size, math.ceil(density * size)
+        self._size = size
+        self._kept = math.ceil(density * size)
         self.num_bytes = 2 * self._kept + bits.packed_size(size, 1)
 
     def encode(self, values: Tensor) -> Tensor:

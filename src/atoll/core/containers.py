@@ -8,7 +8,8 @@ from pathlib import Path
 
 import psutil
 
-_OWN, _ROOT = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+_OWN = Path("/proc/self/cgroup")
+_ROOT = Path("/sys/fs/cgroup")
 _POOL_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 """The first sizes the pools of torch, numpy and pyarrow, the second that of tokenizers, the third torch.compile's."""
 

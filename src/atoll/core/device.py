@@ -15,7 +15,8 @@ import torch
 from atoll.core import containers
 from atoll.core.contention import adapt_to_load
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD = -1
+_M_MMAP_MAX = -4
 
 
 def pick_device(index: int = 0) -> torch.device:
@@ -91,7 +92,8 @@ def side_thread(name: str, device: torch.device) -> ThreadPoolExecutor:
         torch.get_num_threads()  # Or the first operation would take the process's count again.
         torch.set_num_threads(1)
 
-    threads, pool = torch.get_num_threads(), ThreadPoolExecutor(1, name)
+    threads = torch.get_num_threads()
+    pool = ThreadPoolExecutor(1, name)
     pool.submit(begin).result()
     torch.set_num_threads(threads)
     return pool

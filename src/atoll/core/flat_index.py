@@ -14,7 +14,8 @@ class FlatIndex:
 
     @cached_property
     def spans(self) -> dict[str, slice]:
-        spans, start = {}, 0
+        spans = {}
+        start = 0
         for name, shape in self.shapes.items():
             spans[name] = slice(start, start + math.prod(shape))
             start = spans[name].stop

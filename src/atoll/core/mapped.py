@@ -62,7 +62,8 @@ class MmapAllocator:
     """Many scratch tensors in few files, since each file takes descriptors."""
 
     def __init__(self, folder: Path) -> None:
-        self._folder, self._num_bytes = folder, 0
+        self._folder = folder
+        self._num_bytes = 0
         self._free = scratch(0, torch.uint8, folder)
 
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
@@ -71,7 +72,8 @@ class MmapAllocator:
         if padded > len(self._free):
             self._free = scratch(max(padded, self._num_bytes), torch.uint8, self._folder)
             self._num_bytes += len(self._free)
-        taken, self._free = self._free[:num_bytes], self._free[padded:]
+        taken = self._free[:num_bytes]
+        self._free = self._free[padded:]
         return taken.view(dtype).view(tuple(shape))
 
     def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -100,7 +102,8 @@ def release(tensor: Tensor) -> None:
     mapping = _mapping_of(tensor)
     if mapping is None or (mapping.descriptor is None and tensor._version):
         return
-    start, stop = tensor.data_ptr(), tensor.data_ptr() + _span(tensor)
+    start = tensor.data_ptr()
+    stop = tensor.data_ptr() + _span(tensor)
     start = max(start - start % _HUGE_PAGE - mapping.address, 0)
     stop = min(stop + -stop % _HUGE_PAGE - mapping.address, len(mapping))
     mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)

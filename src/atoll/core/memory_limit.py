@@ -12,7 +12,9 @@ from atoll.core.errors import UserError
 
 MARGIN_BYTES = 128 << 20
 """For what no plan counts: code that is loaded later, threads, and a checkpoint's buffers."""
-_TRIM_WITHIN_BYTES, _TRIM_GAIN_BYTES, _POLL_S = 96 << 20, 8 << 20, 0.01
+_TRIM_WITHIN_BYTES = 96 << 20
+_TRIM_GAIN_BYTES = 8 << 20
+_POLL_S = 0.01
 _VARIES_BYTES = 30 << 20
 """Between two starts of one command."""
 
@@ -42,7 +44,9 @@ def keeping_under(ceiling_bytes: int | None, on_broken: Callable[[int], None] = 
         return
 
     def watch() -> None:
-        process, trimmed, told = psutil.Process(), 0, False
+        process = psutil.Process()
+        trimmed = 0
+        told = False
         while not ended.wait(_POLL_S):
             trimmed = min(trimmed, resident := process.memory_info().rss)
             if resident > max(ceiling_bytes - _TRIM_WITHIN_BYTES, trimmed + _TRIM_GAIN_BYTES):
@@ -52,7 +56,8 @@ def keeping_under(ceiling_bytes: int | None, on_broken: Callable[[int], None] = 
                 told = True
                 on_broken(resident)
 
-    ended, thread = threading.Event(), threading.Thread(target=watch, name="atoll-ceiling", daemon=True)
+    ended = threading.Event()
+    thread = threading.Thread(target=watch, name="atoll-ceiling", daemon=True)
     thread.start()
     try:
         yield

@@ -59,7 +59,8 @@ class FolderUpdate:
             for path in (target / folder).glob("*")
             if _SHADOWING.fullmatch(path.name)
         }
-        changed, outdated = [], []
+        changed = []
+        outdated = []
         conflicts = [
             name for name in sorted(folders) if os.path.lexists(target / name) and not (target / name).is_dir()
         ]
@@ -81,7 +82,8 @@ class FolderUpdate:
 
     def apply(self, say: Callable[[str], None]) -> None:
         """Conflicting files are kept under another name. After a crash, the same update can be made again."""
-        target, hashes = self.target, self.hashes
+        target = self.target
+        hashes = self.hashes
         for name in self.conflicts:
             backups = (target / f"{name}.backup-{number}" for number in count(1))
             backup = next(path for path in backups if not os.path.lexists(path))

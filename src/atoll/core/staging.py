@@ -14,7 +14,8 @@ class Staging:
     """For one thread at a time."""
 
     def __init__(self, device: torch.device) -> None:
-        self._device, self._buffers = device, list[Tensor]()
+        self._device = device
+        self._buffers = list[Tensor]()
 
     def through(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
         """Matching runs of the `sources`, with their start. What is left in the first few goes to the `targets`."""

@@ -26,7 +26,8 @@ def open_tensors(path: Path) -> dict[str, Tensor]:
     # For torch it would also map the file in a way that fails if that is larger than the machine's memory.
     with safe_open(path, "np") as checked, path.open("rb") as file:
         header = msgspec.json.decode(file.read(int.from_bytes(file.read(8), "little")))
-        data, tensors = mapped.file_bytes(path, file.tell()), {}
+        data = mapped.file_bytes(path, file.tell())
+        tensors = {}
         for name in checked.offset_keys():
             _check_shape(name, header[name]["shape"])
             (start, stop), dtype = header[name]["data_offsets"], _DTYPES.get(header[name]["dtype"])
@@ -53,7 +54,9 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
 
 def file_content(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Tensor]:
     """The bytes of a file, as views of the tensors where it can."""
-    header, blocks, offset = {}, [], 0
+    header = {}
+    blocks = []
+    offset = 0
     # Wide types go first, so that each tensor is aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
         span = [offset, offset := offset + tensor.nbytes]

@@ -61,7 +61,8 @@ class Corpus:
     """Opening checks the folder against its fingerprint, and raises `UserError` if it is damaged."""
 
     def __init__(self, folder: Path) -> None:
-        self.folder, self._large = Path(folder), list[mmap.mmap]()
+        self.folder = Path(folder)
+        self._large = list[mmap.mmap]()
         try:
             manifest = self._read_manifest()
             self.stats = manifest.stats
@@ -83,7 +84,8 @@ class Corpus:
 
     def __getitem__(self, index: int) -> Row:
         """A copy of one row, with int64 ids."""
-        start, length = int(self._starts[index]), int(self.lengths[index])
+        start = int(self._starts[index])
+        length = int(self.lengths[index])
         bits = np.unpackbits(self._scored[start // 8 : (start + length + 7) // 8])
         row = Row(self._ids[start : start + length].astype(np.int64), bits[start % 8 :][:length].astype(bool))
         for mapping in self._large:
@@ -108,7 +110,8 @@ class Corpus:
         return msgspec.json.decode(text, type=Manifest)
 
     def _map(self, name: str, dtype: str, count: int) -> np.ndarray:
-        size, expected = (self.folder / name).stat().st_size, count * np.dtype(dtype).itemsize
+        size = (self.folder / name).stat().st_size
+        expected = count * np.dtype(dtype).itemsize
         if size != expected:
             raise ValueError(f"{name} has {size} bytes instead of {expected}")
         array = np.memmap(self.folder / name, dtype=dtype, mode="r")

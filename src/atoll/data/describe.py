@@ -25,7 +25,9 @@ def spans_of(row: Row, tokenizer: Any) -> list[dict[str, Any]]:
     """The row's text, divided wherever scoring starts or stops."""
     ids = row.ids.tolist()
     whole = tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-    spans, num_tokens, start = [], 0, 0
+    spans = []
+    num_tokens = 0
+    start = 0
     for scored, run in groupby(row.scored.tolist()):
         num_tokens += len(list(run))
         # Decoded alone, a span could lose its leading space or split a character.

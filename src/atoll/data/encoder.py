@@ -43,7 +43,9 @@ class Encoder:
         self._definition = definition
         self._bos = leading_ids(tokenizer)
         self._eos = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
-        self._seq_len, self._drop, self._emit = seq_len, drop, emit
+        self._seq_len = seq_len
+        self._drop = drop
+        self._emit = emit
         self._waiting: list[tuple[str, bool, Callable[[Encoding], None]]] = []
         self._waiting_chars = 0
         self._window: list[int] = []
@@ -62,11 +64,13 @@ class Encoder:
         """A long document is tokenised in pieces, each behind a little of the text before it."""
         context = rest = ""
         for block in blocks:
-            rest, start = rest + block, 0
+            rest = rest + block
+            start = 0
             while len(rest) - start > PIECE_CHARS:
                 piece = _up_to_seam(rest[start : start + PIECE_CHARS])
                 self._queue(context + piece, partial(self._piece, context, piece, None))
-                context, start = piece[-_CONTEXT_CHARS:], start + len(piece)
+                context = piece[-_CONTEXT_CHARS:]
+                start = start + len(piece)
             rest = rest[start:]
         if context or rest.strip():
             self._queue(context + rest, partial(self._piece, context, rest, self._eos if ends_in_eos else []))
@@ -74,7 +78,9 @@ class Encoder:
             self.rows_unscored += 1
 
     def flush(self) -> None:
-        waiting, self._waiting, self._waiting_chars = self._waiting, [], 0
+        waiting = self._waiting
+        self._waiting = []
+        self._waiting_chars = 0
         encodings = self._backend.encode_batch([text for text, _, _ in waiting], add_special_tokens=False)
         for (text, is_escaped, use), encoding in zip(waiting, encodings, strict=True):
             use(self._literal_backend.encode(text, add_special_tokens=False) if is_escaped else encoding)
@@ -95,7 +101,8 @@ class Encoder:
             self.rows_dropped += 1
             return
         self.rows_cut += overlong
-        ids, offsets = np.array(encoding.ids[: self._seq_len], np.int64), encoding.offsets
+        ids = np.array(encoding.ids[: self._seq_len], np.int64)
+        offsets = encoding.offsets
         scored = np.zeros(len(ids), bool)
         for start, end in answers:
             # Every token that overlaps an answer, so also one that begins in the prompt.

@@ -129,7 +129,8 @@ class _Preparation:
         return Template(self._tokenizer, self._reading.today)
 
     def key(self) -> str:
-        tokenizer, reading = self._tokenizer, self._reading
+        tokenizer = self._tokenizer
+        reading = self._reading
         inputs = [
             [VERSION, _RULES_VERSION],
             [[part.content_id for part in self._parts], self._notes.sentences()],
@@ -147,7 +148,8 @@ class _Preparation:
         return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
     def write(self, folder: Path) -> None:
-        seq_len, notes = self._reading.seq_len, self._notes
+        seq_len = self._reading.seq_len
+        notes = self._notes
         writer = CorpusWriter(folder, largest_id=max(self._tokenizer.get_vocab().values()))
         encoder = Encoder(self._tokenizer, self._definition, seq_len, self._reading.overlong == "drop", writer.add)
         for part in self._parts:

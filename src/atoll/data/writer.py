@@ -63,7 +63,9 @@ class CorpusWriter:
         self.tokens += len(ids)
         self.scored_tokens += int(counts.sum())
         self.max_token_id = max(self.max_token_id, int(ids.max()))
-        self._waiting, self._waiting_tokens, self._spare_bits = [], 0, bits[whole_bytes:]
+        self._waiting = []
+        self._waiting_tokens = 0
+        self._spare_bits = bits[whole_bytes:]
 
     def _append(self, name: str, values: np.ndarray) -> None:
         with (self._folder / name).open("ab") as file:

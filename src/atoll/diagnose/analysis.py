@@ -26,11 +26,9 @@ class Analysis:
     def __init__(self) -> None:
         self._joined: dict[str, int] = {}
         self.speeds, self.links = SpeedAnalysis(), LinkAnalysis(self._newer)
-        self._failures, self._numbers, self._holdups = (
-            FailureAnalysis(self._newer),
-            NonFiniteAnalysis(),
-            RolloutStalls(),
-        )
+        self._failures = FailureAnalysis(self._newer)
+        self._numbers = NonFiniteAnalysis()
+        self._holdups = RolloutStalls()
 
     def hear(self, entry: Entry) -> None:
         """Anything but steps."""
@@ -90,7 +88,8 @@ def merged(findings: Iterable[Finding]) -> list[Finding]:
 
 
 def _as_one(findings: list[Finding]) -> Finding:
-    worst, num_others = max(findings, key=lambda finding: finding.cost_s), len(findings) - 1
+    worst = max(findings, key=lambda finding: finding.cost_s)
+    num_others = len(findings) - 1
     again = f" There {'was 1 more case' if num_others == 1 else f'were {num_others:,} more cases'}." * bool(num_others)
     return replace(
         worst,
@@ -103,6 +102,7 @@ def _as_one(findings: list[Finding]) -> Finding:
 
 
 def headline(finding: Finding) -> str:
-    first, last = finding.first_step, finding.last_step
+    first = finding.first_step
+    last = finding.last_step
     who = "the whole run" if finding.island is None else f"island {finding.island}"
     return f"{finding.kind}: {who}, {f'step {first:,}' if first == last else f'steps {first:,} to {last:,}'}"

@@ -42,10 +42,12 @@ def diagnose(run: Path) -> Diagnosis:
     run = run.expanduser()
     if not any((run / name).exists() for name in ("run.json", "metrics.jsonl", log.FOLDER)):
         raise UserError(f"{run} is not a run's folder. Give the one that train was given as --out.")
-    reading, own = log.read(run), presence(run)
+    reading = log.read(run)
+    own = presence(run)
     ends = [entry.how for entry in reading.entries if isinstance(entry, End)]
     state: State = "running" if own.is_live else "dead" if own.incident else ends[-1] if ends else "stopped"
-    entries, warnings = [*reading.entries, *filter(None, [own.incident])], reading.warnings
+    entries = [*reading.entries, *filter(None, [own.incident])]
+    warnings = reading.warnings
     # While this machine's first island was down, the others went on recording.
     for folder in sorted((run / "islands").glob("*/")):
         reading = log.read(folder)
@@ -58,7 +60,8 @@ def diagnose(run: Path) -> Diagnosis:
     rounds, others, noted = _arrange(entries)
     findings = _analyse(rounds, others, is_over=state == "finished")
     # What the run found in steps that have been deleted since, or that came before this island did.
-    known, first = {(f.kind, f.island) for f in findings}, min((steps[0].step for steps in rounds), default=0)
+    known = {(f.kind, f.island) for f in findings}
+    first = min((steps[0].step for steps in rounds), default=0)
     earlier = [replace(f, ongoing=False) for f in noted if f.first_step < first]
     findings = merged([*findings, *(f for f in earlier if f.last_step < first or (f.kind, f.island) not in known)])
     if state == "finished":
@@ -69,7 +72,8 @@ def diagnose(run: Path) -> Diagnosis:
 def _arrange(entries: list[Entry]) -> tuple[list[list[StepEntry]], list[Other], list[Finding]]:
     """Each once, in the order of epochs and steps."""
     steps: dict[tuple[str, int], dict[str, StepEntry]] = defaultdict(dict)
-    others, noted = {}, {}
+    others = {}
+    noted = {}
     for entry in entries:
         if isinstance(entry, StepEntry):
             steps[entry.epoch, entry.step][entry.island] = entry
@@ -83,7 +87,8 @@ def _arrange(entries: list[Entry]) -> tuple[list[list[StepEntry]], list[Other], 
 
 
 def _analyse(rounds: list[list[StepEntry]], others: list[Other], is_over: bool) -> list[Finding]:
-    analysis, waiting = Analysis(), others[::-1]
+    analysis = Analysis()
+    waiting = others[::-1]
     for steps in rounds:
         while waiting and (waiting[-1].epoch, waiting[-1].step) < (steps[0].epoch, steps[0].step):
             analysis.hear(waiting.pop())

@@ -161,7 +161,8 @@ class End(_Entry):
 
 
 Entry = Header | IslandJoined | StepEntry | BandwidthSample | Incident | Finding | Notice | RolloutStall | End
-_DECODER, _ENCODER = msgspec.json.Decoder(Entry), msgspec.json.Encoder()
+_DECODER = msgspec.json.Decoder(Entry)
+_ENCODER = msgspec.json.Encoder()
 
 
 def encode(entry: Entry) -> bytes:

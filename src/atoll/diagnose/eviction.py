@@ -7,12 +7,15 @@ from atoll.diagnose.slow_episodes import StepObservation
 PATIENCE_S = 5.0
 """The time that must have been lost. It doubles with each time that the island steps aside."""
 _MARGIN = 1.25
-_WINDOW, _MOST = 10, 8
+_WINDOW = 10
+_MOST = 8
 
 
 class EvictionRule:
     def __init__(self, island: str) -> None:
-        self._island, self._patience_s, self._lost_s = island, PATIENCE_S, 0.0
+        self._island = island
+        self._patience_s = PATIENCE_S
+        self._lost_s = 0.0
         self._recent: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
 
     def observe(self, round_: StepObservation, exchange_s: float) -> None:

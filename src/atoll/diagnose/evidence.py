@@ -24,7 +24,8 @@ def slow_compute(name: str, spell: SlowEpisode, ongoing: bool) -> Finding:
     ) + _waited(spell)
     if counts.get("shared") and (share := counts["share"] / counts["shared"]) < 0.8:
         evidence += f" Rows were moved away from it, down to {share:.0%} of an equal share."
-    queued, running = counts["queued_s"] / counts["pass_s"], counts["cpu_s"] / counts["pass_s"]
+    queued = counts["queued_s"] / counts["pass_s"]
+    running = counts["cpu_s"] / counts["pass_s"]
     advice = "Check the machine's temperature, power limit and clock speed, and what else uses its device."
     if queued > 0.3:
         evidence += f" It waited for a core for {queued:.0%} of that time."
@@ -69,7 +70,8 @@ def _describe(key: tuple[str, str, str], spell: SlowEpisode) -> str:
 
 def slow_link(blame: Blame, cells: list[tuple[tuple[str, str, str], SlowEpisode, bool]]) -> Finding:
     cells = sorted(cells, key=lambda cell: (cell[0][2] == LATENCY, -cell[1].seconds / cell[1].amount))
-    whole, ongoing = total([spell for _, spell, _ in cells]), any(ongoing for *_, ongoing in cells)
+    whole = total([spell for _, spell, _ in cells])
+    ongoing = any(ongoing for *_, ongoing in cells)
     evidence = _SIDES[blame.side] + " ".join(_describe(key, spell) for key, spell, _ in cells[:3])
     where = f"the route between {blame.island} and {blame.peer}" if blame.peer else "its cable, card and line"
     advice = f"Check {where if blame.island else 'the network'}, and what else uses it; atoll probe times every link."

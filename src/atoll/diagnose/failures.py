@@ -56,7 +56,10 @@ class FailureAnalysis:
         self._members: dict[str, dict[str, str]] = {}
         """For each epoch, its islands' machines."""
         self._last_epochs: dict[str, str] = {}
-        self._usual, self._clock_s, self._step, self._size = Baseline(), 0.0, 0, 1
+        self._usual = Baseline()
+        self._clock_s = 0.0
+        self._step = 0
+        self._size = 1
         self._seen: dict[str, tuple[int, float]] = {}
         self._last_steps: dict[tuple[str, str], int] = {}
         self._absent_s: dict[str, float] = defaultdict(float)
@@ -89,7 +92,8 @@ class FailureAnalysis:
         _trim(self._last_steps)
 
     def findings(self, stalls: Iterable[Stall]) -> Iterator[Finding]:
-        epochs, found = defaultdict(list), list[tuple[str, int, FailureDiagnosis, str]]()
+        epochs = defaultdict(list)
+        found = list[tuple[str, int, FailureDiagnosis, str]]()
         for case in self._cases.values():
             for is_past, part in enumerate(self._split(case)):
                 epochs[case.epoch, is_past].append(part)
@@ -124,7 +128,8 @@ class FailureAnalysis:
 
     def _causes(self, cases: list[_Case]) -> Iterator[tuple[str, int, FailureDiagnosis, str]]:
         """Of one epoch: the island, the step that it spoiled, the verdict and the evidence."""
-        members, by_name = self._members.get(cases[0].epoch, {}), {case.island: case for case in cases}
+        members = self._members.get(cases[0].epoch, {})
+        by_name = {case.island: case for case in cases}
         frozen = {case.island for case in cases if case.of("frozen")}
         if len(members) > 1 and frozen >= members.keys():
             # The machine that they share was suspended.

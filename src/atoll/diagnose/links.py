@@ -16,14 +16,19 @@ _LOPSIDED = 30.0
 """Between two islands there is only the other direction to compare with, and home lines upload slowly."""
 _FAST_BYTE_S = 1 / 300e6
 """Beyond this, the time is the cores' and not the link's."""
-_MIN_BYTES, _BURST_BYTES = 4096, 1 << 20
-_MIN_S, _MIN_SHARE = 0.01, 0.05
+_MIN_BYTES = 4096
+_BURST_BYTES = 1 << 20
+_MIN_S = 0.01
+_MIN_SHARE = 0.05
 _BOTTLENECK = 0.5
-_MAX_SOUNDED, _SOUNDING_STEPS = 4, 50
+_MAX_SOUNDED = 4
+_SOUNDING_STEPS = 50
 _SURE_S = 0.05
 _UNSURE_S = 0.1
 """A receiver that comes late to a shorter message finds it whole, so one fast sample says little."""
-_MIN_ROUND_TRIP_S, _BUSY, _BUSY_STEPS = 0.02, 0.1, 8
+_MIN_ROUND_TRIP_S = 0.02
+_BUSY = 0.1
+_BUSY_STEPS = 8
 _WIDTH = {"link": 0, "row": 1, "column": 1, "island": 1, "all": 1}
 
 
@@ -79,10 +84,14 @@ class LinkAnalysis:
         self._clocks: dict[str, tuple[float, float]] = {}
         self._busy_at: dict[str, int] = {}
         self._better = {"": math.inf, LATENCY: math.inf}
-        self._usual_blocked, self._num_rounds, self._epoch, self._changed = Baseline(), 0, "", False
+        self._usual_blocked = Baseline()
+        self._num_rounds = 0
+        self._epoch = ""
+        self._changed = False
 
     def observe(self, round_: StepObservation) -> None:
-        self._num_rounds, self._epoch = self._num_rounds + 1, round_.steps[0].epoch
+        self._num_rounds = self._num_rounds + 1
+        self._epoch = round_.steps[0].epoch
         if self._suspects and len(round_.steps) == round_.size:
             present = {step.island for step in round_.steps} | self.aside
             for key in [key for key in self._suspects if not present.issuperset(key[:2])]:
@@ -90,7 +99,8 @@ class LinkAnalysis:
         for step in round_.steps:
             for flow in step.flows:
                 if _is_timed(flow) and (key := (flow.sender, step.island, flow.path)) not in self._cells:
-                    self._cells[key].first_byte_s, self._num_rounds = flow.seconds / flow.num_bytes, 0
+                    self._cells[key].first_byte_s = flow.seconds / flow.num_bytes
+                    self._num_rounds = 0
         if self._num_rounds < 4 or self._num_rounds % 16 == 0:
             for path in self._better:
                 usual = sorted(cell.guess for key, cell in self._cells.items() if key[2] == path) or [math.inf]
@@ -112,7 +122,8 @@ class LinkAnalysis:
     def hear(self, sounding: BandwidthSample) -> None:
         """A link that carries no tensors, or few, is judged by these."""
         pair = sounding.sender, sounding.receiver
-        self._soundings[pair], self._changed = sounding, True
+        self._soundings[pair] = sounding
+        self._changed = True
         if cell := self._suspects.get(key := (*pair, "")):
             cell.num_well = 0 if _confirm(cell.vigil, sounding) else cell.num_well + 1
             if cell.num_well > 1:
@@ -182,8 +193,11 @@ class LinkAnalysis:
 
     def _observe_flow(self, flow: Flow, step: StepEntry, round_: StepObservation) -> None:
         cell = self._cells[key := (flow.sender, step.island, flow.path)]
-        before, cell.seen_at, cell.epoch = cell.seen_at, self._clocks[step.island], step.epoch
-        span_s, compute_s = cell.seen_at[0] - before[0], cell.seen_at[1] - before[1]
+        before = cell.seen_at
+        cell.seen_at = self._clocks[step.island]
+        cell.epoch = step.epoch
+        span_s = cell.seen_at[0] - before[0]
+        compute_s = cell.seen_at[1] - before[1]
         if flow.num_bytes > cell.most_bytes:
             # Small messages may have fitted a shaper's burst.
             if 4 * cell.most_bytes < min(flow.num_bytes, _BURST_BYTES) and not cell.vigil.current:
@@ -214,7 +228,9 @@ class LinkAnalysis:
 
     def _observe_round_trip(self, peer: str, seconds: float, step: StepEntry, round_: StepObservation) -> None:
         cell = self._cells[key := (peer, step.island, LATENCY)]
-        usual_s, limit_s, cell.epoch = min(cell.usual.value, self._better[LATENCY], seconds), math.inf, step.epoch
+        usual_s = min(cell.usual.value, self._better[LATENCY], seconds)
+        limit_s = math.inf
+        cell.epoch = step.epoch
         compared = seconds > SLOW * usual_s
         # A full link has a long queue, which is no fault.
         if (
@@ -258,7 +274,8 @@ class LinkAnalysis:
         }
         if latency or not slow:
             return slow | {pair[::-1]: delay for pair, delay in slow.items()}
-        ends, bar = {name for pair in slow for name in pair}, max(slow.values()) / SLOW
+        ends = {name for pair in slow for name in pair}
+        bar = max(slow.values()) / SLOW
         sounded = {pair: s.seconds / s.num_bytes for pair, s in self._soundings.items() if ends & {*pair}}
         return {pair: byte_s for pair, byte_s in sounded.items() if byte_s > bar} | slow
 
@@ -276,7 +293,8 @@ class LinkAnalysis:
             for key, cell in cells.items():
                 if cell.vigil.is_open and (spell := cell.vigil.current):
                     # Links recover one by one, and the last must not take the blame for its row.
-                    new, old = blames[key[:2]], cell.blames.get(spell.first_step)
+                    new = blames[key[:2]]
+                    old = cell.blames.get(spell.first_step)
                     kept = {spell.first_step for spell in cell.vigil.spells}
                     cell.blames = {first: blame for first, blame in cell.blames.items() if first in kept}
                     if not old or _WIDTH[new.side] >= _WIDTH[old.side]:

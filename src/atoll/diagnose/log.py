@@ -9,7 +9,8 @@ from atoll.core.errors import UserError
 from atoll.diagnose.entries import FORMAT, Entry, Finding, Header, Incident, IslandJoined, StepEntry, decode, encode
 
 FOLDER = "timings"
-FILE_BYTES, NUM_FILES = 2 << 20, 32
+FILE_BYTES = 2 << 20
+NUM_FILES = 32
 _MAX_CARRIED = 2048
 _MAX_LINE_BYTES = 1 << 20
 
@@ -28,7 +29,8 @@ def read(run: Path) -> LogContents:
     """All that can be read."""
     reading = LogContents()
     for path in files(run)[-2 * NUM_FILES :]:
-        num_damaged, num_before = 0, len(reading.entries)
+        num_damaged = 0
+        num_before = len(reading.entries)
         try:
             for entry in _entries(path):
                 if entry is None:
@@ -73,7 +75,8 @@ class TimingLog:
         self._carried: dict[object, bytes] = {}
         (run / FOLDER).mkdir(exist_ok=True)
         earlier = files(run)
-        self._number, self._num_bytes = int(earlier[-1].stem) if earlier else 0, FILE_BYTES
+        self._number = int(earlier[-1].stem) if earlier else 0
+        self._num_bytes = FILE_BYTES
         for entry in filter(None, _entries(earlier[-1]) if earlier else ()):
             self._carry(entry)
         if earlier and earlier[-1].read_bytes().endswith(b"\n"):
@@ -97,7 +100,8 @@ class TimingLog:
 
     def _begin_file(self, findings: Iterable[Finding]) -> None:
         self._number += 1
-        head, room = [], FILE_BYTES // 2
+        head = []
+        room = FILE_BYTES // 2
         for line in reversed([*self._carried.values(), *map(encode, findings)]):
             if (room := room - len(line) - 1) > 0:
                 head.append(line)

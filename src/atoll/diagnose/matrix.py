@@ -7,7 +7,8 @@ from typing import Literal
 
 Pair = tuple[str, str]
 """A sender and a receiver."""
-_MOST, _WORSE = 0.75, 3.0
+_MOST = 0.75
+_WORSE = 3.0
 
 
 @dataclass(frozen=True)
@@ -26,7 +27,9 @@ def read_matrix(
     """
     if not fine and len({name for pair in slow for name in pair}) > 2 and not set.intersection(*map(set, slow)):
         return dict.fromkeys(slow, Blame("all", None))
-    touching, fine_rows, fine_columns = defaultdict(list), defaultdict[str, int](int), defaultdict[str, int](int)
+    touching = defaultdict(list)
+    fine_rows = defaultdict[str, int](int)
+    fine_columns = defaultdict[str, int](int)
     for pair in slow:
         for name in pair:
             touching[name].append(pair)
@@ -37,17 +40,20 @@ def read_matrix(
     for name in sorted(touching, key=lambda name: (-len(touching[name]), name)):
         cells = [pair for pair in touching[name] if pair not in blames]
         row, column = ([slow[pair] for pair in cells if pair[end] == name] for end in (0, 1))
-        is_row, is_column = _is_most(len(row), fine_rows[name]), _is_most(len(column), fine_columns[name])
+        is_row = _is_most(len(row), fine_rows[name])
+        is_column = _is_most(len(column), fine_columns[name])
         if is_row and is_column:
             # A full queue on one side also holds up the acknowledgements of the other.
-            is_row, is_column = max(column) < _WORSE * min(row), max(row) < _WORSE * min(column)
+            is_row = max(column) < _WORSE * min(row)
+            is_column = max(row) < _WORSE * min(column)
         elif not (is_row or is_column):
             many = len({end for pair in cells for end in pair}) > 2
             if not (many and _is_most(len(cells), fine_rows[name] + fine_columns[name])):
                 continue
         blames |= dict.fromkeys(cells, Blame("island" if is_row == is_column else "row" if is_row else "column", name))
     for sender, receiver in slow.keys() - blames.keys():
-        there, back = slow[sender, receiver], slow.get((receiver, sender), 0.0)
+        there = slow[sender, receiver]
+        back = slow.get((receiver, sender), 0.0)
         name = sender if there > _WORSE * back else receiver if back > _WORSE * there else newer(sender, receiver)
         blames[sender, receiver] = Blame("link", name, receiver if name == sender else sender)
     return blames

@@ -12,7 +12,9 @@ _ECHO_STEPS = 100
 class NonFiniteAnalysis:
     def __init__(self) -> None:
         self._spells: dict[str | None, SlowEpisode] = {}
-        self._step, self._size, self.num_skipped = 0, 1, 0
+        self._step = 0
+        self._size = 1
+        self.num_skipped = 0
 
     def observe(self, round_: StepObservation) -> None:
         self._step = max(self._step, round_.step)
@@ -43,5 +45,6 @@ class NonFiniteAnalysis:
             if name is not None and self._size > 1:
                 evidence = f"Its own gradient was NaN or infinite in {count}, and the other islands' were not."
                 advice = "If it recurs there, suspect its device, and run atoll probe. If it moves, lower --lr."
-            steps, ongoing = (spell.first_step, spell.last_step), spell.last_step == self._step
+            steps = (spell.first_step, spell.last_step)
+            ongoing = spell.last_step == self._step
             yield Finding("bad_numbers", name, *steps, evidence, spell.cost_s, advice, ongoing)

@@ -44,7 +44,8 @@ def presence(run: Path) -> Presence:
     try:
         with _path(run).open("rb") as file:
             mark = msgspec.json.decode(file.read(_BYTES), type=_Mark)
-            age_s, is_live = time.time() - os.fstat(file.fileno()).st_mtime, True
+            age_s = time.time() - os.fstat(file.fileno()).st_mtime
+            is_live = True
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 is_live = False
@@ -55,9 +56,11 @@ def presence(run: Path) -> Presence:
     if is_live and age_s < STALE_S:
         return Presence(True)
     if is_live:
-        what, text = "frozen", f"still holds its folder, but has given no sign of life for {age_s:.0f} s"
+        what = "frozen"
+        text = f"still holds its folder, but has given no sign of life for {age_s:.0f} s"
     elif mark.host == host.host_id() and host.oom_kills() > mark.oom_kills and age_s < _BLAME_KERNEL_S:
-        what, text = "killed_for_memory", "ended without a word, and the kernel has killed a process for lack of memory"
+        what = "killed_for_memory"
+        text = "ended without a word, and the kernel has killed a process for lack of memory"
     return Presence(is_live, Incident(what, mark.island, mark.process, mark.epoch, mark.step, mark.island, text))
 
 
@@ -65,14 +68,18 @@ class RecordingOwner:
     """Make it only while holding the run's folder."""
 
     def __init__(self, run: Path, island: str, process: str) -> None:
-        self._path, self._mark = _path(run), _Mark(FORMAT, island, process, "", 0, host.host_id(), 0)
-        self._file, self._lock = self._path.open("wb", buffering=0), threading.Lock()
+        self._path = _path(run)
+        self._mark = _Mark(FORMAT, island, process, "", 0, host.host_id(), 0)
+        self._file = self._path.open("wb", buffering=0)
+        self._lock = threading.Lock()
         fcntl.flock(self._file, fcntl.LOCK_EX)
         self.touch("", 0, host.oom_kills())
 
     def touch(self, epoch: str, step: int, oom_kills: int) -> None:
         """Call it well within `STALE_S`."""
-        self._mark.epoch, self._mark.step, self._mark.oom_kills = epoch, step, oom_kills
+        self._mark.epoch = epoch
+        self._mark.step = step
+        self._mark.oom_kills = oom_kills
         # In place and of one length, so that a reader never finds the file empty.
         with self._lock:
             if not self._file.closed:

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 from atoll.diagnose.entries import Finding, RolloutStall
 from atoll.diagnose.slow_episodes import StepObservation
 
-_LEAST_STEPS, _GAP_STEPS = 3, 4
+_LEAST_STEPS = 3
+_GAP_STEPS = 4
 _ADVICE = {
     "slow_link": "Check its line. A higher --staleness hides the transfer, and --lora or --weight-coding shrinks it.",
     "slow_compute": "Check what else uses its machine. A lower --max-running there gives it fewer groups at once.",
@@ -39,7 +40,8 @@ class RolloutStalls:
     def findings(self) -> Iterator[Finding]:
         for spell in self._spells.values():
             if spell.num_steps >= _LEAST_STEPS:
-                last, advice = spell.last, _ADVICE.get(spell.last.kind, "")
+                last = spell.last
+                advice = _ADVICE.get(spell.last.kind, "")
                 evidence = (
                     f"{last.text} The trainer waited {spell.seconds:,.1f} s for that, in {spell.num_steps} steps."
                 )

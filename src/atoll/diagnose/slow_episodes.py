@@ -11,15 +11,19 @@ from atoll.diagnose.entries import StepEntry
 NUM_SLOW, NUM_WELL = 4, 8
 """So many slow samples open a spell, and so many good ones running close it."""
 _MIN_LOST_S = 0.1
-_BLOCK, _MAX_SPELLS = 16, 64
-_BRIEF_SAMPLES, _BRIEF_S = 12, 1.0
+_BLOCK = 16
+_MAX_SPELLS = 64
+_BRIEF_SAMPLES = 12
+_BRIEF_S = 1.0
 
 
 class StepObservation:
     """The islands' accounts of one step."""
 
     def __init__(self, steps: Sequence[StepEntry]) -> None:
-        self.steps, self.step, self.size = steps, steps[0].step, max(steps[0].islands, len(steps))
+        self.steps = steps
+        self.step = steps[0].step
+        self.size = max(steps[0].islands, len(steps))
         blocked = [step.wait_s + step.transfer_s for step in steps]
         self.least_blocked_s, self.mean_blocked_s = min(blocked), sum(blocked) / len(steps)
         """The first is what the exchange alone took."""
@@ -43,7 +47,9 @@ class Baseline:
         if self._is_first and len(self._block) > 2:
             self.value = median(self._block)
         if len(self._block) == _BLOCK:
-            self.value, self._block, self._is_first = min(self.value, median(self._block)), [], False
+            self.value = min(self.value, median(self._block))
+            self._block = []
+            self._is_first = False
 
     @property
     def guess(self) -> float:
@@ -96,7 +102,9 @@ class EpisodeDetector:
         """From the first slow sample. It is only a suspicion until `is_open`."""
         self.is_open = False
         self._closed: deque[SlowEpisode] = deque(maxlen=_MAX_SPELLS)
-        self._excess_s, self._worst_s, self._num_well = 0.0, [0.0, 0.0], 0
+        self._excess_s = 0.0
+        self._worst_s = [0.0, 0.0]
+        self._num_well = 0
 
     @property
     def spells(self) -> list[SlowEpisode]:
@@ -149,5 +157,8 @@ class EpisodeDetector:
             if len(self._closed) == _MAX_SPELLS:
                 self._closed.appendleft(total([self._closed.popleft(), self._closed.popleft()]))
             self._closed.append(spell)
-        self.current, self.is_open = None, False
-        self._excess_s, self._worst_s, self._num_well = 0.0, [0.0, 0.0], 0
+        self.current = None
+        self.is_open = False
+        self._excess_s = 0.0
+        self._worst_s = [0.0, 0.0]
+        self._num_well = 0

@@ -17,13 +17,17 @@ from atoll.diagnose.slow_episodes import Baseline, EpisodeDetector, StepObservat
 
 SLOW, SLOW_ALONE = 1.7, 2.5
 """With no other island to compare with, a busy moment of the machine cannot be told from a fault."""
-_DATA_SHARE, _MIN_DATA_S = 0.25, 0.005
-_STALL, _MIN_STALL_S = 10, 1.5
-_WELL, _HELD_UP = 1.5, 0.5
+_DATA_SHARE = 0.25
+_MIN_DATA_S = 0.005
+_STALL = 10
+_MIN_STALL_S = 1.5
+_WELL = 1.5
+_HELD_UP = 0.5
 _UNFAIR = 1.5
 """The kernel shares crowded cores out evenly only in the long run."""
 _OVERHEADS = np.array([0.25, 0.5, 1, 2, 4, 16])
-_FIT_ISLANDS, _FIT_EVERY = 8, 64
+_FIT_ISLANDS = 8
+_FIT_EVERY = 64
 
 
 @dataclass
@@ -52,7 +56,8 @@ class SpeedAnalysis:
     def __init__(self) -> None:
         self._islands: dict[str, _Island] = defaultdict(_Island)
         self._seats: dict[str, IslandJoined] = {}
-        self._crowded_in, self._num_members = "", 0
+        self._crowded_in = ""
+        self._num_members = 0
         self._overhead, self._num_rounds = 0.0, 0
         """What a step's passes cost whatever their size, in tokens."""
         self._latest: dict[str, float] = {}
@@ -62,7 +67,8 @@ class SpeedAnalysis:
     def seat(self, seat: IslandJoined) -> None:
         if (island := self._islands[seat.island]).hardware != seat.hardware:
             island.hardware, island.usual = seat.hardware, Baseline()
-        self._seats[seat.island], self._crowded_in = seat, ""
+        self._seats[seat.island] = seat
+        self._crowded_in = ""
 
     def observe(self, round_: StepObservation) -> None:
         for step in (step for step in round_.steps if not step.tokens):
@@ -122,8 +128,10 @@ class SpeedAnalysis:
                 yield slow_data(name, total(spells), island.reading.is_open)
 
     def _judge(self, step: StepEntry, round_: StepObservation, peers: "_Peers") -> None:
-        island, is_last = self._islands[step.island], step.island == round_.last
-        waiting_s, seconds = round_.waiting_s * is_last, self._fair_s(step)
+        island = self._islands[step.island]
+        is_last = step.island == round_.last
+        waiting_s = round_.waiting_s * is_last
+        seconds = self._fair_s(step)
         # Unlike machines differ by design, which matters only if the others wait for one.
         holds_up = waiting_s > _HELD_UP * step.compute_s * (len(round_.steps) - 1)
         usual_s = peers.expected(step.island, holds_up) * self._units(step.tokens, island, peers.median_tokens)
@@ -174,11 +182,13 @@ class SpeedAnalysis:
         """The one that makes each island's own times most even. Where tokens never vary, it is a cautious guess."""
         tokens = median(step.tokens for step in steps)
         islands = [self._islands[step.island] for step in steps[:_FIT_ISLANDS]]
-        overheads, misfits = _OVERHEADS * tokens, np.linspace(0, 0.02, len(_OVERHEADS))
+        overheads = _OVERHEADS * tokens
+        misfits = np.linspace(0, 0.02, len(_OVERHEADS))
         for samples in (np.array(island.healthy) for island in islands if len(island.healthy) > 2):
             logs = np.log(samples[:, 1] / (samples[:, 0] + overheads[:, None]))
             misfits += np.abs(logs - np.median(logs, axis=1, keepdims=True)).mean(axis=1) / len(islands)
-        before, self._overhead = self._overhead, float(overheads[misfits.argmin()])
+        before = self._overhead
+        self._overhead = float(overheads[misfits.argmin()])
         for name, island in self._islands.items():
             own = median(count for count, _ in island.healthy) if island.healthy else tokens
             factor = (own + before) / (own + self._overhead)
@@ -192,17 +202,21 @@ class _Peers:
     """What the other members say of how fast one should be."""
 
     def __init__(self, latest: dict[str, float], islands: dict[str, _Island], steps: list[StepEntry]) -> None:
-        self._latest, self._islands = latest, islands
+        self._latest = latest
+        self._islands = islands
         tokens = [step.tokens for step in steps]
-        self.tokens, self.median_tokens = sum(tokens), median_low(tokens)
-        self._all, self._alike = sorted(latest.values()), defaultdict[str, list[float]](list)
+        self.tokens = sum(tokens)
+        self.median_tokens = median_low(tokens)
+        self._all = sorted(latest.values())
+        self._alike = defaultdict[str, list[float]](list)
         for name, unit_s in sorted(latest.items(), key=lambda item: item[1]):
             self._alike[islands[name].hardware].append(unit_s)
         self._drifts = sorted(unit_s / islands[name].usual.value for name, unit_s in latest.items())
 
     def expected(self, name: str, like_all: bool) -> float:
         """The time for a unit of its like. If it has none, its usual one, as far as the others have kept theirs."""
-        island, own = self._islands[name], self._latest.get(name)
+        island = self._islands[name]
+        own = self._latest.get(name)
         if (unit_s := _median_without(self._alike[island.hardware], own)) == math.inf:
             drift = _median_without(self._drifts, own and own / island.usual.value)
             unit_s = island.usual.value * (1.0 if drift == math.inf else max(drift, 1.0))

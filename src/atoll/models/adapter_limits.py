@@ -27,7 +27,8 @@ def obstacle_to_merging_each_step(model: Any) -> str:
 
 
 def obstacle_to_offloading(model: Any, dropout: bool) -> str:
-    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
+    head = model.get_output_embeddings()
     if hasattr(embedding, "base_layer") or hasattr(head, "base_layer"):
         return "its adapter has layers on the embedding or the head"
     if hasattr(embedding, "modules_to_save") and head.weight is _stock_weight(embedding):

@@ -202,7 +202,8 @@ def merge(wrapped: Any, shelf: mapped.MmapAllocator) -> Any:
         # It would mislead: they are tied again below if they are equal.
         warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
         model = wrapped.merge_and_unload()
-        embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+        embedding = model.get_input_embeddings()
+        head = model.get_output_embeddings()
         is_tied = was_tied and (head.weight is embedding.weight or torch.equal(head.weight, embedding.weight))
     if is_tied:
         head.weight = embedding.weight

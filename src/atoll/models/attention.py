@@ -54,7 +54,8 @@ def attend(
         # Only a call with all heads draws the masks that one process would, and leaves the generator where it would.
         output = attend(*_among_all_heads(query, key, value, share), mask, scale, dropout, softcap)
         return output.unflatten(1, (share.num_queries, -1))[:, share.queries].flatten(1).contiguous()
-    packing, lengths = mask.packing, mask.packing.lengths
+    packing = mask.packing
+    lengths = mask.packing.lengths
     inputs = [query, key, value]
     if packing.spread is not None:
         inputs = [tensor.index_select(0, packing.spread) for tensor in inputs]
@@ -75,7 +76,8 @@ def _among_all_heads(query: Tensor, key: Tensor, value: Tensor, share: HeadShare
     def pad(tensor: Tensor, own: slice, total: int) -> Tensor:
         return F.pad(tensor, (0, 0, own.start, total - own.stop))
 
-    queries, keys = (share.queries, share.num_queries), (share.keys, share.num_keys)
+    queries = (share.queries, share.num_queries)
+    keys = (share.keys, share.num_keys)
     if key.shape[1] != share.keys.stop - share.keys.start:
         keys = queries  # The model has already repeated them for each query.
     return pad(query, *queries), pad(key, *keys), pad(value, *keys)
@@ -89,7 +91,8 @@ def _join(collect: Tensor | None, *outputs: Tensor) -> Tensor:
 def _attend_batch(
     q: Tensor, k: Tensor, v: Tensor, window: int | None, scale: float | None, dropout: float, softcap: float | None
 ) -> Tensor:
-    length, groups = q.shape[2], q.shape[1] // k.shape[1]
+    length = q.shape[2]
+    groups = q.shape[1] // k.shape[1]
     window = min(window or length, length)
     if window == length and softcap is None:
         return F.scaled_dot_product_attention(q, k, v, None, dropout, True, scale=scale, enable_gqa=groups > 1)
@@ -98,7 +101,8 @@ def _attend_batch(
         rows = zip(*(x.to(v.dtype).transpose(1, 2) for x in (q, k, v)), strict=True)
         return torch.stack([TiledAttention.apply(way, *row) for row in rows]).transpose(1, 2)
     visible = torch.ones(length, length, dtype=torch.bool, device=q.device).tril_().triu_(1 - window)
-    k, v = k.repeat_interleave(groups, dim=1), v.repeat_interleave(groups, dim=1)
+    k = k.repeat_interleave(groups, dim=1)
+    v = v.repeat_interleave(groups, dim=1)
     if softcap is None:
         return F.scaled_dot_product_attention(q, k, v, visible, dropout, scale=scale)
     # No fused kernel caps the scores.
@@ -119,7 +123,9 @@ def _attention(
     if any(options.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("its attention has sinks or a position bias")
     q, k, v = (tensor[0].transpose(0, 1) for tensor in (query, key, value))
-    scale, dropout, softcap = options.get("scaling"), options.get("dropout", 0.0), options.get("softcap")
+    scale = options.get("scaling")
+    dropout = options.get("dropout", 0.0)
+    softcap = options.get("softcap")
     share = getattr(module, "atoll_heads", None)
     return attend(q, k, v, attention_mask, scale, dropout, softcap, share).view(1, len(q), -1, v.shape[-1]), None
 

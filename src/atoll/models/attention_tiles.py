@@ -54,7 +54,8 @@ class ScoreSettings:
         """Add to the three gradients. `inputs` are q, k, v, the whole output, its gradient and its log-sum-exps."""
         q, k, v, output, d_output, mass = inputs
         for tile in self._tiles(q, v, meetings):
-            rows, columns = tile.queries, tile.keys
+            rows = tile.queries
+            columns = tile.keys
             batch = _batched(d_output[rows], q[rows], k[columns], v[columns], output[rows], mass[rows])
             if self._is_fused(q, v):
                 terms = _BACKWARD(*batch, 0.0, tile.is_causal, attn_mask=tile.mask, scale=self.scale)
@@ -103,7 +104,8 @@ class ScoreSettings:
             return _grouped(weights, k).to(x.dtype).mT @ _grouped(x, k)
 
         scores, slope = self._scores(q, k, tile)
-        odds, along = scores.sub_(mass[..., None]).exp_(), (d_output.float() * output).sum(-1, keepdim=True)
+        odds = scores.sub_(mass[..., None]).exp_()
+        along = (d_output.float() * output).sum(-1, keepdim=True)
         d_scores = _times(d_output, v.mT).float().sub_(along).mul_(odds).mul_(slope)
         return _times(d_scores, k), by_key(d_scores, q), by_key(odds, d_output)
 
@@ -144,7 +146,8 @@ class TiledAttention(torch.autograd.Function):
         total = nothing(q, v.shape[-1])
         with torch.autocast(q.device.type, enabled=False):
             way.attend(q, k, v, total)
-        output, ctx.way = total[..., :-1].to(v.dtype).contiguous(), way
+        output = total[..., :-1].to(v.dtype).contiguous()
+        ctx.way = way
         ctx.save_for_backward(q, k, v, output, total[..., -1].clone())
         return output
 

@@ -26,7 +26,8 @@ def stand_in(config: Any, trust_remote_code: bool = False) -> Any:
         if getattr(text, name, None) is not None:
             setattr(text, name, 0)
     model = skeleton(config, trust_remote_code).float()
-    parameters, generator = list(model.parameters()), torch.Generator().manual_seed(0)
+    parameters = list(model.parameters())
+    generator = torch.Generator().manual_seed(0)
     noise = torch.randn(max(p.numel() for p in parameters) + len(parameters), generator=generator)
     # Small enough that the values stay near 1, however deep the model is.
     noise *= model.get_input_embeddings().weight.shape[1] ** -0.5 / 2
@@ -40,10 +41,12 @@ def open_stand_in(model: Any, dropout: bool) -> StagedModel:
     """This uses up the stand-in. It raises `NotImplementedError`, with a clause, if the model cannot be opened."""
     require_no_virtual_tokens(model.config)
     kernels = Kernels(torch.device("cpu"), torch.float32)
-    loss_model, layers = LossModel(model, kernels, dropout), blocks(model)
+    loss_model = LossModel(model, kernels, dropout)
+    layers = blocks(model)
     if not (loss_model.head and layers):
         raise NotImplementedError("it is not a list of blocks under one linear head")
-    packing, outputs = pack(trial_rows(_VOCABULARY)[:1], kernels.device), list[Any]()
+    packing = pack(trial_rows(_VOCABULARY)[:1], kernels.device)
+    outputs = list[Any]()
     hooks = [layer.register_forward_hook(lambda _m, _i, output: outputs.append(output)) for layer in layers]
     with torch.no_grad():
         stock = run_packed(model.base_model, packing, kernels, loss_model.packed)[0][0][packing.predictors]

@@ -58,7 +58,9 @@ def refusal(model: nn.Module, size: int) -> str | None:
 
 class ExpertLayer:
     def __init__(self, module: Any, kernels: Kernels) -> None:
-        self.base, self.kernels, self.count = unwrapped(module), kernels, num_experts(module)
+        self.base = unwrapped(module)
+        self.kernels = kernels
+        self.count = num_experts(module)
         self._adapters = {each.parameter_name: each for each in module.modules() if hasattr(each, "base_layer")}
 
     def stacked(self, slot: int) -> ExpertWeights:
@@ -74,8 +76,10 @@ class ExpertLayer:
         counts = chosen.flatten().bincount(minlength=self.count)[: self.count].tolist()
         if not sum(counts):
             return torch.zeros_like(x)
-        order, base = chosen.flatten().argsort(stable=True)[: sum(counts)], self.base
-        tokens, outputs = order // chosen.shape[1], []
+        order = chosen.flatten().argsort(stable=True)[: sum(counts)]
+        base = self.base
+        tokens = order // chosen.shape[1]
+        outputs = []
         factors = {name: _factors(adapter, base.is_transposed) for name, adapter in self._adapters.items()}
 
         def linear(name: str, number: int, rows: Tensor) -> Tensor:
@@ -103,7 +107,9 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, experts: ExpertLayer, expert: ExpertWeights, name: str) -> Tensor:
         ctx.weight = expert.values[name].T if experts.base.is_transposed else expert.values[name]
-        ctx.experts, ctx.expert, ctx.name = experts, expert, name
+        ctx.experts = experts
+        ctx.expert = expert
+        ctx.name = name
         ctx.save_for_backward(x if expert.gradient else None)
         return experts.kernels.linear(x, ctx.weight, expert.values.get(f"{name}_bias"))
 

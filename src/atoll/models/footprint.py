@@ -52,7 +52,8 @@ def measure(opened: StagedModel) -> ActivationFootprint:
 
 def guess(model: Any) -> ActivationFootprint:
     """For a model that cannot be cut open. It errs on the high side, and counts whole logits."""
-    layers, vocabulary = blocks(model) or [model], len(model.get_input_embeddings().weight)
+    layers = blocks(model) or [model]
+    vocabulary = len(model.get_input_embeddings().weight)
     matrices = [p for layer in layers for p in layer.parameters() if p.ndim > 1]
     values = 2 * sum(sum(p.shape[-2:]) for p in matrices) + 3 * vocabulary
     heads = getattr(model.config.get_text_config(), "num_attention_heads", 0)

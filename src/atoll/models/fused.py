@@ -87,7 +87,8 @@ def has_pairs(model: nn.Module) -> bool:
 
 def _same_code(kind: Any, model: Any) -> bool:
     """Families copy these modules under their own names."""
-    ours, theirs = getattr(kind.forward, "__code__", None), model.forward.__code__
+    ours = getattr(kind.forward, "__code__", None)
+    theirs = model.forward.__code__
     return all(getattr(ours, part, None) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts"))
 
 
@@ -101,17 +102,20 @@ def _attention(module: Any, kernels: Kernels, pair: Pair) -> Forward | None:
     if not (can_merge(layers) and can_merge([module.o_proj])):
         return None
     qkv, out = pair(module, layers, module.o_proj, kernels)
-    heads, share = [width // module.head_dim for width in qkv.widths], getattr(module, "atoll_heads", None)
+    heads = [width // module.head_dim for width in qkv.widths]
+    share = getattr(module, "atoll_heads", None)
 
     def forward(
         hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: RowMask, **_: Any
     ) -> tuple[Tensor, None]:
         q, k, v = qkv(hidden_states).view(-1, sum(heads), module.head_dim).split(heads, dim=1)
         if hasattr(module, "q_norm"):
-            q, k = module.q_norm(q).to(v.dtype), module.k_norm(k).to(v.dtype)
+            q = module.q_norm(q).to(v.dtype)
+            k = module.k_norm(k).to(v.dtype)
         cos, sin = (part.reshape(len(q), 1, -1).to(v.dtype) for part in position_embeddings)
         sin = sin[..., : module.head_dim // 2]
-        q, k = _Rotate.apply(q, cos, sin, kernels), _Rotate.apply(k, cos, sin, kernels)
+        q = _Rotate.apply(q, cos, sin, kernels)
+        k = _Rotate.apply(k, cos, sin, kernels)
         dropout = module.attention_dropout if module.training else 0.0
         # A view of the values would keep the unrotated queries and keys alive until backward.
         mixed = attend(q, k, v.contiguous(), attention_mask, module.scaling, dropout, share=share)
@@ -166,7 +170,9 @@ class _Embed(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, ids: Tensor, weight: Tensor, padding: int | None) -> Tensor:
-        ctx.ids, ctx.weight, ctx.padding = ids, weight, padding
+        ctx.ids = ids
+        ctx.weight = weight
+        ctx.padding = padding
         return F.embedding(ids, weight)
 
     @staticmethod

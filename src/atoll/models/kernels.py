@@ -43,7 +43,9 @@ def _onednn_wins() -> frozenset[str]:
 
 
 def _time_onednn() -> list[str]:
-    x, weight, dy = torch.ones(384, 512), torch.ones(768, 512), torch.ones(384, 768)
+    x = torch.ones(384, 512)
+    weight = torch.ones(768, 512)
+    dy = torch.ones(384, 768)
     products = {"output": (x, weight), "input": (dy, weight.T), "weight": (dy.T, x.T)}
     # On one thread: on a busy machine, several mostly wait for each other.
     threads = torch.get_num_threads()
@@ -65,7 +67,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
 
 def rms_norm_backward(dy: Tensor, x: Tensor, weight: Tensor, inverse: Tensor) -> tuple[Tensor, Tensor]:
     """The gradients of `x` (tokens, width) and of the weight."""
-    dy, weight = dy.float(), weight.float()
+    dy = dy.float()
+    weight = weight.float()
     product = dy * x
     along = (product @ weight)[:, None] * inverse.square() / x.shape[-1]
     return (dy * weight).addcmul_(x, along, value=-1).mul_(inverse), inverse[:, 0] @ product
@@ -102,10 +105,14 @@ class Kernels:
     """What the fused modules compute with. Products run in `dtype`; gradients add up in fp32."""
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
-        self.device, self.dtype = device, dtype
+        self.device = device
+        self.dtype = dtype
         self.onednn = _onednn_wins() if (device.type, dtype) == ("cpu", torch.float32) else frozenset()
-        self.rms_norm, self.rms_norm_backward, self.rotate = rms_norm, rms_norm_backward, rotate
-        self.swiglu, self.swiglu_backward = swiglu, swiglu_backward
+        self.rms_norm = rms_norm
+        self.rms_norm_backward = rms_norm_backward
+        self.rotate = rotate
+        self.swiglu = swiglu
+        self.swiglu_backward = swiglu_backward
         self.compiled: list[str] = []
         self.weights_pass: Callable[[Callable[[], None]], None] = operator.call
         """It is handed the part of a projection's backward that nothing waits for, and may put it off."""

@@ -63,13 +63,17 @@ def _has_plain_blocks(model: Any) -> bool:
     """Whether the family's own loop and blocks do what `sublayer` does. Cheap functions stand in for all weights."""
     if not has_plain_parts(model):
         return False
-    base, entered = model.eval().base_model, []
+    base = model.eval().base_model
+    entered = []
     for block in base.layers:
-        block.input_layernorm.forward, block.post_attention_layernorm.forward = torch.sin, torch.cos
-        block.self_attn.forward, block.mlp.forward = lambda hidden_states, **_: (hidden_states.tanh(), None), torch.exp
+        block.input_layernorm.forward = torch.sin
+        block.post_attention_layernorm.forward = torch.cos
+        block.self_attn.forward = lambda hidden_states, **_: (hidden_states.tanh(), None)
+        block.mlp.forward = torch.exp
     base.layers[0].register_forward_pre_hook(lambda _, args: entered.append(args))
     try:
-        base.rotary_emb.forward, base.norm.forward = lambda *_, **__: None, torch.clone
+        base.rotary_emb.forward = lambda *_, **__: None
+        base.norm.forward = torch.clone
         stock = base(inputs_embeds=torch.linspace(-1, 1, 12).view(1, 3, 4), use_cache=False)[0]
         [(x,)] = entered
         for block in base.layers:

@@ -18,7 +18,8 @@ from atoll.models.packing import packed as packed_as
 from atoll.models.token_loss import TokenLoss
 
 # The trial's two rows. They share their opening, as packed conversations do.
-_OPENING, _ENDINGS = (10, 17), ((24, 31, 38, 45), (66, 73, 80, 87, 94, 101))
+_OPENING = (10, 17)
+_ENDINGS = ((24, 31, 38, 45), (66, 73, 80, 87, 94, 101))
 
 
 def trial_rows(vocabulary: int) -> list[Row]:
@@ -45,7 +46,9 @@ class LossModel:
     """
 
     def __init__(self, model: Any, kernels: Kernels, dropout: bool = False) -> None:
-        self.model, self.kernels, self.device = model.eval(), kernels, kernels.device
+        self.model = model.eval()
+        self.kernels = kernels
+        self.device = kernels.device
         self.packed, self.num_tokens = False, 0
         """Whether rows may share a pass, and how many tokens the last one computed."""
         self.head: Head | None = None
@@ -147,7 +150,8 @@ class LossModel:
             use_packed_states(self.model)
             packing = pack(rows, self.device)
             with torch.enable_grad():
-                logits, first = self._run(self.model, packing).logits[0], packing.lengths[0]
+                logits = self._run(self.model, packing).logits[0]
+                first = packing.lengths[0]
                 # A recurrent or convolutional layer may carry too little between rows to show in the logits.
                 (reach,) = torch.autograd.grad(logits[first:].sum(), embedded[0])
             leaks = reach[0, len(_OPENING) : first].any()

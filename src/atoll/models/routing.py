@@ -39,7 +39,8 @@ class Routing:
     """Make it before the experts are divided."""
 
     def __init__(self, model: Any, balances: bool, device: torch.device) -> None:
-        experts, self.factor = find_experts(model), balancing_factor(model) if balances else 0.0
+        experts = find_experts(model)
+        self.factor = balancing_factor(model) if balances else 0.0
         self._count, self._top = _shape(model)
         self.blocks = list(experts)
         """Those that have experts."""
@@ -48,7 +49,8 @@ class Routing:
         """It sums a tensor, in place, over all the processes that count."""
         self._totals = torch.zeros(len(experts) + 2, self._count, device=device)
         self._seen: dict[tuple[Tensor, nn.Module], tuple[slice, Tensor]] | None = None
-        self._weight, self._settling = 0.0, Lock()
+        self._weight = 0.0
+        self._settling = Lock()
         for layer, module in enumerate(experts.values()):
             module.register_forward_pre_hook(partial(self._count_load, layer))
         for router, index in _routers(model).items() if self.factor else ():
@@ -74,7 +76,8 @@ class Routing:
 
     def start(self, weight: float = 0.0, totals: Tensor | None = None) -> None:
         """Count what runs next, unless its `totals` are known. The gradient is that of `weight` x the loss."""
-        self._seen, self._weight = {} if totals is None else None, weight
+        self._seen = {} if totals is None else None
+        self._weight = weight
         if totals is not None:
             self._totals.copy_(totals)
 
@@ -129,7 +132,8 @@ class Routing:
         self._seen[current_packing().ids, module] = rows, sums  # A block that runs again counts once.
 
     def _gradient(self, copies: Tensor, logits: Tensor) -> Tensor:
-        totals, odds = self.settle(), logits.float().softmax(-1)
+        totals = self.settle()
+        odds = logits.float().softmax(-1)
         slopes = totals[0] * (self._weight * self.factor * self._count / totals[1].sum().square())
         return odds * (slopes - (odds * slopes).sum(1, keepdim=True)) * copies[:, None]
 
@@ -156,7 +160,8 @@ def _routers(model: Any) -> dict[nn.Module, int]:
     """Those that transformers takes `router_logits` from, each with their place in its output."""
     backbone = model.get_decoder() if is_multimodal(model.config) else model.base_model
     recorder = (backbone._can_record_outputs or {}).get("router_logits")
-    kind, within = getattr(recorder, "target_class", None) or (), getattr(recorder, "layer_name", None) or ""
+    kind = getattr(recorder, "target_class", None) or ()
+    within = getattr(recorder, "layer_name", None) or ""
     return {
         module: getattr(recorder, "index", 0)
         for name, module in model.named_modules()

@@ -230,9 +230,11 @@ def blank_model(folder: Path, names: Collection[str], trust_remote_code: bool = 
     with no_init_weights():
         model = random_model(folder, 0, trust_remote_code)
     model.tie_weights()
-    head, distinct = model.get_output_embeddings(), dict(model.named_parameters())
+    head = model.get_output_embeddings()
+    distinct = dict(model.named_parameters())
     if any(name in names and name not in distinct for name, _ in model.named_parameters(remove_duplicate=False)):
-        head.weight, model.config.tie_word_embeddings = torch.nn.Parameter(torch.empty_like(head.weight)), False
+        head.weight = torch.nn.Parameter(torch.empty_like(head.weight))
+        model.config.tie_word_embeddings = False
     return model
 
 

@@ -41,7 +41,10 @@ class StagedModel:
     """Whatever the model does before its first block and after its last, such as scaling, is still done by its code."""
 
     def __init__(self, model: Any, kernels: Kernels, traits: ModelTraits) -> None:
-        self.model, self.kernels, self.traits, self.blocks = model, kernels, traits, blocks(model)
+        self.model = model
+        self.kernels = kernels
+        self.traits = traits
+        self.blocks = blocks(model)
         self.embedding = model.get_input_embeddings()
         self.embedding_width: int = self.embedding.weight.shape[1]
         self.look_up, self._forwards = self.embedding.forward, [block.forward for block in self.blocks]
@@ -57,7 +60,8 @@ class StagedModel:
         try:
             self._run(packing, embedded, None)
         except _Entered:
-            first, self._first = self._first, torch.empty(0)
+            first = self._first
+            self._first = torch.empty(0)
             return first.float(), self._calls
         raise NotImplementedError("its forward does not reach its last block")
 
@@ -74,11 +78,13 @@ class StagedModel:
         shape = 1, len(packing.ids), self.embedding_width
         # A copy, since some models scale it in place.
         self._embedded = torch.zeros(shape, device=self.kernels.device) if embedded is None else embedded.clone()
-        self._last, self._calls = last, []
+        self._last = last
+        self._calls = []
         try:
             return run_packed(self.model.base_model, packing, self.kernels, self.traits.packed)
         finally:
-            self._embedded, self._last = torch.empty(0), None
+            self._embedded = torch.empty(0)
+            self._last = None
 
     def _in_place_of(self, index: int, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
         self._calls.append(BlockCall(arguments, options, current_packing()))

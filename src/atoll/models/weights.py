@@ -144,10 +144,13 @@ def _stored(folder: Path, shelf: mapped.MmapAllocator | None = None) -> dict[str
 
 def _unpickled(path: Path, shelf: mapped.MmapAllocator) -> dict[str, Tensor]:
     """torch maps a zip file, and lets go of its pages only with the last tensor. It reads an older file whole."""
-    opened, kept, touched_bytes = load_state_dict(path), {}, 0
+    opened = load_state_dict(path)
+    kept = {}
+    touched_bytes = 0
     for name in list(opened):
         kept[name] = shelf.put(opened[name])
         touched_bytes += kept[name].nbytes
         if touched_bytes > _REOPEN_BYTES and zipfile.is_zipfile(path):
-            opened, touched_bytes = load_state_dict(path), 0
+            opened = load_state_dict(path)
+            touched_bytes = 0
     return kept

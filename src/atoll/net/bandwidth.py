@@ -14,10 +14,15 @@ from atoll.net.transport.channel import Channel
 from atoll.net.transport.tls import TlsStream
 from atoll.net.waiting import start
 
-_MAX_BYTES, _PIECE_BYTES = 8 << 20, 1 << 18
-_SHORTEST_S, _LONGEST_S, _ROUND_TRIPS = 0.2, 2.0, 3
+_MAX_BYTES = 8 << 20
+_PIECE_BYTES = 1 << 18
+_SHORTEST_S = 0.2
+_LONGEST_S = 2.0
+_ROUND_TRIPS = 3
 _PATIENCE_S = 5.0
-FIRST_S, _RAREST_S, _RAREST_ASIDE_S = 1.0, 120.0, 15.0
+FIRST_S = 1.0
+_RAREST_S = 120.0
+_RAREST_ASIDE_S = 15.0
 
 OnSounding = Callable[[str, int, float], None]
 """Called at the receiving end, with the sender, bytes and seconds."""
@@ -29,9 +34,13 @@ class BandwidthTest:
     """It sounds in the background, one link and direction at a time, and ever more rarely. Islands go by name."""
 
     def __init__(self, fleet: Fleet, choose: Choose, heard: OnSounding) -> None:
-        self._fleet, self._choose, self._heard = fleet, choose, heard
+        self._fleet = fleet
+        self._choose = choose
+        self._heard = heard
         self._call: Future[None] | None = None
-        self._last, self._every_s, self._num_urgent = -math.inf, FIRST_S, 0
+        self._last = -math.inf
+        self._every_s = FIRST_S
+        self._num_urgent = 0
         fleet.on_sound = self._answer
 
     def look(self, now: float, is_aside: bool) -> None:
@@ -39,12 +48,14 @@ class BandwidthTest:
         if self._call and not self._call.done():
             self._last = now
             return
-        own, mesh = self._fleet.member, self._fleet.mesh
+        own = self._fleet.member
+        mesh = self._fleet.mesh
         # Several paths are timed all along, and one of them says nothing of the others.
         far = {m.name: m for m in self._fleet.peers if m.machine != own.machine and len(mesh.paths(m.id)) < 2}
         names, is_urgent = self._choose(list(far), is_aside)
         if now - self._last > 4 * _RAREST_S:
-            self._every_s, self._num_urgent = FIRST_S, 0
+            self._every_s = FIRST_S
+            self._num_urgent = 0
         # Suspicions that come to nothing must not fill a link either.
         wait_s = FIRST_S * (1 + self._num_urgent**2 / 16) if is_urgent else self._every_s
         if names and now - self._last > min(wait_s, _RAREST_ASIDE_S if is_aside else _RAREST_S):

@@ -54,7 +54,9 @@ class StageActivations:
 
 class DecoderStack:
     def __init__(self, opened: StagedModel, recompute: bool) -> None:
-        self._opened, self._recompute, self._adding = opened, recompute, Lock()
+        self._opened = opened
+        self._recompute = recompute
+        self._adding = Lock()
         opened.kernels.weights_pass = self._weights_pass
 
     def forward(self, door: BlockHooks, trip: StageActivations) -> None:

@@ -30,13 +30,17 @@ class AsyncWork:
     """Transfers under way. Their tensors must be left alone until `wait` returns."""
 
     def __init__(self, team: "RankGroup", receives: Parcels, works: Sequence[Any] = ()) -> None:
-        self._team, self._works, self._receives = team, list(works), receives
+        self._team = team
+        self._works = list(works)
+        self._receives = receives
         # gloo sends only to a receive that is posted. NCCL would hang on one that is posted without its send.
         if team.receives_early:
             self.send({})
 
     def send(self, sends: Parcels) -> "AsyncWork":
-        team, receives, self._receives = self._team, self._receives, {}
+        team = self._team
+        receives = self._receives
+        self._receives = {}
         operations = [
             dist.P2POp(operation, tensor, team.ranks[rank], team.group)
             for operation, parcels in ((dist.irecv, receives), (dist.isend, sends))
@@ -61,7 +65,8 @@ class RankGroup:
 
     def __init__(self, group: Any, usage: CommunicationStats) -> None:
         """With no `group`, the team is this process alone."""
-        self.group, self.usage = group, usage
+        self.group = group
+        self.usage = usage
         self.ranks: list[int] = dist.get_process_group_ranks(group) if group else [dist.get_rank()]
         self.rank, self.size = self.ranks.index(dist.get_rank()), len(self.ranks)
         self.peers = [rank for rank in range(self.size) if rank != self.rank]

@@ -36,7 +36,10 @@ class IslandMesh:
         first few.
         """
         self.per_machine = per_machine
-        self.degrees, self.device, self.usage, self._meet = degrees, device, CommunicationStats(), meet
+        self.degrees = degrees
+        self.device = device
+        self.usage = CommunicationStats()
+        self._meet = meet
         edges = {1, degrees.ep, degrees.sharers, *stops}
         near = math.gcd(max(per_machine // degrees.tp, 1), degrees.sharers)
         near = max(n for n in range(1, near + 1) if near % n == 0 and all(n % e == 0 or e % n == 0 for e in edges))
@@ -58,9 +61,11 @@ class IslandMesh:
 
     def team(self, *names: str, among: Sequence[int] | None = None) -> RankGroup:
         """This process's team along these dimensions, or that of the members `among` them, if it is one."""
-        ranks, known = self._mesh.mesh, self._names
+        ranks = self._mesh.mesh
+        known = self._names
         if not set(names) <= set(known):
-            ranks, known = ranks.reshape([getattr(self.degrees, key) for key in KEYS]), KEYS
+            ranks = ranks.reshape([getattr(self.degrees, key) for key in KEYS])
+            known = KEYS
         dims = [known.index(name) for name in names]
         size = math.prod(ranks.size(dim) for dim in dims)
         rows = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(-1, size)

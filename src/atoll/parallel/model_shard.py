@@ -40,7 +40,9 @@ class ModelShard:
     def __init__(
         self, model: Any, adapt: Transform | None, parallel_plan: ParallelPlan, mesh: IslandMesh, kernels: Kernels
     ) -> None:
-        self.parallel_plan, self.mesh, self.kernels = parallel_plan, mesh, kernels
+        self.parallel_plan = parallel_plan
+        self.mesh = mesh
+        self.kernels = kernels
         self.stage_rank = mesh.index("pp")
         self.tensor_teams = [mesh.team("tp") for _ in range(2 if parallel_plan.overlap == "halves" else 1)]
         found = find_plan(model).sublayers if parallel_plan.sublayers else ()
@@ -48,7 +50,8 @@ class ModelShard:
         wholes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         plan = TensorPlan(tuple(found[index] for index in parallel_plan.sublayers))
         team = mesh.team("pp", "tp") if parallel_plan.spread else mesh.team("tp")
-        vocabulary_size, slices = len(ends_of(model)[1].weight), split_vocabulary(model, team)
+        vocabulary_size = len(ends_of(model)[1].weight)
+        slices = split_vocabulary(model, team)
         cuts, shares = divide(model, plan, parallel_plan, self.tensor_teams[0], kernels)
         self.routing = Routing.of(model, parallel_plan.balances, kernels.device)
         if self.routing:
@@ -57,10 +60,8 @@ class ModelShard:
             self.routing.weigh = weigh_in_team(mesh.degrees.tp, {p: shares[n] for n, p in model.named_parameters()})
         self.mixtures, experts = divide_experts(model, mesh, kernels, parallel_plan.expert_chunks)
         rotary = str(getattr(model.config.get_text_config(), "rope_parameters", None))
-        methods, follows_length = (
-            (parallel_plan.cp_method, parallel_plan.cp_states),
-            "dynamic" in rotary or "longrope" in rotary,
-        )
+        methods = (parallel_plan.cp_method, parallel_plan.cp_states)
+        follows_length = "dynamic" in rotary or "longrope" in rotary
         self.context = ContextPacker(mesh.team("cp"), mesh.per_machine, *methods, follows_length)
         held = {
             name: HeldParameter(p, wholes[name], slices[p])
@@ -81,7 +82,9 @@ class ModelShard:
         )
 
     def _make_units(self, model: Any, held: Group) -> ShardedUnits:
-        parallel_plan, mesh, owners = self.parallel_plan, self.mesh, self.parallel_plan.owners
+        parallel_plan = self.parallel_plan
+        mesh = self.mesh
+        owners = self.parallel_plan.owners
         levels = HierarchicalCollectives([*map(mesh.team, mesh.levels)], [*map(mesh.team, mesh.levels)], mesh.num_near)
         sharding = Sharding(
             mesh.depth(parallel_plan.weight_shards),
@@ -97,10 +100,8 @@ class ModelShard:
         def divided(group: Group, index: int) -> FsdpUnit:
             nearest = mesh.depth(mesh.degrees.ep)
             weights, gradients = (max(depth - nearest, 0) for depth in (sharding.weights, sharding.gradients))
-            further, lent = (
-                replace(sharding, weights=weights, gradients=gradients),
-                self.mixtures[index].copies.send_home,
-            )
+            further = replace(sharding, weights=weights, gradients=gradients)
+            lent = self.mixtures[index].copies.send_home
             return FsdpUnit(group, self.kernels.dtype, levels.beyond(nearest), further, lent=lent)
 
         def resident(group: Group, twins: RankGroup | None = None) -> list[FsdpUnit]:
@@ -118,7 +119,8 @@ class ModelShard:
             tied = take(embedding | head)
             self.embedding_unit = self.head_unit = bulk(tied, twins) if has_first or has_last else None
         else:
-            first, last = take(embedding), take(head)
+            first = take(embedding)
+            last = take(head)
             self.embedding_unit, self.head_unit = bulk(first) if has_first else None, bulk(last) if has_last else None
 
         uses = Counter(parameter for block in blocks(model) for parameter in block.parameters())
@@ -143,7 +145,8 @@ class ModelShard:
 
     def _counted(self, unit: FsdpUnit) -> set[str]:
         """The names for whose values this process speaks. Every process of a tensor team must ask in the same order."""
-        team, shared = self.tensor_teams[0], [name for name, held in unit.held.items() if held.share]
+        team = self.tensor_teams[0]
+        shared = [name for name, held in unit.held.items() if held.share]
         starts = torch.zeros(team.size, len(shared), dtype=torch.int64, device=self.kernels.device)
         for column, name in enumerate(shared):
             starts[team.rank, column] = cut.ranges[0][0] if (cut := unit.held[name].cut) else 0

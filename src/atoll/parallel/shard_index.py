@@ -36,8 +36,10 @@ class ShardPiece:
         """As `read`, of a tensor that does not exist, but any run of whose values can be made."""
         if not self.cut:
             return make(self.start, self.stop)
-        width, whole_width = math.prod(self.cut.shape(shape)[1:]), math.prod(shape[1:])
-        first, last = self.start // width, -(-self.stop // width)
+        width = math.prod(self.cut.shape(shape)[1:])
+        whole_width = math.prod(shape[1:])
+        first = self.start // width
+        last = -(-self.stop // width)
         rows = make(first * whole_width, last * whole_width).view(-1, *shape[1:])
         return self.cut.take(rows).flatten()[self.start - first * width : self.stop - first * width]
 
@@ -64,7 +66,9 @@ def pieces_of(unit: FsdpUnit, counted: set[str]) -> Iterator[tuple[ShardPiece, s
     for name, held in unit.held.items():
         at = unit.layout.spans[name].start
         for start, stop, cut in _runs(held):
-            shift, low, high = start - at, max(at, unit.span.start), min(at + stop - start, unit.span.stop)
+            shift = start - at
+            low = max(at, unit.span.start)
+            high = min(at + stop - start, unit.span.stop)
             for first in range(low, high, _MAX_VALUES):
                 last = min(first + _MAX_VALUES, high)
                 piece = ShardPiece(name, first + shift, last + shift, cut, unit.trained, name in counted)

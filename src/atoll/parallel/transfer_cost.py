@@ -8,7 +8,9 @@ import torch
 from atoll.core.device import synchronize
 from atoll.parallel.group import RankGroup
 
-_SMALLEST, _LARGEST, _ENOUGH_S = 1 << 10, 1 << 24, 0.02
+_SMALLEST = 1 << 10
+_LARGEST = 1 << 24
+_ENOUGH_S = 0.02
 
 
 @dataclass(frozen=True)
@@ -32,7 +34,8 @@ def measure_links(team: RankGroup, device: torch.device) -> TransferCost:
     """By the byte, of sending to the next member while all do so. All must call it, and get the slowest's."""
 
     def seconds(size: int) -> float:
-        sent, times = torch.zeros(size, dtype=torch.uint8, device=device), []
+        sent = torch.zeros(size, dtype=torch.uint8, device=device)
+        times = []
         for _ in range(2):
             start = time.perf_counter()
             team.swap({(team.rank + 1) % team.size: sent}, {(team.rank - 1) % team.size: sent.clone()}).wait()
@@ -42,7 +45,8 @@ def measure_links(team: RankGroup, device: torch.device) -> TransferCost:
         team.all_gather(each.unbind()).wait()
         return each.max().item()
 
-    counted, small = team.usage.bytes_to.copy(), (_SMALLEST, seconds(_SMALLEST))
+    counted = team.usage.bytes_to.copy()
+    small = (_SMALLEST, seconds(_SMALLEST))
     large = small
     while large[0] < _LARGEST and large[1] < small[1] + _ENOUGH_S:
         large = 4 * large[0], seconds(4 * large[0])

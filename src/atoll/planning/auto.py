@@ -80,7 +80,8 @@ def _choose(values: dict[str, Any]) -> dict[str, Any]:
     from atoll.training.job import DEFAULT_MODEL
     from atoll.training.sync_options import OPTIONS
 
-    is_launched, islands = bool(values["devices"]), values["islands"]
+    is_launched = bool(values["devices"])
+    islands = values["islands"]
     values |= {"model": values["model"] or DEFAULT_MODEL, "min_islands": None, "top": 3}
     if not values["data"]:
         values |= {"seq_len": values["seq_len"] or _BUILTIN_ROW, "epochs": None, "steps": values["steps"] or 1}

@@ -25,8 +25,10 @@ _OF_A_JOINER = ("dtype", "compile", "memory", "trust_remote_code", "micro_tokens
 
 def pinned(config: PlanConfig, work: StepWorkload, member: PlannedIsland) -> dict[str, Any]:
     """Beside the layout, what differs from `train`'s own choice."""
-    island, setup = member.island, member.price.setup
-    degrees, usual = setup.degrees, default_setup(work, island, config, setup.degrees)
+    island = member.island
+    setup = member.price.setup
+    degrees = setup.degrees
+    usual = default_setup(work, island, config, setup.degrees)
     options: dict[str, Any] = {"layout": str(degrees)} if degrees.size > 1 else {}
     if work.optimizer != "zo":
         options["recompute"] = "all" if setup.recompute else "none"
@@ -97,7 +99,8 @@ def _local(member: PlannedIsland) -> dict[str, Any]:
 
 def _line(member: PlannedIsland, options: dict[str, Any], which: str) -> str:
     groups = member.island.cluster.groups
-    machines, kind = sum(group.machines for group in groups), groups[0].machine
+    machines = sum(group.machines for group in groups)
+    kind = groups[0].machine
     where = (
         f"  # on {which} {'island' if machines > 1 else 'machine'} of {kind.name}"
         + f" at {kind.site}" * bool(kind.site)
@@ -106,7 +109,9 @@ def _line(member: PlannedIsland, options: dict[str, Any], which: str) -> str:
     )
     if machines == 1:
         return f"atoll train {as_flags(options)}{where}"
-    lines, rank, host = [], 0, "HEAD" if "join" in options else "FIRST"
+    lines = []
+    rank = 0
+    host = "HEAD" if "join" in options else "FIRST"
     for group in groups:
         whole, rest = divmod(group.devices, group.machine.devices)
         for count, each in ((whole, group.machine.devices), (bool(rest), rest)):

@@ -17,7 +17,8 @@ from atoll.training.executors.sharded import flags
 if TYPE_CHECKING:
     from atoll.planning.simulate.sync import SimulatedExchange
 
-_MAX_ISLANDS, _FAST_NETWORK = 256, 100 * GBIT
+_MAX_ISLANDS = 256
+_FAST_NETWORK = 100 * GBIT
 
 
 class PlannedIsland(NamedTuple):
@@ -72,7 +73,8 @@ def rank_fleets(
     config: PlanConfig, work: StepWorkload, cluster: Cluster, batch: int, degrees: Degrees | None, may_divide: bool
 ) -> list[PlannedFleet]:
     """Those that fit, in no order, or else the one that comes nearest. `degrees` are each island's."""
-    fleets, refusals = list[PlannedFleet](), list[UserError]()
+    fleets = list[PlannedFleet]()
+    refusals = list[UserError]()
     for division in _divisions(config, cluster, may_divide and not degrees):
         try:
             fleets += _fleets(config, work, cluster, division, batch, degrees)
@@ -89,7 +91,8 @@ def _divisions(config: PlanConfig, cluster: Cluster, may_divide: bool) -> Iterat
         pairs = zip(cluster.groups, sizes, strict=True)
         return [(replace(cluster, groups=(MachineGroup(g.machine, size),)), g.devices // size) for g, size in pairs]
 
-    groups, wanted = cluster.groups, config.first_islands
+    groups = cluster.groups
+    wanted = config.first_islands
     if wanted > 1:
         if wanted > _MAX_ISLANDS:
             raise UserError(f"The planner takes up to {_MAX_ISLANDS} islands, not {wanted:,}.")
@@ -183,7 +186,8 @@ def _exchange(
 
     own = []
     for island, count, price in members:
-        machine, is_divided = island.cluster.groups[0].machine, island.size > 1
+        machine = island.cluster.groups[0].machine
+        is_divided = island.size > 1
         # A divided island's weights pass through its first process, which speaks for it.
         inner = machine.inside if island.size <= machine.devices else machine.outside
         relay_s = (
@@ -196,7 +200,8 @@ def _exchange(
 
 def _line(cluster: Cluster, members: list[PlannedIsland]) -> NetworkLink:
     """The slowest that an island has. Islands talk through sockets, and share their machine's and site's links."""
-    lines, machines = [], [member.island.cluster.groups[0].machine for member in members]
+    lines = []
+    machines = [member.island.cluster.groups[0].machine for member in members]
     for member, machine in zip(members, machines, strict=True):
         neighbours = member.neighbours
         lines.append(machine.socket)

@@ -27,13 +27,18 @@ def inspect_model(name: str, trusted: bool) -> ModelShape:
     if not 0 < getattr(text, "num_hidden_layers", 1) <= MAX_BLOCKS:
         raise UserError(f"The config of {name} has {text.num_hidden_layers} blocks. Give from 1 to {MAX_BLOCKS:,}.")
     model = source.empty_model(config, trusted)
-    layers, head, embedding = blocks(model), model.get_output_embeddings(), model.get_input_embeddings()
+    layers = blocks(model)
+    head = model.get_output_embeddings()
+    embedding = model.get_input_embeddings()
     if not (layers and head is not None and all(parameter.numel() for parameter in model.parameters())):
         raise UserError(f"{name} cannot be planned: it is not a list of blocks under one linear head.")
-    plan, mixtures = find_plan(model), experts.find_experts(model)
+    plan = find_plan(model)
+    mixtures = experts.find_experts(model)
     width = getattr(text, "hidden_size", None) or head.weight.shape[1]
-    heads, top = getattr(text, "num_attention_heads", 0), getattr(text, "num_experts_per_tok", None) or 1
-    kinds, window = getattr(text, "layer_types", None), getattr(text, "sliding_window", None)
+    heads = getattr(text, "num_attention_heads", 0)
+    top = getattr(text, "num_experts_per_tok", None) or 1
+    kinds = getattr(text, "layer_types", None)
+    window = getattr(text, "sliding_window", None)
     kinds = kinds or ["sliding_attention" if window else "full_attention"] * bool(heads)
     reach = {"full_attention": None, "sliding_attention": window}
     reach["chunked_attention"] = getattr(text, "attention_chunk_size", None)
@@ -75,11 +80,13 @@ def _config(name: str, trusted: bool) -> Any:
 
 
 def _matrices(model: Any, plan: TensorPlan, width: int, top: int) -> tuple[Matrix, ...]:
-    layers, pieces = blocks(model), dict[str, int]()
+    layers = blocks(model)
+    pieces = dict[str, int]()
     for sublayer in plan.sublayers:
         pieces |= {sublayer.path(each.name): min(part.count for part in each.parts) for each in sublayer.pieces}
     names = {parameter: name for name, parameter in model.named_parameters()}
-    found, divides = Counter[tuple[int, int, int, int]](), not experts.refusal(model, 2)
+    found = Counter[tuple[int, int, int, int]]()
+    divides = not experts.refusal(model, 2)
     for parameter in (parameter for layer in layers for parameter in layer.parameters() if parameter.ndim > 1):
         name, (*_, rows, columns) = names[parameter], parameter.shape
         if name.endswith("bias"):

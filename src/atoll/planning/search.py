@@ -34,10 +34,8 @@ _MAX_TRIED = 64
 
 def refusal(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> str | None:
     """Why `train` would not take the layout there, as a clause."""
-    shape, stages = (
-        work.shape,
-        len(owners(*_asked_schedule(config, degrees)[:1], degrees.pp, config.pipeline_chunks or 2)),
-    )
+    shape = work.shape
+    stages = len(owners(*_asked_schedule(config, degrees)[:1], degrees.pp, config.pipeline_chunks or 2))
     if degrees.tp > shape.most_tp:
         return f"the model cannot be split by tp into more than {shape.most_tp} parts"
     if stages > shape.blocks:
@@ -76,7 +74,9 @@ def rank_layouts(work: StepWorkload, island: IslandHardware, config: TrainConfig
         reason = refusal(work, island, config, flags.check_degrees(config, degrees))
         raise UserError(f"No layout of {island.size:,} devices can work. Under {degrees}, {reason}.")
     bounds = {degrees: _bound(work, island, config, degrees) for degrees in firsts}
-    found, too_large, tried = list[StepCost](), list[StepCost](), 0
+    found = list[StepCost]()
+    too_large = list[StepCost]()
+    tried = 0
     for degrees in sorted(firsts, key=bounds.__getitem__):
         limit_s = found[top - 1].seconds if len(found) >= top else math.inf
         if bounds[degrees] >= limit_s or tried > _MAX_TRIED:
@@ -90,16 +90,19 @@ def rank_layouts(work: StepWorkload, island: IslandHardware, config: TrainConfig
         return [price_layout(work, island, config, min(firsts, key=bounds.__getitem__))]
     if not found:
         return [min(too_large, key=lambda each: each.memory_bytes / each.limit_bytes)]
-    bests, twins = list[StepCost](), list[StepCost]()
+    bests = list[StepCost]()
+    twins = list[StepCost]()
     for price in found[:top]:
-        own, limit_s = [price], price.seconds if len(found) >= top else math.inf
+        own = [price]
+        limit_s = price.seconds if len(found) >= top else math.inf
         for degrees in members[_family(price.setup.degrees)]:
             if (twin := tune(work, island, config, degrees, limit_s)) and twin.setup.row_parts == degrees.cp:
                 own.append(twin)
             elif not _smallest(work, island, config, degrees).fits:
                 break
         own.sort(key=_merit)
-        bests, twins = bests + own[:1], twins + own[1:]
+        bests = bests + own[:1]
+        twins = twins + own[1:]
     return sorted(map(simulated, (bests + sorted(twins, key=_merit))[:top]), key=lambda each: each.seconds)
 
 
@@ -117,7 +120,8 @@ def tune(
     usual = next(
         (price for setup in _defaults(work, island, config, degrees) if (price := _fitting(work, island, setup))), None
     )
-    best, below_s = usual, min(usual.seconds / _GAIN if usual else math.inf, limit_s)
+    best = usual
+    below_s = min(usual.seconds / _GAIN if usual else math.inf, limit_s)
     queue = [
         (_floor_s(work, island, setup), index, setup)
         for index, setup in enumerate(_variants(work, island, config, degrees))
@@ -128,13 +132,15 @@ def tune(
         for weights, gradients in _shardings(island, config, degrees):
             setup = replace(base, weight_shards=weights, gradient_shards=gradients)
             if (price := _fitting(work, island, setup)) and price.seconds < below_s:
-                best, below_s = price, price.seconds / 1.002
+                best = price
+                below_s = price.seconds / 1.002
     return best if best and best.seconds < limit_s else None
 
 
 def default_setup(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> Setup:
     """What `train` would do with memory to spare."""
-    machine, shape = island.cluster.groups[0].machine, work.shape
+    machine = island.cluster.groups[0].machine
+    shape = work.shape
     splits = degrees.cp > 1 and (config.split_rows == "all" or island.rows < degrees.groups)
     setup = Setup(
         degrees,
@@ -158,7 +164,8 @@ def _with_passes(
     work: StepWorkload, island: IslandHardware, config: TrainConfig, setup: Setup, tokens: float, asked: int | None
 ) -> Setup:
     """With passes of up to so many tokens, and the overlap that `train` takes for those."""
-    rows, degrees = setup.own_rows(island), setup.degrees
+    rows = setup.own_rows(island)
+    degrees = setup.degrees
     per_pass = max(int(tokens * setup.row_parts / work.row), 1) if work.packs else 1
     count = max(-(-rows // per_pass), min(wanted_batches(degrees, asked), rows))
     overlap = config.overlap if degrees.tp > 1 and not work.has_dropout else "none"
@@ -182,7 +189,8 @@ def _defaults(work: StepWorkload, island: IslandHardware, config: TrainConfig, d
 
 
 def _variants(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> Iterator[Setup]:
-    usual, found = default_setup(work, island, config, degrees), dict[Setup, None]()
+    usual = default_setup(work, island, config, degrees)
+    found = dict[Setup, None]()
     schedules = [(usual.pipeline, usual.chunks)]
     if degrees.pp > 1 and not (config.pipeline != TrainConfig.pipeline or config.pipeline_chunks or config.stages):
         schedules = [each for each in _SCHEDULES if degrees.pp * each[1] <= work.shape.blocks]
@@ -204,7 +212,8 @@ def _variants(work: StepWorkload, island: IslandHardware, config: TrainConfig, d
 
 
 def _shardings(island: IslandHardware, config: TrainConfig, degrees: Degrees) -> list[tuple[int, int]]:
-    usual, size = flags.shards(config, degrees), degrees.sharers
+    usual = flags.shards(config, degrees)
+    size = degrees.sharers
     if config.zero or config.shard_degrees:
         return [usual]
     near = math.gcd(max(island.per_machine // degrees.tp, 1), size)
@@ -224,7 +233,8 @@ def _asked_schedule(config: TrainConfig, degrees: Degrees) -> tuple[str, int]:
 
 
 def _fitting(work: StepWorkload, island: IslandHardware, setup: Setup) -> StepCost | None:
-    machine, ranks = max((g.machine for g in island.cluster.groups), key=lambda m: m.memory_bytes), setup.degrees.pp
+    machine = max((g.machine for g in island.cluster.groups), key=lambda m: m.memory_bytes)
+    ranks = setup.degrees.pp
     # A quick look first, at the ranks that hold least.
     wants = map(needs(work, island, setup, machine), {ranks // 2, max(ranks - 2, 0), ranks - 1})
     if not setup.stages and min(sum(want.of(work.shape.blocks // ranks)) for want in wants) > machine.memory_bytes:
@@ -242,8 +252,10 @@ def _smallest(work: StepWorkload, island: IslandHardware, config: TrainConfig, d
 
 def _floor_s(work: StepWorkload, island: IslandHardware, setup: Setup) -> float:
     """Below the step's time under any sharding."""
-    degrees, count = setup.degrees, setup.batches
-    tokens, rate = setup.own_rows(island) * work.row / count / setup.row_parts, 0.0
+    degrees = setup.degrees
+    count = setup.batches
+    tokens = setup.own_rows(island) * work.row / count / setup.row_parts
+    rate = 0.0
     for group in island.cluster.groups:
         block_s = sum(price_block(work, island, setup, group.machine, tokens).passes)
         whole_s = work.shape.blocks * block_s + sum(price_head(work, group.machine, tokens, degrees.tp))
@@ -255,7 +267,8 @@ def _floor_s(work: StepWorkload, island: IslandHardware, setup: Setup) -> float:
 def _bound(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> float:
     """Below the time of any layout of this family: with large passes, and with the least idle time of small ones."""
     setup = replace(default_setup(work, island, config, degrees), splits_rows=degrees.cp > 1, overlap="ladder")
-    rows, ranks = setup.own_rows(island), degrees.pp
+    rows = setup.own_rows(island)
+    ranks = degrees.pp
     chunks = min(4, work.shape.blocks // ranks)
     busy_s = _floor_s(work, island, replace(setup, batches=1, pipeline="1f1b", chunks=1)) / ranks
     schedules = (each for each in _SCHEDULES if each[1] <= chunks)
@@ -280,7 +293,8 @@ def _members(work: StepWorkload, island: IslandHardware, config: TrainConfig, fa
 
 
 def _families(work: StepWorkload, island: IslandHardware) -> Iterator[Degrees]:
-    shape, size = work.shape, island.size
+    shape = work.shape
+    size = island.size
     for tp in _divisors(size, shape.most_tp):
         for pp in _divisors(size // tp, shape.blocks):
             for ep in _divisors(size // tp // pp, shape.experts):

@@ -23,10 +23,14 @@ from atoll.serving.kv_cache.block_pool import pages_for
 from atoll.serving.scheduler.base import SchedulerLimits
 
 _API_KEY_LINE = "export ATOLL_API_KEY=...  # on the first: the clients' key, a different secret"
-_TTFT_S, _TPOT_S, _ATTAINMENT = 2.0, 0.1, 0.9
+_TTFT_S = 2.0
+_TPOT_S = 0.1
+_ATTAINMENT = 0.9
 _MOST_CALLS, _FEWEST_CALLS, _MOST_ANSWER_TOKENS = 300, 20, 30_000
 """That one replica is simulated with."""
-_LARGEST_REPLICA, _SIZES, _DRAWN_PASSES = 64, 3, 2000
+_LARGEST_REPLICA = 64
+_SIZES = 3
+_DRAWN_PASSES = 2000
 _USUAL_ROW = 1024
 
 
@@ -88,8 +92,10 @@ def plan_serving(config: PlanConfig, shape: ModelShape) -> tuple[dict[str, Any],
             for c, n in zip(calls, prompts, strict=True)
         ]
 
-    longest, trials = max(call.prompt + call.answer for call in calls), list[_Trial]()
-    sample, replicas = _busiest(calls, 1), _candidates(config, shape, machine, given, pages_for(longest) + 1)
+    longest = max(call.prompt + call.answer for call in calls)
+    trials = list[_Trial]()
+    sample = _busiest(calls, 1)
+    replicas = _candidates(config, shape, machine, given, pages_for(longest) + 1)
     alone = {replica: fmean(_is_in_time(config, replica, call) for call in sample) for replica in replicas}
     floors = {replica: _floor(config, replica, calls) for replica in replicas}
     for replica in sorted(replicas, key=lambda each: (alone[each] < _ATTAINMENT, floors[each] * each.size)):
@@ -168,7 +174,9 @@ def _busiest(calls: list[TracedRequest], workers: int) -> list[TracedRequest]:
     own = min(max(int(_MOST_ANSWER_TOKENS / fmean(call.answer for call in calls)), _FEWEST_CALLS), _MOST_CALLS)
     length = min(own * workers, len(calls))
     first = min(range(len(calls) - length + 1), key=lambda at: calls[at + length - 1].time_s - calls[at].time_s)
-    stretch, start_s, found = calls[first : first + length], calls[first].time_s, list[TracedRequest]()
+    stretch = calls[first : first + length]
+    start_s = calls[first].time_s
+    found = list[TracedRequest]()
     # Where each replica gets only a few, those of several replicas are run one after another.
     for turn in range(min(workers, max(own * workers // length, 1), length)):
         found += [call._replace(time_s=call.time_s - start_s + turn * 1e6) for call in stretch[turn::workers]]
@@ -178,7 +186,8 @@ def _busiest(calls: list[TracedRequest], workers: int) -> list[TracedRequest]:
 def _try(
     config: PlanConfig, replica: ReplicaCost, calls: list[TracedRequest], workers: int, share_missed: float
 ) -> _Trial:
-    own, usual = _busiest(calls, workers), EngineConfig()
+    own = _busiest(calls, workers)
+    usual = EngineConfig()
     pages = min(replica.pages, usual.max_running * (pages_for(max(call.prompt + call.answer for call in calls)) + 1))
     limits = SchedulerLimits(pages, usual.batch_tokens, usual.max_running, depth=replica.pp, prefix_cache=False)
     return _Trial(
@@ -197,18 +206,22 @@ def _fewest(
     config: PlanConfig, replica: ReplicaCost, calls: list[TracedRequest], workers: range, alone: float
 ) -> _Trial:
     """An idle replica serves the share `alone` in time. If that is too little, the fewest that do nearly as well."""
-    low, high, most = workers[0] - 1, workers[0], workers[-1]
+    low = workers[0] - 1
+    high = workers[0]
+    most = workers[-1]
     if not alone:
         return _try(config, replica, calls, high, math.inf)
     wanted = _ATTAINMENT * (1 if alone > _ATTAINMENT else alone)
     while (found := _try(config, replica, calls, high, 1 - wanted + 1e-9)).attainment < wanted:
         if high == most:
             return _try(config, replica, calls, high, math.inf)
-        low, high = high, min(2 * high, most)
+        low = high
+        high = min(2 * high, most)
     while high - low > max(high // 16, 1):
         middle = (low + high) // 2
         if (trial := _try(config, replica, calls, middle, 1 - wanted + 1e-9)).attainment >= wanted:
-            high, found = middle, trial
+            high = middle
+            found = trial
         else:
             low = middle
     return found
@@ -226,7 +239,8 @@ def _is_in_time(config: PlanConfig, replica: ReplicaCost, call: TracedRequest) -
 
 
 def _describe(config: PlanConfig, trial: _Trial) -> dict[str, Any]:
-    replica, machine = trial.replica, trial.replica.machine
+    replica = trial.replica
+    machine = trial.replica.machine
     first_s, later_s = (
         sorted(each)[int(_ATTAINMENT * (len(each) - 1))] for each in zip(*trial.served.times, strict=True)
     )

@@ -8,7 +8,9 @@ from typing import Any
 
 from atoll.core.errors import UserError
 
-_MAX_CONFIG_BYTES, MAX_BLOCKS, _MAX_SIDE = 16 << 20, 4096, 1 << 24
+_MAX_CONFIG_BYTES = 16 << 20
+MAX_BLOCKS = 4096
+_MAX_SIDE = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -108,10 +110,12 @@ def _llama(config: dict[str, Any]) -> ModelShape:
     if not (is_plain and all(type(size) is int and size > 0 for size in sizes)) or any(map(config.get, unusual)):
         raise ValueError
     width, inner, blocks, heads, keys, vocabulary, positions = sizes
-    size, is_tied = config.get("head_dim") or width // heads, config.get("tie_word_embeddings", False)
+    size = config.get("head_dim") or width // heads
+    is_tied = config.get("tie_word_embeddings", False)
     if width % heads or heads % keys or type(size) is not int or size < 1 or type(is_tied) is not bool:
         raise ValueError
-    query, key = Matrix(width, heads * size, heads), Matrix(width, keys * size, keys)
+    query = Matrix(width, heads * size, heads)
+    key = Matrix(width, keys * size, keys)
     matrices = (query, key, key, query, *[Matrix(width, inner, inner)] * 3)
     parameters = width * (blocks * (sum(each.inner for each in matrices) + 2) + 1 + vocabulary * (2 - is_tied))
     attention = heads, keys, size, ((None, 1.0),)

@@ -22,13 +22,16 @@ Plan = dict[str, Any]
 
 def why(plans: list[Plan]) -> str:
     """Where the first one's time goes, and where others lose theirs."""
-    best, step_s = plans[0], plans[0]["step_seconds"]
+    best = plans[0]
+    step_s = plans[0]["step_seconds"]
     parts = sorted(best["seconds"].items(), key=lambda part: -part[1])
     spent = ", ".join(f"{seconds / step_s:.0%} {_PARTS[name]}" for name, seconds in parts if seconds >= 0.005 * step_s)
-    sentences, named = [f"A step of {_name(best)} is {spent}."], set[str]()
+    sentences = [f"A step of {_name(best)} is {spent}."]
+    named = set[str]()
     for other in plans[1:]:
         if other["goodput"] < 0.98 * best["goodput"] and other["step_seconds"] < step_s:
-            part, text = "faults", f"has shorter steps, but faults leave it a goodput of {other['goodput']:.0%}"
+            part = "faults"
+            text = f"has shorter steps, but faults leave it a goodput of {other['goodput']:.0%}"
         else:
             part = max(other["seconds"], key=lambda name: other["seconds"][name] - best["seconds"].get(name, 0.0))
             text = f"spends {duration(other['seconds'][part] - best['seconds'].get(part, 0.0))} more on {_PARTS[part]}"
@@ -39,7 +42,8 @@ def why(plans: list[Plan]) -> str:
 
 
 def in_words(result: dict[str, Any]) -> str:
-    plans, model = result["plans"], "{model}, {parameters:,} parameters, on {hardware}".format(**result)
+    plans = result["plans"]
+    model = "{model}, {parameters:,} parameters, on {hardware}".format(**result)
     if "requests" in result:
         title = f"{model}: {count(result['requests'], 'request')} in {duration(result['trace_seconds'])}."
         rows = [
@@ -53,7 +57,8 @@ def in_words(result: dict[str, Any]) -> str:
         best = plans[0]
         remarks = [f"Islands exchange {best['sync']}."] * bool(best["sync"])
         if best["faults_per_day"] >= 0.05 and best["checkpoint_every"] < result["steps"]:
-            between, every = duration(86400 / best["faults_per_day"]), best["checkpoint_every"]
+            between = duration(86400 / best["faults_per_day"])
+            every = best["checkpoint_every"]
             saving = f"{count(every, 'step')} ({duration(every * best['step_seconds'])})"
             remarks.append(f"An island is lost every {between}. Save every {saving}.")
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]

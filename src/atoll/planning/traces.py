@@ -16,7 +16,9 @@ from atoll.data.readers.json_stream import read_json
 from atoll.data.readers.table import read_table, table_lines, top_lines
 from atoll.planning.trace_times import TIME_NAMES, TimeColumn, bounded_number, plain_header
 
-MAX_EVENTS, MAX_REQUESTS, _MAX_TOKENS = 1_000_000, 30_000_000, 2**24
+MAX_EVENTS = 1_000_000
+MAX_REQUESTS = 30_000_000
+_MAX_TOKENS = 2**24
 _MAX_NAME_CHARS = 1000
 _MAX_SPOT_LINE_CHARS = 2000
 
@@ -197,10 +199,14 @@ def _count(place: str, value: Any) -> int:
 
 def _spells(events: list[_Event]) -> FaultTrace:
     """A machine is away while any of its faults lasts. One that ends without a start began before the trace."""
-    start_s, length_s = events[0].time_s, events[-1].time_s - events[0].time_s
-    away, numbers, open_faults = defaultdict[int, list[tuple[float, float]]](list), dict[str, int](), Counter[int]()
+    start_s = events[0].time_s
+    length_s = events[-1].time_s - events[0].time_s
+    away = defaultdict[int, list[tuple[float, float]]](list)
+    numbers = dict[str, int]()
+    open_faults = Counter[int]()
     for event in events:
-        machine, now = numbers.setdefault(event.machine, len(numbers)), event.time_s - start_s
+        machine = numbers.setdefault(event.machine, len(numbers))
+        now = event.time_s - start_s
         if event.change < 0 and not open_faults[machine]:
             away[machine].append((now, length_s))
         elif event.change > 0 and open_faults[machine] <= 1:
@@ -211,8 +217,11 @@ def _spells(events: list[_Event]) -> FaultTrace:
 
 def _slots(events: list[_Event]) -> FaultTrace:
     """A new instance takes the place that has been empty longest."""
-    start_s, length_s = events[0].time_s, events[-1].time_s - events[0].time_s
-    away, held, empty = defaultdict[int, list[tuple[float, float]]](list), dict[str, int](), deque[tuple[int, float]]()
+    start_s = events[0].time_s
+    length_s = events[-1].time_s - events[0].time_s
+    away = defaultdict[int, list[tuple[float, float]]](list)
+    held = dict[str, int]()
+    empty = deque[tuple[int, float]]()
     for event in events:
         now = event.time_s - start_s
         if (event.machine in held) == (event.change > 0):

@@ -35,7 +35,8 @@ def search(
     degrees = config.degrees
     _check_as_train_does(config)
     cluster = find_cluster(config, config.devices or (degrees.size * config.first_islands if degrees else None))
-    load, each = find_workload(config, shape, cluster), cluster.devices // config.first_islands
+    load = find_workload(config, shape, cluster)
+    each = cluster.devices // config.first_islands
     if degrees and each != degrees.size and each % degrees.size == 0 and each:
         load.notes.append(f"--layout {degrees} leaves devices over, so dp takes them.")
         degrees = replace(degrees, dp=degrees.dp * each // degrees.size)
@@ -52,7 +53,8 @@ def plan_training(config: PlanConfig, shape: ModelShape) -> tuple[dict[str, Any]
             nearest = fleets[0].tightest
             raise UserError(f"No layout fits {cluster}. The nearest is {shortfall(nearest)} {_remedy(config, nearest)}")
         load.notes.append(f"It does not fit: {shortfall(fleets[0].tightest)}")
-    plans, lives = [], dict[tuple[tuple[Cluster, int], ...], RunLifetime]()
+    plans = []
+    lives = dict[tuple[tuple[Cluster, int], ...], RunLifetime]()
     for fleet in fleets:
         saving = _saving(load.work, fleet.members[0].island.cluster)
         if (key := tuple((member.island.cluster, member.copies) for member in fleet.members)) not in lives:
@@ -107,7 +109,8 @@ def _check_as_train_does(config: PlanConfig) -> None:
 
 
 def _remedy(config: PlanConfig, price: StepCost) -> str:
-    state, rest = price.memory.state, price.memory_bytes - price.memory.state
+    state = price.memory.state
+    rest = price.memory_bytes - price.memory.state
     if rest >= price.limit_bytes:
         return "Try devices with more memory, more --devices, or a shorter --seq-len."
     devices = math.ceil(price.setup.degrees.size * state / (price.limit_bytes - rest))
@@ -117,7 +120,8 @@ def _remedy(config: PlanConfig, price: StepCost) -> str:
 
 def _saving(work: StepWorkload, cluster: Cluster) -> CheckpointCosts:
     """An island's first process collects and writes a checkpoint. What its memory cannot hold waits for the disk."""
-    machine, num_bytes = cluster.groups[0].machine, 4 * work.trained * (1 + work.moments)
+    machine = cluster.groups[0].machine
+    num_bytes = 4 * work.trained * (1 + work.moments)
     collecting_s = num_bytes / (machine.memory_bytes_per_s / 2 if machine.is_cpu else machine.host_bytes_per_s)
     if cluster.devices > machine.devices:
         collecting_s = max(collecting_s, num_bytes / machine.outside.bytes_per_s)
@@ -138,7 +142,8 @@ def _lengths(config: PlanConfig, load: Workload, fleet: PlannedFleet) -> tuple[i
     if not (fleet.exchange and config.is_federated):
         return load.steps, load.steps * len(variants(config.as_training()))
     # train counts rounds, and every site has the whole batch.
-    every, sites = fleet.exchange.choice.every, 1 if config.data and not config.tokens else fleet.size
+    every = fleet.exchange.choice.every
+    sites = 1 if config.data and not config.tokens else fleet.size
     rounds = config.steps or math.ceil(load.steps / sites / every)
     return rounds, rounds * every
 
@@ -165,7 +170,9 @@ def _remarks(
 def _describe(
     config: PlanConfig, load: Workload, fleet: PlannedFleet, life: RunLifetime, saving: CheckpointCosts
 ) -> dict[str, Any]:
-    first, tightest, step_s = fleet.members[0], fleet.tightest, fleet.seconds
+    first = fleet.members[0]
+    tightest = fleet.tightest
+    step_s = fleet.seconds
     slowest = max((member.price for member in fleet.members), key=lambda price: price.seconds)
     parts = slowest.parts | {"sync": max(step_s - slowest.seconds, 0.0)}
     # Faults that strike all islands at once are not simulated, so a fleet saves as often as is nearly free.
@@ -178,7 +185,8 @@ def _describe(
 
     steps, all_steps = _lengths(config, load, fleet)
     days = all_steps * step_s / goodput / DAY_S if goodput else None
-    spare, devices = fleet.groups[0].machine, sum(group.devices for group in fleet.groups)
+    spare = fleet.groups[0].machine
+    devices = sum(group.devices for group in fleet.groups)
     hourly = sum(g.devices * g.machine.price for g in fleet.groups) + (config.spares or 0) * spare.devices * spare.price
     run = {"batch": load.batch, "seq_len": load.seq_len} | (
         {} if config.data and not (config.tokens or config.is_federated) else {"steps": steps}

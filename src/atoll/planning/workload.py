@@ -10,7 +10,8 @@ from atoll.planning.cost.setup import StepWorkload
 from atoll.planning.hardware.machines import Cluster
 from atoll.planning.shape import ModelShape
 
-_USUAL_ROW, _FEWEST_ROWS = 2048, 8
+_USUAL_ROW = 2048
+_FEWEST_ROWS = 8
 _TOKENS_PER_PARAMETER = 20
 _COMPILED_FROM_S = 1800
 _READING = (
@@ -43,15 +44,20 @@ class Workload:
 
 
 def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> Workload:
-    batch, notes = config.batch or max(_FEWEST_ROWS, cluster.devices), []
+    batch = config.batch or max(_FEWEST_ROWS, cluster.devices)
+    notes = []
     if config.data:
         from atoll.training.job import prepare_job
 
         job = prepare_job(
             make(TrainConfig, {name: getattr(config, name) for name in _READING} | {"batch": batch}), weights=False
         )
-        lengths, batch, seq_len = job.corpus.lengths.astype(float), job.order.batch, job.inputs.reading.seq_len
-        row, reach, longest = float(lengths.mean()), float(lengths @ lengths / lengths.sum()), int(lengths.max())
+        lengths = job.corpus.lengths.astype(float)
+        batch = job.order.batch
+        seq_len = job.inputs.reading.seq_len
+        row = float(lengths.mean())
+        reach = float(lengths @ lengths / lengths.sum())
+        longest = int(lengths.max())
         steps = job.steps
     else:
         row = reach = longest = seq_len = config.seq_len or min(_USUAL_ROW, shape.positions)

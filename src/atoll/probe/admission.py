@@ -31,8 +31,11 @@ class Participant:
 
 class Admission:
     def __init__(self, first_id: str, timeout_s: float, report: OnEvent) -> None:
-        self._first_id, self._timeout_s, self._report = first_id, timeout_s, report
-        self._lock, self._first_seated = threading.Lock(), threading.Event()
+        self._first_id = first_id
+        self._timeout_s = timeout_s
+        self._report = report
+        self._lock = threading.Lock()
+        self._first_seated = threading.Event()
         self._roster: Roster[Participant] = Roster()
         self._begun = False
 
@@ -66,7 +69,8 @@ class Admission:
         while True:
             with self._lock:
                 self._free_lost_seats()
-                seats, now = self._roster.members, time.monotonic()
+                seats = self._roster.members
+                now = time.monotonic()
                 enough_since = (enough_since or now) if len(seats) >= count else None
                 present = Counter(seat.join.machine for seat in seats)
                 whole = all(present[seat.join.machine] >= seat.join.num_islands for seat in seats)

@@ -72,7 +72,8 @@ def _stragglers(result: ProbeResult, batch: int) -> Iterator[Recommendation]:
 
 
 def _dtype(names: list[str], own: Hardware) -> Recommendation:
-    full, half = own.compute.float32_flops, own.compute.bfloat16_flops
+    full = own.compute.float32_flops
+    half = own.compute.bfloat16_flops
     if half is None:
         return Recommendation("dtype", names, "--dtype float32", "The device has no native bfloat16, as auto knows.")
     reason = f"Products run at {_flops(half)} in bfloat16 and {_flops(full)} in float32."
@@ -80,7 +81,8 @@ def _dtype(names: list[str], own: Hardware) -> Recommendation:
 
 
 def _processes(names: list[str], own: Hardware) -> Recommendation:
-    compute, count = own.compute, len(names)
+    compute = own.compute
+    count = len(names)
     if compute.accelerators:
         reason = f"An island uses one accelerator, and the machine has {compute.accelerators}."
         return Recommendation("islands", names, f"--islands {compute.accelerators}", reason)
@@ -88,19 +90,22 @@ def _processes(names: list[str], own: Hardware) -> Recommendation:
         islands = min(count, compute.cores)
         reason = f"{count * compute.threads} threads would take turns on {compute.cores} cores."
         return Recommendation("threads", names, f"--islands {islands} --threads {compute.cores // islands}", reason)
-    threads, reason = compute.threads, f"That takes {count * compute.threads} of the {compute.cores} cores."
+    threads = compute.threads
+    reason = f"That takes {count * compute.threads} of the {compute.cores} cores."
     if halved := compute.half_threads_flops:
         reason = (
             f"Products run at {_flops(compute.float32_flops)} with {threads}, and {_flops(halved)} with {threads // 2}."
         )
         if halved > _CLEARLY * compute.float32_flops:
-            threads, reason = threads // 2, f"{reason} Other programs may be using the cores."
+            threads = threads // 2
+            reason = f"{reason} Other programs may be using the cores."
     return Recommendation("threads", names, f"--threads {threads}", reason)
 
 
 def _listener(result: ProbeResult) -> Iterator[Recommendation]:
     """Joiners fetch the model and the data from it, so what counts is the least that it sends."""
-    links, first = result.usable_links, result.islands[0]
+    links = result.usable_links
+    first = result.islands[0]
     sends = {
         name: min((link.bytes_per_s for link in links if link.source == name and link.bytes_per_s), default=0.0)
         for name in result.usable
@@ -114,13 +119,15 @@ def _listener(result: ProbeResult) -> Iterator[Recommendation]:
     best = max(sends, key=sends.__getitem__)
     island = next(island for island in result.islands if island.name == best)
     if first.name in sends and (island.machine == first.machine or sends[best] <= _WORTH_MOVING * sends[first.name]):
-        best, island = first.name, first
+        best = first.name
+        island = first
     if not (sends[best] and island.address and first.address):
         return
     address = island.address
     reason = f"All can call it, and it sends to each measured partner at {bit_rate(sends[best])} or more."
     if island is not first:
-        host, port = addresses.split(address, "An island's address")[0], addresses.split(first.address, "--listen")[1]
+        host = addresses.split(address, "An island's address")[0]
+        port = addresses.split(first.address, "--listen")[1]
         # What it advertises may be a router's address.
         address = addresses.join(host if addresses.is_loopback(host) else "::" if ":" in host else "0.0.0.0", port)
         reason += f" The others then join {addresses.join(host, port)}, if its firewall lets that port in."

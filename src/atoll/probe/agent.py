@@ -24,9 +24,13 @@ _LAST_TEST_S = 5.0
 
 class ProbeAgent:
     def __init__(self, bench: DeviceAllocation, token: str) -> None:
-        self.id, self._bench, self._token = new_id(), bench, token
+        self.id = new_id()
+        self._bench = bench
+        self._token = token
         self._visits = Mailbox()
-        self._first_address, self._first_host, self._timeout_s = "", "", 0.0
+        self._first_address = ""
+        self._first_host = ""
+        self._timeout_s = 0.0
 
     def serve(self, connection: Channel, note: p.ProbeMessage) -> None:
         match note:
@@ -40,8 +44,10 @@ class ProbeAgent:
 
     def obey(self, connection: Channel, address: str, timeout_s: float) -> ProbeResult:
         """Until the first island, which is at `address`, sends the result. Raises `PeerLost` if it is lost."""
-        self._first_address, self._timeout_s = address, timeout_s
-        line, tests = ProbeConnection(connection, timeout_s), list[Future[None]]()
+        self._first_address = address
+        self._timeout_s = timeout_s
+        line = ProbeConnection(connection, timeout_s)
+        tests = list[Future[None]]()
         try:
             self._first_host = connection.socket.getpeername()[0]
             # Tests have threads of their own, so that one which hangs cannot keep this island from ending.

@@ -9,8 +9,10 @@ from atoll.core.device import num_cores, pick_dtype, synchronize, use_threads
 from atoll.diagnose.probe_results import ComputeSpeed
 from atoll.probe.rates import measure_rates
 
-_WINDOW_S, _LONG_PRODUCT_S = 0.15, 0.005
-_FIRST_SIDE, _MAX_SIDE = 512, 8192
+_WINDOW_S = 0.15
+_LONG_PRODUCT_S = 0.005
+_FIRST_SIDE = 512
+_MAX_SIDE = 8192
 # Sums of this many terms from -1 to 1 are exact even in bfloat16, in whatever order they are added.
 _EXACT_SIDE = 256
 _SAMPLED_ROWS = 8
@@ -62,7 +64,8 @@ def _time(device: torch.device, dtype: torch.dtype) -> tuple[float, str | None]:
     """By the wall clock, unlike `best_seconds`: a run would lose to other programs what this does."""
 
     def seconds_each(window_s: float) -> float:
-        count, start = 0, time.perf_counter()
+        count = 0
+        start = time.perf_counter()
         while not count or time.perf_counter() - start < window_s:
             torch.matmul(left, right, out=product)
             synchronize(device)

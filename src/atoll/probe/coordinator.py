@@ -27,7 +27,9 @@ _ONE_AT_A_TIME = 4
 
 class ProbeCoordinator:
     def __init__(self, seats: Sequence[Participant], timeout_s: float, report: OnEvent) -> None:
-        self._seats, self._timeout_s, self._report = {seat.name: seat for seat in seats}, timeout_s, report
+        self._seats = {seat.name: seat for seat in seats}
+        self._timeout_s = timeout_s
+        self._report = report
         self._first = seats[0]
         self._hardware: dict[str, Hardware] = {}
         self._knocks: dict[Pair, str | None] = {}
@@ -45,7 +47,8 @@ class ProbeCoordinator:
         self._report("stage", "Testing their links.")
         tests = search(self._sound(), self._linked, self._test)
         if all_pairs:
-            bad, tried = judge(self._sound(), tests).bad, {frozenset(test.pair) for test in tests}
+            bad = judge(self._sound(), tests).bad
+            tried = {frozenset(test.pair) for test in tests}
             pairs = combinations([name for name in self._sound() if name not in bad], 2)
             tests += self._test([pair for pair in pairs if frozenset(pair) not in tried])
         losses = {name: seat.line.loss for name, seat in self._seats.items() if seat.line.loss}
@@ -110,7 +113,8 @@ class ProbeCoordinator:
             (pair for pair in pairs if self._linked(*pair)), lambda name: self._seats[name].join.machine
         ):
             wave = wave[:1] if len(self._seats) <= _ONE_AT_A_TIME else wave
-            pairs, orders = [pair for pair in pairs if pair not in wave], dict[str, p.ProbeMessage]()
+            pairs = [pair for pair in pairs if pair not in wave]
+            orders = dict[str, p.ProbeMessage]()
             for pair in wave:
                 (caller, callee), ticket = pair if self._calls(*pair) else pair[::-1], new_id()
                 orders |= {caller: p.RunPairTest(ticket, self._target(callee)), callee: p.RunPairTest(ticket, None)}
@@ -133,7 +137,8 @@ class ProbeCoordinator:
         return PairTest(pair, min(seconds, 1e9))
 
     def _link(self, source: str, target: str) -> ProbedLink:
-        error, flow = self._knocks.get((source, target)), self._flows.get((source, target))
+        error = self._knocks.get((source, target))
+        flow = self._flows.get((source, target))
         if (source, target) not in self._knocks or (error and self._seats[target].line.loss):
             return ProbedLink(source, target, None)
         if not flow:
@@ -141,5 +146,6 @@ class ProbeCoordinator:
         return ProbedLink(source, target, error is None, error, flow.bytes_per_s, flow.round_trip_s)
 
     def _island(self, seat: Participant) -> ProbedIsland:
-        hardware, silence_s = self._hardware.get(seat.name), seat.line.channel.longest_silence_s
+        hardware = self._hardware.get(seat.name)
+        silence_s = seat.line.channel.longest_silence_s
         return ProbedIsland(seat.name, seat.join.machine, hardware, seat.join.address, seat.host, silence_s)

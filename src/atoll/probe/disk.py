@@ -10,7 +10,8 @@ from atoll.core.errors import UserError, describe
 from atoll.core.text import printable
 from atoll.diagnose.probe_results import MAX_TEXT, DiskSpeed
 
-_BLOCK_BYTES, _MAX_BYTES = 2**22, 2**28
+_BLOCK_BYTES = 2**22
+_MAX_BYTES = 2**28
 _LONG_ENOUGH_S = 0.5
 
 
@@ -27,7 +28,8 @@ def find_folder(out: str) -> Path:
 
 
 def measure_disk(folder: Path) -> DiskSpeed:
-    free_bytes, path = 0, printable(str(folder))[-MAX_TEXT:]
+    free_bytes = 0
+    path = printable(str(folder))[-MAX_TEXT:]
     try:
         free_bytes = shutil.disk_usage(folder).free
         return DiskSpeed(path, free_bytes, _write_rate(folder, min(_MAX_BYTES, free_bytes // 10)), None)
@@ -37,7 +39,8 @@ def measure_disk(folder: Path) -> DiskSpeed:
 
 def _write_rate(folder: Path, limit_bytes: int) -> float:
     # Random, since a file system may compress. The file has no name, so not even a kill leaves it behind.
-    block, written = os.urandom(_BLOCK_BYTES), 0
+    block = os.urandom(_BLOCK_BYTES)
+    written = 0
     with tempfile.TemporaryFile(dir=folder) as file:
         start = time.perf_counter()
         while not written or (2 * written <= limit_bytes and time.perf_counter() - start < _LONG_ENOUGH_S):

@@ -16,7 +16,8 @@ ANSWER_S = 10.0
 
 def call_first(given: Sequence[str], token: str | None) -> tuple[Channel, str]:
     """A connection to whichever address answers, and that address."""
-    deadline, errors = time.monotonic() + RETRY_S, dict[str, OSError]()
+    deadline = time.monotonic() + RETRY_S
+    errors = dict[str, OSError]()
     while not errors or time.monotonic() < deadline:
         for address in given:
             try:

@@ -25,7 +25,8 @@ def diagnose(
         for island in islands
         if island.hardware and not island.hardware.compute.error and island.name not in losses
     }
-    verdict, among = judge(list(sound), tests), [link for link in links if {link.source, link.target} <= sound.keys()]
+    verdict = judge(list(sound), tests)
+    among = [link for link in links if {link.source, link.target} <= sound.keys()]
     # A link inside one machine says nothing about that machine's connection.
     machines = {island.name: island.machine for island in islands}
     outer = judge(list(sound), [test for test in tests if machines[test.pair[0]] != machines[test.pair[1]]])

@@ -38,7 +38,8 @@ class LocalIslands:
 
     def start(self, first: str, name: str, host: str | None = None) -> None:
         """They join `first`, and are named after `name`."""
-        own, bench = self._session, self._session.bench
+        own = self._session
+        bench = self._session.bench
         require_memory_for(bench.num_islands - 1, f"--islands {bench.num_islands}")
         for index in range(1, bench.num_islands):
             called = f"island-{index}" if name == "island-0" else f"{name[:60]}-{index}"
@@ -46,7 +47,8 @@ class LocalIslands:
             command = [sys.executable, "-P", "-m", __name__]
             process = subprocess.Popen(command, bufsize=0, stdin=subprocess.PIPE, stdout=2, start_new_session=True)
             self._processes[called] = process
-            folder, token = os.fsencode(bench.folder), os.fsencode(own.token or "")
+            folder = os.fsencode(bench.folder)
+            token = os.fsencode(own.token or "")
             order = _Order(called, index, bench.num_islands, bench.threads, folder, own.machine, token, first, host)
             assert process.stdin
             with suppress(BrokenPipeError):

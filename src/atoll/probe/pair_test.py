@@ -11,9 +11,11 @@ from atoll.net.transport.channel import Channel
 from atoll.probe.protocol import PAIR_TEST, Inflow
 
 _VERIFIED_S = 0.2
-_MIN_BYTES, _MAX_BYTES = 2**14, 2**23
+_MIN_BYTES = 2**14
+_MAX_BYTES = 2**23
 # On a slow link, a short transfer is a few packets, and one that is lost halves its rate. So this one is longer there.
-_STEADY_BYTES, _STEADY_S = 2**18, 2.0
+_STEADY_BYTES = 2**18
+_STEADY_S = 2.0
 
 
 def exchange(connection: Channel, sends_first: bool, deadline: float) -> Inflow:

@@ -12,8 +12,12 @@ from atoll.core.device import hardware_name, synchronize
 from atoll.diagnose.probe_results import KernelRates
 from atoll.models.kernels import Kernels
 
-_ROUNDS, _CALLS = 11, 100
-_TOKENS, _WIDTH, _HEAD_SIZE, _MOVED_VALUES = 512, 512, 64, 2**23
+_ROUNDS = 11
+_CALLS = 100
+_TOKENS = 512
+_WIDTH = 512
+_HEAD_SIZE = 64
+_MOVED_VALUES = 2**23
 _ACCELERATOR_SCALE = 8
 Work = tuple[Callable[[], Any], float]
 """With its amount."""
@@ -40,9 +44,13 @@ def _seconds(work: Callable[[], Any], device: torch.device) -> float:
 
 def _products(device: torch.device, dtype: torch.dtype, scale: int) -> Work:
     """The three of a linear layer."""
-    tokens, width, kernels = _TOKENS * scale, _WIDTH * scale, Kernels(device, dtype)
-    x, weight = torch.randn(tokens, width, device=device, dtype=dtype), torch.randn(2 * width, width, device=device)
-    total, weight = torch.zeros_like(weight), weight.to(dtype)
+    tokens = _TOKENS * scale
+    width = _WIDTH * scale
+    kernels = Kernels(device, dtype)
+    x = torch.randn(tokens, width, device=device, dtype=dtype)
+    weight = torch.randn(2 * width, width, device=device)
+    total = torch.zeros_like(weight)
+    weight = weight.to(dtype)
 
     def work() -> None:
         kernels.input_gradient(y := kernels.linear(x, weight), weight)
@@ -53,7 +61,8 @@ def _products(device: torch.device, dtype: torch.dtype, scale: int) -> Work:
 
 def _attention(device: torch.device, dtype: torch.dtype, scale: int) -> Work:
     """Forward and backward, over all pairs. Backward makes the scores again."""
-    heads, tokens = 2 * scale, _TOKENS * scale
+    heads = 2 * scale
+    tokens = _TOKENS * scale
     inputs: Any = [
         torch.randn(1, heads, tokens, _HEAD_SIZE, device=device, dtype=dtype).requires_grad_() for _ in range(3)
     ]

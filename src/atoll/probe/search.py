@@ -59,7 +59,8 @@ def judge(machines: Sequence[str], tests: Iterable[PairTest]) -> SearchResult:
 
 def disjoint(pairs: Iterable[Pair], key: Callable[[str], str] = str) -> list[Pair]:
     """Each pair that shares no `key` with one taken before it."""
-    taken, busy = [], set[str]()
+    taken = []
+    busy = set[str]()
     for pair in pairs:
         if busy.isdisjoint(keys := {*map(key, pair)}):
             taken.append(pair)
@@ -85,7 +86,8 @@ def _limit_s(usual_s: float) -> float:
 
 
 def _next_wave(record: _Record, linked: Linked) -> list[Pair]:
-    machines, best_s = list(record.partners), record.best_s
+    machines = list(record.partners)
+    best_s = record.best_s
 
     def untried(pairs: Iterable[Pair]) -> list[Pair]:
         return [(a, b) for a, b in pairs if a != b and b not in record.partners[a] and linked(a, b)]

@@ -24,7 +24,8 @@ def in_words(result: ProbeResult) -> str:
 def _island(island: ProbedIsland) -> list[str]:
     if not (own := island.hardware):
         return [island.name, *["-"] * 8]
-    compute, disk = own.compute, own.disk
+    compute = own.compute
+    disk = own.disk
     return [
         island.name,
         compute.device,

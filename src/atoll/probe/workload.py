@@ -45,19 +45,22 @@ class ProbeWorkload:
         """It reads no weights. A mistake shows here, before anybody waits."""
         inputs = open_inputs(config, weights=False)
         config = with_adapter_options(config, inputs.folder)
-        self._config, self._model_config = config, inputs.model_config
+        self._config = config
+        self._model_config = inputs.model_config
         self._asked = _Variant.of(config, inputs.model_config)
         self._longest_row = self._mean_row = inputs.reading.seq_len
         if config.data:
             if not config.seq_len:
                 inputs = inputs.with_whole_chats(config.data)
             lengths = inputs.read(config.data).lengths
-            self._longest_row, self._mean_row = int(lengths.max()), round(float(lengths.mean()))
+            self._longest_row = int(lengths.max())
+            self._mean_row = round(float(lengths.mean()))
 
     def fit(self, result: ProbeResult) -> tuple[ModelFit | None, list[Recommendation]]:
         if not result.usable:
             return None, []
-        variant, needs = self._asked, self._needs(self._asked, result)
+        variant = self._asked
+        needs = self._needs(self._asked, result)
         sizing = self._size(variant, next(iter(result.usable.values())), result)
         advice = list(self._room(needs, result))
         fit = ModelFit(sizing.parameters, sizing.trainable, needs)
@@ -96,7 +99,8 @@ class ProbeWorkload:
     def _room(self, needs: list[MemoryNeed], result: ProbeResult) -> Iterator[Recommendation]:
         usable = result.usable
         if not (short := [need for need in needs if _lack(need, usable[need.island])]):
-            memory, disk = max(need.memory_bytes for need in needs), max(need.disk_bytes for need in needs)
+            memory = max(need.memory_bytes for need in needs)
+            disk = max(need.disk_bytes for need in needs)
             reason = f"The model fits: rows of up to {self._longest_row:,} tokens need {_both(memory, disk)}."
             yield Recommendation("model", [], None, reason)
             return
@@ -105,8 +109,10 @@ class ProbeWorkload:
             adapted = _Variant.of(replace(self._config, lora=_LORA_RANK), self._model_config)
             lighter = {need.island: need for need in self._needs(adapted, result)}
         for need in short:
-            own, light = usable[need.island], lighter.get(need.island)
-            flags, reason = None, f"The model does not fit: it needs {_lack(need, own)}."
+            own = usable[need.island]
+            light = lighter.get(need.island)
+            flags = None
+            reason = f"The model does not fit: it needs {_lack(need, own)}."
             if light and _lack(light, own):
                 reason += f" Even with --lora {_LORA_RANK}, it needs {_lack(light, own)}."
             elif light:
@@ -115,7 +121,8 @@ class ProbeWorkload:
             yield Recommendation("model", [need.island], flags, reason)
 
     def _sync(self, result: ProbeResult, sizing: Sizing, link: LinkSpeed) -> tuple[float, bool, Recommendation]:
-        config, count = self._config, len(result.usable)
+        config = self._config
+        count = len(result.usable)
         tokens = config.batch * self._mean_row
         # Two operations for each weight forward, two backward, and two more for those that are trained.
         operations = tokens * (4 * sizing.parameters + 2 * sizing.trainable)

@@ -48,8 +48,13 @@ class RolloutController:
     def __init__(
         self, job: RlJob, pool: WorkerPool, functions: FunctionPool, reward: Reward, tools: Tools | None
     ) -> None:
-        self._job, self._rl, self._pool, self._functions = job, job.rl, pool, functions
-        self._reward, self._tools, self._dialect = reward, tools, tools and ToolFormat(job.model_info, tools)
+        self._job = job
+        self._rl = job.rl
+        self._pool = pool
+        self._functions = functions
+        self._reward = reward
+        self._tools = tools
+        self._dialect = tools and ToolFormat(job.model_info, tools)
         rules = (
             ReplyRules(tools.schemas, max_calls=self._dialect.max_calls) if tools and self._dialect else ReplyRules()
         )
@@ -98,13 +103,15 @@ class RolloutController:
     def _finished(
         self, pending: dict[_Task, Future[None]], version: int, streams: bool
     ) -> Iterator[list[RolloutGroup]]:
-        pool, waits = self._pool, self.waits
+        pool = self._pool
+        waits = self.waits
         while pending:
             pool.news.clear()
             start = time.perf_counter()
             self.tend(version)
             waits.generating_s += time.perf_counter() - start
-            done, start = [task for task, future in pending.items() if future.done()], time.perf_counter()
+            done = [task for task, future in pending.items() if future.done()]
+            start = time.perf_counter()
             # A trainer that writes the answers itself gains nothing by starting early, and its passes would be small.
             if len(done) == len(pending) or (done and streams and pool.remotes):
                 for task in done:
@@ -143,7 +150,9 @@ class RolloutController:
                 task.worker = None
 
     async def _answer(self, task: _Task, worker: RolloutWorker, number: int) -> Rollout:
-        question, model_info, answer = task.group.question, self._job.model_info, Rollout()
+        question = task.group.question
+        model_info = self._job.model_info
+        answer = Rollout()
         try:
             for count in range(self._rl.max_turns):
                 sampling = SamplingParams(
@@ -156,7 +165,8 @@ class RolloutController:
                 prompt = question.ids.tolist() + answer.ids
                 turn = await worker.write(prompt, sampling)
                 written = turn.ids if turn.is_cut else turn.ids[:-1]
-                answer.version, answer.is_cut = answer.version if count else turn.version, turn.is_cut
+                answer.version = answer.version if count else turn.version
+                answer.is_cut = turn.is_cut
                 text = self._completions.text(written, question.is_chat)
                 answer.add({"role": "assistant", "content": text}, turn.ids, turn.sampled_logprobs)
                 if not question.is_chat:

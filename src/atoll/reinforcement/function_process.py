@@ -20,7 +20,8 @@ from typing import Any
 
 from atoll.core.output import send_output_to_stderr
 
-_LARGEST_REWARD, _LONGEST_TEXT = 1e30, 1 << 16
+_LARGEST_REWARD = 1e30
+_LONGEST_TEXT = 1 << 16
 _GRACE_S = 5.0
 _RUNNER = asyncio.Runner()
 """One loop for all calls, since a client's connections belong to the loop that opened them."""

@@ -18,7 +18,8 @@ from atoll.core.errors import AtollError, UserError
 
 T = TypeVar("T")
 _PROGRAM = [sys.executable, "-P", "-m", "atoll.reinforcement.function_process"]
-_PATIENCE_S, _LOADING_S = 0.1, 600.0
+_PATIENCE_S = 0.1
+_LOADING_S = 600.0
 _LONGEST_LINE = 1 << 24
 
 
@@ -38,11 +39,14 @@ class FunctionPool:
     """It has the thread on which a run's coroutines run."""
 
     def __init__(self, timeout_s: float, max_processes: int) -> None:
-        self.loop, self._timeout_s, self._max_processes = asyncio.new_event_loop(), timeout_s, max_processes
+        self.loop = asyncio.new_event_loop()
+        self._timeout_s = timeout_s
+        self._max_processes = max_processes
         self._paths: list[str] = []
         self._all: set[Process] = set()
         self._idle: asyncio.Queue[Process] = asyncio.Queue()
-        self._taking, self._is_starting = asyncio.Lock(), False
+        self._taking = asyncio.Lock()
+        self._is_starting = False
         self._thread = Thread(target=self.loop.run_forever, name="atoll-rollouts", daemon=True)
         self._thread.start()
 

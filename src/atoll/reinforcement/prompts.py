@@ -51,7 +51,9 @@ class PromptSet(Corpus):
     """A corpus whose rows are yet to be written. Each counts once, and is as long as it may become."""
 
     def __init__(self, sources: str | Sequence[str], asking: PromptSettings, purpose: Purpose = "train") -> None:
-        notes, digest, num_dropped = ReadNotes(), hashlib.sha256(), 0
+        notes = ReadNotes()
+        digest = hashlib.sha256()
+        num_dropped = 0
         self.all: list[RlPrompt] = []
         columns = [*COLUMNS, *map(plain_name, asking.renames.values())]
         for record in read_records(sources, notes, columns, purpose):
@@ -95,7 +97,8 @@ class PromptSet(Corpus):
 
 
 def _question(place: str, fields: Row, asking: PromptSettings) -> RlPrompt:
-    plain, model_info = {plain_name(name): value for name, value in reversed(fields.items())}, asking.model_info
+    plain = {plain_name(name): value for name, value in reversed(fields.items())}
+    model_info = asking.model_info
     renames = {plain_name(ours): theirs for ours, theirs in asking.renames.items() if theirs != LEAVE_OUT}
     if missing := [theirs for theirs in renames.values() if plain_name(theirs) not in plain]:
         raise UserError(f"--columns names {missing[0]!r}, but the columns are {', '.join(fields)[:200]}.")
@@ -114,12 +117,11 @@ def _question(place: str, fields: Row, asking: PromptSettings) -> RlPrompt:
         row["answer"] = answer
     asking.check(row)
     if isinstance(content, Chat):
-        ids, text = (
-            model_info.chat_ids(content._replace(tools=asking.tools or content.tools)),
-            content.messages[-1]["content"],
-        )
+        ids = model_info.chat_ids(content._replace(tools=asking.tools or content.tools))
+        text = content.messages[-1]["content"]
     else:
-        ids, text = model_info.text_ids(content), content
+        ids = model_info.text_ids(content)
+        text = content
     if len(ids) >= asking.seq_len:
         raise PromptTooLong(len(ids), asking.seq_len)
     room = min(asking.max_tokens, asking.seq_len - len(ids))

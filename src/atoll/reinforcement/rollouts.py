@@ -53,5 +53,6 @@ class RolloutGroup:
 
     @property
     def advantages(self) -> list[float]:
-        mean, spread = statistics.mean(self.rewards), statistics.stdev(self.rewards)
+        mean = statistics.mean(self.rewards)
+        spread = statistics.stdev(self.rewards)
         return [(reward - mean) / (spread + 1e-6) for reward in self.rewards]

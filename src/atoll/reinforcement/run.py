@@ -99,10 +99,8 @@ def _open_port(listen: str, scope: str) -> Iterator[_WorkerPort]:
 
 def _work(config: RlConfig, address: str, token: str | None) -> dict[str, Any]:
     addresses.split(address, "--join")
-    own, say = (
-        replace(engine_config(config, pick_device()), model=config.model, layout=config.layout),
-        ProgressDisplay().say,
-    )
+    own = replace(engine_config(config, pick_device()), model=config.model, layout=config.layout)
+    say = ProgressDisplay().say
     if (degrees := degrees_of(own)).dp * degrees.ep > 1:
         raise UserError("A worker takes tp and pp, or cp. Leave the other keys out of --layout.")
     worker = ServingWorker(own, LeaderAddress(address, token, ROLLOUTS), ReplicaPosition(0, degrees.size), say)
@@ -117,8 +115,12 @@ class _Rollouts(TrainingTask):
 
     def __init__(self, rl: RlConfig, functions: FunctionPool, port: _WorkerPort | None, stack: ExitStack) -> None:
         """`stack` holds the workers."""
-        self._rl, self._functions, self._port, self._stack = rl, functions, port, stack
-        self._reward, self._tools = Reward(rl.reward or "", functions), Tools(rl.tools, functions) if rl.tools else None
+        self._rl = rl
+        self._functions = functions
+        self._port = port
+        self._stack = stack
+        self._reward = Reward(rl.reward or "", functions)
+        self._tools = Tools(rl.tools, functions) if rl.tools else None
 
     def prepare(self, config: TrainConfig) -> RlJob:
         job = prepare(self._rl, config, self._tools.schemas if self._tools else [], self._reward.wanted)

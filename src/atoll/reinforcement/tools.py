@@ -13,7 +13,8 @@ from atoll.core.records import ReadNotes
 from atoll.reinforcement.functions import CallFailed, FunctionPool, locate
 from atoll.serving.model_info import ModelInfo
 
-_MAX_CALLS, _RESULT_TOKENS = 8, 512
+_MAX_CALLS = 8
+_RESULT_TOKENS = 512
 
 
 class Tools:

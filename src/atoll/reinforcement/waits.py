@@ -12,8 +12,10 @@ from atoll.reinforcement.worker_pool import WorkerPool
 from atoll.reinforcement.workers import RemoteWorker, RolloutWorker
 from atoll.training.telemetry.recorder import TimingRecorder
 
-_SHARE_OF_STEP, _LEAST_S = 0.25, 0.25
-_SLOW, _REMEMBERED_STEPS = 2.5, 32
+_SHARE_OF_STEP = 0.25
+_LEAST_S = 0.25
+_SLOW = 2.5
+_REMEMBERED_STEPS = 32
 
 
 class _Pace(NamedTuple):
@@ -25,7 +27,8 @@ class _Pace(NamedTuple):
 
 class WaitTracker:
     def __init__(self, pool: WorkerPool, recorder: TimingRecorder) -> None:
-        self._pool, self._recorder = pool, recorder
+        self._pool = pool
+        self._recorder = recorder
         self._healthy: defaultdict[str, deque[_Pace]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_STEPS))
         self.restart()
 
@@ -51,10 +54,12 @@ class WaitTracker:
 
     def tell(self, step: int) -> None:
         """At the end of a step's passes. Waiting for workers that write at their usual speed is no fault."""
-        least_s, recorder = max(_LEAST_S, _SHARE_OF_STEP * (time.perf_counter() - self._began)), self._recorder
+        least_s = max(_LEAST_S, _SHARE_OF_STEP * (time.perf_counter() - self._began))
+        recorder = self._recorder
         slowdowns = self._slowdowns()
         for (kind, worker), seconds in self._blamed.items():
-            name, text = worker.name if worker else recorder.name, "The reward or the tools were still running."
+            name = worker.name if worker else recorder.name
+            text = "The reward or the tools were still running."
             if kind == "slow_link" and isinstance(worker, RemoteWorker):
                 size = f"{worker.num_bytes / 1e6:,.2f} MB as {worker.coding}"
                 text = f"Its new weights, {size}, took {worker.transfer_s:,.1f} s to arrive."

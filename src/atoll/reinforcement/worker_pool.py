@@ -30,7 +30,8 @@ from atoll.training.adapter_options import adapters
 from atoll.training.state import TrainState
 from atoll.training.telemetry.recorder import TimingRecorder
 
-_RUNNING_ON_CPU, _RUNNING_OTHERWISE = 32, 256
+_RUNNING_ON_CPU = 32
+_RUNNING_OTHERWISE = 256
 _LEAST_TRANSFER_S, _OPEN_SHARE, _HIDDEN_SHARE = 0.25, 0.1, 0.5
 """How long weights may travel: a share of a step, by whether the trainer waits for them."""
 
@@ -51,9 +52,12 @@ class WorkerPool:
     """With no worker there, the trainer loads an engine of its own. Only its thread touches the weights."""
 
     def __init__(self, job: RlJob, device: torch.device, loop: asyncio.AbstractEventLoop) -> None:
-        self._rl, self._loop, self._model_info = job.rl, loop, job.model_info
+        self._rl = job.rl
+        self._loop = loop
+        self._model_info = job.model_info
         longest = max(int(corpus.lengths.max()) for corpus in (job.corpus, job.eval_corpus) if corpus)
-        layout, self._lora = f"dp={job.rl.islands}", adapters(job.config, job.inputs.folder)
+        layout = f"dp={job.rl.islands}"
+        self._lora = adapters(job.config, job.inputs.folder)
         self._config = replace(engine_config(job.rl, device), seed=job.config.seed, context=longest, layout=layout)
         model_info = ModelInfo(self._config, job.inputs.folder)
         self._leader = ReplicaLeader(
@@ -68,7 +72,9 @@ class WorkerPool:
         self._answers_under_way = job.order.batch * job.rl.group_size * (1 + job.rl.lag)
         self._is_open = threading.Event()
         self._is_closed = False
-        self._version, self._changed_at, self._step_s = -1, time.monotonic(), 0.0
+        self._version = -1
+        self._changed_at = time.monotonic()
+        self._step_s = 0.0
         self._leader.start_children()
 
     @property
@@ -134,7 +140,8 @@ class WorkerPool:
 
     def _own(self) -> InProcessWorker:
         if not self.own:
-            replica, name = self._leader.replica, self._recorder.name
+            replica = self._leader.replica
+            name = self._recorder.name
             self._pulse(True)
             replica.load()
             # The other half is for the trainer's passes.
@@ -153,7 +160,8 @@ class WorkerPool:
         self._is_open.wait()
         if self._is_closed:
             return
-        logger, vocabulary = self._logger, self._model_info.vocabulary
+        logger = self._logger
+        vocabulary = self._model_info.vocabulary
 
         def make_worker(name: str) -> RemoteWorker:
             channel.name = f"worker {name}"

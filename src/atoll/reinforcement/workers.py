@@ -44,11 +44,17 @@ class RolloutWorker:
         self, name: str, room: int, vocabulary: int, send: Callable[[Request], None], on_news: Callable[[], None]
     ) -> None:
         """`on_news` is called when it has new weights, or its first request after a rest."""
-        self.name, self.room, self._vocabulary, self._send, self._on_news = name, room, vocabulary, send, on_news
+        self.name = name
+        self.room = room
+        self._vocabulary = vocabulary
+        self._send = send
+        self._on_news = on_news
         self.version, self.load = -1, 0
         """Of the weights that it uses, and how many answers it has been given."""
         self.counts: Counter[str] = Counter()
-        self._ids, self._turns, self._lock = itertools.count(), dict[int, GeneratedTurn](), threading.Lock()
+        self._ids = itertools.count()
+        self._turns = dict[int, GeneratedTurn]()
+        self._lock = threading.Lock()
         self._lost: PeerLost | None = None
 
     @property
@@ -60,7 +66,8 @@ class RolloutWorker:
         with self._lock:
             if self._lost:
                 raise self._lost
-            is_news, request = not self._turns, Request(next(self._ids), prompt, sampling)
+            is_news = not self._turns
+            request = Request(next(self._ids), prompt, sampling)
             turn = self._turns[request.id] = GeneratedTurn(sampling)
             turn.done.set_running_or_notify_cancel()
         self._send(request)
@@ -80,7 +87,8 @@ class RolloutWorker:
 
     def take_counts(self) -> Counter[str]:
         with self._lock:
-            counts, self.counts = self.counts, Counter()
+            counts = self.counts
+            self.counts = Counter()
         return counts
 
     def lose(self, error: PeerLost) -> None:
@@ -92,7 +100,8 @@ class RolloutWorker:
     def _advance(self, update: RequestUpdate, version: int) -> None:
         if not ((turn := self._turns.get(update.id)) and self._is_possible(update, turn)):
             raise PeerLost(f"Lost worker {self.name}: it sent an answer that it was not asked for.")
-        turn.version, turn.is_cut = turn.version if turn.ids else version, update.finish == "length"
+        turn.version = turn.version if turn.ids else version
+        turn.is_cut = update.finish == "length"
         turn.ids += update.tokens
         turn.sampled_logprobs += update.sampled_logprobs
         if update.finish:
@@ -132,7 +141,8 @@ class RemoteWorker(RolloutWorker):
         self, name: str, room: int, vocabulary: int, channel: WorkerChannel, is_local: bool, on_news: Callable[[], None]
     ) -> None:
         super().__init__(name, room, vocabulary, channel.send, on_news)
-        self.is_local, self._channel = is_local, channel
+        self.is_local = is_local
+        self._channel = channel
         self.coding: Coding | None = None
         self.num_bytes, self.transfer_s = 0, 0.0
         """Of the last transfer that has arrived."""
@@ -168,7 +178,8 @@ class RemoteWorker(RolloutWorker):
         """The bytes that it has set on their way. A worker that is still taking older weights gets these later."""
         if self.version != self._sent_version or self.version >= version:
             return 0
-        is_first, num_bytes = self.version < 0, 0
+        is_first = self.version < 0
+        num_bytes = 0
         self.coding = wanted or self._choose(len(weights), allowed_s)
         if is_first:
             self._channel.send(trained.follow)
@@ -179,7 +190,8 @@ class RemoteWorker(RolloutWorker):
         for change in changes(weights, self._mirror, self.coding):
             self._channel.send_behind(change)
             num_bytes += len(change.payload)
-        self._sent_version, self._sending = version, (num_bytes, start)
+        self._sent_version = version
+        self._sending = (num_bytes, start)
         self._channel.send_behind(SwapWeights(version))
         return num_bytes
 

@@ -45,7 +45,8 @@ def open_adapter(name: str) -> AdapterFolder:
 
 def read_lora(adapter: AdapterFolder, empty: Any) -> Lora:
     """For a model of the shape of `empty`."""
-    folder, settings = adapter.path, adapter.settings
+    folder = adapter.path
+    settings = adapter.settings
     if not is_plain_lora(settings) or settings.get("target_parameters"):
         raise UserError(f"{folder} is not a plain LoRA adapter. {_MERGE_IT}")
     if init_changes_base(settings):
@@ -163,7 +164,8 @@ def _have_same_weights(first: Path, second: Path) -> bool:
     if first.resolve() == second.resolve():
         return True
     with source._reading("the weights of the adapter's base model"):
-        ours, theirs = _stored(first), _stored(second)
+        ours = _stored(first)
+        theirs = _stored(second)
     shared = ours.keys() & theirs.keys()
     return bool(shared) and all(_start(ours[name]).equal(_start(theirs[name])) for name in shared)
 
@@ -173,7 +175,8 @@ def _start(tensor: Tensor) -> Tensor:
 
 
 def _scale(path: str, layer: Any, tensors: dict[str, Tensor], settings: dict[str, Any]) -> float:
-    down, up = tensors[f"{path}.A"], tensors[f"{path}.B"]
+    down = tensors[f"{path}.A"]
+    up = tensors[f"{path}.B"]
     outputs, inputs = layer.weight.T.shape if is_transposed(layer) else layer.weight.shape
     if not (rank := len(down)) or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
         raise ValueError(f"its {path} has another shape")

@@ -58,7 +58,10 @@ class Engine:
     ) -> None:
         """`has_ranks` says that the runner's passes span several processes."""
         self.context = context
-        self._runner, self._scheduler, self._answers, self._guesser = runner, scheduler, answers, guesser
+        self._runner = runner
+        self._scheduler = scheduler
+        self._answers = answers
+        self._guesser = guesser
         self._has_ranks = has_ranks
         self._say = say
         self._orders: queue.SimpleQueue[list[Order] | None] = queue.SimpleQueue()
@@ -67,7 +70,8 @@ class Engine:
         """Sequences that the scheduler gets once their grammar's first mask is there."""
         self._awaited: list[_AwaitedMask] = []
         self._updates: list[RequestUpdate] = []
-        self._counts, self._lap = scheduler.counts, 0.0
+        self._counts = scheduler.counts
+        self._lap = 0.0
         self._version: int | None = None
 
     def send(self, *orders: Order) -> None:
@@ -79,7 +83,8 @@ class Engine:
     @torch.no_grad()
     def run(self, tell: Callable[[EngineReport], None], pauses: Callable[[], bool] = lambda: False) -> None:
         """Until `stop`, or until it `pauses` between passes. It raises `PeerLost` if one of the ranks is gone."""
-        flights, self._lap = deque[_Flight](), time.monotonic()
+        flights = deque[_Flight]()
+        self._lap = time.monotonic()
         tell(self._report())
         is_blocked = False
         while (flights or not pauses()) and self._take_orders(is_blocked):
@@ -162,9 +167,11 @@ class Engine:
                 self._remove(piece.sequence)
 
     def _commit(self, piece: ScheduledChunk, update: RequestUpdate | None, now: float) -> None:
-        sequence, tokens = piece.sequence, update.tokens if update else []
+        sequence = piece.sequence
+        tokens = update.tokens if update else []
         if update and sequence.first_token is None:
-            update.cached_tokens, update.prefill_s = sequence.cached, now - (sequence.scheduled or now)
+            update.cached_tokens = sequence.cached
+            update.prefill_s = now - (sequence.scheduled or now)
         self._scheduler.commit(piece, tokens, now)
         self._counts["computed_tokens"] += len(piece.tokens)
         self._counts["guessed_tokens"] += len(piece.guesses)
@@ -219,7 +226,8 @@ class Engine:
             if orders is None:
                 return False
             if waits:
-                self._lap, waits = time.monotonic(), False
+                self._lap = time.monotonic()
+                waits = False
             for order in orders:
                 self._obey(order)
         return True
@@ -262,12 +270,15 @@ class Engine:
         self._answers.forget(sequence)
 
     def _end_phase(self, phase: str) -> float:
-        before, self._lap = self._lap, time.monotonic()
+        before = self._lap
+        self._lap = time.monotonic()
         self._counts[f"{phase}_seconds"] += self._lap - before  # type: ignore[assignment]
         return self._lap
 
     def _report(self) -> EngineReport:
-        scheduler, updates, counts = self._scheduler, self._updates, dict[str, float](self._counts)
+        scheduler = self._scheduler
+        updates = self._updates
+        counts = dict[str, float](self._counts)
         self._updates = []
         self._counts.clear()
         levels = {"running": len(scheduler.running), "waiting": len(scheduler.waiting) + len(self._compiling)}

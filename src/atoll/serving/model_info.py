@@ -37,11 +37,13 @@ class ModelInfo:
     def __init__(self, config: EngineConfig, folder: Path) -> None:
         source.quiet_libraries()
         self._name = config.model or "this model"
-        self.folder, self.model_config = folder, source.load_config(folder, config.trust_remote_code)
+        self.folder = folder
+        self.model_config = source.load_config(folder, config.trust_remote_code)
         self.tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
         if config.chat_template:
             self.tokenizer.chat_template = read_chat_template(config.chat_template, config.trust_remote_code)
-        text, saved = self.model_config.get_text_config(), read_generation_config(folder)
+        text = self.model_config.get_text_config()
+        saved = read_generation_config(folder)
         self.vocabulary: int = text.vocab_size
         self.context = _context(config, self.model_config)
         ends = saved.get("eos_token_id") or getattr(text, "eos_token_id", None)

@@ -59,9 +59,13 @@ class OutputProcessor:
         """For each piece. A prompt that is not yet through has none. If it raises, the pieces may be read again."""
         if logits is None:
             return [None] * len(pieces)
-        rows, draws, first, log_p = list[int](), [], 0, {}
+        rows = list[int]()
+        draws = []
+        first = 0
+        log_p = {}
         for piece in pieces:
-            sequence, end = piece.sequence, first + piece.num_logits + len(piece.guesses)
+            sequence = piece.sequence
+            end = first + piece.num_logits + len(piece.guesses)
             ends = piece.stop == len(sequence.tokens)
             if sequence.request.sampling.logprobs is not None and end > first:
                 log_p[sequence] = self._score_prompt(piece, logits[first:end].log_softmax(1), piece.num_logits - ends)
@@ -87,7 +91,8 @@ class OutputProcessor:
 
     def _score_prompt(self, piece: ScheduledChunk, log_p: Tensor, count: int) -> Tensor:
         """The first `count` rows predict tokens of the prompt. It returns the rest."""
-        sequence, first = piece.sequence, piece.stop - piece.num_logits + 1
+        sequence = piece.sequence
+        first = piece.stop - piece.num_logits + 1
         if count:
             del self._prompt_scores[sequence][first - 1 :]  # What a pass that failed has left.
         for row, token in zip(log_p[:count], sequence.tokens[first : first + count], strict=True):
@@ -101,7 +106,8 @@ class OutputProcessor:
     def _update(
         self, piece: ScheduledChunk, drawn: list[tuple[int | None, SampleRequest]], log_p: Tensor | None
     ) -> RequestUpdate:
-        sequence, sampling = piece.sequence, piece.sequence.request.sampling
+        sequence = piece.sequence
+        sampling = piece.sequence.request.sampling
         update = RequestUpdate(sequence.request.id)
         left = sampling.max_tokens - sequence.num_output
         for place, (token, draw) in enumerate(drawn[:left] if drawn[0][0] is not None else drawn[:1]):

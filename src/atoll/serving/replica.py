@@ -55,7 +55,8 @@ class ReplicaPosition:
 def choose_arithmetic(config: EngineConfig, place: ReplicaPosition, say: Say) -> Arithmetic:
     """Call it on the thread that will compute. A second pool of OpenMP threads would make all of them sleep early."""
     source.quiet_libraries()
-    device, code = pick_device(place.index), None
+    device = pick_device(place.index)
+    code = None
     use_threads(config.threads, place.count)
     if not config.memory:
         reuse_buffers()
@@ -106,7 +107,10 @@ class ServingReplica:
     def __init__(
         self, config: EngineConfig, model_info: ModelInfo, place: ReplicaPosition, is_remote: bool, say: Say
     ) -> None:
-        self._config, self._model_info, self._place, self._say = config, model_info, place, say
+        self._config = config
+        self._model_info = model_info
+        self._place = place
+        self._say = say
         self._arithmetic = choose_arithmetic(config, place, say)
         self.dtype_name: Any = str(self._arithmetic.dtype).removeprefix("torch.")
         self.division: ServingPlan | None = None
@@ -121,7 +125,9 @@ class ServingReplica:
             self.division = replace(self.division, placement=self._place_experts(config.affinity, self.division))
 
     def load(self) -> None:
-        config, arithmetic, folder = self._config, self._arithmetic, self._model_info.folder
+        config = self._config
+        arithmetic = self._arithmetic
+        folder = self._model_info.folder
         if not self.division:
             model = source.load_model(folder, arithmetic.dtype, config.seed, config.trust_remote_code)
             load_virtual_tokens(model, folder)
@@ -141,7 +147,8 @@ class ServingReplica:
 
     def count_pages(self, others_fit: list[int]) -> int:
         """Given what the other ranks have room for."""
-        config, context = self._config, self._model_info.context
+        config = self._config
+        context = self._model_info.context
         wanted = pages_for(config.cache_tokens or max(_USUAL_CACHE_TOKENS, 4 * context))
         if not self.stage:
             return wanted
@@ -159,7 +166,8 @@ class ServingReplica:
 
     def engine(self, num_pages: int, runner: Runner | None = None) -> Engine:
         """With an empty cache."""
-        config, guesser = self._config, PromptLookup() if self._config.num_guesses else None
+        config = self._config
+        guesser = PromptLookup() if self._config.num_guesses else None
         for stage in filter(None, [self.stage, self._draft]):
             stage.open(num_pages)
         has_ranks = runner is not None
@@ -176,13 +184,15 @@ class ServingReplica:
         )
         has_targets = config.ttft or config.tpot
         scheduler = TargetScheduler(limits, config.ttft, config.tpot) if has_targets else Scheduler(limits)
-        context, answers = min(self._model_info.context, num_pages * PAGE), OutputProcessor(self._model_info.grammars)
+        context = min(self._model_info.context, num_pages * PAGE)
+        answers = OutputProcessor(self._model_info.grammars)
         return Engine(
             runner, scheduler, answers, self._guesser if self._draft else guesser, context, has_ranks, self._say
         )
 
     def _place_experts(self, sample: str, division: ServingPlan) -> dict[int, list[int]]:
-        config, prompts = self._config, read_prompts(sample, self._model_info, False, ReadNotes())
+        config = self._config
+        prompts = read_prompts(sample, self._model_info, False, ReadNotes())
         chosen = placement.trace(
             self._model_info.folder, (p.ids for p in prompts), config.seed, config.trust_remote_code
         )

@@ -16,7 +16,8 @@ from atoll.serving.scheduler.prefixes import shared_length
 _RETRIES = 2
 _HAND_OVERS = 8
 """For each replica that prefills: how many prompts' caches may be on their way."""
-_TOKENS_PER_JOB, _MOST_AFFINITY = 64, 8
+_TOKENS_PER_JOB = 64
+_MOST_AFFINITY = 8
 
 
 class NoReplica(AtollError):
@@ -65,7 +66,8 @@ class Router:
         self.counts: Counter[str] = Counter()
         self.closed: str | None = None
         self._trouble = "The model is not ready yet."
-        self._ids, self._jobs = itertools.count(1), dict[int, _Job]()
+        self._ids = itertools.count(1)
+        self._jobs = dict[int, _Job]()
         self._held: dict[int, _Job] = {}
         self._handing_over: set[int] = set()
         self._names: dict[str, int] = {}
@@ -202,7 +204,8 @@ class Router:
                 self._fail(job, self.trouble or "No replica that is left has room for this request.")
             elif not prefillers or len(self._handing_over) < _HAND_OVERS * len(prefillers):
                 member = min(prefillers or decoders, key=lambda member: _load(member, job.request))
-                waited_s, output = time.monotonic() - job.arrived, list(job.output)
+                waited_s = time.monotonic() - job.arrived
+                output = list(job.output)
                 request = replace(job.request, output=output, waited_s=waited_s, hands_over=member.prefills)
                 orders.setdefault(member, []).append(request)
                 job.member = member

@@ -33,7 +33,9 @@ class Service:
             raise UserError(
                 f"--remote-ranks {num_remote} needs more ranks than that, as in --layout tp={num_remote + 1}."
             )
-        self._config, self._say, self._num_replicas = config, say, degrees.dp
+        self._config = config
+        self._say = say
+        self._num_replicas = degrees.dp
         self.model_info = ModelInfo(config, require_weights(resolve(config)))
         self.router = Router(say)
         place = ReplicaPosition(0, degrees.size - num_remote)

@@ -7,7 +7,8 @@ from atoll.serving.runner.base import Runner
 from atoll.serving.sampling.sampler import SampleRequest, sample
 from atoll.serving.scheduler.sequence import ScheduledChunk
 
-_LONGEST, _SHORTEST = 4, 2
+_LONGEST = 4
+_SHORTEST = 2
 
 
 class Proposer(Protocol):
@@ -26,9 +27,11 @@ class PromptLookup:
 
 def what_followed(tokens: list[int], count: int) -> list[int]:
     words = array("i", tokens)
-    text, size = words.tobytes(), words.itemsize
+    text = words.tobytes()
+    size = words.itemsize
     for length in range(_LONGEST, _SHORTEST - 1, -1):
-        ending, end = text[-length * size :], len(text) - size
+        ending = text[-length * size :]
+        end = len(text) - size
         while (found := text.rfind(ending, 0, end)) >= 0 and found % size:
             end = found + len(ending) - 1
         if found >= 0:
@@ -42,7 +45,8 @@ class DraftModel:
 
     def __init__(self, runner: Runner, vocabulary: int) -> None:
         """Both models know the tokens below `vocabulary`."""
-        self._runner, self._vocabulary = runner, vocabulary
+        self._runner = runner
+        self._vocabulary = vocabulary
 
     def guess(self, pieces: list[ScheduledChunk]) -> None:
         # It has never seen its own last guess, which may have been kept. So it starts one token early.
@@ -54,7 +58,8 @@ class DraftModel:
             ]
             if (logits := self._runner.start(own)()) is None:
                 return
-            guessing, steps = [piece for piece, _, _ in steps if piece.room], []
+            guessing = [piece for piece, _, _ in steps if piece.room]
+            steps = []
             tokens = sample(logits[:, : self._vocabulary], [SampleRequest(p.sequence, p.guesses) for p in guessing])
             for piece, token in zip(guessing, tokens, strict=True):
                 piece.guesses.append(token or 0)

@@ -22,7 +22,9 @@ class TrainedWeights:
         self, follow: FollowTrainer, files: Mapping[str, Tensor], make_skeleton: Callable[[], nn.Module]
     ) -> None:
         """`files` are the weights that the training began with, by their stock names."""
-        self.follow, self._layout, self._files = follow, FlatIndex(follow.shapes), files
+        self.follow = follow
+        self._layout = FlatIndex(follow.shapes)
+        self._files = files
         self._adapted: dict[str, Any] = {}
         self._rows: dict[str, tuple[str, list[int]]] = {}
         if follow.lora:

@@ -68,20 +68,24 @@ class SyncMeasurements:
 
 class AutoSync:
     def __init__(self, layout: FlatIndex, num_islands: int, costs: CodecCosts, link: LinkSpeed) -> None:
-        self.layout, self._num_members, self.costs = layout, num_islands, costs
+        self.layout = layout
+        self._num_members = num_islands
+        self.costs = costs
         self._follower_rate = self._chosen_for = math.inf
         self._sizes = {choice: choice.make_codec(layout, torch.device("cpu")).num_bytes for choice in _LADDER}
         self._last_bucket = span_of(plan_buckets(layout)[-1], layout).stop / layout.size
         self._steps: deque[StepTiming] = deque(maxlen=4 * _WINDOW)
         self._transfers: deque[float] = deque(maxlen=_WINDOW)
         self._usual_transfer_s: float | None = None
-        self._choice, self._chosen_step_s = EXACT, 0.0
+        self._choice = EXACT
+        self._chosen_step_s = 0.0
         self._patience = 2
         """In multiples of a probe's cost. It doubles with each probe that changes nothing."""
         self.set_link(link)
 
     def set_link(self, link: LinkSpeed) -> None:
-        self.link, self._since_probe_s = link, 0.0
+        self.link = link
+        self._since_probe_s = 0.0
         self._patience *= 2
         self._forget_transfers()
 
@@ -107,7 +111,8 @@ class AutoSync:
         """Whether the link seems to have changed. Probing stops the training, so it is rationed."""
         if not self._transfers:
             return False
-        exact, recent_s = self._choice == EXACT, median(self._transfers)
+        exact = self._choice == EXACT
+        recent_s = median(self._transfers)
         allowed_s = self._exact_allowance_s() if exact else self._choice.every * self._step_s
         if self._transfers[-1] > 2 * allowed_s + 1.0:
             return True
@@ -126,7 +131,8 @@ class AutoSync:
         self._chosen_for, stall_s = self._follower_rate, self._exact_stall_s()
         choice = EXACT if stall_s <= self._exact_allowance_s() else self.within(step_s)
         if choice != self._choice:
-            self._choice, self._patience = choice, 4
+            self._choice = choice
+            self._patience = 4
             self._forget_transfers()
         reason = (
             f"the link carries {self._bytes_per_s * 8e-6:,.1f} Mbit/s and a step computes for {step_s:.3g} s, "

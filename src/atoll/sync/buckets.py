@@ -7,7 +7,8 @@ from torch import Tensor
 from atoll.core.flat_index import FlatIndex
 from atoll.net.collectives.link import Link, Pending
 
-_MIN_VALUES, _MAX_VALUES = 2**18, 25 * 2**18
+_MIN_VALUES = 2**18
+_MAX_VALUES = 25 * 2**18
 
 
 def plan_buckets(layout: FlatIndex) -> list[list[str]]:
@@ -39,9 +40,12 @@ class GradientBuckets:
     """Buckets are slices of the flat gradient, so nothing is copied. They leave in one order on every island."""
 
     def __init__(self, link: Link, layout: FlatIndex, gradients: Tensor, on_leaving: Callable[[slice], None]) -> None:
-        self._link, self._gradients, self._on_leaving = link, gradients, on_leaving
+        self._link = link
+        self._gradients = gradients
+        self._on_leaving = on_leaving
         pieces = [(bucket, span) for bucket in plan_buckets(layout) for span in _cut(span_of(bucket, layout))]
-        self._plan, self._spans = [bucket for bucket, _ in pieces], [span for _, span in pieces]
+        self._plan = [bucket for bucket, _ in pieces]
+        self._spans = [span for _, span in pieces]
         self._ready: set[str] = set()
         self._sent: list[Pending[Tensor]] = []
 
@@ -54,7 +58,8 @@ class GradientBuckets:
     def send_rest(self) -> list[Pending[Tensor]]:
         """End the step. Tensors that backward never reached, such as an idle expert, hold zeros and go now."""
         sent = self._sent + [self._send(span) for span in self._spans[len(self._sent) :]]
-        self._ready, self._sent = set(), []
+        self._ready = set()
+        self._sent = []
         return sent
 
     def _send(self, span: slice) -> Pending[Tensor]:

@@ -26,13 +26,19 @@ class SyncChooser:
         announce: Callable[[SyncSettings, str], None],
     ) -> None:
         """With nothing `wanted`, the choice follows from measurements."""
-        self._link, self._in_flight, self._wanted, self._announce = link, in_flight, wanted, announce
+        self._link = link
+        self._in_flight = in_flight
+        self._wanted = wanted
+        self._announce = announce
         self.chosen = False
         self._auto: AutoSync | None = None
-        self._partial_until, self._follower_rate = 0, math.inf
+        self._partial_until = 0
+        self._follower_rate = math.inf
 
     def start(self, measured: SyncMeasurements | None, partial_until: int, is_tight: bool = False) -> None:
-        link, replica, self._partial_until = self._link, self._in_flight.replica, partial_until
+        link = self._link
+        replica = self._in_flight.replica
+        self._partial_until = partial_until
         if self._wanted:
             fitted = self._wanted.for_islands(link.size)
             self._adopt(fitted, "as asked" if fitted == self._wanted else f"{link.size} islands can bear no more")
@@ -92,7 +98,8 @@ class SyncChooser:
         return SyncSettings("delta", codec if codec in DENSE and codec != "sign" else "e3m0")
 
     def _adopt(self, choice: SyncSettings, reason: str) -> None:
-        link, in_flight = self._link, self._in_flight
+        link = self._link
+        in_flight = self._in_flight
         changed = choice != in_flight.choice
         if changed:
             in_flight.merge()

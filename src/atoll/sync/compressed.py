@@ -15,7 +15,9 @@ class Compressed(SyncPolicy):
     """With `momentum`, what is coded is a running mean of the gradients, for an optimiser that keeps none."""
 
     def __init__(self, replica: Replica, feedback: NoFeedback, momentum: float) -> None:
-        self._gradients, self._feedback, self._momentum = replica.gradients, feedback, momentum
+        self._gradients = replica.gradients
+        self._feedback = feedback
+        self._momentum = momentum
         self._mean = torch.zeros_like(replica.weights) if momentum else None
 
     def seat(self, rank: int, size: int, same: bool) -> None:

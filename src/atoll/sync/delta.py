@@ -19,7 +19,10 @@ class Delta(SyncPolicy):
     shared: Tensor
 
     def __init__(self, replica: Replica, shared: Tensor, codec: Codec, every: int, delay: int) -> None:
-        self.replica, self.codec, self.every, self.delay = replica, codec, every, delay
+        self.replica = replica
+        self.codec = codec
+        self.every = every
+        self.delay = delay
         self.shared = shared
 
     def send(self, step: int, unmerged: Sequence[Tensor]) -> Tensor | None:
@@ -31,7 +34,8 @@ class Delta(SyncPolicy):
         return self.codec.encode(change)
 
     def merge(self, step: int, payloads: Sequence[Tensor], own: int) -> None:
-        changes, share = self.codec.decode(payloads), 1 / len(payloads)
+        changes = self.codec.decode(payloads)
+        share = 1 / len(payloads)
         changes.add_to(self.shared, [share] * len(payloads))
         changes.add_to(self.replica.weights, [share - (index == own) for index in range(len(payloads))])
 

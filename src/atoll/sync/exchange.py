@@ -34,7 +34,8 @@ _CHECK_EVERY = 20
 _MAX_LAG = 256
 _ROUNDING = 2.0**-22
 # Rows are moved for a smaller gain where that changes only the rounding.
-_WORTH_EXACT, _WORTH_OTHERWISE = 0.02, 0.15
+_WORTH_EXACT = 0.02
+_WORTH_OTHERWISE = 0.15
 
 
 @dataclass(frozen=True)
@@ -71,10 +72,16 @@ class Exchange:
         on_stall: Callable[[int, list[int]], None],
     ) -> None:
         """`on_stall` hears of each step that is taken over, and of the ranks that were late."""
-        self.link, self.in_flight, self.replica, self._work = link, in_flight, in_flight.replica, work
+        self.link = link
+        self.in_flight = in_flight
+        self.replica = in_flight.replica
+        self._work = work
         self.chooser = SyncChooser(link, in_flight, wanted, announce)
-        self._wanted, self._sharing, self._on_stall = wanted, sharing, on_stall
-        self._pace, self._footing = LoadBalancer(link.size), GenerationStart()
+        self._wanted = wanted
+        self._sharing = sharing
+        self._on_stall = on_stall
+        self._pace = LoadBalancer(link.size)
+        self._footing = GenerationStart()
         self._buckets = GradientBuckets(link, self.replica.gradient_layout, self.replica.gradients, work.look_at)
         self._notes = RoundMessages(link)
         self._codec = (wanted if wanted and wanted.kind in FEDERATED else EXACT).make_codec(
@@ -88,8 +95,11 @@ class Exchange:
         self._transfer_s = 0.0
 
     def start(self, footing: GenerationStart) -> None:
-        link, in_flight, self._footing = self.link, self.in_flight, footing
-        in_flight.seat, in_flight.last_gradient = (link.rank, link.size), None
+        link = self.link
+        in_flight = self.in_flight
+        self._footing = footing
+        in_flight.seat = (link.rank, link.size)
+        in_flight.last_gradient = None
         in_flight.policy.seat(link.rank, link.size, footing.same)
         self.chooser.start(footing.measured, footing.partial_until, footing.is_tight)
         kind = self._wanted.kind if self._wanted else "exact"
@@ -150,7 +160,9 @@ class Exchange:
 
     def after_commit(self, step: int) -> None:
         """Merge and send what is due."""
-        in_flight, policy, choice = self.in_flight, self.in_flight.policy, self.in_flight.choice
+        in_flight = self.in_flight
+        policy = self.in_flight.policy
+        choice = self.in_flight.choice
         if choice.steps_alone:
             in_flight.merge(until=step - policy.delay)
             if (payload := policy.send(step, in_flight.unmerged)) is not None:
@@ -185,7 +197,8 @@ class Exchange:
 
     def take_reports(self) -> list[StepReport]:
         """Those that have become due, in order. They lag as the choice says."""
-        taken, self._due_reports = self._due_reports, []
+        taken = self._due_reports
+        self._due_reports = []
         return taken
 
     def flush(self) -> None:
@@ -213,7 +226,8 @@ class Exchange:
             shared.copy_(weights)
             in_flight.land()
             return in_flight.on_jump()
-        last, change = self.chooser.for_last_merge(run_s), torch.sub(weights, shared, out=self.replica.gradients)
+        last = self.chooser.for_last_merge(run_s)
+        change = torch.sub(weights, shared, out=self.replica.gradients)
         # A round may have ended with the last step.
         if not any(self.link.all_gather(change.abs().max()[None] > _ROUNDING * shared.abs().max()).wait()):
             return in_flight.land()
@@ -222,19 +236,18 @@ class Exchange:
 
     def _prepare(self, step: int, commit_s: float, fingerprint: Callable[[], list[float]]) -> None:
         """Compute this island's rows and its report, and have the gradients summed if the policy asks for that."""
-        start, rows, check, loss, tokens = (
-            time.perf_counter(),
-            self._my_rows(step),
-            partial(self._guard.check, step),
-            0.0,
-            0,
-        )
+        start = time.perf_counter()
+        rows = self._my_rows(step)
+        check = partial(self._guard.check, step)
+        loss = 0.0
+        tokens = 0
         with suppress(Interrupted):
             start += self._survey(step, rows, check)
             loss, tokens = self._work.learn(step, rows, self._on_ready, check)
         now = time.perf_counter()
         timing = StepTiming(commit_s + now - start, now - (self._first_ready or now), self._transfer_s)
-        self._first_ready, self._transfer_s = None, 0.0
+        self._first_ready = None
+        self._transfer_s = 0.0
         self._work.fence()
         self._guard.computed = step
         facts = loss, tokens, self._work.requests(), timing, self._work.follower_rate
@@ -260,14 +273,17 @@ class Exchange:
             own = self._work.survey(step, [], lambda: None)
         if own is None:
             return 0.0
-        start, total = time.perf_counter(), self.link.all_reduce(own.flatten())
+        start = time.perf_counter()
+        total = self.link.all_reduce(own.flatten())
         if not self._guard.await_survey(step, total, self.in_flight.choice == EXACT and self._may_take_over):
             raise Interrupted
         self._work.know(step, total.wait().view_as(own))
         return time.perf_counter() - start
 
     def _send_gradients(self, step: int) -> Sequence[Pending[Any]]:
-        policy, link, self.in_flight.coded = self.in_flight.policy, self.link, None
+        policy = self.in_flight.policy
+        link = self.link
+        self.in_flight.coded = None
         if (payload := policy.send(step, [])) is None:
             return self._buckets.send_rest()
         self.in_flight.coded = SyncMessage(step, link.rank, {})

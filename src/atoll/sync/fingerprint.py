@@ -15,7 +15,8 @@ from atoll.core.seeds import derive
 
 TOLERANCE = 1e-4
 """Of a tensor's norm."""
-_ROW, _SUMS = 4096, 8
+_ROW = 4096
+_SUMS = 8
 SIZE = 1 + _SUMS
 
 
@@ -26,7 +27,8 @@ def _signs(count: int, device: torch.device) -> Tensor:
 
 
 def _of_flat(flat: Tensor) -> Tensor:
-    signs, split = _signs(_ROW, flat.device), len(flat) - len(flat) % _ROW
+    signs = _signs(_ROW, flat.device)
+    split = len(flat) - len(flat) % _ROW
     sums = [chunk @ signs for (chunk,) in mapped.chunks(flat[:split].view(-1, _ROW))]
     sums += [rest * signs[: len(rest)] for (rest,) in mapped.chunks(flat[split:])]
     rows = torch.cat(sums).cpu().double()

@@ -30,13 +30,21 @@ class Gossip(SyncPolicy):
     def __init__(
         self, replica: Replica, shared: Tensor, codec: Codec, every: int, outer_lr: float, momentum: float
     ) -> None:
-        self.shared, self._weights, self._scratch, self._codec = shared, replica.weights, replica.gradients, codec
-        self._every, self._outer_lr, self._momentum = every, outer_lr, momentum
-        self._outer, self._velocity = replica.weights.clone(), torch.zeros_like(shared)
-        self._rank, self._size = 0, 1
+        self.shared = shared
+        self._weights = replica.weights
+        self._scratch = replica.gradients
+        self._codec = codec
+        self._every = every
+        self._outer_lr = outer_lr
+        self._momentum = momentum
+        self._outer = replica.weights.clone()
+        self._velocity = torch.zeros_like(shared)
+        self._rank = 0
+        self._size = 1
 
     def seat(self, rank: int, size: int, same: bool) -> None:
-        self._rank, self._size = rank, size
+        self._rank = rank
+        self._size = size
 
     def partners(self, step: int) -> Sequence[int]:
         return pair_of(step, self._rank, self._size)
@@ -47,7 +55,8 @@ class Gossip(SyncPolicy):
         return self._codec.encode(torch.sub(self._weights, self.shared, out=self._scratch))
 
     def merge(self, step: int, payloads: Sequence[Tensor], own: int) -> None:
-        decoded, share = self._codec.decode(payloads), 1 / len(payloads)
+        decoded = self._codec.decode(payloads)
+        share = 1 / len(payloads)
         if own == NOT_OURS:
             decoded.add_to(self._outer.copy_(self.shared), [share] * len(payloads))
         else:

@@ -36,7 +36,8 @@ class SyncMessage:
 class InFlightMessages:
     def __init__(self, replica: Replica) -> None:
         self.replica = replica
-        self.choice, self.policy = EXACT, EXACT.make_policy(replica, None)
+        self.choice = EXACT
+        self.policy = EXACT.make_policy(replica, None)
         self.pending: deque[SyncMessage] = deque()
         self.prepared: int | None = None
         """A step that is not committed, but whose gradient for the whole fleet this island holds."""
@@ -72,7 +73,9 @@ class InFlightMessages:
 
     def decode_gradient(self) -> bool:
         """As a step is committed. False means that its gradient was not coded."""
-        message, self.coded, self.prepared = self.coded, None, None
+        message = self.coded
+        self.coded = None
+        self.prepared = None
         if message:
             self.policy.merge(message.step, payloads := message.wait(), message.own)
             self.on_merge(self.choice, message.step, payloads)
@@ -109,7 +112,8 @@ class InFlightMessages:
         if choice != self.choice:
             self.merge()
             self._kept.clear()
-            before, self.choice = self.choice, choice
+            before = self.choice
+            self.choice = choice
             self.policy = choice.make_policy(self.replica, self.policy.shared)
             if before.steps_alone and not choice.steps_alone:
                 self.on_jump()
@@ -129,7 +133,8 @@ class InFlightMessages:
 
         What a dropped message held is still with its sender, and goes out with a later one.
         """
-        own, self._lacking = self._own_indices, {}
+        own = self._own_indices
+        self._lacking = {}
         payloads = {**{message.step: message.wait() for message in self.pending if message.whole}, **received}
         self.pending = deque(
             SyncMessage(at, own.get(at, NOT_OURS), dict(enumerate(payloads[at]))) for at in sorted(payloads)

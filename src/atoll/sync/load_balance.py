@@ -12,7 +12,8 @@ from statistics import fmean, median_low
 
 from atoll.data.order import share
 
-_WINDOW, _REMEMBERED = 5, 8
+_WINDOW = 5
+_REMEMBERED = 8
 _CHANGE = 1.3
 """Two steps running that are this much slower or faster than usual are the new speed."""
 _DROP = 2.0
@@ -40,7 +41,8 @@ class LoadBalancer:
             usual = self._token_s[index]
             if count and seconds:
                 samples.append(seconds / count)
-                last, typical = list(samples)[-2:], median_low(samples)
+                last = list(samples)[-2:]
+                typical = median_low(samples)
                 if min(last) > typical * _CHANGE or max(last) < typical / _CHANGE:
                     self._samples[index], typical = deque(last, maxlen=_WINDOW), min(last)
                 # The first step includes warming up.
@@ -69,7 +71,8 @@ class LoadBalancer:
         Speeds waver, and a slow island that is late idles more than a fast one does. So where every step waits for all,
         which is without `feed_all`, the shares are those that would have ended the recent steps soonest.
         """
-        cost_of, expected = dict(zip(rows, costs, strict=True)), self._expected()
+        cost_of = dict(zip(rows, costs, strict=True))
+        expected = self._expected()
         spells = [expected]
         for recent in () if feed_all else self._recent:
             # A time that is far from the usual was a stall, or came before a change of speed.
@@ -99,7 +102,9 @@ class LoadBalancer:
         parts: list[list[int]] = [[] for _ in token_s]
         among = among or range(len(parts))
         ends = [_CATCH_UP * behind for behind in self._behind_s]
-        idle, cost_before, queue = set(among), None, list[tuple[float, int]]()
+        idle = set(among)
+        cost_before = None
+        queue = list[tuple[float, int]]()
         for done, (cost, row) in enumerate(sorted(zip(costs, rows, strict=True), reverse=True)):
             if (scarce := feed_all and len(rows) - done <= len(idle)) or cost != cost_before:
                 queue = [(ends[index] + cost * token_s[index], index) for index in (idle if scarce else among)]

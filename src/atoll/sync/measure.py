@@ -13,7 +13,8 @@ from atoll.sync.base import Replica
 from atoll.sync.delta import Delta
 from atoll.sync.presets import SyncSettings
 
-_FIRST_BYTES, _MAX_BYTES = 2**13, 2**23
+_FIRST_BYTES = 2**13
+_MAX_BYTES = 2**23
 _LONG_ENOUGH_S = 0.1
 _SAMPLE_VALUES = 2**22
 
@@ -52,12 +53,14 @@ def measure_link(link: Link) -> LinkSpeed:
 
 def measure_codecs(link: Link, replica: Replica) -> CodecCosts:
     """Time whole exchanges, less the transfer, on a sample of the model's shapes."""
-    shapes, size = {}, 0
+    shapes = {}
+    size = 0
     for name, shape in reversed(replica.layout.shapes.items()):
         if size < _SAMPLE_VALUES:
             shapes[name] = (min(shape[0], 4096), *shape[1:]) if shape else shape
             size = FlatIndex(shapes).size
-    layout, device = FlatIndex(shapes), replica.weights.device
+    layout = FlatIndex(shapes)
+    device = replica.weights.device
     weights = torch.empty(size, device=device).uniform_(-1, 1)
     sample = Replica(layout, weights, torch.empty_like(weights), {})
 

@@ -21,9 +21,15 @@ class _Overlapped(SyncPolicy):
     def __init__(
         self, replica: Replica, shared: Tensor, feedback: NoFeedback, every: int, outer_lr: float, momentum: float
     ) -> None:
-        self.shared, self.delay, self._every = shared, every, every
-        self._weights, self._scratch, self._feedback = replica.weights, replica.gradients, feedback
-        self._outer_lr, self._momentum, self._size = outer_lr, momentum, 1
+        self.shared = shared
+        self.delay = every
+        self._every = every
+        self._weights = replica.weights
+        self._scratch = replica.gradients
+        self._feedback = feedback
+        self._outer_lr = outer_lr
+        self._momentum = momentum
+        self._size = 1
         self._velocity = torch.zeros_like(shared)
         self._outbox = torch.zeros_like(shared)
         """The change in flight. If a fault drops its message, it goes out again with the next."""
@@ -106,7 +112,8 @@ class Co2(_Overlapped):
         self, replica: Replica, shared: Tensor, feedback: NoFeedback, every: int, outer_lr: float, momentum: float
     ) -> None:
         super().__init__(replica, shared, feedback, every, outer_lr, momentum)
-        self._first_step, self._last_move = shared.new_zeros(()), shared.new_zeros(())
+        self._first_step = shared.new_zeros(())
+        self._last_move = shared.new_zeros(())
 
     def send(self, step: int, unmerged: Sequence[Tensor]) -> Tensor | None:
         if (step - 1) % self._every == 0:

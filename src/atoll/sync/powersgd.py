@@ -20,9 +20,11 @@ class PowerSgd(SyncPolicy):
     sums = True
 
     def __init__(self, replica: Replica, rank: int) -> None:
-        self._gradients, self._error = replica.gradients, torch.zeros_like(replica.weights)
+        self._gradients = replica.gradients
+        self._error = torch.zeros_like(replica.weights)
         self._groups, self._whole = find_matrices(replica.layout, rank)
-        device, generator = replica.weights.device, torch.Generator().manual_seed(0)
+        device = replica.weights.device
+        generator = torch.Generator().manual_seed(0)
         lefts = [torch.randn((sum(g.counts), rank, g.rows), generator=generator).to(device) for g in self._groups]
         self._bases = [list(map(_orthonormal, side)) for side in (lefts, random_rights(self._groups, rank, device))]
         """For even and odd steps, and each group: (matrices, rank, side)."""
@@ -38,7 +40,8 @@ class PowerSgd(SyncPolicy):
         return torch.cat(parts).view(torch.uint8)
 
     def merge(self, step: int, payloads: Sequence[Tensor], own: int) -> None:
-        total, following = torch.stack(list(payloads)).view(torch.float32).sum(0), self._bases[1 - step % 2]
+        total = torch.stack(list(payloads)).view(torch.float32).sum(0)
+        following = self._bases[1 - step % 2]
         if not total.isfinite().all():
             self._gradients.fill_(math.nan)
             return
@@ -49,7 +52,8 @@ class PowerSgd(SyncPolicy):
         factors = [part.view_as(basis) for part, basis in zip(parts, following, strict=False)]
         self._expand(self._gradients, step, factors, beta=0, alpha=1)
         for span, part in zip(self._whole, parts[len(factors) :], strict=True):
-            self._gradients[span], self._error[span] = part, 0
+            self._gradients[span] = part
+            self._error[span] = 0
         for basis, factor in zip(following, factors, strict=True):
             basis.copy_(_orthonormal(factor))
 

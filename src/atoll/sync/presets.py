@@ -105,7 +105,8 @@ class SyncSettings:
         return RandomMask(layout.size, self.density) if self.codec == "mask" else DENSE[self.codec](layout.size)
 
     def make_feedback(self, layout: FlatIndex, device: torch.device) -> NoFeedback:
-        codec, like = self.make_codec(layout, device), torch.empty((), device=device).expand(layout.size)
+        codec = self.make_codec(layout, device)
+        like = torch.empty((), device=device).expand(layout.size)
         if self.feedback == "plain":
             return ErrorFeedback(codec, like, self.error_decay)
         if self.feedback == "econtrol":
@@ -116,7 +117,8 @@ class SyncSettings:
 
     def make_policy(self, replica: Replica, shared: Tensor | None) -> SyncPolicy:
         """`shared` carries over from the policy before. Without it, the islands' weights must be equal."""
-        layout, device = replica.layout, replica.weights.device
+        layout = replica.layout
+        device = replica.weights.device
         if self.kind == "compressed":
             return Compressed(replica, self.make_feedback(replica.gradient_layout, device), self.outer_momentum)
         if not self.steps_alone:

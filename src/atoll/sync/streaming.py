@@ -51,9 +51,15 @@ class Streaming(SyncPolicy):
         keep_local: float,
     ) -> None:
         assert delay < every
-        self.shared, self.weights, self.every, self.delay = shared, replica.weights, every, delay
-        self.outer_lr, self.momentum, self.keep_local = outer_lr, momentum, keep_local
-        self._layout, self._velocity = replica.layout, torch.zeros_like(shared) if momentum else None
+        self.shared = shared
+        self.weights = replica.weights
+        self.every = every
+        self.delay = delay
+        self.outer_lr = outer_lr
+        self.momentum = momentum
+        self.keep_local = keep_local
+        self._layout = replica.layout
+        self._velocity = torch.zeros_like(shared) if momentum else None
         self._due: dict[int, list[str]] = {}
         """By the step's place in a round."""
         for index, fragment in enumerate(planned := plan_fragments(replica.layout, fragments)):

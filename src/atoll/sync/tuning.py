@@ -28,7 +28,8 @@ def best_code(
                 seconds[other] = seconds_under(other, team, profile)
         return min(seconds, key=seconds.__getitem__)
 
-    before, choice = None, start
+    before = None
+    choice = start
     while choice != before:
         before = choice
         choice = improve(choice, ({"stragglers": count} for count in _straggler_counts(team.size)))

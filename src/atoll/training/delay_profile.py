@@ -17,7 +17,9 @@ from atoll.training import sync_options
 from atoll.training.job import Job
 from atoll.training.telemetry.logger import read_lines
 
-_FEWEST_STEPS, _MOST_STEPS, _REPLAYED_STEPS = 10, 10_000, 200
+_FEWEST_STEPS = 10
+_MOST_STEPS = 10_000
+_REPLAYED_STEPS = 200
 _HOW = "Record one with --sync exact --share equal on the same islands."
 
 
@@ -49,15 +51,15 @@ def read_profile(path: Path) -> DelayProfile:
 
 def with_best_code(job: Job) -> Job:
     """The job, with the code's parameters that were not given."""
-    config, choice = job.config, sync_options.wanted_sync(job.config)
+    config = job.config
+    choice = sync_options.wanted_sync(job.config)
     assert config.delay_profile and choice
-    fixed, options = (
-        sync_options.given(config),
-        ["stragglers"] + ["burst", "window", "grace"] * (choice.kind != "coded"),
-    )
+    fixed = sync_options.given(config)
+    options = ["stragglers"] + ["burst", "window", "grace"] * (choice.kind != "coded")
     if all(option in fixed for option in options):
         return job
-    profile, count = read_profile(Path(config.delay_profile).expanduser()), config.first_islands
+    profile = read_profile(Path(config.delay_profile).expanduser())
+    count = config.first_islands
     if len(profile.token_s) != count:
         raise UserError(f"--delay-profile is of {len(profile.token_s)} islands, and this run has {count}. {_HOW}")
     costed = [(rows := job.rows(step), job.corpus.lengths[rows].tolist()) for step in range(1, min(job.steps, 16) + 1)]

@@ -34,7 +34,8 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     source.require_weights(inputs.folder)
     if config.data and not config.seq_len:
         inputs = inputs.with_whole_chats(config.data)
-    corpus, kernels = inputs.read(config.data or BUILTIN_EVAL), Kernels(device, pick_dtype(config.dtype, device))
+    corpus = inputs.read(config.data or BUILTIN_EVAL)
+    kernels = Kernels(device, pick_dtype(config.dtype, device))
     empty = source.empty_model(inputs.model_config, config.trust_remote_code).requires_grad_(False)
     # Keeping no activations takes no more memory than recomputing them.
     sizing = plan_sizes(
@@ -55,7 +56,8 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         reuse_buffers()
         batches = evaluation_batches(corpus, range(len(corpus)))
         total = sum(forward_in_memory(loss_model, batch, CrossEntropy(), sizing.micro_tokens).loss for batch in batches)
-    stats, loss = corpus.stats, total / corpus.stats.scored_tokens
+    stats = corpus.stats
+    loss = total / corpus.stats.scored_tokens
     random = ["The model has no weights, so these are random ones."] * (not source.weight_files(inputs.folder))
     return {"loss": loss, "tokens": stats.scored_tokens, "rows": stats.rows, "notes": [*stats.notes, *random]}
 
@@ -68,10 +70,8 @@ def _block_by_block(config: EvalConfig, inputs: JobInputs, corpus: Corpus, kerne
             raise UserError(f"This model cannot be evaluated under --memory: {error}. Leave it out.") from None
         return None
     outline.model.requires_grad_(False)
-    demand, room = (
-        demand_of(outline, "losses", int(corpus.lengths.max()), corpus.stats.tokens),
-        room_for(config, kernels.device),
-    )
+    demand = demand_of(outline, "losses", int(corpus.lengths.max()), corpus.stats.tokens)
+    room = room_for(config, kernels.device)
     plan, _ = plan_blockwise(config, outline, demand, room, None)
     loaded = LayerwiseModel(
         plan, cache_dir("scratch"), slots := WeightSlots(plan.units, plan.tiers.slots, kernels.device)

@@ -377,7 +377,8 @@ def prepare_job(
     for run in runs.values():
         zo_options.check_zo(run)
     sync_options.check_fleet(config, len(runs))
-    folder, name = _find_model(config, weights), config.model or DEFAULT_MODEL
+    folder = _find_model(config, weights)
+    name = config.model or DEFAULT_MODEL
     config = with_adapter_options(config, folder)
     start = read_starting_point(folder)
     inputs = opener(config, folder)

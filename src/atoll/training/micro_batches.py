@@ -3,7 +3,9 @@
 from atoll.parallel.degrees import Degrees
 
 # On a CPU, a pass of a few hundred tokens is as fast as any. A small model needs more, to outweigh the Python.
-_CPU_PASS_BYTES, _CPU_TOKENS, ACCELERATOR_TOKENS = 660 * 2**20, (512, 2048), 16384
+_CPU_PASS_BYTES = 660 * 2**20
+_CPU_TOKENS = (512, 2048)
+ACCELERATOR_TOKENS = 16384
 _BATCHES_PER_RANK = 4
 """A pipeline of 1F1B then idles for at most a fifth of a step."""
 

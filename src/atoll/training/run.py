@@ -81,7 +81,8 @@ def _run(config: TrainConfig, launcher: Launcher, course: TrainingTask, world: W
     require_trackers(config)
     if not config.join:
         check_shapes(config)
-    device, logger = world.device if world else pick_device(), RunLogger(ProgressDisplay())
+    device = world.device if world else pick_device()
+    logger = RunLogger(ProgressDisplay())
     with _explaining(device, course.memory_advice), ExitStack() as stack:
         stack.callback(logger.close)
         post = (
@@ -95,13 +96,15 @@ def _run(config: TrainConfig, launcher: Launcher, course: TrainingTask, world: W
         _take_part(post, launcher, logger, device, world, course, uploader)
         # The export's model takes the place of the training state.
         release_memory()
-        job, folder = post.job, post.folder
+        job = post.job
+        folder = post.folder
         exported = export_final(folder, job.config, base_weights, partial(logger.event, "warning"))
         totals = Totals(**exported.facts["totals"])
         logger.event("exported", f"Wrote {folder.path / 'model'}.")
     logs = {name: folder.path / "sweep" / name / "metrics.jsonl" for name in job.variants if name}
     runs = {name: final_loss(list(read_lines(log))) for name, log in logs.items()}
-    log, last = logs[min(runs, key=runs.__getitem__)] if runs else folder.metrics, job.runs[0].steps
+    log = logs[min(runs, key=runs.__getitem__)] if runs else folder.metrics
+    last = job.runs[0].steps
     ends = (line for line in read_lines(log) if line["step"] in (0, 1, last))
     losses = {(key, line["step"]): line[key] for line in ends for key in ("loss", "eval_loss") if key in line}
     checkpoints = FolderStore(folder.checkpoints, 1, logger.display.say)
@@ -126,7 +129,8 @@ def _run(config: TrainConfig, launcher: Launcher, course: TrainingTask, world: W
 
 
 def _run_beside(config: TrainConfig, launcher: Launcher, world: World | None) -> None:
-    device, logger = world.device if world else pick_device(launcher.index), RunLogger(ProgressDisplay(quiet=True))
+    device = world.device if world else pick_device(launcher.index)
+    logger = RunLogger(ProgressDisplay(quiet=True))
     with _explaining(device), ExitStack() as stack:
         stack.callback(logger.close)
         post = join_beside(launcher.first(), launcher.index, logger, stack)
@@ -157,7 +161,9 @@ def _take_part(
     uploader: Uploader | None,
 ) -> None:
     device = torch.device("cpu") if world else device  # A sharded island exchanges from files.
-    config, mesh, spare = post.job.config, post.mesh, launcher.index > 0
+    config = post.job.config
+    mesh = post.mesh
+    spare = launcher.index > 0
     member = Member(new_id(), post.name, launcher.machine, post.founder, spare, gpu_id(device))
     files = post.files() if post.is_open else {}
     desk = JoinService(msgspec.to_builtins(post.terms), files, config.failure_timeout, logger.event)
@@ -176,10 +182,12 @@ def _take_part(
         logger.event("loaded", summary, **asdict(sizing))
         island = TrainState(post.job, post.folder, logger, device, learner, sizing)
         after_leaving.enter_context(keeping_under(island.sizing.ceiling_bytes, partial(_warn_of_peak, config, logger)))
-        island.on_recording, island.on_drift = recorder.inherit, recorder.note_drift
+        island.on_recording = recorder.inherit
+        island.on_drift = recorder.note_drift
         stack.callback((step_timer := StepTimer(island.learner)).close)
         telemetry = Telemetry(recorder, step_timer, HealthMonitor(island, fleet, recorder))
-        keeper, feeds = CheckpointManager(island, fleet.pulse, uploader), StateSender(island, fleet.pulse)
+        keeper = CheckpointManager(island, fleet.pulse, uploader)
+        feeds = StateSender(island, fleet.pulse)
         after_leaving.callback(_let_finish, keeper)
         keeper.resume()
         post.folder.write_config(post.job)
@@ -225,22 +233,25 @@ def _remember(post: Bootstrap, addresses: list[str]) -> None:
 
 def _sample(job: Job, folder: RunDirectory, device: torch.device) -> str:
     """From the exported model, through stock transformers. Answers are greedy; plain text would only repeat itself."""
-    config, is_chat, limit = job.config, job.corpus.stats.format != "text", job.inputs.num_positions
-    path, trusted = folder.path / "model", config.trust_remote_code
+    config = job.config
+    is_chat = job.corpus.stats.format != "text"
+    limit = job.inputs.num_positions
+    path = folder.path / "model"
+    trusted = config.trust_remote_code
     tokenizer = source.load_tokenizer(path, trusted)
     room = room_for(config, device)
     if in_files := 2 * sum(file.stat().st_size for file in source.weight_files(path)) > min(room.host, room.device):
-        model, device = (
-            mapped_model(path, mapped.MmapAllocator(folder.path), trust_remote_code=trusted),
-            torch.device("cpu"),
-        )
+        model = mapped_model(path, mapped.MmapAllocator(folder.path), trust_remote_code=trusted)
+        device = torch.device("cpu")
     else:
         model = source.load_model(path, pick_dtype(config.dtype, device), trust_remote_code=trusted).to(device)
     options: dict[str, Any]
     if is_chat:
-        ids, options = prompt_ids(tokenizer, [{"role": "user", "content": config.sample}]), {"do_sample": False}
+        ids = prompt_ids(tokenizer, [{"role": "user", "content": config.sample}])
+        options = {"do_sample": False}
     else:
-        ids, options = tokenizer.encode(config.sample), {"do_sample": True, "temperature": 0.6}
+        ids = tokenizer.encode(config.sample)
+        options = {"do_sample": True, "temperature": 0.6}
     prompt = torch.tensor([ids[-limit // 2 :]], device=device)
     torch.manual_seed(config.seed % 2**63)
     options |= {"attention_mask": torch.ones_like(prompt), "max_new_tokens": min(_SAMPLE_TOKENS, limit // 2)}

@@ -88,7 +88,8 @@ class TrainState:
     @property
     def spare_bytes(self) -> int:
         """The memory that a step will not need."""
-        ceiling, free = self.sizing.ceiling_bytes, free_memory(torch.device("cpu"))
+        ceiling = self.sizing.ceiling_bytes
+        free = free_memory(torch.device("cpu"))
         return free if ceiling is None else max(0, min(free, ceiling - self.sizing.memory_bytes))
 
     @property
@@ -125,8 +126,10 @@ class TrainState:
     def snapshot(self, for_follower: bool = False) -> Snapshot:
         """Live tensors. Those that forward passes change are copied at once."""
         self.learner.replica.refresh(True)
-        tensors, shared = self.learner.state(), self.in_flight.policy.for_joiner()
-        trained, shelf = self.learner.replica.layout, mapped.MmapAllocator(self.folder.path)
+        tensors = self.learner.state()
+        shared = self.in_flight.policy.for_joiner()
+        trained = self.learner.replica.layout
+        shelf = mapped.MmapAllocator(self.folder.path)
         tensors["weights"] |= {n: shelf.clone(t) for n, t in tensors["weights"].items() if n not in trained.spans}
         if for_follower and shared is not None:
             # The link may be slow. A follower starts from the shared weights, and its moments will be its own.
@@ -165,8 +168,11 @@ class TrainState:
                         "Use the same releases of transformers and peft as the run."
                     )
                 mapped.copy(tensor, saved)
-        self.step, self.totals = snapshot.step, facts.totals
-        self.finished_at, self.history, self.rewound_from = facts.finished_at, facts.cohort, 0
+        self.step = snapshot.step
+        self.totals = facts.totals
+        self.finished_at = facts.finished_at
+        self.history = facts.cohort
+        self.rewound_from = 0
         self.shares = facts.shares
         self.in_flight.restore(facts.sync_metadata, snapshot.tensors["sync"])
         log = snapshot.tensors.get("log", {}).get("metrics")

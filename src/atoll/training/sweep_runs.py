@@ -34,7 +34,8 @@ def variants(config: TrainConfig) -> dict[str, TrainConfig]:
             break
     if not 1 < (count := math.prod(map(len, axes.values()))) <= MAX_RUNS:
         raise UserError(f"--sweep must give from 2 to {MAX_RUNS} runs{f', not {count}' * bool(axes)}. {_FORM}")
-    found, common = {}, dataclasses.asdict(config) | {"sweep": None}
+    found = {}
+    common = dataclasses.asdict(config) | {"sweep": None}
     for values in itertools.product(*axes.values()):
         run = make(TrainConfig, common | dict(zip(axes, values, strict=True)))
         found[",".join(f"{key}={_short(getattr(run, key))}" for key in axes)] = run

@@ -47,7 +47,8 @@ def given(config: TrainConfig) -> dict[str, Any]:
 
 def wanted_sync(config: TrainConfig) -> SyncSettings | None:
     """The preset that the config names, with its changes. None stands for auto."""
-    preset, changes = PRESETS.get(config.sync), given(config)
+    preset = PRESETS.get(config.sync)
+    changes = given(config)
     if preset and config.sync_codec not in (None, preset.codec):
         changes = _CODEC_DEFAULTS.get(changes["codec"], {}) | changes
     choice = preset and dataclasses.replace(preset, **changes)
@@ -63,7 +64,8 @@ def wanted_sync(config: TrainConfig) -> SyncSettings | None:
 
 def check_fleet(config: TrainConfig, num_runs: int) -> None:
     """On the island that starts a run, which alone knows how many it waits for."""
-    choice, count = wanted_sync(config), config.first_islands
+    choice = wanted_sync(config)
+    count = config.first_islands
     if config.delay_profile and not (choice and choice.kind in CODED):
         raise UserError(f"--delay-profile needs --sync {' or '.join(CODED)}, not {config.sync}.")
     if not choice:

@@ -100,8 +100,10 @@ class _Cursor:
 
     def __init__(self, path: Path, file: TextIO) -> None:
         self.line = 1
-        self._path, self._file = path, file
-        self._text, self._at = "", 0
+        self._path = path
+        self._file = file
+        self._text = ""
+        self._at = 0
         self._decoder = json.JSONDecoder(object_pairs_hook=_object, parse_float=parse_json_float)
 
     @property
@@ -173,5 +175,6 @@ class _Cursor:
         # Doubling keeps the attempts at one long record few. The cap bounds what is parsed before the next check.
         more = self._file.read(min(max(BLOCK_CHARS, len(self._text) - self._at), MAX_RECORD_VALUES))
         if more:
-            self._text, self._at = self._text[self._at :] + more, 0
+            self._text = self._text[self._at :] + more
+            self._at = 0
         return bool(more)

@@ -40,9 +40,11 @@ class Axis:
 
     def frame(self, label: str, height: int, *children: str) -> Markup:
         """With the findings shaded and the steps labelled."""
-        marks, numbered = [], set[int]()
+        marks = []
+        numbered = set[int]()
         for number, finding in enumerate(self.findings, 1):
-            first, last = finding.first_step, finding.last_step
+            first = finding.first_step
+            last = finding.last_step
             if last < self.first - 1 or first > self.last + 1:
                 continue
             marks.append(self.box(first, last, tag("title", headline(finding)), height="100%", class_="band"))
@@ -97,7 +99,8 @@ def plot(
     def path(pairs: Iterable[tuple[float, float]]) -> str:
         return " ".join(f"{axis.at(step):.2f},{y(value):.1f}" for step, value in pairs)
 
-    marks, lines = [], []
+    marks = []
+    lines = []
     for tick in ticks:
         marks.append(tag("line", x2="100%", y1=percent(y(tick)), y2=percent(y(tick)), class_="grid"))
         marks.append(tag("text", spell(tick), x=-7, y=percent(y(tick)), dy=4, class_="y"))

@@ -25,7 +25,9 @@ def loss(axis: Axis, metrics: MetricsLine) -> Markup:
     if not names:
         return section("loss", "Loss", note("No loss is logged."))
     best = sorted(names, key=lambda name: last_value(metrics.losses.get(name, {})))[:_NUM_COLOURS]
-    series, keys, is_sweep = [], [], names != [""]
+    series = []
+    keys = []
+    is_sweep = names != [""]
     for index, name in enumerate(name for name in names if name in best):
         series.append(Series(points_of(metrics.losses.get(name, {})), f"c{index}"))
         series.append(Series(points_of(metrics.eval_losses.get(name, {})), f"c{index if is_sweep else 1}", dotted=True))

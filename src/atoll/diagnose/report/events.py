@@ -7,7 +7,9 @@ from atoll.diagnose.report import units
 from atoll.diagnose.report.markup import Markup, note, section, tag
 from atoll.diagnose.report.run_summary import RunSummary
 
-MAX_FINDINGS, _MAX_EVENTS, _MAX_WARNINGS = 20, 40, 10
+MAX_FINDINGS = 20
+_MAX_EVENTS = 40
+_MAX_WARNINGS = 10
 
 
 def warnings(texts: Sequence[str]) -> Markup | None:

@@ -6,7 +6,9 @@ from atoll.diagnose.report.chart import Axis, Series, plot
 from atoll.diagnose.report.logs import MetricsLine
 from atoll.diagnose.report.markup import Markup, legend, note, section, tag
 
-_MAX_LAYERS, _MAX_EXPERTS, _MAX_LABELLED = 128, 512, 8
+_MAX_LAYERS = 128
+_MAX_EXPERTS = 512
+_MAX_LABELLED = 8
 _SHADES = ((0.5, "idle", "under half"), (1.5, "even", "near the mean"), (3, "busy", "over 1.5 times"))
 _HOT = "hot", "over 3 times"
 
@@ -32,7 +34,8 @@ def experts(axis: Axis, metrics: MetricsLine) -> Markup | None:
 
 
 def _layer(block: int, loads: list[int]) -> Markup:
-    mean, cells = fmean(loads or [0]), []
+    mean = fmean(loads or [0])
+    cells = []
     for number, load in enumerate(loads):
         style = next((style for limit, style, _ in _SHADES if load <= limit * mean), _HOT[0])
         label = f"{load:,}" if len(loads) <= _MAX_LABELLED else None

@@ -17,7 +17,9 @@ from atoll.probe.units import bit_rate
 
 _MIN_BYTES = 4096
 """The time of less than this tells nothing of a rate."""
-_FAST_BYTES_PER_S, _FAR_S, _MAX_PATHS = 300e6, 0.02, 3
+_FAST_BYTES_PER_S = 300e6
+_FAR_S = 0.02
+_MAX_PATHS = 3
 _MEANING = "Rows send and columns receive. A rate is the mean while data flowed, and a round trip the median."
 
 
@@ -85,7 +87,8 @@ def _rate(flows: Collection[Flow]) -> float | None:
 
 def _blame(cells: Mapping[Pair, _Cell], number: int, finding: Finding) -> None:
     """Mark the slowest of the links that a finding names, since a mean over the run may hide a short spell."""
-    ends, steps = {finding.island, finding.peer} - {None}, range(finding.first_step, finding.last_step + 1)
+    ends = {finding.island, finding.peer} - {None}
+    steps = range(finding.first_step, finding.last_step + 1)
     named = [
         (cell, cell.rate_during(steps), cell.round_trip_during(steps))
         for pair, cell in cells.items()
@@ -95,7 +98,8 @@ def _blame(cells: Mapping[Pair, _Cell], number: int, finding: Finding) -> None:
     best = min(max((cell.rate_during(steps) or 0.0 for cell in cells.values()), default=0.0), _FAST_BYTES_PER_S)
     limit = max(SLOW * lowest, math.sqrt(lowest * best))
     for cell, rate, round_trip_s in named:
-        is_slow, is_far = rate is not None and rate < limit, round_trip_s > _FAR_S
+        is_slow = rate is not None and rate < limit
+        is_far = round_trip_s > _FAR_S
         if is_slow or (is_far and lowest == math.inf):
             figures = [bit_rate(rate) if rate else "", f"round trip {units.duration(round_trip_s)}" * is_far]
             cell.blame = f"Finding {number}: {', '.join(filter(None, figures))}"

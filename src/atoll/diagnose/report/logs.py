@@ -89,16 +89,19 @@ def read_metrics(path: Path, warnings: list[str]) -> MetricsLine:
         if line.loss is not UNSET and (line.loss is not None or line.step not in metrics.evaluating_s):
             metrics.losses.setdefault(line.run or "", {})[line.step] = line.loss
         if isinstance(line.eval_reward, float):
-            metrics.eval_rewards[line.step], metrics.evaluating_s[line.step] = line.eval_reward, line.seconds or 0.0
+            metrics.eval_rewards[line.step] = line.eval_reward
+            metrics.evaluating_s[line.step] = line.seconds or 0.0
         if line.staleness is not None:
-            metrics.rewards[line.step], metrics.answer_tokens[line.step] = line.reward, line.answer_tokens
+            metrics.rewards[line.step] = line.reward
+            metrics.answer_tokens[line.step] = line.answer_tokens
             metrics.staleness[line.step] = line.staleness
         if line.islands is not None:
             metrics.islands[line.step] = line.islands
         if line.expert_skew is not None:
             metrics.expert_skews[line.step] = line.expert_skew
         if line.expert_loads:
-            metrics.expert_loads, metrics.expert_loads_step = line.expert_loads, line.step
+            metrics.expert_loads = line.expert_loads
+            metrics.expert_loads_step = line.step
         if line.tokens is not None:
             metrics.tokens = max(metrics.tokens or 0, line.tokens)
     return metrics
@@ -127,7 +130,8 @@ def read_model(path: Path, warnings: list[str]) -> str:
 
 
 def _read(path: Path, kind: type[T], warnings: list[str]) -> Iterator[T]:
-    decoder, num_damaged = msgspec.json.Decoder(kind, strict=False), 0
+    decoder = msgspec.json.Decoder(kind, strict=False)
+    num_damaged = 0
     versions = msgspec.json.Decoder(Versioned)
     try:
         for line in lines_of(path):

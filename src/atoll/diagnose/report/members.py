@@ -11,7 +11,8 @@ from atoll.diagnose.report.markup import Markup, legend, note, section, tag
 from atoll.diagnose.report.run_summary import RunSummary
 from atoll.diagnose.report.totals import IslandTotals
 
-_LANE, _BAR = 34, 11
+_LANE = 34
+_BAR = 11
 Span = tuple[int, int]
 
 
@@ -19,7 +20,9 @@ def members(
     whole: Axis, axis: Axis, account: RunSummary, shown: Mapping[str, IslandTotals], omitted: str | None
 ) -> Markup:
     """The count is drawn over the `whole` run, and the lanes over the `axis` of the recording."""
-    sizes, rounds, parts = account.metrics.islands, account.diagnosis.rounds, list[str | None]()
+    sizes = account.metrics.islands
+    rounds = account.diagnosis.rounds
+    parts = list[str | None]()
     # The lanes tell the count too, unless some are left out or their oldest steps have been deleted.
     if sizes and (omitted or not rounds or min(sizes) < min(steps[0].step for steps in rounds)):
         series = Series([(step, size, 1.0) for step, size in sizes.items()])
@@ -34,7 +37,8 @@ def members(
 
 def _lane(axis: Axis, index: int, name: str, island: IslandTotals, others: Sequence[Other]) -> Markup:
     own = [other for other in others if isinstance(other, Incident | Notice) and other.island == name]
-    top, marks = index * _LANE, []
+    top = index * _LANE
+    marks = []
     y = top + _LANE - _BAR - 2
     spans = {
         ("aside", "set aside"): _aside((other for other in own if isinstance(other, Notice)), axis.last),
@@ -68,7 +72,8 @@ def _aside(notices: Iterable[Notice], last: int) -> Iterator[Span]:
 
 def _joined(axis: Axis, spans: Iterable[Span]) -> list[Span]:
     """Across gaps that are too narrow to be seen."""
-    joined, unseen = list[Span](), (axis.last - axis.first) // NUM_COLUMNS
+    joined = list[Span]()
+    unseen = (axis.last - axis.first) // NUM_COLUMNS
     for first, last in sorted(spans):
         if joined and first <= joined[-1][1] + 1 + unseen:
             joined[-1] = joined[-1][0], max(joined[-1][1], last)

@@ -21,11 +21,14 @@ _POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none
 
 
 def render(account: RunSummary) -> str:
-    diagnosis, steps = account.diagnosis, account.steps()
+    diagnosis = account.diagnosis
+    steps = account.steps()
     axis = Axis(*(steps or (0, 0)), diagnosis.findings[: story.MAX_FINDINGS])
     recorded = axis.closer([round_[0].step for round_ in diagnosis.rounds])
-    islands, goodputs = totals.by_island(diagnosis), totals.goodputs(diagnosis.rounds, account.metrics.evaluating_s)
-    shown, omitted = totals.chosen(islands, diagnosis), None
+    islands = totals.by_island(diagnosis)
+    goodputs = totals.goodputs(diagnosis.rounds, account.metrics.evaluating_s)
+    shown = totals.chosen(islands, diagnosis)
+    omitted = None
     if len(shown) < len(islands):
         omitted = f"Of {len(islands):,} islands, {len(shown)} are shown: those with findings, and then the slowest."
     main = tag(
@@ -61,7 +64,9 @@ def _summary(
     islands: Mapping[str, totals.IslandTotals],
     goodputs: Sequence[Point],
 ) -> Markup:
-    diagnosis, metrics, goodput = account.diagnosis, account.metrics, totals.mean(goodputs)
+    diagnosis = account.diagnosis
+    metrics = account.metrics
+    goodput = totals.mean(goodputs)
     num_islands = len(islands) or max(metrics.islands.values(), default=0)
     line = f"The run is {diagnosis.state}"
     line += f" at step {steps[1]:,}" if steps and steps[1] else ", with no step taken"

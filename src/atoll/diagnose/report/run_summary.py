@@ -38,9 +38,11 @@ def read_account(run: Path) -> RunSummary:
     run = run.expanduser().resolve() if run.expanduser().is_dir() else run
     diagnosis = diagnose(run)
     warnings = list(diagnosis.warnings)
-    metrics, events = read_metrics(run / "metrics.jsonl", warnings), read_events(run / "events.jsonl", warnings)
+    metrics = read_metrics(run / "metrics.jsonl", warnings)
+    events = read_events(run / "events.jsonl", warnings)
     if diagnosis.rounds and not metrics.losses:
         warnings.append("metrics.jsonl gives no step, so the loss is unknown.")
-    model, samples = read_model(run / "config.toml", warnings), read_samples(run / "samples.jsonl", warnings)
+    model = read_model(run / "config.toml", warnings)
+    samples = read_samples(run / "samples.jsonl", warnings)
     warnings = [text.removeprefix(f"{run}/").replace(f"{run} ", "The folder ", 1) for text in warnings]
     return RunSummary(run.name, model, diagnosis, metrics, events, samples, warnings)

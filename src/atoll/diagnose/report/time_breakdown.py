@@ -17,10 +17,14 @@ def spending(shown: Mapping[str, IslandTotals], omitted: str | None) -> Markup:
 
 
 def _row(name: str, island: IslandTotals) -> Markup:
-    parts_s, boxes, shares, x = island.parts_s(), [], [], 0.0
+    parts_s = island.parts_s()
+    boxes = []
+    shares = []
+    x = 0.0
     whole_s = sum(parts_s)
     for part, seconds in zip(PARTS, parts_s, strict=True):
-        title, share = tag("title", f"{part}: {units.duration(seconds)}"), 100 * seconds / whole_s
+        title = tag("title", f"{part}: {units.duration(seconds)}")
+        share = 100 * seconds / whole_s
         boxes.append(tag("rect", title, x=percent(x), width=percent(share), height="100%", class_=part))
         shares += [f"{part} {share:.0f}%"] * (share >= 0.5)
         x += share

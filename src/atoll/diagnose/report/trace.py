@@ -12,7 +12,8 @@ from atoll.diagnose.entries import Incident, Notice, StepEntry
 from atoll.diagnose.report.timeline import lay_out, microseconds
 from atoll.diagnose.report.totals import PARTS, by_island, parts_s
 
-_FINDINGS, _ISLANDS = 1, 2
+_FINDINGS = 1
+_ISLANDS = 2
 _FIRST_TRACK = 3
 """A thread with the number of a process would be taken for that process's own."""
 Event = dict[str, Any]
@@ -32,7 +33,9 @@ def _events(diagnosis: Diagnosis) -> Iterator[Event]:
         yield {"ph": "M", "name": "process_name", "pid": pid, "args": {"name": name}}
     for name, track in tracks.items():
         yield _name(track, name)
-    keys, starts, ends = [], [], []
+    keys = []
+    starts = []
+    ends = []
     for placed in lay_out(diagnosis.rounds):
         keys.append((placed[0][0].epoch, placed[0][0].step))
         starts.append(min(start for _, start in placed))
@@ -50,7 +53,8 @@ def _events(diagnosis: Diagnosis) -> Iterator[Event]:
         inside = [index for index, (_, step) in enumerate(keys) if finding.first_step <= step <= finding.last_step]
         earlier = (end for end, (_, step) in zip(ends, keys, strict=True) if step < finding.first_step)
         start = min(starts[index] for index in inside) if inside else max(earlier, default=0)
-        end, track = max((ends[index] for index in inside), default=start), {"pid": _FINDINGS, "tid": tid}
+        end = max((ends[index] for index in inside), default=start)
+        track = {"pid": _FINDINGS, "tid": tid}
         yield _name(track, finding.kind)
         yield _slice(track, "finding", headline(finding), start, end) | {"args": msgspec.structs.asdict(finding)}
 

@@ -12,7 +12,8 @@ from atoll.training.job import Job
 from atoll.training.source import BatchSource
 
 _SIGNS = ((1, -1), (1,), (-1,))
-_MAX_PARTS, _MAX_DIRECTIONS = 2**21, 256
+_MAX_PARTS = 2**21
+_MAX_DIRECTIONS = 256
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,17 @@ class Trials:
     """Each is named by a number that says all about it, so any island can take over another's."""
 
     def __init__(self, job: Job, step: int) -> None:
-        self._config, self._lengths, rows = job.config, job.corpus.lengths, job.rows(step)
+        self._config = job.config
+        self._lengths = job.corpus.lengths
+        rows = job.rows(step)
         count = job.config.zo_directions
         self.groups = [rows[direction::count] for direction in range(count)]
         """The rows that try each direction."""
         self._parts: dict[tuple[int, int], list[list[int]]] = {}
 
     def plan(self, num_islands: int) -> list[int]:
-        config, groups = self._config, [(index, rows) for index, rows in enumerate(self.groups) if rows]
+        config = self._config
+        groups = [(index, rows) for index, rows in enumerate(self.groups) if rows]
         if config.sync == "byte" or (config.zo_parallel == "auto" and len(groups) >= num_islands):
             return [_number(index, 0, 0, 1) for index, _ in groups]
         # A pair's two halves are equal, whatever the rows' lengths. Many rows can follow the islands' speeds.

@@ -31,7 +31,8 @@ def make_link(
     plan: Proposal, own: Member, mesh: PeerConnections, device: torch.device, check: Check, pulse: Callable[[], None]
 ) -> GroupLink:
     """Raises `PeerLost` if the members cannot connect."""
-    names, rank = [member.name for member in plan.members], plan.members.index(own)
+    names = [member.name for member in plan.members]
+    rank = plan.members.index(own)
     near = [member for member in plan.members if member.machine == own.machine]
     use_nccl = (
         len({member.gpu for member in near if member.gpu}) == len(names) and torch.distributed.is_nccl_available()

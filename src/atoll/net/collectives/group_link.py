@@ -44,7 +44,10 @@ class GroupLink:
         self.rank: int = group.rank()
         self.size = len(names)
         self.bytes_sent = 0
-        self._group, self._store, self._pulse, self._quiet_s = group, store, pulse, quiet_s
+        self._group = group
+        self._store = store
+        self._pulse = pulse
+        self._quiet_s = quiet_s
         self._nccl: Any = nccl and nccl[0]
         self._device = nccl[1] if nccl else _CPU
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
@@ -62,7 +65,8 @@ class GroupLink:
 
     def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
         own = tensor.detach()
-        staged, group = own.to(self._device).contiguous(), self._nccl or self._group
+        staged = own.to(self._device).contiguous()
+        group = self._nccl or self._group
         # A ring takes two turns on the link, and for a few numbers each is spent queueing behind larger tensors.
         parts = self._parts(staged, range(self.size)) if own.nbytes <= SMALL_BYTES else None
 
@@ -137,7 +141,9 @@ class GroupLink:
 
     def close(self) -> None:
         self.fail("The epoch is over.")
-        last_reference, self._group, self._nccl = [self._group, self._nccl], None, None
+        last_reference = [self._group, self._nccl]
+        self._group = None
+        self._nccl = None
         if last_reference[0] is None:
             return
         self._cut(*last_reference)

@@ -62,7 +62,8 @@ class Pending(Generic[T]):
         if self._error is not None:
             raise PeerLost(self._error)
         if self._collect is not None:
-            self._result, self._collect = self._collect(), None
+            self._result = self._collect()
+            self._collect = None
         return self._result
 
 

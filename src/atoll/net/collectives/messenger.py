@@ -25,7 +25,9 @@ class Messenger:
 
     def __init__(self, group: Any, peers: Sequence[int], tag: int, on_mail: OnMail, max_body_bytes: int) -> None:
         self.failure: str | None = None
-        self._tag, self._on_mail, self._max_body_bytes = tag, on_mail, max_body_bytes
+        self._tag = tag
+        self._on_mail = on_mail
+        self._max_body_bytes = max_body_bytes
         self._outboxes: dict[int, SimpleQueue[list[Tensor] | None]] = {peer: SimpleQueue() for peer in peers}
         self._threads = [
             threading.Thread(target=self._run, args=(work, group, peer), name="atoll-mail", daemon=True)
@@ -76,7 +78,8 @@ class Messenger:
             if note_bytes > _MAX_NOTE_BYTES or body_bytes > self._max_body_bytes:
                 raise ProtocolError(f"An island announced {note_bytes + body_bytes} bytes, more than this run sends.")
             end = _SIZES.size + note_bytes
-            rest, body = expect(max(end - _ENVELOPE_BYTES, 0)), expect(body_bytes)
+            rest = expect(max(end - _ENVELOPE_BYTES, 0))
+            body = expect(body_bytes)
             envelope, arrival = expect(_ENVELOPE_BYTES)
             for _, work in (rest, body):
                 if work:

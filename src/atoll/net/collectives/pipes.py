@@ -25,7 +25,8 @@ def open_pipe(mesh: PeerConnections, via: str, pipe: PipeRequest) -> Channel | M
     if len(paths) < 2:
         return mesh.connect(via, pipe)
     pipe = replace(pipe, paths=[path.address for path in paths])
-    relay, calls = MultipathRelay(pipe.paths), []
+    relay = MultipathRelay(pipe.paths)
+    calls = []
     for index, path in enumerate(paths):
         calls.append(call := start(dial := partial(_dial, mesh, relay, replace(pipe, index=index), path)))
         start(partial(_keep_up, relay, call, dial))

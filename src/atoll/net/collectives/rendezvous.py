@@ -72,7 +72,10 @@ class Rendezvous(dist.Store):
         look_up: Callable[[str], bytes],
     ) -> None:
         super().__init__()
-        self._size, self._pipes, self._publish, self._look_up = size, pipes, publish, look_up
+        self._size = size
+        self._pipes = pipes
+        self._publish = publish
+        self._look_up = look_up
         self._known: dict[str, bytes] = {}
         self.relays: dict[int, Relay | MultipathRelay] = {}
 

@@ -19,7 +19,8 @@ class RingRoute(NamedTuple):
 def plan_route(names: Sequence[str], slow: Collection[Pair], is_ring: bool) -> RingRoute:
     """The first stays first. Unless the exchange `is_ring`, every pair carries it, and the order is kept."""
     order = (is_ring and _ring_without(names, slow)) or list(names)
-    detours, load = [], Counter[str]()
+    detours = []
+    load = Counter[str]()
     for one, other in sorted({(min(pair), max(pair)) for pair in _used(order, is_ring) if pair in slow}):
         legs = ((via, [(one, via), (via, one), (other, via), (via, other)]) for via in order if via not in (one, other))
         if able := [via for via, pairs in legs if not any(pair in slow for pair in pairs)]:

@@ -54,7 +54,8 @@ class FileFetcher:
     """It connects only if something has to be sent."""
 
     def __init__(self, dial: Callable[[], Channel], report: OnEvent) -> None:
-        self._dial, self._report = dial, report
+        self._dial = dial
+        self._report = report
         self._connection: Channel | None = None
         self._fetched = FetchResult()
         self._reported = time.monotonic()

@@ -9,7 +9,8 @@ from atoll.net import messages as m
 from atoll.net.transport.channel import STALL_S, Channel, unexpected
 from atoll.net.waiting import Check
 
-_FIRST_BYTES, _MAX_BYTES = 2**14, 2**23
+_FIRST_BYTES = 2**14
+_MAX_BYTES = 2**23
 _LONG_ENOUGH_S = 0.15
 _PIECE_BYTES = 2**20
 
@@ -45,11 +46,14 @@ class StreamReceiver:
     """A broken stream raises `OSError`."""
 
     def __init__(self, connection: Channel, check: Check) -> None:
-        self.connection, self._check = connection, check
+        self.connection = connection
+        self._check = check
 
     def begin(self) -> tuple[float, float]:
         """Time the link, tell the sender, and return its bytes a second and its latency."""
-        latency_s, size, buffer = min(self._time(0, b"") for _ in range(2)), _FIRST_BYTES, bytearray(_MAX_BYTES)
+        latency_s = min(self._time(0, b"") for _ in range(2))
+        size = _FIRST_BYTES
+        buffer = bytearray(_MAX_BYTES)
         while (seconds := self._time(size, buffer)) < _LONG_ENOUGH_S + 2 * latency_s and size < _MAX_BYTES:
             size = min(size * (2 if seconds > 0.01 else 4), _MAX_BYTES)
         # The first long one may have met a shaper with credit to spare. Later ones can only be slowed by a busy core.

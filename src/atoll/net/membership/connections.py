@@ -58,17 +58,21 @@ class PeerConnections:
         also_at: Sequence[str] = (),
     ) -> None:
         """`address` is where others should look for `listener`, and `also_at` where else."""
-        self.address, self._also_at, self.mailbox = address, list(also_at), Mailbox()
+        self.address = address
+        self._also_at = list(also_at)
+        self.mailbox = Mailbox()
         self.on_addresses: Callable[[list[str]], None] = lambda _: None
         self.token = token
         self.failure_timeout_s = 0.0
         """The silence that the owner accepts, and that no connection may end for."""
         self.report = report
         self._lock = threading.RLock()
-        self._book, self._told = KnownAddresses(), list[str]()
+        self._book = KnownAddresses()
+        self._told = list[str]()
         self._peers: dict[str, Peer] = {}
         self._warned: set[str] = set()
-        self._opened, self._closed = threading.Event(), False
+        self._opened = threading.Event()
+        self._closed = False
         self.bound: tuple[str, int] | None = listener.getsockname()[:2] if listener else None
         self._hello: m.Hello
         self._owner: ConnectionHandler
@@ -76,7 +80,8 @@ class PeerConnections:
 
     def open(self, member: m.Member, run: str, owner: ConnectionHandler) -> None:
         """Only islands with the same `run` are met."""
-        self._hello, self._owner = m.Hello(member, run, self.address, self._also_at), owner
+        self._hello = m.Hello(member, run, self.address, self._also_at)
+        self._owner = owner
         self._opened.set()
 
     def close(self) -> None:
@@ -97,7 +102,8 @@ class PeerConnections:
         """Call it several times a second."""
         with self._lock:
             due = self._book.due(time.monotonic(), self._peers, self._hello.member.id)
-            news, self._told = self._book.addresses != self._told, self._book.addresses
+            news = self._book.addresses != self._told
+            self._told = self._book.addresses
             for peer in self._peers.values():
                 peer.cut_dead_paths()
         for address in due:

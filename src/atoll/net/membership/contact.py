@@ -32,8 +32,10 @@ class Contact:
 
     def __init__(self, given: Sequence[str], known: Sequence[str], enquiry: m.JoinQuery, token: str | None) -> None:
         """Whatever answers at an address that the user has `given` must be the run. A `known` one may be stale."""
-        self._given, self._token = given, token
-        deadline, errors = time.monotonic() + RETRY_S, dict[str, Exception]()
+        self._given = given
+        self._token = token
+        deadline = time.monotonic() + RETRY_S
+        errors = dict[str, Exception]()
         while True:
             for address in dict.fromkeys([*given, *known]):
                 try:
@@ -64,7 +66,9 @@ class Contact:
         except BaseException:
             connection.close()
             raise
-        self.address, self.offer, self._connection = address, answer, connection
+        self.address = address
+        self.offer = answer
+        self._connection = connection
         self.token = connection.token
         host = connection.socket.getpeername()[0]
         self.others = [addresses.as_seen_from(other, host) for other in answer.addresses]
@@ -118,7 +122,8 @@ def listen_near(own_host: str, port: int, advertise: str | None) -> tuple[socket
 def _advertised(advertise: str) -> tuple[list[str], int]:
     """The hosts, and their port or 0."""
     pairs = [addresses.split(address.strip(), "--advertise", default_port=0) for address in advertise.split(",")]
-    hosts, ports = list(dict.fromkeys(host for host, _ in pairs)), {port for _, port in pairs if port}
+    hosts = list(dict.fromkeys(host for host, _ in pairs))
+    ports = {port for _, port in pairs if port}
     if len(ports) > 1:
         raise UserError(f"--advertise {advertise!r} names several ports. An island listens on one: give all the same.")
     if len(hosts) > m.MAX_PATHS:

@@ -41,7 +41,9 @@ class Fleet:
     def __init__(
         self, member: m.Member, mesh: PeerConnections, desk: JoinService, needs: int, timeout_s: float, report: OnEvent
     ) -> None:
-        self.member, self.mesh, self.telemetry_sender = member, mesh, TelemetrySender(mesh)
+        self.member = member
+        self.mesh = mesh
+        self.telemetry_sender = TelemetrySender(mesh)
         self.on_follower: Callable[[Channel, str], None] = self.turn_away
         self.on_stuck: Callable[[str], None] = lambda _: None
         """Called when the others have gone on without this island, and it still does not move."""
@@ -53,11 +55,14 @@ class Fleet:
         self.over = False
         """Whether an island has finished the run and gone."""
         mesh.failure_timeout_s = timeout_s
-        self._desk, self._on_event = desk, report
+        self._desk = desk
+        self._on_event = report
         self._changed = threading.Condition()
         self._state = Membership(member, needs, stale_s=timeout_s)
-        self._liveness, self._pulse = Liveness(timeout_s), ProgressBeat(timeout_s, time.monotonic())
-        self._beat_s, self._trainer = min(0.25, timeout_s / 10), threading.get_ident()
+        self._liveness = Liveness(timeout_s)
+        self._pulse = ProgressBeat(timeout_s, time.monotonic())
+        self._beat_s = min(0.25, timeout_s / 10)
+        self._trainer = threading.get_ident()
         self._sent = self._state.own
         self._link: GroupLink | None = None
         self._names: dict[str, str] = {}
@@ -198,7 +203,8 @@ class Fleet:
     def end_epoch(self, step: int, history: str, staying: bool) -> None:
         """When this returns, nothing writes to the tensors of failed collectives any more."""
         with self._deciding() as state:
-            link, self._link = self._link, None
+            link = self._link
+            self._link = None
             state.leave_epoch()
             state.rest(step, history, lagging=not staying)
         if link:
@@ -213,7 +219,8 @@ class Fleet:
 
     def met(self, member: m.Member, host: str) -> None:
         with self._changed:
-            known, self._names[member.id] = member.id in self._names, member.name
+            known = member.id in self._names
+            self._names[member.id] = member.name
             self._liveness.hear(member.id, time.monotonic())
             self.mesh.tell(self._state.own, [member.id])
         if not known:
@@ -269,7 +276,8 @@ class Fleet:
     def _witness(self, what: Trouble, peer: str, text: str) -> None:
         """Only of those that have taken part, and still would. One that has been left behind accuses nobody."""
         member, status = self._state.peers.get(peer, (self.member, m.Status()))
-        own, is_over = self._state.own, status.phase is Phase.FINISHED or self._closed.is_set()
+        own = self._state.own
+        is_over = status.phase is Phase.FINISHED or self._closed.is_set()
         if status.epoch and (status.epoch <= own.epoch or self.is_aside) and not is_over:
             # The step that it has told of may be a heartbeat old.
             in_step = what == "closed" and (status.epoch, status.phase) == (own.epoch, Phase.TRAINING)
@@ -325,7 +333,9 @@ class Fleet:
             self._sleep()
 
     def _sleep(self) -> None:
-        start, cpu_s, own = time.monotonic(), time.process_time(), self._state.own
+        start = time.monotonic()
+        cpu_s = time.process_time()
+        own = self._state.own
         self._closed.wait(self._beat_s)
         # A long call that holds the GIL would also delay this thread, but it would use a core.
         gap_s = time.monotonic() - start - self._beat_s

@@ -16,7 +16,10 @@ from atoll.net.transport.roster import Roster
 class JoinService:
     def __init__(self, settings: dict[str, Any], files: Mapping[str, Path], timeout_s: float, report: OnEvent) -> None:
         """The files are hashed when somebody asks, and must stay as they are."""
-        self._settings, self._library, self._timeout_s, self._report = settings, FileServer(files), timeout_s, report
+        self._settings = settings
+        self._library = FileServer(files)
+        self._timeout_s = timeout_s
+        self._report = report
         self._arriving: Roster[str] = Roster()
         """The names given to joiners that are not yet in touch."""
 

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 MAX_ADDRESSES = 512
 RETRY_S = 0.3
-_KEEN_S, _SLOWEST_S, _STRANGER_S = 600.0, 2.0, 30.0
+_KEEN_S = 600.0
+_SLOWEST_S = 2.0
+_STRANGER_S = 30.0
 
 
 @dataclass
@@ -46,7 +48,8 @@ class KnownAddresses:
 
     def due(self, now: float, connected: Collection[str], own: str = "") -> list[str]:
         """The addresses to try now. Each waits for its `tried` before it is given again."""
-        due, num_paths = [], Counter(entry.peer for entry in self._entries.values() if entry.is_path)
+        due = []
+        num_paths = Counter(entry.peer for entry in self._entries.values() if entry.is_path)
         for address, entry in self._entries.items():
             # One connection to an island is enough, unless it has several paths.
             is_wanted = entry.is_path and num_paths[entry.peer] > 1

@@ -27,10 +27,12 @@ class Liveness:
 
     def overslept(self, now: float) -> bool:
         """Call it several times in each timeout. If this process was itself frozen, no peer's silence counts."""
-        before, self._looked = self._looked, now
+        before = self._looked
+        self._looked = now
         if before is None or now - before < self.timeout_s / 2:
             return False
-        self._heard, self._longest_s = dict.fromkeys(self._heard, now), {}
+        self._heard = dict.fromkeys(self._heard, now)
+        self._longest_s = {}
         return True
 
     def silent(self, now: float, quiet_s: Callable[[str], float]) -> dict[str, float]:
@@ -48,14 +50,17 @@ class ProgressBeat:
 
     def __init__(self, timeout_s: float, now: float) -> None:
         self.num_islands = 1
-        self.last, self._warming_up = now, True
-        self._longest_s, self._longest_shared_s = timeout_s, 0.0
+        self.last = now
+        self._warming_up = True
+        self._longest_s = timeout_s
+        self._longest_shared_s = 0.0
 
     def beat(self, now: float, warming_up: bool) -> None:
         """`warming_up` says that what comes next has no precedent, as a first step or a compilation has none."""
         self._longest_s = max(self._longest_s, now - self.last)
         self._longest_shared_s = max(self._longest_shared_s, (now - self.last) * self.num_islands)
-        self.last, self._warming_up = now, warming_up
+        self.last = now
+        self._warming_up = warming_up
 
     def stuck_s(self, now: float) -> float:
         """For how long nothing has moved, or 0 if that is not too long."""

@@ -43,7 +43,8 @@ class Peer:
     """The mesh's lock guards it."""
 
     def __init__(self, member: m.Member, addresses: list[str]) -> None:
-        self.member, self.addresses = member, addresses
+        self.member = member
+        self.addresses = addresses
         self.controls: list[ControlConnection] = []
         """One for each path, and another if both called at once."""
         self.routes: dict[PeerPath, str] = {}

@@ -39,7 +39,8 @@ def epoch_number(epoch: str) -> int:
 class Membership:
     def __init__(self, member: Member, needs: int, stale_s: float, draw_id: Callable[[], str] = new_id) -> None:
         """No live peer's status is older than `stale_s`."""
-        self.member, self.own = member, Status(needs=needs)
+        self.member = member
+        self.own = Status(needs=needs)
         self.peers: dict[str, tuple[Member, Status]] = {}
         self.plan: Proposal | None = None
         self.broken: str | None = None
@@ -47,7 +48,8 @@ class Membership:
         self.hold_until = 0.0
         """No epoch is proposed before this time, while peers may still be on their way."""
         self.arrange: Arrange = lambda members: (members, [])
-        self._stale_s, self._draw_id = stale_s, draw_id
+        self._stale_s = stale_s
+        self._draw_id = draw_id
         self._serials: dict[str, int] = {}
         self._watched: set[str] = set()
         self._steps: deque[tuple[float, int]] = deque()
@@ -79,7 +81,8 @@ class Membership:
 
     def leave_epoch(self) -> None:
         """`rest` comes next."""
-        self.plan, self.broken = None, None
+        self.plan = None
+        self.broken = None
         self.set(phase=Phase.BEHIND, plan=None)
 
     def advance(self, now: float) -> None:
@@ -147,7 +150,8 @@ class Membership:
         return next((plan for plan in plans if seat in zip(plan.members, plan.turns, strict=True)), None)
 
     def _proposal(self, company: dict[str, Status], now: float) -> Proposal | None:
-        own, me = self.own, self.member.id
+        own = self.own
+        me = self.member.id
         if now < self.hold_until or any(status.phase is not Phase.READY for status in company.values()):
             return None
         # A side trains on for a step or two while it pauses, so two level ones could overtake each other for ever.

@@ -30,7 +30,8 @@ class TelemetrySender:
         passing = [self._passing.popleft() for _ in range(len(self._passing))]
         for peer in peers:
             if lines := own + [line for others, targets in passing if peer in targets for line in others]:
-                now, last = time.monotonic(), self._stamps.get(peer)
+                now = time.monotonic()
+                last = self._stamps.get(peer)
                 self._mesh.tell(TelemetryMessage(lines, now, last and last[0] + now - last[1]), [peer])
 
     def receive(self, peer: str, bulletin: TelemetryMessage, unread_s: float, pass_to: Collection[str]) -> None:
@@ -45,7 +46,8 @@ class TelemetrySender:
 
     def take_round_trips(self) -> dict[str, float]:
         """The shortest to each peer, of those timed since the last call."""
-        taken, self._round_trips_s = self._round_trips_s, {}
+        taken = self._round_trips_s
+        self._round_trips_s = {}
         return taken
 
     def forget(self, peer: str) -> None:

@@ -22,7 +22,8 @@ class ContextGroup:
     size: int
 
     def runs(self, place: int) -> Runs:
-        count, chunks = 2 * self.size, (place, 2 * self.size - 1 - place)
+        count = 2 * self.size
+        chunks = (place, 2 * self.size - 1 - place)
         return tuple(range(n * c // count, n * (c + 1) // count) for n in self.lengths for c in chunks)
 
 
@@ -39,9 +40,11 @@ def places(held: Runs, wanted: Runs) -> list[slice]:
 
 
 def meetings(queries: Runs, keys: Runs, window: int | None) -> Iterator[AttentionBlock]:
-    query_offsets, key_offsets = _offsets(queries), _offsets(keys)
+    query_offsets = _offsets(queries)
+    key_offsets = _offsets(keys)
     for i, j, asking, seen in _pairs(queries, keys, window):
-        first, second = query_offsets[i] + asking.start - queries[i].start, key_offsets[j] + seen.start - keys[j].start
+        first = query_offsets[i] + asking.start - queries[i].start
+        second = key_offsets[j] + seen.start - keys[j].start
         yield AttentionBlock(asking, seen, slice(first, first + len(asking)), slice(second, second + len(seen)))
 
 
@@ -58,10 +61,12 @@ class TokenRoute:
 
 @lru_cache(maxsize=1024)
 def route(circle: ContextGroup, owner: int, window: int | None, moves_queries: bool = False) -> TokenRoute:
-    own, nothing = circle.runs(owner), (range(0),) * (2 * len(circle.lengths))
+    own = circle.runs(owner)
+    nothing = (range(0),) * (2 * len(circle.lengths))
     used = [own]
     for hops in range(1, circle.size):
-        other, found = circle.runs((owner + hops) % circle.size), list(nothing)
+        other = circle.runs((owner + hops) % circle.size)
+        found = list(nothing)
         for i, j, queries, keys in _pairs(own, other, window) if moves_queries else _pairs(other, own, window):
             index, run = (i, queries) if moves_queries else (j, keys)
             found[index] = _cover(found[index], run)

@@ -54,10 +54,8 @@ def traffic(method: AttentionMethod, circle: ContextGroup, heads: Heads, window:
     """Of one layer: what goes round in forward, what comes back, the ring's backward, and Ulysses' four trades."""
     phases: list[Traffic] = [Counter() for _ in range(4)]
     (onward, back, backward, trades), group = phases, method.group
-    outer, shares = (
-        ContextGroup(circle.lengths, circle.size // group),
-        [heads.share(own, group) for own in range(group)],
-    )
+    outer = ContextGroup(circle.lengths, circle.size // group)
+    shares = [heads.share(own, group) for own in range(group)]
     sizes = [[(part.stop - part.start) * heads.width for part in (share.queries, share.keys)] for share in shares]
     for place in range(circle.size):
         (owner, own), count = divmod(place, group), num_tokens(circle.runs(place))

@@ -64,7 +64,8 @@ class ContextPacker:
             last = max(length for ring in rings for length in ring.circle.lengths) - 1
             rest.append(replace(filler, positions=torch.full_like(filler.positions, last)))
         own = Packing(ids, positions, scored.nonzero()[:, 0], following[scored.bool()], [len(ids)])
-        parts, mixers = [own, *rest], _Mixers(self, rings, rest)
+        parts = [own, *rest]
+        mixers = _Mixers(self, rings, rest)
         starts = np.cumsum([0, *(len(part.ids) for part in parts)]).tolist()
         return Packing(
             torch.cat([part.ids for part in parts]),
@@ -122,7 +123,8 @@ class _Mixers:
         return torch.cat([way(*parts) for way, *parts in zip(ways, *(x.split(sizes) for x in inputs), strict=True)])
 
     def _across(self, ring: Ring, scores: ScoreSettings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        context, heads = self.context, Heads(q.shape[1], k.shape[1], q.shape[2])
+        context = self.context
+        heads = Heads(q.shape[1], k.shape[1], q.shape[2])
         machines = tuple(ring.team.ranks[member] // context.per_machine for member in ring.members)
         method = choose(context.method, ring.circle, heads, scores.window, machines)
 

@@ -76,7 +76,8 @@ def _keys_round(ring: Ring, scores: ScoreSettings, q: Tensor, k: Tensor, v: Tens
 
 def _queries_round(ring: Ring, scores: ScoreSettings, q: Tensor, k: Tensor, v: Tensor, total: Tensor) -> None:
     """Each term goes straight back to the owner of its queries, while the next is computed."""
-    own, coming = ring.route_from(0, scores.window, True), list[tuple[AsyncWork, Runs, Tensor]]()
+    own = ring.route_from(0, scores.window, True)
+    coming = list[tuple[AsyncWork, Runs, Tensor]]()
 
     def land() -> None:
         flight, runs, term = coming.pop(0)
@@ -103,13 +104,16 @@ def _gradients_round(ring: Ring, scores: ScoreSettings, *saved: Tensor) -> tuple
     last.
     """
     (q, k, v, *rest), window = saved, scores.window
-    widths, local = [k.shape[-1], v.shape[-1]], list(meetings(ring.runs, ring.runs, window))
-    dq, flight = torch.zeros_like(q, dtype=torch.float32), None
+    widths = [k.shape[-1], v.shape[-1]]
+    local = list(meetings(ring.runs, ring.runs, window))
+    dq = torch.zeros_like(q, dtype=torch.float32)
+    flight = None
 
     def zeros(runs: Runs) -> Tensor:
         return dq.new_zeros(num_tokens(runs), k.shape[1], sum(widths))
 
-    own, earlier = zeros(ring.runs), dq[:0]
+    own = zeros(ring.runs)
+    earlier = dq[:0]
     for hops, (runs, held) in enumerate(ring.circulate(torch.cat([k, v], -1), window)):
         gradient, met = (zeros(runs), meetings(ring.runs, runs, window)) if hops else (own, local[1::3])
         scores.backward([q, *held.split(widths, -1), *rest], met, dq, *gradient.split(widths, -1))

@@ -38,7 +38,8 @@ class _Earlier(torch.autograd.Function):
     def forward(ctx: Any, ring: Ring, passing: Passing, rates: Tensor, added: Tensor) -> Tensor:
         lengths = [[*map(len, ring.circle.runs(place))] for place in range(ring.circle.size)]
         steps = torch.tensor(lengths, device=rates.device).unflatten(1, (-1, 2)).mT
-        ctx.way, ctx.ring = _scan if passing == "scan" else _gather, ring
+        ctx.way = _scan if passing == "scan" else _gather
+        ctx.ring = ring
         ctx.decays = decay(rates, steps[..., None, None, None])
         return ctx.way(ring, ctx.decays, added.contiguous())
 
@@ -51,7 +52,9 @@ def _gather(ring: Ring, decays: Tensor, added: Tensor) -> Tensor:
     """LASP-2: all get all states in one trip."""
     others = {rank: torch.empty_like(added) for rank in ring.members if rank != ring.team.rank}
     ring.team.swap(dict.fromkeys(others, added), others).wait()
-    before, state, up = torch.empty_like(added), torch.zeros_like(added[0]), range(ring.circle.size)
+    before = torch.empty_like(added)
+    state = torch.zeros_like(added[0])
+    up = range(ring.circle.size)
     for half, places in enumerate((up, up[::-1])):
         for place in places:
             if place == ring.place:
@@ -62,7 +65,10 @@ def _gather(ring: Ring, decays: Tensor, added: Tensor) -> Tensor:
 
 def _scan(ring: Ring, decays: Tensor, added: Tensor) -> Tensor:
     """ZeCO's All-Scan: one state goes along the chunks in blocks, each of which is passed on as it arrives."""
-    team, before, flights, last = ring.team, torch.zeros_like(added), [], ring.circle.size - 1
+    team = ring.team
+    before = torch.zeros_like(added)
+    flights = []
+    last = ring.circle.size - 1
     for half, direction in enumerate((1, -1)):
         if half and ring.place == last:
             before[1] = before[0] * decays[last, 0] + added[0]

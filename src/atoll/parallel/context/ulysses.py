@@ -16,8 +16,10 @@ Attend = Callable[[Ring, Tensor, Tensor, Tensor], Tensor]
 
 def by_heads(ring: Ring, size: int, attend: Attend, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     """Groups of `size` trade, and then `attend` runs in the ring that joins the groups."""
-    first, own = ring.place - ring.place % size, ring.place % size
-    group, runs = ring.members[first : first + size], [ring.circle.runs(first + place) for place in range(size)]
+    first = ring.place - ring.place % size
+    own = ring.place % size
+    group = ring.members[first : first + size]
+    runs = [ring.circle.runs(first + place) for place in range(size)]
     shares = [Heads(q.shape[1], k.shape[1], q.shape[2]).share(place, size) for place in range(size)]
     parts = [[q[:, share.queries], k[:, share.keys], v[:, share.keys]] for share in shares]
     shapes = [x.shape[1:] for x in parts[own]]

@@ -41,7 +41,8 @@ class ExpertDispatcher:
     ) -> None:
         """`teams` are four of the same members. `chunks` is their number, or the link to choose it by."""
         self._experts, self._homes, (self._out, self._back, *lending), self._chunks = experts, homes, teams, chunks
-        self.copies, self._compute = ExpertReplicas(experts, homes, *lending), TransferCost(0.0, 0.0)
+        self.copies = ExpertReplicas(experts, homes, *lending)
+        self._compute = TransferCost(0.0, 0.0)
         self._owners = [rank for rank, home in enumerate(homes) for _ in range(home.start, home.stop)]
 
     def __call__(self, x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
@@ -49,7 +50,9 @@ class ExpertDispatcher:
         return _Dispatch.apply(self, torch.is_grad_enabled(), chosen, narrow, weights.float()).to(x.dtype)
 
     def forward(self, x: Tensor, chosen: Tensor, weights: Tensor, returns: bool) -> tuple[Tensor, _Pass]:
-        team, count, top = self._out, self._experts.count, chosen.shape[1]
+        team = self._out
+        count = self._experts.count
+        top = chosen.shape[1]
         places = torch.tensor(self._owners, device=x.device)
         places[list(self.copies.hot)] = team.rank
         places = places[chosen]
@@ -81,7 +84,8 @@ class ExpertDispatcher:
         return total, trip
 
     def backward(self, trip: _Pass, dy: Tensor) -> tuple[Tensor, Tensor]:
-        dy, lanes = dy.to(trip.graphs[0][0].dtype), trip.graphs[0][1].shape[1] * 4 // trip.graphs[0][0].itemsize
+        dy = dy.to(trip.graphs[0][0].dtype)
+        lanes = trip.graphs[0][1].shape[1] * 4 // trip.graphs[0][0].itemsize
 
         def compute(dy: Tensor) -> Tensor:
             x, weights, y = trip.graphs.pop(0)
@@ -110,7 +114,8 @@ class ExpertDispatcher:
         if isinstance(self._chunks, int):
             return self._chunks
         if not self._compute.unit_s:
-            home, times = self._homes[self._out.rank], []
+            home = self._homes[self._out.rank]
+            times = []
             for size in _TIMED_TOKENS:
                 numbers = home.start + torch.arange(size, device=x.device)[:, None] % (home.stop - home.start)
                 run = partial(self._experts.run, x.new_ones(size, x.shape[1]), numbers, numbers.float(), self._expert)
@@ -128,7 +133,8 @@ class ExpertDispatcher:
     ) -> tuple[Tensor, dict[int, Tensor]]:
         """The result of `own`, and each peer's answer to its parcel, which is `width` wide."""
         answers = {peer: parcel.new_empty(len(parcel), width) for peer, parcel in parcels.items()}
-        like, rounds = next(iter(parcels.values())), []
+        like = next(iter(parcels.values()))
+        rounds = []
 
         def chunks(tensors: dict[int, Tensor], number: int) -> dict[int, Tensor]:
             return {p: t.split(trip.sent[p])[number] for p, t in tensors.items() if number < len(trip.sent[p])}

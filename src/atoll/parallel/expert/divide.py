@@ -22,7 +22,9 @@ def divide_experts(
     """In place. It gives each block's mixture, and the experts that are left in each parameter. Adapters stay whole."""
     if mesh.degrees.ep == 1:
         return {}, {}
-    teams, mixtures, kept = [mesh.team("ep") for _ in range(4)], {}, {}
+    teams = [mesh.team("ep") for _ in range(4)]
+    mixtures = {}
+    kept = {}
     rule = chunks or measure_links(teams[0], mesh.device)
     for index, module in find_experts(model).items():
         experts = ExpertLayer(module, kernels)

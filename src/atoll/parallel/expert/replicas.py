@@ -18,7 +18,10 @@ from atoll.parallel.group import AsyncWork, RankGroup
 class ExpertReplicas:
     def __init__(self, experts: ExpertLayer, homes: Sequence[slice], out: RankGroup, back: RankGroup) -> None:
         """`homes` are each member's experts."""
-        self._experts, self._homes, self._out, self._back = experts, homes, out, back
+        self._experts = experts
+        self._homes = homes
+        self._out = out
+        self._back = back
         self.layout = FlatIndex({name: tuple(p.shape[1:]) for name, p in experts.base.named_parameters()})
         """Of one expert."""
         self.hot: Sequence[int] = ()
@@ -33,12 +36,14 @@ class ExpertReplicas:
         """Call it whenever the block's weights are whole. It starts the transfer the first time."""
         if self._flight or not self.hot:
             return
-        kernels, peers = self._experts.kernels, self._out.peers
+        kernels = self._experts.kernels
+        peers = self._out.peers
 
         def stack(rank: int) -> Tensor:
             return torch.empty(len(self._of(rank)), self.layout.size, dtype=kernels.dtype, device=kernels.device)
 
-        own, self._weights = stack(self._out.rank), {peer: stack(peer) for peer in peers}
+        own = stack(self._out.rank)
+        self._weights = {peer: stack(peer) for peer in peers}
         for flat, slot in zip(own, self._slots(), strict=True):
             for name, view in self.layout.views(flat).items():
                 view.copy_(self._experts.stacked(slot).values[name])
@@ -61,7 +66,8 @@ class ExpertReplicas:
         """Add the others' to the `gradients` of this process's parameters."""
         if not self.hot:
             return
-        sends, device = {peer: self._gradients_for(peer) for peer in self._back.peers}, self._experts.kernels.device
+        sends = {peer: self._gradients_for(peer) for peer in self._back.peers}
+        device = self._experts.kernels.device
         receives = {peer: torch.empty(len(self._slots()), self.layout.size, device=device) for peer in sends}
         self.drop()
         yield self._back.swap(sends, receives)

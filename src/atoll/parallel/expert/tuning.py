@@ -7,7 +7,8 @@ from torch import Tensor
 
 from atoll.parallel.transfer_cost import TransferCost
 
-_MAX_CHUNKS, _REMEMBERED_STEPS = 8, 5
+_MAX_CHUNKS = 8
+_REMEMBERED_STEPS = 5
 
 
 def best_chunks(link: TransferCost, compute: TransferCost, num_tokens: int, token_bytes: int) -> int:

@@ -23,7 +23,8 @@ class AsyncCollective:
     """Steps that are moved on by hand, so that every process issues its transfers in the same order."""
 
     def __init__(self, steps: Iterator[AsyncWork]) -> None:
-        self._steps, self._flight = steps, next(steps, None)
+        self._steps = steps
+        self._flight = next(steps, None)
 
     def advance(self) -> bool:
         """Wait for one transfer and start the next. False means that there was none."""
@@ -40,7 +41,10 @@ class AsyncCollective:
 class HierarchicalCollectives:
     def __init__(self, teams: Sequence[RankGroup], summing: Sequence[RankGroup], num_near: int) -> None:
         """Sums have teams of their own, so that they need keep no order with the gathers."""
-        self._teams, self._summing, self.depth, self.num_near = teams, summing, len(teams), num_near
+        self._teams = teams
+        self._summing = summing
+        self.depth = len(teams)
+        self.num_near = num_near
         self.size = math.prod(team.size for team in teams)
         self._first_coded = num_near if num_near < self.depth else 0
 

@@ -15,10 +15,14 @@ class _Agenda:
     """The order in which a step uses its units. A use may begin before the one before it has ended."""
 
     def __init__(self, uses: Sequence[FsdpUnit]) -> None:
-        self._uses, self._begun, self._ended = uses, 0, 0
-        self._gaps, later = [math.inf] * len(uses), dict[FsdpUnit, int]()
+        self._uses = uses
+        self._begun = 0
+        self._ended = 0
+        self._gaps = [math.inf] * len(uses)
+        later = dict[FsdpUnit, int]()
         for index, unit in reversed(list(enumerate(uses))):
-            self._gaps[index], later[unit] = later.get(unit, math.inf) - index, index
+            self._gaps[index] = later.get(unit, math.inf) - index
+            later[unit] = index
 
     def begin(self, unit: FsdpUnit) -> FsdpUnit | None:
         """It returns the next."""
@@ -43,8 +47,10 @@ class ShardedUnits:
         replicas: RankGroup,
     ) -> None:
         """`resident` units are small, and whole at all times."""
-        self.units, self._resident = [*resident, *units], resident
-        self._tensor_team, self._replicas = tensor_team, replicas
+        self.units = [*resident, *units]
+        self._resident = resident
+        self._tensor_team = tensor_team
+        self._replicas = replicas
         self.trained = [unit for unit in self.units if unit.trained]
         layout = FlatIndex({str(id(unit)): (unit.span.stop - unit.span.start,) for unit in self.trained})
         self.weights, self.gradients = (torch.zeros(layout.size, device=device) for _ in range(2))

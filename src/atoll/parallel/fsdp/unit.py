@@ -64,7 +64,8 @@ class FsdpUnit:
 
     def place(self, device: torch.device, master: Tensor, master_gradient: Tensor) -> None:
         """Give the parameters memory. A frozen unit has no use for the two tensors."""
-        levels, depth = self.levels, self.sharding.weights
+        levels = self.levels
+        depth = self.sharding.weights
         self._master_gradient = master_gradient
         if self.trained and depth == levels.depth:
             self._kept = master
@@ -107,9 +108,12 @@ class FsdpUnit:
         if self.sharding.weights and not self._task:
             self.settle()
             self._full.untyped_storage().resize_(self._full.nbytes)
-            own, depth, code = self._kept, self.sharding.weights, self.sharding.weight_code
+            own = self._kept
+            depth = self.sharding.weights
+            code = self.sharding.weight_code
             if self._secondary is not None:
-                own, depth = self._secondary, self.levels.num_near
+                own = self._secondary
+                depth = self.levels.num_near
             self._task = AsyncCollective(self.levels.gather(self._full, 0, own, depth, code))
 
     def fetch(self) -> None:
@@ -139,12 +143,10 @@ class FsdpUnit:
 
     def sum_gradient(self, tensor_team: RankGroup, replicas: RankGroup, last: bool) -> Steps[None]:
         """After the step's `last` pass, this leaves the sum over all rows with the master weights."""
-        levels, depth, code, gradient = (
-            self.levels,
-            self.sharding.gradients,
-            self.sharding.gradient_code,
-            self._gradient,
-        )
+        levels = self.levels
+        depth = self.sharding.gradients
+        code = self.sharding.gradient_code
+        gradient = self._gradient
         assert gradient is not None
         if depth:
             self._gradient = None
@@ -177,7 +179,8 @@ class FsdpUnit:
             {name: held.whole if held.cut else self.layout.shapes[name] for name, held in shared.items()}
         )
         total = gradient.new_zeros(layout.size)
-        wholes, owns = layout.views(total), self.layout.views(gradient)
+        wholes = layout.views(total)
+        owns = self.layout.views(gradient)
         for name, held in shared.items():
             own = owns[name].mul_(held.share or 1.0)
             held.cut.put(wholes[name], own) if held.cut else wholes[name].copy_(own)

@@ -52,7 +52,8 @@ class ActivationOffload:
         weakref.finalize(self, os.close, self._descriptor)
         if reserved_bytes and hasattr(os, "posix_fallocate"):
             os.posix_fallocate(self._descriptor, 0, reserved_bytes)
-        self._exempt, self._thread = arena.data_ptr(), side_thread("atoll-stash", arena.device)
+        self._exempt = arena.data_ptr()
+        self._thread = side_thread("atoll-stash", arena.device)
         self._stack: list[ActivationFrame] = []
         self._moving: Future[None] | None = None
 
@@ -63,7 +64,8 @@ class ActivationOffload:
         self._finish()
         parcel.start = self._stack[-1].start + sum(self._stack[-1].sizes) if self._stack else 0
         parcel.sizes = [len(blob) for blob in parcel.blobs]
-        blobs, parcel.blobs = parcel.blobs, []
+        blobs = parcel.blobs
+        parcel.blobs = []
         self._stack.append(parcel)
         self._moving = self._thread.submit(self._write, blobs, parcel.start)
 
@@ -80,7 +82,8 @@ class ActivationOffload:
 
     def clear(self) -> None:
         wait([self._moving] if self._moving else [])
-        self._stack, self._moving = [], None
+        self._stack = []
+        self._moving = None
 
     def _ask(self, parcel: ActivationFrame) -> None:
         if not parcel.blobs:
@@ -89,7 +92,8 @@ class ActivationOffload:
             self._moving = self._thread.submit(self._read, parcel.blobs, parcel.start)
 
     def _finish(self) -> None:
-        moving, self._moving = self._moving, None
+        moving = self._moving
+        self._moving = None
         if moving:
             moving.result()
 

@@ -55,8 +55,12 @@ class LayerwiseBackward:
         self, window: WindowedModel, prefetcher: Prefetcher, stash: ActivationOffload | None, recomputes: bool
     ) -> None:
         """With a `stash`, activations wait there: all of them, or if it `recomputes` only each block's input."""
-        self._window, self._opened, self._units, self._prefetcher = window, window.opened, window.units, prefetcher
-        self._stash, self._recomputes = stash, recomputes
+        self._window = window
+        self._opened = window.opened
+        self._units = window.units
+        self._prefetcher = prefetcher
+        self._stash = stash
+        self._recomputes = recomputes
         self._anchor = torch.zeros((), device=window.opened.kernels.device, requires_grad=True)
 
     def run(
@@ -100,8 +104,10 @@ class LayerwiseBackward:
         keeper: Keeper,
         check: Callable[[], None],
     ) -> float:
-        units, visit = self._units, self._prefetcher.visit
-        trains_embedding, loss = units.embedding[0].spans[0].trained, 0.0
+        units = self._units
+        visit = self._prefetcher.visit
+        trains_embedding = units.embedding[0].spans[0].trained
+        loss = 0.0
         is_tied = units.head is units.embedding
         for _ in visit([units.rest], keeper(True, True)):
             entered = self._enter(trips, trains_embedding)
@@ -125,7 +131,8 @@ class LayerwiseBackward:
     def _enter(
         self, trips: Sequence[OffloadedActivations], trains: bool
     ) -> list[tuple[nn.Parameter, GradientEdge | None]]:
-        entered, visit = [], self._prefetcher.as_one_variant
+        entered = []
+        visit = self._prefetcher.as_one_variant
         for trip, table in zip(trips, look_up(self._window, visit, [[t.packing for t in trips]])[0], strict=True):
             draw_masks(trip.masks, OUTSIDE_BLOCKS)
             first, trip.calls = self._opened.enter(
@@ -154,7 +161,8 @@ class LayerwiseBackward:
         trip.value = y.detach()
 
     def _back(self, index: int, trip: OffloadedActivations) -> None:
-        kept, gradient = trip.tape.pop(), trip.value
+        kept = trip.tape.pop()
+        gradient = trip.value
         if not self._stash:
             return torch.autograd.backward(kept, gradient)
         with self._stash.popping() as parcel:
@@ -176,7 +184,8 @@ class LayerwiseBackward:
         for trip in trips:
             draw_masks(trip.masks, OUTSIDE_BLOCKS)
             outputs.append(self._opened.leave(trip.packing, _Entry.apply(self._anchor, trip)).float())
-        edges, lengths = [*map(get_gradient_edge, outputs)], [*map(len, outputs)]
+        edges = [*map(get_gradient_edge, outputs)]
+        lengths = [*map(len, outputs)]
         with torch.no_grad():
             hidden = torch.cat(outputs)
             outputs.clear()
@@ -215,7 +224,8 @@ class LayerwiseBackward:
     def _spread(self, trips: Sequence[OffloadedActivations], gradients: list[Any], keep: Keep) -> None:
         """From each token's row to the embedding's."""
         assert self._window.gradients
-        ids, gradient = torch.cat([trip.packing.ids for trip in trips]), torch.cat(gradients)
+        ids = torch.cat([trip.packing.ids for trip in trips])
+        gradient = torch.cat(gradients)
         if self._window.padding is not None:
             gradient[ids == self._window.padding] = 0
         for tile in self._prefetcher.visit(self._units.embedding, keep, reads=False):

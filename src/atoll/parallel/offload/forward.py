@@ -37,7 +37,9 @@ def losses(
     check: Callable[[], None],
 ) -> list[float]:
     """Each variant has its own micro-batches, and their loss."""
-    opened, units, hidden = window.opened, window.units, look_up(window, visit, variants)
+    opened = window.opened
+    units = window.units
+    hidden = look_up(window, visit, variants)
     calls: list[list[list[BlockCall]]] = [[] for _ in variants]
     if opened.model.training:
         opened.model.eval()
@@ -47,13 +49,15 @@ def losses(
             hidden[variant][number], own = opened.enter(packing, window.embed(rows))
             calls[variant].append(own)
     for unit, variant in visit(units.blocks):
-        index, states = units.blocks.index(unit), hidden[variant]
+        index = units.blocks.index(unit)
+        states = hidden[variant]
         for number, own in enumerate(calls[variant]):
             check()
             states[number] = opened.block(index, states[number], own[index]).float()
 
     # The head's bias and trained rows lie in a slot that holds one variant at a time.
-    chunks, kept = [], []
+    chunks = []
+    kept = []
     for _, variant in visit([units.rest]):
         x = torch.cat([opened.leave(packing, hidden[variant].pop(0)) for packing in variants[variant]])
         targets = torch.cat([packing.targets for packing in variants[variant]])

@@ -49,7 +49,8 @@ class MemoryDemand:
         return sum(unit.size() - unit.size(trained_only=True) for unit in self.units.all)
 
     def state_bytes(self, tiers: OffloadPlacement) -> dict[Tier, int]:
-        trained, found = 4 * self.units.layout.size, dict.fromkeys(get_args(Tier), 0)
+        trained = 4 * self.units.layout.size
+        found = dict.fromkeys(get_args(Tier), 0)
         found[tiers.weights] += trained * (1 + (self.work == "backward") + self.copies)
         found[tiers.optimizer] += trained * self.moments
         found[tiers.frozen] += 4 * self.frozen_values * (tiers.frozen != "disk")
@@ -57,7 +58,8 @@ class MemoryDemand:
 
     def activation_bytes(self, tiers: OffloadPlacement) -> int:
         """Of one round, when none is made again."""
-        row, tokens = self.longest_row, tiers.round_tokens
+        row = self.longest_row
+        tokens = tiers.round_tokens
         passes = 2 * -(-tokens // tiers.micro_tokens) if self.footprint.per_pass else 0
         return len(self.units.blocks) * (passes * self.footprint.per_pass + tokens * self.footprint.per_token_in(row))
 
@@ -70,7 +72,9 @@ class MemoryDemand:
 
     def need(self, tiers: OffloadPlacement) -> tuple[int, int]:
         """Bytes on the device, and on the host apart from it."""
-        units, backward, state = self.units, self.work == "backward", self.state_bytes(tiers)
+        units = self.units
+        backward = self.work == "backward"
+        state = self.state_bytes(tiers)
         arena = units.arena_bytes(tiers.slots) + units.arena_bytes(tiers.slots, trained_only=True) * backward
         arena += units.arena_bytes(1) * (self.work == "probes")
         # A product may copy or narrow its weights. Backward also holds a pass that is on its way, and gradients.

@@ -18,7 +18,9 @@ class Prefetcher:
     """One thread does all in the order of asking, so no slot is filled before what it held has been written."""
 
     def __init__(self, stored: OffloadedWeights, weights: WeightSlots, gradients: WeightSlots | None = None) -> None:
-        self._stored, self.weights, self.gradients = stored, weights, gradients
+        self._stored = stored
+        self.weights = weights
+        self.gradients = gradients
         self._thread = side_thread("atoll-conveyor", weights.arena.device)
         self._loads: dict[int, tuple[OffloadUnit, Future[None]]] = {}
         self._stores: dict[int, Future[None]] = {}
@@ -49,7 +51,8 @@ class Prefetcher:
     def drain(self) -> None:
         """After this, what is stored may be read or changed."""
         futures = [*(future for _, future in self._loads.values()), *self._stores.values()]
-        self._loads, self._stores = {}, {}
+        self._loads = {}
+        self._stores = {}
         wait(futures)
         for future in futures:
             future.result()

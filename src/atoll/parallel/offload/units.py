@@ -49,7 +49,8 @@ class OffloadUnits:
         # Without peft's frozen copy of an end that it trains.
         self.parameters = {name: p for name, p in in_order(model).items() if ".original_module." not in name}
         self.layout = FlatIndex({name: tuple(p.shape) for name, p in self.parameters.items() if p.requires_grad})
-        left, layers = {parameter: name for name, parameter in self.parameters.items()}, blocks(model)
+        left = {parameter: name for name, parameter in self.parameters.items()}
+        layers = blocks(model)
         uses = Counter(parameter for block in layers for parameter in block.parameters())
 
         def take(parameters: Iterable[nn.Parameter], turn: int | None) -> OffloadUnit:
@@ -86,7 +87,9 @@ class WeightSlots:
     """One allocation, which never grows (MemAscend). A unit always gets the same slot, so views of it stay true."""
 
     def __init__(self, units: OffloadUnits, count: int, device: torch.device, trained_only: bool = False) -> None:
-        self.count, self._size, self._trained_only = count, units.slot_size(trained_only), trained_only
+        self.count = count
+        self._size = units.slot_size(trained_only)
+        self._trained_only = trained_only
         self.arena = torch.zeros(units.arena_bytes(count, trained_only) // 4, device=device)
 
     def index(self, unit: OffloadUnit) -> int:

@@ -26,7 +26,9 @@ class OffloadedWeights:
 
     def __init__(self, units: OffloadUnits, weights: Tensor, frozen: Mapping[str, Tensor]) -> None:
         """The tensors are flat. Frozen ones are only read, and may be the model's own files."""
-        self.layout, self.weights, self._frozen = units.layout, weights, frozen
+        self.layout = units.layout
+        self.weights = weights
+        self._frozen = frozen
         self._trained = list(dict.fromkeys(span for unit in units.all for span in unit.spans if span.trained))
         self._due: dict[ParamSpan, Callable[[ParamSpan], None]] = {}
 

@@ -18,7 +18,10 @@ class WindowedModel:
     def __init__(
         self, outline: MetaModel, units: OffloadUnits, weights: WeightSlots, gradients: WeightSlots | None
     ) -> None:
-        self.units, self.weights, self.gradients, model = units, weights, gradients, outline.model
+        self.units = units
+        self.weights = weights
+        self.gradients = gradients
+        model = outline.model
         for unit in (units.rest, *units.blocks):
             own = gradients.parts(unit) if gradients else {}
             for span, values in weights.parts(unit).items():
@@ -26,21 +29,25 @@ class WindowedModel:
                 torch.utils.swap_tensors(parameter, _alias(values.view(parameter.shape)))
                 _attach(parameter, own.get(span))
         fill_placeholders(model, outline.kernels.device)
-        self.opened, self._embedding = StagedModel(model, outline.kernels, outline.traits), ends_of(model)[0]
-        self.padding, self._embedding.padding_idx = self._embedding.padding_idx, None
+        self.opened = StagedModel(model, outline.kernels, outline.traits)
+        self._embedding = ends_of(model)[0]
+        self.padding = self._embedding.padding_idx
+        self._embedding.padding_idx = None
         whole = Head(model, outline.kernels)
         self.heads = {tile: self._head_of(whole, tile) for tile in units.head}
 
     def embed(self, rows: nn.Parameter) -> Tensor:
         """What the model's embedding makes of these rows of its matrix, one for each token. Some scale them."""
-        whole, self._embedding.weight = self._embedding.weight, rows
+        whole = self._embedding.weight
+        self._embedding.weight = rows
         try:
             return self.opened.look_up(torch.arange(len(rows), device=rows.device)[None]).float()
         finally:
             self._embedding.weight = whole
 
     def _head_of(self, whole: Head, tile: OffloadUnit) -> Head:
-        head, rows = copy.copy(whole), slice(tile.rows.start, tile.rows.stop)
+        head = copy.copy(whole)
+        rows = slice(tile.rows.start, tile.rows.stop)
         head.weight = _alias(self.weights.of(tile).view(len(tile.rows), -1))
         _attach(head.weight, self.gradients.parts(tile).get(tile.spans[0]) if self.gradients else None)
         head.first_token = rows.start

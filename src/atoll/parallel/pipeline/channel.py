@@ -14,7 +14,8 @@ class StageChannel:
     """A send never waits, and the next tensor arrives while the one before it is worked on."""
 
     def __init__(self, mesh: IslandMesh, source: int, target: int) -> None:
-        self._team, self._device = mesh.team("pp", among=(source, target)), mesh.device
+        self._team = mesh.team("pp", among=(source, target))
+        self._device = mesh.device
         self._receives = source != target == mesh.index("pp")
         self._shapes: Iterator[tuple[int, ...]] = iter(())
         self._arrivals: deque[tuple[Tensor, AsyncWork | None]] = deque()

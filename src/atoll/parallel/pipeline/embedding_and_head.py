@@ -34,12 +34,13 @@ class EmbeddingAndHead:
     """With a spread vocabulary, the last stage's output goes to every rank, and the terms of its gradient come back."""
 
     def __init__(self, part: ModelShard) -> None:
-        self._part, self._spread, mesh = part, part.parallel_plan.spread, part.mesh
-        last, ranks = part.parallel_plan.owners[-1], range(mesh.degrees.pp * self._spread)
-        self._out, self._back = (
-            [StageChannel(mesh, last, r) for r in ranks],
-            [StageChannel(mesh, r, last) for r in ranks],
-        )
+        self._part = part
+        self._spread = part.parallel_plan.spread
+        mesh = part.mesh
+        last = part.parallel_plan.owners[-1]
+        ranks = range(mesh.degrees.pp * self._spread)
+        self._out = [StageChannel(mesh, last, r) for r in ranks]
+        self._back = [StageChannel(mesh, r, last) for r in ranks]
         self._stages = mesh.team("pp") if self._spread else None
         self._tells = last == part.stage_rank and part.tensor_teams[0].rank == 0
         self._embedded: dict[int, Callable[[], Tensor]] = {}
@@ -59,7 +60,8 @@ class EmbeddingAndHead:
             else TokenLoss()
             for batch in batches
         ]
-        self._batches, self._factor = batches, factor
+        self._batches = batches
+        self._factor = factor
         self._total = torch.zeros((), device=self._part.kernels.device)
         shapes = [(len(batch.targets), self._part.vocabulary.head.weight.shape[1]) for batch in batches]
         for channel in (*self._out, *self._back * (factor is not None)):
@@ -95,7 +97,8 @@ class EmbeddingAndHead:
 
     def enter(self, number: int) -> list[tuple[Tensor, list[BlockCall]]]:
         """For each strand, the first block's input and every block's call."""
-        strands, embedded = self._batches[number].strands, self._embedded.pop(number)()
+        strands = self._batches[number].strands
+        embedded = self._embedded.pop(number)()
         parts = embedded.requires_grad_(number in self._edges).split([len(s.packing.ids) for s in strands], 1)
         entered = []
         for strand, part in zip(strands, parts, strict=True):
@@ -114,7 +117,8 @@ class EmbeddingAndHead:
             self._d_embedded[number] = embedded.grad
 
     def leave(self, number: int, outputs: list[Tensor]) -> None:
-        part, batch = self._part, self._batches[number]
+        part = self._part
+        batch = self._batches[number]
         pairs = zip(batch.strands, outputs, strict=True)
         wholes = [s.wire.gather(output).requires_grad_(self._factor is not None) for s, output in pairs]
         draw_masks(batch.strands[0].masks, OUTSIDE_BLOCKS)

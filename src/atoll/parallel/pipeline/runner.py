@@ -45,10 +45,14 @@ class _Action:
 
 class PipelineRunner:
     def __init__(self, part: ModelShard) -> None:
-        self._part, self._parallel_plan, borders = part, part.parallel_plan, list(pairwise(part.parallel_plan.owners))
+        self._part = part
+        self._parallel_plan = part.parallel_plan
+        borders = list(pairwise(part.parallel_plan.owners))
         self._onward = [StageChannel(part.mesh, source, target) for source, target in borders]
         self._backward = [StageChannel(part.mesh, target, source) for source, target in borders]
-        self._ends, self._weave, self._last = EmbeddingAndHead(part), TwoBatchOverlap(part.kernels.device), len(borders)
+        self._ends = EmbeddingAndHead(part)
+        self._weave = TwoBatchOverlap(part.kernels.device)
+        self._last = len(borders)
         self._trips: dict[tuple[int, int], list[StageActivations]] = {}
         self.peak = 0
         """The most stage activations that were alive at once in the last step."""
@@ -71,7 +75,9 @@ class PipelineRunner:
         `check` is given each micro-batch's number before its forward pass. If it raises for the same one on all ranks,
         none is left waiting and the weights are intact, but the executor cannot run again.
         """
-        part, parallel_plan, trains = self._part, self._parallel_plan, factor is not None
+        part = self._part
+        parallel_plan = self._parallel_plan
+        trains = factor is not None
         if part.opened.model.training != (dropping := (trains or surveys) and parallel_plan.traits.random):
             part.opened.model.train(dropping)
         self._batches = [self._pack(rows, surveys) for rows in batches]
@@ -106,7 +112,9 @@ class PipelineRunner:
         return forward_only(parallel_plan.owners, count, parallel_plan.spread)
 
     def _pack(self, rows: MicroBatch, surveys: bool) -> PackedMicroBatch:
-        part, sequence, strands = self._part, self._parallel_plan.sequence, []
+        part = self._part
+        sequence = self._parallel_plan.sequence
+        strands = []
         for half, team, turn in zip(rows.halves, part.tensor_teams, self._weave.turns, strict=False):
             packer = partial(part.context.pack, rows.shared) if rows.shared else pack
             packing = packer(half, part.kernels.device, team.size * sequence)
@@ -127,19 +135,24 @@ class PipelineRunner:
         """A rank with several stages, or with a part of the vocabulary, owes work for earlier micro-batches after it
         has begun a later one. On an accelerator, a pipeline's receive that is never answered would block the exit.
         """
-        parallel_plan, num_ranks = self._parallel_plan, self._parallel_plan.degrees.pp
+        parallel_plan = self._parallel_plan
+        num_ranks = self._parallel_plan.degrees.pp
         if parallel_plan.spread or len(parallel_plan.owners) > num_ranks:
             return False
         return num_ranks == 1 or self._part.kernels.device.type == "cpu"
 
     def _actions(self, check: Callable[[int], None]) -> Iterator[_Action]:
-        ends, embedding, count = self._ends, [self._part.embedding_unit], len(self._batches)
-        spread, trains = self._parallel_plan.spread, self._schedule.runs_backward
+        ends = self._ends
+        embedding = [self._part.embedding_unit]
+        count = len(self._batches)
+        spread = self._parallel_plan.spread
+        trains = self._schedule.runs_backward
         if spread:
             yield _Action(partial(ends.look_up, range(count)), reads=embedding)
         for step in self._schedule.orders[self._part.stage_rank]:
             start = step.batch - step.batch % EMBEDDED_TOGETHER
-            group, embeds = range(start, min(start + EMBEDDED_TOGETHER, count)), step.stage == 0 and not spread
+            group = range(start, min(start + EMBEDDED_TOGETHER, count))
+            embeds = step.stage == 0 and not spread
             if step.kind == "F" and self._can_stop_early:
                 yield _Action(partial(check, step.batch))
             if embeds and step.kind == "F" and step.batch == group[0]:
@@ -167,7 +180,9 @@ class PipelineRunner:
         return _Action(partial(self._weights, stage, number), writes=back)
 
     def _forward(self, stage: int, number: int) -> None:
-        schedule, strands, blocks = self._schedule, self._batches[number].strands, self._parallel_plan.blocks[stage]
+        schedule = self._schedule
+        strands = self._batches[number].strands
+        blocks = self._parallel_plan.blocks[stage]
         if stage == 0:
             inputs = self._ends.enter(number)
         else:

@@ -56,7 +56,8 @@ class Schedule:
     def inputs(self, step: Pass) -> list[Pass]:
         """The passes that must end before `step` starts."""
         kind, stage, batch = step
-        last, ranks = len(self.owners) - 1, range(len(self.orders))
+        last = len(self.owners) - 1
+        ranks = range(len(self.orders))
         if kind == "F":
             return [Pass("F", stage - 1, batch)] if stage else []
         if kind == "W":

@@ -38,7 +38,8 @@ def simulate(schedule: Schedule, costs: Costs, latency: float = 0.0) -> Simulati
     clocks = [0.0] * len(schedule.orders)
     busy = 0.0
     for step in schedule.walk():
-        rank, cost = schedule.rank_of(step), table[step.kind][step.stage]
+        rank = schedule.rank_of(step)
+        cost = table[step.kind][step.stage]
         start = clocks[rank]
         for other in schedule.inputs(step):
             if schedule.rank_of(other) != rank:
@@ -54,7 +55,8 @@ def simulate(schedule: Schedule, costs: Costs, latency: float = 0.0) -> Simulati
 def _times(schedule: Schedule, costs: Costs, kind: str) -> list[float]:
     if kind not in costs:
         raise ValueError(f"The schedule has {kind} passes, but costs are given only for {sorted(costs)}.")
-    cost, count = costs[kind], len(schedule.orders if kind in "ST" else schedule.owners)
+    cost = costs[kind]
+    count = len(schedule.orders if kind in "ST" else schedule.owners)
     times = list(cost) if isinstance(cost, Sequence) else [cost] * count
     if len(times) != count or not all(time >= 0 for time in times):
         raise ValueError(f"The cost of {kind} is {cost}; give one time or {count}, each at least 0.")

@@ -71,7 +71,8 @@ def _balance_stages(problem: _Problem) -> list[int]:
     best: dict[int, tuple[list[float], list[float], list[int]]] = {0: ([], [], [])}
     for stage, rank in enumerate(problem.owners):
         speed = problem.speeds[rank] / problem.owners.count(rank)
-        shorter, best = best, {}
+        shorter = best
+        best = {}
         for end in range(stage + 1, stage + 2 + spare):
             times = {at: (problem.before[end] - problem.before[at]) / speed for at in shorter if at < end}
             slowest = {at: max([time, *shorter[at][0][:1]]) for at, time in times.items()}
@@ -86,11 +87,13 @@ def _balance_stages(problem: _Problem) -> list[int]:
 
 def _balance_ranks(problem: _Problem, counts: list[int]) -> list[int]:
     while True:
-        start, least = counts, problem.badness(counts)
+        start = counts
+        least = problem.badness(counts)
         for source, target in permutations(range(len(counts)), 2):
             for moved in _moves(counts, source, target):
                 if (badness := problem.badness(moved)) < least:
-                    counts, least = moved, badness
+                    counts = moved
+                    least = badness
         if counts == start:
             return counts
 

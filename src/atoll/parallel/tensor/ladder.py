@@ -39,7 +39,8 @@ class LadderStack(DecoderStack):
 
     def backward(self, door: BlockHooks, trip: StageActivations) -> None:
         (takes_pair, gives_pair), gradient = self._pairs(trip), trip.value
-        stream, sums = 2 * len(trip.blocks) + 1, defaultdict[int, list[Arrival]](list)
+        stream = 2 * len(trip.blocks) + 1
+        sums = defaultdict[int, list[Arrival]](list)
         if gives_pair:
             earlier, gradient = (half.contiguous() for half in gradient.chunk(2, -1))
             sums[stream - 1].append(lambda: earlier)
@@ -50,7 +51,8 @@ class LadderStack(DecoderStack):
         for index in reversed(trip.blocks):
             door.enter(index)
             for place in reversed(range(2)):
-                gradient, stream = landed(stream, gradient), stream - 1
+                gradient = landed(stream, gradient)
+                stream = stream - 1
                 dx = self._back(trip, index, gradient, partial(self._sublayer, trip, index, place))
                 sums[stream - self._is_ladder(index)].append(_sum(trip, dx))
             door.leave(index)

@@ -52,7 +52,8 @@ class RegionComm:
         """Start summing over the ranks. The function waits for this rank's tokens."""
         if not self.shards:
             return self.team.sum(x)
-        team, flat = self.team, x.flatten(0, -2).contiguous()
+        team = self.team
+        flat = x.flatten(0, -2).contiguous()
         own = flat[self.shards[team.rank]]
         receives = {peer: torch.empty_like(own) for peer in team.peers}
         flight = team.swap({peer: flat[self.shards[peer]] for peer in team.peers}, receives)
@@ -84,7 +85,8 @@ class _Border(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, inwards: bool) -> Tensor:
-        ctx.wire, ctx.back = current.get(), _close if inwards else _open
+        ctx.wire = current.get()
+        ctx.back = _close if inwards else _open
         # Not a view to autograd, since the model may change it in place.
         return (_open if inwards else _close)(ctx.wire, x).to(x.dtype).detach()
 

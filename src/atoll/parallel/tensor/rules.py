@@ -63,7 +63,8 @@ def _pair(name: str, module: nn.Module, styles: Styles, is_block: bool) -> Subla
     columns, rows = _roles(name, list(layers), styles)
     if not columns or len(rows) != 1 or (is_block and len(columns) > 1):
         return None
-    inner, outputs = _widths(layers[rows[0]])[0], {key: _widths(layers[key])[1] for key in columns}
+    inner = _widths(layers[rows[0]])[0]
+    outputs = {key: _widths(layers[key])[1] for key in columns}
     heads = None if is_block else _heads(module, inner)
     pieces = _mlp_columns(outputs, inner) if heads is None else _attention_columns(outputs, heads)
     others = [] if is_block else _other_pieces(module, inner, heads)
@@ -91,7 +92,8 @@ def _mlp_columns(outputs: dict[str, int], inner: int) -> list[SublayerPiece] | N
 
 
 def _attention_columns(outputs: dict[str, int], heads: Heads) -> list[SublayerPiece] | None:
-    queries, keys = SublayerPart(heads.num_queries, heads.width), SublayerPart(heads.num_keys, heads.width)
+    queries = SublayerPart(heads.num_queries, heads.width)
+    keys = SublayerPart(heads.num_keys, heads.width)
     if len(outputs) == 1:
         ((name, width),) = outputs.items()
         if width != (queries.count + 2 * keys.count) * heads.width:
@@ -113,7 +115,8 @@ def _other_pieces(module: nn.Module, inner: int, heads: Heads | None) -> list[Su
     """Parameters with a row for each head. None if one spans the divided width, as a norm across heads does."""
     pieces = []
     for name, parameter in module.named_parameters():
-        owner, shape = module.get_submodule(name.rpartition(".")[0]), tuple(parameter.shape)
+        owner = module.get_submodule(name.rpartition(".")[0])
+        shape = tuple(parameter.shape)
         if _is_linear(owner):
             continue
         per_head = [] if heads is None else [(count, heads.width) for count in (heads.num_queries, heads.num_keys)]
@@ -136,7 +139,8 @@ def _mixture(name: str, module: Any, styles: Styles) -> Sublayer | None:
     if up.ndim != 3 or down.ndim != 3:
         return None
     up_dim, down_dim = (2, 1) if getattr(experts, "is_transposed", up.shape[2] != down.shape[1]) else (1, 2)
-    inner, copies = down.shape[down_dim], up.shape[up_dim] // down.shape[down_dim]
+    inner = down.shape[down_dim]
+    copies = up.shape[up_dim] // down.shape[down_dim]
     parts = (
         (SublayerPart(inner),) * copies if getattr(experts, "is_concatenated", True) else (SublayerPart(inner, copies),)
     )

@@ -50,7 +50,8 @@ def split_model(model: nn.Module, plan: TensorPlan, rank: int, size: int) -> Ten
 def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -> TensorSplit:
     """As `split_model`, with names relative to `scope`."""
     names = {parameter: name for name, parameter in scope.named_parameters() if sublayer.holds(name)}
-    cuts, partial = {}, set(names.values())
+    cuts = {}
+    partial = set(names.values())
     for piece in sublayer.pieces:
         for parameter, dim in _divided(scope, piece):
             cuts[names[parameter]] = sublayer.cut(piece, dim, rank, size)
@@ -128,7 +129,8 @@ def _set_inner_widths(scope: nn.Module, sublayer: Sublayer, rank: int, size: int
 
 def _set_heads(module: Any, heads: Heads, rank: int, size: int) -> None:
     module.atoll_heads = share = heads.share(rank, size)
-    queries, keys = share.queries.stop - share.queries.start, share.keys.stop - share.keys.start
+    queries = share.queries.stop - share.queries.start
+    keys = share.keys.stop - share.keys.start
     _resize(module, _QUERY_COUNTS, heads.num_queries, queries)
     _resize(module, _QUERY_WIDTHS, heads.num_queries * heads.width, queries * heads.width)
     _resize(module, KEY_COUNTS, heads.num_keys, keys)
@@ -141,7 +143,9 @@ class _OwnConfig:
     """The shared config with one rank's head counts. A copy would miss a later change of attention implementation."""
 
     def __init__(self, shared: Any, num_queries: int, num_keys: int) -> None:
-        self._shared, self.num_attention_heads, self.num_key_value_heads = shared, num_queries, num_keys
+        self._shared = shared
+        self.num_attention_heads = num_queries
+        self.num_key_value_heads = num_keys
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or name == "_shared":

@@ -24,7 +24,8 @@ class Heads:
         else:
             key, ranks = next(pair for pair in enumerate(spans(size, self.num_keys)) if rank < pair[1].stop)
             own = spans(group, ranks.stop - ranks.start)[rank - ranks.start]
-            keys, queries = slice(key, key + 1), slice(key * group + own.start, key * group + own.stop)
+            keys = slice(key, key + 1)
+            queries = slice(key * group + own.start, key * group + own.stop)
         return HeadShare(queries, self.num_queries, keys, self.num_keys)
 
 
@@ -81,7 +82,8 @@ class Sublayer:
         return slice(own.start * grain, own.stop * grain)
 
     def cut(self, piece: SublayerPiece, dim: int, rank: int, size: int) -> TensorCut:
-        ranges, offset = [], 0
+        ranges = []
+        offset = 0
         for part in piece.parts:
             own = self.units(part.count, rank, size)
             ranges.append((offset + own.start * part.width, offset + own.stop * part.width))

@@ -14,7 +14,8 @@ from atoll.parallel.tensor.region import RegionComm, current
 from atoll.parallel.tensor_cut import spans
 
 # A product of fewer tokens wastes more than a finer overlap gains.
-_TILE_TOKENS, _MAX_TILES = 128, 4
+_TILE_TOKENS = 128
+_MAX_TILES = 4
 
 Product = Callable[[slice], tuple[Tensor, Tensor | None]]
 
@@ -37,7 +38,9 @@ def gather_and_multiply(
 ) -> Any:
     """All tokens, and both results of `product` for them."""
     assert wire.shards
-    team, shard, rounds = wire.team, wire.shards[wire.team.rank], _tiles(wire)
+    team = wire.team
+    shard = wire.shards[wire.team.rank]
+    rounds = _tiles(wire)
     whole = own.new_empty(wire.shards[-1].stop, own.shape[-1])
     whole[shard] = own
     flights = [team.expect({peer: whole[tiles[peer]] for peer in team.peers}) for tiles in rounds]
@@ -53,7 +56,9 @@ def gather_and_multiply(
 def multiply_and_sum(wire: RegionComm, width: int, like: Tensor, product: Product) -> tuple[Callable[[], Tensor], Any]:
     """A function that waits for this rank's tokens of the first result's sum, and the second result whole."""
     assert wire.shards
-    team, shard, rounds = wire.team, wire.shards[wire.team.rank], _tiles(wire)
+    team = wire.team
+    shard = wire.shards[wire.team.rank]
+    rounds = _tiles(wire)
     arrivals = {peer: like.new_empty(shard.stop - shard.start, width) for peer in team.peers}
     owns = [slice(tiles[team.rank].start - shard.start, tiles[team.rank].stop - shard.start) for tiles in rounds]
     flights = [team.expect({peer: arrival[own] for peer, arrival in arrivals.items()}) for own in owns]

@@ -17,7 +17,8 @@ from atoll.parallel.tensor.split import split_sublayer
 from atoll.parallel.tensor.sublayer import Sublayer
 
 # Both lengths are primes, so that a reshape by the wrong one fails. The run has tokens on either side.
-_NUM_TOKENS, _RUN = 11, slice(4, 9)
+_NUM_TOKENS = 11
+_RUN = slice(4, 9)
 
 Change = Callable[[Tensor], Tensor]
 Call = tuple[tuple[Any, ...], dict[str, Any]]
@@ -103,7 +104,8 @@ def _ends(model: nn.Module, sublayer: Sublayer) -> tuple[nn.Module, nn.Module]:
 
 def _sources(tensor: Tensor) -> set[Tensor]:
     """The leaves that its gradient would reach."""
-    seen, stack = set(), [tensor.grad_fn]
+    seen = set()
+    stack = [tensor.grad_fn]
     while stack:
         if (node := stack.pop()) is not None and node not in seen:
             seen.add(node)
@@ -181,7 +183,8 @@ def _adds_up(scope: nn.Module, sublayer: Sublayer, call: Call, size: int) -> boo
         part = _twin(scope, lambda weight: weight)
         if rank is not None:
             split_sublayer(part, sublayer, rank, size)
-        entry, last = part.get_submodule(sublayer.entry), part.get_submodule(sublayer.exit)
+        entry = part.get_submodule(sublayer.entry)
+        last = part.get_submodule(sublayer.exit)
         with _wrapped(entry, enter, last, leave), suppress(_Done):
             part(*args, **kwargs)
     return _close(torch.stack(outputs[1:]).sum(0), outputs[0])

@@ -20,14 +20,16 @@ T = TypeVar("T")
 
 class _Turns:
     def __init__(self) -> None:
-        self.changed, self.holder = threading.Condition(), 0
+        self.changed = threading.Condition()
+        self.holder = 0
         self.done: set[int] = set()
         self.failed = False
 
 
 class _Half(Turn):
     def __init__(self, turns: _Turns, index: int) -> None:
-        self._turns, self._index = turns, index
+        self._turns = turns
+        self._index = index
 
     def take(self) -> None:
         turns = self._turns
@@ -80,8 +82,12 @@ class BlockHooks:
     """To something that the halves share: the first to come opens it, and the last to go closes it."""
 
     def __init__(self, num_halves: int, open: Callable[[int], None], close: Callable[[int], None]) -> None:
-        self._num_halves, self._open, self._close = num_halves, open, close
-        self._lock, self._opened, self._gone = threading.Lock(), set[int](), Counter[int]()
+        self._num_halves = num_halves
+        self._open = open
+        self._close = close
+        self._lock = threading.Lock()
+        self._opened = set[int]()
+        self._gone = Counter[int]()
 
     def enter(self, key: int) -> None:
         with self._lock:

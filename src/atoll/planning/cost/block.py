@@ -48,14 +48,16 @@ class _Key(NamedTuple):
 
 
 def price_block(work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine, tokens: float) -> BlockCost:
-    degrees, casts = setup.degrees, setup.degrees.size == 1 and machine.itemsize < 4 and not work.lora
+    degrees = setup.degrees
+    casts = setup.degrees.size == 1 and machine.itemsize < 4 and not work.lora
     options = setup.recompute, setup.overlap, setup.sequence, setup.cp_method, casts
     return _block(work, island, _Key(degrees.tp, setup.row_parts, degrees.ep, *options), machine, tokens)
 
 
 def price_head(work: StepWorkload, machine: Machine, tokens: float, parts: int) -> PassTimes:
     """With the loss, of which there are fp32 logits."""
-    shape, columns = work.shape, work.shape.vocabulary / parts
+    shape = work.shape
+    columns = work.shape.vocabulary / parts
     product_s = _product_s(machine, tokens, shape.width, columns, 1)
     loss_s = (1 + machine.eager_passes) * 4 * tokens * columns / machine.memory_bytes_per_s
     if work.optimizer == "zo":
@@ -73,8 +75,11 @@ def _product_s(machine: Machine, tokens: float, outer: float, inner: float, copi
 def _block(work: StepWorkload, island: IslandHardware, key: _Key, machine: Machine, tokens: float) -> BlockCost:
     (forward_s, backward_s, weights_s), attention_s, experts_s = _compute(work, key, machine, tokens)
     again = 1.0 if work.optimizer == "zo" else key.recompute
-    there, back = forward_s, (backward_s + weights_s) * (work.optimizer != "zo")
-    waits, sent, passes = {}, 0.0, [forward_s * (1 + (work.optimizer == "zo")), 0.0, 0.0]
+    there = forward_s
+    back = (backward_s + weights_s) * (work.optimizer != "zo")
+    waits = {}
+    sent = 0.0
+    passes = [forward_s * (1 + (work.optimizer == "zo")), 0.0, 0.0]
     if work.optimizer != "zo":
         passes[1:] = backward_s + again * forward_s, weights_s
     for name, onward, returning, cover in _transfers(work, island, key, machine, tokens):
@@ -86,7 +91,8 @@ def _block(work: StepWorkload, island: IslandHardware, key: _Key, machine: Machi
         )
         if work.optimizer == "zo":
             passes[0] += 2 * first_s
-            waits[name], sent = 2 * first_s, sent + 2 * onward.num_bytes
+            waits[name] = 2 * first_s
+            sent = sent + 2 * onward.num_bytes
             continue
         passes[0], passes[1] = passes[0] + first_s, passes[1] + again * first_s + last_s
         waits[name] = (1 + again) * first_s + last_s
@@ -96,12 +102,16 @@ def _block(work: StepWorkload, island: IslandHardware, key: _Key, machine: Machi
 
 def _compute(work: StepWorkload, key: _Key, machine: Machine, tokens: float) -> tuple[PassTimes, float, float]:
     """With the forward times of attention and of the experts."""
-    shape, rate, parts = work.shape, machine.memory_bytes_per_s, 2 if key.overlap in ("halves", "tiles") else 1
+    shape = work.shape
+    rate = machine.memory_bytes_per_s
+    parts = 2 if key.overlap in ("halves", "tiles") else 1
     products_s = experts_s = held = sides = 0.0
     for each in shape.matrices:
-        inner, copies = each.part(key.tp), each.copies / (key.ep if each.is_expert else 1)
+        inner = each.part(key.tp)
+        copies = each.copies / (key.ep if each.is_expert else 1)
         seconds = _product_s(machine, tokens * each.uses, each.outer, inner, parts * copies)
-        products_s, experts_s = products_s + seconds, experts_s + seconds * each.is_expert
+        products_s = products_s + seconds
+        experts_s = experts_s + seconds * each.is_expert
         held += copies * each.outer * inner
         sides += each.uses * (inner + each.outer / (key.tp if key.sequence and not each.is_expert else 1))
     passes = machine.compiled_passes if work.is_compiled else machine.eager_passes
@@ -136,7 +146,9 @@ def _transfers(
     work: StepWorkload, island: IslandHardware, key: _Key, machine: Machine, tokens: float
 ) -> list[tuple[str, Transfer, Transfer, str]]:
     """Each dimension's, in forward and in backward, and what it can hide behind."""
-    shape, hidden, found = work.shape, tokens * work.shape.width * machine.itemsize, []
+    shape = work.shape
+    hidden = tokens * work.shape.width * machine.itemsize
+    found = []
     if key.tp > 1:
         both = island.team(machine, key.tp, 1).all_reduce(hidden).times(2)
         found.append(("tp", both, both, "nothing" if key.overlap == "none" else "block"))

@@ -47,8 +47,10 @@ class GroupLinks:
 
     @cached_property
     def _lines(self) -> tuple[NetworkLink, NetworkLink]:
-        machine, share = self.machine, self.machine.link_share
-        inside, outside = share * machine.inside.bytes_per_s, share * machine.outside.bytes_per_s / self._senders
+        machine = self.machine
+        share = self.machine.link_share
+        inside = share * machine.inside.bytes_per_s
+        outside = share * machine.outside.bytes_per_s / self._senders
         return NetworkLink(inside, machine.inside.latency_s), NetworkLink(outside, machine.outside.latency_s)
 
     @property
@@ -58,8 +60,10 @@ class GroupLinks:
 
     def gather(self, whole_bytes: float) -> Transfer:
         """Or a sum that is scattered."""
-        near, far = self.near, self.size // self.near
-        inside, outside = whole_bytes * (near - 1) / near, whole_bytes * (far - 1) / self.size
+        near = self.near
+        far = self.size // self.near
+        inside = whole_bytes * (near - 1) / near
+        outside = whole_bytes * (far - 1) / self.size
         is_aligned = self.per_machine % self.stride == 0 or self.stride % self.per_machine == 0
         return self._move(inside, near - 1, outside, far - 1, is_aligned)
 
@@ -67,7 +71,8 @@ class GroupLinks:
         return self.gather(whole_bytes).times(2)
 
     def all_to_all(self, each_bytes: float) -> Transfer:
-        near, far = self.near - 1, self.size - self.near
+        near = self.near - 1
+        far = self.size - self.near
         return self._move(each_bytes * near, min(near, 1), each_bytes * far, min(far, 1), is_aligned=not near)
 
     def ring(self, each_bytes: float) -> Transfer:

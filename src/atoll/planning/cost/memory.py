@@ -12,7 +12,8 @@ _CPU_RUNTIME_BYTES, _ACCELERATOR_RUNTIME_BYTES = 420e6, 1.5e9
 """Python and its libraries; or the device's context and the collectives' buffers."""
 _GAPS = 1.1
 """An allocator cannot use every byte between activations."""
-_CHUNK_LOGITS, _CHUNK_TOKENS = 2**23, 256
+_CHUNK_LOGITS = 2**23
+_CHUNK_TOKENS = 256
 
 
 class MemoryBreakdown(NamedTuple):
@@ -55,16 +56,21 @@ def _alive(kind: str, ranks: int, batches: int, chunks: int) -> tuple[float, ...
 
 def needs(work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine) -> Callable[[int], MemoryNeeds]:
     """By rank of the pipeline."""
-    shape, degrees, size, chunks = work.shape, setup.degrees, machine.itemsize, len(setup.owners) // setup.degrees.pp
+    shape = work.shape
+    degrees = setup.degrees
+    size = machine.itemsize
+    chunks = len(setup.owners) // setup.degrees.pp
     tokens = max(-(-setup.own_rows(island) // setup.batches) * work.row, work.longest_row) / setup.row_parts
     kept, inputs, widest = _per_token(work, size, degrees.tp, setup.sequence)
-    dense, experts = shape.values(degrees.tp, False), shape.values(degrees.tp, True) / degrees.ep
+    dense = shape.values(degrees.tp, False)
+    experts = shape.values(degrees.tp, True) / degrees.ep
     state = _state(work, setup, size, dense, not work.lora)
     state += _state(work, setup, size, experts, not work.lora, degrees.ep)
     state += (8 + (8 + 4 * work.moments) / degrees.sharers) * work.adapter_values(degrees.tp)
 
     end = shape.vocabulary * shape.width / degrees.tp / (degrees.pp if setup.spread else 1)
-    end_state, other_state = _state(work, setup, size, end, work.trains_ends), 16 * shape.loose_values / degrees.pp
+    end_state = _state(work, setup, size, end, work.trains_ends)
+    other_state = 16 * shape.loose_values / degrees.pp
     other_state += 4 * work.trained * work.copies * (degrees.size == 1)
 
     # Two units are whole at a time, and a gradient is summed while the next is made.
@@ -74,7 +80,8 @@ def needs(work: StepWorkload, island: IslandHardware, setup: Setup, machine: Mac
     chunk = max(_CHUNK_TOKENS, _CHUNK_LOGITS / columns) * (1 if machine.is_cpu else 8)
     logits = min(chunk, tokens) * columns * (4 + size)
 
-    is_zo, alive = work.optimizer == "zo", _alive(setup.pipeline, degrees.pp, setup.batches, chunks)
+    is_zo = work.optimizer == "zo"
+    alive = _alive(setup.pipeline, degrees.pp, setup.batches, chunks)
     each = 0.0 if is_zo else _GAPS * tokens * (inputs if setup.recompute else kept)
     working = _GAPS * tokens * (widest + (inputs if is_zo else kept * bool(setup.recompute)))
     # What is put off needs each product's input and the gradient of its output.
@@ -82,7 +89,8 @@ def needs(work: StepWorkload, island: IslandHardware, setup: Setup, machine: Mac
     put_off = puts_off * _GAPS * tokens * kept * (1.5 if setup.recompute else 0.5)
 
     def of(rank: int) -> MemoryNeeds:
-        is_first, is_last = setup.spread or setup.owners[0] == rank, setup.spread or setup.owners[-1] == rank
+        is_first = setup.spread or setup.owners[0] == rank
+        is_last = setup.spread or setup.owners[-1] == rank
         ends = max(is_first, is_last) if shape.is_tied else is_first + is_last
         buffers = whole * max(dense + experts, end * bool(ends)) + logits * is_last
         waiting = min(rank + 1, setup.batches) if setup.pipeline == "zero-bubble" else 1

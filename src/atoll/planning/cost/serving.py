@@ -61,13 +61,15 @@ class ReplicaCost:
         # On a CPU, atoll's own kernels take a block in a few calls.
         block_s = computing_s + reading_s if machine.is_cpu else max(computing_s + reading_s, machine.block_s)
         if self.tp > 1:
-            line, hidden = self._line(self.tp), tokens * shape.width * machine.itemsize
+            line = self._line(self.tp)
+            hidden = tokens * shape.width * machine.itemsize
             trips = 1 if self.tp == 2 else 2
             block_s += 2 * trips * (line.latency_s + (self.tp - 1) * hidden / line.bytes_per_s)
         return self.blocks * block_s
 
     def head_s(self, logits: int) -> float:
-        values, machine = self.shape.vocabulary * self.shape.width * bool(logits), self.machine
+        values = self.shape.vocabulary * self.shape.width * bool(logits)
+        machine = self.machine
         return values * (self._itemsize / machine.memory_bytes_per_s + 2 * logits / machine.product_flops)
 
     def hop_s(self, tokens: int) -> float:
@@ -90,7 +92,8 @@ class ReplicaCost:
 
     def _line(self, ranks: int) -> NetworkLink:
         """Ranks talk through sockets, even on one machine."""
-        socket, outside = self.machine.socket, self.machine.outside
+        socket = self.machine.socket
+        outside = self.machine.outside
         if ranks <= self.machine.devices:
             return socket
         return NetworkLink(min(socket.bytes_per_s, outside.bytes_per_s), socket.latency_s + outside.latency_s)

@@ -38,7 +38,9 @@ def unit_moves(
 def _both(
     work: StepWorkload, island: IslandHardware, key: _Key, machine: Machine
 ) -> tuple[ShardingTraffic, ShardingTraffic]:
-    shape, degrees, trains = work.shape, key.degrees, work.optimizer != "zo"
+    shape = work.shape
+    degrees = key.degrees
+    trains = work.optimizer != "zo"
     parts = [
         _moves(island, key, machine, shape.values(degrees.tp, False), 1, trains and not work.lora),
         _moves(island, key, machine, shape.values(degrees.tp, True) / degrees.ep, degrees.ep, trains and not work.lora),
@@ -54,7 +56,8 @@ def _moves(
     """The nearest `apart` sharers hold other values."""
     if not values:
         return ShardingTraffic(*[Transfer()] * 5)
-    degrees, stride = key.degrees, key.degrees.tp * apart
+    degrees = key.degrees
+    stride = key.degrees.tp * apart
     weights, gradients, sharers = (
         max(n // apart, 1) for n in (key.weight_shards, key.gradient_shards, degrees.sharers)
     )

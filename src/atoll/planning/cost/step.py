@@ -61,8 +61,12 @@ class _Unit(NamedTuple):
 
 
 def price_step(work: StepWorkload, island: IslandHardware, setup: Setup) -> StepCost:
-    degrees, count, owners, places = setup.degrees, setup.batches, setup.owners, island.places(setup.degrees.pp)
-    tokens, chunks = setup.own_rows(island) * work.row / count / setup.row_parts, len(owners) // degrees.pp
+    degrees = setup.degrees
+    count = setup.batches
+    owners = setup.owners
+    places = island.places(setup.degrees.pp)
+    tokens = setup.own_rows(island) * work.row / count / setup.row_parts
+    chunks = len(owners) // degrees.pp
     kinds = {id(machine): machine for machine in places}
     units = {key: _units(work, island, setup, machine, tokens) for key, machine in kinds.items()}
     blocks, heads = ([units[id(machine)][index] for machine in places] for index in (0, 1))
@@ -145,7 +149,8 @@ def cut(
     for _ in range(blocks - len(owners)):
         held[rank := -offers[0][2]] += 1
         heapq.heapreplace(offers, offer(rank))
-    stages, left = [], [chunks] * len(costs)
+    stages = []
+    left = [chunks] * len(costs)
     for rank in owners:
         stages.append(size := -(-held[rank] // left[rank]))
         held[rank], left[rank] = held[rank] - size, left[rank] - 1
@@ -161,18 +166,22 @@ def _distinct(places: list[Machine], blocks: list[_Unit], held: list[int]) -> li
 def _units(
     work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine, tokens: float
 ) -> tuple[_Unit, _Unit]:
-    degrees, count, is_zo = setup.degrees, setup.batches, work.optimizer == "zo"
+    degrees = setup.degrees
+    count = setup.batches
+    is_zo = work.optimizer == "zo"
     block, (moves, end) = price_block(work, island, setup, machine, tokens), unit_moves(work, island, setup, machine)
     # The last block stays whole for backward, and the first for the next forward.
     staying = (degrees.pp == 1 and not is_zo) / work.shape.blocks
     there = moves.gather.times(1 + is_zo - staying * (count - 1) / count)
     back = Transfer() if is_zo else moves.regather.times(1 - staying) + moves.add
-    first, last = moves.refresh, moves.last_add
+    first = moves.refresh
+    last = moves.last_add
     if setup.pipeline == "breadth-first" and degrees.pp > 1:
         # A stage is gathered once, and holds up the first micro-batch on every rank.
         crossings = (degrees.pp + setup.chunks - 1) / setup.chunks
         sent = (first + last + there + back).num_bytes
-        first, last = first + there.times(crossings), last + moves.regather.times(crossings) + moves.add
+        first = first + there.times(crossings)
+        last = last + moves.regather.times(crossings) + moves.add
         there = back = Transfer()
     else:
         sent = (first + last).num_bytes + count * (there + back).num_bytes
@@ -224,8 +233,11 @@ def _ends(
     work: StepWorkload, island: IslandHardware, setup: Setup, places: list[Machine], head: _Unit, tokens: float
 ) -> tuple[float, float]:
     """The wait for the embedding, which comes before and after all else, and the bytes of both ends."""
-    degrees, machine, is_tied = setup.degrees, places[0], work.shape.is_tied
-    end, share = unit_moves(work, island, setup, machine)[1], degrees.pp if setup.spread else 1
+    degrees = setup.degrees
+    machine = places[0]
+    is_tied = work.shape.is_tied
+    end = unit_moves(work, island, setup, machine)[1]
+    share = degrees.pp if setup.spread else 1
     once = end.refresh + end.last_add
     moved = (once + (end.gather + end.add).times(math.ceil(setup.batches / EMBEDDED_TOGETHER))).times(1 / share)
     are_apart = setup.owners[0] != setup.owners[-1] and not setup.spread
@@ -236,15 +248,18 @@ def _ends(
     if is_tied and are_apart and work.trains_ends:
         line = _hop(island, setup, places, setup.owners[0], setup.owners[-1])
         twins = 4 * work.shape.vocabulary * work.shape.width / degrees.tp / degrees.sharers
-        seconds, sent = seconds + Transfer(twins / line.bytes_per_s, twins).beyond(0, machine), sent + 2 * twins
+        seconds = seconds + Transfer(twins / line.bytes_per_s, twins).beyond(0, machine)
+        sent = sent + 2 * twins
     return seconds, sent
 
 
 def _hop(island: IslandHardware, setup: Setup, places: list[Machine], source: int, target: int) -> NetworkLink:
-    ranks, machine = setup.degrees.size // setup.degrees.pp, places[source]
+    ranks = setup.degrees.size // setup.degrees.pp
+    machine = places[source]
     if source == target:
         return NetworkLink(math.inf, 0.0)
-    first, last = min(source, target) * ranks, (max(source, target) + 1) * ranks - 1
+    first = min(source, target) * ranks
+    last = (max(source, target) + 1) * ranks - 1
     if places[target] is machine and first // island.per_machine == last // island.per_machine:
         return NetworkLink(machine.link_share * machine.inside.bytes_per_s, machine.inside.latency_s)
     return line_between(island.cluster, machine, places[target], ranks)
@@ -252,7 +267,9 @@ def _hop(island: IslandHardware, setup: Setup, places: list[Machine], source: in
 
 def _pipeline_s(setup: Setup, loads: list[float], hops: tuple[NetworkLink, ...], hop_bytes: float) -> float:
     """A quick estimate, from each rank's time for a micro-batch. The simulator has the last word."""
-    ranks, count, chunks = len(loads), setup.batches, len(setup.owners) // len(loads)
+    ranks = len(loads)
+    count = setup.batches
+    chunks = len(setup.owners) // len(loads)
     if ranks == 1:
         return count * loads[0]
     idle = formulas.length(setup.pipeline, ranks, count, setup.chunks) / (3 * chunks) - count

@@ -25,7 +25,8 @@ from atoll.planning.hardware.machines import (
 )
 from atoll.planning.hardware.probed import read_probe
 
-_MAX_BYTES, _MAX_KINDS = 1 << 20, 64
+_MAX_BYTES = 1 << 20
+_MAX_KINDS = 64
 _NUMBER = r"([0-9]{0,15}\.?[0-9]{1,15}) ?"
 _PREFIXES = {"": 1, "k": 1e3, "m": 1e6, "g": 1e9, "t": 1e12}
 _SECONDS = {"us": 1e-6, "µs": 1e-6, "ms": 1e-3, "s": 1, "min": 60, "h": 3600}

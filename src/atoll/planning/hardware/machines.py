@@ -5,7 +5,10 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
-GB, TERA, GBIT, DAY_S = 1e9, 1e12, 1e9 / 8, 86400.0
+GB = 1e9
+TERA = 1e12
+GBIT = 1e9 / 8
+DAY_S = 86400.0
 CPU_COPIES = 5.0
 """On a CPU, a byte that is sent and one that is received go through memory this often, on the cores that compute."""
 
@@ -120,7 +123,8 @@ class DeviceSpec:
     network_gbit: float = 10
 
     def machine(self, name: str, dtype: str) -> Machine:
-        peak, is_server = TERA * (self.float32_tflops if dtype == "float32" else self.tflops), self.network_gbit > 100
+        peak = TERA * (self.float32_tflops if dtype == "float32" else self.tflops)
+        is_server = self.network_gbit > 100
         return Machine(
             name,
             self.devices,

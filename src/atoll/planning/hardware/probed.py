@@ -48,7 +48,8 @@ def probe_here(devices: int, threads: int | None, dtype: str) -> Cluster:
 
 
 def cluster_of(result: ProbeResult, dtype: str, source: str) -> Cluster:
-    usable, names = result.usable, defaultdict[object, list[str]](list)
+    usable = result.usable
+    names = defaultdict[object, list[str]](list)
     for island in result.islands:
         if island.name in usable:
             names[island.machine].append(island.name)
@@ -64,13 +65,15 @@ def cluster_of(result: ProbeResult, dtype: str, source: str) -> Cluster:
 
 
 def _machine(devices: list[Hardware], links: list[ProbedLink], dtype: str) -> Machine:
-    compute, rates = devices[0].compute, [each.compute.rates for each in devices if each.compute.rates]
+    compute = devices[0].compute
+    rates = [each.compute.rates for each in devices if each.compute.rates]
     is_short = dtype != "float32" and all("bfloat16" in each.product_flops for each in rates)
     products, attention = (
         fmean(getattr(each, name).get("bfloat16" if is_short else "float32", 1.0) for each in rates)
         for name in ("product_flops", "attention_flops")
     )
-    memory_rate, call_s = fmean(each.memory_bytes_per_s for each in rates), fmean(each.call_s for each in rates)
+    memory_rate = fmean(each.memory_bytes_per_s for each in rates)
+    call_s = fmean(each.call_s for each in rates)
     speeds = [link.bytes_per_s for link in links if link.bytes_per_s]
     trip_s = max((link.round_trip_s or 0.0 for link in links), default=0.0)
     disks = [each.disk.write_bytes_per_s for each in devices if each.disk.write_bytes_per_s]
@@ -101,7 +104,8 @@ def _merged(groups: list[MachineGroup]) -> tuple[MachineGroup, ...]:
     """Machines within a tenth of each other count as the slowest of them, so that they can share a stage."""
     merged: list[MachineGroup] = []
     for group in sorted(groups, key=lambda each: (each.machine.name, each.devices, each.machine.product_flops)):
-        ours, last = group.machine, merged[-1].machine if merged else None
+        ours = group.machine
+        last = merged[-1].machine if merged else None
         alike = last and (last.name, last.devices, last.itemsize) == (ours.name, ours.devices, ours.itemsize)
         if not (last and alike and ours.product_flops < 1.1 * last.product_flops):
             merged.append(group)

@@ -13,7 +13,9 @@ from atoll.planning.hardware.machines import DAY_S, Machine
 from atoll.planning.simulate.timeline import TimelineSpan, Track
 from atoll.planning.traces import FaultTrace
 
-_FAULTS, _MOST_LOOKUPS, _DRAWN_FAULTS = 1000, 200_000, 12
+_FAULTS = 1000
+_MOST_LOOKUPS = 200_000
+_DRAWN_FAULTS = 12
 _REPAIR_S = 5.5 * DAY_S
 """The mean in InfiniteHBD's trace. It counts only where spares are limited."""
 _GRID = 1.2
@@ -51,7 +53,8 @@ class RunLifetime:
 
     def kept(self, interval_s: float, saving: CheckpointCosts) -> float:
         """Of the time when any island is up. When the last goes, all work since the last whole checkpoint is lost."""
-        period_s, behind_s = interval_s + saving.blocked_s, max(saving.writing_s - saving.blocked_s, 0.0)
+        period_s = interval_s + saving.blocked_s
+        behind_s = max(saving.writing_s - saving.blocked_s, 0.0)
         periods = sum(
             (end - start) / period_s if end == self.length_s else max(end - start - behind_s, 0.0) // period_s
             for start, end in self.up
@@ -69,7 +72,8 @@ class RunLifetime:
         """Of the first faults."""
         ends = sorted(end for spans in self.islands for _, end, kind in spans if kind == "training")
         until_s = min(run_s, ends[: _DRAWN_FAULTS * len(self.islands)][-1] if ends else self.length_s)
-        period_s, lost = interval_s + saving.blocked_s, {}
+        period_s = interval_s + saving.blocked_s
+        lost = {}
         for start, end in self.up:
             whole = max(end - start - max(saving.writing_s - saving.blocked_s, 0.0), 0.0) // period_s
             lost[end] = start + whole * period_s if end < self.length_s else end
@@ -90,13 +94,15 @@ def live(
     islands: Sequence[Sequence[Machine]], load_s: float, faults: FaultTrace | None, spares: int | None, seed: int
 ) -> RunLifetime:
     """Each island is given as its machines, and trains only while it has all of them."""
-    machines, env = [machine for island in islands for machine in island], simpy.Environment()
+    machines = [machine for island in islands for machine in island]
+    env = simpy.Environment()
     homes = [index for index, island in enumerate(islands) for _ in island]
     rng = random.Random(seed)
     outages, length_s = _replayed(faults, len(machines), rng) if faults else _drawn(machines, rng)
     is_replaced = spares is None and not (faults and faults.is_spot)
     pool = simpy.Container(env, init=spares or 0)
-    missing, whole = [0] * len(islands), [env.event() for _ in islands]
+    missing = [0] * len(islands)
+    whole = [env.event() for _ in islands]
     spans: list[list[TimelineSpan]] = [[] for _ in islands]
 
     def island(index: int) -> Generator[Any, Any, None]:
@@ -161,7 +167,8 @@ def _replayed(faults: FaultTrace, count: int, rng: random.Random) -> tuple[list[
     """A larger cluster takes copies of the trace, each from another moment. A smaller takes its machines in turn."""
     per_lap = max(sum(map(len, faults.away.values())), 1) * count / faults.machines
     laps = min(max(_FAULTS / per_lap, min(faults.machines / count, 1.0)), max(_MOST_LOOKUPS / count, 1.0))
-    length_s, outages = laps * faults.length_s, []
+    length_s = laps * faults.length_s
+    outages = []
     order = list(faults.away) + [-1] * min(faults.machines - len(faults.away), _MOST_LOOKUPS)
     rng.shuffle(order)
     for first in range(0, count, len(order)):

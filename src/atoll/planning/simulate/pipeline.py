@@ -21,14 +21,16 @@ def simulated(price: StepCost) -> StepCost:
 
     A very deep pipeline keeps its estimate.
     """
-    setup, ranks = price.setup, price.setup.degrees.pp
+    setup = price.setup
+    ranks = price.setup.degrees.pp
     if ranks == 1 or 3 * len(setup.owners) * min(setup.batches, 5 * ranks) > _MAX_PASSES:
         return price
     if setup.batches <= 5 * ranks:
         seconds = _length(price, setup.batches)
     else:
         count = 2 * ranks + setup.batches % ranks
-        short_s, long_s = _length(price, count), _length(price, count + ranks)
+        short_s = _length(price, count)
+        long_s = _length(price, count + ranks)
         seconds = short_s + (long_s - short_s) * (setup.batches - count) / ranks
     change_s = max(seconds - price.pipeline_s, -price.parts["pipeline"])
     parts = price.parts | {"pipeline": price.parts["pipeline"] + change_s}
@@ -48,7 +50,8 @@ def _length(price: StepCost, count: int) -> float:
 
 def run_pipeline(price: StepCost, count: int) -> list[list[TimelineSpan]]:
     """Each rank's passes, for `count` micro-batches."""
-    setup, env = price.setup, simpy.Environment()
+    setup = price.setup
+    env = simpy.Environment()
     schedule = make_schedule(setup.pipeline, setup.degrees.pp, count, setup.chunks, setup.spread)
     arrived: defaultdict[Pass, simpy.Event] = defaultdict(env.event)
     free_at: defaultdict[tuple[int, int], float] = defaultdict(float)
@@ -58,7 +61,8 @@ def run_pipeline(price: StepCost, count: int) -> list[list[TimelineSpan]]:
         border = step.stage - (step.kind == "B")
         if step.kind not in "FB" or not 0 <= border < len(price.hops):
             return 0.0
-        line, way = price.hops[border], (setup.owners[step.stage], setup.owners[border + (step.kind == "F")])
+        line = price.hops[border]
+        way = (setup.owners[step.stage], setup.owners[border + (step.kind == "F")])
         free_at[way] = max(free_at[way], env.now) + price.hop_bytes / line.bytes_per_s
         return float(free_at[way] + line.latency_s - env.now)
 

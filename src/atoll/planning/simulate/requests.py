@@ -36,8 +36,11 @@ def serve(
     most_misses: float,
 ) -> Served:
     """It gives up after `most_misses`."""
-    env, served, scheduler = simpy.Environment(), Served(), TargetScheduler(limits, ttft_s, tpot_s)
-    stages, coming = [simpy.Resource(env) for _ in range(replica.pp)], deque(calls)
+    env = simpy.Environment()
+    served = Served()
+    scheduler = TargetScheduler(limits, ttft_s, tpot_s)
+    stages = [simpy.Resource(env) for _ in range(replica.pp)]
+    coming = deque(calls)
 
     def flight(pieces: list[ScheduledChunk]) -> Generator[Any, Any, None]:
         tokens = sum(len(piece.tokens) for piece in pieces)

@@ -24,10 +24,13 @@ from atoll.sync.rounds.scheduler import RoundContext
 from atoll.sync.tuning import seconds_under
 
 _CPU = torch.device("cpu")
-_SIDE, _MINIATURE_ROWS = 64, 1024
+_SIDE = 64
+_MINIATURE_ROWS = 1024
 _CODING_PASSES, _SELECTING_PASSES, _MERGING_PASSES = 8, 60, 3
 """How often the weights go through memory to be coded, to find the largest, and to merge one message."""
-_LONGEST_ROUND, _CODED_STEPS, _CODED_ROWS = 2000, 12, 12
+_LONGEST_ROUND = 2000
+_CODED_STEPS = 12
+_CODED_ROWS = 12
 
 
 class SimulatedIsland(NamedTuple):
@@ -55,7 +58,8 @@ def exchange(
     work: StepWorkload, members: Sequence[SimulatedIsland], line: NetworkLink, wanted: SyncSettings | None
 ) -> SimulatedExchange:
     """With no choice `wanted`, as --sync auto would choose."""
-    size, step_s = sum(member.copies for member in members), max(member.step_s for member in members)
+    size = sum(member.copies for member in members)
+    step_s = max(member.step_s for member in members)
     if work.optimizer == "zo":
         return SimulatedExchange(wanted or EXACT, step_s + 2 * line.latency_s, 0.0, [])
     layout = trained_layout(work)
@@ -73,7 +77,8 @@ def exchange(
 
 def trained_layout(work: StepWorkload) -> FlatIndex:
     """Matrices of one shape are stacked, which no codec's size depends on."""
-    shape, stacks = work.shape, Counter[tuple[int, int]]()
+    shape = work.shape
+    stacks = Counter[tuple[int, int]]()
     for each in shape.matrices:
         for sides in ((work.lora, each.outer), (each.inner, work.lora)) if work.lora else ((each.inner, each.outer),):
             stacks[sides] += round(each.copies * shape.blocks)
@@ -115,8 +120,11 @@ def _miniature(work: StepWorkload) -> Replica:
 def _driven(
     work: StepWorkload, choice: SyncSettings, members: Sequence[SimulatedIsland], line: NetworkLink, costs: CodecCosts
 ) -> SimulatedExchange:
-    layout, replica, env = trained_layout(work), _miniature(work), simpy.Environment()
-    size, whole_bytes = sum(member.copies for member in members), message_bytes(choice, layout)
+    layout = trained_layout(work)
+    replica = _miniature(work)
+    env = simpy.Environment()
+    size = sum(member.copies for member in members)
+    whole_bytes = message_bytes(choice, layout)
     # A very long round is shortened, and its steps count for more.
     scale = -(-max(choice.every, choice.delay) // _LONGEST_ROUND)
     short = replace(choice, every=-(-choice.every // scale), delay=choice.delay // scale)
@@ -126,7 +134,8 @@ def _driven(
     policy.seat(0, size, False)
     # What is measured begins once everything is in flight, and lasts for whole rounds.
     warm = short.every * (2 + short.delay // short.every)
-    steps, shares = warm + max(warm, 8 // short.every * short.every), dict[int, float]()
+    steps = warm + max(warm, 8 // short.every * short.every)
+    shares = dict[int, float]()
     for step in range(1, steps + 1):
         if (payload := policy.send(step, [])) is not None:
             shares[step] = payload.numel() / message_bytes(choice, replica.layout)
@@ -158,7 +167,8 @@ def _driven(
             arrived[step][index].succeed()
 
     def island(index: int, member: SimulatedIsland) -> Generator[Any, Any, None]:
-        link, own = simpy.Resource(env), spans[2 * index]
+        link = simpy.Resource(env)
+        own = spans[2 * index]
         for step in range(1, steps + 1):
             share = shares.get(step, 0.0)
             toll_s = Transfer(0, share * whole_bytes * copies).toll_s(member.machine)
@@ -189,7 +199,8 @@ def _coded(
 ) -> SimulatedExchange:
     """The real referee, with no stalls: what the code costs when it is not needed. All islands get equal rows."""
     times = [member.step_s / _CODED_ROWS for member in members for _ in range(member.copies)]
-    sent, rows = 4.0 * layout.size * (len(times) - 1), list(range(_CODED_ROWS * len(times)))
+    sent = 4.0 * layout.size * (len(times) - 1)
+    rows = list(range(_CODED_ROWS * len(times)))
     exchange_s = sent / line.bytes_per_s + line.latency_s + max(member.relay_s for member in members)
     profile = DelayProfile(times, [[] for _ in times], exchange_s, 1.0)
     team = RoundContext(len(times), range(1, _CODED_STEPS + 1), _CODED_STEPS, lambda _: (rows, [1] * len(rows)))

@@ -6,7 +6,10 @@ from typing import NamedTuple
 from atoll.diagnose.report.markup import Markup, tag
 from atoll.diagnose.report.units import clipped, duration
 
-_WIDTH, _LEFT, _ROW, _MAX_TRACKS = 1000, 130, 16, 64
+_WIDTH = 1000
+_LEFT = 130
+_ROW = 16
+_MAX_TRACKS = 64
 _COLOURS = {
     **dict.fromkeys(("forward", "computing", "training", "answers"), "#3b82d9"),
     **dict.fromkeys(("backward", "sending", "prompts"), "#2fa37c"),
@@ -29,7 +32,8 @@ class Track(NamedTuple):
 
 def draw(panels: dict[str, list[Track]]) -> str:
     """Each panel has a title, and a scale of its own."""
-    shapes, top = [], 8
+    shapes = []
+    top = 8
     for title, all_tracks in panels.items():
         tracks = all_tracks[:: -(-len(all_tracks) // _MAX_TRACKS)]
         length_s = max((span.end for track in tracks for span in track.spans), default=0.0) or 1.0
@@ -39,7 +43,8 @@ def draw(panels: dict[str, list[Track]]) -> str:
             shapes += [tag("text", clipped(track.name, 20), x=8, y=top + 11), *_bars(track, top, length_s)]
             top += _ROW
         for tick in range(5):
-            x, anchor = _LEFT + tick * (_WIDTH - _LEFT - 8) / 4, ("start", "middle", "middle", "middle", "end")[tick]
+            x = _LEFT + tick * (_WIDTH - _LEFT - 8) / 4
+            anchor = ("start", "middle", "middle", "middle", "end")[tick]
             shapes.append(tag("text", duration(length_s * tick / 4), x=x, y=top + 12, text_anchor=anchor, fill="#667"))
         for index, kind in enumerate(
             dict.fromkeys(span.kind for track in tracks for span in track.spans if span.end > span.start)
@@ -54,7 +59,8 @@ def draw(panels: dict[str, list[Track]]) -> str:
 
 def _bars(track: Track, top: int, length_s: float) -> list[Markup]:
     """One path for each kind. A wide bar ends a little early, to stand apart from the next."""
-    paths, scale = dict[str, list[str]](), (_WIDTH - _LEFT - 8) / length_s
+    paths = dict[str, list[str]]()
+    scale = (_WIDTH - _LEFT - 8) / length_s
     for start, end, kind in track.spans:
         if (width := scale * (end - start)) > 0:
             width = width - 0.5 if width > 3 else max(width, 0.5)

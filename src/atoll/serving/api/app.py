@@ -81,7 +81,8 @@ class Api:
         return response
 
     async def _read(self, request: Request, kind: type[B]) -> B:
-        content, size = bytearray(), int(request.headers.get("content-length", 0))
+        content = bytearray()
+        size = int(request.headers.get("content-length", 0))
         too_large = ApiError(413, f"The body is larger than {self._config.max_body} (--max-body).", "request_too_large")
         if size > self._max_body:
             raise too_large

@@ -10,7 +10,9 @@ from atoll.serving.api.unsupported import refuse_unsupported
 
 B = TypeVar("B", bound="RequestBody")
 MAX_CHOICES = 128
-_MAX_CONTAINERS, _MAX_COMMAS, _MAX_ENTRIES = 200_000, 2_000_000, 20_000
+_MAX_CONTAINERS = 200_000
+_MAX_COMMAS = 2_000_000
+_MAX_ENTRIES = 20_000
 _MAX_COLONS = 500_000
 _MAX_PARTS = 50_000
 _MAX_NESTED_VALUES = 400_000

@@ -95,7 +95,8 @@ class Decoding:
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
-        body, defaults = self._body, self._defaults
+        body = self._body
+        defaults = self._defaults
         usual = 0.0 if defaults.do_sample is False else 1.0
         temperatures = (body.temperature, self._config.temperature, defaults.temperature, usual)
         settings = defaults.sampling | {"temperature": next(each for each in temperatures if each is not None)}

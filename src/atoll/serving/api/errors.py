@@ -17,7 +17,9 @@ _KNOWN: dict[type, tuple[int, str]] = {
 class ApiError(AtollError):
     def __init__(self, status: int, message: str, code: str | None = None, param: str | None = None) -> None:
         super().__init__(message)
-        self.status, self.code, self.param = status, code, param
+        self.status = status
+        self.code = code
+        self.param = param
 
     @classmethod
     def of(cls, error: AtollError) -> "ApiError":

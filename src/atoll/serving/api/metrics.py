@@ -92,7 +92,8 @@ class ServerMetrics:
 
     def collect(self) -> Iterator[Metric]:
         with self._router.changed:
-            levels, counts = [member.levels for member in self._router.members], self._router.counts.copy()
+            levels = [member.levels for member in self._router.members]
+            counts = self._router.counts.copy()
         yield GaugeMetricFamily("atoll_replicas", "Replicas that are ready.", len(levels))
         for name, text in _LEVELS.items():
             yield GaugeMetricFamily(f"atoll_{name}", text, sum(each.get(name, 0) for each in levels))

@@ -49,8 +49,12 @@ class RequestHandler(Response):
         budget: OutputBudget,
     ) -> None:
         super().__init__()
-        self._body, self._choices, self._form = body, choices, form
-        self._router, self._metrics, self._stamps = router, metrics, stamps
+        self._body = body
+        self._choices = choices
+        self._form = form
+        self._router = router
+        self._metrics = metrics
+        self._stamps = stamps
         self._loop = asyncio.get_running_loop()
         self._news = asyncio.Queue[int | ApiError | None]()
         """The index of a choice that has something to send, a failure, or None when the client has gone."""
@@ -65,7 +69,8 @@ class RequestHandler(Response):
         self._ids = router.submit(asks, as_group=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watch, outcome = asyncio.create_task(self._watch(receive)), "cancelled"
+        watch = asyncio.create_task(self._watch(receive))
+        outcome = "cancelled"
         try:
             outcome = await (self._stream(send) if self._body.stream else self._reply(scope, receive, send))
         finally:
@@ -144,7 +149,9 @@ class RequestHandler(Response):
             await send({"type": "http.response.body", "body": lines, "more_body": not is_last})
 
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        form, left, counts = self._form, len(self._choices), self._body.stream_options.include_usage
+        form = self._form
+        left = len(self._choices)
+        counts = self._body.stream_options.include_usage
         rest: Json = {"usage": None} if counts else {}
         counts_each = counts and self._body.stream_options.continuous_usage_stats
         num_sent = 0
@@ -195,6 +202,7 @@ class RequestHandler(Response):
         n = self._body.n
         if written is None:
             written = sum(self._lengths)
-        read, cached = sum(len(choice.prompt) for choice in self._choices[::n]), sum(self._cached[::n])
+        read = sum(len(choice.prompt) for choice in self._choices[::n])
+        cached = sum(self._cached[::n])
         counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
         return counts | {"prompt_tokens_details": {"cached_tokens": cached}}

@@ -34,7 +34,8 @@ class Choice:
 
 class RequestBuilder:
     def __init__(self, config: ServeConfig, model_info: ModelInfo) -> None:
-        self._config, self._model_info = config, model_info
+        self._config = config
+        self._model_info = model_info
         self._defaults = GenerationDefaults.of(
             read_generation_config(model_info.folder), config.override_generation_config
         )
@@ -48,7 +49,8 @@ class RequestBuilder:
         grammar = constraint.grammar(model_info.grammars) if constraint else None
         decode = partial(model_info.decode, keeps_special=not body.skip_special_tokens)
         settings = {"logprobs": body.logprobs, "scores_prompt": body.echo and body.logprobs is not None}
-        choices, num_scores = [], 0
+        choices = []
+        num_scores = 0
         for given in prompts_of(body):
             prompt = decoding.truncated(self._completion_ids(given, body.add_special_tokens))
             num_scores += body.n * len(prompt) * (1 + (body.logprobs or 0)) * bool(settings["scores_prompt"])

@@ -23,7 +23,9 @@ class ResponseForm:
     chunk_kind: str
 
     def __init__(self, model_info: ModelInfo, model: str, choices: list[Choice]) -> None:
-        self._model_info, self._choices, self._begun = model_info, choices, set[int]()
+        self._model_info = model_info
+        self._choices = choices
+        self._begun = set[int]()
         self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
 
     def chunk(self, choices: list[Json], **rest: Any) -> Json:
@@ -50,7 +52,9 @@ class ResponseForm:
 
 
 class ChatForm(ResponseForm):
-    prefix, whole_kind, chunk_kind = "chatcmpl", "chat.completion", "chat.completion.chunk"
+    prefix = "chatcmpl"
+    whole_kind = "chat.completion"
+    chunk_kind = "chat.completion.chunk"
 
     def openings(self) -> list[Json]:
         # OpenAI's client counts the scores of a choice's first chunk twice.
@@ -86,22 +90,29 @@ class ChatForm(ResponseForm):
 
 
 class TextForm(ResponseForm):
-    prefix, whole_kind, chunk_kind = "cmpl", "text_completion", "text_completion"
+    prefix = "cmpl"
+    whole_kind = "text_completion"
+    chunk_kind = "text_completion"
 
     def __init__(self, model_info: ModelInfo, model: str, choices: list[Choice], echoes: list[str] | None) -> None:
         super().__init__(model_info, model, choices)
-        self._echoes, self._offsets = echoes, [0] * len(choices)
+        self._echoes = echoes
+        self._offsets = [0] * len(choices)
 
     def choice(self, index: int, delta: TextDelta, is_whole: bool) -> Json:
-        text, tokens, scores = delta.text, delta.tokens, list[TokenLogprobs | None](delta.scores)
+        text = delta.text
+        tokens = delta.tokens
+        scores = list[TokenLogprobs | None](delta.scores)
         if self._is_first(index) and self._echoes:
-            text, tokens = self._echoes[index] + text, self._choices[index].prompt + tokens
+            text = self._echoes[index] + text
+            tokens = self._choices[index].prompt + tokens
             scores = [None, *delta.prompt_scores, *scores]
         logprobs = None if self._choices[index].sampling.logprobs is None else self._logprobs(index, tokens, scores)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
 
     def _logprobs(self, index: int, tokens: list[int], scores: list[TokenLogprobs | None]) -> Json:
-        spell, offsets = self._model_info.spelling, []
+        spell = self._model_info.spelling
+        offsets = []
         for token in tokens:
             offsets.append(self._offsets[index])
             if _shown(spell(token)) not in self._model_info.special_tokens:

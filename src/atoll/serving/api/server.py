@@ -28,8 +28,10 @@ from atoll.serving.service import Service
 from atoll.serving.workers.join_config import SERVING
 from atoll.serving.workers.worker import LeaderAddress, ServingWorker
 
-_ADDRESS, _BACKLOG = "127.0.0.1:8000", 2048
-_POLL_S, _LAST_WORDS_S = 0.05, 2.0
+_ADDRESS = "127.0.0.1:8000"
+_BACKLOG = 2048
+_POLL_S = 0.05
+_LAST_WORDS_S = 2.0
 
 
 def run(config: ServeConfig) -> None:

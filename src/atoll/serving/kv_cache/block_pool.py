@@ -24,7 +24,8 @@ def page_key(before: bytes, tokens: Sequence[int]) -> bytes:
 
 class BlockPool:
     def __init__(self, total: int) -> None:
-        self.total, self._untouched = total, 0
+        self.total = total
+        self._untouched = 0
         self._blank: list[int] = []
         self._holders: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()
@@ -64,7 +65,8 @@ class BlockPool:
 
     def name(self, page: int, key: bytes) -> None:
         if key not in self._by_key and page not in self._keys:
-            self._by_key[key], self._keys[page] = page, key
+            self._by_key[key] = page
+            self._keys[page] = key
 
     def forget_names(self) -> None:
         self._blank += self._idle

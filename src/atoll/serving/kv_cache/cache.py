@@ -36,7 +36,9 @@ class KVCache:
     """It has one page until `resize`. A trial pass shows which layers there are, and their shapes."""
 
     def __init__(self, dtype: torch.dtype, device: torch.device, keeps_means: bool) -> None:
-        self.dtype, self.device, self._keeps_means = dtype, device, keeps_means
+        self.dtype = dtype
+        self.device = device
+        self._keeps_means = keeps_means
         self.layers: list[LayerCache] = []
 
     @property
@@ -86,7 +88,8 @@ class CacheSlots:
 
     def __init__(self, slots: Sequence[int], cache: KVCache) -> None:
         places = torch.tensor(slots, dtype=torch.int64, device=cache.device)
-        self._pages, self._offsets = places // PAGE, places % PAGE
+        self._pages = places // PAGE
+        self._offsets = places % PAGE
         self._filled = self._pages[self._offsets == PAGE - 1]
 
     def write(self, layer: LayerCache, key: Tensor, value: Tensor) -> None:

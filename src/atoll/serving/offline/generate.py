@@ -63,7 +63,8 @@ def _shown(output: GeneratedOutput) -> dict[str, Any]:
 
 def grouped(prompts: dict[int, list[int]]) -> list[int]:
     """BatchLLM's order. Groups with little to prefill go first, so their answers share passes with later prompts."""
-    indices, rows = list(prompts), list(prompts.values())
+    indices = list(prompts)
+    rows = list(prompts.values())
     groups = prefix_groups(rows)
     groups.sort(
         key=lambda group: (sum(len(rows[member]) for member in group.members) - group.saving) / len(group.members)
@@ -154,7 +155,9 @@ class _Plan:
         return found
 
     def _sampling(self, index: int, prompt: Prompt) -> SamplingParams:
-        config, model_info, defaults = self._config, self._model_info, self._defaults
+        config = self._config
+        model_info = self._model_info
+        defaults = self._defaults
         length = len(prompt.ids)
         end_ids = model_info.chat_stop_ids if prompt.is_chat else model_info.stop_ids
         grammar = None
@@ -183,8 +186,13 @@ class _Job:
     def __init__(
         self, config: GenerateConfig, service: Service, plan: _Plan, results: ResultFile, display: ProgressDisplay
     ) -> None:
-        self._config, self._service, self._results, self._display = config, service, results, display
-        self._prompts, self._samplings, self._keys = plan.prompts, plan.samplings, plan.keys
+        self._config = config
+        self._service = service
+        self._results = results
+        self._display = display
+        self._prompts = plan.prompts
+        self._samplings = plan.samplings
+        self._keys = plan.keys
         self._stops = plan.stops
         self._writers = TextStreamFactory(service.model_info.tokenizer)
         self._ended: queue.SimpleQueue[tuple[int, TextDelta]] = queue.SimpleQueue()
@@ -193,12 +201,15 @@ class _Job:
         self._lengths: list[tuple[int, int]] = []
 
     def run(self) -> dict[str, Any]:
-        config, router, outputs = self._config, self._service.router, self._results.outputs
+        config = self._config
+        router = self._service.router
+        outputs = self._results.outputs
         self._service.wait_until_ready()
         began = time.perf_counter()
         _check_lengths(self._prompts, router.context)
         left = {index: prompt.ids for index, prompt in enumerate(self._prompts) if index not in outputs}
-        order, num_sent = grouped(left) if config.group else list(left), 0
+        order = grouped(left) if config.group else list(left)
+        num_sent = 0
         while len(outputs) < len(self._prompts):
             # More than run at once, so that no replica waits for this thread.
             more = order[num_sent : len(self._lengths) + 2 * config.max_running * max(len(router.members), 1)]
@@ -216,19 +227,19 @@ class _Job:
         return {"seconds": seconds, **{name: counts[name] for name in names}, "cost": self._cost()}
 
     def _cost(self) -> dict[str, float] | None:
-        replica, config = self._service.leader.replica, self._service.model_info.model_config
+        replica = self._service.leader.replica
+        config = self._service.model_info.model_config
         if not (replica.stage and replica.division and replica.division.is_whole):
             return None
-        cache, parameters = (
-            replica.stage.cache,
-            source.empty_model(config, self._config.trust_remote_code).num_parameters(),
-        )
+        cache = replica.stage.cache
+        parameters = source.empty_model(config, self._config.trust_remote_code).num_parameters()
         shape = KineticsShape.of(config.get_text_config(), parameters, cache.page_bytes, cache.dtype.itemsize)
         costs = [answer_cost(shape, *lengths, self._config.top_pages) for lengths in self._lengths]
         return {"flops": sum(flops for flops, _ in costs), "cache_bytes": sum(size for _, size in costs)}
 
     def _ask(self, index: int) -> RoutedRequest:
-        prompt, sampling = self._prompts[index], self._samplings[index]
+        prompt = self._prompts[index]
+        sampling = self._samplings[index]
         before = [] if prompt.is_chat else prompt.ids
         model_info = self._service.model_info
         with_calls = bool(_reply_rules(prompt, model_info).tools)

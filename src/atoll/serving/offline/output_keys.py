@@ -45,7 +45,8 @@ class OutputKeys:
 
     def v1_prompt(self, index: int, key: str) -> list[int] | None:
         """The tokens with which version 1 asked this prompt, if the key is its."""
-        config, model_info = self._config, self._model_info
+        config = self._config
+        model_info = self._model_info
         content = self.v1_content(index)
         if content is None:
             return None

@@ -44,13 +44,18 @@ class PagedRunner:
 
     def __init__(self, stage: Stage) -> None:
         assert stage.loaded.ends
-        self.stage, self._ends = stage, stage.loaded.ends
+        self.stage = stage
+        self._ends = stage.loaded.ends
 
     def start(self, pieces: list[ScheduledChunk]) -> Callable[[], Tensor | None]:
-        spans, ids, positions, wanted = [], list[int](), list[int](), list[int]()
+        spans = []
+        ids = list[int]()
+        positions = list[int]()
+        wanted = list[int]()
         adapters: list[int] = []
         for piece in pieces:
-            sequence, stop = piece.sequence, piece.stop + len(piece.guesses)
+            sequence = piece.sequence
+            stop = piece.stop + len(piece.guesses)
             if piece.brings_cache:
                 pages = sequence.pages[pages_for(sequence.cached) : pages_for(len(sequence.request.prompt))]
                 self.stage.cache.write(pages, sequence.request.cache)

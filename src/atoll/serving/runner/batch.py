@@ -59,7 +59,8 @@ class ForwardBatch:
 
     def halves(self) -> list["ForwardBatch"]:
         """A prompt may be cut in two, if the first half passes each layer before the second."""
-        middle, end = self.firsts[-1] // 2, self.firsts[-1]
+        middle = self.firsts[-1] // 2
+        end = self.firsts[-1]
         return [ForwardBatch(self.between(*rows), self.shares, self.top_pages) for rows in ((0, middle), (middle, end))]
 
     def between(self, start: int, stop: int) -> list[SequenceSpan]:

@@ -35,7 +35,8 @@ def share_out(
     if room < window + _LEAST_CACHE_BYTES:
         raise too_low(config.memory if is_capped else None, taken + window + _LEAST_CACHE_BYTES, "for this model")
     cache_bytes = max(int((room - window) * _CACHE_SHARE), _LEAST_CACHE_BYTES)
-    left, streamed = room - window - cache_bytes, []
+    left = room - window - cache_bytes
+    streamed = []
     for unit, size in units.items():
         if size <= left:
             left -= size

@@ -27,9 +27,13 @@ class ServingEnds:
         adapters: BatchedLora,
     ) -> None:
         """The `table` stays on the host, in the files' type. `head` has the slices of the vocabulary, by unit."""
-        self._opened, self._table, self._head, self._window = opened, table, head, window
+        self._opened = opened
+        self._table = table
+        self._head = head
+        self._window = window
         self._adapters = adapters
-        self._device, self._shape = opened.kernels.device, Head(opened.model, opened.kernels)
+        self._device = opened.kernels.device
+        self._shape = Head(opened.model, opened.kernels)
         # A recognised model's own forward would take a tenth of a decode step, to do no more than this.
         self._norm: Callable[[Tensor], Tensor] | None = opened.model.base_model.norm if is_plain else None
         self._factor = getattr(opened.model.base_model, "embedding_multiplier", 1.0)

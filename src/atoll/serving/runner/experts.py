@@ -41,9 +41,11 @@ class ExpertClient:
         homes = torch.tensor(ranks, device=experts.kernels.device)
 
         def forward(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-            places, answers = homes[chosen], []
+            places = homes[chosen]
+            answers = []
             for rank in set(places.flatten().tolist()) - {0} if self.ask else ():
-                rows, there = (places == rank).any(1).nonzero()[:, 0], chosen.masked_fill(places != rank, experts.count)
+                rows = (places == rank).any(1).nonzero()[:, 0]
+                there = chosen.masked_fill(places != rank, experts.count)
                 assert self.ask
                 answers.append((rows, self.ask(rank, index, torch.cat([x.float(), there, weights], 1)[rows])))
             here = chosen.masked_fill(places != 0, experts.count)
@@ -69,8 +71,10 @@ class ExpertHost:
     ) -> None:
         """`own` has its experts, by block. `neighbours` share the free memory."""
         model = skeleton(source.load_config(folder, config.trust_remote_code), config.trust_remote_code)
-        names, modules = {module: name for name, module in model.named_modules()}, find_experts(model)
-        self._kernels, self._width = kernels, model.config.get_text_config().hidden_size
+        names = {module: name for name, module in model.named_modules()}
+        modules = find_experts(model)
+        self._kernels = kernels
+        self._width = model.config.get_text_config().hidden_size
         self._experts = {index: ExpertLayer(module, kernels) for index, module in modules.items()}
         count = sum(len(own[i]) * p.numel() // len(p) for i, module in modules.items() for p in module.parameters())
         share_out(config, kernels.device, neighbours, {}, count * kernels.dtype.itemsize, 0)

@@ -50,7 +50,9 @@ class FusedBlocks:
         cache: KVCache,
         code: library.NativeLibrary,
     ) -> None:
-        self._code, self._blocks, self._attentions = code, blocks, []
+        self._code = code
+        self._blocks = blocks
+        self._attentions = []
         self._sublayers = (library.Sublayer * (2 * len(blocks)))()
 
         def product(*layers: nn.Module) -> Any:
@@ -58,12 +60,15 @@ class FusedBlocks:
             return library.Product(tuple(linears[layer].matrix for layer in layers), len(layers))
 
         for index, (block, window, layer) in enumerate(zip(blocks, windows, cache.layers, strict=True)):
-            mixer, mlp, factor = block.self_attn, block.mlp, getattr(block, "residual_multiplier", 1.0)
+            mixer = block.self_attn
+            mlp = block.mlp
+            factor = getattr(block, "residual_multiplier", 1.0)
             heads = mixer.q_proj.out_features // mixer.head_dim
             self._attentions.append(
                 attention := attention_of(layer, heads, mixer.head_dim, window, mixer.scaling, None)
             )
-            first, second = block.input_layernorm, block.post_attention_layernorm
+            first = block.input_layernorm
+            second = block.post_attention_layernorm
             norms = [getattr(mixer, n).weight.data_ptr() if hasattr(mixer, n) else None for n in ("q_norm", "k_norm")]
             self._sublayers[2 * index] = library.Sublayer(
                 *(product(mixer.q_proj, mixer.k_proj, mixer.v_proj), product(mixer.o_proj)),
@@ -81,7 +86,8 @@ class FusedBlocks:
 
     def term(self, index: int, half: int, place: FusedPosition, x: Tensor) -> Tensor:
         """What a block's attention (0) or MLP (1) adds. Its last layer is called as a module, which may sum it."""
-        block, sublayer = self._blocks[index], self._sublayers[2 * index + half]
+        block = self._blocks[index]
+        sublayer = self._sublayers[2 * index + half]
         last = block.mlp.down_proj if half else block.self_attn.o_proj
         inner = torch.empty(*x.shape[:-1], last.in_features)
         self._code.call("sublayers", sublayer, 1, place.plan, place.cos, place.sin, x.contiguous(), inner)

@@ -60,7 +60,8 @@ class PackedLinear(Linear):
     def __init__(
         self, stored: StoredWeight, bias: Tensor | None, kind: int, code: library.NativeLibrary, make: Allocate
     ) -> None:
-        self._code, self.bias = code, None if bias is None else F.pad(bias.float(), (0, code.panel))
+        self._code = code
+        self.bias = None if bias is None else F.pad(bias.float(), (0, code.panel))
         self.matrix = library.Matrix(None, None if self.bias is None else self.bias.data_ptr(), *stored.shape, kind)
         self.weight = make([code.packed_bytes(self.matrix)], torch.uint8)
         self.matrix.data = self.weight.data_ptr()
@@ -83,7 +84,8 @@ class PlainLinear(Linear):
     """Stored as (inputs, outputs), with which a CPU's BLAS is twice as fast for a few rows."""
 
     def __init__(self, stored: StoredWeight, bias: Tensor | None, dtype: torch.dtype, make: Allocate) -> None:
-        self.weight, self.bias = make(stored.shape[::-1], dtype), None if bias is None else bias.to(dtype)
+        self.weight = make(stored.shape[::-1], dtype)
+        self.bias = None if bias is None else bias.to(dtype)
         self.fill(stored)
 
     def fill(self, stored: StoredWeight) -> None:

@@ -90,11 +90,16 @@ class _Loader:
         rank: int,
         arithmetic: Arithmetic,
     ) -> None:
-        self._config, self._weights, self._division, self._arithmetic = config, weights, division, arithmetic
-        self._own, self._has_ends = division.blocks_of(rank), rank == 0
+        self._config = config
+        self._weights = weights
+        self._division = division
+        self._arithmetic = arithmetic
+        self._own = division.blocks_of(rank)
+        self._has_ends = rank == 0
         model = skeleton(source.load_config(folder, config.trust_remote_code), config.trust_remote_code).eval()
         model.set_attn_implementation(IMPLEMENTATION)
-        self._model, found = model.requires_grad_(False), find_plan(model).sublayers
+        self._model = model.requires_grad_(False)
+        found = find_plan(model).sublayers
         # A layer outside the plan, such as a router, may have its weight read by other code than its own.
         self._planned = {each.path(piece.name) for each in found for piece in each.pieces if piece.dim is None}
         plan = TensorPlan(tuple(found[index] for index in division.sublayers))
@@ -103,7 +108,8 @@ class _Loader:
         self._experts = ExpertClient(model, division.placement, self._kernels)
         self._split.cuts.update(self._experts.cuts)
         self._names = {module: name for name, module in model.named_modules()}
-        self._embedding, self._head = model.get_input_embeddings(), model.get_output_embeddings()
+        self._embedding = model.get_input_embeddings()
+        self._head = model.get_output_embeddings()
         self._table, self._outputs = (weights[f"{self._names[end]}.weight"] for end in (self._embedding, self._head))
         self._fills: dict[Tensor, list[Fill]] = {}
         """By the tensor in the files, which tied weights share."""
@@ -112,7 +118,8 @@ class _Loader:
             self._units |= dict.fromkeys(block.modules(), index)
 
     def load(self, neighbours: int) -> LoadedShard:
-        model, arithmetic = self._model, self._arithmetic
+        model = self._model
+        arithmetic = self._arithmetic
         modules = [m for m, unit in self._units.items() if unit in self._own or unit == _OUTSIDE]
         modules = [module for module in modules if module not in (self._embedding, self._head)]
         sizes = dict.fromkeys([_OUTSIDE, *self._own], 0)
@@ -122,16 +129,20 @@ class _Loader:
         count = -(-head_bytes // max(_SLICE_BYTES, *(sizes[index] for index in self._own)))
         slices = dict(enumerate(spans(len(self._outputs), count), start=len(blocks(model))))
         sizes |= dict.fromkeys(slices, head_bytes // max(count, 1))
-        other_bytes, slots = sizes.pop(_OUTSIDE) + self._work_bytes(), 2 + (self._division.overlap == "halves")
+        other_bytes = sizes.pop(_OUTSIDE) + self._work_bytes()
+        slots = 2 + (self._division.overlap == "halves")
         budget = share_out(self._config, arithmetic.device, neighbours, sizes, other_bytes, slots)
         if budget.streamed and arithmetic.changes:
             raise UserError(
                 "The engine's weights do not fit in the memory that is left. Have workers --join from elsewhere."
             )
-        window, adapters, linears = WeightWindow(arithmetic.device, budget.streamed), BatchedLora(arithmetic.device), {}
+        window = WeightWindow(arithmetic.device, budget.streamed)
+        adapters = BatchedLora(arithmetic.device)
+        linears = {}
 
         for module in modules:
-            name, make = self._names[module], window.allocator(self._units[module])
+            name = self._names[module]
+            make = window.allocator(self._units[module])
             if self._is_packed(module):
                 module.forward = linears[module] = self._pack(module, make)
             else:
@@ -141,7 +152,9 @@ class _Loader:
             window.leave(self._units[module])
         self._fill_the_rest()
         opened = StagedModel(model, self._kernels, self._division.traits)
-        is_plain, ends, cache_bytes = is_recognised(model), None, budget.cache_bytes
+        is_plain = is_recognised(model)
+        ends = None
+        cache_bytes = budget.cache_bytes
         if self._has_ends:
             table = self._table
             if arithmetic.changes or (not window.is_streaming and 4 * table.nbytes < cache_bytes):
@@ -162,11 +175,15 @@ class _Loader:
 
     def _pack(self, layer: nn.Module, make: Allocate, rows: slice | None = None) -> Linear:
         """`rows` are those of a slice of the head."""
-        name, stored = self._names[layer], self._stored(layer)
+        name = self._names[layer]
+        stored = self._stored(layer)
         bias = None if layer.bias is None else self._take(f"{name}.bias")
         if rows:
-            stored, bias = StoredWeight(stored.whole[rows]), None if bias is None else bias[rows]
-        linear, cut, turns = self._arithmetic.linear(stored, bias, make), stored.cut, is_transposed(layer)
+            stored = StoredWeight(stored.whole[rows])
+            bias = None if bias is None else bias[rows]
+        linear = self._arithmetic.linear(stored, bias, make)
+        cut = stored.cut
+        turns = is_transposed(layer)
         fills = self._fills.setdefault(self._weights[f"{name}.weight"], [])
         fills.append(lambda whole: linear.fill(StoredWeight(whole.T if turns else whole, cut)))
         if bias is not None and linear.bias is not None:
@@ -183,7 +200,8 @@ class _Loader:
 
     def _stored(self, layer: nn.Module) -> StoredWeight:
         name = f"{self._names[layer]}.weight"
-        whole, cut = self._weights[name], self._split.cuts.get(name)
+        whole = self._weights[name]
+        cut = self._split.cuts.get(name)
         if is_transposed(layer):
             return StoredWeight(whole.T, cut and replace(cut, dim=1 - cut.dim))
         return StoredWeight(whole, cut)
@@ -202,7 +220,8 @@ class _Loader:
 
     def _work_bytes(self) -> int:
         """Of a pass: a block's activations, torch's copies of the cache, and the logits with the sampler's copy."""
-        config, matrices = self._config, [p for p in blocks(self._model)[self._own[0]].parameters() if p.ndim > 1]
+        config = self._config
+        matrices = [p for p in blocks(self._model)[self._own[0]].parameters() if p.ndim > 1]
         widest = max((max(matrix.shape[-2:]) for matrix in matrices), default=0)
         rows = min(config.max_running * (1 + config.num_guesses), config.batch_tokens) * self._has_ends
         text = self._model.config.get_text_config()

@@ -73,7 +73,8 @@ class BatchedLora:
             logits[where[:, None], trained] = hidden[where].float() @ values.T
 
     def _pair(self, name: str, tensors: Mapping[str, Tensor], scale: float) -> tuple[Tensor, Tensor]:
-        down, up = tensors[f"{name}.A"].float(), tensors[f"{name}.B"].float() * scale
+        down = tensors[f"{name}.A"].float()
+        up = tensors[f"{name}.B"].float() * scale
         if cut := self._cuts[name]:
             down, up = (cut.take(down), up) if cut.dim else (down, cut.take(up))
         return down.to(self._device), up.to(self._device)

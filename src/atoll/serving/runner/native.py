@@ -15,7 +15,9 @@ from atoll.serving.runner.batch import RECENT_PAGES, ForwardBatch
 
 def plan_of(batch: ForwardBatch) -> Any:
     tables = [0, *accumulate(len(span.pages) for span in batch.spans)]
-    members, shared, own = list[int](), list[int](), list[int]()
+    members = list[int]()
+    shared = list[int]()
+    own = list[int]()
     for group in batch.groups:
         shared += len(members), len(group.members), tables[group.members[0]], 0, group.shared * PAGE, 0
         members += [batch.firsts[member] for member in group.members]
@@ -41,7 +43,10 @@ class NativeAttention:
     """For one pass. Each call is the next layer."""
 
     def __init__(self, batch: ForwardBatch, cache: KVCache, code: library.NativeLibrary) -> None:
-        self._plan, self._cache, self._code, self._index = plan_of(batch), cache, code, 0
+        self._plan = plan_of(batch)
+        self._cache = cache
+        self._code = code
+        self._index = 0
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None, softcap: float | None

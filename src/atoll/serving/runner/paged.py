@@ -34,14 +34,18 @@ class TorchAttention:
     """For one pass. Each call is the next layer."""
 
     def __init__(self, batch: ForwardBatch, cache: KVCache) -> None:
-        self._batch, self._cache, self._index = batch, cache, 0
+        self._batch = batch
+        self._cache = cache
+        self._index = 0
         self._slots = CacheSlots(batch.slots, cache)
         self._plans: dict[int | None, tuple[list[_Reach], list[_Reach]]] = {}
 
     def __call__(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None, softcap: float | None
     ) -> Tensor:
-        layer, dtype, width = self._cache.layer(self._index, key, value), self._cache.dtype, value.shape[-1]
+        layer = self._cache.layer(self._index, key, value)
+        dtype = self._cache.dtype
+        width = value.shape[-1]
         self._index += 1
         self._slots.write(layer, key, value)
         if window not in self._plans:
@@ -61,9 +65,13 @@ class TorchAttention:
         return out.flatten(1)
 
     def _plan(self, window: int | None) -> tuple[list[_Reach], list[_Reach]]:
-        batch, shared, own, room = self._batch, [], [], 1 if self._cache.device.type == "cpu" else 16
+        batch = self._batch
+        shared = []
+        own = []
+        room = 1 if self._cache.device.type == "cpu" else 16
         for group in () if window else batch.groups:
-            rows, pages = [batch.firsts[member] for member in group.members], batch.spans[group.members[0]].pages
+            rows = [batch.firsts[member] for member in group.members]
+            pages = batch.spans[group.members[0]].pages
             shared.append(self._reach([(pages, rows, [(0, group.shared * PAGE)] * len(rows))]))
         # Single tokens go together, unless one would be padded to more than twice its length.
         alike = defaultdict(list)
@@ -73,7 +81,8 @@ class TorchAttention:
                 offsets = range(done, min(done + step, span.count))
                 start = batch.shared_pages.get(index, 0) * PAGE
                 seen = [(max(p - window, 0) if window else start, p) for p in (span.start + o + 1 for o in offsets)]
-                entry, count = (span.pages, [first + o for o in offsets], seen), pages_for(seen[0][1] - seen[0][0])
+                entry = (span.pages, [first + o for o in offsets], seen)
+                count = pages_for(seen[0][1] - seen[0][0])
                 if span.count > 1:
                     own.append(self._reach([entry]))
                 else:
@@ -89,7 +98,8 @@ class TorchAttention:
     def _reach(self, entries: list[tuple[list[int], list[int], list[tuple[int, int]]]]) -> _Reach:
         """Each entry is a table, its rows, and what each of those sees."""
         ranges = [range(seen[0][0] // PAGE, pages_for(seen[-1][1])) for _, _, seen in entries]
-        count, length = max(map(len, ranges)), max(each.start for each in ranges) + max(map(len, ranges))
+        count = max(map(len, ranges))
+        length = max(each.start for each in ranges) + max(map(len, ranges))
         tables = self._tensor([(pages + pages[:1] * length)[:length] for pages, _, _ in entries])
         places = self._tensor([[each.start] for each in ranges]) + torch.arange(count, device=tables.device)
         low, high = self._tensor([seen for _, _, seen in entries]).unbind(-1)
@@ -101,7 +111,8 @@ class TorchAttention:
 
 def _best_pages(reach: _Reach, layer: LayerCache, query: Tensor, count: int) -> _Reach:
     """Kinetics: a page scores its mean key times the mean query of the heads that share that key."""
-    heads, places = layer.keys.shape[1], reach.places
+    heads = layer.keys.shape[1]
+    places = reach.places
     queries = query[reach.rows[:, 0]].unflatten(1, (heads, -1)).sum(2)
     scores = torch.einsum("bhd,bphd->bhp", queries, layer.means[reach.tables]).float()
     last = (reach.high[..., None] - 1) // PAGE
@@ -124,7 +135,8 @@ def _attend(
     values = layer.values[where].flatten(2, 3)[..., :width].masked_fill_(unused, 0)
     # (tables, key heads, rows x queries of one key head, width)
     queries = query[reach.rows].unflatten(2, (heads, -1)).transpose(1, 2).flatten(2, 3)
-    visible, mass = visible.repeat_interleave(queries.shape[2] // num_rows, dim=2), None
+    visible = visible.repeat_interleave(queries.shape[2] // num_rows, dim=2)
+    mass = None
     if needs_mass or softcap:
         scores = (queries @ keys.mT).float() * scale
         scores = (torch.tanh(scores / softcap) * softcap if softcap else scores).masked_fill_(~visible, -torch.inf)

@@ -43,7 +43,8 @@ class ServingPlan:
         return self.tp == len(self.stages) == 1 and not self.placement
 
     def blocks_of(self, rank: int) -> range:
-        edges, stage = [0, *accumulate(self.stages)], rank // (self.tp * self.cp)
+        edges = [0, *accumulate(self.stages)]
+        stage = rank // (self.tp * self.cp)
         return range(edges[stage], edges[stage + 1])
 
 
@@ -68,22 +69,26 @@ def degrees_of(config: EngineConfig) -> Degrees:
 def divide(config: EngineConfig, model_config: Any, is_remote: bool = False) -> ServingPlan:
     """It raises `NotImplementedError`, with a clause, for a model that must keep a cache of its own."""
     require_no_virtual_tokens(model_config)
-    degrees, empty = degrees_of(config), skeleton(model_config, config.trust_remote_code)
-    plan, count = find_plan(empty), len(blocks(empty))
+    degrees = degrees_of(config)
+    empty = skeleton(model_config, config.trust_remote_code)
+    plan = find_plan(empty)
+    count = len(blocks(empty))
     _require(plan, degrees.tp)
     if reason := experts.refusal(empty, degrees.ep):
         raise UserError(f"This model cannot take ep={degrees.ep}: {reason}. Try pp={degrees.ep}.")
     mixtures = experts.find_experts(empty) if degrees.ep > 1 else {}
     placement = {index: in_order(experts.num_experts(module), degrees.ep) for index, module in mixtures.items()}
     if is_recognised(empty) and not ladder_layers(model_config):
-        traits, split = ModelTraits(True, False, 0, (model_config.hidden_size,) * count), plan
+        traits = ModelTraits(True, False, 0, (model_config.hidden_size,) * count)
+        split = plan
     else:
         tried = stand_in(model_config, config.trust_remote_code)
         split = check_plan(tried, plan, degrees.tp).plan if degrees.tp > 1 else plan
         if not (traits := open_stand_in(tried, dropout=False).traits).packed or linear_layers(empty):
             raise NotImplementedError("it has more state than keys and values, or attention of its own")
         _require(split, degrees.tp)
-    kept, is_whole = set(split.sublayers), len(split.sublayers) == 2 * count
+    kept = set(split.sublayers)
+    is_whole = len(split.sublayers) == 2 * count
     sublayers = [index for index, each in enumerate(plan.sublayers) if each in kept and degrees.tp > 1]
     is_ladder = bool(ladder_layers(model_config)) and is_whole and degrees.tp > 1
     if config.overlap == "ladder" and not is_ladder:

@@ -17,7 +17,8 @@ from atoll.models.spill import Releasing
 from atoll.models.weights import mapped_model
 from atoll.parallel.tensor_cut import spans
 
-_TRACED_TOKENS, _OF_ONE_PROMPT = 4096, 256
+_TRACED_TOKENS = 4096
+_OF_ONE_PROMPT = 256
 
 
 def in_order(num_experts: int, size: int) -> list[int]:
@@ -30,10 +31,13 @@ def by_affinity(chosen: Tensor, start: list[int]) -> list[int]:
 
     Two choices on one rank count as 2/k of a trip saved, which is exact if a token has two, or all lie together.
     """
-    ranks, uses = torch.tensor(start), torch.zeros(len(chosen), len(start), dtype=torch.float64).scatter_(1, chosen, 1)
-    loads, together = uses.sum(0), (uses.T @ uses).fill_diagonal_(0) * (2 / chosen.shape[1])
+    ranks = torch.tensor(start)
+    uses = torch.zeros(len(chosen), len(start), dtype=torch.float64).scatter_(1, chosen, 1)
+    loads = uses.sum(0)
+    together = (uses.T @ uses).fill_diagonal_(0) * (2 / chosen.shape[1])
     while True:
-        is_away, is_beside = (ranks > 0).double(), (ranks[:, None] == ranks).double()
+        is_away = (ranks > 0).double()
+        is_beside = (ranks[:, None] == ranks).double()
         # What expert i would save in the place of expert j.
         saved = (together @ is_beside - together - loads[:, None]) * is_away
         moving = saved - saved.diagonal()[:, None]
@@ -55,7 +59,8 @@ def trips(chosen: Tensor, ranks: list[int]) -> float:
 def trace(folder: Path, prompts: Iterable[list[int]], seed: int, trust_remote_code: bool) -> dict[int, Tensor]:
     """By block, the experts that the first of these tokens choose. The stock model runs from its files."""
     model = mapped_model(folder, mapped.MmapAllocator(cache_dir("scratch")), seed, trust_remote_code).eval()
-    chosen, left = {index: list[Tensor]() for index in find_experts(model)}, _TRACED_TOKENS
+    chosen = {index: list[Tensor]() for index in find_experts(model)}
+    left = _TRACED_TOKENS
     for index, module in find_experts(model).items():
         module.register_forward_pre_hook(lambda _module, arguments, seen=chosen[index]: seen.append(arguments[1]))
     for ids in prompts:

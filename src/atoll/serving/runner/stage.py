@@ -27,7 +27,8 @@ from atoll.serving.runner.paged import TorchAttention
 from atoll.serving.runner.parallel_plan import ServingPlan
 
 # Each half or tile reads the weights again, which fewer tokens do not pay for.
-PART_TOKENS, _MAX_TILES = 48, 4
+PART_TOKENS = 48
+_MAX_TILES = 4
 Around = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 """It wraps the attention of a pass."""
 
@@ -47,9 +48,13 @@ class Stage:
     def __init__(
         self, config: EngineConfig, loaded: LoadedShard, division: ServingPlan, arithmetic: Arithmetic
     ) -> None:
-        self.loaded, self._config, self._code, self._division = loaded, config, arithmetic.code, division
+        self.loaded = loaded
+        self._config = config
+        self._code = arithmetic.code
+        self._division = division
         self.cache = KVCache(arithmetic.compute_dtype, arithmetic.device, bool(config.top_pages))
-        self._opened, self._weave = loaded.opened, TwoBatchOverlap(arithmetic.device)
+        self._opened = loaded.opened
+        self._weave = TwoBatchOverlap(arithmetic.device)
         self._fused: FusedBlocks | None = None
         self._is_ladder = bool(ladder_layers(self._opened.model.config))
         for region in () if division.overlap == "ladder" else loaded.regions:
@@ -62,17 +67,18 @@ class Stage:
     def open(self, num_pages: int) -> None:
         self.cache.resize(num_pages)
         if self.loaded.can_fuse and self._code:
-            calls, own = self._calls(ForwardBatch([SequenceSpan(0, 1, [0])])), self.loaded.blocks
-            blocks, windows = [self._opened.blocks[i] for i in own], [calls[i][1]["attention_mask"].window for i in own]
+            calls = self._calls(ForwardBatch([SequenceSpan(0, 1, [0])]))
+            own = self.loaded.blocks
+            blocks = [self._opened.blocks[i] for i in own]
+            windows = [calls[i][1]["attention_mask"].window for i in own]
             self._fused = FusedBlocks(blocks, self.loaded.linears, windows, self.cache, self._code)
 
     def run(self, spans: list[SequenceSpan], hidden: Tensor, sums: AllReducer, around: Around | None = None) -> Tensor:
         """It may spoil `hidden`."""
-        batch, window = (
-            ForwardBatch(spans, self._config.shared_attention, self._config.top_pages or 0),
-            self.loaded.window,
-        )
-        overlap, is_split = self._division.overlap, self._division.tp > 1
+        batch = ForwardBatch(spans, self._config.shared_attention, self._config.top_pages or 0)
+        window = self.loaded.window
+        overlap = self._division.overlap
+        is_split = self._division.tp > 1
         fused = None if around or any(span.adapter for span in spans) else self._fused
         if fused and not (is_split or window.is_streaming or self._is_ladder):
             return fused.run(0, len(self.loaded.blocks), self._place(batch), hidden.contiguous())
@@ -82,7 +88,8 @@ class Stage:
             fused = None if self._is_ladder else fused
             body = _FusedBody(self._opened, fused, is_split) if fused else DecoderStack(self._opened, False)
         batches = batch.halves() if overlap == "halves" and batch.firsts[-1] >= 2 * PART_TOKENS else [batch]
-        turns, trips = self._weave.turns if len(batches) > 1 else [Turn()], []
+        turns = self._weave.turns if len(batches) > 1 else [Turn()]
+        trips = []
         for half, turn, x in zip(batches, turns, hidden.split([b.firsts[-1] for b in batches], dim=1), strict=True):
             calls = (
                 [BlockCall((self._place(half),), {}, cast(Any, None))] * len(self._opened.blocks)
@@ -101,7 +108,8 @@ class Stage:
         return torch.cat([trip.value for _, trip in trips], dim=1)
 
     def _try(self) -> None:
-        own, widths = self.loaded.blocks, self._division.traits.widths
+        own = self.loaded.blocks
+        widths = self._division.traits.widths
         first, _ = self._opened.enter(packing_of([0, 1], [], self.cache.device))
         hidden = first.new_ones(1, 2, widths[own[0] - 1] if own[0] else first.shape[-1])
         if not self.run([SequenceSpan(0, 2, [0])], hidden, SingleRank()).isfinite().all():
@@ -130,7 +138,8 @@ def _in_tiles(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
 class _FusedBody(DecoderStack):
     def __init__(self, opened: Any, fused: FusedBlocks, is_split: bool) -> None:
         super().__init__(opened, recompute=False)
-        self._fused, self._is_split = fused, is_split
+        self._fused = fused
+        self._is_split = is_split
 
     def _block(self, trip: StageActivations, index: int, x: Tensor) -> Tensor:
         (place,), own = trip.calls[index][0], index - trip.blocks[0]

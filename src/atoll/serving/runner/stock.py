@@ -19,7 +19,9 @@ class StockRunner:
     depth = 1
 
     def __init__(self, model: Any, device: torch.device, say: Callable[[str], None]) -> None:
-        self._model, self._device, self._say = model.to(device).eval(), device, say
+        self._model = model.to(device).eval()
+        self._device = device
+        self._say = say
         self._takes = signature(model.forward).parameters
         self._states: dict[Sequence, tuple[int, dict[str, Any]]] = {}
 

@@ -14,16 +14,20 @@ from atoll.core.files import cache_dir
 from atoll.serving.kv_cache.cache import zeros
 from atoll.serving.runner.linear import Allocate
 
-_ARENA_BYTES, _LINE, _SYSTEM_PAGE = 64 << 20, 64, 4096
+_ARENA_BYTES = 64 << 20
+_LINE = 64
+_SYSTEM_PAGE = 4096
 
 
 class WeightWindow:
     """A unit is a block, or a slice of the head. They are used in the order of their numbers, round and round."""
 
     def __init__(self, device: torch.device, streamed: Sequence[int]) -> None:
-        self._device, self._order = device, sorted(streamed)
+        self._device = device
+        self._order = sorted(streamed)
         self._units: dict[int, list[tuple[Tensor, Tensor]]] = {unit: [] for unit in streamed}
-        self._shelf, self._free = mapped.MmapAllocator(cache_dir("scratch")), torch.empty(0, dtype=torch.uint8)
+        self._shelf = mapped.MmapAllocator(cache_dir("scratch"))
+        self._free = torch.empty(0, dtype=torch.uint8)
         self._thread: ThreadPoolExecutor | None = side_thread("atoll-window", device) if streamed else None
         self._ahead: tuple[int, Future[None]] | None = None
 
@@ -71,5 +75,6 @@ class WeightWindow:
             return zeros(shape, dtype, self._device)
         if size > len(self._free):
             self._free = zeros([_ARENA_BYTES], torch.uint8, self._device)
-        taken, self._free = self._free[:size], self._free[size + -size % _LINE :]
+        taken = self._free[:size]
+        self._free = self._free[size + -size % _LINE :]
         return taken.view(dtype).view(tuple(shape))

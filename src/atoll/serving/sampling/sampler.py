@@ -16,8 +16,10 @@ from atoll.serving.messages import SamplingParams, TokenLogprobs
 from atoll.serving.sampling.token_rules import processor_of
 from atoll.serving.scheduler.sequence import Sequence
 
-_BUCKET, _FIRST_TRY = 256, 256
-_LEAST_TEMPERATURE, _LEAST_LOGPROB = 1e-5, -9999.0
+_BUCKET = 256
+_FIRST_TRY = 256
+_LEAST_TEMPERATURE = 1e-5
+_LEAST_LOGPROB = -9999.0
 _biases: WeakKeyDictionary[Sequence, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
 
@@ -43,7 +45,8 @@ def sample(logits: Tensor, draws: Listed[SampleRequest]) -> list[int | None]:
         is_finite = np.isfinite(values[np.arange(len(best)), best])
     else:
         peaks, places = logits.max(1)
-        best, is_finite = places.cpu().numpy(), peaks.isfinite().cpu().numpy()
+        best = places.cpu().numpy()
+        is_finite = peaks.isfinite().cpu().numpy()
     rows = [i for i, draw in enumerate(draws) if _settings(draw).temperature > _LEAST_TEMPERATURE and is_finite[i]]
     if rows:
         best[rows] = _drawn(logits if len(rows) == len(draws) else logits[rows], [draws[row] for row in rows])
@@ -62,13 +65,15 @@ def _settings(draw: SampleRequest) -> SamplingParams:
 
 
 def _adjust(logits: Tensor, index: int, draw: SampleRequest) -> None:
-    settings, sequence = _settings(draw), draw.sequence
+    settings = _settings(draw)
+    sequence = draw.sequence
     if settings.rules:
         so_far = [*sequence.tokens, *draw.guesses] if draw.guesses else sequence.tokens
         processor_of(sequence).bias(logits[index], so_far)
     if settings.repetition_penalty != 1:
         seen = torch.tensor(sorted({*sequence.tokens, *draw.guesses}), device=logits.device)
-        values, penalty = logits[index, seen := seen[seen < logits.shape[1]]], settings.repetition_penalty
+        values = logits[index, seen := seen[seen < logits.shape[1]]]
+        penalty = settings.repetition_penalty
         logits[index, seen] = torch.where(values > 0, values / penalty, values * penalty)
     if settings.logit_bias:
         tokens, biases = _logit_bias(sequence, logits)

@@ -29,7 +29,8 @@ class Scheduler:
     """
 
     def __init__(self, limits: SchedulerLimits) -> None:
-        self.limits, self.pages = limits, BlockPool(limits.pages)
+        self.limits = limits
+        self.pages = BlockPool(limits.pages)
         self.waiting: dict[Sequence, None] = {}
         self.running: dict[Sequence, None] = {}
         """In the order in which they were let in."""
@@ -66,14 +67,17 @@ class Scheduler:
 
     def plan(self, now: float) -> list[ScheduledChunk]:
         """The next pass. It is empty only if nothing waits, or another is in flight."""
-        limits, pieces = self.limits, list[ScheduledChunk]()
+        limits = self.limits
+        pieces = list[ScheduledChunk]()
         self._admit_other_group()
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
         most = min(-(-len(decoding) // limits.depth), limits.batch_tokens)
         for sequence in decoding:
             if len(pieces) < most and not sequence.in_flight and self._make_room(sequence):
                 pieces.append(self._piece(sequence, 1, now))
-        left, logits_left, admits = limits.batch_tokens - len(pieces), limits.running, True
+        left = limits.batch_tokens - len(pieces)
+        logits_left = limits.running
+        admits = True
         for sequence in self._prompts(now, pieces):
             if min(left, logits_left) <= 0:
                 break
@@ -84,7 +88,8 @@ class Scheduler:
             if not (count := min(count, self._allowance(now, pieces, sequence))):
                 break
             pieces.append(piece := self._piece(sequence, count, now))
-            left, logits_left = left - count, logits_left - piece.num_logits
+            left = left - count
+            logits_left = logits_left - piece.num_logits
         for piece in pieces:
             if limits.guesses and piece.sequence.is_decoding and piece.num_logits:
                 left -= self._leave_room(piece, left)
@@ -153,8 +158,10 @@ class Scheduler:
         return sequence.num_left
 
     def _piece(self, sequence: Sequence, count: int, now: float) -> ScheduledChunk:
-        start, is_first = sequence.computed, sequence.scheduled is None
-        sequence.computed, sequence.in_flight = start + count, True
+        start = sequence.computed
+        is_first = sequence.scheduled is None
+        sequence.computed = start + count
+        sequence.in_flight = True
         sequence.scheduled = now if is_first else sequence.scheduled
         # A pass stores all keys before it reads any, so even its own later pieces may use these pages.
         exact = sequence.computed if self.limits.keeps_answers else min(sequence.computed, len(sequence.request.prompt))
@@ -162,7 +169,8 @@ class Scheduler:
             self.pages.name(sequence.pages[sequence.num_named], self._key(sequence, sequence.num_named))
             sequence.num_named += 1
         num_logits = max(sequence.computed - max(start, sequence.wanted), 0)
-        tokens, brings = sequence.tokens[start : start + count], is_first and bool(sequence.request.cache)
+        tokens = sequence.tokens[start : start + count]
+        brings = is_first and bool(sequence.request.cache)
         return ScheduledChunk(sequence, start, tokens, num_logits, brings_cache=brings)
 
     def _key(self, sequence: Sequence, place: int) -> bytes:
@@ -183,7 +191,8 @@ class Scheduler:
     def _admit(self, sequence: Sequence) -> bool:
         if len(self.running) >= self.limits.running:
             return False
-        found, needed = self._found(sequence), pages_for(len(sequence.tokens))
+        found = self._found(sequence)
+        needed = pages_for(len(sequence.tokens))
         # A page is left for each that runs, or it would soon push this one out again.
         if needed - sum(map(self.pages.is_held, found)) + len(self.running) > self.pages.num_free:
             return False
@@ -213,7 +222,8 @@ class Scheduler:
         self.counts["preemptions"] += 1
 
     def _leave_room(self, piece: ScheduledChunk, left: int) -> int:
-        sequence, sampling = piece.sequence, piece.sequence.request.sampling
+        sequence = piece.sequence
+        sampling = piece.sequence.request.sampling
         room = 0 if sampling.grammar else min(self.limits.guesses, left, sampling.max_tokens - sequence.num_output - 1)
         while len(sequence.pages) * PAGE < piece.stop + room and self.pages.num_free > len(self.running):
             sequence.pages.append(self.pages.take())
@@ -223,4 +233,5 @@ class Scheduler:
     def _stop(self, sequence: Sequence) -> None:
         self.running.pop(sequence, None)
         self.pages.release(sequence.pages)
-        sequence.pages, sequence.computed = [], 0
+        sequence.pages = []
+        sequence.computed = 0

@@ -23,7 +23,8 @@ class _Branch:
 
 
 def shared_length(first: Sequence[int], second: Sequence[int]) -> int:
-    low, high = 0, min(len(first), len(second))
+    low = 0
+    high = min(len(first), len(second))
     while low < high:
         middle = (low + high + 1) // 2
         low, high = (middle, high) if first[low:middle] == second[low:middle] else (low, middle - 1)
@@ -36,10 +37,12 @@ def prefix_groups(rows: Sequence[Sequence[int]]) -> list[PrefixGroup]:
     depths = [shared_length(rows[a], rows[b]) for a, b in pairwise(order)]
     stack = [_Branch(0, 0)]
     for place, depth in enumerate([*depths, 0][: len(rows)]):
-        first, groups = place, [PrefixGroup([order[place]], 0)]
+        first = place
+        groups = [PrefixGroup([order[place]], 0)]
         while stack[-1].depth > depth:
             branch = stack.pop()
-            first, groups = branch.first, branch.groups + groups
+            first = branch.first
+            groups = branch.groups + groups
             if (place - first) * branch.depth >= sum(group.saving for group in groups):
                 groups = [PrefixGroup(order[first : place + 1], branch.depth)]
         if stack[-1].depth < depth:

@@ -7,7 +7,8 @@ from atoll.serving.messages import Request
 
 class Sequence:
     def __init__(self, request: Request, now: float) -> None:
-        self.request, self.tokens = request, request.prompt + request.output
+        self.request = request
+        self.tokens = request.prompt + request.output
         self.computed = 0
         """How many tokens the cache has, or will have once the passes in flight are done."""
         self.wanted = 0 if request.sampling.scores_prompt and not request.output else len(self.tokens) - 1

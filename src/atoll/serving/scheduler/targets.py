@@ -27,7 +27,8 @@ class TargetScheduler(Scheduler):
     def __init__(self, limits: SchedulerLimits, ttft_s: float | None, tpot_s: float | None) -> None:
         super().__init__(limits)
         self._ttft_s, self._tpot_s = (_MARGIN * (seconds or math.inf) for seconds in (ttft_s, tpot_s))
-        self._costs, self._late = PassCostModel(), set[Sequence]()
+        self._costs = PassCostModel()
+        self._late = set[Sequence]()
         self._num_decode_passes = 0
 
     @property
@@ -46,7 +47,9 @@ class TargetScheduler(Scheduler):
         first += [s for s in prompts[:1] if not s.num_output and now - s.arrived > _OVERDUE * self._ttft_s]
         fresh = [s for s in prompts if s.arrived + self._ttft_s > now and not s.num_output]
         kept: list[tuple[float, int]] = []
-        work_s, pass_s, lead_s = 0.0, self._costs.pass_s(pieces), self._lead_s(now, pieces)
+        work_s = 0.0
+        pass_s = self._costs.pass_s(pieces)
+        lead_s = self._lead_s(now, pieces)
         for index, sequence in enumerate(fresh[:_MOST_PLANNED] if self._ttft_s < math.inf else ()):
             start = sequence.computed or len(self._found(sequence)) * PAGE
             heapq.heappush(kept, (-(cost_s := self._costs.piece_s(start, len(sequence.tokens) - start)), index))

@@ -29,7 +29,8 @@ def main() -> None:
     def tell(**report: Any) -> None:
         os.write(reports, json.dumps(report).encode() + b"\n")
 
-    config, place = make(EngineConfig, orders["config"]), ReplicaPosition(*orders["place"])
+    config = make(EngineConfig, orders["config"])
+    place = ReplicaPosition(*orders["place"])
     worker = ServingWorker(
         config, LeaderAddress(orders["address"], orders["secret"]), place, lambda _: None, Path(orders["folder"])
     )

@@ -19,7 +19,9 @@ class LocalWorkers:
     """Each reads its orders from a pipe, and exits when that closes, however this process ends."""
 
     def __init__(self, on_failure: Callable[[AtollError], None]) -> None:
-        self._on_failure, self._lock, self._is_closed = on_failure, threading.Lock(), False
+        self._on_failure = on_failure
+        self._lock = threading.Lock()
+        self._is_closed = False
         self._processes: dict[int, subprocess.Popen[bytes]] = {}
         self._oom_kills = OomKills()
 

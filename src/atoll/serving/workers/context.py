@@ -27,7 +27,8 @@ _PAGES_AT_ONCE = 64
 class ContextRunner(MultiRankRunner):
     def __init__(self, stage: Stage, division: ServingPlan, channels: list[WorkerChannel]) -> None:
         super().__init__(stage, division, channels)
-        self._size, self._unshared = division.cp, set[int]()
+        self._size = division.cp
+        self._unshared = set[int]()
 
     def _blocks(self, spans: list[SequenceSpan], hidden: Tensor) -> Callable[[], Tensor]:
         written = {page for span in spans for page in span.pages[pages_for(span.start + 1) - 1 :]}

@@ -51,7 +51,8 @@ def read_terms(offer: FileOffer, own: EngineConfig) -> tuple[WorkerJoinConfig, E
         terms = msgspec.convert(offer.settings, WorkerJoinConfig)
     except msgspec.ValidationError as error:
         raise ProtocolError(f"The server sent settings that make no sense here: {error}") from None
-    shared, defaults = {k: v for k, v in terms.options.items() if k in SHARED + _OF_A_RANK}, asdict(EngineConfig())
+    shared = {k: v for k, v in terms.options.items() if k in SHARED + _OF_A_RANK}
+    defaults = asdict(EngineConfig())
     for name, theirs in shared.items():
         if (ours := getattr(own, name)) not in (theirs, defaults[name]):
             raise UserError(f"{flag(name)} is {ours} here, but {theirs} on the server. A joiner needs only --join.")
@@ -68,10 +69,8 @@ def obtain_model(own: EngineConfig, offer: FileOffer, dial: Callable[[], Channel
     """The joiner's own copy if it names one, or else the server's files."""
     if own.model:
         folder = resolve(own)
-        ours, names = (
-            model_files(folder),
-            [n for n in offer.files if n.endswith((".safetensors", ".bin", "config.json"))],
-        )
+        ours = model_files(folder)
+        names = [n for n in offer.files if n.endswith((".safetensors", ".bin", "config.json"))]
         for name in names:
             if name not in ours or file_info(ours[name]) != offer.files[name]:
                 raise UserError(f"{name} of --model {own.model} differs from the server's. Leave out --model.")

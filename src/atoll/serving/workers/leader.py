@@ -42,13 +42,20 @@ class ReplicaLeader:
         attend: Callable[[WorkerChannel, Ready, bool], None] = lambda *_: None,
     ) -> None:
         """`attend` is given each further replica, on a thread of its own, and whether this process started it."""
-        self._degrees, self._model_info, self._place = degrees_of(config), model_info, place
-        self._say, self._attend, self._num_remote = say, attend, num_remote
+        self._degrees = degrees_of(config)
+        self._model_info = model_info
+        self._place = place
+        self._say = say
+        self._attend = attend
+        self._num_remote = num_remote
         self.replica = ServingReplica(config, model_info, place, bool(num_remote), say)
         self._config = replace(config, dtype=self.replica.dtype_name)
         self._seats = RankSlots(self._degrees.size // self._degrees.dp, num_remote)
-        self._children, self._library = LocalWorkers(self._fail), FileServer(model_files(model_info.folder))
-        self._stopped, self._listeners, self._channels = threading.Event(), list[Listener](), WeakSet[WorkerChannel]()
+        self._children = LocalWorkers(self._fail)
+        self._library = FileServer(model_files(model_info.folder))
+        self._stopped = threading.Event()
+        self._listeners = list[Listener]()
+        self._channels = WeakSet[WorkerChannel]()
         self._crew: dict[int, tuple[WorkerChannel, int]] = {}
         self._engine: Engine | None = None
         self._failure: AtollError | None = None
@@ -111,14 +118,18 @@ class ReplicaLeader:
 
     def start_children(self) -> None:
         """A child's number is its rank, or above all ranks for a replica."""
-        degrees, config, place = self._degrees, self._config, self._place
+        degrees = self._degrees
+        config = self._config
+        place = self._place
         if not self._seats.local and degrees.dp == 1:
             return
         num_children = degrees.size - self._num_remote - 1
         require_memory_for(num_children, f"A layout of {num_children + 1} local processes")
-        listener, secret = socket.create_server(("127.0.0.1", 0)), secrets.token_hex(16)
+        listener = socket.create_server(("127.0.0.1", 0))
+        secret = secrets.token_hex(16)
         self._listeners.append(Listener(listener, secret, SERVING, partial(self._receive, True), self._report))
-        size, address = degrees.size // degrees.dp, addresses.join(*listener.getsockname())
+        size = degrees.size // degrees.dp
+        address = addresses.join(*listener.getsockname())
         for number in [*self._seats.local, *range(size, degrees.size, size)]:
             prefills = number >= degrees.size - (config.prefill_workers or 0)
             own = {"layout": str(replace(degrees, dp=1)), "prefill_workers": 1 if prefills else None}
@@ -136,7 +147,8 @@ class ReplicaLeader:
             return self._library.serve(connection, purpose)
         wish = int(purpose.name) if purpose.name.isdecimal() and len(purpose.name) < 9 else 0
         try:
-            files, host = {} if is_local else self._library.catalogue(), connection.socket.getpeername()[0]
+            files = {} if is_local else self._library.catalogue()
+            host = connection.socket.getpeername()[0]
         except OSError:
             return connection.close()
         rank = wish * (wish in self._seats.local) if is_local else self._seats.claim(wish)

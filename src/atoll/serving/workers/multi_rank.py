@@ -21,11 +21,15 @@ class MultiRankRunner(PagedRunner):
     def __init__(self, stage: Stage, division: ServingPlan, channels: list[WorkerChannel]) -> None:
         """`channels` lead to the ranks from 1 on."""
         super().__init__(stage)
-        tp, self.depth, self._channels = division.tp, len(division.stages), channels
-        self._team, self._hub = channels[: tp - 1], StarHub(channels[: tp - 1], division)
+        tp = division.tp
+        self.depth = len(division.stages)
+        self._channels = channels
+        self._team = channels[: tp - 1]
+        self._hub = StarHub(channels[: tp - 1], division)
         starts = range(tp - 1, tp * self.depth - 1, tp)
         self._stages = [(ThreadPoolExecutor(1, "atoll-stage"), channels[first : first + tp]) for first in starts]
-        stage.loaded.experts.ask, self._widths = self._ask, division.traits.widths
+        stage.loaded.experts.ask = self._ask
+        self._widths = division.traits.widths
 
     def _ask(self, rank: int, block: int, parcel: Tensor) -> Callable[[], Tensor]:
         (channel := self._channels[rank - 1]).send(RoutedTokens(block, list(parcel.shape)), parcel)

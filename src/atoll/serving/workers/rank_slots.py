@@ -10,8 +10,10 @@ class RankSlots:
     """Rank 0 is this process. The last `num_remote` are for joiners."""
 
     def __init__(self, size: int, num_remote: int) -> None:
-        self.local, self._remote = range(1, size - num_remote), range(size - num_remote, size)
-        self._changed, self._claimed = threading.Condition(), set[int]()
+        self.local = range(1, size - num_remote)
+        self._remote = range(size - num_remote, size)
+        self._changed = threading.Condition()
+        self._claimed = set[int]()
         self._ready: dict[int, tuple[WorkerChannel, int]] = {}
 
     def claim(self, wish: int) -> int:

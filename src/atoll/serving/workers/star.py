@@ -18,7 +18,8 @@ from atoll.serving.workers.channel import ForwardStep, PartialSum, StepDone, Wor
 
 def _waiter(division: ServingPlan) -> Callable[[Tensor, Callable[[], Tensor]], Callable[[], Tensor]]:
     """With an overlap several sums are under way, and a thread ends them in order. A small pass is faster without."""
-    thread, overlaps = ThreadPoolExecutor(1, "atoll-sums"), division.overlap != "none"
+    thread = ThreadPoolExecutor(1, "atoll-sums")
+    overlaps = division.overlap != "none"
     return lambda term, finish: thread.submit(finish).result if overlaps and term.shape[-2] >= PART_TOKENS else finish
 
 
@@ -37,7 +38,8 @@ class StarHub:
     """The sums of the first stage, in which the hub has a term of its own."""
 
     def __init__(self, channels: list[WorkerChannel], division: ServingPlan) -> None:
-        self._channels, self._wait = channels, _waiter(division)
+        self._channels = channels
+        self._wait = _waiter(division)
 
     def sum(self, term: Tensor) -> Callable[[], Tensor]:
         if len(self._channels) > 1:
@@ -47,7 +49,9 @@ class StarHub:
 
 class StarSpoke:
     def __init__(self, channel: WorkerChannel, division: ServingPlan, rank: int) -> None:
-        self._channel, self._wait, self._is_pair = channel, _waiter(division), division.tp == 2 and rank == 1
+        self._channel = channel
+        self._wait = _waiter(division)
+        self._is_pair = division.tp == 2 and rank == 1
 
     def sum(self, term: Tensor) -> Callable[[], Tensor]:
         _send([self._channel], term)

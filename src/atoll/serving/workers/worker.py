@@ -72,11 +72,16 @@ class ServingWorker:
     def __init__(
         self, config: EngineConfig, call: LeaderAddress, place: ReplicaPosition, say: Say, folder: Path | None = None
     ) -> None:
-        self._config, self._call, self._place, self._say, self._folder = config, call, place, say, folder
+        self._config = config
+        self._call = call
+        self._place = place
+        self._say = say
+        self._folder = folder
         self.on_ready: Callable[[], None] = lambda: None
         self.name = ""
         self._part: Stage | ExpertHost | ReplicaLeader | None = None
-        self._offer, self._holding = FileOffer("none", {}, {}, []), ExitStack()
+        self._offer = FileOffer("none", {}, {}, [])
+        self._holding = ExitStack()
 
     def work(self, wish: int = 0) -> None:
         """Until the server stops."""
@@ -186,7 +191,8 @@ def _be_replica(channel: WorkerChannel, engine: Engine, replica: ServingReplica)
 
 def _pass_orders_on(channel: WorkerChannel, engine: Engine, replica: ServingReplica) -> None:
     """A trainer's changes are added up beside the engine, which takes them all at once."""
-    trained, flat = None, torch.empty(0)
+    trained = None
+    flat = torch.empty(0)
     while True:
         match order := channel.receive()[0]:
             case Request() | Cancel() | SetAdapter():

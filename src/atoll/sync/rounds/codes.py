@@ -8,7 +8,8 @@ from itertools import combinations
 import numpy as np
 
 # Beyond this, no cyclic code that we can find keeps the growth of rounding errors under thirty times.
-_MAX_CYCLIC, _DRAWS = 7, 100
+_MAX_CYCLIC = 7
+_DRAWS = 100
 
 
 @dataclass(frozen=True)

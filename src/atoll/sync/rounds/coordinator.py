@@ -54,7 +54,8 @@ class Coordinator:
             referee.reached[rank] = max(referee.reached[rank], standing.step)
         ruling = referee.decide(time.perf_counter())
         if ruling.tasks or ruling.cancelled or ruling.verdicts:
-            requests, standings = self._requests, self._standings.values()
+            requests = self._requests
+            standings = self._standings.values()
             if any(standing.requests & FleetRequest.SKIP_STORE for standing in standings):
                 requests |= FleetRequest.SKIP_STORE
             if ruling.verdicts:

@@ -9,7 +9,9 @@ from atoll.sync.rounds.scheduler import RoundContext, RoundScheduler, RoundTask,
 
 # A round a little longer than the median site needs, so that this site does not just miss it.
 _ROUND_SLACK = 1.1
-_FEWEST_STEPS, _DEADLINE, _SPEED_MEMORY = 1 / 5, 1.5, 0.1
+_FEWEST_STEPS = 1 / 5
+_DEADLINE = 1.5
+_SPEED_MEMORY = 0.1
 
 
 class FedAvg(RoundScheduler):
@@ -56,7 +58,8 @@ class FedFix(FedAvg):
     def __init__(self, team: RoundContext, local_steps: int, round_s: float | None) -> None:
         """By default a round follows the median site's time."""
         super().__init__(team, local_steps)
-        self._round_s, self._last_end = round_s, 0.0
+        self._round_s = round_s
+        self._last_end = 0.0
 
     def _rule(self, now: float) -> None:
         round_s = self._round_s or _ROUND_SLACK * median_low(self._took_s)
@@ -96,7 +99,8 @@ class FedCompass(FedAvg):
         self._late: list[RoundTask] = []
 
     def _on_result(self, task: RoundTask, result: TaskResult, now: float) -> None:
-        site, step_s = task.island, (now - self._began[task.island]) / task.local_steps
+        site = task.island
+        step_s = (now - self._began[task.island]) / task.local_steps
         if site not in self._step_s:
             # A site's first result only times it, and stands alone.
             self._groups.append(_Group(now, now, {site}))
@@ -116,14 +120,16 @@ class FedCompass(FedAvg):
             if self._over:
                 return
             self._groups.remove(group)
-            tasks, self._late = group.arrived + self._late, []
+            tasks = group.arrived + self._late
+            self._late = []
             self._apply({task.id: self._importance[task.island] / math.sqrt(self.step - task.after) for task in tasks})
             for site in sorted((task.island for task in group.arrived), key=self._step_s.__getitem__):
                 self._place(site, now)
         self.wake_at = min((group.deadline for group in self._groups if group.arrived), default=math.inf)
 
     def _place(self, site: int, now: float) -> None:
-        step_s, most = self._step_s[site], self._local_steps
+        step_s = self._step_s[site]
+        most = self._local_steps
 
         def steps_until(time: float) -> int:
             return math.floor((time - now) / step_s + 1e-9)

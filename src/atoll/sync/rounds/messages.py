@@ -64,7 +64,8 @@ _POLL_S = 0.05
 
 class RoundMessages:
     def __init__(self, link: Link) -> None:
-        self.link, self.changed = link, threading.Condition()
+        self.link = link
+        self.changed = threading.Condition()
         self._handlers: dict[type, Callable[[int, Any, Tensor], None]] = {}
         self._failure: Exception | None = None
 
@@ -77,7 +78,8 @@ class RoundMessages:
 
     def tell(self, note: Note, to: Collection[int] | None = None, body: Tensor = NO_BODY) -> None:
         """By default to all. This island handles its own at once."""
-        to, own = range(self.link.size) if to is None else to, self.link.rank
+        to = range(self.link.size) if to is None else to
+        own = self.link.rank
         with self.changed:
             self.link.post([rank for rank in to if rank != own], msgspec.msgpack.encode(note), body)
             if own in to:

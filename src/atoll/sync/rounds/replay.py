@@ -32,7 +32,8 @@ class DelayProfile:
     ) -> "DelayProfile":
         """From each step's figures for each island, in a run that waited for all."""
         starts = list(accumulate((max(step) + exchange_s for step in compute_s), initial=0.0))
-        token_s, stalls = [], []
+        token_s = []
+        stalls = []
         for seconds, counts in zip(zip(*compute_s, strict=True), zip(*tokens, strict=True), strict=True):
             token_s.append(usual := median(s / n for s, n in zip(seconds, counts, strict=True) if n))
             steps = zip(starts, seconds, counts, strict=False)
@@ -67,13 +68,17 @@ def replay(referee: RoundScheduler, profile: DelayProfile) -> Iterator[tuple[flo
     link_free = [0.0] * team.size
     events: list[tuple[float, int, TaskResult, bool]] = []
     """The end of a task's computing, or with True the arrival of its result."""
-    now, step, order, free = 0.0, team.steps.start, count(), set[int]()
+    now = 0.0
+    step = team.steps.start
+    order = count()
+    free = set[int]()
     cost_of: dict[int, dict[int, int]] = {}
     back_at: list[tuple[float, int]] = []
     while step in team.steps:
         ruling = referee.decide(now)
         for task in ruling.tasks:
-            queues[task.island][task.id], owners[task.id] = task, task.island
+            queues[task.island][task.id] = task
+            owners[task.id] = task.island
             free.add(task.island)
         for cancelled in ruling.cancelled:
             if queues[island := owners.pop(cancelled)].pop(cancelled, None) and doing.get(island) == cancelled:
@@ -82,7 +87,8 @@ def replay(referee: RoundScheduler, profile: DelayProfile) -> Iterator[tuple[flo
         for verdict in ruling.verdicts:
             yield now, verdict
             cost_of.pop(step, None)
-            step, free = step + 1, set(range(team.size))
+            step = step + 1
+            free = set(range(team.size))
         if ruling.verdicts or now == 0:
             back_at = sorted(((profile.end_of(island, now, 0), island) for island in range(team.size)), reverse=True)
         for island in free - doing.keys():

@@ -74,7 +74,8 @@ class RoundScheduler:
         self._results: dict[int, TaskResult] = {}
         self._open: set[int] = set()
         self._held: deque[CommitRecord] = deque()
-        self._ruling, self._over = Assignment(), not team.steps
+        self._ruling = Assignment()
+        self._over = not team.steps
 
     def hear(self, result: TaskResult, now: float) -> None:
         """A task that was cancelled too late still counts."""
@@ -89,7 +90,8 @@ class RoundScheduler:
             self._rule(now)
         while self._held and self._held[0].step - min(self.reached) <= self._lag(self._held[0].step):
             self._ruling.verdicts.append(self._held.popleft())
-        ruling, self._ruling = self._ruling, Assignment()
+        ruling = self._ruling
+        self._ruling = Assignment()
         return ruling
 
     def _on_result(self, task: RoundTask, result: TaskResult, now: float) -> None:
@@ -117,7 +119,8 @@ class RoundScheduler:
 
     def _conclude(self, weights: Mapping[int, float], loss: float | None = None, last: bool = False) -> None:
         """By default the loss is summed like the gradient."""
-        compute_s, tokens = [0.0] * self.team.size, [0.0] * self.team.size
+        compute_s = [0.0] * self.team.size
+        tokens = [0.0] * self.team.size
         for task in weights:
             compute_s[self._tasks[task].island] += self._results[task].seconds
             tokens[self._tasks[task].island] += self._results[task].tokens

@@ -40,8 +40,12 @@ class _Coded(RoundScheduler):
     ) -> None:
         """`shares` gives each part's code and relative size. An island is late after 1 + `grace` times the first."""
         super().__init__(team)
-        self._shares, self._delay, self._grace = shares, delay, grace
-        self._round, self._began, self._bell = team.steps.start - 1, 0.0, math.inf
+        self._shares = shares
+        self._delay = delay
+        self._grace = grace
+        self._round = team.steps.start - 1
+        self._began = 0.0
+        self._bell = math.inf
         self._parts: dict[int, list[_Part]] = {}
         self._part_of: dict[int, _Part] = {}
         self._left: defaultdict[int, set[int]] = defaultdict(set)
@@ -86,7 +90,9 @@ class _Coded(RoundScheduler):
                 self._end_step(self._parts.pop(self.step))
             elif not self._open or (now >= self._bell and self._can_end_round()):
                 self._drop([task for task in self._open if not self._is_kept(self._part_of[task])])
-                self._round, self._began, self._bell = self._round + 1, now, math.inf
+                self._round = self._round + 1
+                self._began = now
+                self._bell = math.inf
                 assert self._round <= self.step + self._delay
                 if self._round in self.team.steps:
                     self._parts[self._round] = self._cut(self._round)

@@ -28,10 +28,13 @@ _CRAWLING = 3
 class StallGuard:
     def __init__(self, notes: RoundMessages, lead: Callable[[int, list[int]], None]) -> None:
         """`lead` starts a referee from a step, with the islands that are late. It may be called on any thread."""
-        self._notes, self._link, self._lead = notes, notes.link, lead
+        self._notes = notes
+        self._link = notes.link
+        self._lead = lead
         self.computed = 0
         """Set it to the step whose rows this island has finished."""
-        self._voted, self._moved_at = 0, time.perf_counter()
+        self._voted = 0
+        self._moved_at = time.perf_counter()
         self._voids: dict[int, VoidStep] = {}
         self._num_stalls = [0] * notes.link.size
         self._steps_s: deque[float] = deque(maxlen=5)
@@ -66,13 +69,16 @@ class StallGuard:
 
     def await_survey(self, step: int, total: Pending[Any], impatient: bool) -> bool:
         """The same, in the middle of the step's computing. Meanwhile this island is not the one that has stalled."""
-        before, self.computed = self.computed, step
+        before = self.computed
+        self.computed = step
         stands = self._await(step, [total], impatient)
-        self._moved_at, self.computed = time.perf_counter(), before
+        self._moved_at = time.perf_counter()
+        self.computed = before
         return stands
 
     def _await(self, step: int, sums: Sequence[Pending[Any]], impatient: bool) -> bool:
-        start, num_said = time.perf_counter(), 0
+        start = time.perf_counter()
+        num_said = 0
         patience_s = self._patience_s if impatient and len(self._waits_s) > 1 else math.inf
         for pending in sums:
             while step not in self._voids and not pending.ends_within(_POLL_S):
@@ -100,7 +106,8 @@ class StallGuard:
         with self._notes.changed:
             while step not in self._voids:
                 self._notes.wait()
-            referee, late = self.referee, self._voids.pop(step).late
+            referee = self.referee
+            late = self._voids.pop(step).late
         for rank in late:
             self._num_stalls[rank] += 1
         return referee, late
@@ -108,7 +115,8 @@ class StallGuard:
     @property
     def _patience_s(self) -> float:
         """Waiting is right for as long as doing without would take: the whole step again, and results sent to all."""
-        size, wait_s = self._link.size, median_low(self._waits_s)
+        size = self._link.size
+        wait_s = median_low(self._waits_s)
         return max(MIN_PATIENCE_S, median_low(self._steps_s) * size / (size - 1) + wait_s * (1 + size / 2))
 
     def _silent(self) -> list[int]:

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from atoll.sync.load_balance import LoadBalancer
 from atoll.sync.rounds.scheduler import RoundContext, RoundScheduler, RoundTask, TaskResult
 
-_GRACE, _GRACE_S = 0.3, 0.01
+_GRACE = 0.3
+_GRACE_S = 0.01
 CALM_STEPS = 10
 """After so many with every island on time, the all-reduce is the cheaper way again."""
 
@@ -26,7 +27,10 @@ class Takeover(RoundScheduler):
     ) -> None:
         """Islands that are `away` get no rows until they have caught up."""
         super().__init__(team)
-        self._pace, self._away, self._calm_steps, self._num_calm = pace, set(away), calm_steps, 0
+        self._pace = pace
+        self._away = set(away)
+        self._calm_steps = calm_steps
+        self._num_calm = 0
         self._lots: list[_Lot] = []
         self._cost_of: dict[int, int] = {}
         self._late: set[int] = set()
@@ -86,10 +90,12 @@ class Takeover(RoundScheduler):
                 yield from self._unfinished(lot.backups) if lot.backups else [lot]
 
     def _end_step(self, cover: list[int], now: float) -> None:
-        seconds, tokens = [0.0] * self.team.size, [0.0] * self.team.size
+        seconds = [0.0] * self.team.size
+        tokens = [0.0] * self.team.size
         for lot in self._lots:
             # An island that has slowed down for good never finishes first, and must still come to get fewer rows.
-            result, island = self._results.get(lot.task.id), lot.task.island
+            result = self._results.get(lot.task.id)
+            island = lot.task.island
             seconds[island] = result.seconds if result else now - lot.began
             tokens[island] = sum(self._cost_of[row] for row in lot.task.parts[0][1])
         self._pace.observe(seconds, tokens)

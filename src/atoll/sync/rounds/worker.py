@@ -25,7 +25,9 @@ class RoundWorker:
     def __init__(self, notes: RoundMessages, work: StepWork, codec: Codec) -> None:
         self.referee: int | None = None
         """The rank of its island, while steps have one."""
-        self._notes, self._work, self._codec = notes, work, codec
+        self._notes = notes
+        self._work = work
+        self._codec = codec
         self._tasks: dict[int, RoundTask] = {}
         self._verdicts: dict[int, tuple[CommitRecord, FleetRequest, float]] = {}
         self._payloads: dict[int, tuple[int, Tensor]] = {}
@@ -42,7 +44,9 @@ class RoundWorker:
         with self._notes.changed:
             self.referee = None
             self._chair.end()
-            self._tasks, self._verdicts, self._payloads = {}, {}, {}
+            self._tasks = {}
+            self._verdicts = {}
+            self._payloads = {}
 
     def gather(self, step: int, fingerprint: list[float]) -> RoundOutcome:
         """Do tasks until the step's results are here. Those that have all arrived are used even if a peer is lost."""
@@ -98,7 +102,8 @@ class RoundWorker:
         return RoundOutcome(report, write_gradient)
 
     def _on_orders(self, _sender: int, orders: AssignmentMessage, _body: Tensor) -> None:
-        ruling, requests = orders.ruling, FleetRequest(orders.requests)
+        ruling = orders.ruling
+        requests = FleetRequest(orders.requests)
         self._tasks |= {task.id: task for task in ruling.tasks if task.island == self._notes.link.rank}
         for task in ruling.cancelled:
             self._tasks.pop(task, None)

@@ -50,10 +50,12 @@ class CheckpointManager:
             self._uploader.download_best()
 
     def _restore(self) -> None:
-        island, snapshot = self._island, self.folder.latest()
+        island = self._island
+        snapshot = self.folder.latest()
         where = str(island.folder.path)
         if self._uploader and (newer := self._uploader.store.latest(snapshot.step if snapshot else -1)):
-            snapshot, where = newer, self._uploader.store.url
+            snapshot = newer
+            where = self._uploader.store.url
         if snapshot is None:
             if self.folder.steps():
                 self._warn("No checkpoint is whole. Unless another island has the run, it starts from step 0.")
@@ -65,7 +67,8 @@ class CheckpointManager:
 
     def is_due(self) -> bool:
         """By the clock. True once for each checkpoint."""
-        saver, now = self._saver, time.monotonic()
+        saver = self._saver
+        now = time.monotonic()
         wait_s = FIRST_S
         if saver.writing_s:
             cost_s = saver.blocked_s + saver.cpu_s + (self._uploader.cpu_s if self._uploader else 0.0)
@@ -97,7 +100,8 @@ class CheckpointManager:
         """
         if self._is_covered or (self._is_outpaced and step_s < math.inf and not is_best):
             return
-        uploader, part = self._uploader, self._own_part()
+        uploader = self._uploader
+        part = self._own_part()
         if not (uploader and part):
             return self._save(step_s, None)
         if not (upload or is_best):
@@ -145,7 +149,8 @@ class CheckpointManager:
         return None if index else UploadPart(self._island.history, 0, 1)
 
     def _save(self, step_s: float, then: Callable[[str], None] | None) -> None:
-        island, start = self._island, time.perf_counter()
+        island = self._island
+        start = time.perf_counter()
         self._saver.wait()
         self._after_save = then
         self._saver.save(island.snapshot(), step_s / 2, island.spare_bytes // 3, start, island.folder.path)

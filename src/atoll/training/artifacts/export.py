@@ -162,7 +162,8 @@ def export_final(
     say = say or ProgressDisplay().say
     snapshot = FolderStore(folder.checkpoints, 1, say).latest()
     assert snapshot is not None
-    names, trusted = list(runs := variants(config)), config.trust_remote_code
+    names = list(runs := variants(config))
+    trusted = config.trust_remote_code
     lines = list(read_lines(folder.metrics)) if config.sweep else []
     best = snapshot_of(names.index(best_run(names, lines)), snapshot)
     with ExitStack() as stack:

@@ -122,14 +122,16 @@ class RunDirectory:
 
     def read_config(self) -> TrainConfig:
         """Of a run of `rl`, the options that training has too."""
-        values, known = read_toml(self.config), {field.name for field in fields(TrainConfig)}
+        values = read_toml(self.config)
+        known = {field.name for field in fields(TrainConfig)}
         for place in ("out", "store"):  # Nothing reads them here, and older runs may hold URLs that are now refused.
             values.pop(place, None)
         return make(TrainConfig, {key: values[key] for key in values if key in known or "reward" not in values})
 
     def write_base(self, job: Job, keep_weights: bool = True) -> None:
         """What export and joiners need besides a checkpoint: the model's config and the tokenizer as it is used."""
-        inputs, config = job.inputs, job.config
+        inputs = job.inputs
+        config = job.config
         if keep_weights and self.checkpoints.exists() and source.weight_files(self.base):
             return
         with scratch_folder(staging_parent(self.base)) as scratch:

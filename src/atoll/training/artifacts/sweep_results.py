@@ -13,7 +13,9 @@ _LAST_SHARE = 0.1
 
 def lines_of(name: str, names: Sequence[str], lines: Iterable[Line]) -> list[Line]:
     """As that run alone would have numbered them."""
-    own, tokens, before = [], 0, 0
+    own = []
+    tokens = 0
+    before = 0
     for line in lines:
         step = -(-line["step"] // len(names))
         if "eval_losses" in line:
@@ -39,7 +41,8 @@ def best_run(names: Sequence[str], lines: Sequence[Line]) -> str:
 
 def snapshot_of(index: int, snapshot: Snapshot) -> Snapshot:
     """With that run's weights."""
-    prefix, weights = f"{index}/weights/", dict(snapshot.tensors["weights"])
+    prefix = f"{index}/weights/"
+    weights = dict(snapshot.tensors["weights"])
     for name, tensor in snapshot.tensors.get("sweep", {}).items():
         if name.startswith(prefix):
             weights[name.removeprefix(prefix)] = tensor

@@ -42,7 +42,8 @@ def write_model(
     A multimodal model takes its towers from `base`, and is written without them if there is none.
     Scratch files go beside `adapter_out`. To merge an adapter, they hold the whole model until it is written.
     """
-    config, shelf = folder.read_config(), mapped.MmapAllocator(adapter_out.parent)
+    config = folder.read_config()
+    shelf = mapped.MmapAllocator(adapter_out.parent)
     tokenizer = source.load_tokenizer(folder.base, trust_remote_code)
     snapshot = upgrade_snapshot(snapshot, source.load_config(folder.base, trust_remote_code), trust_remote_code)
     towers: multimodal.Towers = {}
@@ -122,12 +123,14 @@ def _save_adapter(wrapped: Any, start: StartingPoint, base: hub.HubModel, out: P
 
 def _take_weights(model: Any, snapshot: Snapshot) -> None:
     """The model gets the snapshot's own tensors, and must not change them."""
-    live, saved = model.state_dict(keep_vars=True), snapshot.tensors["weights"]
+    live = model.state_dict(keep_vars=True)
+    saved = snapshot.tensors["weights"]
     unknown = {name for name, tensor in saved.items() if name not in live or live[name].shape != tensor.shape}
     if differing := unknown | {name for name, p in model.named_parameters() if p.requires_grad} - set(saved):
         raise UserError(f"The checkpoint of step {snapshot.step} does not fit the model, at {min(differing)}.")
     for name, tensor in saved.items():
-        own, taken = live[name], tensor.detach()
+        own = live[name]
+        taken = tensor.detach()
         if isinstance(own, torch.nn.Parameter):
             taken = torch.nn.Parameter(taken, own.requires_grad)
         # Through `.data` it would keep its count of versions, and seem written to, so it would never be released.

@@ -25,7 +25,8 @@ _LINGER_S = 30.0
 _ABANDONED_S = 60.0
 _DRAIN_S = 2.0
 _POLL_S = 0.05
-_FIRST_RETRY_S, _LAST_RETRY_S = 0.1, 120.0
+_FIRST_RETRY_S = 0.1
+_LAST_RETRY_S = 120.0
 
 
 class ElasticAgent:
@@ -50,9 +51,11 @@ class ElasticAgent:
         self._make_loop = partial(TrainingLoop, state, fleet, checkpoints, state_sender, self._parity, telemetry, stop)
         self._follower: StateReceiver | None = None
         self._level = self._has_trained = False
-        self._retry_at, self._retry_s = 0.0, _FIRST_RETRY_S
+        self._retry_at = 0.0
+        self._retry_s = _FIRST_RETRY_S
         self._asked: tuple[str, bool] | None = None
-        self._in_company_at, self._aside = time.monotonic(), Quarantine(state, fleet, telemetry, stop)
+        self._in_company_at = time.monotonic()
+        self._aside = Quarantine(state, fleet, telemetry, stop)
 
     def run(self, needed: Callable[[], bool]) -> None:
         """A finished island stays for those that lack the result, and for as long as it is `needed`."""
@@ -84,8 +87,12 @@ class ElasticAgent:
         return unfinished and (time.monotonic() < deadline or len(self._state_sender) > 0)
 
     def _train(self, plan: Proposal) -> None:
-        island, fleet, own = self.island, self.fleet, self.fleet.member
-        keeper, names, failed = self._checkpoints, [member.name for member in plan.members], False
+        island = self.island
+        fleet = self.fleet
+        own = self.fleet.member
+        keeper = self._checkpoints
+        names = [member.name for member in plan.members]
+        failed = False
         try:
             self._telemetry.recorder.seat(plan, island.device)
             self._drain(plan)
@@ -94,7 +101,9 @@ class ElasticAgent:
             if settled := reconcile(island, self._parity, link, plan, keeper.store_id):
                 fleet.reached(island.claim, island.history)
                 self._state_sender.end("it is a member now", [member.id for member in plan.members])
-                keeper.part, self._has_trained, self._retry_s = settled.part, True, _FIRST_RETRY_S
+                keeper.part = settled.part
+                self._has_trained = True
+                self._retry_s = _FIRST_RETRY_S
                 self._on_training()
                 if len(names) > 1 or self._telemetry.clock:
                     details = {"epoch": epoch_number(plan.epoch), "islands": names, "step": island.step}
@@ -120,7 +129,8 @@ class ElasticAgent:
         self._stop_following()
 
     def _rest(self) -> None:
-        island, fleet = self.island, self.fleet
+        island = self.island
+        fleet = self.fleet
         self._state_sender.begin()
         # An island that is aside keeps up with the others, so that it can go on if they die, unless its link is why.
         is_aside = self._aside.goes_on()
@@ -151,7 +161,8 @@ class ElasticAgent:
     def _may_ask(self, donor: Member) -> bool:
         """What failed is tried ever more rarely. Another donor, or one that has finished since, is a fresh chance."""
         status = self.fleet.statuses.get(donor.id)
-        before, self._asked = self._asked, (donor.id, status is not None and status.phase is Phase.FINISHED)
+        before = self._asked
+        self._asked = (donor.id, status is not None and status.phase is Phase.FINISHED)
         return before != self._asked or time.monotonic() >= self._retry_at
 
     def _withdraw(self) -> bool:
@@ -159,7 +170,8 @@ class ElasticAgent:
         self.fleet.rest(self._standing(), self.island.history, lagging=True)
         if self.fleet.plan:
             return False
-        self._telemetry.clock, self._checkpoints.part = None, None
+        self._telemetry.clock = None
+        self._checkpoints.part = None
         self._parity.clear()
         return True
 
@@ -185,7 +197,8 @@ class ElasticAgent:
     def _stop_following(self) -> None:
         if self._follower:
             self._follower.close()
-        self._follower, self._level = None, False
+        self._follower = None
+        self._level = False
 
 
 def _route(plan: Proposal) -> str:

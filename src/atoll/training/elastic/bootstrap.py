@@ -83,7 +83,8 @@ class Bootstrap:
 
     def files(self) -> dict[str, Path]:
         """What a joiner needs."""
-        job, weights = self.job, source.weight_files(self.job.inputs.folder)
+        job = self.job
+        weights = source.weight_files(self.job.inputs.folder)
         if any(path.suffix == ".bin" for path in weights):
             raise UserError("Joiners take no pickled weights. Load the model and save it again, to get safetensors.")
         base = self.home.base

@@ -25,7 +25,8 @@ def create_run(
 ) -> Bootstrap:
     """The port and the folder are held for as long as `stack` lasts. `secret` is the token if there is no --listen."""
     name = check_island_name(config.name or (default_name() if config.listen else "island-0"))
-    listener, address = None, None
+    listener = None
+    address = None
     if config.listen or config.islands > 1:
         listener = addresses.listen_on(*addresses.split(config.listen or "127.0.0.1:0", "--listen"), "--listen")
         address = addresses.join(*listener.getsockname()[:2])
@@ -46,7 +47,8 @@ def create_run(
     logger.open(folder, open_trackers(job.config, folder.path))
     describe_data(job, logger)
     folder.write_base(job)
-    terms, memo = JoinConfig.of(job), FleetRecord.read(folder) if config.listen else None
+    terms = JoinConfig.of(job)
+    memo = FleetRecord.read(folder) if config.listen else None
     known = memo.addresses if memo else []
     return Bootstrap(folder.with_drawn_weights(job), folder, folder, terms, name, mesh, terms.needs, True, known)
 

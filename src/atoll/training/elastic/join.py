@@ -46,15 +46,22 @@ def join(own: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootstrap:
         if is_stale or not (token and memo and earlier and earlier.checkpoints.exists()):
             raise
         logger.event("warning", f"{error} Going on from {earlier.path} meanwhile.")
-        terms, host, known, needs = memo.terms, memo.host, [], 1
+        terms = memo.terms
+        host = memo.host
+        known = []
+        needs = 1
     else:
         stack.callback(contact.close)
         token = contact.token
-        terms, name, host = read_terms(contact.offer), contact.offer.name, contact.own_host
-        known, needs = [contact.address, *contact.others], max(2, terms.needs)
+        terms = read_terms(contact.offer)
+        name = contact.offer.name
+        host = contact.own_host
+        known = [contact.address, *contact.others]
+        needs = max(2, terms.needs)
     # Hashed, so that no peer chooses a path.
     out = own.out or f"runs/joined-{derive(str(sorted(terms.identity.items())), name) % 16**6:06x}"
-    config, folder = dataclasses.replace(fleet_config(own, terms), out=out), RunDirectory(out)
+    config = dataclasses.replace(fleet_config(own, terms), out=out)
+    folder = RunDirectory(out)
     listener, offered = listen_near(host, memo.port if memo else 0, own.advertise)
     keep_for_port(token, listener.getsockname()[1])
     stack.callback((mesh := PeerConnections(listener, offered[0], token, logger.event, offered[1:])).close)
@@ -90,7 +97,8 @@ def _earlier_visit(own: TrainConfig) -> tuple[RunDirectory | None, FleetRecord |
 
 def join_beside(first: dict[str, Any], index: int, logger: RunLogger, stack: ExitStack) -> Bootstrap:
     """`first` is what `Bootstrap.describe` gave on this machine's first island."""
-    config, terms = make(TrainConfig, first["config"]), msgspec.convert(first["terms"], JoinConfig)
+    config = make(TrainConfig, first["config"])
+    terms = msgspec.convert(first["terms"], JoinConfig)
     home = RunDirectory(config.out or "")
     token = first["token"]
     listener = addresses.listen_on(first["host"], 0, "--listen")

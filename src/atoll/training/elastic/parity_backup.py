@@ -42,7 +42,8 @@ class ParityBackup:
 
     def keep(self, link: Link, members: Sequence[Member]) -> None:
         """All members call it at one step, with no message in flight."""
-        replica, live = self._island.learner.replica, self._island.snapshot()
+        replica = self._island.learner.replica
+        live = self._island.snapshot()
         parity = Parity(link, replica.weights)
         own = replica.layout.views(parity.own)
         tensors = {

@@ -11,7 +11,8 @@ from atoll.training.stop import StopSignal
 from atoll.training.telemetry.telemetry import Telemetry
 
 TRIAL_EVERY_S = 0.5
-_NUM_TRIALS, _IDLE_TIMES = 3, 2
+_NUM_TRIALS = 3
+_IDLE_TIMES = 2
 _ALONE_S = 2.0
 _WORKING = (Phase.READY, Phase.TRAINING, Phase.DONE)
 
@@ -27,9 +28,11 @@ class Quarantine:
 
     def goes_on(self) -> bool:
         """Call it between epochs. It may run passes, so gradients change."""
-        watch, now = self._telemetry.monitor, time.monotonic()
+        watch = self._telemetry.monitor
+        now = time.monotonic()
         if not watch.aside:
-            self._others_at, self._num_well = now, 0
+            self._others_at = now
+            self._num_well = 0
             return False
         phases = {status.phase for status in self._fleet.statuses.values()}
         if phases.intersection(_WORKING):

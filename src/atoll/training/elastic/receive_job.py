@@ -48,9 +48,11 @@ def fleet_config(own: TrainConfig, terms: JoinConfig) -> TrainConfig:
     ):
         raise UserError("--chat-template here is not the run's. A joiner needs only --join.")
     dtype = terms.dtype if own.dtype == "auto" else own.dtype
-    config, defaults = make(TrainConfig, dataclasses.asdict(own) | terms.config | {"dtype": dtype}), TrainConfig()
+    config = make(TrainConfig, dataclasses.asdict(own) | terms.config | {"dtype": dtype})
+    defaults = TrainConfig()
     for option in FLEET_OPTIONS:
-        ours, theirs = getattr(own, option), getattr(config, option)
+        ours = getattr(own, option)
+        theirs = getattr(config, option)
         if option not in _LOCAL_COPIES and ours not in (theirs, getattr(defaults, option)):
             raise UserError(f"{flag(option)} is {ours} here, but {theirs} in the run. A joiner needs only --join.")
     if config.is_federated and not own.data:
@@ -78,7 +80,8 @@ def check_model(own: TrainConfig, terms: JoinConfig) -> Path | None:
 def receive_job(
     contact: Contact, own: TrainConfig, config: TrainConfig, terms: JoinConfig, folder: RunDirectory, logger: RunLogger
 ) -> Job:
-    files, fetch = contact.offer.files, partial(contact.fetch, into=folder.path, report=logger.event)
+    files = contact.offer.files
+    fetch = partial(contact.fetch, into=folder.path, report=logger.event)
     if refused := [name for name in files if not _ALLOWED.fullmatch(name)]:
         raise ProtocolError(f"The run offers {refused[0]!r}, which is no part of a model or its data.")
     if not any(name.endswith(".safetensors") for name in files):
@@ -105,7 +108,8 @@ def receive_job(
             save_drawn(folder.base, drawn, config.seed, config.trust_remote_code)
         rest = {name: info for name, info in files.items() if name not in small}
         fetched.append(fetch(rest, have=[*have, *drawn.iterdir()]))
-    received, reused = sum(f.bytes_received for f in fetched), sum(f.bytes_reused for f in fetched)
+    received = sum(f.bytes_received for f in fetched)
+    reused = sum(f.bytes_reused for f in fetched)
     message = f"Received {received / 1e6:,.1f} MB; {reused / 1e6:,.1f} MB were here already."
     logger.event("fetched", message, bytes_received=received, bytes_reused=reused)
     job = held_job(own, config, terms, folder)

@@ -82,7 +82,9 @@ def reconcile(
             memory.clear()
             return None
 
-    island.history, island.strayed_in, island.own_link = plan.epoch, None, None
+    island.history = plan.epoch
+    island.strayed_in = None
+    island.own_link = None
     island.in_flight.prepared = island.in_flight.coded = None
     memory.clear()
     island.reach(lead.step)
@@ -136,12 +138,15 @@ def _can_reach(position: _Position, lead: _Position) -> bool:
 
 def _level(island: TrainState, link: Link, positions: Sequence[_Position], lead: _Position, near: list[int]) -> None:
     """Bring the members that are `near` to the lead's step. All that can fail comes before the first change."""
-    in_flight, source = island.in_flight, next(rank for rank, position in enumerate(positions) if position is lead)
-    marks, lines = [positions[rank].mark for rank in near], []
+    in_flight = island.in_flight
+    source = next(rank for rank, position in enumerate(positions) if position is lead)
+    marks = [positions[rank].mark for rank in near]
+    lines = []
     if min(marks) < max(marks):
         teller = near[marks.index(max(marks))]
         lines = _gather(link, island.logger.since(min(marks)) if link.rank == teller else [], list[Line])[teller]
-    received, at_hand = {}, in_flight.at_hand()
+    received = {}
+    at_hand = in_flight.at_hand()
     for step, shape in lead.messages.items():
         if lacking := [rank for rank in near if positions[rank].merged < step and step not in positions[rank].messages]:
             payloads = torch.stack(at_hand[step]) if link.rank == source else torch.empty(shape, dtype=torch.uint8)

@@ -38,7 +38,8 @@ class StateReceiver:
         self, island: TrainState, keeper: CheckpointManager, fleet: Fleet, donor: Member, check: Check
     ) -> None:
         """It returns once the island holds the snapshot."""
-        self._island, self.donor = island, donor
+        self._island = island
+        self.donor = donor
         self._stream: StreamReceiver | None = None
         island.logger.event("following", f"Fetching the run's state from island {donor.name}.", island=donor.name)
         with self._explaining():
@@ -51,17 +52,20 @@ class StateReceiver:
             place = keeper.folder.write(step, chain([first], (piece for _, piece in pieces)))
             if keeper.replay.restore(read(Path(place))):
                 keeper.save(math.inf)  # In the place of one that has no weights.
-        island.measured, island.own_link = None, speed
+        island.measured = None
+        island.own_link = speed
         island.logger.event("received", f"Received step {step} from island {donor.name}.", step=step)
 
     def apply(self, timeout_s: float) -> bool:
         """Repeat the donor's next change, and say whether one came in time."""
         assert self._stream
-        island, replica = self._island, self._island.learner.replica
+        island = self._island
+        replica = self._island.learner.replica
         with self._explaining():
             if not (item := self._stream.next(timeout_s)):
                 return False
-            record, size = _decode(item), replica.gradients.nbytes
+            record = _decode(item)
+            size = replica.gradients.nbytes
             limit = min(record.count, _MAX_PAYLOADS) * (2 * size + 4096) if isinstance(record, MergeUpdate) else size
             data = self._receive(self._stream, size_within(item, limit))
             island.fence()
@@ -99,14 +103,19 @@ class StateReceiver:
             island.commit(record.step, 1.0)
         island.in_flight.switch(record.choice)
         island.logger.extend(record.lines)
-        island.history, island.totals, island.finished_at = record.history, record.totals, record.finished_at
+        island.history = record.history
+        island.totals = record.totals
+        island.finished_at = record.finished_at
         island.strayed_in = None
         island.reach(record.step)
 
     def _pieces(self, stream: StreamReceiver) -> Iterator[tuple[int, Piece]]:
         room = sum(t.nbytes for group in self._island.learner.state().values() for t in group.values())
         room += _POLICY_COPIES * self._island.learner.replica.weights.nbytes
-        received, buffer, reported, name = 0, bytearray(CHUNK_BYTES), time.monotonic(), ""
+        received = 0
+        buffer = bytearray(CHUNK_BYTES)
+        reported = time.monotonic()
+        name = ""
         with self._explaining():
             while name != MANIFEST:
                 if not (

@@ -24,7 +24,8 @@ from atoll.training.state import TrainState
 from atoll.training.telemetry.logger import Line
 from atoll.training.telemetry.throughput import Totals
 
-_MIN_BACKLOG_BYTES, _BACKLOG_GRADIENTS = 128 << 20, 12
+_MIN_BACKLOG_BYTES = 128 << 20
+_BACKLOG_GRADIENTS = 12
 _NOTHING = torch.empty(0, dtype=torch.uint8)
 
 
@@ -65,22 +66,29 @@ def changes_go_to_disk(island: TrainState) -> bool:
 
 class _Feed:
     def __init__(self, follower: str, sender: StreamSender) -> None:
-        self.follower, self.sender = follower, sender
+        self.follower = follower
+        self.sender = sender
         self.capture: AsyncCapture | None = None
         self.step = self.mark = 0
         """Of the snapshot, and of the last line of the log that is on its way."""
         self.backlog: deque[tuple[Record, Tensor]] = deque()
         self.ended: str | None = None
         self.changed = threading.Condition()
-        self._began, self._bytes_put, self._usual_bytes, self._max_bytes, self._max_disk_bytes = 0.0, 0, 0, 0, 0
+        self._began = 0.0
+        self._bytes_put = 0
+        self._usual_bytes = 0
+        self._max_bytes = 0
+        self._max_disk_bytes = 0
 
     def begin(self, island: TrainState) -> None:
         """Changes pile up while the snapshot travels and is loaded. A fast enough link works them off afterwards."""
         self._usual_bytes = max(_MIN_BACKLOG_BYTES, _BACKLOG_GRADIENTS * island.learner.replica.gradients.nbytes)
-        self._began, self._max_bytes = time.monotonic(), island.spare_bytes // 2
+        self._began = time.monotonic()
+        self._max_bytes = island.spare_bytes // 2
         self._max_disk_bytes = shutil.disk_usage(island.folder.path).free // 3
         with self.changed:
-            self.step, self.mark = island.step, island.logger.mark
+            self.step = island.step
+            self.mark = island.logger.mark
             snapshot = island.for_others(island.snapshot(for_follower=True))
             replay = training_parts(island.job.config).replay(island)
             snapshot = replay.for_follower(snapshot, self.sender.bytes_per_s)
@@ -132,11 +140,14 @@ class _Feed:
 
 class StateSender:
     def __init__(self, island: TrainState, pulse: Callable[[], None]) -> None:
-        self._island, self._pulse = island, pulse
+        self._island = island
+        self._pulse = pulse
         self._feeds: list[_Feed] = []
         self._gradient = _NOTHING
-        island.on_gradient, island.on_progress = self._keep_gradient, self._tell_progress
-        island.in_flight.on_merge, island.in_flight.on_jump = self._tell_merge, self._start_over
+        island.on_gradient = self._keep_gradient
+        island.on_progress = self._tell_progress
+        island.in_flight.on_merge = self._tell_merge
+        island.in_flight.on_jump = self._start_over
         island.fences.append(self._fence)
 
     def __len__(self) -> int:
@@ -193,9 +204,12 @@ class StateSender:
             self._gradient = gradient.to("cpu", copy=True).view(torch.uint8)
 
     def _tell_progress(self) -> None:
-        island, gradient, self._gradient = self._island, self._gradient, _NOTHING
+        island = self._island
+        gradient = self._gradient
+        self._gradient = _NOTHING
         for feed in self._begun:
-            lines, feed.mark = island.logger.since(feed.mark), island.logger.mark
+            lines = island.logger.since(feed.mark)
+            feed.mark = island.logger.mark
             totals = Totals(**vars(island.totals))
             progress = ProgressUpdate(
                 island.step, island.history, island.in_flight.choice, totals, island.finished_at, lines

@@ -27,7 +27,8 @@ class Direction:
     def __init__(self, key: int, device: torch.device) -> None:
         # numpy promises that this generator's numbers stay the same. torch's differ between devices.
         pool = np.random.RandomState(divmod(key, 2**32)).standard_normal(2 * WINDOW)
-        self._key, self._pool = key, torch.from_numpy(pool).to(device, torch.float32)
+        self._key = key
+        self._pool = torch.from_numpy(pool).to(device, torch.float32)
 
     def add(self, name: str, start: int, values: Tensor, scale: float, out: Tensor) -> Tensor:
         """out = values + scale x the direction, for a run of the tensor `name`. Both are flat, and may be one."""
@@ -40,7 +41,8 @@ class Direction:
 
     def _windows(self, name: str, start: int, stop: int) -> Iterator[tuple[slice, Tensor, int]]:
         for window in range(start // WINDOW, -(-stop // WINDOW)):
-            low, high = max(start, window * WINDOW), min(stop, (window + 1) * WINDOW)
+            low = max(start, window * WINDOW)
+            high = min(stop, (window + 1) * WINDOW)
             flip, offset = divmod(derive(self._key, name, window) % (2 * WINDOW), WINDOW)
             noise = self._pool.narrow(0, offset + low % WINDOW, high - low)
             yield slice(low - start, high - start), noise, 1 - 2 * flip

@@ -30,8 +30,10 @@ class _Parent(Launcher):
         send_output_to_stderr()
         order = json.loads(self._orders.readline() or sys.exit(1))
         self.config = make(TrainConfig, order["config"])
-        self.index, self.restarted = order["index"], order["restarted"]
-        self.machine, self.secret = order["machine"], order["secret"]
+        self.index = order["index"]
+        self.restarted = order["restarted"]
+        self.machine = order["machine"]
+        self.secret = order["secret"]
         self._first: queue.Queue[dict[str, Any]] = queue.Queue()
         self._news: queue.Queue[dict[str, Any]] = queue.Queue()
         self._dismissed = False

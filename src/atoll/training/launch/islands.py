@@ -22,12 +22,14 @@ from atoll.core.oom import FOR_MEMORY, OomKills, require_memory_for
 from atoll.training.launch.launcher import Launcher
 from atoll.training.result import TrainResult
 
-FIRST_WAIT_S, _LONGEST_WAIT_S = 0.5, 60.0
+FIRST_WAIT_S = 0.5
+_LONGEST_WAIT_S = 60.0
 MAX_CRASHES = 5
 """In a row, with no minute of training in between."""
 _HEALTHY_S = 60.0
 _POLL_S = 0.1
-_LAST_SAVE_S, _DISMISSAL_S = 120.0, 3.0
+_LAST_SAVE_S = 120.0
+_DISMISSAL_S = 3.0
 
 
 @dataclasses.dataclass
@@ -55,7 +57,8 @@ def launch(config: TrainConfig) -> TrainResult:
 
 class _Launch:
     def __init__(self, config: TrainConfig) -> None:
-        self._config, self._own = config, Launcher()
+        self._config = config
+        self._own = Launcher()
         self._children = [_Child(index) for index in range(config.islands)]
         self._reports: queue.Queue[tuple[_Child, dict[str, Any] | None]] = queue.Queue()
         self._first: dict[str, Any] | None = None
@@ -64,7 +67,8 @@ class _Launch:
         self._oom_kills = OomKills()
 
     def run(self) -> TrainResult:
-        first, stop = self._children[0], self._own.stop
+        first = self._children[0]
+        stop = self._own.stop
         try:
             with stop.listening():
                 while "result" not in first.said:
@@ -100,9 +104,12 @@ class _Launch:
         command = [sys.executable, "-P", "-m", "atoll.training.launch.island_process"]
         pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
         child.process = process = subprocess.Popen(command, bufsize=0, start_new_session=True, **pipes)
-        child.said, child.training_since, child.frozen_s = {}, math.inf, 0.0
+        child.said = {}
+        child.training_since = math.inf
+        child.frozen_s = 0.0
         threading.Thread(target=self._read, args=(child, process), daemon=True).start()
-        own, config = self._own, dataclasses.asdict(self._config)
+        own = self._own
+        config = dataclasses.asdict(self._config)
         child.tell(config=config, index=child.index, restarted=self._begun, machine=own.machine, secret=own.secret)
         if self._first:
             child.tell(first=self._first)
@@ -126,7 +133,8 @@ class _Launch:
             return None
         if report is None:
             assert child.process
-            status, child.process = _reap(child.process), None
+            status = _reap(child.process)
+            child.process = None
             return child, status
         child.said |= report
         self._first = report.get("first", self._first)
@@ -152,7 +160,8 @@ class _Launch:
         if status == 0:
             child.start_at = math.inf
             return
-        error, vital = _error(child), child.index == 0 or not self._begun
+        error = _error(child)
+        vital = child.index == 0 or not self._begun
         if error and vital and not isinstance(error, Stopped):
             raise error
         if time.monotonic() - child.training_since >= _HEALTHY_S:
@@ -199,7 +208,8 @@ def _reap(process: "subprocess.Popen[bytes]") -> int:
 
 def _error(child: _Child) -> AtollError | None:
     """What the child has raised, unless it crashed."""
-    message, code = child.said.get("error", ""), child.said.get("exit_code")
+    message = child.said.get("error", "")
+    code = child.said.get("exit_code")
     if code is None:
         return None
     return Stopped(message, code - 128) if code > 128 else (UserError if code == 2 else AtollError)(message)

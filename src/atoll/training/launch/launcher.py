@@ -13,8 +13,10 @@ if TYPE_CHECKING:
 
 class Launcher:
     def __init__(self) -> None:
-        self.index, self.restarted = 0, False
-        self.machine, self.secret = secrets.token_hex(6), secrets.token_hex(16)
+        self.index = 0
+        self.restarted = False
+        self.machine = secrets.token_hex(6)
+        self.secret = secrets.token_hex(16)
         self.stop = StopSignal()
 
     def first(self) -> dict[str, Any]:

@@ -87,10 +87,13 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **meas
 
 def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
     """Without `scratch`, the disk is not looked at."""
-    config, origin, free_bytes = job.config, origin_of(job.inputs, job.config), free_for_process(job.config, device)
+    config = job.config
+    origin = origin_of(job.inputs, job.config)
+    free_bytes = free_for_process(job.config, device)
     empty = source.empty_model(origin.model_config, origin.trusted)
     empty = origin.lora(empty) if origin.lora else empty
-    whole, is_zo = size_job(job, empty, device, free_bytes), config.optimizer == "zo"
+    whole = size_job(job, empty, device, free_bytes)
+    is_zo = config.optimizer == "zo"
     if whole.fits and not (config.memory or is_zo):
         return MemoryPlan(whole)
 
@@ -102,7 +105,8 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
         hindrance = f"{error}, so that it cannot run block by block"
     if is_zo and hindrance:
         raise UserError(f"This model cannot take --optimizer zo: {hindrance}.")
-    room, whole_bytes = room_for(config, device), math.inf
+    room = room_for(config, device)
+    whole_bytes = math.inf
     if config.memory and not is_zo:
         footprint = outline.footprint if outline else guess(empty)
         whole, whole_bytes = _under_ceiling(job, outline.model if outline else empty, device, footprint, room)
@@ -113,7 +117,8 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
             raise refusal(config, whole_bytes, f"for this run: {hindrance}")
         return MemoryPlan(whole)  # The estimate is cautious, and the machine may have swap.
 
-    longest, choice = _longest_row(job), wanted_sync(config)
+    longest = _longest_row(job)
+    choice = wanted_sync(config)
     demand = replace(
         demand_of(outline, "probes" if is_zo else "backward", longest, longest * job.samples_per_step),
         moments=job.num_state_tensors,
@@ -132,7 +137,8 @@ def fit_shards(
     job: Job, model: Any, device: torch.device, free_bytes: int, others: Sequence[MemoryBudget] = ()
 ) -> Sizing:
     """For a process of a layout. If the shards do not fit, the optimiser's go to disk."""
-    config, size = job.config, partial(size_job, job, model, device, free_bytes)
+    config = job.config
+    size = partial(size_job, job, model, device, free_bytes)
     if config.memory and device.type == "cpu":
         kernels = Kernels(device, pick_dtype(config.dtype, device))
         footprint = draw_outline(origin_of(job.inputs, config), kernels, config.dropout).footprint
@@ -206,7 +212,8 @@ def _longest_row(job: Job) -> int:
 
 
 def _copies(job: Job) -> int:
-    config, choice = job.config, wanted_sync(job.config)
+    config = job.config
+    choice = wanted_sync(job.config)
     if config.optimizer == "zo":
         return 0
     copies = choice.copies(config.first_islands) if choice else int(may_exchange(config))
@@ -235,10 +242,12 @@ def _under_ceiling(
 
 def _swapping_pays(outline: MetaModel, demand: MemoryDemand, tiers: OffloadPlacement, scratch: Path) -> bool:
     """Whether the disk brings activations back sooner than a second forward would, and has room beside a checkpoint."""
-    state, stash = demand.state_bytes(tiers)["disk"], demand.stash_bytes(tiers)
+    state = demand.state_bytes(tiers)["disk"]
+    stash = demand.stash_bytes(tiers)
     if 2 * state + stash > shutil.disk_usage(scratch).free:
         return False
-    kernels, is_cached = outline.kernels, state + stash < free_memory(_CPU) - sum(demand.need(tiers))
+    kernels = outline.kernels
+    is_cached = state + stash < free_memory(_CPU) - sum(demand.need(tiers))
     square = torch.ones(side := 768 if demand.is_cpu else 4096, side, dtype=kernels.dtype, device=kernels.device)
     product_s = best_seconds(lambda: kernels.linear(square, square), kernels.device) / side**3
     forward_s = product_s * tiers.round_tokens * sum(unit.size() for unit in (*demand.units.blocks, *demand.units.head))

@@ -93,7 +93,9 @@ def plan_sizes(
     parameters = sum(p.numel() for p in model.parameters())
     trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     vocabulary, width = model.get_input_embeddings().weight.shape
-    whole_row, longest_row, experts = longest_row, -(-longest_row // shares.row), stacked_parameters(model)
+    whole_row = longest_row
+    longest_row = -(-longest_row // shares.row)
+    experts = stacked_parameters(model)
     state = sum(_state_bytes(p, dtype, shares, shares.experts if p in experts else 1) for p in model.parameters())
     moment_bytes = 4 * trainable * moments // shares.optimizer
     state += moment_bytes * (not moments_on_disk)
@@ -139,7 +141,9 @@ def plan_sizes(
 
 def _state_bytes(parameter: Tensor, dtype: torch.dtype, shares: ShardFractions, least: int) -> int:
     """Without the moments. It is divided among at `least` so many."""
-    count, weights, gradients = parameter.numel(), max(shares.weights, least), max(shares.gradients, least)
+    count = parameter.numel()
+    weights = max(shares.weights, least)
+    gradients = max(shares.gradients, least)
     if not parameter.requires_grad:
         return dtype.itemsize * count // weights
     working = dtype.itemsize * count // weights * (weights < shares.optimizer)

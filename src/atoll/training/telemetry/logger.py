@@ -61,7 +61,8 @@ class RunLogger:
         for log in (folder.metrics, folder.events, folder.samples):
             deque(read_lines(log), maxlen=0)  # A newer format is refused before any log is changed.
         cut_short = folder.events.exists() and folder.events.read_bytes()[-1:] not in (b"", b"\n")
-        self._folder, self._trackers = folder, trackers
+        self._folder = folder
+        self._trackers = trackers
         _append(folder.events, "\n" * cut_short + "".join(self._early))
 
     def close(self) -> None:

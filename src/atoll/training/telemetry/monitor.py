@@ -27,7 +27,10 @@ class HealthMonitor:
     """Each island has all islands' entries, so each decides for itself, and nothing is voted on."""
 
     def __init__(self, island: TrainState, fleet: Fleet, recorder: TimingRecorder) -> None:
-        self._island, self._fleet, self._recorder, self._name = island, fleet, recorder, recorder.name
+        self._island = island
+        self._fleet = fleet
+        self._recorder = recorder
+        self._name = recorder.name
         self._lock = threading.Lock()
         self._analysis, self._gatherer, self._worth = Analysis(), StepGatherer(), EvictionRule(self._name)
         self.aside: str | None = None
@@ -36,7 +39,8 @@ class HealthMonitor:
         self._slow: set[tuple[str, str]] = set()
         self._route_asked: object = None
         self._warned: dict[tuple[Kind, str | None], Finding] = {}
-        self._step, self._reviewed = 0, (0.0, list[object]())
+        self._step = 0
+        self._reviewed = (0.0, list[object]())
         self._sounder = BandwidthTest(fleet, self._worth_sounding, self._sounded)
         config = island.job.config
         self._may_route = config.share != "equal"
@@ -68,7 +72,9 @@ class HealthMonitor:
         return epoch, max(self._step, self._recorder.step)
 
     def _on_entries(self, entries: list[Entry]) -> None:
-        now, analysis, is_news = time.monotonic(), self._analysis, False
+        now = time.monotonic()
+        analysis = self._analysis
+        is_news = False
         with self._lock:
             for entry in entries:
                 if isinstance(entry, StepEntry):
@@ -105,7 +111,8 @@ class HealthMonitor:
             self._consider_leaving(plan)
 
     def _awaits_sounding(self, finding: Finding) -> bool:
-        plan, links = self._fleet.plan, self._analysis.links
+        plan = self._fleet.plan
+        links = self._analysis.links
         # If the other end has been named already, this is probably more of the same fault.
         is_echo = ("slow_link", finding.peer) in self._warned
         return (
@@ -117,7 +124,8 @@ class HealthMonitor:
         )
 
     def _warn(self, findings: Sequence[Finding]) -> None:
-        logger, current = self._island.logger, {(finding.kind, finding.island): finding for finding in findings}
+        logger = self._island.logger
+        current = {(finding.kind, finding.island): finding for finding in findings}
         for key, finding in current.items():
             before = self._warned.get(key)
             is_new = not before or (finding.last_step > before.last_step and not before.ongoing and finding.ongoing)
@@ -126,7 +134,8 @@ class HealthMonitor:
             ):
                 details = {"island": finding.island, "step": self._step, "finding": msgspec.structs.asdict(finding)}
                 logger.event("finding", f"Found {headline(finding)}. {finding.evidence} {finding.advice}", **details)
-        self._warned, self._recorder.findings = current, findings
+        self._warned = current
+        self._recorder.findings = findings
 
     def _worth_sounding(self, peers: Sequence[str], is_aside: bool) -> tuple[list[str], bool]:
         with self._lock:
@@ -149,7 +158,8 @@ class HealthMonitor:
         if not self._slow or plan.hub != self._fleet.member.id:
             self.wants_route = False
             return
-        names, is_ring = {member.id: member.name for member in plan.members}, self._island.in_flight.choice == EXACT
+        names = {member.id: member.name for member in plan.members}
+        is_ring = self._island.in_flight.choice == EXACT
         route = RingRoute(list(names.values()), [(names[a], names[b], names[via]) for a, b, via in plan.detours])
         if (asking := (plan.epoch, self._slow, is_ring)) != self._route_asked:
             self._route_asked, best = asking, self._best_route(sorted(route.order))

@@ -35,10 +35,15 @@ from atoll.training.telemetry.logger import RunLogger
 
 _CALM_BEAT_S, _BEAT_S, _ALERT_S = 1.0, 0.1, 0.15
 """Each beat finds the caches cold, so they are rare until something unusual has happened."""
-_UNUSUAL, _NOISE_S, _SMOOTHING = 1.6, 0.01, 0.1
-_VITALS_S, _CLOSING_S = 0.9, 2.0
-_LOW_MEMORY, _RECENT_KILL_S = 0.05, 3.0
-_MAX_WAITING, _MAX_REMEMBERED = 1 << 16, 1 << 12
+_UNUSUAL = 1.6
+_NOISE_S = 0.01
+_SMOOTHING = 0.1
+_VITALS_S = 0.9
+_CLOSING_S = 2.0
+_LOW_MEMORY = 0.05
+_RECENT_KILL_S = 3.0
+_MAX_WAITING = 1 << 16
+_MAX_REMEMBERED = 1 << 12
 
 
 class TimingRecorder:
@@ -49,8 +54,12 @@ class TimingRecorder:
         """Called at each beat with the new ones, this island's own too."""
         self.findings: Sequence[Finding] = ()
         """Those that hold now, to be kept when their steps are deleted."""
-        self.name, self.epoch, self.step = fleet.member.name, "", 0
-        self._run, self._fleet, self._logger = folder.path, fleet, logger
+        self.name = fleet.member.name
+        self.epoch = ""
+        self.step = 0
+        self._run = folder.path
+        self._fleet = fleet
+        self._logger = logger
         self._own: deque[Entry] = deque(maxlen=_MAX_WAITING)
         self._sent: deque[tuple[Entry, bytes]] = deque(maxlen=_MAX_WAITING)
         self._sending = threading.Lock()
@@ -59,16 +68,21 @@ class TimingRecorder:
         self._seen: OrderedDict[bytes, None] = OrderedDict()
         self._hosts: dict[str, str] = {}
         self._joined = 0 if fleet.member.founder and not fleet.member.spare else None
-        self._oom_kills, self._killed_at, self._vitals_at = host.oom_kills(), -_RECENT_KILL_S, 0.0
+        self._oom_kills = host.oom_kills()
+        self._killed_at = -_RECENT_KILL_S
+        self._vitals_at = 0.0
         self._has_warned = self._has_ended = False
         self._log = log.TimingLog(folder.path)
         if predecessor := presence(folder.path).incident:
             self.keep(predecessor)
         self._owner = RecordingOwner(folder.path, self.name, fleet.member.id)
-        self._closed, self._alerted, self._alert_until = threading.Event(), threading.Event(), 0.0
+        self._closed = threading.Event()
+        self._alerted = threading.Event()
+        self._alert_until = 0.0
         self._usual = [0.0, 0.0, 0.0]
         self._thread = threading.Thread(target=self._keep_time, name="atoll-recorder", daemon=True)
-        fleet.telemetry_sender.on_lines, fleet.on_trouble = self._hear, self._witness
+        fleet.telemetry_sender.on_lines = self._hear
+        fleet.on_trouble = self._witness
         self._thread.start()
 
     def post(self, entry: Entry) -> None:
@@ -104,7 +118,9 @@ class TimingRecorder:
                 self._quiet.append(line)
 
     def seat(self, plan: Proposal, device: torch.device) -> None:
-        member, self.epoch, self.step = self._fleet.member, plan.epoch, plan.step
+        member = self._fleet.member
+        self.epoch = plan.epoch
+        self.step = plan.step
         self._joined = epoch_number(plan.epoch) if self._joined is None else self._joined
         with suppress(OSError):
             self._owner.touch(self.epoch, self.step, self._oom_kills)
@@ -157,7 +173,8 @@ class TimingRecorder:
         if what == "closed" and self._hosts.get(member.id) == host.host_id():
             self._count_kills()
             if time.monotonic() - self._killed_at < _RECENT_KILL_S:
-                what, text = "killed_for_memory", "vanished just as the kernel killed a process for lack of memory"
+                what = "killed_for_memory"
+                text = "vanished just as the kernel killed a process for lack of memory"
         self.post(Incident(what, member.name, member.id, epoch, step, self.name, text[:2000]))
 
     def _keep_time(self) -> None:
@@ -217,7 +234,8 @@ class TimingRecorder:
         self._vitals_at = time.monotonic()
         self._count_kills()
         self._owner.touch(self.epoch, self.step, self._oom_kills)
-        free, used = free_memory(torch.device("cpu")), psutil.Process().memory_info().rss
+        free = free_memory(torch.device("cpu"))
+        used = psutil.Process().memory_info().rss
         if free < _LOW_MEMORY * used:
             self.confess("low_memory", f"held {used / 1e6:,.0f} MB of memory, with {max(free, 0) / 1e6:,.0f} MB left")
 

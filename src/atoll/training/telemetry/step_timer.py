@@ -39,7 +39,10 @@ class StepTimer:
     """Make it on the training thread."""
 
     def __init__(self, learner: Learner) -> None:
-        self._learner, self._queue, self._sums, self._began = learner, RunQueue(), _Sums(), time.perf_counter()
+        self._learner = learner
+        self._queue = RunQueue()
+        self._sums = _Sums()
+        self._began = time.perf_counter()
         self._sample = _Sample(learner)
         self.keep_sample = self._sample.keep
 
@@ -62,18 +65,19 @@ class StepTimer:
 
     def amend(self, tokens: int, waited_s: float, generating_s: float) -> None:
         """Within `passing`, from a learner whose rows had yet to be written."""
-        self._sums.tokens, self._sums.waited_s, self._sums.generating_s = tokens, waited_s, generating_s
+        self._sums.tokens = tokens
+        self._sums.waited_s = waited_s
+        self._sums.generating_s = generating_s
 
     @contextmanager
     def surveying(self) -> Iterator[None]:
         """As `passing`, for passes that make no gradient."""
-        sums, learner = self._sums, self._learner
-        queued_s, cpu_s, data_s, start = (
-            self._queue.seconds(),
-            time.thread_time(),
-            learner.source.reading_s,
-            time.perf_counter(),
-        )
+        sums = self._sums
+        learner = self._learner
+        queued_s = self._queue.seconds()
+        cpu_s = time.thread_time()
+        data_s = learner.source.reading_s
+        start = time.perf_counter()
         try:
             yield
         finally:
@@ -85,7 +89,9 @@ class StepTimer:
     @contextmanager
     def exchanging(self) -> Iterator[None]:
         """What is neither passes nor the thread's own work, such as coding, is time spent blocked."""
-        sums, cpu_s, start = self._sums, time.thread_time(), time.perf_counter()
+        sums = self._sums
+        cpu_s = time.thread_time()
+        start = time.perf_counter()
         try:
             yield
         finally:
@@ -96,7 +102,8 @@ class StepTimer:
         self, step: StepEntry, flows: list[Flow], commit_s: float, exchange_s: float, loss: float, norm: float
     ) -> StepEntry:
         """Fill in the step that has just ended. `exchange_s` is the wait of the island that came last, if known."""
-        sums, began = self._sums, self._began
+        sums = self._sums
+        began = self._began
         self.restart()
         coding_s = max(sums.exchange_cpu_s - sums.cpu_s, 0.0)
         blocked_s = max(sums.exchange_s - sums.passes_s - coding_s, 0.0)
@@ -116,7 +123,8 @@ class _Sample:
     """Some values of the island's own gradient, since the sum overwrites it and a look at all would cost a pass."""
 
     def __init__(self, learner: Learner) -> None:
-        self._replica, layout = learner.replica, learner.replica.gradient_layout
+        self._replica = learner.replica
+        layout = learner.replica.gradient_layout
         edges = [at for span in layout.spans.values() for at in (span.start, (span.start + span.stop) // 2)]
         spread = torch.linspace(0, layout.size - 1, _SPREAD, dtype=torch.float64).long()
         self._indices = torch.cat([torch.tensor(edges), spread]).unique().to(self._replica.gradients.device)

@@ -31,7 +31,9 @@ class ThroughputMeter:
 
     def __init__(self, totals: Totals, logger: RunLogger, steps: int, clock: float | None) -> None:
         """`clock` is that of the epoch before, if this one follows it at once: regrouping is training time too."""
-        self.totals, self._logger, self._steps = totals, logger, steps
+        self.totals = totals
+        self._logger = logger
+        self._steps = steps
         self.clock = clock or time.perf_counter()
         self._waiting: dict[int, tuple[float, dict[str, Any]]] = {}
         self._recent = deque([(totals.seconds, 0)], maxlen=50)
@@ -73,8 +75,10 @@ class ThroughputMeter:
             self._logger.metrics(line | {"tokens": totals.tokens, "bytes_sent": totals.bytes_sent})
         if reports:
             (then_s, then_tokens), (now_s, now_tokens) = self._recent[0], self._recent[-1]
-            step, step_s = reports[-1].step, (now_s - then_s) / (len(self._recent) - 1)
-            rate, left_s = (now_tokens - then_tokens) / (now_s - then_s), (self._steps - step) * step_s
+            step = reports[-1].step
+            step_s = (now_s - then_s) / (len(self._recent) - 1)
+            rate = (now_tokens - then_tokens) / (now_s - then_s)
+            left_s = (self._steps - step) * step_s
             goodput = min(1.0, totals.compute_s / now_s)
             figure = f"reward {line['reward']:.4f}" if "reward" in line else f"loss {line['loss']:.4f}"
             self._logger.display.step(step, self._steps, figure, rate, goodput, left_s)

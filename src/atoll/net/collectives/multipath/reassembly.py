@@ -41,10 +41,12 @@ class Reassembler:
         self._offset = self._consumed = self._told = 0
 
     def add(self, path: int, piece: Segment, now: float) -> None:
-        self._latest[path], self.has_news = (piece.serial, now), True
+        self._latest[path] = (piece.serial, now)
+        self.has_news = True
         if piece.offset == FILLER:
             return
-        start, end = max(piece.offset, self._offset), piece.offset + len(piece.data)
+        start = max(piece.offset, self._offset)
+        end = piece.offset + len(piece.data)
         if end > self._consumed + WINDOW_BYTES or len(self._early) >= _MAX_EARLY:
             raise ConnectionError("the peer sent too far ahead")
         while start < end:

@@ -31,7 +31,8 @@ class MultipathRelay:
         """Of what arrives, by path."""
         self.on_shift: Callable[[dict[str, float]], None] = lambda _: None
         """Called with each path's share of what is sent, when that has changed much."""
-        self._splitter, self._merger = PathScheduler(len(paths)), Reassembler(len(paths))
+        self._splitter = PathScheduler(len(paths))
+        self._merger = Reassembler(len(paths))
         self._strands: dict[int, Subflow] = {}
         self._looked = 0.0
         self._lock = threading.Lock()
@@ -93,7 +94,8 @@ class MultipathRelay:
     def _admit(self) -> bool:
         """Take in new connections, and say whether there is a reason to go on."""
         with self._lock:
-            arrivals, self._arrivals = self._arrivals, {}
+            arrivals = self._arrivals
+            self._arrivals = {}
         for index, strand in arrivals.items():
             self._lose(index)
             self._strands[index] = strand

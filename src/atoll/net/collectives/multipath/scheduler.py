@@ -13,10 +13,17 @@ from atoll.net.collectives.multipath.reassembly import FILLER, MAX_PIECE_BYTES, 
 
 _HORIZON_S = 0.08
 """The queue that a path is given. It must outlast a wait for the GIL or a core, and is at risk if the path slows."""
-_PIECE_S, _SHORTEST_PIECE_S, _MIN_PIECE_BYTES = 0.02, 0.002, 2048
-_FIRST_BYTES_PER_S, _MEMORY_S = 2e5, 0.25
-_PING_S, _TRIAL_S, _TRIAL_BYTES = 0.05, 1.0, 8192
-_SLACK_S, _GIVE_UP_S, _MAX_LEAD_S = 0.1, 3.0, 0.5
+_PIECE_S = 0.02
+_SHORTEST_PIECE_S = 0.002
+_MIN_PIECE_BYTES = 2048
+_FIRST_BYTES_PER_S = 2e5
+_MEMORY_S = 0.25
+_PING_S = 0.05
+_TRIAL_S = 1.0
+_TRIAL_BYTES = 8192
+_SLACK_S = 0.1
+_GIVE_UP_S = 3.0
+_MAX_LEAD_S = 0.5
 _CLOCK_DRIFT = 5e-4
 
 
@@ -77,7 +84,8 @@ class _Lane:
         return max(ahead, sent + self.lag_s) + size / self.bytes_per_s
 
     def land(self, serial: int, arrived: float, now: float) -> None:
-        first_sent, size = self.flight[0].time, 0
+        first_sent = self.flight[0].time
+        size = 0
         while self.flight and self.flight[0].serial <= serial:
             _, sent, span, _ = self.flight.popleft()
             span.has_arrived, size = True, size + len(span.data)
@@ -154,7 +162,8 @@ class PathScheduler:
             self.carried[path] += size
             pieces.append(self._send(path, span, now))
         # Pings draw the receipts that show another path to be overdue. Trials time a path that is never chosen.
-        is_busy, is_loaded = self._is_busy(), any(len(piece.data) >= _MIN_PIECE_BYTES for _, piece in pieces)
+        is_busy = self._is_busy()
+        is_loaded = any(len(piece.data) >= _MIN_PIECE_BYTES for _, piece in pieces)
         for path, lane in enumerate(self._lanes):
             if is_loaded and lane.is_usable and now >= lane.loaded + _TRIAL_S and lane.due <= now + lane.lag_s:
                 size = max(lane.bytes_in(_PIECE_S / 2), _TRIAL_BYTES)
@@ -193,7 +202,8 @@ class PathScheduler:
 
     def _wait_s(self, path: int, now: float) -> float:
         # A short path's queue also covers its lead over the longest, or that one would never be first.
-        lane, longest_s = self._lanes[path], max(other.lag_s for other in self._lanes if other.is_usable)
+        lane = self._lanes[path]
+        longest_s = max(other.lag_s for other in self._lanes if other.is_usable)
         return lane.due - min(longest_s, lane.lag_s + _MAX_LEAD_S) - _HORIZON_S - now
 
     @staticmethod
@@ -222,8 +232,10 @@ class PathScheduler:
         return _Span(span.offset, span.data[:size], span.whole or span)
 
     def _send(self, path: int, span: _Span, now: float) -> tuple[int, Segment]:
-        lane, self._serial = self._lanes[path], self._serial + 1
-        lane.due, lane.pinged = lane.arrival(lane.due, now, len(span.data)), now
+        lane = self._lanes[path]
+        self._serial = self._serial + 1
+        lane.due = lane.arrival(lane.due, now, len(span.data))
+        lane.pinged = now
         # TCP takes a round trip or two to repair a loss.
         slack_s = _SLACK_S + 2 * lane.round_trip_s + len(span.data) / lane.bytes_per_s
         lane.flight.append(_Sent(self._serial, now, span, lane.due + slack_s))

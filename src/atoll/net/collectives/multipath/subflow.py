@@ -40,7 +40,8 @@ class Subflow:
         parts: list[bytes | memoryview] = []
         if (receipt := self.receipt) and self.stream.flush():
             latest = (number for serial, when in receipt.latest for number in (serial, round(when * 1e6)))
-            body, self.receipt = self._times.pack(round(receipt.time * 1e6), *latest), None
+            body = self._times.pack(round(receipt.time * 1e6), *latest)
+            self.receipt = None
             parts.append(_HEAD.pack(0, receipt.consumed, len(body)) + body)
         for serial, offset, data in pieces:
             parts += [_HEAD.pack(serial, offset, len(data)), data]

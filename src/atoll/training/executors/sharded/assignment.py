@@ -41,7 +41,8 @@ def assign_with_context(
     Sharded weights and experts keep all groups in step. So split rows go first, a group with less of them in a pass
     makes up for it with whole rows, and the other passes go by falling cost.
     """
-    length_of, hands = dict(zip(rows, lengths, strict=True)), [list[ContextAssignment]() for _ in pool.machines]
+    length_of = dict(zip(rows, lengths, strict=True))
+    hands = [list[ContextAssignment]() for _ in pool.machines]
     wholes = [list[int]() for _ in hands]
     for row, members in sorted(zip(rows, placed, strict=True), key=lambda pair: -length_of[pair[0]]):
         wholes[members[0]] += [row] * (len(members) == 1)
@@ -52,11 +53,14 @@ def assign_with_context(
             tokens[list(members)] += sum(lengths[index] for index in some) / len(members)
         for group, own in enumerate(hands):
             shared = [(members, [rows[i] for i in some]) for members, some in circles.items() if group in members]
-            time, room = costs.max() - costs[group], pool.capacity - tokens[group]
-            taken, left = list[int](), list[int]()
+            time = costs.max() - costs[group]
+            room = pool.capacity - tokens[group]
+            taken = list[int]()
+            left = list[int]()
             for row in wholes[group]:
                 if fits := length_of[row] <= room and (cost := pool.prices.of(length_of[row])) < 2 * time:
-                    time, room = time - cost, room - length_of[row]
+                    time = time - cost
+                    room = room - length_of[row]
                 (taken if fits else left).append(row)
             own.append(ContextAssignment(shared, taken))
             wholes[group] = left

@@ -37,8 +37,12 @@ _OVERLAPS = {"tiles": "T3's tiles", "halves": "TokenWeave's halves", "ladder": "
 
 def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
     """Whole tensors lie in nameless files in `scratch`."""
-    config, origin, is_zo = job.config, origin_of(job.inputs, job.config), job.config.optimizer == "zo"
-    dtype, lora, trusted = pick_dtype(config.dtype, world.device), origin.lora, origin.trusted
+    config = job.config
+    origin = origin_of(job.inputs, job.config)
+    is_zo = job.config.optimizer == "zo"
+    dtype = pick_dtype(config.dtype, world.device)
+    lora = origin.lora
+    trusted = origin.trusted
     degrees = check_options(config)
     if lora and lora.continued:
         obstacle = obstacle_to_sharding(lora(origin.skeleton(origin.model_config)), lora.has_dropout)
@@ -49,7 +53,8 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
         found = [means(world, config, survey), *(world.hear(rank, commands.RankResources) for rank in world.others)]
 
     model_config = origin.as_loaded()
-    model, tried = origin.skeleton(model_config), stand_in(model_config, trusted)
+    model = origin.skeleton(model_config)
+    tried = stand_in(model_config, trusted)
     frozen = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
     parallel_plan = arrange(config, model, tried, [each.speed for each in found])
     drawn = origin.draw_adapters(tried, dtype)
@@ -62,7 +67,8 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
     parallel_plan = replace(parallel_plan, recompute=sizing.recompute, overlap=overlap)
     layout = FlatIndex({name: tuple(p.shape) for name, p in in_order(model).items() if p.requires_grad})
 
-    text, tied = (origin.folder / "config.json").read_text("utf-8"), model_config.tie_word_embeddings
+    text = (origin.folder / "config.json").read_text("utf-8")
+    tied = model_config.tie_word_embeddings
     state_on_disk = bool(sizing.scratch_bytes)
     setup = commands.BuildShard(
         text, tied, frozen, lora, parallel_plan, str(dtype).removeprefix("torch."), state_on_disk
@@ -81,7 +87,8 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
 
     pool = None
     if degrees.cp > 1:
-        link, machines = worker.context_link, [g * degrees.tp // world.per_machine for g in range(degrees.groups)]
+        link = worker.context_link
+        machines = [g * degrees.tp // world.per_machine for g in range(degrees.groups)]
         prices = context_costs(model, dtype.itemsize, link.unit_s * min(each.speed for each in found) if link else None)
         pool = ContextPlacer(context_teams(degrees), machines, sizing.row_tokens, prices)
     sharder = MicroBatchSharder(config, parallel_plan, sizing.micro_tokens, pool)

@@ -58,10 +58,13 @@ class ContextPlacer:
 
     def place(self, lengths: Sequence[int], splits_all: bool) -> list[Members]:
         """Longest first, each row goes where it ends soonest, counted from an even share of the work."""
-        loads, size = np.zeros(len(self.machines)), len(self.teams[0])
-        even, placed = sum(map(self.prices.of, lengths)) / len(loads), [Members()] * len(lengths)
+        loads = np.zeros(len(self.machines))
+        size = len(self.teams[0])
+        even = sum(map(self.prices.of, lengths)) / len(loads)
+        placed = [Members()] * len(lengths)
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
-            length, best = lengths[index], (np.inf, 0.0, Members())
+            length = lengths[index]
+            best = (np.inf, 0.0, Members())
             fewest = size if splits_all else min(-(-length // self.capacity), size)
             for count in range(fewest, max(fewest, min(size, length // _MIN_CHUNK)) + 1):
                 end, cost, members = min(self._choices(loads, length, count))
@@ -92,12 +95,14 @@ class ContextPlacer:
 
 def context_costs(model: Any, value_bytes: int, far_byte_products: float | None) -> ContextCosts:
     """`far_byte_products` is how many products a process computes while one byte crosses to another machine."""
-    config, layers = model.config.get_text_config(), blocks(model)
+    config = model.config.get_text_config()
+    layers = blocks(model)
     stacks = stacked_parameters(model)
     top = getattr(config, "num_experts_per_tok", None) or 1
     # Backward has twice the products of forward, and attention's two and a half times.
     products = 3 * sum(top * p.numel() // len(p) if p in stacks else p.numel() for b in layers for p in b.parameters())
-    queries, num_softmax = config.num_attention_heads, len(layers) - len(linear_layers(model))
+    queries = config.num_attention_heads
+    num_softmax = len(layers) - len(linear_layers(model))
     size = getattr(config, "head_dim", None) or config.hidden_size // queries
     sent = 4.5 * (getattr(config, "num_key_value_heads", None) or queries) * size * value_bytes * num_softmax / products
     # Rounded, so that a run seldom depends on its timings.
@@ -117,7 +122,8 @@ def shared_passes(
     passes: list[tuple[dict[Members, list[int]], dict[int, float]]] = []
     split = [index for index, members in enumerate(placed) if len(members) > 1]
     for index in sorted(split, key=lambda index: -lengths[index] / len(placed[index])):
-        members, tokens = placed[index], lengths[index] / len(placed[index])
+        members = placed[index]
+        tokens = lengths[index] / len(placed[index])
         fitting = (each for each in passes if all(each[1].get(m, -tokens) + tokens <= max_tokens for m in members))
         if len(passes) < wanted or not (found := min(fitting, key=lambda each: sum(each[1].values()), default=None)):
             passes.append(found := ({}, {}))

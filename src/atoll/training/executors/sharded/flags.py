@@ -55,7 +55,8 @@ def meaningless(config: TrainConfig, degrees: Degrees) -> dict[str, str]:
 
 def shards(config: TrainConfig, degrees: Degrees) -> tuple[int, int]:
     """Over how many processes the weights and the gradients are cut."""
-    size, ep = degrees.sharers, degrees.ep
+    size = degrees.sharers
+    ep = degrees.ep
     if not config.shard_degrees:
         zero = config.zero or (3 if degrees.fsdp > 1 else 1)
         return size if zero == 3 else 1, size if zero > 1 else 1

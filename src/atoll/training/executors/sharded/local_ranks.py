@@ -53,7 +53,8 @@ def local_world(config: TrainConfig, degrees: Degrees, index: int) -> Iterator[W
         while store.add("arrived", 0) < degrees.size - 1:
             crew.explain(store, None)
             time.sleep(0.01)
-        seat, device = RankInfo(0, degrees.size, 0), pick_device(index * degrees.size)
+        seat = RankInfo(0, degrees.size, 0)
+        device = pick_device(index * degrees.size)
         world = World(seat, store, device, is_local=True, meet=partial(crew.meet, store, device))
         world.explain = partial(crew.explain, store)
         stack.callback(world.close)
@@ -63,7 +64,8 @@ def local_world(config: TrainConfig, degrees: Degrees, index: int) -> Iterator[W
 
 @contextmanager
 def _setting(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
+    before = os.environ.get(name)
+    os.environ[name] = value
     try:
         yield
     finally:
@@ -90,7 +92,9 @@ def _check_room(config: TrainConfig, degrees: Degrees) -> None:
 
 class _Crew:
     def __init__(self, patience_s: float) -> None:
-        self._patience_s, self._ended, self._lock = patience_s, threading.Event(), threading.Lock()
+        self._patience_s = patience_s
+        self._ended = threading.Event()
+        self._lock = threading.Lock()
         self._running: dict[int, psutil.Process] = {}
         self._fate: str | None = None
         self._is_certain = False
@@ -114,7 +118,8 @@ class _Crew:
                 for rank, process in self._running.items():
                     frozen_s[rank] = (frozen_s[rank] + POLL_S) * (process.status() == psutil.STATUS_STOPPED)
                     if frozen_s[rank] > self._patience_s:
-                        self._fate, self._is_certain = f"Process {rank} was frozen for {frozen_s[rank]:.0f} s", True
+                        self._fate = f"Process {rank} was frozen for {frozen_s[rank]:.0f} s"
+                        self._is_certain = True
             if self._fate:
                 return self.end()
 
@@ -170,7 +175,8 @@ def _work(config: TrainConfig, index: int, rank: int, path: str, parent: int) ->
         ignore_signals()
         sys.stderr = best_effort(sys.stderr)
         threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-        size, store = Degrees.parse(config.layout).size, dist.FileStore(path, -1)
+        size = Degrees.parse(config.layout).size
+        store = dist.FileStore(path, -1)
         use_threads(config.threads, config.islands * size)
         try:
             device = pick_device(index * size + rank)

@@ -64,7 +64,8 @@ def most_hot(config: TrainConfig, model: Any) -> int:
 
 def arrange(config: TrainConfig, empty: Any, tried: Any, speeds: Sequence[float]) -> ParallelPlan:
     """It uses up the stand-in, `tried`. `speeds` are the processes'. Recomputation is left off."""
-    degrees, found = check_options(config), find_plan(tried)
+    degrees = check_options(config)
+    found = find_plan(tried)
     _require(config, degrees, lambda other: _refusal(config, other, empty, found))
     checked = check_plan(tried, found, degrees.tp) if degrees.tp > 1 else CheckedPlan(TensorPlan(()), sequence=False)
     traits = _traits(config, tried)
@@ -99,7 +100,8 @@ def settle_overlap(config: TrainConfig, parallel_plan: ParallelPlan, is_fused: b
         raise UserError("--overlap tiles needs the tuned step, which knows none of this model's modules. Leave it out.")
     if config.overlap != "auto" or parallel_plan.degrees.tp == 1 or parallel_plan.overlap == "ladder":
         return parallel_plan.overlap
-    traits, degrees = parallel_plan.traits, parallel_plan.degrees
+    traits = parallel_plan.traits
+    degrees = parallel_plan.degrees
     if traits.packed and not traits.random and rows_per_pass >= 2 and degrees.cp * degrees.ep == 1:
         return "halves"
     return "tiles" if parallel_plan.sequence and is_fused else "none"
@@ -127,7 +129,8 @@ def _require(config: TrainConfig, degrees: Degrees, refusal: Callable[[Degrees],
 
 def _refusal(config: TrainConfig, degrees: Degrees, model: Any, plan: TensorPlan) -> str | None:
     kind, chunks = _pipeline(config, degrees)
-    num_stages, num_blocks = len(owners(kind, degrees.pp, chunks)), len(blocks(model))
+    num_stages = len(owners(kind, degrees.pp, chunks))
+    num_blocks = len(blocks(model))
     if num_stages > max(num_blocks, 1):
         named = f" of --pipeline {kind}" * (num_stages > degrees.pp)
         return f"it has only {num_blocks} blocks for the {num_stages} stages{named}"
@@ -171,7 +174,8 @@ def _overlap(config: TrainConfig, traits: ModelTraits, is_ladder: bool, sequence
 def _stages(config: TrainConfig, model: Any, speeds: Sequence[float]) -> tuple[int, ...]:
     """How many blocks each gets. `speeds` are those of the pipeline's ranks."""
     kind, chunks = _pipeline(config, Degrees(pp=len(speeds)))
-    placed, costs = owners(kind, len(speeds), chunks), [_num_values(block) for block in blocks(model)]
+    placed = owners(kind, len(speeds), chunks)
+    costs = [_num_values(block) for block in blocks(model)]
     if len(placed) == 1:
         return (len(costs),)
     if not config.stages:

@@ -70,7 +70,8 @@ def with_launched_layout(config: TrainConfig) -> TrainConfig:
 
 def launched_rank(config: TrainConfig) -> RankInfo | None:
     """None means that the island's processes, if it has several, start by themselves."""
-    degrees, names = Degrees.parse(config.layout), _names()
+    degrees = Degrees.parse(config.layout)
+    names = _names()
     if degrees.size == 1 or not (names and (seat := launched())):
         return None
     if seat.size != degrees.size:

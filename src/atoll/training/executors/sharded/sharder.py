@@ -26,7 +26,10 @@ class MicroBatchSharder:
         self, config: TrainConfig, parallel_plan: ParallelPlan, micro_tokens: int, pool: ContextPlacer | None
     ) -> None:
         """Only a layout with `cp` has a `pool`."""
-        self._config, self._parallel_plan, self._micro_tokens, self._pool = config, parallel_plan, micro_tokens, pool
+        self._config = config
+        self._parallel_plan = parallel_plan
+        self._micro_tokens = micro_tokens
+        self._pool = pool
         self._wanted = wanted_batches(parallel_plan.degrees, config.micro_batches)
         self._places = {
             group: place for team in context_teams(parallel_plan.degrees) for place, group in enumerate(team)
@@ -69,7 +72,9 @@ class ExpertReplicator:
     """Chooses the experts whose copies would move fewer bytes than their tokens."""
 
     def __init__(self, config: TrainConfig, parallel_plan: ParallelPlan, model: Any, dtype: torch.dtype) -> None:
-        self.forecast, self._most, self._groups = LoadForecast(), most_hot(config, model), parallel_plan.degrees.groups
+        self.forecast = LoadForecast()
+        self._most = most_hot(config, model)
+        self._groups = parallel_plan.degrees.groups
         self._break_even: dict[int, float] = {}
         width = model.config.get_text_config().hidden_size if self._most else 0
         for index, module in find_experts(model).items() if self._most else ():

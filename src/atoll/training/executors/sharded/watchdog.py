@@ -48,7 +48,10 @@ class Watchdog:
     """
 
     def __init__(self, store: dist.Store, seat: RankInfo, patience_s: float, stop: StopSignal) -> None:
-        self._seat, self._patience_s, self._stop, self._ended = seat, patience_s, stop, threading.Event()
+        self._seat = seat
+        self._patience_s = patience_s
+        self._stop = stop
+        self._ended = threading.Event()
         self._silent_s = dict.fromkeys([0] if seat.rank else range(1, seat.size), 0.0)
         # The store's calls block for ever if its machine has vanished, so another thread counts.
         threading.Thread(target=self._beat, args=(store,), daemon=True).start()
@@ -58,13 +61,15 @@ class Watchdog:
         self._ended.set()
 
     def _beat(self, store: dist.Store) -> None:
-        heard, rank = dict.fromkeys(self._silent_s, 0), self._seat.rank
+        heard = dict.fromkeys(self._silent_s, 0)
+        rank = self._seat.rank
         with suppress(RuntimeError):
             while not self._ended.wait(_BEAT_S):
                 store.add(f"beats/{rank}", 1)
                 for other in heard:
                     if (count := store.add(f"beats/{other}", 0)) > heard[other]:
-                        heard[other], self._silent_s[other] = count, 0.0
+                        heard[other] = count
+                        self._silent_s[other] = 0.0
                 if rank and self._stop.signal:
                     store.set("signal", str(self._stop.signal))
                 elif not (rank or self._stop.signal) and store.check(["signal"]):

@@ -74,13 +74,16 @@ def _obey(world: World, own: TrainConfig) -> commands.Shutdown:
 
 
 def means(world: World, own: TrainConfig, order: commands.Inspect) -> commands.RankResources:
-    device, speed = world.device, 1.0
+    device = world.device
+    speed = 1.0
     if order.times:
-        size, dtype = 768 if device.type == "cpu" else 4096, pick_dtype(own.dtype, device)
+        size = 768 if device.type == "cpu" else 4096
+        dtype = pick_dtype(own.dtype, device)
         square = torch.ones(size, size, dtype=dtype, device=device)
         speed = size**3 / best_seconds(lambda: square @ square, device, repeats=10)
     sharers = len(world.neighbours) * own.islands if device.type == "cpu" else 1
-    free_bytes, runtime = free_memory(device) // sharers, runtime_bytes() if own.memory else 0
+    free_bytes = free_memory(device) // sharers
+    runtime = runtime_bytes() if own.memory else 0
     host = min(SAFETY * free_bytes, (own.memory_bytes or math.inf) - runtime)
     return commands.RankResources(
         free_bytes, MemoryBudget(runtime, host, host if device.type == "cpu" else SAFETY * free_bytes), speed
@@ -89,13 +92,16 @@ def means(world: World, own: TrainConfig, order: commands.Inspect) -> commands.R
 
 class RankWorker:
     def __init__(self, world: World, own: TrainConfig, setup: commands.BuildShard) -> None:
-        self._world, parallel_plan = world, setup.parallel_plan
+        self._world = world
+        parallel_plan = setup.parallel_plan
         stops = parallel_plan.weight_shards, parallel_plan.gradient_shards
         mesh = IslandMesh(parallel_plan.degrees, world.per_machine, world.device, stops, world.meet)
         kernels = Kernels(world.device, getattr(torch, setup.dtype))
         self._part = part = ModelShard(_skeleton(own, setup), setup.lora, parallel_plan, mesh, kernels)
-        self._executor, shards = PipelineRunner(part), part.shards
-        self.routing, team = part.routing, part.context.team
+        self._executor = PipelineRunner(part)
+        shards = part.shards
+        self.routing = part.routing
+        team = part.context.team
         crosses = any(rank // world.per_machine != world.rank // world.per_machine for rank in team.ranks)
         self.context_link = measure_links(team, world.device) if crosses else None
         """Where its `cp` team lies on several machines."""
@@ -200,7 +206,8 @@ class RankWorker:
 
     @contextmanager
     def _routed(self, routes: commands.RouterInputs) -> Iterator[None]:
-        part, routing = self._part, self.routing
+        part = self._part
+        routing = self.routing
         assert routing
         for index, mixture in part.mixtures.items():
             mixture.copies.hot = routes.hot.get(index, ())

@@ -25,13 +25,17 @@ class World:
     ) -> None:
         if dist.is_initialized():
             raise UserError("With --layout, atoll sets up torch.distributed itself. Leave out init_process_group.")
-        self.rank, self.size, self.device, self.is_local = seat.rank, seat.size, device, is_local
+        self.rank = seat.rank
+        self.size = seat.size
+        self.device = device
+        self.is_local = is_local
         if is_local:
             meet = guarded(meet, store, seat.rank, seat.size)
         self.meet = meet
         backend = dist.get_default_backend_for_device(device)
         meet(partial(dist.init_process_group, backend, store=store, rank=seat.rank, world_size=seat.size))
-        local_ranks, own = torch.empty(seat.size, dtype=torch.int64), torch.tensor([seat.local_rank])
+        local_ranks = torch.empty(seat.size, dtype=torch.int64)
+        own = torch.tensor([seat.local_rank])
         try:
             self._group = meet(partial(dist.new_group, backend="gloo", timeout=PATIENCE))
             meet(partial(dist.all_gather, list(local_ranks.split(1)), own, self._group))
@@ -43,7 +47,8 @@ class World:
         ranks = torch.arange(seat.size)
         self.neighbours = set(ranks[ranks - local_ranks == seat.rank - seat.local_rank].tolist())
         """The ranks on this machine."""
-        self.others, self.is_idle = range(1, seat.size), True
+        self.others = range(1, seat.size)
+        self.is_idle = True
         self.explain: Callable[[RuntimeError], None] = lambda _: None
         """It raises an error that names the process that is lost, if one is."""
         self.is_stop_overdue: Callable[[], bool] = lambda: False
