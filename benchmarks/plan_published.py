@@ -17,7 +17,7 @@ from statistics import fmean
 import numpy as np
 from harness import print_table
 
-from atoll.parallel.degrees import Degrees
+from atoll.config.layout import Degrees
 from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.cost.step import price_step
 from atoll.planning.hardware.machines import CARDS, Cluster, Machine, MachineGroup

@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from processes import Process, as_flags, lines
 from torch.utils.flop_counter import FlopCounterMode
 
+from atoll.config.layout import Degrees
 from atoll.config.plan import PlanConfig
-from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline import formulas
 from atoll.parallel.pipeline.presets import KINDS
 from atoll.planning.cost.block import PassTimes

@@ -15,7 +15,7 @@ from processes import Process, as_flags, column, free_address
 import atoll
 from atoll.cli import run
 from atoll.cli.common import parse
-from atoll.parallel.degrees import Degrees
+from atoll.config.layout import Degrees
 from atoll.training.executors.sharded.flags import check_options
 
 PROBE = Path(__file__).parent / "stored" / "probe.json"

@@ -11,7 +11,7 @@ from processes import on_host, until
 from served import PROMPTS, save_adapter, slow_passes, stock_model
 
 import atoll
-from atoll.parallel.degrees import Degrees
+from atoll.config.layout import Degrees
 
 
 @pytest.fixture

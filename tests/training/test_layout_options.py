@@ -7,10 +7,10 @@ from families import save_model
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.config.layout import Degrees
 from atoll.config.options import make
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.parallel.degrees import Degrees
 from atoll.training.executors.sharded.assignment import assign
 from atoll.training.executors.sharded.rank_info import launched_rank
 

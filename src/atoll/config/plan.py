@@ -6,11 +6,11 @@ from typing import Annotated, Any, Literal
 from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
+from atoll.config.layout import MAX_PROCESSES, Degrees, is_auto
 from atoll.config.options import STRICT, Count, NotNegative, Positive, Text, flag, make
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.urls import refuse_url
-from atoll.parallel.degrees import MAX_PROCESSES, Degrees, is_auto
 
 _FOR_SERVING = ("ttft", "tpot", "quantize")
 _FOR_TRAINING = ("faults", "tokens", "steps", "epochs", "data", "lora", "batch", "seq_len", "spares")

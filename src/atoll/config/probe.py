@@ -8,7 +8,8 @@ from pydantic.dataclasses import dataclass
 
 from atoll.config.options import Count, Sources, Text, make
 from atoll.config.train import TrainConfig
-from atoll.diagnose.probe_results import MAX_ISLANDS
+
+MAX_ISLANDS = 128
 
 _Islands = Annotated[int, Field(gt=0, le=MAX_ISLANDS)]
 

@@ -7,7 +7,6 @@ from msgspec import Meta, Struct
 from atoll.net.messages import Address, Count, Id, Name
 
 FORMAT = 1
-MAX_ISLANDS = 128
 MAX_TEXT = 400
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]

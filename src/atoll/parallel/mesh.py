@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 
-from atoll.parallel.degrees import Degrees
+from atoll.config.layout import Degrees
 from atoll.parallel.group import CommunicationStats, RankGroup
 
 PATIENCE = timedelta(days=365)

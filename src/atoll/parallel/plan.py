@@ -5,10 +5,10 @@ from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Literal
 
+from atoll.config.layout import Degrees
 from atoll.models.staged import ModelTraits
 from atoll.parallel.context.methods import Asked
 from atoll.parallel.context.states import Passing
-from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline.presets import owners
 
 Overlap = Literal["none", "tiles", "halves", "ladder"]

@@ -7,6 +7,7 @@ from contextlib import redirect_stdout
 from dataclasses import asdict, replace
 from typing import Any, TypeVar
 
+from atoll.config.layout import is_auto
 from atoll.config.options import make
 from atoll.config.plan import PlanConfig
 from atoll.config.serve import EngineConfig
@@ -14,7 +15,6 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import AtollError, UserError
 from atoll.core.output import best_effort_stderr
 from atoll.core.text import printable
-from atoll.parallel.degrees import is_auto
 from atoll.training.executors.sharded.rank_info import launched, with_launched_layout
 
 E = TypeVar("E", bound=EngineConfig)

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
+from atoll.config.layout import Degrees
 from atoll.config.plan import PlanConfig
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.parallel.degrees import Degrees
 from atoll.planning.cost.setup import IslandHardware, StepWorkload
 from atoll.planning.cost.step import StepCost
 from atoll.planning.hardware.machines import GBIT, Cluster, MachineGroup, NetworkLink

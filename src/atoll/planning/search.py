@@ -11,9 +11,9 @@ from contextlib import suppress
 from dataclasses import replace
 from itertools import product
 
+from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline import formulas
 from atoll.parallel.pipeline.presets import owners
 from atoll.planning.cost.block import price_block, price_head

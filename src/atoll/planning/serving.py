@@ -6,11 +6,11 @@ from dataclasses import dataclass
 from statistics import fmean
 from typing import Any
 
+from atoll.config.layout import MAX_PROCESSES, Degrees
 from atoll.config.plan import PlanConfig
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
 from atoll.diagnose.report.units import count, duration, size
-from atoll.parallel.degrees import MAX_PROCESSES, Degrees
 from atoll.planning.commands import TOKEN_LINE, as_flags
 from atoll.planning.cost.serving import FREE_SHARE, ReplicaCost
 from atoll.planning.hardware.find import find_cluster

@@ -5,8 +5,8 @@ import time
 from collections import Counter
 from dataclasses import dataclass
 
+from atoll.config.probe import MAX_ISLANDS
 from atoll.core.errors import UserError
-from atoll.diagnose.probe_results import MAX_ISLANDS
 from atoll.net import address as addresses
 from atoll.net.messages import check_island_name
 from atoll.net.transport.channel import Channel

@@ -3,9 +3,9 @@
 import math
 from collections.abc import Iterable, Iterator
 
+from atoll.core.units import bit_rate, duration, scaled
 from atoll.diagnose.probe_results import DISABLING, Hardware, ProbedIsland, ProbeResult, Recommendation
 from atoll.net import address as addresses
-from atoll.probe.units import bit_rate, duration, scaled
 
 _CLEARLY = 1.2
 """Rates that differ by less may be noise."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from statistics import median_low
 
+from atoll.core.units import bit_rate, duration, scaled
 from atoll.diagnose.probe_results import (
     HARMLESS,
     ComputeSpeed,
@@ -14,7 +15,6 @@ from atoll.diagnose.probe_results import (
 )
 from atoll.probe.connection import ConnectionLoss
 from atoll.probe.search import SLOW_FACTOR, SearchResult, judge
-from atoll.probe.units import bit_rate, duration, scaled
 
 
 def diagnose(

@@ -7,7 +7,8 @@ from typing import Annotated, TypeVar
 import msgspec
 from msgspec import Meta, Struct
 
-from atoll.diagnose.probe_results import MAX_ISLANDS, Hardware, ProbeResult, Rate, Seconds, Text
+from atoll.config.probe import MAX_ISLANDS
+from atoll.diagnose.probe_results import Hardware, ProbeResult, Rate, Seconds, Text
 from atoll.net import messages as m
 from atoll.net.transport.channel import Channel, WireProtocol, unexpected
 

@@ -3,8 +3,8 @@
 import textwrap
 from collections.abc import Iterator
 
+from atoll.core.units import bit_rate, duration, scaled
 from atoll.diagnose.probe_results import ProbedIsland, ProbedLink, ProbeResult
-from atoll.probe.units import bit_rate, duration, scaled
 
 _WIDTH = 118
 

@@ -8,10 +8,10 @@ import torch
 
 from atoll.config.train import TrainConfig
 from atoll.core.flat_index import FlatIndex
+from atoll.core.units import bit_rate, duration, scaled
 from atoll.diagnose.probe_results import Hardware, MemoryNeed, ModelFit, ProbeResult, Recommendation
 from atoll.models import source
 from atoll.net.collectives.link import SoloLink
-from atoll.probe.units import bit_rate, duration, scaled
 from atoll.sync.auto import AutoSync, LinkSpeed
 from atoll.sync.base import Replica
 from atoll.sync.measure import measure_codecs

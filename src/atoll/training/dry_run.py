@@ -2,11 +2,11 @@
 
 from typing import Any
 
+from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device
 from atoll.data.describe import describe
 from atoll.models import source
-from atoll.parallel.degrees import Degrees
 from atoll.training.adapter_options import adapters
 from atoll.training.executors.sharded.options import check_shapes
 from atoll.training.job import require_data

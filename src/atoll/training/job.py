@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from atoll.chat.template import prints_date
 from atoll.chat.tokenizer import ensure_template
+from atoll.config.layout import Degrees
 from atoll.config.options import listed
 from atoll.config.train import EvalConfig, TrainConfig
 from atoll.core.errors import UserError
@@ -31,7 +32,6 @@ from atoll.models.ladder_conversion import convert
 from atoll.models.presets import PRESETS
 from atoll.models.starting_folder import starting_folder, weights_id
 from atoll.models.starting_point import read_starting_point
-from atoll.parallel.degrees import Degrees
 from atoll.training import sync_options, zo_options
 from atoll.training.adapter_options import adapter_identity, adapter_notes, with_adapter_options, with_tokens_to_train
 from atoll.training.objectives.base import Objective, make_objective

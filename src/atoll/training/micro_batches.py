@@ -1,6 +1,6 @@
 """How large a step's forward passes are, and how many, where memory is no limit."""
 
-from atoll.parallel.degrees import Degrees
+from atoll.config.layout import Degrees
 
 # On a CPU, a pass of a few hundred tokens is as fast as any. A small model needs more, to outweigh the Python.
 _CPU_PASS_BYTES = 660 * 2**20

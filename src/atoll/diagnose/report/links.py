@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
 
+from atoll.core.units import bit_rate
 from atoll.diagnose.doctor import Other
 from atoll.diagnose.entries import BandwidthSample, Finding, Flow
 from atoll.diagnose.links import SLOW
@@ -13,7 +14,6 @@ from atoll.diagnose.matrix import Pair
 from atoll.diagnose.report import units
 from atoll.diagnose.report.markup import Markup, note, section, tag
 from atoll.diagnose.report.totals import IslandTotals
-from atoll.probe.units import bit_rate
 
 _MIN_BYTES = 4096
 """The time of less than this tells nothing of a rate."""

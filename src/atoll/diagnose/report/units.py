@@ -1,6 +1,6 @@
 """Numbers as people read them."""
 
-from atoll.probe.units import scaled
+from atoll.core.units import scaled
 
 
 def count(number: int, noun: str) -> str:

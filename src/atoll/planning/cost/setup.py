@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 
-from atoll.parallel.degrees import Degrees
+from atoll.config.layout import Degrees
 from atoll.parallel.pipeline.presets import owners
 from atoll.planning.cost.links import GroupLinks
 from atoll.planning.hardware.machines import Cluster, Machine

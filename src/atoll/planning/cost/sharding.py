@@ -3,7 +3,7 @@
 from functools import lru_cache
 from typing import NamedTuple
 
-from atoll.parallel.degrees import Degrees
+from atoll.config.layout import Degrees
 from atoll.planning.cost.links import GroupLinks, Transfer
 from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.hardware.machines import Machine

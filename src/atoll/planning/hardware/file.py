@@ -8,9 +8,9 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, ValidationError
 
+from atoll.config.layout import MAX_PROCESSES
 from atoll.config.options import Size, read_toml, size_bytes
 from atoll.core.errors import UserError
-from atoll.parallel.degrees import MAX_PROCESSES
 from atoll.planning.hardware.machines import (
     CARDS,
     DAY_S,

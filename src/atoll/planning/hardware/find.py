@@ -4,9 +4,9 @@ import os
 from dataclasses import replace
 from pathlib import Path
 
+from atoll.config.layout import MAX_PROCESSES
 from atoll.config.plan import PlanConfig
 from atoll.core.errors import UserError
-from atoll.parallel.degrees import MAX_PROCESSES
 from atoll.planning.hardware.file import read_hardware
 from atoll.planning.hardware.machines import CARDS, Cluster, MachineGroup, card_name
 from atoll.planning.hardware.probed import probe_here, read_probe

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from atoll.config.layout import Degrees
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
 from atoll.models import experts
@@ -15,7 +16,6 @@ from atoll.models.staged import ModelTraits
 from atoll.models.transforms import blocks
 from atoll.models.virtual_tokens import require_no_virtual_tokens
 from atoll.models.weights import skeleton
-from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline.stages import cut_stages
 from atoll.parallel.plan import Overlap
 from atoll.parallel.tensor.plan import TensorPlan, find_plan

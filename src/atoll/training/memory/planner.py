@@ -13,6 +13,7 @@ from typing import Any, Literal
 
 import torch
 
+from atoll.config.layout import Degrees
 from atoll.config.train import EvalConfig, TrainConfig
 from atoll.core.device import best_seconds, free_memory, pick_dtype
 from atoll.core.errors import UserError
@@ -21,7 +22,6 @@ from atoll.models import source
 from atoll.models.footprint import ActivationFootprint, guess
 from atoll.models.kernels import Kernels
 from atoll.models.meta_model import MetaModel, WeightSource, draw_outline
-from atoll.parallel.degrees import Degrees
 from atoll.parallel.offload.placement import MemoryDemand, OffloadPlacement
 from atoll.parallel.offload.units import OffloadUnits
 from atoll.training.adapter_options import adapters

@@ -5,12 +5,12 @@ import dataclasses
 
 import numpy as np
 
+from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device
 from atoll.core.errors import UserError
 from atoll.data.corpus import Corpus
 from atoll.models import source
-from atoll.parallel.degrees import Degrees
 from atoll.training.job import USUAL_SEQ_LEN, Job, prepare_job
 from atoll.training.memory.planner import fit_job, fit_shards, free_for_process, origin_of
 

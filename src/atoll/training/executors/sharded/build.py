@@ -5,6 +5,7 @@ from pathlib import Path
 
 import torch
 
+from atoll.config.layout import Degrees
 from atoll.core.device import pick_dtype, release_memory
 from atoll.core.errors import UserError
 from atoll.core.flat_index import FlatIndex
@@ -13,7 +14,6 @@ from atoll.models.dummy_model import stand_in
 from atoll.models.flat_params import in_order
 from atoll.models.fused import fuse_as_tried, has_pairs
 from atoll.models.kernels import Kernels
-from atoll.parallel.degrees import Degrees
 from atoll.parallel.mesh import context_teams
 from atoll.parallel.plan import ParallelPlan
 from atoll.training.executors.loaded import LoadedExecutor, describe_step

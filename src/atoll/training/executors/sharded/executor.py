@@ -8,10 +8,10 @@ from statistics import fmean
 import torch
 from torch import Tensor
 
+from atoll.config.layout import Degrees
 from atoll.config.parts import PartSpec
 from atoll.core import mapped
 from atoll.core.errors import StopOverdue
-from atoll.parallel.degrees import Degrees
 from atoll.parallel.mesh import data_index
 from atoll.training.batch import Batch, concatenate
 from atoll.training.executors.base import Executor, GradientRequest, ParamStore, PassStats

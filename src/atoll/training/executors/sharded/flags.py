@@ -2,10 +2,10 @@
 
 import re
 
+from atoll.config.layout import Degrees
 from atoll.config.options import flag
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.parallel.degrees import Degrees
 
 _NEEDS = {
     "fsdp": ("zero", "shard_degrees", "zeropp"),

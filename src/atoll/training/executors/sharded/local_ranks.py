@@ -19,6 +19,7 @@ import psutil
 import torch
 import torch.distributed as dist
 
+from atoll.config.layout import Degrees
 from atoll.config.options import make
 from atoll.config.train import TrainConfig
 from atoll.core import imports
@@ -27,7 +28,6 @@ from atoll.core.errors import ProcessLost, UserError
 from atoll.core.oom import PROCESS_BYTES, OomKills
 from atoll.core.output import best_effort
 from atoll.core.signals import ignore_signals
-from atoll.parallel.degrees import Degrees
 from atoll.training.executors.sharded.rank_info import RankInfo
 from atoll.training.executors.sharded.watchdog import POLL_S, blame, confess
 from atoll.training.executors.sharded.worker import serve

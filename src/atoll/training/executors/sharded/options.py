@@ -3,6 +3,7 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.models import experts, source
@@ -12,7 +13,6 @@ from atoll.models.ladder import ladder_layers
 from atoll.models.linear_attention import linear_layers
 from atoll.models.staged import ModelTraits
 from atoll.models.transforms import blocks
-from atoll.parallel.degrees import Degrees
 from atoll.parallel.pipeline.presets import owners
 from atoll.parallel.pipeline.stages import cut_stages
 from atoll.parallel.plan import Overlap, ParallelPlan

@@ -3,9 +3,9 @@
 import os
 from dataclasses import dataclass, replace
 
+from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.parallel.degrees import Degrees
 
 # An sbatch script has SLURM_NTASKS too, but only srun starts that many.
 _VARIABLES = (("RANK", "WORLD_SIZE", "LOCAL_RANK"), ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_LOCALID"))
