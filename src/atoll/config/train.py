@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections.abc import Mapping
-from typing import Annotated, Any, Literal, get_args
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import tomli_w
 from pydantic import Field, model_validator
@@ -26,6 +26,7 @@ from atoll.config.options import (
     size_bytes,
 )
 from atoll.config.parts import OBJECTIVES, OPTIMIZERS
+from atoll.config.sync_presets import FEDERATED_KINDS, SYNC_PRESETS
 from atoll.core.errors import UserError
 from atoll.core.urls import refuse_mistyped, refuse_secret
 
@@ -33,10 +34,10 @@ NO_TOKENS = "none"
 _RIVALS = (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join"), ("zero", "shard_degrees"))
 
 
-_Exact = Literal["exact", "coded", "sr-sgc", "m-sgc"]
-_Compressed = Literal["powersgd", "ef", "ef21", "econtrol", "byte"]
-_Local = Literal["delta", "lowrank", "streaming", "diloco", "sparseloco", "eager", "co2", "noloco"]
-_Federated = Literal["fedavg", "fedfix", "fedcompass", "cellm"]
+if TYPE_CHECKING:
+    _SyncName = str
+else:
+    _SyncName = Literal[("auto", *SYNC_PRESETS)]
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
@@ -218,7 +219,7 @@ class TrainConfig(EvalConfig):
     """How a step's rows are shared: equally, by measured speed, or also taken over from an island that stalls."""
     set_aside: bool = True
     """Let an island that costs the others more than it gives step aside until it has recovered."""
-    sync: Literal["auto", _Exact, _Compressed, _Local, _Federated] = "auto"
+    sync: _SyncName = "auto"
     """How islands keep together. auto measures the link and chooses."""
     sync_every: Count | None = None
     """Steps between exchanges. This and the next options change the preset that --sync names."""
@@ -297,7 +298,7 @@ class TrainConfig(EvalConfig):
 
     @property
     def is_federated(self) -> bool:
-        return self.sync in get_args(_Federated)
+        return self.sync != "auto" and SYNC_PRESETS[self.sync]["kind"] in FEDERATED_KINDS
 
     @property
     def first_islands(self) -> int:

@@ -11,6 +11,7 @@ from atoll.codecs.dense import DENSE, LogByte
 from atoll.codecs.feedback import EControl, Ef21, ErrorFeedback, NoFeedback
 from atoll.codecs.lowrank import LowRank
 from atoll.codecs.sparse import UNQUANTISED, RandomMask, TopK
+from atoll.config.sync_presets import SYNC_PRESETS
 from atoll.core.flat_index import FlatIndex
 from atoll.sync.base import Replica, SyncPolicy
 from atoll.sync.compressed import Compressed
@@ -180,29 +181,4 @@ class SyncSettings:
 
 
 EXACT = SyncSettings("exact")
-_SPARSE = SyncSettings("compressed", "topk", density=0.1, bits=2)
-PRESETS = {
-    "exact": EXACT,
-    "delta": SyncSettings("delta", "int8", delay=1),
-    "lowrank": SyncSettings("delta", "lowrank", delay=1, rank=8, bits=4),
-    "streaming": SyncSettings("streaming", "e3m0", every=30, delay=5, outer_lr=0.4, outer_momentum=0.9, keep_local=0.5),
-    "diloco": SyncSettings("streaming", every=50, fragments=1, outer_lr=0.7, outer_momentum=0.9),
-    "sparseloco": SyncSettings(
-        "streaming", "topk", 30, bits=2, fragments=1, density=1 / 64, feedback="plain", error_decay=0.95
-    ),
-    "eager": SyncSettings("eager", "e3m0", every=30, delay=30, outer_lr=0.4, outer_momentum=0.9),
-    "co2": SyncSettings("co2", "bf16", every=48, delay=48, outer_momentum=0.5),
-    "noloco": SyncSettings("gossip", "bf16", every=50, outer_lr=0.7, outer_momentum=0.5),
-    "powersgd": SyncSettings("powersgd", rank=8),
-    "ef": replace(_SPARSE, feedback="plain"),
-    "ef21": replace(_SPARSE, feedback="ef21"),
-    "econtrol": replace(_SPARSE, feedback="econtrol"),
-    "byte": SyncSettings("compressed", "byte"),
-    "coded": SyncSettings("coded", stragglers=1),
-    "sr-sgc": SyncSettings("sr-sgc", stragglers=2, burst=1, window=2, grace=0.3),
-    "m-sgc": SyncSettings("m-sgc", stragglers=1, burst=1, window=2, grace=0.3),
-    "fedavg": SyncSettings("fedavg", every=20),
-    "fedfix": SyncSettings("fedfix", every=20),
-    "fedcompass": SyncSettings("fedcompass", every=20, outer_lr=0.9),
-    "cellm": SyncSettings("fedavg", "mask", every=20, density=1 / 4, outer_lr=1e-3, outer_optimizer="adamw"),
-}
+PRESETS = {name: SyncSettings(**fields) for name, fields in SYNC_PRESETS.items()}
