@@ -10,7 +10,7 @@ import pytest
 
 import atoll
 from atoll.core import containers
-from atoll.core.errors import UserError
+from atoll.core.errors import AtollError, UserError
 from atoll.core.oom import OomKills
 from atoll.serving.workers import children
 from atoll.training.launch import islands as launch
@@ -37,16 +37,20 @@ def kills(monkeypatch, tmp_path):
 
 
 @pytest.fixture
-def program(kills):
-    return lambda body: [sys.executable, "-S", "-c", f"KILLS = {str(kills)!r}\n{_PRELUDE}\n{body}"]
+def replace_children(kills, monkeypatch):
+    def replace_children(body):
+        popen = subprocess.Popen
+        command = [sys.executable, "-S", "-c", f"KILLS = {str(kills)!r}\n{_PRELUDE}\n{body}"]
+        monkeypatch.setattr(subprocess, "Popen", lambda _, **options: popen(command, **options))
+
+    return replace_children
 
 
 @pytest.fixture
-def train_islands(program, monkeypatch, tmp_path):
+def train_islands(replace_children, monkeypatch, tmp_path):
     def train_islands(body):
-        popen = subprocess.Popen
         monkeypatch.setattr(launch, "FIRST_WAIT_S", 0.01)
-        monkeypatch.setattr(subprocess, "Popen", lambda _, **options: popen(program(body), **options))
+        replace_children(body)
         return atoll.train(model="tiny", islands=2, out=tmp_path / "run")
 
     return train_islands
@@ -123,6 +127,14 @@ def test_the_first_island_gets_one_more_try_once_it_has_trained(train_islands, k
     assert kills.read_text() == "xx"
 
 
+def test_the_first_island_is_given_up_after_five_restarts(train_islands, tmp_path):
+    starts = tmp_path / "starts"
+    body = f"sys.stdin.read() if orders['index'] else open({str(starts)!r}, 'ab', 0).write(b'x')\nsys.exit(3)"
+    with pytest.raises(AtollError, match=r"island 0 exited with status 3\. It has been started again 5 times"):
+        train_islands(body)
+    assert starts.read_text() == "x" * 6
+
+
 def test_the_run_goes_on_without_an_island_that_is_killed_for_memory_twice(train_islands, kills):
     body = """
 tell(training=True, address="here")
@@ -142,9 +154,9 @@ sys.exit(2)
     assert kills.read_text() == "xx"
 
 
-def test_a_serving_worker_is_restarted_aloud_and_not_again_if_it_cannot_load(program, monkeypatch, capfd):
+def test_a_serving_worker_is_restarted_aloud_and_not_again_if_it_cannot_load(replace_children, capfd):
     body = "if not os.path.getsize(KILLS):\n    tell(ready=True)\ndie_for_memory()"
-    monkeypatch.setattr(children, "PROGRAM", program(body))
+    replace_children(body)
     failures = queue.Queue()
     workers = children.LocalWorkers(failures.put)
     workers.start(1, {})

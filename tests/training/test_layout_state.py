@@ -115,7 +115,7 @@ def test_an_island_that_loses_a_process_names_it_and_resumes(start, tmp_path, nu
 @pytest.mark.parametrize("before", ["init_process_group", "all_gather", "new_subgroups_by_enumeration"])
 def test_a_process_that_dies_while_groups_form_is_not_waited_for(start, before):
     island = start(prepare=[partial(exec, LOSE_THE_OTHERS, {"before": before})], layout="pp=2")
-    assert "Process 1 was killed by SIGKILL" in island.wait(1, timeout_s=30).errors
+    assert "Rank 1 was killed by SIGKILL" in island.wait(1, timeout_s=30).errors
 
 
 def test_the_processes_end_with_the_first(start, tmp_path):
@@ -138,6 +138,6 @@ def test_a_local_island_that_loses_a_process_is_started_again(start, tmp_path):
     until(lambda: lines(run))
     min(helpers_of(launcher), key=lambda process: process.pid).children()[0].kill()
     until(lambda: events(run, "restart") and events(run, "received") and column(run, "islands")[-3:] == [2] * 3)
-    assert "Process 1 was killed by SIGKILL" in events(run, "restart")[0]["message"]
+    assert "Rank 1 was killed by SIGKILL" in events(run, "restart")[0]["message"]
     launcher.signal(signal.SIGTERM)
     launcher.wait(128 + signal.SIGTERM)

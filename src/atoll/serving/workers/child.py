@@ -1,44 +1,36 @@
-"""The program of a worker that `--layout` starts."""
+"""The program of a serving worker that `--layout` starts. `children.py` is the parent's side."""
 
-import json
 import os
-import threading
 from pathlib import Path
-from typing import Any
 
 from atoll.config.options import make
 from atoll.config.serve import EngineConfig
-from atoll.core.errors import AtollError, UserError
+from atoll.core.errors import AtollError
 from atoll.core.imports import preload
-from atoll.core.output import send_output_to_stderr
 from atoll.core.signals import ignore_signals
+from atoll.runtime.parent_pipe import ParentPipe
 
 
 def main() -> None:
-    # Signals are the parent's business: it needs its workers while it drains.
-    ignore_signals()
-    pipe, reports = open(0, "rb", buffering=0, closefd=False), os.dup(1)  # noqa: SIM115
-    send_output_to_stderr()
-    orders = json.loads(pipe.readline() or os._exit(1))
-    threading.Thread(target=lambda: (pipe.read(), os._exit(1)), daemon=True).start()
+    ignore_signals()  # The parent handles them, and needs its workers while it drains.
+    pipe = ParentPipe()
     preload("atoll.serving.workers.worker")
 
     from atoll.serving.replica import ReplicaPosition
     from atoll.serving.workers.worker import LeaderAddress, ServingWorker
 
-    def tell(**report: Any) -> None:
-        os.write(reports, json.dumps(report).encode() + b"\n")
-
-    config = make(EngineConfig, orders["config"])
-    place = ReplicaPosition(*orders["place"])
-    worker = ServingWorker(
-        config, LeaderAddress(orders["address"], orders["secret"]), place, lambda _: None, Path(orders["folder"])
-    )
-    worker.name, worker.on_ready = f"island-{orders['number']}", lambda: tell(ready=True)
+    start_message = pipe.start_message
+    config = make(EngineConfig, start_message["config"])
+    leader = LeaderAddress(start_message["address"], start_message["secret"])
+    position = ReplicaPosition(*start_message["place"])
+    number = start_message["number"]
+    worker = ServingWorker(config, leader, position, lambda _: None, Path(start_message["folder"]))
+    worker.name = f"island-{number}"
+    worker.on_ready = lambda: pipe.send(ready=True)
     try:
-        worker.work(orders["number"])
+        worker.work(number)
     except AtollError as error:
-        tell(error=str(error), is_mistake=isinstance(error, UserError))
+        pipe.send_error(error)
     os._exit(1)
 
 

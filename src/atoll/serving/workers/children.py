@@ -1,65 +1,54 @@
-"""The worker processes that a command starts. One that dies after it has been ready is started again."""
+"""The serving workers that a command starts on its own machine."""
 
-import json
-import subprocess
-import sys
 import threading
 from collections.abc import Callable
-from contextlib import suppress
-from typing import Any
 
 from atoll.core.errors import AtollError, UserError
-from atoll.core.oom import FOR_MEMORY, OomKills
 from atoll.core.progress import ProgressDisplay
+from atoll.runtime.parent_pipe import Message
+from atoll.runtime.supervisor import ChildExit, Supervisor
 
-PROGRAM = [sys.executable, "-P", "-m", "atoll.serving.workers.child"]
+_WORKER_MODULE = "atoll.serving.workers.child"
 
 
 class LocalWorkers:
-    """Each reads its orders from a pipe, and exits when that closes, however this process ends."""
+    """A worker that dies after it has been ready is restarted at once. One that cannot load is a failure."""
 
     def __init__(self, on_failure: Callable[[AtollError], None]) -> None:
+        """`on_failure` is called on another thread."""
         self._on_failure = on_failure
-        self._lock = threading.Lock()
-        self._is_closed = False
-        self._processes: dict[int, subprocess.Popen[bytes]] = {}
-        self._oom_kills = OomKills()
+        self._supervisor = Supervisor[int]()
+        self._start_messages: dict[int, Message] = {}
 
-    def start(self, number: int, orders: dict[str, Any]) -> None:
-        threading.Thread(target=self._keep, args=(number, orders), name="atoll-child", daemon=True).start()
+    def start(self, number: int, start_message: Message) -> None:
+        if not self._start_messages:
+            threading.Thread(target=self._watch, name="atoll-workers", daemon=True).start()
+        self._start_messages[number] = start_message
+        self._spawn(number)
 
     def kill(self, number: int) -> None:
-        self._processes[number].kill()
+        self._supervisor.kill(number)
 
     def close(self) -> None:
-        with self._lock:
-            self._is_closed = True
-        for process in self._processes.values():
-            process.kill()
-            process.wait()
+        self._supervisor.close()
 
-    def _keep(self, number: int, orders: dict[str, Any]) -> None:
-        while True:
-            with self._lock:
-                if self._is_closed:
-                    return
-                self._processes[number] = child = subprocess.Popen(PROGRAM, 0, None, subprocess.PIPE, subprocess.PIPE)
-            with child, suppress(BrokenPipeError):
-                assert child.stdin and child.stdout
-                last: dict[str, Any] = {}
-                child.stdin.write(json.dumps(orders).encode() + b"\n")
-                for line in child.stdout:
-                    last = json.loads(line)
-            if self._is_closed:
-                return
-            ending = f"Worker {number} {self._oom_kills.describe_exit(child.returncode)}"
-            if not last.get("ready"):
-                return self._on_failure(_failure_to_load(ending, last))
-            ProgressDisplay().say(f"{ending}. Starting it again.")
+    def _spawn(self, number: int) -> None:
+        self._supervisor.start(number, _WORKER_MODULE, self._start_messages[number])
 
+    def _watch(self) -> None:
+        while not self._supervisor.is_closed:
+            event = self._supervisor.poll()
+            if isinstance(event, ChildExit):
+                self._handle_exit(event)
 
-def _failure_to_load(ending: str, report: dict[str, Any]) -> AtollError:
-    if ending.endswith(FOR_MEMORY):
-        return UserError(f"{ending} as it loaded. Start fewer processes, or allow more memory.")
-    kind = UserError if report.get("is_mistake") else AtollError
-    return kind(report.get("error") or f"{ending} as it loaded.")
+    def _handle_exit(self, child_exit: ChildExit[int]) -> None:
+        what_happened = f"Worker {child_exit.key} {child_exit.description}"
+        if child_exit.error:
+            self._on_failure(child_exit.error)
+        elif child_exit.reported.get("ready"):
+            ProgressDisplay().say(f"{what_happened}. Starting it again.")
+            self._spawn(child_exit.key)
+        elif child_exit.is_oom_kill:
+            self._on_failure(UserError(f"{what_happened} as it loaded. Start fewer processes, or allow more memory."))
+        else:
+            self._on_failure(AtollError(f"{what_happened} as it loaded."))

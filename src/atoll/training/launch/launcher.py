@@ -1,33 +1,37 @@
-"""The process that started this island, as the island sees it. By default there is none."""
+"""What an island knows of the process that started it."""
 
 import secrets
 from typing import TYPE_CHECKING, Any
 
 from atoll.training.stop import StopSignal
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These import torch, which the parent of `--islands` does without.
     from atoll.net.membership.fleet import Fleet
     from atoll.training.elastic.bootstrap import Bootstrap
     from atoll.training.telemetry.logger import RunLogger
 
 
 class Launcher:
+    """The default, for an island that runs in the command's own process. `--islands` has a subclass."""
+
     def __init__(self) -> None:
         self.index = 0
+        """The island's number among those of this machine."""
         self.restarted = False
+        """Whether the run was already training when this process started."""
         self.machine = secrets.token_hex(6)
         self.secret = secrets.token_hex(16)
         self.stop = StopSignal()
 
     def first(self) -> dict[str, Any]:
-        """What this machine's first island has prepared."""
+        """Wait for the description of the run that this machine's first island has prepared."""
         raise NotImplementedError
 
-    def attach(self, post: "Bootstrap", fleet: "Fleet", logger: "RunLogger") -> None:
-        """The island has its job and its port."""
+    def attach(self, bootstrap: "Bootstrap", fleet: "Fleet", logger: "RunLogger") -> None:
+        """Called once the island has its job and its port."""
 
     def training(self) -> None:
-        """The island is in an epoch."""
+        """Called whenever the island begins to train in a generation."""
 
     def needs_this(self) -> bool:
         """Whether the island must stay although it has finished."""

@@ -8,22 +8,23 @@ from atoll.training.executors.sharded.world import World
 
 
 def run_unless_dropped(world: World, num_batches: int, run: Callable[[Callable[[int], None]], float]) -> float | None:
-    """`run` is given a check, to call with each micro-batch's number in turn. None means that it was dropped.
+    """Return the loss of `run`, or None if it was dropped.
 
+    `run` is given a check, which it calls with the index of each micro-batch in turn.
     Rank 0 decides one micro-batch ahead, so that the other ranks seldom wait for its decision.
     """
     sends: list[Any] = []
     drops_next = False
 
-    def check(number: int) -> None:
+    def check(index: int) -> None:
         nonlocal drops_next
-        if world.rank and number:
+        if world.rank > 0 and index > 0:
             drops_next = world.receive_flag()
         if drops_next:
             raise StopOverdue
-        if world.rank == 0 and number + 1 < num_batches:
+        if world.rank == 0 and index + 1 < num_batches:
             drops_next = world.is_stop_overdue()
-            sends.extend(world.post_flag(drops_next))
+            sends.extend(world.send_flag(drops_next))
 
     try:
         loss = run(check)

@@ -1,4 +1,4 @@
-"""Forms the groups of an island that atoll has started so that no other process of the machine gets into them."""
+"""Keeps other processes of the machine out of the process groups of an island that atoll has started."""
 
 import itertools
 import secrets
@@ -14,10 +14,10 @@ from atoll.parallel.mesh import PATIENCE, Meet
 _MAX_ATTEMPTS = 10
 
 
-def guarded(meet: Meet, store: dist.Store, rank: int, size: int) -> Meet:
-    """`meet`, except that a gloo group is formed again until all ranks have found only members in it.
+def with_member_proof(meet: Meet, store: dist.Store, rank: int, size: int) -> Meet:
+    """Wrap `meet` so that a gloo group is formed again until every rank has found only members in it.
 
-    Only the island's owner must be able to read `store`.
+    Nobody but the island's owner may be able to read `store`.
     """
     secret = store.compare_set("member-secret", "", secrets.token_hex(16)).decode()
     attempts = itertools.count()

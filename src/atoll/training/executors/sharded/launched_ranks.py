@@ -1,4 +1,4 @@
-"""An island whose processes torchrun or Slurm has started, each with the same command."""
+"""An island whose ranks torchrun or Slurm has started, each with the same command."""
 
 import os
 from collections.abc import Iterator
@@ -12,7 +12,7 @@ from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device, use_threads
 from atoll.core.errors import AtollError, ProcessLost, UserError
 from atoll.training.executors.sharded.rank_info import RankInfo
-from atoll.training.executors.sharded.watchdog import Watchdog, blame, confess, is_lost_peer
+from atoll.training.executors.sharded.watchdog import Watchdog, is_lost_peer, read_failure, record_failure
 from atoll.training.executors.sharded.worker import serve
 from atoll.training.executors.sharded.world import World
 from atoll.training.result import TrainResult
@@ -20,45 +20,51 @@ from atoll.training.stop import StopSignal
 
 
 @contextmanager
-def started_world(config: TrainConfig, seat: RankInfo, stop: StopSignal) -> Iterator[World]:
+def launched_world(config: TrainConfig, rank_info: RankInfo, stop: StopSignal) -> Iterator[World]:
     os.environ.setdefault("MASTER_PORT", "29500")
-    if 0 < (count := torch.cuda.device_count()) <= seat.local_rank and count > 1:
-        raise UserError(f"This machine has only {count} devices. Start one process for each.")
+    num_devices = torch.cuda.device_count()
+    if 1 < num_devices <= rank_info.local_rank:
+        raise UserError(f"This machine has only {num_devices} devices. Start one process for each.")
+    # torchrun keeps its store when it restarts the ranks.
+    prefix = f"atoll/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     try:
-        shared: Any = next(dist.rendezvous("env://", seat.rank, seat.size))[0]
-        # torchrun keeps its store when it starts the processes again.
-        store = dist.PrefixStore(prefix := f"atoll/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}", shared)
-        world = World(seat, store, pick_device(seat.local_rank), is_local=False)
+        root_store: Any = next(dist.rendezvous("env://", rank_info.rank, rank_info.size))[0]
+        store = dist.PrefixStore(prefix, root_store)
+        world = World(rank_info, store, pick_device(rank_info.local_rank), is_local=False)
     except (RuntimeError, ValueError) as error:
         raise AtollError(
             f"The island's processes cannot meet: {str(error).splitlines()[0]} Check MASTER_ADDR and MASTER_PORT, and "
             "name the interface between the machines in GLOO_SOCKET_IFNAME."
         ) from error
 
-    def explain(error: RuntimeError) -> None:
+    def raise_if_rank_lost(error: RuntimeError) -> None:
         if is_lost_peer(error):
-            raise ProcessLost(blame(store) or "A process has gone") from error
+            raise ProcessLost(read_failure(store) or "A rank has gone") from error
 
-    world.explain = explain
+    world.raise_if_rank_lost = raise_if_rank_lost
     use_threads(config.threads, len(world.neighbours))
     with ExitStack() as stack:
         stack.callback(world.close)
-        stack.callback(Watchdog(dist.PrefixStore(prefix, shared.clone()), seat, 10 * config.failure_timeout, stop).end)
+        watchdog_store = dist.PrefixStore(prefix, root_store.clone())
+        watchdog = Watchdog(watchdog_store, rank_info, 10 * config.failure_timeout, stop)
+        stack.callback(watchdog.close)
         try:
             yield world
         except Exception as error:
-            if not isinstance(error, ProcessLost) and (seat.rank or not world.is_idle):
-                confess(store, seat.rank, error)
+            # Between commands, rank 0 sends its error to the others in a `Shutdown`.
+            sends_shutdown = rank_info.rank == 0 and world.is_idle
+            if not isinstance(error, ProcessLost) and not sends_shutdown:
+                record_failure(store, rank_info.rank, error)
             raise
 
 
-def assist(config: TrainConfig, seat: RankInfo) -> TrainResult:
-    """`train` on a process other than the first. It ends as the first does."""
+def assist(config: TrainConfig, rank_info: RankInfo) -> TrainResult:
+    """Run `train` on a rank other than 0. It ends with rank 0's result or error."""
     stop = StopSignal()
-    with stop.listening(), started_world(config, seat, stop) as world, world.at_work():
-        end = serve(world, config)
-    if end.result is None:
-        error = AtollError(end.error)
-        error.exit_code = end.exit_code
+    with stop.listening(), launched_world(config, rank_info, stop) as world, world.at_work():
+        shutdown = serve(world, config)
+    if shutdown.result is None:
+        error = AtollError(shutdown.error)
+        error.exit_code = shutdown.exit_code
         raise error
-    return TrainResult(**end.result)
+    return TrainResult(**shutdown.result)

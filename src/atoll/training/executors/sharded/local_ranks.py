@@ -1,21 +1,21 @@
-"""An island whose processes start by themselves, on this machine. They meet in a file, and listen on loopback alone."""
+"""An island whose ranks atoll starts itself, on this machine. They rendezvous in a file, and listen on loopback alone.
 
-import dataclasses
-import json
+This module is also the program of each rank after the first.
+"""
+
 import os
 import socket
-import subprocess
 import sys
 import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
 from functools import partial
 from typing import Any, NoReturn
 
-import psutil
 import torch
 import torch.distributed as dist
 
@@ -25,106 +25,101 @@ from atoll.config.train import TrainConfig
 from atoll.core import imports
 from atoll.core.device import free_memory, pick_device, use_threads
 from atoll.core.errors import ProcessLost, UserError
-from atoll.core.oom import PROCESS_BYTES, OomKills
+from atoll.core.oom import PROCESS_BYTES
 from atoll.core.output import best_effort
 from atoll.core.signals import ignore_signals
+from atoll.runtime.parent_pipe import ParentPipe
+from atoll.runtime.supervisor import POLL_S, ChildExit, Supervisor
 from atoll.training.executors.sharded.rank_info import RankInfo
-from atoll.training.executors.sharded.watchdog import POLL_S, blame, confess
+from atoll.training.executors.sharded.watchdog import read_failure, record_failure
 from atoll.training.executors.sharded.worker import serve
 from atoll.training.executors.sharded.world import World
 
-# What a forked process takes for itself before it holds any of the model.
-_LEAST_BYTES = 100 * 2**20
+_FORKED_PROCESS_BYTES = 100 * 2**20
+"""The private memory of a forked rank before it holds any of the model."""
+_EXIT_NOTICE_S = 1.0
+"""How long a rank's exit may take to show after it has broken a connection."""
 
 
 @contextmanager
-def local_world(config: TrainConfig, degrees: Degrees, index: int) -> Iterator[World]:
-    """For this machine's island number `index`. Call it before torch has computed, or used a device."""
-    _check_room(config, degrees)
+def local_world(config: TrainConfig, degrees: Degrees, island_index: int) -> Iterator[World]:
+    """Start the other ranks, with this process as rank 0. Call it before torch has computed, or used a device."""
+    _check_ranks_fit(config, degrees)
     with ExitStack() as stack:
-        path = stack.enter_context(tempfile.TemporaryDirectory(prefix="atoll-")) + "/store"
+        store_path = stack.enter_context(tempfile.TemporaryDirectory(prefix="atoll-")) + "/store"
+        loopback = socket.if_indextoname(1)
         for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-            stack.enter_context(_setting(name, socket.if_indextoname(1)))
-        stack.callback((crew := _Crew(10 * config.failure_timeout)).end)
-        for rank in range(1, degrees.size):
-            crew.start(config, index, rank, path)
-        threading.Thread(target=crew.watch, daemon=True).start()
-        store = dist.FileStore(path, -1)
+            stack.enter_context(_environment_variable(name, loopback))
+
+        ranks = _ChildRanks(frozen_timeout_s=10 * config.failure_timeout)
+        stack.callback(ranks.close)
+        ranks.start(config, island_index, degrees.size, store_path)
+        store = dist.FileStore(store_path, -1)
         while store.add("arrived", 0) < degrees.size - 1:
-            crew.explain(store, None)
+            ranks.raise_if_lost(store)
             time.sleep(0.01)
-        seat = RankInfo(0, degrees.size, 0)
-        device = pick_device(index * degrees.size)
-        world = World(seat, store, device, is_local=True, meet=partial(crew.meet, store, device))
-        world.explain = partial(crew.explain, store)
+
+        device = pick_device(island_index * degrees.size)
+        rank_info = RankInfo(rank=0, size=degrees.size, local_rank=0)
+        world = World(rank_info, store, device, is_local=True, meet=partial(ranks.form_groups, store, device))
+        world.raise_if_rank_lost = partial(ranks.raise_if_lost, store)
         stack.callback(world.close)
-        stack.callback(crew.end)
+        stack.callback(ranks.close)  # Before the groups are destroyed, which the other ranks would take for a failure.
         yield world
 
 
 @contextmanager
-def _setting(name: str, value: str) -> Iterator[None]:
-    before = os.environ.get(name)
+def _environment_variable(name: str, value: str) -> Iterator[None]:
+    previous = os.environ.get(name)
     os.environ[name] = value
     try:
         yield
     finally:
-        os.environ.pop(name) if before is None else os.environ.update({name: before})
+        if previous is None:
+            del os.environ[name]
+        else:
+            os.environ[name] = previous
 
 
-def _forks() -> bool:
+def _can_fork() -> bool:
     return imports.owns_process and sys.platform == "linux"
 
 
-def _check_room(config: TrainConfig, degrees: Degrees) -> None:
+def _check_ranks_fit(config: TrainConfig, degrees: Degrees) -> None:
     # Counted in this way, the devices stay untouched until after the fork.
     num_devices = torch.cuda.device_count()
-    process_bytes = _LEAST_BYTES if _forks() else PROCESS_BYTES
-    most = (num_devices or free_memory(torch.device("cpu")) // process_bytes) // config.islands
-    if degrees.size > most:
-        lacking = f"has only {num_devices} devices" if num_devices else f"has memory for only {most}"
-        nearest = f"The nearest here is --layout {degrees.others(most)[0]}." if most else "Start fewer islands."
-        raise UserError(
-            f"--layout {degrees} needs {degrees.size} processes for each island, and this machine {lacking}. "
-            f"{nearest} For several machines, use torchrun."
-        )
+    process_bytes = _FORKED_PROCESS_BYTES if _can_fork() else PROCESS_BYTES
+    max_processes = num_devices or free_memory(torch.device("cpu")) // process_bytes
+    max_ranks = max_processes // config.islands
+    if degrees.size <= max_ranks:
+        return
+    limit = f"has only {num_devices} devices" if num_devices else f"has memory for only {max_ranks}"
+    advice = f"The nearest here is --layout {degrees.others(max_ranks)[0]}." if max_ranks else "Start fewer islands."
+    raise UserError(
+        f"--layout {degrees} needs {degrees.size} processes for each island, and this machine {limit}. "
+        f"{advice} For several machines, use torchrun."
+    )
 
 
-class _Crew:
-    def __init__(self, patience_s: float) -> None:
-        self._patience_s = patience_s
-        self._ended = threading.Event()
-        self._lock = threading.Lock()
-        self._running: dict[int, psutil.Process] = {}
-        self._fate: str | None = None
-        self._is_certain = False
-        self._oom_kills = OomKills()
+class _ChildRanks:
+    """The ranks after the first. If one dies or freezes, all are killed, which ends any collective of rank 0."""
 
-    def start(self, config: TrainConfig, index: int, rank: int, path: str) -> None:
-        arguments = index, rank, path, os.getpid()
-        if _forks():
-            # The processes then share the libraries' memory, and start at once.
-            self._running[rank] = psutil.Process(os.fork() or _work(config, *arguments))
-        else:
-            command = [sys.executable, "-P", "-m", __name__, json.dumps([dataclasses.asdict(config), *arguments])]
-            self._running[rank] = psutil.Popen(command, stdin=subprocess.DEVNULL)
+    def __init__(self, frozen_timeout_s: float) -> None:
+        self._supervisor = Supervisor[int](frozen_timeout_s=frozen_timeout_s)
+        self._fatal_exit: ChildExit[int] | None = None
+        self._closed = threading.Event()
 
-    def watch(self) -> None:
-        """One that dies or freezes takes all with it, which ends any wait of the first."""
-        frozen_s = dict.fromkeys(self._running, 0.0)
-        while not self._ended.wait(POLL_S):
-            with self._lock:
-                self._reap()
-                for rank, process in self._running.items():
-                    frozen_s[rank] = (frozen_s[rank] + POLL_S) * (process.status() == psutil.STATUS_STOPPED)
-                    if frozen_s[rank] > self._patience_s:
-                        self._fate = f"Process {rank} was frozen for {frozen_s[rank]:.0f} s"
-                        self._is_certain = True
-            if self._fate:
-                return self.end()
+    def start(self, config: TrainConfig, island_index: int, world_size: int, store_path: str) -> None:
+        for rank in range(1, world_size):
+            arguments: dict[str, Any] = {"island_index": island_index, "rank": rank, "store_path": store_path}
+            if _can_fork():
+                self._supervisor.fork(rank, partial(_run_rank, config, **arguments))
+            else:
+                self._supervisor.start(rank, __name__, {"config": asdict(config), "arguments": arguments})
+        threading.Thread(target=self._watch, daemon=True).start()
 
-    def meet(self, store: dist.Store, device: torch.device, form: Callable[[], Any]) -> Any:
-        """A `RunPairTest`. Nothing ends torch's wait for a process that has died, so that is left to another thread."""
+    def form_groups(self, store: dist.Store, device: torch.device, form: Callable[[], Any]) -> Any:
+        """Call `form` on another thread, since nothing ends torch's rendezvous with a process that has died."""
         formed: Future[Any] = Future()
 
         def run() -> None:
@@ -137,63 +132,64 @@ class _Crew:
 
         threading.Thread(target=run, daemon=True).start()
         while not wait([formed], POLL_S).done:
-            self.explain(store, None)
-        if isinstance(error := formed.exception(), RuntimeError):
-            self.explain(store, error)
+            self.raise_if_lost(store)
+        error = formed.exception()
+        if isinstance(error, RuntimeError):
+            self.raise_if_lost(store, error)
         return formed.result()
 
-    def explain(self, store: dist.Store, error: RuntimeError | None) -> None:
-        """A broken connection may be felt before the death that broke it can be seen."""
+    def raise_if_lost(self, store: dist.Store, error: RuntimeError | None = None) -> None:
+        """Raise `ProcessLost` if a rank has gone. `error` is a failure of rank 0 that this might explain."""
         if error:
-            self._ended.wait(10 * POLL_S)
-        with self._lock:
-            if self._fate:
-                raise ProcessLost(self._fate if self._is_certain else blame(store) or self._fate) from error
+            self._closed.wait(_EXIT_NOTICE_S)
+        lost = self._fatal_exit
+        if lost is None:
+            return
+        cause = f"Rank {lost.key} {lost.description}"
+        if lost.frozen_s is not None:
+            cause = f"Rank {lost.key} was frozen for {lost.frozen_s:.0f} s"
+        elif lost.status >= 0:
+            cause = read_failure(store) or cause
+        raise ProcessLost(cause) from error
 
-    def end(self) -> None:
-        with self._lock:
-            for process in self._running.values():
-                process.kill()
-                process.wait()
-            self._running.clear()
-            self._ended.set()
+    def close(self) -> None:
+        self._supervisor.close()
+        self._closed.set()
 
-    def _reap(self) -> None:
-        for rank, process in list(self._running.items()):
-            with suppress(psutil.TimeoutExpired):
-                status = process.wait(0)
-                del self._running[rank]
-                if status and status < 0 and not self._is_certain:
-                    self._fate = f"Process {rank} {self._oom_kills.describe_exit(status)}"
-                    self._is_certain = True
-                self._fate = self._fate or f"Process {rank} exited with status {status}"
+    def _watch(self) -> None:
+        # One loss makes other ranks fail too, and their exits may show first. So collect exits until a poll is quiet.
+        exits: list[ChildExit[int]] = []
+        while not self._supervisor.is_closed:
+            event = self._supervisor.poll()
+            if isinstance(event, ChildExit):
+                exits.append(event)
+            elif exits:
+                killed = [child_exit for child_exit in exits if child_exit.status < 0]
+                self._fatal_exit = (killed or exits)[0]
+                self.close()
 
 
-def _work(config: TrainConfig, index: int, rank: int, path: str, parent: int) -> NoReturn:
-    """Signals are the first process's business: it needs the others to save the run."""
+def _run_rank(config: TrainConfig, island_index: int, rank: int, store_path: str) -> NoReturn:
     try:
-        ignore_signals()
+        ignore_signals()  # Rank 0 handles them, and needs the other ranks to save the run.
         sys.stderr = best_effort(sys.stderr)
-        threading.Thread(target=_die_with, args=(parent,), daemon=True).start()
-        size = Degrees.parse(config.layout).size
-        store = dist.FileStore(path, -1)
-        use_threads(config.threads, config.islands * size)
+        world_size = Degrees.parse(config.layout).size
+        store = dist.FileStore(store_path, -1)
+        use_threads(config.threads, config.islands * world_size)
         try:
-            device = pick_device(index * size + rank)
+            device = pick_device(island_index * world_size + rank)
             store.add("arrived", 1)
-            serve(World(RankInfo(rank, size, rank), store, device, is_local=True), config)
+            serve(World(RankInfo(rank, world_size, local_rank=rank), store, device, is_local=True), config)
         except Exception as error:
-            confess(store, rank, error)
+            record_failure(store, rank, error)
     finally:
         os._exit(1)
 
 
-def _die_with(parent: int) -> None:
-    while os.getppid() == parent:
-        time.sleep(POLL_S)
-    os._exit(1)
+def main() -> None:
+    start_message = ParentPipe().start_message
+    _run_rank(make(TrainConfig, start_message["config"]), **start_message["arguments"])
 
 
 if __name__ == "__main__":
-    options, *place = json.loads(sys.argv[1])
-    _work(make(TrainConfig, options), *place)
+    main()

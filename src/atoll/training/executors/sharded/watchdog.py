@@ -1,4 +1,4 @@
-"""How an island's processes learn of each other's end, through the store in which they met."""
+"""How an island's ranks learn of each other's failures, through their rendezvous store."""
 
 import os
 import sys
@@ -13,73 +13,80 @@ from atoll.diagnose.failure_classes import classify
 from atoll.training.executors.sharded.rank_info import RankInfo
 from atoll.training.stop import StopSignal
 
-POLL_S = 0.1
-_BEAT_S = 0.5
+_HEARTBEAT_S = 0.5
 
 
 def is_lost_peer(error: BaseException) -> bool:
     return isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in str(error).lower())
 
 
-def confess(store: dist.Store, rank: int, error: Exception) -> None:
-    """Leave the cause for the others, unless this process only fell with one of them."""
+def record_failure(store: dist.Store, rank: int, error: Exception) -> None:
+    """Leave the cause of this rank's failure for the others, unless it only lost one of them. The first cause stays."""
     if is_lost_peer(error):
         return
-    words = f"Process {rank} failed: {describe_failure(error)}"
-    if classify(words).kind == "out_of_memory":
-        words = f"Process {rank} ran out of memory. Try a lower --micro-tokens, --recompute all or more processes"
+    cause = f"Rank {rank} failed: {describe_failure(error)}"
+    if classify(cause).kind == "out_of_memory":
+        cause = f"Rank {rank} ran out of memory. Try a lower --micro-tokens, --recompute all or more processes"
     elif not isinstance(error, AtollError):
         traceback.print_exception(error)
     with suppress(RuntimeError):
-        store.compare_set("cause", "", words)
+        store.compare_set("cause", "", cause)
 
 
-def blame(store: dist.Store) -> str | None:
+def read_failure(store: dist.Store) -> str | None:
+    """The cause that a rank has recorded, if there is one and the store can still be reached."""
     with suppress(RuntimeError):
-        return store.get("cause").decode(errors="replace") if store.check(["cause"]) else None
+        if store.check(["cause"]):
+            return store.get("cause").decode(errors="replace")
     return None
 
 
 class Watchdog:
-    """Heartbeats between the first process and those of other machines, and a signal's way to the first.
+    """Exchanges heartbeats between rank 0 and the other ranks, and forwards their stop signals to rank 0.
 
-    A machine that vanishes breaks no connection, and a wait for it cannot be ended. So a process that hears nothing
-    for too long exits. Time counts in beats, so that a pause of the whole job is no loss.
+    A machine that vanishes breaks no connection, and a wait for it cannot be ended. So a rank that hears nothing for
+    too long exits. Time is counted in heartbeats, so that a pause of the whole job is no loss.
     """
 
-    def __init__(self, store: dist.Store, seat: RankInfo, patience_s: float, stop: StopSignal) -> None:
-        self._seat = seat
-        self._patience_s = patience_s
+    def __init__(self, store: dist.Store, rank_info: RankInfo, timeout_s: float, stop: StopSignal) -> None:
+        self._store = store
+        self._rank = rank_info.rank
+        self._timeout_s = timeout_s
         self._stop = stop
-        self._ended = threading.Event()
-        self._silent_s = dict.fromkeys([0] if seat.rank else range(1, seat.size), 0.0)
-        # The store's calls block for ever if its machine has vanished, so another thread counts.
-        threading.Thread(target=self._beat, args=(store,), daemon=True).start()
-        threading.Thread(target=self._count, daemon=True).start()
+        self._closed = threading.Event()
+        watched_ranks = range(1, rank_info.size) if self._rank == 0 else [0]
+        self._silent_s = dict.fromkeys(watched_ranks, 0.0)
+        # The store's calls block forever if its machine has vanished, so another thread counts the silence.
+        threading.Thread(target=self._exchange_heartbeats, daemon=True).start()
+        threading.Thread(target=self._exit_on_silence, daemon=True).start()
 
-    def end(self) -> None:
-        self._ended.set()
+    def close(self) -> None:
+        self._closed.set()
 
-    def _beat(self, store: dist.Store) -> None:
-        heard = dict.fromkeys(self._silent_s, 0)
-        rank = self._seat.rank
+    def _exchange_heartbeats(self) -> None:
+        last_counts = dict.fromkeys(self._silent_s, 0)
         with suppress(RuntimeError):
-            while not self._ended.wait(_BEAT_S):
-                store.add(f"beats/{rank}", 1)
-                for other in heard:
-                    if (count := store.add(f"beats/{other}", 0)) > heard[other]:
-                        heard[other] = count
+            while not self._closed.wait(_HEARTBEAT_S):
+                self._store.add(f"beats/{self._rank}", 1)
+                for other in last_counts:
+                    count = self._store.add(f"beats/{other}", 0)
+                    if count > last_counts[other]:
+                        last_counts[other] = count
                         self._silent_s[other] = 0.0
-                if rank and self._stop.signal:
-                    store.set("signal", str(self._stop.signal))
-                elif not (rank or self._stop.signal) and store.check(["signal"]):
-                    self._stop.pass_on(int(store.get("signal")))
+                self._forward_stop_signal()
 
-    def _count(self) -> None:
-        while not self._ended.wait(_BEAT_S):
+    def _forward_stop_signal(self) -> None:
+        if self._rank > 0:
+            if self._stop.signal:
+                self._store.set("signal", str(self._stop.signal))
+        elif not self._stop.signal and self._store.check(["signal"]):
+            self._stop.pass_on(int(self._store.get("signal")))
+
+    def _exit_on_silence(self) -> None:
+        while not self._closed.wait(_HEARTBEAT_S):
             for other in self._silent_s:
-                self._silent_s[other] += _BEAT_S
-                if self._silent_s[other] > self._patience_s + 2 * _BEAT_S:
-                    error = ProcessLost(f"Process {other} has been silent for {self._patience_s:.0f} s")
+                self._silent_s[other] += _HEARTBEAT_S
+                if self._silent_s[other] > self._timeout_s + 2 * _HEARTBEAT_S:
+                    error = ProcessLost(f"Rank {other} has been silent for {self._timeout_s:.0f} s")
                     print(f"atoll: {error}", file=sys.stderr, flush=True)
                     os._exit(error.exit_code)

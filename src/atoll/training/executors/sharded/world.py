@@ -1,4 +1,4 @@
-"""An island's processes, joined, and messages between the first and the others."""
+"""An island's default process group, and the control messages between rank 0 and the other ranks."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -13,46 +13,55 @@ from torch import Tensor
 
 from atoll.core.errors import UserError
 from atoll.parallel.mesh import PATIENCE, Meet
-from atoll.training.executors.sharded.guarded_groups import guarded
+from atoll.training.executors.sharded.guarded_groups import with_member_proof
 from atoll.training.executors.sharded.rank_info import RankInfo
 
 _FLAG_TAG = 1
 
 
 class World:
+    """It initializes torch.distributed. Control messages travel in a gloo group of their own, on the CPU."""
+
     def __init__(
-        self, seat: RankInfo, store: dist.Store, device: torch.device, is_local: bool, meet: Meet = lambda form: form()
+        self,
+        rank_info: RankInfo,
+        store: dist.Store,
+        device: torch.device,
+        is_local: bool,
+        meet: Meet = lambda form: form(),
     ) -> None:
         if dist.is_initialized():
             raise UserError("With --layout, atoll sets up torch.distributed itself. Leave out init_process_group.")
-        self.rank = seat.rank
-        self.size = seat.size
+        self.rank = rank_info.rank
+        self.size = rank_info.size
         self.device = device
         self.is_local = is_local
         if is_local:
-            meet = guarded(meet, store, seat.rank, seat.size)
+            meet = with_member_proof(meet, store, rank_info.rank, rank_info.size)
         self.meet = meet
         backend = dist.get_default_backend_for_device(device)
-        meet(partial(dist.init_process_group, backend, store=store, rank=seat.rank, world_size=seat.size))
-        local_ranks = torch.empty(seat.size, dtype=torch.int64)
-        own = torch.tensor([seat.local_rank])
+        meet(partial(dist.init_process_group, backend, store=store, rank=rank_info.rank, world_size=rank_info.size))
+        local_ranks = torch.empty(rank_info.size, dtype=torch.int64)
+        own_local_rank = torch.tensor([rank_info.local_rank])
         try:
             self._group = meet(partial(dist.new_group, backend="gloo", timeout=PATIENCE))
-            meet(partial(dist.all_gather, list(local_ranks.split(1)), own, self._group))
+            meet(partial(dist.all_gather, list(local_ranks.split(1)), own_local_rank, self._group))
         except BaseException:
             dist.destroy_process_group()
             raise
-        self.per_machine = math.gcd(seat.size, *(local_ranks == 0).nonzero().flatten().tolist())
-        """Each run of so many ranks lies on one machine."""
-        ranks = torch.arange(seat.size)
-        self.neighbours = set(ranks[ranks - local_ranks == seat.rank - seat.local_rank].tolist())
+        first_ranks_of_machines = (local_ranks == 0).nonzero().flatten().tolist()
+        self.per_machine = math.gcd(rank_info.size, *first_ranks_of_machines)
+        """Each aligned block of this many ranks lies on one machine."""
+        ranks = torch.arange(rank_info.size)
+        self.neighbours = set(ranks[ranks - local_ranks == rank_info.rank - rank_info.local_rank].tolist())
         """The ranks on this machine."""
-        self.others = range(1, seat.size)
+        self.others = range(1, rank_info.size)
         self.is_idle = True
-        self.explain: Callable[[RuntimeError], None] = lambda _: None
-        """It raises an error that names the process that is lost, if one is."""
+        """False while a command is under way, and after one has failed."""
+        self.raise_if_rank_lost: Callable[[RuntimeError], None] = lambda _: None
+        """Given a collective's error, it raises `ProcessLost` if a lost rank is the cause."""
         self.is_stop_overdue: Callable[[], bool] = lambda: False
-        """On the first process."""
+        """Set on rank 0 only."""
 
     def close(self) -> None:
         del self._group
@@ -60,37 +69,41 @@ class World:
 
     @contextmanager
     def at_work(self) -> Iterator[None]:
-        """On the first process, around an order and all that follows from it."""
+        """Wrap a command and all the communication that follows from it."""
         self.is_idle = False
         try:
             yield
         except RuntimeError as error:
-            self.explain(error)
+            self.raise_if_rank_lost(error)
             raise
         self.is_idle = True
 
     def tell(self, rank: int, message: Any) -> None:
         data = torch.frombuffer(bytearray(msgspec.msgpack.encode(message)), dtype=torch.uint8)
-        for work in [dist.isend(part, rank, self._group) for part in (torch.tensor([len(data)]), data)]:
-            work.wait()  # type: ignore[union-attr]
+        length = torch.tensor([len(data)])
+        sends = [dist.isend(part, rank, self._group) for part in (length, data)]
+        for send in sends:
+            send.wait()  # type: ignore[union-attr]
 
     def tell_all(self, message: Any) -> None:
         for rank in self.others:
             self.tell(rank, message)
 
-    def hear(self, rank: int, kind: Any) -> Any:
-        data = self.receive(rank, int(self.receive(rank, 1, torch.int64)), torch.uint8)
-        return msgspec.msgpack.decode(data.numpy().data, type=kind)
+    def hear(self, rank: int, message_type: Any) -> Any:
+        length = int(self.receive(rank, 1, torch.int64))
+        data = self.receive(rank, length, torch.uint8)
+        return msgspec.msgpack.decode(data.numpy().data, type=message_type)
 
     def send(self, rank: int, values: Tensor) -> None:
         dist.send(values.cpu(), rank, self._group)
 
     def receive(self, rank: int, count: int, dtype: torch.dtype = torch.float32) -> Tensor:
-        dist.recv(values := torch.empty(count, dtype=dtype), rank, self._group)
+        values = torch.empty(count, dtype=dtype)
+        dist.recv(values, rank, self._group)
         return values
 
-    def post_flag(self, flag: bool) -> list[Any]:
-        """From the first process to all others, apart from the orders. It returns the sends, to be waited for."""
+    def send_flag(self, flag: bool) -> list[Any]:
+        """Send from rank 0 to all others, on a tag of its own. The caller must wait for the returned sends."""
         return [
             dist.isend(torch.tensor([flag], dtype=torch.uint8), rank, self._group, _FLAG_TAG) for rank in self.others
         ]
@@ -101,6 +114,7 @@ class World:
         return bool(flag)
 
     def spread(self, tensor: Tensor) -> None:
-        """Make it the first process's on all."""
-        dist.broadcast(staged := tensor.cpu().contiguous(), 0, self._group)
+        """Overwrite `tensor` with rank 0's, on every rank."""
+        staged = tensor.cpu().contiguous()
+        dist.broadcast(staged, 0, self._group)
         tensor.copy_(staged)
