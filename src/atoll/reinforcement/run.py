@@ -65,7 +65,7 @@ def run(config: RlConfig) -> dict[str, Any]:
             port = stack.enter_context(_open_port(config.listen, run_scope(config.for_trainer())))
         functions = stack.enter_context(closing(FunctionPool(config.call_timeout, config.call_processes)))
         course = _Rollouts(config, functions, port, stack.enter_context(ExitStack()))
-        result = training.run(config.for_trainer(threads=use_threads(config.threads, config.islands)), course=course)
+        result = training.run(config.for_trainer(threads=use_threads(config.threads, config.islands)), task=course)
     summary = {name: getattr(result, name) for name in ("out", "steps", "tokens", "seconds", "goodput")}
     lines = list(read_lines(RunDirectory(result.out).metrics))
     for key in ("reward", "eval_reward"):

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from atoll.core import mapped
 from atoll.data.corpus import Corpus
 from atoll.training.batch import Batch
 from atoll.training.executors.base import Executor, GradientRequest, ParamStore, PassStats, ignore
@@ -17,6 +18,7 @@ from atoll.training.objectives.base import Objective
 from atoll.training.optim.scheduled import ScheduledOptimizer
 from atoll.training.optim.sgd import Sgd
 from atoll.training.source import BatchSource
+from atoll.training.sync_options import may_exchange
 
 # Compiling takes about a minute and gains a few per cent.
 _WORTH_COMPILING_S = 1800
@@ -71,32 +73,42 @@ class Learner:
         """
         start = time.perf_counter()
         params = self.optimizer.params_for(step)
-        # An online step's weight is known only at its end, so its gradient stays a sum until the commit.
-        factor = 1.0 if self._job.is_online else 1 / self._weight(step)
+        # An online step's weight is known only at its end. Until then its gradient is a sum, and none of it is ready.
+        is_online = self._job.is_online
+        factor = 1.0 if is_online else 1 / self._weight(step)
         request = GradientRequest(
             self.objective,
             factor,
             self.optimizer.learning_rate(step),
             router_totals,
             check,
-            on_ready,
+            ignore if is_online else on_ready,
             self.source.after_micro_batch,
         )
         self.executor.use(params)
         stats = self.executor.forward_backward(self._prepared(self.source.batches(step, items), params, check), request)
-        self._undivided_weight = self._weight(step) if self._job.is_online else 1.0
+        self.source.end_step(stats)
+        late_weight = self._weight(step) if is_online else 1.0
+        self._undivided_weight = late_weight
+        if is_online and late_weight and may_exchange(self._job.config):
+            # An island that is catching up repeats the update from the gradient alone.
+            for (gradients,) in mapped.chunks(self.replica.gradients):
+                gradients.div_(late_weight)
+            self._undivided_weight = 1.0
         self.metrics = self.source.step_metrics(step, stats) | self._pass_metrics(step, stats)
         if stats.num_tokens:
             self.warming_up = False
             self._compile_if_worthwhile(step, time.perf_counter() - start)
-        return factor * stats.loss / (self._undivided_weight or 1)
+        return factor * stats.loss / (late_weight or 1)
 
     def commit(self, step: int, scale: float) -> float:
         """Update by `scale` times the gradients, and return their norm. If that is not finite, nothing changes."""
         self.source.commit(step)
-        if not self._undivided_weight:
+        weight = self._undivided_weight
+        self._undivided_weight = 1.0
+        if not weight:
             return 0.0
-        update = self.optimizer.step(step, scale / self._undivided_weight)
+        update = self.optimizer.step(step, scale / weight)
         self.metrics |= update.metrics
         return update.grad_norm
 

@@ -57,7 +57,7 @@ class TrainingLoop:
         self._link = link
         self._members = proposal.members
         self._start = reconciled.footing
-        self._work = IslandWork(state, fleet, checkpoints, state_sender, telemetry, stop, reconciled.done, link.size)
+        self._work = IslandWork(state, fleet, checkpoints, state_sender, telemetry, stop, reconciled.done, link)
         config = state.job.config
         self._exchange = Exchange(
             link, state.in_flight, self._work, wanted_sync(config), config.share, self._log_sync, self._log_takeover

@@ -14,6 +14,7 @@ from atoll.chat.tokenizer import prompt_ids
 from atoll.checkpoint.best import best_of, read_scores
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.uploader import Uploader
+from atoll.config.options import make
 from atoll.config.train import TrainConfig
 from atoll.core import mapped
 from atoll.core.device import pick_device, pick_dtype, release_memory
@@ -64,36 +65,44 @@ from atoll.training.telemetry.trackers import require_trackers
 _SAMPLE_TOKENS = 200
 
 
-def run(config: TrainConfig, launcher: Launcher | None = None, course: TrainingTask | None = None) -> TrainResult:
+def run(config: TrainConfig, launcher: Launcher | None = None, task: TrainingTask | None = None) -> TrainResult:
     """As this machine's only island, or as the first that a `launcher` has started."""
     if (seat := launched_rank(config)) and seat.rank:
         return assist(config, seat)
     launcher = launcher or Launcher()
-    return lead(config, launcher, partial(_run, config, launcher, course or TrainingTask()))
+    return lead(config, launcher, partial(_run, config, launcher, task or TrainingTask()))
 
 
-def run_beside(config: TrainConfig, launcher: Launcher) -> None:
+def run_beside(config: TrainConfig, launcher: Launcher, task: TrainingTask) -> None:
     """As one of the other islands that a launcher has started."""
-    lead(config, launcher, partial(_run_beside, config, launcher))
+    lead(config, launcher, partial(_run_beside, config, launcher, task))
 
 
-def _run(config: TrainConfig, launcher: Launcher, course: TrainingTask, world: World | None) -> TrainResult:
+def run_island(options: dict[str, Any], launcher: Launcher) -> dict[str, Any] | None:
+    """The `IslandProgram` of `train --islands`."""
+    config = make(TrainConfig, options)
+    if launcher.index:
+        run_beside(config, launcher, TrainingTask())
+        return None
+    return asdict(run(config, launcher))
+
+
+def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: World | None) -> TrainResult:
     require_trackers(config)
     if not config.join:
         check_shapes(config)
     device = world.device if world else pick_device()
     logger = RunLogger(ProgressDisplay())
-    with _explaining(device, course.memory_advice), ExitStack() as stack:
+    with _explaining(device, task.memory_advice), ExitStack() as stack:
         stack.callback(logger.close)
-        post = (
-            join(config, logger, stack) if config.join else create_run(config, launcher.secret, logger, stack, course)
-        )
+        task.open(stack)
+        post = join(config, logger, stack) if config.join else create_run(config, launcher.secret, logger, stack, task)
         # However the run ends: after the recorder has closed, and while the folder is still held.
         stack.callback(leave_page, post.folder.path, logger.event)
         base_weights = OpenWeights(post.job, stack)
         # The last upload goes on during the export, and its failure is reported after it.
         uploader = stack.enter_context(uploading(post.job, post.folder, logger, launcher.stop))
-        _take_part(post, launcher, logger, device, world, course, uploader)
+        _take_part(post, launcher, logger, device, world, task, uploader)
         # The export's model takes the place of the training state.
         release_memory()
         job = post.job
@@ -128,18 +137,19 @@ def _run(config: TrainConfig, launcher: Launcher, course: TrainingTask, world: W
     )
 
 
-def _run_beside(config: TrainConfig, launcher: Launcher, world: World | None) -> None:
+def _run_beside(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: World | None) -> None:
     device = world.device if world else pick_device(launcher.index)
     logger = RunLogger(ProgressDisplay(quiet=True))
-    with _explaining(device), ExitStack() as stack:
+    with _explaining(device, task.memory_advice), ExitStack() as stack:
         stack.callback(logger.close)
-        post = join_beside(launcher.first(), launcher.index, logger, stack)
+        task.open(stack)
+        post = join_beside(launcher.first(), launcher.index, logger, stack, task)
         uploader = stack.enter_context(uploading(post.job, post.folder, logger, launcher.stop))
-        _take_part(post, launcher, logger, device, world, TrainingTask(), uploader)
+        _take_part(post, launcher, logger, device, world, task, uploader)
 
 
 @contextmanager
-def _explaining(device: torch.device, advice: str = TrainingTask.memory_advice) -> Iterator[None]:
+def _explaining(device: torch.device, advice: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
@@ -157,7 +167,7 @@ def _take_part(
     logger: RunLogger,
     device: torch.device,
     world: World | None,
-    course: TrainingTask,
+    task: TrainingTask,
     uploader: Uploader | None,
 ) -> None:
     device = torch.device("cpu") if world else device  # A sharded island exchanges from files.
@@ -178,7 +188,7 @@ def _take_part(
         # In touch before the model is loaded, so that the others know that this island is coming.
         stack.enter_context(fleet.open(post.job.key, gather=needs == 1 and mesh.address is not None))
         recorder = stack.enter_context(TimingRecorder(post.folder, fleet, logger))
-        learner, sizing, summary = course.build(post.job, device, post.folder.path, world)
+        learner, sizing, summary = task.build(post.job, device, post.folder.path, world)
         logger.event("loaded", summary, **asdict(sizing))
         island = TrainState(post.job, post.folder, logger, device, learner, sizing)
         after_leaving.enter_context(keeping_under(island.sizing.ceiling_bytes, partial(_warn_of_peak, config, logger)))
@@ -198,7 +208,7 @@ def _take_part(
         with launcher.stop.listening(fleet.break_epoch):
             try:
                 agent = ElasticAgent(island, fleet, keeper, feeds, telemetry, launcher.stop, launcher.training)
-                with course.running(island, fleet, telemetry, launcher.stop):
+                with task.running(island, fleet, telemetry, launcher.stop):
                     agent.run(launcher.needs_this)
             except Stopped as error:
                 goes_on = fleet.has_company_elsewhere

@@ -10,6 +10,7 @@ import numpy as np
 from atoll.data.corpus import Corpus
 from atoll.models.dropout import masks_key
 from atoll.models.packing import Row
+from atoll.net.collectives.link import Link
 from atoll.training.batch import Batch
 from atoll.training.executors.base import PassStats
 from atoll.training.job import Job
@@ -39,6 +40,9 @@ class BatchSource:
         self.reading_s = 0.0
         """The running total of the seconds spent reading training samples."""
 
+    def begin_generation(self, link: Link) -> None:
+        """The islands of `link` share the steps from now on."""
+
     def items(self, step: int, num_islands: int) -> list[int]:
         """All of the step's items. It is a pure function, which any thread may call."""
         return self._job.rows(step)
@@ -53,7 +57,7 @@ class BatchSource:
             yield self._batch(step, items)
 
     def loss_token_counts(self, step: int) -> np.ndarray:
-        """For each sample of the step, on all islands. In an online job, it is known only after `batches` has ended."""
+        """For each sample of the step, on all islands. In an online job, it is known only after `end_step`."""
         return self._job.corpus.scored_counts[self._job.rows(step)]
 
     def warm_up_batch(self) -> Batch | None:
@@ -62,6 +66,9 @@ class BatchSource:
 
     def after_micro_batch(self) -> None:
         """A chance for a source that has work of its own to get on with it."""
+
+    def end_step(self, stats: PassStats) -> None:
+        """Called after backward. The islands of an online job tell each other here what their samples were."""
 
     def step_metrics(self, step: int, stats: PassStats) -> dict[str, Any]:
         """Called once the step's gradient is computed. The result goes to `metrics.jsonl`."""

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from atoll.codecs.base import Codec
+from atoll.net.collectives.link import Link
 from atoll.net.membership.fleet import Fleet
 from atoll.sync.reports import FleetRequest
 from atoll.sync.rounds.scheduler import RoundTask, TaskResult
@@ -31,7 +32,7 @@ class IslandWork:
         telemetry: Telemetry,
         stop: StopSignal,
         done: Mapping[int, Counter[int]],
-        num_islands: int,
+        link: Link,
     ) -> None:
         """`done` holds the items of coming steps that the members had trained on before this generation."""
         self._state = state
@@ -43,7 +44,8 @@ class IslandWork:
         self._monitor = telemetry.monitor
         self._stop = stop
         self._done = done
-        self._num_islands = num_islands
+        self._num_islands = link.size
+        state.learner.source.begin_generation(link)
         make_local_trainer = training_parts(state.job.config).local_trainer
         self._local_trainer = make_local_trainer(state.learner) if make_local_trainer else None
         self._router_totals: dict[int, Tensor | None] = {}

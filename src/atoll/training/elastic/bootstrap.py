@@ -105,10 +105,13 @@ class Bootstrap:
         """For the other islands that `--islands` starts, which read this one's files where they are."""
         job = self.job
         assert self.mesh.bound
+        # An online job keeps its prompts in memory.
+        corpora = [] if job.is_online else [job.corpus, job.eval_corpus]
         return {
             "config": dataclasses.asdict(job.config),
             "model": str(job.inputs.folder),
-            "corpora": [str(corpus.folder) for corpus in (job.corpus, job.eval_corpus) if corpus],
+            "corpora": [str(corpus.folder) for corpus in corpora if corpus],
+            "fingerprint": job.corpus.fingerprint,
             "terms": msgspec.to_builtins(self.terms),
             "name": self.name,
             "host": self.mesh.bound[0],

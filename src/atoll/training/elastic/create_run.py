@@ -20,9 +20,7 @@ from atoll.training.telemetry.logger import RunLogger
 from atoll.training.telemetry.trackers import open_trackers
 
 
-def create_run(
-    config: TrainConfig, secret: str, logger: RunLogger, stack: ExitStack, course: TrainingTask
-) -> Bootstrap:
+def create_run(config: TrainConfig, secret: str, logger: RunLogger, stack: ExitStack, task: TrainingTask) -> Bootstrap:
     """The port and the folder are held for as long as `stack` lasts. `secret` is the token if there is no --listen."""
     name = check_island_name(config.name or (default_name() if config.listen else "island-0"))
     listener = None
@@ -38,7 +36,7 @@ def create_run(
         logger.display.say(how_to_join)
     mesh = PeerConnections(listener, address, token, logger.event)
     stack.callback(mesh.close)
-    job, start = prepare_run(config, course.prepare)
+    job, start = prepare_run(config, task.prepare)
     if config.delay_profile:
         job = with_best_code(job)
     folder = RunDirectory(job.config.out or "")

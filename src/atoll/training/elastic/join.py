@@ -11,7 +11,6 @@ from atoll.config.options import make
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
-from atoll.data.corpus import Corpus
 from atoll.net import address as addresses
 from atoll.net.membership.connections import PeerConnections
 from atoll.net.membership.contact import Contact, Unreachable, default_name, listen_near
@@ -21,7 +20,7 @@ from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.elastic.bootstrap import Bootstrap, FleetRecord, JoinConfig
 from atoll.training.elastic.create_run import describe_data
 from atoll.training.elastic.receive_job import fleet_config, held_job, read_terms, receive_job
-from atoll.training.job import Job, open_inputs
+from atoll.training.task import TrainingTask
 from atoll.training.telemetry.logger import RunLogger
 from atoll.training.telemetry.trackers import open_trackers
 
@@ -95,7 +94,9 @@ def _earlier_visit(own: TrainConfig) -> tuple[RunDirectory | None, FleetRecord |
     return None, None
 
 
-def join_beside(first: dict[str, Any], index: int, logger: RunLogger, stack: ExitStack) -> Bootstrap:
+def join_beside(
+    first: dict[str, Any], index: int, logger: RunLogger, stack: ExitStack, task: TrainingTask
+) -> Bootstrap:
     """`first` is what `Bootstrap.describe` gave on this machine's first island."""
     config = make(TrainConfig, first["config"])
     terms = msgspec.convert(first["terms"], JoinConfig)
@@ -109,17 +110,10 @@ def join_beside(first: dict[str, Any], index: int, logger: RunLogger, stack: Exi
     folder = RunDirectory(home.path / "islands" / str(index))
     stack.enter_context(folder.claim(terms.identity))
     logger.open(folder, [])
-    corpus, *eval_corpus = (Corpus(Path(path)) for path in first["corpora"])
-    inputs = open_inputs(config, Path(first["model"]))
-    job = Job(
-        config,
-        inputs,
-        terms.identity["model"],
-        corpus,
-        next(iter(eval_corpus), None),
-        index,
-        terms.identity["data"],
-        recorded_identity=terms.identity,
-    )
+    corpus_folders = [Path(path) for path in first["corpora"]]
+    job = task.reopen(config, Path(first["model"]), terms.identity["model"], corpus_folders)
+    if job.corpus.fingerprint != first["fingerprint"]:
+        raise UserError("--data has changed since the run's first island read it.")
+    job = dataclasses.replace(job, index=index, federation=terms.identity["data"], recorded_identity=terms.identity)
     name = f"island-{index}" if first["name"] == "island-0" else f"{first['name']}-{index}"
     return Bootstrap(job, folder, home, terms, name, mesh, first["needs"], first["founder"])

@@ -3,14 +3,15 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import Annotated, Any, TypeVar
+from typing import Annotated
 
 import msgspec
 import torch
 
-from atoll.core.errors import ProtocolError, UserError
+from atoll.core.errors import UserError
 from atoll.core.seeds import derive
 from atoll.net.collectives.link import Link
+from atoll.net.collectives.objects import all_gather_objects
 from atoll.net.messages import Proposal
 from atoll.sync.auto import LinkSpeed, SyncMeasurements
 from atoll.sync.exchange import GenerationStart
@@ -20,10 +21,6 @@ from atoll.training.elastic.parity_backup import ParityBackup
 from atoll.training.state import TrainState
 from atoll.training.telemetry.logger import Line
 from atoll.training.telemetry.throughput import Totals
-
-T = TypeVar("T")
-
-_MAX_BYTES = 256 << 20
 
 
 class _Position(msgspec.Struct):
@@ -63,9 +60,9 @@ def reconcile(
 ) -> Reconciled | None:
     """None means that some member's state cannot be mended here. It catches up, and the others regroup without it."""
     island.fence()
-    positions = _gather(link, _position(island, memory, store), _Position)
+    positions = all_gather_objects(link, _position(island, memory, store), _Position)
     if memory.recover(link, plan.members, [position.snapshots for position in positions]):
-        positions = _gather(link, _position(island, memory, store), _Position)
+        positions = all_gather_objects(link, _position(island, memory, store), _Position)
     # Collectives complete in order, so whoever has heard of the most steps also has the most messages.
     lead = max(positions, key=lambda p: (p.step, max([p.merged, *p.messages]), p.has_last_gradient))
     if positions[link.rank].layout != lead.layout:
@@ -74,7 +71,8 @@ def reconcile(
     _level(island, link, positions, lead, near)
 
     if link.size > 1:
-        prints = _gather(link, island.in_flight.fingerprint() if link.rank in near else None, list[float] | None)
+        own_fingerprint = island.in_flight.fingerprint() if link.rank in near else None
+        prints = all_gather_objects(link, own_fingerprint, list[float] | None)
         # One that has just copied another island's state must not outvote those that trained.
         agreeing = majority(prints, [1 / link.size if position.own_link else 1 for position in positions])
         if len(agreeing) < link.size:
@@ -144,7 +142,8 @@ def _level(island: TrainState, link: Link, positions: Sequence[_Position], lead:
     lines = []
     if min(marks) < max(marks):
         teller = near[marks.index(max(marks))]
-        lines = _gather(link, island.logger.since(min(marks)) if link.rank == teller else [], list[Line])[teller]
+        own_lines = island.logger.since(min(marks)) if link.rank == teller else []
+        lines = all_gather_objects(link, own_lines, list[Line])[teller]
     received = {}
     at_hand = in_flight.at_hand()
     for step, shape in lead.messages.items():
@@ -197,17 +196,3 @@ def _measured(positions: Sequence[_Position]) -> SyncMeasurements | None:
         return None
     slowest = min(speeds, key=lambda link: link.bytes_per_s)
     return replace(known, link=replace(slowest, latency_s=max(link.latency_s for link in speeds)))
-
-
-def _gather(link: Link, value: T, kind: Any) -> list[T]:
-    data = torch.frombuffer(bytearray(msgspec.msgpack.encode(value)), dtype=torch.uint8)
-    sizes = [int(size) for size in link.all_gather(torch.tensor([len(data)])).wait()]
-    if not 0 < min(sizes) <= max(sizes) <= _MAX_BYTES:
-        raise ProtocolError(f"An island announced {max(sizes)} bytes; the limit is {_MAX_BYTES}.")
-    parts = link.all_gather(torch.nn.functional.pad(data, (0, max(sizes) - len(data)))).wait()
-    try:
-        return [
-            msgspec.msgpack.decode(part[:size].numpy().data, type=kind) for part, size in zip(parts, sizes, strict=True)
-        ]
-    except (msgspec.DecodeError, RecursionError) as error:
-        raise ProtocolError(f"An island sent a damaged account of its state: {error}") from None

@@ -5,11 +5,9 @@ import os
 import queue
 import sys
 import threading
-from dataclasses import asdict
+from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from atoll.config.options import make
-from atoll.config.train import TrainConfig
 from atoll.core.errors import AtollError, ProcessLost
 from atoll.core.imports import preload
 from atoll.core.output import send_output_to_stderr
@@ -29,7 +27,8 @@ class _Parent(Launcher):
         self._reports = os.dup(1)
         send_output_to_stderr()
         order = json.loads(self._orders.readline() or sys.exit(1))
-        self.config = make(TrainConfig, order["config"])
+        self.module = order["module"]
+        self.options = order["options"]
         self.index = order["index"]
         self.restarted = order["restarted"]
         self.machine = order["machine"]
@@ -91,14 +90,11 @@ class _Parent(Launcher):
 
 def main() -> None:
     parent = _Parent()
-    preload("atoll.training.run")
+    preload(parent.module)
     try:
-        from atoll.training.run import run, run_beside
-
-        if parent.index:
-            run_beside(parent.config, parent)
-        else:
-            parent.tell(result=asdict(run(parent.config, parent)))
+        result = import_module(parent.module).run_island(parent.options, parent)
+        if not parent.index:
+            parent.tell(result=result)
     except AtollError as error:
         parent.tell(error=str(error), exit_code=None if isinstance(error, ProcessLost) else error.exit_code)
         sys.exit(error.exit_code)

@@ -50,14 +50,30 @@ class _Child:
                 self.process.stdin.write(json.dumps(order).encode() + b"\n")
 
 
+@dataclasses.dataclass(frozen=True)
+class IslandProgram:
+    """What each island runs: `run_island(options, launcher)` of `module`. The first island's gives the result."""
+
+    module: str
+    options: dict[str, Any]
+    count_flag: str
+    """The flag that says how many islands there are, for messages."""
+
+
 def launch(config: TrainConfig) -> TrainResult:
-    require_memory_for(config.islands, f"--islands {config.islands}")
-    return _Launch(config).run()
+    program = IslandProgram("atoll.training.run", dataclasses.asdict(config), "--islands")
+    return TrainResult(**launch_program(config, program))
+
+
+def launch_program(config: TrainConfig, program: IslandProgram) -> dict[str, Any]:
+    require_memory_for(config.islands, f"{program.count_flag} {config.islands}")
+    return _Launch(config, program).run()
 
 
 class _Launch:
-    def __init__(self, config: TrainConfig) -> None:
+    def __init__(self, config: TrainConfig, program: IslandProgram) -> None:
         self._config = config
+        self._program = program
         self._own = Launcher()
         self._children = [_Child(index) for index in range(config.islands)]
         self._reports: queue.Queue[tuple[_Child, dict[str, Any] | None]] = queue.Queue()
@@ -66,7 +82,7 @@ class _Launch:
         self._begun = False
         self._oom_kills = OomKills()
 
-    def run(self) -> TrainResult:
+    def run(self) -> dict[str, Any]:
         first = self._children[0]
         stop = self._own.stop
         try:
@@ -85,7 +101,7 @@ class _Launch:
                     _reap(child.process)
         if "result" not in first.said:
             raise _error(first) or Stopped("Stopped. Run the same command to resume.", stop.signal or 0)
-        return TrainResult(**first.said["result"])
+        return first.said["result"]
 
     def _watch(self) -> None:
         for child in self._children:
@@ -109,8 +125,8 @@ class _Launch:
         child.frozen_s = 0.0
         threading.Thread(target=self._read, args=(child, process), daemon=True).start()
         own = self._own
-        config = dataclasses.asdict(self._config)
-        child.tell(config=config, index=child.index, restarted=self._begun, machine=own.machine, secret=own.secret)
+        program = {"module": self._program.module, "options": self._program.options}
+        child.tell(**program, index=child.index, restarted=self._begun, machine=own.machine, secret=own.secret)
         if self._first:
             child.tell(first=self._first)
         for other in self._children:
@@ -184,7 +200,8 @@ class _Launch:
         self._events.append({"kind": "restart", "message": f"{message} Starting it again in {wait_s:g} s.", **details})
 
     def _give_up_for_memory(self, child: _Child, message: str, vital: bool) -> None:
-        advice = f"--islands {self._config.islands} does not fit. Start fewer islands, or allow more memory."
+        asked = f"{self._program.count_flag} {self._config.islands}"
+        advice = f"{asked} does not fit. Start fewer islands, or allow more memory."
         if vital:
             raise UserError(f"{message} {advice}")
         child.start_at = math.inf
