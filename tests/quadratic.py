@@ -64,7 +64,7 @@ class Work:
         pass
 
 
-def new_ledger():
+def new_island():
     return InFlightMessages(Replica(LAYOUT, draw(0), torch.zeros(LAYOUT.size), {}))
 
 
@@ -75,7 +75,7 @@ def take_step(exchange, step):
     exchange.after_commit(step)
 
 
-def run_epoch(choice, steps, ledgers, same=True, finish=False):
+def run_generation(choice, steps, islands, same=True, finish=False):
     def island(link, in_flight):
         work = Work(in_flight.replica, link.size, steps)
         exchange = Exchange(link, in_flight, work, choice, "equal", lambda *_: None, None)
@@ -92,9 +92,9 @@ def run_epoch(choice, steps, ledgers, same=True, finish=False):
         assert [(r.step, r.loss) for r in exchange.take_reports()] == [(s, sum(range(link.size))) for s in steps]
         return exchange
 
-    with ThreadPoolExecutor(len(ledgers)) as pool:
-        return list(pool.map(island, thread_links(len(ledgers)), ledgers))
+    with ThreadPoolExecutor(len(islands)) as pool:
+        return list(pool.map(island, thread_links(len(islands)), islands))
 
 
 def run_fleet(choice, steps, count=2, finish=False):
-    return run_epoch(choice, range(1, steps + 1), [new_ledger() for _ in range(count)], finish=finish)
+    return run_generation(choice, range(1, steps + 1), [new_island() for _ in range(count)], finish=finish)

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from atoll.codecs import bits, dense
 from atoll.codecs.dense import BLOCK, DENSE, E3M0
 from atoll.codecs.lowrank import LowRank
-from atoll.codecs.sparse import RandomMask, TopK
+from atoll.codecs.sparse import BitmaskTopK, TopK
 from atoll.core.flat_index import FlatIndex
 
 CPU = torch.device("cpu")
@@ -125,14 +125,14 @@ def test_top_k_keeps_the_largest_of_each_tile_in_fourteen_bits():
 @given(LAYOUTS | st.just(FlatIndex({"runs": (5000,), "stack": (2, 64, 128)})), st.floats(0.01, 1), WIDTHS | st.just(16))
 def test_sparse_codecs_shrink_the_error_and_lose_only_rounding_when_dense(layout, density, width):
     values = normal(layout.size)
-    for codec in (TopK(layout, density, width), RandomMask(layout.size, density)):
+    for codec in (TopK(layout, density, width), BitmaskTopK(layout.size, density)):
         assert (round_trip(codec, values) - values).norm() < values.norm()
         assert not round_trip(codec, torch.zeros(layout.size)).any()
-    for codec in (TopK(layout, 1.0, 16), RandomMask(layout.size, 1.0)):
+    for codec in (TopK(layout, 1.0, 16), BitmaskTopK(layout.size, 1.0)):
         assert torch.equal(round_trip(codec, values), values.bfloat16().float())
 
 
 def test_the_mask_keeps_the_largest_of_the_whole_and_counts_its_places():
-    values, codec = normal(800) * torch.logspace(0, -2, 800), RandomMask(800, 0.25)
+    values, codec = normal(800) * torch.logspace(0, -2, 800), BitmaskTopK(800, 0.25)
     assert codec.num_bytes == 2 * 200 + 100
     assert torch.equal(round_trip(codec, values) != 0, values.abs() >= values.abs().topk(200).values[-1])

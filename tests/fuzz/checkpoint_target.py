@@ -12,7 +12,6 @@ import shutil
 import tempfile
 from contextlib import suppress
 from pathlib import Path
-from typing import get_args
 
 import msgspec
 import torch
@@ -28,7 +27,7 @@ from atoll.core.errors import UserError
 from atoll.core.progress import ProgressDisplay
 from atoll.methods.zeroth_order.replay import logged_steps
 from atoll.models.presets import byte_tokenizer
-from atoll.sync.presets import Kind
+from atoll.sync.presets import KINDS
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.build import build_learner
 from atoll.training.elastic.bootstrap import FleetRecord
@@ -166,7 +165,7 @@ def run(data):
 
 
 _NUMBERS = [-1, 0, 1, 2, 3, 16, 4096, 2**31, 2**63 - 1, 2**64, 1e-300, 1e300, 0.5]
-_WORDS = [*get_args(Kind), *DENSE, "lowrank", "topk", "mask", "byte", "plain", "ef21", "econtrol"]
+_WORDS = [*sorted(KINDS), *DENSE, "lowrank", "topk", "mask", "byte", "plain", "ef21", "econtrol"]
 _ITEM_BYTES = {"U8": 1, "BOOL": 1, "F8_E4M3": 1, "F8_E8M0": 1, "U16": 2, "BF16": 2, "U32": 4, "I64": 8, "C64": 8}
 
 

@@ -6,14 +6,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from quadratic import LAYOUT, Work, draw, gradient, new_ledger, one_process, run_fleet, take_step
+from quadratic import LAYOUT, Work, draw, gradient, new_island, one_process, run_fleet, take_step
 
 from atoll.core.flat_index import FlatIndex
+from atoll.methods.diloco import plan_fragments
 from atoll.net.collectives.link import SoloLink
 from atoll.sync.buckets import plan_buckets, span_of
 from atoll.sync.exchange import Exchange, GenerationStart
 from atoll.sync.presets import PRESETS, SyncSettings
-from atoll.sync.streaming import plan_fragments
 
 
 @pytest.mark.parametrize(
@@ -96,7 +96,7 @@ def test_buckets_and_fragments_cover_every_weight_once(sizes, count, with_head):
 
 
 def test_auto_chooses_nothing_from_a_step_that_only_makes_up_for_lost_rows():
-    in_flight, chosen = new_ledger(), []
+    in_flight, chosen = new_island(), []
     in_flight.switch(SyncSettings("delta", "int8", delay=1))
     work = Work(in_flight.replica, 1, range(1, 5))
     exchange = Exchange(SoloLink(), in_flight, work, None, "equal", lambda *_: chosen.append(step), None)

@@ -6,13 +6,13 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from quadratic import LAYOUT, draw, gradient, local_step, new_ledger, one_process, run_epoch, run_fleet
+from quadratic import LAYOUT, draw, gradient, local_step, new_island, one_process, run_fleet, run_generation
 
 from atoll.core.flat_index import FlatIndex
+from atoll.methods import eager_co2
+from atoll.methods.gossip import pair_of
 from atoll.net.collectives.link import Pending
-from atoll.sync import overlapped
 from atoll.sync.base import Replica
-from atoll.sync.gossip import pair_of
 from atoll.sync.presets import PRESETS, SyncSettings
 
 ZERO = torch.zeros(LAYOUT.size)
@@ -56,7 +56,7 @@ def test_eager_updates_swap_the_own_stale_share_for_the_fresh_one():
 
 
 def test_co2_damps_the_late_mean_by_its_staleness(monkeypatch):
-    monkeypatch.setattr(overlapped, "_CO2_CLIP", 0.5)
+    monkeypatch.setattr(eager_co2, "_CO2_CLIP", 0.5)
     starts, momentum, firsts, ends = [draw(0), draw(0)], ZERO, [], []
     for number in range(5):
         start = starts[-1]
@@ -135,16 +135,16 @@ def test_feedback_changes_nothing_where_the_codec_loses_nothing(name, feedback):
 @pytest.mark.parametrize("feedback", ["ef21", "econtrol"])
 def test_a_lost_island_leaves_the_tracked_sum(feedback):
     choice = SyncSettings("compressed", "topk", density=0.2, bits=16, feedback=feedback)
-    ledgers = [exchange.in_flight for exchange in run_fleet(choice, 5, count=3)][:2]
-    run_epoch(choice, range(6, 9), ledgers, same=False)
-    trackers = [in_flight.policy.own_state()["tracker"] for in_flight in ledgers]
-    torch.testing.assert_close(ledgers[0].policy.common_state()["total"], sum(trackers))
+    islands = [exchange.in_flight for exchange in run_fleet(choice, 5, count=3)][:2]
+    run_generation(choice, range(6, 9), islands, same=False)
+    trackers = [in_flight.policy.own_state()["tracker"] for in_flight in islands]
+    torch.testing.assert_close(islands[0].policy.common_state()["total"], sum(trackers))
 
 
 @pytest.mark.parametrize("count", [2, 3])
 def test_powersgd_is_linear_so_it_follows_the_power_iteration_on_the_sum(count):
     choice, weights, error = short("powersgd"), draw(0), ZERO
-    start = choice.make_policy(new_ledger().replica, None).common_state()["basis/1/16x16"]
+    start = choice.make_policy(new_island().replica, None).common_state()["basis/1/16x16"]
     bases = [basis.T for basis in start]
     for step in range(1, 7):
         total = sum(gradient(weights, island, step) for island in range(count)) / count + error
@@ -175,25 +175,25 @@ def test_powersgd_recovers_a_gradient_of_its_rank_in_one_iteration():
 @pytest.mark.parametrize("name", ["eager", "co2"])
 def test_a_round_whose_message_is_dropped_goes_out_with_the_next(name):
     choice = short(name, codec="fp32", outer_lr=1.0, outer_momentum=0.0)
-    ledgers = [exchange.in_flight for exchange in run_fleet(choice, 4)]
-    starts = [in_flight.replica.weights.clone() for in_flight in ledgers]
-    for in_flight in ledgers:
+    islands = [exchange.in_flight for exchange in run_fleet(choice, 4)]
+    starts = [in_flight.replica.weights.clone() for in_flight in islands]
+    for in_flight in islands:
         in_flight.pending.clear()
-    run_epoch(choice, range(5, 9), ledgers, finish=True)
+    run_generation(choice, range(5, 9), islands, finish=True)
     moves = [a_round(draw(0), i, 0) - draw(0) + a_round(start, i, 1) - start for i, start in enumerate(starts)]
     torch.testing.assert_close(
-        ledgers[0].replica.weights,
+        islands[0].replica.weights,
         draw(0) + (sum(moves) / 2).clamp(-1, 1) if name == "co2" else draw(0) + sum(moves) / 2,
     )
 
 
 @pytest.mark.parametrize("name", STATEFUL)
 def test_a_checkpoint_in_the_middle_of_a_round_holds_everything(name):
-    choice, ledgers = short(name), [new_ledger(), new_ledger()]
-    for in_flight, exchange in zip(ledgers, run_fleet(choice, 10), strict=True):
+    choice, islands = short(name), [new_island(), new_island()]
+    for in_flight, exchange in zip(islands, run_fleet(choice, 10), strict=True):
         in_flight.replica.weights.copy_(exchange.replica.weights)
         in_flight.restore(*exchange.in_flight.state())
-    resumed, clean = run_epoch(choice, range(11, 20), ledgers, finish=True), run_fleet(choice, 19, finish=True)
+    resumed, clean = run_generation(choice, range(11, 20), islands, finish=True), run_fleet(choice, 19, finish=True)
     assert all(torch.equal(exchange.replica.weights, clean[0].replica.weights) for exchange in resumed + clean)
 
 
@@ -206,9 +206,9 @@ def test_every_preset_finds_the_minimum(name):
 
 @pytest.mark.parametrize("name", ["diloco", "co2", "exact"])
 def test_gossip_hands_its_progress_to_the_next_preset(name):
-    ledgers = [exchange.in_flight for exchange in run_fleet(short("noloco"), 120)]
-    run_epoch(short(name), range(121, 129), ledgers)
-    assert (ledgers[0].replica.weights - draw(1)).norm() < 0.1 * (draw(0) - draw(1)).norm()
+    islands = [exchange.in_flight for exchange in run_fleet(short("noloco"), 120)]
+    run_generation(short(name), range(121, 129), islands)
+    assert (islands[0].replica.weights - draw(1)).norm() < 0.1 * (draw(0) - draw(1)).norm()
 
 
 def test_gossips_last_merge_is_fine_whatever_its_codec():
@@ -222,4 +222,4 @@ def test_an_island_knows_its_own_part_of_a_message_that_its_checkpoint_lacks():
     cut_off.pending[0].arrival = Pending(list)
     cut_off.restore(*cut_off.state())
     cut_off.mend(whole.at_hand())
-    assert [(message.step, message.own) for message in cut_off.pending] == [(4, 1)]
+    assert [(message.step, message.own_index) for message in cut_off.pending] == [(4, 1)]

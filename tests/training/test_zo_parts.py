@@ -45,6 +45,6 @@ def test_every_row_is_tried_once_with_each_sign(lengths, directions, islands, pa
     config = SimpleNamespace(zo_directions=directions, zo_parallel=parallel, sync="exact")
     rows, corpus = list(range(len(lengths))), SimpleNamespace(lengths=np.array(lengths))
     job = SimpleNamespace(config=config, corpus=corpus, rows=lambda _: rows)
-    opened = [Trials(job, 1).open(number) for number in Trials(job, 1).plan(islands)]
+    opened = [Trials(job, 1).decode(number) for number in Trials(job, 1).plan(islands)]
     tried = Counter((trial.direction, sign, row) for trial in opened for sign in trial.signs for row in trial.rows)
     assert tried == Counter((row % directions, sign, row) for row in rows for sign in (1, -1))

@@ -1,1 +1,1 @@
-"""Tensors to fewer bytes, and back."""
+"""Lossy compression of flat tensors, for exchange between islands."""

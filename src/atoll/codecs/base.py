@@ -11,21 +11,21 @@ class Decoded(Protocol):
     """Several payloads, in the form that is cheapest to add. That need not be dense."""
 
     def add_to(self, target: Tensor, factors: Sequence[float]) -> None:
-        """target += the sum of factor x payload's values"""
+        """Add each payload's values, times its factor, to `target`."""
         ...
 
 
 class Codec(Protocol):
-    """Codes flat fp32 tensors of one length. A payload is `num_bytes` of uint8, so islands need no header."""
+    """Compresses flat fp32 tensors of one length. A payload is `num_bytes` of uint8, so islands need no header."""
 
     num_bytes: int
 
     def encode(self, values: Tensor) -> Tensor:
-        """Leaves `values` unchanged. A codec may remember earlier calls, in `state`, to code better."""
+        """Leaves `values` unchanged. A codec may remember earlier calls, in `state`, to compress better."""
         ...
 
     def decode(self, payloads: Sequence[Tensor]) -> Decoded:
-        """Depends on the payloads alone."""
+        """The result depends on the payloads alone, and not on `state`."""
         ...
 
     def state(self) -> dict[str, Tensor]:
@@ -33,12 +33,12 @@ class Codec(Protocol):
         ...
 
 
-def with_number(payload: Tensor, number: float) -> Tensor:
-    """The payload, and four more bytes."""
-    return torch.cat([payload, torch.tensor([number], dtype=torch.float32, device=payload.device).view(torch.uint8)])
+def append_scalar(payload: Tensor, scalar: float) -> Tensor:
+    """The payload, followed by the scalar as four bytes of fp32."""
+    return torch.cat([payload, torch.tensor([scalar], dtype=torch.float32, device=payload.device).view(torch.uint8)])
 
 
-def split_numbers(payloads: Sequence[Tensor]) -> tuple[list[Tensor], list[float]]:
-    """What `with_number` was given for each."""
-    numbers = torch.cat([payload[-4:] for payload in payloads]).view(torch.float32)
-    return [payload[:-4] for payload in payloads], numbers.tolist()
+def split_scalars(payloads: Sequence[Tensor]) -> tuple[list[Tensor], list[float]]:
+    """Undo `append_scalar` for each payload."""
+    scalars = torch.cat([payload[-4:] for payload in payloads]).view(torch.float32)
+    return [payload[:-4] for payload in payloads], scalars.tolist()

@@ -10,7 +10,7 @@ def packed_size(count: int, bits: int) -> int:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """Pack flat uint8 `codes` of 1, 2, 4 or 8 bits. Each bit plane holds one run of codes, so no access is strided."""
+    """Pack flat uint8 `codes` of 1, 2, 4 or 8 bits. A bit plane holds consecutive codes, so no access is strided."""
     size = packed_size(len(codes), bits)
     planes = F.pad(codes, (0, size * 8 // bits - len(codes))).view(8 // bits, size)
     packed = planes[0].clone()

@@ -8,24 +8,26 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from atoll.codecs.base import Codec, split_numbers, with_number
+from atoll.codecs.base import Codec, append_scalar, split_scalars
 
 
 class NoFeedback:
+    """The interface of error feedback, and its trivial case, which remembers nothing."""
+
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
 
     def encode(self, values: Tensor) -> Tensor:
-        """It may overwrite `values`."""
+        """May overwrite `values`."""
         return self.codec.encode(values)
 
-    def merge(self, payloads: Sequence[Tensor], own: int, out: Tensor) -> Tensor:
-        """Set `out` to the sum of what the payloads stand for. `own` is the index of this island's, or -1."""
+    def merge(self, payloads: Sequence[Tensor], own_index: int, out: Tensor) -> Tensor:
+        """Set `out` to the sum of what the payloads stand for. `own_index` locates this island's, or is -1."""
         self.codec.decode(payloads).add_to(out.zero_(), [1.0] * len(payloads))
         return out
 
     def restart(self) -> None:
-        """The islands are not those of the last message. All call this before their next."""
+        """Every island calls this before its next message, if the members have changed since the last one."""
 
     def common_state(self) -> dict[str, Tensor]:
         return {}
@@ -35,7 +37,7 @@ class NoFeedback:
 
 
 class ErrorFeedback(NoFeedback):
-    """Sends c = C(g + e), and keeps e = decay x (g + e - c)."""
+    """Classic error feedback. It sends c = C(g + e), and keeps e = decay x (g + e - c)."""
 
     def __init__(self, codec: Codec, like: Tensor, decay: float) -> None:
         super().__init__(codec)
@@ -46,18 +48,18 @@ class ErrorFeedback(NoFeedback):
     def encode(self, values: Tensor) -> Tensor:
         return self.codec.encode(torch.add(values, self._error, out=self._input))
 
-    def merge(self, payloads: Sequence[Tensor], own: int, out: Tensor) -> Tensor:
-        if own >= 0:
-            self.codec.decode([payloads[own]]).add_to(self._error.copy_(self._input), [-1.0])
+    def merge(self, payloads: Sequence[Tensor], own_index: int, out: Tensor) -> Tensor:
+        if own_index >= 0:
+            self.codec.decode([payloads[own_index]]).add_to(self._error.copy_(self._input), [-1.0])
             self._error.mul_(self._decay)
-        return super().merge(payloads, own, out)
+        return super().merge(payloads, own_index, out)
 
     def own_state(self) -> dict[str, Tensor]:
         return super().own_state() | {"error": self._error, "input": self._input}
 
 
 class Ef21(NoFeedback):
-    """Sends c = C(g - h), keeps h = h + c, and applies the sum of the islands' h.
+    """EF21. It sends c = C(g - h), keeps h = h + c, and applies the sum of the islands' h.
 
     That sum is kept whole, so one island's part cannot be taken out of it. After a change of islands all start again
     from zero, and their messages say so.
@@ -72,15 +74,15 @@ class Ef21(NoFeedback):
 
     def encode(self, values: Tensor) -> Tensor:
         self._sent_restart.copy_(self._restarting)
-        return with_number(self.codec.encode(self._target(values)), self._restarting.item())
+        return append_scalar(self.codec.encode(self._to_compress(values)), self._restarting.item())
 
-    def merge(self, payloads: Sequence[Tensor], own: int, out: Tensor) -> Tensor:
-        payloads, restarts = split_numbers(payloads)
+    def merge(self, payloads: Sequence[Tensor], own_index: int, out: Tensor) -> Tensor:
+        payloads, restarts = split_scalars(payloads)
         if any(restarts):
             self._total.zero_()
             self._tracker.zero_()
-        if own >= 0:
-            self._learn_from(payloads[own])
+        if own_index >= 0:
+            self._absorb_own(payloads[own_index])
             self._restarting.sub_(self._sent_restart)
         self.codec.decode(payloads).add_to(self._total, [1.0] * len(payloads))
         return out.copy_(self._total)
@@ -96,10 +98,10 @@ class Ef21(NoFeedback):
         flags = {"restarting": self._restarting, "sent_restart": self._sent_restart}
         return super().own_state() | {"tracker": self._tracker} | flags
 
-    def _target(self, values: Tensor) -> Tensor:
+    def _to_compress(self, values: Tensor) -> Tensor:
         return values if self._restarting else values.sub_(self._tracker)
 
-    def _learn_from(self, payload: Tensor) -> None:
+    def _absorb_own(self, payload: Tensor) -> None:
         self.codec.decode([payload]).add_to(self._tracker, [1.0])
 
 
@@ -115,9 +117,10 @@ class EControl(Ef21):
     def own_state(self) -> dict[str, Tensor]:
         return super().own_state() | {"error": self._error, "input": self._input}
 
-    def _target(self, values: Tensor) -> Tensor:
-        return torch.add(self._input.copy_(super()._target(values)), self._error, alpha=self._strength, out=values)
+    def _to_compress(self, values: Tensor) -> Tensor:
+        self._input.copy_(super()._to_compress(values))
+        return torch.add(self._input, self._error, alpha=self._strength, out=values)
 
-    def _learn_from(self, payload: Tensor) -> None:
-        super()._learn_from(payload)
+    def _absorb_own(self, payload: Tensor) -> None:
+        super()._absorb_own(payload)
         self.codec.decode([payload]).add_to(self._error.add_(self._input), [-1.0])

@@ -17,44 +17,45 @@ class MatrixGroup:
     rows: int
     columns: int
     runs: list[range]
-    """Where they start. Each run is evenly spaced, as one layer's matrix is from block to block."""
+    """Their offsets in the flat tensor, as evenly spaced runs, such as one projection's matrix in every block."""
 
     @classmethod
     def of(cls, rows: int, columns: int, starts: list[int]) -> "MatrixGroup":
+        """Interleave as few evenly spaced runs as cover the offsets."""
         for period in range(1, len(starts) + 1):
-            gaps = {later - start for start, later in zip(starts, starts[period:], strict=False)}
-            if len(gaps) <= 1:
+            strides = {later - start for start, later in zip(starts, starts[period:], strict=False)}
+            if len(strides) <= 1:
                 break
-        gap = gaps.pop() if gaps else starts[-1] + 1
-        return cls(rows, columns, [range(start, starts[-1] + 1, gap) for start in starts[:period]])
+        stride = strides.pop() if strides else starts[-1] + 1
+        return cls(rows, columns, [range(start, starts[-1] + 1, stride) for start in starts[:period]])
 
     @cached_property
     def counts(self) -> list[int]:
         return [len(run) for run in self.runs]
 
     def batches(self, flat: Tensor) -> list[Tensor]:
-        """A view of each run, so that one product serves all its matrices."""
+        """A view of each run, so that one batched matmul serves all its matrices."""
         shape = (self.rows, self.columns)
         offset = flat.storage_offset()
         return [flat.as_strided((len(run), *shape), (run.step, shape[1], 1), offset + run.start) for run in self.runs]
 
 
 def find_matrices(layout: FlatIndex, rank: int) -> tuple[list[MatrixGroup], list[slice]]:
-    """Those that two factors of this rank would at least halve, and where the other tensors lie."""
-    shapes: dict[tuple[int, int], list[int]] = {}
-    whole = []
+    """The matrices that two factors of this rank would at least halve, and the spans of all other tensors."""
+    starts_by_shape: dict[tuple[int, int], list[int]] = {}
+    unfactored = []
     for name, span in layout.spans.items():
         shape = layout.shapes[name]
         rows, columns = shape[-2:] if len(shape) > 1 else (1, 1)
         if 2 * rank * (rows + columns) > rows * columns:
-            whole.append(span)
+            unfactored.append(span)
         else:
             # A stack of experts is a stack of matrices.
-            shapes.setdefault((rows, columns), []).extend(range(span.start, span.stop, rows * columns))
-    return [MatrixGroup.of(*shape, starts) for shape, starts in shapes.items()], whole
+            starts_by_shape.setdefault((rows, columns), []).extend(range(span.start, span.stop, rows * columns))
+    return [MatrixGroup.of(rows, columns, starts) for (rows, columns), starts in starts_by_shape.items()], unfactored
 
 
-def random_rights(groups: list[MatrixGroup], rank: int, device: torch.device) -> list[Tensor]:
+def random_right_factors(groups: list[MatrixGroup], rank: int, device: torch.device) -> list[Tensor]:
     """A right factor for each matrix, the same on every island."""
     generator = torch.Generator().manual_seed(derive("lowrank"))
-    return [torch.randn((sum(g.counts), rank, g.columns), generator=generator).to(device) for g in groups]
+    return [torch.randn((sum(group.counts), rank, group.columns), generator=generator).to(device) for group in groups]

@@ -1,1 +1,1 @@
-"""When islands exchange what, and how they merge it."""
+"""Synchronization between islands: what they exchange, when, and how they merge it."""

@@ -1,10 +1,11 @@
-"""`--sync auto`: from measurements to a choice, and when to measure again. No I/O and no clock.
+"""`--sync auto`: chooses sync settings from measurements, and says when to measure again. No I/O and no clock.
 
 Every island feeds this the same figures, so all reach the same choice at the same step with no vote.
 """
 
 import math
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from statistics import median
 
@@ -15,7 +16,7 @@ from atoll.sync.buckets import plan_buckets, span_of
 from atoll.sync.presets import EXACT, SyncSettings
 from atoll.sync.reports import StepTiming
 
-EXACT_SHARE = 0.05
+_EXACT_SHARE = 0.05
 """Exact is used while it costs less than this share of a step, beyond what the alternative costs."""
 _CODEC_SHARE = 0.03
 # The rest of the step is how far one island can fall behind before the others wait for it.
@@ -32,9 +33,14 @@ def low_rank(rank: int, bits: int) -> SyncSettings:
 DENSE_LADDER = [SyncSettings("delta", codec, delay=1) for codec in ("bf16", "int8")]
 # Best first. For equal bytes, more ranks in fewer bits lose less, down to 2 bits.
 _RANKS = (64, 48, 32, 24, 16, 12, 8, 6, 5, 4, 3, 2, 1)
-_LADDER = [*DENSE_LADDER, *(low_rank(rank, bits) for rank in _RANKS for bits in (4, 2))]
+_CANDIDATES = [*DENSE_LADDER, *(low_rank(rank, bits) for rank in _RANKS for bits in (4, 2))]
 # Below this, lower ranks save almost no time and lose more quality.
 _CHEAPEST_RANK = 4
+
+
+def _best_that(fits: Callable[[SyncSettings], bool]) -> SyncSettings:
+    """The best candidate that fits, or else the smallest."""
+    return next(filter(fits, _CANDIDATES), _CANDIDATES[-1])
 
 
 @dataclass(frozen=True)
@@ -42,7 +48,7 @@ class LinkSpeed:
     bytes_per_s: float
     latency_s: float
     probe_s: float
-    """What it took to find out."""
+    """The seconds that measuring it took."""
 
 
 ALONE = LinkSpeed(1e15, 0.0, 0.5)
@@ -50,7 +56,7 @@ ALONE = LinkSpeed(1e15, 0.0, 0.5)
 
 @dataclass(frozen=True)
 class CodecCosts:
-    """Seconds of computing that one exchange takes from each island."""
+    """Seconds of computation that one exchange takes from each island."""
 
     dense_s: dict[str, float]
     low_rank_s: float
@@ -71,9 +77,10 @@ class AutoSync:
         self.layout = layout
         self._num_members = num_islands
         self.costs = costs
-        self._follower_rate = self._chosen_for = math.inf
-        self._sizes = {choice: choice.make_codec(layout, torch.device("cpu")).num_bytes for choice in _LADDER}
-        self._last_bucket = span_of(plan_buckets(layout)[-1], layout).stop / layout.size
+        self._follower_rate = math.inf
+        self._chosen_follower_rate = math.inf
+        self._sizes = {choice: choice.make_codec(layout, torch.device("cpu")).num_bytes for choice in _CANDIDATES}
+        self._last_bucket_fraction = span_of(plan_buckets(layout)[-1], layout).stop / layout.size
         self._steps: deque[StepTiming] = deque(maxlen=4 * _WINDOW)
         self._transfers: deque[float] = deque(maxlen=_WINDOW)
         self._usual_transfer_s: float | None = None
@@ -95,7 +102,8 @@ class AutoSync:
         if timing is None:
             return
         self._steps.append(timing)
-        self._since_probe_s += timing.step_s + timing.transfer_s * (self._choice == EXACT)
+        stall_s = timing.transfer_s if self._choice == EXACT else 0.0
+        self._since_probe_s += timing.step_s + stall_s
         if timing.transfer_s:
             self._transfers.append(timing.transfer_s)
         if self._usual_transfer_s is None and len(self._transfers) == _WINDOW:
@@ -103,7 +111,7 @@ class AutoSync:
 
     def wants_choice(self) -> bool:
         """Whether the followers, or the steps' time, are not what the choice was made for. First steps are slower."""
-        if self._follower_rate != self._chosen_for:
+        if self._follower_rate != self._chosen_follower_rate:
             return True
         return len(self._steps) >= 3 and abs(self._step_s / self._chosen_step_s - 1) > 0.15
 
@@ -126,10 +134,12 @@ class AutoSync:
         return not exact and (age > 500 or recent_s + _TIMING_NOISE_S < usual_s / 2)
 
     def choose(self) -> tuple[SyncSettings, str]:
-        """The choice, and why."""
-        self._chosen_step_s = step_s = self._step_s
-        self._chosen_for, stall_s = self._follower_rate, self._exact_stall_s()
-        choice = EXACT if stall_s <= self._exact_allowance_s() else self.within(step_s)
+        """The settings, and the reason for them in words."""
+        step_s = self._step_s
+        stall_s = self._exact_stall_s()
+        self._chosen_step_s = step_s
+        self._chosen_follower_rate = self._follower_rate
+        choice = EXACT if stall_s <= self._exact_allowance_s() else self._best_hidden_behind(step_s)
         if choice != self._choice:
             self._choice = choice
             self._patience = 4
@@ -143,11 +153,14 @@ class AutoSync:
             reason += f"; this keeps the link {busy:.0%} busy"
         return choice, reason
 
-    def within(self, step_s: float) -> SyncSettings:
+    def _best_hidden_behind(self, step_s: float) -> SyncSettings:
         """The best exchange that hides behind steps of this length. Frequent and coarse beats rare and precise."""
         affordable_s = max(_CODEC_SHARE * step_s, self.costs.of(low_rank(_CHEAPEST_RANK, 4)))
-        fitting = (c for c in _LADDER if self.costs.of(c) <= affordable_s)
-        choice = next((c for c in fitting if self._sending_s(c) <= _LINK_SHARE * step_s), _LADDER[-1])
+        choice = _best_that(
+            lambda candidate: (
+                self.costs.of(candidate) <= affordable_s and self._sending_s(candidate) <= _LINK_SHARE * step_s
+            )
+        )
         every = math.ceil(self._sending_s(choice) / (_LINK_SHARE * step_s))
         delay = math.ceil((self._sending_s(choice) + self.link.latency_s) / (0.9 * step_s))
         return replace(choice, every=every, delay=max(every, min(delay, every + _MAX_DELAY)))
@@ -155,11 +168,11 @@ class AutoSync:
     def for_last_merge(self, run_s: float) -> SyncSettings:
         """Nothing hides the last exchange, so it gets the time of any other, or a small share of a long run's."""
         budget_s = max(_LINK_SHARE * self._step_s, 0.002 * run_s)
-        return next((c for c in _LADDER if self._sending_s(c) + self.costs.of(c) <= budget_s), _LADDER[-1])
+        return _best_that(lambda candidate: self._sending_s(candidate) + self.costs.of(candidate) <= budget_s)
 
     @property
     def _num_islands(self) -> int:
-        return self._num_members + (self._follower_rate < math.inf)
+        return self._num_members + 1 if self._follower_rate < math.inf else self._num_members
 
     @property
     def _bytes_per_s(self) -> float:
@@ -167,7 +180,7 @@ class AutoSync:
 
     @property
     def _step_s(self) -> float:
-        """A short step, since messages must fit those too."""
+        """The lower quartile of the recent steps, since messages must fit behind short steps too."""
         return sorted(timing.step_s for timing in self._steps)[len(self._steps) // 4]
 
     def _forget_transfers(self) -> None:
@@ -180,8 +193,8 @@ class AutoSync:
     def _exact_stall_s(self) -> float:
         sending_s = 8 * self.layout.size * (1 - 1 / self._num_islands) / self._bytes_per_s
         overlap_s = median(timing.overlap_s for timing in self._steps)
-        # An all-reduce goes round the ring twice.
-        return max(sending_s - overlap_s, sending_s * self._last_bucket) + 2 * self.link.latency_s
+        # An all-reduce goes around the ring twice.
+        return max(sending_s - overlap_s, sending_s * self._last_bucket_fraction) + 2 * self.link.latency_s
 
     def _exact_allowance_s(self) -> float:
-        return EXACT_SHARE * self._step_s + self.costs.of(DENSE_LADDER[0]) + _TIMING_NOISE_S
+        return _EXACT_SHARE * self._step_s + self.costs.of(DENSE_LADDER[0]) + _TIMING_NOISE_S

@@ -1,4 +1,4 @@
-"""The interface of sync policies, and what they work on."""
+"""`SyncPolicy`, the interface of synchronization algorithms, and `Replica`, the tensors that they work on."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -8,23 +8,25 @@ from torch import Tensor
 from atoll.core.flat_index import FlatIndex
 
 NOT_OURS = -1
+"""Stands for the index of this island's payload in a message to which it has contributed none."""
 
 
 @dataclass(frozen=True)
 class Replica:
-    """One island's copy of what is trained. The tensors are live, and the first two are flat."""
+    """One island's copy of the trainable state. The tensors are live, and `weights` and `gradients` are flat."""
 
     layout: FlatIndex
     weights: Tensor
     gradients: Tensor
-    """Once a step is committed, a policy may use it as scratch space."""
+    """Once a step is committed, a policy may use this tensor as scratch space."""
     optimizer: dict[str, Tensor]
     renew_gradients: Callable[[], None] = lambda: None
-    """Gives `gradients` new memory, and leaves the old to whatever may still write there."""
+    """Gives `gradients` new memory, and leaves the old to any collective that may still write there."""
     refresh: Callable[[bool], None] = lambda _: None
-    """After a commit, call it before using the weights, or with True the optimiser too: they may lie in shards."""
+    """Gathers the weights from their shards, and with True the optimizer state too. Call it after a commit, before
+    reading them."""
     update_layout: FlatIndex | None = None
-    """Of `gradients`, where they are not one for each weight. Only policies that commit one gradient can take that."""
+    """The layout of `gradients`, if it differs from the weights'. Only synchronous policies support that."""
 
     @property
     def gradient_layout(self) -> FlatIndex:
@@ -34,39 +36,39 @@ class Replica:
 class SyncPolicy:
     """Decides what to send when, and how to merge it. It does no I/O and reads no clock.
 
-    A policy with `shared` weights lets islands step on their own. After committing step t, every island first merges
-    what was sent at step t - `delay`, then sends. With no delay it merges at once. Merges happen at those steps
-    whenever the bytes arrive, so a run can be repeated.
+    A local-update policy has `shared` weights, and islands take optimizer steps of their own. After committing step t,
+    every island first merges what was sent at step t - `delay`, then sends. With no delay it merges at once. Merges
+    happen at those steps whenever the bytes arrive, so a run is reproducible.
 
-    Under any other policy the islands commit one gradient, and stay equal. It sends before the commit, and its merge
-    sets the gradient. If it sends nothing, the gradients are summed as they are.
+    Any other policy is synchronous: the islands commit the same gradient, and stay equal. It sends before the commit,
+    and its merge sets the gradient. If it sends nothing, as this base class does, the gradients are all-reduced.
     """
 
     delay = 0
     shared: Tensor | None = None
     """The weights that all islands agree on, where their own differ."""
     sums = False
-    """Whether payloads are fp32 values that may be summed on their way."""
+    """Whether payloads are fp32 values that can be all-reduced."""
     pairs = False
     """Whether a payload reaches only the `partners`."""
 
-    def seat(self, rank: int, size: int, same: bool) -> None:
-        """An epoch begins. `same` says that its members hold the own states of the last one's."""
+    def begin_generation(self, rank: int, world_size: int, same_members: bool) -> None:
+        """`same_members` says that the members hold the local states of the previous generation's members."""
 
     def partners(self, step: int) -> Sequence[int]:
-        """With `pairs`: the ranks that exchange with this island, its own among them."""
+        """With `pairs`: the ranks that exchange with this island, including its own."""
         raise NotImplementedError
 
     def send(self, step: int, unmerged: Sequence[Tensor]) -> Tensor | None:
-        """This island's payload, of equal size on all. `unmerged` holds its earlier ones that are still under way."""
+        """This island's payload, of equal size on all. `unmerged` holds its earlier ones that are still in flight."""
         return None
 
-    def merge(self, step: int, payloads: Sequence[Tensor], own: int) -> None:
-        """Apply what the islands sent at `step`. `own` is the index of this island's payload, or `NOT_OURS`."""
+    def merge(self, step: int, payloads: Sequence[Tensor], own_index: int) -> None:
+        """Apply what the islands sent at `step`. `own_index` locates this island's payload, or is `NOT_OURS`."""
         raise NotImplementedError
 
     def common_state(self) -> dict[str, Tensor]:
-        """The live tensors that every island holds alike, `shared` apart. A joiner is sent them."""
+        """The live tensors, besides `shared`, that are equal on every island. A joining island receives them."""
         return {}
 
     def own_state(self) -> dict[str, Tensor]:
@@ -74,16 +76,17 @@ class SyncPolicy:
         return {}
 
     def for_joiner(self) -> Tensor | None:
-        """The weights that a joiner starts from, where the islands' own differ."""
+        """The weights that a joining island starts from, where the islands' own differ."""
         return self.shared
 
-    def landing(self, weights: Tensor) -> Tensor:
-        """With nothing in flight: what this island brings to the islands' last mean."""
+    def weights_for_final_average(self, weights: Tensor) -> Tensor:
+        """What this island contributes to the average that ends a run. Nothing is in flight by then."""
         return weights
 
-    def landed(self) -> None:
-        """The island's weights and the shared ones have become that mean."""
+    def after_final_average(self) -> None:
+        """Called when both the island's weights and the shared ones have become that average."""
 
 
 def under(prefix: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """The same tensors, named `prefix/name`."""
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}

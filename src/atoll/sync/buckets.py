@@ -1,4 +1,4 @@
-"""Gradients summed over the islands in buckets, while backward still runs."""
+"""All-reduces gradients across islands in buckets, overlapped with the backward pass."""
 
 from collections.abc import Callable
 
@@ -12,13 +12,13 @@ _MAX_VALUES = 25 * 2**18
 
 
 def plan_buckets(layout: FlatIndex) -> list[list[str]]:
-    """Runs of neighbouring tensors, last ones first: that is about the order in which backward finishes them."""
-    wanted = min(max(layout.size // 8, _MIN_VALUES), _MAX_VALUES)
+    """Runs of adjacent tensors, last ones first: that is about the order in which backward finishes them."""
+    target_size = min(max(layout.size // 8, _MIN_VALUES), _MAX_VALUES)
     buckets: list[list[str]] = []
-    filled = wanted
+    filled = target_size
     for name, span in reversed(layout.spans.items()):
         # A large tensor starts a bucket, so that the small ones before it do not wait for it.
-        if filled >= wanted or span.stop - span.start >= wanted:
+        if filled >= target_size or span.stop - span.start >= target_size:
             buckets.append([])
             filled = 0
         buckets[-1].append(name)
@@ -30,21 +30,21 @@ def span_of(bucket: list[str], layout: FlatIndex) -> slice:
     return slice(layout.spans[bucket[-1]].start, layout.spans[bucket[0]].stop)
 
 
-def _cut(span: slice) -> list[slice]:
-    """A gradient that lies in a file is in memory while it is summed, and one tensor can outweigh many blocks."""
+def _split(span: slice) -> list[slice]:
+    """A memory-mapped gradient is resident while it is all-reduced, and one tensor can outweigh many blocks."""
     size = 2 * _MAX_VALUES
     return [slice(start, min(start + size, span.stop)) for start in range(span.start, span.stop, size)]
 
 
 class GradientBuckets:
-    """Buckets are slices of the flat gradient, so nothing is copied. They leave in one order on every island."""
+    """Buckets are slices of the flat gradient, so nothing is copied. Every island sends them in the same order."""
 
-    def __init__(self, link: Link, layout: FlatIndex, gradients: Tensor, on_leaving: Callable[[slice], None]) -> None:
+    def __init__(self, link: Link, layout: FlatIndex, gradients: Tensor, before_send: Callable[[slice], None]) -> None:
         self._link = link
         self._gradients = gradients
-        self._on_leaving = on_leaving
-        pieces = [(bucket, span) for bucket in plan_buckets(layout) for span in _cut(span_of(bucket, layout))]
-        self._plan = [bucket for bucket, _ in pieces]
+        self._before_send = before_send
+        pieces = [(bucket, span) for bucket in plan_buckets(layout) for span in _split(span_of(bucket, layout))]
+        self._names = [bucket for bucket, _ in pieces]
         self._spans = [span for _, span in pieces]
         self._ready: set[str] = set()
         self._sent: list[Pending[Tensor]] = []
@@ -52,7 +52,7 @@ class GradientBuckets:
     def ready(self, name: str) -> None:
         """This tensor's gradient is complete."""
         self._ready.add(name)
-        while len(self._sent) < len(self._plan) and self._ready.issuperset(self._plan[len(self._sent)]):
+        while len(self._sent) < len(self._names) and self._ready.issuperset(self._names[len(self._sent)]):
             self._sent.append(self._send(self._spans[len(self._sent)]))
 
     def send_rest(self) -> list[Pending[Tensor]]:
@@ -63,5 +63,5 @@ class GradientBuckets:
         return sent
 
     def _send(self, span: slice) -> Pending[Tensor]:
-        self._on_leaving(span)
+        self._before_send(span)
         return self._link.all_reduce(self._gradients[span])

@@ -1,4 +1,4 @@
-"""Which way an epoch's islands exchange: the one that was asked for, or `AutoSync`'s, fed with measurements."""
+"""Chooses a generation's sync settings: those that the user gave, or `AutoSync`'s, which it feeds with measurements."""
 
 import math
 from collections.abc import Callable
@@ -30,7 +30,7 @@ class SyncChooser:
         self._in_flight = in_flight
         self._wanted = wanted
         self._announce = announce
-        self.chosen = False
+        self.has_chosen = False
         self._auto: AutoSync | None = None
         self._partial_until = 0
         self._follower_rate = math.inf
@@ -41,7 +41,9 @@ class SyncChooser:
         self._partial_until = partial_until
         if self._wanted:
             fitted = self._wanted.for_islands(link.size)
-            self._adopt(fitted, "as asked" if fitted == self._wanted else f"{link.size} islands can bear no more")
+            self._adopt(
+                fitted, "as asked" if fitted == self._wanted else f"{link.size} islands can tolerate no more stragglers"
+            )
         elif is_tight:
             self._wanted = EXACT
             self._adopt(EXACT, "an island has no memory for any other way")
@@ -55,11 +57,11 @@ class SyncChooser:
 
     def suits(self, follower_rate: float) -> bool:
         """Whether the choice has been made with such a follower in mind."""
-        return self._wanted is not None or (self.chosen and self._follower_rate <= follower_rate)
+        return self._wanted is not None or (self.has_chosen and self._follower_rate <= follower_rate)
 
     def needs_timing(self, step: int) -> bool:
         """Whether the first choice waits for this step's report."""
-        return not self.chosen and step > self._partial_until
+        return not self.has_chosen and step > self._partial_until
 
     def observe(self, report: StepReport) -> None:
         if report.step <= self._partial_until:
@@ -88,36 +90,39 @@ class SyncChooser:
             self._adopt(EXACT, "this island is alone")
 
     def for_last_merge(self, run_s: float) -> SyncSettings:
-        if self._auto and self.chosen:
-            return self._auto.for_last_merge(
-                torch.cat(self._link.all_gather(torch.tensor([run_s])).wait()).max().item()
-            )
+        if self._auto and self.has_chosen:
+            longest_s = torch.cat(self._link.all_gather(torch.tensor([run_s])).wait()).max().item()
+            return self._auto.for_last_merge(longest_s)
         codec = self._in_flight.choice.codec
         if self._in_flight.policy.pairs and codec != "fp32":
             codec = "bf16"  # It carries the whole run's change.
         return SyncSettings("delta", codec if codec in DENSE and codec != "sign" else "e3m0")
 
     def _adopt(self, choice: SyncSettings, reason: str) -> None:
-        link = self._link
-        in_flight = self._in_flight
-        changed = choice != in_flight.choice
-        if changed:
-            in_flight.merge()
-            if in_flight.choice.steps_alone and not choice.steps_alone:
-                in_flight.replica.refresh(True)
-                self._average([in_flight.replica.weights, *in_flight.replica.optimizer.values()])
-            elif in_flight.policy.pairs and in_flight.policy.shared is not None:
-                # Pairs share only the weights that they began with.
-                self._average([in_flight.replica.weights])
-                in_flight.policy.shared.copy_(in_flight.replica.weights)
-                in_flight.on_jump()
-            in_flight.switch(choice)
-            in_flight.policy.seat(link.rank, link.size, True)
-        if (link.size > 1 and not self.chosen) or (changed and (link.size > 1 or not self._wanted)):
+        has_peers = self._link.size > 1
+        has_changed = choice != self._in_flight.choice
+        if has_changed:
+            self._switch(choice)
+        if (has_peers and not self.has_chosen) or (has_changed and (has_peers or not self._wanted)):
             self._announce(choice, reason)
-        self.chosen = True
+        self.has_chosen = True
 
-    def _average(self, tensors: list[Tensor]) -> None:
+    def _switch(self, choice: SyncSettings) -> None:
+        in_flight = self._in_flight
+        replica = in_flight.replica
+        in_flight.merge()
+        if in_flight.choice.steps_alone and not choice.steps_alone:
+            replica.refresh(True)
+            self._average_over_islands([replica.weights, *replica.optimizer.values()])
+        elif in_flight.policy.pairs and in_flight.policy.shared is not None:
+            # Pairs share only the weights that they began with.
+            self._average_over_islands([replica.weights])
+            in_flight.policy.shared.copy_(replica.weights)
+            in_flight.on_jump()
+        in_flight.switch(choice)
+        in_flight.policy.begin_generation(self._link.rank, self._link.size, same_members=True)
+
+    def _average_over_islands(self, tensors: list[Tensor]) -> None:
         for tensor in tensors:
             # Through a copy, which a lost peer can spoil at no cost.
             tensor.copy_(self._link.all_reduce(tensor / self._link.size).wait())

@@ -1,4 +1,4 @@
-"""What a policy has in flight, and what it has merged. It outlasts epochs, so that a fault loses no message."""
+"""A sync policy and its messages in flight. They outlast generations, so that a fault loses no message."""
 
 import math
 from collections import deque
@@ -19,14 +19,14 @@ from atoll.sync.presets import EXACT, SyncSettings
 @dataclass
 class SyncMessage:
     step: int
-    own: int
+    own_index: int
     """The index of this island's payload, or `NOT_OURS`."""
     payloads: dict[int, Tensor]
-    """This island's alone, until `arrival` has been waited for."""
+    """By index. Only this island's is here until `arrival` has been waited for."""
     arrival: Pending[list[Tensor]] | None = None
 
     @property
-    def whole(self) -> bool:
+    def has_arrived(self) -> bool:
         return self.arrival is None or self.arrival.succeeded
 
     def wait(self) -> list[Tensor]:
@@ -42,7 +42,7 @@ class InFlightMessages:
         self.prepared: int | None = None
         """A step that is not committed, but whose gradient for the whole fleet this island holds."""
         self.coded: SyncMessage | None = None
-        """That gradient, where the policy has yet to decode it."""
+        """That gradient, if it is compressed and the policy has yet to decode it."""
         self.last_gradient: tuple[int, Callable[[Tensor], None]] | None = None
         """The last step, if no vote came before its commit, and a way to write its gradient again."""
         self.seat: tuple[int, int] | None = None
@@ -53,116 +53,135 @@ class InFlightMessages:
         """By step, the time on the link of messages that have lately been merged."""
         self.on_merge: Callable[[SyncSettings, int, Sequence[Tensor]], None] = lambda *_: None
         self.on_jump: Callable[[], None] = lambda: None
-        """The common state has changed in a way that another island could not repeat."""
-        self._kept: deque[SyncMessage] = deque()
-        self._lacking: dict[int, int] = {}
+        """Called when the common state has changed in a way that another island could not repeat."""
+        self._recently_merged: deque[SyncMessage] = deque()
+        """Kept while another island may still lack them."""
+        self._missing_own_indices: dict[int, int] = {}
         """This island's index in messages that had not arrived when its checkpoint was taken. Another may hold them."""
 
     @property
     def unmerged(self) -> list[Tensor]:
-        return [message.payloads[message.own] for message in self.pending if message.own != NOT_OURS]
+        return [message.payloads[message.own_index] for message in self.pending if message.own_index != NOT_OURS]
 
     def merge(self, until: float = math.inf) -> None:
-        while self.pending and (message := self.pending[0]).step <= until:
-            self.policy.merge(message.step, payloads := message.wait(), message.own)
-            self._kept.append(self.pending.popleft())
+        while self.pending and self.pending[0].step <= until:
+            message = self.pending[0]
+            payloads = message.wait()
+            self.policy.merge(message.step, payloads, message.own_index)
+            self._recently_merged.append(self.pending.popleft())
             self.merged = message.step
             if message.arrival:
                 self.transfer_s[message.step] = message.arrival.seconds
             self.on_merge(self.choice, message.step, payloads)
 
     def decode_gradient(self) -> bool:
-        """As a step is committed. False means that its gradient was not coded."""
+        """Call this as a step is committed. False means that its gradient was not compressed."""
         message = self.coded
         self.coded = None
         self.prepared = None
         if message:
-            self.policy.merge(message.step, payloads := message.wait(), message.own)
+            payloads = message.wait()
+            self.policy.merge(message.step, payloads, message.own_index)
             self.on_merge(self.choice, message.step, payloads)
         return message is not None
 
     def merge_last(self, choice: SyncSettings, payloads: Sequence[Tensor]) -> None:
-        """Add the mean of these codes to the shared weights, and make those the island's own."""
+        """Add the mean of these payloads to the shared weights, and make those the island's own."""
         shared = self.policy.shared
         assert shared is not None
         codec = choice.make_codec(self.replica.layout, shared.device)
         codec.decode(payloads).add_to(shared, [1 / len(payloads)] * len(payloads))
-        self.land()
+        self.adopt_shared_weights()
         self.on_merge(choice, self.merged, payloads)
 
-    def land(self) -> None:
+    def adopt_shared_weights(self) -> None:
         assert self.policy.shared is not None
         self.replica.weights.copy_(self.policy.shared)
-        self.policy.landed()
+        self.policy.after_final_average()
 
     def replay(self, choice: SyncSettings, step: int, payloads: Sequence[Tensor]) -> None:
         """Follow another island's `on_merge`, with no changes of one's own. A gradient waits for the commit."""
         self.switch(choice)
         message = SyncMessage(step, NOT_OURS, dict(enumerate(payloads)))
-        if (weights := self.policy.for_joiner()) is None:
+        weights = self.policy.for_joiner()
+        if weights is None:
             self.coded = message
             return
         self.pending.append(message)
         self.merge()
-        self._kept.clear()
+        self._recently_merged.clear()
         self.replica.weights.copy_(weights)
 
     def switch(self, choice: SyncSettings) -> None:
         """If islands no longer step on their own, the caller has made them equal."""
         if choice != self.choice:
             self.merge()
-            self._kept.clear()
+            self._recently_merged.clear()
             before = self.choice
             self.choice = choice
             self.policy = choice.make_policy(self.replica, self.policy.shared)
             if before.steps_alone and not choice.steps_alone:
                 self.on_jump()
 
-    def heard_of(self, step: int) -> None:
+    def forget_before(self, step: int) -> None:
         """Every island has reached `step`, so none can still lack the messages that were due before it."""
-        while self._kept and self._kept[0].step + self.policy.delay < step:
-            self._kept.popleft()
+        while self._recently_merged and self._recently_merged[0].step + self.policy.delay < step:
+            self._recently_merged.popleft()
 
     def at_hand(self) -> dict[int, list[Tensor]]:
         """The recent messages that have arrived whole, and that all islands need, by step."""
-        messages = () if self.policy.pairs else (*self._kept, *self.pending)
-        return {message.step: message.wait() for message in messages if message.whole}
+        if self.policy.pairs:
+            return {}
+        messages = [*self._recently_merged, *self.pending]
+        return {message.step: message.wait() for message in messages if message.has_arrived}
 
     def mend(self, received: Mapping[int, Sequence[Tensor]]) -> None:
         """After a fault: complete messages from what another island had, and drop those that nobody had.
 
         What a dropped message held is still with its sender, and goes out with a later one.
         """
-        own = self._own_indices
-        self._lacking = {}
-        payloads = {**{message.step: message.wait() for message in self.pending if message.whole}, **received}
+        own_indices = self._own_indices
+        self._missing_own_indices = {}
+        payloads: dict[int, Sequence[Tensor]] = {
+            message.step: message.wait() for message in self.pending if message.has_arrived
+        }
+        payloads.update(received)
         self.pending = deque(
-            SyncMessage(at, own.get(at, NOT_OURS), dict(enumerate(payloads[at]))) for at in sorted(payloads)
+            SyncMessage(step, own_indices.get(step, NOT_OURS), dict(enumerate(payloads[step])))
+            for step in sorted(payloads)
         )
 
     def fingerprint(self) -> list[float]:
-        """Of what all islands have in common."""
+        """The fingerprint of what all islands have in common."""
         if self.policy.shared is None:
             self.replica.refresh(True)
             return fingerprint([self.replica.weights, *self.replica.optimizer.values()])
         return fingerprint([self.policy.shared])
 
     def state(self, common: bool = False) -> tuple[dict[str, Any], dict[str, Tensor]]:
-        """Facts and tensors for a checkpoint. The `common` state goes with the policy's weights for a joiner."""
-        messages = [] if common else [message for message in self.pending if message.whole]
-        tensors = self._policy_state()
+        """Metadata and tensors for a checkpoint. The `common` state goes with the policy's weights for a joiner."""
+        metadata: dict[str, Any] = {"choice": asdict(self.choice), "messages": [], "merged": self.merged}
         if common:
-            tensors = self.policy.common_state() | self._shared(self.policy.for_joiner() is not self.policy.shared)
-        tensors |= {f"message/{message.step}": torch.stack(message.wait()) for message in messages}
-        facts = {"choice": asdict(self.choice), "messages": [[m.step, m.own] for m in messages], "merged": self.merged}
-        return facts | ({} if common else {"seat": self.seat, "sent": list(self._own_indices.items())}), tensors
+            tensors = self.policy.common_state()
+            if self.policy.for_joiner() is not self.policy.shared:
+                tensors |= self._shared_weights()
+            return metadata, tensors
+        tensors = self._policy_state()
+        for message in self.pending:
+            if message.has_arrived:
+                metadata["messages"].append([message.step, message.own_index])
+                tensors[f"message/{message.step}"] = torch.stack(message.wait())
+        return metadata | {"seat": self.seat, "sent": list(self._own_indices.items())}, tensors
 
-    def restore(self, facts: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
-        """After the weights."""
-        self.choice, self.merged = SyncSettings(**facts["choice"]), facts.get("merged", 0)
-        self.seat = tuple(facts.get("seat") or ()) or None
-        self.prepared = self.coded = self.last_gradient = None
-        self._lacking = dict(facts.get("sent", ()))
+    def restore(self, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
+        """Call this after the weights have been restored."""
+        self.choice = SyncSettings(**metadata["choice"])
+        self.merged = metadata.get("merged", 0)
+        self.seat = tuple(metadata.get("seat") or ()) or None
+        self.prepared = None
+        self.coded = None
+        self.last_gradient = None
+        self._missing_own_indices = dict(metadata.get("sent", ()))
         self.policy = self.choice.make_policy(self.replica, None)
         for name, tensor in self._policy_state().items():
             if name not in tensors:
@@ -170,19 +189,20 @@ class InFlightMessages:
             if tensors[name].shape != tensor.shape:
                 raise UserError(f"The saved sync state does not fit this model, at {name}.")
             tensor.copy_(tensors[name])
-        self.pending, self._kept = deque(), deque()
-        for step, own in facts["messages"]:
+        self.pending = deque()
+        self._recently_merged = deque()
+        for step, own_index in metadata["messages"]:
             payloads = [payload.to(self.replica.weights.device, copy=True) for payload in tensors[f"message/{step}"]]
-            self.pending.append(SyncMessage(step, own, dict(enumerate(payloads))))
+            self.pending.append(SyncMessage(step, own_index, dict(enumerate(payloads))))
         self.on_jump()
 
     @property
     def _own_indices(self) -> dict[int, int]:
-        return self._lacking | {message.step: message.own for message in self.pending}
+        return self._missing_own_indices | {message.step: message.own_index for message in self.pending}
 
     def _policy_state(self) -> dict[str, Tensor]:
-        return self.policy.common_state() | self.policy.own_state() | self._shared(True)
+        return self.policy.common_state() | self.policy.own_state() | self._shared_weights()
 
-    def _shared(self, wanted: bool) -> dict[str, Tensor]:
+    def _shared_weights(self) -> dict[str, Tensor]:
         shared = self.policy.shared
-        return under("shared", self.replica.layout.views(shared)) if wanted and shared is not None else {}
+        return under("shared", self.replica.layout.views(shared)) if shared is not None else {}

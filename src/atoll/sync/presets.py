@@ -1,7 +1,13 @@
-"""Ways to exchange, as data that can be named, compared and saved, and the policies that they stand for."""
+"""`SyncSettings`, a way to synchronize as plain data, and the registry of the methods that carry settings out.
 
+To add a method, write `methods/KIND.py` with `SYNC_METHODS = {"KIND": YourMethod}`, and give a preset of that kind in
+`config/sync_presets.py`. The module is imported on first use.
+"""
+
+import importlib
 from dataclasses import dataclass, replace
-from typing import Literal
+from functools import cache
+from typing import ClassVar, Literal
 
 import torch
 from torch import Tensor
@@ -10,36 +16,32 @@ from atoll.codecs.base import Codec
 from atoll.codecs.dense import DENSE, LogByte
 from atoll.codecs.feedback import EControl, Ef21, ErrorFeedback, NoFeedback
 from atoll.codecs.lowrank import LowRank
-from atoll.codecs.sparse import UNQUANTISED, RandomMask, TopK
-from atoll.config.sync_presets import SYNC_PRESETS
+from atoll.codecs.sparse import UNQUANTISED, BitmaskTopK, TopK
+from atoll.config.sync_presets import FEDERATED_KINDS, SYNC_PRESETS
 from atoll.core.flat_index import FlatIndex
 from atoll.sync.base import Replica, SyncPolicy
-from atoll.sync.compressed import Compressed
-from atoll.sync.delta import Delta
-from atoll.sync.gossip import Gossip
-from atoll.sync.overlapped import Co2, Eager
-from atoll.sync.powersgd import PowerSgd
-from atoll.sync.rounds.federated import FedAvg, FedCompass, FedFix
 from atoll.sync.rounds.scheduler import RoundContext, RoundScheduler
-from atoll.sync.rounds.sequential import Multiplexed, SelectiveRepeat
-from atoll.sync.streaming import Streaming
 
-_Together = Literal["exact", "compressed", "powersgd", "coded", "sr-sgc", "m-sgc", "fedavg", "fedfix", "fedcompass"]
-Kind = Literal[_Together, "delta", "streaming", "eager", "co2", "gossip"]
-STEP_ALONE = ("delta", "streaming", "eager", "co2", "gossip")
+KINDS = frozenset(fields["kind"] for fields in SYNC_PRESETS.values())
 CODED = ("coded", "sr-sgc", "m-sgc")
-FEDERATED = ("fedavg", "fedfix", "fedcompass")
-_NAMES = {
-    **{"compressed": "gradients", "delta": "weight changes", "eager": "eager updates", "co2": "CO2 updates"},
-    **{"streaming": "Streaming DiLoCo", "gossip": "weights with a random partner"},
-    **{"fedavg": "every site's changes", "fedfix": "sites' changes by the clock (FedFix)"},
-    **{"fedcompass": "sites' changes in groups that arrive together (FedCompass)"},
+FEDERATED = FEDERATED_KINDS
+_MODULES = {
+    "delta": "atoll.sync.delta",
+    "compressed": "atoll.methods.compressed_gradients",
+    "streaming": "atoll.methods.diloco",
+    **dict.fromkeys(("eager", "co2"), "atoll.methods.eager_co2"),
+    **dict.fromkeys(CODED, "atoll.methods.gradient_coding"),
+    **dict.fromkeys(FEDERATED, "atoll.methods.federated_rounds"),
 }
+"""The kinds whose module is not `atoll.methods.KIND`."""
+_FEEDBACK_COPIES = {"none": 0, "plain": 2, "ef21": 2, "econtrol": 4}
 
 
 @dataclass(frozen=True)
 class SyncSettings:
-    kind: Kind
+    """Checkpoints and event logs store these fields, and islands send them to each other."""
+
+    kind: str
     codec: str = "fp32"
     every: int = 1
     delay: int = 0
@@ -59,126 +61,160 @@ class SyncSettings:
     round_s: float | None = None
     outer_optimizer: Literal["sgd", "adamw"] = "sgd"
 
-    @property
-    def steps_alone(self) -> bool:
-        """Whether islands take optimiser steps of their own, and so differ."""
-        return self.kind in STEP_ALONE
+    def __post_init__(self) -> None:
+        # The kind names a module to import, and may come from a checkpoint or a peer.
+        if self.kind not in KINDS:
+            raise ValueError(f"{self.kind!r} is not a kind of sync method")
+
+    def __str__(self) -> str:
+        return self.method.describe()
 
     @property
-    def lag(self) -> int:
-        """How many steps late the islands hear of each other's. Between rare messages, no step needs to wait."""
+    def method(self) -> "SyncMethod":
+        return _method_class(self.kind)(self)
+
+    @property
+    def steps_alone(self) -> bool:
+        return _method_class(self.kind).steps_alone
+
+    @property
+    def report_lag(self) -> int:
+        """How many steps late the islands read each other's reports. Between rare messages, no step needs to wait."""
         return max(self.delay, min(self.every - 1, 2)) if self.steps_alone else 0
 
     @property
     def runs_needed(self) -> int:
-        """How many steps may be in flight."""
-        return {"sr-sgc": self.burst + 1, "m-sgc": self.window - 1 + self.burst}.get(self.kind, 1)
+        return self.method.steps_in_flight
 
     @property
     def spare_islands(self) -> int:
-        """How many islands a round's code does without. M-SGC needs no code if it lets all be late."""
-        if self.kind == "sr-sgc":
-            return -(-self.burst * self.stragglers // (self.window - 1 + self.burst))
-        return self.stragglers - (self.kind == "m-sgc")
+        return self.method.spare_islands
 
     def copies(self, num_islands: int) -> int:
-        """About how many fp32 copies of what is trained an island keeps for this."""
-        if self.kind in (*CODED, *FEDERATED):
-            return 2 + num_islands * self.runs_needed + (self.feedback != "none")
-        own = {"exact": 0, "compressed": 0, "delta": 1, "powersgd": 1, "eager": 6, "co2": 3, "gossip": 3}
-        feedback = {"none": 0, "plain": 2, "ef21": 2, "econtrol": 4}[self.feedback]
-        return own.get(self.kind, 1) + feedback + (self.kind in ("compressed", "streaming") and self.outer_momentum > 0)
+        return self.method.weight_copies(num_islands)
 
-    def for_islands(self, count: int) -> "SyncSettings":
-        """With as many stragglers as they can bear."""
-        choice = self
-        while choice.spare_islands >= count:
-            choice = replace(choice, stragglers=choice.stragglers - 1)
-        return choice
+    def for_islands(self, num_islands: int) -> "SyncSettings":
+        """These settings, with no more stragglers than so many islands can tolerate."""
+        settings = self
+        while settings.spare_islands >= num_islands:
+            settings = replace(settings, stragglers=settings.stragglers - 1)
+        return settings
 
     def make_codec(self, layout: FlatIndex, device: torch.device) -> Codec:
-        if self.codec == "lowrank":
-            return LowRank(layout, self.rank, self.bits, device)
-        if self.codec == "byte":
-            return LogByte(layout.size)
-        if self.codec == "topk":
-            return TopK(layout, self.density, self.bits)
-        return RandomMask(layout.size, self.density) if self.codec == "mask" else DENSE[self.codec](layout.size)
+        match self.codec:
+            case "lowrank":
+                return LowRank(layout, self.rank, self.bits, device)
+            case "byte":
+                return LogByte(layout.size)
+            case "topk":
+                return TopK(layout, self.density, self.bits)
+            case "mask":
+                return BitmaskTopK(layout.size, self.density)
+        return DENSE[self.codec](layout.size)
 
     def make_feedback(self, layout: FlatIndex, device: torch.device) -> NoFeedback:
         codec = self.make_codec(layout, device)
         like = torch.empty((), device=device).expand(layout.size)
-        if self.feedback == "plain":
-            return ErrorFeedback(codec, like, self.error_decay)
-        if self.feedback == "econtrol":
-            # A stronger pull than the share of the values that get through makes the error grow.
-            share = self.density if self.codec in ("topk", "mask") else codec.num_bytes / (4 * layout.size)
-            return EControl(codec, like, min(share, 1.0))
-        return Ef21(codec, like) if self.feedback == "ef21" else NoFeedback(codec)
+        match self.feedback:
+            case "plain":
+                return ErrorFeedback(codec, like, self.error_decay)
+            case "ef21":
+                return Ef21(codec, like)
+            case "econtrol":
+                # Feedback that is stronger than the fraction of the values that get through makes the error grow.
+                fraction = self.density if self.codec in ("topk", "mask") else codec.num_bytes / (4 * layout.size)
+                return EControl(codec, like, min(fraction, 1.0))
+        return NoFeedback(codec)
 
     def make_policy(self, replica: Replica, shared: Tensor | None) -> SyncPolicy:
-        """`shared` carries over from the policy before. Without it, the islands' weights must be equal."""
-        layout = replica.layout
-        device = replica.weights.device
-        if self.kind == "compressed":
-            return Compressed(replica, self.make_feedback(replica.gradient_layout, device), self.outer_momentum)
-        if not self.steps_alone:
-            return PowerSgd(replica, self.rank) if self.kind == "powersgd" else SyncPolicy()
-        replica.refresh(False)
-        shared = replica.weights.clone() if shared is None else shared
-        outer = self.every, self.outer_lr, self.outer_momentum
-        if self.kind == "delta":
-            return Delta(replica, shared, self.make_codec(layout, device), self.every, self.delay)
-        if self.kind == "gossip":
-            return Gossip(replica, shared, self.make_codec(layout, device), *outer)
-        if self.kind != "streaming":
-            return (Eager if self.kind == "eager" else Co2)(replica, shared, self.make_feedback(layout, device), *outer)
-        return Streaming(
-            replica,
-            shared,
-            lambda fragment: self.make_feedback(fragment, device),
-            fragments=self.fragments,
-            every=self.every,
-            delay=self.delay,
-            outer_lr=self.outer_lr,
-            momentum=self.outer_momentum,
-            keep_local=self.keep_local,
-        )
+        """`shared` carries over from the previous policy. Without it, the islands' weights must be equal."""
+        return self.method.make_policy(replica, shared)
 
-    def make_referee(self, team: RoundContext) -> RoundScheduler:
-        """For the coded and federated kinds."""
-        match self.kind:
-            case "coded" | "sr-sgc":
-                return SelectiveRepeat(team, self.spare_islands, self.burst, self.grace)
-            case "m-sgc":
-                return Multiplexed(team, self.stragglers, self.burst, self.window, self.grace)
-            case "fedfix":
-                return FedFix(team, self.every, self.round_s)
-        return (FedAvg if self.kind == "fedavg" else FedCompass)(team, self.every)
 
-    def __str__(self) -> str:
-        if self.kind in ("exact", "powersgd"):
-            return "exact gradients" if self.kind == "exact" else f"gradients at rank {self.rank} (PowerSGD)"
-        if self.codec == "byte":
-            return "slopes in one byte each"
-        if self.kind == "coded":
-            return f"coded gradients, which can do without {self.stragglers} of the islands"
-        if self.kind in CODED:
-            pattern = f"{self.stragglers} late in any {self.window} rounds, each for up to {self.burst}"
-            return f"coded gradients ({self.kind.upper()}), for {pattern}, with a grace of {self.grace:g}"
-        what = "DiLoCo" if self.fragments == 1 else _NAMES[self.kind]
-        width = "bf16" if self.bits == UNQUANTISED else f"{self.bits} bits"
+class SyncMethod:
+    """What atoll needs to know of one kind of `SyncSettings`. The defaults are those of an exact all-reduce."""
+
+    label: ClassVar[str] = "gradients"
+    """What the islands exchange, in messages to the user."""
+    steps_alone: ClassVar[bool] = False
+    """Whether islands take optimizer steps of their own, so that their weights differ."""
+    state_copies: ClassVar[int] = 0
+    """How many tensors of the weights' size the policy keeps, apart from those of error feedback."""
+
+    def __init__(self, settings: SyncSettings) -> None:
+        self.settings = settings
+
+    def make_policy(self, replica: Replica, shared: Tensor | None) -> SyncPolicy:
+        return SyncPolicy()
+
+    def has_scheduler(self, num_islands: int) -> bool:
+        """Whether a `RoundScheduler` makes up every step from tasks, in place of a collective."""
+        return False
+
+    def make_scheduler(self, context: RoundContext) -> RoundScheduler:
+        raise NotImplementedError
+
+    @property
+    def steps_in_flight(self) -> int:
+        """How many steps may be unfinished at once. Each must belong to a different run of a sweep."""
+        return 1
+
+    @property
+    def spare_islands(self) -> int:
+        """How many islands a round can do without."""
+        return 0
+
+    def weight_copies(self, num_islands: int) -> int:
+        """About how many fp32 copies of the trainable weights an island keeps for this method."""
+        return self.state_copies + _FEEDBACK_COPIES[self.settings.feedback]
+
+    def describe(self) -> str:
+        return f"{self.label} {self._describe_compression()}, {self._describe_schedule()}"
+
+    def _describe_compression(self) -> str:
+        settings = self.settings
+        precision = "bf16" if settings.bits == UNQUANTISED else f"{settings.bits} bits"
         codec = {
-            "lowrank": f"at rank {self.rank} in {width}",
-            "topk": f"as the largest {self.density:.1%} in {width}",
-            "mask": f"as the largest {self.density:.1%} in bf16",
-        }.get(self.codec, f"in {self.codec}")
-        feedback = "" if self.feedback == "none" else f" with {self.feedback} error feedback"
-        when = f"every {f'{self.every} steps' if self.every > 1 else 'step'}"
-        if self.kind in FEDERATED:
-            when = f"after {'up to ' * (self.kind == 'fedcompass')}{self.every} local steps"
-        return f"{what} {codec}{feedback}, {when}{f', {self.delay} late' * self.steps_alone}"
+            "lowrank": f"at rank {settings.rank} in {precision}",
+            "topk": f"as the largest {settings.density:.1%} in {precision}",
+            "mask": f"as the largest {settings.density:.1%} in bf16",
+        }.get(settings.codec, f"in {settings.codec}")
+        return codec if settings.feedback == "none" else f"{codec} with {settings.feedback} error feedback"
+
+    def _describe_schedule(self) -> str:
+        return f"every {self.settings.every} steps" if self.settings.every > 1 else "every step"
 
 
-EXACT = SyncSettings("exact")
+class LocalUpdateMethod(SyncMethod):
+    """A method under which islands take optimizer steps of their own, and exchange changes of their weights."""
+
+    steps_alone = True
+    state_copies = 1
+
+    def make_policy(self, replica: Replica, shared: Tensor | None) -> SyncPolicy:
+        replica.refresh(False)
+        return self.make_local_policy(replica, replica.weights.clone() if shared is None else shared)
+
+    def make_local_policy(self, replica: Replica, shared: Tensor) -> SyncPolicy:
+        raise NotImplementedError
+
+    def _describe_schedule(self) -> str:
+        return f"{super()._describe_schedule()}, {self.settings.delay} late"
+
+
+class _ExactMethod(SyncMethod):
+    def describe(self) -> str:
+        return "exact gradients"
+
+
+@cache
+def _method_class(kind: str) -> type[SyncMethod]:
+    if kind == "exact":
+        return _ExactMethod
+    module = importlib.import_module(_MODULES.get(kind, f"atoll.methods.{kind}"))
+    method_class: type[SyncMethod] = module.SYNC_METHODS[kind]
+    return method_class
+
+
 PRESETS = {name: SyncSettings(**fields) for name, fields in SYNC_PRESETS.items()}
+EXACT = PRESETS["exact"]

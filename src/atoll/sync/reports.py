@@ -1,4 +1,4 @@
-"""The few bytes that every island tells the others about every step."""
+"""Step reports: the few numbers that every island all-gathers about every step."""
 
 from collections.abc import Sequence
 from dataclasses import astuple, dataclass
@@ -19,19 +19,19 @@ class FleetRequest(IntFlag):
     CHECKPOINT = 1
     PAUSE = 2
     LEAVE = 4
-    """With `PAUSE`, from an island that will not be in the next epoch."""
+    """With `PAUSE`, from an island that will not be in the next generation."""
     REPAIR = 8
     """Nobody asks for this: it follows from the islands' fingerprints."""
     SKIP_STORE = 16
     """For this step alone: the island is busy with an earlier checkpoint, and could not add its slice to this one."""
     VOID = 32
-    """A vote against the step's sum, since others take over the rows of an island that has stalled."""
+    """A vote against the step's sum, since others take over the samples of an island that has stalled."""
 
 
 @dataclass(frozen=True)
 class StepTiming:
     step_s: float
-    """Computing alone."""
+    """Seconds of computation, without any waiting."""
     overlap_s: float
     """The part of backward during which gradients can travel."""
     transfer_s: float
@@ -42,15 +42,21 @@ class StepTiming:
 class StepReport:
     step: int
     loss: float
-    """The fleet's mean per scored token."""
+    """The fleet's mean per loss token."""
     requests: FleetRequest
     timing: StepTiming
     follower_rate: float
-    """Bytes a second to the slowest island that is catching up, or infinity."""
+    """Bytes per second to the slowest island that is catching up, or infinity."""
     compute_s: list[float]
     tokens: list[float]
-    """These two are for each island."""
+    """`compute_s` and `tokens` are by island."""
     refereed: bool = False
+    """Whether a `RoundScheduler` made up the step."""
+
+
+_REQUESTS_COLUMN = 2
+_NUM_FIXED_COLUMNS = 7
+"""The fingerprint follows these."""
 
 
 def encode(
@@ -65,16 +71,16 @@ def encode(
 
 
 def add_request(report: Tensor, request: FleetRequest) -> None:
-    report[2] = int(report[2]) | request
+    report[_REQUESTS_COLUMN] = int(report[_REQUESTS_COLUMN]) | request
 
 
 def decode(step: int, parts: Sequence[Tensor], summed: bool) -> StepReport:
     table = torch.stack(list(parts))
-    losses, tokens, requests, step_s, overlap_s, transfer_s, rates = table[:, :7].T.tolist()
+    losses, tokens, requests, step_s, overlap_s, transfer_s, rates = table[:, :_NUM_FIXED_COLUMNS].T.tolist()
     # The island that came last to a sum waited for the links alone. A message is late only behind the slowest link.
     timing = StepTiming(sum(step_s) / len(step_s), min(overlap_s), min(transfer_s) if summed else max(transfer_s))
-    asked = FleetRequest(reduce(or_, map(int, requests)))
-    first, *others = table[:, 7:].tolist()
+    all_requests = FleetRequest(reduce(or_, map(int, requests)))
+    first, *others = table[:, _NUM_FIXED_COLUMNS:].tolist()
     if first and not all(alike(first, other) for other in others):
-        asked |= FleetRequest.REPAIR
-    return StepReport(step, sum(losses), asked, timing, min(rates), step_s, tokens)
+        all_requests |= FleetRequest.REPAIR
+    return StepReport(step, sum(losses), all_requests, timing, min(rates), step_s, tokens)

@@ -1,4 +1,4 @@
-"""The computing that an exchange has done."""
+"""`StepWork`: the computation that an `Exchange` asks of its island."""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol
@@ -16,27 +16,27 @@ class Interrupted(Exception):
 
 class StepWork(Protocol):
     steps: range
-    """Those that are left."""
+    """The steps that are left."""
 
     @property
     def follower_rate(self) -> float:
-        """The bytes a second that reach this island's slowest follower, or infinity."""
+        """The bytes per second that reach this island's slowest follower, or infinity."""
 
     def requests(self) -> FleetRequest: ...
 
     def rows(self, step: int) -> tuple[list[int], list[int]]:
-        """Those of the step that no island has had yet, and their tokens. From any thread."""
+        """The step's samples that no island has had yet, and their token counts. Any thread may call this."""
 
     def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        """What the step's loss needs to know of these rows before any backward, if anything. All islands' add up."""
+        """What the step's loss needs to know of these samples before backward, if anything. It is all-reduced."""
 
     def know(self, step: int, totals: Tensor) -> None:
-        """That sum. Without it, an island surveys all the step's rows itself."""
+        """Receive the sum of all surveys. Without it, an island surveys all the step's samples itself."""
 
     def learn(
         self, step: int, rows: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> tuple[float, int]:
-        """Set the gradients from these rows. It returns this island's part of the step's loss, and the rows' tokens."""
+        """Set the gradients from these samples. Returns this island's part of the loss, and their token count."""
 
     def look_at(self, span: slice) -> None:
         """The last chance to see this part of the island's own gradient, before the sum replaces it."""

@@ -1,4 +1,4 @@
-"""A zeroth-order run's log holds each step's slopes, so its weights can be made again from any earlier ones."""
+"""A zeroth-order run's log holds each step's slopes, so its weights can be rebuilt from any earlier ones."""
 
 import math
 from collections.abc import Callable, Iterable, Sequence
@@ -15,8 +15,9 @@ from atoll.training.telemetry.logger import Line, read_lines, whole_lines
 from atoll.training.telemetry.throughput import Totals
 
 _STEPS_AT_ONCE = 64
-_WEIGHTS_PER_S, _POOL_S = 2e9, 0.005
-"""Cautious figures for one core."""
+# Cautious estimates of what replaying one direction costs on one core.
+_WEIGHTS_PER_S = 2e9
+_OVERHEAD_S = 0.005
 
 
 class LoggedStep(msgspec.Struct):
@@ -29,7 +30,7 @@ class LoggedStep(msgspec.Struct):
 
 
 def logged_steps(lines: Iterable[Line], after: int, until: int, num_directions: int) -> list[LoggedStep]:
-    """As far as they follow each other without a gap or damage."""
+    """The logged steps in (`after`, `until`], up to the first gap or damaged line."""
     found: list[LoggedStep] = []
     for line in lines:
         if after < line["step"] <= until and "eval_loss" not in line:
@@ -37,8 +38,8 @@ def logged_steps(lines: Iterable[Line], after: int, until: int, num_directions: 
                 logged = msgspec.convert(line, LoggedStep)
             except ValueError:  # Also for a key that is not Unicode.
                 break
-            is_sound = len(logged.slopes) in (0, num_directions) and math.isfinite(logged.lr + sum(logged.slopes))
-            if logged.step != after + len(found) + 1 or not is_sound:
+            is_valid = len(logged.slopes) in (0, num_directions) and math.isfinite(logged.lr + sum(logged.slopes))
+            if logged.step != after + len(found) + 1 or not is_valid:
                 break
             found.append(logged)
     return found
@@ -65,11 +66,11 @@ class SlopeReplay(Replay):
         state.finished_at = None
 
     def for_follower(self, snapshot: Snapshot, bytes_per_s: float) -> Snapshot:
-        """Without the weights, if the follower can make them sooner from the model that the run began with."""
+        """Without the weights, if the joining island can rebuild them sooner from the base model."""
         state = self._state
         config = state.job.config
         replica = state.learner.replica
-        replay_s = state.step * config.zo_directions * (replica.layout.size / _WEIGHTS_PER_S + _POOL_S)
+        replay_s = state.step * config.zo_directions * (replica.layout.size / _WEIGHTS_PER_S + _OVERHEAD_S)
         if config.lora or replay_s > replica.weights.nbytes / bytes_per_s:
             return snapshot
         if len(logged_steps(read_lines(state.folder.metrics), 0, state.step, config.zo_directions)) < state.step:
@@ -97,7 +98,9 @@ class SlopeReplay(Replay):
         params = self._state.learner.optimizer.params
         assert isinstance(params, ZerothOrderParams)
         for start in range(0, len(steps), _STEPS_AT_ONCE):
-            params.apply_slopes([(each.step, each.lr, each.slopes) for each in steps[start : start + _STEPS_AT_ONCE]])
+            params.apply_slopes(
+                [(logged.step, logged.lr, logged.slopes) for logged in steps[start : start + _STEPS_AT_ONCE]]
+            )
         if steps:
             message = f"Replayed steps {steps[0].step} to {steps[-1].step} from their slopes."
             self._state.logger.event("replayed", message, step=steps[-1].step)

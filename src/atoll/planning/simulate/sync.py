@@ -131,7 +131,7 @@ def _driven(
     if short.kind == "streaming":
         short = replace(short, delay=min(short.delay, short.every - 1))
     policy = short.make_policy(replica, None)
-    policy.seat(0, size, False)
+    policy.begin_generation(0, size, same_members=False)
     # What is measured begins once everything is in flight, and lasts for whole rounds.
     warm = short.every * (2 + short.delay // short.every)
     steps = warm + max(warm, 8 // short.every * short.every)

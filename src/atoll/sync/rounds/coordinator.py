@@ -1,4 +1,4 @@
-"""A referee at work. It runs beside its island's training, so it goes on while that stalls."""
+"""Runs a `RoundScheduler` on background threads, so that it goes on while its own island's training stalls."""
 
 import math
 import threading
@@ -13,61 +13,68 @@ from atoll.sync.rounds.scheduler import RoundScheduler, TaskResult
 
 
 class Coordinator:
-    """Gives a referee its news and its clock, and passes on what it rules."""
+    """Feeds a scheduler with results, statuses and the time, and broadcasts its decisions."""
 
-    def __init__(self, notes: RoundMessages) -> None:
-        self._notes = notes
-        self._referee: RoundScheduler | None = None
-        self._standings: dict[int, WorkerStatus] = {}
+    def __init__(self, messages: RoundMessages) -> None:
+        self._messages = messages
+        self._scheduler: RoundScheduler | None = None
+        self._statuses: dict[int, WorkerStatus] = {}
         self._requests = FleetRequest.NONE
         self._fingerprints: dict[int, list[float]] = {}
-        notes.on(WorkerStatus, self._on_standing)
+        messages.on(WorkerStatus, self._on_status)
 
-    def begin(self, referee: RoundScheduler) -> None:
-        with self._notes.changed:
-            self._referee = referee
-            self._rule()
-        threading.Thread(target=self._keep_time, args=(referee,), name="atoll-referee", daemon=True).start()
+    def start(self, scheduler: RoundScheduler) -> None:
+        with self._messages.changed:
+            self._scheduler = scheduler
+            self._decide()
+        threading.Thread(target=self._run_timer, args=(scheduler,), name="atoll-round-coordinator", daemon=True).start()
 
-    def end(self) -> None:
-        self._referee = None
+    def stop(self) -> None:
+        self._scheduler = None
 
-    def hear(self, result: TaskResult) -> None:
-        if self._referee:
-            self._referee.hear(result, time.perf_counter())
-            self._rule()
+    def add_result(self, result: TaskResult) -> None:
+        if self._scheduler:
+            self._scheduler.add_result(result, time.perf_counter())
+            self._decide()
 
-    def _on_standing(self, sender: int, standing: WorkerStatus, _body: Tensor) -> None:
-        self._standings[sender] = standing
-        self._requests |= FleetRequest(standing.requests) & ~FleetRequest.SKIP_STORE
-        if own := standing.fingerprint:
-            if not alike(own, self._fingerprints.setdefault(standing.step, own)):
-                self._requests |= FleetRequest.REPAIR
-            earliest = min(other.step for other in self._standings.values())
-            self._fingerprints = {step: found for step, found in self._fingerprints.items() if step >= earliest}
-        self._rule()
+    def _on_status(self, sender: int, status: WorkerStatus, _body: Tensor) -> None:
+        self._statuses[sender] = status
+        self._requests |= FleetRequest(status.requests) & ~FleetRequest.SKIP_STORE
+        if status.fingerprint:
+            self._compare_fingerprints(status)
+        self._decide()
 
-    def _rule(self) -> None:
-        if not (referee := self._referee):
+    def _compare_fingerprints(self, status: WorkerStatus) -> None:
+        first = self._fingerprints.setdefault(status.step, status.fingerprint)
+        if not alike(status.fingerprint, first):
+            self._requests |= FleetRequest.REPAIR
+        earliest = min(other.step for other in self._statuses.values())
+        self._fingerprints = {step: found for step, found in self._fingerprints.items() if step >= earliest}
+
+    def _decide(self) -> None:
+        scheduler = self._scheduler
+        if not scheduler:
             return
-        for rank, standing in self._standings.items():
-            referee.reached[rank] = max(referee.reached[rank], standing.step)
-        ruling = referee.decide(time.perf_counter())
-        if ruling.tasks or ruling.cancelled or ruling.verdicts:
-            requests = self._requests
-            standings = self._standings.values()
-            if any(standing.requests & FleetRequest.SKIP_STORE for standing in standings):
-                requests |= FleetRequest.SKIP_STORE
-            if ruling.verdicts:
-                self._requests = FleetRequest.NONE
-                self._referee = None if ruling.verdicts[-1].last else referee
-            follower_rate = min((standing.follower_rate for standing in standings), default=math.inf)
-            self._notes.tell(AssignmentMessage(ruling, requests, follower_rate))
+        for rank, status in self._statuses.items():
+            scheduler.reached[rank] = max(scheduler.reached[rank], status.step)
+        assignment = scheduler.decide(time.perf_counter())
+        if not (assignment.tasks or assignment.cancelled or assignment.commits):
+            return
+        requests = self._requests
+        statuses = self._statuses.values()
+        if any(status.requests & FleetRequest.SKIP_STORE for status in statuses):
+            requests |= FleetRequest.SKIP_STORE
+        if assignment.commits:
+            self._requests = FleetRequest.NONE
+            self._scheduler = None if assignment.commits[-1].last else scheduler
+        follower_rate = min((status.follower_rate for status in statuses), default=math.inf)
+        self._messages.send(AssignmentMessage(assignment, requests, follower_rate))
 
-    def _keep_time(self, referee: RoundScheduler) -> None:
-        with self._notes.in_background():
-            while self._referee is referee:
-                if (left_s := referee.wake_at - time.perf_counter()) > 0:
-                    self._notes.changed.wait(min(left_s, 1.0))
+    def _run_timer(self, scheduler: RoundScheduler) -> None:
+        with self._messages.in_background():
+            while self._scheduler is scheduler:
+                left_s = scheduler.wake_at - time.perf_counter()
+                if left_s > 0:
+                    self._messages.changed.wait(min(left_s, 1.0))
                 else:
-                    self._rule()
+                    self._decide()

@@ -1,4 +1,4 @@
-"""What islands tell each other outside collectives, and the one lock under which it is handled."""
+"""The messages that islands send each other outside collectives, and the one lock under which they are handled."""
 
 import threading
 from collections.abc import Callable, Collection, Iterator
@@ -14,12 +14,12 @@ from atoll.net.collectives.link import NO_BODY, Link
 from atoll.sync.rounds.scheduler import Assignment, TaskResult
 
 
-class _Note(Struct, frozen=True, tag=True, array_like=True):
+class _Message(Struct, frozen=True, tag=True, array_like=True):
     pass
 
 
-class WorkerStatus(_Note, frozen=True):
-    """To the referee, when an island begins a step or has something new to ask."""
+class WorkerStatus(_Message, frozen=True):
+    """Sent to the coordinator when an island begins a step or has something new to ask."""
 
     step: int
     requests: int
@@ -27,38 +27,38 @@ class WorkerStatus(_Note, frozen=True):
     fingerprint: list[float]
 
 
-class AssignmentMessage(_Note, frozen=True):
-    """From the referee. The requests come with the first of the verdicts."""
+class AssignmentMessage(_Message, frozen=True):
+    """Sent by the coordinator. The requests take effect with the first of the commits."""
 
-    ruling: Assignment
+    assignment: Assignment
     requests: int
     follower_rate: float
 
 
-class Waiting(_Note, frozen=True):
-    """The sender has waited too long for this step's sum."""
+class Waiting(_Message, frozen=True):
+    """The sender has waited too long for this step's all-reduce."""
 
     step: int
-    referee: int
+    coordinator_rank: int
     still_s: float
-    """An island whose computing has moved within this time is only slow, and is about to finish."""
+    """An island whose computation has progressed within this time is only slow, and is about to finish."""
 
 
-class Busy(_Note, frozen=True):
-    """To the referee, in answer to `Waiting`: the sender is stuck in its rows."""
+class Busy(_Message, frozen=True):
+    """Sent to the coordinator in reply to `Waiting`: the sender's computation has stalled."""
 
     step: int
 
 
-class VoidStep(_Note, frozen=True):
-    """From the referee: nobody will commit this step's sum. Tasks follow."""
+class VoidStep(_Message, frozen=True):
+    """Sent by the coordinator: nobody will commit this step's all-reduce. Tasks follow."""
 
     step: int
     late: list[int]
 
 
-Note = WorkerStatus | AssignmentMessage | TaskResult | Waiting | Busy | VoidStep
-N = TypeVar("N", bound=Note)
+RoundMessage = WorkerStatus | AssignmentMessage | TaskResult | Waiting | Busy | VoidStep
+MessageT = TypeVar("MessageT", bound=RoundMessage)
 _POLL_S = 0.05
 
 
@@ -69,25 +69,25 @@ class RoundMessages:
         self._handlers: dict[type, Callable[[int, Any, Tensor], None]] = {}
         self._failure: Exception | None = None
 
-    def on(self, kind: type[N], handler: Callable[[int, N, Tensor], None]) -> None:
-        """It is given the sender, the note and the body, on any thread, with the lock held."""
+    def on(self, kind: type[MessageT], handler: Callable[[int, MessageT, Tensor], None]) -> None:
+        """The handler is given the sender, the message and the body, on any thread, with the lock held."""
         self._handlers[kind] = handler
 
     def open(self, max_body_bytes: int) -> None:
         self.link.listen(self._receive, max_body_bytes)
 
-    def tell(self, note: Note, to: Collection[int] | None = None, body: Tensor = NO_BODY) -> None:
-        """By default to all. This island handles its own at once."""
+    def send(self, message: RoundMessage, to: Collection[int] | None = None, body: Tensor = NO_BODY) -> None:
+        """Send to these ranks, or by default to all. This island handles its own message at once."""
         to = range(self.link.size) if to is None else to
-        own = self.link.rank
+        own_rank = self.link.rank
         with self.changed:
-            self.link.post([rank for rank in to if rank != own], msgspec.msgpack.encode(note), body)
-            if own in to:
-                self._handlers[type(note)](own, note, body)
+            self.link.post([rank for rank in to if rank != own_rank], msgspec.msgpack.encode(message), body)
+            if own_rank in to:
+                self._handlers[type(message)](own_rank, message, body)
                 self.changed.notify_all()
 
     def wait(self) -> None:
-        """With the lock held: for a note, or a moment. Raises `PeerLost` if none can come."""
+        """Wait a moment for a message, with the lock held. Raises `PeerLost` if none can come."""
         self.link.check()
         if self._failure:
             raise self._failure
@@ -95,7 +95,7 @@ class RoundMessages:
 
     @contextmanager
     def in_background(self) -> Iterator[None]:
-        """Holds the lock on another thread than the training's, and passes any error on to that one."""
+        """Holds the lock on a background thread, and passes any error on to the training thread."""
         with self.changed:
             try:
                 yield
@@ -103,10 +103,10 @@ class RoundMessages:
                 self._failure = error
             self.changed.notify_all()
 
-    def _receive(self, sender: int, text: bytes, body: Tensor) -> None:
+    def _receive(self, sender: int, encoded: bytes, body: Tensor) -> None:
         with self.in_background():
             try:
-                note = msgspec.msgpack.decode(text, type=Note)
+                message = msgspec.msgpack.decode(encoded, type=RoundMessage)
             except (msgspec.DecodeError, RecursionError) as error:
-                raise ProtocolError(f"An island sent a damaged note: {error}") from None
-            self._handlers[type(note)](sender, note, body)
+                raise ProtocolError(f"An island sent a damaged message: {error}") from None
+            self._handlers[type(message)](sender, message, body)

@@ -1,4 +1,4 @@
-"""An island's side of refereed steps. Results go to all; the referee only names those that count."""
+"""An island's side of scheduled steps. Results go to all islands; the coordinator only names those that count."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -22,96 +22,100 @@ class RoundOutcome:
 
 
 class RoundWorker:
-    def __init__(self, notes: RoundMessages, work: StepWork, codec: Codec) -> None:
-        self.referee: int | None = None
-        """The rank of its island, while steps have one."""
-        self._notes = notes
+    def __init__(self, messages: RoundMessages, work: StepWork, codec: Codec) -> None:
+        self.coordinator_rank: int | None = None
+        """None while steps use the all-reduce."""
+        self._messages = messages
         self._work = work
         self._codec = codec
         self._tasks: dict[int, RoundTask] = {}
-        self._verdicts: dict[int, tuple[CommitRecord, FleetRequest, float]] = {}
+        self._commits: dict[int, tuple[CommitRecord, FleetRequest, float]] = {}
         self._payloads: dict[int, tuple[int, Tensor]] = {}
-        self._chair = Coordinator(notes)
-        notes.on(AssignmentMessage, self._on_orders)
-        notes.on(TaskResult, self._on_result)
+        """By task id: the last step that the result can count for, and its payload."""
+        self._coordinator = Coordinator(messages)
+        messages.on(AssignmentMessage, self._on_assignment)
+        messages.on(TaskResult, self._on_result)
 
-    def lead(self, referee: RoundScheduler) -> None:
-        """From any thread."""
-        self._chair.begin(referee)
+    def start_coordinator(self, scheduler: RoundScheduler) -> None:
+        """Run the scheduler on this island. Any thread may call this."""
+        self._coordinator.start(scheduler)
 
-    def dismiss(self) -> None:
-        """All islands call it after the same step."""
-        with self._notes.changed:
-            self.referee = None
-            self._chair.end()
+    def stop(self) -> None:
+        """All islands call this after the same step."""
+        with self._messages.changed:
+            self.coordinator_rank = None
+            self._coordinator.stop()
             self._tasks = {}
-            self._verdicts = {}
+            self._commits = {}
             self._payloads = {}
 
     def gather(self, step: int, fingerprint: list[float]) -> RoundOutcome:
-        """Do tasks until the step's results are here. Those that have all arrived are used even if a peer is lost."""
-        self._report(step, fingerprint)
+        """Perform tasks until the step's results are here. If all have arrived, they count even if a peer is lost."""
+        self._send_status(step, fingerprint)
         while True:
-            with self._notes.changed:
+            with self._messages.changed:
                 if outcome := self._outcome(step):
                     return outcome
-                if not (task := next((task for task in self._tasks.values() if task.after < step <= task.step), None)):
-                    self._notes.wait()
+                task = next((task for task in self._tasks.values() if task.after < step <= task.step), None)
+                if not task:
+                    self._messages.wait()
                     continue
             with suppress(Interrupted):
                 result, payload = self._work.perform(task, partial(self._check, task, step), self._codec)
-                self._notes.tell(result, body=payload)
+                self._messages.send(result, body=payload)
 
-    def _report(self, step: int, fingerprint: list[float]) -> None:
-        assert self.referee is not None
-        self._notes.tell(
-            WorkerStatus(step, self._work.requests(), self._work.follower_rate, fingerprint), [self.referee]
-        )
+    def _send_status(self, step: int, fingerprint: list[float]) -> None:
+        assert self.coordinator_rank is not None
+        status = WorkerStatus(step, self._work.requests(), self._work.follower_rate, fingerprint)
+        self._messages.send(status, [self.coordinator_rank])
 
     def _check(self, task: RoundTask, step: int) -> None:
         if task.id not in self._tasks:
             raise Interrupted
         if task.local_steps:
-            # It may outlast many steps, and can be taken up again.
-            with self._notes.changed:
-                if self._is_whole(step):
+            # Such a task may outlast many steps, and can be resumed.
+            with self._messages.changed:
+                if self._is_complete(step):
                     raise Interrupted
-            self._report(step, [])
-            self._notes.link.check()
+            self._send_status(step, [])
+            self._messages.link.check()
 
-    def _is_whole(self, step: int) -> bool:
-        return step in self._verdicts and self._verdicts[step][0].weights.keys() <= self._payloads.keys()
+    def _is_complete(self, step: int) -> bool:
+        if step not in self._commits:
+            return False
+        commit, _, _ = self._commits[step]
+        return commit.weights.keys() <= self._payloads.keys()
 
     def _outcome(self, step: int) -> RoundOutcome | None:
-        if not self._is_whole(step):
+        if not self._is_complete(step):
             return None
-        verdict, requests, follower_rate = self._verdicts.pop(step)
-        payloads = [self._payloads.pop(task)[1] for task in verdict.weights]
+        commit, requests, follower_rate = self._commits.pop(step)
+        payloads = [self._payloads.pop(task)[1] for task in commit.weights]
         self._payloads = {task: kept for task, kept in self._payloads.items() if kept[0] > step}
-        if verdict.last:
-            self.referee = None
+        if commit.last:
+            self.coordinator_rank = None
 
         def write_gradient(target: Tensor) -> None:
             decoded = self._codec.decode([payload.to(target.device) for payload in payloads])
-            decoded.add_to(target.zero_(), list(verdict.weights.values()))
+            decoded.add_to(target.zero_(), list(commit.weights.values()))
 
-        timing = StepTiming(sum(verdict.compute_s) / len(verdict.compute_s), 0.0, 0.0)
+        timing = StepTiming(sum(commit.compute_s) / len(commit.compute_s), 0.0, 0.0)
         report = StepReport(
-            step, verdict.loss, requests, timing, follower_rate, verdict.compute_s, verdict.tokens, True
+            step, commit.loss, requests, timing, follower_rate, commit.compute_s, commit.tokens, refereed=True
         )
         return RoundOutcome(report, write_gradient)
 
-    def _on_orders(self, _sender: int, orders: AssignmentMessage, _body: Tensor) -> None:
-        ruling = orders.ruling
-        requests = FleetRequest(orders.requests)
-        self._tasks |= {task.id: task for task in ruling.tasks if task.island == self._notes.link.rank}
-        for task in ruling.cancelled:
-            self._tasks.pop(task, None)
-        for verdict in ruling.verdicts:
-            self._verdicts[verdict.step] = verdict, requests, orders.follower_rate
-            requests &= FleetRequest.SKIP_STORE
+    def _on_assignment(self, _sender: int, message: AssignmentMessage, _body: Tensor) -> None:
+        assignment = message.assignment
+        requests = FleetRequest(message.requests)
+        self._tasks |= {task.id: task for task in assignment.tasks if task.island == self._messages.link.rank}
+        for task_id in assignment.cancelled:
+            self._tasks.pop(task_id, None)
+        for commit in assignment.commits:
+            self._commits[commit.step] = commit, requests, message.follower_rate
+            requests &= FleetRequest.SKIP_STORE  # The others take effect with the first commit only.
 
     def _on_result(self, _sender: int, result: TaskResult, body: Tensor) -> None:
         self._tasks.pop(result.task, None)
         self._payloads[result.task] = result.step, body
-        self._chair.hear(result)
+        self._coordinator.add_result(result)

@@ -130,7 +130,7 @@ def _can_reach(position: _Position, lead: _Position) -> bool:
     if (position.layout, position.choice) != (lead.layout, lead.choice):
         return False
     if lead.choice.steps_alone:
-        return lead.step - position.step <= 2 * (lead.choice.lag + 1)
+        return lead.step - position.step <= 2 * (lead.choice.report_lag + 1)
     return lead.step in (position.step, position.step + lead.has_last_gradient, position.prepared)
 
 

@@ -1,4 +1,4 @@
-"""Gradient codes (Tandon et al., 2017): sums of chunks of rows, any `size - stragglers` of which give the whole."""
+"""Gradient codes (Tandon et al., 2017): any n - s of n islands' weighted sums of chunks give the whole gradient."""
 
 from collections.abc import Collection
 from dataclasses import dataclass
@@ -8,8 +8,8 @@ from itertools import combinations
 import numpy as np
 
 # Beyond this, no cyclic code that we can find keeps the growth of rounding errors under thirty times.
-_MAX_CYCLIC = 7
-_DRAWS = 100
+_MAX_CYCLIC_ISLANDS = 7
+_NUM_CANDIDATES = 100
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class GradientCode:
 
     @property
     def load(self) -> float:
-        """The share of the rows that an island computes."""
+        """The fraction of the samples that an island computes."""
         return np.count_nonzero(self.matrix[0]) / self.num_chunks
 
     def kind(self, island: int) -> int:
@@ -37,21 +37,21 @@ class GradientCode:
         return {int(chunk): float(row[chunk]) for chunk in row.nonzero()[0]}
 
     def weights(self, kinds: Collection[int]) -> list[float]:
-        """With these, the kinds' sums add up to the sum of all chunks."""
+        """The decoding weights, with which these kinds' sums add up to the sum of all chunks."""
         if self.needed == self.num_chunks:
             return [1.0] * len(kinds)
         return np.linalg.lstsq(self.matrix[list(kinds)].T, np.ones(self.num_chunks))[0].tolist()
 
 
 @cache
-def make_code(size: int, stragglers: int) -> GradientCode:
+def make_code(num_islands: int, stragglers: int) -> GradientCode:
     """Repetition adds plain sums, so it is used where it costs no more, and wherever a cyclic code would be unsafe."""
-    assert 0 <= stragglers < size
-    if size % (stragglers + 1) == 0 or size > _MAX_CYCLIC:
-        groups = size // (stragglers + 1)
+    assert 0 <= stragglers < num_islands
+    if num_islands % (stragglers + 1) == 0 or num_islands > _MAX_CYCLIC_ISLANDS:
+        groups = num_islands // (stragglers + 1)
         return GradientCode(np.eye(groups), groups)
-    draw = np.random.default_rng(0)
-    return min((_cyclic(size, stragglers, draw) for _ in range(_DRAWS)), key=amplification)
+    rng = np.random.default_rng(0)
+    return min((_random_cyclic_code(num_islands, stragglers, rng) for _ in range(_NUM_CANDIDATES)), key=amplification)
 
 
 def amplification(code: GradientCode) -> float:
@@ -62,12 +62,12 @@ def amplification(code: GradientCode) -> float:
     )
 
 
-def _cyclic(size: int, stragglers: int, draw: np.random.Generator) -> GradientCode:
+def _random_cyclic_code(num_islands: int, stragglers: int, rng: np.random.Generator) -> GradientCode:
     # Every row lies in the null space of `checks`, which holds the row of ones too.
-    checks = draw.standard_normal((stragglers, size))
+    checks = rng.standard_normal((stragglers, num_islands))
     checks[:, -1] = -checks[:, :-1].sum(1)
-    matrix = np.eye(size)
-    for island in range(size):
-        others = (island + 1 + np.arange(stragglers)) % size
+    matrix = np.eye(num_islands)
+    for island in range(num_islands):
+        others = (island + 1 + np.arange(stragglers)) % num_islands
         matrix[island, others] = np.linalg.solve(checks[:, others], -checks[:, island])
-    return GradientCode(matrix, size - stragglers)
+    return GradientCode(matrix, num_islands - stragglers)

@@ -1,4 +1,4 @@
-"""Federated referees against sites of constant speed, in simulated time."""
+"""Federated schedulers against sites of constant speed, in simulated time."""
 
 import heapq
 from collections import Counter
@@ -15,18 +15,20 @@ from atoll.sync.rounds.scheduler import RoundContext, TaskResult
 def play(choice, step_s, rounds, importance=None):
     """Each round's time, and the tasks that it applied with their weights and arrival."""
     size = len(step_s)
-    referee = choice.make_referee(RoundContext(size, range(1, rounds + 1), 999, None, importance or [1.0] * size))
-    referee.reached = [rounds] * size
+    scheduler = choice.method.make_scheduler(
+        RoundContext(size, range(1, rounds + 1), 999, None, importance or [1.0] * size)
+    )
+    scheduler.reached = [rounds] * size
     now, arrivals, tasks, found = 0.0, [], {}, []
     while len(found) < rounds:
-        ruling = referee.decide(now)
-        for task in ruling.tasks:
+        assignment = scheduler.decide(now)
+        for task in assignment.tasks:
             tasks[task.id] = task, now + task.local_steps * step_s[task.island]
             heapq.heappush(arrivals, (tasks[task.id][1], task.id))
-        found += [(now, [(*tasks.pop(id), weight) for id, weight in v.weights.items()]) for v in ruling.verdicts]
-        now = min(referee.wake_at, *(time for time, _ in arrivals[:1]), float("inf"))
+        found += [(now, [(*tasks.pop(id), weight) for id, weight in v.weights.items()]) for v in assignment.commits]
+        now = min(scheduler.wake_at, *(time for time, _ in arrivals[:1]), float("inf"))
         if arrivals and arrivals[0][0] == now:
-            referee.hear(TaskResult(heapq.heappop(arrivals)[1], rounds, 1.0, 1, 1.0), now)
+            scheduler.add_result(TaskResult(heapq.heappop(arrivals)[1], rounds, 1.0, 1, 1.0), now)
     return found
 
 

@@ -1,4 +1,4 @@
-"""Referees against made-up islands. A row's gradient is a unit vector, so a decoded step must be all ones."""
+"""Schedulers against made-up islands. A row's gradient is a unit vector, so a decoded step must be all ones."""
 
 import math
 import random
@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from atoll.methods.gradient_coding.codes import amplification, make_code
 from atoll.sync.load_balance import LoadBalancer
 from atoll.sync.presets import PRESETS, SyncSettings
-from atoll.sync.rounds.codes import amplification, make_code
 from atoll.sync.rounds.replay import DelayProfile, replay
 from atoll.sync.rounds.scheduler import RoundContext, TaskResult
 from atoll.sync.rounds.takeover import Takeover
@@ -20,14 +20,14 @@ from atoll.sync.tuning import best_code, seconds_under
 BATCH, STEPS = 48, 12
 
 
-def team(size, steps=STEPS, max_lag=99, batch=BATCH):
+def context(size, steps=STEPS, max_lag=99, batch=BATCH):
     return RoundContext(size, range(1, steps + 1), max_lag, lambda _: (list(range(batch)), [1] * batch))
 
 
-def assert_exact(verdict, tasks):
+def assert_exact(commit, tasks):
     total = np.zeros(BATCH)
-    for task, weight in verdict.weights.items():
-        assert tasks[task].step == verdict.step
+    for task, weight in commit.weights.items():
+        assert tasks[task].step == commit.step
         for factor, rows in tasks[task].parts:
             total[rows] += weight * factor
     np.testing.assert_allclose(total, 1, rtol=1e-12)
@@ -35,28 +35,28 @@ def assert_exact(verdict, tasks):
 
 def play(choice, size, pattern):
     """`pattern[t]` holds the islands that are late in round t + 1. Returns the rounds that had to wait for them."""
-    referee, tasks, waited, concluded = choice.make_referee(team(size)), {}, [], []
-    referee.reached = [STEPS] * size
+    scheduler, tasks, waited, concluded = choice.method.make_scheduler(context(size)), {}, [], []
+    scheduler.reached = [STEPS] * size
 
     def decide(now, number):
-        ruling = referee.decide(now)
-        tasks.update({task.id: task for task in ruling.tasks})
-        for verdict in ruling.verdicts:
-            assert_exact(verdict, tasks)
-            assert verdict.step >= number - (choice.runs_needed - 1)
-            concluded.append(verdict.step)
-        assert all(task.after == task.step - choice.runs_needed for task in ruling.tasks)
+        assignment = scheduler.decide(now)
+        tasks.update({task.id: task for task in assignment.tasks})
+        for commit in assignment.commits:
+            assert_exact(commit, tasks)
+            assert commit.step >= number - (choice.runs_needed - 1)
+            concluded.append(commit.step)
+        assert all(task.after == task.step - choice.runs_needed for task in assignment.tasks)
 
     def finish(islands, now):
-        for task in [tasks[id] for id in sorted(referee._open) if tasks[id].island in islands]:
-            referee.hear(TaskResult(task.id, task.step, 0.0, 1, 1.0), now)
+        for task in [tasks[id] for id in sorted(scheduler._open_tasks) if tasks[id].island in islands]:
+            scheduler.add_result(TaskResult(task.id, task.step, 0.0, 1, 1.0), now)
 
     decide(now := 0.0, 0)
     while len(concluded) < STEPS:
-        number, late = referee._round, pattern[referee._round - 1]
+        number, late = scheduler._round, pattern[scheduler._round - 1]
         finish(set(range(size)) - late, now + 1)
         decide(now := now + 9, number)
-        if referee._round == number and len(concluded) < STEPS:
+        if scheduler._round == number and len(concluded) < STEPS:
             # After the last step has begun, the late islands may be the only ones with a task.
             waited += [number] * (number <= STEPS)
             finish(late, now)
@@ -142,11 +142,11 @@ def test_a_burst_that_is_too_long_is_waited_for():
 @pytest.mark.parametrize(("kind", "load"), [("coded", 0.75), ("sr-sgc", 0.5), ("m-sgc", 0.375)])
 def test_loads_are_the_papers(kind, load):
     choice = SyncSettings(kind, stragglers=2, burst=2 * (kind != "coded"), window=3, grace=9.0)
-    referee = choice.make_referee(team(4, batch=96))
+    scheduler = choice.method.make_scheduler(context(4, batch=96))
     for now in range(6):
-        tasks = referee.decide(now).tasks
+        tasks = scheduler.decide(now).tasks
         for task in tasks:
-            referee.hear(TaskResult(task.id, task.step, 0.0, 1, 1.0), now)
+            scheduler.add_result(TaskResult(task.id, task.step, 0.0, 1, 1.0), now)
     assert sum(len(rows) for task in tasks if task.island == 0 for _, rows in task.parts) == load * 96
 
 
@@ -155,10 +155,10 @@ def profile(size, stalls, token_s=None):
 
 
 def takeover(size, token_s=None, **options):
-    pace = LoadBalancer(size)
+    balancer = LoadBalancer(size)
     for _ in range(2):
-        pace.observe(token_s or [1.0] * size, [1] * size)
-    return Takeover(team(size, **options), pace, calm_steps=math.inf)
+        balancer.observe(token_s or [1.0] * size, [1] * size)
+    return Takeover(context(size, **options), balancer, calm_steps=math.inf)
 
 
 @given(st.integers(2, 6), st.integers(0, 10**6))
@@ -167,13 +167,13 @@ def test_takeover_counts_every_row_once_whoever_stalls(size, seed):
     edges = {island: sorted(draw.uniform(0, 300) for _ in range(2 * draw.randrange(4))) for island in range(size)}
     stalls = {island: list(zip(times[::2], times[1::2], strict=True)) for island, times in edges.items()}
     token_s = [draw.uniform(0.3, 3) for _ in range(size)]
-    referee = takeover(size, token_s, max_lag=draw.randrange(1, 9))
-    assign = referee._assign
-    referee._assign = lambda *arguments: tasks.setdefault((task := assign(*arguments)).id, task)
-    verdicts = [verdict for _, verdict in replay(referee, profile(size, stalls, token_s))]
-    assert [verdict.step for verdict in verdicts] == list(range(1, STEPS + 1))
-    for verdict in verdicts:
-        assert_exact(verdict, tasks)
+    scheduler = takeover(size, token_s, max_lag=draw.randrange(1, 9))
+    assign = scheduler._assign
+    scheduler._assign = lambda *arguments: tasks.setdefault((task := assign(*arguments)).id, task)
+    commits = [commit for _, commit in replay(scheduler, profile(size, stalls, token_s))]
+    assert [commit.step for commit in commits] == list(range(1, STEPS + 1))
+    for commit in commits:
+        assert_exact(commit, tasks)
 
 
 def test_a_stalled_island_is_waited_for_only_once_its_results_would_pile_up():
@@ -192,8 +192,8 @@ def test_a_profile_is_read_back_from_steps_that_waited():
 def test_the_code_is_fitted_to_the_stalls():
     def fitted(name, stalls, runs=1, **fixed):
         start, delays = SyncSettings(**vars(PRESETS[name]) | fixed), profile(6, stalls)
-        best = best_code(start, fixed, runs, team(6, steps=40), delays)
-        assert seconds_under(best, team(6, steps=40), delays) <= seconds_under(start, team(6, steps=40), delays)
+        best = best_code(start, fixed, runs, context(6, steps=40), delays)
+        assert seconds_under(best, context(6, steps=40), delays) <= seconds_under(start, context(6, steps=40), delays)
         return best
 
     assert fitted("coded", {0: [(5, 5000)]}).stragglers == 1
@@ -204,6 +204,6 @@ def test_the_code_is_fitted_to_the_stalls():
 
 
 def test_an_island_that_has_slowed_for_good_gets_rows_that_it_can_finish():
-    verdicts = list(replay(takeover(3), profile(3, {}, token_s=[1, 1, 4])))
-    assert verdicts[0][1].tokens[2] == 0 and verdicts[-1][1].tokens[2] == 5
-    assert verdicts[-1][0] - verdicts[-2][0] == pytest.approx(22)
+    commits = list(replay(takeover(3), profile(3, {}, token_s=[1, 1, 4])))
+    assert commits[0][1].tokens[2] == 0 and commits[-1][1].tokens[2] == 5
+    assert commits[-1][0] - commits[-2][0] == pytest.approx(22)
