@@ -39,7 +39,7 @@ def earlier(monkeypatch, tmp_path):
     def earlier(function, *arguments, **options):
         with monkeypatch.context() as patch:
             patch.setenv("ATOLL_CACHE", str(tmp_path / "earlier-cache"))
-            patch.setattr("atoll.training.job.date", _Earlier)
+            patch.setattr("atoll.training.job.inputs.date", _Earlier)
             patch.setattr("atoll.serving.offline.resume.date", _Earlier)
             return function(*arguments, **options)
 

@@ -1,1 +1,1 @@
-"""Every option as typed data. Flags, TOML keys and Python arguments all come from these classes."""
+"""Every option, as typed data. Flags, TOML keys, Python arguments, `--help` and the manual all come from here."""

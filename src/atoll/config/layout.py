@@ -1,4 +1,4 @@
-"""`--layout`: how many processes an island has along each dimension."""
+"""`--layout`: how many ranks an island has along each parallel dimension."""
 
 import math
 import re
@@ -13,6 +13,8 @@ _EXAMPLE = "as in fsdp=2,tp=2"
 
 @dataclass(frozen=True)
 class Degrees:
+    """The degrees of data, fully sharded, tensor, pipeline, context and expert parallelism."""
+
     dp: int = 1
     fsdp: int = 1
     tp: int = 1
@@ -23,8 +25,10 @@ class Degrees:
     @classmethod
     def parse(cls, text: str | None) -> "Degrees":
         found: dict[str, int] = {}
-        for item in filter(None, re.split(r"[,;\s]+", re.sub(r"\s*=\s*", "=", (text or "").lower()))):
-            if not (match := re.fullmatch(r"(dp|fsdp|tp|pp|cp|ep)=0*([1-9][0-9]{0,8})", item)):
+        normalized = re.sub(r"\s*=\s*", "=", (text or "").lower())
+        for item in re.findall(r"[^,;\s]+", normalized):
+            match = re.fullmatch(r"(dp|fsdp|tp|pp|cp|ep)=0*([1-9][0-9]{0,8})", item)
+            if not match:
                 raise UserError(
                     f"--layout cannot hold {item[:40]!r}. Give dp, fsdp, tp, pp, cp or ep a whole number from 1, "
                     f"{_EXAMPLE}."
@@ -32,7 +36,8 @@ class Degrees:
             if match[1] in found:
                 raise UserError(f"--layout gives {match[1]} twice. Give each once, {_EXAMPLE}.")
             found[match[1]] = int(match[2])
-        if (degrees := cls(**found)).size > MAX_PROCESSES:
+        degrees = cls(**found)
+        if degrees.size > MAX_PROCESSES:
             raise UserError(f"--layout {degrees} has {degrees.size:,} processes, and the limit is {MAX_PROCESSES:,}.")
         return degrees
 
@@ -42,19 +47,19 @@ class Degrees:
 
     @property
     def sharers(self) -> int:
-        """How many processes can shard one copy of the weights."""
+        """How many ranks can shard one copy of the weights."""
         return self.fsdp * self.cp * self.ep
 
     @property
     def groups(self) -> int:
-        """How many groups of processes have tokens of their own."""
+        """How many groups of ranks have tokens of their own."""
         return self.dp * self.sharers
 
     def __str__(self) -> str:
         return ",".join(f"{key}={degree}" for key, degree in asdict(self).items() if degree > 1) or "dp=1"
 
     def others(self, size: int) -> list["Degrees"]:
-        """Every layout of `size` processes that adds no `cp` or `ep`, the nearest first. Of two as near, the one that
+        """Every layout of `size` ranks that adds no `cp` or `ep`, the nearest first. Of two as near, the one that
         shards more.
         """
 
@@ -63,7 +68,7 @@ class Degrees:
             return round(sum(abs(math.log(ours / theirs)) for ours, theirs in pairs), 9), -other.fsdp
 
         keys = [key for key, degree in asdict(self).items() if degree > 1 or key not in ("cp", "ep")]
-        layouts = (dict(zip(keys, factors, strict=True)) for factors in _factorisations(size, len(keys)))
+        layouts = (dict(zip(keys, factors, strict=True)) for factors in _factorizations(size, len(keys)))
         return sorted((Degrees(**layout) for layout in layouts), key=distance)
 
 
@@ -71,9 +76,10 @@ def is_auto(layout: str | None) -> bool:
     return (layout or "").strip().lower() == "auto"
 
 
-def _factorisations(number: int, count: int) -> Iterator[tuple[int, ...]]:
+def _factorizations(number: int, count: int) -> Iterator[tuple[int, ...]]:
     if count == 1:
         yield (number,)
         return
-    for factor in (factor for factor in range(1, number + 1) if number % factor == 0):
-        yield from ((factor, *rest) for rest in _factorisations(number // factor, count - 1))
+    for factor in range(1, number + 1):
+        if number % factor == 0:
+            yield from ((factor, *rest) for rest in _factorizations(number // factor, count - 1))

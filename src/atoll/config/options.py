@@ -1,16 +1,17 @@
-"""What the configs of all verbs share: kinds of value, checks with plain messages, and TOML files."""
+"""What the configs of all verbs share: types of values, validation with plain messages, and TOML files."""
 
-import dataclasses
 import difflib
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from datetime import date
 from pathlib import Path
 from typing import Annotated, Any, TypeVar
 
 from pydantic import BeforeValidator, ByteSize, ConfigDict, Field, TypeAdapter, ValidationError
 
+from atoll.config.scopes import option_names
+from atoll.config.spellings import find_spelling
 from atoll.core.bounded_reads import load_toml
 from atoll.core.errors import UserError
 from atoll.core.text import is_utf8, printable
@@ -47,9 +48,11 @@ def _as_day(value: Any) -> str:
 
 
 def _as_size(value: Any) -> str:
-    if not re.fullmatch(r"[0-9]{0,15}\.?[0-9]{1,15} ?([kmgt]i?b?|b)?", text := str(value).strip(), re.IGNORECASE):
+    text = str(value).strip()
+    if not re.fullmatch(r"[0-9]{0,15}\.?[0-9]{1,15} ?([kmgt]i?b?|b)?", text, re.IGNORECASE):
         raise ValueError("give a size such as 1200MB or 1.5GB")
-    text += "B" * (text[-1] in "iI")  # As Kubernetes writes it.
+    if text[-1] in "iI":  # As Kubernetes writes it.
+        text += "B"
     if not _BYTES.validate_python(text):
         raise ValueError("give a size above zero")
     return text
@@ -62,6 +65,9 @@ Text = Annotated[str, BeforeValidator(_as_text), Field(min_length=1)]
 Sources = Annotated[str | tuple[str, ...], BeforeValidator(_as_sources)]
 Listed = Annotated[str, BeforeValidator(_as_list), Field(min_length=1, max_length=4096)]
 Count = Annotated[int, Field(gt=0, le=10**12)]
+SmallCount = Annotated[int, Field(gt=0, le=4096)]
+Seconds = Annotated[float, Field(ge=0.2, le=86400)]
+"""A timeout."""
 Positive = Annotated[float, Field(gt=0)]
 NotNegative = Annotated[float, Field(ge=0)]
 
@@ -79,21 +85,37 @@ def flag(field: str) -> str:
     return "--" + field.replace("_", "-")
 
 
-def make(kind: type[C], values: Mapping[str, Any]) -> C:
-    """A checked config. A mistake raises `UserError`."""
-    known = [field.name for field in dataclasses.fields(kind)]  # type: ignore[arg-type]
+def make(config_class: type[C], values: Mapping[str, Any]) -> C:
+    """A validated config. A mistake raises `UserError`."""
+    known = option_names(config_class)
     for key in values:
         if key not in known:
-            hints = "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(key, known, n=1))
-            raise UserError(f"There is no option {key}.{hints}")
+            advice = advice_for_unknown(config_class, key) or _closest_option(key, known)
+            raise UserError(f"There is no option {key}. {advice}".strip())
     check_utf8(values)
     try:
-        return kind(**values)
+        return config_class(**values)
     except ValidationError as error:
         first = error.errors()[0]
         reason = first["msg"].removeprefix("Value error, ")
         reason = reason[0].upper() + reason[1:]
         raise UserError(f"{flag(str(first['loc'][0]))} cannot be {first['input']!r}. {reason}.") from None
+
+
+def advice_for_unknown(config_class: Any, name: str, spell: Callable[[str], str] = str) -> str:
+    """What to use in place of an option of another project or of another verb. Empty if `name` is neither."""
+    spelling = find_spelling(name, option_names(config_class))
+    if spelling:
+        return f"Did you mean {spell(spelling.option)}? {spelling.note}".strip()
+    for refusal in getattr(config_class, "refusals", ()):
+        if refusal.feature.option == name:
+            return f"{refusal.reason} {refusal.fix}"
+    return ""
+
+
+def _closest_option(name: str, known: Sequence[str]) -> str:
+    matches = difflib.get_close_matches(name, known, n=1)
+    return f"Did you mean {matches[0]}?" if matches else ""
 
 
 def check_utf8(options: Mapping[str, Any]) -> None:
@@ -106,14 +128,15 @@ def check_utf8(options: Mapping[str, Any]) -> None:
 
 
 def read_toml(path: str | os.PathLike[str]) -> dict[str, Any]:
-    """A file's options. Keys may be spelt as flags or as fields."""
+    """A file's options. Keys may be spelled as flags or as fields."""
     try:
         found = load_toml(Path(path))
     except (OSError, ValueError, RecursionError) as error:
         raise UserError(f"Cannot read {path} as a TOML file of options: {error}") from None
     if not found:
         raise UserError(f"{path} holds no options.")
-    if (version := found.pop("format", FORMAT)) != FORMAT:
+    version = found.pop("format", FORMAT)
+    if version != FORMAT:
         raise UserError(f"{path} has format {version!r}, and this atoll reads format {FORMAT}. Upgrade atoll.")
     values = {key.lower().replace("-", "_"): value for key, value in found.items()}
     if len(values) < len(found):

@@ -138,13 +138,13 @@ def _fleets(
         island = IslandHardware(division[0][0], batch)
         return [PlannedFleet((PlannedIsland(island, 1, price),)) for price in ranked(island, config.top)]
 
-    from atoll.training.sweep_runs import variants
+    from atoll.training.sweep_runs import checked_variants
     from atoll.training.sync_options import check_fleet, wanted_sync
 
     fleet_config = config.as_training(islands=size, min_islands=None, steps=config.steps or 1, epochs=None)
     if config.sweep and config.sync == "auto":
         fleet_config = replace(fleet_config, sync="exact")
-    check_fleet(fleet_config, len(variants(fleet_config)))
+    check_fleet(fleet_config, len(checked_variants(fleet_config)))
     choice = wanted_sync(fleet_config)
     work = replace(work, copies=choice.copies(size) if choice else int(work.optimizer != "zo"))
     if batch < size and not config.is_federated:

@@ -7,7 +7,7 @@ from dataclasses import fields, replace
 from typing import Any
 
 from atoll.config.plan import PlanConfig
-from atoll.config.train import TrainConfig
+from atoll.config.train import TrainConfig, check_new_run
 from atoll.core.errors import UserError
 from atoll.diagnose.report.units import duration, size
 from atoll.planning import commands
@@ -102,9 +102,9 @@ def _check_as_train_does(config: PlanConfig) -> None:
     names = (field.name for field in fields(TrainConfig) if field.name.startswith(("sync", "outer", "zo", "optimizer")))
     if any(getattr(config, name) != getattr(TrainConfig, name) for name in names):
         from atoll.training.sync_options import wanted_sync
-        from atoll.training.zo_options import check_zo
 
-        check_zo(training := config.as_training())
+        training = config.as_training()
+        check_new_run(training)
         wanted_sync(training)
 
 

@@ -6,7 +6,8 @@ from pathlib import Path
 from typing import Any
 
 from atoll.chat.tokenizer import end_of_turn_ids
-from atoll.config.train import NO_TOKENS, TrainConfig
+from atoll.config.sections import NO_TOKENS
+from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.models import source
 from atoll.models.ladder import ladder_layers
@@ -78,11 +79,6 @@ def with_tokens_to_train(
         unknown = [token for token in end_of_turn_ids(tokenizer) if token not in {*ids, *start.head_ids}]
         ids.update(token for token in unknown if has_not_learned_to_stop_at(token, folder, model_config, tokenizer))
     return dataclasses.replace(config, train_tokens=",".join(map(str, sorted(ids))) or config.train_tokens)
-
-
-def adapter_identity(config: TrainConfig) -> dict[str, Any]:
-    """The part of a run's identity. Runs that train no rows have none."""
-    return {"train_tokens": config.train_tokens} if config.train_token_ids else {}
 
 
 def recorded_tokens(config: TrainConfig, identity: Mapping[str, Any]) -> str | None:

@@ -54,7 +54,7 @@ def with_best_code(job: Job) -> Job:
     config = job.config
     choice = sync_options.wanted_sync(job.config)
     assert config.delay_profile and choice
-    fixed = sync_options.given(config)
+    fixed = sync_options.preset_overrides(config)
     options = ["stragglers"] + ["burst", "window", "grace"] * (choice.kind != "coded")
     if all(option in fixed for option in options):
         return job

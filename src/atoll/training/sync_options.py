@@ -1,34 +1,43 @@
-"""From the options that concern syncing to a `SyncSettings`, or to the reason why they cannot work."""
+"""From the options of synchronization to a `SyncSettings`, or to the reason why they cannot work."""
 
 import dataclasses
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 from atoll.codecs.sparse import UNQUANTISED
 from atoll.config.options import flag
+from atoll.config.sections import SyncOptions
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.sync.presets import CODED, FEDERATED, PRESETS, SyncSettings
 
-_OUTER = ("streaming", "eager", "co2")
-OPTIONS: dict[str, tuple[str, Callable[[SyncSettings], bool]]] = {
-    "sync_codec": ("codec", lambda c: c.steps_alone or c.kind in ("compressed", *FEDERATED)),
-    "sync_every": ("every", lambda c: c.steps_alone or c.kind in FEDERATED),
-    "sync_delay": ("delay", lambda c: c.kind in ("delta", "streaming")),
-    "sync_rank": ("rank", lambda c: c.codec == "lowrank" or c.kind == "powersgd"),
-    "sync_bits": ("bits", lambda c: c.codec in ("lowrank", "topk")),
-    "sync_density": ("density", lambda c: c.codec in ("topk", "mask")),
-    "sync_feedback": ("feedback", lambda c: c.kind in ("compressed", *_OUTER, *FEDERATED)),
-    "sync_fragments": ("fragments", lambda c: c.kind == "streaming"),
-    "outer_lr": ("outer_lr", lambda c: c.kind in (*_OUTER, "gossip", *FEDERATED)),
-    "outer_momentum": ("outer_momentum", lambda c: c.kind in (*_OUTER, "gossip", "compressed")),
-    "stragglers": ("stragglers", lambda c: c.kind in CODED),
-    "burst": ("burst", lambda c: c.kind in CODED[1:]),
-    "window": ("window", lambda c: c.kind in CODED[1:]),
-    "grace": ("grace", lambda c: c.kind in CODED[1:]),
-    "round_seconds": ("round_s", lambda c: c.kind == "fedfix"),
+
+class _Override(NamedTuple):
+    field: str
+    """The field of `SyncSettings` that the option sets."""
+    applies_to: Callable[[SyncSettings], bool]
+
+
+_OUTER_STEP = ("streaming", "eager", "co2")
+_SEQUENTIAL_CODES = ("sr-sgc", "m-sgc")
+OPTIONS = {
+    "sync_codec": _Override("codec", lambda sync: sync.steps_alone or sync.kind in ("compressed", *FEDERATED)),
+    "sync_every": _Override("every", lambda sync: sync.steps_alone or sync.kind in FEDERATED),
+    "sync_delay": _Override("delay", lambda sync: sync.kind in ("delta", "streaming")),
+    "sync_rank": _Override("rank", lambda sync: sync.codec == "lowrank" or sync.kind == "powersgd"),
+    "sync_bits": _Override("bits", lambda sync: sync.codec in ("lowrank", "topk")),
+    "sync_density": _Override("density", lambda sync: sync.codec in ("topk", "mask")),
+    "sync_feedback": _Override("feedback", lambda sync: sync.kind in ("compressed", *_OUTER_STEP, *FEDERATED)),
+    "sync_fragments": _Override("fragments", lambda sync: sync.kind == "streaming"),
+    "outer_lr": _Override("outer_lr", lambda sync: sync.kind in (*_OUTER_STEP, "gossip", *FEDERATED)),
+    "outer_momentum": _Override("outer_momentum", lambda sync: sync.kind in (*_OUTER_STEP, "gossip", "compressed")),
+    "stragglers": _Override("stragglers", lambda sync: sync.kind in CODED),
+    "burst": _Override("burst", lambda sync: sync.kind in _SEQUENTIAL_CODES),
+    "window": _Override("window", lambda sync: sync.kind in _SEQUENTIAL_CODES),
+    "grace": _Override("grace", lambda sync: sync.kind in _SEQUENTIAL_CODES),
+    "round_seconds": _Override("round_s", lambda sync: sync.kind == "fedfix"),
 }
-"""The field of a `SyncSettings` that each sets, and whether it means anything there."""
+"""The options that override a preset. `Job.key` hashes their values in this order."""
 _CODEC_DEFAULTS: dict[str, dict[str, Any]] = {
     "lowrank": {"rank": 8, "bits": 4},
     "topk": {"density": 1 / 64, "bits": 2},
@@ -40,73 +49,81 @@ def may_exchange(config: TrainConfig) -> bool:
     return config.islands > 1 or bool(config.listen or config.join) or config.sync not in ("auto", "exact")
 
 
-def given(config: TrainConfig) -> dict[str, Any]:
+def preset_overrides(options: SyncOptions) -> dict[str, Any]:
     """The fields of a `SyncSettings` that the options set."""
-    return {name: value for option, (name, _) in OPTIONS.items() if (value := getattr(config, option)) is not None}
+    values = {override.field: getattr(options, option) for option, override in OPTIONS.items()}
+    return {field: value for field, value in values.items() if value is not None}
 
 
-def wanted_sync(config: TrainConfig) -> SyncSettings | None:
-    """The preset that the config names, with its changes. None stands for auto."""
-    preset = PRESETS.get(config.sync)
-    changes = given(config)
-    if preset and config.sync_codec not in (None, preset.codec):
-        changes = _CODEC_DEFAULTS.get(changes["codec"], {}) | changes
-    choice = preset and dataclasses.replace(preset, **changes)
-    for option, (_, applies) in OPTIONS.items():
-        if getattr(config, option) is not None and not (choice and applies(choice)):
-            names = " or ".join(name for name, other in PRESETS.items() if applies(other))
-            codec = ", or a --sync-codec that has it" * (option in ("sync_rank", "sync_bits", "sync_density"))
-            raise UserError(f"{flag(option)} needs --sync {names}{codec}, not {config.sync}.")
-    if config.site_weight != 1 and not config.is_federated:
-        raise UserError(f"--site-weight needs a federated run, such as --sync fedcompass, not {config.sync}.")
-    return choice and _checked(_completed(choice, changes))
+def wanted_sync(options: SyncOptions) -> SyncSettings | None:
+    """The preset that `--sync` names, with its overrides. None stands for auto."""
+    preset = PRESETS.get(options.sync)
+    overrides = preset_overrides(options)
+    if preset and options.sync_codec not in (None, preset.codec):
+        overrides = _CODEC_DEFAULTS.get(overrides["codec"], {}) | overrides
+    settings = dataclasses.replace(preset, **overrides) if preset else None
+    _check_overrides_apply(options, settings)
+    if options.site_weight != 1 and not options.is_federated:
+        raise UserError(f"--site-weight needs a federated run, such as --sync fedcompass, not {options.sync}.")
+    if not settings:
+        return None
+    settings = _with_dependent_defaults(settings, overrides)
+    _check_values(settings)
+    return settings
 
 
 def check_fleet(config: TrainConfig, num_runs: int) -> None:
-    """On the island that starts a run, which alone knows how many it waits for."""
-    choice = wanted_sync(config)
-    count = config.first_islands
-    if config.delay_profile and not (choice and choice.kind in CODED):
-        raise UserError(f"--delay-profile needs --sync {' or '.join(CODED)}, not {config.sync}.")
-    if not choice:
+    """On the island that starts a run, which alone knows how many islands it waits for."""
+    settings = wanted_sync(config)
+    if not settings:
         return
-    if choice.kind in ("fedfix", "fedcompass") and not config.steps:
+    if settings.kind in ("fedfix", "fedcompass") and not config.steps:
         raise UserError(
-            f"--sync {config.sync} ends rounds by the clock, so passes over the data give it no length. "
+            f"--sync {config.sync} ends rounds by the clock, so epochs give it no length. "
             "Give the number of rounds as --steps."
         )
-    if num_runs > 1 and choice.kind not in ("exact", *CODED):
-        raise UserError(f"--sweep needs exact gradients: --sync exact or {' or '.join(CODED)}, not {config.sync}.")
-    if choice.spare_islands >= count:
+    if settings.spare_islands >= config.first_islands:
         raise UserError(
-            f"--sync {config.sync} with --stragglers {choice.stragglers} needs at least {choice.spare_islands + 1} "
-            f"islands, and this run has {count}. Raise --islands or --min-islands, or lower --stragglers."
+            f"--sync {config.sync} with --stragglers {settings.stragglers} needs at least {settings.spare_islands + 1} "
+            f"islands, and this run has {config.first_islands}. "
+            "Raise --islands or --min-islands, or lower --stragglers."
         )
-    if choice.runs_needed > num_runs:
+    if settings.runs_needed > num_runs:
         raise UserError(
-            f"--sync {config.sync} with --burst {choice.burst} and --window {choice.window} has {choice.runs_needed} "
-            f"steps in flight, which must belong to different runs, and this command trains {num_runs}. "
-            "Add runs with --sweep, as in --sweep lr=1e-4,3e-4, or use --sync coded."
+            f"--sync {config.sync} with --burst {settings.burst} and --window {settings.window} has "
+            f"{settings.runs_needed} steps in flight, which must belong to different runs, and this command trains "
+            f"{num_runs}. Add runs with --sweep, as in --sweep lr=1e-4,3e-4, or use --sync coded."
         )
 
 
-def _completed(choice: SyncSettings, changes: dict[str, Any]) -> SyncSettings:
-    if choice.kind == "streaming" and "delay" not in changes:
-        return dataclasses.replace(choice, delay=min(choice.delay, choice.every - 1))
-    if choice.kind in ("eager", "co2"):
-        return dataclasses.replace(choice, delay=choice.every)
-    if choice.kind in CODED[1:] and "window" not in changes:
-        return dataclasses.replace(choice, window=choice.burst + 1)
-    return choice
+def _check_overrides_apply(options: SyncOptions, settings: SyncSettings | None) -> None:
+    for option, override in OPTIONS.items():
+        if getattr(options, option) is None or (settings and override.applies_to(settings)):
+            continue
+        suitable = " or ".join(name for name, preset in PRESETS.items() if override.applies_to(preset))
+        if option in ("sync_rank", "sync_bits", "sync_density"):
+            suitable += ", or a --sync-codec that has it"
+        raise UserError(f"{flag(option)} needs --sync {suitable}, not {options.sync}.")
 
 
-def _checked(choice: SyncSettings) -> SyncSettings:
-    if choice.kind == "streaming" and choice.delay >= choice.every:
-        raise UserError(f"--sync-delay {choice.delay} must be less than --sync-every {choice.every}.")
-    if choice.kind in CODED[1:] and choice.burst >= choice.window:
-        raise UserError(f"--burst {choice.burst} must be less than --window {choice.window}.")
-    if choice.kind in FEDERATED and choice.feedback not in ("none", "plain"):
-        raise UserError(f"Federated sites take --sync-feedback plain. {choice.feedback} needs all in every round.")
-    if choice.codec == "lowrank" and choice.bits == UNQUANTISED:
+def _with_dependent_defaults(settings: SyncSettings, overrides: dict[str, Any]) -> SyncSettings:
+    if settings.kind == "streaming" and "delay" not in overrides:
+        return dataclasses.replace(settings, delay=min(settings.delay, settings.every - 1))
+    if settings.kind in ("eager", "co2"):
+        return dataclasses.replace(settings, delay=settings.every)
+    if settings.kind in _SEQUENTIAL_CODES and "window" not in overrides:
+        return dataclasses.replace(settings, window=settings.burst + 1)
+    return settings
+
+
+def _check_values(settings: SyncSettings) -> None:
+    if settings.kind == "streaming" and settings.delay >= settings.every:
+        raise UserError(f"--sync-delay {settings.delay} must be less than --sync-every {settings.every}.")
+    if settings.kind in _SEQUENTIAL_CODES and settings.burst >= settings.window:
+        raise UserError(f"--burst {settings.burst} must be less than --window {settings.window}.")
+    if settings.kind in FEDERATED and settings.feedback not in ("none", "plain"):
+        raise UserError(
+            f"Federated sites take --sync-feedback plain. {settings.feedback} needs every site in every round."
+        )
+    if settings.codec == "lowrank" and settings.bits == UNQUANTISED:
         raise UserError("Low-rank factors take --sync-bits 1, 2, 4 or 8.")
-    return choice

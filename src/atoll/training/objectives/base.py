@@ -6,7 +6,7 @@ from typing import ClassVar, Protocol, Self
 import numpy as np
 
 from atoll.config.parts import OBJECTIVES
-from atoll.config.train import TrainConfig
+from atoll.config.sections import ObjectiveOptions
 from atoll.core.errors import UserError
 from atoll.models.token_loss import TokenObjective
 from atoll.training.batch import Batch
@@ -33,7 +33,7 @@ class Objective(TokenObjective):
     """Whether it reads extras that only `atoll rl` provides."""
 
     @classmethod
-    def from_config(cls, config: TrainConfig) -> Self:
+    def from_config(cls, config: ObjectiveOptions) -> Self:
         return cls()
 
     @property
@@ -50,7 +50,7 @@ class Objective(TokenObjective):
         return int(loss_token_counts.sum())
 
 
-def make_objective(config: TrainConfig) -> Objective:
+def make_objective(config: ObjectiveOptions) -> Objective:
     name = "sft" if config.objective == "auto" else config.objective
     kind = OBJECTIVES.load(name, Objective)
     if kind.needs_rollouts:

@@ -8,7 +8,7 @@ from typing import ClassVar, Self
 from torch import Tensor
 
 from atoll.config.parts import OPTIMIZERS
-from atoll.config.train import TrainConfig
+from atoll.config.sections import OptimizerOptions
 
 
 @dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Optimizer(ABC):
     """The largest global norm of the gradients, or 0 for no clipping."""
 
     @classmethod
-    def from_config(cls, config: TrainConfig) -> Self:
+    def from_config(cls, config: OptimizerOptions) -> Self:
         return cls(weight_decay=config.weight_decay, clip=config.clip)
 
     @abstractmethod
@@ -48,7 +48,7 @@ class Optimizer(ABC):
         """
 
 
-def make_optimizer(config: TrainConfig) -> Optimizer:
+def make_optimizer(config: OptimizerOptions) -> Optimizer:
     # Zeroth-order training is SGD on an estimate of the gradient.
     name = "sgd" if config.optimizer == "zo" else config.optimizer
     return OPTIMIZERS.load(name, Optimizer).from_config(config)  # type: ignore[type-abstract]

@@ -2,12 +2,12 @@
 
 import math
 
-from atoll.config.train import TrainConfig
+from atoll.config.sections import ScheduleOptions
 
 _FINAL_SHARE = 0.1
 
 
-def learning_rate(config: TrainConfig, step: int, num_steps: int) -> float:
+def learning_rate(config: ScheduleOptions, step: int, num_steps: int) -> float:
     assert config.lr is not None
     warmup_steps = round(config.warmup * num_steps if config.warmup < 1 else config.warmup)
     if step <= warmup_steps:

@@ -1,0 +1,295 @@
+"""Which features combine. Each refusal is a row with a reason and a fix; the checks and the manual both read the rows.
+
+Checks that compare numbers, or that need the model, stay beside the code that they protect.
+"""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from atoll.config.layout import Degrees
+from atoll.config.options import flag
+from atoll.config.scopes import Dimension, Scope, options_marked
+from atoll.config.sections import ParallelismOptions, SyncOptions
+from atoll.config.sync_presets import FEDERATED_KINDS, SYNC_PRESETS
+from atoll.core.errors import UserError
+
+_ONE_PROCESS = Degrees()
+
+
+@dataclass(frozen=True)
+class Feature:
+    """Something that options turn on."""
+
+    label: str
+    option: str
+    is_on: Callable[[Any, Degrees], bool]
+
+
+def given(option: str, *, unless: Any = None, label: str = "") -> Feature:
+    """The option has neither its default nor the value `unless`. A verb that lacks the option never has it on."""
+
+    def is_on(config: Any, degrees: Degrees) -> bool:
+        return getattr(config, option, None) not in (getattr(type(config), option, None), unless)
+
+    return Feature(label or flag(option), option, is_on)
+
+
+def chosen(option: str, *values: str, label: str = "") -> Feature:
+    """The option has one of these values."""
+    label = label or f"{flag(option)} {' or '.join(values)}"
+    return Feature(label, option, lambda config, _: getattr(config, option, None) in values)
+
+
+def _in_layout(label: str, degree: Callable[[Degrees], int]) -> Feature:
+    return Feature(label, "layout", lambda _, degrees: degree(degrees) > 1)
+
+
+def _overrides_sync_preset(config: Any, degrees: Degrees) -> bool:
+    return any(getattr(config, option) is not None for option in _PRESET_OVERRIDES)
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """`feature` is refused together with `beside`, or if none of `needs` is on. With neither, it is always refused."""
+
+    feature: Feature
+    reason: str
+    fix: str
+    beside: Feature | None = None
+    needs: tuple[Feature, ...] = ()
+
+    def applies(self, config: Any, degrees: Degrees) -> bool:
+        if not self.feature.is_on(config, degrees):
+            return False
+        if self.beside:
+            return self.beside.is_on(config, degrees)
+        return not any(needed.is_on(config, degrees) for needed in self.needs)
+
+    @property
+    def summary(self) -> str:
+        if self.beside:
+            return f"{self.feature.label} does not work with {self.beside.label}"
+        if self.needs:
+            return f"{self.feature.label} has no meaning without {self.needs[0].label}"
+        return f"{self.feature.label} does not work with this verb"
+
+    @property
+    def message(self) -> str:
+        return f"{self.summary}. {self.reason} {self.fix}"
+
+
+def check(refusals: Iterable[Refusal], config: Any, degrees: Degrees = _ONE_PROCESS) -> None:
+    for refusal in refusals:
+        if refusal.applies(config, degrees):
+            raise UserError(refusal.message)
+
+
+def check_alternatives(config: Any) -> None:
+    for first, second in ALTERNATIVES:
+        if getattr(config, first) is not None and getattr(config, second) is not None:
+            raise UserError(f"Give {flag(first)} or {flag(second)}, not both.")
+
+
+ALTERNATIVES = (("steps", "epochs"), ("eval_data", "holdout"), ("listen", "join"), ("zero", "shard_degrees"))
+"""Of each pair only one may be given. A flag replaces the other one in a TOML file."""
+
+DIMENSION_OF = {option: each.value for each in Dimension for option in options_marked(ParallelismOptions, each)}
+"""The options that tune one dimension of `--layout`, each with that dimension."""
+
+_PRESET_OVERRIDES = [option for option in options_marked(SyncOptions, Scope.FLEET) if option != "sync"]
+_FEDERATED_PRESETS = [name for name, preset in SYNC_PRESETS.items() if preset["kind"] in FEDERATED_KINDS]
+_CODED_PRESETS = ("coded", "sr-sgc", "m-sgc")
+_LOSSY_PRESETS = [name for name in SYNC_PRESETS if name not in ("exact", "byte", *_CODED_PRESETS, *_FEDERATED_PRESETS)]
+
+LAYOUT = given("layout")
+MEMORY = given("memory")
+LORA = given("lora")
+SWEEP = given("sweep")
+ZEROTH_ORDER = chosen("optimizer", "zo")
+FEDERATED = chosen("sync", *_FEDERATED_PRESETS, label="a federated --sync")
+LOSSY_SYNC = chosen("sync", *_LOSSY_PRESETS, label="a lossy --sync")
+_CODED_SYNC = chosen("sync", *_CODED_PRESETS)
+_BYTE_SYNC = chosen("sync", "byte")
+_JOIN = given("join")
+_REQUESTS = given("requests")
+_CP_OR_EP = _in_layout("cp or ep", lambda degrees: degrees.cp * degrees.ep)
+
+_LEAVE_OUT = "Leave it out."
+_LEAVE_ONE_OUT = "Leave one of them out."
+_ADD_LORA = "Add --lora, as in --lora 16."
+_ZO_SYNC_FIX = "Use --sync exact or byte, as they are."
+_SWEEP_SYNC_REASON = "--sweep needs exact gradients, because the other presets keep state for only one set of weights."
+_SWEEP_SYNC_FIX = "Use --sync exact, coded, sr-sgc or m-sgc, or train the runs separately."
+
+TRAINING = (
+    Refusal(given("lora_alpha"), "It scales LoRA adapters.", _ADD_LORA, needs=(LORA,)),
+    Refusal(given("train_embeddings"), "Full fine-tuning trains the embeddings anyway.", _LEAVE_OUT, needs=(LORA,)),
+    Refusal(given("advertise"), "The first island is reached at its --listen address.", _LEAVE_OUT, needs=(_JOIN,)),
+    Refusal(
+        chosen("compile", "always"),
+        "It starts compilers that --memory cannot bound.",
+        _LEAVE_ONE_OUT,
+        beside=MEMORY,
+    ),
+    Refusal(chosen("sync", "cellm"), "It exchanges LoRA adapters.", _ADD_LORA, needs=(LORA, _JOIN)),
+)
+"""Checked whenever a `TrainConfig` is made."""
+
+NEW_RUN = (
+    *(
+        Refusal(feature, "It belongs to zeroth-order training.", _LEAVE_OUT, needs=(ZEROTH_ORDER,))
+        for feature in (given("zo_epsilon"), given("zo_directions"), given("zo_parallel"), _BYTE_SYNC)
+    ),
+    *(
+        Refusal(ZEROTH_ORDER, "It exchanges a few numbers a step, and no gradients.", _ZO_SYNC_FIX, beside=feature)
+        for feature in (
+            LOSSY_SYNC,
+            _CODED_SYNC,
+            Feature("options that change a --sync preset", "sync", _overrides_sync_preset),
+        )
+    ),
+    Refusal(
+        ZEROTH_ORDER,
+        "It exchanges a few numbers a step, and local zeroth-order steps at a site are not implemented.",
+        _ZO_SYNC_FIX,
+        beside=FEDERATED,
+    ),
+    Refusal(ZEROTH_ORDER, "8-bit weights would round a perturbation away.", _LEAVE_ONE_OUT, beside=given("zeropp")),
+    Refusal(
+        ZEROTH_ORDER,
+        "It has no gradient to --clip.",
+        "Leave --clip out, and lower --lr if the loss jumps.",
+        beside=given("clip", unless=0),
+    ),
+    Refusal(
+        _BYTE_SYNC,
+        "With --sync byte each island tries whole directions.",
+        "Leave out --zo-parallel.",
+        beside=given("zo_parallel"),
+    ),
+    *(
+        Refusal(SWEEP, _SWEEP_SYNC_REASON, _SWEEP_SYNC_FIX, beside=feature)
+        for feature in (LOSSY_SYNC, FEDERATED, _BYTE_SYNC)
+    ),
+    Refusal(
+        given("delay_profile"),
+        "--delay-profile needs --sync coded, sr-sgc or m-sgc, whose parameters it fits.",
+        "Choose one of them, or leave it out.",
+        needs=(_CODED_SYNC,),
+    ),
+)
+"""Checked by the island that starts a run. A joiner may repeat any of the run's options without the others."""
+
+PARALLELISM = (
+    Refusal(
+        given("micro_batches"),
+        "One process sizes its micro-batches by --micro-tokens.",
+        _LEAVE_OUT,
+        needs=(_in_layout("--layout", lambda degrees: degrees.size),),
+    ),
+    Refusal(
+        given("pipeline_chunks"),
+        "The other schedules fix the number of stages on a rank.",
+        _LEAVE_OUT,
+        needs=(chosen("pipeline", "interleaved", "breadth-first"),),
+    ),
+    Refusal(
+        chosen("overlap", "tiles"),
+        "Tiles need sequence parallelism.",
+        "Leave out --no-sequence-parallel, or use --overlap halves.",
+        beside=given("sequence_parallel", label="--no-sequence-parallel"),
+    ),
+    Refusal(
+        chosen("overlap", "halves"),
+        "Interleaving two halves of a batch is implemented only for the collectives of tp.",
+        "Use --overlap tiles, or leave it out.",
+        beside=_CP_OR_EP,
+    ),
+)
+"""Checked once the degrees are known, which `--layout auto` and `plan` search for."""
+
+_RL_SYNC_REASON = "rl has no --sync: its workers generate rollouts, and exchange no gradients."
+_RL_SYNC_FIX = "To compress the weights that workers get, use --weight-coding."
+RL = (
+    Refusal(ZEROTH_ORDER, "Zeroth-order training on rollouts is not implemented.", "Use --optimizer adamw or sgd."),
+    Refusal(SWEEP, "Each run of a sweep would need rollouts of its own.", "Start one run for each value."),
+    Refusal(LOSSY_SYNC, _RL_SYNC_REASON, _RL_SYNC_FIX),
+    Refusal(FEDERATED, _RL_SYNC_REASON, _RL_SYNC_FIX),
+    Refusal(MEMORY, "Offloading the trainer of rl is not implemented.", "Lower --micro-tokens, or add --lora."),
+    Refusal(LAYOUT, "The trainer is one process.", "Give --layout to a worker that joins.", needs=(_JOIN,)),
+    *(
+        Refusal(given(option), "It is the trainer's to set.", "Leave it out with --join.", beside=_JOIN)
+        for option in ("listen", "min_islands", "data", "reward", "tools")
+    ),
+    Refusal(given("islands"), "A joiner is one worker.", "Start a joiner for each worker.", beside=_JOIN),
+    Refusal(
+        given("staleness", unless=0),
+        "Without streaming, generation takes turns with training, so no rollout is stale.",
+        "Leave out --staleness.",
+        beside=given("stream", label="--no-stream"),
+    ),
+)
+
+SERVING = (
+    *(
+        Refusal(
+            given("top_pages"),
+            "Sparse attention is implemented for one new token at a time, and speculative decoding verifies several.",
+            _LEAVE_ONE_OUT,
+            beside=given(option),
+        )
+        for option in ("speculate", "draft_model")
+    ),
+    Refusal(
+        given("draft_model"),
+        "Prefill workers do not hand over the draft model's KV cache.",
+        _LEAVE_ONE_OUT,
+        beside=given("prefill_workers"),
+    ),
+)
+
+PLANNING = (
+    *(
+        Refusal(given(option), "It describes serving.", _LEAVE_OUT, needs=(_REQUESTS,))
+        for option in ("ttft", "tpot", "quantize")
+    ),
+    *(
+        Refusal(given(option), "It has no meaning with --requests, which plans serving.", _LEAVE_OUT, beside=_REQUESTS)
+        for option in ("faults", "tokens", "steps", "epochs", "data", "lora", "batch", "seq_len", "spares")
+    ),
+    *(
+        Refusal(
+            given("tokens"),
+            "Both give the run's length.",
+            "Give one of --tokens, --steps and --epochs.",
+            beside=given(option),
+        )
+        for option in ("steps", "epochs")
+    ),
+    Refusal(given("trace_machines"), "It describes a trace of faults.", _LEAVE_OUT, needs=(given("faults"),)),
+    Refusal(given("epochs"), "An epoch's length is the data's.", "Give --tokens or --steps.", needs=(given("data"),)),
+    Refusal(_JOIN, "--join has no meaning in a plan.", "Describe all machines in --hardware."),
+)
+
+MAIN_FEATURES = (LAYOUT, MEMORY, LORA, ZEROTH_ORDER, SWEEP, FEDERATED, LOSSY_SYNC)
+"""The rows and columns of the manual's matrix."""
+
+LIMITS = {
+    (LAYOUT, MEMORY): "Under a layout, only the optimizer state is offloaded to disk.",
+    (LAYOUT, LOSSY_SYNC): "The island's first rank does the exchange, which does not overlap with backward.",
+    (MEMORY, LOSSY_SYNC): "The preset's copies of the weights must fit in memory.",
+    (MEMORY, FEDERATED): "The preset's copies of the weights must fit in memory.",
+    (FEDERATED, LOSSY_SYNC): "A run has one --sync preset. A federated one compresses with --sync-codec.",
+}
+"""Pairs of main features that work with a limit."""
+
+
+def refusal_of_pair(first: Feature, second: Feature) -> Refusal | None:
+    """Why `train` refuses these two main features together, if it does."""
+    return next((row for row in (*TRAINING, *NEW_RUN) if {row.feature, row.beside} == {first, second}), None)
+
+
+def refusal_in_rl(feature: Feature) -> Refusal | None:
+    """Why the trainer of `rl` refuses this main feature, if it does."""
+    return next((row for row in RL if row.feature == feature), None)

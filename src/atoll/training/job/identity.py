@@ -1,0 +1,49 @@
+"""What makes two commands the same run, and what lets two islands train together.
+
+Both are stored or hashed, in this order, so neither may change for options that an earlier release had. A new option
+enters only where it differs from its default.
+"""
+
+from typing import Any
+
+from atoll.config.train import RECIPE_OPTIONS, TrainConfig
+from atoll.core.seeds import derive
+from atoll.training import sync_options
+from atoll.training.sweep_runs import variants
+
+
+def run_identity(config: TrainConfig, model_id: str, data: dict[str, Any]) -> dict[str, Any]:
+    """`data` identifies the samples. The length, the islands and the synchronization may change on resuming."""
+    identity: dict[str, Any] = {"model": model_id}
+    for option in RECIPE_OPTIONS:
+        identity[option] = getattr(config, option)
+    if config.chat_template:
+        identity["chat_template"] = f"{derive(config.chat_template):x}"
+    identity |= data
+    if config.holdout_split == "sample":
+        identity["holdout_split"] = "sample"
+    if config.sweep:
+        identity["sweep"] = " ".join(variants(config))
+    if config.ladder:
+        identity["ladder"] = config.ladder
+    if config.optimizer == "zo":
+        identity["zo_epsilon"] = config.zo_epsilon
+        identity["zo_directions"] = config.zo_directions
+    if config.objective not in ("auto", "sft"):
+        identity["objective"] = config.objective
+    if config.train_token_ids:
+        identity["train_tokens"] = config.train_tokens
+    return identity
+
+
+def fleet_key(config: TrainConfig, identity: dict[str, Any], steps: int, eval_tokens: str, train_tokens: str) -> str:
+    """A hash of all that decides which branches an island takes at which steps. The tokens are fingerprints."""
+    values = [sorted(identity.items()), steps, config.epochs, eval_tokens, train_tokens]
+    values += [getattr(config, option) for option in sync_options.OPTIONS]
+    values += [config.sync, config.share, config.eval_every, config.eval_rows]
+    values += [config.checkpoint_every, config.snapshot_every]
+    if config.balance != "global":
+        values.append(config.balance)
+    if config.optimizer == "zo":
+        values.append(config.zo_parallel)
+    return f"{derive(str(values)):x}"

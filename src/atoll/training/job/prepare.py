@@ -1,0 +1,141 @@
+"""Making a `Job` from the options as the user gave them."""
+
+import dataclasses
+import math
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+from atoll.chat.template import prints_date
+from atoll.config.options import listed
+from atoll.config.train import TrainConfig
+from atoll.core.errors import UserError
+from atoll.data.prepare import BUILTIN, BUILTIN_EVAL
+from atoll.data.sources import local_path
+from atoll.models import hub, source
+from atoll.models.ladder import ladder_layers
+from atoll.models.presets import PRESETS
+from atoll.models.starting_folder import weights_id
+from atoll.models.starting_point import read_starting_point
+from atoll.training import sync_options
+from atoll.training.adapter_options import with_adapter_options, with_tokens_to_train
+from atoll.training.job.base import Job
+from atoll.training.job.inputs import DEFAULT_MODEL, JobInputs, find_model, open_training_inputs
+from atoll.training.sweep_runs import checked_variants
+
+_ZO_LR_TIMES_PARAMETERS = 4000
+"""A direction's noise grows with the model. This gives 3e-5 at 135M, and at 13B the range of MeZO's paper."""
+
+
+def prepare_job(
+    config: TrainConfig, weights: bool = True, opener: Callable[[TrainConfig, Path], JobInputs] = open_training_inputs
+) -> Job:
+    """Without `weights`, as in a dry run, they are neither downloaded nor hashed."""
+    runs = checked_variants(config)
+    sync_options.check_fleet(config, len(runs))
+    folder = find_model(config, weights)
+    config = with_adapter_options(config, folder)
+    inputs = opener(config, folder)
+    eval_data = _eval_data(config)
+    resolved = _with_defaults(config, folder, inputs, eval_data)
+    weights_hash = model_id(config.model or DEFAULT_MODEL, folder) if weights else ""
+    job = read_job(resolved, inputs, weights_hash, config.data, eval_data)
+    is_chat = job.corpus.stats.format != "text"
+    resolved = with_tokens_to_train(job.config, inputs.folder, inputs.model_config, inputs.tokenizer, is_chat)
+    job = dataclasses.replace(job, config=resolved)
+    return _counted_in_rounds(job) if job.is_federated and not config.steps else job
+
+
+def _eval_data(config: TrainConfig) -> str | tuple[str, ...] | None:
+    eval_data = config.eval_data or (None if config.data or config.holdout else BUILTIN_EVAL)
+    may_evaluate = eval_data or config.holdout or config.is_federated
+    if not may_evaluate and (config.eval_every or config.eval_rows):
+        raise UserError("There is nothing to evaluate on. Add --eval-data or --holdout.")
+    return eval_data
+
+
+def _with_defaults(
+    config: TrainConfig, folder: Path, inputs: JobInputs, eval_data: str | tuple[str, ...] | None
+) -> TrainConfig:
+    """The config that the run's folder keeps: it means the same on any day, and from any working folder."""
+    name = config.model or DEFAULT_MODEL
+    start = read_starting_point(folder)
+    pinned = hub.at_commit(name, start.commit or hub.commit_of(name, folder))
+    is_zo = config.optimizer == "zo"
+    zo_epsilon = 1e-2 if config.lora else 1e-3
+    return dataclasses.replace(
+        config,
+        model=name if name in PRESETS else _absolute(pinned),
+        # The text itself, so that joiners need no file, and the run does not depend on one.
+        chat_template=config.chat_template and inputs.tokenizer.chat_template,
+        base=start.base if start.adapter else None,
+        template_date=inputs.reading.today.isoformat() if prints_date(inputs.tokenizer) else None,
+        data=_absolute_sources(config.data or BUILTIN),
+        eval_data=eval_data and _absolute_sources(eval_data),
+        holdout_split=(config.holdout_split or "sample") if config.holdout or config.is_federated else None,
+        seq_len=inputs.reading.seq_len,
+        epochs=config.epochs or (None if config.steps else 1.0),
+        lr=_default_lr(config, inputs) if config.lr is None else config.lr,
+        sync="exact" if (config.sweep or is_zo) and config.sync == "auto" else config.sync,
+        zo_epsilon=config.zo_epsilon or (zo_epsilon if is_zo else None),
+        delay_profile=config.delay_profile and _absolute(config.delay_profile),
+        lora_alpha=config.lora and (config.lora_alpha or 2.0 * config.lora),
+        ladder=ladder_layers(inputs.model_config) or None,
+    )
+
+
+def _default_lr(config: TrainConfig, inputs: JobInputs) -> float:
+    is_zo = config.optimizer == "zo"
+    if not source.weight_files(inputs.folder):
+        return 1e-4 if is_zo else 1e-3
+    if config.lora:
+        return 5e-5 if is_zo else 2e-4
+    if not is_zo:
+        return 5e-5
+    num_parameters = source.empty_model(inputs.model_config, config.trust_remote_code).num_parameters()
+    return min(5e-5, float(f"{_ZO_LR_TIMES_PARAMETERS / num_parameters:.0e}"))
+
+
+def _counted_in_rounds(job: Job) -> Job:
+    """The sites' data differ in length, so they are told a number of rounds in place of epochs."""
+    settings = sync_options.wanted_sync(job.config)
+    assert settings
+    rounds = math.ceil(job.steps / settings.every)
+    return dataclasses.replace(job, config=dataclasses.replace(job.config, steps=rounds, epochs=None))
+
+
+def read_job(
+    config: TrainConfig,
+    inputs: JobInputs,
+    model: str,
+    data: str | Sequence[str] | None,
+    eval_data: str | Sequence[str] | None,
+) -> Job:
+    corpus = inputs.read(data or BUILTIN)
+    eval_corpus = inputs.for_evaluation().read(eval_data) if eval_data else None
+    job = Job(config, inputs, model, corpus, eval_corpus)
+    if job.num_rows < 1:
+        raise UserError(f"--holdout {config.holdout:g} leaves none of the {len(job.corpus)} rows to train on.")
+    return job
+
+
+def model_id(name: str, folder: Path) -> str:
+    """A hash of the weights, or of what the folder was derived from."""
+    derived_from = read_starting_point(folder).model_id
+    if derived_from:
+        return derived_from
+    if name in PRESETS and not Path(name, "config.json").exists():
+        return f"preset {name}"
+    return weights_id(folder)
+
+
+def _absolute_sources(sources: str | Sequence[str]) -> tuple[str, ...]:
+    names = []
+    for name in listed(sources):
+        path, split = local_path(name)
+        names.append(f"{_absolute(str(path))}::{split}" if split else _absolute(name))
+    return tuple(names)
+
+
+def _absolute(name: str) -> str:
+    path = Path(name).expanduser()
+    return str(path.absolute()) if path.exists() or "*" in name else name
