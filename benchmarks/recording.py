@@ -31,7 +31,7 @@ from simulated import Simulation  # isort: skip
 from atoll.net.collectives.traffic_meter import TrafficMeter
 from atoll.training.loop import TrainingLoop
 from atoll.training.telemetry.recorder import TimingRecorder
-from atoll.training.telemetry.step_timer import StepTimer, _Sample
+from atoll.training.telemetry.step_timer import StepTimer, _GradientSample
 from atoll.training.telemetry.telemetry import StepRecorder
 from atoll.training.work import IslandWork
 
@@ -56,7 +56,12 @@ def record_every_second_block(block: int) -> None:
 
     for name in ("passing", "exchanging"):
         switch(StepTimer, name, nullcontext())
-    for owner, name in ((StepRecorder, "record"), (_Sample, "keep"), (TrafficMeter, "add"), (TimingRecorder, "_beat")):
+    for owner, name in (
+        (StepRecorder, "record"),
+        (_GradientSample, "keep"),
+        (TrafficMeter, "add"),
+        (TimingRecorder, "_tick"),
+    ):
         switch(owner, name)
     TrainingLoop._between_steps = next_step
 

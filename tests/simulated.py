@@ -62,7 +62,7 @@ class Simulation:
     def analysis(self):
         analysis = Analysis()
         for seat in self.seats():
-            analysis.hear(seat)
+            analysis.add_entry(seat)
         for steps in self.rounds():
             analysis.observe(steps)
         return analysis

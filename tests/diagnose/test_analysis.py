@@ -6,11 +6,10 @@ from hypothesis import strategies as st
 from msgspec.structs import replace
 from simulated import BYTE_S, BYTES, EPOCH, TOKEN_S, Simulation, named
 
-from atoll.diagnose.analysis import Analysis
+from atoll.diagnose.analysis import Analysis, StepGatherer
 from atoll.diagnose.entries import BandwidthSample, Incident
 from atoll.diagnose.eviction import EvictionRule
 from atoll.diagnose.failure_classes import classify
-from atoll.diagnose.gatherer import StepGatherer
 from atoll.diagnose.slow_episodes import StepObservation
 
 seeded = settings(derandomize=True, max_examples=30, deadline=None)
@@ -34,7 +33,7 @@ def test_a_slow_island_is_named_alone_whether_or_not_rows_move(data, size, facto
     assert (finding.kind, finding.island, finding.ongoing) == ("slow_compute", f"i{slow}", True)
     assert abs(finding.first_step - start) <= 1
     assert finding.last_step >= 57
-    assert ("Rows were moved" in finding.evidence) == moves_rows
+    assert ("Samples were moved" in finding.evidence) == moves_rows
 
 
 @pytest.mark.parametrize(
@@ -66,7 +65,7 @@ def test_waiting_for_a_core_is_excused_as_far_as_the_runs_own_islands_explain_it
     def findings(queued):
         simulation, analysis = Simulation(3, compute={1: 1 + queued}), Analysis()
         for seat in simulation.seats():
-            analysis.hear(replace(seat, host="one", cores=[0, 1]))
+            analysis.add_entry(replace(seat, host="one", cores=[0, 1]))
         for steps in simulation.rounds():
             if steps[1].step >= 20:
                 steps[1].cpu_s = steps[1].pass_s / (1 + queued)
@@ -78,7 +77,7 @@ def test_waiting_for_a_core_is_excused_as_far_as_the_runs_own_islands_explain_it
     assert "Other programs" in findings(4)[0].advice
 
 
-def test_a_spell_that_has_ended_keeps_its_steps():
+def test_an_episode_that_has_ended_keeps_its_steps():
     (finding,) = found(3, compute={2: 4}, during=range(10, 30))
     assert (finding.first_step, finding.last_step, finding.ongoing) == (10, 29, False)
 
@@ -108,10 +107,10 @@ def test_the_delay_matrix_tells_a_link_from_a_sender_and_a_receiver(links, islan
 
 
 @pytest.mark.parametrize(("slow", "island"), [(ROW, "i2"), ({(i, 1): 20 for i in range(5)}, "i1")])
-def test_soundings_tell_what_a_ring_cannot(slow, island):
+def test_bandwidth_tests_tell_what_a_ring_cannot(slow, island):
     analysis = Simulation(4, links={(2, 1): 20}).analysis()
     for pair in ((i, j) for i in range(4) for j in range(4) if i != j and {i, j} & {1, 2}):
-        analysis.hear(
+        analysis.add_entry(
             BandwidthSample(f"i{pair[0]}", f"i{pair[1]}", EPOCH, 60, BYTES, BYTES * BYTE_S * slow.get(pair, 1))
         )
     assert [(finding.island, finding.peer) for finding in analysis.findings()] == [(island, None)]
@@ -138,7 +137,7 @@ def test_faults_at_once_are_all_named():
 def accounts(size, *said):
     analysis = Simulation(size, steps=10).analysis()
     for observer, what, island, *text in said:
-        analysis.hear(Incident(what, f"i{island}", f"p{island}", EPOCH, 10, f"i{observer}", *text))
+        analysis.add_entry(Incident(what, f"i{island}", f"p{island}", EPOCH, 10, f"i{observer}", *text))
     return analysis.findings()
 
 
@@ -215,10 +214,10 @@ def test_accounts_in_any_order_make_whole_steps_and_a_missing_one_holds_up_none_
     ("moves_rows", "steps_left", "leaves"), [(False, 1000, True), (True, 1000, False), (False, 3, False)]
 )
 def test_an_island_steps_aside_only_if_the_run_would_end_sooner(moves_rows, steps_left, leaves):
-    worth = EvictionRule("i1")
+    rule = EvictionRule("i1")
     for steps in Simulation(4, compute={1: 4}, during=range(99), moves_rows=moves_rows).rounds():
-        worth.observe(StepObservation(steps), BYTES * BYTE_S)
-    verdict = worth.verdict(steps_left)
+        rule.observe(StepObservation(steps), BYTES * BYTE_S)
+    verdict = rule.verdict(steps_left)
     assert bool(verdict) == leaves
     if verdict:
         assert verdict == pytest.approx((4 * 1100 * TOKEN_S, 1433 * TOKEN_S), rel=0.2)
@@ -230,29 +229,29 @@ def test_an_island_steps_aside_only_if_the_run_would_end_sooner(moves_rows, step
 def test_an_earlier_pause_does_not_hide_a_crash(size, wanted):
     analysis = Simulation(size, steps=40).analysis()
     for i in range(2):
-        analysis.hear(Incident("frozen", f"i{i}", f"p{i}", EPOCH, 10, f"i{i}"))
-    analysis.hear(Incident("closed", "i1", "p1", EPOCH, 40, "i0"))
+        analysis.add_entry(Incident("frozen", f"i{i}", f"p{i}", EPOCH, 10, f"i{i}"))
+    analysis.add_entry(Incident("closed", "i1", "p1", EPOCH, 40, "i0"))
     assert named(analysis.findings()) == wanted
 
 
-def test_a_sounding_that_came_before_the_slow_step_confirms_it():
+def test_a_bandwidth_test_that_came_before_the_slow_step_confirms_it():
     analysis = Analysis()
     for steps in Simulation(3, steps=20, links={(2, 1): 30}).rounds():
         if steps[0].step == 20:
-            analysis.hear(BandwidthSample("i2", "i1", EPOCH, 19, BYTES, BYTES * BYTE_S * 30))
+            analysis.add_entry(BandwidthSample("i2", "i1", EPOCH, 19, BYTES, BYTES * BYTE_S * 30))
         analysis.observe(steps)
     assert named(analysis.findings()) == {("slow_link", "i2")}
 
 
-def test_a_sounding_settles_what_the_first_measurement_suggested_although_later_messages_are_small():
+def test_a_bandwidth_test_settles_the_first_suspicion_although_later_messages_are_small():
     analysis = Analysis()
     for steps in Simulation(3, steps=12, links={(2, 0): 30}, during=range(2), all_pairs=True).rounds():
         for flow in (flow for step in steps for flow in step.flows if step.step > 1):
             flow.num_bytes, flow.seconds = 20_000, 1e-5
         analysis.observe(steps)
     assert not analysis.findings()
-    assert analysis.links.worth_sounding("i0", ["i1", "i2"], is_aside=False) == (["i2", "i1"], True)
-    analysis.hear(BandwidthSample("i2", "i0", EPOCH, 12, BYTES, BYTES * BYTE_S * 30))
+    assert analysis.links.peers_to_test("i0", ["i1", "i2"], is_aside=False) == (["i2", "i1"], True)
+    analysis.add_entry(BandwidthSample("i2", "i0", EPOCH, 12, BYTES, BYTES * BYTE_S * 30))
     analysis.end()
     assert named(analysis.findings()) == {("slow_link", "i2")}
 

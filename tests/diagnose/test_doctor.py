@@ -87,7 +87,7 @@ def test_the_log_is_bounded_and_loses_only_old_steps(tmp_path, monkeypatch):
         Incident("closed", "gone", "p9", EPOCH, 2, "i0", "vanished"),
         Finding("slow_data", "i2", 3, 9, "x", 1.0, "y"),
     ]
-    log.Log(tmp_path).write((entry, encode(entry)) for entry in early)
+    log.TimingLog(tmp_path).write((entry, encode(entry)) for entry in early)
     diagnosis = diagnose(Simulation(3, steps=400, compute={1: 4}, during=range(380, 999)).write(tmp_path))
     assert sum(path.stat().st_size for path in log.files(tmp_path)) < 3 * 22_000
     assert 300 < diagnosis.rounds[0][0].step < 380
@@ -100,7 +100,7 @@ def test_the_owners_mark_tells_a_live_run_from_a_frozen_and_a_dead_one(tmp_path,
         return diagnosis.state, [finding.kind for finding in diagnosis.findings]
 
     folder = Simulation(1, steps=5).write(tmp_path)
-    mark = owner.Owner(folder, "i0", "p0")
+    mark = owner.RecordingOwner(folder, "i0", "p0")
     mark.touch(EPOCH, 5, kills := host.oom_kills())
     assert seen() == ("running", [])
     monkeypatch.setattr(owner, "STALE_S", 0.0)
@@ -118,4 +118,4 @@ def test_a_stored_recording_of_each_format_is_read_whole():
     diagnosis = diagnose(Path(__file__).parents[1] / "training/stored/timings-1")
     assert (diagnosis.state, diagnosis.warnings, len(diagnosis.rounds)) == ("finished", [], 60)
     assert [(f.kind, f.island, f.first_step) for f in diagnosis.findings] == [("slow_link", "i2", 9)]
-    assert {type(entry).__name__ for entry in diagnosis.others} == {"Seat", "Sounding", "Notice"}
+    assert {type(entry).__name__ for entry in diagnosis.others} == {"IslandJoined", "BandwidthSample", "Notice"}

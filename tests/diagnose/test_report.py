@@ -1,4 +1,6 @@
+import base64
 import codecs
+import hashlib
 import json
 import os
 import re
@@ -13,7 +15,7 @@ from pathlib import Path
 
 import pytest
 from families import save_model
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from msgspec.structs import replace
 from processes import as_flags
@@ -24,9 +26,7 @@ from atoll.diagnose.doctor import Diagnosis
 from atoll.diagnose.entries import BandwidthSample, End, Finding, Flow, Header, Incident, Notice, StepEntry, encode
 from atoll.diagnose.owner import RecordingOwner
 from atoll.diagnose.report import page
-from atoll.diagnose.report.logs import MetricsLine, read_metrics
-from atoll.diagnose.report.markup import tag
-from atoll.diagnose.report.run_summary import RunSummary, read_account
+from atoll.diagnose.report.run_summary import MetricHistory, RunSummary, SampledGroup, read_metrics, read_run_summary
 from atoll.training.learner import Learner
 
 HOSTILE = ("<script>document.title='x'</script>", '"><img src=x onerror=alert(1)>', "'</title></svg>&amp;<style>")
@@ -90,7 +90,7 @@ def report(run, *flags):
 
 def rendered(rounds=(), findings=(), others=(), metrics=None):
     diagnosis = Diagnosis("finished", list(findings), [], list(rounds), list(others))
-    return page.render(RunSummary("run", "", diagnosis, metrics or MetricsLine(), [], [], []))
+    return page.render(RunSummary("run", "", diagnosis, metrics or MetricHistory(), [], [], []))
 
 
 def matrix(html):
@@ -112,7 +112,7 @@ def test_the_page_shows_a_slow_link_in_every_section(tmp_path, capsys):
     cells = matrix((run / "report.html").read_text())
     assert cells[0][2] == "4 Gbit/s, 400 MB round trip 2 ms" and cells[2][0] == "no traffic"
     assert cells[1][0] == "79.2 Mbit/s, 400 MB round trip 2 ms Finding 1: 40 Mbit/s"
-    assert cells[1][2].startswith("32 Mbit/s  sounded Finding 1") and "Finding" not in cells[0][1]
+    assert cells[1][2].startswith("32 Mbit/s  in a test Finding 1") and "Finding" not in cells[0][1]
 
 
 @pytest.mark.skipif(not shutil.which("chromium"), reason="Chromium is not on PATH.")
@@ -148,11 +148,34 @@ def test_in_a_browser_names_stay_text_and_the_page_fits_a_phone(tmp_path):
     assert len(seen["widths"]) == 3 and min(seen["widths"]) > 150
 
 
-@given(st.text(min_size=1) | st.sampled_from([*HOSTILE, "\udcff"]))
+def page_naming(text):
+    """A page with the text wherever a run's own text appears."""
+    rounds = [[step(text, 1, flows=[Flow(text + "2", 10**6, 0.1, text)]), step(text + "2", 1)]]
+    findings = [Finding("crash", text, 1, 1, text, 1.0, text)]
+    diagnosis = Diagnosis("dead", findings, [], rounds, [Incident("failed", text, "p", "1", 1, text, text)])
+    samples = [SampledGroup(1, text, [text], [1.0])]
+    html = page.render(RunSummary(text, text, diagnosis, MetricHistory({text: {1: 2.0}}), [], samples, [text]))
+    return Page(html.encode().decode())
+
+
+def structure(shown):
+    return {key: sorted((name, *attributes) for name, attributes in found) for key, found in shown.elements.items()}
+
+
+@settings(deadline=None)
+@given(st.text(min_size=1) | st.sampled_from([*HOSTILE, "\udcff", "a\n  b", "{{ 1 }}"]))
 def test_any_string_is_text_in_content_and_in_attributes(text):
-    parsed = Page(tag("p", text, title=text).encode().decode())
-    assert parsed.elements == {"": [("p", {"title": printable(text)})]}
-    assert "".join(parsed.texts[""]) == printable(text)
+    shown = page_naming(text)
+    assert structure(shown) == structure(page_naming("plain"))
+    assert {"title": printable(text)} in shown.find("time", "b")
+    assert all(printable(text) in shown.texts[key] for key in ("warnings", "findings", "loss", "members", "links"))
+
+
+def test_the_policy_admits_the_style_sheet_and_nothing_else():
+    html = rendered()
+    digest = base64.b64encode(hashlib.sha256(re.search("<style>(.*)</style>", html, re.S)[1].encode()).digest())
+    (policy,) = [meta["content"] for meta in Page(html).find("", "meta") if "http-equiv" in meta]
+    assert policy == f"default-src 'none'; style-src 'sha256-{digest.decode()}'; base-uri 'none'; form-action 'none'"
 
 
 _KEYS = st.sampled_from(["loss", "eval_loss", "eval_losses", "tokens", "islands", "seconds", "run"])
@@ -160,6 +183,7 @@ _VALUES = st.none() | st.floats() | st.integers() | st.text(max_size=3) | st.lis
 _LINES = st.builds(lambda step, rest: {"step": step, **rest}, st.integers(3), st.dictionaries(_KEYS, _VALUES))
 
 
+@settings(deadline=None)
 @given(st.lists(st.binary() | _LINES.map(lambda line: json.dumps(line).encode())))
 def test_good_lines_are_read_and_drawn_among_any_others(tmp_path_factory, others):
     path = tmp_path_factory.mktemp("metrics") / "metrics.jsonl"
@@ -172,15 +196,15 @@ def test_good_lines_are_read_and_drawn_among_any_others(tmp_path_factory, others
 
 def test_an_editors_changes_are_read_alike_and_damage_is_told(tmp_path, capsys):
     run = slow_sender(tmp_path)
-    clean, text = read_account(run), (run / "metrics.jsonl").read_bytes()
+    clean, text = read_run_summary(run), (run / "metrics.jsonl").read_bytes()
     (run / "metrics.jsonl").write_bytes(codecs.BOM_UTF8 + text.replace(b"\n", b"\r\n\r\n"))
-    assert read_account(run) == clean
+    assert read_run_summary(run) == clean
     (run / "metrics.jsonl").write_bytes(b'[1]\n{"step": 41, "loss": "high"}\n\xff\n' + text + b'{"step": 41, "lo')
     (run / "events.jsonl").write_text('{"kind": "sync", "message": "Exchanging much.", "step": 3}\n{"kind": 1}\n')
     (run / "config.toml").write_text("model = ")
     os.truncate(recording := run / "timings/00000001.jsonl", recording.stat().st_size - 5)
     shown = report(run)
-    assert read_account(run).metrics == clean.metrics and "3 Exchanging much." in shown["events"]
+    assert read_run_summary(run).metrics == clean.metrics and "3 Exchanging much." in shown["events"]
     for warning in ("metrics.jsonl has 4 damaged", "events.jsonl has 1", "config.toml", "00000001.jsonl has 1"):
         assert warning in shown["warnings"]
     assert capsys.readouterr().out.count("Warning:") == 5 and str(run) not in shown["warnings"]
@@ -221,7 +245,7 @@ def test_members_show_absence_and_time_set_aside():
 
 
 def test_goodput_leaves_out_evaluation_and_counts_no_stall():
-    evaluated = rendered([[step("a", 1, seconds=5.0)]], metrics=MetricsLine(evaluating_s={0: 4.0}))
+    evaluated = rendered([[step("a", 1, seconds=5.0)]], metrics=MetricHistory(evaluating_s={0: 4.0}))
     assert "goodput 70%" in Page(evaluated)["summary"]
     assert "goodput 17%" in Page(rendered([[step("a", 1), step("b", 1, seconds=9.0, compute_s=8.7)]]))["summary"]
 
@@ -239,7 +263,7 @@ def test_the_page_is_bounded_and_keeps_what_stands_out():
     losses = {n: 900.0 if n == 54_321 else 2.0 for n in range(1, 100_001)}
     steps[333].flows = [Flow("i555", 10**6, 1.0)]
     html = rendered(
-        [steps], [Finding("slow_link", "i555", 5, 5, "Slow.", 1.0, "Look.")], metrics=MetricsLine({"": losses})
+        [steps], [Finding("slow_link", "i555", 5, 5, "Slow.", 1.0, "Look.")], metrics=MetricHistory({"": losses})
     )
     shown = Page(html)
     assert len(html) < 100_000 and "1000" in shown.texts["loss"]

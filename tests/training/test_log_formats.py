@@ -10,7 +10,7 @@ from processes import column, lines
 
 import atoll
 from atoll.diagnose.probe_results import ProbeResult
-from atoll.diagnose.report.run_summary import read_account
+from atoll.diagnose.report.run_summary import read_run_summary
 from atoll.planning.hardware.probed import read_probe
 from atoll.training.telemetry.logger import read_lines
 
@@ -22,12 +22,12 @@ NEWER = '{"format": 2, "step": {"of": "another shape"}}\n'
 @pytest.mark.parametrize("stored", ["logs-unversioned", "logs-1"])
 def test_stored_logs_are_read_whole(stored):
     run = TESTS / "diagnose/stored" / stored
-    account = read_account(run)
-    assert not [warning for warning in account.warnings if "damaged" in warning]
-    assert account.metrics.rewards == pytest.approx({1: 4 / 7, 2: 5 / 14})
-    assert account.metrics.eval_rewards == pytest.approx({0: 5 / 7, 2: 5 / 7})
-    assert len(account.events) == 7
-    assert [group.step for group in account.samples] == [1, 1, 2, 2]
+    summary = read_run_summary(run)
+    assert not [warning for warning in summary.warnings if "damaged" in warning]
+    assert summary.metrics.rewards == pytest.approx({1: 4 / 7, 2: 5 / 14})
+    assert summary.metrics.eval_rewards == pytest.approx({0: 5 / 7, 2: 5 / 7})
+    assert len(summary.events) == 7
+    assert [group.step for group in summary.samples] == [1, 1, 2, 2]
     assert [line["step"] for line in read_lines(run / "metrics.jsonl")] == [0, 1, 2, 2]
 
 

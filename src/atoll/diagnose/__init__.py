@@ -1,1 +1,4 @@
-"""Who is slow or broken, and why: the recording, what follows from it, and tests of machines."""
+"""Finds what slowed or broke a run, from the recording of its step timings and incidents.
+
+The analyses do no I/O and read no clock, so the live run and `atoll doctor` share them.
+"""

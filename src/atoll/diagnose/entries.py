@@ -1,4 +1,8 @@
-"""What a recording is made of. Every duration is from one island's own clock."""
+"""The entries of a run's recording, which is stored in `timings/`.
+
+Field names and tags are stored, so they keep their spelling: `epoch` is a generation of the fleet's membership.
+Every duration is from one island's own clock.
+"""
 
 from typing import Annotated, Literal
 
@@ -8,6 +12,7 @@ from msgspec import Meta, Struct
 FORMAT = 1
 
 Kind = Literal["slow_link", "slow_compute", "slow_data", "hang", "crash", "out_of_memory", "bad_numbers"]
+FailureClass = Literal["infrastructure", "framework", "script", "unknown"]
 Name = Annotated[str, Meta(max_length=300)]
 Text = Annotated[str, Meta(max_length=8000)]
 Count = Annotated[int, Meta(ge=0, le=2**53)]
@@ -23,26 +28,26 @@ class Header(_Entry):
 
 
 class IslandJoined(_Entry, tag="seat"):
-    """An island's process, as it enters an epoch."""
+    """An island's process has entered a generation."""
 
     island: Name
     process: Name
     epoch: Name
     step: Count
     joined: Count
-    """The number of its first epoch, and 0 for the island that started the run."""
+    """The number of its first generation, and 0 for the island that started the run."""
     machine: Name
     """Equal for the islands of one command."""
     host: Name
-    """Equal for those that share a kernel, and so its cores."""
+    """Equal for islands that share a kernel, and so its cores."""
     hardware: Name
-    """Equal for those that should be equally fast."""
+    """Equal for islands that should be equally fast."""
     threads: Annotated[int, Meta(ge=1, le=1 << 20)]
     cores: list[Count]
 
 
 class Flow(Struct, array_like=True, gc=False):
-    """What an island has received from another."""
+    """The bytes that an island received from another over one path in one step."""
 
     sender: Name
     num_bytes: Count
@@ -52,14 +57,14 @@ class Flow(Struct, array_like=True, gc=False):
 
 
 class StepEntry(_Entry, tag="step"):
-    """One island's step. What its parts leave of `seconds` went to evaluating, saving and regrouping."""
+    """One island's timings of one step. The part of `seconds` that no other field covers is `other_s`."""
 
     island: Name
     epoch: Name
     step: Count
     islands: Count
     time: Seconds
-    """Unix, at its end. It is shown, and never compared with another island's."""
+    """The Unix time at the step's end. It is shown, and never compared with another island's."""
     seconds: Seconds
     tokens: Count = 0
     data_s: Seconds = 0.0
@@ -69,17 +74,18 @@ class StepEntry(_Entry, tag="step"):
     pass_s: Seconds = 0.0
     """The forward and backward passes' part of `compute_s`."""
     cpu_s: Seconds = 0.0
+    """The training thread's time on a core during those passes."""
     queued_s: Seconds = 0.0
-    """In the passes, the training thread's time on a core, and waiting for one."""
+    """The training thread's time waiting for a core during those passes."""
     flows: list[Flow] = []
     round_trips_s: dict[Name, Seconds] = {}
     warming_up: bool = False
     skipped: bool = False
     """The gradient to commit was not finite."""
     spoiled: bool = False
-    """This island's own part of it was not."""
+    """This island's own gradient was not finite."""
     unusual: bool = False
-    """It differs from the island's last steps, so every island should look at once."""
+    """The step differs from the island's recent ones, so every island should analyze it at once."""
 
     @property
     def blocked_s(self) -> float:
@@ -87,11 +93,12 @@ class StepEntry(_Entry, tag="step"):
 
     @property
     def other_s(self) -> float:
+        """The time that went to evaluating, saving and changes of membership."""
         return max(self.seconds - self.data_s - self.compute_s - self.blocked_s, 0.0)
 
 
 class BandwidthSample(_Entry, tag="sounding"):
-    """A link that was timed on purpose, by its receiver."""
+    """The result of a bandwidth test of one link, as its receiver timed it."""
 
     sender: Name
     receiver: Name
@@ -101,23 +108,27 @@ class BandwidthSample(_Entry, tag="sounding"):
     seconds: Seconds
 
 
-What = Literal["failed", "killed_for_memory", "stuck", "frozen", "silent", "closed", "vanished", "drift", "low_memory"]
+IncidentKind = Literal[
+    "failed", "killed_for_memory", "stuck", "frozen", "silent", "closed", "vanished", "drift", "low_memory"
+]
 
 
 class Incident(_Entry):
     """What one island saw happen to itself or to another."""
 
-    what: What
+    what: IncidentKind
     island: Name
     process: Name
     epoch: Name
-    """The last that it had entered."""
+    """The last generation that the island had entered."""
     step: Count
     observer: Name
     text: Text = ""
 
 
 class Finding(_Entry, omit_defaults=False):
+    """One cause that slowed or broke the run, with its evidence and its cost."""
+
     kind: Kind
     island: Name | None
     """None where no island stands out."""
@@ -125,12 +136,12 @@ class Finding(_Entry, omit_defaults=False):
     last_step: Count
     evidence: Text
     cost_s: Seconds
-    """How much sooner the run would have been where it is."""
+    """The wall-clock time that the run has lost to it."""
     advice: Text
     ongoing: bool = False
     peer: Name | None = None
     """The other end, where one link is at fault."""
-    failure_class: Literal["infrastructure", "framework", "script", "unknown"] | None = None
+    failure_class: FailureClass | None = None
 
 
 class Notice(_Entry):
@@ -144,7 +155,7 @@ class Notice(_Entry):
 
 
 class RolloutStall(_Entry, tag="holdup"):
-    """In `rl`: the trainer has waited for much of a step, and this is why."""
+    """In `atoll rl`: the trainer waited for rollouts for much of a step, and this is why."""
 
     kind: Kind
     island: Name
@@ -155,7 +166,7 @@ class RolloutStall(_Entry, tag="holdup"):
 
 
 class End(_Entry):
-    """Of the process that wrote this folder."""
+    """How the process that wrote this folder ended."""
 
     how: Literal["finished", "stopped", "dead"]
 

@@ -1,11 +1,10 @@
-"""Acme's classes of failure, by rules on an error's text. The class decides what to do."""
+"""Classifies a failure by its error text as one of infrastructure, framework or script (Acme), and gives advice."""
 
 import re
-from typing import Literal, NamedTuple
+from typing import NamedTuple
 
-from atoll.diagnose.entries import Kind
+from atoll.diagnose.entries import FailureClass, Kind
 
-FailureClass = Literal["infrastructure", "framework", "script", "unknown"]
 MEMORY_ADVICE = "Give it more memory, or use a lower --micro-tokens, --recompute all, --lora or fewer --islands."
 
 
@@ -33,9 +32,7 @@ _RULES = (
     ),
     (
         r"No space left|quota exceeded|File too large|Input/output error|Read-only file system|Stale file handle",
-        FailureDiagnosis(
-            "crash", "infrastructure", "Its disk is full or broken. Mend that, and run its command again."
-        ),
+        FailureDiagnosis("crash", "infrastructure", "Its disk is full or broken. Fix that, and run its command again."),
     ),
     (
         r"Network is (down|unreachable)|No route to host|Connection (reset|refused)",
@@ -44,7 +41,7 @@ _RULES = (
     (
         r"FileNotFound|No such file|ImportError|ModuleNotFound|SyntaxError|NameError|TypeError|"
         r"Permission ?(Error|denied)|AttributeError|KeyError|ValueError| --[a-z]+",
-        FailureDiagnosis("crash", "script", "Starting it again will not help. Mend what the error names first."),
+        FailureDiagnosis("crash", "script", "Starting it again will not help. Fix what the error names first."),
     ),
     (
         r"RuntimeError|AssertionError|IndexError|ZeroDivisionError|OverflowError",
@@ -55,5 +52,5 @@ _UNKNOWN = FailureDiagnosis("crash", "unknown", "Read that island's own output, 
 
 
 def classify(error: str) -> FailureDiagnosis:
-    """The most specific rule wins."""
-    return next((verdict for pattern, verdict in _RULES if re.search(pattern, error, re.IGNORECASE)), _UNKNOWN)
+    """The first rule that matches wins, so the most specific rules come first."""
+    return next((diagnosis for pattern, diagnosis in _RULES if re.search(pattern, error, re.IGNORECASE)), _UNKNOWN)

@@ -1,4 +1,4 @@
-"""What Linux tells of this machine and this thread. Elsewhere, these are 0 or empty."""
+"""What Linux reports about this machine and this thread. On other systems, the values are 0 or empty."""
 
 import os
 import platform
@@ -9,19 +9,20 @@ from pathlib import Path
 from atoll.core.seeds import derive
 
 
-def _field(path: str, name: str) -> str:
+def _read_proc_field(path: str, name: str) -> str:
     with suppress(OSError), Path(path).open(encoding="utf-8") as file:
         return next((line[len(name) :].strip(" \t\n:") for line in file if line.startswith(name)), "")
     return ""
 
 
 def host_id() -> str:
-    """It changes with each boot, and containers on one machine share it."""
-    return f"{derive(_field('/proc/sys/kernel/random/boot_id', '') or socket.gethostname()) % 16**12:012x}"
+    """Identifies the running kernel. It changes with each boot, and containers on one machine share it."""
+    boot_id = _read_proc_field("/proc/sys/kernel/random/boot_id", "") or socket.gethostname()
+    return f"{derive(boot_id) % 16**12:012x}"
 
 
 def cpu_name() -> str:
-    return _field("/proc/cpuinfo", "model name") or platform.machine()
+    return _read_proc_field("/proc/cpuinfo", "model name") or platform.machine()
 
 
 def cores() -> list[int]:
@@ -30,11 +31,11 @@ def cores() -> list[int]:
 
 def oom_kills() -> int:
     """How many processes the kernel has killed for lack of memory, in any container."""
-    return int(_field("/proc/vmstat", "oom_kill ") or 0)
+    return int(_read_proc_field("/proc/vmstat", "oom_kill ") or 0)
 
 
 class RunQueue:
-    """The time for which the thread that made this has been ready to run, with no core to run on."""
+    """Measures how long the thread that created it has been ready to run, with no core to run on."""
 
     def __init__(self) -> None:
         self._file: int | None = None

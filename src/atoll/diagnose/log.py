@@ -1,5 +1,6 @@
 """The recording on disk: numbered files of JSON lines in `timings/`, of which the oldest are deleted."""
 
+import codecs
 import zlib
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -26,47 +27,51 @@ def files(run: Path) -> list[Path]:
 
 
 def read(run: Path) -> LogContents:
-    """All that can be read."""
-    reading = LogContents()
+    """Reads every entry that can be read. Damage becomes a warning."""
+    contents = LogContents()
     for path in files(run)[-2 * NUM_FILES :]:
         num_damaged = 0
-        num_before = len(reading.entries)
+        num_before = len(contents.entries)
         try:
             for entry in _entries(path):
                 if entry is None:
                     num_damaged += 1
                 else:
-                    reading.entries.append(entry)
+                    contents.entries.append(entry)
         except FileNotFoundError:
             continue  # A live run has just deleted it.
         except OSError as error:
-            reading.warnings.append(f"{path} cannot be read: {error.strerror}.")
+            contents.warnings.append(f"{path} cannot be read: {error.strerror}.")
             continue
         if num_damaged:
-            reading.warnings.append(f"{path} has {num_damaged:,} damaged or cut-off lines, which were left out.")
-        elif len(reading.entries) == num_before:
-            reading.warnings.append(f"{path} is empty.")
-    return reading
+            contents.warnings.append(f"{path} has {num_damaged:,} damaged or cut-off lines, which were left out.")
+        elif len(contents.entries) == num_before:
+            contents.warnings.append(f"{path} is empty.")
+    return contents
 
 
-def lines_of(path: Path) -> Iterator[bytes]:
-    """Of a JSON lines file that may have been through an editor. One that is too long comes in parts."""
+def jsonl_lines(path: Path) -> Iterator[bytes]:
+    """The lines of a JSON Lines file that may have been through an editor. A line that is too long comes in parts."""
     with path.open("rb") as file:
         while line := file.readline(_MAX_LINE_BYTES):
-            if not (line := line.removeprefix(b"\xef\xbb\xbf")).isspace():
+            line = line.removeprefix(codecs.BOM_UTF8)
+            if not line.isspace():
                 yield line
 
 
 def _entries(path: Path) -> Iterator[Entry | None]:
-    for line in lines_of(path):
-        if isinstance(entry := decode(line), Header) and entry.format > FORMAT:
+    """Yields None for each damaged line."""
+    for line in jsonl_lines(path):
+        entry = decode(line)
+        if isinstance(entry, Header) and entry.format > FORMAT:
             raise UserError(f"{path} has format {entry.format}, and this atoll reads up to {FORMAT}. Upgrade.")
         yield entry
 
 
 class TimingLog:
-    """Each file starts with the seats, incidents and findings so far, so only old steps are ever lost.
+    """Appends to the recording.
 
+    Each file starts with the joins, incidents and findings so far, so deleting old files loses only old steps.
     One thread writes. Any call may raise `OSError`.
     """
 
@@ -74,16 +79,13 @@ class TimingLog:
         self._run = run
         self._carried: dict[object, bytes] = {}
         (run / FOLDER).mkdir(exist_ok=True)
-        earlier = files(run)
-        self._number = int(earlier[-1].stem) if earlier else 0
+        self._number = 0
         self._num_bytes = FILE_BYTES
-        for entry in filter(None, _entries(earlier[-1]) if earlier else ()):
-            self._carry(entry)
-        if earlier and earlier[-1].read_bytes().endswith(b"\n"):
-            self._num_bytes = earlier[-1].stat().st_size
+        if earlier := files(run):
+            self._continue_from(earlier[-1])
 
     def write(self, lines: Iterable[tuple[Entry, bytes]], findings: Iterable[Finding] = ()) -> None:
-        """The `findings` of the moment are written only if a file begins."""
+        """Appends the entries with their encoded lines. The current `findings` are written only if a file begins."""
         if self._num_bytes >= FILE_BYTES:
             self._begin_file(findings)
         texts = []
@@ -94,18 +96,27 @@ class TimingLog:
         with self._path.open("ab") as file:
             self._num_bytes += file.write(b"".join(texts))
 
+    def _continue_from(self, path: Path) -> None:
+        self._number = int(path.stem)
+        for entry in filter(None, _entries(path)):
+            self._carry(entry)
+        # After a line that was cut off, the next write begins a new file.
+        if path.read_bytes().endswith(b"\n"):
+            self._num_bytes = path.stat().st_size
+
     @property
     def _path(self) -> Path:
         return self._run / FOLDER / f"{self._number:08d}.jsonl"
 
     def _begin_file(self, findings: Iterable[Finding]) -> None:
         self._number += 1
-        head = []
+        first_lines = []
         room = FILE_BYTES // 2
         for line in reversed([*self._carried.values(), *map(encode, findings)]):
-            if (room := room - len(line) - 1) > 0:
-                head.append(line)
-        self._num_bytes = self._path.write_bytes(b"\n".join([encode(Header(FORMAT)), *reversed(head), b""]))
+            room -= len(line) + 1
+            if room > 0:
+                first_lines.append(line)
+        self._num_bytes = self._path.write_bytes(b"\n".join([encode(Header(FORMAT)), *reversed(first_lines), b""]))
         for path in files(self._run)[:-NUM_FILES]:
             path.unlink(missing_ok=True)
 
@@ -127,7 +138,7 @@ class TimingLog:
 
 
 def pack(run: Path) -> bytes:
-    """The newest part of the recording, for an island that comes later."""
+    """The newest part of the recording, compressed for an island that joins later."""
     return zlib.compress(b"".join(path.read_bytes() for path in files(run)[-2:]), 1)
 
 

@@ -1,4 +1,4 @@
-"""`timings/owner.json`: which process is recording. It is left behind only by one that ends without a word."""
+"""`timings/owner.json` says which process is recording. Only a process that dies without warning leaves it behind."""
 
 import fcntl
 import os
@@ -11,16 +11,16 @@ from pathlib import Path
 import msgspec
 
 from atoll.diagnose import host
-from atoll.diagnose.entries import FORMAT, Count, Incident, Name, What
+from atoll.diagnose.entries import FORMAT, Count, Incident, IncidentKind, Name
 from atoll.diagnose.log import FOLDER
 
 STALE_S = 5.0
 _BLAME_KERNEL_S = 3600.0
 """After this long, a kill for lack of memory may as well have hit another process."""
-_BYTES = 4096
+_MAX_BYTES = 4096
 
 
-class _Mark(msgspec.Struct):
+class _OwnerRecord(msgspec.Struct):
     format: int
     island: Name
     process: Name
@@ -31,59 +31,62 @@ class _Mark(msgspec.Struct):
 
 
 @dataclass(frozen=True)
-class Presence:
+class OwnerStatus:
     is_live: bool = False
     incident: Incident | None = None
+    """What happened to an owner that has died or is frozen."""
 
 
 def _path(run: Path) -> Path:
     return run / FOLDER / "owner.json"
 
 
-def presence(run: Path) -> Presence:
+def owner_status(run: Path) -> OwnerStatus:
     try:
         with _path(run).open("rb") as file:
-            mark = msgspec.json.decode(file.read(_BYTES), type=_Mark)
+            record = msgspec.json.decode(file.read(_MAX_BYTES), type=_OwnerRecord)
             age_s = time.time() - os.fstat(file.fileno()).st_mtime
             is_live = True
             with suppress(BlockingIOError):
                 fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 is_live = False
     except (OSError, ValueError, msgspec.DecodeError, RecursionError):
-        return Presence()
-    what: What = "vanished"
+        return OwnerStatus()
+    what: IncidentKind = "vanished"
     text = "ended without a word: it was killed, or its machine went down"
     if is_live and age_s < STALE_S:
-        return Presence(True)
+        return OwnerStatus(is_live=True)
     if is_live:
         what = "frozen"
         text = f"still holds its folder, but has given no sign of life for {age_s:.0f} s"
-    elif mark.host == host.host_id() and host.oom_kills() > mark.oom_kills and age_s < _BLAME_KERNEL_S:
+    elif record.host == host.host_id() and host.oom_kills() > record.oom_kills and age_s < _BLAME_KERNEL_S:
         what = "killed_for_memory"
         text = "ended without a word, and the kernel has killed a process for lack of memory"
-    return Presence(is_live, Incident(what, mark.island, mark.process, mark.epoch, mark.step, mark.island, text))
+    return OwnerStatus(
+        is_live, Incident(what, record.island, record.process, record.epoch, record.step, record.island, text)
+    )
 
 
 class RecordingOwner:
-    """Make it only while holding the run's folder."""
+    """Marks this process as the one that records. Create it only while holding the run's folder."""
 
     def __init__(self, run: Path, island: str, process: str) -> None:
         self._path = _path(run)
-        self._mark = _Mark(FORMAT, island, process, "", 0, host.host_id(), 0)
+        self._record = _OwnerRecord(FORMAT, island, process, "", 0, host.host_id(), 0)
         self._file = self._path.open("wb", buffering=0)
         self._lock = threading.Lock()
         fcntl.flock(self._file, fcntl.LOCK_EX)
         self.touch("", 0, host.oom_kills())
 
     def touch(self, epoch: str, step: int, oom_kills: int) -> None:
-        """Call it well within `STALE_S`."""
-        self._mark.epoch = epoch
-        self._mark.step = step
-        self._mark.oom_kills = oom_kills
+        """Shows that the process is alive. Call it well within `STALE_S`."""
+        self._record.epoch = epoch
+        self._record.step = step
+        self._record.oom_kills = oom_kills
         # In place and of one length, so that a reader never finds the file empty.
         with self._lock:
             if not self._file.closed:
-                os.pwrite(self._file.fileno(), msgspec.json.encode(self._mark).ljust(1023) + b"\n", 0)
+                os.pwrite(self._file.fileno(), msgspec.json.encode(self._record).ljust(1023) + b"\n", 0)
 
     def close(self) -> None:
         with self._lock:

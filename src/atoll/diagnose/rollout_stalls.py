@@ -1,4 +1,4 @@
-"""What keeps a trainer waiting for its answers, step after step. No I/O and no clock."""
+"""Finds what keeps an RL trainer waiting for its rollouts, step after step."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from atoll.diagnose.entries import Finding, RolloutStall
 from atoll.diagnose.slow_episodes import StepObservation
 
-_LEAST_STEPS = 3
+_MIN_STEPS = 3
 _GAP_STEPS = 4
 _ADVICE = {
     "slow_link": "Check its line. A higher --staleness hides the transfer, and --lora or --weight-coding shrinks it.",
@@ -16,36 +16,43 @@ _ADVICE = {
 
 
 @dataclass
-class _Spell:
+class _StallEpisode:
     first_step: int
     last: RolloutStall
     num_steps: int = 0
     seconds: float = 0.0
 
 
-class RolloutStalls:
+class RolloutStallAnalysis:
     def __init__(self) -> None:
-        self._spells: dict[tuple[str, str], _Spell] = {}
+        self._episodes: dict[tuple[str, str], _StallEpisode] = {}
         self._step = 0
 
-    def hear(self, holdup: RolloutStall) -> None:
-        spell = self._spells.get(key := (holdup.kind, holdup.island))
-        if not spell or (spell.num_steps < _LEAST_STEPS and holdup.step > spell.last.step + _GAP_STEPS):
-            spell = self._spells[key] = _Spell(holdup.step, holdup)
-        spell.last, spell.num_steps, spell.seconds = holdup, spell.num_steps + 1, spell.seconds + holdup.seconds
+    def add_stall(self, stall: RolloutStall) -> None:
+        key = stall.kind, stall.island
+        episode = self._episodes.get(key)
+        if not episode or (episode.num_steps < _MIN_STEPS and stall.step > episode.last.step + _GAP_STEPS):
+            episode = self._episodes[key] = _StallEpisode(stall.step, stall)
+        episode.last = stall
+        episode.num_steps += 1
+        episode.seconds += stall.seconds
 
-    def observe(self, round_: StepObservation) -> None:
-        self._step = round_.step
+    def observe(self, observation: StepObservation) -> None:
+        self._step = observation.step
 
     def findings(self) -> Iterator[Finding]:
-        for spell in self._spells.values():
-            if spell.num_steps >= _LEAST_STEPS:
-                last = spell.last
-                advice = _ADVICE.get(spell.last.kind, "")
-                evidence = (
-                    f"{last.text} The trainer waited {spell.seconds:,.1f} s for that, in {spell.num_steps} steps."
-                )
-                ongoing = self._step <= last.step + _GAP_STEPS
-                yield Finding(
-                    last.kind, last.island, spell.first_step, last.step, evidence, spell.seconds, advice, ongoing
-                )
+        for episode in self._episodes.values():
+            if episode.num_steps < _MIN_STEPS:
+                continue
+            last = episode.last
+            waited = f"The trainer waited {episode.seconds:,.1f} s for that, in {episode.num_steps} steps."
+            yield Finding(
+                kind=last.kind,
+                island=last.island,
+                first_step=episode.first_step,
+                last_step=last.step,
+                evidence=f"{last.text} {waited}",
+                cost_s=episode.seconds,
+                advice=_ADVICE.get(last.kind, ""),
+                ongoing=self._step <= last.step + _GAP_STEPS,
+            )

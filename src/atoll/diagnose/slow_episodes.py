@@ -1,4 +1,4 @@
-"""Telling a lasting slowness from noise. No I/O and no clock."""
+"""Tells a lasting slowdown, called an episode, from noise. A sample here is one timing of a step or a transfer."""
 
 import math
 from collections import deque
@@ -8,28 +8,30 @@ from statistics import median, median_low
 
 from atoll.diagnose.entries import StepEntry
 
-NUM_SLOW, NUM_WELL = 4, 8
-"""So many slow samples open a spell, and so many good ones running close it."""
+_SLOW_TO_OPEN = 4
+_HEALTHY_TO_CLOSE = 8
+"""So many slow samples open an episode, and so many healthy ones in a row close it."""
 _MIN_LOST_S = 0.1
-_BLOCK = 16
-_MAX_SPELLS = 64
+_BLOCK_SAMPLES = 16
+_MAX_EPISODES = 64
 _BRIEF_SAMPLES = 12
 _BRIEF_S = 1.0
 
 
 class StepObservation:
-    """The islands' accounts of one step."""
+    """The islands' entries of one step, and who waited for whom in it."""
 
     def __init__(self, steps: Sequence[StepEntry]) -> None:
         self.steps = steps
         self.step = steps[0].step
         self.size = max(steps[0].islands, len(steps))
         blocked = [step.wait_s + step.transfer_s for step in steps]
-        self.least_blocked_s, self.mean_blocked_s = min(blocked), sum(blocked) / len(steps)
-        """The first is what the exchange alone took."""
-        self.last = steps[blocked.index(self.least_blocked_s)].island if len(steps) > 1 else None
-        """Where the chain of waits ends: at the island that waited for nobody."""
-        self.waiting_s = sum(blocked) - len(steps) * self.least_blocked_s
+        self.min_blocked_s = min(blocked)
+        """What the exchange alone took."""
+        self.mean_blocked_s = sum(blocked) / len(steps)
+        self.last = steps[blocked.index(self.min_blocked_s)].island if len(steps) > 1 else None
+        """The island that came last to the exchange, and so waited for nobody."""
+        self.waiting_s = sum(blocked) - len(steps) * self.min_blocked_s
         """The others' waits for that island, summed."""
         self.seconds = median_low([step.seconds for step in steps])
 
@@ -46,30 +48,33 @@ class Baseline:
         self._block.append(sample)
         if self._is_first and len(self._block) > 2:
             self.value = median(self._block)
-        if len(self._block) == _BLOCK:
+        if len(self._block) == _BLOCK_SAMPLES:
             self.value = min(self.value, median(self._block))
             self._block = []
             self._is_first = False
 
     @property
-    def guess(self) -> float:
-        """Also while there are too few samples to trust."""
+    def estimate(self) -> float:
+        """Like `value`, but available while there are still too few samples to trust."""
         return min(self._block) if self._is_first and 0 < len(self._block) < 3 else self.value
 
     def scale(self, factor: float) -> None:
-        self.value, self._block = self.value * factor, [sample * factor for sample in self._block]
+        self.value *= factor
+        self._block = [sample * factor for sample in self._block]
 
 
 @dataclass
 class SlowEpisode:
+    """Sums over the slow samples of one episode."""
+
     first_step: int
     last_step: int = 0
     num_slow: int = 0
     seconds: float = 0.0
     usual_s: float = 0.0
-    """What the samples took, and would have taken."""
+    """What the samples would have taken at the usual speed."""
     amount: float = 0.0
-    """Their tokens or bytes."""
+    """The samples' tokens or bytes."""
     cost_s: float = 0.0
     counts: dict[str, float] = field(default_factory=dict)
     """Further sums, for the evidence."""
@@ -84,81 +89,92 @@ class SlowEpisode:
             self.counts[name] = self.counts.get(name, 0.0) + value
 
 
-def total(spells: Sequence[SlowEpisode]) -> SlowEpisode:
-    whole = SlowEpisode(min(spell.first_step for spell in spells), max(spell.last_step for spell in spells))
-    for spell in spells:
-        whole.num_slow += spell.num_slow
-        whole.seconds, whole.usual_s = whole.seconds + spell.seconds, whole.usual_s + spell.usual_s
-        whole.amount, whole.cost_s = whole.amount + spell.amount, whole.cost_s + spell.cost_s
-        whole.count(**spell.counts)
-    return whole
+def merge_episodes(episodes: Sequence[SlowEpisode]) -> SlowEpisode:
+    merged = SlowEpisode(
+        min(episode.first_step for episode in episodes), max(episode.last_step for episode in episodes)
+    )
+    for episode in episodes:
+        merged.num_slow += episode.num_slow
+        merged.seconds += episode.seconds
+        merged.usual_s += episode.usual_s
+        merged.amount += episode.amount
+        merged.cost_s += episode.cost_s
+        merged.count(**episode.counts)
+    return merged
 
 
 class EpisodeDetector:
-    """A cumulative sum of the time over a limit. The two worst samples do not count, so a pause opens nothing."""
+    """Keeps a cumulative sum of the time over a limit. The two worst samples do not count, so a pause opens nothing."""
 
     def __init__(self) -> None:
         self.current: SlowEpisode | None = None
-        """From the first slow sample. It is only a suspicion until `is_open`."""
+        """The episode since the first slow sample. It is only a suspicion until `is_open`."""
         self.is_open = False
-        self._closed: deque[SlowEpisode] = deque(maxlen=_MAX_SPELLS)
+        self._closed: deque[SlowEpisode] = deque(maxlen=_MAX_EPISODES)
         self._excess_s = 0.0
         self._worst_s = [0.0, 0.0]
-        self._num_well = 0
+        self._num_healthy = 0
 
     @property
-    def spells(self) -> list[SlowEpisode]:
-        return [*self._closed, *([self.current] if self.current and self.is_open else [])]
+    def episodes(self) -> list[SlowEpisode]:
+        if self.current and self.is_open:
+            return [*self._closed, self.current]
+        return list(self._closed)
 
     def observe(
         self, step: int, seconds: float, usual_s: float, limit_s: float, amount: float, is_unsure: bool = False
     ) -> SlowEpisode | None:
-        """Returns the spell that this sample counts for, if it is slow. Where one `is_unsure`, more must be lost."""
-        if seconds <= (math.sqrt(usual_s * limit_s) if self.is_open and limit_s < 2 * usual_s else limit_s):
-            if self.current:
-                self._excess_s += seconds - limit_s
-                self._num_well += 1
-                if self.current.num_slow < NUM_SLOW and self.current.counts.pop("idle", 0):
-                    self._num_well = NUM_WELL
-                if self._num_well >= NUM_WELL or (self._excess_s <= 0 and not self.is_open):
-                    self.close()
+        """Returns the episode that this sample counts for, if it is slow. With `is_unsure`, more time must be lost."""
+        # An open episode needs a clearly faster sample to end, so that it does not flicker at the limit.
+        healthy_s = math.sqrt(usual_s * limit_s) if self.is_open and limit_s < 2 * usual_s else limit_s
+        if seconds <= healthy_s:
+            self._observe_healthy(seconds - limit_s)
             return None
-        spell = self.current = self.current or SlowEpisode(step)
-        spell.last_step, spell.num_slow, spell.amount = (
-            max(step, spell.last_step),
-            spell.num_slow + 1,
-            spell.amount + amount,
-        )
-        spell.seconds, spell.usual_s, self._num_well = spell.seconds + seconds, spell.usual_s + usual_s, 0
-        self._excess_s, self._worst_s = (
-            self._excess_s + seconds - limit_s,
-            sorted([*self._worst_s, seconds - limit_s])[1:],
-        )
-        if spell.num_slow >= NUM_SLOW and self._excess_s > sum(self._worst_s):
-            self.is_open |= spell.seconds - spell.usual_s - sum(self._worst_s) > (
-                _BRIEF_S if is_unsure else _MIN_LOST_S
-            )
-        return spell
+        episode = self.current = self.current or SlowEpisode(step)
+        episode.last_step = max(step, episode.last_step)
+        episode.num_slow += 1
+        episode.amount += amount
+        episode.seconds += seconds
+        episode.usual_s += usual_s
+        self._num_healthy = 0
+        self._excess_s = self._excess_s + seconds - limit_s
+        self._worst_s = sorted([*self._worst_s, seconds - limit_s])[1:]
+        if episode.num_slow >= _SLOW_TO_OPEN and self._excess_s > sum(self._worst_s):
+            lost_s = episode.seconds - episode.usual_s - sum(self._worst_s)
+            self.is_open |= lost_s > (_BRIEF_S if is_unsure else _MIN_LOST_S)
+        return episode
+
+    def _observe_healthy(self, excess_s: float) -> None:
+        if not self.current:
+            return
+        self._excess_s += excess_s
+        self._num_healthy += 1
+        if self.current.num_slow < _SLOW_TO_OPEN and self.current.counts.pop("idle", 0):
+            self._num_healthy = _HEALTHY_TO_CLOSE
+        if self._num_healthy >= _HEALTHY_TO_CLOSE or (self._excess_s <= 0 and not self.is_open):
+            self.close()
 
     def idle(self, step: int) -> SlowEpisode | None:
-        """There is no sample, since the last ones were so slow that the island gets no rows. Two are then enough."""
-        if not (spell := self.current) or self._num_well:
+        """Takes a step in which the island was too slow to be given work. Two slow samples are then enough."""
+        episode = self.current
+        if not episode or self._num_healthy:
             return None
-        self.is_open |= spell.num_slow > 1 and self._worst_s[0] > spell.usual_s / spell.num_slow
+        self.is_open |= episode.num_slow > 1 and self._worst_s[0] > episode.usual_s / episode.num_slow
         if not self.is_open:
             return None
-        spell.last_step = max(step, spell.last_step)
-        spell.count(idle=1)
-        return spell
+        episode.last_step = max(step, episode.last_step)
+        episode.count(idle=1)
+        return episode
 
     def close(self) -> None:
-        """A spell that was over in a moment is forgotten: any shared machine has those."""
-        if (spell := self.current) and self.is_open and not spell.is_brief:
-            if len(self._closed) == _MAX_SPELLS:
-                self._closed.appendleft(total([self._closed.popleft(), self._closed.popleft()]))
-            self._closed.append(spell)
+        """Ends the current episode. A brief one is forgotten, since any shared machine has those."""
+        episode = self.current
+        if episode and self.is_open and not episode.is_brief:
+            if len(self._closed) == _MAX_EPISODES:
+                self._closed.appendleft(merge_episodes([self._closed.popleft(), self._closed.popleft()]))
+            self._closed.append(episode)
         self.current = None
         self.is_open = False
         self._excess_s = 0.0
         self._worst_s = [0.0, 0.0]
-        self._num_well = 0
+        self._num_healthy = 0

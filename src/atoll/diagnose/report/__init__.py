@@ -1,1 +1,1 @@
-"""`report`: a run's folder as one page, and its recording as a trace."""
+"""`atoll report`: a run's folder as one HTML page, and its recording as a trace."""

@@ -1,130 +1,134 @@
-"""The section with the link matrix: a row is a sender, and a column a receiver."""
+"""The report's link matrix, in which a row is a sender and a column is a receiver."""
 
 import math
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import median
+from typing import NamedTuple
 
 from atoll.core.units import bit_rate
-from atoll.diagnose.doctor import Other
+from atoll.diagnose.doctor import OtherEntry
 from atoll.diagnose.entries import BandwidthSample, Finding, Flow
-from atoll.diagnose.links import SLOW
+from atoll.diagnose.links import FAST_BYTES_PER_S, MIN_ROUND_TRIP_S, SLOW_FACTOR, is_timed
 from atoll.diagnose.matrix import Pair
 from atoll.diagnose.report import units
-from atoll.diagnose.report.markup import Markup, note, section, tag
-from atoll.diagnose.report.totals import IslandTotals
+from atoll.diagnose.report.islands import StepsByIsland
 
-_MIN_BYTES = 4096
-"""The time of less than this tells nothing of a rate."""
-_FAST_BYTES_PER_S = 300e6
-_FAR_S = 0.02
 _MAX_PATHS = 3
-_MEANING = "Rows send and columns receive. A rate is the mean while data flowed, and a round trip the median."
+
+
+class PathTraffic(NamedTuple):
+    name: str
+    num_bytes: int
+    rate: float | None
+    is_local: bool
+
+
+class LinkCell(NamedTuple):
+    paths: list[PathTraffic]
+    """The busiest paths. They carry data at the same time, so no one rate stands for them all."""
+    num_more_paths: int
+    tested_rate: float | None
+    """The rate in bandwidth tests, if the traffic gives none."""
+    round_trip_s: float | None
+    blame: str | None
+
+
+class LinkMatrix(NamedTuple):
+    islands: list[str]
+    cells: dict[Pair, LinkCell]
+    has_local_links: bool
 
 
 @dataclass
-class _Cell:
+class _LinkHistory:
+    """The measurements of one link, each with its step."""
+
     flows: list[tuple[int, Flow]] = field(default_factory=list)
-    soundings: list[tuple[int, Flow]] = field(default_factory=list)
+    tests: list[tuple[int, Flow]] = field(default_factory=list)
     round_trips_s: list[tuple[int, float]] = field(default_factory=list)
-    """Each with its step."""
-    blame: str | None = None
+
+    @property
+    def is_local(self) -> bool:
+        return bool(self.flows) and not any(flow.seconds for _, flow in self.flows)
 
     def rate_during(self, steps: range) -> float | None:
-        traffic, sounded = ([flow for step, flow in some if step in steps] for some in (self.flows, self.soundings))
-        return _rate(traffic) or _rate(sounded)
+        flows = [flow for step, flow in self.flows if step in steps]
+        tests = [flow for step, flow in self.tests if step in steps]
+        return _rate(flows) or _rate(tests)
 
     def round_trip_during(self, steps: range) -> float:
         return median([seconds for step, seconds in self.round_trips_s if step in steps] or [0.0])
 
 
-def links(
-    shown: Mapping[str, IslandTotals], others: Sequence[Other], findings: Sequence[Finding], omitted: str | None
-) -> Markup:
-    if not (cells := _cells(shown, others)):
-        why = (
-            "One island has no links."
-            if len(shown) == 1
-            else f"No traffic is recorded{' between the islands shown' * bool(omitted)}."
-        )
-        return section("links", "Links", note(why, omitted), wide=True)
-    for number, finding in reversed(list(enumerate(findings, 1))):
+def link_matrix(shown: StepsByIsland, others: Sequence[OtherEntry], findings: Sequence[Finding]) -> LinkMatrix:
+    links = _histories(shown, others)
+    blames: dict[Pair, str] = {}
+    for number, finding in enumerate(findings, 1):
         if finding.kind == "slow_link":
-            _blame(cells, number, finding)
-    names = [name for name in shown if any(name in pair for pair in cells)]
-    rows = [tag("tr", tag("td", "from \\ to"), *(tag("th", name, scope="col", title=name) for name in names))]
-    for sender in names:
-        row = (_draw(cells.get((sender, receiver)), sender == receiver) for receiver in names)
-        rows.append(tag("tr", tag("th", sender, scope="row", title=sender), *row))
-    is_local = any(cell.flows and not any(flow.seconds for _, flow in cell.flows) for cell in cells.values())
-    meaning = note(_MEANING, "Local links, between the islands of one command, are not timed." * is_local, omitted)
-    table = tag("div", tag("table", *rows, class_="matrix"), class_="scroll", tabindex=0)
-    return section("links", "Links", table, meaning, wide=True)
+            for pair, figures in _slowest_links(links, finding).items():
+                blames.setdefault(pair, f"Finding {number}: {figures}")
+    return LinkMatrix(
+        islands=[name for name in shown if any(name in pair for pair in links)],
+        cells={pair: _cell(link, blames.get(pair)) for pair, link in links.items()},
+        has_local_links=any(link.is_local for link in links.values()),
+    )
 
 
-def _cells(shown: Mapping[str, IslandTotals], others: Sequence[Other]) -> dict[Pair, _Cell]:
-    cells: dict[Pair, _Cell] = defaultdict(_Cell)
-    for name, island in shown.items():
-        for step in island.steps:
-            for flow in step.flows:
+def _histories(shown: StepsByIsland, others: Sequence[OtherEntry]) -> dict[Pair, _LinkHistory]:
+    links: dict[Pair, _LinkHistory] = defaultdict(_LinkHistory)
+    for receiver, steps in shown.items():
+        for entry in steps:
+            for flow in entry.flows:
                 if flow.sender in shown:
-                    cells[flow.sender, name].flows.append((step.step, flow))
-            for peer, seconds in step.round_trips_s.items():
+                    links[flow.sender, receiver].flows.append((entry.step, flow))
+            for peer, seconds in entry.round_trips_s.items():
                 if peer in shown:
-                    cells[peer, name].round_trips_s.append((step.step, seconds))
-    for other in others:
-        if isinstance(other, BandwidthSample) and other.sender in shown and other.receiver in shown:
-            flow = Flow(other.sender, other.num_bytes, other.seconds)
-            cells[other.sender, other.receiver].soundings.append((other.step, flow))
-    return dict(cells)
+                    links[peer, receiver].round_trips_s.append((entry.step, seconds))
+    for test in others:
+        if isinstance(test, BandwidthSample) and test.sender in shown and test.receiver in shown:
+            flow = Flow(test.sender, test.num_bytes, test.seconds)
+            links[test.sender, test.receiver].tests.append((test.step, flow))
+    return dict(links)
 
 
 def _rate(flows: Collection[Flow]) -> float | None:
-    timed = [flow for flow in flows if flow.seconds and flow.num_bytes >= _MIN_BYTES]
+    timed = [flow for flow in flows if is_timed(flow)]
     return sum(flow.num_bytes for flow in timed) / sum(flow.seconds for flow in timed) if timed else None
 
 
-def _blame(cells: Mapping[Pair, _Cell], number: int, finding: Finding) -> None:
-    """Mark the slowest of the links that a finding names, since a mean over the run may hide a short spell."""
+def _slowest_links(links: Mapping[Pair, _LinkHistory], finding: Finding) -> dict[Pair, str]:
+    """The slowest of the links that a finding names, with their figures in its steps, which a mean may hide."""
     ends = {finding.island, finding.peer} - {None}
     steps = range(finding.first_step, finding.last_step + 1)
-    named = [
-        (cell, cell.rate_during(steps), cell.round_trip_during(steps))
-        for pair, cell in cells.items()
-        if ends <= set(pair)
-    ]
-    lowest = min((rate for _, rate, _ in named if rate), default=math.inf)
-    best = min(max((cell.rate_during(steps) or 0.0 for cell in cells.values()), default=0.0), _FAST_BYTES_PER_S)
-    limit = max(SLOW * lowest, math.sqrt(lowest * best))
-    for cell, rate, round_trip_s in named:
+    all_rates = {pair: link.rate_during(steps) for pair, link in links.items()}
+    rates = {pair: rate for pair, rate in all_rates.items() if ends <= set(pair)}
+    lowest = min(filter(None, rates.values()), default=math.inf)
+    best = min(max(filter(None, all_rates.values()), default=0.0), FAST_BYTES_PER_S)
+    limit = max(SLOW_FACTOR * lowest, math.sqrt(lowest * best))
+    slowest = {}
+    for pair, rate in rates.items():
+        round_trip_s = links[pair].round_trip_during(steps)
         is_slow = rate is not None and rate < limit
-        is_far = round_trip_s > _FAR_S
+        is_far = round_trip_s > MIN_ROUND_TRIP_S
         if is_slow or (is_far and lowest == math.inf):
-            figures = [bit_rate(rate) if rate else "", f"round trip {units.duration(round_trip_s)}" * is_far]
-            cell.blame = f"Finding {number}: {', '.join(filter(None, figures))}"
+            figures = [bit_rate(rate)] if rate else []
+            if is_far:
+                figures.append(f"round trip {units.duration(round_trip_s)}")
+            slowest[pair] = ", ".join(figures)
+    return slowest
 
 
-def _draw(cell: _Cell | None, is_own: bool) -> Markup:
-    if not cell or is_own:
-        return tag("td", None if is_own else "no traffic", class_="own" if is_own else None)
-    paths: dict[str, list[Flow]] = defaultdict(list)
-    for _, flow in cell.flows:
-        paths[flow.path].append(flow)
-    carried = {path: sum(flow.num_bytes for flow in flows) for path, flows in paths.items()}
-    # Paths carry at once, so no one rate stands for them all.
-    rates = {path: _rate(paths[path]) for path in sorted(paths, key=lambda path: -carried[path])[:_MAX_PATHS]}
-    lines = []
-    if not any(rates.values()) and (sounded := _rate([flow for _, flow in cell.soundings])):
-        lines.append(tag("div", tag("b", bit_rate(sounded)), " sounded"))
-    for path, rate in rates.items():
-        untimed = "" if any(flow.seconds for flow in paths[path]) else "local, "
-        label = f"{units.clipped(path, 80) or 'direct'}: " * bool(path or len(paths) > 1)
-        speed = (tag("b", bit_rate(rate)), ", ") if rate else (untimed,)
-        lines.append(tag("div", label, *speed, units.size(carried[path])))
-    if len(paths) > _MAX_PATHS:
-        lines.append(tag("div", f"and {units.count(len(paths) - _MAX_PATHS, 'more path')}"))
-    if cell.round_trips_s:
-        lines.append(tag("div", f"round trip {units.duration(median(seconds for _, seconds in cell.round_trips_s))}"))
-    blame = tag("div", cell.blame, class_="blame") if cell.blame else None
-    return tag("td", *lines, blame, class_="slow" if blame else None)
+def _cell(link: _LinkHistory, blame: str | None) -> LinkCell:
+    by_path: dict[str, list[Flow]] = defaultdict(list)
+    for _, flow in link.flows:
+        by_path[flow.path].append(flow)
+    paths = []
+    for name, flows in by_path.items():
+        is_local = not any(flow.seconds for flow in flows)
+        paths.append(PathTraffic(name, sum(flow.num_bytes for flow in flows), _rate(flows), is_local))
+    busiest = sorted(paths, key=lambda path: -path.num_bytes)[:_MAX_PATHS]
+    tested_rate = None if any(path.rate for path in busiest) else _rate([flow for _, flow in link.tests])
+    round_trip_s = median(seconds for _, seconds in link.round_trips_s) if link.round_trips_s else None
+    return LinkCell(busiest, len(paths) - len(busiest), tested_rate, round_trip_s, blame)

@@ -1,94 +1,159 @@
-"""The page: no script, and nothing from outside."""
+"""Renders the report as one HTML page, which has no script and loads nothing from outside.
+
+Python computes the data, and the Jinja templates in `templates/` lay it out.
+"""
 
 import base64
 import hashlib
 import math
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Iterator, Sequence
+from functools import cache
+from importlib.resources import files
 
-from atoll.diagnose.report import curves, rewards, totals, units
-from atoll.diagnose.report import events as story
+from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2.ext import Extension
+from jinja2.lexer import Token, TokenStream
+
+from atoll.core.text import printable
+from atoll.core.units import bit_rate
+from atoll.diagnose.entries import Incident, Notice
+from atoll.diagnose.report import curves, islands, units
 from atoll.diagnose.report.chart import Axis, Point
-from atoll.diagnose.report.experts import experts
-from atoll.diagnose.report.links import links
-from atoll.diagnose.report.markup import Markup, tag
-from atoll.diagnose.report.members import members
-from atoll.diagnose.report.run_summary import RunSummary
-from atoll.diagnose.report.style import STYLE
-from atoll.diagnose.report.time_breakdown import spending
+from atoll.diagnose.report.links import link_matrix
+from atoll.diagnose.report.run_summary import MetricHistory, RunSummary
 
-_STYLE_HASH = base64.b64encode(hashlib.sha256(STYLE.encode()).digest()).decode()
-_POLICY = f"default-src 'none'; style-src 'sha256-{_STYLE_HASH}'; base-uri 'none'; form-action 'none'"
+_PACKAGE = "atoll.diagnose.report"
+_MAX_FINDINGS = 20
 
 
-def render(account: RunSummary) -> str:
-    diagnosis = account.diagnosis
-    steps = account.steps()
-    axis = Axis(*(steps or (0, 0)), diagnosis.findings[: story.MAX_FINDINGS])
-    recorded = axis.closer([round_[0].step for round_ in diagnosis.rounds])
-    islands = totals.by_island(diagnosis)
-    goodputs = totals.goodputs(diagnosis.rounds, account.metrics.evaluating_s)
-    shown = totals.chosen(islands, diagnosis)
-    omitted = None
-    if len(shown) < len(islands):
-        omitted = f"Of {len(islands):,} islands, {len(shown)} are shown: those with findings, and then the slowest."
-    main = tag(
-        "main",
-        _summary(account, steps, islands, goodputs),
-        story.warnings(account.warnings),
-        story.findings(diagnosis.findings, bool(diagnosis.rounds)),
-        *rewards.curves(axis, account.metrics),
-        curves.loss(axis, account.metrics),
-        curves.goodput(recorded, goodputs),
-        curves.step_time(recorded, diagnosis.rounds),
-        members(axis, recorded, account, shown, omitted),
-        spending(shown, omitted),
-        links(shown, diagnosis.others, axis.findings, omitted),
-        experts(axis, account.metrics),
-        rewards.samples(account.samples),
-        story.events(account),
+def render(run: RunSummary) -> str:
+    diagnosis = run.diagnosis
+    metrics = run.metrics
+    findings = diagnosis.findings[:_MAX_FINDINGS]
+    first_step, last_step = run.step_range()
+    axis = Axis(first_step, last_step, findings)
+    timed_axis = axis.zoomed_to([entries[0].step for entries in diagnosis.rounds])
+    goodputs = curves.goodputs(diagnosis.rounds, metrics.evaluating_s)
+
+    all_islands = islands.steps_by_island(diagnosis)
+    shown = islands.select_shown(all_islands, diagnosis.findings)
+    omitted_note = None
+    if len(shown) < len(all_islands):
+        omitted_note = (
+            f"Of {len(all_islands):,} islands, {len(shown)} are shown: those with findings, and then the slowest."
+        )
+
+    style = files(_PACKAGE).joinpath("templates/style.css").read_text(encoding="utf-8")
+    template = _environment().get_template("page.html")
+    return template.render(
+        style=style,
+        policy=_content_security_policy(style),
+        run=run,
+        last_step=last_step,
+        num_islands=len(all_islands) or max(metrics.islands.values(), default=0),
+        timed_steps=[point.step for point in goodputs],
+        timed_axis=timed_axis,
+        key_figures=_key_figures(metrics, goodputs),
+        findings=findings,
+        rl=curves.rl_charts(axis, metrics),
+        loss=curves.loss_chart(axis, metrics),
+        goodput=curves.goodput_chart(timed_axis, goodputs),
+        step_time=curves.step_time_chart(timed_axis, diagnosis.rounds),
+        experts=curves.expert_charts(axis, metrics),
+        omitted_note=omitted_note,
+        fleet_size=islands.fleet_size_chart(axis, run, shows_all_lanes=not omitted_note),
+        lanes=[islands.lane(timed_axis, name, steps, diagnosis.others) for name, steps in shown.items()],
+        time_breakdowns=islands.time_breakdowns(shown),
+        phase_legend=[(phase, phase) for phase in islands.PHASES],
+        links=link_matrix(shown, diagnosis.others, findings),
+        events=_events(run),
     )
-    head = tag(
-        "head",
-        tag("meta", charset="utf-8"),
-        tag("meta", http_equiv="Content-Security-Policy", content=_POLICY),
-        tag("meta", name="viewport", content="width=device-width, initial-scale=1"),
-        tag("title", f"{account.name}: atoll report"),
-        tag("style", Markup(STYLE)),
-    )
-    return f"<!DOCTYPE html>\n{tag('html', head, tag('body', main), lang='en')}\n"
 
 
-def _summary(
-    account: RunSummary,
-    steps: tuple[int, int] | None,
-    islands: Mapping[str, totals.IslandTotals],
-    goodputs: Sequence[Point],
-) -> Markup:
-    diagnosis = account.diagnosis
-    metrics = account.metrics
-    goodput = totals.mean(goodputs)
-    num_islands = len(islands) or max(metrics.islands.values(), default=0)
-    line = f"The run is {diagnosis.state}"
-    line += f" at step {steps[1]:,}" if steps and steps[1] else ", with no step taken"
-    line += f", on {units.count(num_islands, 'island')}." if num_islands else "."
-    line += f" {units.count(len(diagnosis.findings), 'finding')}." if diagnosis.findings else " No finding."
-    line += f" Model: {units.clipped(account.model, 200)}." if account.model else ""
-    recorded = [step for step, *_ in goodputs]
-    if recorded and min(recorded) > 1:
-        line += f" Timings cover {units.span(min(recorded), max(recorded))}."
+def _content_security_policy(style: str) -> str:
+    style_hash = base64.b64encode(hashlib.sha256(style.encode()).digest()).decode()
+    return f"default-src 'none'; style-src 'sha256-{style_hash}'; base-uri 'none'; form-action 'none'"
+
+
+def _key_figures(metrics: MetricHistory, goodputs: Sequence[Point]) -> dict[str, str]:
     figures = {}
-    for label, some in (("loss", metrics.losses), ("evaluation loss", metrics.eval_losses)):
-        if some:
-            value = min(map(curves.last_value, some.values()))
-            figures["best " * (len(some) > 1) + label] = f"{value:.4g}" if value < math.inf else "not finite"
+    for label, by_run in (("loss", metrics.losses), ("evaluation loss", metrics.eval_losses)):
+        if by_run:
+            value = min(map(curves.last_value, by_run.values()))
+            heading = f"best {label}" if len(by_run) > 1 else label
+            figures[heading] = f"{value:.4g}" if value < math.inf else "not finite"
     for label, curve in (("reward", metrics.rewards), ("held-out reward", metrics.eval_rewards)):
-        if (value := curves.last_value(curve)) < math.inf:
+        value = curves.last_value(curve)
+        if value < math.inf:
             figures[label] = f"{value:.4g}"
     if metrics.tokens is not None:
         figures["tokens"] = f"{metrics.tokens:,}"
-    if goodput is not None:
-        figures["training time"] = units.duration(sum(seconds for *_, seconds in goodputs))
-        figures["goodput"] = f"{goodput:.0%}"
-    title = tag("h1", tag("bdi", account.name), " ", tag("span", diagnosis.state, class_=f"state {diagnosis.state}"))
-    tiles = (tag("div", tag("dt", label), tag("dd", value)) for label, value in figures.items())
-    return tag("header", title, tag("p", line, id="summary"), tag("dl", *tiles), class_="wide")
+    training_s = sum(point.weight for point in goodputs)
+    if training_s:
+        computing_s = sum((point.value or 0.0) * point.weight for point in goodputs)
+        figures["training time"] = units.duration(training_s)
+        figures["goodput"] = f"{computing_s / training_s:.0%}"
+    return figures
+
+
+def _events(run: RunSummary) -> list[tuple[int, str]]:
+    """What happened after which step, in the order of the steps."""
+    lines = [(event.step or 0, event.message) for event in run.events if event.kind in ("sync", "resumed")]
+    incidents: dict[object, Incident] = {}
+    for entry in run.diagnosis.others:
+        if isinstance(entry, Notice):
+            lines.append((entry.step, f"Island {entry.island} {entry.text}."))
+        elif isinstance(entry, Incident):
+            # Every other island may have reported it.
+            incidents.setdefault((entry.what, entry.process, entry.epoch), entry)
+    for incident in incidents.values():
+        lines.append((incident.step, f"Island {incident.island} {incident.text or incident.what}."))
+    saves = [event for event in run.events if event.kind == "checkpoint"]
+    if saves:
+        waited = units.duration(sum(save.blocked_s or 0.0 for save in saves))
+        if len(saves) == 1:
+            text = f"Saved a checkpoint. Training waited {waited}."
+        else:
+            text = f"Saved the last of {len(saves):,} checkpoints. Training waited {waited} for them all."
+        lines.append((saves[-1].step or 0, text))
+    return sorted(dict.fromkeys(lines), key=lambda line: line[0])
+
+
+class _DropIndentation(Extension):
+    """Drops the templates' own line breaks and indentation, which a browser would show between inline elements."""
+
+    def filter_stream(self, stream: TokenStream) -> Iterator[Token]:
+        for token in stream:
+            if token.type == "data":
+                token = token._replace(value=re.sub(r"\n\s*", "", token.value))
+            yield token
+
+
+def _as_printable(value: object) -> object:
+    """Spells out control characters and bytes that are not UTF-8. The result of a macro has been through this."""
+    if isinstance(value, str) and not hasattr(value, "__html__") and not value.isprintable():
+        return printable(value)
+    return value
+
+
+@cache
+def _environment() -> Environment:
+    environment = Environment(
+        loader=PackageLoader(_PACKAGE),
+        autoescape=True,
+        undefined=StrictUndefined,
+        finalize=_as_printable,
+        extensions=[_DropIndentation],
+    )
+    environment.globals["span"] = units.span
+    environment.filters.update(
+        bit_rate=bit_rate,
+        clipped=units.clipped,
+        counted=units.count,
+        duration=units.duration,
+        number="{:,.0f}".format,
+        percent="{:.2f}%".format,
+        size=units.size,
+    )
+    return environment

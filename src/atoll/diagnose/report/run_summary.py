@@ -1,18 +1,93 @@
-"""All that a report says of a run, as it is read from the folder."""
+"""Reads all that the report says of a run from the run's folder. A damaged file or line becomes a warning."""
 
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
+from typing import Annotated, TypeVar
 
+import msgspec
+from msgspec import UNSET, Meta, Struct, UnsetType
+
+from atoll.core.bounded_reads import load_toml
+from atoll.core.formats import LOG_FORMAT, Versioned, check_format
 from atoll.diagnose.doctor import Diagnosis, diagnose
-from atoll.diagnose.report.logs import (
-    Event,
-    MetricsLine,
-    SampledGroup,
-    read_events,
-    read_metrics,
-    read_model,
-    read_samples,
-)
+from atoll.diagnose.entries import Count, Name, Seconds
+from atoll.diagnose.log import jsonl_lines
+
+T = TypeVar("T")
+_NUM_SAMPLE_GROUPS = 3
+_Value = Annotated[float, Meta(ge=-1e300, le=1e300)] | None
+"""A metric, or None where it was not finite."""
+Curves = dict[str, dict[int, float | None]]
+"""Values by run and step. A run that is not part of a sweep has the name ""."""
+
+
+class _MetricsLine(Struct, gc=False):
+    step: Count
+    loss: _Value | UnsetType = UNSET
+    eval_loss: _Value | UnsetType = UNSET
+    eval_losses: dict[Name, _Value] | None = None
+    tokens: Count | None = None
+    islands: Count | None = None
+    seconds: Seconds | None = None
+    run: Name | None = None
+    expert_skew: _Value = None
+    expert_loads: dict[Count, list[Count]] | None = None
+    reward: _Value = None
+    eval_reward: _Value | UnsetType = UNSET
+    answer_tokens: _Value = None
+    staleness: _Value = None
+
+    def __post_init__(self) -> None:
+        if self.loss is UNSET and self.eval_loss is UNSET and self.eval_reward is UNSET:
+            raise ValueError("It is neither a step nor an evaluation.")
+
+
+class Event(Struct, gc=False):
+    kind: str
+    message: str = ""
+    step: Count | None = None
+    blocked_s: Seconds | None = None
+
+
+@dataclass
+class MetricHistory:
+    """The contents of `metrics.jsonl`, mostly by step."""
+
+    losses: Curves = field(default_factory=dict)
+    eval_losses: Curves = field(default_factory=dict)
+    islands: dict[int, int] = field(default_factory=dict)
+    evaluating_s: dict[int, float] = field(default_factory=dict)
+    """The seconds of each evaluation, by the step that it followed."""
+    tokens: int | None = None
+    expert_skews: dict[int, float] = field(default_factory=dict)
+    expert_loads: dict[int, list[int]] = field(default_factory=dict)
+    """Each expert's tokens by layer, in the last step that logged them."""
+    expert_loads_step: int = 0
+    rewards: dict[int, float | None] = field(default_factory=dict)
+    eval_rewards: dict[int, float | None] = field(default_factory=dict)
+    completion_tokens: dict[int, float | None] = field(default_factory=dict)
+    staleness: dict[int, float | None] = field(default_factory=dict)
+
+
+class SampledGroup(Struct, gc=False):
+    """A line of `samples.jsonl`."""
+
+    step: Count
+    prompt: str
+    answers: list[str]
+    rewards: list[float]
+
+    @property
+    def best(self) -> tuple[float, str]:
+        """The highest reward, and its completion."""
+        return max(zip(self.rewards, self.answers, strict=True))
+
+    @property
+    def worst(self) -> tuple[float, str]:
+        return min(zip(self.rewards, self.answers, strict=True))
 
 
 @dataclass(frozen=True)
@@ -20,29 +95,96 @@ class RunSummary:
     name: str
     model: str
     diagnosis: Diagnosis
-    metrics: MetricsLine
+    metrics: MetricHistory
     events: list[Event]
     samples: list[SampledGroup]
     warnings: list[str]
-    """Their paths start at the run's folder, since the page is passed on."""
+    """Paths in them are relative to the run's folder, since the page is passed on."""
 
-    def steps(self) -> tuple[int, int] | None:
-        """The first and the last of which anything is known."""
-        curves = [*self.metrics.losses.values(), *self.metrics.eval_losses.values(), self.metrics.eval_rewards]
-        known = [end(curve) for curve in curves if curve for end in (min, max)]
-        known += [steps[0].step for steps in self.diagnosis.rounds]
-        return (min(known), max(known)) if known else None
+    def step_range(self) -> tuple[int, int]:
+        """The first and the last step of which anything is known, or two zeros."""
+        steps = [entries[0].step for entries in self.diagnosis.rounds]
+        for curve in [*self.metrics.losses.values(), *self.metrics.eval_losses.values(), self.metrics.eval_rewards]:
+            steps += curve
+        return min(steps, default=0), max(steps, default=0)
 
 
-def read_account(run: Path) -> RunSummary:
+def read_run_summary(run: Path) -> RunSummary:
     run = run.expanduser().resolve() if run.expanduser().is_dir() else run
     diagnosis = diagnose(run)
     warnings = list(diagnosis.warnings)
     metrics = read_metrics(run / "metrics.jsonl", warnings)
-    events = read_events(run / "events.jsonl", warnings)
+    events = list(_read_lines(run / "events.jsonl", Event, warnings))
     if diagnosis.rounds and not metrics.losses:
         warnings.append("metrics.jsonl gives no step, so the loss is unknown.")
-    model = read_model(run / "config.toml", warnings)
-    samples = read_samples(run / "samples.jsonl", warnings)
+    model = _read_model_name(run / "config.toml", warnings)
+    samples = _read_samples(run / "samples.jsonl", warnings)
     warnings = [text.removeprefix(f"{run}/").replace(f"{run} ", "The folder ", 1) for text in warnings]
     return RunSummary(run.name, model, diagnosis, metrics, events, samples, warnings)
+
+
+def read_metrics(path: Path, warnings: list[str]) -> MetricHistory:
+    metrics = MetricHistory()
+    for line in _read_lines(path, _MetricsLine, warnings):
+        # A table that is saved as JSON lines gives every line all keys, so a null alone does not tell the kind.
+        if line.eval_loss is not UNSET and (line.eval_loss is not None or (line.loss is UNSET or line.seconds)):
+            for name, loss in (line.eval_losses or {"": line.eval_loss}).items():
+                metrics.eval_losses.setdefault(name, {})[line.step] = loss
+            metrics.evaluating_s[line.step] = line.seconds or 0.0
+        if line.loss is not UNSET and (line.loss is not None or line.step not in metrics.evaluating_s):
+            metrics.losses.setdefault(line.run or "", {})[line.step] = line.loss
+        if isinstance(line.eval_reward, float):
+            metrics.eval_rewards[line.step] = line.eval_reward
+            metrics.evaluating_s[line.step] = line.seconds or 0.0
+        if line.staleness is not None:
+            metrics.rewards[line.step] = line.reward
+            metrics.completion_tokens[line.step] = line.answer_tokens
+            metrics.staleness[line.step] = line.staleness
+        if line.islands is not None:
+            metrics.islands[line.step] = line.islands
+        if line.expert_skew is not None:
+            metrics.expert_skews[line.step] = line.expert_skew
+        if line.expert_loads:
+            metrics.expert_loads = line.expert_loads
+            metrics.expert_loads_step = line.step
+        if line.tokens is not None:
+            metrics.tokens = max(metrics.tokens or 0, line.tokens)
+    return metrics
+
+
+def _read_samples(path: Path, warnings: list[str]) -> list[SampledGroup]:
+    """The first and the last few groups that were scored."""
+    groups = _read_lines(path, SampledGroup, warnings)
+    scored = (group for group in groups if len(group.answers) == len(group.rewards) > 0)
+    return [*islice(scored, _NUM_SAMPLE_GROUPS), *deque(scored, maxlen=_NUM_SAMPLE_GROUPS)]
+
+
+def _read_model_name(path: Path, warnings: list[str]) -> str:
+    """The model's name, without the folders that it lies in on this machine."""
+    try:
+        model = str(load_toml(path).get("model", ""))
+    except FileNotFoundError:
+        return ""
+    except (OSError, ValueError, RecursionError):
+        warnings.append(f"{path} cannot be read, so the model is not named.")
+        return ""
+    return Path(model).name if Path(model).is_absolute() else model
+
+
+def _read_lines(path: Path, kind: type[T], warnings: list[str]) -> Iterator[T]:
+    decoder = msgspec.json.Decoder(kind, strict=False)
+    num_damaged = 0
+    versions = msgspec.json.Decoder(Versioned)
+    try:
+        for line in jsonl_lines(path):
+            try:
+                check_format(path, versions.decode(line).format, LOG_FORMAT)
+                yield decoder.decode(line)
+            except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+                num_damaged += 1
+    except FileNotFoundError:
+        return
+    except OSError as error:
+        warnings.append(f"{path} cannot be read: {error.strerror}.")
+    if num_damaged:
+        warnings.append(f"{path} has {num_damaged:,} damaged or cut-off lines, which were left out.")

@@ -1,10 +1,10 @@
-"""Numbers as people read them."""
+"""Formats counts, durations and sizes for people to read."""
 
 from atoll.core.units import scaled
 
 
 def count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'s' * (number != 1)}"
+    return f"1 {noun}" if number == 1 else f"{number:,} {noun}s"
 
 
 def span(first: int, last: int) -> str:
@@ -12,9 +12,14 @@ def span(first: int, last: int) -> str:
 
 
 def duration(seconds: float) -> str:
+    if seconds >= 5400:
+        return f"{seconds / 3600:,.1f} h"
     if seconds >= 60:
-        return f"{seconds / 3600:,.1f} h" if seconds >= 5400 else f"{seconds / 60:.1f} min"
-    return f"{seconds * 1e3:.{3 if seconds >= 0.01 else 2}g} ms" if 0 < seconds < 0.9995 else f"{seconds:.3g} s"
+        return f"{seconds / 60:.1f} min"
+    if 0 < seconds < 0.9995:
+        digits = 3 if seconds >= 0.01 else 2
+        return f"{seconds * 1e3:.{digits}g} ms"
+    return f"{seconds:.3g} s"
 
 
 def size(num_bytes: float) -> str:

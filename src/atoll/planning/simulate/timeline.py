@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from typing import NamedTuple
+from xml.etree.ElementTree import Element, tostring
 
-from atoll.diagnose.report.markup import Markup, tag
+from atoll.core.text import printable
 from atoll.diagnose.report.units import clipped, duration
 
 _WIDTH = 1000
@@ -37,27 +38,32 @@ def draw(panels: dict[str, list[Track]]) -> str:
     for title, all_tracks in panels.items():
         tracks = all_tracks[:: -(-len(all_tracks) // _MAX_TRACKS)]
         length_s = max((span.end for track in tracks for span in track.spans), default=0.0) or 1.0
-        shapes.append(tag("text", f"{title} (simulated)", x=8, y=top + 14, font_weight="bold"))
+        shapes.append(_element("text", f"{title} (simulated)", x=8, y=top + 14, font_weight="bold"))
         top += 24
         for track in tracks:
-            shapes += [tag("text", clipped(track.name, 20), x=8, y=top + 11), *_bars(track, top, length_s)]
+            shapes += [_element("text", clipped(track.name, 20), x=8, y=top + 11), *_bars(track, top, length_s)]
             top += _ROW
         for tick in range(5):
             x = _LEFT + tick * (_WIDTH - _LEFT - 8) / 4
             anchor = ("start", "middle", "middle", "middle", "end")[tick]
-            shapes.append(tag("text", duration(length_s * tick / 4), x=x, y=top + 12, text_anchor=anchor, fill="#667"))
+            shapes.append(
+                _element("text", duration(length_s * tick / 4), x=x, y=top + 12, text_anchor=anchor, fill="#667")
+            )
         for index, kind in enumerate(
             dict.fromkeys(span.kind for track in tracks for span in track.spans if span.end > span.start)
         ):
-            shapes.append(tag("rect", x=_LEFT + 110 * index, y=top + 21, width=10, height=10, fill=_COLOURS[kind]))
-            shapes.append(tag("text", kind, x=_LEFT + 110 * index + 14, y=top + 30))
+            shapes.append(_element("rect", x=_LEFT + 110 * index, y=top + 21, width=10, height=10, fill=_COLOURS[kind]))
+            shapes.append(_element("text", kind, x=_LEFT + 110 * index + 14, y=top + 30))
         top += 48
-    page = tag("rect", width=_WIDTH, height=top, fill="#fff")
-    style = {"xmlns": "http://www.w3.org/2000/svg", "font_family": "sans-serif", "font_size": "12"}
-    return tag("svg", page, *shapes, viewBox=f"0 0 {_WIDTH} {top}", **style) + "\n"
+    svg = _element(
+        "svg", xmlns="http://www.w3.org/2000/svg", viewBox=f"0 0 {_WIDTH} {top}", font_family="sans-serif", font_size=12
+    )
+    svg.append(_element("rect", width=_WIDTH, height=top, fill="#fff"))
+    svg.extend(shapes)
+    return tostring(svg, encoding="unicode") + "\n"
 
 
-def _bars(track: Track, top: int, length_s: float) -> list[Markup]:
+def _bars(track: Track, top: int, length_s: float) -> list[Element]:
     """One path for each kind. A wide bar ends a little early, to stand apart from the next."""
     paths = dict[str, list[str]]()
     scale = (_WIDTH - _LEFT - 8) / length_s
@@ -65,4 +71,11 @@ def _bars(track: Track, top: int, length_s: float) -> list[Markup]:
         if (width := scale * (end - start)) > 0:
             width = width - 0.5 if width > 3 else max(width, 0.5)
             paths.setdefault(kind, []).append(f"M{_LEFT + scale * start:.2f} {top}h{width:.2f}v14h-{width:.2f}z")
-    return [tag("path", d="".join(path), fill=_COLOURS[kind]) for kind, path in paths.items()]
+    return [_element("path", d="".join(path), fill=_COLOURS[kind]) for kind, path in paths.items()]
+
+
+def _element(name: str, text: str = "", **attributes: str | float) -> Element:
+    """An underscore in an attribute's name stands for a hyphen."""
+    element = Element(name, {key.replace("_", "-"): str(value) for key, value in attributes.items()})
+    element.text = printable(text)
+    return element

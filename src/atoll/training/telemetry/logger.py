@@ -1,4 +1,4 @@
-"""What a run tells: `metrics.jsonl`, `events.jsonl`, the terminal and the trackers."""
+"""Writes a run's metrics and events to `metrics.jsonl`, `events.jsonl`, the terminal and the trackers."""
 
 import json
 import math
@@ -26,7 +26,7 @@ def read_lines(path: Path) -> Iterator[Line]:
 
 
 def whole_lines(texts: Iterable[bytes], source: object = "Another island's log") -> Iterator[Line]:
-    """Those that have a step, without their `format`. A kill may have cut the last one short."""
+    """Parses the lines that have a step, and drops their `format`. A kill may have cut the last one short."""
     for text in texts:
         try:
             line = json.loads(text)
@@ -39,11 +39,16 @@ def whole_lines(texts: Iterable[bytes], source: object = "Another island's log")
 
 
 def _mark(line: Line) -> int:
-    return 2 * line["step"] + ("eval_loss" in line or "eval_reward" in line)
+    """The line's place in the log, in which a step's evaluation follows the step."""
+    is_evaluation = "eval_loss" in line or "eval_reward" in line
+    return 2 * line["step"] + (1 if is_evaluation else 0)
 
 
 def as_line(values: dict[str, Any]) -> str:
-    finite = {key: None if isinstance(v, float) and not math.isfinite(v) else v for key, v in values.items()}
+    """JSON has no NaN or infinity, so they become null."""
+    finite = {
+        key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()
+    }
     return json.dumps(finite | {"format": LOG_FORMAT}) + "\n"
 
 
@@ -63,7 +68,8 @@ class RunLogger:
         cut_short = folder.events.exists() and folder.events.read_bytes()[-1:] not in (b"", b"\n")
         self._folder = folder
         self._trackers = trackers
-        _append(folder.events, "\n" * cut_short + "".join(self._early))
+        early = "".join(self._early)
+        _append(folder.events, f"\n{early}" if cut_short else early)
 
     def close(self) -> None:
         self._folder = None
@@ -95,22 +101,25 @@ class RunLogger:
         return self.mark > 2 * step
 
     def since(self, mark: int) -> list[Line]:
+        """The recent lines after `mark`, oldest first."""
         return list(takewhile(lambda line: _mark(line) > mark, reversed(self._recent)))[::-1]
 
     def extend(self, lines: Iterable[Line]) -> None:
-        """With those of another island's lines that are new here."""
+        """Logs those of another island's lines that are new here."""
         for line in lines:
             if _mark(line) > self.mark:
                 self.metrics(line)
 
     def rewind(self, step: int | None, log: bytes | None = None) -> None:
-        """Forget the steps after `step`, or with None everything. A `log` from elsewhere takes this one's place."""
+        """Forgets the steps after `step`, or with None all steps. Another island's `log` replaces this one's."""
         assert self._folder
         self._recent.clear()
         logged_step = -1
-        with scratch_beside(path := self._folder.metrics) as scratch:
+        path = self._folder.metrics
+        lines = read_lines(path) if log is None else whole_lines(log.splitlines())
+        with scratch_beside(path) as scratch:
             with scratch.open("w", encoding="utf-8") as file:
-                for line in read_lines(path) if log is None else whole_lines(log.splitlines()):
+                for line in lines:
                     logged_step = line["step"]
                     if step is not None and line["step"] <= step:
                         file.write(as_line(line))

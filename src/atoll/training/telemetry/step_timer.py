@@ -1,4 +1,4 @@
-"""Where the training thread's time goes, step by step."""
+"""Measures where the training thread's time goes, step by step."""
 
 import math
 import time
@@ -14,8 +14,8 @@ from atoll.diagnose.entries import Flow, StepEntry
 from atoll.diagnose.host import RunQueue
 from atoll.training.learner import Learner
 
-_SPREAD = 128
-_AT_ONCE = 8
+_NUM_SPREAD = 128
+_MAPPED_BATCH = 8
 """Each value that is read from a file may bring 2 MB of it into memory."""
 
 
@@ -23,39 +23,40 @@ _AT_ONCE = 8
 class _Sums:
     tokens: int = 0
     passes_s: float = 0.0
+    """The time in forward and backward passes, including `data_s`, `waited_s` and `generating_s`."""
     data_s: float = 0.0
     cpu_s: float = 0.0
     queued_s: float = 0.0
     exchange_s: float = 0.0
     exchange_cpu_s: float = 0.0
-    """These two include the passes."""
+    """Like `exchange_s`, it includes the passes that the exchange overlaps with."""
     warming_up: bool = False
     waited_s: float = 0.0
     generating_s: float = 0.0
-    """These two are parts of `passes_s` that were no passes."""
 
 
 class StepTimer:
-    """Make it on the training thread."""
+    """Create it on the training thread."""
 
     def __init__(self, learner: Learner) -> None:
         self._learner = learner
-        self._queue = RunQueue()
+        self._run_queue = RunQueue()
         self._sums = _Sums()
-        self._began = time.perf_counter()
-        self._sample = _Sample(learner)
+        self._step_start = time.perf_counter()
+        self._sample = _GradientSample(learner)
         self.keep_sample = self._sample.keep
 
     def restart(self) -> None:
         """The time until now belongs to no step."""
-        self._sums, self._began = _Sums(), time.perf_counter()
+        self._sums = _Sums()
+        self._step_start = time.perf_counter()
 
     def close(self) -> None:
-        self._queue.close()
+        self._run_queue.close()
 
     @contextmanager
     def passing(self, tokens: int) -> Iterator[None]:
-        """Passes that are interrupted count as whole ones, so they can only look too fast."""
+        """Times forward and backward passes. Interrupted ones count as complete, so they can only look too fast."""
         self._sums.warming_up |= self._learner.warming_up
         self._sums.tokens += tokens
         self._sample.clear()
@@ -64,17 +65,17 @@ class StepTimer:
         self._sample.keep_if_none()
 
     def amend(self, tokens: int, waited_s: float, generating_s: float) -> None:
-        """Within `passing`, from a learner whose rows had yet to be written."""
+        """Corrects the step's figures in RL, whose rollouts are generated within `passing`."""
         self._sums.tokens = tokens
         self._sums.waited_s = waited_s
         self._sums.generating_s = generating_s
 
     @contextmanager
     def surveying(self) -> Iterator[None]:
-        """As `passing`, for passes that make no gradient."""
+        """Times forward passes that make no gradient."""
         sums = self._sums
         learner = self._learner
-        queued_s = self._queue.seconds()
+        queued_s = self._run_queue.seconds()
         cpu_s = time.thread_time()
         data_s = learner.source.reading_s
         start = time.perf_counter()
@@ -83,12 +84,12 @@ class StepTimer:
         finally:
             sums.passes_s += time.perf_counter() - start
             sums.cpu_s += time.thread_time() - cpu_s
-            sums.queued_s += self._queue.seconds() - queued_s
+            sums.queued_s += self._run_queue.seconds() - queued_s
             sums.data_s += learner.source.reading_s - data_s
 
     @contextmanager
     def exchanging(self) -> Iterator[None]:
-        """What is neither passes nor the thread's own work, such as coding, is time spent blocked."""
+        """Times the exchange. Apart from passes and the thread's own work, such as compression, it is blocked time."""
         sums = self._sums
         cpu_s = time.thread_time()
         start = time.perf_counter()
@@ -99,34 +100,42 @@ class StepTimer:
             sums.exchange_cpu_s += time.thread_time() - cpu_s
 
     def lap(
-        self, step: StepEntry, flows: list[Flow], commit_s: float, exchange_s: float, loss: float, norm: float
+        self, step: StepEntry, flows: list[Flow], commit_s: float, exchange_s: float, loss: float, grad_norm: float
     ) -> StepEntry:
-        """Fill in the step that has just ended. `exchange_s` is the wait of the island that came last, if known."""
+        """Fills in the step that has just ended. `exchange_s` is the wait of the island that came last, if known."""
         sums = self._sums
-        began = self._began
+        step_start = self._step_start
         self.restart()
-        coding_s = max(sums.exchange_cpu_s - sums.cpu_s, 0.0)
-        blocked_s = max(sums.exchange_s - sums.passes_s - coding_s, 0.0)
+        compression_s = max(sums.exchange_cpu_s - sums.cpu_s, 0.0)
+        blocked_s = max(sums.exchange_s - sums.passes_s - compression_s, 0.0)
         transfer_s = min(blocked_s, max([exchange_s, *(flow.seconds for flow in flows)]))
         pass_s = max(sums.passes_s - sums.data_s - sums.waited_s - sums.generating_s, 0.0)
-        step.seconds, step.tokens, step.data_s = round(self._began - began, 6), sums.tokens, round(sums.data_s, 6)
-        step.compute_s, step.pass_s = round(pass_s + commit_s + coding_s + sums.generating_s, 6), round(pass_s, 6)
-        step.wait_s, step.transfer_s = round(blocked_s - transfer_s + sums.waited_s, 6), round(transfer_s, 6)
-        share = pass_s / (pass_s + sums.generating_s) if sums.generating_s else 1.0
-        step.cpu_s, step.queued_s = round(share * sums.cpu_s, 6), round(share * sums.queued_s, 6)
-        step.flows, step.warming_up, step.skipped = flows, sums.warming_up, not math.isfinite(norm)
+        cpu_share = pass_s / (pass_s + sums.generating_s) if sums.generating_s else 1.0
+
+        step.seconds = round(self._step_start - step_start, 6)
+        step.tokens = sums.tokens
+        step.data_s = round(sums.data_s, 6)
+        step.compute_s = round(pass_s + commit_s + compression_s + sums.generating_s, 6)
+        step.pass_s = round(pass_s, 6)
+        step.wait_s = round(blocked_s - transfer_s + sums.waited_s, 6)
+        step.transfer_s = round(transfer_s, 6)
+        step.cpu_s = round(cpu_share * sums.cpu_s, 6)
+        step.queued_s = round(cpu_share * sums.queued_s, 6)
+        step.flows = flows
+        step.warming_up = sums.warming_up
+        step.skipped = not math.isfinite(grad_norm)
         step.spoiled = step.skipped and not (math.isfinite(loss) and self._sample.is_finite())
         return step
 
 
-class _Sample:
-    """Some values of the island's own gradient, since the sum overwrites it and a look at all would cost a pass."""
+class _GradientSample:
+    """A few values of the island's own gradient. The all-reduce overwrites it, and checking it all would be slow."""
 
     def __init__(self, learner: Learner) -> None:
         self._replica = learner.replica
         layout = learner.replica.gradient_layout
         edges = [at for span in layout.spans.values() for at in (span.start, (span.start + span.stop) // 2)]
-        spread = torch.linspace(0, layout.size - 1, _SPREAD, dtype=torch.float64).long()
+        spread = torch.linspace(0, layout.size - 1, _NUM_SPREAD, dtype=torch.float64).long()
         self._indices = torch.cat([torch.tensor(edges), spread]).unique().to(self._replica.gradients.device)
         self._within: dict[tuple[int, int], Tensor] = {}
         self._kept: list[Tensor] = []
@@ -135,12 +144,14 @@ class _Sample:
         self._kept = []
 
     def keep(self, span: slice) -> None:
-        if (indices := self._within.get((span.start, span.stop))) is None:
+        indices = self._within.get((span.start, span.stop))
+        if indices is None:
             inside = (self._indices >= span.start) & (self._indices < span.stop)
             indices = self._within[span.start, span.stop] = self._indices[inside]
         gradients = self._replica.gradients
-        for some in indices.split(_AT_ONCE) if mapped.is_mapped(gradients) else [indices]:
-            self._kept.append(gradients.index_select(0, some))
+        batches = indices.split(_MAPPED_BATCH) if mapped.is_mapped(gradients) else [indices]
+        for batch in batches:
+            self._kept.append(gradients.index_select(0, batch))
             mapped.release(gradients)
 
     def keep_if_none(self) -> None:

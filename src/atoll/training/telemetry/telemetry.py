@@ -35,12 +35,21 @@ class StepRecorder:
     def record(self, step: int, commit_s: float, all_reduce_s: float, loss: float, grad_norm: float) -> None:
         recorder = self._telemetry.recorder
         members = self._proposal.members
-        entry = StepEntry(recorder.name, self._proposal.epoch, step, self._link.size, round(time.time(), 4), 0.0)
+        entry = StepEntry(
+            island=recorder.name,
+            epoch=self._proposal.epoch,
+            step=step,
+            islands=self._link.size,
+            time=round(time.time(), 4),
+            seconds=0.0,
+        )
         flows = [
             Flow(members[rank].name, num_bytes, round(seconds, 6), path or self._detours.get(rank, ""))
             for rank, path, num_bytes, seconds in self._link.take_traffic()
         ]
         round_trips = self._fleet.telemetry_sender.take_round_trips()
         if round_trips:
-            entry.round_trips_s = {m.name: round(round_trips[m.id], 4) for m in members if m.id in round_trips}
+            entry.round_trips_s = {
+                member.name: round(round_trips[member.id], 4) for member in members if member.id in round_trips
+            }
         recorder.post_step(self._telemetry.step_timer.lap(entry, flows, commit_s, all_reduce_s, loss, grad_norm))

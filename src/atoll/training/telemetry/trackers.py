@@ -1,4 +1,4 @@
-"""TensorBoard and Weights & Biases, which are optional extras."""
+"""Sends metrics to TensorBoard and Weights & Biases, which are optional extras."""
 
 import dataclasses
 import importlib.util
@@ -13,7 +13,7 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.files import write_text
 
-_OF_A_RUN = ("loss", "lr", "grad_norm")
+_PER_RUN_METRICS = ("loss", "lr", "grad_norm")
 _FLUSH_S = 5
 
 
@@ -36,12 +36,15 @@ def open_trackers(config: TrainConfig, folder: Path) -> list[Tracker]:
     return [_TensorBoard(folder) if name == "tensorboard" else _Wandb(config, folder) for name in set(config.report_to)]
 
 
-def _curves(values: dict[str, Any]) -> dict[str, Any]:
-    """Each run of a sweep gets its own."""
+def _scalars(values: dict[str, Any]) -> dict[str, Any]:
+    """The numbers in a line of metrics, by curve. Each run of a sweep gets its own curves."""
     suffix = f"/{values['run']}" if "run" in values else ""
-    curves = {key + suffix * (key in _OF_A_RUN): value for key, value in values.items() if key not in ("step", "time")}
-    curves |= {f"eval_loss/{name}": loss for name, loss in values.get("eval_losses", {}).items()}
-    return {key: value for key, value in curves.items() if isinstance(value, int | float)}
+    scalars = {}
+    for key, value in values.items():
+        if key not in ("step", "time"):
+            scalars[key + suffix if key in _PER_RUN_METRICS else key] = value
+    scalars |= {f"eval_loss/{name}": loss for name, loss in values.get("eval_losses", {}).items()}
+    return {key: value for key, value in scalars.items() if isinstance(value, int | float)}
 
 
 class _TensorBoard:
@@ -52,7 +55,7 @@ class _TensorBoard:
         self._mark_start(2**62)  # TensorBoard purges nothing at the first such mark, and older runs wrote none.
 
     def log(self, values: dict[str, Any]) -> None:
-        for key, value in _curves(values).items():
+        for key, value in _scalars(values).items():
             self._writer.add_scalar(key, value, values["step"])
 
     def rewind(self, next_step: int, logged_step: int) -> None:
@@ -91,7 +94,7 @@ class _Wandb:
 
     def log(self, values: dict[str, Any]) -> None:
         if values["step"] >= self._first_step:
-            self._run.log(_curves(values), step=values["step"])
+            self._run.log(_scalars(values), step=values["step"])
             self._first_step = values["step"]  # An evaluation of this step may follow.
             self._follows_log = False
 
@@ -104,7 +107,7 @@ class _Wandb:
 
 
 def _earlier_wandb_id(id_file: Path) -> str | None:
-    """A run that kept no such file is known by W&B's own, whose folders are named after their start time."""
+    """Without that file, the id comes from W&B's own files, whose folders are named after their start time."""
     if id_file.is_file():
         text = id_file.read_text(encoding="utf-8", errors="replace").strip()
         if re.fullmatch(r"[\w.-]{1,128}", text):
@@ -114,7 +117,7 @@ def _earlier_wandb_id(id_file: Path) -> str | None:
 
 
 def _new_wandb_id(config: TrainConfig, folder: Path) -> str:
-    """With a store, a new machine that resumes from it gets the same one. A joiner has a W&B run of its own."""
+    """With a store, a new machine that resumes from it gets the same id. A joiner has a W&B run of its own."""
     if config.store and not config.join:
         store = RemoteStore(config.store, keep=1, scratch=folder, warn=lambda _: None)
         return f"{store.id % 16**12:012x}"
