@@ -123,7 +123,7 @@ def test_a_step_counts_only_when_all_its_parts_are_there(remote):
         save_parts(remote, step, count)
     save_parts(remote, 4, 2, [0])
     save_parts(remote, 4, 2, [1], history="b")
-    assert sorted(step for step, _, _ in remote._whole()) == [2, 3]
+    assert sorted(step for step, _, _ in remote._complete_checkpoints()) == [2, 3]
     torch.testing.assert_close(remote.latest().tensors, snapshot(3).tensors, rtol=0, atol=0)
     assert remote.latest(after_step=3) is None
 

@@ -1,1 +1,1 @@
-"""What lasts: snapshots of a run, and the stores that keep them."""
+"""Checkpoints: their file format, saving in the background, and the local and remote stores that keep them."""

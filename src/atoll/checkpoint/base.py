@@ -1,4 +1,4 @@
-"""A run's state at one step, and the interface of whatever keeps it."""
+"""A snapshot of a run's state at one step, and the interface of a store that keeps snapshots."""
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
@@ -11,7 +11,7 @@ from atoll.core.errors import UserError
 
 Index = tuple[Annotated[int, Meta(ge=0)], ...]
 Piece = tuple[str, memoryview]
-"""A file's name, and its next bytes. They may be overwritten as soon as the next piece is asked for."""
+"""A file's name, and its next bytes. They may be overwritten as soon as the next chunk is asked for."""
 
 
 class DamagedCheckpoint(UserError):
@@ -30,16 +30,16 @@ class TensorSlice:
 class Snapshot:
     step: int
     facts: dict[str, Any]
-    """Anything that JSON can hold."""
+    """The metadata: anything that JSON can hold."""
     tensors: Mapping[str, Mapping[str, Tensor]]
-    """By group and name. The names are the stock model's, so they do not depend on the islands or their layout."""
+    """Tensors by group and name. The names are the stock model's, so they do not depend on the parallel layout."""
     slices: Mapping[str, Mapping[str, TensorSlice]] = field(default_factory=dict)
     """For those tensors that are only a block of the whole. Other parts of the checkpoint hold the rest."""
 
 
 class Store(Protocol):
-    def write(self, step: int, pieces: Iterable[Piece]) -> str:
-        """Keep a checkpoint's files, and say where.
+    def write(self, step: int, chunks: Iterable[Piece]) -> str:
+        """Stores a checkpoint's files, and returns where they are.
 
         After a crash or an error, readers see this whole step or the one before it.
         """

@@ -1,4 +1,4 @@
-"""A snapshot copied out while the next forward and backward passes run (DataStates-LLM).
+"""Copies a snapshot out while the next forward and backward passes run (DataStates-LLM).
 
 Those passes leave the state alone, so only the next commit has to wait, and only for the copy. At first the copy goes
 no faster than its reader, through a few small buffers. If that would take too long, it takes the memory to run ahead,
@@ -25,7 +25,7 @@ from atoll.core.device import host_copier
 from atoll.core.tensor_file import file_content
 
 CHUNK_BYTES = 8 << 20
-_FEW = 4
+_NUM_BUFFERS = 4
 POLL_S = 0.2
 
 
@@ -38,7 +38,7 @@ def _new_buffer(size: int) -> Tensor:
 
 
 class AsyncCapture:
-    """Iterate it once, on any thread, for the files' pieces. The manifest comes last."""
+    """Iterate it once, on any thread, for the files' chunks. The manifest comes last."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class AsyncCapture:
         num_bytes = sum(map(len, blocks))
         self._chunk_bytes = min(CHUNK_BYTES, num_bytes + 1)
         self._disk_bytes = 0
-        self._shelf = mapped.MmapAllocator(scratch) if scratch else None
+        self._allocator = mapped.MmapAllocator(scratch) if scratch else None
         if any(map(mapped.is_mapped, blocks)):
             self._chunk_bytes = min(self._chunk_bytes, mapped.CHUNK_BYTES)
             max_bytes = 0
@@ -65,31 +65,31 @@ class AsyncCapture:
             self._disk_bytes = (shutil.disk_usage(scratch).free - num_bytes) // 3 if scratch else 0
         self._copy = host_copier({block.device for block in blocks})
         self._hurry_at = time.monotonic() + unhurried_s
-        self._max_chunks = max(_FEW, max_bytes / CHUNK_BYTES)
+        self._max_chunks = max(_NUM_BUFFERS, max_bytes / CHUNK_BYTES)
         self._changed = threading.Condition()
         self._filled: deque[tuple[str, Tensor, int]] = deque()
         self._spare: list[Tensor] = []
         self._copied = self._cancelled = False
         self._error: BaseException | None = None
         self.cpu_s = 0.0
-        self._moved_at = time.monotonic()
+        self._progress_at = time.monotonic()
         threading.Thread(target=self._copy_all, name="atoll-capture", daemon=False).start()
 
-    def fence(self, pulse: Callable[[], None]) -> None:
+    def fence(self, heartbeat: Callable[[], None]) -> None:
         """When this returns, the snapshot's tensors may change."""
         with self._changed:
             self._hurry_at = 0.0
             self._changed.notify_all()
             while not self._changed.wait_for(lambda: self._copied, POLL_S):
-                self.pulse_if_moving(pulse)
+                self.heartbeat_if_progressing(heartbeat)
 
-    def pulse_if_moving(self, pulse: Callable[[], None]) -> None:
-        """To wait for a disk that has hung is to be stuck."""
-        if time.monotonic() - self._moved_at < 2 * POLL_S:
-            pulse()
+    def heartbeat_if_progressing(self, heartbeat: Callable[[], None]) -> None:
+        """A process that waits for a hung disk is stuck, and must not look alive."""
+        if time.monotonic() - self._progress_at < 2 * POLL_S:
+            heartbeat()
 
     def cancel(self) -> None:
-        """For a reader that gives up."""
+        """Stops the copy, for a reader that gives up."""
         with self._changed:
             self._cancelled = True
             self._filled.clear()
@@ -105,13 +105,14 @@ class AsyncCapture:
                 if not self._filled:
                     break
                 group, buffer, size = self._filled.popleft()
-            checksums[group].update(data := buffer.numpy().data[:size])
+            data = buffer.numpy().data[:size]
+            checksums[group].update(data)
             yield f"{group}.safetensors", data
             mapped.release(buffer)
             with self._changed:
                 if not mapped.is_mapped(buffer):
-                    self._spare = [*self._spare, buffer][-_FEW:]
-                self._moved_at = time.monotonic()
+                    self._spare = [*self._spare, buffer][-_NUM_BUFFERS:]
+                self._progress_at = time.monotonic()
                 self._changed.notify_all()
         self._spare.clear()
         digests = {group: checksum.hexdigest() for group, checksum in checksums.items()}
@@ -124,11 +125,15 @@ class AsyncCapture:
         except BaseException as error:
             self._error = error
         with self._changed:
-            self._copied, self.cpu_s = True, time.thread_time()
+            self._copied = True
+            self.cpu_s = time.thread_time()
             self._changed.notify_all()
 
     def _copy_file(self, group: str, blocks: deque[Tensor]) -> None:
-        while blocks and (buffer := self._take_buffer()) is not None:
+        while blocks:
+            buffer = self._take_buffer()
+            if buffer is None:
+                return
             size = 0
             mapped.reserve(buffer)
             while blocks and size < len(buffer):
@@ -136,25 +141,32 @@ class AsyncCapture:
                 room = len(buffer) - size
                 if len(block) > room:
                     blocks.appendleft(block[room:])
-                self._copy(buffer[size : (size := size + min(len(block), room))], block[:room])
-                mapped.release(block[:room])
+                fitting = block[:room]
+                self._copy(buffer[size : size + len(fitting)], fitting)
+                mapped.release(fitting)
+                size += len(fitting)
             mapped.release(buffer)
             with self._changed:
                 self._filled.append((group, buffer, size))
-                self._moved_at = time.monotonic()
+                self._progress_at = time.monotonic()
                 self._changed.notify_all()
 
     def _take_buffer(self) -> Tensor | None:
+        """Waits until the copy may use another buffer. Returns None if the capture was cancelled."""
+
         def has_room() -> bool:
-            hurried_most = math.inf if self._disk_bytes > 0 else self._max_chunks
-            return self._cancelled or len(self._filled) < (hurried_most if time.monotonic() >= self._hurry_at else _FEW)
+            if self._cancelled:
+                return True
+            if time.monotonic() < self._hurry_at:
+                return len(self._filled) < _NUM_BUFFERS
+            return self._disk_bytes > 0 or len(self._filled) < self._max_chunks
 
         with self._changed:
             while not self._changed.wait_for(has_room, 0.05):
                 pass
             if self._cancelled:
                 return None
-            if self._shelf and len(self._filled) >= self._max_chunks and self._disk_bytes > 0:
+            if self._allocator and len(self._filled) >= self._max_chunks and self._disk_bytes > 0:
                 self._disk_bytes -= self._chunk_bytes
-                return self._shelf.zeros([self._chunk_bytes], torch.uint8)
+                return self._allocator.zeros([self._chunk_bytes], torch.uint8)
             return self._spare.pop() if self._spare else _new_buffer(self._chunk_bytes)

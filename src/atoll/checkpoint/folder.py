@@ -24,17 +24,18 @@ def step_name(step: int) -> str:
 
 
 def step_of(name: str) -> int | None:
-    return int(match[1]) if (match := re.fullmatch(r"step-(\d{8,})", name)) else None
+    match = re.fullmatch(r"step-(\d{8,})", name)
+    return int(match[1]) if match else None
 
 
-def write_files(folder: Path, pieces: Iterable[Piece]) -> None:
-    """Past the system's cache where that is allowed: filling the cache costs more CPU than all the rest of a save."""
-    for name, own in itertools.groupby(pieces, key=itemgetter(0)):
+def write_files(folder: Path, chunks: Iterable[Piece]) -> None:
+    """Uses direct I/O where that is allowed: filling the page cache costs more CPU than all the rest of a save."""
+    for name, file_chunks in itertools.groupby(chunks, key=itemgetter(0)):
         with (folder / name).open("wb", buffering=0) as file:
             flags = fcntl.fcntl(file, fcntl.F_GETFL)
             with suppress(OSError, AttributeError):
                 fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
-            for _, data in own:
+            for _, data in file_chunks:
                 try:
                     data = data[file.write(data) :]
                 except OSError as error:
@@ -57,7 +58,7 @@ class FolderStore:
         self._damaged: set[int] = set()
 
     def check_writable(self) -> None:
-        """Before any training is at stake."""
+        """Call it before any training is at stake."""
         if os.path.lexists(self.root) and not (self.root.is_dir() and os.access(self.root, os.W_OK)):
             raise UserError(f"Checkpoints go to {self.root}, which is not a folder that can be written to.")
 
@@ -65,28 +66,29 @@ class FolderStore:
         return self.root / step_name(step)
 
     def steps(self) -> list[int]:
-        return sorted(step for path in self.root.glob("step-*") if (step := step_of(path.name)) is not None)
+        steps = (step_of(path.name) for path in self.root.glob("step-*"))
+        return sorted(step for step in steps if step is not None)
 
-    def write(self, step: int, pieces: Iterable[Piece]) -> str:
+    def write(self, step: int, chunks: Iterable[Piece]) -> str:
         with self._writing:
-            self._write(step, pieces)
+            self._write(step, chunks)
             self._prune(step)
         return str(self.path(step))
 
-    def insert(self, step: int, pieces: Iterable[Piece]) -> None:
+    def insert(self, step: int, chunks: Iterable[Piece]) -> None:
         """Add the checkpoint of an earlier step, from any thread. Later ones stay."""
         with self._writing:
-            self._write(step, pieces)
+            self._write(step, chunks)
 
-    def _write(self, step: int, pieces: Iterable[Piece]) -> None:
+    def _write(self, step: int, chunks: Iterable[Piece]) -> None:
         target = self.path(step)
         for stale in self.root.glob(f"{PARTIAL}*"):
             shutil.rmtree(stale, ignore_errors=True)
         try:
             with replace_folder(target) as scratch:
-                write_files(scratch, pieces)
+                write_files(scratch, chunks)
         except OSError as error:
-            remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "mend that"
+            remedy = "free some space" if error.errno in (errno.ENOSPC, errno.EDQUOT) else "fix that"
             raise AtollError(
                 f"Cannot write the checkpoint {target}: {error}. Earlier checkpoints are intact: "
                 f"{remedy}, then run the same command to resume."

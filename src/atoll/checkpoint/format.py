@@ -32,17 +32,17 @@ class _Versioned(msgspec.Struct):
 
 class _Format1(_Versioned):
     step: Annotated[int, msgspec.Meta(ge=0)]
-    facts: dict[str, Any]
+    metadata: dict[str, Any] = msgspec.field(name="facts")
     sha256: dict[_Group, str]
 
 
 class _Manifest(_Versioned):
     step: Annotated[int, msgspec.Meta(ge=0)]
-    facts: dict[str, Any]
+    metadata: dict[str, Any] = msgspec.field(name="facts")
     xxh3: dict[_Group, str]
     slices: dict[_Group, dict[str, TensorSlice]]
     checksum: str = ""
-    """Of this manifest, with this field empty."""
+    """The checksum of this manifest, with this field empty."""
 
     def sealed(self) -> "_Manifest":
         blank = msgspec.json.encode(msgspec.structs.replace(self, checksum=""))
@@ -54,7 +54,7 @@ def manifest(snapshot: Snapshot, checksums: dict[str, str]) -> bytes:
     return msgspec.json.encode(_Manifest(FORMAT, snapshot.step, snapshot.facts, checksums, slices).sealed())
 
 
-def pieces_of(snapshot: Snapshot) -> Iterator[Piece]:
+def file_chunks(snapshot: Snapshot) -> Iterator[Piece]:
     """The files of a snapshot whose tensors are on the CPU and do not change. The manifest comes last."""
     checksums = {}
     for group, tensors in snapshot.tensors.items():
@@ -69,22 +69,23 @@ def pieces_of(snapshot: Snapshot) -> Iterator[Piece]:
 
 
 def read(folder: Path, verify: bool = True) -> Snapshot:
-    """One checkpoint or part. Its tensors are mapped, so they take no memory yet and outlive the folder.
+    """Reads one checkpoint or part. Its tensors are mapped, so they take no memory yet and outlive the folder.
 
     Without `verify`, the tensors' checksums are skipped, which suits a checkpoint that has just been written.
     """
     try:
         with (folder / MANIFEST).open("rb") as file:
             text = file.read(min((folder / MANIFEST).stat().st_size, _MAX_MANIFEST_BYTES))
-        if (version := msgspec.json.decode(text, type=_Versioned).format) > FORMAT:
+        version = msgspec.json.decode(text, type=_Versioned).format
+        if version > FORMAT:
             raise UserError(f"{folder} has format {version}, and this atoll reads up to {FORMAT}. Upgrade atoll.")
         if version == 1:
             old = msgspec.json.decode(text, type=_Format1)
-            return Snapshot(old.step, old.facts, _load(folder, old.sha256, hashlib.sha256, verify))
+            return Snapshot(old.step, old.metadata, _load(folder, old.sha256, hashlib.sha256, verify))
         found = msgspec.json.decode(text, type=_Manifest)
         if found.sealed() != found:
             raise ValueError(f"{MANIFEST} does not match its checksum.")
-        return Snapshot(found.step, found.facts, _load(folder, found.xxh3, new_checksum, verify), found.slices)
+        return Snapshot(found.step, found.metadata, _load(folder, found.xxh3, new_checksum, verify), found.slices)
     except (FileNotFoundError, ValueError, RecursionError, msgspec.DecodeError, SafetensorError) as error:
         raise DamagedCheckpoint(f"The checkpoint {folder} is damaged: {error}") from error
     except OSError as error:
@@ -93,12 +94,12 @@ def read(folder: Path, verify: bool = True) -> Snapshot:
 
 
 def _load(
-    folder: Path, checksums: Mapping[str, str], kind: Callable[[], Any], verify: bool
+    folder: Path, checksums: Mapping[str, str], new_hash: Callable[[], Any], verify: bool
 ) -> dict[str, dict[str, Tensor]]:
     paths = {group: folder / f"{group}.safetensors" for group in checksums}
     for group, path in paths.items():
         with path.open("rb") as file:
-            if verify and hashlib.file_digest(file, kind).hexdigest() != checksums[group]:
+            if verify and hashlib.file_digest(file, new_hash).hexdigest() != checksums[group]:
                 raise ValueError(f"{path.name} does not match its checksum.")
     tensors = {group: open_tensors(path) for group, path in paths.items()}
     for group, named in tensors.items():

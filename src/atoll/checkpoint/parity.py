@@ -19,7 +19,7 @@ def _checksum(data: Tensor) -> Tensor:
 
 
 class Parity:
-    """One generation. Every member of the link makes it at the same point, from a tensor of the same size."""
+    """The parity of one step. Every member of the link creates it at the same point, from a tensor of the same size."""
 
     def __init__(self, link: Link, own: Tensor) -> None:
         """The blocks travel in the background."""
@@ -38,7 +38,8 @@ class Parity:
                 holder = (source + shift) % link.size
                 block = self._block(holder) if source == link.rank else self._empty(holder == link.rank)
                 pending = link.send(block, source, [holder])
-                self._arriving += [pending] * (holder == link.rank)
+                if holder == link.rank:
+                    self._arriving.append(pending)
 
     @property
     def own(self) -> Tensor:
@@ -46,7 +47,7 @@ class Parity:
         return self._own[: self._size].view(self._dtype)
 
     def is_whole(self) -> bool:
-        """It also folds in the blocks that have arrived, which frees their memory."""
+        """Whether all blocks have arrived. It also folds in those that have, which frees their memory."""
         while self._arriving and self._arriving[0].succeeded:
             self._parity.bitwise_xor_(self._arriving.pop(0).wait())
         return not self._arriving and self._checksums.succeeded
@@ -55,23 +56,25 @@ class Parity:
         """The lost member's tensor. `ranks` gives each member's rank in the new `link`, and None for that one."""
         lost = ranks.index(None)
         survivors = {index: rank for index, rank in enumerate(ranks) if rank is not None}
-        mine = self._parity.clone()
+        recovered = self._parity.clone()
         for holder, holder_rank in survivors.items():
             for source, rank in survivors.items():
                 if source != holder:
                     block = self._block(holder) if source == self.index else self._empty(holder == self.index)
                     link.send(block, rank, [holder_rank]).wait()
                     if holder == self.index:
-                        mine.bitwise_xor_(block)
-        blocks = link.all_gather(mine).wait()
+                        recovered.bitwise_xor_(block)
+        blocks = link.all_gather(recovered).wait()
         data = torch.cat([blocks[rank] for rank in survivors.values()])[: self._size]
         if not torch.equal(_checksum(data), self._checksums.wait()[lost]):
             raise DamagedCheckpoint("The state rebuilt from parity does not match its checksum.")
         return data.view(self._dtype)
 
     def _block(self, holder: int) -> Tensor:
-        start = (holder - (holder > self.index)) * self._block_bytes
+        """The block of this member's bytes that `holder` gets. A member gets none of its own."""
+        position = holder - 1 if holder > self.index else holder
+        start = position * self._block_bytes
         return self._own[start : start + self._block_bytes]
 
-    def _empty(self, wanted: bool) -> Tensor:
-        return torch.empty(self._block_bytes * wanted, dtype=torch.uint8)
+    def _empty(self, is_receiver: bool) -> Tensor:
+        return torch.empty(self._block_bytes if is_receiver else 0, dtype=torch.uint8)

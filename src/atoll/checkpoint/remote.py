@@ -37,17 +37,24 @@ _FORMAT = 1
 _RECORD_OPENING = b'{"format":'
 _MAX_RECORD_BYTES = 1 << 20
 _BLOCK_BYTES = 8 << 20
-"""Of one request of a multipart upload. It is held in memory, and sent again whole after an error."""
+"""The size of one request of a multipart upload. It is held in memory, and sent again whole after an error."""
 _MAX_BLOCKS = 9000
-"""S3 takes 10,000 for one file."""
+"""S3 takes 10,000 blocks for one file."""
 
 
-class _Record(msgspec.Struct):
+class _StoreRecord(msgspec.Struct):
     format: int
     identity: dict[str, Any] = {}
     id: str = ""
     start: dict[str, Any] = {}
     """What the run fixed when it started, for a machine that has nothing but the store."""
+
+
+class _PartFolder(NamedTuple):
+    name: str
+    group: str
+    rank: int
+    size: int
 
 
 class StoredRun(NamedTuple):
@@ -57,7 +64,7 @@ class StoredRun(NamedTuple):
 
 
 class RemoteStore:
-    """A `Store` that several islands may share. It keeps the last `keep` whole steps, and the best scored one."""
+    """A `Store` that several islands may share. It keeps the last `keep` complete steps, and the best scored one."""
 
     def __init__(self, url: str, keep: int, scratch: Path, warn: Callable[[str], None], scores: Scores = dict) -> None:
         """`scratch` is a local folder for downloads."""
@@ -73,7 +80,7 @@ class RemoteStore:
         self._unfinished: set[str] = set()
         """Folders whose upload has failed, perhaps halfway through the manifest."""
         self._has_buckets = any(scheme in OBJECT_STORES for scheme in re.findall(r"(\w+)://", url))
-        with self._explaining("open"):
+        with self._as_user_error("open"):
             self._fs, root = fsspec.core.url_to_fs(url)
         self._root = root.rstrip("/")
         if self._has_buckets and not self._root:
@@ -84,9 +91,9 @@ class RemoteStore:
 
     def held_run(self) -> StoredRun | None:
         """The run whose checkpoints are here, if there are any."""
-        with self._explaining("read"):
-            record = self._record()
-            if not (record and self._whole()):
+        with self._as_user_error("read"):
+            record = self._read_record()
+            if not (record and self._complete_checkpoints()):
                 return None
             claimed = None
             with suppress(NotImplementedError):
@@ -96,60 +103,63 @@ class RemoteStore:
     def claim(self, identity: dict[str, Any], start: dict[str, Any] | None = None) -> None:
         """Check that the place can be written, and holds no other run."""
         self._identity = identity
-        with self._explaining("use"), self._explaining_missing_bucket():
-            record = self._record()
+        with self._as_user_error("use"), self._missing_bucket_as_user_error():
+            record = self._read_record()
             # Before its first checkpoint, a run may start anew with another config.
             same_config = start is None or (record and record.start.get("model_config") == start.get("model_config"))
-            if record and record.identity == identity and (same_config or self._whole()):
+            if record and record.identity == identity and (same_config or self._complete_checkpoints()):
                 return
-            if self._whole():
+            if self._complete_checkpoints():
                 holder = "a different run" if record else f"an unknown run: its {_RECORD} is missing or damaged"
                 raise UserError(f"--store {self.url} holds the checkpoints of {holder}. Give another.")
             if record is None and self._holds_foreign_record():
                 raise UserError(f"--store {self.url} holds a {_RECORD} that atoll did not write. Give another.")
             self._make_folder(self._root)
-            record = _Record(_FORMAT, identity, secrets.token_hex(8), start or {})
+            record = _StoreRecord(_FORMAT, identity, secrets.token_hex(8), start or {})
             self._fs.pipe_file(f"{self._root}/{_RECORD}", msgspec.json.encode(record))
 
     @cached_property
     def id(self) -> int:
         """Equal names may be different places, as a path is on two machines. Ask once all islands have claimed it."""
-        with suppress(UserError), self._explaining("read"):
-            if record := self._record():
+        with suppress(UserError), self._as_user_error("read"):
+            if record := self._read_record():
                 return derive(self.url, record.id)
         return derive(secrets.token_hex(8))
 
-    def write(self, step: int, pieces: Iterable[Piece], num_bytes: int = 0) -> str:
-        """`num_bytes` is about how much the pieces hold."""
+    def write(self, step: int, chunks: Iterable[Piece], num_bytes: int = 0) -> str:
+        """`num_bytes` is about how much the chunks hold."""
         history, index, count = self.part
         # Islands that name one place in two ways do not know of each other, and must not write to one folder.
         place = f"{step_name(step)}/{history}-{derive(self.url) % 16**4:04x}.{index}-of-{count}"
         folder = f"{self._root}/{place}"
-        with self._explaining("write to"):
+        with self._as_user_error("write to"):
             self._check_still_ours()
             if step in self._damaged or folder in self._unfinished or not self._fs.exists(f"{folder}/{MANIFEST}"):
                 self._unfinished.add(folder)
-                self._upload(folder, pieces, num_bytes)
+                self._upload(folder, chunks, num_bytes)
                 self._unfinished.discard(folder)
                 self._damaged.discard(step)
                 self._prune()
         return f"{self.url.rstrip('/')}/{place}"
 
     def steps(self) -> list[int]:
-        """Those that have all their parts, and are not known to be damaged."""
-        with self._explaining("read"):
-            return sorted({step for step, _, _ in self._whole()} - self._damaged)
+        """The steps that have all their parts, and are not known to be damaged."""
+        with self._as_user_error("read"):
+            return sorted({step for step, _, _ in self._complete_checkpoints()} - self._damaged)
 
     def latest(self, after_step: int = -1) -> Snapshot | None:
-        while (steps := self.steps()) and steps[-1] > after_step:
+        while True:
+            steps = self.steps()
+            if not steps or steps[-1] <= after_step:
+                return None
             if snapshot := self.fetch(steps[-1]):
                 return snapshot
-        return None
 
     def fetch(self, step: int) -> Snapshot | None:
         """Download one step. If it is damaged or gone, the result is None, and `steps` no longer lists it."""
-        with self._explaining("read"):
-            copies = [folders for key, folders in sorted(self._whole().items(), reverse=True) if key[0] == step]
+        with self._as_user_error("read"):
+            checkpoints = sorted(self._complete_checkpoints().items(), reverse=True)
+            copies = [folders for (found_step, _, _), folders in checkpoints if found_step == step]
             for folders in copies:
                 with suppress(DamagedCheckpoint, FileNotFoundError):
                     snapshot = assemble([self._download(folder) for folder in folders], self._scratch)
@@ -157,17 +167,17 @@ class RemoteStore:
                         return snapshot
             self._damaged.add(step)
             # If it is gone, the run is going on elsewhere, and has pruned it.
-            if any(folders in copies for folders in self._whole().values()):
+            if any(folders in copies for folders in self._complete_checkpoints().values()):
                 self._warn(f"Step {step} in {self.url} is damaged, and is skipped.")
         return None
 
-    def _record(self) -> _Record | None:
+    def _read_record(self) -> _StoreRecord | None:
         self._fs.invalidate_cache()
         try:
             path = f"{self._root}/{_RECORD}"
             if self._fs.size(path) > _MAX_RECORD_BYTES:
                 return None
-            record = msgspec.json.decode(self._fs.cat_file(path), type=_Record)
+            record = msgspec.json.decode(self._fs.cat_file(path), type=_StoreRecord)
         except (FileNotFoundError, UnicodeError, msgspec.DecodeError, RecursionError):
             return None  # An island beside this one may be halfway through writing it.
         if record.format > _FORMAT:
@@ -185,7 +195,8 @@ class RemoteStore:
 
     def _check_still_ours(self) -> None:
         """Until a store holds a checkpoint, another run may claim it."""
-        if (record := self._record()) and record.identity != self._identity:
+        record = self._read_record()
+        if record and record.identity != self._identity:
             raise UserError(f"A different run has taken --store {self.url}.")
 
     def _make_folder(self, folder: str) -> None:
@@ -193,51 +204,59 @@ class RemoteStore:
         if not self._has_buckets:
             self._fs.makedirs(folder, exist_ok=True)
 
-    def _upload(self, folder: str, pieces: Iterable[Piece], num_bytes: int) -> None:
+    def _upload(self, folder: str, chunks: Iterable[Piece], num_bytes: int) -> None:
         self._make_folder(folder)
         block_bytes = _BLOCK_BYTES * max(1, math.ceil(num_bytes / _MAX_BLOCKS / _BLOCK_BYTES))
-        for name, own in itertools.groupby(pieces, key=itemgetter(0)):
+        for name, file_chunks in itertools.groupby(chunks, key=itemgetter(0)):
             if name == MANIFEST:
                 self._check_still_ours()
             with self._fs.open(f"{folder}/{name}", "wb", block_size=block_bytes) as file:
-                for _, data in own:
+                for _, data in file_chunks:
                     file.write(data)
 
     def _download(self, folder: str) -> Snapshot:
         # The tensors are mapped, so they outlive the files' names.
         with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=self._scratch) as local:
             for path in self._fs.ls(folder, detail=False):
-                if FILE_NAME.fullmatch(name := path.rpartition("/")[2]):
+                name = path.rpartition("/")[2]
+                if FILE_NAME.fullmatch(name):
                     self._fs.get_file(path, f"{local}/{name}")
             return read(Path(local))
 
-    def _listing(self) -> Iterator[tuple[int, re.Match[str], str]]:
+    def _listing(self) -> Iterator[tuple[int, _PartFolder, str]]:
+        """The step, the part and the name of each checkpoint file."""
         self._fs.invalidate_cache()
         for path in self._fs.find(self._root, maxdepth=3):
-            step, part, name = ["", "", *path.split("/")][-3:]
-            if (number := step_of(step)) is not None and (match := _PART.fullmatch(part)):
-                yield number, match, name
+            step_folder, part_folder, name = ["", "", *path.split("/")][-3:]
+            step = step_of(step_folder)
+            match = _PART.fullmatch(part_folder)
+            if step is not None and match:
+                yield step, _PartFolder(part_folder, match[1], int(match[2]), int(match[3])), name
 
-    def _whole(self) -> dict[tuple[int, str, int], list[str]]:
+    def _complete_checkpoints(self) -> dict[tuple[int, str, int], list[str]]:
         """The folders of each checkpoint that has all its parts, by step, history and count."""
         found: dict[tuple[int, str, int], dict[int, str]] = defaultdict(dict)
         for step, part, name in self._listing():
-            if name == MANIFEST and int(part[2]) < int(part[3]):
-                found[step, part[1], int(part[3])][int(part[2])] = f"{self._root}/{step_name(step)}/{part[0]}"
-        return {key: [parts[i] for i in range(key[2])] for key, parts in found.items() if len(parts) == key[2]}
+            if name == MANIFEST and part.rank < part.size:
+                found[step, part.group, part.size][part.rank] = f"{self._root}/{step_name(step)}/{part.name}"
+        complete = {}
+        for (step, group, size), folders in found.items():
+            if len(folders) == size:
+                complete[step, group, size] = [folders[rank] for rank in range(size)]
+        return complete
 
     def _prune(self) -> None:
-        whole = self.steps()
+        complete = self.steps()
         scores = self._scores()
-        latest = whole[-self._keep :]
+        latest = complete[-self._keep :]
         # The run's best step may still lack parts. The best whole step stays until it has them all.
-        best = {best_of(whole, scores), best_of(scores, scores)}
+        best = {best_of(complete, scores), best_of(scores, scores)}
         for step in {step for step, _, _ in self._listing() if latest and step < latest[0]} - best:
             with suppress(FileNotFoundError):  # Another island was faster.
                 self._fs.rm(f"{self._root}/{step_name(step)}", recursive=True)
 
     @contextmanager
-    def _explaining_missing_bucket(self) -> Iterator[None]:
+    def _missing_bucket_as_user_error(self) -> Iterator[None]:
         try:
             yield
         except FileNotFoundError:
@@ -249,7 +268,7 @@ class RemoteStore:
             ) from None
 
     @contextmanager
-    def _explaining(self, verb: str) -> Iterator[None]:
+    def _as_user_error(self, verb: str) -> Iterator[None]:
         try:
             yield
         except UserError:

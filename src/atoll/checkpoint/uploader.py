@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 from atoll.checkpoint.base import DamagedCheckpoint, Snapshot
 from atoll.checkpoint.best import Scores, best_of
 from atoll.checkpoint.folder import FolderStore
-from atoll.checkpoint.format import pieces_of, read
+from atoll.checkpoint.format import file_chunks, read
 from atoll.checkpoint.remote import RemoteStore
 from atoll.checkpoint.slices import part_of
 from atoll.core.errors import AtollError, describe_failure
@@ -59,7 +59,7 @@ class Uploader:
         """The last step of which this island has sent a slice. The other slices may still be on their way."""
         self.busy = False
         self.cpu_s = 0.0
-        """Of the last upload."""
+        """The CPU time of the last upload."""
 
     def upload(
         self, checkpoint: Snapshot, part: UploadPart, is_last: bool = False, unless_stored: bool = False
@@ -70,7 +70,7 @@ class Uploader:
             if not unless_stored:
                 self._send(checkpoint, part)
             elif checkpoint.step not in self.store.steps():
-                self._send(checkpoint, part if part.size > 1 else _on_its_own())
+                self._send(checkpoint, part if part.size > 1 else _unsliced_part())
 
         self._submit(_Transfer(run, is_last))
 
@@ -84,7 +84,7 @@ class Uploader:
             self._submit(_Transfer(self._download_best, kind="download best"))
 
     def wait(self, timeout_s: float | None = None) -> bool:
-        """Until every transfer has succeeded or been given up. False means that the time ran out."""
+        """Blocks until every transfer has succeeded or been given up. False means that the time ran out."""
         with self._changed:
             return self._changed.wait_for(lambda: not self.busy, timeout_s)
 
@@ -135,7 +135,7 @@ class Uploader:
         own = _slice(checkpoint, part)
         num_bytes = sum(tensor.nbytes for named in own.tensors.values() for tensor in named.values())
         self.store.part = part
-        where = self.store.write(own.step, pieces_of(own), num_bytes)
+        where = self.store.write(own.step, file_chunks(own), num_bytes)
         if part.size > 1:
             self._sliced_step = own.step
         self.cpu_s = time.thread_time() - cpu_before_s
@@ -157,7 +157,7 @@ class Uploader:
             if self.folder.path(step).exists():
                 self._on_event("warning", f"{error} It does not go to {self.store.url}.")
             return
-        self._send(view(checkpoint), _on_its_own())
+        self._send(view(checkpoint), _unsliced_part())
 
     def _download_best(self) -> None:
         held = self.folder.steps()
@@ -165,7 +165,7 @@ class Uploader:
         if step is None or step in held:
             return
         if checkpoint := self.store.fetch(step):
-            self.folder.insert(step, pieces_of(checkpoint))
+            self.folder.insert(step, file_chunks(checkpoint))
             self._on_event("downloaded", f"Downloaded the best checkpoint to {self.folder.path(step)}.", step=step)
 
 
@@ -179,6 +179,6 @@ def _slice(checkpoint: Snapshot, part: UploadPart) -> Snapshot:
     return replace(own, tensors={**own.tensors, "log": logs})
 
 
-def _on_its_own() -> UploadPart:
-    """For a whole checkpoint that other islands may be uploading too, unknown to this one."""
+def _unsliced_part() -> UploadPart:
+    """The part for a whole checkpoint that other islands may be uploading too, unknown to this one."""
     return UploadPart(secrets.token_hex(4), 0, 1)

@@ -27,22 +27,22 @@ class OpenWeights:
     def __init__(self, job: Job, stack: ExitStack) -> None:
         paths = source.weight_files(job.inputs.folder) if needs_base(job.config, job.inputs.model_config) else []
         self._files = {path.name: stack.enter_context(path.open("rb")) for path in paths}
-        self._stamps = [_stamp(file) for file in self._files.values()]
+        self._versions = [_size_and_mtime(file) for file in self._files.values()]
 
     def paths(self) -> dict[str, Path]:
-        """By the files' names. It is empty if one has been written to since."""
-        if self._stamps != [_stamp(file) for file in self._files.values()]:
+        """The open files by name. It is empty if one of them has been written to since."""
+        if self._versions != [_size_and_mtime(file) for file in self._files.values()]:
             return {}
         return {name: Path(f"/dev/fd/{file.fileno()}") for name, file in self._files.items()}
 
 
 def assemble_base(
-    folder: RunDirectory, scratch: Path, held: OpenWeights | None = None, moved_to: str | None = None
+    folder: RunDirectory, scratch: Path, open_weights: OpenWeights | None = None, moved_to: str | None = None
 ) -> Path:
     """A model folder with the weights and the config that the run trained on. `UserError` says why there is none."""
     if source.weight_files(folder.base):
         return folder.base
-    weights = held.paths() if held else {}
+    weights = open_weights.paths() if open_weights else {}
     if not weights:
         base = _find_base(folder, moved_to)
         companions = [base / name for name in COMPANION_FILES if (base / name).is_file()]
@@ -83,6 +83,6 @@ def _find_base(folder: RunDirectory, moved_to: str | None) -> Path:
     return base
 
 
-def _stamp(file: BinaryIO) -> tuple[int, int]:
+def _size_and_mtime(file: BinaryIO) -> tuple[int, int]:
     status = os.fstat(file.fileno())
     return status.st_size, status.st_mtime_ns

@@ -1,4 +1,4 @@
-"""An island's checkpoints: where they go, when, and what it resumes from."""
+"""Decides when an island saves a checkpoint, where it goes, and which one the island resumes from."""
 
 import math
 import time
@@ -13,36 +13,36 @@ from atoll.checkpoint.base import Snapshot
 from atoll.checkpoint.best import best_of, read_scores
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
-from atoll.checkpoint.saver import FIRST_S, AsyncSaver, interval_s
+from atoll.checkpoint.saver import FIRST_INTERVAL_S, AsyncSaver, interval_s
 from atoll.checkpoint.uploader import Uploader, UploadPart
 from atoll.training.parts import training_parts
 from atoll.training.state import PRIVATE_GROUP, TrainState
 
 
 class CheckpointManager:
-    def __init__(self, island: TrainState, pulse: Callable[[], None], uploader: Uploader | None = None) -> None:
+    def __init__(self, state: TrainState, heartbeat: Callable[[], None], uploader: Uploader | None = None) -> None:
         """`uploader` copies finished checkpoints to `--store`. Its owner waits for it; this class never does."""
-        self._island = island
+        self._state = state
         self._uploader = uploader
-        self.replay = training_parts(island.job.config).replay(island)
-        self._scores = partial(read_scores, island.folder.metrics)
+        self.replay = training_parts(state.job.config).replay(state)
+        self._scores = partial(read_scores, state.folder.metrics)
         if uploader:
             self.folder = uploader.folder
         else:
-            keep = island.job.config.keep_checkpoints
-            self.folder = FolderStore(island.folder.checkpoints, keep, self._warn, self._scores)
+            keep = state.job.config.keep_checkpoints
+            self.folder = FolderStore(state.folder.checkpoints, keep, self._warn, self._scores)
         self.folder.check_writable()
-        self._saver = AsyncSaver(self.folder, self._saved, pulse)
+        self._saver = AsyncSaver(self.folder, self._on_saved, heartbeat)
         self._after_save: Callable[[str], None] | None = None
         """What follows the save that is under way. It is given the finished checkpoint's folder."""
         self.covered = False
-        """Whether another island of this epoch writes this machine's run folder."""
+        """Whether another island of this generation writes this machine's run folder."""
         self.part: tuple[int, int] | None = 0, 1
         """This island's index among those that write to its store, and their count."""
         self.num_failures = 0
         self._began = self._saved_at = time.monotonic()
-        self._saved_state: object = None
-        island.fences.append(self._saver.fence)
+        self._saved_version: object = None
+        state.fences.append(self._saver.fence)
 
     def resume(self) -> None:
         self.replay.resume(self._restore)
@@ -50,26 +50,29 @@ class CheckpointManager:
             self._uploader.download_best()
 
     def _restore(self) -> None:
-        island = self._island
+        state = self._state
         snapshot = self.folder.latest()
-        where = str(island.folder.path)
-        if self._uploader and (newer := self._uploader.store.latest(snapshot.step if snapshot else -1)):
-            snapshot = newer
-            where = self._uploader.store.url
+        where = str(state.folder.path)
+        if self._uploader:
+            newer = self._uploader.store.latest(after_step=snapshot.step if snapshot else -1)
+            if newer:
+                snapshot = newer
+                where = self._uploader.store.url
         if snapshot is None:
             if self.folder.steps():
                 self._warn("No checkpoint is whole. Unless another island has the run, it starts from step 0.")
-            return island.logger.rewind(None)
+            state.logger.rewind(None)
+            return
         self.replay.restore(snapshot)
-        island.logger.event("resumed", f"Resuming {where} after step {island.step}.", step=island.step)
-        if where == str(island.folder.path):
-            self._saved_state = self._state
+        state.logger.event("resumed", f"Resuming {where} after step {state.step}.", step=state.step)
+        if where == str(state.folder.path):
+            self._saved_version = self._version
 
     def is_due(self) -> bool:
-        """By the clock. True once for each checkpoint."""
+        """Whether it is time for a checkpoint. It is true once for each."""
         saver = self._saver
         now = time.monotonic()
-        wait_s = FIRST_S
+        wait_s = FIRST_INTERVAL_S
         if saver.writing_s:
             cost_s = saver.blocked_s + saver.cpu_s + (self._uploader.cpu_s if self._uploader else 0.0)
             wait_s = interval_s(cost_s, saver.writing_s, now - self._began, self.num_failures)
@@ -89,12 +92,12 @@ class CheckpointManager:
         return bool(self._uploader and self.part and (self._saver.busy or self._uploader.busy))
 
     def is_best(self, step: int) -> bool:
-        """Whether no evaluation after training has been better than this step's. All islands give one answer."""
+        """Whether no evaluation after training has been better than this step's. All islands agree on it."""
         scores = self._scores()
         return best_of(scores, scores) == step
 
     def save(self, step_s: float, upload: bool = True, is_best: bool = False) -> None:
-        """In the background. `step_s` is about how long it is until the next commit.
+        """Saves in the background. `step_s` is about how long it is until the next commit.
 
         The best checkpoint is never left out: it waits for a busy disk, and is uploaded once a busy store is free.
         """
@@ -103,10 +106,11 @@ class CheckpointManager:
         uploader = self._uploader
         part = self._own_part()
         if not (uploader and part):
-            return self._save(step_s, None)
+            self._save(step_s, None)
+            return
         if not (upload or is_best):
             self._warn(
-                f"Step {self._island.step} does not go to {uploader.store.url}, which is busy with an earlier one."
+                f"Step {self._state.step} does not go to {uploader.store.url}, which is busy with an earlier one."
             )
         view = self._store_view()
 
@@ -119,24 +123,24 @@ class CheckpointManager:
         self._save(step_s, queue_upload)
 
     def save_now(self) -> None:
-        """The last checkpoint of this process. When this returns, it is in the run's folder and queued for upload."""
-        island = self._island
-        is_new = self._saved_state != self._state
-        if island.step and is_new and not self._is_covered:
+        """Saves this process's last checkpoint. On return, it is in the run's folder and queued for upload."""
+        state = self._state
+        is_new = self._saved_version != self._version
+        if state.step and is_new and not self._is_covered:
             self._save(math.inf, None)
         self.wait()
-        if not (self._uploader and self.part and island.step) or self.covered:
+        if not (self._uploader and self.part and state.step) or self.covered:
             return
         view = self._store_view()
         if part := self._own_part():
-            checkpoint = view(read(self.folder.path(island.step), verify=False))
+            checkpoint = view(read(self.folder.path(state.step), verify=False))
             self._uploader.upload(checkpoint, part, is_last=True, unless_stored=not is_new)
         self._uploader.upload_best(view, is_last=True)
-        if island.finished:
+        if state.finished:
             self._uploader.download_best()
 
     def wait(self) -> None:
-        """Until all that has been saved is durable in the run's folder."""
+        """Blocks until all that has been saved is durable in the run's folder."""
         self._saver.wait()
 
     def _own_part(self) -> UploadPart | None:
@@ -144,45 +148,53 @@ class CheckpointManager:
         if not self.part:
             return None
         index, count = self.part
-        if self._island.is_like_all:
-            return UploadPart(self._island.history, index, count)
-        return None if index else UploadPart(self._island.history, 0, 1)
+        if self._state.is_like_all:
+            return UploadPart(self._state.history, index, count)
+        return None if index else UploadPart(self._state.history, 0, 1)
 
-    def _save(self, step_s: float, then: Callable[[str], None] | None) -> None:
-        island = self._island
+    def _save(self, step_s: float, after_save: Callable[[str], None] | None) -> None:
+        state = self._state
         start = time.perf_counter()
         self._saver.wait()
-        self._after_save = then
-        self._saver.save(island.snapshot(), step_s / 2, island.spare_bytes // 3, start, island.folder.path)
-        self._saved_at, self._saved_state = time.monotonic(), self._state
+        self._after_save = after_save
+        self._saver.save(
+            state.snapshot(),
+            unhurried_s=step_s / 2,
+            max_bytes=state.spare_bytes // 3,
+            start=start,
+            scratch=state.folder.path,
+        )
+        self._saved_at = time.monotonic()
+        self._saved_version = self._version
 
     def _store_view(self) -> Callable[[Snapshot], Snapshot]:
         """What the store gets of a checkpoint: the logs as they are now, and nothing that is private to a site."""
-        logs = self._island.for_others(Snapshot(0, {}, {})).tensors
+        logs = self._state.for_others(Snapshot(0, {}, {})).tensors
         return partial(_with_logs, logs)
 
     @property
     def _is_covered(self) -> bool:
         """Whether another island of this machine saves the same state."""
-        return self.covered and (self._island.is_like_all or self._island.finished)
+        return self.covered and (self._state.is_like_all or self._state.finished)
 
     @property
     def _is_outpaced(self) -> bool:
-        """Another island's clock may ask for more than this one's disk can take."""
-        return self._saver.busy and not self._island.job.config.checkpoint_every
+        """Whether another island's schedule asks for more checkpoints than this island's disk can take."""
+        return self._saver.busy and not self._state.job.config.checkpoint_every
 
     @property
-    def _state(self) -> object:
-        island = self._island
-        return island.step, island.history, island.finished_at, len(island.shares)
+    def _version(self) -> object:
+        """Changes whenever there is something new to save."""
+        state = self._state
+        return state.step, state.history, state.finished_at, len(state.shares)
 
-    def _saved(self, step: int, where: str, costs: dict[str, float]) -> None:
-        self._island.logger.event("checkpoint", f"Saved {where}.", step=step, **costs)
+    def _on_saved(self, step: int, where: str, costs: dict[str, float]) -> None:
+        self._state.logger.event("checkpoint", f"Saved {where}.", step=step, **costs)
         if self._after_save:
             self._after_save(where)
 
     def _warn(self, message: str) -> None:
-        self._island.logger.event("warning", message)
+        self._state.logger.event("warning", message)
 
 
 def _with_logs(logs: Mapping[str, Mapping[str, Tensor]], checkpoint: Snapshot) -> Snapshot:

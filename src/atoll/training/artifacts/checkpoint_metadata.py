@@ -1,4 +1,7 @@
-"""What a checkpoint says besides its tensors, checked before any of it reaches the training state."""
+"""The metadata of a checkpoint, which is checked before any of it reaches the training state.
+
+The structs' field names are stored, so they keep their spelling.
+"""
 
 from typing import Annotated, Any
 
@@ -16,17 +19,17 @@ _Rank = Annotated[int, Meta(ge=-1, le=2**20)]
 _CODEC_BITS = {"lowrank": (1, 2, 4, 8, 16), "topk": (1, 2, 4, 8, 16)}
 _CODECS = (*DENSE, *_CODEC_BITS, "byte", "mask")
 _MAX_SETTING = 4096
-"""Of --sync-rank and --sync-fragments."""
+"""The largest value of --sync-rank and --sync-fragments."""
 
 
 class LocalProgress(msgspec.Struct):
-    """The rows of a step that this island has trained on, and their part of its loss."""
+    """The samples of a step that this island has trained on, and their part of its loss."""
 
     rows: list[int] = []
     loss: float = 0.0
 
 
-class _SyncFacts(msgspec.Struct):
+class _SyncMetadata(msgspec.Struct):
     choice: SyncSettings
     messages: list[tuple[_Step, _Rank]]
     merged: _Step = 0
@@ -38,7 +41,7 @@ class CheckpointMetadata(msgspec.Struct):
     totals: Totals
     finished_at: _Step | None
     cohort: str
-    sync: _SyncFacts
+    sync: _SyncMetadata
     shares: dict[_Step, LocalProgress] = {}
 
     @property
@@ -51,7 +54,7 @@ def read_facts(snapshot: Snapshot) -> CheckpointMetadata:
     try:
         # JSON has no NaN, so the loss of a skipped step is stored as null.
         facts = msgspec.convert(_with_nan_losses(snapshot.facts), CheckpointMetadata, str_keys=True)
-        _check_choice(facts.sync.choice)
+        _check_sync_settings(facts.sync.choice)
         _check_tensors(snapshot, facts)
     except ValueError as error:
         raise DamagedCheckpoint(f"The checkpoint of step {snapshot.step} is damaged: {error}.") from None
@@ -62,23 +65,23 @@ def _with_nan_losses(facts: dict[str, Any]) -> dict[str, Any]:
     shares = facts.get("shares")
     if not isinstance(shares, dict):
         return facts
-    mended = dict(shares)
+    fixed = dict(shares)
     for step, share in shares.items():
         if isinstance(share, dict) and share.get("loss") is None:
-            mended[step] = share | {"loss": float("nan")}
-    return facts | {"shares": mended}
+            fixed[step] = share | {"loss": float("nan")}
+    return facts | {"shares": fixed}
 
 
-def _check_choice(choice: SyncSettings) -> None:
-    needs_rank = choice.kind == "powersgd" or choice.codec == "lowrank"
+def _check_sync_settings(settings: SyncSettings) -> None:
+    needs_rank = settings.kind == "powersgd" or settings.codec == "lowrank"
     valid = {
-        "codec": choice.codec in _CODECS,
-        "every": 1 <= choice.every <= 10**12,
-        "delay": 0 <= choice.delay <= 10**12,
-        "rank": needs_rank <= choice.rank <= _MAX_SETTING,
-        "bits": choice.codec not in _CODEC_BITS or choice.bits in _CODEC_BITS[choice.codec],
-        "fragments": choice.fragments is None or 1 <= choice.fragments <= _MAX_SETTING,
-        "density": 0 < choice.density <= 1,
+        "codec": settings.codec in _CODECS,
+        "every": 1 <= settings.every <= 10**12,
+        "delay": 0 <= settings.delay <= 10**12,
+        "rank": (1 if needs_rank else 0) <= settings.rank <= _MAX_SETTING,
+        "bits": settings.codec not in _CODEC_BITS or settings.bits in _CODEC_BITS[settings.codec],
+        "fragments": settings.fragments is None or 1 <= settings.fragments <= _MAX_SETTING,
+        "density": 0 < settings.density <= 1,
     }
     for name, is_valid in valid.items():
         if not is_valid:
@@ -88,9 +91,9 @@ def _check_choice(choice: SyncSettings) -> None:
 def _check_tensors(snapshot: Snapshot, facts: CheckpointMetadata) -> None:
     if "sync" not in snapshot.tensors:
         raise ValueError("it has no sync state")
-    for step, own in facts.sync.messages:
+    for step, own_rank in facts.sync.messages:
         payloads = snapshot.tensors["sync"].get(f"message/{step}")
-        if payloads is None or payloads.ndim != 2 or not payloads.numel() or own >= len(payloads):
+        if payloads is None or payloads.ndim != 2 or not payloads.numel() or own_rank >= len(payloads):
             raise ValueError(f"it lacks the sync message of step {step}")
     if any(log.dtype != torch.uint8 for log in snapshot.tensors.get("log", {}).values()):
         raise ValueError("its logs are not bytes")

@@ -1,9 +1,9 @@
-"""From a checkpoint to folders that stock transformers and peft load."""
+"""Exports a checkpoint as folders that stock transformers and peft load."""
 
 import json
 import re
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from atoll.chat.tokenizer import end_of_turn_ids
 from atoll.checkpoint.base import Snapshot
 from atoll.checkpoint.folder import FolderStore
-from atoll.checkpoint.format import read
+from atoll.checkpoint.format import MANIFEST, read
 from atoll.config.train import TrainConfig, as_toml
 from atoll.core.errors import UserError
 from atoll.core.files import scratch_folder, write_text
@@ -23,20 +23,20 @@ from atoll.models.adapter_loading import write_merged
 from atoll.models.portable import without_legacy_keys
 from atoll.training.artifacts.base_weights import OpenWeights, assemble_base, needs_base
 from atoll.training.artifacts.run_directory import RunDirectory, generation_config_stopping_at
-from atoll.training.artifacts.sweep_results import best_run, lines_of, snapshot_of
+from atoll.training.artifacts.sweep_results import best_run, lines_of_run, snapshot_of_run
 from atoll.training.artifacts.weight_export import write_model
 from atoll.training.sweep_runs import variants
 from atoll.training.telemetry.logger import as_line, read_lines
 
-_OF_A_MODEL = re.compile(
+_OTHER_MODEL_FILES = re.compile(
     r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?|additional_chat_templates"
     r"|(special_tokens_map|added_tokens|chat_template)\.json"
 )
 """Another model's files, which transformers would load beside an export's own."""
 _MAX_HEADER_BYTES = 100_000_000
-_OF_THE_CODE = ("stragglers", "burst", "window", "grace", "delay_profile")
-_OF_THE_FLEET = ("out", "store", "listen", "min_islands", "join", "advertise")
-_ON_ITS_OWN: dict[str, Any] = {"sync": "exact"} | dict.fromkeys(_OF_THE_CODE + _OF_THE_FLEET)
+_SYNC_OPTIONS = ("stragglers", "burst", "window", "grace", "delay_profile")
+_FLEET_OPTIONS = ("out", "store", "listen", "min_islands", "join", "advertise")
+_STANDALONE_OPTIONS: dict[str, Any] = {"sync": "exact"} | dict.fromkeys(_SYNC_OPTIONS + _FLEET_OPTIONS)
 """With these, the options of one run of a sweep repeat it on one machine."""
 
 
@@ -50,54 +50,78 @@ def export_checkpoint(
 ) -> dict[str, Any]:
     """`run` is a run's folder, one of its checkpoints, or an adapter. In `out`, only an earlier export is replaced."""
     source.quiet_libraries()
-    named = (run / "checkpoint.json").exists()
-    folder = RunDirectory(run.resolve().parents[1] if named else run)
+    is_checkpoint = (run / MANIFEST).exists()
+    folder = RunDirectory(run.resolve().parents[1] if is_checkpoint else run)
     adapter = None if folder.config.exists() else _adapter_at(run, trust_remote_code)
     if adapter and not folder.record.exists():
         if step is not None or variant:
             raise UserError(f"{run} is an adapter, which has no steps or variants. Leave out --step and --variant.")
         return _export_adapter(adapter, out, moved_base, trust_remote_code)
-    folder.identity()
-    store = FolderStore(folder.checkpoints, 1, ProgressDisplay().say)
-    if step is not None and step not in store.steps():
-        raise UserError(f"{folder.path} has no checkpoint of step {step}. It has: {store.steps() or 'none'}.")
-    snapshot = read(run) if named else store.latest() if step is None else read(store.path(step))
-    if snapshot is None:
-        raise UserError(f"{folder.path} has no whole checkpoint yet.")
-    names = list(variants(config := folder.read_config()))
+
+    folder.identity()  # Raises if it is not a run's folder.
+    snapshot = _read_checkpoint(folder, step, run if is_checkpoint else None)
+    config = folder.read_config()
+    names = list(variants(config))
     if variant and variant not in names:
         raise UserError(f"{folder.path} has no run {variant}. It has: {' '.join(names) or 'no sweep'}.")
     variant = variant or best_run(names, [line for line in read_lines(folder.metrics) if line["step"] <= snapshot.step])
     if moved_base and not needs_base(config, source.load_config(folder.base, trust_remote_code)):
         raise UserError(f"The checkpoints of {folder.path} hold the whole model. Leave out --base.")
+    _require_not_an_input(out, folder, config, moved_base)
+
+    with _staged_export(out) as staged:
+        base, missing = _base_for(folder, config, trust_remote_code, staged.parent, moved_to=moved_base)
+        if missing and (out / "config.json").exists():
+            # The merged model that is there could not be made again, and would not match the new adapter.
+            part = "adapter" if config.lora else "language model"
+            raise UserError(f"{missing} Give an empty --out to get the {part} alone.")
+        chosen = snapshot_of_run(names.index(variant), snapshot)
+        model = None if missing and config.lora else staged
+        write_model(folder, chosen, base, model, staged / "adapter", trust_remote_code, moved_base)
+    if missing:
+        raise _not_merged(out / "adapter", missing) if config.lora else _no_towers(out, missing)
+    return {"out": str(out), "step": snapshot.step} | ({"variant": variant} if variant else {})
+
+
+def _read_checkpoint(folder: RunDirectory, step: int | None, path: Path | None) -> Snapshot:
+    """The checkpoint at `path`, or else that of `step`, or else the latest."""
+    store = FolderStore(folder.checkpoints, keep=1, warn=ProgressDisplay().say)
+    if step is not None and step not in store.steps():
+        raise UserError(f"{folder.path} has no checkpoint of step {step}. It has: {store.steps() or 'none'}.")
+    if path:
+        return read(path)
+    snapshot = store.latest() if step is None else read(store.path(step))
+    if snapshot is None:
+        raise UserError(f"{folder.path} has no whole checkpoint yet.")
+    return snapshot
+
+
+def _require_not_an_input(out: Path, folder: RunDirectory, config: TrainConfig, moved_base: str | None) -> None:
     origin = Path(config.model or folder.base)
     bases = [Path(name) for name in (config.base, moved_base) if name]
     if out.resolve() in (path.resolve() for path in (folder.base, origin, origin / "model", *bases)):
         raise UserError(f"--out {out} is the model that the run started from. Give another folder.")
     if (out / "adapter").resolve() == origin.resolve():
         raise UserError(f"--out {out} holds the adapter that the run started from. Give another folder.")
-    _require_no_run_needs(out)
+
+
+@contextmanager
+def _staged_export(out: Path) -> Iterator[Path]:
+    """Yields an empty folder inside a scratch folder. If no error is raised, its files then move to `out`."""
+    owner = run_that_needs(out)
+    if owner:
+        raise UserError(f"--out {out} belongs to the run in {owner}, which needs it. Give another folder.")
     try:
         out.mkdir(parents=True, exist_ok=True)
         with scratch_folder(out) as scratch:
-            base, missing = _base_for(folder, config, trust_remote_code, scratch, moved_to=moved_base)
-            if missing and (out / "config.json").exists():
-                # The merged model that is there could not be made again, and would not match the new adapter.
-                part = "adapter" if config.lora else "language model"
-                raise UserError(f"{missing} Give an empty --out to get the {part} alone.")
             staged = scratch / "export"
             staged.mkdir()
-            chosen = snapshot_of(names.index(variant), snapshot)
-            model = None if missing and config.lora else staged
-            write_model(folder, chosen, base, model, staged / "adapter", trust_remote_code, moved_base)
+            yield staged
             update = FolderUpdate.plan(staged, out)
-            _require_own(update)
+            _require_no_foreign_files(update)
             update.apply(ProgressDisplay().say)
     except OSError as error:
         raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
-    if missing:
-        raise _not_merged(out / "adapter", missing) if config.lora else _no_towers(out, missing)
-    return {"out": str(out), "step": snapshot.step} | ({"variant": variant} if variant else {})
 
 
 def _adapter_at(path: Path, trust_remote_code: bool) -> AdapterFolder | None:
@@ -121,19 +145,9 @@ def _export_adapter(adapter: AdapterFolder, out: Path, base: str | None, trust_r
     replaced = {out.resolve(), (out / "adapter").resolve()}
     if replaced & {adapter.path.resolve(), base_folder.resolve()}:
         raise UserError(f"--out {out} holds the adapter or its base model. Give another folder.")
-    _require_no_run_needs(out)
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-        with scratch_folder(out) as scratch:
-            staged = scratch / "export"
-            staged.mkdir()
-            write_merged(adapter, base_folder, staged, trust_remote_code)
-            _stop_at_end_of_turn(staged, trust_remote_code)
-            update = FolderUpdate.plan(staged, out)
-            _require_own(update)
-            update.apply(ProgressDisplay().say)
-    except OSError as error:
-        raise UserError(f"Cannot write to --out {out}: {error.strerror}.") from None
+    with _staged_export(out) as staged:
+        write_merged(adapter, base_folder, staged, trust_remote_code)
+        _stop_at_end_of_turn(staged, trust_remote_code)
     return {"out": str(out)}
 
 
@@ -149,32 +163,34 @@ def _stop_at_end_of_turn(model: Path, trust_remote_code: bool) -> None:
         (model / "generation_config.json").write_text(generation.to_json_string(), encoding="utf-8")
 
 
-def _require_no_run_needs(out: Path) -> None:
-    owner = run_that_needs(out)
-    if owner:
-        raise UserError(f"--out {out} belongs to the run in {owner}, which needs it. Give another folder.")
-
-
 def export_final(
-    folder: RunDirectory, config: TrainConfig, held: OpenWeights | None = None, say: Callable[[str], None] | None = None
+    folder: RunDirectory,
+    config: TrainConfig,
+    open_weights: OpenWeights | None = None,
+    say: Callable[[str], None] | None = None,
 ) -> Snapshot:
-    """The best run of a sweep is its model. Each also gets a folder, which with LoRA holds no merged model."""
+    """Exports the last checkpoint into the run's folder.
+
+    The best run of a sweep is its model. Each of its runs also gets a folder, which with LoRA holds no merged model.
+    """
     say = say or ProgressDisplay().say
     snapshot = FolderStore(folder.checkpoints, 1, say).latest()
     assert snapshot is not None
-    names = list(runs := variants(config))
-    trusted = config.trust_remote_code
+    runs = variants(config)
+    names = list(runs)
+    trust_remote_code = config.trust_remote_code
     lines = list(read_lines(folder.metrics)) if config.sweep else []
-    best = snapshot_of(names.index(best_run(names, lines)), snapshot)
+    best = snapshot_of_run(names.index(best_run(names, lines)), snapshot)
     with ExitStack() as stack:
 
         def stage(name: str) -> Path:
             return stack.enter_context(scratch_folder(staging_parent(folder.path / name))) / name
 
-        base, missing = _base_for(folder, config, trusted, stack.enter_context(scratch_folder(folder.path)), held)
+        scratch = stack.enter_context(scratch_folder(folder.path))
+        base, missing = _base_for(folder, config, trust_remote_code, scratch, open_weights)
         adapter = stage("adapter")
         model = None if missing and config.lora else stage("model")
-        write_model(folder, best, base, model, adapter, trusted)
+        write_model(folder, best, base, model, adapter, trust_remote_code)
         if config.lora:
             publish(adapter, folder.path / "adapter", say)
         if model:
@@ -183,10 +199,12 @@ def export_final(
             sweep = stage("sweep")
             for index, (name, run) in enumerate(runs.items()):
                 own = RunDirectory(sweep / name)
-                write_text(own.config, as_toml(replace(run, **_ON_ITS_OWN)))
-                write_text(own.metrics, "".join(map(as_line, lines_of(name, names, lines))))
+                write_text(own.config, as_toml(replace(run, **_STANDALONE_OPTIONS)))
+                write_text(own.metrics, "".join(map(as_line, lines_of_run(name, names, lines))))
                 model = None if config.lora else own.path / "model"
-                write_model(folder, snapshot_of(index, snapshot), base, model, own.path / "adapter", trusted)
+                write_model(
+                    folder, snapshot_of_run(index, snapshot), base, model, own.path / "adapter", trust_remote_code
+                )
             publish(sweep, folder.path / "sweep", say)
     if missing:
         if config.lora:
@@ -198,16 +216,16 @@ def export_final(
 def _base_for(
     folder: RunDirectory,
     config: TrainConfig,
-    trusted: bool,
+    trust_remote_code: bool,
     scratch: Path,
-    held: OpenWeights | None = None,
+    open_weights: OpenWeights | None = None,
     moved_to: str | None = None,
 ) -> tuple[Path | None, UserError | None]:
-    """The model with the run's frozen weights, or why it cannot be had. A run that trains all has neither."""
-    if not needs_base(config, source.load_config(folder.base, trusted)):
+    """The model with the run's frozen weights, or why it cannot be had. A run without any has neither."""
+    if not needs_base(config, source.load_config(folder.base, trust_remote_code)):
         return None, None
     try:
-        return assemble_base(folder, scratch, held, moved_to), None
+        return assemble_base(folder, scratch, open_weights, moved_to), None
     except UserError as error:
         return None, error
 
@@ -224,14 +242,17 @@ def _no_towers(model: Path, missing: UserError) -> UserError:
     )
 
 
-def _require_own(update: FolderUpdate) -> None:
+def _require_no_foreign_files(update: FolderUpdate) -> None:
     out = update.target
     if not update.recorded and _is_unrecorded_export(update):
         return
     known = {name.partition("/")[0] for name in [*update.hashes, *update.recorded]}
-    strays = sorted(path.name for path in out.iterdir() if _OF_A_MODEL.fullmatch(path.name) and path.name not in known)
+    strays = sorted(
+        path.name for path in out.iterdir() if _OTHER_MODEL_FILES.fullmatch(path.name) and path.name not in known
+    )
     # Beside an export of atoll's, such a file is something that the user added to it.
-    if foreign := update.conflicts + ([] if update.recorded else strays):
+    foreign = update.conflicts if update.recorded else update.conflicts + strays
+    if foreign:
         raise UserError(
             f"--out {out} holds {foreign[0]}, which atoll did not write or which was edited since. "
             "Nothing was changed. Give another --out, or move that model's files away."
@@ -259,6 +280,6 @@ def _is_unrecorded_export(update: FolderUpdate) -> bool:
 
 
 def _header(path: Path) -> bytes:
-    """Of a safetensors file. atoll keeps the model's order of tensors, and transformers sorts them by name."""
+    """A safetensors file's header. atoll keeps the model's order of tensors, and transformers sorts them by name."""
     with path.open("rb") as file:
         return file.read(min(int.from_bytes(file.read(8), "little"), _MAX_HEADER_BYTES))

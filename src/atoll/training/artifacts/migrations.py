@@ -1,4 +1,4 @@
-"""Checkpoints of multimodal models from before atoll set their towers aside."""
+"""Upgrades checkpoints of multimodal models that an earlier atoll wrote, before it left their towers out."""
 
 from dataclasses import replace
 from typing import Any
@@ -9,7 +9,7 @@ from atoll.training.artifacts.checkpoint_metadata import read_facts
 
 
 def upgrade_snapshot(snapshot: Snapshot, model_config: Any, trust_remote_code: bool) -> Snapshot:
-    """With the tensors that the model has today, under today's names.
+    """The snapshot with the tensors that the model has today, under today's names.
 
     Some families, such as Qwen3.5, were trained as the language model alone, under that class's names. Others, such as
     Gemma 3, were trained with their towers, which got no gradient.
@@ -24,18 +24,18 @@ def upgrade_snapshot(snapshot: Snapshot, model_config: Any, trust_remote_code: b
     if any(name.startswith(decoder) for name in weights):
         prefixes = {}
 
-    def is_of_a_tower(key: str) -> bool:
+    def is_tower_key(key: str) -> bool:
         return any(f"{part}.".startswith(towers) for part in key.split("/"))
 
     def renamed(key: str) -> str:
         return "/".join(multimodal.with_prefix_replaced(part, prefixes) for part in key.split("/"))
 
     tensors = {
-        group: {renamed(key): tensor for key, tensor in named.items() if not is_of_a_tower(key)}
+        group: {renamed(key): tensor for key, tensor in named.items() if not is_tower_key(key)}
         for group, named in snapshot.tensors.items()
     }
-    if not (any(map(is_of_a_tower, weights)) and "sync" in tensors):
+    if not (any(map(is_tower_key, weights)) and "sync" in tensors):
         return replace(snapshot, tensors=tensors)
     # The sync state is flat and spans the towers too, so it starts again from the weights.
-    sync_facts: dict[str, Any] = read_facts(snapshot).sync_metadata | {"messages": [], "sent": []}
-    return replace(snapshot, facts=snapshot.facts | {"sync": sync_facts}, tensors=tensors | {"sync": {}})
+    sync_metadata: dict[str, Any] = read_facts(snapshot).sync_metadata | {"messages": [], "sent": []}
+    return replace(snapshot, facts=snapshot.facts | {"sync": sync_metadata}, tensors=tensors | {"sync": {}})

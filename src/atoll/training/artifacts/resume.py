@@ -1,4 +1,4 @@
-"""Finding the run that a command continues, before its model is resolved and its data is tokenized.
+"""Finds the run that a command continues, before its model is resolved and its data is tokenized.
 
 A run's identity depends on the hub commit and on the date that the chat template prints, and its default folder
 depends on its identity. So the job is prepared with each earlier run's commit and date, until one gives that run.
@@ -38,7 +38,7 @@ class _EarlierRun(NamedTuple):
     identity: dict[str, Any]
     start: RunStart
     first_day: date | None = None
-    """Of its first step or its claim on the store. It stands in for a template date that was not recorded."""
+    """The day of its first step or of its claim on the store. It replaces a template date that was not recorded."""
 
 
 def prepare_run(config: TrainConfig, prepare: Callable[[TrainConfig], Job]) -> tuple[Job, RunStart]:
@@ -67,7 +67,8 @@ def prepare_run(config: TrainConfig, prepare: Callable[[TrainConfig], Job]) -> t
     is_refused = config.out and RunDirectory(config.out).has_begun
     reusable = (job for tried, job in jobs.items() if is_refused or _is_as_given(job, tried, config))
     job = next(reusable, None) or prepare(config)
-    return _with_folder(job), RunStart.of(job, config.model, {} if config.seq_len else {"seq_len": job.config.seq_len})
+    defaults = {} if config.seq_len else {"seq_len": job.config.seq_len}
+    return _with_folder(job), RunStart.of(job, config.model, defaults)
 
 
 def _with_corrected_tokens(job: Job, earlier: _EarlierRun) -> Job:
@@ -87,7 +88,7 @@ def _with_corrected_tokens(job: Job, earlier: _EarlierRun) -> Job:
 def _with_recorded_adapter(
     job: Job, earlier: _EarlierRun, config: TrainConfig, prepare: Callable[[TrainConfig], Job]
 ) -> Job:
-    """With the earlier run's commit of an adapter's base model, and the token rows that it trains."""
+    """The job with the earlier run's commit of an adapter's base model, and the token rows that it trains."""
     base = earlier.start.base
     if base and job.config.base != base and hub.continues(config.base or base, base):
         with suppress(UserError):
@@ -99,7 +100,7 @@ def _with_recorded_adapter(
 
 
 def claim_store(job: Job, start: RunStart, folder: RunDirectory) -> None:
-    """Before any island of the run does, so that a machine with nothing but the store learns how the run started."""
+    """Claims `--store` before any island does, so that a machine with only the store learns how the run started."""
     if job.config.store:
         store = _open_store(job.config.store)
         if not store.is_within(folder.checkpoints):  # That is refused later.
@@ -107,7 +108,7 @@ def claim_store(job: Job, start: RunStart, folder: RunDirectory) -> None:
 
 
 def _open_store(url: str) -> RemoteStore:
-    """Only for its record: no checkpoint is written, pruned or downloaded through it."""
+    """Opens the store only for its record: no checkpoint is written, pruned or downloaded through it."""
     return RemoteStore(url, keep=1, scratch=Path(), warn=lambda _: None)
 
 
@@ -119,7 +120,7 @@ def _is_as_given(job: Job, tried: TrainConfig, config: TrainConfig) -> bool:
 def _defaults_of(earlier: _EarlierRun) -> dict[str, Any]:
     if earlier.start.defaults is not None:
         return earlier.start.defaults
-    # Runs that record none cut conversations at 2,048 tokens, held out their last rows, and let templates drop text.
+    # Runs that record none cut conversations at 2,048 tokens, held out their last samples, and let templates drop text.
     defaults = {"holdout_split": earlier.identity.get("holdout_split", "last"), "allow_dropped_text": True}
     if earlier.identity.get("seq_len") == USUAL_SEQ_LEN:
         defaults["seq_len"] = USUAL_SEQ_LEN
@@ -144,7 +145,8 @@ def _folder_prefix(model: str | None) -> str:
 
 
 def _earlier_runs(config: TrainConfig) -> Iterator[_EarlierRun]:
-    for folder in [RunDirectory(config.out)] if config.out else _default_folders(config):
+    folders = [RunDirectory(config.out)] if config.out else _default_folders(config)
+    for folder in folders:
         # What is wrong with a folder is said when it is claimed.
         with suppress(UserError, OSError):
             if folder.has_begun:
@@ -158,7 +160,7 @@ def _earlier_runs(config: TrainConfig) -> Iterator[_EarlierRun]:
 
 
 def _default_folders(config: TrainConfig) -> list[RunDirectory]:
-    """Those that the same command may have written, newest first. Each costs a reading of the data to rule out."""
+    """The folders that the same command may have written, newest first. Ruling one out costs a read of the data."""
     found = []
     prefix = _folder_prefix(config.model)
     for path in _RUNS.glob("*/"):

@@ -1,4 +1,4 @@
-"""The run's folder: whose it is, and where things lie in it."""
+"""A run's folder: where its files are, which run it belongs to, and the lock on it."""
 
 import fcntl
 import json
@@ -31,7 +31,9 @@ FORMAT = 1
 _RECORD_REMEDY = 'Copy it from another island of the run, or write {"format": 1} to it to resume unchecked.'
 
 
-class _Record(msgspec.Struct):
+class _RunRecord(msgspec.Struct):
+    """The contents of `run.json`."""
+
     format: int
     identity: dict[str, Any] = {}
     start: RunStart = RunStart()
@@ -40,10 +42,14 @@ class _Record(msgspec.Struct):
 class RunDirectory:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path).expanduser()
-        self.config, self.record = self.path / "config.toml", self.path / "run.json"
-        self.metrics, self.events = self.path / "metrics.jsonl", self.path / "events.jsonl"
-        self.checkpoints, self.base = self.path / "checkpoints", self.path / "base"
-        self.fleet, self.samples = self.path / "fleet.json", self.path / "samples.jsonl"
+        self.config = self.path / "config.toml"
+        self.record = self.path / "run.json"
+        self.metrics = self.path / "metrics.jsonl"
+        self.events = self.path / "events.jsonl"
+        self.samples = self.path / "samples.jsonl"
+        self.fleet = self.path / "fleet.json"
+        self.checkpoints = self.path / "checkpoints"
+        self.base = self.path / "base"
 
     @property
     def has_begun(self) -> bool:
@@ -68,12 +74,12 @@ class RunDirectory:
             if start:
                 self.start().require_same_config(start, str(self.path))
             start = start or self.start()
-        record = msgspec.to_builtins(_Record(FORMAT, identity, start or RunStart()))
+        record = msgspec.to_builtins(_RunRecord(FORMAT, identity, start or RunStart()))
         write_text(self.record, json.dumps(record, indent=1) + "\n")
 
-    def _read_record(self) -> _Record:
+    def _read_record(self) -> _RunRecord:
         try:
-            record = msgspec.json.decode(self.record.read_bytes(), type=_Record)
+            record = msgspec.json.decode(self.record.read_bytes(), type=_RunRecord)
         except OSError as error:
             raise UserError(f"{self.path} is not a run's folder: {error}") from None
         except (msgspec.DecodeError, RecursionError) as error:
@@ -93,7 +99,7 @@ class RunDirectory:
         try:
             try:
                 fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                self._check(identity)
+                self._require_same_run(identity)
                 self._write_record(identity, start)
             except BlockingIOError:
                 raise UserError(f"Another atoll is running in {self.path}. Give this one another --out.") from None
@@ -121,15 +127,17 @@ class RunDirectory:
         write_text(self.config, as_toml(job.options))
 
     def read_config(self) -> TrainConfig:
-        """Of a run of `rl`, the options that training has too."""
+        """For a run of `atoll rl`, this gives the options that training has too."""
         values = read_toml(self.config)
-        known = {field.name for field in fields(TrainConfig)}
-        for place in ("out", "store"):  # Nothing reads them here, and older runs may hold URLs that are now refused.
-            values.pop(place, None)
-        return make(TrainConfig, {key: values[key] for key in values if key in known or "reward" not in values})
+        for key in ("out", "store"):  # Nothing reads them here, and older runs may hold URLs that are now refused.
+            values.pop(key, None)
+        if "reward" in values:
+            known = {field.name for field in fields(TrainConfig)}
+            values = {key: value for key, value in values.items() if key in known}
+        return make(TrainConfig, values)
 
     def write_base(self, job: Job, keep_weights: bool = True) -> None:
-        """What export and joiners need besides a checkpoint: the model's config and the tokenizer as it is used."""
+        """Writes what export and joiners need besides a checkpoint: the model's config, and the tokenizer as used."""
         inputs = job.inputs
         config = job.config
         if keep_weights and self.checkpoints.exists() and source.weight_files(self.base):
@@ -140,10 +148,8 @@ class RunDirectory:
             if not source.weight_files(inputs.folder) and (config.lora or job.options.listen):
                 # Another release of torch, or another machine, may draw other weights from the same seed.
                 save_drawn(inputs.folder, base, config.seed, config.trust_remote_code)
-            for path in [
-                inputs.folder / "config.json",
-                *inputs.folder.glob("*.py" if config.trust_remote_code else "-"),
-            ]:
+            model_code = list(inputs.folder.glob("*.py")) if config.trust_remote_code else []
+            for path in [inputs.folder / "config.json", *model_code]:
                 shutil.copyfile(path, base / path.name)
             inputs.tokenizer.save_pretrained(base)
             copy_starting_point(inputs.folder, base)
@@ -159,7 +165,7 @@ class RunDirectory:
             return job
         return replace(job, inputs=replace(job.inputs, folder=self.base))
 
-    def _check(self, identity: dict[str, Any]) -> None:
+    def _require_same_run(self, identity: dict[str, Any]) -> None:
         if not self.record.exists():
             if any(self.checkpoints.glob("step-*/checkpoint.json")):
                 raise UserError(f"{self.record} is missing. {_RECORD_REMEDY}")
@@ -168,19 +174,20 @@ class RunDirectory:
                     f"{self.path} is not a run's folder, and a run would overwrite its {found[0]}. Change --out."
                 )
             return
-        held = self.identity()
-        begun = self.has_begun
-        differences = [
-            f"{flag(key)} is {identity.get(key)}, not {held.get(key)}"
-            for key in ({**identity, **held} if held else ())
-            if held.get(key) != identity.get(key)
-        ]
-        if held and begun and held.get("sync") != identity.get("sync"):
+        recorded = self.identity()
+        if not (recorded and self.has_begun):
+            return
+        if recorded.get("sync") != identity.get("sync"):
             raise UserError(
                 f"The run in {self.path} cannot change to or from a federated --sync. "
                 "Export it, and start a new run with that --model and another --out."
             )
-        if differences and begun:
+        differences = [
+            f"{flag(key)} is {identity.get(key)}, not {recorded.get(key)}"
+            for key in identity | recorded
+            if recorded.get(key) != identity.get(key)
+        ]
+        if differences:
             raise UserError(
                 f"{self.path} holds a different run: now {'; '.join(differences)}. "
                 "Give another --out, or the old options to resume."
@@ -191,7 +198,7 @@ class RunDirectory:
 
 
 def _generation_config(job: Job) -> Any:
-    """The model's own, which must also stop at the token that it is taught to end answers with."""
+    """The model's generation config, which must also stop at the token that training ends each response with."""
     inputs = job.inputs
     is_chat = job.corpus.stats.format != "text"
     stop_ids = end_of_turn_ids(inputs.tokenizer) if is_chat else []
@@ -199,7 +206,7 @@ def _generation_config(job: Job) -> Any:
 
 
 def generation_config_stopping_at(stop_ids: list[int], folder: Path, model_config: Any) -> Any:
-    """That of the model in `folder`, with these stop tokens after its own."""
+    """The generation config of the model in `folder`, with these stop tokens after its own."""
     try:
         generation = GenerationConfig.from_pretrained(folder)
     except OSError:

@@ -20,7 +20,7 @@ class RunStart(msgspec.Struct, frozen=True, omit_defaults=True):
     commit: str | None = None
     template_date: str | None = None
     base: str | None = None
-    """Of an adapter that the run continues, with its commit, if that is a hub model."""
+    """The base model and commit of an adapter that the run continues, if that is a hub model."""
     model_config: dict[str, Any] | None = None
     defaults: dict[str, Any] | None = None
     """The values that the run took for options that were not given, and that might be chosen differently later."""
@@ -62,7 +62,7 @@ def read_model_config(folder: Path) -> dict[str, Any] | None:
 
 
 def _architecture(settings: dict[str, Any]) -> dict[str, Any]:
-    """With defaults filled in and old names translated, so that a config that was only saved again is the same."""
+    """The config with defaults filled in and old names translated, so that saving it again changes nothing."""
     try:
         config = CONFIG_MAPPING[settings["model_type"]].from_dict(json.loads(json.dumps(settings)))
         settings = json.loads(config.to_json_string(use_diff=False), parse_constant=str)

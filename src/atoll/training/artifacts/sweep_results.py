@@ -1,4 +1,4 @@
-"""A sweep's log and checkpoint, taken apart into those of its runs."""
+"""Splits a sweep's log and checkpoint into those of its runs."""
 
 import math
 from collections.abc import Iterable, Sequence
@@ -11,19 +11,20 @@ from atoll.training.telemetry.logger import Line
 _LAST_SHARE = 0.1
 
 
-def lines_of(name: str, names: Sequence[str], lines: Iterable[Line]) -> list[Line]:
-    """As that run alone would have numbered them."""
+def lines_of_run(name: str, names: Sequence[str], lines: Iterable[Line]) -> list[Line]:
+    """One run's lines, with the steps and tokens counted as that run alone would have counted them."""
     own = []
     tokens = 0
-    before = 0
+    sweep_tokens = 0
     for line in lines:
         step = -(-line["step"] // len(names))
         if "eval_losses" in line:
             own.append({"step": step, "eval_loss": line["eval_losses"].get(name)})
         elif "tokens" in line:
             if line.get("run") == name:
-                own.append(line | {"step": step, "tokens": (tokens := tokens + line["tokens"] - before)})
-            before = line["tokens"]
+                tokens += line["tokens"] - sweep_tokens
+                own.append(line | {"step": step, "tokens": tokens})
+            sweep_tokens = line["tokens"]
     return own
 
 
@@ -36,11 +37,11 @@ def final_loss(lines: Sequence[Line]) -> float:
 
 
 def best_run(names: Sequence[str], lines: Sequence[Line]) -> str:
-    return min(names, key=lambda name: final_loss(lines_of(name, names, lines)))
+    return min(names, key=lambda name: final_loss(lines_of_run(name, names, lines)))
 
 
-def snapshot_of(index: int, snapshot: Snapshot) -> Snapshot:
-    """With that run's weights."""
+def snapshot_of_run(index: int, snapshot: Snapshot) -> Snapshot:
+    """The snapshot with the weights of run number `index` alone."""
     prefix = f"{index}/weights/"
     weights = dict(snapshot.tensors["weights"])
     for name, tensor in snapshot.tensors.get("sweep", {}).items():

@@ -1,4 +1,4 @@
-"""A run's `--store`, from before the model is loaded until after it is exported."""
+"""Holds a run's `--store` from before the model is loaded until after it is exported."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -35,17 +35,17 @@ def uploading(job: Job, folder: RunDirectory, logger: RunLogger, stop: StopSigna
     try:
         yield uploader
     except Stopped:
-        _wait(uploader, logger, stop)
-        _check(uploader, folder)
+        _wait_for_uploads(uploader, logger, stop)
+        _raise_if_failed(uploader, folder)
         raise
     except BaseException:
-        _wait(uploader, logger, stop)  # The checkpoint that is on its way may be the last.
+        _wait_for_uploads(uploader, logger, stop)  # The checkpoint that is on its way may be the last.
         raise
-    _wait(uploader, logger, stop)
-    _check(uploader, folder)
+    _wait_for_uploads(uploader, logger, stop)
+    _raise_if_failed(uploader, folder)
 
 
-def _wait(uploader: Uploader, logger: RunLogger, stop: StopSignal) -> None:
+def _wait_for_uploads(uploader: Uploader, logger: RunLogger, stop: StopSignal) -> None:
     """A stop signal may mean that this machine's disk is about to go, so only a second one cuts the upload short."""
     with stop.listening():
         if not uploader.wait(_QUIET_S):
@@ -53,7 +53,7 @@ def _wait(uploader: Uploader, logger: RunLogger, stop: StopSignal) -> None:
             uploader.wait()
 
 
-def _check(uploader: Uploader, folder: RunDirectory) -> None:
+def _raise_if_failed(uploader: Uploader, folder: RunDirectory) -> None:
     if uploader.failure:
         message = (
             f"{uploader.failure}. The run is saved in {folder.path}, but the store lacks its last or best checkpoint. "

@@ -1,4 +1,4 @@
-"""A checkpoint's weights as a stock model and a peft adapter, written a few tensors at a time."""
+"""Writes a checkpoint's weights as a stock model and a peft adapter, a few tensors at a time."""
 
 import re
 import shutil
@@ -43,50 +43,63 @@ def write_model(
     Scratch files go beside `adapter_out`. To merge an adapter, they hold the whole model until it is written.
     """
     config = folder.read_config()
-    shelf = mapped.MmapAllocator(adapter_out.parent)
+    allocator = mapped.MmapAllocator(adapter_out.parent)
     tokenizer = source.load_tokenizer(folder.base, trust_remote_code)
     snapshot = upgrade_snapshot(snapshot, source.load_config(folder.base, trust_remote_code), trust_remote_code)
     towers: multimodal.Towers = {}
     try:
         if base:
-            model = mapped_model(base, shelf, trust_remote_code=trust_remote_code, keep_towers=True)
+            model = mapped_model(base, allocator, trust_remote_code=trust_remote_code, keep_towers=True)
             towers = multimodal.detach_towers(model)
         else:
             # Its parameters are never touched, so they take no memory.
             names = [name.replace(".modules_to_save.default", "") for name in snapshot.tensors["weights"]]
             model = source.blank_model(folder.base, names, trust_remote_code)
-        if lora := adapters(config, folder.base):
+        lora = adapters(config, folder.base)
+        if not lora:
+            _load_weights(model, snapshot)
+        else:
             start = read_starting_point(folder.base)
             if start.saves_embeddings and not base:
                 raise UserError("This adapter holds its base model's embeddings, which is gone. --base names another.")
             with Releasing():
                 wrapped = lora.wrap(model)
             weights = as_trainable_tokens(snapshot.tensors["weights"], model)
-            _take_weights(model, replace(snapshot, tensors={"weights": weights}))
+            _load_weights(model, replace(snapshot, tensors={"weights": weights}))
             _save_adapter(wrapped, start, _base_name(folder, config, moved_base or start.base), adapter_out)
             tokenizer.save_pretrained(adapter_out)
             if out is not None:
                 assert base
-                make_writable(model, shelf)
-                model = merge(wrapped, shelf)
-        else:
-            _take_weights(model, snapshot)
-        if out is None:
-            return
-        # In fp32 like the rest, since the config records the type of the first parameter.
-        make_writable(torch.nn.ParameterList(towers.values()), shelf)
-        multimodal.attach_towers(model, towers)
-        # Saving checks a generation config more strictly than loading does, so the base's own is copied as it is.
-        model.generation_config = GenerationConfig()
-        save_model(model, out, shelf)
-        shutil.copyfile(folder.base / "generation_config.json", out / "generation_config.json")
-        tokenizer.save_pretrained(out)
-        for origin in (base, folder.base) if base else (folder.base,):
-            portable.copy_companion_files(origin, out)
-        portable.add_legacy_keys(out, model.config, tokenizer)
+                make_writable(model, allocator)
+                model = merge(wrapped, allocator)
+        if out is not None:
+            _save_full_model(model, towers, tokenizer, folder, base, out, allocator)
     except (SafetensorError, OSError) as error:
         place = adapter_out.parents[1]
         raise AtollError(f"Cannot write the model under {place}: {error}. The checkpoint is intact.") from None
+
+
+def _save_full_model(
+    model: Any,
+    towers: multimodal.Towers,
+    tokenizer: Any,
+    folder: RunDirectory,
+    base: Path | None,
+    out: Path,
+    allocator: mapped.MmapAllocator,
+) -> None:
+    # In fp32 like the rest, since the config records the type of the first parameter.
+    make_writable(torch.nn.ParameterList(towers.values()), allocator)
+    multimodal.attach_towers(model, towers)
+    # Saving checks a generation config more strictly than loading does, so the base's own is copied as it is.
+    model.generation_config = GenerationConfig()
+    save_model(model, out, allocator)
+    shutil.copyfile(folder.base / "generation_config.json", out / "generation_config.json")
+    tokenizer.save_pretrained(out)
+    if base:
+        portable.copy_companion_files(base, out)
+    portable.copy_companion_files(folder.base, out)
+    portable.add_legacy_keys(out, model.config, tokenizer)
 
 
 def _base_name(folder: RunDirectory, config: TrainConfig, known: str | None) -> hub.HubModel:
@@ -121,12 +134,14 @@ def _save_adapter(wrapped: Any, start: StartingPoint, base: hub.HubModel, out: P
             card.write(f"\n\n### Base model\n\n`{base.name}`, at revision `{base.revision}`.\n")
 
 
-def _take_weights(model: Any, snapshot: Snapshot) -> None:
+def _load_weights(model: Any, snapshot: Snapshot) -> None:
     """The model gets the snapshot's own tensors, and must not change them."""
     live = model.state_dict(keep_vars=True)
     saved = snapshot.tensors["weights"]
     unknown = {name for name, tensor in saved.items() if name not in live or live[name].shape != tensor.shape}
-    if differing := unknown | {name for name, p in model.named_parameters() if p.requires_grad} - set(saved):
+    trained = {name for name, parameter in model.named_parameters() if parameter.requires_grad}
+    differing = unknown | (trained - set(saved))
+    if differing:
         raise UserError(f"The checkpoint of step {snapshot.step} does not fit the model, at {min(differing)}.")
     for name, tensor in saved.items():
         own = live[name]
