@@ -12,8 +12,8 @@ import atoll
 from atoll.core import containers
 from atoll.core.errors import AtollError, UserError
 from atoll.core.oom import OomKills
+from atoll.runtime import restarts
 from atoll.serving.workers import children
-from atoll.training.launch import islands as launch
 
 _PRELUDE = """
 import json, os, signal, sys
@@ -49,7 +49,7 @@ def replace_children(kills, monkeypatch):
 @pytest.fixture
 def train_islands(replace_children, monkeypatch, tmp_path):
     def train_islands(body):
-        monkeypatch.setattr(launch, "FIRST_WAIT_S", 0.01)
+        monkeypatch.setattr(restarts, "FIRST_DELAY_S", 0.01)
         replace_children(body)
         return atoll.train(model="tiny", islands=2, out=tmp_path / "run")
 

@@ -1,6 +1,5 @@
-"""The program of an island that `--islands` starts. It talks to the launcher in JSON lines, on its standard streams."""
+"""The program of an island that `--islands` starts. `islands.py` is the parent's side."""
 
-import json
 import os
 import queue
 import sys
@@ -10,93 +9,89 @@ from typing import TYPE_CHECKING, Any
 
 from atoll.core.errors import AtollError, ProcessLost
 from atoll.core.imports import preload
-from atoll.core.output import send_output_to_stderr
+from atoll.runtime.parent_pipe import Message, ParentPipe
 from atoll.training.launch.launcher import Launcher
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # These import torch, which must wait for `preload`.
     from atoll.net.membership.fleet import Fleet
     from atoll.training.elastic.bootstrap import Bootstrap
     from atoll.training.telemetry.logger import RunLogger
 
 
-class _Parent(Launcher):
+class _ParentLauncher(Launcher):
+    """The launcher in the parent process, reached through a pipe."""
+
     def __init__(self) -> None:
         super().__init__()
-        # Unbuffered, since a daemon thread must hold no lock of sys.stdin when the interpreter exits.
-        self._orders = open(0, "rb", buffering=0, closefd=False)  # noqa: SIM115
-        self._reports = os.dup(1)
-        send_output_to_stderr()
-        order = json.loads(self._orders.readline() or sys.exit(1))
-        self.module = order["module"]
-        self.options = order["options"]
-        self.index = order["index"]
-        self.restarted = order["restarted"]
-        self.machine = order["machine"]
-        self.secret = order["secret"]
-        self._first: queue.Queue[dict[str, Any]] = queue.Queue()
-        self._news: queue.Queue[dict[str, Any]] = queue.Queue()
-        self._dismissed = False
-        threading.Thread(target=self._listen, daemon=True).start()
-
-    def tell(self, **report: Any) -> None:
-        with open(self._reports, "wb", closefd=False) as pipe:
-            pipe.write(json.dumps(report).encode() + b"\n")
+        self._run_descriptions: queue.Queue[Message] = queue.Queue()
+        self._updates: queue.Queue[Message] = queue.Queue()
+        """Addresses of other islands and events to log. They wait here until `attach`."""
+        self._is_dismissed = False
+        self.pipe = ParentPipe(self._handle_message)
+        start_message = self.pipe.start_message
+        self.module = start_message["module"]
+        self.options = start_message["options"]
+        self.index = start_message["index"]
+        self.restarted = start_message["restarted"]
+        self.machine = start_message["machine"]
+        self.secret = start_message["secret"]
 
     def first(self) -> dict[str, Any]:
-        return self._first.get()
+        return self._run_descriptions.get()
 
-    def attach(self, post: "Bootstrap", fleet: "Fleet", logger: "RunLogger") -> None:
+    def attach(self, bootstrap: "Bootstrap", fleet: "Fleet", logger: "RunLogger") -> None:
         from atoll.net.address import as_seen_from, join
 
-        assert post.mesh.bound
-        self.tell(address=as_seen_from(join(*post.mesh.bound), "localhost"))
-        if not self.index:
-            self.tell(first=post.describe())
-        fleet.on_stuck = self._give_way
-        threading.Thread(target=self._pass_on_news, args=(post, logger), daemon=True).start()
+        assert bootstrap.mesh.bound
+        self.pipe.send(address=as_seen_from(join(*bootstrap.mesh.bound), "localhost"))
+        if self.index == 0:
+            self.pipe.send(run_description=bootstrap.describe())
+        fleet.on_stuck = self._exit_for_restart
+        threading.Thread(target=self._apply_updates, args=(bootstrap, logger), daemon=True).start()
 
     def training(self) -> None:
-        self.tell(training=True)
+        self.pipe.send(training=True)
 
     def needs_this(self) -> bool:
         # The first island writes the result, and may be on its way back from a crash.
-        return self.index > 0 and not self._dismissed
+        return self.index > 0 and not self._is_dismissed
 
-    def _listen(self) -> None:
-        while line := self._orders.readline():
-            match json.loads(line):
-                case {"first": first}:
-                    self._first.put(first)
-                case {"stop": number}:
-                    self.stop.pass_on(number)
-                case {"dismissed": _}:
-                    self._dismissed = True
-                case news:
-                    self._news.put(news)
-        os._exit(1)
+    def _handle_message(self, message: Message) -> None:
+        match message:
+            case {"run_description": description}:
+                self._run_descriptions.put(description)
+            case {"stop": signal_number}:
+                self.stop.pass_on(signal_number)
+            case {"dismissed": _}:
+                self._is_dismissed = True
+            case _:
+                self._updates.put(message)
 
-    def _pass_on_news(self, post: "Bootstrap", logger: "RunLogger") -> None:
+    def _apply_updates(self, bootstrap: "Bootstrap", logger: "RunLogger") -> None:
         while True:
-            match self._news.get():
+            match self._updates.get():
                 case {"address": address}:
-                    post.mesh.look_at([address])
+                    bootstrap.mesh.look_at([address])
                 case {"event": event}:
                     logger.event(**event)
 
-    def _give_way(self, trouble: str) -> None:
-        self.tell(error=f"It {trouble}.", exit_code=None)
+    def _exit_for_restart(self, problem: str) -> None:
+        self.pipe.send(error=f"It {problem}.")
         os._exit(1)
 
 
 def main() -> None:
-    parent = _Parent()
-    preload(parent.module)
+    launcher = _ParentLauncher()
+    preload(launcher.module)
     try:
-        result = import_module(parent.module).run_island(parent.options, parent)
-        if not parent.index:
-            parent.tell(result=result)
+        result = import_module(launcher.module).run_island(launcher.options, launcher)
+        if launcher.index == 0:
+            launcher.pipe.send(result=result)
+    except ProcessLost as error:
+        launcher.pipe.send(error=str(error))  # With no exit code, the parent takes it for a crash, and restarts.
+        sys.exit(error.exit_code)
     except AtollError as error:
-        parent.tell(error=str(error), exit_code=None if isinstance(error, ProcessLost) else error.exit_code)
+        launcher.pipe.send_error(error)
         sys.exit(error.exit_code)
 
 

@@ -1,56 +1,30 @@
-"""`--islands`: each island is a child process, which is started again if it crashes.
+"""`--islands`: each island is a child process, which is restarted if it crashes.
 
-This process only watches, so that no island is special. A child lives for as long as its pipe from here is open.
+This process only supervises, so that no island is special. `island_process.py` is the children's program.
 """
 
-import dataclasses
-import json
 import math
-import queue
-import subprocess
-import sys
-import threading
 import time
-from contextlib import suppress
+from dataclasses import asdict, dataclass, field
 from typing import Any
-
-import psutil
 
 from atoll.config.train import TrainConfig
 from atoll.core.errors import AtollError, Stopped, UserError
-from atoll.core.oom import FOR_MEMORY, OomKills, require_memory_for
+from atoll.core.oom import FOR_MEMORY, require_memory_for
+from atoll.runtime.parent_pipe import Message, decode_error
+from atoll.runtime.restarts import MAX_RESTARTS, CrashHistory
+from atoll.runtime.supervisor import ChildExit, ChildMessage, Supervisor
 from atoll.training.launch.launcher import Launcher
 from atoll.training.result import TrainResult
 
-FIRST_WAIT_S = 0.5
-_LONGEST_WAIT_S = 60.0
-MAX_CRASHES = 5
-"""In a row, with no minute of training in between."""
-_HEALTHY_S = 60.0
-_POLL_S = 0.1
-_LAST_SAVE_S = 120.0
-_DISMISSAL_S = 3.0
+_ISLAND_MODULE = "atoll.training.launch.island_process"
+_STOP_TIMEOUT_S = 120.0
+"""How long the islands have to save after a stop signal."""
+_FINISH_TIMEOUT_S = 3.0
+"""How long the other islands have to exit once the first has the result."""
 
 
-@dataclasses.dataclass
-class _Child:
-    index: int
-    process: "subprocess.Popen[bytes] | None" = None
-    start_at: float = 0.0
-    num_crashes: int = 0
-    num_oom_kills: int = 0
-    """Among those crashes."""
-    training_since: float = math.inf
-    frozen_s: float = 0.0
-    said: dict[str, Any] = dataclasses.field(default_factory=dict)
-
-    def tell(self, **order: Any) -> None:
-        if self.process and self.process.stdin:
-            with suppress(BrokenPipeError):  # Its end is noticed on the other pipe.
-                self.process.stdin.write(json.dumps(order).encode() + b"\n")
-
-
-@dataclasses.dataclass(frozen=True)
+@dataclass(frozen=True)
 class IslandProgram:
     """What each island runs: `run_island(options, launcher)` of `module`. The first island's gives the result."""
 
@@ -61,172 +35,156 @@ class IslandProgram:
 
 
 def launch(config: TrainConfig) -> TrainResult:
-    program = IslandProgram("atoll.training.run", dataclasses.asdict(config), "--islands")
+    program = IslandProgram("atoll.training.run", asdict(config), "--islands")
     return TrainResult(**launch_program(config, program))
 
 
 def launch_program(config: TrainConfig, program: IslandProgram) -> dict[str, Any]:
     require_memory_for(config.islands, f"{program.count_flag} {config.islands}")
-    return _Launch(config, program).run()
+    return _LocalRun(config, program).run()
 
 
-class _Launch:
+@dataclass
+class _Island:
+    next_start: float = 0.0
+    """When to start it if it is not running. Infinity means never."""
+    training_since: float = math.inf
+    crashes: CrashHistory = field(default_factory=CrashHistory)
+
+
+class _LocalRun:
+    """Island 0 prepares the run, keeps its log and writes its result, so the command cannot go on without it."""
+
     def __init__(self, config: TrainConfig, program: IslandProgram) -> None:
-        self._config = config
         self._program = program
-        self._own = Launcher()
-        self._children = [_Child(index) for index in range(config.islands)]
-        self._reports: queue.Queue[tuple[_Child, dict[str, Any] | None]] = queue.Queue()
-        self._first: dict[str, Any] | None = None
-        self._events: list[dict[str, Any]] = []
-        self._begun = False
-        self._oom_kills = OomKills()
+        self._launcher = Launcher()
+        # Ctrl-C must reach this process alone, which stops all islands at the same step.
+        self._supervisor = Supervisor[int](new_session=True, frozen_timeout_s=10 * config.failure_timeout)
+        self._islands = [_Island() for _ in range(config.islands)]
+        self._first_reported: Message = {}
+        """What island 0 has reported since its last start."""
+        self._run_description: Message | None = None
+        """What island 0 has prepared for the others."""
+        self._unlogged_events: list[Message] = []
+        self._has_trained = False
 
     def run(self) -> dict[str, Any]:
-        first = self._children[0]
-        stop = self._own.stop
+        stop = self._launcher.stop
         try:
             with stop.listening():
-                while "result" not in first.said:
-                    if stop.signal is not None:
-                        self._wind_down(_LAST_SAVE_S, stop=stop.signal)
-                        break
-                    self._watch()
+                while "result" not in self._first_reported and stop.signal is None:
+                    self._supervise()
+                if "result" in self._first_reported:
+                    self._shut_down({"dismissed": True}, _FINISH_TIMEOUT_S)
                 else:
-                    self._wind_down(_DISMISSAL_S, dismissed=True)
+                    self._shut_down({"stop": stop.signal}, _STOP_TIMEOUT_S)
         finally:
-            for child in self._children:
-                if child.process:
-                    child.process.kill()
-                    _reap(child.process)
-        if "result" not in first.said:
-            raise _error(first) or Stopped("Stopped. Run the same command to resume.", stop.signal or 0)
-        return first.said["result"]
+            self._supervisor.close()
+        if "result" in self._first_reported:
+            return self._first_reported["result"]
+        error = decode_error(self._first_reported)
+        raise error or Stopped("Stopped. Run the same command to resume.", stop.signal or 0)
 
-    def _watch(self) -> None:
-        for child in self._children:
-            if not child.process and child.start_at <= time.monotonic():
-                self._start(child)
-        if ended := self._hear():
-            self._mourn(*ended)
-        first = self._children[0]
+    def _supervise(self) -> None:
+        supervisor = self._supervisor
+        for index, island in enumerate(self._islands):
+            if index not in supervisor.running and island.next_start <= time.monotonic():
+                self._start(index)
+        if child_exit := self._poll():
+            self._handle_exit(child_exit)
         # Until it has an address, the first island has no log, and would lose the events if it crashed.
-        while self._events and first.process and "address" in first.said:
-            first.tell(event=self._events.pop(0))
+        while self._unlogged_events and "address" in supervisor.reported(0):
+            supervisor.send(0, {"event": self._unlogged_events.pop(0)})
 
-    def _start(self, child: _Child) -> None:
-        # In a session of its own, so that Ctrl-C reaches this process alone, which stops all at one step.
-        # -P keeps the working folder off the import path, as it is for the command itself.
-        command = [sys.executable, "-P", "-m", "atoll.training.launch.island_process"]
-        pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-        child.process = process = subprocess.Popen(command, bufsize=0, start_new_session=True, **pipes)
-        child.said = {}
-        child.training_since = math.inf
-        child.frozen_s = 0.0
-        threading.Thread(target=self._read, args=(child, process), daemon=True).start()
-        own = self._own
-        program = {"module": self._program.module, "options": self._program.options}
-        child.tell(**program, index=child.index, restarted=self._begun, machine=own.machine, secret=own.secret)
-        if self._first:
-            child.tell(first=self._first)
-        for other in self._children:
-            if other.process and "address" in other.said:
-                child.tell(address=other.said["address"])
+    def _start(self, index: int) -> None:
+        supervisor = self._supervisor
+        self._islands[index].training_since = math.inf
+        if index == 0:
+            self._first_reported = {}
+        start_message = {
+            "module": self._program.module,
+            "options": self._program.options,
+            "index": index,
+            "restarted": self._has_trained,
+            "machine": self._launcher.machine,
+            "secret": self._launcher.secret,
+        }
+        supervisor.start(index, _ISLAND_MODULE, start_message)
+        if self._run_description:
+            supervisor.send(index, {"run_description": self._run_description})
+        for other in supervisor.running:
+            if address := supervisor.reported(other).get("address"):
+                supervisor.send(index, {"address": address})
 
-    def _read(self, child: _Child, process: "subprocess.Popen[bytes]") -> None:
-        assert process.stdout
-        with process.stdout, suppress(ValueError):  # A kill may cut the last line short.
-            for line in process.stdout:
-                self._reports.put((child, json.loads(line)))
-        self._reports.put((child, None))
-
-    def _hear(self) -> tuple[_Child, int] | None:
-        """Act on the next report. If that is a child's end, return the child and its status."""
-        try:
-            child, report = self._reports.get(timeout=_POLL_S)
-        except queue.Empty:
-            self._end_the_frozen()
+    def _poll(self) -> ChildExit[int] | None:
+        """Handle the next event if it is a message, and return it if it is an exit."""
+        event = self._supervisor.poll()
+        if isinstance(event, ChildMessage):
+            self._handle_message(event.key, event.message)
             return None
-        if report is None:
-            assert child.process
-            status = _reap(child.process)
-            child.process = None
-            return child, status
-        child.said |= report
-        self._first = report.get("first", self._first)
-        if "training" in report:
-            self._begun, child.training_since = True, min(child.training_since, time.monotonic())
-        elif report.keys() & {"first", "address"}:
-            for other in self._children:
-                if other is not child:
-                    other.tell(**report)
-        return None
+        return event
 
-    def _end_the_frozen(self) -> None:
-        """An island that is stuck ends itself, but one that has been stopped cannot."""
-        for child in self._children:
-            if child.process:
-                frozen = psutil.Process(child.process.pid).status() == psutil.STATUS_STOPPED
-                child.frozen_s = (child.frozen_s + _POLL_S) * frozen
-                if child.frozen_s > 10 * self._config.failure_timeout:
-                    child.said["error"] = f"It had been frozen for {child.frozen_s:.0f} s."
-                    child.process.kill()
+    def _handle_message(self, index: int, message: Message) -> None:
+        if index == 0:
+            self._first_reported |= message
+        if "training" in message:
+            self._has_trained = True
+            island = self._islands[index]
+            island.training_since = min(island.training_since, time.monotonic())
+        if "run_description" in message:
+            self._run_description = message["run_description"]
+        if "run_description" in message or "address" in message:
+            for other in self._supervisor.running:
+                if other != index:
+                    self._supervisor.send(other, message)
 
-    def _mourn(self, child: _Child, status: int) -> None:
-        if status == 0:
-            child.start_at = math.inf
+    def _handle_exit(self, child_exit: ChildExit[int]) -> None:
+        """End the command, go on without the island, or schedule its restart."""
+        index = child_exit.key
+        island = self._islands[index]
+        island.next_start = math.inf
+        if child_exit.status == 0:
             return
-        error = _error(child)
-        vital = child.index == 0 or not self._begun
-        if error and vital and not isinstance(error, Stopped):
+        is_required = index == 0 or not self._has_trained
+        error = child_exit.error
+        if error and is_required and not isinstance(error, Stopped):
             raise error
-        if time.monotonic() - child.training_since >= _HEALTHY_S:
-            child.num_crashes = 0
-            child.num_oom_kills = 0
-        child.num_crashes += 1
-        how = self._oom_kills.describe_exit(status)
-        message = f"Local island {child.index} {how}. {child.said.get('error', '')}".strip()
-        if FOR_MEMORY in message:  # Of the island's first process, or of one of its other ranks.
-            child.num_oom_kills += 1
-            # Once training has begun, a single kill may be another program's doing.
-            if not self._begun or child.num_oom_kills > 1:
-                return self._give_up_for_memory(child, message, vital)
-        if child.num_crashes > MAX_CRASHES and vital:
-            raise AtollError(f"{message} It has been started again {MAX_CRASHES} times in vain.")
-        # One that the run can do without is tried again for ever, but ever more rarely.
-        wait_s = min(FIRST_WAIT_S * 2 ** min(child.num_crashes - 1, 20), _LONGEST_WAIT_S)
-        child.start_at = time.monotonic() + wait_s
-        details = {"island": child.index, "status": status, "wait_s": wait_s}
-        self._events.append({"kind": "restart", "message": f"{message} Starting it again in {wait_s:g} s.", **details})
 
-    def _give_up_for_memory(self, child: _Child, message: str, vital: bool) -> None:
-        asked = f"{self._program.count_flag} {self._config.islands}"
-        advice = f"{asked} does not fit. Start fewer islands, or allow more memory."
-        if vital:
-            raise UserError(f"{message} {advice}")
-        child.start_at = math.inf
-        self._events.append({"kind": "warning", "message": f"{message} The run goes on without it: {advice}"})
+        message = _describe_crash(child_exit)
+        is_oom_kill = FOR_MEMORY in message  # Of the island's rank 0, or of another rank that it reported.
+        crashes = island.crashes
+        crashes.record(time.monotonic() - island.training_since, is_oom_kill)
+        # Once training has begun, a single kill may be another program's doing.
+        if is_oom_kill and (not self._has_trained or crashes.num_oom_kills > 1):
+            option = f"{self._program.count_flag} {len(self._islands)}"
+            advice = f"{option} does not fit. Start fewer islands, or allow more memory."
+            if is_required:
+                raise UserError(f"{message} {advice}")
+            self._log("warning", f"{message} The run goes on without it: {advice}")
+            return
+        # An island that the run can do without is restarted forever, but ever more rarely.
+        if crashes.is_over_limit and is_required:
+            raise AtollError(f"{message} It has been started again {MAX_RESTARTS} times in vain.")
+        delay_s = crashes.restart_delay_s
+        island.next_start = time.monotonic() + delay_s
+        message += f" Starting it again in {delay_s:g} s."
+        self._log("restart", message, island=index, status=child_exit.status, wait_s=delay_s)
 
-    def _wind_down(self, timeout_s: float, **order: Any) -> None:
-        for child in self._children:
-            child.tell(**order)
+    def _log(self, kind: str, message: str, **details: object) -> None:
+        self._unlogged_events.append({"kind": kind, "message": message, **details})
+
+    def _shut_down(self, request: Message, timeout_s: float) -> None:
+        supervisor = self._supervisor
+        for index in supervisor.running:
+            supervisor.send(index, request)
         deadline = time.monotonic() + timeout_s
-        # The first island is never cut short: it may be writing the checkpoint.
-        while self._children[0].process or (any(c.process for c in self._children) and time.monotonic() < deadline):
-            self._hear()
+        # The first island has no deadline: it may be writing the checkpoint.
+        while 0 in supervisor.running or (supervisor.running and time.monotonic() < deadline):
+            self._poll()
 
 
-def _reap(process: "subprocess.Popen[bytes]") -> int:
-    assert process.stdin
-    status = process.wait()
-    process.stdin.close()
-    return status
-
-
-def _error(child: _Child) -> AtollError | None:
-    """What the child has raised, unless it crashed."""
-    message = child.said.get("error", "")
-    code = child.said.get("exit_code")
-    if code is None:
-        return None
-    return Stopped(message, code - 128) if code > 128 else (UserError if code == 2 else AtollError)(message)
+def _describe_crash(child_exit: ChildExit[int]) -> str:
+    cause = child_exit.reported.get("error", "")
+    if child_exit.frozen_s is not None:
+        cause = f"It had been frozen for {child_exit.frozen_s:.0f} s."
+    return f"Local island {child_exit.key} {child_exit.description}. {cause}".strip()
