@@ -11,7 +11,7 @@ from atoll.models.flat_params import Arena
 from atoll.models.kernels import Kernels
 from atoll.models.transforms import AddLora
 from atoll.parallel.expert.tuning import Forecast, best_chunks, hottest
-from atoll.parallel.transfer_cost import Cost
+from atoll.parallel.transfer_cost import TransferCost
 
 
 @pytest.mark.parametrize("family, lora", [("mixtral", 0), ("mixtral", 2), ("gpt_oss", 0)])
@@ -33,9 +33,13 @@ def test_experts_give_the_stock_output_and_gradients(monkeypatch, family, lora):
 
 
 def test_chunks_pay_only_where_each_costs_little_to_start():
-    link, compute = Cost(1e-4, 1e-8), Cost(1e-4, 1e-5)
+    link, compute = TransferCost(1e-4, 1e-8), TransferCost(1e-4, 1e-5)
     assert best_chunks(link, compute, 4000, 1000) == 8 > best_chunks(link, compute, 100, 1000) > 1
-    assert best_chunks(Cost(0.1, 1e-8), compute, 4000, 1000) == best_chunks(link, Cost(0.1, 1e-5), 4000, 1000) == 1
+    assert (
+        best_chunks(TransferCost(0.1, 1e-8), compute, 4000, 1000)
+        == best_chunks(link, TransferCost(0.1, 1e-5), 4000, 1000)
+        == 1
+    )
 
 
 @given(st.lists(st.integers(0, 100), min_size=1, max_size=9), st.integers(0, 100), st.integers(0, 9))

@@ -6,6 +6,7 @@ from typing import Any
 
 from atoll.core.errors import ProtocolError
 from atoll.net import messages as m
+from atoll.net.link_timing import grow_transfer, without_latency
 from atoll.net.transport.channel import STALL_S, Channel, unexpected
 from atoll.net.waiting import Check
 
@@ -52,13 +53,16 @@ class StreamReceiver:
     def begin(self) -> tuple[float, float]:
         """Time the link, tell the sender, and return its bytes a second and its latency."""
         latency_s = min(self._time(0, b"") for _ in range(2))
-        size = _FIRST_BYTES
         buffer = bytearray(_MAX_BYTES)
-        while (seconds := self._time(size, buffer)) < _LONG_ENOUGH_S + 2 * latency_s and size < _MAX_BYTES:
-            size = min(size * (2 if seconds > 0.01 else 4), _MAX_BYTES)
+
+        def time_transfer(size: int) -> float:
+            return self._time(min(size, _MAX_BYTES), buffer)
+
+        size, _ = grow_transfer(time_transfer, _FIRST_BYTES, _MAX_BYTES, _LONG_ENOUGH_S + 2 * latency_s)
         # The first long one may have met a shaper with credit to spare. Later ones can only be slowed by a busy core.
-        seconds = min(self._time(size, buffer) for _ in range(2))
-        self.connection.send(m.StreamBegin(rate := size / max(seconds - latency_s, seconds / 2)))
+        seconds = min(time_transfer(size) for _ in range(2))
+        rate = min(size, _MAX_BYTES) / without_latency(seconds, latency_s)
+        self.connection.send(m.StreamBegin(rate))
         return rate, latency_s / 2
 
     def next(self, timeout_s: float) -> m.StreamItem | None:
