@@ -133,7 +133,7 @@ def test_callers_that_do_not_belong_leave_the_probe_undisturbed(start, tmp_path)
     assert "already has an island named 'a'" in start(join=address, name="a").wait(2).errors
     for join, reason in (join_as("\x1b[2J", "h:1"), "printable"), (join_as("c", "nowhere"), "not an address"):
         with pytest.raises(PeerLeft, match=reason):
-            protocol.ask(dial(address, TOKEN, protocol.PROBING), join, 10)
+            protocol.request(dial(address, TOKEN, protocol.PROBING), join, 10)
     (connection := dial(address, TOKEN, protocol.PROBING)).send(FileChunk(b"\xc1", False))
     with pytest.raises(ConnectionError):
         connection.receive(10)

@@ -84,7 +84,7 @@ def test_the_stash_gives_back_what_it_was_given_with_shared_storage_once(tmp_pat
             torch.testing.assert_close([*map(parcel.unpack, packed)], tensors, rtol=0, atol=0)
 
 
-@given(st.integers(1, 3 * staging._VALUES), st.booleans(), st.booleans())
+@given(st.integers(1, 3 * staging._CHUNK_VALUES), st.booleans(), st.booleans())
 def test_staged_arithmetic_is_the_same_in_memory_and_in_files(tmp_path_factory, size, first_in_file, second_in_file):
     shelf, plain = mapped.MmapAllocator(tmp_path_factory.getbasetemp()), torch.randn(2, size)
     first = shelf.put(plain[0]) if first_in_file else plain[0].clone()

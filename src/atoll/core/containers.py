@@ -8,38 +8,43 @@ from pathlib import Path
 
 import psutil
 
-_OWN = Path("/proc/self/cgroup")
-_ROOT = Path("/sys/fs/cgroup")
+_OWN_CGROUPS = Path("/proc/self/cgroup")
+_CGROUP_ROOT = Path("/sys/fs/cgroup")
 _POOL_VARIABLES = ("OMP_NUM_THREADS", "RAYON_NUM_THREADS", "TORCHINDUCTOR_COMPILE_THREADS")
 """The first sizes the pools of torch, numpy and pyarrow, the second that of tokenizers, the third torch.compile's."""
 
 
-def _groups(controller: str, own: Path, root: Path) -> Iterator[tuple[Path, bool]]:
+def _cgroup_folders(controller: str, own: Path, root: Path) -> Iterator[tuple[Path, bool]]:
     """The folder of each control group from the process's own up, and whether it is of cgroup v2.
 
     A container does not see the groups above it, so some of the folders may be missing.
     """
-    for line in own.read_text().splitlines() if own.exists() else ():
+    if not own.exists():
+        return
+    for line in own.read_text().splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers and controller not in controllers.split(","):
+        is_v2 = not controllers
+        if not is_v2 and controller not in controllers.split(","):
             continue
         # v1 mounts some controllers together, as in "cpu,cpuacct", and links each one's name to that folder.
-        mount = root / controller if controllers else root
+        mount = root if is_v2 else root / controller
         group = Path(path.lstrip("/"))
-        for each in (group, *group.parents):
-            yield mount / each, not controllers
+        for ancestor in (group, *group.parents):
+            yield mount / ancestor, is_v2
 
 
-def _counts(path: Path) -> dict[str, str]:
+def _read_counters(path: Path) -> dict[str, str]:
     return dict(line.split() for line in path.read_text().splitlines())
 
 
-def rooms(own: Path = _OWN, root: Path = _ROOT) -> Iterator[int]:
+def rooms(own: Path = _OWN_CGROUPS, root: Path = _CGROUP_ROOT) -> Iterator[int]:
     """The bytes that are left under each memory limit. Memory that the system can take back counts as left."""
-    for folder, is_v2 in _groups("memory", own, root):
-        limit, used = ("memory.max", "anon") if is_v2 else ("memory.limit_in_bytes", "total_rss")
+    for folder, is_v2 in _cgroup_folders("memory", own, root):
+        limit_file, used_key = ("memory.max", "anon") if is_v2 else ("memory.limit_in_bytes", "total_rss")
         with suppress(OSError, ValueError):  # "max" is no limit.
-            yield int((folder / limit).read_text()) - int(_counts(folder / "memory.stat").get(used, 0))
+            limit_bytes = int((folder / limit_file).read_text())
+            used_bytes = int(_read_counters(folder / "memory.stat").get(used_key, 0))
+            yield limit_bytes - used_bytes
 
 
 def free_host_memory() -> int:
@@ -47,23 +52,24 @@ def free_host_memory() -> int:
     return max(0, min([psutil.virtual_memory().available, *rooms()]))
 
 
-def num_oom_kills(own: Path = _OWN, root: Path = _ROOT, vmstat: Path = Path("/proc/vmstat")) -> int:
+def num_oom_kills(own: Path = _OWN_CGROUPS, root: Path = _CGROUP_ROOT, vmstat: Path = Path("/proc/vmstat")) -> int:
     """Processes killed for lack of memory so far: in this control group if it keeps a count, else on the machine."""
-    groups = _groups("memory", own, root)
+    groups = _cgroup_folders("memory", own, root)
     files = [folder / ("memory.events" if is_v2 else "memory.oom_control") for folder, is_v2 in groups]
     for path in (*files, vmstat):
         with suppress(OSError, KeyError, ValueError):
-            return int(_counts(path)["oom_kill"])
+            return int(_read_counters(path)["oom_kill"])
     return 0
 
 
-def cpu_quota(own: Path = _OWN, root: Path = _ROOT) -> int | None:
+def cpu_quota(own: Path = _OWN_CGROUPS, root: Path = _CGROUP_ROOT) -> int | None:
     """The tightest quota of CPU time, to the nearest whole core."""
     quotas = []
-    for folder, is_v2 in _groups("cpu", own, root):
+    for folder, is_v2 in _cgroup_folders("cpu", own, root):
         names = ["cpu.max"] if is_v2 else ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
         with suppress(OSError, ValueError):  # No quota is "max" in v2, and -1 in v1.
-            quota_us, period_us = (int(word) for name in names for word in (folder / name).read_text().split())
+            text = " ".join((folder / name).read_text() for name in names)
+            quota_us, period_us = map(int, text.split())
             if quota_us > 0:
                 quotas.append(quota_us / period_us)
     return max(1, math.floor(min(quotas) + 0.5)) if quotas else None

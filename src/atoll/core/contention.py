@@ -19,10 +19,13 @@ from pathlib import Path
 import torch
 
 _SAMPLE_S = 0.2
-_TOLERATED_CORES, _NOISE_PER_CORE = 0.3, 0.01
-"""Spinning still wins if other programs take this much from the threads' cores. Each core's counters add some noise."""
-_MIN_SAMPLES, _MAX_SAMPLES = 2, 150
-"""Samples in a row that must agree before the count changes."""
+_TOLERATED_CORES = 0.3
+"""Spinning still wins if other programs take this much from the threads' cores."""
+_NOISE_PER_CORE = 0.01
+_MIN_SAMPLES = 2
+"""Samples in a row that must agree before the thread count changes."""
+_MAX_SAMPLES = 150
+"""The most that an increase must wait for, after earlier ones have failed."""
 _SETTLED_SAMPLES = 25
 """An increase that has lasted for this many samples was right."""
 _IDLE_SAMPLES = 10
@@ -50,28 +53,30 @@ class ThreadPolicy:
         self._samples_above = 0
         self._samples_idle = 0
         self._samples_since_increase = _SETTLED_SAMPLES
-        self._patience = _MIN_SAMPLES
+        self._samples_to_increase = _MIN_SAMPLES
 
     def update(self, load: CpuLoad) -> None:
-        fitting = self._fitting(load.num_cores, load.others)
-        hoped_for = self._fitting(load.num_cores, load.others - load.niced)
+        fitting = self._threads_that_fit(load.num_cores, load.others)
+        fitting_without_niced = self._threads_that_fit(load.num_cores, load.others - load.niced)
         self._samples_below = self._samples_below + 1 if fitting < self.usable else 0
-        self._samples_above = self._samples_above + 1 if hoped_for > self.usable else 0
+        self._samples_above = self._samples_above + 1 if fitting_without_niced > self.usable else 0
         self._samples_idle = self._samples_idle + 1 if load.others < _TOLERATED_CORES else 0
         self._samples_since_increase += 1
         if self._samples_below >= _MIN_SAMPLES:
             # Cores can look free only because every process has backed off. Each failed increase delays the next.
             has_failed = self._samples_since_increase < _SETTLED_SAMPLES
             if has_failed:
-                self._patience = min(4 * self._patience, _MAX_SAMPLES)
+                self._samples_to_increase = min(4 * self._samples_to_increase, _MAX_SAMPLES)
             elif self.usable == self.threads:
-                self._patience = _MIN_SAMPLES
+                self._samples_to_increase = _MIN_SAMPLES
             self._change_to(fitting)
-        elif self._samples_above >= self._patience or (self._samples_above and self._samples_idle >= _IDLE_SAMPLES):
+        elif self._samples_above >= self._samples_to_increase or (
+            self._samples_above and self._samples_idle >= _IDLE_SAMPLES
+        ):
             self._samples_since_increase = 0
-            self._change_to(hoped_for)
+            self._change_to(fitting_without_niced)
 
-    def _fitting(self, num_cores: int, taken: float) -> int:
+    def _threads_that_fit(self, num_cores: int, taken: float) -> int:
         free = num_cores - taken + _TOLERATED_CORES + _NOISE_PER_CORE * num_cores
         return max(1, min(math.floor(free), self.threads))
 

@@ -31,7 +31,9 @@ def pick_device(index: int = 0) -> torch.device:
 
 def hardware_name(device: torch.device) -> str:
     """An accelerator's model. It is empty for a CPU."""
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type * (device.type != "cpu")
+    if device.type == "cpu":
+        return ""
+    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -87,14 +89,14 @@ def trim_heap() -> None:
 def side_thread(name: str, device: torch.device) -> ThreadPoolExecutor:
     """For work beside compute. Its own arithmetic takes one core, and starts no second pool of threads."""
 
-    def begin() -> None:
+    def init_thread() -> None:
         pick_device(device.index or 0)
         torch.get_num_threads()  # Or the first operation would take the process's count again.
         torch.set_num_threads(1)
 
     threads = torch.get_num_threads()
     pool = ThreadPoolExecutor(1, name)
-    pool.submit(begin).result()
+    pool.submit(init_thread).result()
     torch.set_num_threads(threads)
     return pool
 

@@ -56,8 +56,8 @@ def remembered_sha256(path: Path) -> str:
     memo = cache_root() / "hashes" / hashlib.sha256(os.fsencode(path.resolve())).hexdigest()
     stamp = f"{status.st_size} {status.st_mtime_ns} {status.st_ino}"
     with suppress(OSError, ValueError):
-        seen, _, digest = memo.read_text().rpartition(" ")
-        if seen == stamp:
+        seen_stamp, _, digest = memo.read_text().rpartition(" ")
+        if seen_stamp == stamp:
             return digest
     digest = sha256(path)
     with suppress(OSError):  # It only saves time.
@@ -80,25 +80,25 @@ def scratch_folder(parent: Path) -> Iterator[Path]:
     parent.mkdir(parents=True, exist_ok=True)
     remove_abandoned(parent)
     while True:
-        holder = Path(tempfile.mkdtemp(prefix=_LOCKED_PARTIAL, dir=parent))
+        folder = Path(tempfile.mkdtemp(prefix=_LOCKED_PARTIAL, dir=parent))
         try:
-            lock = _lock(holder)
+            lock = _lock(folder)
         except (BlockingIOError, FileNotFoundError):
             continue  # Before it was locked, another process took it for abandoned.
         except OSError:
             lock = None  # Where nothing can be locked, nothing is taken for abandoned either.
         break
     try:
-        yield holder
+        yield folder
     finally:
-        _remove(holder, lock)
+        _remove(folder, lock)
 
 
 @contextmanager
 def scratch_beside(target: Path) -> Iterator[Path]:
     """A path to write, then rename to `target`. Whatever is still there at the end is removed."""
-    with scratch_folder(target.parent) as holder:
-        yield holder / target.name
+    with scratch_folder(target.parent) as folder:
+        yield folder / target.name
 
 
 def remove_abandoned(parent: Path, unlocked_after_s: float | None = None) -> None:
@@ -107,37 +107,37 @@ def remove_abandoned(parent: Path, unlocked_after_s: float | None = None) -> Non
     A partial folder without a lock cannot be told from a user's. Give `unlocked_after_s` only in a folder of atoll's
     own, to remove those too once nothing in them has changed for that long.
     """
-    for holder in parent.glob(f"{PARTIAL}*"):
+    for folder in parent.glob(f"{PARTIAL}*"):
         with suppress(OSError):
-            if holder.is_symlink() or not holder.is_dir():
+            if folder.is_symlink() or not folder.is_dir():
                 continue
-            if holder.name.startswith(_LOCKED_PARTIAL):
-                _remove(holder, _lock(holder))
+            if folder.name.startswith(_LOCKED_PARTIAL):
+                _remove(folder, _lock(folder))
             elif unlocked_after_s is not None:
-                changed = max(path.lstat().st_mtime for path in [holder, *holder.rglob("*")])
+                changed = max(path.lstat().st_mtime for path in [folder, *folder.rglob("*")])
                 if time.time() - changed >= unlocked_after_s:
-                    shutil.rmtree(holder)
+                    shutil.rmtree(folder)
 
 
-def _lock(holder: Path) -> int:
+def _lock(folder: Path) -> int:
     """A descriptor that holds the folder's lock. It is on a file, since NFS shares no lock on a folder."""
-    descriptor = os.open(holder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not os.path.samestat(os.fstat(descriptor), (holder / _LOCK).stat()):
-            raise FileNotFoundError(holder / _LOCK)
+        if not os.path.samestat(os.fstat(descriptor), (folder / _LOCK).stat()):
+            raise FileNotFoundError(folder / _LOCK)
     except OSError:
         os.close(descriptor)
         raise
     return descriptor
 
 
-def _remove(holder: Path, lock: int | None) -> None:
-    shutil.rmtree(holder, ignore_errors=True)
+def _remove(folder: Path, lock: int | None) -> None:
+    shutil.rmtree(folder, ignore_errors=True)
     if lock is not None:
         os.close(lock)
     with suppress(OSError):
-        holder.rmdir()  # NFS keeps a file, under another name, for as long as it is open.
+        folder.rmdir()  # NFS keeps a file, under another name, for as long as it is open.
 
 
 def write_text(path: Path, text: str) -> None:
@@ -150,7 +150,7 @@ def write_text(path: Path, text: str) -> None:
 
 @contextmanager
 def replace_folder(target: Path) -> Iterator[Path]:
-    """An empty folder to fill. It replaces `target` whole, if the block succeeds. Users' folders need `owned.py`."""
+    """An empty folder to fill. It replaces `target` whole, if the block succeeds. For users' folders, use `publish`."""
     with scratch_beside(target) as scratch:
         scratch.mkdir()
         yield scratch

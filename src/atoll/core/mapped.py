@@ -19,7 +19,7 @@ from torch import Tensor
 
 CHUNK_BYTES = 4 << 20
 _HUGE_PAGE = 2 << 20
-"""One fault may also map its neighbours, up to these bounds."""
+"""One page fault may also map its neighbors, within an aligned block of this size."""
 _CACHE_LINE = 64
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 """Without it, Linux refuses a private mapping that is larger than the machine's memory."""
@@ -28,7 +28,7 @@ _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" e
 class _Mapping(mmap.mmap):
     address: int
     descriptor: int | None = None
-    """Of a scratch file. Other files are mapped privately."""
+    """The descriptor of a scratch file. Other files are mapped privately, and have none."""
 
 
 _by_storage: "weakref.WeakValueDictionary[int, _Mapping]" = weakref.WeakValueDictionary()
@@ -77,12 +77,13 @@ class MmapAllocator:
         return taken.view(dtype).view(tuple(shape))
 
     def put(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A copy that takes no memory."""
-        copy(kept := self.zeros(tensor.shape, dtype or tensor.dtype), tensor)
-        return kept
+        """A copy in a scratch file, which takes no memory."""
+        mapped = self.zeros(tensor.shape, dtype or tensor.dtype)
+        copy(mapped, tensor)
+        return mapped
 
     def clone(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
-        """A copy that is on the shelf only if the tensor is mapped."""
+        """A copy, which lies in a scratch file only if `tensor` is mapped."""
         return self.put(tensor, dtype) if is_mapped(tensor) else tensor.to(dtype or tensor.dtype, copy=True)
 
 
@@ -94,16 +95,16 @@ def reserve(tensor: Tensor) -> None:
     """Allocate the disk behind a scratch tensor or view. A full disk is an OSError here, but a SIGBUS in a write."""
     mapping = _mapping_of(tensor)
     if mapping is not None and mapping.descriptor is not None and hasattr(os, "posix_fallocate"):
-        os.posix_fallocate(mapping.descriptor, tensor.data_ptr() - mapping.address, _span(tensor))
+        os.posix_fallocate(mapping.descriptor, tensor.data_ptr() - mapping.address, _span_bytes(tensor))
 
 
 def release(tensor: Tensor) -> None:
-    """Take a mapped tensor or view out of this process's memory. Its values stay, and so do its neighbours'."""
+    """Take a mapped tensor or view out of this process's memory. Its values stay, and so do its neighbors'."""
     mapping = _mapping_of(tensor)
     if mapping is None or (mapping.descriptor is None and tensor._version):
         return
     start = tensor.data_ptr()
-    stop = tensor.data_ptr() + _span(tensor)
+    stop = tensor.data_ptr() + _span_bytes(tensor)
     start = max(start - start % _HUGE_PAGE - mapping.address, 0)
     stop = min(stop + -stop % _HUGE_PAGE - mapping.address, len(mapping))
     mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
@@ -112,40 +113,56 @@ def release(tensor: Tensor) -> None:
 @torch.no_grad()
 def copy(target: Tensor, source: Tensor) -> None:
     """`target.copy_(source)`, which holds only a few MB of a mapped tensor at a time, and reserves as it goes."""
-    pair = target, source
-    if (target.shape, target.dtype) == (source.shape, source.dtype) and all(
-        t.is_cpu and t.is_contiguous() for t in pair
-    ):
-        # The system copies between a file and memory many times faster than it maps pages in and out.
-        for file, plain, move in ((source, target, read_at), (target, source, write_at)):
-            if (mapping := _mapping_of(file)) is not None and mapping.descriptor is not None and not is_mapped(plain):
-                move(mapping.descriptor, plain, file.data_ptr() - mapping.address)
-                return torch.autograd.graph.increment_version(target)
-    for into, piece in chunks(target, source.expand_as(target)):
-        reserve(into)
-        into.copy_(piece)
+    if _copy_by_file_io(target, source):
+        torch.autograd.graph.increment_version(target)
+        return
+    for target_chunk, source_chunk in chunks(target, source.expand_as(target)):
+        reserve(target_chunk)
+        target_chunk.copy_(source_chunk)
+
+
+def _copy_by_file_io(target: Tensor, source: Tensor) -> bool:
+    """Copy between a scratch file and plain memory, if that is what these are. It is many times faster than paging."""
+    if target.shape != source.shape or target.dtype != source.dtype:
+        return False
+    if not all(tensor.is_cpu and tensor.is_contiguous() for tensor in (target, source)):
+        return False
+    source_mapping = _mapping_of(source)
+    target_mapping = _mapping_of(target)
+    if source_mapping is not None and source_mapping.descriptor is not None and target_mapping is None:
+        read_at(source_mapping.descriptor, target, source.data_ptr() - source_mapping.address)
+        return True
+    if target_mapping is not None and target_mapping.descriptor is not None and source_mapping is None:
+        write_at(target_mapping.descriptor, source, target.data_ptr() - target_mapping.address)
+        return True
+    return False
 
 
 def read_at(descriptor: int, target: Tensor, offset: int) -> None:
     """Fill a contiguous tensor from a file."""
-    left = _bytes_of(target)
-    while left:
-        if not (count := os.preadv(descriptor, [left], offset + target.nbytes - len(left))):
+    remaining = _bytes_of(target)
+    while remaining:
+        count = os.preadv(descriptor, [remaining], offset)
+        if count == 0:
             raise OSError(errno.EIO, "A scratch file has been cut short")
-        left = left[count:]
+        remaining = remaining[count:]
+        offset += count
 
 
 def write_at(descriptor: int, source: Tensor, offset: int) -> None:
-    left = _bytes_of(source)
-    while left:
-        left = left[os.pwrite(descriptor, left, offset + source.nbytes - len(left)) :]
+    remaining = _bytes_of(source)
+    while remaining:
+        count = os.pwrite(descriptor, remaining, offset)
+        remaining = remaining[count:]
+        offset += count
 
 
 def chunks(*tensors: Tensor) -> Iterator[Sequence[Tensor]]:
     """Matching views of tensors of one shape, small if any is mapped. Each is released when the next is asked for."""
-    widest = max(filter(is_mapped, tensors), key=_span, default=None)
-    if widest is not None and _span(widest) > CHUNK_BYTES:
-        dim = max(range(widest.ndim), key=lambda dim: widest.stride()[dim] * (widest.shape[dim] > 1))
+    widest = max(filter(is_mapped, tensors), key=_span_bytes, default=None)
+    if widest is not None and _span_bytes(widest) > CHUNK_BYTES:
+        splittable = [dim for dim in range(widest.ndim) if widest.shape[dim] > 1]
+        dim = max(splittable, key=widest.stride)
         for halves in zip(*(tensor.tensor_split(2, dim) for tensor in tensors), strict=True):
             yield from chunks(*halves)
         return
@@ -172,7 +189,7 @@ def _mapping_of(tensor: Tensor) -> _Mapping | None:
     return _by_storage.get(tensor.untyped_storage().data_ptr()) if tensor.is_cpu and tensor.numel() else None
 
 
-def _span(tensor: Tensor) -> int:
+def _span_bytes(tensor: Tensor) -> int:
     """Bytes from its first value to the end of its last."""
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
     return (last + 1) * tensor.itemsize

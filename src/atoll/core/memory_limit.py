@@ -1,4 +1,4 @@
-"""`--memory`: what a process may still take, and a watch that keeps freed memory from counting against it."""
+"""`--memory`: what a process may still take, and a monitor that keeps freed memory from counting against it."""
 
 import math
 import threading
@@ -15,8 +15,8 @@ MARGIN_BYTES = 128 << 20
 _TRIM_WITHIN_BYTES = 96 << 20
 _TRIM_GAIN_BYTES = 8 << 20
 _POLL_S = 0.01
-_VARIES_BYTES = 30 << 20
-"""Between two starts of one command."""
+_RUN_TO_RUN_BYTES = 30 << 20
+"""How much the memory use differs between two starts of one command."""
 
 
 def runtime_bytes() -> int:
@@ -27,7 +27,7 @@ def runtime_bytes() -> int:
 
 def too_low(asked: str | None, needed_bytes: float, reason: str) -> UserError:
     """With nothing `asked`, it is the machine's free memory that is too little."""
-    smallest = f"{math.ceil((needed_bytes + _VARIES_BYTES) / 1e7) * 10}MB"
+    smallest = f"{math.ceil((needed_bytes + _RUN_TO_RUN_BYTES) / 1e7) * 10}MB"
     if asked is None:
         return UserError(f"Too little memory is free {reason}. A process needs {smallest}.")
     return UserError(f"--memory {asked} is too little {reason}. The smallest that works is --memory {smallest}.")
@@ -37,7 +37,7 @@ def too_low(asked: str | None, needed_bytes: float, reason: str) -> UserError:
 def keeping_under(ceiling_bytes: int | None, on_broken: Callable[[int], None] = lambda _: None) -> Iterator[None]:
     """The heap keeps what is freed, which is faster. Near the ceiling it is made to give that back.
 
-    `on_broken` hears of the first time that the process is seen above it all the same.
+    `on_broken` is called with the resident bytes, the first time that the process is above the ceiling all the same.
     """
     if ceiling_bytes is None:
         yield
@@ -45,15 +45,16 @@ def keeping_under(ceiling_bytes: int | None, on_broken: Callable[[int], None] = 
 
     def watch() -> None:
         process = psutil.Process()
-        trimmed = 0
-        told = False
+        baseline = 0
+        has_reported = False
         while not ended.wait(_POLL_S):
-            trimmed = min(trimmed, resident := process.memory_info().rss)
-            if resident > max(ceiling_bytes - _TRIM_WITHIN_BYTES, trimmed + _TRIM_GAIN_BYTES):
+            resident = process.memory_info().rss
+            baseline = min(baseline, resident)
+            if resident > max(ceiling_bytes - _TRIM_WITHIN_BYTES, baseline + _TRIM_GAIN_BYTES):
                 trim_heap()
-                trimmed = process.memory_info().rss
-            if resident > ceiling_bytes and not told:
-                told = True
+                baseline = process.memory_info().rss
+            if resident > ceiling_bytes and not has_reported:
+                has_reported = True
                 on_broken(resident)
 
     ended = threading.Event()

@@ -37,7 +37,8 @@ class _BackgroundWriter:
             return
         if self._last_write.is_set():
             self._is_behind = False
-        written = self._last_write = threading.Event()
+        written = threading.Event()
+        self._last_write = written
         self._queue.put((data, written))
         if not self._is_behind:
             self._is_behind = not written.wait(_WRITE_WAIT_S)
@@ -101,7 +102,7 @@ def best_effort(stream: TextIO) -> TextIO:
 
 @contextmanager
 def best_effort_stderr() -> Iterator[None]:
-    """It covers what libraries print too."""
+    """Make `sys.stderr` best-effort within the block, which covers what libraries print too."""
     with redirect_stderr(best_effort(sys.stderr)):
         yield
 

@@ -15,8 +15,20 @@ from atoll.core.files import flush, sha256, write_text
 RECORD = ".atoll-files"
 FORMAT = 1
 RUN_ENTRIES = (
-    *("config.toml", "metrics.jsonl", "events.jsonl", "checkpoints", "base", "data", "islands"),
-    *("model", "adapter", "sweep", "timings", "report.html", "samples.jsonl", "fleet.json"),
+    "config.toml",
+    "metrics.jsonl",
+    "events.jsonl",
+    "checkpoints",
+    "base",
+    "data",
+    "islands",
+    "model",
+    "adapter",
+    "sweep",
+    "timings",
+    "report.html",
+    "samples.jsonl",
+    "fleet.json",
 )
 """What a run may write over in its folder."""
 _SHADOWING = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?|adapter_config\.json")
@@ -38,7 +50,7 @@ class FolderUpdate:
     staged: Path
     target: Path
     hashes: dict[str, str]
-    """Of the staged files."""
+    """The SHA-256 of each staged file."""
     recorded: dict[str, list[str]]
     changed: list[str]
     """Staged files that the target lacks."""
@@ -49,7 +61,7 @@ class FolderUpdate:
 
     @classmethod
     def plan(cls, staged: Path, target: Path) -> "FolderUpdate":
-        """Changes nothing."""
+        """Compare the two folders, without changing either."""
         hashes = {str(path.relative_to(staged)): sha256(path) for path in sorted(staged.rglob("*")) if path.is_file()}
         recorded = read_record(target)
         folders = {str(parent) for name in hashes for parent in PurePosixPath(name).parents}
@@ -82,30 +94,39 @@ class FolderUpdate:
 
     def apply(self, say: Callable[[str], None]) -> None:
         """Conflicting files are kept under another name. After a crash, the same update can be made again."""
+        self._back_up_conflicts(say)
+        old_and_new = {name: [*self.recorded.get(name, ()), digest] for name, digest in self.hashes.items()}
+        _write_record(self.target, self.recorded | old_and_new)
+        self._move_files()
+        _write_record(self.target, {name: [digest] for name, digest in self.hashes.items()})
+        self._remove_empty_folders()
+
+    def _back_up_conflicts(self, say: Callable[[str], None]) -> None:
         target = self.target
-        hashes = self.hashes
         for name in self.conflicts:
             backups = (target / f"{name}.backup-{number}" for number in count(1))
             backup = next(path for path in backups if not os.path.lexists(path))
             (target / name).rename(backup)
             say(f"atoll has no record of writing {target / name} as it is, so it is kept as {backup.name}.")
-        both = {name: [*self.recorded.get(name, ()), digest] for name, digest in hashes.items()}
-        _write_record(target, self.recorded | both)
+
+    def _move_files(self) -> None:
+        target = self.target
         for name in self.changed:
             flush(self.staged / name)
         for name in self.outdated:
             # Several files go first, so that a crash leaves an incomplete model, and never a mix of two.
-            if name not in hashes or len(self.changed) > 1:
+            if name not in self.hashes or len(self.changed) > 1:
                 (target / name).unlink()
         for name in sorted(self.changed, key=lambda name: Path(name).name in _ENTRY_POINTS):
             (target / name).parent.mkdir(parents=True, exist_ok=True)
             (self.staged / name).replace(target / name)
         for folder in {(target / name).parent for name in self.changed}:
             flush(folder)
-        _write_record(target, {name: [digest] for name, digest in hashes.items()})
+
+    def _remove_empty_folders(self) -> None:
         for name in self.outdated:
             for parent in PurePosixPath(name).parents[:-1]:
-                folder = target / parent
+                folder = self.target / parent
                 if folder.is_dir() and not folder.is_symlink() and not any(folder.iterdir()):
                     folder.rmdir()
 

@@ -16,7 +16,7 @@ class ProgressDisplay:
     def __init__(self, quiet: bool = False) -> None:
         self._console = Console(stderr=True, quiet=quiet, soft_wrap=True)
         self._bar: tuple[Progress, TaskID] | None = None
-        self._shown = -_PLAIN_EVERY_S
+        self._last_line_at = -_PLAIN_EVERY_S
 
     def say(self, message: str) -> None:
         self._console.print(Text(printable(message)))
@@ -35,12 +35,14 @@ class ProgressDisplay:
                 progress = Progress(*columns, console=self._console, refresh_per_second=2, redirect_stdout=False)
                 self._bar = progress, progress.add_task(count, total=total, figures=figures)
                 progress.start()
-            self._bar[0].update(self._bar[1], description=count, completed=done, figures=figures)
-        elif done == total or time.monotonic() - self._shown >= _PLAIN_EVERY_S:
-            self._shown = time.monotonic()
+            progress, task = self._bar
+            progress.update(task, description=count, completed=done, figures=figures)
+        elif done == total or time.monotonic() - self._last_line_at >= _PLAIN_EVERY_S:
+            self._last_line_at = time.monotonic()
             self.say(f"{count}  {figures}")
 
     def close(self) -> None:
         if self._bar:
-            self._bar[0].stop()
+            progress, _ = self._bar
+            progress.stop()
             self._bar = None

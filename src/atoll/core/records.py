@@ -9,6 +9,7 @@ MAX_RECORD_CHARS = 32_000_000
 MAX_RECORD_VALUES = 2_000_000
 """A parsed value takes up to 30 times the memory of its text, so their number has a limit of its own."""
 MAX_NESTING = 100
+_MAX_IGNORED_COLUMNS = 20
 
 
 class Record(NamedTuple):
@@ -40,7 +41,7 @@ class ReadNotes:
         self._counts[what] += times
 
     def ignore_column(self, name: str) -> None:
-        if len(self._ignored_columns) < 20:
+        if len(self._ignored_columns) < _MAX_IGNORED_COLUMNS:
             self._ignored_columns.add(name[:40].encode(errors="replace").decode())
 
     def sentences(self) -> list[str]:

@@ -23,7 +23,7 @@ class SignalInterrupt(KeyboardInterrupt):
 
 
 class _Abort(BaseException):
-    """Libraries let it pass."""
+    """It is no `Exception`, so that libraries do not catch it."""
 
 
 def is_forceful(number: int) -> bool:
@@ -32,9 +32,9 @@ def is_forceful(number: int) -> bool:
 
 
 @contextmanager
-def on_signals(hear: Callable[[int], None]) -> Iterator[None]:
+def on_signals(handler: Callable[[int], None]) -> Iterator[None]:
     """Only the main thread may handle signals, so on any other this does nothing. Under nohup, SIGHUP stays ignored."""
-    with _handling(lambda number, _: hear(number)):
+    with _handling(lambda number, _: handler(number)):
         yield
 
 
@@ -85,7 +85,7 @@ def abortable() -> Iterator[None]:
 
 
 def abort_abortable() -> None:
-    """From any thread."""
+    """End the main thread's `abortable` block, if it is in one. Any thread may call this."""
     signal.pthread_kill(threading.main_thread().ident or 0, _ABORT_SIGNAL)
 
 

@@ -7,33 +7,40 @@ from torch import Tensor
 
 from atoll.core import mapped
 
-_VALUES = 2**19
+_CHUNK_VALUES = 2**19
 
 
 class Staging:
-    """For one thread at a time."""
+    """Reusable buffers on a device. Only one thread at a time may use them."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._buffers = list[Tensor]()
+        self._buffers: list[Tensor] = []
 
     def through(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
-        """Matching runs of the `sources`, with their start. What is left in the first few goes to the `targets`."""
-        aims = [*targets, *sources[len(targets) :]]
-        direct = [
-            source.device == self._device and not mapped.is_mapped(source) and source.data_ptr() == aim.data_ptr()
-            for source, aim in zip(sources, aims, strict=True)
-        ]
-        if all(direct):
+        """Yield matching chunks of the `sources`, on the device, with their offset.
+
+        The caller changes the first `len(targets)` chunks in place, and those are then written to the `targets`.
+        """
+        destinations = [*targets, *sources[len(targets) :]]
+        in_place = [self._is_usable_in_place(*pair) for pair in zip(sources, destinations, strict=True)]
+        if all(in_place):
             yield 0, list(sources)
             return
-        self._buffers += [torch.empty(_VALUES, device=self._device) for _ in sources[len(self._buffers) :]]
-        for start in range(0, len(sources[0]), _VALUES):
-            runs = [source[start : start + _VALUES] for source in sources]
-            for index in (index for index, is_direct in enumerate(direct) if not is_direct):
-                mapped.copy(staged := self._buffers[index][: len(runs[index])], runs[index])
-                runs[index] = staged
-            yield start, runs
-            for target, run, is_direct in zip(targets, runs, direct, strict=False):
-                if not is_direct:
-                    mapped.copy(target[start : start + _VALUES], run)
+        while len(self._buffers) < len(sources):
+            self._buffers.append(torch.empty(_CHUNK_VALUES, device=self._device))
+        for start in range(0, len(sources[0]), _CHUNK_VALUES):
+            span = slice(start, start + _CHUNK_VALUES)
+            chunks = [source[span] for source in sources]
+            for index, chunk in enumerate(chunks):
+                if not in_place[index]:
+                    chunks[index] = self._buffers[index][: len(chunk)]
+                    mapped.copy(chunks[index], chunk)
+            yield start, chunks
+            for index, target in enumerate(targets):
+                if not in_place[index]:
+                    mapped.copy(target[span], chunks[index])
+
+    def _is_usable_in_place(self, source: Tensor, destination: Tensor) -> bool:
+        is_resident = source.device == self._device and not mapped.is_mapped(source)
+        return is_resident and source.data_ptr() == destination.data_ptr()

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -11,12 +12,20 @@ from torch import Tensor
 
 from atoll.core import mapped
 
-_NAMES = {
-    **{torch.float64: "F64", torch.float32: "F32", torch.float16: "F16", torch.bfloat16: "BF16", torch.bool: "BOOL"},
-    **{torch.int64: "I64", torch.int32: "I32", torch.int16: "I16", torch.int8: "I8", torch.uint8: "U8"},
+_DTYPE_NAMES = {
+    torch.float64: "F64",
+    torch.float32: "F32",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.bool: "BOOL",
+    torch.int64: "I64",
+    torch.int32: "I32",
+    torch.int16: "I16",
+    torch.int8: "I8",
+    torch.uint8: "U8",
 }
-_DTYPES = {name: dtype for dtype, name in _NAMES.items()}
-WRITABLE_DTYPES = frozenset(_NAMES)
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+WRITABLE_DTYPES = frozenset(_DTYPE_NAMES)
 _MAX_DIMENSIONS = 32
 
 
@@ -25,12 +34,14 @@ def open_tensors(path: Path) -> dict[str, Tensor]:
     # The library checks the header, and that the tensors fill the rest of the file exactly.
     # For torch it would also map the file in a way that fails if that is larger than the machine's memory.
     with safe_open(path, "np") as checked, path.open("rb") as file:
-        header = msgspec.json.decode(file.read(int.from_bytes(file.read(8), "little")))
+        header_size = int.from_bytes(file.read(8), "little")
+        header = msgspec.json.decode(file.read(header_size))
         data = mapped.file_bytes(path, file.tell())
         tensors = {}
         for name in checked.offset_keys():
             _check_shape(name, header[name]["shape"])
-            (start, stop), dtype = header[name]["data_offsets"], _DTYPES.get(header[name]["dtype"])
+            start, stop = header[name]["data_offsets"]
+            dtype = _DTYPES.get(header[name]["dtype"])
             if dtype is None or start % dtype.itemsize:
                 with safe_open(path, "pt") as library:
                     tensors[name] = library.get_tensor(name)
@@ -54,15 +65,16 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
 
 def file_content(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Tensor]:
     """The bytes of a file, as views of the tensors where it can."""
-    header = {}
+    header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
     blocks = []
     offset = 0
     # Wide types go first, so that each tensor is aligned.
     for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
-        span = [offset, offset := offset + tensor.nbytes]
-        header[name] = {"dtype": _NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
+        span = [offset, offset + tensor.nbytes]
+        offset += tensor.nbytes
+        header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
         if tensor.numel():
             blocks.append(tensor.detach().contiguous().view(-1).view(torch.uint8))
-    text = msgspec.json.encode(({"__metadata__": metadata} if metadata else {}) | header)
+    text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
     return [torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text), dtype=torch.uint8), *blocks]

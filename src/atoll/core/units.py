@@ -4,7 +4,10 @@ _PREFIXES = ("", "k", "M", "G", "T", "P")
 
 
 def scaled(value: float, unit: str) -> str:
-    power = sum(value >= 999.5 * 1000**power for power in range(len(_PREFIXES) - 1))
+    """With an SI prefix and three significant digits, such as "1.5 GB"."""
+    power = 0
+    while power < len(_PREFIXES) - 1 and value >= 999.5 * 1000**power:
+        power += 1
     return f"{value / 1000**power:.3g} {_PREFIXES[power]}{unit}"
 
 

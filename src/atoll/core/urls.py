@@ -19,7 +19,7 @@ _MISTYPED = re.compile(rf"([a-z][a-z0-9+]+):/(?!/)|({'|'.join(OBJECT_STORES)})(?
 
 
 def refuse_secret(flag: str, value: str) -> None:
-    """The message does not repeat the value."""
+    """Refuse a URL that holds credentials. The error does not repeat the value."""
     for pattern, what in (*_SECRETS, (_PARAMETERS, "URL parameters, such as a signature")):
         if pattern.search(value):
             raise UserError(
@@ -31,7 +31,10 @@ def refuse_secret(flag: str, value: str) -> None:
 def refuse_mistyped(flag: str, value: str) -> None:
     """`s3:/bucket` is also a relative path, which would quietly keep on this machine what was meant to outlast it."""
     match = _MISTYPED.match(value.lstrip())
-    if match and (scheme := (match[1] or match[2]).lower()) not in ("file", "local"):
+    if not match:
+        return
+    scheme = (match[1] or match[2]).lower()
+    if scheme not in ("file", "local"):
         raise UserError(
             f"{flag} looks like a mistyped URL. A URL starts with {scheme}://, and in Python it must be a str, "
             "because a Path drops one slash. For a folder of that name, start with ./"

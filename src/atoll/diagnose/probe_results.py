@@ -1,4 +1,4 @@
-"""What a probe finds. These go over the wire, hence the bounds, and they are the `--json` output."""
+"""The results of `atoll probe`. They are its `--json` output, and they go over the wire, hence the bounds."""
 
 from typing import Annotated, Literal
 
@@ -8,10 +8,11 @@ from atoll.net.messages import Address, Count, Id, Name
 
 FORMAT = 1
 MAX_TEXT = 400
+MAX_SECONDS = 1e9
 
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Rate = Annotated[float, Meta(ge=1e-3, le=1e21)]
-Seconds = Annotated[float, Meta(ge=0, le=1e9)]
+Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
 Kind = Literal[
     "crash", "hang", "bad_numbers", "bad_disk", "bad_machine", "bad_link", "inconclusive",
     "slow_compute", "slow_link", "unreachable", "blocked",
@@ -21,15 +22,15 @@ HARMLESS: tuple[Kind, ...] = ("slow_compute", "slow_link", "unreachable", "block
 
 
 class KernelRates(Struct, frozen=True):
-    """What the kernels of a training step reach, for the planner."""
+    """The speeds that the kernels of a training step reach. The planner reads them."""
 
     product_flops: dict[Literal["float32", "bfloat16"], Rate]
     attention_flops: dict[Literal["float32", "bfloat16"], Rate]
     memory_bytes_per_s: Rate
     call_s: Seconds
-    """Of an operation that computes next to nothing, under autograd."""
+    """The time of an operation that computes next to nothing, under autograd."""
     model: Text
-    """An accelerator's."""
+    """The accelerator's model name. It is empty for a CPU."""
 
 
 class ComputeSpeed(Struct, frozen=True):
@@ -39,11 +40,11 @@ class ComputeSpeed(Struct, frozen=True):
     threads: Count
     float32_flops: Rate
     bfloat16_flops: Rate | None
-    """Only where it is native."""
+    """None unless the device has native bfloat16."""
     half_threads_flops: Rate | None
-    """In float32, on a CPU."""
+    """The float32 rate with half of the threads. It is measured on a CPU only."""
     error: Text | None
-    """Which product was wrong."""
+    """Which matmul gave a wrong result, if any did."""
     rates: KernelRates | None = None
 
     @property
@@ -64,7 +65,7 @@ class DiskSpeed(Struct, frozen=True):
 class Hardware(Struct, frozen=True):
     compute: ComputeSpeed
     free_memory_bytes: Count
-    """This island's share."""
+    """This island's share of the device's free memory."""
     disk: DiskSpeed
 
 
@@ -145,8 +146,9 @@ class ProbeResult(Struct, frozen=True):
 
     @property
     def usable(self) -> dict[str, Hardware]:
+        """The hardware of each island that has no disabling finding."""
         unfit = {finding.island for finding in self.findings if finding.kind in DISABLING}
-        return {each.name: each.hardware for each in self.islands if each.hardware and each.name not in unfit}
+        return {island.name: island.hardware for island in self.islands if island.hardware and island.name not in unfit}
 
     @property
     def usable_links(self) -> list[ProbedLink]:

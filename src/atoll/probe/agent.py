@@ -1,4 +1,4 @@
-"""An island of a probe: it answers at its port, and does the tests that the first island orders."""
+"""An island of a probe: it answers at its port, and runs the tests that the coordinator requests."""
 
 import time
 from concurrent.futures import Future, wait
@@ -13,102 +13,116 @@ from atoll.net.membership.state_machine import new_id
 from atoll.net.transport.channel import Channel
 from atoll.net.transport.handshake import dial
 from atoll.net.waiting import start
-from atoll.probe import protocol as p
+from atoll.probe import protocol
 from atoll.probe.allocation import DeviceAllocation
 from atoll.probe.connection import ProbeConnection
-from atoll.probe.pair_test import exchange
+from atoll.probe.pair_test import run_pair_test
 
 CONNECT_S = 3.0
 _LAST_TEST_S = 5.0
 
 
 class ProbeAgent:
-    def __init__(self, bench: DeviceAllocation, token: str) -> None:
+    def __init__(self, allocation: DeviceAllocation, token: str) -> None:
         self.id = new_id()
-        self._bench = bench
+        self._allocation = allocation
         self._token = token
-        self._visits = Mailbox()
-        self._first_address = ""
-        self._first_host = ""
+        self._partner_channels = Mailbox()
+        """Connections that partners have opened for pair tests, by ticket."""
+        self._coordinator_address = ""
+        self._coordinator_host = ""
         self._timeout_s = 0.0
 
-    def serve(self, connection: Channel, note: p.ProbeMessage) -> None:
-        match note:
-            case p.PairConnection(ticket):
-                return self._visits.put(ticket, connection)
-            case p.ReachabilityCheck():
-                connection.post(p.ReachabilityCheck(self.id))
-            case p.Join():
-                connection.say_goodbye("That island has itself joined. Give --join the address of --listen.")
-        connection.close()
+    def serve(self, channel: Channel, message: protocol.ProbeMessage) -> None:
+        """Handle a connection to this island's port, given its first message."""
+        match message:
+            case protocol.PairConnection(ticket):
+                self._partner_channels.put(ticket, channel)
+                return
+            case protocol.ReachabilityCheck():
+                channel.post(protocol.ReachabilityCheck(self.id))
+            case protocol.Join():
+                channel.say_goodbye("That island has itself joined. Give --join the address of --listen.")
+        channel.close()
 
-    def obey(self, connection: Channel, address: str, timeout_s: float) -> ProbeResult:
-        """Until the first island, which is at `address`, sends the result. Raises `PeerLost` if it is lost."""
-        self._first_address = address
+    def run(self, channel: Channel, coordinator_address: str, timeout_s: float) -> ProbeResult:
+        """Answer the coordinator's requests until it sends the result. Raises `PeerLost` if it is lost."""
+        self._coordinator_address = coordinator_address
         self._timeout_s = timeout_s
-        line = ProbeConnection(connection, timeout_s)
-        tests = list[Future[None]]()
+        connection = ProbeConnection(channel, timeout_s)
+        last_test: Future[None] | None = None
         try:
-            self._first_host = connection.socket.getpeername()[0]
-            # Tests have threads of their own, so that one which hangs cannot keep this island from ending.
-            while not isinstance(order := line.take(), p.ProbeDone):
-                tests = [start(partial(self._answer, line, order))]
-            return order.result
+            self._coordinator_host = channel.socket.getpeername()[0]
+            while True:
+                request = connection.receive()
+                if isinstance(request, protocol.ProbeDone):
+                    return request.result
+                # Tests have threads of their own, so that one which hangs cannot keep this island from ending.
+                last_test = start(partial(self._answer, connection, request))
         except (PeerLost, OSError):
-            how = line.loss.how if line.loss else "went away"
-            raise PeerLost(f"The first island, at {address}, {how}. The probe has no result here.") from None
+            what_happened = connection.loss.description if connection.loss else "went away"
+            raise PeerLost(
+                f"The first island, at {coordinator_address}, {what_happened}. The probe has no result here."
+            ) from None
         finally:
-            line.leave("was stopped")
-            self._visits.discard()
-            # A thread that is still inside torch would abort the process as it exits.
-            wait(tests, _LAST_TEST_S)
+            connection.leave("was stopped")
+            self._partner_channels.discard()
+            if last_test:  # A thread that is still inside torch would abort the process as it exits.
+                wait([last_test], _LAST_TEST_S)
 
-    def _answer(self, line: ProbeConnection, order: p.ProbeMessage) -> None:
+    def _answer(self, connection: ProbeConnection, request: protocol.ProbeMessage) -> None:
+        answer: protocol.ProbeMessage
         try:
-            match order:
-                case p.Dial(targets):
-                    knocks = [start(partial(self._knock, target)) for target in targets]
-                    line.channel.post(p.Dialed([knock.result() for knock in knocks]))
-                case p.MeasureHardware():
-                    line.channel.post(p.HardwareMeasured(self._bench.measure()))
+            match request:
+                case protocol.Dial(targets):
+                    checks = [start(partial(self._check_reachable, target)) for target in targets]
+                    answer = protocol.Dialed([check.result() for check in checks])
+                case protocol.MeasureHardware():
+                    answer = protocol.HardwareMeasured(self._allocation.measure())
                 case _:
-                    line.channel.post(self._meet(p.expect(p.RunPairTest, order)))
+                    answer = self._run_pair_test(protocol.expect(protocol.RunPairTest, request))
+            connection.channel.post(answer)
         except Exception as error:
             # A broken device may raise anything, and that is a result.
-            line.leave(f"failed with {type(error).__name__}: {describe(error)}")
+            connection.leave(f"failed with {type(error).__name__}: {describe(error)}")
 
-    def _dial(self, target: p.Target) -> Channel:
-        address = addresses.as_seen_from(target.address, self._first_host) if target.address else self._first_address
+    def _dial(self, target: protocol.Target) -> Channel:
+        address = self._coordinator_address
+        if target.address:
+            address = addresses.as_seen_from(target.address, self._coordinator_host)
+        timeout_s = self._timeout_s / 2
         try:
-            return dial(address, self._token, p.PROBING, min(CONNECT_S, self._timeout_s / 2), self._timeout_s / 2)
+            return dial(address, self._token, protocol.PROBING, min(CONNECT_S, timeout_s), timeout_s)
         except UserError:
             raise ConnectionError("something else answers there") from None
 
-    def _knock(self, target: p.Target) -> str | None:
+    def _check_reachable(self, target: protocol.Target) -> str | None:
+        """Why the target cannot be reached, or None if it can."""
+        check = protocol.ReachabilityCheck(target.id)
         try:
-            with closing(self._dial(target)) as connection:
-                answer = p.ask(connection, p.ReachabilityCheck(target.id), self._timeout_s / 2)
+            with closing(self._dial(target)) as channel:
+                answer = protocol.request(channel, check, self._timeout_s / 2)
         except (OSError, AtollError) as error:
             return describe(error)[:MAX_TEXT]
-        return None if answer == p.ReachabilityCheck(target.id) else "another island answers there"
+        return None if answer == check else "another island answers there"
 
-    def _meet(self, order: p.RunPairTest) -> p.PairTestDone:
+    def _run_pair_test(self, request: protocol.RunPairTest) -> protocol.PairTestDone:
         deadline = time.monotonic() + self._timeout_s
 
-        def in_time() -> None:
+        def check_deadline() -> None:
             if time.monotonic() > deadline:
                 raise TimeoutError
 
         try:
-            if order.target:
-                (connection := self._dial(order.target)).post(p.PairConnection(order.ticket))
+            if request.target:
+                channel = self._dial(request.target)
+                channel.post(protocol.PairConnection(request.ticket))
             else:
-                connection = self._visits.take(order.ticket, in_time)
-            inflow = exchange(connection, not order.target, deadline)
+                channel = self._partner_channels.take(request.ticket, check_deadline)
+            inflow = run_pair_test(channel, sends_first=request.target is None, deadline=deadline)
         except (OSError, ProtocolError) as error:
-            late = time.monotonic() >= deadline
-            return p.PairTestDone(
-                None, f"it did not end in {self._timeout_s:g} s" if late else describe(error)[:MAX_TEXT]
-            )
-        # Afterwards, so that the partner neither times this nor waits for it.
-        return p.PairTestDone(inflow, wrong=self._bench.check())
+            if time.monotonic() >= deadline:
+                return protocol.PairTestDone(None, f"it did not end in {self._timeout_s:g} s")
+            return protocol.PairTestDone(None, describe(error)[:MAX_TEXT])
+        # The matmul is checked afterwards, so that the partner neither times it nor waits for it.
+        return protocol.PairTestDone(inflow, wrong=self._allocation.check())

@@ -1,5 +1,6 @@
 """The part of a machine that one island would have."""
 
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -7,7 +8,7 @@ import torch
 
 from atoll.core.device import free_memory, pick_device, use_threads
 from atoll.diagnose.probe_results import Hardware
-from atoll.probe.compute import check_products, measure_compute
+from atoll.probe.compute import check_matmul, measure_compute
 from atoll.probe.disk import measure_disk
 
 
@@ -22,10 +23,12 @@ class DeviceAllocation:
 
     def measure(self) -> Hardware:
         device = pick_device(self.index)
-        devices = 1 if device.type == "cpu" else torch.accelerator.device_count()
-        free_bytes = max(0, free_memory(device)) // -(-self.num_islands // devices)
+        num_devices = 1 if device.type == "cpu" else torch.accelerator.device_count()
+        islands_per_device = math.ceil(self.num_islands / num_devices)
+        free_bytes = max(0, free_memory(device)) // islands_per_device
         return Hardware(measure_compute(device, self.threads, self.num_islands), free_bytes, measure_disk(self.folder))
 
     def check(self) -> str | None:
+        """What is wrong with a fresh matmul, if anything."""
         use_threads(self.threads, self.num_islands)
-        return check_products(pick_device(self.index))
+        return check_matmul(pick_device(self.index))

@@ -1,4 +1,4 @@
-"""The room and the speed of the disk that a run's folder would be on."""
+"""The free space and the write speed of the disk that a run's folder would be on."""
 
 import os
 import shutil
@@ -19,7 +19,7 @@ def find_folder(out: str) -> Path:
     """`out`, or the nearest folder above it if it is yet to be made."""
     try:
         path = Path(out).expanduser().absolute()
-        folder = next(each for each in (path, *path.parents) if each.exists())
+        folder = next(ancestor for ancestor in (path, *path.parents) if ancestor.exists())
     except (OSError, ValueError, RuntimeError) as error:
         raise UserError(f"Cannot use --out {out}: {describe(error)}. Give a folder that you may write to.") from None
     if not (folder.is_dir() and os.access(folder, os.W_OK | os.X_OK)):
@@ -43,8 +43,8 @@ def _write_rate(folder: Path, limit_bytes: int) -> float:
     written = 0
     with tempfile.TemporaryFile(dir=folder) as file:
         start = time.perf_counter()
-        while not written or (2 * written <= limit_bytes and time.perf_counter() - start < _LONG_ENOUGH_S):
-            # Ever more between syncs, as a checkpoint pays for only one.
+        while written == 0 or (2 * written <= limit_bytes and time.perf_counter() - start < _LONG_ENOUGH_S):
+            # Ever more bytes go between two syncs, since a checkpoint pays for only one.
             for _ in range(max(1, written // _BLOCK_BYTES)):
                 written += file.write(block)
             file.flush()

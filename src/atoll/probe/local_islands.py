@@ -23,7 +23,7 @@ class LocalIslands:
     def start(self, coordinator_address: str, own_name: str, host: str | None = None) -> None:
         """Start the islands, which are named after this one. `host` is where they listen, if that is known."""
         session = self._session
-        allocation = session.bench
+        allocation = session.allocation
         require_memory_for(allocation.num_islands - 1, f"--islands {allocation.num_islands}")
         for index in range(1, allocation.num_islands):
             name = f"island-{index}" if own_name == "island-0" else f"{own_name[:60]}-{index}"

@@ -1,4 +1,7 @@
-"""What the islands of a probe say to each other. A change here, or in the results, raises the handshake's `VERSION`."""
+"""The messages between the islands of a probe. The first island, which listens, is the coordinator.
+
+A change here, or in the results, must raise the handshake's `VERSION`. Class and field names go over the wire.
+"""
 
 import functools
 import operator
@@ -9,65 +12,66 @@ from msgspec import Meta, Struct
 
 from atoll.config.probe import MAX_ISLANDS
 from atoll.diagnose.probe_results import Hardware, ProbeResult, Rate, Seconds, Text
-from atoll.net import messages as m
+from atoll.net.messages import DECODER, Address, Id, Name
 from atoll.net.transport.channel import Channel, WireProtocol, unexpected
 
-N = TypeVar("N", bound="ProbeMessage")
+MessageT = TypeVar("MessageT", bound="ProbeMessage")
 
 
 class ProbeMessage(Struct, frozen=True, tag=True):
     pass
 
 
-# The first note on a connection says what it is for.
+# The first message on a connection says what it is for.
 
 
 class Join(ProbeMessage, frozen=True):
-    """To the first island. The answer is `Welcome`, or a goodbye with the reason."""
+    """To the coordinator. The answer is `Welcome`, or a goodbye with the reason."""
 
-    id: m.Id
-    name: m.Name
+    id: Id
+    name: Name
     may_rename: bool
-    machine: m.Id
+    machine: Id
     num_islands: Annotated[int, Meta(ge=1, le=MAX_ISLANDS)]
-    """On that machine."""
-    address: m.Address
+    """How many islands that machine has."""
+    address: Address
 
 
 class ReachabilityCheck(ProbeMessage, frozen=True):
-    """The island with this id answers with the same note."""
+    """The island with this id answers with the same message."""
 
-    id: m.Id
+    id: Id
 
 
 class PairConnection(ProbeMessage, frozen=True):
     """For the pair test with this ticket."""
 
-    ticket: m.Id
+    ticket: Id
 
 
-# Between the first island and each other one.
+# Between the coordinator and each island.
 
 
 class Welcome(ProbeMessage, frozen=True):
-    name: m.Name
+    name: Name
     timeout_s: Annotated[float, Meta(ge=0.2, le=86400)]
 
 
 class Target(Struct, frozen=True):
-    id: m.Id
-    address: m.Address | None
+    id: Id
+    address: Address | None
     """None stands for the address at which the receiver has joined."""
 
 
 class Dial(ProbeMessage, frozen=True):
-    """Knock at these ports. The answer is `Dialed`."""
+    """Check that these islands can be reached. The answer is `Dialed`."""
 
     targets: Annotated[list[Target], Meta(max_length=MAX_ISLANDS)]
 
 
 class Dialed(ProbeMessage, frozen=True):
     errors: Annotated[list[Text | None], Meta(max_length=MAX_ISLANDS)]
+    """For each target, None if it answered."""
 
 
 class MeasureHardware(ProbeMessage, frozen=True):
@@ -79,13 +83,15 @@ class HardwareMeasured(ProbeMessage, frozen=True):
 
 
 class RunPairTest(ProbeMessage, frozen=True):
-    """Do a pair test. With no `target`, the partner calls. The answer is `PairTestDone`."""
+    """Run a pair test. With no `target`, the partner connects. The answer is `PairTestDone`."""
 
-    ticket: m.Id
+    ticket: Id
     target: Target | None
 
 
 class Inflow(Struct, frozen=True):
+    """A link as its receiving end has timed it."""
+
     bytes_per_s: Rate
     round_trip_s: Seconds
 
@@ -94,7 +100,7 @@ class PairTestDone(ProbeMessage, frozen=True):
     inflow: Inflow | None
     error: Text | None = None
     wrong: Text | None = None
-    """What was wrong with the product that the island then computed."""
+    """What was wrong with the matmul that the island then computed."""
 
 
 class ProbeDone(ProbeMessage, frozen=True):
@@ -102,16 +108,16 @@ class ProbeDone(ProbeMessage, frozen=True):
 
 
 PROBING = WireProtocol("probe", msgspec.msgpack.Decoder(functools.reduce(operator.or_, ProbeMessage.__subclasses__())))
-PAIR_TEST = WireProtocol("probe", m.DECODER)
+PAIR_TEST = WireProtocol("probe", DECODER)
 """After a `PairConnection`: the stream with which training times a link."""
 
 
-def expect(kind: type[N], note: ProbeMessage) -> N:
-    if not isinstance(note, kind):
-        raise unexpected(note)
-    return note
+def expect(message_type: type[MessageT], message: ProbeMessage) -> MessageT:
+    if not isinstance(message, message_type):
+        raise unexpected(message)
+    return message
 
 
-def ask(channel: Channel, note: ProbeMessage, timeout_s: float) -> ProbeMessage:
-    channel.send(note)
+def request(channel: Channel, message: ProbeMessage, timeout_s: float) -> ProbeMessage:
+    channel.send(message)
     return channel.receive(timeout_s)

@@ -29,21 +29,24 @@ from atoll.probe.session import ProbeSession, from_this_machine
 
 def probe(config: ProbeConfig) -> ProbeResult:
     is_open = config.listen or config.join
-    name = check_island_name(config.name or ("island-0" if config.islands > 1 and not is_open else default_name()))
-    bench = DeviceAllocation(find_folder(config.out or "."), config.threads, 0, config.islands)
+    fallback_name = "island-0" if config.islands > 1 and not is_open else default_name()
+    name = check_island_name(config.name or fallback_name)
+    allocation = DeviceAllocation(find_folder(config.out or "."), config.threads, index=0, num_islands=config.islands)
     token = given_token()
     if not is_open and config.islands == 1:
-        conclude = _adviser(config)
-        return conclude(diagnose([ProbedIsland(name, new_id(), bench.measure())], [], [], {}))
+        add_advice = _prepare_advice(config)
+        return add_advice(diagnose([ProbedIsland(name, new_id(), allocation.measure())], [], [], {}))
     with ExitStack() as stack:
         listener = None
         if not config.join:
             host, port = addresses.split(config.listen or "127.0.0.1:0", "--listen")
             listener = stack.enter_context(addresses.listen_on(host, port, "--listen"))
             token = _announce(config, listener)
-        session = ProbeSession(bench, name, not config.name, new_id(), token, _say)
-        siblings = stack.enter_context(closing(LocalIslands(session)))
-        return _lead(config, session, siblings, listener) if listener else _join(config, session, siblings)
+        session = ProbeSession(allocation, name, may_rename=not config.name, machine=new_id(), token=token, report=_say)
+        local_islands = stack.enter_context(closing(LocalIslands(session)))
+        if listener:
+            return _coordinate(config, session, local_islands, listener)
+        return _join(config, session, local_islands)
 
 
 def _announce(config: ProbeConfig, listener: socket.socket) -> str:
@@ -60,37 +63,46 @@ def _say(_kind: str, message: str, **_details: object) -> None:
     sys.stderr.write(f"{printable(message)}\n")
 
 
-def _join(config: ProbeConfig, session: ProbeSession, siblings: LocalIslands) -> ProbeResult:
-    given = [address.strip() for address in (config.join or "").split(",")]
-    for address in given:
+def _join(config: ProbeConfig, session: ProbeSession, local_islands: LocalIslands) -> ProbeResult:
+    candidates = [address.strip() for address in (config.join or "").split(",")]
+    for address in candidates:
         addresses.split(address, "--join")
     if config.advertise:
         addresses.split(config.advertise, "--advertise", default_port=0)
     if config.model:
         _say("note", "The advice is for the --model of the island that listens, not for this one's.")
-    return session.join(given, config.advertise, siblings.start)
+    return session.join(candidates, config.advertise, local_islands.start)
 
 
-def _lead(config: ProbeConfig, session: ProbeSession, siblings: LocalIslands, listener: socket.socket) -> ProbeResult:
-    bound = listener.getsockname()[:2]
-    count = max(config.islands, config.min_islands or config.islands + bool(config.listen))
+def _coordinate(
+    config: ProbeConfig, session: ProbeSession, local_islands: LocalIslands, listener: socket.socket
+) -> ProbeResult:
+    host, port = listener.getsockname()[:2]
+    default_count = config.islands + 1 if config.listen else config.islands
+    count = max(config.islands, config.min_islands or default_count)
     if count > config.islands:
         _say("waiting", f"Waiting for {count} islands.")
-    siblings.start(from_this_machine(addresses.join(*bound)), session.name, bound[0])
-    check = partial(siblings.check, alone=count == config.islands)
-    return session.lead(listener, count, config.timeout, config.all_pairs, check, partial(_adviser, config))
+    local_islands.start(from_this_machine(addresses.join(host, port)), session.name, host)
+    check = partial(local_islands.check, alone=count == config.islands)
+    return session.coordinate(
+        listener, count, config.timeout, config.all_pairs, check, partial(_prepare_advice, config)
+    )
 
 
-def _adviser(config: ProbeConfig) -> Callable[[ProbeResult], ProbeResult]:
+def _prepare_advice(config: ProbeConfig) -> Callable[[ProbeResult], ProbeResult]:
+    """Read the model, if one is candidates, and return a function that adds recommendations to a result."""
     workload = None
     if config.model:
         from atoll.probe.workload import ProbeWorkload  # transformers takes seconds to import.
 
         workload = ProbeWorkload(config.as_training())
 
-    def conclude(result: ProbeResult) -> ProbeResult:
+    def add_advice(result: ProbeResult) -> ProbeResult:
         use_threads(config.threads, config.islands)  # The codecs are timed as an island would run them.
-        fit, more = workload.fit(result) if workload else (None, [])
-        return replace(result, recommendations=advise(result, config.batch, config.failure_timeout) + more, model=fit)
+        recommendations = advise(result, config.batch, config.failure_timeout)
+        if workload is None:
+            return replace(result, recommendations=recommendations)
+        fit, model_advice = workload.fit(result)
+        return replace(result, recommendations=recommendations + model_advice, model=fit)
 
-    return conclude
+    return add_advice

@@ -1,28 +1,34 @@
-"""An island's whole part in a probe: as the first, or as one that joins."""
+"""One island's part in a probe from start to end, as the coordinator or as a joiner."""
 
 import socket
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import wait
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
+from atoll.core.errors import PeerLost, UserError, describe
 from atoll.diagnose.probe_results import ProbeResult
 from atoll.net import address as addresses
 from atoll.net.membership.contact import listen_near
-from atoll.net.transport.channel import Channel
+from atoll.net.transport.channel import Channel, PeerLeft
+from atoll.net.transport.handshake import dial
 from atoll.net.transport.listener import Listener, OnEvent
 from atoll.net.waiting import Check, start
-from atoll.probe import protocol as p
+from atoll.probe import protocol
 from atoll.probe.admission import Admission
-from atoll.probe.agent import ProbeAgent
+from atoll.probe.agent import CONNECT_S, ProbeAgent
 from atoll.probe.allocation import DeviceAllocation
 from atoll.probe.coordinator import ProbeCoordinator
-from atoll.probe.entry import call_first, enter
+
+_DIAL_RETRY_S = 20.0
+"""How long the coordinator may take to start listening."""
+_ANSWER_TIMEOUT_S = 10.0
 
 
 @dataclass(frozen=True)
 class ProbeSession:
-    bench: DeviceAllocation
+    allocation: DeviceAllocation
     name: str
     may_rename: bool
     machine: str
@@ -30,7 +36,7 @@ class ProbeSession:
     """A joiner may have none, and then tries the one that this user's listener has generated."""
     report: OnEvent
 
-    def lead(
+    def coordinate(
         self,
         listener: socket.socket,
         count: int,
@@ -39,51 +45,85 @@ class ProbeSession:
         check: Check,
         prepare: Callable[[], Callable[[ProbeResult], ProbeResult]],
     ) -> ProbeResult:
-        """Wait for `count` islands, calling `check` meanwhile.
+        """Wait for `count` islands, calling `check` meanwhile, and then test them.
 
         `prepare` may take its time, since joiners are let in already. What it returns completes the result.
         """
         assert self.token
-        agent = ProbeAgent(self.bench, self.token)
+        agent = ProbeAgent(self.allocation, self.token)
         address = addresses.join(*listener.getsockname()[:2])
 
-        def serve(connection: Channel, note: p.ProbeMessage) -> None:
-            if isinstance(note, p.Join):
-                return admission.admit(connection, note)
-            agent.serve(connection, note)
+        def serve(channel: Channel, message: protocol.ProbeMessage) -> None:
+            if isinstance(message, protocol.Join):
+                return admission.admit(channel, message)
+            agent.serve(channel, message)
 
         with ExitStack() as stack:
             admission = stack.enter_context(closing(Admission(agent.id, timeout_s, self.report)))
-            stack.callback(Listener(listener, self.token, p.PROBING, serve, self.report).close)
-            connection, own = call_first([from_this_machine(address)], self.token)
-            enter(connection, own, self._join(agent, address))
-            stack.callback(wait, [start(lambda: agent.obey(connection, own, timeout_s))])
+            stack.callback(Listener(listener, self.token, protocol.PROBING, serve, self.report).close)
+            channel, own_address = _dial_coordinator([from_this_machine(address)], self.token)
+            _request_admission(channel, own_address, self._join_message(agent, address))
+            agent_run = start(lambda: agent.run(channel, own_address, timeout_s))
+            stack.callback(wait, [agent_run])
             stack.callback(admission.close)  # That is what ends the agent.
-            conclude = prepare()
-            survey = ProbeCoordinator(admission.gather(count, check), timeout_s, self.report)
-            survey.publish(result := conclude(survey.run(all_pairs)))
+            add_advice = prepare()
+            coordinator = ProbeCoordinator(admission.wait_for_islands(count, check), timeout_s, self.report)
+            result = add_advice(coordinator.run(all_pairs))
+            coordinator.publish(result)
         return result
 
     def join(
-        self, given: Sequence[str], advertise: str | None, seated: Callable[[str, str], None], host: str | None = None
+        self,
+        candidates: Sequence[str],
+        advertise: str | None,
+        on_joined: Callable[[str, str], None],
+        host: str | None = None,
     ) -> ProbeResult:
-        """`seated` gets the address that answered and the name given. `host` is where to listen, if that is known."""
+        """`on_joined` gets the address that answered and this island's name. `host` is where to listen, if known."""
         with ExitStack() as stack:
-            connection, first = call_first(given, self.token)
-            stack.callback(connection.close)
-            agent = ProbeAgent(self.bench, connection.token)
-            listener, (address, *_) = listen_near(host or connection.socket.getsockname()[0], 0, advertise)
-            stack.callback(Listener(listener, connection.token, p.PROBING, agent.serve, self.report).close)
-            welcome = enter(connection, first, self._join(agent, address))
+            channel, coordinator_address = _dial_coordinator(candidates, self.token)
+            stack.callback(channel.close)
+            agent = ProbeAgent(self.allocation, channel.token)
+            listener, own_addresses = listen_near(host or channel.socket.getsockname()[0], 0, advertise)
+            address = own_addresses[0]
+            stack.callback(Listener(listener, channel.token, protocol.PROBING, agent.serve, self.report).close)
+            welcome = _request_admission(channel, coordinator_address, self._join_message(agent, address))
             self.report("joined", f"Joined as {welcome.name}. Other islands will try {address}.")
-            seated(first, welcome.name)
-            return agent.obey(connection, first, welcome.timeout_s)
+            on_joined(coordinator_address, welcome.name)
+            return agent.run(channel, coordinator_address, welcome.timeout_s)
 
-    def _join(self, agent: ProbeAgent, address: str) -> p.Join:
-        return p.Join(agent.id, self.name, self.may_rename, self.machine, self.bench.num_islands, address)
+    def _join_message(self, agent: ProbeAgent, address: str) -> protocol.Join:
+        return protocol.Join(agent.id, self.name, self.may_rename, self.machine, self.allocation.num_islands, address)
 
 
 def from_this_machine(address: str) -> str:
-    """Where to call a listener of this machine, which may be on every interface."""
+    """Where to dial a listener of this machine, which may be on every interface."""
     host, port = addresses.split(address, "--listen")
     return addresses.join({"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host), port)
+
+
+def _dial_coordinator(candidates: Sequence[str], token: str | None) -> tuple[Channel, str]:
+    """A connection to whichever address answers, and that address."""
+    deadline = time.monotonic() + _DIAL_RETRY_S
+    errors: dict[str, OSError] = {}
+    while not errors or time.monotonic() < deadline:
+        for address in candidates:
+            try:
+                return dial(address, token, protocol.PROBING, CONNECT_S, _ANSWER_TIMEOUT_S), address
+            except OSError as error:
+                errors[address] = error
+        time.sleep(0.1)
+    address = candidates[0]
+    raise UserError(
+        f"Cannot reach a probe at {address}: {describe(errors[address])}. Check that `atoll probe --listen` is "
+        "running there, and that its firewall lets that port in."
+    )
+
+
+def _request_admission(channel: Channel, address: str, join: protocol.Join) -> protocol.Welcome:
+    try:
+        return protocol.expect(protocol.Welcome, protocol.request(channel, join, _ANSWER_TIMEOUT_S))
+    except PeerLeft as refusal:
+        raise UserError(str(refusal)) from None
+    except OSError as error:
+        raise PeerLost(f"The probe at {address} did not answer: {describe(error)}.") from None
