@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from atoll.net import address as addresses
-from atoll.net.membership.connections import Mesh
+from atoll.net.membership.connections import PeerConnections
 from atoll.net.membership.contact import Contact
 from atoll.net.membership.fleet import Fleet
 from atoll.net.membership.join_service import Desk
@@ -42,7 +42,7 @@ class Islands:
 
     def mesh(self, listen="127.0.0.1:0"):
         listener = addresses.listen_on(*addresses.split(listen, ""), "--listen")
-        mesh = Mesh(listener, addresses.join(*listener.getsockname()[:2]), TOKEN, self.record)
+        mesh = PeerConnections(listener, addresses.join(*listener.getsockname()[:2]), TOKEN, self.record)
         self.stack.callback(mesh.close)
         return mesh
 
