@@ -143,7 +143,7 @@ def _run_beside(config: TrainConfig, launcher: Launcher, task: TrainingTask, wor
     with _explaining(device, task.memory_advice), ExitStack() as stack:
         stack.callback(logger.close)
         task.open(stack)
-        post = join_beside(launcher.first(), launcher.index, logger, stack, task)
+        post = join_beside(launcher.wait_for_run_description(), launcher.index, logger, stack, task)
         uploader = stack.enter_context(uploading(post.job, post.folder, logger, launcher.stop))
         _take_part(post, launcher, logger, device, world, task, uploader)
 
@@ -207,9 +207,9 @@ def _take_part(
         fleet.on_follower = feeds.attend
         with launcher.stop.listening(fleet.break_epoch):
             try:
-                agent = ElasticAgent(island, fleet, keeper, feeds, telemetry, launcher.stop, launcher.training)
+                agent = ElasticAgent(island, fleet, keeper, feeds, telemetry, launcher.stop, launcher.on_training)
                 with task.running(island, fleet, telemetry, launcher.stop):
-                    agent.run(launcher.needs_this)
+                    agent.run(launcher.must_stay)
             except Stopped as error:
                 goes_on = fleet.has_company_elsewhere
                 stack.close()  # The others do not wait for the save.

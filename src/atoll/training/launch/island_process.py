@@ -36,7 +36,7 @@ class _ParentLauncher(Launcher):
         self.machine = start_message["machine"]
         self.secret = start_message["secret"]
 
-    def first(self) -> dict[str, Any]:
+    def wait_for_run_description(self) -> dict[str, Any]:
         return self._run_descriptions.get()
 
     def attach(self, bootstrap: "Bootstrap", fleet: "Fleet", logger: "RunLogger") -> None:
@@ -49,10 +49,10 @@ class _ParentLauncher(Launcher):
         fleet.on_stuck = self._exit_for_restart
         threading.Thread(target=self._apply_updates, args=(bootstrap, logger), daemon=True).start()
 
-    def training(self) -> None:
+    def on_training(self) -> None:
         self.pipe.send(training=True)
 
-    def needs_this(self) -> bool:
+    def must_stay(self) -> bool:
         # The first island writes the result, and may be on its way back from a crash.
         return self.index > 0 and not self._is_dismissed
 

@@ -23,16 +23,16 @@ class Launcher:
         self.secret = secrets.token_hex(16)
         self.stop = StopSignal()
 
-    def first(self) -> dict[str, Any]:
+    def wait_for_run_description(self) -> dict[str, Any]:
         """Wait for the description of the run that this machine's first island has prepared."""
         raise NotImplementedError
 
     def attach(self, bootstrap: "Bootstrap", fleet: "Fleet", logger: "RunLogger") -> None:
         """Called once the island has its job and its port."""
 
-    def training(self) -> None:
+    def on_training(self) -> None:
         """Called whenever the island begins to train in a generation."""
 
-    def needs_this(self) -> bool:
+    def must_stay(self) -> bool:
         """Whether the island must stay although it has finished."""
         return False
