@@ -19,7 +19,7 @@ from serve_harness import ask, decode_rate, noise, on_host, run_parts, servers, 
 
 import atoll
 from atoll.models import source
-from atoll.serving.kinetics import KineticsShape, answer_cost
+from atoll.serving.offline.kinetics import KineticsShape, completion_cost
 
 
 def engine(args: argparse.Namespace, work: Path) -> None:
@@ -86,7 +86,7 @@ def sparse(args: argparse.Namespace, work: Path) -> None:
     shape = KineticsShape(
         stock.num_parameters(), 2 * config.num_hidden_layers * config.num_key_value_heads * config.head_dim, 1, 4
     )
-    read = {k: 64 * 2 * shape.parameters + answer_cost(shape, 4096, 64, k)[1] for k in rates}
+    read = {k: 64 * 2 * shape.parameters + completion_cost(shape, 4096, 64, k)[1] for k in rates}
     for k, own in rates.items():
         options = {"max_tokens": 64, "ignore_eos": True, "dtype": "float32", "top_pages": k}
         outputs = atoll.generate(model=args.model, prompts=path, **options)["outputs"]

@@ -214,10 +214,10 @@ def test_another_keys_prompt_does_not_draw_a_request_to_its_replica():
     router = Router(print)
     members = [RoutedReplica(lambda *_: None, 1000) for _ in range(2)]
     for member in members:
-        router.add(member)
+        router.add_replica(member)
     for salt in (b"first", b"first", b"second"):
         router.submit([RoutedRequest([1] * 600, SamplingParams(1), lambda _: True, cache_salt=salt)])
-    assert [len(member.jobs) for member in members] == [2, 1]
+    assert [len(member.request_ids) for member in members] == [2, 1]
 
 
 def test_with_several_keys_metrics_show_a_client_only_its_own_requests(server):

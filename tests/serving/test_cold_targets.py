@@ -25,14 +25,14 @@ def burst(machine, new_tokens, ttft_s=None, warm_up_s=0.0):
     noise = random.Random(0)
     now = 0.0
     tpots = []
-    while pieces := scheduler.plan(now):
-        work_s = sum(machine["sequence"] + machine["token"] * len(p.tokens) + machine["key"] * p.start for p in pieces)
+    while chunks := scheduler.plan(now):
+        work_s = sum(machine["sequence"] + machine["token"] * len(p.tokens) + machine["key"] * p.start for p in chunks)
         seconds = (machine["pass"] + work_s) * noise.uniform(0.85, 1.15) + (0 if now else warm_up_s)
         now += seconds
-        scheduler.timed(pieces, seconds)
-        for piece in pieces:
-            sequence = piece.sequence
-            scheduler.commit(piece, [1] * piece.num_logits, now)
+        scheduler.timed(chunks, seconds)
+        for chunk in chunks:
+            sequence = chunk.sequence
+            scheduler.commit(chunk, [1] * chunk.num_logits, now)
             if sequence.num_output == new_tokens:
                 scheduler.remove(sequence)
                 tpots.append((now - sequence.first_token) / (new_tokens - 1))

@@ -14,14 +14,16 @@ from served import PROMPTS, TOKENIZER, assert_greedy, ids_of, save_adapter, stoc
 
 from atoll.core.errors import UserError
 from atoll.serving.runner.placement import by_affinity, in_order, trips
-from atoll.serving.workers import context
+from atoll.serving.workers import context_parallel
 
 LONG = ["".join(random.Random(length).choices("abcdefgh ", k=length)) for length in (700, 333)]
 
 
 def test_long_prompts_are_shared_and_answers_are_not(generate, family, tmp_path, monkeypatch):
-    parts, run_part = [], context.run_part
-    monkeypatch.setattr(context, "run_part", lambda *given: parts.append(given[2].shape[1]) or run_part(*given))
+    parts, run_part = [], context_parallel.run_part
+    monkeypatch.setattr(
+        context_parallel, "run_part", lambda *given: parts.append(given[2].shape[1]) or run_part(*given)
+    )
     options = {"model": family("qwen3"), "prompts": write_prompts(tmp_path / "long.jsonl", LONG), "threads": 1}
     for prompt, output in zip(LONG, generate(layout="cp=3", **options)["outputs"], strict=True):
         assert_greedy(stock_model(family("qwen3")), prompt, output["token_ids"])

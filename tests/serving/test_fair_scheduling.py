@@ -15,35 +15,35 @@ def sequence_of(prompt, max_tokens, group):
     return Sequence(Request(0, prompt, SamplingParams(max_tokens), group=group), 0)
 
 
-def run_pass(scheduler, slots, fails=lambda piece: False):
+def run_pass(scheduler, slots, fails=lambda chunk: False):
     """Each slot of the KV cache stands for all tokens up to its own, and a piece must find its own history there."""
-    pieces = scheduler.plan(0)
-    assert pieces
-    for piece in pieces:
-        sequence = piece.sequence
+    chunks = scheduler.plan(0)
+    assert chunks
+    for chunk in chunks:
+        sequence = chunk.sequence
         if sequence not in scheduler.running:
             continue
-        if fails(piece):
-            scheduler.abort(piece)
+        if fails(chunk):
+            scheduler.abort(chunk)
             scheduler.remove(sequence)
             continue
-        for position in range(piece.stop):
+        for position in range(chunk.stop):
             slot = sequence.pages[position // PAGE], position % PAGE
-            if position >= piece.start:
+            if position >= chunk.start:
                 slots[slot] = sequence.tokens[: position + 1]
             assert slots.get(slot) == sequence.tokens[: position + 1]
-        scheduler.commit(piece, [1] if piece.stop == len(sequence.tokens) else [], 0)
+        scheduler.commit(chunk, [1] if chunk.stop == len(sequence.tokens) else [], 0)
         if sequence.num_output == sequence.request.sampling.max_tokens:
             scheduler.remove(sequence)
 
 
 @pytest.mark.parametrize(
-    ("pages", "count", "length", "max_tokens"),
+    ("num_blocks", "count", "length", "max_tokens"),
     [(1000, 30, 5, 100), (12, 30, 20, 100), (1000, 50, 64, 1), (1000, 1, 1500, 1)],
     ids=["all places", "all pages", "many prompts", "one long prompt"],
 )
-def test_a_large_request_does_not_keep_a_small_one_waiting(pages, count, length, max_tokens):
-    scheduler = Scheduler(SchedulerLimits(pages, batch_tokens=64, running=8))
+def test_a_large_request_does_not_keep_a_small_one_waiting(num_blocks, count, length, max_tokens):
+    scheduler = Scheduler(SchedulerLimits(num_blocks, batch_tokens=64, max_running=8))
     slots = {}
     large = [sequence_of([10 + n] * length, max_tokens, group=1) for n in range(count)]
     for sequence in large:
@@ -78,11 +78,11 @@ def test_with_groups_and_failed_pieces_the_rest_end_and_read_their_own_history(a
         fails_at[sequence] = position
         scheduler.add(sequence)
         if number % 3 == 2:
-            run_pass(scheduler, slots, lambda piece: piece.stop > fails_at[piece.sequence])
+            run_pass(scheduler, slots, lambda chunk: chunk.stop > fails_at[chunk.sequence])
     for _ in range(5000):
         if scheduler.running or scheduler.waiting:
-            run_pass(scheduler, slots, lambda piece: piece.stop > fails_at[piece.sequence])
-    assert not scheduler.waiting and scheduler.pages.num_free == limits.pages
+            run_pass(scheduler, slots, lambda chunk: chunk.stop > fails_at[chunk.sequence])
+    assert not scheduler.waiting and scheduler.block_pool.num_free == limits.num_blocks
     for sequence, position in fails_at.items():
         if position >= len(sequence.request.prompt) + sequence.request.sampling.max_tokens:
             assert sequence.num_output == sequence.request.sampling.max_tokens

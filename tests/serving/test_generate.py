@@ -25,7 +25,7 @@ from served import (
 
 import atoll
 from atoll.cli import run
-from atoll.serving.kinetics import KineticsShape, answer_cost
+from atoll.serving.offline.kinetics import KineticsShape, completion_cost
 
 
 def answers(result):
@@ -150,7 +150,7 @@ def test_the_cost_law_counts_what_each_token_reads():
     shape, lengths = KineticsShape(10**6, 1000, 3, 2), range(100, 2100)
     for top_pages, seen in ((None, sum(lengths)), (8, sum(min(n, 13 * 16) + n / 32 for n in lengths))):
         wanted = 2 * 10**6 * 2000 + 2 * 3 * 1000 * seen, 2 * 1000 * seen
-        assert answer_cost(shape, 100, 2000, top_pages) == pytest.approx(wanted, rel=1e-3)
+        assert completion_cost(shape, 100, 2000, top_pages) == pytest.approx(wanted, rel=1e-3)
 
 
 def test_weights_in_bfloat16_are_computed_in_float32(generate, family, tmp_path):

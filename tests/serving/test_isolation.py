@@ -162,7 +162,7 @@ def test_a_grammar_waits_while_too_many_others_are_in_use(monkeypatch):
     assert grammars.matcher(second, []) is None
     matcher.close()
     resumed = grammars.matcher(second, TOKENIZER.encode('"c'))
-    assert grammar.allowed_by(resumed.state.result()).nonzero().flatten().tolist() == TOKENIZER.encode("d")
+    assert grammar.token_mask(resumed.state.result()).nonzero().flatten().tolist() == TOKENIZER.encode("d")
 
 
 def test_a_request_that_fills_the_queue_leaves_room_for_others(server):

@@ -15,11 +15,11 @@ from atoll.serving.scheduler.costs import PassCostModel
 from atoll.serving.scheduler.prefixes import prefix_groups
 from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
 from atoll.serving.scheduler.targets import TargetScheduler
-from atoll.serving.spec_decode import what_followed
+from atoll.serving.spec_decode import ngram_continuation
 
 
-def pass_s(pieces):
-    return 0.02 + sum(0.001 * len(piece.tokens) + 2e-6 * piece.start for piece in pieces)
+def pass_s(chunks):
+    return 0.02 + sum(0.001 * len(chunk.tokens) + 2e-6 * chunk.start for chunk in chunks)
 
 
 def simulate(scheduler, arrivals, cancels=(), checks=True):
@@ -32,34 +32,34 @@ def simulate(scheduler, arrivals, cancels=(), checks=True):
             sequences.append(sequence := Sequence(arrivals[0][1], arrivals.popleft()[0]))
             sequence.times, sequence.num_scored = [], 0
             scheduler.add(sequence)
-        while len(flights) < limits.depth and (pieces := scheduler.plan(now)):
-            assert sum(len(piece.tokens) + piece.room for piece in pieces) <= limits.batch_tokens
-            flights.append(pieces)
-            for piece in pieces if checks else ():
-                compute(piece, slots)
-        assert flights and len(scheduler.running) <= limits.running
-        now += pass_s(pieces := flights.popleft())
-        scheduler.timed(pieces, pass_s(pieces))
-        for piece in pieces:
-            sequence, ends = piece.sequence, piece.stop == len(piece.sequence.tokens)
-            sequence.num_scored += piece.num_logits - ends
-            scheduler.commit(piece, tokens := [0] * draw.randint(0, piece.room) + [1] if ends else [], now)
+        while len(flights) < limits.depth and (chunks := scheduler.plan(now)):
+            assert sum(len(chunk.tokens) + chunk.num_draft_slots for chunk in chunks) <= limits.batch_tokens
+            flights.append(chunks)
+            for chunk in chunks if checks else ():
+                compute(chunk, slots)
+        assert flights and len(scheduler.running) <= limits.max_running
+        now += pass_s(chunks := flights.popleft())
+        scheduler.timed(chunks, pass_s(chunks))
+        for chunk in chunks:
+            sequence, ends = chunk.sequence, chunk.stop == len(chunk.sequence.tokens)
+            sequence.num_scored += chunk.num_logits - ends
+            scheduler.commit(chunk, tokens := [0] * draw.randint(0, chunk.num_draft_slots) + [1] if ends else [], now)
             sequence.times += [now] * len(tokens)
             if sequence.num_output >= sequence.request.sampling.max_tokens or sequence.request.id in cancels:
                 scheduler.remove(sequence)
-        assert scheduler.pages.num_held == len({page for sequence in scheduler.running for page in sequence.pages})
-    assert scheduler.pages.num_free == limits.pages
+        assert scheduler.block_pool.num_used == len({page for sequence in scheduler.running for page in sequence.pages})
+    assert scheduler.block_pool.num_free == limits.num_blocks
     return sequences
 
 
-def compute(piece, slots):
+def compute(chunk, slots):
     """A slot stands for all tokens up to its own. Every guess is 0."""
-    sequence = piece.sequence
-    tokens, state = sequence.tokens[: piece.stop] + [0] * piece.room, sequence.request.adapter
-    assert piece.tokens == tokens[piece.start : piece.stop]
+    sequence = chunk.sequence
+    tokens, state = sequence.tokens[: chunk.stop] + [0] * chunk.num_draft_slots, sequence.request.adapter
+    assert chunk.tokens == tokens[chunk.start : chunk.stop]
     for position, token in enumerate(tokens):
         slot, state = (sequence.pages[position // PAGE], position % PAGE), hash((state, token))
-        if position >= piece.start:
+        if position >= chunk.start:
             slots[slot] = state
         assert slots[slot] == state
 
@@ -138,13 +138,13 @@ def test_targets_are_met_by_more_requests_and_every_long_prompt_ends():
 def test_costs_are_learned_from_the_passes():
     draw, costs = random.Random(0), PassCostModel()
     for _ in range(300):
-        pieces = [
+        chunks = [
             ScheduledChunk(None, draw.randint(0, 900), [0] * draw.choice([1, 1, 200]), 1)
             for _ in range(draw.randint(1, 9))
         ]
-        before = costs.pass_s(pieces)
-        costs.observe(pieces, pass_s(pieces))
-    assert before == pytest.approx(pass_s(pieces), rel=0.05)
+        before = costs.pass_s(chunks)
+        costs.observe(chunks, pass_s(chunks))
+    assert before == pytest.approx(pass_s(chunks), rel=0.05)
 
 
 def best_saving(rows, depth=0):
@@ -160,10 +160,10 @@ def test_groups_share_what_they_say_and_save_the_most(rows):
     for group in groups:
         assert len({tuple(rows[member][: group.shared]) for member in group.members}) == 1
         assert all(len(rows[member]) >= group.shared for member in group.members)
-    assert sum(group.saving for group in groups) == best_saving(rows)
+    assert sum(group.saved_tokens for group in groups) == best_saving(rows)
 
 
 @given(st.lists(st.sampled_from([0, 1, 256, 65536]), min_size=1, max_size=30))
 def test_lookup_goes_on_from_the_latest_longest_match(tokens):
     ends = [end for n in (4, 3, 2) for end in range(len(tokens) - 1, n - 1, -1) if tokens[end - n : end] == tokens[-n:]]
-    assert what_followed(tokens, 3) == ((tokens[ends[0] :] * 3)[:3] if ends else [])
+    assert ngram_continuation(tokens, 3) == ((tokens[ends[0] :] * 3)[:3] if ends else [])

@@ -136,8 +136,8 @@ def test_a_prompt_has_the_same_ids_in_every_verb(model, tmp_path_factory, templa
     assert trained == [prompt.ids for prompt in read_prompts(str(path), model_info, None, ReadNotes())]
 
     serving = ServeConfig(**shared)
-    orders = RequestBuilder(serving, ModelInfo(serving, model))
-    assert trained == [orders.for_chat(ChatCompletionBody(**request), 2048)[0].prompt for request in batch]
+    request_builder = RequestBuilder(serving, ModelInfo(serving, model))
+    assert trained == [request_builder.for_chat(ChatCompletionBody(**request), 2048)[0].prompt for request in batch]
 
     rl = RlConfig(**on_data, reward="exact", lr=0.01)
     questions = prepare_rl(rl, rl.for_trainer(), [], lambda row: None).corpus.all

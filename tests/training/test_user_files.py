@@ -118,7 +118,7 @@ def test_generate_keeps_other_files_and_fields_added_to_its_answers(model, chats
     out = tmp_path / "answers.jsonl"
     options = {"model": model, "prompts": chats, "max_tokens": 2, "out": out, "kernels": "torch"}
     out.write_text('{"format":"csv"}')
-    with pytest.raises(atoll.UserError, match="not an answer"):
+    with pytest.raises(atoll.UserError, match="not a completion"):
         atoll.generate(**options)
     assert out.read_text() == '{"format":"csv"}'
     out.unlink()

@@ -1,1 +1,1 @@
-"""Serving and batch generation: one loop, and what feeds it."""
+"""Inference for `atoll serve`, `atoll generate` and rollouts. `engine.py` has the loop, and is the place to start."""

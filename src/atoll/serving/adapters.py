@@ -1,4 +1,4 @@
-"""peft's adapters beside a served model: read, and refused wherever the result would not be peft's."""
+"""Reads peft's LoRA adapters to serve them unmerged, and refuses any whose output would differ from peft's."""
 
 import math
 import re
@@ -38,13 +38,13 @@ def resolve(config: EngineConfig) -> Path:
 
 
 def open_adapter(name: str) -> AdapterFolder:
-    """From an adapter's or a run's folder."""
+    """`name` is an adapter's folder, or a run's."""
     folder = Path(name).expanduser()
     return AdapterFolder.open(folder / "adapter" if (folder / "adapter" / CONFIG).is_file() else folder)
 
 
-def read_lora(adapter: AdapterFolder, empty: Any) -> Lora:
-    """For a model of the shape of `empty`."""
+def read_lora(adapter: AdapterFolder, meta_model: Any) -> Lora:
+    """`meta_model` is the served model without its weights."""
     folder = adapter.path
     settings = adapter.settings
     if not is_plain_lora(settings) or settings.get("target_parameters"):
@@ -56,12 +56,12 @@ def read_lora(adapter: AdapterFolder, empty: Any) -> Lora:
         )
     if adapter.weights.stat().st_size > MAX_BYTES:
         raise UserError(f"{adapter.weights} has more than {MAX_BYTES >> 20:,} MiB. {_MERGE_IT}")
-    inside = {module for block in blocks(empty) for module in block.modules() if is_linear(module)}
-    layers = {path: module for path, module in empty.named_modules() if module in inside}
+    inside = {module for block in blocks(meta_model) for module in block.modules() if is_linear(module)}
+    layers = {path: module for path, module in meta_model.named_modules() if module in inside}
     try:
         factors = {}
         rows = {}
-        for key, tensor in _by_model_names(adapter, empty).items():
+        for key, tensor in _by_model_names(adapter, meta_model).items():
             match = _KEY.fullmatch(key)
             if match and match[1] in layers:
                 factors[f"{match[1]}.{match[2]}"] = tensor.contiguous().clone()
@@ -70,7 +70,7 @@ def read_lora(adapter: AdapterFolder, empty: Any) -> Lora:
             else:
                 raise UserError(f"{folder} changes {key}, which is no linear layer of this model's blocks. {_MERGE_IT}")
         scales = {path: _scale(path, layers[path], factors, settings) for path in {key[:-2] for key in factors}}
-        token_rows = _token_rows(adapter, rows, empty)
+        token_rows = _token_rows(adapter, rows, meta_model)
     except (KeyError, TypeError, ValueError, AttributeError, re.error) as error:
         raise UserError(f"Cannot read {folder} as an adapter of this model: {error}") from None
     if not scales:
@@ -79,7 +79,7 @@ def read_lora(adapter: AdapterFolder, empty: Any) -> Lora:
 
 
 def require_same_base(adapter: AdapterFolder, model: str, folder: Path) -> None:
-    """By the weights if this machine has the model that the adapter names, and otherwise by the name."""
+    """Compares the weights if this machine has the model that the adapter names, and otherwise the names."""
     name = adapter.base_name()
     if not (name and source.weight_files(folder)):
         return
@@ -100,8 +100,8 @@ def require_same_base(adapter: AdapterFolder, model: str, folder: Path) -> None:
         )
 
 
-def language_of(adapter: AdapterFolder, base: ModelInfo, config: EngineConfig, trust_remote_code: bool) -> ModelInfo:
-    """With the adapter's own chat template, stop tokens and sampling defaults, if it has any."""
+def model_info_of(adapter: AdapterFolder, base: ModelInfo, config: EngineConfig, trust_remote_code: bool) -> ModelInfo:
+    """`base` with the adapter's own chat template, stop tokens and sampling defaults, if it has any."""
     has_generation_config = (adapter.tokenizer_folder / "generation_config.json").is_file()
     if not (adapter.has_vocabulary or adapter.chat_template() or has_generation_config):
         return base
@@ -126,8 +126,8 @@ def language_of(adapter: AdapterFolder, base: ModelInfo, config: EngineConfig, t
     return ModelInfo(config, adapter_loading.cached_folder("tokenizers", key, write))
 
 
-def _by_model_names(adapter: AdapterFolder, empty: Any) -> dict[str, Tensor]:
-    mapping = adapter_loading.key_mapping(adapter, empty) or {}
+def _by_model_names(adapter: AdapterFolder, meta_model: Any) -> dict[str, Tensor]:
+    mapping = adapter_loading.key_mapping(adapter, meta_model) or {}
 
     def renamed(key: str) -> str:
         key = key.removeprefix("base_model.model.")
@@ -136,18 +136,18 @@ def _by_model_names(adapter: AdapterFolder, empty: Any) -> dict[str, Tensor]:
     return {renamed(key): tensor for key, tensor in adapter.tensors.items()}
 
 
-def _token_rows(adapter: AdapterFolder, rows: dict[str, Tensor], empty: Any) -> dict[str, Tensor]:
+def _token_rows(adapter: AdapterFolder, rows: dict[str, Tensor], meta_model: Any) -> dict[str, Tensor]:
     """peft's trainable tokens, as `BatchedLora` takes them."""
     if not rows:
         return {}
-    if getattr(empty.get_output_embeddings(), "bias", None) is not None:
+    if getattr(meta_model.get_output_embeddings(), "bias", None) is not None:
         raise UserError(f"{adapter.path} trains tokens' rows, in a model whose head has a bias. {_MERGE_IT}")
-    size, width = empty.get_input_embeddings().weight.shape
-    embedding, head = end_paths(empty)
+    size, width = meta_model.get_input_embeddings().weight.shape
+    embedding, head = end_paths(meta_model)
     # Tied rows are saved once.
     values = {"embedding": rows.get(embedding), "head": rows.get(head, rows.get(embedding))}
     tensors = {}
-    for (end, tensor), ids in zip(values.items(), trainable_token_ids(adapter.settings, empty), strict=True):
+    for (end, tensor), ids in zip(values.items(), trainable_token_ids(adapter.settings, meta_model), strict=True):
         if not ids:
             continue
         if max(ids) >= size:
@@ -160,7 +160,7 @@ def _token_rows(adapter: AdapterFolder, rows: dict[str, Tensor], empty: Any) -> 
 
 
 def _have_same_weights(first: Path, second: Path) -> bool:
-    """By the start of each tensor, and in bf16, since a copy may have been saved in another type."""
+    """Compares the start of each tensor, and in bf16, since a copy may have been saved in another type."""
     if first.resolve() == second.resolve():
         return True
     with source._reading("the weights of the adapter's base model"):
@@ -178,7 +178,8 @@ def _scale(path: str, layer: Any, tensors: dict[str, Tensor], settings: dict[str
     down = tensors[f"{path}.A"]
     up = tensors[f"{path}.B"]
     outputs, inputs = layer.weight.T.shape if is_transposed(layer) else layer.weight.shape
-    if not (rank := len(down)) or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
+    rank = len(down)
+    if not rank or (down.shape, up.shape) != ((rank, inputs), (outputs, rank)):
         raise ValueError(f"its {path} has another shape")
     patterns = dict(settings.get("alpha_pattern") or {}).items()
     alpha = next((a for key, a in patterns if re.fullmatch(rf"(.*\.)?({key})", path)), settings.get("lora_alpha", 8))

@@ -1,4 +1,4 @@
-"""An answer's tokens as text, as they come: whole characters only, and nothing of a stop string."""
+"""Turns a completion's tokens into text as they come: whole characters only, and nothing of a stop string."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import lru_cache
@@ -7,7 +7,7 @@ from typing import Any
 from msgspec import Struct
 
 from atoll.core.errors import UserError
-from atoll.serving.messages import Finish, RequestUpdate, TokenLogprobs
+from atoll.serving.messages import FinishReason, RequestUpdate, TokenLogprobs
 
 _CONTEXT_LENGTHS = (4, 5, 6, 7, 64)
 """How many of a prompt's last tokens to try as context. One of the first four begins with a whole character."""
@@ -18,32 +18,36 @@ _FIRST_SURROGATE = 0xD800
 
 
 class TextDelta(Struct, array_like=True):
+    """A stretch of a completion, as text and as tokens."""
+
     text: str = ""
     tokens: list[int] = []
-    scores: list[TokenLogprobs] = []
-    prompt_scores: list[TokenLogprobs] = []
-    finish: Finish | None = None
+    logprobs: list[TokenLogprobs] = []
+    prompt_logprobs: list[TokenLogprobs] = []
+    finish: FinishReason | None = None
     error: str = ""
     is_bad_request: bool = False
 
     def add(self, more: "TextDelta") -> None:
         self.text += more.text
         self.tokens += more.tokens
-        self.scores += more.scores
-        self.prompt_scores += more.prompt_scores
+        self.logprobs += more.logprobs
+        self.prompt_logprobs += more.prompt_logprobs
         self.finish = more.finish
         self.error = more.error
         self.is_bad_request = more.is_bad_request
 
 
-def held_back(text: str, markers: Sequence[str]) -> int:
+def partial_match_length(text: str, markers: Sequence[str]) -> int:
     """How much of the end of `text` may be the beginning of a marker."""
     longest = 0
     for marker in markers:
         start = max(len(text) - len(marker) + 1, 0)
-        while (start := text.find(marker[0], start)) >= 0 and not marker.startswith(text[start:]):
-            start += 1
-        longest = max(longest, len(text) - start if start >= 0 else 0)
+        start = text.find(marker[0], start)
+        while start >= 0 and not marker.startswith(text[start:]):
+            start = text.find(marker[0], start + 1)
+        if start >= 0:
+            longest = max(longest, len(text) - start)
     return longest
 
 
@@ -58,7 +62,7 @@ class Detokenizer:
         self._context_chars = len(decode(self._context))
         self._new: list[int] = []
         self._text = ""
-        """Of the new tokens."""
+        """The text of the new tokens."""
         self._num_returned = 0
         self._is_in_bytes = False
 
@@ -147,14 +151,14 @@ class TextStream:
         self._held = TextDelta()
 
     def take(self, update: RequestUpdate) -> TextDelta:
-        """What may be shown now. Tokens and their scores wait until all their text is out."""
+        """What may be shown now. Tokens and their log-probabilities wait until all their text is out."""
         held = self._held
         if update.finish == "error":
             return TextDelta(finish="error", error=update.error, is_bad_request=update.is_bad_request)
-        held.prompt_scores += update.prompt_scores
+        held.prompt_logprobs += update.prompt_logprobs
         for index, token in enumerate(update.tokens):
             held.tokens.append(token)
-            held.scores += update.scores[index : index + 1]
+            held.logprobs += update.logprobs[index : index + 1]
             if token in self._placeholders:
                 held.text += self._detokenizer.flush() + self._placeholders[token]
             elif token not in self._unwritten_ids:
@@ -167,15 +171,16 @@ class TextStream:
         return self._release()
 
     def _release(self) -> TextDelta:
-        shown = held = self._held
-        num_kept = 0 if held.finish else held_back(held.text, self._stops)
+        held = self._held
+        num_kept = 0 if held.finish else partial_match_length(held.text, self._stops)
         if held.finish or (not num_kept and self._detokenizer.is_settled):
+            shown = held
             self._held = TextDelta()
         else:
             end = len(held.text) - num_kept
-            shown = TextDelta(held.text[:end], prompt_scores=held.prompt_scores)
+            shown = TextDelta(held.text[:end], prompt_logprobs=held.prompt_logprobs)
             held.text = held.text[end:]
-            held.prompt_scores = []
+            held.prompt_logprobs = []
         self._num_exempt_chars -= len(shown.text)
         if self._placeholders:
             shown.text = shown.text.translate(self._no_placeholders)
@@ -187,8 +192,8 @@ class TextStream:
             self._num_exempt_tokens -= 1
             self._num_exempt_chars = len(text)
             return False
-        places = [(text.find(stop, max(self._num_exempt_chars - len(stop) + 1, 0)), len(stop)) for stop in self._stops]
-        found = [(start, length) for start, length in places if start >= 0]
+        matches = [(text.find(stop, max(self._num_exempt_chars - len(stop) + 1, 0)), len(stop)) for stop in self._stops]
+        found = [(start, length) for start, length in matches if start >= 0]
         if not found:
             return False
         start, length = min(found)

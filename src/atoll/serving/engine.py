@@ -1,4 +1,4 @@
-"""The serving loop."""
+"""The engine loop: receive commands, schedule a batch, run the model, sample, commit the tokens, and report them."""
 
 import queue
 import time
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from atoll.core.errors import PeerLost, describe_failure
-from atoll.serving.messages import Cancel, EngineReport, Order, Request, RequestUpdate, SetAdapter, SetWeights
+from atoll.serving.messages import Cancel, EngineCommand, EngineReport, Request, RequestUpdate, SetAdapter, SetWeights
 from atoll.serving.output_processor import OutputProcessor
 from atoll.serving.runner.base import Runner
 from atoll.serving.sampling.grammar_process import MatcherState
@@ -20,267 +20,314 @@ from atoll.serving.scheduler.base import Scheduler
 from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
 from atoll.serving.spec_decode import Proposer
 
-_IDLE_S = 0.25
+_IDLE_POLL_S = 0.25
 _MASK_WAIT_S = 0.005
 _MASK_WAIT_SHARE = 0.25
-"""The engine waits for token masks for that time, or this share of the pass. A later one misses the next pass."""
+"""The engine waits for grammars' token masks for `_MASK_WAIT_S`, or this share of the forward pass if that is longer.
+
+A sequence whose mask comes later misses the next batch.
+"""
 
 
 @dataclass(frozen=True)
-class _Flight:
-    pieces: list[ScheduledChunk]
-    logits: Callable[[], Tensor | None]
-    began: float
+class _Batch:
+    """A forward pass that has been launched."""
+
+    chunks: list[ScheduledChunk]
+    wait_for_logits: Callable[[], Tensor | None]
+    start_time: float
     failure: str | None = None
 
 
 @dataclass(frozen=True)
-class _AwaitedMask:
-    """A piece whose commit waits for its grammar. Its sequence stays in flight, so other sequences go on without it."""
+class _PendingCommit:
+    """A chunk that waits for its grammar's next mask. Its sequence stays in flight, so the others go on without it."""
 
-    piece: ScheduledChunk
+    chunk: ScheduledChunk
     update: RequestUpdate
     mask: Future[MatcherState]
 
 
 class Engine:
-    """One thread runs it. Any may `send`."""
+    """Generates completions on one replica. One thread calls `run`, and any thread may call `send` and `stop`."""
 
     def __init__(
         self,
         runner: Runner,
         scheduler: Scheduler,
-        answers: OutputProcessor,
-        guesser: Proposer | None,
+        output_processor: OutputProcessor,
+        proposer: Proposer | None,
         context: int,
-        has_ranks: bool,
+        is_multi_rank: bool,
         say: Callable[[str], None],
     ) -> None:
-        """`has_ranks` says that the runner's passes span several processes."""
         self.context = context
+        """The most tokens that a prompt and its completion may have together."""
         self._runner = runner
         self._scheduler = scheduler
-        self._answers = answers
-        self._guesser = guesser
-        self._has_ranks = has_ranks
+        self._output_processor = output_processor
+        self._proposer = proposer
+        self._is_multi_rank = is_multi_rank
         self._say = say
-        self._orders: queue.SimpleQueue[list[Order] | None] = queue.SimpleQueue()
+        self._commands: queue.SimpleQueue[list[EngineCommand] | None] = queue.SimpleQueue()
         self._sequences: dict[int, Sequence] = {}
+        """By request id."""
         self._compiling: dict[Sequence, Future[MatcherState] | None] = {}
-        """Sequences that the scheduler gets once their grammar's first mask is there."""
-        self._awaited: list[_AwaitedMask] = []
+        """Sequences that go to the scheduler once their grammar's first mask is ready."""
+        self._pending_commits: list[_PendingCommit] = []
         self._updates: list[RequestUpdate] = []
         self._counts = scheduler.counts
-        self._lap = 0.0
-        self._version: int | None = None
+        self._phase_start = 0.0
+        self._weight_version: int | None = None
 
-    def send(self, *orders: Order) -> None:
-        self._orders.put(list(orders))
+    def send(self, *commands: EngineCommand) -> None:
+        self._commands.put(list(commands))
 
     def stop(self) -> None:
-        self._orders.put(None)
+        self._commands.put(None)
 
     @torch.no_grad()
-    def run(self, tell: Callable[[EngineReport], None], pauses: Callable[[], bool] = lambda: False) -> None:
-        """Until `stop`, or until it `pauses` between passes. It raises `PeerLost` if one of the ranks is gone."""
-        flights = deque[_Flight]()
-        self._lap = time.monotonic()
-        tell(self._report())
-        is_blocked = False
-        while (flights or not pauses()) and self._take_orders(is_blocked):
+    def run(self, on_report: Callable[[EngineReport], None], should_pause: Callable[[], bool] = lambda: False) -> None:
+        """Runs until `stop`, or until `should_pause` with no batch in flight. Raises `PeerLost` if a rank is lost."""
+        batches = deque[_Batch]()  # Only pipeline parallelism has more than one in flight.
+        waits_for_grammars = False
+        self._phase_start = time.monotonic()
+        on_report(self._take_report())
+        while batches or not should_pause():
+            if not self._receive_commands(waits_for_grammars):
+                return
             self._admit_compiled()
-            self._commit_masked()
-            while len(flights) < self._runner.depth and (pieces := self._scheduler.plan(time.monotonic())):
-                flights.append(self._start(pieces))
-            is_blocked = not flights and bool(self._compiling or self._awaited)
-            if flights:
-                flight = flights.popleft()
-                if self._finish(flight) is not None:
-                    self._retry_singly(flight.pieces)
-            tell(self._report())
+            self._commit_pending()
+
+            while len(batches) < self._runner.depth and (chunks := self._scheduler.plan(time.monotonic())):
+                batches.append(self._launch(chunks))
+            waits_for_grammars = not batches and bool(self._compiling or self._pending_commits)
+
+            if batches:
+                batch = batches.popleft()
+                failure = self._sample_and_commit(batch)
+                if failure is not None:
+                    self._retry_one_by_one(batch.chunks)
+
+            on_report(self._take_report())
             self._end_phase("deliver")
 
-    def _start(self, pieces: list[ScheduledChunk]) -> _Flight:
-        began = self._end_phase("schedule")
-        try:
-            if self._guesser:
-                self._guesser.guess(pieces)
-                self._end_phase("guess")
-            flight = _Flight(pieces, self._runner.start(pieces), began)
-        except Exception as error:
-            flight = _Flight(pieces, lambda: None, began, self._describe(error))
-        self._end_phase("forward")
-        return flight
+    # Commands
 
-    def _finish(self, flight: _Flight) -> str | None:
-        """Samples and commits a pass. If the pass fails, it commits nothing and returns the cause."""
-        if flight.failure is not None:
-            return flight.failure
-        try:
-            logits = flight.logits()
-            self._end_phase("forward")
-            updates = self._answers.read(flight.pieces, logits)
-        except Exception as error:
-            return self._describe(error)
-        now = self._end_phase("sample")
-        self._scheduler.timed(flight.pieces, now - flight.began)
-        self._counts["passes"] += 1
-        masks = []
-        for piece, update in zip(flight.pieces, updates, strict=True):
-            mask = self._answers.next_mask(piece.sequence, update)
-            if update and mask:
-                masks.append(mask)
-                self._awaited.append(_AwaitedMask(piece, update, mask))
-            else:
-                self._commit(piece, update, now)
-        if masks:
-            for late in wait(masks, max(_MASK_WAIT_S, _MASK_WAIT_SHARE * (now - flight.began))).not_done:
-                late.add_done_callback(self._wake)
-            self._commit_masked()
-            self._end_phase("sample")
-        return None
-
-    def _describe(self, error: Exception) -> str:
-        """It raises if the pass cannot be tried again."""
-        if isinstance(error, PeerLost):
-            raise error
-        if self._has_ranks:
-            # The other ranks are left in the middle of the pass, so all of them must start afresh.
-            raise PeerLost(f"A forward pass failed: {describe_failure(error)}.") from error
-        return describe_failure(error)
-
-    def _retry_singly(self, pieces: list[ScheduledChunk]) -> None:
-        """After a failed pass, only the requests that also fail alone get an error.
-
-        The order is kept, since a piece may read pages that an earlier one writes.
-        """
-        for piece in pieces:
-            if piece.sequence not in self._scheduler.running:
-                continue  # It shared pages with one that failed, and is prefilled again.
-            piece.guesses = []
-            failure = self._finish(self._start([piece]))
-            if failure is not None:
-                self._say(f"The model failed on a request of {piece.stop:,} tokens: {failure}.")
-                self._scheduler.abort(piece)
-                error = f"The model failed on this request: {failure}."
-                self._updates.append(RequestUpdate(piece.sequence.request.id, finish="error", error=error))
-                self._remove(piece.sequence)
-
-    def _commit(self, piece: ScheduledChunk, update: RequestUpdate | None, now: float) -> None:
-        sequence = piece.sequence
-        tokens = update.tokens if update else []
-        if update and sequence.first_token is None:
-            update.cached_tokens = sequence.cached
-            update.prefill_s = now - (sequence.scheduled or now)
-        self._scheduler.commit(piece, tokens, now)
-        self._counts["computed_tokens"] += len(piece.tokens)
-        self._counts["guessed_tokens"] += len(piece.guesses)
-        self._counts["kept_guesses"] += max(len(tokens) - 1, 0)
-        hands_over = bool(update and sequence.request.hands_over and not update.finish)
-        if update and not sequence.is_cancelled:
-            update.cache = self._runner.cache_of(sequence) if hands_over else b""
-            self._updates.append(update)
-        if sequence.is_cancelled or hands_over or (update and update.finish):
-            self._remove(sequence)
-
-    def _commit_masked(self) -> None:
-        awaited = self._awaited
-        self._awaited = []
-        for each in awaited:
-            if each.mask.done():
-                self._answers.apply_grammar(each.update, each.mask.result())
-                self._commit(each.piece, each.update, time.monotonic())
-            else:
-                self._awaited.append(each)
-
-    def _admit_compiled(self) -> None:
-        for sequence, mask in list(self._compiling.items()):
-            if mask is None and (mask := self._answers.first_mask(sequence)):
-                self._compiling[sequence] = mask
-                mask.add_done_callback(self._wake)
-            if not (mask and mask.done()):
-                continue
-            del self._compiling[sequence]
-            update = RequestUpdate(sequence.request.id)
-            self._answers.apply_grammar(update, mask.result())
-            if update.finish:
-                self._updates.append(update)
-                self._remove(sequence)
-            else:
-                self._scheduler.add(sequence)
-
-    def _wake(self, _: Future[MatcherState]) -> None:
-        self.send()
-
-    def _take_orders(self, is_blocked: bool) -> bool:
-        """It waits for one if there is nothing else to do. `is_blocked` says that all work waits for grammars."""
-        waits = is_blocked or not self._sequences
-        while waits or not self._orders.empty():
+    def _receive_commands(self, waits_for_grammars: bool) -> bool:
+        """Handles all queued commands, and blocks for one if there is no work. Returns False after `stop`."""
+        is_idle = waits_for_grammars or not self._sequences
+        while is_idle or not self._commands.empty():
             try:
-                orders = self._orders.get(timeout=_IDLE_S)
+                commands = self._commands.get(timeout=_IDLE_POLL_S)
             except queue.Empty:
                 if self._sequences:
                     return True
                 self._runner.check()
                 continue
-            if orders is None:
+            if commands is None:
                 return False
-            if waits:
-                self._lap = time.monotonic()
-                waits = False
-            for order in orders:
-                self._obey(order)
+            if is_idle:
+                self._phase_start = time.monotonic()
+                is_idle = False
+            for command in commands:
+                self._handle(command)
         return True
 
-    def _obey(self, order: Order) -> None:
-        match order:
+    def _handle(self, command: EngineCommand) -> None:
+        match command:
             case Request():
-                self._add(order)
-            case Cancel() if sequence := self._sequences.get(order.id):
-                sequence.is_cancelled = True
-                if not sequence.in_flight:
-                    self._remove(sequence)
+                self._add_request(command)
+            case Cancel():
+                self._cancel_request(command.id)
             case SetAdapter():
-                self._runner.set_adapter(order.id, order.lora)
+                self._runner.set_adapter(command.id, command.lora)
             case SetWeights():
-                # Answers under way go on from the keys and values that they have.
-                self._runner.set_weights(order.weights)
-                self._scheduler.renew()
-                self._version = order.version
+                # Running requests continue from the KV cache that the old weights wrote.
+                self._runner.set_weights(command.weights)
+                self._scheduler.reset_prefix_cache()
+                self._weight_version = command.version
                 self._end_phase("swap")
 
-    def _add(self, request: Request) -> None:
-        most = min(request.sampling.max_tokens, self.context - len(request.prompt))
-        if most < len(request.output) + bool(request.sampling.max_tokens):  # It has no room for a next token.
-            error = f"The replica that was left to answer holds only {self.context} tokens."
+    def _add_request(self, request: Request) -> None:
+        max_tokens = min(request.sampling.max_tokens, self.context - len(request.prompt))
+        num_needed = len(request.output)
+        if request.sampling.max_tokens:
+            num_needed += 1
+        if max_tokens < num_needed:
+            error = f"The replica that was left for this request has a context of only {self.context} tokens."
             self._updates.append(RequestUpdate(request.id, finish="error", error=error))
             return
-        sequence = Sequence(replace(request, sampling=replace(request.sampling, max_tokens=most)), time.monotonic())
+        request = replace(request, sampling=replace(request.sampling, max_tokens=max_tokens))
+        sequence = Sequence(request, time.monotonic())
         self._sequences[request.id] = sequence
         if request.sampling.grammar:
             self._compiling[sequence] = None
         else:
             self._scheduler.add(sequence)
 
+    def _cancel_request(self, request_id: int) -> None:
+        """A sequence that is in flight is removed when its chunk is committed."""
+        if sequence := self._sequences.get(request_id):
+            sequence.is_cancelled = True
+            if not sequence.in_flight:
+                self._remove(sequence)
+
     def _remove(self, sequence: Sequence) -> None:
         del self._sequences[sequence.request.id]
         self._compiling.pop(sequence, None)
         self._scheduler.remove(sequence)
         self._runner.forget(sequence)
-        self._answers.forget(sequence)
+        self._output_processor.forget(sequence)
+
+    # One batch
+
+    def _launch(self, chunks: list[ScheduledChunk]) -> _Batch:
+        start_time = self._end_phase("schedule")
+        try:
+            if self._proposer:
+                self._proposer.propose(chunks)
+                self._end_phase("guess")
+            batch = _Batch(chunks, self._runner.start(chunks), start_time)
+        except Exception as error:
+            batch = _Batch(chunks, lambda: None, start_time, self._describe_or_raise(error))
+        self._end_phase("forward")
+        return batch
+
+    def _sample_and_commit(self, batch: _Batch) -> str | None:
+        """If the forward pass or the sampling fails, it commits nothing and returns the cause."""
+        if batch.failure is not None:
+            return batch.failure
+        try:
+            logits = batch.wait_for_logits()
+            self._end_phase("forward")
+            updates = self._output_processor.process(batch.chunks, logits)
+        except Exception as error:
+            return self._describe_or_raise(error)
+        now = self._end_phase("sample")
+        batch_s = now - batch.start_time
+        self._scheduler.timed(batch.chunks, batch_s)
+        self._counts["passes"] += 1
+
+        masks = []
+        for chunk, update in zip(batch.chunks, updates, strict=True):
+            mask = self._output_processor.next_mask(chunk.sequence, update)
+            if update and mask:
+                masks.append(mask)
+                self._pending_commits.append(_PendingCommit(chunk, update, mask))
+            else:
+                self._commit(chunk, update, now)
+        if masks:
+            self._wait_for_masks(masks, max(_MASK_WAIT_S, _MASK_WAIT_SHARE * batch_s))
+        return None
+
+    def _commit(self, chunk: ScheduledChunk, update: RequestUpdate | None, now: float) -> None:
+        """`update` is None for a prefill chunk that is not its prompt's last."""
+        sequence = chunk.sequence
+        new_tokens = update.tokens if update else []
+        if update and sequence.first_token is None:
+            update.cached_tokens = sequence.cached
+            update.prefill_s = now - (sequence.scheduled_time or now)
+        self._scheduler.commit(chunk, new_tokens, now)
+        self._counts["computed_tokens"] += len(chunk.tokens)
+        self._counts["guessed_tokens"] += len(chunk.guesses)
+        self._counts["kept_guesses"] += max(len(new_tokens) - 1, 0)
+
+        if sequence.is_cancelled:
+            self._remove(sequence)
+        elif update:
+            if sequence.request.prefill_only and not update.finish:
+                update.kv_cache = self._runner.cache_of(sequence)
+            self._updates.append(update)
+            if update.finish or sequence.request.prefill_only:
+                self._remove(sequence)
+
+    # Failed batches
+
+    def _describe_or_raise(self, error: Exception) -> str:
+        """Raises `PeerLost` if the batch cannot be retried."""
+        if isinstance(error, PeerLost):
+            raise error
+        if self._is_multi_rank:
+            # The other ranks are left in the middle of the forward pass, so all of them must start afresh.
+            raise PeerLost(f"A forward pass failed: {describe_failure(error)}.") from error
+        return describe_failure(error)
+
+    def _retry_one_by_one(self, chunks: list[ScheduledChunk]) -> None:
+        """After a failed batch, only the requests that also fail alone get an error.
+
+        The order is kept, since a chunk may read blocks that an earlier one writes.
+        """
+        for chunk in chunks:
+            if chunk.sequence not in self._scheduler.running:
+                continue  # It shared blocks with one that failed, and is prefilled again.
+            chunk.guesses = []
+            failure = self._sample_and_commit(self._launch([chunk]))
+            if failure is not None:
+                self._say(f"The model failed on a request of {chunk.stop:,} tokens: {failure}.")
+                self._scheduler.abort(chunk)
+                error = f"The model failed on this request: {failure}."
+                self._updates.append(RequestUpdate(chunk.sequence.request.id, finish="error", error=error))
+                self._remove(chunk.sequence)
+
+    # Structured output. Other processes compute the token masks.
+
+    def _admit_compiled(self) -> None:
+        for sequence, mask in list(self._compiling.items()):
+            if mask is None:
+                mask = self._output_processor.first_mask(sequence)
+                if mask is None:
+                    continue
+                self._compiling[sequence] = mask
+                mask.add_done_callback(self._wake)
+            if not mask.done():
+                continue
+            del self._compiling[sequence]
+            update = RequestUpdate(sequence.request.id)
+            self._output_processor.apply_grammar(update, mask.result())
+            if update.finish:
+                self._updates.append(update)
+                self._remove(sequence)
+            else:
+                self._scheduler.add(sequence)
+
+    def _wait_for_masks(self, masks: list[Future[MatcherState]], timeout_s: float) -> None:
+        for late in wait(masks, timeout_s).not_done:
+            late.add_done_callback(self._wake)
+        self._commit_pending()
+        self._end_phase("sample")
+
+    def _commit_pending(self) -> None:
+        still_pending = []
+        for pending in self._pending_commits:
+            if pending.mask.done():
+                self._output_processor.apply_grammar(pending.update, pending.mask.result())
+                self._commit(pending.chunk, pending.update, time.monotonic())
+            else:
+                still_pending.append(pending)
+        self._pending_commits = still_pending
+
+    def _wake(self, _: Future[MatcherState]) -> None:
+        self.send()
+
+    # Reports. The names of phases, counts and gauges are those of the Prometheus metrics.
 
     def _end_phase(self, phase: str) -> float:
-        before = self._lap
-        self._lap = time.monotonic()
-        self._counts[f"{phase}_seconds"] += self._lap - before  # type: ignore[assignment]
-        return self._lap
+        """Charges the time since the last call to `phase`, and returns the present time."""
+        now = time.monotonic()
+        self._counts[f"{phase}_seconds"] += now - self._phase_start  # type: ignore[assignment]
+        self._phase_start = now
+        return now
 
-    def _report(self) -> EngineReport:
+    def _take_report(self) -> EngineReport:
         scheduler = self._scheduler
-        updates = self._updates
-        counts = dict[str, float](self._counts)
+        gauges = {
+            "running": len(scheduler.running),
+            "waiting": len(scheduler.waiting) + len(self._compiling),
+            "pages_used": scheduler.block_pool.num_used,
+            "pages": scheduler.block_pool.num_blocks,
+        }
+        report = EngineReport(self._updates, gauges, dict[str, float](self._counts), self._weight_version)
         self._updates = []
         self._counts.clear()
-        levels = {"running": len(scheduler.running), "waiting": len(scheduler.waiting) + len(self._compiling)}
-        levels |= {"pages_used": scheduler.pages.num_held, "pages": scheduler.pages.total}
-        return EngineReport(updates, levels, counts, self._version)
+        return report

@@ -1,4 +1,4 @@
-"""A model's `generation_config.json`. Each key that transformers acts on is honoured, or refused by name."""
+"""A model's `generation_config.json`. Each key that transformers acts on is honored, or refused by name."""
 
 import json
 from collections.abc import Collection, Sequence
@@ -48,7 +48,7 @@ WITHOUT_EFFECT = frozenset(
 
 
 class GenerationDefaults(BaseModel):
-    """The keys that are honoured, but for `eos_token_id`. Some tools write every number as a float."""
+    """The keys that are honored, but for `eos_token_id`. Some tools write every number as a float."""
 
     model_config = ConfigDict(frozen=True, allow_inf_nan=False)
 

@@ -1,4 +1,4 @@
-"""All that serving needs of a model but its weights: prompts to tokens, where answers end, and how long both may be."""
+"""All that serving needs of a model but its weights: the tokenizer, chat template, stop tokens and context length."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -21,7 +21,7 @@ from atoll.serving.generation_config import read_generation_config
 from atoll.serving.sampling.grammar import Grammars
 
 _BYTES = {character: byte for byte, character in bytes_to_unicode().items()}
-_UNSTATED_CONTEXT = 8192
+_DEFAULT_CONTEXT = 8192
 
 
 class PromptTooLong(UserError):
@@ -42,17 +42,20 @@ class ModelInfo:
         self.tokenizer = source.load_tokenizer(folder, config.trust_remote_code)
         if config.chat_template:
             self.tokenizer.chat_template = read_chat_template(config.chat_template, config.trust_remote_code)
-        text = self.model_config.get_text_config()
+        text_config = self.model_config.get_text_config()
         saved = read_generation_config(folder)
-        self.vocabulary: int = text.vocab_size
-        self.context = _context(config, self.model_config)
-        ends = saved.get("eos_token_id") or getattr(text, "eos_token_id", None)
-        ends = self.tokenizer.eos_token_id if ends is None else ends
-        self.stop_ids: list[int] = [i for i in (ends if isinstance(ends, list) else [ends]) if isinstance(i, int)]
-        self._bos, self._letter = leading_ids(self.tokenizer), self._encode("a")[-1]
+        self.vocabulary: int = text_config.vocab_size
+        self.context = _context_length(config, self.model_config)
+        eos = saved.get("eos_token_id") or getattr(text_config, "eos_token_id", None)
+        if eos is None:
+            eos = self.tokenizer.eos_token_id
+        eos_ids = eos if isinstance(eos, list) else [eos]
+        self.stop_ids: list[int] = [token for token in eos_ids if isinstance(token, int)]
+        self._bos = leading_ids(self.tokenizer)
+        self._letter_id = self._encode("a")[-1]
         self.today: date | None = None
         """The date that the chat template prints. By default it reads the clock for each prompt."""
-        self._spellings: dict[int, bytes] = {}
+        self._token_bytes: dict[int, bytes] = {}
         self.special_tokens = {token.content for token in self.tokenizer.added_tokens_decoder.values() if token.special}
 
     def set_date(self, today: date | None) -> None:
@@ -97,22 +100,24 @@ class ModelInfo:
     def decode(self, ids: Sequence[int], keeps_special: bool = False) -> str:
         return self.tokenizer.decode(ids, skip_special_tokens=not keeps_special, clean_up_tokenization_spaces=False)
 
-    def spelling(self, token: int) -> bytes:
-        """It may be a part of a character."""
-        if token not in self._spellings:
+    def token_bytes(self, token: int) -> bytes:
+        """The token's text in UTF-8, which may be only a part of a character."""
+        if token not in self._token_bytes:
             # After another token, since some tokenizers drop the space that begins a text.
-            before, both = (self.decode([self._letter, *more], keeps_special=True) for more in ([], [token]))
+            before = self.decode([self._letter_id], keeps_special=True)
+            both = self.decode([self._letter_id, token], keeps_special=True)
             text = both[len(before) :]
             raw = _raw_bytes(self.tokenizer.convert_ids_to_tokens(token)) if "\ufffd" in text else None
-            self._spellings[token] = raw or text.encode()
-        return self._spellings[token]
+            self._token_bytes[token] = raw or text.encode()
+        return self._token_bytes[token]
 
     def _encode(self, text: str, encode: Callable[[str], list[int]] | None = None) -> list[int]:
-        """Tokenising takes a hundred times a text's memory, so one that is far too long is refused by its start."""
+        """Tokenizing takes a hundred times a text's memory, so one that is far too long is refused by its start."""
         encode = encode or partial(self.tokenizer.encode, add_special_tokens=False)
         size = 1 << 16
         while size < len(text):
-            if (count := len(encode(text[:size]))) > 2 * self.context:
+            count = len(encode(text[:size]))
+            if count > 2 * self.context:
                 raise PromptTooLong(f"about {count * len(text) // size}", self.context)
             size *= 4
         return encode(text)
@@ -127,9 +132,9 @@ def _raw_bytes(piece: str) -> bytes | None:
     return None
 
 
-def _context(config: EngineConfig, model_config: Any) -> int:
+def _context_length(config: EngineConfig, model_config: Any) -> int:
     # One request's length must not alter the others in its batch.
     limit = context_length(model_config, fixed_rope=True)
     if limit and (config.context or 0) > limit:
         raise UserError(f"--context {config.context} is more than this model's {limit}.")
-    return config.context or limit or _UNSTATED_CONTEXT
+    return config.context or limit or _DEFAULT_CONTEXT

@@ -19,7 +19,7 @@ from atoll.serving.model_info import ModelInfo
 
 _TURNS = ("messages", "conversations", "conversation")
 COLUMNS = (*_TURNS, "prompt", "question", "instruction", "text")
-_USUAL_COLUMNS = Columns({})
+_DEFAULT_COLUMNS = Columns({})
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Prompt:
 
 
 def read_prompts(
-    source: str, model_info: ModelInfo, as_chat: bool | None, notes: ReadNotes, columns: Columns = _USUAL_COLUMNS
+    source: str, model_info: ModelInfo, as_chat: bool | None, notes: ReadNotes, columns: Columns = _DEFAULT_COLUMNS
 ) -> list[Prompt]:
     """By default, a prompt beside its answer is put to the model as training puts it."""
     prompts = []
@@ -79,9 +79,10 @@ def _records(
 ) -> Iterator[Record]:
     try:
         for part in find_parts(source, is_header, notes, purpose):
-            yield from (
-                part.records() if part.records else _lines(part.name or source, part.text() if part.text else iter(()))
-            )
+            if part.records:
+                yield from part.records()
+            elif part.text:
+                yield from _lines(part.name or source, part.text())
     except OSError as error:
         raise UserError(f"Cannot read {error.filename or source}: {error.strerror}.") from None
 
@@ -102,7 +103,7 @@ def _lines(source: str, blocks: Iterator[str]) -> Iterator[Record]:
 
 
 def content_of(
-    fields: dict[str, Any], as_chat: bool | None, columns: Columns = _USUAL_COLUMNS
+    fields: dict[str, Any], as_chat: bool | None, columns: Columns = _DEFAULT_COLUMNS
 ) -> tuple[str | Chat, str | None, set[str]]:
     """What the model is asked, the answer with which a conversation ended, and the columns that are no part of it."""
     content, unread = columns.read_prompt(fields, as_chat)

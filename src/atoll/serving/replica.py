@@ -1,4 +1,4 @@
-"""Loads what a process needs, and makes engines of it."""
+"""Loads a process's part of the model, sizes the KV cache, and builds engines."""
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -40,26 +40,26 @@ from atoll.serving.spec_decode import DraftModel, PromptLookup, Proposer
 from atoll.serving.weight_sync import TrainedWeights
 
 Say = Callable[[str], None]
-_USUAL_CACHE_TOKENS = 2**16
-_NEEDS_PAGES = ("memory", "quantize", "speculate", "draft_model", "top_pages", "prefill_workers")
+_DEFAULT_CACHE_TOKENS = 2**16
+_OPTIONS_THAT_NEED_PAGED_CACHE = ("memory", "quantize", "speculate", "draft_model", "top_pages", "prefill_workers")
 
 
 @dataclass(frozen=True)
 class ReplicaPosition:
-    """Among the processes that one command starts."""
+    """A process's index among those that one command starts on this machine. They share its cores and memory."""
 
     index: int = 0
     count: int = 1
 
 
-def choose_arithmetic(config: EngineConfig, place: ReplicaPosition, say: Say) -> Arithmetic:
+def choose_arithmetic(config: EngineConfig, position: ReplicaPosition, say: Say) -> Arithmetic:
     """Call it on the thread that will compute. A second pool of OpenMP threads would make all of them sleep early."""
     source.quiet_libraries()
-    device = pick_device(place.index)
-    code = None
-    use_threads(config.threads, place.count)
+    device = pick_device(position.index)
+    use_threads(config.threads, position.count)
     if not config.memory:
         reuse_buffers()
+    code = None
     try:
         if device.type != "cpu" and config.kernels == "native":
             raise library.KernelsUnavailable("they are for CPUs")
@@ -72,144 +72,165 @@ def choose_arithmetic(config: EngineConfig, place: ReplicaPosition, say: Say) ->
 
 
 def load_stage(
-    config: EngineConfig, folder: Path, division: ServingPlan, rank: int, arithmetic: Arithmetic, place: ReplicaPosition
+    config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, arithmetic: Arithmetic, position: ReplicaPosition
 ) -> Stage:
-    stage = Stage(config, load_part(config, folder, division, rank, arithmetic, place.count), division, arithmetic)
+    stage = Stage(config, load_part(config, folder, plan, rank, arithmetic, position.count), plan, arithmetic)
     release_memory()
     return stage
 
 
-def load_host(
-    config: EngineConfig, folder: Path, division: ServingPlan, rank: int, arithmetic: Arithmetic, place: ReplicaPosition
+def load_expert_host(
+    config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, arithmetic: Arithmetic, position: ReplicaPosition
 ) -> ExpertHost:
-    own = {index: [n for n, home in enumerate(ranks) if home == rank] for index, ranks in division.placement.items()}
+    own_experts = {
+        layer: [expert for expert, owner in enumerate(owners) if owner == rank]
+        for layer, owners in plan.placement.items()
+    }
     with weights_of(config, folder) as weights:
         host = ExpertHost(
-            config, folder, weights, own, Kernels(arithmetic.device, arithmetic.compute_dtype), place.count
+            config, folder, weights, own_experts, Kernels(arithmetic.device, arithmetic.compute_dtype), position.count
         )
     release_memory()
     return host
 
 
-def under_ceiling(config: EngineConfig, say: Say) -> AbstractContextManager[None]:
+def under_memory_limit(config: EngineConfig, say: Say) -> AbstractContextManager[None]:
     return keeping_under(
         config.memory_bytes, lambda taken: say(f"This process took {taken / 1e6:,.0f} MB, above --memory.")
     )
 
 
 def pages_that_fit(stage: Stage, *others: Stage) -> int:
+    """How many blocks of KV cache fit in the memory that `stage` leaves, if the `others` each need as many."""
     return stage.loaded.cache_bytes // max(sum(each.cache.page_bytes for each in (stage, *others)), 1)
 
 
 class ServingReplica:
-    """Its first process. `division` is None for a model that keeps a cache of its own."""
+    """Rank 0 of a replica: its part of the model, any draft model, and the settings of its engines."""
 
     def __init__(
-        self, config: EngineConfig, model_info: ModelInfo, place: ReplicaPosition, is_remote: bool, say: Say
+        self, config: EngineConfig, model_info: ModelInfo, position: ReplicaPosition, has_remote_ranks: bool, say: Say
     ) -> None:
         self._config = config
         self._model_info = model_info
-        self._place = place
+        self._position = position
         self._say = say
-        self._arithmetic = choose_arithmetic(config, place, say)
+        self._arithmetic = choose_arithmetic(config, position, say)
         self.dtype_name: Any = str(self._arithmetic.dtype).removeprefix("torch.")
-        self.division: ServingPlan | None = None
+        self.plan: ServingPlan | None = None
+        """None for a model that cannot use the paged KV cache, such as Mamba. It then has no `stage` either."""
         self.stage: Stage | None = None
-        self._draft: Stage | None = None
+        self._draft_stage: Stage | None = None
+        self._proposer: Proposer | None = PromptLookup() if config.num_guesses else None
         try:
-            self.division = divide(config, model_info.model_config, is_remote)
+            self.plan = divide(config, model_info.model_config, has_remote_ranks)
         except NotImplementedError as error:
-            self._refuse_options(str(error))
-            say(f"This model answers one request at a time in each pass, with no prefix cache: {error}.")
-        if self.division and config.affinity:
-            self.division = replace(self.division, placement=self._place_experts(config.affinity, self.division))
+            self._refuse_paged_options(str(error))
+            say(f"This model runs one request at a time in each forward pass, with no prefix cache: {error}.")
+        if self.plan and config.affinity:
+            self.plan = replace(self.plan, placement=self._place_experts(config.affinity, self.plan))
 
     def load(self) -> None:
         config = self._config
         arithmetic = self._arithmetic
         folder = self._model_info.folder
-        if not self.division:
+        if not self.plan:
             model = source.load_model(folder, arithmetic.dtype, config.seed, config.trust_remote_code)
             load_virtual_tokens(model, folder)
-            self._stock = StockRunner(model, arithmetic.device, self._say)
+            self._stock_runner = StockRunner(model, arithmetic.device, self._say)
             return
         if config.draft_model:
-            self._draft, self._guesser = self._load_draft(config.draft_model)
-        self.stage = load_stage(config, folder, self.division, 0, arithmetic, self._place)
+            self._draft_stage, self._proposer = self._load_draft_model(config.draft_model)
+        self.stage = load_stage(config, folder, self.plan, 0, arithmetic, self._position)
         if self.stage.loaded.window.is_streaming:
-            self._say("The weights do not all fit in memory, so some are read from disk in every pass.")
+            self._say("The weights do not all fit in memory, so some are read from disk in every forward pass.")
 
     def trained(self, follow: FollowTrainer) -> TrainedWeights:
+        """The mapping from a trainer's parameters to this model's weights."""
+        meta_model = partial(skeleton, self._model_info.model_config, self._config.trust_remote_code)
         with weights_of(self._config, self._model_info.folder) as files:
-            return TrainedWeights(
-                follow, dict(files), partial(skeleton, self._model_info.model_config, self._config.trust_remote_code)
-            )
+            return TrainedWeights(follow, dict(files), meta_model)
 
-    def count_pages(self, others_fit: list[int]) -> int:
-        """Given what the other ranks have room for."""
+    def count_pages(self, other_limits: list[int]) -> int:
+        """The size of the KV cache in blocks, given how many the other ranks have room for."""
         config = self._config
         context = self._model_info.context
-        wanted = pages_for(config.cache_tokens or max(_USUAL_CACHE_TOKENS, 4 * context))
+        wanted = pages_for(config.cache_tokens or max(_DEFAULT_CACHE_TOKENS, 4 * context))
         if not self.stage:
             return wanted
-        fit = min([pages_that_fit(self.stage, *filter(None, [self._draft])), *others_fit])
         if not config.cache_tokens and self._arithmetic.device.type != "cpu":
             wanted = pages_for(config.max_running * context)
-        for what, tokens in (
-            ("--cache-tokens", config.cache_tokens),
-            ("--context", config.context),
-            ("A cache of", PAGE),
-        ):
-            if tokens and pages_for(tokens) > fit:
-                raise UserError(f"{what} {tokens} does not fit: the memory that is left holds {fit * PAGE} tokens.")
-        return min(wanted, fit)
+        max_blocks = min([pages_that_fit(*self._stages), *other_limits])
+        required = {"--cache-tokens": config.cache_tokens, "--context": config.context, "A KV cache of": PAGE}
+        for what, num_tokens in required.items():
+            if num_tokens and pages_for(num_tokens) > max_blocks:
+                raise UserError(
+                    f"{what} {num_tokens} does not fit: the memory that is left holds {max_blocks * PAGE} tokens."
+                )
+        return min(wanted, max_blocks)
 
-    def engine(self, num_pages: int, runner: Runner | None = None) -> Engine:
-        """With an empty cache."""
-        config = self._config
-        guesser = PromptLookup() if self._config.num_guesses else None
-        for stage in filter(None, [self.stage, self._draft]):
-            stage.open(num_pages)
-        has_ranks = runner is not None
-        runner = runner or (PagedRunner(self.stage) if self.stage else self._stock)
-        reuses = config.prefix_cache and bool(self.stage)
-        limits = SchedulerLimits(
-            num_pages,
-            config.batch_tokens,
-            config.max_running,
-            config.num_guesses,
-            runner.depth,
-            reuses,
-            not config.top_pages,
-        )
-        has_targets = config.ttft or config.tpot
-        scheduler = TargetScheduler(limits, config.ttft, config.tpot) if has_targets else Scheduler(limits)
-        context = min(self._model_info.context, num_pages * PAGE)
-        answers = OutputProcessor(self._model_info.grammars)
+    def engine(self, num_blocks: int, multi_rank_runner: Runner | None = None) -> Engine:
+        """A new engine with an empty KV cache."""
+        for stage in self._stages:
+            stage.open(num_blocks)
+        runner = multi_rank_runner or (PagedRunner(self.stage) if self.stage else self._stock_runner)
         return Engine(
-            runner, scheduler, answers, self._guesser if self._draft else guesser, context, has_ranks, self._say
+            runner,
+            self._scheduler(num_blocks, runner.depth),
+            OutputProcessor(self._model_info.grammars),
+            self._proposer,
+            context=min(self._model_info.context, num_blocks * PAGE),
+            is_multi_rank=multi_rank_runner is not None,
+            say=self._say,
         )
 
-    def _place_experts(self, sample: str, division: ServingPlan) -> dict[int, list[int]]:
+    @property
+    def _stages(self) -> list[Stage]:
+        return [stage for stage in (self.stage, self._draft_stage) if stage]
+
+    def _scheduler(self, num_blocks: int, depth: int) -> Scheduler:
         config = self._config
-        prompts = read_prompts(sample, self._model_info, False, ReadNotes())
-        chosen = placement.trace(
-            self._model_info.folder, (p.ids for p in prompts), config.seed, config.trust_remote_code
+        limits = SchedulerLimits(
+            num_blocks=num_blocks,
+            batch_tokens=config.batch_tokens,
+            max_running=config.max_running,
+            num_draft_tokens=config.num_guesses,
+            depth=depth,
+            prefix_cache=config.prefix_cache and bool(self.stage),
+            caches_completions=not config.top_pages,
         )
-        placed = {index: placement.by_affinity(chosen[index], ranks) for index, ranks in division.placement.items()}
-        before, after = (fmean(placement.trips(chosen[i], way[i]) for i in way) for way in (division.placement, placed))
+        if config.ttft or config.tpot:
+            return TargetScheduler(limits, config.ttft, config.tpot)
+        return Scheduler(limits)
+
+    def _place_experts(self, prompts_file: str, plan: ServingPlan) -> dict[int, list[int]]:
+        """Gives the same rank to experts that the file's tokens often choose together."""
+        config = self._config
+        prompts = read_prompts(prompts_file, self._model_info, False, ReadNotes())
+        chosen = placement.trace(
+            self._model_info.folder, (prompt.ids for prompt in prompts), config.seed, config.trust_remote_code
+        )
+
+        def mean_hops(owners: dict[int, list[int]]) -> float:
+            return fmean(placement.trips(chosen[layer], owners[layer]) for layer in owners)
+
+        placed = {layer: placement.by_affinity(chosen[layer], owners) for layer, owners in plan.placement.items()}
+        before = mean_hops(plan.placement)
+        after = mean_hops(placed)
         self._say(f"By --affinity, a token makes {after:.2f} trips to other ranks in a layer, and not {before:.2f}.")
         release_memory()
         return placed
 
-    def _refuse_options(self, reason: str) -> None:
+    def _refuse_paged_options(self, reason: str) -> None:
+        given = [flag(name) for name in _OPTIONS_THAT_NEED_PAGED_CACHE if getattr(self._config, name)]
         degrees = degrees_of(self._config)
-        given = [flag(name) for name in _NEEDS_PAGES if getattr(self._config, name)]
-        for option in given + [str(replace(degrees, dp=1))] * (degrees.size > degrees.dp):
-            raise UserError(f"This model cannot take {option}: {reason}.")
+        if degrees.size > degrees.dp:
+            given.append(str(replace(degrees, dp=1)))
+        if given:
+            raise UserError(f"This model cannot take {given[0]}: {reason}.")
 
-    def _load_draft(self, name: str) -> tuple[Stage, Proposer]:
-        # It stays whole in memory, and the model has what is then left under the ceiling.
+    def _load_draft_model(self, name: str) -> tuple[Stage, Proposer]:
+        # It stays whole in memory, and the target model gets what is then left under --memory.
         config = replace(
             self._config, layout=None, overlap="auto", stages=None, affinity=None, context=None, memory=None
         )
@@ -222,8 +243,8 @@ class ServingReplica:
         if model_info.context < self._model_info.context:
             raise UserError(f"--draft-model {name} has a shorter context. Add --context {model_info.context}.")
         try:
-            division = divide(config, model_info.model_config)
+            plan = divide(config, model_info.model_config)
         except NotImplementedError as error:
-            raise UserError(f"--draft-model {name} cannot guess: {error}.") from None
-        stage = load_stage(config, model_info.folder, division, 0, self._arithmetic, self._place)
+            raise UserError(f"--draft-model {name} cannot propose draft tokens: {error}.") from None
+        stage = load_stage(config, model_info.folder, plan, 0, self._arithmetic, self._position)
         return stage, DraftModel(PagedRunner(stage), min(model_info.vocabulary, self._model_info.vocabulary))

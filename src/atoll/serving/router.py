@@ -1,4 +1,4 @@
-"""Gives requests to replicas, and to another one if theirs is lost. Any thread may call it."""
+"""Routes requests to replicas: by load and prefix affinity, from prefill to decode, and away from a lost replica."""
 
 import itertools
 import threading
@@ -10,18 +10,19 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from atoll.core.errors import AtollError, describe_failure
-from atoll.serving.messages import Cancel, EngineReport, Lora, Order, Request, RequestUpdate, SamplingParams, SetAdapter
-from atoll.serving.scheduler.prefixes import shared_length
+from atoll.serving.messages import Cancel, EngineReport, Lora, Request, RequestUpdate, SamplingParams, SetAdapter
+from atoll.serving.scheduler.prefixes import common_prefix_length
 
-_RETRIES = 2
-_HAND_OVERS = 8
-"""For each replica that prefills: how many prompts' caches may be on their way."""
-_TOKENS_PER_JOB = 64
-_MOST_AFFINITY = 8
+_MAX_RETRIES = 2
+_MAX_KV_TRANSFERS = 8
+"""For each prefill replica: how many prompts' KV caches may be on their way to a decode replica."""
+_PREFIX_TOKENS_PER_REQUEST = 64
+"""A shared prefix of so many tokens offsets one request in a replica's load."""
+_MAX_PREFIX_BONUS = 8
 
 
 class NoReplica(AtollError):
-    """No replica can answer."""
+    """No replica can take requests."""
 
 
 class NoSuchAdapter(AtollError):
@@ -30,216 +31,256 @@ class NoSuchAdapter(AtollError):
 
 @dataclass(eq=False)
 class RoutedReplica:
+    """A replica as the router sees it. `send` takes any number of engine commands."""
+
     send: Callable[..., None]
     context: int
-    prefills: bool = False
-    jobs: set[int] = field(default_factory=set)
-    levels: dict[str, int] = field(default_factory=dict)
+    prefill_only: bool = False
+    request_ids: set[int] = field(default_factory=set)
+    gauges: dict[str, int] = field(default_factory=dict)
     last_request: Request | None = None
 
 
 @dataclass(frozen=True)
 class RoutedRequest:
+    """What a client submits for one completion."""
+
     prompt: list[int]
     sampling: SamplingParams
-    listener: Callable[[RequestUpdate], bool]
-    """It hears the answer, on some replica's thread, and says whether to go on."""
+    on_update: Callable[[RequestUpdate], bool]
+    """Called on some replica's thread. It returns False to cancel the request."""
     adapter: str | None = None
     cache_salt: bytes = b""
 
 
 @dataclass
-class _Job:
+class _RequestState:
+    """All that another replica needs to continue a request."""
+
     request: Request
-    listener: Callable[[RequestUpdate], bool]
-    arrived: float
+    on_update: Callable[[RequestUpdate], bool]
+    arrival_time: float
     output: list[int] = field(default_factory=list)
-    member: RoutedReplica | None = None
-    retries: int = 0
+    replica: RoutedReplica | None = None
+    num_retries: int = 0
 
 
 class Router:
+    """Any thread may call it."""
+
     def __init__(self, say: Callable[[str], None]) -> None:
-        self.changed, self._say = threading.Condition(), say
-        """It is notified when a replica comes or goes."""
-        self.members: list[RoutedReplica] = []
+        self.changed = threading.Condition()
+        """The router's lock. It is notified when a replica comes or goes."""
+        self.replicas: list[RoutedReplica] = []
         self.counts: Counter[str] = Counter()
-        self.closed: str | None = None
-        self._trouble = "The model is not ready yet."
+        self.closed_reason: str | None = None
+        self._say = say
+        self._no_replica_reason = "The model is not ready yet."
         self._ids = itertools.count(1)
-        self._jobs = dict[int, _Job]()
-        self._held: dict[int, _Job] = {}
-        self._handing_over: set[int] = set()
-        self._names: dict[str, int] = {}
+        """For requests, groups and adapters."""
+        self._requests: dict[int, _RequestState] = {}
+        self._unassigned: dict[int, _RequestState] = {}
+        self._kv_transfers: set[int] = set()
+        """Requests that have gone to a prefill replica, and have no token from a decode replica yet."""
+        self._adapter_ids: dict[str, int] = {}
         self._loras: dict[int, Lora] = {}
 
     @property
-    def trouble(self) -> str | None:
-        """Why nothing can be served."""
-        return self.closed or (None if self._decoders else self._trouble)
+    def unavailable_reason(self) -> str | None:
+        if self.closed_reason:
+            return self.closed_reason
+        return None if self._decode_replicas else self._no_replica_reason
 
     @property
     def context(self) -> int:
         with self.changed:
-            if trouble := self.trouble:
-                raise NoReplica(trouble)
-            return max(member.context for member in self._decoders)
+            self._require_available()
+            return max(replica.context for replica in self._decode_replicas)
 
     @property
-    def num_jobs(self) -> int:
-        return len(self._jobs)
+    def num_requests(self) -> int:
+        return len(self._requests)
 
     @property
     def largest_group(self) -> int:
         """The most unfinished sequences that one client's request has."""
         with self.changed:
-            return max(Counter(job.request.group for job in self._jobs.values()).values(), default=0)
+            return max(Counter(state.request.group for state in self._requests.values()).values(), default=0)
 
-    def submit(self, asks: Sequence[RoutedRequest], as_group: bool = False) -> list[int]:
-        """All or none. Those that go to one replica arrive there together. A group takes turns with other groups."""
+    def submit(self, requests: Sequence[RoutedRequest], as_group: bool = False) -> list[int]:
+        """Submits all or none, and returns their ids. Those for one replica reach it together.
+
+        A group takes turns with other groups in the scheduler.
+        """
         with self.changed:
-            if trouble := self.trouble:
-                raise NoReplica(trouble)
-            if any(ask.adapter and ask.adapter not in self._names for ask in asks):
+            self._require_available()
+            if any(given.adapter and given.adapter not in self._adapter_ids for given in requests):
                 raise NoSuchAdapter("The adapter has just been unloaded.")
             ids = []
             group = next(self._ids) if as_group else 0
-            for ask in asks:
-                request = Request(next(self._ids), ask.prompt, ask.sampling, self._names.get(ask.adapter or "", 0))
-                request = replace(request, group=group, cache_salt=ask.cache_salt)
-                self._jobs[request.id] = self._held[request.id] = _Job(request, ask.listener, time.monotonic())
+            for given in requests:
+                adapter = self._adapter_ids.get(given.adapter or "", 0)
+                request = Request(
+                    next(self._ids), given.prompt, given.sampling, adapter, group=group, cache_salt=given.cache_salt
+                )
+                state = _RequestState(request, given.on_update, time.monotonic())
+                self._requests[request.id] = state
+                self._unassigned[request.id] = state
                 ids.append(request.id)
             self._dispatch()
             return ids
 
-    def cancel(self, id: int) -> None:
+    def cancel(self, request_id: int) -> None:
         with self.changed:
-            if job := self._jobs.get(id):
-                if job.member:
-                    job.member.send(Cancel(id))
-                self._end(job)
+            if state := self._requests.get(request_id):
+                if state.replica:
+                    state.replica.send(Cancel(request_id))
+                self._forget(state)
                 self._dispatch()
 
     def set_adapter(self, name: str, lora: Lora | None) -> None:
-        """Answers under way keep the adapter that they began with."""
+        """None unloads the adapter. Unfinished requests keep the one that they began with."""
         with self.changed:
-            self._names.pop(name, None)
+            self._adapter_ids.pop(name, None)
             if lora:
-                self._names[name] = number = next(self._ids)
-                self._loras[number] = lora
-                for member in self.members:
-                    member.send(SetAdapter(number, lora))
-            self._drop_adapters()
+                adapter_id = next(self._ids)
+                self._adapter_ids[name] = adapter_id
+                self._loras[adapter_id] = lora
+                for replica in self.replicas:
+                    replica.send(SetAdapter(adapter_id, lora))
+            self._drop_unused_adapters()
 
-    def add(self, member: RoutedReplica) -> None:
+    def add_replica(self, replica: RoutedReplica) -> None:
         with self.changed:
-            member.send(*(SetAdapter(number, lora) for number, lora in self._loras.items()))
-            self.members.append(member)
+            replica.send(*(SetAdapter(adapter_id, lora) for adapter_id, lora in self._loras.items()))
+            self.replicas.append(replica)
             self._dispatch()
             self.changed.notify_all()
 
-    def lose(self, member: RoutedReplica, why: str) -> None:
+    def remove_replica(self, replica: RoutedReplica, reason: str) -> None:
+        """Other replicas continue its requests."""
         with self.changed:
-            self.members.remove(member)
-            self._trouble = f"No replica is left. {why}"
-            if not self.closed:
+            self.replicas.remove(replica)
+            self._no_replica_reason = f"No replica is left. {reason}"
+            if not self.closed_reason:
                 self.counts["lost_replicas"] += 1
-                self._say(why)
-            for job in [self._jobs[id] for id in sorted(member.jobs)]:
-                job.member, job.retries = None, job.retries + 1
-                self._handing_over.discard(job.request.id)
-                self._held[job.request.id] = job
-                if job.retries > _RETRIES:
-                    self._fail(job, f"The request was tried on {job.retries} replicas. {why}")
+                self._say(reason)
+            for state in [self._requests[request_id] for request_id in sorted(replica.request_ids)]:
+                state.replica = None
+                state.num_retries += 1
+                self._kv_transfers.discard(state.request.id)
+                self._unassigned[state.request.id] = state
+                if state.num_retries > _MAX_RETRIES:
+                    self._fail(state, f"The request was tried on {state.num_retries} replicas. {reason}")
             self._dispatch()
             self.changed.notify_all()
 
-    def close(self, why: str) -> None:
+    def on_report(self, replica: RoutedReplica, report: EngineReport) -> None:
         with self.changed:
-            self.closed = self.closed or why
-            for job in list(self._jobs.values()):
-                self._fail(job, why)
-            self.changed.notify_all()
-
-    def hear(self, member: RoutedReplica, report: EngineReport) -> None:
-        with self.changed:
-            member.levels = report.levels
+            replica.gauges = report.gauges
             self.counts.update(report.counts)
             for update in report.updates:
-                if (job := self._jobs.get(update.id)) and job.member is member:
-                    self._advance(job, member, update)
+                state = self._requests.get(update.id)
+                if state and state.replica is replica:
+                    self._deliver(state, replica, update)
             self._dispatch()
 
-    def _advance(self, job: _Job, member: RoutedReplica, update: RequestUpdate) -> None:
-        job.output += update.tokens
-        try:
-            goes_on = job.listener(update)
-        except Exception as error:  # This is the engine's thread, which serves the other requests too.
-            member.send(Cancel(update.id))
-            self._fail(job, f"The completion could not be decoded: {describe_failure(error)}.")
-            return
-        if update.finish:
-            self._end(job)
-        elif not goes_on:
-            self.cancel(update.id)
-        elif member.prefills:
-            member.jobs.remove(update.id)
-            job.member, job.request = None, replace(job.request, cache=update.cache)
-            self.counts["handed_over_bytes"] += len(update.cache)
-            self._held[update.id] = job
-        else:
-            self._handing_over.discard(update.id)
+    def close(self, reason: str) -> None:
+        """Fails all unfinished requests, and refuses new ones."""
+        with self.changed:
+            self.closed_reason = self.closed_reason or reason
+            for state in list(self._requests.values()):
+                self._fail(state, reason)
+            self.changed.notify_all()
 
     @property
-    def _decoders(self) -> list[RoutedReplica]:
-        return [member for member in self.members if not member.prefills]
+    def _decode_replicas(self) -> list[RoutedReplica]:
+        return [replica for replica in self.replicas if not replica.prefill_only]
+
+    def _require_available(self) -> None:
+        if reason := self.unavailable_reason:
+            raise NoReplica(reason)
+
+    def _deliver(self, state: _RequestState, replica: RoutedReplica, update: RequestUpdate) -> None:
+        state.output += update.tokens
+        try:
+            wants_more = state.on_update(update)
+        except Exception as error:  # This is the engine's thread, which serves the other requests too.
+            replica.send(Cancel(update.id))
+            self._fail(state, f"The completion could not be decoded: {describe_failure(error)}.")
+            return
+        if update.finish:
+            self._forget(state)
+        elif not wants_more:
+            self.cancel(update.id)
+        elif replica.prefill_only:
+            replica.request_ids.remove(update.id)
+            state.replica = None
+            state.request = replace(state.request, cache=update.kv_cache)
+            self.counts["handed_over_bytes"] += len(update.kv_cache)
+            self._unassigned[update.id] = state
+        else:
+            self._kv_transfers.discard(update.id)
 
     def _dispatch(self) -> None:
-        orders: dict[RoutedReplica, list[Order]] = {}
-        for id, job in list(self._held.items()):
-            length = len(job.request.prompt) + len(job.output) + bool(job.request.sampling.max_tokens)
-            able = [member for member in self.members if member.context >= length]
-            prefillers = [member for member in able if member.prefills and not job.output]
-            if not (decoders := [member for member in able if not member.prefills]):
-                self._fail(job, self.trouble or "No replica that is left has room for this request.")
-            elif not prefillers or len(self._handing_over) < _HAND_OVERS * len(prefillers):
-                member = min(prefillers or decoders, key=lambda member: _load(member, job.request))
-                waited_s = time.monotonic() - job.arrived
-                output = list(job.output)
-                request = replace(job.request, output=output, waited_s=waited_s, hands_over=member.prefills)
-                orders.setdefault(member, []).append(request)
-                job.member = member
-                job.request = replace(job.request, cache=b"")
-                member.last_request = job.request
-                member.jobs.add(id)
-                self._handing_over |= {id} if member.prefills else set()
-                del self._held[id]
-        for member, requests in orders.items():
-            member.send(*requests)
+        """Sends each unassigned request to the least loaded replica that can take it."""
+        outgoing: dict[RoutedReplica, list[Request]] = {}
+        for state in list(self._unassigned.values()):
+            length = len(state.request.prompt) + len(state.output)
+            if state.request.sampling.max_tokens:
+                length += 1
+            large_enough = [replica for replica in self.replicas if replica.context >= length]
+            for_prefill = [replica for replica in large_enough if replica.prefill_only and not state.output]
+            for_decode = [replica for replica in large_enough if not replica.prefill_only]
+            if not for_decode:
+                self._fail(state, self.unavailable_reason or "No replica that is left has room for this request.")
+            elif not for_prefill or len(self._kv_transfers) < _MAX_KV_TRANSFERS * len(for_prefill):
+                replica = min(for_prefill or for_decode, key=lambda replica: _load(replica, state.request))
+                outgoing.setdefault(replica, []).append(self._assign(state, replica))
+        for replica, requests in outgoing.items():
+            replica.send(*requests)
 
-    def _fail(self, job: _Job, why: str) -> None:
-        self._end(job)
-        job.listener(RequestUpdate(job.request.id, finish="error", error=why))
+    def _assign(self, state: _RequestState, replica: RoutedReplica) -> Request:
+        """Returns the request to send to the replica."""
+        waited_s = time.monotonic() - state.arrival_time
+        request = replace(
+            state.request, output=list(state.output), waited_s=waited_s, prefill_only=replica.prefill_only
+        )
+        state.replica = replica
+        state.request = replace(state.request, cache=b"")
+        replica.last_request = state.request
+        replica.request_ids.add(request.id)
+        if replica.prefill_only:
+            self._kv_transfers.add(request.id)
+        del self._unassigned[request.id]
+        return request
 
-    def _end(self, job: _Job) -> None:
-        del self._jobs[id := job.request.id]
-        self._held.pop(id, None)
-        self._handing_over.discard(id)
-        if job.member:
-            job.member.jobs.discard(id)
-        if len(self._loras) > len(self._names):
-            self._drop_adapters()
+    def _fail(self, state: _RequestState, reason: str) -> None:
+        self._forget(state)
+        state.on_update(RequestUpdate(state.request.id, finish="error", error=reason))
 
-    def _drop_adapters(self) -> None:
-        for number in self._loras.keys() - self._names.values() - {job.request.adapter for job in self._jobs.values()}:
-            del self._loras[number]
-            for member in self.members:
-                member.send(SetAdapter(number, None))
+    def _forget(self, state: _RequestState) -> None:
+        request_id = state.request.id
+        del self._requests[request_id]
+        self._unassigned.pop(request_id, None)
+        self._kv_transfers.discard(request_id)
+        if state.replica:
+            state.replica.request_ids.discard(request_id)
+        if len(self._loras) > len(self._adapter_ids):
+            self._drop_unused_adapters()
+
+    def _drop_unused_adapters(self) -> None:
+        in_use = {state.request.adapter for state in self._requests.values()}
+        for adapter_id in self._loras.keys() - self._adapter_ids.values() - in_use:
+            del self._loras[adapter_id]
+            for replica in self.replicas:
+                replica.send(SetAdapter(adapter_id, None))
 
 
-def _load(member: RoutedReplica, request: Request) -> float:
-    """A replica that has just seen the same opening need not compute it again."""
-    last = member.last_request
+def _load(replica: RoutedReplica, request: Request) -> float:
+    """Its number of requests, less a bonus if it has just seen the same prefix, which it need not compute again."""
+    last = replica.last_request
     if not last or last.cache_salt != request.cache_salt:
-        return len(member.jobs)
-    return len(member.jobs) - min(shared_length(last.prompt, request.prompt) / _TOKENS_PER_JOB, _MOST_AFFINITY)
+        return len(replica.request_ids)
+    bonus = common_prefix_length(last.prompt, request.prompt) / _PREFIX_TOKENS_PER_REQUEST
+    return len(replica.request_ids) - min(bonus, _MAX_PREFIX_BONUS)

@@ -1,4 +1,4 @@
-"""A model at work: this process's replica, those that it starts or that join, and the router over them."""
+"""Everything between a client and the model: this process's replica, the others, and the router over them."""
 
 from collections.abc import Callable
 from contextlib import closing
@@ -12,7 +12,7 @@ from atoll.net.waiting import start
 from atoll.serving.adapters import resolve
 from atoll.serving.messages import EngineReport
 from atoll.serving.model_info import ModelInfo
-from atoll.serving.replica import ReplicaPosition, Say, under_ceiling
+from atoll.serving.replica import ReplicaPosition, Say, under_memory_limit
 from atoll.serving.router import NoReplica, RoutedReplica, Router
 from atoll.serving.runner.parallel_plan import degrees_of
 from atoll.serving.workers.channel import Ready, WorkerChannel
@@ -22,35 +22,40 @@ T = TypeVar("T")
 
 
 class Service:
-    def __init__(self, config: EngineConfig, say: Say, num_remote: int = 0) -> None:
+    """A served model. The HTTP server and `atoll generate` are its clients, and submit requests to `router`."""
+
+    def __init__(self, config: EngineConfig, say: Say, num_remote_ranks: int = 0) -> None:
         degrees = degrees_of(config)
-        if (config.prefill_workers or 0) >= degrees.dp:
+        num_prefill_replicas = config.prefill_workers or 0
+        if num_prefill_replicas >= degrees.dp:
             raise UserError(
-                f"--prefill-workers {config.prefill_workers} leaves no replica to write the answers. "
-                f"Add --layout dp={(config.prefill_workers or 0) + 1}."
+                f"--prefill-workers {num_prefill_replicas} leaves no replica to decode. "
+                f"Add --layout dp={num_prefill_replicas + 1}."
             )
-        if num_remote >= degrees.size // degrees.dp:
+        if num_remote_ranks >= degrees.size // degrees.dp:
             raise UserError(
-                f"--remote-ranks {num_remote} needs more ranks than that, as in --layout tp={num_remote + 1}."
+                f"--remote-ranks {num_remote_ranks} needs more ranks than that, "
+                f"as in --layout tp={num_remote_ranks + 1}."
             )
         self._config = config
         self._say = say
         self._num_replicas = degrees.dp
         self.model_info = ModelInfo(config, require_weights(resolve(config)))
         self.router = Router(say)
-        place = ReplicaPosition(0, degrees.size - num_remote)
-        self.leader = ReplicaLeader(config, self.model_info, place, say, num_remote, self._attend)
+        position = ReplicaPosition(0, degrees.size - num_remote_ranks)
+        self.leader = ReplicaLeader(config, self.model_info, position, say, num_remote_ranks, self._relay_reports)
 
     def run(self, client: Callable[[], T]) -> T:
-        """The model computes on this thread for as long as `client` runs on another."""
-        with under_ceiling(self._config, self._say), closing(self.leader):
+        """Runs the engine on this thread for as long as `client` runs on another, and returns the client's result."""
+        with under_memory_limit(self._config, self._say), closing(self.leader):
             self.leader.load()
-            (result := start(client)).add_done_callback(lambda _: self.leader.stop())
+            result = start(client)
+            result.add_done_callback(lambda _: self.leader.stop())
             try:
-                self._lead()
+                self._run_own_replica()
             except BaseException as error:
                 self.router.close(f"The server has failed: {error}" if isinstance(error, Exception) else "Stopped.")
-                result.exception()
+                result.exception()  # Waits for the client to end.
                 raise
             self.router.close("Stopped.")
             return result.result()
@@ -58,24 +63,26 @@ class Service:
     def wait_until_ready(self) -> None:
         router = self.router
         with router.changed:
-            router.changed.wait_for(lambda: len(router.members) >= self._num_replicas or router.closed)
-        if router.closed:
-            raise NoReplica(router.closed)
+            router.changed.wait_for(lambda: len(router.replicas) >= self._num_replicas or router.closed_reason)
+        if router.closed_reason:
+            raise NoReplica(router.closed_reason)
 
-    def _lead(self) -> None:
+    def _run_own_replica(self) -> None:
+        """After the loss of a rank, a new engine starts once all ranks are back."""
         while engine := self.leader.next_engine():
-            self.router.add(member := RoutedReplica(engine.send, engine.context))
+            replica = RoutedReplica(engine.send, engine.context)
+            self.router.add_replica(replica)
             try:
-                engine.run(partial(self.router.hear, member))
+                engine.run(partial(self.router.on_report, replica))
             except PeerLost as error:
-                self.router.lose(member, str(error))
+                self.router.remove_replica(replica, str(error))
 
-    def _attend(self, channel: WorkerChannel, ready: Ready, _is_local: bool) -> None:
-        """To a replica in another process, for as long as it lasts."""
-        member = RoutedReplica(channel.send_all, ready.size, ready.prefills)
-        self.router.add(member)
+    def _relay_reports(self, channel: WorkerChannel, ready: Ready, _is_local: bool) -> None:
+        """Connects a replica in another process to the router, until it is lost."""
+        replica = RoutedReplica(channel.send_all, ready.size, ready.prefill_only)
+        self.router.add_replica(replica)
         try:
             while True:
-                self.router.hear(member, channel.expect(EngineReport))
+                self.router.on_report(replica, channel.expect(EngineReport))
         except PeerLost as error:
-            self.router.lose(member, str(error))
+            self.router.remove_replica(replica, str(error))

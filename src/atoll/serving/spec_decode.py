@@ -1,70 +1,89 @@
-"""Speculation. A guess is kept only if the model draws that very token, so answers are the same as without it."""
+"""Speculative decoding. A draft token is accepted only if the model samples that very token, so no output changes."""
 
 from array import array
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from atoll.serving.runner.base import Runner
 from atoll.serving.sampling.sampler import SampleRequest, sample
 from atoll.serving.scheduler.sequence import ScheduledChunk
 
-_LONGEST = 4
-_SHORTEST = 2
+_MAX_NGRAM = 4
+_MIN_NGRAM = 2
 
 
 class Proposer(Protocol):
-    def guess(self, pieces: list[ScheduledChunk]) -> None:
-        """Give each piece as many guesses as it has room for, or fewer."""
+    def propose(self, chunks: list[ScheduledChunk]) -> None:
+        """Gives each chunk up to `num_draft_slots` draft tokens."""
 
 
 class PromptLookup:
-    """What followed the last few tokens when they last appeared."""
+    """Proposes the tokens that followed the sequence's last n-gram when it last appeared."""
 
-    def guess(self, pieces: list[ScheduledChunk]) -> None:
-        for piece in pieces:
-            if piece.room:
-                piece.guesses = what_followed(piece.sequence.tokens, piece.room)
+    def propose(self, chunks: list[ScheduledChunk]) -> None:
+        for chunk in chunks:
+            if chunk.num_draft_slots:
+                chunk.guesses = ngram_continuation(chunk.sequence.tokens, chunk.num_draft_slots)
 
 
-def what_followed(tokens: list[int], count: int) -> list[int]:
-    words = array("i", tokens)
-    text = words.tobytes()
-    size = words.itemsize
-    for length in range(_LONGEST, _SHORTEST - 1, -1):
-        ending = text[-length * size :]
-        end = len(text) - size
-        while (found := text.rfind(ending, 0, end)) >= 0 and found % size:
-            end = found + len(ending) - 1
-        if found >= 0:
+def ngram_continuation(tokens: list[int], count: int) -> list[int]:
+    """The `count` tokens after the latest earlier occurrence of the longest n-gram that ends `tokens`, if any."""
+    packed = array("i", tokens)
+    haystack = packed.tobytes()
+    token_size = packed.itemsize
+    for length in range(_MAX_NGRAM, _MIN_NGRAM - 1, -1):
+        ngram = haystack[-length * token_size :]
+        offset = haystack.rfind(ngram, 0, len(haystack) - token_size)
+        while offset >= 0 and offset % token_size:  # That match begins inside a token.
+            offset = haystack.rfind(ngram, 0, offset + len(ngram) - 1)
+        if offset >= 0:
+            start = offset // token_size + length
+            continuation = tokens[start : start + count]
             # If it lies so close that it runs into the end, the text is taken to repeat.
-            return (tokens[found // size + length :][:count] * count)[:count]
+            return (continuation * count)[:count]
     return []
 
 
+class _DraftInput(NamedTuple):
+    """What the draft model reads next for one of the target model's chunks."""
+
+    target: ScheduledChunk
+    start: int
+    tokens: list[int]
+
+
 class DraftModel:
-    """A small model. Its cache has the same pages as the large one's, so it sees every piece."""
+    """Proposes tokens with a small model. Its KV cache uses the target model's block tables, so it sees every chunk."""
 
-    def __init__(self, runner: Runner, vocabulary: int) -> None:
-        """Both models know the tokens below `vocabulary`."""
+    def __init__(self, runner: Runner, vocab_size: int) -> None:
+        """Both models know the tokens below `vocab_size`."""
         self._runner = runner
-        self._vocabulary = vocabulary
+        self._vocab_size = vocab_size
 
-    def guess(self, pieces: list[ScheduledChunk]) -> None:
-        # It has never seen its own last guess, which may have been kept. So it starts one token early.
-        starts = [max(piece.start - bool(piece.sequence.num_output), 0) for piece in pieces]
-        steps = [(p, start, p.sequence.tokens[start : p.stop]) for p, start in zip(pieces, starts, strict=True)]
-        while steps:
-            own = [
-                ScheduledChunk(p.sequence, start, self._known(tokens), int(p.room > 0)) for p, start, tokens in steps
-            ]
-            if (logits := self._runner.start(own)()) is None:
-                return
-            guessing = [piece for piece, _, _ in steps if piece.room]
-            steps = []
-            tokens = sample(logits[:, : self._vocabulary], [SampleRequest(p.sequence, p.guesses) for p in guessing])
-            for piece, token in zip(guessing, tokens, strict=True):
-                piece.guesses.append(token or 0)
-                if len(piece.guesses) < piece.room:
-                    steps.append((piece, piece.stop + len(piece.guesses) - 1, piece.guesses[-1:]))
+    def propose(self, chunks: list[ScheduledChunk]) -> None:
+        inputs = []
+        for chunk in chunks:
+            # It has never read its own last draft token, which may have been accepted. So it starts one token early.
+            start = max(chunk.start - 1, 0) if chunk.sequence.num_output else chunk.start
+            inputs.append(_DraftInput(chunk, start, chunk.sequence.tokens[start : chunk.stop]))
+        while inputs:
+            inputs = self._step(inputs)
 
-    def _known(self, tokens: list[int]) -> list[int]:
-        return [token if token < self._vocabulary else 0 for token in tokens]
+    def _step(self, inputs: list[_DraftInput]) -> list[_DraftInput]:
+        """Adds one draft token to each chunk that has a slot for it, and returns the next step's inputs."""
+        logits = self._runner.start([self._own_chunk(each) for each in inputs])()
+        if logits is None:
+            return []
+        drafting = [each.target for each in inputs if each.target.num_draft_slots]
+        requests = [SampleRequest(chunk.sequence, chunk.guesses) for chunk in drafting]
+        tokens = sample(logits[:, : self._vocab_size], requests)
+        next_inputs = []
+        for chunk, token in zip(drafting, tokens, strict=True):
+            chunk.guesses.append(token or 0)
+            if len(chunk.guesses) < chunk.num_draft_slots:
+                next_inputs.append(_DraftInput(chunk, chunk.stop + len(chunk.guesses) - 1, chunk.guesses[-1:]))
+        return next_inputs
+
+    def _own_chunk(self, given: _DraftInput) -> ScheduledChunk:
+        known_tokens = [token if token < self._vocab_size else 0 for token in given.tokens]
+        num_logits = 1 if given.target.num_draft_slots else 0
+        return ScheduledChunk(given.target.sequence, given.start, known_tokens, num_logits)

@@ -1,6 +1,7 @@
-"""The routes."""
+"""The routes of the OpenAI-compatible API, with the limits on a request's size and on the queue."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable
 from contextlib import closing
@@ -31,8 +32,8 @@ from atoll.serving.api.metrics import RequestTimes, ServerMetrics
 from atoll.serving.api.openapi import openapi_schema
 from atoll.serving.api.request_handler import RequestHandler, json_response
 from atoll.serving.api.requests import Choice, prompts_of
-from atoll.serving.api.responses import ChatForm, ResponseForm, TextForm
-from atoll.serving.sampling.grammar import MAX_GRAMMARS, refusal
+from atoll.serving.api.responses import ChatFormatter, CompletionFormatter, ResponseFormatter
+from atoll.serving.sampling.grammar import MAX_GRAMMARS, schema_error_message
 from atoll.serving.service import Service
 
 
@@ -75,9 +76,11 @@ class Api:
             error = ApiError(error.status_code, f"{error.detail}.")
         refused = ApiError.of(error) if isinstance(error, AtollError) else ApiError(400, "The client has gone.")
         client = getattr(request.state, "client", None)
-        (self._metrics if client is None else self._client_metrics[client]).refused()
+        metrics = self._metrics if client is None else self._client_metrics[client]
+        metrics.record_refusal()
         response = json_response(refused.body, refused.status)
-        response.headers.update({"retry-after": "1"} if refused.status in (429, 503) else {})
+        if refused.status in (429, 503):
+            response.headers["retry-after"] = "1"
         return response
 
     async def _read(self, request: Request, kind: type[B]) -> B:
@@ -93,63 +96,74 @@ class Api:
         return parse(kind, bytes(content))
 
     async def _chat(self, request: Request) -> Response:
-        stamps = RequestTimes()
+        times = RequestTimes()
         body = await self._read(request, ChatCompletionBody)
-        model = self._served(request.state.client, body.model or self.name)
+        model = self._served_model(request.state.client, body.model or self.name)
         model_info = model.model_info
 
-        def prepare(context: int) -> tuple[list[Choice], ResponseForm]:
-            return (choices := model.orders.for_chat(body, context)), ChatForm(
-                model_info, body.model or self.name, choices
-            )
+        def prepare(context: int) -> tuple[list[Choice], ResponseFormatter]:
+            choices = model.request_builder.for_chat(body, context)
+            return choices, ChatFormatter(model_info, body.model or self.name, choices)
 
-        return await self._answer(request.state.client, model, body, body.n, prepare, stamps)
+        return await self._generate(request.state.client, model, body, body.n, prepare, times)
 
     async def _complete(self, request: Request) -> Response:
-        stamps = RequestTimes()
+        times = RequestTimes()
         body = await self._read(request, CompletionBody)
-        model = self._served(request.state.client, body.model or self.name)
+        model = self._served_model(request.state.client, body.model or self.name)
         model_info = model.model_info
         prompts = prompts_of(body)
 
-        def prepare(context: int) -> tuple[list[Choice], ResponseForm]:
-            choices = model.orders.for_completion(body, context)
-            texts = [p if isinstance(p, str) else model_info.decode(p) for p in prompts if body.echo]
-            return choices, TextForm(
-                model_info, body.model or self.name, choices, [t for t in texts for _ in range(body.n)]
-            )
+        def prepare(context: int) -> tuple[list[Choice], ResponseFormatter]:
+            choices = model.request_builder.for_completion(body, context)
+            echoes = []
+            if body.echo:
+                for prompt in prompts:
+                    text = prompt if isinstance(prompt, str) else model_info.decode(prompt)
+                    echoes += [text] * body.n
+            return choices, CompletionFormatter(model_info, body.model or self.name, choices, echoes)
 
-        return await self._answer(request.state.client, model, body, body.n * len(prompts), prepare, stamps)
+        return await self._generate(request.state.client, model, body, body.n * len(prompts), prepare, times)
 
-    async def _answer(
+    async def _generate(
         self,
         client: int,
         model: ServedModel,
         body: GenerationBody,
-        count: int,
-        prepare: Callable[[int], tuple[list[Choice], ResponseForm]],
-        stamps: RequestTimes,
+        num_completions: int,
+        prepare: Callable[[int], tuple[list[Choice], ResponseFormatter]],
+        times: RequestTimes,
     ) -> Response:
-        most = self._config.max_requests
-        if count > most:
-            raise ApiError(400, f"This asks for {count} answers, and the limit is {most} (--max-requests).", param="n")
-        # The largest request counts for at most half of the limit, so that no single one shuts out all others.
-        total = self._router.num_jobs + sum(self._preparing) + count
-        if total > most and total - max(self._router.largest_group, *self._preparing, 0) + -(-most // 2) > most:
-            raise ApiError(429, f"The server has its limit of {most} unfinished answers. Try again soon.", "queue_full")
-        self._preparing.append(count)
+        self._check_queue(num_completions)
+        self._preparing.append(num_completions)
         try:
-            choices, form = await asyncio.to_thread(prepare, self._router.context)
+            choices, formatter = await asyncio.to_thread(prepare, self._router.context)
             if grammar := choices[0].sampling.grammar:
                 await self._compile(grammar)
         finally:
-            self._preparing.remove(count)
+            self._preparing.remove(num_completions)
         salt = cache_salt(client, body.cache_salt)
         metrics = self._client_metrics[client]
-        return RequestHandler(body, model.router_name, salt, choices, form, self._router, metrics, stamps, self._budget)
+        return RequestHandler(
+            body, model.router_name, salt, choices, formatter, self._router, metrics, times, self._budget
+        )
+
+    def _check_queue(self, num_completions: int) -> None:
+        limit = self._config.max_requests
+        if num_completions > limit:
+            message = f"This asks for {num_completions} completions, and the limit is {limit} (--max-requests)."
+            raise ApiError(400, message, param="n")
+        total = self._router.num_requests + sum(self._preparing) + num_completions
+        if total <= limit:
+            return
+        # The largest request counts for at most half of the limit, so that no single one shuts out all others.
+        largest = max(self._router.largest_group, *self._preparing, 0)
+        if total - largest + math.ceil(limit / 2) > limit:
+            message = f"The server has its limit of {limit} unfinished completions. Try again soon."
+            raise ApiError(429, message, "queue_full")
 
     async def _compile(self, grammar: str) -> None:
-        """Before the reply begins, so that a streaming client too gets status 400 for a bad schema."""
+        """Runs before the response begins, so that a streaming client too gets status 400 for a bad schema."""
         matcher = self._service.model_info.grammars.matcher(grammar, [])
         if matcher is None:
             raise ApiError(
@@ -159,9 +173,9 @@ class Api:
             # Other requests may be waiting for the same future, so it must not be cancelled.
             state = await asyncio.shield(asyncio.wrap_future(matcher.state))
         if state.error:
-            raise ApiError(400, refusal(state.error), "invalid_value")
+            raise ApiError(400, schema_error_message(state.error), "invalid_value")
 
-    def _served(self, client: int, name: str) -> ServedModel:
+    def _served_model(self, client: int, name: str) -> ServedModel:
         """The model itself or an adapter. Another key's adapter is as unknown as any name."""
         adapters = self._adapters.visible_to(client)
         if name != self.name and name not in adapters:
@@ -173,26 +187,26 @@ class Api:
             )
         return adapters.get(name, self._adapters.base)
 
-    def _card(self, name: str) -> dict[str, Any]:
+    def _model_card(self, name: str) -> dict[str, Any]:
         parent = None if name == self.name else self.name
         return {"id": name, "object": "model", "created": self._created, "owned_by": "atoll", "parent": parent}
 
     async def _models(self, request: Request) -> Response:
         names = [self.name, *self._adapters.visible_to(request.state.client)]
-        return json_response({"object": "list", "data": [self._card(name) for name in names]})
+        return json_response({"object": "list", "data": [self._model_card(name) for name in names]})
 
     async def _model(self, request: Request, name: str) -> Response:
-        self._served(request.state.client, name)
-        return json_response(self._card(name))
+        self._served_model(request.state.client, name)
+        return json_response(self._model_card(name))
 
     async def _load(self, request: Request) -> Response:
         body = await self._read(request, LoadAdapterBody)
         await asyncio.to_thread(self._adapters.load, request.state.client, body.lora_name, body.lora_path)
-        return json_response(self._card(body.lora_name))
+        return json_response(self._model_card(body.lora_name))
 
     async def _unload(self, request: Request) -> Response:
         name = (await self._read(request, UnloadAdapterBody)).lora_name
-        if not self._served(request.state.client, name).router_name:
+        if not self._served_model(request.state.client, name).router_name:
             raise UserError("The model itself cannot be unloaded.")
         await asyncio.to_thread(self._adapters.unload, request.state.client, name)
         return json_response({"id": name, "object": "model", "deleted": True})
@@ -204,5 +218,5 @@ class Api:
 
     async def _health(self) -> Response:
         """It needs no key, so it names no cause."""
-        is_up = not self._router.trouble
+        is_up = not self._router.unavailable_reason
         return json_response({"status": "ok" if is_up else "unavailable"}, 200 if is_up else 503)

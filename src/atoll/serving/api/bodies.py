@@ -1,4 +1,4 @@
-"""What a request may say. Nulls count as absent, and fields that change nothing here are passed over."""
+"""The request bodies, and limits on their size. Nulls count as absent, and fields with no effect here are ignored."""
 
 from typing import Annotated, Any, Literal, TypeVar
 
@@ -21,7 +21,7 @@ _Penalty = Annotated[float, Field(ge=-2, le=2)]
 _TokenId = Annotated[int, Field(ge=0)]
 _Source = Annotated[str, Field(max_length=2_000_000)]
 _Choices = Annotated[list[Annotated[str, Field(max_length=4096)]], Field(min_length=1, max_length=_MAX_ENTRIES)]
-_Likeliest = Annotated[int, Field(ge=0, le=20)]
+_NumTopLogprobs = Annotated[int, Field(ge=0, le=20)]
 
 
 def _object(required: list[str], **properties: Any) -> dict[str, Any]:
@@ -159,7 +159,7 @@ class GenerationBody(RequestBody):
 
 class CompletionBody(GenerationBody):
     prompt: Annotated[str | list[Any], WithJsonSchema(_PROMPT)]
-    logprobs: _Likeliest | None = None
+    logprobs: _NumTopLogprobs | None = None
     echo: bool = False
     add_special_tokens: bool = True
 
@@ -175,7 +175,7 @@ class NamedTool(RequestBody):
 class ChatCompletionBody(GenerationBody):
     messages: Annotated[list[Annotated[dict[str, Any], WithJsonSchema(_MESSAGE)]], Field(min_length=1)]
     logprobs: bool = False
-    top_logprobs: _Likeliest = 0
+    top_logprobs: _NumTopLogprobs = 0
     tools: Annotated[list[Annotated[dict[str, Any], WithJsonSchema(_TOOL)]], Field(max_length=1024)] = []
     tool_choice: Literal["auto", "none", "required"] | NamedTool = "auto"
     parallel_tool_calls: bool = True

@@ -67,8 +67,10 @@ class OutputBuffer:
             self._packed[index].append(packed)
             num_bytes = len(packed) + _DELTA_BYTES
             if not self._streams:
-                # A whole reply is formatted one choice at a time, so there must be room for the longest.
-                self._num_logprobs[index] += sum(1 + len(each.likeliest) for each in delta.scores + delta.prompt_scores)
+                # A whole response is formatted one choice at a time, so there must be room for the longest.
+                self._num_logprobs[index] += sum(
+                    1 + len(each.top_logprobs) for each in delta.logprobs + delta.prompt_logprobs
+                )
                 growth = max(self._num_logprobs[index] - self._most_logprobs, 0)
                 self._most_logprobs += growth
                 num_bytes += growth * _FORMATTED_LOGPROB_BYTES

@@ -20,8 +20,8 @@ _MAX_BAD_WORD_TOKENS = 16_384
 _RANDOM_SEED = -1
 
 
-class Decoding:
-    """For one request, which may have several prompts."""
+class DecodingSettings:
+    """The settings of one request, which may have several prompts."""
 
     def __init__(
         self,
@@ -30,17 +30,17 @@ class Decoding:
         config: ServeConfig,
         model_info: ModelInfo,
         defaults: GenerationDefaults,
-        writers: TextStreamFactory,
+        text_streams: TextStreamFactory,
     ) -> None:
         self._body = body
         self._context = context
         self._config = config
         self._model_info = model_info
         self._defaults = defaults
-        self._writers = writers
+        self._text_streams = text_streams
         self._max_tokens = body.max_completion_tokens or body.max_tokens
-        self._stop_token_ids = self._known("stop_token_ids", body.stop_token_ids)
-        self._allowed = tuple(self._known("allowed_token_ids", body.allowed_token_ids or []))
+        self._stop_token_ids = self._checked_token_ids("stop_token_ids", body.stop_token_ids)
+        self._allowed = tuple(self._checked_token_ids("allowed_token_ids", body.allowed_token_ids or []))
         if self._max_tokens is not None and (body.min_tokens or 0) > self._max_tokens:
             raise ApiError(400, "min_tokens cannot be more than max_tokens.", "invalid_value", "min_tokens")
 
@@ -56,17 +56,18 @@ class Decoding:
             raise ApiError(400, message, "invalid_value", "truncate_prompt_tokens")
         return prompt[-kept:]
 
-    def samplings(
+    def sampling_params(
         self, prompt: list[int], end_ids: list[int], grammar: str | None, **rest: Any
     ) -> list[SamplingParams]:
         """One for each of the prompt's `n` choices. `rest` are further fields of `SamplingParams`."""
         body = self._body
-        if len(prompt) + (self._max_tokens != 0) > self._context:
+        min_length = len(prompt) if self._max_tokens == 0 else len(prompt) + 1
+        if min_length > self._context:
             raise PromptTooLong(len(prompt), self._context)
         if grammar and body.min_tokens:
             message = "min_tokens does not work with structured output or a forced tool call. Leave it out."
             raise ApiError(400, message, "invalid_value", "min_tokens")
-        max_tokens = min(self._limit(len(prompt)), self._context - len(prompt))
+        max_tokens = min(self._max_new_tokens(len(prompt)), self._context - len(prompt))
         min_tokens = body.min_tokens
         if min_tokens is None:
             min_tokens = 0 if grammar else self._defaults.min_tokens(len(prompt))
@@ -77,28 +78,30 @@ class Decoding:
         shared = {"stop_ids": stop_ids, "grammar": grammar, "rules": rules, **self._settings, **rest}
         return [SamplingParams(max_tokens, seed=derive(seed, index), **shared) for index in range(body.n)]
 
-    def writer(
+    def text_stream(
         self, decode: Callable[[list[int]], str], before: Sequence[int], stop_ids: Collection[int]
     ) -> TextStream:
         body = self._body
         stops = [*body.stops, *self._defaults.stop_strings]
-        return self._writers(decode, before, stops, stop_ids, body.include_stop_str_in_output, body.min_tokens or 0)
+        return self._text_streams(
+            decode, before, stops, stop_ids, body.include_stop_str_in_output, body.min_tokens or 0
+        )
 
-    def _limit(self, prompt_length: int) -> int:
+    def _max_new_tokens(self, prompt_length: int) -> int:
         if self._max_tokens is not None:
             return self._max_tokens
         if self._config.max_tokens:
             return self._config.max_tokens
-        usual = _COMPLETION_TOKENS if isinstance(self._body, CompletionBody) else self._context
-        limit = min(self._defaults.max_tokens(prompt_length) or usual, usual)
+        fallback = _COMPLETION_TOKENS if isinstance(self._body, CompletionBody) else self._context
+        limit = min(self._defaults.max_tokens(prompt_length) or fallback, fallback)
         return max(limit, self._body.min_tokens or 0)
 
     @cached_property
     def _settings(self) -> dict[str, Any]:
         body = self._body
         defaults = self._defaults
-        usual = 0.0 if defaults.do_sample is False else 1.0
-        temperatures = (body.temperature, self._config.temperature, defaults.temperature, usual)
+        fallback = 0.0 if defaults.do_sample is False else 1.0
+        temperatures = (body.temperature, self._config.temperature, defaults.temperature, fallback)
         settings = defaults.sampling | {"temperature": next(each for each in temperatures if each is not None)}
         for name in ("top_p", "top_k", "min_p", "repetition_penalty", "presence_penalty", "frequency_penalty"):
             if getattr(body, name) is not None:
@@ -129,7 +132,7 @@ class Decoding:
             raise ApiError(400, message, "invalid_value", "bad_words")
         return [tuple(ids) for ids in encoded if ids]
 
-    def _known(self, field: str, ids: list[int]) -> list[int]:
+    def _checked_token_ids(self, field: str, ids: list[int]) -> list[int]:
         if max(ids, default=0) >= self._model_info.vocabulary:
             message = f"{field} has a token outside the model's {self._model_info.vocabulary}."
             raise ApiError(400, message, "invalid_value", field)

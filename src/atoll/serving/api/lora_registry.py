@@ -10,7 +10,7 @@ from typing import Any
 from atoll.config.serve import ServeConfig
 from atoll.core.errors import UserError, describe
 from atoll.models import source
-from atoll.serving.adapters import language_of, open_adapter, read_lora, require_same_base
+from atoll.serving.adapters import model_info_of, open_adapter, read_lora, require_same_base
 from atoll.serving.api.access import OPERATOR
 from atoll.serving.api.errors import ApiError
 from atoll.serving.api.requests import RequestBuilder
@@ -26,7 +26,7 @@ class ServedModel:
 
     router_name: str | None
     model_info: ModelInfo
-    orders: RequestBuilder
+    request_builder: RequestBuilder
 
 
 class AdapterFolders:
@@ -124,19 +124,20 @@ class LoraRegistry:
             )
 
     def _add(self, owner: int, name: str, folder: str, from_client: bool) -> None:
-        if not self._service.leader.replica.division:
+        if not self._service.leader.replica.plan:
             raise UserError("This model cannot take adapters beside it. Give one to --model, which merges it.")
         if name == self._model_name:
             raise UserError(f"{name} is the model's own name. Give the adapter another.")
         base = self.base.model_info
         try:
             adapter = open_adapter(folder)
-            for path in adapter.files if from_client else ():
-                self._folders.check_file(path)
-            lora = read_lora(adapter, self._empty_model)
+            if from_client:
+                for path in adapter.files:
+                    self._folders.check_file(path)
+            lora = read_lora(adapter, self._meta_model)
             require_same_base(adapter, self._config.model or "", base.folder)
             # Only the operator's folders may bring a tokenizer's code.
-            model_info = language_of(adapter, base, self._config, self._config.trust_remote_code and not from_client)
+            model_info = model_info_of(adapter, base, self._config, self._config.trust_remote_code and not from_client)
         except (OSError, RuntimeError) as error:
             raise UserError(f"Cannot read the adapter {folder}: {describe(error)}.") from None
         limit = _MAX_ADAPTERS if owner == OPERATOR else self._client_limit
@@ -145,12 +146,14 @@ class LoraRegistry:
             if len(owned) >= limit and name not in owned:
                 raise UserError(f"{limit} adapters are loaded, which is the limit. Unload one.")
             router_name = f"{owner}:{name}"
-            orders = self.base.orders if model_info is base else RequestBuilder(self._config, model_info)
-            owned[name] = ServedModel(router_name, model_info, orders)
+            request_builder = (
+                self.base.request_builder if model_info is base else RequestBuilder(self._config, model_info)
+            )
+            owned[name] = ServedModel(router_name, model_info, request_builder)
             self._service.router.set_adapter(router_name, lora)
 
     @cached_property
-    def _empty_model(self) -> Any:
+    def _meta_model(self) -> Any:
         return source.empty_model(self._service.model_info.model_config, self._config.trust_remote_code)
 
 
@@ -161,5 +164,5 @@ def _absolute(spelling: str) -> Path:
 
 
 def _real(path: Path) -> Path:
-    """Unlike `PeerPath.resolve`, it does not raise on a loop of links."""
+    """Unlike `Path.resolve`, it does not raise on a loop of links."""
     return Path(os.path.realpath(path))

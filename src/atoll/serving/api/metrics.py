@@ -1,4 +1,4 @@
-"""What `/metrics` shows Prometheus."""
+"""The Prometheus metrics at `/metrics`."""
 
 import time
 from collections.abc import Iterator
@@ -14,19 +14,19 @@ from atoll.serving.router import Router
 
 PHASES = ("prepare", "queue", "prefill", "decode", "respond")
 _BUCKETS = [step * 10.0**power for power in range(-3, 3) for step in (1, 2, 5)]
-_LEVELS = {
-    "running": "Answers that the replicas are writing.",
-    "waiting": "Answers that wait in a replica for room.",
-    "pages": "Pages of 16 tokens in the caches.",
-    "pages_used": "Pages that answers hold.",
+_GAUGES = {
+    "running": "Sequences that are in prefill or decode.",
+    "waiting": "Sequences that wait in a replica to be scheduled.",
+    "pages": "Blocks of 16 tokens in the KV caches.",
+    "pages_used": "Blocks of the KV caches that running sequences hold.",
 }
-_COUNTS = {
+_COUNTERS = {
     "passes": "Forward passes.",
-    "computed_tokens": "Tokens that went through the model, without guesses.",
-    "guessed_tokens": "Tokens that speculation proposed.",
-    "kept_guesses": "Proposed tokens that the model confirmed.",
-    "preemptions": "Answers that gave up their pages for a while.",
-    "handed_over_bytes": "Bytes of cache that went from prefill to decode.",
+    "computed_tokens": "Tokens that went through the model, without draft tokens.",
+    "guessed_tokens": "Draft tokens that speculative decoding proposed.",
+    "kept_guesses": "Draft tokens that the model accepted.",
+    "preemptions": "Times that a running sequence was preempted and lost its KV cache.",
+    "handed_over_bytes": "Bytes of KV cache that went from prefill to decode.",
     "lost_replicas": "Times that a replica, or one of its ranks, was lost.",
 }
 _PASS_PHASES = ("schedule", "guess", "forward", "sample", "deliver")
@@ -34,7 +34,7 @@ _PASS_PHASES = ("schedule", "guess", "forward", "sample", "deliver")
 
 @dataclass
 class RequestTimes:
-    """On the server's clock. A replica reports lengths of time, never times."""
+    """When each of the `PHASES` began, on the server's clock. A replica reports only durations."""
 
     arrived: float = field(default_factory=time.monotonic)
     prepared: float = 0.0
@@ -42,10 +42,11 @@ class RequestTimes:
     first_token: float = 0.0
     last_token: float = 0.0
 
-    def hear(self, update: RequestUpdate) -> None:
+    def record(self, update: RequestUpdate) -> None:
         self.last_token = time.monotonic()
         if not self.first_token:
-            self.first_token, self.scheduled = self.last_token, max(self.last_token - update.prefill_s, self.prepared)
+            self.first_token = self.last_token
+            self.scheduled = max(self.last_token - update.prefill_s, self.prepared)
 
 
 class ServerMetrics:
@@ -54,51 +55,56 @@ class ServerMetrics:
         self._router = router
         self._totals = totals
         self._registry = CollectorRegistry()
-        own: dict[str, Any] = {"namespace": "atoll", "registry": self._registry}
-        timed: dict[str, Any] = own | {"buckets": _BUCKETS}
-        self._requests = Counter("requests", "By how they ended.", ["outcome"], **own)
-        self._tokens = Counter("tokens", "Of prompts, of those the cached ones, and of answers.", ["kind"], **own)
-        self._phases = Histogram("request_phase_seconds", "They add up to a request's time.", ["phase"], **timed)
-        self._total = Histogram("request_seconds", "From arrival to the last byte.", **timed)
-        self._ttft = Histogram("time_to_first_token_seconds", "From arrival.", **timed)
-        self._tpot = Histogram("time_per_token_seconds", "Each request's mean, after its first token.", **timed)
+        common: dict[str, Any] = {"namespace": "atoll", "registry": self._registry}
+        histogram: dict[str, Any] = common | {"buckets": _BUCKETS}
+        self._requests = Counter("requests", "Requests, by how they ended.", ["outcome"], **common)
+        self._tokens = Counter(
+            "tokens", "Prompt tokens, the cached ones among them, and generated tokens.", ["kind"], **common
+        )
+        self._phases = Histogram("request_phase_seconds", "A request's latency, by phase.", ["phase"], **histogram)
+        self._total = Histogram("request_seconds", "Latency from arrival to the last byte.", **histogram)
+        self._ttft = Histogram("time_to_first_token_seconds", "Time from arrival to the first token.", **histogram)
+        self._tpot = Histogram(
+            "time_per_token_seconds", "Each request's mean time per output token after the first.", **histogram
+        )
         if not totals:
             self._registry.register(self)
 
     def render(self) -> bytes:
         return generate_latest(self._registry)
 
-    def refused(self) -> None:
+    def record_refusal(self) -> None:
         if self._totals:
-            self._totals.refused()
+            self._totals.record_refusal()
         self._requests.labels("refused").inc()
 
-    def ended(self, outcome: str, stamps: RequestTimes, usage: dict[str, Any], longest: int) -> None:
+    def record_end(self, outcome: str, times: RequestTimes, usage: dict[str, Any], max_completion_tokens: int) -> None:
         if self._totals:
-            self._totals.ended(outcome, stamps, usage, longest)
+            self._totals.record_end(outcome, times, usage, max_completion_tokens)
         self._requests.labels(outcome).inc()
         self._tokens.labels("prompt").inc(usage["prompt_tokens"])
         self._tokens.labels("cached").inc(usage["prompt_tokens_details"]["cached_tokens"])
         self._tokens.labels("generated").inc(usage["completion_tokens"])
         if outcome != "answered":
             return
-        times = [*vars(stamps).values(), time.monotonic()]
-        for phase, (start, end) in zip(PHASES, pairwise(times), strict=True):
+        now = time.monotonic()
+        boundaries = [times.arrived, times.prepared, times.scheduled, times.first_token, times.last_token, now]
+        for phase, (start, end) in zip(PHASES, pairwise(boundaries), strict=True):
             self._phases.labels(phase).observe(end - start)
-        self._total.observe(times[-1] - stamps.arrived)
-        self._ttft.observe(stamps.first_token - stamps.arrived)
-        if longest > 1:
-            self._tpot.observe((stamps.last_token - stamps.first_token) / (longest - 1))
+        self._total.observe(now - times.arrived)
+        self._ttft.observe(times.first_token - times.arrived)
+        if max_completion_tokens > 1:
+            self._tpot.observe((times.last_token - times.first_token) / (max_completion_tokens - 1))
 
     def collect(self) -> Iterator[Metric]:
         with self._router.changed:
-            levels = [member.levels for member in self._router.members]
+            gauges = [replica.gauges for replica in self._router.replicas]
             counts = self._router.counts.copy()
-        yield GaugeMetricFamily("atoll_replicas", "Replicas that are ready.", len(levels))
-        for name, text in _LEVELS.items():
-            yield GaugeMetricFamily(f"atoll_{name}", text, sum(each.get(name, 0) for each in levels))
-        for name, text in _COUNTS.items():
-            yield CounterMetricFamily(f"atoll_{name}", text, counts[name])
+        yield GaugeMetricFamily("atoll_replicas", "Replicas that are ready.", len(gauges))
+        for name, description in _GAUGES.items():
+            yield GaugeMetricFamily(f"atoll_{name}", description, sum(each.get(name, 0) for each in gauges))
+        for name, description in _COUNTERS.items():
+            yield CounterMetricFamily(f"atoll_{name}", description, counts[name])
         phases = CounterMetricFamily("atoll_pass_phase_seconds", "Where the replicas' time goes.", labels=["phase"])
         for phase in _PASS_PHASES:
             phases.add_metric([phase], counts[f"{phase}_seconds"])

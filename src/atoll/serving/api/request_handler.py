@@ -1,4 +1,4 @@
-"""One request from its submission to its last byte. However that ends, the engine is told."""
+"""One HTTP request, from its submission to its last byte. However it ends, its sequences are cancelled."""
 
 import asyncio
 import time
@@ -15,12 +15,12 @@ from atoll.serving.api.buffers import OutputBudget, OutputBuffer, OutputDropped
 from atoll.serving.api.errors import ApiError
 from atoll.serving.api.metrics import RequestTimes, ServerMetrics
 from atoll.serving.api.requests import Choice
-from atoll.serving.api.responses import Json, ResponseForm
+from atoll.serving.api.responses import Json, ResponseFormatter
 from atoll.serving.messages import RequestUpdate
 from atoll.serving.router import RoutedRequest, Router
 
 T = TypeVar("T")
-_SMALL_REPLY_TOKENS = 4096
+_SMALL_RESPONSE_TOKENS = 4096
 _JSON_HEADERS = [(b"content-type", b"application/json")]
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream"),
@@ -34,7 +34,7 @@ def json_response(content: Any, status: int = 200) -> Response:
 
 
 class RequestHandler(Response):
-    """It submits the request when it is made."""
+    """Submits a request's choices when it is built, and then sends their output, whole or as server-sent events."""
 
     def __init__(
         self,
@@ -42,144 +42,146 @@ class RequestHandler(Response):
         adapter: str | None,
         cache_salt: bytes,
         choices: list[Choice],
-        form: ResponseForm,
+        formatter: ResponseFormatter,
         router: Router,
         metrics: ServerMetrics,
-        stamps: RequestTimes,
+        times: RequestTimes,
         budget: OutputBudget,
     ) -> None:
         super().__init__()
         self._body = body
         self._choices = choices
-        self._form = form
+        self._formatter = formatter
         self._router = router
         self._metrics = metrics
-        self._stamps = stamps
+        self._times = times
         self._loop = asyncio.get_running_loop()
-        self._news = asyncio.Queue[int | ApiError | None]()
+        self._events = asyncio.Queue[int | ApiError | None]()
         """The index of a choice that has something to send, a failure, or None when the client has gone."""
         self._output = OutputBuffer(budget, len(choices), body.stream, self._on_overflow)
         self._lengths = [0] * len(choices)
-        self._cached = [0] * len(choices)
-        stamps.prepared = time.monotonic()
-        asks = [
-            RoutedRequest(c.prompt, c.sampling, partial(self._hear, index), adapter, cache_salt)
-            for index, c in enumerate(choices)
+        self._num_cached_tokens = [0] * len(choices)
+        times.prepared = time.monotonic()
+        requests = [
+            RoutedRequest(choice.prompt, choice.sampling, partial(self._on_update, index), adapter, cache_salt)
+            for index, choice in enumerate(choices)
         ]
-        self._ids = router.submit(asks, as_group=True)
+        self._request_ids = router.submit(requests, as_group=True)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        watch = asyncio.create_task(self._watch(receive))
+        watcher = asyncio.create_task(self._watch_for_disconnect(receive))
         outcome = "cancelled"
         try:
-            outcome = await (self._stream(send) if self._body.stream else self._reply(scope, receive, send))
+            if self._body.stream:
+                outcome = await self._send_stream(send)
+            else:
+                outcome = await self._send_whole(scope, receive, send)
         finally:
-            watch.cancel()
+            watcher.cancel()
             self._cancel()
             self._output.close()
-            self._metrics.ended(outcome, self._stamps, self._usage(), max(self._lengths))
+            self._metrics.record_end(outcome, self._times, self._usage(), max(self._lengths))
 
     def _cancel(self) -> None:
-        for id in self._ids:
-            self._router.cancel(id)
+        for request_id in self._request_ids:
+            self._router.cancel(request_id)
 
-    def _hear(self, index: int, update: RequestUpdate) -> bool:
-        """On the replica's thread."""
-        self._stamps.hear(update)
-        self._cached[index] += update.cached_tokens
-        delta = self._choices[index].writer.take(update)
+    def _on_update(self, index: int, update: RequestUpdate) -> bool:
+        """Runs on the replica's thread. Returns whether the choice needs more tokens."""
+        self._times.record(update)
+        self._num_cached_tokens[index] += update.cached_tokens
+        delta = self._choices[index].text_stream.take(update)
         self._lengths[index] += len(delta.tokens)
         if delta.error:
-            status, code = (400, "invalid_value") if delta.is_bad_request else (500, "generation_failed")
-            self._announce(ApiError(status, delta.error, code))
-        elif delta.finish or delta.text or delta.tokens or delta.prompt_scores:
+            if delta.is_bad_request:
+                self._post_event(ApiError(400, delta.error, "invalid_value"))
+            else:
+                self._post_event(ApiError(500, delta.error, "generation_failed"))
+        elif delta.finish or delta.text or delta.tokens or delta.prompt_logprobs:
             self._output.add(index, delta)
             if delta.finish or self._body.stream:
-                self._announce(index)
+                self._post_event(index)
         return not delta.finish
 
-    def _announce(self, news: int | ApiError) -> None:
-        self._loop.call_soon_threadsafe(self._news.put_nowait, news)
+    def _post_event(self, event: int | ApiError) -> None:
+        self._loop.call_soon_threadsafe(self._events.put_nowait, event)
 
     def _on_overflow(self) -> None:
-        """On any thread. The request's own task may be waiting for a client that has stopped reading."""
+        """Runs on any thread. The request's own task may be waiting for a client that has stopped reading."""
         advice = "Read the stream as it comes" if self._body.stream else "Set stream"
         message = f"The response outgrew the server's memory. {advice}, or lower n, max_tokens or the logprobs."
-        self._announce(ApiError(400, message, "response_too_large"))
+        self._post_event(ApiError(400, message, "response_too_large"))
         self._loop.call_soon_threadsafe(self._cancel)
 
-    async def _watch(self, receive: Receive) -> None:
+    async def _watch_for_disconnect(self, receive: Receive) -> None:
         while (await receive())["type"] != "http.disconnect":
             pass
-        self._news.put_nowait(None)
+        self._events.put_nowait(None)
 
-    async def _reply(self, scope: Scope, receive: Receive, send: Send) -> str:
+    async def _send_whole(self, scope: Scope, receive: Receive, send: Send) -> str:
         for _ in self._choices:
-            news = await self._news.get()
-            if news is None:
+            event = await self._events.get()
+            if event is None:
                 return "cancelled"
-            if isinstance(news, ApiError):
-                await json_response(news.body, news.status)(scope, receive, send)
+            if isinstance(event, ApiError):
+                await json_response(event.body, event.status)(scope, receive, send)
                 return "error"
-        parts = self._form.whole(map(self._output.take_all, range(len(self._choices))), self._usage())
-        has_scores = self._choices[0].sampling.logprobs is not None
+        parts = self._formatter.whole(map(self._output.take_all, range(len(self._choices))), self._usage())
+        has_logprobs = self._choices[0].sampling.logprobs is not None
         echoes = isinstance(self._body, CompletionBody) and self._body.echo
-        if not (has_scores or echoes or sum(self._lengths) > _SMALL_REPLY_TOKENS):
+        if not (has_logprobs or echoes or sum(self._lengths) > _SMALL_RESPONSE_TOKENS):
             try:
                 content = b"".join(parts)
             except OutputDropped:
-                return await self._reply(scope, receive, send)
+                return await self._send_whole(scope, receive, send)
             await Response(content, media_type="application/json")(scope, receive, send)
             return "answered"
         await send({"type": "http.response.start", "status": 200, "headers": _JSON_HEADERS})
         try:
             while part := await self._in_background(partial(next, parts, b"")):
-                if not self._news.empty():
+                if not self._events.empty():
                     return "cancelled"
                 await send({"type": "http.response.body", "body": part, "more_body": True})
         except OutputDropped:
-            return "error"  # The connection closes in mid-body, which no client takes for a whole reply.
+            return "error"  # The connection closes in mid-body, which no client takes for a whole response.
         await send({"type": "http.response.body", "body": b""})
         return "answered"
 
-    async def _stream(self, send: Send) -> str:
-        async def tell(*events: Json | bytes, is_last: bool = False) -> None:
-            data = (event if isinstance(event, bytes) else msgspec.json.encode(event) for event in events)
-            lines = b"".join(b"data: " + each + b"\n\n" for each in data)
-            await send({"type": "http.response.body", "body": lines, "more_body": not is_last})
-
+    async def _send_stream(self, send: Send) -> str:
         await send({"type": "http.response.start", "status": 200, "headers": _STREAM_HEADERS})
-        form = self._form
-        left = len(self._choices)
-        counts = self._body.stream_options.include_usage
-        rest: Json = {"usage": None} if counts else {}
-        counts_each = counts and self._body.stream_options.continuous_usage_stats
+        formatter = self._formatter
+        num_unfinished = len(self._choices)
+        includes_usage = self._body.stream_options.include_usage
+        extra_fields: Json = {"usage": None} if includes_usage else {}
+        usage_in_every_chunk = includes_usage and self._body.stream_options.continuous_usage_stats
         num_sent = 0
-        if counts_each:
-            rest["usage"] = self._usage(num_sent)
-        await tell(*(form.chunk([opening], **rest) for opening in form.openings()))
-        while left:
+        if usage_in_every_chunk:
+            extra_fields["usage"] = self._usage(num_sent)
+        await _send_events(send, *(formatter.chunk([opening], **extra_fields) for opening in formatter.openings()))
+        while num_unfinished:
             await asyncio.sleep(0)  # With a backlog, nothing below gives other requests a turn.
-            news = await self._news.get()
-            if news is None:
+            event = await self._events.get()
+            if event is None:
                 return "cancelled"
-            if isinstance(news, ApiError):
-                await tell(news.body, b"[DONE]", is_last=True)
+            if isinstance(event, ApiError):
+                await _send_events(send, event.body, b"[DONE]", is_last=True)
                 return "error"
             try:
-                delta = self._output.take(news)
+                delta = self._output.take(event)
             except OutputDropped:
                 continue  # The failure is further on in the queue.
-            if delta.prompt_scores:
-                choice = await self._in_background(partial(form.choice, news, delta, is_whole=False))
+            if delta.prompt_logprobs:
+                choice = await self._in_background(partial(formatter.choice, event, delta, is_whole=False))
             else:
-                choice = form.choice(news, delta, is_whole=False)
-            if counts_each:
+                choice = formatter.choice(event, delta, is_whole=False)
+            if usage_in_every_chunk:
                 num_sent += len(delta.tokens)
-                rest["usage"] = self._usage(num_sent)
-            await tell(form.chunk([choice], **rest))
-            left -= bool(delta.finish)
-        await tell(*[form.chunk([], usage=self._usage())] * counts, b"[DONE]", is_last=True)
+                extra_fields["usage"] = self._usage(num_sent)
+            await _send_events(send, formatter.chunk([choice], **extra_fields))
+            if delta.finish:
+                num_unfinished -= 1
+        last_chunks = [formatter.chunk([], usage=self._usage())] if includes_usage else []
+        await _send_events(send, *last_chunks, b"[DONE]", is_last=True)
         return "answered"
 
     async def _in_background(self, work: Callable[[], T]) -> T:
@@ -193,16 +195,25 @@ class RequestHandler(Response):
             return work(), time.thread_time() - began
 
         result, cpu_s = await asyncio.to_thread(timed)
-        if self._router.num_jobs:
+        if self._router.num_requests:
             await asyncio.sleep(2 * cpu_s)
         return result
 
-    def _usage(self, written: int | None = None) -> Json:
+    def _usage(self, completion_tokens: int | None = None) -> Json:
         """A prompt counts once, however many choices it has."""
         n = self._body.n
-        if written is None:
-            written = sum(self._lengths)
-        read = sum(len(choice.prompt) for choice in self._choices[::n])
-        cached = sum(self._cached[::n])
-        counts = {"prompt_tokens": read, "completion_tokens": written, "total_tokens": read + written}
-        return counts | {"prompt_tokens_details": {"cached_tokens": cached}}
+        if completion_tokens is None:
+            completion_tokens = sum(self._lengths)
+        prompt_tokens = sum(len(choice.prompt) for choice in self._choices[::n])
+        return {
+            "prompt_tokens": prompt_tokens,
+            "completion_tokens": completion_tokens,
+            "total_tokens": prompt_tokens + completion_tokens,
+            "prompt_tokens_details": {"cached_tokens": sum(self._num_cached_tokens[::n])},
+        }
+
+
+async def _send_events(send: Send, *events: Json | bytes, is_last: bool = False) -> None:
+    encoded = (event if isinstance(event, bytes) else msgspec.json.encode(event) for event in events)
+    body = b"".join(b"data: " + data + b"\n\n" for data in encoded)
+    await send({"type": "http.response.body", "body": body, "more_body": not is_last})

@@ -1,4 +1,4 @@
-"""From a request's body to the answers that the engine is asked for."""
+"""Turns an HTTP request's body into its choices, each with a tokenized prompt and sampling parameters."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -12,7 +12,7 @@ from atoll.config.serve import ServeConfig
 from atoll.core.errors import UserError
 from atoll.serving.api.bodies import ChatCompletionBody, CompletionBody, GenerationBody
 from atoll.serving.api.constraints import constraint_of
-from atoll.serving.api.decoding import Decoding
+from atoll.serving.api.decoding import DecodingSettings
 from atoll.serving.api.errors import ApiError
 from atoll.serving.api.reply_rules import rules_of, tools_of
 from atoll.serving.detokenizer import TextStream, TextStreamFactory
@@ -20,16 +20,18 @@ from atoll.serving.generation_config import GenerationDefaults, read_generation_
 from atoll.serving.messages import SamplingParams
 from atoll.serving.model_info import ModelInfo
 
-_MAX_PROMPT_SCORES = 500_000
+_MAX_PROMPT_LOGPROBS = 500_000
 
 
 @dataclass(frozen=True)
 class Choice:
+    """One completion that a request asks for. There are `n` for each prompt."""
+
     prompt: list[int]
     sampling: SamplingParams
-    writer: TextStream
+    text_stream: TextStream
     parser: ReplyParser | None = None
-    """For a chat."""
+    """Finds reasoning and tool calls in a chat completion."""
 
 
 class RequestBuilder:
@@ -39,44 +41,38 @@ class RequestBuilder:
         self._defaults = GenerationDefaults.of(
             read_generation_config(model_info.folder), config.override_generation_config
         )
-        self._writers = TextStreamFactory(model_info.tokenizer)
+        self._text_streams = TextStreamFactory(model_info.tokenizer)
         self._bos = leading_ids(model_info.tokenizer)
 
     def for_completion(self, body: CompletionBody, context: int) -> list[Choice]:
         model_info = self._model_info
-        decoding = self._decoding(body, context)
+        decoding = self._decoding_settings(body, context)
         constraint = constraint_of(body)
         grammar = constraint.grammar(model_info.grammars) if constraint else None
         decode = partial(model_info.decode, keeps_special=not body.skip_special_tokens)
-        settings = {"logprobs": body.logprobs, "scores_prompt": body.echo and body.logprobs is not None}
+        scores_prompt = body.echo and body.logprobs is not None
         choices = []
-        num_scores = 0
+        num_logprobs = 0
         for given in prompts_of(body):
             prompt = decoding.truncated(self._completion_ids(given, body.add_special_tokens))
-            num_scores += body.n * len(prompt) * (1 + (body.logprobs or 0)) * bool(settings["scores_prompt"])
-            if num_scores > _MAX_PROMPT_SCORES:
+            if scores_prompt:
+                num_logprobs += body.n * len(prompt) * (1 + (body.logprobs or 0))
+            if num_logprobs > _MAX_PROMPT_LOGPROBS:
                 raise ApiError(
                     400,
-                    f"echo would return more than {_MAX_PROMPT_SCORES:,} log-probabilities. Ask for fewer.",
+                    f"echo would return more than {_MAX_PROMPT_LOGPROBS:,} log-probabilities. Ask for fewer.",
                 )
-            for sampling in decoding.samplings(prompt, model_info.stop_ids, grammar, **settings):
-                choices.append(Choice(prompt, sampling, decoding.writer(decode, prompt, sampling.stop_ids)))
+            all_params = decoding.sampling_params(
+                prompt, model_info.stop_ids, grammar, logprobs=body.logprobs, scores_prompt=scores_prompt
+            )
+            for sampling in all_params:
+                choices.append(Choice(prompt, sampling, decoding.text_stream(decode, prompt, sampling.stop_ids)))
         return choices
 
     def for_chat(self, body: ChatCompletionBody, context: int) -> list[Choice]:
         model_info = self._model_info
-        decoding = self._decoding(body, context)
-        try:
-            # A client sends back an empty answer with null content.
-            turns = read_turns(
-                [
-                    turn | {"content": turn.get("content") or ""} if turn.get("role") == "assistant" else turn
-                    for turn in body.messages
-                ],
-                "messages",
-            )
-        except UserError as error:
-            raise ApiError(400, str(error), "invalid_value", "messages") from None
+        decoding = self._decoding_settings(body, context)
+        turns = _turns_of(body)
         tools = tools_of(body)
         rules = rules_of(body, tools, model_info.grammars)
         prompt = decoding.truncated(self._chat_ids(body, turns, tools if rules.tools else []))
@@ -88,8 +84,8 @@ class RequestBuilder:
         before = prompt if body.continue_final_message else []
         parsers = model_info.replies.parsers(prompt, rules)
         return [
-            Choice(prompt, sampling, decoding.writer(decode, before, sampling.stop_ids), next(parsers))
-            for sampling in decoding.samplings(prompt, model_info.chat_stop_ids, grammar, logprobs=logprobs)
+            Choice(prompt, sampling, decoding.text_stream(decode, before, sampling.stop_ids), next(parsers))
+            for sampling in decoding.sampling_params(prompt, model_info.chat_stop_ids, grammar, logprobs=logprobs)
         ]
 
     def _chat_grammar(self, body: ChatCompletionBody, prompt: list[int], rules: ReplyRules) -> str | None:
@@ -101,8 +97,8 @@ class RequestBuilder:
             return constraint.grammar(model_info.grammars)
         return model_info.replies.grammar(prompt, rules, model_info.chat_stop_ids, model_info.stop_ids)
 
-    def _decoding(self, body: GenerationBody, context: int) -> Decoding:
-        return Decoding(body, context, self._config, self._model_info, self._defaults, self._writers)
+    def _decoding_settings(self, body: GenerationBody, context: int) -> DecodingSettings:
+        return DecodingSettings(body, context, self._config, self._model_info, self._defaults, self._text_streams)
 
     def _completion_ids(self, given: str | list[int], adds_bos: bool) -> list[int]:
         if not isinstance(given, str):
@@ -119,6 +115,18 @@ class RequestBuilder:
             continue_final_message=body.continue_final_message,
         )
         return self._bos + ids if body.add_special_tokens else ids
+
+
+def _turns_of(body: ChatCompletionBody) -> list[Any]:
+    # A client sends back an empty completion with null content.
+    messages = [
+        turn | {"content": turn.get("content") or ""} if turn.get("role") == "assistant" else turn
+        for turn in body.messages
+    ]
+    try:
+        return read_turns(messages, "messages")
+    except UserError as error:
+        raise ApiError(400, str(error), "invalid_value", "messages") from None
 
 
 def prompts_of(body: CompletionBody) -> list[str | list[int]]:

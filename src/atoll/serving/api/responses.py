@@ -1,4 +1,4 @@
-"""Answers in OpenAI's two forms, whole or in chunks."""
+"""Formats completions as OpenAI's chat or text responses, whole or in streamed chunks."""
 
 import secrets
 import time
@@ -15,27 +15,31 @@ from atoll.serving.model_info import ModelInfo
 Json = dict[str, Any]
 
 
-class ResponseForm:
-    """It keeps what it must know between the chunks of one reply."""
+class ResponseFormatter:
+    """Builds the JSON of one response, and keeps its state from one chunk to the next."""
 
-    prefix: str
-    whole_kind: str
-    chunk_kind: str
+    id_prefix: str
+    whole_object: str
+    chunk_object: str
 
     def __init__(self, model_info: ModelInfo, model: str, choices: list[Choice]) -> None:
         self._model_info = model_info
         self._choices = choices
-        self._begun = set[int]()
-        self._head = {"id": f"{self.prefix}-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
+        self._started = set[int]()
+        self._common_fields = {
+            "id": f"{self.id_prefix}-{secrets.token_hex(12)}",
+            "created": int(time.time()),
+            "model": model,
+        }
 
-    def chunk(self, choices: list[Json], **rest: Any) -> Json:
-        return {**self._head, "object": self.chunk_kind, "choices": choices, **rest}
+    def chunk(self, choices: list[Json], **extra_fields: Any) -> Json:
+        return {**self._common_fields, "object": self.chunk_object, "choices": choices, **extra_fields}
 
-    def whole(self, answers: Iterable[TextDelta], usage: Json) -> Iterator[bytes]:
+    def whole(self, completions: Iterable[TextDelta], usage: Json) -> Iterator[bytes]:
         """The JSON in parts, so that only one choice at a time is in memory."""
-        yield msgspec.json.encode({**self._head, "object": self.whole_kind})[:-1] + b',"choices":['
-        for index, answer in enumerate(answers):
-            yield (b"," if index else b"") + msgspec.json.encode(self.choice(index, answer, is_whole=True))
+        yield msgspec.json.encode({**self._common_fields, "object": self.whole_object})[:-1] + b',"choices":['
+        for index, completion in enumerate(completions):
+            yield (b"," if index else b"") + msgspec.json.encode(self.choice(index, completion, is_whole=True))
         yield b'],"usage":' + msgspec.json.encode(usage) + b"}"
 
     def choice(self, index: int, delta: TextDelta, is_whole: bool) -> Json:
@@ -46,18 +50,18 @@ class ResponseForm:
         return []
 
     def _is_first(self, index: int) -> bool:
-        is_first = index not in self._begun
-        self._begun.add(index)
+        is_first = index not in self._started
+        self._started.add(index)
         return is_first
 
 
-class ChatForm(ResponseForm):
-    prefix = "chatcmpl"
-    whole_kind = "chat.completion"
-    chunk_kind = "chat.completion.chunk"
+class ChatFormatter(ResponseFormatter):
+    id_prefix = "chatcmpl"
+    whole_object = "chat.completion"
+    chunk_object = "chat.completion.chunk"
 
     def openings(self) -> list[Json]:
-        # OpenAI's client counts the scores of a choice's first chunk twice.
+        # OpenAI's client counts the logprobs of a choice's first chunk twice.
         return [self.choice(index, TextDelta(), is_whole=False) for index in range(len(self._choices))]
 
     def choice(self, index: int, delta: TextDelta, is_whole: bool) -> Json:
@@ -72,27 +76,30 @@ class ChatForm(ResponseForm):
         if reply.tool_calls:
             message["tool_calls"] = reply.tool_calls
         ends_with_calls = delta.finish == "stop" and parser.reply.tool_calls
-        scored = [self._scored(token, score) for token, score in zip(delta.tokens, delta.scores, strict=False)]
+        logprobs = None
+        if self._choices[index].sampling.logprobs is not None:
+            pairs = zip(delta.tokens, delta.logprobs, strict=False)
+            logprobs = {"content": [self._logprob_entry(token, each) for token, each in pairs]}
         return {
             "index": index,
             "message" if is_whole else "delta": message,
-            "logprobs": None if self._choices[index].sampling.logprobs is None else {"content": scored},
+            "logprobs": logprobs,
             "finish_reason": "tool_calls" if ends_with_calls else delta.finish,
         }
 
-    def _scored(self, token: int, score: TokenLogprobs) -> msgspec.Raw:
+    def _logprob_entry(self, token: int, logprobs: TokenLogprobs) -> msgspec.Raw:
         def entry(token: int, logprob: float) -> Json:
-            spelling = self._model_info.spelling(token)
-            return {"token": _shown(spelling), "logprob": logprob, "bytes": list(spelling)}
+            token_bytes = self._model_info.token_bytes(token)
+            return {"token": _token_text(token_bytes), "logprob": logprob, "bytes": list(token_bytes)}
 
-        scored = entry(token, score.logprob) | {"top_logprobs": [entry(*pair) for pair in score.likeliest]}
-        return msgspec.Raw(msgspec.json.encode(scored))  # A fifth of the memory that the objects take.
+        content = entry(token, logprobs.logprob) | {"top_logprobs": [entry(*pair) for pair in logprobs.top_logprobs]}
+        return msgspec.Raw(msgspec.json.encode(content))  # A fifth of the memory that the objects take.
 
 
-class TextForm(ResponseForm):
-    prefix = "cmpl"
-    whole_kind = "text_completion"
-    chunk_kind = "text_completion"
+class CompletionFormatter(ResponseFormatter):
+    id_prefix = "cmpl"
+    whole_object = "text_completion"
+    chunk_object = "text_completion"
 
     def __init__(self, model_info: ModelInfo, model: str, choices: list[Choice], echoes: list[str] | None) -> None:
         super().__init__(model_info, model, choices)
@@ -102,28 +109,34 @@ class TextForm(ResponseForm):
     def choice(self, index: int, delta: TextDelta, is_whole: bool) -> Json:
         text = delta.text
         tokens = delta.tokens
-        scores = list[TokenLogprobs | None](delta.scores)
+        entries = list[TokenLogprobs | None](delta.logprobs)
         if self._is_first(index) and self._echoes:
             text = self._echoes[index] + text
             tokens = self._choices[index].prompt + tokens
-            scores = [None, *delta.prompt_scores, *scores]
-        logprobs = None if self._choices[index].sampling.logprobs is None else self._logprobs(index, tokens, scores)
+            entries = [None, *delta.prompt_logprobs, *entries]
+        logprobs = None if self._choices[index].sampling.logprobs is None else self._logprobs(index, tokens, entries)
         return {"index": index, "text": text, "logprobs": logprobs, "finish_reason": delta.finish}
 
-    def _logprobs(self, index: int, tokens: list[int], scores: list[TokenLogprobs | None]) -> Json:
-        spell = self._model_info.spelling
+    def _logprobs(self, index: int, tokens: list[int], entries: list[TokenLogprobs | None]) -> Json:
+        texts = []
         offsets = []
         for token in tokens:
+            token_bytes = self._model_info.token_bytes(token)
+            text = _token_text(token_bytes)
+            texts.append(text)
             offsets.append(self._offsets[index])
-            if _shown(spell(token)) not in self._model_info.special_tokens:
-                self._offsets[index] += sum(byte >> 6 != 2 for byte in spell(token))  # Bytes that begin a character.
+            if text not in self._model_info.special_tokens:
+                self._offsets[index] += sum(byte >> 6 != 2 for byte in token_bytes)  # Bytes that begin a character.
         return {
-            "tokens": [_shown(spell(token)) for token in tokens],
-            "token_logprobs": [score and score.logprob for score in scores],
-            "top_logprobs": [score and {_shown(spell(t)): p for t, p in score.likeliest} for score in scores],
+            "tokens": texts,
+            "token_logprobs": [entry.logprob if entry else None for entry in entries],
+            "top_logprobs": [self._top_logprobs(entry) if entry else None for entry in entries],
             "text_offset": offsets,
         }
 
+    def _top_logprobs(self, entry: TokenLogprobs) -> dict[str, float]:
+        return {_token_text(self._model_info.token_bytes(token)): logprob for token, logprob in entry.top_logprobs}
 
-def _shown(spelling: bytes) -> str:
-    return spelling.decode(errors="backslashreplace")
+
+def _token_text(token_bytes: bytes) -> str:
+    return token_bytes.decode(errors="backslashreplace")

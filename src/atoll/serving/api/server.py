@@ -1,4 +1,4 @@
-"""`atoll serve`: one port for clients and joiners, and an orderly end."""
+"""`atoll serve`: starts the HTTP server and the engine, and drains requests on a signal."""
 
 import json
 import os
@@ -28,10 +28,10 @@ from atoll.serving.service import Service
 from atoll.serving.workers.join_config import SERVING
 from atoll.serving.workers.worker import LeaderAddress, ServingWorker
 
-_ADDRESS = "127.0.0.1:8000"
+_DEFAULT_ADDRESS = "127.0.0.1:8000"
 _BACKLOG = 2048
 _POLL_S = 0.05
-_LAST_WORDS_S = 2.0
+_FINAL_ERRORS_S = 2.0
 
 
 def run(config: ServeConfig) -> None:
@@ -40,7 +40,7 @@ def run(config: ServeConfig) -> None:
         return _join(config, config.join, say)
     tls = tls_context(config.ssl_certfile, config.ssl_keyfile)
     folders = AdapterFolders(config.adapter_folders)
-    host, port = addresses.split(config.listen or _ADDRESS, "--listen")
+    host, port = addresses.split(config.listen or _DEFAULT_ADDRESS, "--listen")
     with closing(addresses.listen_on(host, port, "--listen")) as listener:
         listener.listen(_BACKLOG)
         address = addresses.join(*listener.getsockname()[:2])
@@ -56,7 +56,7 @@ def run(config: ServeConfig) -> None:
             say(notice)
         port_server = SharedPortServer(api.app(), listener, tls, take_worker)
         server = _Server(config, service, port_server, f"{'https' if tls else 'http'}://{address}/v1", api.name, say)
-        with on_signals(server.hear_signal):
+        with on_signals(server.on_signal):
             service.run(server.run)
 
 
@@ -101,13 +101,13 @@ class _Server:
         self._deadline: float | None = None
         self._has_had_forceful = False
 
-    def hear_signal(self, number: int) -> None:
+    def on_signal(self, number: int) -> None:
         if (self._has_had_forceful and is_forceful(number)) or not self._uvicorn.started:
             os._exit(128 + number)  # Nothing needs saving, and the workers end with their pipes.
         self._has_had_forceful |= is_forceful(number)
         if not self._deadline:
             self._deadline = time.monotonic() + self._config.drain_seconds
-            say_from_handler("Finishing the answers under way. Ctrl-C again exits at once.")
+            say_from_handler("Finishing the running requests. Ctrl-C again exits at once.")
 
     def run(self) -> None:
         """Clients wait in the kernel's queue until the model is ready, unless joiners need the port first."""
@@ -118,14 +118,14 @@ class _Server:
             self._service.wait_until_ready()
         serving = start(self._uvicorn.run)
         start(self._announce)
-        while not (serving.done() or self._deadline or router.closed):
+        while not (serving.done() or self._deadline or router.closed_reason):
             time.sleep(_POLL_S)
         self._uvicorn.should_exit = True
         with suppress(TimeoutError):
             return serving.result(max((self._deadline or 0) - time.monotonic(), 0))
         router.close("The server is shutting down.")
         with suppress(TimeoutError):
-            serving.result(_LAST_WORDS_S)
+            serving.result(_FINAL_ERRORS_S)
 
     def _announce(self) -> None:
         with suppress(NoReplica):

@@ -1,7 +1,7 @@
 """The `key` of a line of `generate --out`, a digest of the model, the prompt and the settings.
 
 Keys are stored, so what goes into them must stay as it is. Version 1 read fewer columns of a row and fewer keys of
-`generation_config.json`. Its keys are still recognised, so that its files resume.
+`generation_config.json`. Its keys are still recognized, so that its files resume.
 """
 
 import hashlib

@@ -1,4 +1,4 @@
-"""The file of `generate --out`: a line for each answer as it ends, and all in the prompts' order at the end."""
+"""The file of `generate --out`: a line for each completion as it ends, and all in the prompts' order at the end."""
 
 import fcntl
 import os
@@ -23,12 +23,12 @@ _OPENING = b'{"format":%d,"index":' % FORMAT
 class GeneratedOutput(msgspec.Struct, frozen=True, omit_defaults=True):
     format: int
     index: int
-    """Of the prompt, from 0."""
+    """The prompt's position in its file, from 0."""
     text: str
     token_ids: list[int]
     finish_reason: str
     key: str
-    """Of the model, the prompt and the settings."""
+    """A digest of the model, the prompt and the settings."""
     model: str | None = None
     """`--model` as it was given, if it is a hub name."""
     commit: str | None = None
@@ -60,16 +60,18 @@ class ResultFile:
 
 @contextmanager
 def open_results(name: str | None, keys: Sequence[str]) -> Iterator[ResultFile]:
-    """With the answers that the file already has. It is refused if it has anything else."""
+    """With the completions that the file already has. It is refused if it has anything else."""
     if not name:
         yield ResultFile()
         return
     with ExitStack() as stack:
         with _writing(name):
-            if (path := Path(name).expanduser().resolve()).exists() and not path.is_file():
-                raise UserError(f"--out {name} is not a file. Give one, such as answers.jsonl.")
+            path = Path(name).expanduser().resolve()
+            if path.exists() and not path.is_file():
+                raise UserError(f"--out {name} is not a file. Give one, such as completions.jsonl.")
             path.parent.mkdir(parents=True, exist_ok=True)
-            fcntl.flock(file := stack.enter_context(path.open("a+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            file = stack.enter_context(path.open("a+b"))
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
             results = ResultFile(file)
             _recover(name, file, keys, results)
             file.flush()
@@ -110,13 +112,16 @@ def _recover(name: str, file: BinaryIO, keys: Sequence[str], results: ResultFile
     line = b"\n"
     file.seek(0)
     for number, line in enumerate(_lines(name, file), start=1):
-        if not (text := line.decode("utf-8-sig", "replace").strip()):
+        text = line.decode("utf-8-sig", "replace").strip()
+        if not text:
             continue
         try:
             output = msgspec.json.decode(text, type=GeneratedOutput)
         except (msgspec.DecodeError, RecursionError):
             if line.endswith(b"\n") or not _OPENING.startswith(line[: len(_OPENING)]):
-                raise UserError(f"{name}, line {number}, is not an answer of atoll's. Give another --out.") from None
+                raise UserError(
+                    f"{name}, line {number}, is not a completion that atoll wrote. Give another --out."
+                ) from None
             file.truncate(file.tell() - len(line))  # A kill cut it short.
             return
         if output.format != FORMAT:
@@ -125,4 +130,5 @@ def _recover(name: str, file: BinaryIO, keys: Sequence[str], results: ResultFile
             raise UserError(f"{name}, line {number}, is for another prompt, model or settings. Give another --out.")
         results.outputs[output.index] = output
         results.lines[output.index] = f"{text}\n"
-    file.write(b"" if line.endswith(b"\n") else b"\n")
+    if not line.endswith(b"\n"):
+        file.write(b"\n")

@@ -1,4 +1,4 @@
-"""Going on with a file of `generate --out` with the hub commit, template date and prompts that its answers had."""
+"""Resumes a file of `generate --out` with the hub commit, template date and prompts that its completions had."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -23,7 +23,7 @@ def at_earlier_commit(config: GenerateConfig) -> GenerateConfig:
 
 
 def template_date(out: str | None, model_info: ModelInfo) -> date | None:
-    """The date that earlier answers record, or else today's. None if the chat template prints none."""
+    """The date that earlier completions record, or else today's. None if the chat template prints none."""
     if not prints_date(model_info.tokenizer):
         return None
     return next((output.template_date for output in earlier_outputs(out) if output.template_date), date.today())
@@ -41,13 +41,13 @@ def continued_text(out: str | None, prompts: list[Prompt], keys: OutputKeys) -> 
 
 
 def recover_date(
-    out: str | None, model_info: ModelInfo, prompts: list[Prompt], is_for: Callable[[GeneratedOutput, Prompt], bool]
+    out: str | None, model_info: ModelInfo, prompts: list[Prompt], has_key_of: Callable[[GeneratedOutput, Prompt], bool]
 ) -> list[Prompt]:
-    """For answers that record no date: set the one that gives an answered prompt its key, and render all with it."""
+    """If the file records no date: finds the one that gives a completed prompt its key, and renders all with it."""
     chats = {index for index, prompt in enumerate(prompts) if prompt.is_chat}
-    answer = next((output for output in earlier_outputs(out) if output.index in chats), None)
+    earlier = next((output for output in earlier_outputs(out) if output.index in chats), None)
     today = model_info.today
-    if not (today and answer) or answer.template_date:
+    if not (today and earlier) or earlier.template_date:
         return prompts
 
     def rendered(prompt: Prompt) -> Prompt:
@@ -56,7 +56,7 @@ def recover_date(
     # From tomorrow, since the other machine may be in another time zone.
     for days_ago in range(-1, _SEARCHED_DAYS):
         model_info.set_date(today - timedelta(days=days_ago))
-        if is_for(answer, rendered(prompts[answer.index])):
+        if has_key_of(earlier, rendered(prompts[earlier.index])):
             return [rendered(prompt) for prompt in prompts]
     model_info.set_date(today)
     return prompts

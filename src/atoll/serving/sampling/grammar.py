@@ -46,17 +46,17 @@ _TOO_COMPLEX = (
 )
 
 
-def refusal(reason: str) -> str:
+def schema_error_message(reason: str) -> str:
     return f"The schema cannot be followed: {reason.rstrip('. ')}."
 
 
-def allowed_by(state: MatcherState) -> Tensor:
+def token_mask(state: MatcherState) -> Tensor:
     bits = np.unpackbits(np.frombuffer(state.bitmask, np.uint8), bitorder="little")
     return torch.from_numpy(bits.view(bool))
 
 
 class Grammars:
-    """Any thread may call it. Requests with the same schema share one compiled grammar."""
+    """Builds and compiles grammars. Requests with the same schema share one. Any thread may call it."""
 
     def __init__(self, tokenizer: Any, vocabulary: int, stop_ids: list[int]) -> None:
         self._tokenizer = tokenizer
@@ -74,16 +74,18 @@ class Grammars:
         check_json(schema, "The schema")
         written = json.dumps(schema, ensure_ascii=False)
         if len(written) > MAX_SCHEMA_CHARS:
-            raise UserError(refusal(f"it is longer than {MAX_SCHEMA_CHARS:,} characters"))
+            raise UserError(schema_error_message(f"it is longer than {MAX_SCHEMA_CHARS:,} characters"))
         self._refuse_special_tokens(written, "The schema")
         if _reference_depth(schema) > MAX_REFERENCE_DEPTH:
-            raise UserError(refusal(f"it has a chain of more than {MAX_REFERENCE_DEPTH} references. Shorten that"))
+            raise UserError(
+                schema_error_message(f"it has a chain of more than {MAX_REFERENCE_DEPTH} references. Shorten that")
+            )
         # With free white space, a small model may write nothing else.
         spacing: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
         try:
             return LLMatcher.grammar_from_json_schema(written, overrides=spacing)
         except ValueError as error:
-            raise UserError(refusal(str(error).partition("\n")[0][:300])) from None
+            raise UserError(schema_error_message(str(error).partition("\n")[0][:300])) from None
 
     def grammar_of_choices(self, choices: list[str]) -> str:
         if sum(map(len, choices)) > MAX_SCHEMA_CHARS:
@@ -113,7 +115,8 @@ class Grammars:
                 self._evict(keep=_MAX_IDLE if len(self._compiled) < MAX_GRAMMARS else 0)
                 if len(self._compiled) >= MAX_GRAMMARS:
                     return None
-                compiled = self._compiled[grammar] = _CompiledGrammar(grammar, self)
+                compiled = _CompiledGrammar(grammar, self)
+                self._compiled[grammar] = compiled
             self._compiled.move_to_end(grammar)
             return GrammarMatcher(compiled, output)
 

@@ -95,14 +95,14 @@ def _serve(connection: Connection, tokenizer: LLTokenizer) -> None:
     matchers: dict[int, LLMatcher] = {}
     while True:
         connection.send_bytes(msgspec.msgpack.encode(state))
-        order = msgspec.msgpack.decode(connection.recv_bytes(), type=Advance)
-        for number in order.closed:
+        command = msgspec.msgpack.decode(connection.recv_bytes(), type=Advance)
+        for number in command.closed:
             matchers.pop(number, None)
-        with _cpu_limit(MASK_S if len(order.tokens) == 1 else COMPILE_S):
-            if order.matcher not in matchers:
-                matchers[order.matcher] = start.deep_copy()
-            matchers[order.matcher].consume_tokens(order.tokens)
-            state = _state_of(matchers[order.matcher])
+        with _cpu_limit(MASK_S if len(command.tokens) == 1 else COMPILE_S):
+            if command.matcher not in matchers:
+                matchers[command.matcher] = start.deep_copy()
+            matchers[command.matcher].consume_tokens(command.tokens)
+            state = _state_of(matchers[command.matcher])
 
 
 def _in_lark(grammar: str) -> str:

@@ -1,7 +1,6 @@
-"""From logits to tokens. A draw is keyed by the request's seed and the token's place, whatever the batch."""
+"""Samples tokens from logits. The randomness depends on the request's seed and the position, never on the batch."""
 
-from collections import Counter
-from collections.abc import Sequence as Listed
+from collections import Counter, abc
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -16,140 +15,180 @@ from atoll.serving.messages import SamplingParams, TokenLogprobs
 from atoll.serving.sampling.token_rules import processor_of
 from atoll.serving.scheduler.sequence import Sequence
 
-_BUCKET = 256
-_FIRST_TRY = 256
-_LEAST_TEMPERATURE = 1e-5
-_LEAST_LOGPROB = -9999.0
-_biases: WeakKeyDictionary[Sequence, tuple[Tensor, Tensor]] = WeakKeyDictionary()
+_BUCKET_SIZE = 256
+_TOP_P_CANDIDATES = 256
+"""How many tokens top-p looks at first. Sorting the whole vocabulary is rarely needed."""
+_GREEDY_TEMPERATURE = 1e-5
+_MIN_LOGPROB = -9999.0
+"""JSON has no infinity."""
+_logit_biases: WeakKeyDictionary[Sequence, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
 
 @dataclass
 class SampleRequest:
+    """What one row of logits is sampled for."""
+
     sequence: Sequence
-    guesses: Listed[int] = ()
-    """What is taken to follow its tokens."""
+    draft_tokens: abc.Sequence[int] = ()
+    """Tokens that stand between the sequence and the one to sample."""
     allowed: Tensor | None = None
-    """For each token of the vocabulary, whether a grammar allows it."""
+    """For each token of the vocabulary, whether the grammar allows it."""
     logprob: float = 0.0
-    """`sample` sets it, for the token that it has drawn."""
-    is_ruled_out: bool = False
-    """`sample` sets it, if the request's rules and grammar have left no token."""
+    """Set by `sample`: the log-probability with which the token was sampled."""
+    bans_all_tokens: bool = False
+    """Set by `sample`: whether the request's rules and grammar have left no token."""
+
+    @property
+    def params(self) -> SamplingParams:
+        return self.sequence.request.sampling
 
 
-def sample(logits: Tensor, draws: Listed[SampleRequest]) -> list[int | None]:
-    """A token for each row, or None where the row holds no finite choice. It spoils `logits`."""
-    for index, draw in enumerate(draws):
-        _adjust(logits, index, draw)
+def sample(logits: Tensor, requests: abc.Sequence[SampleRequest]) -> list[int | None]:
+    """A token for each row, or None where the row's largest logit is not finite. It overwrites `logits`."""
+    for row, request in enumerate(requests):
+        _process_logits(logits, row, request)
+    tokens, is_finite = _argmax(logits)
+    random_rows = [
+        row
+        for row, request in enumerate(requests)
+        if request.params.temperature > _GREEDY_TEMPERATURE and is_finite[row]
+    ]
+    if random_rows:
+        random_logits = logits if len(random_rows) == len(requests) else logits[random_rows]
+        tokens[random_rows] = _sample_randomly(random_logits, [requests[row] for row in random_rows])
+    return [token if finite else None for token, finite in zip(tokens.tolist(), is_finite, strict=True)]
+
+
+def token_logprobs(logprobs: Tensor, token: int, num_top: int) -> TokenLogprobs:
+    top_values, top_tokens = logprobs.topk(min(num_top, len(logprobs)))
+    top_values = top_values.nan_to_num(_MIN_LOGPROB).clamp(min=_MIN_LOGPROB)
+    top_logprobs = list(zip(top_tokens.tolist(), top_values.tolist(), strict=True))
+    return TokenLogprobs(max(_MIN_LOGPROB, logprobs[token].item()), top_logprobs)
+
+
+def _argmax(logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
+    """Each row's most likely token, and whether its logit is finite."""
     if logits.is_cpu:  # numpy is ten times as fast.
-        best = (values := logits.numpy()).argmax(1)
-        is_finite = np.isfinite(values[np.arange(len(best)), best])
-    else:
-        peaks, places = logits.max(1)
-        best = places.cpu().numpy()
-        is_finite = peaks.isfinite().cpu().numpy()
-    rows = [i for i, draw in enumerate(draws) if _settings(draw).temperature > _LEAST_TEMPERATURE and is_finite[i]]
-    if rows:
-        best[rows] = _drawn(logits if len(rows) == len(draws) else logits[rows], [draws[row] for row in rows])
-    return [token if fine else None for token, fine in zip(best.tolist(), is_finite, strict=True)]
+        values = logits.numpy()
+        best = values.argmax(1)
+        return best, np.isfinite(values[np.arange(len(best)), best])
+    peaks, tokens = logits.max(1)
+    return tokens.cpu().numpy(), peaks.isfinite().cpu().numpy()
 
 
-def score(log_p: Tensor, token: int, count: int) -> TokenLogprobs:
-    """JSON has no infinity."""
-    values, tokens = log_p.topk(min(count, len(log_p)))
-    likeliest = zip(tokens.tolist(), values.nan_to_num(_LEAST_LOGPROB).clamp(min=_LEAST_LOGPROB).tolist(), strict=True)
-    return TokenLogprobs(max(_LEAST_LOGPROB, log_p[token].item()), list(likeliest))
-
-
-def _settings(draw: SampleRequest) -> SamplingParams:
-    return draw.sequence.request.sampling
-
-
-def _adjust(logits: Tensor, index: int, draw: SampleRequest) -> None:
-    settings = _settings(draw)
-    sequence = draw.sequence
-    if settings.rules:
-        so_far = [*sequence.tokens, *draw.guesses] if draw.guesses else sequence.tokens
-        processor_of(sequence).bias(logits[index], so_far)
-    if settings.repetition_penalty != 1:
-        seen = torch.tensor(sorted({*sequence.tokens, *draw.guesses}), device=logits.device)
-        values = logits[index, seen := seen[seen < logits.shape[1]]]
-        penalty = settings.repetition_penalty
-        logits[index, seen] = torch.where(values > 0, values / penalty, values * penalty)
-    if settings.logit_bias:
+def _process_logits(logits: Tensor, row: int, request: SampleRequest) -> None:
+    """Applies biases, penalties and bans in place. A request that has none costs no tensor operation."""
+    params = request.params
+    sequence = request.sequence
+    if params.rules:
+        history = [*sequence.tokens, *request.draft_tokens] if request.draft_tokens else sequence.tokens
+        processor_of(sequence).bias(logits[row], history)
+    if params.repetition_penalty != 1:
+        _apply_repetition_penalty(logits[row], request)
+    if params.logit_bias:
         tokens, biases = _logit_bias(sequence, logits)
-        logits[index].index_add_(0, tokens, biases)
-    changes: dict[int, float] = {}
-    if settings.presence_penalty or settings.frequency_penalty:
-        for token, count in Counter([*sequence.tokens[len(sequence.request.prompt) :], *draw.guesses]).items():
-            changes[token] = -settings.presence_penalty - count * settings.frequency_penalty
-    if changes := {token: change for token, change in changes.items() if token < logits.shape[1]}:
-        logits[index, list(changes)] += torch.tensor(list(changes.values()), device=logits.device)
-    if settings.rules:
-        processor_of(sequence).restrict(logits[index], so_far)
-    if draw.allowed is not None:
-        logits[index].masked_fill_(~draw.allowed[: logits.shape[1]].to(logits.device), -torch.inf)
-    if settings.rules:
-        draw.is_ruled_out = bool(logits[index].amax() == -torch.inf)
+        logits[row].index_add_(0, tokens, biases)
+    if params.presence_penalty or params.frequency_penalty:
+        _apply_presence_and_frequency_penalties(logits[row], request)
+    if params.rules:
+        processor_of(sequence).restrict(logits[row], history)
+    if request.allowed is not None:
+        logits[row].masked_fill_(~request.allowed[: logits.shape[1]].to(logits.device), -torch.inf)
+    if params.rules:
+        request.bans_all_tokens = bool(logits[row].amax() == -torch.inf)
+
+
+def _apply_repetition_penalty(logits: Tensor, request: SampleRequest) -> None:
+    seen = torch.tensor(sorted({*request.sequence.tokens, *request.draft_tokens}), device=logits.device)
+    seen = seen[seen < len(logits)]
+    values = logits[seen]
+    penalty = request.params.repetition_penalty
+    logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
+
+
+def _apply_presence_and_frequency_penalties(logits: Tensor, request: SampleRequest) -> None:
+    params = request.params
+    sequence = request.sequence
+    generated = Counter([*sequence.tokens[len(sequence.request.prompt) :], *request.draft_tokens])
+    vocab_size = len(logits)
+    penalties = {
+        token: -params.presence_penalty - count * params.frequency_penalty
+        for token, count in generated.items()
+        if token < vocab_size
+    }
+    if penalties:
+        logits[list(penalties)] += torch.tensor(list(penalties.values()), device=logits.device)
 
 
 def _logit_bias(sequence: Sequence, logits: Tensor) -> tuple[Tensor, Tensor]:
     """Built once for a sequence. With thousands of entries, that takes longer than a small model's forward pass."""
-    if sequence not in _biases:
+    if sequence not in _logit_biases:
         given = sequence.request.sampling.logit_bias
         tokens = torch.from_numpy(np.fromiter(given, np.int64))
-        _biases[sequence] = tokens, torch.from_numpy(np.fromiter(given.values(), np.float32))
-    tokens, biases = _biases[sequence]
+        biases = torch.from_numpy(np.fromiter(given.values(), np.float32))
+        _logit_biases[sequence] = tokens, biases
+    tokens, biases = _logit_biases[sequence]
     known = tokens < logits.shape[1]  # A draft model's vocabulary may be smaller.
     return tokens[known].to(logits.device), biases[known].to(logits)
 
 
-def _drawn(logits: Tensor, draws: list[SampleRequest]) -> list[int]:
-    """Two races with exponential clocks: among buckets of tokens, then within the winner.
+def _sample_randomly(logits: Tensor, requests: list[SampleRequest]) -> list[int]:
+    """Takes the argmax of probability over exponential noise twice: among buckets of tokens, then within the winner.
 
-    Rounding rarely changes a race's winner, and a draft model that runs the same race mostly finds the same one.
+    Rounding rarely changes an argmax, and a draft model that uses the same noise mostly finds the same token.
     """
-    temperatures = torch.tensor([[_settings(draw).temperature] for draw in draws], device=logits.device)
-    chances = logits.div_(temperatures).softmax(1)
-    for row, draw in zip(chances, draws, strict=True):
-        _truncate(row, _settings(draw))
-    spare = -chances.shape[1] % _BUCKET
-    buckets = (F.pad(chances, (0, spare)) if spare else chances).view(len(draws), -1, _BUCKET)
-    keys = [(_settings(draw).seed, draw.sequence.num_output + len(draw.guesses)) for draw in draws]
-    times = np.stack([np.random.default_rng(key).standard_exponential(_BUCKET + buckets.shape[1]) for key in keys])
-    clocks = torch.from_numpy(times).float().clamp_(min=1e-30).to(logits.device)
-    winners = (buckets.sum(2) / clocks[:, _BUCKET:]).argmax(1)
-    within = (buckets[torch.arange(len(draws), device=logits.device), winners] / clocks[:, :_BUCKET]).argmax(1)
-    tokens = winners * _BUCKET + within
-    for draw, logprob in zip(draws, chances.gather(1, tokens[:, None]).log_()[:, 0].tolist(), strict=True):
-        draw.logprob = logprob
+    temperatures = torch.tensor([[request.params.temperature] for request in requests], device=logits.device)
+    probs = logits.div_(temperatures).softmax(1)
+    for row, request in zip(probs, requests, strict=True):
+        _truncate(row, request.params)
+
+    padding = -probs.shape[1] % _BUCKET_SIZE
+    padded = F.pad(probs, (0, padding)) if padding else probs
+    buckets = padded.view(len(requests), -1, _BUCKET_SIZE)
+    noise = _exponential_noise(requests, _BUCKET_SIZE + buckets.shape[1]).to(logits.device)
+    best_buckets = (buckets.sum(2) / noise[:, _BUCKET_SIZE:]).argmax(1)
+    candidates = buckets[torch.arange(len(requests), device=logits.device), best_buckets]
+    tokens = best_buckets * _BUCKET_SIZE + (candidates / noise[:, :_BUCKET_SIZE]).argmax(1)
+
+    logprobs = probs.gather(1, tokens[:, None]).log_()[:, 0].tolist()
+    for request, logprob in zip(requests, logprobs, strict=True):
+        request.logprob = logprob
     return tokens.tolist()
 
 
-def _truncate(chances: Tensor, settings: SamplingParams) -> None:
-    """In transformers' order."""
-    warpers = settings.warpers
+def _exponential_noise(requests: list[SampleRequest], size: int) -> Tensor:
+    seeds = [(request.params.seed, request.sequence.num_output + len(request.draft_tokens)) for request in requests]
+    noise = np.stack([np.random.default_rng(seed).standard_exponential(size) for seed in seeds])
+    return torch.from_numpy(noise).float().clamp_(min=1e-30)
+
+
+def _truncate(probs: Tensor, params: SamplingParams) -> None:
+    """Zeroes the probabilities that top-k, top-p and their like leave out, in transformers' order."""
+    warpers = params.warpers
     if "top_h" in warpers:
-        _warp(chances, TopHLogitsWarper(warpers["top_h"]))
-    if settings.top_k or settings.top_p < 1:
-        chances.masked_fill_(chances < _least_kept(chances, settings), 0)
-    if settings.min_p:
-        chances.masked_fill_(chances < settings.min_p * chances.amax(), 0)
+        _warp(probs, TopHLogitsWarper(warpers["top_h"]))
+    if params.top_k or params.top_p < 1:
+        probs.masked_fill_(probs < _top_k_top_p_threshold(probs, params), 0)
+    if params.min_p:
+        probs.masked_fill_(probs < params.min_p * probs.amax(), 0)
     if "typical_p" in warpers:
-        _warp(chances, TypicalLogitsWarper(warpers["typical_p"]))
+        _warp(probs, TypicalLogitsWarper(warpers["typical_p"]))
     if "epsilon_cutoff" in warpers:
-        _warp(chances, EpsilonLogitsWarper(warpers["epsilon_cutoff"]))
+        _warp(probs, EpsilonLogitsWarper(warpers["epsilon_cutoff"]))
     if "eta_cutoff" in warpers:
-        _warp(chances, EtaLogitsWarper(warpers["eta_cutoff"], device=str(chances.device)))
+        _warp(probs, EtaLogitsWarper(warpers["eta_cutoff"], device=str(probs.device)))
 
 
-def _warp(chances: Tensor, warper: Any) -> None:
-    chances.copy_(warper(None, chances.log()[None])[0].softmax(0))
+def _warp(probs: Tensor, warper: Any) -> None:
+    probs.copy_(warper(None, probs.log()[None])[0].softmax(0))
 
 
-def _least_kept(chances: Tensor, settings: SamplingParams) -> Tensor:
-    """As in transformers, top-p applies to what top-k leaves. Tokens that tie with the last are kept too."""
-    largest = chances.topk(min(settings.top_k or _FIRST_TRY, len(chances))).values
-    wanted = settings.top_p * (largest.sum() if settings.top_k else 1.0)
-    while not settings.top_k and largest.sum() < wanted and len(largest) < len(chances):
-        largest = chances.topk(min(16 * len(largest), len(chances))).values
-    return largest[-1] if settings.top_p == 1 else largest[(largest.cumsum(0)[:-1] < wanted).sum()]
+def _top_k_top_p_threshold(probs: Tensor, params: SamplingParams) -> Tensor:
+    """The smallest probability that is kept, ties included. As in transformers, top-p applies to what top-k leaves."""
+    largest = probs.topk(min(params.top_k or _TOP_P_CANDIDATES, len(probs))).values
+    mass = params.top_p * (largest.sum() if params.top_k else 1.0)
+    while not params.top_k and largest.sum() < mass and len(largest) < len(probs):
+        largest = probs.topk(min(16 * len(largest), len(probs))).values
+    if params.top_p == 1:
+        return largest[-1]
+    return largest[(largest.cumsum(0)[:-1] < mass).sum()]

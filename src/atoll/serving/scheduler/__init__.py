@@ -1,1 +1,1 @@
-"""Which tokens go into the next forward pass. No tensors, no I/O and no clock."""
+"""The schedulers, which choose the tokens of the next forward pass. They use no tensors, no I/O and no clock."""

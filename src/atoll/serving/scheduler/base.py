@@ -1,237 +1,288 @@
-"""Continuous batching with chunked prefill, first come first served."""
+"""Continuous batching with chunked prefill, prefix caching and preemption, first come first served."""
 
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from atoll.serving.kv_cache.block_pool import PAGE, BlockPool, page_key, pages_for, root_key
+from atoll.serving.kv_cache.block_pool import PAGE, BlockPool, hash_block, pages_for, root_hash
 from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
 
 
 @dataclass(frozen=True)
 class SchedulerLimits:
-    pages: int
+    num_blocks: int
     batch_tokens: int
-    running: int
-    guesses: int = 0
+    max_running: int
+    num_draft_tokens: int = 0
     depth: int = 1
-    """How many passes may be in flight. They end in the order in which they began."""
+    """How many batches may be in flight. They end in the order in which they began."""
     prefix_cache: bool = True
-    keeps_answers: bool = True
-    """Whether the pages of answers may serve later prompts."""
+    caches_completions: bool = True
+    """Whether the blocks of generated tokens go into the prefix cache too."""
 
 
 class Scheduler:
-    """Every answer under way gets a token, and prompts fill the rest of the pass.
+    """Each running request decodes one token, and prefill chunks fill the rest of the batch.
 
-    A prompt is given all its pages at once. When answers outgrow the pool, the newest gives up its own and waits.
-    Sequences in groups, as those of HTTP requests are, take turns: no group keeps another from starting.
+    A prompt gets all its blocks when it is admitted. When completions outgrow the KV cache, the newest is preempted.
+    Groups of sequences, one for each HTTP request, take turns: no group keeps another from starting.
     """
 
     def __init__(self, limits: SchedulerLimits) -> None:
         self.limits = limits
-        self.pages = BlockPool(limits.pages)
+        self.block_pool = BlockPool(limits.num_blocks)
         self.waiting: dict[Sequence, None] = {}
         self.running: dict[Sequence, None] = {}
-        """In the order in which they were let in."""
+        """In the order of admission."""
         self.counts: Counter[str] = Counter()
-        self._era = 0
+        self._cache_generation = 0
 
     def add(self, sequence: Sequence) -> None:
-        assert pages_for(len(sequence.tokens)) <= self.pages.total
+        assert pages_for(len(sequence.tokens)) <= self.block_pool.num_blocks
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
         assert not sequence.in_flight
         self.waiting.pop(sequence, None)
-        self._stop(sequence)
+        self._free(sequence)
 
-    def renew(self) -> None:
-        """The weights have changed, so no later prompt may use a page that exists, or that follows from one."""
-        self._era += 1
-        self.pages.forget_names()
+    def plan(self, now: float) -> list[ScheduledChunk]:
+        """The next batch. It is empty only if nothing waits, or if another batch is in flight."""
+        self._admit_starved_group()
+        chunks = self._schedule_decodes(now)
+        token_budget = self._schedule_prefills(chunks, now)
+        if self.limits.num_draft_tokens:
+            for chunk in chunks:
+                if chunk.sequence.is_decoding and chunk.num_logits:
+                    self._reserve_draft_slots(chunk, token_budget)
+                    token_budget -= chunk.num_draft_slots
+        self._rotate_groups(chunks)
+        return chunks
 
-    def abort(self, piece: ScheduledChunk) -> None:
-        """The piece has failed, so pages that are already in the prefix cache were never written.
+    def commit(self, chunk: ScheduledChunk, new_tokens: list[int], now: float) -> None:
+        """All of the `new_tokens` but the last are accepted draft tokens, which are already in the KV cache."""
+        sequence = chunk.sequence
+        sequence.in_flight = False
+        sequence.tokens += new_tokens
+        sequence.num_computed += max(len(new_tokens) - 1, 0)
+        sequence.logits_start = max(sequence.logits_start, sequence.num_computed)
+        if new_tokens and sequence.first_token is None:
+            sequence.first_token = now
 
-        The prefix cache is emptied, and the sequences that hold such a page are prefilled again.
+    def timed(self, chunks: list[ScheduledChunk], seconds: float) -> None:
+        """Tells a subclass how long a batch took."""
+
+    def abort(self, chunk: ScheduledChunk) -> None:
+        """For a chunk that has failed, and so never wrote blocks that are already in the prefix cache.
+
+        The prefix cache is reset, and the other sequences that hold such a block are prefilled again.
         """
-        self.renew()
-        unwritten = set(piece.sequence.pages[piece.start // PAGE :])
+        self.reset_prefix_cache()
+        unwritten = set(chunk.sequence.pages[chunk.start // PAGE :])
         for sequence in reversed(list(self.running)):
-            if sequence is piece.sequence:
+            if sequence is chunk.sequence:
                 sequence.in_flight = False
             elif not unwritten.isdisjoint(sequence.pages):
                 sequence.in_flight = False
                 self._preempt(sequence)
 
-    def plan(self, now: float) -> list[ScheduledChunk]:
-        """The next pass. It is empty only if nothing waits, or another is in flight."""
-        limits = self.limits
-        pieces = list[ScheduledChunk]()
-        self._admit_other_group()
+    def reset_prefix_cache(self) -> None:
+        """For new weights: no later prompt reuses a block that exists now, or that a running sequence adds to one."""
+        self._cache_generation += 1
+        self.block_pool.reset_prefix_cache()
+
+    # Filling a batch
+
+    def _schedule_decodes(self, now: float) -> list[ScheduledChunk]:
         decoding = [sequence for sequence in self.running if sequence.is_decoding]
-        most = min(-(-len(decoding) // limits.depth), limits.batch_tokens)
+        # A pipeline's batches in flight share the sequences evenly.
+        max_decodes = min(-(-len(decoding) // self.limits.depth), self.limits.batch_tokens)
+        chunks: list[ScheduledChunk] = []
         for sequence in decoding:
-            if len(pieces) < most and not sequence.in_flight and self._make_room(sequence):
-                pieces.append(self._piece(sequence, 1, now))
-        left = limits.batch_tokens - len(pieces)
-        logits_left = limits.running
-        admits = True
-        for sequence in self._prompts(now, pieces):
-            if min(left, logits_left) <= 0:
+            if len(chunks) < max_decodes and not sequence.in_flight and self._allocate_next_slot(sequence):
+                chunks.append(self._take_chunk(sequence, 1, now))
+        return chunks
+
+    def _schedule_prefills(self, chunks: list[ScheduledChunk], now: float) -> int:
+        """Appends to `chunks`, and returns how many more tokens the batch has room for."""
+        token_budget = self.limits.batch_tokens - len(chunks)
+        logits_budget = self.limits.max_running
+        can_admit = True
+        for sequence in self._prefill_order(now, chunks):
+            if token_budget <= 0 or logits_budget <= 0:
                 break
-            was_waiting = sequence in self.waiting
-            if was_waiting and not (admits := admits and self._admit(sequence)):
-                continue
-            count = min(sequence.num_left, left, sequence.wanted + logits_left - sequence.computed)
-            if not (count := min(count, self._allowance(now, pieces, sequence))):
+            if sequence in self.waiting:
+                can_admit = can_admit and self._admit(sequence)  # None overtakes a sequence that does not fit.
+                if not can_admit:
+                    continue
+            num_tokens = min(
+                sequence.num_uncomputed,
+                token_budget,
+                sequence.logits_start + logits_budget - sequence.num_computed,
+                self._max_prefill_tokens(now, chunks, sequence),
+            )
+            if not num_tokens:
                 break
-            pieces.append(piece := self._piece(sequence, count, now))
-            left = left - count
-            logits_left = logits_left - piece.num_logits
-        for piece in pieces:
-            if limits.guesses and piece.sequence.is_decoding and piece.num_logits:
-                left -= self._leave_room(piece, left)
-        self._rotate_groups(pieces)
-        return pieces
+            chunk = self._take_chunk(sequence, num_tokens, now)
+            chunks.append(chunk)
+            token_budget -= num_tokens
+            logits_budget -= chunk.num_logits
+        return token_budget
 
-    def commit(self, piece: ScheduledChunk, tokens: list[int], now: float) -> None:
-        """All of the new `tokens` but the last are guesses that the pass has confirmed."""
-        sequence = piece.sequence
-        sequence.in_flight = False
-        sequence.tokens += tokens
-        sequence.computed += max(len(tokens) - 1, 0)
-        sequence.wanted = max(sequence.wanted, sequence.computed)
-        if tokens and sequence.first_token is None:
-            sequence.first_token = now
-
-    def timed(self, pieces: list[ScheduledChunk], seconds: float) -> None:
-        """A pass took this long."""
-
-    def _prompts(self, now: float, pieces: list[ScheduledChunk]) -> Iterable[Sequence]:
-        """In the order in which they get what is left of the pass."""
-        begun = [sequence for sequence in self.running if not (sequence.in_flight or sequence.is_decoding)]
-        prompts = begun + list(self.waiting) if len(self.running) < self.limits.running else begun
-        group = prompts[0].request.group if prompts else 0
-        if group and prompts[0].num_left > self.limits.batch_tokens:
-            # It will take several passes, and another client's short prompt may have half of each.
-            for place, sequence in enumerate(prompts):
-                if sequence.request.group != group and sequence.num_left <= self.limits.batch_tokens // 2:
-                    prompts.insert(0, prompts.pop(place))
+    def _prefill_order(self, now: float, chunks: list[ScheduledChunk]) -> Iterable[Sequence]:
+        """The sequences that need prefill, in the order in which they get the rest of the batch."""
+        order = [sequence for sequence in self.running if not (sequence.in_flight or sequence.is_decoding)]
+        if len(self.running) < self.limits.max_running:
+            order += self.waiting
+        group = order[0].request.group if order else 0
+        if group and order[0].num_uncomputed > self.limits.batch_tokens:
+            # It will take several batches, and another client's short prompt may have half of each.
+            for index, sequence in enumerate(order):
+                if sequence.request.group != group and sequence.num_uncomputed <= self.limits.batch_tokens // 2:
+                    order.insert(0, order.pop(index))
                     break
-        return prompts
+        return order
 
-    def _admit_other_group(self) -> None:
-        """A group that has nothing running takes a place from those that have several."""
+    def _max_prefill_tokens(self, now: float, chunks: list[ScheduledChunk], sequence: Sequence) -> int:
+        """The most tokens of this prompt that may join the `chunks`. It is at least 1 if the batch is empty."""
+        return sequence.num_uncomputed
+
+    def _take_chunk(self, sequence: Sequence, num_tokens: int, now: float) -> ScheduledChunk:
+        start = sequence.num_computed
+        stop = start + num_tokens
+        is_first = sequence.scheduled_time is None
+        if is_first:
+            sequence.scheduled_time = now
+        sequence.num_computed = stop
+        sequence.in_flight = True
+        if self.limits.prefix_cache and sequence.cache_generation == self._cache_generation:
+            self._cache_full_blocks(sequence)
+        num_logits = max(stop - max(start, sequence.logits_start), 0)
+        has_kv_cache = is_first and bool(sequence.request.cache)
+        return ScheduledChunk(sequence, start, sequence.tokens[start:stop], num_logits, brings_cache=has_kv_cache)
+
+    def _reserve_draft_slots(self, chunk: ScheduledChunk, token_budget: int) -> None:
+        sequence = chunk.sequence
+        sampling = sequence.request.sampling
+        wanted = 0
+        if not sampling.grammar:
+            wanted = min(self.limits.num_draft_tokens, token_budget, sampling.max_tokens - sequence.num_output - 1)
+        while len(sequence.pages) * PAGE < chunk.stop + wanted and self.block_pool.num_free > len(self.running):
+            sequence.pages.append(self.block_pool.allocate())
+        chunk.num_draft_slots = max(min(wanted, len(sequence.pages) * PAGE - chunk.stop), 0)
+
+    # Admission and preemption
+
+    def _admit(self, sequence: Sequence) -> bool:
+        """Moves the sequence from `waiting` to `running`, if there is room for it."""
+        if len(self.running) >= self.limits.max_running:
+            return False
+        pool = self.block_pool
+        hits = self._cached_prefix(sequence)
+        num_blocks = pages_for(len(sequence.tokens))
+        num_shared = sum(map(pool.is_used, hits))
+        # A block is left for each running sequence, or one of them would soon preempt this one.
+        if num_blocks - num_shared + len(self.running) > pool.num_free:
+            return False
+
+        sequence.pages = [pool.acquire(block) for block in hits]
+        sequence.pages += [pool.allocate() for _ in range(num_blocks - len(hits))]
+        sequence.num_cached_blocks = len(hits)
+        sequence.num_computed = len(hits) * PAGE
+        sequence.cache_generation = self._cache_generation
+        if sequence.scheduled_time is None:
+            sequence.cached = sequence.num_computed
+            if sequence.request.cache:
+                sequence.num_computed = len(sequence.request.prompt)
+        del self.waiting[sequence]
+        self.running[sequence] = None
+        return True
+
+    def _allocate_next_slot(self, sequence: Sequence) -> bool:
+        """Makes room in the KV cache for the newest token. That may preempt other sequences, or this one."""
+        while sequence in self.running and len(sequence.pages) * PAGE < len(sequence.tokens):
+            if self.block_pool.num_free:
+                sequence.pages.append(self.block_pool.allocate())
+                continue
+            newest = next(reversed(self.running))
+            if newest.in_flight:
+                return False
+            self._preempt(newest)
+        return sequence in self.running
+
+    def _preempt(self, sequence: Sequence) -> None:
+        self._free(sequence)
+        self.waiting = {sequence: None, **self.waiting}
+        self.counts["preemptions"] += 1
+
+    def _free(self, sequence: Sequence) -> None:
+        self.running.pop(sequence, None)
+        self.block_pool.release(sequence.pages)
+        sequence.pages = []
+        sequence.num_computed = 0
+
+    # Fairness between groups
+
+    def _admit_starved_group(self) -> None:
+        """A group that has nothing running preempts sequences of groups that have several."""
         if not self.waiting:
             return
-        sizes = Counter(sequence.request.group for sequence in self.running)
-        if not any(group and size > 1 for group, size in sizes.items()):
+        num_running = Counter(sequence.request.group for sequence in self.running)
+        if not any(group and count > 1 for group, count in num_running.items()):
             return
-        newcomer = next((sequence for sequence in self.waiting if sequence.request.group not in sizes), None)
-        if newcomer is None or self._admit(newcomer):
+        starved = next((sequence for sequence in self.waiting if sequence.request.group not in num_running), None)
+        if starved is None or self._admit(starved):
             return
-        spare = []
+
+        victims = []
         for sequence in reversed(self.running):
-            if sequence.request.group and sizes[sequence.request.group] > 1 and not sequence.in_flight:
-                sizes[sequence.request.group] -= 1
-                spare.append(sequence)
-        kept = self.running.keys() - spare
-        kept_pages = {page for sequence in kept for page in sequence.pages}
-        if len(kept_pages) + len(kept) + pages_for(len(newcomer.tokens)) > self.pages.total:
+            group = sequence.request.group
+            if group and num_running[group] > 1 and not sequence.in_flight:
+                num_running[group] -= 1
+                victims.append(sequence)
+        kept = self.running.keys() - victims
+        kept_blocks = {block for sequence in kept for block in sequence.pages}
+        if len(kept_blocks) + len(kept) + pages_for(len(starved.tokens)) > self.block_pool.num_blocks:
             return
-        for sequence in spare:
+        for sequence in victims:
             self._preempt(sequence)
-            if self._admit(newcomer):
+            if self._admit(starved):
                 return
 
-    def _rotate_groups(self, pieces: list[ScheduledChunk]) -> None:
-        """What is left of a group that has had a share of this prefill goes to the end of the queue."""
-        served = {piece.sequence.request.group for piece in pieces if not piece.sequence.num_output} - {0}
+    def _rotate_groups(self, chunks: list[ScheduledChunk]) -> None:
+        """The waiting sequences of a group that is prefilled in this batch go to the end of the queue."""
+        served = {chunk.sequence.request.group for chunk in chunks if not chunk.sequence.num_output} - {0}
         if served:
             for sequence in [sequence for sequence in self.waiting if sequence.request.group in served]:
                 self.waiting[sequence] = self.waiting.pop(sequence)
 
-    def _allowance(self, now: float, pieces: list[ScheduledChunk], sequence: Sequence) -> int:
-        """The most tokens of this prompt that may join the `pieces`. At least 1 if there are none."""
-        return sequence.num_left
+    # Prefix caching
 
-    def _piece(self, sequence: Sequence, count: int, now: float) -> ScheduledChunk:
-        start = sequence.computed
-        is_first = sequence.scheduled is None
-        sequence.computed = start + count
-        sequence.in_flight = True
-        sequence.scheduled = now if is_first else sequence.scheduled
-        # A pass stores all keys before it reads any, so even its own later pieces may use these pages.
-        exact = sequence.computed if self.limits.keeps_answers else min(sequence.computed, len(sequence.request.prompt))
-        while self.limits.prefix_cache and sequence.era == self._era and sequence.num_named < exact // PAGE:
-            self.pages.name(sequence.pages[sequence.num_named], self._key(sequence, sequence.num_named))
-            sequence.num_named += 1
-        num_logits = max(sequence.computed - max(start, sequence.wanted), 0)
-        tokens = sequence.tokens[start : start + count]
-        brings = is_first and bool(sequence.request.cache)
-        return ScheduledChunk(sequence, start, tokens, num_logits, brings_cache=brings)
+    def _cached_prefix(self, sequence: Sequence) -> list[int]:
+        """The blocks that the sequence can reuse. They end before the first position that needs logits."""
+        hits: list[int] = []
+        if self.limits.prefix_cache:
+            for index in range(sequence.logits_start // PAGE):
+                block = self.block_pool.cached_block(self._block_hash(sequence, index))
+                if block is None:
+                    break
+                hits.append(block)
+        return hits
 
-    def _key(self, sequence: Sequence, place: int) -> bytes:
-        keys = sequence.keys
-        while len(keys) <= place:
-            before = keys[-1] if keys else root_key(sequence.request.adapter, sequence.request.cache_salt)
-            keys.append(page_key(before, sequence.tokens[len(keys) * PAGE : (len(keys) + 1) * PAGE]))
-        return keys[place]
+    def _cache_full_blocks(self, sequence: Sequence) -> None:
+        """A forward pass writes all keys before it reads any, so later chunks of the same batch may use the blocks."""
+        num_tokens = sequence.num_computed
+        if not self.limits.caches_completions:
+            num_tokens = min(num_tokens, len(sequence.request.prompt))
+        while sequence.num_cached_blocks < num_tokens // PAGE:
+            index = sequence.num_cached_blocks
+            self.block_pool.add_to_prefix_cache(sequence.pages[index], self._block_hash(sequence, index))
+            sequence.num_cached_blocks += 1
 
-    def _found(self, sequence: Sequence) -> list[int]:
-        found: list[int] = []
-        while self.limits.prefix_cache and len(found) < sequence.wanted // PAGE:
-            if (page := self.pages.find(self._key(sequence, len(found)))) is None:
-                break
-            found.append(page)
-        return found
-
-    def _admit(self, sequence: Sequence) -> bool:
-        if len(self.running) >= self.limits.running:
-            return False
-        found = self._found(sequence)
-        needed = pages_for(len(sequence.tokens))
-        # A page is left for each that runs, or it would soon push this one out again.
-        if needed - sum(map(self.pages.is_held, found)) + len(self.running) > self.pages.num_free:
-            return False
-        sequence.pages = [self.pages.hold(page) for page in found]
-        sequence.pages += [self.pages.take() for _ in range(needed - len(found))]
-        sequence.num_named, sequence.computed, sequence.era = len(found), len(found) * PAGE, self._era
-        if sequence.scheduled is None:
-            sequence.cached = sequence.computed
-            if sequence.request.cache:
-                sequence.computed = len(sequence.request.prompt)
-        self.running[sequence] = self.waiting.pop(sequence)
-        return True
-
-    def _make_room(self, sequence: Sequence) -> bool:
-        while sequence in self.running and len(sequence.pages) * PAGE < len(sequence.tokens):
-            if self.pages.num_free:
-                sequence.pages.append(self.pages.take())
-            elif (newest := next(reversed(self.running))).in_flight:
-                return False
-            else:
-                self._preempt(newest)
-        return sequence in self.running
-
-    def _preempt(self, sequence: Sequence) -> None:
-        self._stop(sequence)
-        self.waiting = {sequence: None, **self.waiting}
-        self.counts["preemptions"] += 1
-
-    def _leave_room(self, piece: ScheduledChunk, left: int) -> int:
-        sequence = piece.sequence
-        sampling = piece.sequence.request.sampling
-        room = 0 if sampling.grammar else min(self.limits.guesses, left, sampling.max_tokens - sequence.num_output - 1)
-        while len(sequence.pages) * PAGE < piece.stop + room and self.pages.num_free > len(self.running):
-            sequence.pages.append(self.pages.take())
-        piece.room = max(min(room, len(sequence.pages) * PAGE - piece.stop), 0)
-        return piece.room
-
-    def _stop(self, sequence: Sequence) -> None:
-        self.running.pop(sequence, None)
-        self.pages.release(sequence.pages)
-        sequence.pages = []
-        sequence.computed = 0
+    def _block_hash(self, sequence: Sequence, index: int) -> bytes:
+        hashes = sequence.block_hashes
+        while len(hashes) <= index:
+            parent = hashes[-1] if hashes else root_hash(sequence.request.adapter, sequence.request.cache_salt)
+            start = len(hashes) * PAGE
+            hashes.append(hash_block(parent, sequence.tokens[start : start + PAGE]))
+        return hashes[index]

@@ -1,4 +1,4 @@
-"""How long a forward pass takes, fitted to the passes so far."""
+"""A model of how long a forward pass takes, fitted online to the passes so far."""
 
 from bisect import bisect_right
 from collections.abc import Iterable
@@ -8,15 +8,15 @@ import numpy as np
 
 from atoll.serving.scheduler.sequence import ScheduledChunk
 
-_KEPT = 0.99
+_DECAY = 0.99
 _RIDGE = 1e-4
 _PASS_FEATURES = (1, 0, 0, 0, 0)
 _NUM_FEATURES = len(_PASS_FEATURES)
 
 
-def _features(start: int, count: int) -> tuple[float, ...]:
-    """No pass, but one sequence, its tokens, the keys that they read from memory, and the query-key pairs."""
-    return 0, 1, count, start, count * (start + count / 2)
+def _chunk_features(start: int, num_tokens: int) -> tuple[float, ...]:
+    """The numbers of forward passes, sequences, tokens, cached keys to read, and query-key pairs."""
+    return 0, 1, num_tokens, start, num_tokens * (start + num_tokens / 2)
 
 
 class PassCostModel:
@@ -29,22 +29,23 @@ class PassCostModel:
 
     @property
     def base_s(self) -> float:
+        """The cost of a forward pass apart from its chunks."""
         return self._weights[0]
 
-    def piece_s(self, start: int, count: int) -> float:
-        return sum(w * x for w, x in zip(self._weights, _features(start, count), strict=True))
+    def chunk_s(self, start: int, num_tokens: int) -> float:
+        return sum(w * x for w, x in zip(self._weights, _chunk_features(start, num_tokens), strict=True))
 
-    def pass_s(self, pieces: Iterable[ScheduledChunk]) -> float:
-        return self.base_s + sum(self.piece_s(piece.start, len(piece.tokens)) for piece in pieces)
+    def pass_s(self, chunks: Iterable[ScheduledChunk]) -> float:
+        return self.base_s + sum(self.chunk_s(chunk.start, len(chunk.tokens)) for chunk in chunks)
 
-    def tokens_in(self, seconds: float, start: int, most: int) -> int:
-        return bisect_right(range(1, most + 1), seconds, key=partial(self.piece_s, start))
+    def tokens_within(self, seconds: float, start: int, max_tokens: int) -> int:
+        return bisect_right(range(1, max_tokens + 1), seconds, key=partial(self.chunk_s, start))
 
-    def observe(self, pieces: Iterable[ScheduledChunk], seconds: float) -> None:
-        rows = [_features(piece.start, len(piece.tokens) + len(piece.guesses)) for piece in pieces]
+    def observe(self, chunks: Iterable[ScheduledChunk], seconds: float) -> None:
+        rows = [_chunk_features(chunk.start, len(chunk.tokens) + len(chunk.guesses)) for chunk in chunks]
         x = np.sum([_PASS_FEATURES, *rows], axis=0) / max(seconds, 1e-6)
-        self._gram = _KEPT * self._gram + np.outer(x, x)
-        self._moments = _KEPT * self._moments + x
+        self._gram = _DECAY * self._gram + np.outer(x, x)
+        self._moments = _DECAY * self._moments + x
         self._weights = _fit(self._gram, self._moments)
 
 

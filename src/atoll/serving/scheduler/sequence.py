@@ -1,4 +1,4 @@
-"""A request's place in the engine, and the part of it that one pass computes."""
+"""A request's state inside the engine, and the chunk of it that one forward pass computes."""
 
 from dataclasses import dataclass, field
 
@@ -6,23 +6,31 @@ from atoll.serving.messages import Request
 
 
 class Sequence:
+    """A request's tokens so far, and the blocks that hold their KV cache."""
+
     def __init__(self, request: Request, now: float) -> None:
         self.request = request
         self.tokens = request.prompt + request.output
-        self.computed = 0
-        """How many tokens the cache has, or will have once the passes in flight are done."""
-        self.wanted = 0 if request.sampling.scores_prompt and not request.output else len(self.tokens) - 1
-        """The first position whose logits are still needed."""
+        self.num_computed = 0
+        """How many tokens are in the KV cache, or will be once the batches in flight are done."""
         self.cached = 0
-        """How many tokens of the prompt were found in the cache."""
+        """How many tokens of the prompt were found in the prefix cache."""
+        needs_prompt_logprobs = request.sampling.scores_prompt and not request.output
+        self.logits_start = 0 if needs_prompt_logprobs else len(self.tokens) - 1
+        """The first position whose logits are still needed."""
+
         self.pages: list[int] = []
-        self.keys: list[bytes] = []
-        self.num_named = 0
-        self.era = 0
-        """How often the weights had changed when its first page was computed."""
-        self.in_flight = self.is_cancelled = False
+        """Its blocks of the KV cache, in order."""
+        self.block_hashes: list[bytes] = []
+        self.num_cached_blocks = 0
+        """How many of its blocks were found in the prefix cache, or have been offered to it."""
+        self.cache_generation = 0
+        """How often the prefix cache had been reset when the sequence was admitted."""
+
+        self.in_flight = False
+        self.is_cancelled = False
         self.arrived = now - request.waited_s
-        self.scheduled: float | None = None
+        self.scheduled_time: float | None = None
         self.first_token = now if request.output else None
 
     @property
@@ -30,27 +38,29 @@ class Sequence:
         return len(self.tokens) - len(self.request.prompt)
 
     @property
-    def num_left(self) -> int:
-        """Before it can have a new token."""
-        return len(self.tokens) - self.computed
+    def num_uncomputed(self) -> int:
+        """How many tokens must go through the model before the next one can be sampled."""
+        return len(self.tokens) - self.num_computed
 
     @property
     def is_decoding(self) -> bool:
-        return self.num_output > 0 and self.num_left <= 1
+        return self.num_output > 0 and self.num_uncomputed <= 1
 
 
 @dataclass
 class ScheduledChunk:
+    """One sequence's share of a batch: a part of its prompt, or its newest token with any draft tokens."""
+
     sequence: Sequence
     start: int
     tokens: list[int]
     num_logits: int
-    """Of how many of its last tokens, not counting guesses."""
-    room: int = 0
-    """For how many guesses it has pages."""
+    """How many of its last tokens need logits, not counting draft tokens."""
+    num_draft_slots: int = 0
+    """How many draft tokens the KV cache has room for."""
     guesses: list[int] = field(default_factory=list)
     brings_cache: bool = False
-    """Whether the request's own cache must be written first."""
+    """Whether the KV cache that came with the request must be written first."""
 
     @property
     def stop(self) -> int:

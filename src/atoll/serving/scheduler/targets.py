@@ -1,7 +1,7 @@
-"""Prefill and decode share one cache, and each pass is split between them so that most requests meet both targets.
+"""The scheduler for `--ttft` and `--tpot`. It splits each batch between prefill and decode to meet both targets.
 
-As in semi-PD the split follows the targets, and as in Nexus it comes from a model of the next pass. They divide a
-GPU's multiprocessors; this divides time, which any device can do.
+As in semi-PD the split follows the targets, and as in Nexus it comes from a cost model of the next batch. Those divide
+a GPU's multiprocessors; this divides time, which any device can do.
 """
 
 import heapq
@@ -14,84 +14,103 @@ from atoll.serving.scheduler.costs import PassCostModel
 from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
 
 _MARGIN = 0.9
-"""The share of a target that plans may use."""
-_OVERDUE = 20
-"""After so many times the target, a prompt that has missed it no longer gives way."""
-_MOST_PLANNED = 256
+"""The share of a target that the scheduler aims for."""
+_OVERDUE_FACTOR = 20
+"""After so many times `--ttft`, a prompt that has missed the target no longer gives way to others."""
+_MAX_LOOKAHEAD = 256
 _CALIBRATION_PASSES = 3
 
 
 class TargetScheduler(Scheduler):
-    """An answer that is ahead of its mean time per token lends that lead to prompts."""
+    """When running requests are ahead of their time per output token, it spends the slack on prefill."""
 
     def __init__(self, limits: SchedulerLimits, ttft_s: float | None, tpot_s: float | None) -> None:
         super().__init__(limits)
-        self._ttft_s, self._tpot_s = (_MARGIN * (seconds or math.inf) for seconds in (ttft_s, tpot_s))
+        self._ttft_s = _MARGIN * (ttft_s or math.inf)
+        self._tpot_s = _MARGIN * (tpot_s or math.inf)
         self._costs = PassCostModel()
         self._late = set[Sequence]()
+        """Prompts that are expected to miss their time to first token."""
         self._num_decode_passes = 0
 
     @property
     def is_calibrated(self) -> bool:
-        """Whether some decode-only passes have been timed. Prefill alone says little of what decoding costs."""
+        """Whether some decode-only batches have been timed. Prefill alone says little of what decoding costs."""
         return self._num_decode_passes >= _CALIBRATION_PASSES
 
-    def timed(self, pieces: list[ScheduledChunk], seconds: float) -> None:
-        self._costs.observe(pieces, seconds)
-        self._num_decode_passes += all(piece.sequence.num_output for piece in pieces)
+    def timed(self, chunks: list[ScheduledChunk], seconds: float) -> None:
+        self._costs.observe(chunks, seconds)
+        if all(chunk.sequence.num_output for chunk in chunks):
+            self._num_decode_passes += 1
 
-    def _prompts(self, now: float, pieces: list[ScheduledChunk]) -> Iterable[Sequence]:
-        """By deadline. Where one would be missed, the longest so far gives way (Moore and Hodgson's rule)."""
-        prompts = sorted(super()._prompts(now, pieces), key=lambda sequence: sequence.arrived)
-        first = [sequence for sequence in prompts if sequence.num_output]
-        first += [s for s in prompts[:1] if not s.num_output and now - s.arrived > _OVERDUE * self._ttft_s]
-        fresh = [s for s in prompts if s.arrived + self._ttft_s > now and not s.num_output]
-        kept: list[tuple[float, int]] = []
-        work_s = 0.0
-        pass_s = self._costs.pass_s(pieces)
-        lead_s = self._lead_s(now, pieces)
-        for index, sequence in enumerate(fresh[:_MOST_PLANNED] if self._ttft_s < math.inf else ()):
-            start = sequence.computed or len(self._found(sequence)) * PAGE
-            heapq.heappush(kept, (-(cost_s := self._costs.piece_s(start, len(sequence.tokens) - start)), index))
-            work_s += cost_s
-            further = max(work_s + pass_s - lead_s, 0) / max(self._tpot_s - pass_s, 1e-6)
-            if now + work_s + pass_s * (1 + further) > sequence.arrived + self._ttft_s:
-                work_s += heapq.heappop(kept)[0]
-        first += [fresh[index] for index in sorted(index for _, index in kept)] if self._ttft_s < math.inf else fresh
-        self._late = set(prompts) - set(first)
-        return first + sorted((s for s in prompts if s in self._late), key=lambda sequence: sequence.num_left)
+    def _prefill_order(self, now: float, chunks: list[ScheduledChunk]) -> Iterable[Sequence]:
+        """Preempted sequences, an overdue prompt, those that can be on time, and then the late ones, shortest first."""
+        by_arrival = sorted(super()._prefill_order(now, chunks), key=lambda sequence: sequence.arrived)
+        order = [sequence for sequence in by_arrival if sequence.num_output]
+        if by_arrival:
+            oldest = by_arrival[0]
+            if not oldest.num_output and now - oldest.arrived > _OVERDUE_FACTOR * self._ttft_s:
+                order.append(oldest)
+        not_yet_due = [each for each in by_arrival if each.arrived + self._ttft_s > now and not each.num_output]
+        order += self._on_time(now, chunks, not_yet_due)
+        self._late = set(by_arrival) - set(order)
+        late = [sequence for sequence in by_arrival if sequence in self._late]
+        return order + sorted(late, key=lambda sequence: sequence.num_uncomputed)
 
-    def _allowance(self, now: float, pieces: list[ScheduledChunk], sequence: Sequence) -> int:
-        if pieces and self._must_wait(pieces, sequence):
+    def _on_time(self, now: float, chunks: list[ScheduledChunk], prompts: list[Sequence]) -> list[Sequence]:
+        """Where a deadline would be missed, the longest prompt so far is left out (Moore and Hodgson's rule)."""
+        if self._ttft_s == math.inf:
+            return prompts
+        decode_s = self._costs.pass_s(chunks)
+        slack_s = self._slack_s(now, chunks)
+        longest_first: list[tuple[float, int]] = []  # A heap of negated costs, with indices into `prompts`.
+        prefill_s = 0.0
+        for index, sequence in enumerate(prompts[:_MAX_LOOKAHEAD]):
+            start = sequence.num_computed or len(self._cached_prefix(sequence)) * PAGE
+            cost_s = self._costs.chunk_s(start, len(sequence.tokens) - start)
+            heapq.heappush(longest_first, (-cost_s, index))
+            prefill_s += cost_s
+            more_passes = max(prefill_s + decode_s - slack_s, 0) / max(self._tpot_s - decode_s, 1e-6)
+            if now + prefill_s + decode_s * (1 + more_passes) > sequence.arrived + self._ttft_s:
+                negated_cost_s, _ = heapq.heappop(longest_first)
+                prefill_s += negated_cost_s
+        return [prompts[index] for index in sorted(index for _, index in longest_first)]
+
+    def _max_prefill_tokens(self, now: float, chunks: list[ScheduledChunk], sequence: Sequence) -> int:
+        if chunks and self._must_wait(chunks, sequence):
             return 0
-        room_s = self._lead_s(now, pieces)
-        for other in (piece.sequence for piece in pieces if not piece.sequence.num_output):
-            if other not in self._late:
-                room_s = min(room_s, other.arrived + self._ttft_s - now)
+        budget_s = self._slack_s(now, chunks)
+        for chunk in chunks:
+            if not chunk.sequence.num_output and chunk.sequence not in self._late:
+                budget_s = min(budget_s, chunk.sequence.arrived + self._ttft_s - now)
         if sequence in self._late:
-            # A long pass would make the next to arrive late too.
-            room_s = min(room_s, self._ttft_s / 8)
-        count = self._costs.tokens_in(room_s - self._costs.pass_s(pieces), sequence.computed, sequence.num_left)
-        return count if pieces else max(count, PAGE)
+            # A long forward pass would make the next request to arrive late too.
+            budget_s = min(budget_s, self._ttft_s / 8)
+        budget_s -= self._costs.pass_s(chunks)
+        num_tokens = self._costs.tokens_within(budget_s, sequence.num_computed, sequence.num_uncomputed)
+        return num_tokens if chunks else max(num_tokens, PAGE)
 
-    def _must_wait(self, pieces: list[ScheduledChunk], sequence: Sequence) -> bool:
+    def _must_wait(self, chunks: list[ScheduledChunk], sequence: Sequence) -> bool:
         """Whether this prompt would put the time per token of the running requests at risk, however small its chunk."""
         if self._tpot_s == math.inf:
             return False
         if not self.is_calibrated:
-            return any(piece.sequence.num_output for piece in pieces)
+            return any(chunk.sequence.num_output for chunk in chunks)
         if self._ttft_s < math.inf:
             return False
         # With no deadline for first tokens, the batch grows only as far as it can decode on time.
-        alone_s = self._costs.base_s + self._costs.piece_s(len(sequence.tokens), 1)
-        others_s = sum(self._costs.piece_s(len(piece.sequence.tokens), 1) for piece in pieces)
+        alone_s = self._costs.base_s + self._costs.chunk_s(len(sequence.tokens), 1)
+        others_s = sum(self._costs.chunk_s(len(chunk.sequence.tokens), 1) for chunk in chunks)
         return alone_s * _MARGIN <= self._tpot_s < alone_s + others_s
 
-    def _lead_s(self, now: float, pieces: list[ScheduledChunk]) -> float:
-        """How long the pass may take. If even the answers alone are too slow, prompts get as long as they take."""
-        least_s = self._costs.pass_s(piece for piece in pieces if piece.sequence.num_output)
-        sequences = (piece.sequence for piece in pieces)
-        leads = [s.first_token + s.num_output * self._tpot_s - now for s in sequences if s.first_token is not None]
-        if least_s > self._tpot_s:
-            return max(min(leads, default=math.inf), 2 * least_s)
-        return min(leads, default=math.inf)
+    def _slack_s(self, now: float, chunks: list[ScheduledChunk]) -> float:
+        """How long the batch may take. If even decoding alone misses the target, prefill gets as long as decoding."""
+        slack_s = math.inf
+        for chunk in chunks:
+            sequence = chunk.sequence
+            if sequence.first_token is not None:
+                slack_s = min(slack_s, sequence.first_token + sequence.num_output * self._tpot_s - now)
+        decode_s = self._costs.pass_s(chunk for chunk in chunks if chunk.sequence.num_output)
+        if decode_s > self._tpot_s:
+            return max(slack_s, 2 * decode_s)
+        return slack_s

@@ -29,48 +29,54 @@ from atoll.serving.messages import (
 from atoll.serving.runner.batch import SequenceSpan
 
 M = TypeVar("M", bound=EngineMessage)
-_AWAKE_S = 0.001
+_SPIN_S = 0.001
 _MAX_MESSAGE_BYTES = 2**32 - 1
 _MAX_TENSOR_VALUES = 2**32
 _Shape = Annotated[list[Annotated[int, Meta(gt=0)]], Meta(max_length=8)]
 
 
 class Ready(EngineMessage, frozen=True):
+    """A worker has loaded its part of the model."""
+
     size: Annotated[int, Meta(ge=0)]
-    """The pages that a rank has room for, or a replica's context."""
-    prefills: bool = False
+    """The blocks of KV cache that a rank has room for, or a replica's context length."""
+    prefill_only: bool = False
     name: Annotated[str, Meta(max_length=64)] = ""
     max_running: Annotated[int, Meta(ge=0)] = 0
 
 
-class OpenReplica(EngineMessage, frozen=True):
-    num_pages: int
+class AllocateKVCache(EngineMessage, frozen=True):
+    num_blocks: int
 
 
 class ForwardStep(EngineMessage, frozen=True):
+    """Hidden states for a rank to take through its layers."""
+
     spans: list[SequenceSpan]
     shape: _Shape
 
 
 class PartialSum(EngineMessage, frozen=True):
-    """A rank's term of a sum, or the answer to it."""
+    """A rank's term of an all-reduce, or the total."""
 
     shape: _Shape
 
 
 class StepDone(EngineMessage, frozen=True):
+    """The hidden states after a rank's last layer."""
+
     shape: _Shape
 
 
 class KVPages(EngineMessage, frozen=True):
-    """Of the cache."""
+    """Blocks for a rank to write into its KV cache."""
 
-    numbers: list[int]
+    block_ids: list[int]
     content: bytes
 
 
 class RoutedTokens(EngineMessage, frozen=True):
-    """Tokens for a block's experts. A `PartialSum` answers."""
+    """Tokens for the experts of one decoder block. The response is a `PartialSum`."""
 
     block: int
     shape: _Shape
@@ -87,9 +93,9 @@ class Ping(EngineMessage, frozen=True):
     pass
 
 
-_OF_RANKS = OpenReplica | ForwardStep | PartialSum | StepDone | KVPages | RoutedTokens | WeightChunk
-_OF_REPLICAS = Request | Cancel | SetAdapter | FollowTrainer | WeightChange | SwapWeights | EngineReport
-_DECODER = msgspec.msgpack.Decoder(Ready | Ping | _OF_RANKS | _OF_REPLICAS)
+_RANK_MESSAGES = AllocateKVCache | ForwardStep | PartialSum | StepDone | KVPages | RoutedTokens | WeightChunk
+_REPLICA_MESSAGES = Request | Cancel | SetAdapter | FollowTrainer | WeightChange | SwapWeights | EngineReport
+_DECODER = msgspec.msgpack.Decoder(Ready | Ping | _RANK_MESSAGES | _REPLICA_MESSAGES)
 
 
 class Dismissed(PeerLost):
@@ -116,7 +122,7 @@ class WorkerChannel:
             self._channel.post(message, _bytes_of(tensor.detach().to("cpu", torch.float32).contiguous()))
 
     def send_behind(self, message: EngineMessage) -> None:
-        """These keep their own order, and let all others go first."""
+        """Sends with low priority. Such messages keep their own order, and let all others go first."""
         self._channel.post_low_priority(message)
 
     def send_all(self, *messages: EngineMessage) -> None:
@@ -126,7 +132,8 @@ class WorkerChannel:
     def receive(self) -> tuple[Any, Tensor | None]:
         try:
             message = self._channel.receive()
-            return message, self._receive_tensor(message.shape) if hasattr(message, "shape") else None
+            tensor = self._receive_tensor(message.shape) if hasattr(message, "shape") else None
+            return message, tensor
         except PeerLeft:
             raise Dismissed(f"Lost {self.name}: it has stopped.") from None
         except TimeoutError:
@@ -138,15 +145,15 @@ class WorkerChannel:
         self.close()
         raise PeerLost(f"Lost {self.name}: {cause}.")
 
-    def expect(self, kind: type[M]) -> M:
-        return self._expected(kind)[0]
+    def expect(self, message_type: type[M]) -> M:
+        return self._expected(message_type)[0]
 
-    def expect_tensor(self, kind: type[EngineMessage], like: Tensor) -> Tensor:
-        """It is due any moment, and waking from a sleep would take longer than a decode step's sublayer."""
-        awake_until = time.perf_counter() + _AWAKE_S
-        while not self._channel.stream.wait_readable(0) and time.perf_counter() < awake_until:
+    def expect_tensor(self, message_type: type[EngineMessage], like: Tensor) -> Tensor:
+        """Spins before it blocks, since waking from a sleep would take longer than a decode step's sublayer."""
+        spin_until = time.perf_counter() + _SPIN_S
+        while not self._channel.stream.wait_readable(0) and time.perf_counter() < spin_until:
             os.sched_yield()
-        message, tensor = self._expected(kind)
+        message, tensor = self._expected(message_type)
         if tensor is None or tensor.shape != like.shape:
             raise self.out_of_turn(message)
         return tensor.to(like.device)
@@ -156,16 +163,16 @@ class WorkerChannel:
         return PeerLost(f"Lost {self.name}: it sent {type(message).__name__} out of turn.")
 
     def dismiss(self) -> None:
-        """Tell the worker not to call again, and close."""
+        """Tell the worker not to reconnect, and close."""
         self._channel.say_goodbye("has stopped")
 
     def close(self) -> None:
         """It wakes a thread that is receiving."""
         self._channel.close()
 
-    def _expected(self, kind: type[M]) -> tuple[M, Tensor | None]:
+    def _expected(self, message_type: type[M]) -> tuple[M, Tensor | None]:
         message, tensor = self.receive()
-        if not isinstance(message, kind):
+        if not isinstance(message, message_type):
             raise self.out_of_turn(message)
         return message, tensor
 

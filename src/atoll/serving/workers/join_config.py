@@ -1,4 +1,4 @@
-"""What a server tells a worker, and how a joiner comes by the model."""
+"""The settings that a server sends to a worker, and how a worker on another machine gets the model's files."""
 
 import re
 from collections.abc import Callable
@@ -24,39 +24,47 @@ from atoll.serving.runner.parallel_plan import ServingPlan
 
 SERVING = WireProtocol("serve", DECODER)
 ROLLOUTS = WireProtocol("rl", DECODER)
-_WEIGHTS = re.compile(r"pytorch_model[\w.-]*\.bin")
-_OF_A_RANK = ("batch_tokens",)
+_PICKLED_WEIGHTS = re.compile(r"pytorch_model[\w.-]*\.bin")
+_RANK_OPTIONS = ("batch_tokens",)
 
 
 class WorkerJoinConfig(msgspec.Struct, frozen=True):
     options: dict[str, Any]
     rank: int
-    """In the server's own replica, or 0 for a replica beside it."""
-    division: ServingPlan | None
+    """The worker's rank in the server's own replica, or 0 if the worker is a replica of its own."""
+    plan: ServingPlan | None
     changes: bool
+    """Whether a trainer will update the weights."""
+
+
+def describe_role(rank: int) -> str:
+    return f"rank {rank}" if rank else "a replica"
 
 
 def engine_options(config: EngineConfig) -> dict[str, Any]:
     return {field.name: getattr(config, field.name) for field in fields(EngineConfig)}
 
 
-def terms_for(config: EngineConfig, rank: int, division: ServingPlan | None) -> dict[str, Any]:
-    options = {name: getattr(config, name) for name in SHARED + _OF_A_RANK * bool(rank)}
-    return msgspec.to_builtins(WorkerJoinConfig(options, rank, division if rank else None, config.changes))
+def join_settings(config: EngineConfig, rank: int, plan: ServingPlan | None) -> dict[str, Any]:
+    names = SHARED + _RANK_OPTIONS if rank else SHARED
+    options = {name: getattr(config, name) for name in names}
+    return msgspec.to_builtins(WorkerJoinConfig(options, rank, plan if rank else None, config.changes))
 
 
-def read_terms(offer: FileOffer, own: EngineConfig) -> tuple[WorkerJoinConfig, EngineConfig]:
+def read_join_settings(offer: FileOffer, own: EngineConfig) -> tuple[WorkerJoinConfig, EngineConfig]:
     """The server's options, with this machine's own choices for the rest."""
     try:
-        terms = msgspec.convert(offer.settings, WorkerJoinConfig)
+        join_config = msgspec.convert(offer.settings, WorkerJoinConfig)
     except msgspec.ValidationError as error:
         raise ProtocolError(f"The server sent settings that make no sense here: {error}") from None
-    shared = {k: v for k, v in terms.options.items() if k in SHARED + _OF_A_RANK}
+    shared = {name: value for name, value in join_config.options.items() if name in SHARED + _RANK_OPTIONS}
     defaults = asdict(EngineConfig())
     for name, theirs in shared.items():
-        if (ours := getattr(own, name)) not in (theirs, defaults[name]):
+        ours = getattr(own, name)
+        if ours not in (theirs, defaults[name]):
             raise UserError(f"{flag(name)} is {ours} here, but {theirs} on the server. A joiner needs only --join.")
-    return terms, make(FollowerConfig if terms.changes else EngineConfig, engine_options(own) | shared)
+    config_type = FollowerConfig if join_config.changes else EngineConfig
+    return join_config, make(config_type, engine_options(own) | shared)
 
 
 def model_files(folder: Path) -> dict[str, Path]:
@@ -75,10 +83,11 @@ def obtain_model(own: EngineConfig, offer: FileOffer, dial: Callable[[], Channel
             if name not in ours or file_info(ours[name]) != offer.files[name]:
                 raise UserError(f"{name} of --model {own.model} differs from the server's. Leave out --model.")
         return folder
-    if own.trust_remote_code or any(_WEIGHTS.fullmatch(name) for name in offer.files):
+    if own.trust_remote_code or any(_PICKLED_WEIGHTS.fullmatch(name) for name in offer.files):
         raise UserError("A joiner takes neither code nor pickled weights from the server. Give --model its own copy.")
     if refused := [name for name in offer.files if not source.SAFE_FILE.fullmatch(name)]:
         raise ProtocolError(f"The server offers {refused[0]!r}, which is no part of a model.")
-    folder = cache_dir("served") / f"{derive(repr(sorted((n, i.sha256) for n, i in offer.files.items()))):x}"
+    digests = sorted((name, info.sha256) for name, info in offer.files.items())
+    folder = cache_dir("served") / f"{derive(repr(digests)):x}"
     FileFetcher(dial, lambda _, message, **__: say(message)).fetch(offer.files, folder, ())
     return folder

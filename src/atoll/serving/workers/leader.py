@@ -1,12 +1,12 @@
-"""A replica's first process: it starts local workers, seats those that call, and makes an engine when all are there."""
+"""Rank 0 of a replica, which the other ranks and any further replicas connect to."""
 
 import secrets
 import socket
 import threading
 from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from typing import Any
 from weakref import WeakSet
 
 from atoll.config.serve import EngineConfig
@@ -21,42 +21,46 @@ from atoll.serving.engine import Engine
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.replica import ReplicaPosition, Say, ServingReplica
 from atoll.serving.runner.parallel_plan import degrees_of
-from atoll.serving.workers.channel import OpenReplica, Ready, WorkerChannel
+from atoll.serving.workers.channel import AllocateKVCache, Ready, WorkerChannel
 from atoll.serving.workers.children import LocalWorkers
-from atoll.serving.workers.context import ContextRunner
-from atoll.serving.workers.join_config import SERVING, engine_options, model_files, terms_for
+from atoll.serving.workers.context_parallel import ContextRunner
+from atoll.serving.workers.join_config import SERVING, describe_role, engine_options, join_settings, model_files
 from atoll.serving.workers.multi_rank import MultiRankRunner
-from atoll.serving.workers.rank_slots import RankSlots
+from atoll.serving.workers.rank_slots import RankSlots, ReadyRank
 
 _POLL_S = 0.2
 
 
 class ReplicaLeader:
+    """Starts the local workers, accepts those that connect, and builds an engine whenever all ranks are ready."""
+
     def __init__(
         self,
         config: EngineConfig,
         model_info: ModelInfo,
-        place: ReplicaPosition,
+        position: ReplicaPosition,
         say: Say,
-        num_remote: int = 0,
+        num_remote_ranks: int = 0,
         attend: Callable[[WorkerChannel, Ready, bool], None] = lambda *_: None,
     ) -> None:
         """`attend` is given each further replica, on a thread of its own, and whether this process started it."""
         self._degrees = degrees_of(config)
+        self._ranks_per_replica = self._degrees.size // self._degrees.dp
         self._model_info = model_info
-        self._place = place
+        self._position = position
         self._say = say
-        self._attend = attend
-        self._num_remote = num_remote
-        self.replica = ServingReplica(config, model_info, place, bool(num_remote), say)
+        self._on_replica = attend
+        self._num_remote_ranks = num_remote_ranks
+        self.replica = ServingReplica(config, model_info, position, bool(num_remote_ranks), say)
         self._config = replace(config, dtype=self.replica.dtype_name)
-        self._seats = RankSlots(self._degrees.size // self._degrees.dp, num_remote)
-        self._children = LocalWorkers(self._fail)
-        self._library = FileServer(model_files(model_info.folder))
+        self._slots = RankSlots(self._ranks_per_replica, num_remote_ranks)
+        self._local_workers = LocalWorkers(self._fail)
+        self._file_server = FileServer(model_files(model_info.folder))
         self._stopped = threading.Event()
         self._listeners = list[Listener]()
         self._channels = WeakSet[WorkerChannel]()
-        self._crew: dict[int, tuple[WorkerChannel, int]] = {}
+        self._ranks: dict[int, ReadyRank] = {}
+        """Those of the current engine."""
         self._engine: Engine | None = None
         self._failure: AtollError | None = None
 
@@ -64,101 +68,128 @@ class ReplicaLeader:
         self.start_children()
         self.replica.load()
 
-    def check(self) -> None:
-        """It raises what a local worker has failed with."""
-        if self._failure:
-            raise self._failure
+    def start_children(self) -> None:
+        """Starts the other local ranks of this replica, and rank 0 of each further replica."""
+        degrees = self._degrees
+        if not self._slots.local and degrees.dp == 1:
+            return
+        num_workers = degrees.size - self._num_remote_ranks - 1
+        require_memory_for(num_workers, f"A layout of {num_workers + 1} local processes")
+        listener = socket.create_server(("127.0.0.1", 0))
+        secret = secrets.token_hex(16)
+        self._listeners.append(Listener(listener, secret, SERVING, partial(self._on_connection, True), self._log))
+        address = addresses.join(*listener.getsockname())
+        other_leaders = range(self._ranks_per_replica, degrees.size, self._ranks_per_replica)
+        for number in [*self._slots.local, *other_leaders]:
+            self._local_workers.start(number, self._worker_settings(number) | {"address": address, "secret": secret})
 
     def accept_joiners(self, token: str, protocol: WireProtocol, port: socket.socket | None = None) -> Listener:
-        listener = Listener(port, token, protocol, partial(self._receive, False), self._report)
+        listener = Listener(port, token, protocol, partial(self._on_connection, False), self._log)
         self._listeners.append(listener)
         return listener
 
     def next_engine(self) -> Engine | None:
-        """It waits for the ranks. It gives None after `stop`."""
-        crew = None
-        while crew is None and not self._stopped.is_set():
-            while self._crew:
-                rank, (channel, _) = self._crew.popitem()
-                self._seats.vacate(rank, channel)
-            crew = self._seats.gather(_POLL_S)
+        """Disconnects the last engine's ranks, and waits until all ranks are ready. Returns None after `stop`."""
+        ranks = None
+        while ranks is None and not self._stopped.is_set():
+            while self._ranks:
+                rank, ready = self._ranks.popitem()
+                self._slots.vacate(rank, ready.channel)
+            ranks = self._slots.wait_for_all(_POLL_S)
         self.check()
-        if self._stopped.is_set() or crew is None:
+        if self._stopped.is_set() or ranks is None:
             return None
-        self._crew, replica, channels = crew, self.replica, [channel for channel, _ in crew.values()]
-        num_pages = replica.count_pages([fit for _, fit in crew.values()])
+        self._ranks = ranks
+        channels = [ready.channel for ready in ranks.values()]
+        num_blocks = self.replica.count_pages([ready.max_blocks for ready in ranks.values()])
         for channel in channels:
-            channel.send(OpenReplica(num_pages))
-        kind = ContextRunner if self._degrees.cp > 1 else MultiRankRunner
-        runner = (
-            kind(replica.stage, replica.division, channels) if crew and replica.stage and replica.division else None
-        )
-        self._engine = replica.engine(num_pages, runner)
+            channel.send(AllocateKVCache(num_blocks))
+        self._engine = self.replica.engine(num_blocks, self._multi_rank_runner(channels))
         if self._stopped.is_set():
             self._engine.stop()
         return self._engine
 
+    def check(self) -> None:
+        """Raises the error with which a local worker has failed, if any."""
+        if self._failure:
+            raise self._failure
+
     def stop(self) -> None:
-        """From any thread."""
+        """Any thread may call it."""
         self._stopped.set()
         if self._engine:
             self._engine.stop()
 
     def close(self) -> None:
         self.stop()
-        self._children.close()
+        self._local_workers.close()
         for listener in self._listeners:
             listener.close()
         for channel in list(self._channels):
             channel.dismiss()
 
+    def _worker_settings(self, number: int) -> dict[str, Any]:
+        """A worker's `number` is its rank among those of all replicas."""
+        prefill_only = number >= self._degrees.size - (self._config.prefill_workers or 0)
+        overrides = {"layout": str(replace(self._degrees, dp=1)), "prefill_workers": 1 if prefill_only else None}
+        index = self._position.index + number
+        if number >= self._ranks_per_replica:
+            index -= self._num_remote_ranks
+        return {
+            "config": engine_options(self._config) | overrides,
+            "place": [index, self._position.count],
+            "number": number,
+            "folder": str(self._model_info.folder),
+        }
+
+    def _multi_rank_runner(self, channels: list[WorkerChannel]) -> MultiRankRunner | None:
+        replica = self.replica
+        if not (channels and replica.stage and replica.plan):
+            return None
+        runner_type = ContextRunner if self._degrees.cp > 1 else MultiRankRunner
+        return runner_type(replica.stage, replica.plan, channels)
+
+    def _on_connection(self, is_local: bool, connection: Channel, first_message: IslandMessage) -> None:
+        """A worker connects to join, or to download the model's files."""
+        if not isinstance(first_message, JoinQuery):
+            self._file_server.serve(connection, first_message)
+            return
+        given = first_message.name
+        number = int(given) if given.isdecimal() and len(given) < 9 else 0
+        try:
+            files = {} if is_local else self._file_server.catalogue()
+            host = connection.socket.getpeername()[0]
+        except OSError:
+            connection.close()
+            return
+
+        # Rank 0 means that the worker is a replica of its own.
+        if is_local:
+            rank = number if number in self._slots.local else 0
+            name = f"worker {number}"
+            on_silent = partial(self._local_workers.kill, number)
+        else:
+            rank = self._slots.claim(number)
+            name = f"the joiner at {host}"
+            on_silent = None
+        connection.post(FileOffer("worker", join_settings(self._config, rank, self.replica.plan), files, []))
+        channel = WorkerChannel(connection, name, self._config.failure_timeout, on_silent)
+        self._channels.add(channel)
+
+        try:
+            ready = channel.expect(Ready)
+            if not is_local:
+                self._say(f"The joiner at {host} is ready, as {describe_role(rank)}.")
+            if rank:
+                self._slots.fill(rank, ReadyRank(channel, ready.size))
+            else:
+                self._on_replica(channel, ready, is_local)
+        except PeerLost:
+            self._slots.vacate(rank, channel)
+
     def _fail(self, error: AtollError) -> None:
         self._failure = error
         self.stop()
 
-    def start_children(self) -> None:
-        """A child's number is its rank, or above all ranks for a replica."""
-        degrees = self._degrees
-        config = self._config
-        place = self._place
-        if not self._seats.local and degrees.dp == 1:
-            return
-        num_children = degrees.size - self._num_remote - 1
-        require_memory_for(num_children, f"A layout of {num_children + 1} local processes")
-        listener = socket.create_server(("127.0.0.1", 0))
-        secret = secrets.token_hex(16)
-        self._listeners.append(Listener(listener, secret, SERVING, partial(self._receive, True), self._report))
-        size = degrees.size // degrees.dp
-        address = addresses.join(*listener.getsockname())
-        for number in [*self._seats.local, *range(size, degrees.size, size)]:
-            prefills = number >= degrees.size - (config.prefill_workers or 0)
-            own = {"layout": str(replace(degrees, dp=1)), "prefill_workers": 1 if prefills else None}
-            index = place.index + number - self._num_remote * (number >= size)
-            orders = {"config": engine_options(config) | own, "place": [index, place.count], "number": number}
-            self._children.start(
-                number, orders | {"address": address, "secret": secret, "folder": str(self._model_info.folder)}
-            )
-
-    def _report(self, _kind: str, message: str, **_: object) -> None:
+    def _log(self, _kind: str, message: str, **_: object) -> None:
         self._say(message)
-
-    def _receive(self, is_local: bool, connection: Channel, purpose: IslandMessage) -> None:
-        if not isinstance(purpose, JoinQuery):
-            return self._library.serve(connection, purpose)
-        wish = int(purpose.name) if purpose.name.isdecimal() and len(purpose.name) < 9 else 0
-        try:
-            files = {} if is_local else self._library.catalogue()
-            host = connection.socket.getpeername()[0]
-        except OSError:
-            return connection.close()
-        rank = wish * (wish in self._seats.local) if is_local else self._seats.claim(wish)
-        connection.post(FileOffer("worker", terms_for(self._config, rank, self.replica.division), files, []))
-        name = f"worker {wish}" if is_local else f"the joiner at {host}"
-        on_silent = partial(self._children.kill, wish) if is_local else None
-        self._channels.add(channel := WorkerChannel(connection, name, self._config.failure_timeout, on_silent))
-        with suppress(PeerLost):
-            ready = channel.expect(Ready)
-            if not is_local:
-                self._say(f"The joiner at {host} is ready, as {f'rank {rank}' if rank else 'a replica'}.")
-            return self._seats.fill(rank, channel, ready.size) if rank else self._attend(channel, ready, is_local)
-        self._seats.vacate(rank, channel)

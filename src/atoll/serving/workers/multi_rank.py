@@ -1,4 +1,4 @@
-"""A replica of several ranks, as its first process drives it. The others see hidden states, and no token ids."""
+"""The runner of a replica with several ranks. Rank 0 drives it, and the others see hidden states but no token ids."""
 
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
@@ -11,65 +11,71 @@ from atoll.serving.runner.base import PagedRunner
 from atoll.serving.runner.batch import SequenceSpan
 from atoll.serving.runner.parallel_plan import ServingPlan
 from atoll.serving.runner.stage import Stage
+from atoll.serving.workers.all_reduce import StarHub, run_later_stage
 from atoll.serving.workers.channel import ForwardStep, PartialSum, Ping, RoutedTokens, WeightChunk, WorkerChannel
-from atoll.serving.workers.star import StarHub, relay
 
 
 class MultiRankRunner(PagedRunner):
-    """Each later stage has a thread here, so as many passes as stages are in flight, with no padding (EnergonAI)."""
+    """Tensor, pipeline and expert parallelism.
 
-    def __init__(self, stage: Stage, division: ServingPlan, channels: list[WorkerChannel]) -> None:
+    Each later pipeline stage has a thread here, so as many batches as stages are in flight, unpadded (EnergonAI).
+    """
+
+    def __init__(self, stage: Stage, plan: ServingPlan, channels: list[WorkerChannel]) -> None:
         """`channels` lead to the ranks from 1 on."""
         super().__init__(stage)
-        tp = division.tp
-        self.depth = len(division.stages)
+        tp = plan.tp
+        self.depth = len(plan.stages)
         self._channels = channels
-        self._team = channels[: tp - 1]
-        self._hub = StarHub(channels[: tp - 1], division)
-        starts = range(tp - 1, tp * self.depth - 1, tp)
-        self._stages = [(ThreadPoolExecutor(1, "atoll-stage"), channels[first : first + tp]) for first in starts]
-        stage.loaded.experts.ask = self._ask
-        self._widths = division.traits.widths
-
-    def _ask(self, rank: int, block: int, parcel: Tensor) -> Callable[[], Tensor]:
-        (channel := self._channels[rank - 1]).send(RoutedTokens(block, list(parcel.shape)), parcel)
-        return partial(channel.expect_tensor, PartialSum, parcel[:, : self._widths[block]])
-
-    def _blocks(self, spans: list[SequenceSpan], hidden: Tensor) -> Callable[[], Tensor]:
-        for channel in self._team:
-            channel.send(ForwardStep(spans, list(hidden.shape)), hidden)
-        first = self.stage.run(spans, hidden, self._hub)
-
-        def arrival() -> Tensor:
-            return first
-
-        last: Callable[[], Tensor] = arrival
-        for thread, channels in self._stages:
-            last = thread.submit(relay, channels, spans, last).result
-        return last
+        self._first_stage_channels = channels[: tp - 1]
+        self._hub = StarHub(self._first_stage_channels, plan)
+        self._later_stages = [
+            (ThreadPoolExecutor(1, "atoll-stage"), channels[first_rank - 1 : first_rank - 1 + tp])
+            for first_rank in range(tp, tp * self.depth, tp)
+        ]
+        stage.loaded.experts.ask = self._send_to_experts
+        self._widths = plan.traits.widths
 
     def set_adapter(self, adapter: int, lora: Lora | None) -> None:
         super().set_adapter(adapter, lora)
-        self._land()
+        self._drain_pipeline()
         for channel in self._channels:
             channel.send(SetAdapter(adapter, lora))
 
     def set_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Each rank takes its cut of a tensor, and only one is on its way at a time."""
-        self._land()
+        """Sends one whole tensor at a time, of which each rank keeps its shard."""
+        self._drain_pipeline()
         for name, whole in weights:
             for channel in self._channels:
                 channel.send(WeightChunk(name, list(whole.shape)), whole)
             self.stage.loaded.refill(name, whole)
             self.check()
 
-    def _land(self) -> None:
-        """A change must come after the passes in flight, and never between two sums."""
-        for thread, _ in self._stages:
-            thread.submit(int).result()
-
     def check(self) -> None:
         for channel in self._channels:
             channel.send(Ping())
         for channel in self._channels:
             channel.expect(Ping)
+
+    def _blocks(self, spans: list[SequenceSpan], hidden: Tensor) -> Callable[[], Tensor]:
+        for channel in self._first_stage_channels:
+            channel.send(ForwardStep(spans, list(hidden.shape)), hidden)
+        first_output = self.stage.run(spans, hidden, self._hub)
+
+        def first_stage_output() -> Tensor:
+            return first_output
+
+        wait_for_output: Callable[[], Tensor] = first_stage_output
+        for thread, channels in self._later_stages:
+            wait_for_output = thread.submit(run_later_stage, channels, spans, wait_for_output).result
+        return wait_for_output
+
+    def _send_to_experts(self, rank: int, block: int, tokens: Tensor) -> Callable[[], Tensor]:
+        channel = self._channels[rank - 1]
+        channel.send(RoutedTokens(block, list(tokens.shape)), tokens)
+        return partial(channel.expect_tensor, PartialSum, tokens[:, : self._widths[block]])
+
+    def _drain_pipeline(self) -> None:
+        """A change of weights must come after the batches in flight, and never between two all-reduces."""
+        for thread, _ in self._later_stages:
+            thread.submit(lambda: None).result()

@@ -1,4 +1,4 @@
-"""A process that works for a server: as a rank of its replica, or as another replica."""
+"""A worker process of a server or an RL trainer: one rank of the leader's replica, or a replica of its own."""
 
 import sys
 import time
@@ -23,20 +23,21 @@ from atoll.serving.replica import (
     Say,
     ServingReplica,
     choose_arithmetic,
-    load_host,
+    load_expert_host,
     load_stage,
     pages_that_fit,
-    under_ceiling,
+    under_memory_limit,
 )
 from atoll.serving.runner.experts import ExpertHost
 from atoll.serving.runner.parallel_plan import ServingPlan
 from atoll.serving.runner.stage import Stage
 from atoll.serving.weight_sync import apply
+from atoll.serving.workers.all_reduce import StarSpoke
 from atoll.serving.workers.channel import (
+    AllocateKVCache,
     Dismissed,
     ForwardStep,
     KVPages,
-    OpenReplica,
     PartialSum,
     Ping,
     Ready,
@@ -45,15 +46,14 @@ from atoll.serving.workers.channel import (
     WeightChunk,
     WorkerChannel,
 )
-from atoll.serving.workers.context import help_with
-from atoll.serving.workers.join_config import SERVING, WorkerJoinConfig, obtain_model, read_terms
+from atoll.serving.workers.context_parallel import run_follower_part
+from atoll.serving.workers.join_config import SERVING, WorkerJoinConfig, describe_role, obtain_model, read_join_settings
 from atoll.serving.workers.leader import ReplicaLeader
-from atoll.serving.workers.star import StarSpoke
 
-PATIENCE_S = 60.0
-"""For how long a server that does not answer is called."""
-_ANSWER_S = 3600.0
-"""A server takes calls only once it has loaded its own part."""
+CONNECT_TIMEOUT_S = 60.0
+"""For how long a worker keeps trying to connect."""
+_HANDSHAKE_TIMEOUT_S = 3600.0
+"""A server accepts connections only once it has loaded its own part."""
 
 
 @dataclass(frozen=True)
@@ -62,101 +62,116 @@ class LeaderAddress:
     token: str | None
     protocol: WireProtocol = SERVING
 
-    def __call__(self) -> Channel:
-        return dial(self.address, self.token, self.protocol, answer_s=_ANSWER_S)
+    def connect(self) -> Channel:
+        return dial(self.address, self.token, self.protocol, answer_s=_HANDSHAKE_TIMEOUT_S)
 
 
 class ServingWorker:
-    """It calls again when it loses the server, and keeps what it has loaded if its part stays the same."""
+    """It reconnects when it loses the server, and keeps what it has loaded if its role stays the same."""
 
     def __init__(
-        self, config: EngineConfig, call: LeaderAddress, place: ReplicaPosition, say: Say, folder: Path | None = None
+        self,
+        config: EngineConfig,
+        leader: LeaderAddress,
+        position: ReplicaPosition,
+        say: Say,
+        folder: Path | None = None,
     ) -> None:
         self._config = config
-        self._call = call
-        self._place = place
+        self._leader = leader
+        self._position = position
         self._say = say
         self._folder = folder
+        """The model's folder, for a worker that the leader has started on its own machine."""
         self.on_ready: Callable[[], None] = lambda: None
         self.name = ""
         self._part: Stage | ExpertHost | ReplicaLeader | None = None
         self._offer = FileOffer("none", {}, {}, [])
-        self._holding = ExitStack()
+        self._resources = ExitStack()
 
-    def work(self, wish: int = 0) -> None:
-        """Until the server stops."""
-        with under_ceiling(self._config, self._say), self._holding:
+    def work(self, preferred_rank: int = 0) -> None:
+        """Runs until the server stops."""
+        with under_memory_limit(self._config, self._say), self._resources:
             while True:
-                connection, offer = self._enquire(wish)
-                terms, config = read_terms(offer, self._config)
-                wish = wish if self._folder else terms.rank
+                connection, offer = self._connect(preferred_rank)
+                join_config, config = read_join_settings(offer, self._config)
+                if not self._folder:
+                    preferred_rank = join_config.rank
                 with closing(WorkerChannel(connection, "the server", config.failure_timeout)) as channel:
                     try:
-                        self._serve(channel, offer, terms, config)
+                        self._serve(channel, offer, join_config, config)
                     except Dismissed:
                         return
                     except PeerLost as error:
                         self._say(f"{error} Calling again.")
 
-    def _enquire(self, wish: int) -> tuple[Channel, FileOffer]:
-        deadline = time.monotonic() + PATIENCE_S
+    def _connect(self, preferred_rank: int) -> tuple[Channel, FileOffer]:
+        deadline = time.monotonic() + CONNECT_TIMEOUT_S
         while True:
             try:
-                (connection := self._call()).send(JoinQuery(str(wish), True))
-                if not isinstance(offer := connection.receive(_ANSWER_S), FileOffer):
+                connection = self._leader.connect()
+                connection.send(JoinQuery(str(preferred_rank), True))
+                offer = connection.receive(_HANDSHAKE_TIMEOUT_S)
+                if not isinstance(offer, FileOffer):
                     raise unexpected(offer)
                 return connection, offer
             except OSError as error:
                 if time.monotonic() > deadline:
-                    kind = AtollError if self._part else UserError
-                    raise kind(f"No server answers at {self._call.address}: {describe(error)}.") from None
+                    error_type = AtollError if self._part else UserError
+                    raise error_type(f"No server answers at {self._leader.address}: {describe(error)}.") from None
                 time.sleep(0.5)
 
-    def _serve(self, channel: WorkerChannel, offer: FileOffer, terms: WorkerJoinConfig, config: EngineConfig) -> None:
+    def _serve(
+        self, channel: WorkerChannel, offer: FileOffer, join_config: WorkerJoinConfig, config: EngineConfig
+    ) -> None:
         if offer != self._offer:
-            self._holding.close()
-            self._part, folder = None, self._folder or obtain_model(self._config, offer, self._call, self._say)
-            if terms.division:
-                place = self._place if self._folder else ReplicaPosition()
-                arithmetic = choose_arithmetic(config, place, self._say)
-                load = load_host if terms.division.placement else load_stage
-                self._part = load(config, folder, terms.division, terms.rank, arithmetic, place)
-            else:
-                leader = ReplicaLeader(config, ModelInfo(config, folder), self._place, self._say)
-                self._part = self._holding.enter_context(closing(leader))
-                leader.load()
+            self._load(offer, join_config, config)
             self._offer = offer
-        self._say(f"Working for {self._call.address}, as {f'rank {terms.rank}' if terms.rank else 'a replica'}.")
-        if isinstance(self._part, Stage) and terms.division:
+        self._say(f"Working for {self._leader.address}, as {describe_role(join_config.rank)}.")
+        if isinstance(self._part, Stage) and join_config.plan:
             self.on_ready()
-            _be_rank(channel, self._part, terms.division, terms.rank)
+            _run_rank(channel, self._part, join_config.plan, join_config.rank)
         elif isinstance(self._part, ExpertHost):
             self.on_ready()
-            _be_host(channel, self._part)
+            _run_expert_host(channel, self._part)
         elif isinstance(self._part, ReplicaLeader) and (engine := self._part.next_engine()):
             self.on_ready()
             channel.send(Ready(engine.context, bool(config.prefill_workers), self.name, config.max_running))
-            _be_replica(channel, engine, self._part.replica)
+            _run_replica(channel, engine, self._part.replica)
+
+    def _load(self, offer: FileOffer, join_config: WorkerJoinConfig, config: EngineConfig) -> None:
+        self._resources.close()
+        folder = self._folder or obtain_model(self._config, offer, self._leader.connect, self._say)
+        self._part = None  # Frees the old weights before the new ones are loaded.
+        if join_config.plan:
+            position = self._position if self._folder else ReplicaPosition()
+            arithmetic = choose_arithmetic(config, position, self._say)
+            load = load_expert_host if join_config.plan.placement else load_stage
+            self._part = load(config, folder, join_config.plan, join_config.rank, arithmetic, position)
+        else:
+            own_leader = ReplicaLeader(config, ModelInfo(config, folder), self._position, self._say)
+            self._part = self._resources.enter_context(closing(own_leader))
+            own_leader.load()
 
 
 @torch.no_grad()
-def _be_rank(channel: WorkerChannel, stage: Stage, division: ServingPlan, rank: int) -> None:
-    sums = StarSpoke(channel, division, rank)
+def _run_rank(channel: WorkerChannel, stage: Stage, plan: ServingPlan, rank: int) -> None:
+    all_reduce = StarSpoke(channel, plan, rank)
     channel.send(Ready(pages_that_fit(stage)))
     while True:
         match channel.receive():
-            case ForwardStep() as step, torch.Tensor() as hidden if division.cp > 1:
-                help_with(channel, stage, step.spans, hidden.to(stage.cache.device), rank, division.cp)
-            case KVPages() as pages, _:
-                stage.cache.write(pages.numbers, pages.content)
+            case ForwardStep() as step, torch.Tensor() as hidden if plan.cp > 1:
+                run_follower_part(channel, stage, step.spans, hidden.to(stage.cache.device), rank, plan.cp)
+            case KVPages() as blocks, _:
+                stage.cache.write(blocks.block_ids, blocks.content)
             case ForwardStep() as step, torch.Tensor() as hidden:
-                hidden = stage.run(step.spans, hidden.to(stage.cache.device), sums)
-                if rank % division.tp == 0:
+                hidden = stage.run(step.spans, hidden.to(stage.cache.device), all_reduce)
+                if rank % plan.tp == 0:
                     channel.send(StepDone(list(hidden.shape)), hidden)
-            case OpenReplica() as order, _:
-                stage.open(order.num_pages)
-            case SetAdapter() as order, _:
-                stage.loaded.adapters.set(order.id, order.lora)
+            case AllocateKVCache() as command, _:
+                stage.open(command.num_blocks)
+            case SetAdapter() as command, _:
+                stage.loaded.adapters.set(command.id, command.lora)
             case WeightChunk() as weight, torch.Tensor() as whole:
                 stage.loaded.refill(weight.name, whole)
             case Ping() as ping, _:
@@ -166,46 +181,48 @@ def _be_rank(channel: WorkerChannel, stage: Stage, division: ServingPlan, rank: 
 
 
 @torch.no_grad()
-def _be_host(channel: WorkerChannel, host: ExpertHost) -> None:
-    channel.send(Ready(sys.maxsize))  # It keeps no cache.
+def _run_expert_host(channel: WorkerChannel, host: ExpertHost) -> None:
+    channel.send(Ready(sys.maxsize))  # It keeps no KV cache.
     while True:
         match channel.receive():
-            case RoutedTokens() as routed, torch.Tensor() as parcel:
-                answer = host.answer(routed.block, parcel)
-                channel.send(PartialSum(list(answer.shape)), answer)
+            case RoutedTokens() as routed, torch.Tensor() as tokens:
+                output = host.answer(routed.block, tokens)
+                channel.send(PartialSum(list(output.shape)), output)
             case Ping() as ping, _:
                 channel.send(ping)
-            case OpenReplica() | SetAdapter(), _:
+            case AllocateKVCache() | SetAdapter(), _:
                 pass
             case other, _:
                 raise channel.out_of_turn(other)
 
 
-def _be_replica(channel: WorkerChannel, engine: Engine, replica: ServingReplica) -> None:
-    passing = side_thread("atoll-orders", torch.device("cpu")).submit(_pass_orders_on, channel, engine, replica)
-    passing.add_done_callback(lambda _: engine.stop())
+def _run_replica(channel: WorkerChannel, engine: Engine, replica: ServingReplica) -> None:
+    forwarding = side_thread("atoll-commands", torch.device("cpu")).submit(_forward_commands, channel, engine, replica)
+    forwarding.add_done_callback(lambda _: engine.stop())
     engine.run(channel.send)
-    if passing.done():
-        passing.result()
+    if forwarding.done():
+        forwarding.result()
 
 
-def _pass_orders_on(channel: WorkerChannel, engine: Engine, replica: ServingReplica) -> None:
-    """A trainer's changes are added up beside the engine, which takes them all at once."""
+def _forward_commands(channel: WorkerChannel, engine: Engine, replica: ServingReplica) -> None:
+    """Passes the leader's commands to the engine. A trainer's weight updates add up here, and go on all at once."""
     trained = None
     flat = torch.empty(0)
     while True:
-        match order := channel.receive()[0]:
+        command, _ = channel.receive()
+        match command:
             case Request() | Cancel() | SetAdapter():
-                engine.send(order)
+                engine.send(command)
             case FollowTrainer():
-                flat = (trained := replica.trained(order)).origin()
+                trained = replica.trained(command)
+                flat = trained.origin()
             case WeightChange() if trained:
                 try:
-                    apply(order, flat)
+                    apply(command, flat)
                 except ValueError as error:
                     raise PeerLost(f"Lost {channel.name}: {error}.") from None
             case SwapWeights() if trained:
                 channel.send(Ping())
-                engine.send(SetWeights(order.version, trained.stock(flat)))
+                engine.send(SetWeights(command.version, trained.stock(flat)))
             case _:
-                raise channel.out_of_turn(order)
+                raise channel.out_of_turn(command)

@@ -1,4 +1,4 @@
-"""Kinetics' cost law: a long answer is paid for in reads of the cache, which a count of FLOPs misses."""
+"""The cost of a completion in FLOPs and in reads of the KV cache, which dominate when it is long (Kinetics)."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -23,12 +23,14 @@ class KineticsShape:
         return cls(parameters, page_bytes // PAGE // itemsize, group, itemsize)
 
 
-def answer_cost(shape: KineticsShape, prompt: int, output: int, top_pages: int | None = None) -> tuple[float, float]:
-    """FLOPs, and bytes of cache read. The weights' bytes are shared by a batch, and left out."""
+def completion_cost(
+    shape: KineticsShape, prompt: int, output: int, top_pages: int | None = None
+) -> tuple[float, float]:
+    """FLOPs, and bytes of KV cache read. The weights' bytes are shared by a batch, and left out."""
     seen = (prompt + output / 2) * output
     budget = (1 + (top_pages or 0) + RECENT_PAGES) * PAGE
     if top_pages and prompt + output > budget:
-        # A page's mean key is read in place of its keys and values.
+        # A block's mean key is read in place of its keys and values.
         seen = budget * output - max(0, budget - prompt) ** 2 / 2 + seen / (2 * PAGE)
     values = seen * shape.cache_values
     return 2 * (shape.parameters * output + shape.group * values), values * shape.itemsize
