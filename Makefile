@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
 
-.PHONY: install demo test test-lowest lint bench-install
+.PHONY: install demo docs test test-lowest lint bench-install
 
 install: .venv/.base
 
@@ -17,6 +17,9 @@ install: .venv/.base
 
 demo: .venv/.base
 	$(BIN)/atoll train examples/demo.toml
+
+docs: .venv/.base
+	$(BIN)/python scripts/options_page.py
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

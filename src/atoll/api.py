@@ -4,6 +4,7 @@ import os
 from dataclasses import asdict
 from typing import Any
 
+from atoll import preflight
 from atoll.config.options import C, make, read_toml
 from atoll.config.plan import PlanConfig
 from atoll.config.rl import RlConfig
@@ -22,7 +23,9 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
 
     A single island runs in the calling process, and sets its torch threads. Failures raise `AtollError`.
     """
-    checked = settle_training(_config(TrainConfig, config, options))
+    checked = _config(TrainConfig, config, options)
+    preflight.check_training(checked)
+    checked = settle_training(checked)
 
     if checked.islands > 1:
         from atoll.training.launch.islands import launch
@@ -40,6 +43,7 @@ def rl(config: RlConfig | str | os.PathLike[str] | None = None, /, **options: An
     checked = _config(RlConfig, config, options)
     if not checked.join:
         check_not_launched("rl")
+    preflight.check_rl(checked)
 
     from atoll.reinforcement.run import run
 
@@ -52,6 +56,7 @@ def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, *
     check_not_launched("generate")
     checked = _config(GenerateConfig, config, options)
     refuse_url("--out", checked.out)
+    preflight.check_generation(checked)
     checked = settle_serving(checked)
 
     from atoll.serving.offline.generate import run
@@ -80,6 +85,10 @@ def plan(config: PlanConfig | str | os.PathLike[str] | None = None, /, **options
     return run(checked)
 
 
-def _config(kind: type[C], config: Any, options: dict[str, Any]) -> C:
-    given = asdict(config) if isinstance(config, kind) else read_toml(config) if config else {}  # type: ignore[call-overload]
-    return make(kind, override(given, options))
+def _config(config_class: type[C], config: Any, options: dict[str, Any]) -> C:
+    given = {}
+    if isinstance(config, config_class):
+        given = asdict(config)  # type: ignore[call-overload]
+    elif config:
+        given = read_toml(config)
+    return make(config_class, override(given, options))

@@ -1,14 +1,12 @@
 """The server in a real process, through the official client and raw HTTP."""
 
 import asyncio
-import dataclasses
 import json
 import random
 import shutil
 import signal
 import socket
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import openai
 import pytest
@@ -30,8 +28,6 @@ from served import (
 )
 from tokenizers.processors import TemplateProcessing
 
-import atoll
-from atoll.config.options import flag
 from atoll.models.presets import byte_tokenizer
 from atoll.serving.api.metrics import PHASES
 
@@ -396,11 +392,3 @@ def test_500_clients_with_disconnects_and_bad_requests_leave_no_page(serve, fami
     assert server.metric("preemptions_total") and server.http.get("/health").status_code == 200
     server.signal(signal.SIGTERM)
     server.wait(0)
-
-
-def test_the_manual_lists_every_option():
-    manual = (
-        (Path(__file__).parents[2] / "docs/options.md").read_text().replace("--no-", "--").partition("## Serving")[2]
-    )
-    fields = dataclasses.fields(atoll.ServeConfig) + dataclasses.fields(atoll.GenerateConfig)
-    assert [field.name for field in fields if f"`{flag(field.name)}" not in manual] == []

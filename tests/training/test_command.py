@@ -1,6 +1,5 @@
 """The command line and the Python surface."""
 
-import dataclasses
 import json
 import subprocess
 import sys
@@ -15,7 +14,7 @@ from processes import lines
 
 import atoll
 from atoll.cli.common import parse
-from atoll.config.options import flag, make, read_toml
+from atoll.config.options import make, read_toml
 from atoll.config.train import TrainConfig, as_toml
 from atoll.training.sync_options import wanted_sync
 
@@ -45,11 +44,6 @@ def test_examples_load(path):
     config = parse(TrainConfig, "train", [str(path)])
     wanted_sync(config)
     assert config != TrainConfig()
-
-
-def test_the_manual_lists_every_option():
-    manual = (ROOT / "docs/options.md").read_text()
-    assert [field.name for field in dataclasses.fields(TrainConfig) if f"`{flag(field.name)}" not in manual] == []
 
 
 def test_flags_override_a_file_as_people_save_it(tmp_path):

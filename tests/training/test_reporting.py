@@ -8,7 +8,7 @@ import pytest
 from processes import column
 
 from atoll.checkpoint.best import read_scores
-from atoll.cli.common import results_in_words
+from atoll.cli.results import results_in_words
 
 STEADY = {"schedule": "constant", "warmup": 0}
 

@@ -3,30 +3,18 @@
 import sys
 from importlib import import_module
 
+from atoll.cli.verbs import VERBS
 from atoll.core.containers import limit_thread_pools
 from atoll.core.errors import AtollError
 from atoll.core.output import best_effort_stderr, open_missing_streams
 from atoll.core.signals import SignalInterrupt, interrupt_on_signals
 from atoll.core.text import is_utf8, printable
 
-VERBS = {
-    "train": "Train or fine-tune a model. Run it again with the same --out to resume.",
-    "rl": "Improve a model against a reward function, in one process or with workers.",
-    "data": "Show how a file is read, which tokens are scored, and what training will need.",
-    "eval": "Give a model's mean loss per scored token.",
-    "export": "Write a checkpoint as a folder that transformers loads.",
-    "serve": "Serve a model with OpenAI's API, on one machine or several.",
-    "generate": "Answer a file of prompts. Run it again with the same --out to resume.",
-    "doctor": "Name the island or link that slowed or broke a run.",
-    "probe": "Test machines and links before a run, and recommend settings.",
-    "plan": "Rank layouts by step time, memory, goodput and cost, without running them.",
-    "report": "Write one page with a run's loss, goodput, members, links and findings.",
-}
 _USAGE = "\n".join(
     [
         "usage: atoll VERB [RUN.toml] [OPTIONS]\n",
         "Train, fine-tune and serve Hugging Face language models on the machines you have.\n",
-        *(f"  {verb:10}{text}" for verb, text in VERBS.items()),
+        *(f"  {verb:10}{about.summary}" for verb, about in VERBS.items()),
         "\n`atoll VERB --help` lists a verb's options, and `atoll --version` gives the release.",
     ]
 )

@@ -1,84 +1,32 @@
-"""Flags in, results out."""
+"""From a verb's flags, and the TOML file that may come before them, to its config."""
 
 import dataclasses
-import os
-import sys
-from collections.abc import Callable
-from contextlib import redirect_stdout
-from typing import Any, TypeVar
+from typing import Any
 
-import msgspec
-
-from atoll.cli.flags import read_flags
-from atoll.config.options import flag, make, read_toml
+from atoll.cli.flags import exit_if_help, option_of, read_flags
+from atoll.config.options import C, make, read_toml
+from atoll.config.scopes import option_names
 from atoll.config.train import TrainConfig, override
-from atoll.core.errors import AtollError
-from atoll.core.output import best_effort
-from atoll.core.text import printable
-
-C = TypeVar("C")
 
 
-def parse(kind: type[C], verb: str, arguments: list[str], trains: bool = False) -> C:
-    """Flags override a TOML file, which comes first. A verb takes from a training file the options that it has,
-    unless it `trains`: it must then keep them all, or refuse.
+def parse(config_class: type[C], verb: str, arguments: list[str], trains: bool = False) -> C:
+    """Flags override the TOML file.
+
+    A verb takes from a training file the options that it has. One that `trains` must keep them all, or refuse.
     """
-    values = {}
-    fields = dataclasses.fields(kind)  # type: ignore[arg-type]
+    exit_if_help(config_class, verb, arguments)
+    from_file = {}
     if arguments and not arguments[0].startswith("-"):
-        ignored = {field.name for field in dataclasses.fields(TrainConfig)} - {field.name for field in fields}
-        values = {key: value for key, value in read_toml(arguments[0]).items() if trains or key not in ignored}
+        ignored = set() if trains else set(option_names(TrainConfig)) - set(option_names(config_class))
+        from_file = {key: value for key, value in read_toml(arguments[0]).items() if key not in ignored}
         arguments = arguments[1:]
-    # tyro fills a plain twin, so that the checks run once, on the final values, with atoll's own messages.
-    twin = type("Flags", (kind,), {"__module__": kind.__module__})
-    flags: Any = dataclasses.dataclass(frozen=True, kw_only=True)(twin)
-    found = read_flags(flags, verb, arguments, "[RUN.toml]")
-    named = {word.partition("=")[0].replace("_", "-").replace("--no-", "--") for word in arguments}
-    return make(kind, override(values, {key: value for key, value in vars(found).items() if flag(key) in named}))
+    flags = read_flags(_without_validation(config_class), verb, arguments)
+    named = {option_of(word) for word in arguments if word.startswith("--")}
+    from_flags = {option: value for option, value in vars(flags).items() if option in named}
+    return make(config_class, override(from_file, from_flags))
 
 
-def results_in_words(result: dict[str, Any], measure: str) -> list[str]:
-    """`measure` is loss or reward. Each step has another batch, so only the held-out figures are compared."""
-    lines = []
-    if result[measure] is not None:
-        lines.append(f"Training {measure} in the last step: {result[measure]:.4f}.")
-    before = result[f"first_eval_{measure}"]
-    after = result[f"eval_{measure}"]
-    if before is not None:
-        lines.append(
-            f"Held-out {measure}: {before:.4f} before, {'unknown' if after is None else f'{after:.4f}'} after."
-        )
-    elif after is not None:
-        lines.append(f"Held-out {measure} after training: {after:.4f}.")
-    return lines
-
-
-def best_checkpoint(result: dict[str, Any], key: str, label: str) -> list[str]:
-    """A line that is yet to be formatted with `result`, if an earlier checkpoint evaluated better than the last."""
-    if result["best_step"] in (None, result["steps"]):
-        return []
-    return [
-        f"{label} was best, {result[f'best_{key}']:.4f}, at step {{best_step}}. "
-        "To use that checkpoint: atoll export {best_checkpoint} --out FOLDER"
-    ]
-
-
-def report(
-    as_json: bool,
-    work: Callable[[], dict[str, Any]],
-    in_words: Callable[[dict[str, Any]], str],
-    is_saved: bool = False,
-) -> None:
-    """If the work's result `is_saved` in files, the command succeeds even though nobody reads its summary."""
-    # Whatever a library prints must not end up beside the result.
-    with redirect_stdout(sys.stderr):
-        result = work()
-    text = msgspec.json.encode(result).decode() if as_json else printable(in_words(result))
-    try:
-        print(text, file=best_effort(sys.stdout) if is_saved and not as_json else sys.stdout, flush=True)
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Python would try the rest again when it exits.
-        if not isinstance(error, BrokenPipeError):
-            raise AtollError(f"The work is done, but its result cannot be printed: {error.strerror}.") from None
-        if not is_saved:
-            raise
+def _without_validation(config_class: Any) -> Any:
+    """A plain dataclass for tyro to fill, so that the checks run once, on the final values, with atoll's messages."""
+    subclass = type("Flags", (config_class,), {"__module__": config_class.__module__})
+    return dataclasses.dataclass(frozen=True, kw_only=True)(subclass)

@@ -1,32 +1,42 @@
+"""`atoll data`."""
+
 from typing import Any
 
-from atoll.cli.common import parse, report
+from atoll.cli.common import parse
+from atoll.cli.results import print_result
 from atoll.config.train import TrainConfig
 from atoll.planning.auto import settle_training
+from atoll.preflight import check_training
 
 
 def main(arguments: list[str]) -> None:
-    config = settle_training(parse(TrainConfig, "data", arguments))
+    config = parse(TrainConfig, "data", arguments)
+    check_training(config)
+    config = settle_training(config)
 
     from atoll.training.dry_run import dry_run
 
-    report(config.json, lambda: dry_run(config), _in_words)
+    print_result(config.json, lambda: dry_run(config), _in_words)
 
 
-def _in_words(found: dict[str, Any]) -> str:
-    example = "".join(f"[[{span['text']}]]" if span["scored"] else span["text"] for span in found["example"])
-    memory, free, disk = (found[key] / 1e9 for key in ("memory_bytes", "free_memory_bytes", "disk_bytes"))
+def _in_words(result: dict[str, Any]) -> str:
+    example = "".join(f"[[{span['text']}]]" if span["scored"] else span["text"] for span in result["example"])
+    lengths = "min {min:,}, median {median:,}, mean {mean:,}, p95 {p95:,}, max {max:,}".format(**result["lengths"])
+    memory = f"about {result['memory_bytes'] / 1e9:,.2f} GB for each process"
+    memory += f", of {result['free_memory_bytes'] / 1e9:,.1f} GB free"
+    if result["recompute"]:
+        memory += ", with activation checkpointing"
+    if result["block_by_block"]:
+        memory += ", with layer-wise offloading"
     lines = [
-        "Read {rows:,} rows as {format}: {tokens:,} tokens, {scored_tokens:,} of them scored.".format(**found),
-        "Row lengths: min {min:,}, median {median:,}, mean {mean:,}, p95 {p95:,}, max {max:,}.".format(
-            **found["lengths"]
+        "Read {rows:,} samples as {format}: {tokens:,} tokens, {scored_tokens:,} of them loss tokens.".format(**result),
+        f"Sequence lengths: {lengths}.",
+        *result["notes"],
+        f"\nThe first sample, with its loss tokens in [[double brackets]]:\n\n{example}\n",
+        "Training {trainable_parameters:,} of {parameters:,} parameters for {steps:,} steps will need:".format(
+            **result
         ),
-        *found["notes"],
-        f"\nThe first row, with its scored tokens in [[double brackets]]:\n\n{example}\n",
-        "Training {trainable_parameters:,} of {parameters:,} parameters for {steps:,} steps will need:".format(**found),
-        f"  memory  about {memory:,.2f} GB for each process, of {free:,.1f} GB free"
-        + ", with recomputation" * found["recompute"]
-        + ", block by block" * found["block_by_block"],
-        f"  disk    up to {disk:,.2f} GB, for checkpoints and the model",
+        f"  memory  {memory}",
+        f"  disk    up to {result['disk_bytes'] / 1e9:,.2f} GB, for checkpoints and the model",
     ]
     return "\n".join(lines)

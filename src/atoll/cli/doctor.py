@@ -1,3 +1,5 @@
+"""`atoll doctor`."""
+
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -6,16 +8,20 @@ from typing import Any
 import msgspec
 import tyro
 
-from atoll.cli.common import report
 from atoll.cli.flags import read_flags
+from atoll.cli.results import print_result
+from atoll.config.sections import OutputOptions
 
 
 @dataclass(frozen=True)
-class DoctorFlags:
+class _DoctorOptions:
     run: tyro.conf.Positional[Path]
-    """A run's folder. The run may be finished, dead or going on."""
-    json: bool = False
-    """Print one JSON object on standard output, and nothing else there."""
+    """Folder of a run, which may be finished, dead or still training."""
+
+
+@dataclass(frozen=True)
+class DoctorFlags(OutputOptions, _DoctorOptions):
+    pass
 
 
 def main(arguments: list[str]) -> None:
@@ -33,24 +39,28 @@ def main(arguments: list[str]) -> None:
         "findings": [msgspec.structs.asdict(finding) for finding in diagnosis.findings],
         "warnings": diagnosis.warnings,
     }
-    report(flags.json, lambda: result, lambda _: _in_words(result, list(map(headline, diagnosis.findings))))
+    print_result(flags.json, lambda: result, lambda _: _in_words(result, list(map(headline, diagnosis.findings))))
 
 
 def _in_words(result: dict[str, Any], headlines: list[str]) -> str:
-    count = len(result["islands"])
-    state = result["state"]
     lines = [f"Warning: {warning}" for warning in result["warnings"]]
-    seen = "No step is recorded."
-    if result["steps"]:
-        seen = (
-            "Steps {:,} to {:,} are recorded, ".format(*result["steps"]) + f"of {count:,} island{'s' * (count != 1)}."
-        )
-    lines.append(f"The run is {state}. {seen}{'' if headlines else ' No finding.'}")
+    verdict = "" if headlines else " No finding."
+    lines.append(f"The run is {result['state']}. {_recorded_steps(result)}{verdict}")
     for title, finding in zip(headlines, result["findings"], strict=True):
-        details = [f"cost {finding['cost_s']:,.1f} s", finding["failure_class"], "not over" * finding["ongoing"]]
-        lines.append(f"\n{title} ({', '.join(filter(None, details))})")
-        lines += [
-            textwrap.fill(finding[key], 100, initial_indent="  ", subsequent_indent="  ")
-            for key in ("evidence", "advice")
-        ]
+        details = [f"cost {finding['cost_s']:,.1f} s"]
+        if finding["failure_class"]:
+            details.append(finding["failure_class"])
+        if finding["ongoing"]:
+            details.append("not over")
+        lines.append(f"\n{title} ({', '.join(details)})")
+        for key in ("evidence", "advice"):
+            lines.append(textwrap.fill(finding[key], 100, initial_indent="  ", subsequent_indent="  "))
     return "\n".join(lines)
+
+
+def _recorded_steps(result: dict[str, Any]) -> str:
+    if not result["steps"]:
+        return "No step is recorded."
+    first, last = result["steps"]
+    count = len(result["islands"])
+    return f"Steps {first:,} to {last:,} are recorded, of {count:,} {'island' if count == 1 else 'islands'}."

@@ -1,32 +1,39 @@
-from dataclasses import dataclass
+"""`atoll export`."""
+
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
 import tyro
 
-from atoll.cli.common import report
 from atoll.cli.flags import read_flags
+from atoll.cli.results import print_result
 from atoll.config.options import check_utf8
+from atoll.config.sections import OutputOptions
 from atoll.core.urls import refuse_url
 from atoll.training.executors.sharded.rank_info import check_not_launched
 
 
 @dataclass(frozen=True)
-class ExportFlags:
+class _ExportOptions:
     run: tyro.conf.Positional[Path]
     """A run's folder, one checkpoint in it, or a peft adapter to merge into its base model."""
+    _: KW_ONLY
     out: str
-    """The folder to write. An adapter goes into its adapter/."""
+    """Output folder, which must be given. A LoRA adapter goes into its adapter/."""
     step: int | None = None
-    """By default, the newest whole checkpoint."""
+    """Step of the checkpoint to export. By default, the newest complete one."""
     variant: str | None = None
-    """Which run of a sweep, such as lr=0.001. By default, the best so far."""
+    """Run of a sweep to export, such as lr=0.001. By default, the best so far."""
     base: str | None = None
-    """Where an adapter's base model is now, as a hub name or a folder. By default, the one that it names."""
+    """Base model of an adapter, as a hub name or a folder. By default, the one that it names."""
     trust_remote_code: bool = False
     """Run Python code that comes with the model."""
-    json: bool = False
-    """Print one JSON object on standard output, and nothing else there."""
+
+
+@dataclass(frozen=True)
+class ExportFlags(OutputOptions, _ExportOptions):
+    pass
 
 
 def main(arguments: list[str]) -> None:
@@ -37,17 +44,17 @@ def main(arguments: list[str]) -> None:
 
     from atoll.training.artifacts.export import export_checkpoint
 
-    report(
+    print_result(
         flags.json,
         lambda: export_checkpoint(
             flags.run, Path(flags.out), flags.step, flags.trust_remote_code, flags.variant, flags.base
         ),
-        _summary,
+        _in_words,
         is_saved=True,
     )
 
 
-def _summary(result: dict[str, Any]) -> str:
+def _in_words(result: dict[str, Any]) -> str:
     if "step" not in result:
         return f"Wrote the merged model to {result['out']}."
     variant = f" of {result['variant']}" if "variant" in result else ""

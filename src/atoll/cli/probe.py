@@ -1,6 +1,9 @@
+"""`atoll probe`."""
+
 import msgspec
 
-from atoll.cli.common import parse, report
+from atoll.cli.common import parse
+from atoll.cli.results import print_result
 from atoll.config.probe import ProbeConfig
 from atoll.core.imports import preload
 from atoll.diagnose.probe_results import ProbeResult
@@ -13,7 +16,7 @@ def main(arguments: list[str]) -> None:
 
     from atoll.probe.run import probe
 
-    report(
+    print_result(
         config.json,
         lambda: msgspec.to_builtins(probe(config)),
         lambda result: in_words(msgspec.convert(result, ProbeResult)),

@@ -1,25 +1,32 @@
-from dataclasses import dataclass
+"""`atoll report`."""
+
+from dataclasses import KW_ONLY, dataclass
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import tyro
 
-from atoll.cli.common import report
 from atoll.cli.flags import read_flags
+from atoll.cli.results import print_result
+from atoll.config.sections import OutputOptions
 from atoll.core.urls import refuse_url
 
 
 @dataclass(frozen=True)
-class ReportFlags:
+class _ReportOptions:
     run: tyro.conf.Positional[Path]
-    """A run's folder. The run may be finished, dead or going on."""
+    """Folder of a run, which may be finished, dead or still training."""
+    _: KW_ONLY
     out: str | None = None
-    """Write the page to this file, and not to report.html in the run's folder."""
+    """HTML file to write. By default, report.html in the run's folder."""
     trace: str | None = None
-    """Also write the islands' steps to this file, as a JSON trace that Perfetto opens."""
-    json: bool = False
-    """Print one JSON object on standard output, and nothing else there."""
+    """JSON file that also gets the islands' steps, as a trace that Perfetto opens."""
+
+
+@dataclass(frozen=True)
+class ReportFlags(OutputOptions, _ReportOptions):
+    pass
 
 
 def main(arguments: list[str]) -> None:
@@ -41,7 +48,7 @@ def main(arguments: list[str]) -> None:
             "warnings": account.warnings,
         }
 
-    report(flags.json, work, _in_words)
+    print_result(flags.json, work, _in_words)
 
 
 def _spelled(path: Path) -> str:

@@ -1,3 +1,5 @@
+"""`atoll serve`."""
+
 from atoll.api import serve
 from atoll.cli.common import parse
 from atoll.config.serve import ServeConfig

@@ -1,22 +1,29 @@
+"""`atoll train`."""
+
 from dataclasses import asdict
 from typing import Any
 
 from atoll.api import train
-from atoll.cli.common import best_checkpoint, parse, report, results_in_words
+from atoll.cli.common import parse
+from atoll.cli.results import best_checkpoint, print_result, results_in_words
 from atoll.config.train import TrainConfig
 from atoll.core.imports import preload
 from atoll.planning.auto import settle_training
+from atoll.preflight import check_training
 from atoll.training.executors.sharded.rank_info import launched_rank
 
 
 def main(arguments: list[str]) -> None:
-    config = settle_training(parse(TrainConfig, "train", arguments))
+    config = parse(TrainConfig, "train", arguments)
+    check_training(config)
+    config = settle_training(config)
     if config.islands == 1:
         preload("atoll.training.run")
-    if (seat := launched_rank(config)) and seat.rank:
-        train(config)
+    rank_info = launched_rank(config)
+    if rank_info and rank_info.rank:
+        train(config)  # Only the first rank prints the result.
     else:
-        report(config.json, lambda: asdict(train(config)), _in_words, is_saved=True)
+        print_result(config.json, lambda: asdict(train(config)), _in_words, is_saved=True)
 
 
 def _in_words(result: dict[str, Any]) -> str:

@@ -69,6 +69,19 @@ def find_parts(
     return parts
 
 
+def first_local_part(source: str, is_header: Callable[[Sequence[str]], bool], purpose: Purpose) -> DataSource | None:
+    """The first file that `find_parts` would give, without hashing any, so its `content_id` identifies nothing.
+
+    None for what is not local, and for a slice of a split, which may begin anywhere.
+    """
+    path, split = local_path(source)
+    if source.startswith("builtin:") or (not path.exists() and _may_be_on_hub(source)):
+        return None
+    file_part = partial(_file_part, is_header=is_header, decoder=Decoder(), is_hashed=False)
+    parts = _source_parts(source, file_part, ReadNotes(), purpose)
+    return parts[0] if parts and "[" not in (split or "") else None
+
+
 def _source_parts(
     source: str, file_part: Callable[..., DataSource], notes: ReadNotes, purpose: Purpose
 ) -> list[DataSource]:
@@ -200,7 +213,12 @@ def _data_files(source: str, found: list[Path], notes: ReadNotes) -> list[Path]:
 
 
 def _file_part(
-    path: Path, notes: ReadNotes, purpose: Purpose, is_header: Callable[[Sequence[str]], bool], decoder: Decoder
+    path: Path,
+    notes: ReadNotes,
+    purpose: Purpose,
+    is_header: Callable[[Sequence[str]], bool],
+    decoder: Decoder,
+    is_hashed: bool = True,
 ) -> DataSource:
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save the data to one first.")
@@ -208,7 +226,8 @@ def _file_part(
     if format is None:
         raise UserError(f"The format of {path} is unknown. Unpack or convert it to one of {_SUFFIXES}.")
     check = partial(_check_unchanged, path, path.stat())
-    part = DataSource(f"{format} {sha256(path)}", check_unchanged=check, name=str(path))
+    digest = sha256(path) if is_hashed else ""
+    part = DataSource(f"{format} {digest}", check_unchanged=check, name=str(path))
     if format == "text":
         return part._replace(text=partial(read_plain, path, is_header))
     if format in ("csv", "tsv"):

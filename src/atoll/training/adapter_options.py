@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from atoll.chat.tokenizer import end_of_turn_ids
-from atoll.config.sections import NO_TOKENS
+from atoll.config.sections import NO_TOKENS, LoraOptions, TokenOptions
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.models import source
@@ -16,9 +16,11 @@ from atoll.models.starting_point import read_starting_point
 from atoll.models.transforms import AddLora
 from atoll.models.untrained_tokens import has_not_learned_to_stop_at
 
+_TOKENS_SHOWN = 8
+
 
 def adapters(config: TrainConfig, folder: Path | None = None) -> AddLora | None:
-    """For a resolved config and its model's folder."""
+    """The transform that adds the run's LoRA adapters, for a resolved config and its model's folder."""
     if not config.lora:
         return None
     start = read_starting_point(folder) if folder else None
@@ -81,17 +83,20 @@ def with_tokens_to_train(
     return dataclasses.replace(config, train_tokens=",".join(map(str, sorted(ids))) or config.train_tokens)
 
 
-def recorded_tokens(config: TrainConfig, identity: Mapping[str, Any]) -> str | None:
+def recorded_tokens(config: LoraOptions, identity: Mapping[str, Any]) -> str | None:
     """`--train-tokens` for continuing the run with this identity: a run keeps the rows that it began with."""
     return str(identity.get("train_tokens", NO_TOKENS)) if config.lora else None
 
 
-def adapter_notes(config: TrainConfig, folder: Path, tokenizer: Any) -> list[str]:
+def adapter_notes(config: TokenOptions, folder: Path, tokenizer: Any) -> list[str]:
     notes = []
     start = read_starting_point(folder)
     if start.adapter is not None:
         notes.append(f"Training continues this {start.adapter.get('peft_type')} adapter of {start.base}.")
-    if ids := config.train_token_ids:
-        tokens = " ".join(map(str, tokenizer.convert_ids_to_tokens(list(ids[:8])))) + " ..." * (len(ids) > 8)
+    ids = config.train_token_ids
+    if ids:
+        tokens = " ".join(map(str, tokenizer.convert_ids_to_tokens(list(ids[:_TOKENS_SHOWN]))))
+        if len(ids) > _TOKENS_SHOWN:
+            tokens += " ..."
         notes.append(f"The adapter also trains the embedding and head rows of {tokens} (--train-tokens).")
     return notes

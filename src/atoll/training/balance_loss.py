@@ -11,7 +11,8 @@ def balances(config: TrainConfig) -> bool:
 
 
 def describe_balance(config: TrainConfig, model: Any) -> str:
-    if balances(config) and (factor := balancing_factor(model)):
+    factor = balancing_factor(model) if balances(config) else 0
+    if factor:
         return f" The routers' balancing loss is applied, times {factor:g}."
     has_loss = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0)
     return " The routers' balancing loss is not applied." if has_loss else ""

@@ -20,18 +20,19 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     job = prepare_job_in_memory(config, weights=False)
     device = pick_device()
     model = source.empty_model(job.inputs.model_config, config.trust_remote_code)
-    exported = 4 * sum(parameter.numel() for parameter in model.parameters())
-    if lora := adapters(job.config, job.inputs.folder):
-        model = lora(model)
+    model_bytes = 4 * sum(parameter.numel() for parameter in model.parameters())
+    add_lora = adapters(job.config, job.inputs.folder)
+    if add_lora:
+        model = add_lora(model)
     free_bytes = free_for_process(config, device)
     is_sharded = Degrees.parse(config.layout).size > 1
     sizing = fit_shards(job, model, device, free_bytes) if is_sharded else fit_job(job, device, None).sizing
+    export_bytes = model_bytes
     if config.sweep:
-        exported += len(job.runs) * (4 * sizing.trainable if lora else exported)
+        export_bytes += len(job.runs) * (4 * sizing.trainable if add_lora else model_bytes)
     # An old checkpoint is deleted only once the new one is whole, and shards reach one through files.
-    states = config.keep_checkpoints + 1 + is_sharded
-    found = describe(job.corpus, job.inputs.tokenizer)
-    return found | {
+    num_checkpoints = config.keep_checkpoints + (2 if is_sharded else 1)
+    return describe(job.corpus, job.inputs.tokenizer) | {
         "notes": job.notes,
         "seq_len": job.config.seq_len,
         "steps": job.steps,
@@ -42,5 +43,5 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
         "block_by_block": sizing.tiers is not None,
         "memory_bytes": sizing.memory_bytes,
         "free_memory_bytes": free_bytes,
-        "disk_bytes": states * sizing.checkpoint_bytes + max(exported, sizing.scratch_bytes),
+        "disk_bytes": num_checkpoints * sizing.checkpoint_bytes + max(export_bytes, sizing.scratch_bytes),
     }

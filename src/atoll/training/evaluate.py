@@ -1,4 +1,4 @@
-"""`eval`: a model's mean loss per scored token."""
+"""`eval`: a model's mean loss per loss token."""
 
 from typing import Any
 
@@ -47,22 +47,32 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         micro_tokens=config.micro_tokens,
         recompute="all",
     )
-    total = _block_by_block(config, inputs, corpus, kernels) if config.memory or not sizing.fits else None
-    if total is None:
-        model = source.load_model(inputs.folder, kernels.dtype, config.seed, config.trust_remote_code)
-        load_virtual_tokens(model, inputs.folder)
-        loss_model = LossModel(model.requires_grad_(False).to(device), kernels)
-        Fuse(kernels, loss_model.packed)(model)
-        reuse_buffers()
-        batches = evaluation_batches(corpus, range(len(corpus)))
-        total = sum(forward_in_memory(loss_model, batch, CrossEntropy(), sizing.micro_tokens).loss for batch in batches)
+    total_loss = None
+    if config.memory or not sizing.fits:
+        total_loss = _total_loss_offloaded(config, inputs, corpus, kernels)
+    if total_loss is None:
+        total_loss = _total_loss_in_memory(config, inputs, corpus, kernels, sizing.micro_tokens)
     stats = corpus.stats
-    loss = total / corpus.stats.scored_tokens
-    random = ["The model has no weights, so these are random ones."] * (not source.weight_files(inputs.folder))
-    return {"loss": loss, "tokens": stats.scored_tokens, "rows": stats.rows, "notes": [*stats.notes, *random]}
+    notes = list(stats.notes)
+    if not source.weight_files(inputs.folder):
+        notes.append("The model has no weights, so these are random ones.")
+    return {"loss": total_loss / stats.scored_tokens, "tokens": stats.scored_tokens, "rows": stats.rows, "notes": notes}
 
 
-def _block_by_block(config: EvalConfig, inputs: JobInputs, corpus: Corpus, kernels: Kernels) -> float | None:
+def _total_loss_in_memory(
+    config: EvalConfig, inputs: JobInputs, corpus: Corpus, kernels: Kernels, micro_tokens: int
+) -> float:
+    model = source.load_model(inputs.folder, kernels.dtype, config.seed, config.trust_remote_code)
+    load_virtual_tokens(model, inputs.folder)
+    loss_model = LossModel(model.requires_grad_(False).to(kernels.device), kernels)
+    Fuse(kernels, loss_model.packed)(model)
+    reuse_buffers()
+    batches = evaluation_batches(corpus, range(len(corpus)))
+    return sum(forward_in_memory(loss_model, batch, CrossEntropy(), micro_tokens).loss for batch in batches)
+
+
+def _total_loss_offloaded(config: EvalConfig, inputs: JobInputs, corpus: Corpus, kernels: Kernels) -> float | None:
+    """With layer-wise offloading. None if the model does not allow that, and no `--memory` demands it."""
     try:
         outline = draw_outline(origin_of(inputs, config), kernels, dropout=False)
     except NotImplementedError as error:
@@ -73,9 +83,8 @@ def _block_by_block(config: EvalConfig, inputs: JobInputs, corpus: Corpus, kerne
     demand = demand_of(outline, "losses", int(corpus.lengths.max()), corpus.stats.tokens)
     room = room_for(config, kernels.device)
     plan, _ = plan_blockwise(config, outline, demand, room, None)
-    loaded = LayerwiseModel(
-        plan, cache_dir("scratch"), slots := WeightSlots(plan.units, plan.tiers.slots, kernels.device)
-    )
+    slots = WeightSlots(plan.units, plan.tiers.slots, kernels.device)
+    loaded = LayerwiseModel(plan, cache_dir("scratch"), slots)
     reuse_buffers()
     with keeping_under(room.ceiling_bytes):
         visit = Prefetcher(loaded.stored, slots).as_one_variant

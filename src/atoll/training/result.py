@@ -12,7 +12,7 @@ class TrainResult:
     seconds: float
     """Spent training, without start-up and evaluation."""
     goodput: float
-    """The share of that time in which the islands computed."""
+    """The fraction of that time in which the islands computed."""
     first_loss: float | None
     """This and the other losses are None if they were not measured, or not finite."""
     loss: float | None

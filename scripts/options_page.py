@@ -1,0 +1,168 @@
+"""Regenerates the tables of docs/options.md from the config classes. `make docs` runs it.
+
+Each table stands between `<!-- begin NAME -->` and `<!-- end -->`. The rest of the page is written by hand.
+"""
+
+import re
+from itertools import groupby
+from pathlib import Path
+
+from atoll.cli.doctor import DoctorFlags
+from atoll.cli.export import ExportFlags
+from atoll.cli.report import ReportFlags
+from atoll.config import combinations
+from atoll.config.descriptions import by_section, describe_options
+from atoll.config.options import flag
+from atoll.config.plan import PlanConfig
+from atoll.config.probe import ProbeConfig
+from atoll.config.rl import RlConfig
+from atoll.config.serve import GenerateConfig, ServeConfig
+from atoll.config.spellings import SPELLINGS
+from atoll.config.train import EvalConfig, TrainConfig
+
+PAGE = Path(__file__).parents[1] / "docs/options.md"
+LINKS = {
+    "model": "training.md#models",
+    "base": "adapters.md",
+    "chat_template": "chat-templates.md",
+    "data": "data.md",
+    "seq_len": "data.md#rows-and-what-is-scored",
+    "allow_dropped_text": "chat-templates.md#what-a-template-cannot-render",
+    "threads": "#threads",
+    "memory": "memory.md",
+    "sweep": "training.md#sweeps",
+    "zo_epsilon": "zo.md",
+    "balance": "experts.md#the-balancing-loss",
+    "train_tokens": "adapters.md#the-stop-token-of-a-base-model",
+    "add_tokens": "adapters.md#added-tokens",
+    "holdout": "data.md#holdout",
+    "checkpoint_every": "faults.md#checkpoints",
+    "keep_checkpoints": "training.md#the-best-checkpoint",
+    "ladder": "ladder.md",
+    "advertise": "network.md",
+    "set_aside": "doctor.md#stepping-aside",
+    "ratio_clip": "rl.md#the-update",
+    "override_generation_config": "serving.md#the-models-generation-config",
+    "prompts": "serving.md#a-file-of-prompts",
+}
+"""Where the manual says more about an option."""
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "\n".join(f"| {' | '.join(cells)} |".replace("|  |", "| |") for cells in lines)
+
+
+def with_code(text):
+    """Flags become code."""
+    return re.sub(r"--[a-z][a-z-]*", r"`\g<0>`", text)
+
+
+def option_row(option):
+    name = f"`{option.usage}`"
+    if option.name in LINKS:
+        name = f"[{name}]({LINKS[option.name]})"
+    meaning = with_code(option.help)
+    if option.choices:
+        meaning += f" Choices: {', '.join(f'`{choice}`' for choice in option.choices)}."
+    return [name, option.default, meaning]
+
+
+def options_of(config_class, earlier_verb="", earlier_class=None):
+    """Options that are the same as an earlier verb's are only named."""
+
+    def meaning(option):
+        return option.usage, option.choices, option.default, option.help
+
+    earlier = {meaning(option) for option in describe_options(earlier_class)} if earlier_class else set()
+    options = describe_options(config_class)
+    same = [f"`{flag(option.name)}`" for option in options if meaning(option) in earlier]
+    parts = []
+    if same:
+        parts.append(f"As in `{earlier_verb}`: {', '.join(same)}.")
+    for title, members in by_section([option for option in options if meaning(option) not in earlier]).items():
+        parts += [f"**{title}**", table(["option", "default", "meaning"], map(option_row, members))]
+    return "\n\n".join(parts)
+
+
+def matrix():
+    features = combinations.MAIN_FEATURES
+    limits = {frozenset(pair) for pair in combinations.LIMITS}
+
+    def cell(first, second):
+        if first == second:
+            return ""
+        if combinations.refusal_of_pair(first, second):
+            return "no"
+        return "in part" if {first, second} in limits else "yes"
+
+    rows = [[with_code(first.label), *(cell(first, second) for second in features)] for first in features]
+    rows.append(["the trainer of `rl`", *("no" if combinations.refusal_in_rl(each) else "yes" for each in features)])
+    notes = [[with_code(f"{a.label} with {b.label}"), with_code(note)] for (a, b), note in combinations.LIMITS.items()]
+    header = ["", *(with_code(feature.label) for feature in features)]
+    return f"{table(header, rows)}\n\n{table(['in part', 'limit'], notes)}"
+
+
+def refusals():
+    groups = {
+        "train": (*combinations.TRAINING, *combinations.NEW_RUN, *combinations.PARALLELISM),
+        "rl": combinations.RL,
+        "serve, generate": combinations.SERVING,
+        "plan": combinations.PLANNING,
+    }
+    rows = []
+    for first, second in combinations.ALTERNATIVES:
+        rows.append(["train", f"{flag(first)} with {flag(second)}", "They are alternatives.", "Give one of them."])
+    for dimension in dict.fromkeys(combinations.DIMENSION_OF.values()):
+        options = [option for option, needed in combinations.DIMENSION_OF.items() if needed == dimension]
+        refused = f"{', '.join(map(flag, options))} without {dimension} in --layout"
+        rows.append(["train", refused, "They tune that dimension.", f"Add {dimension} to --layout."])
+    for verbs, group in groups.items():
+        for (reason, fix), alike in groupby(group, lambda refusal: (refusal.reason, refusal.fix)):
+            rows.append([verbs, "; ".join(map(refused_combination, alike)), reason, fix])
+    return table(["verb", "refused", "reason", "fix"], [map(with_code, row) for row in rows])
+
+
+def refused_combination(refusal):
+    if refusal.beside:
+        return f"{refusal.feature.label} with {refusal.beside.label}"
+    if refusal.needs:
+        return f"{refusal.feature.label} without {' or '.join(needed.label for needed in refusal.needs)}"
+    return refusal.feature.label
+
+
+def spellings():
+    def names(text):
+        return ", ".join(f"`{name}`" for name in text.split())
+
+    rows = [[*map(names, (row.trl, row.axolotl, row.vllm, flag(row.option))), row.note] for row in SPELLINGS]
+    return table(["TRL", "Axolotl", "vLLM", "atoll", "note"], rows)
+
+
+def regenerate(page):
+    blocks = {
+        "train": options_of(TrainConfig),
+        "eval": options_of(EvalConfig, "train", TrainConfig),
+        "rl": options_of(RlConfig, "train", TrainConfig),
+        "serve": options_of(ServeConfig, "train", TrainConfig),
+        "generate": options_of(GenerateConfig, "serve", ServeConfig),
+        "plan": options_of(PlanConfig, "train", TrainConfig),
+        "probe": options_of(ProbeConfig, "train", TrainConfig),
+        "export": options_of(ExportFlags, "train", TrainConfig),
+        "doctor": options_of(DoctorFlags, "train", TrainConfig),
+        "report": options_of(ReportFlags, "train", TrainConfig),
+        "matrix": matrix(),
+        "refusals": refusals(),
+        "spellings": spellings(),
+    }
+    for name, text in blocks.items():
+        before, begin, rest = page.partition(f"<!-- begin {name} -->")
+        _, end, after = rest.partition("<!-- end -->")
+        if not (begin and end):
+            raise ValueError(f"The page lacks the markers of its table {name}.")
+        page = f"{before}{begin}\n\n{text}\n\n{end}{after}"
+    return page
+
+
+if __name__ == "__main__":
+    PAGE.write_text(regenerate(PAGE.read_text()))
