@@ -57,32 +57,32 @@ def groups_of(run):
     return sorted(lines(run, "answers", "samples.jsonl"), key=lambda line: (line["step"], line["row"]))
 
 
-def answers_of(run):
+def completions_of(run):
     return [(line["step"], line["row"], line["answers"]) for line in groups_of(run)]
 
 
 def plain_loss(model, groups, temperature=1.0, kl=0.0, reference=None):
-    """On-policy GRPO from its formula, with one row for each answer."""
+    """On-policy GRPO from its formula, with one sample for each rollout."""
     total, count = 0, 0
     for group in groups:
         rewards = torch.tensor(group.rewards, dtype=torch.float64)
-        for answer, advantage in zip(group.answers, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
-            log_p = sampled_logprobs(model, group, answer, temperature)
+        for rollout, advantage in zip(group.rollouts, (rewards - rewards.mean()) / (rewards.std() + 1e-6), strict=True):
+            log_p = sampled_logprobs(model, group, rollout, temperature)
             total, count = total - advantage.item() * log_p.sum(), count + len(log_p)
             if kl:
-                gap = sampled_logprobs(reference, group, answer, temperature).detach() - log_p
+                gap = sampled_logprobs(reference, group, rollout, temperature).detach() - log_p
                 total = total + kl * (gap.exp() - gap - 1).sum()
     return total / count
 
 
-def sampled_logprobs(model, group, answer, temperature):
-    ids = torch.tensor([[*group.question.ids, *answer.ids]])
-    logits = model(input_ids=ids, use_cache=False).logits[0, -len(answer.ids) - 1 : -1]
-    return (logits / temperature).log_softmax(1)[range(len(answer.ids)), answer.ids][answer.is_own]
+def sampled_logprobs(model, group, rollout, temperature):
+    ids = torch.tensor([[*group.prompt.ids, *rollout.ids]])
+    logits = model(input_ids=ids, use_cache=False).logits[0, -len(rollout.ids) - 1 : -1]
+    return (logits / temperature).log_softmax(1)[range(len(rollout.ids)), rollout.ids][rollout.loss_mask]
 
 
 def signal_at_pass(number, name):
-    """In a worker: it gets the signal in the middle of its answers."""
+    """In a worker: it gets the signal in the middle of its rollouts."""
     _before_each_pass(lambda count: count == number and os.kill(os.getpid(), getattr(signal, name)))
 
 

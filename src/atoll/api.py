@@ -41,13 +41,11 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
 def rl(config: RlConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:
     """Do what `atoll rl` does, and return what its `--json` prints. The arguments are as for `train`."""
     checked = _config(RlConfig, config, options)
-    if not checked.join:
-        check_not_launched("rl")
     preflight.check_rl(checked)
 
-    from atoll.reinforcement.run import run
+    from atoll.reinforcement.launch import launch
 
-    return run(checked)
+    return launch(checked)
 
 
 @best_effort_stderr()

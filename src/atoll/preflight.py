@@ -35,9 +35,11 @@ def check_evaluation(config: EvalConfig) -> None:
 
 @lru_cache(maxsize=1)
 def check_rl(config: RlConfig) -> None:
-    if not config.join:
-        preview.check_rl_prompts(config.data, config.column_names(), "train")
-        preview.check_rl_prompts(config.eval_data, config.column_names(), "eval")
+    rank_info = None if config.join else launched()
+    if config.join or (rank_info and rank_info.rank):
+        return  # Only a trainer's first rank reads the data.
+    preview.check_rl_prompts(config.data, config.column_names(), "train")
+    preview.check_rl_prompts(config.eval_data, config.column_names(), "eval")
 
 
 @lru_cache(maxsize=1)

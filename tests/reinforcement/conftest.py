@@ -4,12 +4,13 @@ from processes import Process, as_flags, free_address
 from rollouts import REWARDS, write_rows
 
 import atoll
-from atoll.reinforcement import sample_log
+from atoll.reinforcement.source import RolloutSource
 
 
 @pytest.fixture(scope="session")
 def rewards(tmp_path_factory):
-    (path := tmp_path_factory.mktemp("rewards") / "reward.py").write_text(REWARDS)
+    path = tmp_path_factory.mktemp("rewards") / "reward.py"
+    path.write_text(REWARDS)
     return path
 
 
@@ -36,8 +37,14 @@ def rl(recipe, tmp_path):
 @pytest.fixture
 def trained_on(monkeypatch):
     """The groups of each step of the runs in this process."""
-    steps, append = [], sample_log.append
-    monkeypatch.setattr(sample_log, "append", lambda *given: (steps.append(given[2]), append(*given)))
+    steps = []
+    commit = RolloutSource.commit
+
+    def record(source, step):
+        steps.append(source._own_groups)
+        commit(source, step)
+
+    monkeypatch.setattr(RolloutSource, "commit", record)
     return steps
 
 
@@ -58,12 +65,12 @@ def start(recipe, tmp_path):
 
 
 @pytest.fixture
-def crew(start):
+def start_with_workers(start):
     """A trainer, and a worker for each of the `cues`, named w0, w1 and so on."""
 
-    def crew(*cues, prepare=(), own=None, **options):
+    def start_with_workers(*cues, prepare=(), own=None, **options):
         address = free_address()
         trainer = start(prepare, listen=address, min_islands=1 + len(cues), **options)
         return trainer, *(start(cue, join=address, name=f"w{n}", **own or {}) for n, cue in enumerate(cues))
 
-    return crew
+    return start_with_workers

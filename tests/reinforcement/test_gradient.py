@@ -22,13 +22,13 @@ def load(folder):
 
 
 def follow(model, steps, lr=0.1, **loss):
-    """Plain SGD on the run's own answers. Returns the gradients' norms."""
+    """Plain SGD on the run's own rollouts. Returns the gradients' norms."""
     trained, norms = [p for p in model.parameters() if p.requires_grad], []
     for groups in steps:
         for group in groups:
-            for answer in group.answers:
-                expected = sampled_logprobs(model, group, answer, loss.get("temperature", 1.0)).tolist()
-                assert answer.sampled_logprobs == pytest.approx(expected, abs=1e-4)
+            for rollout in group.rollouts:
+                expected = sampled_logprobs(model, group, rollout, loss.get("temperature", 1.0)).tolist()
+                assert rollout.sampled_logprobs == pytest.approx(expected, abs=1e-4)
         gradients = torch.autograd.grad(plain_loss(model, groups, **loss), trained, materialize_grads=True)
         norms.append(torch.cat([gradient.flatten() for gradient in gradients]).norm().item())
         with torch.no_grad():
@@ -119,23 +119,23 @@ def test_tool_turns_are_read_by_the_model_and_not_scored(caller, rl, trained_on,
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Sum?"}])
     run = rl(**caller, data=data, steps=1, group_size=16, clip=0)
     assert_same(run, model := load(caller["model"]), follow(model, trained_on, temperature=0.7))
-    answer = next(answer for answer in trained_on[0][0].answers if answer.completion == "It is 42.")
-    seen = [token for token, is_own in zip(answer.ids, answer.is_own, strict=True) if not is_own]
+    rollout = next(rollout for rollout in trained_on[0][0].rollouts if rollout.completion == "It is 42.")
+    seen = [token for token, is_own in zip(rollout.ids, rollout.loss_mask, strict=True) if not is_own]
     expected = "<|start|>user\n<tool_response>\n42\n</tool_response><|end|><|start|>assistant\n"
     assert AutoTokenizer.from_pretrained(caller["model"]).decode(seen) == expected
-    assert json.loads(answer.turns[0]["tool_calls"][0]["function"]["arguments"]) == {"expression": "6*7"}
+    assert json.loads(rollout.turns[0]["tool_calls"][0]["function"]["arguments"]) == {"expression": "6*7"}
     assert max(groups_of(run)[0]["rewards"]) == 4 and column(run, "tool_calls")[0] > 8
 
 
-def test_a_tool_that_hangs_ends_its_own_answer_alone(caller, rl, tmp_path):
+def test_a_tool_that_hangs_ends_its_own_rollout_alone(caller, rl, tmp_path):
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Tired!"}, {"prompt": "Sum?"}])
     run = rl(**caller | {"temperature": 0.1}, data=data, steps=1, group_size=2, call_timeout=3)
     tired, busy = groups_of(run)
-    assert tired["rewards"] == [1, 1] and all("[tool] 42" in answer for answer in busy["answers"])
+    assert tired["rewards"] == [1, 1] and all("[tool] 42" in text for text in busy["answers"])
     assert lines(run)[0]["failed_tools"] == 2
 
 
 def test_without_tools_nothing_is_called(caller, rl, tmp_path):
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Sum?", "answer": 7}])
     run = rl(model=caller["model"], data=data, reward="numeric", steps=1, temperature=0.1, max_tokens=160)
-    assert all(answer.endswith("</tool_call>") for answer in groups_of(run)[0]["answers"])
+    assert all(text.endswith("</tool_call>") for text in groups_of(run)[0]["answers"])

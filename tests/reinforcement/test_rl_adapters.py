@@ -18,7 +18,7 @@ def test_rl_continues_an_adapter(kind, rl, recipe, trained_on, tmp_path):
     start = save_adapter(tmp_path / "adapter", recipe["model"], kind)
     run = rl(model=tmp_path / "adapter", steps=2)
     group = trained_on[0][0]
-    rollout = group.answers[0]
+    rollout = group.rollouts[0]
     assert rollout.sampled_logprobs == pytest.approx(sampled_logprobs(start, group, rollout, 1.0).tolist(), abs=1e-4)
     assert column(run, "log_ratio") == pytest.approx([0, 0], abs=1e-4)
     assert_same_logits(stock_peft(run / "adapter"), AutoModelForCausalLM.from_pretrained(run / "model"))

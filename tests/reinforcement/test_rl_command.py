@@ -12,7 +12,7 @@ import psutil
 import pytest
 from families import assert_same_weights
 from processes import as_flags, column, events, lines, until
-from rollouts import answers_of, groups_of, hold_commit, write_rows
+from rollouts import completions_of, groups_of, hold_commit, write_rows
 
 import atoll
 from atoll.cli import run as command
@@ -95,7 +95,7 @@ def test_a_stopped_run_resumes_to_the_same_result(number, start, rl, tmp_path):
     until(lambda: not any(helper.is_running() and helper.status() != "zombie" for helper in helpers), 20)
     assert command(["rl", str(tmp_path / "run/config.toml")]) == 0
     run, clean = tmp_path / "run", rl("clean", steps=6)
-    assert events(run, "resumed")[0]["step"] >= 2 and answers_of(run) == answers_of(clean)
+    assert events(run, "resumed")[0]["step"] >= 2 and completions_of(run) == completions_of(clean)
     assert column(run, "tokens") == column(clean, "tokens")
     assert_same_weights(run, clean, 1e-6)
 
@@ -134,12 +134,12 @@ def test_files_as_people_save_them_give_the_clean_result(name, text, options, rl
     assert all(0 < sum(group["rewards"]) < 64 for group in clean)
 
 
-def test_long_prompts_are_dropped_and_answers_fit(rl, trained_on, capsys):
+def test_long_prompts_are_dropped_and_completions_fit(rl, trained_on, capsys):
     rl(seq_len=40, steps=None, epochs=1)
     groups = [group for groups in trained_on for group in groups]
-    assert sorted(group.question.row["bonus"] for group in groups) == [n for n in range(24) if n % 5 < 2]
-    assert max(len(group.question.ids) + len(answer.ids) for group in groups for answer in group.answers) == 40
-    assert "no room for an answer within --seq-len: 14." in capsys.readouterr().err
+    assert sorted(group.prompt.row["bonus"] for group in groups) == [n for n in range(24) if n % 5 < 2]
+    assert max(len(group.prompt.ids) + len(rollout.ids) for group in groups for rollout in group.rollouts) == 40
+    assert "no room for a completion within --seq-len: 14." in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -160,7 +160,9 @@ def test_long_prompts_are_dropped_and_answers_fit(rl, trained_on, capsys):
         ({"temperature": 0}, "--temperature cannot be"),
         ({"staleness": -1}, "--staleness cannot be"),
         ({"staleness": 1, "no_stream": True}, "takes turns"),
-        ({"layout": "tp=2"}, "The trainer is one process"),
+        ({"layout": "tp=two"}, "--layout cannot hold"),
+        ({"trainers": 3, "islands": 2}, "less than --trainers 3"),
+        ({"trainers": 2, "listen": "127.0.0.1:0"}, "--trainers does not work with --listen"),
         ({"min_islands": 2}, "would wait for ever"),
         ({"join": "127.0.0.1:1"}, "Leave it out with --join"),
     ],
@@ -174,8 +176,8 @@ def test_a_mistake_is_named(options, words, recipe, rewards, tmp_path, capsys):
 
 
 def test_a_training_file_loses_no_option_in_silence(tmp_path, capsys):
-    (tmp_path / "run.toml").write_text('memory = "1GB"')
-    assert command(["rl", str(tmp_path / "run.toml")]) == 2 and "no option memory" in capsys.readouterr().err
+    (tmp_path / "run.toml").write_text("snapshot_every = 5")
+    assert command(["rl", str(tmp_path / "run.toml")]) == 2 and "no option snapshot_every" in capsys.readouterr().err
 
 
 def test_another_reward_group_or_label_does_not_resume_a_run(rl, recipe, rewards, tmp_path):

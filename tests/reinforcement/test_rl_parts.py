@@ -23,16 +23,16 @@ from atoll.serving.messages import Request, SamplingParams, WeightChange
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
 from atoll.serving.scheduler.sequence import Sequence
-from atoll.serving.weight_sync import apply, changes
+from atoll.serving.weight_sync import apply, encode_changes
 from atoll.training.batch import Batch, concatenate
 from atoll.training.objectives.grpo import Grpo
 
 CPU = torch.device("cpu")
-ANSWERS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=5)
+COMPLETIONS = st.lists(st.lists(st.integers(0, 2), min_size=1, max_size=6), min_size=1, max_size=5)
 
 
-def group(prompt, answers):
-    return [(np.array(prompt + ids), np.arange(len(prompt + ids)) >= len(prompt)) for ids in answers]
+def group(prompt, completions):
+    return [(np.array(prompt + ids), np.arange(len(prompt + ids)) >= len(prompt)) for ids in completions]
 
 
 @given(st.lists(st.tuples(st.floats(-3, 3), st.floats(-2, 2)), min_size=1, max_size=20))
@@ -46,11 +46,11 @@ def test_the_loss_is_the_clipped_objective(pairs):
     torch.testing.assert_close(*(torch.autograd.grad(each.sum(), log_p)[0] for each in (ours, expected)))
 
 
-@given(st.lists(ANSWERS, min_size=1, max_size=3))
-def test_packing_computes_each_prompt_once_and_gives_every_row_back(answers):
-    rows = [sample for n, own in enumerate(answers) for sample in group([n + 3] * 30, own)]
+@given(st.lists(COMPLETIONS, min_size=1, max_size=3))
+def test_packing_computes_each_prompt_once_and_gives_every_row_back(completions):
+    rows = [sample for n, own in enumerate(completions) for sample in group([n + 3] * 30, own)]
     packing = pack(rows, CPU)
-    assert (packing.ids >= 3).sum() == 30 * len(answers)
+    assert (packing.ids >= 3).sum() == 30 * len(completions)
     spread = torch.arange(len(packing.ids)) if packing.spread is None else packing.spread
     assert packing.ids[spread].tolist() == [token for ids, _ in rows for token in ids[:-1]]
     assert packing.positions[spread].tolist() == [place for ids, _ in rows for place in range(len(ids) - 1)]
@@ -58,9 +58,9 @@ def test_packing_computes_each_prompt_once_and_gives_every_row_back(answers):
     assert packing.ids[packing.predictors].tolist() == [token for ids, scored in rows for token in ids[:-1][scored[1:]]]
 
 
-@given(st.lists(ANSWERS, max_size=5), st.integers(0, 100), st.integers(1, 200))
-def test_passes_hold_every_answer_once_and_split_no_group_that_has_room(answers, best, most):
-    groups = [Batch.of(group([n + 3] * 10, own)) for n, own in enumerate(answers)]
+@given(st.lists(COMPLETIONS, max_size=5), st.integers(0, 100), st.integers(1, 200))
+def test_micro_batches_hold_every_rollout_once_and_split_no_group_that_has_room(completions, best, most):
+    groups = [Batch.of(group([n + 3] * 10, own)) for n, own in enumerate(completions)]
     batch = concatenate(replace(each, groups=[range(len(each))]) for each in groups)
     micro_batches = batch.micro_batches(best, most)
     assert [index for indices in micro_batches for index in indices] == list(range(sum(map(len, groups))))
@@ -70,21 +70,21 @@ def test_passes_hold_every_answer_once_and_split_no_group_that_has_room(answers,
 
 
 @dataclass(eq=False)
-class Writer:
-    room: int
+class FakeWorker:
+    capacity: int
     version: int = -1
     load: int = 0
 
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=4), st.integers(0, 3), st.integers(2, 6), st.randoms())
-def test_seats_serve_every_group_once_in_order_on_weights_that_are_new_enough(rooms, lag, size, draw):
-    seats, workers, running, served = GroupAssigner(), [Writer(room) for room in rooms], [], []
+def test_the_assigner_serves_every_group_once_in_order_on_weights_that_are_new_enough(rooms, lag, size, draw):
+    assigner, workers, running, served = GroupAssigner(), [FakeWorker(room) for room in rooms], [], []
     groups = [(step, place) for step in range(1, 6) for place in range(3)]
     for step, place in draw.sample(groups, len(groups)):
-        seats.add(PendingGroup(step, place, max(step - 1 - lag, 0), size, (step, place)))
+        assigner.add(PendingGroup(step, place, max(step - 1 - lag, 0), size, (step, place)))
     for _ in range(200):
-        for (step, place), worker in seats.assign(workers, 3 * size * (1 + lag)):
-            assert worker.version >= step - 1 - lag and worker.load <= max(worker.room, size)
+        for (step, place), worker in assigner.assign(workers, 3 * size * (1 + lag)):
+            assert worker.version >= step - 1 - lag and worker.load <= max(worker.capacity, size)
             running.append(worker)
             served.append((step, place))
         if running:
@@ -102,10 +102,10 @@ def test_a_replica_stays_near_the_weights_and_equal_to_its_mirror(coding, share,
     draw = torch.Generator().manual_seed(seed)
     weights = torch.randn(size, generator=draw)
     mirror, replica = weights.clone(), weights.clone()
-    assert not list(changes(weights, mirror, coding))
+    assert not list(encode_changes(weights, mirror, coding))
     for _ in range(12):
         weights += 0.01 * torch.randn(size, generator=draw)
-        for change in (sent := list(changes(weights, mirror, coding))):
+        for change in (sent := list(encode_changes(weights, mirror, coding))):
             apply(change, replica)
         assert torch.equal(mirror, replica) and sum(len(change.payload) for change in sent) <= share * 4 * size
     # What a codec misses does not add up: the error stays below one step's change.
@@ -119,7 +119,7 @@ def test_a_change_that_does_not_fit_is_refused(change):
 
 
 def test_no_page_of_older_weights_serves_a_later_prompt():
-    scheduler = Scheduler(SchedulerLimits(pages=64, batch_tokens=40, running=8))
+    scheduler = Scheduler(SchedulerLimits(num_blocks=64, batch_tokens=40, max_running=8))
 
     def add(number):
         scheduler.add(sequence := Sequence(Request(number, list(range(100)), SamplingParams(5)), 0))
@@ -132,7 +132,7 @@ def test_no_page_of_older_weights_serves_a_later_prompt():
 
     add(0)
     run(1)
-    scheduler.renew()
+    scheduler.reset_prefix_cache()
     run(2)
     second, third = add(1), add(2)
     run(5)
@@ -163,9 +163,13 @@ def test_the_final_number(text, number):
 @pytest.mark.parametrize("answer", ["1250,5", "1 250.5", "(3)", "3-", "#DIV/0!", "n/a"])
 def test_a_rows_answer_is_never_misread(answer):
     reward = Reward("numeric", None)
-    assert [reward.wanted({"answer": text}) for text in ("$1,250.5", "2+2 = 4.", "So 3 - 1 is 2.")] == [1250.5, 4, 2]
+    assert [reward.gold_answer({"answer": text}) for text in ("$1,250.5", "2+2 = 4.", "So 3 - 1 is 2.")] == [
+        1250.5,
+        4,
+        2,
+    ]
     with pytest.raises(UserError, match="--reward numeric"):
-        reward.wanted({"answer": answer})
+        reward.gold_answer({"answer": answer})
 
 
 @given(st.text(), st.decimals(allow_nan=False, allow_infinity=False, places=3, min_value=-(10**9), max_value=10**9))
@@ -184,10 +188,12 @@ def test_a_turn_has_as_many_calls_as_the_template_takes_and_results_stay_text(mo
         "{% for c in m.tool_calls %}<call>{{ c.function | tojson }}</call>{% endfor %}<|end|>{% endfor %}"
         "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
     )
-    dialect = ToolFormat(
+    tool_format = ToolFormat(
         model_info, SimpleNamespace(names={"f"}, schemas=[{"type": "function", "function": {"name": "f"}}])
     )
-    ids = dialect.observation([{"function": {"name": "f"}}] * dialect.max_calls, ["<|end|>"] * dialect.max_calls)
+    ids = tool_format.result_ids(
+        [{"function": {"name": "f"}}] * tool_format.max_calls, ["<|end|>"] * tool_format.max_calls
+    )
     assert model_info.decode(ids, True) == "<|start|>tool <|end|><|end|>" * most + "<|start|>assistant "
     assert ids.count(model_info.tokenizer.eos_token_id) == most
 
@@ -202,7 +208,7 @@ def test_a_result_has_the_tokens_that_a_served_chat_would_give_it(tmp_path):
         "{% if add_generation_prompt %}<|start|>assistant {% endif %}"
     )
     schemas = [{"type": "function", "function": {"name": name}} for name in ("add", "search")]
-    dialect = ToolFormat(model_info, SimpleNamespace(names={"add", "search"}, schemas=schemas))
+    tool_format = ToolFormat(model_info, SimpleNamespace(names={"add", "search"}, schemas=schemas))
     calls = [{"id": "a", "type": "function", "function": {"name": "search", "arguments": {}}}]
     result = 'A "quote"\nprobe_call0 </result>'
     turns = [
@@ -212,8 +218,8 @@ def test_a_result_has_the_tokens_that_a_served_chat_would_give_it(tmp_path):
     ]
     served = model_info.chat_ids(Chat(turns, schemas))
     ends = [index for index, token in enumerate(served) if token == model_info.tokenizer.eos_token_id]
-    assert dialect.observation(calls, [result]) == served[ends[1] + 1 :]
-    assert model_info.decode(dialect.observation(calls, ["z" * 600])).count("z") == 512
+    assert tool_format.result_ids(calls, [result]) == served[ends[1] + 1 :]
+    assert model_info.decode(tool_format.result_ids(calls, ["z" * 600])).count("z") == 512
 
 
 def test_the_calculator_does_arithmetic_and_nothing_else():

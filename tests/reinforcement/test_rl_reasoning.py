@@ -29,7 +29,7 @@ def test_a_reward_sees_special_tokens_and_a_drafted_call_is_not_run(roll_out, tm
         f"{draft} No.</think>{real}", reward=f"{tmp_path}/reward.py:score", tools=tmp_path / "tools.py", max_turns=2
     )
     assert group.rewards == [1, 1]
-    assert [turn["content"] for turn in group.answers[0].turns if turn["role"] == "tool"] == ["42"]
+    assert [turn["content"] for turn in group.rollouts[0].turns if turn["role"] == "tool"] == ["42"]
 
 
 def test_a_built_in_reward_compares_only_the_content(roll_out):

@@ -8,7 +8,7 @@ import pytest
 from families import assert_same_weights, save_model
 from namespaces import slow_link, unavailable
 from processes import column, events, free_address, lines, on_host, until
-from rollouts import answers_of, groups_of, hold_commit, signal_at_pass, slow_from_pass
+from rollouts import completions_of, groups_of, hold_commit, signal_at_pass, slow_from_pass
 
 from atoll.data.order import SampleOrder
 from atoll.diagnose.doctor import diagnose
@@ -23,8 +23,8 @@ def finish(*processes):
         process.wait()
 
 
-def assert_as_alone(run, alone):
-    assert answers_of(run) == answers_of(alone) and max(column(run, "log_ratio")) < 1e-5
+def assert_as_one_process(run, alone):
+    assert completions_of(run) == completions_of(alone) and max(column(run, "log_ratio")) < 1e-5
     assert_same_weights(run, alone, 2e-6)
 
 
@@ -34,30 +34,32 @@ def assert_each_prompt_once(run, steps):
 
 
 @pytest.mark.parametrize("options", [{}, {"lora": 2}, {"stream": False}], ids=str)
-def test_at_staleness_0_workers_give_the_result_of_one_process(options, crew, rl, tmp_path):
+def test_at_staleness_0_workers_give_the_result_of_one_process(options, start_with_workers, rl, tmp_path):
     flags = {"no_stream": True} if "stream" in options else options
-    finish(*crew((), (), staleness=0, holdout=4, weight_coding="fp32", **flags))
-    assert_as_alone(run := tmp_path / "run", alone := rl("alone", holdout=4, **options))
+    finish(*start_with_workers((), (), staleness=0, holdout=4, weight_coding="fp32", **flags))
+    assert_as_one_process(run := tmp_path / "run", alone := rl("alone", holdout=4, **options))
     assert column(run, "eval_reward") == column(alone, "eval_reward") and column(run, "islands") == [3] * 4
     assert {group["island"] for group in groups_of(run)} == {"w0", "w1"} and not found(run)
 
 
 @pytest.mark.parametrize(("family", "layout"), [("qwen2", "tp=2"), ("gpt2", "tp=2,pp=2")])
-def test_weights_reach_a_worker_of_another_layout(family, layout, crew, rl, tmp_path):
+def test_weights_reach_a_worker_of_another_layout(family, layout, start_with_workers, rl, tmp_path):
     model = save_model(tmp_path / "start", family)
-    finish(*crew((), own={"layout": layout}, model=model, staleness=0, weight_coding="fp32"))
-    assert_as_alone(tmp_path / "run", rl("alone", model=model))
+    finish(*start_with_workers((), own={"layout": layout}, model=model, staleness=0, weight_coding="fp32"))
+    assert_as_one_process(tmp_path / "run", rl("alone", model=model))
 
 
 @pytest.mark.parametrize("staleness", [1, 3])
-def test_workers_run_ahead_of_a_slow_trainer_by_the_staleness_and_no_more(staleness, crew, rewards, tmp_path):
+def test_workers_run_ahead_of_a_slow_trainer_by_the_staleness_and_no_more(
+    staleness, start_with_workers, rewards, tmp_path
+):
     counted = tmp_path / "counted.py"
     counted.write_text(
         f"{rewards.read_text()}\ndef score(*given):\n    open({str(tmp_path / 'calls')!r}, 'a').write('.')\n"
         "    return varied(*given)\n"
     )
     hold = [partial(hold_commit, 2, tmp_path / "go")]
-    processes = crew((), prepare=hold, staleness=staleness, steps=8, reward=f"{counted}:score")
+    processes = start_with_workers((), prepare=hold, staleness=staleness, steps=8, reward=f"{counted}:score")
     until(lambda: (tmp_path / "go.held").exists() and len((tmp_path / "calls").read_text()) == 12 * (2 + staleness))
     (tmp_path / "go").touch()
     finish(*processes)
@@ -69,17 +71,17 @@ def test_workers_run_ahead_of_a_slow_trainer_by_the_staleness_and_no_more(stalen
 
 @pytest.mark.parametrize(("name", "kind"), [("SIGKILL", "crash"), ("SIGSTOP", "hang")])
 @pytest.mark.parametrize("others", [[()], []], ids=["one of two", "the only one"])
-def test_a_lost_worker_loses_and_doubles_no_prompt(name, kind, others, crew, rl, tmp_path):
+def test_a_lost_worker_loses_and_doubles_no_prompt(name, kind, others, start_with_workers, rl, tmp_path):
     options = {"staleness": 0, "steps": 6, "weight_coding": "fp32", "failure_timeout": 3}
-    trainer, _, *rest = crew([partial(signal_at_pass, 18, name)], *others, **options)
+    trainer, _, *rest = start_with_workers([partial(signal_at_pass, 18, name)], *others, **options)
     finish(trainer, *rest)
     assert_each_prompt_once(run := tmp_path / "run", 6)
-    assert_as_alone(run, rl("alone", steps=6))
+    assert_as_one_process(run, rl("alone", steps=6))
     assert groups_of(run)[-1]["island"] == ("w1" if others else "island-0") and found(run) == {(kind, "w0")}
 
 
-def test_a_worker_that_is_killed_while_it_runs_ahead_loses_no_prompt(crew, tmp_path):
-    trainer, _, other = crew([partial(signal_at_pass, 18, "SIGKILL")], (), staleness=2, steps=12)
+def test_a_worker_that_is_killed_while_it_runs_ahead_loses_no_prompt(start_with_workers, tmp_path):
+    trainer, _, other = start_with_workers([partial(signal_at_pass, 18, "SIGKILL")], (), staleness=2, steps=12)
     finish(trainer, other)
     assert_each_prompt_once(run := tmp_path / "run", 12)
     assert events(run, "lost")[0]["island"] == "w0" and max(column(run, "staleness")) <= 2
@@ -95,12 +97,12 @@ def test_a_late_worker_catches_up_and_outlasts_its_trainer(start, rl, rewards, t
     until(lambda: events(run, "joined"))
     (tmp_path / "go3").touch()
     until((tmp_path / "go6.held").exists)
-    writers = [group["island"] for group in groups_of(run)]
-    assert writers[:9] == ["island-0"] * 9 and writers[-1] == "late"
+    workers = [group["island"] for group in groups_of(run)]
+    assert workers[:9] == ["island-0"] * 9 and workers[-1] == "late"
     first.signal(signal.SIGKILL)
     first.wait(-signal.SIGKILL)
     finish(start(min_islands=2, **options), worker)
-    assert_as_alone(run, rl("alone", steps=8))
+    assert_as_one_process(run, rl("alone", steps=8))
     assert groups_of(run)[-1]["island"] == "late"
 
 
@@ -122,15 +124,15 @@ def test_a_local_worker_is_started_again_and_ends_with_the_run(start, tmp_path):
 
 
 @pytest.mark.parametrize(("coding", "share", "gap"), [("int8", 0.27, 1e-3), ("sign", 0.04, 0.3)])
-def test_coded_changes_are_small_and_keep_the_worker_near(coding, share, gap, crew, recipe, tmp_path):
-    finish(*crew((), staleness=0, steps=8, weight_coding=coding))
+def test_coded_changes_are_small_and_keep_the_worker_near(coding, share, gap, start_with_workers, recipe, tmp_path):
+    finish(*start_with_workers((), staleness=0, steps=8, weight_coding=coding))
     sent, whole = column(tmp_path / "run", "bytes_sent"), (recipe["model"] / "model.safetensors").stat().st_size
     assert sent[0] == 0 and 0 < sent[-1] <= 7 * share * whole
     assert 1e-6 < max(column(tmp_path / "run", "log_ratio")) < gap
 
 
-def test_the_doctor_names_a_slow_worker(crew, tmp_path):
-    finish(*crew((), [partial(slow_from_pass, 20, 0.1)], staleness=0, steps=8))
+def test_the_doctor_names_a_slow_worker(start_with_workers, tmp_path):
+    finish(*start_with_workers((), [partial(slow_from_pass, 20, 0.1)], staleness=0, steps=8))
     assert found(tmp_path / "run") == {("slow_compute", "w1")}
 
 
@@ -151,8 +153,8 @@ def test_a_slow_link_gets_coarser_changes_or_else_a_finding(coding, start, tmp_p
     assert_each_prompt_once(run, 7)
 
 
-def test_a_signal_ends_a_step_that_waits_for_a_stuck_worker(crew, tmp_path):
-    trainer, _ = crew([partial(slow_from_pass, 30, 600)], staleness=0, steps=50)
+def test_a_signal_ends_a_step_that_waits_for_a_stuck_worker(start_with_workers, tmp_path):
+    trainer, _ = start_with_workers([partial(slow_from_pass, 30, 600)], staleness=0, steps=50)
     until(lambda: len(lines(tmp_path / "run")) == 2)
     trainer.signal(signal.SIGTERM)
     assert "with step 2 saved" in trainer.wait(128 + signal.SIGTERM).errors

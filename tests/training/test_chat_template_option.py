@@ -18,7 +18,7 @@ from atoll.core.errors import UserError
 from atoll.core.records import ReadNotes
 from atoll.models import source
 from atoll.models.chat_template import read_chat_template
-from atoll.reinforcement.job import prepare as prepare_rl
+from atoll.reinforcement.job import prepare_rl_job
 from atoll.serving.api.bodies import ChatCompletionBody
 from atoll.serving.api.requests import RequestBuilder
 from atoll.serving.model_info import ModelInfo
@@ -140,5 +140,5 @@ def test_a_prompt_has_the_same_ids_in_every_verb(model, tmp_path_factory, templa
     assert trained == [request_builder.for_chat(ChatCompletionBody(**request), 2048)[0].prompt for request in batch]
 
     rl = RlConfig(**on_data, reward="exact", lr=0.01)
-    questions = prepare_rl(rl, rl.for_trainer(), [], lambda row: None).corpus.all
-    assert trained == [question.ids.tolist() for question in questions]
+    prompts = prepare_rl_job(rl, rl.for_trainer(), [], lambda row: None).prompts
+    assert trained == [prompt.ids.tolist() for prompt in prompts]

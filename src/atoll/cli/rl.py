@@ -8,13 +8,19 @@ from atoll.cli.results import best_checkpoint, print_result, results_in_words
 from atoll.config.rl import RlConfig
 from atoll.core.imports import preload
 from atoll.preflight import check_rl
+from atoll.reinforcement.launch import RUN_MODULE, launched_trainer_rank
 
 
 def main(arguments: list[str]) -> None:
     config = parse(RlConfig, "rl", arguments, trains=True)
+    rank_info = launched_trainer_rank(config)
     check_rl(config)
-    preload("atoll.reinforcement.run")
-    print_result(config.json, lambda: rl(config), _in_words, is_saved=True)
+    if config.trainers == 1:
+        preload(RUN_MODULE)
+    if rank_info and rank_info.rank:
+        rl(config)  # Only the first rank prints the result.
+    else:
+        print_result(config.json, lambda: rl(config), _in_words, is_saved=True)
 
 
 def _in_words(result: dict[str, Any]) -> str:

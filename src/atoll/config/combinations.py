@@ -209,18 +209,22 @@ PARALLELISM = (
 )
 """Checked once the degrees are known, which `--layout auto` and `plan` search for."""
 
-_RL_SYNC_REASON = "rl has no --sync: its workers generate rollouts, and exchange no gradients."
+_RL_SYNC_REASON = "rl has no --sync: its trainers exchange exact gradients, and its workers none."
 _RL_SYNC_FIX = "To compress the weights that workers get, use --weight-coding."
 RL = (
     Refusal(ZEROTH_ORDER, "Zeroth-order training on rollouts is not implemented.", "Use --optimizer adamw or sgd."),
     Refusal(SWEEP, "Each run of a sweep would need rollouts of its own.", "Start one run for each value."),
     Refusal(LOSSY_SYNC, _RL_SYNC_REASON, _RL_SYNC_FIX),
     Refusal(FEDERATED, _RL_SYNC_REASON, _RL_SYNC_FIX),
-    Refusal(MEMORY, "Offloading the trainer of rl is not implemented.", "Lower --micro-tokens, or add --lora."),
-    Refusal(LAYOUT, "The trainer is one process.", "Give --layout to a worker that joins.", needs=(_JOIN,)),
+    Refusal(
+        given("trainers"),
+        "A joiner generates rollouts for one trainer only.",
+        "For data parallelism with joiners, give --layout dp=N in place of --trainers N.",
+        beside=given("listen"),
+    ),
     *(
         Refusal(given(option), "It is the trainer's to set.", "Leave it out with --join.", beside=_JOIN)
-        for option in ("listen", "min_islands", "data", "reward", "tools")
+        for option in ("listen", "min_islands", "trainers", "data", "reward", "tools")
     ),
     Refusal(given("islands"), "A joiner is one worker.", "Start a joiner for each worker.", beside=_JOIN),
     Refusal(

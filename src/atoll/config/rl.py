@@ -7,7 +7,8 @@ from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
 
 from atoll.config import combinations, sections
-from atoll.config.options import STRICT, Count, NotNegative, Seconds, SmallCount, Sources, Text, make
+from atoll.config.layout import Degrees
+from atoll.config.options import STRICT, Count, NotNegative, Seconds, Size, SmallCount, Sources, Text, make
 from atoll.config.scopes import ForWorkers, Scope, option_names, options_marked
 from atoll.config.sections import NO_TOKENS, IslandCount, LayoutText, Schedule, SeqLen
 from atoll.config.stored_order import RL_ORDER
@@ -61,12 +62,16 @@ class ToolOptions:
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class RolloutWorkerOptions:
-    """Where `train` has islands that all train, `rl` has a trainer and workers that generate."""
+    """Where `train` has islands that all train, `rl` has trainers, and workers that generate."""
 
-    title: ClassVar[str] = "Rollout workers"
+    title: ClassVar[str] = "Trainers and rollout workers"
 
+    trainers: IslandCount = 1
+    """Data-parallel trainer islands on this machine. They share each step's prompts and exchange exact gradients. One
+    that crashes is started again."""
     islands: ForWorkers[IslandCount] = 1
-    """Processes on this machine. One trains, and the others are workers that generate rollouts."""
+    """Trainers and rollout workers on this machine. --trainers of them train, and the others generate rollouts. By
+    default there are only the trainers, which generate their own."""
     listen: ForWorkers[Text | None] = None
     """HOST:PORT on which to accept rollout workers. Without ATOLL_TOKEN, a token is generated and printed."""
     min_islands: ForWorkers[Count | None] = None
@@ -76,20 +81,22 @@ class RolloutWorkerOptions:
     name: Text | None = None
     """This process's name in logs and findings."""
     layout: ForWorkers[LayoutText | None] = None
-    """With --join, the parallel layout of this worker: tp and pp, such as tp=2,pp=2, or else cp."""
+    """Parallel layout of each trainer, such as fsdp=2,tp=2, as in train. With --join, that of this worker: tp and
+    pp, or else cp."""
     weight_coding: Literal["auto", "fp32", "bf16", "int8", "e3m0", "sign"] = "auto"
     """Compression of the weight updates that a worker gets. auto takes the most precise that its link has time for."""
     max_running: SmallCount | None = None
     """The most rollouts that each of this machine's workers generates at once. By default 32 on a CPU, and otherwise
     256."""
     failure_timeout: ForWorkers[Seconds] = 10.0
-    """Seconds of silence after which a worker counts as lost."""
+    """Seconds of silence after which a worker or a trainer counts as lost."""
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
 class RlConfig(
     sections.TrackerOptions,
     sections.KernelOptions,
+    sections.MemoryOptions,
     sections.RecomputeOptions,
     RolloutWorkerOptions,
     sections.CheckpointOptions,
@@ -126,12 +133,21 @@ class RlConfig(
     """Optimizer: adamw, sgd, or a plug-in in ATOLL_PLUGINS. sgd keeps no state, and needs a far higher --lr."""
     eval_data: Sources | None = None
     """Validation prompts, on which the reward is measured before and after training."""
+    memory: Size | None = None
+    """Limit on each process's resident memory, such as 1200MB. A trainer offloads what does not fit to disk, and
+    leaves generation to a worker, whose weights must fit. By default, the free memory."""
 
     @model_validator(mode="after")
     def _check_rl(self) -> "RlConfig":
         combinations.check(self.refusals, self)
         self.for_trainer()
-        if (self.min_islands or 1) > self.islands and not self.listen:
+        Degrees.parse(self.layout)
+        if 1 < self.islands < self.trainers:
+            raise UserError(
+                f"--islands {self.islands} is less than --trainers {self.trainers}. It counts the trainers and their "
+                "workers, so raise it or leave it out."
+            )
+        if (self.min_islands or 1) > max(self.islands, self.trainers) and not self.listen:
             raise UserError(f"--min-islands {self.min_islands} would wait for ever. Add --listen HOST:PORT.")
         if self.batch * self.group_size * (1 + self.lag) > _MAX_ROLLOUTS:
             raise UserError(f"More than {_MAX_ROLLOUTS:,} rollouts would be under way. Lower --batch or --group-size.")
@@ -142,12 +158,43 @@ class RlConfig(
         """The staleness, with its default."""
         if self.staleness is not None:
             return self.staleness
-        has_workers = self.islands > 1 or self.listen
+        has_workers = self.islands > self.trainers or self.listen
         return 1 if has_workers and self.stream else 0
 
+    @property
+    def num_workers(self) -> int:
+        """How many rollout workers the command starts on this machine."""
+        asked = max(self.islands - self.trainers, 0)
+        # An engine needs a ceiling of its own, so under --memory no trainer generates.
+        return max(asked, self.trainers) if self.memory and not self.listen else asked
+
+    @property
+    def min_workers(self) -> int:
+        """With --listen, how many workers the first step waits for."""
+        return max((self.min_islands or 1) - self.trainers, 1 if self.memory else 0)
+
+    @property
+    def num_trainer_processes(self) -> int:
+        return self.trainers * Degrees.parse(self.layout).size
+
+    @property
+    def num_processes(self) -> int:
+        return self.num_trainer_processes + self.num_workers
+
+    def workers_of(self, trainer: int) -> range:
+        """The indices of the local workers that generate for the trainer with this index."""
+        return range(self.num_workers * trainer // self.trainers, self.num_workers * (trainer + 1) // self.trainers)
+
     def for_trainer(self, **changes: Any) -> TrainConfig:
-        """The trainer is a run's only island. Dropout would make it another policy than the one that was sampled."""
+        """The trainers are the run's islands. Dropout would make them another policy than the one that was sampled."""
         own = {name: getattr(self, name) for name in SHARED}
+        own["islands"] = self.trainers
+        own["layout"] = None if self.join else self.layout
+        if self.trainers > 1 or self.layout:
+            own["failure_timeout"] = self.failure_timeout
+        if self.trainers > 1:
+            # A trainer must know its share of later steps, since their rollouts may start early.
+            own |= {"share": "equal", "set_aside": False}
         # A stop token that the model has not learned is never sampled, so its rows would get no reward.
         own["train_tokens"] = NO_TOKENS
         return make(TrainConfig, own | {"dropout": False, "balance": "none", "sync": "exact"} | changes)

@@ -1,1 +1,1 @@
-"""Reinforcement learning: the training loop, on answers that the serving engine writes."""
+"""`atoll rl`: the training loop, on rollouts that the serving engine generates."""

@@ -17,12 +17,12 @@ class CompletionDecoder:
     def text(self, ids: list[int], is_chat: bool) -> str:
         """It keeps special tokens, since a reward may look for `</think>`, except those that only frame a turn."""
         dropped = self._chat_framing_ids if is_chat else self._framing_ids
-        return self._model_info.decode([id for id in ids if id not in dropped], keeps_special=True)
+        return self._model_info.decode([token for token in ids if token not in dropped], keeps_special=True)
 
-    def reply(self, prompt: list[int], ids: list[int], is_cut: bool) -> Reply:
-        """For a chat."""
+    def reply(self, prompt: list[int], ids: list[int], is_truncated: bool) -> Reply:
+        """A chat turn, split into its reasoning, content and tool calls."""
         text = self._model_info.replies.decoder(with_calls=bool(self._rules.tools))(ids)
-        return self._model_info.replies.parser(prompt, self._rules).parse(text, "length" if is_cut else "stop")
+        return self._model_info.replies.parser(prompt, self._rules).parse(text, "length" if is_truncated else "stop")
 
     @cached_property
     def _framing_ids(self) -> set[int]:
@@ -32,6 +32,5 @@ class CompletionDecoder:
     @cached_property
     def _chat_framing_ids(self) -> set[int]:
         turn_ids = self._model_info.tokenizer.convert_tokens_to_ids(list(self._model_info.template.turn_tokens))
-        return self._framing_ids | (
-            self._model_info.replies.hidden_ids(with_calls=bool(self._rules.tools)) & {*turn_ids}
-        )
+        hidden_ids = self._model_info.replies.hidden_ids(with_calls=bool(self._rules.tools))
+        return self._framing_ids | (hidden_ids & set(turn_ids))

@@ -1,10 +1,10 @@
-"""The one controller (HybridFlow): a coroutine for each prompt, and a stream of finished groups for the trainer."""
+"""A trainer's single controller (HybridFlow): a coroutine for each prompt, and a stream of scored groups."""
 
 import asyncio
 import time
 from collections.abc import Callable, Coroutine, Iterable, Iterator, Sequence
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
 from torch import Tensor
@@ -22,27 +22,33 @@ from atoll.reinforcement.rollouts import Rollout, RolloutGroup
 from atoll.reinforcement.tools import ToolFormat, Tools
 from atoll.reinforcement.waits import WaitTracker
 from atoll.reinforcement.worker_pool import WorkerPool
-from atoll.reinforcement.workers import GenerationFailed, RolloutWorker
+from atoll.reinforcement.workers import GenerationFailed, InProcessWorker, RolloutWorker
 from atoll.serving.messages import SamplingParams
 from atoll.training.telemetry.recorder import TimingRecorder
 
 T = TypeVar("T")
 _POLL_S = 0.1
+_GENERATE_FOR_S = 1.0
+"""How long the trainer's own engine runs between two heartbeats."""
 
 
 @dataclass(eq=False)
-class _Task:
+class _GroupTask:
     group: RolloutGroup
     step: int
-    place: int
+    position: int
+    """Among the prompts of the whole step. It keys the sampling seed, so no rollout depends on its trainer."""
     is_held_out: bool = False
     worker: RolloutWorker | None = None
     """None while it waits for one."""
+    future: "Future[None]" = field(init=False)
 
 
 class RolloutController:
-    """The groups of step j are trained on at version j - 1, and start only on weights that lag by at most the
-    staleness (AsyncFlow). That bounds the queue, and no answer is thrown away.
+    """Has groups generated and scored. Its methods are for the trainer's thread.
+
+    Step j is trained at weight version j - 1, and its groups start only on weights that lag by at most the staleness
+    (AsyncFlow). That bounds the queue, so no rollout is thrown away.
     """
 
     def __init__(
@@ -54,12 +60,14 @@ class RolloutController:
         self._functions = functions
         self._reward = reward
         self._tools = tools
-        self._dialect = tools and ToolFormat(job.model_info, tools)
-        rules = (
-            ReplyRules(tools.schemas, max_calls=self._dialect.max_calls) if tools and self._dialect else ReplyRules()
-        )
-        self._completions = CompletionDecoder(job.model_info, rules)
-        self._started: dict[int, dict[_Task, Future[None]]] = {}
+        self._tool_format: ToolFormat | None = None
+        rules = ReplyRules()
+        if tools:
+            self._tool_format = ToolFormat(job.model_info, tools)
+            rules = ReplyRules(tools.schemas, max_calls=self._tool_format.max_calls)
+        self._decoder = CompletionDecoder(job.model_info, rules)
+        self._tasks: dict[int, dict[int, _GroupTask]] = {}
+        """By step and position. They outlast a failed attempt at their step, as when another trainer is lost."""
         self._is_evaluating = False
 
     def open(self, weights: Tensor, recorder: TimingRecorder, heartbeat: Callable[[], None]) -> None:
@@ -68,140 +76,154 @@ class RolloutController:
         self._heartbeat = heartbeat
         self.waits = WaitTracker(self._pool, recorder)
 
-    def groups(self, step: int) -> Iterator[list[RolloutGroup]]:
-        """Each of the step's groups once, in the order in which they are finished."""
-        assert isinstance(self._job.corpus, PromptSet)
-        for later in range(step, min(step + self._rl.lag, self._job.steps) + 1):
-            if later not in self._started:
-                self._started[later] = self._start(self._job.corpus, self._job.rows(later), later)
-        return self._finished(self._started.pop(step), step - 1, self._rl.stream)
+    def start_groups(self, step: int, positions: Sequence[int]) -> None:
+        """Start those of the step's prompts that have not been started yet."""
+        tasks = self._tasks.setdefault(step, {})
+        missing = [position for position in positions if position not in tasks]
+        rows = self._job.rows(step) if missing else []
+        for position in missing:
+            row = rows[position]
+            tasks[position] = self._start(_GroupTask(RolloutGroup(row, self._job.prompts[row]), step, position))
 
-    def held_out(self, questions: PromptSet, rows: Sequence[int], version: int) -> list[RolloutGroup]:
-        """With one answer each, of the likeliest tokens."""
+    def finished_groups(self, step: int, positions: Sequence[int]) -> Iterator[list[RolloutGroup]]:
+        """Yield each of these started groups once, as they are scored. Earlier steps are forgotten."""
+        self._tasks = {later: tasks for later, tasks in self._tasks.items() if later >= step}
+        tasks = [self._tasks[step][position] for position in positions]
+        return self._as_finished(tasks, step - 1, self._rl.stream)
+
+    def held_out_groups(self, held_out: PromptSet, rows: Sequence[int], version: int) -> list[RolloutGroup]:
+        """Each has one rollout, which is decoded greedily with the weights of that version."""
         self._is_evaluating = True
-        groups = next(self._finished(self._start(questions, rows, version, is_held_out=True), version, False))
-        self._is_evaluating = False
-        return groups
+        try:
+            tasks = [
+                self._start(_GroupTask(RolloutGroup(row, held_out.prompts[row]), version, position, is_held_out=True))
+                for position, row in enumerate(rows)
+            ]
+            return next(self._as_finished(tasks, version, streams=False))
+        finally:
+            self._is_evaluating = False
 
-    def tend(self, version: int) -> None:
-        """Between the trainer's passes. A step changes nothing before its commit, so a signal may end it here."""
+    def poll(self, version: int) -> None:
+        """Send the weights to the workers that are due them. A stop signal may end the uncommitted step here."""
         self._heartbeat()
-        needed = version if self._is_evaluating else max(self._job.steps - 1 - self._rl.lag, 0)
-        self._pool.bring(self._weights, version, needed, self._is_evaluating)
+        last_needed = version if self._is_evaluating else max(self._job.steps - 1 - self._rl.lag, 0)
+        self._pool.update_weights(self._weights, version, last_needed, self._is_evaluating, self._heartbeat)
 
-    def _start(
-        self, questions: PromptSet, rows: Sequence[int], step: int, is_held_out: bool = False
-    ) -> dict[_Task, Future[None]]:
-        tasks = [
-            _Task(RolloutGroup(row, questions.all[row]), step, place, is_held_out) for place, row in enumerate(rows)
-        ]
-        started = {task: self._functions.start(self._roll_out(task)) for task in tasks}
-        for future in started.values():
-            future.add_done_callback(lambda _: self._pool.news.set())
-        return started
+    def _start(self, task: _GroupTask) -> _GroupTask:
+        task.future = self._functions.submit(self._generate_and_score(task))
+        task.future.add_done_callback(lambda _: self._pool.wakeup.set())
+        return task
 
-    def _finished(
-        self, pending: dict[_Task, Future[None]], version: int, streams: bool
-    ) -> Iterator[list[RolloutGroup]]:
+    def _as_finished(self, pending: list[_GroupTask], version: int, streams: bool) -> Iterator[list[RolloutGroup]]:
         pool = self._pool
-        waits = self.waits
         while pending:
-            pool.news.clear()
-            start = time.perf_counter()
-            self.tend(version)
-            waits.generating_s += time.perf_counter() - start
-            done = [task for task, future in pending.items() if future.done()]
-            start = time.perf_counter()
-            # A trainer that writes the answers itself gains nothing by starting early, and its passes would be small.
-            if len(done) == len(pending) or (done and streams and pool.remotes):
+            pool.wakeup.clear()
+            with self.waits.generating():
+                self.poll(version)
+            done = [task for task in pending if task.future.done()]
+            # A trainer that generates by itself gains nothing by starting early, and its micro-batches would be small.
+            if len(done) == len(pending) or (done and streams and pool.remote_workers):
                 for task in done:
-                    pending.pop(task).result()
+                    task.future.result()
+                taken = set(done)
+                pending = [task for task in pending if task not in taken]
                 yield [task.group for task in done]
-            elif pool.own and pool.own.is_asked:
-                pool.own.work(lambda: pool.news.is_set() or time.perf_counter() > start + 10 * _POLL_S)  # noqa: B023
-                waits.generating_s += time.perf_counter() - start
+            elif pool.own_worker and pool.own_worker.is_busy:
+                with self.waits.generating():
+                    self._run_own_engine(pool.own_worker)
             else:
-                writers = [task.worker for task, future in pending.items() if not future.done()]
-                with waits.waiting_for(writers):
-                    pool.news.wait(_POLL_S)
+                with self.waits.waiting_for([task.worker for task in pending if not task.future.done()]):
+                    pool.wakeup.wait(_POLL_S)
 
-    async def _roll_out(self, task: _Task) -> None:
+    def _run_own_engine(self, worker: InProcessWorker) -> None:
+        deadline = time.perf_counter() + _GENERATE_FOR_S
+        worker.run(until=lambda: self._pool.wakeup.is_set() or time.perf_counter() > deadline)
+
+    async def _generate_and_score(self, task: _GroupTask) -> None:
         group = task.group
         try:
-            group.answers = await self._generate(task)
-            # One goes ahead, so that a reward which hangs on this row holds one process and not all.
-            first, *rest = group.answers
-            rewards = [await self._score(first, group.question)]
-            group.rewards = rewards + await _all(self._score(answer, group.question) for answer in rest)
+            group.rollouts = await self._generate_group(task)
+            # One is scored first, so that a reward which hangs on this row holds one process and not all.
+            first, *rest = group.rollouts
+            first_reward = await self._score(first, group.prompt)
+            other_rewards = await _gather_all(self._score(rollout, group.prompt) for rollout in rest)
+            group.rewards = [first_reward, *other_rewards]
         except CallFailed as error:
             group.failure = f"The reward {error}."
         except GenerationFailed as error:
             group.failure = str(error)
 
-    async def _generate(self, task: _Task) -> list[Rollout]:
-        """A group stays on one worker, which computes its prompt once. If that is lost, another starts it anew."""
-        size, version = (1, task.step) if task.is_held_out else (self._rl.group_size, task.step - 1 - self._rl.lag)
+    async def _generate_group(self, task: _GroupTask) -> list[Rollout]:
+        """A group stays on one worker, which prefills its prompt once. If that is lost, another starts it anew."""
+        size = 1 if task.is_held_out else self._rl.group_size
+        min_version = task.step if task.is_held_out else max(task.step - 1 - self._rl.lag, 0)
         while True:
-            task.worker = worker = await self._pool.seat(task.step, task.place, max(version, 0), size)
+            worker = await self._pool.acquire(task.step, task.position, min_version, size)
+            task.worker = worker
             task.group.worker = worker.name
             try:
-                return await _all(self._answer(task, worker, number) for number in range(size))
+                return await _gather_all(self._generate_rollout(task, worker, index) for index in range(size))
             except PeerLost:
                 task.worker = None
 
-    async def _answer(self, task: _Task, worker: RolloutWorker, number: int) -> Rollout:
-        question = task.group.question
-        model_info = self._job.model_info
-        answer = Rollout()
+    async def _generate_rollout(self, task: _GroupTask, worker: RolloutWorker, index: int) -> Rollout:
+        prompt = task.group.prompt
+        rollout = Rollout()
         try:
-            for count in range(self._rl.max_turns):
-                sampling = SamplingParams(
-                    question.max_tokens - len(answer.ids),
-                    0.0 if task.is_held_out else self._rl.temperature,
-                    seed=derive(self._rl.seed, "answer", task.step, task.place, number, count),
-                    stop_ids=model_info.chat_stop_ids if question.is_chat else model_info.stop_ids,
-                    returns_logprobs=True,
-                )
-                prompt = question.ids.tolist() + answer.ids
-                turn = await worker.write(prompt, sampling)
-                written = turn.ids if turn.is_cut else turn.ids[:-1]
-                answer.version = answer.version if count else turn.version
-                answer.is_cut = turn.is_cut
-                text = self._completions.text(written, question.is_chat)
-                answer.add({"role": "assistant", "content": text}, turn.ids, turn.sampled_logprobs)
-                if not question.is_chat:
-                    answer.content = model_info.decode(written)
+            for turn_index in range(self._rl.max_turns):
+                context = prompt.ids.tolist() + rollout.ids
+                turn = await worker.generate(context, self._sampling_params(task, rollout, index, turn_index))
+                if turn_index == 0:
+                    rollout.version = turn.version
+                rollout.is_truncated = turn.is_truncated
+                text_ids = turn.ids if turn.is_truncated else turn.ids[:-1]
+                rollout.add_model_turn(self._decoder.text(text_ids, prompt.is_chat), turn.ids, turn.sampled_logprobs)
+                if not prompt.is_chat:
+                    rollout.content = self._job.model_info.decode(text_ids)
                     break
-                reply = self._completions.reply(prompt, written, turn.is_cut)
-                answer.content = reply.content
-                is_last = turn.is_cut or count + 1 == self._rl.max_turns
-                if is_last or not await self._use_tools(answer, reply.tool_calls, question.max_tokens):
+                reply = self._decoder.reply(context, text_ids, turn.is_truncated)
+                rollout.content = reply.content
+                is_last_turn = turn.is_truncated or turn_index + 1 == self._rl.max_turns
+                if is_last_turn or not await self._call_tools(rollout, reply.tool_calls, prompt.max_tokens):
                     break
-            return answer
+            return rollout
         finally:
-            self._pool.done(worker)
+            self._pool.release(worker)
 
-    async def _use_tools(self, answer: Rollout, calls: list[ToolCall], max_tokens: int) -> bool:
-        """Whether the model has results to go on from. No other answer waits for them."""
-        if not (self._tools and self._dialect and calls):
+    def _sampling_params(self, task: _GroupTask, rollout: Rollout, index: int, turn_index: int) -> SamplingParams:
+        prompt = task.group.prompt
+        model_info = self._job.model_info
+        return SamplingParams(
+            prompt.max_tokens - len(rollout.ids),
+            0.0 if task.is_held_out else self._rl.temperature,
+            seed=derive(self._rl.seed, "answer", task.step, task.position, index, turn_index),
+            stop_ids=model_info.chat_stop_ids if prompt.is_chat else model_info.stop_ids,
+            returns_logprobs=True,
+        )
+
+    async def _call_tools(self, rollout: Rollout, calls: list[ToolCall], max_tokens: int) -> bool:
+        """True if the model has results to go on from. No other rollout waits for them."""
+        if not (self._tools and self._tool_format and calls):
             return False
-        answer.turns[-1]["tool_calls"] = calls
-        if (results := await self._tools.run(calls)) is None:
-            answer.has_tool_failed = True
-        elif len(answer.ids) + len(ids := self._dialect.observation(calls, results)) >= max_tokens:
-            answer.is_cut = True
-        else:
-            answer.observe(results, ids)
-            return True
-        return False
+        rollout.turns[-1]["tool_calls"] = calls
+        results = await self._tools.run(calls)
+        if results is None:
+            rollout.has_tool_failed = True
+            return False
+        ids = self._tool_format.result_ids(calls, results)
+        if len(rollout.ids) + len(ids) >= max_tokens:
+            rollout.is_truncated = True
+            return False
+        rollout.add_tool_results(results, ids)
+        return True
 
-    async def _score(self, answer: Rollout, question: RlPrompt) -> float:
-        row = question.row | {"turns": answer.turns} if self._tools else question.row
-        return await self._reward.score(answer.content if self._reward.is_built_in else answer.completion, row)
+    async def _score(self, rollout: Rollout, prompt: RlPrompt) -> float:
+        row = prompt.row | {"turns": rollout.turns} if self._tools else prompt.row
+        return await self._reward.score(rollout.content if self._reward.is_built_in else rollout.completion, row)
 
 
-async def _all(works: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
-    """It lets all of them end before it raises the error of one."""
-    tasks = [asyncio.create_task(work) for work in works]
+async def _gather_all(coroutines: Iterable[Coroutine[Any, Any, T]]) -> list[T]:
+    """Like `asyncio.gather`, but all of them have ended before the error of one is raised."""
+    tasks = [asyncio.create_task(coroutine) for coroutine in coroutines]
     await asyncio.gather(*tasks, return_exceptions=True)
     return [task.result() for task in tasks]

@@ -1,4 +1,4 @@
-"""The program that runs a user's functions. It reads pickled calls from its parent, and answers in lines of JSON."""
+"""The program that runs a user's functions. It reads pickled calls from its parent, and replies in lines of JSON."""
 
 import asyncio
 import dataclasses
@@ -20,8 +20,8 @@ from typing import Any
 
 from atoll.core.output import send_output_to_stderr
 
-_LARGEST_REWARD = 1e30
-_LONGEST_TEXT = 1 << 16
+_MAX_REWARD = 1e30
+_MAX_RESULT_CHARS = 1 << 16
 _GRACE_S = 5.0
 _RUNNER = asyncio.Runner()
 """One loop for all calls, since a client's connections belong to the loop that opened them."""
@@ -36,12 +36,13 @@ def _module(path: str) -> ModuleType:
     spec = importlib.util.spec_from_file_location(f"atoll_user_{Path(path).stem}", path)
     assert spec and spec.loader
     sys.path.insert(0, str(Path(path).parent))  # As Python does for a script.
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return module
 
 
-def _public(path: str) -> list[str]:
+def _public_functions(path: str) -> list[str]:
     module = _module(path)
     own = (
         name for name, each in vars(module).items() if inspect.isfunction(each) and each.__module__ == module.__name__
@@ -50,12 +51,13 @@ def _public(path: str) -> list[str]:
 
 
 def _function(path: str, name: str) -> Callable[..., Any]:
-    if not callable(function := getattr(_module(path), name, None)):
-        raise FunctionRefused(f"has no function {name!r}. It has: {', '.join(_public(path)) or 'none'}")
+    function = getattr(_module(path), name, None)
+    if not callable(function):
+        raise FunctionRefused(f"has no function {name!r}. It has: {', '.join(_public_functions(path)) or 'none'}")
     return function
 
 
-def _finished(result: Any) -> Any:
+def _awaited(result: Any) -> Any:
     return _RUNNER.run(result) if inspect.iscoroutine(result) else result
 
 
@@ -73,8 +75,8 @@ def check_reward(path: str, name: str) -> None:
 
 
 def reward(path: str, name: str, completion: str, row: dict[str, Any]) -> float:
-    result = _finished(_function(path, name)(completion, row))
-    if not hasattr(result, "__float__") or isinstance(result, str) or not abs(float(result)) <= _LARGEST_REWARD:
+    result = _awaited(_function(path, name)(completion, row))
+    if not hasattr(result, "__float__") or isinstance(result, str) or not abs(float(result)) <= _MAX_REWARD:
         raise FunctionRefused(f"returned {repr(result)[:80]}, where a finite number is needed")
     return float(result)
 
@@ -100,7 +102,7 @@ def _extraction_config(latex: str) -> Any:
 def describe_tools(path: str, names: list[str]) -> list[dict[str, Any]]:
     from pydantic import TypeAdapter
 
-    functions: dict[str, Any] = {name: _function(path, name) for name in names or _public(path)}
+    functions: dict[str, Any] = {name: _function(path, name) for name in names or _public_functions(path)}
     if not functions:
         raise FunctionRefused("has no public function")
     return [
@@ -114,15 +116,16 @@ def tool(path: str, name: str, arguments: dict[str, Any]) -> str:
     from pydantic import ValidationError, validate_call
 
     try:
-        result = _finished(validate_call(_function(path, name))(**arguments))
+        result = _awaited(validate_call(_function(path, name))(**arguments))
     except ValidationError as error:
         result = "Error: " + "; ".join(f"{'.'.join(map(str, e['loc']))}: {e['msg']}" for e in error.errors())
     except Exception as error:
         result = f"Error: {str(error) or type(error).__name__}"
-    return (result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str))[:_LONGEST_TEXT]
+    text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+    return text[:_MAX_RESULT_CHARS]
 
 
-def _failure(error: BaseException) -> str:
+def _describe_failure(error: BaseException) -> str:
     if isinstance(error, FunctionRefused):
         return str(error)
     frames = [f for f in traceback.extract_tb(error.__traceback__) if Path(f.filename).parent == Path(sys.path[0])]
@@ -131,19 +134,19 @@ def _failure(error: BaseException) -> str:
 
 
 def main() -> None:
-    with os.fdopen(os.dup(0), "rb") as calls, os.fdopen(os.dup(1), "w") as answers, open(os.devnull, "r+") as nothing:  # noqa: PTH123
-        os.dup2(nothing.fileno(), 0)
+    with os.fdopen(os.dup(0), "rb") as calls, os.fdopen(os.dup(1), "w") as replies, open(os.devnull, "r+") as devnull:  # noqa: PTH123
+        os.dup2(devnull.fileno(), 0)
         send_output_to_stderr()
         while calls.peek(1):
-            verb, arguments, timeout_s = pickle.load(calls)
+            operation, arguments, timeout_s = pickle.load(calls)
             # If the parent has been killed, nothing else would end a call that hangs.
-            faulthandler.dump_traceback_later(timeout_s + _GRACE_S, exit=True, file=nothing)
+            faulthandler.dump_traceback_later(timeout_s + _GRACE_S, exit=True, file=devnull)
             try:
-                answer = {"result": globals()[verb](*arguments)}
+                reply = {"result": globals()[operation](*arguments)}
             except BaseException as error:
-                answer = {"error": _failure(error)}
+                reply = {"error": _describe_failure(error)}
             faulthandler.cancel_dump_traceback_later()
-            print(json.dumps(answer), file=answers, flush=True)
+            print(json.dumps(reply), file=replies, flush=True)
 
 
 if __name__ == "__main__":

@@ -18,74 +18,79 @@ from atoll.core.errors import AtollError, UserError
 
 T = TypeVar("T")
 _PROGRAM = [sys.executable, "-P", "-m", "atoll.reinforcement.function_process"]
-_PATIENCE_S = 0.1
-_LOADING_S = 600.0
-_LONGEST_LINE = 1 << 24
+_SPAWN_AFTER_S = 0.1
+_LOAD_TIMEOUT_S = 600.0
+_MAX_REPLY_BYTES = 1 << 24
 
 
 class CallFailed(AtollError):
     """The message is a clause, of which the function is the subject."""
 
 
-def locate(given: str, flag: str) -> tuple[str, list[str]]:
+def parse_functions(spec: str, flag: str) -> tuple[str, list[str]]:
     """The file and the names of FILE.py:NAME,NAME."""
-    file, _, names = (given, "", "") if given.endswith(".py") else given.rpartition(":")
-    if not (file.endswith(".py") and (path := Path(os.path.expanduser(file))).is_file()):  # noqa: PTH111
-        raise UserError(f"{flag} {given}: there is no Python file {file or given!r}. Write it as FILE.py:FUNCTION.")
+    if spec.endswith(".py"):
+        file = spec
+        names = ""
+    else:
+        file, _, names = spec.rpartition(":")
+    path = Path(os.path.expanduser(file))  # noqa: PTH111
+    if not (file.endswith(".py") and path.is_file()):
+        raise UserError(f"{flag} {spec}: there is no Python file {file or spec!r}. Write it as FILE.py:FUNCTION.")
     return str(path.resolve()), [name.strip() for name in names.split(",") if name.strip()]
 
 
 class FunctionPool:
-    """It has the thread on which a run's coroutines run."""
+    """The processes that run a user's functions, and the thread on which a trainer's coroutines run."""
 
     def __init__(self, timeout_s: float, max_processes: int) -> None:
         self.loop = asyncio.new_event_loop()
         self._timeout_s = timeout_s
         self._max_processes = max_processes
         self._paths: list[str] = []
-        self._all: set[Process] = set()
+        self._processes: set[Process] = set()
         self._idle: asyncio.Queue[Process] = asyncio.Queue()
-        self._taking = asyncio.Lock()
+        self._acquire_lock = asyncio.Lock()
         self._is_starting = False
         self._thread = Thread(target=self.loop.run_forever, name="atoll-rollouts", daemon=True)
         self._thread.start()
 
-    def start(self, work: Coroutine[Any, Any, T]) -> "Future[T]":
-        """From any other thread."""
-        return asyncio.run_coroutine_threadsafe(work, self.loop)
+    def submit(self, coroutine: Coroutine[Any, Any, T]) -> "Future[T]":
+        """Run it on the pool's loop. Call this from any other thread."""
+        return asyncio.run_coroutine_threadsafe(coroutine, self.loop)
 
-    def open(self, verb: str, path: str, *arguments: Any) -> Any:
-        """As `call`, at start-up, for a file that every process will need."""
+    def load(self, operation: str, path: str, *arguments: Any) -> Any:
+        """A blocking `call` at start-up. Every process that starts later imports that file too."""
         try:
-            result = self.start(self.call(verb, path, *arguments, timeout_s=_LOADING_S)).result()
+            result = self.submit(self.call(operation, path, *arguments, timeout_s=_LOAD_TIMEOUT_S)).result()
         except CallFailed as error:
             raise UserError(f"{path} {error}.") from None
         self._paths.append(path)
         return result
 
-    async def call(self, verb: str, *arguments: Any, timeout_s: float | None = None) -> Any:
-        """`verb` is a function of `caller.py`. The time that it waits for a process does not count."""
-        process = await self._take()
+    async def call(self, operation: str, *arguments: Any, timeout_s: float | None = None) -> Any:
+        """`operation` is a function of `function_process.py`. The time that it waits for a process does not count."""
+        process = await self._acquire()
         try:
-            return await self._ask(process, verb, arguments, timeout_s or self._timeout_s)
+            return await self._request(process, operation, arguments, timeout_s or self._timeout_s)
         finally:
-            if process in self._all:
+            if process in self._processes:
                 self._idle.put_nowait(process)
 
     def close(self) -> None:
-        self.start(self._close()).result()
+        self.submit(self._close()).result()
         self.loop.call_soon_threadsafe(self.loop.stop)
         self._thread.join()
         self.loop.close()
 
-    async def _take(self) -> Process:
+    async def _acquire(self) -> Process:
         """A call that has waited for a while starts another process. Those behind it do not wait for that."""
-        async with self._taking:
-            while self._all or self._is_starting:
+        async with self._acquire_lock:
+            while self._processes or self._is_starting:
                 with suppress(TimeoutError):
-                    async with asyncio.timeout(_PATIENCE_S):
+                    async with asyncio.timeout(_SPAWN_AFTER_S):
                         return await self._idle.get()
-                if not self._is_starting and len(self._all) < self._max_processes:
+                if not self._is_starting and len(self._processes) < self._max_processes:
                     break
             self._is_starting = True
         try:
@@ -96,42 +101,43 @@ class FunctionPool:
     async def _spawn(self) -> Process:
         # In a session of its own, it hears no Ctrl-C, and can be ended with all that it has started.
         process = await asyncio.create_subprocess_exec(
-            *_PROGRAM, stdin=PIPE, stdout=PIPE, limit=_LONGEST_LINE, start_new_session=True
+            *_PROGRAM, stdin=PIPE, stdout=PIPE, limit=_MAX_REPLY_BYTES, start_new_session=True
         )
-        self._all.add(process)
+        self._processes.add(process)
         try:
-            await self._ask(process, "load", [self._paths], _LOADING_S)
+            await self._request(process, "load", [self._paths], _LOAD_TIMEOUT_S)
         except CallFailed:
-            await self._end(process)
+            await self._kill(process)
             raise
         return process
 
-    async def _ask(self, process: Process, verb: str, arguments: Any, timeout_s: float) -> Any:
+    async def _request(self, process: Process, operation: str, arguments: Any, timeout_s: float) -> Any:
         assert process.stdin and process.stdout
         try:
             async with asyncio.timeout(timeout_s):
-                process.stdin.write(pickle.dumps((verb, arguments, timeout_s)))
-                answer = json.loads(await process.stdout.readline())
+                process.stdin.write(pickle.dumps((operation, arguments, timeout_s)))
+                reply = json.loads(await process.stdout.readline())
         except TimeoutError:
-            await self._end(process)
+            await self._kill(process)
             raise CallFailed(f"timed out after {timeout_s:g} s (--call-timeout)") from None
         except (OSError, ValueError):
-            await self._end(process)
+            await self._kill(process)
             raise CallFailed("ended its process") from None
-        if "error" in answer:
-            raise CallFailed(answer["error"])
-        return answer["result"]
+        if "error" in reply:
+            raise CallFailed(reply["error"])
+        return reply["result"]
 
-    async def _end(self, process: Process) -> None:
-        if process in self._all:
-            self._all.remove(process)
+    async def _kill(self, process: Process) -> None:
+        if process in self._processes:
+            self._processes.remove(process)
             with suppress(ProcessLookupError, PermissionError):
                 os.killpg(process.pid, signal.SIGKILL)
             await process.wait()
 
     async def _close(self) -> None:
-        for task in (others := asyncio.all_tasks() - {asyncio.current_task()}):
+        others = asyncio.all_tasks() - {asyncio.current_task()}
+        for task in others:
             task.cancel()
         await asyncio.gather(*others, return_exceptions=True)
-        for process in list(self._all):
-            await self._end(process)
+        for process in list(self._processes):
+            await self._kill(process)

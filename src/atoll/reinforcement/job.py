@@ -1,43 +1,49 @@
-"""From the options to a job whose rows are prompts, with every default filled in."""
+"""From the options of `rl` to a job whose corpus holds prompts, with every default filled in."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any, ClassVar
 
+import torch
+
+from atoll.config.layout import Degrees
 from atoll.config.options import check_utf8
 from atoll.config.rl import SHARED, RlConfig
 from atoll.config.serve import EngineConfig
 from atoll.config.train import TrainConfig
+from atoll.core.device import num_accelerators, pick_dtype
 from atoll.core.errors import UserError
 from atoll.models import source
 from atoll.models.adapter_limits import obstacle_to_merging_each_step
 from atoll.models.weights import skeleton
-from atoll.reinforcement.prompts import PromptSet, PromptSettings, Row
+from atoll.reinforcement.prompts import PromptSet, PromptSettings, RlPrompt, RowCheck
 from atoll.reinforcement.prompts_v1 import prompts_fingerprint_v1
 from atoll.serving.model_info import ModelInfo
 from atoll.training.adapter_options import adapters
-from atoll.training.job import Job, JobInputs, open_inputs, prepare_job
+from atoll.training.job import Job, JobInputs, open_inputs, prepare_job, read_job
 from atoll.training.objectives.base import Objective
 from atoll.training.objectives.grpo import Grpo
 
-_PROMPT_TOKENS = 2048
-_RATE_TIMES_PARAMETERS, _RATES, _ADAPTERS_FASTER = 1000, (1e-6, 1e-2), 10
+_DEFAULT_PROMPT_TOKENS = 2048
+_LR_TIMES_PARAMETERS = 1000
 """This gives the usual 1e-6 from 1B parameters on, and lets a toy model learn in a few dozen steps."""
+_MIN_LR = 1e-6
+_MAX_LR = 1e-2
+_LORA_LR_FACTOR = 10
+_RECIPE = ("group_size", "max_tokens", "temperature", "ratio_clip", "kl")
 
 
-@dataclass(frozen=True)
-class _Inputs(JobInputs):
-    asking: PromptSettings | None = None
+@dataclass(frozen=True, kw_only=True)
+class _PromptInputs(JobInputs):
+    settings: PromptSettings
 
     def read(self, data: str | Sequence[str]) -> PromptSet:
-        assert self.asking
-        return PromptSet(data, self.asking, self.purpose)
+        return PromptSet(data, self.settings, self.purpose)
 
     def fingerprint_v1(self, data: str | Sequence[str]) -> str:
-        assert self.asking
-        return prompts_fingerprint_v1(data, self.asking)
+        return prompts_fingerprint_v1(data, self.settings)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +52,11 @@ class RlJob(Job):
     is_online: ClassVar[bool] = True
     rl: RlConfig
     model_info: ModelInfo
+
+    @property
+    def prompts(self) -> list[RlPrompt]:
+        assert isinstance(self.corpus, PromptSet)
+        return self.corpus.prompts
 
     @cached_property
     def objective(self) -> Objective:
@@ -57,7 +68,8 @@ class RlJob(Job):
 
     @property
     def eval_batch(self) -> int:
-        return len(self.held_out[1])
+        _, rows = self.held_out
+        return len(rows)
 
     @property
     def options(self) -> RlConfig:
@@ -70,35 +82,63 @@ class RlJob(Job):
 
     @property
     def identity(self) -> dict[str, Any]:
-        """A function is known by its name, so that it can be mended before the run resumes."""
-        own = {name: getattr(self.rl, name) for name in ("group_size", "max_tokens", "temperature", "ratio_clip", "kl")}
-        return super().identity | own | {"reward": Path(self.rl.reward or "").name}
+        """The reward is known by its name, so that it can be fixed before the run resumes."""
+        recipe = {name: getattr(self.rl, name) for name in _RECIPE}
+        return super().identity | recipe | {"reward": Path(self.rl.reward or "").name}
+
+    def reserved_bytes(self, device: torch.device) -> int:
+        """For the engines that share the trainer's device."""
+        rl = self.rl
+        num_workers = len(rl.workers_of(self.index))
+        num_engines = num_workers // max(num_accelerators(), 1)
+        if not (num_workers or rl.min_workers):
+            num_engines = 1  # The trainer's own.
+        # An engine holds the weights, and as much again for its KV cache or its copy of what is trained.
+        engine_bytes = 2 * pick_dtype(rl.dtype, device).itemsize * self._num_parameters
+        ranks_on_device = Degrees.parse(rl.layout).size if device.type == "cpu" else 1
+        return num_engines * engine_bytes // ranks_on_device
+
+    @cached_property
+    def _num_parameters(self) -> int:
+        return source.empty_model(self.inputs.model_config, self.config.trust_remote_code).num_parameters()
 
 
-def prepare(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]], check: Callable[[Row], object]) -> RlJob:
-    """`config` is the trainer's. The other two are as in `PromptSettings`."""
-
-    def opener(config: TrainConfig, folder: Path) -> _Inputs:
-        inputs = open_inputs(config, folder)
-        model_info = ModelInfo(
-            EngineConfig(chat_template=config.chat_template, trust_remote_code=config.trust_remote_code), folder
-        )
-        model_info.set_date(inputs.reading.today)
-        seq_len = min(config.seq_len or _PROMPT_TOKENS + rl.max_tokens, model_info.context)
-        as_chat = bool(tools or (rl.chat and model_info.tokenizer.chat_template))
-        asking = PromptSettings(model_info, as_chat, config.column_names(), tools, seq_len, rl.max_tokens, check)
-        reading = replace(inputs.reading, seq_len=seq_len)
-        return _Inputs(inputs.folder, inputs.model_config, inputs.tokenizer, reading, inputs.notes, asking)
-
-    job = prepare_job(config, opener=opener)
-    assert isinstance(job.inputs, _Inputs) and job.inputs.asking
+def prepare_rl_job(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]], check_row: RowCheck) -> RlJob:
+    """`config` is the trainer's. `tools` and `check_row` are as in `PromptSettings`."""
+    job = prepare_job(config, opener=partial(_open_prompt_inputs, rl, tools, check_row))
     _check_adapter(job)
-    resolved = replace(job.config, lr=_default_rate(job) if rl.lr is None else rl.lr)
-    rl_job = RlJob(
-        resolved, job.inputs, job.model_id, job.corpus, job.eval_corpus, rl=rl, model_info=job.inputs.asking.model_info
-    )
+    lr = _default_lr(job) if rl.lr is None else rl.lr
+    rl_job = _as_rl_job(replace(job, config=replace(job.config, lr=lr)), rl)
     check_utf8(vars(rl_job.options))  # Its paths now include the working folder.
     return rl_job
+
+
+def reopen_rl_job(
+    rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]], check_row: RowCheck, folder: Path, model_id: str
+) -> RlJob:
+    """The job that the first trainer has prepared, with the prompts read again. `config` is that job's."""
+    inputs = _open_prompt_inputs(rl, tools, check_row, config, folder)
+    return _as_rl_job(read_job(config, inputs, model_id, config.data, config.eval_data), rl)
+
+
+def _open_prompt_inputs(
+    rl: RlConfig, tools: list[dict[str, Any]], check_row: RowCheck, config: TrainConfig, folder: Path
+) -> _PromptInputs:
+    inputs = open_inputs(config, folder)
+    engine_config = EngineConfig(chat_template=config.chat_template, trust_remote_code=config.trust_remote_code)
+    model_info = ModelInfo(engine_config, folder)
+    model_info.set_date(inputs.reading.today)
+    seq_len = min(config.seq_len or _DEFAULT_PROMPT_TOKENS + rl.max_tokens, model_info.context)
+    as_chat = bool(tools or (rl.chat and model_info.tokenizer.chat_template))
+    settings = PromptSettings(model_info, as_chat, config.column_names(), tools, seq_len, rl.max_tokens, check_row)
+    reading = replace(inputs.reading, seq_len=seq_len)
+    return _PromptInputs(inputs.folder, inputs.model_config, inputs.tokenizer, reading, inputs.notes, settings=settings)
+
+
+def _as_rl_job(job: Job, rl: RlConfig) -> RlJob:
+    assert isinstance(job.inputs, _PromptInputs)
+    model_info = job.inputs.settings.model_info
+    return RlJob(job.config, job.inputs, job.model_id, job.corpus, job.eval_corpus, rl=rl, model_info=model_info)
 
 
 def _check_adapter(job: Job) -> None:
@@ -113,10 +153,12 @@ def _check_adapter(job: Job) -> None:
         )
 
 
-def _default_rate(job: Job) -> float:
+def _default_lr(job: Job) -> float:
     model = source.empty_model(job.inputs.model_config, job.config.trust_remote_code)
-    rate = max(_RATE_TIMES_PARAMETERS / model.num_parameters(exclude_embeddings=True), _RATES[0])
-    return min(float(f"{rate * (_ADAPTERS_FASTER if job.config.lora else 1):.0e}"), _RATES[1])
+    lr = max(_LR_TIMES_PARAMETERS / model.num_parameters(exclude_embeddings=True), _MIN_LR)
+    if job.config.lora:
+        lr *= _LORA_LR_FACTOR
+    return min(float(f"{lr:.0e}"), _MAX_LR)
 
 
 def _absolute(functions: str | None) -> str | None:

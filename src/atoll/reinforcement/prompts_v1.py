@@ -20,13 +20,13 @@ from atoll.serving.prompts import read_records
 from atoll.serving.prompts_v1 import COLUMNS_V1, content_v1
 
 
-def prompts_fingerprint_v1(source: str | Sequence[str], asking: PromptSettings) -> str:
-    model_info = asking.model_info
+def prompts_fingerprint_v1(source: str | Sequence[str], settings: PromptSettings) -> str:
+    model_info = settings.model_info
     uses_default = has_only_processor_template(model_info.folder)
-    as_chat = bool(asking.tools) if uses_default else asking.as_chat
+    as_chat = bool(settings.tools) if uses_default else settings.as_chat
     template = cache(lambda: TemplateV1(model_info.tokenizer, model_info.today, uses_default))
     digest = hashlib.sha256()
-    renames = {ours: theirs for ours, theirs in asking.renames.items() if theirs != LEAVE_OUT}
+    renames = {ours: theirs for ours, theirs in settings.renames.items() if theirs != LEAVE_OUT}
     for record in read_records(source, ReadNotes(), [*COLUMNS_V1, *map(plain_name, renames.values())], "v1"):
         fields = values_v1(record.fields)
         plain = {plain_name(name): value for name, value in reversed(fields.items())}
@@ -39,12 +39,12 @@ def prompts_fingerprint_v1(source: str | Sequence[str], asking: PromptSettings) 
             row["answer"] = answer
         try:
             if isinstance(content, Chat):
-                ids = template().prompt_ids(Chat(content.messages, asking.tools or content.tools))
+                ids = template().prompt_ids(Chat(content.messages, settings.tools or content.tools))
             else:
                 ids = model_info.text_ids(content)
         except PromptTooLong:
             continue
-        if len(ids) < asking.seq_len:
+        if len(ids) < settings.seq_len:
             digest.update(len(ids).to_bytes(4) + np.array(ids, np.int32).tobytes())
             digest.update(json.dumps(row, sort_keys=True, default=str).encode())
     return digest.hexdigest()

@@ -1,4 +1,4 @@
-"""A prompt's answers, as they pass from generation to training."""
+"""Rollouts and their groups, as they pass from generation to training."""
 
 import statistics
 from dataclasses import dataclass, field
@@ -6,34 +6,37 @@ from typing import Any
 
 from atoll.reinforcement.prompts import RlPrompt
 
+_STD_EPSILON = 1e-6
+
 
 @dataclass
 class Rollout:
-    """The ids are those that were drawn. They are never rebuilt from text."""
+    """All that follows one prompt: the model's turns, and the results of the tools that it called."""
 
     ids: list[int] = field(default_factory=list)
-    is_own: list[bool] = field(default_factory=list)
-    """For each id, whether the model wrote it. The others are what tools returned."""
+    """The tokens as they were sampled. They are never rebuilt from text."""
+    loss_mask: list[bool] = field(default_factory=list)
+    """For each token, whether the model generated it. The others are tool results."""
     sampled_logprobs: list[float] = field(default_factory=list)
-    """For each that it wrote."""
+    """For each generated token."""
     turns: list[dict[str, Any]] = field(default_factory=list)
     content: str = ""
-    """The last turn, without its reasoning and calls."""
+    """The last turn, without its reasoning and tool calls."""
     version: int = 0
     """Of the weights that began it."""
-    is_cut: bool = False
+    is_truncated: bool = False
     has_tool_failed: bool = False
 
-    def add(self, turn: dict[str, Any], ids: list[int], sampled_logprobs: list[float]) -> None:
-        self.turns.append(turn)
+    def add_model_turn(self, text: str, ids: list[int], sampled_logprobs: list[float]) -> None:
+        self.turns.append({"role": "assistant", "content": text})
         self.ids += ids
-        self.is_own += [True] * len(ids)
+        self.loss_mask += [True] * len(ids)
         self.sampled_logprobs += sampled_logprobs
 
-    def observe(self, results: list[str], ids: list[int]) -> None:
+    def add_tool_results(self, results: list[str], ids: list[int]) -> None:
         self.turns += [{"role": "tool", "content": result} for result in results]
         self.ids += ids
-        self.is_own += [False] * len(ids)
+        self.loss_mask += [False] * len(ids)
 
     @property
     def completion(self) -> str:
@@ -43,10 +46,12 @@ class Rollout:
 
 @dataclass
 class RolloutGroup:
+    """The rollouts of one prompt, whose rewards are compared with each other."""
+
     row: int
-    question: RlPrompt
+    prompt: RlPrompt
     worker: str = ""
-    answers: list[Rollout] = field(default_factory=list)
+    rollouts: list[Rollout] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
     """Empty if there is a `failure`."""
     failure: str = ""
@@ -54,5 +59,5 @@ class RolloutGroup:
     @property
     def advantages(self) -> list[float]:
         mean = statistics.mean(self.rewards)
-        spread = statistics.stdev(self.rewards)
-        return [(reward - mean) / (spread + 1e-6) for reward in self.rewards]
+        std = statistics.stdev(self.rewards)
+        return [(reward - mean) / (std + _STD_EPSILON) for reward in self.rewards]

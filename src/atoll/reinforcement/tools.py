@@ -10,33 +10,35 @@ from atoll.chat.replies.reply import ToolCall
 from atoll.chat.template import MARK
 from atoll.core.errors import UserError
 from atoll.core.records import ReadNotes
-from atoll.reinforcement.functions import CallFailed, FunctionPool, locate
+from atoll.reinforcement.functions import CallFailed, FunctionPool, parse_functions
 from atoll.serving.model_info import ModelInfo
 
 _MAX_CALLS = 8
-_RESULT_TOKENS = 512
+_MAX_RESULT_TOKENS = 512
 
 
 class Tools:
-    """Only these functions are ever run, and what the model writes reaches them as arguments."""
+    """The functions of `--tools`. Only these are ever run, and the model's output reaches them only as arguments."""
 
-    def __init__(self, given: str, functions: FunctionPool) -> None:
-        (self._path, names), self._functions = locate(given, "--tools"), functions
-        described = functions.open("describe_tools", self._path, names)
+    def __init__(self, spec: str, functions: FunctionPool) -> None:
+        self._functions = functions
+        self._path, names = parse_functions(spec, "--tools")
+        described = functions.load("describe_tools", self._path, names)
         self.schemas: list[dict[str, Any]] = [{"type": "function", "function": tool} for tool in described]
         self.names = {tool["name"] for tool in described}
 
     async def run(self, calls: list[ToolCall]) -> list[str] | None:
-        """None if one has hung or crashed, which ends the answer."""
+        """None if one has hung or crashed, which ends the rollout."""
         runs = (self._run(call["function"]["name"], json.loads(call["function"]["arguments"])) for call in calls)
         results = [result for result in await asyncio.gather(*runs) if result is not None]
         return results if len(results) == len(calls) else None
 
     async def _run(self, name: str, arguments: dict[str, Any]) -> str | None:
         try:
-            return (await self._functions.call("tool", self._path, name, arguments)).encode(errors="replace").decode()
+            result = await self._functions.call("tool", self._path, name, arguments)
         except CallFailed:
             return None
+        return result.encode(errors="replace").decode()  # A tokenizer takes no lone surrogates.
 
 
 class ToolFormat:
@@ -53,7 +55,7 @@ class ToolFormat:
                 self._check([name] * count)
                 self.max_calls = count
 
-    def observation(self, calls: list[ToolCall], results: list[str]) -> list[int]:
+    def result_ids(self, calls: list[ToolCall], results: list[str]) -> list[int]:
         """From the end of the model's turn to the start of its next, with the tokens that training would give."""
         names = [call["function"]["name"] for call in calls]
         text = self._from_stop_token(names, [self._shortened(result) for result in results])
@@ -65,9 +67,9 @@ class ToolFormat:
     def _shortened(self, result: str) -> str:
         template = self._model_info.template
         ids = template.encode(template.escape(result, "tool"))
-        if len(ids) <= _RESULT_TOKENS:
+        if len(ids) <= _MAX_RESULT_TOKENS:
             return result
-        return self._model_info.decode(ids[:_RESULT_TOKENS]).rstrip("\ufffd")
+        return self._model_info.decode(ids[:_MAX_RESULT_TOKENS]).rstrip("\ufffd")
 
     def _check(self, names: list[str]) -> None:
         if self._from_stop_token(names, [MARK] * len(names)).count(MARK) != len(names):
@@ -87,6 +89,7 @@ class ToolFormat:
             calls.append({"id": call_id, "type": "function", "function": function})
             turns.append({"role": "tool", "content": result, "name": name, "tool_call_id": call_id})
         chat = model_info.template.adapt(Chat(turns, self._tools.schemas), ReadNotes())
-        text = model_info.template.render(*chat, generation_prompt=True).partition(f"probe_call{len(names) - 1}")[2]
+        rendered = model_info.template.render(*chat, generation_prompt=True)
+        _, _, text = rendered.partition(f"probe_call{len(names) - 1}")
         stops = [model_info.decode([token], keeps_special=True) for token in model_info.chat_stop_ids]
         return text[min((text.index(stop) for stop in stops if stop in text), default=len(text)) :]

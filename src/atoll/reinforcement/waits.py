@@ -1,4 +1,4 @@
-"""Where the trainer's time goes while it has no answers, and who is to blame, for the doctor."""
+"""Accounts for the time in which the trainer has no rollouts, and tells the doctor what it waited for."""
 
 import time
 from collections import Counter, defaultdict, deque
@@ -12,76 +12,118 @@ from atoll.reinforcement.worker_pool import WorkerPool
 from atoll.reinforcement.workers import RemoteWorker, RolloutWorker
 from atoll.training.telemetry.recorder import TimingRecorder
 
-_SHARE_OF_STEP = 0.25
-_LEAST_S = 0.25
-_SLOW = 2.5
+_MIN_STALL_SHARE = 0.25
+"""Of a step's time."""
+_MIN_STALL_S = 0.25
+_MIN_SLOWDOWN = 2.5
 _REMEMBERED_STEPS = 32
 
+_Cause = tuple[Kind, RolloutWorker | None]
 
-class _Pace(NamedTuple):
-    """Few answers at once make a token dear, and many make a pass dear. On a slow machine both are."""
 
-    pass_s: float
+class _Latency(NamedTuple):
+    """A small batch makes a token slow, and a large one makes a forward pass slow. On a slow machine both are."""
+
+    forward_s: float
     token_s: float
+
+    @classmethod
+    def of(cls, counts: Counter[str]) -> "_Latency":
+        seconds = max(counts["forward_seconds"] + counts["sample_seconds"], 1e-9)
+        return cls(seconds / counts["passes"], seconds / max(counts["computed_tokens"], 1))
+
+    @classmethod
+    def median_of(cls, history: Sequence["_Latency"]) -> "_Latency":
+        return cls(median(each.forward_s for each in history), median(each.token_s for each in history))
+
+    def slowdown_from(self, usual: "_Latency") -> float:
+        return min(self.forward_s / usual.forward_s, self.token_s / usual.token_s)
 
 
 class WaitTracker:
     def __init__(self, pool: WorkerPool, recorder: TimingRecorder) -> None:
         self._pool = pool
         self._recorder = recorder
-        self._healthy: defaultdict[str, deque[_Pace]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_STEPS))
+        self._healthy: defaultdict[str, deque[_Latency]] = defaultdict(lambda: deque(maxlen=_REMEMBERED_STEPS))
+        """Each worker's latencies in the recent steps in which it was not slow."""
         self.restart()
 
     def restart(self) -> None:
-        self.waited_s = self.generating_s = 0.0
-        self._began, self._blamed = time.perf_counter(), defaultdict[tuple[Kind, RolloutWorker | None], float](float)
+        """A step begins."""
+        self.waited_s = 0.0
+        self.generating_s = 0.0
+        self._started = time.perf_counter()
+        self._waited_s_by_cause: defaultdict[_Cause, float] = defaultdict(float)
 
     @contextmanager
-    def waiting_for(self, writers: Sequence[RolloutWorker | None]) -> Iterator[None]:
-        """They are those of the groups that are missing, and None for a group that has not begun."""
-        causes: list[tuple[Kind, RolloutWorker | None]] = [
-            ("slow_compute", w) for w in set(writers) if w and w.is_asked
-        ]
-        if not causes and None in writers:
-            causes = [("slow_link", w) for w in self._pool.remotes if w.is_receiving and not w.is_local]
-        elif not causes:
-            causes = [("slow_data", None)]
+    def generating(self) -> Iterator[None]:
+        """Encloses the trainer's own work for generation: running its engine, or sending weights."""
         start = time.perf_counter()
         yield
-        self.waited_s += (seconds := time.perf_counter() - start)
-        for cause in causes:
-            self._blamed[cause] += seconds / len(causes)
+        self.generating_s += time.perf_counter() - start
 
-    def tell(self, step: int) -> None:
-        """At the end of a step's passes. Waiting for workers that write at their usual speed is no fault."""
-        least_s = max(_LEAST_S, _SHARE_OF_STEP * (time.perf_counter() - self._began))
+    @contextmanager
+    def waiting_for(self, workers: Sequence[RolloutWorker | None]) -> Iterator[None]:
+        """`workers` are those of the missing groups, with None for a group that has not begun."""
+        causes = self._causes(workers)
+        start = time.perf_counter()
+        yield
+        seconds = time.perf_counter() - start
+        self.waited_s += seconds
+        for cause in causes:
+            self._waited_s_by_cause[cause] += seconds / len(causes)
+
+    @contextmanager
+    def waiting_for_trainers(self) -> Iterator[None]:
+        """No cause is noted: the late trainer reports its own."""
+        start = time.perf_counter()
+        yield
+        self.waited_s += time.perf_counter() - start
+
+    def report_stalls(self, step: int) -> None:
+        """Call it after backward. Waiting for workers that generate at their usual speed is no stall."""
+        min_stall_s = max(_MIN_STALL_S, _MIN_STALL_SHARE * (time.perf_counter() - self._started))
         recorder = self._recorder
         slowdowns = self._slowdowns()
-        for (kind, worker), seconds in self._blamed.items():
-            name = worker.name if worker else recorder.name
-            text = "The reward or the tools were still running."
-            if kind == "slow_link" and isinstance(worker, RemoteWorker):
-                size = f"{worker.num_bytes / 1e6:,.2f} MB as {worker.coding}"
-                text = f"Its new weights, {size}, took {worker.transfer_s:,.1f} s to arrive."
-            elif kind == "slow_compute":
-                text = f"It wrote {slowdowns[name]:.1f} times as slowly as expected." if name in slowdowns else ""
-            if text and seconds >= least_s:
-                recorder.post(RolloutStall(kind, name, recorder.epoch, step, round(seconds, 3), text))
+        for (kind, worker), seconds in self._waited_s_by_cause.items():
+            evidence = _evidence(kind, worker, slowdowns)
+            if evidence and seconds >= min_stall_s:
+                name = worker.name if worker else recorder.name
+                recorder.post(RolloutStall(kind, name, recorder.epoch, step, round(seconds, 3), evidence))
+
+    def _causes(self, workers: Sequence[RolloutWorker | None]) -> list[_Cause]:
+        busy = [worker for worker in set(workers) if worker and worker.is_busy]
+        if busy:
+            return [("slow_compute", worker) for worker in busy]
+        if None in workers:
+            joiners = [worker for worker in self._pool.remote_workers if not worker.is_local]
+            return [("slow_link", worker) for worker in joiners if worker.is_receiving]
+        return [("slow_data", None)]
 
     def _slowdowns(self) -> dict[str, float]:
-        """Of the workers that were slow in this step, beside the usual pace of the fastest, which may be themselves."""
-        paces = {w.name: _pace(counts) for w in self._pool.remotes if (counts := w.take_counts())["passes"]}
-        usual = [_Pace(*map(median, zip(*past, strict=True))) for name in paces if (past := self._healthy[name])]
+        """For each worker that was slow in this step, by how much against the usual speed of the fastest worker."""
+        latencies = {}
+        for worker in self._pool.remote_workers:
+            counts = worker.take_counts()
+            if counts["passes"]:
+                latencies[worker.name] = _Latency.of(counts)
+        usual = [_Latency.median_of(self._healthy[name]) for name in latencies if self._healthy[name]]
         slowdowns = {}
-        for name, pace in paces.items():
-            factor = max((min(pace.pass_s / u.pass_s, pace.token_s / u.token_s) for u in usual), default=1.0)
-            if factor >= _SLOW:
-                slowdowns[name] = factor
+        for name, latency in latencies.items():
+            slowdown = max(map(latency.slowdown_from, usual), default=1.0)
+            if slowdown >= _MIN_SLOWDOWN:
+                slowdowns[name] = slowdown
             else:
-                self._healthy[name].append(pace)
+                self._healthy[name].append(latency)
         return slowdowns
 
 
-def _pace(counts: Counter[str]) -> _Pace:
-    seconds = max(counts["forward_seconds"] + counts["sample_seconds"], 1e-9)
-    return _Pace(seconds / counts["passes"], seconds / max(counts["computed_tokens"], 1))
+def _evidence(kind: Kind, worker: RolloutWorker | None, slowdowns: dict[str, float]) -> str | None:
+    if not worker:
+        return "The reward or the tools were still running."
+    if kind == "slow_link" and isinstance(worker, RemoteWorker):
+        size = f"{worker.transfer_bytes / 1e6:,.2f} MB as {worker.coding}"
+        return f"Its new weights, {size}, took {worker.transfer_s:,.1f} s to arrive."
+    if worker.name in slowdowns:
+        return f"It generated {slowdowns[worker.name]:.1f} times as slowly as expected."
+    return None

@@ -1,4 +1,4 @@
-"""The workers of a run as they come and go, and the weights that each is sent."""
+"""A trainer's rollout workers as they come and go, and the weights that each is sent."""
 
 import asyncio
 import socket
@@ -19,10 +19,10 @@ from atoll.core.text import printable
 from atoll.net.transport.roster import Roster
 from atoll.reinforcement.assignment import GroupAssigner, PendingGroup
 from atoll.reinforcement.job import RlJob
-from atoll.reinforcement.workers import InProcessWorker, RemoteWorker, RolloutWorker
+from atoll.reinforcement.workers import InProcessWorker, RemoteWorker, RolloutWorker, WeightUpdate
 from atoll.serving.messages import FollowTrainer
 from atoll.serving.model_info import ModelInfo
-from atoll.serving.replica import ReplicaPosition, pages_that_fit
+from atoll.serving.replica import ReplicaPosition, ServingReplica, pages_that_fit
 from atoll.serving.workers.channel import Ready, WorkerChannel
 from atoll.serving.workers.join_config import ROLLOUTS
 from atoll.serving.workers.leader import ReplicaLeader
@@ -30,68 +30,89 @@ from atoll.training.adapter_options import adapters
 from atoll.training.state import TrainState
 from atoll.training.telemetry.recorder import TimingRecorder
 
-_RUNNING_ON_CPU = 32
-_RUNNING_OTHERWISE = 256
-_LEAST_TRANSFER_S, _OPEN_SHARE, _HIDDEN_SHARE = 0.25, 0.1, 0.5
-"""How long weights may travel: a share of a step, by whether the trainer waits for them."""
+_MAX_RUNNING_ON_CPU = 32
+_MAX_RUNNING_ON_ACCELERATOR = 256
+_POLL_S = 0.1
+# For how long new weights may travel: a share of a step, which is smaller if the trainer waits for them.
+_MIN_TRANSFER_S = 0.25
+_BLOCKING_TRANSFER_SHARE = 0.1
+_OVERLAPPED_TRANSFER_SHARE = 0.5
 
 
 def engine_config(rl: RlConfig, device: torch.device) -> FollowerConfig:
-    """What a machine decides for itself."""
+    """The engine's options that each machine chooses for itself."""
     return FollowerConfig(
         dtype=rl.dtype,
         kernels=rl.kernels,
         threads=rl.threads,
-        max_running=rl.max_running or (_RUNNING_ON_CPU if device.type == "cpu" else _RUNNING_OTHERWISE),
+        memory=rl.memory,
+        max_running=rl.max_running or (_MAX_RUNNING_ON_CPU if device.type == "cpu" else _MAX_RUNNING_ON_ACCELERATOR),
         failure_timeout=rl.failure_timeout,
         trust_remote_code=rl.trust_remote_code,
     )
 
 
 class WorkerPool:
-    """With no worker there, the trainer loads an engine of its own. Only its thread touches the weights."""
+    """Starts a trainer's local workers and admits joiners. Only the trainer's thread touches the weights.
+
+    While there is no worker, the trainer runs an engine of its own. Under `--memory` it never does, and waits instead.
+    """
 
     def __init__(self, job: RlJob, device: torch.device, loop: asyncio.AbstractEventLoop) -> None:
-        self._rl = job.rl
+        rl = job.rl
+        self._rl = rl
         self._loop = loop
-        self._model_info = job.model_info
-        longest = max(int(corpus.lengths.max()) for corpus in (job.corpus, job.eval_corpus) if corpus)
-        layout = f"dp={job.rl.islands}"
+        self._vocab_size = job.model_info.vocabulary
         self._lora = adapters(job.config, job.inputs.folder)
-        self._config = replace(engine_config(job.rl, device), seed=job.config.seed, context=longest, layout=layout)
-        model_info = ModelInfo(self._config, job.inputs.folder)
-        self._leader = ReplicaLeader(
-            self._config, model_info, ReplicaPosition(0, job.rl.islands), ProgressDisplay().say, attend=self._attend
+        self._local_numbers = rl.workers_of(job.index)
+        self._config = replace(
+            engine_config(rl, device),
+            seed=job.config.seed,
+            threads=torch.get_num_threads(),
+            context=max(int(corpus.lengths.max()) for corpus in (job.corpus, job.eval_corpus) if corpus),
+            layout=f"dp={1 + len(self._local_numbers)}",
         )
-        self._roster: Roster[RemoteWorker] = Roster()
-        self.own: InProcessWorker | None = None
-        self.news = threading.Event()
+        model_info = ModelInfo(self._config, job.inputs.folder)
+        # The trainers' ranks take the first devices. A leader gives its workers the devices after its own.
+        leader_position = ReplicaPosition(rl.num_trainer_processes + self._local_numbers.start - 1, rl.num_processes)
+        own_position = ReplicaPosition(device.index or 0, rl.num_processes)
+        self._leader = ReplicaLeader(
+            self._config, model_info, leader_position, ProgressDisplay().say, attend=self._attend
+        )
+        self._replica = self._leader.replica
+        if own_position != leader_position:
+            self._replica = ServingReplica(self._config, model_info, own_position, False, lambda _: None)
+        self.own_worker: InProcessWorker | None = None
+        self.wakeup = threading.Event()
         """Set whenever the trainer's thread may have something to do."""
-        self.bytes_sent = 0
-        self._seats: GroupAssigner[asyncio.Future[RolloutWorker]] = GroupAssigner()
-        self._answers_under_way = job.order.batch * job.rl.group_size * (1 + job.rl.lag)
+        self._roster: Roster[RemoteWorker] = Roster()
+        self._assigner: GroupAssigner[asyncio.Future[RolloutWorker]] = GroupAssigner()
+        self._max_in_flight = job.samples_per_step * (1 + rl.lag)
+        self._bytes_sent = 0
+        self._has_loaded_engine = threading.Event()
         self._is_open = threading.Event()
         self._is_closed = False
         self._version = -1
-        self._changed_at = time.monotonic()
+        self._version_since = time.monotonic()
         self._step_s = 0.0
         self._leader.start_children()
 
     @property
-    def remotes(self) -> list[RemoteWorker]:
+    def remote_workers(self) -> list[RemoteWorker]:
         return self._roster.members
 
     def open(self, state: TrainState, recorder: TimingRecorder, pulse: Callable[[bool], None]) -> None:
-        """`pulse(True)` tells the fleet that slow work begins."""
+        """Workers are admitted from now on. `pulse(True)` tells the fleet that slow work begins."""
         self._logger = state.logger
         self._recorder = recorder
         self._pulse = pulse
-        replica = state.learner.replica
-        self._trained = self._leader.replica.trained(FollowTrainer(replica.layout.shapes, self._lora))
+        self._trained = self._replica.trained(FollowTrainer(state.learner.replica.layout.shapes, self._lora))
+        # A trainer also has a ceiling if it has offloaded without being asked to.
+        self._trained.on_disk = state.sizing.ceiling_bytes is not None
         self._is_open.set()
 
-    def accept_joiners(self, port: socket.socket, token: str) -> None:
-        self._leader.accept_joiners(token, ROLLOUTS, port)
+    def accept_joiners(self, listener: socket.socket, token: str) -> None:
+        self._leader.accept_joiners(token, ROLLOUTS, listener)
 
     def close(self) -> None:
         self._is_closed = True
@@ -99,86 +120,112 @@ class WorkerPool:
         self._leader.close()
 
     def check(self) -> None:
+        """Raise what a local worker has failed with."""
         self._leader.check()
 
-    def bring(self, weights: Tensor, version: int, needed: int, is_measured: bool) -> None:
-        """Call it again and again: it does what is due for each worker, and waits for none.
+    def check_engine_loads(self) -> None:
+        """Wait until a local worker, if there is one, has loaded its engine. Raise if it cannot."""
+        while self._local_numbers and not self._has_loaded_engine.wait(_POLL_S):
+            self.check()
 
-        A worker with the `needed` version gets no later one. Weights that `is_measured` must arrive nearly whole.
+    def take_bytes_sent(self) -> int:
+        """Of weights, since the last call."""
+        num_bytes = self._bytes_sent
+        self._bytes_sent = 0
+        return num_bytes
+
+    def update_weights(
+        self, weights: Tensor, version: int, last_needed: int, is_for_evaluation: bool, heartbeat: Callable[[], None]
+    ) -> None:
+        """Send the weights to each worker that is ready for them. Call it again and again, for those that are not.
+
+        A worker that has version `last_needed` gets no later one.
         """
         self.check()
         if version != self._version:
             now = time.monotonic()
-            self._version, self._changed_at, self._step_s = version, now, now - self._changed_at
-        allowed_s = max(_LEAST_TRANSFER_S, self._step_s * (_HIDDEN_SHARE if self._rl.lag else _OPEN_SHARE))
-        wanted = None if self._rl.weight_coding == "auto" else self._rl.weight_coding
-        for worker in (remotes := self.remotes):
-            if worker.version < needed:
-                self.bytes_sent += worker.bring(self._trained, weights, version, wanted, allowed_s, is_measured)
-        if not remotes or (self.own and self.own in self._able()):
-            self._own().bring(self._trained, weights, version)
+            self._step_s = now - self._version_since
+            self._version_since = now
+            self._version = version
+        share = _OVERLAPPED_TRANSFER_SHARE if self._rl.lag else _BLOCKING_TRANSFER_SHARE
+        allowed_s = max(_MIN_TRANSFER_S, self._step_s * share)
+        coding = None if self._rl.weight_coding == "auto" else self._rl.weight_coding
+        update = WeightUpdate(self._trained, weights, version, coding, allowed_s, is_for_evaluation, heartbeat)
+        remote_workers = self.remote_workers
+        for worker in remote_workers:
+            if worker.version < last_needed:
+                self._bytes_sent += worker.send_weights(update)
+        if not (remote_workers or self.own_worker or self._rl.memory):
+            self.own_worker = self._load_own_worker()
+        if self.own_worker and self.own_worker in self._available_workers():
+            self.own_worker.load_weights(self._trained, weights, version)
 
-    async def seat(self, step: int, place: int, version: int, size: int) -> RolloutWorker:
-        """A worker with at least that version, which keeps room for so many answers until each is `done`."""
-        self._seats.add(PendingGroup(step, place, version, size, seated := self._loop.create_future()))
+    async def acquire(self, step: int, position: int, min_version: int, size: int) -> RolloutWorker:
+        """A worker with weights of at least that version. It keeps room for `size` rollouts until each is released."""
+        assigned: asyncio.Future[RolloutWorker] = self._loop.create_future()
+        self._assigner.add(PendingGroup(step, position, min_version, size, assigned))
         self._assign()
-        return await seated
+        return await assigned
 
-    def done(self, worker: RolloutWorker) -> None:
+    def release(self, worker: RolloutWorker) -> None:
         worker.load -= 1
         self._assign()
 
-    def _able(self) -> list[RolloutWorker]:
-        """The trainer's own engine goes on until a newcomer's first weights have arrived."""
-        remotes = self.remotes
-        return [self.own] if self.own and all(worker.version < 0 for worker in remotes) else [*remotes]
+    def _available_workers(self) -> list[RolloutWorker]:
+        """The trainer's own engine goes on until another worker's first weights have arrived."""
+        remote_workers = self.remote_workers
+        if self.own_worker and all(worker.version < 0 for worker in remote_workers):
+            return [self.own_worker]
+        return [*remote_workers]
 
     def _assign(self) -> None:
-        for seated, worker in self._seats.assign(self._able(), self._answers_under_way):
-            if not seated.cancelled():
-                seated.set_result(worker)
+        for assigned, worker in self._assigner.assign(self._available_workers(), self._max_in_flight):
+            if not assigned.cancelled():
+                assigned.set_result(worker)
 
-    def _own(self) -> InProcessWorker:
-        if not self.own:
-            replica = self._leader.replica
-            name = self._recorder.name
-            self._pulse(True)
-            replica.load()
-            # The other half is for the trainer's passes.
-            engine = replica.engine(replica.count_pages([pages_that_fit(replica.stage) // 2] if replica.stage else []))
-            self.own = InProcessWorker(
-                name, self._config.max_running, self._model_info.vocabulary, engine, self._on_news
-            )
-        return self.own
+    def _load_own_worker(self) -> InProcessWorker:
+        replica = self._replica
+        self._pulse(True)
+        replica.load()
+        # The KV cache takes at most half of the free memory. The rest is for the trainer's activations.
+        max_pages = [pages_that_fit(replica.stage) // 2] if replica.stage else []
+        engine = replica.engine(replica.count_pages(max_pages))
+        return InProcessWorker(self._recorder.name, self._config.max_running, self._vocab_size, engine, self._wake)
 
-    def _on_news(self) -> None:
-        self.news.set()
+    def _wake(self) -> None:
+        self.wakeup.set()
         with suppress(RuntimeError):  # The run is over.
             self._loop.call_soon_threadsafe(self._assign)
 
     def _attend(self, channel: WorkerChannel, ready: Ready, is_local: bool) -> None:
+        """Serve one worker until it is lost, on a thread of its own."""
+        self._has_loaded_engine.set()
         self._is_open.wait()
         if self._is_closed:
             return
-        logger = self._logger
-        vocabulary = self._model_info.vocabulary
 
         def make_worker(name: str) -> RemoteWorker:
             channel.name = f"worker {name}"
-            return RemoteWorker(name, max(ready.max_running, 1), vocabulary, channel, is_local, self._on_news)
+            return RemoteWorker(name, max(ready.max_running, 1), self._vocab_size, channel, is_local, self._wake)
 
-        wish = printable(ready.name) or "worker"
-        worker = self._roster.admit(wish, make_worker, reserved=[self._recorder.name])
+        wanted_name = self._local_name(ready.name) if is_local else printable(ready.name) or "worker"
+        worker = self._roster.admit(wanted_name, make_worker, reserved=[self._recorder.name])
         name = worker.name
-        logger.event("joined", f"Worker {name} has joined.", island=name)
-        self._on_news()
+        self._logger.event("joined", f"Worker {name} has joined.", island=name)
+        self._wake()
         try:
             worker.listen()
         except PeerLost as error:
             channel.close()
             self._roster.remove(name)
-            worker.lose(error)
-            self._on_news()
+            worker.mark_lost(error)
+            self._wake()
             if not self._is_closed:
-                logger.event("lost", f"{error} Its groups are written again.", island=name)
-                self._recorder.note_lost(name, str(error).partition(": ")[2].rstrip("."))
+                self._logger.event("lost", f"{error} Its groups are generated again.", island=name)
+                cause = str(error).partition(": ")[2].rstrip(".")
+                self._recorder.note_lost(name, cause)
+
+    def _local_name(self, leaders_name: str) -> str:
+        """Each leader numbers its workers from 1. The run numbers its trainers first, and then all their workers."""
+        index = int(leaders_name.rpartition("-")[2]) - 1
+        return f"island-{self._rl.trainers + self._local_numbers[index]}"

@@ -149,7 +149,7 @@ class ServingReplica:
         """The mapping from a trainer's parameters to this model's weights."""
         meta_model = partial(skeleton, self._model_info.model_config, self._config.trust_remote_code)
         with weights_of(self._config, self._model_info.folder) as files:
-            return TrainedWeights(follow, dict(files), meta_model)
+            return TrainedWeights(follow, dict(files), meta_model, on_disk=bool(self._config.memory))
 
     def count_pages(self, other_limits: list[int]) -> int:
         """The size of the KV cache in blocks, given how many the other ranks have room for."""

@@ -7,46 +7,67 @@ import torch
 from torch import Tensor, nn
 
 from atoll.codecs.dense import DENSE
+from atoll.core import mapped
+from atoll.core.files import cache_dir
 from atoll.core.flat_index import FlatIndex
 from atoll.models.token_rows import row_sources
 from atoll.models.transforms import ADAPTER, is_plain_lora_layer, stock_name
 from atoll.models.weights import fill_placeholders
 from atoll.serving.messages import Coding, FollowTrainer, WeightChange
 
-_CHUNK = 1 << 18
-"""Values in a message. A request waits for at most one."""
+_CHUNK_VALUES = 1 << 18
+"""In one message. A request waits behind at most one such message."""
 
 
 class TrainedWeights:
+    """Turns the flat tensor of what is trained into the weights of the stock model, as an engine takes them."""
+
     def __init__(
-        self, follow: FollowTrainer, files: Mapping[str, Tensor], make_skeleton: Callable[[], nn.Module]
+        self,
+        follow: FollowTrainer,
+        base_weights: Mapping[str, Tensor],
+        make_skeleton: Callable[[], nn.Module],
+        on_disk: bool = False,
     ) -> None:
-        """`files` are the weights that the training began with, by their stock names."""
+        """`base_weights` are those that the training began with, by their stock names."""
         self.follow = follow
+        self.on_disk = on_disk
+        """Whether copies of the weights must stay out of memory, as under `--memory`."""
         self._layout = FlatIndex(follow.shapes)
-        self._files = files
-        self._adapted: dict[str, Any] = {}
-        self._rows: dict[str, tuple[str, list[int]]] = {}
+        self._base_weights = base_weights
+        self._adapted_layers: dict[str, Any] = {}
+        self._token_rows: dict[str, tuple[str, list[int]]] = {}
         if follow.lora:
             # peft knows how each kind of layer turns its adapter into a change of weights.
-            fill_placeholders(model := follow.lora(make_skeleton()), torch.device("cpu"))
-            self._adapted = {path: layer for path, layer in model.named_modules() if "base_layer" in layer._modules}
-            self._rows = {name: source for name, source in row_sources(model).items() if name in follow.shapes}
+            model = follow.lora(make_skeleton())
+            fill_placeholders(model, torch.device("cpu"))
+            self._adapted_layers = {
+                path: layer for path, layer in model.named_modules() if "base_layer" in layer._modules
+            }
+            self._token_rows = {name: source for name, source in row_sources(model).items() if name in follow.shapes}
 
     def origin(self) -> Tensor:
         """What the first changes are added to. Adapters start from nothing."""
-        flat = torch.zeros(self._layout.size)
-        for name, view in self._direct(flat):
-            view.copy_(self._files[name])
+        size = self._layout.size
+        flat = mapped.scratch(size, torch.float32, cache_dir("scratch")) if self.on_disk else torch.zeros(size)
+        for name, view in self._fully_trained(flat):
+            mapped.copy(view, self._base_weights[name])
         return flat
 
     def stock(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """The weights that differ from the files'. Adapters are merged, so they cost a pass nothing."""
-        yield from self._direct(flat)
+        """The weights that differ from the base weights. Adapters are merged, so they cost a forward pass nothing."""
+        for name, weight in self._changed_weights(flat):
+            yield name, weight
+            mapped.release(flat)
+            if self.on_disk and name in self._base_weights:
+                mapped.release(self._base_weights[name])
+
+    def _changed_weights(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
+        yield from self._fully_trained(flat)
         views = self._layout.views(flat)
-        for name, (matrix, ids) in self._rows.items():
-            yield matrix, self._files[matrix].float().index_copy(0, torch.tensor(ids), views[name].cpu())
-        for path, layer in self._adapted.items():
+        for name, (matrix, ids) in self._token_rows.items():
+            yield matrix, self._base_weights[matrix].float().index_copy(0, torch.tensor(ids), views[name].cpu())
+        for path, layer in self._adapted_layers.items():
             if not is_plain_lora_layer(layer, with_dropout=True):
                 yield from self._merged(path, layer, views)
                 continue
@@ -54,14 +75,14 @@ class TrainedWeights:
                 getattr(layer, side)[ADAPTER].weight = nn.Parameter(views[f"{path}.{side}.{ADAPTER}.weight"], False)
             name = f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
             change = layer.get_delta_weight(ADAPTER)
-            yield name, change.add_(self._files[name].to(change.device))
+            yield name, change.add_(self._base_weights[name].to(change.device))
 
     def _merged(self, path: str, layer: Any, views: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """For adapters that are not a sum, such as DoRA: peft merges them into a copy of the layer's weights."""
         placeholders = {}
         for name, parameter in layer.named_parameters(prefix=path):
             placeholders[parameter] = parameter.data
-            values = views[name] if name in views else self._files[stock_name(name)]
+            values = views[name] if name in views else self._base_weights[stock_name(name)]
             parameter.data = values.to("cpu", torch.float32, copy=True)
         layer.merge()
         layer.merged_adapters.clear()
@@ -70,35 +91,46 @@ class TrainedWeights:
             parameter.data = placeholder
         yield from merged
 
-    def _direct(self, flat: Tensor) -> list[tuple[str, Tensor]]:
+    def _fully_trained(self, flat: Tensor) -> list[tuple[str, Tensor]]:
         views = self._layout.views(flat).items()
-        return [(stock_name(name), view) for name, view in views if stock_name(name) in self._files]
+        return [(stock_name(name), view) for name, view in views if stock_name(name) in self._base_weights]
 
 
-def changes(weights: Tensor, theirs: Tensor | None, coding: Coding) -> Iterator[WeightChange]:
-    """They bring a replica near to `weights`. `theirs` mirrors it, so what a codec misses goes with the next.
+def encode_changes(weights: Tensor, mirror: Tensor | None, coding: Coding) -> Iterator[WeightChange]:
+    """The messages that bring an engine's copy near to `weights`.
 
-    fp32 gives the values themselves, and needs no mirror. Use such a change before `weights` move on.
+    `mirror` is kept equal to that copy, so what a codec misses goes with the next change. fp32 sends the values
+    themselves, and needs no mirror. Its payloads are views, so use each before asking for the next.
     """
-    for start in range(0, len(weights), _CHUNK):
-        values = weights[start : start + _CHUNK].cpu()
-        if theirs is not None and torch.equal(values, held := theirs[start : start + _CHUNK]):
-            continue
-        payload = values if coding == "fp32" else DENSE[coding](len(values)).encode(values - held)
-        change = WeightChange(start, coding, cast(bytes, payload.view(torch.uint8).numpy().data))
-        if theirs is not None:
-            apply(change, theirs)
-        yield change
+    for start in range(0, len(weights), _CHUNK_VALUES):
+        span = slice(start, start + _CHUNK_VALUES)
+        values = weights[span].cpu()
+        if mirror is None:
+            yield _change(start, coding, values)
+        elif not torch.equal(values, mirror[span]):
+            payload = values if coding == "fp32" else DENSE[coding](len(values)).encode(values - mirror[span])
+            change = _change(start, coding, payload)
+            apply(change, mirror)
+            yield change
+        else:
+            mapped.release(mirror[span])
+        mapped.release(values)
+
+
+def _change(start: int, coding: Coding, payload: Tensor) -> WeightChange:
+    return WeightChange(start, coding, cast(bytes, payload.view(torch.uint8).numpy().data))
 
 
 def apply(change: WeightChange, flat: Tensor) -> None:
     """It raises `ValueError` if the change does not fit."""
-    part = flat[change.start : change.start + _CHUNK]
+    part = flat[change.start : change.start + _CHUNK_VALUES]
     codec = DENSE[change.coding](len(part))
     if not 0 < len(change.payload) == codec.num_bytes:
         raise ValueError("it sent weights of the wrong size")
     payload = torch.frombuffer(bytearray(change.payload), dtype=torch.uint8)
+    mapped.reserve(part)
     if change.coding == "fp32":
         part.copy_(payload.view(torch.float32))
     else:
         codec.decode([payload]).add_to(part, [1.0])
+    mapped.release(part)

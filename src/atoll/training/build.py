@@ -30,18 +30,13 @@ def build_learner(
     scratch: Path,
     world: World | None = None,
     parts: TrainingParts | None = None,
-    reserved_bytes: int = 0,
 ) -> tuple[Learner, Sizing, str]:
     """The learner, its sizes, and a description of how the model runs.
 
-    `world` holds the ranks of a `--layout`. Nameless files may go to `scratch`. `reserved_bytes` of the free memory
-    are for something else.
+    `world` holds the ranks of a `--layout`. Nameless files may go to `scratch`.
     """
     parts = parts or training_parts(job.config)
-    if world:
-        loaded = load_sharded(job, world, scratch)
-    else:
-        loaded = _load_in_one_process(job, device, scratch, parts, reserved_bytes)
+    loaded = load_sharded(job, world, scratch) if world else _load_in_one_process(job, device, scratch, parts)
     executor = parts.gradient_estimator(job, loaded.executor)
     learner = Learner(job, parts.source(job), job.objective, executor, parts.optimizer(job, executor))
     release_memory()
@@ -49,13 +44,11 @@ def build_learner(
     return learner, loaded.sizing, loaded.summary + describe_ceiling(job.config, loaded.sizing)
 
 
-def _load_in_one_process(
-    job: Job, device: torch.device, scratch: Path, parts: TrainingParts, reserved_bytes: int
-) -> LoadedExecutor:
+def _load_in_one_process(job: Job, device: torch.device, scratch: Path, parts: TrainingParts) -> LoadedExecutor:
     plan = fit_job(job, device, scratch)
     if plan.blockwise:
         return _load_offloaded(job, plan.blockwise, plan.sizing, scratch, parts)
-    return _load_local(job, device, plan.sizing, reserved_bytes)
+    return _load_local(job, device, plan.sizing)
 
 
 def _load_offloaded(job: Job, plan: OffloadPlan, sizing: Sizing, scratch: Path, parts: TrainingParts) -> LoadedExecutor:
@@ -67,10 +60,10 @@ def _load_offloaded(job: Job, plan: OffloadPlan, sizing: Sizing, scratch: Path, 
     return LoadedExecutor(executor, sizing, f"{summary} {executor.describe()}")
 
 
-def _load_local(job: Job, device: torch.device, sizing: Sizing, reserved_bytes: int) -> LoadedExecutor:
+def _load_local(job: Job, device: torch.device, sizing: Sizing) -> LoadedExecutor:
     config = job.config
     kernels = Kernels(device, pick_dtype(config.dtype, device))
-    free_bytes = free_for_process(config, device) - reserved_bytes
+    free_bytes = free_for_process(config, device)
     # Trained weights are fp32 under mixed precision too. Frozen ones need no more than the compute type.
     stored_dtype = kernels.dtype if config.lora else torch.float32
     model = source.load_model(job.inputs.folder, stored_dtype, config.seed, config.trust_remote_code)

@@ -103,7 +103,7 @@ class Dismissed(PeerLost):
 
 
 class WorkerChannel:
-    """Any thread may send, and none waits for it. One receives, and gets `PeerLost` if the other end is gone."""
+    """Any thread may send, by default without waiting. One receives, and gets `PeerLost` if the other end is gone."""
 
     def __init__(
         self, channel: Channel, name: str, timeout_s: float, on_silent: Callable[[], None] | None = None
@@ -124,6 +124,13 @@ class WorkerChannel:
     def send_behind(self, message: EngineMessage) -> None:
         """Sends with low priority. Such messages keep their own order, and let all others go first."""
         self._channel.post_low_priority(message)
+
+    def send_and_wait(self, message: EngineMessage) -> None:
+        """Returns once the kernel has taken the message, so nothing piles up in memory."""
+        try:
+            self._channel.send(message)
+        except OSError:
+            self.close()  # The receiving thread reports the loss.
 
     def send_all(self, *messages: EngineMessage) -> None:
         for message in messages:

@@ -7,6 +7,8 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, ClassVar
 
+import torch
+
 from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
 from atoll.data.corpus import Corpus
@@ -71,6 +73,10 @@ class Job:
         if copies and Degrees.parse(self.config.layout).size > 1:
             copies += 1  # A rank swaps them through the memory of those in use.
         return len(self.runs) * len(self.optimizer.state_names) + copies
+
+    def reserved_bytes(self, device: torch.device) -> int:
+        """How much of a process's share of the free memory on `device` something other than training will need."""
+        return 0
 
     @property
     def samples_per_step(self) -> int:

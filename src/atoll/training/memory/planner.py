@@ -72,7 +72,7 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **meas
         model,
         device,
         pick_dtype(config.dtype, device),
-        free_bytes=free_bytes,
+        free_bytes=_unreserved(job, device, free_bytes),
         longest_row=_longest_row(job) if config.memory else int(job.corpus.lengths.max()),
         rows=job.order.batch,
         moments=job.num_state_tensors,
@@ -105,7 +105,7 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
         hindrance = f"{error}, so that it cannot run block by block"
     if is_zo and hindrance:
         raise UserError(f"This model cannot take --optimizer zo: {hindrance}.")
-    room = room_for(config, device)
+    room = room_for(config, device, _unreserved(job, device, free_bytes))
     whole_bytes = math.inf
     if config.memory and not is_zo:
         footprint = outline.footprint if outline else guess(empty)
@@ -149,10 +149,15 @@ def fit_shards(
     raise refusal(config, sizing.memory_bytes, reason)
 
 
-def room_for(config: EvalConfig, device: torch.device) -> MemoryBudget:
+def room_for(config: EvalConfig, device: torch.device, max_free_bytes: float = math.inf) -> MemoryBudget:
+    """At most `max_free_bytes` of the device's memory count as free."""
     runtime = runtime_bytes()
-    host = min(SAFETY * free_for_process(config, _CPU), (config.memory_bytes or math.inf) - runtime)
-    return MemoryBudget(runtime, host, host if device.type == "cpu" else SAFETY * free_for_process(config, device))
+    under_ceiling = (config.memory_bytes or math.inf) - runtime
+    on_device = SAFETY * min(free_for_process(config, device), max_free_bytes)
+    if device.type == "cpu":
+        on_host = min(on_device, under_ceiling)
+        return MemoryBudget(runtime, on_host, on_host)
+    return MemoryBudget(runtime, min(SAFETY * free_for_process(config, _CPU), under_ceiling), on_device)
 
 
 def demand_of(
@@ -205,6 +210,11 @@ def plan_blockwise(
 def refusal(config: EvalConfig, needed_bytes: float, reason: str) -> UserError:
     """It blames `--memory`, or else the machine."""
     return too_low(config.memory if (config.memory_bytes or math.inf) < needed_bytes else None, needed_bytes, reason)
+
+
+def _unreserved(job: Job, device: torch.device, free_bytes: int) -> int:
+    """Training keeps at least half. Whatever the rest is reserved for says so itself if it does not fit."""
+    return max(free_bytes - job.reserved_bytes(device), free_bytes // 2)
 
 
 def _longest_row(job: Job) -> int:

@@ -1,0 +1,96 @@
+"""`--trainers`: several trainer islands, in real processes."""
+
+import json
+import os
+import signal
+import sys
+from contextlib import suppress
+from pathlib import Path
+from types import SimpleNamespace
+
+import psutil
+import pytest
+from families import assert_same_weights
+from processes import column, events, lines, until
+from rollouts import completions_of, groups_of
+
+from atoll.data.order import SampleOrder
+from atoll.reinforcement.sample_log import SampleLog
+from atoll.training.telemetry.logger import as_line
+
+WHOLE_STEP_METRICS = ("loss", "grad_norm", "reward", "samples", "answer_tokens", "cut", "tokens", "kl", "eval_reward")
+
+# It is slow until the file `hurry` is there, so that the run lasts until a trainer has been killed and is back.
+PACED_REWARD = """
+def score(completion, row):
+    if not os.path.exists(os.path.join(os.path.dirname(__file__), "hurry")):
+        time.sleep(0.5)
+    return varied(completion, row)
+"""
+
+
+def assert_as_one_trainer(run, alone):
+    assert completions_of(run) == completions_of(alone)
+    for key in WHOLE_STEP_METRICS:
+        assert column(run, key) == pytest.approx(column(alone, key), rel=1e-3, abs=1e-6), key
+    assert_same_weights(run, alone, 5e-6)
+
+
+def test_two_trainers_give_the_weights_and_the_logs_of_one(start, rl, tmp_path):
+    result = json.loads(start(trainers=2, kl=2, holdout=3, json=True).wait().output)
+    run = tmp_path / "run"
+    assert_as_one_trainer(run, rl("alone", kl=2, holdout=3))
+    assert column(run, "islands") == [2] * 4
+    assert {group["island"] for group in groups_of(run)} == {"island-0", "island-1"}
+    assert result["samples"] == 48
+
+
+def test_each_trainer_has_its_own_worker_run_ahead(start, tmp_path):
+    start(trainers=2, islands=4, steps=6).wait()
+    run = tmp_path / "run"
+    expected = [(step, row) for step in range(1, 7) for row in sorted(SampleOrder(24, 3, 0).rows(step))]
+    assert [(group["step"], group["row"]) for group in groups_of(run)] == expected
+    assert {group["island"] for group in groups_of(run)} == {"island-2", "island-3"}
+    assert column(run, "islands") == [4] * 6
+    assert max(column(run, "staleness")) == 1
+
+
+def trainer_pid(launcher, folder):
+    """A trainer holds its folder open."""
+    for child in psutil.Process(launcher.process.pid).children():
+        for descriptor in Path(f"/proc/{child.pid}/fd").iterdir():
+            with suppress(OSError):  # It has been closed since.
+                if descriptor.samefile(folder):
+                    return child.pid
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It finds a trainer through /proc.")
+@pytest.mark.parametrize("victim", ["islands/1", "."], ids=["second", "first"])
+def test_the_run_goes_on_when_a_trainer_is_killed_and_takes_it_back(victim, start, rl, rewards, tmp_path):
+    (tmp_path / "paced.py").write_text(rewards.read_text() + PACED_REWARD)
+    run = tmp_path / "run"
+    survivor = run if victim != "." else run / "islands/1"
+    options = {"steps": 60, "lr": 0.01, "max_tokens": 4}
+    launcher = start(trainers=2, reward=f"{tmp_path}/paced.py:score", **options)
+    until(lambda: len(lines(run)) >= 2)
+    os.kill(trainer_pid(launcher, run / victim), signal.SIGKILL)
+    until(lambda: 1 in column(survivor, "islands"))
+    until(lambda: column(survivor, "islands")[-1] == 2)
+    (tmp_path / "hurry").touch()
+    launcher.wait()
+    islands = column(run, "islands")
+    assert (islands[0], min(islands), islands[-1]) == (2, 1, 2)
+    assert events(run, "restart")[0]["status"] == -signal.SIGKILL
+    assert_as_one_trainer(run, rl("alone", **options))
+
+
+def test_a_log_takes_the_steps_that_it_missed_from_the_trainer_that_has_most_of_them(tmp_path):
+    def write(name, *steps):
+        (tmp_path / name).write_text("".join(as_line({"step": step, "from": name}) for step in steps))
+        return tmp_path / name
+
+    others = [write("killed", 1, 1, 2, 2, 3), write("late", 3, 3, 4, 4), tmp_path / "absent"]
+    log = SampleLog(write("own", 1, 1, 9), others, step=1)
+    log.append(4, [SimpleNamespace(line=as_line({"step": 4, "from": "own"}))])
+    found = [(line["step"], line["from"]) for line in lines(tmp_path, "step", "own")]
+    assert found == [(1, "own"), (1, "own"), (2, "killed"), (2, "killed"), (3, "late"), (3, "late"), (4, "own")]
