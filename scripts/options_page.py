@@ -107,7 +107,7 @@ def refusals():
     groups = {
         "train": (*combinations.TRAINING, *combinations.NEW_RUN, *combinations.PARALLELISM),
         "rl": combinations.RL,
-        "serve, generate": combinations.SERVING,
+        "serve, generate": (*combinations.SERVING, *combinations.SERVING_LAYOUT),
         "plan": combinations.PLANNING,
     }
     rows = []

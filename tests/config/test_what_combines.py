@@ -6,6 +6,7 @@ import pytest
 
 import atoll
 from atoll.config import combinations
+from atoll.config.layout import Degrees
 from atoll.config.options import make
 from atoll.config.train import RECIPE_OPTIONS
 from atoll.preflight import check_training
@@ -103,6 +104,26 @@ def test_other_combinations_in_train(options, words):
 )
 def test_combinations_in_other_verbs(config_class, options, words):
     error = error_of(make, config_class, options)
+    assert words in error if words else error is None
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"layout": "fsdp=2"}, "Serving has no fsdp"),
+        ({"layout": "cp=2,tp=2"}, "each go with dp alone"),
+        ({"layout": "cp=2,ep=2"}, "each go with dp alone"),
+        ({"layout": "tp=2", "stages": "1,1"}, "--stages has no meaning without pp in --layout"),
+        ({"layout": "dp=2,tp=2", "prefill_workers": 1}, "replicas of one process"),
+        ({"layout": "dp=2", "prefill_workers": 1}, None),
+        ({"layout": "dp=2,ep=2", "affinity": "prompts.txt"}, None),
+        ({"layout": "tp=2,pp=2", "overlap": "halves", "stages": "1,1"}, None),
+    ],
+    ids=str,
+)
+def test_layouts_in_serving(options, words):
+    config = atoll.ServeConfig(**options)
+    error = error_of(combinations.check, combinations.SERVING_LAYOUT, config, Degrees.parse(config.layout))
     assert words in error if words else error is None
 
 

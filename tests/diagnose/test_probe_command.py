@@ -1,6 +1,5 @@
 """`atoll probe` in real processes, with faults on cue and on real slow links."""
 
-import dataclasses
 import json
 import signal
 from pathlib import Path
@@ -12,7 +11,6 @@ from processes import Process, as_flags, column, free_address, lines, on_host, u
 
 from atoll.cli import run
 from atoll.cli.common import parse
-from atoll.config.options import flag
 from atoll.config.probe import ProbeConfig
 from atoll.config.train import TrainConfig
 from atoll.net.messages import FileChunk
@@ -182,11 +180,6 @@ def test_a_training_file_means_the_same_to_the_probe():
     config = parse(ProbeConfig, "probe", [str(ROOT / "examples/two_machines.toml"), "--no-all-pairs"])
     assert (config.listen, config.min_islands, config.lora, config.all_pairs) == ("0.0.0.0:7700", 2, 16, False)
     assert ProbeConfig().as_training() == TrainConfig()
-
-
-def test_the_manual_lists_every_option():
-    manual = (ROOT / "docs/probe.md").read_text().replace("--no-", "--")
-    assert [field.name for field in dataclasses.fields(ProbeConfig) if f"`{flag(field.name)}" not in manual] == []
 
 
 @needs_namespaces

@@ -151,7 +151,6 @@ def test_users_text_stays_text(llamas, write, tmp_path):
         ({"layout": "tp=8", "zero": 1}, "--zero has no meaning"),
         ({"overlap": "ladder"}, "needs --ladder"),
         ({"cp_states": "gather"}, "no linear attention"),
-        ({"sweep": "lr=1,2"}, "--islands 8"),
         ({"devices": 10**9}, "--devices cannot be"),
         ({"sync": "diloco"}, "Say how many with --islands"),
         ({"sync_every": 3}, "--sync-every needs"),

@@ -5,6 +5,7 @@ Checks that compare numbers, or that need the model, stay beside the code that t
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from atoll.config.layout import Degrees
@@ -43,6 +44,14 @@ def chosen(option: str, *values: str, label: str = "") -> Feature:
 
 def _in_layout(label: str, degree: Callable[[Degrees], int]) -> Feature:
     return Feature(label, "layout", lambda _, degrees: degree(degrees) > 1)
+
+
+def _has_dimension(dimension: str) -> Feature:
+    return _in_layout(f"{dimension} in --layout", attrgetter(dimension))
+
+
+def _mixes_cp_or_ep(config: Any, degrees: Degrees) -> bool:
+    return max(degrees.cp, degrees.ep) not in (1, degrees.size // degrees.dp)
 
 
 def _overrides_sync_preset(config: Any, degrees: Degrees) -> bool:
@@ -252,6 +261,32 @@ SERVING = (
         beside=given("prefill_workers"),
     ),
 )
+
+SERVING_LAYOUT = (
+    Refusal(
+        _has_dimension("fsdp"),
+        "Serving has no fsdp, which would gather the weights for every token.",
+        "Divide the weights with tp or pp, or offload them under --memory.",
+    ),
+    Refusal(
+        Feature("cp or ep beside another dimension", "layout", _mixes_cp_or_ep),
+        "In serving, cp and ep each go with dp alone; other mixes are not implemented.",
+        "Leave the other keys out of --layout.",
+    ),
+    *(
+        Refusal(
+            given(option), "It tunes that dimension.", f"Add it, as in --layout {key}=2.", needs=(_has_dimension(key),)
+        )
+        for option, key in (("overlap", "tp"), ("stages", "pp"), ("affinity", "ep"))
+    ),
+    Refusal(
+        given("prefill_workers"),
+        "Handing over the KV cache is implemented only for replicas of one process.",
+        "Leave all but dp out of --layout.",
+        beside=_in_layout("a divided replica", lambda degrees: degrees.size // degrees.dp),
+    ),
+)
+"""Checked once the degrees are known."""
 
 PLANNING = (
     *(

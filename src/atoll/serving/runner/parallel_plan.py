@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from atoll.config import combinations
 from atoll.config.layout import Degrees
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
@@ -50,19 +51,7 @@ class ServingPlan:
 
 def degrees_of(config: EngineConfig) -> Degrees:
     degrees = Degrees.parse(config.layout)
-    if degrees.fsdp > 1:
-        raise UserError("Serving has no fsdp. Divide the weights with tp or pp, or stream them under --memory.")
-    if max(degrees.cp, degrees.ep) not in (1, degrees.size // degrees.dp):
-        raise UserError("In serving, cp and ep each go with dp alone. Leave the other keys out of --layout.")
-    for given, key in (
-        (config.overlap != "auto" and "--overlap", "tp"),
-        (config.stages and "--stages", "pp"),
-        (config.affinity and "--affinity", "ep"),
-    ):
-        if given and getattr(degrees, key) == 1:
-            raise UserError(f"{given} has no meaning without {key} in --layout, as in --layout {key}=2.")
-    if config.prefill_workers and degrees.size > degrees.dp:
-        raise UserError("--prefill-workers needs replicas of one process. Leave all but dp out of --layout.")
+    combinations.check(combinations.SERVING_LAYOUT, config, degrees)
     return degrees
 
 
