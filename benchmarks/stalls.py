@@ -20,12 +20,12 @@ import harness
 from fleet_harness import Forked, largest_difference, machine, write_model
 from harness import Record, Results, print_table, spread
 
+from atoll.methods.gradient_coding.replay import DelayProfile, replay
+from atoll.methods.gradient_coding.tuning import best_code, seconds_under
 from atoll.sync.load_balance import LoadBalancer
 from atoll.sync.presets import PRESETS, SyncSettings
-from atoll.sync.rounds.replay import DelayProfile, replay
 from atoll.sync.rounds.scheduler import RoundContext
 from atoll.sync.rounds.takeover import Takeover
-from atoll.sync.tuning import best_code, seconds_under
 
 CONTESTANTS = {
     "waiting": {"sync": "exact", "share": "equal"},

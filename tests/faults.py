@@ -11,10 +11,10 @@ from processes import until
 
 from atoll.checkpoint import folder, format
 from atoll.checkpoint.remote import RemoteStore
+from atoll.methods.gradient_coding.replay import DelayProfile
 from atoll.models.kernels import Kernels
 from atoll.net.collectives.link import Pending
 from atoll.sync.exchange import Exchange
-from atoll.sync.rounds.replay import DelayProfile
 from atoll.training import job
 from atoll.training.elastic.state_receiver import StateReceiver
 from atoll.training.learner import Learner

@@ -6,9 +6,9 @@ import pytest
 
 from atoll.config.options import read_toml
 from atoll.core.errors import UserError
+from atoll.methods.delay_profile import read_profile
 from atoll.planning.hardware.file import read_hardware
 from atoll.planning.hardware.probed import read_probe
-from atoll.training.delay_profile import read_profile
 
 READERS = {
     "options": (read_toml, "longer than 1,000,000 characters"),

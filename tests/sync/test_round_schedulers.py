@@ -10,12 +10,12 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from atoll.methods.gradient_coding.codes import amplification, make_code
+from atoll.methods.gradient_coding.replay import DelayProfile, replay
+from atoll.methods.gradient_coding.tuning import best_code, seconds_under
 from atoll.sync.load_balance import LoadBalancer
 from atoll.sync.presets import PRESETS, SyncSettings
-from atoll.sync.rounds.replay import DelayProfile, replay
 from atoll.sync.rounds.scheduler import RoundContext, TaskResult
 from atoll.sync.rounds.takeover import Takeover
-from atoll.sync.tuning import best_code, seconds_under
 
 BATCH, STEPS = 48, 12
 

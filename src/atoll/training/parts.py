@@ -45,8 +45,10 @@ def _backpropagation(job: Job, executor: ForwardExecutor) -> Executor:
 
 @dataclass(frozen=True)
 class TrainingParts:
-    """Each field makes one part."""
+    """Each field makes or adjusts one part."""
 
+    tune_job: Callable[[Job], Job] = lambda job: job
+    """Fills in options before the run is created, on the island that starts it."""
     source: Callable[[Job], BatchSource] = BatchSource
     offloaded_executor: Callable[[Job, OffloadPlan, Path], Any] = OffloadedExecutor
     """It makes a `ForwardExecutor` that can `describe` itself."""

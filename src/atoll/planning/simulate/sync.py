@@ -10,6 +10,8 @@ import torch
 
 from atoll.codecs.matrices import find_matrices
 from atoll.core.flat_index import FlatIndex
+from atoll.methods.gradient_coding.replay import DelayProfile
+from atoll.methods.gradient_coding.tuning import seconds_under
 from atoll.planning.cost.links import Transfer
 from atoll.planning.cost.setup import StepWorkload
 from atoll.planning.hardware.machines import Machine, NetworkLink
@@ -19,9 +21,7 @@ from atoll.sync.base import Replica
 from atoll.sync.buckets import plan_buckets, span_of
 from atoll.sync.presets import CODED, EXACT, FEDERATED, SyncSettings
 from atoll.sync.reports import StepTiming
-from atoll.sync.rounds.replay import DelayProfile
 from atoll.sync.rounds.scheduler import RoundContext
-from atoll.sync.tuning import seconds_under
 
 _CPU = torch.device("cpu")
 _SIDE = 64

@@ -12,9 +12,9 @@ from atoll.net.messages import check_island_name
 from atoll.net.transport.token import listener_token
 from atoll.training.artifacts.resume import claim_store, prepare_run
 from atoll.training.artifacts.run_directory import RunDirectory
-from atoll.training.delay_profile import with_best_code
 from atoll.training.elastic.bootstrap import Bootstrap, FleetRecord, JoinConfig
 from atoll.training.job import Job
+from atoll.training.parts import training_parts
 from atoll.training.task import TrainingTask
 from atoll.training.telemetry.logger import RunLogger
 from atoll.training.telemetry.trackers import open_trackers
@@ -37,8 +37,7 @@ def create_run(config: TrainConfig, secret: str, logger: RunLogger, stack: ExitS
     mesh = PeerConnections(listener, address, token, logger.event)
     stack.callback(mesh.close)
     job, start = prepare_run(config, task.prepare)
-    if config.delay_profile:
-        job = with_best_code(job)
+    job = training_parts(config).tune_job(job)
     folder = RunDirectory(job.config.out or "")
     stack.enter_context(folder.claim(job.identity, start))
     claim_store(job, start, folder)

@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
+from atoll.methods.gradient_coding.replay import DelayProfile, replay
 from atoll.sync.presets import SyncSettings
-from atoll.sync.rounds.replay import DelayProfile, replay
 from atoll.sync.rounds.scheduler import RoundContext
 
 _GRACES = (0.1, 0.3, 1.0)

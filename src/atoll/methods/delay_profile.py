@@ -9,12 +9,14 @@ from typing import Annotated
 
 import msgspec
 
+from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.sync.rounds.replay import DelayProfile
+from atoll.methods.gradient_coding.replay import DelayProfile
+from atoll.methods.gradient_coding.tuning import best_code
 from atoll.sync.rounds.scheduler import RoundContext
-from atoll.sync.tuning import best_code
 from atoll.training import sync_options
 from atoll.training.job import Job
+from atoll.training.parts import TrainingParts
 from atoll.training.telemetry.logger import read_lines
 
 _FEWEST_STEPS = 10
@@ -28,6 +30,10 @@ class _Step(msgspec.Struct):
     time: float
     island_s: list[Annotated[float, msgspec.Meta(gt=0, le=1e6)]]
     island_tokens: list[Annotated[int, msgspec.Meta(ge=0)]]
+
+
+def configure(config: TrainConfig, parts: TrainingParts) -> TrainingParts:
+    return dataclasses.replace(parts, tune_job=with_best_code) if config.delay_profile else parts
 
 
 def read_profile(path: Path) -> DelayProfile:
