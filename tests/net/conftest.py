@@ -9,9 +9,9 @@ from atoll.net import address as addresses
 from atoll.net.membership.connections import PeerConnections
 from atoll.net.membership.contact import Contact
 from atoll.net.membership.fleet import Fleet
-from atoll.net.membership.join_service import Desk
+from atoll.net.membership.join_service import JoinService
 from atoll.net.membership.state_machine import new_id
-from atoll.net.messages import Enquiry, Member
+from atoll.net.messages import JoinQuery, Member
 
 TOKEN = "a secret for tests"
 
@@ -49,7 +49,7 @@ class Islands:
     def add(self, name, knows=None, *, needs=1, machine=None, mesh=None, run="run", offer=({}, {}), timeout_s=10.0):
         mesh, member = mesh or self.mesh(), Member(new_id(), name, machine or new_id())
         mesh.look_at([knows.mesh.address] if knows else [], seed=True)
-        fleet = Fleet(member, mesh, Desk(*offer, 0.05, self.record), needs, timeout_s, self.record)
+        fleet = Fleet(member, mesh, JoinService(*offer, 0.05, self.record), needs, timeout_s, self.record)
         return self.stack.enter_context(fleet.open(run, gather=False))
 
     def group(self, names, machines=None):
@@ -74,7 +74,7 @@ class Islands:
         return list(self.pool.map(self.enter, fleets))
 
     def contact(self, address, name="joiner", token=TOKEN, may_rename=False):
-        contact = Contact([address], [], Enquiry(name, may_rename), token)
+        contact = Contact([address], [], JoinQuery(name, may_rename), token)
         self.stack.callback(contact.close)
         return contact
 
