@@ -1,1 +1,1 @@
-"""The glue to transformers: loading, the tuned forward pass and the transforms."""
+"""The glue to transformers and peft: loading, adapters, and the packed and fused forward pass."""

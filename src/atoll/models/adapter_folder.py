@@ -46,7 +46,7 @@ class AdapterFolder:
 
     @cached_property
     def tensors(self) -> dict[str, Tensor]:
-        """By peft's names in the file, and only to be read."""
+        """The adapter's tensors, read-only, by peft's names in the file."""
         try:
             if self.weights.suffix == ".safetensors":
                 return open_tensors(self.weights)
@@ -75,12 +75,12 @@ class AdapterFolder:
 
     @property
     def files(self) -> list[Path]:
-        """All that decide the result."""
+        """The files that decide what the adapter computes."""
         optional = [self.tokenizer_folder / name for name in _TOKENIZER_FILES]
         return [self.path / CONFIG, self.weights, *filter(Path.is_file, optional)]
 
     def chat_template(self) -> Any:
-        """The one that was saved with the adapter, if any."""
+        """The template that was saved with the adapter, if any."""
         folder = self.tokenizer_folder
         if (folder / "chat_template.jinja").is_file():
             with source._reading(str(folder / "chat_template.jinja")):
@@ -92,7 +92,7 @@ class AdapterFolder:
         return None
 
     def tokenizer(self, base: Path, trust_remote_code: bool) -> Any:
-        """Its own, with the base model's for whatever was not saved."""
+        """The adapter's tokenizer, with the base model's for whatever was not saved."""
         if not self.has_vocabulary:
             tokenizer = source.load_tokenizer(base, trust_remote_code)
             tokenizer.chat_template = self.chat_template() or tokenizer.chat_template
@@ -104,7 +104,7 @@ class AdapterFolder:
         return tokenizer
 
     def base_name(self) -> str | None:
-        """As `--model` would spell it."""
+        """The base model that the adapter names, as `--model` would spell it."""
         name = self.settings.get("base_model_name_or_path")
         if not isinstance(name, str) or not name or "\0" in name:
             return None
@@ -162,7 +162,7 @@ def resolve_base(adapter: AdapterFolder, base: str | None, weights: bool, trust_
 
 
 def lasting_name(name: str, folder: Path) -> str:
-    """For the model that `name` was resolved to."""
+    """A name for `folder` that holds anywhere and at any time: a hub name with its commit, or an absolute path."""
     if hub.parse(name):
         return hub.at_commit(name, hub.commit_of(name, folder))
     return str(hub.origin_of_snapshot(folder) or folder.absolute())

@@ -51,25 +51,25 @@ def merged_folder(model: str, base: str | None = None, trust_remote_code: bool =
 def write_merged(adapter: AdapterFolder, base: Path, out: Path, trust_remote_code: bool) -> None:
     """A whole model in fp32, which computes what peft does with the adapter."""
     tokenizer = adapter.tokenizer(base, trust_remote_code)
-    shelf = mapped.MmapAllocator(out)
+    allocator = mapped.MmapAllocator(out)
     with loading(adapter):
         require_mergeable_kind(adapter)
-        model = resized_base(adapter, tokenizer, base, shelf, trust_remote_code)
-        make_writable(model, shelf)
+        model = resized_base(adapter, tokenizer, base, allocator, trust_remote_code)
+        make_writable(model, allocator)
         towers = detach_unadapted_towers(adapter, model)
         wrapped = load_adapter(adapter, model)
-        model = checked_merge(wrapped, shelf)
+        model = checked_merge(wrapped, allocator)
     multimodal.attach_towers(model, towers)
-    save_derived(model, out, shelf)
+    save_derived(model, out, allocator)
     save_small_files(tokenizer, [base, adapter.tokenizer_folder], out)
     portable.add_legacy_keys(out, model.config, tokenizer)
 
 
 def _write_prompted(adapter: AdapterFolder, base: Path, out: Path, trust_remote_code: bool) -> None:
-    shelf = mapped.MmapAllocator(out)
+    allocator = mapped.MmapAllocator(out)
     with loading(adapter):
-        model = mapped_model(base, shelf, trust_remote_code=trust_remote_code)
-        make_writable(model, shelf)
+        model = mapped_model(base, allocator, trust_remote_code=trust_remote_code)
+        make_writable(model, allocator)
         wrapped = load_adapter(adapter, model)
         expected = trial_logits(wrapped)[:, -len(_TRIAL_IDS) :]
         with Releasing():
@@ -80,7 +80,10 @@ def _write_prompted(adapter: AdapterFolder, base: Path, out: Path, trust_remote_
     write_tensors(out / virtual_tokens.FILE, kv_cache)
     settings = json.loads((base / "config.json").read_bytes()) | {virtual_tokens.CONFIG_KEY: hash_of(adapter.files)}
     (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
-    for path in [*source.weight_files(base), *(base.glob("*.py") if trust_remote_code else ())]:
+    linked = source.weight_files(base)
+    if trust_remote_code:
+        linked += base.glob("*.py")
+    for path in linked:
         (out / path.name).symlink_to(path.absolute())
     save_small_files(adapter.tokenizer(base, trust_remote_code), [base, adapter.tokenizer_folder], out)
 
@@ -101,9 +104,11 @@ def loading(adapter: AdapterFolder) -> Iterator[None]:
         raise UserError(f"Cannot load the adapter in {adapter.path}: {problem}.{hint}") from error
 
 
-def resized_base(adapter: AdapterFolder, tokenizer: Any, base: Path, shelf: mapped.MmapAllocator, trusted: bool) -> Any:
-    model = mapped_model(base, shelf, trust_remote_code=trusted, keep_towers=True)
-    resize_vocabulary(model, vocabulary_size(adapter, tokenizer, base, model, trusted), {}, shelf)
+def resized_base(
+    adapter: AdapterFolder, tokenizer: Any, base: Path, allocator: mapped.MmapAllocator, trusted: bool
+) -> Any:
+    model = mapped_model(base, allocator, trust_remote_code=trusted, keep_towers=True)
+    resize_vocabulary(model, vocabulary_size(adapter, tokenizer, base, model, trusted), {}, allocator)
     return model
 
 
@@ -178,18 +183,18 @@ def key_mapping(adapter: AdapterFolder, model: Any) -> dict[str, str] | None:
     return {f"^{re.escape(old)}": new for old, new in multimodal.text_only_prefixes(model).items()}
 
 
-def checked_merge(wrapped: Any, shelf: mapped.MmapAllocator) -> Any:
+def checked_merge(wrapped: Any, allocator: mapped.MmapAllocator) -> Any:
     """`merge`, for a kind of adapter that may compute something else once it is merged."""
     expected = trial_logits(wrapped)
     if not hasattr(wrapped.base_model, "merge_and_unload"):
         raise ValueError("peft cannot merge this kind into the model's weights")
-    model = merge(wrapped, shelf)
+    model = merge(wrapped, allocator)
     if not is_close(trial_logits(model), expected):
         raise ValueError("merging it into the model's weights changes its result")
     return model
 
 
-def merge(wrapped: Any, shelf: mapped.MmapAllocator) -> Any:
+def merge(wrapped: Any, allocator: mapped.MmapAllocator) -> Any:
     """The stock model, whose weights must be writable. Tied embeddings stay tied if they stay equal."""
     model = wrapped.get_base_model()
     ends = model.get_input_embeddings(), model.get_output_embeddings()
@@ -197,7 +202,7 @@ def merge(wrapped: Any, shelf: mapped.MmapAllocator) -> Any:
     was_tied = head.weight is embedding.weight
     if was_tied and any("base_layer" in end._modules or "token_adapter" in end._modules for end in ends):
         # peft merges in place, and each of the two would get the other's change too.
-        head.weight = nn.Parameter(shelf.put(head.weight), requires_grad=False)
+        head.weight = nn.Parameter(allocator.put(head.weight), requires_grad=False)
     with Releasing(), warnings.catch_warnings():
         # It would mislead: they are tied again below if they are equal.
         warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
@@ -224,15 +229,15 @@ def is_close(logits: Tensor, expected: Tensor) -> bool:
     return logits.shape == expected.shape and bool((logits - expected).norm() <= _TOLERANCE * expected.norm())
 
 
-def save_derived(model: Any, out: Path, shelf: mapped.MmapAllocator) -> None:
+def save_derived(model: Any, out: Path, allocator: mapped.MmapAllocator) -> None:
     # Saving checks a generation config more strictly than loading does, so `save_small_files` copies the real one.
     model.generation_config = GenerationConfig()
-    save_model(model, out, shelf)
+    save_model(model, out, allocator)
     (out / "generation_config.json").unlink()
 
 
 def save_small_files(tokenizer: Any, origins: Sequence[Path], out: Path) -> None:
-    """All of a model but its config and weights. The files of later `origins` win."""
+    """Saves all of a model but its config and weights. The files of later `origins` win."""
     for origin in origins:
         portable.copy_companion_files(origin, out)
         if (origin / "generation_config.json").is_file():

@@ -16,10 +16,9 @@ def read_chat_template(given: str, trust_remote_code: bool = False) -> str:
         return _checked(given, "--chat-template")
     what = f"--chat-template {given}"
     path = Path(given).expanduser()
+    max_bytes = _MAX_SETTINGS_BYTES if path.suffix == ".json" else MAX_TEMPLATE_BYTES
     try:
-        if path.is_file() and path.stat().st_size > (
-            _MAX_SETTINGS_BYTES if path.suffix == ".json" else MAX_TEMPLATE_BYTES
-        ):
+        if path.is_file() and path.stat().st_size > max_bytes:
             raise UserError(f"{what} is too large to be a chat template.")
         if path.is_file():
             return _checked(source.template_in_json(path) if path.suffix == ".json" else path.read_text("utf-8"), what)

@@ -1,4 +1,4 @@
-"""Dropout is keyed by row and block, so that it does not depend on which island, pass or process computes them."""
+"""Dropout is seeded by sample and block, so it does not depend on the island, micro-batch or rank that runs them."""
 
 import torch
 
@@ -7,8 +7,8 @@ from atoll.core.seeds import derive
 OUTSIDE_BLOCKS = -1
 
 
-def masks_key(seed: int, step: int, row: int) -> int:
-    return derive(seed, "dropout", step, row)
+def masks_key(seed: int, step: int, sample: int) -> int:
+    return derive(seed, "dropout", step, sample)
 
 
 def draw_masks(key: int | None, block: int) -> None:

@@ -1,4 +1,7 @@
-"""Trials of a model that does not fit, on a stand-in with its code and shapes whose weights are one run of noise."""
+"""A dummy model has a model's code and shapes in almost no memory: its weights are views of one random vector.
+
+Trial runs use it in place of a model that may not fit.
+"""
 
 import copy
 from typing import Any
@@ -7,15 +10,17 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from atoll.models.kernels import Kernels
-from atoll.models.loss_model import LossModel, run_packed, trial_rows
-from atoll.models.packing import pack
+from atoll.kernels.select import select_backend
+from atoll.models.loss_model import LossModel, run_packed, trial_samples
+from atoll.models.packing import Packing, pack
 from atoll.models.staged import ModelTraits, StagedModel
 from atoll.models.transforms import blocks
 from atoll.models.virtual_tokens import require_no_virtual_tokens
 from atoll.models.weights import skeleton
 
 _VOCABULARY = 256
+_BLOCKS_TRIED_ALONE = 4
+"""So many blocks are each tried as the first of a pipeline stage, with a call of their own."""
 
 
 def stand_in(config: Any, trust_remote_code: bool = False) -> Any:
@@ -38,38 +43,42 @@ def stand_in(config: Any, trust_remote_code: bool = False) -> Any:
 
 
 def open_stand_in(model: Any, dropout: bool) -> StagedModel:
-    """This uses up the stand-in. It raises `NotImplementedError`, with a clause, if the model cannot be opened."""
+    """Stages the dummy model, in place. Raises `NotImplementedError`, with a clause that says why, if it cannot be."""
     require_no_virtual_tokens(model.config)
-    kernels = Kernels(torch.device("cpu"), torch.float32)
-    loss_model = LossModel(model, kernels, dropout)
+    backend = select_backend(torch.device("cpu"), torch.float32)
+    loss_model = LossModel(model, backend, dropout)
     layers = blocks(model)
     if not (loss_model.head and layers):
         raise NotImplementedError("it is not a list of blocks under one linear head")
-    packing = pack(trial_rows(_VOCABULARY)[:1], kernels.device)
+    packing = pack(trial_samples(_VOCABULARY)[:1], backend.device)
     outputs = list[Any]()
     hooks = [layer.register_forward_hook(lambda _m, _i, output: outputs.append(output)) for layer in layers]
     with torch.no_grad():
-        stock = run_packed(model.base_model, packing, kernels, loss_model.packed)[0][0][packing.predictors]
+        expected = run_packed(model.base_model, packing, backend, loss_model.packed)[0][0][packing.predictors]
     for hook in hooks:
         hook.remove()
-    returns = 0 if isinstance(outputs[0], Tensor) else len(outputs[0])
-    shapes = [(output[0] if returns else output).shape for output in outputs]
+
+    tuple_length = 0 if isinstance(outputs[0], Tensor) else len(outputs[0])
+    shapes = [(output[0] if tuple_length else output).shape for output in outputs]
     if len(shapes) != len(layers) or any(shape[:-1] != (1, len(packing.ids)) for shape in shapes):
         raise NotImplementedError("its blocks do not each give one vector for each token")
-    widths = tuple(shape[-1] for shape in shapes)
-    opened = StagedModel(
-        model.requires_grad_(), kernels, ModelTraits(loss_model.packed, loss_model.random, returns, widths)
-    )
-    try:
-        hidden, calls = opened.enter(packing, opened.look_up(packing.ids[None]))
-        # Later stages make the calls without the embeddings, and send no gradient back through them.
-        apart = not any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(calls))
-        with torch.no_grad():
-            for index in range(len(layers)):
-                hidden = opened.block(index, hidden, opened.enter(packing)[1][index] if index < 4 else calls[index])
-            apart &= bool((opened.leave(packing, hidden) - stock).norm() <= 1e-4 * stock.norm())
-    except Exception:
-        apart = False  # The model's own code may fail in any way.
-    if not apart:
+    traits = ModelTraits(loss_model.packed, loss_model.random, tuple_length, tuple(shape[-1] for shape in shapes))
+    staged = StagedModel(model.requires_grad_(), backend, traits)
+    if not _blocks_are_independent(staged, packing, expected):
         raise NotImplementedError("more than the hidden state passes between its blocks")
-    return opened
+    return staged
+
+
+def _blocks_are_independent(staged: StagedModel, packing: Packing, expected: Tensor) -> bool:
+    try:
+        hidden, calls = staged.enter(packing, staged.look_up(packing.ids[None]))
+        # Later stages make the calls without the embeddings, and send no gradient back through them.
+        if any(isinstance(leaf, Tensor) and leaf.requires_grad for leaf in tree_leaves(calls)):
+            return False
+        with torch.no_grad():
+            for index in range(len(staged.blocks)):
+                call = staged.enter(packing)[1][index] if index < _BLOCKS_TRIED_ALONE else calls[index]
+                hidden = staged.block(index, hidden, call)
+            return bool((staged.leave(packing, hidden) - expected).norm() <= 1e-4 * expected.norm())
+    except Exception:
+        return False  # The model's own code may fail in any way.

@@ -29,13 +29,16 @@ def in_order(model: nn.Module) -> dict[str, nn.Parameter]:
     storages: dict[torch.UntypedStorage, list[tuple[str, nn.Parameter]]] = {}
     for name, parameter in model.named_parameters():
         storages.setdefault(parameter.untyped_storage(), []).append((name, parameter))
-    return dict(item for group in storages.values() for item in sorted(group, key=lambda i: i[1].storage_offset()))
+    ordered: dict[str, nn.Parameter] = {}
+    for group in storages.values():
+        ordered.update(sorted(group, key=lambda named: named[1].storage_offset()))
+    return ordered
 
 
 class FlatParams:
     """Parameters keep their names and become views, as do their `.grad`.
 
-    The optimiser, clipping and the exchange then each make one pass over one tensor, and no step allocates a gradient.
+    The optimizer, clipping and the exchange then each make one pass over one tensor, and no step allocates a gradient.
     """
 
     def __init__(self, model: nn.Module) -> None:
@@ -57,7 +60,7 @@ class FlatParams:
                 self.parameters[name].data = view
 
     def renew_gradients(self) -> None:
-        """The same tensor, in new memory."""
+        """Zero the gradients by giving them new memory. `gradients` stays the same object."""
         self.gradients.data = torch.zeros_like(self.weights)
         for name, view in self.layout.views(self.gradients).items():
             self.parameters[name].grad = view

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from atoll.models.kernels import Kernels
+from atoll.kernels.base import Backend
 from atoll.models.token_loss import TokenLoss, even_chunks
 from atoll.models.token_rows import token_rows_of
 
@@ -46,7 +46,7 @@ class PartialSoftmax(NamedTuple):
 
 
 class Head:
-    def __init__(self, model: Any, kernels: Kernels) -> None:
+    def __init__(self, model: Any, kernels: Backend) -> None:
         layer = model.get_output_embeddings()
         if hasattr(layer, "base_layer"):
             raise TypeError("the head has an adapter")

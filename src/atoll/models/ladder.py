@@ -1,4 +1,4 @@
-"""atoll's own copy of the Ladder architecture, which stands in for the code in a model's folder."""
+"""Registers the Ladder architecture with transformers, so that the code in a model's folder is never run."""
 
 import json
 from pathlib import Path
@@ -30,7 +30,8 @@ def register_for(folder: Path) -> None:
         model_type = str(json.loads((folder / "config.json").read_bytes())["model_type"])
     except (OSError, ValueError, KeyError, TypeError):
         return  # transformers says what is wrong with it.
-    if model_type.startswith(TYPE_PREFIX) and (family := family_of(model_type)):
+    family = family_of(model_type) if model_type.startswith(TYPE_PREFIX) else None
+    if family:
         config_class, model_class = ladder_classes(family)
         AutoConfig.register(config_class.model_type, config_class, exist_ok=True)
         AutoModelForCausalLM.register(config_class, model_class, exist_ok=True)

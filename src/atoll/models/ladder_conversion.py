@@ -81,5 +81,5 @@ def _has_plain_blocks(model: Any) -> bool:
                 x = x + sublayer(block, index, x)
         return torch.equal(x, stock)
     except Exception:
-        # Another kind of model fails on the stand-ins, in any way at all.
+        # Another kind of model fails on these functions, in any way at all.
         return False

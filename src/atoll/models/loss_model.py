@@ -1,4 +1,4 @@
-"""The loss of rows under any causal model, by the fastest path that gives the stock model's result."""
+"""The loss of samples under any causal model, by the fastest path that gives the stock model's result."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,28 +9,33 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from atoll.core.errors import UserError
+from atoll.kernels.base import Backend
 from atoll.models import attention
 from atoll.models.head import Head
-from atoll.models.kernels import Kernels
 from atoll.models.linear_attention import use_packed_states
 from atoll.models.packing import Packing, Row, pack
 from atoll.models.packing import packed as packed_as
 from atoll.models.token_loss import TokenLoss
 
-# The trial's two rows. They share their opening, as packed conversations do.
-_OPENING = (10, 17)
-_ENDINGS = ((24, 31, 38, 45), (66, 73, 80, 87, 94, 101))
+# The trial's two samples. They share a prefix, as packed conversations do.
+_TRIAL_PREFIX = (10, 17)
+_TRIAL_ENDINGS = ((24, 31, 38, 45), (66, 73, 80, 87, 94, 101))
 
 
-def trial_rows(vocabulary: int) -> list[Row]:
-    return [(np.array([*_OPENING, *rest]) % vocabulary, np.ones(len(_OPENING) + len(rest), bool)) for rest in _ENDINGS]
+def trial_samples(vocabulary: int) -> list[Row]:
+    sequences = [np.array([*_TRIAL_PREFIX, *ending]) % vocabulary for ending in _TRIAL_ENDINGS]
+    return [(ids, np.ones(len(ids), bool)) for ids in sequences]
 
 
-def run_packed(module: Any, packing: Packing, kernels: Kernels, packed: bool) -> Any:
-    """A model's output. Unless it is `packed`, it takes one row."""
+def run_packed(module: Any, packing: Packing, kernels: Backend, packed: bool) -> Any:
+    """A model's output. Unless it is `packed`, it takes one sample."""
     positions = {"position_ids": packing.positions[None]} if packed else {}
-    with packed_as(packing), kernels.autocast():
-        return module(input_ids=packing.ids[None], use_cache=False, **positions)
+    previous = attention.current_backend.set(kernels)
+    try:
+        with packed_as(packing), kernels.autocast():
+            return module(input_ids=packing.ids[None], use_cache=False, **positions)
+    finally:
+        attention.current_backend.reset(previous)
 
 
 def buffers_of(model: Any) -> dict[str, Tensor]:
@@ -45,48 +50,53 @@ class LossModel:
     Make it before fusing, while the model still runs its own code.
     """
 
-    def __init__(self, model: Any, kernels: Kernels, dropout: bool = False) -> None:
+    def __init__(self, model: Any, kernels: Backend, dropout: bool = False) -> None:
         self.model = model.eval()
         self.kernels = kernels
         self.device = kernels.device
-        self.packed, self.num_tokens = False, 0
-        """Whether rows may share a pass, and how many tokens the last one computed."""
+        self.packed = False
+        """Whether several samples may share a forward pass."""
+        self.num_tokens = 0
+        """How many tokens the last forward pass computed."""
         self.head: Head | None = None
-        rows = trial_rows(model.get_input_embeddings().weight.shape[0])
+        samples = trial_samples(model.get_input_embeddings().weight.shape[0])
         with torch.no_grad():
-            alone = [pack([row], self.device) for row in rows]
+            alone = [pack([sample], self.device) for sample in samples]
             stock = torch.cat([self._run(model, packing).logits[0] for packing in alone]).float()
             self._try_head(alone[0], stock[: len(alone[0].ids)])
-        self._try_packing(rows, stock)
+        self._try_packing(samples, stock)
         self.random = dropout and self._draws_random_numbers(alone[0])
+        """Whether training has dropout, or draws other random numbers."""
 
     def loss(
         self,
-        rows: Sequence[Row],
+        samples: Sequence[Row],
         factor: float | None = None,
         on_complete: Callable[[Tensor], None] | None = None,
         token_loss: TokenLoss | None = None,
     ) -> Tensor:
-        """The loss summed over the rows' targets. With a `factor`, the gradient of factor x loss is added to `.grad`.
+        """The loss summed over the targets. With a `factor`, the gradient of factor x loss is added to `.grad`.
 
-        Rows come one at a time unless `packed`. `on_complete` hears of parameters that autograd does not see.
+        Samples come one at a time unless `packed`. `on_complete` is called with each parameter whose gradient is
+        complete without autograd's knowledge.
         """
-        packing = self._pack(rows, factor is not None)
+        packing = self._pack(samples, factor is not None)
         self.num_tokens = len(packing.ids)
         # A block that runs again in backward needs the packing too, which another thread would not have.
         with packed_as(packing), torch.autograd.set_multithreading_enabled(False):
             return self._loss(packing, factor, on_complete, token_loss or TokenLoss())
 
     @torch.no_grad()
-    def survey(self, rows: Sequence[Row]) -> None:
-        """The blocks' forward as in training, for the sake of whatever watches it."""
-        self._run(self.model.base_model, self._pack(rows, trains=True))
+    def survey(self, samples: Sequence[Row]) -> None:
+        """The blocks' forward pass as in training, for the sake of their hooks."""
+        self._run(self.model.base_model, self._pack(samples, is_training=True))
 
-    def _pack(self, rows: Sequence[Row], trains: bool) -> Packing:
-        assert self.packed or len(rows) == 1
-        if self.model.training != (dropping := self.random and trains):
-            self.model.train(dropping)
-        return pack(rows, self.device)
+    def _pack(self, samples: Sequence[Row], is_training: bool) -> Packing:
+        assert self.packed or len(samples) == 1
+        uses_dropout = self.random and is_training
+        if self.model.training != uses_dropout:
+            self.model.train(uses_dropout)
+        return pack(samples, self.device)
 
     def _loss(
         self,
@@ -107,19 +117,24 @@ class LossModel:
             hidden = self._run(self.model.base_model, packing)[0][0].index_select(0, packing.predictors)
         total, d_hidden = self.head.loss(hidden, packing.targets, token_loss, factor)
         if factor is not None:
-            if on_complete and self.head.weight is not self.model.get_input_embeddings().weight:
-                on_complete(self.head.weight)
-            if on_complete and self.head.bias is not None:
-                on_complete(self.head.bias)
-            if on_complete and self.head.rows and self.head.rows.parameter is not self.model.token_rows.embedding:
-                on_complete(self.head.rows.parameter)
+            if on_complete:
+                self._report_head_gradients(self.head, on_complete)
             hidden.backward(d_hidden)
         return total
+
+    def _report_head_gradients(self, head: Head, on_complete: Callable[[Tensor], None]) -> None:
+        """Those that are tied to the embedding are complete only after backward."""
+        if head.weight is not self.model.get_input_embeddings().weight:
+            on_complete(head.weight)
+        if head.bias is not None:
+            on_complete(head.bias)
+        if head.rows and head.rows.parameter is not self.model.token_rows.embedding:
+            on_complete(head.rows.parameter)
 
     def _run(self, module: Any, packing: Packing) -> Any:
         return run_packed(module, packing, self.kernels, self.packed)
 
-    def _close(self, ours: Tensor, stock: Tensor) -> bool:
+    def _is_close(self, ours: Tensor, stock: Tensor) -> bool:
         tolerance = 1e-4 if self.kernels.dtype == torch.float32 else 5e-2
         return ours.shape == stock.shape and bool((ours.float() - stock).norm() <= tolerance * stock.norm())
 
@@ -128,34 +143,34 @@ class LossModel:
             raise UserError("The model gives NaN or infinity before any training: its weights are damaged.")
         try:
             head = Head(self.model, self.kernels)
-            if self._close(head.logits(self._run(self.model.base_model, packing)[0][0]), stock):
+            if self._is_close(head.logits(self._run(self.model.base_model, packing)[0][0]), stock):
                 self.head = head
         except (AttributeError, RuntimeError, TypeError):
             pass  # The head is not one linear layer on the last hidden state.
 
-    def _try_packing(self, rows: list[Row], stock: Tensor) -> None:
+    def _try_packing(self, samples: list[Row], stock: Tensor) -> None:
         original = self.model.config._attn_implementation
         embedded: list[Tensor] = []
 
-        def watch(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
+        def capture_embedding(_module: Any, _inputs: Any, output: Tensor) -> Tensor:
             embedded.append(output.detach().requires_grad_())
             return embedded[-1].clone()
 
-        hook = self.model.get_input_embeddings().register_forward_hook(watch)
+        hook = self.model.get_input_embeddings().register_forward_hook(capture_embedding)
         try:
             self.model.set_attn_implementation(attention.IMPLEMENTATION)
             if self.model.config._attn_implementation != attention.IMPLEMENTATION:
                 return  # A model that does not know the interface only warns.
             self.packed = True
             use_packed_states(self.model)
-            packing = pack(rows, self.device)
+            packing = pack(samples, self.device)
             with torch.enable_grad():
                 logits = self._run(self.model, packing).logits[0]
-                first = packing.lengths[0]
-                # A recurrent or convolutional layer may carry too little between rows to show in the logits.
-                (reach,) = torch.autograd.grad(logits[first:].sum(), embedded[0])
-            leaks = reach[0, len(_OPENING) : first].any()
-            self.packed = self._close(logits.detach()[packing.spread], stock) and not leaks
+                first_length = packing.lengths[0]
+                # A recurrent or convolutional layer may carry too little between samples to show in the logits.
+                (d_embedded,) = torch.autograd.grad(logits[first_length:].sum(), embedded[0])
+            leaks = d_embedded[0, len(_TRIAL_PREFIX) : first_length].any()
+            self.packed = self._is_close(logits.detach()[packing.spread], stock) and not leaks
         except Exception:
             # A model that handles its own masks fails on a `RowMask`, in any way at all.
             self.packed = False

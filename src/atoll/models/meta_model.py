@@ -1,4 +1,4 @@
-"""A model that is ready to run but for its weights, and where their first values come from."""
+"""A model on the meta device that is ready to train but for its weights, and the source of their first values."""
 
 import copy
 from collections.abc import Iterator, Mapping
@@ -10,12 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from atoll.kernels.base import Backend
+from atoll.kernels.select import select_backend
 from atoll.models import source
 from atoll.models.adapter_limits import obstacle_to_offloading
 from atoll.models.dummy_model import open_stand_in, stand_in
 from atoll.models.footprint import ActivationFootprint, measure
 from atoll.models.fused import fuse_as_tried
-from atoll.models.kernels import Kernels
 from atoll.models.staged import ModelTraits
 from atoll.models.starting_point import starting_adapter
 from atoll.models.token_rows import row_sources
@@ -25,6 +26,8 @@ from atoll.models.weights import is_tied, open_weights, skeleton
 
 @dataclass(frozen=True)
 class WeightSource:
+    """A model's folder, with all else that decides the weights at step 0."""
+
     folder: Path
     model_config: Any
     seed: int
@@ -38,21 +41,24 @@ class WeightSource:
         return config
 
     def skeleton(self, config: Any) -> Any:
-        """Loading unfreezes a parameter that the model's code makes frozen, and all learners must train the same."""
+        """Loading unfreezes a parameter that the model's code makes frozen, and all executors must train the same."""
         model = skeleton(config, self.trusted)
-        for parameter in model.parameters() if source.weight_files(self.folder) else ():
-            parameter.requires_grad_(parameter.is_floating_point())
+        if source.weight_files(self.folder):
+            for parameter in model.parameters():
+                parameter.requires_grad_(parameter.is_floating_point())
         return model
 
-    def draw_adapters(self, tried: Any, dtype: torch.dtype) -> dict[str, Tensor]:
-        """On a stand-in, which keeps them. peft rounds new adapters to the type of the weights beside them."""
+    def draw_adapters(self, dummy: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+        """Initialize the adapters on a dummy model, which keeps them. peft gives them the base weights' type."""
         stored = dtype if source.weight_files(self.folder) else torch.float32
-        adapted = self.lora(tried).named_parameters() if self.lora else ()
+        if not self.lora:
+            return {}
+        adapted = self.lora(dummy).named_parameters()
         return {name: p.detach().to(stored, copy=True) for name, p in adapted if ".lora_" in name}
 
     @contextmanager
     def values(self, model: Any, adapters: Mapping[str, Tensor], scratch: Path) -> Iterator[dict[str, Tensor]]:
-        """Of the parameters and saved buffers of a skeleton with its adapters. They are as `open_weights` has them."""
+        """The `state_dict` of a model with its adapters. The tensors are mapped, as in `open_weights`."""
         with open_weights(self.folder, scratch, self.seed, self.trusted) as stock:
             continued = starting_adapter(self.folder) if self.lora else {}
             own = {**adapters, **continued}
@@ -67,24 +73,25 @@ class WeightSource:
 class MetaModel:
     origin: WeightSource
     model: Any
-    """A skeleton, with adapters and fused."""
-    kernels: Kernels
+    """On the meta device, with adapters, and fused."""
+    kernels: Backend
     traits: ModelTraits
     footprint: ActivationFootprint
     adapters: dict[str, Tensor]
 
 
-def draw_outline(origin: WeightSource, kernels: Kernels, dropout: bool) -> MetaModel:
-    """It raises as `open_stand_in` does."""
+def draw_outline(origin: WeightSource, kernels: Backend, dropout: bool) -> MetaModel:
+    """Raises `NotImplementedError` as `open_stand_in` does."""
     config = origin.as_loaded()
-    tried = open_stand_in(stand_in(config, origin.trusted), dropout)
+    dummy = open_stand_in(stand_in(config, origin.trusted), dropout)
     model = origin.skeleton(config)
-    model = origin.lora(model) if origin.lora else model
+    if origin.lora:
+        model = origin.lora(model)
     if origin.lora and origin.lora.continued:
         obstacle = obstacle_to_offloading(model, origin.lora.has_dropout)
         if obstacle:
             raise NotImplementedError(obstacle)
-    adapters = origin.draw_adapters(tried.model, kernels.dtype)
-    tried.kernels = Kernels(torch.device("cpu"), kernels.dtype)
-    fuse_as_tried(model, kernels, tried.traits.packed)
-    return MetaModel(origin, model.eval(), kernels, tried.traits, measure(tried), adapters)
+    adapters = origin.draw_adapters(dummy.model, kernels.dtype)
+    dummy.kernels = select_backend(torch.device("cpu"), kernels.dtype)
+    fuse_as_tried(model, kernels, dummy.traits.packed)
+    return MetaModel(origin, model.eval(), kernels, dummy.traits, measure(dummy), adapters)

@@ -1,4 +1,4 @@
-"""Rows laid end to end with no padding, and what attention needs to keep them apart."""
+"""Sequence packing: samples laid end to end with no padding, and what attention needs to keep them apart."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 Row = tuple[np.ndarray, np.ndarray]
-"""Token ids, and for each whether it is a target."""
+"""A sample: its token ids, and its loss mask."""
 FILLER: Row = np.zeros(2, np.uint32), np.ones(2, bool)
-"""For a process that must take part in a pass, and has nothing to learn from."""
+"""A sample for a rank that must take part in a micro-batch, and has none of its own."""
 
 # Sharing costs a copy of the queries, keys and values, which a shorter prefix does not pay for.
 _MIN_SAVING = 0.02
@@ -21,6 +21,8 @@ _MIN_SAVING = 0.02
 
 @dataclass(frozen=True)
 class Packing:
+    """The tokens of one forward pass. A target is a token under the loss mask."""
+
     ids: Tensor
     positions: Tensor
     predictors: Tensor
@@ -28,21 +30,21 @@ class Packing:
     targets: Tensor
     lengths: list[int]
     spread: Tensor | None = None
-    """With a shared prefix: indices into `ids` that give every row whole."""
+    """With a shared prefix: indices into `ids` that give every sequence whole."""
     collect: Tensor | None = None
-    """The way back: for each of `ids`, its index among the whole rows."""
+    """The way back: for each of `ids`, its index among the whole sequences."""
     attend: Callable[..., Tensor] | None = None
-    """Where rows go on from a cache or lie on several processes, this takes the place of attention within them."""
+    """Replaces attention, where sequences continue from a KV cache or lie on several ranks."""
     recur: Callable[..., Tensor] | None = None
     """The same for linear attention."""
     copies: Tensor | None = None
     """As `counts`, unless all are 1."""
     target_indices: Tensor | None = None
-    """If `targets` are only some of the rows' targets, or in another order: the index of each among all."""
+    """If `targets` are only some of the samples' targets, or in another order: the index of each among all."""
 
     @property
     def counts(self) -> Tensor:
-        """For each of `ids`, how many of the rows' tokens it stands for: several in a shared prefix, 0 as padding."""
+        """How many of the samples' tokens each of `ids` stands for: several in a shared prefix, 0 if padding."""
         return torch.ones_like(self.ids, dtype=torch.float32) if self.copies is None else self.copies
 
     def uncounted(self) -> "Packing":
@@ -61,7 +63,7 @@ current_packing = _current.get
 
 @contextmanager
 def packed(packing: Packing) -> Iterator[None]:
-    """Whatever a model computes inside this block is taken to be of `packing`."""
+    """Makes `packing` known to the attention layers and routers that run inside this block."""
     token = _current.set(packing)
     try:
         yield
@@ -69,42 +71,49 @@ def packed(packing: Packing) -> Iterator[None]:
         _current.reset(token)
 
 
-def run_length(row: Row) -> int:
-    """A row is run up to the last token that predicts something."""
-    return int(np.flatnonzero(row[1])[-1])
+def run_length(sample: Row) -> int:
+    """How many of a sample's tokens go through the model: those before its last target."""
+    _, loss_mask = sample
+    return int(np.flatnonzero(loss_mask)[-1])
 
 
-def pack(rows: Sequence[Row], device: torch.device, min_length: int = 0) -> Packing:
-    """Pack rows that each have a target, each up to its `run_length`, and padded to `min_length`.
+def pack(samples: Sequence[Row], device: torch.device, min_length: int = 0) -> Packing:
+    """Pack samples that each have a target, each up to its `run_length`, and padded to `min_length`.
 
-    Tokens that open a row and the one before it, such as a prompt, have the same activations, and are packed once.
+    Tokens that open a sample and the one before it, such as a prompt, have the same activations, and are packed once.
     """
-    where = [np.flatnonzero(scored[1:]) for _, scored in rows]
-    lengths = [max(int(indices[-1]) + 1, min_length) for indices in where]
-    rows = [(row if len(row) >= min_length else np.resize(row, min_length), scored) for row, scored in rows]
-    starts = np.cumsum([0, *lengths[:-1]])
-    ids = np.concatenate([row[:length] for (row, _), length in zip(rows, lengths, strict=True)])
-    positions = np.concatenate([np.arange(length) for length in lengths])
-    predictors = np.concatenate([start + indices for start, indices in zip(starts, where, strict=True)])
-    targets = np.concatenate([row[indices + 1] for (row, _), indices in zip(rows, where, strict=True)])
 
     def tensor(array: np.ndarray) -> Tensor:
         return torch.from_numpy(array.astype(np.int64)).to(device)
 
-    is_real = positions < np.repeat([indices[-1] + 1 for indices in where], lengths)
-    shared = [0, *starmap(shared_length, pairwise(np.split(ids, starts[1:])))]
-    if sum(shared) < _MIN_SAVING * len(ids):
+    own_predictors = [np.flatnonzero(loss_mask[1:]) for _, loss_mask in samples]
+    real_lengths = [int(indices[-1]) + 1 for indices in own_predictors]
+    lengths = [max(length, min_length) for length in real_lengths]
+    sequences = [ids if len(ids) >= min_length else np.resize(ids, min_length) for ids, _ in samples]
+    starts = np.cumsum([0, *lengths[:-1]])
+    ids = np.concatenate([sequence[:length] for sequence, length in zip(sequences, lengths, strict=True)])
+    positions = np.concatenate([np.arange(length) for length in lengths])
+    predictors = np.concatenate([start + indices for start, indices in zip(starts, own_predictors, strict=True)])
+    targets = np.concatenate([each[indices + 1] for each, indices in zip(sequences, own_predictors, strict=True)])
+    is_real = positions < np.repeat(real_lengths, lengths)
+
+    prefix_lengths = [0, *starmap(shared_length, pairwise(np.split(ids, starts[1:])))]
+    if sum(prefix_lengths) < _MIN_SAVING * len(ids):
         copies = None if is_real.all() else tensor(is_real).float()
         return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(targets), lengths, copies=copies)
-    kept = positions >= np.repeat(shared, lengths)
-    spread = np.cumsum(kept) - 1
-    for (before, start), count in zip(pairwise(starts), shared[1:], strict=True):
-        spread[start : start + count] = spread[before : before + count]
-    ids_kept, positions_kept, predictors_kept = map(tensor, (ids[kept], positions[kept], spread[predictors]))
+
+    is_kept = positions >= np.repeat(prefix_lengths, lengths)
+    spread = np.cumsum(is_kept) - 1
+    for (previous, start), count in zip(pairwise(starts), prefix_lengths[1:], strict=True):
+        spread[start : start + count] = spread[previous : previous + count]
     return Packing(
-        *(ids_kept, positions_kept, predictors_kept, tensor(targets), lengths),
+        ids=tensor(ids[is_kept]),
+        positions=tensor(positions[is_kept]),
+        predictors=tensor(spread[predictors]),
+        targets=tensor(targets),
+        lengths=lengths,
         spread=tensor(spread),
-        collect=tensor(np.flatnonzero(kept)),
+        collect=tensor(np.flatnonzero(is_kept)),
         copies=tensor(np.bincount(spread, is_real)).float(),
     )
 

@@ -1,4 +1,4 @@
-"""Activations that are cheaper to make again during backward than to keep."""
+"""Activations that are cheaper to compute again during backward than to keep."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,10 +8,10 @@ from torch import Tensor
 Recipe = tuple[Callable[..., Tensor], tuple[Tensor, ...]]
 
 
-def can_remake(x: Tensor, function: Callable[..., Tensor], *parts: Tensor) -> Tensor:
-    """Note that `function(*parts)` gives the values of `x`. It pays if backward keeps the parts anyway."""
-    noted: Any = x
-    noted.atoll_recipe = function, tuple(part.detach() for part in parts)
+def rematerializable(x: Tensor, function: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
+    """Tags `x` as equal to `function(*inputs)`, and returns it. That pays if backward keeps the inputs anyway."""
+    tagged: Any = x
+    tagged.atoll_recipe = function, tuple(tensor.detach() for tensor in inputs)
     return x
 
 

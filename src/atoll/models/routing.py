@@ -1,7 +1,7 @@
-"""What a mixture's routers do in a step: each expert's load, and the model's balancing loss.
+"""The statistics of a mixture of experts' routers in a step: each expert's load, and the load-balancing loss.
 
 That loss is E x the sum over experts of (share of all choices) x (mean probability), over all layers and tokens. Its
-gradient needs the shares, so every token must be counted before the first backward.
+gradient needs the shares, so every token must be count_weights before the first backward.
 """
 
 import sys
@@ -19,8 +19,8 @@ from atoll.models.multimodal import is_multimodal
 from atoll.models.packing import current_packing
 
 Weigh = Callable[[nn.Module, Tensor, int], tuple[Tensor, Tensor]]
-"""Given a module, how often each of a pass's tokens counts, and how many of them the module sees: how much each of
-those counts on this process, in the sums and in the gradient."""
+"""Maps a module, the packing's `counts` and the number of tokens that the module sees to those tokens' weights on this
+rank: one for the statistics, and one for the gradient."""
 
 
 def balancing_factor(model: Any) -> float:
@@ -29,32 +29,35 @@ def balancing_factor(model: Any) -> float:
     stock = getattr(sys.modules[type(model).__module__], "load_balancing_loss_func", None)
     if not (factor and stock and find_experts(model) and _routers(model)):
         return 0.0
-    count, top = _shape(model)
+    count, top_k = _experts_and_top_k(model)
     logits = torch.randn(2, 7, count, generator=torch.Generator().manual_seed(0))
-    sums = _sums(logits.flatten(0, 1), torch.ones(14), top)
-    return factor if torch.isclose(stock(tuple(logits), count, top), _loss(sums), rtol=1e-4) else 0.0
+    sums = _router_sums(logits.flatten(0, 1), torch.ones(14), top_k)
+    return factor if torch.isclose(stock(tuple(logits), count, top_k), _balance_loss(sums), rtol=1e-4) else 0.0
 
 
 class Routing:
-    """Make it before the experts are divided."""
+    """Counts through hooks on the routers and experts. Make it before the experts are sharded."""
 
     def __init__(self, model: Any, balances: bool, device: torch.device) -> None:
         experts = find_experts(model)
         self.factor = balancing_factor(model) if balances else 0.0
-        self._count, self._top = _shape(model)
+        self._num_experts, self._top_k = _experts_and_top_k(model)
         self.blocks = list(experts)
-        """Those that have experts."""
-        self.weigh: Weigh = lambda _module, copies, _count: (copies, copies)
+        """The indices of the blocks that have experts."""
+        self.weigh: Weigh = lambda _module, copies, _num_tokens: (copies, copies)
         self.add_up: Callable[[Tensor], None] = lambda _totals: None
-        """It sums a tensor, in place, over all the processes that count."""
-        self._totals = torch.zeros(len(experts) + 2, self._count, device=device)
-        self._seen: dict[tuple[Tensor, nn.Module], tuple[slice, Tensor]] | None = None
+        """It sums a tensor, in place, over all the ranks that count tokens."""
+        self._totals = torch.zeros(len(experts) + 2, self._num_experts, device=device)
+        """By expert: how often it was chosen, its summed probability, and then its load in each layer."""
+        self._recorded: dict[tuple[Tensor, nn.Module], tuple[slice, Tensor]] | None = None
+        """While counting: what each module has added for each micro-batch, and to which rows of the totals."""
         self._weight = 0.0
-        self._settling = Lock()
+        self._lock = Lock()
         for layer, module in enumerate(experts.values()):
             module.register_forward_pre_hook(partial(self._count_load, layer))
-        for router, index in _routers(model).items() if self.factor else ():
-            router.register_forward_hook(partial(self._balance, index))
+        if self.factor:
+            for router, index in _routers(model).items():
+                router.register_forward_hook(partial(self._on_router_output, index))
 
     @classmethod
     def of(cls, model: Any, balances: bool, device: torch.device) -> "Routing | None":
@@ -67,33 +70,34 @@ class Routing:
 
     @property
     def loss(self) -> float:
-        """Before its factor."""
-        return _loss(self._totals[:2]).item()
+        """The load-balancing loss, before its factor."""
+        return _balance_loss(self._totals[:2]).item()
 
     @property
     def num_tokens(self) -> float:
-        return self.loads[0].sum().item() / self._top
+        return self.loads[0].sum().item() / self._top_k
 
     def start(self, weight: float = 0.0, totals: Tensor | None = None) -> None:
         """Count what runs next, unless its `totals` are known. The gradient is that of `weight` x the loss."""
-        self._seen = {} if totals is None else None
+        self._recorded = {} if totals is None else None
         self._weight = weight
         if totals is not None:
             self._totals.copy_(totals)
 
     def settle(self) -> Tensor:
-        """Stop counting, as the first backward does too. The totals of disjoint rows add up."""
-        with self._settling:  # The halves of a pass may both come here.
-            if (seen := self._seen) is not None:
-                self._seen = None
+        """Stop counting, as the first backward does too. The totals of disjoint samples add up."""
+        with self._lock:  # The halves of a micro-batch may both come here.
+            recorded = self._recorded
+            if recorded is not None:
+                self._recorded = None
                 self._totals.zero_()
-                for rows, sums in seen.values():
+                for rows, sums in recorded.values():
                     self._totals[rows, : sums.shape[-1]] += sums
                 self.add_up(self._totals)
             return self._totals.clone()
 
     def metrics(self, with_loads: bool) -> dict[str, Any]:
-        """For `metrics.jsonl`, of what has been counted."""
+        """For `metrics.jsonl`, of what has been count_weights."""
         self.settle()
         loads = self.loads
         metrics: dict[str, Any] = {"expert_skew": round((loads.amax(1) / loads.mean(1)).mean().item(), 4)}
@@ -104,41 +108,45 @@ class Routing:
         return metrics
 
     def _count_load(self, layer: int, module: nn.Module, arguments: tuple[Tensor, ...]) -> None:
-        if self._seen is not None and len(arguments) > 1:
-            chosen, (copies, _) = arguments[1], self._weigh(module, len(arguments[1]))
-            loads = chosen.flatten().bincount(copies.repeat_interleave(chosen.shape[1]))[: self._count]
-            self._note(module, slice(2 + layer, 3 + layer), loads)
+        if self._recorded is not None and len(arguments) > 1:
+            chosen = arguments[1]
+            copies, _ = self._token_weights(module, len(chosen))
+            loads = chosen.flatten().bincount(copies.repeat_interleave(chosen.shape[1]))[: self._num_experts]
+            self._record(module, slice(2 + layer, 3 + layer), loads)
 
-    def _balance(self, index: int, router: nn.Module, _arguments: Any, output: Any) -> Any:
+    def _on_router_output(self, index: int, router: nn.Module, _arguments: Any, output: Any) -> Any:
         outputs = list(output) if isinstance(output, tuple) else [output]
         logits = outputs[index if isinstance(output, tuple) else 0].flatten(0, -2)
-        counted, pulling = self._weigh(router, len(logits))
-        if self._seen is not None:
-            self._note(router, slice(2), _sums(logits.detach(), counted, self._top))
+        count_weights, gradient_weights = self._token_weights(router, len(logits))
+        if self._recorded is not None:
+            self._record(router, slice(2), _router_sums(logits.detach(), count_weights, self._top_k))
         if not logits.requires_grad:
             return None
         # Blocks drop the logits, so the gradient comes with that of whichever output they use.
-        places = [place for place, each in enumerate(outputs) if torch.is_tensor(each) and each.requires_grad]
-        pull = partial(self._gradient, pulling)
-        for place, each in zip(places, _Pull.apply(pull, logits, *(outputs[p] for p in places)), strict=True):
-            outputs[place] = each
+        used = [i for i, each in enumerate(outputs) if torch.is_tensor(each) and each.requires_grad]
+        gradient = partial(self._gradient, gradient_weights)
+        hooked = _AddBalanceGradient.apply(gradient, logits, *(outputs[i] for i in used))
+        for i, each in zip(used, hooked, strict=True):
+            outputs[i] = each
         return tuple(outputs) if isinstance(output, tuple) else outputs[0]
 
-    def _weigh(self, module: nn.Module, count: int) -> tuple[Tensor, Tensor]:
+    def _token_weights(self, module: nn.Module, count: int) -> tuple[Tensor, Tensor]:
         return self.weigh(module, current_packing().counts, count)
 
-    def _note(self, module: nn.Module, rows: slice, sums: Tensor) -> None:
-        assert self._seen is not None
-        self._seen[current_packing().ids, module] = rows, sums  # A block that runs again counts once.
+    def _record(self, module: nn.Module, rows: slice, sums: Tensor) -> None:
+        assert self._recorded is not None
+        self._recorded[current_packing().ids, module] = rows, sums  # A block that runs again counts once.
 
     def _gradient(self, copies: Tensor, logits: Tensor) -> Tensor:
         totals = self.settle()
-        odds = logits.float().softmax(-1)
-        slopes = totals[0] * (self._weight * self.factor * self._count / totals[1].sum().square())
-        return odds * (slopes - (odds * slopes).sum(1, keepdim=True)) * copies[:, None]
+        probabilities = logits.float().softmax(-1)
+        slopes = totals[0] * (self._weight * self.factor * self._num_experts / totals[1].sum().square())
+        return probabilities * (slopes - (probabilities * slopes).sum(1, keepdim=True)) * copies[:, None]
 
 
-class _Pull(torch.autograd.Function):
+class _AddBalanceGradient(torch.autograd.Function):
+    """The identity on `outputs`. Its backward also gives `logits` the load-balancing loss's gradient."""
+
     @staticmethod
     def forward(ctx: Any, gradient: Callable[[Tensor], Tensor], logits: Tensor, *outputs: Tensor) -> tuple[Tensor, ...]:
         ctx.gradient = gradient
@@ -150,14 +158,14 @@ class _Pull(torch.autograd.Function):
         return None, ctx.gradient(*ctx.saved_tensors), *gradients
 
 
-def _shape(model: Any) -> tuple[int, int]:
+def _experts_and_top_k(model: Any) -> tuple[int, int]:
     """The experts in a layer, and how many of them a token chooses."""
-    top = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
-    return max(map(num_experts, find_experts(model).values())), top
+    top_k = getattr(model.config.get_text_config(), "num_experts_per_tok", None) or 1
+    return max(map(num_experts, find_experts(model).values())), top_k
 
 
 def _routers(model: Any) -> dict[nn.Module, int]:
-    """Those that transformers takes `router_logits` from, each with their place in its output."""
+    """The modules that transformers takes `router_logits` from, each with the logits' index in its output."""
     backbone = model.get_decoder() if is_multimodal(model.config) else model.base_model
     recorder = (backbone._can_record_outputs or {}).get("router_logits")
     kind = getattr(recorder, "target_class", None) or ()
@@ -169,13 +177,13 @@ def _routers(model: Any) -> dict[nn.Module, int]:
     }
 
 
-def _sums(logits: Tensor, copies: Tensor, top: int) -> Tensor:
+def _router_sums(logits: Tensor, copies: Tensor, top_k: int) -> Tensor:
     """(2, experts): how often each is chosen, and its summed probability."""
-    odds = F.softmax(logits.float(), -1)
-    chosen = torch.zeros_like(odds).scatter_(1, odds.topk(top).indices, 1.0)
-    return (torch.stack([chosen, odds]) * copies[:, None]).sum(1)
+    probabilities = F.softmax(logits.float(), -1)
+    chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(top_k).indices, 1.0)
+    return (torch.stack([chosen, probabilities]) * copies[:, None]).sum(1)
 
 
-def _loss(sums: Tensor) -> Tensor:
+def _balance_loss(sums: Tensor) -> Tensor:
     """Each token's probabilities add up to one, so their sum counts the tokens."""
     return sums.shape[1] * (sums[0] * sums[1]).sum() / sums[1].sum().square()

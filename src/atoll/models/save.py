@@ -16,11 +16,11 @@ from atoll.models import source
 from atoll.models.spill import Releasing, parameters_on
 
 
-def save_model(model: Any, out: Path, shelf: mapped.MmapAllocator, max_shard_size: int | str = "50GB") -> None:
-    """Tensors that the files hold in another form, such as single experts, pass through the shelf."""
+def save_model(model: Any, out: Path, allocator: mapped.MmapAllocator, max_shard_size: int | str = "50GB") -> None:
+    """Tensors that the files hold in another form, such as single experts, are converted on disk."""
     model.save_pretrained(out, state_dict={})
-    with Releasing(shelf):
-        tensors = revert_weight_conversion(model, _distinct(model))
+    with Releasing(allocator):
+        tensors = revert_weight_conversion(model, _distinct_tensors(model))
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     split = split_state_dict_into_shards_factory(
         tensors,
@@ -37,13 +37,14 @@ def save_model(model: Any, out: Path, shelf: mapped.MmapAllocator, max_shard_siz
 
 
 def save_drawn(folder: Path, out: Path, seed: int, trust_remote_code: bool = False) -> None:
-    """`source.random_model`, saved. Islands that draw equal weights write equal files, and need not send them."""
-    with parameters_on(shelf := mapped.MmapAllocator(out)):
+    """`source.random_model`, saved. Islands with the same seed write equal files, and need not send them."""
+    allocator = mapped.MmapAllocator(out)
+    with parameters_on(allocator):
         model = source.random_model(folder, seed, trust_remote_code, keep_towers=True)
-    save_model(model, out, shelf)
+    save_model(model, out, allocator)
 
 
-def _distinct(model: Any) -> Mapping[str, Tensor]:
+def _distinct_tensors(model: Any) -> Mapping[str, Tensor]:
     """Each tensor once, under the name that the others are tied to."""
     state = model.state_dict()
     names: dict[object, str] = {}

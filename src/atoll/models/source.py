@@ -95,8 +95,13 @@ def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
             f"--model {name} is not a folder or a preset ({', '.join(PRESETS)}), nor a hub name such as "
             "OWNER/NAME or OWNER/NAME@REVISION."
         )
+    patterns = list(_SMALL_FILES)
+    if trust_remote_code:
+        patterns.append("*.py")
+    if weights:
+        patterns.append("model*.safetensors")
     try:
-        folder = fetch(named, _SMALL_FILES + ["*.py"] * trust_remote_code + ["model*.safetensors"] * weights)
+        folder = fetch(named, patterns)
         if weights and not _has_weights(folder):
             fetch(hub.HubModel(named.name, folder.name), ["pytorch_model*.bin"])
     except huggingface_hub.errors.GatedRepoError as error:
@@ -129,11 +134,12 @@ def _preset(name: str) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would read the weights from. None means random weights."""
+    """The files that transformers would read the weights from. An empty list means random weights."""
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():
             return [folder / name]
-        if (index := folder / f"{name}.index.json").exists():
+        index = folder / f"{name}.index.json"
+        if index.exists():
             with _reading(f"the index of {folder}"):
                 shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             if any(Path(shard).suffix != Path(name).suffix or Path(shard).name != shard for shard in shards):
@@ -143,7 +149,7 @@ def weight_files(folder: Path) -> list[Path]:
 
 
 def require_weights(folder: Path) -> Path:
-    """For verbs that only run a model, where random weights would give answers that mean nothing. Presets pass."""
+    """For verbs that only run a model, where random weights would give completions that mean nothing. Presets pass."""
     files = weight_files(folder)
     if absent := [file.name for file in files if not file.exists()]:
         raise UserError(f"{folder} lacks {absent[0]}, which its index names. Copy or download the model again.")
@@ -167,7 +173,7 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
     if config.is_encoder_decoder or not is_causal:
         raise UserError(f"{folder} holds a {config.model_type} model. atoll needs a causal language model.")
     if getattr(config, "quantization_config", None):
-        raise UserError(f"The weights in {folder} are quantised. Give --model the unquantised model.")
+        raise UserError(f"The weights in {folder} are quantized. Give --model the unquantized model.")
     # A config can name kernels on the hub, which are code, and a weights file of any kind.
     config._attn_implementation = config._experts_implementation = None
     vars(config).pop("transformers_weights", None)
@@ -261,7 +267,8 @@ def load_model(
             use_kernels=False,
         )
     finish_loading(model, info["missing_keys"], folder, keep_towers)
-    if (head := model.get_output_embeddings()) is not None and head.weight is not model.get_input_embeddings().weight:
+    head = model.get_output_embeddings()
+    if head is not None and head.weight is not model.get_input_embeddings().weight:
         # transformers unties two matrices that differ, but would save the config that ties them.
         model.config.tie_word_embeddings = False
     return model
@@ -288,6 +295,7 @@ def _first_line(error: Exception) -> str:
 
 @contextmanager
 def _reading(what: str) -> Iterator[None]:
+    """Turns the libraries' errors for a damaged file into a `UserError`."""
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError, SafetensorError) as error:

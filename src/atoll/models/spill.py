@@ -1,4 +1,4 @@
-"""Running the code of transformers and peft, unchanged, on a model that lies in files."""
+"""Runs the code of transformers and peft, unchanged, on a model whose weights are memory-mapped files."""
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -15,11 +15,11 @@ from atoll.core import mapped
 
 
 class Releasing(TorchFunctionMode):
-    """Releases the mapped operands of each operation when it ends. With a shelf, what it makes of them goes there."""
+    """Releases each operation's mapped operands when it ends. With an allocator, its result goes to disk too."""
 
-    def __init__(self, shelf: mapped.MmapAllocator | None = None) -> None:
+    def __init__(self, allocator: mapped.MmapAllocator | None = None) -> None:
         super().__init__()
-        self._shelf = shelf
+        self._allocator = allocator
 
     def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.equal and args[0].shape == args[1].shape:
@@ -32,13 +32,13 @@ class Releasing(TorchFunctionMode):
         operands = [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor) and mapped.is_mapped(leaf)]
         for operand in operands:
             mapped.release(operand)
-        if self._shelf and operands and isinstance(result, Tensor) and not mapped.is_mapped(result):
-            return self._shelf.put(result)
+        if self._allocator and operands and isinstance(result, Tensor) and not mapped.is_mapped(result):
+            return self._allocator.put(result)
         return result
 
 
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    """A few rows of the weight at a time."""
+    """`F.linear`, a few rows of the weight at a time."""
     parts = []
     for rows in weight.split(max(1, mapped.CHUNK_BYTES // weight[0].nbytes)):
         parts.append(F.linear(x, rows))
@@ -47,12 +47,12 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
 
 
 @contextmanager
-def parameters_on(shelf: mapped.MmapAllocator) -> Iterator[None]:
-    """Parameters move to the shelf as any module takes them, so no other thread may be building a model."""
+def parameters_on(allocator: mapped.MmapAllocator) -> Iterator[None]:
+    """Parameters move to disk as any module takes them, so no other thread may be building a model."""
 
     def move(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
         if parameter.is_cpu and not mapped.is_mapped(parameter):
-            parameter.data = shelf.put(parameter)
+            parameter.data = allocator.put(parameter)
 
     with register_module_parameter_registration_hook(move), Releasing():
         yield

@@ -1,4 +1,4 @@
-"""A model's own forward, cut open around its blocks, so that a process can run any part of it."""
+"""A model's own forward pass, cut at its blocks, so that a rank can run any part of it."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from atoll.models.kernels import Kernels
+from atoll.kernels.base import Backend
 from atoll.models.loss_model import run_packed
 from atoll.models.packing import Packing, current_packing, packed
 from atoll.models.transforms import blocks
@@ -23,51 +23,59 @@ class BlockCall(NamedTuple):
 
 @dataclass(frozen=True)
 class ModelTraits:
-    """What only running a model shows."""
+    """Properties of a model that only a trial run shows."""
 
     packed: bool
+    """Whether several samples may share a forward pass."""
     random: bool
+    """Whether training has dropout, or draws other random numbers."""
     returns: int
     """The length of the tuple that a block returns, or 0 for a tensor."""
     widths: tuple[int, ...]
-    """Of each block's output."""
+    """The width of each block's output."""
 
 
-class _Entered(Exception):
-    pass
+class _ReachedLastBlock(Exception):
+    """Ends the model's forward pass once all its block calls are recorded."""
 
 
 class StagedModel:
-    """Whatever the model does before its first block and after its last, such as scaling, is still done by its code."""
+    """Runs a model in three parts: `enter`, each `block`, and `leave`.
 
-    def __init__(self, model: Any, kernels: Kernels, traits: ModelTraits) -> None:
+    The embedding and the blocks are replaced with stubs that record their arguments. So whatever the model does before
+    its first block and after its last, such as scaling, is still done by its own code.
+    """
+
+    def __init__(self, model: Any, kernels: Backend, traits: ModelTraits) -> None:
         self.model = model
         self.kernels = kernels
         self.traits = traits
         self.blocks = blocks(model)
         self.embedding = model.get_input_embeddings()
         self.embedding_width: int = self.embedding.weight.shape[1]
-        self.look_up, self._forwards = self.embedding.forward, [block.forward for block in self.blocks]
-        self._embedded = self._first = torch.empty(0)
-        self._last: Tensor | None = None
+        self.look_up = self.embedding.forward
+        self._block_forwards = [block.forward for block in self.blocks]
+        self._embedded = torch.empty(0)
+        self._first_input = torch.empty(0)
+        self._last_output: Tensor | None = None
         self._calls: list[BlockCall] = []
         self.embedding.forward = lambda _: self._embedded
         for index, block in enumerate(self.blocks):
-            block.forward = partial(self._in_place_of, index)
+            block.forward = partial(self._block_stub, index)
 
     def enter(self, packing: Packing, embedded: Tensor | None = None) -> tuple[Tensor, list[BlockCall]]:
         """The first block's input, which means nothing without `embedded`, and each block's call."""
         try:
             self._run(packing, embedded, None)
-        except _Entered:
-            first = self._first
-            self._first = torch.empty(0)
+        except _ReachedLastBlock:
+            first = self._first_input
+            self._first_input = torch.empty(0)
             return first.float(), self._calls
         raise NotImplementedError("its forward does not reach its last block")
 
     def block(self, index: int, hidden: Tensor, call: BlockCall) -> Tensor:
         with packed(call.packing), self.kernels.autocast():
-            output = self._forwards[index](hidden, *call.arguments, **call.options)
+            output = self._block_forwards[index](hidden, *call.arguments, **call.options)
         return output[0] if self.traits.returns else output
 
     def leave(self, packing: Packing, hidden: Tensor) -> Tensor:
@@ -78,19 +86,22 @@ class StagedModel:
         shape = 1, len(packing.ids), self.embedding_width
         # A copy, since some models scale it in place.
         self._embedded = torch.zeros(shape, device=self.kernels.device) if embedded is None else embedded.clone()
-        self._last = last
+        self._last_output = last
         self._calls = []
         try:
             return run_packed(self.model.base_model, packing, self.kernels, self.traits.packed)
         finally:
             self._embedded = torch.empty(0)
-            self._last = None
+            self._last_output = None
 
-    def _in_place_of(self, index: int, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
+    def _block_stub(self, index: int, hidden_states: Tensor, *arguments: Any, **options: Any) -> Any:
         self._calls.append(BlockCall(arguments, options, current_packing()))
         if index == len(self.blocks) - 1:
-            if self._last is None:
-                self._first = hidden_states
-                raise _Entered
-            hidden_states = self._last
-        return (hidden_states, *[None] * (self.traits.returns - 1)) if self.traits.returns else hidden_states
+            if self._last_output is None:
+                self._first_input = hidden_states
+                raise _ReachedLastBlock
+            hidden_states = self._last_output
+        if not self.traits.returns:
+            return hidden_states
+        padding = [None] * (self.traits.returns - 1)
+        return hidden_states, *padding

@@ -48,18 +48,24 @@ def starting_folder(
             return base_folder
         base_name = lasting_name(model, base_folder)
     weight_files = source.weight_files(base_folder) if weights else []
-    decisive = [*(weight_files or [base_folder / "config.json"]), *([adapter.weights] if adapter else [])]
-    # Not the file's hash: the base model may move, and the settings name it.
-    settings = {key: value for key, value in adapter.settings.items() if "base_model" not in key} if adapter else {}
-    model_id = adapter_loading.hash_of(decisive, msgspec.json.encode([settings, new_tokens], order="sorted").decode())
+    weight_sources = list(weight_files) or [base_folder / "config.json"]
+    other_files = adapter_loading.small_files(base_folder)
+    settings = {}
+    if adapter:
+        weight_sources.append(adapter.weights)
+        other_files += adapter.files
+        # Not the file's hash: the base model may move, and the settings name it.
+        settings = {key: value for key, value in adapter.settings.items() if "base_model" not in key}
+    model_id = adapter_loading.hash_of(
+        weight_sources, msgspec.json.encode([settings, new_tokens], order="sorted").decode()
+    )
     start = StartingPoint(
         model_id=model_id[:16],
         base=base_name if source.weight_files(base_folder) else None,
         adapter=adapter.settings if adapter else None,
         commit=hub.commit_of(model, adapter.path if adapter else base_folder),
     )
-    small = [*adapter_loading.small_files(base_folder), *(adapter.files if adapter else [])]
-    key = adapter_loading.hash_of(small, model_id, str((FORMAT, base_folder.absolute(), start.commit, weights)))
+    key = adapter_loading.hash_of(other_files, model_id, str((FORMAT, base_folder.absolute(), start.commit, weights)))
     writer = _FolderWriter(adapter, base_folder, new_tokens, bool(weight_files), trust_remote_code)
     return adapter_loading.cached_folder("starts", key, lambda out: writer.write(start, out))
 
@@ -105,8 +111,9 @@ class _FolderWriter:
         if has_head_bias and (size != base_size or spellings):
             start = replace(start, saves_embeddings=True)  # peft's trainable tokens have no bias.
 
-        for path in self.base.glob("*.py") if self.trusted else ():
-            shutil.copyfile(path, out / path.name)
+        if self.trusted:
+            for path in self.base.glob("*.py"):
+                shutil.copyfile(path, out / path.name)
         if self.has_weights:
             is_changed = self._write_weights(start, out, adapter_size, size, spellings)
             if not is_changed:
@@ -114,43 +121,44 @@ class _FolderWriter:
         else:
             config.get_text_config().vocab_size = size
             config.save_pretrained(out)
-        adapter_loading.save_small_files(tokenizer, [self.base, *([adapter.tokenizer_folder] if adapter else [])], out)
+        origins = [self.base, adapter.tokenizer_folder] if adapter else [self.base]
+        adapter_loading.save_small_files(tokenizer, origins, out)
         (out / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(start)))
 
     def _write_weights(
         self, start: StartingPoint, out: Path, adapter_size: int, size: int, spellings: dict[int, list[int]]
     ) -> bool:
         """Returns whether they differ from the base model's. If not, they are links to its files."""
-        shelf = mapped.MmapAllocator(out)
-        model = self._open_base(adapter_size, shelf)
+        allocator = mapped.MmapAllocator(out)
+        model = self._open_base(adapter_size, allocator)
         is_changed = bool(spellings) or size != source.load_config(self.base, self.trusted).get_text_config().vocab_size
         if self.adapter:
             with adapter_loading.loading(self.adapter):
-                is_changed |= self._take_adapter(self.adapter, start, model, out, shelf)
-        resize_vocabulary(model, size, spellings, shelf)
+                is_changed |= self._take_adapter(self.adapter, start, model, out, allocator)
+        resize_vocabulary(model, size, spellings, allocator)
         if is_changed:
-            adapter_loading.save_derived(model, out, shelf)
+            adapter_loading.save_derived(model, out, allocator)
             return True
         shutil.copyfile(self.base / "config.json", out / "config.json")
         for path in source.weight_files(self.base):
             (out / path.name).symlink_to(path.absolute())
         return False
 
-    def _open_base(self, size: int, shelf: mapped.MmapAllocator) -> Any:
-        model = mapped_model(self.base, shelf, trust_remote_code=self.trusted, keep_towers=True)
-        resize_vocabulary(model, size, {}, shelf)
+    def _open_base(self, size: int, allocator: mapped.MmapAllocator) -> Any:
+        model = mapped_model(self.base, allocator, trust_remote_code=self.trusted, keep_towers=True)
+        resize_vocabulary(model, size, {}, allocator)
         return model
 
     def _take_adapter(
-        self, adapter: AdapterFolder, start: StartingPoint, base: Any, out: Path, shelf: mapped.MmapAllocator
+        self, adapter: AdapterFolder, start: StartingPoint, base: Any, out: Path, allocator: mapped.MmapAllocator
     ) -> bool:
         """Writes the adapter's tensors. Returns whether loading it changes the weights below, and changes `base` so."""
         size = len(base.get_input_embeddings().weight)
-        model = self._open_base(size, shelf)
+        model = self._open_base(size, allocator)
         multimodal.detach_towers(model)
         is_simple = _only_adds_factors(adapter)
         if not is_simple:
-            make_writable(model, shelf)
+            make_writable(model, allocator)
         stock = model.state_dict(keep_vars=True)
         wrapped = adapter_loading.load_adapter(adapter, model, is_trainable=True)
         write_tensors(out / ADAPTER_WEIGHTS, _adapter_tensors(model, stock, start))
@@ -161,15 +169,15 @@ class _FolderWriter:
             own = base.state_dict(keep_vars=True)
             changed = [name for name, tensor in stock.items() if not _has_same_values(own[name], tensor)]
         for name in changed:
-            own[name].data = shelf.put(stock[name])
+            own[name].data = allocator.put(stock[name])
         # The export must be able to merge it, and training must begin with peft's result.
         expected = adapter_loading.trial_logits(wrapped)
-        adapter_loading.checked_merge(wrapped, shelf)
-        rebuilt = self._open_base(size, shelf)
+        adapter_loading.checked_merge(wrapped, allocator)
+        rebuilt = self._open_base(size, allocator)
         multimodal.detach_towers(rebuilt)
         for name, tensor in rebuilt.state_dict(keep_vars=True).items():
             tensor.data = own[name].data
-        make_writable(rebuilt, shelf)
+        make_writable(rebuilt, allocator)
         with Releasing():
             rebuilt = AddLora.continuing(start)(rebuilt)
         load_starting_adapter(rebuilt, out)

@@ -32,7 +32,7 @@ class StartingPoint(msgspec.Struct, frozen=True):
     adapter: dict[str, Any] | None = None
     """The settings of the adapter that training continues."""
     commit: str | None = None
-    """Of `--model`, if that is a hub name."""
+    """The commit of `--model`, if that is a hub name."""
     embedding_ids: list[int] = []
     head_ids: list[int] = []
     """The tokens whose rows that adapter trains."""
@@ -45,7 +45,7 @@ class StartingPoint(msgspec.Struct, frozen=True):
 
 
 def read_starting_point(folder: Path) -> StartingPoint:
-    """An empty one for an ordinary model folder."""
+    """An ordinary model folder gives the defaults."""
     path = folder / RECORD
     if not path.exists():
         return StartingPoint()
@@ -72,9 +72,11 @@ def starting_adapter(folder: Path) -> dict[str, Tensor]:
 
 @torch.no_grad()
 def load_starting_adapter(model: Any, folder: Path) -> None:
-    """Into a whole model that `AddLora` has changed."""
+    """Loads that adapter into a whole model that `AddLora` has changed."""
     saved = starting_adapter(folder)
-    for name, tensor in model.state_dict(keep_vars=True).items() if saved else ():
+    if not saved:
+        return
+    for name, tensor in model.state_dict(keep_vars=True).items():
         if name not in saved:
             continue
         if name in (EMBEDDING_ROWS, HEAD_ROWS):

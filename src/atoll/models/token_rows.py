@@ -22,9 +22,9 @@ class HeadRows:
 
     parameter: nn.Parameter
     indices: Tensor
-    """Into `parameter`."""
+    """Their indices in `parameter`."""
     columns: Tensor
-    """Of the slice's logits."""
+    """Their columns in the slice's logits."""
     gradient_scale: float = 1.0
     """For ranks that average this parameter's gradient, although only one of them computes a row's."""
 
@@ -102,7 +102,8 @@ def trainable_token_ids(settings: Mapping[str, Any], model: Any) -> tuple[list[i
     embedding, head = end_paths(model)
     indices = settings.get("trainable_token_indices") or {}
     ids_by_end = {}
-    for name, ids in indices.items() if isinstance(indices, dict) else [(embedding, indices)]:
+    ids_by_name = indices if isinstance(indices, dict) else {embedding: indices}
+    for name, ids in ids_by_name.items():
         end = next((path for path in (embedding, head) if path.endswith(name.rpartition(".")[2])), None)
         if end is None or not all(isinstance(token, int) and token >= 0 for token in ids):
             raise ValueError(f"its trainable tokens in {name} are no rows of the embedding or the head")

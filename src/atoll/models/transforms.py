@@ -17,7 +17,7 @@ from atoll.models.starting_point import StartingPoint
 from atoll.models.token_rows import add_token_rows, end_paths
 
 ADAPTER = "default"
-"""peft's name for a model's only one."""
+"""peft's name for a model's only adapter."""
 
 
 class Transform(Protocol):
@@ -54,7 +54,7 @@ class AddLora:
         )
 
     def with_tokens(self, ids: Sequence[int]) -> "AddLora":
-        """They come after the tokens that it has already."""
+        """Also train these tokens' rows, which come after those that it has already."""
         embedding_ids = tuple(dict.fromkeys([*self.embedding_ids, *ids]))
         return replace(self, embedding_ids=embedding_ids, head_ids=tuple(dict.fromkeys([*self.head_ids, *ids])))
 
@@ -117,7 +117,7 @@ def is_plain_lora_layer(layer: Any, with_dropout: bool = False) -> bool:
 
 
 def stock_name(name: str) -> str:
-    """Of the tensor that a tensor of an adapted model began as."""
+    """The name that a tensor of an adapted model had before peft wrapped its layer."""
     return re.sub(rf"\.(base_layer|original_module|modules_to_save\.{ADAPTER})\b", "", name)
 
 
@@ -130,7 +130,7 @@ def _linear_names(model: Any) -> str | list[str]:
 
 @dataclass(frozen=True)
 class Recompute:
-    """Keep only each block's input, and run the block again during backward."""
+    """Activation checkpointing: keep only each block's input, and run the block again during backward."""
 
     def __call__(self, model: nn.Module) -> nn.Module:
         for block in blocks(model):

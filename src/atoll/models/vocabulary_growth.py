@@ -25,7 +25,7 @@ def add_tokens(tokenizer: Any, tokens: Sequence[str]) -> dict[int, list[int]]:
 
 @torch.no_grad()
 def resize_vocabulary(
-    model: Any, size: int, spellings: Mapping[int, Sequence[int]], shelf: mapped.MmapAllocator
+    model: Any, size: int, spellings: Mapping[int, Sequence[int]], allocator: mapped.MmapAllocator
 ) -> None:
     """The rows of a token in `spellings` become the mean of its pieces' rows, and other new rows a mean of old ones.
 
@@ -38,7 +38,7 @@ def resize_vocabulary(
         model.resize_token_embeddings(size, mean_resizing=False)
     head = model.get_output_embeddings()
     for tensor in {model.get_input_embeddings().weight, head.weight, head.bias} - {None}:
-        tensor.data = shelf.put(tensor)
+        tensor.data = allocator.put(tensor)
         old = tensor[:old_size]
         typical = old[:: max(old_size // _TYPICAL_ROWS, 1)].double().mean(0)
         tensor[old_size:] = typical.to(tensor.dtype)

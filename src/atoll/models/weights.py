@@ -26,7 +26,7 @@ def open_weights(
 ) -> Iterator[Mapping[str, Tensor]]:
     """The `state_dict` of `source.load_model`, mapped, in the files' types and only to be read.
 
-    Weights that are drawn, converted or unpickled take disk in `scratch_folder` until the last of them is dropped.
+    Weights that are random, converted or unpickled take disk in `scratch_folder` until the last of them is dropped.
     """
     model = mapped_model(folder, mapped.MmapAllocator(scratch_folder), seed, trust_remote_code)
     weights = {name: tensor.requires_grad_(False) for name, tensor in model.state_dict(keep_vars=True).items()}
@@ -38,38 +38,42 @@ def open_weights(
 
 
 def mapped_model(
-    folder: Path, shelf: mapped.MmapAllocator, seed: int = 0, trust_remote_code: bool = False, keep_towers: bool = False
+    folder: Path,
+    allocator: mapped.MmapAllocator,
+    seed: int = 0,
+    trust_remote_code: bool = False,
+    keep_towers: bool = False,
 ) -> Any:
     """`source.load_model`, with its weights left in files and in the files' types."""
     if not source.weight_files(folder):
-        with parameters_on(shelf):
+        with parameters_on(allocator):
             return source.load_model(folder, seed=seed, trust_remote_code=trust_remote_code, keep_towers=keep_towers)
     empty = source.empty_model(source.load_config(folder, trust_remote_code), trust_remote_code)
-    with source._reading(f"the weights in {folder}"), parameters_on(shelf):
-        return _loaded(empty, folder, _stored(folder, shelf), keep_towers)
+    with source._reading(f"the weights in {folder}"), parameters_on(allocator):
+        return _from_stored(empty, folder, _stored(folder, allocator), keep_towers)
 
 
-def make_writable(model: Any, shelf: mapped.MmapAllocator) -> None:
-    """In fp32 and on the shelf, since peft merges in place."""
+def make_writable(model: Any, allocator: mapped.MmapAllocator) -> None:
+    """Copies the weights to disk in fp32, since peft merges in place."""
     for tensor in set(model.state_dict(keep_vars=True).values()):
-        tensor.data = shelf.put(tensor, torch.float32 if tensor.is_floating_point() else None)
+        tensor.data = allocator.put(tensor, torch.float32 if tensor.is_floating_point() else None)
 
 
 def is_tied(folder: Path, trust_remote_code: bool = False) -> bool:
     """Whether the loaded model's head is its embedding. The files may hold two matrices though the config ties them."""
     empty = source.empty_model(source.load_config(folder, trust_remote_code), trust_remote_code)
-    if not (_shares_head(empty) and source.weight_files(folder)):
-        return _shares_head(empty)
+    if not (_has_tied_head(empty) and source.weight_files(folder)):
+        return _has_tied_head(empty)
     shape = empty.get_input_embeddings().weight.shape
     with source._reading(f"the weights in {folder}"), Releasing():
         stored = {name: each if each.shape == shape else each.to("meta") for name, each in _stored(folder).items()}
-        return _shares_head(_loaded(empty, folder, stored))
+        return _has_tied_head(_from_stored(empty, folder, stored))
 
 
 def skeleton(config: Any, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32) -> Any:
     """The model with its parameters on the meta device, and its buffers on the CPU as loading would compute them.
 
-    Buffers in the `state_dict` are only initialised: their values come with the weights.
+    Buffers in the `state_dict` are only initialized: their values come with the weights.
     """
     config = copy.deepcopy(config)
     config.dtype = dtype
@@ -87,8 +91,8 @@ def fill_placeholders(model: nn.Module, device: torch.device) -> None:
     """For parameters that stay without values. They take no memory, but the model may ask for their device."""
     for parameter in model.parameters():
         if parameter.is_meta:
-            nothing = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
-            torch.utils.swap_tensors(parameter, nn.Parameter(nothing, False))
+            placeholder = torch.zeros((), dtype=parameter.dtype, device=device).expand(parameter.shape)
+            torch.utils.swap_tensors(parameter, nn.Parameter(placeholder, False))
     for module in model.modules():
         for name, buffer in module.named_buffers(recurse=False):
             setattr(module, name, buffer.to(device))
@@ -107,7 +111,7 @@ class _AsStored:
         return self.tensor
 
 
-def _loaded(empty: Any, folder: Path, stored: Mapping[str, Tensor], keep_towers: bool = False) -> Any:
+def _from_stored(empty: Any, folder: Path, stored: Mapping[str, Tensor], keep_towers: bool = False) -> Any:
     """transformers renames, converts and ties the tensors, and takes the rest as they are."""
     slices = {name: _AsStored(tensor) for name, tensor in stored.items()}
     with hub.without_kernel_downloads():
@@ -120,35 +124,36 @@ def _loaded(empty: Any, folder: Path, stored: Mapping[str, Tensor], keep_towers:
             use_kernels=False,
         )
     source.finish_loading(model, info["missing_keys"], folder, keep_towers)
-    model.name_or_path = model.config.name_or_path = str(folder)
-    if model.get_output_embeddings() is not None and not _shares_head(model):
+    model.name_or_path = str(folder)
+    model.config.name_or_path = str(folder)
+    if model.get_output_embeddings() is not None and not _has_tied_head(model):
         model.config.tie_word_embeddings = False
     return model
 
 
-def _shares_head(model: Any) -> bool:
+def _has_tied_head(model: Any) -> bool:
     head = model.get_output_embeddings()
     return head is not None and head.weight is model.get_input_embeddings().weight
 
 
-def _stored(folder: Path, shelf: mapped.MmapAllocator | None = None) -> dict[str, Tensor]:
-    """By the names in the files."""
+def _stored(folder: Path, allocator: mapped.MmapAllocator | None = None) -> dict[str, Tensor]:
+    """The tensors of a model's files, by their names there."""
     tensors: dict[str, Tensor] = {}
     for path in source.weight_files(folder):
         if path.suffix == ".safetensors":
             tensors |= open_tensors(path)
         elif path.suffix == ".bin":
-            tensors |= _unpickled(path, shelf) if shelf else load_state_dict(path)
+            tensors |= _unpickled(path, allocator) if allocator else load_state_dict(path)
     return tensors
 
 
-def _unpickled(path: Path, shelf: mapped.MmapAllocator) -> dict[str, Tensor]:
+def _unpickled(path: Path, allocator: mapped.MmapAllocator) -> dict[str, Tensor]:
     """torch maps a zip file, and lets go of its pages only with the last tensor. It reads an older file whole."""
     opened = load_state_dict(path)
     kept = {}
     touched_bytes = 0
     for name in list(opened):
-        kept[name] = shelf.put(opened[name])
+        kept[name] = allocator.put(opened[name])
         touched_bytes += kept[name].nbytes
         if touched_bytes > _REOPEN_BYTES and zipfile.is_zipfile(path):
             opened = load_state_dict(path)

@@ -1,1 +1,1 @@
-"""The decode step in C, for CPUs. It is compiled for the machine at first use, and torch stands in without it."""
+"""The kernels for CPUs: oneDNN's matmuls where they are faster, and serving's forward pass in C."""

@@ -1,4 +1,4 @@
-// Attention over the paged cache. `model/cache.py` has the layout, and `model/paged.py` the same arithmetic in torch.
+// Attention over the paged KV cache. `reference/paged_attention.py` has the layout, and the same computation in torch.
 
 enum { PAGE = 16, CHUNK = 8 * PAGE };
 
@@ -8,14 +8,14 @@ typedef struct {
     float scale, softcap;
 } Attention;
 
-// The rows from `first` on, which see the positions from `start` of one page table. A shared reach ends at `stop`.
+// The rows from `first` on, which see the positions from `start` of one page table. A shared range ends at `stop`.
 typedef struct {
     int64_t first, count, table, start, stop, decodes;
-} Reach;
+} KeyRange;
 
 typedef struct {
     const int64_t *positions, *slots, *tables, *members;
-    const Reach *own, *shared;  // The rows of a shared reach are listed in `members`.
+    const KeyRange *own, *shared;  // The rows of a shared range are listed in `members`.
     int64_t rows, num_own, num_shared, top_pages, recent_pages;
 } Plan;
 
@@ -32,8 +32,8 @@ static void remember(const Attention *a, int64_t slot, int64_t head, const float
     memcpy(values_of(a, slot / PAGE, head) + slot % PAGE * padded(a->value_width, PAGE), value, 4 * a->value_width);
 }
 
-// Of the pages that this pass has filled.
-static void update_means(Member me, const Attention *a, const Plan *plan) {
+// The mean keys of the pages that this batch has filled.
+static void update_means(Thread me, const Attention *a, const Plan *plan) {
     FOR_OWN(row, me, plan->rows) {
         int64_t page = plan->slots[row] / PAGE, width = a->num_keys * a->key_width;
         for (int64_t d = 0; plan->slots[row] % PAGE == PAGE - 1 && d < width; d++) {
@@ -96,27 +96,27 @@ INLINE void mix_page(int height, const float *weights, const float *values, int6
     }
 }
 
-// Up to TILE queries of one key head, numbered from `first` within the reach. A shared reach leaves its result in `out`
-// and its log-sum-exp in `masses`, and the rows' own reaches go on from there.
-static void attend_tile(const Attention *a, const Plan *plan, const Reach *reach, int64_t head, int64_t first, int height,
-                        const float *qkv, float *out, float *masses) {
-    int64_t group = a->num_queries / a->num_keys, width = padded(a->value_width, PAGE), start = a->window ? 0 : reach->start;
+// Up to TILE queries of one key head, numbered from `first` within the range. A shared range leaves its result in `out`
+// and its log-sum-exp in `lses`, and the rows' own ranges go on from there.
+static void attend_tile(const Attention *a, const Plan *plan, const KeyRange *range, int64_t head, int64_t first, int height,
+                        const float *qkv, float *out, float *lses) {
+    int64_t group = a->num_queries / a->num_keys, width = padded(a->value_width, PAGE), start = a->window ? 0 : range->start;
     int64_t places[TILE], low[TILE], high[TILE], row = 0;
     _Alignas(64) float queries[a->key_width * TILE], mixed[TILE * width], scores[TILE * CHUNK], peaks[TILE], sums[TILE];
     memset(mixed, 0, 4 * height * width);
     for (int r = 0; r < height; r++) {
         int64_t query = head * group + (first + r) % group;
-        row = reach->first + (first + r) / group, row = reach->stop ? plan->members[row] : row;
-        places[r] = row * a->num_queries + query, high[r] = reach->stop ? reach->stop : plan->positions[row] + 1;
+        row = range->first + (first + r) / group, row = range->stop ? plan->members[row] : row;
+        places[r] = row * a->num_queries + query, high[r] = range->stop ? range->stop : plan->positions[row] + 1;
         low[r] = a->window ? MAX(high[r] - a->window, 0) : start;
         for (int64_t d = 0; d < a->key_width; d++) queries[d * TILE + r] = qkv[row * qkv_width(a) + query * a->key_width + d] * a->scale;
-        peaks[r] = start ? masses[places[r]] : -1e30f, sums[r] = start > 0;
+        peaks[r] = start ? lses[places[r]] : -1e30f, sums[r] = start > 0;
         if (start) memcpy(mixed + r * width, out + places[r] * a->value_width, 4 * a->value_width);
     }
 
-    const int64_t *table = plan->tables + reach->table;
+    const int64_t *table = plan->tables + range->table;
     int64_t skipped = low[0] / PAGE, pages = parts(high[height - 1], PAGE) - skipped, chosen[plan->top_pages + plan->recent_pages + 2];
-    int is_sparse = plan->top_pages && reach->decodes && !a->window && pages > 1 + plan->top_pages + plan->recent_pages;
+    int is_sparse = plan->top_pages && range->decodes && !a->window && pages > 1 + plan->top_pages + plan->recent_pages;
     if (is_sparse) pages = choose_pages(a, plan, table, pages, head, qkv + row * qkv_width(a), chosen);
 #define PLACE(page) (is_sparse ? chosen[MIN(page, pages - 1)] : skipped + MIN(page, pages - 1))
 
@@ -153,24 +153,24 @@ static void attend_tile(const Attention *a, const Plan *plan, const Reach *reach
     for (int r = 0; r < height; r++) {
         float inverse = 1 / sums[r];
         for (int64_t d = 0; d < a->value_width; d++) out[places[r] * a->value_width + d] = mixed[r * width + d] * inverse;
-        if (reach->stop) masses[places[r]] = peaks[r] + logf(sums[r]);
+        if (range->stop) lses[places[r]] = peaks[r] + logf(sums[r]);
     }
 }
 
 // Tiles differ in cost, so each thread takes the next when it is free.
-static void attend_reaches(Member me, const Attention *a, const Plan *plan, const Reach *reaches, int64_t count,
-                           const float *qkv, float *out, float *masses) {
+static void attend_ranges(Thread me, const Attention *a, const Plan *plan, const KeyRange *ranges, int64_t count,
+                           const float *qkv, float *out, float *lses) {
     int64_t number = 0, ticket = me.team->tickets++;
-    for (const Reach *reach = reaches; reach < reaches + count; reach++) {
-        int64_t queries = reach->count * (a->num_queries / a->num_keys), tiles = parts(queries, TILE);
+    for (const KeyRange *range = ranges; range < ranges + count; range++) {
+        int64_t queries = range->count * (a->num_queries / a->num_keys), tiles = parts(queries, TILE);
         for (int64_t i = 0; i < a->num_keys * tiles; i++) {
             if (number++ != ticket) continue;
             int64_t first = queries * (i % tiles) / tiles, end = queries * (i % tiles + 1) / tiles;
-            attend_tile(a, plan, reach, i / tiles, first, end - first, qkv, out, masses);
+            attend_tile(a, plan, range, i / tiles, first, end - first, qkv, out, lses);
             ticket = me.team->tickets++;
         }
     }
-    meet(me);
+    barrier(me);
 }
 
 typedef struct {
@@ -189,7 +189,7 @@ static void rotate(float *head, int64_t width, const Rotary *rotary, int64_t row
 }
 
 // A row of `qkv` holds its queries, keys and values. All are stored first, so rows may read pages that others fill.
-static void attend(Member me, const Attention *a, const Plan *plan, const Rotary *rotary, float *qkv, float *out, float *masses) {
+static void attend(Thread me, const Attention *a, const Plan *plan, const Rotary *rotary, float *qkv, float *out, float *lses) {
     int64_t group = a->num_queries / a->num_keys;
     FOR_OWN(index, me, plan->rows * a->num_keys) {
         int64_t row = index % plan->rows, head = index / plan->rows;
@@ -199,8 +199,8 @@ static void attend(Member me, const Attention *a, const Plan *plan, const Rotary
         if (rotary) rotate(keys + head * a->key_width, a->key_width, rotary, row, rotary->key_norm);
         remember(a, plan->slots[row], head, keys + head * a->key_width, keys + a->num_keys * a->key_width + head * a->value_width);
     }
-    meet(me);
-    if (plan->top_pages) update_means(me, a, plan), meet(me);
-    if (plan->num_shared && !a->window) attend_reaches(me, a, plan, plan->shared, plan->num_shared, qkv, out, masses);
-    attend_reaches(me, a, plan, plan->own, plan->num_own, qkv, out, masses);
+    barrier(me);
+    if (plan->top_pages) update_means(me, a, plan), barrier(me);
+    if (plan->num_shared && !a->window) attend_ranges(me, a, plan, plan->shared, plan->num_shared, qkv, out, lses);
+    attend_ranges(me, a, plan, plan->own, plan->num_own, qkv, out, lses);
 }

@@ -1,4 +1,4 @@
-"""Compiles and loads the kernels, and repeats their structures."""
+"""Compiles the C kernels for this machine at first use, loads them, and repeats their structures for ctypes."""
 
 import ctypes
 import hashlib
@@ -17,41 +17,64 @@ from atoll.core.contention import usable_threads
 from atoll.core.files import cache_root, scratch_beside
 
 FLOAT32, BFLOAT16, INT8 = range(3)
+PAGE_SIZE = 16
+"""`PAGE` in attention.h."""
 _HERE = Path(__file__).parent
 _FLAGS = ["-O3", "-std=gnu11", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fPIC"]
 
 
-def _structure(pointers: str = "", integers: str = "", floats: str = "", first: Any = ()) -> Any:
-    kinds = (pointers, c_void_p), (integers, c_int64), (floats, c_float)
-    fields = [*first, *((name, kind) for names, kind in kinds for name in names.split())]
-    return type("Structure", (ctypes.Structure,), {"_fields_": fields})
+def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
+    return [(name, kind) for name in names.split()]
 
 
-Matrix = _structure("data bias", "outputs inputs kind")
-Product = _structure(integers="count", first=[("matrices", Matrix * 3)])
-Attention = _structure("keys values means", "num_queries num_keys key_width value_width window", "scale softcap")
-Plan = _structure("positions slots tables members own shared", "rows num_own num_shared top_pages recent_pages")
-Sublayer = _structure(
-    "attention norm query_norm key_norm", floats="epsilon factor", first=[("first", Product), ("last", Product)]
-)
+class CMatrix(ctypes.Structure):
+    _fields_ = _fields(c_void_p, "data bias") + _fields(c_int64, "outputs inputs kind")
+
+
+class CProduct(ctypes.Structure):
+    _fields_ = _fields(CMatrix * 3, "matrices") + _fields(c_int64, "count")
+
+
+class CAttention(ctypes.Structure):
+    _fields_ = (
+        _fields(c_void_p, "keys values means")
+        + _fields(c_int64, "num_queries num_keys key_width value_width window")
+        + _fields(c_float, "scale softcap")
+    )
+
+
+class CPlan(ctypes.Structure):
+    _fields_ = (
+        _fields(c_void_p, "positions slots tables members own shared")
+        + _fields(c_int64, "rows num_own num_shared")
+        + _fields(c_int64, "top_pages recent_pages")
+    )
+
+
+class CSublayer(ctypes.Structure):
+    _fields_ = (
+        _fields(CProduct, "first last")
+        + _fields(c_void_p, "attention norm query_norm key_norm")
+        + _fields(c_float, "epsilon factor")
+    )
 
 
 class KernelsUnavailable(Exception):
-    """It says why, as a clause."""
+    """The C kernels cannot be used. The message is a clause that says why."""
 
 
 class NativeLibrary:
     def __init__(self, path: Path) -> None:
-        self._code = ctypes.CDLL(str(path))
-        self._code.packed_bytes.restype = c_int64
-        self.panel: int = self._code.panel_outputs()
+        self._library = ctypes.CDLL(str(path))
+        self._library.packed_bytes.restype = c_int64
+        self.panel_outputs: int = self._library.panel_outputs()
 
-    def packed_bytes(self, matrix: Any) -> int:
-        return self._code.packed_bytes(ctypes.byref(matrix))
+    def packed_bytes(self, matrix: CMatrix) -> int:
+        return self._library.packed_bytes(ctypes.byref(matrix))
 
     def call(self, name: str, *arguments: Any) -> None:
         """Tensors must be contiguous and fp32. It runs on torch's threads, and lets other Python threads go on."""
-        if not getattr(self._code, name)(*map(_as_c, arguments), c_int64(usable_threads())):
+        if not getattr(self._library, name)(*map(_as_c, arguments), c_int64(usable_threads())):
             raise MemoryError
 
 
@@ -65,7 +88,7 @@ def _as_c(argument: Any) -> Any:
 
 
 def load() -> NativeLibrary:
-    """By the compiler in CC, for the target in CFLAGS or else for this CPU. Raises `KernelsUnavailable`."""
+    """Builds with the compiler in CC, for the target in CFLAGS or else for this CPU. Raises `KernelsUnavailable`."""
     words = os.environ.get("CC") or "cc", *_FLAGS, os.environ.get("CFLAGS") or "-march=native"
     return _build(" ".join(words))
 
@@ -87,6 +110,7 @@ def _build(command: str) -> NativeLibrary:
         return NativeLibrary(path)
     except subprocess.CalledProcessError as error:
         lines = error.stderr.decode(errors="replace").splitlines() or [f"status {error.returncode}"]
-        raise KernelsUnavailable(f"the compiler failed: {next((s for s in lines if 'error' in s), lines[0])}") from None
+        first_error = next((line for line in lines if "error" in line), lines[0])
+        raise KernelsUnavailable(f"the compiler failed: {first_error}") from None
     except (OSError, ValueError) as error:
         raise KernelsUnavailable(f"they cannot be compiled or loaded: {error}") from None

@@ -1,4 +1,4 @@
-// Rows times a packed matrix. A row's result is the same, bit for bit, whatever other rows come with it.
+// The matmul: rows times a packed matrix. A row's result is the same, bit for bit, whatever other rows come with it.
 //
 // A matrix is a run of panels, each of which gives PANEL outputs. A panel is read in steps: one input's weights, or as
 // int8 four inputs' to a word, plus OFFSET. Steps are dealt in turn to STREAMS parts of the panel, since a core reads
@@ -222,7 +222,7 @@ static Panel panel_at(const Product *p, int64_t index) {
 }
 
 // With a `factor`, that multiple of the result is added to `out`. `next` is the product after this one, if it is known.
-static void multiply(Member me, const Product *p, const Staged *s, float *out, int64_t width, float factor, const Product *next) {
+static void multiply(Thread me, const Product *p, const Staged *s, float *out, int64_t width, float factor, const Product *next) {
     int64_t first = FIRST_OF(me, count_panels(p)), end = END_OF(me, count_panels(p));
     int64_t blocks = parts(s->tiles, MAX(BLOCK_BYTES / (4 * s->tile_words), 1));
     int64_t kind = p->matrices->kind, rounds = stream_bytes(kind, s->groups) / step_bytes(kind);

@@ -88,20 +88,20 @@ typedef struct {
     _Alignas(64) atomic_int arrived;
     _Alignas(64) atomic_int round;
     _Alignas(64) atomic_long tickets;
-} Team;
+} ThreadTeam;
 
 typedef struct {
-    Team *team;
+    ThreadTeam *team;
     int rank, size;
-} Member;
+} Thread;
 
-#define JOIN(team) ((Member){&(team), omp_get_thread_num(), omp_get_num_threads()})
+#define JOIN(team) ((Thread){&(team), omp_get_thread_num(), omp_get_num_threads()})
 #define FIRST_OF(me, total) ((total) * (me).rank / (me).size)
 #define END_OF(me, total) ((total) * ((me).rank + 1) / (me).size)
 #define FOR_OWN(index, me, total) for (int64_t index = FIRST_OF(me, total); index < END_OF(me, total); index++)
 
 // OpenMP's own barrier may sleep, and a decode step has hundreds.
-static void meet(Member me) {
+static void barrier(Thread me) {
     int round = me.team->round;
     if (++me.team->arrived == me.size) {
         me.team->arrived = 0;

@@ -1,99 +1,60 @@
-"""The keys and values of all requests, in pages."""
+"""The paged KV cache of one rank. The backend chooses the layout within a page."""
 
-import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from atoll.kernels.base import Backend, KVWriter, LayerCache
 from atoll.serving.kv_cache.block_pool import PAGE
-
-_LINE = 64
-
-
-def zeros(shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Tensor:
-    """On a CPU they take memory only once they are written, and numpy asks for huge pages."""
-    if device.type != "cpu":
-        return torch.zeros(tuple(shape), dtype=dtype, device=device)
-    size = math.prod(shape) * dtype.itemsize
-    memory = np.zeros(size + _LINE, np.uint8)
-    return torch.from_numpy(memory[-memory.ctypes.data % _LINE :][:size]).view(dtype).view(tuple(shape))
-
-
-@dataclass
-class LayerCache:
-    keys: Tensor
-    """(pages, heads, width, PAGE): a query meets all of a page's keys in one vector."""
-    values: Tensor
-    """(pages, heads, PAGE, width), with the width rounded up to whole vectors."""
-    means: Tensor
-    """(pages, heads, width): each full page's mean key. It has no width unless attention is sparse."""
 
 
 class KVCache:
-    """It has one page until `resize`. A trial pass shows which layers there are, and their shapes."""
+    """It has one page until `resize`. A trial forward pass shows which layers there are, and their shapes."""
 
-    def __init__(self, dtype: torch.dtype, device: torch.device, keeps_means: bool) -> None:
-        self.dtype = dtype
-        self.device = device
-        self._keeps_means = keeps_means
+    def __init__(self, backend: Backend, keep_key_means: bool) -> None:
+        self.dtype = backend.dtype
+        self.device = backend.device
         self.layers: list[LayerCache] = []
+        self._backend = backend
+        self._keep_key_means = keep_key_means
 
     @property
     def page_bytes(self) -> int:
         return sum(tensor[0].nbytes for tensor in self._tensors())
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> LayerCache:
+        """A layer's cache. At its first use it is made, to fit `key` and `value`."""
         if index == len(self.layers):
-            heads, width = key.shape[1:]
-            shapes = (width, PAGE), (PAGE, value.shape[2] + -value.shape[2] % PAGE), (width * self._keeps_means,)
-            self.layers.append(LayerCache(*(self._zeros((1, heads, *shape)) for shape in shapes)))
+            _, num_heads, key_size = key.shape
+            shapes = self._backend.kv_page_shapes(PAGE, num_heads, key_size, value.shape[2], self._keep_key_means)
+            self.layers.append(self._allocate(1, shapes))
         return self.layers[index]
 
     def resize(self, num_pages: int) -> None:
-        self.layers = [
-            LayerCache(*(self._zeros((num_pages, *tensor.shape[1:])) for tensor in vars(layer).values()))
-            for layer in self.layers
-        ]
+        """This empties the cache."""
+        self.layers = [self._allocate(num_pages, [tensor.shape[1:] for tensor in layer]) for layer in self.layers]
+
+    def writer(self, slots: Sequence[int]) -> KVWriter:
+        return self._backend.kv_writer(slots, PAGE)
 
     def read(self, pages: list[int]) -> bytes:
         by_page = torch.cat([tensor[pages].flatten(1) for tensor in self._tensors()], dim=1)
         return by_page.cpu().view(torch.uint8).numpy().tobytes()
 
     def write(self, pages: list[int], content: bytes) -> None:
-        """The last of the pages that `read` gave."""
-        assert len(content) % self.page_bytes == 0, "the replicas' caches differ in shape"
-        if pages:
-            last = bytearray(memoryview(content)[-len(pages) * self.page_bytes :])
-            by_page = torch.frombuffer(last, dtype=self.dtype).view(len(pages), -1).to(self.device)
-            parts = by_page.split([tensor[0].numel() for tensor in self._tensors()], dim=1)
-            for tensor, part in zip(self._tensors(), parts, strict=True):
-                tensor[pages] = part.view(len(pages), *tensor.shape[1:])
+        """Fill `pages` from the end of `content`, which `read` gave."""
+        assert len(content) % self.page_bytes == 0, "the replicas' KV caches differ in shape"
+        if not pages:
+            return
+        last = bytearray(memoryview(content)[-len(pages) * self.page_bytes :])
+        by_page = torch.frombuffer(last, dtype=self.dtype).view(len(pages), -1).to(self.device)
+        parts = by_page.split([tensor[0].numel() for tensor in self._tensors()], dim=1)
+        for tensor, part in zip(self._tensors(), parts, strict=True):
+            tensor[pages] = part.view(len(pages), *tensor.shape[1:])
 
-    def _zeros(self, shape: tuple[int, ...]) -> Tensor:
-        return (
-            zeros(shape, self.dtype, self.device)
-            if all(shape)
-            else torch.empty(shape, dtype=self.dtype, device=self.device)
-        )
+    def _allocate(self, num_pages: int, page_shapes: Sequence[Sequence[int]]) -> LayerCache:
+        return LayerCache(*(self._backend.zeros((num_pages, *shape), self.dtype) for shape in page_shapes))
 
     def _tensors(self) -> Iterator[Tensor]:
-        return (tensor for layer in self.layers for tensor in vars(layer).values() if tensor.numel())
-
-
-class CacheSlots:
-    """Where some tokens' keys and values go, in every layer."""
-
-    def __init__(self, slots: Sequence[int], cache: KVCache) -> None:
-        places = torch.tensor(slots, dtype=torch.int64, device=cache.device)
-        self._pages = places // PAGE
-        self._offsets = places % PAGE
-        self._filled = self._pages[self._offsets == PAGE - 1]
-
-    def write(self, layer: LayerCache, key: Tensor, value: Tensor) -> None:
-        layer.keys[self._pages, :, :, self._offsets] = key.to(layer.keys.dtype)
-        layer.values[self._pages, :, self._offsets, : value.shape[-1]] = value.to(layer.values.dtype)
-        if layer.means.shape[-1]:
-            layer.means[self._filled] = layer.keys[self._filled].mean(-1)
+        return (tensor for layer in self.layers for tensor in layer if tensor.numel())

@@ -1,1 +1,1 @@
-"""A stock model, or a part of one, over a paged cache."""
+"""The model runner: it loads a transformers model, or one rank's shard of it, and runs it over the paged KV cache."""

@@ -1,4 +1,4 @@
-"""What the serving loop sees of a model."""
+"""The interface between the engine and a model, and the runner for a replica of one rank."""
 
 from collections.abc import Callable, Iterable
 from typing import Protocol
@@ -16,10 +16,10 @@ class Runner(Protocol):
     """Any method may raise `PeerLost`, after which the runner is of no more use."""
 
     depth: int
-    """How many passes may be in flight."""
+    """How many forward passes may be in flight."""
 
-    def start(self, pieces: list[ScheduledChunk]) -> Callable[[], Tensor | None]:
-        """The function waits for the logits that the pieces ask for, and those of their guesses, in order."""
+    def start(self, chunks: list[ScheduledChunk]) -> Callable[[], Tensor | None]:
+        """Start a forward pass. The returned function waits for the logits of the chunks and their draft tokens."""
         ...
 
     def forget(self, sequence: Sequence) -> None: ...
@@ -27,18 +27,18 @@ class Runner(Protocol):
     def set_adapter(self, adapter: int, lora: Lora | None) -> None: ...
 
     def set_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
-        """Whole tensors by their stock names, for a model that was loaded to take them."""
+        """Replace weights with whole tensors, by transformers' names. The model must have been loaded for that."""
 
     def check(self) -> None:
-        """Called while there is nothing to do."""
+        """Notice a lost rank while the engine is idle."""
 
     def cache_of(self, sequence: Sequence) -> bytes:
-        """Of its prompt, for the `cache` of a request to another replica."""
+        """The KV cache of the prompt, for the `cache` of a request to another replica."""
         ...
 
 
 class PagedRunner:
-    """For a replica of one process. `cluster/crew.py` adds further ranks."""
+    """The runner of a replica with one rank. Subclasses in `serving/workers/` add further ranks."""
 
     depth = 1
 
@@ -47,36 +47,40 @@ class PagedRunner:
         self.stage = stage
         self._ends = stage.loaded.ends
 
-    def start(self, pieces: list[ScheduledChunk]) -> Callable[[], Tensor | None]:
+    def start(self, chunks: list[ScheduledChunk]) -> Callable[[], Tensor | None]:
         spans = []
-        ids = list[int]()
-        positions = list[int]()
-        wanted = list[int]()
+        ids: list[int] = []
+        positions: list[int] = []
         adapters: list[int] = []
-        for piece in pieces:
-            sequence = piece.sequence
-            stop = piece.stop + len(piece.guesses)
-            if piece.brings_cache:
-                pages = sequence.pages[pages_for(sequence.cached) : pages_for(len(sequence.request.prompt))]
-                self.stage.cache.write(pages, sequence.request.cache)
+        logit_indices: list[int] = []
+        for chunk in chunks:
+            sequence = chunk.sequence
+            request = sequence.request
+            stop = chunk.stop + len(chunk.guesses)
+            count = stop - chunk.start
+            if chunk.brings_cache:
+                pages = sequence.pages[pages_for(sequence.cached) : pages_for(len(request.prompt))]
+                self.stage.cache.write(pages, request.cache)
+            is_decode = count == 1 and chunk.start >= len(request.prompt)
             pages = sequence.pages[: pages_for(stop)]
-            decodes = stop - piece.start == 1 and piece.start >= len(sequence.request.prompt)
-            spans.append(SequenceSpan(piece.start, stop - piece.start, pages, sequence.request.adapter, decodes))
-            ids += piece.tokens + piece.guesses
-            adapters += [sequence.request.adapter] * (len(ids) - len(adapters))
-            positions += range(piece.start, stop)
-            wanted += range(len(ids) - piece.num_logits - len(piece.guesses), len(ids))
-        hidden = self._blocks(spans, self._ends.enter(ids, positions, adapters))
+            spans.append(SequenceSpan(chunk.start, count, pages, is_decode=is_decode, adapter=request.adapter))
+            ids += chunk.tokens + chunk.guesses
+            positions += range(chunk.start, stop)
+            adapters += [request.adapter] * (len(ids) - len(adapters))
+            logit_indices += range(len(ids) - chunk.num_logits - len(chunk.guesses), len(ids))
+        wait_for_blocks = self._blocks(spans, self._ends.embed(ids, positions, adapters))
 
         def logits() -> Tensor | None:
-            last = hidden()
-            return self._ends.logits(last, positions, wanted, [adapters[row] for row in wanted]) if wanted else None
+            hidden = wait_for_blocks()
+            if not logit_indices:
+                return None
+            return self._ends.logits(hidden, positions, logit_indices, [adapters[index] for index in logit_indices])
 
         return logits
 
     def _blocks(self, spans: list[SequenceSpan], hidden: Tensor) -> Callable[[], Tensor]:
-        last = self.stage.run(spans, hidden, SingleRank())
-        return lambda: last
+        output = self.stage.run(spans, hidden, SingleRank())
+        return lambda: output
 
     def forget(self, sequence: Sequence) -> None:
         pass

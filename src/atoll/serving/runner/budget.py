@@ -1,45 +1,65 @@
-"""Shares a process's memory among the weights, the cache and the work of a pass."""
+"""Divides a rank's memory among the weights, the KV cache and the activations."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-import torch
-
 from atoll.config.serve import EngineConfig
 from atoll.core.device import free_memory
 from atoll.core.memory_limit import runtime_bytes, too_low
+from atoll.kernels.base import Backend
 
-_LEAST_CACHE_BYTES = 32 << 20
-_CACHE_SHARE = 0.4
-"""Of the room, where the weights do not all fit anyway."""
+_MIN_CACHE_BYTES = 32 << 20
+_CACHE_SHARE_IF_STREAMING = 0.4
+"""The KV cache's share of the memory, where the weights do not all fit anyway."""
 
 
 @dataclass(frozen=True)
 class ServingBudget:
-    streamed: list[int]
+    streamed_units: list[int]
     cache_bytes: int
 
 
-def share_out(
-    config: EngineConfig, device: torch.device, neighbours: int, units: Mapping[int, int], other_bytes: int, slots: int
+def plan_memory(
+    config: EngineConfig,
+    backend: Backend,
+    num_local_ranks: int,
+    unit_bytes: Mapping[int, int],
+    other_bytes: int,
+    window_units: int,
 ) -> ServingBudget:
-    """`units` are the sizes of what may be streamed, through so many `slots`. `neighbours` share the free memory."""
-    taken = other_bytes + (runtime_bytes() if config.memory and device.type == "cpu" else 0)
-    free = free_memory(device) * 0.9 / (neighbours if device.type == "cpu" else 1)
-    room = int(free) - other_bytes
-    is_capped = config.memory_bytes is not None and config.memory_bytes - taken < room
-    room = (config.memory_bytes or 0) - taken if is_capped else room
-    if (spare := room - sum(units.values())) >= max(_LEAST_CACHE_BYTES, room // 10):
-        return ServingBudget([], spare if is_capped or config.cache_tokens or device.type != "cpu" else spare // 2)
-    window = min(slots * max(units.values(), default=0), sum(units.values()))
-    if room < window + _LEAST_CACHE_BYTES:
-        raise too_low(config.memory if is_capped else None, taken + window + _LEAST_CACHE_BYTES, "for this model")
-    cache_bytes = max(int((room - window) * _CACHE_SHARE), _LEAST_CACHE_BYTES)
-    left = room - window - cache_bytes
-    streamed = []
-    for unit, size in units.items():
+    """Raises `UserError` if the model cannot fit.
+
+    `unit_bytes` has the weights that may be streamed from disk, `window_units` at a time. `other_bytes` must stay in
+    memory. The `num_local_ranks` processes of this machine share the host's memory.
+    """
+    fixed_bytes = other_bytes
+    free = free_memory(backend.device) * 0.9
+    if backend.uses_host_memory:
+        free /= num_local_ranks
+        if config.memory:
+            fixed_bytes += runtime_bytes()
+    available = int(free) - other_bytes
+    is_capped = False
+    if config.memory_bytes is not None and config.memory_bytes - fixed_bytes < available:
+        is_capped = True
+        available = config.memory_bytes - fixed_bytes
+
+    weight_bytes = sum(unit_bytes.values())
+    spare = available - weight_bytes
+    if spare >= max(_MIN_CACHE_BYTES, available // 10):
+        may_take_all = is_capped or config.cache_tokens or not backend.uses_host_memory
+        return ServingBudget([], spare if may_take_all else spare // 2)
+
+    window_bytes = min(window_units * max(unit_bytes.values(), default=0), weight_bytes)
+    if available < window_bytes + _MIN_CACHE_BYTES:
+        needed = fixed_bytes + window_bytes + _MIN_CACHE_BYTES
+        raise too_low(config.memory if is_capped else None, needed, "for this model")
+    cache_bytes = max(int((available - window_bytes) * _CACHE_SHARE_IF_STREAMING), _MIN_CACHE_BYTES)
+    left = available - window_bytes - cache_bytes
+    streamed_units = []
+    for unit, size in unit_bytes.items():
         if size <= left:
             left -= size
         else:
-            streamed.append(unit)
-    return ServingBudget(streamed, cache_bytes)
+            streamed_units.append(unit)
+    return ServingBudget(streamed_units, cache_bytes)

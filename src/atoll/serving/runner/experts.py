@@ -1,4 +1,4 @@
-"""Serving under `ep`: the first rank runs the model with some of its experts, and the others hold the rest."""
+"""Expert parallelism in serving: rank 0 runs the model with some of its experts, and the other ranks hold the rest."""
 
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -9,56 +9,60 @@ from torch import Tensor, nn
 
 from atoll.config.serve import EngineConfig
 from atoll.core import mapped
+from atoll.kernels.base import Backend, ExpertWeights
 from atoll.models import source
-from atoll.models.experts import ExpertLayer, ExpertWeights, find_experts
-from atoll.models.kernels import Kernels
+from atoll.models.experts import ExpertLayer, find_experts
 from atoll.models.weights import skeleton
 from atoll.parallel.tensor_cut import TensorCut
-from atoll.serving.runner.budget import share_out
+from atoll.serving.runner.budget import plan_memory
 
-Placement = Mapping[int, list[int]]
-"""By block, each expert's rank."""
-Ask = Callable[[int, int, Tensor], Callable[[], Tensor]]
-"""It sends a rank a block's parcel. The function waits for the answer."""
+DispatchTokens = Callable[[int, int, Tensor], Callable[[], Tensor]]
+"""Sends a rank the tokens for one block's experts. The returned function waits for their output.
+
+A token's row has its hidden state, then the ids of its experts, then their routing weights.
+"""
 
 
 class ExpertClient:
-    """The first rank's experts, which call on the others' through `ask`. Until that is set, they answer alone."""
+    """Rank 0's experts, which reach the other ranks' through `ask`. Until that is set, those are left out."""
 
-    def __init__(self, model: Any, placement: Placement, kernels: Kernels) -> None:
-        """It shrinks a skeleton's experts."""
-        self.ask: Ask | None = None
+    def __init__(self, model: Any, placement: Mapping[int, list[int]], backend: Backend) -> None:
+        """`placement` has each expert's rank, by block. The model is on the meta device, and loses the others."""
+        self.ask: DispatchTokens | None = None
         self.cuts: dict[str, TensorCut] = {}
+        if not placement:
+            return
         names = {module: name for name, module in model.named_modules()}
-        for index, module in find_experts(model).items() if placement else ():
-            own = [number for number, rank in enumerate(placement[index]) if rank == 0]
-            module.forward = self._forward(index, ExpertLayer(module, kernels), own, placement[index])
+        for block, module in find_experts(model).items():
+            own = [expert for expert, rank in enumerate(placement[block]) if rank == 0]
+            module.forward = self._make_forward(block, ExpertLayer(module, backend), own, placement[block])
             for key, parameter in list(module.named_parameters()):
-                self.cuts[f"{names[module]}.{key}"] = TensorCut(0, tuple((number, number + 1) for number in own))
+                self.cuts[f"{names[module]}.{key}"] = TensorCut(0, tuple((expert, expert + 1) for expert in own))
                 setattr(module, key, nn.Parameter(parameter[: len(own)], requires_grad=False))
 
-    def _forward(self, index: int, experts: ExpertLayer, own: list[int], ranks: list[int]) -> Callable[..., Tensor]:
-        homes = torch.tensor(ranks, device=experts.kernels.device)
+    def _make_forward(self, block: int, layer: ExpertLayer, own: list[int], ranks: list[int]) -> Callable[..., Tensor]:
+        rank_of_expert = torch.tensor(ranks, device=layer.kernels.device)
 
         def forward(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
-            places = homes[chosen]
-            answers = []
-            for rank in set(places.flatten().tolist()) - {0} if self.ask else ():
-                rows = (places == rank).any(1).nonzero()[:, 0]
-                there = chosen.masked_fill(places != rank, experts.count)
-                assert self.ask
-                answers.append((rows, self.ask(rank, index, torch.cat([x.float(), there, weights], 1)[rows])))
-            here = chosen.masked_fill(places != 0, experts.count)
-            total = experts.run(x, here, weights, lambda number: experts.stacked(own.index(number)))
-            for rows, answer in answers:
-                total.index_add_(0, rows, answer().to(total.dtype))
+            chosen_ranks = rank_of_expert[chosen]
+            pending = []
+            if self.ask:
+                for rank in set(chosen_ranks.flatten().tolist()) - {0}:
+                    tokens = (chosen_ranks == rank).any(1).nonzero()[:, 0]
+                    chosen_there = chosen.masked_fill(chosen_ranks != rank, layer.count)
+                    routed = torch.cat([x.float(), chosen_there, weights], 1)[tokens]
+                    pending.append((tokens, self.ask(rank, block, routed)))
+            chosen_here = chosen.masked_fill(chosen_ranks != 0, layer.count)
+            total = layer.run(x, chosen_here, weights, lambda expert: layer.stacked(own.index(expert)))
+            for tokens, wait in pending:
+                total.index_add_(0, tokens, wait().to(total.dtype))
             return total
 
         return forward
 
 
 class ExpertHost:
-    """Another rank's experts."""
+    """The experts of a rank other than 0."""
 
     def __init__(
         self,
@@ -66,31 +70,38 @@ class ExpertHost:
         folder: Path,
         weights: Mapping[str, Tensor],
         own: Mapping[int, list[int]],
-        kernels: Kernels,
-        neighbours: int,
+        backend: Backend,
+        num_local_ranks: int,
     ) -> None:
-        """`own` has its experts, by block. `neighbours` share the free memory."""
+        """`own` has the ids of this rank's experts, by block."""
         model = skeleton(source.load_config(folder, config.trust_remote_code), config.trust_remote_code)
         names = {module: name for name, module in model.named_modules()}
         modules = find_experts(model)
-        self._kernels = kernels
-        self._width = model.config.get_text_config().hidden_size
-        self._experts = {index: ExpertLayer(module, kernels) for index, module in modules.items()}
-        count = sum(len(own[i]) * p.numel() // len(p) for i, module in modules.items() for p in module.parameters())
-        share_out(config, kernels.device, neighbours, {}, count * kernels.dtype.itemsize, 0)
+        self._device = backend.device
+        self._hidden_size = model.config.get_text_config().hidden_size
+        self._layers = {block: ExpertLayer(module, backend) for block, module in modules.items()}
+        num_weights = sum(
+            len(own[block]) * stacked.numel() // len(stacked)
+            for block, module in modules.items()
+            for stacked in module.parameters()
+        )
+        # Called for its error, if they do not fit.
+        plan_memory(config, backend, num_local_ranks, {}, num_weights * backend.dtype.itemsize, window_units=0)
 
-        def load(module: nn.Module, number: int) -> ExpertWeights:
+        def load(module: nn.Module, expert: int) -> ExpertWeights:
             values = {}
             for key, parameter in module.named_parameters():
-                values[key] = torch.empty(parameter.shape[1:], dtype=kernels.dtype, device=kernels.device)
-                mapped.copy(values[key], weights[f"{names[module]}.{key}"][number])
+                values[key] = torch.empty(parameter.shape[1:], dtype=backend.dtype, device=backend.device)
+                mapped.copy(values[key], weights[f"{names[module]}.{key}"][expert])
             return ExpertWeights(values)
 
-        self._held = {
-            index: {number: load(module, number) for number in own[index]} for index, module in modules.items()
+        self._weights = {
+            block: {expert: load(module, expert) for expert in own[block]} for block, module in modules.items()
         }
 
-    def answer(self, index: int, parcel: Tensor) -> Tensor:
-        parcel = parcel.to(self._kernels.device)
-        x, (chosen, weights) = parcel[:, : self._width], parcel[:, self._width :].chunk(2, 1)
-        return self._experts[index].run(x, chosen.long(), weights, self._held[index].__getitem__)
+    def answer(self, block: int, routed: Tensor) -> Tensor:
+        """The output for tokens that a `DispatchTokens` has sent."""
+        routed = routed.to(self._device)
+        x = routed[:, : self._hidden_size]
+        chosen, weights = routed[:, self._hidden_size :].chunk(2, 1)
+        return self._layers[block].run(x, chosen.long(), weights, self._weights[block].__getitem__)

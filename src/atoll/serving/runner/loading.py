@@ -1,4 +1,4 @@
-"""From a folder to one rank's part of a model, a few MB at a time."""
+"""Loads one rank's shard of a model from its folder, a few MB at a time."""
 
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
@@ -13,9 +13,10 @@ from atoll.config.serve import EngineConfig
 from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir
+from atoll.kernels.base import Allocate, Backend, InferenceLinear, WeightFormat
 from atoll.models import source
 from atoll.models.attention import IMPLEMENTATION
-from atoll.models.kernels import Kernels
+from atoll.models.families import has_llama_blocks
 from atoll.models.staged import StagedModel
 from atoll.models.transforms import blocks
 from atoll.models.weights import open_weights, skeleton
@@ -23,39 +24,42 @@ from atoll.parallel.tensor.plan import TensorPlan, find_plan
 from atoll.parallel.tensor.rules import is_transposed
 from atoll.parallel.tensor.split import Region, split_model
 from atoll.parallel.tensor_cut import TensorCut, spans
-from atoll.serving.runner.budget import share_out
+from atoll.serving.runner.budget import ServingBudget, plan_memory
 from atoll.serving.runner.embedding_and_head import ServingEnds
 from atoll.serving.runner.experts import ExpertClient
-from atoll.serving.runner.fused import is_recognised
-from atoll.serving.runner.linear import Allocate, Arithmetic, Linear, StoredWeight
 from atoll.serving.runner.lora import BatchedLora
-from atoll.serving.runner.paged import GATHERED_TOKENS, PAIRS
 from atoll.serving.runner.parallel_plan import ServingPlan
+from atoll.serving.runner.stored_weight import StoredWeight
 from atoll.serving.runner.window import WeightWindow
 
-_SLICE_BYTES = 16 << 20
-_OUTSIDE = -1
-Fill = Callable[[Tensor], object]
+_MIN_HEAD_SLICE_BYTES = 16 << 20
+_OUTSIDE_BLOCKS = -1
+_LINEARS_PER_LLAMA_BLOCK = 7
+
+WeightUpdater = Callable[[Tensor], object]
+"""Copies this rank's cut of a whole tensor to one place where it is used."""
 
 
 @dataclass(frozen=True)
 class LoadedShard:
-    opened: StagedModel
+    staged: StagedModel
     blocks: range
-    linears: dict[nn.Module, Linear]
+    linears: dict[nn.Module, InferenceLinear]
     regions: list[Region]
     adapters: BatchedLora
     window: WeightWindow
     ends: ServingEnds | None
     cache_bytes: int
+    """The memory that is left for the KV cache."""
     can_fuse: bool
+    """Whether the blocks are fit for `Backend.fuse_blocks`."""
     experts: ExpertClient
-    fills: dict[str, list[Fill]]
-    """By a weight's stock name: what puts this rank's cut of it wherever it is used."""
+    updaters: dict[str, list[WeightUpdater]]
+    """By a weight's name in transformers' model."""
 
     def refill(self, name: str, whole: Tensor) -> None:
-        for fill in self.fills.get(name, ()):
-            fill(whole)
+        for update in self.updaters.get(name, ()):
+            update(whole)
 
 
 def is_linear(module: nn.Module) -> bool:
@@ -63,10 +67,10 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def load_part(
-    config: EngineConfig, folder: Path, division: ServingPlan, rank: int, arithmetic: Arithmetic, neighbours: int
+    config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, backend: Backend, num_local_ranks: int
 ) -> LoadedShard:
     with weights_of(config, folder) as weights:
-        return _Loader(config, folder, weights, division, rank, arithmetic).load(neighbours)
+        return _ShardLoader(config, folder, weights, plan, rank, backend).load(num_local_ranks)
 
 
 @contextmanager
@@ -80,125 +84,208 @@ def weights_of(config: EngineConfig, folder: Path) -> Iterator[Mapping[str, Tens
         ) from None
 
 
-class _Loader:
+class _ShardLoader:
+    """Builds the model on the meta device, splits it, and then fills in the weights that this rank holds."""
+
     def __init__(
         self,
         config: EngineConfig,
         folder: Path,
         weights: Mapping[str, Tensor],
-        division: ServingPlan,
+        plan: ServingPlan,
         rank: int,
-        arithmetic: Arithmetic,
+        backend: Backend,
     ) -> None:
         self._config = config
         self._weights = weights
-        self._division = division
-        self._arithmetic = arithmetic
-        self._own = division.blocks_of(rank)
+        self._plan = plan
+        self._backend = backend
+        self._format = WeightFormat(is_int8=config.quantize == "int8", is_updated=config.changes)
+        self._own_blocks = plan.blocks_of(rank)
         self._has_ends = rank == 0
+
         model = skeleton(source.load_config(folder, config.trust_remote_code), config.trust_remote_code).eval()
         model.set_attn_implementation(IMPLEMENTATION)
         self._model = model.requires_grad_(False)
-        found = find_plan(model).sublayers
-        # A layer outside the plan, such as a router, may have its weight read by other code than its own.
-        self._planned = {each.path(piece.name) for each in found for piece in each.pieces if piece.dim is None}
-        plan = TensorPlan(tuple(found[index] for index in division.sublayers))
-        self._split = split_model(model, plan, rank % division.tp, division.tp)
-        self._kernels = Kernels(arithmetic.device, arithmetic.compute_dtype)
-        self._experts = ExpertClient(model, division.placement, self._kernels)
+        sublayers = find_plan(model).sublayers
+        # A layer outside the tensor plan, such as a router, may have its weight read by other code than its own.
+        self._planned = {each.path(piece.name) for each in sublayers for piece in each.pieces if piece.dim is None}
+        tensor_plan = TensorPlan(tuple(sublayers[index] for index in plan.sublayers))
+        self._split = split_model(model, tensor_plan, rank % plan.tp, plan.tp)
+        self._experts = ExpertClient(model, plan.placement, backend)
         self._split.cuts.update(self._experts.cuts)
+
         self._names = {module: name for name, module in model.named_modules()}
         self._embedding = model.get_input_embeddings()
         self._head = model.get_output_embeddings()
-        self._table, self._outputs = (weights[f"{self._names[end]}.weight"] for end in (self._embedding, self._head))
-        self._fills: dict[Tensor, list[Fill]] = {}
+        self._embedding_weight = weights[f"{self._names[self._embedding]}.weight"]
+        self._head_weight = weights[f"{self._names[self._head]}.weight"]
+        self._updaters: dict[Tensor, list[WeightUpdater]] = {}
         """By the tensor in the files, which tied weights share."""
-        self._units = dict.fromkeys(model.modules(), _OUTSIDE)
+        self._unit_of = dict.fromkeys(model.modules(), _OUTSIDE_BLOCKS)
         for index, block in enumerate(blocks(model)):
-            self._units |= dict.fromkeys(block.modules(), index)
+            self._unit_of |= dict.fromkeys(block.modules(), index)
 
-    def load(self, neighbours: int) -> LoadedShard:
-        model = self._model
-        arithmetic = self._arithmetic
-        modules = [m for m, unit in self._units.items() if unit in self._own or unit == _OUTSIDE]
-        modules = [module for module in modules if module not in (self._embedding, self._head)]
-        sizes = dict.fromkeys([_OUTSIDE, *self._own], 0)
-        for module in modules:
-            sizes[self._units[module]] += self._bytes_of(module)
-        head_bytes = int(self._outputs.numel() * arithmetic.itemsize(self._outputs.dtype)) * self._has_ends
-        count = -(-head_bytes // max(_SLICE_BYTES, *(sizes[index] for index in self._own)))
-        slices = dict(enumerate(spans(len(self._outputs), count), start=len(blocks(model))))
-        sizes |= dict.fromkeys(slices, head_bytes // max(count, 1))
-        other_bytes = sizes.pop(_OUTSIDE) + self._work_bytes()
-        slots = 2 + (self._division.overlap == "halves")
-        budget = share_out(self._config, arithmetic.device, neighbours, sizes, other_bytes, slots)
-        if budget.streamed and arithmetic.changes:
-            raise UserError(
-                "The engine's weights do not fit in the memory that is left. Have workers --join from elsewhere."
-            )
-        window = WeightWindow(arithmetic.device, budget.streamed)
-        adapters = BatchedLora(arithmetic.device)
-        linears = {}
-
-        for module in modules:
-            name = self._names[module]
-            make = window.allocator(self._units[module])
-            if self._is_packed(module):
-                module.forward = linears[module] = self._pack(module, make)
-            else:
-                self._fill(module, make)
-            if is_linear(module) and self._units[module] != _OUTSIDE:
-                module.forward = adapters.wrap(name, self._stored(module).cut, module.forward)
-            window.leave(self._units[module])
+    def load(self, num_local_ranks: int) -> LoadedShard:
+        modules = [
+            module
+            for module, unit in self._unit_of.items()
+            if (unit in self._own_blocks or unit == _OUTSIDE_BLOCKS) and module not in (self._embedding, self._head)
+        ]
+        budget, head_slices = self._plan_memory(modules, num_local_ranks)
+        window = WeightWindow(self._backend, budget.streamed_units)
+        adapters = BatchedLora(self._backend.device)
+        linears = self._load_modules(modules, window, adapters)
         self._fill_the_rest()
-        opened = StagedModel(model, self._kernels, self._division.traits)
-        is_plain = is_recognised(model)
+        staged = StagedModel(self._model, self._backend, self._plan.traits)
+        is_llama_like = has_llama_blocks(self._model)
+
         ends = None
         cache_bytes = budget.cache_bytes
         if self._has_ends:
-            table = self._table
-            if arithmetic.changes or (not window.is_streaming and 4 * table.nbytes < cache_bytes):
-                # The files may then be replaced while the model is served.
-                table = torch.empty(table.shape, dtype=torch.float32 if arithmetic.changes else table.dtype)
-                mapped.copy(table, self._table)
-                self._fills.setdefault(self._table, []).append(table.copy_)
-                cache_bytes -= table.nbytes * (arithmetic.device.type == "cpu")
-            slices = slices if window.is_streaming else {min(slices): slice(None)}
-            head = {unit: self._head_slice(rows, unit, window) for unit, rows in slices.items()}
-            ends = ServingEnds(opened, table, head, window, is_plain, adapters)
-        can_fuse = is_plain and bool(arithmetic.code) and len(linears) == 7 * len(self._own)
-        regions = [region for region in self._split.regions if self._units[region.exit] in self._own]
-        fills = {name: self._fills[each] for name, each in self._weights.items() if each in self._fills}
+            table = self._embedding_weight
+            if self._format.is_updated or (not window.is_streaming and 4 * table.nbytes < cache_bytes):
+                table = self._copy_embedding()
+                if self._backend.uses_host_memory:
+                    cache_bytes -= table.nbytes
+            ends = ServingEnds(staged, table, self._load_head(head_slices, window), window, is_llama_like, adapters)
+
         return LoadedShard(
-            opened, self._own, linears, regions, adapters, window, ends, cache_bytes, can_fuse, self._experts, fills
+            staged=staged,
+            blocks=self._own_blocks,
+            linears=linears,
+            regions=[region for region in self._split.regions if self._unit_of[region.exit] in self._own_blocks],
+            adapters=adapters,
+            window=window,
+            ends=ends,
+            cache_bytes=cache_bytes,
+            can_fuse=is_llama_like and len(linears) == _LINEARS_PER_LLAMA_BLOCK * len(self._own_blocks),
+            experts=self._experts,
+            updaters={name: self._updaters[each] for name, each in self._weights.items() if each in self._updaters},
         )
 
-    def _pack(self, layer: nn.Module, make: Allocate, rows: slice | None = None) -> Linear:
-        """`rows` are those of a slice of the head."""
+    def _plan_memory(self, modules: list[nn.Module], num_local_ranks: int) -> tuple[ServingBudget, dict[int, slice]]:
+        """It also gives the head's rows by unit, in slices of about a block's size."""
+        unit_bytes = dict.fromkeys([_OUTSIDE_BLOCKS, *self._own_blocks], 0)
+        for module in modules:
+            unit_bytes[self._unit_of[module]] += self._module_bytes(module)
+        other_bytes = unit_bytes.pop(_OUTSIDE_BLOCKS) + self._activation_bytes()
+        head_bytes = self._linear_bytes(self._head_weight.numel(), self._head_weight.dtype) if self._has_ends else 0
+        num_slices = -(-head_bytes // max(_MIN_HEAD_SLICE_BYTES, *unit_bytes.values()))
+        head_slices = dict(enumerate(spans(len(self._head_weight), num_slices), start=len(blocks(self._model))))
+        unit_bytes |= dict.fromkeys(head_slices, head_bytes // max(num_slices, 1))
+        window_units = 3 if self._plan.overlap == "halves" else 2
+        budget = plan_memory(self._config, self._backend, num_local_ranks, unit_bytes, other_bytes, window_units)
+        if budget.streamed_units and self._format.is_updated:
+            raise UserError(
+                "The engine's weights do not fit in the memory that is left. Have workers --join from elsewhere."
+            )
+        return budget, head_slices
+
+    def _module_bytes(self, module: Any) -> int:
+        if self._is_backend_linear(module):
+            return self._linear_bytes(module.weight.numel(), self._stored_weight(module).dtype)
+        return sum(p.numel() * self._dtype_of(p).itemsize for p in module.parameters(recurse=False))
+
+    def _linear_bytes(self, num_weights: int, stored_dtype: torch.dtype) -> int:
+        return int(num_weights * self._backend.bytes_per_weight(stored_dtype, self._format))
+
+    def _activation_bytes(self) -> int:
+        """One forward pass needs a block's activations, attention's copies, and the logits with the sampler's."""
+        config = self._config
+        matrices = [p for p in blocks(self._model)[self._own_blocks[0]].parameters() if p.ndim > 1]
+        widest = max((max(matrix.shape[-2:]) for matrix in matrices), default=0)
+        num_logits = min(config.max_running * (1 + config.num_guesses), config.batch_tokens) if self._has_ends else 0
+        text = self._model.config.get_text_config()
+        num_heads = getattr(text, "num_attention_heads", 1)
+        num_key_heads = getattr(text, "num_key_value_heads", None) or num_heads
+        kv_width = self._embedding_weight.shape[1] * num_key_heads // num_heads
+        num_floats = 8 * config.batch_tokens * widest + 3 * num_logits * len(self._head_weight)
+        return 4 * num_floats + self._backend.paged_attention_bytes(num_heads, kv_width)
+
+    def _load_modules(
+        self, modules: list[nn.Module], window: WeightWindow, adapters: BatchedLora
+    ) -> dict[nn.Module, InferenceLinear]:
+        linears = {}
+        for module in modules:
+            unit = self._unit_of[module]
+            if self._is_backend_linear(module):
+                linears[module] = self._load_linear(module, window.allocator(unit))
+                module.forward = linears[module]
+            else:
+                self._load_parameters(module, window.allocator(unit))
+            if is_linear(module) and unit != _OUTSIDE_BLOCKS:
+                module.forward = adapters.wrap(self._names[module], self._stored_weight(module).cut, module.forward)
+            window.leave(unit)
+        return linears
+
+    def _load_linear(self, layer: nn.Module, allocate: Allocate, head_rows: slice | None = None) -> InferenceLinear:
         name = self._names[layer]
-        stored = self._stored(layer)
-        bias = None if layer.bias is None else self._take(f"{name}.bias")
-        if rows:
-            stored = StoredWeight(stored.whole[rows])
-            bias = None if bias is None else bias[rows]
-        linear = self._arithmetic.linear(stored, bias, make)
+        stored = self._stored_weight(layer)
+        bias = None if layer.bias is None else self._own_cut(f"{name}.bias")
+        if head_rows:
+            stored = StoredWeight(stored.whole[head_rows])
+            bias = None if bias is None else bias[head_rows]
+        linear = self._backend.inference_linear(stored, bias, self._format, allocate)
         cut = stored.cut
-        turns = is_transposed(layer)
-        fills = self._fills.setdefault(self._weights[f"{name}.weight"], [])
-        fills.append(lambda whole: linear.fill(StoredWeight(whole.T if turns else whole, cut)))
+        transposed = is_transposed(layer)
+        updaters = self._updaters.setdefault(self._weights[f"{name}.weight"], [])
+        updaters.append(lambda whole: linear.fill(StoredWeight(whole.T if transposed else whole, cut)))
         if bias is not None and linear.bias is not None:
-            self._keep_filled(f"{name}.bias", linear.bias[: len(bias)])
+            self._add_updater(f"{name}.bias", linear.bias[: len(bias)])
         return linear
 
-    def _keep_filled(self, name: str, tensor: Tensor) -> None:
-        cut = self._split.cuts.get(name)
-        fills = self._fills.setdefault(self._weights[name], [])
-        fills.append(lambda whole: tensor.copy_(cut.take(whole) if cut else whole))
+    def _load_parameters(self, module: nn.Module, allocate: Allocate) -> None:
+        prefix = f"{self._names[module]}." if self._names[module] else ""
+        for key, parameter in list(module.named_parameters(recurse=False)):
+            name = prefix + key
+            if parameter.ndim > 1:
+                tensor = allocate(parameter.shape, self._dtype_of(parameter))
+                mapped.copy(tensor, self._own_cut(name))
+            else:
+                tensor = self._own_cut(name).to(self._backend.device, parameter.dtype, copy=True)
+            mapped.release(self._weights[name])
+            self._add_updater(name, tensor)
+            setattr(module, key, tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False))
 
-    def _is_packed(self, module: nn.Module) -> bool:
+    def _fill_the_rest(self) -> None:
+        """Loads the buffers. Code that reads a weight which this rank lacks gets NaN, which the trial run reports."""
+        device = self._backend.device
+        for module, name in self._names.items():
+            for key, parameter in list(module.named_parameters(recurse=False)):
+                if parameter.is_meta:
+                    placeholder = torch.full((), torch.nan, device=device).expand(parameter.shape)
+                    setattr(module, key, nn.Parameter(placeholder, False))
+            for key, buffer in list(module.named_buffers(recurse=False)):
+                stored = self._weights.get(f"{name}.{key}", buffer)
+                setattr(module, key, stored.to(device, buffer.dtype, copy=True))
+
+    def _copy_embedding(self) -> Tensor:
+        """Into the host's memory. The files may then be replaced while the model is served."""
+        stored = self._embedding_weight
+        table = torch.empty(stored.shape, dtype=torch.float32 if self._format.is_updated else stored.dtype)
+        mapped.copy(table, stored)
+        self._updaters.setdefault(stored, []).append(table.copy_)
+        return table
+
+    def _load_head(self, slices: dict[int, slice], window: WeightWindow) -> dict[int, InferenceLinear]:
+        if not window.is_streaming:
+            slices = {min(slices): slice(None)}
+        head = {}
+        for unit, rows in slices.items():
+            head[unit] = self._load_linear(self._head, window.allocator(unit), rows)
+            window.leave(unit)
+        return head
+
+    def _add_updater(self, name: str, tensor: Tensor) -> None:
+        cut = self._split.cuts.get(name)
+        updaters = self._updaters.setdefault(self._weights[name], [])
+        updaters.append(lambda whole: tensor.copy_(cut.take(whole) if cut else whole))
+
+    def _is_backend_linear(self, module: nn.Module) -> bool:
         return is_linear(module) and self._names[module] in self._planned
 
-    def _stored(self, layer: nn.Module) -> StoredWeight:
+    def _stored_weight(self, layer: nn.Module) -> StoredWeight:
         name = f"{self._names[layer]}.weight"
         whole = self._weights[name]
         cut = self._split.cuts.get(name)
@@ -206,54 +293,9 @@ class _Loader:
             return StoredWeight(whole.T, cut and replace(cut, dim=1 - cut.dim))
         return StoredWeight(whole, cut)
 
-    def _take(self, name: str) -> Tensor:
+    def _own_cut(self, name: str) -> Tensor:
         cut: TensorCut | None = self._split.cuts.get(name)
         return cut.take(self._weights[name]) if cut else self._weights[name]
 
-    def _bytes_of(self, module: Any) -> int:
-        if self._is_packed(module):
-            return int(module.weight.numel() * self._arithmetic.itemsize(self._stored(module).whole.dtype))
-        return sum(p.numel() * self._dtype_of(p).itemsize for p in module.parameters(recurse=False))
-
     def _dtype_of(self, parameter: Tensor) -> torch.dtype:
-        return self._arithmetic.compute_dtype if parameter.ndim > 1 else parameter.dtype
-
-    def _work_bytes(self) -> int:
-        """Of a pass: a block's activations, torch's copies of the cache, and the logits with the sampler's copy."""
-        config = self._config
-        matrices = [p for p in blocks(self._model)[self._own[0]].parameters() if p.ndim > 1]
-        widest = max((max(matrix.shape[-2:]) for matrix in matrices), default=0)
-        rows = min(config.max_running * (1 + config.num_guesses), config.batch_tokens) * self._has_ends
-        text = self._model.config.get_text_config()
-        heads = getattr(text, "num_attention_heads", 1)
-        keys = self._table.shape[1] * (getattr(text, "num_key_value_heads", None) or heads) // heads
-        gathered = 0 if self._arithmetic.code else 3 * GATHERED_TOKENS * keys + 3 * PAIRS * heads
-        return 4 * (8 * config.batch_tokens * widest + gathered + 3 * rows * len(self._outputs))
-
-    def _fill(self, module: nn.Module, make: Allocate) -> None:
-        prefix = f"{self._names[module]}." if self._names[module] else ""
-        for key, parameter in list(module.named_parameters(recurse=False)):
-            if parameter.ndim > 1:
-                mapped.copy(tensor := make(parameter.shape, self._dtype_of(parameter)), self._take(prefix + key))
-            else:
-                tensor = self._take(prefix + key).to(self._arithmetic.device, parameter.dtype, copy=True)
-            mapped.release(self._weights[prefix + key])
-            self._keep_filled(prefix + key, tensor)
-            setattr(module, key, tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False))
-
-    def _fill_the_rest(self) -> None:
-        """Code that reads a weight which is not there gets NaN, which the first pass reports."""
-        device = self._arithmetic.device
-        for module, name in self._names.items():
-            for key, parameter in list(module.named_parameters(recurse=False)):
-                if parameter.is_meta:
-                    nothing = torch.full((), torch.nan, device=device).expand(parameter.shape)
-                    setattr(module, key, nn.Parameter(nothing, False))
-            for key, buffer in list(module.named_buffers(recurse=False)):
-                stored = self._weights.get(f"{name}.{key}", buffer)
-                setattr(module, key, stored.to(device, buffer.dtype, copy=True))
-
-    def _head_slice(self, rows: slice, unit: int, window: WeightWindow) -> Linear:
-        linear = self._pack(self._head, window.allocator(unit), rows)
-        window.leave(unit)
-        return linear
+        return self._backend.dtype if parameter.ndim > 1 else parameter.dtype

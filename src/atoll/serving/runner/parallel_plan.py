@@ -11,6 +11,7 @@ from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
 from atoll.models import experts
 from atoll.models.dummy_model import open_stand_in, stand_in
+from atoll.models.families import has_llama_blocks
 from atoll.models.ladder import ladder_layers
 from atoll.models.linear_attention import linear_layers
 from atoll.models.staged import ModelTraits
@@ -21,7 +22,6 @@ from atoll.parallel.pipeline.stages import cut_stages
 from atoll.parallel.plan import Overlap
 from atoll.parallel.tensor.plan import TensorPlan, find_plan
 from atoll.parallel.tensor.trial import check_plan
-from atoll.serving.runner.fused import is_recognised
 from atoll.serving.runner.placement import in_order
 
 
@@ -29,10 +29,10 @@ from atoll.serving.runner.placement import in_order
 class ServingPlan:
     traits: ModelTraits
     stages: list[int]
-    """How many blocks each has."""
+    """The number of blocks in each pipeline stage."""
     tp: int
     sublayers: list[int]
-    """Those of the model's plan that are split, by their place in it."""
+    """The indices, in the model's `TensorPlan`, of the sublayers that tensor parallelism splits."""
     overlap: Overlap
     cp: int
     placement: dict[int, list[int]]
@@ -50,58 +50,81 @@ class ServingPlan:
 
 
 def degrees_of(config: EngineConfig) -> Degrees:
+    """`--layout`, checked against the other options."""
     degrees = Degrees.parse(config.layout)
     combinations.check(combinations.SERVING_LAYOUT, config, degrees)
     return degrees
 
 
 def divide(config: EngineConfig, model_config: Any, is_remote: bool = False) -> ServingPlan:
-    """It raises `NotImplementedError`, with a clause, for a model that must keep a cache of its own."""
+    """Raises `NotImplementedError`, with a clause that says why, for a model that cannot use the paged KV cache."""
     require_no_virtual_tokens(model_config)
     degrees = degrees_of(config)
-    empty = skeleton(model_config, config.trust_remote_code)
-    plan = find_plan(empty)
-    count = len(blocks(empty))
-    _require(plan, degrees.tp)
-    if reason := experts.refusal(empty, degrees.ep):
-        raise UserError(f"This model cannot take ep={degrees.ep}: {reason}. Try pp={degrees.ep}.")
-    mixtures = experts.find_experts(empty) if degrees.ep > 1 else {}
-    placement = {index: in_order(experts.num_experts(module), degrees.ep) for index, module in mixtures.items()}
-    if is_recognised(empty) and not ladder_layers(model_config):
-        traits = ModelTraits(True, False, 0, (model_config.hidden_size,) * count)
-        split = plan
-    else:
-        tried = stand_in(model_config, config.trust_remote_code)
-        split = check_plan(tried, plan, degrees.tp).plan if degrees.tp > 1 else plan
-        if not (traits := open_stand_in(tried, dropout=False).traits).packed or linear_layers(empty):
-            raise NotImplementedError("it has more state than keys and values, or attention of its own")
-        _require(split, degrees.tp)
-    kept = set(split.sublayers)
-    is_whole = len(split.sublayers) == 2 * count
-    sublayers = [index for index, each in enumerate(plan.sublayers) if each in kept and degrees.tp > 1]
-    is_ladder = bool(ladder_layers(model_config)) and is_whole and degrees.tp > 1
-    if config.overlap == "ladder" and not is_ladder:
-        raise UserError("--overlap ladder needs a model that was trained with --ladder. Try --overlap halves.")
-    if config.overlap == "halves" and not is_whole:
-        raise UserError("--overlap halves needs a model whose attention and MLPs can all be split.")
-    best: Overlap = "ladder" if is_ladder else "halves" if is_remote and is_whole and degrees.tp > 1 else "none"
-    overlap = best if config.overlap == "auto" else config.overlap
-    return ServingPlan(traits, _stages(config, degrees, empty), degrees.tp, sublayers, overlap, degrees.cp, placement)
+    model = skeleton(model_config, config.trust_remote_code)
+    tensor_plan = find_plan(model)
+    _require_tp(tensor_plan, degrees.tp)
+    placement = _place_experts(model, degrees.ep)
+    traits, checked_plan = _try_model(config, model_config, model, tensor_plan, degrees.tp)
+    splittable = set(checked_plan.sublayers)
+    sublayers = [index for index, each in enumerate(tensor_plan.sublayers) if each in splittable and degrees.tp > 1]
+    splits_all = len(checked_plan.sublayers) == 2 * len(blocks(model))
+    overlap = _choose_overlap(config, degrees.tp, bool(ladder_layers(model_config)), splits_all, is_remote)
+    stages = _stage_sizes(config, degrees, model)
+    return ServingPlan(traits, stages, degrees.tp, sublayers, overlap, degrees.cp, placement)
 
 
-def _require(plan: TensorPlan, tp: int) -> None:
-    if reason := plan.refusal(tp):
+def _require_tp(tensor_plan: TensorPlan, tp: int) -> None:
+    if reason := tensor_plan.refusal(tp):
         raise UserError(f"This model cannot take tp={tp}: {reason}. Try pp={tp}.")
 
 
-def _stages(config: EngineConfig, degrees: Degrees, empty: Any) -> list[int]:
-    costs = [float(sum(p.numel() for p in block.parameters())) for block in blocks(empty)]
+def _place_experts(model: Any, ep: int) -> dict[int, list[int]]:
+    if ep == 1:
+        return {}
+    if reason := experts.refusal(model, ep):
+        raise UserError(f"This model cannot take ep={ep}: {reason}. Try pp={ep}.")
+    return {block: in_order(experts.num_experts(module), ep) for block, module in experts.find_experts(model).items()}
+
+
+def _try_model(
+    config: EngineConfig, model_config: Any, model: Any, tensor_plan: TensorPlan, tp: int
+) -> tuple[ModelTraits, TensorPlan]:
+    """The model's traits, and the part of the tensor plan that holds. Unknown families are tried on a dummy model."""
+    if has_llama_blocks(model) and not ladder_layers(model_config):
+        widths = (model_config.hidden_size,) * len(blocks(model))
+        return ModelTraits(packed=True, random=False, returns=0, widths=widths), tensor_plan
+    dummy = stand_in(model_config, config.trust_remote_code)
+    if tp > 1:
+        tensor_plan = check_plan(dummy, tensor_plan, tp).plan
+    traits = open_stand_in(dummy, dropout=False).traits
+    if not traits.packed or linear_layers(model):
+        raise NotImplementedError("it has more state than keys and values, or attention of its own")
+    _require_tp(tensor_plan, tp)
+    return traits, tensor_plan
+
+
+def _choose_overlap(config: EngineConfig, tp: int, has_ladder: bool, splits_all: bool, is_remote: bool) -> Overlap:
+    can_use_ladder = has_ladder and splits_all and tp > 1
+    if config.overlap == "ladder" and not can_use_ladder:
+        raise UserError("--overlap ladder needs a model that was trained with --ladder. Try --overlap halves.")
+    if config.overlap == "halves" and not splits_all:
+        raise UserError("--overlap halves needs a model whose attention and MLPs can all be split.")
+    if config.overlap != "auto":
+        return config.overlap
+    if can_use_ladder:
+        return "ladder"
+    return "halves" if is_remote and splits_all and tp > 1 else "none"
+
+
+def _stage_sizes(config: EngineConfig, degrees: Degrees, model: Any) -> list[int]:
+    costs = [float(sum(p.numel() for p in block.parameters())) for block in blocks(model)]
     if degrees.pp > len(costs):
         raise UserError(f"This model cannot take pp={degrees.pp}: it has only {len(costs)} blocks.")
     if not config.stages:
-        head = empty.get_output_embeddings().weight.numel() * degrees.tp
-        return cut_stages(costs, range(degrees.pp), [1.0] * degrees.pp, first_extra=head)
-    counts = [int(w) if re.fullmatch("[0-9]{1,6}", w) else 0 for w in re.split(r"[,;\s]+", config.stages.strip())]
-    if len(counts) != degrees.pp or not all(counts) or sum(counts) != len(costs):
+        head_cost = model.get_output_embeddings().weight.numel() * degrees.tp
+        return cut_stages(costs, range(degrees.pp), [1.0] * degrees.pp, first_extra=head_cost)
+    words = re.split(r"[,;\s]+", config.stages.strip())
+    sizes = [int(word) if re.fullmatch("[0-9]{1,6}", word) else 0 for word in words]
+    if len(sizes) != degrees.pp or not all(sizes) or sum(sizes) != len(costs):
         raise UserError(f"--stages must give {degrees.pp} numbers from 1 that add up to the {len(costs)} blocks.")
-    return counts
+    return sizes

@@ -1,7 +1,7 @@
 """Which rank serves which expert, by the affinity of experts on sample prompts (ExFlow).
 
-Tokens stay with their cache on rank 0. So a token makes one trip to each other rank that has any of its experts, and
-trips are saved by keeping busy experts at home, and those that are chosen together on one rank.
+Tokens stay with their KV cache on rank 0. So a token makes one trip to each other rank that has any of its experts, and
+trips are saved by keeping busy experts on rank 0, and those that are chosen together on one rank.
 """
 
 from collections.abc import Iterable
@@ -18,11 +18,11 @@ from atoll.models.weights import mapped_model
 from atoll.parallel.tensor_cut import spans
 
 _TRACED_TOKENS = 4096
-_OF_ONE_PROMPT = 256
+_MAX_PROMPT_TOKENS = 256
 
 
 def in_order(num_experts: int, size: int) -> list[int]:
-    """Each expert's rank."""
+    """Each expert's rank, if `size` ranks hold consecutive experts."""
     return [rank for rank, span in enumerate(spans(num_experts, size)) for _ in range(span.start, span.stop)]
 
 
@@ -36,12 +36,12 @@ def by_affinity(chosen: Tensor, start: list[int]) -> list[int]:
     loads = uses.sum(0)
     together = (uses.T @ uses).fill_diagonal_(0) * (2 / chosen.shape[1])
     while True:
-        is_away = (ranks > 0).double()
-        is_beside = (ranks[:, None] == ranks).double()
+        is_remote = (ranks > 0).double()
+        on_same_rank = (ranks[:, None] == ranks).double()
         # What expert i would save in the place of expert j.
-        saved = (together @ is_beside - together - loads[:, None]) * is_away
-        moving = saved - saved.diagonal()[:, None]
-        gains = (moving + moving.T) * (1 - is_beside)
+        saved = (together @ on_same_rank - together - loads[:, None]) * is_remote
+        move_gains = saved - saved.diagonal()[:, None]
+        gains = (move_gains + move_gains.T) * (1 - on_same_rank)
         first, second = divmod(int(gains.argmax()), len(ranks))
         if gains[first, second] < 1e-6:
             return min(start, ranks.tolist(), key=lambda placed: trips(chosen, placed))
@@ -49,10 +49,9 @@ def by_affinity(chosen: Tensor, start: list[int]) -> list[int]:
 
 
 def trips(chosen: Tensor, ranks: list[int]) -> float:
-    """For a mean token."""
-    return (
-        torch.zeros(len(chosen), max(ranks) + 1).scatter_(1, torch.tensor(ranks)[chosen], 1)[:, 1:].sum(1).mean().item()
-    )
+    """The mean number of ranks, other than 0, that a token is sent to."""
+    is_visited = torch.zeros(len(chosen), max(ranks) + 1).scatter_(1, torch.tensor(ranks)[chosen], 1)
+    return is_visited[:, 1:].sum(1).mean().item()
 
 
 @torch.no_grad()
@@ -64,8 +63,10 @@ def trace(folder: Path, prompts: Iterable[list[int]], seed: int, trust_remote_co
     for index, module in find_experts(model).items():
         module.register_forward_pre_hook(lambda _module, arguments, seen=chosen[index]: seen.append(arguments[1]))
     for ids in prompts:
+        traced = ids[:_MAX_PROMPT_TOKENS]
         with Releasing():
-            model.base_model(input_ids=torch.tensor([ids[:_OF_ONE_PROMPT]]), use_cache=False)
-        if (left := left - len(ids[:_OF_ONE_PROMPT])) <= 0:
+            model.base_model(input_ids=torch.tensor([traced]), use_cache=False)
+        left -= len(traced)
+        if left <= 0:
             break
     return {index: torch.cat(seen) for index, seen in chosen.items()}

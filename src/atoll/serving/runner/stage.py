@@ -1,4 +1,4 @@
-"""One rank's blocks, run on a batch. The ways to hide a tensor team's transfers are those of training."""
+"""Runs one rank's blocks on a batch. It overlaps tensor parallelism's all-reduces with compute as training does."""
 
 from collections.abc import Callable
 from functools import partial
@@ -9,8 +9,9 @@ from torch import Tensor
 
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
+from atoll.kernels.base import Backend, FusedBlocks
 from atoll.models.ladder import ladder_layers
-from atoll.models.staged import BlockCall
+from atoll.models.staged import BlockCall, StagedModel
 from atoll.parallel.decoder_stack import DecoderStack, MicroBatchPart, StageActivations
 from atoll.parallel.tensor.ladder import LadderStack
 from atoll.parallel.tensor.region import RegionComm, Turn, add_borders, current
@@ -18,143 +19,172 @@ from atoll.parallel.tensor.two_batch_overlap import BlockHooks, TwoBatchOverlap
 from atoll.serving.kv_cache.cache import KVCache
 from atoll.serving.runner.batch import ForwardBatch, SequenceSpan
 from atoll.serving.runner.embedding_and_head import packing_of
-from atoll.serving.runner.fused import FusedBlocks, FusedPosition
-from atoll.serving.runner.linear import Arithmetic
 from atoll.serving.runner.loading import LoadedShard, is_linear
-from atoll.serving.runner.lora import adapted_rows, rows_by_adapter
-from atoll.serving.runner.native import NativeAttention, plan_of
-from atoll.serving.runner.paged import TorchAttention
+from atoll.serving.runner.lora import current_adapter_tokens, tokens_by_adapter
 from atoll.serving.runner.parallel_plan import ServingPlan
 
-# Each half or tile reads the weights again, which fewer tokens do not pay for.
 PART_TOKENS = 48
+"""The fewest tokens in a half or a tile of a batch. Each reads the weights again, which fewer do not pay for."""
 _MAX_TILES = 4
-Around = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
-"""It wraps the attention of a pass."""
+_UNUSED: Any = None
+"""For the fields of training's records that only its backward pass and its heads read."""
+
+WrapAttention = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
 
 class AllReducer(Protocol):
     def sum(self, term: Tensor) -> Callable[[], Tensor]:
-        """Start adding up the tensor team's terms. The function waits for the total."""
+        """Start adding up the tensor-parallel ranks' terms. The returned function waits for the total."""
         ...
 
 
 class SingleRank:
+    """The `AllReducer` without tensor parallelism."""
+
     def sum(self, term: Tensor) -> Callable[[], Tensor]:
         return lambda: term
 
 
 class Stage:
-    def __init__(
-        self, config: EngineConfig, loaded: LoadedShard, division: ServingPlan, arithmetic: Arithmetic
-    ) -> None:
+    """One rank's blocks with their KV cache. Call `open` before `run`."""
+
+    def __init__(self, config: EngineConfig, loaded: LoadedShard, plan: ServingPlan, backend: Backend) -> None:
         self.loaded = loaded
+        self.cache = KVCache(backend, keep_key_means=bool(config.top_pages))
         self._config = config
-        self._code = arithmetic.code
-        self._division = division
-        self.cache = KVCache(arithmetic.compute_dtype, arithmetic.device, bool(config.top_pages))
-        self._opened = loaded.opened
-        self._weave = TwoBatchOverlap(arithmetic.device)
+        self._backend = backend
+        self._plan = plan
+        self._staged = loaded.staged
+        self._two_batch_overlap = TwoBatchOverlap(backend.device)
         self._fused: FusedBlocks | None = None
-        self._is_ladder = bool(ladder_layers(self._opened.model.config))
-        for region in () if division.overlap == "ladder" else loaded.regions:
-            if division.overlap == "tiles" and is_linear(region.exit):
-                region.exit.forward = partial(_in_tiles, region.exit.forward)
-            else:
-                add_borders(region.entry, region.exit)
-        self._try()
+        self._is_ladder = bool(ladder_layers(self._staged.model.config))
+        if plan.overlap != "ladder":
+            self._add_all_reduces()
+        self._trial_run()
 
     def open(self, num_pages: int) -> None:
+        """Start with an empty KV cache of this size."""
         self.cache.resize(num_pages)
-        if self.loaded.can_fuse and self._code:
-            calls = self._calls(ForwardBatch([SequenceSpan(0, 1, [0])]))
-            own = self.loaded.blocks
-            blocks = [self._opened.blocks[i] for i in own]
-            windows = [calls[i][1]["attention_mask"].window for i in own]
-            self._fused = FusedBlocks(blocks, self.loaded.linears, windows, self.cache, self._code)
+        if self.loaded.can_fuse:
+            calls = self._block_calls(ForwardBatch([SequenceSpan(0, 1, [0])]))
+            blocks = [self._staged.blocks[index] for index in self.loaded.blocks]
+            windows = [calls[index].options["attention_mask"].window for index in self.loaded.blocks]
+            self._fused = self._backend.fuse_blocks(blocks, self.loaded.linears, windows, self.cache.layers)
 
-    def run(self, spans: list[SequenceSpan], hidden: Tensor, sums: AllReducer, around: Around | None = None) -> Tensor:
-        """It may spoil `hidden`."""
+    def run(
+        self,
+        spans: list[SequenceSpan],
+        hidden: Tensor,
+        all_reducer: AllReducer,
+        wrap_attention: WrapAttention | None = None,
+    ) -> Tensor:
+        """From the first block's input to the last block's output. `hidden` may be overwritten."""
         batch = ForwardBatch(spans, self._config.shared_attention, self._config.top_pages or 0)
         window = self.loaded.window
-        overlap = self._division.overlap
-        is_split = self._division.tp > 1
-        fused = None if around or any(span.adapter for span in spans) else self._fused
-        if fused and not (is_split or window.is_streaming or self._is_ladder):
-            return fused.run(0, len(self.loaded.blocks), self._place(batch), hidden.contiguous())
-        if overlap == "ladder" or (fused and self._is_ladder and not is_split):
-            body: DecoderStack = _FusedLadder(self._opened, fused) if fused else LadderStack(self._opened, False)
+        fused = self._fused
+        if wrap_attention or any(span.adapter for span in spans):
+            fused = None
+        if fused and not (self._plan.tp > 1 or window.is_streaming or self._is_ladder):
+            return fused.run(0, len(self.loaded.blocks), self._prepare(fused, batch), hidden.contiguous())
+        if self._is_ladder and self._plan.tp > 1 and self._plan.overlap != "ladder":
+            fused = None  # Only the model's own code has Ladder residuals with a blocking all-reduce.
+        stack = self._decoder_stack(fused)
+
+        if self._plan.overlap == "halves" and batch.num_tokens >= 2 * PART_TOKENS:
+            parts = batch.halves()
+            turns = self._two_batch_overlap.turns
         else:
-            fused = None if self._is_ladder else fused
-            body = _FusedBody(self._opened, fused, is_split) if fused else DecoderStack(self._opened, False)
-        batches = batch.halves() if overlap == "halves" and batch.firsts[-1] >= 2 * PART_TOKENS else [batch]
-        turns = self._weave.turns if len(batches) > 1 else [Turn()]
-        trips = []
-        for half, turn, x in zip(batches, turns, hidden.split([b.firsts[-1] for b in batches], dim=1), strict=True):
-            calls = (
-                [BlockCall((self._place(half),), {}, cast(Any, None))] * len(self._opened.blocks)
-                if fused
-                else self._calls(half, around)
-            )
-            strand = MicroBatchPart(cast(Any, None), RegionComm(cast(Any, sums), torch.float32, None, turn), None)
-            trips.append((half, StageActivations(strand, self.loaded.blocks, calls, x, returns=False, splits=False)))
-        door = BlockHooks(len(trips), window.enter, window.leave)
+            parts = [batch]
+            turns = [Turn()]
+        inputs = hidden.split([part.num_tokens for part in parts], dim=1)
+        jobs = []
+        for part, turn, x in zip(parts, turns, inputs, strict=True):
+            if fused:
+                calls = [BlockCall((self._prepare(fused, part),), {}, _UNUSED)] * len(self._staged.blocks)
+            else:
+                calls = self._block_calls(part, wrap_attention)
+            micro_batch = MicroBatchPart(_UNUSED, RegionComm(cast(Any, all_reducer), torch.float32, None, turn), None)
+            activations = StageActivations(micro_batch, self.loaded.blocks, calls, x, returns=False, splits=False)
+            jobs.append((part, activations))
+        hooks = BlockHooks(len(jobs), window.enter, window.leave)
 
-        def forward(work: tuple[ForwardBatch, StageActivations]) -> None:
-            rows_by_adapter.set(adapted_rows(work[0], self.cache.device))
-            body.forward(door, work[1])
+        def forward(job: tuple[ForwardBatch, StageActivations]) -> None:
+            part, activations = job
+            current_adapter_tokens.set(tokens_by_adapter(part, self.cache.device))
+            stack.forward(hooks, activations)
 
-        self._weave.run(forward, trips)
-        return torch.cat([trip.value for _, trip in trips], dim=1)
+        self._two_batch_overlap.run(forward, jobs)
+        return torch.cat([activations.value for _, activations in jobs], dim=1)
 
-    def _try(self) -> None:
-        own = self.loaded.blocks
-        widths = self._division.traits.widths
-        first, _ = self._opened.enter(packing_of([0, 1], [], self.cache.device))
-        hidden = first.new_ones(1, 2, widths[own[0] - 1] if own[0] else first.shape[-1])
-        if not self.run([SequenceSpan(0, 2, [0])], hidden, SingleRank()).isfinite().all():
+    def _decoder_stack(self, fused: FusedBlocks | None) -> DecoderStack:
+        if fused and self._is_ladder:
+            return _FusedLadderStack(self._staged, fused)
+        if fused:
+            return _FusedStack(self._staged, fused, is_tensor_parallel=self._plan.tp > 1)
+        if self._plan.overlap == "ladder":
+            return LadderStack(self._staged, recompute=False)
+        return DecoderStack(self._staged, recompute=False)
+
+    def _add_all_reduces(self) -> None:
+        for region in self.loaded.regions:
+            if self._plan.overlap == "tiles" and is_linear(region.exit):
+                region.exit.forward = partial(_forward_in_tiles, region.exit.forward)
+            else:
+                add_borders(region.entry, region.exit)
+
+    def _trial_run(self) -> None:
+        """It gives the KV cache its layers, and finds weights that were not loaded."""
+        first_block = self.loaded.blocks[0]
+        embedded, _ = self._staged.enter(packing_of([0, 1], [], self.cache.device))
+        width = self._plan.traits.widths[first_block - 1] if first_block else embedded.shape[-1]
+        if not self.run([SequenceSpan(0, 2, [0])], embedded.new_ones(1, 2, width), SingleRank()).isfinite().all():
             raise UserError(
                 "The model gives NaN or infinity. Its weights are damaged, or it reads them in its own way."
             )
 
-    def _calls(self, batch: ForwardBatch, around: Around | None = None) -> list[BlockCall]:
-        attend = NativeAttention(batch, self.cache, self._code) if self._code else TorchAttention(batch, self.cache)
-        return self._opened.enter(
-            packing_of(batch.positions, [], self.cache.device, around(attend) if around else attend)
-        )[1]
+    def _block_calls(self, batch: ForwardBatch, wrap_attention: WrapAttention | None = None) -> list[BlockCall]:
+        attend: Callable[..., Tensor] = self._backend.paged_attention(batch, self.cache.layer)
+        if wrap_attention:
+            attend = wrap_attention(attend)
+        _, calls = self._staged.enter(packing_of(batch.positions, [], self.cache.device, attend))
+        return calls
 
-    def _place(self, batch: ForwardBatch) -> FusedPosition:
-        cos, sin = self._opened.model.base_model.rotary_emb(torch.empty(0), torch.tensor([batch.positions]))
-        return FusedPosition(plan_of(batch), cos.contiguous(), sin.contiguous())
+    def _prepare(self, fused: FusedBlocks, batch: ForwardBatch) -> Any:
+        device = self.cache.device
+        positions = torch.tensor([batch.positions], device=device)
+        cos, sin = self._staged.model.base_model.rotary_emb(torch.empty(0, device=device), positions)
+        return fused.prepare(batch, cos, sin)
 
 
-def _in_tiles(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
-    """T3: each tile of a region's last product travels while the next is computed."""
-    count = 1 if rows_by_adapter.get({}) else min(max(x.shape[-2] // PART_TOKENS, 1), _MAX_TILES)
-    totals = [current.get().sum(forward(tile).float()) for tile in x.tensor_split(count, -2)]
+def _forward_in_tiles(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
+    """Each tile of a row-parallel matmul is all-reduced while the next is computed (T3)."""
+    num_tiles = 1 if current_adapter_tokens.get({}) else min(max(x.shape[-2] // PART_TOKENS, 1), _MAX_TILES)
+    totals = [current.get().sum(forward(tile).float()) for tile in x.tensor_split(num_tiles, -2)]
     return torch.cat([total() for total in totals], -2)
 
 
-class _FusedBody(DecoderStack):
-    def __init__(self, opened: Any, fused: FusedBlocks, is_split: bool) -> None:
-        super().__init__(opened, recompute=False)
+class _FusedStack(DecoderStack):
+    def __init__(self, staged: StagedModel, fused: FusedBlocks, is_tensor_parallel: bool) -> None:
+        super().__init__(staged, recompute=False)
         self._fused = fused
-        self._is_split = is_split
+        self._is_tensor_parallel = is_tensor_parallel
 
-    def _block(self, trip: StageActivations, index: int, x: Tensor) -> Tensor:
-        (place,), own = trip.calls[index][0], index - trip.blocks[0]
-        if not self._is_split:
-            return self._fused.run(own, 1, place, x.contiguous())
-        for half in range(2):
-            trip.strand.wire.turn.take()
-            x = x + self._fused.term(own, half, place, x)
+    def _block(self, activations: StageActivations, index: int, x: Tensor) -> Tensor:
+        (prepared,) = activations.calls[index].arguments
+        block = index - activations.blocks[0]
+        if not self._is_tensor_parallel:
+            return self._fused.run(block, 1, prepared, x.contiguous())
+        for sublayer in range(2):
+            activations.strand.wire.turn.take()
+            x = x + self._fused.sublayer(block, sublayer, prepared, x)
         return x
 
 
-class _FusedLadder(LadderStack):
-    def __init__(self, opened: Any, fused: FusedBlocks) -> None:
-        super().__init__(opened, recompute=False)
+class _FusedLadderStack(LadderStack):
+    def __init__(self, staged: StagedModel, fused: FusedBlocks) -> None:
+        super().__init__(staged, recompute=False)
         self._fused = fused
 
-    def _sublayer(self, trip: StageActivations, index: int, place: int, x: Tensor) -> Tensor:
-        return self._fused.term(index - trip.blocks[0], place, trip.calls[index][0][0], x)
+    def _sublayer(self, activations: StageActivations, index: int, sublayer: int, x: Tensor) -> Tensor:
+        (prepared,) = activations.calls[index].arguments
+        return self._fused.sublayer(index - activations.blocks[0], sublayer, prepared, x)

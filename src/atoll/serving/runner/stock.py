@@ -1,4 +1,4 @@
-"""For models with state of their own, such as Mamba: the stock model, with transformers' cache for each request."""
+"""The runner for models with state of their own, such as Mamba: transformers' model, with a cache per request."""
 
 from collections.abc import Callable, Iterable
 from inspect import signature
@@ -14,7 +14,7 @@ from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
 
 
 class StockRunner:
-    """Requests take turns within a pass. Not all such models can go on from a part of a prompt, so it is run whole."""
+    """It runs one sequence at a time. A prompt is run whole, since not all such models can continue from a chunk."""
 
     depth = 1
 
@@ -22,32 +22,35 @@ class StockRunner:
         self._model = model.to(device).eval()
         self._device = device
         self._say = say
-        self._takes = signature(model.forward).parameters
+        self._forward_parameters = signature(model.forward).parameters
         self._states: dict[Sequence, tuple[int, dict[str, Any]]] = {}
 
-    def start(self, pieces: list[ScheduledChunk]) -> Callable[[], Tensor | None]:
-        # One that has given up its pages gives up its state too.
+    def start(self, chunks: list[ScheduledChunk]) -> Callable[[], Tensor | None]:
+        # A sequence that was preempted has lost its pages, and loses its state too.
         self._states = {sequence: state for sequence, state in self._states.items() if sequence.pages}
-        rows = [self._logits(piece) for piece in pieces if piece.num_logits]
-        return lambda: torch.cat(rows) if rows else None
+        logits = [self._logits(chunk) for chunk in chunks if chunk.num_logits]
+        return lambda: torch.cat(logits) if logits else None
 
-    def _logits(self, piece: ScheduledChunk) -> Tensor:
-        done, state = self._states.pop(piece.sequence, (0, {}))
-        done, state = (done, state) if done == piece.start == piece.stop - 1 and state else (0, {})
-        ids = torch.tensor([piece.sequence.tokens[done : piece.stop]], device=self._device)
+    def _logits(self, chunk: ScheduledChunk) -> Tensor:
+        num_computed, state = self._states.pop(chunk.sequence, (0, {}))
+        is_next_token = num_computed == chunk.start == chunk.stop - 1
+        if not (is_next_token and state):
+            num_computed = 0
+            state = {}
+        ids = torch.tensor([chunk.sequence.tokens[num_computed : chunk.stop]], device=self._device)
         # A model would count positions by its first layer's keys, and a linear one keeps none.
-        positions = torch.arange(done, piece.stop, device=self._device)[None]
-        given = {"logits_to_keep": piece.num_logits, "position_ids": positions}
-        given = {name: value for name, value in given.items() if name in self._takes}
+        positions = torch.arange(num_computed, chunk.stop, device=self._device)[None]
+        options = {"logits_to_keep": chunk.num_logits, "position_ids": positions}
+        options = {name: value for name, value in options.items() if name in self._forward_parameters}
         try:
-            output = self._model(input_ids=ids, use_cache=True, **state, **given)
+            output = self._model(input_ids=ids, use_cache=True, **state, **options)
         except (RuntimeError, IndexError, ValueError) as error:
-            # Such as memory or positions running out. The other requests are none the worse.
-            self._say(f"The model failed on a request of {piece.stop:,} tokens: {describe_failure(error)}.")
+            # Such as memory or positions running out. The other requests go on.
+            self._say(f"The model failed on a request of {chunk.stop:,} tokens: {describe_failure(error)}.")
             vocabulary = self._model.config.get_text_config().vocab_size
-            return torch.full((piece.num_logits, vocabulary), torch.nan, device=self._device)
-        self._states[piece.sequence] = piece.stop, {name: output[name] for name in ALL_CACHE_NAMES if name in output}
-        return output.logits[0, -piece.num_logits :].float()
+            return torch.full((chunk.num_logits, vocabulary), torch.nan, device=self._device)
+        self._states[chunk.sequence] = chunk.stop, {name: output[name] for name in ALL_CACHE_NAMES if name in output}
+        return output.logits[0, -chunk.num_logits :].float()
 
     def forget(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)

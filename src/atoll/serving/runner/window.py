@@ -1,9 +1,10 @@
-"""Where weights are kept. Those that do not fit slide through memory, two units at a time (TPI-LLM)."""
+"""Allocates a rank's weights. Those that do not fit are streamed from disk, through a sliding window (TPI-LLM)."""
 
 import math
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from functools import partial
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -11,70 +12,85 @@ from torch import Tensor
 from atoll.core import mapped
 from atoll.core.device import side_thread
 from atoll.core.files import cache_dir
-from atoll.serving.kv_cache.cache import zeros
-from atoll.serving.runner.linear import Allocate
+from atoll.kernels.base import Allocate, Backend
 
-_ARENA_BYTES = 64 << 20
-_LINE = 64
-_SYSTEM_PAGE = 4096
+_SLAB_BYTES = 64 << 20
+_CACHE_LINE_BYTES = 64
+_OS_PAGE_BYTES = 4096
+
+
+class _StreamedTensor(NamedTuple):
+    live: Tensor
+    """What the model computes with."""
+    on_disk: Tensor
+
+
+class _Prefetch(NamedTuple):
+    unit: int
+    future: Future[None]
 
 
 class WeightWindow:
-    """A unit is a block, or a slice of the head. They are used in the order of their numbers, round and round."""
+    """A unit is a block, or a slice of the head. Each forward pass uses the units in the order of their numbers."""
 
-    def __init__(self, device: torch.device, streamed: Sequence[int]) -> None:
-        self._device = device
-        self._order = sorted(streamed)
-        self._units: dict[int, list[tuple[Tensor, Tensor]]] = {unit: [] for unit in streamed}
-        self._shelf = mapped.MmapAllocator(cache_dir("scratch"))
-        self._free = torch.empty(0, dtype=torch.uint8)
-        self._thread: ThreadPoolExecutor | None = side_thread("atoll-window", device) if streamed else None
-        self._ahead: tuple[int, Future[None]] | None = None
+    def __init__(self, backend: Backend, streamed_units: Sequence[int]) -> None:
+        self._backend = backend
+        self._order = sorted(streamed_units)
+        self._streamed: dict[int, list[_StreamedTensor]] = {unit: [] for unit in streamed_units}
+        self._disk = mapped.MmapAllocator(cache_dir("scratch"))
+        self._slab = torch.empty(0, dtype=torch.uint8)
+        self._thread: ThreadPoolExecutor | None = side_thread("atoll-window", backend.device) if self._order else None
+        self._prefetch: _Prefetch | None = None
 
     @property
     def is_streaming(self) -> bool:
-        return bool(self._units)
+        return bool(self._streamed)
 
     def allocator(self, unit: int) -> Allocate:
-        return partial(self._on_disk, unit) if unit in self._units else self._in_memory
+        return partial(self._allocate_on_disk, unit) if unit in self._streamed else self._allocate_in_memory
 
     def enter(self, unit: int) -> None:
-        if unit not in self._units or not self._thread:
+        """Wait until the unit is in memory, and start to prefetch the next."""
+        if unit not in self._streamed or not self._thread:
             return
-        if self._ahead:
-            self._ahead[1].result()
-        if not self._ahead or self._ahead[0] != unit:
-            if self._ahead:
-                self.leave(self._ahead[0])  # A pass that needs no logits skips the head.
-            self._bring(unit)
+        if self._prefetch is None:
+            self._load(unit)
+        else:
+            self._prefetch.future.result()
+            if self._prefetch.unit != unit:
+                self.leave(self._prefetch.unit)  # A forward pass that needs no logits skips the head.
+                self._load(unit)
         following = self._order[(self._order.index(unit) + 1) % len(self._order)]
-        self._ahead = (following, self._thread.submit(self._bring, following)) if following != unit else None
+        self._prefetch = _Prefetch(following, self._thread.submit(self._load, following)) if following != unit else None
 
     def leave(self, unit: int) -> None:
-        for live, stored in self._units.get(unit, ()):
-            live.data = stored
-            mapped.release(stored)
+        for live, on_disk in self._streamed.get(unit, ()):
+            live.data = on_disk
+            mapped.release(on_disk)
 
-    def _bring(self, unit: int) -> None:
-        for live, stored in self._units[unit]:
-            if self._device.type == "cpu":
-                stored.view(-1).view(torch.uint8)[::_SYSTEM_PAGE].max()
+    def _load(self, unit: int) -> None:
+        for live, on_disk in self._streamed[unit]:
+            if self._backend.uses_host_memory:
+                # Reading one byte of each page brings the file into memory.
+                on_disk.view(-1).view(torch.uint8)[::_OS_PAGE_BYTES].max()
             else:
-                live.data = stored.to(self._device)
-                mapped.release(stored)
+                live.data = on_disk.to(self._backend.device)
+                mapped.release(on_disk)
 
-    def _on_disk(self, unit: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        mapped.reserve(stored := self._shelf.zeros(shape, dtype))
-        self._units[unit].append((live := torch.nn.Parameter(stored, requires_grad=False), stored))
+    def _allocate_on_disk(self, unit: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        on_disk = self._disk.zeros(shape, dtype)
+        mapped.reserve(on_disk)
+        live = torch.nn.Parameter(on_disk, requires_grad=False)
+        self._streamed[unit].append(_StreamedTensor(live, on_disk))
         return live
 
-    def _in_memory(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """On a CPU they lie end to end, in huge pages."""
+    def _allocate_in_memory(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """In the host's memory small tensors lie end to end, in slabs of huge pages."""
         size = math.prod(shape) * dtype.itemsize
-        if self._device.type != "cpu" or size > _ARENA_BYTES // 4:
-            return zeros(shape, dtype, self._device)
-        if size > len(self._free):
-            self._free = zeros([_ARENA_BYTES], torch.uint8, self._device)
-        taken = self._free[:size]
-        self._free = self._free[size + -size % _LINE :]
+        if not self._backend.uses_host_memory or size > _SLAB_BYTES // 4:
+            return self._backend.zeros(shape, dtype)
+        if size > len(self._slab):
+            self._slab = self._backend.zeros([_SLAB_BYTES], torch.uint8)
+        taken = self._slab[:size]
+        self._slab = self._slab[size + -size % _CACHE_LINE_BYTES :]
         return taken.view(dtype).view(tuple(shape))

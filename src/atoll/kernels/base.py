@@ -1,0 +1,245 @@
+"""The interface between the models and the kernels. Training and serving compute through one `Backend`."""
+
+import operator
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor, nn
+
+from atoll.kernels.paged_batch import PagedBatch
+
+Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
+"""Gives zeroed memory for weights. It may lie in a file, for weights that are streamed."""
+
+
+@dataclass(frozen=True)
+class ExpertWeights:
+    """One expert's tensors, by transformers' names, such as `down_proj` and `down_proj_bias`."""
+
+    values: Mapping[str, Tensor]
+    gradient: Callable[[str], Tensor] | None = None
+    """Gives the tensor that a gradient is added to. Call it as late as possible, since that may not exist yet."""
+
+
+@dataclass(frozen=True)
+class ExpertMlps:
+    """The experts of one layer. Each computes `down_proj(activation(up(x)))`."""
+
+    fetch: Callable[[int], ExpertWeights]
+    """Gives an expert's weights. It may wait for them to arrive from another rank."""
+    up_name: str
+    activation: Callable[[Tensor], Tensor]
+    is_transposed: bool
+    """Whether the matrices are (inputs, outputs)."""
+    lora_factors: Mapping[str, tuple[Sequence[Tensor], Sequence[Tensor]]]
+    """By a matrix's name and then by expert, the two factors that the input is multiplied by."""
+
+
+class WeightChunks(Protocol):
+    """A matrix of (outputs, inputs) that is read a few rows at a time."""
+
+    @property
+    def shape(self) -> tuple[int, ...]: ...
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """The type in which it is stored."""
+        ...
+
+    def chunks(self) -> Iterator[tuple[int, Tensor]]:
+        """Contiguous runs of rows in fp32, each with the index of its first row, which is a multiple of 64."""
+        ...
+
+
+@dataclass(frozen=True)
+class WeightFormat:
+    is_int8: bool = False
+    is_updated: bool = False
+    """Whether a trainer will replace the weights, with values that the stored type may not hold."""
+
+
+class InferenceLinear(ABC):
+    """A linear layer without gradients, with its weights in the form that the backend reads fastest."""
+
+    weight: Tensor
+    """The tensor that takes the memory. It may be moved between calls."""
+    bias: Tensor | None
+    """It may be followed by padding."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return self.matmul(x.reshape(-1, x.shape[-1])).view(*x.shape[:-1], -1)
+
+    @abstractmethod
+    def matmul(self, x: Tensor) -> Tensor:
+        """From (tokens, inputs) to (tokens, outputs)."""
+
+    def fill(self, stored: WeightChunks) -> None:
+        """Replace the weights, in place. Only a layer whose format `is_updated` needs it."""
+        raise NotImplementedError
+
+
+class LayerCache(NamedTuple):
+    """One layer's KV cache. The first dimension of each tensor is the page, and the backend chooses the others."""
+
+    keys: Tensor
+    values: Tensor
+    key_means: Tensor
+    """Each full page's mean key. It has no elements unless attention is sparse."""
+
+
+GetLayerCache = Callable[[int, Tensor, Tensor], LayerCache]
+"""Gives a layer's cache, from its index and from keys and values that show its shape."""
+
+
+class KVWriter(Protocol):
+    def write(self, layer: LayerCache, key: Tensor, value: Tensor) -> None: ...
+
+
+class PagedAttention(Protocol):
+    """The attention of one forward pass. Each call is for the next layer, and first stores its keys and values."""
+
+    def __call__(
+        self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None, softcap: float | None
+    ) -> Tensor:
+        """From (tokens, heads, head size) to (tokens, heads x head size)."""
+        ...
+
+
+class FusedBlocks(Protocol):
+    """Whole Llama-like blocks, run with no Python between their layers. Indices count from the first of them."""
+
+    def prepare(self, batch: PagedBatch, cos: Tensor, sin: Tensor) -> Any:
+        """What the other two methods need to know of a forward pass."""
+        ...
+
+    def run(self, first: int, count: int, prepared: Any, hidden: Tensor) -> Tensor:
+        """Run `count` blocks. `hidden` is contiguous, and may be overwritten."""
+        ...
+
+    def sublayer(self, block: int, index: int, prepared: Any, hidden: Tensor) -> Tensor:
+        """What a block's attention (0) or MLP (1) adds to the residual stream.
+
+        Its last linear layer is called as a module, so that tensor parallelism can all-reduce the result.
+        """
+        ...
+
+
+class Backend(ABC):
+    """The kernels of one device. Matmuls run in `dtype`, and gradients add up in fp32."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        self.device = device
+        self.dtype = dtype
+        self.weight_dtype = dtype
+        """The type that `--dtype` asks for. Serving's kernels may compute in a wider one."""
+        self.uses_host_memory = device.type == "cpu"
+        self.weights_pass: Callable[[Callable[[], None]], None] = operator.call
+        """Runs the work that makes a weight's gradient. A pipeline replaces it, to put that work off (zero bubble)."""
+
+    def autocast(self) -> torch.autocast:
+        return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
+
+    # Training. These work outside autograd, unless they say otherwise.
+
+    @abstractmethod
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        """`x` has the type `dtype`. The weight and the bias may have another."""
+
+    @abstractmethod
+    def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
+        """`dy @ weight`."""
+
+    @abstractmethod
+    def add_weight_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
+        """`total += dy.T @ x`."""
+
+    @abstractmethod
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
+        """The output in fp32, and one over each token's root mean square."""
+
+    @abstractmethod
+    def rms_norm_backward(self, dy: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradients of `x` (tokens, width) and of the weight."""
+
+    @abstractmethod
+    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rotates `x` (tokens, heads, head size), whose two halves pair up. `sin` is half as wide as `cos`."""
+
+    @abstractmethod
+    def swiglu(self, gate_up: Tensor) -> Tensor:
+        """SiLU of the first half of the last dimension, times the second half."""
+
+    @abstractmethod
+    def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
+        """The gradient of `gate_up`, and the output again, which is cheaper to recompute than to keep."""
+
+    @abstractmethod
+    def packed_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        lengths: list[int],
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+        softcap: float | None,
+    ) -> list[Tensor]:
+        """Differentiable causal attention within sequences that lie end to end, as (tokens, heads, head size).
+
+        The result comes in consecutive pieces. Backward keeps those anyway, so the caller need not keep their join.
+        """
+
+    @abstractmethod
+    def grouped_mlp(self, x: Tensor, counts: Sequence[int], experts: ExpertMlps) -> Tensor:
+        """The grouped matmuls of a mixture of experts, differentiable. `x` has `counts[i]` tokens for expert i."""
+
+    @abstractmethod
+    def try_compiling(self) -> None:
+        """For `--compile`: from now on, use compiled kernels where they are faster."""
+
+    # Serving.
+
+    @abstractmethod
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """Memory that stays for long, for weights and the KV cache."""
+
+    @abstractmethod
+    def bytes_per_weight(self, stored_dtype: torch.dtype, weight_format: WeightFormat) -> float:
+        """What `inference_linear` will take for each element of a matrix."""
+
+    @abstractmethod
+    def inference_linear(
+        self, stored: WeightChunks, bias: Tensor | None, weight_format: WeightFormat, allocate: Allocate
+    ) -> InferenceLinear:
+        """The layer copies the weights and the bias."""
+
+    @abstractmethod
+    def kv_page_shapes(
+        self, page_size: int, num_heads: int, key_size: int, value_size: int, keep_key_means: bool
+    ) -> Sequence[tuple[int, ...]]:
+        """The shape of one page, for each tensor of a `LayerCache`."""
+
+    @abstractmethod
+    def kv_writer(self, slots: Sequence[int], page_size: int) -> KVWriter:
+        """Stores keys and values that another rank has computed."""
+
+    @abstractmethod
+    def paged_attention(self, batch: PagedBatch, get_layer: GetLayerCache) -> PagedAttention: ...
+
+    @abstractmethod
+    def paged_attention_bytes(self, num_heads: int, kv_width: int) -> int:
+        """The working memory of `paged_attention`. `kv_width` is the number of key heads times their size."""
+
+    @abstractmethod
+    def fuse_blocks(
+        self,
+        blocks: Sequence[Any],
+        linears: Mapping[nn.Module, InferenceLinear],
+        windows: Sequence[int | None],
+        caches: Sequence[LayerCache],
+    ) -> FusedBlocks | None:
+        """For transformers' Llama-like blocks. With None, the model's own code runs them."""

@@ -1,0 +1,112 @@
+"""The backends for CPUs: `CpuBackend` needs only torch, and `NativeCpuBackend` adds the C kernels for serving."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from atoll.kernels.base import (
+    Allocate,
+    FusedBlocks,
+    GetLayerCache,
+    InferenceLinear,
+    LayerCache,
+    PagedAttention,
+    WeightChunks,
+    WeightFormat,
+)
+from atoll.kernels.cpu import library, onednn
+from atoll.kernels.cpu.fused_blocks import NativeFusedBlocks
+from atoll.kernels.cpu.linear import PackedLinear
+from atoll.kernels.cpu.paged_attention import NativePagedAttention
+from atoll.kernels.paged_batch import PagedBatch
+from atoll.kernels.reference.backend import ReferenceBackend
+
+_CACHE_LINE_BYTES = 64
+_GRADIENT_TILE_VALUES = 2**22
+"""A larger weight's gradient is made in tiles, since a temporary of its size would stay in the heap."""
+
+
+class CpuBackend(ReferenceBackend):
+    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(device, dtype)
+        self.onednn = onednn.faster_matmuls() if dtype == torch.float32 else frozenset()
+
+    def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        matmul = onednn.linear if "output" in self.onednn else F.linear
+        return matmul(x, weight.to(self.dtype), None if bias is None else bias.to(self.dtype))
+
+    def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
+        weight = weight.to(self.dtype)
+        return onednn.linear(dy, weight.T) if "input" in self.onednn else dy @ weight
+
+    def add_weight_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
+        add = self._add_onednn_gradient if "weight" in self.onednn else super().add_weight_gradient
+        num_tiles = total.numel() // _GRADIENT_TILE_VALUES
+        if num_tiles <= 1:
+            add(total, dy, x)
+            return
+        for total_tile, dy_tile in zip(total.tensor_split(num_tiles), dy.tensor_split(num_tiles, 1), strict=True):
+            add(total_tile, dy_tile, x)
+
+    def _add_onednn_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
+        total.add_(onednn.linear(dy.T, x.T))
+
+    def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+        """numpy's zeros take memory only once they are written, and it asks for huge pages."""
+        size = math.prod(shape) * dtype.itemsize
+        if not size:
+            return super().zeros(shape, dtype)
+        memory = np.zeros(size + _CACHE_LINE_BYTES, np.uint8)
+        aligned = memory[-memory.ctypes.data % _CACHE_LINE_BYTES :][:size]
+        return torch.from_numpy(aligned).view(dtype).view(tuple(shape))
+
+
+class NativeCpuBackend(CpuBackend):
+    """The C kernels compute in fp32, or in int8 by groups, whatever type holds the weights."""
+
+    def __init__(self, device: torch.device, weight_dtype: torch.dtype, native: library.NativeLibrary) -> None:
+        super().__init__(device, torch.float32)
+        self.weight_dtype = weight_dtype
+        self._native = native
+
+    def bytes_per_weight(self, stored_dtype: torch.dtype, weight_format: WeightFormat) -> float:
+        if stored_dtype == torch.bfloat16 and not (weight_format.is_int8 or weight_format.is_updated):
+            return 2  # The kernels widen bfloat16 as they read it, which loses nothing.
+        return super().bytes_per_weight(stored_dtype, weight_format)
+
+    def inference_linear(
+        self, stored: WeightChunks, bias: Tensor | None, weight_format: WeightFormat, allocate: Allocate
+    ) -> InferenceLinear:
+        if weight_format.is_int8:
+            kind = library.INT8
+        elif self.bytes_per_weight(stored.dtype, weight_format) == 2:
+            kind = library.BFLOAT16
+        else:
+            kind = library.FLOAT32
+        return PackedLinear(stored, bias, kind, self._native, allocate)
+
+    def kv_page_shapes(
+        self, page_size: int, num_heads: int, key_size: int, value_size: int, keep_key_means: bool
+    ) -> Sequence[tuple[int, ...]]:
+        assert page_size == library.PAGE_SIZE
+        return super().kv_page_shapes(page_size, num_heads, key_size, value_size, keep_key_means)
+
+    def paged_attention(self, batch: PagedBatch, get_layer: GetLayerCache) -> PagedAttention:
+        return NativePagedAttention(batch, get_layer, self._native)
+
+    def paged_attention_bytes(self, num_heads: int, kv_width: int) -> int:
+        return 0  # It reads the cache in place.
+
+    def fuse_blocks(
+        self,
+        blocks: Sequence[Any],
+        linears: Mapping[nn.Module, InferenceLinear],
+        windows: Sequence[int | None],
+        caches: Sequence[LayerCache],
+    ) -> FusedBlocks | None:
+        return NativeFusedBlocks(blocks, linears, windows, caches, self._native)

@@ -1,0 +1,40 @@
+"""The one place that decides which backend a process computes with."""
+
+from collections.abc import Callable
+
+import torch
+
+from atoll.core.errors import UserError
+from atoll.kernels.base import Backend
+from atoll.kernels.cpu import library
+from atoll.kernels.cpu.backend import CpuBackend, NativeCpuBackend
+from atoll.kernels.reference.backend import ReferenceBackend
+
+
+def select_backend(
+    device: torch.device, dtype: torch.dtype, kernels: str = "torch", say: Callable[[str], None] | None = None
+) -> Backend:
+    """`kernels` is serving's `--kernels`: auto, native or torch. If auto falls back to torch, `say` is told why."""
+    if device.type == "cpu":
+        return _cpu_backend(device, dtype, kernels, say)
+    if kernels == "native":
+        raise _no_native_kernels("they are for CPUs")
+    return ReferenceBackend(device, dtype)
+
+
+def _cpu_backend(device: torch.device, dtype: torch.dtype, kernels: str, say: Callable[[str], None] | None) -> Backend:
+    if kernels == "torch":
+        return CpuBackend(device, dtype)
+    try:
+        native = library.load()
+    except library.KernelsUnavailable as error:
+        if kernels == "native":
+            raise _no_native_kernels(str(error)) from None
+        if say:
+            say(f"Using torch's kernels. atoll's own are faster and need GCC, but {error}.")
+        return CpuBackend(device, dtype)
+    return NativeCpuBackend(device, dtype, native)
+
+
+def _no_native_kernels(reason: str) -> UserError:
+    return UserError(f"atoll cannot use its native kernels: {reason}. Try --kernels torch.")

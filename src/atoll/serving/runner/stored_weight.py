@@ -1,0 +1,40 @@
+"""A linear layer's weight in the model's files, read a few MB at a time."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from atoll.core import mapped
+from atoll.parallel.tensor_cut import TensorCut
+
+_ROW_MULTIPLE = 64
+
+
+@dataclass(frozen=True)
+class StoredWeight:
+    """The `WeightChunks` of this rank's `cut` of `whole`, which is (outputs, inputs)."""
+
+    whole: Tensor
+    cut: TensorCut | None = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.cut.shape(tuple(self.whole.shape)) if self.cut else tuple(self.whole.shape)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.whole.dtype
+
+    def chunks(self) -> Iterator[tuple[int, Tensor]]:
+        rows = torch.arange(len(self.whole), device=self.whole.device)
+        if self.cut and self.cut.dim == 0:
+            rows = self.cut.take(rows)
+        step = max(mapped.CHUNK_BYTES // (4 * self.whole.shape[1] * _ROW_MULTIPLE), 1) * _ROW_MULTIPLE
+        for first in range(0, len(rows), step):
+            chunk = self.whole.index_select(0, rows[first : first + step])
+            mapped.release(self.whole)
+            if self.cut and self.cut.dim != 0:
+                chunk = self.cut.take(chunk)
+            yield first, chunk.float().contiguous()
