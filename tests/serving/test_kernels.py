@@ -1,4 +1,4 @@
-"""The native kernels and their torch twins, against the formulas."""
+"""Each backend's serving kernels, against the formulas."""
 
 import platform
 import random
@@ -9,58 +9,59 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.kernels.cpu import library
+from atoll.kernels.base import WeightFormat
+from atoll.kernels.cpu.backend import NativeCpuBackend
+from atoll.kernels.reference.backend import ReferenceBackend
+from atoll.kernels.select import select_backend
 from atoll.serving.kv_cache.block_pool import PAGE, pages_for
 from atoll.serving.kv_cache.cache import KVCache
 from atoll.serving.runner.batch import RECENT_PAGES, ForwardBatch, SequenceSpan
-from atoll.serving.runner.linear import Arithmetic, StoredWeight
-from atoll.serving.runner.native import NativeAttention
-from atoll.serving.runner.paged import TorchAttention
+from atoll.serving.runner.stored_weight import StoredWeight
 
 CPU = torch.device("cpu")
 NARROWER = ["-march=x86-64", "-mavx2 -mfma"] if platform.machine() == "x86_64" else []
 
 
-@pytest.fixture(scope="module", params=["torch", "-march=native", *NARROWER])
-def code(request):
+@pytest.fixture(scope="module", params=["reference", "-march=native", *NARROWER])
+def backend(request):
     torch.set_num_threads(2)
-    if request.param == "torch":
-        return None
+    if request.param == "reference":
+        return ReferenceBackend(CPU, torch.float32)
     if not shutil.which("cc") or ("avx2" in request.param and not torch.cpu._is_avx2_supported()):
         pytest.skip("It needs a C compiler, and a CPU with these instructions.")
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("CFLAGS", request.param)
-        return library.load()
+        return select_backend(CPU, torch.float32, "native")
 
 
-def make(shape, dtype):
-    return torch.zeros(shape, dtype=dtype)
+def linear_of(backend, weight, bias=None, is_int8=False):
+    return backend.inference_linear(StoredWeight(weight), bias, WeightFormat(is_int8), backend.zeros)
 
 
 @given(st.integers(1, 60), st.integers(1, 200), st.integers(1, 100), st.sampled_from(["float32", "bfloat16", "int8"]))
-def test_products_of_any_shape(code, rows, inputs, outputs, kind):
+def test_products_of_any_shape(backend, rows, inputs, outputs, kind):
     torch.manual_seed(rows)
     weight, bias, x = torch.randn(outputs, inputs), torch.randn(outputs), torch.randn(rows, inputs)
     weight = weight.bfloat16() if kind == "bfloat16" else weight
-    linear = Arithmetic(CPU, torch.float32, kind == "int8", code).linear(StoredWeight(weight), bias, make)
+    linear = linear_of(backend, weight, bias, is_int8=kind == "int8")
     wanted = x.double() @ weight.double().T + bias
     assert (linear(x) - wanted).abs().max() < (0.05 if kind == "int8" else 1e-5) * inputs**0.5
-    if code:
+    if isinstance(backend, NativeCpuBackend):
         assert torch.equal(linear(x[-1:]), linear(x)[-1:])
 
 
 @given(st.integers(1, 14), st.integers(1, 200), st.sampled_from([[127], [-127, 127], range(-127, 128)]))
-def test_int8_sums_whole_numbers_exactly_up_to_the_largest(code, rows, inputs, values):
+def test_int8_sums_whole_numbers_exactly_up_to_the_largest(backend, rows, inputs, values):
     torch.manual_seed(rows)
     weight, x = (torch.tensor(values).float()[torch.randint(len(values), (count, inputs))] for count in (40, rows))
     weight[:, ::64], x[:, ::64] = 127, -127  # Every scale is then 1.
-    linear = Arithmetic(CPU, torch.float32, True, code).linear(StoredWeight(weight), None, make)
+    linear = linear_of(backend, weight, is_int8=True)
     assert torch.equal(linear(x), x @ weight.T)
 
 
-def test_a_product_of_more_rows_than_one_block(code):
+def test_a_product_of_more_rows_than_one_block(backend):
     weight, x = torch.randn(70, 1500), torch.randn(300, 1500)
-    linear = Arithmetic(CPU, torch.float32, False, code).linear(StoredWeight(weight), None, make)
+    linear = linear_of(backend, weight)
     torch.testing.assert_close(linear(x), x @ weight.T, rtol=0, atol=1e-3)
 
 
@@ -74,11 +75,13 @@ def formula(query, key, value, visible, softcap=None):
 class Pool:
     """Shuffled pages, which begin full of NaN."""
 
-    def __init__(self, code, key, value, top_pages=0):
-        self.code, self.top_pages, self.cache = code, top_pages, KVCache(torch.float32, CPU, bool(top_pages))
+    def __init__(self, backend, key, value, top_pages=0):
+        self.backend = backend
+        self.top_pages = top_pages
+        self.cache = KVCache(backend, keep_key_means=bool(top_pages))
         self.cache.layer(0, key, value)
         self.cache.resize(200)
-        for tensor in vars(self.cache.layers[0]).values():
+        for tensor in self.cache.layers[0]:
             tensor.fill_(torch.nan)
         self.free = random.Random(0).sample(range(200), 200)
 
@@ -87,7 +90,7 @@ class Pool:
 
     def attend(self, spans, tensors, window=None, softcap=None):
         self.batch = batch = ForwardBatch(spans, True, self.top_pages)
-        attend = NativeAttention(batch, self.cache, self.code) if self.code else TorchAttention(batch, self.cache)
+        attend = self.backend.paged_attention(batch, self.cache.layer)
         parts = [
             [x[span.start : span.start + span.count] for x in own] for span, own in zip(spans, tensors, strict=True)
         ]
@@ -101,13 +104,13 @@ class Pool:
     st.sampled_from([None, None, 5, 40]),
     st.sampled_from([None, 1.5]),
 )
-def test_paged_attention_with_shared_prefixes(code, lengths, shape, shared, window, softcap):
+def test_paged_attention_with_shared_prefixes(backend, lengths, shape, shared, window, softcap):
     torch.manual_seed(0)
     heads, key_heads, width, value_width = shape
     sizes = (heads, width), (key_heads, width), (key_heads, value_width)
     opening = [torch.randn(shared * PAGE, *size) for size in sizes]
     tensors = [[torch.cat([x, torch.randn(sum(own), *x.shape[1:])]) for x in opening] for own in lengths]
-    pool = Pool(code, *tensors[0][1:])
+    pool = Pool(backend, *tensors[0][1:])
     common = pool.take(shared)
     spans = [
         SequenceSpan(shared * PAGE + past, new, common + pool.take(pages_for(past + new))) for past, new in lengths
@@ -116,7 +119,7 @@ def test_paged_attention_with_shared_prefixes(code, lengths, shape, shared, wind
         if span.start:
             pool.attend([SequenceSpan(0, span.start, span.pages)], [own])
     results = pool.attend(spans, tensors, window, softcap).split([span.count for span in spans])
-    assert bool(pool.batch.groups) == (shared > 0 and sum(span.count == 1 for span in spans) > 1)
+    assert bool(pool.batch.shared_prefixes) == (shared > 0 and sum(span.count == 1 for span in spans) > 1)
     for result, span, (query, key, value) in zip(results, spans, tensors, strict=True):
         visible = torch.ones(len(key), len(key), dtype=torch.bool).tril().triu(1 - (window or len(key)))
         wanted = formula(query[span.start :], key, value, visible[span.start :], softcap)
@@ -124,8 +127,8 @@ def test_paged_attention_with_shared_prefixes(code, lengths, shape, shared, wind
 
 
 @pytest.mark.parametrize("length", [100, 30 * PAGE, 30 * PAGE + 5])
-def test_sparse_attention_reads_the_best_pages_also_after_they_are_used_again(code, length):
-    pool = Pool(code, torch.empty(1, 2, 16), torch.empty(1, 2, 16), top_pages=3)
+def test_sparse_attention_reads_the_best_pages_also_after_they_are_used_again(backend, length):
+    pool = Pool(backend, torch.empty(1, 2, 16), torch.empty(1, 2, 16), top_pages=3)
     pages = pool.take(count := pages_for(length))
     for seed, planted in ((0, 2), (1, 1)):
         torch.manual_seed(seed)
@@ -133,7 +136,7 @@ def test_sparse_attention_reads_the_best_pages_also_after_they_are_used_again(co
         mean_query = query[-1].view(2, 2, 16).mean(1)
         key[planted * PAGE : (planted + 1) * PAGE] += 0.3 * mean_query
         pool.attend([SequenceSpan(0, length - 1, pages)], [tensors])
-        result = pool.attend([SequenceSpan(length - 1, 1, pages, decodes=True)], [tensors])
+        result = pool.attend([SequenceSpan(length - 1, 1, pages, is_decode=True)], [tensors])
         means = key[: (count - RECENT_PAGES) * PAGE].unflatten(0, (-1, PAGE)).mean(1)
         scores = (means * mean_query).sum(-1)[1:].T
         best = scores.topk(min(3, scores.shape[1])).indices + 1

@@ -1,6 +1,6 @@
 """Runs one rank's blocks on a batch. It overlaps tensor parallelism's all-reduces with compute as training does."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Protocol, cast
 
@@ -92,7 +92,7 @@ class Stage:
 
         if self._plan.overlap == "halves" and batch.num_tokens >= 2 * PART_TOKENS:
             parts = batch.halves()
-            turns = self._two_batch_overlap.turns
+            turns: Sequence[Turn] = self._two_batch_overlap.turns
         else:
             parts = [batch]
             turns = [Turn()]
