@@ -1,0 +1,1 @@
+"""peft adapters and added tokens: finding, checking, merging and continuing them."""
