@@ -18,8 +18,8 @@ from fleet_harness import on_host, slow_link  # It puts the tests' helpers on th
 from processes import until
 from served import Server
 
+from atoll.kernels.select import select_backend
 from atoll.models import source
-from atoll.serving.kv_cache.cache import zeros
 
 __all__ = [
     "MODEL",
@@ -143,7 +143,7 @@ class Ceiling:
             return min(times)
 
         square = torch.randn(2048, 2048)
-        tall = zeros([1 << 17, 1024], torch.float32, torch.device("cpu")).fill_(1)
+        tall = select_backend(torch.device("cpu"), torch.float32).zeros([1 << 17, 1024], torch.float32).fill_(1)
         return cls(2 * 2048**3 / best_s(lambda: square @ square), tall.nbytes / best_s(lambda: tall @ square[0, :1024]))
 
     def pass_s(self, config: Any, tokens: int, sampled: int, cached: float, itemsize: float) -> float:

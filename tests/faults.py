@@ -11,8 +11,8 @@ from processes import until
 
 from atoll.checkpoint import folder, format
 from atoll.checkpoint.remote import RemoteStore
+from atoll.kernels.reference.backend import ReferenceBackend
 from atoll.methods.gradient_coding.replay import DelayProfile
-from atoll.models.kernels import Kernels
 from atoll.net.collectives.link import Pending
 from atoll.sync.exchange import Exchange
 from atoll.training import job
@@ -268,7 +268,7 @@ def hung_store(path):
 
 def _note_compiling(path):
     sys.modules[Learner.__module__]._WORTH_COMPILING_S = 0
-    Kernels.try_compiling = lambda _: path.touch()
+    ReferenceBackend.try_compiling = lambda _: path.touch()
 
 
 def long_enough_to_compile(path):

@@ -9,10 +9,10 @@ from families import FAMILIES, ROW_BY_ROW, stock_loss, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.kernels.select import select_backend
 from atoll.models import head
 from atoll.models.flat_params import FlatParams
 from atoll.models.fused import Fuse
-from atoll.models.kernels import Kernels
 from atoll.models.loss_model import LossModel
 from atoll.models.packing import pack, packed
 from atoll.models.transforms import AddLora, Recompute
@@ -32,7 +32,7 @@ def make_rows(lengths=(9, 23, 14), prefix=0):
 
 
 def tuned(model, kernels=None, recompute=False):
-    loss_model = LossModel(model, kernels or Kernels(CPU, torch.float32))
+    loss_model = LossModel(model, kernels or select_backend(CPU, torch.float32))
     Fuse(loss_model.kernels, loss_model.packed)(model)
     if recompute:
         Recompute()(model)
@@ -117,7 +117,7 @@ def test_an_unknown_head_takes_the_models_own_logits():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_onednn_products():
-    kernels = Kernels(CPU, torch.float32)
+    kernels = select_backend(CPU, torch.float32)
     kernels.onednn = frozenset({"output", "input", "weight"})
     assert_stock_result(tiny_model("qwen2"), make_rows(), kernels=kernels)
 
@@ -126,15 +126,15 @@ def test_onednn_products():
 @pytest.mark.parametrize("lora", [False, True])
 def test_bfloat16_is_close_to_float32(family, lora):
     model = with_lora(tiny_model(family)) if lora else tiny_model(family)
-    assert assert_stock_result(model, make_rows(), tolerance=0.06, kernels=Kernels(CPU, torch.bfloat16)).packed
+    assert assert_stock_result(model, make_rows(), tolerance=0.06, kernels=select_backend(CPU, torch.bfloat16)).packed
 
 
 def test_traced_kernels_equal_stock(monkeypatch):
     """Traces as the compiler does, but generates no C++, which would take a minute."""
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda kernel, **options: real(kernel, backend="eager", fullgraph=True))
-    monkeypatch.setattr("atoll.models.kernels._MARGIN", 0)
-    kernels = Kernels(CPU, torch.float32)
+    monkeypatch.setattr("atoll.kernels.reference.backend.MIN_SPEEDUP", 0)
+    kernels = select_backend(CPU, torch.float32)
     kernels.try_compiling()
     assert_stock_result(tiny_model(), make_rows(), kernels=kernels)
     assert len(kernels.compiled) == 5

@@ -6,9 +6,9 @@ from families import FAMILIES, tiny_model
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.kernels.select import select_backend
 from atoll.models.experts import Experts, find_experts
 from atoll.models.flat_params import Arena
-from atoll.models.kernels import Kernels
 from atoll.models.transforms import AddLora
 from atoll.parallel.expert.tuning import Forecast, best_chunks, hottest
 from atoll.parallel.transfer_cost import TransferCost
@@ -20,7 +20,7 @@ def test_experts_give_the_stock_output_and_gradients(monkeypatch, family, lora):
     monkeypatch.setitem(FAMILIES, "gpt_oss", FAMILIES["mixtral"])
     model = AddLora(lora)(tiny_model(family)) if lora else tiny_model(family)
     module = find_experts(model)[1]
-    arena, experts = Arena(module), Experts(module, Kernels(torch.device("cpu"), torch.float32))
+    arena, experts = Arena(module), Experts(module, select_backend(torch.device("cpu"), torch.float32))
     arena.weights.normal_(std=0.2)
     x, weights = torch.randn(9, 32, requires_grad=True), torch.rand(9, 2, requires_grad=True)
     chosen, results = torch.rand(9, 3).argsort()[:, :2], []

@@ -12,7 +12,6 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from atoll import UserError
 from atoll.data.prepare import ReadOptions, prepare
-from atoll.models import kernels
 from atoll.net.address import listen_on
 
 
@@ -93,7 +92,7 @@ def test_compiled_training_exports_a_stock_model(train, command, model, chats, t
         return graph.forward
 
     monkeypatch.setattr(torch, "compile", lambda kernel, **options: real_compile(kernel, backend=backend, **options))
-    monkeypatch.setattr(kernels, "_MARGIN", 0)  # The compiled kernels are kept, though they are slower.
+    monkeypatch.setattr("atoll.kernels.reference.backend.MIN_SPEEDUP", 0)  # Slower compiled kernels are kept too.
     run = train(compile="always", steps=2, eval_data=chats)
     assert len(graphs) >= 5
     command("export", run, out=tmp_path / "export")

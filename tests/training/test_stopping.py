@@ -123,7 +123,9 @@ def test_an_island_does_not_wait_for_another_islands_long_step(fleet, train, tmp
 
 
 def test_a_stop_does_not_wait_for_the_compiler(start):
-    stopped = start(prepare=[deaf_in("atoll.models.kernels.best_seconds")], compile="always", dtype="bfloat16")
+    stopped = start(
+        prepare=[deaf_in("atoll.kernels.reference.backend.best_seconds")], compile="always", dtype="bfloat16"
+    )
     assert "is dropped" in stopped.wait(143).errors
 
 

@@ -10,10 +10,10 @@ import torch
 from torch import nn
 
 from atoll.core.errors import UserError
+from atoll.kernels.select import select_backend
 from atoll.models import experts, source
 from atoll.models.context import context_length
 from atoll.models.fused import Fuse, has_pairs
-from atoll.models.kernels import Kernels
 from atoll.models.linear_attention import linear_layers
 from atoll.models.routing import balancing_factor
 from atoll.models.transforms import blocks
@@ -61,7 +61,7 @@ def inspect_model(name: str, trusted: bool) -> ModelShape:
         balances=bool(balancing_factor(model)),
         has_dropout=any(map(_drops, model.modules())),
         packs=bool(packs and heads),
-        is_fused=has_pairs(Fuse(Kernels(torch.device("meta"), torch.float32), packed=False)(model)),
+        is_fused=has_pairs(Fuse(select_backend(torch.device("meta"), torch.float32), packed=False)(model)),
     )
 
 

@@ -10,7 +10,7 @@ from torch.nn import functional as F
 
 from atoll.core.device import hardware_name, synchronize
 from atoll.diagnose.probe_results import KernelRates
-from atoll.models.kernels import Kernels
+from atoll.kernels.select import select_backend
 
 _ROUNDS = 11
 _CALLS = 100
@@ -69,7 +69,7 @@ def _linear_layer(device: torch.device, dtype: torch.dtype, scale: int) -> _Benc
     """The three matmuls of a linear layer's forward and backward pass."""
     tokens = _TOKENS * scale
     width = _WIDTH * scale
-    kernels = Kernels(device, dtype)
+    kernels = select_backend(device, dtype)
     x = torch.randn(tokens, width, device=device, dtype=dtype)
     weight = torch.randn(2 * width, width, device=device)
     weight_grad = torch.zeros_like(weight)

@@ -14,10 +14,10 @@ from atoll.core.device import pick_device, pick_dtype, release_memory, reuse_buf
 from atoll.core.errors import UserError
 from atoll.core.memory_limit import keeping_under
 from atoll.core.records import ReadNotes
-from atoll.kernels.cpu import library
+from atoll.kernels.base import Backend
+from atoll.kernels.select import select_backend
 from atoll.models import source
 from atoll.models.adapter_loading import merged_folder
-from atoll.models.kernels import Kernels
 from atoll.models.virtual_tokens import load_virtual_tokens
 from atoll.models.weights import skeleton
 from atoll.serving.engine import Engine
@@ -29,7 +29,6 @@ from atoll.serving.prompts import read_prompts
 from atoll.serving.runner import placement
 from atoll.serving.runner.base import PagedRunner, Runner
 from atoll.serving.runner.experts import ExpertHost
-from atoll.serving.runner.linear import Arithmetic
 from atoll.serving.runner.loading import load_part, weights_of
 from atoll.serving.runner.parallel_plan import ServingPlan, degrees_of, divide
 from atoll.serving.runner.stage import Stage
@@ -52,44 +51,33 @@ class ReplicaPosition:
     count: int = 1
 
 
-def choose_arithmetic(config: EngineConfig, position: ReplicaPosition, say: Say) -> Arithmetic:
+def set_up_backend(config: EngineConfig, position: ReplicaPosition, say: Say) -> Backend:
     """Call it on the thread that will compute. A second pool of OpenMP threads would make all of them sleep early."""
     source.quiet_libraries()
     device = pick_device(position.index)
     use_threads(config.threads, position.count)
     if not config.memory:
         reuse_buffers()
-    code = None
-    try:
-        if device.type != "cpu" and config.kernels == "native":
-            raise library.KernelsUnavailable("they are for CPUs")
-        code = library.load() if device.type == "cpu" and config.kernels != "torch" else None
-    except library.KernelsUnavailable as error:
-        if config.kernels == "native":
-            raise UserError(f"atoll cannot use its native kernels: {error}. Try --kernels torch.") from None
-        say(f"Using torch's kernels. atoll's own are faster and need GCC, but {error}.")
-    return Arithmetic(device, pick_dtype(config.dtype, device), config.quantize == "int8", code, config.changes)
+    return select_backend(device, pick_dtype(config.dtype, device), config.kernels, say)
 
 
 def load_stage(
-    config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, arithmetic: Arithmetic, position: ReplicaPosition
+    config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, backend: Backend, position: ReplicaPosition
 ) -> Stage:
-    stage = Stage(config, load_part(config, folder, plan, rank, arithmetic, position.count), plan, arithmetic)
+    stage = Stage(config, load_part(config, folder, plan, rank, backend, position.count), plan, backend)
     release_memory()
     return stage
 
 
 def load_expert_host(
-    config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, arithmetic: Arithmetic, position: ReplicaPosition
+    config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, backend: Backend, position: ReplicaPosition
 ) -> ExpertHost:
     own_experts = {
         layer: [expert for expert, owner in enumerate(owners) if owner == rank]
         for layer, owners in plan.placement.items()
     }
     with weights_of(config, folder) as weights:
-        host = ExpertHost(
-            config, folder, weights, own_experts, Kernels(arithmetic.device, arithmetic.compute_dtype), position.count
-        )
+        host = ExpertHost(config, folder, weights, own_experts, backend, position.count)
     release_memory()
     return host
 
@@ -115,8 +103,8 @@ class ServingReplica:
         self._model_info = model_info
         self._position = position
         self._say = say
-        self._arithmetic = choose_arithmetic(config, position, say)
-        self.dtype_name: Any = str(self._arithmetic.dtype).removeprefix("torch.")
+        self._backend = set_up_backend(config, position, say)
+        self.dtype_name: Any = str(self._backend.weight_dtype).removeprefix("torch.")
         self.plan: ServingPlan | None = None
         """None for a model that cannot use the paged KV cache, such as Mamba. It then has no `stage` either."""
         self.stage: Stage | None = None
@@ -132,16 +120,16 @@ class ServingReplica:
 
     def load(self) -> None:
         config = self._config
-        arithmetic = self._arithmetic
+        backend = self._backend
         folder = self._model_info.folder
         if not self.plan:
-            model = source.load_model(folder, arithmetic.dtype, config.seed, config.trust_remote_code)
+            model = source.load_model(folder, backend.weight_dtype, config.seed, config.trust_remote_code)
             load_virtual_tokens(model, folder)
-            self._stock_runner = StockRunner(model, arithmetic.device, self._say)
+            self._stock_runner = StockRunner(model, backend.device, self._say)
             return
         if config.draft_model:
             self._draft_stage, self._proposer = self._load_draft_model(config.draft_model)
-        self.stage = load_stage(config, folder, self.plan, 0, arithmetic, self._position)
+        self.stage = load_stage(config, folder, self.plan, 0, backend, self._position)
         if self.stage.loaded.window.is_streaming:
             self._say("The weights do not all fit in memory, so some are read from disk in every forward pass.")
 
@@ -158,7 +146,7 @@ class ServingReplica:
         wanted = pages_for(config.cache_tokens or max(_DEFAULT_CACHE_TOKENS, 4 * context))
         if not self.stage:
             return wanted
-        if not config.cache_tokens and self._arithmetic.device.type != "cpu":
+        if not config.cache_tokens and not self._backend.uses_host_memory:
             wanted = pages_for(config.max_running * context)
         max_blocks = min([pages_that_fit(*self._stages), *other_limits])
         required = {"--cache-tokens": config.cache_tokens, "--context": config.context, "A KV cache of": PAGE}
@@ -246,5 +234,5 @@ class ServingReplica:
             plan = divide(config, model_info.model_config)
         except NotImplementedError as error:
             raise UserError(f"--draft-model {name} cannot propose draft tokens: {error}.") from None
-        stage = load_stage(config, model_info.folder, plan, 0, self._arithmetic, self._position)
+        stage = load_stage(config, model_info.folder, plan, 0, self._backend, self._position)
         return stage, DraftModel(PagedRunner(stage), min(model_info.vocabulary, self._model_info.vocabulary))

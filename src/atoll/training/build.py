@@ -5,9 +5,9 @@ from pathlib import Path
 import torch
 
 from atoll.core.device import pick_dtype, release_memory, reuse_buffers
+from atoll.kernels.select import select_backend
 from atoll.models import source
 from atoll.models.fused import Fuse
-from atoll.models.kernels import Kernels
 from atoll.models.loss_model import LossModel
 from atoll.models.starting_point import load_starting_adapter
 from atoll.models.transforms import Recompute, Transform
@@ -62,7 +62,7 @@ def _load_offloaded(job: Job, plan: OffloadPlan, sizing: Sizing, scratch: Path, 
 
 def _load_local(job: Job, device: torch.device, sizing: Sizing) -> LoadedExecutor:
     config = job.config
-    kernels = Kernels(device, pick_dtype(config.dtype, device))
+    kernels = select_backend(device, pick_dtype(config.dtype, device))
     free_bytes = free_for_process(config, device)
     # Trained weights are fp32 under mixed precision too. Frozen ones need no more than the compute type.
     stored_dtype = kernels.dtype if config.lora else torch.float32

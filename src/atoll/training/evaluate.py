@@ -9,9 +9,10 @@ from atoll.core.files import cache_dir
 from atoll.core.memory_limit import keeping_under
 from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN_EVAL
+from atoll.kernels.base import Backend
+from atoll.kernels.select import select_backend
 from atoll.models import source
 from atoll.models.fused import Fuse
-from atoll.models.kernels import Kernels
 from atoll.models.loss_model import LossModel
 from atoll.models.meta_model import draw_outline
 from atoll.models.virtual_tokens import load_virtual_tokens
@@ -35,7 +36,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     if config.data and not config.seq_len:
         inputs = inputs.with_whole_chats(config.data)
     corpus = inputs.read(config.data or BUILTIN_EVAL)
-    kernels = Kernels(device, pick_dtype(config.dtype, device))
+    kernels = select_backend(device, pick_dtype(config.dtype, device))
     empty = source.empty_model(inputs.model_config, config.trust_remote_code).requires_grad_(False)
     # Keeping no activations takes no more memory than recomputing them.
     sizing = plan_sizes(
@@ -60,7 +61,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
 
 
 def _total_loss_in_memory(
-    config: EvalConfig, inputs: JobInputs, corpus: Corpus, kernels: Kernels, micro_tokens: int
+    config: EvalConfig, inputs: JobInputs, corpus: Corpus, kernels: Backend, micro_tokens: int
 ) -> float:
     model = source.load_model(inputs.folder, kernels.dtype, config.seed, config.trust_remote_code)
     load_virtual_tokens(model, inputs.folder)
@@ -71,7 +72,7 @@ def _total_loss_in_memory(
     return sum(forward_in_memory(loss_model, batch, CrossEntropy(), micro_tokens).loss for batch in batches)
 
 
-def _total_loss_offloaded(config: EvalConfig, inputs: JobInputs, corpus: Corpus, kernels: Kernels) -> float | None:
+def _total_loss_offloaded(config: EvalConfig, inputs: JobInputs, corpus: Corpus, kernels: Backend) -> float | None:
     """With layer-wise offloading. None if the model does not allow that, and no `--memory` demands it."""
     try:
         outline = draw_outline(origin_of(inputs, config), kernels, dropout=False)

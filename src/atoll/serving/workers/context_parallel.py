@@ -12,7 +12,6 @@ from torch import Tensor
 
 from atoll.parallel.context.group import ContextGroup, num_tokens
 from atoll.serving.kv_cache.block_pool import pages_for
-from atoll.serving.kv_cache.cache import CacheSlots
 from atoll.serving.runner.batch import ForwardBatch, SequenceSpan
 from atoll.serving.runner.parallel_plan import ServingPlan
 from atoll.serving.runner.stage import PART_TOKENS, SingleRank, Stage
@@ -93,10 +92,10 @@ def run_part(
 ) -> Tensor:
     """Runs one rank's tokens of a batch. They are split among the ranks as in training."""
     batch = ForwardBatch(spans)
-    group = ContextGroup((batch.firsts[-1],), num_ranks)
+    group = ContextGroup((batch.num_tokens,), num_ranks)
     counts = [num_tokens(group.runs(other)) for other in range(num_ranks)]
-    slots = CacheSlots(
-        [batch.slots[row] for other in range(num_ranks) for run in group.runs(other) for row in run], stage.cache
+    slots = stage.cache.writer(
+        [batch.slots[row] for other in range(num_ranks) for run in group.runs(other) for row in run]
     )
     layers = iter(stage.cache.layers)
 

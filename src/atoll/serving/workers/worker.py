@@ -22,10 +22,10 @@ from atoll.serving.replica import (
     ReplicaPosition,
     Say,
     ServingReplica,
-    choose_arithmetic,
     load_expert_host,
     load_stage,
     pages_that_fit,
+    set_up_backend,
     under_memory_limit,
 )
 from atoll.serving.runner.experts import ExpertHost
@@ -145,9 +145,9 @@ class ServingWorker:
         self._part = None  # Frees the old weights before the new ones are loaded.
         if join_config.plan:
             position = self._position if self._folder else ReplicaPosition()
-            arithmetic = choose_arithmetic(config, position, self._say)
+            backend = set_up_backend(config, position, self._say)
             load = load_expert_host if join_config.plan.placement else load_stage
-            self._part = load(config, folder, join_config.plan, join_config.rank, arithmetic, position)
+            self._part = load(config, folder, join_config.plan, join_config.rank, backend, position)
         else:
             own_leader = ReplicaLeader(config, ModelInfo(config, folder), self._position, self._say)
             self._part = self._resources.enter_context(closing(own_leader))

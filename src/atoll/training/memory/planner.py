@@ -18,9 +18,9 @@ from atoll.config.train import EvalConfig, TrainConfig
 from atoll.core.device import best_seconds, free_memory, pick_dtype
 from atoll.core.errors import UserError
 from atoll.core.memory_limit import runtime_bytes, too_low
+from atoll.kernels.select import select_backend
 from atoll.models import source
 from atoll.models.footprint import ActivationFootprint, guess
-from atoll.models.kernels import Kernels
 from atoll.models.meta_model import MetaModel, WeightSource, draw_outline
 from atoll.parallel.offload.placement import MemoryDemand, OffloadPlacement
 from atoll.parallel.offload.units import OffloadUnits
@@ -100,7 +100,9 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
     outline = None
     hindrance = ""
     try:
-        outline = draw_outline(origin, Kernels(device, pick_dtype(config.dtype, device)), config.dropout and not is_zo)
+        outline = draw_outline(
+            origin, select_backend(device, pick_dtype(config.dtype, device)), config.dropout and not is_zo
+        )
     except NotImplementedError as error:
         hindrance = f"{error}, so that it cannot run block by block"
     if is_zo and hindrance:
@@ -140,7 +142,7 @@ def fit_shards(
     config = job.config
     size = partial(size_job, job, model, device, free_bytes)
     if config.memory and device.type == "cpu":
-        kernels = Kernels(device, pick_dtype(config.dtype, device))
+        kernels = select_backend(device, pick_dtype(config.dtype, device))
         footprint = draw_outline(origin_of(job.inputs, config), kernels, config.dropout).footprint
         size = partial(size, footprint=footprint, room=min([room_for(config, device), *others], key=lambda r: r.host))
     if (sizing := size()).fits or (sizing := size(moments_on_disk=True)).fits or not sizing.ceiling_bytes:
