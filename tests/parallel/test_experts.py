@@ -7,10 +7,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from atoll.kernels.select import select_backend
-from atoll.models.experts import Experts, find_experts
-from atoll.models.flat_params import Arena
+from atoll.models.experts import ExpertLayer, find_experts
+from atoll.models.flat_params import FlatParams
 from atoll.models.transforms import AddLora
-from atoll.parallel.expert.tuning import Forecast, best_chunks, hottest
+from atoll.parallel.expert.tuning import LoadForecast, best_chunks, hottest
 from atoll.parallel.transfer_cost import TransferCost
 
 
@@ -20,15 +20,15 @@ def test_experts_give_the_stock_output_and_gradients(monkeypatch, family, lora):
     monkeypatch.setitem(FAMILIES, "gpt_oss", FAMILIES["mixtral"])
     model = AddLora(lora)(tiny_model(family)) if lora else tiny_model(family)
     module = find_experts(model)[1]
-    arena, experts = Arena(module), Experts(module, select_backend(torch.device("cpu"), torch.float32))
-    arena.weights.normal_(std=0.2)
+    params, experts = FlatParams(module), ExpertLayer(module, select_backend(torch.device("cpu"), torch.float32))
+    params.weights.normal_(std=0.2)
     x, weights = torch.randn(9, 32, requires_grad=True), torch.rand(9, 2, requires_grad=True)
     chosen, results = torch.rand(9, 3).argsort()[:, :2], []
     for run in (module, lambda *inputs: experts.run(*inputs, experts.stacked)):
         (y := run(x, chosen, weights)).square().sum().backward()
-        results.append([y, x.grad, weights.grad, arena.gradients.clone()])
+        results.append([y, x.grad, weights.grad, params.gradients.clone()])
         x.grad, weights.grad = None, None
-        arena.gradients.zero_()
+        params.gradients.zero_()
     torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
 
 
@@ -49,7 +49,7 @@ def test_the_copied_experts_are_the_busiest_that_pay(loads, break_even, most):
 
 
 def test_a_forecast_forgets():
-    forecast = Forecast()
+    forecast = LoadForecast()
     assert forecast.loads(10) == []
     for loads in ([[100.0, 0.0]], *[[[10.0, 30.0]]] * 5):
         forecast.add(torch.tensor(loads), 20)
