@@ -8,8 +8,8 @@ from functools import partial
 
 from processes import lines
 
+from atoll.parallel.block_runner import BlockRunner
 from atoll.parallel.offload import units, vocabulary_tiles
-from atoll.parallel.offload.backward import LayerwiseBackward
 from atoll.parallel.offload.placement import MemoryDemand
 from atoll.training.memory import planner
 from atoll.training.work import IslandWork
@@ -37,11 +37,17 @@ def shards_do_not_fit():
 
 
 def _within(step, action):
-    learn, back = IslandWork.learn, LayerwiseBackward._back
+    learn = IslandWork.learn
+    backward_block = BlockRunner.backward_block
+
+    def act_at_first_block(self, activations, index):
+        if index == 0:
+            action()
+        backward_block(self, activations, index)
 
     def learn_on_cue(self, now, *arguments):
         if now == step:
-            LayerwiseBackward._back = lambda self, index, trip: (index or action(), back(self, index, trip))
+            BlockRunner.backward_block = act_at_first_block
         return learn(self, now, *arguments)
 
     IslandWork.learn = learn_on_cue

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from atoll.core import mapped, staging
 from atoll.models.footprint import ActivationFootprint
-from atoll.parallel.offload.activations import ActivationOffload
+from atoll.parallel.activation_offload import ActivationOffload
 from atoll.parallel.offload.placement import MemoryDemand
 from atoll.parallel.offload.units import OffloadUnits, WeightSlots
 
@@ -70,18 +70,18 @@ def test_units_cover_each_weight_once_and_live_slots_never_overlap(units, count)
 
 
 @given(st.lists(st.lists(st.integers(0, 50), max_size=3), min_size=1, max_size=5))
-def test_the_stash_gives_back_what_it_was_given_with_shared_storage_once(tmp_path_factory, parcels):
+def test_activation_offload_gives_back_what_it_was_given_with_shared_storage_once(tmp_path_factory, frames):
     arena, kept = torch.randn(4), []
-    stash = ActivationOffload(tmp_path_factory.getbasetemp(), 0, arena)
-    for sizes in parcels:
+    offload = ActivationOffload(tmp_path_factory.getbasetemp(), 0, arena)
+    for sizes in frames:
         wholes = [torch.randn(size, 3) for size in sizes]
         tensors = [*wholes, *(whole[1:].T for whole in wholes), arena[1:]]
-        with stash.pushing() as parcel:
-            kept.append((tensors, [*map(parcel.pack, tensors)]))
-        assert sum(parcel.sizes) == 12 * sum(sizes)
+        with offload.pushing() as frame:
+            kept.append((tensors, [*map(frame.pack, tensors)]))
+        assert sum(frame.sizes) == 12 * sum(sizes)
     for tensors, packed in reversed(kept):
-        with stash.popping() as parcel:
-            torch.testing.assert_close([*map(parcel.unpack, packed)], tensors, rtol=0, atol=0)
+        with offload.popping() as frame:
+            torch.testing.assert_close([*map(frame.unpack, packed)], tensors, rtol=0, atol=0)
 
 
 @given(st.integers(1, 3 * staging._CHUNK_VALUES), st.booleans(), st.booleans())

@@ -1,4 +1,4 @@
-"""Attention within a circle against one process's, on threads, and the pure parts that plan it."""
+"""Attention split over ranks against one process's, on threads, and the pure parts that plan it."""
 
 import queue
 from collections import Counter, defaultdict
@@ -11,26 +11,26 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atoll.models.attention_tiles import Scores
-from atoll.parallel.context.group import Circle, meetings
-from atoll.parallel.context.methods import Method, choose, traffic
+from atoll.models.attention_tiles import ScoreSettings
+from atoll.parallel.context.group import ContextGroup, attention_blocks
+from atoll.parallel.context.linear_attention import linear_attention
+from atoll.parallel.context.methods import AttentionMethod, choose_method, traffic
 from atoll.parallel.context.ring import Ring, ring_attention
-from atoll.parallel.context.states import linear_attention
-from atoll.parallel.context.ulysses import by_heads
+from atoll.parallel.context.ulysses import ulysses_attention
 from atoll.parallel.tensor.sublayer import Heads
-from atoll.training.executors.sharded.assignment import deal_spread
-from atoll.training.executors.sharded.context_placement import Pool, Prices
+from atoll.training.executors.sharded.assignment import assign_with_context
+from atoll.training.executors.sharded.context_placement import ContextCosts, ContextPlacer
 
 LENGTHS = st.lists(st.integers(1, 40) | st.just(700), min_size=1, max_size=3)
 
 
 class Threads:
-    """A team's sends and receives, in their order."""
+    """A process group's sends and receives, in their order."""
 
     def __init__(self, size):
         self.queues, self.sent = {pair: queue.Queue() for pair in product(range(size), repeat=2)}, Counter()
 
-    def team(self, rank):
+    def group_of(self, rank):
         def swap(sends, receives):
             for peer, tensor in sends.items():
                 assert tensor.is_contiguous()
@@ -48,26 +48,26 @@ class Threads:
         return SimpleNamespace(rank=rank, swap=swap)
 
 
-def assert_as_one_process(circle, shapes, split, whole):
+def assert_as_one_process(layout, shapes, split, whole):
     """It returns the values that were sent. `whole` takes one row."""
     torch.manual_seed(0)
-    inputs = [torch.randn(sum(circle.lengths), *shape, requires_grad=True) for shape in shapes]
-    wanted = torch.cat([whole(*row) for row in zip(*(x.split(circle.lengths) for x in inputs), strict=True)]).flatten(1)
+    inputs = [torch.randn(sum(layout.lengths), *shape, requires_grad=True) for shape in shapes]
+    wanted = torch.cat([whole(*row) for row in zip(*(x.split(layout.lengths) for x in inputs), strict=True)]).flatten(1)
     wanted.backward(d_output := torch.randn_like(wanted))
     threads, starts = (
-        Threads(circle.size),
-        [sum(circle.lengths[: index // 2]) for index in range(2 * len(circle.lengths))],
+        Threads(layout.size),
+        [sum(layout.lengths[: index // 2]) for index in range(2 * len(layout.lengths))],
     )
 
     def member(place):
-        rows = [start + at for start, run in zip(starts, circle.runs(place), strict=True) for at in run]
+        rows = [start + at for start, run in zip(starts, layout.runs(place), strict=True) for at in run]
         own = [x.detach()[rows].requires_grad_() for x in inputs]
-        output = split(Ring(threads.team(place), tuple(range(circle.size)), circle), *own).flatten(1)
+        output = split(Ring(threads.group_of(place), tuple(range(layout.size)), layout), *own).flatten(1)
         output.backward(d_output[rows])
         return [output, *(x.grad for x in own)], [wanted[rows], *(x.grad[rows] for x in inputs)]
 
-    with ThreadPoolExecutor(circle.size) as pool:
-        for ours, theirs in pool.map(member, range(circle.size)):
+    with ThreadPoolExecutor(layout.size) as pool:
+        for ours, theirs in pool.map(member, range(layout.size)):
             torch.testing.assert_close(ours, theirs, rtol=1e-3, atol=2e-4)
     return +threads.sent
 
@@ -82,7 +82,11 @@ def assert_as_one_process(circle, shapes, split, whole):
     st.sampled_from([None, 1.5]),
 )
 def test_every_method_gives_the_whole_rows_and_sends_what_its_formula_says(lengths, sizes, moves, heads, window, cap):
-    circle, method, scores = Circle(tuple(lengths), sizes[0]), Method(sizes[1], moves), Scores(window, 0.3, cap)
+    layout, method, scores = (
+        ContextGroup(tuple(lengths), sizes[0]),
+        AttentionMethod(sizes[1], moves),
+        ScoreSettings(window, 0.3, cap),
+    )
 
     def whole(q, k, v):
         k, v = (x.repeat_interleave(heads[0] // heads[1], 1) for x in (k, v))
@@ -92,10 +96,12 @@ def test_every_method_gives_the_whole_rows_and_sends_what_its_formula_says(lengt
         return torch.einsum("hqk,khd->qhd", odds, v)
 
     def split(ring, *inputs):
-        return by_heads(ring, method.group, lambda ring, *xs: ring_attention(ring, scores, moves, *xs), *inputs)
+        return ulysses_attention(
+            ring, method.ulysses_size, lambda ring, *xs: ring_attention(ring, scores, moves, *xs), *inputs
+        )
 
-    sent = assert_as_one_process(circle, [(heads[0], 8), (heads[1], 8), (heads[1], 8)], split, whole)
-    assert sent == sum(traffic(method, circle, Heads(*heads, 8), window), Counter())
+    sent = assert_as_one_process(layout, [(heads[0], 8), (heads[1], 8), (heads[1], 8)], split, whole)
+    assert sent == sum(traffic(method, layout, Heads(*heads, 8), window), Counter())
 
 
 @settings(max_examples=25)
@@ -113,19 +119,19 @@ def test_linear_attention_is_the_recurrence(lengths, size, passing):
     def split(ring, *inputs):
         return linear_attention(ring, passing, rates, *inputs) / 10
 
-    sent = assert_as_one_process(Circle(tuple(lengths), size), [(2, 6)] * 3, split, whole)
+    sent = assert_as_one_process(ContextGroup(tuple(lengths), size), [(2, 6)] * 3, split, whole)
     states = 4 * (size - 1) * (1 if passing == "scan" else size)
     assert sent.total() == states * len(lengths) * 2 * 6 * 6
 
 
 @given(st.integers(1, 9), st.integers(1, 50))
 def test_all_attend_equally_much(size, chunk):
-    circle = Circle((2 * size * chunk,), size)
+    layout = ContextGroup((2 * size * chunk,), size)
     pairs = {
         sum(
             len(range(met.keys.start, min(met.keys.stop, query + 1)))
             for other in range(size)
-            for met in meetings(circle.runs(place), circle.runs(other), None)
+            for met in attention_blocks(layout.runs(place), layout.runs(other), None)
             for query in met.queries
         )
         for place in range(size)
@@ -136,22 +142,25 @@ def test_all_attend_equally_much(size, chunk):
 @pytest.mark.parametrize(
     "heads, window, machines, wanted",
     [
-        ((8, 8), None, (0, 0, 0, 0), Method(4)),
-        ((8, 8), None, (0, 0, 0), Method(1, moves_queries=True)),
-        ((8, 2), None, (0, 0, 0), Method(1)),
-        ((32, 2), None, (0, 0, 0, 0), Method(1)),
-        ((8, 8), 64, (0, 0, 0, 0), Method(1, moves_queries=True)),
-        ((8, 4), None, (0, 0, 0, 0, 1, 1, 1, 1), Method(4)),
+        ((8, 8), None, (0, 0, 0, 0), AttentionMethod(4)),
+        ((8, 8), None, (0, 0, 0), AttentionMethod(1, moves_queries=True)),
+        ((8, 2), None, (0, 0, 0), AttentionMethod(1)),
+        ((32, 2), None, (0, 0, 0, 0), AttentionMethod(1)),
+        ((8, 8), 64, (0, 0, 0, 0), AttentionMethod(1, moves_queries=True)),
+        ((8, 4), None, (0, 0, 0, 0, 1, 1, 1, 1), AttentionMethod(4)),
     ],
 )
 def test_the_choice_follows_the_bytes(heads, window, machines, wanted):
-    assert choose("auto", Circle((4800,), len(machines)), Heads(*heads, 64), window, machines) == wanted
+    assert choose_method("auto", ContextGroup((4800,), len(machines)), Heads(*heads, 64), window, machines) == wanted
 
 
-def pool_of(num_teams, size, per_machine, capacity, far=1.0):
-    teams = [tuple(range(team * size, (team + 1) * size)) for team in range(num_teams)]
-    return Pool(
-        teams, [group // per_machine for group in range(num_teams * size)], capacity, Prices(1e-3, None, 0.1, far)
+def placer_of(num_teams, size, per_machine, capacity, far=1.0):
+    cp_groups = [tuple(range(group * size, (group + 1) * size)) for group in range(num_teams)]
+    return ContextPlacer(
+        cp_groups,
+        [group // per_machine for group in range(num_teams * size)],
+        capacity,
+        ContextCosts(1e-3, None, 0.1, far),
     )
 
 
@@ -167,33 +176,33 @@ def pool_of(num_teams, size, per_machine, capacity, far=1.0):
 def test_every_row_is_placed_once_within_its_room(
     lengths, num_teams, size, per_machine, max_tokens, wanted, splits_all
 ):
-    pool = pool_of(num_teams, size, per_machine, max(max_tokens, -(-max(lengths) // size)))
+    pool = placer_of(num_teams, size, per_machine, max(max_tokens, -(-max(lengths) // size)))
     placed = pool.place(lengths, splits_all)
-    hands = deal_spread(pool, range(len(lengths)), lengths, placed, max_tokens, wanted)
+    assignments = assign_with_context(pool, range(len(lengths)), lengths, placed, max_tokens, wanted)
     holders, passes = defaultdict(list), defaultdict(set)
-    for group, own in enumerate(hands):
-        for number, hand in enumerate(own):
-            rows = [*hand.whole, *(row for _, rows in hand.shared for row in rows)]
+    for group, own in enumerate(assignments):
+        for number, assignment in enumerate(own):
+            rows = [*assignment.whole, *(row for _, rows in assignment.split for row in rows)]
             tokens = sum(lengths[row] / len(placed[row]) for row in rows)
             assert tokens <= pool.capacity + 1e-6
             for row in rows:
                 holders[row].append(group)
                 passes[row].add(number)
     assert [tuple(holders[row]) for row in range(len(lengths))] == placed
-    assert all(len(numbers) == 1 for numbers in passes.values()) and len({*map(len, hands)}) == 1
-    assert all(any(set(members) <= set(team) for team in pool.teams) for members in placed)
+    assert all(len(numbers) == 1 for numbers in passes.values()) and len({*map(len, assignments)}) == 1
+    assert all(any(set(members) <= set(group) for group in pool.cp_groups) for members in placed)
 
 
 def test_rows_are_split_no_further_than_pays_and_on_one_machine_if_they_can():
-    assert {len(members) for members in pool_of(1, 4, 4, 1000).place([500] * 8, False)} == {1}
-    assert pool_of(1, 4, 4, 9000).place([8000], False) == [(0, 1, 2, 3)]
-    assert pool_of(1, 4, 2, 9000, far=30).place([8000], False) == [(0, 1)]
-    assert pool_of(1, 4, 2, 1000).place([1900, 1900], False) == [(0, 1), (2, 3)]
+    assert {len(members) for members in placer_of(1, 4, 4, 1000).place([500] * 8, False)} == {1}
+    assert placer_of(1, 4, 4, 9000).place([8000], False) == [(0, 1, 2, 3)]
+    assert placer_of(1, 4, 2, 9000, far=30).place([8000], False) == [(0, 1)]
+    assert placer_of(1, 4, 2, 1000).place([1900, 1900], False) == [(0, 1), (2, 3)]
     # By tokens alone, the long row would take only four of the short ones to match.
-    assert Counter(pool_of(1, 2, 1, 9000, far=30).place([4000, *[1000] * 8], False)) == {(0,): 1, (1,): 8}
+    assert Counter(placer_of(1, 2, 1, 9000, far=30).place([4000, *[1000] * 8], False)) == {(0,): 1, (1,): 8}
 
 
 def test_groups_that_share_no_row_fill_the_pass_with_whole_ones():
-    pool, lengths = pool_of(1, 3, 3, 2000), [3000, *[400] * 8]
-    hands = deal_spread(pool, range(9), lengths, [(0, 1), *[(2,)] * 8], 500, 1)
-    assert [len(own[0].whole) for own in hands] == [0, 0, 5]
+    pool, lengths = placer_of(1, 3, 3, 2000), [3000, *[400] * 8]
+    assignments = assign_with_context(pool, range(9), lengths, [(0, 1), *[(2,)] * 8], 500, 1)
+    assert [len(own[0].whole) for own in assignments] == [0, 0, 5]

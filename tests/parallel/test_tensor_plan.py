@@ -19,7 +19,7 @@ from atoll.models.packing import pack, packed
 from atoll.models.transforms import AddLora
 from atoll.parallel.tensor.plan import TensorPlan, find_plan
 from atoll.parallel.tensor.split import split_model
-from atoll.parallel.tensor.sublayer import Heads, SublayerPart
+from atoll.parallel.tensor.sublayer import FeatureGroups, Heads
 from atoll.parallel.tensor.trial import CheckedPlan, check_plan
 
 CPU = torch.device("cpu")
@@ -152,7 +152,7 @@ def test_ranks_add_up_to_the_stock_model(family, size):
     model = tiny_model(family, **wider.get(family, {}) if size == 3 else {})
     checked = check_plan(model, find_plan(model), size)
     assert len(checked.plan.sublayers) == NUM_SPLIT.get(family, 4)
-    assert checked.sequence == (family not in NUM_SPLIT)
+    assert checked.allows_sequence_parallel == (family not in NUM_SPLIT)
     assert_stock_result(copy.deepcopy(model), checked.plan, size)
     assert_stock_result(with_lora(model), checked.plan, size)
 
@@ -183,7 +183,7 @@ def test_inferred_plan_equals_the_shipped_plan(family):
     model.config.base_model_tp_plan = None
     plan = find_plan(model)
     styles = {
-        f"layers.*.{sublayer.scope.rpartition('.')[2]}.{piece.name}": "rowwise" if piece.row else "colwise"
+        f"layers.*.{sublayer.scope.rpartition('.')[2]}.{piece.name}": "rowwise" if piece.is_row_parallel else "colwise"
         for sublayer in plan.sublayers
         for piece in sublayer.pieces
     }
@@ -202,14 +202,14 @@ def test_shipped_plan_names_layers_that_the_rules_do_not_know():
 
 
 @pytest.mark.parametrize(
-    ("family", "most", "reason"),
+    ("family", "max_degree", "reason"),
     [("llama", 4, "4 attention heads"), ("phi3", 2, "2 key/value heads"), ("mamba", 1, "no attention or MLP")],
 )
-def test_refusals(family, most, reason):
+def test_refusals(family, max_degree, reason):
     plan = find_plan(tiny_model(family))
-    assert plan.most == most
-    assert plan.refusal(most) is None
-    assert reason in plan.refusal(most + 1)
+    assert plan.most == max_degree
+    assert plan.refusal(max_degree) is None
+    assert reason in plan.refusal(max_degree + 1)
 
 
 @pytest.mark.parametrize("family", ["llama", "gpt2", "mixtral"])
@@ -243,7 +243,7 @@ def stand_in(family, dtype=torch.float32):
 def test_trial_on_a_stand_in_changes_nothing(family, dtype):
     model = stand_in(family, dtype).train()
     before, random, plan = copy.deepcopy(model), torch.get_rng_state(), find_plan(model)
-    assert check_plan(model, plan, 2) == CheckedPlan(plan, sequence=family != "lfm2")
+    assert check_plan(model, plan, 2) == CheckedPlan(plan, allows_sequence_parallel=family != "lfm2")
     torch.testing.assert_close(model.state_dict(), before.state_dict(), rtol=0, atol=0)
     assert model.training and not any(p.requires_grad for p in model.parameters())
     assert torch.equal(torch.get_rng_state(), random)
@@ -252,11 +252,11 @@ def test_trial_on_a_stand_in_changes_nothing(family, dtype):
 @pytest.mark.parametrize(
     ("family", "index", "parts"),
     [
-        ("gpt2", 0, (SublayerPart(4, 24),)),  # As if query, key and value were interleaved.
-        ("gpt_neox", 0, (SublayerPart(4, 8),) * 3),  # As if they were not.
-        ("phi3", 1, (SublayerPart(48, 2),)),
-        ("mixtral", 1, (SublayerPart(48, 2),)),
-        ("llama", 1, (SublayerPart(24),)),  # Raises.
+        ("gpt2", 0, (FeatureGroups(4, 24),)),  # As if query, key and value were interleaved.
+        ("gpt_neox", 0, (FeatureGroups(4, 8),) * 3),  # As if they were not.
+        ("phi3", 1, (FeatureGroups(48, 2),)),
+        ("mixtral", 1, (FeatureGroups(48, 2),)),
+        ("llama", 1, (FeatureGroups(24),)),  # Raises.
     ],
 )
 def test_wrong_cut_is_dropped(family, index, parts):
@@ -266,7 +266,7 @@ def test_wrong_cut_is_dropped(family, index, parts):
     sublayers[index] = replace(sublayers[index], pieces=(replace(first, parts=parts), *rest))
     checked = check_plan(model, TensorPlan(tuple(sublayers)), 2)
     assert list(checked.plan.sublayers) == sublayers[:index] + sublayers[index + 1 :]
-    assert checked.sequence == (index == 1)
+    assert checked.allows_sequence_parallel == (index == 1)
 
 
 def test_sublayers_with_other_modules_inside_are_tried_apart():
@@ -305,7 +305,7 @@ class OddMlp(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("finish", "kept", "sequence"),
+    ("finish", "kept", "allows_sequence_parallel"),
     [
         (lambda mlp, x, y: y, True, True),
         (lambda mlp, x, y: x + y, False, True),
@@ -315,12 +315,14 @@ class OddMlp(nn.Module):
     ],
     ids=["plain", "residual inside", "weight after the exit", "length from the input", "faint mixing"],
 )
-def test_code_after_the_exit(finish, kept, sequence):
+def test_code_after_the_exit(finish, kept, allows_sequence_parallel):
     model = tiny_model()
     model.model.layers[1].mlp = OddMlp(finish)
     plan = find_plan(model)
     assert len(plan.sublayers) == 4
-    assert check_plan(model, plan, 2) == CheckedPlan(plan if kept else TensorPlan(plan.sublayers[:3]), sequence)
+    assert check_plan(model, plan, 2) == CheckedPlan(
+        plan if kept else TensorPlan(plan.sublayers[:3]), allows_sequence_parallel
+    )
 
 
 @pytest.mark.parametrize("lora", [False, True])

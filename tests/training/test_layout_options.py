@@ -36,7 +36,7 @@ def unreadable(tmp_path_factory):
         ({"layout": "tp=0"}, "cannot hold 'tp=0'"),
         ({"layout": "tp=2,tp=2"}, "gives tp twice"),
         ({"layout": "cp=2,ep=3"}, "experts interface. The nearest that works is --layout fsdp=3,cp=2."),
-        ({"layout": "cp=3,tp=2", "cp_method": "ulysses"}, "needs a head for each process of cp, and it has 2"),
+        ({"layout": "cp=3,tp=2", "cp_method": "ulysses"}, "needs a head for each rank of cp, and it has 2"),
         ({"layout": "cp=2,tp=2", "overlap": "halves"}, "does not work with cp or ep"),
         ({"layout": "cp=3", "cp_method": "ulysses-ring"}, "needs a cp with two factors"),
         ({"layout": "cp=2", "cp_states": "gather"}, "has no linear attention"),

@@ -10,7 +10,7 @@ from processes import column, events, until
 from results import assert_matches, wait
 from tiers import before, disk_full_in_backward, force, forced, killed_in_backward, shards_do_not_fit
 
-from atoll.parallel.offload.backward import LayerwiseBackward
+from atoll.parallel.block_runner import BlockRunner
 
 # SGD shows a wrong factor in any gradient, which AdamW would hide. The clip acts at every step.
 SGD = {"steps": 3, "batch": 7, "optimizer": "sgd", "lr": 0.5, "clip": 0.1, "weight_decay": 0.1, "holdout": 2}
@@ -42,8 +42,8 @@ def test_every_family(family, compare, tmp_path):
     [
         ({"slots": 1, "round_tokens": 130}, "through one slot, 130 tokens at a time"),
         ({"activations": "recomputed"}, "activations recomputed"),
-        ({"weights": "device", "activations": "kept"}, "weights in memory, optimiser state on disk, activations kept"),
-        ({"weights": "host", "optimizer": "host"}, "weights and optimiser state in the host's memory"),
+        ({"weights": "device", "activations": "kept"}, "weights in memory, optimizer state on disk, activations kept"),
+        ({"weights": "host", "optimizer": "host"}, "weights and optimizer state in the host's memory"),
     ],
     ids=str,
 )
@@ -85,14 +85,15 @@ def test_random_weights_and_bfloat16(train, monkeypatch):
 def test_a_gradient_that_turns_nan_in_the_first_block_changes_nothing(clip, train, monkeypatch):
     options = {"schedule": "constant", "warmup": 0, "clip": clip}
     force(monkeypatch.setattr)
-    first, back = train("first", steps=1, memory=ROOMY, **options), LayerwiseBackward._back
+    first = train("first", steps=1, memory=ROOMY, **options)
+    backward_block = BlockRunner.backward_block
 
-    def spoil(self, index, trip):
-        trip.value = trip.value * (1 if index else float("nan"))
-        back(self, index, trip)
+    def spoil(self, activations, index):
+        activations.value = activations.value * (1 if index else float("nan"))
+        backward_block(self, activations, index)
 
     train(steps=1, memory=ROOMY, **options)
-    monkeypatch.setattr(LayerwiseBackward, "_back", spoil)
+    monkeypatch.setattr(BlockRunner, "backward_block", spoil)
     run = train(steps=2, memory=ROOMY, **options)
     assert events(run, "skipped")
     assert_same_weights(run, first)
@@ -138,7 +139,7 @@ def test_a_layout_keeps_its_optimiser_on_disk(start, train, tmp_path):
     options = {"schedule": "constant", "warmup": 0}
     for steps in (3, 6):
         start("run", [shards_do_not_fit], layout="fsdp=2", memory=ROOMY, steps=steps, **options).wait()
-    assert "The optimiser's state is on disk" in events(tmp_path / "run", "loaded")[0]["message"]
+    assert "The optimizer state is on disk" in events(tmp_path / "run", "loaded")[0]["message"]
     assert_matches(tmp_path / "run", train("whole", steps=6, **options))
 
 

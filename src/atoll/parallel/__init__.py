@@ -1,1 +1,1 @@
-"""Inside one island: sharding, tensor parallelism and pipelines over its processes."""
+"""Parallelism within one island (FSDP, tensor, pipeline, context and expert), and layer-wise offloading."""

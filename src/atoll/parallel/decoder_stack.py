@@ -1,101 +1,89 @@
-"""A stage's blocks, run one at a time in both directions, so that each one's weights are whole only for its turn."""
+"""The blocks of one pipeline stage, run in order on one rank of a tensor-parallel group."""
 
-from collections import defaultdict
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from threading import Lock
 
-import torch
-from torch import Tensor
+from atoll.parallel.block_runner import Activations, BlockRunner
+from atoll.parallel.tensor.region import RegionComm, current_comm
 
-from atoll.models.dropout import draw_masks
-from atoll.models.packing import Packing
-from atoll.models.staged import BlockCall, StagedModel
-from atoll.parallel.tensor.region import RegionComm, current
-from atoll.parallel.tensor.two_batch_overlap import BlockHooks
+WeightGradient = Callable[[], None]
+"""Computes a projection's weight gradient, and adds it to the parameter's."""
 
-Work = Callable[[], None]
-_put_off: ContextVar[list[Work] | None] = ContextVar("put_off", default=None)
+_deferred: ContextVar[list[WeightGradient] | None] = ContextVar("deferred", default=None)
+_accumulating = Lock()
 
 
-@dataclass(frozen=True)
-class MicroBatchPart:
-    """A micro-batch, or one of its two halves."""
+@dataclass(kw_only=True)
+class StageActivations(Activations):
+    """The state of a micro-batch, or of one of its two halves, in one stage."""
 
-    packing: Packing
-    wire: RegionComm
-    masks: int | None
-    """The key to its dropout."""
-
-    @property
-    def num_own(self) -> int:
-        """How many of its tokens this process has between blocks."""
-        own = self.wire.shards[self.wire.team.rank] if self.wire.shards else slice(0, len(self.packing.ids))
-        return own.stop - own.start
-
-
-@dataclass
-class StageActivations:
-    """One strand's way through one stage, and back."""
-
-    strand: MicroBatchPart
     blocks: range
-    calls: list[BlockCall]
-    value: Tensor
-    """The hidden state on the way there, and its gradient on the way back."""
-    returns: bool
-    splits: bool
-    """Whether the weights' gradients are put off."""
-    tape: list[tuple[Tensor, Tensor | None]] = field(default_factory=list)
-    put_off: defaultdict[int, list[Work]] = field(default_factory=lambda: defaultdict(list))
+    comm: RegionComm
+    defers_weight_gradients: bool = False
+    """Whether backward leaves the weight gradients to a later W pass, as zero-bubble schedules do."""
+    deferred: dict[int, list[WeightGradient]] = field(default_factory=dict)
     """By block."""
 
 
-class DecoderStack:
-    def __init__(self, opened: StagedModel, recompute: bool) -> None:
-        self._opened = opened
-        self._recompute = recompute
-        self._adding = Lock()
-        opened.kernels.weights_pass = self._weights_pass
+class BlockHooks:
+    """Calls `acquire` when the first half of a micro-batch reaches a block, and `release` when the last leaves it."""
 
-    def forward(self, door: BlockHooks, trip: StageActivations) -> None:
-        current.set(trip.strand.wire)
-        for index in trip.blocks:
-            door.enter(index)
-            trip.value = self._there(trip, trip.value, lambda x, index=index: self._block(trip, index, x))
-            door.leave(index)
+    def __init__(self, num_halves: int, acquire: Callable[[int], None], release: Callable[[int], None]) -> None:
+        self._num_halves = num_halves
+        self._acquire = acquire
+        self._release = release
+        self._lock = Lock()
+        self._acquired = set[int]()
+        self._num_left = Counter[int]()
 
-    def backward(self, door: BlockHooks, trip: StageActivations) -> None:
-        current.set(trip.strand.wire)
-        for index in reversed(trip.blocks):
-            door.enter(index)
-            trip.value = self._back(trip, index, trip.value, lambda x, index=index: self._block(trip, index, x))
-            door.leave(index)
+    def enter(self, index: int) -> None:
+        with self._lock:
+            if index not in self._acquired:
+                self._acquired.add(index)
+                self._acquire(index)
 
-    def _block(self, trip: StageActivations, index: int, x: Tensor) -> Tensor:
-        draw_masks(trip.strand.masks, index)
-        return self._opened.block(index, x, trip.calls[index]).float()
+    def leave(self, index: int) -> None:
+        with self._lock:
+            self._num_left[index] += 1
+            if self._num_left[index] == self._num_halves:
+                self._release(index)
 
-    def _there(self, trip: StageActivations, x: Tensor, function: Callable[..., Tensor]) -> Tensor:
-        x = x.detach().requires_grad_(trip.returns)
-        with torch.set_grad_enabled(trip.returns and not self._recompute):
-            y = function(x)
-        if trip.returns:
-            trip.tape.append((x, None if self._recompute else y))
-        return y.detach()
 
-    def _back(self, trip: StageActivations, index: int, dy: Tensor, function: Callable[..., Tensor]) -> Tensor:
-        x, y = trip.tape.pop()
-        token = _put_off.set(trip.put_off[index] if trip.splits else None)
-        with torch.enable_grad():
-            (function(x) if y is None else y).backward(dy)
-        _put_off.reset(token)
-        assert x.grad is not None
-        return x.grad
+class DecoderStack(BlockRunner):
+    def forward(self, hooks: BlockHooks, activations: StageActivations) -> None:
+        current_comm.set(activations.comm)
+        for index in activations.blocks:
+            hooks.enter(index)
+            self.forward_block(activations, index)
+            hooks.leave(index)
 
-    def _weights_pass(self, work: Work) -> None:
-        if (later := _put_off.get()) is not None:
-            return later.append(work)
-        with self._adding:  # Two halves add to the same gradient.
-            work()
+    def backward(self, hooks: BlockHooks, activations: StageActivations) -> None:
+        current_comm.set(activations.comm)
+        for index in reversed(activations.blocks):
+            hooks.enter(index)
+            with self._collecting_weight_gradients(activations, index):
+                self.backward_block(activations, index)
+            hooks.leave(index)
+
+    @contextmanager
+    def _collecting_weight_gradients(self, activations: StageActivations, index: int) -> Iterator[None]:
+        deferred = activations.deferred.setdefault(index, []) if activations.defers_weight_gradients else None
+        token = _deferred.set(deferred)
+        try:
+            yield
+        finally:
+            _deferred.reset(token)
+
+
+def run_or_defer(weight_gradient: WeightGradient) -> None:
+    """The `Kernels.weights_pass` of a model that a `DecoderStack` trains."""
+    deferred = _deferred.get()
+    if deferred is not None:
+        deferred.append(weight_gradient)
+        return
+    with _accumulating:  # The two halves of a micro-batch add to the same gradient from two threads.
+        weight_gradient()

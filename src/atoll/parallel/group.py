@@ -1,7 +1,7 @@
-"""A group of an island's processes, and transfers among them that go on during compute.
+"""A process group, and asynchronous transfers among its ranks.
 
-Gathers and scatters are made of torch's sends and receives. They may be uneven, and on gloo they take a quarter to two
-thirds of the time of its own collectives.
+All-gathers and reduce-scatters are built from torch's sends and receives. Their parts may therefore be uneven, and on
+gloo they take a quarter to two thirds of the time of gloo's own collectives.
 """
 
 import time
@@ -13,88 +13,96 @@ from typing import Any
 import torch.distributed as dist
 from torch import Tensor
 
-Parcels = Mapping[int, Tensor]
-"""Contiguous tensors, by the rank within a team that each goes to or comes from."""
+TensorsByRank = Mapping[int, Tensor]
+"""Contiguous tensors, by the group rank that each is sent to or received from."""
+PendingTensor = Callable[[], Tensor]
+"""Waits for a transfer, and returns its result."""
 
 
 @dataclass
 class CommunicationStats:
-    """What one process has spent on its teams."""
+    """What one rank has sent, and how long it has waited, in all its process groups."""
 
     bytes_to: Counter[int] = field(default_factory=Counter)
-    """By the island's rank."""
+    """By the receiver's global rank."""
     waited_s: float = 0.0
 
 
 class AsyncWork:
-    """Transfers under way. Their tensors must be left alone until `wait` returns."""
+    """Transfers in flight. Their tensors must be left alone until `wait` returns."""
 
-    def __init__(self, team: "RankGroup", receives: Parcels, works: Sequence[Any] = ()) -> None:
-        self._team = team
+    def __init__(self, group: "RankGroup", receives: TensorsByRank, works: Sequence[Any] = ()) -> None:
+        self._group = group
         self._works = list(works)
-        self._receives = receives
+        self._unposted_receives = receives
         # gloo sends only to a receive that is posted. NCCL would hang on one that is posted without its send.
-        if team.receives_early:
+        if group.posts_receives_early:
             self.send({})
 
-    def send(self, sends: Parcels) -> "AsyncWork":
-        team = self._team
-        receives = self._receives
-        self._receives = {}
+    def send(self, sends: TensorsByRank) -> "AsyncWork":
+        """Post these sends, and any receives that are not yet posted."""
+        group = self._group
+        receives = self._unposted_receives
+        self._unposted_receives = {}
         operations = [
-            dist.P2POp(operation, tensor, team.ranks[rank], team.group)
-            for operation, parcels in ((dist.irecv, receives), (dist.isend, sends))
-            for rank, tensor in parcels.items()
+            dist.P2POp(operation, tensor, group.ranks[rank], group.process_group)
+            for operation, tensors in ((dist.irecv, receives), (dist.isend, sends))
+            for rank, tensor in tensors.items()
             if tensor.numel()
         ]
-        team.usage.bytes_to.update({team.ranks[rank]: tensor.nbytes for rank, tensor in sends.items()})
-        self._works += dist.batch_isend_irecv(operations) if operations else []
+        group.usage.bytes_to.update({group.ranks[rank]: tensor.nbytes for rank, tensor in sends.items()})
+        if operations:
+            self._works += dist.batch_isend_irecv(operations)
         return self
 
     def wait(self) -> None:
-        if self._receives:
+        if self._unposted_receives:
             self.send({})
         start = time.perf_counter()
         while self._works:
             self._works.pop(0).wait()
-        self._team.usage.waited_s += time.perf_counter() - start
+        self._group.usage.waited_s += time.perf_counter() - start
 
 
 class RankGroup:
-    """Between two members, tensors arrive in the order in which they were sent."""
+    """A process group, as one of its ranks sees it. Between two ranks, tensors arrive in the order of sending."""
 
-    def __init__(self, group: Any, usage: CommunicationStats) -> None:
-        """With no `group`, the team is this process alone."""
-        self.group = group
+    def __init__(self, process_group: Any, usage: CommunicationStats) -> None:
+        """With no `process_group`, the group is this rank alone."""
+        self.process_group = process_group
         self.usage = usage
-        self.ranks: list[int] = dist.get_process_group_ranks(group) if group else [dist.get_rank()]
-        self.rank, self.size = self.ranks.index(dist.get_rank()), len(self.ranks)
+        self.ranks: list[int] = dist.get_process_group_ranks(process_group) if process_group else [dist.get_rank()]
+        """The global rank of each group rank."""
+        self.rank = self.ranks.index(dist.get_rank())
+        self.size = len(self.ranks)
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
-        self.receives_early = bool(group) and dist.get_backend(group) == "gloo"
+        self.posts_receives_early = bool(process_group) and dist.get_backend(process_group) == "gloo"
 
-    def expect(self, receives: Parcels) -> AsyncWork:
+    def receive(self, receives: TensorsByRank) -> AsyncWork:
+        """Start receiving. Sends can be added to the returned work later."""
         return AsyncWork(self, receives)
 
-    def swap(self, sends: Parcels, receives: Parcels) -> AsyncWork:
+    def swap(self, sends: TensorsByRank, receives: TensorsByRank) -> AsyncWork:
         return AsyncWork(self, receives).send(sends)
 
-    def all_gather(self, parts: Sequence[Tensor]) -> AsyncWork:
-        """Fill in the others' `parts`, given this member's."""
-        return self.swap(dict.fromkeys(self.peers, parts[self.rank]), {peer: parts[peer] for peer in self.peers})
+    def all_gather(self, shards: Sequence[Tensor]) -> AsyncWork:
+        """Fill in the other ranks' `shards`, given this rank's."""
+        return self.swap(dict.fromkeys(self.peers, shards[self.rank]), {peer: shards[peer] for peer in self.peers})
 
     def all_reduce(self, tensor: Tensor) -> AsyncWork:
         if not self.peers:
             return AsyncWork(self, {})
+        # Counted as a ring all-reduce, in which each rank sends to one neighbor.
         self.usage.bytes_to[self.ranks[self.rank - 1]] += 2 * tensor.nbytes * len(self.peers) // self.size
-        return AsyncWork(self, {}, [dist.all_reduce(tensor, group=self.group, async_op=True)])
+        return AsyncWork(self, {}, [dist.all_reduce(tensor, group=self.process_group, async_op=True)])
 
-    def sum(self, tensor: Tensor) -> Callable[[], Tensor]:
-        """Start an all-reduce of a copy. The function waits for it."""
+    def start_sum(self, tensor: Tensor) -> PendingTensor:
+        """Start an all-reduce that leaves `tensor` as it is."""
         total = tensor.detach().contiguous().clone() if self.peers else tensor.detach()
-        flight = self.all_reduce(total)
+        work = self.all_reduce(total)
 
         def result() -> Tensor:
-            flight.wait()
+            work.wait()
             return total
 
         return result

@@ -1,4 +1,4 @@
-"""An island's processes as a `DeviceMesh`, and teams along its dimensions."""
+"""An island's ranks as a `DeviceMesh`, and process groups along its dimensions."""
 
 import itertools
 import math
@@ -15,73 +15,89 @@ from atoll.config.layout import Degrees
 from atoll.parallel.group import CommunicationStats, RankGroup
 
 PATIENCE = timedelta(days=365)
-"""A process that is lost or frozen is noticed by its heartbeat, so no transfer has a deadline of its own."""
-KEYS = ("pp", "dp", "fsdp", "cp", "ep", "tp")
+"""A rank that is lost or frozen is noticed by its heartbeat, so no transfer has a timeout of its own."""
+LAYOUT_DIMS = ("pp", "dp", "fsdp", "cp", "ep", "tp")
+"""Outermost first."""
 
 Meet = Callable[[Callable[[], Any]], Any]
-"""It calls a function that forms groups. No connection exists yet, so a lost process breaks none."""
+"""Guards a function that creates process groups. No connection exists yet whose breaking would show a lost rank."""
 
 
 class IslandMesh:
-    """Neighbouring ranks, which share a machine, form tensor teams, then those of `ep`, `cp`, `fsdp` and `dp`. Pipeline
-    stages lie furthest apart.
+    """Adjacent ranks, which share a machine, form the `tp` groups, then those of `ep`, `cp`, `fsdp` and `dp`.
 
-    Every process must ask for the same teams in the same order. Each is a new group, with an order of its own.
+    Pipeline stages lie furthest apart. The ranks of `fsdp`, `cp` and `ep` shard the optimizer state together, so the
+    mesh also divides them into FSDP levels, nearest first.
     """
 
     def __init__(
-        self, degrees: Degrees, per_machine: int, device: torch.device, stops: Collection[int], meet: Meet
+        self,
+        degrees: Degrees,
+        ranks_per_machine: int,
+        device: torch.device,
+        shard_counts: Collection[int],
+        rendezvous: Meet,
     ) -> None:
-        """The sharers are cut into levels, nearest first, so that `ep` and each of the `stops` is the product of the
-        first few.
-        """
-        self.per_machine = per_machine
+        """`ep`, and each of the `shard_counts`, becomes the product of the sizes of the first few levels."""
+        self.ranks_per_machine = ranks_per_machine
         self.degrees = degrees
         self.device = device
         self.usage = CommunicationStats()
-        self._meet = meet
-        edges = {1, degrees.ep, degrees.sharers, *stops}
-        near = math.gcd(max(per_machine // degrees.tp, 1), degrees.sharers)
-        near = max(n for n in range(1, near + 1) if near % n == 0 and all(n % e == 0 or e % n == 0 for e in edges))
-        self._edges = sorted(edges | {near})
-        self.levels = [f"fsdp{depth}" for depth in range(len(self._edges) - 1)]
-        self.num_near = self.depth(near)
+        self._rendezvous = rendezvous
+
+        counts = {1, degrees.ep, degrees.sharers, *shard_counts}
+        on_machine = math.gcd(max(ranks_per_machine // degrees.tp, 1), degrees.sharers)
+        local_count = _largest_nesting_divisor(on_machine, counts)
+        self._shards_at_depth = sorted(counts | {local_count})
+        self.fsdp_levels = [f"fsdp{depth}" for depth in range(len(self._shards_at_depth) - 1)]
+        self.num_local_levels = self.depth(local_count)
         """How many of the levels lie within a machine."""
-        sizes = [outer // inner for inner, outer in itertools.pairwise(self._edges)]
-        self._names: Sequence[str] = ("pp", "dp", *reversed(self.levels), "tp")
-        shape = degrees.pp, degrees.dp, *reversed(sizes), degrees.tp
-        self._mesh: DeviceMesh = meet(partial(init_device_mesh, device.type, shape, mesh_dim_names=tuple(self._names)))
 
-    def depth(self, shards: int) -> int:
-        """The number of levels that cut a tensor into so many shards."""
-        return self._edges.index(shards)
+        level_sizes = [outer // inner for inner, outer in itertools.pairwise(self._shards_at_depth)]
+        self._dims: tuple[str, ...] = ("pp", "dp", *reversed(self.fsdp_levels), "tp")
+        shape = (degrees.pp, degrees.dp, *reversed(level_sizes), degrees.tp)
+        self._mesh: DeviceMesh = rendezvous(partial(init_device_mesh, device.type, shape, mesh_dim_names=self._dims))
 
-    def index(self, name: str) -> int:
-        return self._mesh.get_local_rank(name)
+    def depth(self, num_shards: int) -> int:
+        """The number of levels that divide a tensor into so many shards."""
+        return self._shards_at_depth.index(num_shards)
 
-    def team(self, *names: str, among: Sequence[int] | None = None) -> RankGroup:
-        """This process's team along these dimensions, or that of the members `among` them, if it is one."""
+    def local_rank(self, dim: str) -> int:
+        return self._mesh.get_local_rank(dim)
+
+    def new_group(self, *dims: str, among: Sequence[int] | None = None) -> RankGroup:
+        """This rank's group along `dims`. With `among`, only those group ranks join, and the others stay alone.
+
+        All ranks must create the same groups in the same order. Each group orders its transfers independently.
+        """
         ranks = self._mesh.mesh
-        known = self._names
-        if not set(names) <= set(known):
-            ranks = ranks.reshape([getattr(self.degrees, key) for key in KEYS])
-            known = KEYS
-        dims = [known.index(name) for name in names]
-        size = math.prod(ranks.size(dim) for dim in dims)
-        rows = ranks.movedim(dims, list(range(-len(dims), 0))).reshape(-1, size)
-        rows = rows if among is None else rows[:, sorted(set(among))]
-        if rows.shape[1] == 1:
+        known_dims = self._dims
+        if not set(dims) <= set(known_dims):
+            ranks = ranks.reshape([getattr(self.degrees, dim) for dim in LAYOUT_DIMS])
+            known_dims = LAYOUT_DIMS
+        axes = [known_dims.index(dim) for dim in dims]
+        size = math.prod(ranks.size(axis) for axis in axes)
+        groups = ranks.movedim(axes, list(range(-len(axes), 0))).reshape(-1, size)
+        if among is not None:
+            groups = groups[:, sorted(set(among))]
+        if groups.shape[1] == 1:
             return RankGroup(None, self.usage)
-        group = self._meet(lambda: dist.new_subgroups_by_enumeration(rows.tolist(), timeout=PATIENCE)[0])
-        return RankGroup(group, self.usage)
+        own, _ = self._rendezvous(partial(dist.new_subgroups_by_enumeration, groups.tolist(), timeout=PATIENCE))
+        return RankGroup(own, self.usage)
 
 
-def data_index(degrees: Degrees, rank: int) -> int:
-    """Processes with the same index work on the same tokens."""
+def _largest_nesting_divisor(number: int, counts: Collection[int]) -> int:
+    """The largest divisor of `number` that is a divisor or a multiple of each of the `counts`."""
+    divisors = [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+    return max(each for each in divisors if all(each % count == 0 or count % each == 0 for count in counts))
+
+
+def data_rank(degrees: Degrees, rank: int) -> int:
+    """Ranks that differ only in `tp` or `pp` work on the same tokens, and have the same data rank."""
     return rank // degrees.tp % degrees.groups
 
 
-def context_teams(degrees: Degrees) -> list[tuple[int, ...]]:
-    """Each as the `data_index` of its members, in their order."""
-    groups = torch.arange(degrees.groups).view(-1, degrees.cp, degrees.ep)
-    return [tuple(team) for team in groups.mT.flatten(0, 1).tolist()]
+def context_groups(degrees: Degrees) -> list[tuple[int, ...]]:
+    """The data ranks of each context-parallel group, in order."""
+    data_ranks = torch.arange(degrees.groups).view(-1, degrees.cp, degrees.ep)
+    return [tuple(group) for group in data_ranks.mT.flatten(0, 1).tolist()]

@@ -1,11 +1,11 @@
-"""One process's part of a model: from a skeleton to split, fused modules whose parameters lie in sharded units."""
+"""One rank's shard of a model: a meta model is split and fused, and its parameters are placed in FSDP units."""
 
 from collections import Counter
 from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from atoll.codecs.dense import Int4, Int8
 from atoll.models.flat_params import in_order
@@ -15,148 +15,214 @@ from atoll.models.staged import StagedModel
 from atoll.models.transforms import Transform, blocks, ends_of
 from atoll.models.weights import fill_placeholders
 from atoll.parallel.context.packing import ContextPacker
-from atoll.parallel.decoder_stack import DecoderStack
-from atoll.parallel.expert.divide import divide_experts, weigh_in_team
-from atoll.parallel.fsdp.levels import HierarchicalCollectives
-from atoll.parallel.fsdp.shards import ShardedUnits
-from atoll.parallel.fsdp.unit import FsdpUnit, HeldParameter, Sharding
+from atoll.parallel.decoder_stack import DecoderStack, run_or_defer
+from atoll.parallel.expert.parallelize import apply_expert_parallel, router_token_weights
+from atoll.parallel.expert.replicas import ExpertReplicas
+from atoll.parallel.fsdp.collectives import HierarchicalCollectives
+from atoll.parallel.fsdp.state import FsdpState
+from atoll.parallel.fsdp.unit import FsdpUnit, LocalParameter, Sharding
 from atoll.parallel.group import RankGroup
-from atoll.parallel.mesh import KEYS, IslandMesh
+from atoll.parallel.mesh import LAYOUT_DIMS, IslandMesh
 from atoll.parallel.plan import ParallelPlan
-from atoll.parallel.shard_index import ShardPiece, pieces_of
-from atoll.parallel.tensor.divide import divide
+from atoll.parallel.shard_index import ShardSlice, slices_of
 from atoll.parallel.tensor.ladder import LadderStack
+from atoll.parallel.tensor.parallelize import apply_tensor_parallel
 from atoll.parallel.tensor.plan import TensorPlan, find_plan
 from atoll.parallel.vocabulary import ParallelVocabulary, split_vocabulary
 
-Group = dict[str, HeldParameter]
+_Params = dict[str, LocalParameter]
 
 
 class ModelShard:
-    """Each block's matrices form a unit, and so do its divided experts, the embedding and the head. Vectors and
-    adapters stay whole, and every stage has what lies outside all these, such as the last norm.
+    """Each block's matrices form an FSDP unit, and so do its expert-parallel experts, the embedding and the head.
+
+    Vectors and adapters stay unsharded. Every stage has the parameters outside all these, such as the last norm.
     """
 
     def __init__(
-        self, model: Any, adapt: Transform | None, parallel_plan: ParallelPlan, mesh: IslandMesh, kernels: Kernels
+        self, model: Any, add_adapters: Transform | None, plan: ParallelPlan, mesh: IslandMesh, kernels: Kernels
     ) -> None:
-        self.parallel_plan = parallel_plan
+        self.plan = plan
         self.mesh = mesh
         self.kernels = kernels
-        self.stage_rank = mesh.index("pp")
-        self.tensor_teams = [mesh.team("tp") for _ in range(2 if parallel_plan.overlap == "halves" else 1)]
-        found = find_plan(model).sublayers if parallel_plan.sublayers else ()
-        model = adapt(model) if adapt else model
-        wholes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
-        plan = TensorPlan(tuple(found[index] for index in parallel_plan.sublayers))
-        team = mesh.team("pp", "tp") if parallel_plan.spread else mesh.team("tp")
+        self.pp_rank = mesh.local_rank("pp")
+        self.tp_groups = [mesh.new_group("tp") for _ in range(2 if plan.overlap == "halves" else 1)]
+        """One for each half of a micro-batch."""
+
+        sublayers = find_plan(model).sublayers if plan.sublayers else ()
+        tensor_plan = TensorPlan(tuple(sublayers[index] for index in plan.sublayers))
+        if add_adapters:
+            model = add_adapters(model)
+        full_shapes = {name: tuple(parameter.shape) for name, parameter in model.named_parameters()}
         vocabulary_size = len(ends_of(model)[1].weight)
-        slices = split_vocabulary(model, team)
-        cuts, shares = divide(model, plan, parallel_plan, self.tensor_teams[0], kernels)
-        self.routing = Routing.of(model, parallel_plan.balances, kernels.device)
-        if self.routing:
-            everyone = mesh.team(*KEYS)
-            self.routing.add_up = lambda totals: everyone.all_reduce(totals).wait()
-            self.routing.weigh = weigh_in_team(mesh.degrees.tp, {p: shares[n] for n, p in model.named_parameters()})
-        self.mixtures, experts = divide_experts(model, mesh, kernels, parallel_plan.expert_chunks)
-        rotary = str(getattr(model.config.get_text_config(), "rope_parameters", None))
-        methods = (parallel_plan.cp_method, parallel_plan.cp_states)
-        follows_length = "dynamic" in rotary or "longrope" in rotary
-        self.context = ContextPacker(mesh.team("cp"), mesh.per_machine, *methods, follows_length)
-        held = {
-            name: HeldParameter(p, wholes[name], slices[p])
-            if p in slices
-            else HeldParameter(p, wholes[name], cuts.get(name), shares[name], experts.get(p))
-            for name, p in in_order(model).items()
-            if ".original_module." not in name  # peft's frozen copy of an end that it trains.
-        }
-        self.shards = self._make_units(model, held)
-        self.pieces: list[tuple[ShardPiece, FsdpUnit, slice]] = [
-            (piece, unit, span) for unit in self.shards.units for piece, span in pieces_of(unit, self._counted(unit))
+
+        vocabulary_group = mesh.new_group("pp", "tp") if plan.spread_vocabulary else mesh.new_group("tp")
+        vocabulary_cuts = split_vocabulary(model, vocabulary_group)
+        cuts, gradient_scales = apply_tensor_parallel(model, tensor_plan, plan, self.tp_groups[0], kernels)
+        self.routing = self._make_routing(model, gradient_scales)
+        self.dispatchers, local_experts = apply_expert_parallel(model, mesh, kernels, plan.expert_chunks)
+        self.context_packer = self._make_context_packer(model)
+
+        params: _Params = {}
+        for name, parameter in in_order(model).items():
+            if ".original_module." in name:
+                continue  # peft's frozen copy of an embedding or a head that it trains.
+            if parameter in vocabulary_cuts:
+                params[name] = LocalParameter(parameter, full_shapes[name], vocabulary_cuts[parameter])
+            else:
+                params[name] = LocalParameter(
+                    parameter, full_shapes[name], cuts.get(name), gradient_scales[name], local_experts.get(parameter)
+                )
+        self.fsdp = self._apply_fsdp(model, params)
+        self.slices: list[tuple[ShardSlice, FsdpUnit, slice]] = [
+            (shard_slice, unit, span)
+            for unit in self.fsdp.units
+            for shard_slice, span in slices_of(unit, self._primary_names(unit))
         ]
+        """All values that this rank keeps, each with its unit and its span in the unit's `local_shard`."""
+
         fill_placeholders(model, kernels.device)
-        self.opened = StagedModel(model, kernels, parallel_plan.traits)
-        self.vocabulary = ParallelVocabulary(self.opened, team, slices, vocabulary_size, mesh.degrees.tp)
-        self.body = (LadderStack if parallel_plan.overlap == "ladder" else DecoderStack)(
-            self.opened, parallel_plan.recompute
+        self.staged = StagedModel(model, kernels, plan.traits)
+        self.vocabulary = ParallelVocabulary(
+            self.staged, vocabulary_group, vocabulary_cuts, vocabulary_size, mesh.degrees.tp
+        )
+        stack_type = LadderStack if plan.overlap == "ladder" else DecoderStack
+        self.stack = stack_type(self.staged, plan.recompute)
+        kernels.weights_pass = run_or_defer
+
+    def views(self, flat: Tensor) -> list[tuple[ShardSlice, Tensor]]:
+        """The trained slices of a tensor that is laid out as the master weights are."""
+        offsets = self.fsdp.offsets
+        return [(each, flat[offsets[unit] :][span]) for each, unit, span in self.slices if each.trained]
+
+    def _make_routing(self, model: Any, gradient_scales: dict[str, float | None]) -> Routing | None:
+        routing = Routing.of(model, self.plan.has_balance_loss, self.kernels.device)
+        if routing:
+            all_ranks = self.mesh.new_group(*LAYOUT_DIMS)
+            routing.add_up = lambda totals: all_ranks.all_reduce(totals).wait()
+            scales = {parameter: gradient_scales[name] for name, parameter in model.named_parameters()}
+            routing.weigh = router_token_weights(self.mesh.degrees.tp, scales)
+        return routing
+
+    def _make_context_packer(self, model: Any) -> ContextPacker:
+        rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
+        return ContextPacker(
+            self.mesh.new_group("cp"),
+            self.mesh.ranks_per_machine,
+            self.plan.cp_method,
+            self.plan.cp_states,
+            needs_last_position="dynamic" in rope or "longrope" in rope,
         )
 
-    def _make_units(self, model: Any, held: Group) -> ShardedUnits:
-        parallel_plan = self.parallel_plan
+    def _apply_fsdp(self, model: Any, params: _Params) -> FsdpState:
+        """Each step takes its parameters out of `params`. What is left at the end belongs to every stage."""
         mesh = self.mesh
-        owners = self.parallel_plan.owners
-        levels = HierarchicalCollectives([*map(mesh.team, mesh.levels)], [*map(mesh.team, mesh.levels)], mesh.num_near)
-        sharding = Sharding(
-            mesh.depth(parallel_plan.weight_shards),
-            mesh.depth(parallel_plan.gradient_shards),
-            Int8 if "weights" in parallel_plan.zeropp else None,
-            Int4 if "gradients" in parallel_plan.zeropp else None,
-            "secondary" in parallel_plan.zeropp,
+        factory = _UnitFactory(self.plan, mesh, self.kernels.dtype)
+        self.embedding_unit, self.head_unit = self._embedding_and_head_units(model, params, factory)
+        self.block_units, small_params = self._block_units(model, params, factory)
+        in_blocks = [unit for units in self.block_units.values() for unit in units]
+        # Tied weights make the embedding and the head one unit.
+        sharded = dict.fromkeys(unit for unit in (self.embedding_unit, *in_blocks, self.head_unit) if unit)
+        resident = [*factory.resident(params, mesh.new_group("pp")), *factory.resident(small_params)]
+        return FsdpState(list(sharded), resident, self.kernels.device, mesh.new_group("tp"), mesh.new_group("dp"))
+
+    def _embedding_and_head_units(
+        self, model: Any, params: _Params, factory: "_UnitFactory"
+    ) -> tuple[FsdpUnit | None, FsdpUnit | None]:
+        plan = self.plan
+        embedding, head = (set(module.parameters()) for module in ends_of(model))
+        first_rank = plan.owners[0]
+        last_rank = plan.owners[-1]
+        has_embedding = plan.spread_vocabulary or self.pp_rank == first_rank
+        has_head = plan.spread_vocabulary or self.pp_rank == last_rank
+        if embedding & head:
+            pp_group = None if plan.spread_vocabulary else self.mesh.new_group("pp", among=(first_rank, last_rank))
+            tied_params = _take(params, embedding | head)
+            unit = factory.sharded(tied_params, pp_group) if has_embedding or has_head else None
+            return unit, unit
+        embedding_params = _take(params, embedding)
+        head_params = _take(params, head)
+        embedding_unit = factory.sharded(embedding_params) if has_embedding else None
+        head_unit = factory.sharded(head_params) if has_head else None
+        return embedding_unit, head_unit
+
+    def _block_units(
+        self, model: Any, params: _Params, factory: "_UnitFactory"
+    ) -> tuple[dict[int, list[FsdpUnit]], _Params]:
+        """The units of each of this rank's blocks, and those blocks' parameters that stay unsharded."""
+        num_uses = Counter(parameter for block in blocks(model) for parameter in block.parameters())
+        stages = zip(self.plan.owners, self.plan.stage_blocks, strict=True)
+        local_blocks = {index for owner, indices in stages if owner == self.pp_rank for index in indices}
+        units: dict[int, list[FsdpUnit]] = {}
+        small: _Params = {}
+        for index, block in enumerate(blocks(model)):
+            own = _take(params, {parameter for parameter in block.parameters() if num_uses[parameter] == 1})
+            if index not in local_blocks:
+                continue
+            experts = _take(own, {each.parameter for each in own.values() if each.experts})
+            matrices = {name: each for name, each in own.items() if each.parameter.ndim > 1 and ".lora_" not in name}
+            trained = {name: each for name, each in matrices.items() if each.parameter.requires_grad}
+            large = trained or matrices
+            # A unit is all-gathered while the one before it is in use, so the larger goes first.
+            units[index] = [factory.experts(experts, self.dispatchers[index].replicas)] if experts else []
+            units[index].append(factory.sharded(large))
+            small |= {name: each for name, each in own.items() if name not in large}
+        return units, small
+
+    def _primary_names(self, unit: FsdpUnit) -> set[str]:
+        """The unit's parameters of which this rank has the primary copy. It is a collective of the `tp` group."""
+        group = self.tp_groups[0]
+        replicated = [name for name, param in unit.params.items() if param.tp_gradient_scale]
+        # Two ranks' cuts of a parameter are equal or disjoint, so their starts identify them.
+        starts = torch.zeros(group.size, len(replicated), dtype=torch.int64, device=self.kernels.device)
+        for column, name in enumerate(replicated):
+            if cut := unit.params[name].cut:
+                starts[group.rank, column] = cut.ranges[0][0]
+        group.all_gather(starts.unbind()).wait()
+        if self.mesh.local_rank("dp") > 0 or (unit.pp_group and unit.pp_group.rank > 0):
+            return set()
+        is_on_lower_rank = (starts[: group.rank] == starts[group.rank]).any(0).tolist()
+        copies = {name for name, is_copy in zip(replicated, is_on_lower_rank, strict=True) if is_copy}
+        return set(unit.params) - copies
+
+
+class _UnitFactory:
+    def __init__(self, plan: ParallelPlan, mesh: IslandMesh, dtype: torch.dtype) -> None:
+        gather_groups = [mesh.new_group(level) for level in mesh.fsdp_levels]
+        reduce_groups = [mesh.new_group(level) for level in mesh.fsdp_levels]
+        self._collectives = HierarchicalCollectives(gather_groups, reduce_groups, mesh.num_local_levels)
+        self._dtype = dtype
+        self._ep_depth = mesh.depth(mesh.degrees.ep)
+        self._sharding = Sharding(
+            weight_depth=mesh.depth(plan.weight_shards),
+            gradient_depth=mesh.depth(plan.gradient_shards),
+            weight_codec=Int8 if "weights" in plan.zeropp else None,
+            gradient_codec=Int4 if "gradients" in plan.zeropp else None,
+            keeps_secondary="secondary" in plan.zeropp,
         )
 
-        def bulk(group: Group, twins: RankGroup | None = None) -> FsdpUnit:
-            return FsdpUnit(group, self.kernels.dtype, levels, sharding, twins)
+    def sharded(self, params: _Params, pp_group: RankGroup | None = None) -> FsdpUnit:
+        return FsdpUnit(params, self._dtype, self._collectives, self._sharding, pp_group)
 
-        def divided(group: Group, index: int) -> FsdpUnit:
-            nearest = mesh.depth(mesh.degrees.ep)
-            weights, gradients = (max(depth - nearest, 0) for depth in (sharding.weights, sharding.gradients))
-            further = replace(sharding, weights=weights, gradients=gradients)
-            lent = self.mixtures[index].copies.send_home
-            return FsdpUnit(group, self.kernels.dtype, levels.beyond(nearest), further, lent=lent)
+    def experts(self, params: _Params, replicas: ExpertReplicas) -> FsdpUnit:
+        """Expert parallelism has used up the nearest levels, so FSDP shards over the rest."""
+        sharding = replace(
+            self._sharding,
+            weight_depth=max(self._sharding.weight_depth - self._ep_depth, 0),
+            gradient_depth=max(self._sharding.gradient_depth - self._ep_depth, 0),
+        )
+        collectives = self._collectives.beyond(self._ep_depth)
+        return FsdpUnit(params, self._dtype, collectives, sharding, add_replica_gradients=replicas.reduce_gradients)
 
-        def resident(group: Group, twins: RankGroup | None = None) -> list[FsdpUnit]:
-            kinds = [{n: h for n, h in group.items() if h.parameter.requires_grad == kind} for kind in (True, False)]
-            return [FsdpUnit(kind, torch.float32, levels, Sharding(), twins) for kind in kinds if kind]
+    def resident(self, params: _Params, pp_group: RankGroup | None = None) -> list[FsdpUnit]:
+        """Unsharded fp32 units: one of the trained parameters, and one of the frozen ones."""
+        trained = {name: each for name, each in params.items() if each.parameter.requires_grad}
+        frozen = {name: each for name, each in params.items() if name not in trained}
+        return [
+            FsdpUnit(some, torch.float32, self._collectives, Sharding(), pp_group) for some in (trained, frozen) if some
+        ]
 
-        def take(parameters: set[Any]) -> Group:
-            return {name: held.pop(name) for name in list(held) if held[name].parameter in parameters}
 
-        embedding, head = (set(end.parameters()) for end in ends_of(model))
-        has_first, has_last = (parallel_plan.spread or owners[end] == self.stage_rank for end in (0, -1))
-        self.embedding_unit = self.head_unit = None
-        if embedding & head:
-            twins = None if parallel_plan.spread else mesh.team("pp", among=(owners[0], owners[-1]))
-            tied = take(embedding | head)
-            self.embedding_unit = self.head_unit = bulk(tied, twins) if has_first or has_last else None
-        else:
-            first = take(embedding)
-            last = take(head)
-            self.embedding_unit, self.head_unit = bulk(first) if has_first else None, bulk(last) if has_last else None
-
-        uses = Counter(parameter for block in blocks(model) for parameter in block.parameters())
-        own = {
-            i for owner, run in zip(owners, parallel_plan.blocks, strict=True) if owner == self.stage_rank for i in run
-        }
-        self.block_units: dict[int, list[FsdpUnit]] = {}
-        small: Group = {}
-        for index, block in enumerate(blocks(model)):
-            group = take({parameter for parameter in block.parameters() if uses[parameter] == 1})
-            if index in own:
-                experts = {name: group.pop(name) for name, each in list(group.items()) if each.experts}
-                large = {name: h for name, h in group.items() if h.parameter.ndim > 1 and ".lora_" not in name}
-                large = {name: h for name, h in large.items() if h.parameter.requires_grad} or large
-                # A unit is gathered during the one before it, so the larger goes first.
-                self.block_units[index] = [divided(experts, index), bulk(large)] if experts else [bulk(large)]
-                small |= {name: each for name, each in group.items() if name not in large}
-        inner = [unit for units in self.block_units.values() for unit in units]
-        units = dict.fromkeys(filter(None, (self.embedding_unit, *inner, self.head_unit)))
-        residents = [*resident(held, mesh.team("pp")), *resident(small)]
-        return ShardedUnits(list(units), residents, self.kernels.device, mesh.team("tp"), mesh.team("dp"))
-
-    def _counted(self, unit: FsdpUnit) -> set[str]:
-        """The names for whose values this process speaks. Every process of a tensor team must ask in the same order."""
-        team = self.tensor_teams[0]
-        shared = [name for name, held in unit.held.items() if held.share]
-        starts = torch.zeros(team.size, len(shared), dtype=torch.int64, device=self.kernels.device)
-        for column, name in enumerate(shared):
-            starts[team.rank, column] = cut.ranges[0][0] if (cut := unit.held[name].cut) else 0
-        team.all_gather(starts.unbind()).wait()
-        if self.mesh.index("dp") or (unit.twins and unit.twins.rank):
-            return set()
-        earlier = (starts[: team.rank] == starts[team.rank]).any(0).tolist()
-        return set(unit.held) - {name for name, is_held in zip(shared, earlier, strict=True) if is_held}
-
-    def views(self, flat: Tensor) -> list[tuple[ShardPiece, Tensor]]:
-        """The trained pieces of a tensor that is laid out as the master weights are."""
-        offsets = self.shards.offsets
-        return [(piece, flat[offsets[unit] :][span]) for piece, unit, span in self.pieces if piece.trained]
+def _take(params: _Params, wanted: set[nn.Parameter]) -> _Params:
+    """Remove the `wanted` parameters from `params`, and return them in their order there."""
+    return {name: params.pop(name) for name in list(params) if params[name].parameter in wanted}

@@ -1,4 +1,4 @@
-"""How a model is divided among an island's processes, as data that all of them are given."""
+"""How a model is divided among an island's ranks. It is plain data, which rank 0 sends to all of them."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -7,11 +7,12 @@ from typing import Literal
 
 from atoll.config.layout import Degrees
 from atoll.models.staged import ModelTraits
-from atoll.parallel.context.methods import Asked
-from atoll.parallel.context.states import Passing
+from atoll.parallel.context.linear_attention import StatePassing
+from atoll.parallel.context.methods import MethodName
 from atoll.parallel.pipeline.presets import owners
 
 Overlap = Literal["none", "tiles", "halves", "ladder"]
+"""How tensor parallelism overlaps its communication with compute."""
 
 
 @dataclass(frozen=True)
@@ -23,24 +24,25 @@ class ParallelPlan:
     gradient_shards: int
     zeropp: frozenset[str]
     sublayers: tuple[int, ...]
-    """Those of the model's plan that are split, by their place in it."""
-    sequence: bool
+    """The sublayers that tensor parallelism splits, as indices into the model's `TensorPlan`."""
+    sequence_parallel: bool
     overlap: Overlap
     pipeline: str
-    chunks: int
-    stages: tuple[int, ...]
-    """How many blocks each has."""
-    spread: bool
-    cp_method: Asked
-    cp_states: Passing
+    """The name of the schedule."""
+    pipeline_chunks: int
+    blocks_per_stage: tuple[int, ...]
+    spread_vocabulary: bool
+    """Whether the vocabulary is split over the pipeline's ranks too."""
+    cp_method: MethodName
+    cp_states: StatePassing
     expert_chunks: int | None
-    balances: bool
+    has_balance_loss: bool
 
     @cached_property
     def owners(self) -> tuple[int, ...]:
-        return owners(self.pipeline, self.degrees.pp, self.chunks)
+        """The pipeline rank of each stage."""
+        return owners(self.pipeline, self.degrees.pp, self.pipeline_chunks)
 
     @cached_property
-    def blocks(self) -> list[range]:
-        """Of each stage."""
-        return [range(*ends) for ends in pairwise([0, *accumulate(self.stages)])]
+    def stage_blocks(self) -> list[range]:
+        return [range(start, stop) for start, stop in pairwise([0, *accumulate(self.blocks_per_stage)])]

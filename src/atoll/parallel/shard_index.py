@@ -1,4 +1,4 @@
-"""Where the values that one process keeps lie in the whole model's tensors."""
+"""Maps the values that one rank keeps to their places in the full model's tensors."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -7,81 +7,88 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from atoll.core import mapped
-from atoll.parallel.fsdp.unit import FsdpUnit, HeldParameter
+from atoll.parallel.fsdp.unit import FsdpUnit, LocalParameter
 from atoll.parallel.tensor_cut import TensorCut
 
-# It bounds the memory that moving one takes, and the rounding of a sum of squares.
-_MAX_VALUES = 2**20
+# It bounds the memory that moving one slice takes, and the rounding error of its sum of squares.
+_MAX_SLICE_VALUES = 2**20
 
 
 @dataclass(frozen=True)
-class ShardPiece:
-    """A run of a tensor's values, or of those within its `cut`."""
+class ShardSlice:
+    """A contiguous range of the flattened tensor `name`, or of its flattened `cut` if it has one."""
 
     name: str
     start: int
     stop: int
     cut: TensorCut | None
     trained: bool
-    counted: bool
-    """Of the processes that keep the same values, it is true on one."""
+    is_primary: bool
+    """True on exactly one of the ranks that keep the same values."""
 
-    def read(self, whole: Tensor) -> Tensor:
-        rows, run = self._rows(whole)
-        values = (self.cut.take(rows) if self.cut else rows).flatten()[run].float().clone()
+    def read(self, full: Tensor) -> Tensor:
+        rows, span = self._covering_rows(full)
+        local = self.cut.take(rows) if self.cut else rows
+        values = local.flatten()[span].float().clone()
         mapped.release(rows)
         return values
 
-    def made(self, shape: tuple[int, ...], make: Callable[[int, int], Tensor]) -> Tensor:
-        """As `read`, of a tensor that does not exist, but any run of whose values can be made."""
+    def generate(self, full_shape: tuple[int, ...], values_between: Callable[[int, int], Tensor]) -> Tensor:
+        """As `read`, from a tensor that is not stored. `values_between` makes any range of its flattened values."""
         if not self.cut:
-            return make(self.start, self.stop)
-        width = math.prod(self.cut.shape(shape)[1:])
-        whole_width = math.prod(shape[1:])
-        first = self.start // width
-        last = -(-self.stop // width)
-        rows = make(first * whole_width, last * whole_width).view(-1, *shape[1:])
-        return self.cut.take(rows).flatten()[self.start - first * width : self.stop - first * width]
+            return values_between(self.start, self.stop)
+        rows, span = self._locate(full_shape)
+        full_width = math.prod(full_shape[1:])
+        full_rows = values_between(rows.start * full_width, rows.stop * full_width).view(-1, *full_shape[1:])
+        return self.cut.take(full_rows).flatten()[span]
 
-    def write(self, whole: Tensor, values: Tensor) -> None:
-        rows, run = self._rows(whole)
+    def write(self, full: Tensor, values: Tensor) -> None:
+        rows, span = self._covering_rows(full)
         mapped.reserve(rows)
         if self.cut:
-            part = self.cut.take(rows).contiguous()
-            part.view(-1)[run] = values
-            self.cut.put(rows, part)
+            local = self.cut.take(rows).contiguous()
+            local.view(-1)[span] = values
+            self.cut.put(rows, local)
         else:
-            rows.view(-1)[run] = values
+            rows.view(-1)[span] = values
         mapped.release(rows)
 
-    def _rows(self, whole: Tensor) -> tuple[Tensor, slice]:
-        whole = whole if whole.ndim else whole[None]
-        width = math.prod((self.cut.shape(tuple(whole.shape)) if self.cut else whole.shape)[1:])
-        first = self.start // width
-        return whole[first : -(-self.stop // width)], slice(self.start - first * width, self.stop - first * width)
+    def _covering_rows(self, full: Tensor) -> tuple[Tensor, slice]:
+        if full.ndim == 0:
+            full = full[None]
+        rows, span = self._locate(tuple(full.shape))
+        return full[rows], span
+
+    def _locate(self, full_shape: tuple[int, ...]) -> tuple[slice, slice]:
+        """The rows that cover this slice, and its span within them once they are cut and flattened."""
+        shape = self.cut.shape(full_shape) if self.cut else full_shape
+        width = math.prod(shape[1:])
+        rows = slice(self.start // width, -(-self.stop // width))
+        offset = rows.start * width
+        return rows, slice(self.start - offset, self.stop - offset)
 
 
-def pieces_of(unit: FsdpUnit, counted: set[str]) -> Iterator[tuple[ShardPiece, slice]]:
-    """In order, each with its place in the unit's `home`."""
-    for name, held in unit.held.items():
-        at = unit.layout.spans[name].start
-        for start, stop, cut in _runs(held):
-            shift = start - at
-            low = max(at, unit.span.start)
-            high = min(at + stop - start, unit.span.stop)
-            for first in range(low, high, _MAX_VALUES):
-                last = min(first + _MAX_VALUES, high)
-                piece = ShardPiece(name, first + shift, last + shift, cut, unit.trained, name in counted)
-                yield piece, slice(first - unit.span.start, last - unit.span.start)
-            at += stop - start
+def slices_of(unit: FsdpUnit, primary_names: set[str]) -> Iterator[tuple[ShardSlice, slice]]:
+    """The slices that make up the unit's `local_shard`, in order, each with its span there."""
+    for name, param in unit.params.items():
+        offset = unit.layout.spans[name].start  # In the unit's flat tensor, as are `low` and `high`.
+        for start, stop, cut in _ranges(param):
+            shift = start - offset
+            low = max(offset, unit.span.start)
+            high = min(offset + stop - start, unit.span.stop)
+            for first in range(low, high, _MAX_SLICE_VALUES):
+                last = min(first + _MAX_SLICE_VALUES, high)
+                shard_slice = ShardSlice(name, first + shift, last + shift, cut, unit.trained, name in primary_names)
+                yield shard_slice, slice(first - unit.span.start, last - unit.span.start)
+            offset += stop - start
 
 
-def _runs(held: HeldParameter) -> list[tuple[int, int, TensorCut | None]]:
-    """Whole rows lie together in the tensor itself, and need no cut."""
-    if held.experts:
-        width = math.prod(held.parameter.shape[1:])
-        return [(held.experts.start * width, held.experts.stop * width, held.cut)]
-    if held.cut and held.cut.dim == 0:
-        width = math.prod(held.whole[1:])
-        return [(start * width, stop * width, None) for start, stop in held.cut.ranges]
-    return [(0, held.parameter.numel(), held.cut)]
+def _ranges(param: LocalParameter) -> list[tuple[int, int, TensorCut | None]]:
+    """The start, stop and cut of the parameter's ranges. Whole rows are contiguous as they are, and need no cut."""
+    if param.experts:
+        width = math.prod(param.parameter.shape[1:])
+        return [(param.experts.start * width, param.experts.stop * width, param.cut)]
+    if param.cut and param.cut.dim == 0:
+        width = math.prod(param.full_shape[1:])
+        return [(start * width, stop * width, None) for start, stop in param.cut.ranges]
+    return [(0, param.parameter.numel(), param.cut)]

@@ -1,4 +1,4 @@
-"""The embedding and the loss, where each rank has a slice of the vocabulary. The logits are never gathered."""
+"""The vocabulary-parallel embedding and loss. Each rank has a slice of the vocabulary, and no logits are gathered."""
 
 from collections.abc import Callable
 from typing import Any
@@ -25,8 +25,8 @@ def split_vocabulary(model: Any, group: RankGroup) -> dict[nn.Parameter, TensorC
     for parameter in {embedding.weight, head.weight, head.bias} - {None}:
         own = spans(len(parameter), group.size)[group.rank]
         cuts[parameter] = TensorCut(0, ((own.start, own.stop),))
-        part = torch.empty_like(parameter[own])
-        torch.utils.swap_tensors(parameter, nn.Parameter(part, parameter.requires_grad))
+        local = torch.empty_like(parameter[own])
+        torch.utils.swap_tensors(parameter, nn.Parameter(local, parameter.requires_grad))
     if embedding.padding_idx is not None:
         start, stop = cuts[embedding.weight].ranges[0]
         embedding.padding_idx = embedding.padding_idx - start if start <= embedding.padding_idx < stop else None
@@ -38,7 +38,7 @@ class ParallelVocabulary:
         self, staged: StagedModel, group: RankGroup, cuts: dict[nn.Parameter, TensorCut], size: int, tp: int
     ) -> None:
         """The head has `size` rows in all. `tp` ranks average the gradients of what lies outside the blocks."""
-        self.team = group
+        self.group = group
         self._staged = staged
         embedding, head = ends_of(staged.model)
         self._embedding_range = cuts[embedding.weight].ranges[0]
@@ -53,13 +53,13 @@ class ParallelVocabulary:
         """This rank's term of the embeddings: zero for other slices' tokens."""
         rows, is_local = local_token_ids(ids, *self._embedding_range)
         found = self._staged.look_up(rows[None]).float()
-        return found * is_local[None, :, None] if self.team.peers else found
+        return found * is_local[None, :, None] if self.group.peers else found
 
     def loss(
         self, hidden: Tensor, targets: Tensor, token_loss: TokenLoss, factor: float | None
     ) -> tuple[Tensor, Tensor]:
         """As `Head.loss`, called by all ranks of the group together. The gradient is this slice's term."""
-        if not (self.team.peers and len(hidden)):
+        if not (self.group.peers and len(hidden)):
             return self.head.loss(hidden, targets, token_loss, factor)
         losses = []
         gradients = []
@@ -79,13 +79,13 @@ class ParallelVocabulary:
         weight = head.weight.to(head.kernels.dtype)
         temperature = token_loss.objective.temperature
         softmax, target_logits = head.partial_softmax(hidden, targets, temperature, weight)
-        by_rank = target_logits.new_empty(self.team.size, 2, len(hidden), 1)
-        by_rank[self.team.rank] = torch.stack([softmax.logsumexp(), target_logits])
-        gathering = self.team.all_gather(by_rank.unbind())
+        by_rank = target_logits.new_empty(self.group.size, 2, len(hidden), 1)
+        by_rank[self.group.rank] = torch.stack([softmax.logsumexp(), target_logits])
+        all_gather = self.group.all_gather(by_rank.unbind())
 
         @torch.no_grad()
         def finish(factor: float | None) -> tuple[Tensor, Tensor]:
-            gathering.wait()
+            all_gather.wait()
             logsumexp = by_rank[:, 0].logsumexp(0)
             logprobs = (by_rank[:, 1].sum(0) - logsumexp)[:, 0]
             losses, d_logprobs = token_loss(logprobs, chunk, factor)

@@ -1,1 +1,1 @@
-"""Context parallelism: rows whose tokens lie on several processes."""
+"""Context parallelism: the tokens of one sample lie on several ranks."""

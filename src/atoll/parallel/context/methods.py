@@ -1,79 +1,107 @@
-"""The ways to attend within a circle, the values that each moves, and the choice among them."""
+"""The methods of context-parallel attention, how many values each one sends, and the choice among them."""
 
 from collections import Counter
 from dataclasses import dataclass
 from functools import lru_cache
-from typing import Literal
+from typing import Literal, NamedTuple
 
 from atoll.parallel.context.group import ContextGroup, num_tokens, route
 from atoll.parallel.tensor.sublayer import Heads
 
-Asked = Literal["auto", "ring", "token-ring", "ulysses", "ulysses-ring"]
+MethodName = Literal["auto", "ring", "token-ring", "ulysses", "ulysses-ring"]
 Traffic = Counter[tuple[int, int]]
-"""Values, by the places of the sender and the receiver."""
+"""Numbers of values, by the positions of the sender and the receiver."""
 
 
 @dataclass(frozen=True)
 class AttentionMethod:
-    group: int
-    """So many neighbours trade heads (Ulysses), and a ring joins their groups."""
+    ulysses_size: int
+    """So many adjacent ranks exchange heads by all-to-all (Ulysses), and a ring joins their groups."""
     moves_queries: bool = False
-    """In that ring (TokenRing)."""
+    """Whether that ring sends queries (TokenRing) in place of keys and values."""
+
+
+class LayerTraffic(NamedTuple):
+    ring_forward: Traffic
+    returned_outputs: Traffic
+    """TokenRing's partial outputs, on their way back to the owner of the queries."""
+    ring_backward: Traffic
+    all_to_all: Traffic
+    """All four of Ulysses: two in forward and two in backward."""
 
 
 @lru_cache(maxsize=256)
-def choose(
-    asked: Asked, circle: ContextGroup, heads: Heads, window: int | None, machines: tuple[int, ...]
+def choose_method(
+    name: MethodName, group: ContextGroup, heads: Heads, window: int | None, machines: tuple[int, ...]
 ) -> AttentionMethod:
-    """The one that moves least between machines, and then least over its busiest way. `machines` are by place."""
-    groups = [size for size in range(1, min(circle.size, heads.num_queries) + 1) if circle.size % size == 0]
-    match asked:
+    """The one that sends least between machines, and then least from its busiest rank. `machines` has each rank's."""
+    sizes = [size for size in range(1, min(group.size, heads.num_queries) + 1) if group.size % size == 0]
+    match name:
         case "ring" | "token-ring":
-            return AttentionMethod(1, asked == "token-ring")
+            return AttentionMethod(1, moves_queries=name == "token-ring")
         case "ulysses":
-            return AttentionMethod(groups[-1])
+            return AttentionMethod(sizes[-1])
         case "ulysses-ring":
-            methods = [AttentionMethod(size) for size in groups if 1 < size < circle.size] or [AttentionMethod(1)]
+            methods = [AttentionMethod(size) for size in sizes if 1 < size < group.size] or [AttentionMethod(1)]
         case _:
-            # Heads that do not share out evenly would make some wait for others.
-            even = [size for size in groups if heads.num_keys % size == 0]
-            methods = [AttentionMethod(size, moves) for size in even for moves in (False, True)]
+            # Heads that do not divide evenly would make some ranks wait for others.
+            even_sizes = [size for size in sizes if heads.num_keys % size == 0]
+            methods = [AttentionMethod(size, moves_queries) for size in even_sizes for moves_queries in (False, True)]
 
     def cost(method: AttentionMethod) -> tuple[int, int]:
-        phases = traffic(method, circle, heads, window)
-        crossing = sum(n for phase in phases for (a, b), n in phase.items() if machines[a] != machines[b])
-        # TokenRing's terms go back while its queries go on, in the other direction. A pair has only the one.
-        apart = method.moves_queries and circle.size > 2 * method.group
-        queries, terms, *rest = (_busiest(phase) for phase in phases)
-        return crossing, (max(queries, terms) if apart else queries + terms) + sum(rest)
+        phases = traffic(method, group, heads, window)
+        between_machines = sum(
+            count
+            for phase in phases
+            for (sender, receiver), count in phase.items()
+            if machines[sender] != machines[receiver]
+        )
+        onward = _most_sent(phases.ring_forward)
+        returned = _most_sent(phases.returned_outputs)
+        # TokenRing's outputs go back while its queries go on, in the other direction. A ring of two has only one.
+        is_duplex = method.moves_queries and group.size > 2 * method.ulysses_size
+        forward = max(onward, returned) if is_duplex else onward + returned
+        return between_machines, forward + _most_sent(phases.ring_backward) + _most_sent(phases.all_to_all)
 
     return min(methods, key=cost)
 
 
-def traffic(method: AttentionMethod, circle: ContextGroup, heads: Heads, window: int | None) -> list[Traffic]:
-    """Of one layer: what goes round in forward, what comes back, the ring's backward, and Ulysses' four trades."""
-    phases: list[Traffic] = [Counter() for _ in range(4)]
-    (onward, back, backward, trades), group = phases, method.group
-    outer = ContextGroup(circle.lengths, circle.size // group)
-    shares = [heads.share(own, group) for own in range(group)]
-    sizes = [[(part.stop - part.start) * heads.width for part in (share.queries, share.keys)] for share in shares]
-    for place in range(circle.size):
-        (owner, own), count = divmod(place, group), num_tokens(circle.runs(place))
-        for peer in set(range(group)) - {own}:
-            moved = 2 * count * sum(sizes[peer])
-            trades.update({(place, place - own + peer): moved, (place - own + peer, place): moved})
-        (queries, keys), keys_way = sizes[own], route(outer, owner, window)
-        way = route(outer, owner, window, method.moves_queries)
-        for hops in range(1, outer.size):
-            before, here, after = ((place + (hops + step) * group) % circle.size for step in (-1, 0, 1))
-            onward[before, here] += num_tokens(way.carried[hops]) * (queries if method.moves_queries else 2 * keys)
-            back[here, place] += num_tokens(way.used[hops]) * (queries + queries // heads.width) * method.moves_queries
-            backward[before, here] += num_tokens(keys_way.carried[hops]) * 2 * keys
-            backward[here, after] += num_tokens(keys_way.touched[hops]) * 2 * keys
+def traffic(method: AttentionMethod, group: ContextGroup, heads: Heads, window: int | None) -> LayerTraffic:
+    """What one layer sends in forward and backward."""
+    phases = LayerTraffic(Counter(), Counter(), Counter(), Counter())
+    size = method.ulysses_size
+    ring = ContextGroup(group.lengths, group.size // size)
+    shares = [heads.share(ulysses_rank, size) for ulysses_rank in range(size)]
+    query_widths = [(share.queries.stop - share.queries.start) * heads.width for share in shares]
+    key_widths = [(share.keys.stop - share.keys.start) * heads.width for share in shares]
+    for position in range(group.size):
+        ring_rank, ulysses_rank = divmod(position, size)
+        num_held = num_tokens(group.runs(position))
+        for peer in set(range(size)) - {ulysses_rank}:
+            peer_position = position - ulysses_rank + peer
+            count = 2 * num_held * (query_widths[peer] + key_widths[peer])
+            phases.all_to_all[position, peer_position] += count
+            phases.all_to_all[peer_position, position] += count
+
+        query_width = query_widths[ulysses_rank]
+        output_width = query_width + query_width // heads.width  # With a log-sum-exp for each head.
+        kv_width = 2 * key_widths[ulysses_rank]
+        kv_route = route(ring, ring_rank, window)
+        for hops in range(1, ring.size):
+            before, here, after = ((position + (hops + step) * size) % group.size for step in (-1, 0, 1))
+            if method.moves_queries:
+                query_route = route(ring, ring_rank, window, True)
+                phases.ring_forward[before, here] += num_tokens(query_route.carried[hops]) * query_width
+                phases.returned_outputs[here, position] += num_tokens(query_route.used[hops]) * output_width
+            else:
+                phases.ring_forward[before, here] += num_tokens(kv_route.carried[hops]) * kv_width
+            phases.ring_backward[before, here] += num_tokens(kv_route.carried[hops]) * kv_width
+            phases.ring_backward[here, after] += num_tokens(kv_route.touched[hops]) * kv_width
     return phases
 
 
-def _busiest(phase: Traffic) -> int:
+def _most_sent(phase: Traffic) -> int:
+    """By any one rank."""
     sent = Counter[int]()
     for (sender, _), count in phase.items():
         sent[sender] += count

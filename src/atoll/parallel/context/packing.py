@@ -1,4 +1,4 @@
-"""One process's pass under `cp`: its chunks of the rows that it shares, and then the rows that it has whole."""
+"""Packs one rank's micro-batch under context parallelism: its chunks of the split samples, then its whole samples."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -13,59 +13,46 @@ from atoll.models.attention_tiles import ScoreSettings
 from atoll.models.linear_attention import recur
 from atoll.models.packing import FILLER, Packing, Row, pack, run_length
 from atoll.parallel.context.group import ContextGroup, num_tokens
-from atoll.parallel.context.methods import Asked, choose
+from atoll.parallel.context.linear_attention import StatePassing, linear_attention
+from atoll.parallel.context.methods import MethodName, choose_method
 from atoll.parallel.context.ring import Ring, ring_attention
-from atoll.parallel.context.states import Passing, linear_attention
-from atoll.parallel.context.ulysses import by_heads
+from atoll.parallel.context.ulysses import ulysses_attention
 from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor.sublayer import Heads
 
 
 @dataclass(frozen=True)
 class SplitSamples:
-    """Rows, and the ranks in a context team that share them. All take their `SplitSamples` in one order, or they would
-    wait for each other.
+    """Samples, and the ranks of a `cp` group that share them.
+
+    All ranks must take their `SplitSamples` in the same order, or they would wait for each other.
     """
 
-    members: tuple[int, ...]
-    rows: Sequence[Row]
+    ranks: tuple[int, ...]
+    samples: Sequence[Row]
 
 
 @dataclass(frozen=True)
 class ContextPacker:
-    team: RankGroup
-    per_machine: int
-    """Of the island's ranks."""
-    method: Asked
-    passing: Passing
+    group: RankGroup
+    ranks_per_machine: int
+    method: MethodName
+    state_passing: StatePassing
     needs_last_position: bool
-    """Some rotary embeddings change with the last position in a pass, which only one member holds."""
+    """Some rotary embeddings depend on the last position in a micro-batch, which only one rank holds."""
 
     def pack(
-        self, shared: Sequence[SplitSamples], whole: Sequence[Row], device: torch.device, min_length: int
+        self, split: Sequence[SplitSamples], whole: Sequence[Row], device: torch.device, min_length: int
     ) -> Packing:
-        rings = [
-            Ring(self.team, s.members, ContextGroup(tuple(map(run_length, s.rows)), len(s.members))) for s in shared
-        ]
-        chunks = [
-            (np.asarray(run, np.int64), *each.rows[index // 2])
-            for each, ring in zip(shared, rings, strict=True)
-            for index, run in enumerate(ring.runs)
-        ]
-        columns = [(ids[at], at, ids[at + 1], scored[at + 1]) for at, ids, scored in chunks]
-        ids, positions, following, scored = (
-            torch.from_numpy(np.concatenate(column).astype(np.int64)).to(device)
-            for column in zip(*columns, strict=True)
-        )
-        rest = [pack(whole, device, min_length)] if whole else []
-        target_indices = _target_indices(shared, rings, whole)
-        if self.needs_last_position or len(ids) < max(min_length, 1):
+        rings = [self._ring(each) for each in split]
+        chunks = _pack_chunks(split, rings, device)
+        unsplit = [pack(whole, device, min_length)] if whole else []
+        if self.needs_last_position or len(chunks.ids) < max(min_length, 1):
             filler = pack([FILLER], device, min_length).uncounted().cut_to(0)
-            last = max(length for ring in rings for length in ring.circle.lengths) - 1
-            rest.append(replace(filler, positions=torch.full_like(filler.positions, last)))
-        own = Packing(ids, positions, scored.nonzero()[:, 0], following[scored.bool()], [len(ids)])
-        parts = [own, *rest]
-        mixers = _Mixers(self, rings, rest)
+            last_position = max(length for ring in rings for length in ring.layout.lengths) - 1
+            unsplit.append(replace(filler, positions=torch.full_like(filler.positions, last_position)))
+        parts = [chunks, *unsplit]
+        attention = _ContextAttention(self, rings, unsplit)
         starts = np.cumsum([0, *(len(part.ids) for part in parts)]).tolist()
         return Packing(
             torch.cat([part.ids for part in parts]),
@@ -74,61 +61,84 @@ class ContextPacker:
             torch.cat([part.targets for part in parts]),
             starts[-1:],
             copies=torch.cat([part.counts for part in parts]),
-            target_indices=torch.from_numpy(target_indices).to(device),
-            attend=mixers.attend,
-            recur=mixers.recur,
+            target_indices=torch.from_numpy(_target_indices(split, rings, whole)).to(device),
+            attend=attention.attend,
+            recur=attention.recur,
         )
 
+    def _ring(self, split: SplitSamples) -> Ring:
+        lengths = tuple(map(run_length, split.samples))
+        return Ring(self.group, split.ranks, ContextGroup(lengths, len(split.ranks)))
 
-def _target_indices(shared: Sequence[SplitSamples], rings: Sequence[Ring], whole: Sequence[Row]) -> np.ndarray:
-    """Of this rank's targets, among those of all the split samples and then the whole ones."""
-    found = []
+
+def _pack_chunks(split: Sequence[SplitSamples], rings: Sequence[Ring], device: torch.device) -> Packing:
+    columns = []
+    for each, ring in zip(split, rings, strict=True):
+        for index, chunk in enumerate(ring.chunks):
+            sample_ids, loss_mask = each.samples[index // 2]
+            at = np.asarray(chunk, np.int64)
+            columns.append((sample_ids[at], at, sample_ids[at + 1], loss_mask[at + 1]))
+    ids, positions, next_ids, predicts = (
+        torch.from_numpy(np.concatenate(column).astype(np.int64)).to(device) for column in zip(*columns, strict=True)
+    )
+    return Packing(ids, positions, predicts.nonzero()[:, 0], next_ids[predicts.bool()], [len(ids)])
+
+
+def _target_indices(split: Sequence[SplitSamples], rings: Sequence[Ring], whole: Sequence[Row]) -> np.ndarray:
+    """The indices of this rank's targets among those of all the split samples and then the whole ones."""
+    local = []
     start = 0
-    for each, ring in zip(shared, rings, strict=True):
-        numbered = []
-        for _, loss_mask in each.rows:
+    for each, ring in zip(split, rings, strict=True):
+        by_sample = []
+        for _, loss_mask in each.samples:
             is_target = loss_mask[1:]
-            numbered.append(np.where(is_target, start + np.cumsum(is_target) - 1, -1))
+            by_sample.append(np.where(is_target, start + np.cumsum(is_target) - 1, -1))
             start += int(is_target.sum())
-        for index, run in enumerate(ring.runs):
-            indices = numbered[index // 2][np.asarray(run, np.int64)]
-            found.append(indices[indices >= 0])
-    found.append(start + np.arange(sum(int(loss_mask[1:].sum()) for _, loss_mask in whole)))
-    return np.concatenate(found).astype(np.int64)
+        for index, chunk in enumerate(ring.chunks):
+            indices = by_sample[index // 2][np.asarray(chunk, np.int64)]
+            local.append(indices[indices >= 0])
+    local.append(start + np.arange(sum(int(loss_mask[1:].sum()) for _, loss_mask in whole)))
+    return np.concatenate(local).astype(np.int64)
 
 
 @dataclass(frozen=True)
-class _Mixers:
-    context: ContextPacker
+class _ContextAttention:
+    """Softmax and linear attention of a packed micro-batch: across ranks for each ring, and locally for the rest."""
+
+    packer: ContextPacker
     rings: Sequence[Ring]
-    rest: Sequence[Packing]
+    unsplit: Sequence[Packing]
 
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None, softcap: float | None
     ) -> Tensor:
         scores = ScoreSettings(window, scale or query.shape[-1] ** -0.5, softcap)
-        ways = [partial(self._across, ring, scores) for ring in self.rings]
-        ways += [partial(attend, mask=RowMask(each, window), scale=scale, softcap=softcap) for each in self.rest]
-        return self._join(ways, query.to(value.dtype), key.to(value.dtype), value)
+        functions = [partial(self._attend_across_ranks, ring, scores) for ring in self.rings]
+        functions += [
+            partial(attend, mask=RowMask(each, window), scale=scale, softcap=softcap) for each in self.unsplit
+        ]
+        return self._apply_to_parts(functions, query.to(value.dtype), key.to(value.dtype), value)
 
     def recur(self, query: Tensor, key: Tensor, value: Tensor, rates: Tensor) -> Tensor:
-        ways = [partial(linear_attention, ring, self.context.passing, rates) for ring in self.rings]
-        ways += [partial(recur, rates=rates, packing=each) for each in self.rest]
-        return self._join(ways, query, key, value)
+        functions = [partial(linear_attention, ring, self.packer.state_passing, rates) for ring in self.rings]
+        functions += [partial(recur, rates=rates, packing=each) for each in self.unsplit]
+        return self._apply_to_parts(functions, query, key, value)
 
-    def _join(self, ways: Sequence[Callable[..., Tensor]], *inputs: Tensor) -> Tensor:
-        if len(ways) == 1:
-            return ways[0](*inputs)
-        sizes = [num_tokens(ring.runs) for ring in self.rings] + [len(packing.ids) for packing in self.rest]
-        return torch.cat([way(*parts) for way, *parts in zip(ways, *(x.split(sizes) for x in inputs), strict=True)])
+    def _apply_to_parts(self, functions: Sequence[Callable[..., Tensor]], q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if len(functions) == 1:
+            return functions[0](q, k, v)
+        sizes = [num_tokens(ring.chunks) for ring in self.rings] + [len(packing.ids) for packing in self.unsplit]
+        parts = zip(functions, q.split(sizes), k.split(sizes), v.split(sizes), strict=True)
+        return torch.cat([function(query, key, value) for function, query, key, value in parts])
 
-    def _across(self, ring: Ring, scores: ScoreSettings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        context = self.context
+    def _attend_across_ranks(self, ring: Ring, scores: ScoreSettings, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         heads = Heads(q.shape[1], k.shape[1], q.shape[2])
-        machines = tuple(ring.team.ranks[member] // context.per_machine for member in ring.members)
-        method = choose(context.method, ring.circle, heads, scores.window, machines)
+        machines = tuple(ring.group.ranks[rank] // self.packer.ranks_per_machine for rank in ring.ranks)
+        method = choose_method(self.packer.method, ring.layout, heads, scores.window, machines)
 
-        def within(ring: Ring, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        def in_ring(ring: Ring, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
             return ring_attention(ring, scores, method.moves_queries, q, k, v)
 
-        return (by_heads(ring, method.group, within, q, k, v) if method.group > 1 else within(ring, q, k, v)).flatten(1)
+        if method.ulysses_size == 1:
+            return in_ring(ring, q, k, v).flatten(1)
+        return ulysses_attention(ring, method.ulysses_size, in_ring, q, k, v).flatten(1)

@@ -1,1 +1,1 @@
-"""Expert parallelism: each process holds some of a layer's experts, and tokens go to them."""
+"""Expert parallelism: each rank holds some of a layer's experts, and tokens are sent to them."""

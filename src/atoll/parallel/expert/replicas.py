@@ -1,7 +1,7 @@
-"""Hecate: for one step, every process has a copy of a layer's busiest experts, so that their tokens need not travel.
+"""For one step, every rank has a replica of a layer's busiest experts, so their tokens need not be sent (Hecate).
 
-The weights arrive during the block's first attention. The copies' gradients go to the owner once, after its last
-backward, so only the owner ever has the optimiser's state.
+The weights arrive during the block's first attention. The replicas' gradients go to the owner once, after its last
+backward pass, so only the owner has optimizer state.
 """
 
 from collections.abc import Mapping, Sequence
@@ -11,50 +11,54 @@ from torch import Tensor
 
 from atoll.core.flat_index import FlatIndex
 from atoll.models.experts import ExpertLayer, ExpertWeights
-from atoll.parallel.fsdp.levels import Steps
+from atoll.parallel.fsdp.collectives import Transfers
 from atoll.parallel.group import AsyncWork, RankGroup
 
 
 class ExpertReplicas:
-    def __init__(self, experts: ExpertLayer, homes: Sequence[slice], out: RankGroup, back: RankGroup) -> None:
-        """`homes` are each member's experts."""
+    def __init__(
+        self, experts: ExpertLayer, experts_by_rank: Sequence[slice], weight_group: RankGroup, gradient_group: RankGroup
+    ) -> None:
         self._experts = experts
-        self._homes = homes
-        self._out = out
-        self._back = back
+        self._experts_by_rank = experts_by_rank
+        self._weight_group = weight_group
+        self._gradient_group = gradient_group
         self.layout = FlatIndex({name: tuple(p.shape[1:]) for name, p in experts.base.named_parameters()})
-        """Of one expert."""
+        """Of one expert's flattened weights."""
         self.hot: Sequence[int] = ()
-        self.drop()
+        """The ids of the experts that are replicated in this step."""
+        self.free()
 
-    def drop(self) -> None:
-        self._flight: AsyncWork | None = None
+    def free(self) -> None:
+        self._transfer: AsyncWork | None = None
         self._weights: dict[int, Tensor] = {}
         self._gradients: dict[int, Tensor] = {}
 
-    def fetch(self) -> None:
-        """Call it whenever the block's weights are whole. It starts the transfer the first time."""
-        if self._flight or not self.hot:
+    def prefetch(self) -> None:
+        """Call it whenever the block's weights are unsharded. The first call of a step starts the transfer."""
+        if self._transfer or not self.hot:
             return
         kernels = self._experts.kernels
-        peers = self._out.peers
+        peers = self._weight_group.peers
 
-        def stack(rank: int) -> Tensor:
-            return torch.empty(len(self._of(rank)), self.layout.size, dtype=kernels.dtype, device=kernels.device)
+        def new_stack(rank: int) -> Tensor:
+            return torch.empty(
+                len(self._hot_experts_of(rank)), self.layout.size, dtype=kernels.dtype, device=kernels.device
+            )
 
-        own = stack(self._out.rank)
-        self._weights = {peer: stack(peer) for peer in peers}
-        for flat, slot in zip(own, self._slots(), strict=True):
+        own = new_stack(self._weight_group.rank)
+        self._weights = {peer: new_stack(peer) for peer in peers}
+        for flat, local_index in zip(own, self._local_indices(), strict=True):
             for name, view in self.layout.views(flat).items():
-                view.copy_(self._experts.stacked(slot).values[name])
-        self._flight = self._out.swap(dict.fromkeys(peers, own), self._weights)
+                view.copy_(self._experts.stacked(local_index).values[name])
+        self._transfer = self._weight_group.swap(dict.fromkeys(peers, own), self._weights)
 
-    def arrived(self) -> None:
-        if self._flight:
-            self._flight.wait()
+    def wait(self) -> None:
+        if self._transfer:
+            self._transfer.wait()
 
-    def expert(self, owner: int, number: int) -> ExpertWeights:
-        row = self._of(owner).index(number)
+    def weights_of(self, owner: int, expert_id: int) -> ExpertWeights:
+        row = self._hot_experts_of(owner).index(expert_id)
 
         def gradient(name: str) -> Tensor:
             return self.layout.views(self._gradients_for(owner)[row])[name]
@@ -62,27 +66,30 @@ class ExpertReplicas:
         trained = self._experts.base.down_proj.requires_grad
         return ExpertWeights(self.layout.views(self._weights[owner][row]), gradient if trained else None)
 
-    def send_home(self, gradients: Mapping[Tensor, Tensor]) -> Steps[None]:
-        """Add the others' to the `gradients` of this process's parameters."""
+    def reduce_gradients(self, gradients: Mapping[Tensor, Tensor]) -> Transfers[None]:
+        """Send each replica's gradient to its owner, and add what arrives to the `gradients` of this rank's experts."""
         if not self.hot:
             return
-        sends = {peer: self._gradients_for(peer) for peer in self._back.peers}
+        sends = {peer: self._gradients_for(peer) for peer in self._gradient_group.peers}
         device = self._experts.kernels.device
-        receives = {peer: torch.empty(len(self._slots()), self.layout.size, device=device) for peer in sends}
-        self.drop()
-        yield self._back.swap(sends, receives)
+        receives = {peer: torch.empty(len(self._local_indices()), self.layout.size, device=device) for peer in sends}
+        self.free()
+        yield self._gradient_group.swap(sends, receives)
         for received in receives.values():
-            for flat, slot in zip(received, self._slots(), strict=True):
+            for flat, local_index in zip(received, self._local_indices(), strict=True):
                 for name, view in self.layout.views(flat).items():
-                    gradients[getattr(self._experts.base, name)][slot] += view
+                    gradients[getattr(self._experts.base, name)][local_index] += view
 
     def _gradients_for(self, owner: int) -> Tensor:
         if owner not in self._gradients:
             self._gradients[owner] = torch.zeros_like(self._weights[owner], dtype=torch.float32)
         return self._gradients[owner]
 
-    def _of(self, rank: int) -> list[int]:
-        return [number for number in self.hot if self._homes[rank].start <= number < self._homes[rank].stop]
+    def _hot_experts_of(self, rank: int) -> list[int]:
+        owned = self._experts_by_rank[rank]
+        return [expert_id for expert_id in self.hot if owned.start <= expert_id < owned.stop]
 
-    def _slots(self) -> list[int]:
-        return [number - self._homes[self._out.rank].start for number in self._of(self._out.rank)]
+    def _local_indices(self) -> list[int]:
+        """Where this rank's own hot experts lie in its stacked parameters."""
+        rank = self._weight_group.rank
+        return [expert_id - self._experts_by_rank[rank].start for expert_id in self._hot_experts_of(rank)]

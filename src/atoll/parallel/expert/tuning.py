@@ -1,4 +1,4 @@
-"""How many chunks tokens travel in, and which experts are worth copying. Pure arithmetic."""
+"""Chooses in how many chunks tokens are dispatched, and which experts are worth replicating."""
 
 from collections import deque
 from collections.abc import Sequence
@@ -12,34 +12,36 @@ _REMEMBERED_STEPS = 5
 
 
 def best_chunks(link: TransferCost, compute: TransferCost, num_tokens: int, token_bytes: int) -> int:
-    """FSMoE: the way out and the way back share the link, and the first and last transfers hide under nothing."""
+    """Dispatch and combine share the link, and the first and last transfers overlap no compute (FSMoE)."""
 
-    def seconds(chunks: int) -> float:
-        transfer_s = link.of(num_tokens * token_bytes / chunks)
+    def seconds(num_chunks: int) -> float:
+        transfer_s = link.of(num_tokens * token_bytes / num_chunks)
         return max(
-            2 * chunks * transfer_s + compute.of(num_tokens / chunks),
-            2 * transfer_s + chunks * compute.of(num_tokens / chunks),
+            2 * num_chunks * transfer_s + compute.of(num_tokens / num_chunks),
+            2 * transfer_s + num_chunks * compute.of(num_tokens / num_chunks),
         )
 
     return min(range(1, _MAX_CHUNKS + 1), key=seconds)
 
 
-def hottest(loads: Sequence[float], break_even: float, most: int) -> list[int]:
-    """Hecate: of the experts with more than `break_even` tokens, the `most` busiest."""
-    ranked = sorted(range(len(loads)), key=lambda number: -loads[number])
-    return sorted(number for number in ranked[:most] if loads[number] > break_even)
+def hottest(loads: Sequence[float], break_even: float, max_experts: int) -> list[int]:
+    """Of the experts with more than `break_even` tokens, the `max_experts` busiest (Hecate)."""
+    ranked = sorted(range(len(loads)), key=lambda expert_id: -loads[expert_id])
+    return sorted(expert_id for expert_id in ranked[:max_experts] if loads[expert_id] > break_even)
 
 
 class LoadForecast:
-    """Of each expert's load, from the last few steps."""
+    """Predicts how many tokens each expert will get, from the mean of the last few steps."""
 
     def __init__(self) -> None:
-        self._per_token = deque[Tensor](maxlen=_REMEMBERED_STEPS)
+        self._loads_per_token = deque[Tensor](maxlen=_REMEMBERED_STEPS)
 
     def add(self, loads: Tensor, num_tokens: float) -> None:
-        self._per_token.append(loads / num_tokens)
+        self._loads_per_token.append(loads / num_tokens)
 
     def loads(self, num_tokens: float) -> list[list[float]]:
         """For each layer. It is empty before the first step."""
-        known = list(self._per_token)
-        return (sum(known[1:], known[0]) * (num_tokens / len(known))).tolist() if known else []
+        recent = list(self._loads_per_token)
+        if not recent:
+            return []
+        return (sum(recent[1:], recent[0]) * (num_tokens / len(recent))).tolist()

@@ -1,1 +1,1 @@
-"""ZeRO: weights, gradients and the optimiser, each sharded over its own levels of links."""
+"""Fully sharded data parallelism (ZeRO). Weights, gradients and optimizer state each have their own shard count."""

@@ -1,4 +1,4 @@
-"""Parameters that are gathered and summed together, as one flat tensor."""
+"""An FSDP unit: parameters that are all-gathered and reduce-scattered together, as one flat tensor."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -8,186 +8,217 @@ from torch import Tensor, nn
 
 from atoll.codecs.dense import Dense
 from atoll.core.flat_index import FlatIndex
-from atoll.parallel.fsdp.levels import AsyncCollective, HierarchicalCollectives, Steps
+from atoll.parallel.fsdp.collectives import AsyncCollective, HierarchicalCollectives, Transfers
 from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor_cut import TensorCut
 
 
 @dataclass(frozen=True)
-class HeldParameter:
-    """A parameter as this process's part of the model has it."""
+class LocalParameter:
+    """What tensor and expert parallelism leave of a parameter on this rank."""
 
     parameter: nn.Parameter
-    whole: tuple[int, ...]
+    full_shape: tuple[int, ...]
     cut: TensorCut | None = None
-    share: float | None = None
-    """If others of the tensor team hold it too: its gradient is this times the sum of theirs."""
+    tp_gradient_scale: float | None = None
+    """If other `tp` ranks hold the same values, the gradient is this times the sum of theirs and this rank's."""
     experts: slice | None = None
-    """Those that it holds, if it stacks experts along its first dimension and they are divided."""
+    """This rank's experts, if the parameter stacks experts along its first dimension and `ep` divides them."""
 
 
 @dataclass(frozen=True)
 class Sharding:
-    """The depths at which weights and gradients are kept. The optimiser's state is cut at every level."""
+    """Over how many levels the weights and the gradients are sharded. The optimizer state is sharded over all."""
 
-    weights: int = 0
-    gradients: int = 0
-    weight_code: type[Dense] | None = None
-    gradient_code: type[Dense] | None = None
-    secondary: bool = False
-    """Keep the slice that this machine has gathered until the step ends."""
+    weight_depth: int = 0
+    gradient_depth: int = 0
+    weight_codec: type[Dense] | None = None
+    gradient_codec: type[Dense] | None = None
+    keeps_secondary: bool = False
+    """Keep the weights sharded within the machine until the step ends (ZeRO++'s secondary partition)."""
 
 
 @dataclass(eq=False)
 class FsdpUnit:
-    held: dict[str, HeldParameter]
+    params: dict[str, LocalParameter]
     dtype: torch.dtype
-    levels: HierarchicalCollectives
+    collectives: HierarchicalCollectives
     sharding: Sharding
-    twins: RankGroup | None = None
-    """Processes of other stages that hold the same unit."""
-    lent: Callable[[dict[Tensor, Tensor]], Steps[None]] | None = None
-    """It adds to each parameter's gradient what others have made with copies of it."""
-    home: Tensor = field(init=False)
-    """The slice that this process answers for: fp32 master weights, or frozen ones."""
+    pp_group: RankGroup | None = None
+    """The pipeline ranks that hold this same unit, as the first and the last do with tied embeddings."""
+    add_replica_gradients: Callable[[dict[Tensor, Tensor]], Transfers[None]] | None = None
+    """Given the gradients by parameter, it adds those that other ranks have computed on replicas of experts."""
+    local_shard: Tensor = field(init=False)
+    """The values that this rank owns: fp32 master weights, or frozen weights."""
 
     def __post_init__(self) -> None:
-        self.layout = FlatIndex({name: tuple(held.parameter.shape) for name, held in self.held.items()})
-        self.size = -(-self.layout.size // self.levels.size) * self.levels.size
-        self.trained = any(held.parameter.requires_grad for held in self.held.values())
-        self.span = self.levels.span(self.size, self.levels.depth if self.trained else self.sharding.weights)
-        """Where `home` lies in the flat tensor."""
-        self._task: AsyncCollective | None = None
-        self._refreshing: AsyncCollective | None = None
-        self._secondary: Tensor | None = None
-        self._gradient: Tensor | None = None
+        collectives = self.collectives
+        self.layout = FlatIndex({name: tuple(param.parameter.shape) for name, param in self.params.items()})
+        self.size = -(-self.layout.size // collectives.num_ranks) * collectives.num_ranks
+        """Of the flat tensor, which is padded to divide evenly."""
+        self.trained = any(param.parameter.requires_grad for param in self.params.values())
+        self.span = collectives.span(self.size, collectives.num_levels if self.trained else self.sharding.weight_depth)
+        """Where `local_shard` lies in the flat tensor."""
+        self._all_gather: AsyncCollective | None = None
+        self._refresh: AsyncCollective | None = None
+        self._secondary_shard: Tensor | None = None
+        self._full_gradient: Tensor | None = None
 
-    def place(self, device: torch.device, master: Tensor, master_gradient: Tensor) -> None:
-        """Give the parameters memory. A frozen unit has no use for the two tensors."""
-        levels = self.levels
-        depth = self.sharding.weights
+    def allocate(self, device: torch.device, master: Tensor, master_gradient: Tensor) -> None:
+        """Give the parameters memory. A frozen unit ignores `master` and `master_gradient`."""
+        depth = self.sharding.weight_depth
         self._master_gradient = master_gradient
-        if self.trained and depth == levels.depth:
-            self._kept = master
+        if self.trained and depth == self.collectives.num_levels:
+            self._weight_shard = master
         else:
-            self._kept = torch.zeros(_length(levels.span(self.size, depth)), dtype=self.dtype, device=device)
-        self.home = master if self.trained else self._kept
-        self._full = torch.empty(self.size, dtype=self.dtype, device=device) if depth else self._kept
-        for name, view in self.layout.views(self._full).items():
-            # Not a view to autograd, which would take each gather for a change of what backward needs.
-            alias = view.new_empty(0).set_(view.untyped_storage(), view.storage_offset(), view.shape, view.stride())
-            parameter = self.held[name].parameter
-            torch.utils.swap_tensors(parameter, nn.Parameter(alias, parameter.requires_grad))
+            self._weight_shard = torch.zeros(self._shard_size(depth), dtype=self.dtype, device=device)
+        self.local_shard = master if self.trained else self._weight_shard
+        self._full_weights = torch.empty(self.size, dtype=self.dtype, device=device) if depth else self._weight_shard
+        for name, view in self.layout.views(self._full_weights).items():
+            parameter = self.params[name].parameter
+            torch.utils.swap_tensors(parameter, alias_parameter(view, parameter.requires_grad))
             if self.trained:
                 parameter.grad_dtype = torch.float32
-        self.drop(again=False)
+        self.reshard(is_needed_again=False)
         if self.trained:
-            size = _length(levels.span(self.size, self.sharding.gradients))
-            self._summed = master_gradient if size == len(master_gradient) else master_gradient.new_zeros(size)
-            if not self.sharding.gradients:
-                self._attach(self._summed)
+            size = self._shard_size(self.sharding.gradient_depth)
+            self._gradient_shard = master_gradient if size == len(master_gradient) else master_gradient.new_zeros(size)
+            if not self.sharding.gradient_depth:
+                self._attach_gradient(self._gradient_shard)
 
     @property
     def num_bytes(self) -> int:
-        """What it keeps between steps, beside the master weights and their gradient."""
-        own = self._kept.nbytes * (not self.trained or self._kept is not self.home)
-        return own + (self._summed.nbytes if self.trained and self._summed is not self._master_gradient else 0)
+        """What the unit keeps between steps, beside the master weights and their gradient."""
+        total = 0
+        if not self.trained or self._weight_shard is not self.local_shard:
+            total += self._weight_shard.nbytes
+        if self.trained and self._gradient_shard is not self._master_gradient:
+            total += self._gradient_shard.nbytes
+        return total
 
-    def refresh(self) -> None:
-        """Start spreading the master weights, which have changed."""
-        if self._kept is not self.home:
-            sharding = self.sharding
-            steps = self.levels.gather(self._kept, sharding.weights, self.home, self.levels.depth, sharding.weight_code)
-            self._refreshing = AsyncCollective(steps)
+    def start_refresh(self) -> None:
+        """Start all-gathering the master weights, which have changed, into the weights that compute uses."""
+        if self._weight_shard is self.local_shard:
+            return
+        transfers = self.collectives.all_gather(
+            self._weight_shard,
+            self.sharding.weight_depth,
+            self.local_shard,
+            self.collectives.num_levels,
+            self.sharding.weight_codec,
+        )
+        self._refresh = AsyncCollective(transfers)
 
-    def settle(self) -> None:
-        if self._refreshing:
-            self._refreshing.finish()
+    def wait_for_refresh(self) -> None:
+        if self._refresh:
+            self._refresh.finish()
 
     def prefetch(self) -> None:
-        if self.sharding.weights and not self._task:
-            self.settle()
-            self._full.untyped_storage().resize_(self._full.nbytes)
-            own = self._kept
-            depth = self.sharding.weights
-            code = self.sharding.weight_code
-            if self._secondary is not None:
-                own = self._secondary
-                depth = self.levels.num_near
-            self._task = AsyncCollective(self.levels.gather(self._full, 0, own, depth, code))
-
-    def fetch(self) -> None:
-        """Make the parameters whole."""
-        self.settle()
-        self.prefetch()
-        if self._task:
-            self._task.finish()
-
-    def drop(self, again: bool) -> None:
-        """Free the whole parameters. They may be needed `again` within this step."""
-        if not self.sharding.weights:
+        """Start all-gathering the parameters."""
+        if not self.sharding.weight_depth or self._all_gather:
             return
-        if not (again and self.sharding.secondary and self.levels.num_near < self.sharding.weights):
-            self._secondary = None
-        elif self._secondary is None:
-            self._secondary = self._full[self.levels.span(self.size, self.levels.num_near)].clone()
-        self._task = None
-        self._full.untyped_storage().resize_(0)
+        self.wait_for_refresh()
+        self._full_weights.untyped_storage().resize_(self._full_weights.nbytes)
+        shard = self._weight_shard
+        depth = self.sharding.weight_depth
+        if self._secondary_shard is not None:
+            shard = self._secondary_shard
+            depth = self.collectives.num_local_levels
+        transfers = self.collectives.all_gather(self._full_weights, 0, shard, depth, self.sharding.weight_codec)
+        self._all_gather = AsyncCollective(transfers)
 
-    def clear_gradient(self) -> None:
-        self._summed.zero_()
+    def unshard(self) -> None:
+        """Return once the parameters are whole."""
+        self.wait_for_refresh()
+        self.prefetch()
+        if self._all_gather:
+            self._all_gather.finish()
 
-    def open_gradient(self) -> None:
-        if self._gradient is None:
-            self._attach(self._summed.new_zeros(self.size))
+    def reshard(self, is_needed_again: bool) -> None:
+        """Free the all-gathered parameters. `is_needed_again` refers to this step."""
+        if not self.sharding.weight_depth:
+            return
+        local_depth = self.collectives.num_local_levels
+        crosses_machines = local_depth < self.sharding.weight_depth
+        if not (is_needed_again and self.sharding.keeps_secondary and crosses_machines):
+            self._secondary_shard = None
+        elif self._secondary_shard is None:
+            self._secondary_shard = self._full_weights[self.collectives.span(self.size, local_depth)].clone()
+        self._all_gather = None
+        self._full_weights.untyped_storage().resize_(0)
 
-    def sum_gradient(self, tensor_team: RankGroup, replicas: RankGroup, last: bool) -> Steps[None]:
-        """After the step's `last` pass, this leaves the sum over all rows with the master weights."""
-        levels = self.levels
-        depth = self.sharding.gradients
-        code = self.sharding.gradient_code
-        gradient = self._gradient
+    def zero_gradient(self) -> None:
+        self._gradient_shard.zero_()
+
+    def allocate_gradient(self) -> None:
+        if self._full_gradient is None:
+            self._attach_gradient(self._gradient_shard.new_zeros(self.size))
+
+    def reduce_gradient(self, tp_group: RankGroup, dp_group: RankGroup, is_last: bool) -> Transfers[None]:
+        """After the step's last use of the unit, this leaves the sum over all samples in the master gradient."""
+        collectives = self.collectives
+        depth = self.sharding.gradient_depth
+        codec = self.sharding.gradient_codec
+        gradient = self._full_gradient
         assert gradient is not None
         if depth:
-            self._gradient = None
-            for held in self.held.values():
-                held.parameter.grad = None
-        if last and self.lent:
-            yield from self.lent({self.held[n].parameter: view for n, view in self.layout.views(gradient).items()})
-        if depth or last:
-            yield from self._sum_shared(gradient, tensor_team)
+            self._full_gradient = None
+            for param in self.params.values():
+                param.parameter.grad = None
+        if is_last and self.add_replica_gradients:
+            yield from self.add_replica_gradients(self._by_parameter(gradient))
+        if depth or is_last:
+            yield from self._all_reduce_replicated(gradient, tp_group)
+        # The reduced shards get no name, since each is a view that would keep the full gradient alive.
         if depth:
-            self._summed.add_((yield from levels.sum(gradient, 0, depth, code)))
+            self._gradient_shard.add_((yield from collectives.reduce_scatter(gradient, 0, depth, codec)))
         del gradient
-        if last and depth < levels.depth:
-            self._master_gradient.copy_((yield from levels.sum(self._summed, depth, levels.depth, code)))
-        if last and replicas.peers:
-            yield replicas.all_reduce(self._master_gradient)
+        if is_last and depth < collectives.num_levels:
+            transfers = collectives.reduce_scatter(self._gradient_shard, depth, collectives.num_levels, codec)
+            self._master_gradient.copy_((yield from transfers))
+        if is_last and dp_group.peers:
+            yield dp_group.all_reduce(self._master_gradient)
 
-    def _attach(self, gradient: Tensor) -> None:
-        self._gradient = gradient
-        for name, view in self.layout.views(gradient).items():
-            parameter = self.held[name].parameter
-            # In a split backward, autograd has already made the gradients of layers that cannot wait.
-            parameter.grad = view if parameter.grad is None else view.copy_(parameter.grad)
+    def _shard_size(self, depth: int) -> int:
+        span = self.collectives.span(self.size, depth)
+        return span.stop - span.start
 
-    def _sum_shared(self, gradient: Tensor, team: RankGroup) -> Steps[None]:
-        shared = {name: held for name, held in self.held.items() if held.share}
-        if not (shared and team.peers):
+    def _by_parameter(self, flat: Tensor) -> dict[Tensor, Tensor]:
+        return {self.params[name].parameter: view for name, view in self.layout.views(flat).items()}
+
+    def _attach_gradient(self, gradient: Tensor) -> None:
+        self._full_gradient = gradient
+        for parameter, view in self._by_parameter(gradient).items():
+            # In a split backward, autograd has already made the gradients that cannot be deferred.
+            if parameter.grad is not None:
+                view.copy_(parameter.grad)
+            parameter.grad = view
+
+    def _all_reduce_replicated(self, gradient: Tensor, tp_group: RankGroup) -> Transfers[None]:
+        """Sum the gradients of the parameters that several `tp` ranks hold."""
+        replicated = {name: param for name, param in self.params.items() if param.tp_gradient_scale}
+        if not (replicated and tp_group.peers):
             return
-        layout = FlatIndex(
-            {name: held.whole if held.cut else self.layout.shapes[name] for name, held in shared.items()}
-        )
+        shapes = {name: each.full_shape if each.cut else self.layout.shapes[name] for name, each in replicated.items()}
+        layout = FlatIndex(shapes)
         total = gradient.new_zeros(layout.size)
-        wholes = layout.views(total)
-        owns = self.layout.views(gradient)
-        for name, held in shared.items():
-            own = owns[name].mul_(held.share or 1.0)
-            held.cut.put(wholes[name], own) if held.cut else wholes[name].copy_(own)
-        yield team.all_reduce(total)
-        for name, held in shared.items():
-            owns[name].copy_(held.cut.take(wholes[name]) if held.cut else wholes[name])
+        full = layout.views(total)
+        local = self.layout.views(gradient)
+        for name, param in replicated.items():
+            local[name].mul_(param.tp_gradient_scale or 1.0)
+            if param.cut:
+                param.cut.put(full[name], local[name])
+            else:
+                full[name].copy_(local[name])
+        yield tp_group.all_reduce(total)
+        for name, param in replicated.items():
+            local[name].copy_(param.cut.take(full[name]) if param.cut else full[name])
 
 
-def _length(span: slice) -> int:
-    return span.stop - span.start
+def alias_parameter(view: Tensor, requires_grad: bool) -> nn.Parameter:
+    """A parameter on the memory of `view`, which autograd does not know to be a view.
+
+    Autograd would take each reload of that memory for an in-place change of a tensor that backward needs.
+    """
+    alias = view.new_empty(0).set_(view.untyped_storage(), view.storage_offset(), view.shape, view.stride())
+    return nn.Parameter(alias, requires_grad)

@@ -1,1 +1,1 @@
-"""A model that passes through a few slots of memory, block by block."""
+"""Layer-wise offloading: a model's weights pass through one or two slots of memory, a block at a time."""

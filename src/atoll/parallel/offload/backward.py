@@ -1,233 +1,201 @@
-"""Forward and backward, block by block. All of a round's passes share each visit of a unit."""
+"""Forward and backward of an offloaded model. All micro-batches of a round use a unit while it is loaded."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
+from functools import partial
 
 import torch
 from torch import Tensor, nn
-from torch.autograd.graph import GradientEdge, get_gradient_edge, saved_tensors_hooks
+from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from atoll.models.dropout import OUTSIDE_BLOCKS, draw_masks
 from atoll.models.head import PartialSoftmax
 from atoll.models.packing import Packing
-from atoll.models.staged import BlockCall
 from atoll.models.token_loss import TokenLoss
-from atoll.parallel.offload.activations import ActivationOffload
+from atoll.parallel.activation_offload import ActivationOffload
+from atoll.parallel.block_runner import Activations, BlockRunner, LayerGraph
 from atoll.parallel.offload.forward import look_up
-from atoll.parallel.offload.prefetcher import Keep, Prefetcher
-from atoll.parallel.offload.vocabulary_tiles import TiledSoftmax, places_in, tiled_softmaxes
+from atoll.parallel.offload.prefetcher import GradientSink, Prefetcher
+from atoll.parallel.offload.vocabulary_tiles import TiledSoftmax, tiled_softmaxes, tokens_in
 from atoll.parallel.offload.window import WindowedModel
 
-Keeper = Callable[[bool, bool], Keep]
-"""Given whether a gradient is the first of its tensor in this round, and whether it is the last."""
+SinkFactory = Callable[[bool, bool], GradientSink]
+"""Makes a sink, given whether its gradients are the first terms of their tensors in this round, and whether the last.
+
+Only tied embeddings have two terms.
+"""
 
 
-@dataclass
-class OffloadedActivations:
-    """One pass's way through the model, and back."""
-
+@dataclass(frozen=True)
+class _EmbeddedMicroBatch:
     packing: Packing
-    masks: int | None
-    """The key to its dropout."""
-    value: Tensor = field(init=False)
-    """The hidden state on the way there, and its gradient on the way back."""
-    calls: list[BlockCall] = field(init=False)
-    tape: list[Any] = field(default_factory=list)
-
-
-class _Entry(torch.autograd.Function):
-    """Where a block's graph begins. A leaf would keep the input in memory until backward."""
-
-    @staticmethod
-    def forward(ctx: Any, anchor: Tensor, trip: OffloadedActivations) -> Tensor:
-        ctx.trip = trip
-        return trip.value.detach()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[None, None]:
-        ctx.trip.value = gradient
-        return None, None
+    activations: Activations
+    embedding_rows: nn.Parameter
+    """The embedding's row for each token."""
+    first_input: GradientEdge | None
+    """The first block's input, if anything before it is trained."""
 
 
 class LayerwiseBackward:
     def __init__(
-        self, window: WindowedModel, prefetcher: Prefetcher, stash: ActivationOffload | None, recomputes: bool
+        self, window: WindowedModel, prefetcher: Prefetcher, offload: ActivationOffload | None, recompute: bool
     ) -> None:
-        """With a `stash`, activations wait there: all of them, or if it `recomputes` only each block's input."""
         self._window = window
-        self._opened = window.opened
+        self._staged = window.staged
         self._units = window.units
         self._prefetcher = prefetcher
-        self._stash = stash
-        self._recomputes = recomputes
-        self._anchor = torch.zeros((), device=window.opened.kernels.device, requires_grad=True)
+        self._offload = offload
+        self._recompute = recompute
+        self._runner = BlockRunner(window.staged, recompute, offload)
 
-    def run(
+    def forward_backward(
         self,
-        trips: Sequence[OffloadedActivations],
+        packings: Sequence[Packing],
+        dropout_keys: Sequence[int | None],
         token_loss: TokenLoss,
         factor: float,
-        keeper: Keeper,
+        make_sink: SinkFactory,
         check: Callable[[], None],
     ) -> float:
-        """The summed loss. The gradient of factor x loss is handed over unit by unit."""
-        self._train()
-        try:
-            return self._run(trips, token_loss, factor, keeper, check)
-        finally:
-            for trip in trips:
-                trip.tape.clear()  # A cycle through autograd's nodes would never be collected.
-            if self._stash:
-                self._stash.clear()
-
-    @torch.no_grad()
-    def survey(self, trips: Sequence[OffloadedActivations], check: Callable[[], None]) -> None:
-        """The blocks' forward as in `run`, for the sake of whatever watches it."""
-        self._train()
-        for _ in self._prefetcher.visit([self._units.rest]):
-            self._enter(trips, trains=False)
-            for index, _ in enumerate(self._prefetcher.visit(self._units.blocks)):
-                for trip in trips:
-                    check()
-                    trip.value = self._block(index, trip)
-
-    def _train(self) -> None:
-        if self._opened.model.training != self._opened.traits.random:
-            self._opened.model.train(self._opened.traits.random)
-
-    def _run(
-        self,
-        trips: Sequence[OffloadedActivations],
-        token_loss: TokenLoss,
-        factor: float,
-        keeper: Keeper,
-        check: Callable[[], None],
-    ) -> float:
+        """Returns the summed loss. The gradient of `factor` times the loss goes to the sinks, unit by unit."""
+        self._set_training_mode()
         units = self._units
-        visit = self._prefetcher.visit
-        trains_embedding = units.embedding[0].spans[0].trained
-        loss = 0.0
         is_tied = units.head is units.embedding
-        for _ in visit([units.rest], keeper(True, True)):
-            entered = self._enter(trips, trains_embedding)
-            for index, _ in enumerate(visit(units.blocks)):
-                for trip in trips:
-                    check()
-                    self._there(index, trip)
-            loss = self._turn(trips, token_loss, factor, keeper(True, not is_tied), check)
-            for index, _ in enumerate(visit(units.blocks[::-1], keeper(True, True)), 1):
-                for trip in reversed(trips):
-                    check()
-                    self._back(len(units.blocks) - index, trip)
-            for trip, (rows, first) in zip(trips, entered, strict=True):
-                rows.grad = torch.zeros_like(rows) if trains_embedding else None
-                if first is not None:
-                    torch.autograd.backward(first, trip.value)
-            if trains_embedding:
-                self._spread(trips, [rows.grad for rows, _ in entered], keeper(not is_tied, True))
+        micro_batches: list[_EmbeddedMicroBatch] = []
+        loss = 0.0
+        try:
+            for _ in self._prefetcher.visit([units.rest], make_sink(True, True)):
+                micro_batches = self._embed(packings, dropout_keys, needs_backward=True)
+                self._forward_blocks(micro_batches, check)
+                loss = self._loss_and_gradients(micro_batches, token_loss, factor, make_sink(True, not is_tied), check)
+                self._backward_blocks(micro_batches, make_sink(True, True), check)
+                self._backward_embedding(micro_batches, make_sink(not is_tied, True))
+        finally:
+            # After an error, the traceback would keep the graphs in memory.
+            for micro_batch in micro_batches:
+                micro_batch.activations.saved.clear()
+            if self._offload:
+                self._offload.clear()
         return loss
 
-    def _enter(
-        self, trips: Sequence[OffloadedActivations], trains: bool
-    ) -> list[tuple[nn.Parameter, GradientEdge | None]]:
-        entered = []
-        visit = self._prefetcher.as_one_variant
-        for trip, table in zip(trips, look_up(self._window, visit, [[t.packing for t in trips]])[0], strict=True):
-            draw_masks(trip.masks, OUTSIDE_BLOCKS)
-            first, trip.calls = self._opened.enter(
-                trip.packing, self._window.embed(rows := nn.Parameter(table, trains))
-            )
-            trip.value = first.detach()
-            entered.append((rows, get_gradient_edge(first) if first.requires_grad else None))
-        return entered
+    @torch.no_grad()
+    def forward_for_routing(
+        self, packings: Sequence[Packing], dropout_keys: Sequence[int | None], check: Callable[[], None]
+    ) -> None:
+        """Run the blocks as training does, but forward only, so that the routers' hooks count their load."""
+        self._set_training_mode()
+        for _ in self._prefetcher.visit([self._units.rest]):
+            self._forward_blocks(self._embed(packings, dropout_keys, needs_backward=False), check)
 
-    def _block(self, index: int, trip: OffloadedActivations) -> Tensor:
-        draw_masks(trip.masks, index)
-        return self._opened.block(index, _Entry.apply(self._anchor, trip), trip.calls[index]).float()
+    @property
+    def _trains_embedding(self) -> bool:
+        return self._units.embedding[0].spans[0].trained
 
-    def _there(self, index: int, trip: OffloadedActivations) -> None:
-        if not self._stash:
-            y = self._block(index, trip)
-        elif self._recomputes:
-            with self._stash.pushing() as parcel, torch.no_grad():
-                trip.tape.append(parcel.pack(trip.value))
-                y = self._block(index, trip)
-        else:
-            with self._stash.pushing() as parcel, saved_tensors_hooks(parcel.pack, parcel.unpack):
-                y = self._block(index, trip)
-        if not self._recomputes:
-            trip.tape.append(get_gradient_edge(y))
-        trip.value = y.detach()
+    def _set_training_mode(self) -> None:
+        has_dropout = self._staged.traits.random
+        if self._staged.model.training != has_dropout:
+            self._staged.model.train(has_dropout)
 
-    def _back(self, index: int, trip: OffloadedActivations) -> None:
-        kept = trip.tape.pop()
-        gradient = trip.value
-        if not self._stash:
-            return torch.autograd.backward(kept, gradient)
-        with self._stash.popping() as parcel:
-            if self._recomputes:
-                trip.value = parcel.unpack(kept)
-                kept = self._block(index, trip)
-            torch.autograd.backward(kept, gradient)
+    def _embed(
+        self, packings: Sequence[Packing], dropout_keys: Sequence[int | None], needs_backward: bool
+    ) -> list[_EmbeddedMicroBatch]:
+        (looked_up,) = look_up(self._window, self._prefetcher.as_one_variant, [packings])
+        micro_batches = []
+        for packing, dropout_key, rows in zip(packings, dropout_keys, looked_up, strict=True):
+            draw_masks(dropout_key, OUTSIDE_BLOCKS)
+            embedding_rows = nn.Parameter(rows, needs_backward and self._trains_embedding)
+            hidden, calls = self._staged.enter(packing, self._window.embed(embedding_rows))
+            activations = Activations(hidden.detach(), calls, dropout_key, needs_backward)
+            edge = get_gradient_edge(hidden) if hidden.requires_grad else None
+            micro_batches.append(_EmbeddedMicroBatch(packing, activations, embedding_rows, edge))
+        return micro_batches
 
-    def _turn(
+    def _forward_blocks(self, micro_batches: Sequence[_EmbeddedMicroBatch], check: Callable[[], None]) -> None:
+        for index, _ in enumerate(self._prefetcher.visit(self._units.blocks)):
+            for micro_batch in micro_batches:
+                check()
+                self._runner.forward_block(micro_batch.activations, index)
+
+    def _backward_blocks(
+        self, micro_batches: Sequence[_EmbeddedMicroBatch], sink: GradientSink, check: Callable[[], None]
+    ) -> None:
+        blocks = self._units.blocks
+        for unit in self._prefetcher.visit(blocks[::-1], sink):
+            index = blocks.index(unit)
+            for micro_batch in reversed(micro_batches):
+                check()
+                self._runner.backward_block(micro_batch.activations, index)
+
+    def _loss_and_gradients(
         self,
-        trips: Sequence[OffloadedActivations],
+        micro_batches: Sequence[_EmbeddedMicroBatch],
         token_loss: TokenLoss,
         factor: float,
-        keep: Keep,
+        sink: GradientSink,
         check: Callable[[], None],
     ) -> float:
-        """From the last block's outputs to their gradients."""
+        """Replace the last block's outputs with their gradients, and return the summed loss."""
+        graphs = [LayerGraph() for _ in micro_batches]
         outputs = []
-        for trip in trips:
-            draw_masks(trip.masks, OUTSIDE_BLOCKS)
-            outputs.append(self._opened.leave(trip.packing, _Entry.apply(self._anchor, trip)).float())
-        edges = [*map(get_gradient_edge, outputs)]
-        lengths = [*map(len, outputs)]
+        for micro_batch, graph in zip(micro_batches, graphs, strict=True):
+            draw_masks(micro_batch.activations.dropout_key, OUTSIDE_BLOCKS)
+            head_input = partial(self._head_input, micro_batch.packing)
+            outputs.append(graph.forward(head_input, micro_batch.activations.value))
+        lengths = [len(output) for output in outputs]
         with torch.no_grad():
             hidden = torch.cat(outputs)
             outputs.clear()
-            chunks = tiled_softmaxes(hidden, torch.cat([trip.packing.targets for trip in trips]), token_loss)
-            gradient = torch.zeros_like(hidden)
-            loss = self._through_head(chunks, gradient, factor, keep, check)
-        for edge, own in zip(edges, gradient.split(lengths), strict=True):
-            torch.autograd.backward(edge, own)
+            targets = torch.cat([micro_batch.packing.targets for micro_batch in micro_batches])
+            d_hidden = torch.zeros_like(hidden)
+            loss = self._run_head(tiled_softmaxes(hidden, targets, token_loss), d_hidden, factor, sink, check)
+        for micro_batch, graph, gradient in zip(micro_batches, graphs, d_hidden.split(lengths), strict=True):
+            micro_batch.activations.value = graph.backward(gradient)
         return loss
 
-    def _through_head(
-        self, chunks: list[TiledSoftmax], gradient: Tensor, factor: float, keep: Keep, check: Callable[[], None]
+    def _head_input(self, packing: Packing, hidden: Tensor) -> Tensor:
+        return self._staged.leave(packing, hidden).float()
+
+    def _run_head(
+        self, chunks: list[TiledSoftmax], d_hidden: Tensor, factor: float, sink: GradientSink, check: Callable[[], None]
     ) -> float:
         """A token's gradient needs all tiles' logits. They are offloaded if activations are, and else recomputed."""
         heads = self._window.heads
-        offload = None if self._recomputes else self._stash
-        tape = []
+        offload = None if self._recompute else self._offload
+        saved = []
         for tile in self._prefetcher.visit(self._units.head):
             check()
             for chunk in chunks:
                 softmax = chunk.add(heads[tile])
                 if offload:
                     with offload.pushing() as frame:
-                        tape.append([None if tensor is None else frame.pack(tensor) for tensor in softmax])
+                        saved.append([None if tensor is None else frame.pack(tensor) for tensor in softmax])
         loss = sum(chunk.finish(factor) for chunk in chunks)
-        for tile in self._prefetcher.visit(self._units.head[::-1], keep):
+        for tile in self._prefetcher.visit(self._units.head[::-1], sink):
             check()
             for chunk in reversed(chunks):
-                kept = None
+                restored = None
                 if offload:
                     with offload.popping() as frame:
-                        kept = PartialSoftmax._make(None if each is None else frame.unpack(each) for each in tape.pop())
-                gradient[chunk.chunk] += chunk.backward(heads[tile], kept)
+                        tensors = (None if packed is None else frame.unpack(packed) for packed in saved.pop())
+                        restored = PartialSoftmax._make(tensors)
+                d_hidden[chunk.chunk] += chunk.backward(heads[tile], restored)
         return loss
 
-    def _spread(self, trips: Sequence[OffloadedActivations], gradients: list[Any], keep: Keep) -> None:
-        """From each token's row to the embedding's."""
+    def _backward_embedding(self, micro_batches: Sequence[_EmbeddedMicroBatch], sink: GradientSink) -> None:
+        row_gradients = []
+        for micro_batch in micro_batches:
+            if self._trains_embedding:
+                row_gradients.append(torch.zeros_like(micro_batch.embedding_rows))
+                micro_batch.embedding_rows.grad = row_gradients[-1]  # Autograd adds to it in place.
+            if micro_batch.first_input is not None:
+                torch.autograd.backward(micro_batch.first_input, micro_batch.activations.value)
+        if not self._trains_embedding:
+            return
         assert self._window.gradients
-        ids = torch.cat([trip.packing.ids for trip in trips])
-        gradient = torch.cat(gradients)
-        if self._window.padding is not None:
-            gradient[ids == self._window.padding] = 0
-        for tile in self._prefetcher.visit(self._units.embedding, keep, reads=False):
-            where, rows = places_in(tile, ids)
-            self._window.gradients.of(tile).view(len(tile.rows), -1).index_add_(0, rows, gradient[where])
+        ids = torch.cat([micro_batch.packing.ids for micro_batch in micro_batches])
+        gradient = torch.cat(row_gradients)
+        if self._window.padding_idx is not None:
+            gradient[ids == self._window.padding_idx] = 0
+        for tile in self._prefetcher.visit(self._units.embedding, sink, loads_weights=False):
+            tokens, rows = tokens_in(tile, ids)
+            self._window.gradients.of(tile).view(len(tile.rows), -1).index_add_(0, rows, gradient[tokens])

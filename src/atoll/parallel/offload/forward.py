@@ -1,4 +1,7 @@
-"""The losses of several variants of a model, in one pass over its units."""
+"""The losses of an offloaded model, without gradients.
+
+Each unit is loaded once for several variants of the weights, such as the perturbations of a zeroth-order step.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 
@@ -7,25 +10,28 @@ from torch import Tensor, nn
 
 from atoll.models.head import Head
 from atoll.models.packing import Packing
-from atoll.models.staged import BlockCall
 from atoll.models.token_loss import TokenLoss
+from atoll.parallel.block_runner import Activations, BlockRunner
 from atoll.parallel.offload.units import OffloadUnit
-from atoll.parallel.offload.vocabulary_tiles import places_in, tiled_softmaxes
+from atoll.parallel.offload.vocabulary_tiles import tiled_softmaxes, tokens_in
 from atoll.parallel.offload.window import WindowedModel
 
 Visit = Callable[[Sequence[OffloadUnit]], Iterator[tuple[OffloadUnit, int]]]
-"""It puts each unit into its slot as each variant has it in turn, and names both."""
+"""Loads each variant of each unit into the unit's slot in turn, and yields the unit with the variant's index."""
 
 
 def look_up(window: WindowedModel, visit: Visit, variants: Sequence[Sequence[Packing]]) -> list[list[Tensor]]:
-    """For each pass of each variant, the embedding's row for each of its tokens."""
-    ids = [torch.cat([packing.ids for packing in passes]) for passes in variants]
-    tables = [window.weights.arena.new_empty(len(each), window.opened.embedding_width) for each in ids]
-    used = [tile for tile in window.units.embedding if any(len(places_in(tile, each)[0]) for each in ids)]
-    for tile, variant in visit(used):
-        where, rows = places_in(tile, ids[variant])
-        tables[variant][where] = window.weights.of(tile).view(len(tile.rows), -1)[rows]
-    return [list(t.split([len(p.ids) for p in passes])) for t, passes in zip(tables, variants, strict=True)]
+    """For each micro-batch of each variant, the embedding's row for each of its tokens."""
+    ids = [torch.cat([packing.ids for packing in packings]) for packings in variants]
+    tables = [window.weights.arena.new_empty(len(each), window.staged.embedding_width) for each in ids]
+    used_tiles = [tile for tile in window.units.embedding if any(len(tokens_in(tile, each)[0]) for each in ids)]
+    for tile, variant in visit(used_tiles):
+        tokens, rows = tokens_in(tile, ids[variant])
+        tables[variant][tokens] = window.weights.of(tile).view(len(tile.rows), -1)[rows]
+    return [
+        list(table.split([len(packing.ids) for packing in packings]))
+        for table, packings in zip(tables, variants, strict=True)
+    ]
 
 
 @torch.no_grad()
@@ -36,40 +42,47 @@ def losses(
     token_losses: Sequence[TokenLoss],
     check: Callable[[], None],
 ) -> list[float]:
-    """Each variant has its own micro-batches, and their loss."""
-    opened = window.opened
+    """The summed loss of each variant on its own micro-batches."""
+    staged = window.staged
     units = window.units
-    hidden = look_up(window, visit, variants)
-    calls: list[list[list[BlockCall]]] = [[] for _ in variants]
-    if opened.model.training:
-        opened.model.eval()
-    for _, variant in visit([units.rest]):
-        for number, packing in enumerate(variants[variant]):
-            rows = nn.Parameter(hidden[variant][number], requires_grad=False)
-            hidden[variant][number], own = opened.enter(packing, window.embed(rows))
-            calls[variant].append(own)
+    if staged.model.training:
+        staged.model.eval()
+    activations = _embed(window, visit, variants)
+
+    runner = BlockRunner(staged)
     for unit, variant in visit(units.blocks):
         index = units.blocks.index(unit)
-        states = hidden[variant]
-        for number, own in enumerate(calls[variant]):
+        for number in range(len(variants[variant])):
             check()
-            states[number] = opened.block(index, states[number], own[index]).float()
+            runner.forward_block(activations[variant][number], index)
 
-    # The head's bias and trained rows lie in a slot that holds one variant at a time.
+    # The head's bias and trained rows lie in a slot that holds one variant at a time, so each variant's are copied.
     chunks = []
-    kept = []
+    copies = []
     for _, variant in visit([units.rest]):
-        x = torch.cat([opened.leave(packing, hidden[variant].pop(0)) for packing in variants[variant]])
+        # Popped, so that each hidden state is freed once it is used.
+        hidden = torch.cat([staged.leave(packing, activations[variant].pop(0).value) for packing in variants[variant]])
         targets = torch.cat([packing.targets for packing in variants[variant]])
-        chunks.append(tiled_softmaxes(x.to(opened.kernels.dtype), targets, token_losses[variant]))
-        kept.append({tile: [t.clone() for t in _small_tensors(head)] for tile, head in window.heads.items()})
+        chunks.append(tiled_softmaxes(hidden.to(staged.kernels.dtype), targets, token_losses[variant]))
+        copies.append({tile: [each.clone() for each in _small_tensors(head)] for tile, head in window.heads.items()})
     for tile, variant in visit(units.head):
         check()
-        for tensor, values in zip(_small_tensors(window.heads[tile]), kept[variant][tile], strict=True):
+        for tensor, values in zip(_small_tensors(window.heads[tile]), copies[variant][tile], strict=True):
             tensor.copy_(values)
         for chunk in chunks[variant]:
             chunk.add(window.heads[tile])
-    return [sum(chunk.finish(None) for chunk in own) for own in chunks]
+    return [sum(chunk.finish(None) for chunk in variant_chunks) for variant_chunks in chunks]
+
+
+def _embed(window: WindowedModel, visit: Visit, variants: Sequence[Sequence[Packing]]) -> list[list[Activations]]:
+    looked_up = look_up(window, visit, variants)
+    activations: list[list[Activations]] = [[] for _ in variants]
+    for _, variant in visit([window.units.rest]):
+        for packing in variants[variant]:
+            rows = nn.Parameter(looked_up[variant].pop(0), requires_grad=False)
+            hidden, calls = window.staged.enter(packing, window.embed(rows))
+            activations[variant].append(Activations(hidden, calls))
+    return activations
 
 
 def _small_tensors(head: Head) -> list[Tensor]:

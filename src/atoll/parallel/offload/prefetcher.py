@@ -1,4 +1,4 @@
-"""Brings each unit's weights during the unit before it, and takes its gradient away during the unit after."""
+"""Loads each unit's weights while the unit before it computes, and stores its gradient during the unit after it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import Future, wait
@@ -10,46 +10,49 @@ from atoll.core.device import side_thread
 from atoll.parallel.offload.units import OffloadUnit, ParamSpan, WeightSlots
 from atoll.parallel.offload.weights import OffloadedWeights
 
-Keep = Callable[[ParamSpan, Tensor], None]
-"""It is given a span's gradient, on the conveyor's thread, and may spoil it."""
+GradientSink = Callable[[ParamSpan, Tensor], None]
+"""Receives a span's gradient on the prefetcher's thread. It may overwrite the tensor."""
 
 
 class Prefetcher:
-    """One thread does all in the order of asking, so no slot is filled before what it held has been written."""
+    """One thread does all loads and stores in the order of request, so a slot is stored before it is filled again."""
 
-    def __init__(self, stored: OffloadedWeights, weights: WeightSlots, gradients: WeightSlots | None = None) -> None:
-        self._stored = stored
+    def __init__(self, offloaded: OffloadedWeights, weights: WeightSlots, gradients: WeightSlots | None = None) -> None:
+        self._offloaded = offloaded
         self.weights = weights
         self.gradients = gradients
-        self._thread = side_thread("atoll-conveyor", weights.arena.device)
+        self._thread = side_thread("atoll-prefetcher", weights.arena.device)
         self._loads: dict[int, tuple[OffloadUnit, Future[None]]] = {}
         self._stores: dict[int, Future[None]] = {}
 
     def visit(
-        self, units: Sequence[OffloadUnit], keep: Keep | None = None, reads: bool = True
+        self, units: Sequence[OffloadUnit], sink: GradientSink | None = None, loads_weights: bool = True
     ) -> Iterator[OffloadUnit]:
-        """Each unit is in its slot until the next is asked for. With `keep`, its gradient begins at zero."""
+        """Yield each unit once it is in its slot, where it stays until the next is asked for.
+
+        With a `sink`, the unit's gradient starts at zero, and goes to the sink afterwards.
+        """
         for unit, following in zip(units, [*units[1:], None], strict=False):
-            index = self.weights.index(unit)
-            if reads:
-                loading = self._fetch(unit)
-                if following and self.weights.index(following) != index:
-                    self._fetch(following)
+            slot = self.weights.index(unit)
+            if loads_weights:
+                loading = self._start_load(unit)
+                if following and self.weights.index(following) != slot:
+                    self._start_load(following)
                 loading.result()
-            if keep and self.gradients:
-                if storing := self._stores.pop(index, None):
+            if sink and self.gradients:
+                if storing := self._stores.pop(slot, None):
                     storing.result()
                 self.gradients.of(unit).zero_()
             yield unit
-            if keep and self.gradients:
-                self._stores[index] = self._thread.submit(_store, self.gradients.parts(unit), keep)
+            if sink and self.gradients:
+                self._stores[slot] = self._thread.submit(_store, self.gradients.parts(unit), sink)
 
     def as_one_variant(self, units: Sequence[OffloadUnit]) -> Iterator[tuple[OffloadUnit, int]]:
-        """A `forward.Visit`."""
+        """`visit` as a `forward.Visit` whose only variant is the weights as they are."""
         return ((unit, 0) for unit in self.visit(units))
 
     def drain(self) -> None:
-        """After this, what is stored may be read or changed."""
+        """Wait for all loads and stores. The offloaded weights and gradients may then be read or changed."""
         futures = [*(future for _, future in self._loads.values()), *self._stores.values()]
         self._loads = {}
         self._stores = {}
@@ -57,17 +60,17 @@ class Prefetcher:
         for future in futures:
             future.result()
 
-    def _fetch(self, unit: OffloadUnit) -> Future[None]:
-        index = self.weights.index(unit)
-        if index not in self._loads or self._loads[index][0] is not unit:
-            self._loads[index] = unit, self._thread.submit(self._load, unit)
-        return self._loads[index][1]
+    def _start_load(self, unit: OffloadUnit) -> Future[None]:
+        slot = self.weights.index(unit)
+        if slot not in self._loads or self._loads[slot][0] is not unit:
+            self._loads[slot] = unit, self._thread.submit(self._load, unit)
+        return self._loads[slot][1]
 
     def _load(self, unit: OffloadUnit) -> None:
-        for span, slot in self.weights.parts(unit).items():
-            mapped.copy(slot, self._stored.values(span))
+        for span, view in self.weights.parts(unit).items():
+            mapped.copy(view, self._offloaded.values(span))
 
 
-def _store(parts: dict[ParamSpan, Tensor], keep: Keep) -> None:
-    for span, gradient in parts.items():
-        keep(span, gradient)
+def _store(gradients: dict[ParamSpan, Tensor], sink: GradientSink) -> None:
+    for span, gradient in gradients.items():
+        sink(span, gradient)

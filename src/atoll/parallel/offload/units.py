@@ -1,4 +1,4 @@
-"""A model's parameters as units that take turns in memory, and the arena of slots that they take them in."""
+"""Divides a model's parameters into units that are loaded together, and provides the slots that hold them."""
 
 from collections import Counter
 from collections.abc import Iterable
@@ -13,13 +13,13 @@ from atoll.models.flat_params import in_order
 from atoll.models.transforms import blocks, ends_of
 
 TILE_ROWS = 2048
-"""Of the embedding and the head, which are often larger than any block."""
+"""The embedding and the head are often larger than any block, so they are loaded in tiles of so many rows."""
 _CACHE_LINE_VALUES = 16
 
 
 @dataclass(frozen=True)
 class ParamSpan:
-    """A run of one tensor's values."""
+    """A contiguous range of one flattened parameter."""
 
     name: str
     start: int
@@ -33,71 +33,79 @@ class ParamSpan:
 @dataclass(frozen=True, eq=False)
 class OffloadUnit:
     spans: tuple[ParamSpan, ...]
-    turn: int | None
-    """Units whose turns follow each other get different slots. With None, it has a slot of its own."""
+    position: int | None
+    """Its place in the order of use. Consecutive units get different slots. With None, it has a slot of its own."""
     rows: range = range(0)
-    """Of the vocabulary, if it is a tile."""
+    """Its rows of the vocabulary, if it is a tile of the embedding or the head."""
 
     def size(self, trained_only: bool = False) -> int:
         return sum(len(span) for span in self.spans if span.trained or not trained_only)
 
 
 class OffloadUnits:
-    """Of a skeleton that is fused, so that what is multiplied together lies together."""
+    """The units of a meta model. It must be fused already, so that the weights of one matmul lie together."""
 
     def __init__(self, model: Any) -> None:
-        # Without peft's frozen copy of an end that it trains.
+        # Without peft's frozen copy of an embedding or a head that it trains.
         self.parameters = {name: p for name, p in in_order(model).items() if ".original_module." not in name}
         self.layout = FlatIndex({name: tuple(p.shape) for name, p in self.parameters.items() if p.requires_grad})
-        left = {parameter: name for name, parameter in self.parameters.items()}
-        layers = blocks(model)
-        uses = Counter(parameter for block in layers for parameter in block.parameters())
+        untaken = {parameter: name for name, parameter in self.parameters.items()}
+        block_modules = blocks(model)
+        num_uses = Counter(parameter for block in block_modules for parameter in block.parameters())
 
-        def take(parameters: Iterable[nn.Parameter], turn: int | None) -> OffloadUnit:
+        def take(parameters: Iterable[nn.Parameter], position: int | None) -> OffloadUnit:
             wanted = set(parameters)
-            return OffloadUnit(
-                tuple(ParamSpan(left.pop(p), 0, p.numel(), p.requires_grad) for p in list(left) if p in wanted), turn
-            )
+            taken = [parameter for parameter in untaken if parameter in wanted]
+            spans = [ParamSpan(untaken.pop(each), 0, each.numel(), each.requires_grad) for each in taken]
+            return OffloadUnit(tuple(spans), position)
 
         def tiles(weight: nn.Parameter) -> list[OffloadUnit]:
-            (count, width), name = weight.shape, left.pop(weight)
-            runs = [range(count)[start : start + TILE_ROWS] for start in range(0, count, TILE_ROWS)]
-            return [
-                OffloadUnit((ParamSpan(name, rows.start * width, rows.stop * width, weight.requires_grad),), turn, rows)
-                for turn, rows in enumerate(runs, len(layers))
-            ]
+            name = untaken.pop(weight)
+            num_rows, width = weight.shape
+            units = []
+            for position, start in enumerate(range(0, num_rows, TILE_ROWS), len(block_modules)):
+                rows = range(start, min(start + TILE_ROWS, num_rows))
+                span = ParamSpan(name, rows.start * width, rows.stop * width, weight.requires_grad)
+                units.append(OffloadUnit((span,), position, rows))
+            return units
 
-        self.blocks = [take((p for p in block.parameters() if uses[p] == 1), i) for i, block in enumerate(layers)]
-        embedding, head = (end.weight for end in ends_of(model))
+        self.blocks = [
+            take((parameter for parameter in block.parameters() if num_uses[parameter] == 1), position)
+            for position, block in enumerate(block_modules)
+        ]
+        embedding, head = (module.weight for module in ends_of(model))
         self.embedding = tiles(embedding)
         self.head = self.embedding if head is embedding else tiles(head)
-        self.rest = take(left, None)
-        """Such as the last norm, and learned positions."""
+        self.rest = take(untaken, None)
+        """All other parameters, such as the last norm and learned position embeddings."""
         self.all = list(dict.fromkeys([self.rest, *self.embedding, *self.blocks, *self.head]))
 
     def slot_size(self, trained_only: bool) -> int:
         size = max(unit.size(trained_only) for unit in self.all if unit is not self.rest)
         return size + -size % _CACHE_LINE_VALUES
 
-    def arena_bytes(self, count: int, trained_only: bool = False) -> int:
-        return 4 * (count * self.slot_size(trained_only) + self.rest.size(trained_only))
+    def arena_bytes(self, num_slots: int, trained_only: bool = False) -> int:
+        return 4 * (num_slots * self.slot_size(trained_only) + self.rest.size(trained_only))
 
 
 class WeightSlots:
-    """One allocation, which never grows (MemAscend). A unit always gets the same slot, so views of it stay true."""
+    """Slots in one allocation that never grows (MemAscend). A unit always gets the same slot, so views stay valid."""
 
-    def __init__(self, units: OffloadUnits, count: int, device: torch.device, trained_only: bool = False) -> None:
-        self.count = count
+    def __init__(self, units: OffloadUnits, num_slots: int, device: torch.device, trained_only: bool = False) -> None:
+        self.num_slots = num_slots
         self._size = units.slot_size(trained_only)
         self._trained_only = trained_only
-        self.arena = torch.zeros(units.arena_bytes(count, trained_only) // 4, device=device)
+        self.arena = torch.zeros(units.arena_bytes(num_slots, trained_only) // 4, device=device)
 
     def index(self, unit: OffloadUnit) -> int:
-        return self.count if unit.turn is None else unit.turn % self.count
+        return self.num_slots if unit.position is None else unit.position % self.num_slots
 
     def of(self, unit: OffloadUnit) -> Tensor:
         return self.arena.narrow(0, self.index(unit) * self._size, unit.size(self._trained_only))
 
     def parts(self, unit: OffloadUnit) -> dict[ParamSpan, Tensor]:
         spans = [span for span in unit.spans if span.trained or not self._trained_only]
-        return dict(zip(spans, self.of(unit).split([*map(len, spans)]), strict=True)) if spans else {}
+        if not spans:
+            return {}
+        views = self.of(unit).split([len(span) for span in spans])
+        return dict(zip(spans, views, strict=True))

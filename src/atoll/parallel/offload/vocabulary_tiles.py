@@ -10,10 +10,10 @@ from atoll.parallel.offload.units import OffloadUnit
 CHUNK_TOKENS = 1024
 
 
-def places_in(tile: OffloadUnit, ids: Tensor) -> tuple[Tensor, Tensor]:
-    """Where the tile's tokens are among `ids`, and their rows in it."""
-    where = ((ids >= tile.rows.start) & (ids < tile.rows.stop)).nonzero()[:, 0]
-    return where, ids[where] - tile.rows.start
+def tokens_in(tile: OffloadUnit, ids: Tensor) -> tuple[Tensor, Tensor]:
+    """The indices of the `ids` that lie in this tile, and their rows within the tile."""
+    tokens = ((ids >= tile.rows.start) & (ids < tile.rows.stop)).nonzero()[:, 0]
+    return tokens, ids[tokens] - tile.rows.start
 
 
 class TiledSoftmax:

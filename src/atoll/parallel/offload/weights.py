@@ -1,4 +1,4 @@
-"""The whole model's weights where they are kept: on the device, on the host or in files."""
+"""The whole model's weights in their storage tier: on the device, on the host or in files."""
 
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
@@ -13,24 +13,25 @@ from atoll.parallel.offload.units import OffloadUnits, ParamSpan
 Tier = Literal["device", "host", "disk"]
 
 
-def zeros(count: int, place: Tier, device: torch.device, scratch: Path, dtype: torch.dtype = torch.float32) -> Tensor:
-    """A file's disk is taken at once, so that no later write can find it full."""
-    if place != "disk":
-        return torch.zeros(count, dtype=dtype, device=device if place == "device" else "cpu")
-    mapped.reserve(flat := mapped.scratch(count, dtype, scratch))
+def zeros(count: int, tier: Tier, device: torch.device, scratch: Path, dtype: torch.dtype = torch.float32) -> Tensor:
+    """A flat tensor in that tier. A file's space is reserved at once, so that no later write finds the disk full."""
+    if tier != "disk":
+        return torch.zeros(count, dtype=dtype, device=device if tier == "device" else "cpu")
+    flat = mapped.scratch(count, dtype, scratch)
+    mapped.reserve(flat)
     return flat
 
 
 class OffloadedWeights:
-    """An update may wait until each span's next use, so that it shares that visit (ZO2) and runs beside compute."""
+    """An update can be deferred until each span is next loaded, so it shares that read and overlaps compute (ZO2)."""
 
     def __init__(self, units: OffloadUnits, weights: Tensor, frozen: Mapping[str, Tensor]) -> None:
         """The tensors are flat. Frozen ones are only read, and may be the model's own files."""
         self.layout = units.layout
         self.weights = weights
         self._frozen = frozen
-        self._trained = list(dict.fromkeys(span for unit in units.all for span in unit.spans if span.trained))
-        self._due: dict[ParamSpan, Callable[[ParamSpan], None]] = {}
+        self._trained_spans = list(dict.fromkeys(span for unit in units.all for span in unit.spans if span.trained))
+        self._deferred: dict[ParamSpan, Callable[[ParamSpan], None]] = {}
 
     def use(self, weights: Tensor) -> None:
         """From now on these are the trained weights. No load or store may be under way."""
@@ -48,13 +49,18 @@ class OffloadedWeights:
 
     def values(self, span: ParamSpan) -> Tensor:
         self.settle([span])
-        return self.weights[self.run(span)] if span.trained else self._frozen[span.name][span.start : span.stop]
+        if span.trained:
+            return self.weights[self.run(span)]
+        return self._frozen[span.name][span.start : span.stop]
 
-    def defer(self, change: Callable[[ParamSpan], None]) -> None:
+    def defer(self, update: Callable[[ParamSpan], None]) -> None:
         self.settle()
-        self._due = dict.fromkeys(self._trained, change)
+        self._deferred = dict.fromkeys(self._trained_spans, update)
 
     def settle(self, spans: Iterable[ParamSpan] | None = None) -> None:
-        for span in list(self._due) if spans is None else spans:
-            if change := self._due.pop(span, None):
-                change(span)
+        """Apply the deferred update to these spans, or to all."""
+        if spans is None:
+            spans = list(self._deferred)
+        for span in spans:
+            if update := self._deferred.pop(span, None):
+                update(span)

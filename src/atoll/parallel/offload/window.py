@@ -1,4 +1,4 @@
-"""A stock model whose parameters are views of slots. Only the units that are in their slots mean anything."""
+"""A Hugging Face model whose parameters are views of slots. Only those of the loaded units hold valid values."""
 
 import copy
 
@@ -11,60 +11,55 @@ from atoll.models.staged import StagedModel
 from atoll.models.token_rows import token_rows_of
 from atoll.models.transforms import ends_of
 from atoll.models.weights import fill_placeholders
+from atoll.parallel.fsdp.unit import alias_parameter
 from atoll.parallel.offload.units import OffloadUnit, OffloadUnits, WeightSlots
 
 
 class WindowedModel:
     def __init__(
-        self, outline: MetaModel, units: OffloadUnits, weights: WeightSlots, gradients: WeightSlots | None
+        self, meta_model: MetaModel, units: OffloadUnits, weights: WeightSlots, gradients: WeightSlots | None
     ) -> None:
         self.units = units
         self.weights = weights
         self.gradients = gradients
-        model = outline.model
+        model = meta_model.model
         for unit in (units.rest, *units.blocks):
-            own = gradients.parts(unit) if gradients else {}
+            gradient_views = gradients.parts(unit) if gradients else {}
             for span, values in weights.parts(unit).items():
                 parameter = units.parameters[span.name]
-                torch.utils.swap_tensors(parameter, _alias(values.view(parameter.shape)))
-                _attach(parameter, own.get(span))
-        fill_placeholders(model, outline.kernels.device)
-        self.opened = StagedModel(model, outline.kernels, outline.traits)
+                torch.utils.swap_tensors(parameter, alias_parameter(values.view(parameter.shape), requires_grad=False))
+                _attach_gradient(parameter, gradient_views.get(span))
+        fill_placeholders(model, meta_model.kernels.device)
+        self.staged = StagedModel(model, meta_model.kernels, meta_model.traits)
         self._embedding = ends_of(model)[0]
-        self.padding = self._embedding.padding_idx
+        self.padding_idx = self._embedding.padding_idx
         self._embedding.padding_idx = None
-        whole = Head(model, outline.kernels)
-        self.heads = {tile: self._head_of(whole, tile) for tile in units.head}
+        full = Head(model, meta_model.kernels)
+        self.heads = {tile: self._head_of(full, tile) for tile in units.head}
 
     def embed(self, rows: nn.Parameter) -> Tensor:
-        """What the model's embedding makes of these rows of its matrix, one for each token. Some scale them."""
-        whole = self._embedding.weight
+        """Run the embedding module on these rows of its matrix, one for each token. Some models scale them there."""
+        full = self._embedding.weight
         self._embedding.weight = rows
         try:
-            return self.opened.look_up(torch.arange(len(rows), device=rows.device)[None]).float()
+            return self.staged.look_up(torch.arange(len(rows), device=rows.device)[None]).float()
         finally:
-            self._embedding.weight = whole
+            self._embedding.weight = full
 
-    def _head_of(self, whole: Head, tile: OffloadUnit) -> Head:
-        head = copy.copy(whole)
+    def _head_of(self, full: Head, tile: OffloadUnit) -> Head:
+        head = copy.copy(full)
         rows = slice(tile.rows.start, tile.rows.stop)
-        head.weight = _alias(self.weights.of(tile).view(len(tile.rows), -1))
-        _attach(head.weight, self.gradients.parts(tile).get(tile.spans[0]) if self.gradients else None)
+        head.weight = alias_parameter(self.weights.of(tile).view(len(tile.rows), -1), requires_grad=False)
+        _attach_gradient(head.weight, self.gradients.parts(tile).get(tile.spans[0]) if self.gradients else None)
         head.first_token = rows.start
-        trained = token_rows_of(self.opened.model)
+        trained = token_rows_of(self.staged.model)
         head.rows = trained.of_head(rows.start, rows.stop) if trained else None
-        if whole.bias is not None:
-            head.bias = _alias(whole.bias.detach()[rows])
-            _attach(head.bias, None if whole.bias.grad is None else whole.bias.grad[rows])
+        if full.bias is not None:
+            head.bias = alias_parameter(full.bias.detach()[rows], requires_grad=False)
+            _attach_gradient(head.bias, None if full.bias.grad is None else full.bias.grad[rows])
         return head
 
 
-def _alias(view: Tensor) -> nn.Parameter:
-    """Not a view to autograd, which would take each load for a change of what backward needs."""
-    alias = view.new_empty(0).set_(view.untyped_storage(), view.storage_offset(), view.shape, view.stride())
-    return nn.Parameter(alias, requires_grad=False)
-
-
-def _attach(parameter: nn.Parameter, gradient: Tensor | None) -> None:
+def _attach_gradient(parameter: nn.Parameter, gradient: Tensor | None) -> None:
     if gradient is not None:
         parameter.requires_grad_().grad = gradient.view(parameter.shape)

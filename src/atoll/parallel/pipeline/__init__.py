@@ -1,1 +1,1 @@
-"""Pipelines. A schedule is data, checked by one validator and run by one executor."""
+"""Pipeline parallelism. A schedule is data, which `validate` checks and `PipelineRunner` runs."""

@@ -1,4 +1,4 @@
-"""One tensor for each micro-batch, from one rank of a pipeline to another or to itself."""
+"""Sends one tensor for each micro-batch from one pipeline rank to another, or to itself."""
 
 from collections import deque
 from collections.abc import Iterable, Iterator
@@ -11,44 +11,45 @@ from atoll.parallel.mesh import IslandMesh
 
 
 class StageChannel:
-    """A send never waits, and the next tensor arrives while the one before it is worked on."""
+    """A send never blocks, and the next tensor is received while the one before it is in use."""
 
     def __init__(self, mesh: IslandMesh, source: int, target: int) -> None:
-        self._team = mesh.team("pp", among=(source, target))
+        self._group = mesh.new_group("pp", among=(source, target))
         self._device = mesh.device
-        self._receives = source != target == mesh.index("pp")
+        self._is_receiver = source != target and target == mesh.local_rank("pp")
         self._shapes: Iterator[tuple[int, ...]] = iter(())
-        self._arrivals: deque[tuple[Tensor, AsyncWork | None]] = deque()
-        self._sent: deque[AsyncWork] = deque()
+        self._receives: deque[tuple[Tensor, AsyncWork | None]] = deque()
+        self._sends: deque[AsyncWork] = deque()
 
     def open(self, shapes: Iterable[tuple[int, ...]]) -> None:
-        if self._receives:
+        """Begin a step, whose tensors have these shapes."""
+        if self._is_receiver:
             self._shapes = iter(shapes)
-            self._expect()
+            self._post_next_receive()
 
-    def put(self, tensor: Tensor) -> None:
-        if self._team.peers:
-            self._sent.append(self._team.swap({self._team.peers[0]: tensor.float().contiguous()}, {}))
+    def send(self, tensor: Tensor) -> None:
+        if self._group.peers:
+            self._sends.append(self._group.swap({self._group.peers[0]: tensor.float().contiguous()}, {}))
         else:
-            self._arrivals.append((tensor, None))
+            self._receives.append((tensor, None))
 
-    def take(self) -> Tensor:
-        tensor, flight = self._arrivals.popleft()
-        if flight:
-            self._expect()
-            flight.wait()
+    def receive(self) -> Tensor:
+        tensor, work = self._receives.popleft()
+        if work:
+            self._post_next_receive()
+            work.wait()
         return tensor
 
-    def retire(self) -> None:
-        """The oldest tensor that was sent has been answered, so its memory can go."""
-        if self._sent:
-            self._sent.popleft().wait()
+    def free_oldest_send(self) -> None:
+        """Call it when that tensor's gradient has come back, so that waiting for the send costs nothing."""
+        if self._sends:
+            self._sends.popleft().wait()
 
     def close(self) -> None:
-        while self._sent:
-            self.retire()
+        while self._sends:
+            self.free_oldest_send()
 
-    def _expect(self) -> None:
+    def _post_next_receive(self) -> None:
         if shape := next(self._shapes, None):
             tensor = torch.empty(shape, device=self._device)
-            self._arrivals.append((tensor, self._team.expect({self._team.peers[0]: tensor})))
+            self._receives.append((tensor, self._group.receive({self._group.peers[0]: tensor})))

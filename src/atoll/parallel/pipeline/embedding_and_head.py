@@ -1,8 +1,8 @@
-"""Within a step, all that comes before the first block and after the last: embeddings, the head and the loss."""
+"""The parts of a pipeline step before the first block and after the last: the embedding, the head and the loss."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,164 +10,210 @@ from torch.autograd.graph import GradientEdge, get_gradient_edge
 
 from atoll.models.dropout import OUTSIDE_BLOCKS, draw_masks
 from atoll.models.staged import BlockCall
-from atoll.models.token_loss import Extras, TokenLoss, TokenObjective, TokenTotals
-from atoll.parallel.decoder_stack import MicroBatchPart
+from atoll.models.token_loss import TokenLoss, TokenObjective, TokenTotals
 from atoll.parallel.fsdp.unit import FsdpUnit
+from atoll.parallel.group import PendingTensor
 from atoll.parallel.model_shard import ModelShard
 from atoll.parallel.pipeline.channel import StageChannel
+from atoll.parallel.pipeline.micro_batch import PackedMicroBatch
 from atoll.parallel.vocabulary import PendingLoss
 
 
-@dataclass(frozen=True)
-class PackedMicroBatch:
-    strands: list[MicroBatchPart]
-    counts: bool
-    """If not, it only keeps this process in step with those that have more rows."""
-    extras: Extras
+class _BeforeBlocks(NamedTuple):
+    """The graph from the embeddings to each half's input of the first block."""
 
-    @property
-    def targets(self) -> Tensor:
-        return torch.cat([strand.packing.targets for strand in self.strands])
+    embeddings: Tensor
+    block_inputs: list[Tensor]
+
+
+class _AfterBlocks(NamedTuple):
+    """The graph from each half's output of the last block to the head's input."""
+
+    block_outputs: list[Tensor]
+    head_input: Tensor
+    d_head_input: PendingTensor
 
 
 class EmbeddingAndHead:
-    """With a spread vocabulary, the last stage's output goes to every rank, and the terms of its gradient come back."""
+    """Its methods name a micro-batch by its index in the step.
 
-    def __init__(self, part: ModelShard) -> None:
-        self._part = part
-        self._spread = part.parallel_plan.spread
-        mesh = part.mesh
-        last = part.parallel_plan.owners[-1]
-        ranks = range(mesh.degrees.pp * self._spread)
-        self._out = [StageChannel(mesh, last, r) for r in ranks]
-        self._back = [StageChannel(mesh, r, last) for r in ranks]
-        self._stages = mesh.team("pp") if self._spread else None
-        self._tells = last == part.stage_rank and part.tensor_teams[0].rank == 0
-        self._embedded: dict[int, Callable[[], Tensor]] = {}
-        self._edges: dict[int, GradientEdge] = {}
-        self._entered: dict[int, tuple[Tensor, list[Tensor]]] = {}
-        self._d_embedded: dict[int, Tensor | None] = {}
-        self._left: dict[int, tuple[list[Tensor], Tensor, Callable[[], Tensor]]] = {}
-        self._scored: dict[int, PendingLoss] = {}
+    With a spread vocabulary, the last stage sends the head's input to every pipeline rank, and each sends back its
+    term of the gradient.
+    """
 
-    def open(
-        self, batches: Sequence[PackedMicroBatch], objective: TokenObjective, factor: float | None, totals: TokenTotals
+    def __init__(self, shard: ModelShard) -> None:
+        mesh = shard.mesh
+        last_rank = shard.plan.owners[-1]
+        self._shard = shard
+        self._is_spread = shard.plan.spread_vocabulary
+        head_ranks = range(mesh.degrees.pp if self._is_spread else 0)
+        self._to_heads = [StageChannel(mesh, last_rank, rank) for rank in head_ranks]
+        self._from_heads = [StageChannel(mesh, rank, last_rank) for rank in head_ranks]
+        self._pp_group = mesh.new_group("pp") if self._is_spread else None
+        self._reports_loss = shard.pp_rank == last_rank and shard.tp_groups[0].rank == 0
+        # What is in flight, by micro-batch.
+        self._embeddings: dict[int, PendingTensor] = {}
+        self._lookup_edges: dict[int, GradientEdge] = {}
+        self._before_blocks: dict[int, _BeforeBlocks] = {}
+        self._d_embeddings: dict[int, Tensor | None] = {}
+        self._after_blocks: dict[int, _AfterBlocks] = {}
+        self._pending_losses: dict[int, PendingLoss] = {}
+
+    def begin_step(
+        self,
+        micro_batches: Sequence[PackedMicroBatch],
+        objective: TokenObjective,
+        factor: float | None,
+        totals: TokenTotals,
     ) -> None:
-        """Of the ranks that have these micro-batches, the one that returns their loss also adds to `totals`."""
+        """Of the ranks that have these micro-batches, the one that reports their loss also adds to `totals`."""
+        if not self._reports_loss:
+            totals = TokenTotals()
         self._token_losses = [
-            TokenLoss(objective, batch.extras, totals if self._tells else TokenTotals())
-            if batch.counts
-            else TokenLoss()
-            for batch in batches
+            TokenLoss() if each.is_filler else TokenLoss(objective, each.extras, totals) for each in micro_batches
         ]
-        self._batches = batches
+        self._micro_batches = micro_batches
         self._factor = factor
-        self._total = torch.zeros((), device=self._part.kernels.device)
-        shapes = [(len(batch.targets), self._part.vocabulary.head.weight.shape[1]) for batch in batches]
-        for channel in (*self._out, *self._back * (factor is not None)):
+        self._trains = factor is not None
+        self._loss = torch.zeros((), device=self._shard.kernels.device)
+        width = self._shard.vocabulary.head.weight.shape[1]
+        shapes = [(len(micro_batch.targets), width) for micro_batch in micro_batches]
+        for channel in self._to_heads:
             channel.open(shapes)
+        if self._trains:
+            for channel in self._from_heads:
+                channel.open(shapes)
 
-    def close(self) -> float:
-        """The summed loss, on one of the processes that have had these rows."""
-        for channel in (*self._out, *self._back):
+    def finish_step(self) -> float:
+        """Returns the summed loss on one of the ranks that have had these micro-batches, and 0 on the others."""
+        for channel in (*self._to_heads, *self._from_heads):
             channel.close()
-        return self._total.item() if self._tells else 0.0
+        return self._loss.item() if self._reports_loss else 0.0
 
-    def look_up(self, numbers: range) -> None:
-        part = self._part
-        with self._using(part.embedding_unit, reads=True, writes=False):
-            for number in numbers:
-                found = part.vocabulary.look_up(torch.cat([s.packing.ids for s in self._batches[number].strands]))
-                if found.requires_grad:
-                    self._edges[number] = get_gradient_edge(found)
-                self._embedded[number] = part.vocabulary.team.sum(found)
-                if part.stage_rank != part.parallel_plan.owners[0]:
-                    self._embedded.pop(number)()
+    def look_up(self, indices: range) -> None:
+        shard = self._shard
+        with self._using(shard.embedding_unit, reads=True, writes=False):
+            for index in indices:
+                term = shard.vocabulary.look_up(self._micro_batches[index].ids)
+                if term.requires_grad:
+                    self._lookup_edges[index] = get_gradient_edge(term)
+                embeddings = shard.vocabulary.group.start_sum(term)
+                if shard.pp_rank == shard.plan.owners[0]:
+                    self._embeddings[index] = embeddings
+                else:
+                    embeddings()  # This rank only contributes its slice of the vocabulary.
 
-    def add_embedding_gradients(self, numbers: range) -> None:
-        with self._using(self._part.embedding_unit, reads=False, writes=True):
-            for number in numbers:
-                gradient = self._d_embedded.pop(number, None)
-                if (edge := self._edges.pop(number, None)) is None:
+    def look_up_backward(self, indices: range) -> None:
+        with self._using(self._shard.embedding_unit, reads=False, writes=True):
+            for index in indices:
+                gradient = self._d_embeddings.pop(index, None)
+                edge = self._lookup_edges.pop(index, None)
+                if edge is None:
                     continue
                 if gradient is None:
-                    length = sum(len(strand.packing.ids) for strand in self._batches[number].strands)
-                    gradient = self._total.new_zeros(1, length, self._part.opened.embedding_width)
-                torch.autograd.backward(edge, self._stages.sum(gradient)() if self._stages else gradient)
+                    num_tokens = sum(half.num_tokens for half in self._micro_batches[index].halves)
+                    gradient = self._loss.new_zeros(1, num_tokens, self._shard.staged.embedding_width)
+                if self._pp_group:
+                    gradient = self._pp_group.start_sum(gradient)()
+                torch.autograd.backward(edge, gradient)
 
-    def enter(self, number: int) -> list[tuple[Tensor, list[BlockCall]]]:
-        """For each strand, the first block's input and every block's call."""
-        strands = self._batches[number].strands
-        embedded = self._embedded.pop(number)()
-        parts = embedded.requires_grad_(number in self._edges).split([len(s.packing.ids) for s in strands], 1)
-        entered = []
-        for strand, part in zip(strands, parts, strict=True):
-            draw_masks(strand.masks, OUTSIDE_BLOCKS)
-            entered.append(self._part.opened.enter(strand.packing, part))
-        if entered[0][0].requires_grad:
-            self._entered[number] = embedded, [first for first, _ in entered]
-        return [
-            (s.wire.own(first.detach()).contiguous(), calls) for s, (first, calls) in zip(strands, entered, strict=True)
+    def before_blocks(self, index: int) -> tuple[list[Tensor], list[list[BlockCall]]]:
+        """Returns each half's input of the first block, and each half's calls of all blocks."""
+        micro_batch = self._micro_batches[index]
+        halves = micro_batch.halves
+        embeddings = self._embeddings.pop(index)()
+        embeddings.requires_grad_(index in self._lookup_edges)
+        block_inputs = []
+        calls = []
+        for half, embedded in zip(halves, embeddings.split([half.num_tokens for half in halves], 1), strict=True):
+            draw_masks(micro_batch.dropout_key, OUTSIDE_BLOCKS)
+            block_input, half_calls = self._shard.staged.enter(half.packing, embedded)
+            block_inputs.append(block_input)
+            calls.append(half_calls)
+        if block_inputs[0].requires_grad:
+            self._before_blocks[index] = _BeforeBlocks(embeddings, block_inputs)
+        local_inputs = [
+            half.comm.scatter(x.detach()).contiguous() for half, x in zip(halves, block_inputs, strict=True)
         ]
+        return local_inputs, calls
 
-    def enter_backward(self, number: int, gradients: list[Tensor]) -> None:
-        if number in self._entered:
-            (embedded, firsts), strands = self._entered.pop(number), self._batches[number].strands
-            torch.autograd.backward(firsts, [s.wire.gather(d) for s, d in zip(strands, gradients, strict=True)])
-            self._d_embedded[number] = embedded.grad
+    def before_blocks_backward(self, index: int, gradients: list[Tensor]) -> None:
+        graph = self._before_blocks.pop(index, None)
+        if graph is None:
+            return
+        halves = self._micro_batches[index].halves
+        full_gradients = [half.comm.gather(gradient) for half, gradient in zip(halves, gradients, strict=True)]
+        torch.autograd.backward(graph.block_inputs, full_gradients)
+        self._d_embeddings[index] = graph.embeddings.grad
 
-    def leave(self, number: int, outputs: list[Tensor]) -> None:
-        part = self._part
-        batch = self._batches[number]
-        pairs = zip(batch.strands, outputs, strict=True)
-        wholes = [s.wire.gather(output).requires_grad_(self._factor is not None) for s, output in pairs]
-        draw_masks(batch.strands[0].masks, OUTSIDE_BLOCKS)
-        x = torch.cat([part.opened.leave(s.packing, h) for s, h in zip(batch.strands, wholes, strict=True)]).float()
-        for channel in self._out:
-            channel.put(x.detach())
-        if not self._spread:
-            with self._using(part.head_unit, reads=True, writes=self._factor is not None):
-                token_loss = self._token_losses[number]
-                term = self._tally(number, *part.vocabulary.loss(x, batch.targets, token_loss, self._factor_of(number)))
-        if self._factor is not None:
-            self._left[number] = wholes, x, self._collect if self._spread else part.vocabulary.team.sum(term)
+    def after_blocks(self, index: int, local_outputs: list[Tensor]) -> None:
+        """Compute the loss from each half's output of the last block, or start to if the vocabulary is spread."""
+        shard = self._shard
+        micro_batch = self._micro_batches[index]
+        halves = micro_batch.halves
+        outputs = [
+            half.comm.gather(x).requires_grad_(self._trains) for half, x in zip(halves, local_outputs, strict=True)
+        ]
+        draw_masks(micro_batch.dropout_key, OUTSIDE_BLOCKS)
+        hidden = torch.cat(
+            [shard.staged.leave(half.packing, x) for half, x in zip(halves, outputs, strict=True)]
+        ).float()
+        if self._is_spread:
+            for channel in self._to_heads:
+                channel.send(hidden.detach())
+            if self._trains:
+                self._after_blocks[index] = _AfterBlocks(outputs, hidden, self._receive_head_gradient)
+            return
+        with self._using(shard.head_unit, reads=True, writes=self._trains):
+            token_loss = self._token_losses[index]
+            loss, d_hidden = shard.vocabulary.loss(hidden, micro_batch.targets, token_loss, self._factor_of(index))
+        self._add_loss(index, loss)
+        if self._trains:
+            self._after_blocks[index] = _AfterBlocks(outputs, hidden, shard.vocabulary.group.start_sum(d_hidden))
 
-    def leave_backward(self, number: int) -> list[Tensor]:
-        """The gradient of the last block's output, for each strand."""
-        wholes, x, gradient = self._left.pop(number)
-        x.backward(gradient())
-        pairs = zip(self._batches[number].strands, wholes, strict=True)
-        return [strand.wire.own(whole.grad).contiguous() for strand, whole in pairs]  # type: ignore[arg-type]
+    def after_blocks_backward(self, index: int) -> list[Tensor]:
+        """Returns the gradient of each half's output of the last block."""
+        graph = self._after_blocks.pop(index)
+        graph.head_input.backward(graph.d_head_input())
+        gradients = []
+        for half, output in zip(self._micro_batches[index].halves, graph.block_outputs, strict=True):
+            assert output.grad is not None
+            gradients.append(half.comm.scatter(output.grad).contiguous())
+        return gradients
 
-    def score(self, number: int) -> None:
-        part = self._part
-        x = self._out[part.stage_rank].take()
-        with self._using(part.head_unit, reads=True, writes=False):
-            targets = self._batches[number].targets
-            self._scored[number] = part.vocabulary.start_loss(x, targets, self._token_losses[number], slice(None))
+    def start_spread_loss(self, index: int) -> None:
+        """The S pass of a schedule."""
+        shard = self._shard
+        hidden = self._to_heads[shard.pp_rank].receive()
+        targets = self._micro_batches[index].targets
+        token_loss = self._token_losses[index]
+        with self._using(shard.head_unit, reads=True, writes=False):
+            self._pending_losses[index] = shard.vocabulary.start_loss(hidden, targets, token_loss, slice(None))
 
-    def settle(self, number: int) -> None:
-        with self._using(self._part.head_unit, reads=True, writes=self._factor is not None):
-            term = self._tally(number, *self._scored.pop(number)(self._factor_of(number)))
-        if self._factor is not None:
-            self._back[self._part.stage_rank].put(term)
+    def finish_spread_loss(self, index: int) -> None:
+        """The T pass of a schedule."""
+        with self._using(self._shard.head_unit, reads=True, writes=self._trains):
+            loss, d_hidden = self._pending_losses.pop(index)(self._factor_of(index))
+        self._add_loss(index, loss)
+        if self._trains:
+            self._from_heads[self._shard.pp_rank].send(d_hidden)
 
-    def _collect(self) -> Tensor:
-        for channel in self._out:
-            channel.retire()
-        return self._part.tensor_teams[0].sum(torch.stack([channel.take() for channel in self._back]).sum(0))()
+    def _receive_head_gradient(self) -> Tensor:
+        for channel in self._to_heads:
+            channel.free_oldest_send()
+        over_pipeline = torch.stack([channel.receive() for channel in self._from_heads]).sum(0)
+        return self._shard.tp_groups[0].start_sum(over_pipeline)()
 
-    def _factor_of(self, number: int) -> float | None:
-        return None if self._factor is None else self._factor * self._batches[number].counts
+    def _factor_of(self, index: int) -> float | None:
+        return 0.0 if self._trains and self._micro_batches[index].is_filler else self._factor
 
-    def _tally(self, number: int, loss: Tensor, gradient: Tensor) -> Tensor:
-        if self._batches[number].counts:
-            self._total += loss
-        return gradient
+    def _add_loss(self, index: int, loss: Tensor) -> None:
+        if not self._micro_batches[index].is_filler:
+            self._loss += loss
 
     @contextmanager
     def _using(self, unit: FsdpUnit | None, reads: bool, writes: bool) -> Iterator[None]:
         assert unit
-        self._part.shards.open(unit, reads, writes)
+        self._shard.fsdp.acquire(unit, reads, writes)
         yield
-        self._part.shards.close(unit, reads, writes)
+        self._shard.fsdp.release(unit, reads, writes)

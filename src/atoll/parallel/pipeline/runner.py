@@ -1,249 +1,269 @@
-"""Runs one process's passes of any schedule. Without a pipeline, that is one stage with all the blocks."""
+"""Runs one rank's passes of any pipeline schedule. Without a pipeline, there is one stage with all the blocks."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
 from itertools import pairwise
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from atoll.models.packing import Row, pack
+from atoll.models.packing import pack
 from atoll.models.token_loss import TokenObjective, TokenTotals, extras_on
-from atoll.parallel.context.packing import SplitSamples
-from atoll.parallel.decoder_stack import MicroBatchPart, StageActivations
+from atoll.parallel.decoder_stack import BlockHooks, StageActivations
 from atoll.parallel.fsdp.unit import FsdpUnit
 from atoll.parallel.model_shard import ModelShard
 from atoll.parallel.pipeline.channel import StageChannel
-from atoll.parallel.pipeline.embedding_and_head import EmbeddingAndHead, PackedMicroBatch
+from atoll.parallel.pipeline.embedding_and_head import EmbeddingAndHead
 from atoll.parallel.pipeline.formulas import EMBEDDED_TOGETHER
+from atoll.parallel.pipeline.micro_batch import MicroBatch, PackedHalf, PackedMicroBatch
 from atoll.parallel.pipeline.presets import forward_only, make_schedule
 from atoll.parallel.pipeline.schedule import Pass, Schedule
-from atoll.parallel.tensor.region import RegionComm
-from atoll.parallel.tensor.two_batch_overlap import BlockHooks, TwoBatchOverlap
-
-
-@dataclass(frozen=True)
-class MicroBatch:
-    """A micro-batch."""
-
-    halves: Sequence[Sequence[Row]]
-    masks: int | None
-    counts: bool
-    shared: Sequence[SplitSamples] = ()
-    extras: Mapping[str, np.ndarray] = field(default_factory=dict)
-    """For the objective: a value for each loss token of the `shared` samples, and then of the `halves`."""
+from atoll.parallel.tensor.region import RegionComm, SequenceParallelComm, Turn
+from atoll.parallel.tensor.two_batch_overlap import TwoBatchOverlap
 
 
 @dataclass(frozen=True)
 class _Action:
+    """Work, with the FSDP units whose weights it reads and whose gradients it writes, in order."""
+
     run: Callable[[], None]
     reads: Sequence[FsdpUnit | None] = ()
     writes: Sequence[FsdpUnit | None] = ()
 
 
 class PipelineRunner:
-    def __init__(self, part: ModelShard) -> None:
-        self._part = part
-        self._parallel_plan = part.parallel_plan
-        borders = list(pairwise(part.parallel_plan.owners))
-        self._onward = [StageChannel(part.mesh, source, target) for source, target in borders]
-        self._backward = [StageChannel(part.mesh, target, source) for source, target in borders]
-        self._ends = EmbeddingAndHead(part)
-        self._weave = TwoBatchOverlap(part.kernels.device)
-        self._last = len(borders)
-        self._trips: dict[tuple[int, int], list[StageActivations]] = {}
-        self.peak = 0
+    def __init__(self, shard: ModelShard) -> None:
+        self._shard = shard
+        self._plan = shard.plan
+        self._last_stage = len(shard.plan.owners) - 1
+        boundaries = list(pairwise(shard.plan.owners))
+        # Channel n of each list lies between stages n and n + 1.
+        self._activation_channels = [StageChannel(shard.mesh, earlier, later) for earlier, later in boundaries]
+        self._gradient_channels = [StageChannel(shard.mesh, later, earlier) for earlier, later in boundaries]
+        self._ends = EmbeddingAndHead(shard)
+        self._overlap = TwoBatchOverlap(shard.kernels.device)
+        self._in_flight: dict[tuple[int, int], list[StageActivations]] = {}
+        """Each half's activations that await backward, by stage and micro-batch."""
+        self.peak_activations = 0
         """The most stage activations that were alive at once in the last step."""
 
     def run(
         self,
-        batches: Sequence[MicroBatch],
+        micro_batches: Sequence[MicroBatch],
         objective: TokenObjective,
         factor: float | None,
         totals: TokenTotals,
-        surveys: bool = False,
+        routes_only: bool = False,
         check: Callable[[int], None] = lambda _: None,
     ) -> float:
-        """The summed loss, on one of the ranks that have had these micro-batches, and 0 on the others.
+        """Returns the summed loss on one of the ranks that have had these micro-batches, and 0 on the others.
 
         With a `factor`, the shards' gradients become those of `factor` times the whole island's loss.
 
-        What `surveys` runs the blocks as in training, but forward only, and its loss means nothing.
+        With `routes_only`, the blocks run as in training but forward only, so that the routers count their load. The
+        loss then means nothing.
 
-        `check` is given each micro-batch's number before its forward pass. If it raises for the same one on all ranks,
-        none is left waiting and the weights are intact, but the executor cannot run again.
+        `check` is given each micro-batch's index before its forward pass. If it raises for the same one on all ranks,
+        none is left waiting and the weights are intact, but this runner cannot run again.
         """
-        part = self._part
-        parallel_plan = self._parallel_plan
         trains = factor is not None
-        if part.opened.model.training != (dropping := (trains or surveys) and parallel_plan.traits.random):
-            part.opened.model.train(dropping)
-        self._batches = [self._pack(rows, surveys) for rows in batches]
-        self._schedule = self._plan(len(batches), trains)
-        self.peak, actions = 0, list(self._actions(check))
-        reads = [unit for action in actions for unit in action.reads if unit]
-        writes = [unit for action in actions for unit in action.writes if unit and trains]
-        # Breadth-first gathers a stage once for all its micro-batches.
-        stage_units = max(parallel_plan.stages) * (1 + bool(part.mixtures))
-        part.shards.begin(reads, writes, stage_units + 2 if parallel_plan.pipeline == "breadth-first" else 1)
-        self._ends.open(self._batches, objective, factor, totals)
-        for stage in range(self._last):
-            width = parallel_plan.traits.widths[parallel_plan.blocks[stage][-1]]
-            shapes = [(1, sum(strand.num_own for strand in batch.strands), width) for batch in self._batches]
-            for channel in (self._onward[stage], *[self._backward[stage]] * trains):
-                channel.open(shapes)
-        # Backward stays on this thread, which is where a pass keeps its wire and what it puts off.
+        model = self._shard.staged.model
+        has_dropout = (trains or routes_only) and self._plan.traits.random
+        if model.training != has_dropout:
+            model.train(has_dropout)
+        self._micro_batches = [self._pack(micro_batch, routes_only) for micro_batch in micro_batches]
+        self._schedule = self._make_schedule(len(micro_batches), trains)
+        self.peak_activations = 0
+        actions = list(self._actions(check))
+
+        self._begin_fsdp_step(actions, trains)
+        self._ends.begin_step(self._micro_batches, objective, factor, totals)
+        self._open_channels(trains)
+        # Backward must stay on this thread, whose context has the `RegionComm` and the deferred weight gradients.
         with torch.set_grad_enabled(trains), torch.autograd.set_multithreading_enabled(False):
             for action in actions:
                 action.run()
-        for channel in (*self._onward, *self._backward):
+        for channel in (*self._activation_channels, *self._gradient_channels):
             channel.close()
         if trains:
-            part.shards.finish()
-        return self._ends.close()
+            self._shard.fsdp.finish_step()
+        return self._ends.finish_step()
 
-    def _plan(self, count: int, trains: bool) -> Schedule:
-        parallel_plan = self._parallel_plan
-        if trains:
-            ranks = parallel_plan.degrees.pp
-            return make_schedule(parallel_plan.pipeline, ranks, count, parallel_plan.chunks, parallel_plan.spread)
-        return forward_only(parallel_plan.owners, count, parallel_plan.spread)
-
-    def _pack(self, rows: MicroBatch, surveys: bool) -> PackedMicroBatch:
-        part = self._part
-        sequence = self._parallel_plan.sequence
-        strands = []
-        for half, team, turn in zip(rows.halves, part.tensor_teams, self._weave.turns, strict=False):
-            packer = partial(part.context.pack, rows.shared) if rows.shared else pack
-            packing = packer(half, part.kernels.device, team.size * sequence)
-            packing = packing if rows.counts else packing.uncounted()
-            packing = packing.cut_to(0) if surveys else packing
-            wire = RegionComm.of(team, part.kernels.dtype, len(packing.ids), sequence)
-            strands.append(
-                MicroBatchPart(packing, replace(wire, turn=turn) if len(rows.halves) > 1 else wire, rows.masks)
-            )
-        extras = extras_on(part.kernels.device, rows.extras)
-        target_indices = strands[0].packing.target_indices
+    def _pack(self, micro_batch: MicroBatch, routes_only: bool) -> PackedMicroBatch:
+        shard = self._shard
+        device = shard.kernels.device
+        turns = self._overlap.turns if len(micro_batch.halves) > 1 else [Turn()]
+        halves = []
+        for samples, group, turn in zip(micro_batch.halves, shard.tp_groups, turns, strict=False):
+            min_length = group.size if self._plan.sequence_parallel else 0
+            if micro_batch.split_samples:
+                packing = shard.context_packer.pack(micro_batch.split_samples, samples, device, min_length)
+            else:
+                packing = pack(samples, device, min_length)
+            if micro_batch.is_filler:
+                packing = packing.uncounted()
+            if routes_only:
+                packing = packing.cut_to(0)
+            if self._plan.sequence_parallel and group.peers:
+                comm: RegionComm = SequenceParallelComm(group, len(packing.ids), shard.kernels.dtype, turn)
+            else:
+                comm = RegionComm(group.start_sum, shard.kernels.dtype, turn)
+            halves.append(PackedHalf(packing, comm))
+        extras = extras_on(device, micro_batch.extras)
+        target_indices = halves[0].packing.target_indices
         if target_indices is not None:
             extras = {name: values[target_indices] for name, values in extras.items()}
-        return PackedMicroBatch(strands, rows.counts, extras)
+        return PackedMicroBatch(halves, micro_batch.dropout_key, extras, micro_batch.is_filler)
+
+    def _make_schedule(self, num_micro_batches: int, trains: bool) -> Schedule:
+        plan = self._plan
+        if not trains:
+            return forward_only(plan.owners, num_micro_batches, plan.spread_vocabulary)
+        return make_schedule(
+            plan.pipeline, plan.degrees.pp, num_micro_batches, plan.pipeline_chunks, plan.spread_vocabulary
+        )
+
+    def _begin_fsdp_step(self, actions: Sequence[_Action], trains: bool) -> None:
+        reads = [unit for action in actions for unit in action.reads if unit]
+        writes = [unit for action in actions for unit in action.writes if unit] if trains else []
+        keep_distance = 1
+        if self._plan.pipeline == "breadth-first":
+            # It all-gathers a stage once for all its micro-batches. The embedding and the head may come in between.
+            units_per_block = 2 if self._shard.dispatchers else 1
+            keep_distance = max(self._plan.blocks_per_stage) * units_per_block + 2
+        self._shard.fsdp.begin_step(reads, writes, keep_distance)
+
+    def _open_channels(self, trains: bool) -> None:
+        for stage in range(self._last_stage):
+            width = self._plan.traits.widths[self._plan.stage_blocks[stage][-1]]
+            shapes = [(1, micro_batch.num_local_tokens, width) for micro_batch in self._micro_batches]
+            self._activation_channels[stage].open(shapes)
+            if trains:
+                self._gradient_channels[stage].open(shapes)
 
     @property
     def _can_stop_early(self) -> bool:
         """A rank with several stages, or with a part of the vocabulary, owes work for earlier micro-batches after it
         has begun a later one. On an accelerator, a pipeline's receive that is never answered would block the exit.
         """
-        parallel_plan = self._parallel_plan
-        num_ranks = self._parallel_plan.degrees.pp
-        if parallel_plan.spread or len(parallel_plan.owners) > num_ranks:
+        num_ranks = self._plan.degrees.pp
+        if self._plan.spread_vocabulary or len(self._plan.owners) > num_ranks:
             return False
-        return num_ranks == 1 or self._part.kernels.device.type == "cpu"
+        return num_ranks == 1 or self._shard.kernels.device.type == "cpu"
 
     def _actions(self, check: Callable[[int], None]) -> Iterator[_Action]:
+        """This rank's passes, with the embedding's lookups and their backward among them."""
         ends = self._ends
-        embedding = [self._part.embedding_unit]
-        count = len(self._batches)
-        spread = self._parallel_plan.spread
-        trains = self._schedule.runs_backward
-        if spread:
-            yield _Action(partial(ends.look_up, range(count)), reads=embedding)
-        for step in self._schedule.orders[self._part.stage_rank]:
+        embedding = [self._shard.embedding_unit]
+        num_micro_batches = len(self._micro_batches)
+        is_spread = self._plan.spread_vocabulary
+        if is_spread:
+            yield _Action(partial(ends.look_up, range(num_micro_batches)), reads=embedding)
+        for step in self._schedule.orders[self._shard.pp_rank]:
             start = step.batch - step.batch % EMBEDDED_TOGETHER
-            group = range(start, min(start + EMBEDDED_TOGETHER, count))
-            embeds = step.stage == 0 and not spread
+            together = range(start, min(start + EMBEDDED_TOGETHER, num_micro_batches))
+            embeds = step.stage == 0 and not is_spread
             if step.kind == "F" and self._can_stop_early:
                 yield _Action(partial(check, step.batch))
-            if embeds and step.kind == "F" and step.batch == group[0]:
-                yield _Action(partial(ends.look_up, group), reads=embedding)
+            if embeds and step.kind == "F" and step.batch == together[0]:
+                yield _Action(partial(ends.look_up, together), reads=embedding)
             yield self._action(step)
-            if embeds and step.kind == "B" and step.batch == group[-1]:
-                yield _Action(partial(ends.add_embedding_gradients, group), writes=embedding)
-        if spread and trains:
-            yield _Action(partial(ends.add_embedding_gradients, range(count)), writes=embedding)
+            if embeds and step.kind == "B" and step.batch == together[-1]:
+                yield _Action(partial(ends.look_up_backward, together), writes=embedding)
+        if is_spread and self._schedule.runs_backward:
+            yield _Action(partial(ends.look_up_backward, range(num_micro_batches)), writes=embedding)
 
     def _action(self, step: Pass) -> _Action:
-        (kind, stage, number), head = step, [self._part.head_unit]
+        kind, stage, index = step
+        head = [self._shard.head_unit]
         if kind == "S":
-            return _Action(partial(self._ends.score, number), head)
+            return _Action(partial(self._ends.start_spread_loss, index), reads=head)
         if kind == "T":
-            return _Action(partial(self._ends.settle, number), head, head)
-        blocks = self._parallel_plan.blocks[stage]
-        units, back = ([u for i in way for u in self._part.block_units[i]] for way in (blocks, blocks[::-1]))
+            return _Action(partial(self._ends.finish_spread_loss, index), reads=head, writes=head)
+        blocks = self._plan.stage_blocks[stage]
         if kind == "F":
-            head *= stage == self._last and not self._parallel_plan.spread
-            return _Action(partial(self._forward, stage, number), [*units, *head], head)
+            if stage != self._last_stage or self._plan.spread_vocabulary:
+                head = []
+            return _Action(partial(self._forward, stage, index), reads=[*self._units_of(blocks), *head], writes=head)
+        units = self._units_of(reversed(blocks))
         if kind == "B":
-            writes = [] if self._schedule.splits_backward else back
-            return _Action(partial(self._back, stage, number), back, writes)
-        return _Action(partial(self._weights, stage, number), writes=back)
+            writes = [] if self._schedule.splits_backward else units
+            return _Action(partial(self._backward, stage, index), reads=units, writes=writes)
+        return _Action(partial(self._weight_gradients, stage, index), writes=units)
 
-    def _forward(self, stage: int, number: int) -> None:
-        schedule = self._schedule
-        strands = self._batches[number].strands
-        blocks = self._parallel_plan.blocks[stage]
+    def _units_of(self, blocks: Iterable[int]) -> list[FsdpUnit]:
+        return [unit for block in blocks for unit in self._shard.block_units[block]]
+
+    def _forward(self, stage: int, index: int) -> None:
+        micro_batch = self._micro_batches[index]
         if stage == 0:
-            inputs = self._ends.enter(number)
+            inputs, calls = self._ends.before_blocks(index)
         else:
             with torch.no_grad():
-                calls = [self._part.opened.enter(strand.packing)[1] for strand in strands]
-            inputs = list(zip(_apart(self._onward[stage - 1].take(), strands), calls, strict=True))
-        trips = [
-            StageActivations(strand, blocks, calls, x, schedule.runs_backward, schedule.splits_backward)
-            for strand, (x, calls) in zip(strands, inputs, strict=True)
+                calls = [self._shard.staged.enter(half.packing)[1] for half in micro_batch.halves]
+            inputs = micro_batch.split(self._activation_channels[stage - 1].receive())
+        halves = [
+            StageActivations(
+                x,
+                half_calls,
+                micro_batch.dropout_key,
+                needs_backward=self._schedule.runs_backward,
+                blocks=self._plan.stage_blocks[stage],
+                comm=half.comm,
+                defers_weight_gradients=self._schedule.splits_backward,
+            )
+            for half, x, half_calls in zip(micro_batch.halves, inputs, calls, strict=True)
         ]
-        outputs = self._through(self._part.body.forward, trips, writes=False)
-        if schedule.runs_backward:
-            self._trips[stage, number] = trips
-            self.peak = max(self.peak, len(self._trips))
-        if stage == self._last:
-            self._ends.leave(number, outputs)
+        outputs = self._run_blocks(self._shard.stack.forward, halves, writes=False)
+        if self._schedule.runs_backward:
+            self._in_flight[stage, index] = halves
+            self.peak_activations = max(self.peak_activations, len(self._in_flight))
+        if stage == self._last_stage:
+            self._ends.after_blocks(index, outputs)
         else:
-            self._onward[stage].put(torch.cat(outputs, 1))
+            self._activation_channels[stage].send(torch.cat(outputs, 1))
 
-    def _back(self, stage: int, number: int) -> None:
-        splits = self._schedule.splits_backward
-        trips = self._trips[stage, number] if splits else self._trips.pop((stage, number))
-        if stage == self._last:
-            gradients = self._ends.leave_backward(number)
+    def _backward(self, stage: int, index: int) -> None:
+        is_split = self._schedule.splits_backward
+        halves = self._in_flight[stage, index] if is_split else self._in_flight.pop((stage, index))
+        if stage == self._last_stage:
+            gradients = self._ends.after_blocks_backward(index)
         else:
-            gradients = _apart(self._backward[stage].take(), self._batches[number].strands)
-            self._onward[stage].retire()
-        for trip, gradient in zip(trips, gradients, strict=True):
-            trip.value = gradient
-        gradients = self._through(self._part.body.backward, trips, writes=not splits)
+            gradients = self._micro_batches[index].split(self._gradient_channels[stage].receive())
+            self._activation_channels[stage].free_oldest_send()
+        for half, gradient in zip(halves, gradients, strict=True):
+            half.value = gradient
+        gradients = self._run_blocks(self._shard.stack.backward, halves, writes=not is_split)
         if stage == 0:
-            self._ends.enter_backward(number, gradients)
+            self._ends.before_blocks_backward(index, gradients)
         else:
-            self._backward[stage - 1].put(torch.cat(gradients, 1))
+            self._gradient_channels[stage - 1].send(torch.cat(gradients, 1))
 
     @torch.no_grad()
-    def _weights(self, stage: int, number: int) -> None:
-        trips = self._trips.pop((stage, number))
-        for index in reversed(trips[0].blocks):
-            self._open(index, reads=False, writes=True)
-            for work in (work for trip in trips for work in trip.put_off.pop(index)):
-                work()
-            self._close(index, reads=False, writes=True)
+    def _weight_gradients(self, stage: int, index: int) -> None:
+        halves = self._in_flight.pop((stage, index))
+        for block in reversed(self._plan.stage_blocks[stage]):
+            self._acquire(block, reads=False, writes=True)
+            for half in halves:
+                for weight_gradient in half.deferred.pop(block):
+                    weight_gradient()
+            self._release(block, reads=False, writes=True)
 
-    def _through(
-        self, way: Callable[[BlockHooks, StageActivations], None], trips: list[StageActivations], writes: bool
+    def _run_blocks(
+        self, run: Callable[[BlockHooks, StageActivations], None], halves: list[StageActivations], writes: bool
     ) -> list[Tensor]:
-        door = BlockHooks(len(trips), *(partial(each, reads=True, writes=writes) for each in (self._open, self._close)))
-        self._weave.run(partial(way, door), trips)
-        return [trip.value for trip in trips]
+        acquire = partial(self._acquire, reads=True, writes=writes)
+        release = partial(self._release, reads=True, writes=writes)
+        self._overlap.run(partial(run, BlockHooks(len(halves), acquire, release)), halves)
+        return [half.value for half in halves]
 
-    def _open(self, index: int, reads: bool, writes: bool) -> None:
-        for unit in self._part.block_units[index]:
-            self._part.shards.open(unit, reads, writes)
-        if reads and index in self._part.mixtures:
-            self._part.mixtures[index].copies.fetch()
+    def _acquire(self, block: int, reads: bool, writes: bool) -> None:
+        for unit in self._shard.block_units[block]:
+            self._shard.fsdp.acquire(unit, reads, writes)
+        if reads and block in self._shard.dispatchers:
+            self._shard.dispatchers[block].replicas.prefetch()
 
-    def _close(self, index: int, reads: bool, writes: bool) -> None:
-        for unit in self._part.block_units[index]:
-            self._part.shards.close(unit, reads, writes)
-
-
-def _apart(joined: Tensor, strands: Sequence[MicroBatchPart]) -> list[Tensor]:
-    return list(joined.split([strand.num_own for strand in strands], 1))
+    def _release(self, block: int, reads: bool, writes: bool) -> None:
+        for unit in self._shard.block_units[block]:
+            self._shard.fsdp.release(unit, reads, writes)

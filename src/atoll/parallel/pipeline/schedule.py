@@ -1,4 +1,4 @@
-"""What each rank of a pipeline runs, in which order, and what makes such an order sound."""
+"""A pipeline schedule as data: the passes that each rank runs, in order, and the checks that it can run."""
 
 from collections import Counter
 from collections.abc import Iterator
@@ -75,18 +75,19 @@ class Schedule:
         done: set[Pass] = set()
         cursors = [0] * len(self.orders)
         waiting: dict[Pass, list[int]] = {}
-        awake = list(range(len(self.orders)))
-        while awake:
-            rank = awake.pop()
+        ready = list(range(len(self.orders)))
+        while ready:
+            rank = ready.pop()
             while cursors[rank] < len(self.orders[rank]):
                 step = self.orders[rank][cursors[rank]]
-                if missing := next((other for other in self.inputs(step) if other not in done), None):
+                missing = next((other for other in self.inputs(step) if other not in done), None)
+                if missing:
                     waiting.setdefault(missing, []).append(rank)
                     break
                 yield step
                 done.add(step)
                 cursors[rank] += 1
-                awake += waiting.pop(step, [])
+                ready += waiting.pop(step, [])
         if waiting:
             stuck = sorted((rank, missing) for missing, ranks in waiting.items() for rank in ranks)
             waits = (f"rank {rank} waits at {self.orders[rank][cursors[rank]]} for {other}" for rank, other in stuck)
@@ -99,45 +100,45 @@ def check_owners(owners: tuple[int, ...], ranks: int) -> None:
 
 
 def validate(schedule: Schedule) -> None:
-    """Raise a ValueError that names the fault, unless the executor can run `schedule` to its end."""
+    """Raise a ValueError that names the fault, unless `PipelineRunner` can run `schedule` to its end."""
     check_owners(schedule.owners, len(schedule.orders))
     if schedule.num_batches < 1:
         raise ValueError("The schedule has no micro-batch.")
     for rank, order in enumerate(schedule.orders):
-        _check_passes(rank, order, _duties(schedule, rank))
+        _check_passes(rank, order, _required_passes(schedule, rank))
         _check_sequence(rank, order)
     for _ in schedule.walk():
         pass
 
 
-def _duties(schedule: Schedule, rank: int) -> set[Pass]:
+def _required_passes(schedule: Schedule, rank: int) -> set[Pass]:
     stages = [stage for stage, owner in enumerate(schedule.owners) if owner == rank]
-    places: dict[PassKind, list[int]] = {"F": stages}
+    stages_by_kind: dict[PassKind, list[int]] = {"F": stages}
     if schedule.runs_backward:
-        places["B"] = stages
+        stages_by_kind["B"] = stages
     if schedule.splits_backward:
-        places["W"] = stages
+        stages_by_kind["W"] = stages
     if schedule.spreads_vocabulary:
-        places["S"] = places["T"] = [rank]
+        stages_by_kind["S"] = stages_by_kind["T"] = [rank]
     batches = range(schedule.num_batches)
-    return {Pass(kind, stage, batch) for kind in places for stage in places[kind] for batch in batches}
+    return {Pass(kind, stage, batch) for kind in stages_by_kind for stage in stages_by_kind[kind] for batch in batches}
 
 
-def _check_passes(rank: int, order: tuple[Pass, ...], duties: set[Pass]) -> None:
+def _check_passes(rank: int, order: tuple[Pass, ...], required: set[Pass]) -> None:
     for step, count in Counter(order).items():
-        if step not in duties:
+        if step not in required:
             raise ValueError(f"Rank {rank} runs {step}, which is not one of its passes.")
         if count > 1:
             raise ValueError(f"Rank {rank} runs {step} {count} times.")
-    if missing := duties.difference(order):
+    if missing := required.difference(order):
         raise ValueError(f"Rank {rank} never runs {min(missing)}.")
 
 
 def _check_sequence(rank: int, order: tuple[Pass, ...]) -> None:
-    """Channels deliver in order, so a pass out of turn would take another micro-batch's message."""
-    turns: Counter[tuple[PassKind, int]] = Counter()
+    """Channels deliver in order, so a pass out of order would take another micro-batch's message."""
+    num_run: Counter[tuple[PassKind, int]] = Counter()
     for step in order:
-        due = step._replace(batch=turns[step.kind, step.stage])
-        if step != due:
-            raise ValueError(f"Rank {rank} runs {step} before {due}; micro-batches must go in increasing order.")
-        turns[step.kind, step.stage] += 1
+        expected = step._replace(batch=num_run[step.kind, step.stage])
+        if step != expected:
+            raise ValueError(f"Rank {rank} runs {step} before {expected}; micro-batches must go in increasing order.")
+        num_run[step.kind, step.stage] += 1

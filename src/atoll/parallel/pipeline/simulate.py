@@ -1,4 +1,4 @@
-"""When each pass of a schedule would run, given what the passes cost."""
+"""Simulates when each pass of a pipeline schedule would run, given what the passes cost."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass

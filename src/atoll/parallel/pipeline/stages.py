@@ -1,4 +1,4 @@
-"""Share a model's blocks among the stages of a pipeline."""
+"""Divides a model's blocks among the stages of a pipeline."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -43,15 +43,16 @@ def cut_stages(
 
 @dataclass(frozen=True)
 class _Problem:
-    before: list[int]  # The cost of all that precedes each block, then the total. Extras join the outer blocks.
+    prefix_costs: list[int]  # The cost of all that precedes each block, then the total. Extras join the outer blocks.
     owners: Sequence[int]
     speeds: Sequence[float]
 
-    def badness(self, counts: list[int]) -> tuple[Sequence[float], ...]:
+    def sort_key(self, counts: list[int]) -> tuple[Sequence[float], ...]:
+        """Of two cuts, the better has the smaller key."""
         loads = [0] * len(self.speeds)
         times = []
         for rank, count, end in zip(self.owners, counts, accumulate(counts), strict=True):
-            load = self.before[end] - self.before[end - count]
+            load = self.prefix_costs[end] - self.prefix_costs[end - count]
             loads[rank] += load
             times.append(load / self.speeds[rank])
         rank_times = (load / speed for load, speed in zip(loads, self.speeds, strict=True))
@@ -67,33 +68,42 @@ def _balance_stages(problem: _Problem) -> list[int]:
 
     Adding the same stage to two partial cuts keeps their order, so only the best one to each block is kept.
     """
-    spare = len(problem.before) - 1 - len(problem.owners)
+    spare = len(problem.prefix_costs) - 1 - len(problem.owners)
     best: dict[int, tuple[list[float], list[float], list[int]]] = {0: ([], [], [])}
     for stage, rank in enumerate(problem.owners):
         speed = problem.speeds[rank] / problem.owners.count(rank)
-        shorter = best
+        previous = best
         best = {}
         for end in range(stage + 1, stage + 2 + spare):
-            times = {at: (problem.before[end] - problem.before[at]) / speed for at in shorter if at < end}
-            slowest = {at: max([time, *shorter[at][0][:1]]) for at, time in times.items()}
+            times = {
+                start: (problem.prefix_costs[end] - problem.prefix_costs[start]) / speed
+                for start in previous
+                if start < end
+            }
+            slowest = {start: max([time, *previous[start][0][:1]]) for start, time in times.items()}
             least = min(slowest.values())
             best[end] = min(
-                (_worst_first([*spent, times[at]]), _worst_first([*counts, end - at]), [*counts, end - at])
-                for at, (spent, _, counts) in shorter.items()
-                if slowest.get(at) == least
+                (
+                    _worst_first([*stage_times, times[start]]),
+                    _worst_first([*counts, end - start]),
+                    [*counts, end - start],
+                )
+                for start, (stage_times, _, counts) in previous.items()
+                if slowest.get(start) == least
             )
-    return best[len(problem.before) - 1][2]
+    return best[len(problem.prefix_costs) - 1][2]
 
 
 def _balance_ranks(problem: _Problem, counts: list[int]) -> list[int]:
     while True:
         start = counts
-        least = problem.badness(counts)
+        least = problem.sort_key(counts)
         for source, target in permutations(range(len(counts)), 2):
             for moved in _moves(counts, source, target):
-                if (badness := problem.badness(moved)) < least:
+                sort_key = problem.sort_key(moved)
+                if sort_key < least:
                     counts = moved
-                    least = badness
+                    least = sort_key
         if counts == start:
             return counts
 

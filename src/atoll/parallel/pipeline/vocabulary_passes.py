@@ -1,4 +1,4 @@
-"""Add the passes of a vocabulary that is spread over the ranks to any schedule."""
+"""Adds the S and T passes of a vocabulary that is spread over the pipeline's ranks to any schedule."""
 
 from atoll.parallel.pipeline.schedule import Pass, Schedule
 from atoll.parallel.pipeline.simulate import simulate

@@ -1,1 +1,1 @@
-"""Tensor parallelism: each process holds some of every block's heads and inner width."""
+"""Tensor parallelism: each rank holds some of every block's attention heads and MLP width."""

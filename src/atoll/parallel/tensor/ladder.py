@@ -1,75 +1,93 @@
-"""Ladder blocks under a tensor split: a sublayer's sum travels while the next one computes, in both directions."""
+"""Ladder Residual blocks under tensor parallelism: a sublayer's all-reduce overlaps the next sublayer's compute."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 
 from atoll.models.ladder import sublayer
-from atoll.parallel.decoder_stack import DecoderStack, StageActivations
-from atoll.parallel.tensor.two_batch_overlap import BlockHooks
+from atoll.parallel.decoder_stack import BlockHooks, DecoderStack, StageActivations
+from atoll.parallel.group import PendingTensor
 
-Arrival = Callable[[], Tensor]
+_SUBLAYERS = range(2)
+"""Of a block: the attention and the MLP."""
 
 
 class LadderStack(DecoderStack):
-    """Sublayer n of a stage adds to stream n + 1, which gives stream n + 2. It reads n + 1, or n in a ladder block."""
+    """Sublayer n of a stage adds its output to residual n + 1, which gives residual n + 2.
 
-    def forward(self, door: BlockHooks, trip: StageActivations) -> None:
-        takes_pair, gives_pair = self._pairs(trip)
-        streams = [half.contiguous() for half in trip.value.chunk(2, -1)] if takes_pair else [trip.value] * 2
-        sums: deque[Arrival] = deque()
+    An ordinary sublayer reads residual n + 1. A ladder sublayer reads residual n, so it need not wait for the
+    all-reduce before it. Between ladder blocks, stages pass the last two residuals, concatenated.
+    """
 
-        def land(spared: int) -> None:
-            while len(sums) > spared:
-                streams[:] = streams[1], streams[1] + sums.popleft()()
+    def forward(self, hooks: BlockHooks, activations: StageActivations) -> None:
+        takes_pair, gives_pair = self._pairs(activations)
+        if takes_pair:
+            older, newer = (half.contiguous() for half in activations.value.chunk(2, -1))
+        else:
+            older = newer = activations.value
+        pending: deque[PendingTensor] = deque()
 
-        for index in trip.blocks:
-            door.enter(index)
-            for place in range(2):
-                lags = self._is_ladder(index)
-                land(spared=lags)
-                x = streams[0 if lags and not sums else 1]
-                sums.append(_sum(trip, self._there(trip, x, partial(self._sublayer, trip, index, place))))
-            door.leave(index)
-        land(spared=0)
-        trip.value = torch.cat(streams, -1) if gives_pair else streams[1]
+        def add_pending(leaving: int) -> None:
+            nonlocal older, newer
+            while len(pending) > leaving:
+                total = newer + pending.popleft()()
+                older = newer
+                newer = total
 
-    def backward(self, door: BlockHooks, trip: StageActivations) -> None:
-        (takes_pair, gives_pair), gradient = self._pairs(trip), trip.value
-        stream = 2 * len(trip.blocks) + 1
-        sums = defaultdict[int, list[Arrival]](list)
+        for index in activations.blocks:
+            hooks.enter(index)
+            is_ladder = self._is_ladder(index)
+            for position in _SUBLAYERS:
+                add_pending(leaving=1 if is_ladder else 0)
+                x = older if is_ladder and not pending else newer
+                layer = partial(self._sublayer, activations, index, position)
+                pending.append(_start_sum(activations, self._forward_layer(activations, layer, x)))
+            hooks.leave(index)
+        add_pending(leaving=0)
+        activations.value = torch.cat([older, newer], -1) if gives_pair else newer
+
+    def backward(self, hooks: BlockHooks, activations: StageActivations) -> None:
+        takes_pair, gives_pair = self._pairs(activations)
+        gradient = activations.value
+        residual = len(_SUBLAYERS) * len(activations.blocks) + 1
+        pending = defaultdict[int, list[PendingTensor]](list)  # The terms of each residual's gradient.
         if gives_pair:
-            earlier, gradient = (half.contiguous() for half in gradient.chunk(2, -1))
-            sums[stream - 1].append(lambda: earlier)
+            d_older, gradient = (half.contiguous() for half in gradient.chunk(2, -1))
+            pending[residual - 1].append(lambda: d_older)
 
-        def landed(stream: int, start: Tensor) -> Tensor:
-            return sum((arrival() for arrival in sums.pop(stream, ())), start)
+        def add_pending(residual: int, start: Tensor) -> Tensor:
+            return sum((wait() for wait in pending.pop(residual, ())), start)
 
-        for index in reversed(trip.blocks):
-            door.enter(index)
-            for place in reversed(range(2)):
-                gradient = landed(stream, gradient)
-                stream = stream - 1
-                dx = self._back(trip, index, gradient, partial(self._sublayer, trip, index, place))
-                sums[stream - self._is_ladder(index)].append(_sum(trip, dx))
-            door.leave(index)
-        streams = [landed(0, torch.zeros_like(gradient)), landed(1, gradient)]
-        trip.value = torch.cat(streams, -1) if takes_pair else streams[0] + streams[1]
+        for index in reversed(activations.blocks):
+            hooks.enter(index)
+            for position in reversed(_SUBLAYERS):
+                gradient = add_pending(residual, gradient)
+                residual -= 1
+                layer = partial(self._sublayer, activations, index, position)
+                with self._collecting_weight_gradients(activations, index):
+                    dx = self._backward_layer(activations, layer, gradient)
+                input_residual = residual - 1 if self._is_ladder(index) else residual
+                pending[input_residual].append(_start_sum(activations, dx))
+            hooks.leave(index)
+        d_first = add_pending(0, torch.zeros_like(gradient))
+        d_second = add_pending(1, gradient)
+        activations.value = torch.cat([d_first, d_second], -1) if takes_pair else d_first + d_second
 
-    def _sublayer(self, trip: StageActivations, index: int, place: int, x: Tensor) -> Tensor:
-        with self._opened.kernels.autocast():
-            return sublayer(self._opened.blocks[index], place, x, **trip.calls[index].options).float()
+    def _sublayer(self, activations: StageActivations, index: int, position: int, x: Tensor) -> Tensor:
+        with self._staged.kernels.autocast():
+            return sublayer(self._staged.blocks[index], position, x, **activations.calls[index].options).float()
 
     def _is_ladder(self, index: int) -> bool:
-        return getattr(self._opened.blocks[index], "is_ladder", False)
+        return getattr(self._staged.blocks[index], "is_ladder", False)
 
-    def _pairs(self, trip: StageActivations) -> tuple[bool, bool]:
-        first, last = (self._opened.blocks[trip.blocks[end]] for end in (0, -1))
+    def _pairs(self, activations: StageActivations) -> tuple[bool, bool]:
+        """Whether the stage's input is two residuals, and whether its output is."""
+        first = self._staged.blocks[activations.blocks[0]]
+        last = self._staged.blocks[activations.blocks[-1]]
         return getattr(first, "takes_pair", False), getattr(last, "gives_pair", False)
 
 
-def _sum(trip: StageActivations, term: Tensor) -> Arrival:
-    return trip.strand.wire.sum(term.to(trip.strand.wire.dtype))
+def _start_sum(activations: StageActivations, term: Tensor) -> PendingTensor:
+    return activations.comm.start_sum(term.to(activations.comm.dtype))

@@ -1,4 +1,4 @@
-"""Which sublayers of a model's blocks are divided: from the model's own plan, or inferred where it has none."""
+"""Which sublayers tensor parallelism splits: by the model's `base_model_tp_plan`, or inferred where it has none."""
 
 import re
 from collections import Counter
@@ -13,11 +13,11 @@ from atoll.parallel.tensor.sublayer import Sublayer
 @dataclass(frozen=True)
 class TensorPlan:
     sublayers: tuple[Sublayer, ...]
-    """All else stays whole on every rank."""
+    """Everything else is replicated on every rank."""
 
     @property
     def most(self) -> int:
-        """The largest degree. Every smaller one works too."""
+        """The largest tensor-parallel degree. Every smaller one works too."""
         return min((sublayer.most for sublayer in self.sublayers), default=1)
 
     def refusal(self, size: int) -> str | None:
@@ -35,20 +35,22 @@ class TensorPlan:
 
 
 def find_plan(model: Any) -> TensorPlan:
-    """For a stock model without adapters. Only shapes are read, so it may be on the meta device."""
-    shipped = getattr(model.config.get_text_config(), "base_model_tp_plan", None) or {}
+    """For a Hugging Face model without adapters. Only shapes are read, so it may be on the meta device."""
+    tp_plan = getattr(model.config.get_text_config(), "base_model_tp_plan", None) or {}
 
     def style(name: str) -> str | None:
         pattern = re.sub(r"\.\d+\.", ".*.", f".{name}")
-        return next((value for key, value in shipped.items() if pattern.endswith(f".{key}")), None)
+        return next((value for key, value in tp_plan.items() if pattern.endswith(f".{key}")), None)
 
-    uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+    num_uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
 
     def is_tied(sublayer: Sublayer) -> bool:
-        return any(uses[parameter] > 1 for parameter in model.get_submodule(sublayer.scope).parameters())
+        return any(num_uses[parameter] > 1 for parameter in model.get_submodule(sublayer.scope).parameters())
 
-    repeated = set(blocks(model))
-    found = [find_sublayers(name, module, style) for name, module in model.named_modules() if module in repeated]
+    block_modules = set(blocks(model))
+    by_block = [
+        find_sublayers(name, module, style) for name, module in model.named_modules() if module in block_modules
+    ]
     # What sits directly on a block is found first, but runs after the block's attention.
-    ordered = [sublayer for block in found for sublayer in sorted(block, key=lambda sublayer: bool(sublayer.entry))]
+    ordered = [sublayer for block in by_block for sublayer in sorted(block, key=lambda sublayer: bool(sublayer.entry))]
     return TensorPlan(tuple(sublayer for sublayer in ordered if not is_tied(sublayer)))

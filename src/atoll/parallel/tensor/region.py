@@ -1,112 +1,138 @@
-"""The borders of a split region: all tokens go in, and the ranks' partial results come out summed."""
+"""The collectives around a tensor-parallel region: all tokens go in, and the ranks' partial results come out summed.
 
-from collections.abc import Callable, Sequence
+A region is an attention or an MLP, from its column-parallel layers to its row-parallel layer. The two collectives are
+Megatron's `f` and `g`. With sequence parallelism they are an all-gather and a reduce-scatter.
+"""
+
+from collections.abc import Callable
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from atoll.parallel.group import RankGroup
+from atoll.parallel.group import PendingTensor, RankGroup
 from atoll.parallel.tensor_cut import spans
 
 
 class Turn:
-    """The right to compute inside a region. A pass that runs alone always has it."""
+    """The right to compute inside a region. A micro-batch that is not split in halves always has it."""
 
-    def take(self) -> None:
+    def acquire(self) -> None:
         pass
 
-    def give(self) -> None:
+    def release(self) -> None:
         pass
 
 
-@dataclass(frozen=True)
 class RegionComm:
-    """One pass's way to the rest of its tensor team. Tokens run along a tensor's last dimension but one."""
+    """The collectives of one micro-batch, where every rank has all tokens between regions.
 
-    team: RankGroup
-    dtype: torch.dtype
-    shards: Sequence[slice] | None
-    """With sequence parallelism, the tokens that each rank has between regions."""
-    turn: Turn
+    Tokens run along a tensor's second-to-last dimension. They are sent as `dtype`.
+    """
 
-    @classmethod
-    def of(cls, team: RankGroup, dtype: torch.dtype, num_tokens: int, sequence: bool) -> "RegionComm":
-        return cls(team, dtype, spans(num_tokens, team.size) if sequence and team.peers else None, Turn())
+    def __init__(self, all_reduce: Callable[[Tensor], PendingTensor], dtype: torch.dtype, turn: Turn) -> None:
+        self._all_reduce = all_reduce
+        self.dtype = dtype
+        self.turn = turn
 
-    def own(self, x: Tensor) -> Tensor:
-        return x[..., self.shards[self.team.rank], :] if self.shards else x
+    def num_local_tokens(self, num_tokens: int) -> int:
+        return num_tokens
+
+    def scatter(self, x: Tensor) -> Tensor:
+        """From all tokens to this rank's."""
+        return x
 
     def gather(self, x: Tensor) -> Tensor:
         """From this rank's tokens to all."""
-        if not self.shards:
-            return x
-        whole = x.new_empty(self.shards[-1].stop, x.shape[-1])
-        whole[self.shards[self.team.rank]] = x.flatten(0, -2)
-        self.team.all_gather([whole[shard] for shard in self.shards]).wait()
-        return whole.view(*x.shape[:-2], *whole.shape)
+        return x
 
-    def sum(self, x: Tensor) -> Callable[[], Tensor]:
-        """Start summing over the ranks. The function waits for this rank's tokens."""
-        if not self.shards:
-            return self.team.sum(x)
-        team = self.team
+    def start_sum(self, x: Tensor) -> PendingTensor:
+        """Start summing over the ranks. The result has this rank's tokens."""
+        return self._all_reduce(x)
+
+
+class SequenceParallelComm(RegionComm):
+    """The collectives of one micro-batch, where each rank has only its shard of the tokens between regions."""
+
+    def __init__(self, group: RankGroup, num_tokens: int, dtype: torch.dtype, turn: Turn) -> None:
+        super().__init__(group.start_sum, dtype, turn)
+        self.group = group
+        self.num_tokens = num_tokens
+        self.shards = spans(num_tokens, group.size)
+        self.local_shard = self.shards[group.rank]
+
+    def num_local_tokens(self, num_tokens: int) -> int:
+        return self.local_shard.stop - self.local_shard.start
+
+    def scatter(self, x: Tensor) -> Tensor:
+        return x[..., self.local_shard, :]
+
+    def gather(self, x: Tensor) -> Tensor:
+        full = x.new_empty(self.num_tokens, x.shape[-1])
+        full[self.local_shard] = x.flatten(0, -2)
+        self.group.all_gather([full[shard] for shard in self.shards]).wait()
+        return full.view(*x.shape[:-2], *full.shape)
+
+    def start_sum(self, x: Tensor) -> PendingTensor:
+        group = self.group
         flat = x.flatten(0, -2).contiguous()
-        own = flat[self.shards[team.rank]]
-        receives = {peer: torch.empty_like(own) for peer in team.peers}
-        flight = team.swap({peer: flat[self.shards[peer]] for peer in team.peers}, receives)
+        local = flat[self.local_shard]
+        receives = {peer: torch.empty_like(local) for peer in group.peers}
+        work = group.swap({peer: flat[self.shards[peer]] for peer in group.peers}, receives)
 
         def result() -> Tensor:
-            flight.wait()
-            return sum(receives.values(), own).view(*x.shape[:-2], *own.shape)
+            work.wait()
+            return sum(receives.values(), local).view(*x.shape[:-2], *local.shape)
 
         return result
 
 
-current: ContextVar[RegionComm] = ContextVar("wire")
+current_comm: ContextVar[RegionComm] = ContextVar("current_comm")
+"""Of the micro-batch that this thread is running."""
 
 
-def _open(wire: RegionComm, x: Tensor) -> Tensor:
-    x = wire.gather(x.to(wire.dtype))
-    wire.turn.take()
+def _enter_region(comm: RegionComm, x: Tensor) -> Tensor:
+    x = comm.gather(x.to(comm.dtype))
+    comm.turn.acquire()
     return x
 
 
-def _close(wire: RegionComm, x: Tensor) -> Tensor:
-    total = wire.sum(x.to(wire.dtype))
-    wire.turn.give()
+def _leave_region(comm: RegionComm, x: Tensor) -> Tensor:
+    total = comm.start_sum(x.to(comm.dtype))
+    comm.turn.release()
     return total()
 
 
-class _Border(torch.autograd.Function):
-    """Each way across is the other's backward."""
+class _RegionBoundary(torch.autograd.Function):
+    """Entering and leaving a region are each other's backward."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, inwards: bool) -> Tensor:
-        ctx.wire = current.get()
-        ctx.back = _close if inwards else _open
+    def forward(ctx: Any, x: Tensor, is_entry: bool) -> Tensor:
+        ctx.comm = current_comm.get()
+        ctx.is_entry = is_entry
+        y = _enter_region(ctx.comm, x) if is_entry else _leave_region(ctx.comm, x)
         # Not a view to autograd, since the model may change it in place.
-        return (_open if inwards else _close)(ctx.wire, x).to(x.dtype).detach()
+        return y.to(x.dtype).detach()
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor, None]:
-        return ctx.back(ctx.wire, dy), None
+        dx = _leave_region(ctx.comm, dy) if ctx.is_entry else _enter_region(ctx.comm, dy)
+        return dx, None
 
 
-def _enter(_: nn.Module, arguments: tuple[Any, ...], options: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
-    if arguments:
-        return (_Border.apply(arguments[0], True), *arguments[1:]), options
-    return arguments, options | {"hidden_states": _Border.apply(options["hidden_states"], True)}
+def _entry_hook(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[tuple[Any, ...], dict[str, Any]]:
+    if args:
+        return (_RegionBoundary.apply(args[0], True), *args[1:]), kwargs
+    return args, kwargs | {"hidden_states": _RegionBoundary.apply(kwargs["hidden_states"], True)}
 
 
-def _leave(_module: nn.Module, _arguments: Any, output: Any) -> Any:
+def _exit_hook(_module: nn.Module, _args: Any, output: Any) -> Any:
     if isinstance(output, tuple):
-        return _Border.apply(output[0], False), *output[1:]
-    return _Border.apply(output, False)
+        return _RegionBoundary.apply(output[0], False), *output[1:]
+    return _RegionBoundary.apply(output, False)
 
 
-def add_borders(entry: nn.Module, exit: nn.Module) -> None:
-    entry.register_forward_pre_hook(_enter, with_kwargs=True)
-    exit.register_forward_hook(_leave)
+def add_region_hooks(entry: nn.Module, exit: nn.Module) -> None:
+    entry.register_forward_pre_hook(_entry_hook, with_kwargs=True)
+    exit.register_forward_hook(_exit_hook)

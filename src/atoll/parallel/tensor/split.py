@@ -1,4 +1,4 @@
-"""Shrinks a model's modules to one rank's share. Their own `forward` then gives one term of each region's sum."""
+"""Shrinks a model's modules to one tensor-parallel rank's shard. Their `forward` then gives one term of each sum."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -9,7 +9,7 @@ from torch import nn
 from atoll.models.experts import unwrapped
 from atoll.parallel.tensor.plan import TensorPlan
 from atoll.parallel.tensor.rules import KEY_COUNTS, is_transposed
-from atoll.parallel.tensor.sublayer import Heads, Sublayer, SublayerPiece
+from atoll.parallel.tensor.sublayer import Heads, SplitLayer, Sublayer
 from atoll.parallel.tensor_cut import TensorCut
 
 # The names under which modules keep the sizes that their `forward` reads.
@@ -36,31 +36,33 @@ class TensorSplit:
 
 
 def split_model(model: nn.Module, plan: TensorPlan, rank: int, size: int) -> TensorSplit:
-    """In place, after adapters and before fusing. A row layer's bias stays on rank 0 alone."""
+    """In place, after adapters and before fusing. A row-parallel layer's bias stays on rank 0 alone."""
     assert plan.refusal(size) is None, plan.refusal(size)
-    whole = TensorSplit()
+    merged = TensorSplit()
     for sublayer in plan.sublayers:
         split = split_sublayer(model.get_submodule(sublayer.scope), sublayer, rank, size)
-        whole.regions.extend(split.regions)
-        whole.cuts.update({sublayer.path(name): cut for name, cut in split.cuts.items()})
-        whole.partial.update(sublayer.path(name) for name in split.partial)
-    return whole
+        merged.regions.extend(split.regions)
+        merged.cuts.update({sublayer.path(name): cut for name, cut in split.cuts.items()})
+        merged.partial.update(sublayer.path(name) for name in split.partial)
+    return merged
 
 
 def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -> TensorSplit:
     """As `split_model`, with names relative to `scope`."""
-    names = {parameter: name for name, parameter in scope.named_parameters() if sublayer.holds(name)}
+    names = {parameter: name for name, parameter in scope.named_parameters() if sublayer.contains(name)}
     cuts = {}
     partial = set(names.values())
-    for piece in sublayer.pieces:
-        for parameter, dim in _divided(scope, piece):
-            cuts[names[parameter]] = sublayer.cut(piece, dim, rank, size)
-            if all(part.count >= size for part in piece.parts):
+    for layer_split in sublayer.pieces:
+        for parameter, dim in _split_parameters(scope, layer_split):
+            cuts[names[parameter]] = sublayer.cut(layer_split, dim, rank, size)
+            if all(part.count >= size for part in layer_split.parts):
                 partial.remove(names[parameter])
-        if piece.row and piece.dim is None and (layer := unwrapped(scope.get_submodule(piece.name))).bias is not None:
-            partial.remove(names[layer.bias])
-            if rank > 0:
-                _drop_bias(layer)
+        if layer_split.is_row_parallel and layer_split.dim is None:
+            layer = unwrapped(scope.get_submodule(layer_split.name))
+            if layer.bias is not None:
+                partial.remove(names[layer.bias])
+                if rank > 0:
+                    _drop_bias(layer)
     for name, cut in cuts.items():
         _shrink(scope, name, cut)
     if sublayer.heads is None:
@@ -70,65 +72,64 @@ def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -
     return TensorSplit([Region(scope.get_submodule(sublayer.entry), scope.get_submodule(sublayer.exit))], cuts, partial)
 
 
-def _divided(scope: nn.Module, piece: SublayerPiece) -> list[tuple[nn.Parameter, int]]:
-    """The piece's parameters that have the divided side, with its dimension in each."""
-    if piece.dim is not None:
-        owner, _, name = piece.name.rpartition(".")
+def _split_parameters(scope: nn.Module, layer_split: SplitLayer) -> list[tuple[nn.Parameter, int]]:
+    """The layer's parameters that are split, adapters included, each with its split dimension."""
+    if layer_split.dim is not None:
+        owner, _, name = layer_split.name.rpartition(".")
         module = scope.get_submodule(owner)
-        found = [(getattr(unwrapped(module), name), piece.dim)]
+        parameters = [(getattr(unwrapped(module), name), layer_split.dim)]
         # peft wraps the owner once for each bare parameter that it adapts.
         while hasattr(module, "base_layer") and module.parameter_name != name:
             module = module.get_submodule("base_layer")
     else:
-        module = scope.get_submodule(piece.name)
+        module = scope.get_submodule(layer_split.name)
         layer = unwrapped(module)
-        found = [(layer.weight, int(piece.row != is_transposed(layer)))]
-        if layer.bias is not None and not piece.row:
-            found.append((layer.bias, 0))
-    adapters = getattr(module, "lora_A" if piece.row else "lora_B", {})
-    return found + [(adapter.weight, int(piece.row)) for adapter in adapters.values()]
+        input_dim = 0 if is_transposed(layer) else 1
+        parameters = [(layer.weight, input_dim if layer_split.is_row_parallel else 1 - input_dim)]
+        if layer.bias is not None and not layer_split.is_row_parallel:
+            parameters.append((layer.bias, 0))
+    if layer_split.is_row_parallel:
+        return parameters + [(adapter.weight, 1) for adapter in getattr(module, "lora_A", {}).values()]
+    return parameters + [(adapter.weight, 0) for adapter in getattr(module, "lora_B", {}).values()]
 
 
 def _drop_bias(layer: Any) -> None:
     layer.bias = None
     if is_transposed(layer):
-        layer.forward = lambda x: x @ layer.weight  # Its own cannot do without a bias.
+        layer.forward = lambda x: x @ layer.weight  # `Conv1D.forward` cannot do without a bias.
 
 
 def _shrink(scope: nn.Module, name: str, cut: TensorCut) -> None:
     path, _, key = name.rpartition(".")
     owner: Any = scope.get_submodule(path)
-    whole = getattr(owner, key)
+    full = getattr(owner, key)
     # A view would keep the whole tensor alive.
-    part = cut.take(whole.detach()).clone(memory_format=torch.contiguous_format)
-    setattr(owner, key, nn.Parameter(part, whole.requires_grad))
+    local = cut.take(full.detach()).clone(memory_format=torch.contiguous_format)
+    setattr(owner, key, nn.Parameter(local, full.requires_grad))
     if isinstance(owner, nn.Linear):
         owner.out_features, owner.in_features = owner.weight.shape
     elif is_transposed(owner):
         owner.nx, owner.nf = owner.weight.shape
 
 
-def _resize(module: nn.Module, names: tuple[str, ...], whole: int, own: int) -> None:
+def _resize(module: nn.Module, names: tuple[str, ...], full: int, local: int) -> None:
     for name in names:
-        if vars(module).get(name) == whole:
-            setattr(module, name, own)
+        if vars(module).get(name) == full:
+            setattr(module, name, local)
 
 
 def _set_inner_widths(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -> None:
-    for piece in sublayer.pieces:
-        if piece.row:
-            whole = piece.parts[0].count
-            own = sublayer.units(whole, rank, size)
-            _resize(
-                unwrapped(scope.get_submodule(piece.name.rpartition(".")[0])),
-                _INNER_WIDTHS,
-                whole,
-                own.stop - own.start,
-            )
+    for layer_split in sublayer.pieces:
+        if layer_split.is_row_parallel:
+            full = layer_split.parts[0].count
+            local = sublayer.local_groups(full, rank, size)
+            owner = unwrapped(scope.get_submodule(layer_split.name.rpartition(".")[0]))
+            _resize(owner, _INNER_WIDTHS, full, local.stop - local.start)
 
 
 def _set_heads(module: Any, heads: Heads, rank: int, size: int) -> None:
-    module.atoll_heads = share = heads.share(rank, size)
+    share = heads.share(rank, size)
+    module.atoll_heads = share
     queries = share.queries.stop - share.queries.start
     keys = share.keys.stop - share.keys.start
     _resize(module, _QUERY_COUNTS, heads.num_queries, queries)
@@ -136,10 +137,10 @@ def _set_heads(module: Any, heads: Heads, rank: int, size: int) -> None:
     _resize(module, KEY_COUNTS, heads.num_keys, keys)
     _resize(module, ("num_key_value_groups",), heads.num_queries // heads.num_keys, queries // keys)
     if hasattr(module, "config"):
-        module.config = _OwnConfig(module.config, queries, keys)
+        module.config = _LocalConfig(module.config, queries, keys)
 
 
-class _OwnConfig:
+class _LocalConfig:
     """The shared config with one rank's head counts. A copy would miss a later change of attention implementation."""
 
     def __init__(self, shared: Any, num_queries: int, num_keys: int) -> None:

@@ -1,6 +1,6 @@
-"""T3 in software: a region's first and last products run tile by tile, while other tiles are on the link.
+"""Overlaps a region's all-gather and reduce-scatter with its first and last matmul, tile by tile (T3, in software).
 
-A rank's own tokens need no link. So it takes them first when it gathers, and last when it sums.
+A rank's own tokens need no transfer. So it multiplies them first when it all-gathers, and last when it reduce-scatters.
 """
 
 from collections.abc import Callable
@@ -10,134 +10,154 @@ import torch
 from torch import Tensor
 
 from atoll.models.projection import Projection
-from atoll.parallel.tensor.region import RegionComm, current
+from atoll.parallel.group import PendingTensor
+from atoll.parallel.tensor.region import SequenceParallelComm, current_comm
 from atoll.parallel.tensor_cut import spans
 
-# A product of fewer tokens wastes more than a finer overlap gains.
+# A matmul of fewer tokens wastes more than a finer overlap gains.
 _TILE_TOKENS = 128
 _MAX_TILES = 4
 
-Product = Callable[[slice], tuple[Tensor, Tensor | None]]
+_Outputs = tuple[Tensor, Tensor | None]
+"""A projection's output, and its low-rank activations if it has LoRA. In backward, the gradients of their inputs."""
 
 
-def _tiles(wire: RegionComm) -> list[list[slice]]:
-    """For each round, one tile of each rank's tokens."""
-    assert wire.shards
-    count = min(max(wire.shards[0].stop // _TILE_TOKENS, 1), _MAX_TILES)
-    cuts = [[slice(s.start + t.start, s.start + t.stop) for t in spans(s.stop - s.start, count)] for s in wire.shards]
-    return [list(tiles) for tiles in zip(*cuts, strict=True)]
+def _tile_rounds(comm: SequenceParallelComm) -> list[list[slice]]:
+    """For each round of transfers, one tile of each rank's tokens."""
+    num_tiles = min(max(comm.shards[0].stop // _TILE_TOKENS, 1), _MAX_TILES)
+    rounds: list[list[slice]] = [[] for _ in range(num_tiles)]
+    for shard in comm.shards:
+        for tiles, tile in zip(rounds, spans(shard.stop - shard.start, num_tiles), strict=True):
+            tiles.append(_shifted(tile, shard.start))
+    return rounds
 
 
-def _joined(parts: dict[int, Tensor | None]) -> Any:
-    ordered: list[Any] = [parts[start] for start in sorted(parts)]
+def _shifted(span: slice, offset: int) -> slice:
+    return slice(span.start + offset, span.stop + offset)
+
+
+def _concatenate(by_first_token: dict[int, Tensor | None]) -> Any:
+    ordered: list[Any] = [by_first_token[start] for start in sorted(by_first_token)]
     return None if ordered[0] is None else torch.cat(ordered)
 
 
-def gather_and_multiply(
-    wire: RegionComm, own: Tensor, product: Callable[[Tensor], tuple[Tensor, Tensor | None]]
-) -> Any:
-    """All tokens, and both results of `product` for them."""
-    assert wire.shards
-    team = wire.team
-    shard = wire.shards[wire.team.rank]
-    rounds = _tiles(wire)
-    whole = own.new_empty(wire.shards[-1].stop, own.shape[-1])
-    whole[shard] = own
-    flights = [team.expect({peer: whole[tiles[peer]] for peer in team.peers}) for tiles in rounds]
-    for tiles, flight in zip(rounds, flights, strict=True):
-        flight.send(dict.fromkeys(team.peers, whole[tiles[team.rank]]))
-    results = {shard.start: product(whole[shard])}
-    for tiles, flight in zip(rounds, flights, strict=True):
-        flight.wait()
-        results |= {tiles[peer].start: product(whole[tiles[peer]]) for peer in team.peers}
-    return whole, *(_joined({start: pair[index] for start, pair in results.items()}) for index in range(2))
+def _all_gather_matmul(
+    comm: SequenceParallelComm, local: Tensor, matmul: Callable[[Tensor], _Outputs]
+) -> tuple[Tensor, Tensor, Tensor | None]:
+    """Returns all ranks' tokens, and both outputs of `matmul` for them."""
+    group = comm.group
+    shard = comm.local_shard
+    rounds = _tile_rounds(comm)
+    full = local.new_empty(comm.num_tokens, local.shape[-1])
+    full[shard] = local
+    works = [group.receive({peer: full[tiles[peer]] for peer in group.peers}) for tiles in rounds]
+    for tiles, work in zip(rounds, works, strict=True):
+        work.send(dict.fromkeys(group.peers, full[tiles[group.rank]]))
+
+    outputs: dict[int, Tensor | None] = {}
+    low_rank: dict[int, Tensor | None] = {}
+    outputs[shard.start], low_rank[shard.start] = matmul(full[shard])
+    for tiles, work in zip(rounds, works, strict=True):
+        work.wait()
+        for peer in group.peers:
+            tile = tiles[peer]
+            outputs[tile.start], low_rank[tile.start] = matmul(full[tile])
+    return full, _concatenate(outputs), _concatenate(low_rank)
 
 
-def multiply_and_sum(wire: RegionComm, width: int, like: Tensor, product: Product) -> tuple[Callable[[], Tensor], Any]:
-    """A function that waits for this rank's tokens of the first result's sum, and the second result whole."""
-    assert wire.shards
-    team = wire.team
-    shard = wire.shards[wire.team.rank]
-    rounds = _tiles(wire)
-    arrivals = {peer: like.new_empty(shard.stop - shard.start, width) for peer in team.peers}
-    owns = [slice(tiles[team.rank].start - shard.start, tiles[team.rank].stop - shard.start) for tiles in rounds]
-    flights = [team.expect({peer: arrival[own] for peer, arrival in arrivals.items()}) for own in owns]
-    seconds: dict[int, Tensor | None] = {}
-    for tiles, flight in zip(rounds, flights, strict=True):
+def _matmul_reduce_scatter(
+    comm: SequenceParallelComm, width: int, like: Tensor, matmul: Callable[[slice], _Outputs]
+) -> tuple[PendingTensor, Tensor | None]:
+    """Returns this rank's tokens of the first output's sum, which is `width` wide, and the second output whole."""
+    group = comm.group
+    shard = comm.local_shard
+    rounds = _tile_rounds(comm)
+    received = {peer: like.new_empty(shard.stop - shard.start, width) for peer in group.peers}
+    local_tiles = [_shifted(tiles[group.rank], -shard.start) for tiles in rounds]
+    works = [group.receive({peer: term[tile] for peer, term in received.items()}) for tile in local_tiles]
+
+    low_rank: dict[int, Tensor | None] = {}
+    for tiles, work in zip(rounds, works, strict=True):
         sends = {}
-        for peer in team.peers:
-            sends[peer], seconds[tiles[peer].start] = product(tiles[peer])
-        flight.send(sends)
-    total, seconds[shard.start] = product(shard)
+        for peer in group.peers:
+            sends[peer], low_rank[tiles[peer].start] = matmul(tiles[peer])
+        work.send(sends)
+    total, low_rank[shard.start] = matmul(shard)
 
     def result() -> Tensor:
-        for flight in flights:
-            flight.wait()
-        for arrival in arrivals.values():
-            total.add_(arrival)
+        for work in works:
+            work.wait()
+        for term in received.values():
+            total.add_(term)
         return total
 
-    return result, _joined(seconds)
+    return result, _concatenate(low_rank)
 
 
-class Gathering(Projection):
-    """From this rank's tokens to a result for all."""
-
-    def __call__(self, x: Tensor) -> Tensor:
-        return _Gather.apply(self, self.flat(x), *self.trainable)
-
-
-class Summing(Projection):
-    """From all tokens to this rank's tokens of the sum."""
+class AllGatherProjection(Projection):
+    """A column-parallel projection from this rank's tokens to an output for all tokens."""
 
     def __call__(self, x: Tensor) -> Tensor:
-        return _Sum.apply(self, False, self.flat(x), *self.trainable)
+        return _AllGatherMatmul.apply(self, self.flat(x), *self.trainable)
+
+
+class ReduceScatterProjection(Projection):
+    """A row-parallel projection from all tokens to this rank's tokens of the sum."""
+
+    def __call__(self, x: Tensor) -> Tensor:
+        return _MatmulReduceScatter.apply(self, False, self.flat(x), *self.trainable)
 
     def gated(self, gate_up: Tensor) -> Tensor:
-        return _Sum.apply(self, True, gate_up, *self.trainable)
+        return _MatmulReduceScatter.apply(self, True, gate_up, *self.trainable)
 
 
-class _Gather(torch.autograd.Function):
+class _AllGatherMatmul(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, projection: Projection, x: Tensor, *parameters: Tensor) -> Tensor:
-        ctx.projection, ctx.wire = projection, current.get()
-        whole, y, low = gather_and_multiply(ctx.wire, x, projection.forward)
-        ctx.save_for_backward(whole, low)
+        ctx.projection = projection
+        ctx.comm = current_comm.get()
+        full_x, y, low = _all_gather_matmul(ctx.comm, x, projection.forward)
+        ctx.save_for_backward(full_x, low)
         return y
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        projection, (x, low) = ctx.projection, ctx.saved_tensors
+        projection = ctx.projection
+        x, low = ctx.saved_tensors
         d_low = projection.low_gradient(dy)
 
-        def product(rows: slice) -> tuple[Tensor, None]:
-            return projection.input_gradient(dy[rows], None if d_low is None else d_low[rows]), None
+        def matmul(tokens: slice) -> _Outputs:
+            return projection.input_gradient(dy[tokens], None if d_low is None else d_low[tokens]), None
 
-        dx, _ = multiply_and_sum(ctx.wire, x.shape[1], x, product)
+        dx, _ = _matmul_reduce_scatter(ctx.comm, x.shape[1], x, matmul)
         projection.add_gradients(dy, x, low, d_low)
-        return None, dx(), *[None] * len(projection.trainable)
+        return None, dx(), *(None for _ in projection.trainable)
 
 
-class _Sum(torch.autograd.Function):
+class _MatmulReduceScatter(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, projection: Projection, gated: bool, x: Tensor, *parameters: Tensor) -> Tensor:
-        def product(rows: slice) -> tuple[Tensor, Tensor | None]:
-            return projection.forward(projection.kernels.swiglu(x[rows]) if gated else x[rows])
+    def forward(ctx: Any, projection: Projection, is_gated: bool, x: Tensor, *parameters: Tensor) -> Tensor:
+        def matmul(tokens: slice) -> _Outputs:
+            return projection.forward(projection.kernels.swiglu(x[tokens]) if is_gated else x[tokens])
 
-        ctx.projection, ctx.gated, ctx.wire = projection, gated, current.get()
-        y, low = multiply_and_sum(ctx.wire, projection.widths[0], x, product)
+        ctx.projection = projection
+        ctx.is_gated = is_gated
+        ctx.comm = current_comm.get()
+        y, low = _matmul_reduce_scatter(ctx.comm, projection.widths[0], x, matmul)
         ctx.save_for_backward(x, low)
         return y()
 
     @staticmethod
-    def backward(ctx: Any, own: Tensor) -> tuple[Tensor | None, ...]:
-        projection, (x, low) = ctx.projection, ctx.saved_tensors
+    def backward(ctx: Any, local_dy: Tensor) -> tuple[Tensor | None, ...]:
+        projection = ctx.projection
+        x, low = ctx.saved_tensors
 
-        def product(dy: Tensor) -> tuple[Tensor, Tensor | None]:
-            return projection.input_gradient(dy, d_low := projection.low_gradient(dy)), d_low
+        def matmul(dy: Tensor) -> _Outputs:
+            d_low = projection.low_gradient(dy)
+            return projection.input_gradient(dy, d_low), d_low
 
-        dy, dx, d_low = gather_and_multiply(ctx.wire, own, product)
-        if ctx.gated:
+        dy, dx, d_low = _all_gather_matmul(ctx.comm, local_dy, matmul)
+        if ctx.is_gated:
             dx, x = projection.kernels.swiglu_backward(dx, x)
         projection.add_gradients(dy, x, low, d_low)
-        return None, None, dx, *[None] * len(projection.trainable)
+        return None, None, dx, *(None for _ in projection.trainable)

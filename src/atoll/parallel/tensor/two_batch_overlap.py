@@ -1,11 +1,10 @@
-"""TokenWeave: a pass in two halves, each on its own thread, which take turns inside the regions.
+"""Overlaps tensor-parallel communication with compute by running a micro-batch as two halves (TokenWeave).
 
-While one computes, the other sums its last result, adds and normalises its own tokens, and gathers them again. The
-blocks' code is unchanged.
+Each half has its own thread, and they take turns inside the regions. While one computes, the other reduce-scatters its
+last result, adds and normalizes its own tokens, and all-gathers them again. The blocks' code is unchanged.
 """
 
 import threading
-from collections import Counter
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
@@ -18,7 +17,7 @@ from atoll.parallel.tensor.region import Turn
 T = TypeVar("T")
 
 
-class _Turns:
+class _TurnState:
     def __init__(self) -> None:
         self.changed = threading.Condition()
         self.holder = 0
@@ -26,39 +25,40 @@ class _Turns:
         self.failed = False
 
 
-class _Half(Turn):
-    def __init__(self, turns: _Turns, index: int) -> None:
-        self._turns = turns
+class _HalfTurn(Turn):
+    def __init__(self, state: _TurnState, index: int) -> None:
+        self._state = state
         self._index = index
 
-    def take(self) -> None:
-        turns = self._turns
-        with turns.changed:
-            turns.changed.wait_for(lambda: turns.holder == self._index or turns.done)
-            if turns.failed:
-                raise _Abandoned
+    def acquire(self) -> None:
+        state = self._state
+        with state.changed:
+            state.changed.wait_for(lambda: state.holder == self._index or state.done)
+            if state.failed:
+                raise _OtherHalfFailed
 
-    def give(self) -> None:
-        with self._turns.changed:
-            self._turns.holder = 1 - self._index
-            self._turns.changed.notify_all()
+    def release(self) -> None:
+        with self._state.changed:
+            self._state.holder = 1 - self._index
+            self._state.changed.notify_all()
 
 
-class _Abandoned(Exception):
-    """The other half has failed."""
+class _OtherHalfFailed(Exception):
+    pass
 
 
 class TwoBatchOverlap:
     def __init__(self, device: torch.device) -> None:
-        self._turns = _Turns()
-        self.turns = [_Half(self._turns, index) for index in range(2)]
-        self._second = ThreadPoolExecutor(1, "atoll-half", pick_device, (device.index or 0,))
+        self._state = _TurnState()
+        self.turns = [_HalfTurn(self._state, index) for index in range(2)]
+        self._second_thread = ThreadPoolExecutor(1, "atoll-half", pick_device, (device.index or 0,))
 
     def run(self, work: Callable[[T], None], halves: Sequence[T]) -> None:
         if len(halves) == 1:
             return work(halves[0])
-        self._turns.holder, self._turns.done = 0, set()
-        second = self._second.submit(self._run_half, 1, work, halves[1])
+        self._state.holder = 0
+        self._state.done = set()
+        second = self._second_thread.submit(self._run_half, 1, work, halves[1])
         self._run_half(0, work, halves[0])
         second.result()
 
@@ -67,36 +67,12 @@ class TwoBatchOverlap:
             # An accelerator's backward would otherwise run both halves on one thread of its own.
             with torch.autograd.set_multithreading_enabled(False):
                 work(half)
-        except _Abandoned:
+        except _OtherHalfFailed:
             pass
         except BaseException:
-            self._turns.failed = True
+            self._state.failed = True
             raise
         finally:
-            with self._turns.changed:
-                self._turns.done.add(index)
-                self._turns.changed.notify_all()
-
-
-class BlockHooks:
-    """To something that the halves share: the first to come opens it, and the last to go closes it."""
-
-    def __init__(self, num_halves: int, open: Callable[[int], None], close: Callable[[int], None]) -> None:
-        self._num_halves = num_halves
-        self._open = open
-        self._close = close
-        self._lock = threading.Lock()
-        self._opened = set[int]()
-        self._gone = Counter[int]()
-
-    def enter(self, key: int) -> None:
-        with self._lock:
-            if key not in self._opened:
-                self._opened.add(key)
-                self._open(key)
-
-    def leave(self, key: int) -> None:
-        with self._lock:
-            self._gone[key] += 1
-            if self._gone[key] == self._num_halves:
-                self._close(key)
+            with self._state.changed:
+                self._state.done.add(index)
+                self._state.changed.notify_all()

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, Protocol, cast
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -12,10 +12,11 @@ from atoll.core.errors import UserError
 from atoll.kernels.base import Backend, FusedBlocks
 from atoll.models.ladder import ladder_layers
 from atoll.models.staged import BlockCall, StagedModel
-from atoll.parallel.decoder_stack import DecoderStack, MicroBatchPart, StageActivations
+from atoll.parallel.block_runner import Activations
+from atoll.parallel.decoder_stack import BlockHooks, DecoderStack, StageActivations
 from atoll.parallel.tensor.ladder import LadderStack
-from atoll.parallel.tensor.region import RegionComm, Turn, add_borders, current
-from atoll.parallel.tensor.two_batch_overlap import BlockHooks, TwoBatchOverlap
+from atoll.parallel.tensor.region import RegionComm, Turn, add_region_hooks, current_comm
+from atoll.parallel.tensor.two_batch_overlap import TwoBatchOverlap
 from atoll.serving.kv_cache.cache import KVCache
 from atoll.serving.runner.batch import ForwardBatch, SequenceSpan
 from atoll.serving.runner.embedding_and_head import packing_of
@@ -26,8 +27,6 @@ from atoll.serving.runner.parallel_plan import ServingPlan
 PART_TOKENS = 48
 """The fewest tokens in a half or a tile of a batch. Each reads the weights again, which fewer do not pay for."""
 _MAX_TILES = 4
-_UNUSED: Any = None
-"""For the fields of training's records that only its backward pass and its heads read."""
 
 WrapAttention = Callable[[Callable[..., Tensor]], Callable[..., Tensor]]
 
@@ -88,7 +87,6 @@ class Stage:
             return fused.run(0, len(self.loaded.blocks), self._prepare(fused, batch), hidden.contiguous())
         if self._is_ladder and self._plan.tp > 1 and self._plan.overlap != "ladder":
             fused = None  # Only the model's own code has Ladder residuals with a blocking all-reduce.
-        stack = self._decoder_stack(fused)
 
         if self._plan.overlap == "halves" and batch.num_tokens >= 2 * PART_TOKENS:
             parts = batch.halves()
@@ -99,38 +97,34 @@ class Stage:
         inputs = hidden.split([part.num_tokens for part in parts], dim=1)
         jobs = []
         for part, turn, x in zip(parts, turns, inputs, strict=True):
-            if fused:
-                calls = [BlockCall((self._prepare(fused, part),), {}, _UNUSED)] * len(self._staged.blocks)
-            else:
-                calls = self._block_calls(part, wrap_attention)
-            micro_batch = MicroBatchPart(_UNUSED, RegionComm(cast(Any, all_reducer), torch.float32, None, turn), None)
-            activations = StageActivations(micro_batch, self.loaded.blocks, calls, x, returns=False, splits=False)
-            jobs.append((part, activations))
+            calls = [] if fused else self._block_calls(part, wrap_attention)
+            comm = RegionComm(all_reducer.sum, torch.float32, turn)
+            activations = StageActivations(x, calls, blocks=self.loaded.blocks, comm=comm)
+            jobs.append((part, self._decoder_stack(fused, part), activations))
         hooks = BlockHooks(len(jobs), window.enter, window.leave)
 
-        def forward(job: tuple[ForwardBatch, StageActivations]) -> None:
-            part, activations = job
+        def forward(job: tuple[ForwardBatch, DecoderStack, StageActivations]) -> None:
+            part, stack, activations = job
             current_adapter_tokens.set(tokens_by_adapter(part, self.cache.device))
             stack.forward(hooks, activations)
 
         self._two_batch_overlap.run(forward, jobs)
-        return torch.cat([activations.value for _, activations in jobs], dim=1)
+        return torch.cat([activations.value for _, _, activations in jobs], dim=1)
 
-    def _decoder_stack(self, fused: FusedBlocks | None) -> DecoderStack:
-        if fused and self._is_ladder:
-            return _FusedLadderStack(self._staged, fused)
-        if fused:
-            return _FusedStack(self._staged, fused, is_tensor_parallel=self._plan.tp > 1)
-        if self._plan.overlap == "ladder":
-            return LadderStack(self._staged, recompute=False)
-        return DecoderStack(self._staged, recompute=False)
+    def _decoder_stack(self, fused: FusedBlocks | None, batch: ForwardBatch) -> DecoderStack:
+        if not fused:
+            return LadderStack(self._staged) if self._plan.overlap == "ladder" else DecoderStack(self._staged)
+        prepared = self._prepare(fused, batch)
+        if self._is_ladder:
+            return _FusedLadderStack(self._staged, fused, prepared)
+        return _FusedStack(self._staged, fused, prepared, self.loaded.blocks[0], is_tensor_parallel=self._plan.tp > 1)
 
     def _add_all_reduces(self) -> None:
         for region in self.loaded.regions:
             if self._plan.overlap == "tiles" and is_linear(region.exit):
                 region.exit.forward = partial(_forward_in_tiles, region.exit.forward)
             else:
-                add_borders(region.entry, region.exit)
+                add_region_hooks(region.entry, region.exit)
 
     def _trial_run(self) -> None:
         """It gives the KV cache its layers, and finds weights that were not loaded."""
@@ -159,32 +153,37 @@ class Stage:
 def _forward_in_tiles(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Each tile of a row-parallel matmul is all-reduced while the next is computed (T3)."""
     num_tiles = 1 if current_adapter_tokens.get({}) else min(max(x.shape[-2] // PART_TOKENS, 1), _MAX_TILES)
-    totals = [current.get().sum(forward(tile).float()) for tile in x.tensor_split(num_tiles, -2)]
+    totals = [current_comm.get().start_sum(forward(tile).float()) for tile in x.tensor_split(num_tiles, -2)]
     return torch.cat([total() for total in totals], -2)
 
 
 class _FusedStack(DecoderStack):
-    def __init__(self, staged: StagedModel, fused: FusedBlocks, is_tensor_parallel: bool) -> None:
-        super().__init__(staged, recompute=False)
+    """Runs the backend's fused blocks in place of the model's, on the one batch that was `prepared`."""
+
+    def __init__(
+        self, staged: StagedModel, fused: FusedBlocks, prepared: Any, first_block: int, is_tensor_parallel: bool
+    ) -> None:
+        super().__init__(staged)
         self._fused = fused
+        self._prepared = prepared
+        self._first_block = first_block
         self._is_tensor_parallel = is_tensor_parallel
 
-    def _block(self, activations: StageActivations, index: int, x: Tensor) -> Tensor:
-        (prepared,) = activations.calls[index].arguments
-        block = index - activations.blocks[0]
+    def _block(self, activations: Activations, index: int, x: Tensor) -> Tensor:
+        block = index - self._first_block
         if not self._is_tensor_parallel:
-            return self._fused.run(block, 1, prepared, x.contiguous())
+            return self._fused.run(block, 1, self._prepared, x.contiguous())
         for sublayer in range(2):
-            activations.strand.wire.turn.take()
-            x = x + self._fused.sublayer(block, sublayer, prepared, x)
+            current_comm.get().turn.acquire()
+            x = x + self._fused.sublayer(block, sublayer, self._prepared, x)
         return x
 
 
 class _FusedLadderStack(LadderStack):
-    def __init__(self, staged: StagedModel, fused: FusedBlocks) -> None:
-        super().__init__(staged, recompute=False)
+    def __init__(self, staged: StagedModel, fused: FusedBlocks, prepared: Any) -> None:
+        super().__init__(staged)
         self._fused = fused
+        self._prepared = prepared
 
-    def _sublayer(self, activations: StageActivations, index: int, sublayer: int, x: Tensor) -> Tensor:
-        (prepared,) = activations.calls[index].arguments
-        return self._fused.sublayer(index - activations.blocks[0], sublayer, prepared, x)
+    def _sublayer(self, activations: StageActivations, index: int, position: int, x: Tensor) -> Tensor:
+        return self._fused.sublayer(index - activations.blocks[0], position, self._prepared, x)

@@ -1,4 +1,4 @@
-"""What the executors that offload layer by layer have in common: loading the model, and planning its visits."""
+"""What the executors that offload layer by layer have in common: loading the model, and planning its rounds."""
 
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
@@ -20,7 +20,7 @@ from atoll.training.memory.planner import OffloadPlan
 from atoll.training.objectives.base import Objective
 
 Round = list[list[int]]
-"""The samples of the micro-batches that share one visit of each layer."""
+"""The samples of the micro-batches for which each layer is loaded once."""
 
 _TIER_NAMES = {"device": "in memory", "host": "in the host's memory", "disk": "on disk"}
 
@@ -29,20 +29,20 @@ class LayerwiseModel:
     def __init__(
         self, plan: OffloadPlan, scratch: Path, slots: WeightSlots, gradients: WeightSlots | None = None
     ) -> None:
-        """The model's parameters become views of `slots`. The files that it needs are nameless, in `scratch`."""
-        outline = plan.outline
+        """The model's parameters become views of `slots`. Its temporary files are in `scratch`."""
+        meta_model = plan.outline
         units = plan.units
         self.tiers = plan.tiers
-        self.traits = outline.traits
-        self.kernels = outline.kernels
-        self.device = outline.kernels.device
+        self.traits = meta_model.traits
+        self.kernels = meta_model.kernels
+        self.device = meta_model.kernels.device
         self._scratch = scratch
-        self._has_lent_weights = False
+        self._has_given_weights = False
         weights = self.zeros(units.layout.size, self.tiers.weights)
-        self.window = WindowedModel(outline, units, slots, gradients)
-        self.buffers = buffers_of(outline.model)
+        self.window = WindowedModel(meta_model, units, slots, gradients)
+        self.buffers = buffers_of(meta_model.model)
         frozen = {}
-        with outline.origin.values(outline.model, outline.adapters, scratch) as values:
+        with meta_model.origin.values(meta_model.model, meta_model.adapters, scratch) as values:
             for name, tensor in (units.layout.views(weights) | self.buffers).items():
                 mapped.copy(tensor, values[name])
             for name in units.parameters.keys() - units.layout.shapes.keys():
@@ -54,8 +54,8 @@ class LayerwiseModel:
 
     def new_weights(self) -> Tensor:
         """The trained weights themselves at first, and then copies, which lie with the optimizer state."""
-        if not self._has_lent_weights:
-            self._has_lent_weights = True
+        if not self._has_given_weights:
+            self._has_given_weights = True
             return self.stored.weights
         copy = self.zeros(len(self.stored.weights), self.tiers.optimizer)
         mapped.copy(copy, self.stored.weights)
@@ -99,12 +99,12 @@ class LayerwiseModel:
         units = self.window.units
         has_frozen = len(units.layout.shapes) < len(units.parameters)
         by_tier: dict[str, list[str]] = {}
-        for name, tier, is_there in (
+        for name, tier, exists in (
             ("frozen weights", tiers.frozen, has_frozen),
             ("adapters" if has_frozen else "weights", tiers.weights, units.layout.size),
-            ("optimiser state", tiers.optimizer, has_optimizer_state),
+            ("optimizer state", tiers.optimizer, has_optimizer_state),
         ):
-            if is_there:
+            if exists:
                 by_tier.setdefault(tier, []).append(name)
         parts = [f"{_listed(names)} {_TIER_NAMES[tier]}" for tier, names in by_tier.items()]
         if has_activations:
@@ -112,7 +112,8 @@ class LayerwiseModel:
                 "activations swapped to disk" if tiers.activations == "swapped" else f"activations {tiers.activations}"
             )
         slots = "one slot" if tiers.slots == 1 else "two slots"
-        return f"It runs block by block through {slots}, {tiers.round_tokens:,} tokens at a time: {', '.join(parts)}."
+        how = f"It runs block by block (layer-wise offloading) through {slots}, {tiers.round_tokens:,} tokens at a time"
+        return f"{how}: {', '.join(parts)}."
 
     def _frozen(self, values: Tensor) -> Tensor:
         if self.tiers.frozen == "disk" and values.is_contiguous():

@@ -7,7 +7,7 @@ files that the commit swaps in.
 
 import math
 import shutil
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,11 +16,11 @@ from torch import Tensor
 
 from atoll.core import mapped
 from atoll.core.staging import Staging
-from atoll.models.packing import Packing, pack
+from atoll.models.packing import pack
 from atoll.models.routing import Routing
-from atoll.parallel.offload.activations import ActivationOffload
-from atoll.parallel.offload.backward import LayerwiseBackward, OffloadedActivations
-from atoll.parallel.offload.prefetcher import Keep, Prefetcher
+from atoll.parallel.activation_offload import ActivationOffload
+from atoll.parallel.offload.backward import LayerwiseBackward
+from atoll.parallel.offload.prefetcher import GradientSink, Prefetcher
 from atoll.parallel.offload.units import ParamSpan, WeightSlots
 from atoll.parallel.offload.weights import OffloadedWeights
 from atoll.sync.base import Replica
@@ -40,7 +40,7 @@ from atoll.training.sync_options import may_exchange
 class _Gradient:
     flat: Tensor
     renew: Callable[[], None]
-    squares: float | None
+    norm_squared: float | None
     """Its squared norm, as summed during backward. None if other islands may change it afterwards."""
 
 
@@ -61,8 +61,8 @@ class OffloadedParams(ParamStore):
         )
 
     def step(self, step: int, lr: float, scale: float) -> UpdateStats:
-        squares = self._gradient.squares
-        grad_norm = scale * (norm(self._gradient.flat) if squares is None else math.sqrt(squares))
+        norm_squared = self._gradient.norm_squared
+        grad_norm = scale * (norm(self._gradient.flat) if norm_squared is None else math.sqrt(norm_squared))
         if not math.isfinite(grad_norm):
             return UpdateStats(grad_norm)
         update = self.optimizer.plan(lr, scale, grad_norm)
@@ -71,7 +71,7 @@ class OffloadedParams(ParamStore):
             flat.data, updated.data = updated.data, flat.data
         if not self.updated_early:
             self._stored.defer(partial(self._update_span, update))
-        if squares is None:
+        if norm_squared is None:
             self.apply_deferred()  # An exchange may overwrite the gradients at any time.
         return UpdateStats(grad_norm)
 
@@ -96,14 +96,14 @@ class OffloadedExecutor(Executor):
         self._prefetcher = Prefetcher(self._stored, slots, gradient_slots)
         self._staging = Staging(device)
         offload = None if tiers.activations == "kept" else ActivationOffload(scratch, plan.stash_bytes, slots.arena)
-        recomputes = tiers.activations == "recomputed"
-        self._backward = LayerwiseBackward(self._model.window, self._prefetcher, offload, recomputes)
+        recompute = tiers.activations == "recomputed"
+        self._layerwise = LayerwiseBackward(self._model.window, self._prefetcher, offload, recompute)
         self._params: OffloadedParams | None = None
         self.routing = Routing.of(plan.outline.model, balances(job.config), device)
 
     def describe(self) -> str:
         text = self._model.describe(bool(self._job.optimizer.state_names), has_activations=True)
-        return f"{text} The update runs during backward." if self._can_update_early() else text
+        return f"{text} The optimizer step runs during backward." if self._can_update_early() else text
 
     def new_params(self, optimizer: Optimizer, is_exchanged: bool = True) -> ParamStore:
         updates_early = self._can_update_early()
@@ -128,11 +128,11 @@ class OffloadedExecutor(Executor):
             self._prefetcher.drain()
 
     def forward_backward(self, batches: Iterable[Batch], request: GradientRequest) -> PassStats:
-        # Every visit of the layers moves all weights, so it should serve as many samples as it can.
+        # Every round loads all weights, so it should serve as many samples as it can.
         batch = concatenate(batches)
         rounds = self._rounds(batch)
-        if self._gradient.squares is not None:
-            self._gradient.squares = 0.0
+        if self._gradient.norm_squared is not None:
+            self._gradient.norm_squared = 0.0
         if not rounds:
             self._stored.settle()
             mapped.copy(self._gradient.flat, self._gradient.flat.new_zeros(()))
@@ -142,9 +142,13 @@ class OffloadedExecutor(Executor):
         try:
             for micro_batches in rounds:
                 packings, token_loss = self._model.prepare_round(batch, micro_batches, request.objective, stats)
-                activations = self._activations(batch, micro_batches, packings)
-                keeper = partial(self._keeper, early_update, micro_batches is rounds[0], micro_batches is rounds[-1])
-                stats.loss += self._backward.run(activations, token_loss, request.factor, keeper, request.check)
+                dropout_keys = self._dropout_keys(batch, micro_batches)
+                make_sink = partial(
+                    self._gradient_sink, early_update, micro_batches is rounds[0], micro_batches is rounds[-1]
+                )
+                stats.loss += self._layerwise.forward_backward(
+                    packings, dropout_keys, token_loss, request.factor, make_sink, request.check
+                )
                 request.after_micro_batch()
         finally:
             self._prefetcher.drain()
@@ -157,7 +161,7 @@ class OffloadedExecutor(Executor):
         try:
             for micro_batches in self._rounds(batch):
                 packings = [pack(batch.samples(indices), self._model.device) for indices in micro_batches]
-                self._backward.survey(self._activations(batch, micro_batches, packings), check)
+                self._layerwise.forward_for_routing(packings, self._dropout_keys(batch, micro_batches), check)
         finally:
             self._prefetcher.drain()
         return self.routing.settle()
@@ -171,7 +175,7 @@ class OffloadedExecutor(Executor):
     def _can_update_early(self) -> bool:
         """The update must be known before the gradient is whole, and the disk must hold a second copy of the state."""
         job = self._job
-        is_known = self._gradient.squares is not None and not (job.optimizer.clip or job.is_online)
+        is_known = self._gradient.norm_squared is not None and not (job.optimizer.clip or job.is_online)
         state_bytes = self._stored.weights.nbytes * (1 + len(job.optimizer.state_names))
         has_room = shutil.disk_usage(self._scratch).free > (3 + job.config.keep_checkpoints) * state_bytes
         return is_known and job.num_weight_sets == 1 and self._model.tiers.weights == "disk" and has_room
@@ -188,36 +192,36 @@ class OffloadedExecutor(Executor):
     def _rounds(self, batch: Batch) -> list[Round]:
         return list(self._model.rounds(batch, one_at_a_time=self._model.traits.random))
 
-    def _activations(
-        self, batch: Batch, micro_batches: Round, packings: Sequence[Packing]
-    ) -> list[OffloadedActivations]:
+    def _dropout_keys(self, batch: Batch, micro_batches: Round) -> list[int | None]:
         dropout_key = batch.dropout_key if self._model.traits.random else None
-        return [
-            OffloadedActivations(packing, dropout_key(indices[0]) if dropout_key else None)
-            for indices, packing in zip(micro_batches, packings, strict=True)
-        ]
+        return [dropout_key(indices[0]) if dropout_key else None for indices in micro_batches]
 
-    def _keeper(
-        self, early_update: PlannedUpdate | None, is_first_round: bool, is_last_round: bool, first: bool, last: bool
-    ) -> Keep:
-        return partial(self._store_gradient, early_update, is_first_round and first, is_last_round and last)
+    def _gradient_sink(
+        self,
+        early_update: PlannedUpdate | None,
+        is_first_round: bool,
+        is_last_round: bool,
+        is_first: bool,
+        is_last: bool,
+    ) -> GradientSink:
+        return partial(self._store_gradient, early_update, is_first_round and is_first, is_last_round and is_last)
 
     def _store_gradient(
         self, early_update: PlannedUpdate | None, is_first: bool, is_last: bool, span: ParamSpan, gradient: Tensor
     ) -> None:
         """Called on the prefetcher's thread, for each term of a span's gradient."""
-        self._stored.settle([span])  # A tile that no token has used still waits for the gradient before this one.
-        place = self._stored.run(span)
-        stored_gradient = self._gradient.flat[place]
+        self._stored.settle([span])  # A tile that no token has used still awaits the last step's update.
+        in_flat = self._stored.run(span)
+        stored_gradient = self._gradient.flat[in_flat]
         if not is_first:
             for start, (earlier,) in self._staging.through([stored_gradient], []):
                 gradient[start : start + len(earlier)] += earlier
-        if is_last and self._gradient.squares is not None:
-            self._gradient.squares += norm(gradient) ** 2
+        if is_last and self._gradient.norm_squared is not None:
+            self._gradient.norm_squared += norm(gradient) ** 2
         if is_last and early_update:
             assert self._params
             decays = self._stored.decays(span)
-            self._params.optimizer.apply(early_update, place, decays, gradient, self._params.updated_early)
+            self._params.optimizer.apply(early_update, in_flat, decays, gradient, self._params.updated_early)
         else:
             mapped.copy(stored_gradient, gradient)
 

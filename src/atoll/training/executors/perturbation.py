@@ -1,10 +1,10 @@
-"""A random direction in the space of the weights. Any run of it can be had at once, on any device, and is never stored.
+"""A random direction in the space of the weights. It is never stored, and any device can make any part of it.
 
 Drawing a normal number for each weight would take longer than a forward pass of hundreds of tokens. So each direction
 draws one pool of them, and each window of a tensor reads the pool at a random offset, with a random sign. Its values
 are still standard normal and uncorrelated, which is all that the estimate of a gradient rests on.
 
-A log of slopes means nothing without this very function, so it must never change.
+A zeroth-order run's log of slopes means nothing without this very function, so it must never change.
 """
 
 from collections.abc import Iterator
@@ -31,13 +31,14 @@ class Direction:
         self._pool = torch.from_numpy(pool).to(device, torch.float32)
 
     def add(self, name: str, start: int, values: Tensor, scale: float, out: Tensor) -> Tensor:
-        """out = values + scale x the direction, for a run of the tensor `name`. Both are flat, and may be one."""
-        for run, noise, sign in self._windows(name, start, start + len(values)):
-            torch.add(values[run], noise, alpha=sign * scale, out=out[run])
+        """out = values + scale x the direction, from `start` on in the flat tensor `name`. `out` may be `values`."""
+        for span, noise, sign in self._windows(name, start, start + len(values)):
+            torch.add(values[span], noise, alpha=sign * scale, out=out[span])
         return out
 
     def values(self, name: str, start: int, stop: int) -> Tensor:
-        return self.add(name, start, zeros := self._pool.new_zeros(stop - start), 1.0, zeros)
+        zeros = self._pool.new_zeros(stop - start)
+        return self.add(name, start, zeros, 1.0, zeros)
 
     def _windows(self, name: str, start: int, stop: int) -> Iterator[tuple[slice, Tensor, int]]:
         for window in range(start // WINDOW, -(-stop // WINDOW)):

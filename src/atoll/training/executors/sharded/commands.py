@@ -12,36 +12,35 @@ from atoll.models.packing import Row
 from atoll.models.token_loss import TokenTotals
 from atoll.models.transforms import AddLora
 from atoll.parallel.context.packing import SplitSamples
-from atoll.parallel.pipeline.runner import MicroBatch
+from atoll.parallel.pipeline.micro_batch import MicroBatch
 from atoll.parallel.plan import ParallelPlan
-from atoll.parallel.shard_index import ShardPiece
+from atoll.parallel.shard_index import ShardSlice
 from atoll.training.executors.perturbation import Perturbation
 from atoll.training.memory.sizing import MemoryBudget
 
 INITIAL = "initial"
-"""As a kind of state: all weights, the frozen ones too."""
+"""The kind of state that is sent at the start: all weights, the frozen ones too."""
 
 
 class Inspect(Struct, tag=True):
-    times: bool
-    """Whether the rank also times a matmul."""
+    measures_speed: bool
 
 
 class RankResources(Struct):
     """The reply to `Inspect`."""
 
     free_bytes: int
-    room: MemoryBudget
+    budget: MemoryBudget
     speed: float
     """In multiplications a second."""
 
 
 class BuildShard(Struct, tag=True):
-    model_config: str
-    tied: bool
-    frozen: list[str]
+    config_json: str
+    ties_embeddings: bool
+    frozen_names: list[str]
     lora: AddLora | None
-    parallel_plan: ParallelPlan
+    plan: ParallelPlan
     dtype: str
     optimizer_state_on_disk: bool
 
@@ -49,7 +48,7 @@ class BuildShard(Struct, tag=True):
 class ShardContents(Struct):
     """The reply to `BuildShard`."""
 
-    pieces: list[ShardPiece]
+    slices: list[ShardSlice]
     state_bytes: int
     """Of the weights and the gradients."""
     num_trained: int
@@ -73,23 +72,23 @@ _EncodedSamples = list[tuple[bytes, bytes]]
 
 class EncodedMicroBatch(Struct):
     halves: list[_EncodedSamples]
-    masks: int | None
-    counts: bool
-    shared: list[tuple[tuple[int, ...], _EncodedSamples]]
+    dropout_key: int | None
+    split_samples: list[tuple[tuple[int, ...], _EncodedSamples]]
     extras: dict[str, EncodedArray]
+    is_filler: bool
 
     @classmethod
     def of(cls, micro_batch: MicroBatch) -> Self:
         halves = [_encode(half) for half in micro_batch.halves]
-        shared = [(each.members, _encode(each.rows)) for each in micro_batch.shared]
+        split_samples = [(each.ranks, _encode(each.samples)) for each in micro_batch.split_samples]
         extras = {name: EncodedArray.of(values) for name, values in micro_batch.extras.items()}
-        return cls(halves, micro_batch.masks, micro_batch.counts, shared, extras)
+        return cls(halves, micro_batch.dropout_key, split_samples, extras, micro_batch.is_filler)
 
     def decode(self) -> MicroBatch:
         halves = [_decode(half) for half in self.halves]
-        shared = [SplitSamples(members, _decode(samples)) for members, samples in self.shared]
+        split_samples = [SplitSamples(ranks, _decode(samples)) for ranks, samples in self.split_samples]
         extras = {name: values.decode() for name, values in self.extras.items()}
-        return MicroBatch(halves, self.masks, self.counts, shared, extras)
+        return MicroBatch(halves, self.dropout_key, split_samples, extras, self.is_filler)
 
 
 def _encode(samples: Sequence[Row]) -> _EncodedSamples:
@@ -103,12 +102,12 @@ def _decode(samples: _EncodedSamples) -> list[Row]:
 class RouterInputs(Struct):
     """What a mixture of experts needs besides its samples. With no factor, only the routers' load is counted."""
 
-    hot: dict[int, list[int]]
-    """By block, the experts to copy."""
-    weight: float = 0.0
+    hot_experts: dict[int, list[int]]
+    """By block, the experts to replicate."""
+    balance_weight: float = 0.0
     totals: list[list[float]] | None = None
     """Both as `Routing.start` takes them."""
-    keeps_copies: bool = False
+    keeps_replicas: bool = False
     """For the next command, which has the same weights."""
 
 
@@ -119,7 +118,7 @@ class Compute(Struct, tag=True):
     """Of the loss. With none there is no backward pass."""
     perturbation: Perturbation | None = None
     """Of the weights, for these samples alone."""
-    routes: RouterInputs | None = None
+    router_inputs: RouterInputs | None = None
     compiles: bool = False
 
 
@@ -142,16 +141,16 @@ class EncodedTokenTotals(Struct):
 
 
 class ComputeResult(Struct):
-    """The reply to `Compute`. The loss, the gradient's squares and the tokens add up over the ranks."""
+    """The reply to `Compute`. The loss, the squared gradient norm and the tokens add up over the ranks."""
 
     loss: float = 0.0
-    squares: float = 0.0
+    grad_norm_squared: float = 0.0
     tokens: EncodedTokenTotals = field(default_factory=EncodedTokenTotals)
     seconds: float = 0.0
     waited_s: float = 0.0
-    peak: int = 0
-    bytes_within: int = 0
-    bytes_between: int = 0
+    peak_activations: int = 0
+    bytes_within_machine: int = 0
+    bytes_between_machines: int = 0
     is_dropped: bool = False
     """A stop signal has ended the command early, so the rest means nothing."""
 
@@ -175,7 +174,7 @@ class ClearGradients(Struct, tag=True):
 class ApplyUpdate(Struct, tag=True):
     lr: float
     scale: float
-    norm: float
+    grad_norm: float
 
 
 class Perturb(Struct, tag=True):
@@ -183,7 +182,7 @@ class Perturb(Struct, tag=True):
 
 
 class ReceiveState(Struct, tag=True):
-    """The values of each piece follow."""
+    """The values of each of the rank's slices follow."""
 
     kind: str
 

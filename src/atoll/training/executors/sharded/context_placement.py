@@ -1,13 +1,13 @@
-"""Under `cp`: which rows are split, over which processes, and in which pass.
+"""Decides which samples context parallelism splits, over which ranks, and in which micro-batch.
 
-A row is split only if it does not fit one process, or if the step is faster for it (ByteScale), and over the number of
-processes that a cost model picks (FlexSP). They lie on one machine if they can (Zeppelin).
+A sample is split only if it does not fit one rank, or if that makes the step faster (ByteScale). A cost model picks the
+number of ranks (FlexSP), and they lie on one machine if they can (Zeppelin).
 """
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,118 +15,165 @@ from atoll.models.experts import stacked_parameters
 from atoll.models.linear_attention import linear_layers
 from atoll.models.transforms import blocks
 
-Members = tuple[int, ...]
-"""Groups, as `data_index` numbers them."""
-_GAIN = 1.05
+DataRanks = tuple[int, ...]
+"""Ranks as `data_rank` numbers them."""
+
+_MIN_SPEEDUP = 1.05
 """Each wider split must promise this much."""
-_MIN_CHUNK = 64
-"""With fewer tokens on each process, a split is not worth its messages."""
-_NEAR_BYTE_PRODUCTS = 32
-"""What a core computes while a byte goes through loopback."""
+_MIN_TOKENS_PER_RANK = 64
+"""With fewer, a split is not worth its messages."""
+_MULTIPLIES_PER_LOCAL_BYTE = 32
+"""What a core computes while one byte goes through loopback."""
 
 
 @dataclass(frozen=True)
 class ContextCosts:
-    """Times, over that of one token's way through a block's matrices."""
+    """Times, in units of the time that one token takes in a block's matmuls."""
 
-    pair: float
-    """Of a query with a key, in a mean block."""
+    attention_pair: float
+    """Of one query with one key, in an average block."""
     window: int | None
-    near: float
-    far: float
-    """Of passing one token's keys and values on and their gradients back, within a machine and between two."""
+    local_transfer: float
+    """Of sending one token's keys and values on, and their gradients back, within a machine."""
+    remote_transfer: float
+    """The same between two machines."""
 
-    def of(self, length: int, size: int = 1, crosses: bool = False) -> float:
-        """A row's time on each of `size` processes. Only attention hides transfers."""
+    def of(self, length: int, num_ranks: int = 1, crosses_machines: bool = False) -> float:
+        """A sample's time on each of its ranks. Transfers overlap only with attention."""
         reach = min(self.window or length, length)
-        attention = self.pair * reach * (length - reach / 2) / size
-        transfer = (self.far if crosses else self.near) * min(length * (size - 1) / size, 2 * reach)
-        return length / size + max(attention, transfer)
+        attention = self.attention_pair * reach * (length - reach / 2) / num_ranks
+        per_token = self.remote_transfer if crosses_machines else self.local_transfer
+        transfer = per_token * min(length * (num_ranks - 1) / num_ranks, 2 * reach)
+        return length / num_ranks + max(attention, transfer)
+
+
+class _Candidate(NamedTuple):
+    end: float
+    """When the sample would be finished."""
+    cost: float
+    """On each of the ranks."""
+    ranks: DataRanks
 
 
 @dataclass(frozen=True)
 class ContextPlacer:
-    teams: Sequence[Members]
+    cp_groups: Sequence[DataRanks]
     machines: Sequence[int]
-    """By group."""
+    """The machine of each data rank."""
     capacity: int
-    """The most tokens of one row on one process."""
-    prices: ContextCosts
+    """The most tokens of one sample that one rank can hold."""
+    costs: ContextCosts
 
-    def cost(self, length: int, members: Members) -> float:
-        return self.prices.of(length, len(members), len({self.machines[member] for member in members}) > 1)
+    def cost(self, length: int, ranks: DataRanks) -> float:
+        crosses_machines = len({self.machines[rank] for rank in ranks}) > 1
+        return self.costs.of(length, len(ranks), crosses_machines)
 
-    def place(self, lengths: Sequence[int], splits_all: bool) -> list[Members]:
-        """Longest first, each row goes where it ends soonest, counted from an even share of the work."""
+    def place(self, lengths: Sequence[int], splits_all: bool) -> list[DataRanks]:
+        """The ranks of each sample. Longest first, each goes where it is finished soonest.
+
+        The step cannot end before an even share of the work is done, so finishing sooner than that is no gain.
+        """
         loads = np.zeros(len(self.machines))
-        size = len(self.teams[0])
-        even = sum(map(self.prices.of, lengths)) / len(loads)
-        placed = [Members()] * len(lengths)
+        cp_size = len(self.cp_groups[0])
+        even_share = sum(map(self.costs.of, lengths)) / len(loads)
+        placements: list[DataRanks] = [()] * len(lengths)
         for index in sorted(range(len(lengths)), key=lambda index: -lengths[index]):
             length = lengths[index]
-            best = (np.inf, 0.0, Members())
-            fewest = size if splits_all else min(-(-length // self.capacity), size)
-            for count in range(fewest, max(fewest, min(size, length // _MIN_CHUNK)) + 1):
-                end, cost, members = min(self._choices(loads, length, count))
-                if max(end, even) * _GAIN < best[0]:
-                    best = max(end, even), cost, members
-                if best[0] <= even * _GAIN:
+            min_ranks = cp_size if splits_all else min(-(-length // self.capacity), cp_size)
+            max_ranks = max(min_ranks, min(cp_size, length // _MIN_TOKENS_PER_RANK))
+            best = _Candidate(math.inf, 0.0, ())
+            for num_ranks in range(min_ranks, max_ranks + 1):
+                candidate = min(self._candidates(loads, length, num_ranks))
+                end = max(candidate.end, even_share)
+                if end * _MIN_SPEEDUP < best.end:
+                    best = candidate._replace(end=end)
+                if best.end <= even_share * _MIN_SPEEDUP:
                     break
-            loads[list(best[2])] += best[1]
-            placed[index] = best[2]
-        return placed
+            loads[list(best.ranks)] += best.cost
+            placements[index] = best.ranks
+        return placements
 
-    def _choices(self, loads: np.ndarray, length: int, count: int) -> Iterator[tuple[float, float, Members]]:
-        """When the row would end, what it costs each member, and the members."""
-        for members in [(int(loads.argmin()),)] if count == 1 else self._idlest(loads, count):
-            cost = self.cost(length, members)
-            yield loads[list(members)].max() + cost, cost, members
+    def _candidates(self, loads: np.ndarray, length: int, num_ranks: int) -> Iterator[_Candidate]:
+        for ranks in self._least_loaded(loads, num_ranks):
+            cost = self.cost(length, ranks)
+            yield _Candidate(loads[list(ranks)].max() + cost, cost, ranks)
 
-    def _idlest(self, loads: np.ndarray, count: int) -> Iterator[Members]:
-        """Of each machine, and of each team on its idlest machines."""
-        for team in self.teams:
-            machines: dict[int, list[int]] = {}
-            for member in sorted(team, key=loads.__getitem__):
-                machines.setdefault(self.machines[member], []).append(member)
-            for ranked in (*machines.values(), [member for members in machines.values() for member in members]):
-                if len(ranked) >= count:
-                    yield tuple(sorted(ranked[:count]))
+    def _least_loaded(self, loads: np.ndarray, num_ranks: int) -> Iterator[DataRanks]:
+        """For each `cp` group: its least loaded ranks on each machine, and those that fill its idlest machines."""
+        if num_ranks == 1:
+            yield (int(loads.argmin()),)
+            return
+        for group in self.cp_groups:
+            by_machine: dict[int, list[int]] = {}
+            for rank in sorted(group, key=loads.__getitem__):
+                by_machine.setdefault(self.machines[rank], []).append(rank)
+            across_machines = [rank for ranks in by_machine.values() for rank in ranks]
+            for ranks in (*by_machine.values(), across_machines):
+                if len(ranks) >= num_ranks:
+                    yield tuple(sorted(ranks[:num_ranks]))
 
 
-def context_costs(model: Any, value_bytes: int, far_byte_products: float | None) -> ContextCosts:
-    """`far_byte_products` is how many products a process computes while one byte crosses to another machine."""
+def context_costs(model: Any, value_bytes: int, multiplies_per_remote_byte: float | None) -> ContextCosts:
+    """`multiplies_per_remote_byte` is what a rank computes while one byte crosses to another machine."""
     config = model.config.get_text_config()
     layers = blocks(model)
-    stacks = stacked_parameters(model)
-    top = getattr(config, "num_experts_per_tok", None) or 1
-    # Backward has twice the products of forward, and attention's two and a half times.
-    products = 3 * sum(top * p.numel() // len(p) if p in stacks else p.numel() for b in layers for p in b.parameters())
-    queries = config.num_attention_heads
-    num_softmax = len(layers) - len(linear_layers(model))
-    size = getattr(config, "head_dim", None) or config.hidden_size // queries
-    sent = 4.5 * (getattr(config, "num_key_value_heads", None) or queries) * size * value_bytes * num_softmax / products
-    # Rounded, so that a run seldom depends on its timings.
-    far = sent * 2 ** round(math.log2(max(far_byte_products or 0, _NEAR_BYTE_PRODUCTS)))
+    experts = stacked_parameters(model)
+    top_k = getattr(config, "num_experts_per_tok", None) or 1
+    active_weights = sum(
+        top_k * parameter.numel() // len(parameter) if parameter in experts else parameter.numel()
+        for layer in layers
+        for parameter in layer.parameters()
+    )
+    # Backward has twice the multiplications of forward in the matmuls, and two and a half times in attention.
+    multiplies = 3 * active_weights
+    num_heads = config.num_attention_heads
+    num_kv_heads = getattr(config, "num_key_value_heads", None) or num_heads
+    head_dim = getattr(config, "head_dim", None) or config.hidden_size // num_heads
+    num_softmax_layers = len(layers) - len(linear_layers(model))
+    bytes_per_multiply = 4.5 * num_kv_heads * head_dim * value_bytes * num_softmax_layers / multiplies
+    # Rounded to a power of two, so that a run seldom depends on its timings.
+    per_remote_byte = 2 ** round(math.log2(max(multiplies_per_remote_byte or 0, _MULTIPLIES_PER_LOCAL_BYTE)))
     is_windowed = "full_attention" not in (getattr(config, "layer_types", None) or ())
-    window = getattr(config, "sliding_window", None) if is_windowed else None
-    return ContextCosts(7 * queries * size * num_softmax / products, window, sent * _NEAR_BYTE_PRODUCTS, far)
+    return ContextCosts(
+        attention_pair=7 * num_heads * head_dim * num_softmax_layers / multiplies,
+        window=getattr(config, "sliding_window", None) if is_windowed else None,
+        local_transfer=bytes_per_multiply * _MULTIPLIES_PER_LOCAL_BYTE,
+        remote_transfer=bytes_per_multiply * per_remote_byte,
+    )
 
 
-def shared_passes(
-    placed: Sequence[Members], lengths: Sequence[int], max_tokens: int, wanted: int
-) -> list[dict[Members, list[int]]]:
-    """For each pass, the split rows by their members, as indices.
+@dataclass
+class _SplitMicroBatch:
+    samples: dict[DataRanks, list[int]] = field(default_factory=dict)
+    tokens_by_rank: dict[int, float] = field(default_factory=dict)
 
-    A process with more than `max_tokens` of a row has it alone. A pipeline gets its `wanted` passes, if there are rows.
+    def fits(self, ranks: DataRanks, tokens: float, max_tokens: int) -> bool:
+        """A rank that has nothing yet can take any number of tokens."""
+        return all(self.tokens_by_rank[rank] + tokens <= max_tokens for rank in ranks if rank in self.tokens_by_rank)
+
+    def add(self, index: int, ranks: DataRanks, tokens: float) -> None:
+        self.samples.setdefault(ranks, []).append(index)
+        for rank in ranks:
+            self.tokens_by_rank[rank] = self.tokens_by_rank.get(rank, 0.0) + tokens
+
+
+def split_micro_batches(
+    placements: Sequence[DataRanks], lengths: Sequence[int], max_tokens: int, min_micro_batches: int
+) -> list[dict[DataRanks, list[int]]]:
+    """For each micro-batch, the indices of its split samples, by the ranks that share them.
+
+    A rank with more than `max_tokens` of a sample has it alone. A pipeline gets its `min_micro_batches`, if there are
+    enough samples.
     """
-    passes: list[tuple[dict[Members, list[int]], dict[int, float]]] = []
-    split = [index for index, members in enumerate(placed) if len(members) > 1]
-    for index in sorted(split, key=lambda index: -lengths[index] / len(placed[index])):
-        members = placed[index]
-        tokens = lengths[index] / len(placed[index])
-        fitting = (each for each in passes if all(each[1].get(m, -tokens) + tokens <= max_tokens for m in members))
-        if len(passes) < wanted or not (found := min(fitting, key=lambda each: sum(each[1].values()), default=None)):
-            passes.append(found := ({}, {}))
-        found[0].setdefault(members, []).append(index)
-        found[1].update({member: found[1].get(member, 0.0) + tokens for member in members})
-    return [circles for circles, _ in passes]
+    tokens_per_rank = {index: lengths[index] / len(ranks) for index, ranks in enumerate(placements) if len(ranks) > 1}
+    micro_batches: list[_SplitMicroBatch] = []
+    for index, tokens in sorted(tokens_per_rank.items(), key=lambda pair: -pair[1]):
+        ranks = placements[index]
+        fitting = [each for each in micro_batches if each.fits(ranks, tokens, max_tokens)]
+        if fitting and len(micro_batches) >= min_micro_batches:
+            chosen = min(fitting, key=lambda each: sum(each.tokens_by_rank.values()))
+        else:
+            chosen = _SplitMicroBatch()
+            micro_batches.append(chosen)
+        chosen.add(index, ranks, tokens)
+    return [micro_batch.samples for micro_batch in micro_batches]

@@ -12,7 +12,7 @@ from atoll.config.layout import Degrees
 from atoll.config.parts import PartSpec
 from atoll.core import mapped
 from atoll.core.errors import StopOverdue
-from atoll.parallel.mesh import data_index
+from atoll.parallel.mesh import data_rank
 from atoll.training.batch import Batch, concatenate
 from atoll.training.executors.base import Executor, GradientRequest, ParamStore, PassStats
 from atoll.training.executors.perturbation import Perturbation
@@ -24,21 +24,26 @@ from atoll.training.objectives.base import Objective
 from atoll.training.objectives.sft import CrossEntropy
 from atoll.training.optim.base import Optimizer
 
-_Shares = list[list[commands.EncodedMicroBatch]]
-"""The micro-batches of each data-parallel group."""
+_MicroBatchesByRank = list[list[commands.EncodedMicroBatch]]
+"""The micro-batches of each data rank."""
 
 
 class ShardedExecutor(Executor):
     """A `check` is called only between commands, since ranks that have dropped one cannot compute again."""
 
     def __init__(
-        self, world: World, degrees: Degrees, shards: ShardAccess, sharder: MicroBatchSharder, experts: ExpertReplicator
+        self,
+        world: World,
+        degrees: Degrees,
+        shards: ShardAccess,
+        sharder: MicroBatchSharder,
+        replicator: ExpertReplicator,
     ) -> None:
         self._world = world
         self._degrees = degrees
         self._shards = shards
         self._sharder = sharder
-        self._experts = experts
+        self._replicator = replicator
         self._params: ShardedParams | None = None
         self._compiles_next = False
         self.routing = shards.worker.routing
@@ -54,7 +59,7 @@ class ShardedExecutor(Executor):
 
     def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
         check()
-        return _total(batch, self._compute(self._share(batch, trains=False), objective))
+        return _total(batch, self._compute(self._shard_batch(batch, trains=False), objective))
 
     def perturbed_losses(
         self, trials: Sequence[tuple[Batch, Perturbation]], objective: Objective, check: Callable[[], None]
@@ -63,7 +68,7 @@ class ShardedExecutor(Executor):
         check()
         losses = []
         for batch, perturbation in trials:
-            results = self._compute(self._share(batch, trains=False), objective, perturbation=perturbation)
+            results = self._compute(self._shard_batch(batch, trains=False), objective, perturbation=perturbation)
             losses.append(_total(batch, results).loss)
         return losses
 
@@ -74,23 +79,23 @@ class ShardedExecutor(Executor):
         if not batch:
             return self._clear_gradients(request.router_totals)
         start = time.perf_counter()
-        shares = self._share(batch, trains=True)
-        routes = self._router_inputs(batch, len(shares[0]), request)
-        results = self._compute(shares, request.objective, request.factor, routes=routes)
-        self._shards.grad_norm = math.sqrt(sum(result.squares for result in results))
+        by_rank = self._shard_batch(batch, trains=True)
+        router_inputs = self._router_inputs(batch, len(by_rank[0]), request)
+        results = self._compute(by_rank, request.objective, request.factor, router_inputs=router_inputs)
+        self._shards.grad_norm = math.sqrt(sum(result.grad_norm_squared for result in results))
         stats = _total(batch, results)
         busy_s = fmean(result.seconds - result.waited_s for result in results)
         stats.metrics = {
             "idle_share": round(1 - busy_s / (time.perf_counter() - start), 4),
-            "peak_activations": max(result.peak for result in results),
-            "bytes_within_machines": sum(result.bytes_within for result in results),
-            "bytes_between_machines": sum(result.bytes_between for result in results),
+            "peak_activations": max(result.peak_activations for result in results),
+            "bytes_within_machines": sum(result.bytes_within_machine for result in results),
+            "bytes_between_machines": sum(result.bytes_between_machines for result in results),
         }
-        if self.routing and routes:
+        if self.routing and router_inputs:
             stats.routing = self.routing
-            self._experts.forecast.add(self.routing.loads, self.routing.num_tokens)
+            self._replicator.forecast.add(self.routing.loads, self.routing.num_tokens)
             if self._degrees.ep > 1:
-                stats.metrics["copied_experts"] = sum(map(len, routes.hot.values()))
+                stats.metrics["copied_experts"] = sum(map(len, router_inputs.hot_experts.values()))
         assert self._params
         if self._params.is_exchanged:
             request.check()
@@ -100,7 +105,7 @@ class ShardedExecutor(Executor):
     def count_router_load(self, batches: Iterable[Batch], check: Callable[[], None]) -> Tensor:
         batch = concatenate(batches)
         check()
-        return self._count_router_load(batch, commands.RouterInputs(self._experts.hot(sum(batch.lengths))))
+        return self._count_router_load(batch, commands.RouterInputs(self._replicator.hot_experts(sum(batch.lengths))))
 
     def buffers(self) -> dict[str, Tensor]:
         return self._shards.worker.buffers
@@ -126,44 +131,49 @@ class ShardedExecutor(Executor):
     ) -> commands.RouterInputs | None:
         if not self.routing:
             return None
-        hot = self._experts.hot(sum(batch.lengths))
+        hot_experts = self._replicator.hot_experts(sum(batch.lengths))
         totals = request.router_totals
         if totals is None and self.has_balance_loss and self._degrees.pp * num_micro_batches > 1:
-            totals = self._count_router_load(batch, commands.RouterInputs(hot, keeps_copies=True))
-        return commands.RouterInputs(hot, request.balance_weight(batch), None if totals is None else totals.tolist())
+            totals = self._count_router_load(batch, commands.RouterInputs(hot_experts, keeps_replicas=True))
+        return commands.RouterInputs(
+            hot_experts, request.balance_weight(batch), None if totals is None else totals.tolist()
+        )
 
-    def _count_router_load(self, batch: Batch, routes: commands.RouterInputs) -> Tensor:
+    def _count_router_load(self, batch: Batch, router_inputs: commands.RouterInputs) -> Tensor:
         assert self.routing
         if not batch:
             return torch.zeros_like(self.routing.settle())
-        self._compute(self._share(batch, trains=True), CrossEntropy(), routes=routes)
+        self._compute(self._shard_batch(batch, trains=True), CrossEntropy(), router_inputs=router_inputs)
         return self.routing.settle()
 
-    def _share(self, batch: Batch, trains: bool) -> _Shares:
-        shares = self._sharder.share(batch, trains)
-        return [[commands.EncodedMicroBatch.of(micro_batch) for micro_batch in share] for share in shares]
+    def _shard_batch(self, batch: Batch, trains: bool) -> _MicroBatchesByRank:
+        by_rank = self._sharder.shard(batch, trains)
+        return [
+            [commands.EncodedMicroBatch.of(micro_batch) for micro_batch in micro_batches] for micro_batches in by_rank
+        ]
 
     def _compute(
         self,
-        shares: _Shares,
+        by_rank: _MicroBatchesByRank,
         objective: Objective,
         factor: float | None = None,
         perturbation: Perturbation | None = None,
-        routes: commands.RouterInputs | None = None,
+        router_inputs: commands.RouterInputs | None = None,
     ) -> list[commands.ComputeResult]:
-        """Run each group's micro-batches, and return every rank's result."""
+        """Run each data rank's micro-batches, and return every rank's result."""
         world = self._world
         spec = PartSpec.of(objective)
-        by_group = [
-            commands.Compute(share, spec, factor, perturbation, routes, self._compiles_next) for share in shares
+        by_data_rank = [
+            commands.Compute(micro_batches, spec, factor, perturbation, router_inputs, self._compiles_next)
+            for micro_batches in by_rank
         ]
         self._compiles_next = False
         assert self._params
         self._params.activate()
         with world.at_work():
             for rank in world.others:
-                world.tell(rank, by_group[data_index(self._degrees, rank)])
-            results = [self._shards.worker.compute(by_group[0])]
+                world.tell(rank, by_data_rank[data_rank(self._degrees, rank)])
+            results = [self._shards.worker.compute(by_data_rank[0])]
             results += [world.hear(rank, commands.ComputeResult) for rank in world.others]
         if results[0].is_dropped:
             raise StopOverdue

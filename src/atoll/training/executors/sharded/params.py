@@ -1,4 +1,4 @@
-"""A sharded island's weights as the rest of atoll sees them: whole flat tensors in files, filled when they are read.
+"""A sharded island's weights as the rest of atoll sees them: full flat tensors in files, filled when they are read.
 
 So checkpoints and the messages between islands do not depend on the layout.
 """
@@ -23,7 +23,7 @@ from atoll.training.optim.flat import norm
 
 
 class ShardAccess:
-    """On rank 0: moves whole tensors to and from the ranks' shards, and holds the whole gradient."""
+    """On rank 0: scatters full tensors to the ranks' shards and gathers them again, and holds the full gradient."""
 
     def __init__(
         self,
@@ -56,30 +56,31 @@ class ShardAccess:
             self._world.tell_all(command)
             self.worker.change_state(command)
 
-    def scatter(self, kind: str, wholes: Mapping[str, Tensor]) -> None:
+    def scatter(self, kind: str, full_tensors: Mapping[str, Tensor]) -> None:
         world = self._world
         with world.at_work():
             world.tell_all(commands.ReceiveState(kind))
-            for piece, values in self.worker.open(kind):
-                values.copy_(piece.read(wholes[piece.name]))
+            for shard_slice, values in self.worker.state_slices(kind):
+                values.copy_(shard_slice.read(full_tensors[shard_slice.name]))
             for rank in world.others:
-                for piece in self._contents[rank].pieces:
-                    if piece.trained or kind == commands.INITIAL:
-                        world.send(rank, piece.read(wholes[piece.name]))
-            self.worker.taken(kind)
+                for shard_slice in self._contents[rank].slices:
+                    if shard_slice.trained or kind == commands.INITIAL:
+                        world.send(rank, shard_slice.read(full_tensors[shard_slice.name]))
+            self.worker.finish_receiving(kind)
 
     def gather(self, kind: str, flat: Tensor) -> None:
         world = self._world
-        wholes = self.layout.views(flat)
+        full_tensors = self.layout.views(flat)
         with world.at_work():
             world.tell_all(commands.SendState(kind))
-            for piece, values in self.worker.open(kind):
-                if piece.counted:
-                    piece.write(wholes[piece.name], values.cpu())
+            for shard_slice, values in self.worker.state_slices(kind):
+                if shard_slice.is_primary:
+                    shard_slice.write(full_tensors[shard_slice.name], values.cpu())
             for rank in world.others:
-                for piece in self._contents[rank].pieces:
-                    if piece.trained and piece.counted:
-                        piece.write(wholes[piece.name], world.receive(rank, piece.stop - piece.start))
+                for shard_slice in self._contents[rank].slices:
+                    if shard_slice.trained and shard_slice.is_primary:
+                        values = world.receive(rank, shard_slice.stop - shard_slice.start)
+                        shard_slice.write(full_tensors[shard_slice.name], values)
 
 
 class ShardedParams(ParamStore):

@@ -1,4 +1,4 @@
-"""On an island's first process: from a step's rows to what each group of processes is told to do."""
+"""What rank 0 decides for each step: every data rank's micro-batches, and the experts to replicate."""
 
 from typing import Any
 
@@ -9,8 +9,8 @@ from atoll.models.experts import find_experts, num_experts, unwrapped
 from atoll.models.packing import FILLER
 from atoll.parallel.context.packing import SplitSamples
 from atoll.parallel.expert.tuning import LoadForecast, hottest
-from atoll.parallel.mesh import context_teams
-from atoll.parallel.pipeline.runner import MicroBatch
+from atoll.parallel.mesh import context_groups
+from atoll.parallel.pipeline.micro_batch import MicroBatch
 from atoll.parallel.plan import ParallelPlan
 from atoll.training.batch import Batch
 from atoll.training.executors.sharded.assignment import ContextAssignment, assign, assign_with_context
@@ -18,73 +18,97 @@ from atoll.training.executors.sharded.context_placement import ContextPlacer
 from atoll.training.executors.sharded.options import most_hot
 from atoll.training.micro_batches import wanted_batches
 
-_FILLER = MicroBatch([[FILLER]], None, counts=False)
+_FILLER = MicroBatch([[FILLER]], is_filler=True)
 
 
 class MicroBatchSharder:
     def __init__(
-        self, config: TrainConfig, parallel_plan: ParallelPlan, micro_tokens: int, pool: ContextPlacer | None
+        self, config: TrainConfig, plan: ParallelPlan, micro_tokens: int, placer: ContextPlacer | None
     ) -> None:
-        """Only a layout with `cp` has a `pool`."""
-        self._config = config
-        self._parallel_plan = parallel_plan
+        """Only a layout with `cp` has a `placer`."""
+        self._plan = plan
         self._micro_tokens = micro_tokens
-        self._pool = pool
-        self._wanted = wanted_batches(parallel_plan.degrees, config.micro_batches)
-        self._places = {
-            group: place for team in context_teams(parallel_plan.degrees) for place, group in enumerate(team)
+        self._placer = placer
+        self._splits_all = config.split_rows == "all"
+        self._min_micro_batches = wanted_batches(plan.degrees, config.micro_batches)
+        self._cp_rank_of = {
+            data_rank: cp_rank for group in context_groups(plan.degrees) for cp_rank, data_rank in enumerate(group)
         }
 
-    def share(self, batch: Batch, trains: bool) -> list[list[MicroBatch]]:
-        """The micro-batches of each data-parallel group."""
-        plan = self._parallel_plan
-        indices = range(len(batch))
-        if self._pool:
-            placed = self._pool.place(batch.lengths, self._config.split_rows == "all")
-            shares = assign_with_context(self._pool, indices, batch.lengths, placed, self._micro_tokens, self._wanted)
-            return [[self._read_with_context(batch, assignment) for assignment in share] for share in shares]
+    def shard(self, batch: Batch, trains: bool) -> list[list[MicroBatch]]:
+        """The micro-batches of each data rank."""
+        if self._placer:
+            return self._shard_with_context(batch, self._placer)
+        plan = self._plan
         has_dropout = trains and plan.traits.random
         max_tokens = self._micro_tokens if plan.traits.packed and not has_dropout else None
-        groups = assign(indices, batch.lengths, plan.degrees.groups, max_tokens, self._wanted, plan.overlap == "halves")
-        return [[_read(batch, halves, has_dropout) if halves else _FILLER for halves in group] for group in groups]
+        by_rank = assign(
+            range(len(batch)),
+            batch.lengths,
+            plan.degrees.groups,
+            max_tokens,
+            self._min_micro_batches,
+            in_halves=plan.overlap == "halves",
+        )
+        return [[_read(batch, halves, has_dropout) for halves in own] for own in by_rank]
+
+    def _shard_with_context(self, batch: Batch, placer: ContextPlacer) -> list[list[MicroBatch]]:
+        placements = placer.place(batch.lengths, self._splits_all)
+        by_rank = assign_with_context(
+            placer, range(len(batch)), batch.lengths, placements, self._micro_tokens, self._min_micro_batches
+        )
+        return [[self._read_with_context(batch, assignment) for assignment in own] for own in by_rank]
 
     def _read_with_context(self, batch: Batch, assignment: ContextAssignment) -> MicroBatch:
-        if not any(assignment):
+        if not (assignment.split or assignment.whole):
             return _FILLER
-        shared = [
-            SplitSamples(tuple(self._places[group] for group in groups), batch.samples(indices))
-            for groups, indices in assignment.shared
+        split_samples = [
+            SplitSamples(tuple(self._cp_rank_of[rank] for rank in data_ranks), batch.samples(indices))
+            for data_ranks, indices in assignment.split
         ]
-        split_indices = [index for _, indices in assignment.shared for index in indices]
+        split_indices = [index for _, indices in assignment.split for index in indices]
         extras = batch.extras_of([*split_indices, *assignment.whole])
-        return MicroBatch([batch.samples(assignment.whole)], None, True, shared, extras)
+        return MicroBatch([batch.samples(assignment.whole)], split_samples=split_samples, extras=extras)
 
 
 def _read(batch: Batch, halves: list[list[int]], has_dropout: bool) -> MicroBatch:
+    if not halves:
+        return _FILLER
     if batch.groups:
-        halves = [sorted(half) for half in halves]  # Neighbours' shared prompt is then computed once.
+        halves = [sorted(half) for half in halves]  # Adjacent samples' common prompt is then computed once.
     dropout_key = batch.dropout_key(halves[0][0]) if has_dropout and batch.dropout_key else None
     extras = batch.extras_of([index for half in halves for index in half])
-    return MicroBatch([batch.samples(half) for half in halves], dropout_key, counts=True, extras=extras)
+    return MicroBatch([batch.samples(half) for half in halves], dropout_key, extras=extras)
 
 
 class ExpertReplicator:
-    """Chooses the experts whose copies would move fewer bytes than their tokens."""
+    """Chooses the experts whose replicas would move fewer bytes than their tokens."""
 
-    def __init__(self, config: TrainConfig, parallel_plan: ParallelPlan, model: Any, dtype: torch.dtype) -> None:
+    def __init__(self, config: TrainConfig, plan: ParallelPlan, model: Any, dtype: torch.dtype) -> None:
         self.forecast = LoadForecast()
-        self._most = most_hot(config, model)
-        self._groups = parallel_plan.degrees.groups
-        self._break_even: dict[int, float] = {}
-        width = model.config.get_text_config().hidden_size if self._most else 0
-        for index, module in find_experts(model).items() if self._most else ():
-            copy = sum(p.numel() * (dtype.itemsize + 4 * p.requires_grad) for p in unwrapped(module).parameters())
-            trips = 6 if parallel_plan.recompute else 4
-            self._break_even[index] = (
-                copy / num_experts(module) / parallel_plan.degrees.tp / (trips * width * dtype.itemsize)
-            )
+        self._max_replicas = most_hot(config, model)
+        self._num_data_ranks = plan.degrees.groups
+        self._break_even_tokens = _break_even_tokens(plan, model, dtype) if self._max_replicas else {}
 
-    def hot(self, num_tokens: int) -> dict[int, list[int]]:
+    def hot_experts(self, num_tokens: int) -> dict[int, list[int]]:
         """By block, for a step of so many tokens."""
-        layers = zip(self._break_even.items(), self.forecast.loads(num_tokens / self._groups), strict=False)
-        return {index: hottest(loads, break_even, self._most) for (index, break_even), loads in layers}
+        forecast = self.forecast.loads(num_tokens / self._num_data_ranks)
+        return {
+            block: hottest(loads, break_even, self._max_replicas)
+            for (block, break_even), loads in zip(self._break_even_tokens.items(), forecast, strict=False)
+        }
+
+
+def _break_even_tokens(plan: ParallelPlan, model: Any, dtype: torch.dtype) -> dict[int, float]:
+    """By block, how many tokens move as many bytes as one expert's weights and fp32 gradients."""
+    # A token is dispatched and combined in forward and in backward, and once more if it is recomputed.
+    num_transfers = 6 if plan.recompute else 4
+    token_bytes = num_transfers * model.config.get_text_config().hidden_size * dtype.itemsize
+    break_even = {}
+    for block, module in find_experts(model).items():
+        layer_bytes = sum(
+            parameter.numel() * (dtype.itemsize + (4 if parameter.requires_grad else 0))
+            for parameter in unwrapped(module).parameters()
+        )
+        break_even[block] = layer_bytes / num_experts(module) / plan.degrees.tp / token_bytes
+    return break_even

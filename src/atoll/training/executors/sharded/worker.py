@@ -1,4 +1,4 @@
-"""One process of a sharded island: its part of the model and of the optimiser. The first process has one too."""
+"""One rank of a sharded island: its shard of the model and of the optimizer state. Rank 0 has a worker too."""
 
 import math
 import shutil
@@ -29,7 +29,7 @@ from atoll.parallel.mesh import IslandMesh
 from atoll.parallel.model_shard import ModelShard
 from atoll.parallel.offload.weights import zeros
 from atoll.parallel.pipeline.runner import PipelineRunner
-from atoll.parallel.shard_index import ShardPiece
+from atoll.parallel.shard_index import ShardSlice
 from atoll.parallel.transfer_cost import measure_links
 from atoll.training.executors.perturbation import Direction, Perturbation
 from atoll.training.executors.sharded import commands
@@ -42,30 +42,30 @@ from atoll.training.optim.base import Optimizer
 from atoll.training.optim.flat import FlatOptimizer
 
 
-def serve(world: World, own: TrainConfig) -> commands.Shutdown:
-    """On every process but the first."""
+def serve(world: World, config: TrainConfig) -> commands.Shutdown:
+    """Run rank 0's commands until it shuts the island down. Every other rank calls it."""
     source.quiet_libraries()
-    with keeping_under(own.memory_bytes):
-        return _obey(world, own)
+    with keeping_under(config.memory_bytes):
+        return _run_commands(world, config)
 
 
-def _obey(world: World, own: TrainConfig) -> commands.Shutdown:
+def _run_commands(world: World, config: TrainConfig) -> commands.Shutdown:
     while True:
         match world.hear(0, commands.Command):
-            case commands.Inspect() as order:
-                world.tell(0, means(world, own, order))
-            case commands.BuildShard() as order:
-                worker = RankWorker(world, own, order)
-                world.tell(0, worker.holdings)
-            case commands.Compute() as order:
-                world.tell(0, worker.compute(order))
+            case commands.Inspect() as command:
+                world.tell(0, inspect_rank(world, config, command))
+            case commands.BuildShard() as command:
+                worker = RankWorker(world, config, command)
+                world.tell(0, worker.contents)
+            case commands.Compute() as command:
+                world.tell(0, worker.compute(command))
             case commands.ReceiveState(kind):
-                for _, values in worker.open(kind):
+                for _, values in worker.state_slices(kind):
                     values.copy_(world.receive(0, len(values)))
-                worker.taken(kind)
+                worker.finish_receiving(kind)
             case commands.SendState(kind):
-                for piece, values in worker.open(kind):
-                    if piece.counted:
+                for shard_slice, values in worker.state_slices(kind):
+                    if shard_slice.is_primary:
                         world.send(0, values)
             case commands.Shutdown() as shutdown:
                 return shutdown
@@ -73,52 +73,54 @@ def _obey(world: World, own: TrainConfig) -> commands.Shutdown:
                 worker.change_state(command)
 
 
-def means(world: World, own: TrainConfig, order: commands.Inspect) -> commands.RankResources:
+def inspect_rank(world: World, config: TrainConfig, command: commands.Inspect) -> commands.RankResources:
     device = world.device
     speed = 1.0
-    if order.times:
+    if command.measures_speed:
         size = 768 if device.type == "cpu" else 4096
-        dtype = pick_dtype(own.dtype, device)
+        dtype = pick_dtype(config.dtype, device)
         square = torch.ones(size, size, dtype=dtype, device=device)
         speed = size**3 / best_seconds(lambda: square @ square, device, repeats=10)
-    sharers = len(world.neighbours) * own.islands if device.type == "cpu" else 1
-    free_bytes = free_memory(device) // sharers
-    runtime = runtime_bytes() if own.memory else 0
-    host = min(SAFETY * free_bytes, (own.memory_bytes or math.inf) - runtime)
-    return commands.RankResources(
-        free_bytes, MemoryBudget(runtime, host, host if device.type == "cpu" else SAFETY * free_bytes), speed
-    )
+    num_sharing = len(world.neighbours) * config.islands if device.type == "cpu" else 1
+    free_bytes = free_memory(device) // num_sharing
+    runtime = runtime_bytes() if config.memory else 0
+    host_budget = min(SAFETY * free_bytes, (config.memory_bytes or math.inf) - runtime)
+    device_budget = host_budget if device.type == "cpu" else SAFETY * free_bytes
+    return commands.RankResources(free_bytes, MemoryBudget(runtime, host_budget, device_budget), speed)
 
 
 class RankWorker:
-    def __init__(self, world: World, own: TrainConfig, setup: commands.BuildShard) -> None:
+    def __init__(self, world: World, config: TrainConfig, command: commands.BuildShard) -> None:
         self._world = world
-        parallel_plan = setup.parallel_plan
-        stops = parallel_plan.weight_shards, parallel_plan.gradient_shards
-        mesh = IslandMesh(parallel_plan.degrees, world.per_machine, world.device, stops, world.meet)
-        kernels = Kernels(world.device, getattr(torch, setup.dtype))
-        self._part = part = ModelShard(_skeleton(own, setup), setup.lora, parallel_plan, mesh, kernels)
-        self._executor = PipelineRunner(part)
-        shards = part.shards
-        self.routing = part.routing
-        team = part.context.team
-        crosses = any(rank // world.per_machine != world.rank // world.per_machine for rank in team.ranks)
-        self.context_link = measure_links(team, world.device) if crosses else None
-        """Where its `cp` team lies on several machines."""
-        in_file = partial(zeros, len(shards.weights), "disk", world.device, cache_dir("scratch"))
-        self._make_state = in_file if setup.optimizer_state_on_disk else partial(torch.zeros_like, shards.weights)
+        plan = command.plan
+        shard_counts = (plan.weight_shards, plan.gradient_shards)
+        mesh = IslandMesh(plan.degrees, world.per_machine, world.device, shard_counts, world.meet)
+        kernels = Kernels(world.device, getattr(torch, command.dtype))
+        shard = ModelShard(_meta_model(config, command), command.lora, plan, mesh, kernels)
+        fsdp = shard.fsdp
+        self._shard = shard
+        self._runner = PipelineRunner(shard)
+        self.routing = shard.routing
+        self.buffers = buffers_of(shard.staged.model)
+        """These are whole on every rank."""
+
+        cp_group = shard.context_packer.group
+        cp_machines = {rank // world.per_machine for rank in cp_group.ranks}
+        self.cp_link = measure_links(cp_group, world.device) if len(cp_machines) > 1 else None
+        """The cost of a transfer, if this rank's `cp` group lies on several machines."""
+
+        in_file = partial(zeros, len(fsdp.weights), "disk", world.device, cache_dir("scratch"))
+        self._make_state = in_file if command.optimizer_state_on_disk else partial(torch.zeros_like, fsdp.weights)
         self._optimizers: list[FlatOptimizer] = []
-        """One for each set of weights. All update `shards.weights`, which hold the active set."""
+        """One for each set of weights. All update `fsdp.weights`, which hold the active set."""
         self._parked_weights: dict[int, Tensor] = {}
         self.active_param_set = 0
-        self._shapes = {name: held.whole for unit in shards.units for name, held in unit.held.items()}
-        self._matrices = [values for piece, values in part.views(shards.weights) if len(self._shapes[piece.name]) > 1]
-        self._counted = [values for piece, values in part.views(shards.gradients) if piece.counted]
-        self.buffers = buffers_of(part.opened.model)
-        """These are whole on every rank."""
-        state_bytes = shards.weights.nbytes + shards.gradients.nbytes + sum(unit.num_bytes for unit in shards.units)
-        pieces = [piece for piece, _, _ in part.pieces]
-        self.holdings = commands.ShardContents(pieces, state_bytes, len(shards.weights))
+
+        self._full_shapes = {name: param.full_shape for unit in fsdp.units for name, param in unit.params.items()}
+        self._matrices = [values for each, values in shard.views(fsdp.weights) if len(self._full_shapes[each.name]) > 1]
+        self._primary_gradients = [values for each, values in shard.views(fsdp.gradients) if each.is_primary]
+        state_bytes = fsdp.weights.nbytes + fsdp.gradients.nbytes + sum(unit.num_bytes for unit in fsdp.units)
+        self.contents = commands.ShardContents([each for each, _, _ in shard.slices], state_bytes, len(fsdp.weights))
         release_memory()
         reuse_buffers()
 
@@ -133,46 +135,48 @@ class RankWorker:
     def compute(self, command: commands.Compute) -> commands.ComputeResult:
         start = time.perf_counter()
         if command.compiles:
-            self._part.kernels.try_compiling()
-        usage = self._part.mesh.usage
+            self._shard.kernels.try_compiling()
+        usage = self._shard.mesh.usage
         usage.waited_s = 0.0
-        only_counts = command.routes is not None and command.factor is None
+        routes_only = command.router_inputs is not None and command.factor is None
         micro_batches = [micro_batch.decode() for micro_batch in command.micro_batches]
         objective = OBJECTIVES.make(command.objective, Objective)
         totals = TokenTotals()
-        run = partial(self._executor.run, micro_batches, objective, command.factor, totals, only_counts)
+        run = partial(self._runner.run, micro_batches, objective, command.factor, totals, routes_only)
         with ExitStack() as stack:
             if command.perturbation:
                 stack.enter_context(self._perturbed(command.perturbation))
-            if command.routes:
-                stack.enter_context(self._routed(command.routes))
+            if command.router_inputs:
+                stack.enter_context(self._routed(command.router_inputs))
             loss = run_unless_dropped(self._world, len(micro_batches), run)
         if loss is None:
             return commands.ComputeResult(is_dropped=True)
         synchronize(self._world.device)
-        result = commands.ComputeResult(loss, tokens=commands.EncodedTokenTotals.of(totals), peak=self._executor.peak)
+        result = commands.ComputeResult(loss, tokens=commands.EncodedTokenTotals.of(totals))
+        result.peak_activations = self._runner.peak_activations
         result.seconds = time.perf_counter() - start
         result.waited_s = usage.waited_s
-        if command.factor is not None and self._counted:
-            result.squares = torch.stack([torch.dot(values, values) for values in self._counted]).sum().item()
-        result.bytes_within = sum(usage.bytes_to[rank] for rank in self._world.neighbours)
-        result.bytes_between = usage.bytes_to.total() - result.bytes_within
-        if not only_counts:  # Its bytes are part of the step that follows.
+        if command.factor is not None and self._primary_gradients:
+            squares = [torch.dot(values, values) for values in self._primary_gradients]
+            result.grad_norm_squared = torch.stack(squares).sum().item()
+        result.bytes_within_machine = sum(usage.bytes_to[rank] for rank in self._world.neighbours)
+        result.bytes_between_machines = usage.bytes_to.total() - result.bytes_within_machine
+        if not routes_only:  # Its bytes are part of the step that follows.
             usage.bytes_to.clear()
         return result
 
     def change_state(self, command: commands.StateCommand) -> None:
-        shards = self._part.shards
+        fsdp = self._shard.fsdp
         match command:
             case commands.AddParams(optimizer):
                 self._add_params(OPTIMIZERS.make(optimizer, Optimizer))  # type: ignore[type-abstract]
             case commands.SelectParams(index):
                 with self._changing_weights():
-                    mapped.copy(self._parked_weights[self.active_param_set], shards.weights)
-                    mapped.copy(shards.weights, self._parked_weights[index])
+                    mapped.copy(self._parked_weights[self.active_param_set], fsdp.weights)
+                    mapped.copy(fsdp.weights, self._parked_weights[index])
                 self.active_param_set = index
             case commands.ClearGradients():
-                shards.gradients.zero_()
+                fsdp.gradients.zero_()
             case commands.ApplyUpdate(lr, scale, norm):
                 with self._changing_weights():
                     self._optimizers[self.active_param_set].step(lr, scale, norm)
@@ -180,19 +184,21 @@ class RankWorker:
                 self._perturb(perturbations)
 
     def _add_params(self, optimizer: Optimizer) -> None:
-        shards = self._part.shards
-        flat = FlatOptimizer(optimizer, shards.weights, shards.gradients, self._matrices, self._make_state)
+        fsdp = self._shard.fsdp
+        flat = FlatOptimizer(optimizer, fsdp.weights, fsdp.gradients, self._matrices, self._make_state)
         self._optimizers.append(flat)
-        for index in range(self.num_param_sets) if self.num_param_sets > 1 else ():
+        if self.num_param_sets == 1:
+            return
+        for index in range(self.num_param_sets):
             if index not in self._parked_weights:
                 self._parked_weights[index] = self._make_state()
-                mapped.copy(self._parked_weights[index], shards.weights)
+                mapped.copy(self._parked_weights[index], fsdp.weights)
 
     @contextmanager
     def _changing_weights(self) -> Iterator[None]:
-        self._part.shards.settle()
+        self._shard.fsdp.wait_for_refresh()
         yield
-        self._part.shards.refresh()
+        self._shard.fsdp.start_refresh()
 
     def _perturb(self, perturbations: Sequence[Perturbation]) -> None:
         with self._changing_weights():
@@ -200,68 +206,76 @@ class RankWorker:
                 direction = Direction(perturbation.key, self._world.device)
                 if perturbation.shrink != 1 and self._matrices:
                     torch._foreach_mul_(self._matrices, perturbation.shrink)
-                for piece, values in self._part.views(self._part.shards.weights):
-                    noise = piece.made(self._shapes[piece.name], partial(direction.values, piece.name))
+                for shard_slice, values in self._shard.views(self._shard.fsdp.weights):
+                    noise = shard_slice.generate(
+                        self._full_shapes[shard_slice.name], partial(direction.values, shard_slice.name)
+                    )
                     values.add_(noise, alpha=perturbation.scale)
 
     @contextmanager
-    def _routed(self, routes: commands.RouterInputs) -> Iterator[None]:
-        part = self._part
+    def _routed(self, router_inputs: commands.RouterInputs) -> Iterator[None]:
+        shard = self._shard
         routing = self.routing
         assert routing
-        for index, mixture in part.mixtures.items():
-            mixture.copies.hot = routes.hot.get(index, ())
-        routing.start(routes.weight, None if routes.totals is None else torch.tensor(routes.totals))
+        for index, dispatcher in shard.dispatchers.items():
+            dispatcher.replicas.hot = router_inputs.hot_experts.get(index, ())
+        totals = None if router_inputs.totals is None else torch.tensor(router_inputs.totals)
+        routing.start(router_inputs.balance_weight, totals)
         yield
         routing.settle()
-        for mixture in () if routes.keeps_copies else part.mixtures.values():
-            mixture.copies.hot = ()
-            mixture.copies.drop()
+        if not router_inputs.keeps_replicas:
+            for dispatcher in shard.dispatchers.values():
+                dispatcher.replicas.hot = ()
+                dispatcher.replicas.free()
 
     @contextmanager
     def _perturbed(self, perturbation: Perturbation) -> Iterator[None]:
         """The gradients' memory keeps the weights meanwhile. Subtracting the noise would change their last bits."""
-        shards = self._part.shards
-        shards.gradients.copy_(shards.weights)
+        fsdp = self._shard.fsdp
+        fsdp.gradients.copy_(fsdp.weights)
         self._perturb([perturbation])
         yield
         with self._changing_weights():
-            shards.weights.copy_(shards.gradients)
+            fsdp.weights.copy_(fsdp.gradients)
 
-    def open(self, kind: str) -> Iterator[tuple[ShardPiece, Tensor]]:
+    def state_slices(self, kind: str) -> Iterator[tuple[ShardSlice, Tensor]]:
         """This rank's values of one kind of state, to read or to write, each until the next is asked for."""
-        self._part.shards.settle()
-        initial = ((piece, unit.home[span]) for piece, unit, span in self._part.pieces)
-        for piece, values in initial if kind == commands.INITIAL else self._part.views(self._flat(kind)):
-            yield piece, values
+        self._shard.fsdp.wait_for_refresh()
+        if kind == commands.INITIAL:
+            views = [(each, unit.local_shard[span]) for each, unit, span in self._shard.slices]
+        else:
+            views = self._shard.views(self._flat(kind))
+        for shard_slice, values in views:
+            yield shard_slice, values
             mapped.release(values)
 
-    def taken(self, kind: str) -> None:
-        """The values of that kind have been written."""
+    def finish_receiving(self, kind: str) -> None:
+        """Call it once all `state_slices` of that kind have been written. It is a collective."""
         if kind not in (commands.INITIAL, "gradients"):
             self._world.spread(self.num_updates)
         if kind in (commands.INITIAL, "weights"):
             for buffer in self.buffers.values():
                 self._world.spread(buffer)
-            self._part.shards.refresh()
-            self._part.shards.settle()
+            self._shard.fsdp.start_refresh()
+            self._shard.fsdp.wait_for_refresh()
 
     def _flat(self, kind: str) -> Tensor:
-        shards = self._part.shards
+        fsdp = self._shard.fsdp
         state = self._optimizers[self.active_param_set].state
-        return {"weights": shards.weights, "gradients": shards.gradients, **state}[kind]
+        return {"weights": fsdp.weights, "gradients": fsdp.gradients, **state}[kind]
 
 
-def _skeleton(own: TrainConfig, setup: commands.BuildShard) -> Any:
-    """The processes need share no folder. A model's own code comes from this machine's copy."""
-    trusted = own.trust_remote_code
+def _meta_model(config: TrainConfig, command: commands.BuildShard) -> Any:
+    """The ranks need share no folder. A model's own code comes from this machine's copy."""
+    trusted = config.trust_remote_code
     with tempfile.TemporaryDirectory() as folder:
-        for path in shape_folder(own.model or DEFAULT_MODEL, own.base, trusted).glob("*.py") if trusted else ():
-            shutil.copy(path, folder)
-        Path(folder, "config.json").write_text(setup.model_config, encoding="utf-8")
-        config = source.load_config(Path(folder), trusted)
-        config.tie_word_embeddings = setup.tied
-        model = skeleton(config, trusted)
+        if trusted:
+            for path in shape_folder(config.model or DEFAULT_MODEL, config.base, trusted).glob("*.py"):
+                shutil.copy(path, folder)
+        Path(folder, "config.json").write_text(command.config_json, encoding="utf-8")
+        model_config = source.load_config(Path(folder), trusted)
+        model_config.tie_word_embeddings = command.ties_embeddings
+        model = skeleton(model_config, trusted)
     for name, parameter in model.named_parameters():
-        parameter.requires_grad_(name not in setup.frozen)
+        parameter.requires_grad_(name not in command.frozen_names)
     return model
