@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from atoll.config.serve import EngineConfig
 from atoll.core.device import free_memory
+from atoll.core.errors import UserError
 from atoll.core.memory_limit import runtime_bytes, too_low
 from atoll.kernels.base import Backend
 
@@ -26,11 +27,14 @@ def plan_memory(
     unit_bytes: Mapping[int, int],
     other_bytes: int,
     window_units: int,
+    rollout_cache_bytes: int | None = None,
 ) -> ServingBudget:
     """Raises `UserError` if the model cannot fit.
 
     `unit_bytes` has the weights that may be streamed from disk, `window_units` at a time. `other_bytes` must stay in
     memory. The `num_local_ranks` processes of this machine share the host's memory.
+
+    An engine for rollouts cannot stream, since a trainer replaces its weights. It needs `rollout_cache_bytes` too.
     """
     fixed_bytes = other_bytes
     free = free_memory(backend.device) * 0.9
@@ -46,9 +50,17 @@ def plan_memory(
 
     weight_bytes = sum(unit_bytes.values())
     spare = available - weight_bytes
+    may_take_all = is_capped or config.cache_tokens or not backend.uses_host_memory
+    cache_bytes = spare if may_take_all else spare // 2
+    if rollout_cache_bytes is not None:
+        min_cache_bytes = _MIN_CACHE_BYTES + rollout_cache_bytes
+        if spare < min_cache_bytes:
+            needed = fixed_bytes + weight_bytes + min_cache_bytes
+            error = too_low(config.memory if is_capped else None, needed, "for the rollout engine")
+            raise UserError(f"{error} A worker can also --join from elsewhere, and divide the model by its --layout.")
+        return ServingBudget([], max(cache_bytes, min_cache_bytes))
     if spare >= max(_MIN_CACHE_BYTES, available // 10):
-        may_take_all = is_capped or config.cache_tokens or not backend.uses_host_memory
-        return ServingBudget([], spare if may_take_all else spare // 2)
+        return ServingBudget([], cache_bytes)
 
     window_bytes = min(window_units * max(unit_bytes.values(), default=0), weight_bytes)
     if available < window_bytes + _MIN_CACHE_BYTES:

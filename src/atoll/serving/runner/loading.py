@@ -175,12 +175,27 @@ class _ShardLoader:
         head_slices = dict(enumerate(spans(len(self._head_weight), num_slices), start=len(blocks(self._model))))
         unit_bytes |= dict.fromkeys(head_slices, head_bytes // max(num_slices, 1))
         window_units = 3 if self._plan.overlap == "halves" else 2
-        budget = plan_memory(self._config, self._backend, num_local_ranks, unit_bytes, other_bytes, window_units)
-        if budget.streamed_units and self._format.is_updated:
-            raise UserError(
-                "The engine's weights do not fit in the memory that is left. Have workers --join from elsewhere."
-            )
+        rollout_cache_bytes = None
+        if self._format.is_updated:
+            rollout_cache_bytes = self._rollout_cache_bytes()
+            if self._config.memory:
+                # A new weight arrives whole and in fp32, and merging an adapter into it takes as much again.
+                other_bytes += 8 * max(weight.numel() for weight in self._weights.values())
+        budget = plan_memory(
+            self._config, self._backend, num_local_ranks, unit_bytes, other_bytes, window_units, rollout_cache_bytes
+        )
         return budget, head_slices
+
+    def _rollout_cache_bytes(self) -> int:
+        """The KV cache of the longest rollout, and the fp32 embeddings that `load` takes out of the same budget."""
+        text = self._model.config.get_text_config()
+        num_heads = getattr(text, "num_attention_heads", 1)
+        num_key_heads = getattr(text, "num_key_value_heads", None) or num_heads
+        head_dim = getattr(text, "head_dim", None) or self._embedding_weight.shape[1] // num_heads
+        num_floats = 2 * len(self._own_blocks) * num_key_heads * head_dim * (self._config.context or 0) // self._plan.tp
+        if self._has_ends and self._backend.uses_host_memory:
+            num_floats += self._embedding_weight.numel()
+        return 4 * num_floats
 
     def _module_bytes(self, module: Any) -> int:
         if self._is_backend_linear(module):
