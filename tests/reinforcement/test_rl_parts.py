@@ -23,7 +23,7 @@ from atoll.serving.messages import Request, SamplingParams, WeightChange
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
 from atoll.serving.scheduler.sequence import Sequence
-from atoll.serving.weight_sync import apply, encode_changes
+from atoll.serving.weight_sync import apply_change, encode_changes
 from atoll.training.batch import Batch, concatenate
 from atoll.training.objectives.grpo import Grpo
 
@@ -106,7 +106,7 @@ def test_a_replica_stays_near_the_weights_and_equal_to_its_mirror(coding, share,
     for _ in range(12):
         weights += 0.01 * torch.randn(size, generator=draw)
         for change in (sent := list(encode_changes(weights, mirror, coding))):
-            apply(change, replica)
+            apply_change(change, replica)
         assert torch.equal(mirror, replica) and sum(len(change.payload) for change in sent) <= share * 4 * size
     # What a codec misses does not add up: the error stays below one step's change.
     assert (replica - weights).std() <= (0 if coding == "fp32" else 0.01)
@@ -115,7 +115,7 @@ def test_a_replica_stays_near_the_weights_and_equal_to_its_mirror(coding, share,
 @pytest.mark.parametrize("change", [WeightChange(0, "fp32", b"abc"), WeightChange(99, "int8", b"")])
 def test_a_change_that_does_not_fit_is_refused(change):
     with pytest.raises(ValueError, match="wrong size"):
-        apply(change, torch.zeros(10))
+        apply_change(change, torch.zeros(10))
 
 
 def test_no_page_of_older_weights_serves_a_later_prompt():

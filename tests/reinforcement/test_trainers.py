@@ -45,6 +45,14 @@ def test_two_trainers_give_the_weights_and_the_logs_of_one(start, rl, tmp_path):
     assert result["samples"] == 48
 
 
+def test_sharded_trainers_under_a_ceiling_resume_the_run_of_one_process(start, rl, tmp_path):
+    rl(steps=2)
+    start(trainers=2, layout="fsdp=2", memory="4GB").wait()
+    run = tmp_path / "run"
+    assert column(run, "islands") == [1, 1, 4, 4]
+    assert_as_one_trainer(run, rl("alone"))
+
+
 def test_each_trainer_has_its_own_worker_run_ahead(start, tmp_path):
     start(trainers=2, islands=4, steps=6).wait()
     run = tmp_path / "run"

@@ -143,7 +143,7 @@ class InProcessWorker(RolloutWorker):
 
     def load_weights(self, trained: TrainedWeights, weights: Tensor, version: int) -> None:
         if self.version < version:
-            self._engine.send(SetWeights(version, trained.stock(weights)))
+            self._engine.send(SetWeights(version, trained.engine_weights(weights)))
             self._engine.run(self._on_report, lambda: self.version == version)
 
     def run(self, until: Callable[[], bool]) -> None:
@@ -221,7 +221,7 @@ class RemoteWorker(RolloutWorker):
         self.coding = update.coding or self._choose_coding(len(update.weights), update.allowed_s)
         if is_first:
             self._channel.send(trained.follow)
-            self._mirror = None if self.is_local and self.coding == "fp32" else trained.origin()
+            self._mirror = None if self.is_local and self.coding == "fp32" else trained.initial_flat()
         if is_first or update.is_for_evaluation:  # The first change holds all that was learned so far.
             self.coding = min(self.coding, "int8", key=_CODINGS.index)
         started = time.monotonic()

@@ -46,7 +46,7 @@ class TrainedWeights:
             }
             self._token_rows = {name: source for name, source in row_sources(model).items() if name in follow.shapes}
 
-    def origin(self) -> Tensor:
+    def initial_flat(self) -> Tensor:
         """What the first changes are added to. Adapters start from nothing."""
         size = self._layout.size
         flat = mapped.scratch(size, torch.float32, cache_dir("scratch")) if self.on_disk else torch.zeros(size)
@@ -54,7 +54,7 @@ class TrainedWeights:
             mapped.copy(view, self._base_weights[name])
         return flat
 
-    def stock(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
+    def engine_weights(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
         """The weights that differ from the base weights. Adapters are merged, so they cost a forward pass nothing."""
         for name, weight in self._changed_weights(flat):
             yield name, weight
@@ -110,7 +110,7 @@ def encode_changes(weights: Tensor, mirror: Tensor | None, coding: Coding) -> It
         elif not torch.equal(values, mirror[span]):
             payload = values if coding == "fp32" else DENSE[coding](len(values)).encode(values - mirror[span])
             change = _change(start, coding, payload)
-            apply(change, mirror)
+            apply_change(change, mirror)
             yield change
         else:
             mapped.release(mirror[span])
@@ -121,7 +121,7 @@ def _change(start: int, coding: Coding, payload: Tensor) -> WeightChange:
     return WeightChange(start, coding, cast(bytes, payload.view(torch.uint8).numpy().data))
 
 
-def apply(change: WeightChange, flat: Tensor) -> None:
+def apply_change(change: WeightChange, flat: Tensor) -> None:
     """It raises `ValueError` if the change does not fit."""
     part = flat[change.start : change.start + _CHUNK_VALUES]
     codec = DENSE[change.coding](len(part))

@@ -31,7 +31,7 @@ from atoll.serving.replica import (
 from atoll.serving.runner.experts import ExpertHost
 from atoll.serving.runner.parallel_plan import ServingPlan
 from atoll.serving.runner.stage import Stage
-from atoll.serving.weight_sync import apply
+from atoll.serving.weight_sync import apply_change
 from atoll.serving.workers.all_reduce import StarSpoke
 from atoll.serving.workers.channel import (
     AllocateKVCache,
@@ -215,14 +215,14 @@ def _forward_commands(channel: WorkerChannel, engine: Engine, replica: ServingRe
                 engine.send(command)
             case FollowTrainer():
                 trained = replica.trained(command)
-                flat = trained.origin()
+                flat = trained.initial_flat()
             case WeightChange() if trained:
                 try:
-                    apply(command, flat)
+                    apply_change(command, flat)
                 except ValueError as error:
                     raise PeerLost(f"Lost {channel.name}: {error}.") from None
             case SwapWeights() if trained:
                 channel.send(Ping())
-                engine.send(SetWeights(command.version, trained.stock(flat)))
+                engine.send(SetWeights(command.version, trained.engine_weights(flat)))
             case _:
                 raise channel.out_of_turn(command)
