@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from atoll.core.flat_index import FlatIndex
+from atoll.models.token_rows import EMBEDDING_ROWS
 
 
 def place_together(parameters: Sequence[Tensor]) -> None:
@@ -32,6 +33,9 @@ def in_order(model: nn.Module) -> dict[str, nn.Parameter]:
     ordered: dict[str, nn.Parameter] = {}
     for group in storages.values():
         ordered.update(sorted(group, key=lambda named: named[1].storage_offset()))
+    if EMBEDDING_ROWS in ordered:
+        # Gradient buckets are sent from the end of the layout, and backward finishes this gradient last.
+        return {EMBEDDING_ROWS: ordered.pop(EMBEDDING_ROWS), **ordered}
     return ordered
 
 
