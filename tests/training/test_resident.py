@@ -188,4 +188,8 @@ def test_export_merges_an_adapter_one_layer_at_a_time(island, large):
     assert growth(lambda: export_final(saved.folder, saved.job.config)) < BOUND
     a, b = (saved.learner.state()["weights"][f"{name}.lora_{side}.default.weight"] for side in "AB")
     merged = load_file(large / "model.safetensors")[f"{name}.weight"] + 2 * b @ a
-    torch.testing.assert_close(final_weights(saved.folder.path)[f"{name}.weight"], merged)
+    exported = final_weights(saved.folder.path)
+    torch.testing.assert_close(exported[f"{name}.weight"], merged)
+    embedding = load_file(large / "model.safetensors")["model.embed_tokens.weight"]
+    embedding[list(saved.job.config.train_token_ids)] = saved.learner.state()["weights"]["token_rows.embedding"]
+    assert torch.equal(exported["model.embed_tokens.weight"], embedding)

@@ -194,6 +194,19 @@ def checked_merge(wrapped: Any, allocator: mapped.MmapAllocator) -> Any:
     return model
 
 
+class _InPlaceRowMerge(Releasing):
+    """Makes peft write trained token rows into these matrices. Its own `index_copy` would copy each into memory."""
+
+    def __init__(self, matrices: Sequence[Tensor]) -> None:
+        super().__init__()
+        self._addresses = {matrix.data_ptr() for matrix in matrices}
+
+    def __torch_function__(self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is Tensor.index_copy and args[0].data_ptr() in self._addresses:
+            func = Tensor.index_copy_
+        return super().__torch_function__(func, types, args, kwargs)
+
+
 def merge(wrapped: Any, allocator: mapped.MmapAllocator) -> Any:
     """The stock model, whose weights must be writable. Tied embeddings stay tied if they stay equal."""
     model = wrapped.get_base_model()
@@ -203,7 +216,7 @@ def merge(wrapped: Any, allocator: mapped.MmapAllocator) -> Any:
     if was_tied and any("base_layer" in end._modules or "token_adapter" in end._modules for end in ends):
         # peft merges in place, and each of the two would get the other's change too.
         head.weight = nn.Parameter(allocator.put(head.weight), requires_grad=False)
-    with Releasing(), warnings.catch_warnings():
+    with _InPlaceRowMerge([embedding.weight, head.weight]), warnings.catch_warnings():
         # It would mislead: they are tied again below if they are equal.
         warnings.filterwarnings("ignore", "Input and output embeddings are no longer tied")
         model = wrapped.merge_and_unload()
