@@ -7,10 +7,12 @@ from functools import partial
 import psutil
 import pytest
 import torch
-from families import assert_same_weights, save_model, tiny_model
+from families import assert_same_weights, save_model
 from processes import column, events, free_address, lines, until
 from results import assert_matches, wait
 from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from atoll.training.artifacts import weight_export
 
 ENDLESS = {"steps": 10**6, "compile": "never", "schedule": "constant", "warmup": 0}
 STEADY = {"schedule": "constant", "warmup": 0}
@@ -51,9 +53,14 @@ def test_a_checkpoint_moves_between_layouts(start, train, tmp_path):
     assert_same_weights(run, alone, 1e-3)
 
 
-def test_stock_transformers_loads_the_export_over_an_older_one(start, train, command, tmp_path):
+def test_stock_transformers_loads_the_export_over_an_older_one(start, train, command, tmp_path, monkeypatch):
     """Case 21."""
-    tiny_model("mistral").save_pretrained(out := tmp_path / "out", max_shard_size="20KB")
+    out = tmp_path / "out"
+    older = train("older", model=save_model(tmp_path / "mistral", "mistral"), steps=1)
+    with monkeypatch.context() as patch:
+        patch.setattr(weight_export, "save_model", partial(weight_export.save_model, max_shard_size="20KB"))
+        command("export", older, out=out)
+    assert len(list(out.glob("model-*"))) > 1
     start(layout="fsdp=2,tp=2", optimizer="sgd").wait()
     command("export", tmp_path / "run", out=out)
     model, info = AutoModelForCausalLM.from_pretrained(out, output_loading_info=True)

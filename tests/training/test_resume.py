@@ -186,7 +186,10 @@ def test_a_stored_run_of_each_format_resumes(version, thaw, train):
 )
 def test_a_stored_sweep_or_site_resumes(name, options, thaw, train):
     model, before = thaw(name)
-    run, clean = (train(out, model=model, **options) for out in ("run", "clean"))
+    run = train("run", model=model, **options)
+    # The stored adapter trains no token rows, and keeps it that way without being told.
+    as_stored = {"train_tokens": "none"} if "lora" in options else {}
+    clean = train("clean", model=model, **options, **as_stored)
     assert events(run, "resumed")[-1]["step"] == len(before) and lines(run)[: len(before)] == before
     for field in "loss", "grad_norm":
         assert column(run, field) == pytest.approx(column(clean, field), rel=1e-3)
