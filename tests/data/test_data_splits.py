@@ -1,5 +1,6 @@
 """Several sources, files that are named as splits, and slices."""
 
+from pathlib import Path
 from types import SimpleNamespace
 
 import datasets
@@ -8,8 +9,12 @@ import pytest
 from data.look_alikes import BYTES, answers_of, jsonl
 
 from atoll.core.errors import UserError
+from atoll.core.records import ReadNotes
 from atoll.data.prepare import ReadOptions, prepare, seq_len_for_whole_chats
+from atoll.data.preview import check_samples
 from atoll.data.readers.decoder import Decoder
+from atoll.data.rules_v1 import fingerprint_v1
+from atoll.serving.prompts import read_records
 
 
 def write(path, answers):
@@ -60,10 +65,63 @@ def test_several_sources_are_read_in_order(tmp_path):
     assert answers((write(tmp_path / "b.jsonl", [1]), write(tmp_path / "a.jsonl", [2, 3]))) == ["1", "2", "3"]
 
 
-def test_a_test_file_in_a_list_that_the_shell_expanded_is_pointed_out(tmp_path):
-    files = [write(tmp_path / name, [name]) for name in ("test.jsonl", "train.jsonl")]
-    notes = prepare(files, BYTES, ReadOptions(256)).stats.notes
-    assert any("trained on though their names say validation or test" in note for note in notes)
+def test_a_list_that_mixes_splits_is_refused_and_the_remedy_works(tmp_path):
+    """A shell makes such a list of an unquoted pattern."""
+    test, train, dev = (write(tmp_path / f"{name}.jsonl", [name]) for name in ("test", "train", "dev"))
+    folders = [str(Path(write(tmp_path / name / "a.jsonl", [name])).parent) for name in ("test", "train")]
+    for sources in ([test, train], folders):
+        for read in (answers, read_prompts, lambda sources: check_samples(sources, {}, "train")):
+            with pytest.raises(UserError, match=r"test(\.jsonl)? is named as test data.*to train on"):
+                read(sources)
+    with pytest.raises(UserError, match=r"train\.jsonl is named as train data.*to evaluate on.*train\.jsonl::train"):
+        answers([test, train], "eval")
+    assert answers([f"{test}::train", train]) == answers([test, f"{train}::train"], "eval") == ["test", "train"]
+    assert answers([dev, test]) == ["dev", "test"]
+
+
+def write_with_splits(path, splits):
+    path.write_text(jsonl([{"prompt": "q", "completion": split, "Split": split} for split in splits]))
+    return str(path)
+
+
+def read_prompts(sources, **options):
+    return [record.fields["completion"] for record in read_records(sources, ReadNotes(), purpose="train", **options)]
+
+
+def test_a_split_column_divides_the_rows(tmp_path):
+    splits = ["test", "train", "Validation", "other", "test_sft"]
+    path = write_with_splits(tmp_path / "a.jsonl", splits)
+    corpus = prepare(path, BYTES, ReadOptions(256))
+    assert answers_of(corpus) == read_prompts(path) == answers(f"{path}::train") == ["train", "other"]
+    assert any(
+        note.startswith("Rows skipped since their split") and note.endswith(" 3.") for note in corpus.stats.notes
+    )
+    assert answers(path, "eval") == ["test", "Validation", "other", "test_sft"]
+    assert answers_of(prepare(path, BYTES, ReadOptions(256, {"split": "-"}))) == splits
+    assert read_prompts(path, columns_left_out=["split"]) == splits
+
+
+def test_test_rows_are_trained_on_only_if_they_are_all_or_are_asked_for(tmp_path):
+    held_out = write_with_splits(tmp_path / "a.jsonl", ["test", "dev"])
+    corpus = prepare(held_out, BYTES, ReadOptions(256))
+    assert answers_of(corpus) == read_prompts(held_out) == ["test", "dev"] and not corpus.stats.notes
+    training = write_with_splits(tmp_path / "b.jsonl", ["train"])
+    assert answers(str(tmp_path)) == read_prompts([held_out, training]) == ["train"]
+    write_with_splits(tmp_path / "test.jsonl", ["test"])
+    assert answers(f"{tmp_path}::test+train")[0] == "test"
+
+
+def test_skipped_rows_need_no_answers(tmp_path):
+    path = tmp_path / "a.jsonl"
+    path.write_text(jsonl([{"prompt": "q", "split": "test"}, {"prompt": "q", "completion": "a", "split": "train"}]))
+    check_samples(str(path), {}, "train")
+    assert answers(str(path)) == ["a"]
+
+
+def test_version_1_still_identifies_a_run_by_all_its_rows(tmp_path):
+    path = write_with_splits(tmp_path / "a.jsonl", ["test", "train"])
+    all_rows = prepare(path, BYTES, ReadOptions(256, {"split": "-"}))
+    assert fingerprint_v1([path], BYTES, ReadOptions(256), uses_default_template=False) == all_rows.fingerprint
 
 
 SLICES = {

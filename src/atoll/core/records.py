@@ -44,6 +44,16 @@ class ReadNotes:
         if len(self._ignored_columns) < _MAX_IGNORED_COLUMNS:
             self._ignored_columns.add(name[:40].encode(errors="replace").decode())
 
+    def copy(self) -> "ReadNotes":
+        copied = ReadNotes()
+        copied.restore(self)
+        return copied
+
+    def restore(self, earlier: "ReadNotes") -> None:
+        """Go back to an earlier `copy`, so that reading the same data again counts nothing twice."""
+        self._counts = earlier._counts.copy()
+        self._ignored_columns = earlier._ignored_columns.copy()
+
     def sentences(self) -> list[str]:
         sentences = [f"{what}: {times:,}." for what, times in sorted(self._counts.items()) if times]
         if self._ignored_columns:

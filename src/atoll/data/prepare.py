@@ -25,13 +25,13 @@ from atoll.data.corpus import MANIFEST, VERSION, Corpus
 from atoll.data.encoder import Encoder, tokenizer_definition
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
 from atoll.data.schemas import Columns
-from atoll.data.sources import DataSource, find_parts
+from atoll.data.sources import DataSource, find_parts, select_rows
 from atoll.data.splits import Purpose
 from atoll.data.writer import CorpusWriter
 
 __all__ = ["BUILTIN", "BUILTIN_EVAL", "ReadOptions", "days_prepared", "prepare", "seq_len_for_whole_chats"]
 
-_RULES_VERSION = 4
+_RULES_VERSION = 5
 """Raise this whenever the same input would give other rows, so that no cache holds the old ones."""
 
 
@@ -116,6 +116,7 @@ class _Preparation:
         self._source = ", ".join(sources)
         self._tokenizer = tokenizer
         self._reading = reading
+        self._purpose = purpose
         self._stop_if_overlong = stop_if_overlong
         self._notes = ReadNotes()
         self._columns = Columns(reading.columns)
@@ -133,7 +134,7 @@ class _Preparation:
         reading = self._reading
         inputs = [
             [VERSION, _RULES_VERSION],
-            [[part.content_id for part in self._parts], self._notes.sentences()],
+            [[(part.content_id, part.split_spec) for part in self._parts], self._purpose, self._notes.sentences()],
             [self._definition, tokenizer.special_tokens_map, leading_ids(tokenizer), tokenizer.chat_template],
             [
                 reading.seq_len,
@@ -152,7 +153,7 @@ class _Preparation:
         notes = self._notes
         writer = CorpusWriter(folder, largest_id=max(self._tokenizer.get_vocab().values()))
         encoder = Encoder(self._tokenizer, self._definition, seq_len, self._reading.overlong == "drop", writer.add)
-        for part in self._parts:
+        for part in select_rows(self._parts, self._purpose, self._columns.left_out, notes):
             if part.text:
                 self._formats.add("text")
                 encoder.add_document(part.text(), ends_in_eos=False)

@@ -14,8 +14,8 @@ from atoll.core.records import BadRecord, ReadNotes, Record
 from atoll.core.values import is_blank, plain_name
 from atoll.data.extra_columns import LEAVE_OUT
 from atoll.data.schemas import Columns
-from atoll.data.sources import first_local_part
-from atoll.data.splits import Purpose
+from atoll.data.sources import check_named_paths, first_local_part
+from atoll.data.splits import Purpose, split_of_row, unwanted_row_splits
 
 _NUM_RECORDS = 10
 _RL_PROMPT_COLUMNS = ("messages", "conversations", "conversation", "prompt", "question", "instruction", "text")
@@ -65,18 +65,25 @@ def _check_first_records(
     is_header: Callable[[Sequence[str]], bool],
     check: Callable[[dict[str, Any]], object],
 ) -> None:
+    check_named_paths(sources, purpose)
+    # The full reading may skip these rows, and a test row often has no answer.
+    unwanted_splits = unwanted_row_splits(purpose, spec=None, columns_left_out=())
     for source in listed(sources):
         with suppress(OSError):  # Each verb has its own words for these.
             part = first_local_part(source, is_header, purpose)
             if part and part.text:
                 next(part.text(), None)
             elif part and part.records:
-                _check_records(part.records(), check)
+                _check_records(part.records(), check, unwanted_splits)
 
 
-def _check_records(records: Iterator[Record], check: Callable[[dict[str, Any]], object]) -> None:
+def _check_records(
+    records: Iterator[Record], check: Callable[[dict[str, Any]], object], unwanted_splits: tuple[str, ...]
+) -> None:
     try:
         for place, fields in islice(records, _NUM_RECORDS):
+            if split_of_row(fields) in unwanted_splits:
+                continue
             try:
                 check(fields)
             except BadRecord as error:

@@ -21,6 +21,7 @@ from atoll.data.extra_columns import (
     refuse_unread_input,
     same_turns,
 )
+from atoll.data.splits import SPLIT_COLUMN, split_of_row
 
 _USUAL_PAIRS = [
     ("instruction", "output"),
@@ -104,7 +105,8 @@ class Columns:
         columns = {name: theirs[name][0] for name in used}
         unread = {name: value for name, value in fields.items() if name and name not in columns.values()}
         for name in unread:
-            notes.ignore_column(name)
+            if plain_name(name) != SPLIT_COLUMN or SPLIT_COLUMN in self.left_out or not split_of_row(fields):
+                notes.ignore_column(name)
         given = {
             name: (fields[column], repr(column))
             for name, column in columns.items()

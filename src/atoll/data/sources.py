@@ -4,7 +4,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -14,6 +14,7 @@ from atoll.core.errors import UserError
 from atoll.core.files import cache_root, sha256
 from atoll.core.owned_files import written_by_atoll
 from atoll.core.records import ReadNotes, Record
+from atoll.core.values import is_blank
 from atoll.data.readers.arrow import read_arrow, saved_shards
 from atoll.data.readers.builtin import builtin_text
 from atoll.data.readers.decoder import Decoder
@@ -29,9 +30,11 @@ from atoll.data.splits import (
     Purpose,
     files_for,
     files_of_split,
-    note_held_out_files,
     read_slices,
+    refuse_mixed_splits,
     split_names,
+    split_of_row,
+    unwanted_row_splits,
 )
 
 _ABOUT_THE_DATA = re.compile(
@@ -50,6 +53,8 @@ class DataSource(NamedTuple):
     check_unchanged: Callable[[], None] = lambda: None
     """Call it after reading: rows of a file that changed meanwhile must not be cached under its old content."""
     name: str = ""
+    split_spec: str | None = None
+    """The SPLIT of `PATH::SPLIT` or `owner/name::SPLIT`, if the user wrote one."""
 
 
 def find_parts(
@@ -59,14 +64,53 @@ def find_parts(
     purpose: Purpose = "all",
 ) -> list[DataSource]:
     """For training or evaluation, folders and globs leave out the files that are named for the other."""
+    check_named_paths(sources, purpose)
     file_part = partial(_file_part, is_header=is_header, decoder=Decoder())
     parts = [part for source in listed(sources) for part in _source_parts(source, file_part, notes, purpose)]
     if len(parts) > 1:
         notes.count("Files read", len(parts))
-    named = [path for path, split in map(local_path, listed(sources)) if not split and path.is_file()]
-    if purpose == "train" and len(named) > 1:
-        note_held_out_files(named, notes)
     return parts
+
+
+def check_named_paths(sources: str | Sequence[str] | None, purpose: Purpose) -> None:
+    """Refuse a test file that is listed beside training files, or for evaluation the reverse."""
+    named = [path for path, split in map(local_path, listed(sources)) if not split and path.exists()]
+    refuse_mixed_splits(purpose, named)
+
+
+def select_rows(
+    parts: Sequence[DataSource], purpose: Purpose, columns_left_out: Collection[str], notes: ReadNotes
+) -> Iterator[DataSource]:
+    """The parts without the rows whose `split` column names the other purpose. Read each before taking the next.
+
+    If that leaves no row, the user pointed at nothing else, and the parts come again with all their rows.
+    """
+    notes_before = notes.copy()
+    has_data = False
+    has_skipped = False
+
+    def wanted_records(records: Callable[[], Iterator[Record]], unwanted: tuple[str, ...]) -> Iterator[Record]:
+        nonlocal has_data, has_skipped
+        for record in records():
+            if unwanted and split_of_row(record.fields) in unwanted:
+                has_skipped = True
+                notes.count(
+                    f"Rows skipped since their split column says {' or '.join(unwanted)} (--columns split=- keeps them)"
+                )
+            else:
+                has_data = has_data or not all(map(is_blank, record.fields.values()))
+                yield record
+
+    for part in parts:
+        if part.records:
+            unwanted = unwanted_row_splits(purpose, part.split_spec, columns_left_out)
+            yield part._replace(records=partial(wanted_records, part.records, unwanted))
+        else:
+            has_data = True
+            yield part
+    if has_skipped and not has_data:
+        notes.restore(notes_before)
+        yield from parts
 
 
 def first_local_part(source: str, is_header: Callable[[Sequence[str]], bool], purpose: Purpose) -> DataSource | None:
@@ -93,10 +137,12 @@ def _source_parts(
     path, split = local_path(source)
     if not path.exists() and _may_be_on_hub(source):
         hub = find_on_hub(source)
-        return [DataSource(f"hub {tuple(hub)}", records=partial(read_hub, hub, purpose == "v1"))]
+        spec = hub.split if source.count(":") > 1 else None
+        return [DataSource(f"hub {tuple(hub)}", records=partial(read_hub, hub, purpose == "v1"), split_spec=spec)]
     files = _find_files(source, path, notes)
     if split:
-        return _split_parts(source, files, split, partial(file_part, purpose="train"), notes)
+        parts = _split_parts(source, files, split, partial(file_part, purpose="train"), notes)
+        return [part._replace(split_spec=split) for part in parts]
     if purpose == "v1":
         files = list(filter(_has_v1_suffix, files))
     return [file_part(file, notes, purpose=purpose) for file in files_for(purpose, files, notes)]

@@ -1,15 +1,17 @@
-"""Which split a file belongs to by its name, and slices of splits such as `train[:1%]`."""
+"""Which split a file, a sheet or a row belongs to, and slices of splits such as `train[:1%]`."""
 
 import os
 import re
+import shlex
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from itertools import islice
 from pathlib import Path
-from typing import Literal
+from typing import Any, Literal
 
 from atoll.core.errors import UserError
 from atoll.core.records import ReadNotes, Record
+from atoll.core.values import plain_name
 from atoll.data.readers.files import format_of
 
 Purpose = Literal["train", "eval", "all", "v1"]
@@ -22,6 +24,8 @@ _SPLITS = {
     **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
 }
 _UNWANTED = {"train": ("validation", "test"), "eval": ("train",)}
+SPLIT_COLUMN = "split"
+_LONGEST_SPLIT_NAME = 32
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _SLICE = r"[\w.-]+(?:\[[-\d_%: ]*\])?(?:\(\w+\))?"
 SPLIT_PATTERN = rf"{_SLICE}(?: *\+ *{_SLICE})*"
@@ -38,10 +42,44 @@ def files_for(purpose: Purpose, files: list[Path], notes: ReadNotes) -> list[Pat
     return kept
 
 
-def note_held_out_files(files: list[Path], notes: ReadNotes) -> None:
-    """Of files that are all named for training. A shell turns data/*.jsonl into such a list."""
-    count = sum(split in _UNWANTED["train"] for split in _splits_of(files))
-    notes.count("Files that are trained on though their names say validation or test, since each was given", count)
+def refuse_mixed_splits(purpose: Purpose, paths: list[Path]) -> None:
+    """Refuse a list of files and folders in which only some are named for the other purpose.
+
+    A shell turns data/*.jsonl into such a list, and a user may also mean it. Nothing tells the two apart.
+    """
+    if purpose not in _UNWANTED or len(paths) < 2:
+        return
+    unwanted = {
+        path: split for path, split in zip(paths, _splits_of(paths), strict=True) if split in _UNWANTED[purpose]
+    }
+    if not unwanted or unwanted.keys() == set(paths):
+        return
+    path, split = next(iter(unwanted.items()))
+    verb = "train" if purpose == "train" else "evaluate"
+    # A single file is its own `train` split, but a folder's files go by their own names.
+    own_split = "train" if path.is_file() else "SPLIT"
+    raise UserError(
+        f"{path} is named as {split} data, but it is among the data to {verb} on. "
+        "Leave it out, or give the folder or the pattern in quotes, which skips such files. "
+        f"To {verb} on it anyway, write {shlex.quote(f'{path}::{own_split}')}."
+    )
+
+
+def unwanted_row_splits(purpose: Purpose, spec: str | None, columns_left_out: Collection[str]) -> tuple[str, ...]:
+    """The values of the `split` column whose rows are skipped. A split that `PATH::SPEC` asks for is never one."""
+    if SPLIT_COLUMN in columns_left_out:
+        return ()
+    unwanted = _UNWANTED.get(purpose, ())
+    asked = {_SPLITS.get(name.lower()) for name in split_names(spec or "")}
+    return () if asked.intersection(unwanted) else unwanted
+
+
+def split_of_row(fields: Mapping[str, Any]) -> str | None:
+    """`train`, `validation` or `test`, if the row has a `split` column that names one."""
+    for name, value in fields.items():
+        if isinstance(value, str) and len(value) <= _LONGEST_SPLIT_NAME and plain_name(name) == SPLIT_COLUMN:
+            return _split_in(value, whole_name=False)
+    return None
 
 
 def unwanted_sheets(purpose: Purpose, titles: list[str]) -> list[str]:

@@ -13,7 +13,7 @@ from atoll.core.errors import UserError
 from atoll.core.records import MAX_RECORD_CHARS, ReadNotes, Record, too_large
 from atoll.core.values import plain_name
 from atoll.data.schemas import Columns
-from atoll.data.sources import find_parts
+from atoll.data.sources import find_parts, select_rows
 from atoll.data.splits import Purpose
 from atoll.serving.model_info import ModelInfo
 
@@ -63,22 +63,30 @@ def without_double_markup(content: str | Chat, column_names: Collection[str], mo
 
 
 def read_records(
-    sources: str | Sequence[str], notes: ReadNotes, columns: Collection[str] = COLUMNS, purpose: Purpose = "all"
+    sources: str | Sequence[str],
+    notes: ReadNotes,
+    columns: Collection[str] = COLUMNS,
+    purpose: Purpose = "all",
+    columns_left_out: Collection[str] = (),
 ) -> Iterator[Record]:
     """A table's header is known by one of the `columns`."""
 
     def is_header(names: Sequence[str]) -> bool:
         return any(plain_name(name) in columns for name in names)
 
-    for source in listed(sources):
-        yield from _records(source, notes, is_header, purpose)
+    return _records(sources, notes, is_header, purpose, columns_left_out)
 
 
 def _records(
-    source: str, notes: ReadNotes, is_header: Callable[[Sequence[str]], bool], purpose: Purpose = "all"
+    sources: str | Sequence[str],
+    notes: ReadNotes,
+    is_header: Callable[[Sequence[str]], bool],
+    purpose: Purpose = "all",
+    columns_left_out: Collection[str] = (),
 ) -> Iterator[Record]:
+    source = ", ".join(listed(sources))
     try:
-        for part in find_parts(source, is_header, notes, purpose):
+        for part in select_rows(find_parts(sources, is_header, notes, purpose), purpose, columns_left_out, notes):
             if part.records:
                 yield from part.records()
             elif part.text:
