@@ -1,8 +1,12 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet --constraint constraints.txt
+CORES ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
+# A worker takes whole files, in the order that tests/conftest.py gives. Each worker holds its own copy of torch.
+XDIST := --dist loadfile --no-loadscope-reorder --maxprocesses 8
 
-.PHONY: install demo docs test test-lowest lint bench-install
+.PHONY: install demo docs lint test test-slow tier-quick tier-slow tier-timing test-lowest bench-install
+.NOTPARALLEL:
 
 install: .venv/.base
 
@@ -27,8 +31,20 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-test: lint
-	$(BIN)/pytest
+test: lint tier-quick
+
+test-slow: tier-slow tier-timing
+
+tier-quick: .venv/.dev
+	$(BIN)/pytest --tier quick --numprocesses $(CORES) $(XDIST)
+
+# One worker more than there are cores, since these tests often wait for their processes.
+tier-slow: .venv/.dev
+	$(BIN)/pytest --tier slow --numprocesses $$(($(CORES) + 1)) $(XDIST)
+
+# One at a time, since other load would change what they measure.
+tier-timing: .venv/.dev
+	$(BIN)/pytest --tier timing
 
 .venv/.lowest: .venv/.dev tests/lowest.py
 	rm -rf .venv/lowest
@@ -37,6 +53,6 @@ test: lint
 
 # The newer packages in .venv announce pytest plugins that their lowest versions lack.
 test-lowest: .venv/.lowest
-	PYTHONPATH=$(CURDIR)/.venv/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest $(TESTS)
+	PYTHONPATH=$(CURDIR)/.venv/lowest PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(BIN)/pytest -p pytest_timeout $(TESTS)
 
 bench-install: .venv/.bench

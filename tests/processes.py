@@ -1,31 +1,41 @@
 """The `atoll` command in real processes. They fork from one that has imported torch, so each starts in milliseconds."""
 
-import gc
 import json
 import multiprocessing
 import os
 import socket
 import sys
 import time
-from functools import partial
+from functools import cache, partial
+from multiprocessing import forkserver
 from pathlib import Path
+from unittest.mock import patch
 
 import psutil
 from delay_line import enter
 
 _context = multiprocessing.get_context("forkserver")
-_context.set_forkserver_preload(
-    ["peft", "atoll.training.run", "atoll.cli.train", "atoll.serving.api.server", "atoll.reinforcement.run"]
-)
+_context.set_forkserver_preload(["warm_up"])
+_MAX_RESERVATIONS = 64 if sys.platform == "linux" else 0
+_reservations = []
+
+
+@cache
+def _start_fork_server():
+    """It finds `warm_up` only through PYTHONPATH, since Python 3.11 does not pass `sys.path` on to it."""
+    folders = filter(None, [str(Path(__file__).parent), os.environ.get("PYTHONPATH")])
+    with patch.dict(os.environ, PYTHONPATH=os.pathsep.join(folders)):
+        forkserver.ensure_running()
 
 
 def _run(arguments, log, environment, folder, prepare):
-    gc.freeze()  # A collection would copy every page of the forked heap.
     os.environ.clear()
     os.environ.update(environment)
     os.chdir(folder)
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
+    # The fork server ignores an ImportError, which would only make every test slower.
+    assert "warm_up" in sys.modules, "The fork server could not import tests/warm_up.py."
     for step in prepare:
         step()
 
@@ -37,6 +47,7 @@ def _run(arguments, log, environment, folder, prepare):
 class Process:
     def __init__(self, arguments, log, prepare=(), environment=None):
         """`prepare` holds functions that the new process calls first."""
+        _start_fork_server()
         self.log = log
         settings = ([*map(str, arguments)], log, {**os.environ, **(environment or {})}, log.parent, prepare)
         self.process = _context.Process(target=_run, args=settings)
@@ -86,8 +97,19 @@ def until(condition, timeout_s=120):
 
 
 def free_address():
-    with socket.create_server(("127.0.0.1", 0)) as server:
-        return f"127.0.0.1:{server.getsockname()[1]}"
+    """An address that refuses connections until somebody listens there.
+
+    On Linux the port stays bound, so the system gives it to no other test, not even while its server restarts.
+    A server that names the port can still take it, since both sockets have SO_REUSEADDR and this one never listens.
+    """
+    reservation = socket.socket()
+    reservation.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+    reservation.bind(("127.0.0.1", 0))
+    port = reservation.getsockname()[1]
+    _reservations.append(reservation)
+    while len(_reservations) > _MAX_RESERVATIONS:
+        _reservations.pop(0).close()
+    return f"127.0.0.1:{port}"
 
 
 def lines(folder, key="loss", name="metrics.jsonl"):

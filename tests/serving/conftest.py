@@ -19,7 +19,7 @@ def family(tmp_path_factory):
 def generate(family, tmp_path):
     def generate(**options):
         usual = {"model": family(), "prompts": write_prompts(tmp_path / "usual.jsonl"), "max_tokens": 24}
-        return atoll.generate(**usual | {"dtype": "float32", "threads": 2, "ignore_eos": True} | options)
+        return atoll.generate(**usual | {"dtype": "float32", "threads": 1, "ignore_eos": True} | options)
 
     return generate
 
