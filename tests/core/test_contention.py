@@ -120,6 +120,7 @@ def test_the_monitor_follows_the_load_and_leaves_torchs_threads_and_bits_alone(i
     assert usable_threads() == 2
 
 
+@pytest.mark.timing
 @linux
 def test_passive_waiting_stops_the_spinning_and_leaves_no_threads_behind(two_threads):
     """After each operation a worker spins 300,000 times, or 100. Other threads' CPU time counts those spins."""

@@ -83,6 +83,7 @@ TEXT_FILES = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", TEXT_FILES)
 def test_a_gigabyte_of_text_is_refused_before_it_is_expanded(tmp_path, name):
     reader, start, repeated, message = TEXT_FILES[name]
@@ -97,6 +98,7 @@ def test_a_gigabyte_line_of_prompts_is_refused(tmp_path):
         next(records)
 
 
+@pytest.mark.slow
 def test_records_near_the_limits_are_read(tmp_path):
     text = "a, [{\n" * MB + "b" * 18 * MB
     (tmp_path / "a.jsonl").write_text(2 * json.dumps({"text": text, "ids": [0] * 1_900_000}))

@@ -19,6 +19,7 @@ def test_mutated_files_are_read_or_refused():
     check_target(target, 800)
 
 
+@pytest.mark.slow
 def test_well_formed_files_with_odd_values_are_read_or_refused():
     seeds = target.seeds()
     for number in range(1600):

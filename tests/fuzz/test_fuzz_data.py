@@ -1,3 +1,4 @@
+import pytest
 from fuzz import data_target
 from fuzz.mutations import check_target
 
@@ -7,5 +8,6 @@ def test_every_seed_is_read_and_not_refused():
         data_target.read(seed)
 
 
+@pytest.mark.slow
 def test_mutated_data_files_are_read_or_cleanly_refused():
     check_target(data_target, count=4000)

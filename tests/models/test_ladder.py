@@ -226,6 +226,7 @@ def test_too_many_blocks_are_refused(trained, recipe, command, tmp_path):
     assert "must be 0 to 4" in command("eval", code=2, model=model, data=recipe["data"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("random", [False, True])
 def test_adapters_of_a_fleet_name_a_ladder_model_as_their_base(random, recipe, tmp_path):
     address, outs = free_address(), [tmp_path / "first", tmp_path / "joiner"]

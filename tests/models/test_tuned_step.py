@@ -84,6 +84,7 @@ def test_recomputing_changes_nothing(family):
     assert_stock_result(tiny_model(family), make_rows(), recompute=True)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family, changes", [("mistral", {"sliding_window": 300}), ("gemma2", {}), ("minimax", {})])
 @pytest.mark.parametrize("lengths", [(700, 700), (900, 30)])
 def test_long_rows_go_in_tiles_with_the_same_result(family, changes, lengths):
@@ -122,6 +123,7 @@ def test_onednn_products():
     assert_stock_result(tiny_model("qwen2"), make_rows(), kernels=kernels)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["llama", "qwen3", "gpt2"])
 @pytest.mark.parametrize("lora", [False, True])
 def test_bfloat16_is_close_to_float32(family, lora):
@@ -129,6 +131,7 @@ def test_bfloat16_is_close_to_float32(family, lora):
     assert assert_stock_result(model, make_rows(), tolerance=0.06, kernels=select_backend(CPU, torch.bfloat16)).packed
 
 
+@pytest.mark.slow
 def test_traced_kernels_equal_stock(monkeypatch):
     """Traces as the compiler does, but generates no C++, which would take a minute."""
     real = torch.compile

@@ -144,6 +144,7 @@ def assert_stock_result(stock, plan, size):
     return splits
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("family", [*(family for family in FAMILIES if family != "mamba"), *MORE_FAMILIES])
 def test_ranks_add_up_to_the_stock_model(family, size):
@@ -238,6 +239,7 @@ def stand_in(family, dtype=torch.float32):
     return model
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize("family", ["qwen3", "mixtral", "lfm2"])
 def test_trial_on_a_stand_in_changes_nothing(family, dtype):
@@ -304,6 +306,7 @@ class OddMlp(nn.Module):
         return self.finish(self, x, self.fc2(self.fc1(x).relu()))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("finish", "kept", "allows_sequence_parallel"),
     [
@@ -325,6 +328,7 @@ def test_code_after_the_exit(finish, kept, allows_sequence_parallel):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [False, True])
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_split_modules_can_be_fused(family, lora):
@@ -347,6 +351,7 @@ def test_split_modules_can_be_fused(family, lora):
     assert_same_gradients(stock, ranks, splits)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("size", [2, 3])
 @pytest.mark.parametrize("family", ["llama", "gemma2", "gpt2"])
 def test_dropout_draws_the_masks_of_one_process(family, size):

@@ -127,6 +127,7 @@ def test_tool_turns_are_read_by_the_model_and_not_scored(caller, rl, trained_on,
     assert max(groups_of(run)[0]["rewards"]) == 4 and column(run, "tool_calls")[0] > 8
 
 
+@pytest.mark.timing
 def test_a_tool_that_hangs_ends_its_own_rollout_alone(caller, rl, tmp_path):
     data = write_rows(tmp_path / "prompts.jsonl", [{"prompt": "Tired!"}, {"prompt": "Sum?"}])
     run = rl(**caller | {"temperature": 0.1}, data=data, steps=1, group_size=2, call_timeout=3)

@@ -24,6 +24,7 @@ from atoll.models.presets import byte_tokenizer
 ROOT = Path(__file__).parents[2]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("options", [{}, {"staleness": 1}, {"lora": 4, "train_embeddings": True}], ids=str)
 def test_a_tiny_random_model_learns_with_the_defaults(options, recipe, rewards, tmp_path):
     given = {"model": recipe["model"], "data": recipe["data"], "reward": f"{rewards}:letters", "max_tokens": 16}

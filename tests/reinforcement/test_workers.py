@@ -6,7 +6,7 @@ from functools import partial
 import psutil
 import pytest
 from families import assert_same_weights, save_model
-from namespaces import slow_link, unavailable
+from namespaces import slow_link
 from processes import column, events, free_address, lines, on_host, until
 from rollouts import completions_of, groups_of, hold_commit, signal_at_pass, slow_from_pass
 
@@ -136,7 +136,8 @@ def test_the_doctor_names_a_slow_worker(start_with_workers, tmp_path):
     assert found(tmp_path / "run") == {("slow_compute", "w1")}
 
 
-@pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
+@pytest.mark.timing
+@pytest.mark.netns
 @pytest.mark.parametrize("coding", ["auto", "fp32"])
 def test_a_slow_link_gets_coarser_changes_or_else_a_finding(coding, start, tmp_path):
     token, run = {"ATOLL_TOKEN": "a secret for tests"}, tmp_path / "run"

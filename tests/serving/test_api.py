@@ -6,6 +6,7 @@ import random
 import shutil
 import signal
 import socket
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import openai
@@ -302,13 +303,28 @@ def test_a_full_queue_is_refused_and_clients_that_leave_free_their_places(serve)
 
 
 def test_a_delay_shows_in_its_own_phase_and_the_phases_add_up(serve):
+    """Each request waits 0.3 s in prefill and 0.6 s in decode, and one of them waits in the queue for the other.
+
+    Load can only lengthen a phase. The phases add up, so a delay that is counted in the wrong one leaves its own short.
+    """
     server = serve([slow_passes(0.3)], max_running=1).ready()
+    blocker = post(server)  # It holds the only place until both have arrived. A cancelled request counts in no phase.
+    until(lambda: server.metric("running") == 1)
+    started = time.monotonic()
     with ThreadPoolExecutor(2) as pool:
-        list(pool.map(lambda prompt: server.complete(prompt, max_tokens=3), "ab"))
+        replies = pool.map(lambda prompt: server.complete(prompt, max_tokens=3), "ab")
+        until(lambda: server.metric("waiting") == 2)
+        blocker.close()
+        list(replies)
     until(lambda: server.metric("request_seconds_count") == 2)
+    elapsed_s = time.monotonic() - started
     seconds = {phase: server.metric("request_phase_seconds_sum", phase=phase) for phase in PHASES}
     assert sum(seconds.values()) == pytest.approx(server.metric("request_seconds_sum"))
-    assert seconds["queue"] > 0.5 and 0.6 <= seconds["prefill"] < 1.1 < seconds["decode"] and seconds["respond"] < 0.3
+    assert sum(seconds.values()) <= 2 * elapsed_s
+    assert min(seconds.values()) >= 0
+    assert seconds["queue"] >= 0.9
+    assert seconds["prefill"] >= 0.6
+    assert seconds["decode"] > 1.1
     assert server.metric("pass_phase_seconds_total", phase="forward") >= 1.8
 
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import openai
 import psutil
 import pytest
-from namespaces import slow_link, unavailable
+from namespaces import slow_link
 from processes import on_host, until
 from served import PROMPTS, save_adapter, slow_passes, stock_model
 
@@ -158,7 +158,7 @@ def test_joiners_that_do_not_belong_are_refused(serve, family):
     assert "--quantize is int8 here" in serve((), token, join=server.address, quantize="int8").wait(2).errors
 
 
-@pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
+@pytest.mark.netns
 def test_a_rank_behind_a_slow_link_is_sent_the_model(serve, family, tmp_path):
     with slow_link(20) as network:
         address, token = f"{network.addresses[0]}:8000", {"ATOLL_TOKEN": "the workers' secret"}

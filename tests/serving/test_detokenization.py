@@ -69,6 +69,7 @@ def random_tokens(draw, tokenizer, is_valid=False):
     return tokens
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("skips", [True, False])
 @pytest.mark.parametrize("kind", KINDS)
 def test_any_tokens_give_stock_decodes_text(kind, skips):
@@ -94,6 +95,7 @@ def test_a_long_run_of_byte_tokens_keeps_every_character(kind):
     assert written(kind, tokenizer_of(kind).encode(text)).text == text
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("includes_stop", [False, True])
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_completion_ends_at_the_token_that_completes_a_stop_string(kind, includes_stop):

@@ -41,9 +41,11 @@ def assert_stock(result, model, prompts=PROMPTS, length=24):
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 @pytest.mark.parametrize("name", FAMILIES)
 def test_every_family_answers_as_the_stock_model(generate, family, name, kernels):
-    assert_stock(generate(model=family(name), kernels=kernels, batch_tokens=64), stock_model(family(name)))
+    result = generate(model=family(name), kernels=kernels, batch_tokens=64, threads=2)
+    assert_stock(result, stock_model(family(name)))
 
 
+@pytest.mark.slow
 def test_the_command_prints_what_transformers_generates(tmp_path, capsys):
     model, chat = (
         stock_model(save_model(tmp_path / "m", eos_token_id=[*range(0, 250, 7), END])),
@@ -261,6 +263,7 @@ def test_a_killed_run_resumes_and_another_runs_file_is_left_alone(generate, fami
         assert path.read_bytes() == before
 
 
+@pytest.mark.slow
 @needs_proc
 @pytest.mark.parametrize("kernels", ["auto", "torch"])
 def test_a_model_larger_than_the_ceiling_answers_under_it(tmp_path, kernels):

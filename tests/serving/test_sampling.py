@@ -19,6 +19,7 @@ from atoll.serving.sampling.sampler import SampleRequest, sample
 from atoll.serving.scheduler.sequence import Sequence
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("top_k", "top_p"), [(0, 1.0), (5, 1.0), (0, 0.6), (20, 0.7), (0, 0.99)])
 def test_draws_follow_transformers_distribution_with_openais_penalties(top_k, top_p):
     torch.manual_seed(0)

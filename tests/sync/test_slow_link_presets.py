@@ -197,6 +197,7 @@ def test_a_checkpoint_in_the_middle_of_a_round_holds_everything(name):
     assert all(torch.equal(exchange.replica.weights, clean[0].replica.weights) for exchange in resumed + clean)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", STATEFUL)
 def test_every_preset_finds_the_minimum(name):
     choice = short(name, density=0.25, **{"outer_momentum": 0.5} if name == "eager" else {})

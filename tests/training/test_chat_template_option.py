@@ -114,6 +114,7 @@ def requests(draw):
     return request
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("template", [None, WITH_TOOLS], ids=["own", "given"])
 @settings(max_examples=8)
 @given(batch=st.lists(requests(), min_size=6, max_size=6))

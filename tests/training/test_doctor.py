@@ -5,7 +5,7 @@ import signal
 
 import pytest
 from faults import hold_at, nan_at, signal_at, slow_steps
-from namespaces import slow_link, unavailable
+from namespaces import slow_link
 from planted import FAULTS, impatient, slow_clock, slow_pair
 from processes import column, events, lines, on_host, until
 from results import assert_matches, wait
@@ -15,7 +15,6 @@ from atoll.diagnose.doctor import diagnose
 
 TOKEN = {"ATOLL_TOKEN": "a secret for tests"}
 ENDLESS = {"steps": 10**6, "warmup": 0, "compile": "never"}
-needs_network = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
 
 
 def found(run):
@@ -66,6 +65,7 @@ def test_every_island_holds_every_islands_times(fleet, tmp_path, sync):
     assert sync != "exact" or received == pytest.approx(sent, rel=0.1)
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize(
     ("name", "sync"),
     [
@@ -90,6 +90,7 @@ def test_a_planted_fault_is_named_and_those_who_waited_are_not(fleet, text, tmp_
         assert name != "memory leak" or "Traceback" not in islands[0].errors
 
 
+@pytest.mark.timing
 def test_a_frozen_island_does_not_blame_those_who_went_on_and_a_live_run_can_be_asked(fleet, text, tmp_path, command):
     first, *_ = fleet(3, cues={0: [signal_at(8, signal.SIGSTOP)]}, sync="exact", **text, **ENDLESS)
     until(lambda: events(tmp_path / "island1", "finding") and len(lines(tmp_path / "island1")) > 8)
@@ -132,6 +133,7 @@ def test_a_latecomer_holds_what_happened_before_it_came(fleet, start, text, tmp_
     assert diagnose(tmp_path / "late").rounds[0][0].step == 1
 
 
+@pytest.mark.timing
 def test_a_slow_island_is_warned_of_steps_aside_and_is_taken_back(fleet, text, tmp_path):
     (factor := tmp_path / "factor").write_text("40")
     run, cues = tmp_path / "island0", {1: [impatient, slow_clock(6, factor)]}
@@ -147,6 +149,7 @@ def test_a_slow_island_is_warned_of_steps_aside_and_is_taken_back(fleet, text, t
     assert ("slow_compute", "i1") in found(run)
 
 
+@pytest.mark.timing
 def test_an_island_that_is_aside_goes_on_when_the_others_die(fleet, text, tmp_path):
     cues = {1: [impatient, slow_clock(6, 40)]}
     first, _ = fleet(2, cues=cues, sync="streaming", batch=8, **text, **ENDLESS)
@@ -157,7 +160,8 @@ def test_an_island_that_is_aside_goes_on_when_the_others_die(fleet, text, tmp_pa
     assert int(events(tmp_path / "island1", "started")[1]["message"].split()[3]) > reached
 
 
-@needs_network
+@pytest.mark.timing
+@pytest.mark.netns
 def test_the_ring_is_reordered_round_a_slow_link_with_the_same_result(wired, train, text, tmp_path):
     run, go = tmp_path / "island0", tmp_path / "go"
     with slow_link(None, 3) as network:
@@ -174,7 +178,8 @@ def test_the_ring_is_reordered_round_a_slow_link_with_the_same_result(wired, tra
     assert_matches(run, train("alone", model="tiny", batch=3, steps=24, lr=1e-3, **text))
 
 
-@needs_network
+@pytest.mark.timing
+@pytest.mark.netns
 def test_a_pair_with_a_slow_link_exchanges_through_a_third_island(wired, tmp_path):
     run = tmp_path / "island0"
     with slow_link(None, 3) as network:
@@ -185,7 +190,8 @@ def test_a_pair_with_a_slow_link_exchanges_through_a_third_island(wired, tmp_pat
         until(lambda: any(flow.path == "through i0" for step in diagnose(run).rounds[-1] for flow in step.flows))
 
 
-@needs_network
+@pytest.mark.timing
+@pytest.mark.netns
 def test_an_island_behind_a_slow_line_is_named_steps_aside_and_returns(wired, tmp_path):
     run = tmp_path / "island0"
     with slow_link(None, 3) as network:

@@ -32,6 +32,7 @@ def test_a_host_name_that_leads_nowhere_is_not_listened_on(address, message, mon
         listen_on(HOST_NAME, 0, "--listen")
 
 
+@pytest.mark.timing
 @pytest.mark.slow
 def test_an_island_that_tokenizes_for_long_is_waited_for(start, tmp_path):
     """The joiner waits for the first site's tokens, and then the first site for the joiner's."""

@@ -7,7 +7,7 @@ from impostor import let_an_impostor_in
 from results import assert_matches
 
 
-@pytest.mark.slow
+@pytest.mark.timing
 def test_the_group_forms_again_and_the_losses_are_those_of_one_process(start, train, tmp_path):
     start(prepare=[partial(let_an_impostor_in, tmp_path / "proofs")], layout="fsdp=2").wait()
     assert "False" in (tmp_path / "proofs").read_text()

@@ -11,12 +11,11 @@ import psutil
 import pytest
 from families import save_model
 from faults import time_products_at
-from namespaces import slow_link, unavailable
+from namespaces import slow_link
 from processes import as_flags, column, events, free_address, lines, on_host, until
 from results import assert_matches, wait
 
 STEADY = {"schedule": "constant", "warmup": 0, "compile": "never"}
-needs_namespaces = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
 
 
 @pytest.fixture
@@ -115,7 +114,8 @@ def test_a_lost_process_ends_the_others(island, tmp_path, victim):
         assert "the same command resumes" in process.wait(1).errors
 
 
-@needs_namespaces
+@pytest.mark.timing
+@pytest.mark.netns
 def test_a_machine_that_falls_silent_ends_the_island(island, tmp_path):
     with slow_link(100) as network:
         processes = island(2, network=network, layout="fsdp=2", steps=10**6, failure_timeout=0.4, **STEADY)

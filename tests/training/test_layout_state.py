@@ -106,6 +106,7 @@ def test_a_sharded_island_joins_a_run_under_way_and_outlives_its_first_island(st
     assert column(run) == pytest.approx(column(alone), rel=1e-3)
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize("number, words", [(signal.SIGKILL, "killed by SIGKILL"), (signal.SIGSTOP, "frozen")])
 def test_an_island_that_loses_a_process_names_it_and_resumes(start, tmp_path, number, words):
     run = tmp_path / "run"

@@ -6,12 +6,12 @@ import subprocess
 
 import pytest
 from faults import hold_at, signal_at, slow_steps
-from namespaces import slow_link, unavailable
+from namespaces import slow_link
 from processes import column, events, lines, on_host, until
 from results import assert_matches, wait
 from soak import soak
 
-pytestmark = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
+pytestmark = [pytest.mark.netns, pytest.mark.timing]
 PORT = 7600
 
 

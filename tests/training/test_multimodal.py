@@ -43,6 +43,7 @@ def is_text(name):
     return any(part in name for part in ("language_model", "text_model", "lm_head"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("lora", [None, 2])
 @pytest.mark.parametrize("family", MULTIMODAL)
 def test_the_text_is_trained_and_the_export_is_whole(family, lora, folders, recipe, chats, tmp_path):

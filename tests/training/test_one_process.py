@@ -95,6 +95,7 @@ def test_a_config_without_weights_starts_from_the_seed(train, tmp_path):
     assert column(first) == column(again) != column(other)
 
 
+@pytest.mark.slow
 def test_an_overfitted_model_stops_at_the_templates_end_of_turn(tmp_path):
     folder, data = save_model(tmp_path / "base", eos_token_id=0), tmp_path / "one.jsonl"
     tokenizer = AutoTokenizer.from_pretrained(folder)

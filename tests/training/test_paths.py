@@ -2,11 +2,11 @@
 
 import pytest
 from faults import hold_at
-from namespaces import two_paths, unavailable
+from namespaces import two_paths
 from processes import column, events, lines, on_host, until
 from results import assert_matches, wait
 
-pytestmark = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
+pytestmark = [pytest.mark.netns, pytest.mark.timing]
 
 
 def test_a_run_outlasts_a_throttle_and_then_the_loss_of_the_path_that_it_joined_by(start, train, tmp_path):

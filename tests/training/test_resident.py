@@ -140,6 +140,7 @@ def test_the_fence_does_not_wait_for_a_slow_store(island):
     assert_same_state({"weights": saved.learner.replica.layout.views(before)}, keeper.folder.latest().tensors)
 
 
+@pytest.mark.slow
 def test_a_follower_is_sent_the_state_and_a_step(island):
     donor, joiner = island(), island("joiner", trained=False)
     feeds, keeper = StateSender(donor, lambda: None), CheckpointManager(joiner, lambda: None)

@@ -75,6 +75,7 @@ def forget_start(run):
     (run / "run.json").write_text(json.dumps(record))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("where", ["out", "default", "store", "unrecorded"])
 def test_a_template_that_prints_the_date_resumes_on_another_day(where, earlier, dated, recipe, tmp_path):
     options = recipe | {"model": dated, "out": None if where == "default" else "run"}
@@ -106,6 +107,7 @@ def test_a_joiner_reads_its_own_data_with_the_runs_date(earlier, dated, train, s
     assert column(tmp_path / "joiner", "islands")[-1] == 2
 
 
+@pytest.mark.slow
 def test_rl_resumes_on_another_day(earlier, dated, chats, tmp_path):
     (tmp_path / "reward.py").write_text("def score(completion, row):\n    return len(completion)\n")
     options = {"model": dated, "data": chats, "reward": "reward.py:score", "batch": 2, "group_size": 2}

@@ -5,10 +5,10 @@ import re
 import pytest
 from families import assert_same_weights
 from faults import hold_at, slow_steps
-from namespaces import slow_link, unavailable
+from namespaces import slow_link
 from processes import column, events, lines, on_host, until
 
-pytestmark = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
+pytestmark = [pytest.mark.netns, pytest.mark.timing]
 
 
 def test_auto_follows_the_link_down_and_up(start, tmp_path):

@@ -56,6 +56,7 @@ def test_the_others_take_over_from_a_stalled_island_until_it_is_back(count, vict
     assert_same_weights(tmp_path / "island0", tmp_path / "island1")
 
 
+@pytest.mark.timing
 def test_the_all_reduce_returns_when_the_stalls_are_over(fleet, tmp_path):
     run, go = tmp_path / "island0", tmp_path / "go"
     islands = fleet(2, cues={0: [machine(2e-4)], 1: [machine(2e-4), hold_at(4, go)]}, sync="exact", steps=30)

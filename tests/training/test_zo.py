@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 import torch
 from families import assert_same_weights, final_weights, save_model, stock_loss
-from namespaces import slow_link, unavailable
+from namespaces import slow_link
 from processes import column, events, lines, on_host, until
 from results import wait
 from tiers import before, dawdle_while_alone, force, forced, killed_before
@@ -159,7 +159,7 @@ def test_a_damaged_line_ends_the_replay(start, train, tmp_path):
     assert_same_weights(tmp_path / "run", train("clean", **ZO))
 
 
-@pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
+@pytest.mark.netns
 def test_a_joiner_on_a_slow_link_is_sent_slopes_and_no_weights(start, tmp_path):
     run, secret = tmp_path / "run", {"ATOLL_TOKEN": "a secret for tests"}
     cues = [before(step, partial(dawdle_while_alone, run)) for step in range(3, 60)]
