@@ -45,16 +45,16 @@ def _signal_self(numbers, _learner):
 
 
 def _signal_while_following(numbers):
-    pieces = StateReceiver._pieces
+    pieces = StateReceiver._receive_snapshot
 
     def pieces_on_cue(self, stream):
-        StateReceiver._pieces = pieces
+        StateReceiver._receive_snapshot = pieces
         for index, piece in enumerate(pieces(self, stream)):
             if index == 1:
                 _signal_self([*numbers], None)
             yield piece
 
-    StateReceiver._pieces = pieces_on_cue
+    StateReceiver._receive_snapshot = pieces_on_cue
 
 
 def signal_at(step, *numbers):
@@ -190,7 +190,7 @@ def _go_deaf(step, agree, exchange, now):
             gather(*arguments)
             link._outstanding[object()] = pending = Pending(list, link._pulse)
             if link._failure:
-                pending.settle(link._failure)
+                pending.complete(link._failure)
             return pending
 
         link.all_gather = unheard
@@ -198,7 +198,7 @@ def _go_deaf(step, agree, exchange, now):
 
 
 def miss_report(step):
-    """From this step's report on, the others get what the island sends, but it gets nothing until the epoch breaks."""
+    """From this step's report on, the others get what the island sends, but it gets none until the generation ends."""
     return partial(_wrap, Exchange, "agree", _go_deaf, step)
 
 

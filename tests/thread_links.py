@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from torch import Tensor
 
 from atoll.core.errors import PeerLost
-from atoll.net.collectives.link import NO_BODY, Link, OnMail, Pending, gather_bytes, reduce_bytes
+from atoll.net.collectives.link import NO_BODY, Link, OnMessage, Pending, gather_bytes, reduce_bytes
 from atoll.net.collectives.traffic_meter import Traffic
 
 T = TypeVar("T")
@@ -46,10 +46,10 @@ class _ThreadLink:
         pending = Pending(lambda: tensor.copy_(gathered[source]) if self.rank in targets else tensor)
         return self._bring(tensor.detach(), gathered, pending)
 
-    def listen(self, on_mail: OnMail, max_body_bytes: int) -> None:
+    def listen(self, on_message: OnMessage, max_body_bytes: int) -> None:
         def deliver() -> None:
             while mail := self._table.inboxes[self.rank].get():
-                on_mail(*mail)
+                on_message(*mail)
 
         threading.Thread(target=deliver, name="atoll-mail", daemon=True).start()
 
@@ -74,13 +74,13 @@ class _ThreadLink:
             self._table.closed = self._table.closed or f"Member {self.rank} closed its link."
             for brought in self._table.rounds.values():
                 for _, _, pending in brought.values():
-                    pending.settle(self._table.closed)
+                    pending.complete(self._table.closed)
             self._table.rounds.clear()
 
     def _bring(self, tensor: Tensor, gathered: list[Tensor] | None, pending: Pending[T]) -> Pending[T]:
         with self._table.lock:
             if self._table.closed:
-                pending.settle(self._table.closed)
+                pending.complete(self._table.closed)
                 return pending
             brought = self._table.rounds.setdefault(self._num_issued, {})
             brought[self.rank] = (tensor, gathered, pending)
@@ -106,7 +106,7 @@ class _ThreadLink:
             if gathered is not None:
                 gathered.extend(tensor.to(own.device, copy=True) for tensor in tensors)
         for _, _, pending in parts:
-            pending.settle()
+            pending.complete()
 
 
 def thread_links(size: int) -> list[Link]:

@@ -13,7 +13,7 @@ from atoll.cli import run
 from atoll.cli.common import parse
 from atoll.config.probe import ProbeConfig
 from atoll.config.train import TrainConfig
-from atoll.net.messages import FileChunk
+from atoll.net.messages import FileData
 from atoll.net.transport.channel import PeerLeft
 from atoll.net.transport.handshake import dial
 from atoll.probe import protocol
@@ -132,7 +132,7 @@ def test_callers_that_do_not_belong_leave_the_probe_undisturbed(start, tmp_path)
     for join, reason in (join_as("\x1b[2J", "h:1"), "printable"), (join_as("c", "nowhere"), "not an address"):
         with pytest.raises(PeerLeft, match=reason):
             protocol.request(dial(address, TOKEN, protocol.PROBING), join, 10)
-    (connection := dial(address, TOKEN, protocol.PROBING)).send(FileChunk(b"\xc1", False))
+    (connection := dial(address, TOKEN, protocol.PROBING)).send(FileData(b"\xc1", False))
     with pytest.raises(ConnectionError):
         connection.receive(10)
     assert (

@@ -33,14 +33,14 @@ class Replay:
     unsent_bytes = 0
 
     def __init__(self, data):
-        self._rest = memoryview(data)
+        self._unfilled = memoryview(data)
 
     def read_nowait(self, into):
-        if len(into) and not self._rest:
+        if len(into) and not self._unfilled:
             raise ConnectionError("the connection was closed")
-        size = min(len(into), len(self._rest))
-        into[:size] = self._rest[:size]
-        self._rest = self._rest[size:]
+        size = min(len(into), len(self._unfilled))
+        into[:size] = self._unfilled[:size]
+        self._unfilled = self._unfilled[size:]
         return size
 
     def read_into(self, into, timeout_s=None):
@@ -86,7 +86,7 @@ def read_pieces(data):
                 if isinstance(frame, Segment):
                     merger.add(0, frame, 2.0)
                 else:
-                    splitter.hear(frame, 2.0)
+                    splitter.on_ack(frame, 2.0)
                     splitter.take(3.0)
 
 
@@ -139,9 +139,9 @@ def seeds():
         m.JoinQuery("desk", True),
         m.FileOffer("desk", {"lr": 0.1, "nested": [{"a": None}]}, {"base/weights": m.FileInfo("0" * 64, 5)}, ["a:1"]),
         m.FileRequest("0" * 64, 3),
-        m.FileChunk(b"\0\xff" * 20, True),
+        m.FileData(b"\0\xff" * 20, True),
         m.PipeRequest("0a", "1-e", "0a", "1b", ["a:1", "b:1"], 1),
-        m.Status(3, m.Phase.TRAINING, plan=m.Proposal("00000001-ab", 7, "0a", [member], [1], [("0a", "0a", "0a")])),
+        m.Status(3, m.Phase.TRAINING, proposal=m.Proposal("00000001-ab", 7, "0a", [member], [1], [("0a", "0a", "0a")])),
         m.TelemetryMessage([b"{}"], 1.5, 2.5),
         m.StreamItem(b"header", 0),
     ]

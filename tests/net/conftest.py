@@ -61,16 +61,16 @@ class Islands:
         return [first, *others]
 
     def enter(self, fleet):
-        """The link of its next epoch."""
-        fleet.end_epoch(0, "", staying=True)
+        """The link of its next generation."""
+        fleet.end_generation(0, "", staying=True)
         self.until(lambda: fleet.plan)
         return fleet.connect(torch.device("cpu"))
 
     def form(self, *fleets):
         for fleet in fleets:
-            self.stack.callback(fleet.end_epoch, 0, "", False)
-            fleet.end_epoch(0, "", staying=False)
-            fleet._state.set(needs=len(fleets))
+            self.stack.callback(fleet.end_generation, 0, "", False)
+            fleet.end_generation(0, "", staying=False)
+            fleet._membership.set(min_islands=len(fleets))
         return list(self.pool.map(self.enter, fleets))
 
     def contact(self, address, name="joiner", token=TOKEN, may_rename=False):

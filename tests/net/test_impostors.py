@@ -27,7 +27,7 @@ def test_an_impostor_is_found_before_any_tensor_and_the_group_forms_again(island
         patch.setattr(connect, "PROOF_S", 0.5)
         patch.setattr(Rendezvous, "set", publish_after_an_impostor)
         for fleet in fleets:
-            fleet.end_epoch(0, "", staying=False)
+            fleet.end_generation(0, "", staying=False)
         attempts = [islands.pool.submit(islands.enter, fleet) for fleet in fleets]
         assert [type(attempt.exception(60)) for attempt in attempts] == [PeerLost, PeerLost]
     assert any(impostor.heard for impostor in impostors), "gloo should have taken one for a member"

@@ -1,7 +1,7 @@
 import math
 
 from atoll.net.membership.known_addresses import MAX_ADDRESSES, KnownAddresses
-from atoll.net.membership.liveness import Liveness, ProgressBeat
+from atoll.net.membership.liveness import Liveness, ProgressWatchdog
 
 
 def nothing(_peer):
@@ -34,7 +34,7 @@ def test_an_island_that_was_frozen_blames_nobody():
 
 
 def test_the_deadline_for_progress_follows_the_steps():
-    pulse = ProgressBeat(2.0, now=0.0)
+    pulse = ProgressWatchdog(2.0, now=0.0)
     assert not pulse.stuck_s(100.0)
     pulse.beat(1.0, warming_up=False)
     assert (pulse.stuck_s(20.0), pulse.stuck_s(22.0)) == (0.0, 21.0)
@@ -43,7 +43,7 @@ def test_the_deadline_for_progress_follows_the_steps():
 
 
 def test_the_deadline_grows_as_islands_go_and_not_as_they_come_and_go():
-    pulse = ProgressBeat(1.0, now=0.0)
+    pulse = ProgressWatchdog(1.0, now=0.0)
     for now in range(2, 22, 2):
         pulse.num_islands = 4
         pulse.beat(now, warming_up=False)

@@ -16,7 +16,7 @@ TIMEOUT_S, BEAT_S, CHAOS_S, PATIENCE_S = 1.0, 0.25, 3.0, 30.0
 
 @dataclass(eq=False)
 class Node:
-    """A stand-in for training. Its state is the list of the epochs that committed each step."""
+    """A stand-in for training. Its state is the list of the generations that committed each step."""
 
     state: Membership
     liveness: Liveness = field(default_factory=lambda: Liveness(TIMEOUT_S))
@@ -45,7 +45,7 @@ class World:
         state = Membership(Member(name, name, name), 1, TIMEOUT_S, lambda: f"{self.draw.getrandbits(32):x}")
         self.nodes[name] = node = Node(state)
         state.hold_until = self.now + self.draw.choice([0, 0.5])
-        state.rest(0, "")
+        state.announce_state(0, "")
         self.at(self.draw.random() * BEAT_S, node, self.beat)
 
     def run(self, until_s):
@@ -72,37 +72,37 @@ class World:
 
     def hear(self, node, member, status):
         node.liveness.hear(member.id, self.now)
-        node.state.hear(member, status)
+        node.state.update_peer(member, status)
 
     def beat(self, node):
         self.at(BEAT_S, node, self.beat)
         node.liveness.overslept(self.now)
         for peer in node.liveness.silent(self.now, lambda _: float("inf")):
             node.liveness.forget(peer)
-            node.state.lose(peer)
-        self.train(node) if node.state.plan else self.follow(node)
+            node.state.remove_peer(peer)
+        self.train(node) if node.state.proposal else self.follow(node)
 
     def train(self, node):
         """A round ends for a member some time after all have arrived at it. The first is for settling."""
-        state, plan = node.state, node.state.plan
+        state, proposal = node.state, node.state.proposal
         node.donor = None
-        if state.broken:
+        if state.failure:
             node.round = 0
-            state.leave_epoch()
-            return state.rest(len(node.log), node.history)
+            state.leave_generation()
+            return state.announce_state(len(node.log), node.history)
         if state.own.phase is Phase.DONE:
             return None
-        arrived = self.rounds.setdefault((plan.epoch, node.round), {})
+        arrived = self.rounds.setdefault((proposal.epoch, node.round), {})
         arrived.setdefault(state.member.id, (node.log, state.wants_pause, node))
-        if len(arrived) < len(plan.members) or any(other.side != node.side for _, _, other in arrived.values()):
+        if len(arrived) < len(proposal.members) or any(other.side != node.side for _, _, other in arrived.values()):
             return None
         logs = [log for log, _, _ in arrived.values()]
         longest = max(logs, key=len)
         assert all(log == longest[: len(log)] for log in logs), "two histories met in one epoch"
         assert not node.round or all(log == longest for log in logs)
-        node.log, node.history = [*longest, plan.epoch] if node.round else longest, plan.epoch
+        node.log, node.history = [*longest, proposal.epoch] if node.round else longest, proposal.epoch
         node.round += 1
-        state.set(step=len(node.log), history=node.history, needs=0)
+        state.set(step=len(node.log), history=node.history, min_islands=0)
         if node.round > 1 and any(pause for _, pause, _ in arrived.values()):
             state.set(phase=Phase.DONE)
         return None
@@ -111,17 +111,17 @@ class World:
         donor = node.donor
         if donor and donor.state.member.id in node.state.peers and donor.side == node.side:
             node.log, node.history = donor.log, donor.history
-            return node.state.rest(len(node.log), node.history)
+            return node.state.announce_state(len(node.log), node.history)
         node.donor = self.nodes.get(node.state.donor)
-        return node.state.rest(len(node.log), node.history, lagging=node.donor is not None)
+        return node.state.announce_state(len(node.log), node.history, lagging=node.donor is not None)
 
     def check(self, node):
-        if (plan := node.state.plan) is None:
+        if (proposal := node.state.proposal) is None:
             self.entered.discard(node)
         elif node not in self.entered:
             self.entered.add(node)
-            members, seated = self.plans.setdefault(plan.epoch, (plan.members, set()))
-            assert plan.members == members and node.state.member in members and node not in seated
+            members, seated = self.plans.setdefault(proposal.epoch, (proposal.members, set()))
+            assert proposal.members == members and node.state.member in members and node not in seated
             seated.add(node)
 
     def fault(self):
@@ -137,8 +137,8 @@ class World:
                 each.side = self.draw.randint(0, 1)
 
     def is_one(self, step):
-        plans = [node.state.plan for node in self.nodes.values()]
-        whole = all(plan and plan == plans[0] and len(plan.members) == len(plans) for plan in plans)
+        plans = [node.state.proposal for node in self.nodes.values()]
+        whole = all(proposal and proposal == plans[0] and len(proposal.members) == len(plans) for proposal in plans)
         return whole and all(node.round > 1 and len(node.log) > step for node in self.nodes.values())
 
 
@@ -165,64 +165,64 @@ def test_any_faults_end_in_one_epoch_and_one_history(thousand):
         simulate(seed)
 
 
-def ready(name, step=0, history="", needs=1):
-    state = Membership(Member(name, name, name), needs, TIMEOUT_S)
-    state.rest(step, history)
+def ready(name, step=0, history="", min_islands=1):
+    state = Membership(Member(name, name, name), min_islands, TIMEOUT_S)
+    state.announce_state(step, history)
     return state
 
 
 def talk(*states, now=0.0):
     for _ in range(4):
         for one, other in itertools.permutations(states, 2):
-            one.hear(other.member, other.own)
+            one.update_peer(other.member, other.own)
         for state in states:
             state.advance(now)
 
 
 def test_the_history_further_ahead_wins_and_then_the_later_one():
     for behind, ahead in (((7, "00000009-a"), (8, "00000002-b")), ((7, "00000002-b"), (7, "00000009-a"))):
-        a, b = ready("a", *behind, needs=2), ready("b", *ahead, needs=2)
+        a, b = ready("a", *behind, min_islands=2), ready("b", *ahead, min_islands=2)
         talk(a, b)
         assert (a.donor, a.own.phase, b.donor, b.own.phase) == ("b", Phase.BEHIND, None, Phase.READY)
 
 
 def test_the_first_step_waits_for_enough_islands_and_no_later_one_does():
-    a, b, c = (ready(name, needs=3) for name in "abc")
+    a, b, c = (ready(name, min_islands=3) for name in "abc")
     talk(a, b)
-    assert a.plan is b.plan is None
+    assert a.proposal is b.proposal is None
     talk(a, b, c)
-    assert a.plan == b.plan == c.plan and len(a.plan.members) == 3
-    a.set(needs=0)
+    assert a.proposal == b.proposal == c.proposal and len(a.proposal.members) == 3
+    a.set(min_islands=0)
     for peer in "bc":
-        a.lose(peer)
+        a.remove_peer(peer)
     a.advance(0.0)
-    assert a.broken == "Lost island b."
-    a.leave_epoch()
+    assert a.failure == "Lost island b."
+    a.leave_generation()
     a.advance(0.0)
-    assert [member.name for member in a.plan.members] == ["a"]
+    assert [member.name for member in a.proposal.members] == ["a"]
 
 
 def test_the_hub_is_the_island_that_all_can_reach():
-    hub, b, c = (ready(name, needs=3) for name in "abc")
+    hub, b, c = (ready(name, min_islands=3) for name in "abc")
     for _ in range(3):
         talk(hub, b)
         talk(hub, c)
-    assert hub.plan == b.plan == c.plan and hub.plan.hub == "a"
-    hub.lose("c")
+    assert hub.proposal == b.proposal == c.proposal and hub.proposal.hub == "a"
+    hub.remove_peer("c")
     hub.advance(0.0)
-    hub.leave_epoch()
+    hub.leave_generation()
     talk(hub, b)
-    assert b.broken == "Island a left the epoch."
+    assert b.failure == "Island a left the generation."
 
 
 @pytest.mark.parametrize(("last_step", "a_trains"), [(11, True), (13, False)])
 def test_a_side_that_has_paused_waits_to_see_where_the_other_stops(last_step, a_trains):
-    a, b = ready("a", 12, "00000002-a", needs=0), ready("b", 11, "00000002-b", needs=0)
+    a, b = ready("a", 12, "00000002-a", min_islands=0), ready("b", 11, "00000002-b", min_islands=0)
     b.advance(0.0)
     talk(a, b)
-    assert a.plan is None and b.wants_pause
-    b.leave_epoch()
-    b.rest(last_step, "00000002-b")
+    assert a.proposal is None and b.wants_pause
+    b.leave_generation()
+    b.announce_state(last_step, "00000002-b")
     b.advance(0.0)
     talk(b, a)
-    assert (bool(a.plan), bool(b.plan)) == (a_trains, not a_trains)
+    assert (bool(a.proposal), bool(b.proposal)) == (a_trains, not a_trains)

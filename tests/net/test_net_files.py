@@ -82,7 +82,7 @@ def test_an_interrupted_transfer_goes_on_from_where_it_stopped(joiner, tmp_path,
 
     monkeypatch.setattr(fetcher, "PROGRESS_S", 0.0)
     with pytest.raises(KeyboardInterrupt):
-        joiner.fetch(weights(joiner), tmp_path / "into", report=interrupt)
+        joiner.fetch(weights(joiner), tmp_path / "into", on_event=interrupt)
     if damaged:
         next(cache_dir("files").glob(f"{PARTIAL}*")).write_bytes(bytes(1000))
     assert joiner.fetch(weights(joiner), tmp_path / "into").bytes_reused == (0 if damaged else server.CHUNK_BYTES)

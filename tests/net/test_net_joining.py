@@ -104,7 +104,7 @@ def test_any_island_may_go_and_the_others_form_a_new_epoch(islands, machines):
 def test_connecting_is_given_up_when_a_member_goes(islands):
     first, doomed = islands.group("ab")
     entering = islands.pool.submit(islands.enter, first)
-    doomed.rest(0, "")
+    doomed.announce_state(0, "")
     islands.until(lambda: doomed.plan)
     doomed.mesh.close()
     with pytest.raises(PeerLost):

@@ -15,8 +15,8 @@ MEMBER = m.Member("0a", "désk", "1b")
 MESSAGES = [
     m.Hello(MEMBER, "run", "127.0.0.1:7600"),
     m.FileOffer("desk", {"lr": 0.1, "nested": [{"a": None}]}, {"model/weights": m.FileInfo("0" * 64, 5)}, []),
-    m.FileChunk(b"\0\xff" * 20, True),
-    m.Status(3, m.Phase.TRAINING, plan=m.Proposal("00000001-ab", 7, "0a", [MEMBER], [1])),
+    m.FileData(b"\0\xff" * 20, True),
+    m.Status(3, m.Phase.TRAINING, proposal=m.Proposal("00000001-ab", 7, "0a", [MEMBER], [1])),
     m.StreamItem(b"header", 12),
 ]
 

@@ -15,12 +15,12 @@ from proxy import Proxy
 from atoll.core.errors import PeerLost, UserError
 from atoll.net import messages as m
 from atoll.net.collectives import pipes
-from atoll.net.collectives.multipath.relay import StripedRelay
+from atoll.net.collectives.multipath.relay import MultipathRelay
 from atoll.net.collectives.relay import Relay
 from atoll.net.membership import peer
-from atoll.net.membership.connections import Mesh
+from atoll.net.membership.connections import PeerConnections
 from atoll.net.membership.contact import listen_near
-from atoll.net.membership.known_addresses import Book
+from atoll.net.membership.known_addresses import KnownAddresses
 
 either_rank = pytest.mark.parametrize("name", ["before", "later"])
 
@@ -44,7 +44,7 @@ def paired(islands, monkeypatch):
 
 
 def behind(islands, name, proxies):
-    mesh = Mesh(None, None, islands.token, islands.record)
+    mesh = PeerConnections(None, None, islands.token, islands.record)
     mesh.look_at([proxy.address for proxy in proxies], seed=True)
     return islands.add(name, needs=2, mesh=mesh)
 
@@ -128,7 +128,7 @@ def test_what_has_only_one_path_is_ended_when_that_falls_silent(islands, paired,
     first, joiner, proxies = paired("joiner")
     first.on_follower = lambda connection, _: islands.stack.callback(connection.close)
     path = peer.Path(proxies[0].address, is_ours=True)
-    connection = joiner.mesh.connect(first.member.id, m.Follow(joiner.member.id), path)
+    connection = joiner.mesh.connect(first.member.id, m.FollowRequest(joiner.member.id), path)
     islands.stack.callback(connection.close)
     proxies[0].flowing.clear()
     monkeypatch.setattr(peer, "DEAD_PATH_S", 0.6)
@@ -155,7 +155,7 @@ def test_an_island_with_several_paths_forwards_between_two_that_cannot_meet(isla
     islands.until(lambda: other.statuses)
     links = islands.form(first, joiner, other)
     assert begin_sum(links)()
-    assert {rank: type(relay) for rank, relay in links[1]._store.relays.items()} == {0: StripedRelay, 2: Relay}
+    assert {rank: type(relay) for rank, relay in links[1]._store.relays.items()} == {0: MultipathRelay, 2: Relay}
 
 
 def test_two_names_for_one_address_are_one_path_and_keep_the_plain_relay(islands):
@@ -172,7 +172,7 @@ def test_two_names_for_one_address_are_one_path_and_keep_the_plain_relay(islands
 def test_advertised_addresses_and_known_routes_are_passed_on(islands):
     first = islands.add("first")
     listener, offered = listen_near("127.0.0.1", 0, "127.0.0.2, 127.0.0.3")
-    mesh = Mesh(listener, offered[0], islands.token, islands.record, offered[1:])
+    mesh = PeerConnections(listener, offered[0], islands.token, islands.record, offered[1:])
     joiner, late = islands.add("joiner", first, mesh=mesh), islands.add("late", first)
     for fleet in first, late:
         islands.until(lambda fleet=fleet: num_paths(fleet, joiner) == 2)
@@ -188,7 +188,7 @@ def test_no_thread_outlives_a_run_over_several_paths(islands, paired):
 
 
 def test_a_second_path_is_tried_while_connected_but_an_islands_own_addresses_are_not():
-    book = Book()
+    book = KnownAddresses()
     for address, island in ("a:1", "two"), ("b:1", "two"), ("c:1", "one"), ("d:1", "own"), ("e:1", "own"):
         book.note(address, island, 0.0, is_path=True)
     assert book.due(1.0, ["one", "two"], "own") == ["a:1", "b:1"]
@@ -214,7 +214,7 @@ def test_a_pipe_with_wrong_paths_is_refused(paths, index):
 
 @pytest.mark.parametrize("head", [(1, 0, 2**31), (0, 0, 3), (1, 2**60, 1)])
 def test_a_wrong_frame_ends_its_connection(head):
-    relay = StripedRelay(["a:1", "b:1"])
+    relay = MultipathRelay(["a:1", "b:1"])
     near, gloo = socket.socketpair()
     with gloo, stream_pair() as (far, other):
         relay.attach(0, far)

@@ -9,7 +9,7 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from atoll.net.collectives.multipath.reassembly import WINDOW_BYTES, Reassembler, Receipt, Segment
+from atoll.net.collectives.multipath.reassembly import WINDOW_BYTES, Ack, Reassembler, Segment
 from atoll.net.collectives.multipath.scheduler import PathScheduler
 from atoll.net.collectives.multipath.traffic_shares import TrafficShares
 
@@ -53,8 +53,8 @@ class Wires:
                     self._free[path] = max(self._free[path], self.now) + len(piece.data) / self.rates[path]
                     self._last[path] = max(self._last[path], self._free[path] + self._delay_s(path))
                     self._at(self._last[path], self._arrive, path, self._connections[path], piece)
-            patience_s = self.splitter.patience_s(self.now)
-            self.now = min(end, self.now + 1e-6 + (math.inf if patience_s is None else patience_s))
+            timeout_s = self.splitter.timeout_s(self.now)
+            self.now = min(end, self.now + 1e-6 + (math.inf if timeout_s is None else timeout_s))
             if self._events and self._events[0][0] <= self.now:
                 self.now, _, action, arguments = heapq.heappop(self._events)
                 action(*arguments)
@@ -72,9 +72,9 @@ class Wires:
             while self.merger.ready:
                 self.read += (data := self.merger.ready.popleft())
                 self.merger.consumed(len(data))
-            receipt = self.merger.receipt(self.now + self._skew_s)
+            receipt = self.merger.make_ack(self.now + self._skew_s)
             for way in (way for way, rate in enumerate(self.rates) if rate):
-                self._at(self.now + self._delay_s(way), lambda: self.splitter.hear(receipt, self.now))
+                self._at(self.now + self._delay_s(way), lambda: self.splitter.on_ack(receipt, self.now))
 
 
 @settings(seeded, max_examples=150)
@@ -178,7 +178,7 @@ def test_a_sender_stops_a_window_ahead_of_a_receiver_that_passes_nothing_on():
         for now in ticks:
             for path, piece in splitter.take(now):
                 merger.add(path, piece, now)
-            splitter.hear(merger.receipt(now), now)
+            splitter.on_ack(merger.make_ack(now), now)
 
     exchange(range(50))
     assert splitter.waiting_bytes == 5
@@ -190,9 +190,9 @@ def test_a_sender_stops_a_window_ahead_of_a_receiver_that_passes_nothing_on():
 def test_a_peer_can_neither_fill_the_memory_nor_acknowledge_the_unsent():
     with pytest.raises(ConnectionError, match="too far ahead"):
         Reassembler(2).add(0, Segment(1, WINDOW_BYTES, memoryview(b"x")), 0.0)
-    for receipt in Receipt(0.0, 1, ((0, 0.0),)), Receipt(0.0, 0, ((1, 0.0),)):
+    for receipt in Ack(0.0, 1, ((0, 0.0),)), Ack(0.0, 0, ((1, 0.0),)):
         with pytest.raises(ConnectionError, match="never sent"):
-            PathScheduler(1).hear(receipt, 0.0)
+            PathScheduler(1).on_ack(receipt, 0.0)
 
 
 def test_a_large_move_is_told_once_and_the_next_after_a_pause():
@@ -200,6 +200,6 @@ def test_a_large_move_is_told_once_and_the_next_after_a_pause():
     for now in range(2, 60, 2):
         first = 10**6 * (9 if 10 < now <= 20 else 1)
         carried = [carried[0] + first, carried[1] + 10**6]
-        if news := shares.news(carried, now):
-            told[now] = news
+        if notable_change := shares.notable_change(carried, now):
+            told[now] = notable_change
     assert told == {12: [0.9, 0.1], 42: [0.5, 0.5]}

@@ -112,10 +112,10 @@ def test_a_flipped_bit_anywhere_in_a_record_ends_the_connection_and_delivers_not
     # A record has a header of 5 bytes, which holds its length, and ends with a tag of 16.
     for position in [0, 1, 2, 3, 4, 5, 9, 20, -16, -1]:
         caller = stack.enter_context(closing(dial(proxy.address, TOKEN, m.TRAINING)))
-        caller.send(m.JoinAnswer("first"))
+        caller.send(m.CallBackAnswer("first"))
         listener, _ = port.admitted.get(timeout=30)
         proxy.flip_a_bit(at=position)
-        caller.send(m.JoinAnswer("second"))
+        caller.send(m.CallBackAnswer("second"))
         with pytest.raises(ConnectionError):
             listener.receive(30)
         with pytest.raises(ConnectionError):
@@ -213,7 +213,7 @@ def test_a_caller_is_told_from_an_https_client_by_its_first_record():
 
 def test_posts_wait_for_nobody_and_pass_those_of_low_priority():
     with channel_pair() as (sender, receiver):
-        bulk = [m.FileChunk(bytes([number]) * 2**21, False) for number in range(24)]
+        bulk = [m.FileData(bytes([number]) * 2**21, False) for number in range(24)]
         for message in bulk:
             sender.post_low_priority(message)
         sender.post(m.StreamItem(b"urgent", 3), b"raw")
@@ -230,8 +230,8 @@ def test_heartbeats_tell_a_quiet_peer_from_a_frozen_one():
     with channel_pair() as (quiet, watcher):
         quiet.start_heartbeats(0.02, 1.0)
         watcher.start_heartbeats(0.02, 1.0)
-        threading.Timer(1.5, quiet.post, [m.JoinAnswer("late")]).start()
-        assert watcher.receive() == m.JoinAnswer("late")
+        threading.Timer(1.5, quiet.post, [m.CallBackAnswer("late")]).start()
+        assert watcher.receive() == m.CallBackAnswer("late")
     with channel_pair() as (_frozen, watcher), pytest.raises(TimeoutError):
         watcher.start_heartbeats(0.02, 0.1)
         watcher.receive()
@@ -239,9 +239,9 @@ def test_heartbeats_tell_a_quiet_peer_from_a_frozen_one():
 
 def test_a_goodbye_comes_after_the_messages_and_gives_its_reason():
     with channel_pair() as (leaving, staying):
-        leaving.post(m.JoinAnswer("last"))
+        leaving.post(m.CallBackAnswer("last"))
         leaving.say_goodbye("was stopped")
-        assert staying.receive(30) == m.JoinAnswer("last")
+        assert staying.receive(30) == m.CallBackAnswer("last")
         with pytest.raises(PeerLeft, match="was stopped"):
             staying.receive(30)
 

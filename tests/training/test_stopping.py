@@ -135,7 +135,7 @@ def test_a_stop_does_not_wait_for_the_compiler(start):
         "atoll.data.prepare.find_parts",
         "atoll.training.task.build_learner",
         "atoll.training.artifacts.export.write_model",
-        "atoll.training.run._sample",
+        "atoll.training.run.generate_sample",
     ],
 )
 def test_a_stop_outside_training_exits_cleanly(target, start, train, tmp_path):

@@ -1,1 +1,1 @@
-"""Who is in the run, and how tensors and files move between them."""
+"""Networking between islands: membership, collectives, file transfer, and the encrypted transport under them."""

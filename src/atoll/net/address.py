@@ -1,4 +1,4 @@
-"""Addresses as people type them, and listening on them."""
+"""Parses and formats `HOST:PORT` addresses, and listens on them."""
 
 import errno
 import ipaddress
@@ -33,9 +33,9 @@ def join(host: str, port: int) -> str:
 
 def as_seen_from(address: str, host: str) -> str:
     """An address as the island at `host` gave it. Every interface, and loopback, mean that island's machine."""
-    given, port = split(address, "An island's address")
-    relative = given in _EVERY_INTERFACE or (is_loopback(given) and not is_loopback(host))
-    return join(host, port) if relative else address
+    own_host, port = split(address, "An island's address")
+    is_relative = own_host in _EVERY_INTERFACE or (is_loopback(own_host) and not is_loopback(host))
+    return join(host, port) if is_relative else address
 
 
 def for_other_machines(address: str) -> str:
@@ -44,16 +44,16 @@ def for_other_machines(address: str) -> str:
     if host not in _EVERY_INTERFACE:
         return address
     family = socket.AF_INET6 if host == "::" else socket.AF_INET
-    states = psutil.net_if_stats()
+    interface_stats = psutil.net_if_stats()
     candidates = []
     for interface, entries in psutil.net_if_addrs().items():
-        is_down = interface in states and not states[interface].isup
+        is_down = interface in interface_stats and not interface_stats[interface].isup
         for entry in entries:
             if entry.family == family:
                 ip = ipaddress.ip_address(entry.address)
                 is_local = ip.is_loopback or ip.is_link_local or interface.startswith(_LOCAL_BRIDGES)
-                rank = (is_down, is_local, interface.startswith(_TUNNELS))
-                candidates.append((rank, entry.address))
+                preference = (is_down, is_local, interface.startswith(_TUNNELS))
+                candidates.append((preference, entry.address))
     best = min(candidates, key=lambda candidate: candidate[0], default=None)
     return join(best[1], port) if best else address
 

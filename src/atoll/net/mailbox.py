@@ -1,4 +1,4 @@
-"""Where connections and values wait that arrive before anybody has asked for them."""
+"""Holds connections and values that arrive before any thread has asked for them."""
 
 import threading
 import time
@@ -18,7 +18,7 @@ class Mailbox:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._items: dict[object, tuple[float, Channel | MultipathRelay | bytes]] = {}
-        self._shared: WeakValueDictionary[object, MultipathRelay] = WeakValueDictionary()
+        self._relays: WeakValueDictionary[object, MultipathRelay] = WeakValueDictionary()
 
     def put(self, key: object, item: Channel | MultipathRelay | bytes) -> None:
         self.discard(older_than_s=CONNECT_S)
@@ -27,12 +27,13 @@ class Mailbox:
             self._changed.notify_all()
 
     @contextmanager
-    def shared(self, key: object, new: MultipathRelay) -> Iterator[MultipathRelay]:
-        """The relay under this key, even if it has been taken. If there is none, `new` is put there after the block."""
+    def shared_relay(self, key: object, new_relay: MultipathRelay) -> Iterator[MultipathRelay]:
+        """The relay under this key, even if already taken. Without one, `new_relay` is put there after the block."""
         with self._changed:
-            yield (relay := self._shared.setdefault(key, new))
-            if relay is new:
-                self.put(key, new)
+            relay = self._relays.setdefault(key, new_relay)
+            yield relay
+            if relay is new_relay:
+                self.put(key, new_relay)
 
     def take(self, key: object, check: Check) -> Any:
         """Raises `TimeoutError` if it does not come in time."""
@@ -46,6 +47,8 @@ class Mailbox:
 
     def discard(self, older_than_s: float = 0.0) -> None:
         with self._changed:
-            for key in [key for key, (when, _) in self._items.items() if time.monotonic() - when >= older_than_s]:
-                if not isinstance(item := self._items.pop(key)[1], bytes):
+            expired = [key for key, (put_at, _) in self._items.items() if time.monotonic() - put_at >= older_than_s]
+            for key in expired:
+                _, item = self._items.pop(key)
+                if not isinstance(item, bytes):
                     item.close()

@@ -1,4 +1,4 @@
-"""Everything that islands say to each other, tensors apart. A change here raises the handshake's `VERSION`."""
+"""The messages between islands, apart from tensors. Any change here needs a new `VERSION` in the handshake."""
 
 import functools
 import operator
@@ -16,7 +16,7 @@ Id = Annotated[str, Meta(pattern=r"\A[0-9a-z-]{0,64}\Z")]
 Name = Annotated[str, Meta(min_length=1, max_length=80)]
 Address = Annotated[str, Meta(max_length=300)]
 Endpoint = Annotated[str, Meta(pattern=r"\A[\[\]0-9A-Za-z.:%_-]{0,80}\Z")]
-"""An address in numbers, which names a path."""
+"""A numeric address, which identifies a network path."""
 MAX_PATHS = 8
 
 
@@ -47,22 +47,25 @@ class Member(Struct, frozen=True):
 
 
 class Proposal(Struct, frozen=True):
-    """An epoch. It holds for each member only in the turn that it names, so a late copy does nothing."""
+    """A proposed generation: a fixed set of islands that train together until one joins or leaves.
+
+    It carries each member's status counter, so an outdated proposal is ignored.
+    """
 
     epoch: Id
     step: Count
     hub: Id
-    """Who proposed it. Only the hub has to be in touch with every member."""
+    """The island that proposed it. Only the hub has to be connected to every member."""
     members: list[Member]
     """By rank. In an all-reduce, each sends to the one before it."""
-    turns: list[Count]
+    status_counters: list[Count]
     detours: list[tuple[Id, Id, Id]] = []
     """Two members, and a third that carries their tensors."""
 
     def __post_init__(self) -> None:
         ids = {member.id for member in self.members}
         named = {self.hub, *(member for detour in self.detours for member in detour)}
-        if not (len(ids) == len(self.members) == len(self.turns) and named <= ids):
+        if not (len(ids) == len(self.members) == len(self.status_counters) and named <= ids):
             raise ValueError("its members do not add up")
 
 
@@ -73,7 +76,7 @@ class Phase(Enum):
     READY = 2
     TRAINING = 3
     DONE = 4
-    """It has had all of an epoch's exchanges, and keeps the link open for those who have not."""
+    """It has completed the generation's last exchange, and keeps the link open for those that have not."""
     FINISHED = 5
     GONE = 6
 
@@ -92,21 +95,21 @@ class Hello(IslandMessage, frozen=True):
     run: str
     address: Address | None
     """Where it listens. A host of 0.0.0.0 or :: stands for the one that this connection comes from."""
-    others: Annotated[list[Address], Meta(max_length=MAX_PATHS - 1)] = []
+    other_addresses: Annotated[list[Address], Meta(max_length=MAX_PATHS - 1)] = []
     """Further addresses of the same listener."""
-    dialled: Endpoint = ""
-    """Where the caller has called."""
+    dialed: Endpoint = ""
+    """The address that the caller has dialed."""
 
 
 class JoinQuery(IslandMessage, frozen=True):
-    """From a joiner that does not know the run yet. The answer is an `FileOffer`."""
+    """From a joiner that does not know the run yet. The answer is a `FileOffer`."""
 
     name: str
     may_rename: bool
 
 
 class FileRequest(IslandMessage, frozen=True):
-    """Send this file, from `offset` to its end, as `FileChunk`s. More requests may follow."""
+    """Send this file, from `offset` to its end, as `FileData`s. More requests may follow."""
 
     sha256: Digest
     offset: Count
@@ -116,7 +119,7 @@ class PipeRequest(IslandMessage, frozen=True):
     """From here on, this connection carries the tensors between two members. `sender` may be one in between."""
 
     sender: Id
-    epoch: Id
+    generation: Id
     source: Id
     target: Id
     paths: Annotated[list[Endpoint], Meta(max_length=MAX_PATHS)] = []
@@ -142,8 +145,8 @@ class BandwidthRequest(IslandMessage, frozen=True):
     """Whether the stream goes to `sender`."""
 
 
-class JoinAnswer(IslandMessage, frozen=True):
-    """To a `CallBack`. The other end now says what the connection is for."""
+class CallBackAnswer(IslandMessage, frozen=True):
+    """The answer to a `CallBack`. The other end now says what the connection is for."""
 
     ticket: Id
 
@@ -158,12 +161,12 @@ class FileOffer(IslandMessage, frozen=True):
     addresses: list[Address]
 
 
-class FileChunk(IslandMessage, frozen=True):
+class FileData(IslandMessage, frozen=True):
     data: bytes
     compressed: bool
 
 
-class Refusal(IslandMessage, frozen=True):
+class Rejection(IslandMessage, frozen=True):
     reason: str
 
 
@@ -171,24 +174,24 @@ class Refusal(IslandMessage, frozen=True):
 
 
 class Status(IslandMessage, frozen=True):
-    """All that the membership protocol says. It is sent whenever it changes, and again as the heartbeat."""
+    """The membership protocol's only message. It is sent whenever it changes, and again as the heartbeat."""
 
     serial: Count = 0
     phase: Phase = Phase.LOADING
-    turn: Count = 0
-    """Rises whenever the island becomes ready or stops being so."""
+    status_counter: Count = 0
+    """Incremented whenever the island becomes ready, or stops being ready."""
     step: Count = 0
     history: Id = ""
-    """The last epoch whose state it shares."""
+    """The last generation whose state it shares."""
     epoch: Id = ""
-    """The last epoch that it entered."""
-    needs: Count = 1
+    """The last generation that it entered."""
+    min_islands: Count = 1
     """How many islands must gather for the first step; 0 once the run is under way."""
-    reach: Count = 0
-    """How many islands it is in touch with."""
+    num_peers: Count = 0
+    """How many islands it is connected to."""
     trouble: str = ""
     """Why the others should go on without it."""
-    plan: Proposal | None = None
+    proposal: Proposal | None = None
 
 
 class TelemetryMessage(IslandMessage, frozen=True):
@@ -210,13 +213,13 @@ class CallBack(IslandMessage, frozen=True):
 
     ticket: Id
     path: Endpoint = ""
-    """One that this island has `dialled` before."""
+    """One that this island has `dialed` before."""
 
 
 class Publish(IslandMessage, frozen=True):
     """A value for torch's rendezvous, between islands on one machine."""
 
-    epoch: Id
+    generation: Id
     key: str
     value: bytes
 
@@ -225,7 +228,7 @@ class Publish(IslandMessage, frozen=True):
 
 
 class LatencyProbe(IslandMessage, frozen=True):
-    """Send an `StreamItem` of this size, to be timed."""
+    """Send a `StreamItem` of this size, to be timed."""
 
     size: Annotated[int, Meta(ge=0, le=1 << 24)]
 

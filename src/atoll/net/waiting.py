@@ -1,4 +1,4 @@
-"""Waits that can be given up. Neither torch nor a socket can be interrupted while it waits for a peer that has died."""
+"""Cancellable waits. Neither torch nor a socket can be interrupted while it waits for a peer that has died."""
 
 import threading
 from collections.abc import Callable, Sequence
@@ -14,6 +14,7 @@ Check = Callable[[], None]
 
 
 def start(work: Callable[[], T], daemon: bool = True) -> "Future[T]":
+    """Run `work` on a new thread."""
     future: Future[T] = Future()
 
     def run() -> None:
@@ -27,6 +28,7 @@ def start(work: Callable[[], T], daemon: bool = True) -> "Future[T]":
 
 
 def result(future: "Future[T]", check: Check) -> T:
+    """Wait for the future, unless `check` raises first."""
     while not wait([future], POLL_S).done:
         check()
     return future.result()

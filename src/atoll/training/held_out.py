@@ -1,4 +1,4 @@
-"""The held-out loss during a run. The islands share its rows, or as federated sites each bring their own."""
+"""Evaluation during a run. The islands split the held-out samples, but federated sites each have their own."""
 
 import math
 import time
@@ -16,8 +16,9 @@ from atoll.training.telemetry.logger import Line, read_lines
 
 
 def has_held_out_rows(job: Job) -> bool:
-    # Other sites may hold rows out although this one does not.
-    return bool(job.held_out[1]) or job.is_federated
+    # Other sites may hold samples out although this one does not.
+    _, held_out = job.held_out
+    return bool(held_out) or job.is_federated
 
 
 def evaluate(
@@ -31,14 +32,16 @@ def evaluate(
     learner = state.learner
     start = time.perf_counter()
     corpus, held_out = job.held_out
-    rows = list(held_out)
-    index, size = (job.index, job.config.islands) if job.is_federated else (link.rank, link.size)
-    mine = share(rows, corpus.lengths[rows].tolist(), size)[index]
-    weight = learner.objective.weight(corpus.scored_counts[mine])
+    samples = list(held_out)
+    index = job.index if job.is_federated else link.rank
+    size = job.config.islands if job.is_federated else link.size
+    own_samples = share(samples, corpus.lengths[samples].tolist(), size)[index]
+    weight = learner.objective.weight(corpus.scored_counts[own_samples])
+    # The loss of each run of a sweep, and then the weight by which they are divided.
     sums = torch.tensor([0.0] * len(job.variants) + [weight], dtype=torch.float64)
-    for first in range(0, len(mine), job.eval_batch):
+    for first in range(0, len(own_samples), job.eval_batch):
         pulse(learner.warming_up)
-        sums[:-1] += sums.new_tensor(learner.evaluate(corpus, mine[first : first + job.eval_batch], check))
+        sums[:-1] += sums.new_tensor(learner.evaluate(corpus, own_samples[first : first + job.eval_batch], check))
     *totals, count = torch.stack(link.all_gather(sums).wait()).sum(0).tolist()
     if not count:
         return
@@ -48,13 +51,15 @@ def evaluate(
     best = min((loss for loss in losses.values() if loss is not None), default=math.nan)
     line: Line = {"step": step, f"eval_{job.measure}": best, "seconds": time.perf_counter() - start}
     if not job.is_federated:
-        # A resumed run may be given other rows, and its results then compare only with each other.
-        line["eval_set"] = f"{derive(corpus.fingerprint, str(rows)) % 16**8:08x}"
-    state.logger.metrics(line | ({"eval_losses": losses} if job.config.sweep else {}))
+        # A resumed run may be given other samples, and its results then compare only with each other.
+        line["eval_set"] = f"{derive(corpus.fingerprint, str(samples)) % 16**8:08x}"
+    if job.config.sweep:
+        line["eval_losses"] = losses
+    state.logger.metrics(line)
     state.logger.display.say(f"Held-out {job.measure} at step {step}: {best:.4f}")
 
 
 def has_baseline(metrics: Path) -> bool:
-    """Whether the rows of the last evaluation were also evaluated before the first step."""
+    """Whether the samples of the last evaluation were also evaluated before the first step."""
     lines = [line for line in read_lines(metrics) if "eval_loss" in line or "eval_reward" in line]
     return bool(lines) and lines[0]["step"] == 0 and lines[0].get("eval_set") in (None, lines[-1].get("eval_set"))

@@ -1,4 +1,4 @@
-"""One island's state: what it has trained, and how far the fleet is known to have come."""
+"""`TrainState`: what one island has trained, and how far the fleet is known to have come."""
 
 from collections.abc import Callable
 from dataclasses import asdict
@@ -29,10 +29,12 @@ from atoll.training.telemetry.throughput import Totals
 PRIVATE_GROUP = "site"
 """The group of a checkpoint that follows from a federated site's data alone. It stays in that site's folder."""
 _EXCHANGE_COPIES = 7
-"""Of the weights: the shared ones, and messages on their way."""
+"""How many copies of the weights an exchange may hold: the shared weights, and messages in flight."""
 
 
 class TrainState:
+    """The learner, the step and the messages in flight: all that a checkpoint or a joining island needs."""
+
     def __init__(
         self,
         job: Job,
@@ -42,7 +44,7 @@ class TrainState:
         learner: Learner,
         sizing: Sizing,
     ) -> None:
-        """`device` is where the replica lies."""
+        """`device` holds the replica."""
         self.job = job
         self.folder = folder
         self.logger = logger
@@ -50,26 +52,27 @@ class TrainState:
         self.learner = learner
         self.sizing = sizing
         self.in_flight = InFlightMessages(learner.replica)
-        self.step, self.totals = 0, Totals()
-        """The last step that every row has had, as far as this island knows. It is the last in the log."""
+        self.step = 0
+        """The last step whose samples have all been trained on, as far as this island knows. The log ends there."""
+        self.totals = Totals()
         self.shares: dict[int, LocalProgress] = {}
-        """Of later steps, which an island that steps on its own has committed before it hears from the others."""
+        """This island's part of later steps. With local updates, it commits them before it hears from the others."""
         self.finished_at: int | None = None
         self.history = ""
-        """The last epoch whose state this island shares."""
-        self.strayed_in: int | None = None
-        """That epoch's number, once the state has become this island's alone."""
+        """The last generation whose state this island shares."""
+        self.diverged_in: int | None = None
+        """That generation's number, once the state has become this island's alone."""
         self.rewound_from = 0
         self.measured: SyncMeasurements | None = None
         self.own_link: LinkSpeed | None = None
-        """To the island that this one has just caught up with."""
+        """The speed of the link to the island that this one has just caught up with."""
         self.fences: list[Callable[[], None]] = []
         self.on_gradient: Callable[[Tensor], None] = lambda _: None
         self.on_progress: Callable[[], None] = lambda: None
         self.on_drift: Callable[[Member, str], None] = lambda *_: None
-        """It is given the member whose state differs from the majority's, and the epoch."""
+        """Called with the member whose state differs from the majority's, and the generation."""
         self.on_recording: Callable[[bytes], None] = lambda _: None
-        """It is given the recording that came with another island's state."""
+        """Called with the recording that came with another island's state."""
 
     @property
     def finished(self) -> bool:
@@ -114,13 +117,14 @@ class TrainState:
 
     def reach(self, step: int) -> None:
         """The log and the totals now go up to `step`."""
-        self.step, self.shares = step, {later: share for later, share in self.shares.items() if later > step}
+        self.step = step
+        self.shares = {later: share for later, share in self.shares.items() if later > step}
         self.on_progress()
 
-    def stray(self) -> None:
+    def mark_diverged(self) -> None:
         """The state has been found to differ from the fleet's. It is used only if nobody has a better one."""
-        if self.strayed_in is None:
-            self.strayed_in = epoch_number(self.history)
+        if self.diverged_in is None:
+            self.diverged_in = epoch_number(self.history)
         self.history = own_history()
 
     def snapshot(self, for_follower: bool = False) -> Snapshot:
@@ -129,18 +133,27 @@ class TrainState:
         tensors = self.learner.state()
         shared = self.in_flight.policy.for_joiner()
         trained = self.learner.replica.layout
-        shelf = mapped.MmapAllocator(self.folder.path)
-        tensors["weights"] |= {n: shelf.clone(t) for n, t in tensors["weights"].items() if n not in trained.spans}
+        allocator = mapped.MmapAllocator(self.folder.path)
+        tensors["weights"] |= {
+            name: allocator.clone(tensor) for name, tensor in tensors["weights"].items() if name not in trained.spans
+        }
         if for_follower and shared is not None:
             # The link may be slow. A follower starts from the shared weights, and its moments will be its own.
             tensors["weights"] |= trained.views(shared)
             moments = tensors["optimizer"]
-            tensors["optimizer"] = {n: shelf.clone(t, torch.bfloat16) if t.ndim else t for n, t in moments.items()}
-        sync_facts, tensors["sync"] = self.in_flight.state(common=for_follower)
-        facts: dict[str, Any] = {"totals": asdict(self.totals), "finished_at": self.finished_at, "sync": sync_facts}
-        facts |= {"cohort": own_history() if for_follower else self.history}
-        facts |= {"shares": {} if for_follower else msgspec.to_builtins(self.shares, str_keys=True)}
-        return Snapshot(self.step, facts, tensors)
+            tensors["optimizer"] = {
+                name: allocator.clone(tensor, torch.bfloat16) if tensor.ndim else tensor
+                for name, tensor in moments.items()
+            }
+        sync_metadata, tensors["sync"] = self.in_flight.state(common=for_follower)
+        metadata: dict[str, Any] = {
+            "totals": asdict(self.totals),
+            "finished_at": self.finished_at,
+            "sync": sync_metadata,
+            "cohort": own_history() if for_follower else self.history,
+            "shares": {} if for_follower else msgspec.to_builtins(self.shares, str_keys=True),
+        }
+        return Snapshot(self.step, metadata, tensors)
 
     def for_others(self, snapshot: Snapshot) -> Snapshot:
         """With the logs, for an island that does not have this one's folder, and without what is private to a site."""
@@ -155,8 +168,19 @@ class TrainState:
                 f"{self.folder.path} is already at step {snapshot.step}, beyond the {self.job.steps} asked for."
             )
         snapshot = upgrade_snapshot(snapshot, self.job.inputs.model_config, self.job.config.trust_remote_code)
-        facts = read_facts(snapshot)
+        metadata = read_facts(snapshot)
         self.fence()
+        self._restore_tensors(snapshot)
+        self.step = snapshot.step
+        self.totals = metadata.totals
+        self.finished_at = metadata.finished_at
+        self.history = metadata.cohort
+        self.rewound_from = 0
+        self.shares = metadata.shares
+        self.in_flight.restore(metadata.sync_metadata, snapshot.tensors["sync"])
+        self._restore_logs(snapshot)
+
+    def _restore_tensors(self, snapshot: Snapshot) -> None:
         for group, tensors in self.learner.state().items():
             for name, tensor in tensors.items():
                 saved = snapshot.tensors.get(group, {}).get(name)
@@ -168,14 +192,11 @@ class TrainState:
                         "Use the same releases of transformers and peft as the run."
                     )
                 mapped.copy(tensor, saved)
-        self.step = snapshot.step
-        self.totals = facts.totals
-        self.finished_at = facts.finished_at
-        self.history = facts.cohort
-        self.rewound_from = 0
-        self.shares = facts.shares
-        self.in_flight.restore(facts.sync_metadata, snapshot.tensors["sync"])
-        log = snapshot.tensors.get("log", {}).get("metrics")
-        self.logger.rewind(snapshot.step, None if log is None else log.numpy().tobytes())
-        if (timings := snapshot.tensors.get("log", {}).get("timings")) is not None:
+
+    def _restore_logs(self, snapshot: Snapshot) -> None:
+        logs = snapshot.tensors.get("log", {})
+        metrics = logs.get("metrics")
+        self.logger.rewind(snapshot.step, None if metrics is None else metrics.numpy().tobytes())
+        timings = logs.get("timings")
+        if timings is not None:
             self.on_recording(timings.numpy().tobytes())

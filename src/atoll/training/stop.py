@@ -1,4 +1,4 @@
-"""A stop signal during training. The first asks the run to save and stop; the second ends the process at once."""
+"""Handles stop signals during training. The first makes the run save and stop; the second exits at once."""
 
 import os
 import threading
@@ -16,7 +16,7 @@ _ABORT_EVERY_S = 0.2
 
 
 class StopSignal:
-    """An overdue stop ends the epoch as a lost peer does, which leaves the state of the last commit."""
+    """An overdue stop ends the generation as a lost peer does, which leaves the state of the last commit."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -31,7 +31,7 @@ class StopSignal:
     def listening(self, on_overdue: Callable[[str], None] = lambda _: None) -> Iterator[None]:
         """`on_overdue` is called on another thread, with the reason, and must end any wait for other islands."""
         self._on_overdue = on_overdue
-        with on_signals(self._hear):
+        with on_signals(self._on_signal):
             self._listening = True
             try:
                 yield
@@ -53,7 +53,7 @@ class StopSignal:
             os._exit(128 + number)
         self._request(number)
 
-    def _hear(self, number: int) -> None:
+    def _on_signal(self, number: int) -> None:
         if is_forceful(number):
             if self._has_had_forceful:
                 os._exit(128 + number)  # Checkpoints are atomic, so the last one is whole.

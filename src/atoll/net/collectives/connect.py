@@ -1,4 +1,4 @@
-"""From a plan to a link: the connections between an epoch's members, and torch's group over them."""
+"""Builds a generation's link: the connections between its members, and a torch process group over them."""
 
 import math
 import threading
@@ -28,96 +28,113 @@ def gpu_id(device: torch.device) -> str | None:
 
 
 def make_link(
-    plan: Proposal, own: Member, mesh: PeerConnections, device: torch.device, check: Check, pulse: Callable[[], None]
+    proposal: Proposal,
+    own: Member,
+    connections: PeerConnections,
+    device: torch.device,
+    check: Check,
+    pulse: Callable[[], None],
 ) -> GroupLink:
     """Raises `PeerLost` if the members cannot connect."""
-    names = [member.name for member in plan.members]
-    rank = plan.members.index(own)
-    near = [member for member in plan.members if member.machine == own.machine]
-    use_nccl = (
-        len({member.gpu for member in near if member.gpu}) == len(names) and torch.distributed.is_nccl_available()
-    )
+    names = [member.name for member in proposal.members]
+    rank = proposal.members.index(own)
+    local_members = [member for member in proposal.members if member.machine == own.machine]
+    local_ids = [member.id for member in local_members]
+    num_local_gpus = len({member.gpu for member in local_members if member.gpu})
+    use_nccl = num_local_gpus == len(names) and torch.distributed.is_nccl_available()
     abandoned = threading.Event()
 
-    def still_wanted() -> None:
+    def check_not_abandoned() -> None:
         if abandoned.is_set():
             raise PeerLost("The group is no longer wanted.")
 
     with ExitStack() as on_failure:
         on_failure.callback(abandoned.set)
         try:
-            pipes = _open_pipes(plan, own, mesh, check, on_failure)
+            pipes = _open_pipes(proposal, own, connections, check, on_failure)
             store = Rendezvous(
                 len(names),
                 pipes,
-                publish=lambda key, value: mesh.tell(Publish(plan.epoch, key, value), [member.id for member in near]),
-                look_up=lambda key: mesh.mailbox.take((plan.epoch, key), still_wanted),
+                publish=lambda key, value: connections.broadcast(Publish(proposal.epoch, key, value), local_ids),
+                look_up=lambda key: connections.mailbox.take((proposal.epoch, key), check_not_abandoned),
             )
             on_failure.callback(store.close)
+            make_group = partial(_authenticated_group, store, rank, proposal, connections.token)
             # Not a daemon: the interpreter must outlast a thread that is inside torch.
-            group = result(start(partial(_proven_group, store, rank, plan, mesh.token), daemon=False), check)
-            make_nccl = partial(nccl_group, store, rank, len(names), device)
-            nccl = (result(start(make_nccl, daemon=False), check), device) if use_nccl else None
+            group = result(start(make_group, daemon=False), check)
+            nccl = None
+            if use_nccl:
+                make_nccl = partial(nccl_group, store, rank, len(names), device)
+                nccl = (result(start(make_nccl, daemon=False), check), device)
         except (OSError, RuntimeError) as error:
             raise PeerLost(f"Island {own.name} could not connect to the others: {describe(error)}.") from error
         on_failure.pop_all()
 
     def quiet_s(rank: int) -> float:
-        seconds = mesh.quiet_s(plan.members[rank].id)
+        seconds = connections.quiet_s(proposal.members[rank].id)
         return seconds if math.isfinite(seconds) else 0.0
 
     return GroupLink(group, store, names, pulse, quiet_s, nccl)
 
 
-def _proven_group(store: Rendezvous, rank: int, plan: Proposal, token: str) -> Any:
+def _authenticated_group(store: Rendezvous, rank: int, proposal: Proposal, token: str) -> Any:
     """A gloo group in which no other process of this machine has taken a member's place."""
-    group = gloo_group(store, rank, len(plan.members))
-    proof = MemberProof(group, token, plan.epoch)
+    group = gloo_group(store, rank, len(proposal.members))
+    proof = MemberProof(group, token, proposal.epoch)
     # This needs no answer from the other machine, and also finds an impostor that passes proofs on.
     for peer, relay in store.relays.items():
         deadline = time.monotonic() + PROOF_S
         while not relay.in_use.wait(POLL_S):
             if relay.ended.done():
-                raise ConnectionError(f"the connection to island {plan.members[peer].name} broke")
+                raise ConnectionError(f"the connection to island {proposal.members[peer].name} broke")
             if time.monotonic() > deadline:
-                raise ConnectionError(f"another process on this machine has posed as island {plan.members[peer].name}")
+                raise ConnectionError(
+                    f"another process on this machine has posed as island {proposal.members[peer].name}"
+                )
     proof.check(store.relays)
     return group
 
 
-def detour(plan: Proposal, one: str, other: str) -> str | None:
-    """The member that the plan puts between these two."""
-    return next((via for *ends, via in plan.detours if {*ends} == {one, other}), None)
+def _detour_between(proposal: Proposal, one: str, other: str) -> str | None:
+    """The member that the proposal puts between these two."""
+    return next((via for *ends, via in proposal.detours if {*ends} == {one, other}), None)
 
 
 def _open_pipes(
-    plan: Proposal, own: Member, mesh: PeerConnections, check: Check, on_failure: ExitStack
+    proposal: Proposal, own: Member, connections: PeerConnections, check: Check, on_failure: ExitStack
 ) -> dict[int, TlsStream | MultipathRelay]:
     """A connection to each member on another machine. The higher rank opens it."""
-    far = {rank: member for rank, member in enumerate(plan.members) if member.machine != own.machine}
-    calls = {}
-    for rank, member in far.items():
-        if rank < plan.members.index(own):
-            via = detour(plan, own.id, member.id) or (member.id if mesh.knows(member.id) else plan.hub)
-            calls[rank] = start(partial(open_pipe, mesh, via, PipeRequest(own.id, plan.epoch, own.id, member.id)))
-            on_failure.callback(calls[rank].add_done_callback, close_result)
-    pipes = {}
-    for rank, member in far.items():
-        end = result(calls[rank], check) if rank in calls else mesh.mailbox.take((plan.epoch, member.id), check)
-        on_failure.callback(end.close)
-        if isinstance(end, MultipathRelay):
-            _report_paths(mesh, member.name, list(end.meters))
-            end.on_shift = partial(_report_shift, mesh, member.name)
-        pipes[rank] = end if isinstance(end, MultipathRelay) else end.stream
+    remote_members = {rank: member for rank, member in enumerate(proposal.members) if member.machine != own.machine}
+    dialing = {}
+    for rank, member in remote_members.items():
+        if rank < proposal.members.index(own):
+            default_via = member.id if connections.knows(member.id) else proposal.hub
+            via = _detour_between(proposal, own.id, member.id) or default_via
+            request = PipeRequest(own.id, proposal.epoch, own.id, member.id)
+            dialing[rank] = start(partial(open_pipe, connections, via, request))
+            on_failure.callback(dialing[rank].add_done_callback, close_result)
+    pipes: dict[int, TlsStream | MultipathRelay] = {}
+    for rank, member in remote_members.items():
+        if rank in dialing:
+            pipe = result(dialing[rank], check)
+        else:
+            pipe = connections.mailbox.take((proposal.epoch, member.id), check)
+        on_failure.callback(pipe.close)
+        if isinstance(pipe, MultipathRelay):
+            _report_paths(connections, member.name, list(pipe.meters))
+            pipe.on_shift = partial(_report_shift, connections, member.name)
+            pipes[rank] = pipe
+        else:
+            pipes[rank] = pipe.stream
     return pipes
 
 
-def _report_paths(mesh: PeerConnections, island: str, paths: list[str]) -> None:
+def _report_paths(connections: PeerConnections, island: str, paths: list[str]) -> None:
     message = f"Traffic with island {island} is spread over {len(paths)} paths: {', '.join(paths)}."
-    mesh.report("paths", message, island=island, paths=paths)
+    connections.on_event("paths", message, island=island, paths=paths)
 
 
-def _report_shift(mesh: PeerConnections, island: str, shares: dict[str, float]) -> None:
+def _report_shift(connections: PeerConnections, island: str, shares: dict[str, float]) -> None:
     split = ", ".join(f"{share:.0%} by {path}" for path, share in shares.items())
     with suppress(OSError):  # A full disk must not stop the relay. The training thread will meet it too.
-        mesh.report("paths", f"Traffic to island {island} now goes {split}.", island=island, shares=shares)
+        connections.on_event("paths", f"Traffic to island {island} now goes {split}.", island=island, shares=shares)

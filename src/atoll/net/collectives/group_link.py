@@ -1,4 +1,4 @@
-"""The `Link` of an epoch with several members: a torch process group, and a way out of it that never blocks."""
+"""The `Link` of a generation with several members: a torch process group that can be left without blocking."""
 
 import threading
 import time
@@ -15,7 +15,7 @@ from torch import Tensor
 
 from atoll.core import mapped
 from atoll.core.errors import PeerLost
-from atoll.net.collectives.link import DEADLINE_S, NO_BODY, SMALL_BYTES, OnMail, Pending, gather_bytes, reduce_bytes
+from atoll.net.collectives.link import DEADLINE_S, NO_BODY, SMALL_BYTES, OnMessage, Pending, gather_bytes, reduce_bytes
 from atoll.net.collectives.messenger import Messenger
 from atoll.net.collectives.rendezvous import Rendezvous
 from atoll.net.collectives.traffic_meter import Traffic, TrafficMeter
@@ -51,8 +51,8 @@ class GroupLink:
         self._nccl: Any = nccl and nccl[0]
         self._device = nccl[1] if nccl else _CPU
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
-        self._unrelayed = {peer: TrafficMeter() for peer in self._peers if peer not in store.relays}
-        self._mail: Messenger | None = None
+        self._local_meters = {peer: TrafficMeter() for peer in self._peers if peer not in store.relays}
+        self._messenger: Messenger | None = None
         self._lock = threading.Lock()
         self._outstanding: dict[int, Pending[Any]] = {}
         self._num_issued = 0
@@ -68,7 +68,7 @@ class GroupLink:
         staged = own.to(self._device).contiguous()
         group = self._nccl or self._group
         # A ring takes two turns on the link, and for a few numbers each is spent queueing behind larger tensors.
-        parts = self._parts(staged, range(self.size)) if own.nbytes <= SMALL_BYTES else None
+        parts = self._gather_buffers(staged, range(self.size)) if own.nbytes <= SMALL_BYTES else None
 
         def collect() -> Tensor:
             own.copy_(reduce(torch.add, parts.values()) if parts else staged)
@@ -82,13 +82,14 @@ class GroupLink:
                 future.add_done_callback(lambda _: mapped.release(own))
             return future
 
-        if not parts:
-            self._count((self.rank + 1) % self.size, reduce_bytes(own, self.size))
-        start = partial(self._gather, parts) if parts else start_ring
-        return self._issue(start, collect, reduce_bytes(own, self.size))
+        num_bytes = reduce_bytes(own, self.size)
+        if parts:
+            return self._issue(partial(self._gather, parts), collect, num_bytes)
+        self._record_received((self.rank + 1) % self.size, num_bytes)
+        return self._issue(start_ring, collect, num_bytes)
 
     def all_gather(self, tensor: Tensor, among: Sequence[int] | None = None) -> Pending[list[Tensor]]:
-        parts = self._parts(tensor.detach(), among or range(self.size))
+        parts = self._gather_buffers(tensor.detach(), among or range(self.size))
         return self._issue(
             partial(self._gather, parts),
             lambda: [part.to(tensor.device) for part in parts.values()],
@@ -98,69 +99,79 @@ class GroupLink:
     def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
         staged = tensor.detach().cpu().contiguous()
         receives = {source: staged} if self.rank in targets else {}
-        sends = dict.fromkeys(targets if self.rank == source else (), staged)
+        sends = dict.fromkeys(targets, staged) if self.rank == source else {}
         return self._issue(
             partial(self._transfer, receives, sends),
             lambda: tensor.copy_(staged) if receives else tensor,
             tensor.nbytes * len(sends),
         )
 
-    def listen(self, on_mail: OnMail, max_body_bytes: int) -> None:
-        def counted(sender: int, note: bytes, body: Tensor) -> None:
-            self._count(sender, len(note) + len(body))
-            on_mail(sender, note, body)
+    def listen(self, on_message: OnMessage, max_body_bytes: int) -> None:
+        def counted(sender: int, header: bytes, body: Tensor) -> None:
+            self._record_received(sender, len(header) + len(body))
+            on_message(sender, header, body)
 
-        self._mail = Messenger(self._group, self._peers, _MAX_TAG + 1, counted, max_body_bytes)
-        self._mail.start()
+        self._messenger = Messenger(self._group, self._peers, _MAX_TAG + 1, counted, max_body_bytes)
+        self._messenger.start()
 
-    def post(self, targets: Collection[int], note: bytes, body: Tensor = NO_BODY) -> None:
-        assert self._mail
+    def post(self, targets: Collection[int], header: bytes, body: Tensor = NO_BODY) -> None:
+        assert self._messenger
         with self._lock:
-            self.bytes_sent += (len(note) + len(body)) * len(targets)
-        self._mail.post(targets, note, body.cpu())
+            self.bytes_sent += (len(header) + len(body)) * len(targets)
+        self._messenger.post(targets, header, body.cpu())
 
     def check(self) -> None:
         self._pulse()
-        if failure := self._failure or (self._mail and self._mail.failure):
+        failure = self._failure or (self._messenger and self._messenger.failure)
+        if failure:
             raise PeerLost(failure)
 
     def quiet_s(self, rank: int) -> float:
         return self._quiet_s(rank)
 
     def take_traffic(self) -> list[Traffic]:
-        meters = [(peer, "", meter) for peer, meter in self._unrelayed.items()]
-        meters += [(peer, *named) for peer, relay in self._store.relays.items() for named in relay.meters.items()]
-        return [Traffic(peer, path, *taken) for peer, path, meter in meters if (taken := meter.take())[0]]
+        meters = [(peer, "", meter) for peer, meter in self._local_meters.items()]
+        for peer, relay in self._store.relays.items():
+            meters += [(peer, path, meter) for path, meter in relay.meters.items()]
+        traffic = []
+        for peer, path, meter in meters:
+            num_bytes, seconds = meter.take()
+            if num_bytes:
+                traffic.append(Traffic(peer, path, num_bytes, seconds))
+        return traffic
 
     def fail(self, reason: str, _: object = None) -> None:
         """From any thread: every collective that has not completed raises `PeerLost`."""
         with self._lock:
             self._failure = self._failure or reason
             while self._outstanding:
-                self._outstanding.popitem()[1].settle(self._failure)
+                self._outstanding.popitem()[1].complete(self._failure)
 
     def close(self) -> None:
-        self.fail("The epoch is over.")
+        self.fail("The generation is over.")
         last_reference = [self._group, self._nccl]
         self._group = None
         self._nccl = None
         if last_reference[0] is None:
             return
-        self._cut(*last_reference)
+        self._abort(*last_reference)
         # gloo never fails a receive that was cut off halfway. The wait for it, and the group's destructor, then last
         # until the deadline. No more data can arrive, so it is safe to leave those threads behind.
         destructor = threading.Thread(target=last_reference.clear, name="atoll-link-destructor", daemon=True)
         destructor.start()
         self._works.put(None)
         deadline = time.monotonic() + _UNWIND_S
-        for thread in destructor, self._waiter, *(self._mail.close() if self._mail else ()):
+        threads = [destructor, self._waiter]
+        if self._messenger:
+            threads += self._messenger.close()
+        for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
 
-    def _count(self, sender: int, num_bytes: int) -> None:
-        if meter := self._unrelayed.get(sender):
+    def _record_received(self, sender: int, num_bytes: int) -> None:
+        if meter := self._local_meters.get(sender):
             meter.add(num_bytes)
 
-    def _parts(self, own: Tensor, ranks: Sequence[int]) -> dict[int, Tensor]:
+    def _gather_buffers(self, own: Tensor, ranks: Sequence[int]) -> dict[int, Tensor]:
         own = own.to(self._device if len(ranks) == self.size else _CPU, copy=True).contiguous()
         return {rank: own if rank == self.rank else torch.empty_like(own) for rank in ranks}
 
@@ -175,7 +186,7 @@ class GroupLink:
         # the word queues behind the data, so the two directions of a slow link take turns. Hence receives first.
         tag = 1 + self._num_issued % _MAX_TAG
         for peer, tensor in receives.items():
-            self._count(peer, tensor.nbytes)
+            self._record_received(peer, tensor.nbytes)
         works = [self._group.recv([tensor], peer, tag) for peer, tensor in receives.items()]
         works += [self._group.send([tensor], peer, tag) for peer, tensor in sends.items()]
         future: Future[None] = Future()
@@ -194,7 +205,7 @@ class GroupLink:
         with self._lock:
             number = self._num_issued
             if self._failure:
-                pending.settle(self._failure)
+                pending.complete(self._failure)
                 return pending
             try:
                 future = start()
@@ -209,12 +220,15 @@ class GroupLink:
 
     def _completed(self, number: int, future: Any) -> None:
         try:
-            future.result() if isinstance(future, Future) else future.value()
+            if isinstance(future, Future):
+                future.result()
+            else:
+                future.value()
         except RuntimeError:
             return self.fail("A connection to another island broke.")
         with self._lock:
             if pending := self._outstanding.pop(number, None):
-                pending.settle()
+                pending.complete()
 
     def _await_works(self) -> None:
         """Sends and receives have no futures, so this thread waits for them."""
@@ -227,7 +241,7 @@ class GroupLink:
             except RuntimeError as error:
                 future.set_exception(error)
 
-    def _cut(self, group: Any, nccl: Any) -> None:
+    def _abort(self, group: Any, nccl: Any) -> None:
         if nccl is not None:
             nccl.abort()
         # gloo ignores `abort`, but a receive that times out closes all its connections.

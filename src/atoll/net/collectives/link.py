@@ -1,4 +1,4 @@
-"""`Link` moves tensors between the members of one epoch. `SoloLink` is that of an epoch with one."""
+"""`Link`, the interface for collectives between the members of a generation, and `SoloLink` for a single island."""
 
 import threading
 import time
@@ -41,9 +41,10 @@ class Pending(Generic[T]):
     def succeeded(self) -> bool:
         return self._done.is_set() and self._error is None
 
-    def settle(self, error: str | None = None) -> None:
+    def complete(self, error: str | None = None) -> None:
         """For links: the collective has completed, or has failed for this reason."""
-        self._error, self._ended = error, time.perf_counter()
+        self._error = error
+        self._ended = time.perf_counter()
         self._done.set()
 
     def ends_within(self, timeout_s: float) -> bool:
@@ -67,15 +68,15 @@ class Pending(Generic[T]):
         return self._result
 
 
-OnMail = Callable[[int, bytes, Tensor], None]
-"""It is given the sender's rank, the note and the body."""
+OnMessage = Callable[[int, bytes, Tensor], None]
+"""Called with the sender's rank, the header and the body of a point-to-point message."""
 NO_BODY = torch.empty(0, dtype=torch.uint8)
 
 
 class Link(Protocol):
     """Collectives return at once. Many may be outstanding, provided that every member issues them in one order.
 
-    Mail needs no such order, so a member that has stalled holds up none that is not its own.
+    Point-to-point messages (`listen`, `post`) need no such order, so a stalled member holds up only its own.
     """
 
     rank: int
@@ -92,17 +93,17 @@ class Link(Protocol):
     def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
         """Replace the targets' contiguous `tensor` with that of `source`. The other members' is not looked at."""
 
-    def listen(self, on_mail: OnMail, max_body_bytes: int) -> None:
-        """Once. `on_mail` runs on other threads, with each sender's mail in order, and bodies on the CPU."""
+    def listen(self, on_message: OnMessage, max_body_bytes: int) -> None:
+        """Call it once. `on_message` runs on other threads, in order for each sender, with bodies on the CPU."""
 
-    def post(self, targets: Collection[int], note: bytes, body: Tensor = NO_BODY) -> None:
+    def post(self, targets: Collection[int], header: bytes, body: Tensor = NO_BODY) -> None:
         """From any thread, to other members, without waiting. `body` is uint8, and must not change afterwards."""
 
     def check(self) -> None:
-        """While waiting for mail: raises `PeerLost` if none can come."""
+        """While waiting for a message: raises `PeerLost` if none can come."""
 
     def quiet_s(self, rank: int) -> float:
-        """Since the last sign of life from another member, or 0 if this one cannot tell."""
+        """Seconds since the last sign of life from another member, or 0 if this one cannot tell."""
 
     def take_traffic(self) -> list[Traffic]:
         """What has come from each member since the last call."""
@@ -123,7 +124,7 @@ def gather_bytes(tensor: Tensor, size: int) -> int:
 
 def _completed(result: T) -> Pending[T]:
     pending = Pending(lambda: result)
-    pending.settle()
+    pending.complete()
     return pending
 
 
@@ -143,10 +144,10 @@ class SoloLink:
     def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
         return _completed(tensor)
 
-    def listen(self, on_mail: OnMail, max_body_bytes: int) -> None:
+    def listen(self, on_message: OnMessage, max_body_bytes: int) -> None:
         pass
 
-    def post(self, targets: Collection[int], note: bytes, body: Tensor = NO_BODY) -> None:
+    def post(self, targets: Collection[int], header: bytes, body: Tensor = NO_BODY) -> None:
         assert not targets
 
     def check(self) -> None:

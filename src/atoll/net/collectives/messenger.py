@@ -1,4 +1,4 @@
-"""Notes between the members of a gloo group, which nobody has to ask for and nobody waits to deliver."""
+"""Point-to-point messages within a gloo group. The receiver need not ask for one, and the sender does not wait."""
 
 import struct
 import threading
@@ -11,22 +11,22 @@ import torch
 from torch import Tensor
 
 from atoll.core.errors import ProtocolError
-from atoll.net.collectives.link import DEADLINE_S, NO_BODY, OnMail
+from atoll.net.collectives.link import DEADLINE_S, NO_BODY, OnMessage
 
 _SIZES = struct.Struct("<QQ")
-# gloo sends only to a receive that is waiting, so each further part costs a round trip. Most notes fit the first.
-_ENVELOPE_BYTES = 1 << 14
-_MAX_NOTE_BYTES = 256 << 20
-_FOR_EVER = timedelta(days=3650)
+# gloo sends only to a receive that is waiting, so each further part costs a round trip. Most headers fit the first.
+_FIRST_PART_BYTES = 1 << 14
+_MAX_HEADER_BYTES = 256 << 20
+_FOREVER = timedelta(days=3650)
 
 
 class Messenger:
-    """Two threads for each peer, so that one which is frozen holds up only its own mail."""
+    """Two threads for each peer, so that one which is frozen holds up only its own messages."""
 
-    def __init__(self, group: Any, peers: Sequence[int], tag: int, on_mail: OnMail, max_body_bytes: int) -> None:
+    def __init__(self, group: Any, peers: Sequence[int], tag: int, on_message: OnMessage, max_body_bytes: int) -> None:
         self.failure: str | None = None
         self._tag = tag
-        self._on_mail = on_mail
+        self._on_message = on_message
         self._max_body_bytes = max_body_bytes
         self._outboxes: dict[int, SimpleQueue[list[Tensor] | None]] = {peer: SimpleQueue() for peer in peers}
         self._threads = [
@@ -39,9 +39,9 @@ class Messenger:
         for thread in self._threads:
             thread.start()
 
-    def post(self, targets: Collection[int], note: bytes, body: Tensor) -> None:
-        text = torch.frombuffer(bytearray(_SIZES.pack(len(note), len(body)) + note), dtype=torch.uint8)
-        parts = [part for part in (text[:_ENVELOPE_BYTES], text[_ENVELOPE_BYTES:], body) if len(part)]
+    def post(self, targets: Collection[int], header: bytes, body: Tensor) -> None:
+        head = torch.frombuffer(bytearray(_SIZES.pack(len(header), len(body)) + header), dtype=torch.uint8)
+        parts = [part for part in (head[:_FIRST_PART_BYTES], head[_FIRST_PART_BYTES:], body) if len(part)]
         for target in targets:
             self._outboxes[target].put(parts)
 
@@ -65,23 +65,26 @@ class Messenger:
                 work.wait(timedelta(seconds=DEADLINE_S))
 
     def _receive(self, group: Any, peer: int) -> None:
-        def expect(size: int) -> tuple[Tensor, Any]:
-            part = torch.empty(size, dtype=torch.uint8) if size else NO_BODY
-            return part, group.recv([part], peer, self._tag) if size else None
+        def start_receive(size: int) -> tuple[Tensor, Any]:
+            if not size:
+                return NO_BODY, None
+            part = torch.empty(size, dtype=torch.uint8)
+            return part, group.recv([part], peer, self._tag)
 
         # A message may be shorter than the tensor that takes it.
-        envelope, arrival = expect(_ENVELOPE_BYTES)
+        first_part, arrival = start_receive(_FIRST_PART_BYTES)
         while True:
-            arrival.wait(_FOR_EVER)
-            text = envelope.numpy().tobytes()
-            note_bytes, body_bytes = _SIZES.unpack_from(text)
-            if note_bytes > _MAX_NOTE_BYTES or body_bytes > self._max_body_bytes:
-                raise ProtocolError(f"An island announced {note_bytes + body_bytes} bytes, more than this run sends.")
-            end = _SIZES.size + note_bytes
-            rest = expect(max(end - _ENVELOPE_BYTES, 0))
-            body = expect(body_bytes)
-            envelope, arrival = expect(_ENVELOPE_BYTES)
-            for _, work in (rest, body):
+            arrival.wait(_FOREVER)
+            head = first_part.numpy().tobytes()
+            header_bytes, body_bytes = _SIZES.unpack_from(head)
+            if header_bytes > _MAX_HEADER_BYTES or body_bytes > self._max_body_bytes:
+                raise ProtocolError(f"An island announced {header_bytes + body_bytes} bytes, more than this run sends.")
+            end = _SIZES.size + header_bytes
+            rest, rest_arrival = start_receive(max(end - _FIRST_PART_BYTES, 0))
+            body, body_arrival = start_receive(body_bytes)
+            first_part, arrival = start_receive(_FIRST_PART_BYTES)
+            for work in (rest_arrival, body_arrival):
                 if work:
                     work.wait(timedelta(seconds=DEADLINE_S))
-            self._on_mail(peer, (text + rest[0].numpy().tobytes())[_SIZES.size : end], body[0])
+            header = (head + rest.numpy().tobytes())[_SIZES.size : end]
+            self._on_message(peer, header, body)

@@ -1,4 +1,4 @@
-"""The connections that carry an epoch's tensors to one other machine: one, or one on each path."""
+"""A pipe carries a generation's tensors to one other machine. It is one connection, or one on each network path."""
 
 import threading
 from collections.abc import Callable
@@ -19,17 +19,19 @@ from atoll.net.waiting import first, start
 _REDIAL_S = 1.0
 
 
-def open_pipe(mesh: PeerConnections, via: str, pipe: PipeRequest) -> Channel | MultipathRelay:
+def open_pipe(connections: PeerConnections, via: str, request: PipeRequest) -> Channel | MultipathRelay:
     """Returns as soon as one path has answered. The others join when they do. Raises `OSError`."""
-    paths = mesh.paths(via) if via == pipe.target else []
+    paths = connections.paths(via) if via == request.target else []
     if len(paths) < 2:
-        return mesh.connect(via, pipe)
-    pipe = replace(pipe, paths=[path.address for path in paths])
-    relay = MultipathRelay(pipe.paths)
+        return connections.connect(via, request)
+    request = replace(request, paths=[path.address for path in paths])
+    relay = MultipathRelay(request.paths)
     calls = []
     for index, path in enumerate(paths):
-        calls.append(call := start(dial := partial(_dial, mesh, relay, replace(pipe, index=index), path)))
-        start(partial(_keep_up, relay, call, dial))
+        dial = partial(_dial, connections, relay, replace(request, index=index), path)
+        call = start(dial)
+        calls.append(call)
+        start(partial(_keep_redialing, relay, call, dial))
     try:
         first(calls)
     except BaseException:
@@ -38,33 +40,44 @@ def open_pipe(mesh: PeerConnections, via: str, pipe: PipeRequest) -> Channel | M
     return relay
 
 
-def serve_pipe(connection: Channel, pipe: PipeRequest, own: Member, mesh: PeerConnections) -> None:
+def serve_pipe(connection: Channel, request: PipeRequest, own: Member, connections: PeerConnections) -> None:
     """Keep a pipe for `make_link`, or stand between two members that cannot reach each other."""
-    if pipe.paths:
-        return _serve_path(connection, pipe, mesh) if pipe.target == own.id else connection.close()
-    if pipe.target == own.id:
-        return mesh.mailbox.put((pipe.epoch, pipe.source), connection)
+    if request.paths and request.target == own.id:
+        _serve_path(connection, request, connections)
+    elif request.paths:
+        connection.close()
+    elif request.target == own.id:
+        connections.mailbox.put((request.generation, request.source), connection)
+    else:
+        _forward(connection, request, own, connections)
+
+
+def _forward(connection: Channel, request: PipeRequest, own: Member, connections: PeerConnections) -> None:
     try:
-        onward = mesh.connect(pipe.target, PipeRequest(own.id, pipe.epoch, pipe.source, pipe.target))
+        onward = connections.connect(
+            request.target, PipeRequest(own.id, request.generation, request.source, request.target)
+        )
     except OSError:
         connection.close()
     else:
         Relay(connection.stream, onward.stream)
 
 
-def _serve_path(connection: Channel, pipe: PipeRequest, mesh: PeerConnections) -> None:
-    with mesh.mailbox.shared((pipe.epoch, pipe.source), MultipathRelay(pipe.paths)) as relay:
-        if list(relay.meters) == pipe.paths:
-            relay.attach(pipe.index, connection.stream)
+def _serve_path(connection: Channel, request: PipeRequest, connections: PeerConnections) -> None:
+    with connections.mailbox.shared_relay((request.generation, request.source), MultipathRelay(request.paths)) as relay:
+        if list(relay.meters) == request.paths:
+            relay.attach(request.index, connection.stream)
         else:
             connection.close()
 
 
-def _dial(mesh: PeerConnections, relay: MultipathRelay, pipe: PipeRequest, path: PeerPath) -> threading.Event:
-    return relay.attach(pipe.index, mesh.connect(pipe.target, pipe, path).stream)
+def _dial(connections: PeerConnections, relay: MultipathRelay, request: PipeRequest, path: PeerPath) -> threading.Event:
+    return relay.attach(request.index, connections.connect(request.target, request, path).stream)
 
 
-def _keep_up(relay: MultipathRelay, call: "Future[threading.Event]", dial: Callable[[], threading.Event]) -> None:
+def _keep_redialing(
+    relay: MultipathRelay, call: "Future[threading.Event]", dial: Callable[[], threading.Event]
+) -> None:
     with suppress(OSError):
         call.result().wait()
     while not relay.closed.wait(_REDIAL_S):

@@ -1,7 +1,7 @@
 """Carries the bytes of one gloo connection over an encrypted one.
 
-Between machines the bytes travel in pieces with a length in front. A slow link delivers a packet at a time, and the
-length lets the receiver sleep in the kernel until the piece is whole, without taking the GIL from training for each.
+Between machines the bytes travel in frames with a length in front. A slow link delivers a packet at a time, and the
+length lets the receiver sleep in the kernel until the frame is whole, without taking the GIL from training for each.
 """
 
 import socket
@@ -17,8 +17,8 @@ from atoll.net.transport.sockets import hang_up
 from atoll.net.transport.tls import TlsStream
 
 _HEADER_BYTES = 4
-_PIECE_BYTES = 1 << 20
-_FIRST_PIECE_BYTES = 1 << 10
+_MAX_FRAME_BYTES = 1 << 20
+_FIRST_FRAME_BYTES = 1 << 10
 
 
 class Relay:
@@ -32,17 +32,17 @@ class Relay:
         self.in_use = threading.Event()
         """Set once gloo has written to `near`, which shows that it took this connection for the peer's."""
         self.meters = {"": TrafficMeter()}
-        """Of what arrives, by path."""
+        """The incoming traffic, by path."""
         self._near = near
         self._far = far
         self._both_ended = threading.Barrier(2)
         if isinstance(near, TlsStream):
-            outward = partial(self._receive_pieces, near, partial(_send_piece, far))
-            inward = partial(self._receive_pieces, far, partial(_send_piece, near))
+            outward = partial(self._receive_frames, near, partial(_send_frame, far))
+            inward = partial(self._receive_frames, far, partial(_send_frame, near))
         else:
             near.settimeout(None)
-            outward = partial(self._send_pieces, near)
-            inward = partial(self._receive_pieces, far, near.sendall)
+            outward = partial(self._send_frames, near)
+            inward = partial(self._receive_frames, far, near.sendall)
         for copy in (outward, inward):
             threading.Thread(target=self._run, args=(copy,), name="atoll-relay", daemon=True).start()
 
@@ -59,28 +59,28 @@ class Relay:
             self._far.close()
             self.ended.set_result(None)
 
-    def _send_pieces(self, gloo: socket.socket) -> None:
-        buffer = memoryview(bytearray(_PIECE_BYTES))
-        most = _FIRST_PIECE_BYTES
-        while size := gloo.recv_into(buffer, most):
+    def _send_frames(self, gloo: socket.socket) -> None:
+        buffer = memoryview(bytearray(_MAX_FRAME_BYTES))
+        max_bytes = _FIRST_FRAME_BYTES
+        while size := gloo.recv_into(buffer, max_bytes):
             self.in_use.set()
-            # A burst starts with gloo's word that it is ready to receive, which must not wait for a long piece.
-            most = min(16 * most, _PIECE_BYTES) if size == most else _FIRST_PIECE_BYTES
-            _send_piece(self._far, buffer[:size])
+            # A burst starts with gloo's notice that it is ready to receive, which must not wait for a long frame.
+            max_bytes = min(16 * max_bytes, _MAX_FRAME_BYTES) if size == max_bytes else _FIRST_FRAME_BYTES
+            _send_frame(self._far, buffer[:size])
 
-    def _receive_pieces(self, source: TlsStream, deliver: Callable[[memoryview], None]) -> None:
+    def _receive_frames(self, source: TlsStream, deliver: Callable[[memoryview], None]) -> None:
         header = memoryview(bytearray(_HEADER_BYTES))
-        buffer = memoryview(bytearray(_PIECE_BYTES))
+        buffer = memoryview(bytearray(_MAX_FRAME_BYTES))
         while True:
             source.read_into(header)
             started = time.perf_counter()
             size = int.from_bytes(header)
-            if size > _PIECE_BYTES:
-                raise ConnectionError("the peer sent too long a piece")
+            if size > _MAX_FRAME_BYTES:
+                raise ConnectionError("the peer sent too long a frame")
             source.read_into(buffer[:size])
             self.meters[""].add(size, time.perf_counter() - started)
             deliver(buffer[:size])
 
 
-def _send_piece(stream: TlsStream, piece: memoryview) -> None:
-    stream.write(len(piece).to_bytes(_HEADER_BYTES), piece)
+def _send_frame(stream: TlsStream, frame: memoryview) -> None:
+    stream.write(len(frame).to_bytes(_HEADER_BYTES), frame)

@@ -33,31 +33,37 @@ class GlooAddress:
     def __init__(self, value: bytes, size: int) -> None:
         self._value = value
         try:
-            self._at = _WORD.unpack_from(value)[0] + 2 * _WORD.size
-            address_bytes, family, port, ip = struct.unpack_from("nH2s4s", value, self._at - _WORD.size)
-            self._numbers = [number for (number,) in _WORD.iter_unpack(value[self._at + address_bytes :])]
-            known = (
+            self._address_offset = _WORD.unpack_from(value)[0] + 2 * _WORD.size
+            address_bytes, family, port, ip = struct.unpack_from("nH2s4s", value, self._address_offset - _WORD.size)
+            self._peer_numbers = [
+                number for (number,) in _WORD.iter_unpack(value[self._address_offset + address_bytes :])
+            ]
+            is_recognized = (
                 (address_bytes, family) == (_SOCKADDR_STORAGE_BYTES + _WORD.size, socket.AF_INET)
                 and ip == socket.inet_aton(LOOPBACK)
-                and len(self._numbers) in (0, size)
+                and len(self._peer_numbers) in (0, size)
             )
         except (struct.error, OverflowError):
-            known = False
-        if not known:
+            is_recognized = False
+        if not is_recognized:
             raise UserError(
                 f"gloo in torch {torch.__version__} describes its address in a way that atoll does not know, so this "
                 "island cannot train with other machines. Use Linux and torch 2.13, and unset GLOO_DEVICE_TRANSPORT."
             )
         self._port = int.from_bytes(port)
 
-    def stand_in(self) -> bytes:
-        """The card of a peer that gloo will wait for."""
-        return self._value[: self._at + 4] + socket.inet_aton(_NEVER_CALLED) + self._value[self._at + 8 :]
+    def placeholder(self) -> bytes:
+        """An address to give gloo for a remote peer, so that it waits to be called."""
+        return (
+            self._value[: self._address_offset + 4]
+            + socket.inet_aton(_NEVER_CALLED)
+            + self._value[self._address_offset + 8 :]
+        )
 
     def call_as(self, rank: int) -> socket.socket:
         sock = socket.create_connection((LOOPBACK, self._port), _CONNECT_S)
         sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        sock.sendall(_WORD.pack(self._numbers[rank] if self._numbers else rank))
+        sock.sendall(_WORD.pack(self._peer_numbers[rank] if self._peer_numbers else rank))
         return sock
 
 
@@ -80,15 +86,16 @@ class Rendezvous(dist.Store):
         self.relays: dict[int, Relay | MultipathRelay] = {}
 
     def set(self, key: str, value: Any) -> None:
-        self._known[key] = value = bytes(value)
+        value = bytes(value)
+        self._known[key] = value
         if len(self._pipes) < self._size - 1:
             self._publish(key, value)
         if self._pipes:
-            card = GlooAddress(value, self._size)
+            address = GlooAddress(value, self._size)
             prefix, slash, _ = key.rpartition("/")
             for rank, pipe in self._pipes.items():
-                self._known[f"{prefix}{slash}{rank}"] = card.stand_in()
-                near = card.call_as(rank)
+                self._known[f"{prefix}{slash}{rank}"] = address.placeholder()
+                near = address.call_as(rank)
                 self.relays[rank] = pipe.start(near) if isinstance(pipe, MultipathRelay) else Relay(near, pipe)
 
     def get(self, key: str) -> bytes:

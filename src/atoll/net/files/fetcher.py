@@ -1,4 +1,4 @@
-"""Getting the run's files: from this machine where their content is here already, or else over the network."""
+"""Fetches a run's files by hash: from this machine if it has their content already, or else over the network."""
 
 import hashlib
 import shutil
@@ -14,12 +14,12 @@ from filelock import FileLock
 from atoll.core.errors import PeerLost, ProtocolError, UserError, describe
 from atoll.core.files import PARTIAL, cache_dir, scratch_beside
 from atoll.net.files.server import CHUNK_BYTES, check_file_name, file_info
-from atoll.net.messages import FileChunk, FileInfo, FileRequest, Refusal
+from atoll.net.messages import FileData, FileInfo, FileRequest, Rejection
 from atoll.net.transport.channel import Channel, unexpected
 from atoll.net.transport.listener import OnEvent
 
 PROGRESS_S = 5.0
-_CHUNK_S = 60.0
+_CHUNK_TIMEOUT_S = 60.0
 
 
 @dataclass
@@ -29,7 +29,7 @@ class FetchResult:
     bytes_reused: int = 0
 
 
-def _holds(path: Path, info: FileInfo) -> bool:
+def _has_content(path: Path, info: FileInfo) -> bool:
     with suppress(OSError):
         return path.is_file() and path.stat().st_size == info.size and file_info(path) == info
     return False
@@ -42,23 +42,23 @@ def _destination(into: Path, name: str) -> Path:
     return path
 
 
-def _unpack(chunk: FileChunk) -> bytes:
+def _decompress(chunk: FileData) -> bytes:
     try:
         # Anything beyond a chunk's size is cut off, and the hash then fails.
         return zlib.decompressobj().decompress(chunk.data, CHUNK_BYTES) if chunk.compressed else chunk.data
     except zlib.error as error:
-        raise ProtocolError(f"An island sent a damaged piece of a file: {error}") from None
+        raise ProtocolError(f"An island sent a damaged chunk of a file: {error}") from None
 
 
 class FileFetcher:
-    """It connects only if something has to be sent."""
+    """Downloads files from a `FileServer`, through a cache. It connects only if a file is missing."""
 
-    def __init__(self, dial: Callable[[], Channel], report: OnEvent) -> None:
+    def __init__(self, dial: Callable[[], Channel], on_event: OnEvent) -> None:
         self._dial = dial
-        self._report = report
+        self._on_event = on_event
         self._connection: Channel | None = None
-        self._fetched = FetchResult()
-        self._reported = time.monotonic()
+        self._result = FetchResult()
+        self._last_report = time.monotonic()
 
     def fetch(self, files: Mapping[str, FileInfo], into: Path, have: Iterable[Path]) -> FetchResult:
         destinations = {name: _destination(into, name) for name in files}
@@ -72,13 +72,13 @@ class FileFetcher:
         finally:
             if self._connection:
                 self._connection.close()
-        return self._fetched
+        return self._result
 
     def _place(self, name: str, info: FileInfo, destination: Path, candidates: list[Path]) -> None:
         cached = cache_dir("files") / info.sha256
-        source = next((path for path in [destination, *candidates, cached] if _holds(path, info)), None)
+        source = next((path for path in [destination, *candidates, cached] if _has_content(path, info)), None)
         if source:
-            self._fetched.bytes_reused += info.size
+            self._result.bytes_reused += info.size
         else:
             source = cached
             self._fill_cache(name, info, cached)
@@ -90,8 +90,8 @@ class FileFetcher:
     def _fill_cache(self, name: str, info: FileInfo, cached: Path) -> None:
         # Two joiners on one machine share the download: the second waits here for the first.
         with FileLock(cached.with_suffix(".lock")):
-            if _holds(cached, info):
-                self._fetched.bytes_reused += info.size
+            if _has_content(cached, info):
+                self._result.bytes_reused += info.size
                 return
             partial = cached.with_name(PARTIAL + cached.name)
             resumed = partial.exists()
@@ -109,38 +109,39 @@ class FileFetcher:
             with path.open("a+b") as file:
                 file.seek(0)
                 digest = hashlib.file_digest(file, "sha256")
-                size = resumed_at = file.tell()
-                for data in self._stream(name, FileRequest(info.sha256, size)):
+                resumed_at = file.tell()
+                size = resumed_at
+                for data in self._receive_chunks(name, FileRequest(info.sha256, size)):
                     size += len(data)
                     if size > info.size:
                         break
                     file.write(data)
                     digest.update(data)
-                    self._progress(name, size, info.size)
+                    self._report_progress(name, size, info.size)
             if FileInfo(digest.hexdigest(), size) != info:
                 raise ProtocolError(f"{name} arrived with the wrong hash. Has it changed on the island that sent it?")
         except ProtocolError:
             path.unlink()
             raise
-        self._fetched.bytes_reused += resumed_at
+        self._result.bytes_reused += resumed_at
 
-    def _stream(self, name: str, request: FileRequest) -> Iterator[bytes]:
+    def _receive_chunks(self, name: str, request: FileRequest) -> Iterator[bytes]:
         try:
             self._connection = self._connection or self._dial()
             self._connection.send(request)
-            while isinstance(message := self._connection.receive(_CHUNK_S), FileChunk):
+            while isinstance(message := self._connection.receive(_CHUNK_TIMEOUT_S), FileData):
                 if not message.data:
                     return
-                self._fetched.bytes_received += len(message.data)
-                yield _unpack(message)
+                self._result.bytes_received += len(message.data)
+                yield _decompress(message)
         except (OSError, UserError) as error:
             raise PeerLost(f"Lost the island that was sending {name}: {describe(error)}.") from None
-        if isinstance(message, Refusal):
+        if isinstance(message, Rejection):
             raise PeerLost(f"An island cannot send {name}: {message.reason}.")
         raise unexpected(message)
 
-    def _progress(self, name: str, done: int, size: int) -> None:
-        if time.monotonic() - self._reported >= PROGRESS_S:
-            self._reported = time.monotonic()
+    def _report_progress(self, name: str, done: int, size: int) -> None:
+        if time.monotonic() - self._last_report >= PROGRESS_S:
+            self._last_report = time.monotonic()
             message = f"Receiving {name}: {done / 1e6:,.1f} of {size / 1e6:,.1f} MB."
-            self._report("fetching", message, file=name, bytes_done=done, bytes_total=size)
+            self._on_event("fetching", message, file=name, bytes_done=done, bytes_total=size)

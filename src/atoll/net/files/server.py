@@ -10,7 +10,7 @@ from pathlib import Path
 
 from atoll.core.errors import ProtocolError, describe
 from atoll.core.files import remembered_sha256
-from atoll.net.messages import FileChunk, FileInfo, FileRequest, IslandMessage, Refusal
+from atoll.net.messages import FileData, FileInfo, FileRequest, IslandMessage, Rejection
 from atoll.net.transport.channel import Channel, unexpected
 
 CHUNK_BYTES = 1 << 18
@@ -36,7 +36,7 @@ def file_info(path: Path) -> FileInfo:
 
 
 class FileServer:
-    """Joiners ask by hash, so they can read nothing but what is in the catalogue."""
+    """Joiners ask by hash, so they can read nothing but what is in the catalog."""
 
     def __init__(self, files: Mapping[str, Path]) -> None:
         self._files = {check_file_name(name): path for name, path in files.items()}
@@ -58,7 +58,7 @@ class FileServer:
                 try:
                     self._send(connection, request)
                 except OSError as error:
-                    connection.send(Refusal(describe(error)))
+                    connection.send(Rejection(describe(error)))
                 request = connection.receive(math.inf)
         connection.close()
 
@@ -71,6 +71,7 @@ class FileServer:
             while data := file.read(CHUNK_BYTES):
                 # Weights shrink by less than a quarter, which is not worth the CPU that training would lose.
                 sample = data[-_SAMPLE_BYTES:]
-                pays = len(zlib.compress(sample, 1)) < 0.75 * len(sample)
-                connection.send(FileChunk(zlib.compress(data, 1) if pays else data, pays))
-        connection.send(FileChunk(b"", False))
+                compresses_well = len(zlib.compress(sample, 1)) < 0.75 * len(sample)
+                payload = zlib.compress(data, 1) if compresses_well else data
+                connection.send(FileData(payload, compressed=compresses_well))
+        connection.send(FileData(b"", compressed=False))

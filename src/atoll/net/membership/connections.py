@@ -33,60 +33,61 @@ DIAL_S = 1.5
 
 
 class ConnectionHandler(Protocol):
-    """Its methods are called on the threads of connections."""
+    """Receives the events of `PeerConnections`, on the connections' own threads."""
 
-    def met(self, member: m.Member, host: str) -> None: ...
+    def on_connect(self, member: m.Member, host: str) -> None: ...
 
-    def heard(self, member: m.Member, status: m.Status) -> None: ...
+    def on_status(self, member: m.Member, status: m.Status) -> None: ...
 
-    def read(self, member: m.Member, bulletin: m.TelemetryMessage, unread_s: float) -> None: ...
+    def on_telemetry(self, member: m.Member, message: m.TelemetryMessage, unread_s: float) -> None: ...
 
-    def parted(self, member: m.Member, why: str) -> None: ...
+    def on_disconnect(self, member: m.Member, reason: str) -> None: ...
 
-    def serve(self, connection: Channel, purpose: m.IslandMessage) -> None: ...
+    def serve(self, connection: Channel, request: m.IslandMessage) -> None: ...
 
 
 class PeerConnections:
-    """It holds its port from the start. Callers wait until `open`."""
+    """This island's connections to its peers. It listens from the start, but callers wait until `open`."""
 
     def __init__(
         self,
         listener: socket.socket | None,
         address: str | None,
         token: str,
-        report: OnEvent,
-        also_at: Sequence[str] = (),
+        on_event: OnEvent,
+        other_addresses: Sequence[str] = (),
     ) -> None:
-        """`address` is where others should look for `listener`, and `also_at` where else."""
+        """Peers are told to find `listener` at `address`, and also at `other_addresses`."""
         self.address = address
-        self._also_at = list(also_at)
+        self._other_addresses = list(other_addresses)
         self.mailbox = Mailbox()
         self.on_addresses: Callable[[list[str]], None] = lambda _: None
         self.token = token
         self.failure_timeout_s = 0.0
-        """The silence that the owner accepts, and that no connection may end for."""
-        self.report = report
+        """How long a peer may be silent. No connection times out sooner."""
+        self.on_event = on_event
         self._lock = threading.RLock()
-        self._book = KnownAddresses()
-        self._told = list[str]()
+        self._known = KnownAddresses()
+        self._published_addresses: list[str] = []
         self._peers: dict[str, Peer] = {}
         self._warned: set[str] = set()
         self._opened = threading.Event()
         self._closed = False
         self.bound: tuple[str, int] | None = listener.getsockname()[:2] if listener else None
         self._hello: m.Hello
-        self._owner: ConnectionHandler
-        self._listener = listener and Listener(listener, token, m.TRAINING, self._serve, report)
+        self._handler: ConnectionHandler
+        self._listener = listener and Listener(listener, token, m.TRAINING, self._serve, on_event)
 
-    def open(self, member: m.Member, run: str, owner: ConnectionHandler) -> None:
-        """Only islands with the same `run` are met."""
-        self._hello = m.Hello(member, run, self.address, self._also_at)
-        self._owner = owner
+    def open(self, member: m.Member, run: str, handler: ConnectionHandler) -> None:
+        """Start accepting peers. Only islands with the same `run` become peers."""
+        self._hello = m.Hello(member, run, self.address, self._other_addresses)
+        self._handler = handler
         self._opened.set()
 
     def close(self) -> None:
         with self._lock:
-            self._closed, peers = True, list(self._peers)
+            self._closed = True
+            peers = list(self._peers)
         self._opened.set()
         if self._listener:
             self._listener.close()
@@ -95,21 +96,22 @@ class PeerConnections:
         self.mailbox.discard()
 
     def look_at(self, found: Iterable[str], seed: bool = False, after_s: float = 0.0) -> None:
+        """Add addresses at which to look for islands. A `seed` is one that the user gave."""
         with self._lock:
-            self._book.add(found, time.monotonic() + after_s, seed)
+            self._known.add(found, time.monotonic() + after_s, seed)
 
     def redial(self) -> None:
-        """Call it several times a second."""
+        """Dial the addresses that are due, and cut dead paths. Call it several times a second."""
         with self._lock:
-            due = self._book.due(time.monotonic(), self._peers, self._hello.member.id)
-            news = self._book.addresses != self._told
-            self._told = self._book.addresses
+            due = self._known.due(time.monotonic(), self._peers, self._hello.member.id)
+            has_changed = self._known.addresses != self._published_addresses
+            self._published_addresses = self._known.addresses
             for peer in self._peers.values():
                 peer.cut_dead_paths()
         for address in due:
-            _in_background(self._call, address)
-        if news:
-            _in_background(self.on_addresses, self._told)
+            _in_background(self._dial, address)
+        if has_changed:
+            _in_background(self.on_addresses, self._published_addresses)
 
     def cut_stalled_connections(self, timeout_s: float) -> None:
         """End the connections that will not try again within `timeout_s`. Call it several times a second."""
@@ -120,11 +122,13 @@ class PeerConnections:
     @property
     def live_addresses(self) -> list[str]:
         with self._lock:
-            return [address for peer in self._peers.values() for address in peer.where]
+            return [address for peer in self._peers.values() for address in peer.reachable_addresses]
 
-    def tell(self, message: m.IslandMessage, only: Iterable[str] | None = None) -> None:
+    def broadcast(self, message: m.IslandMessage, only: Iterable[str] | None = None) -> None:
+        """Send without waiting, to all peers or `only` to these."""
         with self._lock:
-            peers = [self._peers[peer] for peer in (self._peers if only is None else only) if peer in self._peers]
+            targets = self._peers if only is None else only
+            peers = [self._peers[peer] for peer in targets if peer in self._peers]
             controls = [control for peer in peers for control in peer.sending_controls]
         for control in controls:
             control.post(message)
@@ -133,29 +137,31 @@ class PeerConnections:
         return peer in self._peers
 
     def paths(self, peer: str) -> list[PeerPath]:
-        """Some of them may be dead."""
+        """The network paths to a peer. Some of them may be dead."""
         with self._lock:
             return self._peers[peer].paths if peer in self._peers else []
 
-    def connect(self, peer: str, purpose: m.IslandMessage, path: PeerPath | None = None) -> Channel:
+    def connect(self, peer: str, request: m.IslandMessage, path: PeerPath | None = None) -> Channel:
         """A new connection, by default on the path that answers first. It ends if the peer or that path is lost.
 
         Raises `OSError`.
         """
         with self._lock:
-            if not (known := self._peers.get(peer)):
+            known = self._peers.get(peer)
+            if not known:
                 raise ConnectionError("the island has gone")
             paths = [path] if path else known.paths
-        calls = {start(partial(self._open, known, each)): each for each in paths}
+        calls = {start(partial(self._open_on_path, known, each)): each for each in paths}
         chosen = first(list(calls))
         for call in calls.keys() - {chosen}:
             call.add_done_callback(close_result)
-        self._attach(peer, connection := chosen.result(), calls[chosen])
-        connection.post(purpose)
+        connection = chosen.result()
+        self._attach(peer, connection, calls[chosen])
+        connection.post(request)
         return connection
 
     def quiet_s(self, peer: str) -> float:
-        """Since the last byte from a peer. On a full link, tensors arrive while heartbeats queue."""
+        """Seconds since the last byte from a peer. On a full link, tensors arrive while heartbeats queue."""
         return min(map(seconds_since_data, self._sockets(peer)), default=math.inf)
 
     def drop(self, peer: str) -> None:
@@ -166,18 +172,19 @@ class PeerConnections:
         with self._lock:
             return list(self._peers[peer].sockets) if peer in self._peers else []
 
-    def _open(self, peer: Peer, path: PeerPath) -> Channel:
-        def still_there() -> None:
+    def _open_on_path(self, peer: Peer, path: PeerPath) -> Channel:
+        def check_path() -> None:
             with self._lock:
                 if self._peers.get(peer.member.id) is not peer:
                     raise ConnectionError("the island has gone")
                 if not peer.is_up(path):
                     raise ConnectionError(f"the path by {path.address} is down")
 
-        still_there()
+        check_path()
         if not path.is_ours:
-            self.tell(m.CallBack(ticket := new_id(), path.address), [peer.member.id])
-            return self.mailbox.take(ticket, still_there)
+            ticket = new_id()
+            self.broadcast(m.CallBack(ticket, path.address), [peer.member.id])
+            return self.mailbox.take(ticket, check_path)
         try:
             return dial(peer.routes[path], self.token, m.TRAINING)
         except UserError as error:
@@ -191,60 +198,62 @@ class PeerConnections:
             else:
                 hang_up(connection.socket)
 
-    def _call(self, address: str) -> None:
-        stranger = False
+    def _dial(self, address: str) -> None:
+        is_stranger = False
         try:
             connection = dial(address, self.token, m.TRAINING, DIAL_S)
             try:
-                connection.send(replace(self._hello, dialled=_endpoint(connection)))
-                stranger = not self._attend(connection, connection.receive(HANDSHAKE_S), address)
+                connection.send(replace(self._hello, dialed=_endpoint(connection)))
+                is_stranger = not self._run_control_connection(connection, connection.receive(HANDSHAKE_S), address)
             finally:
                 connection.close()
         except (UserError, ProtocolError):
-            stranger = True
+            is_stranger = True
         except OSError:
             pass
         with self._lock:
-            self._book.tried(address, time.monotonic(), stranger)
+            self._known.tried(address, time.monotonic(), is_stranger)
 
     def _call_back(self, route: str, ticket: str) -> None:
         with suppress(OSError, UserError, ProtocolError):
             connection = dial(route, self.token, m.TRAINING)
-            connection.send(m.JoinAnswer(ticket))
+            connection.send(m.CallBackAnswer(ticket))
             self._serve(connection, connection.receive(HANDSHAKE_S))
 
-    def _serve(self, connection: Channel, purpose: m.IslandMessage) -> None:
+    def _serve(self, connection: Channel, request: m.IslandMessage) -> None:
         self._opened.wait()
         if self._closed:
             return connection.close()
-        match purpose:
+        match request:
             case m.Hello():
                 connection.post(self._hello)
                 with suppress(OSError, UserError):
-                    self._attend(connection, purpose, None)
+                    self._run_control_connection(connection, request, None)
                 connection.close()
-            case m.JoinAnswer(ticket):
+            case m.CallBackAnswer(ticket):
                 self.mailbox.put(ticket, connection)
             case _:
-                if isinstance(purpose, m.PipeRequest | m.FollowRequest | m.BandwidthRequest):
-                    self._attach(purpose.sender, connection)
-                self._owner.serve(connection, purpose)
+                if isinstance(request, m.PipeRequest | m.FollowRequest | m.BandwidthRequest):
+                    self._attach(request.sender, connection)
+                self._handler.serve(connection, request)
 
-    def _attend(self, connection: Channel, hello: m.IslandMessage, route: str | None) -> bool:
+    def _run_control_connection(self, connection: Channel, hello: m.IslandMessage, route: str | None) -> bool:
         """Listen until the connection ends. False means that the other end is no part of this run."""
         host = connection.socket.getpeername()[0]
         if not isinstance(hello, m.Hello):
             return False
         if hello.run != self._hello.run:
-            self._warn_of(hello, host)
+            self._warn_of_other_run(hello, host)
             return False
-        offered = [addresses.as_seen_from(address, host) for address in filter(None, [hello.address, *hello.others])]
-        control = ControlConnection(
-            connection, PeerPath(_endpoint(connection), True) if route else PeerPath(hello.dialled, False)
-        )
+        offered = [
+            addresses.as_seen_from(address, host) for address in filter(None, [hello.address, *hello.other_addresses])
+        ]
+        path = PeerPath(_endpoint(connection), is_ours=True) if route else PeerPath(hello.dialed, is_ours=False)
+        control = ControlConnection(connection, path)
         with self._lock:
-            for known in filter(None, (*offered, route)):
-                self._book.note(known, hello.member.id, time.monotonic(), known == route or len(offered) > 1)
+            for address in filter(None, (*offered, route)):
+                is_path = address == route or len(offered) > 1
+                self._known.note(address, hello.member.id, time.monotonic(), is_path)
             if self._closed or hello.member.id == self._hello.member.id:
                 return True
             peer = self._peers.setdefault(hello.member.id, Peer(hello.member, offered))
@@ -252,51 +261,52 @@ class PeerConnections:
         try:
             retransmit_promptly(connection.socket)
             connection.stream.allow_silence(self.failure_timeout_s)
-            self._owner.met(peer.member, host)
-            self.tell(m.Peers(self.live_addresses))
+            self._handler.on_connect(peer.member, host)
+            self.broadcast(m.Peers(self.live_addresses))
             while True:
-                self._hear(peer, connection.receive(math.inf), control, host)
+                self._handle_message(peer, connection.receive(math.inf), control, host)
         except (OSError, ProtocolError, UserError) as error:
             with self._lock:
-                is_in_touch = peer.remove(control) and isinstance(error, OSError)
-                if is_in_touch or self._peers.get(peer.member.id) is not peer:
+                is_still_connected = peer.remove(control) and isinstance(error, OSError)
+                if is_still_connected or self._peers.get(peer.member.id) is not peer:
                     return True
-                # With one path, both of a pair go, so that the two ends agree on whether they are in touch.
+                # With one path, both of a pair go, so that the two ends agree on whether they are connected.
                 self.drop(peer.member.id)
                 del self._peers[peer.member.id]
-            self._owner.parted(peer.member, describe(error))
+            self._handler.on_disconnect(peer.member, describe(error))
         return True
 
-    def _hear(self, peer: Peer, message: m.IslandMessage, control: ControlConnection, host: str) -> None:
+    def _handle_message(self, peer: Peer, message: m.IslandMessage, control: ControlConnection, host: str) -> None:
         with self._lock:
-            if not peer.is_news(message):
+            if not peer.is_fresh(message):
                 return
         match message:
             case m.Status():
-                self._owner.heard(peer.member, message)
+                self._handler.on_status(peer.member, message)
             case m.TelemetryMessage():
-                self._owner.read(peer.member, message, seconds_since_data(control.connection.socket))
+                self._handler.on_telemetry(peer.member, message, seconds_since_data(control.connection.socket))
             case m.Peers(found):
                 # A newcomer calls everybody, so the others need call it only if it cannot.
                 found = [addresses.as_seen_from(address, host) for address in found]
-                self.look_at(found, after_s=0.0 if control.path.is_ours and len(self._peers) == 1 else 1.0)
-                self.redial()  # Those that have not met when an epoch begins need a third for their tensors.
+                is_newcomer = control.path.is_ours and len(self._peers) == 1
+                self.look_at(found, after_s=0.0 if is_newcomer else 1.0)
+                self.redial()  # A pair that is not connected when a generation begins needs a third as its relay.
             case m.CallBack(ticket, path):
                 if route := peer.routes.get(PeerPath(path, True)):
                     _in_background(self._call_back, route, ticket)
-            case m.Publish(epoch, key, value):
-                self.mailbox.put((epoch, key), value)
+            case m.Publish(generation, key, value):
+                self.mailbox.put((generation, key), value)
             case _:
                 raise unexpected(message)
 
-    def _warn_of(self, hello: m.Hello, host: str) -> None:
+    def _warn_of_other_run(self, hello: m.Hello, host: str) -> None:
         if hello.member.id not in self._warned:
             self._warned.add(hello.member.id)
             message = (
                 f"Island {hello.member.name} at {host} trains another run, or this one with other options, such as "
                 "--steps or --sync. The two stay apart."
             )
-            self.report("refused", message, island=hello.member.name, address=host)
+            self.on_event("refused", message, island=hello.member.name, address=host)
 
 
 def _endpoint(connection: Channel) -> str:
@@ -304,4 +314,4 @@ def _endpoint(connection: Channel) -> str:
 
 
 def _in_background(work: Callable[..., None], *arguments: object) -> None:
-    threading.Thread(target=work, args=arguments, name="atoll-mesh", daemon=True).start()
+    threading.Thread(target=work, args=arguments, name="atoll-peers", daemon=True).start()

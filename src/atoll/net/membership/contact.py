@@ -28,18 +28,18 @@ def default_name() -> str:
 
 
 class Contact:
-    """Its name stays reserved until `close`."""
+    """The connection on which a joiner has received the run's offer. The joiner's name is reserved until `close`."""
 
-    def __init__(self, given: Sequence[str], known: Sequence[str], enquiry: m.JoinQuery, token: str | None) -> None:
+    def __init__(self, given: Sequence[str], known: Sequence[str], query: m.JoinQuery, token: str | None) -> None:
         """Whatever answers at an address that the user has `given` must be the run. A `known` one may be stale."""
         self._given = given
         self._token = token
         deadline = time.monotonic() + RETRY_S
-        errors = dict[str, Exception]()
+        errors: dict[str, Exception] = {}
         while True:
             for address in dict.fromkeys([*given, *known]):
                 try:
-                    self._ask(address, enquiry)
+                    self._request_offer(address, query)
                     return
                 except OSError as error:
                     errors[address] = error
@@ -53,13 +53,13 @@ class Contact:
                 )
             time.sleep(0.1)
 
-    def _ask(self, address: str, enquiry: m.JoinQuery) -> None:
+    def _request_offer(self, address: str, query: m.JoinQuery) -> None:
         connection = dial(address, self._token, m.TRAINING, _CONNECT_S, answer_s=2 * _CONNECT_S)
         try:
-            connection.send(enquiry)
+            connection.send(query)
             # The island may still be preparing its data.
             answer = connection.receive(math.inf)
-            if isinstance(answer, m.Refusal):
+            if isinstance(answer, m.Rejection):
                 raise UserError(answer.reason)
             if not isinstance(answer, m.FileOffer):
                 raise unexpected(answer)
@@ -76,7 +76,7 @@ class Contact:
         """This machine's address on the way to the run."""
 
     def fetch(
-        self, files: Mapping[str, m.FileInfo], into: Path, report: OnEvent, have: Iterable[Path] = ()
+        self, files: Mapping[str, m.FileInfo], into: Path, on_event: OnEvent, have: Iterable[Path] = ()
     ) -> FetchResult:
         """Make `into/<name>` hold each file. What is there already, in `have` or in the cache is not sent.
 
@@ -88,12 +88,13 @@ class Contact:
         untried = candidates[1:] + candidates
         while True:
             try:
-                return FileFetcher(lambda: dial(self.address, self.token, m.TRAINING), report).fetch(files, into, have)
+                fetcher = FileFetcher(lambda: dial(self.address, self.token, m.TRAINING), on_event)
+                return fetcher.fetch(files, into, have)
             except PeerLost as error:
                 if not untried:
                     raise
                 self.address = untried.pop(0)
-                report("warning", f"{error} Trying {self.address}.")
+                on_event("warning", f"{error} Trying {self.address}.")
 
     def close(self) -> None:
         self._connection.close()
@@ -101,7 +102,7 @@ class Contact:
 
 def listen_near(own_host: str, port: int, advertise: str | None) -> tuple[socket.socket, list[str]]:
     """A joiner's listener, and the addresses for others to try. `port` is taken if it is free."""
-    hosts, given = ([own_host], 0) if advertise is None else _advertised(advertise)
+    hosts, advertised_port = ([own_host], 0) if advertise is None else _advertised(advertise)
     for host in hosts:
         if addresses.is_loopback(host) and not addresses.is_loopback(own_host):
             raise UserError(f"Other machines cannot reach {host}. Give --advertise an address like {own_host}.")
@@ -111,9 +112,9 @@ def listen_near(own_host: str, port: int, advertise: str | None) -> tuple[socket
     if others:
         bound = "::" if ":" in bound else "0.0.0.0"
     try:
-        listener = addresses.listen_on(bound, given or port, "--advertise")
+        listener = addresses.listen_on(bound, advertised_port or port, "--advertise")
     except UserError:
-        if given:
+        if advertised_port:
             raise
         listener = addresses.listen_on(bound, 0, "--advertise")
     return listener, [addresses.join(host, listener.getsockname()[1]) for host in hosts]

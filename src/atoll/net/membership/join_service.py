@@ -1,4 +1,4 @@
-"""What any island gives to a newcomer: a name, the run's settings and files, and where the others are."""
+"""Serves joiners: any island gives them a name, the run's settings and files, and the other islands' addresses."""
 
 import time
 from collections.abc import Callable, Mapping
@@ -14,38 +14,41 @@ from atoll.net.transport.roster import Roster
 
 
 class JoinService:
-    def __init__(self, settings: dict[str, Any], files: Mapping[str, Path], timeout_s: float, report: OnEvent) -> None:
+    def __init__(
+        self, settings: dict[str, Any], files: Mapping[str, Path], timeout_s: float, on_event: OnEvent
+    ) -> None:
         """The files are hashed when somebody asks, and must stay as they are."""
         self._settings = settings
-        self._library = FileServer(files)
+        self._file_server = FileServer(files)
         self._timeout_s = timeout_s
-        self._report = report
-        self._arriving: Roster[str] = Roster()
-        """The names given to joiners that are not yet in touch."""
+        self._on_event = on_event
+        self._reserved_names: Roster[str] = Roster()
+        """The names given to joiners that are not yet connected as peers."""
 
     def serve(
-        self, connection: Channel, purpose: m.IslandMessage, in_use: Callable[[], set[str]], addresses: list[str]
+        self, connection: Channel, request: m.IslandMessage, in_use: Callable[[], set[str]], addresses: list[str]
     ) -> None:
-        if not isinstance(purpose, m.JoinQuery):
-            return self._library.serve(connection, purpose)
+        if not isinstance(request, m.JoinQuery):
+            return self._file_server.serve(connection, request)
         try:
-            name = self._name(purpose, in_use)
-            connection.post(m.FileOffer(name, self._settings, self._library.catalogue(), addresses))
+            name = self._reserve_name(request, in_use)
+            connection.post(m.FileOffer(name, self._settings, self._file_server.catalogue(), addresses))
         except (OSError, AtollError) as error:
             reason = str(error) if isinstance(error, AtollError) else f"The run cannot read its files: {error}."
-            self._report("refused", f"Refused a joiner: {describe(error)}.", island=purpose.name)
-            connection.post(m.Refusal(reason))
+            self._on_event("refused", f"Refused a joiner: {describe(error)}.", island=request.name)
+            connection.post(m.Rejection(reason))
             return connection.close()
-        # The joiner hangs up when it is in touch under that name, or has given up.
+        # The joiner hangs up when it is connected under that name, or has given up.
         connection.wait_closed()
-        self._arriving.remove(name)
+        self._reserved_names.remove(name)
 
-    def _name(self, enquiry: m.JoinQuery, in_use: Callable[[], set[str]]) -> str:
-        name = m.check_island_name(enquiry.name)
+    def _reserve_name(self, query: m.JoinQuery, in_use: Callable[[], set[str]]) -> str:
+        name = m.check_island_name(query.name)
         # The holder may be the joiner's own former process, which is about to be missed.
-        deadline = time.monotonic() + 1.2 * self._timeout_s * (not enquiry.may_rename)
+        wait_s = 0.0 if query.may_rename else 1.2 * self._timeout_s
+        deadline = time.monotonic() + wait_s
         while name in in_use() and time.monotonic() < deadline:
             time.sleep(0.05)
-        if not enquiry.may_rename:
-            self._arriving.remove(name)
-        return self._arriving.admit(name, str, enquiry.may_rename, in_use())
+        if not query.may_rename:
+            self._reserved_names.remove(name)
+        return self._reserved_names.admit(name, str, query.may_rename, in_use())

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 MAX_ADDRESSES = 512
 RETRY_S = 0.3
-_KEEN_S = 600.0
-_SLOWEST_S = 2.0
-_STRANGER_S = 30.0
+_BACKOFF_PERIOD_S = 600.0
+_BACKOFF_STEP_S = 2.0
+_MAX_RETRY_S = 30.0
 
 
 @dataclass
@@ -37,23 +37,28 @@ class KnownAddresses:
         """A `seed` is one that the user gave. It is always tried at the full rate."""
         for address in addresses:
             entry = self._entries.setdefault(address, _Entry(when, when, seed))
-            entry.last_seen, entry.seed = when, entry.seed or seed
+            entry.last_seen = when
+            entry.seed = entry.seed or seed
         while len(self._entries) > MAX_ADDRESSES:
-            del self._entries[min(self._entries, key=lambda a: (self._entries[a].seed, self._entries[a].last_seen))]
+            stalest = min(self._entries, key=lambda key: (self._entries[key].seed, self._entries[key].last_seen))
+            del self._entries[stalest]
 
     def note(self, address: str, peer: str, now: float, is_path: bool = False) -> None:
+        """Record that `peer` is at this address."""
         self.add([address], now)
         if entry := self._entries.get(address):
-            entry.peer, entry.is_path = peer, is_path or entry.seed or (entry.is_path and entry.peer == peer)
+            was_path = entry.is_path and entry.peer == peer
+            entry.peer = peer
+            entry.is_path = is_path or entry.seed or was_path
 
-    def due(self, now: float, connected: Collection[str], own: str = "") -> list[str]:
+    def due(self, now: float, connected: Collection[str], own_id: str = "") -> list[str]:
         """The addresses to try now. Each waits for its `tried` before it is given again."""
         due = []
         num_paths = Counter(entry.peer for entry in self._entries.values() if entry.is_path)
         for address, entry in self._entries.items():
             # One connection to an island is enough, unless it has several paths.
             is_wanted = entry.is_path and num_paths[entry.peer] > 1
-            if entry.peer == own or (entry.peer in connected and not is_wanted):
+            if entry.peer == own_id or (entry.peer in connected and not is_wanted):
                 entry.last_seen = now
             elif entry.next_try <= now:
                 entry.next_try = math.inf
@@ -63,6 +68,11 @@ class KnownAddresses:
     def tried(self, address: str, now: float, stranger: bool) -> None:
         """`stranger` says that something answered which is no part of this run."""
         if entry := self._entries.get(address):
-            absent_s = now - entry.last_seen
-            wait_s = RETRY_S if entry.seed else min(RETRY_S + absent_s / 10, _SLOWEST_S * (1 + absent_s // _KEEN_S))
-            entry.next_try = now + (_STRANGER_S if stranger else min(wait_s, _STRANGER_S))
+            if stranger:
+                wait_s = _MAX_RETRY_S
+            elif entry.seed:
+                wait_s = RETRY_S
+            else:
+                absent_s = now - entry.last_seen
+                wait_s = min(RETRY_S + absent_s / 10, _BACKOFF_STEP_S * (1 + absent_s // _BACKOFF_PERIOD_S))
+            entry.next_try = now + min(wait_s, _MAX_RETRY_S)

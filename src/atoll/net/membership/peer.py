@@ -1,4 +1,4 @@
-"""What the mesh holds of one island: the paths to it, and the connections on each."""
+"""One peer: the network paths to it, and the connections on each path."""
 
 import math
 import socket
@@ -14,7 +14,7 @@ from atoll.net.transport.sockets import backoff_s, hang_up, seconds_since_data
 DEAD_PATH_S = 5.0
 """How long a path may be silent while another is not. TCP would go on trying for minutes, ever more rarely."""
 _MAX_UNSENT_BYTES = 64 << 20
-_REMEMBERED = 1024
+_MAX_SEEN = 1024
 _LINK_IS_UP_S = 0.5
 
 
@@ -26,7 +26,7 @@ class PeerPath(NamedTuple):
 
 
 class ControlConnection(NamedTuple):
-    """A control connection."""
+    """Carries statuses and telemetry to a peer, on one path."""
 
     connection: Channel
     path: PeerPath
@@ -40,7 +40,7 @@ class ControlConnection(NamedTuple):
 
 
 class Peer:
-    """The mesh's lock guards it."""
+    """An island to which this one is connected. The lock of `PeerConnections` guards it."""
 
     def __init__(self, member: m.Member, addresses: list[str]) -> None:
         self.member = member
@@ -48,53 +48,64 @@ class Peer:
         self.controls: list[ControlConnection] = []
         """One for each path, and another if both called at once."""
         self.routes: dict[PeerPath, str] = {}
-        """Every path on which it has been met, and what we dial for it."""
+        """Every path on which it has been connected, and the address that this island dials for that path."""
         self.sockets: WeakKeyDictionary[socket.socket, PeerPath | None] = WeakKeyDictionary()
         self._serial = 0
-        self._heard: deque[float | str] = deque(maxlen=_REMEMBERED)
+        self._seen: deque[float | str] = deque(maxlen=_MAX_SEEN)
 
     def add(self, control: ControlConnection, route: str | None) -> None:
         self.controls.append(control)
         self.sockets[control.connection.socket] = control.path
-        if control.path in self.routes or len(self._side(control.path.is_ours)) < m.MAX_PATHS:
+        if control.path in self.routes or len(self._paths_dialed_by(control.path.is_ours)) < m.MAX_PATHS:
             self.routes[control.path] = route or ""
 
     def remove(self, control: ControlConnection) -> bool:
-        """Whether the island is still in touch. Whatever else took that path is ended, since it may never notice."""
+        """Whether the peer is still connected. Other connections on that path are cut: they may never notice."""
         self.controls.remove(control)
         if not self.is_up(control.path):
             self._cut(control.path)
-        return self.has_several and bool(self.controls)
+        return self.is_multipath and bool(self.controls)
 
     @property
     def paths(self) -> list[PeerPath]:
         """Those of the end that dials more of them: the other's may be the same wires, from the other side."""
-        side = max(self._side(True), self._side(False), key=lambda paths: (any(map(self.is_up, paths)), len(paths)))
+        side = max(
+            self._paths_dialed_by(True),
+            self._paths_dialed_by(False),
+            key=lambda paths: (any(map(self.is_up, paths)), len(paths)),
+        )
         return sorted(side)
 
     @property
-    def has_several(self) -> bool:
-        return max(len(self._side(True)), len(self._side(False))) > 1
+    def is_multipath(self) -> bool:
+        return max(len(self._paths_dialed_by(True)), len(self._paths_dialed_by(False))) > 1
 
     @property
     def sending_controls(self) -> list[ControlConnection]:
         """A message goes on every path, and once if there is only one."""
-        return self.controls if self.has_several else self.controls[:1]
+        return self.controls if self.is_multipath else self.controls[:1]
 
     @property
-    def where(self) -> list[str]:
+    def reachable_addresses(self) -> list[str]:
         """For other islands to try. A tunnel that begins on this machine is this island's own."""
         ports = {split(address, "")[1] for address in self.addresses}
-        ends = ((route, *split(route, "")) for route in self.routes.values() if route)
-        routes = [route for route, host, port in ends if port in ports or not is_loopback(host)]
-        return list(dict.fromkeys(routes + self.addresses)) if len(self.addresses) > 1 else routes or self.addresses
+        routes = []
+        for route in filter(None, self.routes.values()):
+            host, port = split(route, "")
+            if port in ports or not is_loopback(host):
+                routes.append(route)
+        if len(self.addresses) > 1:
+            return list(dict.fromkeys(routes + self.addresses))
+        return routes or self.addresses
 
     def is_up(self, path: PeerPath) -> bool:
         return any(control.path == path for control in self.controls)
 
     def cut_dead_paths(self) -> None:
-        if self.has_several:
-            quiet_s = {control.path: min(map(seconds_since_data, self._on(control.path))) for control in self.controls}
+        if self.is_multipath:
+            quiet_s = {
+                control.path: min(map(seconds_since_data, self._sockets_on(control.path))) for control in self.controls
+            }
             for path, seconds in quiet_s.items():
                 if seconds > DEAD_PATH_S + min(quiet_s.values()):
                     self._cut(path)
@@ -105,29 +116,29 @@ class Peer:
         While heartbeats arrive, a new connection does better. Several paths have a rule of their own.
         """
         controls = {control.connection.socket for control in self.controls}
-        if not self.has_several and min(map(seconds_since_data, controls), default=math.inf) < _LINK_IS_UP_S:
+        if not self.is_multipath and min(map(seconds_since_data, controls), default=math.inf) < _LINK_IS_UP_S:
             for sock in set(self.sockets) - controls:
                 if backoff_s(sock) >= timeout_s:
                     hang_up(sock)
 
-    def is_news(self, message: m.IslandMessage) -> bool:
+    def is_fresh(self, message: m.IslandMessage) -> bool:
         """With several paths, a message comes on each, and on one that has stalled it comes late."""
         match message:
             case m.Status(serial):
                 self._serial = max(self._serial, serial)
                 return serial == self._serial
-            case m.TelemetryMessage(stamp=mark) | m.CallBack(ticket=mark) if self.has_several:
-                if mark in self._heard:
+            case m.TelemetryMessage(stamp=key) | m.CallBack(ticket=key) if self.is_multipath:
+                if key in self._seen:
                     return False
-                self._heard.append(mark)
+                self._seen.append(key)
         return True
 
-    def _side(self, is_ours: bool) -> list[PeerPath]:
-        return [path for path in self.routes if path.is_ours == is_ours]
+    def _paths_dialed_by(self, this_island: bool) -> list[PeerPath]:
+        return [path for path in self.routes if path.is_ours == this_island]
 
-    def _on(self, path: PeerPath) -> list[socket.socket]:
-        return [sock for sock, taken in self.sockets.items() if taken == path]
+    def _sockets_on(self, path: PeerPath) -> list[socket.socket]:
+        return [sock for sock, socket_path in self.sockets.items() if socket_path == path]
 
     def _cut(self, path: PeerPath) -> None:
-        for sock in self._on(path):
+        for sock in self._sockets_on(path):
             hang_up(sock)

@@ -1,4 +1,4 @@
-"""What an island starts from, however it came by it, and what it passes on to those that come after it."""
+"""What an island starts from, whether it created the run or joined it, and what it passes on to later joiners."""
 
 import dataclasses
 from collections.abc import Callable
@@ -20,13 +20,15 @@ FORMAT = 1
 
 
 class JoinConfig(msgspec.Struct):
-    """What a joiner is told of the run."""
+    """What a joiner is told about the run. It is stored in `fleet.json`."""
 
     config: dict[str, Any]
     dtype: str
     identity: dict[str, Any]
     random: bool
+    """Whether the model starts from random weights."""
     needs: int
+    """How many islands must gather for the first step."""
     tokens: str = ""
     """The start of the tokens' fingerprint. The identity of a run whose tokens were corrected has the old one."""
 
@@ -55,26 +57,29 @@ class FleetRecord(msgspec.Struct):
     def read(cls, folder: RunDirectory) -> "FleetRecord | None":
         """It only saves time, so one that cannot be read counts as none."""
         try:
-            memo = msgspec.json.decode(folder.fleet.read_bytes(), type=cls)
+            record = msgspec.json.decode(folder.fleet.read_bytes(), type=cls)
         except (OSError, msgspec.DecodeError, RecursionError):
             return None
-        return memo if memo.format == FORMAT else None
+        return record if record.format == FORMAT else None
 
 
 @dataclass(frozen=True)
 class Bootstrap:
+    """Everything that an island has before it loads the model."""
+
     job: Job
     folder: RunDirectory
-    home: RunDirectory
+    first_folder: RunDirectory
     """The folder of this machine's first island, which has the model's config and tokenizer."""
-    terms: JoinConfig
+    join_config: JoinConfig
     name: str
     mesh: PeerConnections
-    needs: int
+    min_islands: int
     founder: bool
-    known: list[str] = field(default_factory=list)
+    known_addresses: list[str] = field(default_factory=list)
     """Where other islands may be."""
-    on_seated: Callable[[], None] = lambda: None
+    on_loaded: Callable[[], None] = lambda: None
+    """Called once the model is loaded and the checkpoint restored."""
 
     @property
     def is_open(self) -> bool:
@@ -82,24 +87,27 @@ class Bootstrap:
         return bool(self.job.config.listen or self.job.config.join)
 
     def files(self) -> dict[str, Path]:
-        """What a joiner needs."""
+        """The files that a joiner needs, by their names in its run folder."""
         job = self.job
         weights = source.weight_files(self.job.inputs.folder)
         if any(path.suffix == ".bin" for path in weights):
             raise UserError("Joiners take no pickled weights. Load the model and save it again, to get safetensors.")
-        base = self.home.base
+        base = self.first_folder.base
         # Not what the user has put there. A folder from before atoll kept a record has only the names to go by.
         names = read_record(base) or [path.name for path in base.iterdir()]
         found = [*(base / name for name in names if source.SAFE_FILE.fullmatch(name)), *weights]
         files = {f"base/{path.name}": path for path in found}
-        for name, corpus in () if job.is_federated else (("train", job.corpus), ("eval", job.eval_corpus)):
-            files |= {f"data/{name}/{path.name}": path for path in corpus.folder.iterdir()} if corpus else {}
+        if not job.is_federated:
+            for name, corpus in (("train", job.corpus), ("eval", job.eval_corpus)):
+                if corpus:
+                    files |= {f"data/{name}/{path.name}": path for path in corpus.folder.iterdir()}
         return files
 
-    def remember(self, addresses: list[str]) -> None:
+    def write_record(self, addresses: list[str]) -> None:
         assert self.mesh.bound
-        memo = FleetRecord(FORMAT, self.terms, self.name, self.job.config.join, *self.mesh.bound, addresses)
-        write_text(self.folder.fleet, msgspec.json.format(msgspec.json.encode(memo)).decode() + "\n")
+        host, port = self.mesh.bound
+        record = FleetRecord(FORMAT, self.join_config, self.name, self.job.config.join, host, port, addresses)
+        write_text(self.folder.fleet, msgspec.json.format(msgspec.json.encode(record)).decode() + "\n")
 
     def describe(self) -> dict[str, Any]:
         """For the other islands that `--islands` starts, which read this one's files where they are."""
@@ -112,10 +120,10 @@ class Bootstrap:
             "model": str(job.inputs.folder),
             "corpora": [str(corpus.folder) for corpus in corpora if corpus],
             "fingerprint": job.corpus.fingerprint,
-            "terms": msgspec.to_builtins(self.terms),
+            "join_config": msgspec.to_builtins(self.join_config),
             "name": self.name,
             "host": self.mesh.bound[0],
             "token": self.mesh.token,
-            "needs": self.needs,
+            "min_islands": self.min_islands,
             "founder": self.founder,
         }

@@ -1,4 +1,4 @@
-"""An island that is given the model and the data: the first of a run, or that one started again."""
+"""Starts an island that is given the model and the data: the first island of a run, or that island restarted."""
 
 from contextlib import ExitStack
 from pathlib import Path
@@ -34,8 +34,8 @@ def create_run(config: TrainConfig, secret: str, logger: RunLogger, stack: ExitS
         token, how_to_join = listener_token("train", run_scope(config), address)
         logger.event("listening", f"Listening on {address}.", address=address)
         logger.display.say(how_to_join)
-    mesh = PeerConnections(listener, address, token, logger.event)
-    stack.callback(mesh.close)
+    connections = PeerConnections(listener, address, token, logger.event)
+    stack.callback(connections.close)
     job, start = prepare_run(config, task.prepare)
     job = training_parts(config).tune_job(job)
     folder = RunDirectory(job.config.out or "")
@@ -44,10 +44,20 @@ def create_run(config: TrainConfig, secret: str, logger: RunLogger, stack: ExitS
     logger.open(folder, open_trackers(job.config, folder.path))
     describe_data(job, logger)
     folder.write_base(job)
-    terms = JoinConfig.of(job)
-    memo = FleetRecord.read(folder) if config.listen else None
-    known = memo.addresses if memo else []
-    return Bootstrap(folder.with_drawn_weights(job), folder, folder, terms, name, mesh, terms.needs, True, known)
+    join_config = JoinConfig.of(job)
+    record = FleetRecord.read(folder) if config.listen else None
+    known_addresses = record.addresses if record else []
+    return Bootstrap(
+        job=folder.with_drawn_weights(job),
+        folder=folder,
+        first_folder=folder,
+        join_config=join_config,
+        name=name,
+        mesh=connections,
+        min_islands=join_config.needs,
+        founder=True,
+        known_addresses=known_addresses,
+    )
 
 
 def run_scope(config: TrainConfig) -> str:

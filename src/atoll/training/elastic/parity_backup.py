@@ -1,7 +1,7 @@
 """`--snapshot-every`: what an island has learned on its own survives it, as parity in the others' memory.
 
 When one is lost, the others go back to the last snapshot, rebuild its weights, and take them into their own. The
-fleet's mean is then what it was at that step, so nothing that any row taught is lost.
+fleet's mean is then what it was at that step, so nothing that any sample taught is lost.
 """
 
 from collections import deque
@@ -16,67 +16,69 @@ from atoll.training.state import TrainState
 
 
 @dataclass(frozen=True)
-class _Generation:
+class _Backup:
     members: Sequence[Member]
     snapshot: Snapshot
     parity: Parity
 
 
 class ParityBackup:
-    """It keeps two generations, since the newer may not have reached everybody. They last for one epoch."""
+    """Keeps two backups, since the newer may not have reached every island. They last for one generation."""
 
-    def __init__(self, island: TrainState) -> None:
-        self._island = island
-        self._generations: deque[_Generation] = deque(maxlen=2)
+    def __init__(self, state: TrainState) -> None:
+        self._state = state
+        self._backups: deque[_Backup] = deque(maxlen=2)
 
     @property
-    def whole_steps(self) -> list[int]:
-        return [generation.snapshot.step for generation in self._generations if generation.parity.is_whole()]
+    def complete_steps(self) -> list[int]:
+        return [backup.snapshot.step for backup in self._backups if backup.parity.is_whole()]
 
     def fold(self) -> None:
         """Free the memory of the blocks that have arrived, or all of it once the islands are equal again."""
-        if self._island.in_flight.policy.shared is None:
+        if self._state.in_flight.policy.shared is None:
             self.clear()
-        for generation in self._generations:
-            generation.parity.is_whole()
+        for backup in self._backups:
+            backup.parity.is_whole()
 
     def keep(self, link: Link, members: Sequence[Member]) -> None:
         """All members call it at one step, with no message in flight."""
-        replica = self._island.learner.replica
-        live = self._island.snapshot()
+        replica = self._state.learner.replica
+        live_snapshot = self._state.snapshot()
         parity = Parity(link, replica.weights)
         own = replica.layout.views(parity.own)
         tensors = {
-            group: {name: own[name] if name in own else t.to("cpu", copy=True) for name, t in named.items()}
-            for group, named in live.tensors.items()
+            group: {name: own[name] if name in own else tensor.to("cpu", copy=True) for name, tensor in named.items()}
+            for group, named in live_snapshot.tensors.items()
         }
-        self._generations.append(_Generation(members, replace(live, tensors=tensors), parity))
+        self._backups.append(_Backup(members, replace(live_snapshot, tensors=tensors), parity))
 
-    def recover(self, link: Link, members: Sequence[Member], whole_steps: Sequence[list[int]]) -> bool:
-        """At the start of an epoch, with each member's `whole_steps`. It says whether the state has changed."""
-        island = self._island
-        if not self._generations or not (lost := [m.name for m in self._generations[0].members if m not in members]):
+    def recover(self, link: Link, members: Sequence[Member], complete_steps: Sequence[list[int]]) -> bool:
+        """At the start of a generation, with each member's `complete_steps`. It says whether the state has changed."""
+        state = self._state
+        if not self._backups:
             return False
-        common = set.intersection(*map(set, whole_steps))
+        lost = [member.name for member in self._backups[0].members if member not in members]
+        if not lost:
+            return False
+        common = set.intersection(*map(set, complete_steps))
         if len(lost) > 1 or not common:
             message = f"Parity cannot rebuild {' and '.join(lost)}. The run goes on without what was not yet sent."
-            island.logger.event("warning", message)
+            state.logger.event("warning", message)
             return False
-        generation = next(g for g in self._generations if g.snapshot.step == max(common))
+        backup = next(backup for backup in self._backups if backup.snapshot.step == max(common))
+        ranks = [members.index(member) if member in members else None for member in backup.members]
         try:
-            weights = generation.parity.rebuild(
-                link, [members.index(m) if m in members else None for m in generation.members]
-            )
+            weights = backup.parity.rebuild(link, ranks)
         except DamagedCheckpoint as error:
-            island.logger.event("warning", f"{error} The run goes on without it.")
+            state.logger.event("warning", f"{error} The run goes on without it.")
             return False
-        claim = island.claim
-        island.restore(generation.snapshot)
-        island.rewound_from = claim  # The lost island may come back, and must not seem to be ahead.
-        island.learner.replica.weights.lerp_(weights.to(island.device), 1 / len(generation.members))
-        message = f"Rebuilt island {lost[0]} from parity, and went back to step {island.step}."
-        island.logger.event("rebuilt", message, island=lost[0], step=island.step)
+        claim = state.claim
+        state.restore(backup.snapshot)
+        state.rewound_from = claim  # The lost island may come back, and must not seem to be ahead.
+        state.learner.replica.weights.lerp_(weights.to(state.device), 1 / len(backup.members))
+        message = f"Rebuilt island {lost[0]} from parity, and went back to step {state.step}."
+        state.logger.event("rebuilt", message, island=lost[0], step=state.step)
         return True
 
     def clear(self) -> None:
-        self._generations.clear()
+        self._backups.clear()

@@ -1,4 +1,4 @@
-"""An island that has stepped aside tests itself now and then, until it is well again or is needed."""
+"""Quarantine: a slow island stays out of training and times trial steps, until it has recovered or is needed."""
 
 import time
 
@@ -12,7 +12,7 @@ from atoll.training.telemetry.telemetry import Telemetry
 
 TRIAL_EVERY_S = 0.5
 _NUM_TRIALS = 3
-_IDLE_TIMES = 2
+_IDLE_FACTOR = 2
 _ALONE_S = 2.0
 _WORKING = (Phase.READY, Phase.TRAINING, Phase.DONE)
 
@@ -23,32 +23,34 @@ class Quarantine:
         self._fleet = fleet
         self._telemetry = telemetry
         self._stop = stop
-        self._num_well = 0
-        self._trial_at = self._others_at = time.monotonic()
-
-    def goes_on(self) -> bool:
-        """Call it between epochs. It may run passes, so gradients change."""
-        watch = self._telemetry.monitor
+        self._num_healthy_trials = 0
         now = time.monotonic()
-        if not watch.aside:
-            self._others_at = now
-            self._num_well = 0
+        self._next_trial_at = now
+        self._others_seen_at = now
+
+    def update(self) -> bool:
+        """Whether the island stays in quarantine. Call it between generations: a trial step overwrites gradients."""
+        monitor = self._telemetry.monitor
+        now = time.monotonic()
+        if not monitor.aside:
+            self._others_seen_at = now
+            self._num_healthy_trials = 0
             return False
         phases = {status.phase for status in self._fleet.statuses.values()}
         if phases.intersection(_WORKING):
-            self._others_at = now
+            self._others_seen_at = now
         if Phase.FINISHED in phases:
-            watch.come_back("fetches the result")
-        elif now - self._others_at > _ALONE_S:
-            watch.come_back("is back, since no other island trains")
-        elif now >= self._trial_at:
-            self._num_well = self._num_well + 1 if watch.is_well(self._try()) else 0
-            self._trial_at = time.monotonic() + max(TRIAL_EVERY_S, _IDLE_TIMES * (time.monotonic() - now))
-            if self._num_well >= _NUM_TRIALS:
-                watch.come_back("has recovered, and is taken back")
-        return watch.aside is not None
+            monitor.come_back("fetches the result")
+        elif now - self._others_seen_at > _ALONE_S:
+            monitor.come_back("is back, since no other island trains")
+        elif now >= self._next_trial_at:
+            self._num_healthy_trials = self._num_healthy_trials + 1 if monitor.is_well(self._run_trial()) else 0
+            self._next_trial_at = time.monotonic() + max(TRIAL_EVERY_S, _IDLE_FACTOR * (time.monotonic() - now))
+            if self._num_healthy_trials >= _NUM_TRIALS:
+                monitor.come_back("has recovered, and is taken back")
+        return monitor.aside is not None
 
-    def _try(self) -> StepEntry:
+    def _run_trial(self) -> StepEntry:
         learner = self._state.learner
         step_timer = self._telemetry.step_timer
         step = min(self._state.step + 1, self._state.job.steps)
@@ -58,4 +60,5 @@ class Quarantine:
         step_timer.restart()
         with step_timer.passing(sum(learner.source.costs(step, items))):
             learner.compute_gradients(step, items, ignore, self._stop.check)
-        return step_timer.lap(StepEntry(self._fleet.member.name, "", step, 1, 0.0, 0.0), [], 0.0, 0.0, 0.0, 0.0)
+        entry = StepEntry(self._fleet.member.name, "", step, 1, 0.0, 0.0)
+        return step_timer.lap(entry, [], 0.0, 0.0, 0.0, 0.0)

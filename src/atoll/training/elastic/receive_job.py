@@ -1,4 +1,4 @@
-"""A joiner's way to the job: what an island of the run offers is checked, then fetched or found on this machine."""
+"""Gets a joiner its job: checks what an island of the run offers, then fetches it or finds it on this machine."""
 
 import dataclasses
 import re
@@ -30,125 +30,154 @@ _ALLOWED = re.compile(rf"base/{source.SAFE_FILE.pattern}|data/(train|eval)/\w+\.
 _LOCAL_COPIES = ("model", "base", "data", "eval_data", "columns", "chat_template")
 
 
-def read_terms(offer: FileOffer) -> JoinConfig:
+def read_join_config(offer: FileOffer) -> JoinConfig:
     try:
         return msgspec.convert(offer.settings, JoinConfig)
     except msgspec.ValidationError as error:
         raise ProtocolError(f"The run sent settings that make no sense here: {error}") from None
 
 
-def fleet_config(own: TrainConfig, terms: JoinConfig) -> TrainConfig:
+def fleet_config(own_config: TrainConfig, join_config: JoinConfig) -> TrainConfig:
     """The run's options, with this machine's own choices for the rest."""
-    if unknown := sorted(set(terms.config) - set(FLEET_OPTIONS)):
+    if unknown := sorted(set(join_config.config) - set(FLEET_OPTIONS)):
         raise UserError(
             f"The run uses the option {unknown[0]}, which this atoll does not share. Install the same release."
         )
-    if own.chat_template and read_chat_template(own.chat_template, own.trust_remote_code) != terms.config.get(
-        "chat_template"
-    ):
-        raise UserError("--chat-template here is not the run's. A joiner needs only --join.")
-    dtype = terms.dtype if own.dtype == "auto" else own.dtype
-    config = make(TrainConfig, dataclasses.asdict(own) | terms.config | {"dtype": dtype})
+    if own_config.chat_template:
+        template = read_chat_template(own_config.chat_template, own_config.trust_remote_code)
+        if template != join_config.config.get("chat_template"):
+            raise UserError("--chat-template here is not the run's. A joiner needs only --join.")
+    dtype = join_config.dtype if own_config.dtype == "auto" else own_config.dtype
+    config = make(TrainConfig, dataclasses.asdict(own_config) | join_config.config | {"dtype": dtype})
     defaults = TrainConfig()
     for option in FLEET_OPTIONS:
-        ours = getattr(own, option)
+        ours = getattr(own_config, option)
         theirs = getattr(config, option)
         if option not in _LOCAL_COPIES and ours not in (theirs, getattr(defaults, option)):
             raise UserError(f"{flag(option)} is {ours} here, but {theirs} in the run. A joiner needs only --join.")
-    if config.is_federated and not own.data:
+    if config.is_federated and not own_config.data:
         raise UserError(f"In this run (--sync {config.sync}) every site trains on data of its own. Add --data.")
     wanted_sync(config)  # Options that cannot work are refused before anything is fetched.
     return config
 
 
-def check_model(own: TrainConfig, terms: JoinConfig) -> Path | None:
+def check_model(own_config: TrainConfig, join_config: JoinConfig) -> Path | None:
     """The folder of the joiner's own copy of the model, if it names one."""
-    if not own.model:
+    if not own_config.model:
         return None
     # A bare hub name means the run's commit of that model.
-    theirs = str(terms.config["model"])
-    name = theirs if hub.continues(own.model, theirs) else own.model
-    their_base = terms.config.get("base")
-    base = own.base or (their_base if their_base and hub.parse(their_base) else None)
-    folder = starting_folder(name, base, terms.config.get("add_tokens") or (), trust_remote_code=own.trust_remote_code)
-    if (ours := model_id(own.model, folder)) != terms.identity["model"]:
-        theirs = f"{theirs} ({terms.identity['model']})"
-        raise UserError(f"The model here is {own.model} ({ours}), but the run's is {theirs}. Leave out --model.")
+    theirs = str(join_config.config["model"])
+    name = theirs if hub.continues(own_config.model, theirs) else own_config.model
+    their_base = join_config.config.get("base")
+    base = own_config.base or (their_base if their_base and hub.parse(their_base) else None)
+    folder = starting_folder(
+        name, base, join_config.config.get("add_tokens") or (), trust_remote_code=own_config.trust_remote_code
+    )
+    ours = model_id(own_config.model, folder)
+    if ours != join_config.identity["model"]:
+        theirs = f"{theirs} ({join_config.identity['model']})"
+        raise UserError(f"The model here is {own_config.model} ({ours}), but the run's is {theirs}. Leave out --model.")
     return folder
 
 
 def receive_job(
-    contact: Contact, own: TrainConfig, config: TrainConfig, terms: JoinConfig, folder: RunDirectory, logger: RunLogger
+    contact: Contact,
+    own_config: TrainConfig,
+    config: TrainConfig,
+    join_config: JoinConfig,
+    folder: RunDirectory,
+    logger: RunLogger,
 ) -> Job:
     files = contact.offer.files
-    fetch = partial(contact.fetch, into=folder.path, report=logger.event)
     if refused := [name for name in files if not _ALLOWED.fullmatch(name)]:
         raise ProtocolError(f"The run offers {refused[0]!r}, which is no part of a model or its data.")
     if not any(name.endswith(".safetensors") for name in files):
         raise ProtocolError("The run offers no weights.")
-    if own.trust_remote_code:
-        _own_copy(own, terms)
-        fetch({name: info for name, info in files.items() if name.startswith("data/")})
-        job = held_job(own, config, terms, folder)
-        _own_corpus(own, config, terms, job.inputs.folder)
+    if own_config.trust_remote_code:
+        _require_own_model(own_config, join_config)
+        data_files = {name: info for name, info in files.items() if name.startswith("data/")}
+        contact.fetch(data_files, folder.path, logger.event)
+        job = job_from_folder(own_config, config, join_config, folder)
+        _check_own_corpus(own_config, config, join_config, job.inputs.folder)
         folder.record_start(RunStart.of(job, config.model))
         folder.write_base(job, keep_weights=False)
         return job
-    of_base = {Path(name).name: info.sha256 for name, info in files.items() if name.startswith("base/")}
-    expect_files(folder.base, of_base)
-    # The run's model may lie at the same path here, or in the hub's cache. Only files with the right hash are used.
-    places = [check_model(own, terms), source.cached_snapshot(config.model or ""), Path(config.model or "")]
-    places += [source.cached_snapshot(config.base), Path(config.base)] if config.base else []
-    have = [place / Path(name).name for place in places if place for name in files if name.startswith("base/")]
-    small = {name: info for name, info in files.items() if name.startswith("base/") and "safetensors" not in name}
-    fetched = [fetch(small, have=have)]
-    have += _own_corpus(own, config, terms, folder.base)
-    with scratch_folder(folder.path) as drawn:
-        if terms.random:
-            save_drawn(folder.base, drawn, config.seed, config.trust_remote_code)
-        rest = {name: info for name, info in files.items() if name not in small}
-        fetched.append(fetch(rest, have=[*have, *drawn.iterdir()]))
-    received = sum(f.bytes_received for f in fetched)
-    reused = sum(f.bytes_reused for f in fetched)
-    message = f"Received {received / 1e6:,.1f} MB; {reused / 1e6:,.1f} MB were here already."
-    logger.event("fetched", message, bytes_received=received, bytes_reused=reused)
-    job = held_job(own, config, terms, folder)
+    _fetch_files(contact, own_config, config, join_config, folder, logger)
+    job = job_from_folder(own_config, config, join_config, folder)
     folder.record_start(RunStart.of(job, config.model))
     if job.config.ladder and job.config.lora:
         ladder_conversion.complete(folder.base, job.inputs.folder)
     return job
 
 
-def held_job(own: TrainConfig, config: TrainConfig, terms: JoinConfig, folder: RunDirectory) -> Job:
-    """From the files that are in the folder."""
+def _fetch_files(
+    contact: Contact,
+    own_config: TrainConfig,
+    config: TrainConfig,
+    join_config: JoinConfig,
+    folder: RunDirectory,
+    logger: RunLogger,
+) -> None:
+    files = contact.offer.files
+    fetch = partial(contact.fetch, into=folder.path, on_event=logger.event)
+    base_files = {name: info for name, info in files.items() if name.startswith("base/")}
+    expect_files(folder.base, {Path(name).name: info.sha256 for name, info in base_files.items()})
+    # The run's model may lie at the same path here, or in the hub's cache. Only files with the right hash are used.
+    places = [
+        check_model(own_config, join_config),
+        source.cached_snapshot(config.model or ""),
+        Path(config.model or ""),
+    ]
+    if config.base:
+        places += [source.cached_snapshot(config.base), Path(config.base)]
+    have = [place / Path(name).name for place in places if place for name in base_files]
+    # The config and the tokenizer come first. With them, the data and random weights may be made here.
+    small = {name: info for name, info in base_files.items() if "safetensors" not in name}
+    fetched = [fetch(small, have=have)]
+    have += _check_own_corpus(own_config, config, join_config, folder.base)
+    with scratch_folder(folder.path) as random_weights:
+        if join_config.random:
+            save_drawn(folder.base, random_weights, config.seed, config.trust_remote_code)
+        rest = {name: info for name, info in files.items() if name not in small}
+        fetched.append(fetch(rest, have=[*have, *random_weights.iterdir()]))
+    received = sum(result.bytes_received for result in fetched)
+    reused = sum(result.bytes_reused for result in fetched)
+    message = f"Received {received / 1e6:,.1f} MB; {reused / 1e6:,.1f} MB were here already."
+    logger.event("fetched", message, bytes_received=received, bytes_reused=reused)
+
+
+def job_from_folder(own_config: TrainConfig, config: TrainConfig, join_config: JoinConfig, folder: RunDirectory) -> Job:
+    """The job whose files are already in the run folder."""
     model = folder.base
-    if own.trust_remote_code:
-        model = _own_copy(own, terms)
+    if own_config.trust_remote_code:
+        model = _require_own_model(own_config, join_config)
         config = dataclasses.replace(config, model=str(model.absolute()))
     inputs = open_inputs(config, model)
     if config.is_federated:
-        job = read_job(config, inputs, terms.identity["model"], own.data, own.eval_data)
-        return dataclasses.replace(job, federation=terms.identity["data"])
+        job = read_job(config, inputs, join_config.identity["model"], own_config.data, own_config.eval_data)
+        return dataclasses.replace(job, federation=join_config.identity["data"])
     eval_corpus = Corpus(folder.path / "data/eval") if config.eval_data else None
-    return Job(config, inputs, terms.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)
+    return Job(config, inputs, join_config.identity["model"], Corpus(folder.path / "data/train"), eval_corpus)
 
 
-def _own_copy(own: TrainConfig, terms: JoinConfig) -> Path:
+def _require_own_model(own_config: TrainConfig, join_config: JoinConfig) -> Path:
     """A model's config says which code to run, so none that a peer sent may be loaded with that allowed."""
-    if not (model := check_model(own, terms)):
+    if not (model := check_model(own_config, join_config)):
         raise UserError("With --trust-remote-code, a joiner runs only its own copy of the model. Add --model.")
     return model
 
 
-def _own_corpus(own: TrainConfig, config: TrainConfig, terms: JoinConfig, model: Path) -> list[Path]:
+def _check_own_corpus(own_config: TrainConfig, config: TrainConfig, join_config: JoinConfig, model: Path) -> list[Path]:
     """The files of the joiner's own copy of the data, if it names one."""
-    if not own.data or config.is_federated:
+    if not own_config.data or config.is_federated:
         return []
-    corpus = open_inputs(dataclasses.replace(config, columns=own.columns or config.columns), model).read(own.data)
-    if (ours := corpus.fingerprint[:16]) != terms.tokens:
-        theirs = f"{config.data} ({terms.tokens})"
+    columns = own_config.columns or config.columns
+    corpus = open_inputs(dataclasses.replace(config, columns=columns), model).read(own_config.data)
+    ours = corpus.fingerprint[:16]
+    if ours != join_config.tokens:
+        theirs = f"{config.data} ({join_config.tokens})"
         raise UserError(
-            f"The data here is {own.data} ({ours}), but the run's is {theirs}. Leave out --data. "
+            f"The data here is {own_config.data} ({ours}), but the run's is {theirs}. Leave out --data. "
             "For sites with data of their own, start the run with --sync fedcompass."
         )
     return list(corpus.folder.iterdir())

@@ -1,4 +1,4 @@
-"""The start of an epoch: its members agree on one step and one state, whatever each had when the last one broke."""
+"""At the start of a generation, its members agree on one step and one state, whatever each had when the last ended."""
 
 from collections import Counter
 from collections.abc import Sequence
@@ -23,7 +23,9 @@ from atoll.training.telemetry.logger import Line
 from atoll.training.telemetry.throughput import Totals
 
 
-class _Position(msgspec.Struct):
+class _Progress(msgspec.Struct):
+    """What a member tells the others about its state."""
+
     layout: int
     step: int
     prepared: int | None
@@ -31,16 +33,16 @@ class _Position(msgspec.Struct):
     mark: int
     totals: Totals
     rows: dict[int, list[int]]
-    """Those that it has trained on, of later steps."""
+    """For each later step, the samples that it has already trained on."""
     choice: SyncSettings
     merged: int
     messages: dict[int, tuple[int, int]]
-    """The count and size of the payloads of each that it has whole."""
+    """For each step whose message has fully arrived, the count and size of its payloads."""
     snapshots: list[int]
     measured: SyncMeasurements | None
     own_link: LinkSpeed | None
     store: int | None
-    seat: tuple[int, int] | None
+    rank_and_size: tuple[int, int] | None
     spare_bytes: int
     is_tight: bool
     importance: Annotated[float, msgspec.Meta(gt=0, le=1e15)]
@@ -49,150 +51,186 @@ class _Position(msgspec.Struct):
 @dataclass(frozen=True)
 class Reconciled:
     done: dict[int, Counter[int]]
-    """The rows of the coming steps that members have had already. A step that spans two passes can hold a row twice."""
+    """The samples of coming steps that members have trained on. Where the data wraps around, a step may repeat one."""
     footing: GenerationStart
     part: tuple[int, int] | None
     """This island's index among the members that write to its store, and their count."""
 
 
 def reconcile(
-    island: TrainState, memory: ParityBackup, link: Link, plan: Proposal, store: int | None
+    state: TrainState, parity: ParityBackup, link: Link, proposal: Proposal, store: int | None
 ) -> Reconciled | None:
-    """None means that some member's state cannot be mended here. It catches up, and the others regroup without it."""
-    island.fence()
-    positions = all_gather_objects(link, _position(island, memory, store), _Position)
-    if memory.recover(link, plan.members, [position.snapshots for position in positions]):
-        positions = all_gather_objects(link, _position(island, memory, store), _Position)
+    """None means that some member's state cannot be repaired here. It catches up, and the rest regroup without it."""
+    state.fence()
+    all_progress = all_gather_objects(link, _own_progress(state, parity, store), _Progress)
+    if parity.recover(link, proposal.members, [progress.snapshots for progress in all_progress]):
+        all_progress = all_gather_objects(link, _own_progress(state, parity, store), _Progress)
     # Collectives complete in order, so whoever has heard of the most steps also has the most messages.
-    lead = max(positions, key=lambda p: (p.step, max([p.merged, *p.messages]), p.has_last_gradient))
-    if positions[link.rank].layout != lead.layout:
+    leader = max(all_progress, key=_how_far)
+    if all_progress[link.rank].layout != leader.layout:
         raise UserError("This island's tensors are not the run's. Install the same transformers and peft everywhere.")
-    near = [rank for rank, position in enumerate(positions) if _can_reach(position, lead)]
-    _level(island, link, positions, lead, near)
+    reachable = [rank for rank, progress in enumerate(all_progress) if _can_reach(progress, leader)]
+    _catch_up(state, link, all_progress, leader, reachable)
 
     if link.size > 1:
-        own_fingerprint = island.in_flight.fingerprint() if link.rank in near else None
-        prints = all_gather_objects(link, own_fingerprint, list[float] | None)
+        own_fingerprint = state.in_flight.fingerprint() if link.rank in reachable else None
+        fingerprints = all_gather_objects(link, own_fingerprint, list[float] | None)
         # One that has just copied another island's state must not outvote those that trained.
-        agreeing = majority(prints, [1 / link.size if position.own_link else 1 for position in positions])
+        agreeing = majority(fingerprints, [1 / link.size if progress.own_link else 1 for progress in all_progress])
         if len(agreeing) < link.size:
-            _set_apart(island, link, plan, near, agreeing)
-            memory.clear()
+            _exclude_drifted(state, link, proposal, reachable, agreeing)
+            parity.clear()
             return None
 
-    island.history = plan.epoch
-    island.strayed_in = None
-    island.own_link = None
-    island.in_flight.prepared = island.in_flight.coded = None
-    memory.clear()
-    island.reach(lead.step)
+    state.history = proposal.epoch
+    state.diverged_in = None
+    state.own_link = None
+    state.in_flight.prepared = None
+    state.in_flight.coded = None
+    parity.clear()
+    state.reach(leader.step)
+    return _summarize(all_progress, link, store)
+
+
+def _summarize(all_progress: Sequence[_Progress], link: Link, store: int | None) -> Reconciled:
     done: dict[int, Counter[int]] = {}
-    for position in positions:
-        for step, rows in position.rows.items():
+    for progress in all_progress:
+        for step, rows in progress.rows.items():
             done.setdefault(step, Counter()).update(rows)
-    writers = [rank for rank, position in enumerate(positions) if position.store == positions[link.rank].store]
-    footing = GenerationStart(
-        _measured(positions),
+    writers = [rank for rank, progress in enumerate(all_progress) if progress.store == all_progress[link.rank].store]
+    start = GenerationStart(
+        _combine_measurements(all_progress),
         partial_until=max(done, default=0),
-        same={position.seat for position in positions} == {(rank, link.size) for rank in range(link.size)},
-        spare_bytes=min(position.spare_bytes for position in positions),
-        importance=[position.importance for position in positions],
-        is_tight=any(position.is_tight for position in positions),
+        same={progress.rank_and_size for progress in all_progress} == {(rank, link.size) for rank in range(link.size)},
+        spare_bytes=min(progress.spare_bytes for progress in all_progress),
+        importance=[progress.importance for progress in all_progress],
+        is_tight=any(progress.is_tight for progress in all_progress),
     )
-    return Reconciled(done, footing, None if store is None else (writers.index(link.rank), len(writers)))
+    part = None if store is None else (writers.index(link.rank), len(writers))
+    return Reconciled(done, start, part)
 
 
-def _position(island: TrainState, memory: ParityBackup, store: int | None) -> _Position:
-    in_flight = island.in_flight
-    return _Position(
+def _own_progress(state: TrainState, parity: ParityBackup, store: int | None) -> _Progress:
+    in_flight = state.in_flight
+    return _Progress(
         layout=derive(str(in_flight.replica.layout.shapes)),
-        step=island.step,
+        step=state.step,
         prepared=in_flight.prepared,
-        has_last_gradient=bool(in_flight.last_gradient and in_flight.last_gradient[0] == island.step),
-        mark=island.logger.mark,
-        totals=island.totals,
-        rows={step: share.rows for step, share in island.shares.items()},
+        has_last_gradient=bool(in_flight.last_gradient and in_flight.last_gradient[0] == state.step),
+        mark=state.logger.mark,
+        totals=state.totals,
+        rows={step: share.rows for step, share in state.shares.items()},
         choice=in_flight.choice,
         merged=in_flight.merged,
         messages={step: (len(payloads), len(payloads[0])) for step, payloads in in_flight.at_hand().items()},
-        snapshots=memory.whole_steps,
-        measured=island.measured,
-        own_link=island.own_link,
+        snapshots=parity.complete_steps,
+        measured=state.measured,
+        own_link=state.own_link,
         store=store,
-        seat=in_flight.seat,
-        spare_bytes=island.spare_bytes // (2 * island.job.config.islands),
-        is_tight=island.is_tight,
-        importance=island.job.config.site_weight / island.job.config.islands,
+        rank_and_size=in_flight.seat,
+        spare_bytes=state.spare_bytes // (2 * state.job.config.islands),
+        is_tight=state.is_tight,
+        importance=state.job.config.site_weight / state.job.config.islands,
     )
 
 
-def _can_reach(position: _Position, lead: _Position) -> bool:
-    if (position.layout, position.choice) != (lead.layout, lead.choice):
+def _how_far(progress: _Progress) -> tuple[int, int, bool]:
+    return progress.step, max([progress.merged, *progress.messages]), progress.has_last_gradient
+
+
+def _can_reach(progress: _Progress, leader: _Progress) -> bool:
+    if (progress.layout, progress.choice) != (leader.layout, leader.choice):
         return False
-    if lead.choice.steps_alone:
-        return lead.step - position.step <= 2 * (lead.choice.report_lag + 1)
-    return lead.step in (position.step, position.step + lead.has_last_gradient, position.prepared)
+    if leader.choice.steps_alone:
+        return leader.step - progress.step <= 2 * (leader.choice.report_lag + 1)
+    replayable_step = progress.step + 1 if leader.has_last_gradient else progress.step
+    return leader.step in (progress.step, replayable_step, progress.prepared)
 
 
-def _level(island: TrainState, link: Link, positions: Sequence[_Position], lead: _Position, near: list[int]) -> None:
-    """Bring the members that are `near` to the lead's step. All that can fail comes before the first change."""
-    in_flight = island.in_flight
-    source = next(rank for rank, position in enumerate(positions) if position is lead)
-    marks = [positions[rank].mark for rank in near]
-    lines = []
-    if min(marks) < max(marks):
-        teller = near[marks.index(max(marks))]
-        own_lines = island.logger.since(min(marks)) if link.rank == teller else []
-        lines = all_gather_objects(link, own_lines, list[Line])[teller]
-    received = {}
-    at_hand = in_flight.at_hand()
-    for step, shape in lead.messages.items():
-        if lacking := [rank for rank in near if positions[rank].merged < step and step not in positions[rank].messages]:
-            payloads = torch.stack(at_hand[step]) if link.rank == source else torch.empty(shape, dtype=torch.uint8)
-            link.send(payloads, source, lacking).wait()
-            if link.rank in lacking:
-                received[step] = [payload.to(island.device, copy=True) for payload in payloads]
-    if lead.has_last_gradient and (behind := [rank for rank in near if positions[rank].step < lead.step]):
-        _send_last_gradient(island, link, source, behind)
-    if link.rank not in near:
+def _catch_up(
+    state: TrainState, link: Link, all_progress: Sequence[_Progress], leader: _Progress, reachable: list[int]
+) -> None:
+    """Bring the `reachable` members to the leader's step. Everything that can fail comes before the first change."""
+    in_flight = state.in_flight
+    source = next(rank for rank, progress in enumerate(all_progress) if progress is leader)
+    lines = _share_log_lines(state, link, all_progress, reachable)
+    received = _share_messages(state, link, all_progress, source, reachable)
+    behind = [rank for rank in reachable if all_progress[rank].step < leader.step]
+    if leader.has_last_gradient and behind:
+        _send_last_gradient(state, link, source, behind)
+    if link.rank not in reachable:
         return
     in_flight.mend(received)
-    in_flight.merge(until=max(positions[rank].merged for rank in near))
-    island.logger.extend(lines)
-    if island.step < lead.step:
-        if not lead.choice.steps_alone:
-            island.commit(lead.step, 1.0)
-        island.totals = lead.totals
-    island.reach(lead.step)
+    in_flight.merge(until=max(all_progress[rank].merged for rank in reachable))
+    state.logger.extend(lines)
+    if state.step < leader.step:
+        if not leader.choice.steps_alone:
+            state.commit(leader.step, 1.0)
+        state.totals = leader.totals
+    state.reach(leader.step)
 
 
-def _send_last_gradient(island: TrainState, link: Link, source: int, behind: list[int]) -> None:
-    """A refereed step is committed without a vote, so the epoch may have broken before its results reached all."""
-    in_flight = island.in_flight
+def _share_log_lines(
+    state: TrainState, link: Link, all_progress: Sequence[_Progress], reachable: list[int]
+) -> list[Line]:
+    """The log lines that some of the members lack, from the member with the longest log."""
+    marks = [all_progress[rank].mark for rank in reachable]
+    if min(marks) == max(marks):
+        return []
+    log_source = reachable[marks.index(max(marks))]
+    own_lines = state.logger.since(min(marks)) if link.rank == log_source else []
+    return all_gather_objects(link, own_lines, list[Line])[log_source]
+
+
+def _share_messages(
+    state: TrainState, link: Link, all_progress: Sequence[_Progress], source: int, reachable: list[int]
+) -> dict[int, list[torch.Tensor]]:
+    """Send the messages of `source` to the members that lack them. Returns those that this member has received."""
+    received = {}
+    arrived = state.in_flight.at_hand()
+    for step, shape in all_progress[source].messages.items():
+        lacking = [
+            rank for rank in reachable if all_progress[rank].merged < step and step not in all_progress[rank].messages
+        ]
+        if lacking:
+            payloads = torch.stack(arrived[step]) if link.rank == source else torch.empty(shape, dtype=torch.uint8)
+            link.send(payloads, source, lacking).wait()
+            if link.rank in lacking:
+                received[step] = [payload.to(state.device, copy=True) for payload in payloads]
+    return received
+
+
+def _send_last_gradient(state: TrainState, link: Link, source: int, behind: list[int]) -> None:
+    """A scheduled step is committed without a vote, so the generation may have ended before its results reached all."""
+    in_flight = state.in_flight
     if link.rank == source and in_flight.last_gradient:
-        in_flight.last_gradient[1](in_flight.replica.gradients)
+        _, write_gradient = in_flight.last_gradient
+        write_gradient(in_flight.replica.gradients)
     if link.rank in (source, *behind):
         in_flight.prepared = None
     link.send(in_flight.replica.gradients, source, behind).wait()
 
 
-def _set_apart(island: TrainState, link: Link, plan: Proposal, near: list[int], agreeing: list[int]) -> None:
-    for rank, member in enumerate(plan.members):
-        if rank in near and rank not in agreeing:
+def _exclude_drifted(
+    state: TrainState, link: Link, proposal: Proposal, reachable: list[int], agreeing: list[int]
+) -> None:
+    for rank, member in enumerate(proposal.members):
+        if rank in reachable and rank not in agreeing:
             message = f"The state of island {member.name} has drifted from the others'. It takes theirs."
-            island.logger.event("drift", message, island=member.name, step=island.step)
-            island.on_drift(member, plan.epoch)
+            state.logger.event("drift", message, island=member.name, step=state.step)
+            state.on_drift(member, proposal.epoch)
     if link.rank not in agreeing:
-        island.stray()
-    elif not island.history:
-        island.history = plan.epoch  # Before the first step there is none for the others to follow.
+        state.mark_diverged()
+    elif not state.history:
+        state.history = proposal.epoch  # Before the first step there is none for the others to follow.
 
 
-def _measured(positions: Sequence[_Position]) -> SyncMeasurements | None:
+def _combine_measurements(all_progress: Sequence[_Progress]) -> SyncMeasurements | None:
     """What the members know of their links, provided that it covers them all."""
-    known = next((position.measured for position in positions if position.measured), None)
-    links = [position.own_link or (position.measured and position.measured.link) for position in positions]
-    if not known or len(speeds := [link for link in links if link]) < len(links):
+    known = next((progress.measured for progress in all_progress if progress.measured), None)
+    links = [progress.own_link or (progress.measured and progress.measured.link) for progress in all_progress]
+    speeds = [link for link in links if link]
+    if not known or len(speeds) < len(links):
         return None
     slowest = min(speeds, key=lambda link: link.bytes_per_s)
     return replace(known, link=replace(slowest, latency_s=max(link.latency_s for link in speeds)))

@@ -1,4 +1,4 @@
-"""Restoring a state by repeating logged updates. With gradients they cannot be logged, so the default repeats none."""
+"""Restores a state by repeating logged updates. Only zeroth-order training logs them, so this default repeats none."""
 
 from collections.abc import Callable
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from contextlib import suppress
 
-from atoll.net.collectives.multipath.reassembly import MAX_PIECE_BYTES, Reassembler, Segment
+from atoll.net.collectives.multipath.reassembly import MAX_SEGMENT_BYTES, Reassembler, Segment
 from atoll.net.collectives.multipath.scheduler import PathScheduler
 from atoll.net.collectives.multipath.subflow import Subflow
 from atoll.net.collectives.multipath.traffic_shares import TrafficShares
@@ -16,7 +16,11 @@ from atoll.net.collectives.traffic_meter import TrafficMeter
 from atoll.net.transport.sockets import hang_up
 from atoll.net.transport.tls import TlsStream, send_some
 
-_READ_AHEAD_BYTES = 2 * MAX_PIECE_BYTES
+_READ_AHEAD_BYTES = 2 * MAX_SEGMENT_BYTES
+
+
+def _poll_events(read: bool, write: bool) -> int:
+    return (select.POLLIN if read else 0) | (select.POLLOUT if write else 0)
 
 
 class MultipathRelay:
@@ -28,131 +32,132 @@ class MultipathRelay:
         self.in_use = threading.Event()
         """Set once gloo has written to its connection."""
         self.meters = {path: TrafficMeter() for path in paths}
-        """Of what arrives, by path."""
+        """The incoming traffic, by path."""
         self.on_shift: Callable[[dict[str, float]], None] = lambda _: None
         """Called with each path's share of what is sent, when that has changed much."""
-        self._splitter = PathScheduler(len(paths))
-        self._merger = Reassembler(len(paths))
-        self._strands: dict[int, Subflow] = {}
-        self._looked = 0.0
+        self._scheduler = PathScheduler(len(paths))
+        self._reassembler = Reassembler(len(paths))
+        self._subflows: dict[int, Subflow] = {}
+        self._last_poll = 0.0
         self._lock = threading.Lock()
-        self._arrivals: dict[int, Subflow] = {}
-        self._bell: socket.socket | None = None
+        self._new_subflows: dict[int, Subflow] = {}
+        self._wakeup_writer: socket.socket | None = None
 
     def attach(self, index: int, stream: TlsStream) -> threading.Event:
         """Take over a path's new connection, from any thread. The event is set when that has been closed."""
-        strand = Subflow(stream, len(self.meters), list(self.meters.values())[index])
+        subflow = Subflow(stream, len(self.meters), list(self.meters.values())[index])
         with self._lock:
-            if former := self._arrivals.pop(index, None):
-                former.close()
+            if previous := self._new_subflows.pop(index, None):
+                previous.close()
             if self.closed.is_set():
-                strand.close()
+                subflow.close()
             else:
-                self._arrivals[index] = strand
-                self._ring()
-        return strand.closed
+                self._new_subflows[index] = subflow
+                self._wake()
+        return subflow.closed
 
     def start(self, near: socket.socket) -> "MultipathRelay":
         with self._lock:
-            self._bell, ear = socket.socketpair()
-        for sock in near, self._bell:
+            self._wakeup_writer, wakeup_reader = socket.socketpair()
+        for sock in near, self._wakeup_writer:
             sock.setblocking(False)
-        threading.Thread(target=self._run, args=(near, ear), name="atoll-relay", daemon=True).start()
+        threading.Thread(target=self._run, args=(near, wakeup_reader), name="atoll-relay", daemon=True).start()
         return self
 
     def close(self) -> None:
         with self._lock:
             self.closed.set()
-            while self._arrivals:
-                self._arrivals.popitem()[1].close()
-            self._ring()
+            while self._new_subflows:
+                self._new_subflows.popitem()[1].close()
+            self._wake()
 
-    def _ring(self) -> None:
-        if self._bell:
+    def _wake(self) -> None:
+        if self._wakeup_writer:
             with suppress(OSError):
-                self._bell.send(b"!")
+                self._wakeup_writer.send(b"!")
 
-    def _run(self, near: socket.socket, ear: socket.socket) -> None:
+    def _run(self, near: socket.socket, wakeup_reader: socket.socket) -> None:
         shares = TrafficShares(len(self.meters), time.monotonic())
         try:
             with suppress(OSError):
-                while self._admit():
+                while self._adopt_new_subflows():
                     self._send(near)
-                    self._receive(near, ear)
-                    if news := shares.news(self._splitter.carried, time.monotonic()):
-                        self.on_shift(dict(zip(self.meters, news, strict=True)))
+                    self._receive(near, wakeup_reader)
+                    if changed := shares.notable_change(self._scheduler.carried, time.monotonic()):
+                        self.on_shift(dict(zip(self.meters, changed, strict=True)))
         finally:
             self.close()
-            for strand in self._strands.values():
-                strand.close()
+            for subflow in self._subflows.values():
+                subflow.close()
             with self._lock:
-                for sock in filter(None, (near, ear, self._bell)):
+                for sock in filter(None, (near, wakeup_reader, self._wakeup_writer)):
                     hang_up(sock)
                     sock.close()
             self.ended.set_result(None)
 
-    def _admit(self) -> bool:
+    def _adopt_new_subflows(self) -> bool:
         """Take in new connections, and say whether there is a reason to go on."""
         with self._lock:
-            arrivals = self._arrivals
-            self._arrivals = {}
-        for index, strand in arrivals.items():
-            self._lose(index)
-            self._strands[index] = strand
-            self._splitter.open(index)
-            self._merger.has_news = True  # The last receipt may have been lost with the old connection.
-        return bool(self._strands or self._merger.ready) and not self.closed.is_set()
+            new_subflows = self._new_subflows
+            self._new_subflows = {}
+        for index, subflow in new_subflows.items():
+            self._drop_subflow(index)
+            self._subflows[index] = subflow
+            self._scheduler.open(index)
+            self._reassembler.is_ack_due = True  # The last ACK may have been lost with the old connection.
+        return bool(self._subflows or self._reassembler.ready) and not self.closed.is_set()
 
-    def _lose(self, index: int) -> None:
-        if strand := self._strands.pop(index, None):
-            strand.close()
-            self._splitter.lose(index)
+    def _drop_subflow(self, index: int) -> None:
+        if subflow := self._subflows.pop(index, None):
+            subflow.close()
+            self._scheduler.lose(index)
 
     def _send(self, near: socket.socket) -> None:
-        self._merger.consumed(send_some(near, self._merger.ready))
-        for index in self._splitter.clogged(time.monotonic()):
-            self._strands[index].discard_unsent()
-            self._lose(index)
-        receipt = self._merger.receipt(self._looked) if self._merger.has_news else None
-        pieces = self._splitter.take(time.monotonic())
-        for index, strand in list(self._strands.items()):
-            strand.receipt = receipt or strand.receipt
+        self._reassembler.consumed(send_some(near, self._reassembler.ready))
+        for index in self._scheduler.clogged(time.monotonic()):
+            self._subflows[index].discard_unsent()
+            self._drop_subflow(index)
+        ack = self._reassembler.make_ack(self._last_poll) if self._reassembler.is_ack_due else None
+        segments = self._scheduler.take(time.monotonic())
+        for index, subflow in list(self._subflows.items()):
+            subflow.ack = ack or subflow.ack
             try:
-                strand.flush([piece for path, piece in pieces if path == index])
+                subflow.flush([segment for path, segment in segments if path == index])
             except OSError:
-                hang_up(strand.socket)  # Reading finds that, after whatever has still arrived.
+                hang_up(subflow.socket)  # Reading finds that, after whatever has still arrived.
 
-    def _receive(self, near: socket.socket, ear: socket.socket) -> None:
+    def _receive(self, near: socket.socket, wakeup_reader: socket.socket) -> None:
         poll = select.poll()
-        poll.register(ear, select.POLLIN)
-        has_room = self._splitter.waiting_bytes < _READ_AHEAD_BYTES
-        poll.register(near, select.POLLIN * has_room | select.POLLOUT * bool(self._merger.ready))
-        for strand in self._strands.values():
-            has_more = bool(strand.stream.unsent_bytes or strand.receipt)
-            poll.register(strand.socket, select.POLLIN | select.POLLOUT * has_more)
-        buffered = {index for index, strand in self._strands.items() if strand.stream.has_buffered}
-        patience_s = 0.0 if buffered else self._splitter.patience_s(time.monotonic())
-        poll.poll(None if patience_s is None else patience_s * 1000)
-        # A receipt vouches that nothing else had arrived by its time, and this thread may have been held up since.
-        self._looked = time.monotonic()
+        poll.register(wakeup_reader, select.POLLIN)
+        has_room = self._scheduler.waiting_bytes < _READ_AHEAD_BYTES
+        poll.register(near, _poll_events(read=has_room, write=bool(self._reassembler.ready)))
+        for subflow in self._subflows.values():
+            has_more = bool(subflow.stream.unsent_bytes or subflow.ack)
+            poll.register(subflow.socket, _poll_events(read=True, write=has_more))
+        buffered = {index for index, subflow in self._subflows.items() if subflow.stream.has_buffered}
+        timeout_s = 0.0 if buffered else self._scheduler.timeout_s(time.monotonic())
+        poll.poll(None if timeout_s is None else timeout_s * 1000)
+        # An ACK vouches that nothing else had arrived by its time, and this thread may have been held up since.
+        self._last_poll = time.monotonic()
         readable = {descriptor for descriptor, events in poll.poll(0) if events & ~select.POLLOUT}
-        if ear.fileno() in readable:
-            ear.recv(4096)
-        for index, strand in list(self._strands.items()):
-            if index in buffered or strand.socket.fileno() in readable:
-                self._read(index, strand)
+        if wakeup_reader.fileno() in readable:
+            wakeup_reader.recv(4096)
+        for index, subflow in list(self._subflows.items()):
+            if index in buffered or subflow.socket.fileno() in readable:
+                self._read(index, subflow)
         if near.fileno() in readable:
-            if not (data := near.recv(MAX_PIECE_BYTES)):
+            data = near.recv(MAX_SEGMENT_BYTES)
+            if not data:
                 raise ConnectionError("the connection was closed")
             self.in_use.set()
-            self._splitter.write(data)
+            self._scheduler.write(data)
 
-    def _read(self, index: int, strand: Subflow) -> None:
+    def _read(self, index: int, subflow: Subflow) -> None:
         try:
-            for frame in strand.read():
+            for frame in subflow.read():
                 if isinstance(frame, Segment):
-                    self._merger.add(index, frame, time.monotonic())
+                    self._reassembler.add(index, frame, time.monotonic())
                 else:
-                    self._splitter.hear(frame, time.monotonic())
+                    self._scheduler.on_ack(frame, time.monotonic())
         except OSError:
-            self._lose(index)
+            self._drop_subflow(index)

@@ -1,4 +1,4 @@
-"""Pieces and receipts as frames on one path's connection. Nothing here blocks."""
+"""Segments and ACKs as frames on one path's connection. Nothing here blocks."""
 
 import socket
 import struct
@@ -6,27 +6,29 @@ import threading
 import time
 from collections.abc import Iterator
 
-from atoll.net.collectives.multipath.reassembly import MAX_PIECE_BYTES, Receipt, Segment
+from atoll.net.collectives.multipath.reassembly import MAX_SEGMENT_BYTES, Ack, Segment
 from atoll.net.collectives.traffic_meter import TrafficMeter
 from atoll.net.transport.tls import TlsStream
 
-_HEAD = struct.Struct("!QqI")
-"""A serial, an offset and a size. Serial 0 is a receipt, whose offset is what has been consumed."""
+_HEADER = struct.Struct("!QqI")
+"""A serial, an offset and a size. Serial 0 is an ACK, whose offset is what has been consumed."""
 
 
 class Subflow:
-    """A connection that has ended, or that breaks the format, raises `OSError`."""
+    """One path's connection. If it has ended, or breaks the format, its methods raise `OSError`."""
 
     def __init__(self, stream: TlsStream, num_paths: int, meter: TrafficMeter) -> None:
         self.stream = stream
         self.socket = stream.socket
         self._meter = meter
         self.closed = threading.Event()
-        self.receipt: Receipt | None = None
+        self.ack: Ack | None = None
         """Still to be sent. A newer one takes its place, so that none pile up on a dead path."""
-        self._times = struct.Struct(f"!{1 + 2 * num_paths}Q")
-        self._head: tuple[int, int, float] | None = None
-        self._buffer = self._rest = memoryview(bytearray(_HEAD.size))
+        self._ack_format = struct.Struct(f"!{1 + 2 * num_paths}Q")
+        self._header: tuple[int, int, float] | None = None
+        self._buffer: memoryview
+        self._unfilled: memoryview
+        self._expect(_HEADER.size)
 
     def close(self) -> None:
         self.stream.close()
@@ -36,46 +38,55 @@ class Subflow:
         """At `close`, when the kernel would go on sending it."""
         self.socket.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
 
-    def flush(self, pieces: list[Segment]) -> None:
+    def flush(self, segments: list[Segment]) -> None:
         parts: list[bytes | memoryview] = []
-        if (receipt := self.receipt) and self.stream.flush():
-            latest = (number for serial, when in receipt.latest for number in (serial, round(when * 1e6)))
-            body = self._times.pack(round(receipt.time * 1e6), *latest)
-            self.receipt = None
-            parts.append(_HEAD.pack(0, receipt.consumed, len(body)) + body)
-        for serial, offset, data in pieces:
-            parts += [_HEAD.pack(serial, offset, len(data)), data]
+        ack = self.ack
+        if ack and self.stream.flush():
+            latest = (number for serial, when in ack.latest for number in (serial, round(when * 1e6)))
+            body = self._ack_format.pack(round(ack.time * 1e6), *latest)
+            self.ack = None
+            parts.append(_HEADER.pack(0, ack.consumed, len(body)) + body)
+        for serial, offset, data in segments:
+            parts += [_HEADER.pack(serial, offset, len(data)), data]
         self.stream.write_nowait(*parts)
 
-    def read(self) -> Iterator[Segment | Receipt]:
+    def read(self) -> Iterator[Segment | Ack]:
         """The frames that are whole by now, up to a limit that leaves the other paths their turn."""
-        budget = 4 * MAX_PIECE_BYTES
+        budget = 4 * MAX_SEGMENT_BYTES
         while budget > 0:
-            size = self.stream.read_nowait(self._rest)
-            self._rest = self._rest[size:]
+            size = self.stream.read_nowait(self._unfilled)
+            self._unfilled = self._unfilled[size:]
             budget -= max(size, 4096)
-            if self._rest:
+            if self._unfilled:
                 break
-            if not self._head:
-                self._begin()
-            if not self._rest:
-                yield self._finish()
-        self.stream.wake_for(len(self._rest))
+            if not self._header:
+                self._parse_header()
+            if not self._unfilled:
+                yield self._parse_body()
+        self.stream.wake_for(len(self._unfilled))
 
-    def _begin(self) -> None:
-        serial, offset, size = _HEAD.unpack(self._buffer)
-        if size > MAX_PIECE_BYTES or (not serial and size != self._times.size):
+    def _expect(self, num_bytes: int) -> None:
+        self._buffer = memoryview(bytearray(num_bytes))
+        self._unfilled = self._buffer
+
+    def _parse_header(self) -> None:
+        serial, offset, size = _HEADER.unpack(self._buffer)
+        if size > MAX_SEGMENT_BYTES or (not serial and size != self._ack_format.size):
             raise ConnectionError("the peer sent a frame of the wrong size")
-        self._head = serial, offset, time.perf_counter()
-        self._buffer = self._rest = memoryview(bytearray(size))
+        self._header = serial, offset, time.perf_counter()
+        self._expect(size)
 
-    def _finish(self) -> Segment | Receipt:
-        assert self._head
-        (serial, offset, began), body, self._head = self._head, self._buffer, None
-        self._buffer = self._rest = memoryview(bytearray(_HEAD.size))
+    def _parse_body(self) -> Segment | Ack:
+        assert self._header
+        serial, offset, began = self._header
+        body = self._buffer
+        self._header = None
+        self._expect(_HEADER.size)
         if not serial:
-            now, *latest = self._times.unpack(body)
-            return Receipt(now / 1e6, offset, tuple(zip(latest[::2], (t / 1e6 for t in latest[1::2]), strict=True)))
+            now_us, *latest = self._ack_format.unpack(body)
+            serials = latest[::2]
+            arrivals = [arrived_us / 1e6 for arrived_us in latest[1::2]]
+            return Ack(now_us / 1e6, offset, tuple(zip(serials, arrivals, strict=True)))
         if body:
             self._meter.add(len(body), time.perf_counter() - began)
         return Segment(serial, offset, body)

@@ -2,29 +2,32 @@
 
 import math
 
-_SPAN_S = 2.0
-_SPAN_BYTES = 1 << 18
-_NOTABLE = 0.15
-_PAUSE_S = 30.0
+_WINDOW_S = 2.0
+_MIN_WINDOW_BYTES = 1 << 18
+_MIN_CHANGE = 0.15
+_MIN_REPORT_INTERVAL_S = 30.0
 
 
 class TrafficShares:
     def __init__(self, num_paths: int, now: float) -> None:
-        self._told = [1 / num_paths] * num_paths
-        self._told_at = -math.inf
+        self._reported = [1 / num_paths] * num_paths
+        self._reported_at = -math.inf
         self._before = [0] * num_paths
         self._since = now
 
-    def news(self, carried: list[int], now: float) -> list[float] | None:
-        """Each path's recent share, if that is worth telling. `carried` counts bytes from the start."""
-        if now < self._since + _SPAN_S or (total := sum(carried) - sum(self._before)) < _SPAN_BYTES:
+    def notable_change(self, carried: list[int], now: float) -> list[float] | None:
+        """Each path's recent share, if that is worth reporting. `carried` counts bytes from the start."""
+        if now < self._since + _WINDOW_S:
+            return None
+        total = sum(carried) - sum(self._before)
+        if total < _MIN_WINDOW_BYTES:
             return None
         shares = [(after - before) / total for after, before in zip(carried, self._before, strict=True)]
         self._before = list(carried)
         self._since = now
-        moved = max(abs(share - told) for share, told in zip(shares, self._told, strict=True))
-        if moved < _NOTABLE or now < self._told_at + _PAUSE_S:
+        moved = max(abs(share - reported) for share, reported in zip(shares, self._reported, strict=True))
+        if moved < _MIN_CHANGE or now < self._reported_at + _MIN_REPORT_INTERVAL_S:
             return None
-        self._told = shares
-        self._told_at = now
+        self._reported = shares
+        self._reported_at = now
         return shares
