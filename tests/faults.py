@@ -17,6 +17,7 @@ from atoll.net.collectives.link import Pending
 from atoll.sync.exchange import Exchange
 from atoll.training import job
 from atoll.training.elastic.state_receiver import StateReceiver
+from atoll.training.job import prepare
 from atoll.training.learner import Learner
 from atoll.training.state import TrainState
 from atoll.training.work import IslandWork
@@ -130,7 +131,7 @@ def disk_full_at(step):
 
 def hide_model_path():
     """As if the model lay on another machine: joiners are told a path that leads nowhere."""
-    job._absolute = lambda name: f"/nowhere{name}"
+    prepare._absolute = lambda name: f"/nowhere{name}"
 
 
 def _nap(seconds, _learner):

@@ -28,7 +28,7 @@ def joiner(islands, tmp_path):
     second = islands.add("second", islands.first, offer=({}, files))
     islands.until(lambda: second.statuses and islands.first.statuses)
     contact = islands.contact(islands.first.mesh.address)
-    contact.fetch = partial(contact.fetch, report=islands.record)
+    contact.fetch = partial(contact.fetch, on_event=islands.record)
     return contact
 
 

@@ -62,8 +62,8 @@ def test_a_damaged_frame_gives_a_valid_message_or_a_known_error(message, edits, 
         frame(msgspec.msgpack.encode(["Unknown"])),
         frame(msgspec.msgpack.encode(m.FileRequest("../name", 0))),
         frame(msgspec.msgpack.encode(m.FileRequest("0" * 64, -1))),
-        frame(b"\x95\xa5Offer\xa1a\x81\xa1a" + b"\x91" * 20_000),
-        frame(b"\x95\xa5Offer\xa1a\x81\xa1a\x81\x80\x01\x80\x90"),
+        frame(b"\x95\xa9FileOffer\xa1a\x81\xa1a" + b"\x91" * 20_000),
+        frame(b"\x95\xa9FileOffer\xa1a\x81\xa1a\x81\x80\x01\x80\x90"),
         frame(
             msgspec.msgpack.encode(
                 [
@@ -77,7 +77,7 @@ def test_a_damaged_frame_gives_a_valid_message_or_a_known_error(message, edits, 
                     0,
                     0,
                     "",
-                    {"epoch": "", "step": 0, "hub": "", "members": [], "turns": []},
+                    dict(zip(m.Proposal.__struct_fields__, ["", 0, "", [], []], strict=False)),
                 ]
             )
         ),

@@ -127,7 +127,7 @@ def test_a_black_hole_stops_no_sum_no_message_and_no_new_epoch(islands, paired, 
 def test_what_has_only_one_path_is_ended_when_that_falls_silent(islands, paired, monkeypatch):
     first, joiner, proxies = paired("joiner")
     first.on_follower = lambda connection, _: islands.stack.callback(connection.close)
-    path = peer.Path(proxies[0].address, is_ours=True)
+    path = peer.PeerPath(proxies[0].address, is_ours=True)
     connection = joiner.mesh.connect(first.member.id, m.FollowRequest(joiner.member.id), path)
     islands.stack.callback(connection.close)
     proxies[0].flowing.clear()
@@ -207,9 +207,9 @@ def test_a_wrong_list_to_advertise_is_refused(advertise, problem):
     ("paths", "index"), [(["a:1", "b:1"], 2), (["a:1", "a:1"], 0), (["a:1", "\x1b[2J"], 0), (list("abcdefghi"), 0)]
 )
 def test_a_pipe_with_wrong_paths_is_refused(paths, index):
-    fields = msgspec.to_builtins(replace(m.Pipe("a", "e", "a", "b"), paths=["a:1", "b:1"]))[:-2]
+    fields = msgspec.to_builtins(replace(m.PipeRequest("a", "e", "a", "b"), paths=["a:1", "b:1"]))[:-2]
     with pytest.raises(msgspec.ValidationError):
-        msgspec.convert([*fields, paths, index], m.Pipe)
+        msgspec.convert([*fields, paths, index], m.PipeRequest)
 
 
 @pytest.mark.parametrize("head", [(1, 0, 2**31), (0, 0, 3), (1, 2**60, 1)])
