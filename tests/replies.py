@@ -8,11 +8,12 @@ import numpy as np
 from families import save_model
 from llguidance import LLMatcher
 
+from atoll.chat.answer_layout import shared_header
 from atoll.chat.messages import Chat
 from atoll.chat.replies.format import ReplyFormat
 from atoll.chat.replies.grammar import ReplyRules
 from atoll.chat.replies.reply import Reply
-from atoll.chat.template import Template, shared_header
+from atoll.chat.template import Template
 from atoll.core.errors import UserError
 from atoll.core.records import ReadNotes
 from atoll.models.presets import byte_tokenizer

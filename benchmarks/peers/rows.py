@@ -14,7 +14,7 @@ def write_rows(source: Path, model: str | Path, seq_len: int, out: Path) -> Path
     rows: list[Row] = []
     for index in range(len(corpus)):
         ids = corpus[index].ids.tolist()
-        scored = corpus[index].scored.tolist()
+        scored = corpus[index].loss_mask.tolist()
         labels = [token if counts else IGNORED for token, counts in zip(ids, scored, strict=True)]
         rows.append({"input_ids": ids, "labels": labels})
     out.write_text(json.dumps(rows))

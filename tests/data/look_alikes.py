@@ -6,7 +6,7 @@ from functools import cache
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 from transformers import PreTrainedTokenizerFast
 
-from atoll.data.describe import spans_of
+from atoll.data.describe import loss_spans
 from atoll.data.prepare import ReadOptions, prepare
 from atoll.models.presets import byte_tokenizer
 
@@ -107,7 +107,7 @@ def load(path, content, tokenizer=BYTES, seq_len=2048, **reading):
 
 
 def scored_texts(row, tokenizer=BYTES):
-    return [span["text"] for span in spans_of(row, tokenizer) if span["scored"]]
+    return [span["text"] for span in loss_spans(row, tokenizer) if span["scored"]]
 
 
 def answers_of(corpus):

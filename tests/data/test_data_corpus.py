@@ -34,7 +34,7 @@ def files_of(folder):
 def test_a_text_file_is_one_document_in_windows(tmp_path):
     corpus = load(tmp_path / "a.txt", "\ufeffabc\r\ndefghi", seq_len=4)
     assert texts_of(corpus) == ["abc\n", "defg", "hi"]
-    assert corpus[2].scored.tolist() == [False, True]
+    assert corpus[2].loss_mask.tolist() == [False, True]
     assert (corpus.lengths.tolist(), corpus.scored_counts.tolist()) == ([4, 4, 2], [3, 3, 1])
 
 
@@ -68,13 +68,13 @@ def test_overlong_rows_are_cut_without_an_eos_or_dropped(tmp_path):
     cut = load(tmp_path / "a.jsonl", [SHORT, LONG_ANSWER, LONG_PROMPT], seq_len=30)
     assert texts_of(cut)[1].endswith("c" * 11) and cut.lengths[1] == 30
     assert (len(cut), cut.stats.rows_cut, cut.stats.rows_unscored) == (2, 2, 1)
-    assert "Rows longer than 30 tokens that are cut: 2." in cut.stats.notes
+    assert "Samples longer than 30 tokens that are cut: 2." in cut.stats.notes
 
     dropped = load(tmp_path / "a.jsonl", [SHORT, LONG_ANSWER, LONG_PROMPT], seq_len=30, overlong="drop")
     assert answers_of(dropped) == ["b"]
-    assert dropped.stats.notes == ["Rows longer than 30 tokens that are dropped: 2."]
+    assert dropped.stats.notes == ["Samples longer than 30 tokens that are dropped: 2."]
 
-    with pytest.raises(UserError, match=r"no scored token.*raise --seq-len"):
+    with pytest.raises(UserError, match=r"no loss token.*raise --seq-len"):
         load(tmp_path / "a.jsonl", [LONG_PROMPT], seq_len=30)
 
 

@@ -110,8 +110,8 @@ BAD = {
     "null.parquet": (as_parquet([{"text": "ab", "id": 1}, {"text": None, "id": 2}]), "row 2: 'text' must be text"),
     "book.xlsx": (b"PK", "cannot be read as an Excel workbook"),
     "book.zip": (b"PK", "format of .* is unknown"),
-    "empty.txt": ("\n", "no scored token. It is empty"),
-    "questions.jsonl": (chat(user("a")), "no scored token. Only the assistant's answers"),
+    "empty.txt": ("\n", "no loss token. It is empty"),
+    "questions.jsonl": (chat(user("a")), "no loss token. Only the assistant's answers"),
 }
 
 

@@ -46,7 +46,7 @@ def test_only_answers_and_their_end_token_are_scored(tmp_path, style):
 
     assert scored_texts(row, tokenizer) == [answer.format("say assistant"), answer.format("a")]
     assert row.ids.tolist() == tokenizer.apply_chat_template(messages, return_dict=False)
-    assert end_of_turn_ids(tokenizer) == [row.ids[row.scored][-1]]
+    assert end_of_turn_ids(tokenizer) == [row.ids[row.loss_mask][-1]]
 
 
 WORDS = st.lists(st.sampled_from(["a", " ", "\n", "é", "user", "[INST] a[/INST]", "User:\n"]), max_size=5).map("".join)
@@ -69,7 +69,7 @@ def test_training_and_generation_share_one_bos_and_the_prompt(tmp_path, style):
     row = load_chat(tmp_path, [*messages, assistant("Hello")], tokenizer)[0]
     prompt = prompt_ids(tokenizer, messages)
 
-    assert row.ids[: row.scored.argmax()].tolist() == prompt
+    assert row.ids[: row.loss_mask.argmax()].tolist() == prompt
     assert prompt[0] == tokenizer.bos_token_id
     assert row.ids.tolist().count(tokenizer.bos_token_id) == 1
 
@@ -85,7 +85,7 @@ def test_system_text_survives_a_template_without_system_turns(tmp_path, template
 def test_a_real_eos_is_scored_though_it_is_also_the_padding(tmp_path):
     tokenizer = tokenizer_with(like.MISTRAL)
     row = load_chat(tmp_path, [user("a"), assistant("b"), user("c"), assistant("d")], tokenizer)[0]
-    assert row.scored[row.ids == tokenizer.pad_token_id].tolist() == [True, True]
+    assert row.loss_mask[row.ids == tokenizer.pad_token_id].tolist() == [True, True]
 
 
 def test_the_stop_token_is_the_templates_not_the_base_models():

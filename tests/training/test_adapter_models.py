@@ -25,7 +25,7 @@ def rows_of(model, data):
 
 
 def mean_loss(model, rows):
-    return stock_loss(model, rows) / sum(int(row.scored.sum()) for row in rows)
+    return stock_loss(model, rows) / sum(int(row.loss_mask.sum()) for row in rows)
 
 
 def settings_of(folder):

@@ -8,7 +8,7 @@ import re
 from bisect import bisect_left
 from typing import NamedTuple
 
-from atoll.chat.layout import ANSWER, MARK, QUESTION, shared_header, shared_start
+from atoll.chat.answer_layout import ANSWER, MARK, QUESTION, shared_header, shared_start
 from atoll.chat.messages import Chat, Message
 from atoll.chat.template import Template
 from atoll.core.records import BadRecord, ReadNotes
@@ -39,7 +39,7 @@ def render_with_answers(
     """
     if chat.messages and chat.messages[0].get("preformatted"):
         notes.count("Rows that are already in the chat template's markup, and are not wrapped in it again")
-        return _preformatted(template, chat)
+        return _render_preformatted(template, chat)
     chat = template.adapt(chat, notes)
     answers = [number for number, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
     if not answers:
@@ -49,7 +49,8 @@ def render_with_answers(
     if template.end_id is None:
         notes.count("The chat template has no end-of-turn token, so the model cannot learn to stop. Rows affected")
     rendered = _RenderedChat(template, chat)
-    if dropped := rendered.dropped_text():
+    dropped = rendered.dropped_text()
+    if dropped:
         if not allow_dropped_text:
             raise BadRecord(
                 f"the model's chat template drops {dropped}. Give another --chat-template, "
@@ -63,16 +64,16 @@ def render_with_answers(
         if turn.get("weight") == 0:
             continue
         if not (turn["content"].strip() or turn.get("tool_calls") or turn.get("reasoning_content")):
-            notes.count("Empty answers, which are not scored")
+            notes.count("Empty answers, which are not trained on")
             continue
         spans = rendered.answer_spans(number, notes)
         if trained and spans[0][0] < trained[-1][1]:
-            raise _not_found(number)
+            raise _answer_not_found(number)
         trained += spans
     return rendered.text, trained
 
 
-def _preformatted(template: Template, chat: Chat) -> tuple[str, list[Span]]:
+def _render_preformatted(template: Template, chat: Chat) -> tuple[str, list[Span]]:
     prompt = template.prompt(chat)
     answers = [turn["content"] for turn in chat.messages[1:] if turn.get("weight") != 0 and turn["content"].strip()]
     if not answers:
@@ -83,7 +84,7 @@ def _preformatted(template: Template, chat: Chat) -> tuple[str, list[Span]]:
     return text, [(len(prompt), text.rindex(stop) + len(stop) if stop else len(text))]
 
 
-def _not_found(number: int) -> BadRecord:
+def _answer_not_found(number: int) -> BadRecord:
     return BadRecord(f"the model's chat template rewrites turn {number + 1} so that its answer cannot be found.")
 
 
@@ -92,15 +93,18 @@ def _marker(turn: int, part: int) -> str:
 
 
 class _RenderedChat:
-    """`answer_spans` may add to `text` what the template leaves out of the last answer."""
+    """A conversation's text, and where each of its turns lies in it.
+
+    `answer_spans` may add to `text` what the template leaves out of the last answer.
+    """
 
     def __init__(self, template: Template, chat: Chat) -> None:
         self._template = template
         self._chat = chat
         self._layout = template.layout(chat.template_kwargs)
-        self.text = template.render(*chat)
+        self.text = template.render(chat.messages, chat.tools, chat.template_kwargs)
         # Templates read switches from the system turn, and a marker can upset that.
-        if not (self._locate(unmarked_role=None) or self._locate(unmarked_role="system")):
+        if not (self._locate_turns(unmarked_role=None) or self._locate_turns(unmarked_role="system")):
             raise BadRecord("the model's chat template rewrites the turns so that the answers cannot be found.")
 
     def dropped_text(self) -> str | None:
@@ -124,13 +128,13 @@ class _RenderedChat:
         layout = self._layout
         first = self._first_marker[number]
         anchor = next((self._markers[i] for i in range(first - 1, -1, -1) if self._markers[i].turn < number), None)
-        start = self._start(number, anchor)
+        start = self._answer_start(number, anchor)
         following = first
         while following < len(self._markers) and self._markers[following].turn == number:
             following += 1
         limit = self._markers[following].position if following < len(self._markers) else len(self.text)
         written = self._markers[following - 1].position if following > first else start
-        end = self._end(number, start, written, limit, anchor)
+        end = self._answer_end(number, start, written, limit, anchor)
 
         if number == len(self._chat.messages) - 1:
             start, end = self._complete_last_answer(number, start, end)
@@ -149,12 +153,12 @@ class _RenderedChat:
             return [(start, end)]
         words_start = self.text.rfind(words, limit, words_end)
         if words_start < 0:
-            raise _not_found(number)
+            raise _answer_not_found(number)
         after = bisect_left(self._markers, words_end + 1, key=lambda marker: marker.position)
         limit = self._markers[after].position if after < len(self._markers) else len(self.text)
-        return [(start, end), (words_start, self._find([layout.stop], words_end, limit) or words_end)]
+        return [(start, end), (words_start, self._first_token_end([layout.stop], words_end, limit) or words_end)]
 
-    def _locate(self, unmarked_role: str | None) -> bool:
+    def _locate_turns(self, unmarked_role: str | None) -> bool:
         """Render with markers. The result is false if they change anything else."""
         self._tails: dict[tuple[int, int], str] = {}
         self._marked = [
@@ -162,7 +166,7 @@ class _RenderedChat:
             for number, turn in enumerate(self._chat.messages)
         ]
         try:
-            pieces = _MARKER.split(self._template.render(self._marked, *self._chat[1:]))
+            pieces = _MARKER.split(self._template.render(self._marked, self._chat.tools, self._chat.template_kwargs))
         except BadRecord:
             return False
         if "".join(pieces[::3]) != self.text:
@@ -173,8 +177,9 @@ class _RenderedChat:
             position += len(before)
             key = (int(turn), int(part))
             tail = self._tails[key]
+            end = position + len(tail) if self.text.startswith(tail, position) else position
             # A call's name may come again in its result.
-            markers.setdefault(key, _Marker(position + len(tail) * self.text.startswith(tail, position), *key))
+            markers.setdefault(key, _Marker(end, int(turn), int(part)))
         self._markers = list(markers.values())
         self._content_ends = {marker.turn: marker.position for marker in self._markers if marker.part == _CONTENT}
         # For each turn, the first marker of it or of a later one. A template may move system turns to the start.
@@ -190,7 +195,8 @@ class _RenderedChat:
         marked = dict(turn)
         content = turn["content"]
         is_answer = turn["role"] == "assistant"
-        if self._split_reasoning(turn)[1] if is_answer else content.strip():
+        words = self._split_reasoning(turn)[1] if is_answer else content.strip()
+        if words:
             end = len(content.rstrip())
             tag = None if is_answer else _LAST_TAG.search(content, max(0, end - 64), end)
             cut = tag.start() if tag else end
@@ -215,7 +221,7 @@ class _RenderedChat:
         inline = thought.partition(closing.strip())[0].rpartition(opening.strip() or "<think>")[2]
         return turn.get("reasoning_content", inline).strip(), words.strip()
 
-    def _start(self, number: int, anchor: _Marker | None) -> int:
+    def _answer_start(self, number: int, anchor: _Marker | None) -> int:
         """The end of the answer's role header. `anchor` is the last marker before it."""
         position = anchor.position if anchor else 0
         role = self._chat.messages[number - 1]["role"]
@@ -225,19 +231,21 @@ class _RenderedChat:
             return position + len(known)
         # Some templates head the last answer differently, and some a call.
         for ending in ([ANSWER], [ANSWER, QUESTION, ANSWER], [{**self._marked[number], "content": MARK}]):
-            header, found, _ = self._after(anchor, [*self._marked[:number], *ending]).partition(MARK)
+            header, found, _ = self._rendered_after(anchor, [*self._marked[:number], *ending]).partition(MARK)
             header = self._layout.without_opening(header)
             if found and self.text.startswith(header, position):
                 if is_adjacent:
                     self._layout.headers_after[role] = header
                 return position + len(header)
         # What is left is to render the prompt, of which the text may lack the end.
-        prompt = self._after(anchor, self._marked[:number], generation_prompt=True).removesuffix(self._layout.prefill)
+        prompt = self._rendered_after(anchor, self._marked[:number], generation_prompt=True).removesuffix(
+            self._layout.prefill
+        )
         if not (prompt and self.text.startswith(prompt, position)):
-            raise _not_found(number)
+            raise _answer_not_found(number)
         return position + len(prompt)
 
-    def _end(self, number: int, start: int, written: int, limit: int, anchor: _Marker | None) -> int:
+    def _answer_end(self, number: int, start: int, written: int, limit: int, anchor: _Marker | None) -> int:
         """The end of the answer's stop token. `written` is its last marker, and `limit` the next turn's first."""
         layout = self._layout
         turn = self._chat.messages[number]
@@ -252,27 +260,31 @@ class _RenderedChat:
                 return token.end()
         # Reasoning may end with the same token as an earlier answer does.
         stops = [stop, layout.stop, layout.earlier_stop]
-        end = self._find(stops, written, limit) or self._find(stops, start, limit)
+        end = self._first_token_end(stops, written, limit) or self._first_token_end(stops, start, limit)
         if end:
             return end
         if stop is None and not has_calls and written > start:
             written += shared_start(turn["content"][len(turn["content"].rstrip()) :], self.text[written:limit])
             return written + shared_start(layout.closing, self.text[written:limit])
         position = anchor.position if anchor else 0
-        end = position + shared_header(self._after(anchor, self._marked[: number + 1]), self.text[position:limit])
+        end = position + shared_header(
+            self._rendered_after(anchor, self._marked[: number + 1]), self.text[position:limit]
+        )
         if end <= start:
-            raise _not_found(number)
+            raise _answer_not_found(number)
         return end
 
-    def _find(self, tokens: list[str | None], start: int, limit: int) -> int | None:
+    def _first_token_end(self, tokens: list[str | None], start: int, limit: int) -> int | None:
         """Where the first of these tokens ends."""
         found = [(self.text.find(token, start, limit), len(token)) for token in set(tokens) if token]
         return min((position + length for position, length in found if position >= 0), default=None)
 
-    def _after(self, anchor: _Marker | None, messages: list[Message], generation_prompt: bool = False) -> str:
+    def _rendered_after(self, anchor: _Marker | None, messages: list[Message], generation_prompt: bool = False) -> str:
         """What follows `anchor` when these messages are rendered."""
         try:
-            text = self._template.render(messages, *self._chat[1:], generation_prompt=generation_prompt)
+            text = self._template.render(
+                messages, self._chat.tools, self._chat.template_kwargs, generation_prompt=generation_prompt
+            )
         except BadRecord:
             return ""
         if anchor:

@@ -7,7 +7,7 @@ from atoll.core.records import BadRecord
 from atoll.core.values import as_fields, as_structure, as_text, check_json, is_blank, is_null
 
 Message = dict[str, Any]
-"""`role` and `content` are always text. `weight` is present, as 0, on an answer that is not to be scored."""
+"""`role` and `content` are always text. `weight` is present, as 0, on an answer that has no loss."""
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -85,7 +85,8 @@ def _message(turn: Any, what: str) -> Message:
             listed = as_structure(calls, list, f"the tool calls in {what}")
             message["tool_calls"] = [_call(call, f"a tool call in {what}") for call in listed]
             content = "" if content is None else content
-        if reasoning := fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking"):
+        reasoning = fields.get("reasoning_content") or fields.get("reasoning") or fields.get("thinking")
+        if reasoning:
             message["reasoning_content"] = as_text(reasoning, f"the reasoning in {what}")
         if not _is_trained(fields, what):
             message["weight"] = 0

@@ -10,7 +10,7 @@ from functools import cached_property
 from typing import Any
 
 from atoll.chat import rewrite
-from atoll.chat.layout import ANSWER, MARK, QUESTION, shared_header, shared_start
+from atoll.chat.answer_layout import ANSWER, MARK, QUESTION, shared_header, shared_start
 from atoll.chat.loss_mask import Span
 from atoll.chat.messages import Chat, Message, read_turns
 from atoll.chat.template import default_template, fixed_clock, prints_date

@@ -10,22 +10,13 @@ from typing import Any, NamedTuple
 from tokenizers import Tokenizer
 
 from atoll.chat import rewrite
+from atoll.chat.answer_layout import ANSWER, MARK, QUESTION, AnswerLayout, tool_probe
 from atoll.chat.escaping import ESCAPE, TokenEscaper, literal_tokenizer
-from atoll.chat.layout import ANSWER, MARK, QUESTION, AnswerLayout, shared_header, shared_start, tool_probe
 from atoll.chat.messages import Chat, Message
 from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, ReadNotes
 
-__all__ = [
-    "MARK",
-    "Template",
-    "default_template",
-    "fixed_clock",
-    "leading_ids",
-    "prints_date",
-    "shared_header",
-    "shared_start",
-]
+__all__ = ["MARK", "Template", "default_template", "fixed_clock", "leading_ids", "prints_date"]
 
 _MAX_LAYOUTS = 64
 _SPELLED_ESCAPE = ascii(ESCAPE).strip("'")
@@ -79,8 +70,9 @@ class _ToolSupport(NamedTuple):
 
 
 class Template:
-    """A tokenizer with no template gets the default one here, and is not changed.
+    """A tokenizer's chat template, with what probe conversations show about its abilities.
 
+    A tokenizer with no template gets the default one here, and is not changed.
     `openings`, `prefill` and `closing` are those of `AnswerLayout`, with no template variable set.
     """
 
@@ -149,8 +141,11 @@ class Template:
         """
         if chat.messages and chat.messages[0].get("preformatted"):
             return self.with_bos(chat.messages[0]["content"])
+        adapted = self.adapt(chat, ReadNotes())
         return self.render(
-            *self.adapt(chat, ReadNotes()),
+            adapted.messages,
+            adapted.tools,
+            adapted.template_kwargs,
             generation_prompt=add_generation_prompt and not continue_final_message,
             continue_final_message=continue_final_message,
         )
@@ -174,7 +169,8 @@ class Template:
         if self._source:
             notes.count("The tokenizer has no chat template. Rows written with a plain default one")
         escaped = self._escape(chat)
-        notes.count("Rows whose text spells a special token, which stays plain text", escaped != chat)
+        if escaped != chat:
+            notes.count("Rows whose text spells a special token, which stays plain text")
         chat = escaped
         if rewrite.uses_tools(chat):
             chat = self._adapt_tools(chat, notes)
@@ -182,8 +178,8 @@ class Template:
         if system_turns and not self._takes_system:
             notes.count("The chat template has no system turn. Rows with that text moved into the user's turn")
             chat = rewrite.fold_system(chat)
-        elif any(system_turns) and not self._takes_later_system:
-            notes.count("The chat template takes one system turn. Rows with later ones moved into a neighbouring turn")
+        elif any(number > 0 for number in system_turns) and not self._takes_later_system:
+            notes.count("The chat template takes one system turn. Rows with later ones moved into a neighboring turn")
             chat = rewrite.fold_later_system(chat)
         return chat
 
@@ -260,9 +256,8 @@ class Template:
             chat = rewrite.number_calls(chat)
         if not support.takes_parallel_calls:
             sequential = rewrite.one_call_per_turn(chat)
-            notes.count(
-                "The chat template takes one call in a turn. Rows with calls made one by one", sequential != chat
-            )
+            if sequential != chat:
+                notes.count("The chat template takes one call in a turn. Rows with calls made one by one")
             chat = sequential
         if chat.tools and not support.writes_definitions:
             notes.count("The chat template does not list tools. Rows with them listed in the system turn")
@@ -271,7 +266,7 @@ class Template:
 
     def _probe(self, chat: Chat) -> str:
         try:
-            return self.render(*chat)
+            return self.render(chat.messages, chat.tools, chat.template_kwargs)
         except BadRecord:
             return ""
 
@@ -301,18 +296,22 @@ class Template:
     def _tool_support(self) -> _ToolSupport | None:
         """None if the template loses a call or a result, or does not end a call."""
         for as_text in (False, True):
-            one, two = (rewrite.arguments_as_text(tool_probe(n)) if as_text else tool_probe(n) for n in (1, 2))
-            text = self._probe(one)
+            one_call = tool_probe(num_calls=1)
+            two_calls = tool_probe(num_calls=2)
+            if as_text:
+                one_call = rewrite.arguments_as_text(one_call)
+                two_calls = rewrite.arguments_as_text(two_calls)
+            text = self._probe(one_call)
             is_mangled = "{'city': 'probe_call0'}" in text or '\\"probe_call' in text
             if is_mangled or "probe_call0" not in text or "probe_result0" not in text:
                 continue
-            stop = self.layout().call_stop(one)
+            stop = self.layout().call_stop(one_call)
             if stop is None and self.layout().stop is not None:
                 continue
-            if not self._heads_later_calls(one):
+            if not self._heads_later_calls(one_call):
                 continue
-            parallel = self._probe(two)
-            question, calling, result, answer = one.messages
+            parallel = self._probe(two_calls)
+            question, calling, result, answer = one_call.messages
             calls = [{key: call[key] for key in ("type", "function")} for call in calling["tool_calls"]]
             without_ids = [
                 question,
@@ -324,7 +323,7 @@ class Template:
                 arguments_as_text=as_text,
                 writes_definitions="probe_tool" in text,
                 takes_parallel_calls=all(f"probe_{kind}{n}" in parallel for kind in ("call", "result") for n in (0, 1)),
-                needs_ids=not self._probe(Chat(without_ids, one.tools)),
+                needs_ids=not self._probe(Chat(without_ids, one_call.tools)),
                 stop=stop,
             )
         return None

@@ -1,1 +1,1 @@
-"""From files to rows of tokens, and which rows each step takes."""
+"""From data files to tokenized samples, and which samples each step takes."""

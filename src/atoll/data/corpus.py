@@ -1,4 +1,4 @@
-"""A prepared corpus: a flat folder of token rows, read through memory maps."""
+"""A prepared corpus: a folder of tokenized samples with their loss masks, read through memory maps."""
 
 import hashlib
 import mmap
@@ -12,24 +12,28 @@ from atoll.core.errors import UserError
 from atoll.core.files import sha256
 
 VERSION = 1
-MANIFEST = "corpus.json"
-IDS = "ids.bin"
-SCORED = "scored.bin"  # One bit for each token.
-STARTS = "starts.bin"
-LENGTHS = "lengths.bin"
-SCORED_COUNTS = "scored_counts.bin"
-ROW_DTYPES = {STARTS: "<i8", LENGTHS: "<i4", SCORED_COUNTS: "<i4"}
-ARRAYS = (IDS, SCORED, *ROW_DTYPES)
-_SMALL_BYTES = 8 << 20
+MANIFEST_FILE = "corpus.json"
+IDS_FILE = "ids.bin"
+LOSS_MASK_FILE = "scored.bin"  # One bit for each token.
+STARTS_FILE = "starts.bin"
+LENGTHS_FILE = "lengths.bin"
+LOSS_COUNTS_FILE = "scored_counts.bin"
+INDEX_DTYPES = {STARTS_FILE: "<i8", LENGTHS_FILE: "<i4", LOSS_COUNTS_FILE: "<i4"}
+"""The files that hold one value for each sample."""
+ARRAY_FILES = (IDS_FILE, LOSS_MASK_FILE, *INDEX_DTYPES)
+_MAX_RESIDENT_BYTES = 8 << 20
+"""The pages of a larger file are released after each read."""
 
 
-class Row(NamedTuple):
+class Sample(NamedTuple):
     ids: np.ndarray
-    scored: np.ndarray
-    """`scored[i]` says that token i is a prediction target, so `scored[0]` is always false."""
+    loss_mask: np.ndarray
+    """True for each token that is a prediction target. The first token never is one."""
 
 
 class CorpusStats(msgspec.Struct, frozen=True):
+    """Stored in the manifest, which calls a sample a row, and a loss token a scored token."""
+
     format: str
     rows: int
     tokens: int
@@ -53,44 +57,45 @@ class _Versioned(msgspec.Struct):
 
 
 def fingerprint_of(folder: Path) -> str:
-    """A hash of the rows alone, whatever file they came from."""
-    return hashlib.sha256(" ".join(sha256(folder / name) for name in ARRAYS).encode()).hexdigest()
+    """A hash of the samples alone, whatever file they came from."""
+    return hashlib.sha256(" ".join(sha256(folder / name) for name in ARRAY_FILES).encode()).hexdigest()
 
 
 class Corpus:
-    """Opening checks the folder against its fingerprint, and raises `UserError` if it is damaged."""
+    """A sequence of samples. Opening it verifies the fingerprint, and raises `UserError` if the folder is damaged."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = Path(folder)
-        self._large = list[mmap.mmap]()
+        self._large_mappings: list[mmap.mmap] = []
         try:
             manifest = self._read_manifest()
             self.stats = manifest.stats
             self.fingerprint = manifest.fingerprint
-            self._ids = self._map(IDS, manifest.dtype, self.stats.tokens)
-            self._scored = self._map(SCORED, "u1", -(-self.stats.tokens // 8))
-            self._starts = self._map(STARTS, ROW_DTYPES[STARTS], self.stats.rows)
-            self.lengths = self._map(LENGTHS, ROW_DTYPES[LENGTHS], self.stats.rows)
-            self.scored_counts = self._map(SCORED_COUNTS, ROW_DTYPES[SCORED_COUNTS], self.stats.rows)
+            self._ids = self._map(IDS_FILE, manifest.dtype, self.stats.tokens)
+            self._loss_mask_bits = self._map(LOSS_MASK_FILE, "u1", (self.stats.tokens + 7) // 8)
+            self._starts = self._map(STARTS_FILE, INDEX_DTYPES[STARTS_FILE], self.stats.rows)
+            self.lengths = self._map(LENGTHS_FILE, INDEX_DTYPES[LENGTHS_FILE], self.stats.rows)
+            self.scored_counts = self._map(LOSS_COUNTS_FILE, INDEX_DTYPES[LOSS_COUNTS_FILE], self.stats.rows)
             if fingerprint_of(self.folder) != self.fingerprint:
                 raise ValueError("its content does not match its fingerprint")
             if (self.lengths.sum(), self.scored_counts.sum()) != (self.stats.tokens, self.stats.scored_tokens):
-                raise ValueError("its rows do not add up to its totals")
+                raise ValueError("its samples do not add up to its totals")
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise UserError(f"{self.folder} is not usable prepared data: {error}. Delete it and run again.") from None
 
     def __len__(self) -> int:
         return self.stats.rows
 
-    def __getitem__(self, index: int) -> Row:
-        """A copy of one row, with int64 ids."""
+    def __getitem__(self, index: int) -> Sample:
+        """A copy of one sample, with int64 ids."""
         start = int(self._starts[index])
         length = int(self.lengths[index])
-        bits = np.unpackbits(self._scored[start // 8 : (start + length + 7) // 8])
-        row = Row(self._ids[start : start + length].astype(np.int64), bits[start % 8 :][:length].astype(bool))
-        for mapping in self._large:
+        ids = self._ids[start : start + length].astype(np.int64)
+        bits = np.unpackbits(self._loss_mask_bits[start // 8 : (start + length + 7) // 8])
+        loss_mask = bits[start % 8 :][:length].astype(bool)
+        for mapping in self._large_mappings:
             mapping.madvise(mmap.MADV_DONTNEED)  # Or all that a run has read would count as its memory.
-        return row
+        return Sample(ids, loss_mask)
 
     @property
     def has_prompts(self) -> bool:
@@ -98,12 +103,13 @@ class Corpus:
 
     def prompt_ids(self, index: int) -> np.ndarray | None:
         """The tokens before a conversation's last answer. A window of a document has none."""
-        ids, scored = self[index]
-        start = np.flatnonzero(scored[1:] & ~scored[:-1])[-1] + 1
-        return ids[:start] if start > 1 else None
+        ids, loss_mask = self[index]
+        answer_starts = np.flatnonzero(loss_mask[1:] & ~loss_mask[:-1]) + 1
+        prompt_length = answer_starts[-1]
+        return ids[:prompt_length] if prompt_length > 1 else None
 
     def _read_manifest(self) -> Manifest:
-        text = (self.folder / MANIFEST).read_bytes()
+        text = (self.folder / MANIFEST_FILE).read_bytes()
         version = msgspec.json.decode(text, type=_Versioned).version
         if version != VERSION:
             raise ValueError(f"it has format version {version}, and this atoll reads version {VERSION}")
@@ -115,6 +121,6 @@ class Corpus:
         if size != expected:
             raise ValueError(f"{name} has {size} bytes instead of {expected}")
         array = np.memmap(self.folder / name, dtype=dtype, mode="r")
-        if name in (IDS, SCORED) and size > _SMALL_BYTES and isinstance(array.base, mmap.mmap):
-            self._large.append(array.base)
+        if name in (IDS_FILE, LOSS_MASK_FILE) and size > _MAX_RESIDENT_BYTES and isinstance(array.base, mmap.mmap):
+            self._large_mappings.append(array.base)
         return np.asarray(array)

@@ -49,7 +49,7 @@ def is_weighted(value: Any, column: str) -> bool:
 
 
 def as_context(messages: list[Message]) -> list[Message]:
-    """With no loss on any of the answers."""
+    """The same turns, with no loss on any answer."""
     return [{**turn, "weight": 0} if turn["role"] == "assistant" else turn for turn in messages]
 
 

@@ -1,4 +1,4 @@
-"""From a source of data to a cached corpus of token rows."""
+"""From a source of data to a cached corpus of tokenized samples."""
 
 import hashlib
 import json
@@ -21,8 +21,8 @@ from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
 from atoll.core.records import BadRecord, ReadNotes, Record
 from atoll.core.values import is_blank
-from atoll.data.corpus import MANIFEST, VERSION, Corpus
-from atoll.data.encoder import Encoder, tokenizer_definition
+from atoll.data.corpus import MANIFEST_FILE, VERSION, Corpus
+from atoll.data.encoder import SampleEncoder, tokenizer_definition
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
 from atoll.data.schemas import Columns
 from atoll.data.sources import DataSource, find_parts, select_rows
@@ -32,11 +32,13 @@ from atoll.data.writer import CorpusWriter
 __all__ = ["BUILTIN", "BUILTIN_EVAL", "ReadOptions", "days_prepared", "prepare", "seq_len_for_whole_chats"]
 
 _RULES_VERSION = 5
-"""Raise this whenever the same input would give other rows, so that no cache holds the old ones."""
+"""Raise this whenever the same input would give other samples, so that no cache holds the old ones."""
 
 
 @dataclass(frozen=True)
 class ReadOptions:
+    """How records become samples."""
+
     seq_len: int
     columns: Mapping[str, str] = field(default_factory=dict)
     """atoll's column names, mapped to the file's."""
@@ -49,50 +51,48 @@ class ReadOptions:
 
     def __post_init__(self) -> None:
         if self.seq_len < 2:
-            raise UserError(f"--seq-len is {self.seq_len}, but a row needs at least 2 tokens.")
+            raise UserError(f"--seq-len is {self.seq_len}, but a sample needs at least 2 tokens.")
         if self.overlong not in ("cut", "drop"):
-            raise UserError(f"Overlong rows can be 'cut' or 'drop', not {self.overlong!r}.")
+            raise UserError(f"Overlong samples can be 'cut' or 'drop', not {self.overlong!r}.")
 
 
 class _OverlongChat(Exception):
-    """Ends a reading that is of use only if every conversation fits."""
+    """Ends a preparation that is of use only if every conversation fits."""
 
 
-def prepare(sources: str | Sequence[str], tokenizer: Any, reading: ReadOptions, purpose: Purpose = "train") -> Corpus:
-    """Tokenise `sources`, unless the cache has them. If another process is preparing the same, this waits for it."""
-    return _prepare(sources, tokenizer, reading, purpose, stop_if_overlong=False)
+def prepare(sources: str | Sequence[str], tokenizer: Any, options: ReadOptions, purpose: Purpose = "train") -> Corpus:
+    """Tokenize `sources`, unless the cache has them. If another process is preparing the same, this waits for it."""
+    return _prepare(sources, tokenizer, options, purpose, stop_if_overlong=False)
 
 
 def seq_len_for_whole_chats(
-    sources: str | Sequence[str], tokenizer: Any, reading: ReadOptions, purpose: Purpose, limit: int
+    sources: str | Sequence[str], tokenizer: Any, options: ReadOptions, purpose: Purpose, limit: int
 ) -> int:
-    """`reading.seq_len`, doubled until every conversation fits or it reaches `limit`.
+    """`options.seq_len`, doubled until every conversation fits or it reaches `limit`.
 
     A try ends at the first conversation that is too long. The one that succeeds leaves its corpus in the cache.
     """
-    seq_len = reading.seq_len
+    seq_len = options.seq_len
     while seq_len < limit:
         with suppress(_OverlongChat):
-            stats = _prepare(
-                sources, tokenizer, replace(reading, seq_len=seq_len), purpose, stop_if_overlong=True
-            ).stats
-            if not (stats.rows_cut or stats.rows_dropped):
+            corpus = _prepare(sources, tokenizer, replace(options, seq_len=seq_len), purpose, stop_if_overlong=True)
+            if not (corpus.stats.rows_cut or corpus.stats.rows_dropped):
                 break
         seq_len = min(2 * seq_len, limit)
     return seq_len
 
 
 def _prepare(
-    sources: str | Sequence[str], tokenizer: Any, reading: ReadOptions, purpose: Purpose, stop_if_overlong: bool
+    sources: str | Sequence[str], tokenizer: Any, options: ReadOptions, purpose: Purpose, stop_if_overlong: bool
 ) -> Corpus:
     try:
-        job = _Preparation(listed(sources), tokenizer, reading, purpose, stop_if_overlong)
-        folder = cache_dir("tokens") / job.key()
+        builder = _CorpusBuilder(listed(sources), tokenizer, options, purpose, stop_if_overlong)
+        folder = cache_dir("tokens") / builder.cache_key()
         with FileLock(folder.with_suffix(".lock")):
             with suppress(UserError):  # A missing or damaged entry is made again.
                 return Corpus(folder)
             with replace_folder(folder) as scratch:
-                job.write(scratch)
+                builder.write(scratch)
             return Corpus(folder)
     except OSError as error:
         path = error.filename or "the token cache (ATOLL_CACHE moves it)"
@@ -102,24 +102,26 @@ def _prepare(
 def days_prepared(fingerprint_start: str) -> list[date]:
     """The days on which this machine's cache got the corpora whose fingerprint begins so."""
     days = []
-    for manifest in cache_root().glob(f"tokens/*/{MANIFEST}"):
+    for manifest in cache_root().glob(f"tokens/*/{MANIFEST_FILE}"):
         with suppress(OSError, ValueError, KeyError):
             if json.loads(manifest.read_bytes())["fingerprint"].startswith(fingerprint_start):
                 days.append(date.fromtimestamp(manifest.stat().st_mtime))
     return days
 
 
-class _Preparation:
+class _CorpusBuilder:
+    """Finds the files of some sources, and tokenizes them into a folder of the cache."""
+
     def __init__(
-        self, sources: list[str], tokenizer: Any, reading: ReadOptions, purpose: Purpose, stop_if_overlong: bool
+        self, sources: list[str], tokenizer: Any, options: ReadOptions, purpose: Purpose, stop_if_overlong: bool
     ) -> None:
         self._source = ", ".join(sources)
         self._tokenizer = tokenizer
-        self._reading = reading
+        self._options = options
         self._purpose = purpose
         self._stop_if_overlong = stop_if_overlong
         self._notes = ReadNotes()
-        self._columns = Columns(reading.columns)
+        self._columns = Columns(options.columns)
         self._parts: list[DataSource] = find_parts(sources, self._columns.is_header, self._notes, purpose)
         self._definition = tokenizer_definition(tokenizer)
         self._formats: set[str] = set()
@@ -127,32 +129,33 @@ class _Preparation:
     @cached_property
     def _template(self) -> Template:
         """Made on first use, so that a broken template does not stop plain text."""
-        return Template(self._tokenizer, self._reading.today)
+        return Template(self._tokenizer, self._options.today)
 
-    def key(self) -> str:
+    def cache_key(self) -> str:
         tokenizer = self._tokenizer
-        reading = self._reading
+        options = self._options
         inputs = [
             [VERSION, _RULES_VERSION],
             [[(part.content_id, part.split_spec) for part in self._parts], self._purpose, self._notes.sentences()],
             [self._definition, tokenizer.special_tokens_map, leading_ids(tokenizer), tokenizer.chat_template],
             [
-                reading.seq_len,
+                options.seq_len,
                 self._columns.renames,
                 self._columns.left_out,
-                reading.overlong,
-                reading.allow_dropped_text,
+                options.overlong,
+                options.allow_dropped_text,
             ],
         ]
         if prints_date(tokenizer):
-            inputs.append([reading.today])
+            inputs.append([options.today])
         return hashlib.sha256(json.dumps(inputs, sort_keys=True, default=str).encode()).hexdigest()[:32]
 
     def write(self, folder: Path) -> None:
-        seq_len = self._reading.seq_len
+        seq_len = self._options.seq_len
         notes = self._notes
         writer = CorpusWriter(folder, largest_id=max(self._tokenizer.get_vocab().values()))
-        encoder = Encoder(self._tokenizer, self._definition, seq_len, self._reading.overlong == "drop", writer.add)
+        drop_overlong = self._options.overlong == "drop"
+        encoder = SampleEncoder(self._tokenizer, self._definition, seq_len, drop_overlong, writer.add)
         for part in select_rows(self._parts, self._purpose, self._columns.left_out, notes):
             if part.text:
                 self._formats.add("text")
@@ -163,15 +166,15 @@ class _Preparation:
         encoder.flush()
         self._check_overlong(encoder)
 
-        notes.count(f"Rows longer than {seq_len:,} tokens that are cut", encoder.rows_cut)
-        notes.count(f"Rows longer than {seq_len:,} tokens that are dropped", encoder.rows_dropped)
-        notes.count("Rows left out because nothing in them is scored", encoder.rows_unscored)
-        if not writer.rows:
-            raise UserError(f"{self._source} has no scored token. {self._why_empty(encoder)}")
+        notes.count(f"Samples longer than {seq_len:,} tokens that are cut", encoder.num_cut)
+        notes.count(f"Samples longer than {seq_len:,} tokens that are dropped", encoder.num_dropped)
+        notes.count("Samples left out because they have no loss token", encoder.num_without_loss)
+        if not writer.num_samples:
+            raise UserError(f"{self._source} has no loss token. {self._explain_no_loss_tokens(encoder)}")
         format = "+".join(sorted(self._formats))
-        writer.finish(format, encoder.rows_cut, encoder.rows_dropped, encoder.rows_unscored, notes.sentences())
+        writer.finish(format, encoder.num_cut, encoder.num_dropped, encoder.num_without_loss, notes.sentences())
 
-    def _add_records(self, records: Iterator[Record], encoder: Encoder) -> None:
+    def _add_records(self, records: Iterator[Record], encoder: SampleEncoder) -> None:
         kinds: set[type] = set()
         for place, fields in records:
             if all(map(is_blank, fields.values())):
@@ -190,18 +193,19 @@ class _Preparation:
                 raise UserError(f"{place}: {error}") from None
             self._check_overlong(encoder)
 
-    def _add_chat(self, chat: Chat, encoder: Encoder, is_pair: bool) -> None:
+    def _add_chat(self, chat: Chat, encoder: SampleEncoder, is_pair: bool) -> None:
         if is_pair:
             chat = mark_preformatted(self._template, chat)
-        encoder.add_chat(*render_with_answers(self._template, chat, self._notes, self._reading.allow_dropped_text))
+        text, answers = render_with_answers(self._template, chat, self._notes, self._options.allow_dropped_text)
+        encoder.add_chat(text, answers)
 
-    def _check_overlong(self, encoder: Encoder) -> None:
-        if self._stop_if_overlong and (encoder.rows_cut or encoder.rows_dropped):
+    def _check_overlong(self, encoder: SampleEncoder) -> None:
+        if self._stop_if_overlong and encoder.has_overlong:
             raise _OverlongChat
 
-    def _why_empty(self, encoder: Encoder) -> str:
-        if encoder.rows_cut or encoder.rows_dropped:
-            return f"No answer fits in a row of {self._reading.seq_len:,} tokens: raise --seq-len."
+    def _explain_no_loss_tokens(self, encoder: SampleEncoder) -> str:
+        if encoder.has_overlong:
+            return f"No answer fits in a sequence of {self._options.seq_len:,} tokens: raise --seq-len."
         if self._formats <= {"text"}:
             return "It is empty, or none of its texts has two tokens."
-        return "Only the assistant's answers are scored, and all are missing, empty, or marked as bad or with weight 0."
+        return "Only the assistant's answers have a loss, and all are missing, empty, marked as bad or of weight 0."

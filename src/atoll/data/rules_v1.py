@@ -11,7 +11,7 @@ from atoll.core.files import cache_dir, scratch_folder
 from atoll.core.records import BadRecord, ReadNotes
 from atoll.core.values import as_structure, as_text, is_blank, plain_name
 from atoll.data.corpus import fingerprint_of
-from atoll.data.encoder import Encoder, tokenizer_definition
+from atoll.data.encoder import SampleEncoder, tokenizer_definition
 from atoll.data.extra_columns import LEAVE_OUT
 from atoll.data.prepare import ReadOptions
 from atoll.data.sources import find_parts
@@ -27,18 +27,20 @@ _OPTIONAL = ("system", "tools", "input", "history")
 _ALIASES = {"conversation": "conversations", "functions": "tools"}
 
 
-def fingerprint_v1(sources: Sequence[str], tokenizer: Any, reading: ReadOptions, uses_default_template: bool) -> str:
+def fingerprint_v1(sources: Sequence[str], tokenizer: Any, options: ReadOptions, uses_default_template: bool) -> str:
     """The fingerprint that version 1 gave these files. It raises `UserError` if it could not have read them."""
-    columns = _ColumnsV1(reading.columns)
-    template = cache(lambda: TemplateV1(tokenizer, reading.today, uses_default_template))
+    columns = _ColumnsV1(options.columns)
+    template = cache(lambda: TemplateV1(tokenizer, options.today, uses_default_template))
     with scratch_folder(cache_dir("tokens")) as folder:
         writer = CorpusWriter(folder, largest_id=max(tokenizer.get_vocab().values()))
         definition = tokenizer_definition(tokenizer)
-        encoder = Encoder(tokenizer, definition, reading.seq_len, reading.overlong == "drop", writer.add)
+        encoder = SampleEncoder(tokenizer, definition, options.seq_len, options.overlong == "drop", writer.add)
         for part in find_parts(sources, columns.is_header, ReadNotes(), "v1"):
             if part.text:
                 encoder.add_document(part.text(), ends_in_eos=False)
-            for _, fields in part.records() if part.records else ():
+            if not part.records:
+                continue
+            for _, fields in part.records():
                 if all(map(is_blank, fields.values())):
                     continue
                 content = columns.read(values_v1(fields))
@@ -47,14 +49,14 @@ def fingerprint_v1(sources: Sequence[str], tokenizer: Any, reading: ReadOptions,
                 else:
                     encoder.add_chat(*template().render_with_answers(content))
         encoder.flush()
-        if not writer.rows:
+        if not writer.num_samples:
             return ""
-        writer.finish("", 0, 0, 0, [])
+        writer.finish(format="", num_cut=0, num_dropped=0, num_without_loss=0, notes=[])
         return fingerprint_of(folder)
 
 
 def values_v1(value: Any) -> Any:
-    """Numbers lost their spelling."""
+    """A value as version 1 read it: a float did not keep its spelling."""
     if isinstance(value, dict):
         return {key: values_v1(item) for key, item in value.items()}
     if isinstance(value, list):

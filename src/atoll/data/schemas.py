@@ -1,4 +1,4 @@
-"""Recognises a record by its columns, and turns it into a text or a chat."""
+"""Recognizes a record by its columns, and turns it into a text or a chat."""
 
 import re
 import shlex
@@ -33,14 +33,14 @@ _ANSWER_COLUMNS = ("output", "response", "completion", "answer")
 _OTHER_PAIRS = product(("instruction", "prompt", "question", "input"), _ANSWER_COLUMNS)
 # In order of preference. Text is last, since many files carry a ready-formatted copy of each pair under that name.
 _SCHEMAS: list[tuple[str, ...]] = [("messages",), ("conversations",), *_USUAL_PAIRS, *_OTHER_PAIRS, ("text",)]
-_OPTIONAL = (
+_OPTIONAL_COLUMNS = (
     *("system", "tools", "input", "context", "history", "chat_template_kwargs"),
     *("label", "weight", "chosen", "rejected"),
 )
 _PROMPT_COLUMNS = ("messages", "conversations", "prompt", "question", "instruction", "text")
 """In order of preference, for a row that is read without its answer."""
 _CHAT_COLUMNS = ("system", "tools", "input", "context", "history", "chat_template_kwargs")
-_NAMES = list(dict.fromkeys([*(name for schema in _SCHEMAS for name in schema), *_OPTIONAL]))
+_KNOWN_COLUMNS = list(dict.fromkeys([*(name for schema in _SCHEMAS for name in schema), *_OPTIONAL_COLUMNS]))
 _ALIASES = {
     "conversation": "conversations",
     "functions": "tools",
@@ -59,14 +59,15 @@ _SPEAKER = re.compile(
     r"""["'](role|from)["']\s*:\s*["'](system|user|human|assistant|gpt|model|function_call)["']""", re.IGNORECASE
 )
 
-_Values = dict[str, tuple[Any, str]]
+_ColumnValues = dict[str, tuple[Any, str]]
 """By atoll's name, a column's value and what errors call it."""
 
 
 class Columns:
-    """`renames` maps atoll's column names to the file's. Letter case matters in neither.
+    """Matches a file's columns to a schema that atoll knows, and reads records by it.
 
-    A column of the file that is mapped to `LEAVE_OUT` is not read.
+    `renames` maps atoll's column names to the file's, and letter case matters in neither. A column of the file that is
+    mapped to `LEAVE_OUT` is not read.
     """
 
     def __init__(self, renames: Mapping[str, str]) -> None:
@@ -74,12 +75,12 @@ class Columns:
         self.renames = {ours: theirs for ours, theirs in plain.items() if theirs != LEAVE_OUT}
         self.left_out = sorted(plain.keys() - self.renames.keys())
         for ours in self.renames:
-            if ours not in _NAMES:
+            if ours not in _KNOWN_COLUMNS:
                 raise UserError(
                     f"--columns cannot set {ours!r}. Write atoll's name first and the file's second, as in "
-                    f"--columns prompt=YOURS,completion=YOURS. atoll's names are: {', '.join(_NAMES)}."
+                    f"--columns prompt=YOURS,completion=YOURS. atoll's names are: {', '.join(_KNOWN_COLUMNS)}."
                 )
-        asked = set(self.renames) - set(_OPTIONAL)
+        asked = set(self.renames) - set(_OPTIONAL_COLUMNS)
         self._schemas = [schema for schema in _SCHEMAS if asked <= set(schema)]
         if not self._schemas:
             raise UserError(
@@ -88,21 +89,21 @@ class Columns:
             )
 
     def is_header(self, names: Sequence[str]) -> bool:
-        return self._schema(self._ours(names)) is not None
+        return self._find_schema(self._match_columns(names)) is not None
 
     def read(self, fields: dict[str, Any], notes: ReadNotes) -> tuple[str, str | Chat]:
         """The name of the record's schema, and its content."""
-        theirs = self._ours(fields)
-        schema = self._schema(theirs)
+        matched = self._match_columns(fields)
+        schema = self._find_schema(matched)
         if schema is None:
-            raise self._unknown(fields)
-        used = [*schema, *(name for name in self._optional(schema) if name in theirs)]
+            raise self._unknown_columns_error(fields)
+        used = [*schema, *(name for name in self._optional_columns(schema) if name in matched)]
         for name in used:
             if name not in schema:
-                theirs[name] = _distinct(theirs[name], fields)
-            if len(theirs[name]) > 1:
-                raise BadRecord(f"the columns {_listed(theirs[name])} both stand for {name!r}. Rename one.")
-        columns = {name: theirs[name][0] for name in used}
+                matched[name] = _distinct_columns(matched[name], fields)
+            if len(matched[name]) > 1:
+                raise _ambiguous_columns_error(name, matched[name])
+        columns = {name: matched[name][0] for name in used}
         unread = {name: value for name, value in fields.items() if name and name not in columns.values()}
         for name in unread:
             if plain_name(name) != SPLIT_COLUMN or SPLIT_COLUMN in self.left_out or not split_of_row(fields):
@@ -115,19 +116,21 @@ class Columns:
         if schema == ("text",):
             return "text", as_text(*given["text"])
 
-        chat = _chat(schema, given, notes)
+        chat = _build_chat(schema, given, notes)
         unread = {name: value for name, value in unread.items() if plain_name(name) not in self.left_out}
-        refuse_unread_input(unread, chat.messages, len(schema) > 1 and schema[0] not in self.renames)
+        is_guessed_pair = len(schema) > 1 and schema[0] not in self.renames
+        refuse_unread_input(unread, chat.messages, is_guessed_pair)
         if "label" in given and not is_good_label(given["label"][0], columns["label"], "label" in self.renames):
             notes.count("Rows whose label marks a bad answer")
             chat = chat._replace(messages=as_context(chat.messages))
         if "weight" in given and not is_weighted(given["weight"][0], columns["weight"]):
             chat = chat._replace(messages=as_context(chat.messages))
-        return "sharegpt" if schema == ("conversations",) else "/".join(schema), chat
+        schema_name = "sharegpt" if schema == ("conversations",) else "/".join(schema)
+        return schema_name, chat
 
     def has_prompt(self, names: Sequence[str]) -> bool:
         """As `is_header`, for a table that need have no answers."""
-        present = self._ours(names)
+        present = self._match_columns(names)
         return self._prompt_column(present, present, prefers_pair=False) is not None
 
     def read_prompt(self, fields: dict[str, Any], as_chat: bool | None) -> tuple[str | Chat, set[str]]:
@@ -136,40 +139,32 @@ class Columns:
         A conversation keeps its last turn. `as_chat` says whether a text in `prompt` or `text` is a user's turn, and
         by default it is one if an answer column stands beside it.
         """
-        theirs = self._ours(fields)
-        if any(ours not in theirs and ours not in _ANSWER_COLUMNS for ours in self.renames):
-            raise self._unknown(fields)
-        given: _Values = {}
-        for name in theirs.keys() & {*_PROMPT_COLUMNS, *_CHAT_COLUMNS}:
-            column, *others = _distinct(theirs[name], fields)
-            if others:
-                raise BadRecord(f"the columns {_listed(theirs[name])} both stand for {name!r}. Rename one.")
-            theirs[name] = [column]
-            value = fields[column]
-            if not is_blank(value) or (name == "prompt" and isinstance(value, str) and value):
-                given[name] = (value, repr(column))
-        asked = self._prompt_column(given, theirs, prefers_pair=as_chat is None)
+        matched = self._match_columns(fields)
+        if any(ours not in matched and ours not in _ANSWER_COLUMNS for ours in self.renames):
+            raise self._unknown_columns_error(fields)
+        given = _prompt_values(fields, matched)
+        asked = self._prompt_column(given, matched, prefers_pair=as_chat is None)
         if asked is None:
             raise BadRecord(
-                f"a row needs text in `prompt`, or `messages`. Its columns are {_listed(list(fields))}. "
+                f"a row needs text in `prompt`, or `messages`. Its columns are {_quoted_names(list(fields))}. "
                 "Say which it is with --columns prompt=YOURS."
             )
-        pair = self._pair({asked}, theirs)
+        pair = self._find_pair({asked}, matched)
         is_chat = bool(pair) if as_chat is None else as_chat
-        is_chat = is_chat or asked not in ("prompt", "text") or "system" in theirs or "tools" in theirs
+        is_chat = is_chat or asked not in ("prompt", "text") or "system" in matched or "tools" in matched
         content: str | Chat
         if is_chat or isinstance(given[asked][0], list) or _turns_in(*given[asked]):
             schema = (asked,) if asked in ("messages", "conversations") else (asked, "completion")
-            used = [asked, *(name for name in self._optional(schema) if name in _CHAT_COLUMNS)]
-            content = _chat(schema, {name: given[name] for name in used if name in given}, ReadNotes())
+            used = [asked, *(name for name in self._optional_columns(schema) if name in _CHAT_COLUMNS)]
+            content = _build_chat(schema, {name: given[name] for name in used if name in given}, ReadNotes())
         else:
             used = [asked, "input"]
             content = "\n\n".join(as_text(*given[name]) for name in used if name in given)
-        read = {column for name in (*used, *(pair or ())) for column in theirs.get(name, ())}
+        read = {column for name in (*used, *(pair or ())) for column in matched.get(name, ())}
         return content, {name for name, value in fields.items() if name and name not in read and not is_blank(value)}
 
     def _prompt_column(self, given: Collection[str], present: Collection[str], prefers_pair: bool) -> str | None:
-        pair = self._pair(given, present)
+        pair = self._find_pair(given, present)
         named = [name for name in _PROMPT_COLUMNS if name in self.renames]
         alone = next((name for name in named or _PROMPT_COLUMNS if name in given), None)
         is_conversation = alone != "text" and (alone,) in self._schemas
@@ -177,44 +172,47 @@ class Columns:
             return pair[0]
         return alone
 
-    def _pair(self, given: Collection[str], present: Collection[str]) -> tuple[str, ...] | None:
+    def _find_pair(self, given: Collection[str], present: Collection[str]) -> tuple[str, ...] | None:
         """The prompt and answer columns that training would read. An answer that `--columns` names may be absent."""
         answers = {*present, *self.renames}
-        return next((pair for pair in self._schemas if pair[1:] and pair[0] in given and pair[1] in answers), None)
+        pairs = (schema for schema in self._schemas if len(schema) == 2)
+        return next((pair for pair in pairs if pair[0] in given and pair[1] in answers), None)
 
-    def _ours(self, names: Iterable[str]) -> dict[str, list[str]]:
+    def _match_columns(self, names: Iterable[str]) -> dict[str, list[str]]:
         """For each of atoll's names, the file's columns that stand for it."""
         found: dict[str, list[str]] = {}
         for name in names:
             plain = plain_name(name)
             if plain in self.left_out:
                 continue
-            renamed = [ours for ours, theirs in self.renames.items() if theirs == plain]
-            own = _ALIASES.get(plain, plain)
-            for ours in renamed or ([] if own in self.renames else [own]):
+            meanings = [ours for ours, theirs in self.renames.items() if theirs == plain]
+            usual_meaning = _ALIASES.get(plain, plain)
+            if not meanings and usual_meaning not in self.renames:
+                meanings = [usual_meaning]
+            for ours in meanings:
                 found.setdefault(ours, []).append(name)
         return found
 
-    def _schema(self, present: Mapping[str, object]) -> tuple[str, ...] | None:
+    def _find_schema(self, present: Mapping[str, object]) -> tuple[str, ...] | None:
         if not all(name in present for name in self.renames):
             return None
         return next((schema for schema in self._schemas if all(name in present for name in schema)), None)
 
-    def _optional(self, schema: tuple[str, ...]) -> list[str]:
+    def _optional_columns(self, schema: tuple[str, ...]) -> list[str]:
         if schema == ("text",):
             return []
         # Beside whole conversations, these two are copies of their turns.
         copies = ("input", "history") if len(schema) == 1 else ()
-        return [name for name in _OPTIONAL if name not in (*schema, *copies)]
+        return [name for name in _OPTIONAL_COLUMNS if name not in (*schema, *copies)]
 
-    def _unknown(self, fields: dict[str, Any]) -> BadRecord:
+    def _unknown_columns_error(self, fields: dict[str, Any]) -> BadRecord:
         names = [name for name in fields if name]
         missing = [theirs for theirs in self.renames.values() if theirs not in map(plain_name, names)]
         if missing:
-            problem = f"--columns names {_listed(missing)}, but the columns are {_listed(names)}."
+            problem = f"--columns names {_quoted_names(missing)}, but the columns are {_quoted_names(names)}."
         else:
             problem = (
-                f"the columns {_listed(names)} are not ones that atoll knows: text; messages; conversations; "
+                f"the columns {_quoted_names(names)} are not ones that atoll knows: text; messages; conversations; "
                 "instruction and output; prompt and completion; question and answer."
             )
         # Columns of words are likelier to be the content than columns of numbers or ids.
@@ -225,13 +223,27 @@ class Columns:
         chosen = next((name for name in names if _ALIASES.get(plain_name(name), plain_name(name)) == "chosen"), None)
         if chosen:
             example = _preference_example(chosen, fields, asked or wordy)
-        elif lists and isinstance(item := fields[lists[0]][0], dict):
-            if self.is_header(list(item)):
+        elif lists and isinstance(fields[lists[0]][0], dict):
+            if self.is_header(list(fields[lists[0]][0])):
                 return BadRecord(f"the records are inside {lists[0]!r}. Save that list as the whole file.")
             example = f"messages={lists[0]}"
         else:
             example = f"prompt={first},completion={rest[0]}" if rest else f"text={first}"
         return BadRecord(f"{problem} Say which is which, as in --columns {shlex.quote(example)}")
+
+
+def _prompt_values(fields: dict[str, Any], matched: dict[str, list[str]]) -> _ColumnValues:
+    """The values that may belong to a prompt. It narrows `matched` to the one column that holds each."""
+    given: _ColumnValues = {}
+    for name in matched.keys() & {*_PROMPT_COLUMNS, *_CHAT_COLUMNS}:
+        column, *others = _distinct_columns(matched[name], fields)
+        if others:
+            raise _ambiguous_columns_error(name, matched[name])
+        matched[name] = [column]
+        value = fields[column]
+        if not is_blank(value) or (name == "prompt" and isinstance(value, str) and value):
+            given[name] = (value, repr(column))
+    return given
 
 
 def _preference_example(chosen: str, fields: dict[str, Any], prompts: list[str]) -> str:
@@ -244,19 +256,24 @@ def _preference_example(chosen: str, fields: dict[str, Any], prompts: list[str])
     return f"messages={chosen}" if holds_turns else f"text={chosen}"
 
 
-def _distinct(columns: list[str], fields: dict[str, Any]) -> list[str]:
+def _distinct_columns(columns: list[str], fields: dict[str, Any]) -> list[str]:
     """One column for each value that is not blank, or else the first."""
-    by_value = (
-        {str(fields[column]): column for column in columns if not is_blank(fields[column])} if columns[1:] else {}
-    )
+    if len(columns) < 2:
+        return columns
+    by_value = {str(fields[column]): column for column in columns if not is_blank(fields[column])}
     return list(by_value.values()) or columns[:1]
 
 
-def _listed(names: Sequence[str]) -> str:
-    return ", ".join(repr(name[:40]) for name in names[:20]) + (" and more" if len(names) > 20 else "")
+def _ambiguous_columns_error(name: str, columns: list[str]) -> BadRecord:
+    return BadRecord(f"the columns {_quoted_names(columns)} both stand for {name!r}. Rename one.")
 
 
-def _chat(schema: tuple[str, ...], given: _Values, notes: ReadNotes) -> Chat:
+def _quoted_names(names: Sequence[str]) -> str:
+    shown = ", ".join(repr(name[:40]) for name in names[:20])
+    return f"{shown} and more" if len(names) > 20 else shown
+
+
+def _build_chat(schema: tuple[str, ...], given: _ColumnValues, notes: ReadNotes) -> Chat:
     if len(schema) == 1:
         messages = read_turns(*given[schema[0]])
         _add_inputs(messages, given, schema)
@@ -269,7 +286,7 @@ def _chat(schema: tuple[str, ...], given: _Values, notes: ReadNotes) -> Chat:
     if "chosen" in given or "rejected" in given:
         messages = _with_preference(messages, given, notes)
     if "history" in given and len(schema) > 1:
-        messages = [*_history(*given["history"]), *messages]
+        messages = [*_history_turns(*given["history"]), *messages]
     if "system" in given:
         messages = _with_system(messages, as_text(*given["system"]))
     tools = read_tools(given["tools"][0]) if "tools" in given else []
@@ -277,15 +294,15 @@ def _chat(schema: tuple[str, ...], given: _Values, notes: ReadNotes) -> Chat:
     return Chat(messages, tools, variables)
 
 
-def _add_inputs(messages: list[Message], given: _Values, schema: tuple[str, ...]) -> None:
+def _add_inputs(messages: list[Message], given: _ColumnValues, schema: tuple[str, ...]) -> None:
     """`input` and `context` follow the user's words: a prompt's last, or a conversation's first."""
-    asked = [turn for turn in messages if turn["role"] == "user"] or messages
+    user_turns = [turn for turn in messages if turn["role"] == "user"] or messages
     for name in ("input", "context"):
-        if name not in given or name in schema or not asked:
+        if name not in given or name in schema or not user_turns:
             continue
         text = _input_text(*given[name])
         if schema[0] == "instruction" or not is_copied_in(text, messages):
-            turn = asked[0 if len(schema) == 1 else -1]
+            turn = user_turns[0] if len(schema) == 1 else user_turns[-1]
             turn["content"] = "\n\n".join(filter(None, [turn["content"], text]))
 
 
@@ -309,7 +326,7 @@ def _with_system(messages: list[Message], system: str) -> list[Message]:
     return [{**messages[0], "content": "\n\n".join(filter(None, [system, own]))}, *messages[1:]]
 
 
-def _with_preference(messages: list[Message], given: _Values, notes: ReadNotes) -> list[Message]:
+def _with_preference(messages: list[Message], given: _ColumnValues, notes: ReadNotes) -> list[Message]:
     """Of a preference pair, only `chosen` is a good answer."""
     answers = {
         name: last_answer(_turns_in(*given[name]) or [{"role": "assistant", "content": given[name][0]}])
@@ -320,11 +337,8 @@ def _with_preference(messages: list[Message], given: _Values, notes: ReadNotes) 
     answers = {name: turns for name, turns in answers.items() if turns and isinstance(turns[0]["content"], str)}
     own = last_answer(messages)
     is_rejected = "rejected" in answers and same_turns(own, answers["rejected"])
-    if (
-        not answers
-        or same_turns(own, answers.get("chosen", []))
-        or (own and own[-1]["role"] == "assistant" and not is_rejected)
-    ):
+    has_good_answer = bool(own) and own[-1]["role"] == "assistant" and not is_rejected
+    if not answers or has_good_answer or same_turns(own, answers.get("chosen", [])):
         return messages
     if "chosen" not in answers:
         return as_context(messages)
@@ -369,7 +383,7 @@ def _is_written_turns(cell: str) -> bool:
     return bool(_START_OF_TURNS.match(cell) and cell.rstrip().endswith(("]", "}")) and _SPEAKER.search(cell))
 
 
-def _history(value: Any, what: str) -> list[Message]:
+def _history_turns(value: Any, what: str) -> list[Message]:
     messages = []
     for pair in as_structure(value, list, what):
         if not isinstance(pair, list) or len(pair) != 2:

@@ -1,4 +1,4 @@
-"""From what the user typed after `--data` to the things to read."""
+"""Resolves `--data` arguments (files, folders, globs, hub data sets and splits) into the sources to read."""
 
 import glob
 import hashlib
@@ -37,17 +37,18 @@ from atoll.data.splits import (
     unwanted_row_splits,
 )
 
-_ABOUT_THE_DATA = re.compile(
+_METADATA_FILE_NAME = re.compile(
     r"(readme|licen[cs]e|copying|notice|changelog|citation)([-_.].*)?\.(md|rst|txt)"
     r"|dataset_(infos?|dict)\.json|state\.json"
 )
-_SUFFIXES = f"{', '.join(FORMATS)} (text formats also with {', '.join(COMPRESSIONS)} after that)"
+_KNOWN_SUFFIXES = f"{', '.join(FORMATS)} (text formats also with {', '.join(COMPRESSIONS)} after that)"
 
 
 class DataSource(NamedTuple):
     """One file or data set. It gives either the blocks of one document, or records."""
 
     content_id: str
+    """Identifies the content in the key of the token cache."""
     text: Callable[[], Iterator[str]] | None = None
     records: Callable[[], Iterator[Record]] | None = None
     check_unchanged: Callable[[], None] = lambda: None
@@ -65,8 +66,8 @@ def find_parts(
 ) -> list[DataSource]:
     """For training or evaluation, folders and globs leave out the files that are named for the other."""
     check_named_paths(sources, purpose)
-    file_part = partial(_file_part, is_header=is_header, decoder=Decoder())
-    parts = [part for source in listed(sources) for part in _source_parts(source, file_part, notes, purpose)]
+    open_file = partial(_open_file, is_header=is_header, decoder=Decoder())
+    parts = [part for source in listed(sources) for part in _source_parts(source, open_file, notes, purpose)]
     if len(parts) > 1:
         notes.count("Files read", len(parts))
     return parts
@@ -121,13 +122,14 @@ def first_local_part(source: str, is_header: Callable[[Sequence[str]], bool], pu
     path, split = local_path(source)
     if source.startswith("builtin:") or (not path.exists() and _may_be_on_hub(source)):
         return None
-    file_part = partial(_file_part, is_header=is_header, decoder=Decoder(), is_hashed=False)
-    parts = _source_parts(source, file_part, ReadNotes(), purpose)
-    return parts[0] if parts and "[" not in (split or "") else None
+    open_file = partial(_open_file, is_header=is_header, decoder=Decoder(), is_hashed=False)
+    parts = _source_parts(source, open_file, ReadNotes(), purpose)
+    is_slice = split is not None and "[" in split
+    return parts[0] if parts and not is_slice else None
 
 
 def _source_parts(
-    source: str, file_part: Callable[..., DataSource], notes: ReadNotes, purpose: Purpose
+    source: str, open_file: Callable[..., DataSource], notes: ReadNotes, purpose: Purpose
 ) -> list[DataSource]:
     if source.startswith("builtin:"):
         text = builtin_text(source)
@@ -138,14 +140,14 @@ def _source_parts(
     if not path.exists() and _may_be_on_hub(source):
         hub = find_on_hub(source)
         spec = hub.split if source.count(":") > 1 else None
-        return [DataSource(f"hub {tuple(hub)}", records=partial(read_hub, hub, purpose == "v1"), split_spec=spec)]
+        return [DataSource(f"hub {tuple(hub)}", records=partial(read_hub, hub, as_v1=purpose == "v1"), split_spec=spec)]
     files = _find_files(source, path, notes)
     if split:
-        parts = _split_parts(source, files, split, partial(file_part, purpose="train"), notes)
+        parts = _split_parts(source, files, split, partial(open_file, purpose="train"), notes)
         return [part._replace(split_spec=split) for part in parts]
     if purpose == "v1":
         files = list(filter(_has_v1_suffix, files))
-    return [file_part(file, notes, purpose=purpose) for file in files_for(purpose, files, notes)]
+    return [open_file(file, notes, purpose=purpose) for file in files_for(purpose, files, notes)]
 
 
 def _has_v1_suffix(path: Path) -> bool:
@@ -163,19 +165,19 @@ def local_path(source: str) -> tuple[Path, str | None]:
 
 def _find_files(source: str, path: Path, notes: ReadNotes) -> list[Path]:
     if path.is_dir():
-        return _data_files(source, _walk(path), notes)
+        return _data_files(source, _files_below(path), notes)
     if path.exists():
         return [path]
     if not re.search(r"[*?\[]", str(path)):
         raise UserError(f"There is no file or folder {source!r}. Check the path; a hub data set is named owner/name.")
     matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (absolute patterns)
     matches = _without_outputs(matches, path)
-    found = [file for match in matches for file in (_walk(match) if match.is_dir() else [match])]
+    found = [file for match in matches for file in (_files_below(match) if match.is_dir() else [match])]
     return _data_files(source, list(dict.fromkeys(found)), notes)
 
 
 def _split_parts(
-    source: str, files: list[Path], spec: str, file_part: Callable[[Path, ReadNotes], DataSource], notes: ReadNotes
+    source: str, files: list[Path], spec: str, open_file: Callable[[Path, ReadNotes], DataSource], notes: ReadNotes
 ) -> list[DataSource]:
     """A single file is its own `train` split, whatever its name, as in `datasets`."""
     files_in = {name: files_of_split(name, files) for name in split_names(spec)}
@@ -186,7 +188,7 @@ def _split_parts(
             raise UserError(
                 f"{source} has no file of the split {name!r}. Name the files, or train, validation or test."
             )
-    parts_in = {name: [file_part(file, notes) for file in found] for name, found in files_in.items()}
+    parts_in = {name: [open_file(file, notes) for file in found] for name, found in files_in.items()}
     parts = [part for found in parts_in.values() for part in found]
     if "[" not in spec:
         return parts
@@ -198,7 +200,7 @@ def _split_parts(
 
     def count_rows(name: str) -> int:
         unreported = ReadNotes()
-        again = [file_part(file, unreported) for file in files_in[name]]
+        again = [open_file(file, unreported) for file in files_in[name]]
         return sum(1 for part in again if part.records for _ in part.records())
 
     def check_unchanged() -> None:
@@ -216,7 +218,7 @@ def _may_be_on_hub(source: str) -> bool:
     return bool(HUB_NAME.fullmatch(source)) and not format_of(path) and not path.parent.is_dir()
 
 
-def _walk(folder: Path) -> list[Path]:
+def _files_below(folder: Path) -> list[Path]:
     def refuse(error: OSError) -> None:
         raise error
 
@@ -231,11 +233,14 @@ def _walk(folder: Path) -> list[Path]:
 def _outputs_in(folder: Path) -> set[str]:
     """The names there that atoll wrote. Read as data, they would make the same command another run."""
     root = cache_root().resolve()
-    return written_by_atoll(folder) | ({root.name} if folder.resolve() == root.parent else set())
+    outputs = written_by_atoll(folder)
+    if folder.resolve() == root.parent:
+        outputs.add(root.name)
+    return outputs
 
 
 def _without_outputs(matches: list[Path], pattern: Path) -> list[Path]:
-    """What the pattern spells out stays, as in `runs/*/samples.jsonl`."""
+    """Drop the matches that atoll wrote, unless the pattern spells out their name, as in `runs/*/samples.jsonl`."""
     outputs_in = cache(_outputs_in)
 
     def is_output(path: Path) -> bool:
@@ -247,18 +252,26 @@ def _without_outputs(matches: list[Path], pattern: Path) -> list[Path]:
 def _data_files(source: str, found: list[Path], notes: ReadNotes) -> list[Path]:
     # "~$" starts the lock file of an open spreadsheet.
     visible = [file for file in found if not file.name.startswith((".", "~$"))]
-    files = [file for file in visible if format_of(file) and not _ABOUT_THE_DATA.fullmatch(file.name.lower())]
-    shards_in = cache(saved_shards)
-    files = [
-        file for file in files if format_of(file) != "arrow" or file.name in (shards_in(file.parent) or [file.name])
-    ]
+    files = [file for file in visible if format_of(file) and not _METADATA_FILE_NAME.fullmatch(file.name.lower())]
+    files = _without_arrow_caches(files)
     if not files:
-        raise UserError(f"{source!r} has no data files. Their names must end in one of {_SUFFIXES}.")
-    notes.count("Files skipped as not data (READMEs, licences, unknown suffixes)", len(visible) - len(files))
+        raise UserError(f"{source!r} has no data files. Their names must end in one of {_KNOWN_SUFFIXES}.")
+    notes.count("Files skipped as not data (READMEs, licenses, unknown suffixes)", len(visible) - len(files))
     return files
 
 
-def _file_part(
+def _without_arrow_caches(files: list[Path]) -> list[Path]:
+    """Where `save_to_disk` listed a data set's shards, other Arrow files are caches of it."""
+    shards_in = cache(saved_shards)
+
+    def is_cache(file: Path) -> bool:
+        shards = shards_in(file.parent) if format_of(file) == "arrow" else None
+        return shards is not None and len(shards) > 0 and file.name not in shards
+
+    return [file for file in files if not is_cache(file)]
+
+
+def _open_file(
     path: Path,
     notes: ReadNotes,
     purpose: Purpose,
@@ -270,14 +283,15 @@ def _file_part(
         raise UserError(f"{path} is not a regular file. Save the data to one first.")
     format = format_of(path)
     if format is None:
-        raise UserError(f"The format of {path} is unknown. Unpack or convert it to one of {_SUFFIXES}.")
+        raise UserError(f"The format of {path} is unknown. Unpack or convert it to one of {_KNOWN_SUFFIXES}.")
     check = partial(_check_unchanged, path, path.stat())
     digest = sha256(path) if is_hashed else ""
     part = DataSource(f"{format} {digest}", check_unchanged=check, name=str(path))
     if format == "text":
         return part._replace(text=partial(read_plain, path, is_header))
     if format in ("csv", "tsv"):
-        return part._replace(records=partial(read_table, path, "," if format == "csv" else "\t", is_header, notes))
+        separator = "," if format == "csv" else "\t"
+        return part._replace(records=partial(read_table, path, separator, is_header, notes))
     if format == "json":
         return part._replace(records=partial(read_json_rows, path, is_header))
     if format == "xlsx":
@@ -285,7 +299,7 @@ def _file_part(
         return part._replace(content_id=f"{part.content_id} for {purpose}", records=records)
     if format == "arrow":
         return part._replace(records=partial(read_arrow, path, decoder))
-    return part._replace(records=partial(read_parquet, path, decoder, purpose == "v1"))
+    return part._replace(records=partial(read_parquet, path, decoder, as_v1=purpose == "v1"))
 
 
 def _check_unchanged(path: Path, before: os.stat_result) -> None:

@@ -33,7 +33,7 @@ SPLIT_PATTERN = rf"{_SLICE}(?: *\+ *{_SLICE})*"
 
 
 def files_for(purpose: Purpose, files: list[Path], notes: ReadNotes) -> list[Path]:
-    """Without the files of the other purpose, unless the user pointed at nothing else."""
+    """The files that are not named for the other purpose, or all of them if that leaves none."""
     if purpose not in _UNWANTED:
         return files
     unwanted = _UNWANTED[purpose]
@@ -83,7 +83,7 @@ def split_of_row(fields: Mapping[str, Any]) -> str | None:
 
 
 def unwanted_sheets(purpose: Purpose, titles: list[str]) -> list[str]:
-    """Only in a workbook that names sheets for both purposes, since a lone "Test questions" may be its only table."""
+    """The sheets to skip. A workbook must name some for each purpose, since "Test questions" may be its only table."""
     splits = [_split_in(title, whole_name=False) for title in titles]
     if "train" not in splits or not set(splits) & set(_UNWANTED["train"]):
         return []

@@ -9,7 +9,7 @@ from typing import Any, BinaryIO
 from atoll.core.bounded_reads import read_text
 from atoll.core.errors import UserError
 from atoll.core.records import MAX_RECORD_CHARS, Record
-from atoll.data.readers.arrow_nulls import rows_of
+from atoll.data.readers.arrow_rows import batch_to_rows
 from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
 
 _BATCH_ROWS = 128
@@ -48,7 +48,7 @@ def _decode(path: Path) -> Iterator[Record]:
             for batch in _batches(source):
                 batch.validate(full=True)  # Arrow follows a file's offsets without checking them.
                 for start in range(0, len(batch), _BATCH_ROWS):
-                    for fields in rows_of(batch.slice(start, _BATCH_ROWS)):
+                    for fields in batch_to_rows(batch.slice(start, _BATCH_ROWS)):
                         number += 1
                         yield Record(f"{path}, row {number}", fields)
     except MemoryError:

@@ -16,8 +16,11 @@ def builtin_text(source: str) -> str:
 
     # Many topics repeat others word for word, which would put held-out text into the training part.
     paragraphs = dict.fromkeys(part.strip("\n") for name in sorted(topics) for part in topics[name].split("\n\n"))
-    return "\n\n".join(
-        paragraph
-        for number, paragraph in enumerate(filter(None, paragraphs))
-        if (number // _PARAGRAPHS_PER_PASSAGE % _EVAL_EVERY == _EVAL_EVERY - 1) == (source == BUILTIN_EVAL)
-    )
+    wants_eval = source == BUILTIN_EVAL
+    kept = []
+    for number, paragraph in enumerate(filter(None, paragraphs)):
+        passage = number // _PARAGRAPHS_PER_PASSAGE
+        is_eval = passage % _EVAL_EVERY == _EVAL_EVERY - 1
+        if is_eval == wants_eval:
+            kept.append(paragraph)
+    return "\n\n".join(kept)

@@ -41,9 +41,9 @@ _ENVIRONMENT = {
 
 class DecodeRequest(NamedTuple):
     name: str
-    """Of the file or data set, for messages."""
+    """The name of the file or data set, for messages."""
     library: str
-    """It is imported before the limit is set."""
+    """The module that decodes. It is imported before the memory limit is set."""
     decode: Callable[[], Iterator[Record]]
     memory_bytes: int
 
@@ -57,7 +57,7 @@ class Media:
 
 
 class Decoder:
-    """Reads one file at a time. Its process starts on first use, and ends when this object is dropped."""
+    """Decodes one file at a time in a child process. It starts on first use, and ends with this object."""
 
     def __init__(self) -> None:
         self._connection: Connection | None = None
@@ -68,9 +68,11 @@ class Decoder:
         count = 0
         try:
             connection.send(request)
-            while isinstance(reply := connection.recv(), list):
+            reply = connection.recv()
+            while isinstance(reply, list):
                 count += len(reply)
                 yield from reply
+                reply = connection.recv()
         except (EOFError, OSError):
             raise UserError(
                 f"{request.name} cannot be read{_after_row(count)}: {request.library} stopped without an answer. "
@@ -100,12 +102,12 @@ class Decoder:
                 env=os.environ | _ENVIRONMENT,
                 start_new_session=True,
             )
-        self._stop = weakref.finalize(self, _stop, process, ours)
+        self._stop = weakref.finalize(self, _kill_child, process, ours)
         self._connection = ours
         return ours
 
 
-def _stop(process: subprocess.Popen[bytes], connection: Connection) -> None:
+def _kill_child(process: subprocess.Popen[bytes], connection: Connection) -> None:
     process.kill()
     process.wait()
     connection.close()
@@ -116,7 +118,7 @@ def _after_row(count: int) -> str:
 
 
 def serve(descriptor: int) -> None:
-    """The child. It answers each request with lists of records, and then with None or an exception."""
+    """The child's main loop. It answers each request with lists of records, and then with None or an exception."""
     connection = Connection(descriptor)
     try:
         while True:
@@ -127,8 +129,8 @@ def serve(descriptor: int) -> None:
 
 
 def _replies(request: DecodeRequest) -> Iterator[list[Record] | Exception | None]:
-    waiting: list[Record] = []
-    waiting_chars = 0
+    pending: list[Record] = []
+    pending_chars = 0
     outcome: Exception | None = None
     inherited = resource.getrlimit(resource.RLIMIT_DATA)
     try:
@@ -136,12 +138,12 @@ def _replies(request: DecodeRequest) -> Iterator[list[Record] | Exception | None
         _limit_memory(request.memory_bytes)
         for place, fields in request.decode():
             cleaner = _RecordCleaner(place)
-            waiting.append(Record(place, {name: cleaner.clean(value) for name, value in fields.items()}))
-            waiting_chars += cleaner.chars + cleaner.binary_bytes + cleaner.values
-            if len(waiting) >= _MESSAGE_RECORDS or waiting_chars >= _MESSAGE_CHARS:
-                yield waiting
-                waiting = []
-                waiting_chars = 0
+            pending.append(Record(place, {name: cleaner.clean(value) for name, value in fields.items()}))
+            pending_chars += cleaner.chars + cleaner.binary_bytes + cleaner.values
+            if len(pending) >= _MESSAGE_RECORDS or pending_chars >= _MESSAGE_CHARS:
+                yield pending
+                pending = []
+                pending_chars = 0
     except UserError as error:
         outcome = UserError(str(error))
     except MemoryError:
@@ -149,7 +151,7 @@ def _replies(request: DecodeRequest) -> Iterator[list[Record] | Exception | None
     except Exception:
         outcome = RuntimeError(f"Decoding {request.name} failed:\n{traceback.format_exc()}")
     resource.setrlimit(resource.RLIMIT_DATA, inherited)
-    yield waiting
+    yield pending
     yield outcome
 
 
@@ -190,5 +192,5 @@ class _RecordCleaner:
             raise too_many_values(self._place)
         if isinstance(value, list):
             return [self.clean(item) for item in value]
-        # Arrow gives each object the keys of all its neighbours, filled with nulls. Those are taken out again.
+        # Arrow gives each object the keys of all its neighbors, filled with nulls. Those are taken out again.
         return {key: self.clean(item) for key, item in value.items() if item is not None}

@@ -18,7 +18,7 @@ from atoll.data.splits import Purpose, unwanted_sheets
 _MAX_EXPANSION = 128
 """Memory for each byte of the file. All the text of a workbook is loaded at once."""
 _MAX_ROWS = 1_048_576
-"""Of a sheet, as in Excel."""
+"""Excel's own limit for a sheet."""
 
 
 def read_excel(
@@ -72,11 +72,11 @@ def _decode(path: Path, purpose: Purpose) -> Iterator[Record]:
         with path.open("rb") as file, closing(load(file, data_only=True)) as values, closing(load(file)) as formulas:
             visible = [sheet.title for sheet in values.worksheets if sheet.sheet_state == "visible"]
             unwanted = unwanted_sheets(purpose, visible)
-            for sheet, as_typed in zip(values.worksheets, formulas.worksheets, strict=True):
+            for sheet, formula_sheet in zip(values.worksheets, formulas.worksheets, strict=True):
                 if sheet.title in unwanted:
                     yield Record(str(path), {"sheet": sheet.title, "cells": []})
                 elif sheet.sheet_state == "visible":
-                    yield from _sheet_rows(f"{path}, sheet {sheet.title!r}", sheet, as_typed)
+                    yield from _sheet_rows(f"{path}, sheet {sheet.title!r}", sheet, formula_sheet)
     except (MemoryError, UserError):
         raise
     except Exception as error:  # openpyxl lets the errors of zipfile, zlib and the XML parser through.
@@ -85,17 +85,17 @@ def _decode(path: Path, purpose: Purpose) -> Iterator[Record]:
         ) from None
 
 
-def _sheet_rows(place: str, sheet: Any, as_typed: Any) -> Iterator[Record]:
+def _sheet_rows(place: str, sheet: Any, formula_sheet: Any) -> Iterator[Record]:
     # Some programs record a wrong size, and openpyxl would stop there.
     sheet.reset_dimensions()
-    as_typed.reset_dimensions()
-    for number, (row, typed_row) in enumerate(zip(sheet.rows, as_typed.rows, strict=True), start=1):
+    formula_sheet.reset_dimensions()
+    for number, (row, formula_row) in enumerate(zip(sheet.rows, formula_sheet.rows, strict=True), start=1):
         if number > _MAX_ROWS:
             raise UserError(f"{place} has more than {_MAX_ROWS:,} rows. Save it as CSV.")
-        for cell, typed in zip(row, typed_row, strict=True):
-            if typed.data_type == "f" and cell.value is None and cell.data_type == "n":
+        for cell, formula in zip(row, formula_row, strict=True):
+            if formula.data_type == "f" and cell.value is None and cell.data_type == "n":
                 raise UserError(
-                    f"{place}, row {number}: {typed.coordinate} is a formula that was never calculated. "
+                    f"{place}, row {number}: {formula.coordinate} is a formula that was never calculated. "
                     "Open and save the file in a spreadsheet program, or store the cell as text."
                 )
         cells = [_cell_text(cell.value) for cell in row]

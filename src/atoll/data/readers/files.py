@@ -32,7 +32,7 @@ def compression_of(path: Path) -> str | None:
 
 
 def content_suffix(path: Path) -> str:
-    """In lower case, and from before a compression's suffix."""
+    """The file's suffix in lower case, such as `.jsonl` for `a.JSONL.gz`."""
     return Path(path.stem if compression_of(path) else path.name).suffix.lower()
 
 
@@ -93,7 +93,8 @@ def _first_bad_line(path: Path) -> int:
     line = 1
     with _open(path, errors="surrogateescape") as file:
         while block := file.read(BLOCK_CHARS):
-            if bad := re.search("[\udc80-\udcff]", block):
+            bad = re.search("[\udc80-\udcff]", block)
+            if bad:
                 return line + block.count("\n", 0, bad.start())
             line += block.count("\n")
     return line

@@ -8,7 +8,7 @@ from typing import Any
 
 from atoll.core.errors import UserError
 from atoll.core.records import Record
-from atoll.data.readers.arrow_nulls import rows_of
+from atoll.data.readers.arrow_rows import batch_to_rows
 from atoll.data.readers.decoder import Decoder, DecodeRequest, memory_allowed
 
 _BATCH_ROWS = 128
@@ -43,18 +43,21 @@ def _decode(path: Path, as_v1: bool) -> Iterator[Record]:
 
 
 def _group_rows(file: Any, group: int, as_v1: bool) -> Iterator[dict[str, Any]]:
-    done = 0
+    num_read = 0
     try:
         for fields in _rows(file, group, _BATCH_ROWS, as_v1):
             yield fields
-            done += 1
+            num_read += 1
         return
     except MemoryError:
         pass
     # Rows that share a long value may fit one by one.
-    yield from islice(_rows(file, group, 1, as_v1), done, None)
+    yield from islice(_rows(file, group, 1, as_v1), num_read, None)
 
 
 def _rows(file: Any, group: int, batch_rows: int, as_v1: bool) -> Iterator[dict[str, Any]]:
     for batch in file.iter_batches(batch_size=batch_rows, row_groups=[group], use_threads=False):
-        yield from batch.to_pylist(maps_as_pydicts="strict") if as_v1 else rows_of(batch)
+        if as_v1:
+            yield from batch.to_pylist(maps_as_pydicts="strict")
+        else:
+            yield from batch_to_rows(batch)

@@ -32,7 +32,7 @@ def read_plain(path: Path, is_header: Callable[[Sequence[str]], bool]) -> Iterat
 
 
 def _refuse_records(path: Path, start: str, is_header: Callable[[Sequence[str]], bool]) -> None:
-    """Read as prose, records would train the model on their own syntax and score their prompts."""
+    """Read as prose, records would train the model on their own syntax and on their prompts."""
     separators = [separator for separator in SEPARATORS if _is_table(path, start, separator, is_header)]
     if re.match(r'\s*(\[\s*)?\{\s*"', start) and is_header(re.findall(r'"([^"\n]{1,80})"\s*:', start)[:50]):
         suffix = ".jsonl"

@@ -26,7 +26,7 @@ class _Header(NamedTuple):
 def read_table(
     path: Path, separator: str, is_header: Callable[[Sequence[str]], bool], notes: ReadNotes
 ) -> Iterator[Record]:
-    """`separator` is the one that the file's name suggests. The header has the last word."""
+    """`separator` is the one that the file's name suggests. The header may show another."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARS))
     with open_text(path) as file:
         lines = table_lines(path, file)
@@ -116,44 +116,48 @@ def _rows(path: Path, lines: Iterator[str], header: _Header) -> Iterator[tuple[s
         yield place, cells
 
 
-def _find_header(top: list[str], usual: str, is_header: Callable[[Sequence[str]], bool]) -> _Header | None:
+def _find_header(top: list[str], usual_separator: str, is_header: Callable[[Sequence[str]], bool]) -> _Header | None:
     """The first line whose cells name known columns. Failing that, the likeliest one, for the error to show."""
     likeliest: list[_Header] = []
     for number, line in enumerate(top):
-        readings = [_as_header(number, line, separator) for separator in dict.fromkeys(usual + SEPARATORS)]
-        if not all(reading.names for reading in readings):
+        candidates = [
+            _parse_header(number, line, separator) for separator in dict.fromkeys(usual_separator + SEPARATORS)
+        ]
+        if not all(candidate.names for candidate in candidates):
             continue
-        readings.sort(key=lambda reading: -len(reading.names))
+        candidates.sort(key=lambda candidate: -len(candidate.names))
         widest_above = max((len(earlier.names) for earlier in likeliest), default=0)
-        for reading in readings:
-            if _names_columns(reading.names, widest_above, is_header):
-                return reading
-        likeliest.append(readings[0])
-    return next((header for header in likeliest if len(header.names) > 1), likeliest[0] if likeliest else None)
+        for candidate in candidates:
+            if _is_header_row(candidate.names, widest_above, is_header):
+                return candidate
+        likeliest.append(candidates[0])
+    if not likeliest:
+        return None
+    return next((header for header in likeliest if len(header.names) > 1), likeliest[0])
 
 
 def find_header_row(top: list[list[str]], is_header: Callable[[Sequence[str]], bool]) -> int:
     """Like `_find_header`, for rows that are already divided into cells."""
     for index, names in enumerate(top):
-        if _names_columns(names, max(map(len, top[:index]), default=0), is_header):
+        if _is_header_row(names, max(map(len, top[:index]), default=0), is_header):
             return index
     return next((index for index, names in enumerate(top) if len(names) > 1), 0)
 
 
-def _names_columns(names: list[str], widest_above: int, is_header: Callable[[Sequence[str]], bool]) -> bool:
+def _is_header_row(names: list[str], widest_above: int, is_header: Callable[[Sequence[str]], bool]) -> bool:
     # Below a line that is as wide, one word such as "text" is likelier to be a cell than a column's name.
     in_table = widest_above >= max(2, len(names))
     return is_header(names) and not (in_table and any(is_header([name]) for name in names))
 
 
-def _as_header(number: int, line: str, separator: str) -> _Header:
+def _parse_header(number: int, line: str, separator: str) -> _Header:
     padded = 0 < line.count(f"{separator} ") == line.count(separator)
     cells = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
     return _Header(number, separator, trimmed(cells), padded)
 
 
 def trimmed(cells: list[str]) -> list[str]:
-    """Without surrounding blanks, and without the empty cells that spreadsheets add on the right."""
+    """The cells without surrounding blanks, and without the empty cells that spreadsheets add on the right."""
     stripped = [cell.strip().lstrip("\ufeff") for cell in cells]
     while stripped and not stripped[-1]:
         stripped.pop()

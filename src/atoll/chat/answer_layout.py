@@ -46,7 +46,10 @@ def tool_probe(num_calls: int = 1) -> Chat:
 
 
 class AnswerLayout:
-    """It holds for one set of template variables, since `enable_thinking` and the like change it."""
+    """The text that a chat template writes around an answer.
+
+    It holds for one set of template variables, since `enable_thinking` and the like change it.
+    """
 
     header: str
     """From the end of a question to the end of the assistant's role header."""
@@ -79,8 +82,9 @@ class AnswerLayout:
             prompt = before  # The template ignores the generation prompt, so all before the answer is the header.
         earlier, _, rest = self._probe([QUESTION, ANSWER, QUESTION, ANSWER]).partition(MARK)
         self._find_header(prompt, before, earlier)
-        self._find_closing(after, rest.partition(QUESTION["content"])[0])
-        self.question_header = rest.partition(QUESTION["content"])[0].removeprefix(after)
+        between = rest.partition(QUESTION["content"])[0]
+        self._find_closing(after, between)
+        self.question_header = between.removeprefix(after)
 
     def without_opening(self, text: str) -> str:
         return text.removesuffix(next(filter(text.endswith, self.openings), ""))
@@ -100,7 +104,9 @@ class AnswerLayout:
             if found and MARK in rest:
                 return opening, rest.partition(MARK)[0]
         # Some templates keep reasoning only where a call follows it.
-        (_, calling, *_), tools, _ = tool_probe()
+        probe = tool_probe()
+        calling = probe.messages[1]
+        tools = probe.tools
         opening, found, rest = self._after_header([QUESTION, calling | reasoned], tools).partition("probe_reasoning")
         call = self._after_header([QUESTION, calling], tools)
         return (opening, rest.removesuffix(call)) if found and rest.endswith(call) else None
@@ -140,7 +146,7 @@ class AnswerLayout:
         if last_tokens:
             # Several tokens may end every answer, such as the end of a message and then that of the turn.
             is_same = between.startswith(after.rstrip())
-            token = last_tokens[-1 if is_same else 0]
+            token = last_tokens[-1] if is_same else last_tokens[0]
             self.closing = after[: token.end()]
             self.stop = token[0]
             self.earlier_stop = earlier_token[0] if earlier_token and not is_same else self.stop
@@ -152,9 +158,8 @@ class AnswerLayout:
             self.stop = self.earlier_stop = None
 
     def _after_header(self, messages: list[Message], tools: Any = None, variables: Any = None) -> str:
-        return (
-            self._probe(messages, tools, variables).partition(QUESTION["content"])[2].partition(self.header or "\0")[2]
-        )
+        after_question = self._probe(messages, tools, variables).partition(QUESTION["content"])[2]
+        return after_question.partition(self.header or "\0")[2]
 
     def _probe(self, messages: list[Message], tools: Any = None, variables: Any = None) -> str:
         try:
