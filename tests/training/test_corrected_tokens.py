@@ -54,6 +54,16 @@ def test_it_resumes_on_corrected_tokens_and_says_so(options):
         atoll.train(**options | {"steps": 6})
 
 
+def test_it_resumes_without_the_test_rows_that_it_began_with(options):
+    """Version 1 did not read a `split` column, so the stored run is also that of this file."""
+    first, *others = options["data"].read_text().splitlines()
+    options["data"].write_text("\n".join([json.dumps(json.loads(first) | {"split": "test"}), *others]))
+    (before,) = events(options["out"], "data")
+    atoll.train(**options)
+    assert events(options["out"], "resumed")[-1]["step"] == 2
+    assert events(options["out"], "data")[-1]["rows"] == before["rows"] - 1
+
+
 @pytest.mark.parametrize(
     ("name", "old", "new"),
     [

@@ -59,7 +59,8 @@ class PromptSet(Corpus):
         num_dropped = 0
         self.prompts: list[RlPrompt] = []
         columns = [*COLUMNS, *map(plain_name, settings.renames.values())]
-        for record in read_records(sources, notes, columns, purpose):
+        left_out = [plain_name(name) for name, target in settings.renames.items() if target == LEAVE_OUT]
+        for record in read_records(sources, notes, columns, purpose, left_out):
             try:
                 prompt = _read_prompt(record.place, record.fields, settings)
             except PromptTooLong:
