@@ -19,9 +19,10 @@ from harness import print_table
 
 from atoll.config.layout import Degrees
 from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
-from atoll.planning.cost.step import price_step
+from atoll.planning.cost.step import step_cost
 from atoll.planning.hardware.machines import CARDS, Cluster, Machine, MachineGroup
-from atoll.planning.shape import ModelShape, read_shape
+from atoll.planning.read_model import read_shape
+from atoll.planning.shape import ModelShape
 
 Constants = dict[str, float]
 LLAMAS = {"8b": (4096, 14336, 32, 32), "70b": (8192, 28672, 80, 64), "405b": (16384, 53248, 126, 128)}
@@ -52,7 +53,7 @@ def shape_of(**config: object) -> ModelShape:
 
 
 def seconds(work: StepWorkload, machine: Machine, rows: int, setup: Setup) -> float:
-    return price_step(work, IslandHardware(Cluster((MachineGroup(machine, setup.degrees.size),)), rows), setup).seconds
+    return step_cost(work, IslandHardware(Cluster((MachineGroup(machine, setup.degrees.size),)), rows), setup).seconds
 
 
 def megatron(line: dict[str, str]) -> Row:
@@ -67,11 +68,13 @@ def megatron(line: dict[str, str]) -> Row:
     chunks = blocks // pp // int(line["layers_per_virtual_stage"] or blocks // pp)
     schedule = {"pipeline": "interleaved" if chunks > 1 else "1f1b", "chunks": chunks}
     even = (blocks // pp // chunks,) * (pp * chunks)
-    setup = Setup(Degrees(dp=dp, tp=tp, pp=pp), batch // dp // micro, 1.0, sequence=False, stages=even, **schedule)
+    setup = Setup(
+        Degrees(dp=dp, tp=tp, pp=pp), batch // dp // micro, 1.0, sequence_parallel=False, stages=even, **schedule
+    )
 
     def predict(constants: Constants) -> float:
         machine = replace(CARDS["a100"], efficiency=constants["a100 products"]).machine("a100", "bfloat16")
-        pair_s = 2 * (1 / machine.product_flops + SCORE_BYTES / (4 * shape.head_size) / machine.memory_bytes_per_s)
+        pair_s = 2 * (1 / machine.matmul_flops + SCORE_BYTES / (4 * shape.head_dim) / machine.memory_bytes_per_s)
         changes = {"attention_flops": 1 / pair_s, "eager_passes": constants["eager passes"]}
         return seconds(work, replace(machine, **changes), batch, setup)
 
@@ -106,7 +109,7 @@ def torchtitan(line: dict[str, str]) -> Row:
         "interleaved" if is_interleaved else "1f1b",
         1 + is_interleaved,
         "tiles" if line["async_tp"] == "yes" else "none",
-        splits_rows=degrees.cp > 1,
+        splits_sequences=degrees.cp > 1,
         cp_method="ring",
     )
 
@@ -118,7 +121,7 @@ def torchtitan(line: dict[str, str]) -> Row:
         machine = card.machine("", "bfloat16")
         casts = 0.0
         if line["float8"] != "no":
-            machine = replace(machine, product_flops=constants["fp8 gain"] * machine.product_flops)
+            machine = replace(machine, matmul_flops=constants["fp8 gain"] * machine.matmul_flops)
             casts = constants["fp8 rowwise passes"] * (line["float8"] == "rowwise")
         passes = {"eager_passes": constants["eager passes"], "compiled_passes": constants["compiled passes"] + casts}
         overlaps = {"hidden_share": min(constants["hidden share"], 1.0), "ring_slowdown": constants["ring slowdown"]}

@@ -32,7 +32,7 @@ def test_yarn_added_to_the_config_gives_the_longer_context(edit, expected, tmp_p
     path.write_text(json.dumps(json.loads(path.read_text()) | edit))
     assert ModelInfo(EngineConfig(), tmp_path).context == expected
     assert open_inputs(EvalConfig(model=str(tmp_path), seq_len=expected)).num_positions == expected
-    assert inspect_model(str(tmp_path), False).positions == expected
+    assert inspect_model(str(tmp_path), False).max_positions == expected
 
 
 def test_other_ways_to_state_a_context():

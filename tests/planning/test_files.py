@@ -40,7 +40,7 @@ def test_requests(text, write):
 def test_spot_instances_take_each_others_places(text, write):
     faults = read_faults(str(write("spot.csv", text)), None)
     assert (faults.machines, faults.length_s, faults.is_spot) == (2, 10, True)
-    assert faults.away == {0: [(5, 7), (10, 10)], 1: [(9, 10)]}
+    assert faults.downtime == {0: [(5, 7), (10, 10)], 1: [(9, 10)]}
 
 
 def test_faults_that_overlap_are_one_absence(write):
@@ -55,7 +55,7 @@ def test_faults_that_overlap_are_one_absence(write):
     rows = [{"node_id": node, "event_time": day, "event_type": f"fault_{kind}"} for node, day, kind in events]
     faults = read_faults(str(write("faults.json", json.dumps(rows))), 9)
     assert (faults.machines, faults.length_s) == (9, 5 * DAY_S)
-    assert faults.away == {0: [(0, 0), (5 * DAY_S, 5 * DAY_S)], 1: [(DAY_S, 4 * DAY_S)]}
+    assert faults.downtime == {0: [(0, 0), (5 * DAY_S, 5 * DAY_S)], 1: [(DAY_S, 4 * DAY_S)]}
 
 
 @pytest.mark.parametrize(
@@ -104,7 +104,7 @@ def test_any_text_is_a_trace_or_an_error(tmp_path_factory, parts):
 )
 def test_hardware(text, write):
     (group,) = read_hardware(write("hardware.toml", text), "auto").groups
-    assert (group.devices, group.machine.memory_bytes, group.machine.outside.bytes_per_s) == (8, 24e9, 1e10)
+    assert (group.devices, group.machine.memory_bytes, group.machine.inter_node.bytes_per_s) == (8, 24e9, 1e10)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ import atoll
 from atoll.cli import run
 from atoll.cli.common import parse
 from atoll.config.layout import Degrees
+from atoll.planning.auto import settle_training
 from atoll.training.executors.sharded.flags import check_options
 
 PROBE = Path(__file__).parent / "stored" / "probe.json"
@@ -93,7 +94,20 @@ def test_a_fleets_commands_ask_for_what_was_priced(llamas):
     (config,) = train_configs(federated["command"])
     assert config.steps * 20 * 4 * 8 * 2048 == pytest.approx(1e9, rel=0.01)
     assert best(**job, sync="fedavg", steps=config.steps)["days"] == federated["days"]
-    assert best(**job, steps=9, sweep="lr=1,2")["days"] == pytest.approx(2 * best(**job, steps=9, sync="exact")["days"])
+    sweep = best(**job, steps=9, sweep="lr=1,2")
+    single = best(**job, steps=9, sync="exact")
+    # A sweep's checkpoints are larger, so its goodput differs.
+    assert sweep["days"] * sweep["goodput"] == pytest.approx(2 * single["days"] * single["goodput"])
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"sweep": "lr=1e-5,2e-5"}, {"sweep": "lr=1e-6,2e-6", "optimizer": "zo"}, {"sync": "fedavg", "islands": 2}],
+    ids=str,
+)
+def test_auto_shards_sweeps_and_federated_sites(options, llamas):
+    config = atoll.TrainConfig(model=str(llamas["8b"]), layout="auto", hardware="h200", steps=4, **options)
+    assert check_options(settle_training(config)).size * config.islands == 8
 
 
 def test_an_awkward_number_of_devices_gets_a_hint(llamas):
@@ -208,8 +222,8 @@ def test_auto_under_torchrun(alone, tmp_path):
 
 def test_auto_divides_a_served_model_only_if_it_must(alone, llamas, write, tmp_path):
     from atoll.planning.hardware.machines import CARDS
+    from atoll.planning.read_model import read_shape
     from atoll.planning.serving import best_layout
-    from atoll.planning.shape import read_shape
 
     machine, config = CARDS["h100"].machine("h100", "auto"), atoll.ServeConfig()
     small, large = (best_layout(read_shape(str(llamas[name]), False), machine, 8, config) for name in ("8b", "70b"))

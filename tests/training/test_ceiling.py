@@ -74,7 +74,7 @@ def test_a_resume_long_rows_to_evaluate_and_a_sample_stay_under_it(start, tmp_pa
     (long := tmp_path / "long.jsonl").write_text(json.dumps({"prompt": "a" * 1500, "completion": "b"}))
     options = {"model": save_model(tmp_path / "model", hidden_size=512, vocab_size=150_000), "eval_data": long}
     options |= {"batch": 1, "schedule": "constant", "warmup": 0, "optimizer": "sgd", "lr": 1e-4}
-    assert re.search(r"rows of up to 1,5\d\d tokens", start("refused", memory="50MB", **options).wait(2).errors)
+    assert re.search(r"sequences of up to 1,5\d\d tokens", start("refused", memory="50MB", **options).wait(2).errors)
     ceiling = smallest_ceiling(start, **options)
     for own in ({"steps": 1}, {"steps": 2, "sample": "Say"}):
         start("run", [partial(note_peak, tmp_path / "peak")], memory=f"{ceiling}MB", **options | own).wait()

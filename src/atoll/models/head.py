@@ -10,17 +10,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from atoll.core.memory_model import logits_chunk_tokens
 from atoll.kernels.base import Backend
 from atoll.models.token_loss import TokenLoss, even_chunks
 from atoll.models.token_rows import token_rows_of
 
-_CHUNK_LOGITS = 2**23
-# Each chunk makes a pass over the weights and their gradient, which fewer tokens do not pay for.
-_MIN_CHUNK_TOKENS = 256
-
 
 def chunk_tokens(vocabulary: int, device: torch.device) -> int:
-    return max(_MIN_CHUNK_TOKENS, _CHUNK_LOGITS // vocabulary) * (1 if device.type == "cpu" else 8)
+    return logits_chunk_tokens(vocabulary, device.type == "cpu")
 
 
 def local_token_ids(ids: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:

@@ -1,4 +1,4 @@
-"""`--layout auto`: the planner's choice takes its place before a job starts."""
+"""Replaces `--layout auto` with the planner's choice before a job starts."""
 
 import json
 import subprocess
@@ -18,22 +18,24 @@ from atoll.core.text import printable
 from atoll.training.executors.sharded.rank_info import launched, with_launched_layout
 
 E = TypeVar("E", bound=EngineConfig)
-_BUILTIN_ROW = 256
+_BUILTIN_SEQ_LEN = 256
 
 
 def settle_training(config: TrainConfig) -> TrainConfig:
     if not _wants_plan(config):
         return with_launched_layout(config)
-    if (seat := launched()) and seat.rank:
-        # The first process plans, and tells the others their parts.
-        return replace(config, layout=f"dp={seat.size}", hardware=None)
+    rank_info = launched()
+    if rank_info and rank_info.rank:
+        # The first rank plans, and tells the others their parts.
+        return replace(config, layout=f"dp={rank_info.size}", hardware=None)
     # In another process, since this one may have to fork, and must not have computed by then.
-    asked = json.dumps(asdict(config) | {"devices": seat and seat.size})
-    done = subprocess.run([sys.executable, "-m", __name__], input=asked, stdout=subprocess.PIPE, text=True)
+    request = json.dumps(asdict(config) | {"devices": rank_info and rank_info.size})
+    done = subprocess.run([sys.executable, "-m", __name__], input=request, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         raise AtollError("The planner failed. Give --layout yourself.")
-    if "error" in (answer := json.loads(done.stdout)):
-        raise (UserError if answer["is_users"] else AtollError)(answer["error"])
+    answer = json.loads(done.stdout)
+    if "error" in answer:
+        raise (UserError if answer["is_user_error"] else AtollError)(answer["error"])
     _say(answer["message"])
     return make(TrainConfig, asdict(config) | {"layout": None, "hardware": None} | answer["options"])
 
@@ -43,8 +45,8 @@ def settle_serving(config: E) -> E:
         return config
 
     from atoll.planning.hardware.find import find_cluster, local_devices
+    from atoll.planning.read_model import read_shape
     from atoll.planning.serving import best_layout
-    from atoll.planning.shape import read_shape
     from atoll.serving.adapters import resolve
 
     # On a CPU, one process with all cores reads the weights once for all requests.
@@ -52,8 +54,8 @@ def settle_serving(config: E) -> E:
         _say("--layout auto: one process.")
         return replace(config, layout=None)
     shape = read_shape(str(resolve(config)), config.trust_remote_code)
-    asked = {name: getattr(config, name) for name in ("hardware", "dtype", "threads", "memory")}
-    group = find_cluster(make(PlanConfig, asked), None).groups[0]
+    options = {name: getattr(config, name) for name in ("hardware", "dtype", "threads", "memory")}
+    group = find_cluster(make(PlanConfig, options), None).groups[0]
     degrees = best_layout(shape, group.machine, min(group.devices, group.machine.devices), config)
     _say(f"--layout auto: {degrees}.")
     return replace(config, layout=str(degrees), hardware=None)
@@ -72,11 +74,12 @@ def _say(message: str) -> None:
 
 
 def _choose(values: dict[str, Any]) -> dict[str, Any]:
+    """In the planner's own process: the options that replace `--layout auto`, and a message for the user."""
     from atoll.diagnose.report.units import duration, size
-    from atoll.planning.adapters import planned_model
-    from atoll.planning.commands import as_flags, pinned
+    from atoll.planning.commands import as_flags, pinned_options
     from atoll.planning.hardware.find import find_cluster, local_devices
-    from atoll.planning.training import search, shortfall
+    from atoll.planning.read_model import planned_model
+    from atoll.planning.training import describe_shortfall, search_fleets
     from atoll.training.job import DEFAULT_MODEL
     from atoll.training.sync_options import OPTIONS
 
@@ -84,27 +87,26 @@ def _choose(values: dict[str, Any]) -> dict[str, Any]:
     islands = values["islands"]
     values |= {"model": values["model"] or DEFAULT_MODEL, "min_islands": None, "top": 3}
     if not values["data"]:
-        values |= {"seq_len": values["seq_len"] or _BUILTIN_ROW, "epochs": None, "steps": values["steps"] or 1}
-    is_undivided = (config := make(PlanConfig, values)).sweep or config.is_federated
+        values |= {"seq_len": values["seq_len"] or _BUILTIN_SEQ_LEN, "epochs": None, "steps": values["steps"] or 1}
+    config = make(PlanConfig, values)
     if islands == 1:
         config = make(PlanConfig, values | dict.fromkeys(OPTIONS) | {"sync": "auto"})
     if not is_launched:
         # Without torchrun, only this machine's processes can be started.
         group = find_cluster(config, None).groups[0] if config.hardware else None
-        here = min(group.devices, group.machine.devices) if group else local_devices(config.threads)
-        if here < 2 * islands or is_undivided:
+        num_local = min(group.devices, group.machine.devices) if group else local_devices(config.threads)
+        if num_local < 2 * islands:
             return {"options": {}, "message": "--layout auto: one process for each island."}
-        config = replace(config, devices=here // islands * islands)
+        config = replace(config, devices=num_local // islands * islands)
     config, shape = planned_model(config)
-    _, load, (fleet, *_) = search(config, shape, may_divide=False)
+    _, run, fleets = search_fleets(config, shape, may_divide=False)
+    fleet = fleets[0]
     if not fleet.tightest.fits:
+        shortfall = describe_shortfall(fleet.tightest)
         if is_launched:
-            raise UserError(f"No layout fits. The nearest is {shortfall(fleet.tightest)}")
-        return {
-            "options": {},
-            "message": f"--layout auto: one process, which can train from disk. {shortfall(fleet.tightest)}",
-        }
-    options = pinned(config, load.work, fleet.members[0])
+            raise UserError(f"No layout fits. The nearest is {shortfall}")
+        return {"options": {}, "message": f"--layout auto: one process, which can train from disk. {shortfall}"}
+    options = pinned_options(config, run.work, fleet.members[0])
     if options.get("recompute") == "none":
         del options["recompute"]  # train knows its memory better.
     expected = f"about {duration(fleet.seconds)} a step and {size(fleet.tightest.memory_bytes)} for each process"
@@ -114,7 +116,7 @@ def _choose(values: dict[str, Any]) -> dict[str, Any]:
 if __name__ == "__main__":
     try:
         with best_effort_stderr(), redirect_stdout(sys.stderr):
-            found = _choose(json.load(sys.stdin))
+            reply = _choose(json.load(sys.stdin))
     except AtollError as error:
-        found = {"error": str(error), "is_users": isinstance(error, UserError)}
-    print(json.dumps(found))
+        reply = {"error": str(error), "is_user_error": isinstance(error, UserError)}
+    print(json.dumps(reply))

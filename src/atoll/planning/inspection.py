@@ -1,4 +1,4 @@
-"""The `ModelShape` of any model that transformers can build, read from a skeleton with no memory behind it."""
+"""The `ModelShape` of any model that transformers can build, read from a model on the meta device."""
 
 import shutil
 import tempfile
@@ -22,7 +22,7 @@ from atoll.planning.shape import MAX_BLOCKS, Matrix, ModelShape
 
 
 def inspect_model(name: str, trusted: bool) -> ModelShape:
-    config = _config(name, trusted)
+    config = _load_config(name, trusted)
     text = config.get_text_config()
     if not 0 < getattr(text, "num_hidden_layers", 1) <= MAX_BLOCKS:
         raise UserError(f"The config of {name} has {text.num_hidden_layers} blocks. Give from 1 to {MAX_BLOCKS:,}.")
@@ -33,41 +33,47 @@ def inspect_model(name: str, trusted: bool) -> ModelShape:
     if not (layers and head is not None and all(parameter.numel() for parameter in model.parameters())):
         raise UserError(f"{name} cannot be planned: it is not a list of blocks under one linear head.")
     plan = find_plan(model)
-    mixtures = experts.find_experts(model)
-    width = getattr(text, "hidden_size", None) or head.weight.shape[1]
-    heads = getattr(text, "num_attention_heads", 0)
-    top = getattr(text, "num_experts_per_tok", None) or 1
-    kinds = getattr(text, "layer_types", None)
-    window = getattr(text, "sliding_window", None)
-    kinds = kinds or ["sliding_attention" if window else "full_attention"] * bool(heads)
-    reach = {"full_attention": None, "sliding_attention": window}
-    reach["chunked_attention"] = getattr(text, "attention_chunk_size", None)
-    packs = model._supports_attention_backend and (set(kinds) <= set(reach) or bool(linear_layers(model)))
+    moe_layers = experts.find_experts(model)
+    can_divide_experts = not experts.refusal(model, 2)
+    hidden_size = getattr(text, "hidden_size", None) or head.weight.shape[1]
+    num_heads = getattr(text, "num_attention_heads", 0)
+    experts_per_token = getattr(text, "num_experts_per_tok", None) or 1
+
+    windows = {
+        "full_attention": None,
+        "sliding_attention": getattr(text, "sliding_window", None),
+        "chunked_attention": getattr(text, "attention_chunk_size", None),
+    }
+    kinds = getattr(text, "layer_types", None) or []
+    if num_heads and not kinds:
+        kinds = ["sliding_attention" if windows["sliding_attention"] else "full_attention"]
+    has_known_layers = set(kinds) <= set(windows) or linear_layers(model)
     return ModelShape(
-        parameters=sum(parameter.numel() for parameter in model.parameters()),
-        blocks=len(layers),
-        width=width,
-        vocabulary=len(embedding.weight),
+        num_parameters=sum(parameter.numel() for parameter in model.parameters()),
+        num_blocks=len(layers),
+        hidden_size=hidden_size,
+        vocab_size=len(embedding.weight),
         is_tied=head.weight is embedding.weight,
-        positions=context_length(config) or 2**24,
-        matrices=_matrices(model, plan, width, top),
-        heads=heads,
-        key_heads=getattr(text, "num_key_value_heads", None) or heads,
-        head_size=getattr(text, "head_dim", None) or width // max(heads, 1),
-        windows=tuple((reach[kind], count / len(kinds)) for kind, count in Counter(kinds).items() if kind in reach),
-        most_tp=plan.most,
-        experts=0 if experts.refusal(model, 2) else min(map(experts.num_experts, mixtures.values())),
-        top_experts=top * bool(mixtures),
-        balances=bool(balancing_factor(model)),
-        has_dropout=any(map(_drops, model.modules())),
-        packs=bool(packs and heads),
+        max_positions=context_length(config) or 2**24,
+        matrices=_matrices(model, plan, hidden_size, experts_per_token, can_divide_experts),
+        num_heads=num_heads,
+        num_kv_heads=getattr(text, "num_key_value_heads", None) or num_heads,
+        head_dim=getattr(text, "head_dim", None) or hidden_size // max(num_heads, 1),
+        windows=tuple((windows[kind], count / len(kinds)) for kind, count in Counter(kinds).items() if kind in windows),
+        max_tp=plan.most,
+        num_experts=min(map(experts.num_experts, moe_layers.values())) if can_divide_experts else 0,
+        experts_per_token=experts_per_token if moe_layers else 0,
+        has_balance_loss=bool(balancing_factor(model)),
+        has_dropout=any(map(_has_dropout, model.modules())),
+        can_pack=bool(model._supports_attention_backend and has_known_layers and num_heads),
         is_fused=has_pairs(Fuse(select_backend(torch.device("meta"), torch.float32), packed=False)(model)),
     )
 
 
-def _config(name: str, trusted: bool) -> Any:
+def _load_config(name: str, trusted: bool) -> Any:
     source.quiet_libraries()
-    if not (path := Path(name).expanduser()).is_file():
+    path = Path(name).expanduser()
+    if not path.is_file():
         return source.load_config(source.cached_snapshot(name) or source.resolve(name, False, trusted), trusted)
     if path.name == "config.json":
         return source.load_config(path.parent, trusted)
@@ -79,29 +85,40 @@ def _config(name: str, trusted: bool) -> Any:
             raise UserError(str(error).replace(f"{folder}/config.json", name).replace(folder, name)) from None
 
 
-def _matrices(model: Any, plan: TensorPlan, width: int, top: int) -> tuple[Matrix, ...]:
+def _matrices(
+    model: Any, plan: TensorPlan, hidden_size: int, experts_per_token: int, can_divide_experts: bool
+) -> tuple[Matrix, ...]:
     layers = blocks(model)
-    pieces = dict[str, int]()
-    for sublayer in plan.sublayers:
-        pieces |= {sublayer.path(each.name): min(part.count for part in each.parts) for each in sublayer.pieces}
+    parts_by_name = {
+        sublayer.path(split.name): min(part.count for part in split.parts)
+        for sublayer in plan.sublayers
+        for split in sublayer.pieces
+    }
     names = {parameter: name for name, parameter in model.named_parameters()}
-    found = Counter[tuple[int, int, int, int]]()
-    divides = not experts.refusal(model, 2)
-    for parameter in (parameter for layer in layers for parameter in layer.parameters() if parameter.ndim > 1):
-        name, (*_, rows, columns) = names[parameter], parameter.shape
-        if name.endswith("bias"):
+    counts = Counter[tuple[int, int, int, int]]()
+    for parameter in (parameter for layer in layers for parameter in layer.parameters()):
+        name = names[parameter]
+        if parameter.ndim < 2 or name.endswith("bias"):
             continue
-        is_stack = parameter.ndim == 3 and "expert" in name
-        outer = width if width in (rows, columns) else min(rows, columns)
-        count = len(parameter) if is_stack else 1
-        most = pieces.get(name) or pieces.get(name.rpartition(".")[0], 1)
-        found[outer, parameter.numel() // count // outer, most, count] += 1
+        dimensions = parameter.shape[-2:]
+        stack_size = len(parameter) if parameter.ndim == 3 and "expert" in name else 1
+        outer = hidden_size if hidden_size in dimensions else min(dimensions)
+        inner = parameter.numel() // stack_size // outer
+        max_parts = parts_by_name.get(name) or parts_by_name.get(name.rpartition(".")[0], 1)
+        counts[outer, inner, max_parts, stack_size] += 1
     return tuple(
-        Matrix(outer, inner, most, count * n / len(layers), min(top, count) * n / len(layers), divides and count > 1)
-        for (outer, inner, most, count), n in found.items()
+        Matrix(
+            outer,
+            inner,
+            max_parts,
+            count=stack_size * count / len(layers),
+            uses=min(experts_per_token, stack_size) * count / len(layers),
+            is_expert=can_divide_experts and stack_size > 1,
+        )
+        for (outer, inner, max_parts, stack_size), count in counts.items()
     )
 
 
-def _drops(module: nn.Module) -> bool:
+def _has_dropout(module: nn.Module) -> bool:
     rates = (value for name, value in vars(module).items() if "dropout" in name and isinstance(value, float))
     return bool(module.p if isinstance(module, nn.Dropout) else any(rates))

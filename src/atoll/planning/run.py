@@ -1,4 +1,4 @@
-"""`plan`, from options to a result."""
+"""The entry point of `atoll plan`."""
 
 import re
 from pathlib import Path
@@ -7,8 +7,8 @@ from typing import Any
 from atoll.config.plan import PlanConfig
 from atoll.core.errors import UserError
 from atoll.core.owned_files import require_replaceable
-from atoll.planning.adapters import planned_model
-from atoll.planning.simulate.timeline import draw
+from atoll.planning.read_model import planned_model
+from atoll.planning.simulate.timeline import draw_timeline
 
 _TIMELINE_OPENING = re.compile(rb"<svg [^>]*><rect [^>]*>(</rect>)?(<text [^>]*>[^<]* \(simulated\)</text>|</svg>)")
 
@@ -23,12 +23,14 @@ def run(config: PlanConfig) -> dict[str, Any]:
 
     planned, shape = planned_model(config)
     result, panels = plan(planned, shape)
-    if (path := Path(config.model).expanduser()).is_file() and path.name != "config.json":
+    model = Path(config.model).expanduser()
+    if model.is_file() and model.name != "config.json":
         result["notes"].append("To run the command, give --model the model's folder or hub name.")
     if config.timeline:
-        require_replaceable(Path(config.timeline).expanduser(), _TIMELINE_OPENING, "--timeline")
+        timeline = Path(config.timeline).expanduser()
+        require_replaceable(timeline, _TIMELINE_OPENING, "--timeline")
         try:
-            Path(config.timeline).expanduser().write_text(draw(panels), "utf-8")
+            timeline.write_text(draw_timeline(panels), "utf-8")
         except OSError as error:
             raise UserError(f"Cannot write --timeline {config.timeline}: {error.strerror}.") from None
-    return {"model": config.model, "parameters": shape.parameters, **result}
+    return {"model": config.model, "parameters": shape.num_parameters, **result}

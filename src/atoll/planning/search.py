@@ -1,308 +1,369 @@
-"""The fastest setups of an island that fit its memory.
+"""Searches for the fastest setups of an island that fit its memory.
 
 An option that the user has given is kept. The others stay at `train`'s defaults unless changing them gains 5%, or is
-needed to fit.
+needed to fit. A family of layouts is those that differ only in how `dp` and `fsdp` divide their product.
 """
 
 import heapq
 import math
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from itertools import product
 
 from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
+from atoll.core import memory_model
 from atoll.core.errors import UserError
 from atoll.parallel.pipeline import formulas
 from atoll.parallel.pipeline.presets import owners
-from atoll.planning.cost.block import price_block, price_head
-from atoll.planning.cost.memory import needs
+from atoll.planning.cost.block import block_cost, head_times
+from atoll.planning.cost.memory import PipelineMemory
 from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
-from atoll.planning.cost.step import StepCost, price_step
-from atoll.planning.simulate.pipeline import simulated
+from atoll.planning.cost.step import StepCost, step_cost
+from atoll.planning.simulate.pipeline import with_simulated_pipeline
 from atoll.training.executors.sharded import flags
 from atoll.training.micro_batches import pass_tokens, wanted_batches
 
-_GAIN = 1.05
-_SCHEDULES = (("zero-bubble", 1), ("1f1b", 1), ("v-half", 2), *product(("interleaved", "breadth-first"), (2, 4)))
-_SHORTEST_PART = 1024
-"""Of a row under `cp`."""
-_MAX_TRIED = 64
-"""Families of layouts, once enough fit. They are tried in the order of a bound on their time."""
+CHUNKED_SCHEDULES = ("interleaved", "breadth-first")
+"""Those that take `--pipeline-chunks`."""
+_SCHEDULES = (("zero-bubble", 1), ("1f1b", 1), ("v-half", 2), *product(CHUNKED_SCHEDULES, (2, 4)))
+_MIN_GAIN_OVER_DEFAULTS = 1.05
+_MIN_GAIN = 1.002
+_MIN_CP_TOKENS = 1024
+"""The shortest part of a sequence for which context parallelism is tried."""
+_MAX_FAMILIES = 64
+"""How many more families are tried once enough fit. They are tried in the order of a lower bound on their time."""
 
 
-def refusal(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> str | None:
-    """Why `train` would not take the layout there, as a clause."""
-    shape = work.shape
-    stages = len(owners(*_asked_schedule(config, degrees)[:1], degrees.pp, config.pipeline_chunks or 2))
-    if degrees.tp > shape.most_tp:
-        return f"the model cannot be split by tp into more than {shape.most_tp} parts"
-    if stages > shape.blocks:
-        return f"the model has only {shape.blocks} blocks for {stages} stages"
-    if degrees.ep > max(shape.experts, 1):
-        return f"the model has {f'only {shape.experts}' if shape.experts else 'no'} experts that ep can divide"
-    if degrees.cp > 1 and not work.packs:
-        return "cp needs rows that can be packed, and no dropout, which --no-dropout turns off"
-    if len(island.places(degrees.pp)) < degrees.pp:
-        return "machines of different kinds or sites must be different stages of pp, or different islands"
-    if degrees.tp > 1 and config.overlap == "ladder" and not (config.ladder or config.trust_remote_code):
-        return "--overlap ladder needs --ladder"
-    if config.overlap in ("halves", "tiles") and not (work.packs and (shape.is_fused or config.overlap == "halves")):
-        return f"--overlap {config.overlap} does not work with this model, or with its dropout"
-    if config.cp_method == "ulysses" and degrees.cp > max(shape.heads // degrees.tp, 1):
-        return "--cp-method ulysses needs a head for each process of cp"
-    if config.cp_states == "gather" and math.isclose(sum(share for _, share in shape.windows), 1):
-        return "the model has no linear attention for --cp-states"
-    if (given := flags.numbers(config.stages or "")) and (len(given), sum(given)) != (stages, shape.blocks):
-        return f"--stages must share {shape.blocks} blocks among {stages} stages"
-    if config.stages and not given:
-        return "--stages must be whole numbers from 1"
-    return None
+@dataclass(frozen=True)
+class LayoutSearch:
+    """The search for one island, within the options that the user has given."""
 
+    work: StepWorkload
+    island: IslandHardware
+    config: TrainConfig
 
-def rank_layouts(work: StepWorkload, island: IslandHardware, config: TrainConfig, top: int) -> list[StepCost]:
-    """The fastest first. If none fits, the one that needs least, alone.
+    def rank_layouts(self, top: int) -> list[StepCost]:
+        """The fastest first. If none fits, only the one that needs the least memory."""
+        # A family is represented by its most sharded member. Its iterator is left at the next one.
+        members = {family: self._members(family) for family in self._families()}
+        representatives = [first for family in members.values() if (first := next(family, None))]
+        if not representatives:
+            raise self._no_layout_error(list(members))
+        representatives.sort(key=self._family_bound_s)
+        fitting, too_large = self._tune_families(representatives, top)
+        if not (fitting or too_large):  # Only layouts with cp can work, and none needs to split a sequence.
+            return [self.cost_of_layout(representatives[0])]
+        if not fitting:
+            return [min(too_large, key=lambda cost: cost.memory_share)]
 
-    A family's layouts differ only in how `dp` and `fsdp` share the copies. The one that shards most speaks for it.
-    """
-    members = {family: _members(work, island, config, family) for family in _families(work, island)}
-    firsts = [first for own in members.values() if (first := next(own, None))]
-    if not firsts:
-        # The layout that suits most of the options gives the likeliest reason.
-        degrees = min(members, key=lambda each: (len(flags.meaningless(config, each)), -each.fsdp))
-        reason = refusal(work, island, config, flags.check_degrees(config, degrees))
-        raise UserError(f"No layout of {island.size:,} devices can work. Under {degrees}, {reason}.")
-    bounds = {degrees: _bound(work, island, config, degrees) for degrees in firsts}
-    found = list[StepCost]()
-    too_large = list[StepCost]()
-    tried = 0
-    for degrees in sorted(firsts, key=bounds.__getitem__):
-        limit_s = found[top - 1].seconds if len(found) >= top else math.inf
-        if bounds[degrees] >= limit_s or tried > _MAX_TRIED:
-            break
-        if not (smallest := _smallest(work, island, config, degrees)).fits:
-            too_large.append(smallest)
-        elif (price := tune(work, island, config, degrees, limit_s)) and (degrees.cp == 1 or price.setup.splits_rows):
-            found = sorted([*found, price], key=_merit)
-        tried += smallest.fits and len(found) >= top
-    if not (found or too_large):  # Only layouts of cp can work, and none needs to split a row.
-        return [price_layout(work, island, config, min(firsts, key=bounds.__getitem__))]
-    if not found:
-        return [min(too_large, key=lambda each: each.memory_bytes / each.limit_bytes)]
-    bests = list[StepCost]()
-    twins = list[StepCost]()
-    for price in found[:top]:
-        own = [price]
-        limit_s = price.seconds if len(found) >= top else math.inf
-        for degrees in members[_family(price.setup.degrees)]:
-            if (twin := tune(work, island, config, degrees, limit_s)) and twin.setup.row_parts == degrees.cp:
-                own.append(twin)
-            elif not _smallest(work, island, config, degrees).fits:
-                break
-        own.sort(key=_merit)
-        bests = bests + own[:1]
-        twins = twins + own[1:]
-    return sorted(map(simulated, (bests + sorted(twins, key=_merit))[:top]), key=lambda each: each.seconds)
+        winners = []
+        runners_up = []
+        for cost in fitting[:top]:
+            limit_s = cost.seconds if len(fitting) >= top else math.inf
+            others = self._tune_members(members[_family_of(cost.setup.degrees)], limit_s)
+            winner, *rest = sorted([cost, *others], key=_time_then_memory)
+            winners.append(winner)
+            runners_up += rest
+        chosen = (winners + sorted(runners_up, key=_time_then_memory))[:top]
+        return sorted(map(with_simulated_pipeline, chosen), key=lambda cost: cost.seconds)
 
+    def cost_of_layout(self, degrees: Degrees) -> StepCost:
+        """Its fastest setup, or its smallest if none fits."""
+        if reason := self.refusal(degrees):
+            raise UserError(
+                f"--layout {degrees} cannot work: {reason}. Leave it out, and the layouts that can are ranked."
+            )
+        return with_simulated_pipeline(self.tune(degrees) or self._smallest(degrees))
 
-def price_layout(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> StepCost:
-    if reason := refusal(work, island, config, degrees):
-        raise UserError(f"--layout {degrees} cannot work: {reason}. Leave it out, and the layouts that can are ranked.")
-    price = tune(work, island, config, degrees) or _smallest(work, island, config, degrees)
-    return simulated(price)
+    def tune(self, degrees: Degrees, limit_s: float = math.inf) -> StepCost | None:
+        """The layout's fastest setup. None if no setup fits, or none is below `limit_s`."""
+        best = next(filter(None, map(self._cost_if_fits, self._fallbacks(degrees))), None)
+        to_beat_s = min(best.seconds / _MIN_GAIN_OVER_DEFAULTS if best else math.inf, limit_s)
+        heap = [(self._bound_s(setup), index, setup) for index, setup in enumerate(self._variants(degrees))]
+        heapq.heapify(heap)
+        while heap and heap[0][0] < to_beat_s:
+            _, _, setup = heapq.heappop(heap)
+            for weight_shards, gradient_shards in self._shardings(degrees):
+                cost = self._cost_if_fits(replace(setup, weight_shards=weight_shards, gradient_shards=gradient_shards))
+                if cost and cost.seconds < to_beat_s:
+                    best = cost
+                    to_beat_s = cost.seconds / _MIN_GAIN
+        return best if best and best.seconds < limit_s else None
 
+    def default_setup(self, degrees: Degrees) -> Setup:
+        """What `train` would do with memory to spare."""
+        config = self.config
+        shape = self.work.shape
+        weight_shards, gradient_shards = flags.shards(config, degrees)
+        schedule, chunks = self._given_schedule(degrees)
+        must_split = config.split_rows == "all" or self.island.batch_size < degrees.groups
+        setup = Setup(
+            degrees,
+            recompute=1.0 if config.recompute == "all" else 0.0,
+            weight_shards=weight_shards,
+            gradient_shards=gradient_shards,
+            pipeline=schedule,
+            chunks=chunks,
+            sequence_parallel=config.sequence_parallel and not self.work.has_dropout,
+            splits_sequences=degrees.cp > 1 and must_split,
+            zeropp=flags.zeropp(config),
+            spread_vocabulary=config.spread_vocabulary,
+            stages=flags.numbers(config.stages or ""),
+            cp_method=config.cp_method,
+        )
+        machine = self.island.first_machine
+        saved_bytes = machine.itemsize * shape.num_blocks * sum(m.uses * (m.outer + m.inner) for m in shape.matrices)
+        per_token = memory_model.activation_bytes_per_token(saved_bytes, shape.num_blocks, shape.hidden_size, False)
+        tokens = config.micro_tokens or pass_tokens(machine.is_cpu, degrees.size > degrees.dp, per_token)
+        return self._with_micro_batches(setup, tokens, config.micro_batches)
 
-def tune(
-    work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees, limit_s: float = math.inf
-) -> StepCost | None:
-    """None if no setup fits, or none is below `limit_s`."""
-    usual = next(
-        (price for setup in _defaults(work, island, config, degrees) if (price := _fitting(work, island, setup))), None
-    )
-    best = usual
-    below_s = min(usual.seconds / _GAIN if usual else math.inf, limit_s)
-    queue = [
-        (_floor_s(work, island, setup), index, setup)
-        for index, setup in enumerate(_variants(work, island, config, degrees))
-    ]
-    heapq.heapify(queue)
-    while queue and queue[0][0] < below_s:
-        base = heapq.heappop(queue)[2]
-        for weights, gradients in _shardings(island, config, degrees):
-            setup = replace(base, weight_shards=weights, gradient_shards=gradients)
-            if (price := _fitting(work, island, setup)) and price.seconds < below_s:
-                best = price
-                below_s = price.seconds / 1.002
-    return best if best and best.seconds < limit_s else None
-
-
-def default_setup(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> Setup:
-    """What `train` would do with memory to spare."""
-    machine = island.cluster.groups[0].machine
-    shape = work.shape
-    splits = degrees.cp > 1 and (config.split_rows == "all" or island.rows < degrees.groups)
-    setup = Setup(
-        degrees,
-        1,
-        float(config.recompute == "all"),
-        *flags.shards(config, degrees),
-        *_asked_schedule(config, degrees),
-        sequence=config.sequence_parallel and not work.has_dropout,
-        splits_rows=splits,
-        zeropp=flags.zeropp(config),
-        spread=config.spread_vocabulary,
-        stages=flags.numbers(config.stages or ""),
-        cp_method=config.cp_method,
-    )
-    sides = sum(each.uses * (each.outer + each.inner) for each in shape.matrices)
-    most = pass_tokens(machine.is_cpu, degrees.size > degrees.dp, machine.itemsize * sides * (shape.blocks + 1))
-    return _with_passes(work, island, config, setup, config.micro_tokens or most, config.micro_batches)
-
-
-def _with_passes(
-    work: StepWorkload, island: IslandHardware, config: TrainConfig, setup: Setup, tokens: float, asked: int | None
-) -> Setup:
-    """With passes of up to so many tokens, and the overlap that `train` takes for those."""
-    rows = setup.own_rows(island)
-    degrees = setup.degrees
-    per_pass = max(int(tokens * setup.row_parts / work.row), 1) if work.packs else 1
-    count = max(-(-rows // per_pass), min(wanted_batches(degrees, asked), rows))
-    overlap = config.overlap if degrees.tp > 1 and not work.has_dropout else "none"
-    if overlap == "auto":
-        halves = work.packs and rows >= 2 * count and degrees.cp * degrees.ep == 1
-        tiles = setup.sequence and work.shape.is_fused
-        overlap = "ladder" if config.ladder else "halves" if halves else "tiles" if tiles else "none"
-    return replace(setup, batches=count, overlap=overlap, sequence=setup.sequence and overlap != "ladder")
-
-
-def _defaults(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> Iterator[Setup]:
-    """In `train`'s order: passes shrink first, then rows are split, and only then is anything recomputed."""
-    usual = default_setup(work, island, config, degrees)
-    for recompute in _recomputes(work, config):
-        for splits in dict.fromkeys((usual.splits_rows, degrees.cp > 1)):
-            setup = replace(usual, recompute=recompute, splits_rows=splits)
-            rows = -(-usual.own_rows(island) // usual.batches)
-            while rows:
-                yield _with_passes(work, island, config, setup, rows * work.row / setup.row_parts, config.micro_batches)
-                rows = 0 if config.micro_tokens else rows // 2
-
-
-def _variants(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> Iterator[Setup]:
-    usual = default_setup(work, island, config, degrees)
-    found = dict[Setup, None]()
-    schedules = [(usual.pipeline, usual.chunks)]
-    if degrees.pp > 1 and not (config.pipeline != TrainConfig.pipeline or config.pipeline_chunks or config.stages):
-        schedules = [each for each in _SCHEDULES if degrees.pp * each[1] <= work.shape.blocks]
-    for splits in dict.fromkeys((usual.splits_rows, degrees.cp > 1)):
-        setup = replace(usual, splits_rows=splits)
-        sizes = [setup]
-        if not (config.micro_tokens or config.micro_batches):
-            counts = [1 << power for power in range(min((2 * setup.own_rows(island) - 1).bit_length(), 8))]
-            sizes += [_with_passes(work, island, config, setup, n * work.row / setup.row_parts, 1) for n in counts]
-        for each, (kind, chunks), recompute in product(dict.fromkeys(sizes), schedules, _recomputes(work, config)):
-            found[setup := replace(each, pipeline=kind, chunks=chunks, recompute=recompute)] = None
-            if (
-                config.overlap == "auto"
-                and each.overlap in ("halves", "tiles")
-                and island.cluster.groups[0].machine.is_cpu
-            ):
-                found[replace(setup, overlap="none")] = None
-    return iter(found)
-
-
-def _shardings(island: IslandHardware, config: TrainConfig, degrees: Degrees) -> list[tuple[int, int]]:
-    usual = flags.shards(config, degrees)
-    size = degrees.sharers
-    if config.zero or config.shard_degrees:
-        return [usual]
-    near = math.gcd(max(island.per_machine // degrees.tp, 1), size)
-    near = near if near % degrees.ep == 0 or degrees.ep % near == 0 else 1
-    return list(dict.fromkeys([usual, (size, size), (near, near), (1, size), (1, 1)]))
-
-
-def _recomputes(work: StepWorkload, config: TrainConfig) -> tuple[float, ...]:
-    return (0.0,) if work.optimizer == "zo" else {"auto": (0.0, 1.0), "all": (1.0,), "none": (0.0,)}[config.recompute]
-
-
-def _asked_schedule(config: TrainConfig, degrees: Degrees) -> tuple[str, int]:
-    kind = config.pipeline if degrees.pp > 1 else "1f1b"
-    return kind, (config.pipeline_chunks or 2) if kind in ("interleaved", "breadth-first") else 1 + kind.startswith(
-        "v-"
-    )
-
-
-def _fitting(work: StepWorkload, island: IslandHardware, setup: Setup) -> StepCost | None:
-    machine = max((g.machine for g in island.cluster.groups), key=lambda m: m.memory_bytes)
-    ranks = setup.degrees.pp
-    # A quick look first, at the ranks that hold least.
-    wants = map(needs(work, island, setup, machine), {ranks // 2, max(ranks - 2, 0), ranks - 1})
-    if not setup.stages and min(sum(want.of(work.shape.blocks // ranks)) for want in wants) > machine.memory_bytes:
+    def refusal(self, degrees: Degrees) -> str | None:
+        """Why `train` would not take the layout on this island, as a clause."""
+        config = self.config
+        shape = self.work.shape
+        can_pack = self.work.can_pack
+        schedule, _ = self._given_schedule(degrees)
+        num_stages = len(owners(schedule, degrees.pp, config.pipeline_chunks or 2))
+        if degrees.tp > shape.max_tp:
+            return f"the model cannot be split by tp into more than {shape.max_tp} parts"
+        if num_stages > shape.num_blocks:
+            return f"the model has only {shape.num_blocks} blocks for {num_stages} stages"
+        if degrees.ep > max(shape.num_experts, 1):
+            how_many = f"only {shape.num_experts}" if shape.num_experts else "no"
+            return f"the model has {how_many} experts that ep can divide"
+        if degrees.cp > 1 and not can_pack:
+            return "cp needs samples that can be packed, and no dropout, which --no-dropout turns off"
+        if len(self.island.pipeline_machines(degrees.pp)) < degrees.pp:
+            return "machines of different kinds or sites must be different stages of pp, or different islands"
+        if degrees.tp > 1 and config.overlap == "ladder" and not (config.ladder or config.trust_remote_code):
+            return "--overlap ladder needs --ladder"
+        if not {"halves": can_pack, "tiles": can_pack and shape.is_fused}.get(config.overlap, True):
+            return f"--overlap {config.overlap} does not work with this model, or with its dropout"
+        if config.cp_method == "ulysses" and degrees.cp > max(shape.num_heads // degrees.tp, 1):
+            return "--cp-method ulysses needs a head for each rank of cp"
+        if config.cp_states == "gather" and math.isclose(shape.softmax_share, 1):
+            return "the model has no linear attention for --cp-states"
+        if config.stages:
+            stages = flags.numbers(config.stages)
+            if not stages:
+                return "--stages must be whole numbers from 1"
+            if len(stages) != num_stages or sum(stages) != shape.num_blocks:
+                return f"--stages must share {shape.num_blocks} blocks among {num_stages} stages"
         return None
-    return price if (price := price_step(work, island, setup)).fits else None
+
+    def _no_layout_error(self, families: list[Degrees]) -> UserError:
+        # The layout that suits most of the options gives the likeliest reason.
+        degrees = min(families, key=lambda each: (len(flags.meaningless(self.config, each)), -each.fsdp))
+        reason = self.refusal(flags.check_degrees(self.config, degrees))
+        return UserError(f"No layout of {self.island.size:,} devices can work. Under {degrees}, {reason}.")
+
+    def _tune_families(self, representatives: list[Degrees], top: int) -> tuple[list[StepCost], list[StepCost]]:
+        """The best setups of those that fit, the fastest first, and the smallest setups of those that do not."""
+        fitting: list[StepCost] = []
+        too_large = []
+        num_tried = 0
+        for degrees in representatives:
+            limit_s = fitting[top - 1].seconds if len(fitting) >= top else math.inf
+            if self._family_bound_s(degrees) >= limit_s or num_tried > _MAX_FAMILIES:
+                break
+            smallest = self._smallest(degrees)
+            if not smallest.fits:
+                too_large.append(smallest)
+                continue
+            cost = self.tune(degrees, limit_s)
+            if cost and _uses_cp_fully(cost.setup):
+                fitting = sorted([*fitting, cost], key=_time_then_memory)
+            if len(fitting) >= top:
+                num_tried += 1
+        return fitting, too_large
+
+    def _tune_members(self, members: Iterator[Degrees], limit_s: float) -> Iterator[StepCost]:
+        """Each member is less sharded than the one before, so the first that cannot fit ends the search."""
+        for degrees in members:
+            cost = self.tune(degrees, limit_s)
+            if cost and _uses_cp_fully(cost.setup):
+                yield cost
+            elif not self._smallest(degrees).fits:
+                return
+
+    def _families(self) -> Iterator[Degrees]:
+        shape = self.work.shape
+        size = self.island.size
+        max_cp = self.work.max_length // _MIN_CP_TOKENS if self.work.can_pack else 1
+        for tp in _divisors(size, shape.max_tp):
+            for pp in _divisors(size // tp, shape.num_blocks):
+                for ep in _divisors(size // (tp * pp), shape.num_experts):
+                    for cp in _divisors(size // (tp * pp * ep), max_cp):
+                        yield Degrees(fsdp=size // (tp * pp * ep * cp), tp=tp, pp=pp, cp=cp, ep=ep)
+
+    def _members(self, family: Degrees) -> Iterator[Degrees]:
+        """Those that `train` would take with these options, the most sharded first."""
+        for dp in _divisors(family.fsdp, family.fsdp):
+            degrees = replace(family, dp=dp, fsdp=family.fsdp // dp)
+            with suppress(UserError):
+                if not self.refusal(flags.check_degrees(self.config, degrees)):
+                    yield degrees
+
+    def _fallbacks(self, degrees: Degrees) -> Iterator[Setup]:
+        """In `train`'s order: micro-batches shrink first, then sequences are split, and only then is it recomputed."""
+        default = self.default_setup(degrees)
+        for recompute, splits in product(self._recompute_choices(), _split_choices(default)):
+            setup = replace(default, recompute=recompute, splits_sequences=splits)
+            num_samples = -(-default.samples_per_rank(self.island) // default.num_micro_batches)
+            while num_samples:
+                yield self._with_samples(setup, num_samples, self.config.micro_batches)
+                num_samples = 0 if self.config.micro_tokens else num_samples // 2
+
+    def _variants(self, degrees: Degrees) -> list[Setup]:
+        """Every setup that is worth trying, with the default sharding."""
+        config = self.config
+        default = self.default_setup(degrees)
+        schedules = [(default.pipeline, default.chunks)]
+        is_schedule_given = config.pipeline != TrainConfig.pipeline or config.pipeline_chunks or config.stages
+        if degrees.pp > 1 and not is_schedule_given:
+            max_chunks = self.work.shape.num_blocks // degrees.pp
+            schedules = [(schedule, chunks) for schedule, chunks in _SCHEDULES if chunks <= max_chunks]
+        tries_no_overlap = config.overlap == "auto" and self.island.first_machine.is_cpu
+
+        variants = []
+        for splits in _split_choices(default):
+            sized = self._micro_batch_choices(replace(default, splits_sequences=splits))
+            for setup, (schedule, chunks), recompute in product(sized, schedules, self._recompute_choices()):
+                variant = replace(setup, pipeline=schedule, chunks=chunks, recompute=recompute)
+                variants.append(variant)
+                if tries_no_overlap and variant.overlap in ("halves", "tiles"):
+                    variants.append(replace(variant, overlap="none"))
+        return list(dict.fromkeys(variants))
+
+    def _micro_batch_choices(self, setup: Setup) -> list[Setup]:
+        """The setup itself, and with micro-batches of 1, 2, 4 and up to 128 samples."""
+        if self.config.micro_tokens or self.config.micro_batches:
+            return [setup]
+        num_powers = min((2 * setup.samples_per_rank(self.island) - 1).bit_length(), 8)
+        resized = [self._with_samples(setup, 2**power, 1) for power in range(num_powers)]
+        return list(dict.fromkeys([setup, *resized]))
+
+    def _shardings(self, degrees: Degrees) -> list[tuple[int, int]]:
+        """The shard counts of weights and of gradients: the default, ZeRO-3, ZeRO-3 within a machine, 2 and 1."""
+        default = flags.shards(self.config, degrees)
+        if self.config.zero or self.config.shard_degrees:
+            return [default]
+        size = degrees.sharers
+        local = math.gcd(max(self.island.ranks_per_machine // degrees.tp, 1), size)
+        if local % degrees.ep and degrees.ep % local:
+            local = 1
+        return list(dict.fromkeys([default, (size, size), (local, local), (1, size), (1, 1)]))
+
+    def _recompute_choices(self) -> tuple[float, ...]:
+        if self.work.is_zeroth_order:
+            return (0.0,)
+        return {"auto": (0.0, 1.0), "all": (1.0,), "none": (0.0,)}[self.config.recompute]
+
+    def _given_schedule(self, degrees: Degrees) -> tuple[str, int]:
+        """The pipeline schedule, and its number of stages on each rank."""
+        schedule = self.config.pipeline if degrees.pp > 1 else "1f1b"
+        if schedule in CHUNKED_SCHEDULES:
+            return schedule, self.config.pipeline_chunks or 2
+        return schedule, 2 if schedule.startswith("v-") else 1
+
+    def _with_samples(self, setup: Setup, num_samples: int, min_micro_batches: int | None) -> Setup:
+        tokens = num_samples * self.work.mean_length / setup.sequence_parts
+        return self._with_micro_batches(setup, tokens, min_micro_batches)
+
+    def _with_micro_batches(self, setup: Setup, tokens: float, min_micro_batches: int | None) -> Setup:
+        """With micro-batches of up to so many tokens, and the overlap that `train` takes for those."""
+        num_samples = setup.samples_per_rank(self.island)
+        per_micro_batch = 1
+        if self.work.can_pack:
+            per_micro_batch = max(int(tokens * setup.sequence_parts / self.work.mean_length), 1)
+        fewest = min(wanted_batches(setup.degrees, min_micro_batches), num_samples)
+        count = max(-(-num_samples // per_micro_batch), fewest)
+        overlap = self._overlap(setup, has_two_samples=num_samples >= 2 * count)
+        sequence_parallel = setup.sequence_parallel and overlap != "ladder"
+        return replace(setup, num_micro_batches=count, overlap=overlap, sequence_parallel=sequence_parallel)
+
+    def _overlap(self, setup: Setup, has_two_samples: bool) -> str:
+        degrees = setup.degrees
+        if degrees.tp == 1 or self.work.has_dropout:
+            return "none"
+        if self.config.overlap != "auto":
+            return self.config.overlap
+        if self.config.ladder:
+            return "ladder"
+        if self.work.can_pack and has_two_samples and degrees.cp * degrees.ep == 1:
+            return "halves"
+        return "tiles" if setup.sequence_parallel and self.work.shape.is_fused else "none"
+
+    def _cost_if_fits(self, setup: Setup) -> StepCost | None:
+        if not setup.stages and self._is_clearly_too_large(setup):
+            return None
+        cost = step_cost(self.work, self.island, setup)
+        return cost if cost.fits else None
+
+    def _is_clearly_too_large(self, setup: Setup) -> bool:
+        """A quick check of the pipeline ranks that hold least, on the largest machine."""
+        machine = max((group.machine for group in self.island.cluster.groups), key=lambda each: each.memory_bytes)
+        memory = PipelineMemory(self.work, self.island, setup, machine)
+        pp = setup.degrees.pp
+        num_blocks = self.work.shape.num_blocks // pp
+        ranks = {pp // 2, max(pp - 2, 0), pp - 1}
+        return all(sum(memory.of_rank(rank).with_blocks(num_blocks)) > machine.memory_bytes for rank in ranks)
+
+    def _smallest(self, degrees: Degrees) -> StepCost:
+        """The layout's setup that needs the least memory."""
+        *_, setup = self._fallbacks(degrees)
+        weight_shards, gradient_shards = max(self._shardings(degrees))
+        setup = replace(setup, weight_shards=weight_shards, gradient_shards=gradient_shards)
+        if degrees.pp > 1 and self.config.pipeline == TrainConfig.pipeline:
+            setup = replace(setup, pipeline="1f1b")
+        return step_cost(self.work, self.island, setup)
+
+    def _bound_s(self, setup: Setup) -> float:
+        """A lower bound on the step's time under any sharding."""
+        work = self.work
+        degrees = setup.degrees
+        tokens = setup.mean_tokens(work, self.island)
+        micro_batches_per_s = 0.0
+        for group in self.island.cluster.groups:
+            block_s = sum(block_cost(work, self.island, setup, group.machine, tokens).passes)
+            model_s = work.shape.num_blocks * block_s + sum(head_times(work, group.machine, tokens, degrees.tp))
+            micro_batches_per_s += group.devices * degrees.pp / self.island.size / model_s
+        length = formulas.length(setup.pipeline, degrees.pp, setup.num_micro_batches, setup.chunks)
+        return length / (3 * setup.stages_per_rank) / micro_batches_per_s
+
+    def _family_bound_s(self, degrees: Degrees) -> float:
+        """A lower bound for the whole family: the efficiency of one large micro-batch, and the bubble of small ones."""
+        setup = replace(self.default_setup(degrees), splits_sequences=degrees.cp > 1, overlap="ladder")
+        num_samples = setup.samples_per_rank(self.island)
+        busy_s = self._bound_s(replace(setup, num_micro_batches=1, pipeline="1f1b", chunks=1)) / degrees.pp
+        return busy_s * min(
+            formulas.length(schedule, degrees.pp, num_samples, chunks) / (3 * chunks * num_samples)
+            for schedule, chunks in _SCHEDULES
+            if chunks <= self.work.shape.num_blocks // degrees.pp
+        )
 
 
-def _smallest(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> StepCost:
-    *_, setup = _defaults(work, island, config, degrees)
-    weights, gradients = max(_shardings(island, config, degrees))
-    is_free = degrees.pp > 1 and config.pipeline == TrainConfig.pipeline
-    setup = replace(setup, weight_shards=weights, gradient_shards=gradients)
-    return price_step(work, island, replace(setup, pipeline="1f1b") if is_free else setup)
-
-
-def _floor_s(work: StepWorkload, island: IslandHardware, setup: Setup) -> float:
-    """Below the step's time under any sharding."""
-    degrees = setup.degrees
-    count = setup.batches
-    tokens = setup.own_rows(island) * work.row / count / setup.row_parts
-    rate = 0.0
-    for group in island.cluster.groups:
-        block_s = sum(price_block(work, island, setup, group.machine, tokens).passes)
-        whole_s = work.shape.blocks * block_s + sum(price_head(work, group.machine, tokens, degrees.tp))
-        rate += group.devices * degrees.pp / island.size / whole_s
-    chunks = len(setup.owners) // degrees.pp
-    return formulas.length(setup.pipeline, degrees.pp, count, setup.chunks) / (3 * chunks) / rate
-
-
-def _bound(work: StepWorkload, island: IslandHardware, config: TrainConfig, degrees: Degrees) -> float:
-    """Below the time of any layout of this family: with large passes, and with the least idle time of small ones."""
-    setup = replace(default_setup(work, island, config, degrees), splits_rows=degrees.cp > 1, overlap="ladder")
-    rows = setup.own_rows(island)
-    ranks = degrees.pp
-    chunks = min(4, work.shape.blocks // ranks)
-    busy_s = _floor_s(work, island, replace(setup, batches=1, pipeline="1f1b", chunks=1)) / ranks
-    schedules = (each for each in _SCHEDULES if each[1] <= chunks)
-    return busy_s * min(formulas.length(kind, ranks, rows, each) / (3 * each * rows) for kind, each in schedules)
-
-
-def _family(degrees: Degrees) -> Degrees:
+def _family_of(degrees: Degrees) -> Degrees:
     return replace(degrees, dp=1, fsdp=degrees.dp * degrees.fsdp)
 
 
-def _merit(price: StepCost) -> tuple[float, float]:
-    return round(price.seconds, 9), price.memory_bytes
+def _split_choices(default: Setup) -> list[bool]:
+    return list(dict.fromkeys((default.splits_sequences, default.degrees.cp > 1)))
 
 
-def _members(work: StepWorkload, island: IslandHardware, config: TrainConfig, family: Degrees) -> Iterator[Degrees]:
-    """Those that `train` would take with these options."""
-    for dp in _divisors(family.fsdp, family.fsdp):
-        degrees = replace(family, dp=dp, fsdp=family.fsdp // dp)
-        with suppress(UserError):
-            if not refusal(work, island, config, flags.check_degrees(config, degrees)):
-                yield degrees
+def _uses_cp_fully(setup: Setup) -> bool:
+    """Context parallelism that splits no sequence is only another spelling of `fsdp`."""
+    return setup.sequence_parts == setup.degrees.cp
 
 
-def _families(work: StepWorkload, island: IslandHardware) -> Iterator[Degrees]:
-    shape = work.shape
-    size = island.size
-    for tp in _divisors(size, shape.most_tp):
-        for pp in _divisors(size // tp, shape.blocks):
-            for ep in _divisors(size // tp // pp, shape.experts):
-                for cp in _divisors(size // tp // pp // ep, work.packs * work.longest_row // _SHORTEST_PART):
-                    yield Degrees(1, size // tp // pp // ep // cp, tp, pp, cp, ep)
+def _time_then_memory(cost: StepCost) -> tuple[float, float]:
+    return round(cost.seconds, 9), cost.memory_bytes
 
 
-def _divisors(number: int, most: int) -> list[int]:
+def _divisors(number: int, at_most: int) -> list[int]:
     """1 is always among them."""
-    small = [each for each in range(1, math.isqrt(number) + 1) if number % each == 0]
-    return sorted(each for each in {*small, *(number // each for each in small)} if each <= max(most, 1))
+    small = [divisor for divisor in range(1, math.isqrt(number) + 1) if number % divisor == 0]
+    divisors = {*small, *(number // divisor for divisor in small)}
+    return sorted(divisor for divisor in divisors if divisor <= max(at_most, 1))

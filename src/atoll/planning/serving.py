@@ -10,41 +10,46 @@ from atoll.config.layout import MAX_PROCESSES, Degrees
 from atoll.config.plan import PlanConfig
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
+from atoll.core.memory_model import SERVING_MEMORY_SHARE
 from atoll.diagnose.report.units import count, duration, size
 from atoll.planning.commands import TOKEN_LINE, as_flags
-from atoll.planning.cost.serving import FREE_SHARE, ReplicaCost
+from atoll.planning.cost.serving import ReplicaCost
 from atoll.planning.hardware.find import find_cluster
 from atoll.planning.hardware.machines import Machine
 from atoll.planning.shape import ModelShape
-from atoll.planning.simulate.requests import Served, serve
+from atoll.planning.simulate.requests import ServingOutcome, simulate_replica
 from atoll.planning.simulate.timeline import Track
 from atoll.planning.traces import TracedRequest, read_requests
 from atoll.serving.kv_cache.block_pool import pages_for
 from atoll.serving.scheduler.base import SchedulerLimits
 
 _API_KEY_LINE = "export ATOLL_API_KEY=...  # on the first: the clients' key, a different secret"
-_TTFT_S = 2.0
-_TPOT_S = 0.1
+_DEFAULT_TTFT_S = 2.0
+_DEFAULT_TPOT_S = 0.1
 _ATTAINMENT = 0.9
-_MOST_CALLS, _FEWEST_CALLS, _MOST_ANSWER_TOKENS = 300, 20, 30_000
-"""That one replica is simulated with."""
-_LARGEST_REPLICA = 64
-_SIZES = 3
-_DRAWN_PASSES = 2000
-_USUAL_ROW = 1024
+"""The share of the requests that must meet both targets."""
+_MIN_SIMULATED_REQUESTS = 20
+_MAX_SIMULATED_REQUESTS = 300
+_MAX_SIMULATED_OUTPUT_TOKENS = 30_000
+_MAX_REPLICA_SIZE = 64
+_NUM_REPLICA_SIZES = 3
+_MAX_DRAWN_BATCHES = 2000
+_TYPICAL_LENGTH = 1024
 
 
 @dataclass(frozen=True)
 class _Trial:
+    """The simulation of one replica among `num_replicas`."""
+
     replica: ReplicaCost
-    workers: int
-    pages: int
-    calls: int
-    served: Served
+    num_replicas: int
+    num_kv_blocks: int
+    num_requests: int
+    outcome: ServingOutcome
 
     @property
     def attainment(self) -> float:
-        return (len(self.served.times) - self.served.misses) / self.calls
+        return (len(self.outcome.latencies) - self.outcome.misses) / self.num_requests
 
     @property
     def is_enough(self) -> bool:
@@ -52,23 +57,125 @@ class _Trial:
 
     @property
     def devices(self) -> int:
-        return self.workers * self.replica.size
+        return self.num_replicas * self.replica.size
+
+    @property
+    def sort_key(self) -> tuple[float, ...]:
+        """Those that meet the targets come first, by their devices. The others follow by their attainment."""
+        if self.is_enough:
+            return 0, self.devices, -self.attainment
+        return 1, -self.attainment, self.devices
+
+
+@dataclass(frozen=True)
+class _ReplicaSearch:
+    """Finds how many replicas of a layout serve a trace within the targets."""
+
+    requests: list[TracedRequest]
+    ttft_s: float
+    tpot_s: float
+
+    def cheapest(self, replicas: list[ReplicaCost], config: PlanConfig) -> list[_Trial]:
+        """The best first."""
+        sample = self._busiest_stretch(1)
+        when_idle = {replica: fmean(self._is_met_alone(replica, each) for each in sample) for replica in replicas}
+        fewest = {replica: self._min_replicas(replica) for replica in replicas}
+        trials: list[_Trial] = []
+        for replica in sorted(replicas, key=lambda each: (when_idle[each] < _ATTAINMENT, fewest[each] * each.size)):
+            if given := _given_replicas(config, replica):
+                trials.append(self._simulate(replica, given))
+                continue
+            best_devices = min((trial.devices for trial in trials if trial.is_enough), default=math.inf)
+            if trials and (when_idle[replica] < _ATTAINMENT or fewest[replica] * replica.size > best_devices):
+                continue
+            most = int(min(len(self.requests), min(best_devices, MAX_PROCESSES) // replica.size))
+            # A layout that falls short on as many devices as the best so far is left out.
+            if best_devices == math.inf or self._simulate(replica, most, 1 - _ATTAINMENT).is_enough:
+                trials.append(self._bisect(replica, min(fewest[replica], most), most, when_idle[replica]))
+        return sorted(trials, key=lambda trial: trial.sort_key)
+
+    def _bisect(self, replica: ReplicaCost, fewest: int, most: int, idle_attainment: float) -> _Trial:
+        """The fewest replicas that meet the targets. If even an idle one cannot, the fewest that do nearly as well."""
+        if not idle_attainment:
+            return self._simulate(replica, fewest)
+        wanted = _ATTAINMENT if idle_attainment > _ATTAINMENT else _ATTAINMENT * idle_attainment
+        max_missed_share = 1 - wanted + 1e-9
+        too_few = fewest - 1
+        best = self._simulate(replica, fewest, max_missed_share)
+        while best.attainment < wanted:
+            if best.num_replicas == most:
+                return self._simulate(replica, most)
+            too_few = best.num_replicas
+            best = self._simulate(replica, min(2 * too_few, most), max_missed_share)
+        while best.num_replicas - too_few > max(best.num_replicas // 16, 1):
+            trial = self._simulate(replica, (too_few + best.num_replicas) // 2, max_missed_share)
+            if trial.attainment >= wanted:
+                best = trial
+            else:
+                too_few = trial.num_replicas
+        return best
+
+    def _simulate(self, replica: ReplicaCost, num_replicas: int, max_missed_share: float = math.inf) -> _Trial:
+        requests = self._busiest_stretch(num_replicas)
+        engine = EngineConfig()
+        num_kv_blocks = min(replica.max_kv_blocks, engine.max_running * _kv_blocks_per_request(self.requests))
+        limits = SchedulerLimits(
+            num_kv_blocks, engine.batch_tokens, engine.max_running, depth=replica.pp, prefix_cache=False
+        )
+        max_misses = max_missed_share * len(requests)
+        outcome = simulate_replica(replica, limits, requests, self.ttft_s, self.tpot_s, max_misses)
+        return _Trial(replica, num_replicas, num_kv_blocks, len(requests), outcome)
+
+    def _busiest_stretch(self, num_replicas: int) -> list[TracedRequest]:
+        """What one replica gets by round robin, in the stretch of the trace where requests come fastest."""
+        requests = self.requests
+        affordable = int(_MAX_SIMULATED_OUTPUT_TOKENS / fmean(request.output_tokens for request in requests))
+        wanted = min(max(affordable, _MIN_SIMULATED_REQUESTS), _MAX_SIMULATED_REQUESTS)
+        length = min(wanted * num_replicas, len(requests))
+        starts = range(len(requests) - length + 1)
+        first = min(starts, key=lambda start: requests[start + length - 1].time_s - requests[start].time_s)
+        stretch = requests[first : first + length]
+        # Where each replica gets only a few requests, those of several replicas are run long after one another.
+        chosen = []
+        for turn in range(min(num_replicas, max(wanted * num_replicas // length, 1), length)):
+            for request in stretch[turn::num_replicas]:
+                chosen.append(request._replace(time_s=request.time_s - stretch[0].time_s + turn * 1e6))
+        return chosen[:wanted]
+
+    def _min_replicas(self, replica: ReplicaCost) -> int:
+        """Fewer cannot keep up even with full batches, though a short stretch might hide that."""
+        batch_tokens = EngineConfig.batch_tokens
+        num_batches = sum(request.total_tokens for request in self.requests) / batch_tokens
+        busy_s = num_batches * replica.stage_s(batch_tokens, 0, 0)
+        return math.ceil(busy_s / (self.requests[-1].time_s + (self.ttft_s + self.tpot_s)))
+
+    def _is_met_alone(self, replica: ReplicaCost, request: TracedRequest) -> bool:
+        """Whether the request meets both targets if it has the replica to itself."""
+        prompt = request.prompt_tokens
+        keys = replica.shape.keys_at(prompt)
+        num_chunks = -(-prompt // EngineConfig.batch_tokens)
+        chunk_s = replica.stage_s(prompt // num_chunks, keys / 2, prompt * keys / 2 / num_chunks)
+        ttft_s = (num_chunks + replica.pp - 1) * chunk_s
+        tpot_s = replica.pp * (replica.stage_s(1, keys, keys) + replica.hop_s(1)) + replica.head_s(1)
+        return ttft_s <= self.ttft_s and tpot_s <= self.tpot_s
 
 
 def best_layout(shape: ModelShape, machine: Machine, devices: int, config: EngineConfig) -> Degrees:
-    """With no trace to go by: the most tokens a second from full replicas, within --tpot if that can be met."""
-    context = config.context or min(shape.positions, 2 * _USUAL_ROW)
+    """Without a trace: the highest throughput of full replicas, within --tpot if that can be met."""
+    context = config.context or min(shape.max_positions, 2 * _TYPICAL_LENGTH)
+    length = min(_TYPICAL_LENGTH, context)
 
     def merit(replica: ReplicaCost) -> tuple[bool, bool, float]:
-        if replica.pages < pages_for(context):
+        """Whether it fits, whether it meets --tpot, and the tokens per second."""
+        if replica.max_kv_blocks < pages_for(context):
             return False, False, -replica.weight_bytes
-        running = max(min(config.max_running, replica.pages // pages_for(min(_USUAL_ROW, context))) // replica.pp, 1)
-        keys = running * shape.keys(min(_USUAL_ROW, context))
-        pass_s = replica.stage_s(running, keys, keys) + replica.head_s(running) + replica.hop_s(running)
-        return True, replica.pp * pass_s <= (config.tpot or math.inf), devices // replica.size * running / pass_s
+        batch_size = max(min(config.max_running, replica.max_kv_blocks // pages_for(length)) // replica.pp, 1)
+        keys = batch_size * shape.keys_at(length)
+        batch_s = replica.stage_s(batch_size, keys, keys) + replica.head_s(batch_size) + replica.hop_s(batch_size)
+        return True, replica.pp * batch_s <= (config.tpot or math.inf), devices // replica.size * batch_size / batch_s
 
-    replicas = [each for each in _replicas(shape, machine, bool(config.quantize), devices) if devices % each.size == 0]
-    best = max((each for each in replicas if each.size == 1 or not config.prefill_workers), key=merit)
+    replicas = _all_replicas(shape, machine, bool(config.quantize), 1 if config.prefill_workers else devices)
+    best = max((replica for replica in replicas if devices % replica.size == 0), key=merit)
     return Degrees(dp=devices // best.size, tp=best.tp, pp=best.pp)
 
 
@@ -76,206 +183,163 @@ def plan_serving(config: PlanConfig, shape: ModelShape) -> tuple[dict[str, Any],
     """The result, and the panel of the best plan's timeline."""
     assert config.requests
     notes: list[str] = []
-    calls = read_requests(config.requests, notes)
-    given = config.degrees
-    if given and given.sharers > 1:
-        raise UserError("A plan for serving takes dp, tp and pp in --layout.")
-    groups = find_cluster(config, None if config.hardware else given.size // given.dp if given else 1).groups
-    machine = groups[0].machine
-    if len(groups) > 1:
-        notes.append(f"Serving is planned on the first kind of machine, {machine.name}.")
-    if too_long := sum(call.prompt + call.answer > shape.positions for call in calls):
-        notes.append(f"{count(too_long, 'request')} had to be cut to the model's {shape.positions:,} positions.")
-        prompts = (min(call.prompt, shape.positions - 1) or 1 for call in calls)
-        calls = [
-            TracedRequest(c.time_s, n, min(c.answer, shape.positions - n) or 1)
-            for c, n in zip(calls, prompts, strict=True)
-        ]
+    requests = read_requests(config.requests, notes)
+    machine = _find_machine(config, notes)
+    if num_too_long := sum(request.total_tokens > shape.max_positions for request in requests):
+        notes.append(
+            f"{count(num_too_long, 'request')} had to be cut to the model's {shape.max_positions:,} positions."
+        )
+        requests = [_truncate(request, shape.max_positions) for request in requests]
 
-    longest = max(call.prompt + call.answer for call in calls)
-    trials = list[_Trial]()
-    sample = _busiest(calls, 1)
-    replicas = _candidates(config, shape, machine, given, pages_for(longest) + 1)
-    alone = {replica: fmean(_is_in_time(config, replica, call) for call in sample) for replica in replicas}
-    floors = {replica: _floor(config, replica, calls) for replica in replicas}
-    for replica in sorted(replicas, key=lambda each: (alone[each] < _ATTAINMENT, floors[each] * each.size)):
-        least = min((trial.devices for trial in trials if trial.is_enough), default=math.inf)
-        if fixed := given.dp if given and given.dp > 1 else config.devices and config.devices // replica.size:
-            trials.append(_try(config, replica, calls, fixed, math.inf))
-        elif not trials or (alone[replica] >= _ATTAINMENT and floors[replica] * replica.size <= least):
-            most = int(min(len(calls), min(least, MAX_PROCESSES) // replica.size))
-            # One that falls short on as many devices as the best so far has is left out.
-            if least == math.inf or _try(config, replica, calls, most, 1 - _ATTAINMENT).is_enough:
-                workers = range(min(floors[replica], most), most + 1)
-                trials.append(_fewest(config, replica, calls, workers, alone[replica]))
+    replicas = _candidates(config, shape, machine, _kv_blocks_per_request(requests))
     if not machine.is_cpu and any(replica.size > 1 for replica in replicas):
         notes.append(f"A replica's devices talk through sockets, at an assumed {size(machine.socket.bytes_per_s)}/s.")
-    trials.sort(key=lambda each: (not each.is_enough, each.devices * each.is_enough, -each.attainment, each.devices))
-    best, (ttft_s, tpot_s) = trials[0], _targets(config)
-    targets = f"a first token within {duration(ttft_s)} and later ones within {duration(tpot_s)}"
-    chosen = f"{count(best.workers, 'replica')} of {count(best.replica.size, 'device')}"
-    verdict = f"With {chosen}, {best.attainment:.0%} of the requests in the busiest stretch get {targets}."
-    advice = f" That is below {_ATTAINMENT:.0%}, and nothing that was tried does better. Try other hardware or targets."
+    search = _ReplicaSearch(requests, config.ttft or _DEFAULT_TTFT_S, config.tpot or _DEFAULT_TPOT_S)
+    trials = search.cheapest(replicas, config)
     result = {
         "hardware": machine.name,
-        "requests": len(calls),
-        "trace_seconds": calls[-1].time_s,
-        "plans": [_describe(config, trial) for trial in trials[: config.top]],
-        "why": verdict + advice * (not best.is_enough),
+        "requests": len(requests),
+        "trace_seconds": requests[-1].time_s,
+        "plans": [_describe(config, search, trial) for trial in trials[: config.top]],
+        "why": _explain(search, trials[0]),
         "notes": notes,
     }
-    return result, {"The passes of one replica": [Track("first stage", best.served.passes[:_DRAWN_PASSES])]}
+    track = Track("first stage", trials[0].outcome.batches[:_MAX_DRAWN_BATCHES])
+    return result, {"The batches of one replica": [track]}
 
 
-def _replicas(shape: ModelShape, machine: Machine, is_int8: bool, most: int) -> Iterator[ReplicaCost]:
-    """The smallest first."""
-    for total in range(1, min(most, _LARGEST_REPLICA) + 1):
-        for tp in range(min(total, shape.most_tp, machine.devices), 0, -1):
-            if total % tp == 0 and total // tp <= shape.blocks:
+def _find_machine(config: PlanConfig, notes: list[str]) -> Machine:
+    degrees = config.degrees or Degrees()
+    if degrees.sharers > 1:
+        raise UserError("A plan for serving takes dp, tp and pp in --layout.")
+    groups = find_cluster(config, None if config.hardware else degrees.size // degrees.dp).groups
+    if len(groups) > 1:
+        notes.append(f"Serving is planned on the first kind of machine, {groups[0].machine.name}.")
+    return groups[0].machine
+
+
+def _truncate(request: TracedRequest, max_positions: int) -> TracedRequest:
+    prompt_tokens = min(request.prompt_tokens, max_positions - 1) or 1
+    return TracedRequest(request.time_s, prompt_tokens, min(request.output_tokens, max_positions - prompt_tokens) or 1)
+
+
+def _kv_blocks_per_request(requests: list[TracedRequest]) -> int:
+    return pages_for(max(request.total_tokens for request in requests)) + 1
+
+
+def _given_replicas(config: PlanConfig, replica: ReplicaCost) -> int:
+    """The number that --layout or --devices fixes, or 0."""
+    if config.degrees and config.degrees.dp > 1:
+        return config.degrees.dp
+    return (config.devices or 0) // replica.size
+
+
+def _all_replicas(shape: ModelShape, machine: Machine, is_int8: bool, max_size: int) -> Iterator[ReplicaCost]:
+    """The smallest first, and of each size the largest tp first."""
+    for total in range(1, min(max_size, _MAX_REPLICA_SIZE) + 1):
+        for tp in range(min(total, shape.max_tp, machine.devices), 0, -1):
+            if total % tp == 0 and total // tp <= shape.num_blocks:
                 yield ReplicaCost(shape, machine, tp, total // tp, is_int8)
 
 
-def _candidates(
-    config: PlanConfig, shape: ModelShape, machine: Machine, given: Degrees | None, pages: int
-) -> list[ReplicaCost]:
-    if given and (given.tp > shape.most_tp or given.pp > shape.blocks):
-        raise UserError(
-            f"--layout {given} cannot work: this model takes up to tp={shape.most_tp} and pp={shape.blocks}."
-        )
-    if given and config.devices and (config.devices % given.size or (given.dp > 1 and config.devices != given.size)):
-        raise UserError(
-            f"--layout {given} has {given.size:,} processes, which does not go with --devices {config.devices}."
-        )
-    if given:
-        replicas = [ReplicaCost(shape, machine, given.tp, given.pp, bool(config.quantize))]
+def _candidates(config: PlanConfig, shape: ModelShape, machine: Machine, num_kv_blocks: int) -> list[ReplicaCost]:
+    """Of the smallest sizes that have room for `num_kv_blocks`, the layouts with the most tp and with the most pp."""
+    is_int8 = bool(config.quantize)
+    if given := config.degrees:
+        _check_layout(given, shape, config.devices)
+        replicas = [ReplicaCost(shape, machine, given.tp, given.pp, is_int8)]
     else:
-        replicas = list(_replicas(shape, machine, bool(config.quantize), config.devices or _LARGEST_REPLICA))
-        replicas = [each for each in replicas if each.size.bit_count() == 1 or each.size == config.devices]
-    if not (fitting := [each for each in replicas if each.pages >= pages]):
-        nearest = min(replicas, key=lambda each: each.memory_bytes(pages))
-        needed = nearest.memory_bytes(pages) / FREE_SHARE
+        replicas = [
+            replica
+            for replica in _all_replicas(shape, machine, is_int8, config.devices or _MAX_REPLICA_SIZE)
+            if replica.size.bit_count() == 1 or replica.size == config.devices
+        ]
+    fitting = [replica for replica in replicas if replica.max_kv_blocks >= num_kv_blocks]
+    if not fitting:
+        nearest = min(replicas, key=lambda replica: replica.memory_bytes(num_kv_blocks))
+        needed = nearest.memory_bytes(num_kv_blocks) / SERVING_MEMORY_SHARE
         raise UserError(
             f"No replica fits. The nearest, {Degrees(tp=nearest.tp, pp=nearest.pp)}, needs {size(needed)} of memory on "
             f"a device that has {size(machine.memory_bytes)}, and is {size(needed - machine.memory_bytes)} short. "
-            f"Try more --devices{', or --quantize int8' * (not config.quantize)}."
+            f"Try more --devices{'' if is_int8 else ', or --quantize int8'}."
         )
-    sizes = sorted({each.size for each in fitting})[:_SIZES]
-    # Of each size, the most tp and the most pp.
-    alike = ([each for each in fitting if each.size == total] for total in sizes)
-    return [each for own in alike for each in {0: own[0], len(own) - 1: own[-1]}.values()]
+    candidates = []
+    for total in sorted({replica.size for replica in fitting})[:_NUM_REPLICA_SIZES]:
+        most_tp, *others = (replica for replica in fitting if replica.size == total)
+        candidates += [most_tp, *others[-1:]]
+    return candidates
 
 
-def _targets(config: PlanConfig) -> tuple[float, float]:
-    return config.ttft or _TTFT_S, config.tpot or _TPOT_S
+def _check_layout(degrees: Degrees, shape: ModelShape, devices: int | None) -> None:
+    if degrees.tp > shape.max_tp or degrees.pp > shape.num_blocks:
+        raise UserError(
+            f"--layout {degrees} cannot work: this model takes up to tp={shape.max_tp} and pp={shape.num_blocks}."
+        )
+    if devices and (devices % degrees.size or (degrees.dp > 1 and devices != degrees.size)):
+        raise UserError(
+            f"--layout {degrees} has {degrees.size:,} processes, which does not go with --devices {devices}."
+        )
 
 
-def _busiest(calls: list[TracedRequest], workers: int) -> list[TracedRequest]:
-    """What one of so many replicas gets, in turn with the others, in the stretch where requests come fastest."""
-    own = min(max(int(_MOST_ANSWER_TOKENS / fmean(call.answer for call in calls)), _FEWEST_CALLS), _MOST_CALLS)
-    length = min(own * workers, len(calls))
-    first = min(range(len(calls) - length + 1), key=lambda at: calls[at + length - 1].time_s - calls[at].time_s)
-    stretch = calls[first : first + length]
-    start_s = calls[first].time_s
-    found = list[TracedRequest]()
-    # Where each replica gets only a few, those of several replicas are run one after another.
-    for turn in range(min(workers, max(own * workers // length, 1), length)):
-        found += [call._replace(time_s=call.time_s - start_s + turn * 1e6) for call in stretch[turn::workers]]
-    return found[:own]
+def _explain(search: _ReplicaSearch, best: _Trial) -> str:
+    targets = f"a first token within {duration(search.ttft_s)} and later ones within {duration(search.tpot_s)}"
+    chosen = f"{count(best.num_replicas, 'replica')} of {count(best.replica.size, 'device')}"
+    text = f"With {chosen}, {best.attainment:.0%} of the requests in the busiest stretch get {targets}."
+    if not best.is_enough:
+        text += f" That is below {_ATTAINMENT:.0%}, and nothing that was tried does better."
+        text += " Try other hardware or targets."
+    return text
 
 
-def _try(
-    config: PlanConfig, replica: ReplicaCost, calls: list[TracedRequest], workers: int, share_missed: float
-) -> _Trial:
-    own = _busiest(calls, workers)
-    usual = EngineConfig()
-    pages = min(replica.pages, usual.max_running * (pages_for(max(call.prompt + call.answer for call in calls)) + 1))
-    limits = SchedulerLimits(pages, usual.batch_tokens, usual.max_running, depth=replica.pp, prefix_cache=False)
-    return _Trial(
-        replica, workers, pages, len(own), serve(replica, limits, own, *_targets(config), share_missed * len(own))
-    )
-
-
-def _floor(config: PlanConfig, replica: ReplicaCost, calls: list[TracedRequest]) -> int:
-    """Fewer replicas cannot keep up even with full passes, though a short stretch might hide that."""
-    full = EngineConfig.batch_tokens
-    busy_s = sum(call.prompt + call.answer for call in calls) / full * replica.stage_s(full, 0, 0)
-    return math.ceil(busy_s / (calls[-1].time_s + sum(_targets(config))))
-
-
-def _fewest(
-    config: PlanConfig, replica: ReplicaCost, calls: list[TracedRequest], workers: range, alone: float
-) -> _Trial:
-    """An idle replica serves the share `alone` in time. If that is too little, the fewest that do nearly as well."""
-    low = workers[0] - 1
-    high = workers[0]
-    most = workers[-1]
-    if not alone:
-        return _try(config, replica, calls, high, math.inf)
-    wanted = _ATTAINMENT * (1 if alone > _ATTAINMENT else alone)
-    while (found := _try(config, replica, calls, high, 1 - wanted + 1e-9)).attainment < wanted:
-        if high == most:
-            return _try(config, replica, calls, high, math.inf)
-        low = high
-        high = min(2 * high, most)
-    while high - low > max(high // 16, 1):
-        middle = (low + high) // 2
-        if (trial := _try(config, replica, calls, middle, 1 - wanted + 1e-9)).attainment >= wanted:
-            high = middle
-            found = trial
-        else:
-            low = middle
-    return found
-
-
-def _is_in_time(config: PlanConfig, replica: ReplicaCost, call: TracedRequest) -> bool:
-    """If it has the replica to itself."""
-    (ttft_s, tpot_s), keys = _targets(config), replica.shape.keys(call.prompt)
-    passes = -(-call.prompt // EngineConfig.batch_tokens)
-    first_s = (passes + replica.pp - 1) * replica.stage_s(
-        call.prompt // passes, keys / 2, call.prompt * keys / 2 / passes
-    )
-    later_s = replica.pp * (replica.stage_s(1, keys, keys) + replica.hop_s(1)) + replica.head_s(1)
-    return first_s <= ttft_s and later_s <= tpot_s
-
-
-def _describe(config: PlanConfig, trial: _Trial) -> dict[str, Any]:
+def _describe(config: PlanConfig, search: _ReplicaSearch, trial: _Trial) -> dict[str, Any]:
     replica = trial.replica
-    machine = trial.replica.machine
-    first_s, later_s = (
-        sorted(each)[int(_ATTAINMENT * (len(each) - 1))] for each in zip(*trial.served.times, strict=True)
-    )
-    local = min(max(machine.devices // replica.size, 1), trial.workers)
-    layout = Degrees(dp=local, tp=replica.tp, pp=replica.pp)
-    ttft_s, tpot_s = _targets(config)
-    shared = {
-        "quantize": config.quantize,
-        "dtype": config.dtype != "auto" and config.dtype,
-        "ttft": ttft_s,
-        "tpot": tpot_s,
-    }
-    own = {"layout": layout.size > 1 and str(layout), "threads": machine.threads}
-    is_spread = trial.devices > machine.devices
-    opening = {"listen": is_spread and "0.0.0.0:8000", "remote_ranks": max(replica.size - machine.devices, 0)}
-    opening["joiners"] = is_spread and not opening["remote_ranks"]
-    first = as_flags(
-        {name: value for name, value in ({"model": config.model} | own | shared | opening).items() if value}
-    )
-    lines = [f"atoll serve {first}"]
-    if opening["remote_ranks"]:
-        lines.append(f"atoll serve --join FIRST:8000  # once for each of the {opening['remote_ranks']} other devices")
-        lines += [f"# {trial.workers} such servers, behind a load balancer"] * (trial.workers > 1)
-    elif is_spread:
-        joiner = as_flags({"join": "FIRST:8000"} | {name: value for name, value in own.items() if value})
-        lines.append(f"atoll serve {joiner}  # on {count(-(-trial.workers // local) - 1, 'more machine')}")
+    latencies = trial.outcome.latencies
+    percentile = int(_ATTAINMENT * (len(latencies) - 1))
     return {
-        "layout": str(Degrees(dp=trial.workers, tp=replica.tp, pp=replica.pp)),
-        "step_seconds": fmean(span.end - span.start for span in trial.served.passes),
-        "memory_bytes": round(replica.memory_bytes(trial.pages)),
-        "workers": trial.workers,
+        "layout": str(Degrees(dp=trial.num_replicas, tp=replica.tp, pp=replica.pp)),
+        "step_seconds": fmean(span.end - span.start for span in trial.outcome.batches),
+        "memory_bytes": round(replica.memory_bytes(trial.num_kv_blocks)),
+        "workers": trial.num_replicas,
         "devices": trial.devices,
         "attainment": trial.attainment,
-        "ttft_seconds": first_s,
-        "tpot_seconds": later_s,
-        "cost_per_hour": trial.devices * machine.price or None,
-        "command": "\n".join([TOKEN_LINE, _API_KEY_LINE] * is_spread + lines),
+        "ttft_seconds": sorted(ttft_s for ttft_s, _ in latencies)[percentile],
+        "tpot_seconds": sorted(tpot_s for _, tpot_s in latencies)[percentile],
+        "cost_per_hour": trial.devices * replica.machine.price or None,
+        "command": "\n".join(_serve_commands(config, search, trial)),
     }
+
+
+def _serve_commands(config: PlanConfig, search: _ReplicaSearch, trial: _Trial) -> list[str]:
+    replica = trial.replica
+    machine = replica.machine
+    per_machine = min(max(machine.devices // replica.size, 1), trial.num_replicas)
+    layout = Degrees(dp=per_machine, tp=replica.tp, pp=replica.pp)
+    local = {"layout": str(layout) if layout.size > 1 else None, "threads": machine.threads}
+    first = {
+        "model": config.model,
+        **local,
+        "quantize": config.quantize,
+        "dtype": None if config.dtype == "auto" else config.dtype,
+        "ttft": search.ttft_s,
+        "tpot": search.tpot_s,
+    }
+    if trial.devices <= machine.devices:
+        return [_serve_line(first)]
+
+    first["listen"] = "0.0.0.0:8000"
+    lines = [TOKEN_LINE, _API_KEY_LINE]
+    if replica.size > machine.devices:
+        remote_ranks = replica.size - machine.devices
+        lines.append(_serve_line(first | {"remote_ranks": remote_ranks}))
+        lines.append(f"atoll serve --join FIRST:8000  # once for each of the {remote_ranks} other devices")
+        if trial.num_replicas > 1:
+            lines.append(f"# {trial.num_replicas} such servers, behind a load balancer")
+    else:
+        num_joiners = -(-trial.num_replicas // per_machine) - 1
+        lines.append(_serve_line(first | {"joiners": True}))
+        lines.append(f"{_serve_line({'join': 'FIRST:8000', **local})}  # on {count(num_joiners, 'more machine')}")
+    return lines
+
+
+def _serve_line(options: dict[str, Any]) -> str:
+    return f"atoll serve {as_flags({name: value for name, value in options.items() if value})}"

@@ -67,18 +67,18 @@ class TimeColumn:
             raise UserError(f"{place}: the time is in {name!r}, but above in {self.name!r}. Use one name.")
         self._values.append(_date_s(place, str(value)) if is_date else bounded_number(place, "time", value, 1e19))
 
-    def of_faults(self, is_bamboo: bool) -> list[float]:
+    def fault_times_s(self, is_bamboo: bool) -> list[float]:
         """In seconds. Bamboo's traces count milliseconds, and InfiniteHBD's `event_time` counts days."""
         unit_s = self._certain_unit_s()
         if unit_s is None:
             if not is_bamboo and plain_header(self.name) != "eventtime":
-                raise self._doubt("They may be in days, seconds or milliseconds")
+                raise self._ambiguous_unit_error("They may be in days, seconds or milliseconds")
             unit_s = 1e-3 if is_bamboo else DAY_S
             if self._span * unit_s > _LONGEST_FAULT_TRACE_S and not is_bamboo:
-                raise self._doubt(f"In days, they would cover {self._span / 365:,.0f} years")
+                raise self._ambiguous_unit_error(f"In days, they would cover {self._span / 365:,.0f} years")
         return [value * unit_s for value in self._values]
 
-    def of_requests(self, columns: Sequence[str], notes: list[str]) -> list[float]:
+    def request_times_s(self, columns: Sequence[str], notes: list[str]) -> list[float]:
         """In seconds. `columns` are all that the trace has, by which a public one is known."""
         unit_s = self._certain_unit_s() or _public_unit_s({*map(plain_header, columns)})
         if unit_s is None:
@@ -108,29 +108,31 @@ class TimeColumn:
 
     def _require_like_seconds(self, columns: Sequence[str]) -> None:
         if "inputlength" in map(plain_header, columns):
-            raise self._doubt("With these columns, Mooncake counts milliseconds and Qwen-Bailian seconds")
+            raise self._ambiguous_unit_error(
+                "With these columns, Mooncake counts milliseconds and Qwen-Bailian seconds"
+            )
         times = sorted(set(self._values))
         gap = median_low([later - earlier for earlier, later in pairwise(times)] or [0])
         if gap >= _LONGEST_USUAL_GAP_S:
-            raise self._doubt(f"In seconds, requests would come only every {gap:,.0f} s")
+            raise self._ambiguous_unit_error(f"In seconds, requests would come only every {gap:,.0f} s")
         if _SPREADSHEET_DAYS[0] <= times[0] <= _SPREADSHEET_DAYS[1] and 0 < self._span < 1:
-            raise self._doubt("They look like a spreadsheet's dates, which count days")
+            raise self._ambiguous_unit_error("They look like a spreadsheet's dates, which count days")
 
-    def _doubt(self, reason: str) -> UserError:
+    def _ambiguous_unit_error(self, reason: str) -> UserError:
         return UserError(
             f"{self._path}: the times in {self.name!r} have no unit. {reason}. "
             "Rename that column to time_s, time_ms, time_us, time_ns, time_hours or time_days."
         )
 
 
-def bounded_number(place: str, what: str, value: Any, most: float) -> float:
+def bounded_number(place: str, what: str, value: Any, maximum: float) -> float:
     try:
         number = math.nan if isinstance(value, bool) else float(value)
     except (TypeError, ValueError, OverflowError):
         number = math.nan
-    if not 0 <= number <= most:
+    if not 0 <= number <= maximum:
         form = "with a point before any decimals and no other separator"
-        limit = f"{most:,.0f}" if most < 1e9 else f"{most:g}"
+        limit = f"{maximum:,.0f}" if maximum < 1e9 else f"{maximum:g}"
         raise UserError(f"{place}: the {what} {str(value)[:40]!r} must be a number from 0 to {limit}, {form}.")
     return number
 

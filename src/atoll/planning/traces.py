@@ -1,4 +1,4 @@
-"""The user's traces: when machines were away, and what was asked of a server."""
+"""Reads traces of machine faults or spot instances (`--faults`), and of serving requests (`--requests`)."""
 
 import csv
 import re
@@ -55,8 +55,8 @@ _REQUEST_COLUMNS = (
 
 @dataclass(frozen=True)
 class FaultTrace:
-    away: dict[int, list[tuple[float, float]]]
-    """For each machine that ever was: from when to when, in seconds."""
+    downtime: dict[int, list[tuple[float, float]]]
+    """For each machine that was ever down, the intervals in seconds."""
     machines: int
     length_s: float
     is_spot: bool
@@ -64,8 +64,12 @@ class FaultTrace:
 
 class TracedRequest(NamedTuple):
     time_s: float
-    prompt: int
-    answer: int
+    prompt_tokens: int
+    output_tokens: int
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.output_tokens
 
 
 class _Event(NamedTuple):
@@ -77,61 +81,62 @@ class _Event(NamedTuple):
 
 
 def read_faults(name: str, machines: int | None) -> FaultTrace:
-    path = _file(name, "--faults")
+    path = _trace_path(name, "--faults")
     times = TimeColumn(path)
     headerless = _spot_lines(path)
     untimed = []
     wanted = "event_time (in days) or seconds, event_type and node_id"
-    for place, _, chosen, (time, kind, machine) in _rows(path, headerless, _EVENT_COLUMNS, wanted, MAX_EVENTS):
+    for place, _, chosen, (time, kind, machine) in _read_rows(path, headerless, _EVENT_COLUMNS, wanted, MAX_EVENTS):
         if plain_header(kind) not in _EVENTS:
             raise UserError(f"{place}: the event {str(kind)[:40]!r} is not fault_start, fault_end, add or remove.")
         if len(str(machine)) > _MAX_NAME_CHARS:
             raise UserError(f"{place}: the machine's name is longer than {_MAX_NAME_CHARS:,} characters. Shorten it.")
         times.add(place, chosen[0], time)
         untimed.append((*_EVENTS[plain_header(kind)], str(machine).strip(), place))
-    times_s = times.of_faults(is_bamboo=headerless is not None) if untimed else []
+    times_s = times.fault_times_s(is_bamboo=headerless is not None) if untimed else []
     events = [_Event(time_s, *rest) for time_s, rest in zip(times_s, untimed, strict=True)]
     events.sort(key=lambda event: event.time_s)
     if len({event.is_spot for event in events}) > 1:
         raise UserError(f"{path} mixes faults with spot instances that are added and removed. Give one kind.")
     if not events or events[-1].time_s - events[0].time_s < 1:
         raise UserError(f"{path} covers no time. It needs events at least a second apart.")
-    found = _slots(events) if events[0].is_spot else _spells(events)
+    found = _spot_downtime(events) if events[0].is_spot else _fault_downtime(events)
     if machines and machines < found.machines:
         raise UserError(f"--trace-machines is {machines:,}, but {path} has {found.machines:,}.")
     if machines and found.is_spot:
         raise UserError("--trace-machines is for traces of faults. A spot trace names every machine.")
-    return FaultTrace(found.away, machines or found.machines, found.length_s, found.is_spot)
+    return FaultTrace(found.downtime, machines or found.machines, found.length_s, found.is_spot)
 
 
 def read_requests(name: str, notes: list[str] | None = None) -> list[TracedRequest]:
     """In order of time, from 0. What had to be assumed is added to `notes`."""
-    path = _file(name, "--requests")
+    path = _trace_path(name, "--requests")
     times = TimeColumn(path)
     counts = []
     columns: list[str] = []
     wanted = "TIMESTAMP, ContextTokens and GeneratedTokens, or those of BurstGPT, Mooncake or Vidur"
-    for place, names, chosen, (time, prompt, answer) in _rows(path, None, _REQUEST_COLUMNS, wanted, MAX_REQUESTS):
+    for place, names, chosen, (time, prompt, output) in _read_rows(path, None, _REQUEST_COLUMNS, wanted, MAX_REQUESTS):
         columns = columns or names
         times.add(place, chosen[0], time)
-        counts.append((_count(place, prompt), _count(place, answer)))
+        counts.append((_token_count(place, prompt), _token_count(place, output)))
     if not counts:
         raise UserError(f"{path} holds no request.")
-    times_s = times.of_requests(columns, [] if notes is None else notes)
+    times_s = times.request_times_s(columns, [] if notes is None else notes)
     start_s = min(times_s)
-    calls = [TracedRequest(time_s - start_s, *count) for time_s, count in zip(times_s, counts, strict=True)]
-    return sorted(calls, key=lambda call: call.time_s)
+    requests = [TracedRequest(time_s - start_s, *count) for time_s, count in zip(times_s, counts, strict=True)]
+    return sorted(requests, key=lambda request: request.time_s)
 
 
-def _file(name: str, option: str) -> Path:
-    if not (path := Path(name).expanduser()).is_file():
+def _trace_path(name: str, option: str) -> Path:
+    path = Path(name).expanduser()
+    if not path.is_file():
         raise UserError(f"{option} {name} is not a file.")
     if format_of(path) not in ("json", "csv", "tsv"):
         raise UserError(f"{option} takes a table as .csv, .tsv, .json or .jsonl, not {path.name}.")
     return path
 
 
-def _rows(
+def _read_rows(
     path: Path, records: Iterable[Record] | None, columns: Sequence[_Column], wanted: str, limit: int
 ) -> Iterator[tuple[str, list[str], list[str], list[Any]]]:
     """Each row's place, all its names, the one that each of the `columns` has, and their values."""
@@ -148,7 +153,8 @@ def _rows(
         for count, (place, fields) in enumerate(records):
             if count == limit:
                 raise UserError(f"{path} has more than {limit:,} rows. Give a part of it.")
-            if names != (names := list(fields)):
+            if names != list(fields):
+                names = list(fields)
                 found = [column.among(names) for column in columns]
                 if twice := next((each for each in found if len(each) > 1), None):
                     raise UserError(f"{place}: {twice[0]!r} and {twice[1]!r} mean the same. Keep one of them.")
@@ -178,10 +184,9 @@ def _spot_lines(path: Path) -> Iterator[Record] | None:
             for number, line in enumerate(islice(table_lines(path, file), first, None), start=first + 1):
                 if len(line) > _MAX_SPOT_LINE_CHARS:
                     raise UserError(f"{path}, line {number} is longer than {_MAX_SPOT_LINE_CHARS:,} characters.")
-                cells = [
-                    cell.strip() for cell in next(csv.reader([line], delimiter=match[1], skipinitialspace=True), [])
-                ]
-                if len(cells := [cell for cell in cells if cell]) not in (0, 3):
+                row = next(csv.reader([line], delimiter=match[1], skipinitialspace=True), [])
+                cells = [cell.strip() for cell in row if cell.strip()]
+                if len(cells) not in (0, 3):
                     raise UserError(f"{path}, line {number}: give milliseconds, add or remove, and a machine's name.")
                 if cells:
                     yield Record(f"{path}, line {number}", dict(zip(("time", "event", "node"), cells, strict=True)))
@@ -189,50 +194,56 @@ def _spot_lines(path: Path) -> Iterator[Record] | None:
     return records()
 
 
-def _count(place: str, value: Any) -> int:
-    if (number := bounded_number(place, "count of tokens", value, _MAX_TOKENS)) % 1 or re.search(
-        r"\.[0-9]{3}\s*$", str(value)
-    ):
+def _token_count(place: str, value: Any) -> int:
+    number = bounded_number(place, "count of tokens", value, _MAX_TOKENS)
+    has_thousands_point = re.search(r"\.[0-9]{3}\s*$", str(value))
+    if number % 1 or has_thousands_point:
         raise UserError(f"{place}: the count of tokens {str(value)[:40]!r} must be a whole number, with no separator.")
     return max(int(number), 1)
 
 
-def _spells(events: list[_Event]) -> FaultTrace:
-    """A machine is away while any of its faults lasts. One that ends without a start began before the trace."""
+def _fault_downtime(events: list[_Event]) -> FaultTrace:
+    """A machine is down while any of its faults lasts. One that ends without a start began before the trace."""
     start_s = events[0].time_s
     length_s = events[-1].time_s - events[0].time_s
-    away = defaultdict[int, list[tuple[float, float]]](list)
+    downtime = defaultdict[int, list[tuple[float, float]]](list)
     numbers = dict[str, int]()
     open_faults = Counter[int]()
     for event in events:
         machine = numbers.setdefault(event.machine, len(numbers))
         now = event.time_s - start_s
         if event.change < 0 and not open_faults[machine]:
-            away[machine].append((now, length_s))
+            downtime[machine].append((now, length_s))
         elif event.change > 0 and open_faults[machine] <= 1:
-            away[machine][-1:] = [(away[machine][-1][0] if away[machine] else 0.0, now)]
+            down_since = downtime[machine].pop()[0] if downtime[machine] else 0.0
+            downtime[machine].append((down_since, now))
         open_faults[machine] = max(open_faults[machine] - event.change, 0)
-    return FaultTrace(dict(away), len(numbers), length_s, False)
+    return FaultTrace(dict(downtime), len(numbers), length_s, is_spot=False)
 
 
-def _slots(events: list[_Event]) -> FaultTrace:
-    """A new instance takes the place that has been empty longest."""
+def _spot_downtime(events: list[_Event]) -> FaultTrace:
+    """A new instance takes the slot that has been empty longest."""
     start_s = events[0].time_s
     length_s = events[-1].time_s - events[0].time_s
-    away = defaultdict[int, list[tuple[float, float]]](list)
-    held = dict[str, int]()
+    downtime = defaultdict[int, list[tuple[float, float]]](list)
+    slot_of = dict[str, int]()
     empty = deque[tuple[int, float]]()
     for event in events:
         now = event.time_s - start_s
-        if (event.machine in held) == (event.change > 0):
+        if (event.machine in slot_of) == (event.change > 0):
             fault = "added twice" if event.change > 0 else "removed, but was not added"
             raise UserError(f"{event.place}: {event.machine[:40]!r} is {fault}.")
         if event.change < 0:
-            empty.append((held.pop(event.machine), now))
+            empty.append((slot_of.pop(event.machine), now))
             continue
-        held[event.machine], since = empty.popleft() if empty else (len(held), None)
-        if since is not None or now:
-            away[held[event.machine]].append((since or 0.0, now))
+        if empty:
+            slot, since = empty.popleft()
+            downtime[slot].append((since, now))
+        else:
+            slot = len(slot_of)
+            if now:
+                downtime[slot].append((0.0, now))
+        slot_of[event.machine] = slot
     for slot, since in empty:
-        away[slot].append((since, length_s))
-    return FaultTrace(dict(away), len(held) + len(empty), length_s, True)
+        downtime[slot].append((since, length_s))
+    return FaultTrace(dict(downtime), len(slot_of) + len(empty), length_s, is_spot=True)

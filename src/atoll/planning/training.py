@@ -4,10 +4,11 @@ import math
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import fields, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from atoll.config.plan import PlanConfig
 from atoll.config.train import TrainConfig, check_new_run
+from atoll.core import memory_model
 from atoll.core.errors import UserError
 from atoll.diagnose.report.units import duration, size
 from atoll.planning import commands
@@ -17,83 +18,78 @@ from atoll.planning.fleet import PlannedFleet, rank_fleets
 from atoll.planning.hardware.find import find_cluster
 from atoll.planning.hardware.machines import DAY_S, Cluster, Machine, MachineGroup
 from atoll.planning.shape import ModelShape
-from atoll.planning.simulate.lifetime import CheckpointCosts, RunLifetime, live
+from atoll.planning.simulate.lifetime import CheckpointCosts, RunLifetime, simulate_lifetime
 from atoll.planning.simulate.pipeline import pipeline_tracks
 from atoll.planning.simulate.timeline import Track
-from atoll.planning.text import why
+from atoll.planning.text import explain_ranking
 from atoll.planning.traces import FaultTrace, read_faults
-from atoll.planning.workload import Workload, find_workload
-from atoll.training.sweep_runs import variants
+from atoll.planning.workload import RunWorkload, find_workload
 
 _FLEET_INTERVAL_S = 3600.0
 
 
-def search(
+class _DescribedPlan(NamedTuple):
+    description: dict[str, Any]
+    fleet: PlannedFleet
+    lifetime: RunLifetime
+    checkpoint: CheckpointCosts
+
+
+def search_fleets(
     config: PlanConfig, shape: ModelShape, may_divide: bool = True
-) -> tuple[Cluster, Workload, list[PlannedFleet]]:
+) -> tuple[Cluster, RunWorkload, list[PlannedFleet]]:
     """The fastest first. If none fits, the one that comes nearest."""
     degrees = config.degrees
     _check_as_train_does(config)
     cluster = find_cluster(config, config.devices or (degrees.size * config.first_islands if degrees else None))
-    load = find_workload(config, shape, cluster)
-    each = cluster.devices // config.first_islands
-    if degrees and each != degrees.size and each % degrees.size == 0 and each:
-        load.notes.append(f"--layout {degrees} leaves devices over, so dp takes them.")
-        degrees = replace(degrees, dp=degrees.dp * each // degrees.size)
-    fleets = rank_fleets(config, load.work, cluster, load.batch, degrees, may_divide)
-    return cluster, load, sorted(fleets, key=lambda fleet: fleet.seconds)
+    run = find_workload(config, shape, cluster)
+    island_size = cluster.devices // config.first_islands
+    if degrees and island_size > degrees.size and island_size % degrees.size == 0:
+        run.notes.append(f"--layout {degrees} leaves devices over, so dp takes them.")
+        degrees = replace(degrees, dp=degrees.dp * island_size // degrees.size)
+    return cluster, run, rank_fleets(config, run.work, cluster, run.batch, degrees, may_divide)
 
 
 def plan_training(config: PlanConfig, shape: ModelShape) -> tuple[dict[str, Any], dict[str, list[Track]]]:
     """The result, and the panels of the best plan's timeline."""
     faults = read_faults(config.faults, config.trace_machines) if config.faults else None
-    cluster, load, fleets = search(config, shape)
-    if not fleets[0].tightest.fits:
+    cluster, run, fleets = search_fleets(config, shape)
+    nearest = fleets[0].tightest
+    if not nearest.fits:
+        shortfall = describe_shortfall(nearest)
         if not config.degrees:
-            nearest = fleets[0].tightest
-            raise UserError(f"No layout fits {cluster}. The nearest is {shortfall(nearest)} {_remedy(config, nearest)}")
-        load.notes.append(f"It does not fit: {shortfall(fleets[0].tightest)}")
-    plans = []
-    lives = dict[tuple[tuple[Cluster, int], ...], RunLifetime]()
-    for fleet in fleets:
-        saving = _saving(load.work, fleet.members[0].island.cluster)
-        if (key := tuple((member.island.cluster, member.copies) for member in fleet.members)) not in lives:
-            lives[key] = _live(config, fleet, saving, faults)
-        plans.append((_describe(config, load, fleet, lives[key], saving), fleet, lives[key], saving))
+            raise UserError(f"No layout fits {cluster}. The nearest is {shortfall} {_remedy(config, nearest)}")
+        run.notes.append(f"It does not fit: {shortfall}")
+
+    plans = _describe_all(config, run, fleets, faults)
     if faults:
-        plans.sort(key=lambda plan: plan[0]["days"] or math.inf)
-    best, fleet, life, saving = plans[0]
-    if faults and not (faults.is_spot or config.trace_machines):
-        load.notes.append(
-            f"The trace names {faults.machines:,} machines. If others never failed, give --trace-machines."
-        )
-    load.notes.extend(_remarks(config, load, cluster, fleet, best))
-    ranked = [plan for plan, *_ in plans[: config.top]]
+        plans.sort(key=lambda plan: plan.description["days"] or math.inf)
+        if not (faults.is_spot or config.trace_machines):
+            run.notes.append(
+                f"The trace names {faults.machines:,} machines. If others never failed, give --trace-machines."
+            )
+    best = plans[0]
+    run.notes.extend(_remarks(config, run, cluster, best))
+    ranked = [plan.description for plan in plans[: config.top]]
+    _, optimizer_steps = _step_counts(config, run, best.fleet)
     result = {
         "hardware": str(cluster),
         "devices": cluster.devices,
-        "batch": load.batch,
-        "seq_len": load.seq_len,
-        "steps": _lengths(config, load, fleet)[1],
+        "batch": run.batch,
+        "seq_len": run.seq_len,
+        "steps": optimizer_steps,
         "plans": ranked,
-        "why": why(ranked),
-        "notes": load.notes,
+        "why": explain_ranking(ranked),
+        "notes": run.notes,
     }
-    if not config.timeline:
-        return result, {}
-    panels = {
-        f"The passes of a step under {fleet.members[0].price.setup.degrees}": pipeline_tracks(fleet.members[0].price),
-        "Steps and exchanges": fleet.exchange.tracks if fleet.exchange else [],
-        "Faults": life.tracks(best["checkpoint_every"] * fleet.seconds, saving, (best["days"] or math.inf) * DAY_S),
-    }
-    return result, {title: tracks for title, tracks in panels.items() if tracks}
+    return result, _timeline_panels(best) if config.timeline else {}
 
 
-def shortfall(price: StepCost) -> str:
-    parts = ", ".join(f"{name} {size(amount)}" for name, amount in price.memory._asdict().items())
+def describe_shortfall(cost: StepCost) -> str:
+    parts = ", ".join(f"{name} {size(amount)}" for name, amount in cost.memory._asdict().items())
     return (
-        f"{price.setup.degrees} needs {size(price.memory_bytes)} of memory on a device that has "
-        f"{size(price.limit_bytes)}, and is {size(price.memory_bytes - price.limit_bytes)} short ({parts})."
+        f"{cost.setup.degrees} needs {size(cost.memory_bytes)} of memory on a device that has "
+        f"{size(cost.limit_bytes)}, and is {size(cost.memory_bytes - cost.limit_bytes)} short ({parts})."
     )
 
 
@@ -108,115 +104,152 @@ def _check_as_train_does(config: PlanConfig) -> None:
         wanted_sync(training)
 
 
-def _remedy(config: PlanConfig, price: StepCost) -> str:
-    state = price.memory.state
-    rest = price.memory_bytes - price.memory.state
-    if rest >= price.limit_bytes:
+def _remedy(config: PlanConfig, cost: StepCost) -> str:
+    unshardable_bytes = cost.memory_bytes - cost.memory.state
+    if unshardable_bytes >= cost.limit_bytes:
         return "Try devices with more memory, more --devices, or a shorter --seq-len."
-    devices = math.ceil(price.setup.degrees.size * state / (price.limit_bytes - rest))
+    devices = math.ceil(cost.setup.degrees.size * cost.memory.state / (cost.limit_bytes - unshardable_bytes))
     lora = "" if config.lora else ", or --lora"
     return f"Try about {devices:,} such devices{lora}. One process can also train from disk, which is not planned."
 
 
-def _saving(work: StepWorkload, cluster: Cluster) -> CheckpointCosts:
-    """An island's first process collects and writes a checkpoint. What its memory cannot hold waits for the disk."""
+def _describe_all(
+    config: PlanConfig, run: RunWorkload, fleets: list[PlannedFleet], faults: FaultTrace | None
+) -> list[_DescribedPlan]:
+    plans = []
+    lifetimes = {}  # Fleets that differ only in their layouts meet the same faults.
+    for fleet in fleets:
+        checkpoint = _checkpoint_costs(run.work, fleet.members[0].island.cluster)
+        partition = tuple((member.island.cluster, member.replicas) for member in fleet.members)
+        if partition not in lifetimes:
+            domains = _failure_domains(fleet)
+            lifetimes[partition] = simulate_lifetime(domains, checkpoint.writing_s, faults, config.spares, config.seed)
+        lifetime = lifetimes[partition]
+        plans.append(_DescribedPlan(_describe(config, run, fleet, lifetime, checkpoint), fleet, lifetime, checkpoint))
+    return plans
+
+
+def _checkpoint_costs(work: StepWorkload, cluster: Cluster) -> CheckpointCosts:
+    """An island's first rank collects and writes a checkpoint. What its memory cannot hold waits for the disk."""
     machine = cluster.groups[0].machine
-    num_bytes = 4 * work.trained * (1 + work.moments)
+    num_bytes = memory_model.checkpoint_bytes(work.num_trainable, work.num_state_tensors(is_sharded=False))
     collecting_s = num_bytes / (machine.memory_bytes_per_s / 2 if machine.is_cpu else machine.host_bytes_per_s)
     if cluster.devices > machine.devices:
-        collecting_s = max(collecting_s, num_bytes / machine.outside.bytes_per_s)
-    writing_s = max(num_bytes / machine.disk_bytes_per_s, collecting_s)
-    return CheckpointCosts(max(collecting_s, (num_bytes - machine.host_bytes) / machine.disk_bytes_per_s), writing_s)
+        collecting_s = max(collecting_s, num_bytes / machine.inter_node.bytes_per_s)
+    return CheckpointCosts(
+        blocked_s=max(collecting_s, (num_bytes - machine.host_bytes) / machine.disk_bytes_per_s),
+        writing_s=max(collecting_s, num_bytes / machine.disk_bytes_per_s),
+    )
 
 
-def _live(config: PlanConfig, fleet: PlannedFleet, saving: CheckpointCosts, faults: FaultTrace | None) -> RunLifetime:
-    islands: list[list[Machine]] = []
+def _failure_domains(fleet: PlannedFleet) -> list[list[Machine]]:
+    """The machines of each set of islands that fails as one."""
+    domains = []
     for member in fleet.members:
         machines = [group.machine for group in member.island.cluster.groups for _ in range(group.machines)]
-        islands += [machines] * member.homes
-    return live(islands, saving.writing_s, faults, config.spares, config.seed)
+        domains += [machines] * member.failure_domains
+    return domains
 
 
-def _lengths(config: PlanConfig, load: Workload, fleet: PlannedFleet) -> tuple[int, int]:
-    """As `train` counts its --steps, and in steps of the optimiser."""
+def _batch_shares(fleet: PlannedFleet) -> list[float]:
+    """Each failure domain's share of the batch."""
+    samples = []
+    for member in fleet.members:
+        samples += [member.island.batch_size * member.replicas / member.failure_domains] * member.failure_domains
+    return [count / sum(samples) for count in samples]
+
+
+def _step_counts(config: PlanConfig, run: RunWorkload, fleet: PlannedFleet) -> tuple[int, int]:
+    """The value of `train`'s --steps, and the number of optimizer steps."""
     if not (fleet.exchange and config.is_federated):
-        return load.steps, load.steps * len(variants(config.as_training()))
-    # train counts rounds, and every site has the whole batch.
-    every = fleet.exchange.choice.every
-    sites = 1 if config.data and not config.tokens else fleet.size
-    rounds = config.steps or math.ceil(load.steps / sites / every)
-    return rounds, rounds * every
+        return run.steps, run.steps * run.work.num_runs
+    # A federated run counts rounds, and every site has the whole batch.
+    steps_per_round = fleet.exchange.settings.every
+    num_sites = 1 if config.data and not config.tokens else fleet.size
+    num_rounds = config.steps or math.ceil(run.steps / num_sites / steps_per_round)
+    return num_rounds, num_rounds * steps_per_round
 
 
-def _remarks(
-    config: PlanConfig, load: Workload, cluster: Cluster, fleet: PlannedFleet, best: dict[str, Any]
-) -> Iterator[str]:
+def _remarks(config: PlanConfig, run: RunWorkload, cluster: Cluster, best: _DescribedPlan) -> Iterator[str]:
+    fleet = best.fleet
     machine = fleet.groups[0].machine
-    if best["devices"] < cluster.devices:
+    if best.description["devices"] < cluster.devices:
         yield f"The best plan uses only the {Cluster(tuple(fleet.groups))}. The others would slow it."
     if fleet.exchange and not machine.is_cpu:
         yield f"Islands talk through sockets, at an assumed {size(machine.socket.bytes_per_s)}/s at most."
-    if best["goodput"] < 0.9:
+    if best.description["goodput"] < 0.9:
         yield "Faults and checkpoints lower the goodput. It is a long run's mean, and a short run may meet no fault."
-    whole = cluster.devices // machine.devices * machine.devices
-    if len(cluster.groups) == config.first_islands == 1 and not config.degrees and 0 < whole < cluster.devices:
-        fewer = replace(cluster, groups=(MachineGroup(machine, whole),))
+    devices = cluster.devices // machine.devices * machine.devices
+    if len(cluster.groups) == config.first_islands == 1 and not config.degrees and 0 < devices < cluster.devices:
+        whole_machines = replace(cluster, groups=(MachineGroup(machine, devices),))
         with suppress(UserError):
-            other = min(rank_fleets(config, load.work, fewer, load.batch, None, True), key=lambda each: each.seconds)
+            other = rank_fleets(config, run.work, whole_machines, run.batch, None, may_divide=True)[0]
             if other.tightest.fits and other.seconds < fleet.seconds:
-                yield f"Whole machines are faster: with --devices {whole}, a step takes {duration(other.seconds)}."
+                yield f"Whole machines are faster: with --devices {devices}, a step takes {duration(other.seconds)}."
+
+
+def _timeline_panels(plan: _DescribedPlan) -> dict[str, list[Track]]:
+    fleet = plan.fleet
+    cost = fleet.members[0].cost
+    interval_s = plan.description["checkpoint_every"] * fleet.seconds
+    run_s = (plan.description["days"] or math.inf) * DAY_S
+    panels = {
+        f"The micro-batches of a step under {cost.setup.degrees}": pipeline_tracks(cost),
+        "Steps and exchanges": fleet.exchange.tracks if fleet.exchange else [],
+        "Faults": plan.lifetime.tracks(interval_s, plan.checkpoint, run_s),
+    }
+    return {title: tracks for title, tracks in panels.items() if tracks}
 
 
 def _describe(
-    config: PlanConfig, load: Workload, fleet: PlannedFleet, life: RunLifetime, saving: CheckpointCosts
+    config: PlanConfig, run: RunWorkload, fleet: PlannedFleet, lifetime: RunLifetime, checkpoint: CheckpointCosts
 ) -> dict[str, Any]:
-    first = fleet.members[0]
     tightest = fleet.tightest
     step_s = fleet.seconds
-    slowest = max((member.price for member in fleet.members), key=lambda price: price.seconds)
+    slowest = max((member.cost for member in fleet.members), key=lambda cost: cost.seconds)
     parts = slowest.parts | {"sync": max(step_s - slowest.seconds, 0.0)}
-    # Faults that strike all islands at once are not simulated, so a fleet saves as often as is nearly free.
-    longest_s = DAY_S if fleet.size == 1 else max(_FLEET_INTERVAL_S, 100 * saving.blocked_s)
-    every = config.checkpoint_every or life.best_interval(step_s, saving, longest_s)
-    rows = [each.island.rows * each.copies / each.homes for each in fleet.members for _ in range(each.homes)]
-    goodput = life.goodput(
-        [own / sum(rows) for own in rows], every * step_s, saving, config.failure_timeout + step_s / 2
-    )
 
-    steps, all_steps = _lengths(config, load, fleet)
-    days = all_steps * step_s / goodput / DAY_S if goodput else None
-    spare = fleet.groups[0].machine
+    # Faults that strike all islands at once are not simulated, so a fleet saves as often as is nearly free.
+    max_interval_s = DAY_S if fleet.size == 1 else max(_FLEET_INTERVAL_S, 100 * checkpoint.blocked_s)
+    every = config.checkpoint_every or lifetime.best_interval(step_s, checkpoint, max_interval_s)
+    goodput = lifetime.goodput(_batch_shares(fleet), every * step_s, checkpoint, config.failure_timeout + step_s / 2)
+    steps, optimizer_steps = _step_counts(config, run, fleet)
+    days = optimizer_steps * step_s / goodput / DAY_S if goodput else None
+
+    machine = fleet.groups[0].machine
     devices = sum(group.devices for group in fleet.groups)
-    hourly = sum(g.devices * g.machine.price for g in fleet.groups) + (config.spares or 0) * spare.devices * spare.price
-    run = {"batch": load.batch, "seq_len": load.seq_len} | (
-        {} if config.data and not (config.tokens or config.is_federated) else {"steps": steps}
-    )
-    if (config.faults or devices > spare.devices) and every < steps and not config.is_federated:
-        run["checkpoint_every"] = every
+    hourly_price = sum(group.devices * group.machine.price for group in fleet.groups)
+    hourly_price += (config.spares or 0) * machine.devices * machine.price
+
+    filled_in = {"batch": run.batch, "seq_len": run.seq_len}
+    if not config.data or config.tokens or config.is_federated:
+        filled_in["steps"] = steps
+    if (config.faults or devices > machine.devices) and every < steps and not config.is_federated:
+        filled_in["checkpoint_every"] = every
     return {
-        "layout": str(first.price.setup.degrees),
+        "layout": str(fleet.members[0].cost.setup.degrees),
         "step_seconds": step_s,
         "memory_bytes": round(tightest.memory_bytes),
         "devices": devices,
         "fits": tightest.fits,
         "memory": {name: round(amount) for name, amount in tightest.memory._asdict().items()},
         "seconds": {name: seconds for name, seconds in parts.items() if seconds > 0},
-        "tokens_per_second": load.batch * load.work.row * (fleet.size if config.is_federated else 1) / step_s,
+        "tokens_per_second": run.batch * run.work.mean_length * (fleet.size if config.is_federated else 1) / step_s,
         "goodput": goodput,
         "checkpoint_every": every,
-        "faults_per_day": life.losses / life.length_s * DAY_S,
+        "faults_per_day": lifetime.num_faults / lifetime.length_s * DAY_S,
         "days": days,
-        "cost": days * 24 * hourly if days and hourly else None,
-        "sync": str(fleet.exchange.choice) if fleet.exchange else None,
+        "cost": days * 24 * hourly_price if days and hourly_price else None,
+        "sync": str(fleet.exchange.settings) if fleet.exchange else None,
         "islands": [
             {
                 "hardware": str(member.island.cluster),
-                "count": member.copies,
-                "rows": member.island.rows,
-                "micro_batches": member.price.setup.batches,
-                "options": commands.pinned(config, load.work, member),
+                "count": member.replicas,
+                "rows": member.island.batch_size,
+                "micro_batches": member.cost.setup.num_micro_batches,
+                "options": commands.pinned_options(config, run.work, member),
             }
             for member in fleet.members
         ],
-        "command": commands.train_commands(config, load.work, fleet, run),
+        "command": commands.train_commands(config, run.work, fleet, filled_in),
     }

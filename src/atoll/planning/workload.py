@@ -1,4 +1,4 @@
-"""From the options to the work of a step, and the run's length."""
+"""Turns the options into the work of a step and the length of the run."""
 
 import math
 from dataclasses import dataclass
@@ -6,15 +6,16 @@ from dataclasses import dataclass
 from atoll.config.options import make
 from atoll.config.plan import PlanConfig
 from atoll.config.train import TrainConfig
-from atoll.planning.cost.setup import StepWorkload
+from atoll.planning.cost.setup import DEFAULT_OPTIMIZER_STATES, StepWorkload
 from atoll.planning.hardware.machines import Cluster
 from atoll.planning.shape import ModelShape
+from atoll.training.sweep_runs import variants
 
-_USUAL_ROW = 2048
-_FEWEST_ROWS = 8
+_DEFAULT_SEQ_LEN = 2048
+_MIN_DEFAULT_BATCH = 8
 _TOKENS_PER_PARAMETER = 20
 _COMPILED_FROM_S = 1800
-_READING = (
+_DATA_OPTIONS = (
     "model",
     "base",
     "add_tokens",
@@ -35,7 +36,7 @@ _READING = (
 
 
 @dataclass(frozen=True)
-class Workload:
+class RunWorkload:
     work: StepWorkload
     batch: int
     seq_len: int
@@ -43,48 +44,75 @@ class Workload:
     notes: list[str]
 
 
-def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> Workload:
-    batch = config.batch or max(_FEWEST_ROWS, cluster.devices)
-    notes = []
+def find_workload(config: PlanConfig, shape: ModelShape, cluster: Cluster) -> RunWorkload:
+    batch = config.batch or max(_MIN_DEFAULT_BATCH, cluster.devices)
     if config.data:
         from atoll.training.job import prepare_job
 
-        job = prepare_job(
-            make(TrainConfig, {name: getattr(config, name) for name in _READING} | {"batch": batch}), weights=False
-        )
+        options = {name: getattr(config, name) for name in _DATA_OPTIONS} | {"batch": batch}
+        job = prepare_job(make(TrainConfig, options), weights=False)
         lengths = job.corpus.lengths.astype(float)
         batch = job.order.batch
         seq_len = job.inputs.reading.seq_len
-        row = float(lengths.mean())
-        reach = float(lengths @ lengths / lengths.sum())
-        longest = int(lengths.max())
+        mean_length = float(lengths.mean())
+        token_weighted_length = float(lengths @ lengths / lengths.sum())
+        max_length = int(lengths.max())
         steps = job.steps
     else:
-        row = reach = longest = seq_len = config.seq_len or min(_USUAL_ROW, shape.positions)
-        steps = config.steps or math.ceil(_TOKENS_PER_PARAMETER * shape.parameters / (batch * row))
+        seq_len = config.seq_len or min(_DEFAULT_SEQ_LEN, shape.max_positions)
+        mean_length = token_weighted_length = max_length = seq_len
+        steps = config.steps or math.ceil(_TOKENS_PER_PARAMETER * shape.num_parameters / (batch * seq_len))
     if config.tokens:
-        steps = math.ceil(config.tokens / (batch * row))
-    elif not (config.data or config.steps):
+        steps = math.ceil(config.tokens / (batch * mean_length))
+
+    flops = sum(group.devices * group.machine.matmul_flops for group in cluster.groups)
+    is_long = 6 * shape.num_parameters * steps * batch * mean_length / flops > _COMPILED_FROM_S
+    is_zeroth_order = config.optimizer == "zo"
+    work = StepWorkload(
+        shape,
+        mean_length,
+        token_weighted_length,
+        max_length,
+        lora_rank=config.lora or 0,
+        trains_embeddings=config.train_embeddings or not config.lora,
+        is_zeroth_order=is_zeroth_order,
+        num_optimizer_states=_num_optimizer_states(config),
+        num_runs=len(variants(config.as_training())) if config.sweep else 1,
+        has_reference=_has_reference(config),
+        has_dropout=shape.has_dropout and config.dropout and not is_zeroth_order,
+        is_compiled=config.compile == "always" or (config.compile == "auto" and is_long and not config.memory),
+        has_balance_loss=shape.has_balance_loss and config.balance != "none" and not is_zeroth_order,
+    )
+    return RunWorkload(work, batch, seq_len, steps, _notes(config, shape, batch, seq_len))
+
+
+def _num_optimizer_states(config: PlanConfig) -> int:
+    # Loading an optimizer or an objective imports torch, which a plan with the defaults does without.
+    if config.optimizer == TrainConfig.optimizer:
+        return DEFAULT_OPTIMIZER_STATES
+    from atoll.training.optim.base import make_optimizer
+
+    return len(make_optimizer(config).state_names)
+
+
+def _has_reference(config: PlanConfig) -> bool:
+    if config.objective == TrainConfig.objective:
+        return False
+    from atoll.training.objectives.base import make_objective
+
+    return make_objective(config).needs_reference
+
+
+def _notes(config: PlanConfig, shape: ModelShape, batch: int, seq_len: int) -> list[str]:
+    notes = []
+    if not (config.tokens or config.data or config.steps):
         notes.append(
             f"The run has {_TOKENS_PER_PARAMETER} tokens for each parameter. --tokens or --steps changes that."
         )
-    if not config.batch and batch > _FEWEST_ROWS:
-        notes.append("A step has one row for each device. --batch changes that.")
-    if seq_len > shape.positions:
-        notes.append(f"The model has only {shape.positions:,} positions, so train would refuse rows this long.")
-
-    flops = sum(group.devices * group.machine.product_flops for group in cluster.groups)
-    is_long = 6 * shape.parameters * steps * batch * row / flops > _COMPILED_FROM_S
-    work = StepWorkload(
-        shape,
-        row,
-        reach,
-        longest,
-        lora=config.lora or 0,
-        trains_ends=config.train_embeddings or not config.lora,
-        optimizer=config.optimizer,
-        has_dropout=shape.has_dropout and config.dropout and config.optimizer != "zo",
-        is_compiled=config.compile == "always" or (config.compile == "auto" and is_long and not config.memory),
-        balances=shape.balances and config.balance != "none" and config.optimizer != "zo",
-    )
-    return Workload(work, batch, seq_len, steps, notes)
+    if not config.batch and batch > _MIN_DEFAULT_BATCH:
+        notes.append("A step has one sample for each device. --batch changes that.")
+    if seq_len > shape.max_positions:
+        notes.append(
+            f"The model has only {shape.max_positions:,} positions, so train would refuse sequences this long."
+        )
+    return notes

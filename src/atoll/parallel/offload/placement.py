@@ -5,6 +5,13 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
+from atoll.core.memory_model import (
+    FP32_BYTES,
+    block_input_bytes,
+    fp32_tensor_bytes,
+    frozen_weight_bytes,
+    trained_weight_bytes,
+)
 from atoll.models.footprint import ActivationFootprint
 from atoll.parallel.offload.units import TILE_ROWS, OffloadUnits
 from atoll.parallel.offload.vocabulary_tiles import CHUNK_TOKENS
@@ -51,14 +58,13 @@ class MemoryDemand:
         return sum(unit.size() - unit.size(trained_only=True) for unit in self.units.all)
 
     def state_bytes(self, placement: OffloadPlacement) -> dict[Tier, int]:
-        trained_bytes = 4 * self.units.layout.size
+        num_trained = self.units.layout.size
         by_tier = dict.fromkeys(get_args(Tier), 0)
-        by_tier[placement.weights] += trained_bytes * (1 + self.copies)
-        if self.work == "backward":
-            by_tier[placement.weights] += trained_bytes
-        by_tier[placement.optimizer] += trained_bytes * self.moments
+        by_tier[placement.weights] += trained_weight_bytes(num_trained, has_gradient=self.work == "backward")
+        by_tier[placement.weights] += fp32_tensor_bytes(num_trained, self.copies)
+        by_tier[placement.optimizer] += fp32_tensor_bytes(num_trained, self.moments)
         if placement.frozen != "disk":  # On disk, they are read from the model's own files.
-            by_tier[placement.frozen] += 4 * self.frozen_values
+            by_tier[placement.frozen] += frozen_weight_bytes(self.frozen_values, FP32_BYTES)
         return by_tier
 
     def activation_bytes(self, placement: OffloadPlacement) -> int:
@@ -73,7 +79,7 @@ class MemoryDemand:
         if self.work != "backward" or placement.activations == "kept":
             return 0
         if placement.activations == "recomputed":
-            return 4 * placement.round_tokens * self._hidden_size * len(self.units.blocks)
+            return block_input_bytes(self._hidden_size) * placement.round_tokens * len(self.units.blocks)
         return self.activation_bytes(placement) + 4 * placement.round_tokens * self.units.head[-1].rows.stop
 
     def need(self, placement: OffloadPlacement) -> tuple[int, int]:
@@ -94,7 +100,7 @@ class MemoryDemand:
         in_block += 8 * max(len(span) for unit in units.blocks for span in unit.spans)
         in_head = 4 * min(TILE_ROWS, units.head[-1].rows.stop) * min(CHUNK_TOKENS, placement.round_tokens) * 4
 
-        per_token = 4 * self._hidden_size * (7 if has_backward else 6)
+        per_token = block_input_bytes(self._hidden_size) * (7 if has_backward else 6)
         if self.has_masks:
             per_token += 8 * self.longest_row
 

@@ -1,6 +1,7 @@
-"""The time of one block, and of the head, for one micro-batch on one process."""
+"""The time of one block, and of the head, for one micro-batch on one rank."""
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -9,165 +10,214 @@ from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.hardware.machines import Machine
 
 _ATTENTION_BACKWARD = 2.5
-"""It makes the scores again."""
+"""Attention's backward time over its forward time. It recomputes the scores."""
 _PYTHON_BACKWARD = 1.5
 _CAUSAL_RING = 0.75
-"""Late keys need not go all the way round."""
+"""Late keys need not go all the way round the ring."""
 _ATTENTION_TILE = 256
 """A causal kernel skips whole tiles only."""
 
 
 class PassTimes(NamedTuple):
-    """In seconds. `weights` is the part of backward that a schedule may put off."""
+    """The seconds of the forward and backward passes."""
 
     forward: float
     backward: float
     weights: float
+    """The weight gradients, which a pipeline schedule may defer. `backward` is without them."""
 
 
 class BlockCost(NamedTuple):
     passes: PassTimes
-    """With recomputation, and with the waits for the block's own transfers."""
-    useful_s: float
+    """They include recomputation, and the waits for the block's own collectives."""
+    compute_s: float
     recompute_s: float
     waits: dict[str, float]
+    """The exposed time of collectives, by dimension of the layout."""
     num_bytes: float
 
 
-class _Key(NamedTuple):
-    """All of a setup that a block's time depends on."""
+class _BlockKey(NamedTuple):
+    """All of a `Setup` that a block's time depends on."""
 
     tp: int
     cp: int
     ep: int
     recompute: float
     overlap: str
-    sequence: bool
+    sequence_parallel: bool
     cp_method: str
-    casts: bool
+    casts_weights: bool
 
 
-def price_block(work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine, tokens: float) -> BlockCost:
-    degrees = setup.degrees
-    casts = setup.degrees.size == 1 and machine.itemsize < 4 and not work.lora
-    options = setup.recompute, setup.overlap, setup.sequence, setup.cp_method, casts
-    return _block(work, island, _Key(degrees.tp, setup.row_parts, degrees.ep, *options), machine, tokens)
+class _ComputeTimes(NamedTuple):
+    passes: PassTimes
+    attention_s: float
+    experts_s: float
+    """Like `attention_s`, a part of the forward pass."""
 
 
-def price_head(work: StepWorkload, machine: Machine, tokens: float, parts: int) -> PassTimes:
-    """With the loss, of which there are fp32 logits."""
-    shape = work.shape
-    columns = work.shape.vocabulary / parts
-    product_s = _product_s(machine, tokens, shape.width, columns, 1)
-    loss_s = (1 + machine.eager_passes) * 4 * tokens * columns / machine.memory_bytes_per_s
-    if work.optimizer == "zo":
-        return PassTimes(2 * product_s + loss_s, 0.0, 0.0)
-    adding_s = 8 * shape.width * columns / machine.memory_bytes_per_s
-    return PassTimes(product_s + loss_s, product_s + (product_s + adding_s) * work.trains_ends, 0.0)
+class _Collective(NamedTuple):
+    dimension: str
+    forward: Transfer
+    backward: Transfer
+    overlapping_s: float
+    """The forward compute that can run beside it."""
+    max_hidden_share: float
 
 
-def _product_s(machine: Machine, tokens: float, outer: float, inner: float, copies: float) -> float:
-    moved = machine.itemsize * (copies * outer * inner + tokens * (outer + inner))
-    return 2 * tokens * outer * inner / machine.product_flops + moved / machine.memory_bytes_per_s
+def block_cost(work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine, tokens: float) -> BlockCost:
+    key = _BlockKey(
+        tp=setup.degrees.tp,
+        cp=setup.sequence_parts,
+        ep=setup.degrees.ep,
+        recompute=setup.recompute,
+        overlap=setup.overlap,
+        sequence_parallel=setup.sequence_parallel,
+        cp_method=setup.cp_method,
+        casts_weights=setup.degrees.size == 1 and machine.itemsize < 4 and not work.lora_rank,
+    )
+    return _block_cost(work, island, key, machine, tokens)
+
+
+def head_times(work: StepWorkload, machine: Machine, tokens: float, num_shards: int) -> PassTimes:
+    """They include the loss, which is computed from fp32 logits."""
+    hidden_size = work.shape.hidden_size
+    vocab_shard = work.shape.vocab_size / num_shards
+    matmul_s = _matmul_s(machine, tokens, hidden_size, vocab_shard, 1)
+    loss_s = (1 + machine.eager_passes) * 4 * tokens * vocab_shard / machine.memory_bytes_per_s
+    if work.is_zeroth_order:
+        return PassTimes(2 * matmul_s + loss_s, 0.0, 0.0)
+    backward_s = matmul_s
+    if work.trains_embeddings:
+        accumulate_s = 8 * hidden_size * vocab_shard / machine.memory_bytes_per_s
+        backward_s += matmul_s + accumulate_s
+    return PassTimes(matmul_s + loss_s, backward_s, 0.0)
+
+
+def _matmul_s(machine: Machine, tokens: float, outer: float, inner: float, weight_reads: float) -> float:
+    num_bytes = machine.itemsize * (weight_reads * outer * inner + tokens * (outer + inner))
+    return 2 * tokens * outer * inner / machine.matmul_flops + num_bytes / machine.memory_bytes_per_s
 
 
 @lru_cache(maxsize=1 << 14)
-def _block(work: StepWorkload, island: IslandHardware, key: _Key, machine: Machine, tokens: float) -> BlockCost:
-    (forward_s, backward_s, weights_s), attention_s, experts_s = _compute(work, key, machine, tokens)
-    again = 1.0 if work.optimizer == "zo" else key.recompute
-    there = forward_s
-    back = (backward_s + weights_s) * (work.optimizer != "zo")
+def _block_cost(
+    work: StepWorkload, island: IslandHardware, key: _BlockKey, machine: Machine, tokens: float
+) -> BlockCost:
+    compute = _compute_times(work, key, machine, tokens)
+    forward_s, backward_s, weights_s = compute.passes
+    recompute_s = key.recompute * forward_s
+    collectives = _collectives(work, island, key, machine, tokens, compute)
     waits = {}
-    sent = 0.0
-    passes = [forward_s * (1 + (work.optimizer == "zo")), 0.0, 0.0]
-    if work.optimizer != "zo":
-        passes[1:] = backward_s + again * forward_s, weights_s
-    for name, onward, returning, cover in _transfers(work, island, key, machine, tokens):
-        covers = {"attention": attention_s, "experts": experts_s, "block": forward_s, "nothing": 0.0}[cover]
-        share = 1.0 if cover == "attention" or key.overlap == "ladder" else machine.hidden_share
-        first_s, last_s = (
-            each.beyond(min(factor * covers, share * each.seconds), machine)
-            for each, factor in ((onward, 1), (returning, 1.5))
-        )
-        if work.optimizer == "zo":
-            passes[0] += 2 * first_s
-            waits[name] = 2 * first_s
-            sent = sent + 2 * onward.num_bytes
-            continue
-        passes[0], passes[1] = passes[0] + first_s, passes[1] + again * first_s + last_s
-        waits[name] = (1 + again) * first_s + last_s
-        sent += (1 + again) * onward.num_bytes + returning.num_bytes
-    return BlockCost(PassTimes(*passes), there + (back or there), key.recompute * forward_s, waits, sent)
+    num_bytes = 0.0
+
+    if work.is_zeroth_order:  # Two forward passes, and no backward pass.
+        both_s = 2 * forward_s
+        for collective in collectives:
+            waits[collective.dimension] = 2 * _exposed_s(collective, machine)[0]
+            both_s += waits[collective.dimension]
+            num_bytes += 2 * collective.forward.num_bytes
+        return BlockCost(PassTimes(both_s, 0.0, 0.0), 2 * forward_s, recompute_s, waits, num_bytes)
+
+    compute_s = forward_s + (backward_s + weights_s)
+    backward_s += recompute_s
+    for collective in collectives:
+        forward_wait_s, backward_wait_s = _exposed_s(collective, machine)
+        forward_s += forward_wait_s
+        backward_s = backward_s + key.recompute * forward_wait_s + backward_wait_s
+        waits[collective.dimension] = (1 + key.recompute) * forward_wait_s + backward_wait_s
+        num_bytes += (1 + key.recompute) * collective.forward.num_bytes + collective.backward.num_bytes
+    return BlockCost(PassTimes(forward_s, backward_s, weights_s), compute_s, recompute_s, waits, num_bytes)
 
 
-def _compute(work: StepWorkload, key: _Key, machine: Machine, tokens: float) -> tuple[PassTimes, float, float]:
-    """With the forward times of attention and of the experts."""
+def _exposed_s(collective: _Collective, machine: Machine) -> tuple[float, float]:
+    """In the forward pass, and in the backward pass."""
+
+    def exposed(transfer: Transfer, overlapping_s: float) -> float:
+        return transfer.exposed_s(min(overlapping_s, collective.max_hidden_share * transfer.seconds), machine)
+
+    forward_s = exposed(collective.forward, collective.overlapping_s)
+    return forward_s, exposed(collective.backward, 1.5 * collective.overlapping_s)
+
+
+def _compute_times(work: StepWorkload, key: _BlockKey, machine: Machine, tokens: float) -> _ComputeTimes:
     shape = work.shape
-    rate = machine.memory_bytes_per_s
-    parts = 2 if key.overlap in ("halves", "tiles") else 1
-    products_s = experts_s = held = sides = 0.0
-    for each in shape.matrices:
-        inner = each.part(key.tp)
-        copies = each.copies / (key.ep if each.is_expert else 1)
-        seconds = _product_s(machine, tokens * each.uses, each.outer, inner, parts * copies)
-        products_s = products_s + seconds
-        experts_s = experts_s + seconds * each.is_expert
-        held += copies * each.outer * inner
-        sides += each.uses * (inner + each.outer / (key.tp if key.sequence and not each.is_expert else 1))
-    passes = machine.compiled_passes if work.is_compiled else machine.eager_passes
-    pointwise_s = passes * machine.itemsize * tokens * sides / rate
-    products_s += key.casts * 6 * held / rate
+    bandwidth = machine.memory_bytes_per_s
+    num_parts = 2 if key.overlap in ("halves", "tiles") else 1
+    matmuls_s = 0.0
+    experts_s = 0.0
+    num_weights = 0.0
+    activation_width = 0.0  # A token's inputs and outputs of all matrices.
+    for matrix in shape.matrices:
+        inner = matrix.inner_shard(key.tp)
+        count = matrix.count / (key.ep if matrix.is_expert else 1)
+        seconds = _matmul_s(machine, tokens * matrix.uses, matrix.outer, inner, num_parts * count)
+        matmuls_s += seconds
+        if matrix.is_expert:
+            experts_s += seconds
+        num_weights += count * matrix.outer * inner
+        outer_shards = key.tp if key.sequence_parallel and not matrix.is_expert else 1
+        activation_width += matrix.uses * (inner + matrix.outer / outer_shards)
+    if key.casts_weights:
+        matmuls_s += 6 * num_weights / bandwidth
+
+    memory_passes = machine.compiled_passes if work.is_compiled else machine.eager_passes
+    pointwise_s = memory_passes * machine.itemsize * tokens * activation_width / bandwidth
     adapters_s = 0.0
-    if work.lora:
-        adapters_s = (
-            2 * tokens * work.lora * sides / machine.product_flops + 2 * machine.itemsize * tokens * sides / rate
-        )
+    if work.lora_rank:
+        adapters_s = 2 * tokens * work.lora_rank * activation_width / machine.matmul_flops
+        adapters_s += 2 * machine.itemsize * tokens * activation_width / bandwidth
 
-    pairs = min(shape.pairs(work.reach) + _ATTENTION_TILE / 2, 2 * shape.pairs(work.reach))
-    attention_s = 4 * tokens * pairs * shape.widths(key.tp)[0] / machine.attention_flops
-    attention_s *= machine.ring_slowdown if key.cp > 1 else 1
-    forward_s = products_s + adapters_s + pointwise_s + attention_s
-    backward_s = products_s + adapters_s + 2 * pointwise_s + _ATTENTION_BACKWARD * attention_s
-    weights_s = adapters_s if work.lora else products_s + parts * 8 * held / rate
-
-    python_s = machine.block_s * parts * (1 + shape.sparse_share * shape.experts / key.ep / 8 + bool(work.lora))
-    if machine.is_cpu:
-        return (
-            PassTimes(forward_s + python_s, backward_s + _PYTHON_BACKWARD * python_s, weights_s),
-            attention_s,
-            experts_s,
-        )
-    # An accelerator computes while Python queues the next kernels.
-    backward_s = max(backward_s, _PYTHON_BACKWARD * python_s - weights_s)
-    return PassTimes(max(forward_s, python_s), backward_s, weights_s), attention_s, experts_s
-
-
-def _transfers(
-    work: StepWorkload, island: IslandHardware, key: _Key, machine: Machine, tokens: float
-) -> list[tuple[str, Transfer, Transfer, str]]:
-    """Each dimension's, in forward and in backward, and what it can hide behind."""
-    shape = work.shape
-    hidden = tokens * work.shape.width * machine.itemsize
-    found = []
-    if key.tp > 1:
-        both = island.team(machine, key.tp, 1).all_reduce(hidden).times(2)
-        found.append(("tp", both, both, "nothing" if key.overlap == "none" else "block"))
-    if key.ep > 1:
-        elsewhere = shape.experts - shape.experts / key.ep
-        reached = 1 - math.prod(
-            max(elsewhere - n, 0) / (shape.experts - n) for n in range(min(shape.top_experts, shape.experts))
-        )
-        trips = island.team(machine, key.ep, key.tp).all_to_all(hidden * reached).times(2 * shape.sparse_share)
-        found.append(("ep", trips, trips, "experts"))
+    mean_keys = shape.mean_keys(work.token_weighted_length)
+    computed_keys = min(mean_keys + _ATTENTION_TILE / 2, 2 * mean_keys)
+    attention_s = 4 * tokens * computed_keys * shape.query_width(key.tp) / machine.attention_flops
     if key.cp > 1:
-        team, (queries, keys) = island.team(machine, key.cp, key.tp * key.ep), shape.widths(key.tp)
-        size = tokens * machine.itemsize * sum(share for _, share in shape.windows)
-        seen = _CAUSAL_RING * min(4 * shape.pairs(work.reach) / work.reach, 1.0)
-        ring = team.ring(2 * (queries if key.cp_method == "token-ring" else keys) * size * seen)
-        trades = team.all_to_all(2 * (queries / key.cp + max(keys / key.cp, shape.head_size)) * size)
-        may_trade = key.cp_method == "auto" and keys % (key.cp * shape.head_size) == 0
-        if "ulysses" in key.cp_method or (may_trade and 2 * trades.num_bytes < 3 * ring.num_bytes):
-            found.append(("cp", trades, trades, "nothing"))
+        attention_s *= machine.ring_slowdown
+
+    forward_s = matmuls_s + adapters_s + pointwise_s + attention_s
+    backward_s = matmuls_s + adapters_s + 2 * pointwise_s + _ATTENTION_BACKWARD * attention_s
+    weights_s = adapters_s if work.lora_rank else matmuls_s + num_parts * 8 * num_weights / bandwidth
+
+    relative_calls = 1 + shape.moe_share * shape.num_experts / key.ep / 8 + (1 if work.lora_rank else 0)
+    python_s = machine.block_overhead_s * num_parts * relative_calls
+    if machine.is_cpu:
+        forward_s += python_s
+        backward_s += _PYTHON_BACKWARD * python_s
+    else:  # An accelerator computes while Python queues the next kernels.
+        forward_s = max(forward_s, python_s)
+        backward_s = max(backward_s, _PYTHON_BACKWARD * python_s - weights_s)
+    return _ComputeTimes(PassTimes(forward_s, backward_s, weights_s), attention_s, experts_s)
+
+
+def _collectives(
+    work: StepWorkload, island: IslandHardware, key: _BlockKey, machine: Machine, tokens: float, compute: _ComputeTimes
+) -> Iterator[_Collective]:
+    shape = work.shape
+    hidden_bytes = tokens * shape.hidden_size * machine.itemsize
+    hidden_share = 1.0 if key.overlap == "ladder" else machine.hidden_share
+    if key.tp > 1:
+        all_reduces = island.links(machine, key.tp, 1).all_reduce(hidden_bytes).times(2)
+        overlapping_s = 0.0 if key.overlap == "none" else compute.passes.forward
+        yield _Collective("tp", all_reduces, all_reduces, overlapping_s, hidden_share)
+    if key.ep > 1:
+        # A token is sent to a rank if it chooses any of that rank's experts.
+        on_other_ranks = shape.num_experts - shape.num_experts / key.ep
+        choices = range(min(shape.experts_per_token, shape.num_experts))
+        sent_share = 1 - math.prod(max(on_other_ranks - n, 0) / (shape.num_experts - n) for n in choices)
+        dispatch = island.links(machine, key.ep, key.tp).all_to_all(hidden_bytes * sent_share)
+        both_ways = dispatch.times(2 * shape.moe_share)
+        yield _Collective("ep", both_ways, both_ways, compute.experts_s, hidden_share)
+    if key.cp > 1:
+        links = island.links(machine, key.cp, key.tp * key.ep)
+        query_width = shape.query_width(key.tp)
+        kv_width = shape.kv_width(key.tp)
+        column_bytes = tokens * machine.itemsize * shape.softmax_share
+        length = work.token_weighted_length
+        sent_share = _CAUSAL_RING * min(4 * shape.mean_keys(length) / length, 1.0)
+        ring = links.ring(2 * (query_width if key.cp_method == "token-ring" else kv_width) * column_bytes * sent_share)
+        ulysses = links.all_to_all(2 * (query_width / key.cp + max(kv_width / key.cp, shape.head_dim)) * column_bytes)
+        may_use_ulysses = key.cp_method == "auto" and kv_width % (key.cp * shape.head_dim) == 0
+        if "ulysses" in key.cp_method or (may_use_ulysses and 2 * ulysses.num_bytes < 3 * ring.num_bytes):
+            yield _Collective("cp", ulysses, ulysses, 0.0, hidden_share)
         else:
-            found.append(("cp", ring, ring.times(2), "attention"))
-    return found
+            yield _Collective("cp", ring, ring.times(2), compute.attention_s, 1.0)

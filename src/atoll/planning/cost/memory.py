@@ -1,19 +1,18 @@
-"""One process's peak memory."""
+"""A training rank's peak memory. The arithmetic that it shares with the trainer is in `core/memory_model.py`."""
 
-from collections.abc import Callable
+import math
 from functools import lru_cache
 from typing import NamedTuple
 
+from atoll.core import memory_model
+from atoll.core.memory_model import FP32_BYTES, StateShards
 from atoll.parallel.pipeline import formulas
 from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.hardware.machines import Machine
 
-_CPU_RUNTIME_BYTES, _ACCELERATOR_RUNTIME_BYTES = 420e6, 1.5e9
-"""Python and its libraries; or the device's context and the collectives' buffers."""
-_GAPS = 1.1
+_FRAGMENTATION = 1.1
 """An allocator cannot use every byte between activations."""
-_CHUNK_LOGITS = 2**23
-_CHUNK_TOKENS = 256
+_SPLIT_BACKWARD_SCHEDULES = ("zero-bubble", "v-half", "v-min")
 
 
 class MemoryBreakdown(NamedTuple):
@@ -25,107 +24,159 @@ class MemoryBreakdown(NamedTuple):
     runtime: float
 
 
-class MemoryNeeds(NamedTuple):
-    """Of a rank of the pipeline."""
+class RankMemory(NamedTuple):
+    """A pipeline rank's memory, as a function of how many blocks it holds."""
 
     fixed: MemoryBreakdown
     per_block: MemoryBreakdown
 
-    def of(self, blocks: int) -> MemoryBreakdown:
-        (state, activations, buffers, runtime), each = self.fixed, self.per_block
+    def with_blocks(self, num_blocks: int) -> MemoryBreakdown:
+        fixed, per_block = self
         return MemoryBreakdown(
-            state + blocks * each[0], activations + blocks * each[1], buffers + blocks * each[2], runtime
+            fixed.state + num_blocks * per_block.state,
+            fixed.activations + num_blocks * per_block.activations,
+            fixed.buffers + num_blocks * per_block.buffers,
+            fixed.runtime,
         )
 
-
-def runtime_bytes(machine: Machine) -> float:
-    return _CPU_RUNTIME_BYTES if machine.is_cpu else _ACCELERATOR_RUNTIME_BYTES
-
-
-@lru_cache(maxsize=1 << 10)
-def _alive(kind: str, ranks: int, batches: int, chunks: int) -> tuple[float, ...]:
-    """For how many micro-batches each rank holds its blocks' activations."""
-    peak = formulas.peak(kind, ranks, batches, chunks)
-    if kind == "1f1b" or (kind == "interleaved" and chunks == 1):
-        return tuple(min(peak, ranks - rank) for rank in range(ranks))
-    if kind == "interleaved":
-        first = formulas.peak(kind, ranks, max(batches, 2 * ranks), chunks)
-        return tuple(min(peak, first - 2 * rank) / chunks for rank in range(ranks))
-    return (peak / chunks,) * ranks
+    def max_blocks(self, limit_bytes: float) -> float:
+        return (limit_bytes - sum(self.fixed)) // sum(self.per_block)
 
 
-def needs(work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine) -> Callable[[int], MemoryNeeds]:
-    """By rank of the pipeline."""
-    shape = work.shape
-    degrees = setup.degrees
-    size = machine.itemsize
-    chunks = len(setup.owners) // setup.degrees.pp
-    tokens = max(-(-setup.own_rows(island) // setup.batches) * work.row, work.longest_row) / setup.row_parts
-    kept, inputs, widest = _per_token(work, size, degrees.tp, setup.sequence)
-    dense = shape.values(degrees.tp, False)
-    experts = shape.values(degrees.tp, True) / degrees.ep
-    state = _state(work, setup, size, dense, not work.lora)
-    state += _state(work, setup, size, experts, not work.lora, degrees.ep)
-    state += (8 + (8 + 4 * work.moments) / degrees.sharers) * work.adapter_values(degrees.tp)
+class PipelineMemory:
+    """The memory of each pipeline rank under one setup, on one kind of machine."""
 
-    end = shape.vocabulary * shape.width / degrees.tp / (degrees.pp if setup.spread else 1)
-    end_state = _state(work, setup, size, end, work.trains_ends)
-    other_state = 16 * shape.loose_values / degrees.pp
-    other_state += 4 * work.trained * work.copies * (degrees.size == 1)
+    def __init__(self, work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine) -> None:
+        self._work = work
+        self._setup = setup
+        self._machine = machine
+        shape = work.shape
+        degrees = setup.degrees
+        tokens = setup.max_tokens(work, island)
 
-    # Two units are whole at a time, and a gradient is summed while the next is made.
-    whole = 2 * size * (setup.weight_shards > 1) + 8 * (setup.gradient_shards > 1 and not work.lora)
-    staying = (setup.pipeline == "breadth-first" and degrees.pp > 1) * whole / 2 * (dense + experts) / chunks
-    columns = end / shape.width
-    chunk = max(_CHUNK_TOKENS, _CHUNK_LOGITS / columns) * (1 if machine.is_cpu else 8)
-    logits = min(chunk, tokens) * columns * (4 + size)
+        dense = shape.dense_weights(degrees.tp)
+        experts = shape.expert_weights(degrees.tp)
+        trains_blocks = not work.lora_rank
+        self._block_weights = dense + experts / degrees.ep
+        self._block_state = self._state_bytes(dense, trains_blocks, setup.shards)
+        self._block_state += self._state_bytes(experts, trains_blocks, setup.shards.for_experts(degrees.ep))
+        self._block_state += self._adapter_state_bytes()
 
-    is_zo = work.optimizer == "zo"
-    alive = _alive(setup.pipeline, degrees.pp, setup.batches, chunks)
-    each = 0.0 if is_zo else _GAPS * tokens * (inputs if setup.recompute else kept)
-    working = _GAPS * tokens * (widest + (inputs if is_zo else kept * bool(setup.recompute)))
-    # What is put off needs each product's input and the gradient of its output.
-    puts_off = setup.pipeline in ("zero-bubble", "v-half", "v-min") and degrees.pp > 1 and not is_zo
-    put_off = puts_off * _GAPS * tokens * kept * (1.5 if setup.recompute else 0.5)
+        self._embedding_weights = shape.embedding_weights / degrees.tp / setup.vocabulary_stages
+        self._embedding_state = self._state_bytes(self._embedding_weights, work.trains_embeddings, setup.shards)
+        self._other_state = self._state_bytes(shape.other_weights / degrees.pp, trains_blocks, setup.shards)
+        if degrees.size == 1:
+            self._other_state += memory_model.fp32_tensor_bytes(work.num_trainable, work.num_sync_copies)
 
-    def of(rank: int) -> MemoryNeeds:
-        is_first = setup.spread or setup.owners[0] == rank
-        is_last = setup.spread or setup.owners[-1] == rank
-        ends = max(is_first, is_last) if shape.is_tied else is_first + is_last
-        buffers = whole * max(dense + experts, end * bool(ends)) + logits * is_last
-        waiting = min(rank + 1, setup.batches) if setup.pipeline == "zero-bubble" else 1
-        return MemoryNeeds(
-            MemoryBreakdown(other_state + ends * end_state, working, buffers, runtime_bytes(machine)),
-            MemoryBreakdown(state, alive[rank] * each + waiting * put_off, staying, 0.0),
+        self._gathered_per_weight = memory_model.gathered_bytes_per_weight(
+            machine.itemsize, setup.weight_shards > 1, setup.gradient_shards > 1 and trains_blocks
+        )
+        vocab_shard = math.ceil(shape.vocab_size / degrees.tp / setup.vocabulary_stages)
+        self._logits = memory_model.logits_chunk_bytes(
+            vocab_shard, machine.is_cpu, FP32_BYTES + machine.itemsize, math.ceil(tokens)
+        )
+        self._activations = _micro_batch_activations(work, setup, machine.itemsize, tokens)
+
+    def of_rank(self, rank: int) -> RankMemory:
+        setup = self._setup
+        has_embedding = setup.spread_vocabulary or setup.owners[0] == rank
+        has_head = setup.spread_vocabulary or setup.owners[-1] == rank
+        num_embeddings = sum((has_embedding, has_head))
+        if self._work.shape.is_tied:
+            num_embeddings = min(num_embeddings, 1)
+        largest_unit = max(self._block_weights, self._embedding_weights if num_embeddings else 0)
+        fixed = MemoryBreakdown(
+            state=self._other_state + num_embeddings * self._embedding_state,
+            activations=self._activations.working,
+            buffers=self._gathered_per_weight * largest_unit + (self._logits if has_head else 0),
+            runtime=self._machine.runtime_bytes,
         )
 
-    return of
+        in_flight = _in_flight(setup.pipeline, setup.degrees.pp, setup.num_micro_batches, setup.stages_per_rank)[rank]
+        num_deferred = min(rank + 1, setup.num_micro_batches) if setup.pipeline == "zero-bubble" else 1
+        gathered = 0.0
+        if setup.pipeline == "breadth-first" and setup.degrees.pp > 1:  # One whole stage stays gathered.
+            gathered = self._gathered_per_weight / 2 * self._block_weights / setup.stages_per_rank
+        per_block = MemoryBreakdown(
+            state=self._block_state,
+            activations=in_flight * self._activations.saved + num_deferred * self._activations.deferred,
+            buffers=gathered,
+            runtime=0.0,
+        )
+        return RankMemory(fixed, per_block)
+
+    def _state_bytes(self, num_weights: float, is_trained: bool, shards: StateShards) -> float:
+        if not is_trained:
+            return memory_model.frozen_weight_bytes(num_weights, self._machine.itemsize, shards)
+        return self._trained_state_bytes(num_weights, self._machine.itemsize, shards)
+
+    def _adapter_state_bytes(self) -> float:
+        """Adapters compute in fp32, and only their optimizer state is sharded."""
+        degrees = self._setup.degrees
+        shards = StateShards(optimizer=degrees.sharers)
+        return self._trained_state_bytes(self._work.adapter_weights(degrees.tp), FP32_BYTES, shards)
+
+    def _trained_state_bytes(self, num_weights: float, itemsize: int, shards: StateShards) -> float:
+        is_sharded = self._setup.degrees.size > 1
+        has_gradient = is_sharded or not self._work.is_zeroth_order
+        weight_bytes = memory_model.trained_weight_bytes(num_weights, itemsize, shards, has_gradient)
+        num_tensors = self._work.num_state_tensors(is_sharded)
+        return weight_bytes + memory_model.fp32_tensor_bytes(num_weights, num_tensors, shards.optimizer)
 
 
-def _state(work: StepWorkload, setup: Setup, itemsize: int, values: float, is_trained: bool, apart: int = 1) -> float:
-    counts = setup.weight_shards, setup.gradient_shards, setup.degrees.sharers
-    weights, gradients, sharers = (max(count // apart, 1) for count in counts)
-    if not is_trained:
-        return itemsize * values / weights
-    if work.optimizer == "zo" and setup.degrees.size == 1:
-        return 4 * values
-    apart_bytes = itemsize / weights * (weights < sharers) + 4 / gradients * (gradients < sharers)
-    return values * ((8 + 4 * work.moments) / sharers + apart_bytes)
+class _MicroBatchActivations(NamedTuple):
+    """In bytes."""
+
+    saved: float
+    """By each block, from forward to backward."""
+    deferred: float
+    """By each block, until a deferred weight gradient is computed."""
+    working: float
+    """Within the one block that computes."""
+
+
+def _micro_batch_activations(work: StepWorkload, setup: Setup, itemsize: int, tokens: float) -> _MicroBatchActivations:
+    saved, block_input, gradients = _bytes_per_token(work, itemsize, setup.degrees.tp, setup.sequence_parallel)
+    scale = _FRAGMENTATION * tokens
+    if work.is_zeroth_order:
+        return _MicroBatchActivations(0.0, 0.0, scale * (gradients + block_input))
+    deferred = 0.0
+    if setup.pipeline in _SPLIT_BACKWARD_SCHEDULES and setup.degrees.pp > 1:
+        # A weight gradient needs each matmul's input and the gradient of its output.
+        deferred = scale * saved * (1.5 if setup.recompute else 0.5)
+    if setup.recompute:
+        return _MicroBatchActivations(scale * block_input, deferred, scale * (gradients + saved))
+    return _MicroBatchActivations(scale * saved, deferred, scale * gradients)
 
 
 @lru_cache(maxsize=256)
-def _per_token(work: StepWorkload, itemsize: int, tp: int, sequence: bool) -> tuple[float, float, float]:
-    """What a block keeps for backward, its input alone, and the gradients that are alive within it."""
+def _bytes_per_token(work: StepWorkload, itemsize: int, tp: int, sequence_parallel: bool) -> tuple[float, float, float]:
+    """What a block saves for backward, its input alone, and the gradients that are alive within it."""
     shape = work.shape
-    stream = shape.width / (tp if sequence else 1)
-    inner = sum(each.uses * each.part(tp) for each in shape.matrices)
-    routed = sum(each.uses * each.outer for each in shape.matrices if each.is_expert)
-    # Under tp, each sublayer keeps its input for all tokens.
-    gathered = 2 * itemsize * shape.width * (tp > 1)
-    if shape.is_fused and not shape.experts:
-        # The output of SwiGLU and of each norm is made again.
-        remade = max(each.part(tp) for each in shape.matrices)
-        kept = 8 * stream + itemsize * (inner - remade) + gathered
+    residual = shape.hidden_size / (tp if sequence_parallel else 1)
+    block_input = memory_model.block_input_bytes(residual)
+    inner = sum(matrix.uses * matrix.inner_shard(tp) for matrix in shape.matrices)
+    # Under tensor parallelism, each sublayer saves its input for all tokens.
+    gathered = 2 * itemsize * shape.hidden_size if tp > 1 else 0
+    if shape.is_fused and not shape.num_experts:
+        # The outputs of SwiGLU and of each norm are recomputed.
+        recomputed = max(matrix.inner_shard(tp) for matrix in shape.matrices)
+        saved = 2 * block_input + itemsize * (inner - recomputed) + gathered
     else:
-        kept = 8 * stream + itemsize * (1.5 * inner + 1.5 * routed) + (gathered or 2 * itemsize * stream)
-    return kept + 2 * stream * work.has_dropout, 4 * stream, itemsize * inner + 8 * shape.width
+        routed = sum(matrix.uses * matrix.outer for matrix in shape.matrices if matrix.is_expert)
+        saved = 2 * block_input + itemsize * (1.5 * inner + 1.5 * routed) + (gathered or 2 * itemsize * residual)
+    if work.has_dropout:
+        saved += 2 * residual
+    return saved, block_input, itemsize * inner + 2 * FP32_BYTES * shape.hidden_size
+
+
+@lru_cache(maxsize=1 << 10)
+def _in_flight(schedule: str, pp: int, num_micro_batches: int, chunks: int) -> tuple[float, ...]:
+    """For how many micro-batches each rank holds its blocks' activations."""
+    peak = formulas.peak(schedule, pp, num_micro_batches, chunks)
+    if schedule == "1f1b" or (schedule == "interleaved" and chunks == 1):
+        return tuple(min(peak, pp - rank) for rank in range(pp))
+    if schedule == "interleaved":
+        on_first_rank = formulas.peak(schedule, pp, max(num_micro_batches, 2 * pp), chunks)
+        return tuple(min(peak, on_first_rank - 2 * rank) / chunks for rank in range(pp))
+    return (peak / chunks,) * pp

@@ -1,14 +1,12 @@
-"""The time of a pass and the memory of a replica that serves."""
+"""The memory of a serving replica, and the time of its forward passes."""
 
 from dataclasses import dataclass
 from functools import cached_property
 
-from atoll.planning.cost.memory import runtime_bytes
+from atoll.core import memory_model
 from atoll.planning.hardware.machines import Machine, NetworkLink
 from atoll.planning.shape import ModelShape
 from atoll.serving.kv_cache.block_pool import PAGE
-
-FREE_SHARE = 0.9
 
 
 @dataclass(frozen=True)
@@ -24,76 +22,84 @@ class ReplicaCost:
         return self.tp * self.pp
 
     @cached_property
-    def blocks(self) -> int:
-        """Of the largest stage."""
-        return -(-self.shape.blocks // self.pp)
+    def stage_layers(self) -> int:
+        """The number of transformer blocks in the largest stage."""
+        return -(-self.shape.num_blocks // self.pp)
 
     @cached_property
     def weight_bytes(self) -> float:
-        """Of the first process, which also holds the embedding and the head."""
-        shape = self.shape
-        inside = self.blocks * (shape.values(self.tp, False) + shape.values(self.tp, True))
-        return self._itemsize * (inside + shape.vocabulary * shape.width * (2 - shape.is_tied))
+        """On the first rank, which also holds the embedding and the head."""
+        in_layers = self.stage_layers * (self._dense_weights + self._expert_weights)
+        return memory_model.frozen_weight_bytes(in_layers + self.shape.embedding_and_head_weights, self._itemsize)
 
     @cached_property
-    def page_bytes(self) -> int:
-        return max(2 * PAGE * self.blocks * self.shape.widths(self.tp)[1] * self.machine.itemsize, 1)
+    def kv_block_bytes(self) -> int:
+        kv_width = self.shape.kv_width(self.tp)
+        return max(memory_model.kv_cache_bytes(PAGE, self.stage_layers, kv_width, self.machine.itemsize), 1)
 
     @property
-    def pages(self) -> int:
-        """For which there is room."""
-        return int((FREE_SHARE * self.machine.memory_bytes - self.memory_bytes(0)) // self.page_bytes)
+    def max_kv_blocks(self) -> int:
+        usable_bytes = memory_model.SERVING_MEMORY_SHARE * self.machine.memory_bytes
+        return int((usable_bytes - self.memory_bytes(0)) // self.kv_block_bytes)
 
-    def memory_bytes(self, pages: int) -> float:
-        return runtime_bytes(self.machine) + self.weight_bytes + pages * self.page_bytes
+    def memory_bytes(self, num_kv_blocks: int) -> float:
+        return self.machine.runtime_bytes + self.weight_bytes + num_kv_blocks * self.kv_block_bytes
 
     def stage_s(self, tokens: int, keys: float, pairs: float) -> float:
-        """Of a pass with so many tokens, keys read from the cache, and pairs of a query and a key."""
-        shape, machine, (queries, key_width) = self.shape, self.machine, self._widths
-        dense, experts, used = self._values
-        reached = 1 - (1 - used / experts) ** tokens if experts else 0.0
-        reading_s = (
-            self._itemsize * (dense + experts * reached) + 2 * keys * key_width * machine.itemsize
-        ) / machine.memory_bytes_per_s
-        computing_s = (
-            2 * tokens * (dense + used) / machine.product_flops + 4 * pairs * queries / machine.attention_flops
-        )
-        # On a CPU, atoll's own kernels take a block in a few calls.
-        block_s = computing_s + reading_s if machine.is_cpu else max(computing_s + reading_s, machine.block_s)
-        if self.tp > 1:
-            line = self._line(self.tp)
-            hidden = tokens * shape.width * machine.itemsize
-            trips = 1 if self.tp == 2 else 2
-            block_s += 2 * trips * (line.latency_s + (self.tp - 1) * hidden / line.bytes_per_s)
-        return self.blocks * block_s
-
-    def head_s(self, logits: int) -> float:
-        values = self.shape.vocabulary * self.shape.width * bool(logits)
+        """For a batch with so many tokens, keys read from the KV cache, and pairs of a query and a key."""
+        shape = self.shape
         machine = self.machine
-        return values * (self._itemsize / machine.memory_bytes_per_s + 2 * logits / machine.product_flops)
+        weights_read = self._dense_weights
+        if self._expert_weights:
+            chosen_share = 1 - (1 - self._active_expert_weights / self._expert_weights) ** tokens
+            weights_read += self._expert_weights * chosen_share
+        bytes_read = self._itemsize * weights_read + 2 * keys * shape.kv_width(self.tp) * machine.itemsize
+        matmuls_s = 2 * tokens * (self._dense_weights + self._active_expert_weights) / machine.matmul_flops
+        attention_s = 4 * pairs * shape.query_width(self.tp) / machine.attention_flops
+        layer_s = matmuls_s + attention_s + bytes_read / machine.memory_bytes_per_s
+        if not machine.is_cpu:  # On a CPU, atoll's own kernels take a layer in a few calls.
+            layer_s = max(layer_s, machine.block_overhead_s)
+        if self.tp > 1:
+            link = self._link(self.tp)
+            hidden_bytes = tokens * shape.hidden_size * machine.itemsize
+            num_rounds = 1 if self.tp == 2 else 2
+            layer_s += 2 * num_rounds * (link.latency_s + (self.tp - 1) * hidden_bytes / link.bytes_per_s)
+        return self.stage_layers * layer_s
+
+    def head_s(self, num_logits: int) -> float:
+        if not num_logits:
+            return 0.0
+        per_weight_s = self._itemsize / self.machine.memory_bytes_per_s + 2 * num_logits / self.machine.matmul_flops
+        return self.shape.embedding_weights * per_weight_s
 
     def hop_s(self, tokens: int) -> float:
-        line = self._line(self.size)
-        return (self.pp > 1) * (line.latency_s + 4 * tokens * self.shape.width / line.bytes_per_s)
+        """The time to send hidden states to the next stage."""
+        if self.pp == 1:
+            return 0.0
+        link = self._link(self.size)
+        return link.latency_s + memory_model.FP32_BYTES * tokens * self.shape.hidden_size / link.bytes_per_s
 
     @property
     def _itemsize(self) -> int:
         return 1 if self.is_int8 else self.machine.itemsize
 
     @cached_property
-    def _widths(self) -> tuple[int, int]:
-        return self.shape.widths(self.tp)
+    def _dense_weights(self) -> float:
+        return self.shape.dense_weights(self.tp)
 
     @cached_property
-    def _values(self) -> tuple[float, float, float]:
-        """In a block: outside the experts, in all of them, and in those that one token uses."""
-        used = sum(each.outer * each.part(self.tp) * each.uses for each in self.shape.matrices if each.is_expert)
-        return self.shape.values(self.tp, False), self.shape.values(self.tp, True), used
+    def _expert_weights(self) -> float:
+        return self.shape.expert_weights(self.tp)
 
-    def _line(self, ranks: int) -> NetworkLink:
-        """Ranks talk through sockets, even on one machine."""
+    @cached_property
+    def _active_expert_weights(self) -> float:
+        """Those that one token uses in a layer."""
+        return sum(m.outer * m.inner_shard(self.tp) * m.uses for m in self.shape.matrices if m.is_expert)
+
+    def _link(self, num_ranks: int) -> NetworkLink:
+        """Serving ranks talk through sockets, even on one machine."""
         socket = self.machine.socket
-        outside = self.machine.outside
-        if ranks <= self.machine.devices:
+        network = self.machine.inter_node
+        if num_ranks <= self.machine.devices:
             return socket
-        return NetworkLink(min(socket.bytes_per_s, outside.bytes_per_s), socket.latency_s + outside.latency_s)
+        return NetworkLink(min(socket.bytes_per_s, network.bytes_per_s), socket.latency_s + network.latency_s)

@@ -1,86 +1,103 @@
-"""What keeping weights and gradients in shards moves, for each block and for each end of the model."""
+"""The collectives that sharded weights and gradients need, for a block and for the embedding or the head."""
 
 from functools import lru_cache
 from typing import NamedTuple
 
 from atoll.config.layout import Degrees
-from atoll.planning.cost.links import GroupLinks, Transfer
+from atoll.core.memory_model import FP32_BYTES
+from atoll.planning.cost.links import NO_TRANSFER, GroupLinks, Transfer
 from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.hardware.machines import Machine
 
+_QUANTIZED_WEIGHT_BYTES = 1
+_QUANTIZED_GRADIENT_BYTES = 0.5
+
 
 class ShardingTraffic(NamedTuple):
-    gather: Transfer
-    regather: Transfer
-    """For backward."""
-    add: Transfer
-    """These three are for each use."""
-    last_add: Transfer
-    refresh: Transfer
-    """These two are for each step."""
+    gather: Transfer = NO_TRANSFER
+    """The weights, for each forward pass."""
+    regather: Transfer = NO_TRANSFER
+    """The weights, for each backward pass."""
+    reduce: Transfer = NO_TRANSFER
+    """The gradients, after each backward pass."""
+    final_reduce: Transfer = NO_TRANSFER
+    """The gradients, to the optimizer's shards, once in a step."""
+    refresh: Transfer = NO_TRANSFER
+    """The updated weights, from the optimizer's shards, once in a step."""
 
 
-class _Key(NamedTuple):
+class ModelTraffic(NamedTuple):
+    block: ShardingTraffic
+    embedding: ShardingTraffic
+    """The head has the same."""
+
+
+class _ShardingKey(NamedTuple):
+    """All of a `Setup` that the traffic depends on."""
+
     degrees: Degrees
     weight_shards: int
     gradient_shards: int
     zeropp: frozenset[str]
 
 
-def unit_moves(
-    work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine
-) -> tuple[ShardingTraffic, ShardingTraffic]:
-    """Of a block, and of the embedding or the head."""
-    return _both(work, island, _Key(setup.degrees, setup.weight_shards, setup.gradient_shards, setup.zeropp), machine)
+def sharding_traffic(work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine) -> ModelTraffic:
+    key = _ShardingKey(setup.degrees, setup.weight_shards, setup.gradient_shards, setup.zeropp)
+    return _model_traffic(work, island, key, machine)
 
 
 @lru_cache(maxsize=1 << 12)
-def _both(
-    work: StepWorkload, island: IslandHardware, key: _Key, machine: Machine
-) -> tuple[ShardingTraffic, ShardingTraffic]:
+def _model_traffic(work: StepWorkload, island: IslandHardware, key: _ShardingKey, machine: Machine) -> ModelTraffic:
     shape = work.shape
-    degrees = key.degrees
-    trains = work.optimizer != "zo"
-    parts = [
-        _moves(island, key, machine, shape.values(degrees.tp, False), 1, trains and not work.lora),
-        _moves(island, key, machine, shape.values(degrees.tp, True) / degrees.ep, degrees.ep, trains and not work.lora),
-        _moves(island, _Key(degrees, 1, 1, frozenset()), machine, work.adapter_values(degrees.tp), 1, trains),
-    ]
-    end = _moves(island, key, machine, shape.vocabulary * shape.width / degrees.tp, 1, trains and work.trains_ends)
-    return ShardingTraffic(*(sum(each, Transfer()) for each in zip(*parts, strict=True))), end
+    tp = key.degrees.tp
+    ep = key.degrees.ep
+    has_gradients = not work.is_zeroth_order
+    trains_blocks = has_gradients and not work.lora_rank
+    replicated = _ShardingKey(key.degrees, 1, 1, frozenset())
+    dense = _unit_traffic(island, key, machine, shape.dense_weights(tp), trains_blocks)
+    experts = _unit_traffic(island, key, machine, shape.expert_weights(tp) / ep, trains_blocks, ep)
+    adapters = _unit_traffic(island, replicated, machine, work.adapter_weights(tp), has_gradients)
+    block = ShardingTraffic(*(sum(parts, NO_TRANSFER) for parts in zip(dense, experts, adapters, strict=True)))
+    trains_embeddings = has_gradients and work.trains_embeddings
+    return ModelTraffic(block, _unit_traffic(island, key, machine, shape.embedding_weights / tp, trains_embeddings))
 
 
-def _moves(
-    island: IslandHardware, key: _Key, machine: Machine, values: float, apart: int, is_trained: bool
+def _unit_traffic(
+    island: IslandHardware, key: _ShardingKey, machine: Machine, num_weights: float, is_trained: bool, ep: int = 1
 ) -> ShardingTraffic:
-    """The nearest `apart` sharers hold other values."""
-    if not values:
-        return ShardingTraffic(*[Transfer()] * 5)
+    """For experts, the nearest `ep` ranks hold different weights."""
+    if not num_weights:
+        return ShardingTraffic()
     degrees = key.degrees
-    stride = key.degrees.tp * apart
-    weights, gradients, sharers = (
-        max(n // apart, 1) for n in (key.weight_shards, key.gradient_shards, degrees.sharers)
-    )
+    weight_shards = max(key.weight_shards // ep, 1)
+    gradient_shards = max(key.gradient_shards // ep, 1)
+    optimizer_shards = max(degrees.sharers // ep, 1)
+    weight_bytes = _QUANTIZED_WEIGHT_BYTES if "weights" in key.zeropp else None
+    gradient_bytes = _QUANTIZED_GRADIENT_BYTES if "gradients" in key.zeropp else None
 
-    def team(size: int, within: int = 1) -> GroupLinks:
-        return island.team(machine, size // within, stride * within)
+    def group(size: int, within: int = 1) -> GroupLinks:
+        return island.links(machine, size // within, degrees.tp * ep * within)
 
-    def coded(team: GroupLinks, count: float, plain: float, code: float | None) -> Transfer:
-        """Between machines if there are several, and otherwise within the one."""
-        if code is None or team.near == team.size:
-            return team.gather(count * (code or plain))
-        near = island.team(machine, team.near, team.stride)
-        return near.gather(count * (plain - code)) + team.gather(count * code)
+    def collective(links: GroupLinks, count: float, itemsize: float, quantized_itemsize: float | None) -> Transfer:
+        """ZeRO++ quantizes between machines if the group spans several, and otherwise within the one."""
+        if quantized_itemsize is None or links.local_size == links.size:
+            return links.all_gather(count * (quantized_itemsize or itemsize))
+        local = island.links(machine, links.local_size, links.stride)
+        return local.all_gather(count * (itemsize - quantized_itemsize)) + links.all_gather(count * quantized_itemsize)
 
-    weight_code, gradient_code = (
-        size if name in key.zeropp else None for name, size in (("weights", 1), ("gradients", 0.5))
-    )
-    gather = regather = coded(team(weights), values, machine.itemsize, weight_code)
-    if "secondary" in key.zeropp and (near := team(weights).near) < weights:
-        regather = team(near).gather(values * machine.itemsize)
+    gather = collective(group(weight_shards), num_weights, machine.itemsize, weight_bytes)
+    regather = gather
+    local_size = group(weight_shards).local_size
+    if "secondary" in key.zeropp and local_size < weight_shards:
+        regather = group(local_size).all_gather(num_weights * machine.itemsize)
     if not is_trained:
-        return ShardingTraffic(gather, regather, *[Transfer()] * 3)
-    last_add = coded(team(sharers, gradients), values / gradients, 4, gradient_code)
-    last_add += island.team(machine, degrees.dp, degrees.tp * degrees.sharers).all_reduce(4 * values / sharers)
-    refresh = coded(team(sharers, weights), values / weights, machine.itemsize, weight_code)
-    return ShardingTraffic(gather, regather, coded(team(gradients), values, 4, gradient_code), last_add, refresh)
+        return ShardingTraffic(gather, regather)
+
+    reduce = collective(group(gradient_shards), num_weights, FP32_BYTES, gradient_bytes)
+    gradient_replicas = group(optimizer_shards, within=gradient_shards)
+    final_reduce = collective(gradient_replicas, num_weights / gradient_shards, FP32_BYTES, gradient_bytes)
+    data_parallel = island.links(machine, degrees.dp, degrees.tp * degrees.sharers)
+    final_reduce += data_parallel.all_reduce(FP32_BYTES * num_weights / optimizer_shards)
+    weight_replicas = group(optimizer_shards, within=weight_shards)
+    refresh = collective(weight_replicas, num_weights / weight_shards, machine.itemsize, weight_bytes)
+    return ShardingTraffic(gather, regather, reduce, final_reduce, refresh)

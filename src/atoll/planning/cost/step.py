@@ -7,13 +7,14 @@ from functools import lru_cache
 from itertools import pairwise
 from typing import NamedTuple
 
+from atoll.core.memory_model import FP32_BYTES
 from atoll.parallel.pipeline import formulas
 from atoll.parallel.pipeline.formulas import EMBEDDED_TOGETHER
-from atoll.planning.cost.block import PassTimes, price_block, price_head
-from atoll.planning.cost.links import Transfer, line_between
-from atoll.planning.cost.memory import MemoryBreakdown, needs
+from atoll.planning.cost.block import PassTimes, block_cost, head_times
+from atoll.planning.cost.links import NO_TRANSFER, Transfer, link_between
+from atoll.planning.cost.memory import MemoryBreakdown, PipelineMemory, RankMemory
 from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
-from atoll.planning.cost.sharding import unit_moves
+from atoll.planning.cost.sharding import sharding_traffic
 from atoll.planning.hardware.machines import Machine, NetworkLink
 
 
@@ -22,263 +23,327 @@ class StepCost:
     setup: Setup
     seconds: float
     parts: dict[str, float]
-    """Of `seconds`, by what they are spent on."""
+    """`seconds`, by what they are spent on."""
     memory: MemoryBreakdown
-    """Of the process that is nearest to its limit, or furthest beyond it."""
+    """That of the rank which is nearest to its limit, or furthest beyond it."""
     limit_bytes: float
     stages: tuple[int, ...]
+    """Each stage's number of blocks."""
     passes: tuple[PassTimes, ...]
     """By stage."""
     head: PassTimes
     """With a spread vocabulary, each rank's part."""
     hops: tuple[NetworkLink, ...]
-    """From each stage to the next."""
+    """The link from each stage to the next."""
     hop_bytes: float
     pipeline_s: float
-    """The part of `seconds` from the first pass to the last."""
+    """The part of `seconds` from the first forward pass to the last backward pass."""
     num_bytes: float
-    """That a mean process sends."""
+    """What a mean rank sends."""
 
     @property
     def memory_bytes(self) -> float:
         return sum(self.memory)
 
     @property
+    def memory_share(self) -> float:
+        return self.memory_bytes / self.limit_bytes
+
+    @property
     def fits(self) -> bool:
         return self.memory_bytes <= self.limit_bytes
 
 
-class _Unit(NamedTuple):
-    """A block or the head, on one kind of machine."""
+class _UnitCost(NamedTuple):
+    """A block or the head on one kind of machine, with its sharding traffic."""
 
     passes: PassTimes
     parts: dict[str, float]
-    """These two are for each micro-batch."""
-    first: Transfer
-    last: Transfer
-    """What moves once in a step, behind the first forward and behind the last backward."""
+    """The time of `passes`, by what it is spent on."""
+    first_forward: Transfer
+    """What is sent once in a step, overlapping the first forward pass."""
+    last_backward: Transfer
+    """What is sent once in a step, overlapping the last backward pass."""
     num_bytes: float
+    """In a whole step."""
 
 
-def price_step(work: StepWorkload, island: IslandHardware, setup: Setup) -> StepCost:
+class _PipelineRank(NamedTuple):
+    machine: Machine
+    block: _UnitCost
+    head: _UnitCost
+    head_s: float
+    """Zero if the rank has no part of the head."""
+    memory: RankMemory
+
+
+def step_cost(work: StepWorkload, island: IslandHardware, setup: Setup) -> StepCost:
     degrees = setup.degrees
-    count = setup.batches
     owners = setup.owners
-    places = island.places(setup.degrees.pp)
-    tokens = setup.own_rows(island) * work.row / count / setup.row_parts
-    chunks = len(owners) // degrees.pp
-    kinds = {id(machine): machine for machine in places}
-    units = {key: _units(work, island, setup, machine, tokens) for key, machine in kinds.items()}
-    blocks, heads = ([units[id(machine)][index] for machine in places] for index in (0, 1))
-    head = heads[owners[-1]]
-    extras = [sum(heads[rank].passes) * (setup.spread or rank == owners[-1]) for rank in range(degrees.pp)]
-    by_rank = {key: needs(work, island, setup, machine) for key, machine in kinds.items()}
-    wants = [by_rank[id(machine)](rank) for rank, machine in enumerate(places)]
-    rooms = [(m.memory_bytes - sum(want.fixed)) // sum(want.per_block) for m, want in zip(places, wants, strict=True)]
-    stages = setup.stages or cut(
-        work.shape.blocks, owners, *map(tuple, ([sum(b.passes) for b in blocks], extras, rooms))
-    )
-    held = [0] * degrees.pp
-    for rank, size in zip(owners, stages, strict=True):
-        held[rank] += size
-    passes = [
-        PassTimes(*(size * each for each in blocks[rank].passes)) for rank, size in zip(owners, stages, strict=True)
-    ]
-    if not setup.spread:
-        passes[-1] = passes[-1]._replace(forward=passes[-1].forward + sum(head.passes))
+    num_micro_batches = setup.num_micro_batches
+    tokens = setup.mean_tokens(work, island)
+    ranks = _pipeline_ranks(work, island, setup, tokens)
+    machines = [rank.machine for rank in ranks]
+    head = ranks[owners[-1]].head
 
-    hop_bytes = 4 * tokens * work.shape.width / (degrees.tp if setup.sequence else 1)
-    hops = tuple(_hop(island, setup, places, *pair) for pair in pairwise(owners))
-    toll_s = Transfer(0, 2 * hop_bytes * len(hops) / degrees.pp).toll_s(places[0])
-    loads = [size * sum(block.passes) + extra + toll_s for size, block, extra in zip(held, blocks, extras, strict=True)]
-    pipeline_s = _pipeline_s(setup, loads, hops, hop_bytes)
-    once_s, update_s = (
-        max(each)
-        for each in zip(
-            *{_around(work, island, setup, m, b, n) for m, b, n in _distinct(places, blocks, held)}, strict=True
-        )
+    stages = setup.stages or balance_stages(
+        work.shape.num_blocks,
+        owners,
+        block_s=tuple(sum(rank.block.passes) for rank in ranks),
+        head_s=tuple(rank.head_s for rank in ranks),
+        max_blocks=tuple(rank.memory.max_blocks(rank.machine.memory_bytes) for rank in ranks),
     )
-    ends_s, ends_bytes = _ends(work, island, setup, places, head, tokens)
+    block_counts = [0] * degrees.pp
+    passes = []
+    for owner, count in zip(owners, stages, strict=True):
+        block_counts[owner] += count
+        forward_s, backward_s, weights_s = ranks[owner].block.passes
+        passes.append(PassTimes(count * forward_s, count * backward_s, count * weights_s))
+    if not setup.spread_vocabulary:
+        passes[-1] = passes[-1]._replace(forward=passes[-1].forward + sum(head.passes))
+    loaded_ranks = list(zip(ranks, block_counts, strict=True))
+
+    hop_bytes = FP32_BYTES * tokens * work.shape.hidden_size / (degrees.tp if setup.sequence_parallel else 1)
+    hops = tuple(_hop(island, setup, machines, source, target) for source, target in pairwise(owners))
+    copying_s = Transfer(0, 2 * hop_bytes * len(hops) / degrees.pp).cpu_s(machines[0])
+    rank_s = [count * sum(rank.block.passes) + rank.head_s + copying_s for rank, count in loaded_ranks]
+    pipeline_s = _estimate_pipeline_s(setup, rank_s, hops, hop_bytes)
+    embedding_s, embedding_bytes = _embedding_cost(work, island, setup, machines, head)
 
     parts = dict.fromkeys(("compute", "recompute", "tp", "cp", "ep", "gradients"), 0.0)
-    for unit, times in (*zip(blocks, held, strict=True), (head, degrees.pp if setup.spread else 1)):
+    units = [(rank.block, count) for rank, count in loaded_ranks] + [(head, setup.vocabulary_stages)]
+    for unit, count in units:
         for name, seconds in unit.parts.items():
-            parts[name] += seconds * times * count / degrees.pp
+            parts[name] += seconds * count * num_micro_batches / degrees.pp
     parts["pipeline"] = max(pipeline_s - sum(parts.values()), 0.0)
-    parts["gradients"] += once_s + ends_s
-    parts["update"] = update_s
-    if work.balances and (count * degrees.pp > 1 or island.in_fleet):
-        forward_s = max(size * block.passes.forward for size, block in zip(held, blocks, strict=True))
-        parts["balance"] = (count + (degrees.pp - 1) / chunks) * forward_s
+    fullest = _fullest_of_each_machine(loaded_ranks)
+    once_per_step_s = max(_once_per_step_s(work, island, setup, rank, count) for rank, count in fullest)
+    parts["gradients"] += once_per_step_s + embedding_s
+    parts["update"] = max(_optimizer_s(work, setup, rank.machine, count) for rank, count in fullest)
+    if work.has_balance_loss and (num_micro_batches * degrees.pp > 1 or island.in_fleet):
+        # An extra forward pass counts the router's load over the whole batch.
+        forward_s = max(count * rank.block.passes.forward for rank, count in loaded_ranks)
+        parts["balance"] = (num_micro_batches + (degrees.pp - 1) / setup.stages_per_rank) * forward_s
 
-    memories = [want.of(size) for want, size in zip(wants, held, strict=True)]
-    tightest = max(range(degrees.pp), key=lambda rank: sum(memories[rank]) / places[rank].memory_bytes)
-    sent = sum(block.num_bytes * size for block, size in zip(blocks, held, strict=True)) + head.num_bytes + ends_bytes
-    sent += 2 * count * hop_bytes * sum(a != b for a, b in pairwise(owners))
+    memories = [(rank.memory.with_blocks(count), rank.machine.memory_bytes) for rank, count in loaded_ranks]
+    memory, limit_bytes = max(memories, key=lambda pair: sum(pair[0]) / pair[1])
+    num_bytes = sum(rank.block.num_bytes * count for rank, count in loaded_ranks) + head.num_bytes + embedding_bytes
+    num_bytes += 2 * num_micro_batches * hop_bytes * sum(source != target for source, target in pairwise(owners))
     return StepCost(
-        setup,
-        sum(parts.values()),
-        parts,
-        memories[tightest],
-        places[tightest].memory_bytes,
-        stages,
-        tuple(passes),
-        head.passes,
-        hops,
-        hop_bytes,
-        pipeline_s,
-        sent / degrees.pp,
+        setup=setup,
+        seconds=sum(parts.values()),
+        parts=parts,
+        memory=memory,
+        limit_bytes=limit_bytes,
+        stages=stages,
+        passes=tuple(passes),
+        head=head.passes,
+        hops=hops,
+        hop_bytes=hop_bytes,
+        pipeline_s=pipeline_s,
+        num_bytes=num_bytes / degrees.pp,
     )
 
 
 @lru_cache(maxsize=1 << 12)
-def cut(
-    blocks: int, owners: tuple[int, ...], costs: tuple[float, ...], extras: tuple[float, ...], rooms: tuple[float, ...]
+def balance_stages(
+    num_blocks: int,
+    owners: tuple[int, ...],
+    block_s: tuple[float, ...],
+    head_s: tuple[float, ...],
+    max_blocks: tuple[float, ...],
 ) -> tuple[int, ...]:
-    """Each stage's blocks, so that the slowest rank is as quick as their `rooms` for blocks allow.
+    """Each stage's number of blocks, so that the slowest rank is as fast as memory allows. The last three are by rank.
 
-    Every further block goes to the rank that would end first. If none has room, to the one that overflows least.
+    Every further block goes to the rank that would finish first. If none has room, to the one that overflows least.
     """
-    chunks = len(owners) // len(costs)
-    held = [chunks] * len(costs)
+    pp = len(block_s)
+    stages_per_rank = len(owners) // pp
+    counts = [stages_per_rank] * pp
 
-    def offer(rank: int) -> tuple[float, float, int]:
-        return max(held[rank] + 1 - rooms[rank], 0), extras[rank] + (held[rank] + 1) * costs[rank], -rank
+    def with_one_more(rank: int) -> tuple[float, float, int]:
+        overflow = max(counts[rank] + 1 - max_blocks[rank], 0)
+        return overflow, head_s[rank] + (counts[rank] + 1) * block_s[rank], -rank
 
-    offers = sorted(map(offer, range(len(costs))))
-    for _ in range(blocks - len(owners)):
-        held[rank := -offers[0][2]] += 1
-        heapq.heapreplace(offers, offer(rank))
+    heap = sorted(map(with_one_more, range(pp)))
+    for _ in range(num_blocks - len(owners)):
+        rank = -heap[0][2]
+        counts[rank] += 1
+        heapq.heapreplace(heap, with_one_more(rank))
+
     stages = []
-    left = [chunks] * len(costs)
+    stages_left = [stages_per_rank] * pp
     for rank in owners:
-        stages.append(size := -(-held[rank] // left[rank]))
-        held[rank], left[rank] = held[rank] - size, left[rank] - 1
+        size = -(-counts[rank] // stages_left[rank])
+        stages.append(size)
+        counts[rank] -= size
+        stages_left[rank] -= 1
     return tuple(stages)
 
 
-def _distinct(places: list[Machine], blocks: list[_Unit], held: list[int]) -> list[tuple[Machine, _Unit, int]]:
-    """Each kind of machine, with the most blocks that it holds."""
-    ranks = sorted(range(len(held)), key=held.__getitem__)
-    return list({id(places[rank]): (places[rank], blocks[rank], held[rank]) for rank in ranks}.values())
+def _pipeline_ranks(work: StepWorkload, island: IslandHardware, setup: Setup, tokens: float) -> list[_PipelineRank]:
+    ranks: list[_PipelineRank] = []
+    for index, machine in enumerate(island.pipeline_machines(setup.degrees.pp)):
+        if not ranks or machine is not ranks[-1].machine:
+            block = _sharded_block_cost(work, island, setup, machine, tokens)
+            head = _sharded_head_cost(work, island, setup, machine, tokens)
+            memory = PipelineMemory(work, island, setup, machine)
+        has_head = setup.spread_vocabulary or index == setup.owners[-1]
+        ranks.append(_PipelineRank(machine, block, head, sum(head.passes) if has_head else 0.0, memory.of_rank(index)))
+    return ranks
 
 
-def _units(
+def _fullest_of_each_machine(loaded_ranks: list[tuple[_PipelineRank, int]]) -> list[tuple[_PipelineRank, int]]:
+    """For each kind of machine, the rank with the most blocks."""
+    ascending = sorted(loaded_ranks, key=lambda pair: pair[1])
+    return list({id(rank.machine): (rank, count) for rank, count in ascending}.values())
+
+
+def _sharded_block_cost(
     work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine, tokens: float
-) -> tuple[_Unit, _Unit]:
-    degrees = setup.degrees
-    count = setup.batches
-    is_zo = work.optimizer == "zo"
-    block, (moves, end) = price_block(work, island, setup, machine, tokens), unit_moves(work, island, setup, machine)
-    # The last block stays whole for backward, and the first for the next forward.
-    staying = (degrees.pp == 1 and not is_zo) / work.shape.blocks
-    there = moves.gather.times(1 + is_zo - staying * (count - 1) / count)
-    back = Transfer() if is_zo else moves.regather.times(1 - staying) + moves.add
-    first = moves.refresh
-    last = moves.last_add
-    if setup.pipeline == "breadth-first" and degrees.pp > 1:
-        # A stage is gathered once, and holds up the first micro-batch on every rank.
-        crossings = (degrees.pp + setup.chunks - 1) / setup.chunks
-        sent = (first + last + there + back).num_bytes
-        first = first + there.times(crossings)
-        last = last + moves.regather.times(crossings) + moves.add
-        there = back = Transfer()
+) -> _UnitCost:
+    pp = setup.degrees.pp
+    num_micro_batches = setup.num_micro_batches
+    block = block_cost(work, island, setup, machine, tokens)
+    traffic = sharding_traffic(work, island, setup, machine).block
+    if work.is_zeroth_order:
+        in_forward = traffic.gather.times(2)
+        in_backward = NO_TRANSFER
     else:
-        sent = (first + last).num_bytes + count * (there + back).num_bytes
+        # Without a pipeline, the last block stays gathered for backward, and the first for the next forward pass.
+        stays_gathered = 1 / work.shape.num_blocks if pp == 1 else 0.0
+        in_forward = traffic.gather.times(1 - stays_gathered * (num_micro_batches - 1) / num_micro_batches)
+        in_backward = traffic.regather.times(1 - stays_gathered) + traffic.reduce
+
+    first_forward = traffic.refresh
+    last_backward = traffic.final_reduce
+    if setup.pipeline == "breadth-first" and pp > 1:
+        # A stage is gathered once, and holds up the first micro-batch on every rank.
+        num_waits = (pp + setup.chunks - 1) / setup.chunks
+        num_bytes = (first_forward + last_backward + in_forward + in_backward).num_bytes
+        first_forward = first_forward + in_forward.times(num_waits)
+        last_backward = last_backward + traffic.regather.times(num_waits) + traffic.reduce
+        in_forward = in_backward = NO_TRANSFER
+    else:
+        num_bytes = (first_forward + last_backward).num_bytes + num_micro_batches * (in_forward + in_backward).num_bytes
+
     forward_s, backward_s, weights_s = block.passes
-    waits = there.beyond(forward_s, machine), back.beyond(backward_s + weights_s, machine)
-    passes = PassTimes(forward_s + waits[0], backward_s + waits[1], weights_s)
-    parts = {"compute": block.useful_s, "recompute": block.recompute_s, "gradients": sum(waits), **block.waits}
-    inner = _Unit(passes, parts, first, last, sent + count * block.num_bytes)
+    forward_wait_s = in_forward.exposed_s(forward_s, machine)
+    backward_wait_s = in_backward.exposed_s(backward_s + weights_s, machine)
+    passes = PassTimes(forward_s + forward_wait_s, backward_s + backward_wait_s, weights_s)
+    parts = {"compute": block.compute_s, "recompute": block.recompute_s, "gradients": forward_wait_s + backward_wait_s}
+    num_bytes += num_micro_batches * block.num_bytes
+    return _UnitCost(passes, parts | block.waits, first_forward, last_backward, num_bytes)
 
-    share = degrees.pp if setup.spread else 1
-    head = price_head(work, machine, tokens, degrees.tp * share)
-    use = (end.gather + end.add).times(1 / share)
-    borders = island.team(machine, degrees.tp, 1).all_reduce(4 * tokens * work.shape.width).times(2 + setup.sequence)
-    waits = use.beyond(sum(head), machine), borders.beyond(0, machine)
-    parts = {"compute": sum(head), "gradients": waits[0], "tp": waits[1]}
-    outer = _Unit(
-        head._replace(forward=head.forward + sum(waits)),
-        parts,
-        end.refresh,
-        end.last_add,
-        count * (use + borders).num_bytes,
+
+def _sharded_head_cost(
+    work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine, tokens: float
+) -> _UnitCost:
+    tp = setup.degrees.tp
+    passes = head_times(work, machine, tokens, tp * setup.vocabulary_stages)
+    traffic = sharding_traffic(work, island, setup, machine).embedding
+    sharding = (traffic.gather + traffic.reduce).times(1 / setup.vocabulary_stages)
+    all_reduce = island.links(machine, tp, 1).all_reduce(FP32_BYTES * tokens * work.shape.hidden_size)
+    all_reduces = all_reduce.times(3 if setup.sequence_parallel else 2)
+    sharding_s = sharding.exposed_s(sum(passes), machine)
+    tp_s = all_reduces.exposed_s(0, machine)
+    return _UnitCost(
+        passes=passes._replace(forward=passes.forward + (sharding_s + tp_s)),
+        parts={"compute": sum(passes), "gradients": sharding_s, "tp": tp_s},
+        first_forward=traffic.refresh,
+        last_backward=traffic.final_reduce,
+        num_bytes=setup.num_micro_batches * (sharding + all_reduces).num_bytes,
     )
-    return inner, outer
 
 
-def _around(
-    work: StepWorkload, island: IslandHardware, setup: Setup, machine: Machine, block: _Unit, held: int
-) -> tuple[float, float]:
-    """For a rank: the wait for what moves once in a step, and the update."""
-    degrees, shape, (moves, _) = setup.degrees, work.shape, unit_moves(work, island, setup, machine)
-    busy = (moves.gather, moves.regather + moves.add) if setup.pipeline != "breadth-first" else (Transfer(), Transfer())
-    lengths = block.passes.forward, block.passes.backward + block.passes.weights
-    once_s = 0.0
-    for once, usual, length_s in zip((block.first, block.last), busy, lengths, strict=True):
-        # The first block's weights have nothing to hide behind, and neither has its gradient.
-        once_s += once.times(held).beyond((held - 1) * max(length_s - usual.seconds, 0.0), machine)
-    once_s += (moves.gather + moves.add).seconds * (setup.pipeline != "breadth-first")
-
-    values = held * (shape.values(degrees.tp, False) + shape.values(degrees.tp, True) / degrees.ep)
-    values = work.trained / degrees.tp / degrees.pp if work.lora or degrees.pp * degrees.ep == 1 else values
-    # The gradient is cleared, measured and read. The weights and the moments are read and written.
-    moved = (20 + 8 * work.moments) / degrees.sharers + 4 / setup.gradient_shards * (
-        setup.gradient_shards < degrees.sharers
-    )
-    return once_s, values * moved / machine.memory_bytes_per_s
+def _once_per_step_s(
+    work: StepWorkload, island: IslandHardware, setup: Setup, rank: _PipelineRank, num_blocks: int
+) -> float:
+    """A rank's wait for what its blocks send once in a step."""
+    block = rank.block
+    traffic = sharding_traffic(work, island, setup, rank.machine).block
+    forward_s = block.passes.forward
+    backward_s = block.passes.backward + block.passes.weights
+    uncovered_s = 0.0
+    if setup.pipeline != "breadth-first":  # Each micro-batch's own collectives take their part of the overlap.
+        forward_s = max(forward_s - traffic.gather.seconds, 0.0)
+        backward_s = max(backward_s - (traffic.regather + traffic.reduce).seconds, 0.0)
+        uncovered_s = (traffic.gather + traffic.reduce).seconds
+    # The first block's weights have no compute to overlap with, and neither has its gradient.
+    wait_s = block.first_forward.times(num_blocks).exposed_s((num_blocks - 1) * forward_s, rank.machine)
+    wait_s += block.last_backward.times(num_blocks).exposed_s((num_blocks - 1) * backward_s, rank.machine)
+    return wait_s + uncovered_s
 
 
-def _ends(
-    work: StepWorkload, island: IslandHardware, setup: Setup, places: list[Machine], head: _Unit, tokens: float
-) -> tuple[float, float]:
-    """The wait for the embedding, which comes before and after all else, and the bytes of both ends."""
+def _optimizer_s(work: StepWorkload, setup: Setup, machine: Machine, num_blocks: int) -> float:
     degrees = setup.degrees
-    machine = places[0]
+    shape = work.shape
+    if work.lora_rank or degrees.pp * degrees.ep == 1:
+        num_weights = work.num_trainable / degrees.tp / degrees.pp
+    else:
+        num_weights = num_blocks * (shape.dense_weights(degrees.tp) + shape.expert_weights(degrees.tp) / degrees.ep)
+    # The gradient is cleared, measured and read. The weights and the optimizer state are read and written.
+    bytes_per_weight = FP32_BYTES * (3 + 2 * (1 + work.num_optimizer_states)) / degrees.sharers
+    if setup.gradient_shards < degrees.sharers:
+        bytes_per_weight += FP32_BYTES / setup.gradient_shards
+    return num_weights * bytes_per_weight / machine.memory_bytes_per_s
+
+
+def _embedding_cost(
+    work: StepWorkload, island: IslandHardware, setup: Setup, machines: list[Machine], head: _UnitCost
+) -> tuple[float, float]:
+    """The wait for the embedding, which comes before and after all else, and the bytes that it and the head send."""
+    degrees = setup.degrees
+    machine = machines[0]
     is_tied = work.shape.is_tied
-    end = unit_moves(work, island, setup, machine)[1]
-    share = degrees.pp if setup.spread else 1
-    once = end.refresh + end.last_add
-    moved = (once + (end.gather + end.add).times(math.ceil(setup.batches / EMBEDDED_TOGETHER))).times(1 / share)
-    are_apart = setup.owners[0] != setup.owners[-1] and not setup.spread
-    sent = share * moved.num_bytes + once.num_bytes * (are_apart or not is_tied)
-    seconds = moved.beyond(0, machine) + (
-        0 if is_tied or degrees.pp > 1 else once.beyond(sum(head.passes) / 2, machine)
-    )
-    if is_tied and are_apart and work.trains_ends:
-        line = _hop(island, setup, places, setup.owners[0], setup.owners[-1])
-        twins = 4 * work.shape.vocabulary * work.shape.width / degrees.tp / degrees.sharers
-        seconds = seconds + Transfer(twins / line.bytes_per_s, twins).beyond(0, machine)
-        sent = sent + 2 * twins
-    return seconds, sent
+    traffic = sharding_traffic(work, island, setup, machine).embedding
+    once_per_step = traffic.refresh + traffic.final_reduce
+    num_uses = math.ceil(setup.num_micro_batches / EMBEDDED_TOGETHER)
+    transfer = (once_per_step + (traffic.gather + traffic.reduce).times(num_uses)).times(1 / setup.vocabulary_stages)
+    seconds = transfer.exposed_s(0, machine)
+    num_bytes = setup.vocabulary_stages * transfer.num_bytes
+
+    head_is_elsewhere = setup.owners[0] != setup.owners[-1] and not setup.spread_vocabulary
+    if head_is_elsewhere or not is_tied:
+        num_bytes += once_per_step.num_bytes
+    if not is_tied and degrees.pp == 1:
+        seconds += once_per_step.exposed_s(sum(head.passes) / 2, machine)
+    if is_tied and head_is_elsewhere and work.trains_embeddings:
+        # The two copies of a tied embedding exchange their gradients.
+        link = _hop(island, setup, machines, setup.owners[0], setup.owners[-1])
+        gradient_bytes = FP32_BYTES * work.shape.embedding_weights / degrees.tp / degrees.sharers
+        seconds += Transfer(gradient_bytes / link.bytes_per_s, gradient_bytes).exposed_s(0, machine)
+        num_bytes += 2 * gradient_bytes
+    return seconds, num_bytes
 
 
-def _hop(island: IslandHardware, setup: Setup, places: list[Machine], source: int, target: int) -> NetworkLink:
-    ranks = setup.degrees.size // setup.degrees.pp
-    machine = places[source]
+def _hop(island: IslandHardware, setup: Setup, machines: list[Machine], source: int, target: int) -> NetworkLink:
+    """The link between two pipeline ranks."""
     if source == target:
         return NetworkLink(math.inf, 0.0)
-    first = min(source, target) * ranks
-    last = (max(source, target) + 1) * ranks - 1
-    if places[target] is machine and first // island.per_machine == last // island.per_machine:
-        return NetworkLink(machine.link_share * machine.inside.bytes_per_s, machine.inside.latency_s)
-    return line_between(island.cluster, machine, places[target], ranks)
+    stage_size = setup.degrees.size // setup.degrees.pp
+    machine = machines[source]
+    first = min(source, target) * stage_size
+    last = (max(source, target) + 1) * stage_size - 1
+    if machines[target] is machine and first // island.ranks_per_machine == last // island.ranks_per_machine:
+        return NetworkLink(machine.link_efficiency * machine.intra_node.bytes_per_s, machine.intra_node.latency_s)
+    return link_between(island.cluster, machine, machines[target], stage_size)
 
 
-def _pipeline_s(setup: Setup, loads: list[float], hops: tuple[NetworkLink, ...], hop_bytes: float) -> float:
-    """A quick estimate, from each rank's time for a micro-batch. The simulator has the last word."""
-    ranks = len(loads)
-    count = setup.batches
-    chunks = len(setup.owners) // len(loads)
-    if ranks == 1:
-        return count * loads[0]
-    idle = formulas.length(setup.pipeline, ranks, count, setup.chunks) / (3 * chunks) - count
+def _estimate_pipeline_s(setup: Setup, rank_s: list[float], hops: tuple[NetworkLink, ...], hop_bytes: float) -> float:
+    """A quick estimate, from each rank's time for a micro-batch. The best setups are then simulated."""
+    pp = setup.degrees.pp
+    num_micro_batches = setup.num_micro_batches
+    chunks = setup.stages_per_rank
+    if pp == 1:
+        return num_micro_batches * rank_s[0]
+    bubble = formulas.length(setup.pipeline, pp, num_micro_batches, setup.chunks) / (3 * chunks) - num_micro_batches
     if setup.pipeline == "zero-bubble" and setup.recompute:
-        idle += (ranks - 1) / 6  # The part that can be put off is a quarter, not a third.
-    sending = [hop_bytes / line.bytes_per_s for line in hops]
-    trips_s = 2 * (sum(sending) + sum(line.latency_s for line in hops))
-    # With one stage on each rank, a micro-batch must come back before the one that is a whole pipeline behind begins.
-    period_s = max(max(loads), chunks * max(sending))
-    if setup.pipeline != "breadth-first":
-        period_s = max(period_s, (sum(loads) + trips_s) / ranks * (chunks == 1 and setup.pipeline != "zero-bubble"))
-    return count * period_s + idle * sum(loads) / ranks + trips_s / chunks
+        bubble += (pp - 1) / 6  # The part that can be deferred is a quarter, not a third.
+    send_s = [hop_bytes / link.bytes_per_s for link in hops]
+    round_trip_s = 2 * (sum(send_s) + sum(link.latency_s for link in hops))
+    period_s = max(max(rank_s), chunks * max(send_s))
+    if chunks == 1 and setup.pipeline not in ("breadth-first", "zero-bubble"):
+        # A micro-batch must come back before the one that is a whole pipeline behind it begins.
+        period_s = max(period_s, (sum(rank_s) + round_trip_s) / pp)
+    return num_micro_batches * period_s + bubble * sum(rank_s) / pp + round_trip_s / chunks

@@ -1,4 +1,4 @@
-"""A TOML file of machines."""
+"""Reads the TOML file of machines that `--hardware` names."""
 
 import difflib
 import re
@@ -44,7 +44,8 @@ def _as_rate(value: Any) -> float:
 
 
 def _as_seconds(value: Any) -> float:
-    if not (match := re.fullmatch(_NUMBER + f"({'|'.join(_SECONDS)})", str(value).strip().lower())):
+    match = re.fullmatch(_NUMBER + f"({'|'.join(_SECONDS)})", str(value).strip().lower())
+    if not match:
         raise ValueError('give a time such as "20 ms" or "2 min"')
     return float(match[1]) * _SECONDS[match[2]]
 
@@ -62,7 +63,7 @@ _Count = Annotated[int, Field(gt=0, le=MAX_PROCESSES, strict=True)]
 _Tflops = Annotated[float, Field(ge=1e-6, le=1e6)]
 
 
-class _Kind(BaseModel):
+class _MachineTable(BaseModel):
     model_config = ConfigDict(extra="forbid", allow_inf_nan=False)
 
     card: _Name | None = None
@@ -86,13 +87,13 @@ class _Kind(BaseModel):
     host_memory: Size | None = None
 
 
-class _File(BaseModel):
+class _HardwareFile(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     topology: Annotated[Literal["fat-tree", "rail-only"], BeforeValidator(lambda x: str(x).lower())] = "fat-tree"
     between_sites: _Rate = GBIT
     site_latency: _Seconds = 0.02
-    machines: Annotated[list[_Kind], Field(min_length=1, max_length=_MAX_KINDS)]
+    machines: Annotated[list[_MachineTable], Field(min_length=1, max_length=_MAX_KINDS)]
 
 
 def read_hardware(path: Path, dtype: str) -> Cluster:
@@ -100,68 +101,79 @@ def read_hardware(path: Path, dtype: str) -> Cluster:
         raise UserError(f"{path} is larger than {_MAX_BYTES // 2**20} MB, too large for a description of hardware.")
     values = read_toml(path)
     if "machines" not in values:
-        values["machines"] = {key: values.pop(key) for key in _Kind.model_fields if key in values}
+        values["machines"] = {key: values.pop(key) for key in _MachineTable.model_fields if key in values}
     kinds = values["machines"] if isinstance(values["machines"], list) else [values["machines"]]
     try:
-        found = _File.model_validate(values | {"machines": [_spelt(path, kind) for kind in kinds]})
+        found = _HardwareFile.model_validate(values | {"machines": [_normalize_keys(path, kind) for kind in kinds]})
     except ValidationError as error:
-        raise UserError(f"{path}: {_complaint(error)}") from None
+        raise UserError(f"{path}: {_explain(error)}") from None
     groups = []
     for kind in found.machines:
-        machine = _changed(_base(path, kind, dtype), kind)
+        machine = _with_overrides(_base_machine(path, kind, dtype), kind)
         groups.append(MachineGroup(machine, kind.count * machine.devices))
     return Cluster(tuple(groups), found.topology == "rail-only", NetworkLink(found.between_sites, found.site_latency))
 
 
-def _spelt(path: Path, table: Any) -> Any:
+def _normalize_keys(path: Path, table: Any) -> Any:
     if not isinstance(table, dict):
         raise UserError(f"{path}: machines must be tables, each under [[machines]]. Give their number as count.")
-    if len(spelt := {key.lower().replace("-", "_"): value for key, value in table.items()}) < len(table):
+    normalized = {key.lower().replace("-", "_"): value for key, value in table.items()}
+    if len(normalized) < len(table):
         raise UserError(f"{path} gives one key twice, in different spellings.")
-    return spelt
+    return normalized
 
 
-def _complaint(error: ValidationError) -> str:
+def _explain(error: ValidationError) -> str:
     first = error.errors()[0]
     key = str(first["loc"][-1])[:80]
     if first["type"] != "extra_forbidden":
         reason = first["msg"].removeprefix("Value error, ")
         return f"{key} cannot be {str(first['input'])[:80]!r}. {reason[0].upper()}{reason[1:]}."
-    if key in _File.model_fields or key in _Kind.model_fields:
-        return f"{key} belongs {'above the first' if key in _File.model_fields else 'under'} [[machines]]."
-    known = [*_File.model_fields, *_Kind.model_fields]
+    if key in _HardwareFile.model_fields or key in _MachineTable.model_fields:
+        return f"{key} belongs {'above the first' if key in _HardwareFile.model_fields else 'under'} [[machines]]."
+    known = [*_HardwareFile.model_fields, *_MachineTable.model_fields]
     close = difflib.get_close_matches(key, known, n=1)
     return f"there is no key {key}. " + (f"Did you mean {close[0]}?" if close else f"The keys are {', '.join(known)}.")
 
 
-def _base(path: Path, kind: _Kind, dtype: str) -> Machine:
-    sheet = {"tflops": kind.tflops, "float32_tflops": kind.float32_tflops}
-    sheet["memory_gb_per_s"] = kind.memory_bandwidth and kind.memory_bandwidth / GB
+def _base_machine(path: Path, kind: _MachineTable, dtype: str) -> Machine:
+    rates = {"tflops": kind.tflops, "float32_tflops": kind.float32_tflops}
+    rates["memory_gb_per_s"] = kind.memory_bandwidth and kind.memory_bandwidth / GB
     if kind.probe:
-        if kind.card or any(sheet.values()):
+        if kind.card or any(rates.values()):
             raise UserError(f"{path}: a machine with a probe has its rates from that. Leave out card and the rates.")
         return read_probe(path.parent / Path(kind.probe).expanduser(), dtype).groups[0].machine
     if kind.card and not card_name(kind.card):
         raise UserError(f"{path}: there is no card {kind.card}. Give one of {', '.join(CARDS)}, or the card's figures.")
     if name := card_name(kind.card or ""):
-        return replace(CARDS[name], **{key: value for key, value in sheet.items() if value}).machine(name, dtype)  # type: ignore[arg-type]
+        given: dict[str, Any] = {key: value for key, value in rates.items() if value}
+        return replace(CARDS[name], **given).machine(name, dtype)
     if not (kind.tflops and kind.memory and kind.memory_bandwidth):
         raise UserError(f"{path}: a machine needs a card, a probe, or all of memory, tflops and memory_bandwidth.")
     if dtype == "float32" and not kind.float32_tflops:
         raise UserError(f"{path}: --dtype float32 needs the machine's float32_tflops.")
-    card = DeviceSpec(0, kind.tflops, kind.float32_tflops or 0, kind.memory_bandwidth / GB, 0, 0.75, 0.5, devices=1)
+    card = DeviceSpec(
+        memory_gb=0,  # An override sets it.
+        tflops=kind.tflops,
+        float32_tflops=kind.float32_tflops or 0,
+        memory_gb_per_s=kind.memory_bandwidth / GB,
+        price=0,
+        efficiency=0.75,
+        attention_efficiency=0.5,
+        devices=1,
+    )
     return card.machine("device", dtype)
 
 
-def _changed(machine: Machine, kind: _Kind) -> Machine:
-    latency_s = machine.outside.latency_s if kind.latency is None else kind.latency
+def _with_overrides(machine: Machine, kind: _MachineTable) -> Machine:
+    latency_s = machine.inter_node.latency_s if kind.latency is None else kind.latency
     changes: dict[str, Any] = {
         **kind.model_dump(include={"name", "devices", "price"}),
         "site": kind.site and kind.site.strip().lower(),
         "memory_bytes": size_bytes(kind.memory),
-        "inside": kind.link and replace(machine.inside, bytes_per_s=kind.link),
-        "outside": NetworkLink(kind.network or machine.outside.bytes_per_s, latency_s),
-        "between_faults_s": kind.days_between_faults and kind.days_between_faults * DAY_S,
+        "intra_node": kind.link and replace(machine.intra_node, bytes_per_s=kind.link),
+        "inter_node": NetworkLink(kind.network or machine.inter_node.bytes_per_s, latency_s),
+        "mtbf_s": kind.days_between_faults and kind.days_between_faults * DAY_S,
         "socket_bytes_per_s": kind.socket,
         "restart_s": kind.restart,
         "disk_bytes_per_s": kind.disk,

@@ -1,4 +1,4 @@
-"""From the options to the devices that are planned for."""
+"""Finds the devices to plan for: a preset, a file, or this machine."""
 
 import os
 from dataclasses import replace
@@ -11,12 +11,12 @@ from atoll.planning.hardware.file import read_hardware
 from atoll.planning.hardware.machines import CARDS, Cluster, MachineGroup, card_name
 from atoll.planning.hardware.probed import probe_here, read_probe
 
-_MOST_CPU_PROCESSES = 8
+_MAX_CPU_PROCESSES = 8
 
 
 def find_cluster(config: PlanConfig, devices: int | None) -> Cluster:
     """With so many `devices`, or those that the hardware has."""
-    cluster = _resized(_named(config, devices), devices)
+    cluster = _resized(_read_cluster(config, devices), devices)
     if cluster.devices > MAX_PROCESSES:
         raise UserError(f"{config.hardware} has {cluster.devices:,} devices, and the limit is {MAX_PROCESSES:,}.")
     groups = []
@@ -28,28 +28,32 @@ def find_cluster(config: PlanConfig, devices: int | None) -> Cluster:
     return replace(cluster, groups=tuple(groups))
 
 
-def local_devices(threads: int | None, cpu_processes: int = _MOST_CPU_PROCESSES) -> int:
+def local_devices(threads: int | None, cpu_processes: int = _MAX_CPU_PROCESSES) -> int:
     """The accelerators, or else the processes that the cores can run."""
     from atoll.core.device import num_accelerators, num_cores
 
     return num_accelerators() or (max(num_cores() // threads, 1) if threads else min(num_cores(), cpu_processes))
 
 
-def _named(config: PlanConfig, devices: int | None) -> Cluster:
+def _read_cluster(config: PlanConfig, devices: int | None) -> Cluster:
     if not config.hardware:
-        here = local_devices(config.threads)
-        cluster = probe_here(min(devices or here, here), config.threads, config.dtype)
+        num_local = local_devices(config.threads)
+        cluster = probe_here(min(devices or num_local, num_local), config.threads, config.dtype)
         machine = cluster.groups[0].machine
         # Under torchrun, the other machines are taken to be like this one.
-        if machine.is_cpu and (each := int(os.environ.get("LOCAL_WORLD_SIZE") or devices or 0)) > machine.devices:
-            return Cluster((MachineGroup(machine.shared_by(each), each),))
+        processes = int(os.environ.get("LOCAL_WORLD_SIZE") or devices or 0)
+        if machine.is_cpu and processes > machine.devices:
+            return Cluster((MachineGroup(machine.shared_by(processes), processes),))
         return cluster
     if name := card_name(config.hardware):
         machine = CARDS[name].machine(name, config.dtype)
         return Cluster((MachineGroup(machine, machine.devices),))
-    if not (path := Path(config.hardware).expanduser()).is_file():
+    path = Path(config.hardware).expanduser()
+    if not path.is_file():
         raise UserError(f"--hardware {config.hardware} is not a file, nor one of the presets: {', '.join(CARDS)}.")
-    return (read_probe if path.suffix.lower() == ".json" else read_hardware)(path, config.dtype)
+    if path.suffix.lower() == ".json":
+        return read_probe(path, config.dtype)
+    return read_hardware(path, config.dtype)
 
 
 def _resized(cluster: Cluster, devices: int | None) -> Cluster:

@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
@@ -15,12 +15,14 @@ from atoll.core.bounded_reads import read_text
 from atoll.core.errors import AtollError, UserError
 from atoll.core.formats import Versioned, check_format
 from atoll.diagnose.probe_results import FORMAT, Hardware, ProbedLink, ProbeResult
+from atoll.diagnose.report.units import count
 from atoll.planning.hardware.machines import CARDS, CPU_COPIES, GB, GBIT, Cluster, Machine, MachineGroup, NetworkLink
 
 _MAX_CHARS = 64_000_000
-_BLOCK_CALLS, _TRANSFER_CALLS = 180, 230
-"""The Python of a block's forward and of one transfer, in the probe's empty operations."""
-_CPU: dict[str, Any] = {"eager_passes": 13.5, "compiled_passes": 13.5, "hidden_share": 0.75}
+# Python's time for a block's forward pass and for one transfer, in units of the probe's empty operation.
+_BLOCK_CALLS = 180
+_TRANSFER_CALLS = 230
+_CPU_CONSTANTS: dict[str, Any] = {"eager_passes": 13.5, "compiled_passes": 13.5, "hidden_share": 0.75}
 _UNMEASURED = NetworkLink(10 * GBIT, 1e-4)
 
 
@@ -38,7 +40,9 @@ def probe_here(devices: int, threads: int | None, dtype: str) -> Cluster:
     """With all devices busy at once, as in a run."""
     print("Measuring this machine. --hardware names another.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--islands", str(devices), "--out", folder, *["--threads", str(threads)] * bool(threads)]
+        flags = ["--islands", str(devices), "--out", folder]
+        if threads:
+            flags += ["--threads", str(threads)]
         done = subprocess.run(
             [sys.executable, "-m", "atoll", "probe", *flags, "--no-all-pairs", "--json"], capture_output=True, text=True
         )
@@ -67,50 +71,53 @@ def cluster_of(result: ProbeResult, dtype: str, source: str) -> Cluster:
 def _machine(devices: list[Hardware], links: list[ProbedLink], dtype: str) -> Machine:
     compute = devices[0].compute
     rates = [each.compute.rates for each in devices if each.compute.rates]
-    is_short = dtype != "float32" and all("bfloat16" in each.product_flops for each in rates)
-    products, attention = (
-        fmean(getattr(each, name).get("bfloat16" if is_short else "float32", 1.0) for each in rates)
-        for name in ("product_flops", "attention_flops")
-    )
+    has_bfloat16 = dtype != "float32" and all("bfloat16" in each.product_flops for each in rates)
+    precision: Literal["bfloat16", "float32"] = "bfloat16" if has_bfloat16 else "float32"
     memory_rate = fmean(each.memory_bytes_per_s for each in rates)
     call_s = fmean(each.call_s for each in rates)
     speeds = [link.bytes_per_s for link in links if link.bytes_per_s]
-    trip_s = max((link.round_trip_s or 0.0 for link in links), default=0.0)
+    round_trip_s = max((link.round_trip_s or 0.0 for link in links), default=0.0)
     disks = [each.disk.write_bytes_per_s for each in devices if each.disk.write_bytes_per_s]
     machine = Machine(
-        rates[0].model or f"CPU process of {compute.threads} thread{'s' * (compute.threads != 1)}",
-        len(devices),
-        max(min(each.free_memory_bytes for each in devices), 1),
-        products,
-        attention,
-        memory_rate,
-        NetworkLink(memory_rate / CPU_COPIES, 0.0),
-        NetworkLink(min(speeds), trip_s / 2) if speeds else _UNMEASURED,
-        itemsize=2 if is_short else 4,
-        block_s=_BLOCK_CALLS * call_s,
+        name=rates[0].model or f"CPU process of {count(compute.threads, 'thread')}",
+        devices=len(devices),
+        memory_bytes=max(min(each.free_memory_bytes for each in devices), 1),
+        matmul_flops=fmean(each.product_flops.get(precision, 1.0) for each in rates),
+        attention_flops=fmean(each.attention_flops.get(precision, 1.0) for each in rates),
+        memory_bytes_per_s=memory_rate,
+        intra_node=NetworkLink(memory_rate / CPU_COPIES, 0.0),
+        inter_node=NetworkLink(min(speeds), round_trip_s / 2) if speeds else _UNMEASURED,
+        itemsize=2 if has_bfloat16 else 4,
+        block_overhead_s=_BLOCK_CALLS * call_s,
         disk_bytes_per_s=sum(disks) or 0.5 * GB,
-        link_share=1.0 if speeds else 0.95,
+        link_efficiency=1.0 if speeds else 0.95,
     )
     if compute.device.startswith("cpu"):
-        machine = replace(machine, is_cpu=True, threads=compute.threads, transfer_s=_TRANSFER_CALLS * call_s, **_CPU)
+        machine = replace(
+            machine,
+            is_cpu=True,
+            threads=compute.threads,
+            transfer_overhead_s=_TRANSFER_CALLS * call_s,
+            **_CPU_CONSTANTS,
+        )
         return replace(machine, restart_s=20.0, host_bytes=len(devices) * machine.memory_bytes)
     # The probe's own traffic goes through sockets, and says nothing of the links between accelerators.
     model = rates[0].model.lower().replace(" ", "")
     card = next((card for name, card in CARDS.items() if name in model), CARDS["rtx4090"])
-    return replace(machine, inside=card.machine("", dtype).inside)
+    return replace(machine, intra_node=card.machine("", dtype).intra_node)
 
 
 def _merged(groups: list[MachineGroup]) -> tuple[MachineGroup, ...]:
     """Machines within a tenth of each other count as the slowest of them, so that they can share a stage."""
     merged: list[MachineGroup] = []
-    for group in sorted(groups, key=lambda each: (each.machine.name, each.devices, each.machine.product_flops)):
-        ours = group.machine
+    for group in sorted(groups, key=lambda each: (each.machine.name, each.devices, each.machine.matmul_flops)):
+        machine = group.machine
         last = merged[-1].machine if merged else None
-        alike = last and (last.name, last.devices, last.itemsize) == (ours.name, ours.devices, ours.itemsize)
-        if not (last and alike and ours.product_flops < 1.1 * last.product_flops):
+        alike = last and (last.name, last.devices, last.itemsize) == (machine.name, machine.devices, machine.itemsize)
+        if not (last and alike and machine.matmul_flops < 1.1 * last.matmul_flops):
             merged.append(group)
             continue
-        outside = min(last.outside, ours.outside, key=lambda line: line.bytes_per_s)
-        weakest = replace(last, outside=outside, memory_bytes=min(last.memory_bytes, ours.memory_bytes))
+        inter_node = min(last.inter_node, machine.inter_node, key=lambda link: link.bytes_per_s)
+        weakest = replace(last, inter_node=inter_node, memory_bytes=min(last.memory_bytes, machine.memory_bytes))
         merged[-1] = MachineGroup(weakest, merged[-1].devices + group.devices)
     return tuple(merged)

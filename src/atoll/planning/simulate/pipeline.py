@@ -1,4 +1,4 @@
-"""A step of a pipeline: each rank runs the real schedule, and each link carries one tensor at a time."""
+"""Simulates a pipeline's step: each rank runs the real schedule, and each link carries one tensor at a time."""
 
 from collections import defaultdict
 from collections.abc import Generator
@@ -16,78 +16,78 @@ _MAX_PASSES = 5000
 _NAMES = {"F": "forward", "B": "backward", "W": "weights", "S": "head", "T": "head"}
 
 
-def simulated(price: StepCost) -> StepCost:
-    """With the pipeline's estimate replaced. A long step is extended from two shorter ones.
-
-    A very deep pipeline keeps its estimate.
-    """
-    setup = price.setup
-    ranks = price.setup.degrees.pp
-    if ranks == 1 or 3 * len(setup.owners) * min(setup.batches, 5 * ranks) > _MAX_PASSES:
-        return price
-    if setup.batches <= 5 * ranks:
-        seconds = _length(price, setup.batches)
+def with_simulated_pipeline(cost: StepCost) -> StepCost:
+    """Replaces the pipeline's estimate, unless it is very deep. A long step is extrapolated from two shorter ones."""
+    setup = cost.setup
+    pp = setup.degrees.pp
+    num_micro_batches = setup.num_micro_batches
+    if pp == 1 or 3 * len(setup.owners) * min(num_micro_batches, 5 * pp) > _MAX_PASSES:
+        return cost
+    if num_micro_batches <= 5 * pp:
+        seconds = _length_s(cost, num_micro_batches)
     else:
-        count = 2 * ranks + setup.batches % ranks
-        short_s = _length(price, count)
-        long_s = _length(price, count + ranks)
-        seconds = short_s + (long_s - short_s) * (setup.batches - count) / ranks
-    change_s = max(seconds - price.pipeline_s, -price.parts["pipeline"])
-    parts = price.parts | {"pipeline": price.parts["pipeline"] + change_s}
-    return replace(price, seconds=price.seconds + change_s, parts=parts, pipeline_s=price.pipeline_s + change_s)
+        num_simulated = 2 * pp + num_micro_batches % pp
+        short_s = _length_s(cost, num_simulated)
+        long_s = _length_s(cost, num_simulated + pp)
+        seconds = short_s + (long_s - short_s) * (num_micro_batches - num_simulated) / pp
+    change_s = max(seconds - cost.pipeline_s, -cost.parts["pipeline"])
+    parts = cost.parts | {"pipeline": cost.parts["pipeline"] + change_s}
+    return replace(cost, seconds=cost.seconds + change_s, parts=parts, pipeline_s=cost.pipeline_s + change_s)
 
 
-def pipeline_tracks(price: StepCost) -> list[Track]:
-    """Of as many micro-batches as can be drawn."""
-    setup = price.setup
-    count = max(min(setup.batches, _MAX_PASSES // len(setup.owners)), 1)
-    return [Track(f"rank {rank}", spans) for rank, spans in enumerate(run_pipeline(price, count))]
+def pipeline_tracks(cost: StepCost) -> list[Track]:
+    """With as many micro-batches as can be drawn."""
+    setup = cost.setup
+    num_drawn = max(min(setup.num_micro_batches, _MAX_PASSES // len(setup.owners)), 1)
+    return [Track(f"rank {rank}", spans) for rank, spans in enumerate(simulate_pipeline(cost, num_drawn))]
 
 
-def _length(price: StepCost, count: int) -> float:
-    return max(spans[-1].end for spans in run_pipeline(price, count))
-
-
-def run_pipeline(price: StepCost, count: int) -> list[list[TimelineSpan]]:
-    """Each rank's passes, for `count` micro-batches."""
-    setup = price.setup
+def simulate_pipeline(cost: StepCost, num_micro_batches: int) -> list[list[TimelineSpan]]:
+    """Each rank's forward and backward passes."""
+    setup = cost.setup
     env = simpy.Environment()
-    schedule = make_schedule(setup.pipeline, setup.degrees.pp, count, setup.chunks, setup.spread)
+    schedule = make_schedule(setup.pipeline, setup.degrees.pp, num_micro_batches, setup.chunks, setup.spread_vocabulary)
     arrived: defaultdict[Pass, simpy.Event] = defaultdict(env.event)
-    free_at: defaultdict[tuple[int, int], float] = defaultdict(float)
-
-    def delay_s(step: Pass) -> float:
-        """Until the pass's result has reached the next stage."""
-        border = step.stage - (step.kind == "B")
-        if step.kind not in "FB" or not 0 <= border < len(price.hops):
-            return 0.0
-        line = price.hops[border]
-        way = (setup.owners[step.stage], setup.owners[border + (step.kind == "F")])
-        free_at[way] = max(free_at[way], env.now) + price.hop_bytes / line.bytes_per_s
-        return float(free_at[way] + line.latency_s - env.now)
-
-    def rank(index: int, spans: list[TimelineSpan]) -> Generator[Any, Any, None]:
-        for step in schedule.orders[index]:
-            for other in schedule.inputs(step):
-                if schedule.rank_of(other) != index:
-                    yield arrived[other]
-            start = env.now
-            yield env.timeout(_seconds(price, schedule, step))
-            spans.append(TimelineSpan(start, env.now, _NAMES[step.kind]))
-            if delay := delay_s(step):
-                env.timeout(delay).callbacks.append(arrived[step].trigger)
-            else:
-                arrived[step].succeed()
-
+    link_free_at: defaultdict[tuple[int, int], float] = defaultdict(float)
     spans: list[list[TimelineSpan]] = [[] for _ in schedule.orders]
-    for index, own in enumerate(spans):
-        env.process(rank(index, own))
+
+    def send_result(action: Pass) -> float:
+        """The seconds until the result has reached the next stage."""
+        target = action.stage + 1 if action.kind == "F" else action.stage - 1
+        if action.kind not in "FB" or not 0 <= target < len(setup.owners):
+            return 0.0
+        link = cost.hops[min(action.stage, target)]
+        route = (setup.owners[action.stage], setup.owners[target])
+        link_free_at[route] = max(link_free_at[route], env.now) + cost.hop_bytes / link.bytes_per_s
+        return float(link_free_at[route] + link.latency_s - env.now)
+
+    def run_rank(rank: int) -> Generator[Any, Any, None]:
+        for action in schedule.orders[rank]:
+            for needed in schedule.inputs(action):
+                if schedule.rank_of(needed) != rank:
+                    yield arrived[needed]
+            start = env.now
+            yield env.timeout(_duration_s(cost, schedule, action))
+            spans[rank].append(TimelineSpan(start, env.now, _NAMES[action.kind]))
+            if delay_s := send_result(action):
+                env.timeout(delay_s).callbacks.append(arrived[action].trigger)
+            else:
+                arrived[action].succeed()
+
+    for rank in range(len(spans)):
+        env.process(run_rank(rank))
     env.run()
     return spans
 
 
-def _seconds(price: StepCost, schedule: Schedule, step: Pass) -> float:
-    if step.kind in "ST":
-        return price.head.forward if step.kind == "S" else price.head.backward
-    forward_s, backward_s, weights_s = price.passes[step.stage]
-    return {"F": forward_s, "W": weights_s, "B": backward_s + weights_s * (not schedule.splits_backward)}[step.kind]
+def _length_s(cost: StepCost, num_micro_batches: int) -> float:
+    return max(spans[-1].end for spans in simulate_pipeline(cost, num_micro_batches))
+
+
+def _duration_s(cost: StepCost, schedule: Schedule, action: Pass) -> float:
+    if action.kind in "ST":
+        return cost.head.forward if action.kind == "S" else cost.head.backward
+    forward_s, backward_s, weights_s = cost.passes[action.stage]
+    if not schedule.splits_backward:
+        backward_s += weights_s
+    return {"F": forward_s, "B": backward_s, "W": weights_s}[action.kind]

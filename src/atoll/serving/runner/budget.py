@@ -7,6 +7,7 @@ from atoll.config.serve import EngineConfig
 from atoll.core.device import free_memory
 from atoll.core.errors import UserError
 from atoll.core.memory_limit import runtime_bytes, too_low
+from atoll.core.memory_model import SERVING_MEMORY_SHARE
 from atoll.kernels.base import Backend
 
 _MIN_CACHE_BYTES = 32 << 20
@@ -37,7 +38,7 @@ def plan_memory(
     An engine for rollouts cannot stream, since a trainer replaces its weights. It needs `rollout_cache_bytes` too.
     """
     fixed_bytes = other_bytes
-    free = free_memory(backend.device) * 0.9
+    free = free_memory(backend.device) * SERVING_MEMORY_SHARE
     if backend.uses_host_memory:
         free /= num_local_ranks
         if config.memory:

@@ -11,6 +11,7 @@ import torch
 
 from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
+from atoll.core import memory_model
 from atoll.data.corpus import Corpus
 from atoll.data.holdout import HoldoutSplit, sample_holdout
 from atoll.data.order import SampleOrder
@@ -69,10 +70,12 @@ class Job:
     @property
     def num_state_tensors(self) -> int:
         """How many tensors of the trained weights' size an executor keeps, besides the weights and the gradient."""
-        copies = self.num_weight_sets - 1
-        if copies and Degrees.parse(self.config.layout).size > 1:
-            copies += 1  # A rank swaps them through the memory of those in use.
-        return len(self.runs) * len(self.optimizer.state_names) + copies
+        return memory_model.num_state_tensors(
+            len(self.optimizer.state_names),
+            num_runs=len(self.runs),
+            has_reference=self.objective.needs_reference,
+            is_sharded=Degrees.parse(self.config.layout).size > 1,
+        )
 
     def reserved_bytes(self, device: torch.device) -> int:
         """How much of a process's share of the free memory on `device` something other than training will need."""

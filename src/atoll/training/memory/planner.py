@@ -1,4 +1,4 @@
-"""How a job fits one process's memory: whole, with smaller passes or recomputation, or else block by block."""
+"""Fits a job into one process's memory: by smaller micro-batches, by recomputation, or by layer-wise offloading."""
 
 import math
 import os
@@ -18,6 +18,7 @@ from atoll.config.train import EvalConfig, TrainConfig
 from atoll.core.device import best_seconds, free_memory, pick_dtype
 from atoll.core.errors import UserError
 from atoll.core.memory_limit import runtime_bytes, too_low
+from atoll.core.memory_model import fp32_tensor_bytes
 from atoll.kernels.select import select_backend
 from atoll.models import source
 from atoll.models.footprint import ActivationFootprint, guess
@@ -28,16 +29,17 @@ from atoll.training.adapter_options import adapters
 from atoll.training.executors.sharded.options import most_hot, shares_of
 from atoll.training.job import Job, JobInputs
 from atoll.training.memory.sizing import SAFETY, MemoryBudget, Sizing, plan_sizes
+from atoll.training.memory.sync_copies import num_sync_copies
 from atoll.training.micro_batches import ACCELERATOR_TOKENS
-from atoll.training.sync_options import may_exchange, wanted_sync
+from atoll.training.sync_options import wanted_sync
 
 _CPU = torch.device("cpu")
-_CACHE_BYTES_PER_S = 5e9
-_STATE_TRIPS = 2.25
+_PAGE_CACHE_BYTES_PER_S = 5e9
+_STATE_TRANSFERS = 2.25
 """In a step, each byte of state is read and written, and the weights are read once more."""
 _LOADING_COPIES = 3
 """The files' pages, fused weights and the flat tensor can all be in memory at once."""
-_BLOCKWISE_CPU_TOKENS = 1024
+_OFFLOADED_CPU_TOKENS = 1024
 
 
 @dataclass(frozen=True)
@@ -62,93 +64,88 @@ def origin_of(inputs: JobInputs, config: EvalConfig) -> WeightSource:
 def free_for_process(config: EvalConfig, device: torch.device) -> int:
     processes = config.islands * Degrees.parse(config.layout).size if isinstance(config, TrainConfig) else 1
     devices = 1 if device.type == "cpu" else torch.accelerator.device_count()
-    return free_memory(device) // -(-processes // devices)
+    processes_per_device = -(-processes // devices)
+    return free_memory(device) // processes_per_device
 
 
-def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **measured: Any) -> Sizing:
-    """`measured` is for `plan_sizes`."""
+def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **options: Any) -> Sizing:
+    """`options` are passed on to `plan_sizes`."""
     config = job.config
     return plan_sizes(
         model,
         device,
         pick_dtype(config.dtype, device),
         free_bytes=_unreserved(job, device, free_bytes),
-        longest_row=_longest_row(job) if config.memory else int(job.corpus.lengths.max()),
-        rows=job.order.batch,
+        longest_row=_longest_sample(job) if config.memory else int(job.corpus.lengths.max()),
+        batch_size=job.order.batch,
         moments=job.num_state_tensors,
-        copies=_copies(job),
+        copies=num_sync_copies(config, job.num_state_tensors),
         micro_tokens=config.micro_tokens,
         recompute=config.recompute,
-        shares=shares_of(config),
+        shards=shares_of(config),
         hot_experts=most_hot(config, model),
-        **measured,
+        **options,
     )
+
+
+def empty_model_of(job: Job) -> Any:
+    """The job's model on the meta device, with its adapters."""
+    origin = origin_of(job.inputs, job.config)
+    model = source.empty_model(origin.model_config, origin.trusted)
+    return origin.lora(model) if origin.lora else model
 
 
 def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
-    """Without `scratch`, the disk is not looked at."""
+    """For an island of one process. Without `scratch`, the disk is not looked at."""
     config = job.config
-    origin = origin_of(job.inputs, job.config)
-    free_bytes = free_for_process(job.config, device)
-    empty = source.empty_model(origin.model_config, origin.trusted)
-    empty = origin.lora(empty) if origin.lora else empty
-    whole = size_job(job, empty, device, free_bytes)
-    is_zo = config.optimizer == "zo"
-    if whole.fits and not (config.memory or is_zo):
-        return MemoryPlan(whole)
+    is_zeroth_order = config.optimizer == "zo"
+    free_bytes = free_for_process(config, device)
+    empty = empty_model_of(job)
+    resident = size_job(job, empty, device, free_bytes)
+    if resident.fits and not (config.memory or is_zeroth_order):
+        return MemoryPlan(resident)
 
-    outline = None
-    hindrance = ""
+    meta_model = None
+    obstacle = ""
     try:
-        outline = draw_outline(
-            origin, select_backend(device, pick_dtype(config.dtype, device)), config.dropout and not is_zo
-        )
+        meta_model = _meta_model_of(job, device, config.dropout and not is_zeroth_order)
     except NotImplementedError as error:
-        hindrance = f"{error}, so that it cannot run block by block"
-    if is_zo and hindrance:
-        raise UserError(f"This model cannot take --optimizer zo: {hindrance}.")
-    room = room_for(config, device, _unreserved(job, device, free_bytes))
-    whole_bytes = math.inf
-    if config.memory and not is_zo:
-        footprint = outline.footprint if outline else guess(empty)
-        whole, whole_bytes = _under_ceiling(job, outline.model if outline else empty, device, footprint, room)
-        if whole.fits:
-            return MemoryPlan(whole)
-    if hindrance or not outline:
-        if config.memory:
-            raise refusal(config, whole_bytes, f"for this run: {hindrance}")
-        return MemoryPlan(whole)  # The estimate is cautious, and the machine may have swap.
+        obstacle = f"{error}, so that it cannot run block by block"
+    if is_zeroth_order and not meta_model:
+        raise UserError(f"This model cannot take --optimizer zo: {obstacle}.")
 
-    longest = _longest_row(job)
-    choice = wanted_sync(config)
-    demand = replace(
-        demand_of(outline, "probes" if is_zo else "backward", longest, longest * job.samples_per_step),
-        moments=job.num_state_tensors,
-        copies=0 if is_zo or not choice or choice.kind == "exact" else max(_copies(job), 1),
-    )
-    plan, memory_bytes = plan_blockwise(config, outline, demand, room, scratch, whole_bytes)
-    sizing = replace(whole, micro_tokens=plan.tiers.micro_tokens, recompute=plan.tiers.activations == "recomputed")
-    sizing = replace(sizing, memory_bytes=memory_bytes, ceiling_bytes=room.ceiling_bytes, fits=True, tiers=plan.tiers)
-    state = demand.state_bytes(plan.tiers)
-    return MemoryPlan(
-        replace(sizing, state_bytes=state["device"], scratch_bytes=state["disk"] + plan.stash_bytes), plan
-    )
+    budget = room_for(config, device, _unreserved(job, device, free_bytes))
+    resident_bytes = math.inf
+    if config.memory and not is_zeroth_order:
+        model = meta_model.model if meta_model else empty
+        footprint = meta_model.footprint if meta_model else guess(empty)
+        resident, resident_bytes = _under_ceiling(job, model, device, footprint, budget)
+        if resident.fits:
+            return MemoryPlan(resident)
+    if meta_model:
+        return _fit_offloaded(job, meta_model, resident, budget, scratch, resident_bytes)
+    if config.memory:
+        raise _too_little_memory(config, resident_bytes, f"for this run: {obstacle}")
+    return MemoryPlan(resident)  # The estimate is cautious, and the machine may have swap.
 
 
 def fit_shards(
-    job: Job, model: Any, device: torch.device, free_bytes: int, others: Sequence[MemoryBudget] = ()
+    job: Job, model: Any, device: torch.device, free_bytes: int, other_budgets: Sequence[MemoryBudget] = ()
 ) -> Sizing:
-    """For a process of a layout. If the shards do not fit, the optimiser's go to disk."""
+    """For a rank of a layout. If its shards do not fit, the optimizer state goes to disk."""
     config = job.config
     size = partial(size_job, job, model, device, free_bytes)
     if config.memory and device.type == "cpu":
-        kernels = select_backend(device, pick_dtype(config.dtype, device))
-        footprint = draw_outline(origin_of(job.inputs, config), kernels, config.dropout).footprint
-        size = partial(size, footprint=footprint, room=min([room_for(config, device), *others], key=lambda r: r.host))
-    if (sizing := size()).fits or (sizing := size(moments_on_disk=True)).fits or not sizing.ceiling_bytes:
+        footprint = _meta_model_of(job, device, config.dropout).footprint
+        smallest = min([room_for(config, device), *other_budgets], key=lambda budget: budget.host)
+        size = partial(size, footprint=footprint, budget=smallest)
+    sizing = size()
+    if not sizing.fits:
+        sizing = size(moments_on_disk=True)
+    if sizing.fits or not sizing.ceiling_bytes:
         return sizing
     reason = f"for the shards of --layout {config.layout}; only a run without --layout can keep its weights on disk"
-    raise refusal(config, sizing.memory_bytes, reason)
+    raise _too_little_memory(config, sizing.memory_bytes, reason)
 
 
 def room_for(config: EvalConfig, device: torch.device, max_free_bytes: float = math.inf) -> MemoryBudget:
@@ -163,55 +160,110 @@ def room_for(config: EvalConfig, device: torch.device, max_free_bytes: float = m
 
 
 def demand_of(
-    outline: MetaModel, work: Literal["backward", "probes", "losses"], longest: int, tokens: int
+    meta_model: MetaModel, work: Literal["backward", "probes", "losses"], longest_sample: int, step_tokens: int
 ) -> MemoryDemand:
-    is_cpu = outline.kernels.device.type == "cpu"
     return MemoryDemand(
-        OffloadUnits(outline.model), outline.footprint, work, longest, tokens, not outline.traits.packed, is_cpu
+        OffloadUnits(meta_model.model),
+        meta_model.footprint,
+        work,
+        longest_sample,
+        step_tokens,
+        has_masks=not meta_model.traits.packed,
+        is_cpu=meta_model.kernels.device.type == "cpu",
     )
 
 
 def plan_blockwise(
     config: EvalConfig,
-    outline: MetaModel,
+    meta_model: MetaModel,
     demand: MemoryDemand,
-    room: MemoryBudget,
+    budget: MemoryBudget,
     scratch: Path | None,
-    otherwise: float = math.inf,
+    resident_bytes: float = math.inf,
 ) -> tuple[OffloadPlan, int]:
-    """The plan and its peak, or a refusal. `otherwise` is the least memory that another way needs."""
+    """The plan for layer-wise offloading, and its peak memory. A refusal quotes `resident_bytes` if that is less."""
     recompute = config.recompute if isinstance(config, TrainConfig) and demand.work == "backward" else "none"
-    least = demand.smallest(config.micro_tokens, recompute == "all")
-    on_device, on_host = demand.need(least)
-    is_drawn = not source.weight_files(outline.origin.folder)  # One whole tensor at a time.
-    drawing = 4 * max(parameter.numel() for parameter in outline.model.parameters()) * is_drawn
-    if (resident := max(on_device if demand.is_cpu else on_host, drawing)) > room.host:
-        reason = f"for even one block of this model, with rows of up to {demand.longest_row:,} tokens"
+    smallest = demand.smallest(config.micro_tokens, recompute == "all")
+    on_device, on_host = demand.need(smallest)
+    init_bytes = _random_init_bytes(meta_model)
+    host_bytes = max(on_device if demand.is_cpu else on_host, init_bytes)
+    one_block = f"one block of this model, with sequences of up to {demand.longest_row:,} tokens"
+    if host_bytes > budget.host:
+        reason = f"for even {one_block}"
         if demand.copies:
             reason = f"for the {demand.copies} copies of the weights that this --sync keeps; exact keeps none"
-        raise refusal(config, min(room.runtime + resident, otherwise), reason)
-    if on_device > room.device:
+        raise _too_little_memory(config, min(budget.runtime + host_bytes, resident_bytes), reason)
+    if on_device > budget.device:
         raise UserError(
-            f"Even one block of this model, with rows of up to {demand.longest_row:,} tokens, needs "
-            f"{on_device / 1e6:,.0f} MB of {outline.kernels.device}. Lower --seq-len, or add --layout tp=2."
+            f"Even {one_block}, needs {on_device / 1e6:,.0f} MB of {meta_model.kernels.device}. "
+            "Lower --seq-len, or add --layout tp=2."
         )
-    best = config.micro_tokens or (_BLOCKWISE_CPU_TOKENS if demand.is_cpu else ACCELERATOR_TOKENS)
-    tiers = demand.fastest(least, best, room.device, room.host)
-    if scratch and demand.work == "backward" and tiers.activations == "swapped" and recompute == "auto":
-        tiers = tiers if _swapping_pays(outline, demand, tiers, scratch) else replace(tiers, activations="recomputed")
-    disk_bytes = demand.state_bytes(tiers)["disk"] + demand.stash_bytes(tiers)
-    if scratch and disk_bytes > (free := shutil.disk_usage(scratch).free):
-        raise UserError(
-            f"What does not fit in memory needs {disk_bytes / 1e6:,.0f} MB of disk in {scratch}, which has "
-            f"{free / 1e6:,.0f} MB free. Free some, or give --out a folder on another disk."
-        )
-    peak = room.runtime + max(demand.need(tiers)[not demand.is_cpu], drawing)
-    return OffloadPlan(outline, demand.units, tiers, demand.stash_bytes(tiers)), peak
+
+    best_tokens = config.micro_tokens or (_OFFLOADED_CPU_TOKENS if demand.is_cpu else ACCELERATOR_TOKENS)
+    placement = demand.fastest(smallest, best_tokens, budget.device, budget.host)
+    if scratch:
+        may_recompute = recompute == "auto" and placement.activations == "swapped"
+        if may_recompute and not _swapping_pays(meta_model, demand, placement, scratch):
+            placement = replace(placement, activations="recomputed")
+        _check_disk(scratch, demand.state_bytes(placement)["disk"] + demand.stash_bytes(placement))
+    on_device, on_host = demand.need(placement)
+    peak_bytes = budget.runtime + max(on_device if demand.is_cpu else on_host, init_bytes)
+    return OffloadPlan(meta_model, demand.units, placement, demand.stash_bytes(placement)), peak_bytes
 
 
-def refusal(config: EvalConfig, needed_bytes: float, reason: str) -> UserError:
+def _fit_offloaded(
+    job: Job, meta_model: MetaModel, resident: Sizing, budget: MemoryBudget, scratch: Path | None, resident_bytes: float
+) -> MemoryPlan:
+    config = job.config
+    is_zeroth_order = config.optimizer == "zo"
+    longest = _longest_sample(job)
+    sync = wanted_sync(config)
+    copies = 0
+    if sync and sync.kind != "exact" and not is_zeroth_order:
+        copies = max(num_sync_copies(config, job.num_state_tensors), 1)
+    demand = demand_of(meta_model, "probes" if is_zeroth_order else "backward", longest, longest * job.samples_per_step)
+    demand = replace(demand, moments=job.num_state_tensors, copies=copies)
+    plan, peak_bytes = plan_blockwise(config, meta_model, demand, budget, scratch, resident_bytes)
+    state_bytes = demand.state_bytes(plan.tiers)
+    sizing = replace(
+        resident,
+        micro_tokens=plan.tiers.micro_tokens,
+        recompute=plan.tiers.activations == "recomputed",
+        memory_bytes=peak_bytes,
+        state_bytes=state_bytes["device"],
+        fits=True,
+        ceiling_bytes=budget.ceiling_bytes,
+        tiers=plan.tiers,
+        scratch_bytes=state_bytes["disk"] + plan.stash_bytes,
+    )
+    return MemoryPlan(sizing, plan)
+
+
+def _meta_model_of(job: Job, device: torch.device, dropout: bool) -> MetaModel:
+    dtype = pick_dtype(job.config.dtype, device)
+    return draw_outline(origin_of(job.inputs, job.config), select_backend(device, dtype), dropout)
+
+
+def _random_init_bytes(meta_model: MetaModel) -> int:
+    """A model without stored weights is initialized one whole tensor at a time."""
+    if source.weight_files(meta_model.origin.folder):
+        return 0
+    return fp32_tensor_bytes(int(max(parameter.numel() for parameter in meta_model.model.parameters())), 1)
+
+
+def _check_disk(scratch: Path, needed_bytes: int) -> None:
+    free_bytes = shutil.disk_usage(scratch).free
+    if needed_bytes > free_bytes:
+        raise UserError(
+            f"What does not fit in memory needs {needed_bytes / 1e6:,.0f} MB of disk in {scratch}, which has "
+            f"{free_bytes / 1e6:,.0f} MB free. Free some, or give --out a folder on another disk."
+        )
+
+
+def _too_little_memory(config: EvalConfig, needed_bytes: float, reason: str) -> UserError:
     """It blames `--memory`, or else the machine."""
-    return too_low(config.memory if (config.memory_bytes or math.inf) < needed_bytes else None, needed_bytes, reason)
+    is_ceiling_too_low = (config.memory_bytes or math.inf) < needed_bytes
+    return too_low(config.memory if is_ceiling_too_low else None, needed_bytes, reason)
 
 
 def _unreserved(job: Job, device: torch.device, free_bytes: int) -> int:
@@ -219,58 +271,48 @@ def _unreserved(job: Job, device: torch.device, free_bytes: int) -> int:
     return max(free_bytes - job.reserved_bytes(device), free_bytes // 2)
 
 
-def _longest_row(job: Job) -> int:
+def _longest_sample(job: Job) -> int:
     return max(int(corpus.lengths.max()) for corpus in (job.corpus, job.eval_corpus) if corpus)
 
 
-def _copies(job: Job) -> int:
-    config = job.config
-    choice = wanted_sync(job.config)
-    if config.optimizer == "zo":
-        return 0
-    copies = choice.copies(config.first_islands) if choice else int(may_exchange(config))
-    if config.memory and choice and choice.kind != "exact":
-        # Messages are on their way, and the last ones are kept for an island that may lack them.
-        messages = (1 + max(config.first_islands, 2)) * (2 + choice.delay // choice.every)
-        copies += 1 + (messages if choice.codec == "fp32" else math.ceil(messages / 2))
-    if config.memory and config.snapshot_every and (choice.steps_alone if choice else may_exchange(config)):
-        # Two generations, and a third while it is made: the weights, parity, moments and the policy's state.
-        copies += 3 * (3 + job.num_state_tensors + (choice.copies(config.first_islands) if choice else 1))
-    return copies
-
-
 def _under_ceiling(
-    job: Job, model: Any, device: torch.device, footprint: ActivationFootprint, room: MemoryBudget
+    job: Job, model: Any, device: torch.device, footprint: ActivationFootprint, budget: MemoryBudget
 ) -> tuple[Sizing, int]:
-    """With the whole model in memory, and the least that this could do with."""
-    free_bytes = free_for_process(job.config, device)
-    sizing = size_job(job, model, device, free_bytes, footprint=footprint, room=room)
-    least = room.runtime + 4 * _LOADING_COPIES * sizing.parameters
+    """The sizes with the whole model in memory, and the lowest ceiling under which that could work."""
+    size = partial(size_job, job, model, device, free_for_process(job.config, device), footprint=footprint)
+    sizing = size(budget=budget)
+    min_bytes = budget.runtime + fp32_tensor_bytes(sizing.parameters, _LOADING_COPIES)
     if device.type == "cpu":
-        tight = size_job(job, model, device, free_bytes, footprint=footprint, room=replace(room, device=0))
-        least = max(least, tight.memory_bytes)
-    return replace(sizing, fits=sizing.fits and least <= room.ceiling_bytes), least
+        min_bytes = max(min_bytes, size(budget=replace(budget, device=0)).memory_bytes)
+    return replace(sizing, fits=sizing.fits and min_bytes <= budget.ceiling_bytes), min_bytes
 
 
-def _swapping_pays(outline: MetaModel, demand: MemoryDemand, tiers: OffloadPlacement, scratch: Path) -> bool:
-    """Whether the disk brings activations back sooner than a second forward would, and has room beside a checkpoint."""
-    state = demand.state_bytes(tiers)["disk"]
-    stash = demand.stash_bytes(tiers)
-    if 2 * state + stash > shutil.disk_usage(scratch).free:
+def _swapping_pays(meta_model: MetaModel, demand: MemoryDemand, placement: OffloadPlacement, scratch: Path) -> bool:
+    """Whether the disk returns activations sooner than recomputation would, and has room beside a checkpoint."""
+    state_bytes = demand.state_bytes(placement)["disk"]
+    swapped_bytes = demand.stash_bytes(placement)
+    if 2 * state_bytes + swapped_bytes > shutil.disk_usage(scratch).free:
         return False
-    kernels = outline.kernels
-    is_cached = state + stash < free_memory(_CPU) - sum(demand.need(tiers))
-    square = torch.ones(side := 768 if demand.is_cpu else 4096, side, dtype=kernels.dtype, device=kernels.device)
-    product_s = best_seconds(lambda: kernels.linear(square, square), kernels.device) / side**3
-    forward_s = product_s * tiers.round_tokens * sum(unit.size() for unit in (*demand.units.blocks, *demand.units.head))
-    rate = _CACHE_BYTES_PER_S if is_cached else _disk_bytes_per_s(scratch)
-    return (_STATE_TRIPS * state + 2 * stash) / rate < max(4 * forward_s, _STATE_TRIPS * state / rate)
+    fits_page_cache = state_bytes + swapped_bytes < free_memory(_CPU) - sum(demand.need(placement))
+    num_weights = sum(unit.size() for unit in (*demand.units.blocks, *demand.units.head))
+    forward_s = _multiply_add_s(meta_model, demand.is_cpu) * placement.round_tokens * num_weights
+    rate = _PAGE_CACHE_BYTES_PER_S if fits_page_cache else _disk_bytes_per_s(scratch)
+    swapping_s = (_STATE_TRANSFERS * state_bytes + 2 * swapped_bytes) / rate
+    recomputing_s = max(4 * forward_s, _STATE_TRANSFERS * state_bytes / rate)
+    return swapping_s < recomputing_s
 
 
-def _disk_bytes_per_s(folder: Path, num_pieces: int = 16) -> float:
-    piece = os.urandom(4 << 20)
+def _multiply_add_s(meta_model: MetaModel, is_cpu: bool) -> float:
+    kernels = meta_model.kernels
+    side = 768 if is_cpu else 4096
+    square = torch.ones(side, side, dtype=kernels.dtype, device=kernels.device)
+    return best_seconds(lambda: kernels.linear(square, square), kernels.device) / side**3
+
+
+def _disk_bytes_per_s(folder: Path, num_writes: int = 16) -> float:
+    content = os.urandom(4 << 20)
     with tempfile.TemporaryFile(dir=folder, buffering=0) as file:
         start = time.perf_counter()
-        written = sum(file.write(piece) for _ in range(num_pieces))
+        written = sum(file.write(content) for _ in range(num_writes))
         os.fsync(file.fileno())
         return written / (time.perf_counter() - start)

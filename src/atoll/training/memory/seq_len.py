@@ -10,9 +10,8 @@ from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device
 from atoll.core.errors import UserError
 from atoll.data.corpus import Corpus
-from atoll.models import source
 from atoll.training.job import USUAL_SEQ_LEN, Job, prepare_job
-from atoll.training.memory.planner import fit_job, fit_shards, free_for_process, origin_of
+from atoll.training.memory.planner import empty_model_of, fit_job, fit_shards, free_for_process
 
 
 def prepare_job_in_memory(config: TrainConfig, weights: bool = True) -> Job:
@@ -20,11 +19,11 @@ def prepare_job_in_memory(config: TrainConfig, weights: bool = True) -> Job:
     job = prepare_job(config, weights)
     if config.seq_len:
         return job
-    whole = job.inputs.reading.seq_len
-    seq_len = whole
+    longest = job.inputs.reading.seq_len
+    seq_len = longest
     while seq_len > USUAL_SEQ_LEN and not _fits(job, seq_len):
         seq_len = max(seq_len // 2, USUAL_SEQ_LEN)
-    if seq_len == whole:
+    if seq_len == longest:
         return job
     job = prepare_job(dataclasses.replace(config, seq_len=seq_len), weights)
     job.inputs.notes.append(f"--seq-len is {seq_len:,}, since longer sequences do not fit in memory.")
@@ -32,24 +31,23 @@ def prepare_job_in_memory(config: TrainConfig, weights: bool = True) -> Job:
 
 
 def _fits(job: Job, seq_len: int) -> bool:
-    eval_corpus = job.eval_corpus and _as_if_cut(job.eval_corpus, seq_len)
-    # A sampled holdout would read rows of the cut corpus, and which rows are held out does not matter here.
+    eval_corpus = job.eval_corpus and _with_truncated_lengths(job.eval_corpus, seq_len)
+    # A sampled holdout would read samples of the truncated corpus, and which are held out does not matter here.
     config = dataclasses.replace(job.config, holdout_split=job.config.holdout_split and "last")
-    job = dataclasses.replace(job, config=config, corpus=_as_if_cut(job.corpus, seq_len), eval_corpus=eval_corpus)
+    job = dataclasses.replace(
+        job, config=config, corpus=_with_truncated_lengths(job.corpus, seq_len), eval_corpus=eval_corpus
+    )
     device = pick_device()
     try:
         if Degrees.parse(job.config.layout).size == 1:
             return fit_job(job, device, None).sizing.fits
-        origin = origin_of(job.inputs, job.config)
-        model = source.empty_model(origin.model_config, origin.trusted)
-        model = origin.lora(model) if origin.lora else model
-        return fit_shards(job, model, device, free_for_process(job.config, device)).fits
+        return fit_shards(job, empty_model_of(job), device, free_for_process(job.config, device)).fits
     except UserError:  # A refusal for another cause comes again when the model is built.
         return False
 
 
-def _as_if_cut(corpus: Corpus, seq_len: int) -> Corpus:
-    """Only its lengths are right."""
+def _with_truncated_lengths(corpus: Corpus, seq_len: int) -> Corpus:
+    """A copy whose samples are not truncated, and must not be read."""
     cut = copy.copy(corpus)
     cut.lengths = np.minimum(corpus.lengths, seq_len)
     return cut

@@ -1,49 +1,53 @@
-"""How much memory and disk a job needs, and the micro-batch and recomputation that follow."""
+"""Estimates a job's memory and disk, and chooses the micro-batch size and activation checkpointing that fit."""
 
 import math
 from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch import Tensor
 
+from atoll.core import memory_model
+from atoll.core.memory_model import FP32_BYTES, StateShards
 from atoll.models.experts import stacked_parameters
 from atoll.models.footprint import ActivationFootprint
-from atoll.models.head import chunk_tokens
 from atoll.models.transforms import blocks
 from atoll.parallel.offload.placement import OffloadPlacement
 from atoll.training.micro_batches import pass_tokens
 
-# Python, torch and transformers, once loaded.
 RUNTIME_BYTES = 450 * 2**20
+"""What Python, torch and transformers take, once loaded."""
 SAFETY = 0.85
+"""The share of the free memory that a job plans to use."""
+_MAX_LOGITS_TOKENS = 4096
 
 
 @dataclass(frozen=True)
 class Sizing:
+    """A job's sizes on one rank. Its fields are those of the `loaded` event."""
+
     parameters: int
     trainable: int
     micro_tokens: int
     recompute: bool
     memory_bytes: int
-    """An estimate of one process's peak."""
+    """An estimate of the rank's peak memory."""
     checkpoint_bytes: int
     state_bytes: int
-    """The weights, gradients and optimiser's state of one process."""
+    """The rank's weights, gradients and optimizer state."""
     fits: bool
     ceiling_bytes: int | None = None
-    """What the process is kept under, if that is near."""
+    """The limit that is enforced on the process, if the job comes near it."""
     tiers: OffloadPlacement | None = None
-    """If the model runs block by block."""
+    """Set under layer-wise offloading."""
     scratch_bytes: int = 0
-    """On disk, for what does not fit in memory."""
+    """Disk space for what does not fit in memory."""
     row_tokens: int = 0
-    """The most tokens of one row that a process should hold."""
+    """The most tokens of one sequence that a rank should hold."""
 
 
 @dataclass(frozen=True)
 class MemoryBudget:
-    """In bytes: what a process takes before it has a model, and what it may add. On a CPU the last two are one."""
+    """The bytes that a process takes before it has a model, and those it may add. On a CPU, host and device are one."""
 
     runtime: int
     host: float
@@ -55,16 +59,13 @@ class MemoryBudget:
 
 
 @dataclass(frozen=True)
-class ShardFractions:
-    """Among how many processes each thing is divided."""
+class ShardFractions(StateShards):
+    """Over how many ranks a layout divides the model state and the activations."""
 
-    weights: int = 1
-    gradients: int = 1
-    optimizer: int = 1
     activations: int = 1
-    row: int = 1
+    sequence: int = 1
     experts: int = 1
-    """At least."""
+    """The ranks that hold different experts. ZeRO may shard them further."""
 
 
 def plan_sizes(
@@ -74,77 +75,122 @@ def plan_sizes(
     *,
     free_bytes: int,
     longest_row: int,
-    rows: float = math.inf,
+    batch_size: float = math.inf,
     moments: int = 2,
     copies: int = 0,
     micro_tokens: int | None = None,
     recompute: str = "auto",
-    shares: ShardFractions = ShardFractions(),
+    shards: ShardFractions = ShardFractions(),
     footprint: ActivationFootprint | None = None,
-    room: MemoryBudget | None = None,
+    budget: MemoryBudget | None = None,
     moments_on_disk: bool = False,
     hot_experts: int = 0,
 ) -> Sizing:
-    """`model` may be on the meta device. A step has `rows`. `copies` are further fp32 ones of what is trained.
+    """`model` may be on the meta device. `copies` are unsharded fp32 copies of the trained weights.
 
-    Micro-batches shrink first, which costs little. Only a single row that does not fit turns recomputation on.
-    A ceiling is a promise, so it comes with a measured `footprint` and `room`.
+    Micro-batches shrink first, which costs little. Recomputation is turned on only if a single sample does not fit.
+    A memory ceiling is a promise, so it comes with a measured `footprint` and a `budget`.
     """
-    parameters = sum(p.numel() for p in model.parameters())
-    trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    vocabulary, width = model.get_input_embeddings().weight.shape
-    whole_row = longest_row
-    longest_row = -(-longest_row // shares.row)
-    experts = stacked_parameters(model)
-    state = sum(_state_bytes(p, dtype, shares, shares.experts if p in experts else 1) for p in model.parameters())
-    moment_bytes = 4 * trainable * moments // shares.optimizer
-    state += moment_bytes * (not moments_on_disk)
-    fixed = state + 4 * trainable * copies + 4 * vocabulary * min(chunk_tokens(vocabulary, device), 4096)
-    fixed += hot_experts * sum(p.numel() // len(p) * (dtype.itemsize + 4 * p.requires_grad) for p in experts)
+    is_cpu = device.type == "cpu"
+    num_trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
+    optimizer_bytes = memory_model.fp32_tensor_bytes(num_trainable, moments, shards.optimizer)
+    state_bytes = _weight_bytes(model, dtype, shards)
+    if not moments_on_disk:
+        state_bytes += optimizer_bytes
+    fixed_bytes = state_bytes + memory_model.fp32_tensor_bytes(num_trainable, copies)
+    fixed_bytes += hot_experts * _expert_replica_bytes(model, dtype)
+    fixed_bytes += _buffer_bytes(model, is_cpu, shards, footprint)
+    available = (budget.device if budget else SAFETY * free_bytes) - fixed_bytes
 
-    # Backward needs about one value for each input and output of a block's matrices.
-    layers = blocks(model) or [model]
-    matrices = [p for layer in layers for name, p in layer.named_parameters() if p.ndim > 1 and "lora_" not in name]
-    kept = dtype.itemsize * sum(sum(p.shape[-2:]) * (p.ndim - 1) for p in matrices) // shares.activations
-    if shares.weights > 1:
-        # Two units are whole at a time, with their gradients. The largest may be the embedding.
-        fixed += 16 * max(sum(p.numel() for p in matrices) // len(layers), vocabulary * width) // shares.activations
-    if footprint:
-        kept = len(layers) * footprint.per_token_in(whole_row) // shares.activations
-        # Logits in two types, copies of the largest weights for their products, and those that backward keeps.
-        fixed += 4 * vocabulary * chunk_tokens(vocabulary, device) * 2 + len(layers) * footprint.per_pass
-        fixed += 8 * max(p.numel() for p in matrices) + 4 * vocabulary * width // shares.activations
-    one_block = kept // len(layers)
-    per_token = {False: kept + one_block, True: 4 * width * len(layers) + 2 * one_block}
+    saved_bytes = _saved_bytes_per_token(model, dtype, footprint, longest_row) // shards.activations
+    num_blocks = len(_blocks_of(model))
+    hidden_size = model.get_input_embeddings().weight.shape[1]
+    without_recompute = memory_model.activation_bytes_per_token(saved_bytes, num_blocks, hidden_size, False)
+    longest_part = -(-longest_row // shards.sequence)
+    recomputes = longest_part * without_recompute > available if recompute == "auto" else recompute == "all"
+    per_token = memory_model.activation_bytes_per_token(saved_bytes, num_blocks, hidden_size, recomputes)
 
-    left = (room.device if room else SAFETY * free_bytes) - fixed
-    redo = longest_row * per_token[False] > left if recompute == "auto" else recompute == "all"
-    best = pass_tokens(device.type == "cpu", shares != ShardFractions(), per_token[False])
-    # Without a measured footprint, half of what seems to fit.
-    row_tokens = micro_tokens or int(left // per_token[redo] // 2) * (not footprint)
-    micro_tokens = micro_tokens or max(1, min(best, int(left // per_token[redo])))
-    activations = int(min(max(micro_tokens, longest_row), rows * longest_row)) * per_token[redo]
+    row_tokens = 0
+    if not micro_tokens:
+        tokens_that_fit = int(available // per_token)
+        fastest = pass_tokens(is_cpu, shards != ShardFractions(), without_recompute)
+        micro_tokens = max(1, min(fastest, tokens_that_fit))
+        if not footprint:
+            row_tokens = tokens_that_fit // 2  # An estimate is trusted only halfway.
+    activation_bytes = int(min(max(micro_tokens, longest_part), batch_size * longest_part)) * per_token
     return Sizing(
-        parameters,
-        trainable,
-        micro_tokens,
-        redo,
-        memory_bytes=(room.runtime if room else RUNTIME_BYTES) + fixed + activations,
-        checkpoint_bytes=4 * trainable * (1 + moments + copies),
-        state_bytes=state,
-        fits=activations <= left,
-        ceiling_bytes=room.ceiling_bytes if room else None,
-        scratch_bytes=moment_bytes * moments_on_disk,
-        row_tokens=max(row_tokens, micro_tokens, longest_row),
+        parameters=sum(p.numel() for p in model.parameters()),
+        trainable=num_trainable,
+        micro_tokens=micro_tokens,
+        recompute=recomputes,
+        memory_bytes=(budget.runtime if budget else RUNTIME_BYTES) + fixed_bytes + activation_bytes,
+        checkpoint_bytes=memory_model.checkpoint_bytes(num_trainable, moments + copies),
+        state_bytes=state_bytes,
+        fits=activation_bytes <= available,
+        ceiling_bytes=budget.ceiling_bytes if budget else None,
+        scratch_bytes=optimizer_bytes if moments_on_disk else 0,
+        row_tokens=max(row_tokens, micro_tokens, longest_part),
     )
 
 
-def _state_bytes(parameter: Tensor, dtype: torch.dtype, shares: ShardFractions, least: int) -> int:
-    """Without the moments. It is divided among at `least` so many."""
-    count = parameter.numel()
-    weights = max(shares.weights, least)
-    gradients = max(shares.gradients, least)
-    if not parameter.requires_grad:
-        return dtype.itemsize * count // weights
-    working = dtype.itemsize * count // weights * (weights < shares.optimizer)
-    return 8 * count // shares.optimizer + working + 4 * count // gradients * (gradients < shares.optimizer)
+def _weight_bytes(model: Any, dtype: torch.dtype, shards: ShardFractions) -> int:
+    """A rank's weights and gradients."""
+    experts = stacked_parameters(model)
+    expert_shards = shards.for_experts(shards.experts)
+    total = 0
+    for parameter in model.parameters():
+        own_shards = expert_shards if parameter in experts else shards
+        if parameter.requires_grad:
+            total += memory_model.trained_weight_bytes(parameter.numel(), dtype.itemsize, own_shards)
+        else:
+            total += memory_model.frozen_weight_bytes(parameter.numel(), dtype.itemsize, own_shards)
+    return total
+
+
+def _expert_replica_bytes(model: Any, dtype: torch.dtype) -> int:
+    """One more expert in every layer, with its gradient."""
+    total = 0
+    for stack in stacked_parameters(model):
+        bytes_per_weight = dtype.itemsize + (FP32_BYTES if stack.requires_grad else 0)
+        total += stack.numel() // len(stack) * bytes_per_weight
+    return total
+
+
+def _buffer_bytes(model: Any, is_cpu: bool, shards: ShardFractions, footprint: ActivationFootprint | None) -> int:
+    """The working memory that does not grow with the micro-batch."""
+    embedding = model.get_input_embeddings().weight
+    vocab_size = len(embedding)
+    num_blocks = len(_blocks_of(model))
+    matrix_sizes = [matrix.numel() for matrix in _matrices_of(model)]
+    total = memory_model.logits_chunk_bytes(vocab_size, is_cpu, FP32_BYTES, _MAX_LOGITS_TOKENS)
+    if shards.weights > 1:
+        largest_unit = max(sum(matrix_sizes) // num_blocks, embedding.numel())
+        per_weight = memory_model.gathered_bytes_per_weight(FP32_BYTES, gathers_weights=True, scatters_gradients=True)
+        total += per_weight * largest_unit // shards.activations
+    if footprint:
+        # Logits in two dtypes, copies of the largest weights for their matmuls, and the weights that backward saves.
+        total += memory_model.logits_chunk_bytes(vocab_size, is_cpu, 2 * FP32_BYTES)
+        total += memory_model.fp32_tensor_bytes(max(matrix_sizes), 2)
+        total += memory_model.fp32_tensor_bytes(embedding.numel(), 1, shards.activations)
+        total += num_blocks * footprint.per_pass
+    return int(total)
+
+
+def _saved_bytes_per_token(model: Any, dtype: torch.dtype, footprint: ActivationFootprint | None, seq_len: int) -> int:
+    """What all blocks save for backward. Unmeasured, that is one value for each input and output of their matrices."""
+    if footprint:
+        return len(_blocks_of(model)) * footprint.per_token_in(seq_len)
+    return dtype.itemsize * sum(sum(matrix.shape[-2:]) * (matrix.ndim - 1) for matrix in _matrices_of(model))
+
+
+def _blocks_of(model: Any) -> list[Any]:
+    return list(blocks(model)) or [model]
+
+
+def _matrices_of(model: Any) -> list[torch.Tensor]:
+    return [
+        parameter
+        for block in _blocks_of(model)
+        for name, parameter in block.named_parameters()
+        if parameter.ndim > 1 and "lora_" not in name
+    ]

@@ -1,0 +1,113 @@
+"""The memory arithmetic that training, offloading, serving and `atoll plan` share. It imports no torch.
+
+Counts of weights are integers for a real model, and may be fractions for the planner's mean block.
+"""
+
+from dataclasses import dataclass, replace
+from typing import TypeVar
+
+Count = TypeVar("Count", int, float)
+
+FP32_BYTES = 4
+SERVING_MEMORY_SHARE = 0.9
+"""The share of the free memory that a serving rank fills with weights, activations and the KV cache."""
+
+_CHUNK_LOGITS = 2**23
+_MIN_CHUNK_TOKENS = 256
+"""Each chunk reads the head's weights and their gradient, which fewer tokens do not pay for."""
+_ACCELERATOR_CHUNK_FACTOR = 8
+
+
+@dataclass(frozen=True)
+class StateShards:
+    """Over how many ranks each part of the model state is sharded."""
+
+    weights: int = 1
+    gradients: int = 1
+    optimizer: int = 1
+
+    def for_experts(self, num_holders: int) -> "StateShards":
+        """Expert parallelism divides the experts among `num_holders` ranks, whatever the ZeRO stage."""
+        return replace(self, weights=max(self.weights, num_holders), gradients=max(self.gradients, num_holders))
+
+
+UNSHARDED = StateShards()
+
+
+def num_state_tensors(num_optimizer_states: int, num_runs: int, has_reference: bool, is_sharded: bool) -> int:
+    """How many fp32 tensors of the trained weights' size an executor keeps, besides the weights and the gradient.
+
+    Each run of a sweep has its own weights and optimizer state. A reference model has only weights.
+    """
+    weight_copies = num_runs if has_reference else num_runs - 1
+    if weight_copies and is_sharded:
+        weight_copies += 1  # A rank swaps them through the memory of those in use.
+    return num_runs * num_optimizer_states + weight_copies
+
+
+def fp32_tensor_bytes(num_weights: Count, num_tensors: int, num_shards: int = 1) -> Count:
+    """A rank's bytes of tensors with one fp32 value per weight, such as optimizer state or copies of the weights."""
+    return FP32_BYTES * num_weights * num_tensors // num_shards
+
+
+def frozen_weight_bytes(num_weights: Count, itemsize: int, shards: StateShards = UNSHARDED) -> Count:
+    return itemsize * num_weights // shards.weights
+
+
+def trained_weight_bytes(
+    num_weights: Count, itemsize: int = FP32_BYTES, shards: StateShards = UNSHARDED, has_gradient: bool = True
+) -> Count:
+    """A rank's bytes of trained weights and their gradient, without the optimizer state.
+
+    The fp32 master weights and their gradient are sharded like the optimizer state. Weights or gradients that are
+    sharded over fewer ranks take a second, larger tensor: the weights in the compute dtype, the gradient in fp32.
+    """
+    num_bytes = fp32_tensor_bytes(num_weights, 2 if has_gradient else 1, shards.optimizer)
+    if shards.weights < shards.optimizer:
+        num_bytes += itemsize * num_weights // shards.weights
+    if has_gradient and shards.gradients < shards.optimizer:
+        num_bytes += fp32_tensor_bytes(num_weights, 1, shards.gradients)
+    return num_bytes
+
+
+def checkpoint_bytes(num_trainable: Count, num_other_tensors: int) -> Count:
+    """A checkpoint holds the trained weights and so many other tensors of their size."""
+    return fp32_tensor_bytes(num_trainable, 1 + num_other_tensors)
+
+
+def gathered_bytes_per_weight(itemsize: int, gathers_weights: bool, scatters_gradients: bool) -> int:
+    """Per weight of the largest FSDP unit. Two units are whole at a time: one computes while the other is in flight."""
+    weight_bytes = itemsize if gathers_weights else 0
+    gradient_bytes = FP32_BYTES if scatters_gradients else 0
+    return 2 * (weight_bytes + gradient_bytes)
+
+
+def logits_chunk_tokens(vocab_size: int, is_cpu: bool) -> int:
+    """For how many tokens the head computes logits at once."""
+    num_tokens = max(_MIN_CHUNK_TOKENS, _CHUNK_LOGITS // vocab_size)
+    return num_tokens if is_cpu else _ACCELERATOR_CHUNK_FACTOR * num_tokens
+
+
+def logits_chunk_bytes(vocab_size: int, is_cpu: bool, bytes_per_logit: int, max_tokens: int | None = None) -> int:
+    num_tokens = logits_chunk_tokens(vocab_size, is_cpu)
+    if max_tokens is not None:
+        num_tokens = min(num_tokens, max_tokens)
+    return bytes_per_logit * vocab_size * num_tokens
+
+
+def block_input_bytes(hidden_size: Count) -> Count:
+    """Per token and block: the fp32 residual stream, which is all that activation checkpointing keeps."""
+    return FP32_BYTES * hidden_size
+
+
+def activation_bytes_per_token(saved_bytes: Count, num_blocks: int, hidden_size: int, recompute: bool) -> Count:
+    """The peak in backward. `saved_bytes` is what all blocks together save for a token, without recomputation."""
+    one_block = saved_bytes // num_blocks
+    if recompute:
+        return num_blocks * block_input_bytes(hidden_size) + 2 * one_block
+    return saved_bytes + one_block
+
+
+def kv_cache_bytes(num_tokens: int, num_layers: int, kv_width: int, itemsize: int) -> int:
+    """`kv_width` is the number of a rank's key heads times their dimension."""
+    return 2 * num_tokens * num_layers * kv_width * itemsize
