@@ -7,6 +7,7 @@ import sys
 import time
 from functools import partial
 
+import torch.distributed as dist
 from processes import until
 
 from atoll.checkpoint import folder, format
@@ -14,8 +15,10 @@ from atoll.checkpoint.remote import RemoteStore
 from atoll.kernels.reference.backend import ReferenceBackend
 from atoll.methods.gradient_coding.replay import DelayProfile
 from atoll.net.collectives.link import Pending
+from atoll.parallel.pipeline.runner import PipelineRunner
 from atoll.sync.exchange import Exchange
 from atoll.training import job
+from atoll.training.elastic import state_sender
 from atoll.training.elastic.state_receiver import StateReceiver
 from atoll.training.job import prepare
 from atoll.training.learner import Learner
@@ -111,6 +114,24 @@ def nan_at(steps):
     return at(steps, _poison)
 
 
+def _nan_on_rank(rank, step, path):
+    run = PipelineRunner.run
+
+    def run_on_cue(self, micro_batches, objective, factor, *arguments):
+        if dist.get_rank() == rank and path.exists():
+            path.unlink()
+            factor = float("nan")  # Backward begins with it, so it reaches other ranks as a real NaN would.
+        return run(self, micro_batches, objective, factor, *arguments)
+
+    PipelineRunner.run = run_on_cue
+    _cue([step], lambda _learner: path.touch())
+
+
+def nan_on_rank(rank, step, path):
+    """Under a layout, whose ranks are forked. Only rank 0 knows the step, and it gives the cue through `path`."""
+    return partial(_nan_on_rank, rank, step, path)
+
+
 def _die_while_saving(_learner):
     format.manifest = lambda *_: signal.raise_signal(signal.SIGKILL)
 
@@ -161,6 +182,16 @@ def slow_evaluation(seconds):
 
 def slow_saves(seconds):
     return partial(_wrap, folder.FolderStore, "write", _later, seconds)
+
+
+def _touch_first(path, real, *arguments):
+    path.touch()
+    return real(*arguments)
+
+
+def note_follower(path):
+    """Make `path` when a follower has timed its link, and waits for the next snapshot."""
+    return partial(_wrap, state_sender._Transfer, "run", _touch_first, path)
 
 
 def _crash(_learner):

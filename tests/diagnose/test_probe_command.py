@@ -6,7 +6,7 @@ from pathlib import Path
 
 import probe_cues as cues
 import pytest
-from namespaces import slow_link, unavailable
+from namespaces import slow_link
 from processes import Process, as_flags, column, free_address, lines, on_host, until
 
 from atoll.cli import run
@@ -21,7 +21,6 @@ from atoll.probe import protocol
 ROOT = Path(__file__).parents[2]
 PORT = 7600
 TOKEN = "a secret for tests"
-needs_namespaces = pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
 
 
 @pytest.fixture
@@ -85,6 +84,7 @@ def test_one_machine_is_tested_and_nothing_is_left(start, tmp_path):
     assert not list(folder.iterdir())
 
 
+@pytest.mark.slow
 def test_local_islands_are_reported_in_words(tmp_path, capsys):
     assert run(["probe", "--islands", "2", "--out", str(tmp_path)]) == 0
     rows = [line.split() for line in capsys.readouterr().out.splitlines()]
@@ -105,6 +105,7 @@ def test_two_machines_cannot_tell_which_of_them_is_bad(fleet):
     assert blamed(result) == {("inconclusive", None)} and "not those sent" in result["findings"][0]["evidence"]
 
 
+@pytest.mark.timing
 def test_islands_that_die_freeze_or_hang_are_named_and_the_rest_are_measured(fleet):
     die, freeze = map(cues.signal_while_sending, (signal.SIGKILL, signal.SIGSTOP))
     # Round one pairs each with a sound island, so the waits overlap.
@@ -182,7 +183,8 @@ def test_a_training_file_means_the_same_to_the_probe():
     assert ProbeConfig().as_training() == TrainConfig()
 
 
-@needs_namespaces
+@pytest.mark.timing
+@pytest.mark.netns
 def test_a_slow_uplink_is_named_and_measured_in_its_direction(fleet):
     with slow_link(None, hosts=3) as network:
         network.set_rate(20, hosts=[2])
@@ -194,14 +196,14 @@ def test_a_slow_uplink_is_named_and_measured_in_its_direction(fleet):
         assert sent < 1.15 * 20e6 / 8 and sent < received
 
 
-@needs_namespaces
+@pytest.mark.netns
 def test_the_round_trip_includes_the_cable(fleet):
     with slow_link(50, round_trip_s=0.01) as network:
         result = result_of(fleet(2, network=network))
     assert [link["round_trip_s"] >= 0.01 for link in result["links"]] == [True, True]
 
 
-@needs_namespaces
+@pytest.mark.netns
 def test_machines_that_accept_nothing_are_measured_and_reported(fleet):
     with slow_link(None, hosts=3) as network:
         for host, port in enumerate(["sport", "dport", "dport"]):

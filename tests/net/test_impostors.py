@@ -10,6 +10,7 @@ from atoll.net.collectives import connect
 from atoll.net.collectives.rendezvous import GlooAddress, Rendezvous
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize("talkative", [False, True])
 @pytest.mark.parametrize("machines", ["aa", "ab"], ids=["local", "relayed"])
 def test_an_impostor_is_found_before_any_tensor_and_the_group_forms_again(islands, monkeypatch, machines, talkative):

@@ -159,9 +159,9 @@ def simulate(seed):
     assert logs[0] == logs[-1][: len(logs[0])]
 
 
-@pytest.mark.parametrize("thousand", range(2))
-def test_any_faults_end_in_one_epoch_and_one_history(thousand):
-    for seed in range(1000 * thousand, 1000 * (thousand + 1)):
+@pytest.mark.parametrize("seeds", [range(100), pytest.param(range(100, 2000), marks=pytest.mark.slow)], ids=str)
+def test_any_faults_end_in_one_epoch_and_one_history(seeds):
+    for seed in seeds:
         simulate(seed)
 
 

@@ -1,5 +1,4 @@
 import threading
-import time
 
 import pytest
 import torch
@@ -10,6 +9,7 @@ from atoll.net import messages as m
 from atoll.net.address import as_seen_from, split
 from atoll.net.collectives.rendezvous import GlooAddress
 from atoll.net.membership import contact
+from atoll.net.membership.connections import PeerConnections
 from atoll.net.transport import handshake
 
 
@@ -63,12 +63,28 @@ def test_refused_joiners_are_told_why_and_the_run_is_undisturbed(islands):
     islands.assert_works(links)
 
 
-def test_a_joiner_waits_for_the_run_to_listen_and_then_for_its_offer(islands):
+def test_a_joiner_waits_for_the_run_to_listen_and_then_for_its_offer(islands, monkeypatch):
+    was_refused, has_asked = threading.Event(), threading.Event()
+    dial, serve = contact.dial, PeerConnections._serve
+
+    def noting_dial(*arguments, **options):
+        try:
+            return dial(*arguments, **options)
+        except OSError:
+            was_refused.set()
+            raise
+
+    def noting_serve(*arguments):
+        has_asked.set()
+        serve(*arguments)
+
+    monkeypatch.setattr(contact, "dial", noting_dial)
+    monkeypatch.setattr(PeerConnections, "_serve", noting_serve)
     address = free_address()
     offer = islands.pool.submit(lambda: islands.contact(address).offer)
-    time.sleep(0.05)
+    islands.until(was_refused.is_set)
     mesh = islands.mesh(address)
-    time.sleep(0.3)
+    islands.until(has_asked.is_set)
     assert not offer.done()
     islands.add("late", mesh=mesh, offer=({"lr": 0.1, "betas": (0.9, 0.95)}, {}))
     assert offer.result().settings == {"lr": 0.1, "betas": [0.9, 0.95]}

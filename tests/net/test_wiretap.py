@@ -16,7 +16,7 @@ import probe_cues
 import pytest
 from families import save_model
 from faults import hide_model_path, hold_at
-from namespaces import slow_link, unavailable
+from namespaces import slow_link
 from processes import Process, as_flags, column, events, free_address, lines, on_host, until
 from proxy import Proxy
 from results import assert_matches
@@ -177,7 +177,7 @@ def test_probe(start, proxy):
     assert_unreadable(proxy)
 
 
-@pytest.mark.skipif(bool(unavailable()), reason=unavailable() or "")
+@pytest.mark.netns
 def test_the_printed_join_command_works_as_it_is_and_its_token_stays_private(start, recipe, tmp_path):
     with slow_link(None) as network:
         options = recipe | {"listen": "0.0.0.0:7700", "min_islands": 2, "out": tmp_path / "first"}

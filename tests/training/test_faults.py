@@ -4,7 +4,6 @@ import itertools
 import json
 import shutil
 import signal
-import time
 
 import psutil
 import pytest
@@ -21,6 +20,7 @@ from faults import (
     long_enough_to_compile,
     miss_report,
     no_learning_after,
+    note_follower,
     signal_at,
     slow_evaluation,
     slow_saves,
@@ -167,11 +167,11 @@ def test_a_late_joiner_replays_the_exchanges_and_needs_no_repair(sync, start, tm
 def test_a_joiner_that_freezes_while_it_fetches_holds_nobody_up(start, train, tmp_path):
     address = free_address()
     options = {"listen": address, "sync": "exact", "failure_timeout": 1000}
-    first = start(prepare=[hold_at(3, tmp_path / "go"), hold_at(5, tmp_path / "on"), slow_steps(0.1)], **options)
+    cues = [hold_at(3, tmp_path / "go"), hold_at(5, tmp_path / "on"), slow_steps(0.1), note_follower(tmp_path / "seen")]
+    first = start(prepare=cues, **options)
     until(lambda: lines(tmp_path / "run"))
     late = start("late", join=address, prepare=[signal_at("second piece", signal.SIGSTOP)])
-    until(lambda: events(tmp_path / "late", "following"))
-    time.sleep(0.5)  # For it to time the link.
+    until((tmp_path / "seen").exists)
     (tmp_path / "go").touch()
     until(lambda: late.is_stopped)
     (tmp_path / "on").touch()
@@ -182,6 +182,7 @@ def test_a_joiner_that_freezes_while_it_fetches_holds_nobody_up(start, train, tm
     assert_matches(tmp_path / "late", train("alone"))
 
 
+@pytest.mark.timing
 def test_a_frozen_island_is_left_behind_and_catches_up_when_it_wakes(fleet, train, tmp_path):
     options = {"steps": 30, "lr": 1e-3}
     cues = {index: [hold_at(8, tmp_path / "go"), slow_steps(0.03)] for index in (1, 2)}
@@ -220,6 +221,7 @@ def test_an_exception_is_named_on_the_other_islands(fleet, train, tmp_path):
     assert_matches(tmp_path / "island0", train())
 
 
+@pytest.mark.timing
 def test_an_island_that_makes_no_progress_is_named_and_left_behind(fleet, train, tmp_path):
     cues = {0: [hold_at(6, tmp_path / "go")], 1: [hold_at(3, tmp_path / "wake")]}
     first, second = fleet(2, cues=cues, sync="exact", share="speed", failure_timeout=0.5)
@@ -233,6 +235,7 @@ def test_an_island_that_makes_no_progress_is_named_and_left_behind(fleet, train,
     assert_matches(tmp_path / "island1", train())
 
 
+@pytest.mark.timing
 def test_an_island_that_evaluates_or_saves_for_long_is_not_lost(fleet, chats, tmp_path):
     cues = {1: [slow_evaluation(3.0), slow_saves(3.0)]}
     wait(fleet(2, cues=cues, sync="exact", failure_timeout=1, steps=2, checkpoint_every=1, holdout=2))
@@ -258,6 +261,7 @@ def test_an_island_that_differs_before_the_first_step_takes_the_others_state(fle
     assert_matches(tmp_path / "island1", train())
 
 
+@pytest.mark.timing
 def test_an_island_whose_disk_hangs_is_left_behind(fleet, train, tmp_path):
     cues = {1: [hung_disk(tmp_path / "go")]}
     islands = fleet(2, cues=cues, sync="exact", failure_timeout=0.5, checkpoint_every=2)
@@ -277,6 +281,7 @@ def test_islands_skip_a_busy_store_together(fleet, tmp_path):
     wait(islands)
 
 
+@pytest.mark.timing
 def test_a_follower_gives_up_a_donor_that_is_stuck(start, tmp_path):
     address = free_address()
     first = start(listen=address, prepare=[hold_at(3, tmp_path / "go")], sync="exact", failure_timeout=0.5)
@@ -316,6 +321,7 @@ def test_parity_says_when_two_islands_are_lost(fleet, tmp_path):
     assert "Parity cannot rebuild i1 and i2" in first.wait().errors
 
 
+@pytest.mark.timing
 @pytest.mark.parametrize("number", [signal.SIGKILL, signal.SIGSTOP])
 def test_crashed_local_islands_are_started_again_the_first_included(number, start, train, tmp_path):
     options, run = {"steps": 400, "optimizer": "sgd", "lr": 0.02}, tmp_path / "run"

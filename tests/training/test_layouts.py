@@ -2,6 +2,8 @@
 
 import pytest
 from alike import STEPS
+from families import assert_same_weights
+from faults import nan_at, nan_on_rank
 from processes import column, events
 from results import assert_matches
 
@@ -94,6 +96,20 @@ def test_uneven_stages_and_a_spread_vocabulary(compare, layout, options):
 def test_adapters_dropout_and_ladder_residuals(compare, family, layout, shared):
     run = compare(family, layout, shared=shared)
     assert ("Ladder" in events(run, "loaded")[0]["message"]) == ("ladder" in shared)
+
+
+@pytest.mark.parametrize("layout", ["dp=2", "fsdp=2", "tp=2", "pp=2"])
+def test_a_nan_on_one_rank_makes_all_skip_the_step(layout, start, tmp_path):
+    """The later steps show that the optimizer's state is untouched too."""
+    options = {"steps": 5, "lr": 1e-3, "weight_decay": 0.1}
+    run, alone = tmp_path / "run", tmp_path / "alone"
+    sharded = start("run", [nan_on_rank(1, 3, tmp_path / "cue")], layout=layout, **options)
+    start("alone", [nan_at([3])], **options).wait()
+    sharded.wait()
+    assert [event["step"] for event in events(run, "skipped")] == [3]
+    assert [event["step"] for event in events(alone, "skipped")] == [3]
+    assert column(run) == pytest.approx(column(alone), rel=1e-4)
+    assert_same_weights(run, alone, 2e-4)
 
 
 def test_bfloat16_is_as_near_as_its_rounding_allows(start, train, tmp_path):
