@@ -64,6 +64,7 @@ def test_products_are_those_that_torch_counts(family, tmp_path):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "options"),
     [

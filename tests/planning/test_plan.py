@@ -33,6 +33,7 @@ def train_configs(command):
     return [parse(atoll.TrainConfig, "train", words[words.index("train") + 1 :]) for words in starts]
 
 
+@pytest.mark.slow
 def test_a_large_plan_needs_only_a_config_and_neither_torch_nor_transformers(llamas, tmp_path):
     flags = as_flags({"model": llamas["405b"], "hardware": "h100", "devices": 16384, "timeline": tmp_path / "a.svg"})
     done = subprocess.run(
@@ -79,6 +80,7 @@ def test_mixed_devices_get_uneven_stages_or_uneven_rows(llamas, write):
     assert first.min_islands == 2 and joiner.join and check_options(joiner).size == 8
 
 
+@pytest.mark.slow
 def test_machines_that_would_slow_the_run_are_left_out(llamas):
     plan = best(model=llamas["8b"], hardware=Path(__file__).parents[2] / "examples/hardware/two_sites.toml", batch=256)
     assert plan["devices"] == 16 and plan["cost"] == pytest.approx(plan["days"] * 24 * 16 * 1.5)
@@ -190,6 +192,7 @@ def alone(tmp_path_factory):
     return job, column(folder / "run")
 
 
+@pytest.mark.slow
 def test_the_commands_of_the_plans_run(alone, write, tmp_path):
     job, losses = alone
     hardware = write("four.toml", f"probe = {json.dumps(str(PROBE))}\ndevices = 4")
@@ -199,6 +202,7 @@ def test_the_commands_of_the_plans_run(alone, write, tmp_path):
         assert column(tmp_path / str(index)) == pytest.approx(losses, rel=1e-4), plan["command"]
 
 
+@pytest.mark.slow
 def test_auto_measures_this_machine_and_trains(alone, tmp_path):
     job, losses = alone
     done = Process(["train", *as_flags(job | {"layout": "auto", "out": tmp_path / "run"})], tmp_path / "log").wait()
@@ -208,6 +212,7 @@ def test_auto_measures_this_machine_and_trains(alone, tmp_path):
     assert column(tmp_path / "run") == pytest.approx(losses, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_auto_under_torchrun(alone, tmp_path):
     job, losses = alone
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
@@ -220,6 +225,7 @@ def test_auto_under_torchrun(alone, tmp_path):
     assert column(tmp_path / "run") == pytest.approx(losses, rel=1e-4)
 
 
+@pytest.mark.slow
 def test_auto_divides_a_served_model_only_if_it_must(alone, llamas, write, tmp_path):
     from atoll.planning.hardware.machines import CARDS
     from atoll.planning.read_model import read_shape
