@@ -33,8 +33,8 @@ from layouts import Bench
 from serve_harness import ask, noise, servers
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from atoll.models import source
-from atoll.models.presets import PRESETS, byte_tokenizer
+from atoll.models.loading import source
+from atoll.models.loading.presets import PRESETS, byte_tokenizer
 from atoll.serving.runner import placement
 
 # isort: split
@@ -211,12 +211,14 @@ class Context(Bench):
         tokenizer = source.load_tokenizer(folder)
         paragraphs = self.args.data.read_text("utf-8").splitlines()
         prompts = [tokenizer.encode(text) for text in paragraphs if len(text) > 500]
-        sample, unseen = (placement.trace(folder, prompts[start::100], 0, False) for start in (0, 50))
+        sample, unseen = (placement.trace_expert_choices(folder, prompts[start::100], 0, False) for start in (0, 50))
         count = 1 + max(int(chosen.max()) for chosen in sample.values())
         for size in (2, 4, 8):
-            plain = placement.in_order(count, size)
-            before = fmean(placement.trips(chosen, plain) for chosen in unseen.values())
-            after = fmean(placement.trips(unseen[i], placement.by_affinity(sample[i], plain)) for i in sample)
+            plain = placement.contiguous_placement(count, size)
+            before = fmean(placement.mean_remote_ranks(chosen, plain) for chosen in unseen.values())
+            after = fmean(
+                placement.mean_remote_ranks(unseen[i], placement.affinity_placement(sample[i], plain)) for i in sample
+            )
             rows.append([f"ep={size}", f"{before:.2f}", f"{after:.2f}", f"{after / before - 1:+.0%}"])
         print_table(["trips of a token in a layer", "in order", "by affinity", "change"], rows)
 

@@ -50,7 +50,7 @@ def measure(path: Path, args: argparse.Namespace) -> dict[str, float]:
     from transformers import AutoTokenizer
 
     from atoll.data.prepare import ReadOptions, prepare
-    from atoll.models.presets import PRESETS, byte_tokenizer
+    from atoll.models.loading.presets import PRESETS, byte_tokenizer
 
     tokenizer = byte_tokenizer() if args.model in PRESETS else AutoTokenizer.from_pretrained(args.model)
     columns = dict(pair.split("=", 1) for pair in args.columns.split(",") if pair)

@@ -75,7 +75,8 @@ class Contest:
             tensor.copy_(saved[name])
         held_out = [(corpus, list(rows)) for corpus, rows in (job.held_out for job in self.jobs)]
         return statistics.mean(
-            self.learner.evaluate(c, rows, lambda: None)[0] / int(c.scored_counts[rows].sum()) for c, rows in held_out
+            self.learner.evaluate(c, rows, lambda: None)[0] / int(c.loss_token_counts[rows].sum())
+            for c, rows in held_out
         )
 
 

@@ -15,7 +15,7 @@ import torch
 from harness import Record
 from transformers import AutoModelForCausalLM
 
-from atoll.models.presets import byte_tokenizer, preset_config
+from atoll.models.loading.presets import byte_tokenizer, preset_config
 
 sys.path.append(str(harness.HERE.parent / "tests"))
 from faults import machine

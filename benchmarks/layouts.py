@@ -25,7 +25,7 @@ from fleet_harness import Network, largest_difference, on_host, slow_link, write
 from harness import Record, Run, print_table, rate, ratios, spread
 from peers.rows import write_rows
 
-from atoll.models.source import resolve
+from atoll.models.loading.source import resolve
 from atoll.parallel.pipeline import formulas
 from atoll.parallel.pipeline.presets import KINDS
 
@@ -199,10 +199,10 @@ class Bench:
                     for _ in range(self.args.repeats)
                 ]
                 idle = (statistics.median(line["idle_share"] for line in run.steps[1:]) for run in runs)
-                cells.append(f"{spread(idle, '{:.0%}')}; {formulas.idle_share(kind, 2, count):.0%}")
+                cells.append(f"{spread(idle, '{:.0%}')}; {formulas.bubble_fraction(kind, 2, count):.0%}")
             deep = self.train(layout="pp=4", steps=1, batch=12, micro_batches=12, **options | {"seq_len": 32})
             for run, size, count in ((runs[0], 2, 8), (deep, 4, 12)):
-                cells.append(f"{run.steps[-1]['peak_activations']}; {formulas.peak(kind, size, count)}")
+                cells.append(f"{run.steps[-1]['peak_activations']}; {formulas.peak_activations(kind, size, count)}")
             rows.append([kind, *cells])
         print("\nEach cell has what was measured, then the formula.")
         print_table(["--pipeline", "idle, p=2 m=2", "idle, p=2 m=8", "peak, p=2 m=8", "peak, p=4 m=12"], rows)

@@ -18,7 +18,7 @@ from peers.loop import INTERFACE, ISLANDS
 from peers.rows import write_rows
 from transformers import AutoModelForCausalLM
 
-from atoll.models.presets import byte_tokenizer, preset_config
+from atoll.models.loading.presets import byte_tokenizer, preset_config
 
 sys.path.append(str(harness.HERE.parent / "tests"))
 from namespaces import slow_link

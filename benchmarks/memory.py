@@ -29,7 +29,7 @@ from harness import Record, Run, print_table, rate, ratios, spread
 from peers.rows import write_rows
 from transformers import AutoTokenizer, LlamaConfig
 
-from atoll.models.source import resolve
+from atoll.models.loading.source import resolve
 
 TABLES = ("ceiling", "uncached", "early", "peers", "large", "mezo", "islands", "task")
 SHAPES = {

@@ -54,7 +54,7 @@ def record_every_second_block(block: int) -> None:
         if is_on[0] and not was_on:
             loop._telemetry.step_timer.restart()
 
-    for name in ("passing", "exchanging"):
+    for name in ("time_forward_backward", "time_exchange"):
         switch(StepTimer, name, nullcontext())
     for owner, name in (
         (StepRecorder, "record"),
@@ -96,7 +96,7 @@ def count_core_time(path: Path) -> None:
             if first.setdefault("at", (used_s, time.perf_counter()))[0] != used_s:
                 path.write_text(str((used_s - first["at"][0]) / (time.perf_counter() - first["at"][1])))
 
-    for name in ("passing", "exchanging"):
+    for name in ("time_forward_backward", "time_exchange"):
         wrap(StepTimer, name, counted_context)
     for owner, name in ((StepRecorder, "record"), (IslandWork, "look_at")):
         wrap(owner, name, counted)

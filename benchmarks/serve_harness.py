@@ -19,7 +19,7 @@ from processes import until
 from served import Server
 
 from atoll.kernels.select import select_backend
-from atoll.models import source
+from atoll.models.loading import source
 
 __all__ = [
     "MODEL",

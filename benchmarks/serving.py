@@ -23,9 +23,9 @@ import torch
 from harness import print_table, ratios, spread
 from serve_harness import Ceiling, ask, decode_rate, noise, run_parts, servers, whole_seconds, widened
 
-from atoll.models import source
-from atoll.models.presets import byte_tokenizer, preset_config
-from atoll.models.save import save_drawn
+from atoll.models.loading import source
+from atoll.models.loading.presets import byte_tokenizer, preset_config
+from atoll.models.loading.save import save_random_model
 
 PROMPT = 128
 NEW = 64
@@ -162,7 +162,7 @@ def memory(args: argparse.Namespace, work: Path) -> None:
             config.num_hidden_layers = math.ceil(times * args.ceiling * 1e6 / (4 * 1024 * (2560 + 3 * 4096)))
             config.save_pretrained(Path(name, "shape"))
             byte_tokenizer().save_pretrained(folder)
-            save_drawn(Path(name, "shape"), folder, seed=0)
+            save_random_model(Path(name, "shape"), folder, seed=0)
             flags = {
                 "model": folder,
                 "prompts": path,

@@ -18,7 +18,7 @@ from harness import print_table, ratios, spread
 from serve_harness import ask, decode_rate, noise, on_host, run_parts, servers, slow_link, until, whole_seconds
 
 import atoll
-from atoll.models import source
+from atoll.models.loading import source
 from atoll.serving.offline.kinetics import KineticsShape, completion_cost
 
 

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 
 _BLOCKS = {
     "hidden_size": 32,

@@ -5,7 +5,7 @@ import json
 import torch
 from transformers import AutoConfig, AutoModelForImageTextToText
 
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 
 _TEXT = {
     "vocab_size": 264,

@@ -7,7 +7,7 @@ import torch
 from families import tiny_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 
 _QV = ["q_proj", "v_proj"]
 KINDS = {

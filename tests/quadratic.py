@@ -57,7 +57,7 @@ class Work:
         self.replica.gradients.copy_(gradient(self.replica.weights, row, step) / self.size)
         return float(row), 1
 
-    def look_at(self, span):
+    def before_all_reduce(self, span):
         pass
 
     def fence(self):

@@ -13,10 +13,10 @@ from atoll.chat.messages import Chat
 from atoll.chat.replies.format import ReplyFormat
 from atoll.chat.replies.grammar import ReplyRules
 from atoll.chat.replies.reply import Reply
-from atoll.chat.template import Template
+from atoll.chat.template import ChatTemplate
 from atoll.core.errors import UserError
 from atoll.core.records import ReadNotes
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 from atoll.serving.runner.base import PagedRunner
 from atoll.serving.sampling.grammar_process import GrammarVocabulary
 
@@ -154,7 +154,7 @@ class Speaker:
 
     def __init__(self, tokenizer):
         self.tokenizer = tokenizer
-        self.template = Template(tokenizer)
+        self.template = ChatTemplate(tokenizer)
         self.format = ReplyFormat(tokenizer, self.template)
 
     @cached_property

@@ -12,7 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from transformers import AutoModelForCausalLM
 
 from atoll.models import ladder
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 from atoll.serving.runner.base import PagedRunner
 
 TOKENIZER, END = byte_tokenizer(), 257

@@ -28,7 +28,7 @@ def _fill_caches():
     """Together, these are over half of the work of a tiny run."""
     from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-    from atoll.cli.common import _without_validation
+    from atoll.cli.config import _without_validation
     from atoll.cli.flags import read_flags
     from atoll.config.train import TrainConfig
     from atoll.diagnose.report import page

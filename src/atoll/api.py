@@ -12,7 +12,7 @@ from atoll.config.serve import GenerateConfig, ServeConfig
 from atoll.config.train import TrainConfig, override
 from atoll.core.output import best_effort_stderr
 from atoll.core.urls import refuse_url
-from atoll.planning.auto import settle_serving, settle_training
+from atoll.planning.auto import resolve_serving_layout, resolve_training_layout
 from atoll.training.executors.sharded.rank_info import check_not_launched
 from atoll.training.result import TrainResult
 
@@ -25,7 +25,7 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
     """
     checked = _config(TrainConfig, config, options)
     preflight.check_training(checked)
-    checked = settle_training(checked)
+    checked = resolve_training_layout(checked)
 
     if checked.islands > 1:
         from atoll.training.launch.islands import launch
@@ -55,7 +55,7 @@ def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, *
     checked = _config(GenerateConfig, config, options)
     refuse_url("--out", checked.out)
     preflight.check_generation(checked)
-    checked = settle_serving(checked)
+    checked = resolve_serving_layout(checked)
 
     from atoll.serving.offline.generate import run
 
@@ -65,7 +65,7 @@ def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, *
 @best_effort_stderr()
 def serve(config: ServeConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> None:
     """Do what `atoll serve` does, until SIGTERM or Ctrl-C. The arguments are as for `train`."""
-    checked = settle_serving(_config(ServeConfig, config, options))
+    checked = resolve_serving_layout(_config(ServeConfig, config, options))
     if not checked.join:
         check_not_launched("serve")
 

@@ -10,16 +10,16 @@ from atoll.config.layout import is_auto
 from atoll.config.options import column_names
 from atoll.config.rl import RlConfig
 from atoll.config.serve import GenerateConfig
+from atoll.config.sweep import checked_variants
 from atoll.config.train import EvalConfig, TrainConfig
 from atoll.data import preview
 from atoll.training.executors.sharded.flags import check_options
-from atoll.training.executors.sharded.rank_info import launched, with_launched_layout
-from atoll.training.sweep_runs import checked_variants
+from atoll.training.executors.sharded.rank_info import rank_from_environment, with_launched_layout
 
 
 @lru_cache(maxsize=1)
 def check_training(config: TrainConfig) -> None:
-    rank_info = None if config.join else launched()
+    rank_info = None if config.join else rank_from_environment()
     if config.join or (rank_info and rank_info.rank):
         return  # The options and the data come from the run, or from the island's first rank.
     checked_variants(config)
@@ -35,7 +35,7 @@ def check_evaluation(config: EvalConfig) -> None:
 
 @lru_cache(maxsize=1)
 def check_rl(config: RlConfig) -> None:
-    rank_info = None if config.join else launched()
+    rank_info = None if config.join else rank_from_environment()
     if config.join or (rank_info and rank_info.rank):
         return  # Only a trainer's first rank reads the data.
     preview.check_rl_prompts(config.data, config.column_names(), "train")

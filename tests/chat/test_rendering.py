@@ -11,7 +11,7 @@ from tokenizers import AddedToken, Tokenizer, models, pre_tokenizers
 from transformers import PreTrainedTokenizerFast
 
 from atoll.chat.messages import Chat, read_template_kwargs
-from atoll.chat.template import Template
+from atoll.chat.template import ChatTemplate
 from atoll.chat.tokenizer import end_of_turn_ids, prompt_ids
 from atoll.core.errors import UserError
 
@@ -187,7 +187,7 @@ def test_a_rows_template_variables_are_used(tmp_path):
 
 
 def test_a_prompt_can_continue_its_last_turn_or_leave_out_the_header():
-    template = Template(BYTES)
+    template = ChatTemplate(BYTES)
     chat = Chat([user("Hi"), assistant("Well, ")], [])
     assert template.prompt(chat, continue_final_message=True) == "<|start|>user\nHi<|end|><|start|>assistant\nWell, "
     assert template.prompt(chat, add_generation_prompt=False).endswith("Well, <|end|>")

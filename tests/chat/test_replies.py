@@ -27,9 +27,9 @@ from replies import (
 from atoll.chat.replies.cursor import TextCursor
 from atoll.chat.replies.format import ReplyFormat
 from atoll.chat.replies.grammar import ReplyRules
-from atoll.chat.template import Template
+from atoll.chat.template import ChatTemplate
 from atoll.core.errors import UserError
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 
 CALLS = [("weather", ARGUMENTS), ("weather_now", {})]
 REASONERS = ["json", "named", "xml", "python", "channels"]
@@ -166,7 +166,7 @@ def test_calls_beyond_the_limit_are_dropped():
 def test_a_template_whose_calls_cannot_be_parsed_is_refused_by_name():
     source = TEMPLATES["named"].replace("c.function.arguments | tojson", "c.function.arguments.values() | join")
     tokenizer = tokenizer_with(source)
-    replies = ReplyFormat(tokenizer, Template(tokenizer), "acme/tiny")
+    replies = ReplyFormat(tokenizer, ChatTemplate(tokenizer), "acme/tiny")
     with pytest.raises(UserError, match=r"acme/tiny .* cannot parse"):
         replies.parser([1], ReplyRules(TOOLS))
     assert replies.parser([1], ReplyRules()).parse("<think>a</think>b").content == "b"

@@ -13,7 +13,7 @@ from transformers.utils.chat_template_utils import render_jinja_template
 
 from atoll.chat.loss_mask import render_with_answers
 from atoll.chat.messages import Chat
-from atoll.chat.template import Template
+from atoll.chat.template import ChatTemplate
 from atoll.core.records import BadRecord, ReadNotes
 
 TRL = importlib.util.find_spec("trl")
@@ -99,7 +99,7 @@ def template_of(name):
     backend.decoder = decoders.ByteLevel()
     tags = {*TAG.findall(source_of(name)), "<|user|>", "<|system|>", "<|assistant|>"}
     backend.add_tokens([AddedToken(tag, special="|" in tag, normalized=False) for tag in sorted(tags)])
-    return Template(
+    return ChatTemplate(
         PreTrainedTokenizerFast(
             tokenizer_object=backend, bos_token="<s>", eos_token="</s>", chat_template=source_of(name)
         )

@@ -47,7 +47,7 @@ def test_the_newest_steps_are_kept_and_deleted_only_after_the_new_one_is_whole(t
         store.write(step, (present.append(store.steps()) or piece for piece in AsyncCapture(snapshot(step))))
     assert present[-1] == [9, 10] and store.steps() == [10, 11]
     found = store.latest()
-    assert (found.step, found.facts) == (11, {"note": 11})
+    assert (found.step, found.metadata) == (11, {"note": 11})
     torch.testing.assert_close(found.tensors, snapshot(11).tensors)
 
 
@@ -76,7 +76,7 @@ def test_any_damage_is_noticed_or_harmless(tmp_path_factory, name, data):
     except UserError as error:
         assert isinstance(error, DamagedCheckpoint) or "Upgrade" in str(error)
     else:
-        assert (found.step, found.facts, found.slices) == (1, saved.facts, saved.slices)
+        assert (found.step, found.metadata, found.slices) == (1, saved.metadata, saved.slices)
         torch.testing.assert_close(found.tensors, saved.tensors, rtol=0, atol=0)
 
 

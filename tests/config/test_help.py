@@ -10,7 +10,7 @@ import pytest
 
 import atoll
 from atoll.cli import VERBS, run
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.cli.doctor import DoctorFlags
 from atoll.cli.export import ExportFlags
 from atoll.cli.flags import read_flags

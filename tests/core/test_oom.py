@@ -11,8 +11,8 @@ import pytest
 import atoll
 from atoll.core import containers
 from atoll.core.errors import AtollError, UserError
-from atoll.core.oom import OomKills
 from atoll.runtime import restarts
+from atoll.runtime.oom import OomKills
 from atoll.serving.workers import children
 
 _PRELUDE = """

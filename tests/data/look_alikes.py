@@ -8,7 +8,7 @@ from transformers import PreTrainedTokenizerFast
 
 from atoll.data.describe import loss_spans
 from atoll.data.prepare import ReadOptions, prepare
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 
 CHATML = (
     "{% for m in messages %}{{ '<|im_start|>' + m.role + '\\n' + m.content + '<|im_end|>\\n' }}{% endfor %}"

@@ -8,7 +8,7 @@ from data.look_alikes import answers_of, assistant, load, user
 
 from atoll.core.errors import UserError
 from atoll.core.records import ReadNotes
-from atoll.data.schemas import Columns
+from atoll.data.schemas import ColumnMapping
 
 PAIR = {"prompt": "q", "completion": "a"}
 PASSAGE = "Rome is the capital of Italy."
@@ -20,7 +20,7 @@ def system(content):
 
 
 def turns(record, **columns):
-    return Columns(columns).read(record, ReadNotes())[1].messages
+    return ColumnMapping(columns).read(record, ReadNotes())[1].messages
 
 
 READ_AS = {
@@ -70,7 +70,7 @@ def test_columns_become_turns(name):
 
 
 def test_a_row_gives_its_template_variables():
-    chat = Columns({}).read(PAIR | {"chat_template_kwargs": '{"enable_thinking": false}'}, ReadNotes())[1]
+    chat = ColumnMapping({}).read(PAIR | {"chat_template_kwargs": '{"enable_thinking": false}'}, ReadNotes())[1]
     assert chat.template_kwargs == {"enable_thinking": False}
 
 

@@ -21,7 +21,7 @@ from data.look_alikes import BYTES, answers_of, assistant, jsonl, load, user
 from atoll.core.errors import UserError
 from atoll.core.values import parse_json_float
 from atoll.data.prepare import ReadOptions, prepare
-from atoll.data.readers.hub import HubSet, read_hub
+from atoll.data.readers.hub import HubDataset, read_hub
 from atoll.data.rules_v1 import fingerprint_v1
 
 CALL = {"type": "function", "function": {"name": "f", "arguments": {"city": "Rome"}}}
@@ -149,7 +149,7 @@ def test_a_hub_data_set_keeps_a_null_argument_that_its_tool_requires(tmp_path, m
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "me/nulls/train.parquet")
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
-    rows = [record.fields for record in read_hub(HubSet(str(tmp_path / "me/nulls"), None, "train", "1"))]
+    rows = [record.fields for record in read_hub(HubDataset(str(tmp_path / "me/nulls"), None, "train", "1"))]
     assert load(tmp_path / "b.jsonl", rows).fingerprint == expected
 
 

@@ -35,7 +35,7 @@ def test_a_text_file_is_one_document_in_windows(tmp_path):
     corpus = load(tmp_path / "a.txt", "\ufeffabc\r\ndefghi", seq_len=4)
     assert texts_of(corpus) == ["abc\n", "defg", "hi"]
     assert corpus[2].loss_mask.tolist() == [False, True]
-    assert (corpus.lengths.tolist(), corpus.scored_counts.tolist()) == ([4, 4, 2], [3, 3, 1])
+    assert (corpus.lengths.tolist(), corpus.loss_token_counts.tolist()) == ([4, 4, 2], [3, 3, 1])
 
 
 def test_text_records_end_in_eos_and_never_share_a_row(tmp_path):
@@ -60,7 +60,7 @@ def test_rows_read_back_across_the_writers_flushes(tmp_path, monkeypatch):
     answers = ["x" * length for length in range(1, 20)]
     corpus = load(tmp_path / "a.jsonl", [{"prompt": "q", "completion": answer} for answer in answers])
     assert answers_of(corpus) == answers
-    assert corpus.scored_counts.tolist() == [len(answer) + 1 for answer in answers]
+    assert corpus.loss_token_counts.tolist() == [len(answer) + 1 for answer in answers]
     assert (corpus.folder / "ids.bin").stat().st_size == 2 * corpus.stats.tokens
 
 

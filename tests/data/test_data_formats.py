@@ -14,7 +14,7 @@ from atoll.core.errors import UserError
 from atoll.core.records import ReadNotes
 from atoll.data.prepare import ReadOptions, prepare
 from atoll.data.readers import json_stream, table
-from atoll.data.schemas import Columns
+from atoll.data.schemas import ColumnMapping
 
 PAIRS = [("Why, then?", 'Say "café";\nnow'), ("And?", "007")]
 RECORDS = [{"prompt": prompt, "completion": completion} for prompt, completion in PAIRS]
@@ -210,7 +210,7 @@ CELLS = st.text('ab ,;\t|"\né', max_size=8)
 @given(rows=st.lists(st.tuples(CELLS, CELLS.filter(str.strip)), max_size=5), separator=st.sampled_from(",;\t|"))
 def test_tables_read_back_with_any_separator(scratch, rows, separator):
     scratch.write_bytes(windows(as_table(rows, separator)).encode())
-    found = table.read_table(scratch, ",", Columns({}).is_header, ReadNotes())
+    found = table.read_table(scratch, ",", ColumnMapping({}).is_header, ReadNotes())
     assert [tuple(record.fields.values()) for record in found] == rows
 
 

@@ -22,7 +22,7 @@ from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, ReadNotes
 from atoll.data.readers import decoder
 from atoll.data.readers.decoder import Decoder
-from atoll.data.readers.hub import HubSet, read_hub
+from atoll.data.readers.hub import HubDataset, read_hub
 from atoll.data.readers.parquet import read_parquet
 from atoll.data.sources import find_parts
 from atoll.serving.prompts import read_records
@@ -216,7 +216,7 @@ def hub_set(tmp_path, monkeypatch):
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     monkeypatch.setenv("HF_HOME", str(tmp_path / "home"))
     monkeypatch.setattr(huggingface_hub, "dataset_info", dataset_info)
-    return folder, HubSet(str(folder), None, "train", "main")
+    return folder, HubDataset(str(folder), None, "train", "main")
 
 
 def test_a_hub_data_set_is_read_by_the_real_library(hub_set):

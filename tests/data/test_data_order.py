@@ -4,7 +4,7 @@ from itertools import combinations
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.data.order import SampleOrder, micro_batches, share
+from atoll.data.order import SampleOrder, pack_micro_batches, split_by_cost
 
 COSTS = st.lists(st.integers(1, 200), max_size=30)
 
@@ -15,7 +15,7 @@ def joined(parts):
 
 @given(num_rows=st.integers(1, 70), batch=st.integers(1, 90), seed=st.integers(0, 2**32))
 def test_each_epoch_uses_every_row_once_whatever_the_batch(num_rows, batch, seed):
-    order = SampleOrder(num_rows, batch, seed, limit_rows=3 * num_rows)
+    order = SampleOrder(num_rows, batch, seed, max_samples=3 * num_rows)
     num_steps = -(-3 * num_rows // batch)
     steps = [order.rows(step) for step in range(1, num_steps + 1)]
     stream = joined(steps)
@@ -40,7 +40,7 @@ def test_a_late_step_of_a_huge_corpus_needs_no_table():
 @given(costs=COSTS, num_parts=st.integers(1, 8))
 def test_shares_cover_the_rows_and_differ_by_at_most_one_row(costs, num_parts):
     rows = list(range(100, 100 + len(costs)))
-    parts = share(rows, costs, num_parts)
+    parts = split_by_cost(rows, costs, num_parts)
     loads = [sum(costs[row - 100] for row in part) for part in parts]
     assert len(parts) == num_parts and sorted(joined(parts)) == rows
     assert max(loads) - min(loads) <= max(costs, default=0)
@@ -48,7 +48,7 @@ def test_shares_cover_the_rows_and_differ_by_at_most_one_row(costs, num_parts):
 
 @given(costs=COSTS, max_tokens=st.integers(1, 600))
 def test_micro_batches_fit_and_no_two_could_merge(costs, max_tokens):
-    groups = micro_batches(range(len(costs)), costs, max_tokens)
+    groups = pack_micro_batches(range(len(costs)), costs, max_tokens)
     loads = [sum(costs[row] for row in group) for group in groups]
     assert all(groups) and sorted(joined(groups)) == list(range(len(costs)))
     assert all(load <= max_tokens or len(group) == 1 for group, load in zip(groups, loads, strict=True))
@@ -56,4 +56,4 @@ def test_micro_batches_fit_and_no_two_could_merge(costs, max_tokens):
 
 
 def test_micro_batches_are_even_and_keep_repeated_rows():
-    assert micro_batches([7, 7, 8, 8, 9, 9], [10] * 6, 50) == [[7, 8, 9], [7, 8, 9]]
+    assert pack_micro_batches([7, 7, 8, 8, 9, 9], [10] * 6, 50) == [[7, 8, 9], [7, 8, 9]]

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 from atoll.chat.loss_mask import render_with_answers
 from atoll.chat.messages import Chat
-from atoll.chat.template import Template
+from atoll.chat.template import ChatTemplate
 from atoll.chat.tokenizer import end_of_turn_ids, ensure_template, prompt_ids
 from atoll.core.errors import UserError
 from atoll.core.records import ReadNotes
@@ -57,7 +57,7 @@ WORDS = st.lists(st.sampled_from(["a", " ", "\n", "é", "user", "[INST] a[/INST]
 def test_answers_are_found_whatever_they_quote(style, pairs):
     template, answer = STYLES[style]
     messages = [turn for question, reply in pairs for turn in (user(question), assistant(reply))]
-    text, spans = render_with_answers(Template(tokenizer_with(template)), Chat(messages, []), ReadNotes())
+    text, spans = render_with_answers(ChatTemplate(tokenizer_with(template)), Chat(messages, []), ReadNotes())
     trim = str.strip if style in ("llama2", "llama3", "gemma") else str
     assert [text[start:end] for start, end in spans] == [answer.format(trim(reply)) for _, reply in pairs]
 

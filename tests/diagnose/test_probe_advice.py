@@ -11,7 +11,7 @@ from atoll.diagnose import probe_results
 from atoll.diagnose.probe_results import ComputeSpeed, DiskSpeed, Hardware, ProbedIsland, ProbedLink
 from atoll.probe.advice import advise
 from atoll.probe.findings import diagnose
-from atoll.probe.text import in_words
+from atoll.probe.text import format_result
 from atoll.probe.workload import ProbeWorkload
 
 CPU = ComputeSpeed("cpu", 0, 8, 8, 1e11, None, 5e10, None)
@@ -101,7 +101,7 @@ def test_the_failure_timeout_outlasts_the_silences(silence_s, flags):
 
 
 def test_a_peers_text_cannot_pose_as_a_line_of_the_report():
-    text = in_words(probed([island("a"), island("b", device="cpu\nFound:", error="x\nRecommended:")]))
+    text = format_result(probed([island("a"), island("b", device="cpu\nFound:", error="x\nRecommended:")]))
     assert [line for line in text.splitlines() if line.startswith(("Found", "Recommended"))] == ["Found:"]
 
 

@@ -10,7 +10,7 @@ from namespaces import slow_link
 from processes import Process, as_flags, column, free_address, lines, on_host, until
 
 from atoll.cli import run
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.config.probe import ProbeConfig
 from atoll.config.train import TrainConfig
 from atoll.net.messages import FileData

@@ -26,7 +26,7 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.progress import ProgressDisplay
 from atoll.methods.zeroth_order.replay import logged_steps
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 from atoll.sync.presets import KINDS
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.build import build_learner

@@ -27,14 +27,14 @@ from atoll.data.readers.arrow import read_arrow, saved_shards
 from atoll.data.readers.decoder import Decoder
 from atoll.data.readers.excel import read_excel
 from atoll.data.readers.parquet import read_parquet
-from atoll.data.schemas import Columns
+from atoll.data.schemas import ColumnMapping
 from atoll.data.sources import find_parts
 from atoll.planning.traces import read_faults, read_requests
 from atoll.serving.prompts import content_of
 
 _FOLDER = tempfile.TemporaryDirectory()
 _DECODER = Decoder()
-_COLUMNS = Columns({})
+_COLUMNS = ColumnMapping({})
 
 _CALL = {"id": "1", "type": "function", "function": {"name": "f", "arguments": '{"a": [1]}'}}
 _TOOLS = [{"type": "function", "function": {"name": "f", "parameters": {"type": "object"}}}]

@@ -156,7 +156,7 @@ def seeds():
         frame(cluster.Ready(7, True, "desk", 4)),
         frame(cluster.PartialSum([2, 3]), bytes(24)),
         frame(cluster.WeightChunk("lm_head.weight", [4]), bytes(16)),
-        frame(cluster.KVPages([1, 2], b"pages")),
+        frame(cluster.KVBlocks([1, 2], b"pages")),
         frame(engine.Request(1, [1, 2, 3], engine.SamplingParams(8, 0.5, logit_bias={3: 1.0}), cache=b"pages")),
         frame(
             engine.EngineReport(

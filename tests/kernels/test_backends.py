@@ -12,13 +12,13 @@ from atoll.config.serve import GenerateConfig
 from atoll.kernels.cpu.backend import CpuBackend, NativeCpuBackend
 from atoll.kernels.reference.backend import ReferenceBackend
 from atoll.kernels.select import select_backend
-from atoll.models import source
 from atoll.models.flat_params import FlatParams
 from atoll.models.fused import Fuse
+from atoll.models.loading import source
 from atoll.models.loss_model import LossModel
 from atoll.serving.runner.batch import SequenceSpan
-from atoll.serving.runner.loading import load_part
-from atoll.serving.runner.parallel_plan import divide
+from atoll.serving.runner.loading import load_shard
+from atoll.serving.runner.parallel_plan import make_serving_plan
 from atoll.serving.runner.stage import SingleRank, Stage
 
 CPU = torch.device("cpu")
@@ -64,11 +64,11 @@ def test_a_training_step_equals_the_reference(backend, family):
 def test_prefill_and_decode_equal_the_reference(backend, family, tmp_path):
     save_model(tmp_path, family)
     config = GenerateConfig(model=str(tmp_path), prompts="unused")
-    plan = divide(config, source.load_config(tmp_path))
+    plan = make_serving_plan(config, source.load_config(tmp_path))
 
     @torch.no_grad()
     def hidden_states(backend):
-        stage = Stage(config, load_part(config, tmp_path, plan, 0, backend, 1), plan, backend)
+        stage = Stage(config, load_shard(config, tmp_path, plan, 0, backend, 1), plan, backend)
         stage.open(num_pages=4)
         for span in (SequenceSpan(0, 20, [2, 1]), SequenceSpan(20, 1, [2, 1], is_decode=True)):
             positions = list(range(span.start, span.start + span.count))

@@ -8,7 +8,7 @@ from transformers import AutoConfig
 
 from atoll.config.serve import EngineConfig
 from atoll.config.train import EvalConfig
-from atoll.models.context import context_length
+from atoll.models.loading.context_length import context_length
 from atoll.planning.inspection import inspect_model
 from atoll.serving.model_info import ModelInfo
 from atoll.training.job import open_inputs

@@ -12,8 +12,8 @@ import torch
 from families import tiny_model
 
 from atoll import UserError
-from atoll.models import hub, source
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading import hub, source
+from atoll.models.loading.presets import byte_tokenizer
 
 NAME = "owner/model"
 COMMIT = "a" * 40

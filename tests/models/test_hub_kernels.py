@@ -8,8 +8,8 @@ from transformers.integrations import hub_kernels
 from transformers.models.rwkv import modeling_rwkv
 
 from atoll.core.mapped import MmapAllocator
-from atoll.models import source
-from atoll.models.weights import mapped_model
+from atoll.models.loading import source
+from atoll.models.loading.weights import mapped_model
 
 
 @pytest.fixture(autouse=True)

@@ -18,11 +18,11 @@ from atoll.cli import run
 from atoll.core.errors import UserError
 from atoll.data.prepare import ReadOptions, prepare
 from atoll.kernels.select import select_backend
-from atoll.models import source
 from atoll.models.flat_params import FlatParams
 from atoll.models.fused import Fuse
 from atoll.models.ladder import first_ladder_block
 from atoll.models.ladder_conversion import convert
+from atoll.models.loading import source
 from atoll.models.loss_model import LossModel
 from atoll.models.modeling_ladder import ladder_classes
 from atoll.models.transforms import Recompute
@@ -91,7 +91,7 @@ def test_no_ladder_blocks_is_the_stock_model(tmp_path):
 def test_the_tuned_step_follows_the_formula(recompute, tmp_path):
     ladder, reference = pair(tmp_path, 2)
     loss_model = LossModel(ladder, select_backend(torch.device("cpu"), torch.float32))
-    for transform in [Fuse(loss_model.kernels, loss_model.packed), *[Recompute()] * recompute]:
+    for transform in [Fuse(loss_model.backend, loss_model.packed), *[Recompute()] * recompute]:
         transform(ladder)
     assert loss_model.packed and loss_model.head and "forward" in vars(ladder.model.layers[-1].self_attn)
     FlatParams(ladder)

@@ -31,9 +31,9 @@ def make_rows(lengths=(9, 23, 14), prefix=0):
     return rows
 
 
-def tuned(model, kernels=None, recompute=False):
-    loss_model = LossModel(model, kernels or select_backend(CPU, torch.float32))
-    Fuse(loss_model.kernels, loss_model.packed)(model)
+def tuned(model, backend=None, recompute=False):
+    loss_model = LossModel(model, backend or select_backend(CPU, torch.float32))
+    Fuse(loss_model.backend, loss_model.packed)(model)
     if recompute:
         Recompute()(model)
     return loss_model, FlatParams(model)
@@ -118,9 +118,9 @@ def test_an_unknown_head_takes_the_models_own_logits():
 
 @pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="this torch has no oneDNN")
 def test_onednn_products():
-    kernels = select_backend(CPU, torch.float32)
-    kernels.onednn = frozenset({"output", "input", "weight"})
-    assert_stock_result(tiny_model("qwen2"), make_rows(), kernels=kernels)
+    backend = select_backend(CPU, torch.float32)
+    backend.onednn = frozenset({"output", "input", "weight"})
+    assert_stock_result(tiny_model("qwen2"), make_rows(), backend=backend)
 
 
 @pytest.mark.slow
@@ -128,7 +128,7 @@ def test_onednn_products():
 @pytest.mark.parametrize("lora", [False, True])
 def test_bfloat16_is_close_to_float32(family, lora):
     model = with_lora(tiny_model(family)) if lora else tiny_model(family)
-    assert assert_stock_result(model, make_rows(), tolerance=0.06, kernels=select_backend(CPU, torch.bfloat16)).packed
+    assert assert_stock_result(model, make_rows(), tolerance=0.06, backend=select_backend(CPU, torch.bfloat16)).packed
 
 
 @pytest.mark.slow
@@ -137,10 +137,10 @@ def test_traced_kernels_equal_stock(monkeypatch):
     real = torch.compile
     monkeypatch.setattr(torch, "compile", lambda kernel, **options: real(kernel, backend="eager", fullgraph=True))
     monkeypatch.setattr("atoll.kernels.reference.backend.MIN_SPEEDUP", 0)
-    kernels = select_backend(CPU, torch.float32)
-    kernels.try_compiling()
-    assert_stock_result(tiny_model(), make_rows(), kernels=kernels)
-    assert len(kernels.compiled) == 5
+    backend = select_backend(CPU, torch.float32)
+    backend.try_compiling()
+    assert_stock_result(tiny_model(), make_rows(), backend=backend)
+    assert len(backend.compiled) == 5
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral", "gemma2", "gpt2"])

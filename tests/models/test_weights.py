@@ -10,9 +10,9 @@ from safetensors.torch import load_file, save_file
 
 from atoll.core import mapped
 from atoll.core.errors import UserError
-from atoll.models import source
-from atoll.models.save import save_model
-from atoll.models.weights import is_tied, mapped_model, open_weights, skeleton
+from atoll.models.loading import source
+from atoll.models.loading.save import save_model
+from atoll.models.loading.weights import is_tied, make_meta_model, mapped_model, open_weights
 
 
 def ties(state):
@@ -61,7 +61,7 @@ def test_every_family_opens_and_saves_as_transformers_does(tmp_path, family, dra
 @pytest.mark.parametrize("family", FAMILIES)
 def test_a_skeleton_has_the_buffers_and_ties_and_no_weights(family):
     model = tiny_model(family)
-    bare = skeleton(model.config)
+    bare = make_meta_model(model.config)
     assert all(parameter.is_meta for parameter in bare.parameters())
     torch.testing.assert_close(dict(bare.named_buffers()), dict(model.named_buffers()), rtol=0, atol=0)
     assert ties(bare.state_dict(keep_vars=True)) == ties(model.state_dict(keep_vars=True))

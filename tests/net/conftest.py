@@ -40,16 +40,18 @@ class Islands:
             time.sleep(0.005)
         return found
 
-    def mesh(self, listen="127.0.0.1:0"):
+    def connections(self, listen="127.0.0.1:0"):
         listener = addresses.listen_on(*addresses.split(listen, ""), "--listen")
-        mesh = PeerConnections(listener, addresses.join(*listener.getsockname()[:2]), TOKEN, self.record)
-        self.stack.callback(mesh.close)
-        return mesh
+        connections = PeerConnections(listener, addresses.join(*listener.getsockname()[:2]), TOKEN, self.record)
+        self.stack.callback(connections.close)
+        return connections
 
-    def add(self, name, knows=None, *, needs=1, machine=None, mesh=None, run="run", offer=({}, {}), timeout_s=10.0):
-        mesh, member = mesh or self.mesh(), Member(new_id(), name, machine or new_id())
-        mesh.look_at([knows.mesh.address] if knows else [], seed=True)
-        fleet = Fleet(member, mesh, JoinService(*offer, 0.05, self.record), needs, timeout_s, self.record)
+    def add(
+        self, name, knows=None, *, needs=1, machine=None, connections=None, run="run", offer=({}, {}), timeout_s=10.0
+    ):
+        connections, member = connections or self.connections(), Member(new_id(), name, machine or new_id())
+        connections.add_addresses([knows.connections.address] if knows else [], seed=True)
+        fleet = Fleet(member, connections, JoinService(*offer, 0.05, self.record), needs, timeout_s, self.record)
         return self.stack.enter_context(fleet.open(run, gather=False))
 
     def group(self, names, machines=None):
@@ -63,7 +65,7 @@ class Islands:
     def enter(self, fleet):
         """The link of its next generation."""
         fleet.end_generation(0, "", staying=True)
-        self.until(lambda: fleet.plan)
+        self.until(lambda: fleet.proposal)
         return fleet.connect(torch.device("cpu"))
 
     def form(self, *fleets):

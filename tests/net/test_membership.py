@@ -92,7 +92,7 @@ class World:
             return state.announce_state(len(node.log), node.history)
         if state.own.phase is Phase.DONE:
             return None
-        arrived = self.rounds.setdefault((proposal.epoch, node.round), {})
+        arrived = self.rounds.setdefault((proposal.generation, node.round), {})
         arrived.setdefault(state.member.id, (node.log, state.wants_pause, node))
         if len(arrived) < len(proposal.members) or any(other.side != node.side for _, _, other in arrived.values()):
             return None
@@ -100,7 +100,7 @@ class World:
         longest = max(logs, key=len)
         assert all(log == longest[: len(log)] for log in logs), "two histories met in one epoch"
         assert not node.round or all(log == longest for log in logs)
-        node.log, node.history = [*longest, proposal.epoch] if node.round else longest, proposal.epoch
+        node.log, node.history = [*longest, proposal.generation] if node.round else longest, proposal.generation
         node.round += 1
         state.set(step=len(node.log), history=node.history, min_islands=0)
         if node.round > 1 and any(pause for _, pause, _ in arrived.values()):
@@ -120,7 +120,7 @@ class World:
             self.entered.discard(node)
         elif node not in self.entered:
             self.entered.add(node)
-            members, seated = self.plans.setdefault(proposal.epoch, (proposal.members, set()))
+            members, seated = self.plans.setdefault(proposal.generation, (proposal.members, set()))
             assert proposal.members == members and node.state.member in members and node not in seated
             seated.add(node)
 

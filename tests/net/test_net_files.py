@@ -27,7 +27,7 @@ def joiner(islands, tmp_path):
     islands.first = islands.add("first", offer=({}, files))
     second = islands.add("second", islands.first, offer=({}, files))
     islands.until(lambda: second.statuses and islands.first.statuses)
-    contact = islands.contact(islands.first.mesh.address)
+    contact = islands.contact(islands.first.connections.address)
     contact.fetch = partial(contact.fetch, on_event=islands.record)
     return contact
 
@@ -52,7 +52,7 @@ def test_content_is_reused_in_another_folder(joiner, tmp_path):
 
 
 def test_files_come_from_another_island_if_the_first_is_gone(joiner, islands, tmp_path):
-    islands.first.mesh.close()
+    islands.first.connections.close()
     joiner.fetch(weights(joiner), tmp_path / "into")
     assert (tmp_path / "into/weights").read_bytes() == WEIGHTS and "Trying" in islands.said("warning")[0]
 
@@ -106,7 +106,7 @@ def test_only_what_is_offered_can_be_fetched(joiner, tmp_path):
 
 def test_a_joiner_is_told_if_the_run_cannot_read_its_offer(islands, tmp_path):
     with pytest.raises(UserError, match="deleted"):
-        islands.contact(islands.add("first", offer=({}, {"weights": tmp_path / "deleted"})).mesh.address)
+        islands.contact(islands.add("first", offer=({}, {"weights": tmp_path / "deleted"})).connections.address)
 
 
 @pytest.mark.parametrize("name", ["../out/x", "a/../../out/x", "{tmp}/out/x", "link/x"])

@@ -14,9 +14,9 @@ from atoll.net.transport import handshake
 
 
 def test_a_taken_port_is_refused_with_the_port_and_the_flag(islands):
-    address = islands.mesh().address
+    address = islands.connections().address
     with pytest.raises(UserError, match=f"Port {address.rpartition(':')[2]} .* taken.*--listen"):
-        islands.mesh(address)
+        islands.connections(address)
 
 
 def test_two_runs_never_mix(islands):
@@ -44,7 +44,7 @@ def test_another_machines_loopback_means_that_machine():
 
 def test_refused_joiners_are_told_why_and_the_run_is_undisturbed(islands):
     first, second = islands.group("ab")
-    links, address = islands.form(first, second), first.mesh.address
+    links, address = islands.form(first, second), first.connections.address
     with pytest.raises(UserError, match=r"another token.*ATOLL_TOKEN"):
         islands.contact(address, token="wrong")
     with pytest.raises(UserError, match=r"needs a token.*ATOLL_TOKEN"):
@@ -83,10 +83,10 @@ def test_a_joiner_waits_for_the_run_to_listen_and_then_for_its_offer(islands, mo
     address = free_address()
     offer = islands.pool.submit(lambda: islands.contact(address).offer)
     islands.until(was_refused.is_set)
-    mesh = islands.mesh(address)
+    connections = islands.connections(address)
     islands.until(has_asked.is_set)
     assert not offer.done()
-    islands.add("late", mesh=mesh, offer=({"lr": 0.1, "betas": (0.9, 0.95)}, {}))
+    islands.add("late", connections=connections, offer=({"lr": 0.1, "betas": (0.9, 0.95)}, {}))
     assert offer.result().settings == {"lr": 0.1, "betas": [0.9, 0.95]}
 
 
@@ -99,9 +99,9 @@ def test_an_absent_run_is_named_by_address_and_port(islands, monkeypatch):
 
 def test_unnamed_joiners_get_distinct_names_and_every_islands_address(islands):
     first, second = islands.group(["desk", "other"])
-    contacts = [islands.contact(second.mesh.address, "desk", may_rename=True) for _ in range(2)]
+    contacts = [islands.contact(second.connections.address, "desk", may_rename=True) for _ in range(2)]
     assert [each.offer.name for each in contacts] == ["desk-2", "desk-3"]
-    assert contacts[0].others == [first.mesh.address]
+    assert contacts[0].others == [first.connections.address]
 
 
 @pytest.mark.parametrize("machines", ["aaa", "abc"])
@@ -121,8 +121,8 @@ def test_connecting_is_given_up_when_a_member_goes(islands):
     first, doomed = islands.group("ab")
     entering = islands.pool.submit(islands.enter, first)
     doomed.announce_state(0, "")
-    islands.until(lambda: doomed.plan)
-    doomed.mesh.close()
+    islands.until(lambda: doomed.proposal)
+    doomed.connections.close()
     with pytest.raises(PeerLost):
         entering.result()
 

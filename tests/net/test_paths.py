@@ -32,7 +32,7 @@ def paired(islands, monkeypatch):
 
     def paired(name):
         first = islands.add("first", needs=2)
-        proxies = [Proxy(first.mesh.address) for _ in range(2)]
+        proxies = [Proxy(first.connections.address) for _ in range(2)]
         joiner = behind(islands, name, proxies)
         for proxy in proxies:
             islands.stack.callback(proxy.close)
@@ -44,13 +44,13 @@ def paired(islands, monkeypatch):
 
 
 def behind(islands, name, proxies):
-    mesh = PeerConnections(None, None, islands.token, islands.record)
-    mesh.look_at([proxy.address for proxy in proxies], seed=True)
-    return islands.add(name, needs=2, mesh=mesh)
+    connections = PeerConnections(None, None, islands.token, islands.record)
+    connections.add_addresses([proxy.address for proxy in proxies], seed=True)
+    return islands.add(name, needs=2, connections=connections)
 
 
 def num_paths(one, other):
-    return len(one.mesh.paths(other.member.id))
+    return len(one.connections.paths(other.member.id))
 
 
 def begin_sum(links):
@@ -128,13 +128,13 @@ def test_what_has_only_one_path_is_ended_when_that_falls_silent(islands, paired,
     first, joiner, proxies = paired("joiner")
     first.on_follower = lambda connection, _: islands.stack.callback(connection.close)
     path = peer.PeerPath(proxies[0].address, is_ours=True)
-    connection = joiner.mesh.connect(first.member.id, m.FollowRequest(joiner.member.id), path)
+    connection = joiner.connections.connect(first.member.id, m.FollowRequest(joiner.member.id), path)
     islands.stack.callback(connection.close)
     proxies[0].flowing.clear()
     monkeypatch.setattr(peer, "DEAD_PATH_S", 0.6)
     with pytest.raises(ConnectionError):
         connection.receive(20)
-    assert joiner.mesh.knows(first.member.id)
+    assert joiner.connections.knows(first.member.id)
 
 
 def test_an_island_is_lost_with_its_last_path(islands, paired):
@@ -159,10 +159,12 @@ def test_an_island_with_several_paths_forwards_between_two_that_cannot_meet(isla
 
 
 def test_two_names_for_one_address_are_one_path_and_keep_the_plain_relay(islands):
-    first, mesh = islands.add("first", needs=2), islands.mesh()
-    mesh.look_at([first.mesh.address, first.mesh.address.replace("127.0.0.1", "localhost")], seed=True)
-    joiner = islands.add("joiner", needs=2, mesh=mesh)
-    islands.until(lambda: mesh.knows(first.member.id) and len(mesh._peers[first.member.id].controls) >= 2)
+    first, connections = islands.add("first", needs=2), islands.connections()
+    connections.add_addresses(
+        [first.connections.address, first.connections.address.replace("127.0.0.1", "localhost")], seed=True
+    )
+    joiner = islands.add("joiner", needs=2, connections=connections)
+    islands.until(lambda: connections.knows(first.member.id) and len(connections._peers[first.member.id].controls) >= 2)
     islands.until(lambda: first.statuses and joiner.statuses)
     links = islands.form(first, joiner)
     assert begin_sum(links)()
@@ -172,11 +174,11 @@ def test_two_names_for_one_address_are_one_path_and_keep_the_plain_relay(islands
 def test_advertised_addresses_and_known_routes_are_passed_on(islands):
     first = islands.add("first")
     listener, offered = listen_near("127.0.0.1", 0, "127.0.0.2, 127.0.0.3")
-    mesh = PeerConnections(listener, offered[0], islands.token, islands.record, offered[1:])
-    joiner, late = islands.add("joiner", first, mesh=mesh), islands.add("late", first)
+    connections = PeerConnections(listener, offered[0], islands.token, islands.record, offered[1:])
+    joiner, late = islands.add("joiner", first, connections=connections), islands.add("late", first)
     for fleet in first, late:
         islands.until(lambda fleet=fleet: num_paths(fleet, joiner) == 2)
-        assert [path.address for path in fleet.mesh.paths(joiner.member.id)] == offered
+        assert [path.address for path in fleet.connections.paths(joiner.member.id)] == offered
 
 
 def test_no_thread_outlives_a_run_over_several_paths(islands, paired):

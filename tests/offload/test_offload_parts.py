@@ -25,8 +25,8 @@ def units_of(family):
 
 UNITS = st.sampled_from(["llama", "gpt2", "phi", "lfm2"]).map(units_of)
 DEMANDS = st.builds(
-    lambda units, per_token, work, row, rows, masks, is_cpu, moments: MemoryDemand(
-        units, ActivationFootprint(0, per_token, 0), work, row, row * rows, masks, is_cpu, moments
+    lambda units, per_token, work, row, rows, masks, is_cpu, num_state_tensors: MemoryDemand(
+        units, ActivationFootprint(0, per_token, 0), work, row, row * rows, masks, is_cpu, num_state_tensors
     ),
     UNITS,
     st.integers(1, 10**5),
@@ -45,7 +45,7 @@ def test_a_plan_fits_its_room_and_takes_the_longest_row(demand, spare_on_device,
     rooms = [need + spare for need, spare in zip(demand.need(least), (spare_on_device, spare_on_host), strict=True)]
     tiers = demand.fastest(least, 1024, *rooms)
     assert all(need <= room for need, room in zip(demand.need(tiers), rooms, strict=True))
-    assert demand.longest_row <= min(tiers.micro_tokens, tiers.round_tokens)
+    assert demand.longest_sample <= min(tiers.micro_tokens, tiers.round_tokens)
     assert (tiers.activations == "recomputed") == recompute
     assert sum(demand.state_bytes(tiers).values()) == sum(demand.state_bytes(least).values())
 
@@ -53,7 +53,7 @@ def test_a_plan_fits_its_room_and_takes_the_longest_row(demand, spare_on_device,
 @given(DEMANDS)
 def test_with_room_for_all_nothing_is_on_disk(demand):
     tiers = demand.fastest(demand.smallest(None, False), 1024, 1e15, 1e15)
-    assert demand.state_bytes(tiers)["disk"] == demand.stash_bytes(tiers) == 0
+    assert demand.state_bytes(tiers)["disk"] == demand.activation_file_bytes(tiers) == 0
 
 
 @given(UNITS, st.integers(1, 2))

@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch.multiprocessing.reductions import StorageWeakRef
 
-from atoll.models.dropout import draw_masks
+from atoll.models.dropout import seed_dropout
 from atoll.parallel.activation_offload import ActivationOffload
 from atoll.parallel.block_runner import Activations, BlockRunner
 
@@ -48,7 +48,7 @@ def test_outputs_and_gradients_equal_those_of_one_graph(tmp_path, recompute, off
     for key, x in enumerate(inputs):
         y = x
         for index in range(NUM_BLOCKS):
-            draw_masks(key, index)
+            seed_dropout(key, index)
             y = block(index, y, None)
         y.backward(y.detach())
         assert torch.equal(outputs[key], y)

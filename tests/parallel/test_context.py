@@ -11,7 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atoll.models.attention_tiles import ScoreSettings
+from atoll.kernels.reference.tiled_attention import ScoreSettings
 from atoll.parallel.context.group import ContextGroup, attention_blocks
 from atoll.parallel.context.linear_attention import linear_attention
 from atoll.parallel.context.methods import AttentionMethod, choose_method, traffic
@@ -31,7 +31,7 @@ class Threads:
         self.queues, self.sent = {pair: queue.Queue() for pair in product(range(size), repeat=2)}, Counter()
 
     def group_of(self, rank):
-        def swap(sends, receives):
+        def send_and_receive(sends, receives):
             for peer, tensor in sends.items():
                 assert tensor.is_contiguous()
                 self.sent[rank, peer] += tensor.numel()
@@ -45,7 +45,7 @@ class Threads:
 
             return SimpleNamespace(wait=wait)
 
-        return SimpleNamespace(rank=rank, swap=swap)
+        return SimpleNamespace(rank=rank, send_and_receive=send_and_receive)
 
 
 def assert_as_one_process(layout, shapes, split, whole):
@@ -60,7 +60,7 @@ def assert_as_one_process(layout, shapes, split, whole):
     )
 
     def member(place):
-        rows = [start + at for start, run in zip(starts, layout.runs(place), strict=True) for at in run]
+        rows = [start + at for start, run in zip(starts, layout.chunks_of(place), strict=True) for at in run]
         own = [x.detach()[rows].requires_grad_() for x in inputs]
         output = split(Ring(threads.group_of(place), tuple(range(layout.size)), layout), *own).flatten(1)
         output.backward(d_output[rows])
@@ -131,7 +131,7 @@ def test_all_attend_equally_much(size, chunk):
         sum(
             len(range(met.keys.start, min(met.keys.stop, query + 1)))
             for other in range(size)
-            for met in attention_blocks(layout.runs(place), layout.runs(other), None)
+            for met in attention_blocks(layout.chunks_of(place), layout.chunks_of(other), None)
             for query in met.queries
         )
         for place in range(size)

@@ -170,8 +170,11 @@ def test_the_formulas_equal_the_simulation(kind):
     chunk_counts = (1, 2, 3) if kind in ("interleaved", "breadth-first") else (2,)
     for shape in [*product(range(1, 8), range(1, 12), chunk_counts), (16, 256, 2)]:
         result = simulate(make_schedule(kind, *shape), UNIT)
-        assert (formulas.length(kind, *shape), formulas.peak(kind, *shape)) == (result.length, max(result.peaks)), shape
-        assert formulas.idle_share(kind, *shape) == pytest.approx(result.idle_share), shape
+        assert (formulas.step_time(kind, *shape), formulas.peak_activations(kind, *shape)) == (
+            result.length,
+            max(result.peaks),
+        ), shape
+        assert formulas.bubble_fraction(kind, *shape) == pytest.approx(result.idle_share), shape
 
 
 @every_kind
@@ -272,8 +275,8 @@ def test_ties_go_to_even_cuts_with_light_early_stages():
         (lambda: make_schedule("1f1b", 2, 0), "0 batches"),
         (lambda: make_schedule("interleaved", 2, 2, 0), "0 chunks"),
         (lambda: forward_only((0, 2), 2), "must own a stage"),
-        (lambda: formulas.idle_share("1f1b", 2, 0), "0 batches"),
-        (lambda: formulas.peak("1f1b", 2, 0), "0 batches"),
+        (lambda: formulas.bubble_fraction("1f1b", 2, 0), "0 batches"),
+        (lambda: formulas.peak_activations("1f1b", 2, 0), "0 batches"),
         (lambda: simulate(make_schedule("v-min", 2, 2), {"F": 1, "B": 2}), "has W passes"),
         (lambda: simulate(make_schedule("v-min", 2, 2), UNIT | {"F": [1, 1]}), "one time or 4"),
         (lambda: simulate(make_schedule("1f1b", 2, 2), UNIT, latency=-1), "latency is -1"),

@@ -10,10 +10,10 @@ from families import FAMILIES, tiny_model
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from atoll.kernels.select import select_backend
 from atoll.models import attention
 from atoll.models.flat_params import FlatParams
 from atoll.models.fused import Fuse
-from atoll.models.kernels import Kernels
 from atoll.models.loss_model import LossModel
 from atoll.models.packing import pack, packed
 from atoll.models.transforms import AddLora
@@ -186,7 +186,7 @@ def test_inferred_plan_equals_the_shipped_plan(family):
     styles = {
         f"layers.*.{sublayer.scope.rpartition('.')[2]}.{piece.name}": "rowwise" if piece.is_row_parallel else "colwise"
         for sublayer in plan.sublayers
-        for piece in sublayer.pieces
+        for piece in sublayer.layer_splits
     }
     assert styles == shipped
     assert plan == from_shipped
@@ -208,7 +208,7 @@ def test_shipped_plan_names_layers_that_the_rules_do_not_know():
 )
 def test_refusals(family, max_degree, reason):
     plan = find_plan(tiny_model(family))
-    assert plan.most == max_degree
+    assert plan.max_degree == max_degree
     assert plan.refusal(max_degree) is None
     assert reason in plan.refusal(max_degree + 1)
 
@@ -264,8 +264,8 @@ def test_trial_on_a_stand_in_changes_nothing(family, dtype):
 def test_wrong_cut_is_dropped(family, index, parts):
     model = stand_in(family)
     sublayers = list(find_plan(model).sublayers)
-    first, *rest = sublayers[index].pieces
-    sublayers[index] = replace(sublayers[index], pieces=(replace(first, parts=parts), *rest))
+    first, *rest = sublayers[index].layer_splits
+    sublayers[index] = replace(sublayers[index], layer_splits=(replace(first, parts=parts), *rest))
     checked = check_plan(model, TensorPlan(tuple(sublayers)), 2)
     assert list(checked.plan.sublayers) == sublayers[:index] + sublayers[index + 1 :]
     assert checked.allows_sequence_parallel == (index == 1)
@@ -333,13 +333,13 @@ def test_code_after_the_exit(finish, kept, allows_sequence_parallel):
 @pytest.mark.parametrize("family", ["llama", "qwen3"])
 def test_split_modules_can_be_fused(family, lora):
     stock = tiny_model(family, attention_bias=True)
-    plan, kernels = find_plan(stock), Kernels(CPU, torch.float32)
+    plan, backend = find_plan(stock), select_backend(CPU, torch.float32)
     stock = with_lora(stock) if lora else stock
     ranks = [copy.deepcopy(stock) for _ in range(3)]
-    scorers = [LossModel(model, kernels) for model in (stock, *ranks)]
+    scorers = [LossModel(model, backend) for model in (stock, *ranks)]
     splits = [split_model(model, plan, rank, 3) for rank, model in enumerate(ranks)]
     for model in ranks:
-        Fuse(kernels, packed=True)(model)
+        Fuse(backend, packed=True)(model)
     for sublayer in plan.sublayers:
         # A fused module runs its row layer itself, so the region ends with the module.
         scopes = [model.get_submodule(sublayer.scope) for model in ranks]

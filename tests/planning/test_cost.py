@@ -125,7 +125,7 @@ def test_simulated_schedules_take_what_their_formulas_say(kind, llamas):
         hop_bytes=0,
         hops=(NetworkLink(1, 0),) * len(price.hops),
     )
-    assert max(spans[-1].end for spans in simulate_pipeline(even, 12)) == formulas.length(kind, 4, 12, 2)
+    assert max(spans[-1].end for spans in simulate_pipeline(even, 12)) == formulas.step_time(kind, 4, 12, 2)
 
 
 @given(

@@ -14,9 +14,9 @@ from processes import Process, as_flags, column, free_address
 
 import atoll
 from atoll.cli import run
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.config.layout import Degrees
-from atoll.planning.auto import settle_training
+from atoll.planning.auto import resolve_training_layout
 from atoll.training.executors.sharded.flags import check_options
 
 PROBE = Path(__file__).parent / "stored" / "probe.json"
@@ -109,7 +109,7 @@ def test_a_fleets_commands_ask_for_what_was_priced(llamas):
 )
 def test_auto_shards_sweeps_and_federated_sites(options, llamas):
     config = atoll.TrainConfig(model=str(llamas["8b"]), layout="auto", hardware="h200", steps=4, **options)
-    assert check_options(settle_training(config)).size * config.islands == 8
+    assert check_options(resolve_training_layout(config)).size * config.islands == 8
 
 
 def test_an_awkward_number_of_devices_gets_a_hint(llamas):

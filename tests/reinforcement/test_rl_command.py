@@ -16,10 +16,10 @@ from rollouts import completions_of, groups_of, hold_commit, write_rows
 
 import atoll
 from atoll.cli import run as command
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.config.options import flag
 from atoll.diagnose.doctor import diagnose
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 
 ROOT = Path(__file__).parents[2]
 

@@ -78,17 +78,17 @@ class FakeWorker:
 
 @given(st.lists(st.integers(1, 20), min_size=1, max_size=4), st.integers(0, 3), st.integers(2, 6), st.randoms())
 def test_the_assigner_serves_every_group_once_in_order_on_weights_that_are_new_enough(rooms, lag, size, draw):
-    assigner, workers, running, served = GroupAssigner(), [FakeWorker(room) for room in rooms], [], []
+    assigner, workers, max_running, served = GroupAssigner(), [FakeWorker(room) for room in rooms], [], []
     groups = [(step, place) for step in range(1, 6) for place in range(3)]
     for step, place in draw.sample(groups, len(groups)):
         assigner.add(PendingGroup(step, place, max(step - 1 - lag, 0), size, (step, place)))
     for _ in range(200):
         for (step, place), worker in assigner.assign(workers, 3 * size * (1 + lag)):
             assert worker.version >= step - 1 - lag and worker.load <= max(worker.capacity, size)
-            running.append(worker)
+            max_running.append(worker)
             served.append((step, place))
-        if running:
-            running.pop(draw.randrange(len(running))).load -= size
+        if max_running:
+            max_running.pop(draw.randrange(len(max_running))).load -= size
         else:
             draw.choice(workers).version += 1
     assert served == groups
@@ -127,7 +127,7 @@ def test_no_page_of_older_weights_serves_a_later_prompt():
 
     def run(passes):
         for _ in range(passes):
-            for piece in scheduler.plan(0):
+            for piece in scheduler.schedule(0):
                 scheduler.commit(piece, [1] * bool(piece.num_logits), 0)
 
     add(0)
@@ -136,7 +136,7 @@ def test_no_page_of_older_weights_serves_a_later_prompt():
     run(2)
     second, third = add(1), add(2)
     run(5)
-    assert (second.cached, third.cached) == (0, 96)
+    assert (second.num_cached_tokens, third.num_cached_tokens) == (0, 96)
 
 
 @pytest.mark.parametrize(

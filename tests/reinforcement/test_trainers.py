@@ -16,7 +16,7 @@ from rollouts import completions_of, groups_of
 
 from atoll.data.order import SampleOrder
 from atoll.reinforcement.sample_log import SampleLog
-from atoll.training.telemetry.logger import as_line
+from atoll.training.telemetry.logger import encode_line
 
 WHOLE_STEP_METRICS = ("loss", "grad_norm", "reward", "samples", "answer_tokens", "cut", "tokens", "kl", "eval_reward")
 
@@ -94,11 +94,11 @@ def test_the_run_goes_on_when_a_trainer_is_killed_and_takes_it_back(victim, star
 
 def test_a_log_takes_the_steps_that_it_missed_from_the_trainer_that_has_most_of_them(tmp_path):
     def write(name, *steps):
-        (tmp_path / name).write_text("".join(as_line({"step": step, "from": name}) for step in steps))
+        (tmp_path / name).write_text("".join(encode_line({"step": step, "from": name}) for step in steps))
         return tmp_path / name
 
     others = [write("killed", 1, 1, 2, 2, 3), write("late", 3, 3, 4, 4), tmp_path / "absent"]
     log = SampleLog(write("own", 1, 1, 9), others, step=1)
-    log.append(4, [SimpleNamespace(line=as_line({"step": 4, "from": "own"}))])
+    log.append(4, [SimpleNamespace(line=encode_line({"step": 4, "from": "own"}))])
     found = [(line["step"], line["from"]) for line in lines(tmp_path, "step", "own")]
     assert found == [(1, "own"), (1, "own"), (2, "killed"), (2, "killed"), (3, "late"), (3, "late"), (4, "own")]

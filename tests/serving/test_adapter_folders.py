@@ -9,7 +9,7 @@ from peft_adapters import adapted, save_adapter, save_prompted
 from served import PROMPTS, assert_greedy, stock_log_p, stock_model
 
 from atoll.core.errors import UserError
-from atoll.models import source
+from atoll.models.loading import source
 from atoll.serving.adapters import open_adapter, read_lora, require_same_base
 
 pytestmark = pytest.mark.filterwarnings("ignore:::peft")

@@ -29,7 +29,7 @@ from served import (
 )
 from tokenizers.processors import TemplateProcessing
 
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 from atoll.serving.api.metrics import PHASES
 
 WEATHER = {

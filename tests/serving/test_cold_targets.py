@@ -25,17 +25,17 @@ def burst(machine, new_tokens, ttft_s=None, warm_up_s=0.0):
     noise = random.Random(0)
     now = 0.0
     tpots = []
-    while chunks := scheduler.plan(now):
+    while chunks := scheduler.schedule(now):
         work_s = sum(machine["sequence"] + machine["token"] * len(p.tokens) + machine["key"] * p.start for p in chunks)
         seconds = (machine["pass"] + work_s) * noise.uniform(0.85, 1.15) + (0 if now else warm_up_s)
         now += seconds
-        scheduler.timed(chunks, seconds)
+        scheduler.record_batch_time(chunks, seconds)
         for chunk in chunks:
             sequence = chunk.sequence
             scheduler.commit(chunk, [1] * chunk.num_logits, now)
             if sequence.num_output == new_tokens:
                 scheduler.remove(sequence)
-                tpots.append((now - sequence.first_token) / (new_tokens - 1))
+                tpots.append((now - sequence.first_token_time) / (new_tokens - 1))
     assert len(tpots) == 16
     return tpots
 

@@ -13,7 +13,7 @@ from processes import until
 from served import PROMPTS, TOKENIZER, assert_greedy, ids_of, save_adapter, stock_model, write_prompts
 
 from atoll.core.errors import UserError
-from atoll.serving.runner.placement import by_affinity, in_order, trips
+from atoll.serving.runner.placement import affinity_placement, contiguous_placement, mean_remote_ranks
 from atoll.serving.workers import context_parallel
 
 LONG = ["".join(random.Random(length).choices("abcdefgh ", k=length)) for length in (700, 333)]
@@ -54,20 +54,25 @@ def test_experts_placed_by_affinity_give_the_stock_probabilities_and_come_back(s
 def test_a_planted_pattern_is_found_and_holds_for_other_tokens():
     draw, groups = random.Random(0), [[0, 3, 6], [1, 4, 7], [2, 5, 8]]
     chosen = torch.tensor([draw.sample(draw.choices(groups, [1, 5, 1])[0], 2) for _ in range(600)])
-    placed = by_affinity(chosen[:300], in_order(9, 3))
+    placed = affinity_placement(chosen[:300], contiguous_placement(9, 3))
     assert [len({placed[number] for number in group}) for group in groups] == [1, 1, 1] and placed[1] == 0
-    assert trips(chosen[300:], placed) < 0.4 < 1.2 < trips(chosen[300:], in_order(9, 3))
+    assert (
+        mean_remote_ranks(chosen[300:], placed)
+        < 0.4
+        < 1.2
+        < mean_remote_ranks(chosen[300:], contiguous_placement(9, 3))
+    )
 
 
 @given(st.integers(2, 4), st.integers(4, 8), st.integers(1, 3), st.randoms(use_true_random=False))
 def test_a_placement_keeps_the_ranks_sizes_and_no_swap_improves_it(size, count, top, draw):
-    chosen, start = torch.tensor([draw.sample(range(count), top) for _ in range(12)]), in_order(count, size)
-    placed = by_affinity(chosen, start)
-    assert sorted(placed) == start and trips(chosen, placed) <= trips(chosen, start)
+    chosen, start = torch.tensor([draw.sample(range(count), top) for _ in range(12)]), contiguous_placement(count, size)
+    placed = affinity_placement(chosen, start)
+    assert sorted(placed) == start and mean_remote_ranks(chosen, placed) <= mean_remote_ranks(chosen, start)
     for first, second in itertools.combinations(range(count), 2) if top < 3 else ():
         swapped = list(placed)
         swapped[first], swapped[second] = placed[second], placed[first]
-        assert trips(chosen, swapped) >= trips(chosen, placed) - 1e-6
+        assert mean_remote_ranks(chosen, swapped) >= mean_remote_ranks(chosen, placed) - 1e-6
 
 
 @pytest.mark.parametrize(

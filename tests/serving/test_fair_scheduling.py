@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from atoll.serving.kv_cache.block_pool import PAGE
+from atoll.serving.kv_cache.block_pool import BLOCK_SIZE
 from atoll.serving.messages import Request, SamplingParams
 from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
 from atoll.serving.scheduler.sequence import Sequence
@@ -17,7 +17,7 @@ def sequence_of(prompt, max_tokens, group):
 
 def run_pass(scheduler, slots, fails=lambda chunk: False):
     """Each slot of the KV cache stands for all tokens up to its own, and a piece must find its own history there."""
-    chunks = scheduler.plan(0)
+    chunks = scheduler.schedule(0)
     assert chunks
     for chunk in chunks:
         sequence = chunk.sequence
@@ -28,7 +28,7 @@ def run_pass(scheduler, slots, fails=lambda chunk: False):
             scheduler.remove(sequence)
             continue
         for position in range(chunk.stop):
-            slot = sequence.pages[position // PAGE], position % PAGE
+            slot = sequence.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE
             if position >= chunk.start:
                 slots[slot] = sequence.tokens[: position + 1]
             assert slots.get(slot) == sequence.tokens[: position + 1]

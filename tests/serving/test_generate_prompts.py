@@ -10,7 +10,7 @@ import atoll
 from atoll.chat.messages import Chat
 from atoll.cli.flags import read_flags
 from atoll.core.records import ReadNotes
-from atoll.data.schemas import Columns
+from atoll.data.schemas import ColumnMapping
 from atoll.serving.offline import results
 from atoll.serving.prompts import content_of
 
@@ -39,7 +39,7 @@ def write_rows(path, rows):
     ids=str,
 )
 def test_a_rows_prompt_is_what_training_puts_before_its_answer(row, answer, renames):
-    columns = Columns(renames)
+    columns = ColumnMapping(renames)
     trained = columns.read(row | answer, ReadNotes())[1]
     wanted = trained._replace(messages=trained.messages[:-1])
     assert content_of(row | answer, None, columns)[0] == wanted
@@ -51,10 +51,10 @@ def test_a_prompt_is_continued_when_it_stands_alone_or_on_request():
     assert content_of({"prompt": "Hi", "input": "you"}, None)[0] == "Hi\n\nyou"
     assert content_of({"prompt": "Hi", "completion": "Yo"}, False)[0] == "Hi"
     assert content_of({"prompt": "Hi"}, True)[0] == Chat(ASKED, [])
-    assert content_of({"mr": "Hi"}, None, Columns({"prompt": "mr"}))[0] == "Hi"
-    assert content_of({"mr": "Hi"}, None, Columns({"prompt": "mr", "completion": "ref"}))[0] == Chat(ASKED, [])
+    assert content_of({"mr": "Hi"}, None, ColumnMapping({"prompt": "mr"}))[0] == "Hi"
+    assert content_of({"mr": "Hi"}, None, ColumnMapping({"prompt": "mr", "completion": "ref"}))[0] == Chat(ASKED, [])
     with pytest.raises(atoll.UserError, match="--columns names 'mr'"):
-        content_of({"prompt": "Hi"}, None, Columns({"prompt": "mr"}))
+        content_of({"prompt": "Hi"}, None, ColumnMapping({"prompt": "mr"}))
     for flags, chat in (([], None), (["--chat"], True), (["--no-chat"], False)):
         assert read_flags(atoll.GenerateConfig, "generate", [*flags, *as_flags({"model": "m"})]).chat is chat
 

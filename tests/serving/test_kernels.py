@@ -13,7 +13,7 @@ from atoll.kernels.base import WeightFormat
 from atoll.kernels.cpu.backend import NativeCpuBackend
 from atoll.kernels.reference.backend import ReferenceBackend
 from atoll.kernels.select import select_backend
-from atoll.serving.kv_cache.block_pool import PAGE, pages_for
+from atoll.serving.kv_cache.block_pool import BLOCK_SIZE, blocks_for
 from atoll.serving.kv_cache.cache import KVCache
 from atoll.serving.runner.batch import RECENT_PAGES, ForwardBatch, SequenceSpan
 from atoll.serving.runner.stored_weight import StoredWeight
@@ -108,12 +108,13 @@ def test_paged_attention_with_shared_prefixes(backend, lengths, shape, shared, w
     torch.manual_seed(0)
     heads, key_heads, width, value_width = shape
     sizes = (heads, width), (key_heads, width), (key_heads, value_width)
-    opening = [torch.randn(shared * PAGE, *size) for size in sizes]
+    opening = [torch.randn(shared * BLOCK_SIZE, *size) for size in sizes]
     tensors = [[torch.cat([x, torch.randn(sum(own), *x.shape[1:])]) for x in opening] for own in lengths]
     pool = Pool(backend, *tensors[0][1:])
     common = pool.take(shared)
     spans = [
-        SequenceSpan(shared * PAGE + past, new, common + pool.take(pages_for(past + new))) for past, new in lengths
+        SequenceSpan(shared * BLOCK_SIZE + past, new, common + pool.take(blocks_for(past + new)))
+        for past, new in lengths
     ]
     for span, own in zip(spans, tensors, strict=True):
         if span.start:
@@ -126,23 +127,23 @@ def test_paged_attention_with_shared_prefixes(backend, lengths, shape, shared, w
         torch.testing.assert_close(result, wanted, rtol=0, atol=2e-5)
 
 
-@pytest.mark.parametrize("length", [100, 30 * PAGE, 30 * PAGE + 5])
+@pytest.mark.parametrize("length", [100, 30 * BLOCK_SIZE, 30 * BLOCK_SIZE + 5])
 def test_sparse_attention_reads_the_best_pages_also_after_they_are_used_again(backend, length):
     pool = Pool(backend, torch.empty(1, 2, 16), torch.empty(1, 2, 16), top_pages=3)
-    pages = pool.take(count := pages_for(length))
+    pages = pool.take(count := blocks_for(length))
     for seed, planted in ((0, 2), (1, 1)):
         torch.manual_seed(seed)
         query, key, value = tensors = [torch.randn(length, heads, 16) for heads in (4, 2, 2)]
         mean_query = query[-1].view(2, 2, 16).mean(1)
-        key[planted * PAGE : (planted + 1) * PAGE] += 0.3 * mean_query
+        key[planted * BLOCK_SIZE : (planted + 1) * BLOCK_SIZE] += 0.3 * mean_query
         pool.attend([SequenceSpan(0, length - 1, pages)], [tensors])
         result = pool.attend([SequenceSpan(length - 1, 1, pages, is_decode=True)], [tensors])
-        means = key[: (count - RECENT_PAGES) * PAGE].unflatten(0, (-1, PAGE)).mean(1)
+        means = key[: (count - RECENT_PAGES) * BLOCK_SIZE].unflatten(0, (-1, BLOCK_SIZE)).mean(1)
         scores = (means * mean_query).sum(-1)[1:].T
         best = scores.topk(min(3, scores.shape[1])).indices + 1
         assert all(planted in chosen for chosen in best)
         read = torch.zeros(2, count, dtype=torch.bool).scatter(1, best, True)
         read[:, 0] = read[:, -RECENT_PAGES:] = True
-        visible = read.repeat_interleave(PAGE, 1)[:, None, :length].repeat_interleave(2, 0)
+        visible = read.repeat_interleave(BLOCK_SIZE, 1)[:, None, :length].repeat_interleave(2, 0)
         assert visible.all() == (length == 100)
         torch.testing.assert_close(result, formula(query[-1:], key, value, visible), rtol=0, atol=2e-5)

@@ -10,7 +10,7 @@ from openai.types.completion_create_params import CompletionCreateParamsStreamin
 from served import END, TOKENIZER, Server, ids_of, recite
 from tokenizers.processors import TemplateProcessing
 
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 from atoll.serving.api.bodies import ChatCompletionBody, CompletionBody
 from atoll.serving.api.unsupported import UNSUPPORTED
 

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.serving.kv_cache.block_pool import PAGE, pages_for
+from atoll.serving.kv_cache.block_pool import BLOCK_SIZE, blocks_for
 from atoll.serving.messages import Request, SamplingParams
 from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
 from atoll.serving.scheduler.costs import PassCostModel
@@ -32,14 +32,14 @@ def simulate(scheduler, arrivals, cancels=(), checks=True):
             sequences.append(sequence := Sequence(arrivals[0][1], arrivals.popleft()[0]))
             sequence.times, sequence.num_scored = [], 0
             scheduler.add(sequence)
-        while len(flights) < limits.depth and (chunks := scheduler.plan(now)):
+        while len(flights) < limits.depth and (chunks := scheduler.schedule(now)):
             assert sum(len(chunk.tokens) + chunk.num_draft_slots for chunk in chunks) <= limits.batch_tokens
             flights.append(chunks)
             for chunk in chunks if checks else ():
                 compute(chunk, slots)
         assert flights and len(scheduler.running) <= limits.max_running
         now += pass_s(chunks := flights.popleft())
-        scheduler.timed(chunks, pass_s(chunks))
+        scheduler.record_batch_time(chunks, pass_s(chunks))
         for chunk in chunks:
             sequence, ends = chunk.sequence, chunk.stop == len(chunk.sequence.tokens)
             sequence.num_scored += chunk.num_logits - ends
@@ -47,7 +47,9 @@ def simulate(scheduler, arrivals, cancels=(), checks=True):
             sequence.times += [now] * len(tokens)
             if sequence.num_output >= sequence.request.sampling.max_tokens or sequence.request.id in cancels:
                 scheduler.remove(sequence)
-        assert scheduler.block_pool.num_used == len({page for sequence in scheduler.running for page in sequence.pages})
+        assert scheduler.block_pool.num_used == len(
+            {page for sequence in scheduler.running for page in sequence.block_table}
+        )
     assert scheduler.block_pool.num_free == limits.num_blocks
     return sequences
 
@@ -58,7 +60,7 @@ def compute(chunk, slots):
     tokens, state = sequence.tokens[: chunk.stop] + [0] * chunk.num_draft_slots, sequence.request.adapter
     assert chunk.tokens == tokens[chunk.start : chunk.stop]
     for position, token in enumerate(tokens):
-        slot, state = (sequence.pages[position // PAGE], position % PAGE), hash((state, token))
+        slot, state = (sequence.block_table[position // BLOCK_SIZE], position % BLOCK_SIZE), hash((state, token))
         if position >= chunk.start:
             slots[slot] = state
         assert slots[slot] == state
@@ -103,13 +105,15 @@ def test_a_repeated_prompt_reuses_all_its_full_pages_but_the_last_token(length):
     prompt = list(range(length))
     prompts = [(prompt, 0), (prompt, 0), (prompt, 1), ([99, *prompt[1:]], 0)]
     arrivals = [(0, Request(id, ids, SamplingParams(2), adapter)) for id, (ids, adapter) in enumerate(prompts)]
-    cached = [sequence.cached for sequence in simulate(Scheduler(SchedulerLimits(50, 512, 8)), arrivals)]
-    assert cached == [0, (length - 1) // PAGE * PAGE, 0, 0]
+    num_cached_tokens = [
+        sequence.num_cached_tokens for sequence in simulate(Scheduler(SchedulerLimits(50, 512, 8)), arrivals)
+    ]
+    assert num_cached_tokens == [0, (length - 1) // BLOCK_SIZE * BLOCK_SIZE, 0, 0]
 
 
 def test_a_short_late_request_ends_before_a_long_early_one_and_the_newest_gives_way():
     arrivals = [(0, Request(0, [1] * 10, SamplingParams(100))), (0.1, Request(1, [2] * 10, SamplingParams(3)))]
-    scheduler = Scheduler(SchedulerLimits(pages_for(110) + 1, 512, 8))
+    scheduler = Scheduler(SchedulerLimits(blocks_for(110) + 1, 512, 8))
     long, short, newest = simulate(scheduler, [*arrivals, (0.2, Request(2, [3] * 10, SamplingParams(100)))])
     assert short.times[-1] < long.times[-1] < newest.times[-1] and scheduler.counts["preemptions"]
     assert max(b - a for a, b in pairwise(long.times)) < 0.05
@@ -127,7 +131,10 @@ def test_targets_are_met_by_more_requests_and_every_long_prompt_ends():
         sequences = simulate(scheduler, arrivals, checks=False)
         assert all(len(s.times) == s.request.sampling.max_tokens for s in sequences)
         tpots = [(s.times[-1] - s.times[0]) / (len(s.times) - 1) for s in sequences]
-        return sum(s.times[0] - s.arrived <= 2 and tpot <= 0.1 for s, tpot in zip(sequences, tpots, strict=True)) / 300
+        return (
+            sum(s.times[0] - s.arrival_time <= 2 and tpot <= 0.1 for s, tpot in zip(sequences, tpots, strict=True))
+            / 300
+        )
 
     steered = share_on_time(TargetScheduler(SchedulerLimits(10**4, 512, 64), 2, 0.1))
     assert steered > 0.1 + max(

@@ -2,7 +2,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from atoll.sync.fingerprint import alike, fingerprint, majority
+from atoll.sync.fingerprint import fingerprint, fingerprints_match, majority
 
 
 def values(size):
@@ -13,10 +13,10 @@ def values(size):
 def test_rounding_is_forgiven_and_one_wrong_value_is_not(size, data):
     weights = values(size)
     rounded = weights * (1 + 1e-6 * values(size + 1)[1:])
-    assert alike(fingerprint([weights]), fingerprint([rounded]))
+    assert fingerprints_match(fingerprint([weights]), fingerprint([rounded]))
     wrong = data.draw(st.sampled_from([0.5, -1e20, float("nan"), float("inf")]))
     rounded[data.draw(st.integers(0, size - 1))] += wrong
-    assert not alike(fingerprint([weights]), fingerprint([rounded]))
+    assert not fingerprints_match(fingerprint([weights]), fingerprint([rounded]))
 
 
 def test_the_majority_wins_but_not_joiners_and_never_a_nan():

@@ -11,7 +11,7 @@ from quadratic import LAYOUT, Work, draw, gradient, new_island, one_process, run
 from atoll.core.flat_index import FlatIndex
 from atoll.methods.diloco import plan_fragments
 from atoll.net.collectives.link import SoloLink
-from atoll.sync.buckets import plan_buckets, span_of
+from atoll.sync.buckets import bucket_span, plan_buckets
 from atoll.sync.exchange import Exchange, GenerationStart
 from atoll.sync.presets import PRESETS, SyncSettings
 
@@ -89,7 +89,7 @@ def test_buckets_and_fragments_cover_every_weight_once(sizes, count, with_head):
     layout = FlatIndex(
         {f"layers.{i}.w": (size,) for i, size in enumerate(sizes)} | ({"head": (3,)} if with_head else {})
     )
-    buckets = [span_of(bucket, layout) for bucket in plan_buckets(layout)]
+    buckets = [bucket_span(bucket, layout) for bucket in plan_buckets(layout)]
     fragments = [layout.spans[name] for fragment in plan_fragments(layout, count) for name in fragment]
     for spans in (buckets[::-1], sorted(fragments, key=lambda span: span.start)):
         assert [0, *(span.stop for span in spans)] == [*(span.start for span in spans), layout.size]

@@ -43,9 +43,9 @@ def play(choice, size, pattern):
         tasks.update({task.id: task for task in assignment.tasks})
         for commit in assignment.commits:
             assert_exact(commit, tasks)
-            assert commit.step >= number - (choice.runs_needed - 1)
+            assert commit.step >= number - (choice.steps_in_flight - 1)
             concluded.append(commit.step)
-        assert all(task.after == task.step - choice.runs_needed for task in assignment.tasks)
+        assert all(task.after == task.step - choice.steps_in_flight for task in assignment.tasks)
 
     def finish(islands, now):
         for task in [tasks[id] for id in sorted(scheduler._open_tasks) if tasks[id].island in islands]:
@@ -199,7 +199,7 @@ def test_the_code_is_fitted_to_the_stalls():
     assert fitted("coded", {0: [(5, 5000)]}).stragglers == 1
     assert fitted("coded", {0: [(5, 5000)], 3: [(5, 5000)]}).stragglers == 2
     bursts = {island: [(at + 25 * island, at + 25 * island + 24) for at in range(0, 900, 150)] for island in range(6)}
-    assert fitted("m-sgc", bursts, runs=2).runs_needed == 2 < fitted("m-sgc", bursts, runs=6).runs_needed
+    assert fitted("m-sgc", bursts, runs=2).steps_in_flight == 2 < fitted("m-sgc", bursts, runs=6).steps_in_flight
     assert fitted("m-sgc", bursts, runs=6, stragglers=2).stragglers == 2
 
 

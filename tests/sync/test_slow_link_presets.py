@@ -222,5 +222,5 @@ def test_an_island_knows_its_own_part_of_a_message_that_its_checkpoint_lacks():
     whole, cut_off = (exchange.in_flight for exchange in run_fleet(short("eager"), 5))
     cut_off.pending[0].arrival = Pending(list)
     cut_off.restore(*cut_off.state())
-    cut_off.mend(whole.at_hand())
+    cut_off.complete_messages(whole.arrived_messages())
     assert [(message.step, message.own_index) for message in cut_off.pending] == [(4, 1)]

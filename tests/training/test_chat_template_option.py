@@ -16,8 +16,8 @@ from atoll.config.serve import GenerateConfig, ServeConfig
 from atoll.config.train import EvalConfig, TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.records import ReadNotes
-from atoll.models import source
-from atoll.models.chat_template import read_chat_template
+from atoll.models.loading import source
+from atoll.models.loading.chat_template import read_chat_template
 from atoll.reinforcement.job import prepare_rl_job
 from atoll.serving.api.bodies import ChatCompletionBody
 from atoll.serving.api.requests import RequestBuilder
@@ -127,7 +127,7 @@ def test_a_prompt_has_the_same_ids_in_every_verb(model, tmp_path_factory, templa
 
     def before_last_answer(corpus):
         samples = [corpus[index] for index in range(len(corpus))]
-        starts = [(sample.scored[1:] & ~sample.scored[:-1]).nonzero()[0][-1] + 1 for sample in samples]
+        starts = [(sample.loss_mask[1:] & ~sample.loss_mask[:-1]).nonzero()[0][-1] + 1 for sample in samples]
         return [sample.ids[:start].tolist() for sample, start in zip(samples, starts, strict=True)]
 
     trained = before_last_answer(prepare_job(TrainConfig(**on_data), weights=False).corpus)

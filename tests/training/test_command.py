@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from processes import lines
 
 import atoll
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.config.options import make, read_toml
 from atoll.config.train import TrainConfig, as_toml
 from atoll.training.sync_options import wanted_sync

@@ -9,7 +9,7 @@ from processes import events, free_address, lines
 
 import atoll
 from atoll.core.errors import UserError
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 
 STORED = Path(__file__).parent / "stored"
 RECIPE = {"steps": 4, "batch": 4, "lr": 0.01, "holdout": 2, "threads": 1, "dtype": "float32"}

@@ -10,7 +10,7 @@ from families import save_model
 from processes import column, events
 
 import atoll
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.config.options import read_toml
 from atoll.config.serve import GenerateConfig, ServeConfig
 from atoll.config.train import TrainConfig

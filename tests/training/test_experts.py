@@ -14,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from atoll.config.options import make
 from atoll.config.train import TrainConfig
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 from atoll.training.job import prepare_job
 
 BALANCED = {"router_aux_loss_coef": 0.5}

@@ -66,7 +66,7 @@ def test_the_default_overlap_is_one_that_has_something_to_work_with(compare, fam
 @pytest.mark.parametrize("schedule", ["1f1b", "interleaved", "zero-bubble", "v-half", "v-min", "breadth-first"])
 def test_a_schedule_holds_the_activations_that_its_formula_says(compare, schedule):
     run = compare("llama", "pp=3", blocks=7, pipeline=schedule, micro_batches=6)
-    assert set(column(run, "peak_activations")) == {formulas.peak(schedule, 3, 6)}
+    assert set(column(run, "peak_activations")) == {formulas.peak_activations(schedule, 3, 6)}
 
 
 @pytest.mark.parametrize(

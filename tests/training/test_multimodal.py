@@ -15,8 +15,8 @@ from transformers import AutoConfig, AutoModelForCausalLM, ProcessorMixin
 import atoll
 from atoll.checkpoint.base import Snapshot
 from atoll.config.train import EvalConfig
-from atoll.models import source
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading import source
+from atoll.models.loading.presets import byte_tokenizer
 from atoll.training.artifacts.migrations import upgrade_snapshot
 from atoll.training.job import open_inputs
 

@@ -61,7 +61,7 @@ def test_control_characters_in_a_flag_are_spelt_out(verb, argument, capsys):
 
 
 def test_a_value_keeps_its_control_characters():
-    from atoll.cli.common import parse
+    from atoll.cli.config import parse
     from atoll.config.train import TrainConfig
 
     assert parse(TrainConfig, "train", ["--sample", "a\r\x1b"]).sample == "a\r\x1b"

@@ -13,8 +13,8 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 import atoll
 from atoll.data.order import SampleOrder
 from atoll.data.prepare import ReadOptions, prepare
-from atoll.models import source
 from atoll.models.flat_params import FlatParams
+from atoll.models.loading import source
 from atoll.training.memory.sizing import plan_sizes
 
 
@@ -30,7 +30,7 @@ def plain_loop(folder, corpus, steps, make_optimizer, clip):
         for group in optimizer.param_groups:
             group["lr"] = 0.01 * rate
         rows = [corpus[row] for row in SampleOrder(len(corpus), 4, 0).rows(step)]
-        loss = stock_loss(model, rows) / sum(int(row.scored.sum()) for row in rows)
+        loss = stock_loss(model, rows) / sum(int(row.loss_mask.sum()) for row in rows)
         optimizer.zero_grad()
         loss.backward()
         log.append((loss.item(), torch.nn.utils.clip_grad_norm_(model.parameters(), clip).item(), 0.01 * rate))
@@ -73,7 +73,7 @@ def test_evaluation_is_the_mean_over_scored_tokens(train, command, model, chats)
     run, corpus = train(holdout=2, holdout_split="last", eval_every=3), read(model, chats)
     assert [line["step"] for line in lines(run, "eval_loss")] == [0, 3, 6, 8]
     trained = AutoModelForCausalLM.from_pretrained(run / "model")
-    held_out = stock_loss(trained, [corpus[7], corpus[8]]).item() / corpus.scored_counts[7:].sum()
+    held_out = stock_loss(trained, [corpus[7], corpus[8]]).item() / corpus.loss_token_counts[7:].sum()
     assert column(run, "eval_loss")[-1] == pytest.approx(held_out, rel=1e-5)
 
     found = json.loads(command("eval", model=run / "model", data=chats, dtype="float32", json=True))
@@ -115,7 +115,7 @@ def test_short_memory_shrinks_the_passes_and_then_recomputes():
     model = source.empty_model(source.load_config(source.resolve("medium")))
 
     def plan(megabytes):
-        return plan_sizes(model, torch.device("cpu"), torch.float32, free_bytes=megabytes * 10**6, longest_row=300)
+        return plan_sizes(model, torch.device("cpu"), torch.float32, free_bytes=megabytes * 10**6, longest_sample=300)
 
     roomy, tight, tighter = plan(8000), plan(700), plan(550)
     assert roomy.micro_tokens > tight.micro_tokens >= 300

@@ -8,8 +8,8 @@ from families import save_model, tiny_model
 from processes import free_address
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from atoll.models.portable import add_legacy_keys
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.portable import add_legacy_keys
+from atoll.models.loading.presets import byte_tokenizer
 
 LLAMA3 = {"factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0, "original_max_position_embeddings": 16}
 

@@ -17,13 +17,13 @@ from atoll.config.train import TrainConfig
 from atoll.core import mapped
 from atoll.core.flat_index import FlatIndex
 from atoll.core.progress import ProgressDisplay
-from atoll.models import source
-from atoll.models.save import save_drawn
-from atoll.models.weights import is_tied, open_weights, skeleton
+from atoll.models.loading import source
+from atoll.models.loading.save import save_random_model
+from atoll.models.loading.weights import is_tied, make_meta_model, open_weights
 from atoll.net.files.stream import StreamReceiver
 from atoll.net.messages import Member
-from atoll.sync.base import Replica, under
-from atoll.sync.fingerprint import alike, fingerprint
+from atoll.sync.base import Replica, with_prefix
+from atoll.sync.fingerprint import fingerprint, fingerprints_match
 from atoll.training.adapter_options import adapters
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager
 from atoll.training.artifacts.export import export_final
@@ -52,7 +52,7 @@ class InFiles:
     """A learner with one moment, whose commit adds the gradient."""
 
     def __init__(self, job, folder):
-        model = skeleton(job.inputs.model_config)
+        model = make_meta_model(job.inputs.model_config)
         model = lora(model) if (lora := adapters(job.config)) else model
         layout = FlatIndex({name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad})
         weights, gradients, moment = (mapped.scratch(layout.size, torch.float32, folder) for _ in range(3))
@@ -65,7 +65,10 @@ class InFiles:
 
     def state(self):
         views, replica = self.replica.layout.views, self.replica
-        return {"weights": views(replica.weights), "optimizer": under("moment", views(replica.optimizer["moment"]))}
+        return {
+            "weights": views(replica.weights),
+            "optimizer": with_prefix("moment", views(replica.optimizer["moment"])),
+        }
 
 
 def draw(*flats):
@@ -101,7 +104,7 @@ def assert_same_state(one, other):
 
 def test_loading(large, tmp_path):
     def load():
-        assert is_tied(large) and skeleton(source.load_config(large))
+        assert is_tied(large) and make_meta_model(source.load_config(large))
         with open_weights(large, tmp_path) as weights:
             for tensor in weights.values():
                 mapped.MmapAllocator(tmp_path).put(tensor)
@@ -110,7 +113,7 @@ def test_loading(large, tmp_path):
 
 
 def test_drawing_holds_one_tensor(large, tmp_path):
-    assert growth(lambda: save_drawn(large, tmp_path, seed=0)) < 64 * MB + BOUND
+    assert growth(lambda: save_random_model(large, tmp_path, seed=0)) < 64 * MB + BOUND
 
 
 def test_a_checkpoint_is_written_read_and_compared(island):
@@ -120,7 +123,7 @@ def test_a_checkpoint_is_written_read_and_compared(island):
     assert growth(second.in_flight.fingerprint) < BOUND
     assert_same_state(first.learner.state(), second.learner.state())
     flats = first.learner.replica.weights, *first.learner.replica.optimizer.values()
-    assert alike(second.in_flight.fingerprint(), fingerprint([flat.clone() for flat in flats]))
+    assert fingerprints_match(second.in_flight.fingerprint(), fingerprint([flat.clone() for flat in flats]))
 
 
 def test_the_fence_does_not_wait_for_a_slow_store(island):
@@ -145,7 +148,7 @@ def test_a_follower_is_sent_the_state_and_a_step(island):
     donor, joiner = island(), island("joiner", trained=False)
     feeds, keeper = StateSender(donor, lambda: None), CheckpointManager(joiner, lambda: None)
     near, far = connected_channels()
-    fleet = SimpleNamespace(follow=lambda _, check: StreamReceiver(near, check))
+    fleet = SimpleNamespace(request_state=lambda _, check: StreamReceiver(near, check))
 
     def give():
         until(lambda: len(feeds))
@@ -155,8 +158,8 @@ def test_a_follower_is_sent_the_state_and_a_step(island):
         donor.commit(2, 1.0)
         donor.reach(2)
 
-    def follow():
-        threading.Thread(target=feeds.attend, args=(far, "joiner"), daemon=True).start()
+    def request_state():
+        threading.Thread(target=feeds.serve_follower, args=(far, "joiner"), daemon=True).start()
         (giver := threading.Thread(target=give)).start()
         follower = StateReceiver(joiner, keeper, fleet, Member("a", "donor", "b"), lambda: None)
         while joiner.step < 2:
@@ -164,7 +167,7 @@ def test_a_follower_is_sent_the_state_and_a_step(island):
         giver.join()
         follower.close()
 
-    assert growth(follow) < 2 * BOUND
+    assert growth(request_state) < 2 * BOUND
     assert_same_state(donor.learner.state(), joiner.learner.state())
 
 
@@ -172,7 +175,7 @@ def test_a_look_at_the_gradient_leaves_none_of_it(island):
     learner = island(trained=False).learner
     draw(learner.replica.gradients)
     step_timer = StepTimer(learner)
-    assert growth(lambda: step_timer.keep_sample(slice(0, learner.replica.layout.size))) < BOUND
+    assert growth(lambda: step_timer.sample_gradient(slice(0, learner.replica.layout.size))) < BOUND
     step_timer.close()
 
 

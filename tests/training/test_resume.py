@@ -14,7 +14,7 @@ from results import assert_matches, wait
 
 import atoll
 from atoll.core.errors import UserError
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 
 
 def contents(folder):

@@ -17,10 +17,10 @@ from results import wait
 from safetensors.torch import load_file
 
 import atoll
-from atoll.chat.template import Template
-from atoll.models import source
-from atoll.models.adapter_loading import merged_folder
-from atoll.models.presets import byte_tokenizer
+from atoll.chat.template import ChatTemplate
+from atoll.models.adapters.peft_model import merged_folder
+from atoll.models.loading import source
+from atoll.models.loading.presets import byte_tokenizer
 
 EARLIER = date.today() - timedelta(days=40)
 NAME, FIRST, SECOND = "owner/model", "a" * 40, "b" * 40
@@ -64,7 +64,7 @@ def test_a_fixed_date_is_printed_as_strftime_would(pieces):
         "  {% macro now() %}{{ strftime_now(messages[0].get('pattern', '')) }}{% endmacro %}"
         "{{ '\\n' + now() if strftime_now is defined }}" + tokenizer.chat_template
     )
-    text = Template(tokenizer, date(2024, 7, 6)).render([{"role": "user", "content": "Hi", "pattern": pattern}])
+    text = ChatTemplate(tokenizer, date(2024, 7, 6)).render([{"role": "user", "content": "Hi", "pattern": pattern}])
     assert text == f"\n{datetime(2024, 7, 6).strftime(pattern)}{plain}"
 
 

@@ -17,7 +17,7 @@ import atoll
 from atoll.checkpoint import uploader
 from atoll.checkpoint.remote import RemoteStore
 from atoll.core.errors import AtollError, UserError
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 from atoll.training.state import TrainState
 
 STORED = Path(__file__).parent / "stored"

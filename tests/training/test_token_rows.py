@@ -14,9 +14,9 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from atoll.config.train import EvalConfig
-from atoll.models.presets import byte_tokenizer
-from atoll.models.untrained_tokens import has_not_learned_to_stop_at
-from atoll.models.vocabulary_growth import add_tokens
+from atoll.models.adapters.untrained_tokens import has_not_learned_to_stop_at
+from atoll.models.adapters.vocabulary_growth import add_tokens
+from atoll.models.loading.presets import byte_tokenizer
 from atoll.training.job import open_inputs
 
 END = 257

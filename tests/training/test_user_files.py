@@ -16,7 +16,7 @@ import atoll
 from atoll.core.owned_files import RECORD
 from atoll.data.corpus import Corpus
 from atoll.data.prepare import ReadOptions, prepare
-from atoll.models.presets import byte_tokenizer
+from atoll.models.loading.presets import byte_tokenizer
 from atoll.net.membership.contact import Unreachable
 
 STORED = Path(__file__).parent / "stored"

@@ -2,9 +2,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from atoll.config.sweep import variants
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.training.sweep_runs import variants
 
 
 @pytest.mark.parametrize(

@@ -51,13 +51,15 @@ def plain_mezo(job):
                 add(z, scale)
                 sides.append(stock_loss(model, [job.corpus[row] for row in rows]).item())
             add(z, config.zo_epsilon)
-            tried.append((z, (sides[0] - sides[1]) / (2 * config.zo_epsilon * job.corpus.scored_counts[rows].sum())))
+            tried.append(
+                (z, (sides[0] - sides[1]) / (2 * config.zo_epsilon * job.corpus.loss_token_counts[rows].sum()))
+            )
             total += sum(sides) / 2
         for weight in weights.values():
             weight.mul_(1 - lr * config.weight_decay * (weight.ndim > 1))
         for z, slope in tried:
             add(z, -lr * slope / math.sqrt(count))
-        losses.append(total / job.corpus.scored_counts[job.rows(step)].sum())
+        losses.append(total / job.corpus.loss_token_counts[job.rows(step)].sum())
         slopes += [slope for _, slope in tried]
     return losses, slopes, weights
 

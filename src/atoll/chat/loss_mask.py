@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from atoll.chat.answer_layout import ANSWER, MARK, QUESTION, shared_header, shared_start
 from atoll.chat.messages import Chat, Message
-from atoll.chat.template import Template
+from atoll.chat.template import ChatTemplate
 from atoll.core.records import BadRecord, ReadNotes
 
 Span = tuple[int, int]
@@ -31,7 +31,7 @@ class _Marker(NamedTuple):
 
 
 def render_with_answers(
-    template: Template, chat: Chat, notes: ReadNotes, allow_dropped_text: bool = False
+    template: ChatTemplate, chat: Chat, notes: ReadNotes, allow_dropped_text: bool = False
 ) -> tuple[str, list[Span]]:
     """The text to tokenize, and the spans of it that are trained on.
 
@@ -73,7 +73,7 @@ def render_with_answers(
     return rendered.text, trained
 
 
-def _render_preformatted(template: Template, chat: Chat) -> tuple[str, list[Span]]:
+def _render_preformatted(template: ChatTemplate, chat: Chat) -> tuple[str, list[Span]]:
     prompt = template.prompt(chat)
     answers = [turn["content"] for turn in chat.messages[1:] if turn.get("weight") != 0 and turn["content"].strip()]
     if not answers:
@@ -98,7 +98,7 @@ class _RenderedChat:
     `answer_spans` may add to `text` what the template leaves out of the last answer.
     """
 
-    def __init__(self, template: Template, chat: Chat) -> None:
+    def __init__(self, template: ChatTemplate, chat: Chat) -> None:
         self._template = template
         self._chat = chat
         self._layout = template.layout(chat.template_kwargs)

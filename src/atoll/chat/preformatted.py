@@ -1,10 +1,10 @@
 """Prompts in a file that someone has already put through the chat template."""
 
 from atoll.chat.messages import Chat
-from atoll.chat.template import Template
+from atoll.chat.template import ChatTemplate
 
 
-def mark_preformatted(template: Template, chat: Chat) -> Chat:
+def mark_preformatted(template: ChatTemplate, chat: Chat) -> Chat:
     """Mark a lone prompt, with or without its completion, that is in the template's markup, so that it is not wrapped.
 
     This is for the user's own files. In a request, the same text is a client's words.
@@ -31,7 +31,7 @@ def mark_preformatted(template: Template, chat: Chat) -> Chat:
     return chat._replace(messages=messages)
 
 
-def _starts_a_conversation(template: Template, text: str) -> bool:
+def _starts_a_conversation(template: ChatTemplate, text: str) -> bool:
     layout = template.layout()
     opening_tokens = template.turn_tokens - {layout.stop, layout.earlier_stop, template.call_stop, template.eos}
     starts = (*opening_tokens, layout.question_header.removeprefix(template.bos).strip())

@@ -16,7 +16,7 @@ from atoll.chat.messages import Chat, Message
 from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, ReadNotes
 
-__all__ = ["MARK", "Template", "default_template", "fixed_clock", "leading_ids", "prints_date"]
+__all__ = ["MARK", "ChatTemplate", "default_template", "fixed_clock", "leading_ids", "prints_date"]
 
 _MAX_LAYOUTS = 64
 _SPELLED_ESCAPE = ascii(ESCAPE).strip("'")
@@ -69,7 +69,7 @@ class _ToolSupport(NamedTuple):
     stop: str | None
 
 
-class Template:
+class ChatTemplate:
     """A tokenizer's chat template, with what probe conversations show about its abilities.
 
     A tokenizer with no template gets the default one here, and is not changed.

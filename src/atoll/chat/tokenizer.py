@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from atoll.chat.messages import Chat, read_tools, read_turns
-from atoll.chat.template import Template, default_template
+from atoll.chat.template import ChatTemplate, default_template
 
 
 def ensure_template(tokenizer: Any) -> str | None:
@@ -19,11 +19,11 @@ def ensure_template(tokenizer: Any) -> str | None:
 
 def end_of_turn_ids(tokenizer: Any) -> list[int]:
     """The tokens with which the template ends an answer and a turn of calls. It may have none."""
-    return Template(tokenizer).stop_ids
+    return ChatTemplate(tokenizer).stop_ids
 
 
 def prompt_ids(tokenizer: Any, messages: Sequence[Any], tools: Sequence[Any] | None = None) -> list[int]:
     """The ids after which the model answers `messages`, read and rendered as they are in training."""
-    template = Template(tokenizer)
+    template = ChatTemplate(tokenizer)
     chat = Chat(read_turns(list(messages), "messages"), read_tools(list(tools or [])))
     return template.encode(template.prompt(chat))

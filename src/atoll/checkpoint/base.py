@@ -10,7 +10,7 @@ from torch import Tensor
 from atoll.core.errors import UserError
 
 Index = tuple[Annotated[int, Meta(ge=0)], ...]
-Piece = tuple[str, memoryview]
+FileChunk = tuple[str, memoryview]
 """A file's name, and its next bytes. They may be overwritten as soon as the next chunk is asked for."""
 
 
@@ -29,7 +29,7 @@ class TensorSlice:
 @dataclass(frozen=True)
 class Snapshot:
     step: int
-    facts: dict[str, Any]
+    metadata: dict[str, Any]
     """The metadata: anything that JSON can hold."""
     tensors: Mapping[str, Mapping[str, Tensor]]
     """Tensors by group and name. The names are the stock model's, so they do not depend on the parallel layout."""
@@ -38,7 +38,7 @@ class Snapshot:
 
 
 class Store(Protocol):
-    def write(self, step: int, chunks: Iterable[Piece]) -> str:
+    def write(self, step: int, chunks: Iterable[FileChunk]) -> str:
         """Stores a checkpoint's files, and returns where they are.
 
         After a crash or an error, readers see this whole step or the one before it.

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor
 
 from atoll.checkpoint import format
-from atoll.checkpoint.base import Piece, Snapshot
+from atoll.checkpoint.base import FileChunk, Snapshot
 from atoll.core import mapped
 from atoll.core.device import host_copier
 from atoll.core.tensor_file import file_content
@@ -95,7 +95,7 @@ class AsyncCapture:
             self._filled.clear()
             self._changed.notify_all()
 
-    def __iter__(self) -> Iterator[Piece]:
+    def __iter__(self) -> Iterator[FileChunk]:
         checksums = {group: format.new_checksum() for group in self._files}
         while True:
             with self._changed:

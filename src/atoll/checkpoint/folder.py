@@ -12,7 +12,7 @@ from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
 
-from atoll.checkpoint.base import DamagedCheckpoint, Piece, Snapshot
+from atoll.checkpoint.base import DamagedCheckpoint, FileChunk, Snapshot
 from atoll.checkpoint.best import Scores, best_of
 from atoll.checkpoint.format import read
 from atoll.core.errors import AtollError, UserError
@@ -28,7 +28,7 @@ def step_of(name: str) -> int | None:
     return int(match[1]) if match else None
 
 
-def write_files(folder: Path, chunks: Iterable[Piece]) -> None:
+def write_files(folder: Path, chunks: Iterable[FileChunk]) -> None:
     """Uses direct I/O where that is allowed: filling the page cache costs more CPU than all the rest of a save."""
     for name, file_chunks in itertools.groupby(chunks, key=itemgetter(0)):
         with (folder / name).open("wb", buffering=0) as file:
@@ -69,18 +69,18 @@ class FolderStore:
         steps = (step_of(path.name) for path in self.root.glob("step-*"))
         return sorted(step for step in steps if step is not None)
 
-    def write(self, step: int, chunks: Iterable[Piece]) -> str:
+    def write(self, step: int, chunks: Iterable[FileChunk]) -> str:
         with self._writing:
             self._write(step, chunks)
             self._prune(step)
         return str(self.path(step))
 
-    def insert(self, step: int, chunks: Iterable[Piece]) -> None:
+    def insert(self, step: int, chunks: Iterable[FileChunk]) -> None:
         """Add the checkpoint of an earlier step, from any thread. Later ones stay."""
         with self._writing:
             self._write(step, chunks)
 
-    def _write(self, step: int, chunks: Iterable[Piece]) -> None:
+    def _write(self, step: int, chunks: Iterable[FileChunk]) -> None:
         target = self.path(step)
         for stale in self.root.glob(f"{PARTIAL}*"):
             shutil.rmtree(stale, ignore_errors=True)

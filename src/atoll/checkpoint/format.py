@@ -11,7 +11,7 @@ import xxhash
 from safetensors import SafetensorError
 from torch import Tensor
 
-from atoll.checkpoint.base import DamagedCheckpoint, Piece, Snapshot, TensorSlice
+from atoll.checkpoint.base import DamagedCheckpoint, FileChunk, Snapshot, TensorSlice
 from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.tensor_file import WRITABLE_DTYPES, file_content, open_tensors
@@ -51,10 +51,10 @@ class _Manifest(_Versioned):
 
 def manifest(snapshot: Snapshot, checksums: dict[str, str]) -> bytes:
     slices = {group: dict(found) for group, found in snapshot.slices.items()}
-    return msgspec.json.encode(_Manifest(FORMAT, snapshot.step, snapshot.facts, checksums, slices).sealed())
+    return msgspec.json.encode(_Manifest(FORMAT, snapshot.step, snapshot.metadata, checksums, slices).sealed())
 
 
-def file_chunks(snapshot: Snapshot) -> Iterator[Piece]:
+def file_chunks(snapshot: Snapshot) -> Iterator[FileChunk]:
     """The files of a snapshot whose tensors are on the CPU and do not change. The manifest comes last."""
     checksums = {}
     for group, tensors in snapshot.tensors.items():

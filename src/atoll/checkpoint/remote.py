@@ -21,7 +21,7 @@ from typing import Any, NamedTuple
 import fsspec
 import msgspec
 
-from atoll.checkpoint.base import DamagedCheckpoint, Piece, Snapshot
+from atoll.checkpoint.base import DamagedCheckpoint, FileChunk, Snapshot
 from atoll.checkpoint.best import Scores, best_of
 from atoll.checkpoint.folder import step_name, step_of
 from atoll.checkpoint.format import FILE_NAME, MANIFEST, read
@@ -126,7 +126,7 @@ class RemoteStore:
                 return derive(self.url, record.id)
         return derive(secrets.token_hex(8))
 
-    def write(self, step: int, chunks: Iterable[Piece], num_bytes: int = 0) -> str:
+    def write(self, step: int, chunks: Iterable[FileChunk], num_bytes: int = 0) -> str:
         """`num_bytes` is about how much the chunks hold."""
         history, index, count = self.part
         # Islands that name one place in two ways do not know of each other, and must not write to one folder.
@@ -204,7 +204,7 @@ class RemoteStore:
         if not self._has_buckets:
             self._fs.makedirs(folder, exist_ok=True)
 
-    def _upload(self, folder: str, chunks: Iterable[Piece], num_bytes: int) -> None:
+    def _upload(self, folder: str, chunks: Iterable[FileChunk], num_bytes: int) -> None:
         self._make_folder(folder)
         block_bytes = _BLOCK_BYTES * max(1, math.ceil(num_bytes / _MAX_BLOCKS / _BLOCK_BYTES))
         for name, file_chunks in itertools.groupby(chunks, key=itemgetter(0)):

@@ -48,7 +48,7 @@ def assemble(parts: Sequence[Snapshot], scratch: Path | None = None) -> Snapshot
                 blocks[group, name].append((place, tensor))
     for (group, name), placed in blocks.items():
         whole[group][name] = _join(placed, f"The parts of step {parts[0].step} do not make up {name}.", allocator)
-    return Snapshot(parts[0].step, parts[0].facts, whole)
+    return Snapshot(parts[0].step, parts[0].metadata, whole)
 
 
 def _join(

@@ -2,17 +2,17 @@
 
 from typing import Any
 
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.cli.results import print_result
 from atoll.config.train import TrainConfig
-from atoll.planning.auto import settle_training
+from atoll.planning.auto import resolve_training_layout
 from atoll.preflight import check_training
 
 
 def main(arguments: list[str]) -> None:
     config = parse(TrainConfig, "data", arguments)
     check_training(config)
-    config = settle_training(config)
+    config = resolve_training_layout(config)
 
     from atoll.training.dry_run import dry_run
 

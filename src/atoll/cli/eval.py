@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.cli.results import print_result
 from atoll.config.train import EvalConfig
 from atoll.preflight import check_evaluation

@@ -3,7 +3,7 @@
 from typing import Any
 
 from atoll.api import generate
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.cli.results import print_result
 from atoll.config.serve import GenerateConfig
 from atoll.core.imports import preload

@@ -2,12 +2,12 @@
 
 import msgspec
 
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.cli.results import print_result
 from atoll.config.probe import ProbeConfig
 from atoll.core.imports import preload
 from atoll.diagnose.probe_results import ProbeResult
-from atoll.probe.text import in_words
+from atoll.probe.text import format_result
 
 
 def main(arguments: list[str]) -> None:
@@ -19,5 +19,5 @@ def main(arguments: list[str]) -> None:
     print_result(
         config.json,
         lambda: msgspec.to_builtins(probe(config)),
-        lambda result: in_words(msgspec.convert(result, ProbeResult)),
+        lambda result: format_result(msgspec.convert(result, ProbeResult)),
     )

@@ -3,7 +3,7 @@
 from typing import Any
 
 from atoll.api import rl
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.cli.results import best_checkpoint, print_result, results_in_words
 from atoll.config.rl import RlConfig
 from atoll.core.imports import preload

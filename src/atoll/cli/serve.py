@@ -1,7 +1,7 @@
 """`atoll serve`."""
 
 from atoll.api import serve
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.config.serve import ServeConfig
 from atoll.core.imports import preload
 

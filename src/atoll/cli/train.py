@@ -4,11 +4,11 @@ from dataclasses import asdict
 from typing import Any
 
 from atoll.api import train
-from atoll.cli.common import parse
+from atoll.cli.config import parse
 from atoll.cli.results import best_checkpoint, print_result, results_in_words
 from atoll.config.train import TrainConfig
 from atoll.core.imports import preload
-from atoll.planning.auto import settle_training
+from atoll.planning.auto import resolve_training_layout
 from atoll.preflight import check_training
 from atoll.training.executors.sharded.rank_info import launched_rank
 
@@ -16,7 +16,7 @@ from atoll.training.executors.sharded.rank_info import launched_rank
 def main(arguments: list[str]) -> None:
     config = parse(TrainConfig, "train", arguments)
     check_training(config)
-    config = settle_training(config)
+    config = resolve_training_layout(config)
     if config.islands == 1:
         preload("atoll.training.run")
     rank_info = launched_rank(config)

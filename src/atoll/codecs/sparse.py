@@ -13,7 +13,7 @@ from atoll.core.flat_index import FlatIndex
 
 _TILE_SIDE = 64
 _CHUNK = _TILE_SIDE * _TILE_SIDE
-UNQUANTISED = 16
+UNQUANTIZED = 16
 """The number of bits at which values are sent as bf16."""
 
 
@@ -76,7 +76,7 @@ class TopK:
         self._tensors = [_ChunkedTensor.of(span, layout.shapes[name], density) for name, span in layout.spans.items()]
         self._counts = [chunks.count * chunks.kept for chunks in self._tensors]
         self._num_kept = sum(self._counts)
-        if num_bits == UNQUANTISED:
+        if num_bits == UNQUANTIZED:
             num_floats = self._num_kept
             code_bytes = 0
         else:
@@ -95,7 +95,7 @@ class TopK:
             chunk_indices = split.abs().topk(chunks.kept, sorted=False).indices
             kept = split.gather(1, chunk_indices).flatten()
             indices.append(chunk_indices.flatten())
-            if self._num_bits != UNQUANTISED:
+            if self._num_bits != UNQUANTIZED:
                 kept, bins = _quantize_to_bins(kept, 1 << self._num_bits)
                 codes.append(bins)
             floats.append(kept)
@@ -119,7 +119,7 @@ class TopK:
         floats, low, high, codes = payload.split(self._section_bytes)
         indices = (bits.unpack(high, 4, self._num_kept).long() << 8 | low).split(self._counts)
         floats = floats.view(torch.bfloat16).float()
-        if self._num_bits == UNQUANTISED:
+        if self._num_bits == UNQUANTIZED:
             kept = list(floats.split(self._counts))
         else:
             bins = bits.unpack(codes, self._num_bits, self._num_kept).long().split(self._counts)

@@ -187,7 +187,7 @@ class RlConfig(
 
     def for_trainer(self, **changes: Any) -> TrainConfig:
         """The trainers are the run's islands. Dropout would make them another policy than the one that was sampled."""
-        own = {name: getattr(self, name) for name in SHARED}
+        own = {name: getattr(self, name) for name in TRAINER_OPTIONS}
         own["islands"] = self.trainers
         own["layout"] = None if self.join else self.layout
         if self.trainers > 1 or self.layout:
@@ -201,5 +201,5 @@ class RlConfig(
 
 
 _WORKER_OPTIONS = options_marked(RlConfig, Scope.ROLLOUT_WORKERS)
-SHARED = set(option_names(RlConfig)).intersection(option_names(TrainConfig)).difference(_WORKER_OPTIONS)
+TRAINER_OPTIONS = set(option_names(RlConfig)).intersection(option_names(TrainConfig)).difference(_WORKER_OPTIONS)
 """The options that mean to the trainer what they do in `train`."""

@@ -71,7 +71,7 @@ class SpeculationOptions:
     """Smaller model with the same tokenizer, which proposes the draft tokens."""
 
     @property
-    def num_guesses(self) -> int:
+    def num_draft_tokens(self) -> int:
         return self.speculate or (4 if self.draft_model else 0)
 
 
@@ -116,12 +116,12 @@ class EngineConfig(
         return self
 
 
-SHARED = options_marked(EngineConfig, Scope.SERVER)
+SERVER_OPTIONS = options_marked(EngineConfig, Scope.SERVER)
 """What a joiner takes from the server."""
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)
-class FollowerConfig(EngineConfig):
+class RolloutEngineConfig(EngineConfig):
     """The options of an engine whose weights a trainer replaces."""
 
     changes: ClassVar[bool] = True

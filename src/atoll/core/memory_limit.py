@@ -25,7 +25,7 @@ def runtime_bytes() -> int:
     return psutil.Process().memory_info().rss + MARGIN_BYTES
 
 
-def too_low(asked: str | None, needed_bytes: float, reason: str) -> UserError:
+def memory_too_low_error(asked: str | None, needed_bytes: float, reason: str) -> UserError:
     """With nothing `asked`, it is the machine's free memory that is too little."""
     smallest = f"{math.ceil((needed_bytes + _RUN_TO_RUN_BYTES) / 1e7) * 10}MB"
     if asked is None:
@@ -34,7 +34,9 @@ def too_low(asked: str | None, needed_bytes: float, reason: str) -> UserError:
 
 
 @contextmanager
-def keeping_under(ceiling_bytes: int | None, on_broken: Callable[[int], None] = lambda _: None) -> Iterator[None]:
+def enforce_memory_limit(
+    ceiling_bytes: int | None, on_broken: Callable[[int], None] = lambda _: None
+) -> Iterator[None]:
     """The heap keeps what is freed, which is faster. Near the ceiling it is made to give that back.
 
     `on_broken` is called with the resident bytes, the first time that the process is above the ceiling all the same.

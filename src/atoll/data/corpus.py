@@ -75,10 +75,10 @@ class Corpus:
             self._loss_mask_bits = self._map(LOSS_MASK_FILE, "u1", (self.stats.tokens + 7) // 8)
             self._starts = self._map(STARTS_FILE, INDEX_DTYPES[STARTS_FILE], self.stats.rows)
             self.lengths = self._map(LENGTHS_FILE, INDEX_DTYPES[LENGTHS_FILE], self.stats.rows)
-            self.scored_counts = self._map(LOSS_COUNTS_FILE, INDEX_DTYPES[LOSS_COUNTS_FILE], self.stats.rows)
+            self.loss_token_counts = self._map(LOSS_COUNTS_FILE, INDEX_DTYPES[LOSS_COUNTS_FILE], self.stats.rows)
             if fingerprint_of(self.folder) != self.fingerprint:
                 raise ValueError("its content does not match its fingerprint")
-            if (self.lengths.sum(), self.scored_counts.sum()) != (self.stats.tokens, self.stats.scored_tokens):
+            if (self.lengths.sum(), self.loss_token_counts.sum()) != (self.stats.tokens, self.stats.scored_tokens):
                 raise ValueError("its samples do not add up to its totals")
         except (OSError, ValueError, msgspec.DecodeError) as error:
             raise UserError(f"{self.folder} is not usable prepared data: {error}. Delete it and run again.") from None

@@ -18,14 +18,14 @@ _FEISTEL_ROUNDS = 8
 class SampleOrder:
     """An endless stream of epochs, each a fresh shuffle of every sample, taken `batch` samples at a time.
 
-    A step that straddles two epochs may hold a sample twice. With `limit_rows`, the stream ends after that many
+    A step that straddles two epochs may hold a sample twice. With `max_samples`, the stream ends after that many
     samples: the last step is short and later ones are empty.
     """
 
     num_samples: int
     batch: int
     seed: int
-    limit_rows: int | None = None
+    max_samples: int | None = None
     subset: np.ndarray | None = field(default=None, compare=False)
     """The corpus indices of the `num_samples` samples to take. By default they are the first."""
 
@@ -36,8 +36,8 @@ class SampleOrder:
         """The corpus indices of the samples of `step`, which counts from 1."""
         assert step >= 1
         end = step * self.batch
-        if self.limit_rows is not None:
-            end = min(end, self.limit_rows)
+        if self.max_samples is not None:
+            end = min(end, self.max_samples)
         return [self._sample_at(position) for position in range((step - 1) * self.batch, end)]
 
     def _sample_at(self, position: int) -> int:
@@ -70,13 +70,13 @@ def _splitmix64(value: Any) -> Any:
     return (value ^ value >> 27) * 0x94D049BB133111EB & _MASK_64
 
 
-def share(samples: Sequence[int], costs: Sequence[int], num_parts: int) -> list[list[int]]:
+def split_by_cost(samples: Sequence[int], costs: Sequence[int], num_parts: int) -> list[list[int]]:
     """Split `samples` into parts of nearly equal cost. `costs[i]` belongs to `samples[i]`. Parts may be empty."""
     assert len(samples) == len(costs) and num_parts > 0
     return _to_samples(samples, _balance(_costliest_first(costs), costs, num_parts))
 
 
-def share_by_size(samples: Sequence[int], costs: Sequence[int], sizes: Sequence[float]) -> list[list[int]]:
+def split_in_proportion(samples: Sequence[int], costs: Sequence[int], sizes: Sequence[float]) -> list[list[int]]:
     """Split `samples` into parts whose costs are nearly in proportion to `sizes`."""
     parts: list[list[int]] = [[] for _ in sizes]
     scale = sum(costs) / sum(sizes)
@@ -89,7 +89,7 @@ def share_by_size(samples: Sequence[int], costs: Sequence[int], sizes: Sequence[
     return _to_samples(samples, parts)
 
 
-def micro_batches(samples: Sequence[int], costs: Sequence[int], max_tokens: int) -> list[list[int]]:
+def pack_micro_batches(samples: Sequence[int], costs: Sequence[int], max_tokens: int) -> list[list[int]]:
     """Few, evenly filled groups that each cost at most `max_tokens`. A sample that costs more stands alone."""
     assert len(samples) == len(costs) and max_tokens > 0
     ranked = _costliest_first(costs)

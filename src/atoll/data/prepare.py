@@ -15,7 +15,7 @@ from filelock import FileLock
 from atoll.chat.loss_mask import render_with_answers
 from atoll.chat.messages import Chat
 from atoll.chat.preformatted import mark_preformatted
-from atoll.chat.template import Template, leading_ids, prints_date
+from atoll.chat.template import ChatTemplate, leading_ids, prints_date
 from atoll.config.options import listed
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
@@ -24,7 +24,7 @@ from atoll.core.values import is_blank
 from atoll.data.corpus import MANIFEST_FILE, VERSION, Corpus
 from atoll.data.encoder import SampleEncoder, tokenizer_definition
 from atoll.data.readers.builtin import BUILTIN, BUILTIN_EVAL
-from atoll.data.schemas import Columns
+from atoll.data.schemas import ColumnMapping
 from atoll.data.sources import DataSource, find_parts, select_rows
 from atoll.data.splits import Purpose
 from atoll.data.writer import CorpusWriter
@@ -121,15 +121,15 @@ class _CorpusBuilder:
         self._purpose = purpose
         self._stop_if_overlong = stop_if_overlong
         self._notes = ReadNotes()
-        self._columns = Columns(options.columns)
+        self._columns = ColumnMapping(options.columns)
         self._parts: list[DataSource] = find_parts(sources, self._columns.is_header, self._notes, purpose)
         self._definition = tokenizer_definition(tokenizer)
         self._formats: set[str] = set()
 
     @cached_property
-    def _template(self) -> Template:
+    def _template(self) -> ChatTemplate:
         """Made on first use, so that a broken template does not stop plain text."""
-        return Template(self._tokenizer, self._options.today)
+        return ChatTemplate(self._tokenizer, self._options.today)
 
     def cache_key(self) -> str:
         tokenizer = self._tokenizer

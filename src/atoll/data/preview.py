@@ -13,7 +13,7 @@ from atoll.core.errors import UserError
 from atoll.core.records import BadRecord, ReadNotes, Record
 from atoll.core.values import is_blank, plain_name
 from atoll.data.extra_columns import LEAVE_OUT
-from atoll.data.schemas import Columns
+from atoll.data.schemas import ColumnMapping
 from atoll.data.sources import check_named_paths, first_local_part
 from atoll.data.splits import Purpose, split_of_row, unwanted_row_splits
 
@@ -25,7 +25,7 @@ _Sources = str | Sequence[str] | None
 
 def check_samples(sources: _Sources, renames: Mapping[str, str], purpose: Purpose) -> None:
     """For data that is trained or evaluated on."""
-    columns = Columns(renames)
+    columns = ColumnMapping(renames)
 
     def check(fields: dict[str, Any]) -> None:
         if not all(map(is_blank, fields.values())):
@@ -36,13 +36,13 @@ def check_samples(sources: _Sources, renames: Mapping[str, str], purpose: Purpos
 
 def check_prompts(sources: _Sources, renames: Mapping[str, str], as_chat: bool | None) -> None:
     """For the prompts of `generate`."""
-    columns = Columns(renames)
+    columns = ColumnMapping(renames)
     _check_first_records(sources, "all", columns.has_prompt, lambda fields: columns.read_prompt(fields, as_chat))
 
 
 def check_rl_prompts(sources: _Sources, renames: Mapping[str, str], purpose: Purpose) -> None:
     """For the prompts of `rl`, where `--columns` may give any name, since the reward function reads whole rows."""
-    usual = Columns({})
+    usual = ColumnMapping({})
     header_names = {*_RL_PROMPT_COLUMNS, *map(plain_name, renames.values())}
     renamed = {plain_name(ours): theirs for ours, theirs in renames.items() if theirs != LEAVE_OUT}
 

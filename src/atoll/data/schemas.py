@@ -63,7 +63,7 @@ _ColumnValues = dict[str, tuple[Any, str]]
 """By atoll's name, a column's value and what errors call it."""
 
 
-class Columns:
+class ColumnMapping:
     """Matches a file's columns to a schema that atoll knows, and reads records by it.
 
     `renames` maps atoll's column names to the file's, and letter case matters in neither. A column of the file that is

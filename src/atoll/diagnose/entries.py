@@ -11,7 +11,7 @@ from msgspec import Meta, Struct
 
 FORMAT = 1
 
-Kind = Literal["slow_link", "slow_compute", "slow_data", "hang", "crash", "out_of_memory", "bad_numbers"]
+FindingKind = Literal["slow_link", "slow_compute", "slow_data", "hang", "crash", "out_of_memory", "bad_numbers"]
 FailureClass = Literal["infrastructure", "framework", "script", "unknown"]
 Name = Annotated[str, Meta(max_length=300)]
 Text = Annotated[str, Meta(max_length=8000)]
@@ -129,7 +129,7 @@ class Incident(_Entry):
 class Finding(_Entry, omit_defaults=False):
     """One cause that slowed or broke the run, with its evidence and its cost."""
 
-    kind: Kind
+    kind: FindingKind
     island: Name | None
     """None where no island stands out."""
     first_step: Count
@@ -157,7 +157,7 @@ class Notice(_Entry):
 class RolloutStall(_Entry, tag="holdup"):
     """In `atoll rl`: the trainer waited for rollouts for much of a step, and this is why."""
 
-    kind: Kind
+    kind: FindingKind
     island: Name
     epoch: Name
     step: Count

@@ -3,13 +3,13 @@
 import re
 from typing import NamedTuple
 
-from atoll.diagnose.entries import FailureClass, Kind
+from atoll.diagnose.entries import FailureClass, FindingKind
 
 MEMORY_ADVICE = "Give it more memory, or use a lower --micro-tokens, --recompute all, --lora or fewer --islands."
 
 
 class FailureDiagnosis(NamedTuple):
-    kind: Kind
+    kind: FindingKind
     failure_class: FailureClass
     advice: str
 

@@ -136,7 +136,7 @@ class Backend(ABC):
         self.weight_dtype = dtype
         """The type that `--dtype` asks for. Serving's kernels may compute in a wider one."""
         self.uses_host_memory = device.type == "cpu"
-        self.weights_pass: Callable[[Callable[[], None]], None] = operator.call
+        self.schedule_weight_gradient: Callable[[Callable[[], None]], None] = operator.call
         """Runs the work that makes a weight's gradient. A pipeline replaces it, to put that work off (zero bubble)."""
 
     def autocast(self) -> torch.autocast:

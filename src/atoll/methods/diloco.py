@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from atoll.core.flat_index import FlatIndex
-from atoll.sync.base import Replica, SyncPolicy, under
+from atoll.sync.base import Replica, SyncPolicy, with_prefix
 from atoll.sync.presets import LocalUpdateMethod, SyncSettings
 
 _BLOCKS_PER_FRAGMENT = 3
@@ -92,15 +92,15 @@ class StreamingDiloco(SyncPolicy):
             self._weights[span].lerp_(self.shared[span], 1 - self._keep_local)
 
     def common_state(self) -> dict[str, Tensor]:
-        state = {} if self._velocity is None else under("velocity", self._layout.views(self._velocity))
+        state = {} if self._velocity is None else with_prefix("velocity", self._layout.views(self._velocity))
         for phase, feedback in self._feedback.items():
-            state |= under(phase, feedback.common_state())
+            state |= with_prefix(phase, feedback.common_state())
         return state
 
     def own_state(self) -> dict[str, Tensor]:
         state: dict[str, Tensor] = {}
         for phase, feedback in self._feedback.items():
-            state |= under(phase, feedback.own_state())
+            state |= with_prefix(phase, feedback.own_state())
         return state
 
     def _spans(self, step: int) -> list[slice]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from atoll.codecs.base import Codec
 from atoll.core.seeds import derive
-from atoll.sync.base import NOT_OURS, Replica, SyncPolicy, under
+from atoll.sync.base import NOT_OURS, Replica, SyncPolicy, with_prefix
 from atoll.sync.delta import mean_minus_own
 from atoll.sync.presets import LocalUpdateMethod
 
@@ -68,9 +68,9 @@ class Gossip(SyncPolicy):
         self._weights.copy_(self._outer_weights)
 
     def own_state(self) -> dict[str, Tensor]:
-        return {"outer": self._outer_weights, "velocity": self._velocity} | under("codec", self._codec.state())
+        return {"outer": self._outer_weights, "velocity": self._velocity} | with_prefix("codec", self._codec.state())
 
-    def for_joiner(self) -> Tensor:
+    def weights_for_joiner(self) -> Tensor:
         return self._outer_weights
 
     def after_final_average(self) -> None:

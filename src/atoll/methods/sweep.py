@@ -5,7 +5,7 @@ from dataclasses import replace
 from torch import Tensor
 
 from atoll.config.train import TrainConfig
-from atoll.sync.base import under
+from atoll.sync.base import with_prefix
 from atoll.training.executors.base import Executor, ParamStore, UpdateStats
 from atoll.training.job import Job
 from atoll.training.optim.scheduled import ScheduledOptimizer
@@ -44,8 +44,8 @@ class SweepOptimizer(ScheduledOptimizer):
         """The first run's state is where a single run's would be."""
         others: dict[str, Tensor] = {}
         for index, run in enumerate(self._runs[1:], 1):
-            others |= under(f"{index}/weights", run.named_weights())
-            others |= under(f"{index}/optimizer", run.named_optimizer_state())
+            others |= with_prefix(f"{index}/weights", run.named_weights())
+            others |= with_prefix(f"{index}/optimizer", run.named_optimizer_state())
         return super().state() | {"sweep": others}
 
     def _refresh(self, with_optimizer_state: bool) -> None:

@@ -1,6 +1,6 @@
 """Attention within packed sequences, registered with transformers' attention interface.
 
-The "mask" that a model builds and hands to its layers is a `RowMask`: the sequences' lengths, not a square tensor.
+The "mask" that a model builds and hands to its layers is a `PackedMask`: the sequences' lengths, not a square tensor.
 """
 
 from contextvars import ContextVar
@@ -25,7 +25,7 @@ _default_backend = cache(select_backend)
 
 
 @dataclass(frozen=True)
-class RowMask:
+class PackedMask:
     packing: Packing
     window: int | None
     backend: Backend | None = None
@@ -46,7 +46,7 @@ def attend(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    mask: RowMask,
+    mask: PackedMask,
     scale: float | None,
     dropout: float = 0.0,
     softcap: float | None = None,
@@ -85,14 +85,14 @@ def _join(collect: Tensor | None, *outputs: Tensor) -> Tensor:
     return output if collect is None else output.index_select(0, collect)
 
 
-def _mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> RowMask:
+def _mask(config: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any) -> PackedMask:
     if use_vmap or (local_size is not None and local_size != getattr(config, "sliding_window", None)):
         raise NotImplementedError("its mask is neither causal nor a sliding window")
-    return RowMask(current_packing(), local_size, current_backend.get())
+    return PackedMask(current_packing(), local_size, current_backend.get())
 
 
 def _attention(
-    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: RowMask, **options: Any
+    module: nn.Module, query: Tensor, key: Tensor, value: Tensor, attention_mask: PackedMask, **options: Any
 ) -> tuple[Tensor, None]:
     if any(options.get(name) is not None for name in ("s_aux", "position_bias")):
         raise NotImplementedError("its attention has sinks or a position bias")

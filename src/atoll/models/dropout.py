@@ -7,10 +7,10 @@ from atoll.core.seeds import derive
 OUTSIDE_BLOCKS = -1
 
 
-def masks_key(seed: int, step: int, sample: int) -> int:
+def sample_dropout_seed(seed: int, step: int, sample: int) -> int:
     return derive(seed, "dropout", step, sample)
 
 
-def draw_masks(key: int | None, block: int) -> None:
+def seed_dropout(key: int | None, block: int) -> None:
     if key is not None:
         torch.manual_seed(derive(key, block))

@@ -11,26 +11,26 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from atoll.kernels.select import select_backend
+from atoll.models.adapters.virtual_tokens import require_no_virtual_tokens
+from atoll.models.loading.weights import make_meta_model
 from atoll.models.loss_model import LossModel, run_packed, trial_samples
 from atoll.models.packing import Packing, pack
 from atoll.models.staged import ModelTraits, StagedModel
 from atoll.models.transforms import blocks
-from atoll.models.virtual_tokens import require_no_virtual_tokens
-from atoll.models.weights import skeleton
 
 _VOCABULARY = 256
 _BLOCKS_TRIED_ALONE = 4
 """So many blocks are each tried as the first of a pipeline stage, with a call of their own."""
 
 
-def stand_in(config: Any, trust_remote_code: bool = False) -> Any:
+def make_dummy_model(config: Any, trust_remote_code: bool = False) -> Any:
     config = copy.deepcopy(config)
     text = config.get_text_config()
     text.vocab_size = min(text.vocab_size, _VOCABULARY)
     for name in ("pad_token_id", "bos_token_id", "eos_token_id"):
         if getattr(text, name, None) is not None:
             setattr(text, name, 0)
-    model = skeleton(config, trust_remote_code).float()
+    model = make_meta_model(config, trust_remote_code).float()
     parameters = list(model.parameters())
     generator = torch.Generator().manual_seed(0)
     noise = torch.randn(max(p.numel() for p in parameters) + len(parameters), generator=generator)
@@ -42,7 +42,7 @@ def stand_in(config: Any, trust_remote_code: bool = False) -> Any:
     return model.eval()
 
 
-def open_stand_in(model: Any, dropout: bool) -> StagedModel:
+def stage_dummy_model(model: Any, dropout: bool) -> StagedModel:
     """Stages the dummy model, in place. Raises `NotImplementedError`, with a clause that says why, if it cannot be."""
     require_no_virtual_tokens(model.config)
     backend = select_backend(torch.device("cpu"), torch.float32)

@@ -12,7 +12,7 @@ from atoll.models.transforms import blocks
 _KNOWN_PARAMETERS = {f"{name}{suffix}" for name in ("gate_up_proj", "up_proj", "down_proj") for suffix in ("", "_bias")}
 
 
-def unwrapped(module: Any) -> Any:
+def without_adapters(module: Any) -> Any:
     """The module under peft's adapters, if it has any."""
     return module.get_base_layer() if hasattr(module, "base_layer") else module
 
@@ -22,25 +22,25 @@ def find_experts(model: nn.Module) -> dict[int, Any]:
     found: dict[int, Any] = {}
     for index, block in enumerate(blocks(model)):
         for module in block.modules():
-            if hasattr(unwrapped(module), "has_gate"):
+            if hasattr(without_adapters(module), "has_gate"):
                 found.setdefault(index, module)  # An adapter comes before what it wraps.
     return found
 
 
 def stacked_parameters(model: nn.Module) -> set[nn.Parameter]:
     """The parameters whose first dimension is the expert."""
-    return {parameter for module in find_experts(model).values() for parameter in unwrapped(module).parameters()}
+    return {parameter for module in find_experts(model).values() for parameter in without_adapters(module).parameters()}
 
 
 def num_experts(module: Any) -> int:
-    return len(unwrapped(module).down_proj)
+    return len(without_adapters(module).down_proj)
 
 
-def refusal(model: nn.Module, size: int) -> str | None:
+def expert_parallel_refusal(model: nn.Module, size: int) -> str | None:
     """Why the experts cannot be divided among `size` ranks, as a clause."""
     if size == 1:
         return None
-    layers = [unwrapped(module) for module in find_experts(model).values()]
+    layers = [without_adapters(module) for module in find_experts(model).values()]
     if not layers:
         return "it has no experts, or they run by code of their own and not by transformers' experts interface"
     if sum(hasattr(module, "has_gate") for module in model.modules()) > len(layers):
@@ -55,9 +55,9 @@ def refusal(model: nn.Module, size: int) -> str | None:
 class ExpertLayer:
     """One block's experts, with their LoRA adapters."""
 
-    def __init__(self, module: Any, kernels: Backend) -> None:
-        self.base = unwrapped(module)
-        self.kernels = kernels
+    def __init__(self, module: Any, backend: Backend) -> None:
+        self.base = without_adapters(module)
+        self.backend = backend
         self.count = num_experts(module)
         self._adapters = {each.parameter_name: each for each in module.modules() if hasattr(each, "base_layer")}
 
@@ -84,7 +84,7 @@ class ExpertLayer:
             is_transposed=base.is_transposed,
             lora_factors={name: _lora_factors(adapter, base.is_transposed) for name, adapter in self._adapters.items()},
         )
-        terms = self.kernels.grouped_mlp(x.index_select(0, tokens), counts, experts) * weights.flatten()[order, None]
+        terms = self.backend.grouped_mlp(x.index_select(0, tokens), counts, experts) * weights.flatten()[order, None]
         return terms.new_zeros(x.shape).index_add_(0, tokens, terms).to(x.dtype)
 
 

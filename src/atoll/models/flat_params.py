@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from atoll.core.flat_index import FlatIndex
-from atoll.models.token_rows import EMBEDDING_ROWS
+from atoll.models.adapters.token_rows import EMBEDDING_ROWS
 
 
 def place_together(parameters: Sequence[Tensor]) -> None:
@@ -25,7 +25,7 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
     return first.as_strided((sum(len(tensor) for tensor in tensors), *first.shape[1:]), first.stride())
 
 
-def in_order(model: nn.Module) -> dict[str, nn.Parameter]:
+def parameters_in_storage_order(model: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters, with those that were placed together still together. They may be on the meta device."""
     storages: dict[torch.UntypedStorage, list[tuple[str, nn.Parameter]]] = {}
     for name, parameter in model.named_parameters():
@@ -46,7 +46,7 @@ class FlatParams:
     """
 
     def __init__(self, model: nn.Module) -> None:
-        self.parameters = {name: p for name, p in in_order(model).items() if p.requires_grad}
+        self.parameters = {name: p for name, p in parameters_in_storage_order(model).items() if p.requires_grad}
         self.layout = FlatIndex({name: tuple(parameter.shape) for name, parameter in self.parameters.items()})
         device = next(iter(self.parameters.values())).device
         self.weights = torch.empty(self.layout.size, device=device)

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from transformers.models.llama.modeling_llama import LlamaMLP, LlamaRMSNorm
 
 from atoll.kernels.base import Backend
-from atoll.models.attention import IMPLEMENTATION, RowMask, attend
+from atoll.models.attention import IMPLEMENTATION, PackedMask, attend
 from atoll.models.families import is_llama_attention
 from atoll.models.linear_attention import use_packed_states
 from atoll.models.projection import Projection, can_fuse_linears
@@ -22,20 +22,20 @@ MakeProjections = Callable[[nn.Module, list[nn.Module], nn.Module, Backend], tup
 """Makes a module's input and output projections, from the layers that read its input and the one that ends it."""
 
 
-def plain_pair(
-    _: nn.Module, first: list[nn.Module], last: nn.Module, kernels: Backend
+def plain_projections(
+    _: nn.Module, first: list[nn.Module], last: nn.Module, backend: Backend
 ) -> tuple[Projection, Projection]:
-    return Projection(first, kernels), Projection([last], kernels)
+    return Projection(first, backend), Projection([last], backend)
 
 
 @dataclass(frozen=True)
 class Fuse:
     """A `Transform`. It comes after LoRA, since its projections run the adapters too."""
 
-    kernels: Backend
+    backend: Backend
     packed: bool
     """Whether the model runs with packed attention."""
-    pair: MakeProjections = plain_pair
+    pair: MakeProjections = plain_projections
 
     def __call__(self, model: nn.Module) -> nn.Module:
         self._visit(model, set())
@@ -58,25 +58,25 @@ class Fuse:
     def _fused_forward(self, module: Any) -> Forward | None:
         kind = type(module)
         if self.packed and is_llama_attention(module):
-            return _attention_forward(module, self.kernels, self.pair)
+            return _attention_forward(module, self.backend, self.pair)
         if _has_same_forward(kind, LlamaMLP) and type(module.act_fn).__name__ in ("SiLU", "SiLUActivation"):
-            return _mlp_forward(module, self.kernels, self.pair)
+            return _mlp_forward(module, self.backend, self.pair)
         if _has_same_forward(kind, LlamaRMSNorm):
-            return partial(_norm_forward, module, self.kernels)
+            return partial(_norm_forward, module, self.backend)
         if kind is nn.Embedding and module.max_norm is None and module.weight.requires_grad:
             return lambda ids: _Embedding.apply(ids, module.weight, module.padding_idx)
-        return Projection([module], self.kernels) if can_fuse_linears([module]) else None
+        return Projection([module], self.backend) if can_fuse_linears([module]) else None
 
 
-def fuse_as_tried(model: Any, kernels: Backend, packed: bool, pair: MakeProjections = plain_pair) -> None:
+def fuse_model(model: Any, backend: Backend, packed: bool, pair: MakeProjections = plain_projections) -> None:
     """Fuse a model whose `packed` is known from a trial on its dummy model."""
     if packed:
         model.set_attn_implementation(IMPLEMENTATION)
         use_packed_states(model)
-    Fuse(kernels, packed, pair)(model)
+    Fuse(backend, packed, pair)(model)
 
 
-def has_pairs(model: nn.Module) -> bool:
+def has_fused_sublayers(model: nn.Module) -> bool:
     """Whether `Fuse` has taken over a whole attention or MLP."""
     return any(
         getattr(module.forward, "__module__", None) == __name__ and any(module.children()) for module in model.modules()
@@ -90,21 +90,21 @@ def _has_same_forward(kind: Any, original: Any) -> bool:
     return all(getattr(ours, part, None) == getattr(theirs, part) for part in ("co_code", "co_names", "co_consts"))
 
 
-def _norm_forward(module: Any, kernels: Backend, x: Tensor) -> Tensor:
-    y, inverse_rms = _RmsNorm.apply(x, module.weight, module.variance_epsilon, kernels)
+def _norm_forward(module: Any, backend: Backend, x: Tensor) -> Tensor:
+    y, inverse_rms = _RmsNorm.apply(x, module.weight, module.variance_epsilon, backend)
     return rematerializable(y, lambda x, inverse_rms: (x * inverse_rms).mul_(module.weight), x, inverse_rms)
 
 
-def _attention_forward(module: Any, kernels: Backend, pair: MakeProjections) -> Forward | None:
+def _attention_forward(module: Any, backend: Backend, pair: MakeProjections) -> Forward | None:
     layers = [module.q_proj, module.k_proj, module.v_proj]
     if not (can_fuse_linears(layers) and can_fuse_linears([module.o_proj])):
         return None
-    qkv, out = pair(module, layers, module.o_proj, kernels)
+    qkv, out = pair(module, layers, module.o_proj, backend)
     heads = [width // module.head_dim for width in qkv.widths]
     share = getattr(module, "atoll_heads", None)
 
     def forward(
-        hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: RowMask, **_: Any
+        hidden_states: Tensor, position_embeddings: tuple[Tensor, Tensor], attention_mask: PackedMask, **_: Any
     ) -> tuple[Tensor, None]:
         q, k, v = qkv(hidden_states).view(-1, sum(heads), module.head_dim).split(heads, dim=1)
         if hasattr(module, "q_norm"):
@@ -112,8 +112,8 @@ def _attention_forward(module: Any, kernels: Backend, pair: MakeProjections) -> 
             k = module.k_norm(k).to(v.dtype)
         cos, sin = (part.reshape(len(q), 1, -1).to(v.dtype) for part in position_embeddings)
         sin = sin[..., : module.head_dim // 2]
-        q = _Rope.apply(q, cos, sin, kernels)
-        k = _Rope.apply(k, cos, sin, kernels)
+        q = _Rope.apply(q, cos, sin, backend)
+        k = _Rope.apply(k, cos, sin, backend)
         dropout = module.attention_dropout if module.training else 0.0
         # A view of the values would keep the unrotated queries and keys alive until backward.
         attended = attend(q, k, v.contiguous(), attention_mask, module.scaling, dropout, share=share)
@@ -122,10 +122,10 @@ def _attention_forward(module: Any, kernels: Backend, pair: MakeProjections) -> 
     return forward
 
 
-def _mlp_forward(module: Any, kernels: Backend, pair: MakeProjections) -> Forward | None:
+def _mlp_forward(module: Any, backend: Backend, pair: MakeProjections) -> Forward | None:
     if not (can_fuse_linears([module.gate_proj, module.up_proj]) and can_fuse_linears([module.down_proj])):
         return None
-    gate_up, down = pair(module, [module.gate_proj, module.up_proj], module.down_proj, kernels)
+    gate_up, down = pair(module, [module.gate_proj, module.up_proj], module.down_proj, backend)
 
     def forward(x: Tensor) -> Tensor:
         return down.gated(gate_up(x)).view(*x.shape[:-1], -1)
@@ -135,9 +135,9 @@ def _mlp_forward(module: Any, kernels: Backend, pair: MakeProjections) -> Forwar
 
 class _RmsNorm(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, kernels: Backend) -> tuple[Tensor, Tensor]:
-        y, inverse_rms = kernels.rms_norm(x, weight, eps)
-        ctx.kernels = kernels
+    def forward(ctx: Any, x: Tensor, weight: Tensor, eps: float, backend: Backend) -> tuple[Tensor, Tensor]:
+        y, inverse_rms = backend.rms_norm(x, weight, eps)
+        ctx.backend = backend
         ctx.save_for_backward(x, weight, inverse_rms)
         ctx.mark_non_differentiable(inverse_rms)
         return y.to(torch.promote_types(x.dtype, weight.dtype)), inverse_rms
@@ -146,21 +146,21 @@ class _RmsNorm(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, inverse_rms = ctx.saved_tensors
         dy, flat, inverse_rms = (tensor.reshape(-1, tensor.shape[-1]) for tensor in (dy, x, inverse_rms))
-        dx, d_weight = ctx.kernels.rms_norm_backward(dy, flat, weight, inverse_rms)
+        dx, d_weight = ctx.backend.rms_norm_backward(dy, flat, weight, inverse_rms)
         return dx.view(x.shape), d_weight, None, None
 
 
 class _Rope(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, kernels: Backend) -> Tensor:
-        ctx.kernels = kernels
+    def forward(ctx: Any, x: Tensor, cos: Tensor, sin: Tensor, backend: Backend) -> Tensor:
+        ctx.backend = backend
         ctx.save_for_backward(cos, sin)
-        return kernels.rope(x, cos, sin)
+        return backend.rope(x, cos, sin)
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         cos, sin = ctx.saved_tensors
-        return ctx.kernels.rope(dy, cos, -sin), None, None, None
+        return ctx.backend.rope(dy, cos, -sin), None, None, None
 
 
 class _Embedding(torch.autograd.Function):

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 from atoll.core.memory_model import logits_chunk_tokens
 from atoll.kernels.base import Backend
+from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.token_loss import TokenLoss, even_chunks
-from atoll.models.token_rows import token_rows_of
 
 
 def chunk_tokens(vocabulary: int, device: torch.device) -> int:
@@ -43,13 +43,13 @@ class PartialSoftmax(NamedTuple):
 
 
 class Head:
-    def __init__(self, model: Any, kernels: Backend) -> None:
+    def __init__(self, model: Any, backend: Backend) -> None:
         layer = model.get_output_embeddings()
         if hasattr(layer, "base_layer"):
             raise TypeError("the head has an adapter")
         self.weight = layer.weight
         self.bias = layer.bias
-        self.kernels = kernels
+        self.backend = backend
         self.first_token = 0
         """The token of the first row of `weight`, which may be a slice of the vocabulary."""
         trained = token_rows_of(model)
@@ -62,8 +62,8 @@ class Head:
     def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
         """`weight` is the head's own, if the caller has it in the compute type already."""
         weight = self.weight.detach() if weight is None else weight
-        hidden = hidden.to(self.kernels.dtype)
-        logits = self.kernels.linear(hidden, weight, self.bias).float()
+        hidden = hidden.to(self.backend.dtype)
+        logits = self.backend.linear(hidden, weight, self.bias).float()
         if self.rows:
             bias = None if self.bias is None else self.bias.detach()[self.rows.columns].to(hidden.dtype)
             logits[..., self.rows.columns] = F.linear(hidden, self.rows.values(hidden.dtype), bias).float()
@@ -83,7 +83,7 @@ class Head:
 
         The head's own gradient is added to its `.grad`. With no `factor` there are no gradients.
         """
-        weight = self.weight.to(self.kernels.dtype)
+        weight = self.weight.to(self.backend.dtype)
         temperature = token_loss.objective.temperature
         total = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden)
@@ -122,7 +122,7 @@ class Head:
         `d_target_logits` is the gradient of the targets' log-probabilities, divided by the temperature.
         `probabilities` is overwritten.
         """
-        dtype = self.kernels.dtype
+        dtype = self.backend.dtype
         columns, is_local = self._columns_of(targets)
         d_logits = probabilities.scatter_add_(1, columns, -is_local.float())
         if softcap_slope is not None:
@@ -131,16 +131,16 @@ class Head:
         # Each token's factor goes on the narrow side of the matmuls, which saves a pass over the logits.
         factors = d_target_logits[:, None] * -self.scale
         if self.weight.requires_grad:
-            self.kernels.add_weight_gradient(self.weight.grad, d_logits, (hidden * factors).to(dtype))
+            self.backend.add_weight_gradient(self.weight.grad, d_logits, (hidden * factors).to(dtype))
         if self.bias is not None and self.bias.requires_grad:
             self.bias.grad.addmv_(d_logits.float().T, factors[:, 0])
         if not self.rows:
-            return self.kernels.input_gradient(d_logits, weight).to(hidden.dtype).mul_(factors)
+            return self.backend.input_gradient(d_logits, weight).to(hidden.dtype).mul_(factors)
         rows = self.rows
         d_rows = d_logits[:, rows.columns].float()
         assert rows.parameter.grad is not None
         rows.parameter.grad.index_add_(0, rows.indices, d_rows.T @ (hidden * factors), alpha=rows.gradient_scale)
-        d_hidden = self.kernels.input_gradient(d_logits.index_fill_(1, rows.columns, 0), weight).float()
+        d_hidden = self.backend.input_gradient(d_logits.index_fill_(1, rows.columns, 0), weight).float()
         return d_hidden.addmm_(d_rows, rows.values(torch.float32)).to(hidden.dtype).mul_(factors)
 
     def _tempered_logits(

@@ -10,8 +10,8 @@ from filelock import FileLock
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder, scratch_beside
 from atoll.core.seeds import derive
-from atoll.models import source
 from atoll.models.ladder import family_of, ladder_layers, sublayer
+from atoll.models.loading import source
 from atoll.models.modeling_ladder import copy_code, has_plain_parts, ladder_classes
 
 
@@ -44,7 +44,7 @@ def convert(folder: Path, config: Any, count: int) -> Path:
     return converted
 
 
-def complete(base: Path, folder: Path) -> None:
+def complete_base_folder(base: Path, folder: Path) -> None:
     """Make `base`, which has the config of the Ladder model in `folder`, a model that an adapter can name.
 
     On the model that it was converted from, the adapter would load too, and compute another function.

@@ -35,11 +35,13 @@ def recur(query: Tensor, key: Tensor, value: Tensor, rates: Tensor, packing: Pac
     if packing.recur:
         return packing.recur(query, key, value, rates)
     inputs = [x if packing.spread is None else x.index_select(0, packing.spread) for x in (query, key, value)]
-    output = torch.cat([output for output, _ in from_zero(inputs, rates, packing.lengths)]).flatten(1)
+    output = torch.cat([output for output, _ in linear_attention_from_zero(inputs, rates, packing.lengths)]).flatten(1)
     return output if packing.collect is None else output.index_select(0, packing.collect)
 
 
-def from_zero(inputs: Sequence[Tensor], rates: Tensor, lengths: Sequence[int]) -> list[tuple[Tensor, Tensor]]:
+def linear_attention_from_zero(
+    inputs: Sequence[Tensor], rates: Tensor, lengths: Sequence[int]
+) -> list[tuple[Tensor, Tensor]]:
     """For each run of queries, keys and values, as if nothing came before it: its outputs and its last state."""
     positions = torch.arange(_BLOCK_TOKENS, device=rates.device)[:, None]
     pair_decay = decay(rates, (positions - positions.T).clamp(min=0)).tril()

@@ -13,7 +13,7 @@ from atoll.kernels.base import Backend
 from atoll.models import attention
 from atoll.models.head import Head
 from atoll.models.linear_attention import use_packed_states
-from atoll.models.packing import Packing, Row, pack
+from atoll.models.packing import MaskedSample, Packing, pack
 from atoll.models.packing import packed as packed_as
 from atoll.models.token_loss import TokenLoss
 
@@ -22,17 +22,17 @@ _TRIAL_PREFIX = (10, 17)
 _TRIAL_ENDINGS = ((24, 31, 38, 45), (66, 73, 80, 87, 94, 101))
 
 
-def trial_samples(vocabulary: int) -> list[Row]:
+def trial_samples(vocabulary: int) -> list[MaskedSample]:
     sequences = [np.array([*_TRIAL_PREFIX, *ending]) % vocabulary for ending in _TRIAL_ENDINGS]
     return [(ids, np.ones(len(ids), bool)) for ids in sequences]
 
 
-def run_packed(module: Any, packing: Packing, kernels: Backend, packed: bool) -> Any:
+def run_packed(module: Any, packing: Packing, backend: Backend, packed: bool) -> Any:
     """A model's output. Unless it is `packed`, it takes one sample."""
     positions = {"position_ids": packing.positions[None]} if packed else {}
-    previous = attention.current_backend.set(kernels)
+    previous = attention.current_backend.set(backend)
     try:
-        with packed_as(packing), kernels.autocast():
+        with packed_as(packing), backend.autocast():
             return module(input_ids=packing.ids[None], use_cache=False, **positions)
     finally:
         attention.current_backend.reset(previous)
@@ -50,10 +50,10 @@ class LossModel:
     Make it before fusing, while the model still runs its own code.
     """
 
-    def __init__(self, model: Any, kernels: Backend, dropout: bool = False) -> None:
+    def __init__(self, model: Any, backend: Backend, dropout: bool = False) -> None:
         self.model = model.eval()
-        self.kernels = kernels
-        self.device = kernels.device
+        self.backend = backend
+        self.device = backend.device
         self.packed = False
         """Whether several samples may share a forward pass."""
         self.num_tokens = 0
@@ -70,7 +70,7 @@ class LossModel:
 
     def loss(
         self,
-        samples: Sequence[Row],
+        samples: Sequence[MaskedSample],
         factor: float | None = None,
         on_complete: Callable[[Tensor], None] | None = None,
         token_loss: TokenLoss | None = None,
@@ -87,11 +87,11 @@ class LossModel:
             return self._loss(packing, factor, on_complete, token_loss or TokenLoss())
 
     @torch.no_grad()
-    def survey(self, samples: Sequence[Row]) -> None:
+    def survey(self, samples: Sequence[MaskedSample]) -> None:
         """The blocks' forward pass as in training, for the sake of their hooks."""
         self._run(self.model.base_model, self._pack(samples, is_training=True))
 
-    def _pack(self, samples: Sequence[Row], is_training: bool) -> Packing:
+    def _pack(self, samples: Sequence[MaskedSample], is_training: bool) -> Packing:
         assert self.packed or len(samples) == 1
         uses_dropout = self.random and is_training
         if self.model.training != uses_dropout:
@@ -132,23 +132,23 @@ class LossModel:
             on_complete(head.rows.parameter)
 
     def _run(self, module: Any, packing: Packing) -> Any:
-        return run_packed(module, packing, self.kernels, self.packed)
+        return run_packed(module, packing, self.backend, self.packed)
 
     def _is_close(self, ours: Tensor, stock: Tensor) -> bool:
-        tolerance = 1e-4 if self.kernels.dtype == torch.float32 else 5e-2
+        tolerance = 1e-4 if self.backend.dtype == torch.float32 else 5e-2
         return ours.shape == stock.shape and bool((ours.float() - stock).norm() <= tolerance * stock.norm())
 
     def _try_head(self, packing: Packing, stock: Tensor) -> None:
         if not stock.isfinite().all():
             raise UserError("The model gives NaN or infinity before any training: its weights are damaged.")
         try:
-            head = Head(self.model, self.kernels)
+            head = Head(self.model, self.backend)
             if self._is_close(head.logits(self._run(self.model.base_model, packing)[0][0]), stock):
                 self.head = head
         except (AttributeError, RuntimeError, TypeError):
             pass  # The head is not one linear layer on the last hidden state.
 
-    def _try_packing(self, samples: list[Row], stock: Tensor) -> None:
+    def _try_packing(self, samples: list[MaskedSample], stock: Tensor) -> None:
         original = self.model.config._attn_implementation
         embedded: list[Tensor] = []
 
@@ -172,7 +172,7 @@ class LossModel:
             leaks = d_embedded[0, len(_TRIAL_PREFIX) : first_length].any()
             self.packed = self._is_close(logits.detach()[packing.spread], stock) and not leaks
         except Exception:
-            # A model that handles its own masks fails on a `RowMask`, in any way at all.
+            # A model that handles its own masks fails on a `PackedMask`, in any way at all.
             self.packed = False
         finally:
             hook.remove()

@@ -12,16 +12,16 @@ from torch import Tensor
 
 from atoll.kernels.base import Backend
 from atoll.kernels.select import select_backend
-from atoll.models import source
-from atoll.models.adapter_limits import obstacle_to_offloading
-from atoll.models.dummy_model import open_stand_in, stand_in
-from atoll.models.footprint import ActivationFootprint, measure
-from atoll.models.fused import fuse_as_tried
+from atoll.models.adapters.limits import obstacle_to_offloading
+from atoll.models.adapters.starting_point import starting_adapter
+from atoll.models.adapters.token_rows import row_sources
+from atoll.models.dummy_model import make_dummy_model, stage_dummy_model
+from atoll.models.footprint import ActivationFootprint, measure_footprint
+from atoll.models.fused import fuse_model
+from atoll.models.loading import source
+from atoll.models.loading.weights import is_tied, make_meta_model, open_weights
 from atoll.models.staged import ModelTraits
-from atoll.models.starting_point import starting_adapter
-from atoll.models.token_rows import row_sources
 from atoll.models.transforms import AddLora, stock_name
-from atoll.models.weights import is_tied, open_weights, skeleton
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ class WeightSource:
 
     def skeleton(self, config: Any) -> Any:
         """Loading unfreezes a parameter that the model's code makes frozen, and all executors must train the same."""
-        model = skeleton(config, self.trusted)
+        model = make_meta_model(config, self.trusted)
         if source.weight_files(self.folder):
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter.is_floating_point())
         return model
 
-    def draw_adapters(self, dummy: Any, dtype: torch.dtype) -> dict[str, Tensor]:
+    def init_adapters(self, dummy: Any, dtype: torch.dtype) -> dict[str, Tensor]:
         """Initialize the adapters on a dummy model, which keeps them. peft gives them the base weights' type."""
         stored = dtype if source.weight_files(self.folder) else torch.float32
         if not self.lora:
@@ -74,16 +74,16 @@ class MetaModel:
     origin: WeightSource
     model: Any
     """On the meta device, with adapters, and fused."""
-    kernels: Backend
+    backend: Backend
     traits: ModelTraits
     footprint: ActivationFootprint
     adapters: dict[str, Tensor]
 
 
-def draw_outline(origin: WeightSource, kernels: Backend, dropout: bool) -> MetaModel:
-    """Raises `NotImplementedError` as `open_stand_in` does."""
+def prepare_meta_model(origin: WeightSource, backend: Backend, dropout: bool) -> MetaModel:
+    """Raises `NotImplementedError` as `stage_dummy_model` does."""
     config = origin.as_loaded()
-    dummy = open_stand_in(stand_in(config, origin.trusted), dropout)
+    dummy = stage_dummy_model(make_dummy_model(config, origin.trusted), dropout)
     model = origin.skeleton(config)
     if origin.lora:
         model = origin.lora(model)
@@ -91,7 +91,7 @@ def draw_outline(origin: WeightSource, kernels: Backend, dropout: bool) -> MetaM
         obstacle = obstacle_to_offloading(model, origin.lora.has_dropout)
         if obstacle:
             raise NotImplementedError(obstacle)
-    adapters = origin.draw_adapters(dummy.model, kernels.dtype)
-    dummy.kernels = select_backend(torch.device("cpu"), kernels.dtype)
-    fuse_as_tried(model, kernels, dummy.traits.packed)
-    return MetaModel(origin, model.eval(), kernels, dummy.traits, measure(dummy), adapters)
+    adapters = origin.init_adapters(dummy.model, backend.dtype)
+    dummy.backend = select_backend(torch.device("cpu"), backend.dtype)
+    fuse_model(model, backend, dummy.traits.packed)
+    return MetaModel(origin, model.eval(), backend, dummy.traits, measure_footprint(dummy), adapters)

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-Row = tuple[np.ndarray, np.ndarray]
+MaskedSample = tuple[np.ndarray, np.ndarray]
 """A sample: its token ids, and its loss mask."""
-FILLER: Row = np.zeros(2, np.uint32), np.ones(2, bool)
+DUMMY_SAMPLE: MaskedSample = np.zeros(2, np.uint32), np.ones(2, bool)
 """A sample for a rank that must take part in a micro-batch, and has none of its own."""
 
 # Sharing costs a copy of the queries, keys and values, which a shorter prefix does not pay for.
@@ -71,13 +71,13 @@ def packed(packing: Packing) -> Iterator[None]:
         _current.reset(token)
 
 
-def run_length(sample: Row) -> int:
+def run_length(sample: MaskedSample) -> int:
     """How many of a sample's tokens go through the model: those before its last target."""
     _, loss_mask = sample
     return int(np.flatnonzero(loss_mask)[-1])
 
 
-def pack(samples: Sequence[Row], device: torch.device, min_length: int = 0) -> Packing:
+def pack(samples: Sequence[MaskedSample], device: torch.device, min_length: int = 0) -> Packing:
     """Pack samples that each have a target, each up to its `run_length`, and padded to `min_length`.
 
     Tokens that open a sample and the one before it, such as a prompt, have the same activations, and are packed once.

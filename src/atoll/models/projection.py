@@ -42,8 +42,8 @@ def _keep_in_bf16_if_exact(weights: Sequence[Tensor]) -> None:
 class Projection:
     """The layers keep their parameters. Backward adds straight into `.grad`, which `FlatParams` must have set."""
 
-    def __init__(self, layers: Sequence[Any], kernels: Backend) -> None:
-        self.kernels = kernels
+    def __init__(self, layers: Sequence[Any], backend: Backend) -> None:
+        self.backend = backend
         bases = [getattr(layer, "base_layer", layer) for layer in layers]
         adapted = [layer for layer in layers if hasattr(layer, "lora_A")]
         self.widths = [base.out_features for base in bases]
@@ -67,11 +67,11 @@ class Projection:
         return _GatedProject.apply(self, gate_up.flatten(0, -2), *self.trainable)
 
     def flat(self, x: Tensor) -> Tensor:
-        return x.reshape(-1, x.shape[-1]).to(self.kernels.dtype)
+        return x.reshape(-1, x.shape[-1]).to(self.backend.dtype)
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """Outside autograd: the output, and the adapters' scaled x @ A.T, which `add_gradients` needs."""
-        y = self.kernels.linear(x, joined(self.weights), joined(self.biases) if self.biases else None)
+        y = self.backend.linear(x, joined(self.weights), joined(self.biases) if self.biases else None)
         if not self.lora_bs:
             return y, None
         lora_hidden = (x @ joined(self.lora_as).to(x.dtype).T).mul_(self.scale)
@@ -79,7 +79,7 @@ class Projection:
             part.addmm_(hidden_part, lora_b.to(x.dtype).T)
         return y, lora_hidden
 
-    def low_gradient(self, dy: Tensor) -> Tensor | None:
+    def lora_hidden_gradient(self, dy: Tensor) -> Tensor | None:
         if not self.lora_bs:
             return None
         parts = [
@@ -88,15 +88,15 @@ class Projection:
         return torch.cat(parts, dim=1).mul_(self.scale)
 
     def input_gradient(self, dy: Tensor, d_lora_hidden: Tensor | None) -> Tensor:
-        dx = self.kernels.input_gradient(dy, joined(self.weights))
+        dx = self.backend.input_gradient(dy, joined(self.weights))
         return dx if d_lora_hidden is None else dx.addmm_(d_lora_hidden, joined(self.lora_as).to(dy.dtype))
 
     def add_gradients(self, dy: Tensor, x: Tensor, lora_hidden: Tensor | None, d_lora_hidden: Tensor | None) -> None:
-        self.kernels.weights_pass(partial(self._add_gradients, dy, x, lora_hidden, d_lora_hidden))
+        self.backend.schedule_weight_gradient(partial(self._add_gradients, dy, x, lora_hidden, d_lora_hidden))
 
     def _add_gradients(self, dy: Tensor, x: Tensor, lora_hidden: Tensor | None, d_lora_hidden: Tensor | None) -> None:
         if self.weights[0].requires_grad:
-            self.kernels.add_weight_gradient(_joined_gradients(self.weights), dy, x)
+            self.backend.add_weight_gradient(_joined_gradients(self.weights), dy, x)
         if self.biases and self.biases[0].requires_grad:
             _joined_gradients(self.biases).add_(dy.sum(0, dtype=torch.float32))
         if lora_hidden is not None and d_lora_hidden is not None:
@@ -122,7 +122,7 @@ class _Project(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         projection = ctx.projection
         lora_hidden, *saved = ctx.saved_tensors
-        d_lora_hidden = projection.low_gradient(dy)
+        d_lora_hidden = projection.lora_hidden_gradient(dy)
         projection.add_gradients(dy, projection.flat(ctx.make_input(*saved)), lora_hidden, d_lora_hidden)
         dx = projection.input_gradient(dy, d_lora_hidden) if ctx.needs_input_grad[2] else None
         return None, None, dx, *[None] * len(projection.trainable)
@@ -131,7 +131,7 @@ class _Project(torch.autograd.Function):
 class _GatedProject(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, down: Projection, gate_up: Tensor, *parameters: Tensor) -> Tensor:
-        y, lora_hidden = down.forward(down.kernels.swiglu(gate_up))
+        y, lora_hidden = down.forward(down.backend.swiglu(gate_up))
         ctx.down = down
         ctx.save_for_backward(gate_up, lora_hidden)
         return y
@@ -140,7 +140,7 @@ class _GatedProject(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         down = ctx.down
         gate_up, lora_hidden = ctx.saved_tensors
-        d_lora_hidden = down.low_gradient(dy)
-        d_gate_up, x = down.kernels.swiglu_backward(down.input_gradient(dy, d_lora_hidden), gate_up)
+        d_lora_hidden = down.lora_hidden_gradient(dy)
+        d_gate_up, x = down.backend.swiglu_backward(down.input_gradient(dy, d_lora_hidden), gate_up)
         down.add_gradients(dy, x, lora_hidden, d_lora_hidden)
         return None, d_gate_up, *[None] * len(down.trainable)

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from atoll.models.experts import find_experts, num_experts, unwrapped
-from atoll.models.multimodal import is_multimodal
+from atoll.models.experts import find_experts, num_experts, without_adapters
+from atoll.models.loading.multimodal import is_multimodal
 from atoll.models.packing import current_packing
 
-Weigh = Callable[[nn.Module, Tensor, int], tuple[Tensor, Tensor]]
+WeighTokens = Callable[[nn.Module, Tensor, int], tuple[Tensor, Tensor]]
 """Maps a module, the packing's `counts` and the number of tokens that the module sees to those tokens' weights on this
 rank: one for the statistics, and one for the gradient."""
 
@@ -44,8 +44,8 @@ class Routing:
         self._num_experts, self._top_k = _experts_and_top_k(model)
         self.blocks = list(experts)
         """The indices of the blocks that have experts."""
-        self.weigh: Weigh = lambda _module, copies, _num_tokens: (copies, copies)
-        self.add_up: Callable[[Tensor], None] = lambda _totals: None
+        self.weigh: WeighTokens = lambda _module, copies, _num_tokens: (copies, copies)
+        self.all_reduce_totals: Callable[[Tensor], None] = lambda _totals: None
         """It sums a tensor, in place, over all the ranks that count tokens."""
         self._totals = torch.zeros(len(experts) + 2, self._num_experts, device=device)
         """By expert: how often it was chosen, its summed probability, and then its load in each layer."""
@@ -93,7 +93,7 @@ class Routing:
                 self._totals.zero_()
                 for rows, sums in recorded.values():
                     self._totals[rows, : sums.shape[-1]] += sums
-                self.add_up(self._totals)
+                self.all_reduce_totals(self._totals)
             return self._totals.clone()
 
     def metrics(self, with_loads: bool) -> dict[str, Any]:
@@ -173,7 +173,9 @@ def _routers(model: Any) -> dict[nn.Module, int]:
     return {
         module: getattr(recorder, "index", 0)
         for name, module in model.named_modules()
-        if isinstance(unwrapped(module), kind) and within in name and not ("base_layer" in name or ".lora_" in name)
+        if isinstance(without_adapters(module), kind)
+        and within in name
+        and not ("base_layer" in name or ".lora_" in name)
     }
 
 

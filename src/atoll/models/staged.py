@@ -46,9 +46,9 @@ class StagedModel:
     its first block and after its last, such as scaling, is still done by its own code.
     """
 
-    def __init__(self, model: Any, kernels: Backend, traits: ModelTraits) -> None:
+    def __init__(self, model: Any, backend: Backend, traits: ModelTraits) -> None:
         self.model = model
-        self.kernels = kernels
+        self.backend = backend
         self.traits = traits
         self.blocks = blocks(model)
         self.embedding = model.get_input_embeddings()
@@ -74,7 +74,7 @@ class StagedModel:
         raise NotImplementedError("its forward does not reach its last block")
 
     def block(self, index: int, hidden: Tensor, call: BlockCall) -> Tensor:
-        with packed(call.packing), self.kernels.autocast():
+        with packed(call.packing), self.backend.autocast():
             output = self._block_forwards[index](hidden, *call.arguments, **call.options)
         return output[0] if self.traits.returns else output
 
@@ -85,11 +85,11 @@ class StagedModel:
     def _run(self, packing: Packing, embedded: Tensor | None, last: Tensor | None) -> Any:
         shape = 1, len(packing.ids), self.embedding_width
         # A copy, since some models scale it in place.
-        self._embedded = torch.zeros(shape, device=self.kernels.device) if embedded is None else embedded.clone()
+        self._embedded = torch.zeros(shape, device=self.backend.device) if embedded is None else embedded.clone()
         self._last_output = last
         self._calls = []
         try:
-            return run_packed(self.model.base_model, packing, self.kernels, self.traits.packed)
+            return run_packed(self.model.base_model, packing, self.backend, self.traits.packed)
         finally:
             self._embedded = torch.empty(0)
             self._last_output = None

@@ -12,9 +12,9 @@ from torch.utils.checkpoint import checkpoint
 
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
-from atoll.models.peft_settings import config_to_continue, dropout_keys, rank_of
-from atoll.models.starting_point import StartingPoint
-from atoll.models.token_rows import add_token_rows, end_paths
+from atoll.models.adapters.peft_settings import config_to_continue, dropout_keys, rank_of
+from atoll.models.adapters.starting_point import StartingPoint
+from atoll.models.adapters.token_rows import add_token_rows, end_paths
 
 ADAPTER = "default"
 """peft's name for a model's only adapter."""

@@ -47,9 +47,9 @@ class BandwidthTest:
         self._last_active = -math.inf
         self._interval_s = _MIN_INTERVAL_S
         self._num_urgent = 0
-        fleet.on_sound = self._answer
+        fleet.on_bandwidth_request = self._answer
 
-    def look(self, now: float, is_quarantined: bool) -> None:
+    def start_if_due(self, now: float, is_quarantined: bool) -> None:
         """Start a test if one is due. Call it often."""
         if self._running and not self._running.done():
             self._last_active = now
@@ -79,7 +79,7 @@ class BandwidthTest:
         return {
             peer.name: peer
             for peer in fleet.peers
-            if peer.machine != fleet.member.machine and len(fleet.mesh.paths(peer.id)) < 2
+            if peer.machine != fleet.member.machine and len(fleet.connections.paths(peer.id)) < 2
         }
 
     def _test(self, peers: list[Member]) -> None:
@@ -87,7 +87,9 @@ class BandwidthTest:
             for inward in (True, False):
                 with suppress(OSError):
                     started = time.perf_counter()
-                    connection = self._fleet.mesh.connect(peer.id, BandwidthRequest(self._fleet.member.id, inward))
+                    connection = self._fleet.connections.connect(
+                        peer.id, BandwidthRequest(self._fleet.member.id, inward)
+                    )
                     self._run(connection, peer.name, receives=inward, handshake_s=time.perf_counter() - started)
 
     def _answer(self, connection: Channel, request: BandwidthRequest) -> None:

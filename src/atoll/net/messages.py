@@ -52,7 +52,7 @@ class Proposal(Struct, frozen=True):
     It carries each member's status counter, so an outdated proposal is ignored.
     """
 
-    epoch: Id
+    generation: Id
     step: Count
     hub: Id
     """The island that proposed it. Only the hub has to be connected to every member."""
@@ -183,7 +183,7 @@ class Status(IslandMessage, frozen=True):
     step: Count = 0
     history: Id = ""
     """The last generation whose state it shares."""
-    epoch: Id = ""
+    generation: Id = ""
     """The last generation that it entered."""
     min_islands: Count = 1
     """How many islands must gather for the first step; 0 once the run is under way."""

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge, saved_tensors_hooks
 
-from atoll.models.dropout import draw_masks
+from atoll.models.dropout import seed_dropout
 from atoll.models.staged import BlockCall, StagedModel
 from atoll.parallel.activation_offload import ActivationOffload
 
@@ -90,7 +90,7 @@ class BlockRunner:
         activations.value = self._backward_layer(activations, block, activations.value)
 
     def _block(self, activations: Activations, index: int, x: Tensor) -> Tensor:
-        draw_masks(activations.dropout_key, index)  # So that a recomputed block draws the same dropout.
+        seed_dropout(activations.dropout_key, index)  # So that a recomputed block draws the same dropout.
         return self._staged.block(index, x, activations.calls[index]).float()
 
     def _forward_layer(self, activations: Activations, layer: Layer, x: Tensor) -> Tensor:

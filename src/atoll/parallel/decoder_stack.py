@@ -80,7 +80,7 @@ class DecoderStack(BlockRunner):
 
 
 def run_or_defer(weight_gradient: WeightGradient) -> None:
-    """The `Kernels.weights_pass` of a model that a `DecoderStack` trains."""
+    """The `Backend.schedule_weight_gradient` of a model that a `DecoderStack` trains."""
     deferred = _deferred.get()
     if deferred is not None:
         deferred.append(weight_gradient)

@@ -50,7 +50,7 @@ class AsyncWork:
             for rank, tensor in tensors.items()
             if tensor.numel()
         ]
-        group.usage.bytes_to.update({group.ranks[rank]: tensor.nbytes for rank, tensor in sends.items()})
+        group.stats.bytes_to.update({group.ranks[rank]: tensor.nbytes for rank, tensor in sends.items()})
         if operations:
             self._works += dist.batch_isend_irecv(operations)
         return self
@@ -61,16 +61,16 @@ class AsyncWork:
         start = time.perf_counter()
         while self._works:
             self._works.pop(0).wait()
-        self._group.usage.waited_s += time.perf_counter() - start
+        self._group.stats.waited_s += time.perf_counter() - start
 
 
 class RankGroup:
     """A process group, as one of its ranks sees it. Between two ranks, tensors arrive in the order of sending."""
 
-    def __init__(self, process_group: Any, usage: CommunicationStats) -> None:
+    def __init__(self, process_group: Any, stats: CommunicationStats) -> None:
         """With no `process_group`, the group is this rank alone."""
         self.process_group = process_group
-        self.usage = usage
+        self.stats = stats
         self.ranks: list[int] = dist.get_process_group_ranks(process_group) if process_group else [dist.get_rank()]
         """The global rank of each group rank."""
         self.rank = self.ranks.index(dist.get_rank())
@@ -82,18 +82,20 @@ class RankGroup:
         """Start receiving. Sends can be added to the returned work later."""
         return AsyncWork(self, receives)
 
-    def swap(self, sends: TensorsByRank, receives: TensorsByRank) -> AsyncWork:
+    def send_and_receive(self, sends: TensorsByRank, receives: TensorsByRank) -> AsyncWork:
         return AsyncWork(self, receives).send(sends)
 
     def all_gather(self, shards: Sequence[Tensor]) -> AsyncWork:
         """Fill in the other ranks' `shards`, given this rank's."""
-        return self.swap(dict.fromkeys(self.peers, shards[self.rank]), {peer: shards[peer] for peer in self.peers})
+        return self.send_and_receive(
+            dict.fromkeys(self.peers, shards[self.rank]), {peer: shards[peer] for peer in self.peers}
+        )
 
     def all_reduce(self, tensor: Tensor) -> AsyncWork:
         if not self.peers:
             return AsyncWork(self, {})
         # Counted as a ring all-reduce, in which each rank sends to one neighbor.
-        self.usage.bytes_to[self.ranks[self.rank - 1]] += 2 * tensor.nbytes * len(self.peers) // self.size
+        self.stats.bytes_to[self.ranks[self.rank - 1]] += 2 * tensor.nbytes * len(self.peers) // self.size
         return AsyncWork(self, {}, [dist.all_reduce(tensor, group=self.process_group, async_op=True)])
 
     def start_sum(self, tensor: Tensor) -> PendingTensor:

@@ -14,12 +14,12 @@ from torch.distributed.device_mesh import DeviceMesh, init_device_mesh
 from atoll.config.layout import Degrees
 from atoll.parallel.group import CommunicationStats, RankGroup
 
-PATIENCE = timedelta(days=365)
+NO_TIMEOUT = timedelta(days=365)
 """A rank that is lost or frozen is noticed by its heartbeat, so no transfer has a timeout of its own."""
 LAYOUT_DIMS = ("pp", "dp", "fsdp", "cp", "ep", "tp")
 """Outermost first."""
 
-Meet = Callable[[Callable[[], Any]], Any]
+Rendezvous = Callable[[Callable[[], Any]], Any]
 """Guards a function that creates process groups. No connection exists yet whose breaking would show a lost rank."""
 
 
@@ -36,13 +36,13 @@ class IslandMesh:
         ranks_per_machine: int,
         device: torch.device,
         shard_counts: Collection[int],
-        rendezvous: Meet,
+        rendezvous: Rendezvous,
     ) -> None:
         """`ep`, and each of the `shard_counts`, becomes the product of the sizes of the first few levels."""
         self.ranks_per_machine = ranks_per_machine
         self.degrees = degrees
         self.device = device
-        self.usage = CommunicationStats()
+        self.stats = CommunicationStats()
         self._rendezvous = rendezvous
 
         counts = {1, degrees.ep, degrees.sharers, *shard_counts}
@@ -81,9 +81,9 @@ class IslandMesh:
         if among is not None:
             groups = groups[:, sorted(set(among))]
         if groups.shape[1] == 1:
-            return RankGroup(None, self.usage)
-        own, _ = self._rendezvous(partial(dist.new_subgroups_by_enumeration, groups.tolist(), timeout=PATIENCE))
-        return RankGroup(own, self.usage)
+            return RankGroup(None, self.stats)
+        own, _ = self._rendezvous(partial(dist.new_subgroups_by_enumeration, groups.tolist(), timeout=NO_TIMEOUT))
+        return RankGroup(own, self.stats)
 
 
 def _largest_nesting_divisor(number: int, counts: Collection[int]) -> int:

@@ -8,12 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from atoll.codecs.dense import Int4, Int8
-from atoll.models.flat_params import in_order
-from atoll.models.kernels import Kernels
+from atoll.kernels.base import Backend
+from atoll.models.flat_params import parameters_in_storage_order
+from atoll.models.loading.weights import fill_placeholders
 from atoll.models.routing import Routing
 from atoll.models.staged import StagedModel
 from atoll.models.transforms import Transform, blocks, ends_of
-from atoll.models.weights import fill_placeholders
 from atoll.parallel.context.packing import ContextPacker
 from atoll.parallel.decoder_stack import DecoderStack, run_or_defer
 from atoll.parallel.expert.parallelize import apply_expert_parallel, router_token_weights
@@ -40,11 +40,11 @@ class ModelShard:
     """
 
     def __init__(
-        self, model: Any, add_adapters: Transform | None, plan: ParallelPlan, mesh: IslandMesh, kernels: Kernels
+        self, model: Any, add_adapters: Transform | None, plan: ParallelPlan, mesh: IslandMesh, backend: Backend
     ) -> None:
         self.plan = plan
         self.mesh = mesh
-        self.kernels = kernels
+        self.backend = backend
         self.pp_rank = mesh.local_rank("pp")
         self.tp_groups = [mesh.new_group("tp") for _ in range(2 if plan.overlap == "halves" else 1)]
         """One for each half of a micro-batch."""
@@ -58,13 +58,13 @@ class ModelShard:
 
         vocabulary_group = mesh.new_group("pp", "tp") if plan.spread_vocabulary else mesh.new_group("tp")
         vocabulary_cuts = split_vocabulary(model, vocabulary_group)
-        cuts, gradient_scales = apply_tensor_parallel(model, tensor_plan, plan, self.tp_groups[0], kernels)
+        cuts, gradient_scales = apply_tensor_parallel(model, tensor_plan, plan, self.tp_groups[0], backend)
         self.routing = self._make_routing(model, gradient_scales)
-        self.dispatchers, local_experts = apply_expert_parallel(model, mesh, kernels, plan.expert_chunks)
+        self.dispatchers, local_experts = apply_expert_parallel(model, mesh, backend, plan.expert_chunks)
         self.context_packer = self._make_context_packer(model)
 
         params: _Params = {}
-        for name, parameter in in_order(model).items():
+        for name, parameter in parameters_in_storage_order(model).items():
             if ".original_module." in name:
                 continue  # peft's frozen copy of an embedding or a head that it trains.
             if parameter in vocabulary_cuts:
@@ -81,14 +81,14 @@ class ModelShard:
         ]
         """All values that this rank keeps, each with its unit and its span in the unit's `local_shard`."""
 
-        fill_placeholders(model, kernels.device)
-        self.staged = StagedModel(model, kernels, plan.traits)
+        fill_placeholders(model, backend.device)
+        self.staged = StagedModel(model, backend, plan.traits)
         self.vocabulary = ParallelVocabulary(
             self.staged, vocabulary_group, vocabulary_cuts, vocabulary_size, mesh.degrees.tp
         )
         stack_type = LadderStack if plan.overlap == "ladder" else DecoderStack
         self.stack = stack_type(self.staged, plan.recompute)
-        kernels.weights_pass = run_or_defer
+        backend.schedule_weight_gradient = run_or_defer
 
     def views(self, flat: Tensor) -> list[tuple[ShardSlice, Tensor]]:
         """The trained slices of a tensor that is laid out as the master weights are."""
@@ -96,10 +96,10 @@ class ModelShard:
         return [(each, flat[offsets[unit] :][span]) for each, unit, span in self.slices if each.trained]
 
     def _make_routing(self, model: Any, gradient_scales: dict[str, float | None]) -> Routing | None:
-        routing = Routing.of(model, self.plan.has_balance_loss, self.kernels.device)
+        routing = Routing.of(model, self.plan.has_balance_loss, self.backend.device)
         if routing:
             all_ranks = self.mesh.new_group(*LAYOUT_DIMS)
-            routing.add_up = lambda totals: all_ranks.all_reduce(totals).wait()
+            routing.all_reduce_totals = lambda totals: all_ranks.all_reduce(totals).wait()
             scales = {parameter: gradient_scales[name] for name, parameter in model.named_parameters()}
             routing.weigh = router_token_weights(self.mesh.degrees.tp, scales)
         return routing
@@ -117,14 +117,14 @@ class ModelShard:
     def _apply_fsdp(self, model: Any, params: _Params) -> FsdpState:
         """Each step takes its parameters out of `params`. What is left at the end belongs to every stage."""
         mesh = self.mesh
-        factory = _UnitFactory(self.plan, mesh, self.kernels.dtype)
+        factory = _UnitFactory(self.plan, mesh, self.backend.dtype)
         self.embedding_unit, self.head_unit = self._embedding_and_head_units(model, params, factory)
         self.block_units, small_params = self._block_units(model, params, factory)
         in_blocks = [unit for units in self.block_units.values() for unit in units]
         # Tied weights make the embedding and the head one unit.
         sharded = dict.fromkeys(unit for unit in (self.embedding_unit, *in_blocks, self.head_unit) if unit)
         resident = [*factory.resident(params, mesh.new_group("pp")), *factory.resident(small_params)]
-        return FsdpState(list(sharded), resident, self.kernels.device, mesh.new_group("tp"), mesh.new_group("dp"))
+        return FsdpState(list(sharded), resident, self.backend.device, mesh.new_group("tp"), mesh.new_group("dp"))
 
     def _embedding_and_head_units(
         self, model: Any, params: _Params, factory: "_UnitFactory"
@@ -174,7 +174,7 @@ class ModelShard:
         group = self.tp_groups[0]
         replicated = [name for name, param in unit.params.items() if param.tp_gradient_scale]
         # Two ranks' cuts of a parameter are equal or disjoint, so their starts identify them.
-        starts = torch.zeros(group.size, len(replicated), dtype=torch.int64, device=self.kernels.device)
+        starts = torch.zeros(group.size, len(replicated), dtype=torch.int64, device=self.backend.device)
         for column, name in enumerate(replicated):
             if cut := unit.params[name].cut:
                 starts[group.rank, column] = cut.ranges[0][0]

@@ -44,17 +44,17 @@ def measure_links(group: RankGroup, device: torch.device) -> TransferCost:
         times = []
         for _ in range(2):
             start = time.perf_counter()
-            group.swap({next_rank: payload}, {previous_rank: payload.clone()}).wait()
+            group.send_and_receive({next_rank: payload}, {previous_rank: payload.clone()}).wait()
             synchronize(device)
             times.append(time.perf_counter() - start)
         time_by_rank = torch.full((group.size, 1), min(times), device=device)
         group.all_gather(time_by_rank.unbind()).wait()
         return time_by_rank.max().item()
 
-    bytes_before = group.usage.bytes_to.copy()
+    bytes_before = group.stats.bytes_to.copy()
     small_s = time_transfer(_SMALL_BYTES)
     large = grow_transfer(
         time_transfer, 4 * _SMALL_BYTES, _MAX_BYTES, small_s + _LONG_ENOUGH_S, double_above_s=math.inf
     )
-    group.usage.bytes_to = bytes_before  # The test does not count as the run's traffic.
+    group.stats.bytes_to = bytes_before  # The test does not count as the run's traffic.
     return TransferCost.through((_SMALL_BYTES, small_s), large)

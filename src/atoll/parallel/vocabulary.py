@@ -6,10 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.head import Head, chunk_tokens, local_token_ids
 from atoll.models.staged import StagedModel
 from atoll.models.token_loss import TokenLoss, even_chunks
-from atoll.models.token_rows import token_rows_of
 from atoll.models.transforms import ends_of
 from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor_cut import TensorCut, spans
@@ -45,7 +45,7 @@ class ParallelVocabulary:
         self._largest_slice = -(-size // group.size)
         start, stop = cuts[head.weight].ranges[0]
         trained = token_rows_of(staged.model)
-        self.head = Head(staged.model, staged.kernels)
+        self.head = Head(staged.model, staged.backend)
         self.head.first_token = start
         self.head.rows = trained.of_head(start, stop, gradient_scale=tp) if trained else None
 
@@ -76,7 +76,7 @@ class ParallelVocabulary:
         head = self.head
         hidden = hidden[chunk]
         targets = targets[chunk]
-        weight = head.weight.to(head.kernels.dtype)
+        weight = head.weight.to(head.backend.dtype)
         temperature = token_loss.objective.temperature
         softmax, target_logits = head.partial_softmax(hidden, targets, temperature, weight)
         by_rank = target_logits.new_empty(self.group.size, 2, len(hidden), 1)

@@ -15,16 +15,16 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import AtollError, UserError
 from atoll.core.output import best_effort_stderr
 from atoll.core.text import printable
-from atoll.training.executors.sharded.rank_info import launched, with_launched_layout
+from atoll.training.executors.sharded.rank_info import rank_from_environment, with_launched_layout
 
 E = TypeVar("E", bound=EngineConfig)
 _BUILTIN_SEQ_LEN = 256
 
 
-def settle_training(config: TrainConfig) -> TrainConfig:
+def resolve_training_layout(config: TrainConfig) -> TrainConfig:
     if not _wants_plan(config):
         return with_launched_layout(config)
-    rank_info = launched()
+    rank_info = rank_from_environment()
     if rank_info and rank_info.rank:
         # The first rank plans, and tells the others their parts.
         return replace(config, layout=f"dp={rank_info.size}", hardware=None)
@@ -40,7 +40,7 @@ def settle_training(config: TrainConfig) -> TrainConfig:
     return make(TrainConfig, asdict(config) | {"layout": None, "hardware": None} | answer["options"])
 
 
-def settle_serving(config: E) -> E:
+def resolve_serving_layout(config: E) -> E:
     if not _wants_plan(config):
         return config
 

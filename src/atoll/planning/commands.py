@@ -10,13 +10,13 @@ from typing import Any
 from atoll.config.options import flag
 from atoll.config.plan import PlanConfig
 from atoll.config.train import TrainConfig
-from atoll.models.preset_shapes import PRESETS
+from atoll.models.loading.preset_shapes import PRESETS
 from atoll.planning.cost.setup import StepWorkload
 from atoll.planning.fleet import PlannedFleet, PlannedIsland
 from atoll.planning.hardware.machines import MachineGroup
 from atoll.planning.search import CHUNKED_SCHEDULES, LayoutSearch
 from atoll.training.executors.sharded.flags import LAYOUT_OPTIONS
-from atoll.training.micro_batches import wanted_batches
+from atoll.training.micro_batches import wanted_micro_batches
 
 TOKEN_LINE = "export ATOLL_TOKEN=...  # the same on every machine"
 _PORT = 7700
@@ -36,7 +36,9 @@ def pinned_options(config: PlanConfig, work: StepWorkload, member: PlannedIsland
         options["recompute"] = "all" if setup.recompute else "none"
     if (setup.num_micro_batches, setup.sequence_parts) != (default.num_micro_batches, default.sequence_parts):
         options["micro_tokens"] = math.ceil(setup.max_tokens(work, island))
-    if setup.num_micro_batches < min(wanted_batches(degrees, config.micro_batches), setup.samples_per_rank(island)):
+    if setup.num_micro_batches < min(
+        wanted_micro_batches(degrees, config.micro_batches), setup.samples_per_rank(island)
+    ):
         options["micro_batches"] = setup.num_micro_batches
     if setup.shards != default.shards:
         zero_stages = {(1, 1): 1, (1, degrees.sharers): 2, (degrees.sharers, degrees.sharers): 3}

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from atoll.config.layout import Degrees
 from atoll.config.plan import PlanConfig
+from atoll.config.sweep import checked_variants
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.memory_model import FP32_BYTES
@@ -13,7 +14,6 @@ from atoll.planning.cost.step import StepCost
 from atoll.planning.hardware.machines import GBIT, Cluster, MachineGroup, NetworkLink
 from atoll.planning.search import LayoutSearch
 from atoll.training.executors.sharded import flags
-from atoll.training.sweep_runs import checked_variants
 
 if TYPE_CHECKING:  # Whatever concerns synchronization imports torch, which a plan for one island does without.
     from atoll.planning.simulate.sync import SimulatedExchange

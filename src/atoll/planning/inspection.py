@@ -11,10 +11,11 @@ from torch import nn
 
 from atoll.core.errors import UserError
 from atoll.kernels.select import select_backend
-from atoll.models import experts, source
-from atoll.models.context import context_length
-from atoll.models.fused import Fuse, has_pairs
+from atoll.models import experts
+from atoll.models.fused import Fuse, has_fused_sublayers
 from atoll.models.linear_attention import linear_layers
+from atoll.models.loading import source
+from atoll.models.loading.context_length import context_length
 from atoll.models.routing import balancing_factor
 from atoll.models.transforms import blocks
 from atoll.parallel.tensor.plan import TensorPlan, find_plan
@@ -34,7 +35,7 @@ def inspect_model(name: str, trusted: bool) -> ModelShape:
         raise UserError(f"{name} cannot be planned: it is not a list of blocks under one linear head.")
     plan = find_plan(model)
     moe_layers = experts.find_experts(model)
-    can_divide_experts = not experts.refusal(model, 2)
+    can_divide_experts = not experts.expert_parallel_refusal(model, 2)
     hidden_size = getattr(text, "hidden_size", None) or head.weight.shape[1]
     num_heads = getattr(text, "num_attention_heads", 0)
     experts_per_token = getattr(text, "num_experts_per_tok", None) or 1
@@ -60,13 +61,13 @@ def inspect_model(name: str, trusted: bool) -> ModelShape:
         num_kv_heads=getattr(text, "num_key_value_heads", None) or num_heads,
         head_dim=getattr(text, "head_dim", None) or hidden_size // max(num_heads, 1),
         windows=tuple((windows[kind], count / len(kinds)) for kind, count in Counter(kinds).items() if kind in windows),
-        max_tp=plan.most,
+        max_tp=plan.max_degree,
         num_experts=min(map(experts.num_experts, moe_layers.values())) if can_divide_experts else 0,
         experts_per_token=experts_per_token if moe_layers else 0,
         has_balance_loss=bool(balancing_factor(model)),
         has_dropout=any(map(_has_dropout, model.modules())),
         can_pack=bool(model._supports_attention_backend and has_known_layers and num_heads),
-        is_fused=has_pairs(Fuse(select_backend(torch.device("meta"), torch.float32), packed=False)(model)),
+        is_fused=has_fused_sublayers(Fuse(select_backend(torch.device("meta"), torch.float32), packed=False)(model)),
     )
 
 
@@ -92,7 +93,7 @@ def _matrices(
     parts_by_name = {
         sublayer.path(split.name): min(part.count for part in split.parts)
         for sublayer in plan.sublayers
-        for split in sublayer.pieces
+        for split in sublayer.layer_splits
     }
     names = {parameter: name for name, parameter in model.named_parameters()}
     counts = Counter[tuple[int, int, int, int]]()

@@ -32,9 +32,9 @@ def planned_model(config: PlanConfig) -> tuple[PlanConfig, ModelShape]:
         return config, read_shape(model, config.trust_remote_code)
 
     # Importing transformers takes longer than all of a plan.
-    from atoll.models import source
-    from atoll.models.adapter_folder import find_adapter, refuse_base_without_adapter, resolve_base
-    from atoll.models.peft_settings import rank_of
+    from atoll.models.adapters.folder import find_adapter, refuse_base_without_adapter, resolve_base
+    from atoll.models.adapters.peft_settings import rank_of
+    from atoll.models.loading import source
 
     source.quiet_libraries()
     adapter = find_adapter(model, config.trust_remote_code)

@@ -23,7 +23,7 @@ from atoll.planning.cost.setup import IslandHardware, Setup, StepWorkload
 from atoll.planning.cost.step import StepCost, step_cost
 from atoll.planning.simulate.pipeline import with_simulated_pipeline
 from atoll.training.executors.sharded import flags
-from atoll.training.micro_batches import pass_tokens, wanted_batches
+from atoll.training.micro_batches import micro_batch_tokens, wanted_micro_batches
 
 CHUNKED_SCHEDULES = ("interleaved", "breadth-first")
 """Those that take `--pipeline-chunks`."""
@@ -116,7 +116,7 @@ class LayoutSearch:
         machine = self.island.first_machine
         saved_bytes = machine.itemsize * shape.num_blocks * sum(m.uses * (m.outer + m.inner) for m in shape.matrices)
         per_token = memory_model.activation_bytes_per_token(saved_bytes, shape.num_blocks, shape.hidden_size, False)
-        tokens = config.micro_tokens or pass_tokens(machine.is_cpu, degrees.size > degrees.dp, per_token)
+        tokens = config.micro_tokens or micro_batch_tokens(machine.is_cpu, degrees.size > degrees.dp, per_token)
         return self._with_micro_batches(setup, tokens, config.micro_batches)
 
     def refusal(self, degrees: Degrees) -> str | None:
@@ -278,7 +278,7 @@ class LayoutSearch:
         per_micro_batch = 1
         if self.work.can_pack:
             per_micro_batch = max(int(tokens * setup.sequence_parts / self.work.mean_length), 1)
-        fewest = min(wanted_batches(setup.degrees, min_micro_batches), num_samples)
+        fewest = min(wanted_micro_batches(setup.degrees, min_micro_batches), num_samples)
         count = max(-(-num_samples // per_micro_batch), fewest)
         overlap = self._overlap(setup, has_two_samples=num_samples >= 2 * count)
         sequence_parallel = setup.sequence_parallel and overlap != "ladder"
@@ -330,7 +330,7 @@ class LayoutSearch:
             block_s = sum(block_cost(work, self.island, setup, group.machine, tokens).passes)
             model_s = work.shape.num_blocks * block_s + sum(head_times(work, group.machine, tokens, degrees.tp))
             micro_batches_per_s += group.devices * degrees.pp / self.island.size / model_s
-        length = formulas.length(setup.pipeline, degrees.pp, setup.num_micro_batches, setup.chunks)
+        length = formulas.step_time(setup.pipeline, degrees.pp, setup.num_micro_batches, setup.chunks)
         return length / (3 * setup.stages_per_rank) / micro_batches_per_s
 
     def _family_bound_s(self, degrees: Degrees) -> float:
@@ -339,7 +339,7 @@ class LayoutSearch:
         num_samples = setup.samples_per_rank(self.island)
         busy_s = self._bound_s(replace(setup, num_micro_batches=1, pipeline="1f1b", chunks=1)) / degrees.pp
         return busy_s * min(
-            formulas.length(schedule, degrees.pp, num_samples, chunks) / (3 * chunks * num_samples)
+            formulas.step_time(schedule, degrees.pp, num_samples, chunks) / (3 * chunks * num_samples)
             for schedule, chunks in _SCHEDULES
             if chunks <= self.work.shape.num_blocks // degrees.pp
         )

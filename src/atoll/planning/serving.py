@@ -20,7 +20,7 @@ from atoll.planning.shape import ModelShape
 from atoll.planning.simulate.requests import ServingOutcome, simulate_replica
 from atoll.planning.simulate.timeline import Track
 from atoll.planning.traces import TracedRequest, read_requests
-from atoll.serving.kv_cache.block_pool import pages_for
+from atoll.serving.kv_cache.block_pool import blocks_for
 from atoll.serving.scheduler.base import SchedulerLimits
 
 _API_KEY_LINE = "export ATOLL_API_KEY=...  # on the first: the clients' key, a different secret"
@@ -167,9 +167,9 @@ def best_layout(shape: ModelShape, machine: Machine, devices: int, config: Engin
 
     def merit(replica: ReplicaCost) -> tuple[bool, bool, float]:
         """Whether it fits, whether it meets --tpot, and the tokens per second."""
-        if replica.max_kv_blocks < pages_for(context):
+        if replica.max_kv_blocks < blocks_for(context):
             return False, False, -replica.weight_bytes
-        batch_size = max(min(config.max_running, replica.max_kv_blocks // pages_for(length)) // replica.pp, 1)
+        batch_size = max(min(config.max_running, replica.max_kv_blocks // blocks_for(length)) // replica.pp, 1)
         keys = batch_size * shape.keys_at(length)
         batch_s = replica.stage_s(batch_size, keys, keys) + replica.head_s(batch_size) + replica.hop_s(batch_size)
         return True, replica.pp * batch_s <= (config.tpot or math.inf), devices // replica.size * batch_size / batch_s
@@ -224,7 +224,7 @@ def _truncate(request: TracedRequest, max_positions: int) -> TracedRequest:
 
 
 def _kv_blocks_per_request(requests: list[TracedRequest]) -> int:
-    return pages_for(max(request.total_tokens for request in requests)) + 1
+    return blocks_for(max(request.total_tokens for request in requests)) + 1
 
 
 def _given_replicas(config: PlanConfig, replica: ReplicaCost) -> int:

@@ -41,7 +41,7 @@ def explain_ranking(plans: list[Plan]) -> str:
     return " ".join([f"A step of {_name(best)} is {spent}.", *list(by_cause.values())[:2]])
 
 
-def in_words(result: dict[str, Any]) -> str:
+def format_plan(result: dict[str, Any]) -> str:
     plans = result["plans"]
     if "requests" in result:
         workload = f"{count(result['requests'], 'request')} in {duration(result['trace_seconds'])}"

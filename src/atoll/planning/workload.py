@@ -5,11 +5,11 @@ from dataclasses import dataclass
 
 from atoll.config.options import make
 from atoll.config.plan import PlanConfig
+from atoll.config.sweep import variants
 from atoll.config.train import TrainConfig
 from atoll.planning.cost.setup import DEFAULT_OPTIMIZER_STATES, StepWorkload
 from atoll.planning.hardware.machines import Cluster
 from atoll.planning.shape import ModelShape
-from atoll.training.sweep_runs import variants
 
 _DEFAULT_SEQ_LEN = 2048
 _MIN_DEFAULT_BATCH = 8

@@ -5,9 +5,9 @@ import time
 from pathlib import Path
 
 from atoll.core.errors import AtollError
-from atoll.core.oom import require_memory_for
 from atoll.probe.allocation import DeviceAllocation
 from atoll.probe.session import ProbeSession
+from atoll.runtime.oom import require_memory_for
 from atoll.runtime.parent_pipe import ParentPipe
 from atoll.runtime.supervisor import ChildExit, Supervisor
 

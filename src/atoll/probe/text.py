@@ -21,7 +21,7 @@ _ISLAND_COLUMNS = [
 _LINK_COLUMNS = ["from", "to", "bandwidth", "round trip", "port"]
 
 
-def in_words(result: ProbeResult) -> str:
+def format_result(result: ProbeResult) -> str:
     parts = [_table(_ISLAND_COLUMNS, [_island_row(island) for island in result.islands])]
     if result.links:
         parts.append(_table(_LINK_COLUMNS, [_link_row(link) for link in result.links]))

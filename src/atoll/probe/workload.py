@@ -10,7 +10,7 @@ from atoll.config.train import TrainConfig
 from atoll.core.flat_index import FlatIndex
 from atoll.core.units import bit_rate, duration, scaled
 from atoll.diagnose.probe_results import MAX_SECONDS, Hardware, MemoryNeed, ModelFit, ProbeResult, Recommendation
-from atoll.models import source
+from atoll.models.loading import source
 from atoll.net.collectives.link import SoloLink
 from atoll.sync.auto import AutoSync, LinkSpeed
 from atoll.sync.base import Replica
@@ -83,8 +83,8 @@ class ProbeWorkload:
             torch.device("cpu" if hardware.compute.device == "cpu" else "meta"),
             torch.bfloat16 if in_bfloat16 else torch.float32,
             free_bytes=hardware.free_memory_bytes,
-            longest_row=self._max_length,
-            moments=len(make_optimizer(config).state_names),
+            longest_sample=self._max_length,
+            num_state_tensors=len(make_optimizer(config).state_names),
             copies=1 if len(result.usable) > 1 else 0,
             micro_tokens=config.micro_tokens,
             recompute=config.recompute,

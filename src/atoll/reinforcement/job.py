@@ -10,14 +10,14 @@ import torch
 
 from atoll.config.layout import Degrees
 from atoll.config.options import check_utf8
-from atoll.config.rl import SHARED, RlConfig
+from atoll.config.rl import TRAINER_OPTIONS, RlConfig
 from atoll.config.serve import EngineConfig
 from atoll.config.train import TrainConfig
 from atoll.core.device import num_accelerators, pick_dtype
 from atoll.core.errors import UserError
-from atoll.models import source
-from atoll.models.adapter_limits import obstacle_to_merging_each_step
-from atoll.models.weights import skeleton
+from atoll.models.adapters.limits import obstacle_to_merging_each_step
+from atoll.models.loading import source
+from atoll.models.loading.weights import make_meta_model
 from atoll.reinforcement.prompts import PromptSet, PromptSettings, RlPrompt, RowCheck
 from atoll.reinforcement.prompts_v1 import prompts_fingerprint_v1
 from atoll.serving.model_info import ModelInfo
@@ -73,7 +73,7 @@ class RlJob(Job):
 
     @property
     def options(self) -> RlConfig:
-        resolved = {name: getattr(self.config, name) for name in SHARED - {"threads"}}
+        resolved = {name: getattr(self.config, name) for name in TRAINER_OPTIONS - {"threads"}}
         return replace(self.rl, **resolved, reward=_absolute(self.rl.reward), tools=_absolute(self.rl.tools))
 
     @property
@@ -145,7 +145,9 @@ def _check_adapter(job: Job) -> None:
     lora = adapters(job.config, job.inputs.folder)
     if not (lora and lora.continued):
         return
-    obstacle = obstacle_to_merging_each_step(lora(skeleton(job.inputs.model_config, job.config.trust_remote_code)))
+    obstacle = obstacle_to_merging_each_step(
+        lora(make_meta_model(job.inputs.model_config, job.config.trust_remote_code))
+    )
     if obstacle:
         raise UserError(
             f"rl cannot continue {job.config.model}: {obstacle}. Merge it with `atoll export ADAPTER --out DIR`, and "

@@ -80,7 +80,7 @@ class PromptSet(Corpus):
         num_cut = sum(prompt.max_tokens < settings.max_tokens for prompt in self.prompts)
         notes.count("Rows whose completions --seq-len keeps shorter than --max-tokens", num_cut)
         self.fingerprint = digest.hexdigest()
-        self.scored_counts = np.ones(len(self.prompts), np.int32)
+        self.loss_token_counts = np.ones(len(self.prompts), np.int32)
         self.lengths = np.array([len(prompt.ids) + prompt.max_tokens for prompt in self.prompts])
         self.stats = CorpusStats(
             format="messages" if any(prompt.is_chat for prompt in self.prompts) else "text",

@@ -13,7 +13,7 @@ from atoll.core.records import ReadNotes
 from atoll.core.values import is_blank, plain_name
 from atoll.data.extra_columns import LEAVE_OUT
 from atoll.data.rules_v1 import values_v1
-from atoll.models.source import has_only_processor_template
+from atoll.models.loading.source import has_only_processor_template
 from atoll.reinforcement.prompts import PromptSettings
 from atoll.serving.model_info import PromptTooLong
 from atoll.serving.prompts import read_records

@@ -39,7 +39,7 @@ def run_island(options: dict[str, Any], launcher: Launcher) -> dict[str, Any] | 
     """The `IslandProgram` of `--trainers`."""
     config = make(RlConfig, options)
     if launcher.index:
-        training.run_beside(_trainer_config(config), launcher, RlTask(config))
+        training.run_secondary(_trainer_config(config), launcher, RlTask(config))
         return None
     return _summarize(training.run(_trainer_config(config), launcher, RlTask(config)))
 

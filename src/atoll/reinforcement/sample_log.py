@@ -11,7 +11,7 @@ from typing import Any, Self
 import msgspec
 
 from atoll.reinforcement.rollouts import Rollout, RolloutGroup
-from atoll.training.telemetry.logger import as_line, read_lines, whole_lines
+from atoll.training.telemetry.logger import encode_line, parse_lines, read_lines
 
 _PROMPT_CHARS = 1000
 
@@ -37,7 +37,7 @@ class GroupRecord(msgspec.Struct):
         rollouts = group.rollouts
         return cls(
             row=group.row,
-            line=as_line(_line(step, group)),
+            line=encode_line(_line(step, group)),
             rewards=group.rewards,
             failure=group.failure.encode(errors="backslashreplace").decode(),  # MessagePack takes no lone surrogates.
             loss_token_counts=[len(rollout.sampled_logprobs) for rollout in rollouts],
@@ -108,7 +108,7 @@ class SampleLog:
         with self._path.open("ab+") as file:
             file.seek(0)
             for text in file:
-                line_step = next((line["step"] for line in whole_lines([text], self._path)), last_step)
+                line_step = next((line["step"] for line in parse_lines([text], self._path)), last_step)
                 if line_step > step or not text.endswith(b"\n"):
                     break
                 size += len(text)
@@ -121,7 +121,7 @@ def _lines_by_step(path: Path, steps: range) -> defaultdict[int, list[str]]:
     found = defaultdict(list)
     for line in read_lines(path):
         if line["step"] in steps:
-            found[line["step"]].append(as_line(line))
+            found[line["step"]].append(encode_line(line))
     return found
 
 

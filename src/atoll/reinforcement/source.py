@@ -12,8 +12,8 @@ import torch
 
 from atoll.core.errors import UserError
 from atoll.data.corpus import Corpus
-from atoll.data.order import share
-from atoll.models.packing import Row
+from atoll.data.order import split_by_cost
+from atoll.models.packing import MaskedSample
 from atoll.net.collectives.link import Link
 from atoll.net.collectives.objects import all_gather_objects
 from atoll.reinforcement.controller import RolloutController
@@ -34,7 +34,7 @@ _TIED_STEPS = 5
 
 def rollout_batch(groups: Sequence[RolloutGroup], keeps_zero_advantage: bool) -> Batch:
     """A rollout that is as good as its group's mean has no policy gradient, so it can be left out."""
-    samples: list[Row] = []
+    samples: list[MaskedSample] = []
     members: list[list[int]] = []
     sampled_logprobs = []
     advantages = []
@@ -145,7 +145,7 @@ class RolloutSource(BatchSource):
 
     def step_metrics(self, step: int, stats: PassStats) -> dict[str, Any]:
         waits = self._controller.waits
-        self._step_timer.amend(stats.num_tokens, waits.waited_s, waits.generating_s)
+        self._step_timer.set_rollout_times(stats.num_tokens, waits.waited_s, waits.generating_s)
         waits.report_stalls(step)
         records = self._records
         metrics = reward_metrics(records)
@@ -185,7 +185,7 @@ class RolloutSource(BatchSource):
     def _expected_share(self, step: int) -> list[int]:
         """What `--share equal` will give this trainer of a later step, unless a trainer joins or is lost before it."""
         items = self.items(step, self._link.size)
-        return share(items, self.costs(step, items), self._link.size)[self._link.rank]
+        return split_by_cost(items, self.costs(step, items), self._link.size)[self._link.rank]
 
     def _stop_if_nothing_is_scored(self, records: Sequence[GroupRecord]) -> None:
         is_scored = any(record.rewards for record in records)

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 from statistics import median
 from typing import NamedTuple
 
-from atoll.diagnose.entries import Kind, RolloutStall
+from atoll.diagnose.entries import FindingKind, RolloutStall
 from atoll.reinforcement.worker_pool import WorkerPool
 from atoll.reinforcement.workers import RemoteWorker, RolloutWorker
 from atoll.training.telemetry.recorder import TimingRecorder
@@ -18,7 +18,7 @@ _MIN_STALL_S = 0.25
 _MIN_SLOWDOWN = 2.5
 _REMEMBERED_STEPS = 32
 
-_Cause = tuple[Kind, RolloutWorker | None]
+_Cause = tuple[FindingKind, RolloutWorker | None]
 
 
 class _Latency(NamedTuple):
@@ -118,7 +118,7 @@ class WaitTracker:
         return slowdowns
 
 
-def _evidence(kind: Kind, worker: RolloutWorker | None, slowdowns: dict[str, float]) -> str | None:
+def _evidence(kind: FindingKind, worker: RolloutWorker | None, slowdowns: dict[str, float]) -> str | None:
     if not worker:
         return "The reward or the tools were still running."
     if kind == "slow_link" and isinstance(worker, RemoteWorker):

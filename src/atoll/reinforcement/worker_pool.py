@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from atoll.config.rl import RlConfig
-from atoll.config.serve import FollowerConfig
+from atoll.config.serve import RolloutEngineConfig
 from atoll.core.errors import PeerLost
 from atoll.core.progress import ProgressDisplay
 from atoll.core.text import printable
@@ -22,7 +22,7 @@ from atoll.reinforcement.job import RlJob
 from atoll.reinforcement.workers import InProcessWorker, RemoteWorker, RolloutWorker, WeightUpdate
 from atoll.serving.messages import FollowTrainer
 from atoll.serving.model_info import ModelInfo
-from atoll.serving.replica import ReplicaPosition, ServingReplica, pages_that_fit
+from atoll.serving.replica import ReplicaPosition, ServingReplica, blocks_that_fit
 from atoll.serving.workers.channel import Ready, WorkerChannel
 from atoll.serving.workers.join_config import ROLLOUTS
 from atoll.serving.workers.leader import ReplicaLeader
@@ -39,9 +39,9 @@ _BLOCKING_TRANSFER_SHARE = 0.1
 _OVERLAPPED_TRANSFER_SHARE = 0.5
 
 
-def engine_config(rl: RlConfig, device: torch.device) -> FollowerConfig:
+def engine_config(rl: RlConfig, device: torch.device) -> RolloutEngineConfig:
     """The engine's options that each machine chooses for itself."""
-    return FollowerConfig(
+    return RolloutEngineConfig(
         dtype=rl.dtype,
         kernels=rl.kernels,
         threads=rl.threads,
@@ -62,7 +62,7 @@ class WorkerPool:
         rl = job.rl
         self._rl = rl
         self._loop = loop
-        self._vocab_size = job.model_info.vocabulary
+        self._vocab_size = job.model_info.vocab_size
         self._lora = adapters(job.config, job.inputs.folder)
         self._local_numbers = rl.workers_of(job.index)
         self._config = replace(
@@ -77,7 +77,7 @@ class WorkerPool:
         leader_position = ReplicaPosition(rl.num_trainer_processes + self._local_numbers.start - 1, rl.num_processes)
         own_position = ReplicaPosition(device.index or 0, rl.num_processes)
         self._leader = ReplicaLeader(
-            self._config, model_info, leader_position, ProgressDisplay().say, attend=self._attend
+            self._config, model_info, leader_position, ProgressDisplay().say, on_replica=self._attend
         )
         self._replica = self._leader.replica
         if own_position != leader_position:
@@ -95,7 +95,7 @@ class WorkerPool:
         self._version = -1
         self._version_since = time.monotonic()
         self._step_s = 0.0
-        self._leader.start_children()
+        self._leader.start_local_workers()
 
     @property
     def remote_workers(self) -> list[RemoteWorker]:
@@ -188,8 +188,8 @@ class WorkerPool:
         self._pulse(True)
         replica.load()
         # The KV cache takes at most half of the free memory. The rest is for the trainer's activations.
-        max_pages = [pages_that_fit(replica.stage) // 2] if replica.stage else []
-        engine = replica.engine(replica.count_pages(max_pages))
+        max_pages = [blocks_that_fit(replica.stage) // 2] if replica.stage else []
+        engine = replica.engine(replica.num_kv_blocks(max_pages))
         return InProcessWorker(self._recorder.name, self._config.max_running, self._vocab_size, engine, self._wake)
 
     def _wake(self) -> None:

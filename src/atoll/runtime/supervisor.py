@@ -21,7 +21,7 @@ from weakref import WeakSet
 import psutil
 
 from atoll.core.errors import AtollError
-from atoll.core.oom import FOR_MEMORY, OomKills
+from atoll.runtime.oom import FOR_MEMORY, OomKills
 from atoll.runtime.parent_pipe import Message, decode_error, read_messages, watch_parent, write_message
 
 Key = TypeVar("Key")

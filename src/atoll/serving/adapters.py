@@ -12,12 +12,13 @@ from torch import Tensor
 
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
-from atoll.models import adapter_loading, hub, source
-from atoll.models.adapter_folder import CONFIG, AdapterFolder
-from atoll.models.peft_settings import init_changes_base, is_plain_lora
-from atoll.models.token_rows import end_paths, trainable_token_ids
+from atoll.models.adapters import peft_model
+from atoll.models.adapters.folder import CONFIG, AdapterFolder
+from atoll.models.adapters.peft_settings import init_changes_base, is_plain_lora
+from atoll.models.adapters.token_rows import end_paths, trainable_token_ids
+from atoll.models.loading import hub, source
+from atoll.models.loading.weights import stored_tensors
 from atoll.models.transforms import blocks
-from atoll.models.weights import _stored
 from atoll.parallel.tensor.rules import is_transposed
 from atoll.serving.messages import Lora
 from atoll.serving.model_info import ModelInfo
@@ -34,7 +35,7 @@ def resolve(config: EngineConfig) -> Path:
     """The folder of `--model`. An adapter is merged into its base model."""
     if not config.model:
         raise UserError("Give --model: a hub name, a folder, a run or an adapter.")
-    return adapter_loading.merged_folder(config.model, config.base, config.trust_remote_code)
+    return peft_model.merged_folder(config.model, config.base, config.trust_remote_code)
 
 
 def open_adapter(name: str) -> AdapterFolder:
@@ -119,15 +120,15 @@ def model_info_of(adapter: AdapterFolder, base: ModelInfo, config: EngineConfig,
     def write(out: Path) -> None:
         for path in [base.folder / "config.json", *(base.folder.glob("*.py") if config.trust_remote_code else ())]:
             shutil.copyfile(path, out / path.name)
-        adapter_loading.save_small_files(tokenizer, [base.folder, adapter.tokenizer_folder], out)
+        peft_model.save_small_files(tokenizer, [base.folder, adapter.tokenizer_folder], out)
 
     own_files = [path for path in adapter.files if not path.name.startswith("adapter_")]
-    key = adapter_loading.hash_of([*adapter_loading.small_files(base.folder), *own_files])
-    return ModelInfo(config, adapter_loading.cached_folder("tokenizers", key, write))
+    key = peft_model.hash_of([*peft_model.small_files(base.folder), *own_files])
+    return ModelInfo(config, peft_model.cached_folder("tokenizers", key, write))
 
 
 def _by_model_names(adapter: AdapterFolder, meta_model: Any) -> dict[str, Tensor]:
-    mapping = adapter_loading.key_mapping(adapter, meta_model) or {}
+    mapping = peft_model.key_mapping(adapter, meta_model) or {}
 
     def renamed(key: str) -> str:
         key = key.removeprefix("base_model.model.")
@@ -163,9 +164,9 @@ def _have_same_weights(first: Path, second: Path) -> bool:
     """Compares the start of each tensor, and in bf16, since a copy may have been saved in another type."""
     if first.resolve() == second.resolve():
         return True
-    with source._reading("the weights of the adapter's base model"):
-        ours = _stored(first)
-        theirs = _stored(second)
+    with source.reading_files("the weights of the adapter's base model"):
+        ours = stored_tensors(first)
+        theirs = stored_tensors(second)
     shared = ours.keys() & theirs.keys()
     return bool(shared) and all(_start(ours[name]).equal(_start(theirs[name])) for name in shared)
 

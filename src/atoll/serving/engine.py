@@ -99,7 +99,7 @@ class Engine:
             self._admit_compiled()
             self._commit_pending()
 
-            while len(batches) < self._runner.depth and (chunks := self._scheduler.plan(time.monotonic())):
+            while len(batches) < self._runner.depth and (chunks := self._scheduler.schedule(time.monotonic())):
                 batches.append(self._launch(chunks))
             waits_for_grammars = not batches and bool(self._compiling or self._pending_commits)
 
@@ -206,7 +206,7 @@ class Engine:
             return self._describe_or_raise(error)
         now = self._end_phase("sample")
         batch_s = now - batch.start_time
-        self._scheduler.timed(batch.chunks, batch_s)
+        self._scheduler.record_batch_time(batch.chunks, batch_s)
         self._counts["passes"] += 1
 
         masks = []
@@ -225,19 +225,19 @@ class Engine:
         """`update` is None for a prefill chunk that is not its prompt's last."""
         sequence = chunk.sequence
         new_tokens = update.tokens if update else []
-        if update and sequence.first_token is None:
-            update.cached_tokens = sequence.cached
+        if update and sequence.first_token_time is None:
+            update.cached_tokens = sequence.num_cached_tokens
             update.prefill_s = now - (sequence.scheduled_time or now)
         self._scheduler.commit(chunk, new_tokens, now)
         self._counts["computed_tokens"] += len(chunk.tokens)
-        self._counts["guessed_tokens"] += len(chunk.guesses)
+        self._counts["guessed_tokens"] += len(chunk.draft_tokens)
         self._counts["kept_guesses"] += max(len(new_tokens) - 1, 0)
 
         if sequence.is_cancelled:
             self._remove(sequence)
         elif update:
             if sequence.request.prefill_only and not update.finish:
-                update.kv_cache = self._runner.cache_of(sequence)
+                update.kv_cache = self._runner.prompt_kv_cache(sequence)
             self._updates.append(update)
             if update.finish or sequence.request.prefill_only:
                 self._remove(sequence)
@@ -261,7 +261,7 @@ class Engine:
         for chunk in chunks:
             if chunk.sequence not in self._scheduler.running:
                 continue  # It shared blocks with one that failed, and is prefilled again.
-            chunk.guesses = []
+            chunk.draft_tokens = []
             failure = self._sample_and_commit(self._launch([chunk]))
             if failure is not None:
                 self._say(f"The model failed on a request of {chunk.stop:,} tokens: {failure}.")

@@ -11,12 +11,12 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from atoll.chat.messages import Chat
 from atoll.chat.replies.format import ReplyFormat
-from atoll.chat.template import Template, leading_ids
+from atoll.chat.template import ChatTemplate, leading_ids
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
-from atoll.models import source
-from atoll.models.chat_template import read_chat_template
-from atoll.models.context import context_length
+from atoll.models.loading import source
+from atoll.models.loading.chat_template import read_chat_template
+from atoll.models.loading.context_length import context_length
 from atoll.serving.generation_config import read_generation_config
 from atoll.serving.sampling.grammar import Grammars
 
@@ -44,7 +44,7 @@ class ModelInfo:
             self.tokenizer.chat_template = read_chat_template(config.chat_template, config.trust_remote_code)
         text_config = self.model_config.get_text_config()
         saved = read_generation_config(folder)
-        self.vocabulary: int = text_config.vocab_size
+        self.vocab_size: int = text_config.vocab_size
         self.context = _context_length(config, self.model_config)
         eos = saved.get("eos_token_id") or getattr(text_config, "eos_token_id", None)
         if eos is None:
@@ -63,8 +63,8 @@ class ModelInfo:
         vars(self).pop("template", None)
 
     @cached_property
-    def template(self) -> Template:
-        return Template(self.tokenizer, self.today)
+    def template(self) -> ChatTemplate:
+        return ChatTemplate(self.tokenizer, self.today)
 
     @cached_property
     def replies(self) -> ReplyFormat:
@@ -76,7 +76,7 @@ class ModelInfo:
 
     @cached_property
     def grammars(self) -> Grammars:
-        return Grammars(self.tokenizer, self.vocabulary, self.stop_ids or [self.vocabulary - 1])
+        return Grammars(self.tokenizer, self.vocab_size, self.stop_ids or [self.vocab_size - 1])
 
     def text_ids(self, text: str) -> list[int]:
         ids = self._encode(text)
@@ -93,8 +93,8 @@ class ModelInfo:
     def checked(self, ids: list[int]) -> list[int]:
         if not ids:
             raise UserError("The prompt is empty.")
-        if min(ids) < 0 or max(ids) >= self.vocabulary:
-            raise UserError(f"The prompt has a token outside the model's {self.vocabulary}.")
+        if min(ids) < 0 or max(ids) >= self.vocab_size:
+            raise UserError(f"The prompt has a token outside the model's {self.vocab_size}.")
         return ids
 
     def decode(self, ids: Sequence[int], keeps_special: bool = False) -> str:

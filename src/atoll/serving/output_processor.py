@@ -36,15 +36,15 @@ class OutputProcessor:
         start = 0
         for chunk in chunks:
             sequence = chunk.sequence
-            stop = start + chunk.num_logits + len(chunk.guesses)
+            stop = start + chunk.num_logits + len(chunk.draft_tokens)
             if sequence.request.sampling.logprobs is not None and stop > start:
                 logprobs[sequence] = self._record_prompt_logprobs(chunk, logits[start:stop].log_softmax(1))
             if _ends_sequence(chunk):
                 # One token is sampled after the sequence, and one after each of its draft tokens.
-                num_samples = len(chunk.guesses) + 1
+                num_samples = len(chunk.draft_tokens) + 1
                 mask = self._current_mask(sequence)
                 rows += range(stop - num_samples, stop)
-                requests += [SampleRequest(sequence, chunk.guesses[:count], mask) for count in range(num_samples)]
+                requests += [SampleRequest(sequence, chunk.draft_tokens[:count], mask) for count in range(num_samples)]
             start = stop
 
         tokens = []
@@ -55,7 +55,7 @@ class OutputProcessor:
         updates: list[RequestUpdate | None] = []
         for chunk in chunks:
             if _ends_sequence(chunk):
-                own_samples = [next(samples) for _ in range(len(chunk.guesses) + 1)]
+                own_samples = [next(samples) for _ in range(len(chunk.draft_tokens) + 1)]
                 updates.append(_accept(chunk, own_samples, logprobs.get(chunk.sequence)))
             else:
                 updates.append(None)
@@ -142,7 +142,7 @@ def _accept(
         if token in sampling.stop_ids:
             update.finish = "stop"
             break
-        if index == len(chunk.guesses) or token != chunk.guesses[index]:
+        if index == len(chunk.draft_tokens) or token != chunk.draft_tokens[index]:
             break
     if not update.finish and len(update.tokens) >= num_remaining:
         update.finish = "length"

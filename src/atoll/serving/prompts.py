@@ -12,14 +12,14 @@ from atoll.config.options import listed
 from atoll.core.errors import UserError
 from atoll.core.records import MAX_RECORD_CHARS, ReadNotes, Record, too_large
 from atoll.core.values import plain_name
-from atoll.data.schemas import Columns
+from atoll.data.schemas import ColumnMapping
 from atoll.data.sources import find_parts, select_rows
 from atoll.data.splits import Purpose
 from atoll.serving.model_info import ModelInfo
 
 _TURNS = ("messages", "conversations", "conversation")
 COLUMNS = (*_TURNS, "prompt", "question", "instruction", "text")
-_DEFAULT_COLUMNS = Columns({})
+_DEFAULT_COLUMNS = ColumnMapping({})
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,11 @@ class Prompt:
 
 
 def read_prompts(
-    source: str, model_info: ModelInfo, as_chat: bool | None, notes: ReadNotes, columns: Columns = _DEFAULT_COLUMNS
+    source: str,
+    model_info: ModelInfo,
+    as_chat: bool | None,
+    notes: ReadNotes,
+    columns: ColumnMapping = _DEFAULT_COLUMNS,
 ) -> list[Prompt]:
     """By default, a prompt beside its answer is put to the model as training puts it."""
     prompts = []
@@ -111,7 +115,7 @@ def _lines(source: str, blocks: Iterator[str]) -> Iterator[Record]:
 
 
 def content_of(
-    fields: dict[str, Any], as_chat: bool | None, columns: Columns = _DEFAULT_COLUMNS
+    fields: dict[str, Any], as_chat: bool | None, columns: ColumnMapping = _DEFAULT_COLUMNS
 ) -> tuple[str | Chat, str | None, set[str]]:
     """What the model is asked, the answer with which a conversation ended, and the columns that are no part of it."""
     content, unread = columns.read_prompt(fields, as_chat)

@@ -12,16 +12,16 @@ from atoll.config.options import flag
 from atoll.config.serve import EngineConfig
 from atoll.core.device import pick_device, pick_dtype, release_memory, reuse_buffers, use_threads
 from atoll.core.errors import UserError
-from atoll.core.memory_limit import keeping_under
+from atoll.core.memory_limit import enforce_memory_limit
 from atoll.core.records import ReadNotes
 from atoll.kernels.base import Backend
 from atoll.kernels.select import select_backend
-from atoll.models import source
-from atoll.models.adapter_loading import merged_folder
-from atoll.models.virtual_tokens import load_virtual_tokens
-from atoll.models.weights import skeleton
+from atoll.models.adapters.peft_model import merged_folder
+from atoll.models.adapters.virtual_tokens import load_virtual_tokens
+from atoll.models.loading import source
+from atoll.models.loading.weights import make_meta_model
 from atoll.serving.engine import Engine
-from atoll.serving.kv_cache.block_pool import PAGE, pages_for
+from atoll.serving.kv_cache.block_pool import BLOCK_SIZE, blocks_for
 from atoll.serving.messages import FollowTrainer
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.output_processor import OutputProcessor
@@ -29,8 +29,8 @@ from atoll.serving.prompts import read_prompts
 from atoll.serving.runner import placement
 from atoll.serving.runner.base import PagedRunner, Runner
 from atoll.serving.runner.experts import ExpertHost
-from atoll.serving.runner.loading import load_part, weights_of
-from atoll.serving.runner.parallel_plan import ServingPlan, degrees_of, divide
+from atoll.serving.runner.loading import load_shard, open_serving_weights
+from atoll.serving.runner.parallel_plan import ServingPlan, degrees_of, make_serving_plan
 from atoll.serving.runner.stage import Stage
 from atoll.serving.runner.stock import StockRunner
 from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
@@ -64,7 +64,7 @@ def set_up_backend(config: EngineConfig, position: ReplicaPosition, say: Say) ->
 def load_stage(
     config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, backend: Backend, position: ReplicaPosition
 ) -> Stage:
-    stage = Stage(config, load_part(config, folder, plan, rank, backend, position.count), plan, backend)
+    stage = Stage(config, load_shard(config, folder, plan, rank, backend, position.count), plan, backend)
     release_memory()
     return stage
 
@@ -76,19 +76,19 @@ def load_expert_host(
         layer: [expert for expert, owner in enumerate(owners) if owner == rank]
         for layer, owners in plan.placement.items()
     }
-    with weights_of(config, folder) as weights:
+    with open_serving_weights(config, folder) as weights:
         host = ExpertHost(config, folder, weights, own_experts, backend, position.count)
     release_memory()
     return host
 
 
 def under_memory_limit(config: EngineConfig, say: Say) -> AbstractContextManager[None]:
-    return keeping_under(
+    return enforce_memory_limit(
         config.memory_bytes, lambda taken: say(f"This process took {taken / 1e6:,.0f} MB, above --memory.")
     )
 
 
-def pages_that_fit(stage: Stage, *others: Stage) -> int:
+def blocks_that_fit(stage: Stage, *others: Stage) -> int:
     """How many blocks of KV cache fit in the memory that `stage` leaves, if the `others` each need as many."""
     return stage.loaded.cache_bytes // max(sum(each.cache.page_bytes for each in (stage, *others)), 1)
 
@@ -109,9 +109,9 @@ class ServingReplica:
         """None for a model that cannot use the paged KV cache, such as Mamba. It then has no `stage` either."""
         self.stage: Stage | None = None
         self._draft_stage: Stage | None = None
-        self._proposer: Proposer | None = PromptLookup() if config.num_guesses else None
+        self._proposer: Proposer | None = PromptLookup() if config.num_draft_tokens else None
         try:
-            self.plan = divide(config, model_info.model_config, has_remote_ranks)
+            self.plan = make_serving_plan(config, model_info.model_config, has_remote_ranks)
         except NotImplementedError as error:
             self._refuse_paged_options(str(error))
             say(f"This model runs one request at a time in each forward pass, with no prefix cache: {error}.")
@@ -135,25 +135,25 @@ class ServingReplica:
 
     def trained(self, follow: FollowTrainer) -> TrainedWeights:
         """The mapping from a trainer's parameters to this model's weights."""
-        meta_model = partial(skeleton, self._model_info.model_config, self._config.trust_remote_code)
-        with weights_of(self._config, self._model_info.folder) as files:
+        meta_model = partial(make_meta_model, self._model_info.model_config, self._config.trust_remote_code)
+        with open_serving_weights(self._config, self._model_info.folder) as files:
             return TrainedWeights(follow, dict(files), meta_model, on_disk=bool(self._config.memory))
 
-    def count_pages(self, other_limits: list[int]) -> int:
+    def num_kv_blocks(self, other_limits: list[int]) -> int:
         """The size of the KV cache in blocks, given how many the other ranks have room for."""
         config = self._config
         context = self._model_info.context
-        wanted = pages_for(config.cache_tokens or max(_DEFAULT_CACHE_TOKENS, 4 * context))
+        wanted = blocks_for(config.cache_tokens or max(_DEFAULT_CACHE_TOKENS, 4 * context))
         if not self.stage:
             return wanted
         if not config.cache_tokens and not self._backend.uses_host_memory:
-            wanted = pages_for(config.max_running * context)
-        max_blocks = min([pages_that_fit(*self._stages), *other_limits])
-        required = {"--cache-tokens": config.cache_tokens, "--context": config.context, "A KV cache of": PAGE}
+            wanted = blocks_for(config.max_running * context)
+        max_blocks = min([blocks_that_fit(*self._stages), *other_limits])
+        required = {"--cache-tokens": config.cache_tokens, "--context": config.context, "A KV cache of": BLOCK_SIZE}
         for what, num_tokens in required.items():
-            if num_tokens and pages_for(num_tokens) > max_blocks:
+            if num_tokens and blocks_for(num_tokens) > max_blocks:
                 raise UserError(
-                    f"{what} {num_tokens} does not fit: the memory that is left holds {max_blocks * PAGE} tokens."
+                    f"{what} {num_tokens} does not fit: the memory that is left holds {max_blocks * BLOCK_SIZE} tokens."
                 )
         return min(wanted, max_blocks)
 
@@ -167,7 +167,7 @@ class ServingReplica:
             self._scheduler(num_blocks, runner.depth),
             OutputProcessor(self._model_info.grammars),
             self._proposer,
-            context=min(self._model_info.context, num_blocks * PAGE),
+            context=min(self._model_info.context, num_blocks * BLOCK_SIZE),
             is_multi_rank=multi_rank_runner is not None,
             say=self._say,
         )
@@ -182,7 +182,7 @@ class ServingReplica:
             num_blocks=num_blocks,
             batch_tokens=config.batch_tokens,
             max_running=config.max_running,
-            num_draft_tokens=config.num_guesses,
+            num_draft_tokens=config.num_draft_tokens,
             depth=depth,
             prefix_cache=config.prefix_cache and bool(self.stage),
             caches_completions=not config.top_pages,
@@ -195,14 +195,16 @@ class ServingReplica:
         """Gives the same rank to experts that the file's tokens often choose together."""
         config = self._config
         prompts = read_prompts(prompts_file, self._model_info, False, ReadNotes())
-        chosen = placement.trace(
+        chosen = placement.trace_expert_choices(
             self._model_info.folder, (prompt.ids for prompt in prompts), config.seed, config.trust_remote_code
         )
 
         def mean_hops(owners: dict[int, list[int]]) -> float:
-            return fmean(placement.trips(chosen[layer], owners[layer]) for layer in owners)
+            return fmean(placement.mean_remote_ranks(chosen[layer], owners[layer]) for layer in owners)
 
-        placed = {layer: placement.by_affinity(chosen[layer], owners) for layer, owners in plan.placement.items()}
+        placed = {
+            layer: placement.affinity_placement(chosen[layer], owners) for layer, owners in plan.placement.items()
+        }
         before = mean_hops(plan.placement)
         after = mean_hops(placed)
         self._say(f"By --affinity, a token makes {after:.2f} trips to other ranks in a layer, and not {before:.2f}.")
@@ -231,8 +233,8 @@ class ServingReplica:
         if model_info.context < self._model_info.context:
             raise UserError(f"--draft-model {name} has a shorter context. Add --context {model_info.context}.")
         try:
-            plan = divide(config, model_info.model_config)
+            plan = make_serving_plan(config, model_info.model_config)
         except NotImplementedError as error:
             raise UserError(f"--draft-model {name} cannot propose draft tokens: {error}.") from None
         stage = load_stage(config, model_info.folder, plan, 0, self._backend, self._position)
-        return stage, DraftModel(PagedRunner(stage), min(model_info.vocabulary, self._model_info.vocabulary))
+        return stage, DraftModel(PagedRunner(stage), min(model_info.vocab_size, self._model_info.vocab_size))

@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import PeerLost, UserError
-from atoll.models.source import require_weights
+from atoll.models.loading.source import require_weights
 from atoll.net.waiting import start
 from atoll.serving.adapters import resolve
 from atoll.serving.messages import EngineReport

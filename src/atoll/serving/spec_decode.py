@@ -22,7 +22,7 @@ class PromptLookup:
     def propose(self, chunks: list[ScheduledChunk]) -> None:
         for chunk in chunks:
             if chunk.num_draft_slots:
-                chunk.guesses = ngram_continuation(chunk.sequence.tokens, chunk.num_draft_slots)
+                chunk.draft_tokens = ngram_continuation(chunk.sequence.tokens, chunk.num_draft_slots)
 
 
 def ngram_continuation(tokens: list[int], count: int) -> list[int]:
@@ -74,13 +74,15 @@ class DraftModel:
         if logits is None:
             return []
         drafting = [each.target for each in inputs if each.target.num_draft_slots]
-        requests = [SampleRequest(chunk.sequence, chunk.guesses) for chunk in drafting]
+        requests = [SampleRequest(chunk.sequence, chunk.draft_tokens) for chunk in drafting]
         tokens = sample(logits[:, : self._vocab_size], requests)
         next_inputs = []
         for chunk, token in zip(drafting, tokens, strict=True):
-            chunk.guesses.append(token or 0)
-            if len(chunk.guesses) < chunk.num_draft_slots:
-                next_inputs.append(_DraftInput(chunk, chunk.stop + len(chunk.guesses) - 1, chunk.guesses[-1:]))
+            chunk.draft_tokens.append(token or 0)
+            if len(chunk.draft_tokens) < chunk.num_draft_slots:
+                next_inputs.append(
+                    _DraftInput(chunk, chunk.stop + len(chunk.draft_tokens) - 1, chunk.draft_tokens[-1:])
+                )
         return next_inputs
 
     def _own_chunk(self, given: _DraftInput) -> ScheduledChunk:

@@ -10,9 +10,9 @@ from atoll.codecs.dense import DENSE
 from atoll.core import mapped
 from atoll.core.files import cache_dir
 from atoll.core.flat_index import FlatIndex
-from atoll.models.token_rows import row_sources
+from atoll.models.adapters.token_rows import row_sources
+from atoll.models.loading.weights import fill_placeholders
 from atoll.models.transforms import ADAPTER, is_plain_lora_layer, stock_name
-from atoll.models.weights import fill_placeholders
 from atoll.serving.messages import Coding, FollowTrainer, WeightChange
 
 _CHUNK_VALUES = 1 << 18

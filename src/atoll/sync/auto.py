@@ -12,7 +12,7 @@ from statistics import median
 import torch
 
 from atoll.core.flat_index import FlatIndex
-from atoll.sync.buckets import plan_buckets, span_of
+from atoll.sync.buckets import bucket_span, plan_buckets
 from atoll.sync.presets import EXACT, SyncSettings
 from atoll.sync.reports import StepTiming
 
@@ -80,7 +80,7 @@ class AutoSync:
         self._follower_rate = math.inf
         self._chosen_follower_rate = math.inf
         self._sizes = {choice: choice.make_codec(layout, torch.device("cpu")).num_bytes for choice in _CANDIDATES}
-        self._last_bucket_fraction = span_of(plan_buckets(layout)[-1], layout).stop / layout.size
+        self._last_bucket_fraction = bucket_span(plan_buckets(layout)[-1], layout).stop / layout.size
         self._steps: deque[StepTiming] = deque(maxlen=4 * _WINDOW)
         self._transfers: deque[float] = deque(maxlen=_WINDOW)
         self._usual_transfer_s: float | None = None

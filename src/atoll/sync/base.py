@@ -25,12 +25,12 @@ class Replica:
     refresh: Callable[[bool], None] = lambda _: None
     """Gathers the weights from their shards, and with True the optimizer state too. Call it after a commit, before
     reading them."""
-    update_layout: FlatIndex | None = None
+    custom_gradient_layout: FlatIndex | None = None
     """The layout of `gradients`, if it differs from the weights'. Only synchronous policies support that."""
 
     @property
     def gradient_layout(self) -> FlatIndex:
-        return self.update_layout or self.layout
+        return self.custom_gradient_layout or self.layout
 
 
 class SyncPolicy:
@@ -75,7 +75,7 @@ class SyncPolicy:
         """The other live tensors that a checkpoint must hold."""
         return {}
 
-    def for_joiner(self) -> Tensor | None:
+    def weights_for_joiner(self) -> Tensor | None:
         """The weights that a joining island starts from, where the islands' own differ."""
         return self.shared
 
@@ -87,6 +87,6 @@ class SyncPolicy:
         """Called when both the island's weights and the shared ones have become that average."""
 
 
-def under(prefix: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def with_prefix(prefix: object, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """The same tensors, named `prefix/name`."""
     return {f"{prefix}/{name}": tensor for name, tensor in tensors.items()}

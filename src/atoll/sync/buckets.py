@@ -26,7 +26,7 @@ def plan_buckets(layout: FlatIndex) -> list[list[str]]:
     return buckets
 
 
-def span_of(bucket: list[str], layout: FlatIndex) -> slice:
+def bucket_span(bucket: list[str], layout: FlatIndex) -> slice:
     return slice(layout.spans[bucket[-1]].start, layout.spans[bucket[0]].stop)
 
 
@@ -43,7 +43,7 @@ class GradientBuckets:
         self._link = link
         self._gradients = gradients
         self._before_send = before_send
-        pieces = [(bucket, span) for bucket in plan_buckets(layout) for span in _split(span_of(bucket, layout))]
+        pieces = [(bucket, span) for bucket in plan_buckets(layout) for span in _split(bucket_span(bucket, layout))]
         self._names = [bucket for bucket, _ in pieces]
         self._spans = [span for _, span in pieces]
         self._ready: set[str] = set()

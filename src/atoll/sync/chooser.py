@@ -72,7 +72,7 @@ class SyncChooser:
             self._auto = AutoSync(replica.layout, 1, measure_codecs(self._link, replica), ALONE)
         self._follower_rate = report.follower_rate
         if self._auto:
-            self._auto.observe(None if report.refereed else report.timing, report.follower_rate)
+            self._auto.observe(None if report.is_scheduled else report.timing, report.follower_rate)
 
     def reconsider(self) -> None:
         if self._auto and self._link.size > 1 and self._auto.wants_probe():
@@ -118,7 +118,7 @@ class SyncChooser:
             # Pairs share only the weights that they began with.
             self._average_over_islands([replica.weights])
             in_flight.policy.shared.copy_(replica.weights)
-            in_flight.on_jump()
+            in_flight.on_discontinuity()
         in_flight.switch(choice)
         in_flight.policy.begin_generation(self._link.rank, self._link.size, same_members=True)
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from atoll.codecs.base import Codec
-from atoll.sync.base import Replica, SyncPolicy, under
+from atoll.sync.base import Replica, SyncPolicy, with_prefix
 from atoll.sync.presets import LocalUpdateMethod
 
 
@@ -46,7 +46,7 @@ class Delta(SyncPolicy):
         changes.add_to(self._replica.weights, mean_minus_own(len(payloads), own_index))
 
     def own_state(self) -> dict[str, Tensor]:
-        return under("codec", self._codec.state())
+        return with_prefix("codec", self._codec.state())
 
 
 class DeltaMethod(LocalUpdateMethod):

@@ -13,7 +13,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from atoll.data.order import share
+from atoll.data.order import split_by_cost
 from atoll.net.collectives.link import Link, Pending
 from atoll.sync import reports
 from atoll.sync.auto import SyncMeasurements
@@ -83,7 +83,9 @@ class Exchange:
         self._on_stall = on_stall
         self._balancer = LoadBalancer(link.size)
         self._generation = GenerationStart()
-        self._buckets = GradientBuckets(link, self.replica.gradient_layout, self.replica.gradients, work.look_at)
+        self._buckets = GradientBuckets(
+            link, self.replica.gradient_layout, self.replica.gradients, work.before_all_reduce
+        )
         self._messages = RoundMessages(link)
         self._is_scheduled = wanted is not None and wanted.method.has_scheduler(link.size)
         result_settings = wanted if wanted and self._is_scheduled else EXACT
@@ -101,7 +103,7 @@ class Exchange:
         link = self.link
         in_flight = self.in_flight
         self._generation = generation
-        in_flight.seat = (link.rank, link.size)
+        in_flight.rank_and_size = (link.rank, link.size)
         in_flight.last_gradient = None
         in_flight.policy.begin_generation(link.rank, link.size, generation.same)
         self.chooser.start(generation.measured, generation.partial_until, generation.is_tight)
@@ -228,7 +230,7 @@ class Exchange:
             # Alone, nothing has to be lost to compression.
             shared.copy_(weights)
             in_flight.adopt_shared_weights()
-            in_flight.on_jump()
+            in_flight.on_discontinuity()
             return
         last = self.chooser.for_last_merge(run_s)
         change = torch.sub(weights, shared, out=self.replica.gradients)
@@ -327,7 +329,7 @@ class Exchange:
         samples, costs = self._work.rows(step)
         choice = self.in_flight.choice
         if self._sharing == "equal" or self.link.size == 1:
-            parts = share(samples, costs, self.link.size)
+            parts = split_by_cost(samples, costs, self.link.size)
         elif choice.steps_alone and not self._wanted:
             parts = self._balancer.share(samples, costs, keep_all_busy=True)
         else:

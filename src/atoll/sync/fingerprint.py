@@ -44,7 +44,7 @@ def fingerprint(tensors: Sequence[Tensor]) -> list[float]:
     return values
 
 
-def alike(one: Sequence[float], other: Sequence[float]) -> bool:
+def fingerprints_match(one: Sequence[float], other: Sequence[float]) -> bool:
     if len(one) != len(other):
         return False
     a = torch.tensor(one, dtype=torch.float64).view(-1, _VALUES_PER_TENSOR)
@@ -62,5 +62,7 @@ def majority(fingerprints: Sequence[Sequence[float] | None], weights: Sequence[f
         return has_norm, sum(weights[index] for index in group)
 
     present = {index: found for index, found in enumerate(fingerprints) if found is not None}
-    groups = [[index for index, other in present.items() if alike(found, other)] for found in present.values()]
+    groups = [
+        [index for index, other in present.items() if fingerprints_match(found, other)] for found in present.values()
+    ]
     return max(groups, key=weight)

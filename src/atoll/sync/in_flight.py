@@ -11,7 +11,7 @@ from torch import Tensor
 
 from atoll.core.errors import UserError
 from atoll.net.collectives.link import Pending
-from atoll.sync.base import NOT_OURS, Replica, under
+from atoll.sync.base import NOT_OURS, Replica, with_prefix
 from atoll.sync.fingerprint import fingerprint
 from atoll.sync.presets import EXACT, SyncSettings
 
@@ -45,14 +45,14 @@ class InFlightMessages:
         """That gradient, if it is compressed and the policy has yet to decode it."""
         self.last_gradient: tuple[int, Callable[[Tensor], None]] | None = None
         """The last step, if no vote came before its commit, and a way to write its gradient again."""
-        self.seat: tuple[int, int] | None = None
+        self.rank_and_size: tuple[int, int] | None = None
         """The rank and the number of islands that the policy's own state was made with."""
         self.merged = 0
         """The step of the last message that was merged."""
         self.transfer_s: dict[int, float] = {}
         """By step, the time on the link of messages that have lately been merged."""
         self.on_merge: Callable[[SyncSettings, int, Sequence[Tensor]], None] = lambda *_: None
-        self.on_jump: Callable[[], None] = lambda: None
+        self.on_discontinuity: Callable[[], None] = lambda: None
         """Called when the common state has changed in a way that another island could not repeat."""
         self._recently_merged: deque[SyncMessage] = deque()
         """Kept while another island may still lack them."""
@@ -103,7 +103,7 @@ class InFlightMessages:
         """Follow another island's `on_merge`, with no changes of one's own. A gradient waits for the commit."""
         self.switch(choice)
         message = SyncMessage(step, NOT_OURS, dict(enumerate(payloads)))
-        weights = self.policy.for_joiner()
+        weights = self.policy.weights_for_joiner()
         if weights is None:
             self.coded = message
             return
@@ -121,21 +121,21 @@ class InFlightMessages:
             self.choice = choice
             self.policy = choice.make_policy(self.replica, self.policy.shared)
             if before.steps_alone and not choice.steps_alone:
-                self.on_jump()
+                self.on_discontinuity()
 
     def forget_before(self, step: int) -> None:
         """Every island has reached `step`, so none can still lack the messages that were due before it."""
         while self._recently_merged and self._recently_merged[0].step + self.policy.delay < step:
             self._recently_merged.popleft()
 
-    def at_hand(self) -> dict[int, list[Tensor]]:
+    def arrived_messages(self) -> dict[int, list[Tensor]]:
         """The recent messages that have arrived whole, and that all islands need, by step."""
         if self.policy.pairs:
             return {}
         messages = [*self._recently_merged, *self.pending]
         return {message.step: message.wait() for message in messages if message.has_arrived}
 
-    def mend(self, received: Mapping[int, Sequence[Tensor]]) -> None:
+    def complete_messages(self, received: Mapping[int, Sequence[Tensor]]) -> None:
         """After a fault: complete messages from what another island had, and drop those that nobody had.
 
         What a dropped message held is still with its sender, and goes out with a later one.
@@ -163,7 +163,7 @@ class InFlightMessages:
         metadata: dict[str, Any] = {"choice": asdict(self.choice), "messages": [], "merged": self.merged}
         if common:
             tensors = self.policy.common_state()
-            if self.policy.for_joiner() is not self.policy.shared:
+            if self.policy.weights_for_joiner() is not self.policy.shared:
                 tensors |= self._shared_weights()
             return metadata, tensors
         tensors = self._policy_state()
@@ -171,13 +171,13 @@ class InFlightMessages:
             if message.has_arrived:
                 metadata["messages"].append([message.step, message.own_index])
                 tensors[f"message/{message.step}"] = torch.stack(message.wait())
-        return metadata | {"seat": self.seat, "sent": list(self._own_indices.items())}, tensors
+        return metadata | {"seat": self.rank_and_size, "sent": list(self._own_indices.items())}, tensors
 
     def restore(self, metadata: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
         """Call this after the weights have been restored."""
         self.choice = SyncSettings(**metadata["choice"])
         self.merged = metadata.get("merged", 0)
-        self.seat = tuple(metadata.get("seat") or ()) or None
+        self.rank_and_size = tuple(metadata.get("seat") or ()) or None
         self.prepared = None
         self.coded = None
         self.last_gradient = None
@@ -194,7 +194,7 @@ class InFlightMessages:
         for step, own_index in metadata["messages"]:
             payloads = [payload.to(self.replica.weights.device, copy=True) for payload in tensors[f"message/{step}"]]
             self.pending.append(SyncMessage(step, own_index, dict(enumerate(payloads))))
-        self.on_jump()
+        self.on_discontinuity()
 
     @property
     def _own_indices(self) -> dict[int, int]:
@@ -205,4 +205,4 @@ class InFlightMessages:
 
     def _shared_weights(self) -> dict[str, Tensor]:
         shared = self.policy.shared
-        return under("shared", self.replica.layout.views(shared)) if shared is not None else {}
+        return with_prefix("shared", self.replica.layout.views(shared)) if shared is not None else {}

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from operator import mul
 from statistics import fmean, median_low
 
-from atoll.data.order import share
+from atoll.data.order import split_by_cost
 
 _WINDOW = 5
 _NUM_RECENT_STEPS = 8
@@ -94,7 +94,7 @@ class LoadBalancer:
             tokens = [sum(map(cost_of.__getitem__, part)) for part in parts]
             return fmean(max(map(mul, tokens, scenario)) for scenario in scenarios)
 
-        equal = share(samples, costs, len(expected))
+        equal = split_by_cost(samples, costs, len(expected))
         balanced = min(
             (self._share_at(scenario, samples, costs, None, keep_all_busy) for scenario in scenarios), key=seconds
         )

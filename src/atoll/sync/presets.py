@@ -16,7 +16,7 @@ from atoll.codecs.base import Codec
 from atoll.codecs.dense import DENSE, LogByte
 from atoll.codecs.feedback import EControl, Ef21, ErrorFeedback, NoFeedback
 from atoll.codecs.lowrank import LowRank
-from atoll.codecs.sparse import UNQUANTISED, BitmaskTopK, TopK
+from atoll.codecs.sparse import UNQUANTIZED, BitmaskTopK, TopK
 from atoll.config.sync_presets import FEDERATED_KINDS, SYNC_PRESETS
 from atoll.core.flat_index import FlatIndex
 from atoll.sync.base import Replica, SyncPolicy
@@ -83,7 +83,7 @@ class SyncSettings:
         return max(self.delay, min(self.every - 1, 2)) if self.steps_alone else 0
 
     @property
-    def runs_needed(self) -> int:
+    def steps_in_flight(self) -> int:
         return self.method.steps_in_flight
 
     @property
@@ -173,7 +173,7 @@ class SyncMethod:
 
     def _describe_compression(self) -> str:
         settings = self.settings
-        precision = "bf16" if settings.bits == UNQUANTISED else f"{settings.bits} bits"
+        precision = "bf16" if settings.bits == UNQUANTIZED else f"{settings.bits} bits"
         codec = {
             "lowrank": f"at rank {settings.rank} in {precision}",
             "topk": f"as the largest {settings.density:.1%} in {precision}",

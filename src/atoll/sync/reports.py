@@ -9,7 +9,7 @@ from operator import or_
 import torch
 from torch import Tensor
 
-from atoll.sync.fingerprint import alike
+from atoll.sync.fingerprint import fingerprints_match
 
 
 class FleetRequest(IntFlag):
@@ -50,7 +50,7 @@ class StepReport:
     compute_s: list[float]
     tokens: list[float]
     """`compute_s` and `tokens` are by island."""
-    refereed: bool = False
+    is_scheduled: bool = False
     """Whether a `RoundScheduler` made up the step."""
 
 
@@ -81,6 +81,6 @@ def decode(step: int, parts: Sequence[Tensor], summed: bool) -> StepReport:
     timing = StepTiming(sum(step_s) / len(step_s), min(overlap_s), min(transfer_s) if summed else max(transfer_s))
     all_requests = FleetRequest(reduce(or_, map(int, requests)))
     first, *others = table[:, _NUM_FIXED_COLUMNS:].tolist()
-    if first and not all(alike(first, other) for other in others):
+    if first and not all(fingerprints_match(first, other) for other in others):
         all_requests |= FleetRequest.REPAIR
     return StepReport(step, sum(losses), all_requests, timing, min(rates), step_s, tokens)

@@ -38,7 +38,7 @@ class StepWork(Protocol):
     ) -> tuple[float, int]:
         """Set the gradients from these samples. Returns this island's part of the loss, and their token count."""
 
-    def look_at(self, span: slice) -> None:
+    def before_all_reduce(self, span: slice) -> None:
         """The last chance to see this part of the island's own gradient, before the sum replaces it."""
 
     def fence(self) -> None:

@@ -9,12 +9,12 @@ from atoll.chat.tokenizer import end_of_turn_ids
 from atoll.config.sections import NO_TOKENS, LoraOptions, TokenOptions
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.models import source
+from atoll.models.adapters.peft_settings import is_lora
+from atoll.models.adapters.starting_point import read_starting_point
+from atoll.models.adapters.untrained_tokens import has_not_learned_to_stop_at
 from atoll.models.ladder import ladder_layers
-from atoll.models.peft_settings import is_lora
-from atoll.models.starting_point import read_starting_point
+from atoll.models.loading import source
 from atoll.models.transforms import AddLora
-from atoll.models.untrained_tokens import has_not_learned_to_stop_at
 
 _TOKENS_SHOWN = 8
 

@@ -6,8 +6,8 @@ from typing import Self
 
 import numpy as np
 
-from atoll.data.order import micro_batches
-from atoll.models.packing import Row, shared_length
+from atoll.data.order import pack_micro_batches
+from atoll.models.packing import MaskedSample, shared_length
 
 _SHARED_TOKEN_COST = 0.25
 """Of a token that the sample before has too, so that only attention sees it again."""
@@ -17,7 +17,7 @@ _SHARED_TOKEN_COST = 0.25
 class Batch:
     """Samples are known by their index in the batch."""
 
-    read: Callable[[int], Row]
+    read: Callable[[int], MaskedSample]
     """Gives a sample's tokens and loss mask. Samples are read when they are needed, so a batch may be of any size."""
     lengths: Sequence[int]
     loss_token_counts: Sequence[int]
@@ -31,7 +31,7 @@ class Batch:
     """Whether more of the step's samples may follow."""
 
     @classmethod
-    def of(cls, samples: Sequence[Row]) -> Self:
+    def of(cls, samples: Sequence[MaskedSample]) -> Self:
         lengths = [len(ids) for ids, _ in samples]
         loss_token_counts = [int(loss_mask[1:].sum()) for _, loss_mask in samples]
         return cls(samples.__getitem__, lengths, loss_token_counts)
@@ -42,7 +42,7 @@ class Batch:
     def with_extras(self, **extras: Sequence[np.ndarray]) -> Self:
         return replace(self, extras={**self.extras, **extras})
 
-    def samples(self, indices: Iterable[int]) -> list[Row]:
+    def samples(self, indices: Iterable[int]) -> list[MaskedSample]:
         return [self.read(index) for index in indices]
 
     def extras_of(self, indices: Sequence[int]) -> dict[str, np.ndarray]:
@@ -68,7 +68,7 @@ class Batch:
         if max_tokens is None or not indices:
             return [[index] for index in indices]
         if self.groups is None:
-            return micro_batches(indices, self.lengths, max_tokens)
+            return pack_micro_batches(indices, self.lengths, max_tokens)
         return self._micro_batches_by_group(self.groups, max_tokens, max_group_tokens or max_tokens)
 
     def _micro_batches_by_group(
@@ -97,7 +97,7 @@ def concatenate(batches: Iterable[Batch]) -> Batch:
     parts = list(batches)
     if len(parts) == 1:
         return parts[0]
-    samples: list[Row] = []
+    samples: list[MaskedSample] = []
     groups: list[Sequence[int]] = []
     extras: dict[str, list[np.ndarray]] = {}
     for part in parts:

@@ -6,20 +6,20 @@ import torch
 
 from atoll.core.device import pick_dtype, release_memory, reuse_buffers
 from atoll.kernels.select import select_backend
-from atoll.models import source
+from atoll.models.adapters.starting_point import load_starting_adapter
 from atoll.models.fused import Fuse
+from atoll.models.loading import source
 from atoll.models.loss_model import LossModel
-from atoll.models.starting_point import load_starting_adapter
 from atoll.models.transforms import Recompute, Transform
 from atoll.training.adapter_options import adapters
-from atoll.training.balance_loss import balances
+from atoll.training.balance_loss import uses_balance_loss
 from atoll.training.executors.loaded import LoadedExecutor, describe_ceiling, describe_step
 from atoll.training.executors.local import LocalExecutor
 from atoll.training.executors.sharded.build import load_sharded
 from atoll.training.executors.sharded.world import World
 from atoll.training.job import Job
 from atoll.training.learner import Learner
-from atoll.training.memory.planner import OffloadPlan, fit_job, free_for_process, size_job
+from atoll.training.memory.planner import OffloadPlan, fit_job, free_bytes_per_process, size_job
 from atoll.training.memory.sizing import Sizing
 from atoll.training.parts import TrainingParts, training_parts
 
@@ -46,15 +46,15 @@ def build_learner(
 
 def _load_in_one_process(job: Job, device: torch.device, scratch: Path, parts: TrainingParts) -> LoadedExecutor:
     plan = fit_job(job, device, scratch)
-    if plan.blockwise:
-        return _load_offloaded(job, plan.blockwise, plan.sizing, scratch, parts)
+    if plan.offload:
+        return _load_offloaded(job, plan.offload, plan.sizing, scratch, parts)
     return _load_local(job, device, plan.sizing)
 
 
 def _load_offloaded(job: Job, plan: OffloadPlan, sizing: Sizing, scratch: Path, parts: TrainingParts) -> LoadedExecutor:
-    outline = plan.outline
+    meta_model = plan.meta_model
     summary = describe_step(
-        job.config, outline.model, sizing, outline.kernels.dtype, outline.kernels.device, outline.traits
+        job.config, meta_model.model, sizing, meta_model.backend.dtype, meta_model.backend.device, meta_model.traits
     )
     executor = parts.offloaded_executor(job, plan, scratch)
     return LoadedExecutor(executor, sizing, f"{summary} {executor.describe()}")
@@ -62,10 +62,10 @@ def _load_offloaded(job: Job, plan: OffloadPlan, sizing: Sizing, scratch: Path, 
 
 def _load_local(job: Job, device: torch.device, sizing: Sizing) -> LoadedExecutor:
     config = job.config
-    kernels = select_backend(device, pick_dtype(config.dtype, device))
-    free_bytes = free_for_process(config, device)
+    backend = select_backend(device, pick_dtype(config.dtype, device))
+    free_bytes = free_bytes_per_process(config, device)
     # Trained weights are fp32 under mixed precision too. Frozen ones need no more than the compute type.
-    stored_dtype = kernels.dtype if config.lora else torch.float32
+    stored_dtype = backend.dtype if config.lora else torch.float32
     model = source.load_model(job.inputs.folder, stored_dtype, config.seed, config.trust_remote_code)
     # Adapters go first: fusing merges them too. They are drawn on the CPU, so every kind of device gets the same.
     add_lora = adapters(config, job.inputs.folder)
@@ -77,11 +77,11 @@ def _load_local(job: Job, device: torch.device, sizing: Sizing) -> LoadedExecuto
                 module.float()  # A CPU takes any input with fp32 weights, but no fp32 input with narrower ones.
     if not config.memory:
         sizing = size_job(job, model, device, free_bytes)  # The files may untie the head.
-    loss_model = LossModel(model.to(device), kernels, config.dropout)
-    transforms: list[Transform] = [Fuse(kernels, loss_model.packed)]
+    loss_model = LossModel(model.to(device), backend, config.dropout)
+    transforms: list[Transform] = [Fuse(backend, loss_model.packed)]
     if sizing.recompute:
         transforms.append(Recompute())
     for transform in transforms:
         transform(model)
-    summary = describe_step(config, model, sizing, kernels.dtype, device, loss_model)
-    return LoadedExecutor(LocalExecutor(loss_model, sizing, balances(config)), sizing, summary)
+    summary = describe_step(config, model, sizing, backend.dtype, device, loss_model)
+    return LoadedExecutor(LocalExecutor(loss_model, sizing, uses_balance_loss(config)), sizing, summary)

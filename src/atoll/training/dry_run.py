@@ -6,11 +6,11 @@ from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device
 from atoll.data.describe import describe
-from atoll.models import source
+from atoll.models.loading import source
 from atoll.training.adapter_options import adapters
 from atoll.training.executors.sharded.options import check_shapes
 from atoll.training.job import require_data
-from atoll.training.memory.planner import fit_job, fit_shards, free_for_process
+from atoll.training.memory.planner import fit_job, fit_shards, free_bytes_per_process
 from atoll.training.memory.seq_len import prepare_job_in_memory
 
 
@@ -24,7 +24,7 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     add_lora = adapters(job.config, job.inputs.folder)
     if add_lora:
         model = add_lora(model)
-    free_bytes = free_for_process(config, device)
+    free_bytes = free_bytes_per_process(config, device)
     is_sharded = Degrees.parse(config.layout).size > 1
     sizing = fit_shards(job, model, device, free_bytes) if is_sharded else fit_job(job, device, None).sizing
     export_bytes = model_bytes

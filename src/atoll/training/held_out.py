@@ -8,14 +8,14 @@ from pathlib import Path
 import torch
 
 from atoll.core.seeds import derive
-from atoll.data.order import share
+from atoll.data.order import split_by_cost
 from atoll.net.collectives.link import Link
 from atoll.training.job import Job
 from atoll.training.state import TrainState
-from atoll.training.telemetry.logger import Line, read_lines
+from atoll.training.telemetry.logger import LogLine, read_lines
 
 
-def has_held_out_rows(job: Job) -> bool:
+def has_held_out_samples(job: Job) -> bool:
     # Other sites may hold samples out although this one does not.
     _, held_out = job.held_out
     return bool(held_out) or job.is_federated
@@ -35,8 +35,8 @@ def evaluate(
     samples = list(held_out)
     index = job.index if job.is_federated else link.rank
     size = job.config.islands if job.is_federated else link.size
-    own_samples = share(samples, corpus.lengths[samples].tolist(), size)[index]
-    weight = learner.objective.weight(corpus.scored_counts[own_samples])
+    own_samples = split_by_cost(samples, corpus.lengths[samples].tolist(), size)[index]
+    weight = learner.objective.weight(corpus.loss_token_counts[own_samples])
     # The loss of each run of a sweep, and then the weight by which they are divided.
     sums = torch.tensor([0.0] * len(job.variants) + [weight], dtype=torch.float64)
     for first in range(0, len(own_samples), job.eval_batch):
@@ -49,7 +49,7 @@ def evaluate(
         name: total / count if math.isfinite(total) else None for name, total in zip(job.variants, totals, strict=True)
     }
     best = min((loss for loss in losses.values() if loss is not None), default=math.nan)
-    line: Line = {"step": step, f"eval_{job.measure}": best, "seconds": time.perf_counter() - start}
+    line: LogLine = {"step": step, f"eval_{job.measure}": best, "seconds": time.perf_counter() - start}
     if not job.is_federated:
         # A resumed run may be given other samples, and its results then compare only with each other.
         line["eval_set"] = f"{derive(corpus.fingerprint, str(samples)) % 16**8:08x}"

@@ -17,7 +17,7 @@ from atoll.training.artifacts.checkpoint_manager import CheckpointManager
 from atoll.training.elastic.parity_backup import ParityBackup
 from atoll.training.elastic.reconcile import Reconciled
 from atoll.training.elastic.state_sender import StateSender
-from atoll.training.held_out import evaluate, has_held_out_rows
+from atoll.training.held_out import evaluate, has_held_out_samples
 from atoll.training.learner import SkippedSteps
 from atoll.training.state import TrainState
 from atoll.training.stop import StopSignal
@@ -56,7 +56,7 @@ class TrainingLoop:
         self._stop = stop
         self._link = link
         self._members = proposal.members
-        self._start = reconciled.footing
+        self._start = reconciled.start
         self._work = IslandWork(state, fleet, checkpoints, state_sender, telemetry, stop, reconciled.done, link)
         config = state.job.config
         self._exchange = Exchange(
@@ -95,7 +95,7 @@ class TrainingLoop:
         while self.step < self._job.steps and not self._requests & _ENDS_GENERATION:
             step = self.step + 1
             step_started = time.perf_counter()
-            with step_timer.exchanging():
+            with step_timer.time_exchange():
                 exchange.gather(step, commit_s, check=step % exchange.check_every == 0 or step == self._job.steps)
 
             commit_started = time.perf_counter()
@@ -107,7 +107,7 @@ class TrainingLoop:
                 state.shares[step] = self._work.share
 
             self._throughput.committed(step, self._metrics(grad_norm))
-            with step_timer.exchanging():
+            with step_timer.time_exchange():
                 exchange.after_commit(step)
             self._take_reports()
             self._step_recorder.record(step, commit_s, self._all_reduce_s, self._work.share.loss, grad_norm)
@@ -116,7 +116,7 @@ class TrainingLoop:
 
     def _begin(self) -> None:
         is_best = self._evaluate_if_due()
-        with self._throughput.off_the_clock():
+        with self._throughput.paused():
             self._exchange.start(self._start)
         if is_best:
             # The islands have not yet heard whether each other's uploads are done.
@@ -175,7 +175,7 @@ class TrainingLoop:
             self._all_reduce_s = 0.0 if state.in_flight.choice.steps_alone else report.timing.transfer_s
         if reports:
             state.reach(reports[-1].step)
-            self._fleet.reached(state.claim, state.history)
+            self._fleet.announce_progress(state.claim, state.history)
 
     def _catch_up(self) -> None:
         """Wait for all messages and reports that are under way."""
@@ -222,12 +222,12 @@ class TrainingLoop:
         return self._checkpoints.is_best(self.step)
 
     def _evaluate(self) -> None:
-        if self._logger.has_evaluated(self.step) or not has_held_out_rows(self._job):
+        if self._logger.has_evaluated(self.step) or not has_held_out_samples(self._job):
             return
         # Messages go on travelling meanwhile, but the steps' lines come before this one.
         self._exchange.receive_reports()
         self._take_reports()
-        with self._throughput.off_the_clock():
+        with self._throughput.paused():
             evaluate(self._state, self._link, self.step, self._fleet.pulse, self._stop.check_overdue)
 
     def _log_sync(self, settings: SyncSettings, reason: str) -> None:

@@ -11,7 +11,7 @@ _MICRO_BATCHES_PER_RANK = 4
 """The bubble of a 1F1B pipeline is then at most a fifth of a step."""
 
 
-def pass_tokens(is_cpu: bool, is_sharded: bool, bytes_per_token: float) -> int:
+def micro_batch_tokens(is_cpu: bool, is_sharded: bool, bytes_per_token: float) -> int:
     if not is_cpu:
         return ACCELERATOR_TOKENS
     if is_sharded:
@@ -19,5 +19,5 @@ def pass_tokens(is_cpu: bool, is_sharded: bool, bytes_per_token: float) -> int:
     return min(max(int(_CPU_MICRO_BATCH_BYTES // bytes_per_token), _MIN_CPU_TOKENS), _MAX_CPU_TOKENS)
 
 
-def wanted_batches(degrees: Degrees, asked: int | None) -> int:
+def wanted_micro_batches(degrees: Degrees, asked: int | None) -> int:
     return asked or (_MICRO_BATCHES_PER_RANK * degrees.pp if degrees.pp > 1 else 1)

@@ -15,16 +15,16 @@ from atoll.config.options import make
 from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device, release_memory
 from atoll.core.errors import AtollError, Stopped, describe_failure
-from atoll.core.memory_limit import keeping_under
+from atoll.core.memory_limit import enforce_memory_limit
 from atoll.core.progress import ProgressDisplay
 from atoll.diagnose.failure_classes import classify
-from atoll.diagnose.report.write import leave_page
+from atoll.diagnose.report.write import write_final_page
 from atoll.net.collectives.connect import gpu_id
 from atoll.net.membership.fleet import Fleet
 from atoll.net.membership.join_service import JoinService
 from atoll.net.membership.state_machine import new_id
 from atoll.net.messages import Member
-from atoll.training.artifacts.base_weights import OpenWeights
+from atoll.training.artifacts.base_weights import OpenBaseWeights
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager
 from atoll.training.artifacts.export import export_final
 from atoll.training.artifacts.uploads import uploading
@@ -33,10 +33,10 @@ from atoll.training.elastic.bootstrap import Bootstrap
 from atoll.training.elastic.create_run import create_run
 from atoll.training.elastic.join import join, join_local_island
 from atoll.training.elastic.state_sender import StateSender
-from atoll.training.executors.sharded.launched_ranks import assist
+from atoll.training.executors.sharded.launched_ranks import run_as_worker_rank
 from atoll.training.executors.sharded.options import check_shapes
 from atoll.training.executors.sharded.rank_info import launched_rank
-from atoll.training.executors.sharded.rank_zero import lead
+from atoll.training.executors.sharded.rank_zero import run_as_rank_zero
 from atoll.training.executors.sharded.world import World
 from atoll.training.launch.launcher import Launcher
 from atoll.training.result import TrainResult
@@ -57,21 +57,21 @@ def run(config: TrainConfig, launcher: Launcher | None = None, task: TrainingTas
     """Train as this machine's only island, or as the first that a `launcher` has started."""
     rank_info = launched_rank(config)
     if rank_info and rank_info.rank:
-        return assist(config, rank_info)
+        return run_as_worker_rank(config, rank_info)
     launcher = launcher or Launcher()
-    return lead(config, launcher, partial(_run, config, launcher, task or TrainingTask()))
+    return run_as_rank_zero(config, launcher, partial(_run, config, launcher, task or TrainingTask()))
 
 
-def run_beside(config: TrainConfig, launcher: Launcher, task: TrainingTask) -> None:
+def run_secondary(config: TrainConfig, launcher: Launcher, task: TrainingTask) -> None:
     """Train as one of the further islands that a launcher has started. The first island exports the model."""
-    lead(config, launcher, partial(_run_secondary, config, launcher, task))
+    run_as_rank_zero(config, launcher, partial(_run_secondary, config, launcher, task))
 
 
 def run_island(options: dict[str, Any], launcher: Launcher) -> dict[str, Any] | None:
     """The `IslandProgram` of `train --islands`."""
     config = make(TrainConfig, options)
     if launcher.index:
-        run_beside(config, launcher, TrainingTask())
+        run_secondary(config, launcher, TrainingTask())
         return None
     return asdict(run(config, launcher))
 
@@ -90,8 +90,8 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
         else:
             bootstrap = create_run(config, launcher.secret, logger, stack, task)
         # However the run ends: after the recorder has closed, and while the folder is still held.
-        stack.callback(leave_page, bootstrap.folder.path, logger.event)
-        base_weights = OpenWeights(bootstrap.job, stack)
+        stack.callback(write_final_page, bootstrap.folder.path, logger.event)
+        base_weights = OpenBaseWeights(bootstrap.job, stack)
         # The last upload goes on during the export, and its failure is reported after it.
         uploader = stack.enter_context(uploading(bootstrap.job, bootstrap.folder, logger, launcher.stop))
         _train(bootstrap, launcher, logger, device, world, task, uploader)
@@ -100,7 +100,7 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
         job = bootstrap.job
         folder = bootstrap.folder
         exported = export_final(folder, job.config, base_weights, partial(logger.event, "warning"))
-        totals = Totals(**exported.facts["totals"])
+        totals = Totals(**exported.metadata["totals"])
         logger.event("exported", f"Wrote {folder.path / 'model'}.")
     result = summarize(job, folder, totals, logger)
     if config.sample:
@@ -148,13 +148,15 @@ def _train(
     launcher.attach(bootstrap, fleet, logger)
     with ExitStack() as after_leaving, ExitStack() as stack:
         # Connect before the model is loaded, so that the others know that this island is coming.
-        may_have_peers = min_islands == 1 and bootstrap.mesh.address is not None
+        may_have_peers = min_islands == 1 and bootstrap.connections.address is not None
         stack.enter_context(fleet.open(bootstrap.job.key, gather=may_have_peers))
         recorder = stack.enter_context(TimingRecorder(bootstrap.folder, fleet, logger))
         learner, sizing, summary = task.build(bootstrap.job, device, bootstrap.folder.path, world)
         logger.event("loaded", summary, **asdict(sizing))
         state = TrainState(bootstrap.job, bootstrap.folder, logger, device, learner, sizing)
-        after_leaving.enter_context(keeping_under(state.sizing.ceiling_bytes, partial(_warn_of_peak, config, logger)))
+        after_leaving.enter_context(
+            enforce_memory_limit(state.sizing.ceiling_bytes, partial(_warn_of_peak, config, logger))
+        )
         state.on_recording = recorder.inherit
         state.on_drift = recorder.note_drift
         step_timer = StepTimer(state.learner)
@@ -192,7 +194,7 @@ def _make_fleet(
     bootstrap: Bootstrap, launcher: Launcher, logger: RunLogger, device: torch.device, min_islands: int
 ) -> Fleet:
     timeout_s = bootstrap.job.config.failure_timeout
-    connections = bootstrap.mesh
+    connections = bootstrap.connections
     member = Member(
         new_id(),
         bootstrap.name,
@@ -207,7 +209,7 @@ def _make_fleet(
     if bootstrap.is_open:
         connections.on_addresses = partial(_try_to_write_record, bootstrap)
         bootstrap.write_record(bootstrap.known_addresses)
-    connections.look_at(bootstrap.known_addresses)
+    connections.add_addresses(bootstrap.known_addresses)
     return fleet
 
 

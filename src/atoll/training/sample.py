@@ -10,12 +10,12 @@ from atoll.chat.tokenizer import prompt_ids
 from atoll.config.train import TrainConfig
 from atoll.core import mapped
 from atoll.core.device import pick_dtype
-from atoll.models import source
-from atoll.models.spill import Releasing
-from atoll.models.weights import mapped_model
+from atoll.models.loading import source
+from atoll.models.loading.mapped_mode import ReleaseMappedMode
+from atoll.models.loading.weights import mapped_model
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.job import Job
-from atoll.training.memory.planner import room_for
+from atoll.training.memory.planner import memory_budget
 
 _MAX_NEW_TOKENS = 200
 
@@ -46,13 +46,13 @@ def generate_sample(job: Job, folder: RunDirectory, device: torch.device) -> str
     torch.manual_seed(config.seed % 2**63)
     options["attention_mask"] = torch.ones_like(prompt)
     options["max_new_tokens"] = min(_MAX_NEW_TOKENS, context_length // 2)
-    with Releasing() if is_mapped else nullcontext():
+    with ReleaseMappedMode() if is_mapped else nullcontext():
         output = model.generate(prompt, **options)
     first_shown = prompt.shape[1] if is_chat else 0
     return tokenizer.decode(output[0, first_shown:], skip_special_tokens=True)
 
 
 def _fits_in_memory(path: Path, config: TrainConfig, device: torch.device) -> bool:
-    room = room_for(config, device)
+    room = memory_budget(config, device)
     weight_bytes = sum(file.stat().st_size for file in source.weight_files(path))
     return 2 * weight_bytes <= min(room.host, room.device)

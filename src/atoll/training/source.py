@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from atoll.data.corpus import Corpus
-from atoll.models.dropout import masks_key
-from atoll.models.packing import Row
+from atoll.models.dropout import sample_dropout_seed
+from atoll.models.packing import MaskedSample
 from atoll.net.collectives.link import Link
 from atoll.training.batch import Batch
 from atoll.training.executors.base import PassStats
@@ -21,7 +21,9 @@ _EVALUATED_AT_ONCE = 256
 
 def corpus_batch(corpus: Corpus, rows: Sequence[int]) -> Batch:
     rows = list(rows)
-    return Batch(lambda index: corpus[rows[index]], corpus.lengths[rows].tolist(), corpus.scored_counts[rows].tolist())
+    return Batch(
+        lambda index: corpus[rows[index]], corpus.lengths[rows].tolist(), corpus.loss_token_counts[rows].tolist()
+    )
 
 
 def evaluation_batches(corpus: Corpus, rows: Sequence[int]) -> Iterator[Batch]:
@@ -58,7 +60,7 @@ class BatchSource:
 
     def loss_token_counts(self, step: int) -> np.ndarray:
         """For each sample of the step, on all islands. In an online job, it is known only after `end_step`."""
-        return self._job.corpus.scored_counts[self._job.rows(step)]
+        return self._job.corpus.loss_token_counts[self._job.rows(step)]
 
     def warm_up_batch(self) -> Batch | None:
         """Samples that are at hand, and like those of a step."""
@@ -85,13 +87,13 @@ class BatchSource:
         batch = corpus_batch(self._job.corpus, rows)
         _, run_step = self._job.place(step)
 
-        def timed_read(index: int) -> Row:
+        def timed_read(index: int) -> MaskedSample:
             start = time.perf_counter()
             sample = batch.read(index)
             self.reading_s += time.perf_counter() - start
             return sample
 
         def dropout_key(index: int) -> int:
-            return masks_key(self._job.config.seed, run_step, rows[index])
+            return sample_dropout_seed(self._job.config.seed, run_step, rows[index])
 
         return replace(batch, read=timed_read, dropout_key=dropout_key)

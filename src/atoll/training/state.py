@@ -13,11 +13,11 @@ from atoll.core import mapped
 from atoll.core.device import free_memory
 from atoll.core.errors import UserError
 from atoll.diagnose.log import pack
-from atoll.net.membership.state_machine import epoch_number, own_history
+from atoll.net.membership.state_machine import generation_number, own_history
 from atoll.net.messages import Member
 from atoll.sync.auto import LinkSpeed, SyncMeasurements
 from atoll.sync.in_flight import InFlightMessages
-from atoll.training.artifacts.checkpoint_metadata import LocalProgress, read_facts
+from atoll.training.artifacts.checkpoint_metadata import LocalProgress, read_metadata
 from atoll.training.artifacts.migrations import upgrade_snapshot
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.job import Job
@@ -84,7 +84,7 @@ class TrainState:
         return max(self.step, self.rewound_from)
 
     @property
-    def is_like_all(self) -> bool:
+    def is_replicated(self) -> bool:
         """Whether its whole state is every member's."""
         return self.in_flight.policy.shared is None and not (self.in_flight.policy.own_state() or self.job.is_federated)
 
@@ -124,14 +124,14 @@ class TrainState:
     def mark_diverged(self) -> None:
         """The state has been found to differ from the fleet's. It is used only if nobody has a better one."""
         if self.diverged_in is None:
-            self.diverged_in = epoch_number(self.history)
+            self.diverged_in = generation_number(self.history)
         self.history = own_history()
 
     def snapshot(self, for_follower: bool = False) -> Snapshot:
         """Live tensors. Those that forward passes change are copied at once."""
         self.learner.replica.refresh(True)
         tensors = self.learner.state()
-        shared = self.in_flight.policy.for_joiner()
+        shared = self.in_flight.policy.weights_for_joiner()
         trained = self.learner.replica.layout
         allocator = mapped.MmapAllocator(self.folder.path)
         tensors["weights"] |= {
@@ -160,7 +160,7 @@ class TrainState:
         texts = {"metrics": self.folder.metrics.read_bytes() + b"\n", "timings": pack(self.folder.path)}
         logs = {name: torch.frombuffer(bytearray(text), dtype=torch.uint8) for name, text in texts.items()}
         tensors = {group: named for group, named in snapshot.tensors.items() if group != PRIVATE_GROUP}
-        return Snapshot(snapshot.step, snapshot.facts, tensors | {"log": logs}, snapshot.slices)
+        return Snapshot(snapshot.step, snapshot.metadata, tensors | {"log": logs}, snapshot.slices)
 
     def restore(self, snapshot: Snapshot) -> None:
         if snapshot.step > self.job.steps:
@@ -168,7 +168,7 @@ class TrainState:
                 f"{self.folder.path} is already at step {snapshot.step}, beyond the {self.job.steps} asked for."
             )
         snapshot = upgrade_snapshot(snapshot, self.job.inputs.model_config, self.job.config.trust_remote_code)
-        metadata = read_facts(snapshot)
+        metadata = read_metadata(snapshot)
         self.fence()
         self._restore_tensors(snapshot)
         self.step = snapshot.step

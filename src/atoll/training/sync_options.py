@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from atoll.codecs.sparse import UNQUANTISED
+from atoll.codecs.sparse import UNQUANTIZED
 from atoll.config.options import flag
 from atoll.config.sections import SyncOptions
 from atoll.config.train import TrainConfig
@@ -88,10 +88,10 @@ def check_fleet(config: TrainConfig, num_runs: int) -> None:
             f"islands, and this run has {config.first_islands}. "
             "Raise --islands or --min-islands, or lower --stragglers."
         )
-    if settings.runs_needed > num_runs:
+    if settings.steps_in_flight > num_runs:
         raise UserError(
             f"--sync {config.sync} with --burst {settings.burst} and --window {settings.window} has "
-            f"{settings.runs_needed} steps in flight, which must belong to different runs, and this command trains "
+            f"{settings.steps_in_flight} steps in flight, which must belong to different runs, and this command trains "
             f"{num_runs}. Add runs with --sweep, as in --sweep lr=1e-4,3e-4, or use --sync coded."
         )
 
@@ -125,5 +125,5 @@ def _check_values(settings: SyncSettings) -> None:
         raise UserError(
             f"Federated sites take --sync-feedback plain. {settings.feedback} needs every site in every round."
         )
-    if settings.codec == "lowrank" and settings.bits == UNQUANTISED:
+    if settings.codec == "lowrank" and settings.bits == UNQUANTIZED:
         raise UserError("Low-rank factors take --sync-bits 1, 2, 4 or 8.")

@@ -57,7 +57,7 @@ class IslandWork:
 
     @property
     def follower_rate(self) -> float:
-        return self._state_sender.slowest_rate
+        return self._state_sender.slowest_bytes_per_s
 
     def requests(self) -> FleetRequest:
         requests = FleetRequest.NONE
@@ -85,7 +85,7 @@ class IslandWork:
         if self._num_islands == 1 or not is_global:
             return None
         self._pulse()
-        with self._step_timer.surveying():
+        with self._step_timer.time_forward():
             return self._learner.count_router_load(step, rows, self._or_stop(check))
 
     def know(self, step: int, totals: Tensor) -> None:
@@ -100,14 +100,14 @@ class IslandWork:
         if step not in self._router_totals:
             self._router_totals = {step: self.survey(step, source.items(step, self._num_islands), check)}
         tokens = sum(source.costs(step, rows))
-        with self._step_timer.passing(tokens):
+        with self._step_timer.time_forward_backward(tokens):
             loss = self._learner.compute_gradients(step, rows, on_ready, check, self._router_totals[step])
         before = self._state.shares.get(step, LocalProgress())
         self.share = LocalProgress([*before.rows, *rows], before.loss + loss)
         return self.share.loss, tokens
 
-    def look_at(self, span: slice) -> None:
-        self._step_timer.keep_sample(span)
+    def before_all_reduce(self, span: slice) -> None:
+        self._step_timer.sample_gradient(span)
 
     def fence(self) -> None:
         self._state.fence()
@@ -122,7 +122,7 @@ class IslandWork:
             self._pulse()
 
         return self._local_trainer.perform(
-            task, between_steps, self._stop.check_overdue, codec, self._step_timer.passing
+            task, between_steps, self._stop.check_overdue, codec, self._step_timer.time_forward_backward
         )
 
     def _sum_gradients(self, task: RoundTask, check: Callable[[], None], codec: Codec) -> tuple[TaskResult, Tensor]:

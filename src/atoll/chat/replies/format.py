@@ -12,12 +12,12 @@ from atoll.chat.replies.parser import ReplyParser, SyntaxParser
 from atoll.chat.replies.probing import TemplateProber
 from atoll.chat.replies.response_template import ResponseTemplateParser
 from atoll.chat.replies.syntax import CallSyntax, ReplyStart
-from atoll.chat.template import Template
+from atoll.chat.template import ChatTemplate
 from atoll.core.errors import UserError
 
 
 class ReplyFormat:
-    def __init__(self, tokenizer: Any, template: Template, model_name: str = "this model") -> None:
+    def __init__(self, tokenizer: Any, template: ChatTemplate, model_name: str = "this model") -> None:
         self._tokenizer = tokenizer
         self._model_name = model_name
         self._added = {token.content: id for id, token in tokenizer.added_tokens_decoder.items()}

@@ -23,7 +23,7 @@ from atoll.chat.replies.syntax import (
     first_marker,
     tags,
 )
-from atoll.chat.template import Template
+from atoll.chat.template import ChatTemplate
 from atoll.core.records import BadRecord, ReadNotes
 
 _QUESTION = "probe_question"
@@ -97,7 +97,7 @@ def _tool_calls(calls: tuple[_Call, ...], first_id: int = 1) -> list[dict[str, A
 
 
 class TemplateProber:
-    def __init__(self, template: Template, added_tokens: Collection[str]) -> None:
+    def __init__(self, template: ChatTemplate, added_tokens: Collection[str]) -> None:
         self._template = template
         self._prompt = self._render(None)
         self._before_content, _, self._ending = self._render({"content": _CONTENT}).partition(_CONTENT)

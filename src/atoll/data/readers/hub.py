@@ -19,14 +19,14 @@ _MAX_EXPANSION = 128
 """Memory for each byte of the largest file. `datasets` decodes a whole row group or JSON array at once."""
 
 
-class HubSet(NamedTuple):
+class HubDataset(NamedTuple):
     name: str
     config: str | None
     split: str
     commit: str
 
 
-def find_on_hub(source: str) -> HubSet:
+def find_on_hub(source: str) -> HubDataset:
     """Pin `owner/name[:config][:split]` to its newest commit, which then stands for its content."""
     import huggingface_hub
 
@@ -39,10 +39,10 @@ def find_on_hub(source: str) -> HubSet:
             f"There is no file or folder {source!r}, and the hub gave no data set of that name "
             f"({_short_message(error)}). Check the spelling. For a private data set, log in with `hf auth login`."
         ) from None
-    return HubSet(parts["name"], parts["config"] or None, parts["split"] or "train", str(commit))
+    return HubDataset(parts["name"], parts["config"] or None, parts["split"] or "train", str(commit))
 
 
-def read_hub(hub: HubSet, as_v1: bool = False) -> Iterator[Record]:
+def read_hub(hub: HubDataset, as_v1: bool = False) -> Iterator[Record]:
     """`as_v1` reads as version 1 of the rules did, which kept no null in an object."""
     import huggingface_hub
 
@@ -55,7 +55,7 @@ def read_hub(hub: HubSet, as_v1: bool = False) -> Iterator[Record]:
     yield from Decoder().records(DecodeRequest(hub.name, "datasets", partial(_decode, hub, as_v1), memory_bytes))
 
 
-def _decode(hub: HubSet, as_v1: bool) -> Iterator[Record]:
+def _decode(hub: HubDataset, as_v1: bool) -> Iterator[Record]:
     """Runs in the decoder's process."""
     import datasets
 

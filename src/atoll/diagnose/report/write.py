@@ -38,7 +38,7 @@ def write_report(run: Path, out: Path | None = None, trace_out: Path | None = No
     return summary, target
 
 
-def leave_page(run: Path, log_event: Callable[[str, str], None]) -> None:
+def write_final_page(run: Path, log_event: Callable[[str, str], None]) -> None:
     """Writes the page at the end of a run. A failure only warns, so that the run's own result or error is not lost."""
     try:
         require_replaceable(run / PAGE, _PAGE_OPENING, "atoll report --out")

@@ -18,7 +18,7 @@ from atoll.core.files import cache_root, scratch_beside
 
 FLOAT32, BFLOAT16, INT8 = range(3)
 PAGE_SIZE = 16
-"""`PAGE` in attention.h."""
+"""`BLOCK_SIZE` in attention.h."""
 _HERE = Path(__file__).parent
 _FLAGS = ["-O3", "-std=gnu11", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fPIC"]
 

@@ -55,5 +55,5 @@ class _ExpertLinear(torch.autograd.Function):
                 expert.gradient(f"{name}_bias").add_(dy.sum(0, dtype=torch.float32))
 
         if expert.gradient:
-            backend.weights_pass(add_gradients)
+            backend.schedule_weight_gradient(add_gradients)
         return backend.input_gradient(dy, ctx.weight), None, None, None, None

@@ -51,7 +51,7 @@ class ScoreSettings:
                 scores = self._scores(inputs[0], inputs[1], tile)[0]
                 lse = scores.logsumexp(-1)
                 output = _grouped_matmul(scores.sub_(lse[..., None]).exp_(), inputs[2])
-            merge(total[tile.queries], output[0].transpose(0, 1), lse[0].T[..., None])
+            merge_attention(total[tile.queries], output[0].transpose(0, 1), lse[0].T[..., None])
 
     def backward(
         self, inputs: Iterable[Tensor], blocks: Iterable[AttentionBlock], dq: Tensor, dk: Tensor, dv: Tensor
@@ -153,7 +153,7 @@ class TiledAttention(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, kernel: AttentionKernel, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        total = nothing(q, v.shape[-1])
+        total = empty_accumulator(q, v.shape[-1])
         with torch.autocast(q.device.type, enabled=False):
             kernel.attend(q, k, v, total)
         output = total[..., :-1].to(v.dtype).contiguous()
@@ -167,14 +167,14 @@ class TiledAttention(torch.autograd.Function):
         return None, *ctx.kernel.gradients(*inputs, d_output.contiguous(), lse)
 
 
-def nothing(q: Tensor, width: int) -> Tensor:
+def empty_accumulator(q: Tensor, width: int) -> Tensor:
     """An accumulator that has seen no key: outputs of `width` in fp32, followed by the log-sum-exp of the scores."""
     total = torch.zeros(*q.shape[:2], width + 1, device=q.device)
     total[..., -1] = -torch.inf
     return total
 
 
-def merge(total: Tensor, output: Tensor, lse: Tensor) -> None:
+def merge_attention(total: Tensor, output: Tensor, lse: Tensor) -> None:
     """Add the attention to further keys to an accumulator. `lse` must be finite."""
     total[..., -1:] = torch.logaddexp(total[..., -1:], lse)
     total[..., :-1].lerp_(output.float(), torch.exp(lse - total[..., -1:]))

@@ -10,7 +10,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from atoll.data.order import share_by_size
+from atoll.data.order import split_in_proportion
 from atoll.methods.gradient_coding.codes import GradientCode, make_code
 from atoll.sync.rounds.scheduler import RoundContext, RoundScheduler, RoundTask, TaskResult
 
@@ -114,7 +114,7 @@ class _CodedScheduler(RoundScheduler):
     def _split_step(self, step: int) -> list[_Part]:
         sizes = [size / code.num_chunks for code, size in self._shares for _ in range(code.num_chunks)]
         samples, costs = self.context.samples(step)
-        chunks = iter(share_by_size(samples, costs, sizes))
+        chunks = iter(split_in_proportion(samples, costs, sizes))
         return [_Part(step, code, [next(chunks) for _ in range(code.num_chunks)]) for code, _ in self._shares]
 
     def _end_step(self, parts: list[_Part]) -> None:

@@ -51,4 +51,4 @@ def _straggler_counts(num_islands: int) -> list[int]:
 def _is_possible(settings: SyncSettings, num_runs: int, num_islands: int) -> bool:
     if settings.kind != "coded" and settings.burst >= settings.window:
         return False
-    return settings.runs_needed <= num_runs and settings.spare_islands < num_islands
+    return settings.steps_in_flight <= num_runs and settings.spare_islands < num_islands

@@ -110,7 +110,7 @@ class ZerothOrderParams(ParamStore):
             gradients=slopes,
             optimizer={},
             renew_gradients=self._renew_slopes,
-            update_layout=FlatIndex({"slopes": (len(slopes),)}),
+            custom_gradient_layout=FlatIndex({"slopes": (len(slopes),)}),
         )
 
     def step(self, step: int, lr: float, scale: float) -> UpdateStats:

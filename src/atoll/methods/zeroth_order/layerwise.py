@@ -38,7 +38,7 @@ _DirectionOf = Callable[[int, torch.device], Direction]
 class PerturbedLayerwiseExecutor(ForwardExecutor):
     def __init__(self, job: Job, plan: OffloadPlan, scratch: Path) -> None:
         tiers = plan.tiers
-        self._device = plan.outline.kernels.device
+        self._device = plan.meta_model.backend.device
         self._perturbed_slot = WeightSlots(plan.units, 1, self._device)
         self._model = LayerwiseModel(plan, scratch, self._perturbed_slot)
         self._stored = self._model.stored
@@ -80,7 +80,7 @@ class PerturbedLayerwiseExecutor(ForwardExecutor):
         return self._model.buffers
 
     def compile(self) -> None:
-        self._model.kernels.try_compiling()
+        self._model.backend.try_compiling()
 
     def _visit(
         self, perturbations: Sequence[Perturbation | None], units: Sequence[OffloadUnit]
@@ -103,7 +103,7 @@ class PerturbedLayerwiseExecutor(ForwardExecutor):
     def _apply_deferred(self) -> None:
         if self._prefetcher:
             self._prefetcher.drain()
-        self._stored.settle()
+        self._stored.apply_deferred()
 
 
 class _PerturbedParams(ParamStore):
@@ -132,7 +132,7 @@ class _PerturbedParams(ParamStore):
         self._apply_deferred()
 
     def _perturb_span(self, perturbations: Sequence[tuple[Perturbation, Direction]], span: ParamSpan) -> None:
-        weights = self.replica.weights[self._stored.run(span)]
+        weights = self.replica.weights[self._stored.flat_slice(span)]
         for start, (staged,) in self._staging.through([weights], [weights]):
             for number, values in enumerate(staged.split(_CACHED_WEIGHTS)):
                 offset = span.start + start + number * _CACHED_WEIGHTS

@@ -8,10 +8,10 @@ import msgspec
 
 from atoll.checkpoint.base import DamagedCheckpoint, Snapshot
 from atoll.methods.zeroth_order.executor import ZerothOrderParams
-from atoll.models.weights import open_weights
+from atoll.models.loading.weights import open_weights
 from atoll.net.membership.state_machine import own_history
 from atoll.training.elastic.replay import Replay
-from atoll.training.telemetry.logger import Line, read_lines, whole_lines
+from atoll.training.telemetry.logger import LogLine, parse_lines, read_lines
 from atoll.training.telemetry.throughput import Totals
 
 _STEPS_AT_ONCE = 64
@@ -29,7 +29,7 @@ class LoggedStep(msgspec.Struct):
     bytes_sent: int
 
 
-def logged_steps(lines: Iterable[Line], after: int, until: int, num_directions: int) -> list[LoggedStep]:
+def logged_steps(lines: Iterable[LogLine], after: int, until: int, num_directions: int) -> list[LoggedStep]:
     """The logged steps in (`after`, `until`], up to the first gap or damaged line."""
     found: list[LoggedStep] = []
     for line in lines:
@@ -75,15 +75,17 @@ class SlopeReplay(Replay):
             return snapshot
         if len(logged_steps(read_lines(state.folder.metrics), 0, state.step, config.zo_directions)) < state.step:
             return snapshot
-        return replace(snapshot, facts=snapshot.facts | {"replays": True}, tensors={**snapshot.tensors, "weights": {}})
+        return replace(
+            snapshot, metadata=snapshot.metadata | {"replays": True}, tensors={**snapshot.tensors, "weights": {}}
+        )
 
     def restore(self, snapshot: Snapshot) -> bool:
-        if not snapshot.facts.get("replays"):
+        if not snapshot.metadata.get("replays"):
             return super().restore(snapshot)
         state = self._state
         config = state.job.config
         log = snapshot.tensors.get("log", {}).get("metrics")
-        lines = whole_lines(() if log is None else log.numpy().tobytes().splitlines())
+        lines = parse_lines(() if log is None else log.numpy().tobytes().splitlines())
         steps = logged_steps(lines, 0, snapshot.step, config.zo_directions)
         if len(steps) < snapshot.step:
             raise DamagedCheckpoint(

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from atoll.data.order import share
+from atoll.data.order import split_by_cost
 from atoll.training.batch import Batch
 from atoll.training.executors.perturbation import direction_key
 from atoll.training.job import Job
@@ -60,7 +60,7 @@ class Trials:
         part, count = divmod(rest, _MAX_PARTS)
         if (direction, count) not in self._parts:
             rows = self.groups[direction]
-            self._parts[direction, count] = share(rows, self._lengths[rows].tolist(), count)
+            self._parts[direction, count] = split_by_cost(rows, self._lengths[rows].tolist(), count)
         return Trial(direction, _SIGNS[side], self._parts[direction, count][part])
 
     def costs(self, trial_ids: Iterable[int]) -> list[int]:
@@ -102,7 +102,7 @@ class TrialSource(BatchSource):
         _, run_step = self._job.place(step)
         for direction, by_sign in rows.items():
             key = direction_key(self._job.config.seed, run_step, direction)
-            counts = self._job.corpus.scored_counts[trials.groups[direction]]
+            counts = self._job.corpus.loss_token_counts[trials.groups[direction]]
             for sign, own in by_sign.items():
                 batch = self._batch(step, sorted(own))
                 yield TrialBatch(**vars(batch), trial=TrialSide(direction, key, sign, counts))

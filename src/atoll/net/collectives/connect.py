@@ -55,8 +55,8 @@ def make_link(
             store = Rendezvous(
                 len(names),
                 pipes,
-                publish=lambda key, value: connections.broadcast(Publish(proposal.epoch, key, value), local_ids),
-                look_up=lambda key: connections.mailbox.take((proposal.epoch, key), check_not_abandoned),
+                publish=lambda key, value: connections.broadcast(Publish(proposal.generation, key, value), local_ids),
+                look_up=lambda key: connections.mailbox.take((proposal.generation, key), check_not_abandoned),
             )
             on_failure.callback(store.close)
             make_group = partial(_authenticated_group, store, rank, proposal, connections.token)
@@ -80,7 +80,7 @@ def make_link(
 def _authenticated_group(store: Rendezvous, rank: int, proposal: Proposal, token: str) -> Any:
     """A gloo group in which no other process of this machine has taken a member's place."""
     group = gloo_group(store, rank, len(proposal.members))
-    proof = MemberProof(group, token, proposal.epoch)
+    proof = MemberProof(group, token, proposal.generation)
     # This needs no answer from the other machine, and also finds an impostor that passes proofs on.
     for peer, relay in store.relays.items():
         deadline = time.monotonic() + PROOF_S
@@ -110,7 +110,7 @@ def _open_pipes(
         if rank < proposal.members.index(own):
             default_via = member.id if connections.knows(member.id) else proposal.hub
             via = _detour_between(proposal, own.id, member.id) or default_via
-            request = PipeRequest(own.id, proposal.epoch, own.id, member.id)
+            request = PipeRequest(own.id, proposal.generation, own.id, member.id)
             dialing[rank] = start(partial(open_pipe, connections, via, request))
             on_failure.callback(dialing[rank].add_done_callback, close_result)
     pipes: dict[int, TlsStream | MultipathRelay] = {}
@@ -118,7 +118,7 @@ def _open_pipes(
         if rank in dialing:
             pipe = result(dialing[rank], check)
         else:
-            pipe = connections.mailbox.take((proposal.epoch, member.id), check)
+            pipe = connections.mailbox.take((proposal.generation, member.id), check)
         on_failure.callback(pipe.close)
         if isinstance(pipe, MultipathRelay):
             _report_paths(connections, member.name, list(pipe.meters))

@@ -41,7 +41,7 @@ def num_slow_used(route: RingRoute, slow: Collection[Pair], is_ring: bool) -> in
     return count
 
 
-def detours_of(proposal: Proposal, own: Member) -> dict[int, str]:
+def detour_labels(proposal: Proposal, own: Member) -> dict[int, str]:
     """By rank, a label for each member whose tensors reach this one through a third."""
     ranks = {member.id: rank for rank, member in enumerate(proposal.members)}
     labels = {}

@@ -43,7 +43,7 @@ class FileServer:
         self._lock = threading.Lock()
         self._infos: dict[str, FileInfo] | None = None
 
-    def catalogue(self) -> dict[str, FileInfo]:
+    def catalog(self) -> dict[str, FileInfo]:
         with self._lock:  # Joiners that arrive together must not each hash a large model.
             if self._infos is None:
                 self._infos = {name: file_info(path) for name, path in self._files.items()}
@@ -63,7 +63,7 @@ class FileServer:
         connection.close()
 
     def _send(self, connection: Channel, request: FileRequest) -> None:
-        paths = [self._files[name] for name, info in self.catalogue().items() if info.sha256 == request.sha256]
+        paths = [self._files[name] for name, info in self.catalog().items() if info.sha256 == request.sha256]
         if not paths:
             raise FileNotFoundError("it is not on offer")
         with paths[0].open("rb") as file:

@@ -95,7 +95,7 @@ class PeerConnections:
             self.drop(peer)
         self.mailbox.discard()
 
-    def look_at(self, found: Iterable[str], seed: bool = False, after_s: float = 0.0) -> None:
+    def add_addresses(self, found: Iterable[str], seed: bool = False, after_s: float = 0.0) -> None:
         """Add addresses at which to look for islands. A `seed` is one that the user gave."""
         with self._lock:
             self._known.add(found, time.monotonic() + after_s, seed)
@@ -289,7 +289,7 @@ class PeerConnections:
                 # A newcomer calls everybody, so the others need call it only if it cannot.
                 found = [addresses.as_seen_from(address, host) for address in found]
                 is_newcomer = control.path.is_ours and len(self._peers) == 1
-                self.look_at(found, after_s=0.0 if is_newcomer else 1.0)
+                self.add_addresses(found, after_s=0.0 if is_newcomer else 1.0)
                 self.redial()  # A pair that is not connected when a generation begins needs a third as its relay.
             case m.CallBack(ticket, path):
                 if route := peer.routes.get(PeerPath(path, True)):

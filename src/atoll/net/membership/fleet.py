@@ -51,15 +51,17 @@ class Fleet:
         on_event: OnEvent,
     ) -> None:
         self.member = member
-        self.mesh = connections
+        self.connections = connections
         self.telemetry_sender = TelemetrySender(connections)
         self.on_follower: Callable[[Channel, str], None] = self.refuse_follower
         self.on_stuck: Callable[[str], None] = lambda _: None
         """Called when the others have gone on without this island, and it still does not move."""
-        self.on_sound: Callable[[Channel, m.BandwidthRequest], None] = lambda connection, _: connection.close()
+        self.on_bandwidth_request: Callable[[Channel, m.BandwidthRequest], None] = lambda connection, _: (
+            connection.close()
+        )
         self.on_trouble: Callable[[Trouble, m.Member, str, int, str], None] = lambda *_: None
         """Called with the kind of trouble, the island, its last generation and step, and a description."""
-        self.is_aside = False
+        self.is_quarantined = False
         """Whether this island stays out of training on purpose."""
         self.run_is_over = False
         """Whether an island has finished the run and gone."""
@@ -80,7 +82,7 @@ class Fleet:
     def open(self, run: str, gather: bool) -> Self:
         """With `gather`, the run may be going on elsewhere, so its islands get time to find this one."""
         self._membership.hold_until = time.monotonic() + (GATHER_S if gather else 0.0)
-        self.mesh.open(self.member, run, self)
+        self.connections.open(self.member, run, self)
         threading.Thread(target=self._run_heartbeats, name="atoll-heartbeat", daemon=True).start()
         return self
 
@@ -99,13 +101,13 @@ class Fleet:
         with self._changed:
             # They hang up once they have read that. Closing on unread data would reset the connection, and lose it.
             self._changed.wait_for(lambda: not self._peer_names, timeout=1.0)
-        self.mesh.close()
+        self.connections.close()
 
     def arrange_with(self, arrange: Arrange) -> None:
         """Set the ring order and the detours of the generations that this island proposes."""
         self._membership.arrange = arrange
 
-    def dispatch(self) -> None:
+    def flush_telemetry(self) -> None:
         """Send the telemetry that is queued. Only one thread may call it."""
         self.telemetry_sender.send(list(self._peer_names))
 
@@ -119,13 +121,13 @@ class Fleet:
             if not membership.proposal:
                 membership.announce_state(step, history, lagging)
 
-    def reached(self, step: int, history: str) -> None:
+    def announce_progress(self, step: int, history: str) -> None:
         """Within a generation, say how far this island has come."""
         with self._updating() as membership:
             membership.set(
                 step=step,
                 history=history,
-                min_islands=0 if history == membership.own.epoch else membership.own.min_islands,
+                min_islands=0 if history == membership.own.generation else membership.own.min_islands,
             )
 
     def allow_training_alone(self) -> None:
@@ -141,7 +143,7 @@ class Fleet:
         self.pulse()
 
     @property
-    def plan(self) -> m.Proposal | None:
+    def proposal(self) -> m.Proposal | None:
         """The current generation, if this island is in one."""
         return self._membership.proposal
 
@@ -191,7 +193,7 @@ class Fleet:
         self._watchdog.num_islands = len(proposal.members)
         if len(proposal.members) == 1:
             return SoloLink()
-        link = make_link(proposal, self.member, self.mesh, device, self.check, self.pulse)
+        link = make_link(proposal, self.member, self.connections, device, self.check, self.pulse)
         with self._updating():
             self._link = link
         return link
@@ -204,7 +206,7 @@ class Fleet:
             if donor.id not in self.statuses:
                 raise ConnectionError("the island has gone, or is stuck")
 
-        connecting = start(lambda: self.mesh.connect(donor.id, m.FollowRequest(self.member.id)))
+        connecting = start(lambda: self.connections.connect(donor.id, m.FollowRequest(self.member.id)))
         connection = result(connecting, check_donor)
         return StreamReceiver(connection, check_donor)
 
@@ -238,7 +240,7 @@ class Fleet:
             is_known = member.id in self._peer_names
             self._peer_names[member.id] = member.name
             self._liveness.hear(member.id, time.monotonic())
-            self.mesh.broadcast(self._membership.own, [member.id])
+            self.connections.broadcast(self._membership.own, [member.id])
         if not is_known:
             self._report("joined", f"Island {member.name} connected from {host}.", island=member.name, address=host)
 
@@ -273,13 +275,13 @@ class Fleet:
     def serve(self, connection: Channel, request: m.IslandMessage) -> None:
         match request:
             case m.PipeRequest():
-                serve_pipe(connection, request, self.member, self.mesh)
+                serve_pipe(connection, request, self.member, self.connections)
             case m.FollowRequest():
                 self.on_follower(connection, request.sender)
             case m.BandwidthRequest():
-                self.on_sound(connection, request)
+                self.on_bandwidth_request(connection, request)
             case _:
-                self._join_service.serve(connection, request, self._names_in_use, self.mesh.live_addresses)
+                self._join_service.serve(connection, request, self._names_in_use, self.connections.live_addresses)
 
     @staticmethod
     def refuse_follower(connection: Channel, _follower: str) -> None:
@@ -294,11 +296,11 @@ class Fleet:
         member, status = self._membership.peers.get(peer, (self.member, m.Status()))
         own = self._membership.own
         is_over = status.phase is Phase.FINISHED or self._closed.is_set()
-        if status.epoch and (status.epoch <= own.epoch or self.is_aside) and not is_over:
+        if status.generation and (status.generation <= own.generation or self.is_quarantined) and not is_over:
             step = status.step
-            if what == "closed" and status.epoch == own.epoch and status.phase is Phase.TRAINING:
+            if what == "closed" and status.generation == own.generation and status.phase is Phase.TRAINING:
                 step = max(step, own.step)  # The step in its status may be a heartbeat old.
-            self.on_trouble(what, member, status.epoch, step, text)
+            self.on_trouble(what, member, status.generation, step, text)
 
     def _partly_connected_peers(self) -> list[str]:
         """If this island is the hub: the members that are not connected to all the others."""
@@ -321,7 +323,7 @@ class Fleet:
         self._membership.remove_peer(peer)
         self._liveness.forget(peer)
         self.telemetry_sender.forget(peer)
-        self.mesh.drop(peer)
+        self.connections.drop(peer)
         if name and kind and not self._closed.is_set():
             self._report(kind, message, island=name, step=self._membership.own.step)
 
@@ -342,12 +344,12 @@ class Fleet:
 
     def _send_status(self) -> None:
         self._sent_status = self._membership.own
-        self.mesh.broadcast(self._sent_status)
+        self.connections.broadcast(self._sent_status)
 
     def _run_heartbeats(self) -> None:
         while not self._closed.is_set():
-            self.mesh.redial()
-            self.mesh.cut_stalled_connections(self._liveness.timeout_s)
+            self.connections.redial()
+            self.connections.cut_stalled_connections(self._liveness.timeout_s)
             with self._updating() as membership:
                 if self._closed.is_set() or membership.own.phase is Phase.GONE:
                     return
@@ -362,7 +364,7 @@ class Fleet:
         self._closed.wait(self._heartbeat_s)
         # A long call that holds the GIL would also delay this thread, but it would use a core.
         gap_s = time.monotonic() - started - self._heartbeat_s
-        generation = own.epoch or self._membership.own.epoch  # The first may have begun during this sleep.
+        generation = own.generation or self._membership.own.generation  # The first may have begun during this sleep.
         if gap_s > _FROZEN_S and time.process_time() - cpu_started < gap_s / 2 and generation:
             text = f"was frozen for {gap_s:.1f} s: none of its threads ran"
             self.on_trouble("frozen", self.member, generation, max(own.step, self._membership.own.step), text)
@@ -372,7 +374,7 @@ class Fleet:
             self._watchdog.last_progress = now
             if self._peer_names:
                 membership.hold_until = now + GATHER_S
-        for peer, silent_s in self._liveness.silent(now, self.mesh.quiet_s).items():
+        for peer, silent_s in self._liveness.silent(now, self.connections.quiet_s).items():
             cause = f"silent for {silent_s:.1f} s, so it is frozen or cut off"
             self._report_trouble("silent", peer, f"was {cause}")
             self._remove_peer(peer, "lost", f"Lost island {self._peer_names[peer]}: {cause}.")
@@ -383,7 +385,9 @@ class Fleet:
             membership.set(trouble="")
         elif stuck_s and not membership.own.trouble:
             membership.set(trouble=f"has made no progress for {stuck_s:.0f} s, in {self._training_stack()}")
-            self.on_trouble("stuck", self.member, membership.own.epoch, membership.own.step, membership.own.trouble)
+            self.on_trouble(
+                "stuck", self.member, membership.own.generation, membership.own.step, membership.own.trouble
+            )
             self._report("stuck", f"This island {membership.own.trouble}.", island=self.member.name)
         elif stuck_s and membership.failure:
             self.on_stuck(membership.own.trouble)

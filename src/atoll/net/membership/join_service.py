@@ -32,7 +32,7 @@ class JoinService:
             return self._file_server.serve(connection, request)
         try:
             name = self._reserve_name(request, in_use)
-            connection.post(m.FileOffer(name, self._settings, self._file_server.catalogue(), addresses))
+            connection.post(m.FileOffer(name, self._settings, self._file_server.catalog(), addresses))
         except (OSError, AtollError) as error:
             reason = str(error) if isinstance(error, AtollError) else f"The run cannot read its files: {error}."
             self._on_event("refused", f"Refused a joiner: {describe(error)}.", island=request.name)

@@ -34,7 +34,7 @@ def own_history() -> str:
     return f"-{new_id()}"
 
 
-def epoch_number(generation: str) -> int:
+def generation_number(generation: str) -> int:
     match = re.match(r"(\d{8})-", generation)
     return int(match[1]) if match else 0
 
@@ -85,7 +85,7 @@ class Membership:
     def announce_state(self, step: int, history: str, lagging: bool = False) -> None:
         """Between generations, say what state this island has. It is `lagging` while it catches up with a donor."""
         self._is_lagging = lagging
-        self.set(step=step, history=history, epoch=self.own.epoch if history == self.own.history else history)
+        self.set(step=step, history=history, generation=self.own.generation if history == self.own.history else history)
         if self.own.phase is Phase.LOADING:
             self.set(phase=Phase.BEHIND)
 
@@ -152,11 +152,11 @@ class Membership:
 
     def _peers_with_same_history(self) -> dict[str, Status]:
         """A fault can leave some members of a generation with its history, and some just short of it. Both count."""
-        ours = {self.own.history, self.own.epoch}
+        ours = {self.own.history, self.own.generation}
         return {
             peer: status
             for peer, status in self._healthy_peers(*_WITH_STATE).items()
-            if ours & {status.history, status.epoch}
+            if ours & {status.history, status.generation}
         }
 
     def _is_ahead(self, other: Status) -> bool:
@@ -197,9 +197,9 @@ class Membership:
         candidates.update(self.peers[peer] for peer in same_history)
         members, detours = self.arrange(sorted(candidates, key=lambda member: (member.name, member.id)))
         statuses = [candidates[member] for member in members]
-        number = 1 + max(epoch_number(status.epoch) for status in statuses)
+        number = 1 + max(generation_number(status.generation) for status in statuses)
         return Proposal(
-            epoch=f"{number:08d}-{self._draw_id()}",
+            generation=f"{number:08d}-{self._draw_id()}",
             step=max(status.step for status in statuses),
             hub=self.member.id,
             members=members,
@@ -211,7 +211,9 @@ class Membership:
         self.proposal = proposal
         self._watched = {member.id for member in proposal.members if member.id in self.peers}
         self.set(
-            phase=Phase.TRAINING, epoch=proposal.epoch, proposal=proposal if proposal.hub == self.member.id else None
+            phase=Phase.TRAINING,
+            generation=proposal.generation,
+            proposal=proposal if proposal.hub == self.member.id else None,
         )
 
     def _find_failure(self, proposal: Proposal) -> str | None:
@@ -227,7 +229,7 @@ class Membership:
             if status.trouble and not self.own.trouble:
                 return f"Island {member.name} {status.trouble}."
             has_moved_on = status.status_counter > status_counter
-            is_inside = status.epoch == proposal.epoch and status.phase in _IN_GENERATION
+            is_inside = status.generation == proposal.generation and status.phase in _IN_GENERATION
             if has_moved_on and not is_inside:
                 return f"Island {member.name} left the generation."
             phases.add(status.phase if has_moved_on else Phase.READY)

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import accumulate
 
-from atoll.models.attention_tiles import AttentionBlock
+from atoll.kernels.reference.tiled_attention import AttentionBlock
 
 Chunks = tuple[range, ...]
 """Token positions: an early and a late chunk of each sample in turn. A tensor holds their tokens end to end."""
@@ -21,7 +21,7 @@ class ContextGroup:
     lengths: tuple[int, ...]
     size: int
 
-    def runs(self, position: int) -> Chunks:
+    def chunks_of(self, position: int) -> Chunks:
         """The chunks of the rank at this position in the group."""
         num_chunks = 2 * self.size
         return tuple(
@@ -71,11 +71,11 @@ class TokenRoute:
 
 @lru_cache(maxsize=1024)
 def route(group: ContextGroup, owner: int, window: int | None, moves_queries: bool = False) -> TokenRoute:
-    own = group.runs(owner)
+    own = group.chunks_of(owner)
     empty = (range(0),) * len(own)
     used = [own]
     for hops in range(1, group.size):
-        other = group.runs((owner + hops) % group.size)
+        other = group.chunks_of((owner + hops) % group.size)
         needed = list(empty)
         if moves_queries:
             for i, _, query_range, _ in _visible_pairs(own, other, window):

@@ -9,7 +9,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from atoll.models.linear_attention import decay, from_zero
+from atoll.models.linear_attention import decay, linear_attention_from_zero
 from atoll.parallel.context.group import chunk_lengths
 from atoll.parallel.context.ring import Ring
 
@@ -21,7 +21,7 @@ _LATE = 1
 
 def linear_attention(ring: Ring, passing: StatePassing, rates: Tensor, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
     lengths = chunk_lengths(ring.chunks)
-    outputs, states = zip(*from_zero([q, k, v], rates, lengths), strict=True)
+    outputs, states = zip(*linear_attention_from_zero([q, k, v], rates, lengths), strict=True)
     # Through `q`, a rank whose chunks are all empty takes part in backward too.
     increments = torch.stack(states).unflatten(0, (-1, 2)).transpose(0, 1) + q[:0].sum()
     preceding = _PrecedingStates.apply(ring, passing, rates, increments).transpose(0, 1).flatten(0, 1)
@@ -41,7 +41,7 @@ class _PrecedingStates(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, ring: Ring, passing: StatePassing, rates: Tensor, increments: Tensor) -> Tensor:
-        lengths = [chunk_lengths(ring.layout.runs(position)) for position in range(ring.size)]
+        lengths = [chunk_lengths(ring.layout.chunks_of(position)) for position in range(ring.size)]
         steps = torch.tensor(lengths, device=rates.device).unflatten(1, (-1, 2)).mT
         ctx.prefix_states = _by_scan if passing == "scan" else _by_all_gather
         ctx.ring = ring
@@ -57,7 +57,7 @@ class _PrecedingStates(torch.autograd.Function):
 def _by_all_gather(ring: Ring, decays: Tensor, increments: Tensor) -> Tensor:
     """Every rank gets all increments in one all-gather (LASP-2)."""
     received = {rank: torch.empty_like(increments) for rank in ring.ranks if rank != ring.group.rank}
-    ring.group.swap(dict.fromkeys(received, increments), received).wait()
+    ring.group.send_and_receive(dict.fromkeys(received, increments), received).wait()
     preceding = torch.empty_like(increments)
     state = torch.zeros_like(increments[0])
     ascending = range(ring.size)
@@ -83,11 +83,11 @@ def _by_scan(ring: Ring, decays: Tensor, increments: Tensor) -> Tensor:
         for block, increment in zip(blocks, increments[chunk].chunk(_SCAN_BLOCKS, -2), strict=True):
             if has_previous:
                 received = block.new_empty(block.shape)
-                ring.group.swap({}, {ring.rank_at(-direction): received}).wait()
+                ring.group.send_and_receive({}, {ring.rank_at(-direction): received}).wait()
                 block.copy_(received)
             if has_next:
                 state = block * decays[ring.position, chunk] + increment
-                sends.append(ring.group.swap({ring.rank_at(direction): state}, {}))
+                sends.append(ring.group.send_and_receive({ring.rank_at(direction): state}, {}))
     for work in sends:
         work.wait()
     return preceding

@@ -76,7 +76,7 @@ def traffic(method: AttentionMethod, group: ContextGroup, heads: Heads, window: 
     key_widths = [(share.keys.stop - share.keys.start) * heads.width for share in shares]
     for position in range(group.size):
         ring_rank, ulysses_rank = divmod(position, size)
-        num_held = num_tokens(group.runs(position))
+        num_held = num_tokens(group.chunks_of(position))
         for peer in set(range(size)) - {ulysses_rank}:
             peer_position = position - ulysses_rank + peer
             count = 2 * num_held * (query_widths[peer] + key_widths[peer])

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from atoll.models.attention import RowMask, attend
-from atoll.models.attention_tiles import ScoreSettings
+from atoll.kernels.reference.tiled_attention import ScoreSettings
+from atoll.models.attention import PackedMask, attend
 from atoll.models.linear_attention import recur
-from atoll.models.packing import FILLER, Packing, Row, pack, run_length
+from atoll.models.packing import DUMMY_SAMPLE, MaskedSample, Packing, pack, run_length
 from atoll.parallel.context.group import ContextGroup, num_tokens
 from atoll.parallel.context.linear_attention import StatePassing, linear_attention
 from atoll.parallel.context.methods import MethodName, choose_method
@@ -29,7 +29,7 @@ class SplitSamples:
     """
 
     ranks: tuple[int, ...]
-    samples: Sequence[Row]
+    samples: Sequence[MaskedSample]
 
 
 @dataclass(frozen=True)
@@ -42,13 +42,13 @@ class ContextPacker:
     """Some rotary embeddings depend on the last position in a micro-batch, which only one rank holds."""
 
     def pack(
-        self, split: Sequence[SplitSamples], whole: Sequence[Row], device: torch.device, min_length: int
+        self, split: Sequence[SplitSamples], whole: Sequence[MaskedSample], device: torch.device, min_length: int
     ) -> Packing:
         rings = [self._ring(each) for each in split]
         chunks = _pack_chunks(split, rings, device)
         unsplit = [pack(whole, device, min_length)] if whole else []
         if self.needs_last_position or len(chunks.ids) < max(min_length, 1):
-            filler = pack([FILLER], device, min_length).uncounted().cut_to(0)
+            filler = pack([DUMMY_SAMPLE], device, min_length).uncounted().cut_to(0)
             last_position = max(length for ring in rings for length in ring.layout.lengths) - 1
             unsplit.append(replace(filler, positions=torch.full_like(filler.positions, last_position)))
         parts = [chunks, *unsplit]
@@ -84,7 +84,7 @@ def _pack_chunks(split: Sequence[SplitSamples], rings: Sequence[Ring], device: t
     return Packing(ids, positions, predicts.nonzero()[:, 0], next_ids[predicts.bool()], [len(ids)])
 
 
-def _target_indices(split: Sequence[SplitSamples], rings: Sequence[Ring], whole: Sequence[Row]) -> np.ndarray:
+def _target_indices(split: Sequence[SplitSamples], rings: Sequence[Ring], whole: Sequence[MaskedSample]) -> np.ndarray:
     """The indices of this rank's targets among those of all the split samples and then the whole ones."""
     local = []
     start = 0
@@ -115,7 +115,7 @@ class _ContextAttention:
         scores = ScoreSettings(window, scale or query.shape[-1] ** -0.5, softcap)
         functions = [partial(self._attend_across_ranks, ring, scores) for ring in self.rings]
         functions += [
-            partial(attend, mask=RowMask(each, window), scale=scale, softcap=softcap) for each in self.unsplit
+            partial(attend, mask=PackedMask(each, window), scale=scale, softcap=softcap) for each in self.unsplit
         ]
         return self._apply_to_parts(functions, query.to(value.dtype), key.to(value.dtype), value)
 

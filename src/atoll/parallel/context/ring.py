@@ -10,7 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from atoll.models.attention_tiles import ScoreSettings, TiledAttention, merge, nothing
+from atoll.kernels.reference.tiled_attention import ScoreSettings, TiledAttention, empty_accumulator, merge_attention
 from atoll.parallel.context.group import (
     Chunks,
     ContextGroup,
@@ -43,7 +43,7 @@ class Ring:
 
     @property
     def chunks(self) -> Chunks:
-        return self.layout.runs(self.position)
+        return self.layout.chunks_of(self.position)
 
     def rank_at(self, hops: int) -> int:
         return self.ranks[(self.position + hops) % self.size]
@@ -60,7 +60,7 @@ class Ring:
             carried = self.route_from(hops, window, moves_queries).carried
             incoming = self.route_from(hops + 1, window, moves_queries).carried[hops + 1]
             received = held.new_empty(num_tokens(incoming), *held.shape[1:])
-            work = self.group.swap(
+            work = self.group.send_and_receive(
                 {self.rank_at(1): _select(held, carried[hops], carried[hops + 1])}, {self.rank_at(-1): received}
             )
             yield carried[hops], held
@@ -106,17 +106,19 @@ class _RingAttention:
                 work, chunks, returned = in_flight.pop()
                 work.wait()
                 for rows, part in zip(locate(ring.chunks, chunks), returned.split(chunk_lengths(chunks)), strict=True):
-                    merge(output[rows], part[..., :-1], part[..., -1:])
+                    merge_attention(output[rows], part[..., :-1], part[..., -1:])
 
         for hops, (chunks, held) in enumerate(ring.circulate(q, window, moves_queries=True)):
             used = ring.route_from(hops, window, moves_queries=True).used[hops]
             queries = _select(held, chunks, used)
-            partial_output = nothing(queries, v.shape[-1]) if hops else output
+            partial_output = empty_accumulator(queries, v.shape[-1]) if hops else output
             self.scores.attend(queries, k, v, attention_blocks(used, ring.chunks, window), partial_output)
             merge_returned()
             if hops:
                 received = output.new_empty(num_tokens(own_route.used[hops]), *output.shape[1:])
-                work = ring.group.swap({ring.rank_at(-hops): partial_output}, {ring.rank_at(hops): received})
+                work = ring.group.send_and_receive(
+                    {ring.rank_at(-hops): partial_output}, {ring.rank_at(hops): received}
+                )
                 in_flight.append((work, own_route.used[hops], received))
         merge_returned()
 
@@ -155,7 +157,7 @@ class _RingAttention:
                 work.wait()
                 _add(sent, touched, received, kv_route.touched[hops - 1])
             received = kv_zeros(ring.route_from(hops + 1, window).touched[hops])
-            work = ring.group.swap({ring.rank_at(1): sent}, {ring.rank_at(-1): received})
+            work = ring.group.send_and_receive({ring.rank_at(1): sent}, {ring.rank_at(-1): received})
 
         dk, dv = local_d_kv.split(widths, -1)
         self.scores.backward(saved, last_blocks, dq, dk, dv)

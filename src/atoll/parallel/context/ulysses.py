@@ -19,7 +19,7 @@ def ulysses_attention(ring: Ring, size: int, attend: RingAttention, q: Tensor, k
     own = ring.position % size
     first = ring.position - own
     ranks = ring.ranks[first : first + size]
-    chunks = [ring.layout.runs(first + peer) for peer in range(size)]
+    chunks = [ring.layout.chunks_of(first + peer) for peer in range(size)]
     heads = Heads(q.shape[1], k.shape[1], q.shape[2])
     shares = [heads.share(peer, size) for peer in range(size)]
 
@@ -74,5 +74,5 @@ def _all_to_all(
     sends = {rank: tensor.contiguous() for rank, tensor in zip(ranks, sent, strict=True)}
     own = sends.pop(group.rank)
     receives = {rank: own.new_empty(shape) for rank, shape in zip(ranks, receive_shapes, strict=True) if rank in sends}
-    group.swap(sends, receives).wait()
+    group.send_and_receive(sends, receives).wait()
     return tuple(receives.get(rank, own) for rank in ranks)

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from atoll.core.device import best_seconds
-from atoll.models.experts import ExpertLayer, ExpertWeights
+from atoll.kernels.base import ExpertWeights
+from atoll.models.experts import ExpertLayer
 from atoll.parallel.expert.replicas import ExpertReplicas
 from atoll.parallel.expert.tuning import best_chunks
 from atoll.parallel.group import RankGroup
@@ -64,7 +65,7 @@ class ExpertDispatcher:
         self._owners = [rank for rank, own in enumerate(experts_by_rank) for _ in range(own.start, own.stop)]
 
     def __call__(self, x: Tensor, expert_ids: Tensor, router_weights: Tensor) -> Tensor:
-        cast = x.to(self._experts.kernels.dtype)
+        cast = x.to(self._experts.backend.dtype)
         return _Dispatch.apply(self, torch.is_grad_enabled(), expert_ids, cast, router_weights.float()).to(x.dtype)
 
     def forward(
@@ -137,7 +138,7 @@ class ExpertDispatcher:
         num_chunks = self._num_chunks(sum(map(len, token_indices.values())), x, top_k)
         sent = {peer: torch.tensor([len(each), num_chunks], device=x.device) for peer, each in token_indices.items()}
         received = {peer: torch.empty_like(header) for peer, header in sent.items()}
-        self._dispatch_group.swap(sent, received).wait()
+        self._dispatch_group.send_and_receive(sent, received).wait()
         send_lengths = {peer: _chunk_lengths(header) for peer, header in sent.items()}
         receive_lengths = {peer: _chunk_lengths(header) for peer, header in received.items()}
         return _DispatchState(token_indices, send_lengths, receive_lengths)
@@ -184,7 +185,9 @@ class ExpertDispatcher:
         for index in range(num_rounds):
             lengths = {peer: each[index] for peer, each in state.receive_lengths.items() if index < len(each)}
             received = like.new_empty(sum(lengths.values()), like.shape[1])
-            dispatch = self._dispatch_group.swap(chunk_of_each(messages, index), _split_by_peer(received, lengths))
+            dispatch = self._dispatch_group.send_and_receive(
+                chunk_of_each(messages, index), _split_by_peer(received, lengths)
+            )
             combine = self._combine_group.receive(chunk_of_each(replies, index))
             rounds.append((dispatch, received, lengths, combine))
         local = compute_local()

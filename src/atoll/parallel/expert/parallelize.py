@@ -6,9 +6,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from atoll.kernels.base import Backend
 from atoll.models.experts import ExpertLayer, find_experts
-from atoll.models.kernels import Kernels
-from atoll.models.routing import Weigh
+from atoll.models.routing import WeighTokens
 from atoll.parallel.expert.dispatch import ExpertDispatcher
 from atoll.parallel.expert.replicas import ExpertReplicas
 from atoll.parallel.mesh import IslandMesh
@@ -18,7 +18,7 @@ from atoll.parallel.transfer_cost import measure_links
 
 
 def apply_expert_parallel(
-    model: Any, mesh: IslandMesh, kernels: Kernels, num_chunks: int | None
+    model: Any, mesh: IslandMesh, backend: Backend, num_chunks: int | None
 ) -> tuple[dict[int, ExpertDispatcher], dict[nn.Parameter, slice]]:
     """In place. Returns each block's dispatcher, and the experts left in each parameter. Adapters stay whole."""
     if mesh.degrees.ep == 1:
@@ -29,7 +29,7 @@ def apply_expert_parallel(
     dispatchers = {}
     local_experts = {}
     for index, module in find_experts(model).items():
-        experts = ExpertLayer(module, kernels)
+        experts = ExpertLayer(module, backend)
         experts_by_rank = spans(experts.count, dispatch_group.size)
         own = experts_by_rank[dispatch_group.rank]
         for parameter in experts.base.parameters():
@@ -42,7 +42,7 @@ def apply_expert_parallel(
     return dispatchers, local_experts
 
 
-def router_token_weights(tp_size: int, gradient_scales: Mapping[nn.Parameter, float | None]) -> Weigh:
+def router_token_weights(tp_size: int, gradient_scales: Mapping[nn.Parameter, float | None]) -> WeighTokens:
     """Makes each token count once. A router sees either its rank's shard of the tokens, or all on every `tp` rank."""
 
     def weigh(module: nn.Module, token_counts: Tensor, num_seen: int) -> tuple[Tensor, Tensor]:

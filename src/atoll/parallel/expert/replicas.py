@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from atoll.core.flat_index import FlatIndex
-from atoll.models.experts import ExpertLayer, ExpertWeights
+from atoll.kernels.base import ExpertWeights
+from atoll.models.experts import ExpertLayer
 from atoll.parallel.fsdp.collectives import Transfers
 from atoll.parallel.group import AsyncWork, RankGroup
 
@@ -38,12 +39,12 @@ class ExpertReplicas:
         """Call it whenever the block's weights are unsharded. The first call of a step starts the transfer."""
         if self._transfer or not self.hot:
             return
-        kernels = self._experts.kernels
+        backend = self._experts.backend
         peers = self._weight_group.peers
 
         def new_stack(rank: int) -> Tensor:
             return torch.empty(
-                len(self._hot_experts_of(rank)), self.layout.size, dtype=kernels.dtype, device=kernels.device
+                len(self._hot_experts_of(rank)), self.layout.size, dtype=backend.dtype, device=backend.device
             )
 
         own = new_stack(self._weight_group.rank)
@@ -51,7 +52,7 @@ class ExpertReplicas:
         for flat, local_index in zip(own, self._local_indices(), strict=True):
             for name, view in self.layout.views(flat).items():
                 view.copy_(self._experts.stacked(local_index).values[name])
-        self._transfer = self._weight_group.swap(dict.fromkeys(peers, own), self._weights)
+        self._transfer = self._weight_group.send_and_receive(dict.fromkeys(peers, own), self._weights)
 
     def wait(self) -> None:
         if self._transfer:
@@ -71,10 +72,10 @@ class ExpertReplicas:
         if not self.hot:
             return
         sends = {peer: self._gradients_for(peer) for peer in self._gradient_group.peers}
-        device = self._experts.kernels.device
+        device = self._experts.backend.device
         receives = {peer: torch.empty(len(self._local_indices()), self.layout.size, device=device) for peer in sends}
         self.free()
-        yield self._gradient_group.swap(sends, receives)
+        yield self._gradient_group.send_and_receive(sends, receives)
         for received in receives.values():
             for flat, local_index in zip(received, self._local_indices(), strict=True):
                 for name, view in self.layout.views(flat).items():

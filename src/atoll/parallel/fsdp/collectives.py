@@ -94,7 +94,7 @@ class HierarchicalCollectives:
             codec = codec_type(len(chunks[0])) if codec_type and level >= self._first_compressed_level else None
             sends = {peer: codec.encode(chunks[peer]) if codec else chunks[peer] for peer in group.peers}
             receives = {peer: torch.empty_like(sent) for peer, sent in sends.items()}
-            yield group.swap(sends, receives)
+            yield group.send_and_receive(sends, receives)
             values = chunks[group.rank]
             if codec:
                 codec.decode(list(receives.values())).add_to(values, [1.0] * len(receives))

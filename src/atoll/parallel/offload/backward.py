@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from atoll.models.dropout import OUTSIDE_BLOCKS, draw_masks
+from atoll.models.dropout import OUTSIDE_BLOCKS, seed_dropout
 from atoll.models.head import PartialSoftmax
 from atoll.models.packing import Packing
 from atoll.models.token_loss import TokenLoss
@@ -102,7 +102,7 @@ class LayerwiseBackward:
         (looked_up,) = look_up(self._window, self._prefetcher.as_one_variant, [packings])
         micro_batches = []
         for packing, dropout_key, rows in zip(packings, dropout_keys, looked_up, strict=True):
-            draw_masks(dropout_key, OUTSIDE_BLOCKS)
+            seed_dropout(dropout_key, OUTSIDE_BLOCKS)
             embedding_rows = nn.Parameter(rows, needs_backward and self._trains_embedding)
             hidden, calls = self._staged.enter(packing, self._window.embed(embedding_rows))
             activations = Activations(hidden.detach(), calls, dropout_key, needs_backward)
@@ -138,7 +138,7 @@ class LayerwiseBackward:
         graphs = [LayerGraph() for _ in micro_batches]
         outputs = []
         for micro_batch, graph in zip(micro_batches, graphs, strict=True):
-            draw_masks(micro_batch.activations.dropout_key, OUTSIDE_BLOCKS)
+            seed_dropout(micro_batch.activations.dropout_key, OUTSIDE_BLOCKS)
             head_input = partial(self._head_input, micro_batch.packing)
             outputs.append(graph.forward(head_input, micro_batch.activations.value))
         lengths = [len(output) for output in outputs]

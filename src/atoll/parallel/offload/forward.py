@@ -63,7 +63,7 @@ def losses(
         # Popped, so that each hidden state is freed once it is used.
         hidden = torch.cat([staged.leave(packing, activations[variant].pop(0).value) for packing in variants[variant]])
         targets = torch.cat([packing.targets for packing in variants[variant]])
-        chunks.append(tiled_softmaxes(hidden.to(staged.kernels.dtype), targets, token_losses[variant]))
+        chunks.append(tiled_softmaxes(hidden.to(staged.backend.dtype), targets, token_losses[variant]))
         copies.append({tile: [each.clone() for each in _small_tensors(head)] for tile, head in window.heads.items()})
     for tile, variant in visit(units.head):
         check()

@@ -44,12 +44,12 @@ class MemoryDemand:
     units: OffloadUnits
     footprint: ActivationFootprint
     work: Literal["backward", "probes", "losses"]
-    longest_row: int
+    longest_sample: int
     step_tokens: int
     has_masks: bool
     """Whether the model makes a square attention mask for each sample."""
     is_cpu: bool
-    moments: int = 0
+    num_state_tensors: int = 0
     copies: int = 0
     """Further fp32 copies of the trained weights, in memory. Whatever makes them needs the weights there too."""
 
@@ -62,7 +62,7 @@ class MemoryDemand:
         by_tier = dict.fromkeys(get_args(Tier), 0)
         by_tier[placement.weights] += trained_weight_bytes(num_trained, has_gradient=self.work == "backward")
         by_tier[placement.weights] += fp32_tensor_bytes(num_trained, self.copies)
-        by_tier[placement.optimizer] += fp32_tensor_bytes(num_trained, self.moments)
+        by_tier[placement.optimizer] += fp32_tensor_bytes(num_trained, self.num_state_tensors)
         if placement.frozen != "disk":  # On disk, they are read from the model's own files.
             by_tier[placement.frozen] += frozen_weight_bytes(self.frozen_values, FP32_BYTES)
         return by_tier
@@ -71,10 +71,12 @@ class MemoryDemand:
         """The activations of one round, without recomputation."""
         tokens = placement.round_tokens
         max_micro_batches = 2 * -(-tokens // placement.micro_tokens)
-        per_block = max_micro_batches * self.footprint.per_pass + tokens * self.footprint.per_token_in(self.longest_row)
+        per_block = max_micro_batches * self.footprint.per_micro_batch + tokens * self.footprint.per_token_in(
+            self.longest_sample
+        )
         return len(self.units.blocks) * per_block
 
-    def stash_bytes(self, placement: OffloadPlacement) -> int:
+    def activation_file_bytes(self, placement: OffloadPlacement) -> int:
         """The size of the file of offloaded activations."""
         if self.work != "backward" or placement.activations == "kept":
             return 0
@@ -95,14 +97,16 @@ class MemoryDemand:
             slots += units.arena_bytes(1)
 
         # Backward also holds gradients, and a micro-batch on its way to or from disk.
-        in_block = self.footprint.of_pass(placement.micro_tokens, self.longest_row) * (3 if has_backward else 1)
+        in_block = self.footprint.micro_batch_bytes(placement.micro_tokens, self.longest_sample) * (
+            3 if has_backward else 1
+        )
         # A matmul may copy or cast its weights.
         in_block += 8 * max(len(span) for unit in units.blocks for span in unit.spans)
         in_head = 4 * min(TILE_ROWS, units.head[-1].rows.stop) * min(CHUNK_TOKENS, placement.round_tokens) * 4
 
         per_token = block_input_bytes(self._hidden_size) * (7 if has_backward else 6)
         if self.has_masks:
-            per_token += 8 * self.longest_row
+            per_token += 8 * self.longest_sample
 
         device = state["device"] + slots + max(in_block, in_head) + placement.round_tokens * per_token
         if has_backward and placement.activations == "kept":
@@ -112,7 +116,7 @@ class MemoryDemand:
 
     def smallest(self, micro_tokens: int | None, recompute: bool) -> OffloadPlacement:
         """The placement that needs the least memory."""
-        tokens = max(self.longest_row, min(micro_tokens or 0, self.step_tokens))
+        tokens = max(self.longest_sample, min(micro_tokens or 0, self.step_tokens))
         placement = OffloadPlacement(
             micro_tokens=min(micro_tokens or tokens, tokens),
             round_tokens=tokens,

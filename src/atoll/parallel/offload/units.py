@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from atoll.core.flat_index import FlatIndex
-from atoll.models.flat_params import in_order
+from atoll.models.flat_params import parameters_in_storage_order
 from atoll.models.transforms import blocks, ends_of
 
 TILE_ROWS = 2048
@@ -47,7 +47,9 @@ class OffloadUnits:
 
     def __init__(self, model: Any) -> None:
         # Without peft's frozen copy of an embedding or a head that it trains.
-        self.parameters = {name: p for name, p in in_order(model).items() if ".original_module." not in name}
+        self.parameters = {
+            name: p for name, p in parameters_in_storage_order(model).items() if ".original_module." not in name
+        }
         self.layout = FlatIndex({name: tuple(p.shape) for name, p in self.parameters.items() if p.requires_grad})
         untaken = {parameter: name for name, parameter in self.parameters.items()}
         block_modules = blocks(model)

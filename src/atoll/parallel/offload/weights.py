@@ -36,10 +36,10 @@ class OffloadedWeights:
     def use(self, weights: Tensor) -> None:
         """From now on these are the trained weights. No load or store may be under way."""
         if weights is not self.weights:
-            self.settle()
+            self.apply_deferred()
             self.weights = weights
 
-    def run(self, span: ParamSpan) -> slice:
+    def flat_slice(self, span: ParamSpan) -> slice:
         """Where a trained span lies in the flat tensors."""
         start = self.layout.spans[span.name].start
         return slice(start + span.start, start + span.stop)
@@ -48,16 +48,16 @@ class OffloadedWeights:
         return len(self.layout.shapes[span.name]) > 1
 
     def values(self, span: ParamSpan) -> Tensor:
-        self.settle([span])
+        self.apply_deferred([span])
         if span.trained:
-            return self.weights[self.run(span)]
+            return self.weights[self.flat_slice(span)]
         return self._frozen[span.name][span.start : span.stop]
 
     def defer(self, update: Callable[[ParamSpan], None]) -> None:
-        self.settle()
+        self.apply_deferred()
         self._deferred = dict.fromkeys(self._trained_spans, update)
 
-    def settle(self, spans: Iterable[ParamSpan] | None = None) -> None:
+    def apply_deferred(self, spans: Iterable[ParamSpan] | None = None) -> None:
         """Apply the deferred update to these spans, or to all."""
         if spans is None:
             spans = list(self._deferred)

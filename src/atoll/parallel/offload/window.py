@@ -5,12 +5,12 @@ import copy
 import torch
 from torch import Tensor, nn
 
+from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.head import Head
+from atoll.models.loading.weights import fill_placeholders
 from atoll.models.meta_model import MetaModel
 from atoll.models.staged import StagedModel
-from atoll.models.token_rows import token_rows_of
 from atoll.models.transforms import ends_of
-from atoll.models.weights import fill_placeholders
 from atoll.parallel.fsdp.unit import alias_parameter
 from atoll.parallel.offload.units import OffloadUnit, OffloadUnits, WeightSlots
 
@@ -29,12 +29,12 @@ class WindowedModel:
                 parameter = units.parameters[span.name]
                 torch.utils.swap_tensors(parameter, alias_parameter(values.view(parameter.shape), requires_grad=False))
                 _attach_gradient(parameter, gradient_views.get(span))
-        fill_placeholders(model, meta_model.kernels.device)
-        self.staged = StagedModel(model, meta_model.kernels, meta_model.traits)
+        fill_placeholders(model, meta_model.backend.device)
+        self.staged = StagedModel(model, meta_model.backend, meta_model.traits)
         self._embedding = ends_of(model)[0]
         self.padding_idx = self._embedding.padding_idx
         self._embedding.padding_idx = None
-        full = Head(model, meta_model.kernels)
+        full = Head(model, meta_model.backend)
         self.heads = {tile: self._head_of(full, tile) for tile in units.head}
 
     def embed(self, rows: nn.Parameter) -> Tensor:

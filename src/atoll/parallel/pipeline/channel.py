@@ -29,7 +29,7 @@ class StageChannel:
 
     def send(self, tensor: Tensor) -> None:
         if self._group.peers:
-            self._sends.append(self._group.swap({self._group.peers[0]: tensor.float().contiguous()}, {}))
+            self._sends.append(self._group.send_and_receive({self._group.peers[0]: tensor.float().contiguous()}, {}))
         else:
             self._receives.append((tensor, None))
 

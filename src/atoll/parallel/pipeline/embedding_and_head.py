@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from atoll.models.dropout import OUTSIDE_BLOCKS, draw_masks
+from atoll.models.dropout import OUTSIDE_BLOCKS, seed_dropout
 from atoll.models.staged import BlockCall
 from atoll.models.token_loss import TokenLoss, TokenObjective, TokenTotals
 from atoll.parallel.fsdp.unit import FsdpUnit
@@ -75,7 +75,7 @@ class EmbeddingAndHead:
         self._micro_batches = micro_batches
         self._factor = factor
         self._trains = factor is not None
-        self._loss = torch.zeros((), device=self._shard.kernels.device)
+        self._loss = torch.zeros((), device=self._shard.backend.device)
         width = self._shard.vocabulary.head.weight.shape[1]
         shapes = [(len(micro_batch.targets), width) for micro_batch in micro_batches]
         for channel in self._to_heads:
@@ -126,7 +126,7 @@ class EmbeddingAndHead:
         block_inputs = []
         calls = []
         for half, embedded in zip(halves, embeddings.split([half.num_tokens for half in halves], 1), strict=True):
-            draw_masks(micro_batch.dropout_key, OUTSIDE_BLOCKS)
+            seed_dropout(micro_batch.dropout_key, OUTSIDE_BLOCKS)
             block_input, half_calls = self._shard.staged.enter(half.packing, embedded)
             block_inputs.append(block_input)
             calls.append(half_calls)
@@ -154,7 +154,7 @@ class EmbeddingAndHead:
         outputs = [
             half.comm.gather(x).requires_grad_(self._trains) for half, x in zip(halves, local_outputs, strict=True)
         ]
-        draw_masks(micro_batch.dropout_key, OUTSIDE_BLOCKS)
+        seed_dropout(micro_batch.dropout_key, OUTSIDE_BLOCKS)
         hidden = torch.cat(
             [shard.staged.leave(half.packing, x) for half, x in zip(halves, outputs, strict=True)]
         ).float()

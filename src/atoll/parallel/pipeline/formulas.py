@@ -12,7 +12,7 @@ EMBEDDED_TOGETHER = 16
 """So many micro-batches share one all-gather of the embedding, and one reduce-scatter of its gradient."""
 
 
-def length(kind: str, num_ranks: int, num_batches: int, chunks: int = 2) -> int:
+def step_time(kind: str, num_ranks: int, num_batches: int, chunks: int = 2) -> int:
     """The time of a step, in forward passes of one stage. The two V formulas are fitted to simulation, not proved."""
     chunks = _stages_per_rank(kind, num_ranks, num_batches, chunks)
     missing_batches = max(0, num_ranks - num_batches)
@@ -35,13 +35,13 @@ def length(kind: str, num_ranks: int, num_batches: int, chunks: int = 2) -> int:
     return 3 * num_batches * chunks + idle
 
 
-def idle_share(kind: str, num_ranks: int, num_batches: int, chunks: int = 2) -> float:
+def bubble_fraction(kind: str, num_ranks: int, num_batches: int, chunks: int = 2) -> float:
     """The bubble: idle time over step time. Papers often divide by busy time instead, which gives s / (1 - s)."""
     busy = 3 * num_batches * _stages_per_rank(kind, num_ranks, num_batches, chunks)
-    return 1 - busy / length(kind, num_ranks, num_batches, chunks)
+    return 1 - busy / step_time(kind, num_ranks, num_batches, chunks)
 
 
-def peak(kind: str, num_ranks: int, num_batches: int, chunks: int = 2) -> int:
+def peak_activations(kind: str, num_ranks: int, num_batches: int, chunks: int = 2) -> int:
     """The most stage activations alive on any rank. With more chunks on a rank, each is smaller."""
     chunks = _stages_per_rank(kind, num_ranks, num_batches, chunks)
     if kind == "breadth-first":

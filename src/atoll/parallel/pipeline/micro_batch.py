@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from atoll.models.packing import Packing, Row
+from atoll.models.packing import MaskedSample, Packing
 from atoll.models.token_loss import Extras
 from atoll.parallel.context.packing import SplitSamples
 from atoll.parallel.tensor.region import RegionComm
@@ -15,7 +15,7 @@ from atoll.parallel.tensor.region import RegionComm
 
 @dataclass(frozen=True)
 class MicroBatch:
-    halves: Sequence[Sequence[Row]]
+    halves: Sequence[Sequence[MaskedSample]]
     """The samples that this rank has whole: one list, or two under `--overlap halves`."""
     dropout_key: int | None = None
     split_samples: Sequence[SplitSamples] = ()

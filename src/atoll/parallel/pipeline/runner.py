@@ -42,7 +42,7 @@ class PipelineRunner:
         self._activation_channels = [StageChannel(shard.mesh, earlier, later) for earlier, later in boundaries]
         self._gradient_channels = [StageChannel(shard.mesh, later, earlier) for earlier, later in boundaries]
         self._ends = EmbeddingAndHead(shard)
-        self._overlap = TwoBatchOverlap(shard.kernels.device)
+        self._overlap = TwoBatchOverlap(shard.backend.device)
         self._in_flight: dict[tuple[int, int], list[StageActivations]] = {}
         """Each half's activations that await backward, by stage and micro-batch."""
         self.peak_activations = 0
@@ -92,7 +92,7 @@ class PipelineRunner:
 
     def _pack(self, micro_batch: MicroBatch, routes_only: bool) -> PackedMicroBatch:
         shard = self._shard
-        device = shard.kernels.device
+        device = shard.backend.device
         turns = self._overlap.turns if len(micro_batch.halves) > 1 else [Turn()]
         halves = []
         for samples, group, turn in zip(micro_batch.halves, shard.tp_groups, turns, strict=False):
@@ -106,9 +106,9 @@ class PipelineRunner:
             if routes_only:
                 packing = packing.cut_to(0)
             if self._plan.sequence_parallel and group.peers:
-                comm: RegionComm = SequenceParallelComm(group, len(packing.ids), shard.kernels.dtype, turn)
+                comm: RegionComm = SequenceParallelComm(group, len(packing.ids), shard.backend.dtype, turn)
             else:
-                comm = RegionComm(group.start_sum, shard.kernels.dtype, turn)
+                comm = RegionComm(group.start_sum, shard.backend.dtype, turn)
             halves.append(PackedHalf(packing, comm))
         extras = extras_on(device, micro_batch.extras)
         target_indices = halves[0].packing.target_indices
@@ -150,7 +150,7 @@ class PipelineRunner:
         num_ranks = self._plan.degrees.pp
         if self._plan.spread_vocabulary or len(self._plan.owners) > num_ranks:
             return False
-        return num_ranks == 1 or self._shard.kernels.device.type == "cpu"
+        return num_ranks == 1 or self._shard.backend.device.type == "cpu"
 
     def _actions(self, check: Callable[[int], None]) -> Iterator[_Action]:
         """This rank's passes, with the embedding's lookups and their backward among them."""

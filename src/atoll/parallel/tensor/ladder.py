@@ -76,7 +76,7 @@ class LadderStack(DecoderStack):
         activations.value = torch.cat([d_first, d_second], -1) if takes_pair else d_first + d_second
 
     def _sublayer(self, activations: StageActivations, index: int, position: int, x: Tensor) -> Tensor:
-        with self._staged.kernels.autocast():
+        with self._staged.backend.autocast():
             return sublayer(self._staged.blocks[index], position, x, **activations.calls[index].options).float()
 
     def _is_ladder(self, index: int) -> bool:

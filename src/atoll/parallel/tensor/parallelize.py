@@ -4,8 +4,8 @@ from typing import Any
 
 from torch import nn
 
-from atoll.models.fused import fuse_as_tried, plain_pair
-from atoll.models.kernels import Kernels
+from atoll.kernels.base import Backend
+from atoll.models.fused import fuse_model, plain_projections
 from atoll.models.projection import Projection
 from atoll.models.transforms import blocks
 from atoll.parallel.group import RankGroup
@@ -18,7 +18,7 @@ from atoll.parallel.tensor_cut import TensorCut
 
 
 def apply_tensor_parallel(
-    model: Any, tensor_plan: TensorPlan, plan: ParallelPlan, group: RankGroup, kernels: Kernels
+    model: Any, tensor_plan: TensorPlan, plan: ParallelPlan, group: RankGroup, backend: Backend
 ) -> tuple[dict[str, TensorCut], dict[str, float | None]]:
     """In place. Returns the cuts and each parameter's `LocalParameter.tp_gradient_scale`, both by name."""
     split = split_model(model, tensor_plan, group.rank, group.size)
@@ -26,16 +26,16 @@ def apply_tensor_parallel(
     in_regions = {parameter for ends in exits.items() for module in ends for parameter in module.parameters()}
 
     def make_projections(
-        module: nn.Module, first: list[nn.Module], last: nn.Module, _: Kernels
+        module: nn.Module, first: list[nn.Module], last: nn.Module, _: Backend
     ) -> tuple[Projection, Projection]:
         if module in exits and plan.overlap == "tiles":
             del exits[module]  # These projections do the collectives themselves.
-            return AllGatherProjection(first, kernels), ReduceScatterProjection([last], kernels)
+            return AllGatherProjection(first, backend), ReduceScatterProjection([last], backend)
         if module in exits:
             exits[module] = module  # A fused module does not call its last layer.
-        return plain_pair(module, first, last, kernels)
+        return plain_projections(module, first, last, backend)
 
-    fuse_as_tried(model, kernels, plan.traits.packed, make_projections)
+    fuse_model(model, backend, plan.traits.packed, make_projections)
     if plan.overlap != "ladder":
         for entry, exit in exits.items():
             add_region_hooks(entry, exit)

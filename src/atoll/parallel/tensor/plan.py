@@ -16,22 +16,22 @@ class TensorPlan:
     """Everything else is replicated on every rank."""
 
     @property
-    def most(self) -> int:
+    def max_degree(self) -> int:
         """The largest tensor-parallel degree. Every smaller one works too."""
-        return min((sublayer.most for sublayer in self.sublayers), default=1)
+        return min((sublayer.max_degree for sublayer in self.sublayers), default=1)
 
     def refusal(self, size: int) -> str | None:
         """Why the model cannot be divided among `size` ranks, as a clause."""
-        if size <= self.most:
+        if size <= self.max_degree:
             return None
         if not self.sublayers:
             return "its blocks have no attention or MLP that can be split"
-        heads = min(self.sublayers, key=lambda sublayer: sublayer.most).heads
+        heads = min(self.sublayers, key=lambda sublayer: sublayer.max_degree).heads
         if heads is None:
-            return f"its narrowest MLP is only {self.most} wide"
-        if self.most < heads.num_queries:
-            return f"it has only {self.most} key/value heads, in one weight with the queries"
-        return f"it has only {self.most} attention heads"
+            return f"its narrowest MLP is only {self.max_degree} wide"
+        if self.max_degree < heads.num_queries:
+            return f"it has only {self.max_degree} key/value heads, in one weight with the queries"
+        return f"it has only {self.max_degree} attention heads"
 
 
 def find_plan(model: Any) -> TensorPlan:

@@ -79,7 +79,7 @@ class SequenceParallelComm(RegionComm):
         flat = x.flatten(0, -2).contiguous()
         local = flat[self.local_shard]
         receives = {peer: torch.empty_like(local) for peer in group.peers}
-        work = group.swap({peer: flat[self.shards[peer]] for peer in group.peers}, receives)
+        work = group.send_and_receive({peer: flat[self.shards[peer]] for peer in group.peers}, receives)
 
         def result() -> Tensor:
             work.wait()

@@ -27,7 +27,7 @@ def find_sublayers(name: str, module: nn.Module, styles: Styles, is_block: bool 
     found = None if is_block else _mixture_of_experts(name, module, styles)
     if found is None:
         found = _attention_or_mlp(name, module, styles, is_block)
-    if found is not None and found.most > 1:
+    if found is not None and found.max_degree > 1:
         yield found
     if found is None or is_block:
         for child_name, child in module.named_children():
@@ -113,7 +113,7 @@ def _attention_columns(outputs: dict[str, int], heads: Heads) -> list[SplitLayer
 
 def _per_head_parameters(module: nn.Module, inner: int, heads: Heads | None) -> list[SplitLayer] | None:
     """Parameters with a row for each head. None if one spans the split width, as a norm across heads does."""
-    pieces = []
+    layer_splits = []
     for name, parameter in module.named_parameters():
         owner = module.get_submodule(name.rpartition(".")[0])
         shape = tuple(parameter.shape)
@@ -121,10 +121,10 @@ def _per_head_parameters(module: nn.Module, inner: int, heads: Heads | None) -> 
             continue
         per_head = [] if heads is None else [(count, heads.width) for count in (heads.num_queries, heads.num_keys)]
         if shape in per_head or (heads is not None and owner is module and shape == (heads.num_queries,)):
-            pieces.append(SplitLayer(name, (FeatureGroups(shape[0]),), dim=0))
+            layer_splits.append(SplitLayer(name, (FeatureGroups(shape[0]),), dim=0))
         elif inner in shape or len(shape) > 1:
             return None
-    return pieces
+    return layer_splits
 
 
 def _mixture_of_experts(name: str, module: Any, styles: Styles) -> Sublayer | None:
@@ -145,11 +145,13 @@ def _mixture_of_experts(name: str, module: Any, styles: Styles) -> Sublayer | No
     num_fused = up.shape[up_dim] // down.shape[down_dim]
     is_concatenated = getattr(experts, "is_concatenated", True)
     parts = (FeatureGroups(inner),) * num_fused if is_concatenated else (FeatureGroups(inner, num_fused),)
-    pieces = [
+    layer_splits = [
         SplitLayer(f"experts.{up_name}", parts, dim=up_dim),
         SplitLayer("experts.down_proj", (FeatureGroups(inner),), is_row_parallel=True, dim=down_dim),
     ]
     for key, child in module.named_children():
         if shared := _attention_or_mlp(f"{name}.{key}", child, styles, is_block=False):
-            pieces += [replace(layer_split, name=f"{key}.{layer_split.name}") for layer_split in shared.pieces]
-    return Sublayer(name, "", "", tuple(pieces))
+            layer_splits += [
+                replace(layer_split, name=f"{key}.{layer_split.name}") for layer_split in shared.layer_splits
+            ]
+    return Sublayer(name, "", "", tuple(layer_splits))

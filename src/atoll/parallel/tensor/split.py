@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from atoll.models.experts import unwrapped
+from atoll.models.experts import without_adapters
 from atoll.parallel.tensor.plan import TensorPlan
 from atoll.parallel.tensor.rules import KEY_COUNTS, is_transposed
 from atoll.parallel.tensor.sublayer import Heads, SplitLayer, Sublayer
@@ -52,13 +52,13 @@ def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -
     names = {parameter: name for name, parameter in scope.named_parameters() if sublayer.contains(name)}
     cuts = {}
     partial = set(names.values())
-    for layer_split in sublayer.pieces:
+    for layer_split in sublayer.layer_splits:
         for parameter, dim in _split_parameters(scope, layer_split):
             cuts[names[parameter]] = sublayer.cut(layer_split, dim, rank, size)
             if all(part.count >= size for part in layer_split.parts):
                 partial.remove(names[parameter])
         if layer_split.is_row_parallel and layer_split.dim is None:
-            layer = unwrapped(scope.get_submodule(layer_split.name))
+            layer = without_adapters(scope.get_submodule(layer_split.name))
             if layer.bias is not None:
                 partial.remove(names[layer.bias])
                 if rank > 0:
@@ -77,13 +77,13 @@ def _split_parameters(scope: nn.Module, layer_split: SplitLayer) -> list[tuple[n
     if layer_split.dim is not None:
         owner, _, name = layer_split.name.rpartition(".")
         module = scope.get_submodule(owner)
-        parameters = [(getattr(unwrapped(module), name), layer_split.dim)]
+        parameters = [(getattr(without_adapters(module), name), layer_split.dim)]
         # peft wraps the owner once for each bare parameter that it adapts.
         while hasattr(module, "base_layer") and module.parameter_name != name:
             module = module.get_submodule("base_layer")
     else:
         module = scope.get_submodule(layer_split.name)
-        layer = unwrapped(module)
+        layer = without_adapters(module)
         input_dim = 0 if is_transposed(layer) else 1
         parameters = [(layer.weight, input_dim if layer_split.is_row_parallel else 1 - input_dim)]
         if layer.bias is not None and not layer_split.is_row_parallel:
@@ -119,11 +119,11 @@ def _resize(module: nn.Module, names: tuple[str, ...], full: int, local: int) ->
 
 
 def _set_inner_widths(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -> None:
-    for layer_split in sublayer.pieces:
+    for layer_split in sublayer.layer_splits:
         if layer_split.is_row_parallel:
             full = layer_split.parts[0].count
             local = sublayer.local_groups(full, rank, size)
-            owner = unwrapped(scope.get_submodule(layer_split.name.rpartition(".")[0]))
+            owner = without_adapters(scope.get_submodule(layer_split.name.rpartition(".")[0]))
             _resize(owner, _INNER_WIDTHS, full, local.stop - local.start)
 
 

@@ -57,7 +57,7 @@ class Sublayer:
     """The smallest module that runs all of it. The other names are relative to this one, which itself is ""."""
     entry: str
     exit: str
-    pieces: tuple[SplitLayer, ...]
+    layer_splits: tuple[SplitLayer, ...]
     heads: Heads | None = None
 
     def path(self, name: str) -> str:
@@ -68,12 +68,12 @@ class Sublayer:
         return not self.entry or parameter.startswith((f"{self.entry}.", f"{self.exit}."))
 
     @property
-    def most(self) -> int:
+    def max_degree(self) -> int:
         """The largest number of ranks that can share it."""
         if self.heads is None:
-            return min(part.count for layer_split in self.pieces for part in layer_split.parts)
+            return min(part.count for layer_split in self.layer_splits for part in layer_split.parts)
         # Ranks that shared a key of a fused weight would hold cuts that overlap without being equal.
-        has_fused_qkv = sum(layer_split.dim is None for layer_split in self.pieces) == 2
+        has_fused_qkv = sum(layer_split.dim is None for layer_split in self.layer_splits) == 2
         return self.heads.num_keys if has_fused_qkv else self.heads.num_queries
 
     def local_groups(self, count: int, rank: int, size: int) -> slice:

@@ -124,7 +124,7 @@ class _AllGatherMatmul(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         projection = ctx.projection
         x, low = ctx.saved_tensors
-        d_low = projection.low_gradient(dy)
+        d_low = projection.lora_hidden_gradient(dy)
 
         def matmul(tokens: slice) -> _Outputs:
             return projection.input_gradient(dy[tokens], None if d_low is None else d_low[tokens]), None
@@ -138,7 +138,7 @@ class _MatmulReduceScatter(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, projection: Projection, is_gated: bool, x: Tensor, *parameters: Tensor) -> Tensor:
         def matmul(tokens: slice) -> _Outputs:
-            return projection.forward(projection.kernels.swiglu(x[tokens]) if is_gated else x[tokens])
+            return projection.forward(projection.backend.swiglu(x[tokens]) if is_gated else x[tokens])
 
         ctx.projection = projection
         ctx.is_gated = is_gated
@@ -153,11 +153,11 @@ class _MatmulReduceScatter(torch.autograd.Function):
         x, low = ctx.saved_tensors
 
         def matmul(dy: Tensor) -> _Outputs:
-            d_low = projection.low_gradient(dy)
+            d_low = projection.lora_hidden_gradient(dy)
             return projection.input_gradient(dy, d_low), d_low
 
         dy, dx, d_low = _all_gather_matmul(ctx.comm, local_dy, matmul)
         if ctx.is_gated:
-            dx, x = projection.kernels.swiglu_backward(dx, x)
+            dx, x = projection.backend.swiglu_backward(dx, x)
         projection.add_gradients(dy, x, low, d_low)
         return None, None, dx, *(None for _ in projection.trainable)

@@ -165,7 +165,7 @@ class _StopForward(Exception):
 
 def _shards_sum_to_whole(scope: nn.Module, sublayer: Sublayer, call: Call, size: int) -> bool:
     """The input and the norms are drawn afresh: small ones flatten attention, which would hide a wrong key."""
-    if size > sublayer.most:
+    if size > sublayer.max_degree:
         return False
     scope = _copy_module(scope, lambda weight: torch.rand(weight.shape) + 0.5 if weight.ndim == 1 else weight.float())
     args, kwargs = tree_map_only(Tensor, lambda x: x.float() if x.is_floating_point() else x, call)

@@ -173,10 +173,10 @@ def _bytes_per_token(work: StepWorkload, itemsize: int, tp: int, sequence_parall
 @lru_cache(maxsize=1 << 10)
 def _in_flight(schedule: str, pp: int, num_micro_batches: int, chunks: int) -> tuple[float, ...]:
     """For how many micro-batches each rank holds its blocks' activations."""
-    peak = formulas.peak(schedule, pp, num_micro_batches, chunks)
+    peak = formulas.peak_activations(schedule, pp, num_micro_batches, chunks)
     if schedule == "1f1b" or (schedule == "interleaved" and chunks == 1):
         return tuple(min(peak, pp - rank) for rank in range(pp))
     if schedule == "interleaved":
-        on_first_rank = formulas.peak(schedule, pp, max(num_micro_batches, 2 * pp), chunks)
+        on_first_rank = formulas.peak_activations(schedule, pp, max(num_micro_batches, 2 * pp), chunks)
         return tuple(min(peak, on_first_rank - 2 * rank) / chunks for rank in range(pp))
     return (peak / chunks,) * pp

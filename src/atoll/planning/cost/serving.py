@@ -6,7 +6,7 @@ from functools import cached_property
 from atoll.core import memory_model
 from atoll.planning.hardware.machines import Machine, NetworkLink
 from atoll.planning.shape import ModelShape
-from atoll.serving.kv_cache.block_pool import PAGE
+from atoll.serving.kv_cache.block_pool import BLOCK_SIZE
 
 
 @dataclass(frozen=True)
@@ -35,7 +35,7 @@ class ReplicaCost:
     @cached_property
     def kv_block_bytes(self) -> int:
         kv_width = self.shape.kv_width(self.tp)
-        return max(memory_model.kv_cache_bytes(PAGE, self.stage_layers, kv_width, self.machine.itemsize), 1)
+        return max(memory_model.kv_cache_bytes(BLOCK_SIZE, self.stage_layers, kv_width, self.machine.itemsize), 1)
 
     @property
     def max_kv_blocks(self) -> int:

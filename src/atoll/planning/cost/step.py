@@ -337,7 +337,7 @@ def _estimate_pipeline_s(setup: Setup, rank_s: list[float], hops: tuple[NetworkL
     chunks = setup.stages_per_rank
     if pp == 1:
         return num_micro_batches * rank_s[0]
-    bubble = formulas.length(setup.pipeline, pp, num_micro_batches, setup.chunks) / (3 * chunks) - num_micro_batches
+    bubble = formulas.step_time(setup.pipeline, pp, num_micro_batches, setup.chunks) / (3 * chunks) - num_micro_batches
     if setup.pipeline == "zero-bubble" and setup.recompute:
         bubble += (pp - 1) / 6  # The part that can be deferred is a quarter, not a third.
     send_s = [hop_bytes / link.bytes_per_s for link in hops]

@@ -65,9 +65,9 @@ def simulate_replica(
         if sequence.num_output < sequence.request.sampling.max_tokens:
             return
         scheduler.remove(sequence)
-        assert sequence.first_token is not None
-        first_token_s = sequence.first_token - sequence.arrived
-        per_token_s = (env.now - sequence.first_token) / max(sequence.num_output - 1, 1)
+        assert sequence.first_token_time is not None
+        first_token_s = sequence.first_token_time - sequence.arrival_time
+        per_token_s = (env.now - sequence.first_token_time) / max(sequence.num_output - 1, 1)
         outcome.latencies.append((first_token_s, per_token_s))
         if first_token_s > ttft_s or per_token_s > tpot_s:
             outcome.misses += 1
@@ -81,7 +81,7 @@ def simulate_replica(
                 traced = upcoming.popleft()
                 request = Request(len(upcoming), [0] * traced.prompt_tokens, SamplingParams(traced.output_tokens))
                 scheduler.add(Sequence(request, traced.time_s))
-            while len(in_flight) < limits.depth and (chunks := scheduler.plan(env.now)):
+            while len(in_flight) < limits.depth and (chunks := scheduler.schedule(env.now)):
                 in_flight.append((chunks, env.now, env.process(run_batch(chunks))))
             if not in_flight:
                 continue
@@ -89,7 +89,7 @@ def simulate_replica(
             yield finished
             has_prefill = not all(chunk.sequence.num_output for chunk in chunks)
             if has_prefill or not scheduler.is_calibrated or len(outcome.batches) % _TIMED_EVERY == 1:
-                scheduler.timed(chunks, env.now - start)
+                scheduler.record_batch_time(chunks, env.now - start)
             for chunk in chunks:
                 commit(chunk)
 

@@ -18,7 +18,7 @@ from atoll.planning.hardware.machines import Machine, NetworkLink
 from atoll.planning.simulate.timeline import TimelineSpan, Track
 from atoll.sync.auto import DENSE_LADDER, AutoSync, CodecCosts, LinkSpeed
 from atoll.sync.base import Replica
-from atoll.sync.buckets import plan_buckets, span_of
+from atoll.sync.buckets import bucket_span, plan_buckets
 from atoll.sync.presets import CODED, EXACT, FEDERATED, SyncSettings
 from atoll.sync.reports import StepTiming
 from atoll.sync.rounds.scheduler import RoundContext
@@ -181,7 +181,7 @@ def _record_traffic(work: StepWorkload, settings: SyncSettings, num_islands: int
         latency_hops = 1
     if is_exact:  # All buckets but the last leave during the backward pass.
         encode_s = 0.0
-        early_share = 1 - span_of(plan_buckets(layout)[-1], layout).stop / layout.size
+        early_share = 1 - bucket_span(plan_buckets(layout)[-1], layout).stop / layout.size
     else:
         encode_s = costs.of(replace(settings, codec="lowrank") if policy.sums else settings)
         early_share = 0.0

@@ -111,7 +111,7 @@ class DecodingSettings:
     def _logit_bias(self) -> dict[int, float]:
         given = self._body.logit_bias
         if not all(
-            key.isascii() and key.isdigit() and len(key) < 10 and int(key) < self._model_info.vocabulary
+            key.isascii() and key.isdigit() and len(key) < 10 and int(key) < self._model_info.vocab_size
             for key in given
         ):
             raise ApiError(
@@ -133,7 +133,7 @@ class DecodingSettings:
         return [tuple(ids) for ids in encoded if ids]
 
     def _checked_token_ids(self, field: str, ids: list[int]) -> list[int]:
-        if max(ids, default=0) >= self._model_info.vocabulary:
-            message = f"{field} has a token outside the model's {self._model_info.vocabulary}."
+        if max(ids, default=0) >= self._model_info.vocab_size:
+            message = f"{field} has a token outside the model's {self._model_info.vocab_size}."
             raise ApiError(400, message, "invalid_value", field)
         return ids

@@ -9,7 +9,7 @@ from typing import Any
 
 from atoll.config.serve import ServeConfig
 from atoll.core.errors import UserError, describe
-from atoll.models import source
+from atoll.models.loading import source
 from atoll.serving.adapters import model_info_of, open_adapter, read_lora, require_same_base
 from atoll.serving.api.access import OPERATOR
 from atoll.serving.api.errors import ApiError

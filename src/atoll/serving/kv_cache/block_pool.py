@@ -5,12 +5,12 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Sequence
 
-PAGE = 16
+BLOCK_SIZE = 16
 """Tokens in a block of the KV cache."""
 
 
-def pages_for(num_tokens: int) -> int:
-    return -(-num_tokens // PAGE)
+def blocks_for(num_tokens: int) -> int:
+    return -(-num_tokens // BLOCK_SIZE)
 
 
 def root_hash(adapter: int, cache_salt: bytes) -> bytes:

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from atoll.kernels.base import Backend, KVWriter, LayerCache
-from atoll.serving.kv_cache.block_pool import PAGE
+from atoll.serving.kv_cache.block_pool import BLOCK_SIZE
 
 
 class KVCache:
@@ -27,7 +27,7 @@ class KVCache:
         """A layer's cache. At its first use it is made, to fit `key` and `value`."""
         if index == len(self.layers):
             _, num_heads, key_size = key.shape
-            shapes = self._backend.kv_page_shapes(PAGE, num_heads, key_size, value.shape[2], self._keep_key_means)
+            shapes = self._backend.kv_page_shapes(BLOCK_SIZE, num_heads, key_size, value.shape[2], self._keep_key_means)
             self.layers.append(self._allocate(1, shapes))
         return self.layers[index]
 
@@ -36,7 +36,7 @@ class KVCache:
         self.layers = [self._allocate(num_pages, [tensor.shape[1:] for tensor in layer]) for layer in self.layers]
 
     def writer(self, slots: Sequence[int]) -> KVWriter:
-        return self._backend.kv_writer(slots, PAGE)
+        return self._backend.kv_writer(slots, BLOCK_SIZE)
 
     def read(self, pages: list[int]) -> bytes:
         by_page = torch.cat([tensor[pages].flatten(1) for tensor in self._tensors()], dim=1)

@@ -17,8 +17,8 @@ from atoll.core.errors import AtollError, UserError
 from atoll.core.progress import ProgressDisplay
 from atoll.core.records import ReadNotes
 from atoll.core.seeds import derive
-from atoll.data.schemas import Columns
-from atoll.models import hub, source
+from atoll.data.schemas import ColumnMapping
+from atoll.models.loading import hub, source
 from atoll.serving.detokenizer import TextDelta, TextStream, TextStreamFactory
 from atoll.serving.generation_config import GenerationDefaults, read_generation_config
 from atoll.serving.messages import RequestUpdate, SamplingParams
@@ -119,7 +119,7 @@ class _Workload:
 
     def _read(self, as_chat: bool | None) -> tuple[list[Prompt], list[str]]:
         notes = ReadNotes()
-        columns = Columns(column_names(self._config.columns))
+        columns = ColumnMapping(column_names(self._config.columns))
         prompts = read_prompts(self._config.prompts or "", self._model_info, as_chat, notes, columns)
         return prompts, notes.sentences()
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from atoll.serving.kv_cache.block_pool import PAGE
+from atoll.serving.kv_cache.block_pool import BLOCK_SIZE
 from atoll.serving.runner.batch import RECENT_PAGES
 
 
@@ -20,7 +20,7 @@ class KineticsShape:
     def of(cls, config: Any, parameters: int, page_bytes: int, itemsize: int) -> "KineticsShape":
         heads = getattr(config, "num_attention_heads", 1)
         group = heads // (getattr(config, "num_key_value_heads", None) or heads)
-        return cls(parameters, page_bytes // PAGE // itemsize, group, itemsize)
+        return cls(parameters, page_bytes // BLOCK_SIZE // itemsize, group, itemsize)
 
 
 def completion_cost(
@@ -28,9 +28,9 @@ def completion_cost(
 ) -> tuple[float, float]:
     """FLOPs, and bytes of KV cache read. The weights' bytes are shared by a batch, and left out."""
     seen = (prompt + output / 2) * output
-    budget = (1 + (top_pages or 0) + RECENT_PAGES) * PAGE
+    budget = (1 + (top_pages or 0) + RECENT_PAGES) * BLOCK_SIZE
     if top_pages and prompt + output > budget:
         # A block's mean key is read in place of its keys and values.
-        seen = budget * output - max(0, budget - prompt) ** 2 / 2 + seen / (2 * PAGE)
+        seen = budget * output - max(0, budget - prompt) ** 2 / 2 + seen / (2 * BLOCK_SIZE)
     values = seen * shape.cache_values
     return 2 * (shape.parameters * output + shape.group * values), values * shape.itemsize

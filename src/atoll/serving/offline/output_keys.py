@@ -19,7 +19,7 @@ from atoll.core.errors import UserError
 from atoll.core.files import remembered_sha256
 from atoll.core.records import ReadNotes
 from atoll.data.extra_columns import LEAVE_OUT
-from atoll.models import source
+from atoll.models.loading import source
 from atoll.serving.generation_config import read_generation_config
 from atoll.serving.messages import SamplingParams
 from atoll.serving.model_info import ModelInfo

@@ -6,7 +6,7 @@ from datetime import date, timedelta
 
 from atoll.chat.template import prints_date
 from atoll.config.serve import GenerateConfig
-from atoll.models import hub
+from atoll.models.loading import hub
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.offline.output_keys import OutputKeys
 from atoll.serving.offline.results import GeneratedOutput, earlier_outputs

@@ -5,7 +5,7 @@ from typing import Protocol
 
 from torch import Tensor
 
-from atoll.serving.kv_cache.block_pool import pages_for
+from atoll.serving.kv_cache.block_pool import blocks_for
 from atoll.serving.messages import Lora
 from atoll.serving.runner.batch import SequenceSpan
 from atoll.serving.runner.stage import SingleRank, Stage
@@ -32,7 +32,7 @@ class Runner(Protocol):
     def check(self) -> None:
         """Notice a lost rank while the engine is idle."""
 
-    def cache_of(self, sequence: Sequence) -> bytes:
+    def prompt_kv_cache(self, sequence: Sequence) -> bytes:
         """The KV cache of the prompt, for the `cache` of a request to another replica."""
         ...
 
@@ -56,18 +56,20 @@ class PagedRunner:
         for chunk in chunks:
             sequence = chunk.sequence
             request = sequence.request
-            stop = chunk.stop + len(chunk.guesses)
+            stop = chunk.stop + len(chunk.draft_tokens)
             count = stop - chunk.start
-            if chunk.brings_cache:
-                pages = sequence.pages[pages_for(sequence.cached) : pages_for(len(request.prompt))]
-                self.stage.cache.write(pages, request.cache)
+            if chunk.imports_kv_cache:
+                block_table = sequence.block_table[
+                    blocks_for(sequence.num_cached_tokens) : blocks_for(len(request.prompt))
+                ]
+                self.stage.cache.write(block_table, request.cache)
             is_decode = count == 1 and chunk.start >= len(request.prompt)
-            pages = sequence.pages[: pages_for(stop)]
-            spans.append(SequenceSpan(chunk.start, count, pages, is_decode=is_decode, adapter=request.adapter))
-            ids += chunk.tokens + chunk.guesses
+            block_table = sequence.block_table[: blocks_for(stop)]
+            spans.append(SequenceSpan(chunk.start, count, block_table, is_decode=is_decode, adapter=request.adapter))
+            ids += chunk.tokens + chunk.draft_tokens
             positions += range(chunk.start, stop)
             adapters += [request.adapter] * (len(ids) - len(adapters))
-            logit_indices += range(len(ids) - chunk.num_logits - len(chunk.guesses), len(ids))
+            logit_indices += range(len(ids) - chunk.num_logits - len(chunk.draft_tokens), len(ids))
         wait_for_blocks = self._blocks(spans, self._ends.embed(ids, positions, adapters))
 
         def logits() -> Tensor | None:
@@ -90,10 +92,10 @@ class PagedRunner:
 
     def set_weights(self, weights: Iterable[tuple[str, Tensor]]) -> None:
         for name, whole in weights:
-            self.stage.loaded.refill(name, whole)
+            self.stage.loaded.update_weight(name, whole)
 
     def check(self) -> None:
         pass
 
-    def cache_of(self, sequence: Sequence) -> bytes:
-        return self.stage.cache.read(sequence.pages[: pages_for(len(sequence.request.prompt))])
+    def prompt_kv_cache(self, sequence: Sequence) -> bytes:
+        return self.stage.cache.read(sequence.block_table[: blocks_for(len(sequence.request.prompt))])

@@ -3,7 +3,7 @@
 from msgspec.structs import replace
 
 from atoll.kernels.paged_batch import PagedBatch, PagedSpan, SharedPrefix
-from atoll.serving.kv_cache.block_pool import PAGE
+from atoll.serving.kv_cache.block_pool import BLOCK_SIZE
 from atoll.serving.scheduler.prefixes import prefix_groups
 
 RECENT_PAGES = 4
@@ -21,7 +21,7 @@ class ForwardBatch(PagedBatch):
 
     def __init__(self, spans: list[SequenceSpan], share_prefixes: bool = False, top_pages: int = 0) -> None:
         shared_prefixes = _find_shared_prefixes(spans) if share_prefixes and not top_pages else []
-        super().__init__(spans, PAGE, shared_prefixes, top_pages, RECENT_PAGES)
+        super().__init__(spans, BLOCK_SIZE, shared_prefixes, top_pages, RECENT_PAGES)
         self._share_prefixes = share_prefixes
 
     def halves(self) -> list["ForwardBatch"]:
@@ -45,7 +45,7 @@ def _find_shared_prefixes(spans: list[SequenceSpan]) -> list[SharedPrefix]:
     singles = [index for index, span in enumerate(spans) if span.count == 1]
     if len(singles) < 2:
         return []
-    full_pages = [spans[index].pages[: spans[index].start // PAGE] for index in singles]
+    full_pages = [spans[index].pages[: spans[index].start // BLOCK_SIZE] for index in singles]
     return [
         SharedPrefix([singles[member] for member in group.members], group.shared)
         for group in prefix_groups(full_pages)

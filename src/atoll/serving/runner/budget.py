@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from atoll.config.serve import EngineConfig
 from atoll.core.device import free_memory
 from atoll.core.errors import UserError
-from atoll.core.memory_limit import runtime_bytes, too_low
+from atoll.core.memory_limit import memory_too_low_error, runtime_bytes
 from atoll.core.memory_model import SERVING_MEMORY_SHARE
 from atoll.kernels.base import Backend
 
@@ -57,7 +57,7 @@ def plan_memory(
         min_cache_bytes = _MIN_CACHE_BYTES + rollout_cache_bytes
         if spare < min_cache_bytes:
             needed = fixed_bytes + weight_bytes + min_cache_bytes
-            error = too_low(config.memory if is_capped else None, needed, "for the rollout engine")
+            error = memory_too_low_error(config.memory if is_capped else None, needed, "for the rollout engine")
             raise UserError(f"{error} A worker can also --join from elsewhere, and divide the model by its --layout.")
         return ServingBudget([], max(cache_bytes, min_cache_bytes))
     if spare >= max(_MIN_CACHE_BYTES, available // 10):
@@ -66,7 +66,7 @@ def plan_memory(
     window_bytes = min(window_units * max(unit_bytes.values(), default=0), weight_bytes)
     if available < window_bytes + _MIN_CACHE_BYTES:
         needed = fixed_bytes + window_bytes + _MIN_CACHE_BYTES
-        raise too_low(config.memory if is_capped else None, needed, "for this model")
+        raise memory_too_low_error(config.memory if is_capped else None, needed, "for this model")
     cache_bytes = max(int((available - window_bytes) * _CACHE_SHARE_IF_STREAMING), _MIN_CACHE_BYTES)
     left = available - window_bytes - cache_bytes
     streamed_units = []

@@ -32,8 +32,8 @@ class ServingEnds:
         self._head_slices = head
         self._window = window
         self._adapters = adapters
-        self._device = staged.kernels.device
-        self._logit_transform = Head(staged.model, staged.kernels)
+        self._device = staged.backend.device
+        self._logit_transform = Head(staged.model, staged.backend)
         # A Llama-like model's own forward would take a tenth of a decode step, to do no more than this.
         self._norm: Callable[[Tensor], Tensor] | None = staged.model.base_model.norm if is_llama_like else None
         self._embedding_scale = getattr(staged.model.base_model, "embedding_multiplier", 1.0)

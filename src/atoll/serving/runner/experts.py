@@ -10,9 +10,9 @@ from torch import Tensor, nn
 from atoll.config.serve import EngineConfig
 from atoll.core import mapped
 from atoll.kernels.base import Backend, ExpertWeights
-from atoll.models import source
 from atoll.models.experts import ExpertLayer, find_experts
-from atoll.models.weights import skeleton
+from atoll.models.loading import source
+from atoll.models.loading.weights import make_meta_model
 from atoll.parallel.tensor_cut import TensorCut
 from atoll.serving.runner.budget import plan_memory
 
@@ -41,7 +41,7 @@ class ExpertClient:
                 setattr(module, key, nn.Parameter(parameter[: len(own)], requires_grad=False))
 
     def _make_forward(self, block: int, layer: ExpertLayer, own: list[int], ranks: list[int]) -> Callable[..., Tensor]:
-        rank_of_expert = torch.tensor(ranks, device=layer.kernels.device)
+        rank_of_expert = torch.tensor(ranks, device=layer.backend.device)
 
         def forward(x: Tensor, chosen: Tensor, weights: Tensor) -> Tensor:
             chosen_ranks = rank_of_expert[chosen]
@@ -74,7 +74,7 @@ class ExpertHost:
         num_local_ranks: int,
     ) -> None:
         """`own` has the ids of this rank's experts, by block."""
-        model = skeleton(source.load_config(folder, config.trust_remote_code), config.trust_remote_code)
+        model = make_meta_model(source.load_config(folder, config.trust_remote_code), config.trust_remote_code)
         names = {module: name for name, module in model.named_modules()}
         modules = find_experts(model)
         self._device = backend.device

@@ -14,12 +14,12 @@ from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir
 from atoll.kernels.base import Allocate, Backend, InferenceLinear, WeightFormat
-from atoll.models import source
 from atoll.models.attention import IMPLEMENTATION
 from atoll.models.families import has_llama_blocks
+from atoll.models.loading import source
+from atoll.models.loading.weights import make_meta_model, open_weights
 from atoll.models.staged import StagedModel
 from atoll.models.transforms import blocks
-from atoll.models.weights import open_weights, skeleton
 from atoll.parallel.tensor.plan import TensorPlan, find_plan
 from atoll.parallel.tensor.rules import is_transposed
 from atoll.parallel.tensor.split import Region, split_model
@@ -57,7 +57,7 @@ class LoadedShard:
     updaters: dict[str, list[WeightUpdater]]
     """By a weight's name in transformers' model."""
 
-    def refill(self, name: str, whole: Tensor) -> None:
+    def update_weight(self, name: str, whole: Tensor) -> None:
         for update in self.updaters.get(name, ()):
             update(whole)
 
@@ -66,15 +66,15 @@ def is_linear(module: nn.Module) -> bool:
     return type(module) is nn.Linear or is_transposed(module)
 
 
-def load_part(
+def load_shard(
     config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, backend: Backend, num_local_ranks: int
 ) -> LoadedShard:
-    with weights_of(config, folder) as weights:
+    with open_serving_weights(config, folder) as weights:
         return _ShardLoader(config, folder, weights, plan, rank, backend).load(num_local_ranks)
 
 
 @contextmanager
-def weights_of(config: EngineConfig, folder: Path) -> Iterator[Mapping[str, Tensor]]:
+def open_serving_weights(config: EngineConfig, folder: Path) -> Iterator[Mapping[str, Tensor]]:
     try:
         with open_weights(folder, cache_dir("scratch"), config.seed, config.trust_remote_code) as weights:
             yield weights
@@ -104,12 +104,14 @@ class _ShardLoader:
         self._own_blocks = plan.blocks_of(rank)
         self._has_ends = rank == 0
 
-        model = skeleton(source.load_config(folder, config.trust_remote_code), config.trust_remote_code).eval()
+        model = make_meta_model(source.load_config(folder, config.trust_remote_code), config.trust_remote_code).eval()
         model.set_attn_implementation(IMPLEMENTATION)
         self._model = model.requires_grad_(False)
         sublayers = find_plan(model).sublayers
         # A layer outside the tensor plan, such as a router, may have its weight read by other code than its own.
-        self._planned = {each.path(piece.name) for each in sublayers for piece in each.pieces if piece.dim is None}
+        self._planned = {
+            each.path(piece.name) for each in sublayers for piece in each.layer_splits if piece.dim is None
+        }
         tensor_plan = TensorPlan(tuple(sublayers[index] for index in plan.sublayers))
         self._split = split_model(model, tensor_plan, rank % plan.tp, plan.tp)
         self._experts = ExpertClient(model, plan.placement, backend)
@@ -210,7 +212,9 @@ class _ShardLoader:
         config = self._config
         matrices = [p for p in blocks(self._model)[self._own_blocks[0]].parameters() if p.ndim > 1]
         widest = max((max(matrix.shape[-2:]) for matrix in matrices), default=0)
-        num_logits = min(config.max_running * (1 + config.num_guesses), config.batch_tokens) if self._has_ends else 0
+        num_logits = (
+            min(config.max_running * (1 + config.num_draft_tokens), config.batch_tokens) if self._has_ends else 0
+        )
         text = self._model.config.get_text_config()
         num_heads = getattr(text, "num_attention_heads", 1)
         num_key_heads = getattr(text, "num_key_value_heads", None) or num_heads

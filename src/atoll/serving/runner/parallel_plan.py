@@ -10,19 +10,19 @@ from atoll.config.layout import Degrees
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
 from atoll.models import experts
-from atoll.models.dummy_model import open_stand_in, stand_in
+from atoll.models.adapters.virtual_tokens import require_no_virtual_tokens
+from atoll.models.dummy_model import make_dummy_model, stage_dummy_model
 from atoll.models.families import has_llama_blocks
 from atoll.models.ladder import ladder_layers
 from atoll.models.linear_attention import linear_layers
+from atoll.models.loading.weights import make_meta_model
 from atoll.models.staged import ModelTraits
 from atoll.models.transforms import blocks
-from atoll.models.virtual_tokens import require_no_virtual_tokens
-from atoll.models.weights import skeleton
 from atoll.parallel.pipeline.stages import cut_stages
 from atoll.parallel.plan import Overlap
 from atoll.parallel.tensor.plan import TensorPlan, find_plan
 from atoll.parallel.tensor.trial import check_plan
-from atoll.serving.runner.placement import in_order
+from atoll.serving.runner.placement import contiguous_placement
 
 
 @dataclass(frozen=True)
@@ -56,11 +56,11 @@ def degrees_of(config: EngineConfig) -> Degrees:
     return degrees
 
 
-def divide(config: EngineConfig, model_config: Any, is_remote: bool = False) -> ServingPlan:
+def make_serving_plan(config: EngineConfig, model_config: Any, is_remote: bool = False) -> ServingPlan:
     """Raises `NotImplementedError`, with a clause that says why, for a model that cannot use the paged KV cache."""
     require_no_virtual_tokens(model_config)
     degrees = degrees_of(config)
-    model = skeleton(model_config, config.trust_remote_code)
+    model = make_meta_model(model_config, config.trust_remote_code)
     tensor_plan = find_plan(model)
     _require_tp(tensor_plan, degrees.tp)
     placement = _place_experts(model, degrees.ep)
@@ -81,9 +81,12 @@ def _require_tp(tensor_plan: TensorPlan, tp: int) -> None:
 def _place_experts(model: Any, ep: int) -> dict[int, list[int]]:
     if ep == 1:
         return {}
-    if reason := experts.refusal(model, ep):
+    if reason := experts.expert_parallel_refusal(model, ep):
         raise UserError(f"This model cannot take ep={ep}: {reason}. Try pp={ep}.")
-    return {block: in_order(experts.num_experts(module), ep) for block, module in experts.find_experts(model).items()}
+    return {
+        block: contiguous_placement(experts.num_experts(module), ep)
+        for block, module in experts.find_experts(model).items()
+    }
 
 
 def _try_model(
@@ -93,10 +96,10 @@ def _try_model(
     if has_llama_blocks(model) and not ladder_layers(model_config):
         widths = (model_config.hidden_size,) * len(blocks(model))
         return ModelTraits(packed=True, random=False, returns=0, widths=widths), tensor_plan
-    dummy = stand_in(model_config, config.trust_remote_code)
+    dummy = make_dummy_model(model_config, config.trust_remote_code)
     if tp > 1:
         tensor_plan = check_plan(dummy, tensor_plan, tp).plan
-    traits = open_stand_in(dummy, dropout=False).traits
+    traits = stage_dummy_model(dummy, dropout=False).traits
     if not traits.packed or linear_layers(model):
         raise NotImplementedError("it has more state than keys and values, or attention of its own")
     _require_tp(tensor_plan, tp)

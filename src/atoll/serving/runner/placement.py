@@ -13,20 +13,20 @@ from torch import Tensor
 from atoll.core import mapped
 from atoll.core.files import cache_dir
 from atoll.models.experts import find_experts
-from atoll.models.spill import Releasing
-from atoll.models.weights import mapped_model
+from atoll.models.loading.mapped_mode import ReleaseMappedMode
+from atoll.models.loading.weights import mapped_model
 from atoll.parallel.tensor_cut import spans
 
 _TRACED_TOKENS = 4096
 _MAX_PROMPT_TOKENS = 256
 
 
-def in_order(num_experts: int, size: int) -> list[int]:
+def contiguous_placement(num_experts: int, size: int) -> list[int]:
     """Each expert's rank, if `size` ranks hold consecutive experts."""
     return [rank for rank, span in enumerate(spans(num_experts, size)) for _ in range(span.start, span.stop)]
 
 
-def by_affinity(chosen: Tensor, start: list[int]) -> list[int]:
+def affinity_placement(chosen: Tensor, start: list[int]) -> list[int]:
     """Swap experts between ranks for as long as that saves trips. `chosen` is (tokens, experts of each).
 
     Two choices on one rank count as 2/k of a trip saved, which is exact if a token has two, or all lie together.
@@ -44,18 +44,20 @@ def by_affinity(chosen: Tensor, start: list[int]) -> list[int]:
         gains = (move_gains + move_gains.T) * (1 - on_same_rank)
         first, second = divmod(int(gains.argmax()), len(ranks))
         if gains[first, second] < 1e-6:
-            return min(start, ranks.tolist(), key=lambda placed: trips(chosen, placed))
+            return min(start, ranks.tolist(), key=lambda placed: mean_remote_ranks(chosen, placed))
         ranks[[first, second]] = ranks[[second, first]]
 
 
-def trips(chosen: Tensor, ranks: list[int]) -> float:
+def mean_remote_ranks(chosen: Tensor, ranks: list[int]) -> float:
     """The mean number of ranks, other than 0, that a token is sent to."""
     is_visited = torch.zeros(len(chosen), max(ranks) + 1).scatter_(1, torch.tensor(ranks)[chosen], 1)
     return is_visited[:, 1:].sum(1).mean().item()
 
 
 @torch.no_grad()
-def trace(folder: Path, prompts: Iterable[list[int]], seed: int, trust_remote_code: bool) -> dict[int, Tensor]:
+def trace_expert_choices(
+    folder: Path, prompts: Iterable[list[int]], seed: int, trust_remote_code: bool
+) -> dict[int, Tensor]:
     """By block, the experts that the first of these tokens choose. The stock model runs from its files."""
     model = mapped_model(folder, mapped.MmapAllocator(cache_dir("scratch")), seed, trust_remote_code).eval()
     chosen = {index: list[Tensor]() for index in find_experts(model)}
@@ -64,7 +66,7 @@ def trace(folder: Path, prompts: Iterable[list[int]], seed: int, trust_remote_co
         module.register_forward_pre_hook(lambda _module, arguments, seen=chosen[index]: seen.append(arguments[1]))
     for ids in prompts:
         traced = ids[:_MAX_PROMPT_TOKENS]
-        with Releasing():
+        with ReleaseMappedMode():
             model.base_model(input_ids=torch.tensor([traced]), use_cache=False)
         left -= len(traced)
         if left <= 0:

@@ -24,7 +24,7 @@ from atoll.serving.runner.loading import LoadedShard, is_linear
 from atoll.serving.runner.lora import current_adapter_tokens, tokens_by_adapter
 from atoll.serving.runner.parallel_plan import ServingPlan
 
-PART_TOKENS = 48
+MIN_SPLIT_TOKENS = 48
 """The fewest tokens in a half or a tile of a batch. Each reads the weights again, which fewer do not pay for."""
 _MAX_TILES = 4
 
@@ -88,7 +88,7 @@ class Stage:
         if self._is_ladder and self._plan.tp > 1 and self._plan.overlap != "ladder":
             fused = None  # Only the model's own code has Ladder residuals with a blocking all-reduce.
 
-        if self._plan.overlap == "halves" and batch.num_tokens >= 2 * PART_TOKENS:
+        if self._plan.overlap == "halves" and batch.num_tokens >= 2 * MIN_SPLIT_TOKENS:
             parts = batch.halves()
             turns: Sequence[Turn] = self._two_batch_overlap.turns
         else:
@@ -152,7 +152,7 @@ class Stage:
 
 def _forward_in_tiles(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:
     """Each tile of a row-parallel matmul is all-reduced while the next is computed (T3)."""
-    num_tiles = 1 if current_adapter_tokens.get({}) else min(max(x.shape[-2] // PART_TOKENS, 1), _MAX_TILES)
+    num_tiles = 1 if current_adapter_tokens.get({}) else min(max(x.shape[-2] // MIN_SPLIT_TOKENS, 1), _MAX_TILES)
     totals = [current_comm.get().start_sum(forward(tile).float()) for tile in x.tensor_split(num_tiles, -2)]
     return torch.cat([total() for total in totals], -2)
 

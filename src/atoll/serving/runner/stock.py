@@ -27,7 +27,7 @@ class StockRunner:
 
     def start(self, chunks: list[ScheduledChunk]) -> Callable[[], Tensor | None]:
         # A sequence that was preempted has lost its pages, and loses its state too.
-        self._states = {sequence: state for sequence, state in self._states.items() if sequence.pages}
+        self._states = {sequence: state for sequence, state in self._states.items() if sequence.block_table}
         logits = [self._logits(chunk) for chunk in chunks if chunk.num_logits]
         return lambda: torch.cat(logits) if logits else None
 
@@ -65,5 +65,5 @@ class StockRunner:
     def check(self) -> None:
         pass
 
-    def cache_of(self, sequence: Sequence) -> bytes:
+    def prompt_kv_cache(self, sequence: Sequence) -> bytes:
         return b""  # The other replica computes the prompt again.

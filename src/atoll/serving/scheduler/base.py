@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from atoll.serving.kv_cache.block_pool import PAGE, BlockPool, hash_block, pages_for, root_hash
+from atoll.serving.kv_cache.block_pool import BLOCK_SIZE, BlockPool, blocks_for, hash_block, root_hash
 from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
 
 
@@ -38,7 +38,7 @@ class Scheduler:
         self._cache_generation = 0
 
     def add(self, sequence: Sequence) -> None:
-        assert pages_for(len(sequence.tokens)) <= self.block_pool.num_blocks
+        assert blocks_for(len(sequence.tokens)) <= self.block_pool.num_blocks
         self.waiting[sequence] = None
 
     def remove(self, sequence: Sequence) -> None:
@@ -46,7 +46,7 @@ class Scheduler:
         self.waiting.pop(sequence, None)
         self._free(sequence)
 
-    def plan(self, now: float) -> list[ScheduledChunk]:
+    def schedule(self, now: float) -> list[ScheduledChunk]:
         """The next batch. It is empty only if nothing waits, or if another batch is in flight."""
         self._admit_starved_group()
         chunks = self._schedule_decodes(now)
@@ -66,10 +66,10 @@ class Scheduler:
         sequence.tokens += new_tokens
         sequence.num_computed += max(len(new_tokens) - 1, 0)
         sequence.logits_start = max(sequence.logits_start, sequence.num_computed)
-        if new_tokens and sequence.first_token is None:
-            sequence.first_token = now
+        if new_tokens and sequence.first_token_time is None:
+            sequence.first_token_time = now
 
-    def timed(self, chunks: list[ScheduledChunk], seconds: float) -> None:
+    def record_batch_time(self, chunks: list[ScheduledChunk], seconds: float) -> None:
         """Tells a subclass how long a batch took."""
 
     def abort(self, chunk: ScheduledChunk) -> None:
@@ -78,11 +78,11 @@ class Scheduler:
         The prefix cache is reset, and the other sequences that hold such a block are prefilled again.
         """
         self.reset_prefix_cache()
-        unwritten = set(chunk.sequence.pages[chunk.start // PAGE :])
+        unwritten = set(chunk.sequence.block_table[chunk.start // BLOCK_SIZE :])
         for sequence in reversed(list(self.running)):
             if sequence is chunk.sequence:
                 sequence.in_flight = False
-            elif not unwritten.isdisjoint(sequence.pages):
+            elif not unwritten.isdisjoint(sequence.block_table):
                 sequence.in_flight = False
                 self._preempt(sequence)
 
@@ -159,7 +159,7 @@ class Scheduler:
             self._cache_full_blocks(sequence)
         num_logits = max(stop - max(start, sequence.logits_start), 0)
         has_kv_cache = is_first and bool(sequence.request.cache)
-        return ScheduledChunk(sequence, start, sequence.tokens[start:stop], num_logits, brings_cache=has_kv_cache)
+        return ScheduledChunk(sequence, start, sequence.tokens[start:stop], num_logits, imports_kv_cache=has_kv_cache)
 
     def _reserve_draft_slots(self, chunk: ScheduledChunk, token_budget: int) -> None:
         sequence = chunk.sequence
@@ -167,9 +167,11 @@ class Scheduler:
         wanted = 0
         if not sampling.grammar:
             wanted = min(self.limits.num_draft_tokens, token_budget, sampling.max_tokens - sequence.num_output - 1)
-        while len(sequence.pages) * PAGE < chunk.stop + wanted and self.block_pool.num_free > len(self.running):
-            sequence.pages.append(self.block_pool.allocate())
-        chunk.num_draft_slots = max(min(wanted, len(sequence.pages) * PAGE - chunk.stop), 0)
+        while len(sequence.block_table) * BLOCK_SIZE < chunk.stop + wanted and self.block_pool.num_free > len(
+            self.running
+        ):
+            sequence.block_table.append(self.block_pool.allocate())
+        chunk.num_draft_slots = max(min(wanted, len(sequence.block_table) * BLOCK_SIZE - chunk.stop), 0)
 
     # Admission and preemption
 
@@ -179,19 +181,19 @@ class Scheduler:
             return False
         pool = self.block_pool
         hits = self._cached_prefix(sequence)
-        num_blocks = pages_for(len(sequence.tokens))
+        num_blocks = blocks_for(len(sequence.tokens))
         num_shared = sum(map(pool.is_used, hits))
         # A block is left for each running sequence, or one of them would soon preempt this one.
         if num_blocks - num_shared + len(self.running) > pool.num_free:
             return False
 
-        sequence.pages = [pool.acquire(block) for block in hits]
-        sequence.pages += [pool.allocate() for _ in range(num_blocks - len(hits))]
+        sequence.block_table = [pool.acquire(block) for block in hits]
+        sequence.block_table += [pool.allocate() for _ in range(num_blocks - len(hits))]
         sequence.num_cached_blocks = len(hits)
-        sequence.num_computed = len(hits) * PAGE
+        sequence.num_computed = len(hits) * BLOCK_SIZE
         sequence.cache_generation = self._cache_generation
         if sequence.scheduled_time is None:
-            sequence.cached = sequence.num_computed
+            sequence.num_cached_tokens = sequence.num_computed
             if sequence.request.cache:
                 sequence.num_computed = len(sequence.request.prompt)
         del self.waiting[sequence]
@@ -200,9 +202,9 @@ class Scheduler:
 
     def _allocate_next_slot(self, sequence: Sequence) -> bool:
         """Makes room in the KV cache for the newest token. That may preempt other sequences, or this one."""
-        while sequence in self.running and len(sequence.pages) * PAGE < len(sequence.tokens):
+        while sequence in self.running and len(sequence.block_table) * BLOCK_SIZE < len(sequence.tokens):
             if self.block_pool.num_free:
-                sequence.pages.append(self.block_pool.allocate())
+                sequence.block_table.append(self.block_pool.allocate())
                 continue
             newest = next(reversed(self.running))
             if newest.in_flight:
@@ -217,8 +219,8 @@ class Scheduler:
 
     def _free(self, sequence: Sequence) -> None:
         self.running.pop(sequence, None)
-        self.block_pool.release(sequence.pages)
-        sequence.pages = []
+        self.block_pool.release(sequence.block_table)
+        sequence.block_table = []
         sequence.num_computed = 0
 
     # Fairness between groups
@@ -241,8 +243,8 @@ class Scheduler:
                 num_running[group] -= 1
                 victims.append(sequence)
         kept = self.running.keys() - victims
-        kept_blocks = {block for sequence in kept for block in sequence.pages}
-        if len(kept_blocks) + len(kept) + pages_for(len(starved.tokens)) > self.block_pool.num_blocks:
+        kept_blocks = {block for sequence in kept for block in sequence.block_table}
+        if len(kept_blocks) + len(kept) + blocks_for(len(starved.tokens)) > self.block_pool.num_blocks:
             return
         for sequence in victims:
             self._preempt(sequence)
@@ -262,7 +264,7 @@ class Scheduler:
         """The blocks that the sequence can reuse. They end before the first position that needs logits."""
         hits: list[int] = []
         if self.limits.prefix_cache:
-            for index in range(sequence.logits_start // PAGE):
+            for index in range(sequence.logits_start // BLOCK_SIZE):
                 block = self.block_pool.cached_block(self._block_hash(sequence, index))
                 if block is None:
                     break
@@ -274,15 +276,15 @@ class Scheduler:
         num_tokens = sequence.num_computed
         if not self.limits.caches_completions:
             num_tokens = min(num_tokens, len(sequence.request.prompt))
-        while sequence.num_cached_blocks < num_tokens // PAGE:
+        while sequence.num_cached_blocks < num_tokens // BLOCK_SIZE:
             index = sequence.num_cached_blocks
-            self.block_pool.add_to_prefix_cache(sequence.pages[index], self._block_hash(sequence, index))
+            self.block_pool.add_to_prefix_cache(sequence.block_table[index], self._block_hash(sequence, index))
             sequence.num_cached_blocks += 1
 
     def _block_hash(self, sequence: Sequence, index: int) -> bytes:
         hashes = sequence.block_hashes
         while len(hashes) <= index:
             parent = hashes[-1] if hashes else root_hash(sequence.request.adapter, sequence.request.cache_salt)
-            start = len(hashes) * PAGE
-            hashes.append(hash_block(parent, sequence.tokens[start : start + PAGE]))
+            start = len(hashes) * BLOCK_SIZE
+            hashes.append(hash_block(parent, sequence.tokens[start : start + BLOCK_SIZE]))
         return hashes[index]

@@ -42,7 +42,7 @@ class PassCostModel:
         return bisect_right(range(1, max_tokens + 1), seconds, key=partial(self.chunk_s, start))
 
     def observe(self, chunks: Iterable[ScheduledChunk], seconds: float) -> None:
-        rows = [_chunk_features(chunk.start, len(chunk.tokens) + len(chunk.guesses)) for chunk in chunks]
+        rows = [_chunk_features(chunk.start, len(chunk.tokens) + len(chunk.draft_tokens)) for chunk in chunks]
         x = np.sum([_PASS_FEATURES, *rows], axis=0) / max(seconds, 1e-6)
         self._gram = _DECAY * self._gram + np.outer(x, x)
         self._moments = _DECAY * self._moments + x

@@ -13,13 +13,13 @@ class Sequence:
         self.tokens = request.prompt + request.output
         self.num_computed = 0
         """How many tokens are in the KV cache, or will be once the batches in flight are done."""
-        self.cached = 0
+        self.num_cached_tokens = 0
         """How many tokens of the prompt were found in the prefix cache."""
         needs_prompt_logprobs = request.sampling.scores_prompt and not request.output
         self.logits_start = 0 if needs_prompt_logprobs else len(self.tokens) - 1
         """The first position whose logits are still needed."""
 
-        self.pages: list[int] = []
+        self.block_table: list[int] = []
         """Its blocks of the KV cache, in order."""
         self.block_hashes: list[bytes] = []
         self.num_cached_blocks = 0
@@ -29,9 +29,9 @@ class Sequence:
 
         self.in_flight = False
         self.is_cancelled = False
-        self.arrived = now - request.waited_s
+        self.arrival_time = now - request.waited_s
         self.scheduled_time: float | None = None
-        self.first_token = now if request.output else None
+        self.first_token_time = now if request.output else None
 
     @property
     def num_output(self) -> int:
@@ -58,8 +58,8 @@ class ScheduledChunk:
     """How many of its last tokens need logits, not counting draft tokens."""
     num_draft_slots: int = 0
     """How many draft tokens the KV cache has room for."""
-    guesses: list[int] = field(default_factory=list)
-    brings_cache: bool = False
+    draft_tokens: list[int] = field(default_factory=list)
+    imports_kv_cache: bool = False
     """Whether the KV cache that came with the request must be written first."""
 
     @property

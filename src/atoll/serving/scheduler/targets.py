@@ -8,7 +8,7 @@ import heapq
 import math
 from collections.abc import Iterable
 
-from atoll.serving.kv_cache.block_pool import PAGE
+from atoll.serving.kv_cache.block_pool import BLOCK_SIZE
 from atoll.serving.scheduler.base import Scheduler, SchedulerLimits
 from atoll.serving.scheduler.costs import PassCostModel
 from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
@@ -38,20 +38,20 @@ class TargetScheduler(Scheduler):
         """Whether some decode-only batches have been timed. Prefill alone says little of what decoding costs."""
         return self._num_decode_passes >= _CALIBRATION_PASSES
 
-    def timed(self, chunks: list[ScheduledChunk], seconds: float) -> None:
+    def record_batch_time(self, chunks: list[ScheduledChunk], seconds: float) -> None:
         self._costs.observe(chunks, seconds)
         if all(chunk.sequence.num_output for chunk in chunks):
             self._num_decode_passes += 1
 
     def _prefill_order(self, now: float, chunks: list[ScheduledChunk]) -> Iterable[Sequence]:
         """Preempted sequences, an overdue prompt, those that can be on time, and then the late ones, shortest first."""
-        by_arrival = sorted(super()._prefill_order(now, chunks), key=lambda sequence: sequence.arrived)
+        by_arrival = sorted(super()._prefill_order(now, chunks), key=lambda sequence: sequence.arrival_time)
         order = [sequence for sequence in by_arrival if sequence.num_output]
         if by_arrival:
             oldest = by_arrival[0]
-            if not oldest.num_output and now - oldest.arrived > _OVERDUE_FACTOR * self._ttft_s:
+            if not oldest.num_output and now - oldest.arrival_time > _OVERDUE_FACTOR * self._ttft_s:
                 order.append(oldest)
-        not_yet_due = [each for each in by_arrival if each.arrived + self._ttft_s > now and not each.num_output]
+        not_yet_due = [each for each in by_arrival if each.arrival_time + self._ttft_s > now and not each.num_output]
         order += self._on_time(now, chunks, not_yet_due)
         self._late = set(by_arrival) - set(order)
         late = [sequence for sequence in by_arrival if sequence in self._late]
@@ -66,12 +66,12 @@ class TargetScheduler(Scheduler):
         longest_first: list[tuple[float, int]] = []  # A heap of negated costs, with indices into `prompts`.
         prefill_s = 0.0
         for index, sequence in enumerate(prompts[:_MAX_LOOKAHEAD]):
-            start = sequence.num_computed or len(self._cached_prefix(sequence)) * PAGE
+            start = sequence.num_computed or len(self._cached_prefix(sequence)) * BLOCK_SIZE
             cost_s = self._costs.chunk_s(start, len(sequence.tokens) - start)
             heapq.heappush(longest_first, (-cost_s, index))
             prefill_s += cost_s
             more_passes = max(prefill_s + decode_s - slack_s, 0) / max(self._tpot_s - decode_s, 1e-6)
-            if now + prefill_s + decode_s * (1 + more_passes) > sequence.arrived + self._ttft_s:
+            if now + prefill_s + decode_s * (1 + more_passes) > sequence.arrival_time + self._ttft_s:
                 negated_cost_s, _ = heapq.heappop(longest_first)
                 prefill_s += negated_cost_s
         return [prompts[index] for index in sorted(index for _, index in longest_first)]
@@ -82,13 +82,13 @@ class TargetScheduler(Scheduler):
         budget_s = self._slack_s(now, chunks)
         for chunk in chunks:
             if not chunk.sequence.num_output and chunk.sequence not in self._late:
-                budget_s = min(budget_s, chunk.sequence.arrived + self._ttft_s - now)
+                budget_s = min(budget_s, chunk.sequence.arrival_time + self._ttft_s - now)
         if sequence in self._late:
             # A long forward pass would make the next request to arrive late too.
             budget_s = min(budget_s, self._ttft_s / 8)
         budget_s -= self._costs.pass_s(chunks)
         num_tokens = self._costs.tokens_within(budget_s, sequence.num_computed, sequence.num_uncomputed)
-        return num_tokens if chunks else max(num_tokens, PAGE)
+        return num_tokens if chunks else max(num_tokens, BLOCK_SIZE)
 
     def _must_wait(self, chunks: list[ScheduledChunk], sequence: Sequence) -> bool:
         """Whether this prompt would put the time per token of the running requests at risk, however small its chunk."""
@@ -108,8 +108,8 @@ class TargetScheduler(Scheduler):
         slack_s = math.inf
         for chunk in chunks:
             sequence = chunk.sequence
-            if sequence.first_token is not None:
-                slack_s = min(slack_s, sequence.first_token + sequence.num_output * self._tpot_s - now)
+            if sequence.first_token_time is not None:
+                slack_s = min(slack_s, sequence.first_token_time + sequence.num_output * self._tpot_s - now)
         decode_s = self._costs.pass_s(chunk for chunk in chunks if chunk.sequence.num_output)
         if decode_s > self._tpot_s:
             return max(slack_s, 2 * decode_s)

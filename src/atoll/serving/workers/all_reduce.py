@@ -12,7 +12,7 @@ from torch import Tensor
 
 from atoll.serving.runner.batch import SequenceSpan
 from atoll.serving.runner.parallel_plan import ServingPlan
-from atoll.serving.runner.stage import PART_TOKENS
+from atoll.serving.runner.stage import MIN_SPLIT_TOKENS
 from atoll.serving.workers.channel import ForwardStep, PartialSum, StepDone, WorkerChannel
 
 
@@ -70,7 +70,7 @@ class _Overlap:
 
     def defer(self, term: Tensor, complete: Callable[[], Tensor]) -> Callable[[], Tensor]:
         """Returns a function that waits for the total. A small batch is faster without the thread."""
-        if self._is_enabled and term.shape[-2] >= PART_TOKENS:
+        if self._is_enabled and term.shape[-2] >= MIN_SPLIT_TOKENS:
             return self._thread.submit(complete).result
         return complete
 

@@ -68,7 +68,7 @@ class StepDone(EngineMessage, frozen=True):
     shape: _Shape
 
 
-class KVPages(EngineMessage, frozen=True):
+class KVBlocks(EngineMessage, frozen=True):
     """Blocks for a rank to write into its KV cache."""
 
     block_ids: list[int]
@@ -93,7 +93,7 @@ class Ping(EngineMessage, frozen=True):
     pass
 
 
-_RANK_MESSAGES = AllocateKVCache | ForwardStep | PartialSum | StepDone | KVPages | RoutedTokens | WeightChunk
+_RANK_MESSAGES = AllocateKVCache | ForwardStep | PartialSum | StepDone | KVBlocks | RoutedTokens | WeightChunk
 _REPLICA_MESSAGES = Request | Cancel | SetAdapter | FollowTrainer | WeightChange | SwapWeights | EngineReport
 _DECODER = msgspec.msgpack.Decoder(Ready | Ping | _RANK_MESSAGES | _REPLICA_MESSAGES)
 

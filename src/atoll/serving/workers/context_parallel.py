@@ -11,11 +11,11 @@ import torch
 from torch import Tensor
 
 from atoll.parallel.context.group import ContextGroup, num_tokens
-from atoll.serving.kv_cache.block_pool import pages_for
+from atoll.serving.kv_cache.block_pool import blocks_for
 from atoll.serving.runner.batch import ForwardBatch, SequenceSpan
 from atoll.serving.runner.parallel_plan import ServingPlan
-from atoll.serving.runner.stage import PART_TOKENS, SingleRank, Stage
-from atoll.serving.workers.channel import ForwardStep, KVPages, PartialSum, StepDone, WorkerChannel
+from atoll.serving.runner.stage import MIN_SPLIT_TOKENS, SingleRank, Stage
+from atoll.serving.workers.channel import ForwardStep, KVBlocks, PartialSum, StepDone, WorkerChannel
 from atoll.serving.workers.multi_rank import MultiRankRunner
 
 AllGather = Callable[[Tensor, Sequence[int]], list[Tensor]]
@@ -31,12 +31,12 @@ class ContextRunner(MultiRankRunner):
         """Blocks that only rank 0 has written."""
 
     def _blocks(self, spans: list[SequenceSpan], hidden: Tensor) -> Callable[[], Tensor]:
-        written = {block for span in spans for block in span.pages[pages_for(span.start + 1) - 1 :]}
-        if sum(span.count for span in spans if span.count >= PART_TOKENS) < PART_TOKENS * self._num_ranks:
+        written = {block for span in spans for block in span.pages[blocks_for(span.start + 1) - 1 :]}
+        if sum(span.count for span in spans if span.count >= MIN_SPLIT_TOKENS) < MIN_SPLIT_TOKENS * self._num_ranks:
             self._unsent_blocks |= written
             return super()._blocks(spans, hidden)
         self._send_blocks(
-            self._unsent_blocks & {block for span in spans for block in span.pages[: pages_for(span.start)]}
+            self._unsent_blocks & {block for span in spans for block in span.pages[: blocks_for(span.start)]}
         )
         self._unsent_blocks -= written
 
@@ -57,7 +57,7 @@ class ContextRunner(MultiRankRunner):
         ordered = sorted(blocks)
         for start in range(0, len(ordered), _BLOCKS_PER_MESSAGE):
             block_ids = ordered[start : start + _BLOCKS_PER_MESSAGE]
-            message = KVPages(block_ids, self.stage.cache.read(block_ids))
+            message = KVBlocks(block_ids, self.stage.cache.read(block_ids))
             for channel in self._channels:
                 channel.send(message)
 
@@ -93,9 +93,9 @@ def run_part(
     """Runs one rank's tokens of a batch. They are split among the ranks as in training."""
     batch = ForwardBatch(spans)
     group = ContextGroup((batch.num_tokens,), num_ranks)
-    counts = [num_tokens(group.runs(other)) for other in range(num_ranks)]
+    counts = [num_tokens(group.chunks_of(other)) for other in range(num_ranks)]
     slots = stage.cache.writer(
-        [batch.slots[row] for other in range(num_ranks) for run in group.runs(other) for row in run]
+        [batch.slots[row] for other in range(num_ranks) for run in group.chunks_of(other) for row in run]
     )
     layers = iter(stage.cache.layers)
 
@@ -104,9 +104,9 @@ def run_part(
         slots.write(next(layers), *gathered.split([key.shape[-1], value.shape[-1]], -1))
         return inner(query, key, value, *settings)
 
-    own = [span for run in group.runs(rank) for span in batch.between(run.start, run.stop)]
+    own = [span for run in group.chunks_of(rank) for span in batch.between(run.start, run.stop)]
     return stage.run(own, hidden, SingleRank(), lambda inner: partial(attend, inner))
 
 
 def _token_indices(group: ContextGroup, rank: int) -> Tensor:
-    return torch.tensor([row for run in group.runs(rank) for row in run])
+    return torch.tensor([row for run in group.chunks_of(rank) for row in run])

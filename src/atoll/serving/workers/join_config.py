@@ -9,11 +9,12 @@ from typing import Any
 import msgspec
 
 from atoll.config.options import flag, make
-from atoll.config.serve import SHARED, EngineConfig, FollowerConfig
+from atoll.config.serve import SERVER_OPTIONS, EngineConfig, RolloutEngineConfig
 from atoll.core.errors import ProtocolError, UserError
 from atoll.core.files import cache_dir
 from atoll.core.seeds import derive
-from atoll.models import source, virtual_tokens
+from atoll.models.adapters import virtual_tokens
+from atoll.models.loading import source
 from atoll.net.files.fetcher import FileFetcher
 from atoll.net.files.server import file_info
 from atoll.net.messages import DECODER, FileOffer
@@ -46,7 +47,7 @@ def engine_options(config: EngineConfig) -> dict[str, Any]:
 
 
 def join_settings(config: EngineConfig, rank: int, plan: ServingPlan | None) -> dict[str, Any]:
-    names = SHARED + _RANK_OPTIONS if rank else SHARED
+    names = SERVER_OPTIONS + _RANK_OPTIONS if rank else SERVER_OPTIONS
     options = {name: getattr(config, name) for name in names}
     return msgspec.to_builtins(WorkerJoinConfig(options, rank, plan if rank else None, config.changes))
 
@@ -57,13 +58,13 @@ def read_join_settings(offer: FileOffer, own: EngineConfig) -> tuple[WorkerJoinC
         join_config = msgspec.convert(offer.settings, WorkerJoinConfig)
     except msgspec.ValidationError as error:
         raise ProtocolError(f"The server sent settings that make no sense here: {error}") from None
-    shared = {name: value for name, value in join_config.options.items() if name in SHARED + _RANK_OPTIONS}
+    shared = {name: value for name, value in join_config.options.items() if name in SERVER_OPTIONS + _RANK_OPTIONS}
     defaults = asdict(EngineConfig())
     for name, theirs in shared.items():
         ours = getattr(own, name)
         if ours not in (theirs, defaults[name]):
             raise UserError(f"{flag(name)} is {ours} here, but {theirs} on the server. A joiner needs only --join.")
-    config_type = FollowerConfig if join_config.changes else EngineConfig
+    config_type = RolloutEngineConfig if join_config.changes else EngineConfig
     return join_config, make(config_type, engine_options(own) | shared)
 
 

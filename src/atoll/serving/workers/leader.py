@@ -11,12 +11,12 @@ from weakref import WeakSet
 
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import AtollError, PeerLost
-from atoll.core.oom import require_memory_for
 from atoll.net import address as addresses
 from atoll.net.files.server import FileServer
 from atoll.net.messages import FileOffer, IslandMessage, JoinQuery
 from atoll.net.transport.channel import Channel, WireProtocol
 from atoll.net.transport.listener import Listener
+from atoll.runtime.oom import require_memory_for
 from atoll.serving.engine import Engine
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.replica import ReplicaPosition, Say, ServingReplica
@@ -41,15 +41,15 @@ class ReplicaLeader:
         position: ReplicaPosition,
         say: Say,
         num_remote_ranks: int = 0,
-        attend: Callable[[WorkerChannel, Ready, bool], None] = lambda *_: None,
+        on_replica: Callable[[WorkerChannel, Ready, bool], None] = lambda *_: None,
     ) -> None:
-        """`attend` is given each further replica, on a thread of its own, and whether this process started it."""
+        """`on_replica` is given each further replica, on a thread of its own, and whether this process started it."""
         self._degrees = degrees_of(config)
         self._ranks_per_replica = self._degrees.size // self._degrees.dp
         self._model_info = model_info
         self._position = position
         self._say = say
-        self._on_replica = attend
+        self._on_replica = on_replica
         self._num_remote_ranks = num_remote_ranks
         self.replica = ServingReplica(config, model_info, position, bool(num_remote_ranks), say)
         self._config = replace(config, dtype=self.replica.dtype_name)
@@ -65,10 +65,10 @@ class ReplicaLeader:
         self._failure: AtollError | None = None
 
     def load(self) -> None:
-        self.start_children()
+        self.start_local_workers()
         self.replica.load()
 
-    def start_children(self) -> None:
+    def start_local_workers(self) -> None:
         """Starts the other local ranks of this replica, and rank 0 of each further replica."""
         degrees = self._degrees
         if not self._slots.local and degrees.dp == 1:
@@ -101,7 +101,7 @@ class ReplicaLeader:
             return None
         self._ranks = ranks
         channels = [ready.channel for ready in ranks.values()]
-        num_blocks = self.replica.count_pages([ready.max_blocks for ready in ranks.values()])
+        num_blocks = self.replica.num_kv_blocks([ready.max_blocks for ready in ranks.values()])
         for channel in channels:
             channel.send(AllocateKVCache(num_blocks))
         self._engine = self.replica.engine(num_blocks, self._multi_rank_runner(channels))
@@ -157,7 +157,7 @@ class ReplicaLeader:
         given = first_message.name
         number = int(given) if given.isdecimal() and len(given) < 9 else 0
         try:
-            files = {} if is_local else self._file_server.catalogue()
+            files = {} if is_local else self._file_server.catalog()
             host = connection.socket.getpeername()[0]
         except OSError:
             connection.close()

@@ -48,7 +48,7 @@ class MultiRankRunner(PagedRunner):
         for name, whole in weights:
             for channel in self._channels:
                 channel.send(WeightChunk(name, list(whole.shape)), whole)
-            self.stage.loaded.refill(name, whole)
+            self.stage.loaded.update_weight(name, whole)
             self.check()
 
     def check(self) -> None:

@@ -22,9 +22,9 @@ from atoll.serving.replica import (
     ReplicaPosition,
     Say,
     ServingReplica,
+    blocks_that_fit,
     load_expert_host,
     load_stage,
-    pages_that_fit,
     set_up_backend,
     under_memory_limit,
 )
@@ -37,7 +37,7 @@ from atoll.serving.workers.channel import (
     AllocateKVCache,
     Dismissed,
     ForwardStep,
-    KVPages,
+    KVBlocks,
     PartialSum,
     Ping,
     Ready,
@@ -157,12 +157,12 @@ class ServingWorker:
 @torch.no_grad()
 def _run_rank(channel: WorkerChannel, stage: Stage, plan: ServingPlan, rank: int) -> None:
     all_reduce = StarSpoke(channel, plan, rank)
-    channel.send(Ready(pages_that_fit(stage)))
+    channel.send(Ready(blocks_that_fit(stage)))
     while True:
         match channel.receive():
             case ForwardStep() as step, torch.Tensor() as hidden if plan.cp > 1:
                 run_follower_part(channel, stage, step.spans, hidden.to(stage.cache.device), rank, plan.cp)
-            case KVPages() as blocks, _:
+            case KVBlocks() as blocks, _:
                 stage.cache.write(blocks.block_ids, blocks.content)
             case ForwardStep() as step, torch.Tensor() as hidden:
                 hidden = stage.run(step.spans, hidden.to(stage.cache.device), all_reduce)
@@ -173,7 +173,7 @@ def _run_rank(channel: WorkerChannel, stage: Stage, plan: ServingPlan, rank: int
             case SetAdapter() as command, _:
                 stage.loaded.adapters.set(command.id, command.lora)
             case WeightChunk() as weight, torch.Tensor() as whole:
-                stage.loaded.refill(weight.name, whole)
+                stage.loaded.update_weight(weight.name, whole)
             case Ping() as ping, _:
                 channel.send(ping)
             case other, _:

@@ -6,7 +6,7 @@ import time
 
 from torch import Tensor
 
-from atoll.sync.fingerprint import alike
+from atoll.sync.fingerprint import fingerprints_match
 from atoll.sync.reports import FleetRequest
 from atoll.sync.rounds.messages import AssignmentMessage, RoundMessages, WorkerStatus
 from atoll.sync.rounds.scheduler import RoundScheduler, TaskResult
@@ -46,7 +46,7 @@ class Coordinator:
 
     def _compare_fingerprints(self, status: WorkerStatus) -> None:
         first = self._fingerprints.setdefault(status.step, status.fingerprint)
-        if not alike(status.fingerprint, first):
+        if not fingerprints_match(status.fingerprint, first):
             self._requests |= FleetRequest.REPAIR
         earliest = min(other.step for other in self._statuses.values())
         self._fingerprints = {step: found for step, found in self._fingerprints.items() if step >= earliest}

@@ -101,7 +101,7 @@ class RoundWorker:
 
         timing = StepTiming(sum(commit.compute_s) / len(commit.compute_s), 0.0, 0.0)
         report = StepReport(
-            step, commit.loss, requests, timing, follower_rate, commit.compute_s, commit.tokens, refereed=True
+            step, commit.loss, requests, timing, follower_rate, commit.compute_s, commit.tokens, is_scheduled=True
         )
         return RoundOutcome(report, write_gradient)
 

@@ -7,11 +7,11 @@ from typing import Any, BinaryIO
 
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.models import hub, source
-from atoll.models.multimodal import is_multimodal
-from atoll.models.portable import COMPANION_FILES
-from atoll.models.starting_folder import starting_folder
-from atoll.models.starting_point import read_starting_point
+from atoll.models.adapters.starting_folder import starting_folder
+from atoll.models.adapters.starting_point import read_starting_point
+from atoll.models.loading import hub, source
+from atoll.models.loading.multimodal import is_multimodal
+from atoll.models.loading.portable import COMPANION_FILES
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.job import Job, model_id
 
@@ -21,7 +21,7 @@ def needs_base(config: TrainConfig, model_config: Any) -> bool:
     return bool(config.lora) or is_multimodal(model_config)
 
 
-class OpenWeights:
+class OpenBaseWeights:
     """The base model's files, held open while a run trains, so that they outlive their folder."""
 
     def __init__(self, job: Job, stack: ExitStack) -> None:
@@ -37,7 +37,7 @@ class OpenWeights:
 
 
 def assemble_base(
-    folder: RunDirectory, scratch: Path, open_weights: OpenWeights | None = None, moved_to: str | None = None
+    folder: RunDirectory, scratch: Path, open_weights: OpenBaseWeights | None = None, moved_to: str | None = None
 ) -> Path:
     """A model folder with the weights and the config that the run trained on. `UserError` says why there is none."""
     if source.weight_files(folder.base):

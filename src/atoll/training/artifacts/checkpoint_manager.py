@@ -148,7 +148,7 @@ class CheckpointManager:
         if not self.part:
             return None
         index, count = self.part
-        if self._state.is_like_all:
+        if self._state.is_replicated:
             return UploadPart(self._state.history, index, count)
         return None if index else UploadPart(self._state.history, 0, 1)
 
@@ -175,7 +175,7 @@ class CheckpointManager:
     @property
     def _is_covered(self) -> bool:
         """Whether another island of this machine saves the same state."""
-        return self.covered and (self._state.is_like_all or self._state.finished)
+        return self.covered and (self._state.is_replicated or self._state.finished)
 
     @property
     def _is_outpaced(self) -> bool:

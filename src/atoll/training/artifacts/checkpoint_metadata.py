@@ -49,27 +49,27 @@ class CheckpointMetadata(msgspec.Struct):
         return msgspec.to_builtins(self.sync)
 
 
-def read_facts(snapshot: Snapshot) -> CheckpointMetadata:
+def read_metadata(snapshot: Snapshot) -> CheckpointMetadata:
     """Raises `DamagedCheckpoint`. A checksum shows that the files are as written, but not that atoll wrote them."""
     try:
         # JSON has no NaN, so the loss of a skipped step is stored as null.
-        facts = msgspec.convert(_with_nan_losses(snapshot.facts), CheckpointMetadata, str_keys=True)
-        _check_sync_settings(facts.sync.choice)
-        _check_tensors(snapshot, facts)
+        metadata = msgspec.convert(_with_nan_losses(snapshot.metadata), CheckpointMetadata, str_keys=True)
+        _check_sync_settings(metadata.sync.choice)
+        _check_tensors(snapshot, metadata)
     except ValueError as error:
         raise DamagedCheckpoint(f"The checkpoint of step {snapshot.step} is damaged: {error}.") from None
-    return facts
+    return metadata
 
 
-def _with_nan_losses(facts: dict[str, Any]) -> dict[str, Any]:
-    shares = facts.get("shares")
+def _with_nan_losses(metadata: dict[str, Any]) -> dict[str, Any]:
+    shares = metadata.get("shares")
     if not isinstance(shares, dict):
-        return facts
+        return metadata
     fixed = dict(shares)
     for step, share in shares.items():
         if isinstance(share, dict) and share.get("loss") is None:
             fixed[step] = share | {"loss": float("nan")}
-    return facts | {"shares": fixed}
+    return metadata | {"shares": fixed}
 
 
 def _check_sync_settings(settings: SyncSettings) -> None:
@@ -88,10 +88,10 @@ def _check_sync_settings(settings: SyncSettings) -> None:
             raise ValueError(f"the sync setting {name!r} is out of range")
 
 
-def _check_tensors(snapshot: Snapshot, facts: CheckpointMetadata) -> None:
+def _check_tensors(snapshot: Snapshot, metadata: CheckpointMetadata) -> None:
     if "sync" not in snapshot.tensors:
         raise ValueError("it has no sync state")
-    for step, own_rank in facts.sync.messages:
+    for step, own_rank in metadata.sync.messages:
         payloads = snapshot.tensors["sync"].get(f"message/{step}")
         if payloads is None or payloads.ndim != 2 or not payloads.numel() or own_rank >= len(payloads):
             raise ValueError(f"it lacks the sync message of step {step}")

@@ -12,21 +12,21 @@ from atoll.chat.tokenizer import end_of_turn_ids
 from atoll.checkpoint.base import Snapshot
 from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import MANIFEST, read
+from atoll.config.sweep import variants
 from atoll.config.train import TrainConfig, as_toml
 from atoll.core.errors import UserError
 from atoll.core.files import scratch_folder, write_text
 from atoll.core.owned_files import FolderUpdate, publish, run_that_needs, staging_parent
 from atoll.core.progress import ProgressDisplay
-from atoll.models import hub, source
-from atoll.models.adapter_folder import AdapterFolder, find_adapter, resolve_base
-from atoll.models.adapter_loading import write_merged
-from atoll.models.portable import without_legacy_keys
-from atoll.training.artifacts.base_weights import OpenWeights, assemble_base, needs_base
+from atoll.models.adapters.folder import AdapterFolder, find_adapter, resolve_base
+from atoll.models.adapters.peft_model import write_merged
+from atoll.models.loading import hub, source
+from atoll.models.loading.portable import without_legacy_keys
+from atoll.training.artifacts.base_weights import OpenBaseWeights, assemble_base, needs_base
 from atoll.training.artifacts.run_directory import RunDirectory, generation_config_stopping_at
 from atoll.training.artifacts.sweep_results import best_run, lines_of_run, snapshot_of_run
 from atoll.training.artifacts.weight_export import write_model
-from atoll.training.sweep_runs import variants
-from atoll.training.telemetry.logger import as_line, read_lines
+from atoll.training.telemetry.logger import encode_line, read_lines
 
 _OTHER_MODEL_FILES = re.compile(
     r"pytorch_model(-\d+-of-\d+)?\.bin(\.index\.json)?|additional_chat_templates"
@@ -166,7 +166,7 @@ def _stop_at_end_of_turn(model: Path, trust_remote_code: bool) -> None:
 def export_final(
     folder: RunDirectory,
     config: TrainConfig,
-    open_weights: OpenWeights | None = None,
+    open_weights: OpenBaseWeights | None = None,
     say: Callable[[str], None] | None = None,
 ) -> Snapshot:
     """Exports the last checkpoint into the run's folder.
@@ -200,7 +200,7 @@ def export_final(
             for index, (name, run) in enumerate(runs.items()):
                 own = RunDirectory(sweep / name)
                 write_text(own.config, as_toml(replace(run, **_STANDALONE_OPTIONS)))
-                write_text(own.metrics, "".join(map(as_line, lines_of_run(name, names, lines))))
+                write_text(own.metrics, "".join(map(encode_line, lines_of_run(name, names, lines))))
                 model = None if config.lora else own.path / "model"
                 write_model(
                     folder, snapshot_of_run(index, snapshot), base, model, own.path / "adapter", trust_remote_code
@@ -218,7 +218,7 @@ def _base_for(
     config: TrainConfig,
     trust_remote_code: bool,
     scratch: Path,
-    open_weights: OpenWeights | None = None,
+    open_weights: OpenBaseWeights | None = None,
     moved_to: str | None = None,
 ) -> tuple[Path | None, UserError | None]:
     """The model with the run's frozen weights, or why it cannot be had. A run without any has neither."""

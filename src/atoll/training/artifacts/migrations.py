@@ -4,8 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 from atoll.checkpoint.base import Snapshot
-from atoll.models import multimodal, source
-from atoll.training.artifacts.checkpoint_metadata import read_facts
+from atoll.models.loading import multimodal, source
+from atoll.training.artifacts.checkpoint_metadata import read_metadata
 
 
 def upgrade_snapshot(snapshot: Snapshot, model_config: Any, trust_remote_code: bool) -> Snapshot:
@@ -37,5 +37,5 @@ def upgrade_snapshot(snapshot: Snapshot, model_config: Any, trust_remote_code: b
     if not (any(map(is_tower_key, weights)) and "sync" in tensors):
         return replace(snapshot, tensors=tensors)
     # The sync state is flat and spans the towers too, so it starts again from the weights.
-    sync_metadata: dict[str, Any] = read_facts(snapshot).sync_metadata | {"messages": [], "sent": []}
-    return replace(snapshot, facts=snapshot.facts | {"sync": sync_metadata}, tensors=tensors | {"sync": {}})
+    sync_metadata: dict[str, Any] = read_metadata(snapshot).sync_metadata | {"messages": [], "sent": []}
+    return replace(snapshot, metadata=snapshot.metadata | {"sync": sync_metadata}, tensors=tensors | {"sync": {}})

@@ -19,8 +19,8 @@ from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
 from atoll.data.prepare import BUILTIN, days_prepared
-from atoll.models import hub, source
-from atoll.models.adapter_folder import find_adapter
+from atoll.models.adapters.folder import find_adapter
+from atoll.models.loading import hub, source
 from atoll.training.adapter_options import recorded_tokens
 from atoll.training.artifacts.base_weights import find_cached_base
 from atoll.training.artifacts.run_directory import RunDirectory

@@ -20,10 +20,11 @@ from atoll.core.errors import UserError
 from atoll.core.files import remove_abandoned, scratch_folder, write_text
 from atoll.core.owned_files import RUN_ENTRIES, publish, staging_parent
 from atoll.core.progress import ProgressDisplay
-from atoll.models import ladder_conversion, source
-from atoll.models.portable import copy_companion_files
-from atoll.models.save import save_drawn
-from atoll.models.starting_point import copy_starting_point
+from atoll.models import ladder_conversion
+from atoll.models.adapters.starting_point import copy_starting_point
+from atoll.models.loading import source
+from atoll.models.loading.portable import copy_companion_files
+from atoll.models.loading.save import save_random_model
 from atoll.training.artifacts.run_start import RunStart, read_model_config
 from atoll.training.job import Job
 
@@ -147,7 +148,7 @@ class RunDirectory:
             base.mkdir()
             if not source.weight_files(inputs.folder) and (config.lora or job.options.listen):
                 # Another release of torch, or another machine, may draw other weights from the same seed.
-                save_drawn(inputs.folder, base, config.seed, config.trust_remote_code)
+                save_random_model(inputs.folder, base, config.seed, config.trust_remote_code)
             model_code = list(inputs.folder.glob("*.py")) if config.trust_remote_code else []
             for path in [inputs.folder / "config.json", *model_code]:
                 shutil.copyfile(path, base / path.name)
@@ -156,7 +157,7 @@ class RunDirectory:
             copy_companion_files(inputs.folder, base)
             (base / "generation_config.json").write_text(_generation_config(job).to_json_string(), encoding="utf-8")
             if config.ladder and config.lora:
-                ladder_conversion.complete(base, inputs.folder)
+                ladder_conversion.complete_base_folder(base, inputs.folder)
             publish(base, self.base, ProgressDisplay().say)
 
     def with_drawn_weights(self, job: Job) -> Job:

@@ -8,7 +8,7 @@ import msgspec
 from transformers import CONFIG_MAPPING
 
 from atoll.core.errors import UserError
-from atoll.models import hub
+from atoll.models.loading import hub
 from atoll.training.job import Job
 
 _NOT_ARCHITECTURE = ("transformers_version", "_name_or_path", "use_cache", "dtype", "torch_dtype", "architectures")

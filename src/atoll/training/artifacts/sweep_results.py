@@ -6,12 +6,12 @@ from dataclasses import replace
 from statistics import mean
 
 from atoll.checkpoint.base import Snapshot
-from atoll.training.telemetry.logger import Line
+from atoll.training.telemetry.logger import LogLine
 
 _LAST_SHARE = 0.1
 
 
-def lines_of_run(name: str, names: Sequence[str], lines: Iterable[Line]) -> list[Line]:
+def lines_of_run(name: str, names: Sequence[str], lines: Iterable[LogLine]) -> list[LogLine]:
     """One run's lines, with the steps and tokens counted as that run alone would have counted them."""
     own = []
     tokens = 0
@@ -28,7 +28,7 @@ def lines_of_run(name: str, names: Sequence[str], lines: Iterable[Line]) -> list
     return own
 
 
-def final_loss(lines: Sequence[Line]) -> float:
+def final_loss(lines: Sequence[LogLine]) -> float:
     """The last held-out loss after training, or else the mean of the last tenth of the steps. Infinite if unknown."""
     losses = [line["loss"] for line in lines if "loss" in line]
     held_out = [line["eval_loss"] for line in lines if "eval_loss" in line and line["step"]]
@@ -36,7 +36,7 @@ def final_loss(lines: Sequence[Line]) -> float:
     return mean(last) if last and None not in last else math.inf
 
 
-def best_run(names: Sequence[str], lines: Sequence[Line]) -> str:
+def best_run(names: Sequence[str], lines: Sequence[LogLine]) -> str:
     return min(names, key=lambda name: final_loss(lines_of_run(name, names, lines)))
 
 

@@ -14,14 +14,14 @@ from atoll.checkpoint.base import Snapshot
 from atoll.config.train import TrainConfig
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
-from atoll.models import hub, multimodal, portable, source
-from atoll.models.adapter_loading import merge
-from atoll.models.peft_settings import restore_settings
-from atoll.models.save import save_model
-from atoll.models.spill import Releasing
-from atoll.models.starting_point import StartingPoint, read_starting_point
-from atoll.models.token_rows import as_trainable_tokens
-from atoll.models.weights import make_writable, mapped_model
+from atoll.models.adapters.peft_model import merge
+from atoll.models.adapters.peft_settings import restore_settings
+from atoll.models.adapters.starting_point import StartingPoint, read_starting_point
+from atoll.models.adapters.token_rows import as_trainable_tokens
+from atoll.models.loading import hub, multimodal, portable, source
+from atoll.models.loading.mapped_mode import ReleaseMappedMode
+from atoll.models.loading.save import save_model
+from atoll.models.loading.weights import make_writable, mapped_model
 from atoll.training.adapter_options import adapters
 from atoll.training.artifacts.migrations import upgrade_snapshot
 from atoll.training.artifacts.run_directory import RunDirectory
@@ -62,7 +62,7 @@ def write_model(
             start = read_starting_point(folder.base)
             if start.saves_embeddings and not base:
                 raise UserError("This adapter holds its base model's embeddings, which is gone. --base names another.")
-            with Releasing():
+            with ReleaseMappedMode():
                 wrapped = lora.wrap(model)
             weights = as_trainable_tokens(snapshot.tensors["weights"], model)
             _load_weights(model, replace(snapshot, tensors={"weights": weights}))

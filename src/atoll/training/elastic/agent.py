@@ -8,7 +8,7 @@ from functools import partial
 from atoll.core.errors import PeerLost
 from atoll.net.membership import contact
 from atoll.net.membership.fleet import Fleet
-from atoll.net.membership.state_machine import epoch_number, own_history
+from atoll.net.membership.state_machine import generation_number, own_history
 from atoll.net.messages import Member, Phase, Proposal
 from atoll.training.artifacts.checkpoint_manager import CheckpointManager
 from atoll.training.elastic.parity_backup import ParityBackup
@@ -67,7 +67,7 @@ class ElasticAgent:
         try:
             while not state.finished:
                 self._stop.check()
-                if proposal := self._fleet.plan:
+                if proposal := self._fleet.proposal:
                     self._train(proposal)
                 else:
                     self._catch_up_or_wait()
@@ -95,13 +95,13 @@ class ElasticAgent:
         checkpoints = self._checkpoints
         failed = False
         try:
-            self._telemetry.recorder.seat(proposal, state.device)
+            self._telemetry.recorder.record_join(proposal, state.device)
             self._apply_last_updates(proposal)
             link = fleet.connect(state.device)
             checkpoints.covered = _is_covered(fleet.member, proposal)
             reconciled = reconcile(state, self._parity, link, proposal, checkpoints.store_id)
             if reconciled:
-                fleet.reached(state.claim, state.history)
+                fleet.announce_progress(state.claim, state.history)
                 self._state_sender.end("it is a member now", [member.id for member in proposal.members])
                 checkpoints.part = reconciled.part
                 self._has_trained = True
@@ -126,7 +126,7 @@ class ElasticAgent:
     def _log_generation(self, proposal: Proposal) -> None:
         names = [member.name for member in proposal.members]
         if len(names) > 1 or self._telemetry.clock:
-            details = {"epoch": epoch_number(proposal.epoch), "islands": names, "step": self._state.step}
+            details = {"epoch": generation_number(proposal.generation), "islands": names, "step": self._state.step}
             self._state.logger.event("epoch", f"Islands: {', '.join(names)}.{_describe_route(proposal)}", **details)
 
     def _apply_last_updates(self, proposal: Proposal) -> None:
@@ -186,7 +186,7 @@ class ElasticAgent:
     def _withdraw(self) -> bool:
         """Stay out of generations while the state is replaced. False means that one has just begun."""
         self._fleet.announce_state(self._claimed_step(), self._state.history, lagging=True)
-        if self._fleet.plan:
+        if self._fleet.proposal:
             return False
         self._telemetry.clock = None
         self._checkpoints.part = None
@@ -201,7 +201,7 @@ class ElasticAgent:
             for status in self._fleet.statuses.values()
             if status.history and status.phase not in (Phase.LOADING, Phase.BEHIND)
         ]
-        if since and any(epoch_number(history) >= since for history in histories):
+        if since and any(generation_number(history) >= since for history in histories):
             return 0
         return self._state.claim
 

@@ -11,7 +11,7 @@ import msgspec
 from atoll.core.errors import UserError
 from atoll.core.files import write_text
 from atoll.core.owned_files import read_record
-from atoll.models import source
+from atoll.models.loading import source
 from atoll.net.membership.connections import PeerConnections
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.job import FLEET_OPTIONS, SITE_OPTIONS, Job
@@ -73,7 +73,7 @@ class Bootstrap:
     """The folder of this machine's first island, which has the model's config and tokenizer."""
     join_config: JoinConfig
     name: str
-    mesh: PeerConnections
+    connections: PeerConnections
     min_islands: int
     founder: bool
     known_addresses: list[str] = field(default_factory=list)
@@ -104,15 +104,15 @@ class Bootstrap:
         return files
 
     def write_record(self, addresses: list[str]) -> None:
-        assert self.mesh.bound
-        host, port = self.mesh.bound
+        assert self.connections.bound
+        host, port = self.connections.bound
         record = FleetRecord(FORMAT, self.join_config, self.name, self.job.config.join, host, port, addresses)
         write_text(self.folder.fleet, msgspec.json.format(msgspec.json.encode(record)).decode() + "\n")
 
     def describe(self) -> dict[str, Any]:
         """For the other islands that `--islands` starts, which read this one's files where they are."""
         job = self.job
-        assert self.mesh.bound
+        assert self.connections.bound
         # An online job keeps its prompts in memory.
         corpora = [] if job.is_online else [job.corpus, job.eval_corpus]
         return {
@@ -122,8 +122,8 @@ class Bootstrap:
             "fingerprint": job.corpus.fingerprint,
             "join_config": msgspec.to_builtins(self.join_config),
             "name": self.name,
-            "host": self.mesh.bound[0],
-            "token": self.mesh.token,
+            "host": self.connections.bound[0],
+            "token": self.connections.token,
             "min_islands": self.min_islands,
             "founder": self.founder,
         }

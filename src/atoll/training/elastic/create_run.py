@@ -4,7 +4,7 @@ from contextlib import ExitStack
 from pathlib import Path
 
 from atoll.config.train import TrainConfig
-from atoll.models import source
+from atoll.models.loading import source
 from atoll.net import address as addresses
 from atoll.net.membership.connections import PeerConnections
 from atoll.net.membership.contact import default_name
@@ -53,7 +53,7 @@ def create_run(config: TrainConfig, secret: str, logger: RunLogger, stack: ExitS
         first_folder=folder,
         join_config=join_config,
         name=name,
-        mesh=connections,
+        connections=connections,
         min_islands=join_config.needs,
         founder=True,
         known_addresses=known_addresses,

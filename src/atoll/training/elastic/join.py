@@ -78,7 +78,7 @@ def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootst
     job = dataclasses.replace(job, recorded_identity=join_config.identity)
     if job.is_federated:
         describe_data(job, logger)
-    connections.look_at(given, seed=True)
+    connections.add_addresses(given, seed=True)
     if record:
         known_addresses += record.addresses
     return Bootstrap(
@@ -87,7 +87,7 @@ def join(own_config: TrainConfig, logger: RunLogger, stack: ExitStack) -> Bootst
         first_folder=folder,
         join_config=join_config,
         name=name,
-        mesh=connections,
+        connections=connections,
         min_islands=own_config.min_islands or min_islands,
         founder=False,
         known_addresses=known_addresses,
@@ -138,7 +138,7 @@ def join_local_island(
         first_folder=first_folder,
         join_config=join_config,
         name=name,
-        mesh=connections,
+        connections=connections,
         min_islands=description["min_islands"],
         founder=description["founder"],
     )

@@ -44,7 +44,7 @@ class Quarantine:
         elif now - self._others_seen_at > _ALONE_S:
             monitor.come_back("is back, since no other island trains")
         elif now >= self._next_trial_at:
-            self._num_healthy_trials = self._num_healthy_trials + 1 if monitor.is_well(self._run_trial()) else 0
+            self._num_healthy_trials = self._num_healthy_trials + 1 if monitor.is_healthy(self._run_trial()) else 0
             self._next_trial_at = time.monotonic() + max(TRIAL_EVERY_S, _IDLE_FACTOR * (time.monotonic() - now))
             if self._num_healthy_trials >= _NUM_TRIALS:
                 monitor.come_back("has recovered, and is taken back")
@@ -58,7 +58,7 @@ class Quarantine:
         num_working = max(sum(status.phase in _WORKING for status in self._fleet.statuses.values()), 1)
         items = learner.source.items(step, num_working)[::num_working]
         step_timer.restart()
-        with step_timer.passing(sum(learner.source.costs(step, items))):
+        with step_timer.time_forward_backward(sum(learner.source.costs(step, items))):
             learner.compute_gradients(step, items, ignore, self._stop.check)
         entry = StepEntry(self._fleet.member.name, "", step, 1, 0.0, 0.0)
-        return step_timer.lap(entry, [], 0.0, 0.0, 0.0, 0.0)
+        return step_timer.finish_step(entry, [], 0.0, 0.0, 0.0, 0.0)

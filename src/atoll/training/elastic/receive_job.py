@@ -13,10 +13,11 @@ from atoll.core.errors import ProtocolError, UserError
 from atoll.core.files import scratch_folder
 from atoll.core.owned_files import expect_files
 from atoll.data.corpus import Corpus
-from atoll.models import hub, ladder_conversion, source
-from atoll.models.chat_template import read_chat_template
-from atoll.models.save import save_drawn
-from atoll.models.starting_folder import starting_folder
+from atoll.models import ladder_conversion
+from atoll.models.adapters.starting_folder import starting_folder
+from atoll.models.loading import hub, source
+from atoll.models.loading.chat_template import read_chat_template
+from atoll.models.loading.save import save_random_model
 from atoll.net.membership.contact import Contact
 from atoll.net.messages import FileOffer
 from atoll.training.artifacts.run_directory import RunDirectory
@@ -106,7 +107,7 @@ def receive_job(
     job = job_from_folder(own_config, config, join_config, folder)
     folder.record_start(RunStart.of(job, config.model))
     if job.config.ladder and job.config.lora:
-        ladder_conversion.complete(folder.base, job.inputs.folder)
+        ladder_conversion.complete_base_folder(folder.base, job.inputs.folder)
     return job
 
 
@@ -137,7 +138,7 @@ def _fetch_files(
     have += _check_own_corpus(own_config, config, join_config, folder.base)
     with scratch_folder(folder.path) as random_weights:
         if join_config.random:
-            save_drawn(folder.base, random_weights, config.seed, config.trust_remote_code)
+            save_random_model(folder.base, random_weights, config.seed, config.trust_remote_code)
         rest = {name: info for name, info in files.items() if name not in small}
         fetched.append(fetch(rest, have=[*have, *random_weights.iterdir()]))
     received = sum(result.bytes_received for result in fetched)

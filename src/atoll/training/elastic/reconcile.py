@@ -19,7 +19,7 @@ from atoll.sync.fingerprint import majority
 from atoll.sync.presets import SyncSettings
 from atoll.training.elastic.parity_backup import ParityBackup
 from atoll.training.state import TrainState
-from atoll.training.telemetry.logger import Line
+from atoll.training.telemetry.logger import LogLine
 from atoll.training.telemetry.throughput import Totals
 
 
@@ -52,7 +52,7 @@ class _Progress(msgspec.Struct):
 class Reconciled:
     done: dict[int, Counter[int]]
     """The samples of coming steps that members have trained on. Where the data wraps around, a step may repeat one."""
-    footing: GenerationStart
+    start: GenerationStart
     part: tuple[int, int] | None
     """This island's index among the members that write to its store, and their count."""
 
@@ -82,7 +82,7 @@ def reconcile(
             parity.clear()
             return None
 
-    state.history = proposal.epoch
+    state.history = proposal.generation
     state.diverged_in = None
     state.own_link = None
     state.in_flight.prepared = None
@@ -122,12 +122,12 @@ def _own_progress(state: TrainState, parity: ParityBackup, store: int | None) ->
         rows={step: share.rows for step, share in state.shares.items()},
         choice=in_flight.choice,
         merged=in_flight.merged,
-        messages={step: (len(payloads), len(payloads[0])) for step, payloads in in_flight.at_hand().items()},
+        messages={step: (len(payloads), len(payloads[0])) for step, payloads in in_flight.arrived_messages().items()},
         snapshots=parity.complete_steps,
         measured=state.measured,
         own_link=state.own_link,
         store=store,
-        rank_and_size=in_flight.seat,
+        rank_and_size=in_flight.rank_and_size,
         spare_bytes=state.spare_bytes // (2 * state.job.config.islands),
         is_tight=state.is_tight,
         importance=state.job.config.site_weight / state.job.config.islands,
@@ -160,7 +160,7 @@ def _catch_up(
         _send_last_gradient(state, link, source, behind)
     if link.rank not in reachable:
         return
-    in_flight.mend(received)
+    in_flight.complete_messages(received)
     in_flight.merge(until=max(all_progress[rank].merged for rank in reachable))
     state.logger.extend(lines)
     if state.step < leader.step:
@@ -172,14 +172,14 @@ def _catch_up(
 
 def _share_log_lines(
     state: TrainState, link: Link, all_progress: Sequence[_Progress], reachable: list[int]
-) -> list[Line]:
+) -> list[LogLine]:
     """The log lines that some of the members lack, from the member with the longest log."""
     marks = [all_progress[rank].mark for rank in reachable]
     if min(marks) == max(marks):
         return []
     log_source = reachable[marks.index(max(marks))]
     own_lines = state.logger.since(min(marks)) if link.rank == log_source else []
-    return all_gather_objects(link, own_lines, list[Line])[log_source]
+    return all_gather_objects(link, own_lines, list[LogLine])[log_source]
 
 
 def _share_messages(
@@ -187,7 +187,7 @@ def _share_messages(
 ) -> dict[int, list[torch.Tensor]]:
     """Send the messages of `source` to the members that lack them. Returns those that this member has received."""
     received = {}
-    arrived = state.in_flight.at_hand()
+    arrived = state.in_flight.arrived_messages()
     for step, shape in all_progress[source].messages.items():
         lacking = [
             rank for rank in reachable if all_progress[rank].merged < step and step not in all_progress[rank].messages
@@ -218,11 +218,11 @@ def _exclude_drifted(
         if rank in reachable and rank not in agreeing:
             message = f"The state of island {member.name} has drifted from the others'. It takes theirs."
             state.logger.event("drift", message, island=member.name, step=state.step)
-            state.on_drift(member, proposal.epoch)
+            state.on_drift(member, proposal.generation)
     if link.rank not in agreeing:
         state.mark_diverged()
     elif not state.history:
-        state.history = proposal.epoch  # Before the first step there is none for the others to follow.
+        state.history = proposal.generation  # Before the first step there is none for the others to follow.
 
 
 def _combine_measurements(all_progress: Sequence[_Progress]) -> SyncMeasurements | None:

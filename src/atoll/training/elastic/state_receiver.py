@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 import torch
 
-from atoll.checkpoint.base import DamagedCheckpoint, Piece
+from atoll.checkpoint.base import DamagedCheckpoint, FileChunk
 from atoll.checkpoint.capture import CHUNK_BYTES
 from atoll.checkpoint.format import FILE_NAME, MANIFEST, read
 from atoll.core import mapped
@@ -110,7 +110,7 @@ class StateReceiver:
         state.diverged_in = None
         state.reach(record.step)
 
-    def _receive_snapshot(self, stream: StreamReceiver) -> Iterator[tuple[int, Piece]]:
+    def _receive_snapshot(self, stream: StreamReceiver) -> Iterator[tuple[int, FileChunk]]:
         max_state_bytes = sum(
             tensor.nbytes for group in self._state.learner.state().values() for tensor in group.values()
         )

@@ -21,7 +21,7 @@ from atoll.net.transport.channel import Channel
 from atoll.sync.presets import SyncSettings
 from atoll.training.parts import training_parts
 from atoll.training.state import TrainState
-from atoll.training.telemetry.logger import Line
+from atoll.training.telemetry.logger import LogLine
 from atoll.training.telemetry.throughput import Totals
 
 _MIN_BACKLOG_BYTES = 128 << 20
@@ -52,7 +52,7 @@ class ProgressUpdate(msgspec.Struct, tag=True):
     choice: SyncSettings
     totals: Totals
     finished_at: int | None
-    lines: list[Line]
+    lines: list[LogLine]
 
 
 StateRecord = StateFile | MergeUpdate | ProgressUpdate
@@ -153,14 +153,14 @@ class StateSender:
         state.on_gradient = self._keep_gradient
         state.on_progress = self._send_progress
         state.in_flight.on_merge = self._send_merge
-        state.in_flight.on_jump = self._cancel_active
+        state.in_flight.on_discontinuity = self._cancel_active
         state.fences.append(self._fence)
 
     def __len__(self) -> int:
         return len(self._transfers)
 
     @property
-    def slowest_rate(self) -> float:
+    def slowest_bytes_per_s(self) -> float:
         return min((transfer.sender.bytes_per_s for transfer in list(self._transfers)), default=math.inf)
 
     def serve_follower(self, connection: Channel, follower: str) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from atoll.models.routing import Routing
 from atoll.models.token_loss import TOKEN_INDEX, TokenTotals
-from atoll.sync.base import Replica, under
+from atoll.sync.base import Replica, with_prefix
 from atoll.training.batch import Batch
 from atoll.training.objectives.base import Objective
 from atoll.training.objectives.sft import CrossEntropy
@@ -89,7 +89,7 @@ class ParamStore(ABC):
         self.apply_deferred()
         named: dict[str, Tensor] = {}
         for kind, flat in self.replica.optimizer.items():
-            named |= under(kind, self.replica.layout.views(flat)) if flat.ndim else {kind: flat}
+            named |= with_prefix(kind, self.replica.layout.views(flat)) if flat.ndim else {kind: flat}
         return named
 
 

@@ -30,12 +30,12 @@ class LayerwiseModel:
         self, plan: OffloadPlan, scratch: Path, slots: WeightSlots, gradients: WeightSlots | None = None
     ) -> None:
         """The model's parameters become views of `slots`. Its temporary files are in `scratch`."""
-        meta_model = plan.outline
+        meta_model = plan.meta_model
         units = plan.units
         self.tiers = plan.tiers
         self.traits = meta_model.traits
-        self.kernels = meta_model.kernels
-        self.device = meta_model.kernels.device
+        self.backend = meta_model.backend
+        self.device = meta_model.backend.device
         self._scratch = scratch
         self._has_given_weights = False
         weights = self.zeros(units.layout.size, self.tiers.weights)

@@ -10,10 +10,10 @@ from typing import Any
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 
-from atoll.models.dropout import OUTSIDE_BLOCKS, draw_masks
+from atoll.models.dropout import OUTSIDE_BLOCKS, seed_dropout
 from atoll.models.flat_params import FlatParams
 from atoll.models.loss_model import LossModel, buffers_of
-from atoll.models.packing import Row
+from atoll.models.packing import MaskedSample
 from atoll.models.routing import Routing
 from atoll.models.token_loss import TokenLoss, extras_on
 from atoll.models.transforms import blocks
@@ -120,7 +120,7 @@ class LocalExecutor(Executor):
         return buffers_of(self.model.model)
 
     def compile(self) -> None:
-        self.model.kernels.try_compiling()
+        self.model.backend.try_compiling()
         self._is_compiled = True
 
     def warm_up_samples(self, batch: Batch) -> Batch:
@@ -141,9 +141,9 @@ class LocalExecutor(Executor):
         packs = self.model.packed and not self.model.random
         return batch.micro_batches(self._sizing.micro_tokens if packs else None, self._sizing.row_tokens)
 
-    def _begin_micro_batch(self, batch: Batch, indices: Sequence[int]) -> list[Row]:
+    def _begin_micro_batch(self, batch: Batch, indices: Sequence[int]) -> list[MaskedSample]:
         self._hooks.dropout_key = batch.dropout_key(indices[0]) if batch.dropout_key and self.model.random else None
-        draw_masks(self._hooks.dropout_key, OUTSIDE_BLOCKS)
+        seed_dropout(self._hooks.dropout_key, OUTSIDE_BLOCKS)
         return batch.samples(indices)
 
 
@@ -169,7 +169,7 @@ class _GradientHooks:
 
     def enter_block(self, index: int, *_: Any) -> None:
         self.check()
-        draw_masks(self.dropout_key, index)
+        seed_dropout(self.dropout_key, index)
 
     def gradient_ready(self, name: str, *_: Any) -> None:
         self.check()

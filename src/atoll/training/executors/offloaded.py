@@ -24,7 +24,7 @@ from atoll.parallel.offload.prefetcher import GradientSink, Prefetcher
 from atoll.parallel.offload.units import ParamSpan, WeightSlots
 from atoll.parallel.offload.weights import OffloadedWeights
 from atoll.sync.base import Replica
-from atoll.training.balance_loss import balances
+from atoll.training.balance_loss import uses_balance_loss
 from atoll.training.batch import Batch, concatenate
 from atoll.training.executors.base import Executor, GradientRequest, ParamStore, PassStats, UpdateStats
 from atoll.training.executors.layerwise import LayerwiseModel, Round
@@ -76,16 +76,16 @@ class OffloadedParams(ParamStore):
         return UpdateStats(grad_norm)
 
     def apply_deferred(self) -> None:
-        self._stored.settle()
+        self._stored.apply_deferred()
 
     def _update_span(self, update: PlannedUpdate, span: ParamSpan) -> None:
-        self.optimizer.apply(update, self._stored.run(span), self._stored.decays(span))
+        self.optimizer.apply(update, self._stored.flat_slice(span), self._stored.decays(span))
 
 
 class OffloadedExecutor(Executor):
     def __init__(self, job: Job, plan: OffloadPlan, scratch: Path) -> None:
         tiers = plan.tiers
-        device = plan.outline.kernels.device
+        device = plan.meta_model.backend.device
         slots = WeightSlots(plan.units, tiers.slots, device)
         gradient_slots = WeightSlots(plan.units, tiers.slots, device, trained_only=True)
         self._job = job
@@ -95,11 +95,13 @@ class OffloadedExecutor(Executor):
         self._gradient = _Gradient(self._new_gradient(), self._renew_gradient, None if may_exchange(job.config) else 0)
         self._prefetcher = Prefetcher(self._stored, slots, gradient_slots)
         self._staging = Staging(device)
-        offload = None if tiers.activations == "kept" else ActivationOffload(scratch, plan.stash_bytes, slots.arena)
+        offload = (
+            None if tiers.activations == "kept" else ActivationOffload(scratch, plan.activation_file_bytes, slots.arena)
+        )
         recompute = tiers.activations == "recomputed"
         self._layerwise = LayerwiseBackward(self._model.window, self._prefetcher, offload, recompute)
         self._params: OffloadedParams | None = None
-        self.routing = Routing.of(plan.outline.model, balances(job.config), device)
+        self.routing = Routing.of(plan.meta_model.model, uses_balance_loss(job.config), device)
 
     def describe(self) -> str:
         text = self._model.describe(bool(self._job.optimizer.state_names), has_activations=True)
@@ -134,7 +136,7 @@ class OffloadedExecutor(Executor):
         if self._gradient.norm_squared is not None:
             self._gradient.norm_squared = 0.0
         if not rounds:
-            self._stored.settle()
+            self._stored.apply_deferred()
             mapped.copy(self._gradient.flat, self._gradient.flat.new_zeros(()))
         assert self._params
         early_update = self._params.optimizer.plan(request.lr, 1.0, 0.0) if self._params.updated_early else None
@@ -170,7 +172,7 @@ class OffloadedExecutor(Executor):
         return self._model.buffers
 
     def compile(self) -> None:
-        self._model.kernels.try_compiling()
+        self._model.backend.try_compiling()
 
     def _can_update_early(self) -> bool:
         """The update must be known before the gradient is whole, and the disk must hold a second copy of the state."""
@@ -210,8 +212,8 @@ class OffloadedExecutor(Executor):
         self, early_update: PlannedUpdate | None, is_first: bool, is_last: bool, span: ParamSpan, gradient: Tensor
     ) -> None:
         """Called on the prefetcher's thread, for each term of a span's gradient."""
-        self._stored.settle([span])  # A tile that no token has used still awaits the last step's update.
-        in_flat = self._stored.run(span)
+        self._stored.apply_deferred([span])  # A tile that no token has used still awaits the last step's update.
+        in_flat = self._stored.flat_slice(span)
         stored_gradient = self._gradient.flat[in_flat]
         if not is_first:
             for start, (earlier,) in self._staging.through([stored_gradient], []):

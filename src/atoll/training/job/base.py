@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 import torch
 
 from atoll.config.layout import Degrees
+from atoll.config.sweep import variants
 from atoll.config.train import TrainConfig
 from atoll.core import memory_model
 from atoll.data.corpus import Corpus
@@ -21,7 +22,6 @@ from atoll.training.job.inputs import JobInputs
 from atoll.training.objectives.base import Objective, make_objective
 from atoll.training.optim.base import Optimizer, make_optimizer
 from atoll.training.optim.lr_schedule import learning_rate
-from atoll.training.sweep_runs import variants
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class Job:
     @property
     def steps(self) -> int:
         """A sweep's runs take theirs in turn, and all count."""
-        steps_per_run = self.config.steps or math.ceil((self.order.limit_rows or 0) / self.order.batch)
+        steps_per_run = self.config.steps or math.ceil((self.order.max_samples or 0) / self.order.batch)
         return len(self.variants) * steps_per_run
 
     def place(self, step: int) -> tuple[int, int]:

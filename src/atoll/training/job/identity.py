@@ -6,10 +6,10 @@ enters only where it differs from its default.
 
 from typing import Any
 
+from atoll.config.sweep import variants
 from atoll.config.train import RECIPE_OPTIONS, TrainConfig
 from atoll.core.seeds import derive
 from atoll.training import sync_options
-from atoll.training.sweep_runs import variants
 
 
 def run_identity(config: TrainConfig, model_id: str, data: dict[str, Any]) -> dict[str, Any]:

@@ -16,13 +16,13 @@ from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN, ReadOptions, prepare, seq_len_for_whole_chats
 from atoll.data.rules_v1 import fingerprint_v1
 from atoll.data.splits import Purpose
-from atoll.models import source
-from atoll.models.adapter_loading import merged_folder
-from atoll.models.chat_template import read_chat_template
-from atoll.models.context import context_length
+from atoll.models.adapters.peft_model import merged_folder
+from atoll.models.adapters.starting_folder import starting_folder
 from atoll.models.ladder_conversion import convert
-from atoll.models.presets import PRESETS
-from atoll.models.starting_folder import starting_folder
+from atoll.models.loading import source
+from atoll.models.loading.chat_template import read_chat_template
+from atoll.models.loading.context_length import context_length
+from atoll.models.loading.presets import PRESETS
 
 DEFAULT_MODEL = "small"
 USUAL_SEQ_LEN = 2048

@@ -7,20 +7,20 @@ from pathlib import Path
 
 from atoll.chat.template import prints_date
 from atoll.config.options import listed
+from atoll.config.sweep import checked_variants
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.data.prepare import BUILTIN, BUILTIN_EVAL
 from atoll.data.sources import local_path
-from atoll.models import hub, source
+from atoll.models.adapters.starting_folder import weights_id
+from atoll.models.adapters.starting_point import read_starting_point
 from atoll.models.ladder import ladder_layers
-from atoll.models.presets import PRESETS
-from atoll.models.starting_folder import weights_id
-from atoll.models.starting_point import read_starting_point
+from atoll.models.loading import hub, source
+from atoll.models.loading.presets import PRESETS
 from atoll.training import sync_options
 from atoll.training.adapter_options import with_adapter_options, with_tokens_to_train
 from atoll.training.job.base import Job
 from atoll.training.job.inputs import DEFAULT_MODEL, JobInputs, find_model, open_training_inputs
-from atoll.training.sweep_runs import checked_variants
 
 _ZO_LR_TIMES_PARAMETERS = 4000
 """A direction's noise grows with the model. This gives 3e-5 at 135M, and at 13B the range of MeZO's paper."""

@@ -42,8 +42,8 @@ class _ParentLauncher(Launcher):
     def attach(self, bootstrap: "Bootstrap", fleet: "Fleet", logger: "RunLogger") -> None:
         from atoll.net.address import as_seen_from, join
 
-        assert bootstrap.mesh.bound
-        self.pipe.send(address=as_seen_from(join(*bootstrap.mesh.bound), "localhost"))
+        assert bootstrap.connections.bound
+        self.pipe.send(address=as_seen_from(join(*bootstrap.connections.bound), "localhost"))
         if self.index == 0:
             self.pipe.send(run_description=bootstrap.describe())
         fleet.on_stuck = self._exit_for_restart
@@ -71,7 +71,7 @@ class _ParentLauncher(Launcher):
         while True:
             match self._updates.get():
                 case {"address": address}:
-                    bootstrap.mesh.look_at([address])
+                    bootstrap.connections.add_addresses([address])
                 case {"event": event}:
                     logger.event(**event)
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from atoll.config.train import TrainConfig
 from atoll.core.errors import AtollError, Stopped, UserError
-from atoll.core.oom import FOR_MEMORY, require_memory_for
+from atoll.runtime.oom import FOR_MEMORY, require_memory_for
 from atoll.runtime.parent_pipe import Message, decode_error
 from atoll.runtime.restarts import MAX_RESTARTS, CrashHistory
 from atoll.runtime.supervisor import ChildExit, ChildMessage, Supervisor

@@ -17,18 +17,18 @@ from atoll.config.layout import Degrees
 from atoll.config.train import EvalConfig, TrainConfig
 from atoll.core.device import best_seconds, free_memory, pick_dtype
 from atoll.core.errors import UserError
-from atoll.core.memory_limit import runtime_bytes, too_low
+from atoll.core.memory_limit import memory_too_low_error, runtime_bytes
 from atoll.core.memory_model import fp32_tensor_bytes
 from atoll.kernels.select import select_backend
-from atoll.models import source
-from atoll.models.footprint import ActivationFootprint, guess
-from atoll.models.meta_model import MetaModel, WeightSource, draw_outline
+from atoll.models.footprint import ActivationFootprint, estimate_footprint
+from atoll.models.loading import source
+from atoll.models.meta_model import MetaModel, WeightSource, prepare_meta_model
 from atoll.parallel.offload.placement import MemoryDemand, OffloadPlacement
 from atoll.parallel.offload.units import OffloadUnits
 from atoll.training.adapter_options import adapters
-from atoll.training.executors.sharded.options import most_hot, shares_of
+from atoll.training.executors.sharded.options import max_replicated_experts, shard_fractions
 from atoll.training.job import Job, JobInputs
-from atoll.training.memory.sizing import SAFETY, MemoryBudget, Sizing, plan_sizes
+from atoll.training.memory.sizing import USABLE_MEMORY_SHARE, MemoryBudget, Sizing, plan_sizes
 from atoll.training.memory.sync_copies import num_sync_copies
 from atoll.training.micro_batches import ACCELERATOR_TOKENS
 from atoll.training.sync_options import wanted_sync
@@ -44,24 +44,24 @@ _OFFLOADED_CPU_TOKENS = 1024
 
 @dataclass(frozen=True)
 class OffloadPlan:
-    outline: MetaModel
+    meta_model: MetaModel
     units: OffloadUnits
     tiers: OffloadPlacement
-    stash_bytes: int
+    activation_file_bytes: int
 
 
 @dataclass(frozen=True)
 class MemoryPlan:
     sizing: Sizing
-    blockwise: OffloadPlan | None = None
+    offload: OffloadPlan | None = None
 
 
-def origin_of(inputs: JobInputs, config: EvalConfig) -> WeightSource:
+def weight_source_of(inputs: JobInputs, config: EvalConfig) -> WeightSource:
     lora = adapters(config, inputs.folder) if isinstance(config, TrainConfig) else None
     return WeightSource(inputs.folder, inputs.model_config, config.seed, config.trust_remote_code, lora)
 
 
-def free_for_process(config: EvalConfig, device: torch.device) -> int:
+def free_bytes_per_process(config: EvalConfig, device: torch.device) -> int:
     processes = config.islands * Degrees.parse(config.layout).size if isinstance(config, TrainConfig) else 1
     devices = 1 if device.type == "cpu" else torch.accelerator.device_count()
     processes_per_device = -(-processes // devices)
@@ -76,21 +76,21 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **opti
         device,
         pick_dtype(config.dtype, device),
         free_bytes=_unreserved(job, device, free_bytes),
-        longest_row=_longest_sample(job) if config.memory else int(job.corpus.lengths.max()),
+        longest_sample=_longest_sample(job) if config.memory else int(job.corpus.lengths.max()),
         batch_size=job.order.batch,
-        moments=job.num_state_tensors,
+        num_state_tensors=job.num_state_tensors,
         copies=num_sync_copies(config, job.num_state_tensors),
         micro_tokens=config.micro_tokens,
         recompute=config.recompute,
-        shards=shares_of(config),
-        hot_experts=most_hot(config, model),
+        shards=shard_fractions(config),
+        hot_experts=max_replicated_experts(config, model),
         **options,
     )
 
 
 def empty_model_of(job: Job) -> Any:
     """The job's model on the meta device, with its adapters."""
-    origin = origin_of(job.inputs, job.config)
+    origin = weight_source_of(job.inputs, job.config)
     model = source.empty_model(origin.model_config, origin.trusted)
     return origin.lora(model) if origin.lora else model
 
@@ -99,7 +99,7 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
     """For an island of one process. Without `scratch`, the disk is not looked at."""
     config = job.config
     is_zeroth_order = config.optimizer == "zo"
-    free_bytes = free_for_process(config, device)
+    free_bytes = free_bytes_per_process(config, device)
     empty = empty_model_of(job)
     resident = size_job(job, empty, device, free_bytes)
     if resident.fits and not (config.memory or is_zeroth_order):
@@ -114,11 +114,11 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
     if is_zeroth_order and not meta_model:
         raise UserError(f"This model cannot take --optimizer zo: {obstacle}.")
 
-    budget = room_for(config, device, _unreserved(job, device, free_bytes))
+    budget = memory_budget(config, device, _unreserved(job, device, free_bytes))
     resident_bytes = math.inf
     if config.memory and not is_zeroth_order:
         model = meta_model.model if meta_model else empty
-        footprint = meta_model.footprint if meta_model else guess(empty)
+        footprint = meta_model.footprint if meta_model else estimate_footprint(empty)
         resident, resident_bytes = _under_ceiling(job, model, device, footprint, budget)
         if resident.fits:
             return MemoryPlan(resident)
@@ -137,7 +137,7 @@ def fit_shards(
     size = partial(size_job, job, model, device, free_bytes)
     if config.memory and device.type == "cpu":
         footprint = _meta_model_of(job, device, config.dropout).footprint
-        smallest = min([room_for(config, device), *other_budgets], key=lambda budget: budget.host)
+        smallest = min([memory_budget(config, device), *other_budgets], key=lambda budget: budget.host)
         size = partial(size, footprint=footprint, budget=smallest)
     sizing = size()
     if not sizing.fits:
@@ -148,18 +148,20 @@ def fit_shards(
     raise _too_little_memory(config, sizing.memory_bytes, reason)
 
 
-def room_for(config: EvalConfig, device: torch.device, max_free_bytes: float = math.inf) -> MemoryBudget:
+def memory_budget(config: EvalConfig, device: torch.device, max_free_bytes: float = math.inf) -> MemoryBudget:
     """At most `max_free_bytes` of the device's memory count as free."""
     runtime = runtime_bytes()
     under_ceiling = (config.memory_bytes or math.inf) - runtime
-    on_device = SAFETY * min(free_for_process(config, device), max_free_bytes)
+    on_device = USABLE_MEMORY_SHARE * min(free_bytes_per_process(config, device), max_free_bytes)
     if device.type == "cpu":
         on_host = min(on_device, under_ceiling)
         return MemoryBudget(runtime, on_host, on_host)
-    return MemoryBudget(runtime, min(SAFETY * free_for_process(config, _CPU), under_ceiling), on_device)
+    return MemoryBudget(
+        runtime, min(USABLE_MEMORY_SHARE * free_bytes_per_process(config, _CPU), under_ceiling), on_device
+    )
 
 
-def demand_of(
+def offload_demand(
     meta_model: MetaModel, work: Literal["backward", "probes", "losses"], longest_sample: int, step_tokens: int
 ) -> MemoryDemand:
     return MemoryDemand(
@@ -169,11 +171,11 @@ def demand_of(
         longest_sample,
         step_tokens,
         has_masks=not meta_model.traits.packed,
-        is_cpu=meta_model.kernels.device.type == "cpu",
+        is_cpu=meta_model.backend.device.type == "cpu",
     )
 
 
-def plan_blockwise(
+def plan_offloading(
     config: EvalConfig,
     meta_model: MetaModel,
     demand: MemoryDemand,
@@ -187,7 +189,7 @@ def plan_blockwise(
     on_device, on_host = demand.need(smallest)
     init_bytes = _random_init_bytes(meta_model)
     host_bytes = max(on_device if demand.is_cpu else on_host, init_bytes)
-    one_block = f"one block of this model, with sequences of up to {demand.longest_row:,} tokens"
+    one_block = f"one block of this model, with sequences of up to {demand.longest_sample:,} tokens"
     if host_bytes > budget.host:
         reason = f"for even {one_block}"
         if demand.copies:
@@ -195,7 +197,7 @@ def plan_blockwise(
         raise _too_little_memory(config, min(budget.runtime + host_bytes, resident_bytes), reason)
     if on_device > budget.device:
         raise UserError(
-            f"Even {one_block}, needs {on_device / 1e6:,.0f} MB of {meta_model.kernels.device}. "
+            f"Even {one_block}, needs {on_device / 1e6:,.0f} MB of {meta_model.backend.device}. "
             "Lower --seq-len, or add --layout tp=2."
         )
 
@@ -205,10 +207,10 @@ def plan_blockwise(
         may_recompute = recompute == "auto" and placement.activations == "swapped"
         if may_recompute and not _swapping_pays(meta_model, demand, placement, scratch):
             placement = replace(placement, activations="recomputed")
-        _check_disk(scratch, demand.state_bytes(placement)["disk"] + demand.stash_bytes(placement))
+        _check_disk(scratch, demand.state_bytes(placement)["disk"] + demand.activation_file_bytes(placement))
     on_device, on_host = demand.need(placement)
     peak_bytes = budget.runtime + max(on_device if demand.is_cpu else on_host, init_bytes)
-    return OffloadPlan(meta_model, demand.units, placement, demand.stash_bytes(placement)), peak_bytes
+    return OffloadPlan(meta_model, demand.units, placement, demand.activation_file_bytes(placement)), peak_bytes
 
 
 def _fit_offloaded(
@@ -221,9 +223,11 @@ def _fit_offloaded(
     copies = 0
     if sync and sync.kind != "exact" and not is_zeroth_order:
         copies = max(num_sync_copies(config, job.num_state_tensors), 1)
-    demand = demand_of(meta_model, "probes" if is_zeroth_order else "backward", longest, longest * job.samples_per_step)
-    demand = replace(demand, moments=job.num_state_tensors, copies=copies)
-    plan, peak_bytes = plan_blockwise(config, meta_model, demand, budget, scratch, resident_bytes)
+    demand = offload_demand(
+        meta_model, "probes" if is_zeroth_order else "backward", longest, longest * job.samples_per_step
+    )
+    demand = replace(demand, num_state_tensors=job.num_state_tensors, copies=copies)
+    plan, peak_bytes = plan_offloading(config, meta_model, demand, budget, scratch, resident_bytes)
     state_bytes = demand.state_bytes(plan.tiers)
     sizing = replace(
         resident,
@@ -234,14 +238,14 @@ def _fit_offloaded(
         fits=True,
         ceiling_bytes=budget.ceiling_bytes,
         tiers=plan.tiers,
-        scratch_bytes=state_bytes["disk"] + plan.stash_bytes,
+        scratch_bytes=state_bytes["disk"] + plan.activation_file_bytes,
     )
     return MemoryPlan(sizing, plan)
 
 
 def _meta_model_of(job: Job, device: torch.device, dropout: bool) -> MetaModel:
     dtype = pick_dtype(job.config.dtype, device)
-    return draw_outline(origin_of(job.inputs, job.config), select_backend(device, dtype), dropout)
+    return prepare_meta_model(weight_source_of(job.inputs, job.config), select_backend(device, dtype), dropout)
 
 
 def _random_init_bytes(meta_model: MetaModel) -> int:
@@ -263,7 +267,7 @@ def _check_disk(scratch: Path, needed_bytes: int) -> None:
 def _too_little_memory(config: EvalConfig, needed_bytes: float, reason: str) -> UserError:
     """It blames `--memory`, or else the machine."""
     is_ceiling_too_low = (config.memory_bytes or math.inf) < needed_bytes
-    return too_low(config.memory if is_ceiling_too_low else None, needed_bytes, reason)
+    return memory_too_low_error(config.memory if is_ceiling_too_low else None, needed_bytes, reason)
 
 
 def _unreserved(job: Job, device: torch.device, free_bytes: int) -> int:
@@ -279,7 +283,7 @@ def _under_ceiling(
     job: Job, model: Any, device: torch.device, footprint: ActivationFootprint, budget: MemoryBudget
 ) -> tuple[Sizing, int]:
     """The sizes with the whole model in memory, and the lowest ceiling under which that could work."""
-    size = partial(size_job, job, model, device, free_for_process(job.config, device), footprint=footprint)
+    size = partial(size_job, job, model, device, free_bytes_per_process(job.config, device), footprint=footprint)
     sizing = size(budget=budget)
     min_bytes = budget.runtime + fp32_tensor_bytes(sizing.parameters, _LOADING_COPIES)
     if device.type == "cpu":
@@ -290,7 +294,7 @@ def _under_ceiling(
 def _swapping_pays(meta_model: MetaModel, demand: MemoryDemand, placement: OffloadPlacement, scratch: Path) -> bool:
     """Whether the disk returns activations sooner than recomputation would, and has room beside a checkpoint."""
     state_bytes = demand.state_bytes(placement)["disk"]
-    swapped_bytes = demand.stash_bytes(placement)
+    swapped_bytes = demand.activation_file_bytes(placement)
     if 2 * state_bytes + swapped_bytes > shutil.disk_usage(scratch).free:
         return False
     fits_page_cache = state_bytes + swapped_bytes < free_memory(_CPU) - sum(demand.need(placement))
@@ -303,10 +307,10 @@ def _swapping_pays(meta_model: MetaModel, demand: MemoryDemand, placement: Offlo
 
 
 def _multiply_add_s(meta_model: MetaModel, is_cpu: bool) -> float:
-    kernels = meta_model.kernels
+    backend = meta_model.backend
     side = 768 if is_cpu else 4096
-    square = torch.ones(side, side, dtype=kernels.dtype, device=kernels.device)
-    return best_seconds(lambda: kernels.linear(square, square), kernels.device) / side**3
+    square = torch.ones(side, side, dtype=backend.dtype, device=backend.device)
+    return best_seconds(lambda: backend.linear(square, square), backend.device) / side**3
 
 
 def _disk_bytes_per_s(folder: Path, num_writes: int = 16) -> float:

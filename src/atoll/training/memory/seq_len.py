@@ -11,7 +11,7 @@ from atoll.core.device import pick_device
 from atoll.core.errors import UserError
 from atoll.data.corpus import Corpus
 from atoll.training.job import USUAL_SEQ_LEN, Job, prepare_job
-from atoll.training.memory.planner import empty_model_of, fit_job, fit_shards, free_for_process
+from atoll.training.memory.planner import empty_model_of, fit_job, fit_shards, free_bytes_per_process
 
 
 def prepare_job_in_memory(config: TrainConfig, weights: bool = True) -> Job:
@@ -41,7 +41,7 @@ def _fits(job: Job, seq_len: int) -> bool:
     try:
         if Degrees.parse(job.config.layout).size == 1:
             return fit_job(job, device, None).sizing.fits
-        return fit_shards(job, empty_model_of(job), device, free_for_process(job.config, device)).fits
+        return fit_shards(job, empty_model_of(job), device, free_bytes_per_process(job.config, device)).fits
     except UserError:  # A refusal for another cause comes again when the model is built.
         return False
 

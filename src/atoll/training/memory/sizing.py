@@ -12,11 +12,11 @@ from atoll.models.experts import stacked_parameters
 from atoll.models.footprint import ActivationFootprint
 from atoll.models.transforms import blocks
 from atoll.parallel.offload.placement import OffloadPlacement
-from atoll.training.micro_batches import pass_tokens
+from atoll.training.micro_batches import micro_batch_tokens
 
 RUNTIME_BYTES = 450 * 2**20
 """What Python, torch and transformers take, once loaded."""
-SAFETY = 0.85
+USABLE_MEMORY_SHARE = 0.85
 """The share of the free memory that a job plans to use."""
 _MAX_LOGITS_TOKENS = 4096
 
@@ -59,7 +59,7 @@ class MemoryBudget:
 
 
 @dataclass(frozen=True)
-class ShardFractions(StateShards):
+class ShardCounts(StateShards):
     """Over how many ranks a layout divides the model state and the activations."""
 
     activations: int = 1
@@ -74,13 +74,13 @@ def plan_sizes(
     dtype: torch.dtype,
     *,
     free_bytes: int,
-    longest_row: int,
+    longest_sample: int,
     batch_size: float = math.inf,
-    moments: int = 2,
+    num_state_tensors: int = 2,
     copies: int = 0,
     micro_tokens: int | None = None,
     recompute: str = "auto",
-    shards: ShardFractions = ShardFractions(),
+    shards: ShardCounts = ShardCounts(),
     footprint: ActivationFootprint | None = None,
     budget: MemoryBudget | None = None,
     moments_on_disk: bool = False,
@@ -93,27 +93,27 @@ def plan_sizes(
     """
     is_cpu = device.type == "cpu"
     num_trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
-    optimizer_bytes = memory_model.fp32_tensor_bytes(num_trainable, moments, shards.optimizer)
+    optimizer_bytes = memory_model.fp32_tensor_bytes(num_trainable, num_state_tensors, shards.optimizer)
     state_bytes = _weight_bytes(model, dtype, shards)
     if not moments_on_disk:
         state_bytes += optimizer_bytes
     fixed_bytes = state_bytes + memory_model.fp32_tensor_bytes(num_trainable, copies)
     fixed_bytes += hot_experts * _expert_replica_bytes(model, dtype)
     fixed_bytes += _buffer_bytes(model, is_cpu, shards, footprint)
-    available = (budget.device if budget else SAFETY * free_bytes) - fixed_bytes
+    available = (budget.device if budget else USABLE_MEMORY_SHARE * free_bytes) - fixed_bytes
 
-    saved_bytes = _saved_bytes_per_token(model, dtype, footprint, longest_row) // shards.activations
+    saved_bytes = _saved_bytes_per_token(model, dtype, footprint, longest_sample) // shards.activations
     num_blocks = len(_blocks_of(model))
     hidden_size = model.get_input_embeddings().weight.shape[1]
     without_recompute = memory_model.activation_bytes_per_token(saved_bytes, num_blocks, hidden_size, False)
-    longest_part = -(-longest_row // shards.sequence)
+    longest_part = -(-longest_sample // shards.sequence)
     recomputes = longest_part * without_recompute > available if recompute == "auto" else recompute == "all"
     per_token = memory_model.activation_bytes_per_token(saved_bytes, num_blocks, hidden_size, recomputes)
 
     row_tokens = 0
     if not micro_tokens:
         tokens_that_fit = int(available // per_token)
-        fastest = pass_tokens(is_cpu, shards != ShardFractions(), without_recompute)
+        fastest = micro_batch_tokens(is_cpu, shards != ShardCounts(), without_recompute)
         micro_tokens = max(1, min(fastest, tokens_that_fit))
         if not footprint:
             row_tokens = tokens_that_fit // 2  # An estimate is trusted only halfway.
@@ -124,7 +124,7 @@ def plan_sizes(
         micro_tokens=micro_tokens,
         recompute=recomputes,
         memory_bytes=(budget.runtime if budget else RUNTIME_BYTES) + fixed_bytes + activation_bytes,
-        checkpoint_bytes=memory_model.checkpoint_bytes(num_trainable, moments + copies),
+        checkpoint_bytes=memory_model.checkpoint_bytes(num_trainable, num_state_tensors + copies),
         state_bytes=state_bytes,
         fits=activation_bytes <= available,
         ceiling_bytes=budget.ceiling_bytes if budget else None,
@@ -133,7 +133,7 @@ def plan_sizes(
     )
 
 
-def _weight_bytes(model: Any, dtype: torch.dtype, shards: ShardFractions) -> int:
+def _weight_bytes(model: Any, dtype: torch.dtype, shards: ShardCounts) -> int:
     """A rank's weights and gradients."""
     experts = stacked_parameters(model)
     expert_shards = shards.for_experts(shards.experts)
@@ -156,7 +156,7 @@ def _expert_replica_bytes(model: Any, dtype: torch.dtype) -> int:
     return total
 
 
-def _buffer_bytes(model: Any, is_cpu: bool, shards: ShardFractions, footprint: ActivationFootprint | None) -> int:
+def _buffer_bytes(model: Any, is_cpu: bool, shards: ShardCounts, footprint: ActivationFootprint | None) -> int:
     """The working memory that does not grow with the micro-batch."""
     embedding = model.get_input_embeddings().weight
     vocab_size = len(embedding)
@@ -172,7 +172,7 @@ def _buffer_bytes(model: Any, is_cpu: bool, shards: ShardFractions, footprint: A
         total += memory_model.logits_chunk_bytes(vocab_size, is_cpu, 2 * FP32_BYTES)
         total += memory_model.fp32_tensor_bytes(max(matrix_sizes), 2)
         total += memory_model.fp32_tensor_bytes(embedding.numel(), 1, shards.activations)
-        total += num_blocks * footprint.per_pass
+        total += num_blocks * footprint.per_micro_batch
     return int(total)
 
 

@@ -16,16 +16,16 @@ from atoll.core.progress import ProgressDisplay
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.telemetry.trackers import Tracker
 
-Line = dict[str, Any]
+LogLine = dict[str, Any]
 
 
-def read_lines(path: Path) -> Iterator[Line]:
+def read_lines(path: Path) -> Iterator[LogLine]:
     if path.exists():
         with path.open("rb") as file:
-            yield from whole_lines(bounded_lines(file), path)
+            yield from parse_lines(bounded_lines(file), path)
 
 
-def whole_lines(texts: Iterable[bytes], source: object = "Another island's log") -> Iterator[Line]:
+def parse_lines(texts: Iterable[bytes], source: object = "Another island's log") -> Iterator[LogLine]:
     """Parses the lines that have a step, and drops their `format`. A kill may have cut the last one short."""
     for text in texts:
         try:
@@ -38,13 +38,13 @@ def whole_lines(texts: Iterable[bytes], source: object = "Another island's log")
                 yield line
 
 
-def _mark(line: Line) -> int:
+def _mark(line: LogLine) -> int:
     """The line's place in the log, in which a step's evaluation follows the step."""
     is_evaluation = "eval_loss" in line or "eval_reward" in line
     return 2 * line["step"] + (1 if is_evaluation else 0)
 
 
-def as_line(values: dict[str, Any]) -> str:
+def encode_line(values: dict[str, Any]) -> str:
     """JSON has no NaN or infinity, so they become null."""
     finite = {
         key: None if isinstance(value, float) and not math.isfinite(value) else value for key, value in values.items()
@@ -60,7 +60,7 @@ class RunLogger:
         self._folder: RunDirectory | None = None
         self._early: list[str] = []
         self._trackers: Sequence[Tracker] = ()
-        self._recent: deque[Line] = deque(maxlen=4096)
+        self._recent: deque[LogLine] = deque(maxlen=4096)
 
     def open(self, folder: RunDirectory, trackers: Sequence[Tracker]) -> None:
         for log in (folder.metrics, folder.events, folder.samples):
@@ -79,15 +79,15 @@ class RunLogger:
 
     def event(self, kind: str, message: str, **details: Any) -> None:
         self.display.say(message)
-        line = as_line({"time": time.time(), "kind": kind, "message": message, **details})
+        line = encode_line({"time": time.time(), "kind": kind, "message": message, **details})
         if folder := self._folder:
             _append(folder.events, line)
         else:
             self._early.append(line)
 
-    def metrics(self, values: Line) -> None:
+    def metrics(self, values: LogLine) -> None:
         assert self._folder
-        _append(self._folder.metrics, as_line(values))
+        _append(self._folder.metrics, encode_line(values))
         self._recent.append(values)
         for tracker in self._trackers:
             tracker.log(values)
@@ -100,11 +100,11 @@ class RunLogger:
     def has_evaluated(self, step: int) -> bool:
         return self.mark > 2 * step
 
-    def since(self, mark: int) -> list[Line]:
+    def since(self, mark: int) -> list[LogLine]:
         """The recent lines after `mark`, oldest first."""
         return list(takewhile(lambda line: _mark(line) > mark, reversed(self._recent)))[::-1]
 
-    def extend(self, lines: Iterable[Line]) -> None:
+    def extend(self, lines: Iterable[LogLine]) -> None:
         """Logs those of another island's lines that are new here."""
         for line in lines:
             if _mark(line) > self.mark:
@@ -116,13 +116,13 @@ class RunLogger:
         self._recent.clear()
         logged_step = -1
         path = self._folder.metrics
-        lines = read_lines(path) if log is None else whole_lines(log.splitlines())
+        lines = read_lines(path) if log is None else parse_lines(log.splitlines())
         with scratch_beside(path) as scratch:
             with scratch.open("w", encoding="utf-8") as file:
                 for line in lines:
                     logged_step = line["step"]
                     if step is not None and line["step"] <= step:
-                        file.write(as_line(line))
+                        file.write(encode_line(line))
                         self._recent.append(line)
             scratch.replace(path)
         for tracker in self._trackers:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import msgspec
 
 from atoll.diagnose.analysis import Analysis, StepGatherer, headline
-from atoll.diagnose.entries import BandwidthSample, Entry, Finding, Kind, Notice, StepEntry
+from atoll.diagnose.entries import BandwidthSample, Entry, Finding, FindingKind, Notice, StepEntry
 from atoll.diagnose.eviction import EvictionRule
 from atoll.net.bandwidth import BandwidthTest
 from atoll.net.collectives.ring_order import RingRoute, num_slow_used, plan_route
@@ -39,7 +39,7 @@ class HealthMonitor:
         self.wants_route = False
         self._slow_pairs: set[tuple[str, str]] = set()
         self._route_asked: object = None
-        self._warned: dict[tuple[Kind, str | None], Finding] = {}
+        self._warned: dict[tuple[FindingKind, str | None], Finding] = {}
         self._step = 0
         self._reviewed_at = 0.0
         self._reviewed_marker: list[object] = []
@@ -55,7 +55,7 @@ class HealthMonitor:
         with self._lock:
             return self._analysis.links.is_at_fault(self._name)
 
-    def is_well(self, trial: StepEntry) -> bool:
+    def is_healthy(self, trial: StepEntry) -> bool:
         with self._lock:
             return self._analysis.speeds.is_healthy(trial) and not self._analysis.links.is_at_fault(self._name)
 
@@ -64,14 +64,14 @@ class HealthMonitor:
         self._announce(aside=False, text=text)
 
     def _announce(self, aside: bool, text: str) -> None:
-        self._fleet.is_aside = aside
+        self._fleet.is_quarantined = aside
         epoch, step = self._position
         self._recorder.post(Notice(self._name, epoch, step, aside, text))
 
     @property
     def _position(self) -> tuple[str, int]:
         """The run's generation and step, which are not this island's while it is aside."""
-        epoch = max([self._recorder.epoch, *(status.epoch for status in self._fleet.statuses.values())])
+        epoch = max([self._recorder.epoch, *(status.generation for status in self._fleet.statuses.values())])
         return epoch, max(self._step, self._recorder.step)
 
     def _on_entries(self, entries: list[Entry]) -> None:
@@ -93,8 +93,8 @@ class HealthMonitor:
             self._warn([finding for finding in findings if finding not in unsure])
         if unsure:
             self._recorder.alert()
-        self._bandwidth_test.look(now, bool(self.aside))
-        if proposal := self._fleet.plan:
+        self._bandwidth_test.start_if_due(now, bool(self.aside))
+        if proposal := self._fleet.proposal:
             self._consider_route(proposal)
             self._consider_leaving(proposal)
 
@@ -119,7 +119,7 @@ class HealthMonitor:
         self._state.logger.event(kind, f"Island {notice.island} {notice.text}.", island=notice.island, step=notice.step)
 
     def _awaits_test(self, finding: Finding) -> bool:
-        proposal = self._fleet.plan
+        proposal = self._fleet.proposal
         links = self._analysis.links
         # If the other end has been named already, this is probably more of the same fault.
         is_same_fault = ("slow_link", finding.peer) in self._warned
@@ -141,9 +141,9 @@ class HealthMonitor:
         self._warned = current
         self._recorder.findings = findings
 
-    def _peers_to_test(self, peers: Sequence[str], is_aside: bool) -> tuple[list[str], bool]:
+    def _peers_to_test(self, peers: Sequence[str], is_quarantined: bool) -> tuple[list[str], bool]:
         with self._lock:
-            return self._analysis.links.peers_to_test(self._name, peers, is_aside)
+            return self._analysis.links.peers_to_test(self._name, peers, is_quarantined)
 
     def _on_link_tested(self, sender: str, num_bytes: int, seconds: float) -> None:
         epoch, step = self._position
@@ -166,7 +166,7 @@ class HealthMonitor:
         names = {member.id: member.name for member in proposal.members}
         is_ring = self._state.in_flight.choice == EXACT
         route = RingRoute(list(names.values()), [(names[a], names[b], names[via]) for a, b, via in proposal.detours])
-        question = proposal.epoch, self._slow_pairs, is_ring
+        question = proposal.generation, self._slow_pairs, is_ring
         if question != self._route_asked:
             self._route_asked = question
             best = self._best_route(sorted(route.order))

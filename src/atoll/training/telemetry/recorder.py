@@ -31,7 +31,7 @@ from atoll.diagnose.entries import (
 )
 from atoll.diagnose.owner import RecordingOwner, owner_status
 from atoll.net.membership.fleet import Fleet
-from atoll.net.membership.state_machine import epoch_number, new_id
+from atoll.net.membership.state_machine import generation_number, new_id
 from atoll.net.messages import Member, Proposal
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.telemetry.logger import RunLogger
@@ -136,12 +136,12 @@ class TimingRecorder:
             if not (isinstance(entry, Header | End) or (isinstance(entry, StepEntry) and entry.step <= self.step)):
                 self._local_only.append(line)
 
-    def seat(self, proposal: Proposal, device: torch.device) -> None:
+    def record_join(self, proposal: Proposal, device: torch.device) -> None:
         member = self._fleet.member
-        self.epoch = proposal.epoch
+        self.epoch = proposal.generation
         self.step = proposal.step
         if self._joined is None:
-            self._joined = epoch_number(proposal.epoch)
+            self._joined = generation_number(proposal.generation)
         with suppress(OSError):
             self._owner.touch(self.epoch, self.step, self._oom_kills)
         threads = torch.get_num_threads()
@@ -149,7 +149,7 @@ class TimingRecorder:
         joined = IslandJoined(
             island=self.name,
             process=member.id,
-            epoch=proposal.epoch,
+            epoch=proposal.generation,
             step=proposal.step,
             joined=self._joined,
             machine=member.machine,
@@ -225,7 +225,7 @@ class TimingRecorder:
                 line = encode(entry)
                 self._sent.append((entry, line))
                 self._fleet.telemetry_sender.post(line)
-            self._fleet.dispatch()
+            self._fleet.flush_telemetry()
 
     def _tick(self) -> None:
         self._dispatch()

@@ -44,7 +44,7 @@ class StepTimer:
         self._sums = _Sums()
         self._step_start = time.perf_counter()
         self._sample = _GradientSample(learner)
-        self.keep_sample = self._sample.keep
+        self.sample_gradient = self._sample.keep
 
     def restart(self) -> None:
         """The time until now belongs to no step."""
@@ -55,23 +55,23 @@ class StepTimer:
         self._run_queue.close()
 
     @contextmanager
-    def passing(self, tokens: int) -> Iterator[None]:
+    def time_forward_backward(self, tokens: int) -> Iterator[None]:
         """Times forward and backward passes. Interrupted ones count as complete, so they can only look too fast."""
         self._sums.warming_up |= self._learner.warming_up
         self._sums.tokens += tokens
         self._sample.clear()
-        with self.surveying():
+        with self.time_forward():
             yield
         self._sample.keep_if_none()
 
-    def amend(self, tokens: int, waited_s: float, generating_s: float) -> None:
-        """Corrects the step's figures in RL, whose rollouts are generated within `passing`."""
+    def set_rollout_times(self, tokens: int, waited_s: float, generating_s: float) -> None:
+        """Corrects the step's figures in RL, whose rollouts are generated within `time_forward_backward`."""
         self._sums.tokens = tokens
         self._sums.waited_s = waited_s
         self._sums.generating_s = generating_s
 
     @contextmanager
-    def surveying(self) -> Iterator[None]:
+    def time_forward(self) -> Iterator[None]:
         """Times forward passes that make no gradient."""
         sums = self._sums
         learner = self._learner
@@ -88,7 +88,7 @@ class StepTimer:
             sums.data_s += learner.source.reading_s - data_s
 
     @contextmanager
-    def exchanging(self) -> Iterator[None]:
+    def time_exchange(self) -> Iterator[None]:
         """Times the exchange. Apart from passes and the thread's own work, such as compression, it is blocked time."""
         sums = self._sums
         cpu_s = time.thread_time()
@@ -99,7 +99,7 @@ class StepTimer:
             sums.exchange_s += time.perf_counter() - start
             sums.exchange_cpu_s += time.thread_time() - cpu_s
 
-    def lap(
+    def finish_step(
         self, step: StepEntry, flows: list[Flow], commit_s: float, exchange_s: float, loss: float, grad_norm: float
     ) -> StepEntry:
         """Fills in the step that has just ended. `exchange_s` is the wait of the island that came last, if known."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from atoll.diagnose.entries import Flow, StepEntry
 from atoll.net.collectives.link import Link
-from atoll.net.collectives.ring_order import detours_of
+from atoll.net.collectives.ring_order import detour_labels
 from atoll.net.membership.fleet import Fleet
 from atoll.net.messages import Proposal
 from atoll.training.telemetry.monitor import HealthMonitor
@@ -30,14 +30,14 @@ class StepRecorder:
         self._fleet = fleet
         self._link = link
         self._proposal = proposal
-        self._detours = detours_of(proposal, fleet.member)
+        self._detours = detour_labels(proposal, fleet.member)
 
     def record(self, step: int, commit_s: float, all_reduce_s: float, loss: float, grad_norm: float) -> None:
         recorder = self._telemetry.recorder
         members = self._proposal.members
         entry = StepEntry(
             island=recorder.name,
-            epoch=self._proposal.epoch,
+            epoch=self._proposal.generation,
             step=step,
             islands=self._link.size,
             time=round(time.time(), 4),
@@ -52,4 +52,6 @@ class StepRecorder:
             entry.round_trips_s = {
                 member.name: round(round_trips[member.id], 4) for member in members if member.id in round_trips
             }
-        recorder.post_step(self._telemetry.step_timer.lap(entry, flows, commit_s, all_reduce_s, loss, grad_norm))
+        recorder.post_step(
+            self._telemetry.step_timer.finish_step(entry, flows, commit_s, all_reduce_s, loss, grad_norm)
+        )

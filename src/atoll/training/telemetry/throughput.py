@@ -45,7 +45,7 @@ class ThroughputMeter:
         self.clock = now
 
     @contextmanager
-    def off_the_clock(self) -> Iterator[None]:
+    def paused(self) -> Iterator[None]:
         self.tick()
         try:
             yield
@@ -69,7 +69,7 @@ class ThroughputMeter:
             self._recent.append((seconds, self._recent[-1][1] + tokens))
             totals.tokens += tokens
             line = {"step": report.step, "loss": report.loss, **details}
-            if len(report.tokens) > 1 and not report.refereed:
+            if len(report.tokens) > 1 and not report.is_scheduled:
                 line["island_s"] = [float(f"{seconds:.4g}") for seconds in report.compute_s]
                 line["island_tokens"] = list(map(int, report.tokens))
             self._logger.metrics(line | {"tokens": totals.tokens, "bytes_sent": totals.bytes_sent})

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from atoll.data.order import micro_batches, share
+from atoll.data.order import pack_micro_batches, split_by_cost
 from atoll.training.executors.sharded.context_placement import ContextPlacer, DataRanks, split_micro_batches
 
 
@@ -30,7 +30,9 @@ def assign(
     There are at least `min_micro_batches`, if there are enough samples. With no `max_tokens`, each has one sample.
     """
     length_of = dict(zip(samples, lengths, strict=True))
-    by_rank = _equally_many_micro_batches(share(samples, lengths, num_ranks), length_of, max_tokens, min_micro_batches)
+    by_rank = _equally_many_micro_batches(
+        split_by_cost(samples, lengths, num_ranks), length_of, max_tokens, min_micro_batches
+    )
     num_halves = 2 if in_halves else 1
     return [[_divide(micro_batch, length_of, num_halves) for micro_batch in own] for own in by_rank]
 
@@ -101,7 +103,7 @@ def _equally_many_micro_batches(
     def fewest(samples: Sequence[int]) -> list[list[int]]:
         if max_tokens is None or not samples:
             return [[sample] for sample in samples]
-        return micro_batches(samples, [length_of[sample] for sample in samples], max_tokens)
+        return pack_micro_batches(samples, [length_of[sample] for sample in samples], max_tokens)
 
     fewest_by_rank = [fewest(samples) for samples in by_rank]
     count = max(max(map(len, fewest_by_rank)), min(min_count, max(map(len, by_rank))))
@@ -115,4 +117,4 @@ def _equally_many_micro_batches(
 
 def _divide(samples: Sequence[int], length_of: Mapping[int, int], count: int) -> list[list[int]]:
     """Into up to `count` parts of nearly equal length, none of them empty."""
-    return [part for part in share(samples, [length_of[sample] for sample in samples], count) if part]
+    return [part for part in split_by_cost(samples, [length_of[sample] for sample in samples], count) if part]

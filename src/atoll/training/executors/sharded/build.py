@@ -12,11 +12,11 @@ from atoll.config.train import TrainConfig
 from atoll.core.device import pick_dtype, release_memory
 from atoll.core.errors import UserError
 from atoll.core.flat_index import FlatIndex
-from atoll.models.adapter_limits import obstacle_to_sharding
-from atoll.models.dummy_model import stand_in
-from atoll.models.flat_params import in_order
-from atoll.models.fused import fuse_as_tried, has_pairs
-from atoll.models.kernels import Kernels
+from atoll.kernels.select import select_backend
+from atoll.models.adapters.limits import obstacle_to_sharding
+from atoll.models.dummy_model import make_dummy_model
+from atoll.models.flat_params import parameters_in_storage_order
+from atoll.models.fused import fuse_model, has_fused_sublayers
 from atoll.parallel.mesh import context_groups
 from atoll.parallel.plan import ParallelPlan
 from atoll.training.executors.loaded import LoadedExecutor, describe_step
@@ -30,9 +30,9 @@ from atoll.training.executors.sharded.sharder import ExpertReplicator, MicroBatc
 from atoll.training.executors.sharded.worker import RankWorker, inspect_rank
 from atoll.training.executors.sharded.world import World
 from atoll.training.job import Job
-from atoll.training.memory.planner import fit_shards, origin_of
+from atoll.training.memory.planner import fit_shards, weight_source_of
 from atoll.training.memory.sizing import Sizing
-from atoll.training.micro_batches import wanted_batches
+from atoll.training.micro_batches import wanted_micro_batches
 from atoll.training.sync_options import may_exchange
 
 _OVERLAP_NAMES = {"tiles": "T3's tiles", "halves": "TokenWeave's halves", "ladder": "Ladder residuals"}
@@ -41,7 +41,7 @@ _OVERLAP_NAMES = {"tiles": "T3's tiles", "halves": "TokenWeave's halves", "ladde
 def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
     """Call it on rank 0. Full tensors are kept in temporary files in `scratch`."""
     config = job.config
-    origin = origin_of(job.inputs, config)
+    origin = weight_source_of(job.inputs, config)
     lora = origin.lora
     dtype = pick_dtype(config.dtype, world.device)
     degrees = check_options(config)
@@ -54,19 +54,21 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
 
     model_config = origin.as_loaded()
     model = origin.skeleton(model_config)
-    dummy = stand_in(model_config, origin.trusted)
+    dummy = make_dummy_model(model_config, origin.trusted)
     frozen_names = [name for name, parameter in model.named_parameters() if not parameter.requires_grad]
     plan = make_parallel_plan(config, model, dummy, speeds)
-    adapter_weights = origin.draw_adapters(dummy, dtype)
+    adapter_weights = origin.init_adapters(dummy, dtype)
     del dummy
     if lora:
         model = lora(model)
     free_bytes = min(each.free_bytes for each in resources)
     sizing = fit_shards(job, model, world.device, free_bytes, [each.budget for each in resources])
     # Fused and ordered as on one process, so that islands of any layouts can exchange.
-    fuse_as_tried(model, Kernels(torch.device("cpu"), dtype), plan.traits.packed)
-    layout = FlatIndex({name: tuple(each.shape) for name, each in in_order(model).items() if each.requires_grad})
-    overlap = final_overlap(config, plan, has_pairs(model), _samples_per_micro_batch(job, degrees, sizing))
+    fuse_model(model, select_backend(torch.device("cpu"), dtype), plan.traits.packed)
+    layout = FlatIndex(
+        {name: tuple(each.shape) for name, each in parameters_in_storage_order(model).items() if each.requires_grad}
+    )
+    overlap = final_overlap(config, plan, has_fused_sublayers(model), _samples_per_micro_batch(job, degrees, sizing))
     plan = replace(plan, recompute=sizing.recompute, overlap=overlap)
 
     command = commands.BuildShard(
@@ -101,19 +103,22 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
 def _inspect_ranks(world: World, config: TrainConfig, degrees: Degrees) -> Sequence[commands.RankResources]:
     # Speeds decide the pipeline's stages and the cost of `cp` transfers, and matter only across machines.
     command = commands.Inspect(measures_speed=degrees.pp * degrees.cp > 1 and not world.is_local)
-    with world.at_work():
-        world.tell_all(command)
+    with world.running_command():
+        world.broadcast_message(command)
         own = inspect_rank(world, config, command)
-        return [own, *(world.hear(rank, commands.RankResources) for rank in world.others)]
+        return [own, *(world.receive_message(rank, commands.RankResources) for rank in world.others)]
 
 
 def _build_shards(
     world: World, config: TrainConfig, command: commands.BuildShard
 ) -> tuple[RankWorker, list[commands.ShardContents]]:
-    with world.at_work():
-        world.tell_all(command)
+    with world.running_command():
+        world.broadcast_message(command)
         worker = RankWorker(world, config, command)
-        return worker, [worker.contents, *(world.hear(rank, commands.ShardContents) for rank in world.others)]
+        return worker, [
+            worker.contents,
+            *(world.receive_message(rank, commands.ShardContents) for rank in world.others),
+        ]
 
 
 def _context_placer(
@@ -126,7 +131,7 @@ def _context_placer(
 
 
 def _samples_per_micro_batch(job: Job, degrees: Degrees, sizing: Sizing) -> float:
-    num_micro_batches = degrees.groups * wanted_batches(degrees, job.config.micro_batches)
+    num_micro_batches = degrees.groups * wanted_micro_batches(degrees, job.config.micro_batches)
     return min(len(job.rows(1)) / num_micro_batches, sizing.micro_tokens / float(job.corpus.lengths.mean()))
 
 

@@ -8,7 +8,7 @@ import torch
 from msgspec import Struct, field
 
 from atoll.config.parts import PartSpec
-from atoll.models.packing import Row
+from atoll.models.packing import MaskedSample
 from atoll.models.token_loss import TokenTotals
 from atoll.models.transforms import AddLora
 from atoll.parallel.context.packing import SplitSamples
@@ -91,11 +91,11 @@ class EncodedMicroBatch(Struct):
         return MicroBatch(halves, self.dropout_key, split_samples, extras, self.is_filler)
 
 
-def _encode(samples: Sequence[Row]) -> _EncodedSamples:
+def _encode(samples: Sequence[MaskedSample]) -> _EncodedSamples:
     return [(ids.astype("<u4").tobytes(), loss_mask.tobytes()) for ids, loss_mask in samples]
 
 
-def _decode(samples: _EncodedSamples) -> list[Row]:
+def _decode(samples: _EncodedSamples) -> list[MaskedSample]:
     return [(np.frombuffer(ids, "<u4"), np.frombuffer(loss_mask, bool)) for ids, loss_mask in samples]
 
 

@@ -170,11 +170,11 @@ class ShardedExecutor(Executor):
         self._compiles_next = False
         assert self._params
         self._params.activate()
-        with world.at_work():
+        with world.running_command():
             for rank in world.others:
-                world.tell(rank, by_data_rank[data_rank(self._degrees, rank)])
+                world.send_message(rank, by_data_rank[data_rank(self._degrees, rank)])
             results = [self._shards.worker.compute(by_data_rank[0])]
-            results += [world.hear(rank, commands.ComputeResult) for rank in world.others]
+            results += [world.receive_message(rank, commands.ComputeResult) for rank in world.others]
         if results[0].is_dropped:
             raise StopOverdue
         return results

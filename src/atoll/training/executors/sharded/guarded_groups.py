@@ -9,12 +9,12 @@ import torch.distributed as dist
 
 from atoll.core.errors import ProcessLost
 from atoll.net.collectives.member_proof import MemberProof
-from atoll.parallel.mesh import PATIENCE, Meet
+from atoll.parallel.mesh import NO_TIMEOUT, Rendezvous
 
 _MAX_ATTEMPTS = 10
 
 
-def with_member_proof(meet: Meet, store: dist.Store, rank: int, size: int) -> Meet:
+def with_member_proof(meet: Rendezvous, store: dist.Store, rank: int, size: int) -> Rendezvous:
     """Wrap `meet` so that a gloo group is formed again until every rank has found only members in it.
 
     Nobody but the island's owner may be able to read `store`.
@@ -28,7 +28,7 @@ def with_member_proof(meet: Meet, store: dist.Store, rank: int, size: int) -> Me
             formed = form()
             store.set(f"{attempt}/{rank}", "passed" if _is_proven(formed, secret, attempt) else "failed")
             keys = [f"{attempt}/{other}" for other in range(size)]
-            store.wait(keys, PATIENCE)
+            store.wait(keys, NO_TIMEOUT)
             if all(store.get(key) == b"passed" for key in keys):
                 return formed
         raise ProcessLost(f"Another process of this machine has disturbed the ranks' connections {_MAX_ATTEMPTS} times")

@@ -13,7 +13,7 @@ from atoll.core.device import pick_device, use_threads
 from atoll.core.errors import AtollError, ProcessLost, UserError
 from atoll.training.executors.sharded.rank_info import RankInfo
 from atoll.training.executors.sharded.watchdog import Watchdog, is_lost_peer, read_failure, record_failure
-from atoll.training.executors.sharded.worker import serve
+from atoll.training.executors.sharded.worker import run_worker
 from atoll.training.executors.sharded.world import World
 from atoll.training.result import TrainResult
 from atoll.training.stop import StopSignal
@@ -42,7 +42,7 @@ def launched_world(config: TrainConfig, rank_info: RankInfo, stop: StopSignal) -
             raise ProcessLost(read_failure(store) or "A rank has gone") from error
 
     world.raise_if_rank_lost = raise_if_rank_lost
-    use_threads(config.threads, len(world.neighbours))
+    use_threads(config.threads, len(world.same_machine_ranks))
     with ExitStack() as stack:
         stack.callback(world.close)
         watchdog_store = dist.PrefixStore(prefix, root_store.clone())
@@ -58,11 +58,11 @@ def launched_world(config: TrainConfig, rank_info: RankInfo, stop: StopSignal) -
             raise
 
 
-def assist(config: TrainConfig, rank_info: RankInfo) -> TrainResult:
+def run_as_worker_rank(config: TrainConfig, rank_info: RankInfo) -> TrainResult:
     """Run `train` on a rank other than 0. It ends with rank 0's result or error."""
     stop = StopSignal()
-    with stop.listening(), launched_world(config, rank_info, stop) as world, world.at_work():
-        shutdown = serve(world, config)
+    with stop.listening(), launched_world(config, rank_info, stop) as world, world.running_command():
+        shutdown = run_worker(world, config)
     if shutdown.result is None:
         error = AtollError(shutdown.error)
         error.exit_code = shutdown.exit_code

@@ -25,14 +25,14 @@ from atoll.config.train import TrainConfig
 from atoll.core import imports
 from atoll.core.device import free_memory, pick_device, use_threads
 from atoll.core.errors import ProcessLost, UserError
-from atoll.core.oom import PROCESS_BYTES
 from atoll.core.output import best_effort
 from atoll.core.signals import ignore_signals
+from atoll.runtime.oom import PROCESS_BYTES
 from atoll.runtime.parent_pipe import ParentPipe
 from atoll.runtime.supervisor import POLL_S, ChildExit, Supervisor
 from atoll.training.executors.sharded.rank_info import RankInfo
 from atoll.training.executors.sharded.watchdog import read_failure, record_failure
-from atoll.training.executors.sharded.worker import serve
+from atoll.training.executors.sharded.worker import run_worker
 from atoll.training.executors.sharded.world import World
 
 _FORKED_PROCESS_BYTES = 100 * 2**20
@@ -179,7 +179,7 @@ def _run_rank(config: TrainConfig, island_index: int, rank: int, store_path: str
         try:
             device = pick_device(island_index * world_size + rank)
             store.add("arrived", 1)
-            serve(World(RankInfo(rank, world_size, local_rank=rank), store, device, is_local=True), config)
+            run_worker(World(RankInfo(rank, world_size, local_rank=rank), store, device, is_local=True), config)
         except Exception as error:
             record_failure(store, rank, error)
     finally:

@@ -6,11 +6,12 @@ from typing import Any
 from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
-from atoll.models import experts, source
-from atoll.models.adapter_folder import shape_folder
-from atoll.models.dummy_model import open_stand_in, stand_in
+from atoll.models import experts
+from atoll.models.adapters.folder import shape_folder
+from atoll.models.dummy_model import make_dummy_model, stage_dummy_model
 from atoll.models.ladder import ladder_layers
 from atoll.models.linear_attention import linear_layers
+from atoll.models.loading import source
 from atoll.models.staged import ModelTraits
 from atoll.models.transforms import blocks
 from atoll.parallel.pipeline.presets import owners
@@ -18,10 +19,10 @@ from atoll.parallel.pipeline.stages import cut_stages
 from atoll.parallel.plan import Overlap, ParallelPlan
 from atoll.parallel.tensor.plan import TensorPlan, find_plan
 from atoll.parallel.tensor.trial import CheckedPlan, check_plan
-from atoll.training.balance_loss import balances
+from atoll.training.balance_loss import uses_balance_loss
 from atoll.training.executors.sharded.flags import check_options, meaningless, numbers, shards, zeropp
 from atoll.training.job import DEFAULT_MODEL
-from atoll.training.memory.sizing import ShardFractions
+from atoll.training.memory.sizing import ShardCounts
 
 _SAME_SPEED = 0.8
 """Timings vary so much that equal machines would otherwise get unequal stages."""
@@ -39,7 +40,7 @@ def check_shapes(config: TrainConfig) -> None:
     plan = find_plan(model)
     _require(config, degrees, lambda other: _refusal_by_shapes(config, other, model, plan))
     if degrees.cp > 1:
-        traits = _traits(config, stand_in(model_config, trusted))
+        traits = _traits(config, make_dummy_model(model_config, trusted))
         _require(config, degrees, lambda other: _refusal(config, other, model, plan, traits))
     if config.cp_states != "scan" and not linear_layers(model):
         raise UserError("--cp-states has no meaning for this model, which has no linear attention. Leave it out.")
@@ -48,12 +49,12 @@ def check_shapes(config: TrainConfig) -> None:
         raise UserError("--overlap ladder needs Ladder residuals. Add --ladder BLOCKS, or leave it out.")
 
 
-def shares_of(config: TrainConfig) -> ShardFractions:
+def shard_fractions(config: TrainConfig) -> ShardCounts:
     degrees = Degrees.parse(config.layout)
     weight_shards, gradient_shards = shards(config, degrees)
     model_parallel = degrees.tp * degrees.pp
     expert_shards = model_parallel * degrees.ep if degrees.ep > 1 else 1
-    return ShardFractions(
+    return ShardCounts(
         model_parallel * weight_shards,
         model_parallel * gradient_shards,
         model_parallel * degrees.sharers,
@@ -63,7 +64,7 @@ def shares_of(config: TrainConfig) -> ShardFractions:
     )
 
 
-def most_hot(config: TrainConfig, model: Any) -> int:
+def max_replicated_experts(config: TrainConfig, model: Any) -> int:
     """How many of a layer's experts may be replicated."""
     ep_size = Degrees.parse(config.layout).ep
     if ep_size == 1 or config.optimizer == "zo":
@@ -110,7 +111,7 @@ def make_parallel_plan(config: TrainConfig, meta_model: Any, dummy: Any, speeds:
         cp_method=config.cp_method,
         cp_states=config.cp_states,
         expert_chunks=config.expert_chunks,
-        has_balance_loss=balances(config),
+        has_balance_loss=uses_balance_loss(config),
     )
 
 
@@ -129,7 +130,7 @@ def final_overlap(config: TrainConfig, plan: ParallelPlan, is_fused: bool, sampl
 
 def _traits(config: TrainConfig, dummy: Any) -> ModelTraits:
     try:
-        return open_stand_in(dummy, config.dropout and config.optimizer != "zo").traits
+        return stage_dummy_model(dummy, config.dropout and config.optimizer != "zo").traits
     except NotImplementedError as error:
         size = Degrees.parse(config.layout).size
         raise UserError(
@@ -164,7 +165,7 @@ def _refusal_by_shapes(config: TrainConfig, degrees: Degrees, model: Any, plan: 
     heads = getattr(model.config.get_text_config(), "num_attention_heads", 0) // degrees.tp
     if config.cp_method == "ulysses" and degrees.cp > max(heads, 1):
         return f"--cp-method ulysses needs a head for each rank of cp, and it has {heads} to share"
-    return plan.refusal(degrees.tp) or experts.refusal(model, degrees.ep)
+    return plan.refusal(degrees.tp) or experts.expert_parallel_refusal(model, degrees.ep)
 
 
 def _refusal_by_traits(degrees: Degrees, traits: ModelTraits) -> str | None:

@@ -52,14 +52,14 @@ class ShardAccess:
         self.gradients.data = self.new_flat()
 
     def on_all_ranks(self, command: commands.StateCommand) -> None:
-        with self._world.at_work():
-            self._world.tell_all(command)
+        with self._world.running_command():
+            self._world.broadcast_message(command)
             self.worker.change_state(command)
 
     def scatter(self, kind: str, full_tensors: Mapping[str, Tensor]) -> None:
         world = self._world
-        with world.at_work():
-            world.tell_all(commands.ReceiveState(kind))
+        with world.running_command():
+            world.broadcast_message(commands.ReceiveState(kind))
             for shard_slice, values in self.worker.state_slices(kind):
                 values.copy_(shard_slice.read(full_tensors[shard_slice.name]))
             for rank in world.others:
@@ -71,8 +71,8 @@ class ShardAccess:
     def gather(self, kind: str, flat: Tensor) -> None:
         world = self._world
         full_tensors = self.layout.views(flat)
-        with world.at_work():
-            world.tell_all(commands.SendState(kind))
+        with world.running_command():
+            world.broadcast_message(commands.SendState(kind))
             for shard_slice, values in self.worker.state_slices(kind):
                 if shard_slice.is_primary:
                     shard_slice.write(full_tensors[shard_slice.name], values.cpu())

@@ -43,7 +43,7 @@ def _is_told_to_run_alone() -> bool:
     return os.environ.get("WORLD_SIZE") == "1"
 
 
-def launched() -> RankInfo | None:
+def rank_from_environment() -> RankInfo | None:
     """The rank that the environment gives this process, or None if it was started alone."""
     variables = _launcher_variables()
     if variables is None:
@@ -77,7 +77,7 @@ def with_launched_layout(config: TrainConfig) -> TrainConfig:
     """Without a layout, the processes of torchrun or srun train one data-parallel run. Joiners are an island each."""
     if config.join or _is_told_to_run_alone():
         return config
-    rank_info = launched()
+    rank_info = rank_from_environment()
     if rank_info is None:
         return config
     if not config.layout and not config.listen:
@@ -96,7 +96,7 @@ def launched_rank(config: TrainConfig) -> RankInfo | None:
     variables = _launcher_variables()
     if degrees.size == 1 or variables is None:
         return None
-    rank_info = launched()
+    rank_info = rank_from_environment()
     assert rank_info
     if rank_info.size != degrees.size:
         raise UserError(

@@ -21,7 +21,7 @@ from atoll.training.result import TrainResult
 R = TypeVar("R", bound=TrainResult | None)
 
 
-def lead(config: TrainConfig, launcher: Launcher, work: Callable[[World | None], R]) -> R:
+def run_as_rank_zero(config: TrainConfig, launcher: Launcher, work: Callable[[World | None], R]) -> R:
     """Call `work` with the island's `World`, or with None if the island has a single rank."""
     degrees = check_options(config)
     use_threads(config.threads, config.islands * degrees.size)
@@ -51,4 +51,4 @@ def _shut_down(world: World, shutdown: commands.Shutdown) -> None:
         return
     for rank in world.others:
         with suppress(RuntimeError):
-            world.tell(rank, shutdown)
+            world.send_message(rank, shutdown)

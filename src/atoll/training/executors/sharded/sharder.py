@@ -5,8 +5,8 @@ from typing import Any
 import torch
 
 from atoll.config.train import TrainConfig
-from atoll.models.experts import find_experts, num_experts, unwrapped
-from atoll.models.packing import FILLER
+from atoll.models.experts import find_experts, num_experts, without_adapters
+from atoll.models.packing import DUMMY_SAMPLE
 from atoll.parallel.context.packing import SplitSamples
 from atoll.parallel.expert.tuning import LoadForecast, hottest
 from atoll.parallel.mesh import context_groups
@@ -15,10 +15,10 @@ from atoll.parallel.plan import ParallelPlan
 from atoll.training.batch import Batch
 from atoll.training.executors.sharded.assignment import ContextAssignment, assign, assign_with_context
 from atoll.training.executors.sharded.context_placement import ContextPlacer
-from atoll.training.executors.sharded.options import most_hot
-from atoll.training.micro_batches import wanted_batches
+from atoll.training.executors.sharded.options import max_replicated_experts
+from atoll.training.micro_batches import wanted_micro_batches
 
-_FILLER = MicroBatch([[FILLER]], is_filler=True)
+_FILLER = MicroBatch([[DUMMY_SAMPLE]], is_filler=True)
 
 
 class MicroBatchSharder:
@@ -30,7 +30,7 @@ class MicroBatchSharder:
         self._micro_tokens = micro_tokens
         self._placer = placer
         self._splits_all = config.split_rows == "all"
-        self._min_micro_batches = wanted_batches(plan.degrees, config.micro_batches)
+        self._min_micro_batches = wanted_micro_batches(plan.degrees, config.micro_batches)
         self._cp_rank_of = {
             data_rank: cp_rank for group in context_groups(plan.degrees) for cp_rank, data_rank in enumerate(group)
         }
@@ -86,7 +86,7 @@ class ExpertReplicator:
 
     def __init__(self, config: TrainConfig, plan: ParallelPlan, model: Any, dtype: torch.dtype) -> None:
         self.forecast = LoadForecast()
-        self._max_replicas = most_hot(config, model)
+        self._max_replicas = max_replicated_experts(config, model)
         self._num_data_ranks = plan.degrees.groups
         self._break_even_tokens = _break_even_tokens(plan, model, dtype) if self._max_replicas else {}
 
@@ -108,7 +108,7 @@ def _break_even_tokens(plan: ParallelPlan, model: Any, dtype: torch.dtype) -> di
     for block, module in find_experts(model).items():
         layer_bytes = sum(
             parameter.numel() * (dtype.itemsize + (4 if parameter.requires_grad else 0))
-            for parameter in unwrapped(module).parameters()
+            for parameter in without_adapters(module).parameters()
         )
         break_even[block] = layer_bytes / num_experts(module) / plan.degrees.tp / token_bytes
     return break_even

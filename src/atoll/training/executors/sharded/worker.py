@@ -18,13 +18,13 @@ from atoll.config.train import TrainConfig
 from atoll.core import mapped
 from atoll.core.device import best_seconds, free_memory, pick_dtype, release_memory, reuse_buffers, synchronize
 from atoll.core.files import cache_dir
-from atoll.core.memory_limit import keeping_under, runtime_bytes
-from atoll.models import source
-from atoll.models.adapter_folder import shape_folder
-from atoll.models.kernels import Kernels
+from atoll.core.memory_limit import enforce_memory_limit, runtime_bytes
+from atoll.kernels.select import select_backend
+from atoll.models.adapters.folder import shape_folder
+from atoll.models.loading import source
+from atoll.models.loading.weights import make_meta_model
 from atoll.models.loss_model import buffers_of
 from atoll.models.token_loss import TokenTotals
-from atoll.models.weights import skeleton
 from atoll.parallel.mesh import IslandMesh
 from atoll.parallel.model_shard import ModelShard
 from atoll.parallel.offload.weights import zeros
@@ -36,29 +36,29 @@ from atoll.training.executors.sharded import commands
 from atoll.training.executors.sharded.early_stop import run_unless_dropped
 from atoll.training.executors.sharded.world import World
 from atoll.training.job import DEFAULT_MODEL
-from atoll.training.memory.sizing import SAFETY, MemoryBudget
+from atoll.training.memory.sizing import USABLE_MEMORY_SHARE, MemoryBudget
 from atoll.training.objectives.base import Objective
 from atoll.training.optim.base import Optimizer
 from atoll.training.optim.flat import FlatOptimizer
 
 
-def serve(world: World, config: TrainConfig) -> commands.Shutdown:
+def run_worker(world: World, config: TrainConfig) -> commands.Shutdown:
     """Run rank 0's commands until it shuts the island down. Every other rank calls it."""
     source.quiet_libraries()
-    with keeping_under(config.memory_bytes):
+    with enforce_memory_limit(config.memory_bytes):
         return _run_commands(world, config)
 
 
 def _run_commands(world: World, config: TrainConfig) -> commands.Shutdown:
     while True:
-        match world.hear(0, commands.Command):
+        match world.receive_message(0, commands.Command):
             case commands.Inspect() as command:
-                world.tell(0, inspect_rank(world, config, command))
+                world.send_message(0, inspect_rank(world, config, command))
             case commands.BuildShard() as command:
                 worker = RankWorker(world, config, command)
-                world.tell(0, worker.contents)
+                world.send_message(0, worker.contents)
             case commands.Compute() as command:
-                world.tell(0, worker.compute(command))
+                world.send_message(0, worker.compute(command))
             case commands.ReceiveState(kind):
                 for _, values in worker.state_slices(kind):
                     values.copy_(world.receive(0, len(values)))
@@ -81,11 +81,11 @@ def inspect_rank(world: World, config: TrainConfig, command: commands.Inspect) -
         dtype = pick_dtype(config.dtype, device)
         square = torch.ones(size, size, dtype=dtype, device=device)
         speed = size**3 / best_seconds(lambda: square @ square, device, repeats=10)
-    num_sharing = len(world.neighbours) * config.islands if device.type == "cpu" else 1
+    num_sharing = len(world.same_machine_ranks) * config.islands if device.type == "cpu" else 1
     free_bytes = free_memory(device) // num_sharing
     runtime = runtime_bytes() if config.memory else 0
-    host_budget = min(SAFETY * free_bytes, (config.memory_bytes or math.inf) - runtime)
-    device_budget = host_budget if device.type == "cpu" else SAFETY * free_bytes
+    host_budget = min(USABLE_MEMORY_SHARE * free_bytes, (config.memory_bytes or math.inf) - runtime)
+    device_budget = host_budget if device.type == "cpu" else USABLE_MEMORY_SHARE * free_bytes
     return commands.RankResources(free_bytes, MemoryBudget(runtime, host_budget, device_budget), speed)
 
 
@@ -95,8 +95,8 @@ class RankWorker:
         plan = command.plan
         shard_counts = (plan.weight_shards, plan.gradient_shards)
         mesh = IslandMesh(plan.degrees, world.per_machine, world.device, shard_counts, world.meet)
-        kernels = Kernels(world.device, getattr(torch, command.dtype))
-        shard = ModelShard(_meta_model(config, command), command.lora, plan, mesh, kernels)
+        backend = select_backend(world.device, getattr(torch, command.dtype))
+        shard = ModelShard(_meta_model(config, command), command.lora, plan, mesh, backend)
         fsdp = shard.fsdp
         self._shard = shard
         self._runner = PipelineRunner(shard)
@@ -135,9 +135,9 @@ class RankWorker:
     def compute(self, command: commands.Compute) -> commands.ComputeResult:
         start = time.perf_counter()
         if command.compiles:
-            self._shard.kernels.try_compiling()
-        usage = self._shard.mesh.usage
-        usage.waited_s = 0.0
+            self._shard.backend.try_compiling()
+        stats = self._shard.mesh.stats
+        stats.waited_s = 0.0
         routes_only = command.router_inputs is not None and command.factor is None
         micro_batches = [micro_batch.decode() for micro_batch in command.micro_batches]
         objective = OBJECTIVES.make(command.objective, Objective)
@@ -155,14 +155,14 @@ class RankWorker:
         result = commands.ComputeResult(loss, tokens=commands.EncodedTokenTotals.of(totals))
         result.peak_activations = self._runner.peak_activations
         result.seconds = time.perf_counter() - start
-        result.waited_s = usage.waited_s
+        result.waited_s = stats.waited_s
         if command.factor is not None and self._primary_gradients:
             squares = [torch.dot(values, values) for values in self._primary_gradients]
             result.grad_norm_squared = torch.stack(squares).sum().item()
-        result.bytes_within_machine = sum(usage.bytes_to[rank] for rank in self._world.neighbours)
-        result.bytes_between_machines = usage.bytes_to.total() - result.bytes_within_machine
+        result.bytes_within_machine = sum(stats.bytes_to[rank] for rank in self._world.same_machine_ranks)
+        result.bytes_between_machines = stats.bytes_to.total() - result.bytes_within_machine
         if not routes_only:  # Its bytes are part of the step that follows.
-            usage.bytes_to.clear()
+            stats.bytes_to.clear()
         return result
 
     def change_state(self, command: commands.StateCommand) -> None:
@@ -252,10 +252,10 @@ class RankWorker:
     def finish_receiving(self, kind: str) -> None:
         """Call it once all `state_slices` of that kind have been written. It is a collective."""
         if kind not in (commands.INITIAL, "gradients"):
-            self._world.spread(self.num_updates)
+            self._world.broadcast(self.num_updates)
         if kind in (commands.INITIAL, "weights"):
             for buffer in self.buffers.values():
-                self._world.spread(buffer)
+                self._world.broadcast(buffer)
             self._shard.fsdp.start_refresh()
             self._shard.fsdp.wait_for_refresh()
 
@@ -275,7 +275,7 @@ def _meta_model(config: TrainConfig, command: commands.BuildShard) -> Any:
         Path(folder, "config.json").write_text(command.config_json, encoding="utf-8")
         model_config = source.load_config(Path(folder), trusted)
         model_config.tie_word_embeddings = command.ties_embeddings
-        model = skeleton(model_config, trusted)
+        model = make_meta_model(model_config, trusted)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name not in command.frozen_names)
     return model

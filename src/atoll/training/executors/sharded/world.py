@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from atoll.core.errors import UserError
-from atoll.parallel.mesh import PATIENCE, Meet
+from atoll.parallel.mesh import NO_TIMEOUT, Rendezvous
 from atoll.training.executors.sharded.guarded_groups import with_member_proof
 from atoll.training.executors.sharded.rank_info import RankInfo
 
@@ -28,7 +28,7 @@ class World:
         store: dist.Store,
         device: torch.device,
         is_local: bool,
-        meet: Meet = lambda form: form(),
+        meet: Rendezvous = lambda form: form(),
     ) -> None:
         if dist.is_initialized():
             raise UserError("With --layout, atoll sets up torch.distributed itself. Leave out init_process_group.")
@@ -44,7 +44,7 @@ class World:
         local_ranks = torch.empty(rank_info.size, dtype=torch.int64)
         own_local_rank = torch.tensor([rank_info.local_rank])
         try:
-            self._group = meet(partial(dist.new_group, backend="gloo", timeout=PATIENCE))
+            self._group = meet(partial(dist.new_group, backend="gloo", timeout=NO_TIMEOUT))
             meet(partial(dist.all_gather, list(local_ranks.split(1)), own_local_rank, self._group))
         except BaseException:
             dist.destroy_process_group()
@@ -53,7 +53,7 @@ class World:
         self.per_machine = math.gcd(rank_info.size, *first_ranks_of_machines)
         """Each aligned block of this many ranks lies on one machine."""
         ranks = torch.arange(rank_info.size)
-        self.neighbours = set(ranks[ranks - local_ranks == rank_info.rank - rank_info.local_rank].tolist())
+        self.same_machine_ranks = set(ranks[ranks - local_ranks == rank_info.rank - rank_info.local_rank].tolist())
         """The ranks on this machine."""
         self.others = range(1, rank_info.size)
         self.is_idle = True
@@ -68,7 +68,7 @@ class World:
         dist.destroy_process_group()
 
     @contextmanager
-    def at_work(self) -> Iterator[None]:
+    def running_command(self) -> Iterator[None]:
         """Wrap a command and all the communication that follows from it."""
         self.is_idle = False
         try:
@@ -78,18 +78,18 @@ class World:
             raise
         self.is_idle = True
 
-    def tell(self, rank: int, message: Any) -> None:
+    def send_message(self, rank: int, message: Any) -> None:
         data = torch.frombuffer(bytearray(msgspec.msgpack.encode(message)), dtype=torch.uint8)
         length = torch.tensor([len(data)])
         sends = [dist.isend(part, rank, self._group) for part in (length, data)]
         for send in sends:
             send.wait()  # type: ignore[union-attr]
 
-    def tell_all(self, message: Any) -> None:
+    def broadcast_message(self, message: Any) -> None:
         for rank in self.others:
-            self.tell(rank, message)
+            self.send_message(rank, message)
 
-    def hear(self, rank: int, message_type: Any) -> Any:
+    def receive_message(self, rank: int, message_type: Any) -> Any:
         length = int(self.receive(rank, 1, torch.int64))
         data = self.receive(rank, length, torch.uint8)
         return msgspec.msgpack.decode(data.numpy().data, type=message_type)
@@ -113,7 +113,7 @@ class World:
         dist.recv(flag, 0, self._group, _FLAG_TAG)
         return bool(flag)
 
-    def spread(self, tensor: Tensor) -> None:
+    def broadcast(self, tensor: Tensor) -> None:
         """Overwrite `tensor` with rank 0's, on every rank."""
         staged = tensor.cpu().contiguous()
         dist.broadcast(staged, 0, self._group)

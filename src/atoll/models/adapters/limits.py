@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from atoll.models.token_rows import token_rows_of
+from atoll.models.adapters.token_rows import token_rows_of
 from atoll.models.transforms import ADAPTER, blocks, ends_of, is_plain_lora_layer
 
 _MERGED_IN_PLACE = [f"peft.tuners.{kind}.layer" for kind in ("lora", "ia3", "loha", "lokr")]

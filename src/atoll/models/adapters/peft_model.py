@@ -19,15 +19,16 @@ from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
 from atoll.core.files import cache_dir, remembered_sha256, replace_folder
 from atoll.core.tensor_file import write_tensors
-from atoll.models import multimodal, portable, source, virtual_tokens
-from atoll.models.adapter_folder import AdapterFolder, find_adapter, refuse_base_without_adapter, resolve_base
-from atoll.models.peft_settings import is_prompt_learning, peft_config
-from atoll.models.save import save_model
-from atoll.models.spill import Releasing
-from atoll.models.token_rows import end_paths
+from atoll.models.adapters import virtual_tokens
+from atoll.models.adapters.folder import AdapterFolder, find_adapter, refuse_base_without_adapter, resolve_base
+from atoll.models.adapters.peft_settings import is_prompt_learning, peft_config
+from atoll.models.adapters.token_rows import end_paths
+from atoll.models.adapters.vocabulary_growth import resize_vocabulary
+from atoll.models.loading import multimodal, portable, source
+from atoll.models.loading.mapped_mode import ReleaseMappedMode
+from atoll.models.loading.save import save_model
+from atoll.models.loading.weights import make_writable, mapped_model
 from atoll.models.transforms import ADAPTER
-from atoll.models.vocabulary_growth import resize_vocabulary
-from atoll.models.weights import make_writable, mapped_model
 
 _TRIAL_IDS = (10, 17, 24, 31, 38, 45)
 _TOLERANCE = 1e-3
@@ -72,7 +73,7 @@ def _write_prompted(adapter: AdapterFolder, base: Path, out: Path, trust_remote_
         make_writable(model, allocator)
         wrapped = load_adapter(adapter, model)
         expected = trial_logits(wrapped)[:, -len(_TRIAL_IDS) :]
-        with Releasing():
+        with ReleaseMappedMode():
             kv_cache = virtual_tokens.kv_cache_of(wrapped)
         virtual_tokens.prepend_kv_cache(model, kv_cache)
         if not is_close(trial_logits(model), expected):
@@ -150,7 +151,7 @@ def load_adapter(adapter: AdapterFolder, model: Any, is_trainable: bool = False)
     config = peft_config(adapter.settings)
     options = {"is_trainable": is_trainable, "torch_device": "cpu", "key_mapping": key_mapping(adapter, model)}
     torch.manual_seed(0)  # PiSSA's fast SVD draws random numbers.
-    with Releasing():
+    with ReleaseMappedMode():
         wrapped = PeftModel.from_pretrained(model, adapter.path, config=config, **options)
         # Only this call says what did not fit.
         report = wrapped.load_adapter(adapter.path, ADAPTER, **options)
@@ -194,7 +195,7 @@ def checked_merge(wrapped: Any, allocator: mapped.MmapAllocator) -> Any:
     return model
 
 
-class _InPlaceRowMerge(Releasing):
+class _InPlaceRowMerge(ReleaseMappedMode):
     """Makes peft write trained token rows into these matrices. Its own `index_copy` would copy each into memory."""
 
     def __init__(self, matrices: Sequence[Tensor]) -> None:
@@ -234,7 +235,7 @@ def merge(wrapped: Any, allocator: mapped.MmapAllocator) -> Any:
 @torch.no_grad()
 def trial_logits(model: Any) -> Tensor:
     ids = torch.tensor([_TRIAL_IDS]) % model.config.get_text_config().vocab_size
-    with Releasing():
+    with ReleaseMappedMode():
         return model.eval()(input_ids=ids, use_cache=False).logits.float()
 
 

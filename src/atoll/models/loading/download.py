@@ -9,8 +9,8 @@ import huggingface_hub
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, LocalEntryNotFoundError
 from transformers.dynamic_module_utils import get_relative_imports
 
-from atoll.models.hub import HubModel
-from atoll.models.portable import COMPANION_FILES
+from atoll.models.loading.hub import HubModel
+from atoll.models.loading.portable import COMPANION_FILES
 
 _CONFIGS = ("config.json", "adapter_config.json")
 _USUAL_FILES = (

@@ -9,7 +9,7 @@ import shutil
 from pathlib import Path
 from typing import Any
 
-from atoll.models.context import global_rope
+from atoll.models.loading.context_length import global_rope
 
 PROCESSOR_FILES = (
     "processor_config.json",

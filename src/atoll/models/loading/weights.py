@@ -14,8 +14,8 @@ from transformers.modeling_utils import load_state_dict
 
 from atoll.core import mapped
 from atoll.core.tensor_file import open_tensors
-from atoll.models import hub, multimodal, source
-from atoll.models.spill import Releasing, parameters_on
+from atoll.models.loading import hub, multimodal, source
+from atoll.models.loading.mapped_mode import ReleaseMappedMode, parameters_on
 
 _REOPEN_BYTES = 16 << 20
 
@@ -49,8 +49,8 @@ def mapped_model(
         with parameters_on(allocator):
             return source.load_model(folder, seed=seed, trust_remote_code=trust_remote_code, keep_towers=keep_towers)
     empty = source.empty_model(source.load_config(folder, trust_remote_code), trust_remote_code)
-    with source._reading(f"the weights in {folder}"), parameters_on(allocator):
-        return _from_stored(empty, folder, _stored(folder, allocator), keep_towers)
+    with source.reading_files(f"the weights in {folder}"), parameters_on(allocator):
+        return _from_stored(empty, folder, stored_tensors(folder, allocator), keep_towers)
 
 
 def make_writable(model: Any, allocator: mapped.MmapAllocator) -> None:
@@ -65,12 +65,14 @@ def is_tied(folder: Path, trust_remote_code: bool = False) -> bool:
     if not (_has_tied_head(empty) and source.weight_files(folder)):
         return _has_tied_head(empty)
     shape = empty.get_input_embeddings().weight.shape
-    with source._reading(f"the weights in {folder}"), Releasing():
-        stored = {name: each if each.shape == shape else each.to("meta") for name, each in _stored(folder).items()}
+    with source.reading_files(f"the weights in {folder}"), ReleaseMappedMode():
+        stored = {
+            name: each if each.shape == shape else each.to("meta") for name, each in stored_tensors(folder).items()
+        }
         return _has_tied_head(_from_stored(empty, folder, stored))
 
 
-def skeleton(config: Any, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32) -> Any:
+def make_meta_model(config: Any, trust_remote_code: bool = False, dtype: torch.dtype = torch.float32) -> Any:
     """The model with its parameters on the meta device, and its buffers on the CPU as loading would compute them.
 
     Buffers in the `state_dict` are only initialized: their values come with the weights.
@@ -136,7 +138,7 @@ def _has_tied_head(model: Any) -> bool:
     return head is not None and head.weight is model.get_input_embeddings().weight
 
 
-def _stored(folder: Path, allocator: mapped.MmapAllocator | None = None) -> dict[str, Tensor]:
+def stored_tensors(folder: Path, allocator: mapped.MmapAllocator | None = None) -> dict[str, Tensor]:
     """The tensors of a model's files, by their names there."""
     tensors: dict[str, Tensor] = {}
     for path in source.weight_files(folder):

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from atoll.core import mapped
 
 
-class Releasing(TorchFunctionMode):
+class ReleaseMappedMode(TorchFunctionMode):
     """Releases each operation's mapped operands when it ends. With an allocator, its result goes to disk too."""
 
     def __init__(self, allocator: mapped.MmapAllocator | None = None) -> None:
@@ -54,5 +54,5 @@ def parameters_on(allocator: mapped.MmapAllocator) -> Iterator[None]:
         if parameter.is_cpu and not mapped.is_mapped(parameter):
             parameter.data = allocator.put(parameter)
 
-    with register_module_parameter_registration_hook(move), Releasing():
+    with register_module_parameter_registration_hook(move), ReleaseMappedMode():
         yield

@@ -12,14 +12,14 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from atoll.core import mapped
 from atoll.core.tensor_file import write_tensors
-from atoll.models import source
-from atoll.models.spill import Releasing, parameters_on
+from atoll.models.loading import source
+from atoll.models.loading.mapped_mode import ReleaseMappedMode, parameters_on
 
 
 def save_model(model: Any, out: Path, allocator: mapped.MmapAllocator, max_shard_size: int | str = "50GB") -> None:
     """Tensors that the files hold in another form, such as single experts, are converted on disk."""
     model.save_pretrained(out, state_dict={})
-    with Releasing(allocator):
+    with ReleaseMappedMode(allocator):
         tensors = revert_weight_conversion(model, _distinct_tensors(model))
         tensors = {name: tensor.contiguous() for name, tensor in tensors.items()}
     split = split_state_dict_into_shards_factory(
@@ -36,7 +36,7 @@ def save_model(model: Any, out: Path, allocator: mapped.MmapAllocator, max_shard
         (out / "model.safetensors.index.json").write_text(index + "\n", encoding="utf-8")
 
 
-def save_drawn(folder: Path, out: Path, seed: int, trust_remote_code: bool = False) -> None:
+def save_random_model(folder: Path, out: Path, seed: int, trust_remote_code: bool = False) -> None:
     """`source.random_model`, saved. Islands with the same seed write equal files, and need not send them."""
     allocator = mapped.MmapAllocator(out)
     with parameters_on(allocator):

@@ -19,10 +19,11 @@ from transformers.initialization import no_init_weights
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
 from atoll.core.seeds import derive
-from atoll.models import hub, ladder, multimodal
-from atoll.models.download import fetch
-from atoll.models.portable import PROCESSOR_FILES
-from atoll.models.presets import PRESETS, byte_tokenizer, preset_config
+from atoll.models import ladder
+from atoll.models.loading import hub, multimodal
+from atoll.models.loading.download import fetch
+from atoll.models.loading.portable import PROCESSOR_FILES
+from atoll.models.loading.presets import PRESETS, byte_tokenizer, preset_config
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 SAFE_FILE = re.compile(r"(?!adapter_)[\w-][\w.-]*\.(json|txt|model|jinja|tiktoken|safetensors)")
@@ -115,7 +116,7 @@ def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
         # The hub's client raises its own errors, the HTTP library's and the system's.
         raise UserError(
             f"--model {name} is not a folder or a preset ({', '.join(PRESETS)}), and the hub did not give it: "
-            f"{_first_line(error)}{hint}"
+            f"{first_error_line(error)}{hint}"
         ) from error
     if weights and not _has_weights(folder):
         raise UserError(f"The hub model {name} has no weights that transformers saved.")
@@ -140,7 +141,7 @@ def weight_files(folder: Path) -> list[Path]:
             return [folder / name]
         index = folder / f"{name}.index.json"
         if index.exists():
-            with _reading(f"the index of {folder}"):
+            with reading_files(f"the index of {folder}"):
                 shards = sorted(set(json.loads(index.read_bytes())["weight_map"].values()))
             if any(Path(shard).suffix != Path(name).suffix or Path(shard).name != shard for shard in shards):
                 raise UserError(f"{index} names a file that is not one of the weights beside it.")
@@ -164,7 +165,7 @@ def require_weights(folder: Path) -> Path:
 
 def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
     ladder.register_for(folder)
-    with _reading(f"the config in {folder}"):
+    with reading_files(f"the config in {folder}"):
         config = AutoConfig.from_pretrained(folder, trust_remote_code=trust_remote_code)
     if multimodal.is_multimodal(config):
         is_causal = multimodal.is_causal_on_text(config)
@@ -182,7 +183,7 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
 
 def load_tokenizer(folder: Path, trust_remote_code: bool = False) -> Any:
     ladder.register_for(folder)  # transformers reads the config too.
-    with _reading(f"the tokenizer in {folder}"):
+    with reading_files(f"the tokenizer in {folder}"):
         tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=trust_remote_code)
     # With no files at all, transformers makes a tokenizer that knows only its special tokens.
     if len(tokenizer) <= len(tokenizer.all_special_ids):
@@ -202,7 +203,7 @@ def has_only_processor_template(folder: Path) -> bool:
 
 def template_in_json(path: Path) -> str | dict[str, str] | None:
     """The `chat_template` of a JSON file: one template, or several by name."""
-    with _reading(f"the chat template in {path}"):
+    with reading_files(f"the chat template in {path}"):
         template = dict(json.loads(path.read_bytes())).get("chat_template")
         if isinstance(template, list):
             return {entry["name"]: entry["template"] for entry in template}
@@ -213,7 +214,7 @@ def template_in_json(path: Path) -> str | dict[str, str] | None:
 
 def empty_model(config: Any, trust_remote_code: bool = False, keep_towers: bool = False) -> Any:
     """The model's shape, with no memory behind it."""
-    with torch.device("meta"), hub.without_kernel_downloads(), _reading("the model's config"):
+    with torch.device("meta"), hub.without_kernel_downloads(), reading_files("the model's config"):
         model = multimodal.auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
     if not keep_towers:
         multimodal.detach_towers(model)
@@ -224,7 +225,7 @@ def random_model(folder: Path, seed: int, trust_remote_code: bool = False, keep_
     config = load_config(folder, trust_remote_code)
     torch.manual_seed(derive(seed, "weights"))
     auto_class = multimodal.auto_class(config)
-    with hub.without_kernel_downloads(), _reading(f"the config in {folder}"):
+    with hub.without_kernel_downloads(), reading_files(f"the config in {folder}"):
         model = auto_class.from_config(config, dtype=torch.float32, trust_remote_code=trust_remote_code)
     if not keep_towers:
         multimodal.detach_towers(model)
@@ -256,7 +257,7 @@ def load_model(
         _require_no_weights(folder)
         return random_model(folder, seed, trust_remote_code, keep_towers)
     config = load_config(folder, trust_remote_code)
-    with hub.without_kernel_downloads(), _reading(f"the weights in {folder}"):
+    with hub.without_kernel_downloads(), reading_files(f"the weights in {folder}"):
         model, info = multimodal.auto_class(config).from_pretrained(
             folder,
             config=config,
@@ -289,17 +290,17 @@ def _require_no_weights(folder: Path) -> None:
             raise UserError(f"atoll cannot read {path} as weights. It needs a folder that save_pretrained wrote.")
 
 
-def _first_line(error: Exception) -> str:
+def first_error_line(error: Exception) -> str:
     return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 @contextmanager
-def _reading(what: str) -> Iterator[None]:
+def reading_files(what: str) -> Iterator[None]:
     """Turns the libraries' errors for a damaged file into a `UserError`."""
     try:
         yield
     except (OSError, ValueError, KeyError, TypeError, RuntimeError, ImportError, SafetensorError) as error:
         hint = " If you trust its code, add --trust-remote-code." if "trust_remote_code" in str(error) else ""
-        raise UserError(f"Cannot load {what}: {_first_line(error)}{hint}") from error
+        raise UserError(f"Cannot load {what}: {first_error_line(error)}{hint}") from error
     except huggingface_hub.errors.StrictDataclassError as error:
         raise UserError(f"Cannot load {what}: {' '.join(str(error).split())}") from error

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from atoll.core.errors import UserError
 from atoll.core.tensor_file import open_tensors
-from atoll.models.token_rows import EMBEDDING_ROWS, HEAD_ROWS
+from atoll.models.adapters.token_rows import EMBEDDING_ROWS, HEAD_ROWS
 
 FORMAT = 1
 RECORD = "starting_point.json"

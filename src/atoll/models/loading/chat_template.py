@@ -3,8 +3,8 @@
 from pathlib import Path
 
 from atoll.core.errors import UserError
-from atoll.models import hub, source
-from atoll.models.presets import PRESETS
+from atoll.models.loading import hub, source
+from atoll.models.loading.presets import PRESETS
 
 MAX_TEMPLATE_BYTES = 500_000
 _MAX_SETTINGS_BYTES = 50_000_000

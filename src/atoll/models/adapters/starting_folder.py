@@ -14,21 +14,22 @@ from torch import Tensor
 from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.tensor_file import write_tensors
-from atoll.models import adapter_loading, hub, multimodal, source
-from atoll.models.adapter_folder import (
+from atoll.models.adapters import peft_model
+from atoll.models.adapters.folder import (
     AdapterFolder,
     find_adapter,
     lasting_name,
     refuse_base_without_adapter,
     resolve_base,
 )
-from atoll.models.peft_settings import init_changes_base, is_lora, is_plain_lora
-from atoll.models.spill import Releasing
-from atoll.models.starting_point import ADAPTER_WEIGHTS, FORMAT, RECORD, StartingPoint, load_starting_adapter
-from atoll.models.token_rows import EMBEDDING_ROWS, HEAD_ROWS, end_paths, trainable_token_ids
+from atoll.models.adapters.peft_settings import init_changes_base, is_lora, is_plain_lora
+from atoll.models.adapters.starting_point import ADAPTER_WEIGHTS, FORMAT, RECORD, StartingPoint, load_starting_adapter
+from atoll.models.adapters.token_rows import EMBEDDING_ROWS, HEAD_ROWS, end_paths, trainable_token_ids
+from atoll.models.adapters.vocabulary_growth import add_tokens, resize_vocabulary
+from atoll.models.loading import hub, multimodal, source
+from atoll.models.loading.mapped_mode import ReleaseMappedMode
+from atoll.models.loading.weights import make_writable, mapped_model
 from atoll.models.transforms import ADAPTER, AddLora
-from atoll.models.vocabulary_growth import add_tokens, resize_vocabulary
-from atoll.models.weights import make_writable, mapped_model
 
 _TRAIN_MERGED = "To train the merged model instead, write it with `atoll export ADAPTER --out DIR`."
 
@@ -49,30 +50,28 @@ def starting_folder(
         base_name = lasting_name(model, base_folder)
     weight_files = source.weight_files(base_folder) if weights else []
     weight_sources = list(weight_files) or [base_folder / "config.json"]
-    other_files = adapter_loading.small_files(base_folder)
+    other_files = peft_model.small_files(base_folder)
     settings = {}
     if adapter:
         weight_sources.append(adapter.weights)
         other_files += adapter.files
         # Not the file's hash: the base model may move, and the settings name it.
         settings = {key: value for key, value in adapter.settings.items() if "base_model" not in key}
-    model_id = adapter_loading.hash_of(
-        weight_sources, msgspec.json.encode([settings, new_tokens], order="sorted").decode()
-    )
+    model_id = peft_model.hash_of(weight_sources, msgspec.json.encode([settings, new_tokens], order="sorted").decode())
     start = StartingPoint(
         model_id=model_id[:16],
         base=base_name if source.weight_files(base_folder) else None,
         adapter=adapter.settings if adapter else None,
         commit=hub.commit_of(model, adapter.path if adapter else base_folder),
     )
-    key = adapter_loading.hash_of(other_files, model_id, str((FORMAT, base_folder.absolute(), start.commit, weights)))
+    key = peft_model.hash_of(other_files, model_id, str((FORMAT, base_folder.absolute(), start.commit, weights)))
     writer = _FolderWriter(adapter, base_folder, new_tokens, bool(weight_files), trust_remote_code)
-    return adapter_loading.cached_folder("starts", key, lambda out: writer.write(start, out))
+    return peft_model.cached_folder("starts", key, lambda out: writer.write(start, out))
 
 
 def weights_id(folder: Path) -> str:
     """A hash of the weights. Without weights, the config stands for them."""
-    return adapter_loading.hash_of(source.weight_files(folder) or [folder / "config.json"])[:16]
+    return peft_model.hash_of(source.weight_files(folder) or [folder / "config.json"])[:16]
 
 
 @dataclass(frozen=True)
@@ -91,8 +90,8 @@ class _FolderWriter:
         has_head_bias = getattr(empty.get_output_embeddings(), "bias", None) is not None
         if adapter:
             tokenizer = adapter.tokenizer(self.base, self.trusted)
-            with adapter_loading.loading(adapter):
-                adapter_size = adapter_loading.vocabulary_size(adapter, tokenizer, self.base, empty, self.trusted)
+            with peft_model.loading(adapter):
+                adapter_size = peft_model.vocabulary_size(adapter, tokenizer, self.base, empty, self.trusted)
                 start = _with_adapter(start, adapter, empty, base_size, adapter_size)
         else:
             tokenizer = source.load_tokenizer(self.base, self.trusted)
@@ -122,7 +121,7 @@ class _FolderWriter:
             config.get_text_config().vocab_size = size
             config.save_pretrained(out)
         origins = [self.base, adapter.tokenizer_folder] if adapter else [self.base]
-        adapter_loading.save_small_files(tokenizer, origins, out)
+        peft_model.save_small_files(tokenizer, origins, out)
         (out / RECORD).write_bytes(msgspec.json.format(msgspec.json.encode(start)))
 
     def _write_weights(
@@ -133,11 +132,11 @@ class _FolderWriter:
         model = self._open_base(adapter_size, allocator)
         is_changed = bool(spellings) or size != source.load_config(self.base, self.trusted).get_text_config().vocab_size
         if self.adapter:
-            with adapter_loading.loading(self.adapter):
+            with peft_model.loading(self.adapter):
                 is_changed |= self._take_adapter(self.adapter, start, model, out, allocator)
         resize_vocabulary(model, size, spellings, allocator)
         if is_changed:
-            adapter_loading.save_derived(model, out, allocator)
+            peft_model.save_derived(model, out, allocator)
             return True
         shutil.copyfile(self.base / "config.json", out / "config.json")
         for path in source.weight_files(self.base):
@@ -160,36 +159,36 @@ class _FolderWriter:
         if not is_simple:
             make_writable(model, allocator)
         stock = model.state_dict(keep_vars=True)
-        wrapped = adapter_loading.load_adapter(adapter, model, is_trainable=True)
+        wrapped = peft_model.load_adapter(adapter, model, is_trainable=True)
         write_tensors(out / ADAPTER_WEIGHTS, _adapter_tensors(model, stock, start))
         if is_simple:
             return False
 
-        with Releasing():
+        with ReleaseMappedMode():
             own = base.state_dict(keep_vars=True)
             changed = [name for name, tensor in stock.items() if not _has_same_values(own[name], tensor)]
         for name in changed:
             own[name].data = allocator.put(stock[name])
         # The export must be able to merge it, and training must begin with peft's result.
-        expected = adapter_loading.trial_logits(wrapped)
-        adapter_loading.checked_merge(wrapped, allocator)
+        expected = peft_model.trial_logits(wrapped)
+        peft_model.checked_merge(wrapped, allocator)
         rebuilt = self._open_base(size, allocator)
         multimodal.detach_towers(rebuilt)
         for name, tensor in rebuilt.state_dict(keep_vars=True).items():
             tensor.data = own[name].data
         make_writable(rebuilt, allocator)
-        with Releasing():
+        with ReleaseMappedMode():
             rebuilt = AddLora.continuing(start)(rebuilt)
         load_starting_adapter(rebuilt, out)
-        if not adapter_loading.is_close(adapter_loading.trial_logits(rebuilt), expected):
+        if not peft_model.is_close(peft_model.trial_logits(rebuilt), expected):
             raise UserError(f"peft cannot restore {adapter.path} for training from its tensors alone. {_TRAIN_MERGED}")
         return bool(changed)
 
 
 def _with_adapter(start: StartingPoint, adapter: AdapterFolder, empty: Any, base_size: int, size: int) -> StartingPoint:
     """What the adapter does to the embedding and the head, from the names of its tensors."""
-    adapter_loading.require_mergeable_kind(adapter)
-    if adapter_loading.adapts_towers(adapter, multimodal.detach_towers(empty)):
+    peft_model.require_mergeable_kind(adapter)
+    if peft_model.adapts_towers(adapter, multimodal.detach_towers(empty)):
         raise UserError(f"{adapter.path} adapts a vision or audio tower, and atoll trains only text. {_TRAIN_MERGED}")
     embedding, head = end_paths(empty)
     embedding_ids, head_ids = trainable_token_ids(adapter.settings, empty)

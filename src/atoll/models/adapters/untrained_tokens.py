@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from atoll.models import source
-from atoll.models.weights import _stored
+from atoll.models.loading import source
+from atoll.models.loading.weights import stored_tensors
 
 _HEADS = ("head.weight", "embed_out.weight", "output.weight", "output_layer.weight")
 _SAMPLED_ROWS = 1024
@@ -24,8 +24,10 @@ def has_not_learned_to_stop_at(token: int, folder: Path, model_config: Any, toke
     if token not in _stop_ids(folder, model_config, tokenizer):
         return True
     size = model_config.get_text_config().vocab_size
-    with source._reading(f"the weights in {folder}"):
-        tables = {name: tensor for name, tensor in _stored(folder).items() if tensor.ndim == 2 and len(tensor) == size}
+    with source.reading_files(f"the weights in {folder}"):
+        tables = {
+            name: tensor for name, tensor in stored_tensors(folder).items() if tensor.ndim == 2 and len(tensor) == size
+        }
     # A tied head is saved as the embedding.
     matrices = [tensor for name, tensor in tables.items() if name.endswith(_HEADS)] or list(tables.values())
     reserved = [other for other in {*tokenizer.added_tokens_decoder, size - 1} if other != token and other < size]
@@ -53,6 +55,6 @@ def _stop_ids(folder: Path, model_config: Any, tokenizer: Any) -> set[int]:
     named.append(getattr(model_config, "eos_token_id", None))
     path = folder / "generation_config.json"
     if path.exists():
-        with source._reading(str(path)):
+        with source.reading_files(str(path)):
             named.append(dict(json.loads(path.read_bytes())).get("eos_token_id"))
     return {token for ids in named for token in (ids if isinstance(ids, list) else [ids]) if isinstance(token, int)}

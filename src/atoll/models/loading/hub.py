@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import huggingface_hub
 from transformers.integrations import hub_kernels
 
-from atoll.models.presets import PRESETS
+from atoll.models.loading.presets import PRESETS
 
 _NAME = re.compile(r"(?P<name>\w[\w.-]*(/[\w.-]+)?)(@(?P<revision>[\w+][\w.+-]*(/[\w+][\w.+-]*)*))?")
 _SNAPSHOT = re.compile(r".*/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})")

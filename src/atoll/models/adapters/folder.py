@@ -13,8 +13,8 @@ from torch import Tensor
 
 from atoll.core.errors import UserError
 from atoll.core.tensor_file import open_tensors
-from atoll.models import hub, source
-from atoll.models.download import fetch
+from atoll.models.loading import hub, source
+from atoll.models.loading.download import fetch
 
 CONFIG = "adapter_config.json"
 WEIGHTS = ("adapter_model.safetensors", "adapter_model.bin")
@@ -57,7 +57,7 @@ class AdapterFolder:
                 "Save the adapter again, as safetensors."
             ) from None
         except (SafetensorError, OSError, RuntimeError, EOFError, ValueError, LookupError) as error:
-            raise UserError(f"Cannot read {self.weights}: {source._first_line(error)}") from None
+            raise UserError(f"Cannot read {self.weights}: {source.first_error_line(error)}") from None
         if not (isinstance(tensors, dict) and all(isinstance(tensor, Tensor) for tensor in tensors.values())):
             raise UserError(f"{self.weights} does not hold an adapter's tensors by name.")
         return {str(name): tensor for name, tensor in tensors.items()}
@@ -83,7 +83,7 @@ class AdapterFolder:
         """The template that was saved with the adapter, if any."""
         folder = self.tokenizer_folder
         if (folder / "chat_template.jinja").is_file():
-            with source._reading(str(folder / "chat_template.jinja")):
+            with source.reading_files(str(folder / "chat_template.jinja")):
                 return (folder / "chat_template.jinja").read_text("utf-8")
         for name in ("chat_template.json", "tokenizer_config.json"):
             template = _read_json(folder / name).get("chat_template") if (folder / name).is_file() else None
@@ -191,7 +191,7 @@ def _download_adapter(named: hub.HubModel, trust_remote_code: bool) -> AdapterFo
                 fetch(hub.HubModel(named.name, folder.name), [name])
     except Exception as error:
         # The hub's client raises its own errors, the HTTP library's and the system's.
-        raise UserError(f"The hub did not give the weights of {named}: {source._first_line(error)}") from error
+        raise UserError(f"The hub did not give the weights of {named}: {source.first_error_line(error)}") from error
     is_whole_model = (folder / "config.json").is_file() and not _weights_in(folder)
     return None if is_whole_model else AdapterFolder.open(folder)
 
