@@ -90,7 +90,7 @@ def count_core_time(path: Path) -> None:
 
     def next_step(loop: TrainingLoop) -> None:
         between_steps(loop)
-        if loop.step in (10, loop.island.job.steps - 1):
+        if loop.step in (10, loop._job.steps - 1):
             threads = [t for t in threading.enumerate() if t.name in ("atoll-recorder", "atoll-peer", "atoll-peers")]
             used_s = spent_s[0] + sum(time.clock_gettime(time.pthread_getcpuclockid(t.ident)) for t in threads)
             if first.setdefault("at", (used_s, time.perf_counter()))[0] != used_s:

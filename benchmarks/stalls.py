@@ -92,9 +92,9 @@ class Simulated:
     def measure(self, name: str, seed: int) -> Record:
         profile = self._profile(seed)
         if name == "takeover":
-            pace = LoadBalancer(self.team.size)
+            pace = LoadBalancer(self.team.world_size)
             for _ in range(2):
-                pace.observe(profile.token_s, [1] * self.team.size)
+                pace.observe(profile.token_s, [1] * self.team.world_size)
             verdicts = replay(Takeover(self.team, pace, calm_steps=math.inf), profile)
             return {"seconds": max(time for time, _ in verdicts), "choice": ""}
         if name == "waiting":

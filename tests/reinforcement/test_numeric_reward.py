@@ -18,7 +18,7 @@ def score():
     """On the thread that `rl` scores on, which is not the main one."""
     with closing(FunctionPool(timeout_s=0.001, max_processes=1)) as functions:
         reward = Reward("numeric", functions)
-        yield lambda completion, gold: functions.start(reward.score(completion, {"answer": gold})).result()
+        yield lambda completion, gold: functions.submit(reward.score(completion, {"answer": gold})).result()
 
 
 @pytest.mark.parametrize(
