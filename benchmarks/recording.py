@@ -98,7 +98,7 @@ def count_core_time(path: Path) -> None:
 
     for name in ("time_forward_backward", "time_exchange"):
         wrap(StepTimer, name, counted_context)
-    for owner, name in ((StepRecorder, "record"), (IslandWork, "look_at")):
+    for owner, name in ((StepRecorder, "record"), (IslandWork, "before_all_reduce")):
         wrap(owner, name, counted)
     # Asking for a thread's time takes longer than this call, which comes with every piece.
     wrap(TrafficMeter, "add", partial(counted, clock=time.perf_counter))
