@@ -111,7 +111,7 @@ BAD = {
     "book.xlsx": (b"PK", "cannot be read as an Excel workbook"),
     "book.zip": (b"PK", "format of .* is unknown"),
     "empty.txt": ("\n", "no loss token. It is empty"),
-    "questions.jsonl": (chat(user("a")), "no loss token. Only the assistant's answers"),
+    "questions.jsonl": (chat(user("a")), "no loss token. Only the assistant's responses"),
 }
 
 

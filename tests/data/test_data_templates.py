@@ -119,7 +119,7 @@ def test_dropped_reasoning_is_reported_and_masks_stay_aligned(tmp_path, inline):
     assert corpus[0].ids.tolist() == tokenizer.apply_chat_template(messages, return_dict=False)
     expected = ["so 1<|im_end|>", "so 2<|im_end|>", "<think>\nwhy 3\n</think>\n\nso 3<|im_end|>"]
     assert scored_texts(corpus[0], tokenizer) == expected
-    assert corpus.stats.notes == ["Answers whose reasoning the chat template drops, so that it is not trained: 2."]
+    assert corpus.stats.notes == ["Responses whose reasoning the chat template drops, so that it is not trained: 2."]
 
 
 @pytest.mark.parametrize(

@@ -110,8 +110,8 @@ def test_hardware(text, write):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ('card = "h100"\nnetwork = 400', "network cannot be '400'. Give a rate in bits or in bytes"),
-        ('card = "h100"\nnetwork = "400 gb/s"', "Give a rate in bits or in bytes"),
+        ('card = "h100"\nnetwork = 400', "network cannot be '400'. Give a bandwidth in bits or in bytes"),
+        ('card = "h100"\nnetwork = "400 gb/s"', "Give a bandwidth in bits or in bytes"),
         ('card = "h100"\nnetwrok = "1 GB/s"', "Did you mean network"),
         ('card = "h100"\ncount = 0', "count cannot be '0'"),
         ('card = "tpu"', "there is no card tpu"),

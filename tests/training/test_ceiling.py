@@ -87,7 +87,7 @@ def test_without_a_flag_it_fits_the_container(models, start, tmp_path):
     assert "Too little memory is free" in start("none", [partial(in_container, 10**7)], **options).wait(2).errors
     start("run", [partial(in_container, 400 * 10**6)], **options).wait()
     message = events(tmp_path / "run", "loaded")[0]["message"]
-    assert "block by block" in message and "To fit the memory that is free" in message
+    assert "layer-wise offloading" in message and "To fit the memory that is free" in message
 
 
 @pytest.mark.parametrize(

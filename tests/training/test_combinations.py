@@ -18,7 +18,7 @@ def train_in_two_parts(start, tmp_path, options, executor):
     for steps in (2, 3):
         start(prepare=[forced()], **options | {"steps": steps}, **executor).wait()
     message = events(tmp_path / "run", "loaded")[0]["message"]
-    assert ("block by block" if "memory" in executor else "2 processes") in message
+    assert ("layer-wise offloading" if "memory" in executor else "2 processes") in message
     return tmp_path / "run"
 
 

@@ -81,7 +81,7 @@ def test_a_config_survives_its_file(tmp_path_factory, text, lr, lora):
         ({"columns": "prompt"}, "prompt=mr,completion=ref"),
         ({"seq_len": 10**6}, "the model has only 2048 positions"),
         ({"seq_len": 4}, "no loss token"),
-        ({"holdout": 9}, "leaves none of the 9 rows"),
+        ({"holdout": 9}, "leaves none of the 9 samples"),
         ({"eval_every": 2}, "nothing to evaluate on"),
         ({"sync_rank": 2}, "--sync-rank needs --sync lowrank"),
         ({"sync": "fedavg", "sync_feedback": "ef21"}, "Federated sites take --sync-feedback plain"),

@@ -73,7 +73,7 @@ def test_the_examples_train_as_plain_pytorch_does(options, plugins, expected, st
     start(prepare=[forced(round_tokens=300)], environment=plugins, **OPTIONS, **PARTS, **options).wait()
     run = tmp_path / "run"
     losses, drifts, weights = expected
-    assert ("block by block" in events(run, "loaded")[0]["message"]) == ("memory" in options)
+    assert ("layer-wise offloading" in events(run, "loaded")[0]["message"]) == ("memory" in options)
     assert column(run) == pytest.approx(losses, rel=1e-4)
     assert column(run, "drift") == pytest.approx(drifts, rel=1e-3, abs=1e-5)
     for name, tensor in final_weights(run).items():

@@ -95,7 +95,7 @@ def test_copies_of_hot_experts_change_nothing(compare, family, layout, shared, o
 def test_block_by_block_balances_alike(reference, start, tmp_path, round_tokens):
     model, alone = reference("mixtral", 2, {})
     start(model=model, memory="5GB", prepare=[forced(round_tokens=round_tokens)], **STEPS).wait()
-    assert "block by block" in events(tmp_path / "run", "loaded")[0]["message"]
+    assert "layer-wise offloading" in events(tmp_path / "run", "loaded")[0]["message"]
     assert_matches(tmp_path / "run", alone)
 
 

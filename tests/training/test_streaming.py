@@ -26,7 +26,7 @@ def compare(train, monkeypatch):
         assert_matches(run, whole)
         assert_same_weights(run, whole, tolerance)
         message = events(run, "loaded")[0]["message"]
-        assert "block by block" in message
+        assert "layer-wise offloading" in message
         return message
 
     return compare

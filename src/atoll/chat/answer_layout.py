@@ -75,7 +75,7 @@ class AnswerLayout:
         before, found, after = render([QUESTION, ANSWER]).partition(MARK)
         if not found:
             raise UserError(
-                "The model's chat template leaves out the assistant's answer. Give another --chat-template."
+                "The model's chat template leaves out the assistant's response. Give another --chat-template."
             )
         prompt = render([QUESTION], generation_prompt=True)
         if prompt == render([QUESTION]) and before[shared_start(prompt, before) :].strip():

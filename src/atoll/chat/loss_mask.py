@@ -38,16 +38,16 @@ def render_with_answers(
     By default, a conversation is refused if the template drops a turn, a call or the words beside one.
     """
     if chat.messages and chat.messages[0].get("preformatted"):
-        notes.count("Rows that are already in the chat template's markup, and are not wrapped in it again")
+        notes.count("Samples that are already in the chat template's markup, and are not wrapped in it again")
         return _render_preformatted(template, chat)
     chat = template.adapt(chat, notes)
     answers = [number for number, turn in enumerate(chat.messages) if turn["role"] == "assistant"]
     if not answers:
         return "", []
     if any(turn["role"] == "user" and not turn["content"].strip() for turn in chat.messages):
-        notes.count("Rows with an empty prompt")
+        notes.count("Samples with an empty prompt")
     if template.end_id is None:
-        notes.count("The chat template has no end-of-turn token, so the model cannot learn to stop. Rows affected")
+        notes.count("The chat template has no end-of-turn token, so the model cannot learn to stop. Samples affected")
     rendered = _RenderedChat(template, chat)
     dropped = rendered.dropped_text()
     if dropped:
@@ -56,7 +56,7 @@ def render_with_answers(
                 f"the model's chat template drops {dropped}. Give another --chat-template, "
                 "or --allow-dropped-text to train without it."
             )
-        notes.count("Rows of which the chat template drops some text")
+        notes.count("Samples of which the chat template drops some text")
 
     trained: list[Span] = []
     for number in answers:
@@ -64,7 +64,7 @@ def render_with_answers(
         if turn.get("weight") == 0:
             continue
         if not (turn["content"].strip() or turn.get("tool_calls") or turn.get("reasoning_content")):
-            notes.count("Empty answers, which are not trained on")
+            notes.count("Empty responses, which are not trained on")
             continue
         spans = rendered.answer_spans(number, notes)
         if trained and spans[0][0] < trained[-1][1]:
@@ -85,7 +85,7 @@ def _render_preformatted(template: ChatTemplate, chat: Chat) -> tuple[str, list[
 
 
 def _answer_not_found(number: int) -> BadRecord:
-    return BadRecord(f"the model's chat template rewrites turn {number + 1} so that its answer cannot be found.")
+    return BadRecord(f"the model's chat template rewrites turn {number + 1} so that its response cannot be found.")
 
 
 def _marker(turn: int, part: int) -> str:
@@ -105,7 +105,7 @@ class _RenderedChat:
         self.text = template.render(chat.messages, chat.tools, chat.template_kwargs)
         # Templates read switches from the system turn, and a marker can upset that.
         if not (self._locate_turns(unmarked_role=None) or self._locate_turns(unmarked_role="system")):
-            raise BadRecord("the model's chat template rewrites the turns so that the answers cannot be found.")
+            raise BadRecord("the model's chat template rewrites the turns so that the responses cannot be found.")
 
     def dropped_text(self) -> str | None:
         """Names the first text that is not in the rendering."""
@@ -140,13 +140,13 @@ class _RenderedChat:
             start, end = self._complete_last_answer(number, start, end)
         reasoning, words = self._split_reasoning(turn)
         if reasoning not in self.text[start:end]:
-            notes.count("Answers whose reasoning the chat template drops, so that it is not trained")
+            notes.count("Responses whose reasoning the chat template drops, so that it is not trained")
         if self.text.startswith(layout.prefill, start, end):
             start += len(layout.prefill)
             if layout.prefill_opens_reasoning and layout.prefill[-1].isspace():
                 start = end - len(self.text[start:end].lstrip())  # One token holds both line breaks.
         elif layout.prefill_opens_reasoning and number == len(self._chat.messages) - 1 and not reasoning:
-            notes.count("Answers with no reasoning, though the chat template's generation prompt begins some")
+            notes.count("Responses with no reasoning, though the chat template's generation prompt begins some")
 
         words_end = self._content_ends.get(number, 0)
         if words_end <= limit:

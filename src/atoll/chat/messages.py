@@ -103,7 +103,7 @@ def _is_trained(fields: dict[str, Any], what: str) -> bool:
         if is_null(value) or value == []:
             continue
         if key in _UNREAD_MARKS:
-            raise BadRecord(f"atoll cannot follow {key!r} in {what}. Mark whole answers, with a weight of 0 or 1.")
+            raise BadRecord(f"atoll cannot follow {key!r} in {what}. Mark whole responses, with a weight of 0 or 1.")
         truth = _TRUTH.get(str(value).lower())
         if truth is None and key == "label":
             continue  # An annotation, such as a topic.
@@ -117,7 +117,7 @@ def _is_trained(fields: dict[str, Any], what: str) -> bool:
 def _are_parts_trained(parts: list[Any], what: str) -> bool:
     marks = {_is_trained(as_fields(part, what), what) if isinstance(part, dict) else True for part in parts}
     if len(marks) > 1:
-        raise BadRecord(f"only some parts of {what} are marked for training. Mark whole answers.")
+        raise BadRecord(f"only some parts of {what} are marked for training. Mark whole responses.")
     return False not in marks
 
 

@@ -219,7 +219,9 @@ def _by_prefixes(template: TemplateV1, chat: Chat, text: str) -> list[Span]:
         start = shared_header(prompt, text)
         end = shared_start(through, text)
         if len(through) - end > len(template.closing) or end < start or (spans and start < spans[-1][1]):
-            raise BadRecord(f"the model's chat template rewrites turn {number + 1} so that its answer cannot be found.")
+            raise BadRecord(
+                f"the model's chat template rewrites turn {number + 1} so that its response cannot be found."
+            )
         if end < len(through) and (token := re.compile(r"[^<>\s]*>").match(text, end)):
             end = token.end()  # The two renderings end the answer with different tokens that start alike.
         spans.append((start, end))

@@ -96,7 +96,7 @@ class ChatTemplate:
         try:
             layout = self.layout()
         except BadRecord as error:
-            raise UserError(f"With one question and its answer, {error}") from None
+            raise UserError(f"With one question and its response, {error}") from None
         self.openings = layout.openings
         self.prefill = layout.prefill
         self.closing = layout.closing
@@ -167,19 +167,21 @@ class ChatTemplate:
     def adapt(self, chat: Chat, notes: ReadNotes) -> Chat:
         """The same conversation, escaped, and in a form of which the template loses as little as possible."""
         if self._source:
-            notes.count("The tokenizer has no chat template. Rows written with a plain default one")
+            notes.count("The tokenizer has no chat template. Samples written with a plain default one")
         escaped = self._escape(chat)
         if escaped != chat:
-            notes.count("Rows whose text spells a special token, which stays plain text")
+            notes.count("Samples whose text spells a special token, which stays plain text")
         chat = escaped
         if rewrite.uses_tools(chat):
             chat = self._adapt_tools(chat, notes)
         system_turns = [number for number, turn in enumerate(chat.messages) if turn["role"] == "system"]
         if system_turns and not self._takes_system:
-            notes.count("The chat template has no system turn. Rows with that text moved into the user's turn")
+            notes.count("The chat template has no system turn. Samples with that text moved into the user's turn")
             chat = rewrite.fold_system(chat)
         elif any(number > 0 for number in system_turns) and not self._takes_later_system:
-            notes.count("The chat template takes one system turn. Rows with later ones moved into a neighboring turn")
+            notes.count(
+                "The chat template takes one system turn. Samples with later ones moved into a neighboring turn"
+            )
             chat = rewrite.fold_later_system(chat)
         return chat
 
@@ -250,17 +252,17 @@ class ChatTemplate:
     def _adapt_tools(self, chat: Chat, notes: ReadNotes) -> Chat:
         support = self._tool_support
         if support is None:
-            notes.count("The chat template cannot render tools. Rows with them written as Hermes <tool_call> text")
+            notes.count("The chat template cannot render tools. Samples with them written as Hermes <tool_call> text")
             return rewrite.inline_tools(chat)
         if support.needs_ids:
             chat = rewrite.number_calls(chat)
         if not support.takes_parallel_calls:
             sequential = rewrite.one_call_per_turn(chat)
             if sequential != chat:
-                notes.count("The chat template takes one call in a turn. Rows with calls made one by one")
+                notes.count("The chat template takes one call in a turn. Samples with calls made one by one")
             chat = sequential
         if chat.tools and not support.writes_definitions:
-            notes.count("The chat template does not list tools. Rows with them listed in the system turn")
+            notes.count("The chat template does not list tools. Samples with them listed in the system turn")
             chat = rewrite.inline_definitions(chat)
         return rewrite.arguments_as_text(chat) if support.arguments_as_text else chat
 

@@ -33,7 +33,7 @@ def is_good_label(value: Any, column: str, is_chosen_by_user: bool) -> bool:
     if word not in _BAD_LABELS:
         return True
     raise BadRecord(
-        f"{column!r} is {word}, which may mark a bad answer or name a class. To skip such rows, add "
+        f"{column!r} is {word}, which may mark a bad response or name a class. To skip such rows, add "
         f"--columns {shlex.quote(f'label={column}')}. To train on them, add {leave_out_flag(column)}."
     )
 
@@ -82,7 +82,7 @@ def refuse_unread_input(unread: Mapping[str, Any], messages: list[Message], is_g
             continue
         if name in _MEDIA:
             raise BadRecord(
-                f"the row has {column!r}, and atoll trains on text only. If the answers do not depend on it, "
+                f"the row has {column!r}, and atoll trains on text only. If the responses do not depend on it, "
                 f"add {leave_out_flag(column)}."
             )
         pieces = value if isinstance(value, list) else [value]

@@ -205,7 +205,7 @@ class _CorpusBuilder:
 
     def _explain_no_loss_tokens(self, encoder: SampleEncoder) -> str:
         if encoder.has_overlong:
-            return f"No answer fits in a sequence of {self._options.seq_len:,} tokens: raise --seq-len."
+            return f"No response fits in a sequence of {self._options.seq_len:,} tokens: raise --seq-len."
         if self._formats <= {"text"}:
             return "It is empty, or none of its texts has two tokens."
-        return "Only the assistant's answers have a loss, and all are missing, empty, marked as bad or of weight 0."
+        return "Only the assistant's responses have a loss, and all are missing, empty, marked as bad or of weight 0."

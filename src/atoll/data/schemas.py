@@ -121,7 +121,7 @@ class ColumnMapping:
         is_guessed_pair = len(schema) > 1 and schema[0] not in self.renames
         refuse_unread_input(unread, chat.messages, is_guessed_pair)
         if "label" in given and not is_good_label(given["label"][0], columns["label"], "label" in self.renames):
-            notes.count("Rows whose label marks a bad answer")
+            notes.count("Rows whose label marks a bad response")
             chat = chat._replace(messages=as_context(chat.messages))
         if "weight" in given and not is_weighted(given["weight"][0], columns["weight"]):
             chat = chat._replace(messages=as_context(chat.messages))
@@ -342,7 +342,7 @@ def _with_preference(messages: list[Message], given: _ColumnValues, notes: ReadN
         return messages
     if "chosen" not in answers:
         return as_context(messages)
-    notes.count("Preference pairs that are trained on their `chosen` answer alone")
+    notes.count("Preference pairs that are trained on their `chosen` response alone")
     prompt = messages[: len(messages) - len(own)] if is_rejected else messages
     return [*as_context(prompt), *read_turns(answers["chosen"], given["chosen"][1])]
 
@@ -387,7 +387,7 @@ def _history_turns(value: Any, what: str) -> list[Message]:
     messages = []
     for pair in as_structure(value, list, what):
         if not isinstance(pair, list) or len(pair) != 2:
-            raise BadRecord(f"each item of {what} must be a list of a prompt and its answer.")
+            raise BadRecord(f"each item of {what} must be a list of a prompt and its response.")
         prompt = _prompt_turns(pair[0], what)
         messages += [*prompt, *_answer_turns(pair[1], what, prompt)]
     return messages

@@ -76,9 +76,9 @@ class PromptSet(Corpus):
             if num_dropped:
                 problem += f" that leave room for a completion within {settings.seq_len:,} tokens. Raise --seq-len"
             raise UserError(f"{problem}.")
-        notes.count("Rows dropped since their prompt leaves no room for a completion within --seq-len", num_dropped)
+        notes.count("Prompts dropped since they leave no room for a completion within --seq-len", num_dropped)
         num_cut = sum(prompt.max_tokens < settings.max_tokens for prompt in self.prompts)
-        notes.count("Rows whose completions --seq-len keeps shorter than --max-tokens", num_cut)
+        notes.count("Prompts whose completions --seq-len keeps shorter than --max-tokens", num_cut)
         self.fingerprint = digest.hexdigest()
         self.loss_token_counts = np.ones(len(self.prompts), np.int32)
         self.lengths = np.array([len(prompt.ids) + prompt.max_tokens for prompt in self.prompts])

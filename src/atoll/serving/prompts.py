@@ -46,7 +46,7 @@ def read_prompts(
     for record in _records(source, notes, columns.has_prompt):
         try:
             content, answer, unread = content_of(record.fields, as_chat, columns)
-            notes.count("Rows whose last turn is an answer, which the model is asked to give anew", answer is not None)
+            notes.count("Rows whose last turn is a response, which the model generates anew", answer is not None)
             for name in unread:
                 notes.ignore_column(name)
             content = without_double_markup(content, [*record.fields, *columns.renames], model_info)

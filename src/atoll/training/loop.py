@@ -236,5 +236,5 @@ class TrainingLoop:
     def _log_takeover(self, step: int, late_ranks: list[int]) -> None:
         for rank in late_ranks:
             name = self._members[rank].name
-            message = f"Island {name} has stalled in step {step}. The others take over its rows until it is back."
+            message = f"Island {name} has stalled in step {step}. The others take over its samples until it is back."
             self._logger.event("takeover", message, island=name, step=step)

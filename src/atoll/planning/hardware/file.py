@@ -40,7 +40,7 @@ def _as_rate(value: Any) -> float:
             return float(number) * _PREFIXES[prefix.lower()]
         if unit.lower().startswith("bit") or unit == "bps" or (unit == "b/s" and prefix not in "mgt"):
             return float(number) * _PREFIXES[prefix.lower()] / 8
-    raise ValueError('give a rate in bits or in bytes, such as "400 Gbit/s" or "50 GB/s"')
+    raise ValueError('give a bandwidth in bits or in bytes, such as "400 Gbit/s" or "50 GB/s"')
 
 
 def _as_seconds(value: Any) -> float:

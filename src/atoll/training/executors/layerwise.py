@@ -112,7 +112,7 @@ class LayerwiseModel:
                 "activations swapped to disk" if tiers.activations == "swapped" else f"activations {tiers.activations}"
             )
         slots = "one slot" if tiers.slots == 1 else "two slots"
-        how = f"It runs block by block (layer-wise offloading) through {slots}, {tiers.round_tokens:,} tokens at a time"
+        how = f"It uses layer-wise offloading through {slots}, {tiers.round_tokens:,} tokens at a time"
         return f"{how}: {', '.join(parts)}."
 
     def _frozen(self, values: Tensor) -> Tensor:

@@ -30,13 +30,13 @@ def describe_step(
     config: TrainConfig, model: Any, sizing: Sizing, dtype: torch.dtype, device: torch.device, traits: _Traits
 ) -> str:
     if not traits.packed:
-        batching = "one row at a time, since its rows cannot be packed"
+        batching = "one sample at a time, since its samples cannot be packed"
     elif traits.random:
-        batching = "one row at a time, since it has dropout"
+        batching = "one sample at a time, since it has dropout"
     else:
-        batching = f"packed passes of up to {sizing.micro_tokens:,} tokens"
+        batching = f"packed micro-batches of up to {sizing.micro_tokens:,} tokens"
     if sizing.recompute:
-        batching += ", with recomputation"
+        batching += ", with activation checkpointing"
     dtype_name = str(dtype).removeprefix("torch.")
     text = f"Training {sizing.trainable:,} of {sizing.parameters:,} parameters in {dtype_name} on {device}"
     return f"{text}, {batching}.{describe_balance(config, model)}"

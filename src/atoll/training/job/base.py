@@ -158,7 +158,7 @@ class Job:
     @property
     def summary(self) -> str:
         stats = self.corpus.stats
-        return f"Read {stats.rows:,} rows: {stats.tokens:,} tokens, {stats.scored_tokens:,} of them scored."
+        return f"Read {stats.rows:,} samples: {stats.tokens:,} tokens, {stats.scored_tokens:,} of them loss tokens."
 
     @property
     def identity(self) -> dict[str, Any]:
@@ -202,9 +202,9 @@ class Job:
             notes += [f"In the evaluation data: {note}" for note in self.eval_corpus.stats.notes]
         num_held_out = len(self.corpus) - self.num_rows
         if num_held_out != self._holdout_count:
-            notes.append(f"{num_held_out:,} rows are held out, so that rows with one prompt stay together.")
+            notes.append(f"{num_held_out:,} samples are held out, so that samples with one prompt stay together.")
         if self.num_rows < self.config.batch:
-            notes.append(f"There are fewer rows than --batch, so each step takes all {self.num_rows}.")
+            notes.append(f"There are fewer samples than --batch, so each step takes all {self.num_rows}.")
         notes += adapter_notes(self.config, self.inputs.folder, self.inputs.tokenizer)
         if self.config.ladder:
             notes.append(

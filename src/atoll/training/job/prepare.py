@@ -114,7 +114,7 @@ def read_job(
     eval_corpus = inputs.for_evaluation().read(eval_data) if eval_data else None
     job = Job(config, inputs, model, corpus, eval_corpus)
     if job.num_rows < 1:
-        raise UserError(f"--holdout {config.holdout:g} leaves none of the {len(job.corpus)} rows to train on.")
+        raise UserError(f"--holdout {config.holdout:g} leaves none of the {len(job.corpus)} samples to train on.")
     return job
 
 

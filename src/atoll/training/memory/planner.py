@@ -110,7 +110,7 @@ def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
     try:
         meta_model = _meta_model_of(job, device, config.dropout and not is_zeroth_order)
     except NotImplementedError as error:
-        obstacle = f"{error}, so that it cannot run block by block"
+        obstacle = f"{error}, so that it cannot use layer-wise offloading"
     if is_zeroth_order and not meta_model:
         raise UserError(f"This model cannot take --optimizer zo: {obstacle}.")
 
