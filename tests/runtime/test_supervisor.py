@@ -128,3 +128,12 @@ def test_the_restart_delay_doubles_up_to_a_minute_and_a_healthy_minute_resets_it
     assert delays == [0.5, 1, 2, 4, 8, 16, 32, 60, 60]
     crashes.record(worked_s=60, is_oom_kill=False)
     assert crashes == CrashHistory(num_crashes=1, num_oom_kills=0)
+
+
+@pytest.mark.skipif(not hasattr(signal, "SIGRTMIN"), reason="needs real-time signals")
+def test_a_kill_by_a_signal_without_a_name_is_reported(supervisor):
+    number = signal.SIGRTMIN + 1
+    start_child(supervisor).send_signal(number)
+    event = wait_for(supervisor.poll)
+    assert isinstance(event, ChildExit)
+    assert (event.status, event.description) == (-number, f"was killed by signal {number}")

@@ -33,9 +33,16 @@ class OomKills:
         """How a child ended, as a clause, which ends in `FOR_MEMORY` if that was why. Call it once for each exit."""
         if status >= 0:
             return f"exited with status {status}"
-        clause = f"was killed by {signal.Signals(-status).name}"
+        clause = f"was killed by {_signal_name(-status)}"
         with self._lock:
             if status == -signal.SIGKILL and containers.num_oom_kills() > self._explained:
                 self._explained += 1
                 return f"{clause} {FOR_MEMORY}"
         return clause
+
+
+def _signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:  # Most real-time signals have no name.
+        return f"signal {number}"
