@@ -46,10 +46,10 @@ class Work:
     def requests(self):
         return FleetRequest.NONE
 
-    def rows(self, step):
+    def remaining_samples(self, step):
         return list(range(self.size)), [1] * self.size
 
-    def survey(self, step, rows, check):
+    def count_router_load(self, step, rows, check):
         return None
 
     def learn(self, step, rows, on_ready, check):

@@ -13,7 +13,8 @@ def ensure_template(tokenizer: Any) -> str | None:
         return None
     tokenizer.chat_template = default_template(tokenizer)
     return (
-        'The tokenizer has no chat template, so it gets a plain one: "User:" and "Assistant:", with EOS after answers.'
+        "The tokenizer has no chat template, so it gets a plain one: "
+        '"User:" and "Assistant:", with EOS after responses.'
     )
 
 

@@ -87,7 +87,7 @@ class LossModel:
             return self._loss(packing, factor, on_complete, token_loss or TokenLoss())
 
     @torch.no_grad()
-    def survey(self, samples: Sequence[MaskedSample]) -> None:
+    def forward_blocks(self, samples: Sequence[MaskedSample]) -> None:
         """The blocks' forward pass as in training, for the sake of their hooks."""
         self._run(self.model.base_model, self._pack(samples, is_training=True))
 

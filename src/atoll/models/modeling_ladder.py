@@ -85,7 +85,8 @@ def _rewire(model: Any) -> None:
         block = blocks[index]
         block.__class__ = _block_class(block.__class__)
         block.is_ladder = index >= first
-        block.takes_pair, block.gives_pair = block.is_ladder and index > 0, index < len(blocks) - 1
+        block.takes_pair = block.is_ladder and index > 0
+        block.gives_pair = index < len(blocks) - 1
 
 
 @cache
@@ -103,7 +104,8 @@ def ladder_classes(stock_config: Any) -> tuple[Any, Any]:
             super().__init__(**kwargs)
             if type(ladder_layers) is not int or not 0 <= ladder_layers <= self.num_hidden_layers:
                 raise ValueError(f"ladder_layers is {ladder_layers!r}, but must be 0 to {self.num_hidden_layers}.")
-            self.ladder_layers, self.architectures = ladder_layers, [names["AutoModelForCausalLM"]]
+            self.ladder_layers = ladder_layers
+            self.architectures = [names["AutoModelForCausalLM"]]
             self.auto_map = {auto: f"{_CODE.stem}.{name}" for auto, name in names.items()}
 
         def save_pretrained(self, save_directory: str | Path, *args: Any, **kwargs: Any) -> None:
@@ -135,8 +137,9 @@ def ladder_classes(stock_config: Any) -> tuple[Any, Any]:
 
 
 def copy_code(folder: Path) -> None:
+    code = _CODE.read_bytes()
+    target = folder / _CODE.name
     # Removed first, since it may be a link into a cache that other models share.
-    code, target = _CODE.read_bytes(), folder / _CODE.name
     target.unlink(missing_ok=True)
     target.write_bytes(code)
 

@@ -265,7 +265,7 @@ class Exchange:
         loss = 0.0
         tokens = 0
         with suppress(Interrupted):
-            start += self._survey(step, samples, check)
+            start += self._sum_router_load(step, samples, check)
             loss, tokens = self._work.learn(step, samples, self._on_ready, check)
         now = time.perf_counter()
         timing = StepTiming(commit_s + now - start, now - (self._first_ready or now), self._transfer_s)
@@ -286,20 +286,20 @@ class Exchange:
         self.in_flight.prepared = step
         self._transfer_s = time.perf_counter() - start
 
-    def _survey(self, step: int, samples: Sequence[int], check: Callable[[], None]) -> float:
-        """Sum what the islands must know of each other's samples before backward, if anything. Returns the wait."""
+    def _sum_router_load(self, step: int, samples: Sequence[int], check: Callable[[], None]) -> float:
+        """All-reduce the router load before backward, if a load-balancing loss needs it. Returns the wait."""
         try:
-            own = self._work.survey(step, samples, check)
+            own = self._work.count_router_load(step, samples, check)
         except Interrupted:
             # The sum of a step that is given up is never used, but the collectives must keep their order.
-            own = self._work.survey(step, [], lambda: None)
+            own = self._work.count_router_load(step, [], lambda: None)
         if own is None:
             return 0.0
         start = time.perf_counter()
         total = self.link.all_reduce(own.flatten())
-        if not self._guard.await_survey(step, total, self._may_give_up):
+        if not self._guard.await_router_load(step, total, self._may_give_up):
             raise Interrupted
-        self._work.know(step, total.wait().view_as(own))
+        self._work.set_router_load(step, total.wait().view_as(own))
         return time.perf_counter() - start
 
     def _send_weight_changes(self, step: int) -> None:
@@ -326,7 +326,7 @@ class Exchange:
         return [link.all_gather(payload)]
 
     def _own_samples(self, step: int) -> list[int]:
-        samples, costs = self._work.rows(step)
+        samples, costs = self._work.remaining_samples(step)
         choice = self.in_flight.choice
         if self._sharing == "equal" or self.link.size == 1:
             parts = split_by_cost(samples, costs, self.link.size)
@@ -363,7 +363,9 @@ class Exchange:
 
     def _round_context(self, step: int) -> RoundContext:
         steps = range(step, self._work.steps.stop)
-        return RoundContext(self.link.size, steps, max(self._max_lag, 1), self._work.rows, self._generation.importance)
+        return RoundContext(
+            self.link.size, steps, max(self._max_lag, 1), self._work.remaining_samples, self._generation.importance
+        )
 
     def _take_over(self, step: int, late: list[int]) -> None:
         self._worker.start_coordinator(Takeover(self._round_context(step), copy.deepcopy(self._balancer), late))

@@ -24,17 +24,17 @@ class StepWork(Protocol):
 
     def requests(self) -> FleetRequest: ...
 
-    def rows(self, step: int) -> tuple[list[int], list[int]]:
+    def remaining_samples(self, step: int) -> tuple[list[int], list[int]]:
         """The step's samples that no island has had yet, and their token counts. Any thread may call this."""
 
-    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
-        """What the step's loss needs to know of these samples before backward, if anything. It is all-reduced."""
+    def count_router_load(self, step: int, samples: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+        """What a load-balancing loss needs of these samples before backward, if anything. It is all-reduced."""
 
-    def know(self, step: int, totals: Tensor) -> None:
-        """Receive the sum of all surveys. Without it, an island surveys all the step's samples itself."""
+    def set_router_load(self, step: int, totals: Tensor) -> None:
+        """Receive the sum of all islands' counts. Without it, an island counts over all the step's samples itself."""
 
     def learn(
-        self, step: int, rows: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
+        self, step: int, samples: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> tuple[float, int]:
         """Set the gradients from these samples. Returns this island's part of the loss, and their token count."""
 

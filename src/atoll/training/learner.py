@@ -112,9 +112,9 @@ class Learner:
         self.metrics |= update.metrics
         return update.grad_norm
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int], check: Callable[[], None] = ignore) -> list[float]:
-        """The job's measure, summed over these held-out rows, for each of its runs."""
-        return [self._evaluate(params, corpus, rows, check) for params in self.optimizer.evaluated_params()]
+    def evaluate(self, corpus: Corpus, indices: Sequence[int], check: Callable[[], None] = ignore) -> list[float]:
+        """The job's measure, summed over these held-out samples, for each of its runs."""
+        return [self._evaluate(params, corpus, indices, check) for params in self.optimizer.evaluated_params()]
 
     def warm_up(self) -> None:
         """Before joining a run that is under way, do whatever would make a first step slow. Gradients may change."""
@@ -138,13 +138,13 @@ class Learner:
         model = _LogprobModel(self.executor, params, self._reference, self.objective.temperature, check)
         return (self.objective.prepare(batch, model) for batch in batches)
 
-    def _evaluate(self, params: ParamStore, corpus: Corpus, rows: Sequence[int], check: Callable[[], None]) -> float:
+    def _evaluate(self, params: ParamStore, corpus: Corpus, indices: Sequence[int], check: Callable[[], None]) -> float:
         def summed_loss(batch: Batch) -> float:
             self.executor.use(params)
             (prepared,) = self._prepared(iter([batch]), params, check)
             return self.executor.forward(prepared, self.objective, check).loss
 
-        return self.source.evaluate(corpus, rows, summed_loss)
+        return self.source.evaluate(corpus, indices, summed_loss)
 
     def _pass_metrics(self, step: int, stats: PassStats) -> dict[str, Any]:
         metrics = stats.metrics | {

@@ -19,16 +19,18 @@ _EVALUATED_AT_ONCE = 256
 """Samples. Planning the micro-batches of many more would take long."""
 
 
-def corpus_batch(corpus: Corpus, rows: Sequence[int]) -> Batch:
-    rows = list(rows)
+def corpus_batch(corpus: Corpus, indices: Sequence[int]) -> Batch:
+    indices = list(indices)
     return Batch(
-        lambda index: corpus[rows[index]], corpus.lengths[rows].tolist(), corpus.loss_token_counts[rows].tolist()
+        lambda index: corpus[indices[index]],
+        corpus.lengths[indices].tolist(),
+        corpus.loss_token_counts[indices].tolist(),
     )
 
 
-def evaluation_batches(corpus: Corpus, rows: Sequence[int]) -> Iterator[Batch]:
-    for start in range(0, len(rows), _EVALUATED_AT_ONCE):
-        yield corpus_batch(corpus, rows[start : start + _EVALUATED_AT_ONCE])
+def evaluation_batches(corpus: Corpus, indices: Sequence[int]) -> Iterator[Batch]:
+    for start in range(0, len(indices), _EVALUATED_AT_ONCE):
+        yield corpus_batch(corpus, indices[start : start + _EVALUATED_AT_ONCE])
 
 
 class BatchSource:
@@ -79,12 +81,12 @@ class BatchSource:
     def commit(self, step: int) -> None:
         """The step is about to take effect."""
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int], summed_loss: Callable[[Batch], float]) -> float:
-        """The job's measure, summed over these held-out rows."""
-        return sum(map(summed_loss, evaluation_batches(corpus, rows)))
+    def evaluate(self, corpus: Corpus, indices: Sequence[int], summed_loss: Callable[[Batch], float]) -> float:
+        """The job's measure, summed over these held-out samples."""
+        return sum(map(summed_loss, evaluation_batches(corpus, indices)))
 
-    def _batch(self, step: int, rows: Sequence[int]) -> Batch:
-        batch = corpus_batch(self._job.corpus, rows)
+    def _batch(self, step: int, indices: Sequence[int]) -> Batch:
+        batch = corpus_batch(self._job.corpus, indices)
         _, run_step = self._job.place(step)
 
         def timed_read(index: int) -> MaskedSample:
@@ -94,6 +96,6 @@ class BatchSource:
             return sample
 
         def dropout_key(index: int) -> int:
-            return sample_dropout_seed(self._job.config.seed, run_step, rows[index])
+            return sample_dropout_seed(self._job.config.seed, run_step, indices[index])
 
         return replace(batch, read=timed_read, dropout_key=dropout_key)

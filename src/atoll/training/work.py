@@ -73,37 +73,38 @@ class IslandWork:
             requests |= FleetRequest.SKIP_STORE
         return requests
 
-    def rows(self, step: int) -> tuple[list[int], list[int]]:
+    def remaining_samples(self, step: int) -> tuple[list[int], list[int]]:
         source = self._learner.source
         items = source.items(step, self._num_islands)
         if step in self._done:
             items = list((Counter(items) - self._done[step]).elements())
         return items, source.costs(step, items)
 
-    def survey(self, step: int, rows: Sequence[int], check: Callable[[], None]) -> Tensor | None:
+    def count_router_load(self, step: int, samples: Sequence[int], check: Callable[[], None]) -> Tensor | None:
         is_global = self._state.job.config.balance == "global" and not self._state.in_flight.choice.steps_alone
         if self._num_islands == 1 or not is_global:
             return None
         self._pulse()
         with self._step_timer.time_forward():
-            return self._learner.count_router_load(step, rows, self._or_stop(check))
+            return self._learner.count_router_load(step, samples, self._or_stop(check))
 
-    def know(self, step: int, totals: Tensor) -> None:
+    def set_router_load(self, step: int, totals: Tensor) -> None:
         self._router_totals = {step: totals}
 
     def learn(
-        self, step: int, rows: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
+        self, step: int, samples: Sequence[int], on_ready: Callable[[str], None], check: Callable[[], None]
     ) -> tuple[float, int]:
         source = self._learner.source
         check = self._or_stop(check)
         self._pulse()
         if step not in self._router_totals:
-            self._router_totals = {step: self.survey(step, source.items(step, self._num_islands), check)}
-        tokens = sum(source.costs(step, rows))
+            all_samples = source.items(step, self._num_islands)
+            self._router_totals = {step: self.count_router_load(step, all_samples, check)}
+        tokens = sum(source.costs(step, samples))
         with self._step_timer.time_forward_backward(tokens):
-            loss = self._learner.compute_gradients(step, rows, on_ready, check, self._router_totals[step])
+            loss = self._learner.compute_gradients(step, samples, on_ready, check, self._router_totals[step])
         before = self._state.shares.get(step, LocalProgress())
-        self.share = LocalProgress([*before.rows, *rows], before.loss + loss)
+        self.share = LocalProgress([*before.rows, *samples], before.loss + loss)
         return self.share.loss, tokens
 
     def before_all_reduce(self, span: slice) -> None:
@@ -132,9 +133,9 @@ class IslandWork:
         total = gradients if is_one_plain_part else torch.zeros_like(gradients)
         total_loss = 0.0
         total_tokens = 0
-        for factor, rows in task.parts:
+        for factor, samples in task.parts:
             # The factor comes last, so that all islands round a chunk alike and it cancels where it should.
-            loss, tokens = self.learn(task.step, rows, ignore, check)
+            loss, tokens = self.learn(task.step, samples, ignore, check)
             total_loss += factor * loss
             total_tokens += tokens
             if not is_one_plain_part:

@@ -95,6 +95,7 @@ def _read_private(path: Path) -> str | None:
     with suppress(OSError, ValueError):
         status = path.lstat()
         is_private = status.st_uid == os.getuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
-        if is_private and len(line := path.read_text().strip()) >= MIN_LENGTH:
-            return line
+        if is_private:
+            line = path.read_text().strip()
+            return line if len(line) >= MIN_LENGTH else None
     return None

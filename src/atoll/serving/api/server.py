@@ -62,7 +62,8 @@ def run(config: ServeConfig) -> None:
 
 def _join(config: ServeConfig, address: str, say: Say) -> None:
     addresses.split(address, "--join")
-    if (degrees := degrees_of(config)).dp > 1:
+    degrees = degrees_of(config)
+    if degrees.dp > 1:
         raise UserError("A joiner is one replica or one rank. Leave dp out of --layout, and start a joiner for each.")
     for name in ("listen", "ssl_certfile", "ssl_keyfile", "remote_ranks", "adapters", "adapter_folders", "name"):
         if getattr(config, name):

@@ -82,8 +82,11 @@ def open_results(name: str | None, keys: Sequence[str]) -> Iterator[ResultFile]:
 
 def earlier_outputs(name: str | None) -> Iterator[GeneratedOutput]:
     """Those that the file begins with. `open_results` says what is wrong with one that cannot be read."""
+    if not name:
+        return
     with suppress(OSError, RuntimeError, msgspec.DecodeError, UserError):
-        if name and (path := Path(name).expanduser()).is_file():
+        path = Path(name).expanduser()
+        if path.is_file():
             with path.open("rb") as file:
                 texts = (line.decode("utf-8-sig", "replace").strip() for line in _lines(name, file))
                 yield from (msgspec.json.decode(text, type=GeneratedOutput) for text in texts if text)

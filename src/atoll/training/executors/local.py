@@ -113,7 +113,7 @@ class LocalExecutor(Executor):
         self.routing.start()
         with self._hooks.checking(check):
             for indices in self._micro_batches(batch):
-                self.model.survey(self._begin_micro_batch(batch, indices))
+                self.model.forward_blocks(self._begin_micro_batch(batch, indices))
         return self.routing.settle()
 
     def buffers(self) -> dict[str, Tensor]:
