@@ -166,17 +166,17 @@ class RolloutSource(BatchSource):
         if step == self._step and self._reports:
             self._sample_log.append(step, self._records)
 
-    def evaluate(self, corpus: Corpus, rows: Sequence[int], summed_loss: Callable[[Batch], float]) -> float:
-        """The summed reward. A row whose reward fails counts as the mean of the others."""
+    def evaluate(self, corpus: Corpus, indices: Sequence[int], summed_loss: Callable[[Batch], float]) -> float:
+        """The summed reward. A prompt whose reward fails counts as the mean of the others."""
         assert isinstance(corpus, PromptSet)
         version = self._state.step
         self._state.learner.replica.refresh(False)
-        groups = self._controller.held_out_groups(corpus, rows, version)
+        groups = self._controller.held_out_groups(corpus, indices, version)
         for group in groups:
             if group.failure:
                 self._log_failure(group.prompt.location, group.row, group.failure, "the evaluation", version)
         rewards = [reward for group in groups for reward in group.rewards]
-        return len(rows) * fmean(rewards) if rewards else math.nan
+        return len(indices) * fmean(rewards) if rewards else math.nan
 
     @property
     def _records(self) -> list[GroupRecord]:
