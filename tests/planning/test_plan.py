@@ -112,6 +112,14 @@ def test_auto_shards_sweeps_and_federated_sites(options, llamas):
     assert check_options(resolve_training_layout(config)).size * config.islands == 8
 
 
+@pytest.mark.slow
+def test_auto_imports_nothing_from_the_working_folder(llamas, tmp_path, monkeypatch):
+    (tmp_path / "atoll.py").write_text("raise SystemExit(1)\n")
+    monkeypatch.chdir(tmp_path)
+    config = atoll.TrainConfig(model=str(llamas["8b"]), layout="auto", hardware="h200", steps=4)
+    assert check_options(resolve_training_layout(config)).size == 8
+
+
 def test_an_awkward_number_of_devices_gets_a_hint(llamas):
     assert "with --devices 32," in atoll.plan(model=llamas["8b"], hardware="h100", devices=37)["notes"][-1]
 

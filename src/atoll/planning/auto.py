@@ -30,7 +30,8 @@ def resolve_training_layout(config: TrainConfig) -> TrainConfig:
         return replace(config, layout=f"dp={rank_info.size}", hardware=None)
     # In another process, since this one may have to fork, and must not have computed by then.
     request = json.dumps(asdict(config) | {"devices": rank_info and rank_info.size})
-    done = subprocess.run([sys.executable, "-m", __name__], input=request, stdout=subprocess.PIPE, text=True)
+    # -P keeps the working folder off the import path, so that a user's file cannot hide a module.
+    done = subprocess.run([sys.executable, "-P", "-m", __name__], input=request, stdout=subprocess.PIPE, text=True)
     if done.returncode:
         raise AtollError("The planner failed. Give --layout yourself.")
     answer = json.loads(done.stdout)

@@ -43,9 +43,9 @@ def probe_here(devices: int, threads: int | None, dtype: str) -> Cluster:
         flags = ["--islands", str(devices), "--out", folder]
         if threads:
             flags += ["--threads", str(threads)]
-        done = subprocess.run(
-            [sys.executable, "-m", "atoll", "probe", *flags, "--no-all-pairs", "--json"], capture_output=True, text=True
-        )
+        # -P keeps the working folder off the import path, so that a user's file cannot hide a module.
+        command = [sys.executable, "-P", "-m", "atoll", "probe", *flags, "--no-all-pairs", "--json"]
+        done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
         raise AtollError(f"The probe of this machine failed: {done.stderr.strip()[-400:]}")
     return cluster_of(msgspec.json.decode(done.stdout, type=ProbeResult), dtype, "The probe of this machine")
