@@ -87,6 +87,11 @@ def test_islands_of_one_site_share_its_weight_and_its_held_out_rows(sites, files
     assert_same_weights(tmp_path / "two0", tmp_path / "one0", 1e-5)
 
 
+def test_a_warm_up_may_last_for_all_rounds(train):
+    run = train(sync="fedavg", sync_every=2, steps=2, warmup=2, lr=0.001)
+    assert column(run, "lr") == pytest.approx([0.0005, 0.001])
+
+
 def test_error_feedback_keeps_all_that_a_site_has_not_sent(train, files, model):
     """The rate is so low that the gradient stays the same, whatever reaches the common model."""
     options = {"data": files[0], "sync": "fedavg", "sync_every": 1, "optimizer": "sgd", "steps": 4, "clip": 0}

@@ -12,6 +12,7 @@ def learning_rate(config: ScheduleOptions, step: int, num_steps: int) -> float:
     warmup_steps = round(config.warmup * num_steps if config.warmup < 1 else config.warmup)
     if step <= warmup_steps:
         return config.lr * step / warmup_steps
-    progress = (step - warmup_steps) / (num_steps - warmup_steps)
+    # A federated site numbers its local steps beyond the run's last round, where a warm-up may end.
+    progress = (step - warmup_steps) / max(num_steps - warmup_steps, 1)
     decays = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1.0}
     return config.lr * (_FINAL_SHARE + (1 - _FINAL_SHARE) * decays[config.schedule])
