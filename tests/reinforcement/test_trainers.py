@@ -16,6 +16,7 @@ from rollouts import completions_of, groups_of
 
 from atoll.data.order import SampleOrder
 from atoll.reinforcement.sample_log import SampleLog
+from atoll.training.elastic.state_sender import StateSender
 from atoll.training.telemetry.logger import encode_line
 
 WHOLE_STEP_METRICS = ("loss", "grad_norm", "reward", "samples", "answer_tokens", "cut", "tokens", "kl", "eval_reward")
@@ -61,6 +62,17 @@ def test_each_trainer_has_its_own_worker_run_ahead(start, tmp_path):
     assert {group["island"] for group in groups_of(run)} == {"island-2", "island-3"}
     assert column(run, "islands") == [4] * 6
     assert max(column(run, "staleness")) == 1
+
+
+def test_a_follower_gets_no_gradient_for_a_step_in_which_nothing_was_scored(rl, rewards, tmp_path, monkeypatch):
+    (failing,) = SampleOrder(24, 1, 0).rows(2)
+    score = f"def score(completion, row):\n    assert row['bonus'] != {failing}\n    return varied(completion, row)\n"
+    (tmp_path / "failing.py").write_text(f"{rewards.read_text()}\n{score}")
+    sent_steps = []
+    monkeypatch.setattr(StateSender, "_keep_gradient", lambda sender, _: sent_steps.append(sender._state.step + 1))
+    run = rl(reward=f"{tmp_path}/failing.py:score", batch=1, steps=3, optimizer="adamw", lr=0.001)
+    assert column(run, "failed_groups") == [0, 1, 0]
+    assert sent_steps == [1, 3]
 
 
 def trainer_pid(launcher, folder):

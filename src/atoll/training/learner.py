@@ -101,6 +101,11 @@ class Learner:
             self._compile_if_worthwhile(step, time.perf_counter() - start)
         return factor * stats.loss / (late_weight or 1)
 
+    @property
+    def has_gradient(self) -> bool:
+        """False after an online step without loss tokens, which `commit` leaves out."""
+        return bool(self._undivided_weight)
+
     def commit(self, step: int, scale: float) -> float:
         """Update by `scale` times the gradients, and return their norm. If that is not finite, nothing changes."""
         self.source.commit(step)

@@ -108,7 +108,9 @@ class TrainState:
 
     def commit(self, step: int, scale: float) -> float:
         """Update from the gradients, and return their norm."""
-        if not self.in_flight.decode_gradient() and not self.in_flight.choice.steps_alone:
+        is_plain_gradient = not self.in_flight.decode_gradient() and not self.in_flight.choice.steps_alone
+        # A follower takes an optimizer step for each gradient that it gets, and even zeros would move its weights.
+        if is_plain_gradient and self.learner.has_gradient:
             self.on_gradient(self.learner.replica.gradients)
         norm = self.learner.commit(step, scale)
         if self.in_flight.policy.shared is not None:
