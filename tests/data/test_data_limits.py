@@ -33,12 +33,12 @@ MB = 10**6
 READ = """
 import resource, sys
 from atoll.core.errors import UserError
-from atoll.core.records import Notes
+from atoll.core.records import ReadNotes
 from atoll.data.sources import find_parts
 from atoll.planning.traces import read_faults, read_requests
 
 def data(name):
-    for record in find_parts(name, lambda names: "text" in names, Notes())[0].records():
+    for record in find_parts(name, lambda names: "text" in names, ReadNotes())[0].records():
         pass
 
 readers = {"data": data, "faults": lambda name: read_faults(name, None), "requests": read_requests}
