@@ -92,6 +92,8 @@ class CorpusOptions(DataOptions):
 class ComputeOptions:
     title: ClassVar[str] = "Compute and memory"
 
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """Device to compute on. auto is the GPU if torch finds one, and otherwise the CPU."""
     dtype: FromServer[Literal["auto", "float32", "bfloat16"]] = "auto"
     """Precision to compute in. auto is bfloat16 where the device supports it natively."""
     threads: SmallCount | None = None

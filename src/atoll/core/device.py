@@ -14,26 +14,48 @@ import torch
 
 from atoll.core import containers
 from atoll.core.contention import adapt_to_load
+from atoll.core.errors import UserError
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
 
 
-def pick_device(index: int = 0) -> torch.device:
-    """The device of this machine's island number `index`. Islands take the accelerators in turn."""
-    accelerator = torch.accelerator.current_accelerator(check_available=True)
+def pick_device(name: str, index: int = 0) -> torch.device:
+    """The device that `--device` names, for this machine's process number `index`. They take the GPUs in turn."""
+    accelerator = None if name == "cpu" else torch.accelerator.current_accelerator(check_available=True)
+    found = device_kind(accelerator) if accelerator else "cpu"
+    if name not in ("auto", found):
+        raise UserError(f"--device {name} is not available to torch {torch.__version__} here. Use --device {found}.")
     if accelerator is None:
         return torch.device("cpu")
-    index %= torch.accelerator.device_count()
-    torch.accelerator.set_device_index(index)
-    return torch.device(accelerator.type, index)
+    device = torch.device(accelerator.type, index % torch.accelerator.device_count())
+    make_current(device)
+    return device
+
+
+def make_current(device: torch.device) -> None:
+    """Each thread has a current device of its own, which starts as the first."""
+    if device.type != "cpu":
+        torch.accelerator.set_device_index(device.index or 0)
+
+
+def device_module(device: torch.device) -> Any:
+    """`torch.cuda`, `torch.mps` or their like."""
+    return torch.get_device_module(device.type)
+
+
+def device_kind(device: torch.device) -> str:
+    """Whose rules the device follows: cpu, cuda or mps. A device from outside torch may declare those of another."""
+    if device.type in ("cpu", "meta"):
+        return device.type
+    return getattr(device_module(device), "kind", device.type)
 
 
 def hardware_name(device: torch.device) -> str:
     """An accelerator's model. It is empty for a CPU."""
     if device.type == "cpu":
         return ""
-    return torch.cuda.get_device_name(device) if device.type == "cuda" else device.type
+    return device_module(device).get_device_name(device) if device_kind(device) == "cuda" else device.type
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
@@ -43,7 +65,7 @@ def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         native = torch.cpu._is_avx512_bf16_supported()
     else:
-        native = device.type != "cuda" or torch.cuda.is_bf16_supported(including_emulation=False)
+        native = device_kind(device) != "cuda" or device_module(device).is_bf16_supported(including_emulation=False)
     return torch.bfloat16 if native else torch.float32
 
 
@@ -90,7 +112,7 @@ def side_thread(name: str, device: torch.device) -> ThreadPoolExecutor:
     """For work beside compute. Its own arithmetic takes one core, and starts no second pool of threads."""
 
     def init_thread() -> None:
-        pick_device(device.index or 0)
+        make_current(device)
         torch.get_num_threads()  # Or the first operation would take the process's count again.
         torch.set_num_threads(1)
 

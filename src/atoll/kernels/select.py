@@ -4,10 +4,14 @@ from collections.abc import Callable
 
 import torch
 
+from atoll.core.device import device_kind
 from atoll.core.errors import UserError
 from atoll.kernels.base import Backend
 from atoll.kernels.cpu import library
 from atoll.kernels.cpu.backend import CpuBackend, NativeCpuBackend
+from atoll.kernels.cuda.backend import CudaBackend
+from atoll.kernels.cuda.checks import KernelChecks
+from atoll.kernels.cuda.serving.backend import CudaServingBackend
 from atoll.kernels.reference.backend import ReferenceBackend
 
 
@@ -17,8 +21,11 @@ def select_backend(
     """`kernels` is serving's `--kernels`: auto, native or torch. If auto falls back to torch, `say` is told why."""
     if device.type == "cpu":
         return _cpu_backend(device, dtype, kernels, say)
+    if device_kind(device) == "cuda":
+        backend = CudaBackend if kernels == "torch" else CudaServingBackend
+        return backend(device, dtype, KernelChecks(say))
     if kernels == "native":
-        raise _no_native_kernels("they are for CPUs")
+        raise _no_native_kernels("they are for CPUs and NVIDIA GPUs")
     return ReferenceBackend(device, dtype)
 
 

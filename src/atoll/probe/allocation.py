@@ -22,7 +22,7 @@ class DeviceAllocation:
     num_islands: int = 1
 
     def measure(self) -> Hardware:
-        device = pick_device(self.index)
+        device = pick_device("auto", self.index)
         num_devices = 1 if device.type == "cpu" else torch.accelerator.device_count()
         islands_per_device = math.ceil(self.num_islands / num_devices)
         free_bytes = max(0, free_memory(device)) // islands_per_device
@@ -31,4 +31,4 @@ class DeviceAllocation:
     def check(self) -> str | None:
         """What is wrong with a fresh matmul, if anything."""
         use_threads(self.threads, self.num_islands)
-        return check_matmul(pick_device(self.index))
+        return check_matmul(pick_device("auto", self.index))

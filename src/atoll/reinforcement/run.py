@@ -75,7 +75,7 @@ def _summarize(result: TrainResult) -> dict[str, Any]:
 
 def _run_worker(config: RlConfig, address: str, token: str | None) -> dict[str, Any]:
     addresses.split(address, "--join")
-    engine = replace(engine_config(config, pick_device()), model=config.model, layout=config.layout)
+    engine = replace(engine_config(config, pick_device(config.device)), model=config.model, layout=config.layout)
     degrees = degrees_of(engine)
     if degrees.dp * degrees.ep > 1:
         raise UserError("A worker takes tp and pp, or cp. Leave the other keys out of --layout.")

@@ -54,7 +54,7 @@ class ReplicaPosition:
 def set_up_backend(config: EngineConfig, position: ReplicaPosition, say: Say) -> Backend:
     """Call it on the thread that will compute. A second pool of OpenMP threads would make all of them sleep early."""
     source.quiet_libraries()
-    device = pick_device(position.index)
+    device = pick_device(config.device, position.index)
     use_threads(config.threads, position.count)
     if not config.memory:
         reuse_buffers()

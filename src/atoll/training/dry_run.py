@@ -18,7 +18,7 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     check_shapes(config)
     require_data(config)
     job = prepare_job_in_memory(config, weights=False)
-    device = pick_device()
+    device = pick_device(config.device)
     model = source.empty_model(job.inputs.model_config, config.trust_remote_code)
     model_bytes = 4 * sum(parameter.numel() for parameter in model.parameters())
     add_lora = adapters(job.config, job.inputs.folder)

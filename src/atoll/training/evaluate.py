@@ -30,7 +30,7 @@ from atoll.training.source import evaluation_batches
 def evaluate(config: EvalConfig) -> dict[str, Any]:
     use_threads(config.threads)
     require_data(config, BUILTIN_EVAL)
-    device = pick_device()
+    device = pick_device(config.device)
     inputs = open_inputs(config).for_evaluation()
     source.require_weights(inputs.folder)
     if config.data and not config.seq_len:

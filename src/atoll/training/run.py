@@ -80,7 +80,7 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
     require_trackers(config)
     if not config.join:
         check_shapes(config)
-    device = world.device if world else pick_device()
+    device = world.device if world else pick_device(config.device)
     logger = RunLogger(ProgressDisplay())
     with _explain_failures(device, task.memory_advice), ExitStack() as stack:
         stack.callback(logger.close)
@@ -109,7 +109,7 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
 
 
 def _run_secondary(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: World | None) -> None:
-    device = world.device if world else pick_device(launcher.index)
+    device = world.device if world else pick_device(config.device, launcher.index)
     logger = RunLogger(ProgressDisplay(quiet=True))
     with _explain_failures(device, task.memory_advice), ExitStack() as stack:
         stack.callback(logger.close)

@@ -11,7 +11,7 @@ from typing import TypeVar
 
 import torch
 
-from atoll.core.device import pick_device
+from atoll.core.device import make_current
 from atoll.parallel.tensor.region import Turn
 
 T = TypeVar("T")
@@ -51,7 +51,7 @@ class TwoBatchOverlap:
     def __init__(self, device: torch.device) -> None:
         self._state = _TurnState()
         self.turns = [_HalfTurn(self._state, index) for index in range(2)]
-        self._second_thread = ThreadPoolExecutor(1, "atoll-half", pick_device, (device.index or 0,))
+        self._second_thread = ThreadPoolExecutor(1, "atoll-half", make_current, (device,))
 
     def run(self, work: Callable[[T], None], halves: Sequence[T]) -> None:
         if len(halves) == 1:

@@ -37,7 +37,7 @@ def _fits(job: Job, seq_len: int) -> bool:
     job = dataclasses.replace(
         job, config=config, corpus=_with_truncated_lengths(job.corpus, seq_len), eval_corpus=eval_corpus
     )
-    device = pick_device()
+    device = pick_device(job.config.device)
     try:
         if Degrees.parse(job.config.layout).size == 1:
             return fit_job(job, device, None).sizing.fits

@@ -30,7 +30,7 @@ def launched_world(config: TrainConfig, rank_info: RankInfo, stop: StopSignal) -
     try:
         root_store: Any = next(dist.rendezvous("env://", rank_info.rank, rank_info.size))[0]
         store = dist.PrefixStore(prefix, root_store)
-        world = World(rank_info, store, pick_device(rank_info.local_rank), is_local=False)
+        world = World(rank_info, store, pick_device(config.device, rank_info.local_rank), is_local=False)
     except (RuntimeError, ValueError) as error:
         raise AtollError(
             f"The island's processes cannot meet: {str(error).splitlines()[0]} Check MASTER_ADDR and MASTER_PORT, and "

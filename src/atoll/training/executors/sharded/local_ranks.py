@@ -59,7 +59,7 @@ def local_world(config: TrainConfig, degrees: Degrees, island_index: int) -> Ite
             ranks.raise_if_lost(store)
             time.sleep(0.01)
 
-        device = pick_device(island_index * degrees.size)
+        device = pick_device(config.device, island_index * degrees.size)
         rank_info = RankInfo(rank=0, size=degrees.size, local_rank=0)
         world = World(rank_info, store, device, is_local=True, meet=partial(ranks.form_groups, store, device))
         world.raise_if_rank_lost = partial(ranks.raise_if_lost, store)
@@ -177,7 +177,7 @@ def _run_rank(config: TrainConfig, island_index: int, rank: int, store_path: str
         store = dist.FileStore(store_path, -1)
         use_threads(config.threads, config.islands * world_size)
         try:
-            device = pick_device(island_index * world_size + rank)
+            device = pick_device(config.device, island_index * world_size + rank)
             store.add("arrived", 1)
             run_worker(World(RankInfo(rank, world_size, local_rank=rank), store, device, is_local=True), config)
         except Exception as error:

@@ -1,0 +1,1 @@
+"""The GPU kernels of serving: paged attention, fused blocks and CUDA graphs."""
