@@ -3,6 +3,8 @@
 Those passes leave the state alone, so only the next commit has to wait, and only for the copy. At first the copy goes
 no faster than its reader, through a few small buffers. If that would take too long, it takes the memory to run ahead,
 or the disk if the tensors lie in files.
+
+MPS allows no second thread, so there the training thread makes the copy at once.
 """
 
 import math
@@ -21,7 +23,7 @@ from torch import Tensor
 from atoll.checkpoint import format
 from atoll.checkpoint.base import FileChunk, Snapshot
 from atoll.core import mapped
-from atoll.core.device import host_copier
+from atoll.core.device import allows_side_threads, host_copier
 from atoll.core.tensor_file import file_content
 
 CHUNK_BYTES = 8 << 20
@@ -63,7 +65,8 @@ class AsyncCapture:
             max_bytes = 0
             # The checkpoint itself may go to that disk, and other captures may be under way.
             self._disk_bytes = (shutil.disk_usage(scratch).free - num_bytes) // 3 if scratch else 0
-        self._copy = host_copier({block.device for block in blocks})
+        devices = {block.device for block in blocks}
+        self._copy = host_copier(devices)
         self._hurry_at = time.monotonic() + unhurried_s
         self._max_chunks = max(_NUM_BUFFERS, max_bytes / CHUNK_BYTES)
         self._changed = threading.Condition()
@@ -73,7 +76,17 @@ class AsyncCapture:
         self._error: BaseException | None = None
         self.cpu_s = 0.0
         self._progress_at = time.monotonic()
-        threading.Thread(target=self._copy_all, name="atoll-capture", daemon=False).start()
+        self._has_thread = all(map(allows_side_threads, devices))
+        self._heartbeat: Callable[[], None] = lambda: None
+        if self._has_thread:
+            threading.Thread(target=self._copy_all, name="atoll-capture", daemon=False).start()
+
+    def copy_if_threadless(self, heartbeat: Callable[[], None]) -> None:
+        """Call it once the reader can start. If the device allows no second thread, it makes the whole copy."""
+        if not self._has_thread:
+            self._hurry_at = 0.0
+            self._heartbeat = heartbeat
+            self._copy_all()
 
     def fence(self, heartbeat: Callable[[], None]) -> None:
         """When this returns, the snapshot's tensors may change."""
@@ -119,6 +132,7 @@ class AsyncCapture:
         yield format.MANIFEST, memoryview(format.manifest(self._snapshot, digests))
 
     def _copy_all(self) -> None:
+        cpu_before_s = time.thread_time()
         try:
             for group, blocks in self._files.items():
                 self._copy_file(group, deque(blocks))
@@ -126,7 +140,7 @@ class AsyncCapture:
             self._error = error
         with self._changed:
             self._copied = True
-            self.cpu_s = time.thread_time()
+            self.cpu_s = time.thread_time() - cpu_before_s
             self._changed.notify_all()
 
     def _copy_file(self, group: str, blocks: deque[Tensor]) -> None:
@@ -150,6 +164,7 @@ class AsyncCapture:
                 self._filled.append((group, buffer, size))
                 self._progress_at = time.monotonic()
                 self._changed.notify_all()
+            self._heartbeat()
 
     def _take_buffer(self) -> Tensor | None:
         """Waits until the copy may use another buffer. Returns None if the capture was cancelled."""

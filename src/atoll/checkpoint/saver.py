@@ -60,6 +60,8 @@ class AsyncSaver:
         self._fenced = False
         self.blocked_s = time.perf_counter() - start
         self._writing = self._pool.submit(self._write, snapshot.step, self._capture)
+        self._capture.copy_if_threadless(self._heartbeat)
+        self.blocked_s = time.perf_counter() - start
 
     def fence(self) -> None:
         """Blocks until the snapshot has been copied, after which its tensors may change."""

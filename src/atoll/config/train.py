@@ -112,7 +112,9 @@ def override(values: Mapping[str, Any], changes: Mapping[str, Any]) -> dict[str,
 
 
 def as_toml(config: Any) -> str:
-    """The `config.toml` of a run."""
+    """The `config.toml` of a run. It names no GPU, so that the run also resumes on a machine without one."""
     values = dataclasses.asdict(config)
+    if values["device"] != "cpu":
+        del values["device"]
     given = {option: values[option] for option in in_order(values, config.stored_order) if values[option] is not None}
     return tomli_w.dumps({"format": FORMAT, **given})

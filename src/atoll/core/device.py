@@ -3,9 +3,10 @@
 import ctypes
 import gc
 import platform
+import re
 import time
 from collections.abc import Callable, Collection
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,10 @@ from atoll.core.errors import UserError
 
 _M_TRIM_THRESHOLD = -1
 _M_MMAP_MAX = -4
+_EMULATES_BFLOAT16 = re.compile(r"Apple M[12]\b")
+
+_picked_accelerators: set[torch.device] = set()
+"""A process asks nothing of a GPU that it has not picked, since that would start the driver and take memory."""
 
 
 def pick_device(name: str, index: int = 0) -> torch.device:
@@ -25,12 +30,25 @@ def pick_device(name: str, index: int = 0) -> torch.device:
     accelerator = None if name == "cpu" else torch.accelerator.current_accelerator(check_available=True)
     found = device_kind(accelerator) if accelerator else "cpu"
     if name not in ("auto", found):
-        raise UserError(f"--device {name} is not available to torch {torch.__version__} here. Use --device {found}.")
+        raise UserError(f"--device {name} is not available: {_why_unavailable(name)}. Or use --device {found}.")
     if accelerator is None:
         return torch.device("cpu")
     device = torch.device(accelerator.type, index % torch.accelerator.device_count())
     make_current(device)
+    _picked_accelerators.add(device)
     return device
+
+
+def _why_unavailable(name: str) -> str:
+    built_for = torch.accelerator.current_accelerator()
+    is_built = built_for is not None and device_kind(built_for) == name
+    if name == "mps":
+        if is_built:
+            return "torch finds no Metal GPU. It needs Apple silicon and macOS 14 or later"
+        return f"torch {torch.__version__} was built without MPS. It needs a Mac with Apple silicon"
+    if is_built:
+        return "torch finds no GPU. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+    return f"torch {torch.__version__} was built without CUDA. Install a CUDA build of torch"
 
 
 def make_current(device: torch.device) -> None:
@@ -55,18 +73,36 @@ def hardware_name(device: torch.device) -> str:
     """An accelerator's model. It is empty for a CPU."""
     if device.type == "cpu":
         return ""
-    return device_module(device).get_device_name(device) if device_kind(device) == "cuda" else device.type
+    kind = device_kind(device)
+    if kind == "mps":
+        return torch.backends.mps.get_name()
+    return device_module(device).get_device_name(device) if kind == "cuda" else device.type
+
+
+def has_unified_memory(device: torch.device) -> bool:
+    """Whether an accelerator takes its memory from the host's."""
+    return device_kind(device) == "mps"
+
+
+def allows_side_threads(device: torch.device) -> bool:
+    """Whether two threads may use the device at once. On MPS that can abort the process."""
+    return device_kind(device) != "mps"
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
     """The type to compute in. `auto` is bf16 only where it is native: emulated, it is slower than fp32."""
     if name != "auto":
         return getattr(torch, name)
-    if device.type == "cpu":
-        native = torch.cpu._is_avx512_bf16_supported()
-    else:
-        native = device_kind(device) != "cuda" or device_module(device).is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if native else torch.float32
+    return torch.bfloat16 if _has_native_bfloat16(device) else torch.float32
+
+
+def _has_native_bfloat16(device: torch.device) -> bool:
+    kind = device_kind(device)
+    if kind == "cpu":
+        return torch.cpu._is_avx512_bf16_supported()
+    if kind == "mps":
+        return not _EMULATES_BFLOAT16.match(hardware_name(device))
+    return kind != "cuda" or device_module(device).is_bf16_supported(including_emulation=False)
 
 
 def use_threads(threads: int | None, num_processes: int = 1) -> int:
@@ -85,8 +121,9 @@ def num_cores() -> int:
     return min(allowed, psutil.cpu_count(logical=False) or allowed, containers.cpu_quota() or allowed)
 
 
-def num_accelerators() -> int:
-    return torch.accelerator.device_count() if torch.accelerator.is_available() else 0
+def num_accelerators(name: str) -> int:
+    """The GPUs that `--device` allows. Counting them does not start CUDA, so the process can still fork."""
+    return 0 if name == "cpu" else torch.accelerator.device_count()
 
 
 def reuse_buffers() -> None:
@@ -101,6 +138,8 @@ def release_memory() -> None:
     """Give back what is no longer used, between phases that need memory of different shapes."""
     gc.collect()
     trim_heap()
+    for device in list(_picked_accelerators):
+        device_module(device).empty_cache()
 
 
 def trim_heap() -> None:
@@ -108,8 +147,25 @@ def trim_heap() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
+class _CallingThread(ThreadPoolExecutor):
+    """Runs each task as it is submitted."""
+
+    def submit(self, task: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        future: Future[Any] = Future()
+        try:
+            future.set_result(task(*args, **kwargs))
+        except Exception as error:
+            future.set_exception(error)
+        return future
+
+
 def side_thread(name: str, device: torch.device) -> ThreadPoolExecutor:
-    """For work beside compute. Its own arithmetic takes one core, and starts no second pool of threads."""
+    """For work beside compute. Its own arithmetic takes one core, and starts no second pool of threads.
+
+    Where the device allows no second thread, a task runs inside `submit`. So it must not wait for its caller.
+    """
+    if not allows_side_threads(device):
+        return _CallingThread()
 
     def init_thread() -> None:
         make_current(device)
@@ -124,10 +180,23 @@ def side_thread(name: str, device: torch.device) -> ThreadPoolExecutor:
 
 
 def free_memory(device: torch.device) -> int:
-    """Bytes that this process can still take on `device`, within its container's limit."""
-    if device.type != "cpu":
-        return torch.accelerator.get_memory_info(device)[0]
-    return containers.free_host_memory()
+    """Bytes that this process can still take on `device`, within its container's limit.
+
+    The blocks that torch's allocator has cached count as free, since it reuses or releases them before it fails.
+    """
+    if device.type == "cpu":
+        return containers.free_host_memory()
+    if device_kind(device) == "mps":
+        return _free_unified_memory(device_module(device))
+    cached = torch.accelerator.memory_reserved(device) - torch.accelerator.memory_allocated(device)
+    return torch.accelerator.get_memory_info(device)[0] + cached
+
+
+def _free_unified_memory(mps: Any) -> int:
+    """Within Metal's working set and the host's free memory. `torch.accelerator` cannot tell it before torch 2.13."""
+    allocated = mps.current_allocated_memory()
+    cached = mps.driver_allocated_memory() - allocated
+    return max(0, min(mps.recommended_max_memory() - allocated, containers.free_host_memory() + cached))
 
 
 def synchronize(device: torch.device) -> None:
@@ -137,7 +206,7 @@ def synchronize(device: torch.device) -> None:
 
 def host_copier(devices: Collection[torch.device]) -> Callable[[torch.Tensor, torch.Tensor], None]:
     """A `copy(target, source)` for another thread. It sees the work queued so far, and holds up none that follows."""
-    streams = {device: torch.Stream(device) for device in devices if device.type != "cpu"}
+    streams = {device: torch.Stream(device) for device in devices if device_kind(device) not in ("cpu", "mps")}
     for device, stream in streams.items():
         stream.wait_stream(torch.accelerator.current_stream(device))
 
@@ -145,8 +214,10 @@ def host_copier(devices: Collection[torch.device]) -> Callable[[torch.Tensor, to
         if source.device in streams:
             with streams[source.device]:
                 target.copy_(source)
-        else:
+        elif source.is_cpu:
             np.copyto(target.numpy(), source.numpy())  # torch would start a second pool of threads.
+        else:  # MPS has one stream.
+            target.copy_(source)
 
     return copy
 

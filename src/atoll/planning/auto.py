@@ -51,11 +51,11 @@ def resolve_serving_layout(config: E) -> E:
     from atoll.serving.adapters import resolve
 
     # On a CPU, one process with all cores reads the weights once for all requests.
-    if not config.hardware and local_devices(config.threads, cpu_processes=1) == 1:
+    if not config.hardware and local_devices(config, cpu_processes=1) == 1:
         _say("--layout auto: one process.")
         return replace(config, layout=None)
     shape = read_shape(str(resolve(config)), config.trust_remote_code)
-    options = {name: getattr(config, name) for name in ("hardware", "dtype", "threads", "memory")}
+    options = {name: getattr(config, name) for name in ("hardware", "device", "dtype", "threads", "memory")}
     group = find_cluster(make(PlanConfig, options), None).groups[0]
     degrees = best_layout(shape, group.machine, min(group.devices, group.machine.devices), config)
     _say(f"--layout auto: {degrees}.")
@@ -95,7 +95,7 @@ def _choose(values: dict[str, Any]) -> dict[str, Any]:
     if not is_launched:
         # Without torchrun, only this machine's processes can be started.
         group = find_cluster(config, None).groups[0] if config.hardware else None
-        num_local = min(group.devices, group.machine.devices) if group else local_devices(config.threads)
+        num_local = min(group.devices, group.machine.devices) if group else local_devices(config)
         if num_local < 2 * islands:
             return {"options": {}, "message": "--layout auto: one process for each island."}
         config = replace(config, devices=num_local // islands * islands)

@@ -17,12 +17,14 @@ class DeviceAllocation:
     """The device and the threads are set anew in each call, since they belong to the thread that calls."""
 
     folder: Path
+    device_name: str
+    """The value of `--device`."""
     threads: int | None = None
     index: int = 0
     num_islands: int = 1
 
     def measure(self) -> Hardware:
-        device = pick_device("auto", self.index)
+        device = pick_device(self.device_name, self.index)
         num_devices = 1 if device.type == "cpu" else torch.accelerator.device_count()
         islands_per_device = math.ceil(self.num_islands / num_devices)
         free_bytes = max(0, free_memory(device)) // islands_per_device
@@ -31,4 +33,4 @@ class DeviceAllocation:
     def check(self) -> str | None:
         """What is wrong with a fresh matmul, if anything."""
         use_threads(self.threads, self.num_islands)
-        return check_matmul(pick_device("auto", self.index))
+        return check_matmul(pick_device(self.device_name, self.index))

@@ -31,6 +31,7 @@ class LocalIslands:
                 "name": name,
                 "index": index,
                 "num_islands": allocation.num_islands,
+                "device": allocation.device_name,
                 "threads": allocation.threads,
                 "folder": str(allocation.folder),
                 "machine": session.machine,
@@ -54,7 +55,9 @@ class LocalIslands:
 
 def main() -> None:
     message = ParentPipe().start_message
-    allocation = DeviceAllocation(Path(message["folder"]), message["threads"], message["index"], message["num_islands"])
+    allocation = DeviceAllocation(
+        Path(message["folder"]), message["device"], message["threads"], message["index"], message["num_islands"]
+    )
     session = ProbeSession(
         allocation,
         message["name"],

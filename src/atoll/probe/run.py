@@ -11,7 +11,7 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from atoll.config.probe import ProbeConfig
-from atoll.core.device import use_threads
+from atoll.core.device import pick_device, use_threads
 from atoll.core.text import printable
 from atoll.diagnose.probe_results import ProbedIsland, ProbeResult
 from atoll.net import address as addresses
@@ -31,7 +31,9 @@ def probe(config: ProbeConfig) -> ProbeResult:
     is_open = config.listen or config.join
     fallback_name = "island-0" if config.islands > 1 and not is_open else default_name()
     name = check_island_name(config.name or fallback_name)
-    allocation = DeviceAllocation(find_folder(config.out or "."), config.threads, index=0, num_islands=config.islands)
+    pick_device(config.device)  # A device that is missing is the user's mistake, and no finding about the machine.
+    folder = find_folder(config.out or ".")
+    allocation = DeviceAllocation(folder, config.device, config.threads, index=0, num_islands=config.islands)
     token = given_token()
     if not is_open and config.islands == 1:
         add_advice = _prepare_advice(config)

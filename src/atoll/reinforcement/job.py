@@ -90,7 +90,7 @@ class RlJob(Job):
         """For the engines that share the trainer's device."""
         rl = self.rl
         num_workers = len(rl.workers_of(self.index))
-        num_engines = num_workers // max(num_accelerators(), 1)
+        num_engines = num_workers // max(num_accelerators(rl.device), 1)
         if not (num_workers or rl.min_workers):
             num_engines = 1  # The trainer's own.
         # An engine holds the weights, and as much again for its KV cache or its copy of what is trained.

@@ -42,6 +42,7 @@ _OVERLAPPED_TRANSFER_SHARE = 0.5
 def engine_config(rl: RlConfig, device: torch.device) -> RolloutEngineConfig:
     """The engine's options that each machine chooses for itself."""
     return RolloutEngineConfig(
+        device=rl.device,
         dtype=rl.dtype,
         kernels=rl.kernels,
         threads=rl.threads,

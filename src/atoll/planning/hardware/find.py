@@ -6,6 +6,7 @@ from pathlib import Path
 
 from atoll.config.layout import MAX_PROCESSES
 from atoll.config.plan import PlanConfig
+from atoll.config.sections import ComputeOptions
 from atoll.core.errors import UserError
 from atoll.planning.hardware.file import read_hardware
 from atoll.planning.hardware.machines import CARDS, Cluster, MachineGroup, card_name
@@ -28,17 +29,19 @@ def find_cluster(config: PlanConfig, devices: int | None) -> Cluster:
     return replace(cluster, groups=tuple(groups))
 
 
-def local_devices(threads: int | None, cpu_processes: int = _MAX_CPU_PROCESSES) -> int:
+def local_devices(options: ComputeOptions, cpu_processes: int = _MAX_CPU_PROCESSES) -> int:
     """The accelerators, or else the processes that the cores can run."""
     from atoll.core.device import num_accelerators, num_cores
 
-    return num_accelerators() or (max(num_cores() // threads, 1) if threads else min(num_cores(), cpu_processes))
+    if num_gpus := num_accelerators(options.device):
+        return num_gpus
+    return max(num_cores() // options.threads, 1) if options.threads else min(num_cores(), cpu_processes)
 
 
 def _read_cluster(config: PlanConfig, devices: int | None) -> Cluster:
     if not config.hardware:
-        num_local = local_devices(config.threads)
-        cluster = probe_here(min(devices or num_local, num_local), config.threads, config.dtype)
+        num_local = local_devices(config)
+        cluster = probe_here(min(devices or num_local, num_local), config)
         machine = cluster.groups[0].machine
         # Under torchrun, the other machines are taken to be like this one.
         processes = int(os.environ.get("LOCAL_WORLD_SIZE") or devices or 0)

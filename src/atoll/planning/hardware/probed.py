@@ -11,6 +11,7 @@ from typing import Any, Literal
 
 import msgspec
 
+from atoll.config.sections import ComputeOptions
 from atoll.core.bounded_reads import read_text
 from atoll.core.errors import AtollError, UserError
 from atoll.core.formats import Versioned, check_format
@@ -36,19 +37,20 @@ def read_probe(path: Path, dtype: str) -> Cluster:
     return cluster_of(result, dtype, str(path))
 
 
-def probe_here(devices: int, threads: int | None, dtype: str) -> Cluster:
+def probe_here(devices: int, options: ComputeOptions) -> Cluster:
     """With all devices busy at once, as in a run."""
     print("Measuring this machine. --hardware names another.", file=sys.stderr)
     with tempfile.TemporaryDirectory() as folder:
-        flags = ["--islands", str(devices), "--out", folder]
-        if threads:
-            flags += ["--threads", str(threads)]
+        flags = ["--islands", str(devices), "--device", options.device, "--out", folder]
+        if options.threads:
+            flags += ["--threads", str(options.threads)]
         # -P keeps the working folder off the import path, so that a user's file cannot hide a module.
         command = [sys.executable, "-P", "-m", "atoll", "probe", *flags, "--no-all-pairs", "--json"]
         done = subprocess.run(command, capture_output=True, text=True)
     if done.returncode:
-        raise AtollError(f"The probe of this machine failed: {done.stderr.strip()[-400:]}")
-    return cluster_of(msgspec.json.decode(done.stdout, type=ProbeResult), dtype, "The probe of this machine")
+        failure = UserError if done.returncode == UserError.exit_code else AtollError
+        raise failure(f"The probe of this machine failed: {done.stderr.strip()[-400:]}")
+    return cluster_of(msgspec.json.decode(done.stdout, type=ProbeResult), options.dtype, "The probe of this machine")
 
 
 def cluster_of(result: ProbeResult, dtype: str, source: str) -> Cluster:

@@ -84,7 +84,7 @@ class _Transfer:
         self._max_bytes = 0
         self._max_disk_bytes = 0
 
-    def begin(self, state: TrainState) -> None:
+    def begin(self, state: TrainState, heartbeat: Callable[[], None]) -> None:
         """Updates pile up while the snapshot travels and is loaded. A fast enough link works them off afterwards."""
         self._tolerated_bytes = max(_MIN_BACKLOG_BYTES, _BACKLOG_GRADIENTS * state.learner.replica.gradients.nbytes)
         self._began = time.monotonic()
@@ -99,6 +99,7 @@ class _Transfer:
             room = math.inf if state.sizing.ceiling_bytes is None else self._max_bytes
             self.capture = AsyncCapture(snapshot, 0.0, room, state.folder.path)
             self.changed.notify()
+        self.capture.copy_if_threadless(heartbeat)
 
     def put(self, record: StateRecord, data: Tensor) -> None:
         with self.changed:
@@ -179,7 +180,7 @@ class StateSender:
         """Between steps: take a snapshot for each new follower whose rate `suits`."""
         for transfer in list(self._transfers):
             if not (transfer.capture or transfer.ended) and suits(transfer.sender.bytes_per_s):
-                transfer.begin(self._state)
+                transfer.begin(self._state, self._pulse)
                 self._send_progress()
 
     def end(self, reason: str, followers: Sequence[str] | None = None) -> None:

@@ -15,7 +15,7 @@ import torch
 
 from atoll.config.layout import Degrees
 from atoll.config.train import EvalConfig, TrainConfig
-from atoll.core.device import best_seconds, free_memory, pick_dtype
+from atoll.core.device import best_seconds, free_memory, has_unified_memory, pick_dtype
 from atoll.core.errors import UserError
 from atoll.core.memory_limit import memory_too_low_error, runtime_bytes
 from atoll.core.memory_model import fp32_tensor_bytes
@@ -40,6 +40,8 @@ _STATE_TRANSFERS = 2.25
 _LOADING_COPIES = 3
 """The files' pages, fused weights and the flat tensor can all be in memory at once."""
 _OFFLOADED_CPU_TOKENS = 1024
+_UNIFIED_DEVICE_SHARE = 0.75
+"""Of the memory that a GPU shares with the host, the most that the GPU gets. Only what is left counts as the host's."""
 
 
 @dataclass(frozen=True)
@@ -156,9 +158,11 @@ def memory_budget(config: EvalConfig, device: torch.device, max_free_bytes: floa
     if device.type == "cpu":
         on_host = min(on_device, under_ceiling)
         return MemoryBudget(runtime, on_host, on_host)
-    return MemoryBudget(
-        runtime, min(USABLE_MEMORY_SHARE * free_bytes_per_process(config, _CPU), under_ceiling), on_device
-    )
+    on_host = USABLE_MEMORY_SHARE * free_bytes_per_process(config, _CPU)
+    if has_unified_memory(device):
+        on_device = min(on_device, _UNIFIED_DEVICE_SHARE * on_host)
+        on_host -= on_device
+    return MemoryBudget(runtime, min(on_host, under_ceiling), on_device)
 
 
 def offload_demand(
