@@ -8,7 +8,6 @@ import itertools
 import math
 import re
 import secrets
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
@@ -27,7 +26,7 @@ from atoll.checkpoint.folder import step_name, step_of
 from atoll.checkpoint.format import FILE_NAME, MANIFEST, read
 from atoll.checkpoint.slices import assemble
 from atoll.core.errors import UserError
-from atoll.core.files import PARTIAL
+from atoll.core.files import scratch_folder
 from atoll.core.seeds import derive
 from atoll.core.urls import OBJECT_STORES, redact
 
@@ -215,13 +214,13 @@ class RemoteStore:
                     file.write(data)
 
     def _download(self, folder: str) -> Snapshot:
-        # The tensors are mapped, so they outlive the files' names.
-        with tempfile.TemporaryDirectory(prefix=PARTIAL, dir=self._scratch) as local:
+        # The tensors are mapped, so they outlive the files' names. On Windows the files stay until a later clean-up.
+        with scratch_folder(self._scratch) as local:
             for path in self._fs.ls(folder, detail=False):
                 name = path.rpartition("/")[2]
                 if FILE_NAME.fullmatch(name):
                     self._fs.get_file(path, f"{local}/{name}")
-            return read(Path(local))
+            return read(local)
 
     def _listing(self) -> Iterator[tuple[int, _PartFolder, str]]:
         """The step, the part and the name of each checkpoint file."""

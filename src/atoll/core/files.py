@@ -1,24 +1,26 @@
 """The cache folder, content hashes, and writes that a crash cannot leave half done."""
 
-import fcntl
+import gc
 import hashlib
 import os
 import shutil
+import sys
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from atoll.core.errors import UserError
+from atoll.core.locks import LOCK_FILE, take_lock
 
 PARTIAL = ".partial-"
 """Starts the name of a file or folder that is still being written."""
 _LOCKED_PARTIAL = f"{PARTIAL}atoll-"
-"""Starts the name of a scratch folder whose writer holds the lock on `_LOCK` in it for as long as it lives."""
-_LOCK = ".atoll-lock"
+"""Starts the name of a scratch folder whose writer holds the lock on `LOCK_FILE` in it for as long as it lives."""
 _ABANDONED_S = 3600
 _REMEMBER_BYTES = 8 << 20
+_IN_USE_WAITS_S = (0.01, 0.05, 0.2, 0.5, 1.0, 2.0)
 
 
 def cache_root() -> Path:
@@ -67,11 +69,42 @@ def remembered_sha256(path: Path) -> str:
 
 def flush(path: Path) -> None:
     """Wait until a file's content, or a folder's list of names, is on the disk."""
+    if sys.platform == "win32":
+        # It flushes only what is open for writing, which a folder or a link to a read-only file cannot be.
+        with suppress(PermissionError), path.open("r+b") as file:
+            os.fsync(file.fileno())
+        return
     descriptor = os.open(path, os.O_RDONLY)
     try:
         os.fsync(descriptor)
     finally:
         os.close(descriptor)
+
+
+def retry_while_in_use(operation: Callable[..., object], *arguments: Path) -> None:
+    """Rename, replace or delete. Windows refuses that while a file is open, as in a virus scanner, or is mapped."""
+    if sys.platform == "win32":
+        for wait_s in _IN_USE_WAITS_S:
+            try:
+                operation(*arguments)
+                return
+            except PermissionError:
+                gc.collect()  # A model that is no longer used may still map the file.
+                time.sleep(wait_s)
+    operation(*arguments)
+
+
+def link_file(link: Path, target: Path) -> None:
+    """Make a symbolic link. Windows allows one only with a privilege, so there a hard link or a copy will do."""
+    try:
+        link.symlink_to(target.absolute())
+    except OSError:
+        if sys.platform != "win32":
+            raise
+        try:
+            link.hardlink_to(target.resolve())
+        except OSError:  # As between two drives.
+            shutil.copyfile(target, link)
 
 
 @contextmanager
@@ -121,11 +154,12 @@ def remove_abandoned(parent: Path, unlocked_after_s: float | None = None) -> Non
 
 def _lock(folder: Path) -> int:
     """A descriptor that holds the folder's lock. It is on a file, since NFS shares no lock on a folder."""
-    descriptor = os.open(folder / _LOCK, os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
+    path = folder / LOCK_FILE
+    descriptor = os.open(path, os.O_RDWR | os.O_CREAT | getattr(os, "O_NOFOLLOW", 0), 0o600)
     try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        if not os.path.samestat(os.fstat(descriptor), (folder / _LOCK).stat()):
-            raise FileNotFoundError(folder / _LOCK)
+        take_lock(descriptor)
+        if not os.path.samestat(os.fstat(descriptor), path.stat()):
+            raise FileNotFoundError(path)
     except OSError:
         os.close(descriptor)
         raise
@@ -137,15 +171,17 @@ def _remove(folder: Path, lock: int | None) -> None:
     if lock is not None:
         os.close(lock)
     with suppress(OSError):
+        if sys.platform == "win32":
+            (folder / LOCK_FILE).unlink(missing_ok=True)  # It could not be deleted while it was open.
         folder.rmdir()  # NFS keeps a file, under another name, for as long as it is open.
 
 
 def write_text(path: Path, text: str) -> None:
     """After a crash, `path` holds the old text or the new."""
     with scratch_beside(path) as scratch:
-        scratch.write_text(text, encoding="utf-8")
+        scratch.write_text(text, encoding="utf-8", newline="\n")
         flush(scratch)
-        scratch.replace(path)
+        retry_while_in_use(scratch.replace, path)
 
 
 @contextmanager
@@ -159,8 +195,8 @@ def replace_folder(target: Path) -> Iterator[Path]:
         old = scratch.with_name(f"{target.name}.old")
         try:
             if target.exists():
-                target.rename(old)
-            scratch.rename(target)
+                retry_while_in_use(target.rename, old)
+            retry_while_in_use(scratch.rename, target)
         finally:
             if old.exists() and not target.exists():
                 old.rename(target)  # It would be removed with the scratch folder.

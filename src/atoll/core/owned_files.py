@@ -5,12 +5,12 @@ import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from itertools import count
-from pathlib import Path, PurePosixPath
+from pathlib import Path, PurePath, PurePosixPath
 
 import msgspec
 
 from atoll.core.errors import UserError
-from atoll.core.files import flush, sha256, write_text
+from atoll.core.files import flush, retry_while_in_use, sha256, write_text
 
 RECORD = ".atoll-files"
 FORMAT = 1
@@ -62,11 +62,12 @@ class FolderUpdate:
     @classmethod
     def plan(cls, staged: Path, target: Path) -> "FolderUpdate":
         """Compare the two folders, without changing either."""
-        hashes = {str(path.relative_to(staged)): sha256(path) for path in sorted(staged.rglob("*")) if path.is_file()}
+        files = [path for path in sorted(staged.rglob("*")) if path.is_file()]
+        hashes = {path.relative_to(staged).as_posix(): sha256(path) for path in files}
         recorded = read_record(target)
         folders = {str(parent) for name in hashes for parent in PurePosixPath(name).parents}
         shadowing = {
-            str(path.relative_to(target))
+            path.relative_to(target).as_posix()
             for folder in folders
             for path in (target / folder).glob("*")
             if _SHADOWING.fullmatch(path.name)
@@ -116,10 +117,10 @@ class FolderUpdate:
         for name in self.outdated:
             # Several files go first, so that a crash leaves an incomplete model, and never a mix of two.
             if name not in self.hashes or len(self.changed) > 1:
-                (target / name).unlink()
+                retry_while_in_use((target / name).unlink)
         for name in sorted(self.changed, key=lambda name: Path(name).name in _ENTRY_POINTS):
             (target / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.staged / name).replace(target / name)
+            retry_while_in_use((self.staged / name).replace, target / name)
         for folder in {(target / name).parent for name in self.changed}:
             flush(folder)
 
@@ -211,8 +212,8 @@ def _holds_identity(path: Path) -> bool:
 
 
 def _stays_inside(name: str) -> bool:
-    path = PurePosixPath(name)
-    return bool(path.parts) and not path.is_absolute() and ".." not in path.parts and "\0" not in name
+    path = PurePath(name)  # As this system reads it: Windows also has drives and backslashes.
+    return bool(path.parts) and not path.anchor and ".." not in path.parts and "\0" not in name
 
 
 def _write_record(folder: Path, files: dict[str, list[str]]) -> None:

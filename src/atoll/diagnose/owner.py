@@ -1,15 +1,16 @@
 """`timings/owner.json` says which process is recording. Only a process that dies without warning leaves it behind."""
 
-import fcntl
 import os
 import threading
 import time
-from contextlib import suppress
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
 import msgspec
 
+from atoll.core.files import retry_while_in_use
+from atoll.core.locks import is_locked, locked_file
 from atoll.diagnose import host
 from atoll.diagnose.entries import FORMAT, Count, Incident, IncidentKind, Name
 from atoll.diagnose.log import FOLDER
@@ -46,10 +47,9 @@ def owner_status(run: Path) -> OwnerStatus:
         with _path(run).open("rb") as file:
             record = msgspec.json.decode(file.read(_MAX_BYTES), type=_OwnerRecord)
             age_s = time.time() - os.fstat(file.fileno()).st_mtime
-            is_live = True
-            with suppress(BlockingIOError):
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-                is_live = False
+        is_live = is_locked(_path(run))
+        if not _path(run).exists():
+            return OwnerStatus()  # The owner has just finished.
     except (OSError, ValueError, msgspec.DecodeError, RecursionError):
         return OwnerStatus()
     what: IncidentKind = "vanished"
@@ -75,7 +75,8 @@ class RecordingOwner:
         self._record = _OwnerRecord(FORMAT, island, process, "", 0, host.host_id(), 0)
         self._file = self._path.open("wb", buffering=0)
         self._lock = threading.Lock()
-        fcntl.flock(self._file, fcntl.LOCK_EX)
+        self._held = ExitStack()
+        self._held.enter_context(locked_file(self._file, wait=True))
         self.touch("", 0, host.oom_kills())
 
     def touch(self, epoch: str, step: int, oom_kills: int) -> None:
@@ -86,11 +87,10 @@ class RecordingOwner:
         # In place and of one length, so that a reader never finds the file empty.
         with self._lock:
             if not self._file.closed:
-                os.pwrite(self._file.fileno(), msgspec.json.encode(self._record).ljust(1023) + b"\n", 0)
+                self._file.seek(0)
+                self._file.write(msgspec.json.encode(self._record).ljust(1023) + b"\n")
 
     def close(self) -> None:
-        with self._lock:
-            try:
-                self._path.unlink(missing_ok=True)
-            finally:
-                self._file.close()
+        with self._lock, self._held:
+            self._file.close()
+            retry_while_in_use(lambda: self._path.unlink(missing_ok=True))

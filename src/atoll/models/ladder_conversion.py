@@ -8,7 +8,7 @@ import torch
 from filelock import FileLock
 
 from atoll.core.errors import UserError
-from atoll.core.files import cache_dir, cache_root, replace_folder, scratch_beside
+from atoll.core.files import cache_dir, cache_root, link_file, replace_folder, scratch_beside
 from atoll.core.seeds import derive
 from atoll.models.ladder import family_of, ladder_layers, sublayer
 from atoll.models.loading import source
@@ -40,7 +40,7 @@ def convert(folder: Path, config: Any, count: int) -> Path:
                 ladder.save_pretrained(scratch)
                 for path in files:
                     if not (scratch / path.name).exists():
-                        (scratch / path.name).symlink_to(path)
+                        link_file(scratch / path.name, path)
     return converted
 
 

@@ -98,7 +98,7 @@ class SampleLog:
 
     def _write(self, lines: Sequence[str]) -> None:
         if lines:
-            with self._path.open("a", encoding="utf-8") as file:
+            with self._path.open("a", encoding="utf-8", newline="\n") as file:
                 file.writelines(lines)
 
     def _rewind(self, step: int) -> int:

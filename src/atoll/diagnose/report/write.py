@@ -6,7 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from atoll.core.errors import UserError, describe_failure
-from atoll.core.files import flush, scratch_beside
+from atoll.core.files import flush, retry_while_in_use, scratch_beside
 from atoll.core.owned_files import require_replaceable
 from atoll.diagnose.report import page, trace
 from atoll.diagnose.report.run_summary import RunSummary, read_run_summary
@@ -72,6 +72,6 @@ def _write_atomically(path: Path, chunks: Iterable[bytes], flag: str) -> None:
             with scratch.open("wb") as file:
                 file.writelines(chunks)
             flush(scratch)
-            scratch.replace(path)
+            retry_while_in_use(scratch.replace, path)
     except OSError as error:
         raise UserError(f"Cannot write {path}: {error.strerror}. Give {flag} a file in another folder.") from None

@@ -1,6 +1,5 @@
 """oneDNN's fp32 matmul, and whether it beats the BLAS on this machine, as it does on recent AMD CPUs."""
 
-import fcntl
 import os
 import platform
 from functools import cache, partial
@@ -11,6 +10,7 @@ from torch.nn import functional as F
 
 from atoll.core.device import best_seconds
 from atoll.core.files import cache_dir
+from atoll.core.locks import locked_file
 from atoll.core.seeds import derive
 from atoll.kernels.reference.backend import MIN_SPEEDUP
 
@@ -26,8 +26,7 @@ def faster_matmuls() -> frozenset[str]:
         return frozenset()
     # Remembered, so that one machine always rounds the same way.
     machine = derive(platform.node(), torch.backends.cpu.get_cpu_capability(), torch.__version__)
-    with (cache_dir("kernels") / f"{machine:x}").open("a+") as memo:
-        fcntl.flock(memo, fcntl.LOCK_EX)
+    with (cache_dir("kernels") / f"{machine:x}").open("a+", encoding="utf-8") as memo, locked_file(memo, wait=True):
         if not memo.seek(0, os.SEEK_END):
             print(*_time_matmuls(), file=memo)
         memo.seek(0)

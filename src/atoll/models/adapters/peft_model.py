@@ -17,7 +17,7 @@ from transformers import GenerationConfig
 
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
-from atoll.core.files import cache_dir, remembered_sha256, replace_folder
+from atoll.core.files import cache_dir, link_file, remembered_sha256, replace_folder
 from atoll.core.tensor_file import write_tensors
 from atoll.models.adapters import virtual_tokens
 from atoll.models.adapters.folder import AdapterFolder, find_adapter, refuse_base_without_adapter, resolve_base
@@ -85,7 +85,7 @@ def _write_prompted(adapter: AdapterFolder, base: Path, out: Path, trust_remote_
     if trust_remote_code:
         linked += base.glob("*.py")
     for path in linked:
-        (out / path.name).symlink_to(path.absolute())
+        link_file(out / path.name, path)
     save_small_files(adapter.tokenizer(base, trust_remote_code), [base, adapter.tokenizer_folder], out)
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from atoll.core import mapped
 from atoll.core.errors import UserError
+from atoll.core.files import link_file
 from atoll.core.tensor_file import write_tensors
 from atoll.models.adapters import peft_model
 from atoll.models.adapters.folder import (
@@ -140,7 +141,7 @@ class _FolderWriter:
             return True
         shutil.copyfile(self.base / "config.json", out / "config.json")
         for path in source.weight_files(self.base):
-            (out / path.name).symlink_to(path.absolute())
+            link_file(out / path.name, path)
         return False
 
     def _open_base(self, size: int, allocator: mapped.MmapAllocator) -> Any:

@@ -34,7 +34,7 @@ def parse(model: str) -> HubModel | None:
 
 def origin_of_snapshot(folder: Path) -> HubModel | None:
     """The model and the commit that a folder of the Hugging Face cache holds."""
-    match = _SNAPSHOT.fullmatch(str(folder.absolute()))
+    match = _SNAPSHOT.fullmatch(folder.absolute().as_posix())
     return HubModel(match["name"].replace("--", "/"), match["commit"]) if match else None
 
 

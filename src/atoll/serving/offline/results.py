@@ -1,6 +1,5 @@
 """The file of `generate --out`: a line for each completion as it ends, and all in the prompts' order at the end."""
 
-import fcntl
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
@@ -13,6 +12,7 @@ import msgspec
 
 from atoll.core.errors import UserError, describe
 from atoll.core.files import write_text
+from atoll.core.locks import locked_file
 
 FORMAT = 1
 MAX_LINE_BYTES = 64 << 20
@@ -71,12 +71,13 @@ def open_results(name: str | None, keys: Sequence[str]) -> Iterator[ResultFile]:
                 raise UserError(f"--out {name} is not a file. Give one, such as completions.jsonl.")
             path.parent.mkdir(parents=True, exist_ok=True)
             file = stack.enter_context(path.open("a+b"))
-            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            stack.enter_context(locked_file(file))
             results = ResultFile(file)
             _recover(name, file, keys, results)
             file.flush()
         yield results
         with _writing(name):
+            file.close()  # Windows replaces no file that is open.
             write_text(path, "".join(results.lines[index] for index in sorted(results.lines)))
 
 

@@ -1,12 +1,14 @@
 """The frozen weights that an export needs: those that an adapter is merged into, and a multimodal model's towers."""
 
 import os
+import sys
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any, BinaryIO
 
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
+from atoll.core.files import link_file
 from atoll.models.adapters.starting_folder import starting_folder
 from atoll.models.adapters.starting_point import read_starting_point
 from atoll.models.loading import hub, source
@@ -25,7 +27,9 @@ class OpenBaseWeights:
     """The base model's files, held open while a run trains, so that they outlive their folder."""
 
     def __init__(self, job: Job, stack: ExitStack) -> None:
-        paths = source.weight_files(job.inputs.folder) if needs_base(job.config, job.inputs.model_config) else []
+        # Only Linux can open a file anew by its descriptor. Elsewhere the export finds the base model by its name.
+        is_held = sys.platform == "linux" and needs_base(job.config, job.inputs.model_config)
+        paths = source.weight_files(job.inputs.folder) if is_held else []
         self._files = {path.name: stack.enter_context(path.open("rb")) for path in paths}
         self._versions = [_size_and_mtime(file) for file in self._files.values()]
 
@@ -52,7 +56,7 @@ def assemble_base(
     assembled = scratch / "base"
     assembled.mkdir()
     for name, path in links.items():
-        (assembled / name).symlink_to(path.absolute())
+        link_file(assembled / name, path)
     return assembled
 
 

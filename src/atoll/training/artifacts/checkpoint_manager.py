@@ -1,6 +1,7 @@
 """Decides when an island saves a checkpoint, where it goes, and which one the island resumes from."""
 
 import math
+import sys
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -15,6 +16,7 @@ from atoll.checkpoint.folder import FolderStore
 from atoll.checkpoint.format import read
 from atoll.checkpoint.saver import FIRST_INTERVAL_S, AsyncSaver, interval_s
 from atoll.checkpoint.uploader import Uploader, UploadPart
+from atoll.core.mapped import MmapAllocator
 from atoll.training.parts import training_parts
 from atoll.training.state import PRIVATE_GROUP, TrainState
 
@@ -116,7 +118,7 @@ class CheckpointManager:
 
         def queue_upload(folder: str) -> None:
             if upload:
-                uploader.upload(view(read(Path(folder), verify=False)), part)
+                uploader.upload(view(_read_for_upload(Path(folder))), part)
             if part.rank == 0:
                 uploader.upload_best(view)
 
@@ -133,7 +135,7 @@ class CheckpointManager:
             return
         view = self._store_view()
         if part := self._own_part():
-            checkpoint = view(read(self.folder.path(state.step), verify=False))
+            checkpoint = view(_read_for_upload(self.folder.path(state.step)))
             self._uploader.upload(checkpoint, part, is_last=True, unless_stored=not is_new)
         self._uploader.upload_best(view, is_last=True)
         if state.finished:
@@ -195,6 +197,19 @@ class CheckpointManager:
 
     def _warn(self, message: str) -> None:
         self._state.logger.event("warning", message)
+
+
+def _read_for_upload(folder: Path) -> Snapshot:
+    """A checkpoint that has just been written. Later saves may replace or delete it while the upload goes on."""
+    checkpoint = read(folder, verify=False)
+    if sys.platform != "win32":
+        return checkpoint
+    # Windows allows neither while its files are mapped.
+    copy = MmapAllocator(folder.parent).put
+    tensors = {
+        group: {name: copy(tensor) for name, tensor in named.items()} for group, named in checkpoint.tensors.items()
+    }
+    return replace(checkpoint, tensors=tensors)
 
 
 def _with_logs(logs: Mapping[str, Mapping[str, Tensor]], checkpoint: Snapshot) -> Snapshot:

@@ -1,11 +1,9 @@
 """A run's folder: where its files are, which run it belongs to, and the lock on it."""
 
-import fcntl
 import json
-import os
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +16,7 @@ from atoll.config.options import flag, make, read_toml
 from atoll.config.train import TrainConfig, as_toml
 from atoll.core.errors import UserError
 from atoll.core.files import remove_abandoned, scratch_folder, write_text
+from atoll.core.locks import is_locked, locked_folder
 from atoll.core.owned_files import RUN_ENTRIES, publish, staging_parent
 from atoll.core.progress import ProgressDisplay
 from atoll.models import ladder_conversion
@@ -92,14 +91,10 @@ class RunDirectory:
     @contextmanager
     def claim(self, identity: dict[str, Any], start: RunStart | None = None) -> Iterator[None]:
         """Hold the folder for this run. One that is in use, or holds anything else, is refused and left untouched."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            lock = os.open(self.path, os.O_RDONLY)
-        except OSError as error:
-            raise self._unwritable(error) from None
-        try:
+        with ExitStack() as stack:
             try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                self.path.mkdir(parents=True, exist_ok=True)
+                stack.enter_context(locked_folder(self.path))
                 self._require_same_run(identity)
                 self._write_record(identity, start)
             except BlockingIOError:
@@ -110,19 +105,10 @@ class RunDirectory:
             for name in ("base", "model", "adapter", "sweep", "data/train", "data/eval"):
                 remove_abandoned(self.path / name)
             yield
-        finally:
-            os.close(lock)
 
     def is_free(self) -> bool:
         """Whether no atoll is running in it."""
-        lock = os.open(self.path, os.O_RDONLY)
-        try:
-            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except BlockingIOError:
-            return False
-        finally:
-            os.close(lock)
-        return True
+        return not is_locked(self.path)
 
     def write_config(self, job: Job) -> None:
         write_text(self.config, as_toml(job.options))

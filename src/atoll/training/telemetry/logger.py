@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from atoll.core.bounded_reads import bounded_lines
-from atoll.core.files import scratch_beside
+from atoll.core.files import retry_while_in_use, scratch_beside
 from atoll.core.formats import LOG_FORMAT, check_format
 from atoll.core.progress import ProgressDisplay
 from atoll.training.artifacts.run_directory import RunDirectory
@@ -118,17 +118,17 @@ class RunLogger:
         path = self._folder.metrics
         lines = read_lines(path) if log is None else parse_lines(log.splitlines())
         with scratch_beside(path) as scratch:
-            with scratch.open("w", encoding="utf-8") as file:
+            with scratch.open("w", encoding="utf-8", newline="\n") as file:
                 for line in lines:
                     logged_step = line["step"]
                     if step is not None and line["step"] <= step:
                         file.write(encode_line(line))
                         self._recent.append(line)
-            scratch.replace(path)
+            retry_while_in_use(scratch.replace, path)
         for tracker in self._trackers:
             tracker.rewind(0 if step is None else step + 1, logged_step)
 
 
 def _append(path: Path, text: str) -> None:
-    with path.open("a", encoding="utf-8") as file:
+    with path.open("a", encoding="utf-8", newline="\n") as file:
         file.write(text)
