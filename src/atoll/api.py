@@ -7,6 +7,7 @@ from typing import Any
 from atoll import preflight
 from atoll.config.options import C, make, read_toml
 from atoll.config.plan import PlanConfig
+from atoll.config.platforms import check_platform
 from atoll.config.rl import RlConfig
 from atoll.config.serve import GenerateConfig, ServeConfig
 from atoll.config.train import TrainConfig, override
@@ -26,6 +27,7 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
     checked = _config(TrainConfig, config, options)
     preflight.check_training(checked)
     checked = resolve_training_layout(checked)
+    check_platform("train", checked)
 
     if checked.islands > 1:
         from atoll.training.launch.islands import launch
@@ -41,6 +43,7 @@ def train(config: TrainConfig | str | os.PathLike[str] | None = None, /, **optio
 def rl(config: RlConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:
     """Do what `atoll rl` does, and return what its `--json` prints. The arguments are as for `train`."""
     checked = _config(RlConfig, config, options)
+    check_platform("rl", checked)
     preflight.check_rl(checked)
 
     from atoll.reinforcement.launch import launch
@@ -56,6 +59,7 @@ def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, *
     refuse_url("--out", checked.out)
     preflight.check_generation(checked)
     checked = resolve_serving_layout(checked)
+    check_platform("generate", checked)
 
     from atoll.serving.offline.generate import run
 
@@ -66,6 +70,7 @@ def generate(config: GenerateConfig | str | os.PathLike[str] | None = None, /, *
 def serve(config: ServeConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> None:
     """Do what `atoll serve` does, until SIGTERM or Ctrl-C. The arguments are as for `train`."""
     checked = resolve_serving_layout(_config(ServeConfig, config, options))
+    check_platform("serve", checked)
     if not checked.join:
         check_not_launched("serve")
 

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
+from atoll.config.platforms import check_platform
 from atoll.config.probe import ProbeConfig
 from atoll.core.device import pick_device, use_threads
 from atoll.core.text import printable
@@ -28,6 +29,7 @@ from atoll.probe.session import ProbeSession, from_this_machine
 
 
 def probe(config: ProbeConfig) -> ProbeResult:
+    check_platform("probe", config)
     is_open = config.listen or config.join
     fallback_name = "island-0" if config.islands > 1 and not is_open else default_name()
     name = check_island_name(config.name or fallback_name)

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from atoll.config.layout import MAX_PROCESSES
 from atoll.config.plan import PlanConfig
+from atoll.config.platforms import can_connect_processes
 from atoll.config.sections import ComputeOptions
 from atoll.core.errors import UserError
 from atoll.planning.hardware.file import read_hardware
@@ -33,6 +34,8 @@ def local_devices(options: ComputeOptions, cpu_processes: int = _MAX_CPU_PROCESS
     """The accelerators, or else the processes that the cores can run."""
     from atoll.core.device import num_accelerators, num_cores
 
+    if not can_connect_processes():
+        return 1
     if num_gpus := num_accelerators(options.device):
         return num_gpus
     return max(num_cores() // options.threads, 1) if options.threads else min(num_cores(), cpu_processes)

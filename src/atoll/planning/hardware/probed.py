@@ -46,7 +46,7 @@ def probe_here(devices: int, options: ComputeOptions) -> Cluster:
             flags += ["--threads", str(options.threads)]
         # -P keeps the working folder off the import path, so that a user's file cannot hide a module.
         command = [sys.executable, "-P", "-m", "atoll", "probe", *flags, "--no-all-pairs", "--json"]
-        done = subprocess.run(command, capture_output=True, text=True)
+        done = subprocess.run(command, capture_output=True, encoding="utf-8", errors="replace")
     if done.returncode:
         failure = UserError if done.returncode == UserError.exit_code else AtollError
         raise failure(f"The probe of this machine failed: {done.stderr.strip()[-400:]}")
