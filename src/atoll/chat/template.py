@@ -40,10 +40,21 @@ def prints_date(tokenizer: Any) -> bool:
     return "strftime_now" in str(tokenizer.chat_template)
 
 
+def _format_date(today: date, directive: str) -> str:
+    """One directive of `strftime`, with glibc's flags. Windows refuses them, and macOS lacks `^`."""
+    flag = directive[:-1]
+    text = today.strftime(f"%{directive[-1]}")
+    if flag == "^":
+        return text.upper()
+    if not (flag and text.strip().isdecimal()):
+        return text
+    return str(int(text)).rjust(0 if flag == "-" else len(text), "0" if flag == "0" else " ")
+
+
 def fixed_clock(today: date) -> str:
     """A macro to put before a template, in place of transformers' `strftime_now`. Templates take no functions."""
     directives = [flag + letter for flag in ("", *"-_^0") for letter in "aAbBcCdDeFGhHIjmMpRSTuUVwWxXyYzZ"]
-    values = json.dumps({directive: today.strftime(f"%{directive}") for directive in directives})
+    values = json.dumps({directive: _format_date(today, directive) for directive in directives})
     return (
         "{% macro strftime_now(format) %}{% set values = " + values + " %}"
         "{% for piece in format.split('%%') %}{{ '' if loop.first else '%' }}"

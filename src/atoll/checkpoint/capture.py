@@ -10,6 +10,7 @@ MPS allows no second thread, so there the training thread makes the copy at once
 import math
 import mmap
 import shutil
+import sys
 import threading
 import time
 from collections import deque
@@ -33,9 +34,10 @@ POLL_S = 0.2
 
 def _new_buffer(size: int) -> Tensor:
     """Aligned to a page, as a write past the system's cache needs, and given back to the system when dropped."""
-    buffer = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
-    with suppress(AttributeError, OSError):
-        buffer.madvise(mmap.MADV_HUGEPAGE)
+    buffer = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if sys.platform == "linux":
+        with suppress(AttributeError, OSError):
+            buffer.madvise(mmap.MADV_HUGEPAGE)
     return torch.frombuffer(buffer, dtype=torch.uint8)
 
 

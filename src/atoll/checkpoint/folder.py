@@ -1,22 +1,26 @@
 """The checkpoints in a run's own folder. Each is written beside its place, and renamed into it when whole."""
 
 import errno
-import fcntl
 import itertools
 import os
 import re
 import shutil
+import sys
 import threading
 from collections.abc import Callable, Iterable
 from contextlib import suppress
 from operator import itemgetter
 from pathlib import Path
+from typing import BinaryIO
 
 from atoll.checkpoint.base import DamagedCheckpoint, FileChunk, Snapshot
 from atoll.checkpoint.best import Scores, best_of
 from atoll.checkpoint.format import read
 from atoll.core.errors import AtollError, UserError
 from atoll.core.files import PARTIAL, replace_folder
+
+if sys.platform == "linux":
+    import fcntl
 
 
 def step_name(step: int) -> str:
@@ -32,9 +36,8 @@ def write_files(folder: Path, chunks: Iterable[FileChunk]) -> None:
     """Uses direct I/O where that is allowed: filling the page cache costs more CPU than all the rest of a save."""
     for name, file_chunks in itertools.groupby(chunks, key=itemgetter(0)):
         with (folder / name).open("wb", buffering=0) as file:
-            flags = fcntl.fcntl(file, fcntl.F_GETFL)
-            with suppress(OSError, AttributeError):
-                fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT)
+            with suppress(OSError):
+                _set_direct_io(file, True)
             for _, data in file_chunks:
                 try:
                     data = data[file.write(data) :]
@@ -42,8 +45,14 @@ def write_files(folder: Path, chunks: Iterable[FileChunk]) -> None:
                     if error.errno != errno.EINVAL:  # Which says that the bytes are not whole, aligned blocks.
                         raise
                 while data:
-                    fcntl.fcntl(file, fcntl.F_SETFL, flags)
+                    _set_direct_io(file, False)
                     data = data[file.write(data) :]
+
+
+def _set_direct_io(file: BinaryIO, is_on: bool) -> None:
+    if sys.platform == "linux":
+        flags = fcntl.fcntl(file, fcntl.F_GETFL)
+        fcntl.fcntl(file, fcntl.F_SETFL, flags | os.O_DIRECT if is_on else flags & ~os.O_DIRECT)
 
 
 class FolderStore:

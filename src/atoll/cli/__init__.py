@@ -55,6 +55,8 @@ def run(arguments: list[str]) -> int:
 
 def main() -> None:
     open_missing_streams()
+    # Windows would write to a file or a pipe in its code page, and the output of --json must be UTF-8.
+    encoding = "utf-8" if sys.platform == "win32" else None
     # An example or a sample may hold characters that the terminal's encoding lacks.
-    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    sys.stdout.reconfigure(encoding=encoding, errors="backslashreplace")  # type: ignore[union-attr]
     sys.exit(run(sys.argv[1:]))

@@ -187,7 +187,8 @@ def _forget_monitor() -> None:
 
 
 # A forked process lacks the monitor's thread, which may have held one of its locks.
-os.register_at_fork(after_in_child=_forget_monitor)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_monitor)
 
 
 def adapt_to_load(threads: int, is_fixed: bool) -> None:

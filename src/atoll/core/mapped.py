@@ -5,6 +5,7 @@ A page counts as this process's memory from when it is touched until `release`. 
 
 import ctypes
 import errno
+import io
 import math
 import mmap
 import os
@@ -21,6 +22,8 @@ CHUNK_BYTES = 4 << 20
 _HUGE_PAGE = 2 << 20
 """One page fault may also map its neighbors, within an aligned block of this size."""
 _CACHE_LINE = 64
+_MAX_IO_BYTES = 1 << 30
+"""macOS refuses to read or write 2 GiB in one call."""
 _NO_RESERVE = getattr(mmap, "MAP_NORESERVE", 0x4000 if sys.platform == "linux" else 0)
 """Without it, Linux refuses a private mapping that is larger than the machine's memory."""
 
@@ -52,7 +55,10 @@ def file_bytes(path: Path, start: int) -> Tensor:
     That rests on torch's count of versions, so nothing may write through `.data` or numpy.
     """
     with path.open("rb") as file:
-        mapping = _Mapping(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
+        if sys.platform == "win32":
+            mapping = _Mapping(file.fileno(), 0, access=mmap.ACCESS_COPY)
+        else:
+            mapping = _Mapping(file.fileno(), 0, flags=mmap.MAP_PRIVATE | _NO_RESERVE)
     if start == len(mapping):
         return torch.empty(0, dtype=torch.uint8, device="cpu")
     return _as_tensor(mapping, torch.uint8, start)
@@ -107,7 +113,11 @@ def release(tensor: Tensor) -> None:
     stop = tensor.data_ptr() + _span_bytes(tensor)
     start = max(start - start % _HUGE_PAGE - mapping.address, 0)
     stop = min(stop + -stop % _HUGE_PAGE - mapping.address, len(mapping))
-    mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
+    if sys.platform == "win32":
+        # On pages that are not locked, this takes them out of the process's working set.
+        ctypes.windll.kernel32.VirtualUnlock(ctypes.c_void_p(mapping.address + start), ctypes.c_size_t(stop - start))
+    else:
+        mapping.madvise(mmap.MADV_DONTNEED, start, stop - start)
 
 
 @torch.no_grad()
@@ -123,6 +133,8 @@ def copy(target: Tensor, source: Tensor) -> None:
 
 def _copy_by_file_io(target: Tensor, source: Tensor) -> bool:
     """Copy between a scratch file and plain memory, if that is what these are. It is many times faster than paging."""
+    if sys.platform == "win32":
+        return False  # It does not promise that a file's mappings and its reads and writes agree.
     if target.shape != source.shape or target.dtype != source.dtype:
         return False
     if not all(tensor.is_cpu and tensor.is_contiguous() for tensor in (target, source)):
@@ -139,10 +151,14 @@ def _copy_by_file_io(target: Tensor, source: Tensor) -> bool:
 
 
 def read_at(descriptor: int, target: Tensor, offset: int) -> None:
-    """Fill a contiguous tensor from a file."""
+    """Fill a contiguous tensor from a file. On Windows it seeks, so only one thread may use the descriptor."""
     remaining = _bytes_of(target)
     while remaining:
-        count = os.preadv(descriptor, [remaining], offset)
+        if sys.platform == "win32":
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            count = io.FileIO(descriptor, closefd=False).readinto(remaining)
+        else:
+            count = os.preadv(descriptor, [remaining[:_MAX_IO_BYTES]], offset)
         if count == 0:
             raise OSError(errno.EIO, "A scratch file has been cut short")
         remaining = remaining[count:]
@@ -152,7 +168,11 @@ def read_at(descriptor: int, target: Tensor, offset: int) -> None:
 def write_at(descriptor: int, source: Tensor, offset: int) -> None:
     remaining = _bytes_of(source)
     while remaining:
-        count = os.pwrite(descriptor, remaining, offset)
+        if sys.platform == "win32":
+            os.lseek(descriptor, offset, os.SEEK_SET)
+            count = os.write(descriptor, remaining)
+        else:
+            count = os.pwrite(descriptor, remaining[:_MAX_IO_BYTES], offset)
         remaining = remaining[count:]
         offset += count
 

@@ -55,11 +55,14 @@ class _BackgroundWriter:
             written.set()
 
     def _write_all(self, data: bytes) -> None:
-        while data:
-            try:
-                data = data[os.write(self._descriptor, data) :]
-            except BlockingIOError:
-                select.select([], [self._descriptor], [])
+        # Unlike `os.write`, this gives a Windows console characters, and not bytes in its code page.
+        with open(self._descriptor, "wb", buffering=0, closefd=False) as stream:
+            while data:
+                count = stream.write(data)
+                if count is None:  # Another process has made the descriptor non-blocking.
+                    select.select([], [self._descriptor], [])
+                else:
+                    data = data[count:]
 
 
 @cache

@@ -1,17 +1,22 @@
-"""The signals that ask a command to stop: Ctrl-C, SIGTERM, and the SIGHUP of a closed terminal."""
+"""The signals that ask a command to stop: Ctrl-C, SIGTERM, and a closed terminal's SIGHUP or Windows' Ctrl-Break."""
 
 import os
 import signal
+import socket
+import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
 from atoll.core.errors import StopOverdue
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+if sys.platform == "win32":
+    _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
+else:
+    _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
+    _ABORT_SIGNAL = signal.SIGURG
+    """Ignored by default, so it does nothing outside an `abortable` block."""
 _UNWIND_S = 3.0
-_ABORT_SIGNAL = signal.SIGURG
-"""Ignored by default, so it does nothing outside an `abortable` block."""
 
 
 class SignalInterrupt(KeyboardInterrupt):
@@ -28,7 +33,7 @@ class _Abort(BaseException):
 
 def is_forceful(number: int) -> bool:
     """Whether two such signals mean "exit at once". A closing terminal sends SIGHUP twice, and systemd adds one."""
-    return number != signal.SIGHUP
+    return sys.platform == "win32" or number != signal.SIGHUP
 
 
 @contextmanager
@@ -54,23 +59,26 @@ def interrupt_on_signals() -> Iterator[None]:
         yield
         return
     ended = threading.Event()
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
+    reader, writer = socket.socketpair()  # Windows has no non-blocking pipe.
+    writer.setblocking(False)
     threading.Thread(target=_exit_if_stuck, args=(reader, ended), name="atoll-signals", daemon=True).start()
-    before = signal.set_wakeup_fd(writer, warn_on_full_buffer=False)
+    before = signal.set_wakeup_fd(writer.fileno(), warn_on_full_buffer=False)
     try:
         with _handling(_interrupt):
             yield
     finally:
         ended.set()
         signal.set_wakeup_fd(before)
-        os.close(writer)
+        writer.close()
 
 
 @contextmanager
 def abortable() -> Iterator[None]:
-    """Around a long library call that changes none of the run's state: `abort_abortable` ends it with `StopOverdue`."""
-    if threading.current_thread() is not threading.main_thread():
+    """Around a long library call that changes none of the run's state: `abort_abortable` ends it with `StopOverdue`.
+
+    Windows has no signal to spare for that, so there the call runs to its end.
+    """
+    if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
         yield
         return
     before = signal.getsignal(_ABORT_SIGNAL)
@@ -86,7 +94,8 @@ def abortable() -> Iterator[None]:
 
 def abort_abortable() -> None:
     """End the main thread's `abortable` block, if it is in one. Any thread may call this."""
-    signal.pthread_kill(threading.main_thread().ident or 0, _ABORT_SIGNAL)
+    if sys.platform != "win32":
+        signal.pthread_kill(threading.main_thread().ident or 0, _ABORT_SIGNAL)
 
 
 def _abort(_number: int, _frame: object) -> None:
@@ -96,7 +105,7 @@ def _abort(_number: int, _frame: object) -> None:
 @contextmanager
 def _handling(handler: Callable[[int, object], None]) -> Iterator[None]:
     numbers = list(_STOP_SIGNALS) if threading.current_thread() is threading.main_thread() else []
-    if numbers and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+    if sys.platform != "win32" and numbers and signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
         numbers.remove(signal.SIGHUP)
     before = {number: signal.signal(number, handler) for number in numbers}
     try:
@@ -110,10 +119,11 @@ def _interrupt(number: int, _frame: object) -> None:
     raise SignalInterrupt(number)
 
 
-def _exit_if_stuck(reader: int, ended: threading.Event) -> None:
-    """Python writes each signal's number to the pipe at once, even while the main thread cannot run its handler."""
-    with open(reader, "rb", buffering=0) as pipe:
-        while byte := pipe.read(1):
+def _exit_if_stuck(reader: socket.socket, ended: threading.Event) -> None:
+    """Python writes each signal's number to the socket at once, even while the main thread cannot run its handler."""
+    with reader:
+        reader.settimeout(None)  # A library may have set a default.
+        while byte := reader.recv(1):
             number = byte[0]
             if signal.getsignal(number) is not _interrupt or ended.wait(_UNWIND_S):
                 continue

@@ -2,6 +2,7 @@
 
 import hashlib
 import mmap
+import sys
 from pathlib import Path
 from typing import Literal, NamedTuple
 
@@ -93,8 +94,9 @@ class Corpus:
         ids = self._ids[start : start + length].astype(np.int64)
         bits = np.unpackbits(self._loss_mask_bits[start // 8 : (start + length + 7) // 8])
         loss_mask = bits[start % 8 :][:length].astype(bool)
-        for mapping in self._large_mappings:
-            mapping.madvise(mmap.MADV_DONTNEED)  # Or all that a run has read would count as its memory.
+        if sys.platform != "win32":
+            for mapping in self._large_mappings:
+                mapping.madvise(mmap.MADV_DONTNEED)  # Or all that a run has read would count as its memory.
         return Sample(ids, loss_mask)
 
     @property

@@ -4,7 +4,7 @@ import glob
 import hashlib
 import os
 import re
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -170,7 +170,7 @@ def _find_files(source: str, path: Path, notes: ReadNotes) -> list[Path]:
         return [path]
     if not re.search(r"[*?\[]", str(path)):
         raise UserError(f"There is no file or folder {source!r}. Check the path; a hub data set is named owner/name.")
-    matches = sorted(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (absolute patterns)
+    matches = _in_order(map(Path, glob.glob(str(path), recursive=True)))  # noqa: PTH207 (absolute patterns)
     matches = _without_outputs(matches, path)
     found = [file for match in matches for file in (_files_below(match) if match.is_dir() else [match])]
     return _data_files(source, list(dict.fromkeys(found)), notes)
@@ -227,7 +227,12 @@ def _files_below(folder: Path) -> list[Path]:
         outputs = _outputs_in(Path(parent))
         folders[:] = [name for name in folders if not name.startswith((".", "__MACOSX")) and name not in outputs]
         files += [Path(parent, name) for name in names if name not in outputs]
-    return sorted(files)
+    return _in_order(files)
+
+
+def _in_order(paths: Iterable[Path]) -> list[Path]:
+    """The same order on every system. Windows' own ignores case, and would give other samples."""
+    return sorted(paths, key=lambda path: path.parts)
 
 
 def _outputs_in(folder: Path) -> set[str]:

@@ -98,8 +98,10 @@ def files_of_split(name: str, files: list[Path]) -> list[Path]:
 
 def _splits_of(files: list[Path]) -> list[str | None]:
     # The folders that all files share, as in ~/dev/data, say nothing about any of them.
-    root = os.path.commonpath([file.absolute().parent for file in files])
-    paths = [file.absolute().relative_to(root) for file in files]
+    # Windows' drives have no common path, so they are left out.
+    paths = [Path(*file.absolute().parts[1:]) for file in files]
+    root = os.path.commonpath([path.parent for path in paths])
+    paths = [path.relative_to(root) for path in paths]
     splits = [_named_split(path, whole_names=False) for path in paths]
     if "train" in splits:
         return splits

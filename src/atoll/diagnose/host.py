@@ -3,6 +3,7 @@
 import os
 import platform
 import socket
+import sys
 from contextlib import suppress
 from pathlib import Path
 
@@ -43,7 +44,9 @@ class RunQueue:
             self._file = os.open("/proc/thread-self/schedstat", os.O_RDONLY)
 
     def seconds(self) -> float:
-        return 0.0 if self._file is None else int(os.pread(self._file, 64, 0).split()[1]) * 1e-9
+        if sys.platform != "linux" or self._file is None:
+            return 0.0
+        return int(os.pread(self._file, 64, 0).split()[1]) * 1e-9
 
     def close(self) -> None:
         if self._file is not None:

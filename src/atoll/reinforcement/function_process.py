@@ -23,6 +23,8 @@ from atoll.core.output import send_output_to_stderr
 _MAX_REWARD = 1e30
 _MAX_RESULT_CHARS = 1 << 16
 _GRACE_S = 5.0
+_MATH_VERIFY_S = None if sys.platform == "win32" else 5
+"""On Windows, math-verify's own timeout makes it find every answer wrong. The parent's timeout still holds there."""
 _RUNNER = asyncio.Runner()
 """One loop for all calls, since a client's connections belong to the loop that opened them."""
 
@@ -86,8 +88,10 @@ def same_math(gold: str, answer: str) -> bool:
     from math_verify import parse, verify
 
     logging.getLogger("math_verify").setLevel(logging.ERROR)  # It warns of each timeout.
-    parsed = [parse(f"$${latex}$$", [_extraction_config(latex)]) for latex in (gold, answer)]
-    return bool(verify(*parsed))
+    parsed = [
+        parse(f"$${latex}$$", [_extraction_config(latex)], parsing_timeout=_MATH_VERIFY_S) for latex in (gold, answer)
+    ]
+    return bool(verify(*parsed, timeout_seconds=_MATH_VERIFY_S))
 
 
 def _extraction_config(latex: str) -> Any:

@@ -14,7 +14,10 @@ from pathlib import Path
 from threading import Thread
 from typing import Any, TypeVar
 
+import psutil
+
 from atoll.core.errors import AtollError, UserError
+from atoll.runtime.child_program import OWN_SESSION
 
 T = TypeVar("T")
 _PROGRAM = [sys.executable, "-P", "-m", "atoll.reinforcement.function_process"]
@@ -101,7 +104,7 @@ class FunctionPool:
     async def _spawn(self) -> Process:
         # In a session of its own, it hears no Ctrl-C, and can be ended with all that it has started.
         process = await asyncio.create_subprocess_exec(
-            *_PROGRAM, stdin=PIPE, stdout=PIPE, limit=_MAX_REPLY_BYTES, start_new_session=True
+            *_PROGRAM, stdin=PIPE, stdout=PIPE, limit=_MAX_REPLY_BYTES, **OWN_SESSION
         )
         self._processes.add(process)
         try:
@@ -130,8 +133,7 @@ class FunctionPool:
     async def _kill(self, process: Process) -> None:
         if process in self._processes:
             self._processes.remove(process)
-            with suppress(ProcessLookupError, PermissionError):
-                os.killpg(process.pid, signal.SIGKILL)
+            _kill_with_descendants(process)
             await process.wait()
 
     async def _close(self) -> None:
@@ -141,3 +143,15 @@ class FunctionPool:
         await asyncio.gather(*others, return_exceptions=True)
         for process in list(self._processes):
             await self._kill(process)
+
+
+def _kill_with_descendants(process: Process) -> None:
+    if sys.platform != "win32":
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(process.pid, signal.SIGKILL)
+    elif process.returncode is None:  # Or its id may be another process's by now.
+        with suppress(psutil.Error):
+            first = psutil.Process(process.pid)
+            for each in [first, *first.children(recursive=True)]:
+                with suppress(psutil.Error):
+                    each.kill()

@@ -38,7 +38,8 @@ def _close_inherited_pipes() -> None:
         pipe.close()
 
 
-os.register_at_fork(after_in_child=_close_inherited_pipes)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_close_inherited_pipes)
 
 
 @dataclass(frozen=True)

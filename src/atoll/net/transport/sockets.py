@@ -4,6 +4,7 @@ import math
 import select
 import socket
 import struct
+import sys
 from contextlib import suppress
 
 KEEPALIVE_S = 60
@@ -26,8 +27,9 @@ def tune(sock: socket.socket) -> None:
 
 def retransmit_promptly(sock: socket.socket) -> None:
     """For heartbeats: when a full link drops one, send it again without backing off."""
-    with suppress(OSError):
-        sock.setsockopt(socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, 1)
+    if sys.platform == "linux":  # Elsewhere that number is another option's.
+        with suppress(OSError):
+            sock.setsockopt(socket.IPPROTO_TCP, _TCP_THIN_LINEAR_TIMEOUTS, 1)
 
 
 def hang_up(sock: socket.socket) -> None:
@@ -49,9 +51,11 @@ def backoff_s(sock: socket.socket) -> float:
 
 
 def _tcp_info(sock: socket.socket, fields: struct.Struct) -> tuple[int, ...] | None:
+    if sys.platform != "linux":
+        return None
     try:
         return fields.unpack(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, fields.size))
-    except (OSError, AttributeError):
+    except OSError:
         return None
 
 

@@ -4,6 +4,7 @@ import hashlib
 import os
 import secrets
 import stat
+import sys
 import tempfile
 from contextlib import suppress
 from pathlib import Path
@@ -93,9 +94,15 @@ def _write_private(path: Path, line: str) -> None:
 def _read_private(path: Path) -> str | None:
     """A file that another user could have planted or read does not count, and nor does one that was cut short."""
     with suppress(OSError, ValueError):
-        status = path.lstat()
-        is_private = status.st_uid == os.getuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)
-        if is_private:
+        if _is_private(path):
             line = path.read_text().strip()
             return line if len(line) >= MIN_LENGTH else None
     return None
+
+
+def _is_private(path: Path) -> bool:
+    if sys.platform == "win32":
+        # A file's mode says nothing there. What lies in a user's profile folder inherits its access rules.
+        return path.resolve().is_relative_to(Path.home().resolve())
+    status = path.lstat()
+    return status.st_uid == os.getuid() and not status.st_mode & (stat.S_IRWXG | stat.S_IRWXO)

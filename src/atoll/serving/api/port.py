@@ -1,8 +1,10 @@
 """One port for HTTP or HTTPS clients and for workers, which a connection's first bytes tell apart."""
 
 import asyncio
+import select
 import socket
 import ssl
+import sys
 from collections.abc import Callable, Coroutine
 from pathlib import Path
 from typing import NoReturn
@@ -20,6 +22,7 @@ _TLS_CLOSE_S = 2.0
 _PEEK_BYTES = 1 << 17
 """More than the longest TLS record that a header can announce."""
 _PEEK_RETRY_S = 0.05
+_READABLE_POLL_S = 0.01
 
 
 def tls_context(certfile: str | None, keyfile: str | None) -> ssl.SSLContext | None:
@@ -132,6 +135,11 @@ async def _is_worker(sock: socket.socket) -> bool:
 
 
 async def _readable(sock: socket.socket) -> None:
+    if sys.platform == "win32":
+        # Its default event loop has no `add_reader`, and the one that has it fails beyond 512 connections.
+        while not select.select([sock], [], [], 0)[0]:
+            await asyncio.sleep(_READABLE_POLL_S)
+        return
     loop = asyncio.get_running_loop()
     is_readable = asyncio.Event()
     loop.add_reader(sock, is_readable.set)

@@ -12,7 +12,7 @@ import threading
 import weakref
 from collections import OrderedDict, deque
 from concurrent.futures import Future, ThreadPoolExecutor
-from multiprocessing.connection import Connection, Pipe
+from multiprocessing.connection import Pipe
 from typing import Any
 
 import msgspec
@@ -23,12 +23,14 @@ from torch import Tensor
 
 from atoll.core.errors import UserError
 from atoll.core.values import check_json
+from atoll.runtime.child_program import ChildProgram
 from atoll.serving.sampling.grammar_process import (
     COMPILE_S,
     LARK_OR_GBNF,
     MASK_S,
     MEMORY_BYTES,
     Advance,
+    GrammarConnection,
     GrammarVocabulary,
     MatcherState,
 )
@@ -120,15 +122,22 @@ class Grammars:
             self._compiled.move_to_end(grammar)
             return GrammarMatcher(compiled, output)
 
-    def start_process(self, grammar: str) -> tuple[Connection, MatcherState]:
+    def start_process(self, grammar: str) -> tuple[GrammarConnection, MatcherState]:
         """It blocks until the grammar is compiled. It raises OSError or EOFError if the process dies over that."""
         with self._compiling:
-            with self._fork_lock:
-                if not (self._fork_server and self._fork_server.is_alive):
-                    self._fork_server = _ForkServer(self._describe_vocabulary())
-                connection = self._fork_server.fork()
+            connection = self._new_process()
             connection.send_bytes(grammar.encode())
             return connection, msgspec.msgpack.decode(connection.recv_bytes(), type=MatcherState)
+
+    def _new_process(self) -> GrammarConnection:
+        if sys.platform != "linux":
+            child = ChildProgram(_PROGRAM, stderr=subprocess.DEVNULL)
+            _send_vocabulary(child, self._describe_vocabulary())
+            return child
+        with self._fork_lock:
+            if not (self._fork_server and self._fork_server.is_alive):
+                self._fork_server = _ForkServer(self._describe_vocabulary())
+            return self._fork_server.fork()
 
     def _evict(self, keep: int) -> None:
         """A process ends once nothing refers to its grammar, since that closes its socket."""
@@ -164,7 +173,7 @@ class _CompiledGrammar:
         self.matchers: set[int] = set()
         self._numbers = itertools.count()
         self._closed: deque[int] = deque()
-        self._connection: Connection | None = None
+        self._connection: GrammarConnection | None = None
         self._thread = ThreadPoolExecutor(1, "atoll-grammar")
         self.first_state = self._thread.submit(self._compile, grammar, grammars)
 
@@ -223,19 +232,23 @@ class _ForkServer:
             )
         weakref.finalize(self, _stop, self._control, self._process)
         with setup:
-            setup.send_bytes(msgspec.msgpack.encode(vocabulary))
-            if problem := setup.recv_bytes().decode():
-                raise UserError(f"llguidance cannot read this model's tokenizer: {problem}")
+            _send_vocabulary(setup, vocabulary)
 
     @property
     def is_alive(self) -> bool:
         return self._process.poll() is None
 
-    def fork(self) -> Connection:
+    def fork(self) -> GrammarConnection:
         ours, theirs = Pipe()
         with theirs:
             socket.send_fds(self._control, [b"g"], [theirs.fileno()])
         return ours
+
+
+def _send_vocabulary(connection: GrammarConnection, vocabulary: GrammarVocabulary) -> None:
+    connection.send_bytes(msgspec.msgpack.encode(vocabulary))
+    if problem := connection.recv_bytes().decode():
+        raise UserError(f"llguidance cannot read this model's tokenizer: {problem}")
 
 
 def _stop(control: socket.socket, process: subprocess.Popen[bytes]) -> None:

@@ -2,31 +2,44 @@
 
 A schema is a program that a client wrote. llguidance can overflow its stack on one, or take minutes and gigabytes, and
 no thread can be stopped or limited. So this process builds the tokenizer once, and forks a child for each grammar.
-It imports no torch, which keeps it small.
+It imports no torch, which keeps it small. Where forking is missing or unsafe, as on Windows and macOS, the server
+starts this program anew for each grammar.
 """
 
+import faulthandler
 import json
 import os
-import resource
 import signal
 import socket
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from multiprocessing.connection import Connection
+from typing import Protocol
 
 import msgspec
 import psutil
 from llguidance import LLMatcher, LLTokenizer
 from llguidance.gbnf_to_lark import any_to_lark
 
+from atoll.runtime.child_program import connect_to_parent
+
+if sys.platform != "win32":
+    import resource
+
 LARK_OR_GBNF = "lark_or_gbnf_grammar"
 """Our own key among llguidance's `grammars`."""
 COMPILE_S = 5.0
 MASK_S = 2.0
-"""Both are CPU time, so a busy machine refuses no more schemas than an idle one."""
+"""Both are CPU time, so a busy machine refuses no more schemas than an idle one. On Windows they are clock time."""
 MEMORY_BYTES = 512 << 20
 _NICENESS = 5
+
+
+class GrammarConnection(Protocol):
+    def send_bytes(self, message: bytes, /) -> None: ...
+
+    def recv_bytes(self) -> bytes: ...
 
 
 class GrammarVocabulary(msgspec.Struct):
@@ -57,18 +70,33 @@ class MatcherState(msgspec.Struct, array_like=True):
 
 
 def main() -> None:
+    if sys.platform != "win32":
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        os.nice(_NICENESS)
+    if sys.platform == "linux":
+        _fork_for_each_grammar()
+    else:
+        parent = connect_to_parent()
+        _serve(parent, _receive_tokenizer(parent))
+
+
+def _receive_tokenizer(connection: GrammarConnection) -> LLTokenizer:
+    """It replies with nothing, or else with what is wrong, and then exits."""
+    try:
+        tokenizer = msgspec.msgpack.decode(connection.recv_bytes(), type=GrammarVocabulary).build()
+    except (ValueError, TypeError) as error:
+        connection.send_bytes(str(error).encode())
+        sys.exit()
+    connection.send_bytes(b"")
+    return tokenizer
+
+
+def _fork_for_each_grammar() -> None:
     """Standard input is a socket on which each grammar's own socket arrives. Standard output brings the vocabulary."""
     signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # The kernel then reaps the children.
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    os.nice(_NICENESS)
     control = socket.socket(fileno=0)
     with Connection(os.dup(1)) as setup:
-        try:
-            tokenizer = msgspec.msgpack.decode(setup.recv_bytes(), type=GrammarVocabulary).build()
-        except (ValueError, TypeError) as error:
-            setup.send_bytes(str(error).encode())
-            return
-        setup.send_bytes(b"")
+        tokenizer = _receive_tokenizer(setup)
     while descriptors := socket.recv_fds(control, 1, 1)[1]:
         with suppress(OSError):  # If no process can be had, that grammar's socket closes.
             if os.fork() == 0:
@@ -80,7 +108,7 @@ def main() -> None:
         os.close(descriptors[0])
 
 
-def _serve(connection: Connection, tokenizer: LLTokenizer) -> None:
+def _serve(connection: GrammarConnection, tokenizer: LLTokenizer) -> None:
     """Until the server closes the socket, however that comes about."""
     _limit_memory()
     grammar = connection.recv_bytes().decode()
@@ -126,10 +154,15 @@ def _state_of(matcher: LLMatcher) -> MatcherState:
 
 @contextmanager
 def _cpu_limit(seconds: float) -> Iterator[None]:
-    """SIGPROF ends the process, in native code too."""
-    signal.setitimer(signal.ITIMER_PROF, seconds)
-    yield
-    signal.setitimer(signal.ITIMER_PROF, 0)
+    """SIGPROF ends the process, in native code too. So does faulthandler's thread, which needs no GIL."""
+    if sys.platform == "win32":
+        faulthandler.dump_traceback_later(seconds, exit=True)
+        yield
+        faulthandler.cancel_dump_traceback_later()
+    else:
+        signal.setitimer(signal.ITIMER_PROF, seconds)
+        yield
+        signal.setitimer(signal.ITIMER_PROF, 0)
 
 
 def _limit_memory() -> None:
