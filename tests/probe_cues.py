@@ -9,13 +9,20 @@ from functools import partial
 import torch
 
 from atoll.net.files.stream import StreamSender
-from atoll.probe import agent, compute, disk, pair_test
+from atoll.probe import agent, compute, disk, kernel_rates, pair_test
 from atoll.probe.allocation import DeviceAllocation
 
 
 def be_brief():
     compute._WINDOW_S, disk._MAX_BYTES = 0.01, 0
     compute._MAX_SIDE, pair_test._MAX_BYTES = compute._FIRST_SIDE, 2**20
+
+
+def small_probes():
+    """A GPU's sizes would take the strict device minutes."""
+    be_brief()
+    kernel_rates._ACCELERATOR_SCALE = 1
+    kernel_rates._ROUNDS = 1
 
 
 def _signal_while_sending(number):

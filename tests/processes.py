@@ -14,7 +14,9 @@ from unittest.mock import patch
 import psutil
 from delay_line import enter
 
-_context = multiprocessing.get_context("forkserver")
+_FORKS = sys.platform == "linux"
+"""On macOS, a forked process cannot use the GPU."""
+_context = multiprocessing.get_context("forkserver" if _FORKS else "spawn")
 _context.set_forkserver_preload(["warm_up"])
 _MAX_RESERVATIONS = 64 if sys.platform == "linux" else 0
 _reservations = []
@@ -35,7 +37,7 @@ def _run(arguments, log, environment, folder, prepare):
     for descriptor, suffix in ((1, ".out"), (2, ".err")):
         os.dup2(os.open(log.with_suffix(suffix), os.O_WRONLY | os.O_CREAT), descriptor)
     # The fork server ignores an ImportError, which would only make every test slower.
-    assert "warm_up" in sys.modules, "The fork server could not import tests/warm_up.py."
+    assert not _FORKS or "warm_up" in sys.modules, "The fork server could not import tests/warm_up.py."
     for step in prepare:
         step()
 
@@ -47,7 +49,8 @@ def _run(arguments, log, environment, folder, prepare):
 class Process:
     def __init__(self, arguments, log, prepare=(), environment=None):
         """`prepare` holds functions that the new process calls first."""
-        _start_fork_server()
+        if _FORKS:
+            _start_fork_server()
         self.log = log
         settings = ([*map(str, arguments)], log, {**os.environ, **(environment or {})}, log.parent, prepare)
         self.process = _context.Process(target=_run, args=settings)
