@@ -89,7 +89,7 @@ class Exchange:
         self._messages = RoundMessages(link)
         self._is_scheduled = wanted is not None and wanted.method.has_scheduler(link.size)
         result_settings = wanted if wanted and self._is_scheduled else EXACT
-        self._codec = result_settings.make_codec(self.replica.gradient_layout, self.replica.weights.device)
+        self._codec = result_settings.make_codec(self.replica.gradient_layout, self.replica.gradients.device)
         """For the results of a scheduler's tasks."""
         self._worker = RoundWorker(self._messages, work, self._codec)
         self._guard = StallGuard(self._messages, self._take_over)

@@ -44,7 +44,7 @@ class TrainState:
         learner: Learner,
         sizing: Sizing,
     ) -> None:
-        """`device` holds the replica."""
+        """`device` is the one that the island's link may use. An offloaded replica lies on the host all the same."""
         self.job = job
         self.folder = folder
         self.logger = logger

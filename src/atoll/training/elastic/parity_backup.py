@@ -75,7 +75,8 @@ class ParityBackup:
         claim = state.claim
         state.restore(backup.snapshot)
         state.rewound_from = claim  # The lost island may come back, and must not seem to be ahead.
-        state.learner.replica.weights.lerp_(weights.to(state.device), 1 / len(backup.members))
+        own_weights = state.learner.replica.weights
+        own_weights.lerp_(weights.to(own_weights.device), 1 / len(backup.members))
         message = f"Rebuilt island {lost[0]} from parity, and went back to step {state.step}."
         state.logger.event("rebuilt", message, island=lost[0], step=state.step)
         return True

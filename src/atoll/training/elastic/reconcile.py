@@ -196,7 +196,8 @@ def _share_messages(
             payloads = torch.stack(arrived[step]) if link.rank == source else torch.empty(shape, dtype=torch.uint8)
             link.send(payloads, source, lacking).wait()
             if link.rank in lacking:
-                received[step] = [payload.to(state.device, copy=True) for payload in payloads]
+                device = state.in_flight.replica.weights.device
+                received[step] = [payload.to(device, copy=True) for payload in payloads]
     return received
 
 

@@ -73,7 +73,7 @@ class StateReceiver:
             state.fence()
             match record:
                 case MergeUpdate(choice, step, count) if count > 0 and choice != EXACT and len(data) % count == 0:
-                    payloads = [part.to(state.device, copy=True) for part in data.chunk(count)]
+                    payloads = [part.to(replica.weights.device, copy=True) for part in data.chunk(count)]
                     state.in_flight.replay(choice, step, payloads)
                 case ProgressUpdate() if not len(data) or (len(data), record.step) == (size, state.step + 1):
                     self._apply_progress(record, data)
