@@ -51,6 +51,8 @@ def large(tmp_path_factory):
 class InFiles:
     """A learner with one moment, whose commit adds the gradient."""
 
+    executor = SimpleNamespace(log2_loss_scale=None)
+
     def __init__(self, job, folder):
         model = make_meta_model(job.inputs.model_config)
         model = lora(model) if (lora := adapters(job.config)) else model

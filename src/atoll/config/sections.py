@@ -94,8 +94,9 @@ class ComputeOptions:
 
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """Device to compute on. auto is the GPU if torch finds one, and otherwise the CPU."""
-    dtype: FromServer[Literal["auto", "float32", "bfloat16"]] = "auto"
-    """Precision to compute in. auto is bfloat16 where the device supports it natively."""
+    dtype: FromServer[Literal["auto", "float32", "bfloat16", "float16"]] = "auto"
+    """Precision to compute in. auto is bfloat16 where the device supports it natively, float16 on older NVIDIA GPUs,
+    and otherwise float32. Training in float16 uses dynamic loss scaling."""
     threads: SmallCount | None = None
     """CPU threads for each process. By default, the processes share out the cores."""
 

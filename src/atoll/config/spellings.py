@@ -43,6 +43,7 @@ SPELLINGS = (
     Spelling("train_embeddings", "lora_modules_to_save", "lora_modules_to_save", note="It is a switch for both ends."),
     Spelling("add_tokens", axolotl="tokens"),
     Spelling("dtype", "bf16", "bf16", note="Give it bfloat16."),
+    Spelling("dtype", "fp16", "fp16", note="Give it float16."),
     Spelling("recompute", "gradient_checkpointing", "gradient_checkpointing", note="Give it all or none."),
     Spelling("compile", "torch_compile", "torch_compile", note="Give it always or never."),
     Spelling("layout", "fsdp deepspeed", "fsdp deepspeed", note="Write it as fsdp=N."),

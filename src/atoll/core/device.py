@@ -90,10 +90,15 @@ def allows_side_threads(device: torch.device) -> bool:
 
 
 def pick_dtype(name: str, device: torch.device) -> torch.dtype:
-    """The type to compute in. `auto` is bf16 only where it is native: emulated, it is slower than fp32."""
+    """The type to compute in. `auto` is bf16 only where it is native: emulated, it is slower than fp32.
+
+    NVIDIA GPUs without it get fp16, which their tensor cores have.
+    """
     if name != "auto":
         return getattr(torch, name)
-    return torch.bfloat16 if _has_native_bfloat16(device) else torch.float32
+    if _has_native_bfloat16(device):
+        return torch.bfloat16
+    return torch.float16 if device_kind(device) == "cuda" else torch.float32
 
 
 def _has_native_bfloat16(device: torch.device) -> bool:
@@ -159,8 +164,8 @@ class _CallingThread(ThreadPoolExecutor):
         return future
 
 
-def side_thread(name: str, device: torch.device) -> ThreadPoolExecutor:
-    """For work beside compute. Its own arithmetic takes one core, and starts no second pool of threads.
+def side_thread(name: str, device: torch.device, num_threads: int = 1) -> ThreadPoolExecutor:
+    """For work beside compute. By default its own arithmetic takes one core, and starts no second pool of threads.
 
     Where the device allows no second thread, a task runs inside `submit`. So it must not wait for its caller.
     """
@@ -170,7 +175,7 @@ def side_thread(name: str, device: torch.device) -> ThreadPoolExecutor:
     def init_thread() -> None:
         make_current(device)
         torch.get_num_threads()  # Or the first operation would take the process's count again.
-        torch.set_num_threads(1)
+        torch.set_num_threads(num_threads)
 
     threads = torch.get_num_threads()
     pool = ThreadPoolExecutor(1, name)

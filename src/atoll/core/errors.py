@@ -13,6 +13,16 @@ class UserError(AtollError):
     exit_code = 2
 
 
+class Float16Overflow(UserError):
+    """A forward pass in float16 has given NaN or infinity."""
+
+    def __init__(self) -> None:
+        super().__init__(
+            "The model gives NaN or infinity in float16. The activations of some models, such as Gemma, exceed its "
+            "range. Run the same command with --dtype float32, or with bfloat16 where the device has it."
+        )
+
+
 class PeerLost(AtollError):
     """Another island died, hung up or missed a deadline."""
 

@@ -11,6 +11,10 @@ Count = TypeVar("Count", int, float)
 FP32_BYTES = 4
 SERVING_MEMORY_SHARE = 0.9
 """The share of the free memory that a serving rank fills with weights, activations and the KV cache."""
+CODEC_BYTES = 192 << 20
+"""The most that a codec's temporaries take on an accelerator. It works on as many values at once as that allows."""
+CODEC_BYTES_PER_VALUE = 24
+"""The most that any codec's temporaries take for each of those values."""
 
 _CHUNK_LOGITS = 2**23
 _MIN_CHUNK_TOKENS = 256

@@ -6,8 +6,11 @@ import torch
 from torch import Tensor
 
 from atoll.core import mapped
+from atoll.core.device_copies import make_copier
 
 _CHUNK_VALUES = 2**19
+DEVICE_CHUNK_VALUES = 2**22
+"""On an accelerator, a chunk must outlast the launches that it takes."""
 
 
 class Staging:
@@ -15,7 +18,8 @@ class Staging:
 
     def __init__(self, device: torch.device) -> None:
         self._device = device
-        self._buffers: list[Tensor] = []
+        self._copier = make_copier(device)
+        self._buffers: dict[int, Tensor] = {}
 
     def through(self, sources: Sequence[Tensor], targets: Sequence[Tensor]) -> Iterator[tuple[int, list[Tensor]]]:
         """Yield matching chunks of the `sources`, on the device, with their offset.
@@ -27,19 +31,27 @@ class Staging:
         if all(in_place):
             yield 0, list(sources)
             return
-        while len(self._buffers) < len(sources):
-            self._buffers.append(torch.empty(_CHUNK_VALUES, device=self._device))
-        for start in range(0, len(sources[0]), _CHUNK_VALUES):
-            span = slice(start, start + _CHUNK_VALUES)
+        staged = [index for index in range(len(sources)) if not in_place[index]]
+        chunk_values = _CHUNK_VALUES if self._device.type == "cpu" else DEVICE_CHUNK_VALUES
+        for start in range(0, len(sources[0]), chunk_values):
+            span = slice(start, start + chunk_values)
             chunks = [source[span] for source in sources]
-            for index, chunk in enumerate(chunks):
-                if not in_place[index]:
-                    chunks[index] = self._buffers[index][: len(chunk)]
-                    mapped.copy(chunks[index], chunk)
+            for index in staged:
+                chunks[index] = self._buffer(index, len(chunks[index]))
+            with self._copier.order() as order:
+                for index in staged:
+                    self._copier.upload(chunks[index], sources[index][span])
+            order.join()
             yield start, chunks
-            for index, target in enumerate(targets):
-                if not in_place[index]:
-                    mapped.copy(target[span], chunks[index])
+            with self._copier.order():
+                for index, target in enumerate(targets):
+                    if not in_place[index]:
+                        self._copier.download_into(target[span], chunks[index])
+
+    def _buffer(self, index: int, size: int) -> Tensor:
+        if index not in self._buffers or len(self._buffers[index]) < size:
+            self._buffers[index] = torch.empty(size, device=self._device)
+        return self._buffers[index][:size]
 
     def _is_usable_in_place(self, source: Tensor, destination: Tensor) -> bool:
         is_resident = source.device == self._device and not mapped.is_mapped(source)

@@ -13,6 +13,7 @@ MAX_SECONDS = 1e9
 Text = Annotated[str, Meta(max_length=MAX_TEXT)]
 Rate = Annotated[float, Meta(ge=1e-3, le=1e21)]
 Seconds = Annotated[float, Meta(ge=0, le=MAX_SECONDS)]
+Precision = Literal["float32", "bfloat16", "float16"]
 Kind = Literal[
     "crash", "hang", "bad_numbers", "bad_disk", "bad_machine", "bad_link", "inconclusive",
     "slow_compute", "slow_link", "unreachable", "blocked",
@@ -24,8 +25,8 @@ HARMLESS: tuple[Kind, ...] = ("slow_compute", "slow_link", "unreachable", "block
 class KernelRates(Struct, frozen=True):
     """The speeds that the kernels of a training step reach. The planner reads them."""
 
-    product_flops: dict[Literal["float32", "bfloat16"], Rate]
-    attention_flops: dict[Literal["float32", "bfloat16"], Rate]
+    product_flops: dict[Precision, Rate]
+    attention_flops: dict[Precision, Rate]
     memory_bytes_per_s: Rate
     call_s: Seconds
     """The time of an operation that computes next to nothing, under autograd."""
@@ -46,13 +47,20 @@ class ComputeSpeed(Struct, frozen=True):
     error: Text | None
     """Which matmul gave a wrong result, if any did."""
     rates: KernelRates | None = None
+    float16_flops: Rate | None = None
+    """None unless `--dtype auto` is float16 on the device."""
+
+    @property
+    def half_precision_flops(self) -> float | None:
+        """In the 16-bit type that `--dtype auto` picks, if it picks one."""
+        return self.bfloat16_flops or self.float16_flops
 
     @property
     def best_flops(self) -> float:
-        return max(self.float32_flops, self.bfloat16_flops or 0)
+        return max(self.float32_flops, self.half_precision_flops or 0)
 
     def flops(self, dtype: str) -> float:
-        return self.float32_flops if dtype == "float32" else self.bfloat16_flops or self.float32_flops
+        return self.float32_flops if dtype == "float32" else self.half_precision_flops or self.float32_flops
 
 
 class DiskSpeed(Struct, frozen=True):

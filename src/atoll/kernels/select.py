@@ -40,7 +40,8 @@ def _cpu_backend(device: torch.device, dtype: torch.dtype, kernels: str, say: Ca
         if say:
             say(f"Using torch's kernels. atoll's own are faster and need GCC, but {error}.")
         return CpuBackend(device, dtype)
-    return NativeCpuBackend(device, dtype, native)
+    # These kernels compute in fp32, and have no layout for fp16 weights.
+    return NativeCpuBackend(device, torch.float32 if dtype == torch.float16 else dtype, native)
 
 
 def _no_native_kernels(reason: str) -> UserError:

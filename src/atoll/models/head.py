@@ -127,9 +127,12 @@ class Head:
         d_logits = probabilities.scatter_add_(1, columns, -is_local.float())
         if softcap_slope is not None:
             d_logits.mul_(softcap_slope)
-        d_logits = d_logits.to(dtype)
         # Each token's factor goes on the narrow side of the matmuls, which saves a pass over the logits.
         factors = d_target_logits[:, None] * -self.scale
+        if dtype == torch.float16:  # Without the loss scale, small probabilities would underflow.
+            d_logits.mul_(factors)
+            factors = torch.ones_like(factors)
+        d_logits = d_logits.to(dtype)
         if self.weight.requires_grad:
             self.backend.add_weight_gradient(self.weight.grad, d_logits, (hidden * factors).to(dtype))
         if self.bias is not None and self.bias.requires_grad:

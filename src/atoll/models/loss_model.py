@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from atoll.core.errors import UserError
+from atoll.core.errors import Float16Overflow, UserError
 from atoll.kernels.base import Backend
 from atoll.models import attention
 from atoll.models.head import Head
@@ -140,6 +140,8 @@ class LossModel:
 
     def _try_head(self, packing: Packing, stock: Tensor) -> None:
         if not stock.isfinite().all():
+            if self.backend.dtype == torch.float16:
+                raise Float16Overflow
             raise UserError("The model gives NaN or infinity before any training: its weights are damaged.")
         try:
             head = Head(self.model, self.backend)
@@ -168,7 +170,8 @@ class LossModel:
                 logits = self._run(self.model, packing).logits[0]
                 first_length = packing.lengths[0]
                 # A recurrent or convolutional layer may carry too little between samples to show in the logits.
-                (d_embedded,) = torch.autograd.grad(logits[first_length:].sum(), embedded[0])
+                # The sum over a whole vocabulary is scaled down, since an overflow in fp16 would look like a leak.
+                (d_embedded,) = torch.autograd.grad(logits[first_length:].sum() / 1024, embedded[0])
             leaks = d_embedded[0, len(_TRIAL_PREFIX) : first_length].any()
             self.packed = self._is_close(logits.detach()[packing.spread], stock) and not leaks
         except Exception:

@@ -55,7 +55,8 @@ class Projection:
         for group in (self.weights, self.biases, self.lora_as):
             if len(group) > 1:
                 place_together(group)
-        if adapted and not (self.weights[0].requires_grad or self.weights[0].is_meta):
+        weight = self.weights[0]
+        if adapted and weight.dtype == torch.float32 and not (weight.requires_grad or weight.is_meta):
             _keep_in_bf16_if_exact(self.weights)
         self.trainable = [p for p in (*self.weights, *self.biases, *self.lora_as, *self.lora_bs) if p.requires_grad]
 

@@ -4,16 +4,16 @@ import os
 import tempfile
 import weakref
 from collections.abc import Iterator
-from concurrent.futures import Future, wait
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from atoll.core.device import side_thread
+from atoll.core.device_copies import CopyThread, PendingCopies
 from atoll.core.mapped import read_at, write_at
 
 
@@ -21,6 +21,8 @@ from atoll.core.mapped import read_at, write_at
 class ActivationFrame:
     """Tensors that leave memory together. A storage that several of them share is written once."""
 
+    device: torch.device
+    """Tensors that lie elsewhere, such as the seeds of a GPU's attention, stay in memory."""
     resident_address: int
     """The address of a storage that stays in memory."""
     storages: list[Tensor] = field(default_factory=list)
@@ -32,7 +34,7 @@ class ActivationFrame:
     def pack(self, tensor: Tensor) -> Any:
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
-        if address == self.resident_address or not tensor.numel():
+        if address == self.resident_address or tensor.device != self.device or not tensor.numel():
             return tensor.detach()
         addresses = [each.data_ptr() for each in self.storages]
         if address not in addresses:
@@ -45,8 +47,7 @@ class ActivationFrame:
         if isinstance(packed, Tensor):
             return packed
         index, like, geometry = packed
-        storage = self.storages[index].untyped_storage().to(device=like.device)
-        return like.new_empty(0).set_(storage, *geometry)
+        return like.new_empty(0).set_(self.storages[index].untyped_storage(), *geometry)
 
 
 class ActivationOffload:
@@ -58,14 +59,15 @@ class ActivationOffload:
         if reserved_bytes and hasattr(os, "posix_fallocate"):
             os.posix_fallocate(self._descriptor, 0, reserved_bytes)
         self._weights_address = weights.data_ptr()
-        self._thread = side_thread("atoll-activations", weights.device)
+        self._device = weights.device
+        self._thread = CopyThread("atoll-activations", weights.device)
         self._stack: list[ActivationFrame] = []
-        self._transfer: Future[None] | None = None
+        self._transfer: PendingCopies | None = None
 
     @contextmanager
     def pushing(self) -> Iterator[ActivationFrame]:
         """A new frame, which is written when the `with` block ends. What it packs must not change afterwards."""
-        frame = ActivationFrame(self._weights_address)
+        frame = ActivationFrame(self._device, self._weights_address)
         yield frame
         self._wait_for_transfer()
         if self._stack:
@@ -74,7 +76,7 @@ class ActivationOffload:
         storages = frame.storages
         frame.storages = []
         self._stack.append(frame)
-        self._transfer = self._thread.submit(self._write, storages, frame.offset)
+        self._transfer = self._thread.submit(partial(self._write, storages, frame.offset))
 
     @contextmanager
     def popping(self) -> Iterator[ActivationFrame]:
@@ -89,29 +91,31 @@ class ActivationOffload:
 
     def clear(self) -> None:
         if self._transfer:
-            wait([self._transfer])
+            self._transfer.settle()
         self._stack = []
         self._transfer = None
 
     def _prefetch(self, frame: ActivationFrame) -> None:
         if not frame.storages:
             self._wait_for_transfer()
-            frame.storages = [torch.empty(size, dtype=torch.uint8, device="cpu") for size in frame.sizes]
-            self._transfer = self._thread.submit(self._read, frame.storages, frame.offset)
+            frame.storages = [torch.empty(size, dtype=torch.uint8, device=self._device) for size in frame.sizes]
+            self._transfer = self._thread.submit(partial(self._read, frame.storages, frame.offset))
 
     def _wait_for_transfer(self) -> None:
         transfer = self._transfer
         self._transfer = None
         if transfer:
-            transfer.result()
+            transfer.wait()
 
     def _write(self, storages: list[Tensor], offset: int) -> None:
         while storages:
-            storage = storages.pop(0).cpu()  # Popped, so that each is freed once it is written.
-            write_at(self._descriptor, storage, offset)
+            storage = storages.pop(0)  # Popped, so that each is freed once it is written.
+            for start, chunk in self._thread.copier.download(storage):
+                write_at(self._descriptor, chunk, offset + start)
             offset += len(storage)
 
     def _read(self, storages: list[Tensor], offset: int) -> None:
         for storage in storages:
-            read_at(self._descriptor, storage, offset)
+            for start, chunk in self._thread.copier.filling(storage):
+                read_at(self._descriptor, chunk, offset + start)
             offset += len(storage)

@@ -74,11 +74,12 @@ def _stragglers(result: ProbeResult, batch_size: int) -> Iterator[Recommendation
 
 def _dtype(names: list[str], compute: ComputeSpeed) -> Recommendation:
     float32_flops = compute.float32_flops
-    bfloat16_flops = compute.bfloat16_flops
-    if bfloat16_flops is None:
+    half_flops = compute.half_precision_flops
+    if half_flops is None:
         return Recommendation("dtype", names, "--dtype float32", "The device has no native bfloat16, as auto knows.")
-    dtype = "bfloat16" if bfloat16_flops > _CLEAR_SPEEDUP * float32_flops else "float32"
-    reason = f"Matmuls run at {_flops(bfloat16_flops)} in bfloat16 and {_flops(float32_flops)} in float32."
+    half = "bfloat16" if compute.bfloat16_flops else "float16"
+    dtype = half if half_flops > _CLEAR_SPEEDUP * float32_flops else "float32"
+    reason = f"Matmuls run at {_flops(half_flops)} in {half} and {_flops(float32_flops)} in float32."
     return Recommendation("dtype", names, f"--dtype {dtype}", reason)
 
 

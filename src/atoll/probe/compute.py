@@ -17,7 +17,7 @@ _MAX_SIDE = 8192
 # Sums of this many terms from -1 to 1 are exact even in bfloat16, in whatever order they are added.
 _EXACT_SIDE = 256
 _SAMPLED_ROWS = 8
-_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 2e-2}
+_TOLERANCE = {torch.float32: 2e-3, torch.bfloat16: 2e-2, torch.float16: 5e-3}
 """Relative to a row's norm. That of float32 leaves room for TF32."""
 
 
@@ -41,6 +41,7 @@ def measure_compute(device: torch.device, threads: int | None, num_islands: int)
         threads=threads,
         float32_flops=timings[torch.float32].flops,
         bfloat16_flops=timings[torch.bfloat16].flops if torch.bfloat16 in timings else None,
+        float16_flops=timings[torch.float16].flops if torch.float16 in timings else None,
         half_threads_flops=half_threads_flops,
         error=check_matmul(device) or next((timing.error for timing in timings.values() if timing.error), None),
         rates=measure_kernel_rates(device, _dtypes(device)),

@@ -76,12 +76,12 @@ class ProbeWorkload:
 
     def _plan_sizes(self, trained: _TrainedModel, hardware: Hardware, result: ProbeResult) -> Sizing:
         config = trained.config
-        in_bfloat16 = config.dtype == "bfloat16" or (config.dtype == "auto" and hardware.compute.bfloat16_flops)
+        in_16_bits = hardware.compute.half_precision_flops if config.dtype == "auto" else config.dtype != "float32"
         return plan_sizes(
             trained.model,
             # Sizing asks only whether it is a CPU, and this machine may lack the other's kind.
             torch.device("cpu" if hardware.compute.device == "cpu" else "meta"),
-            torch.bfloat16 if in_bfloat16 else torch.float32,
+            torch.bfloat16 if in_16_bits else torch.float32,
             free_bytes=hardware.free_memory_bytes,
             longest_sample=self._max_length,
             num_state_tensors=len(make_optimizer(config).state_names),

@@ -15,6 +15,7 @@ from atoll.training.adapter_options import adapters
 from atoll.training.balance_loss import uses_balance_loss
 from atoll.training.executors.loaded import LoadedExecutor, describe_ceiling, describe_step
 from atoll.training.executors.local import LocalExecutor
+from atoll.training.executors.loss_scaling import LossScalingExecutor
 from atoll.training.executors.sharded.build import load_sharded
 from atoll.training.executors.sharded.world import World
 from atoll.training.job import Job
@@ -38,6 +39,8 @@ def build_learner(
     parts = parts or training_parts(job.config)
     loaded = load_sharded(job, world, scratch) if world else _load_in_one_process(job, device, scratch, parts)
     executor = parts.gradient_estimator(job, loaded.executor)
+    if pick_dtype(job.config.dtype, world.device if world else device) == torch.float16:
+        executor = LossScalingExecutor(executor, is_sweep=bool(job.config.sweep))
     learner = Learner(job, parts.source(job), job.objective, executor, parts.optimizer(job, executor))
     release_memory()
     reuse_buffers()

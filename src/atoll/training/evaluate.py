@@ -1,10 +1,13 @@
 """`eval`: a model's mean loss per loss token."""
 
+import math
 from typing import Any
+
+import torch
 
 from atoll.config.train import EvalConfig
 from atoll.core.device import free_memory, pick_device, pick_dtype, reuse_buffers, use_threads
-from atoll.core.errors import UserError
+from atoll.core.errors import Float16Overflow, UserError
 from atoll.core.files import cache_dir
 from atoll.core.memory_limit import enforce_memory_limit
 from atoll.data.corpus import Corpus
@@ -53,6 +56,8 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         total_loss = _total_loss_offloaded(config, inputs, corpus, backend)
     if total_loss is None:
         total_loss = _total_loss_in_memory(config, inputs, corpus, backend, sizing.micro_tokens)
+    if backend.dtype == torch.float16 and not math.isfinite(total_loss):
+        raise Float16Overflow
     stats = corpus.stats
     notes = list(stats.notes)
     if not source.weight_files(inputs.folder):
@@ -88,6 +93,6 @@ def _total_loss_offloaded(config: EvalConfig, inputs: JobInputs, corpus: Corpus,
     loaded = LayerwiseModel(plan, cache_dir("scratch"), slots)
     reuse_buffers()
     with enforce_memory_limit(room.ceiling_bytes):
-        visit = Prefetcher(loaded.stored, slots).as_one_variant
+        visit = Prefetcher(loaded.stored, slots, matmul_dtype=backend.dtype).as_one_variant
         batches = evaluation_batches(corpus, range(len(corpus)))
         return sum(loaded.forward(visit, batch, CrossEntropy()).loss for batch in batches)

@@ -14,7 +14,7 @@ from atoll.checkpoint.uploader import Uploader
 from atoll.config.options import make
 from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device, release_memory
-from atoll.core.errors import AtollError, Stopped, describe_failure
+from atoll.core.errors import AtollError, Float16Overflow, Stopped, describe_failure
 from atoll.core.memory_limit import enforce_memory_limit
 from atoll.core.progress import ProgressDisplay
 from atoll.diagnose.failure_classes import classify
@@ -185,6 +185,10 @@ def _train(
                 stack.close()  # The others do not wait for the save.
                 checkpoints.save_now()
                 raise Stopped(_stop_message(state.step, continues_elsewhere), error.exit_code - 128) from None
+            except Float16Overflow:
+                stack.close()
+                checkpoints.save_now()  # So that the run resumes from here in another precision.
+                raise
             finally:
                 state_sender.end("it has left")
                 fleet.on_follower = Fleet.refuse_follower

@@ -155,6 +155,8 @@ class TrainState:
             "cohort": own_history() if for_follower else self.history,
             "shares": {} if for_follower else msgspec.to_builtins(self.shares, str_keys=True),
         }
+        if self.learner.executor.log2_loss_scale is not None:
+            metadata["log2_loss_scale"] = self.learner.executor.log2_loss_scale
         return Snapshot(self.step, metadata, tensors)
 
     def for_others(self, snapshot: Snapshot) -> Snapshot:
@@ -179,6 +181,7 @@ class TrainState:
         self.history = metadata.cohort
         self.rewound_from = 0
         self.shares = metadata.shares
+        self.learner.executor.log2_loss_scale = metadata.log2_loss_scale
         self.in_flight.restore(metadata.sync_metadata, snapshot.tensors["sync"])
         self._restore_logs(snapshot)
 

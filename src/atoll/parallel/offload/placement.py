@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from typing import Any, Literal, get_args
 
+from atoll.core.device_copies import PINNED_BYTES
 from atoll.core.memory_model import (
     FP32_BYTES,
     block_input_bytes,
@@ -12,12 +13,15 @@ from atoll.core.memory_model import (
     frozen_weight_bytes,
     trained_weight_bytes,
 )
+from atoll.core.staging import DEVICE_CHUNK_VALUES
 from atoll.models.footprint import ActivationFootprint
 from atoll.parallel.offload.units import TILE_ROWS, OffloadUnits
 from atoll.parallel.offload.vocabulary_tiles import CHUNK_TOKENS
 from atoll.parallel.offload.weights import Tier
 
 _STAGING_BYTES = 16 << 20
+_NUM_COPIERS = 3
+"""For the weights with their gradients, the activations and the optimizer state."""
 _EFFICIENT_MICRO_TOKENS = 256
 """A matmul of fewer tokens is bound by reading its weights."""
 _MAX_ROUND_TOKENS = 2**16
@@ -52,6 +56,8 @@ class MemoryDemand:
     num_state_tensors: int = 0
     copies: int = 0
     """Further fp32 copies of the trained weights, in memory. Whatever makes them needs the weights there too."""
+    codec_bytes: int = 0
+    """What compression takes on an accelerator that holds the trained weights."""
 
     @property
     def frozen_values(self) -> int:
@@ -112,7 +118,15 @@ class MemoryDemand:
         if has_backward and placement.activations == "kept":
             device += self.activation_bytes(placement)
         host = state["host"] + _STAGING_BYTES
-        return (device + host, 0) if self.is_cpu else (device, host)
+        if self.is_cpu:
+            return device + host, 0
+
+        # A chunk of weights on its way in, and one of each kind of optimizer state.
+        chunk_values = min(DEVICE_CHUNK_VALUES, units.slot_size(trained_only=False))
+        device += fp32_tensor_bytes(chunk_values, 1 + self.num_state_tensors)
+        if placement.weights == "device":
+            device += self.codec_bytes
+        return device, host + _NUM_COPIERS * PINNED_BYTES
 
     def smallest(self, micro_tokens: int | None, recompute: bool) -> OffloadPlacement:
         """The placement that needs the least memory."""

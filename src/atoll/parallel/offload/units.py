@@ -7,8 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
 
 from atoll.core.flat_index import FlatIndex
+from atoll.models.experts import stacked_parameters
 from atoll.models.flat_params import parameters_in_storage_order
 from atoll.models.transforms import blocks, ends_of
 
@@ -81,6 +83,10 @@ class OffloadUnits:
         self.rest = take(untaken, None)
         """All other parameters, such as the last norm and learned position embeddings."""
         self.all = list(dict.fromkeys([self.rest, *self.embedding, *self.blocks, *self.head]))
+        operands = {module.weight for module in model.modules() if isinstance(module, nn.Linear | Conv1D)}
+        operands |= {stack for stack in stacked_parameters(model) if stack.ndim > 2}
+        self.matmul_operands = {name for name, p in self.parameters.items() if p in operands and p is not embedding}
+        """The parameters that only matmuls read, which round them to the compute type in any case."""
 
     def slot_size(self, trained_only: bool) -> int:
         size = max(unit.size(trained_only) for unit in self.all if unit is not self.rest)

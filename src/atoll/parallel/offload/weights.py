@@ -28,6 +28,7 @@ class OffloadedWeights:
     def __init__(self, units: OffloadUnits, weights: Tensor, frozen: Mapping[str, Tensor]) -> None:
         """The tensors are flat. Frozen ones are only read, and may be the model's own files."""
         self.layout = units.layout
+        self.matmul_operands = units.matmul_operands
         self.weights = weights
         self._frozen = frozen
         self._trained_spans = list(dict.fromkeys(span for unit in units.all for span in unit.spans if span.trained))

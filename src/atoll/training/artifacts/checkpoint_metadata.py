@@ -12,6 +12,7 @@ from msgspec import Meta
 from atoll.checkpoint.base import DamagedCheckpoint, Snapshot
 from atoll.codecs.dense import DENSE
 from atoll.sync.presets import SyncSettings
+from atoll.training.executors.loss_scaling import MAX_LOG2_SCALE, MIN_LOG2_SCALE
 from atoll.training.telemetry.throughput import Totals
 
 _Step = Annotated[int, Meta(ge=0, le=2**62)]
@@ -43,6 +44,7 @@ class CheckpointMetadata(msgspec.Struct):
     cohort: str
     sync: _SyncMetadata
     shares: dict[_Step, LocalProgress] = {}
+    log2_loss_scale: Annotated[float, Meta(ge=MIN_LOG2_SCALE, le=MAX_LOG2_SCALE)] | None = None
 
     @property
     def sync_metadata(self) -> dict[str, Any]:

@@ -35,11 +35,13 @@ class GradientRequest:
     on_ready: Callable[[str], None] = ignore
     """May be told the name of each tensor as its gradient becomes final, so that it can be sent during backward."""
     after_micro_batch: Callable[[], None] = ignore
+    loss_scale: float | None = None
+    """Under loss scaling, `factor` includes it. The executor divides the gradient by it, and checks for overflow."""
 
     def balance_weight(self, batch: Batch) -> float:
         """Of the load-balancing loss. Samples that are counted by themselves weigh as they do in the loss."""
         if self.router_totals is not None:
-            return 1.0
+            return self.loss_scale or 1.0
         return self.factor * self.objective.weight(np.array(batch.loss_token_counts))
 
 
@@ -56,6 +58,8 @@ class PassStats:
     """The routers' counts, for a mixture of experts."""
     metrics: dict[str, Any] = field(default_factory=dict)
     """The executor's own, for `metrics.jsonl`."""
+    has_finite_gradient: bool = True
+    """It is checked only for a request with a `loss_scale`."""
 
 
 @dataclass(frozen=True)
@@ -134,6 +138,8 @@ class Executor(ForwardExecutor):
 
     routing: Routing | None = None
     """Counts the routers' choices, in a mixture of experts."""
+    log2_loss_scale: float | None = None
+    """The state of dynamic loss scaling, once a step in float16 has found a scale. Checkpoints hold it."""
 
     @abstractmethod
     def forward_backward(self, batches: Iterable[Batch], request: GradientRequest) -> PassStats:

@@ -1,5 +1,6 @@
 """The executor for a model that fits the memory of one process."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -31,7 +32,7 @@ from atoll.training.executors.base import (
 from atoll.training.memory.sizing import Sizing
 from atoll.training.objectives.base import Objective
 from atoll.training.optim.base import Optimizer
-from atoll.training.optim.flat import FlatOptimizer
+from atoll.training.optim.flat import FlatOptimizer, norm
 
 
 def forward_in_memory(
@@ -104,6 +105,8 @@ class LocalExecutor(Executor):
                     loss += self.model.loss(samples, request.factor, self._hooks.parameter_ready, token_loss)
                 stats.num_tokens += self.model.num_tokens
                 request.after_micro_batch()
+        if request.loss_scale:
+            stats.has_finite_gradient = math.isfinite(norm(self._flat.gradients.div_(request.loss_scale)))
         stats.loss = loss.item()
         return stats
 

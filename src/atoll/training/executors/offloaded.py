@@ -40,8 +40,19 @@ from atoll.training.sync_options import may_exchange
 class _Gradient:
     flat: Tensor
     renew: Callable[[], None]
-    norm_squared: float | None
-    """Its squared norm, as summed during backward. None if other islands may change it afterwards."""
+    is_exchanged: bool
+    """Whether other islands may change it after backward."""
+    norm_squared: float = 0.0
+    """As backward left it. Of an exchanged gradient it is measured only under loss scaling."""
+
+
+@dataclass(frozen=True)
+class _StoreSettings:
+    """What one backward pass does with each span's gradient."""
+
+    early_update: PlannedUpdate | None
+    loss_scale: float | None
+    sums_norm: bool
 
 
 class OffloadedParams(ParamStore):
@@ -61,8 +72,8 @@ class OffloadedParams(ParamStore):
         )
 
     def step(self, step: int, lr: float, scale: float) -> UpdateStats:
-        norm_squared = self._gradient.norm_squared
-        grad_norm = scale * (norm(self._gradient.flat) if norm_squared is None else math.sqrt(norm_squared))
+        gradient = self._gradient
+        grad_norm = scale * (norm(gradient.flat) if gradient.is_exchanged else math.sqrt(gradient.norm_squared))
         if not math.isfinite(grad_norm):
             return UpdateStats(grad_norm)
         update = self.optimizer.plan(lr, scale, grad_norm)
@@ -71,7 +82,7 @@ class OffloadedParams(ParamStore):
             flat.data, updated.data = updated.data, flat.data
         if not self.updated_early:
             self._stored.defer(partial(self._update_span, update))
-        if norm_squared is None:
+        if gradient.is_exchanged:
             self.apply_deferred()  # An exchange may overwrite the gradients at any time.
         return UpdateStats(grad_norm)
 
@@ -92,9 +103,9 @@ class OffloadedExecutor(Executor):
         self._scratch = scratch
         self._model = LayerwiseModel(plan, scratch, slots, gradient_slots)
         self._stored = self._model.stored
-        self._gradient = _Gradient(self._new_gradient(), self._renew_gradient, None if may_exchange(job.config) else 0)
-        self._prefetcher = Prefetcher(self._stored, slots, gradient_slots)
-        self._staging = Staging(device)
+        self._gradient = _Gradient(self._new_gradient(), self._renew_gradient, may_exchange(job.config))
+        self._prefetcher = Prefetcher(self._stored, slots, gradient_slots, self._model.backend.dtype)
+        self._staging = Staging(self._gradient.flat.device)
         offload = (
             None if tiers.activations == "kept" else ActivationOffload(scratch, plan.activation_file_bytes, slots.arena)
         )
@@ -133,20 +144,23 @@ class OffloadedExecutor(Executor):
         # Every round loads all weights, so it should serve as many samples as it can.
         batch = concatenate(batches)
         rounds = self._rounds(batch)
-        if self._gradient.norm_squared is not None:
-            self._gradient.norm_squared = 0.0
+        gradient = self._gradient
+        gradient.norm_squared = 0.0
         if not rounds:
             self._stored.apply_deferred()
-            mapped.copy(self._gradient.flat, self._gradient.flat.new_zeros(()))
+            mapped.copy(gradient.flat, gradient.flat.new_zeros(()))
         assert self._params
         early_update = self._params.optimizer.plan(request.lr, 1.0, 0.0) if self._params.updated_early else None
+        needs_norm = request.loss_scale is not None or not gradient.is_exchanged
+        # On a GPU, each span's norm would be a wait for the device.
+        settings = _StoreSettings(early_update, request.loss_scale, sums_norm=needs_norm and gradient.flat.is_cpu)
         stats = PassStats(routing=self._start_routing(batch, len(rounds), request))
         try:
             for micro_batches in rounds:
                 packings, token_loss = self._model.prepare_round(batch, micro_batches, request.objective, stats)
                 dropout_keys = self._dropout_keys(batch, micro_batches)
                 make_sink = partial(
-                    self._gradient_sink, early_update, micro_batches is rounds[0], micro_batches is rounds[-1]
+                    self._gradient_sink, settings, micro_batches is rounds[0], micro_batches is rounds[-1]
                 )
                 stats.loss += self._layerwise.forward_backward(
                     packings, dropout_keys, token_loss, request.factor, make_sink, request.check
@@ -154,6 +168,9 @@ class OffloadedExecutor(Executor):
                 request.after_micro_batch()
         finally:
             self._prefetcher.drain()
+        if needs_norm and not settings.sums_norm:
+            gradient.norm_squared = norm(gradient.flat) ** 2
+        stats.has_finite_gradient = math.isfinite(gradient.norm_squared)
         return stats
 
     def count_router_load(self, batches: Iterable[Batch], check: Callable[[], None]) -> Tensor:
@@ -177,7 +194,7 @@ class OffloadedExecutor(Executor):
     def _can_update_early(self) -> bool:
         """The update must be known before the gradient is whole, and the disk must hold a second copy of the state."""
         job = self._job
-        is_known = self._gradient.norm_squared is not None and not (job.optimizer.clip or job.is_online)
+        is_known = not (self._gradient.is_exchanged or job.optimizer.clip or job.is_online)
         state_bytes = self._stored.weights.nbytes * (1 + len(job.optimizer.state_names))
         has_room = shutil.disk_usage(self._scratch).free > (3 + job.config.keep_checkpoints) * state_bytes
         return is_known and job.num_weight_sets == 1 and self._model.tiers.weights == "disk" and has_room
@@ -199,31 +216,27 @@ class OffloadedExecutor(Executor):
         return [dropout_key(indices[0]) if dropout_key else None for indices in micro_batches]
 
     def _gradient_sink(
-        self,
-        early_update: PlannedUpdate | None,
-        is_first_round: bool,
-        is_last_round: bool,
-        is_first: bool,
-        is_last: bool,
+        self, settings: _StoreSettings, is_first_round: bool, is_last_round: bool, is_first: bool, is_last: bool
     ) -> GradientSink:
-        return partial(self._store_gradient, early_update, is_first_round and is_first, is_last_round and is_last)
+        return partial(self._store_gradient, settings, is_first_round and is_first, is_last_round and is_last)
 
     def _store_gradient(
-        self, early_update: PlannedUpdate | None, is_first: bool, is_last: bool, span: ParamSpan, gradient: Tensor
+        self, settings: _StoreSettings, is_first: bool, is_last: bool, span: ParamSpan, gradient: Tensor
     ) -> None:
         """Called on the prefetcher's thread, for each term of a span's gradient."""
-        self._stored.apply_deferred([span])  # A tile that no token has used still awaits the last step's update.
+        if settings.loss_scale:
+            gradient.div_(settings.loss_scale)
         in_flat = self._stored.flat_slice(span)
         stored_gradient = self._gradient.flat[in_flat]
         if not is_first:
             for start, (earlier,) in self._staging.through([stored_gradient], []):
                 gradient[start : start + len(earlier)] += earlier
-        if is_last and self._gradient.norm_squared is not None:
+        if is_last and settings.sums_norm:
             self._gradient.norm_squared += norm(gradient) ** 2
-        if is_last and early_update:
+        if is_last and settings.early_update:
             assert self._params
             decays = self._stored.decays(span)
-            self._params.optimizer.apply(early_update, in_flat, decays, gradient, self._params.updated_early)
+            self._params.optimizer.apply(settings.early_update, in_flat, decays, gradient, self._params.updated_early)
         else:
             mapped.copy(stored_gradient, gradient)
 

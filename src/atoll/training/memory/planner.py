@@ -29,7 +29,7 @@ from atoll.training.adapter_options import adapters
 from atoll.training.executors.sharded.options import max_replicated_experts, shard_fractions
 from atoll.training.job import Job, JobInputs
 from atoll.training.memory.sizing import USABLE_MEMORY_SHARE, MemoryBudget, Sizing, plan_sizes
-from atoll.training.memory.sync_copies import num_sync_copies
+from atoll.training.memory.sync_copies import accelerator_codec_bytes, num_sync_copies
 from atoll.training.micro_batches import ACCELERATOR_TOKENS
 from atoll.training.sync_options import wanted_sync
 
@@ -73,6 +73,7 @@ def free_bytes_per_process(config: EvalConfig, device: torch.device) -> int:
 def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **options: Any) -> Sizing:
     """`options` are passed on to `plan_sizes`."""
     config = job.config
+    num_trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     return plan_sizes(
         model,
         device,
@@ -82,6 +83,7 @@ def size_job(job: Job, model: Any, device: torch.device, free_bytes: int, **opti
         batch_size=job.order.batch,
         num_state_tensors=job.num_state_tensors,
         copies=num_sync_copies(config, job.num_state_tensors),
+        codec_bytes=0 if device.type == "cpu" else accelerator_codec_bytes(config, num_trainable),
         micro_tokens=config.micro_tokens,
         recompute=config.recompute,
         shards=shard_fractions(config),
@@ -230,7 +232,8 @@ def _fit_offloaded(
     demand = offload_demand(
         meta_model, "probes" if is_zeroth_order else "backward", longest, longest * job.samples_per_step
     )
-    demand = replace(demand, num_state_tensors=job.num_state_tensors, copies=copies)
+    codec_bytes = accelerator_codec_bytes(config, demand.units.layout.size)
+    demand = replace(demand, num_state_tensors=job.num_state_tensors, copies=copies, codec_bytes=codec_bytes)
     plan, peak_bytes = plan_offloading(config, meta_model, demand, budget, scratch, resident_bytes)
     state_bytes = demand.state_bytes(plan.tiers)
     sizing = replace(

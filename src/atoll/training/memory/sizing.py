@@ -78,6 +78,7 @@ def plan_sizes(
     batch_size: float = math.inf,
     num_state_tensors: int = 2,
     copies: int = 0,
+    codec_bytes: int = 0,
     micro_tokens: int | None = None,
     recompute: str = "auto",
     shards: ShardCounts = ShardCounts(),
@@ -97,7 +98,7 @@ def plan_sizes(
     state_bytes = _weight_bytes(model, dtype, shards)
     if not moments_on_disk:
         state_bytes += optimizer_bytes
-    fixed_bytes = state_bytes + memory_model.fp32_tensor_bytes(num_trainable, copies)
+    fixed_bytes = state_bytes + memory_model.fp32_tensor_bytes(num_trainable, copies) + codec_bytes
     fixed_bytes += hot_experts * _expert_replica_bytes(model, dtype)
     fixed_bytes += _buffer_bytes(model, is_cpu, shards, footprint)
     available = (budget.device if budget else USABLE_MEMORY_SHARE * free_bytes) - fixed_bytes

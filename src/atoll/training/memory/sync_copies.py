@@ -1,9 +1,22 @@
-"""Counts the copies of the trained weights that synchronization between islands keeps in memory."""
+"""Counts the memory of synchronization between islands: copies of the trained weights, and codecs' temporaries."""
 
 import math
 
 from atoll.config.train import TrainConfig
+from atoll.core.memory_model import CODEC_BYTES, CODEC_BYTES_PER_VALUE
 from atoll.training.sync_options import may_exchange, wanted_sync
+
+
+def accelerator_codec_bytes(config: TrainConfig, num_trainable: int) -> int:
+    """The temporaries of compression on an accelerator. Those on a CPU fit its cache."""
+    sync = wanted_sync(config)
+    compresses = sync.kind != "exact" if sync else may_exchange(config)
+    if config.optimizer == "zo" or not (compresses or config.zeropp):
+        return 0
+    all_at_once = CODEC_BYTES_PER_VALUE * num_trainable
+    if sync and sync.codec == "mask":  # It selects from the whole tensor.
+        return all_at_once
+    return min(all_at_once, CODEC_BYTES)
 
 
 def num_sync_copies(config: TrainConfig, num_state_tensors: int) -> int:

@@ -10,11 +10,24 @@ from atoll.core import mapped
 from atoll.core.staging import Staging
 from atoll.training.optim.base import Optimizer, PlannedUpdate
 
+_NORM_ROW_VALUES = 4096
+
 
 def norm(flat: Tensor) -> float:
-    # In pieces: one fp32 sum of millions of squares loses its third digit.
+    # In pieces: one fp32 sum of millions of squares loses its third digit. A GPU takes all pieces in one launch.
+    if not flat.is_cpu:
+        split = len(flat) - len(flat) % _NORM_ROW_VALUES
+        row_norms = torch.linalg.vector_norm(flat[:split].view(-1, _NORM_ROW_VALUES), dim=1)
+        return torch.cat([row_norms, flat[split:]]).square_().sum().sqrt().item()
     squares = [torch.dot(piece, piece) for whole in flat.split(2**20) for (piece,) in mapped.chunks(whole)]
     return torch.stack(squares).sum().sqrt().item()
+
+
+def squared_norm_of_parts(parts: list[Tensor]) -> float:
+    """Of several flat tensors together."""
+    if parts[0].is_cpu:
+        return torch.stack([torch.dot(part, part) for part in parts]).sum().item()
+    return torch.stack(torch._foreach_norm(parts)).square_().sum().item()
 
 
 class FlatOptimizer:

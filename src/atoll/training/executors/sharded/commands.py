@@ -120,6 +120,8 @@ class Compute(Struct, tag=True):
     """Of the weights, for these samples alone."""
     router_inputs: RouterInputs | None = None
     compiles: bool = False
+    loss_scale: float | None = None
+    """As in `GradientRequest`."""
 
 
 class EncodedTokenTotals(Struct):

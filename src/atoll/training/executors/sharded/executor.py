@@ -81,9 +81,12 @@ class ShardedExecutor(Executor):
         start = time.perf_counter()
         by_rank = self._shard_batch(batch, trains=True)
         router_inputs = self._router_inputs(batch, len(by_rank[0]), request)
-        results = self._compute(by_rank, request.objective, request.factor, router_inputs=router_inputs)
+        results = self._compute(
+            by_rank, request.objective, request.factor, router_inputs=router_inputs, loss_scale=request.loss_scale
+        )
         self._shards.grad_norm = math.sqrt(sum(result.grad_norm_squared for result in results))
         stats = _total(batch, results)
+        stats.has_finite_gradient = math.isfinite(self._shards.grad_norm)
         busy_s = fmean(result.seconds - result.waited_s for result in results)
         stats.metrics = {
             "idle_share": round(1 - busy_s / (time.perf_counter() - start), 4),
@@ -159,12 +162,13 @@ class ShardedExecutor(Executor):
         factor: float | None = None,
         perturbation: Perturbation | None = None,
         router_inputs: commands.RouterInputs | None = None,
+        loss_scale: float | None = None,
     ) -> list[commands.ComputeResult]:
         """Run each data rank's micro-batches, and return every rank's result."""
         world = self._world
         spec = PartSpec.of(objective)
         by_data_rank = [
-            commands.Compute(micro_batches, spec, factor, perturbation, router_inputs, self._compiles_next)
+            commands.Compute(micro_batches, spec, factor, perturbation, router_inputs, self._compiles_next, loss_scale)
             for micro_batches in by_rank
         ]
         self._compiles_next = False

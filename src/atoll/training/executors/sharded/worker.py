@@ -39,7 +39,7 @@ from atoll.training.job import DEFAULT_MODEL
 from atoll.training.memory.sizing import USABLE_MEMORY_SHARE, MemoryBudget
 from atoll.training.objectives.base import Objective
 from atoll.training.optim.base import Optimizer
-from atoll.training.optim.flat import FlatOptimizer
+from atoll.training.optim.flat import FlatOptimizer, squared_norm_of_parts
 
 
 def run_worker(world: World, config: TrainConfig) -> commands.Shutdown:
@@ -151,14 +151,15 @@ class RankWorker:
             loss = run_unless_dropped(self._world, len(micro_batches), run)
         if loss is None:
             return commands.ComputeResult(is_dropped=True)
+        if command.loss_scale:
+            self._shard.fsdp.gradients.div_(command.loss_scale)
         synchronize(self._world.device)
         result = commands.ComputeResult(loss, tokens=commands.EncodedTokenTotals.of(totals))
         result.peak_activations = self._runner.peak_activations
         result.seconds = time.perf_counter() - start
         result.waited_s = stats.waited_s
         if command.factor is not None and self._primary_gradients:
-            squares = [torch.dot(values, values) for values in self._primary_gradients]
-            result.grad_norm_squared = torch.stack(squares).sum().item()
+            result.grad_norm_squared = squared_norm_of_parts(self._primary_gradients)
         result.bytes_within_machine = sum(stats.bytes_to[rank] for rank in self._world.same_machine_ranks)
         result.bytes_between_machines = stats.bytes_to.total() - result.bytes_within_machine
         if not routes_only:  # Its bytes are part of the step that follows.
