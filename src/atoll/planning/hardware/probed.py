@@ -7,7 +7,7 @@ from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Literal
+from typing import Any
 
 import msgspec
 
@@ -15,7 +15,7 @@ from atoll.config.sections import ComputeOptions
 from atoll.core.bounded_reads import read_text
 from atoll.core.errors import AtollError, UserError
 from atoll.core.formats import Versioned, check_format
-from atoll.diagnose.probe_results import FORMAT, Hardware, ProbedLink, ProbeResult
+from atoll.diagnose.probe_results import FORMAT, Hardware, Precision, ProbedLink, ProbeResult
 from atoll.diagnose.report.units import count
 from atoll.planning.hardware.machines import CARDS, CPU_COPIES, GB, GBIT, Cluster, Machine, MachineGroup, NetworkLink
 
@@ -73,8 +73,9 @@ def cluster_of(result: ProbeResult, dtype: str, source: str) -> Cluster:
 def _machine(devices: list[Hardware], links: list[ProbedLink], dtype: str) -> Machine:
     compute = devices[0].compute
     rates = [each.compute.rates for each in devices if each.compute.rates]
-    has_bfloat16 = dtype != "float32" and all("bfloat16" in each.product_flops for each in rates)
-    precision: Literal["bfloat16", "float32"] = "bfloat16" if has_bfloat16 else "float32"
+    half: Precision = "float16" if compute.float16_flops else "bfloat16"
+    in_16_bits = dtype != "float32" and all(half in each.product_flops for each in rates)
+    precision: Precision = half if in_16_bits else "float32"
     memory_rate = fmean(each.memory_bytes_per_s for each in rates)
     call_s = fmean(each.call_s for each in rates)
     speeds = [link.bytes_per_s for link in links if link.bytes_per_s]
@@ -89,7 +90,7 @@ def _machine(devices: list[Hardware], links: list[ProbedLink], dtype: str) -> Ma
         memory_bytes_per_s=memory_rate,
         intra_node=NetworkLink(memory_rate / CPU_COPIES, 0.0),
         inter_node=NetworkLink(min(speeds), round_trip_s / 2) if speeds else _UNMEASURED,
-        itemsize=2 if has_bfloat16 else 4,
+        itemsize=2 if in_16_bits else 4,
         block_overhead_s=_BLOCK_CALLS * call_s,
         disk_bytes_per_s=sum(disks) or 0.5 * GB,
         link_efficiency=1.0 if speeds else 0.95,
