@@ -209,6 +209,15 @@ def synchronize(device: torch.device) -> None:
         torch.accelerator.synchronize(device)
 
 
+def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A host tensor on `device`. On CUDA the host does not wait for the copy, and may change `tensor` at once."""
+    if device_kind(device) != "cuda":
+        return tensor.to(device)
+    # torch's pinned allocator hands this block out again only when the copy is done.
+    pinned = torch.empty_like(tensor, pin_memory=True).copy_(tensor)
+    return pinned.to(device, non_blocking=True)
+
+
 def host_copier(devices: Collection[torch.device]) -> Callable[[torch.Tensor, torch.Tensor], None]:
     """A `copy(target, source)` for another thread. It sees the work queued so far, and holds up none that follows."""
     streams = {device: torch.Stream(device) for device in devices if device_kind(device) not in ("cpu", "mps")}

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from atoll.core.device import upload
 from atoll.kernels.base import GetLayerCache, LayerCache
 from atoll.kernels.paged_batch import PagedBatch
 
@@ -43,10 +44,12 @@ class TorchKVWriter:
     """Stores the keys and values of some tokens, at the same slots in every layer."""
 
     def __init__(self, slots: Sequence[int], page_size: int, device: torch.device) -> None:
-        indices = torch.tensor(slots, dtype=torch.int64, device=device)
-        self._pages = indices // page_size
-        self._offsets = indices % page_size
-        self._filled_pages = self._pages[self._offsets == page_size - 1]
+        indices = torch.tensor(slots, dtype=torch.int64)
+        pages = indices // page_size
+        offsets = indices % page_size
+        self._pages = upload(pages, device)
+        self._offsets = upload(offsets, device)
+        self._filled_pages = upload(pages[offsets == page_size - 1], device)
 
     def write(self, layer: LayerCache, key: Tensor, value: Tensor) -> None:
         layer.keys[self._pages, :, :, self._offsets] = key.to(layer.keys.dtype)
@@ -169,7 +172,7 @@ class TorchPagedAttention:
         return _Gather(tokens, self._tensor(page_tables), entries[:, None], starts, stops, is_sparse)
 
     def _tensor(self, values: list) -> Tensor:
-        return torch.tensor(values, dtype=torch.int64, device=self._device)
+        return upload(torch.tensor(values, dtype=torch.int64), self._device)
 
 
 def _with_best_pages(gather: _Gather, layer: LayerCache, query: Tensor, batch: PagedBatch) -> _Gather:

@@ -8,6 +8,7 @@ import torch
 from safetensors.torch import load
 from torch import Tensor
 
+from atoll.core.device import upload
 from atoll.parallel.tensor_cut import TensorCut
 from atoll.serving.messages import Lora
 from atoll.serving.runner.batch import ForwardBatch
@@ -22,7 +23,7 @@ def tokens_by_adapter(batch: ForwardBatch, device: torch.device) -> dict[int, Te
     for span, offset in zip(batch.spans, batch.offsets, strict=False):
         if span.adapter:
             tokens[span.adapter] += range(offset, offset + span.count)
-    return {adapter: torch.tensor(indices, device=device) for adapter, indices in tokens.items()}
+    return {adapter: upload(torch.tensor(indices), device) for adapter, indices in tokens.items()}
 
 
 class BatchedLora:
@@ -32,7 +33,7 @@ class BatchedLora:
         self._factors: dict[int, dict[str, tuple[Tensor, Tensor]]] = {}
         """By adapter and layer: A, and B times the scale."""
         self._token_rows: dict[str, dict[int, tuple[Tensor, Tensor]]] = {"embedding": {}, "head": {}}
-        """By adapter, the ids and the values of the rows that it has trained."""
+        """By adapter, the ids and the values of the rows that it has trained. The ids stay on the host."""
 
     def wrap(self, name: str, cut: TensorCut | None, forward: Callable[[Tensor], Tensor]) -> Callable[[Tensor], Tensor]:
         """The layer's `forward`, with the adapters added. `cut` is this rank's, of (outputs, inputs)."""
@@ -62,7 +63,7 @@ class BatchedLora:
         }
         for end, rows in self._token_rows.items():
             if f"{end}.ids" in tensors:
-                rows[adapter] = tensors[f"{end}.ids"].to(self._device), tensors[f"{end}.rows"].to(self._device)
+                rows[adapter] = tensors[f"{end}.ids"], tensors[f"{end}.rows"].to(self._device)
 
     def replace_embeddings(self, embeddings: Tensor, ids: Sequence[int], adapters: Sequence[int]) -> None:
         """Put in the rows that adapters have trained. `ids` and `adapters` have one entry for each token."""
@@ -72,7 +73,7 @@ class BatchedLora:
         for adapter in trained.keys() & adapters:
             trained_ids, values = trained[adapter]
             own = torch.tensor([token if each == adapter else -1 for token, each in zip(ids, adapters, strict=True)])
-            tokens, rows = (own.to(self._device)[:, None] == trained_ids).nonzero().unbind(1)
+            tokens, rows = upload((own[:, None] == trained_ids).nonzero(), self._device).unbind(1)
             embeddings[tokens] = values[rows]
 
     def replace_logits(self, logits: Tensor, hidden: Tensor, adapters: Sequence[int]) -> None:
@@ -82,8 +83,8 @@ class BatchedLora:
             return
         for adapter in trained.keys() & adapters:
             trained_ids, values = trained[adapter]
-            tokens = torch.tensor([i for i, each in enumerate(adapters) if each == adapter], device=self._device)
-            logits[tokens[:, None], trained_ids] = hidden[tokens].float() @ values.T
+            tokens = upload(torch.tensor([i for i, each in enumerate(adapters) if each == adapter]), self._device)
+            logits[tokens[:, None], upload(trained_ids, self._device)] = hidden[tokens].float() @ values.T
 
     def _own_factors(self, name: str, tensors: Mapping[str, Tensor], scale: float) -> tuple[Tensor, Tensor]:
         lora_a = tensors[f"{name}.A"].float()
