@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from atoll.core.device import best_seconds
+from atoll.core.device import best_seconds, device_kind
 from atoll.core.signals import abortable
 from atoll.kernels.base import (
     Allocate,
@@ -24,7 +24,7 @@ from atoll.kernels.base import (
 )
 from atoll.kernels.paged_batch import PagedBatch
 from atoll.kernels.reference import experts, packed_attention, paged_attention, pointwise
-from atoll.kernels.reference.linear import Int8Linear, PlainLinear
+from atoll.kernels.reference.linear import Int8Linear, PlainLinear, WeightOnlyInt8Linear
 
 MIN_SPEEDUP = 1.25
 """Where a kernel is chosen by timing, it must beat the plain one by more than a timing's noise."""
@@ -90,6 +90,8 @@ class ReferenceBackend(Backend):
     ) -> InferenceLinear:
         if bias is not None:
             bias = bias.to(self.device, torch.float32, copy=True)
+        if weight_format.is_int8 and device_kind(self.device) == "mps":
+            return WeightOnlyInt8Linear(stored, bias, self.dtype, self.device, allocate)
         if weight_format.is_int8:
             return Int8Linear(stored, bias, self.device, allocate)
         return PlainLinear(stored, bias, self.dtype, allocate)

@@ -27,17 +27,12 @@ class Int8Linear(InferenceLinear):
     """Weights have a scale for each output. An input goes as two int8 terms, or its outliers would drown the rest."""
 
     def __init__(self, stored: WeightChunks, bias: Tensor | None, device: torch.device, allocate: Allocate) -> None:
-        self._num_outputs, num_inputs = stored.shape
+        self._num_outputs = stored.shape[0]
         self.bias = bias
         # torch's int8 matmul on a GPU takes only multiples of 8, and more than 16 rows.
         self.weight = allocate([size + -size % 8 for size in stored.shape], torch.int8)
         self._min_rows = 0 if device.type == "cpu" else 24
-        scales = []
-        for first, rows in stored.chunks():
-            scale = _row_scales(rows)
-            self.weight[first : first + len(rows), :num_inputs] = (rows / scale).round_().to(torch.int8)
-            scales.append(scale)
-        self._scales = torch.cat(scales).T.to(device)
+        self._scales = quantize_rows(stored, self.weight).to(device)
 
     def matmul(self, x: Tensor) -> Tensor:
         x = x.float()
@@ -49,6 +44,35 @@ class Int8Linear(InferenceLinear):
         sums = torch._int_mm(F.pad(terms, padding), self.weight.T)[: len(terms), : self._num_outputs].float()
         out = torch.add(sums[: len(x)], sums[len(x) :], alpha=1 / 254).mul_(scale).mul_(self._scales)
         return out if self.bias is None else out.add_(self.bias)
+
+
+class WeightOnlyInt8Linear(InferenceLinear):
+    """For MPS, which has no matmul of two int8 matrices. Its kernel widens the weights as it reads them."""
+
+    def __init__(
+        self, stored: WeightChunks, bias: Tensor | None, dtype: torch.dtype, device: torch.device, allocate: Allocate
+    ) -> None:
+        self._num_outputs = stored.shape[0]
+        self.bias = bias
+        # The kernel takes only multiples of 32.
+        self.weight = allocate([size + -size % 32 for size in stored.shape], torch.int8)
+        scales = quantize_rows(stored, self.weight)
+        self._scales = F.pad(scales, (0, len(self.weight) - len(scales))).to(device, dtype)
+
+    def matmul(self, x: Tensor) -> Tensor:
+        x = F.pad(x.to(self._scales.dtype), (0, self.weight.shape[1] - x.shape[1])).contiguous()
+        out = torch._weight_int8pack_mm(x, self.weight, self._scales)[:, : self._num_outputs].contiguous()
+        return out if self.bias is None else out.add_(self.bias)
+
+
+def quantize_rows(stored: WeightChunks, target: Tensor) -> Tensor:
+    """Fills the int8 `target`, which may have padding, and returns each row's scale."""
+    scales = []
+    for first, rows in stored.chunks():
+        scale = _row_scales(rows)
+        target[first : first + len(rows), : rows.shape[1]] = (rows / scale).round_().to(torch.int8)
+        scales.append(scale)
+    return torch.cat(scales)[:, 0]
 
 
 def _row_scales(rows: Tensor) -> Tensor:
