@@ -12,6 +12,8 @@ from atoll.config.options import STRICT, Count, NotNegative, Positive, Seconds, 
 from atoll.config.scopes import FromServer, Scope, options_marked
 from atoll.config.sections import LayoutText
 
+DEFAULT_BATCH_TOKENS = 512
+"""A backend may choose more."""
 _TokenCount = Annotated[int, Field(gt=0, le=2**30)]
 
 
@@ -43,8 +45,9 @@ class SchedulerOptions:
     cache holds."""
     cache_tokens: _TokenCount | None = None
     """Size of the KV cache in tokens. By default, chosen from the context length and the memory."""
-    batch_tokens: Annotated[int, Field(gt=0, le=2**16)] = 512
-    """The most tokens in one forward pass of continuous batching. Longer prompts get chunked prefill."""
+    batch_tokens: Annotated[int, Field(gt=0, le=2**16)] | None = None
+    """The most tokens in one forward pass of continuous batching. Longer prompts get chunked prefill. By default 512,
+    or 2048 with the native kernels on an NVIDIA GPU of 16 GB or more."""
     max_running: SmallCount = 64
     """The most sequences that one replica decodes at once."""
     prefix_cache: bool = True

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor, nn
 
+from atoll.config.serve import DEFAULT_BATCH_TOKENS
 from atoll.kernels.paged_batch import PagedBatch
 
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
@@ -109,10 +110,17 @@ class PagedAttention(Protocol):
 
 
 class FusedBlocks(Protocol):
-    """Whole Llama-like blocks, run with no Python between their layers. Indices count from the first of them."""
+    """Whole Llama-like blocks, run by the backend's kernels. Indices count from the first of them.
+
+    RoPE's `cos` and `sin` are (1, tokens, head size), in the host's memory.
+    """
+
+    def forward(self, batch: PagedBatch, cos: Tensor, sin: Tensor, hidden: Tensor) -> Tensor:
+        """Run all the blocks, whose weights must be in memory. `hidden` is contiguous, and may be overwritten."""
+        ...
 
     def prepare(self, batch: PagedBatch, cos: Tensor, sin: Tensor) -> Any:
-        """What the other two methods need to know of a forward pass."""
+        """What `run` and `sublayer` need to know of a forward pass."""
         ...
 
     def run(self, first: int, count: int, prepared: Any, hidden: Tensor) -> Tensor:
@@ -203,6 +211,11 @@ class Backend(ABC):
 
     # Serving.
 
+    @property
+    def default_batch_tokens(self) -> int:
+        """The token budget of a forward pass, unless `--batch-tokens` sets it."""
+        return DEFAULT_BATCH_TOKENS
+
     @abstractmethod
     def zeros(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """Memory that stays for long, for weights and the KV cache."""
@@ -216,6 +229,20 @@ class Backend(ABC):
         self, stored: WeightChunks, bias: Tensor | None, weight_format: WeightFormat, allocate: Allocate
     ) -> InferenceLinear:
         """The layer copies the weights and the bias."""
+
+    def join_linears(
+        self,
+        stored: Sequence[WeightChunks],
+        biases: Sequence[Tensor | None],
+        weight_format: WeightFormat,
+        allocate: Allocate,
+    ) -> list[InferenceLinear] | None:
+        """Layers that read the same input, as one matrix for `fuse_blocks`. With None, each is made alone."""
+        return None
+
+    def inference_norm(self, module: Any) -> Callable[[Tensor], Tensor]:
+        """Runs a Llama-like model's RMSNorm on fp32 (tokens, width), for a linear layer to read."""
+        return module
 
     @abstractmethod
     def kv_page_shapes(
@@ -243,3 +270,7 @@ class Backend(ABC):
         caches: Sequence[LayerCache],
     ) -> FusedBlocks | None:
         """For transformers' Llama-like blocks. With None, the model's own code runs them."""
+
+    def fused_blocks_bytes(self, width: int, widest: int) -> int:
+        """The memory that `fuse_blocks` keeps. `widest` is the largest dimension of a block's matrices."""
+        return 0

@@ -27,13 +27,13 @@ def trial_samples(vocabulary: int) -> list[MaskedSample]:
     return [(ids, np.ones(len(ids), bool)) for ids in sequences]
 
 
-def run_packed(module: Any, packing: Packing, backend: Backend, packed: bool) -> Any:
+def run_packed(module: Any, packing: Packing, backend: Backend, packed: bool, **options: Any) -> Any:
     """A model's output. Unless it is `packed`, it takes one sample."""
     positions = {"position_ids": packing.positions[None]} if packed else {}
     previous = attention.current_backend.set(backend)
     try:
         with packed_as(packing), backend.autocast():
-            return module(input_ids=packing.ids[None], use_cache=False, **positions)
+            return module(input_ids=packing.ids[None], use_cache=False, **positions, **options)
     finally:
         attention.current_backend.reset(previous)
 

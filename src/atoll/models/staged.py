@@ -46,7 +46,12 @@ class StagedModel:
     its first block and after its last, such as scaling, is still done by its own code.
     """
 
-    def __init__(self, model: Any, backend: Backend, traits: ModelTraits) -> None:
+    def __init__(self, model: Any, backend: Backend, traits: ModelTraits, gives_mask: bool = False) -> None:
+        """With `gives_mask`, the model gets an attention mask of ones, which atoll's attention does not read.
+
+        Given no mask, transformers searches the positions for packed sequences. On a GPU that is a host sync.
+        """
+        self._gives_mask = gives_mask
         self.model = model
         self.backend = backend
         self.traits = traits
@@ -88,8 +93,9 @@ class StagedModel:
         self._embedded = torch.zeros(shape, device=self.backend.device) if embedded is None else embedded.clone()
         self._last_output = last
         self._calls = []
+        options = {"attention_mask": torch.ones_like(packing.ids[None], dtype=torch.bool)} if self._gives_mask else {}
         try:
-            return run_packed(self.model.base_model, packing, self.backend, self.traits.packed)
+            return run_packed(self.model.base_model, packing, self.backend, self.traits.packed, **options)
         finally:
             self._embedded = torch.empty(0)
             self._last_output = None

@@ -8,7 +8,7 @@ from typing import Any
 
 from atoll.config.layout import MAX_PROCESSES, Degrees
 from atoll.config.plan import PlanConfig
-from atoll.config.serve import EngineConfig
+from atoll.config.serve import DEFAULT_BATCH_TOKENS, EngineConfig
 from atoll.core.errors import UserError
 from atoll.core.memory_model import SERVING_MEMORY_SHARE
 from atoll.diagnose.report.units import count, duration, size
@@ -120,7 +120,7 @@ class _ReplicaSearch:
         engine = EngineConfig()
         num_kv_blocks = min(replica.max_kv_blocks, engine.max_running * _kv_blocks_per_request(self.requests))
         limits = SchedulerLimits(
-            num_kv_blocks, engine.batch_tokens, engine.max_running, depth=replica.pp, prefix_cache=False
+            num_kv_blocks, DEFAULT_BATCH_TOKENS, engine.max_running, depth=replica.pp, prefix_cache=False
         )
         max_misses = max_missed_share * len(requests)
         outcome = simulate_replica(replica, limits, requests, self.ttft_s, self.tpot_s, max_misses)
@@ -144,16 +144,15 @@ class _ReplicaSearch:
 
     def _min_replicas(self, replica: ReplicaCost) -> int:
         """Fewer cannot keep up even with full batches, though a short stretch might hide that."""
-        batch_tokens = EngineConfig.batch_tokens
-        num_batches = sum(request.total_tokens for request in self.requests) / batch_tokens
-        busy_s = num_batches * replica.stage_s(batch_tokens, 0, 0)
+        num_batches = sum(request.total_tokens for request in self.requests) / DEFAULT_BATCH_TOKENS
+        busy_s = num_batches * replica.stage_s(DEFAULT_BATCH_TOKENS, 0, 0)
         return math.ceil(busy_s / (self.requests[-1].time_s + (self.ttft_s + self.tpot_s)))
 
     def _is_met_alone(self, replica: ReplicaCost, request: TracedRequest) -> bool:
         """Whether the request meets both targets if it has the replica to itself."""
         prompt = request.prompt_tokens
         keys = replica.shape.keys_at(prompt)
-        num_chunks = -(-prompt // EngineConfig.batch_tokens)
+        num_chunks = -(-prompt // DEFAULT_BATCH_TOKENS)
         chunk_s = replica.stage_s(prompt // num_chunks, keys / 2, prompt * keys / 2 / num_chunks)
         ttft_s = (num_chunks + replica.pp - 1) * chunk_s
         tpot_s = replica.pp * (replica.stage_s(1, keys, keys) + replica.hop_s(1)) + replica.head_s(1)

@@ -105,6 +105,7 @@ class ServingReplica:
         self._say = say
         self._backend = set_up_backend(config, position, say)
         self.dtype_name: Any = str(self._backend.weight_dtype).removeprefix("torch.")
+        self.batch_tokens = config.batch_tokens or self._backend.default_batch_tokens
         self.plan: ServingPlan | None = None
         """None for a model that cannot use the paged KV cache, such as Mamba. It then has no `stage` either."""
         self.stage: Stage | None = None
@@ -180,7 +181,7 @@ class ServingReplica:
         config = self._config
         limits = SchedulerLimits(
             num_blocks=num_blocks,
-            batch_tokens=config.batch_tokens,
+            batch_tokens=self.batch_tokens,
             max_running=config.max_running,
             num_draft_tokens=config.num_draft_tokens,
             depth=depth,

@@ -41,6 +41,9 @@ class NativeFusedBlocks:
             self._sublayers[2 * index] = self._attention_sublayer(block, window, cache)
             self._sublayers[2 * index + 1] = self._mlp_sublayer(block)
 
+    def forward(self, batch: PagedBatch, cos: Tensor, sin: Tensor, hidden: Tensor) -> Tensor:
+        return self.run(0, len(self._blocks), self.prepare(batch, cos, sin), hidden)
+
     def prepare(self, batch: PagedBatch, cos: Tensor, sin: Tensor) -> _Prepared:
         return _Prepared(c_plan(batch), cos.contiguous(), sin.contiguous())
 

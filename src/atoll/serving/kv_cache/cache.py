@@ -32,8 +32,10 @@ class KVCache:
         return self.layers[index]
 
     def resize(self, num_pages: int) -> None:
-        """This empties the cache."""
-        self.layers = [self._allocate(num_pages, [tensor.shape[1:] for tensor in layer]) for layer in self.layers]
+        """This empties the cache. The old one is freed first, since a GPU has no room for both."""
+        page_shapes = [[tensor.shape[1:] for tensor in layer] for layer in self.layers]
+        self.layers = []
+        self.layers = [self._allocate(num_pages, shapes) for shapes in page_shapes]
 
     def writer(self, slots: Sequence[int]) -> KVWriter:
         return self._backend.kv_writer(slots, BLOCK_SIZE)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from atoll.core import mapped
+from atoll.core.device import upload
 from atoll.kernels.base import InferenceLinear
 from atoll.models.head import Head
 from atoll.models.packing import Packing
@@ -35,13 +36,13 @@ class ServingEnds:
         self._device = staged.backend.device
         self._logit_transform = Head(staged.model, staged.backend)
         # A Llama-like model's own forward would take a tenth of a decode step, to do no more than this.
-        self._norm: Callable[[Tensor], Tensor] | None = staged.model.base_model.norm if is_llama_like else None
+        self._norm = staged.backend.inference_norm(staged.model.base_model.norm) if is_llama_like else None
         self._embedding_scale = getattr(staged.model.base_model, "embedding_multiplier", 1.0)
         staged.embedding.padding_idx = None
 
     def embed(self, ids: list[int], positions: list[int], adapters: Sequence[int] = ()) -> Tensor:
         """The first block's input, as (1, tokens, width). `adapters` has one for each token."""
-        rows = self._look_up(torch.tensor(ids)).to(self._device, torch.float32)
+        rows = upload(self._look_up(torch.tensor(ids)), self._device).float()
         self._adapters.replace_embeddings(rows, ids, adapters)
         if self._norm:
             return rows[None] if self._embedding_scale == 1 else rows[None] * self._embedding_scale
@@ -56,8 +57,10 @@ class ServingEnds:
         """`adapters` has one for each of `logit_indices`."""
         if not self._norm:
             x = self._staged.leave(packing_of(positions, logit_indices, self._device), hidden)
+        elif len(logit_indices) == len(positions):
+            x = self._norm(hidden[0])
         else:
-            x = self._norm(hidden[0] if len(logit_indices) == len(positions) else hidden[0, logit_indices])
+            x = self._norm(hidden[0].index_select(0, upload(torch.tensor(logit_indices), self._device)))
         slices = []
         for unit, linear in self._head_slices.items():
             self._window.enter(unit)
@@ -82,8 +85,8 @@ def packing_of(
     positions: list[int], logit_indices: list[int], device: torch.device, attend: Callable[..., Tensor] | None = None
 ) -> Packing:
     """A batch as `StagedModel` takes it. Its ids and targets are placeholders."""
-    position_ids = torch.tensor(positions, dtype=torch.int64, device=device)
-    predictors = torch.tensor(logit_indices, dtype=torch.int64, device=device)
+    position_ids = upload(torch.tensor(positions, dtype=torch.int64), device)
+    predictors = upload(torch.tensor(logit_indices, dtype=torch.int64), device)
     return Packing(
         torch.zeros_like(position_ids), position_ids, predictors, predictors, [len(positions)], attend=attend
     )

@@ -124,6 +124,7 @@ class _ShardLoader:
         self._head_weight = weights[f"{self._names[self._head]}.weight"]
         self._updaters: dict[Tensor, list[WeightUpdater]] = {}
         """By the tensor in the files, which tied weights share."""
+        self._is_llama_like = has_llama_blocks(model)
         self._unit_of = dict.fromkeys(model.modules(), _OUTSIDE_BLOCKS)
         for index, block in enumerate(blocks(model)):
             self._unit_of |= dict.fromkeys(block.modules(), index)
@@ -139,8 +140,8 @@ class _ShardLoader:
         adapters = BatchedLora(self._backend.device)
         linears = self._load_modules(modules, window, adapters)
         self._fill_the_rest()
-        staged = StagedModel(self._model, self._backend, self._plan.traits)
-        is_llama_like = has_llama_blocks(self._model)
+        is_on_gpu = not self._backend.uses_host_memory
+        staged = StagedModel(self._model, self._backend, self._plan.traits, gives_mask=is_on_gpu)
 
         ends = None
         cache_bytes = budget.cache_bytes
@@ -150,7 +151,8 @@ class _ShardLoader:
                 table = self._copy_embedding()
                 if self._backend.uses_host_memory:
                     cache_bytes -= table.nbytes
-            ends = ServingEnds(staged, table, self._load_head(head_slices, window), window, is_llama_like, adapters)
+            head = self._load_head(head_slices, window)
+            ends = ServingEnds(staged, table, head, window, self._is_llama_like, adapters)
 
         return LoadedShard(
             staged=staged,
@@ -161,7 +163,7 @@ class _ShardLoader:
             window=window,
             ends=ends,
             cache_bytes=cache_bytes,
-            can_fuse=is_llama_like and len(linears) == _LINEARS_PER_LLAMA_BLOCK * len(self._own_blocks),
+            can_fuse=self._is_llama_like and len(linears) == _LINEARS_PER_LLAMA_BLOCK * len(self._own_blocks),
             experts=self._experts,
             updaters={name: self._updaters[each] for name, each in self._weights.items() if each in self._updaters},
         )
@@ -212,24 +214,26 @@ class _ShardLoader:
         config = self._config
         matrices = [p for p in blocks(self._model)[self._own_blocks[0]].parameters() if p.ndim > 1]
         widest = max((max(matrix.shape[-2:]) for matrix in matrices), default=0)
-        num_logits = (
-            min(config.max_running * (1 + config.num_draft_tokens), config.batch_tokens) if self._has_ends else 0
-        )
+        batch_tokens = config.batch_tokens or self._backend.default_batch_tokens
+        num_logits = min(config.max_running * (1 + config.num_draft_tokens), batch_tokens) if self._has_ends else 0
         text = self._model.config.get_text_config()
         num_heads = getattr(text, "num_attention_heads", 1)
         num_key_heads = getattr(text, "num_key_value_heads", None) or num_heads
-        kv_width = self._embedding_weight.shape[1] * num_key_heads // num_heads
-        num_floats = 8 * config.batch_tokens * widest + 3 * num_logits * len(self._head_weight)
-        return 4 * num_floats + self._backend.paged_attention_bytes(num_heads, kv_width)
+        width = self._embedding_weight.shape[1]
+        kv_width = width * num_key_heads // num_heads
+        num_floats = 8 * batch_tokens * widest + 3 * num_logits * len(self._head_weight)
+        fused_bytes = self._backend.fused_blocks_bytes(width, widest) if self._is_llama_like else 0
+        return 4 * num_floats + fused_bytes + self._backend.paged_attention_bytes(num_heads, kv_width)
 
     def _load_modules(
         self, modules: list[nn.Module], window: WeightWindow, adapters: BatchedLora
     ) -> dict[nn.Module, InferenceLinear]:
-        linears = {}
+        linears = self._load_joined_linears(window) if self._is_llama_like else {}
         for module in modules:
             unit = self._unit_of[module]
             if self._is_backend_linear(module):
-                linears[module] = self._load_linear(module, window.allocator(unit))
+                if module not in linears:
+                    linears[module] = self._load_linear(module, window.allocator(unit))
                 module.forward = linears[module]
             else:
                 self._load_parameters(module, window.allocator(unit))
@@ -238,21 +242,45 @@ class _ShardLoader:
             window.leave(unit)
         return linears
 
+    def _load_joined_linears(self, window: WeightWindow) -> dict[nn.Module, InferenceLinear]:
+        """Those layers of Llama-like blocks that the backend keeps in one matrix, since they read the same input."""
+        linears: dict[nn.Module, InferenceLinear] = {}
+        for unit in self._own_blocks:
+            block: Any = blocks(self._model)[unit]
+            attention = block.self_attn
+            mlp = block.mlp
+            for layers in ([attention.q_proj, attention.k_proj, attention.v_proj], [mlp.gate_proj, mlp.up_proj]):
+                if not all(map(self._is_backend_linear, layers)):
+                    continue
+                stored = [self._stored_weight(layer) for layer in layers]
+                biases = [self._own_bias(layer) for layer in layers]
+                joined = self._backend.join_linears(stored, biases, self._format, window.allocator(unit))
+                if joined is None:
+                    return linears
+                for layer, linear, bias in zip(layers, joined, biases, strict=True):
+                    self._add_linear_updaters(layer, linear, bias)
+                    linears[layer] = linear
+                window.leave(unit)
+        return linears
+
     def _load_linear(self, layer: nn.Module, allocate: Allocate, head_rows: slice | None = None) -> InferenceLinear:
-        name = self._names[layer]
         stored = self._stored_weight(layer)
-        bias = None if layer.bias is None else self._own_cut(f"{name}.bias")
+        bias = self._own_bias(layer)
         if head_rows:
             stored = StoredWeight(stored.whole[head_rows])
             bias = None if bias is None else bias[head_rows]
         linear = self._backend.inference_linear(stored, bias, self._format, allocate)
-        cut = stored.cut
+        self._add_linear_updaters(layer, linear, bias)
+        return linear
+
+    def _add_linear_updaters(self, layer: nn.Module, linear: InferenceLinear, bias: Tensor | None) -> None:
+        name = self._names[layer]
+        cut = self._stored_weight(layer).cut
         transposed = is_transposed(layer)
         updaters = self._updaters.setdefault(self._weights[f"{name}.weight"], [])
         updaters.append(lambda whole: linear.fill(StoredWeight(whole.T if transposed else whole, cut)))
         if bias is not None and linear.bias is not None:
             self._add_updater(f"{name}.bias", linear.bias[: len(bias)])
-        return linear
 
     def _load_parameters(self, module: nn.Module, allocate: Allocate) -> None:
         prefix = f"{self._names[module]}." if self._names[module] else ""
@@ -311,6 +339,9 @@ class _ShardLoader:
         if is_transposed(layer):
             return StoredWeight(whole.T, cut and replace(cut, dim=1 - cut.dim))
         return StoredWeight(whole, cut)
+
+    def _own_bias(self, layer: nn.Module) -> Tensor | None:
+        return None if layer.bias is None else self._own_cut(f"{self._names[layer]}.bias")
 
     def _own_cut(self, name: str) -> Tensor:
         cut: TensorCut | None = self._split.cuts.get(name)

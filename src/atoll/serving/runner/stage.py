@@ -56,6 +56,7 @@ class Stage:
         self._staged = loaded.staged
         self._two_batch_overlap = TwoBatchOverlap(backend.device)
         self._fused: FusedBlocks | None = None
+        self._host_rotary = _rotary_on_host(self._staged.model) if loaded.can_fuse else None
         self._is_ladder = bool(ladder_layers(self._staged.model.config))
         if plan.overlap != "ladder":
             self._add_all_reduces()
@@ -63,6 +64,7 @@ class Stage:
 
     def open(self, num_pages: int) -> None:
         """Start with an empty KV cache of this size."""
+        self._fused = None  # It holds the old cache.
         self.cache.resize(num_pages)
         if self.loaded.can_fuse:
             calls = self._block_calls(ForwardBatch([SequenceSpan(0, 1, [0])]))
@@ -84,7 +86,7 @@ class Stage:
         if wrap_attention or any(span.adapter for span in spans):
             fused = None
         if fused and not (self._plan.tp > 1 or window.is_streaming or self._is_ladder):
-            return fused.run(0, len(self.loaded.blocks), self._prepare(fused, batch), hidden.contiguous())
+            return fused.forward(batch, *self._cos_and_sin(batch), hidden.contiguous())
         if self._is_ladder and self._plan.tp > 1 and self._plan.overlap != "ladder":
             fused = None  # Only the model's own code has Ladder residuals with a blocking all-reduce.
 
@@ -114,7 +116,7 @@ class Stage:
     def _decoder_stack(self, fused: FusedBlocks | None, batch: ForwardBatch) -> DecoderStack:
         if not fused:
             return LadderStack(self._staged) if self._plan.overlap == "ladder" else DecoderStack(self._staged)
-        prepared = self._prepare(fused, batch)
+        prepared = fused.prepare(batch, *self._cos_and_sin(batch))
         if self._is_ladder:
             return _FusedLadderStack(self._staged, fused, prepared)
         return _FusedStack(self._staged, fused, prepared, self.loaded.blocks[0], is_tensor_parallel=self._plan.tp > 1)
@@ -143,11 +145,15 @@ class Stage:
         _, calls = self._staged.enter(packing_of(batch.positions, [], self.cache.device, attend))
         return calls
 
-    def _prepare(self, fused: FusedBlocks, batch: ForwardBatch) -> Any:
-        device = self.cache.device
-        positions = torch.tensor([batch.positions], device=device)
-        cos, sin = self._staged.model.base_model.rotary_emb(torch.empty(0, device=device), positions)
-        return fused.prepare(batch, cos, sin)
+    def _cos_and_sin(self, batch: ForwardBatch) -> tuple[Tensor, Tensor]:
+        assert self._host_rotary
+        return self._host_rotary(torch.empty(0), torch.tensor([batch.positions]))
+
+
+def _rotary_on_host(model: Any) -> Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """Dynamic RoPE and LongRoPE branch on the positions. On a GPU that takes a host sync, which no graph can hold."""
+    rotary = model.base_model.rotary_emb
+    return type(rotary)(rotary.config)
 
 
 def _forward_in_tiles(forward: Callable[[Tensor], Tensor], x: Tensor) -> Tensor:

@@ -52,7 +52,7 @@ class ReplicaLeader:
         self._on_replica = on_replica
         self._num_remote_ranks = num_remote_ranks
         self.replica = ServingReplica(config, model_info, position, bool(num_remote_ranks), say)
-        self._config = replace(config, dtype=self.replica.dtype_name)
+        self._config = replace(config, dtype=self.replica.dtype_name, batch_tokens=self.replica.batch_tokens)
         self._slots = RankSlots(self._ranks_per_replica, num_remote_ranks)
         self._local_workers = LocalWorkers(self._fail)
         self._file_server = FileServer(model_files(model_info.folder))
