@@ -4,6 +4,7 @@ import ctypes
 import gc
 import platform
 import re
+import sys
 import time
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -238,7 +239,8 @@ def host_copier(devices: Collection[torch.device]) -> Callable[[torch.Tensor, to
 
 def best_seconds(work: Callable[[], Any], device: torch.device, repeats: int = 3) -> float:
     """The shortest time of `work` after one warm-up call. On a CPU, time lost to other processes does not count."""
-    clock = time.thread_time if device.type == "cpu" else time.perf_counter
+    # Windows counts a thread's time in ticks of 16 ms, so most work would take none.
+    clock = time.thread_time if device.type == "cpu" and sys.platform != "win32" else time.perf_counter
     times = []
     for _ in range(repeats + 1):
         synchronize(device)
