@@ -38,7 +38,7 @@ def _cpu_backend(device: torch.device, dtype: torch.dtype, kernels: str, say: Ca
         if kernels == "native":
             raise _no_native_kernels(str(error)) from None
         if say:
-            say(f"Using torch's kernels. atoll's own are faster and need GCC, but {error}.")
+            say(f"Using torch's kernels. atoll's own are faster and need GCC or clang, but {error}.")
         return CpuBackend(device, dtype)
     # These kernels compute in fp32, and have no layout for fp16 weights.
     return NativeCpuBackend(device, torch.float32 if dtype == torch.float16 else dtype, native)
