@@ -5,7 +5,7 @@ CORES ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 # A worker takes whole files, in the order that tests/conftest.py gives. Each worker holds its own copy of torch.
 XDIST := --dist loadfile --no-loadscope-reorder --maxprocesses 8
 
-.PHONY: install demo docs lint test test-slow tier-quick tier-slow tier-timing test-lowest bench-install
+.PHONY: install demo docs lint test test-slow tier-quick tier-slow tier-timing tier-gpu test-lowest bench-install
 .NOTPARALLEL:
 
 install: .venv/.base
@@ -33,7 +33,7 @@ lint: .venv/.dev
 
 test: lint tier-quick
 
-test-slow: tier-slow tier-timing
+test-slow: tier-slow tier-gpu tier-timing
 
 tier-quick: .venv/.dev
 	$(BIN)/pytest --tier quick --numprocesses $(CORES) $(XDIST)
@@ -41,6 +41,15 @@ tier-quick: .venv/.dev
 # One worker more than there are cores, since these tests often wait for their processes.
 tier-slow: .venv/.dev
 	$(BIN)/pytest --tier slow --numprocesses $$(($(CORES) + 1)) $(XDIST)
+
+# Outside the environment, so that the other tiers show that atoll works without Triton. It has wheels only for Linux.
+.venv/.triton: .venv/.dev
+	rm -rf .venv/triton
+	$(INSTALL) --no-deps --target .venv/triton 'triton; sys_platform == "linux"'
+	touch $@
+
+tier-gpu: .venv/.triton
+	$(BIN)/pytest --tier gpu --numprocesses $$(($(CORES) + 1)) $(XDIST)
 
 # One at a time, since other load would change what they measure.
 tier-timing: .venv/.dev

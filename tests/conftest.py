@@ -5,8 +5,9 @@
 | quick | those with none of the markers below, and those marked `smoke` | `make test` |
 | slow | `slow`, `e2e`, `process` and `netns` | `make test-slow` |
 | timing | `timing`. They decide from real times, so they get a run of their own | `make test-slow` |
+| gpu | all in `tests/gpu/`. They run on the strict device, which changes torch for good | `make test-slow` |
 
-Without `--tier`, pytest runs every test that it is given.
+Without `--tier`, pytest runs every test that it is given. It leaves out `tests/gpu/` unless it is given only that.
 """
 
 import compileall
@@ -28,6 +29,8 @@ settings.register_profile("quick", derandomize=True, deadline=None, max_examples
 settings.load_profile("quick")
 
 _TESTS = Path(__file__).parent
+_GPU_TESTS = _TESTS / "gpu"
+_IS_GPU_TIER = pytest.StashKey[bool]()
 _MARKED_FIXTURES = {
     "process": {"start", "serve", "server"},
     "e2e": {"train", "command", "rl", "generate", "reference"},
@@ -38,8 +41,34 @@ _RELATIVE_COST = {"e2e": 10, "slow": 40, "process": 40, "netns": 80}
 
 
 def pytest_addoption(parser):
-    parser.addoption("--tier", choices=["quick", "slow", "timing"], help="Run only the tests of this tier.")
+    parser.addoption("--tier", choices=["quick", "slow", "timing", "gpu"], help="Run only the tests of this tier.")
+    parser.addoption("--real-gpu", action="store_true", help="Run the gpu tier on a GPU, not on the strict device.")
     parser.addoption("--require-netns", action="store_true", help="Fail, not skip, without network namespaces.")
+
+
+def pytest_configure(config):
+    config.stash[_IS_GPU_TIER] = _is_gpu_tier(config)
+    # xdist's controller runs no tests.
+    runs_tests = hasattr(config, "workerinput") or not config.getoption("numprocesses", None)
+    if config.stash[_IS_GPU_TIER] and runs_tests and not config.getoption("real_gpu"):
+        import strict
+
+        strict.activate()
+
+
+def _is_gpu_tier(config):
+    paths = [Path(config.invocation_params.dir, arg.partition("::")[0]).resolve() for arg in config.args]
+    are_gpu_tests = [path.is_relative_to(_GPU_TESTS.resolve()) for path in paths]
+    tier = config.getoption("tier")
+    if any(are_gpu_tests) and not (all(are_gpu_tests) and tier in (None, "gpu")):
+        raise pytest.UsageError("The tests in tests/gpu/ need a run of their own, since they install a torch device.")
+    return tier == "gpu" or any(are_gpu_tests)
+
+
+def pytest_ignore_collect(collection_path, config):
+    if collection_path.parent == _TESTS and (collection_path == _GPU_TESTS) != config.stash[_IS_GPU_TIER]:
+        return True
+    return None
 
 
 def pytest_sessionstart(session):
@@ -47,6 +76,7 @@ def pytest_sessionstart(session):
     if not hasattr(session.config, "workerinput"):
         compileall.compile_dir(_TESTS.parent / "src", quiet=2)
         compileall.compile_dir(_TESTS, maxlevels=0, quiet=2)
+        compileall.compile_dir(_TESTS / "strict", quiet=2)
 
 
 @pytest.hookimpl(wrapper=True)
@@ -80,6 +110,8 @@ def _markers_of(item):
 
 
 def _tier_of(item):
+    if item.path.is_relative_to(_GPU_TESTS):
+        return "gpu"
     markers = _markers_of(item)
     if "timing" in markers:
         return "timing"

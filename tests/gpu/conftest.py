@@ -1,0 +1,37 @@
+"""The `gpu` tier. Its tests run on the strict device (`tests/strict/`), or with `--real-gpu` on the machine's GPU.
+
+`tests/conftest.py` installs the device, for this process and its children. So the fixtures that run a command run it
+on the device, unless they are given `device="cpu"`.
+"""
+
+from contextlib import suppress
+
+import pytest
+from strict.streams import settle
+from training.conftest import chats, command, compare, fleet, model, recipe, reference, start, train  # noqa: F401
+
+from atoll.core.device import pick_device
+
+# A machine with a GPU may lack the HTTP client that these need.
+with suppress(ModuleNotFoundError):
+    from serving.conftest import family, generate, serve  # noqa: F401
+
+
+@pytest.fixture(scope="session")
+def device():
+    device = pick_device("auto")
+    if device.type == "cpu":
+        pytest.fail("--real-gpu was given, but torch finds no GPU.", pytrace=False)
+    return device
+
+
+@pytest.fixture(autouse=True)
+def nothing_left_in_flight():
+    """The strict device reports some races late, as CUDA does its errors. They belong to the test that made them."""
+    yield
+    settle()
+
+
+def pytest_runtest_setup(item):
+    if item.config.getoption("real_gpu") and item.get_closest_marker("strict_only"):
+        pytest.skip("It needs the strict device.")
