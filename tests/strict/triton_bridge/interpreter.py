@@ -6,6 +6,7 @@ each launch and each call of a helper. Here it is done once, and undone only whi
 
 import ast
 import itertools
+import operator
 import threading
 import types
 from contextlib import contextmanager
@@ -72,6 +73,9 @@ def _patch_language():
     _patches.set_attr(stock, "_get_np_dtype", numpy_type)
     _patches.set_attr(stock, "_validate_np_data_size", lambda data, dtype: True)
     _patches.set_attr(stock.ReduceOps, "generic_reduce", _with_fast_xor(stock.ReduceOps.generic_reduce))
+    # Building the types and shapes of results would take half of the interpreter's time.
+    _patches.set_attr(tl.block_type, "__init__", _cached_block_type(tl.block_type.__init__))
+    _patches.set_attr(tl.tensor, "__init__", _cached_tensor(tl.tensor.__init__))
     _patches.set_attr(JITFunction, "__call__", lambda kernel, *args, **kwargs: _interpreted(kernel)(*args, **kwargs))
     # For methods such as `x.sum()`.
     _patches.set_attr(JITFunction, "__get__", _bind)
@@ -79,6 +83,32 @@ def _patch_language():
 
 def _bind(kernel, instance, owner=None):
     return kernel if instance is None else types.MethodType(kernel, instance)
+
+
+def _cached_block_type(initialize):
+    known = {}
+
+    def cached(block_type, element_type, shape):
+        key = element_type.name, *map(operator.index, shape)
+        if key not in known:
+            initialize(block_type, element_type, shape)
+            known[key] = vars(block_type).copy()
+        vars(block_type).update(known[key])
+
+    return cached
+
+
+def _cached_tensor(initialize):
+    known = {}
+
+    def cached(tensor, handle, dtype):
+        if dtype.name not in known:
+            initialize(tensor, None, dtype)
+            known[dtype.name] = vars(tensor).copy()
+        vars(tensor).update(known[dtype.name])
+        tensor.handle = handle
+
+    return cached
 
 
 def _with_fast_xor(generic_reduce):
