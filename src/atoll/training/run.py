@@ -19,7 +19,7 @@ from atoll.core.memory_limit import enforce_memory_limit
 from atoll.core.progress import ProgressDisplay
 from atoll.diagnose.failure_classes import classify
 from atoll.diagnose.report.write import write_final_page
-from atoll.net.collectives.connect import gpu_id
+from atoll.net.collectives.nccl import gpu_id
 from atoll.net.membership.fleet import Fleet
 from atoll.net.membership.join_service import JoinService
 from atoll.net.membership.state_machine import new_id

@@ -10,21 +10,22 @@ from typing import Any
 
 import torch
 
+from atoll.core.device import device_kind
 from atoll.core.errors import PeerLost, describe
 from atoll.net.collectives.group_link import GroupLink
 from atoll.net.collectives.member_proof import PROOF_S, MemberProof
 from atoll.net.collectives.multipath.relay import MultipathRelay
+from atoll.net.collectives.nccl import AbortableGroup, nccl_group
 from atoll.net.collectives.pipes import open_pipe
-from atoll.net.collectives.rendezvous import Rendezvous, gloo_group, nccl_group
+from atoll.net.collectives.rendezvous import Rendezvous, gloo_group
 from atoll.net.membership.connections import PeerConnections
 from atoll.net.messages import Member, PipeRequest, Proposal, Publish
 from atoll.net.transport.tls import TlsStream
 from atoll.net.waiting import POLL_S, Check, close_result, result, start
 
 
-def gpu_id(device: torch.device) -> str | None:
-    """Device numbers differ from one process to the next, with `CUDA_VISIBLE_DEVICES`."""
-    return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else None
+class NcclFailed(PeerLost):
+    """The members have met, but NCCL cannot connect them."""
 
 
 def make_link(
@@ -32,16 +33,17 @@ def make_link(
     own: Member,
     connections: PeerConnections,
     device: torch.device,
+    allows_nccl: bool,
     check: Check,
     pulse: Callable[[], None],
 ) -> GroupLink:
-    """Raises `PeerLost` if the members cannot connect."""
+    """`device` holds this member's gradients. Raises `PeerLost` if the members cannot connect."""
     names = [member.name for member in proposal.members]
     rank = proposal.members.index(own)
     local_members = [member for member in proposal.members if member.machine == own.machine]
     local_ids = [member.id for member in local_members]
     num_local_gpus = len({member.gpu for member in local_members if member.gpu})
-    use_nccl = num_local_gpus == len(names) and torch.distributed.is_nccl_available()
+    wants_nccl = allows_nccl and device_kind(device) == "cuda"
     abandoned = threading.Event()
 
     def check_not_abandoned() -> None:
@@ -63,9 +65,8 @@ def make_link(
             # Not a daemon: the interpreter must outlast a thread that is inside torch.
             group = result(start(make_group, daemon=False), check)
             nccl = None
-            if use_nccl:
-                make_nccl = partial(nccl_group, store, rank, len(names), device)
-                nccl = (result(start(make_nccl, daemon=False), check), device)
+            if num_local_gpus == len(names) and result(start(partial(_all_agree, store, rank, wants_nccl)), check):
+                nccl = _connect_nccl(store, rank, device, check)
         except (OSError, RuntimeError) as error:
             raise PeerLost(f"Island {own.name} could not connect to the others: {describe(error)}.") from error
         on_failure.pop_all()
@@ -74,7 +75,19 @@ def make_link(
         seconds = connections.quiet_s(proposal.members[rank].id)
         return seconds if math.isfinite(seconds) else 0.0
 
-    return GroupLink(group, store, names, pulse, quiet_s, nccl)
+    return GroupLink(group, store, names, pulse, quiet_s, device, nccl)
+
+
+def _all_agree(store: Rendezvous, rank: int, wants_nccl: bool) -> bool:
+    store.set(f"wants-nccl/{rank}", bytes([wants_nccl]))
+    return all(store.get(f"wants-nccl/{member}") == bytes([True]) for member in range(store.size))
+
+
+def _connect_nccl(store: Rendezvous, rank: int, device: torch.device, check: Check) -> AbortableGroup:
+    try:
+        return AbortableGroup(nccl_group(store, rank, store.size, device, check))
+    except RuntimeError as error:
+        raise NcclFailed(f"NCCL could not connect the islands: {' '.join(describe(error).split())}.") from error
 
 
 def _authenticated_group(store: Rendezvous, rank: int, proposal: Proposal, token: str) -> Any:

@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from contextlib import suppress
 from datetime import timedelta
 from functools import partial, reduce
@@ -14,20 +14,28 @@ import torch
 from torch import Tensor
 
 from atoll.core import mapped
-from atoll.core.errors import PeerLost
+from atoll.core.device import device_kind
+from atoll.core.errors import PeerLost, describe
+from atoll.net import waiting
+from atoll.net.collectives.device_waiter import DeviceWaiter, IsDone
+from atoll.net.collectives.host_staging import HostStaging, pinned_like
 from atoll.net.collectives.link import DEADLINE_S, NO_BODY, SMALL_BYTES, OnMessage, Pending, gather_bytes, reduce_bytes
 from atoll.net.collectives.messenger import Messenger
+from atoll.net.collectives.nccl import AbortableGroup
 from atoll.net.collectives.rendezvous import Rendezvous
 from atoll.net.collectives.traffic_meter import Traffic, TrafficMeter
 
 T = TypeVar("T")
+_Start = Callable[[int], Any]
+"""Given a tag, it starts transfers in gloo. It returns a future, of torch's kind or of Python's."""
 
-_CPU = torch.device("cpu")
 _MAX_TAG = 1 << 30
 _UNWIND_S = 0.1
 
 
 class GroupLink:
+    """gloo completes every collective. On a GPU, it begins once a copy to the host, or NCCL's part, has completed."""
+
     def __init__(
         self,
         group: Any,
@@ -35,9 +43,10 @@ class GroupLink:
         names: list[str],
         pulse: Callable[[], None],
         quiet_s: Callable[[int], float],
-        nccl: tuple[Any, torch.device] | None = None,
+        device: torch.device,
+        nccl: AbortableGroup | None,
     ) -> None:
-        """`group` is gloo's. With an `nccl` group as well, that one carries what all members take part in.
+        """`group` is gloo's. An `nccl` group carries the large tensors of collectives that all members take part in.
 
         `pulse` is called now and then during a wait.
         """
@@ -48,8 +57,12 @@ class GroupLink:
         self._store = store
         self._pulse = pulse
         self._quiet_s = quiet_s
-        self._nccl: Any = nccl and nccl[0]
-        self._device = nccl[1] if nccl else _CPU
+        self._device = device
+        self._nccl = nccl
+        self._nccl_aborted: Future[None] | None = None
+        has_gpu = device_kind(device) == "cuda"
+        self._staging = HostStaging(device) if has_gpu else None
+        self._device_waiter = DeviceWaiter(self._fail_on_device) if has_gpu else None
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._local_meters = {peer: TrafficMeter() for peer in self._peers if peer not in store.relays}
         self._messenger: Messenger | None = None
@@ -65,36 +78,53 @@ class GroupLink:
 
     def all_reduce(self, tensor: Tensor) -> Pending[Tensor]:
         own = tensor.detach()
-        staged = own.to(self._device).contiguous()
-        group = self._nccl or self._group
-        # A ring takes two turns on the link, and for a few numbers each is spent queueing behind larger tensors.
-        parts = self._gather_buffers(staged, range(self.size)) if own.nbytes <= SMALL_BYTES else None
 
-        def collect() -> Tensor:
-            own.copy_(reduce(torch.add, parts.values()) if parts else staged)
+        def collect(total: Tensor) -> Tensor:
+            own.copy_(total, non_blocking=self._is_on_gpu(own))
             mapped.release(own)
             return tensor
 
-        def start_ring() -> Any:
-            future = group.allreduce([staged]).get_future()
+        # A ring takes two turns on the link, and for a few numbers each is spent queueing behind larger tensors.
+        if own.nbytes <= SMALL_BYTES:
+            return self._gather_by_gloo(own, range(self.size), lambda parts: collect(reduce(torch.add, parts)))
+        num_bytes = reduce_bytes(own, self.size)
+        self._record_received((self.rank + 1) % self.size, num_bytes)
+        if self._nccl:
+            staged = own.to(self._device).contiguous()
+            return self._issue_by_nccl(lambda nccl: nccl.allreduce([staged]), lambda: collect(staged), num_bytes)
+
+        is_ready: IsDone | None
+        if self._staging and self._is_on_gpu(own):
+            staged, is_ready = self._staging.download(own)
+        else:
+            staged = own.cpu().contiguous()
+            # gloo matches rings by their order, so this one must not overtake those that wait for a copy.
+            is_ready = (lambda: True) if self._staging else None
+
+        def start_ring(_tag: int) -> Any:
+            future = self._group.allreduce([staged]).get_future()
             if mapped.is_mapped(own):
                 # Nobody may wait for it until all of a gradient has been summed.
                 future.add_done_callback(lambda _: mapped.release(own))
             return future
 
-        num_bytes = reduce_bytes(own, self.size)
-        if parts:
-            return self._issue(partial(self._gather, parts), collect, num_bytes)
-        self._record_received((self.rank + 1) % self.size, num_bytes)
-        return self._issue(start_ring, collect, num_bytes)
+        return self._issue(start_ring, lambda: collect(staged), num_bytes, is_ready)
 
     def all_gather(self, tensor: Tensor, among: Sequence[int] | None = None) -> Pending[list[Tensor]]:
-        parts = self._gather_buffers(tensor.detach(), among or range(self.size))
-        return self._issue(
-            partial(self._gather, parts),
-            lambda: [part.to(tensor.device) for part in parts.values()],
-            gather_bytes(tensor, len(parts)),
-        )
+        ranks = among or range(self.size)
+
+        def collect(parts: Sequence[Tensor]) -> list[Tensor]:
+            return [part.to(tensor.device, non_blocking=self._is_on_gpu(tensor)) for part in parts]
+
+        # All members must choose alike, and they may keep the same tensor on different devices. So its size decides.
+        if not self._nccl or len(ranks) < self.size or tensor.nbytes <= SMALL_BYTES:
+            return self._gather_by_gloo(tensor.detach(), ranks, collect)
+        own = tensor.detach().to(self._device, copy=True).contiguous()
+        parts = [own if rank == self.rank else torch.empty_like(own) for rank in ranks]
+        for peer in self._peers:
+            self._record_received(peer, own.nbytes)
+        num_bytes = gather_bytes(own, self.size)
+        return self._issue_by_nccl(lambda nccl: nccl.allgather([parts], [own]), lambda: collect(parts), num_bytes)
 
     def send(self, tensor: Tensor, source: int, targets: Collection[int]) -> Pending[Tensor]:
         staged = tensor.detach().cpu().contiguous()
@@ -141,50 +171,85 @@ class GroupLink:
         return traffic
 
     def fail(self, reason: str, _: object = None) -> None:
-        """From any thread: every collective that has not completed raises `PeerLost`."""
+        """From any thread: every collective that has not completed raises `PeerLost`, and NCCL's kernels end."""
         with self._lock:
             self._failure = self._failure or reason
             while self._outstanding:
                 self._outstanding.popitem()[1].complete(self._failure)
+            if self._nccl and not self._nccl_aborted:
+                self._nccl_aborted = waiting.start(self._nccl.abort)
 
     def close(self) -> None:
         self.fail("The generation is over.")
-        last_reference = [self._group, self._nccl]
+        last_reference = [self._group]
         self._group = None
         self._nccl = None
         if last_reference[0] is None:
             return
-        self._abort(*last_reference)
+        self._close_connections(last_reference[0])
         # gloo never fails a receive that was cut off halfway. The wait for it, and the group's destructor, then last
         # until the deadline. No more data can arrive, so it is safe to leave those threads behind.
         destructor = threading.Thread(target=last_reference.clear, name="atoll-link-destructor", daemon=True)
         destructor.start()
         self._works.put(None)
-        deadline = time.monotonic() + _UNWIND_S
         threads = [destructor, self._waiter]
         if self._messenger:
             threads += self._messenger.close()
+        if self._staging and self._device_waiter:
+            self._device_waiter.close()
+            self._staging.close()
+            threads.append(self._device_waiter.thread)
+        deadline = time.monotonic() + _UNWIND_S
         for thread in threads:
             thread.join(max(0.0, deadline - time.monotonic()))
+
+    def frees_device_within(self, timeout_s: float) -> bool:
+        """After `close`: whether NCCL's kernels have ended. Until they have, they can write to their tensors."""
+        if self._nccl_aborted is None:
+            return True
+        return bool(wait([self._nccl_aborted], timeout_s).done) and not self._nccl_aborted.exception()
+
+    def _is_on_gpu(self, tensor: Tensor) -> bool:
+        return self._staging is not None and tensor.device == self._device
+
+    def _fail_on_device(self, cause: str) -> None:
+        first_line = cause.partition("\n")[0].rstrip(".")
+        self.fail(f"An exchange with the other islands failed on the GPU: {first_line}.")
 
     def _record_received(self, sender: int, num_bytes: int) -> None:
         if meter := self._local_meters.get(sender):
             meter.add(num_bytes)
 
-    def _gather_buffers(self, own: Tensor, ranks: Sequence[int]) -> dict[int, Tensor]:
-        own = own.to(self._device if len(ranks) == self.size else _CPU, copy=True).contiguous()
-        return {rank: own if rank == self.rank else torch.empty_like(own) for rank in ranks}
+    def _gather_by_gloo(self, own: Tensor, ranks: Sequence[int], collect: Callable[[list[Tensor]], T]) -> Pending[T]:
+        is_ready = None
+        make_buffer: Callable[[Tensor], Tensor] = torch.empty_like
+        if self._staging and self._is_on_gpu(own):
+            staged, is_ready = self._staging.snapshot(own)
+            make_buffer = pinned_like
+        else:
+            staged = own.to("cpu", copy=True).contiguous()
+        receives = {rank: make_buffer(staged) for rank in ranks if rank != self.rank}
+        parts = [receives.get(rank, staged) for rank in ranks]
+        start = partial(self._transfer, receives, dict.fromkeys(receives, staged))
+        return self._issue(start, lambda: collect(parts), gather_bytes(own, len(ranks)), is_ready)
 
-    def _gather(self, parts: dict[int, Tensor]) -> Any:
-        if self._nccl is not None and len(parts) == self.size:
-            return self._nccl.allgather([list(parts.values())], [parts[self.rank]]).get_future()
-        others = {rank: part for rank, part in parts.items() if rank != self.rank}
-        return self._transfer(others, dict.fromkeys(others, parts[self.rank]))
+    def _issue_by_nccl(self, collective: Callable[[Any], Any], collect: Callable[[], T], num_bytes: int) -> Pending[T]:
+        """A member's aborted kernel still signals its neighbors, whose collective then completes with garbage and no
+        error. So the result counts only when every member has confirmed that its part completed before any abort.
+        """
+        assert self._nccl
+        has_completed = None
+        try:
+            has_completed = self._nccl.launch(collective)
+        except RuntimeError as error:
+            self._fail_on_device(describe(error))
+        confirmations = {peer: torch.empty(1, dtype=torch.uint8) for peer in self._peers}
+        confirm = partial(self._transfer, confirmations, dict.fromkeys(self._peers, torch.ones(1, dtype=torch.uint8)))
+        return self._issue(confirm, collect, num_bytes, has_completed)
 
-    def _transfer(self, receives: dict[int, Tensor], sends: dict[int, Tensor]) -> Any:
+    def _transfer(self, receives: dict[int, Tensor], sends: dict[int, Tensor], tag: int) -> Any:
         # gloo sends only once told that the peer is ready to receive. Its own all-gather says so after sending, where
         # the word queues behind the data, so the two directions of a slow link take turns. Hence receives first.
-        tag = 1 + self._num_issued % _MAX_TAG
         for peer, tensor in receives.items():
             self._record_received(peer, tensor.nbytes)
         works = [self._group.recv([tensor], peer, tag) for peer, tensor in receives.items()]
@@ -193,30 +258,36 @@ class GroupLink:
         self._works.put((works, future))
         return future
 
-    def _issue(self, start: Callable[[], Any], collect: Callable[[], T], num_bytes: int) -> Pending[T]:
-        """`start` returns a future, of torch's kind or of Python's."""
-
-        def finish() -> T:
-            if self._device != _CPU and not isinstance(future, Future):
-                future.wait()  # It has completed. This makes the caller's CUDA stream wait for the data.
-            return collect()
-
-        pending = Pending(finish, self._pulse)
+    def _issue(
+        self, start: _Start, collect: Callable[[], T], num_bytes: int, is_ready: IsDone | None = None
+    ) -> Pending[T]:
+        """With `is_ready`, `start` runs on another thread once that work on the GPU has completed."""
+        pending = Pending(collect, self._pulse)
         with self._lock:
-            number = self._num_issued
             if self._failure:
                 pending.complete(self._failure)
                 return pending
-            try:
-                future = start()
-            except RuntimeError as error:  # A send on a broken connection fails at once.
-                future = Future()
-                future.set_exception(error)
+            number = self._num_issued
             self._outstanding[number] = pending
             self._num_issued += 1
             self.bytes_sent += num_bytes
-        future.add_done_callback(partial(self._completed, number))
+        if is_ready:
+            assert self._device_waiter
+            self._device_waiter.after(is_ready, partial(self._start, start, number))
+        else:
+            self._start(start, number)
         return pending
+
+    def _start(self, start: _Start, number: int) -> None:
+        with self._lock:
+            if self._failure:
+                return
+            try:
+                future = start(1 + number % _MAX_TAG)
+            except RuntimeError as error:  # A send on a broken connection fails at once.
+                future = Future()
+                future.set_exception(error)
+        future.add_done_callback(partial(self._completed, number))
 
     def _completed(self, number: int, future: Any) -> None:
         try:
@@ -241,9 +312,7 @@ class GroupLink:
             except RuntimeError as error:
                 future.set_exception(error)
 
-    def _abort(self, group: Any, nccl: Any) -> None:
-        if nccl is not None:
-            nccl.abort()
+    def _close_connections(self, group: Any) -> None:
         # gloo ignores `abort`, but a receive that times out closes all its connections.
         for peer in self._peers:
             with suppress(RuntimeError):

@@ -78,7 +78,7 @@ class Rendezvous(dist.Store):
         look_up: Callable[[str], bytes],
     ) -> None:
         super().__init__()
-        self._size = size
+        self.size = size
         self._pipes = pipes
         self._publish = publish
         self._look_up = look_up
@@ -88,10 +88,10 @@ class Rendezvous(dist.Store):
     def set(self, key: str, value: Any) -> None:
         value = bytes(value)
         self._known[key] = value
-        if len(self._pipes) < self._size - 1:
+        if len(self._pipes) < self.size - 1:
             self._publish(key, value)
         if self._pipes:
-            address = GlooAddress(value, self._size)
+            address = GlooAddress(value, self.size)
             prefix, slash, _ = key.rpartition("/")
             for rank, pipe in self._pipes.items():
                 self._known[f"{prefix}{slash}{rank}"] = address.placeholder()
@@ -122,13 +122,4 @@ def gloo_group(store: Rendezvous, rank: int, size: int) -> Any:
     options._timeout = timedelta(seconds=_CONNECT_S)
     group = gloo(store, rank, size, options)
     group.set_timeout(timedelta(seconds=DEADLINE_S))
-    return group
-
-
-def nccl_group(store: Rendezvous, rank: int, size: int, device: torch.device) -> Any:
-    nccl: Any = dist.ProcessGroupNCCL
-    options = nccl.Options()
-    options._timeout = timedelta(seconds=DEADLINE_S)
-    group = nccl(dist.PrefixStore("nccl", store), rank, size, options)
-    group.eager_connect_single_device(device)
     return group

@@ -12,9 +12,9 @@ from typing import Literal, Self
 import torch
 from msgspec.structs import replace
 
-from atoll.core.errors import PeerLost, Stopped, describe_failure
+from atoll.core.errors import PeerLost, ProcessLost, Stopped, describe_failure
 from atoll.net import messages as m
-from atoll.net.collectives.connect import make_link
+from atoll.net.collectives.connect import NcclFailed, make_link
 from atoll.net.collectives.group_link import GroupLink
 from atoll.net.collectives.link import Link, SoloLink
 from atoll.net.collectives.pipes import serve_pipe
@@ -32,6 +32,9 @@ from atoll.net.waiting import Check, result, start
 GATHER_S = 1.0
 """How long the others are given to find an island that has just started or woken, before it may train alone."""
 _FROZEN_S = 1.2
+_ABORT_S = 30.0
+_MAX_NCCL_FAILURES = 2
+"""In a row. A single one may come from a member that died while connecting."""
 Trouble = Literal["failed", "stuck", "frozen", "silent", "closed"]
 
 
@@ -55,7 +58,7 @@ class Fleet:
         self.telemetry_sender = TelemetrySender(connections)
         self.on_follower: Callable[[Channel, str], None] = self.refuse_follower
         self.on_stuck: Callable[[str], None] = lambda _: None
-        """Called when the others have gone on without this island, and it still does not move."""
+        """Called when the others have gone on without this island and it still does not move, or its GPU hangs."""
         self.on_bandwidth_request: Callable[[Channel, m.BandwidthRequest], None] = lambda connection, _: (
             connection.close()
         )
@@ -76,6 +79,7 @@ class Fleet:
         self._training_thread = threading.get_ident()
         self._sent_status = self._membership.own
         self._link: GroupLink | None = None
+        self._num_nccl_failures = 0
         self._peer_names: dict[str, str] = {}
         self._closed = threading.Event()
 
@@ -187,13 +191,25 @@ class Fleet:
                 membership.failure = membership.failure or reason
 
     def connect(self, device: torch.device) -> Link:
-        """The current generation's link. `end_generation` must follow, even if this raises `PeerLost`."""
+        """The current generation's link. `end_generation` must follow, even if this raises `PeerLost`.
+
+        `device` holds this island's gradients.
+        """
         proposal = self._membership.proposal
         assert proposal
         self._watchdog.num_islands = len(proposal.members)
         if len(proposal.members) == 1:
             return SoloLink()
-        link = make_link(proposal, self.member, self.connections, device, self.check, self.pulse)
+        allows_nccl = self._num_nccl_failures < _MAX_NCCL_FAILURES
+        try:
+            link = make_link(proposal, self.member, self.connections, device, allows_nccl, self.check, self.pulse)
+        except NcclFailed:
+            self._num_nccl_failures += 1
+            if self._num_nccl_failures == _MAX_NCCL_FAILURES:
+                self._report("warning", "NCCL does not work here, so the islands use gloo, which is slower.")
+            raise
+        if allows_nccl:
+            self._num_nccl_failures = 0
         with self._updating():
             self._link = link
         return link
@@ -225,8 +241,14 @@ class Fleet:
             self._link = None
             membership.leave_generation()
             membership.announce_state(step, history, lagging=not staying)
-        if link:
-            link.close()
+        if not link:
+            return
+        link.close()
+        if not link.frees_device_within(_ABORT_S):
+            # Only the end of this process will free the GPU.
+            problem = "is stuck in NCCL, which does not abort its collectives"
+            self.on_stuck(problem)
+            raise ProcessLost(f"This island {problem}")
 
     def finish(self, step: int, history: str) -> None:
         with self._updating() as membership:

@@ -97,7 +97,7 @@ class ElasticAgent:
         try:
             self._telemetry.recorder.record_join(proposal, state.device)
             self._apply_last_updates(proposal)
-            link = fleet.connect(state.device)
+            link = fleet.connect(state.learner.replica.gradients.device)
             checkpoints.covered = _is_covered(fleet.member, proposal)
             reconciled = reconcile(state, self._parity, link, proposal, checkpoints.store_id)
             if reconciled:
