@@ -10,6 +10,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -36,7 +37,7 @@ class AsyncWork:
         self._works = list(works)
         self._unposted_receives = receives
         # gloo sends only to a receive that is posted. NCCL would hang on one that is posted without its send.
-        if group.posts_receives_early:
+        if group.is_gloo:
             self.send({})
 
     def send(self, sends: TensorsByRank) -> "AsyncWork":
@@ -56,12 +57,20 @@ class AsyncWork:
         return self
 
     def wait(self) -> None:
+        """On a GPU it returns at once, and the current stream waits."""
         if self._unposted_receives:
             self.send({})
         start = time.perf_counter()
         while self._works:
             self._works.pop(0).wait()
         self._group.stats.waited_s += time.perf_counter() - start
+
+    def wait_on_host(self) -> None:
+        """`wait`, for values that the host will act on. If NCCL is aborted this raises, where reading gives garbage."""
+        self.send({})
+        while not self._group.is_gloo and not all(work.is_completed() for work in self._works):
+            time.sleep(0)
+        self.wait()
 
 
 class RankGroup:
@@ -76,7 +85,21 @@ class RankGroup:
         self.rank = self.ranks.index(dist.get_rank())
         self.size = len(self.ranks)
         self.peers = [rank for rank in range(self.size) if rank != self.rank]
-        self.posts_receives_early = bool(process_group) and dist.get_backend(process_group) == "gloo"
+        self.is_gloo = bool(process_group) and dist.get_backend(process_group) == "gloo"
+
+    def connect(self, device: torch.device, only_all_reduce: bool) -> None:
+        """Make NCCL's connections now, while all the group's ranks are at the same point.
+
+        A group's first call blocks the host until every rank has made one, and so does a pair's first transfer in each
+        direction. A step would deadlock on either. Each connection takes GPU memory, so none is made for nothing.
+        """
+        if not self.peers:
+            return
+        values = torch.zeros(self.size, 1, device=device)
+        bytes_before = self.stats.bytes_to.copy()
+        work = self.all_reduce(values) if only_all_reduce else self.all_gather(values.unbind())
+        work.wait()
+        self.stats.bytes_to = bytes_before
 
     def receive(self, receives: TensorsByRank) -> AsyncWork:
         """Start receiving. Sends can be added to the returned work later."""

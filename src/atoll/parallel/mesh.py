@@ -65,10 +65,11 @@ class IslandMesh:
     def local_rank(self, dim: str) -> int:
         return self._mesh.get_local_rank(dim)
 
-    def new_group(self, *dims: str, among: Sequence[int] | None = None) -> RankGroup:
+    def new_group(self, *dims: str, among: Sequence[int] | None = None, only_all_reduce: bool = False) -> RankGroup:
         """This rank's group along `dims`. With `among`, only those group ranks join, and the others stay alone.
 
         All ranks must create the same groups in the same order. Each group orders its transfers independently.
+        `only_all_reduce` promises that the group will be used for nothing else.
         """
         ranks = self._mesh.mesh
         known_dims = self._dims
@@ -83,7 +84,10 @@ class IslandMesh:
         if groups.shape[1] == 1:
             return RankGroup(None, self.stats)
         own, _ = self._rendezvous(partial(dist.new_subgroups_by_enumeration, groups.tolist(), timeout=NO_TIMEOUT))
-        return RankGroup(own, self.stats)
+        group = RankGroup(own, self.stats)
+        if self.device.type != "cpu":
+            self._rendezvous(partial(group.connect, self.device, only_all_reduce))
+        return group
 
 
 def _largest_nesting_divisor(number: int, counts: Collection[int]) -> int:

@@ -98,7 +98,7 @@ class ModelShard:
     def _make_routing(self, model: Any, gradient_scales: dict[str, float | None]) -> Routing | None:
         routing = Routing.of(model, self.plan.has_balance_loss, self.backend.device)
         if routing:
-            all_ranks = self.mesh.new_group(*LAYOUT_DIMS)
+            all_ranks = self.mesh.new_group(*LAYOUT_DIMS, only_all_reduce=True)
             routing.all_reduce_totals = lambda totals: all_ranks.all_reduce(totals).wait()
             scales = {parameter: gradient_scales[name] for name, parameter in model.named_parameters()}
             routing.weigh = router_token_weights(self.mesh.degrees.tp, scales)
@@ -123,8 +123,9 @@ class ModelShard:
         in_blocks = [unit for units in self.block_units.values() for unit in units]
         # Tied weights make the embedding and the head one unit.
         sharded = dict.fromkeys(unit for unit in (self.embedding_unit, *in_blocks, self.head_unit) if unit)
-        resident = [*factory.resident(params, mesh.new_group("pp")), *factory.resident(small_params)]
-        return FsdpState(list(sharded), resident, self.backend.device, mesh.new_group("tp"), mesh.new_group("dp"))
+        pp_group, tp_group, dp_group = (mesh.new_group(dim, only_all_reduce=True) for dim in ("pp", "tp", "dp"))
+        resident = [*factory.resident(params, pp_group), *factory.resident(small_params)]
+        return FsdpState(list(sharded), resident, self.backend.device, tp_group, dp_group)
 
     def _embedding_and_head_units(
         self, model: Any, params: _Params, factory: "_UnitFactory"
@@ -136,7 +137,9 @@ class ModelShard:
         has_embedding = plan.spread_vocabulary or self.pp_rank == first_rank
         has_head = plan.spread_vocabulary or self.pp_rank == last_rank
         if embedding & head:
-            pp_group = None if plan.spread_vocabulary else self.mesh.new_group("pp", among=(first_rank, last_rank))
+            pp_group = None
+            if not plan.spread_vocabulary:
+                pp_group = self.mesh.new_group("pp", among=(first_rank, last_rank), only_all_reduce=True)
             tied_params = _take(params, embedding | head)
             unit = factory.sharded(tied_params, pp_group) if has_embedding or has_head else None
             return unit, unit

@@ -139,6 +139,8 @@ class LayoutSearch:
             return "machines of different kinds or sites must be different stages of pp, or different islands"
         if degrees.tp > 1 and config.overlap == "ladder" and not (config.ladder or config.trust_remote_code):
             return "--overlap ladder needs --ladder"
+        if degrees.tp > 1 and config.overlap == "halves" and not self.island.first_machine.is_cpu:
+            return "--overlap halves runs only on CPUs"
         if not {"halves": can_pack, "tiles": can_pack and shape.is_fused}.get(config.overlap, True):
             return f"--overlap {config.overlap} does not work with this model, or with its dropout"
         if config.cp_method == "ulysses" and degrees.cp > max(shape.num_heads // degrees.tp, 1):
@@ -292,7 +294,8 @@ class LayoutSearch:
             return self.config.overlap
         if self.config.ladder:
             return "ladder"
-        if self.work.can_pack and has_two_samples and degrees.cp * degrees.ep == 1:
+        can_halve = self.work.can_pack and has_two_samples and degrees.cp * degrees.ep == 1
+        if can_halve and self.island.first_machine.is_cpu:
             return "halves"
         return "tiles" if setup.sequence_parallel and self.work.shape.is_fused else "none"
 

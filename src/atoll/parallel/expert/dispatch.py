@@ -138,7 +138,7 @@ class ExpertDispatcher:
         num_chunks = self._num_chunks(sum(map(len, token_indices.values())), x, top_k)
         sent = {peer: torch.tensor([len(each), num_chunks], device=x.device) for peer, each in token_indices.items()}
         received = {peer: torch.empty_like(header) for peer, header in sent.items()}
-        self._dispatch_group.send_and_receive(sent, received).wait()
+        self._dispatch_group.send_and_receive(sent, received).wait_on_host()
         send_lengths = {peer: _chunk_lengths(header) for peer, header in sent.items()}
         receive_lengths = {peer: _chunk_lengths(header) for peer, header in received.items()}
         return _DispatchState(token_indices, send_lengths, receive_lengths)

@@ -49,7 +49,7 @@ class EmbeddingAndHead:
         head_ranks = range(mesh.degrees.pp if self._is_spread else 0)
         self._to_heads = [StageChannel(mesh, last_rank, rank) for rank in head_ranks]
         self._from_heads = [StageChannel(mesh, rank, last_rank) for rank in head_ranks]
-        self._pp_group = mesh.new_group("pp") if self._is_spread else None
+        self._pp_group = mesh.new_group("pp", only_all_reduce=True) if self._is_spread else None
         self._reports_loss = shard.pp_rank == last_rank and shard.tp_groups[0].rank == 0
         # What is in flight, by micro-batch.
         self._embeddings: dict[int, PendingTensor] = {}

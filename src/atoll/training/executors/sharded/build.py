@@ -68,7 +68,8 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
     layout = FlatIndex(
         {name: tuple(each.shape) for name, each in parameters_in_storage_order(model).items() if each.requires_grad}
     )
-    overlap = final_overlap(config, plan, has_fused_sublayers(model), _samples_per_micro_batch(job, degrees, sizing))
+    num_samples = _samples_per_micro_batch(job, degrees, sizing)
+    overlap = final_overlap(config, plan, has_fused_sublayers(model), num_samples, is_cpu=world.device.type == "cpu")
     plan = replace(plan, recompute=sizing.recompute, overlap=overlap)
 
     command = commands.BuildShard(

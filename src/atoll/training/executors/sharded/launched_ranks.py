@@ -5,12 +5,12 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
-import torch
 import torch.distributed as dist
 
 from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device, use_threads
-from atoll.core.errors import AtollError, ProcessLost, UserError
+from atoll.core.errors import AtollError, ProcessLost
+from atoll.training.executors.sharded.devices import prepare_devices
 from atoll.training.executors.sharded.rank_info import RankInfo
 from atoll.training.executors.sharded.watchdog import Watchdog, is_lost_peer, read_failure, record_failure
 from atoll.training.executors.sharded.worker import run_worker
@@ -22,9 +22,7 @@ from atoll.training.stop import StopSignal
 @contextmanager
 def launched_world(config: TrainConfig, rank_info: RankInfo, stop: StopSignal) -> Iterator[World]:
     os.environ.setdefault("MASTER_PORT", "29500")
-    num_devices = torch.cuda.device_count()
-    if 1 < num_devices <= rank_info.local_rank:
-        raise UserError(f"This machine has only {num_devices} devices. Start one process for each.")
+    prepare_devices(config)
     # torchrun keeps its store when it restarts the ranks.
     prefix = f"atoll/{os.environ.get('TORCHELASTIC_RESTART_COUNT', 0)}"
     try:

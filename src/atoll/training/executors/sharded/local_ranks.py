@@ -23,13 +23,14 @@ from atoll.config.layout import Degrees
 from atoll.config.options import make
 from atoll.config.train import TrainConfig
 from atoll.core import imports
-from atoll.core.device import free_memory, pick_device, use_threads
+from atoll.core.device import free_memory, make_current, num_accelerators, pick_device, use_threads
 from atoll.core.errors import ProcessLost, UserError
 from atoll.core.output import best_effort
 from atoll.core.signals import ignore_signals
 from atoll.runtime.oom import PROCESS_BYTES
 from atoll.runtime.parent_pipe import ParentPipe
 from atoll.runtime.supervisor import POLL_S, ChildExit, Supervisor
+from atoll.training.executors.sharded.devices import abort_nccl_groups, prepare_devices
 from atoll.training.executors.sharded.rank_info import RankInfo
 from atoll.training.executors.sharded.watchdog import read_failure, record_failure
 from atoll.training.executors.sharded.worker import run_worker
@@ -44,6 +45,7 @@ _EXIT_NOTICE_S = 1.0
 @contextmanager
 def local_world(config: TrainConfig, degrees: Degrees, island_index: int) -> Iterator[World]:
     """Start the other ranks, with this process as rank 0. Call it before torch has computed, or used a device."""
+    prepare_devices(config)
     _check_ranks_fit(config, degrees)
     with ExitStack() as stack:
         store_path = stack.enter_context(tempfile.TemporaryDirectory(prefix="atoll-")) + "/store"
@@ -86,14 +88,13 @@ def _can_fork() -> bool:
 
 
 def _check_ranks_fit(config: TrainConfig, degrees: Degrees) -> None:
-    # Counted in this way, the devices stay untouched until after the fork.
-    num_devices = torch.cuda.device_count()
+    num_devices = num_accelerators(config.device)
     process_bytes = _FORKED_PROCESS_BYTES if _can_fork() else PROCESS_BYTES
     max_processes = num_devices or free_memory(torch.device("cpu")) // process_bytes
     max_ranks = max_processes // config.islands
     if degrees.size <= max_ranks:
         return
-    limit = f"has only {num_devices} devices" if num_devices else f"has memory for only {max_ranks}"
+    limit = f"has GPUs for only {max_ranks}" if num_devices else f"has memory for only {max_ranks}"
     advice = f"The nearest here is --layout {degrees.others(max_ranks)[0]}." if max_ranks else "Start fewer islands."
     raise UserError(
         f"--layout {degrees} needs {degrees.size} processes for each island, and this machine {limit}. "
@@ -102,7 +103,7 @@ def _check_ranks_fit(config: TrainConfig, degrees: Degrees) -> None:
 
 
 class _ChildRanks:
-    """The ranks after the first. If one dies or freezes, all are killed, which ends any collective of rank 0."""
+    """The ranks after the first. If one dies or freezes, all are killed, and any collective of rank 0 is ended."""
 
     def __init__(self, frozen_timeout_s: float) -> None:
         self._supervisor = Supervisor[int](frozen_timeout_s=frozen_timeout_s)
@@ -124,8 +125,7 @@ class _ChildRanks:
 
         def run() -> None:
             try:
-                if device.type != "cpu":
-                    torch.accelerator.set_device_index(device)
+                make_current(device)
                 formed.set_result(form())
             except Exception as error:
                 formed.set_exception(error)
@@ -167,6 +167,7 @@ class _ChildRanks:
                 killed = [child_exit for child_exit in exits if child_exit.status < 0]
                 self._fatal_exit = (killed or exits)[0]
                 self.close()
+                abort_nccl_groups()  # Unlike gloo, NCCL does not notice that a rank on this machine has died.
 
 
 def _run_rank(config: TrainConfig, island_index: int, rank: int, store_path: str) -> NoReturn:

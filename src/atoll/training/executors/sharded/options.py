@@ -115,15 +115,19 @@ def make_parallel_plan(config: TrainConfig, meta_model: Any, dummy: Any, speeds:
     )
 
 
-def final_overlap(config: TrainConfig, plan: ParallelPlan, is_fused: bool, samples_per_micro_batch: float) -> Overlap:
-    """The part of the choice of overlap that needs the fused model and the size of a micro-batch."""
+def final_overlap(
+    config: TrainConfig, plan: ParallelPlan, is_fused: bool, samples_per_micro_batch: float, is_cpu: bool
+) -> Overlap:
+    """The part of the choice of overlap that needs the fused model, the size of a micro-batch and the device."""
     if plan.overlap == "tiles" and not is_fused:
         raise UserError("--overlap tiles needs the tuned step, which knows none of this model's modules. Leave it out.")
     if config.overlap != "auto" or plan.degrees.tp == 1 or plan.overlap == "ladder":
         return plan.overlap
     traits = plan.traits
     degrees = plan.degrees
-    if traits.packed and not traits.random and samples_per_micro_batch >= 2 and degrees.cp * degrees.ep == 1:
+    can_halve = traits.packed and not traits.random and samples_per_micro_batch >= 2 and degrees.cp * degrees.ep == 1
+    # The halves' threads start their transfers in no fixed order, which can deadlock NCCL.
+    if can_halve and is_cpu:
         return "halves"
     return "tiles" if plan.sequence_parallel and is_fused else "none"
 

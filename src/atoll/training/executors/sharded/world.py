@@ -1,5 +1,6 @@
 """An island's default process group, and the control messages between rank 0 and the other ranks."""
 
+import hashlib
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,7 +13,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from atoll.core.errors import UserError
+from atoll.net.collectives.nccl import gpu_id
 from atoll.parallel.mesh import NO_TIMEOUT, Rendezvous
+from atoll.training.executors.sharded.devices import abort_nccl_groups
 from atoll.training.executors.sharded.guarded_groups import with_member_proof
 from atoll.training.executors.sharded.rank_info import RankInfo
 
@@ -41,11 +44,13 @@ class World:
         self.meet = meet
         backend = dist.get_default_backend_for_device(device)
         meet(partial(dist.init_process_group, backend, store=store, rank=rank_info.rank, world_size=rank_info.size))
-        local_ranks = torch.empty(rank_info.size, dtype=torch.int64)
-        own_local_rank = torch.tensor([rank_info.local_rank])
+        places = torch.empty(rank_info.size, 2, dtype=torch.int64)
+        own_place = torch.tensor([rank_info.local_rank, _gpu_number(device)])
         try:
             self._group = meet(partial(dist.new_group, backend="gloo", timeout=NO_TIMEOUT))
-            meet(partial(dist.all_gather, list(local_ranks.split(1)), own_local_rank, self._group))
+            meet(partial(dist.all_gather, list(places), own_place, self._group))
+            local_ranks, gpu_numbers = places.unbind(1)
+            _check_gpus_differ(gpu_numbers.tolist())
         except BaseException:
             dist.destroy_process_group()
             raise
@@ -65,6 +70,7 @@ class World:
 
     def close(self) -> None:
         del self._group
+        abort_nccl_groups()  # Destroying a group waits for its transfers, and the other ranks may have gone.
         dist.destroy_process_group()
 
     @contextmanager
@@ -118,3 +124,21 @@ class World:
         staged = tensor.cpu().contiguous()
         dist.broadcast(staged, 0, self._group)
         tensor.copy_(staged)
+
+
+def _gpu_number(device: torch.device) -> int:
+    """A hash of the GPU's id, or 0 without a GPU."""
+    gpu = gpu_id(device)
+    return int.from_bytes(hashlib.sha256(gpu.encode()).digest()[:7]) if gpu else 0
+
+
+def _check_gpus_differ(gpu_numbers: list[int]) -> None:
+    """Counting the GPUs would not do: a launcher may show each rank only its own."""
+    first_ranks: dict[int, int] = {}
+    for rank, number in enumerate(gpu_numbers):
+        first = first_ranks.setdefault(number, rank)
+        if number and first != rank:
+            raise UserError(
+                f"Ranks {first} and {rank} have the same GPU, which NCCL refuses. "
+                "Start one process for each GPU, or add --device cpu."
+            )
