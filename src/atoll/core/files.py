@@ -168,6 +168,9 @@ def _lock(folder: Path) -> int:
 
 def _remove(folder: Path, lock: int | None) -> None:
     shutil.rmtree(folder, ignore_errors=True)
+    if sys.platform == "win32" and any(path.name != LOCK_FILE for path in folder.glob("*")):
+        gc.collect()  # A model that is no longer used may still map what is left.
+        shutil.rmtree(folder, ignore_errors=True)
     if lock is not None:
         os.close(lock)
     with suppress(OSError):

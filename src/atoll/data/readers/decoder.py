@@ -9,20 +9,22 @@ import datetime
 import decimal
 import importlib
 import os
-import resource
-import subprocess
+import pickle
 import sys
 import traceback
 import uuid
-import weakref
 from collections.abc import Callable, Iterator
-from multiprocessing.connection import Connection, Pipe
+from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import psutil
 
 from atoll.core.errors import UserError
 from atoll.core.records import MAX_RECORD_CHARS, MAX_RECORD_VALUES, Record, too_large, too_many_values
+from atoll.runtime.child_program import ChildProgram, connect_to_parent
+
+if sys.platform == "linux":
+    import resource
 
 BASE_MEMORY_BYTES = 512_000_000
 WRITTEN_NULL = object()
@@ -30,6 +32,8 @@ WRITTEN_NULL = object()
 _MESSAGE_RECORDS = 256
 _MESSAGE_CHARS = 1 << 20
 _SCALARS = (int, float, type(None), datetime.date, datetime.time, datetime.timedelta, decimal.Decimal, uuid.UUID)
+# With -P, a file or folder named `datasets` in the working folder does not hide the library.
+_PROGRAM = [sys.executable, "-P", "-c", f"from {__name__} import serve; serve()"]
 # Thread stacks and the address space that Arrow's own allocator reserves would count against the limit.
 _ENVIRONMENT = {
     "OMP_NUM_THREADS": "1",
@@ -60,19 +64,20 @@ class Decoder:
     """Decodes one file at a time in a child process. It starts on first use, and ends with this object."""
 
     def __init__(self) -> None:
-        self._connection: Connection | None = None
+        self._child: ChildProgram | None = None
 
     def records(self, request: DecodeRequest) -> Iterator[Record]:
-        connection = self._connection or self._start()
+        child = self._child or ChildProgram(_PROGRAM, env=os.environ | _ENVIRONMENT)
+        self._child = child
         reply = []
         count = 0
         try:
-            connection.send(request)
-            reply = connection.recv()
+            child.send_bytes(pickle.dumps(request))
+            reply = pickle.loads(child.recv_bytes())
             while isinstance(reply, list):
                 count += len(reply)
                 yield from reply
-                reply = connection.recv()
+                reply = pickle.loads(child.recv_bytes())
         except (EOFError, OSError):
             raise UserError(
                 f"{request.name} cannot be read{_after_row(count)}: {request.library} stopped without an answer. "
@@ -80,8 +85,8 @@ class Decoder:
             ) from None
         finally:
             if isinstance(reply, list):  # The child has died, or is in the middle of the file.
-                self._connection = None
-                self._stop()
+                self._child = None
+                child.stop()
         if isinstance(reply, MemoryError):
             raise UserError(
                 f"{request.name} expands to more than {request.memory_bytes // 10**6:,} MB at once{_after_row(count)}. "
@@ -90,40 +95,18 @@ class Decoder:
         if reply is not None:
             raise reply
 
-    def _start(self) -> Connection:
-        ours, theirs = Pipe()
-        with theirs:
-            # With -P, a file or folder named `datasets` in the working folder does not hide the library.
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", f"from {__name__} import serve; serve({theirs.fileno()})"],
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
-                env=os.environ | _ENVIRONMENT,
-                start_new_session=True,
-            )
-        self._stop = weakref.finalize(self, _kill_child, process, ours)
-        self._connection = ours
-        return ours
-
-
-def _kill_child(process: subprocess.Popen[bytes], connection: Connection) -> None:
-    process.kill()
-    process.wait()
-    connection.close()
-
 
 def _after_row(count: int) -> str:
     return f" after row {count}" if count else ""
 
 
-def serve(descriptor: int) -> None:
+def serve() -> None:
     """The child's main loop. It answers each request with lists of records, and then with None or an exception."""
-    connection = Connection(descriptor)
+    parent = connect_to_parent()
     try:
         while True:
-            for reply in _replies(connection.recv()):
-                connection.send(reply)
+            for reply in _replies(pickle.loads(parent.recv_bytes())):
+                parent.send_bytes(pickle.dumps(reply))
     finally:
         os._exit(0)  # The parent has gone. Arrow's threads can hang an orderly exit.
 
@@ -132,37 +115,41 @@ def _replies(request: DecodeRequest) -> Iterator[list[Record] | Exception | None
     pending: list[Record] = []
     pending_chars = 0
     outcome: Exception | None = None
-    inherited = resource.getrlimit(resource.RLIMIT_DATA)
     try:
         importlib.import_module(request.library)
-        _limit_memory(request.memory_bytes)
-        for place, fields in request.decode():
-            cleaner = _RecordCleaner(place)
-            pending.append(Record(place, {name: cleaner.clean(value) for name, value in fields.items()}))
-            pending_chars += cleaner.chars + cleaner.binary_bytes + cleaner.values
-            if len(pending) >= _MESSAGE_RECORDS or pending_chars >= _MESSAGE_CHARS:
-                yield pending
-                pending = []
-                pending_chars = 0
+        with _memory_limit(request.memory_bytes):
+            for place, fields in request.decode():
+                cleaner = _RecordCleaner(place)
+                pending.append(Record(place, {name: cleaner.clean(value) for name, value in fields.items()}))
+                pending_chars += cleaner.chars + cleaner.binary_bytes + cleaner.values
+                if len(pending) >= _MESSAGE_RECORDS or pending_chars >= _MESSAGE_CHARS:
+                    yield pending
+                    pending = []
+                    pending_chars = 0
     except UserError as error:
         outcome = UserError(str(error))
     except MemoryError:
         outcome = MemoryError()
     except Exception:
         outcome = RuntimeError(f"Decoding {request.name} failed:\n{traceback.format_exc()}")
-    resource.setrlimit(resource.RLIMIT_DATA, inherited)
     yield pending
     yield outcome
 
 
-def _limit_memory(more_bytes: int) -> None:
+@contextmanager
+def _memory_limit(more_bytes: int) -> Iterator[None]:
     """Only Linux counts mapped memory against this limit."""
     if sys.platform != "linux":
+        yield
         return
     inherited, hard = resource.getrlimit(resource.RLIMIT_DATA)
     limit = psutil.Process().memory_info().data + more_bytes
     if inherited == resource.RLIM_INFINITY or limit < inherited:
         resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+    try:
+        yield
+    finally:
+        resource.setrlimit(resource.RLIMIT_DATA, (inherited, hard))
 
 
 class _RecordCleaner:
