@@ -1,10 +1,12 @@
-"""Compiles the C kernels for this machine at first use, loads them, and repeats their structures for ctypes."""
+"""Compiles the C kernels with GCC or clang at first use, loads them, and repeats their structures for ctypes."""
 
 import ctypes
 import hashlib
 import os
 import shlex
 import subprocess
+import sys
+from collections.abc import Sequence
 from ctypes import c_float, c_int64, c_void_p
 from functools import cache
 from pathlib import Path
@@ -20,7 +22,7 @@ FLOAT32, BFLOAT16, INT8 = range(3)
 PAGE_SIZE = 16
 """`BLOCK_SIZE` in attention.h."""
 _HERE = Path(__file__).parent
-_FLAGS = ["-O3", "-std=gnu11", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fPIC"]
+_FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fPIC"]
 
 
 def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
@@ -73,7 +75,7 @@ class NativeLibrary:
         return self._library.packed_bytes(ctypes.byref(matrix))
 
     def call(self, name: str, *arguments: Any) -> None:
-        """Tensors must be contiguous and fp32. It runs on torch's threads, and lets other Python threads go on."""
+        """Tensors must be contiguous and fp32. It uses as many threads as torch, and lets Python's threads go on."""
         if not getattr(self._library, name)(*map(_as_c, arguments), c_int64(usable_threads())):
             raise MemoryError
 
@@ -89,28 +91,63 @@ def _as_c(argument: Any) -> Any:
 
 def load() -> NativeLibrary:
     """Builds with the compiler in CC, for the target in CFLAGS or else for this CPU. Raises `KernelsUnavailable`."""
-    words = os.environ.get("CC") or "cc", *_FLAGS, os.environ.get("CFLAGS") or "-march=native"
-    return _build(" ".join(words))
+    if sys.platform == "win32":
+        raise KernelsUnavailable("they use POSIX threads, which Windows lacks")
+    return _load(os.environ.get("CC") or "cc", os.environ.get("CFLAGS", ""))
 
 
 @cache
-def _build(command: str) -> NativeLibrary:
-    def run(*arguments: str | Path) -> bytes:
-        return subprocess.run([*shlex.split(command), *arguments], input=b"", capture_output=True, check=True).stdout
-
+def _load(compiler: str, target: str) -> NativeLibrary:
     try:
-        # The compiler's macros name its release and the CPU's instructions, so machines can share a cache.
-        macros = sorted(run("-E", "-dM", "-").splitlines())
-        parts = [command.encode(), *macros, *(path.read_bytes() for path in sorted(_HERE.glob("*.[ch]")))]
-        path = cache_root() / "kernels" / f"{hashlib.sha256(b''.join(parts)).hexdigest()[:16]}.so"
-        if not path.exists():
-            with scratch_beside(path) as scratch:
-                run("-shared", _HERE / "kernels.c", "-o", scratch, "-lm")
-                scratch.replace(path)
-        return NativeLibrary(path)
+        return NativeLibrary(build(compile_command(compiler, target)))
     except subprocess.CalledProcessError as error:
         lines = error.stderr.decode(errors="replace").splitlines() or [f"status {error.returncode}"]
         first_error = next((line for line in lines if "error" in line), lines[0])
         raise KernelsUnavailable(f"the compiler failed: {first_error}") from None
     except (OSError, ValueError) as error:
         raise KernelsUnavailable(f"they cannot be compiled or loaded: {error}") from None
+
+
+def compile_command(compiler: str, target: str = "") -> list[str]:
+    """The compiler with all its flags. Without flags in `target`, it compiles for this CPU."""
+    command = [*shlex.split(compiler), *_FLAGS]
+    macros = {line.split()[1] for line in _macros([*command, *shlex.split(target)])}
+    # GCC on Linux shares torch's OpenMP library and threads. Others would load a second one, which aborts on macOS.
+    shares_openmp = b"__linux__" in macros and b"__clang__" not in macros and _has_openmp(command)
+    command.append("-fopenmp" if shares_openmp else "-pthread")
+    if target:
+        return command + shlex.split(target)
+    if b"__aarch64__" not in macros:
+        return [*command, "-march=native"]
+    # Apple's compilers need no flag: their default is the M1, which has the dot-product instructions.
+    return command if b"__APPLE__" in macros else [*command, "-mcpu=native"]
+
+
+def build(command: Sequence[str]) -> Path:
+    """The shared library that `command` compiles, from the cache if it is there."""
+    # The compiler's macros name its release and the CPU's instructions, so machines can share a cache.
+    sources = [path.read_bytes() for path in sorted(_HERE.glob("*.[ch]"))]
+    digest = hashlib.sha256(b"".join([shlex.join(command).encode(), *_macros(command), *sources])).hexdigest()
+    path = cache_root() / "kernels" / f"{digest[:16]}.so"
+    if not path.exists():
+        with scratch_beside(path) as scratch:
+            _run([*command, "-shared", _HERE / "kernels.c", "-o", scratch, "-lm"])
+            scratch.replace(path)
+    return path
+
+
+def _macros(command: Sequence[str]) -> list[bytes]:
+    lines = _run([*command, "-E", "-dM", "-"]).splitlines()
+    return sorted(line for line in lines if line.startswith(b"#define "))
+
+
+def _has_openmp(command: Sequence[str]) -> bool:
+    try:
+        _run([*command, "-fopenmp", "-E", "-"], b"#include <omp.h>\n")
+    except subprocess.CalledProcessError:
+        return False
+    return True
+
+
+def _run(command: Sequence[str | Path], source: bytes = b"") -> bytes:
+    return subprocess.run(command, input=source, capture_output=True, check=True).stdout

@@ -15,13 +15,32 @@
 // AVX2 sums pairs of products in 16 bits, which an offset weight would overflow. So its sign moves to the input instead.
 #define DOT_PAIRS(weights, x) _mm256_maddubs_epi16(_mm256_abs_epi8(weights), _mm256_sign_epi8(_mm256_set1_epi32(x), weights))
 #define DOT_BYTES(sum, weights, x) (sum) + (ints) _mm256_madd_epi16(DOT_PAIRS((__m256i)(weights), x), _mm256_set1_epi16(1))
+#elif defined(__aarch64__) && defined(__ARM_FEATURE_DOTPROD)
+#include <arm_neon.h>
+// NEON's sdot multiplies signed bytes by signed bytes, so the weights need no offset. It takes its word from a lane of
+// a vector, so one load serves four steps. The lane must be a literal.
+#define DOT_LANE(lane) (ints) vdotq_laneq_s32((int32x4_t)sum, (int8x16_t)weights, (int8x16_t)words, lane)
+INLINE ints dot_lane(ints sum, ints weights, ints words, int lane) {
+    return lane == 0 ? DOT_LANE(0) : lane == 1 ? DOT_LANE(1) : lane == 2 ? DOT_LANE(2) : DOT_LANE(3);
+}
+#define DOT_WORD(sum, weights, words, index) dot_lane(sum, weights, INTS_AT((words) + (index) / 4 * 4), (index) % 4)
+#endif
+
+// Adds to each lane of `sum` the products of that lane's four weights with the four inputs in `words[index]`.
+#ifdef DOT_BYTES
+#define DOT_WORD(sum, weights, words, index) DOT_BYTES(sum, weights, (words)[index])
 #endif
 
 // By pairs, a wholly unrolled group spills its sums, and a lone tile is a fifth faster if it fetches the next panel.
 #ifdef DOT_PAIRS
-enum { OFFSET = 0, INT8_HEIGHT = 4, UNROLLED_STEPS = 4, INT8_FETCHES_NEXT = 1 };
+enum { OFFSET = 0, INT8_HEIGHT = 4, INT8_FETCHES_NEXT = 1 };
+#define UNROLLED_STEPS _Pragma("GCC unroll 4")
+#elif defined(DOT_LANE)
+enum { OFFSET = 0, INT8_HEIGHT = TILE / 2, INT8_FETCHES_NEXT = 0 };
+#define UNROLLED_STEPS UNROLLED
 #else
-enum { OFFSET = 128, INT8_HEIGHT = TILE / 2, UNROLLED_STEPS = 16, INT8_FETCHES_NEXT = 0 };
+enum { OFFSET = 128, INT8_HEIGHT = TILE / 2, INT8_FETCHES_NEXT = 0 };
+#define UNROLLED_STEPS UNROLLED
 #endif
 
 enum { FLOAT32, BFLOAT16, INT8 };
@@ -73,7 +92,7 @@ typedef struct {
 
 static Staged staged_for(const Matrix *m, int64_t rows, float *room) {
     Staged s = {room, rows, .groups = parts(m->inputs, GROUP)};
-#ifdef DOT_BYTES
+#ifdef DOT_WORD
     s.is_int8 = m->kind == INT8;
 #endif
     s.tiles = parts(rows, s.is_int8 ? INT8_HEIGHT : TILE);
@@ -158,7 +177,7 @@ INLINE void float_tile(int height, int kind, TILE_ARGUMENTS) {
     UNROLLED for (int r = 0; r < height; r++) out[r][0] = sums[r][0], out[r][1] = sums[r][1];
 }
 
-#ifdef DOT_BYTES
+#ifdef DOT_WORD
 INLINE void int8_tile(int height, TILE_ARGUMENTS) {
     typedef int32_t word __attribute__((may_alias));
     const char *w = panel + scales_bytes(INT8, groups);
@@ -169,11 +188,11 @@ INLINE void int8_tile(int height, TILE_ARGUMENTS) {
         const word *words = (const word *)x;
         ints sums[TILE][2];
         UNROLLED for (int r = 0; r < height; r++) sums[r][0] = sums[r][1] = words[height * (RUN + 1) + r] - (ints){0};
-        _Pragma("GCC unroll UNROLLED_STEPS") for (int k = 0; k < RUN; k++) {
+        UNROLLED_STEPS for (int k = 0; k < RUN; k++) {
             fetch(&ahead, k % STREAMS, INT8);
             ints low = INTS_AT(w + k % STREAMS * gap), high = INTS_AT(w + k % STREAMS * gap + 4 * LANES);
             UNROLLED for (int r = 0; r < height; r++)
-                sums[r][0] = DOT_BYTES(sums[r][0], low, words[r * RUN + k]), sums[r][1] = DOT_BYTES(sums[r][1], high, words[r * RUN + k]);
+                sums[r][0] = DOT_WORD(sums[r][0], low, words, r * RUN + k), sums[r][1] = DOT_WORD(sums[r][1], high, words, r * RUN + k);
             if (k % STREAMS == STREAMS - 1) w += step_bytes(INT8), ahead.at += ahead.stride;
         }
         UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int half = 0; half < 2; half++)
@@ -186,7 +205,7 @@ INLINE void int8_tile(int height, TILE_ARGUMENTS) {
 static void tile(const Staged *s, int64_t kind, TILE_ARGUMENTS) {
 #define FLOAT32_TILE(height) float_tile(height, FLOAT32, x, panel, groups, ahead, out)
 #define BFLOAT16_TILE(height) float_tile(height, BFLOAT16, x, panel, groups, ahead, out)
-#ifdef DOT_BYTES
+#ifdef DOT_WORD
 #define INT8_TILE(height) if (height <= INT8_HEIGHT) int8_tile(height, x, panel, groups, ahead, out)
 #else
 #define INT8_TILE(height) float_tile(height, INT8, x, panel, groups, ahead, out)

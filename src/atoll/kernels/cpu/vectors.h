@@ -1,9 +1,6 @@
-// Vectors of the machine's own width, and a team of threads.
+// Vectors of the machine's own width: SSE, AVX or AVX-512 on x86, and NEON on 64-bit Arm.
 
 #include <math.h>
-#include <omp.h>
-#include <sched.h>
-#include <stdatomic.h>
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
@@ -23,7 +20,12 @@ typedef float floats __attribute__((vector_size(4 * LANES), aligned(4), may_alia
 typedef int32_t ints __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 
 #define INLINE static inline __attribute__((always_inline))
+#ifdef __clang__
+// Given a count, clang would unroll a loop before inlining has made its length a constant, and keep the sums in memory.
+#define UNROLLED _Pragma("clang loop unroll(full)")
+#else
 #define UNROLLED _Pragma("GCC unroll 16")
+#endif
 #define AT(address) (*(floats *)(address))
 #define INTS_AT(address) (*(ints *)(address))
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
@@ -48,13 +50,24 @@ INLINE ints lane_numbers(void) {
     return INTS_AT(numbers);
 }
 
+// Each lane changes places with the one whose number differs in the bit `step`.
+INLINE floats swapped(floats x, int step) {
+#ifdef __clang__
+    floats result = x;
+    UNROLLED for (int lane = 0; lane < LANES; lane++) result[lane] = x[lane ^ step];
+    return result;
+#else
+    return __builtin_shuffle(x, lane_numbers() ^ step);
+#endif
+}
+
 INLINE float sum_of(floats x) {
-    UNROLLED for (int step = LANES / 2; step; step /= 2) x += __builtin_shuffle(x, lane_numbers() ^ step);
+    UNROLLED for (int step = LANES / 2; step; step /= 2) x += swapped(x, step);
     return x[0];
 }
 
 INLINE float largest_of(floats x) {
-    UNROLLED for (int step = LANES / 2; step; step /= 2) x = larger(x, __builtin_shuffle(x, lane_numbers() ^ step));
+    UNROLLED for (int step = LANES / 2; step; step /= 2) x = larger(x, swapped(x, step));
     return x[0];
 }
 
@@ -82,32 +95,4 @@ INLINE float dot(const float *a, const float *b, int64_t width) {
 static void rms_norm(float *out, const float *x, const float *weight, int64_t width, float epsilon) {
     float inverse = 1.0f / sqrtf(dot(x, x, width) / width + epsilon);
     for (int64_t i = 0; i < width; i++) out[i] = x[i] * inverse * weight[i];
-}
-
-typedef struct {
-    _Alignas(64) atomic_int arrived;
-    _Alignas(64) atomic_int round;
-    _Alignas(64) atomic_long tickets;
-} ThreadTeam;
-
-typedef struct {
-    ThreadTeam *team;
-    int rank, size;
-} Thread;
-
-#define JOIN(team) ((Thread){&(team), omp_get_thread_num(), omp_get_num_threads()})
-#define FIRST_OF(me, total) ((total) * (me).rank / (me).size)
-#define END_OF(me, total) ((total) * ((me).rank + 1) / (me).size)
-#define FOR_OWN(index, me, total) for (int64_t index = FIRST_OF(me, total); index < END_OF(me, total); index++)
-
-// OpenMP's own barrier may sleep, and a decode step has hundreds.
-static void barrier(Thread me) {
-    int round = me.team->round;
-    if (++me.team->arrived == me.size) {
-        me.team->arrived = 0;
-        me.team->tickets = 0;
-        me.team->round++;
-    }
-    for (int spins = 0; me.team->round == round; spins++)
-        if (spins > 20000) sched_yield();
 }
