@@ -55,7 +55,9 @@ def test_a_slope_takes_one_byte(slopes):
 
 def test_a_slope_that_is_not_finite_stays_so():
     codec = dense.LogByte(3)
-    assert codec.decode_chunk(codec.encode_chunk(torch.tensor([torch.nan, torch.inf, -torch.inf]))).isnan().all()
+    decoded = torch.zeros(3)
+    codec.decode([codec.encode(torch.tensor([torch.nan, torch.inf, -torch.inf]))]).add_to(decoded, [1.0])
+    assert decoded.isnan().all()
 
 
 @pytest.mark.parametrize(

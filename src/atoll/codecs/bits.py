@@ -10,9 +10,13 @@ def packed_size(count: int, bits: int) -> int:
 
 
 def pack(codes: Tensor, bits: int) -> Tensor:
-    """Pack flat uint8 `codes` of 1, 2, 4 or 8 bits. A bit plane holds consecutive codes, so no access is strided."""
-    size = packed_size(len(codes), bits)
-    planes = F.pad(codes, (0, size * 8 // bits - len(codes))).view(8 // bits, size)
+    """Pack uint8 `codes` of 1, 2, 4 or 8 bits, along the last dimension.
+
+    A bit plane holds consecutive codes, so no access is strided.
+    """
+    count = codes.shape[-1]
+    size = packed_size(count, bits)
+    planes = F.pad(codes, (0, size * 8 // bits - count)).unflatten(-1, (8 // bits, size)).unbind(-2)
     packed = planes[0].clone()
     for index in range(1, len(planes)):
         packed.add_(planes[index], alpha=1 << (index * bits))

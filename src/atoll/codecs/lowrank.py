@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from atoll.codecs import bits
-from atoll.codecs.matrices import MatrixGroup, find_matrices, random_right_factors
+from atoll.codecs.matrices import MatrixGroup, find_matrices, orthonormalize, random_right_factors
 from atoll.core.flat_index import FlatIndex
 
 # For each number of bits, the spacing of even levels that best fits a normal variable, in standard deviations.
@@ -88,11 +88,11 @@ class LowRank:
         """Return the quantized left factors, and fit `right` to them in place."""
         batches = group.batches(values)
         left = torch.cat(list(map(torch.bmm, batches, right.mT.split(group.counts))))
-        left = self._quantize(torch.linalg.qr(left).Q.mT.contiguous())
+        left = self._quantize(orthonormalize(left.mT))
         projected = torch.cat(list(map(torch.bmm, left.split(group.counts), batches)))
         # Two rows of `left` can round to the same levels, hence the ridge.
         gram = left @ left.mT + 1e-4 * group.rows * torch.eye(self.rank, device=self.device)
-        right.copy_(torch.linalg.inv(gram) @ projected)
+        right.copy_(torch.linalg.inv_ex(gram).inverse @ projected)  # `inv` would wait for the device.
         return left
 
     def _quantize(self, rows: Tensor) -> Tensor:

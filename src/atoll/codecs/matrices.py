@@ -6,6 +6,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
+from atoll.core.device import device_kind
 from atoll.core.flat_index import FlatIndex
 from atoll.core.seeds import derive
 
@@ -53,6 +54,13 @@ def find_matrices(layout: FlatIndex, rank: int) -> tuple[list[MatrixGroup], list
             # A stack of experts is a stack of matrices.
             starts_by_shape.setdefault((rows, columns), []).extend(range(span.start, span.stop, rows * columns))
     return [MatrixGroup.of(rows, columns, starts) for (rows, columns), starts in starts_by_shape.items()], unfactored
+
+
+def orthonormalize(rows: Tensor) -> Tensor:
+    """For each factor of a batch, orthonormal rows that span the same space."""
+    # MPS has no QR decomposition in torch 2.11, and the factors are small.
+    columns = rows.mT.cpu() if device_kind(rows.device) == "mps" else rows.mT
+    return torch.linalg.qr(columns).Q.mT.contiguous().to(rows.device)
 
 
 def random_right_factors(groups: list[MatrixGroup], rank: int, device: torch.device) -> list[Tensor]:

@@ -1,7 +1,7 @@
 """Top-k sparsification: codecs that send only the largest values, and their indices."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +10,11 @@ from torch.nn import functional as F
 
 from atoll.codecs import bits
 from atoll.core.flat_index import FlatIndex
+from atoll.core.memory_model import CODEC_BYTES, CODEC_BYTES_PER_VALUE
 
 _TILE_SIDE = 64
 _CHUNK = _TILE_SIDE * _TILE_SIDE
+_BATCH_VALUES = CODEC_BYTES // CODEC_BYTES_PER_VALUE
 UNQUANTIZED = 16
 """The number of bits at which values are sent as bf16."""
 
@@ -47,8 +49,12 @@ class _ChunkedTensor:
         count = -(-size // _CHUNK)
         return cls(span, shape[-1] if tiled else None, count, math.ceil(density * min(size, _CHUNK)))
 
-    def split(self, flat: Tensor) -> Tensor:
-        part = flat[self.span]
+    def batches(self, flat: Tensor) -> Iterator[Tensor]:
+        """Its chunks as the rows of a few tensors, so that no temporary has the size of a large embedding."""
+        band = _TILE_SIDE * self.columns if self.columns else _CHUNK
+        return map(self._as_chunks, flat[self.span].split(max(_BATCH_VALUES // band, 1) * band))
+
+    def _as_chunks(self, part: Tensor) -> Tensor:
         if self.columns:
             return part.view(-1, _TILE_SIDE, self.columns // _TILE_SIDE, _TILE_SIDE).transpose(1, 2).reshape(-1, _CHUNK)
         return part[None] if self.count == 1 else F.pad(part, (0, -len(part) % _CHUNK)).view(-1, _CHUNK)
@@ -91,10 +97,12 @@ class TopK:
         floats = []
         codes = []
         for chunks in self._tensors:
-            split = chunks.split(values)
-            chunk_indices = split.abs().topk(chunks.kept, sorted=False).indices
-            kept = split.gather(1, chunk_indices).flatten()
-            indices.append(chunk_indices.flatten())
+            parts = []
+            for batch in chunks.batches(values):
+                chunk_indices = batch.abs().topk(chunks.kept, sorted=False).indices
+                parts.append(batch.gather(1, chunk_indices).flatten())
+                indices.append(chunk_indices.flatten())
+            kept = parts[0] if len(parts) == 1 else torch.cat(parts)
             if self._num_bits != UNQUANTIZED:
                 kept, bins = _quantize_to_bins(kept, 1 << self._num_bits)
                 codes.append(bins)
@@ -123,7 +131,8 @@ class TopK:
             kept = list(floats.split(self._counts))
         else:
             bins = bits.unpack(codes, self._num_bits, self._num_kept).long().split(self._counts)
-            kept = list(map(torch.take, floats.split(1 << self._num_bits), bins))
+            tables = floats.split(1 << self._num_bits)
+            kept = [table.index_select(0, own_bins) for table, own_bins in zip(tables, bins, strict=True)]
         for chunks, chunk_indices, values in zip(self._tensors, indices, kept, strict=True):
             part = target[chunks.span]
             positions = chunks.indices(chunk_indices.view(chunks.count, -1))
@@ -137,7 +146,10 @@ def _quantize_to_bins(values: Tensor, count: int) -> tuple[Tensor, Tensor]:
     bin_width = (6 * deviation / count).clamp_min(1e-30)
     bins = ((values - mean) / bin_width + count / 2).nan_to_num_().clamp_(0, count - 1).long()
     sums = values.new_zeros(count).index_add_(0, bins, values)
-    return sums / torch.bincount(bins, minlength=count).clamp_min(1), bins
+    # `bincount` would wait for the device.
+    ones = torch.ones_like(bins, dtype=torch.int32)
+    sizes = ones.new_zeros(count).scatter_add_(0, bins, ones)
+    return sums / sizes.clamp_min(1), bins
 
 
 class BitmaskTopK:
@@ -150,7 +162,7 @@ class BitmaskTopK:
 
     def encode(self, values: Tensor) -> Tensor:
         mask = torch.zeros_like(values, dtype=torch.bool)
-        mask[values.abs().topk(self._kept, sorted=False).indices] = True
+        mask.index_fill_(0, values.abs().topk(self._kept, sorted=False).indices, True)
         return torch.cat([values[mask].bfloat16().view(torch.uint8), bits.pack(mask.view(torch.uint8), 1)])
 
     def decode(self, payloads: Sequence[Tensor]) -> _SparsePayloads:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from atoll.codecs.matrices import find_matrices, random_right_factors
+from atoll.codecs.matrices import find_matrices, orthonormalize, random_right_factors
 from atoll.sync.base import NOT_OURS, Replica, SyncPolicy
 from atoll.sync.presets import SyncMethod
 
@@ -29,7 +29,7 @@ class PowerSgd(SyncPolicy):
         shapes = [(sum(group.counts), rank, group.rows) for group in self._groups]
         lefts = [torch.randn(shape, generator=generator).to(device) for shape in shapes]
         rights = random_right_factors(self._groups, rank, device)
-        self._bases = [[_orthonormalize(factor) for factor in side] for side in (lefts, rights)]
+        self._bases = [[orthonormalize(factor) for factor in side] for side in (lefts, rights)]
         """Indexed by the step's parity, then by matrix group. Each is (matrices, rank, rows or columns)."""
         self._sent_factors: list[Tensor] = []
 
@@ -58,7 +58,7 @@ class PowerSgd(SyncPolicy):
             self._gradients[span] = part
             self._error[span] = 0
         for basis, factor in zip(next_bases, factors, strict=True):
-            basis.copy_(_orthonormalize(factor))
+            basis.copy_(orthonormalize(factor))
 
     def common_state(self) -> dict[str, Tensor]:
         return {
@@ -81,10 +81,6 @@ class PowerSgd(SyncPolicy):
         for index, (group, factor) in enumerate(zip(self._groups, factors, strict=True)):
             for (batch, basis), part in zip(self._batches(flat, step, index), factor.split(group.counts), strict=True):
                 batch.baddbmm_(part.mT, basis, beta=beta, alpha=alpha)
-
-
-def _orthonormalize(rows: Tensor) -> Tensor:
-    return torch.linalg.qr(rows.mT).Q.mT.contiguous()
 
 
 class PowerSgdMethod(SyncMethod):
