@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from atoll.config.serve import EngineConfig
-from atoll.core.errors import UserError
+from atoll.core.errors import Float16Overflow, UserError
 from atoll.kernels.base import Backend, FusedBlocks
 from atoll.models.ladder import ladder_layers
 from atoll.models.staged import BlockCall, StagedModel
@@ -134,6 +134,8 @@ class Stage:
         embedded, _ = self._staged.enter(packing_of([0, 1], [], self.cache.device))
         width = self._plan.traits.widths[first_block - 1] if first_block else embedded.shape[-1]
         if not self.run([SequenceSpan(0, 2, [0])], embedded.new_ones(1, 2, width), SingleRank()).isfinite().all():
+            if self._backend.dtype == torch.float16:
+                raise Float16Overflow
             raise UserError(
                 "The model gives NaN or infinity. Its weights are damaged, or it reads them in its own way."
             )
