@@ -17,7 +17,8 @@ from atoll.serving.generation_config import (
     read_generation_config,
 )
 from atoll.serving.messages import Request, SamplingParams
-from atoll.serving.sampling.sampler import SampleRequest, sample
+from atoll.serving.sampling.request import SampleRequest
+from atoll.serving.sampling.sampler import sample
 from atoll.serving.scheduler.sequence import Sequence
 
 LENGTH = 16

@@ -15,7 +15,8 @@ from transformers import (
 
 from atoll.serving.detokenizer import TextDelta, TextStream
 from atoll.serving.messages import Request, RequestUpdate, SamplingParams
-from atoll.serving.sampling.sampler import SampleRequest, sample
+from atoll.serving.sampling.request import SampleRequest
+from atoll.serving.sampling.sampler import sample
 from atoll.serving.scheduler.sequence import Sequence
 
 

@@ -3,15 +3,21 @@
 from collections import defaultdict
 from concurrent.futures import Future
 
+import torch
 from torch import Tensor
 
+from atoll.core.device import synchronize
 from atoll.serving.messages import RequestUpdate, TokenLogprobs
-from atoll.serving.sampling.grammar import GrammarMatcher, Grammars, schema_error_message, token_mask
+from atoll.serving.sampling.grammar import GrammarMatcher, Grammars, schema_error_message
 from atoll.serving.sampling.grammar_process import MatcherState
-from atoll.serving.sampling.sampler import SampleRequest, sample, token_logprobs
+from atoll.serving.sampling.request import SampleRequest
+from atoll.serving.sampling.sampler import sample
 from atoll.serving.scheduler.sequence import ScheduledChunk, Sequence
 
-_NO_FINITE_LOGIT = "The model failed on this request, or gave NaN or infinity."
+_NO_FINITE_LOGIT = (
+    "The model failed on this request, or gave NaN or infinity. "
+    "In float16 that may be an overflow, which --dtype float32 avoids."
+)
 _ALL_TOKENS_BANNED = (
     "No token can come next. Loosen bad_words, allowed_token_ids, min_tokens, the structured output "
     "or the bans in the model's generation_config.json."
@@ -21,44 +27,27 @@ _ALL_TOKENS_BANNED = (
 class OutputProcessor:
     """Samples tokens, verifies draft tokens, and keeps each sequence's position in its grammar."""
 
-    def __init__(self, grammars: Grammars) -> None:
+    def __init__(self, grammars: Grammars, device: torch.device) -> None:
         self._grammars = grammars
+        self._device = device
         self._matchers: dict[Sequence, GrammarMatcher] = {}
         self._prompt_logprobs: defaultdict[Sequence, list[TokenLogprobs]] = defaultdict(list)
 
     def process(self, chunks: list[ScheduledChunk], logits: Tensor | None) -> list[RequestUpdate | None]:
         """An update for each chunk, or None where the prefill goes on. If it raises, the chunks may be retried."""
         if logits is None:
+            synchronize(self._device)  # Or the scheduler would take this batch to cost no time.
             return [None] * len(chunks)
-        rows: list[int] = []
-        requests: list[SampleRequest] = []
-        logprobs: dict[Sequence, Tensor] = {}
-        start = 0
-        for chunk in chunks:
-            sequence = chunk.sequence
-            stop = start + chunk.num_logits + len(chunk.draft_tokens)
-            if sequence.request.sampling.logprobs is not None and stop > start:
-                logprobs[sequence] = self._record_prompt_logprobs(chunk, logits[start:stop].log_softmax(1))
-            if _ends_sequence(chunk):
-                # One token is sampled after the sequence, and one after each of its draft tokens.
-                num_samples = len(chunk.draft_tokens) + 1
-                mask = self._current_mask(sequence)
-                rows += range(stop - num_samples, stop)
-                requests += [SampleRequest(sequence, chunk.draft_tokens[:count], mask) for count in range(num_samples)]
-            start = stop
+        requests = [self._requests_of(chunk) for chunk in chunks]
+        tokens = iter(sample(logits, [request for own in requests for request in own]))
 
-        tokens = []
-        if rows:
-            tokens = sample(logits if len(rows) == len(logits) else logits[rows], requests)
-
-        samples = zip(tokens, requests, strict=True)
         updates: list[RequestUpdate | None] = []
-        for chunk in chunks:
-            if _ends_sequence(chunk):
-                own_samples = [next(samples) for _ in range(len(chunk.draft_tokens) + 1)]
-                updates.append(_accept(chunk, own_samples, logprobs.get(chunk.sequence)))
-            else:
-                updates.append(None)
+        for chunk, own in zip(chunks, requests, strict=True):
+            samples = [(next(tokens), request) for request in own]
+            num_prompt_rows = _num_prompt_rows(chunk)
+            if num_prompt_rows:
+                self._record_prompt_logprobs(chunk, own[:num_prompt_rows])
+            updates.append(_accept(chunk, samples[num_prompt_rows:]) if _ends_sequence(chunk) else None)
         # This comes last, since a retry would not find them again.
         for chunk, update in zip(chunks, updates, strict=True):
             if update:
@@ -96,30 +85,39 @@ class OutputProcessor:
             update.error = schema_error_message(state.error)
             update.is_bad_request = True
 
-    def _current_mask(self, sequence: Sequence) -> Tensor | None:
-        matcher = self._matchers.get(sequence)
-        return token_mask(matcher.state.result()) if matcher else None
-
-    def _record_prompt_logprobs(self, chunk: ScheduledChunk, logprobs: Tensor) -> Tensor:
-        """Consumes the rows that predict tokens of the prompt, and returns the rest."""
+    def _requests_of(self, chunk: ScheduledChunk) -> list[SampleRequest]:
+        """One for each of the chunk's rows of logits."""
         sequence = chunk.sequence
-        num_rows = chunk.num_logits - 1 if _ends_sequence(chunk) else chunk.num_logits
-        if num_rows:
-            start = chunk.stop - chunk.num_logits + 1
-            recorded = self._prompt_logprobs[sequence]
-            del recorded[start - 1 :]  # What a failed batch has left.
-            for row, token in zip(logprobs[:num_rows], sequence.tokens[start : start + num_rows], strict=True):
-                recorded.append(token_logprobs(row, token, sequence.request.sampling.logprobs or 0))
-        return logprobs[num_rows:]
+        num_top = sequence.request.sampling.logprobs
+        start = chunk.stop - chunk.num_logits + 1
+        requests = [
+            SampleRequest(sequence, num_top_logprobs=num_top, prompt_token=token)
+            for token in sequence.tokens[start : start + _num_prompt_rows(chunk)]
+        ]
+        if _ends_sequence(chunk):
+            matcher = self._matchers.get(sequence)
+            state = matcher.state.result() if matcher else None
+            # One token is sampled after the sequence, and one after each of its draft tokens.
+            for count in range(len(chunk.draft_tokens) + 1):
+                requests.append(SampleRequest(sequence, chunk.draft_tokens[:count], state, num_top))
+        return requests
+
+    def _record_prompt_logprobs(self, chunk: ScheduledChunk, requests: list[SampleRequest]) -> None:
+        recorded = self._prompt_logprobs[chunk.sequence]
+        del recorded[chunk.stop - chunk.num_logits :]  # What a failed batch has left.
+        recorded += [request.token_logprobs for request in requests if request.token_logprobs]
+
+
+def _num_prompt_rows(chunk: ScheduledChunk) -> int:
+    """How many of its rows of logits predict tokens of the prompt."""
+    return chunk.num_logits - 1 if _ends_sequence(chunk) else chunk.num_logits
 
 
 def _ends_sequence(chunk: ScheduledChunk) -> bool:
     return chunk.stop == len(chunk.sequence.tokens)
 
 
-def _accept(
-    chunk: ScheduledChunk, samples: list[tuple[int | None, SampleRequest]], logprobs: Tensor | None
-) -> RequestUpdate:
+def _accept(chunk: ScheduledChunk, samples: list[tuple[int | None, SampleRequest]]) -> RequestUpdate:
     """Takes sampled tokens up to the first that differs from its draft token, or that ends the completion."""
     sequence = chunk.sequence
     sampling = sequence.request.sampling
@@ -137,8 +135,8 @@ def _accept(
         update.tokens.append(token)
         if sampling.returns_logprobs:
             update.sampled_logprobs.append(request.logprob)
-        if logprobs is not None:
-            update.logprobs.append(token_logprobs(logprobs[index], token, sampling.logprobs or 0))
+        if request.token_logprobs:
+            update.logprobs.append(request.token_logprobs)
         if token in sampling.stop_ids:
             update.finish = "stop"
             break

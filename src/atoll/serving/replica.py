@@ -166,7 +166,7 @@ class ServingReplica:
         return Engine(
             runner,
             self._scheduler(num_blocks, runner.depth),
-            OutputProcessor(self._model_info.grammars),
+            OutputProcessor(self._model_info.grammars, self._backend.device),
             self._proposer,
             context=min(self._model_info.context, num_blocks * BLOCK_SIZE),
             is_multi_rank=multi_rank_runner is not None,

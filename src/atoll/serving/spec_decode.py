@@ -4,7 +4,8 @@ from array import array
 from typing import NamedTuple, Protocol
 
 from atoll.serving.runner.base import Runner
-from atoll.serving.sampling.sampler import SampleRequest, sample
+from atoll.serving.sampling.request import SampleRequest
+from atoll.serving.sampling.sampler import sample
 from atoll.serving.scheduler.sequence import ScheduledChunk
 
 _MAX_NGRAM = 4

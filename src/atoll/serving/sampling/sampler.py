@@ -1,194 +1,103 @@
-"""Samples tokens from logits. The randomness depends on the request's seed and the position, never on the batch."""
+"""Samples tokens from logits. The randomness depends on the request's seed and the position, never on the batch.
 
-from collections import Counter, abc
-from dataclasses import dataclass
-from typing import Any
-from weakref import WeakKeyDictionary
+Each step handles all rows at once, and the host reads no value before the end. So a batch takes one host sync.
+"""
+
+import math
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from transformers import EpsilonLogitsWarper, EtaLogitsWarper, TopHLogitsWarper, TypicalLogitsWarper
 
-from atoll.serving.messages import SamplingParams, TokenLogprobs
-from atoll.serving.sampling.token_rules import processor_of
-from atoll.serving.scheduler.sequence import Sequence
+from atoll.serving.messages import TokenLogprobs
+from atoll.serving.sampling.batching import download, take_rows, to_device_of
+from atoll.serving.sampling.processors import process_logits
+from atoll.serving.sampling.request import RequestsByRow, SampleRequest
+from atoll.serving.sampling.truncation import truncate
 
 _BUCKET_SIZE = 256
-_TOP_P_CANDIDATES = 256
-"""How many tokens top-p looks at first. Sorting the whole vocabulary is rarely needed."""
 _GREEDY_TEMPERATURE = 1e-5
 _MIN_LOGPROB = -9999.0
 """JSON has no infinity."""
-_logit_biases: WeakKeyDictionary[Sequence, tuple[Tensor, Tensor]] = WeakKeyDictionary()
 
 
-@dataclass
-class SampleRequest:
-    """What one row of logits is sampled for."""
-
-    sequence: Sequence
-    draft_tokens: abc.Sequence[int] = ()
-    """Tokens that stand between the sequence and the one to sample."""
-    allowed: Tensor | None = None
-    """For each token of the vocabulary, whether the grammar allows it."""
-    logprob: float = 0.0
-    """Set by `sample`: the log-probability with which the token was sampled."""
-    bans_all_tokens: bool = False
-    """Set by `sample`: whether the request's rules and grammar have left no token."""
-
-    @property
-    def params(self) -> SamplingParams:
-        return self.sequence.request.sampling
-
-
-def sample(logits: Tensor, requests: abc.Sequence[SampleRequest]) -> list[int | None]:
+def sample(logits: Tensor, requests: Sequence[SampleRequest]) -> list[int | None]:
     """A token for each row, or None where the row's largest logit is not finite. It overwrites `logits`."""
-    for row, request in enumerate(requests):
-        _process_logits(logits, row, request)
-    tokens, is_finite = _argmax(logits)
-    random_rows = [
-        row
-        for row, request in enumerate(requests)
-        if request.params.temperature > _GREEDY_TEMPERATURE and is_finite[row]
+    sampled = {row: request for row, request in enumerate(requests) if request.prompt_token is None}
+    random = {row: request for row, request in sampled.items() if request.params.temperature > _GREEDY_TEMPERATURE}
+    scored = {row: request for row, request in enumerate(requests) if request.num_top_logprobs is not None}
+    raw_logprobs = take_rows(logits, scored).log_softmax(1) if scored else None
+
+    process_logits(logits, sampled)
+    peaks, tokens = _max(logits)
+    results = {"peaks": peaks, "tokens": tokens}
+    if random:
+        random_tokens, results["sampled_logprobs"] = _sample_randomly(take_rows(logits, random), list(random.values()))
+        tokens[to_device_of(logits, list(random), np.int64)] = random_tokens
+    if len(sampled) < len(requests):
+        given = {row: request.prompt_token for row, request in enumerate(requests) if row not in sampled}
+        rows, prompt_tokens = to_device_of(logits, [list(given), list(given.values())], np.int64)
+        tokens[rows] = prompt_tokens
+    if raw_logprobs is not None:
+        results |= _score(raw_logprobs, take_rows(tokens, scored), scored)
+
+    values = download(results)
+    for request, peak in zip(requests, values["peaks"], strict=True):
+        request.bans_all_tokens = bool(request.params.rules) and peak == -math.inf
+    for index, request in enumerate(random.values()):
+        request.logprob = values["sampled_logprobs"][index]
+    for index, request in enumerate(scored.values()):
+        top = zip(values["top_tokens"][index], map(_finite, values["top_logprobs"][index]), strict=True)
+        request.token_logprobs = TokenLogprobs(_finite(values["logprobs"][index]), [*top][: request.num_top_logprobs])
+    return [
+        token if math.isfinite(peak) else None for token, peak in zip(values["tokens"], values["peaks"], strict=True)
     ]
-    if random_rows:
-        random_logits = logits if len(random_rows) == len(requests) else logits[random_rows]
-        tokens[random_rows] = _sample_randomly(random_logits, [requests[row] for row in random_rows])
-    return [token if finite else None for token, finite in zip(tokens.tolist(), is_finite, strict=True)]
 
 
-def token_logprobs(logprobs: Tensor, token: int, num_top: int) -> TokenLogprobs:
-    top_values, top_tokens = logprobs.topk(min(num_top, len(logprobs)))
-    top_values = top_values.nan_to_num(_MIN_LOGPROB).clamp(min=_MIN_LOGPROB)
-    top_logprobs = list(zip(top_tokens.tolist(), top_values.tolist(), strict=True))
-    return TokenLogprobs(max(_MIN_LOGPROB, logprobs[token].item()), top_logprobs)
-
-
-def _argmax(logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
-    """Each row's most likely token, and whether its logit is finite."""
+def _max(logits: Tensor) -> tuple[Tensor, Tensor]:
+    """Each row's largest logit, and its token."""
     if logits.is_cpu:  # numpy is ten times as fast.
         values = logits.numpy()
         best = values.argmax(1)
-        return best, np.isfinite(values[np.arange(len(best)), best])
-    peaks, tokens = logits.max(1)
-    return tokens.cpu().numpy(), peaks.isfinite().cpu().numpy()
+        return torch.from_numpy(values[np.arange(len(best)), best]), torch.from_numpy(best)
+    return logits.max(1)
 
 
-def _process_logits(logits: Tensor, row: int, request: SampleRequest) -> None:
-    """Applies biases, penalties and bans in place. A request that has none costs no tensor operation."""
-    params = request.params
-    sequence = request.sequence
-    if params.rules:
-        history = [*sequence.tokens, *request.draft_tokens] if request.draft_tokens else sequence.tokens
-        processor_of(sequence).bias(logits[row], history)
-    if params.repetition_penalty != 1:
-        _apply_repetition_penalty(logits[row], request)
-    if params.logit_bias:
-        tokens, biases = _logit_bias(sequence, logits)
-        logits[row].index_add_(0, tokens, biases)
-    if params.presence_penalty or params.frequency_penalty:
-        _apply_presence_and_frequency_penalties(logits[row], request)
-    if params.rules:
-        processor_of(sequence).restrict(logits[row], history)
-    if request.allowed is not None:
-        logits[row].masked_fill_(~request.allowed[: logits.shape[1]].to(logits.device), -torch.inf)
-    if params.rules:
-        request.bans_all_tokens = bool(logits[row].amax() == -torch.inf)
+def _score(logprobs: Tensor, tokens: Tensor, requests: RequestsByRow) -> dict[str, Tensor]:
+    num_top = max(request.num_top_logprobs or 0 for request in requests.values())
+    top = logprobs.topk(min(num_top, logprobs.shape[1]))
+    own = logprobs.gather(1, tokens[:, None])[:, 0]
+    return {"logprobs": own, "top_logprobs": top.values, "top_tokens": top.indices}
 
 
-def _apply_repetition_penalty(logits: Tensor, request: SampleRequest) -> None:
-    seen = torch.tensor(sorted({*request.sequence.tokens, *request.draft_tokens}), device=logits.device)
-    seen = seen[seen < len(logits)]
-    values = logits[seen]
-    penalty = request.params.repetition_penalty
-    logits[seen] = torch.where(values > 0, values / penalty, values * penalty)
+def _finite(logprob: float) -> float:
+    return logprob if logprob > _MIN_LOGPROB else _MIN_LOGPROB  # NaN fails the comparison too.
 
 
-def _apply_presence_and_frequency_penalties(logits: Tensor, request: SampleRequest) -> None:
-    params = request.params
-    sequence = request.sequence
-    generated = Counter([*sequence.tokens[len(sequence.request.prompt) :], *request.draft_tokens])
-    vocab_size = len(logits)
-    penalties = {
-        token: -params.presence_penalty - count * params.frequency_penalty
-        for token, count in generated.items()
-        if token < vocab_size
-    }
-    if penalties:
-        logits[list(penalties)] += torch.tensor(list(penalties.values()), device=logits.device)
+def _sample_randomly(logits: Tensor, requests: list[SampleRequest]) -> tuple[Tensor, Tensor]:
+    """Each row's token, and the log-probability with which it was sampled.
 
-
-def _logit_bias(sequence: Sequence, logits: Tensor) -> tuple[Tensor, Tensor]:
-    """Built once for a sequence. With thousands of entries, that takes longer than a small model's forward pass."""
-    if sequence not in _logit_biases:
-        given = sequence.request.sampling.logit_bias
-        tokens = torch.from_numpy(np.fromiter(given, np.int64))
-        biases = torch.from_numpy(np.fromiter(given.values(), np.float32))
-        _logit_biases[sequence] = tokens, biases
-    tokens, biases = _logit_biases[sequence]
-    known = tokens < logits.shape[1]  # A draft model's vocabulary may be smaller.
-    return tokens[known].to(logits.device), biases[known].to(logits)
-
-
-def _sample_randomly(logits: Tensor, requests: list[SampleRequest]) -> list[int]:
-    """Takes the argmax of probability over exponential noise twice: among buckets of tokens, then within the winner.
-
+    It takes the argmax of probability over exponential noise twice: among buckets of tokens, then within the winner.
     Rounding rarely changes an argmax, and a draft model that uses the same noise mostly finds the same token.
     """
-    temperatures = torch.tensor([[request.params.temperature] for request in requests], device=logits.device)
-    probs = logits.div_(temperatures).softmax(1)
-    for row, request in zip(probs, requests, strict=True):
-        _truncate(row, request.params)
+    params = [request.params for request in requests]
+    probs = logits.div_(to_device_of(logits, [[each.temperature] for each in params], np.float32)).softmax(1)
+    truncate(probs, params)
 
     padding = -probs.shape[1] % _BUCKET_SIZE
     padded = F.pad(probs, (0, padding)) if padding else probs
     buckets = padded.view(len(requests), -1, _BUCKET_SIZE)
-    noise = _exponential_noise(requests, _BUCKET_SIZE + buckets.shape[1]).to(logits.device)
+    noise = to_device_of(logits, _exponential_noise(requests, _BUCKET_SIZE + buckets.shape[1]), np.float32)
     best_buckets = (buckets.sum(2) / noise[:, _BUCKET_SIZE:]).argmax(1)
     candidates = buckets[torch.arange(len(requests), device=logits.device), best_buckets]
     tokens = best_buckets * _BUCKET_SIZE + (candidates / noise[:, :_BUCKET_SIZE]).argmax(1)
-
-    logprobs = probs.gather(1, tokens[:, None]).log_()[:, 0].tolist()
-    for request, logprob in zip(requests, logprobs, strict=True):
-        request.logprob = logprob
-    return tokens.tolist()
+    return tokens, probs.gather(1, tokens[:, None]).log_()[:, 0]
 
 
-def _exponential_noise(requests: list[SampleRequest], size: int) -> Tensor:
+def _exponential_noise(requests: list[SampleRequest], size: int) -> np.ndarray:
+    """Drawn on the host, so that every device gets the same. A GPU is still busy with the forward pass meanwhile."""
     seeds = [(request.params.seed, request.sequence.num_output + len(request.draft_tokens)) for request in requests]
     noise = np.stack([np.random.default_rng(seed).standard_exponential(size) for seed in seeds])
-    return torch.from_numpy(noise).float().clamp_(min=1e-30)
-
-
-def _truncate(probs: Tensor, params: SamplingParams) -> None:
-    """Zeroes the probabilities that top-k, top-p and their like leave out, in transformers' order."""
-    warpers = params.warpers
-    if "top_h" in warpers:
-        _warp(probs, TopHLogitsWarper(warpers["top_h"]))
-    if params.top_k or params.top_p < 1:
-        probs.masked_fill_(probs < _top_k_top_p_threshold(probs, params), 0)
-    if params.min_p:
-        probs.masked_fill_(probs < params.min_p * probs.amax(), 0)
-    if "typical_p" in warpers:
-        _warp(probs, TypicalLogitsWarper(warpers["typical_p"]))
-    if "epsilon_cutoff" in warpers:
-        _warp(probs, EpsilonLogitsWarper(warpers["epsilon_cutoff"]))
-    if "eta_cutoff" in warpers:
-        _warp(probs, EtaLogitsWarper(warpers["eta_cutoff"], device=str(probs.device)))
-
-
-def _warp(probs: Tensor, warper: Any) -> None:
-    probs.copy_(warper(None, probs.log()[None])[0].softmax(0))
-
-
-def _top_k_top_p_threshold(probs: Tensor, params: SamplingParams) -> Tensor:
-    """The smallest probability that is kept, ties included. As in transformers, top-p applies to what top-k leaves."""
-    largest = probs.topk(min(params.top_k or _TOP_P_CANDIDATES, len(probs))).values
-    mass = params.top_p * (largest.sum() if params.top_k else 1.0)
-    while not params.top_k and largest.sum() < mass and len(largest) < len(probs):
-        largest = probs.topk(min(16 * len(largest), len(probs))).values
-    if params.top_p == 1:
-        return largest[-1]
-    return largest[(largest.cumsum(0)[:-1] < mass).sum()]
+    return np.maximum(noise, 1e-30, out=noise)

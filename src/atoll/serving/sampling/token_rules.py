@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from atoll.serving.messages import TokenRules
+from atoll.serving.sampling.batching import to_device_of
 from atoll.serving.scheduler.sequence import Sequence
 
 
@@ -44,7 +45,7 @@ class _SuffixBiases:
         ids = np.array([token for node in matched for token in node.biases], np.int64)
         if len(ids):
             biases = np.array([bias for node in matched for bias in node.biases.values()], np.float32)
-            row.index_add_(0, _indices(ids, row), torch.from_numpy(biases[ids < len(row)]).to(row))
+            row.index_add_(0, _indices(ids, row), to_device_of(row, biases[ids < len(row)], np.float32))
 
 
 @lru_cache(32)
@@ -70,14 +71,14 @@ class RuleProcessor:
         rules = self._rules
         self._bad_words.add_to(row, tokens)
         if rules.no_repeat_ngram_size:
-            row[_indices(_repeating(tokens, rules.no_repeat_ngram_size), row)] = -torch.inf
+            row.index_fill_(0, _indices(_repeating(tokens, rules.no_repeat_ngram_size), row), -torch.inf)
         for position, banned in rules.banned_before:
             if len(tokens) < position:
-                row[_indices(np.array(banned, np.int64), row)] = -torch.inf
+                row.index_fill_(0, _indices(np.array(banned, np.int64), row), -torch.inf)
         for position, forced in rules.forced_at:
             if len(tokens) == position:
                 row.fill_(-torch.inf)
-                row[_indices(np.array(forced, np.int64), row)] = 0
+                row.index_fill_(0, _indices(np.array(forced, np.int64), row), 0)
         if rules.allowed:
             allowed = _indices(self._allowed, row)
             kept = row[allowed]
@@ -109,4 +110,4 @@ def _repeating(tokens: list[int], size: int) -> np.ndarray:
 
 def _indices(tokens: np.ndarray, row: Tensor) -> Tensor:
     """A draft model's vocabulary may be smaller."""
-    return torch.from_numpy(tokens[tokens < len(row)]).to(row.device)
+    return to_device_of(row, tokens[tokens < len(row)], np.int64)
