@@ -13,14 +13,16 @@ from atoll.config.options import check_utf8
 from atoll.config.rl import TRAINER_OPTIONS, RlConfig
 from atoll.config.serve import EngineConfig
 from atoll.config.train import TrainConfig
-from atoll.core.device import num_accelerators, pick_dtype
+from atoll.core.device import free_memory, num_accelerators, pick_dtype
 from atoll.core.errors import UserError
+from atoll.core.memory_model import SERVING_MEMORY_SHARE
 from atoll.models.adapters.limits import obstacle_to_merging_each_step
 from atoll.models.loading import source
 from atoll.models.loading.weights import make_meta_model
 from atoll.reinforcement.prompts import PromptSet, PromptSettings, RlPrompt, RowCheck
 from atoll.reinforcement.prompts_v1 import prompts_fingerprint_v1
 from atoll.serving.model_info import ModelInfo
+from atoll.serving.runner.budget import equal_share, sampling_bytes
 from atoll.training.adapter_options import adapters
 from atoll.training.job import Job, JobInputs, open_inputs, prepare_job, read_job
 from atoll.training.objectives.base import Objective
@@ -33,6 +35,12 @@ _MIN_LR = 1e-6
 _MAX_LR = 1e-2
 _LORA_LR_FACTOR = 10
 _RECIPE = ("group_size", "max_tokens", "temperature", "ratio_clip", "kl")
+_MAX_RUNNING_ON_CPU = 32
+_MAX_RUNNING_ON_ACCELERATOR = 256
+
+
+def max_running(rl: RlConfig, device: torch.device) -> int:
+    return rl.max_running or (_MAX_RUNNING_ON_CPU if device.type == "cpu" else _MAX_RUNNING_ON_ACCELERATOR)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -88,15 +96,43 @@ class RlJob(Job):
 
     def reserved_bytes(self, device: torch.device) -> int:
         """For the engines that share the trainer's device."""
-        rl = self.rl
-        num_workers = len(rl.workers_of(self.index))
-        num_engines = num_workers // max(num_accelerators(rl.device), 1)
-        if not (num_workers or rl.min_workers):
-            num_engines = 1  # The trainer's own.
+        if device.type != "cpu":
+            num_ranks, num_engines = self._count_on(device)
+            return num_engines * (self.engine_share(device) or 0) // max(num_ranks, 1)
+        num_engines = 1 if self._has_own_engine(self.index) else len(self.rl.workers_of(self.index))
         # An engine holds the weights, and as much again for its KV cache or its copy of what is trained.
-        engine_bytes = 2 * pick_dtype(rl.dtype, device).itemsize * self._num_parameters
-        ranks_on_device = Degrees.parse(rl.layout).size if device.type == "cpu" else 1
-        return num_engines * engine_bytes // ranks_on_device
+        return num_engines * 2 * self._weight_bytes(device) // Degrees.parse(self.rl.layout).size
+
+    def engine_share(self, gpu: torch.device) -> int | None:
+        """The bytes that each of the run's engines on this GPU may take, or None if it has no neighbor to allow for.
+
+        Beside a trainer, the engines together get from a quarter to half of what is free, by the size of the model.
+        """
+        num_ranks, num_engines = self._count_on(gpu)
+        if not (num_ranks and num_engines):
+            return equal_share(gpu, num_engines)
+        # The weights, and as much again for the KV cache. A worker also keeps the base weights, to merge adapters.
+        num_bytes = (3 if self.rl.num_workers else 2) * self._weight_bytes(gpu)
+        num_bytes += sampling_bytes(max_running(self.rl, gpu) * self.model_info.vocab_size, gpu, is_for_rollouts=True)
+        wanted = int(num_engines * num_bytes / SERVING_MEMORY_SHARE)
+        free = free_memory(gpu)
+        return min(max(wanted, free // 4), free // 2) // num_engines
+
+    def _count_on(self, gpu: torch.device) -> tuple[int, int]:
+        """The trainers' ranks and the engines on a GPU. Processes take the GPUs in turn, and the trainers go first."""
+        rl = self.rl
+        ranks = range(rl.num_trainer_processes)
+        first_ranks = ranks[:: Degrees.parse(rl.layout).size]
+        own_engines = [rank for trainer, rank in enumerate(first_ranks) if self._has_own_engine(trainer)]
+        engines = [*own_engines, *range(len(ranks), rl.num_processes)]
+        here = range(gpu.index or 0, rl.num_processes, num_accelerators(rl.device))
+        return sum(index in here for index in ranks), sum(index in here for index in engines)
+
+    def _has_own_engine(self, trainer: int) -> bool:
+        return not (self.rl.workers_of(trainer) or self.rl.min_workers)
+
+    def _weight_bytes(self, device: torch.device) -> int:
+        return pick_dtype(self.rl.dtype, device).itemsize * self._num_parameters
 
     @cached_property
     def _num_parameters(self) -> int:

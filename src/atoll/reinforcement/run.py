@@ -15,7 +15,7 @@ from atoll.net.messages import check_island_name
 from atoll.net.transport.token import given_token
 from atoll.reinforcement.task import RlTask
 from atoll.reinforcement.worker_pool import engine_config
-from atoll.serving.replica import ReplicaPosition
+from atoll.serving.replica import first_position
 from atoll.serving.runner.parallel_plan import degrees_of
 from atoll.serving.workers.join_config import ROLLOUTS
 from atoll.serving.workers.worker import LeaderAddress, ServingWorker
@@ -80,7 +80,7 @@ def _run_worker(config: RlConfig, address: str, token: str | None) -> dict[str, 
     if degrees.dp * degrees.ep > 1:
         raise UserError("A worker takes tp and pp, or cp. Leave the other keys out of --layout.")
     say = ProgressDisplay().say
-    worker = ServingWorker(engine, LeaderAddress(address, token, ROLLOUTS), ReplicaPosition(0, degrees.size), say)
+    worker = ServingWorker(engine, LeaderAddress(address, token, ROLLOUTS), first_position(engine, degrees.size), say)
     worker.name = check_island_name(config.name or default_name())
     say(f"Calling {address}.")
     worker.work()

@@ -13,12 +13,14 @@ from torch import Tensor
 
 from atoll.config.rl import RlConfig
 from atoll.config.serve import RolloutEngineConfig
+from atoll.core.device import num_accelerators
 from atoll.core.errors import PeerLost
 from atoll.core.progress import ProgressDisplay
 from atoll.core.text import printable
+from atoll.models.transforms import stock_name
 from atoll.net.transport.roster import Roster
 from atoll.reinforcement.assignment import GroupAssigner, PendingGroup
-from atoll.reinforcement.job import RlJob
+from atoll.reinforcement.job import RlJob, max_running
 from atoll.reinforcement.workers import InProcessWorker, RemoteWorker, RolloutWorker, WeightUpdate
 from atoll.serving.messages import FollowTrainer
 from atoll.serving.model_info import ModelInfo
@@ -27,11 +29,11 @@ from atoll.serving.workers.channel import Ready, WorkerChannel
 from atoll.serving.workers.join_config import ROLLOUTS
 from atoll.serving.workers.leader import ReplicaLeader
 from atoll.training.adapter_options import adapters
+from atoll.training.executors.base import Executor
+from atoll.training.executors.local import LocalExecutor
 from atoll.training.state import TrainState
 from atoll.training.telemetry.recorder import TimingRecorder
 
-_MAX_RUNNING_ON_CPU = 32
-_MAX_RUNNING_ON_ACCELERATOR = 256
 _POLL_S = 0.1
 # For how long new weights may travel: a share of a step, which is smaller if the trainer waits for them.
 _MIN_TRANSFER_S = 0.25
@@ -47,16 +49,31 @@ def engine_config(rl: RlConfig, device: torch.device) -> RolloutEngineConfig:
         kernels=rl.kernels,
         threads=rl.threads,
         memory=rl.memory,
-        max_running=rl.max_running or (_MAX_RUNNING_ON_CPU if device.type == "cpu" else _MAX_RUNNING_ON_ACCELERATOR),
+        max_running=max_running(rl, device),
         failure_timeout=rl.failure_timeout,
         trust_remote_code=rl.trust_remote_code,
     )
 
 
+def _engine_shares(job: RlJob, device: torch.device) -> tuple[int | None, ...]:
+    if device.type == "cpu":
+        return ()
+    return tuple(job.engine_share(torch.device(device.type, gpu)) for gpu in range(num_accelerators(job.rl.device)))
+
+
+def _frozen_weights_on_gpu(executor: Executor) -> dict[str, Tensor]:
+    """The base weights that a trainer holds whole, by their stock names."""
+    if not isinstance(executor, LocalExecutor):
+        return {}
+    parameters = executor.model.model.named_parameters()
+    return {stock_name(name): each for name, each in parameters if not (each.requires_grad or each.is_cpu)}
+
+
 class WorkerPool:
     """Starts a trainer's local workers and admits joiners. Only the trainer's thread touches the weights.
 
-    While there is no worker, the trainer runs an engine of its own. Under `--memory` it never does, and waits instead.
+    While there is no worker, the trainer runs an engine of its own. It waits instead under `--memory`, and on a GPU
+    while a local worker restarts, since no memory is reserved for a further engine.
     """
 
     def __init__(self, job: RlJob, device: torch.device, loop: asyncio.AbstractEventLoop) -> None:
@@ -75,8 +92,10 @@ class WorkerPool:
         )
         model_info = ModelInfo(self._config, job.inputs.folder)
         # The trainers' ranks take the first devices. A leader gives its workers the devices after its own.
-        leader_position = ReplicaPosition(rl.num_trainer_processes + self._local_numbers.start - 1, rl.num_processes)
-        own_position = ReplicaPosition(device.index or 0, rl.num_processes)
+        own_position = ReplicaPosition(device.index or 0, rl.num_processes, _engine_shares(job, device))
+        leader_position = replace(own_position, index=rl.num_trainer_processes + self._local_numbers.start - 1)
+        self._has_engine_share = own_position.bytes_on(device) is not None
+        self._may_generate = not rl.memory and (device.type == "cpu" or not self._local_numbers)
         self._leader = ReplicaLeader(
             self._config, model_info, leader_position, ProgressDisplay().say, on_replica=self._attend
         )
@@ -110,6 +129,7 @@ class WorkerPool:
         self._trained = self._replica.trained(FollowTrainer(state.learner.replica.layout.shapes, self._lora))
         # A trainer also has a ceiling if it has offloaded without being asked to.
         self._trained.on_disk = state.sizing.ceiling_bytes is not None
+        self._frozen_weights = _frozen_weights_on_gpu(state.learner.executor)
         self._is_open.set()
 
     def accept_joiners(self, listener: socket.socket, token: str) -> None:
@@ -156,7 +176,7 @@ class WorkerPool:
         for worker in remote_workers:
             if worker.version < last_needed:
                 self._bytes_sent += worker.send_weights(update)
-        if not (remote_workers or self.own_worker or self._rl.memory):
+        if self._may_generate and not (remote_workers or self.own_worker):
             self.own_worker = self._load_own_worker()
         if self.own_worker and self.own_worker in self._available_workers():
             self.own_worker.load_weights(self._trained, weights, version)
@@ -188,9 +208,11 @@ class WorkerPool:
         replica = self._replica
         self._pulse(True)
         replica.load()
-        # The KV cache takes at most half of the free memory. The rest is for the trainer's activations.
-        max_pages = [blocks_that_fit(replica.stage) // 2] if replica.stage else []
-        engine = replica.engine(replica.num_kv_blocks(max_pages))
+        # Without a share, the KV cache takes at most half of what is free. The rest is for the trainer's activations.
+        max_pages = [blocks_that_fit(replica.stage) // 2] if replica.stage and not self._has_engine_share else []
+        keeps_base_weights = bool(self._lora) and not self._frozen_weights
+        engine = replica.engine(replica.num_kv_blocks(max_pages, keeps_base_weights))
+        replica.merge_here(self._trained, self._frozen_weights)
         return InProcessWorker(self._recorder.name, self._config.max_running, self._vocab_size, engine, self._wake)
 
     def _wake(self) -> None:

@@ -1,6 +1,6 @@
 """Loads a process's part of the model, sizes the KV cache, and builds engines."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from functools import partial
@@ -8,11 +8,15 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+import torch
+from torch import Tensor
+
 from atoll.config.options import flag
 from atoll.config.serve import EngineConfig
-from atoll.core.device import pick_device, pick_dtype, release_memory, reuse_buffers, use_threads
+from atoll.core.device import num_accelerators, pick_device, pick_dtype, release_memory, reuse_buffers, use_threads
 from atoll.core.errors import UserError
 from atoll.core.memory_limit import enforce_memory_limit
+from atoll.core.memory_model import SERVING_MEMORY_SHARE
 from atoll.core.records import ReadNotes
 from atoll.kernels.base import Backend
 from atoll.kernels.select import select_backend
@@ -28,6 +32,7 @@ from atoll.serving.output_processor import OutputProcessor
 from atoll.serving.prompts import read_prompts
 from atoll.serving.runner import placement
 from atoll.serving.runner.base import PagedRunner, Runner
+from atoll.serving.runner.budget import equal_share
 from atoll.serving.runner.experts import ExpertHost
 from atoll.serving.runner.loading import load_shard, open_serving_weights
 from atoll.serving.runner.parallel_plan import ServingPlan, degrees_of, make_serving_plan
@@ -40,6 +45,8 @@ from atoll.serving.weight_sync import TrainedWeights
 
 Say = Callable[[str], None]
 _DEFAULT_CACHE_TOKENS = 2**16
+_BASE_WEIGHTS_SHARE = 2 / 3
+"""Of a GPU's memory for the KV cache, the most that is kept for the base weights into which adapters are merged."""
 _OPTIONS_THAT_NEED_PAGED_CACHE = ("memory", "quantize", "speculate", "draft_model", "top_pages", "prefill_workers")
 
 
@@ -49,6 +56,24 @@ class ReplicaPosition:
 
     index: int = 0
     count: int = 1
+    gpu_bytes: tuple[int | None, ...] = ()
+    """By GPU, what an engine may take of it. Where that is not given, an engine may take what is free.
+
+    The first process measures it for all, since what is free later depends on how far the others have got.
+    """
+
+    def bytes_on(self, device: torch.device) -> int | None:
+        return self.gpu_bytes[device.index or 0] if self.gpu_bytes else None
+
+
+def first_position(config: EngineConfig, count: int) -> ReplicaPosition:
+    """For the first of `count` processes, before it starts the others. Those on one GPU get equal shares of it."""
+    device = pick_device(config.device)
+    if device.type == "cpu":
+        return ReplicaPosition(0, count)
+    num_gpus = num_accelerators(config.device)
+    shares = [equal_share(torch.device(device.type, gpu), len(range(gpu, count, num_gpus))) for gpu in range(num_gpus)]
+    return ReplicaPosition(0, count, tuple(shares))
 
 
 def set_up_backend(config: EngineConfig, position: ReplicaPosition, say: Say) -> Backend:
@@ -64,7 +89,8 @@ def set_up_backend(config: EngineConfig, position: ReplicaPosition, say: Say) ->
 def load_stage(
     config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, backend: Backend, position: ReplicaPosition
 ) -> Stage:
-    stage = Stage(config, load_shard(config, folder, plan, rank, backend, position.count), plan, backend)
+    shard = load_shard(config, folder, plan, rank, backend, position.count, position.bytes_on(backend.device))
+    stage = Stage(config, shard, plan, backend)
     release_memory()
     return stage
 
@@ -77,7 +103,9 @@ def load_expert_host(
         for layer, owners in plan.placement.items()
     }
     with open_serving_weights(config, folder) as weights:
-        host = ExpertHost(config, folder, weights, own_experts, backend, position.count)
+        host = ExpertHost(
+            config, folder, weights, own_experts, backend, position.count, position.bytes_on(backend.device)
+        )
     release_memory()
     return host
 
@@ -110,6 +138,7 @@ class ServingReplica:
         """None for a model that cannot use the paged KV cache, such as Mamba. It then has no `stage` either."""
         self.stage: Stage | None = None
         self._draft_stage: Stage | None = None
+        self._num_blocks = 0
         self._proposer: Proposer | None = PromptLookup() if config.num_draft_tokens else None
         try:
             self.plan = make_serving_plan(config, model_info.model_config, has_remote_ranks)
@@ -128,9 +157,14 @@ class ServingReplica:
             load_virtual_tokens(model, folder)
             self._stock_runner = StockRunner(model, backend.device, self._say)
             return
+        position = self._position
         if config.draft_model:
             self._draft_stage, self._proposer = self._load_draft_model(config.draft_model)
-        self.stage = load_stage(config, folder, self.plan, 0, backend, self._position)
+            if not backend.uses_host_memory:
+                # The draft model's activations and graphs have no memory yet, so what is free now would be too much.
+                left = int(self._draft_stage.loaded.cache_bytes / SERVING_MEMORY_SHARE)
+                position = replace(position, gpu_bytes=(left,) * num_accelerators(config.device))
+        self.stage = load_stage(config, folder, self.plan, 0, backend, position)
         if self.stage.loaded.window.is_streaming:
             self._say("The weights do not all fit in memory, so some are read from disk in every forward pass.")
 
@@ -140,7 +174,16 @@ class ServingReplica:
         with open_serving_weights(self._config, self._model_info.folder) as files:
             return TrainedWeights(follow, dict(files), meta_model, on_disk=bool(self._config.memory))
 
-    def num_kv_blocks(self, other_limits: list[int]) -> int:
+    def merge_here(self, trained: TrainedWeights, resident: Mapping[str, Tensor]) -> None:
+        """From now on `trained` merges on this replica's device, and may use the memory that the KV cache leaves.
+
+        `resident` has the base weights that this process already holds there.
+        """
+        stage = self.stage
+        spare_bytes = stage.loaded.cache_bytes - self._num_blocks * stage.cache.page_bytes if stage else 0
+        trained.merge_on(self._backend, resident, spare_bytes)
+
+    def num_kv_blocks(self, other_limits: list[int], keeps_base_weights: bool) -> int:
         """The size of the KV cache in blocks, given how many the other ranks have room for."""
         config = self._config
         context = self._model_info.context
@@ -156,10 +199,13 @@ class ServingReplica:
                 raise UserError(
                     f"{what} {num_tokens} does not fit: the memory that is left holds {max_blocks * BLOCK_SIZE} tokens."
                 )
+        if keeps_base_weights and not self._backend.uses_host_memory:
+            wanted = min(wanted, max(self._blocks_beside_base_weights(self.stage), blocks_for(context)))
         return min(wanted, max_blocks)
 
     def engine(self, num_blocks: int, multi_rank_runner: Runner | None = None) -> Engine:
         """A new engine with an empty KV cache."""
+        self._num_blocks = num_blocks
         for stage in self._stages:
             stage.open(num_blocks)
         runner = multi_rank_runner or (PagedRunner(self.stage) if self.stage else self._stock_runner)
@@ -176,6 +222,12 @@ class ServingReplica:
     @property
     def _stages(self) -> list[Stage]:
         return [stage for stage in (self.stage, self._draft_stage) if stage]
+
+    def _blocks_beside_base_weights(self, stage: Stage) -> int:
+        model = make_meta_model(self._model_info.model_config, self._config.trust_remote_code)
+        base_bytes = model.num_parameters(exclude_embeddings=True) * self._backend.weight_dtype.itemsize
+        cache_bytes = stage.loaded.cache_bytes
+        return (cache_bytes - min(base_bytes, int(_BASE_WEIGHTS_SHARE * cache_bytes))) // stage.cache.page_bytes
 
     def _scheduler(self, num_blocks: int, depth: int) -> Scheduler:
         config = self._config
@@ -225,6 +277,8 @@ class ServingReplica:
         config = replace(
             self._config, layout=None, overlap="auto", stages=None, affinity=None, context=None, memory=None
         )
+        if not self._backend.uses_host_memory:
+            config = replace(config, speculate=None, draft_model=None)  # It has one row of logits for each sequence.
         folder = source.require_weights(merged_folder(name, trust_remote_code=config.trust_remote_code))
         model_info = ModelInfo(config, folder)
         if model_info.tokenizer.get_vocab() != self._model_info.tokenizer.get_vocab():

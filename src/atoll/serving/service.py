@@ -12,7 +12,7 @@ from atoll.net.waiting import start
 from atoll.serving.adapters import resolve
 from atoll.serving.messages import EngineReport
 from atoll.serving.model_info import ModelInfo
-from atoll.serving.replica import ReplicaPosition, Say, under_memory_limit
+from atoll.serving.replica import Say, first_position, under_memory_limit
 from atoll.serving.router import NoReplica, RoutedReplica, Router
 from atoll.serving.runner.parallel_plan import degrees_of
 from atoll.serving.workers.channel import Ready, WorkerChannel
@@ -42,7 +42,7 @@ class Service:
         self._num_replicas = degrees.dp
         self.model_info = ModelInfo(config, require_weights(resolve(config)))
         self.router = Router(say)
-        position = ReplicaPosition(0, degrees.size - num_remote_ranks)
+        position = first_position(config, degrees.size - num_remote_ranks)
         self.leader = ReplicaLeader(config, self.model_info, position, say, num_remote_ranks, self._relay_reports)
 
     def run(self, client: Callable[[], T]) -> T:

@@ -10,6 +10,7 @@ from atoll.codecs.dense import DENSE
 from atoll.core import mapped
 from atoll.core.files import cache_dir
 from atoll.core.flat_index import FlatIndex
+from atoll.kernels.base import Backend
 from atoll.models.adapters.token_rows import row_sources
 from atoll.models.loading.weights import fill_placeholders
 from atoll.models.transforms import ADAPTER, is_plain_lora_layer, stock_name
@@ -35,6 +36,10 @@ class TrainedWeights:
         """Whether copies of the weights must stay out of memory, as under `--memory`."""
         self._layout = FlatIndex(follow.shapes)
         self._base_weights = base_weights
+        self._device = torch.device("cpu")
+        self._dtype = torch.float32
+        self._resident: dict[str, Tensor] = {}
+        self._spare_bytes = 0
         self._adapted_layers: dict[str, Any] = {}
         self._token_rows: dict[str, tuple[str, list[int]]] = {}
         if follow.lora:
@@ -45,6 +50,16 @@ class TrainedWeights:
                 path: layer for path, layer in model.named_modules() if "base_layer" in layer._modules
             }
             self._token_rows = {name: source for name, source in row_sources(model).items() if name in follow.shapes}
+
+    def merge_on(self, backend: Backend, resident: Mapping[str, Tensor], spare_bytes: int) -> None:
+        """Merge adapters on the engine's device. `resident` has the base weights that lie there already.
+
+        The others stay there after their first use, up to `spare_bytes`. The rest are uploaded for every merge.
+        """
+        self._device = backend.device
+        self._dtype = backend.weight_dtype
+        self._resident = dict(resident)
+        self._spare_bytes = spare_bytes
 
     def initial_flat(self) -> Tensor:
         """What the first changes are added to. Adapters start from nothing."""
@@ -66,24 +81,39 @@ class TrainedWeights:
         yield from self._fully_trained(flat)
         views = self._layout.views(flat)
         for name, (matrix, ids) in self._token_rows.items():
-            yield matrix, self._base_weights[matrix].float().index_copy(0, torch.tensor(ids), views[name].cpu())
+            rows = torch.tensor(ids, device=self._device)
+            yield matrix, self._base_weight(matrix).float().index_copy(0, rows, views[name].to(self._device))
         for path, layer in self._adapted_layers.items():
             if not is_plain_lora_layer(layer, with_dropout=True):
                 yield from self._merged(path, layer, views)
                 continue
             for side in ("lora_A", "lora_B"):
-                getattr(layer, side)[ADAPTER].weight = nn.Parameter(views[f"{path}.{side}.{ADAPTER}.weight"], False)
+                factor = views[f"{path}.{side}.{ADAPTER}.weight"].to(self._device)
+                getattr(layer, side)[ADAPTER].weight = nn.Parameter(factor, False)
             name = f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
-            change = layer.get_delta_weight(ADAPTER)
-            yield name, change.add_(self._base_weights[name].to(change.device))
+            yield name, layer.get_delta_weight(ADAPTER).add_(self._base_weight(name))
+
+    def _base_weight(self, name: str) -> Tensor:
+        """On the device that merges. A GPU keeps it in the compute type if that is narrower, as a trainer does."""
+        stored = self._base_weights[name]
+        if self._device.type == "cpu":
+            return stored
+        if name in self._resident:
+            return self._resident[name]
+        weight = stored.to(self._device, min(stored.dtype, self._dtype, key=lambda dtype: dtype.itemsize))
+        mapped.release(stored)
+        if weight.nbytes <= self._spare_bytes:
+            self._spare_bytes -= weight.nbytes
+            self._resident[name] = weight
+        return weight
 
     def _merged(self, path: str, layer: Any, views: Mapping[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
         """For adapters that are not a sum, such as DoRA: peft merges them into a copy of the layer's weights."""
         placeholders = {}
         for name, parameter in layer.named_parameters(prefix=path):
             placeholders[parameter] = parameter.data
-            values = views[name] if name in views else self._base_weights[stock_name(name)]
-            parameter.data = values.to("cpu", torch.float32, copy=True)
+            values = views[name] if name in views else self._base_weight(stock_name(name))
+            parameter.data = values.to(self._device, torch.float32, copy=True)
         layer.merge()
         layer.merged_adapters.clear()
         merged = [(name, parameter.data) for name, parameter in layer.get_base_layer().named_parameters(prefix=path)]

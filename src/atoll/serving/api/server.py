@@ -21,7 +21,7 @@ from atoll.serving.api.app import Api
 from atoll.serving.api.credentials import read_credentials
 from atoll.serving.api.lora_registry import AdapterFolders
 from atoll.serving.api.port import SharedPortServer, tls_context
-from atoll.serving.replica import ReplicaPosition, Say
+from atoll.serving.replica import Say, first_position
 from atoll.serving.router import NoReplica
 from atoll.serving.runner.parallel_plan import degrees_of
 from atoll.serving.service import Service
@@ -70,7 +70,7 @@ def _join(config: ServeConfig, address: str, say: Say) -> None:
             raise UserError(f"{flag(name)} is the server's to set. Leave it out with --join.")
     token = given_token()
     say(f"Calling {address}.")
-    ServingWorker(config, LeaderAddress(address, token), ReplicaPosition(0, degrees.size), say).work()
+    ServingWorker(config, LeaderAddress(address, token), first_position(config, degrees.size), say).work()
     say("The server has stopped.")
 
 

@@ -1,18 +1,25 @@
-"""Divides a rank's memory among the weights, the KV cache and the activations."""
+"""Divides a GPU's memory among its processes, and a rank's among the weights, the KV cache and the activations."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+
+import torch
 
 from atoll.config.serve import EngineConfig
 from atoll.core.device import free_memory
 from atoll.core.errors import UserError
 from atoll.core.memory_limit import memory_too_low_error, runtime_bytes
-from atoll.core.memory_model import SERVING_MEMORY_SHARE
+from atoll.core.memory_model import FP32_BYTES, SERVING_MEMORY_SHARE
 from atoll.kernels.base import Backend
 
 _MIN_CACHE_BYTES = 32 << 20
 _CACHE_SHARE_IF_STREAMING = 0.4
 """The KV cache's share of the memory, where the weights do not all fit anyway."""
+_CONTEXT_BYTES = 512 << 20
+"""What the driver takes of a GPU for each process."""
+_FLOATS_PER_LOGIT = 3
+_FLOATS_PER_SORTED_LOGIT = 12
+"""On a GPU, top-p sorts the whole vocabulary. That takes 64-bit indices, and a second buffer for each array."""
 
 
 @dataclass(frozen=True)
@@ -21,10 +28,26 @@ class ServingBudget:
     cache_bytes: int
 
 
+def equal_share(gpu: torch.device, num_processes: int) -> int | None:
+    """What each process may take of a GPU, or None if there is only one. Call it before any of them has started."""
+    if num_processes < 2:
+        return None
+    free = free_memory(gpu)
+    contexts = min((num_processes - 1) * _CONTEXT_BYTES, free // 8)
+    return (free - contexts) // num_processes
+
+
+def sampling_bytes(num_logits: int, device: torch.device, is_for_rollouts: bool) -> int:
+    """For the logits and the sampler's temporaries. Rollouts are sampled without top-p."""
+    may_sort = device.type != "cpu" and not is_for_rollouts
+    return FP32_BYTES * num_logits * (_FLOATS_PER_SORTED_LOGIT if may_sort else _FLOATS_PER_LOGIT)
+
+
 def plan_memory(
     config: EngineConfig,
     backend: Backend,
     num_local_ranks: int,
+    gpu_bytes: int | None,
     unit_bytes: Mapping[int, int],
     other_bytes: int,
     window_units: int,
@@ -33,12 +56,15 @@ def plan_memory(
     """Raises `UserError` if the model cannot fit.
 
     `unit_bytes` has the weights that may be streamed from disk, `window_units` at a time. `other_bytes` must stay in
-    memory. The `num_local_ranks` processes of this machine share the host's memory.
+    memory. The `num_local_ranks` processes of this machine share the host's memory. `gpu_bytes` is this rank's share
+    of a GPU that others use too.
 
     An engine for rollouts cannot stream, since a trainer replaces its weights. It needs `rollout_cache_bytes` too.
     """
     fixed_bytes = other_bytes
     free = free_memory(backend.device) * SERVING_MEMORY_SHARE
+    if gpu_bytes is not None:
+        free = min(free, gpu_bytes * SERVING_MEMORY_SHARE)
     if backend.uses_host_memory:
         free /= num_local_ranks
         if config.memory:

@@ -72,6 +72,7 @@ class ExpertHost:
         own: Mapping[int, list[int]],
         backend: Backend,
         num_local_ranks: int,
+        gpu_bytes: int | None,
     ) -> None:
         """`own` has the ids of this rank's experts, by block."""
         model = make_meta_model(source.load_config(folder, config.trust_remote_code), config.trust_remote_code)
@@ -86,7 +87,7 @@ class ExpertHost:
             for stacked in module.parameters()
         )
         # Called for its error, if they do not fit.
-        plan_memory(config, backend, num_local_ranks, {}, num_weights * backend.dtype.itemsize, window_units=0)
+        plan_memory(config, backend, num_local_ranks, gpu_bytes, {}, num_weights * backend.dtype.itemsize, 0)
 
         def load(module: nn.Module, expert: int) -> ExpertWeights:
             values = {}

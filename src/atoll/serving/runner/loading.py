@@ -24,7 +24,7 @@ from atoll.parallel.tensor.plan import TensorPlan, find_plan
 from atoll.parallel.tensor.rules import is_transposed
 from atoll.parallel.tensor.split import Region, split_model
 from atoll.parallel.tensor_cut import TensorCut, spans
-from atoll.serving.runner.budget import ServingBudget, plan_memory
+from atoll.serving.runner.budget import ServingBudget, plan_memory, sampling_bytes
 from atoll.serving.runner.embedding_and_head import ServingEnds
 from atoll.serving.runner.experts import ExpertClient
 from atoll.serving.runner.lora import BatchedLora
@@ -67,10 +67,17 @@ def is_linear(module: nn.Module) -> bool:
 
 
 def load_shard(
-    config: EngineConfig, folder: Path, plan: ServingPlan, rank: int, backend: Backend, num_local_ranks: int
+    config: EngineConfig,
+    folder: Path,
+    plan: ServingPlan,
+    rank: int,
+    backend: Backend,
+    num_local_ranks: int,
+    gpu_bytes: int | None = None,
 ) -> LoadedShard:
+    """The last two arguments are as in `plan_memory`."""
     with open_serving_weights(config, folder) as weights:
-        return _ShardLoader(config, folder, weights, plan, rank, backend).load(num_local_ranks)
+        return _ShardLoader(config, folder, weights, plan, rank, backend).load(num_local_ranks, gpu_bytes)
 
 
 @contextmanager
@@ -129,13 +136,13 @@ class _ShardLoader:
         for index, block in enumerate(blocks(model)):
             self._unit_of |= dict.fromkeys(block.modules(), index)
 
-    def load(self, num_local_ranks: int) -> LoadedShard:
+    def load(self, num_local_ranks: int, gpu_bytes: int | None) -> LoadedShard:
         modules = [
             module
             for module, unit in self._unit_of.items()
             if (unit in self._own_blocks or unit == _OUTSIDE_BLOCKS) and module not in (self._embedding, self._head)
         ]
-        budget, head_slices = self._plan_memory(modules, num_local_ranks)
+        budget, head_slices = self._plan_memory(modules, num_local_ranks, gpu_bytes)
         window = WeightWindow(self._backend, budget.streamed_units)
         adapters = BatchedLora(self._backend.device)
         linears = self._load_modules(modules, window, adapters)
@@ -168,7 +175,9 @@ class _ShardLoader:
             updaters={name: self._updaters[each] for name, each in self._weights.items() if each in self._updaters},
         )
 
-    def _plan_memory(self, modules: list[nn.Module], num_local_ranks: int) -> tuple[ServingBudget, dict[int, slice]]:
+    def _plan_memory(
+        self, modules: list[nn.Module], num_local_ranks: int, gpu_bytes: int | None
+    ) -> tuple[ServingBudget, dict[int, slice]]:
         """It also gives the head's rows by unit, in slices of about a block's size."""
         unit_bytes = dict.fromkeys([_OUTSIDE_BLOCKS, *self._own_blocks], 0)
         for module in modules:
@@ -186,7 +195,14 @@ class _ShardLoader:
                 # A new weight arrives whole and in fp32, and merging an adapter into it takes as much again.
                 other_bytes += 8 * max(weight.numel() for weight in self._weights.values())
         budget = plan_memory(
-            self._config, self._backend, num_local_ranks, unit_bytes, other_bytes, window_units, rollout_cache_bytes
+            self._config,
+            self._backend,
+            num_local_ranks,
+            gpu_bytes,
+            unit_bytes,
+            other_bytes,
+            window_units,
+            rollout_cache_bytes,
         )
         return budget, head_slices
 
@@ -221,9 +237,10 @@ class _ShardLoader:
         num_key_heads = getattr(text, "num_key_value_heads", None) or num_heads
         width = self._embedding_weight.shape[1]
         kv_width = width * num_key_heads // num_heads
-        num_floats = 8 * batch_tokens * widest + 3 * num_logits * len(self._head_weight)
+        block_bytes = 4 * 8 * batch_tokens * widest
+        logits_bytes = sampling_bytes(num_logits * len(self._head_weight), self._backend.device, config.changes)
         fused_bytes = self._backend.fused_blocks_bytes(width, widest) if self._is_llama_like else 0
-        return 4 * num_floats + fused_bytes + self._backend.paged_attention_bytes(num_heads, kv_width)
+        return block_bytes + logits_bytes + fused_bytes + self._backend.paged_attention_bytes(num_heads, kv_width)
 
     def _load_modules(
         self, modules: list[nn.Module], window: WeightWindow, adapters: BatchedLora

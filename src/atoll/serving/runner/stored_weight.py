@@ -10,6 +10,8 @@ from atoll.core import mapped
 from atoll.parallel.tensor_cut import TensorCut
 
 _ROW_MULTIPLE = 64
+_GPU_CHUNK_BYTES = 256 << 20
+"""For a trainer's new weights, which are on the GPU already. Each chunk takes a few launches."""
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,8 @@ class StoredWeight:
         rows = torch.arange(len(self.whole), device=self.whole.device)
         if self.cut and self.cut.dim == 0:
             rows = self.cut.take(rows)
-        step = max(mapped.CHUNK_BYTES // (4 * self.whole.shape[1] * _ROW_MULTIPLE), 1) * _ROW_MULTIPLE
+        chunk_bytes = mapped.CHUNK_BYTES if self.whole.is_cpu else _GPU_CHUNK_BYTES
+        step = max(chunk_bytes // (4 * self.whole.shape[1] * _ROW_MULTIPLE), 1) * _ROW_MULTIPLE
         for first in range(0, len(rows), step):
             chunk = self.whole.index_select(0, rows[first : first + step])
             mapped.release(self.whole)

@@ -22,7 +22,8 @@ def main() -> None:
     start_message = pipe.start_message
     config = make(EngineConfig, start_message["config"])
     leader = LeaderAddress(start_message["address"], start_message["secret"])
-    position = ReplicaPosition(*start_message["place"])
+    index, count, gpu_bytes = start_message["place"]
+    position = ReplicaPosition(index, count, tuple(gpu_bytes))
     number = start_message["number"]
     worker = ServingWorker(config, leader, position, lambda _: None, Path(start_message["folder"]))
     worker.name = f"island-{number}"

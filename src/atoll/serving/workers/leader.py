@@ -101,7 +101,8 @@ class ReplicaLeader:
             return None
         self._ranks = ranks
         channels = [ready.channel for ready in ranks.values()]
-        num_blocks = self.replica.num_kv_blocks([ready.max_blocks for ready in ranks.values()])
+        limits = [ready.max_blocks for ready in ranks.values()]
+        num_blocks = self.replica.num_kv_blocks(limits, keeps_base_weights=self._config.changes)
         for channel in channels:
             channel.send(AllocateKVCache(num_blocks))
         self._engine = self.replica.engine(num_blocks, self._multi_rank_runner(channels))
@@ -137,7 +138,7 @@ class ReplicaLeader:
             index -= self._num_remote_ranks
         return {
             "config": engine_options(self._config) | overrides,
-            "place": [index, self._position.count],
+            "place": [index, self._position.count, self._position.gpu_bytes],
             "number": number,
             "folder": str(self._model_info.folder),
         }

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from atoll.config.serve import EngineConfig
-from atoll.core.device import side_thread
+from atoll.core.device import release_memory, side_thread
 from atoll.core.errors import AtollError, PeerLost, UserError, describe
 from atoll.net.messages import FileOffer, JoinQuery
 from atoll.net.transport.channel import Channel, WireProtocol, unexpected
@@ -143,6 +143,7 @@ class ServingWorker:
         self._resources.close()
         folder = self._folder or obtain_model(self._config, offer, self._leader.connect, self._say)
         self._part = None  # Frees the old weights before the new ones are loaded.
+        release_memory()
         if join_config.plan:
             position = self._position if self._folder else ReplicaPosition()
             backend = set_up_backend(config, position, self._say)
@@ -215,6 +216,7 @@ def _forward_commands(channel: WorkerChannel, engine: Engine, replica: ServingRe
                 engine.send(command)
             case FollowTrainer():
                 trained = replica.trained(command)
+                replica.merge_here(trained, {})
                 flat = trained.initial_flat()
             case WeightChange() if trained:
                 try:
