@@ -106,6 +106,7 @@ def test_the_owners_mark_tells_a_live_run_from_a_frozen_and_a_dead_one(tmp_path,
     monkeypatch.setattr(owner, "STALE_S", 0.0)
     assert seen() == ("running", ["hang"])
     mark._file.close()
+    mark._held.close()
     assert seen() == ("dead", ["crash"])
     monkeypatch.setattr(host, "oom_kills", lambda: kills + 1)
     assert seen() == ("dead", ["out_of_memory"])

@@ -99,7 +99,7 @@ def link_file(link: Path, target: Path) -> None:
     try:
         link.symlink_to(target.absolute())
     except OSError:
-        if sys.platform != "win32":
+        if sys.platform != "win32" or os.path.lexists(link):
             raise
         try:
             link.hardlink_to(target.resolve())

@@ -14,8 +14,6 @@ if sys.platform == "win32":
     _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGBREAK)
 else:
     _STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
-    _ABORT_SIGNAL = signal.SIGURG
-    """Ignored by default, so it does nothing outside an `abortable` block."""
 _UNWIND_S = 3.0
 
 
@@ -81,13 +79,13 @@ def abortable() -> Iterator[None]:
     if sys.platform == "win32" or threading.current_thread() is not threading.main_thread():
         yield
         return
-    before = signal.getsignal(_ABORT_SIGNAL)
+    before = signal.getsignal(signal.SIGURG)  # It is ignored by default, so it does nothing outside this block.
     try:
         try:
-            signal.signal(_ABORT_SIGNAL, _abort)
+            signal.signal(signal.SIGURG, _abort)
             yield
         finally:
-            signal.signal(_ABORT_SIGNAL, before)
+            signal.signal(signal.SIGURG, before)
     except _Abort:
         raise StopOverdue from None
 
@@ -95,7 +93,7 @@ def abortable() -> Iterator[None]:
 def abort_abortable() -> None:
     """End the main thread's `abortable` block, if it is in one. Any thread may call this."""
     if sys.platform != "win32":
-        signal.pthread_kill(threading.main_thread().ident or 0, _ABORT_SIGNAL)
+        signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGURG)
 
 
 def _abort(_number: int, _frame: object) -> None:

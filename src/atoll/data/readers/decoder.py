@@ -14,7 +14,7 @@ import sys
 import traceback
 import uuid
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple
 
 import psutil
@@ -139,17 +139,14 @@ def _replies(request: DecodeRequest) -> Iterator[list[Record] | Exception | None
 @contextmanager
 def _memory_limit(more_bytes: int) -> Iterator[None]:
     """Only Linux counts mapped memory against this limit."""
-    if sys.platform != "linux":
+    with ExitStack() as stack:
+        if sys.platform == "linux":
+            inherited, hard = resource.getrlimit(resource.RLIMIT_DATA)
+            limit = psutil.Process().memory_info().data + more_bytes
+            if inherited == resource.RLIM_INFINITY or limit < inherited:
+                stack.callback(resource.setrlimit, resource.RLIMIT_DATA, (inherited, hard))
+                resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
         yield
-        return
-    inherited, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    limit = psutil.Process().memory_info().data + more_bytes
-    if inherited == resource.RLIM_INFINITY or limit < inherited:
-        resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
-    try:
-        yield
-    finally:
-        resource.setrlimit(resource.RLIMIT_DATA, (inherited, hard))
 
 
 class _RecordCleaner:

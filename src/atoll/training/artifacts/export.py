@@ -128,10 +128,10 @@ def _adapter_at(path: Path, trust_remote_code: bool) -> AdapterFolder | None:
     if path.is_dir():
         return find_adapter(str(path))
     # A mistyped run, such as runs/one, lies in a folder that exists.
-    if not hub.parse(str(path)) or path.parent.exists():
+    if not hub.parse(path.as_posix()) or path.parent.exists():
         return None
     try:
-        adapter = find_adapter(str(path), trust_remote_code)
+        adapter = find_adapter(path.as_posix(), trust_remote_code)
     except UserError as error:
         raise UserError(str(error).removeprefix("--model ")) from None
     if not adapter:
