@@ -92,8 +92,12 @@ def _raises(kind, words=""):
         raise RuntimeError(f"{kind} was not raised.")
 
 
-def _deadlock_here():
-    return _raises(AssertionError, "called at gpu/nccl_programs.py")
+@contextmanager
+def _deadlocks(words="called at gpu/nccl_programs.py"):
+    os.environ["STRICT_DEADLOCK_S"] = "0.25"
+    with _raises(AssertionError, words):
+        yield
+    del os.environ["STRICT_DEADLOCK_S"]
 
 
 # The model's rules.
@@ -151,7 +155,7 @@ def hang_on_dead_peer(rank):
         rank.store.set("end/1", "")
         os._exit(0)
     dist.all_reduce(values)
-    with _deadlock_here():
+    with _deadlocks():
         values[0].item()
     dist.group.WORLD.abort()
     assert values.isnan().all()
@@ -159,14 +163,13 @@ def hang_on_dead_peer(rank):
 
 def block_in_first_calls(rank):
     rank.init_process_group()
+    other_group = dist.new_group()
     if rank.index == 0:
-        with _raises(AssertionError, "building the communicator"):
-            dist.all_reduce(rank.full(1), group=dist.new_group(), async_op=True)
-    else:
-        dist.new_group()
+        with _deadlocks("building the communicator"):
+            dist.all_reduce(rank.full(1), group=other_group, async_op=True)
     dist.all_reduce(rank.full(1))
     if rank.index == 0:
-        with _raises(AssertionError, "for its first transfer"):
+        with _deadlocks("for its first transfer"):
             rank.transfer((dist.isend, rank.full(1), 0))
 
 
@@ -178,7 +181,7 @@ def call_groups_in_opposite_orders(rank):
     order = groups if rank.index == 0 else groups[::-1]
     for work in [dist.all_reduce(rank.full(1), group=group, async_op=True) for group in order]:
         work.wait()
-    with _deadlock_here():
+    with _deadlocks():
         rank.full(1).sum().item()
 
 

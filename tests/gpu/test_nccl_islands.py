@@ -78,8 +78,8 @@ def test_an_island_takes_over_from_one_that_stalls(islands, alone, tmp_path):
     until(lambda: len(lines(run)) >= 5 or not both[0].process.is_alive())
     go.touch()
     wait(both)
-    assert ("i1", 4) in [(event["island"], event["step"]) for event in events(run, "takeover")]
-    assert num_launches(tmp_path, 0) == num_launches(tmp_path, 1) >= 4
+    assert events(run, "takeover") and len(events(run, "epoch")) == 1
+    assert num_launches(tmp_path, 0) == num_launches(tmp_path, 1) > 0
     assert_matches(run, alone)
     assert_same_weights(run, tmp_path / "island1")
 

@@ -11,34 +11,34 @@ from processes import events, free_address
 from results import assert_matches
 
 pytestmark = pytest.mark.skipif(not dist.is_nccl_available(), reason="torch has no NCCL")
-SHORT = {"steps": 1, "batch": 2, "seq_len": 32, "optimizer": "sgd"}
+SHORT = {"steps": 1, "seq_len": 32, "optimizer": "sgd"}
 FIRST_CALLS = [
-    pytest.param({"layout": "cp=4", "micro_tokens": 100}, id="a ring of some ranks"),
-    pytest.param({"layout": "pp=2", "spread_vocabulary": True}, id="a send before its receive"),
+    pytest.param({"layout": "cp=4", "micro_tokens": 100}, 1, id="a ring of some ranks"),
+    pytest.param({"layout": "pp=2", "spread_vocabulary": True}, 2, id="a send before its receive"),
 ]
 
 
 @pytest.fixture
-def one_long_sample(tmp_path):
-    """Two micro-batches of 100 tokens hold it, so `cp` gives it to two of its four ranks."""
+def long_samples(tmp_path):
+    """Two ranks with 100 tokens each can hold one, so `cp` splits it over only half of its ranks."""
     path = tmp_path / "long.jsonl"
-    path.write_text(json.dumps({"prompt": "Say it", "completion": "abc" * 50}))
-    return {**SHORT, "data": path, "batch": 1, "seq_len": 128}
+    path.write_text("".join(json.dumps({"prompt": f"Say {n}", "completion": "abc" * 50}) + "\n" for n in range(2)))
+    return {**SHORT, "data": path, "seq_len": 128}
 
 
-@pytest.mark.parametrize("layout", FIRST_CALLS)
-def test_a_layout_whose_ranks_begin_at_different_transfers(layout, one_long_sample, start, train):
-    island = start(prepare=[share_gpu], **one_long_sample | layout)
-    alone = train("alone", device="cpu", **one_long_sample)
+@pytest.mark.parametrize(("layout", "batch"), FIRST_CALLS)
+def test_a_layout_whose_ranks_begin_at_different_transfers(layout, batch, long_samples, start, train):
+    island = start(prepare=[share_gpu], batch=batch, **long_samples | layout)
+    alone = train("alone", device="cpu", batch=batch, **long_samples)
     island.wait()
     assert_matches(alone.parent / "run", alone)
 
 
 @pytest.mark.strict_only
-@pytest.mark.parametrize("layout", FIRST_CALLS)
-def test_it_would_deadlock_if_its_groups_connected_at_first_use(layout, one_long_sample, start):
+@pytest.mark.parametrize(("layout", "batch"), FIRST_CALLS)
+def test_it_would_deadlock_if_its_groups_connected_at_first_use(layout, batch, long_samples, start):
     impatient = {"STRICT_DEADLOCK_S": "1"}
-    island = start(prepare=[share_gpu, connect_lazily], environment=impatient, **one_long_sample | layout)
+    island = start(prepare=[share_gpu, connect_lazily], environment=impatient, batch=batch, **long_samples | layout)
     island.process.join(120)
     assert island.process.exitcode == 1
     assert "NCCL deadlock" in island.errors and "parallel/group.py" in island.errors

@@ -4,6 +4,9 @@ import threading
 from collections.abc import Callable
 from queue import SimpleQueue
 
+import torch
+
+from atoll.core.device import make_current
 from atoll.core.errors import describe
 
 IsDone = Callable[[], bool]
@@ -15,7 +18,8 @@ _POLL_S = 0.001
 class DeviceWaiter:
     """It polls, since a blocking wait for a GPU cannot be given up."""
 
-    def __init__(self, on_error: Callable[[str], None]) -> None:
+    def __init__(self, device: torch.device, on_error: Callable[[str], None]) -> None:
+        self._device = device
         self._on_error = on_error
         self._jobs: SimpleQueue[tuple[IsDone, Callable[[], None]] | None] = SimpleQueue()
         self._closed = threading.Event()
@@ -33,6 +37,7 @@ class DeviceWaiter:
 
     def _run(self) -> None:
         try:
+            make_current(self._device)  # Or the first query would take memory on the first GPU, for a context.
             while self._run_next():
                 pass
         except RuntimeError as error:

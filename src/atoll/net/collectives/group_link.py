@@ -62,7 +62,7 @@ class GroupLink:
         self._nccl_aborted: Future[None] | None = None
         has_gpu = device_kind(device) == "cuda"
         self._staging = HostStaging(device) if has_gpu else None
-        self._device_waiter = DeviceWaiter(self._fail_on_device) if has_gpu else None
+        self._device_waiter = DeviceWaiter(device, self._fail_on_device) if has_gpu else None
         self._peers = [rank for rank in range(self.size) if rank != self.rank]
         self._local_meters = {peer: TrafficMeter() for peer in self._peers if peer not in store.relays}
         self._messenger: Messenger | None = None
