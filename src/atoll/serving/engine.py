@@ -202,6 +202,7 @@ class Engine:
             logits = batch.wait_for_logits()
             self._end_phase("forward")
             updates = self._output_processor.process(batch.chunks, logits)
+            self._runner.confirm()
         except Exception as error:
             return self._describe_or_raise(error)
         now = self._end_phase("sample")

@@ -132,6 +132,7 @@ class ServingReplica:
         self._position = position
         self._say = say
         self._backend = set_up_backend(config, position, say)
+        self.device = self._backend.device
         self.dtype_name: Any = str(self._backend.weight_dtype).removeprefix("torch.")
         self.batch_tokens = config.batch_tokens or self._backend.default_batch_tokens
         self.plan: ServingPlan | None = None
@@ -212,7 +213,7 @@ class ServingReplica:
         return Engine(
             runner,
             self._scheduler(num_blocks, runner.depth),
-            OutputProcessor(self._model_info.grammars, self._backend.device),
+            OutputProcessor(self._model_info.grammars, self.device),
             self._proposer,
             context=min(self._model_info.context, num_blocks * BLOCK_SIZE),
             is_multi_rank=multi_rank_runner is not None,

@@ -22,6 +22,9 @@ class Runner(Protocol):
         """Start a forward pass. The returned function waits for the logits of the chunks and their draft tokens."""
         ...
 
+    def confirm(self) -> None:
+        """Call it once the host has read a pass's results. A rank that was lost meanwhile may have left garbage."""
+
     def forget(self, sequence: Sequence) -> None: ...
 
     def set_adapter(self, adapter: int, lora: Lora | None) -> None: ...
@@ -83,6 +86,9 @@ class PagedRunner:
     def _blocks(self, spans: list[SequenceSpan], hidden: Tensor) -> Callable[[], Tensor]:
         output = self.stage.run(spans, hidden, SingleRank())
         return lambda: output
+
+    def confirm(self) -> None:
+        pass
 
     def forget(self, sequence: Sequence) -> None:
         pass

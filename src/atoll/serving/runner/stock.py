@@ -52,6 +52,9 @@ class StockRunner:
         self._states[chunk.sequence] = chunk.stop, {name: output[name] for name in ALL_CACHE_NAMES if name in output}
         return output.logits[0, -chunk.num_logits :].float()
 
+    def confirm(self) -> None:
+        pass
+
     def forget(self, sequence: Sequence) -> None:
         self._states.pop(sequence, None)
 

@@ -2,6 +2,8 @@
 
 That takes two hops for any number of ranks, where a ring takes two for each rank. A decode step's tensors are so small
 that only the hops count. Two ranks need one hop: each sends its partial sum, and both add.
+
+A stage whose ranks each have a GPU of this machine uses `gpu_group.py` instead.
 """
 
 from collections.abc import Callable
@@ -14,6 +16,7 @@ from atoll.serving.runner.batch import SequenceSpan
 from atoll.serving.runner.parallel_plan import ServingPlan
 from atoll.serving.runner.stage import MIN_SPLIT_TOKENS
 from atoll.serving.workers.channel import ForwardStep, PartialSum, StepDone, WorkerChannel
+from atoll.serving.workers.gpu_group import GpuGroup
 
 
 class StarHub:
@@ -46,9 +49,12 @@ class StarSpoke:
 
 
 def run_later_stage(
-    channels: list[WorkerChannel], spans: list[SequenceSpan], wait_for_input: Callable[[], Tensor]
+    channels: list[WorkerChannel],
+    group: GpuGroup | None,
+    spans: list[SequenceSpan],
+    wait_for_input: Callable[[], Tensor],
 ) -> Tensor:
-    """On rank 0: takes a batch through a later pipeline stage, as the hub of its ranks' all-reduces."""
+    """On rank 0: takes a batch through a later pipeline stage, as its all-reduces' hub unless it has a `group`."""
     hidden = wait_for_input()
     for channel in channels:
         channel.send(ForwardStep(spans, list(hidden.shape)), hidden)
@@ -57,6 +63,8 @@ def run_later_stage(
         if tensor is None or not isinstance(message, PartialSum | StepDone):
             raise channels[0].out_of_turn(message)
         if isinstance(message, StepDone):
+            if group:
+                group.confirm()
             return tensor.to(hidden.device)
         _broadcast(_reduce(tensor, channels[1:]), channels)
 

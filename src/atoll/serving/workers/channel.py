@@ -5,8 +5,10 @@ A message with a `shape` is followed by that tensor's fp32 values. A change here
 
 import math
 import os
+import threading
 import time
 from collections.abc import Callable
+from queue import SimpleQueue
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -43,6 +45,8 @@ class Ready(EngineMessage, frozen=True):
     prefill_only: bool = False
     name: Annotated[str, Meta(max_length=64)] = ""
     max_running: Annotated[int, Meta(ge=0)] = 0
+    gpu: str | None = None
+    """The `gpu_id` of a rank that the leader has started."""
 
 
 class AllocateKVCache(EngineMessage, frozen=True):
@@ -89,13 +93,34 @@ class WeightChunk(EngineMessage, frozen=True):
     shape: _Shape
 
 
+class ConnectGpus(EngineMessage, frozen=True):
+    """Tells a local rank to form a `GpuGroup` with the others of its stage."""
+
+    store_path: str
+
+
+class BroadcastStep(EngineMessage, frozen=True):
+    """A `ForwardStep` whose hidden states come through the `GpuGroup`."""
+
+    spans: list[SequenceSpan]
+    size: _Shape
+
+
+class BroadcastWeight(EngineMessage, frozen=True):
+    """A `WeightChunk` whose tensor comes through the `GpuGroup`."""
+
+    name: str
+    size: _Shape
+
+
 class Ping(EngineMessage, frozen=True):
     pass
 
 
 _RANK_MESSAGES = AllocateKVCache | ForwardStep | PartialSum | StepDone | KVBlocks | RoutedTokens | WeightChunk
+_GPU_MESSAGES = ConnectGpus | BroadcastStep | BroadcastWeight
 _REPLICA_MESSAGES = Request | Cancel | SetAdapter | FollowTrainer | WeightChange | SwapWeights | EngineReport
-_DECODER = msgspec.msgpack.Decoder(Ready | Ping | _RANK_MESSAGES | _REPLICA_MESSAGES)
+_DECODER = msgspec.msgpack.Decoder(Ready | Ping | _RANK_MESSAGES | _GPU_MESSAGES | _REPLICA_MESSAGES)
 
 
 class Dismissed(PeerLost):
@@ -112,6 +137,7 @@ class WorkerChannel:
         self.name = name
         self._channel = channel
         self._on_silent = on_silent
+        self._received: SimpleQueue[tuple[Any, Tensor | None] | PeerLost] | None = None
         channel.protocol = WireProtocol(channel.protocol.verb, _DECODER, _MAX_MESSAGE_BYTES)
         channel.start_heartbeats(min(timeout_s / 5, 1.0), timeout_s)
 
@@ -136,21 +162,34 @@ class WorkerChannel:
         for message in messages:
             self.send(message)
 
+    def receive_in_background(self, on_lost: Callable[[PeerLost], None]) -> None:
+        """From now on a thread reads ahead, so that a loss is noticed while the caller is blocked elsewhere."""
+        received = self._received = SimpleQueue()
+
+        def read_ahead() -> None:
+            try:
+                while True:
+                    received.put(self._read())
+            except PeerLost as error:
+                received.put(error)
+                on_lost(error)
+
+        threading.Thread(target=read_ahead, name="atoll-read-ahead", daemon=True).start()
+
     def receive(self) -> tuple[Any, Tensor | None]:
-        try:
-            message = self._channel.receive()
-            tensor = self._receive_tensor(message.shape) if hasattr(message, "shape") else None
-            return message, tensor
-        except PeerLeft:
-            raise Dismissed(f"Lost {self.name}: it has stopped.") from None
-        except TimeoutError:
-            if self._on_silent:
-                self._on_silent()
-            cause = f"it was silent for {self._channel.timeout_s:g} s"
-        except (OSError, ProtocolError) as error:
-            cause = describe(error)
+        if self._received is None:
+            return self._read()
+        received = self._received.get()
+        if isinstance(received, PeerLost):
+            self._received.put(received)  # For the next call.
+            raise received
+        return received
+
+    def fail(self, error: PeerLost) -> None:
+        """Closes a channel that receives in the background. `receive` raises `error` after what has arrived."""
+        assert self._received is not None
+        self._received.put(error)
         self.close()
-        raise PeerLost(f"Lost {self.name}: {cause}.")
 
     def expect(self, message_type: type[M]) -> M:
         return self._expected(message_type)[0]
@@ -176,6 +215,22 @@ class WorkerChannel:
     def close(self) -> None:
         """It wakes a thread that is receiving."""
         self._channel.close()
+
+    def _read(self) -> tuple[Any, Tensor | None]:
+        try:
+            message = self._channel.receive()
+            tensor = self._receive_tensor(message.shape) if hasattr(message, "shape") else None
+            return message, tensor
+        except PeerLeft:
+            raise Dismissed(f"Lost {self.name}: it has stopped.") from None
+        except TimeoutError:
+            if self._on_silent:
+                self._on_silent()
+            cause = f"it was silent for {self._channel.timeout_s:g} s"
+        except (OSError, ProtocolError) as error:
+            cause = describe(error)
+        self.close()
+        raise PeerLost(f"Lost {self.name}: {cause}.")
 
     def _expected(self, message_type: type[M]) -> tuple[M, Tensor | None]:
         message, tensor = self.receive()

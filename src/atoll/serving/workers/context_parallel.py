@@ -25,7 +25,7 @@ _BLOCKS_PER_MESSAGE = 64
 
 class ContextRunner(MultiRankRunner):
     def __init__(self, stage: Stage, plan: ServingPlan, channels: list[WorkerChannel]) -> None:
-        super().__init__(stage, plan, channels)
+        super().__init__(stage, plan, channels, {})
         self._num_ranks = plan.cp
         self._unsent_blocks = set[int]()
         """Blocks that only rank 0 has written."""

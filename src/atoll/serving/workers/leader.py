@@ -2,16 +2,20 @@
 
 import secrets
 import socket
+import tempfile
 import threading
 from collections.abc import Callable
+from contextlib import ExitStack, closing
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 from weakref import WeakSet
 
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import AtollError, PeerLost
 from atoll.net import address as addresses
+from atoll.net.collectives.nccl import gpu_id
 from atoll.net.files.server import FileServer
 from atoll.net.messages import FileOffer, IslandMessage, JoinQuery
 from atoll.net.transport.channel import Channel, WireProtocol
@@ -21,9 +25,10 @@ from atoll.serving.engine import Engine
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.replica import ReplicaPosition, Say, ServingReplica
 from atoll.serving.runner.parallel_plan import degrees_of
-from atoll.serving.workers.channel import AllocateKVCache, Ready, WorkerChannel
+from atoll.serving.workers.channel import AllocateKVCache, ConnectGpus, Ready, WorkerChannel
 from atoll.serving.workers.children import LocalWorkers
 from atoll.serving.workers.context_parallel import ContextRunner
+from atoll.serving.workers.gpu_group import GpuGroup
 from atoll.serving.workers.join_config import SERVING, describe_role, engine_options, join_settings, model_files
 from atoll.serving.workers.multi_rank import MultiRankRunner
 from atoll.serving.workers.rank_slots import RankSlots, ReadyRank
@@ -61,6 +66,9 @@ class ReplicaLeader:
         self._channels = WeakSet[WorkerChannel]()
         self._ranks: dict[int, ReadyRank] = {}
         """Those of the current engine."""
+        self._gpu_groups: dict[int, GpuGroup] = {}
+        """Of the current engine, by the first rank of their pipeline stage."""
+        self._gpu_resources = ExitStack()
         self._engine: Engine | None = None
         self._failure: AtollError | None = None
 
@@ -91,15 +99,21 @@ class ReplicaLeader:
     def next_engine(self) -> Engine | None:
         """Disconnects the last engine's ranks, and waits until all ranks are ready. Returns None after `stop`."""
         ranks = None
+        tries_nccl = True
         while ranks is None and not self._stopped.is_set():
-            while self._ranks:
-                rank, ready = self._ranks.popitem()
-                self._slots.vacate(rank, ready.channel)
+            self._disconnect_ranks()
             ranks = self._slots.wait_for_all(_POLL_S)
+            self._ranks = ranks or {}
+            if ranks and tries_nccl:
+                try:
+                    self._connect_gpus()
+                except PeerLost as error:
+                    self._say(f"{error} The ranks will all-reduce through the host, which is slower.")
+                    tries_nccl = False
+                    ranks = None
         self.check()
         if self._stopped.is_set() or ranks is None:
             return None
-        self._ranks = ranks
         channels = [ready.channel for ready in ranks.values()]
         limits = [ready.max_blocks for ready in ranks.values()]
         num_blocks = self.replica.num_kv_blocks(limits, keeps_base_weights=self._config.changes)
@@ -128,6 +142,35 @@ class ReplicaLeader:
             listener.close()
         for channel in list(self._channels):
             channel.dismiss()
+        self._gpu_resources.close()
+
+    def _disconnect_ranks(self) -> None:
+        while self._ranks:
+            rank, ready = self._ranks.popitem()
+            self._slots.vacate(rank, ready.channel)
+        self._gpu_resources.close()
+        self._gpu_groups = {}
+
+    def _connect_gpus(self) -> None:
+        """Gives a `GpuGroup` to each stage whose ranks all have a GPU of their own on this machine."""
+        tp = self._degrees.tp
+        if tp == 1:
+            return
+        device = self.replica.device
+        gpus = [gpu_id(device), *(ready.gpu for ready in self._ranks.values())]
+        for first in range(0, len(gpus), tp):
+            if len(set(gpus[first : first + tp]) - {None}) < tp:
+                continue
+            folder = self._gpu_resources.enter_context(tempfile.TemporaryDirectory(prefix="atoll-ranks-"))
+            store_path = str(Path(folder, "store"))
+            channels = [self._ranks[rank].channel for rank in range(first, first + tp) if rank]
+            group = self._gpu_resources.enter_context(closing(GpuGroup(channels)))
+            for channel in channels:
+                channel.send(ConnectGpus(store_path))
+            if first == 0:
+                group.connect(store_path, 0, tp, device)
+            group.confirm()
+            self._gpu_groups[first] = group
 
     def _worker_settings(self, number: int) -> dict[str, Any]:
         """A worker's `number` is its rank among those of all replicas."""
@@ -147,8 +190,9 @@ class ReplicaLeader:
         replica = self.replica
         if not (channels and replica.stage and replica.plan):
             return None
-        runner_type = ContextRunner if self._degrees.cp > 1 else MultiRankRunner
-        return runner_type(replica.stage, replica.plan, channels)
+        if self._degrees.cp > 1:
+            return ContextRunner(replica.stage, replica.plan, channels)
+        return MultiRankRunner(replica.stage, replica.plan, channels, self._gpu_groups)
 
     def _on_connection(self, is_local: bool, connection: Channel, first_message: IslandMessage) -> None:
         """A worker connects to join, or to download the model's files."""
@@ -182,7 +226,7 @@ class ReplicaLeader:
             if not is_local:
                 self._say(f"The joiner at {host} is ready, as {describe_role(rank)}.")
             if rank:
-                self._slots.fill(rank, ReadyRank(channel, ready.size))
+                self._slots.fill(rank, ReadyRank(channel, ready.size, ready.gpu if is_local else None))
             else:
                 self._on_replica(channel, ready, is_local)
         except PeerLost:

@@ -11,6 +11,8 @@ class ReadyRank(NamedTuple):
     channel: WorkerChannel
     max_blocks: int
     """How many blocks of KV cache it has room for."""
+    gpu: str | None
+    """None unless it has a GPU of this machine that NCCL can use."""
 
 
 class RankSlots:
@@ -50,7 +52,7 @@ class RankSlots:
         with self._changed:
             self._changed.wait_for(lambda: len(self._ready) == count, timeout_s)
             ready = dict(sorted(self._ready.items()))
-        for rank, (channel, _) in list(ready.items()):
+        for rank, (channel, _, _) in list(ready.items()):
             try:
                 channel.send(Ping())
                 channel.expect(Ping)

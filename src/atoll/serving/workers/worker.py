@@ -12,6 +12,7 @@ import torch
 from atoll.config.serve import EngineConfig
 from atoll.core.device import release_memory, side_thread
 from atoll.core.errors import AtollError, PeerLost, UserError, describe
+from atoll.net.collectives.nccl import gpu_id
 from atoll.net.messages import FileOffer, JoinQuery
 from atoll.net.transport.channel import Channel, WireProtocol, unexpected
 from atoll.net.transport.handshake import dial
@@ -35,6 +36,9 @@ from atoll.serving.weight_sync import apply_change
 from atoll.serving.workers.all_reduce import StarSpoke
 from atoll.serving.workers.channel import (
     AllocateKVCache,
+    BroadcastStep,
+    BroadcastWeight,
+    ConnectGpus,
     Dismissed,
     ForwardStep,
     KVBlocks,
@@ -47,6 +51,7 @@ from atoll.serving.workers.channel import (
     WorkerChannel,
 )
 from atoll.serving.workers.context_parallel import run_follower_part
+from atoll.serving.workers.gpu_group import GpuGroup
 from atoll.serving.workers.join_config import SERVING, WorkerJoinConfig, describe_role, obtain_model, read_join_settings
 from atoll.serving.workers.leader import ReplicaLeader
 
@@ -130,7 +135,7 @@ class ServingWorker:
         self._say(f"Working for {self._leader.address}, as {describe_role(join_config.rank)}.")
         if isinstance(self._part, Stage) and join_config.plan:
             self.on_ready()
-            _run_rank(channel, self._part, join_config.plan, join_config.rank)
+            _run_rank(channel, self._part, join_config.plan, join_config.rank, is_local=bool(self._folder))
         elif isinstance(self._part, ExpertHost):
             self.on_ready()
             _run_expert_host(channel, self._part)
@@ -156,29 +161,42 @@ class ServingWorker:
 
 
 @torch.no_grad()
-def _run_rank(channel: WorkerChannel, stage: Stage, plan: ServingPlan, rank: int) -> None:
-    all_reduce = StarSpoke(channel, plan, rank)
-    channel.send(Ready(blocks_that_fit(stage)))
-    while True:
-        match channel.receive():
-            case ForwardStep() as step, torch.Tensor() as hidden if plan.cp > 1:
-                run_follower_part(channel, stage, step.spans, hidden.to(stage.cache.device), rank, plan.cp)
-            case KVBlocks() as blocks, _:
-                stage.cache.write(blocks.block_ids, blocks.content)
-            case ForwardStep() as step, torch.Tensor() as hidden:
-                hidden = stage.run(step.spans, hidden.to(stage.cache.device), all_reduce)
-                if rank % plan.tp == 0:
-                    channel.send(StepDone(list(hidden.shape)), hidden)
-            case AllocateKVCache() as command, _:
-                stage.open(command.num_blocks)
-            case SetAdapter() as command, _:
-                stage.loaded.adapters.set(command.id, command.lora)
-            case WeightChunk() as weight, torch.Tensor() as whole:
-                stage.loaded.update_weight(weight.name, whole)
-            case Ping() as ping, _:
-                channel.send(ping)
-            case other, _:
-                raise channel.out_of_turn(other)
+def _run_rank(channel: WorkerChannel, stage: Stage, plan: ServingPlan, rank: int, is_local: bool) -> None:
+    """Only a rank that the leader has started on its own machine uses NCCL, which has no encryption."""
+    device = stage.cache.device
+    star = StarSpoke(channel, plan, rank)
+    group = None
+    channel.send(Ready(blocks_that_fit(stage), gpu=gpu_id(device) if is_local else None))
+    with ExitStack() as stack:
+        while True:
+            match channel.receive():
+                case ForwardStep() as step, torch.Tensor() as hidden if plan.cp > 1:
+                    run_follower_part(channel, stage, step.spans, hidden.to(device), rank, plan.cp)
+                case KVBlocks() as blocks, _:
+                    stage.cache.write(blocks.block_ids, blocks.content)
+                case ForwardStep() as step, torch.Tensor() as hidden:
+                    hidden = stage.run(step.spans, hidden.to(device), group or star)
+                    if rank % plan.tp == 0:
+                        channel.send(StepDone(list(hidden.shape)), hidden)
+                case ConnectGpus() as command, _ if is_local:
+                    group = stack.enter_context(closing(GpuGroup([channel])))
+                    group.connect(command.store_path, rank % plan.tp, plan.tp, device)
+                case BroadcastStep() as step, _ if group:
+                    stage.run(step.spans, group.broadcast(torch.empty(step.size, device=device)), group)
+                case BroadcastWeight() as weight, _ if group:
+                    stage.loaded.update_weight(weight.name, group.broadcast(torch.empty(weight.size, device=device)))
+                case AllocateKVCache() as command, _:
+                    stage.open(command.num_blocks)
+                case SetAdapter() as command, _:
+                    stage.loaded.adapters.set(command.id, command.lora)
+                case WeightChunk() as weight, torch.Tensor() as whole:
+                    stage.loaded.update_weight(weight.name, whole)
+                case Ping() as ping, _:
+                    if group:
+                        group.check()
+                    channel.send(ping)
+                case other, _:
+                    raise channel.out_of_turn(other)
 
 
 @torch.no_grad()
