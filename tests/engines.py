@@ -1,6 +1,8 @@
 """Engines in the test's own process, where their operations can be counted. Their workers are forked."""
 
+import itertools
 import json
+import os
 import signal
 import threading
 from contextlib import closing, contextmanager
@@ -17,7 +19,7 @@ from atoll.serving.messages import RequestUpdate
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.replica import first_position
 from atoll.serving.runner.parallel_plan import degrees_of
-from atoll.serving.workers import child, worker
+from atoll.serving.workers import child, gpu_group, worker
 from atoll.serving.workers.leader import ReplicaLeader
 
 
@@ -119,3 +121,22 @@ def record_plans(folder, patch=setattr):
 def plans_in(folder, count):
     until(lambda: (folder / "plans").exists() and (folder / "plans").read_text().count("\n") == count, timeout_s=60)
     return [json.loads(line) for line in (folder / "plans").read_text().splitlines()]
+
+
+def die_at_sum(number):
+    start_sum = gpu_group.GpuGroup.sum
+    counter = itertools.count(1)
+
+    def dying(self, term):
+        if next(counter) == number:
+            os.kill(os.getpid(), signal.SIGKILL)
+        return start_sum(self, term)
+
+    gpu_group.GpuGroup.sum = dying
+
+
+def refuse_nccl():
+    def failing(*_):
+        raise RuntimeError("no space in /dev/shm")
+
+    gpu_group.nccl_group = failing
