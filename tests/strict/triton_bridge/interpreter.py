@@ -7,6 +7,7 @@ each launch and each call of a helper. Here it is done once, and undone only whi
 import ast
 import itertools
 import operator
+import sys
 import threading
 import types
 from contextlib import contextmanager
@@ -73,6 +74,7 @@ def _patch_language():
     _patches.set_attr(stock, "_get_np_dtype", numpy_type)
     _patches.set_attr(stock, "_validate_np_data_size", lambda data, dtype: True)
     _patches.set_attr(stock.ReduceOps, "generic_reduce", _with_fast_xor(stock.ReduceOps.generic_reduce))
+    _patches.set_attr(tl.tensor, "__bool__", _true_inside_triton(tl.tensor.__bool__))
     # Building the types and shapes of results would take half of the interpreter's time.
     _patches.set_attr(tl.block_type, "__init__", _cached_block_type(tl.block_type.__init__))
     _patches.set_attr(tl.tensor, "__init__", _cached_tensor(tl.tensor.__init__))
@@ -83,6 +85,11 @@ def _patch_language():
 
 def _bind(kernel, instance, owner=None):
     return kernel if instance is None else types.MethodType(kernel, instance)
+
+
+def _true_inside_triton(by_value):
+    """Triton's own `if other` asks whether a tensor was given, so a load's `other` of one zero must count as true."""
+    return lambda tensor: sys._getframe(1).f_globals["__name__"] == "triton.language.semantic" or by_value(tensor)
 
 
 def _cached_block_type(initialize):
