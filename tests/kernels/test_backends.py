@@ -96,3 +96,20 @@ def test_the_native_kernels_compute_in_float32_whatever_holds_the_weights():
     backend = select_backend(CPU, torch.bfloat16, "auto")
     assert type(backend) is NativeCpuBackend
     assert (backend.dtype, backend.weight_dtype) == (torch.float32, torch.bfloat16)
+
+
+@pytest.mark.parametrize("error", ["TritonMissing", "GPUTooOldForTriton"])
+def test_compiling_survives_a_machine_that_cannot_run_triton(monkeypatch, error):
+    def compiled(*_):
+        from torch._inductor import exc
+
+        kind = getattr(exc, error)
+        raise kind.__new__(kind)  # Their constructors differ between torch's releases.
+
+    monkeypatch.setattr(torch, "compile", lambda *_, **__: compiled)
+    backend = ReferenceBackend(CPU, torch.float32)
+    gate_up = torch.randn(3, 8)
+    expected = backend.swiglu(gate_up)
+    backend.try_compiling()
+    assert torch.equal(backend.swiglu(gate_up), expected)
+    assert not backend.compiled

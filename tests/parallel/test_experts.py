@@ -24,7 +24,7 @@ def test_experts_give_the_stock_output_and_gradients(monkeypatch, family, lora):
     params.weights.normal_(std=0.2)
     x, weights = torch.randn(9, 32, requires_grad=True), torch.rand(9, 2, requires_grad=True)
     chosen, results = torch.rand(9, 3).argsort()[:, :2], []
-    for run in (module, lambda *inputs: experts.run(*inputs, experts.stacked)):
+    for run in (module, experts.run_all):
         (y := run(x, chosen, weights)).square().sum().backward()
         results.append([y, x.grad, weights.grad, params.gradients.clone()])
         x.grad, weights.grad = None, None

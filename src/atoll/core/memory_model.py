@@ -74,6 +74,15 @@ def trained_weight_bytes(
     return num_bytes
 
 
+def has_working_copy(itemsize: int, is_cpu: bool) -> bool:
+    """Whether one process keeps its trained weights in the compute dtype too. A CPU casts them for each matmul."""
+    return itemsize < FP32_BYTES and not is_cpu
+
+
+def working_copy_bytes(num_weights: Count, itemsize: int, is_cpu: bool) -> Count:
+    return num_weights * (itemsize if has_working_copy(itemsize, is_cpu) else 0)
+
+
 def checkpoint_bytes(num_trainable: Count, num_other_tensors: int) -> Count:
     """A checkpoint holds the trained weights and so many other tensors of their size."""
     return fp32_tensor_bytes(num_trainable, 1 + num_other_tensors)

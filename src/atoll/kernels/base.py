@@ -4,22 +4,77 @@ import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
 
 from atoll.config.serve import DEFAULT_BATCH_TOKENS
+from atoll.core.device import upload
 from atoll.kernels.paged_batch import PagedBatch
+from atoll.kernels.reference.tiled_attention import ScoreSettings
 
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 """Gives zeroed memory for weights. It may lie in a file, for weights that are streamed."""
 
 
 @dataclass(frozen=True)
-class ExpertWeights:
-    """One expert's tensors, by transformers' names, such as `down_proj` and `down_proj_bias`."""
+class PackedSequences:
+    """Sequences that lie end to end."""
 
+    lengths: list[int]
+    device: torch.device
+
+    @cached_property
+    def offsets(self) -> Tensor:
+        """Where each starts, and then where the last ends."""
+        return upload(torch.tensor([0, *accumulate(self.lengths)], dtype=torch.int32), self.device)
+
+
+@dataclass(frozen=True)
+class LogitSettings:
+    """What turns the head's matmul into the softmax's input: the scale, then the soft cap, then the temperature."""
+
+    dtype: torch.dtype
+    """Of the matmuls, and so of the logits' gradient."""
+    first_token: int
+    """The token of the first column, in a slice of the vocabulary."""
+    scale: float
+    softcap: float | None
+    temperature: float
+
+
+LogitsGradient = Callable[[Tensor], tuple[Tensor, Tensor | None]]
+"""Given `factors` (tokens, 1): the probabilities, less 1 at the targets, times the soft cap's slope and the factors.
+
+It may leave out the factors and return them second, for the caller to apply to a narrower tensor. Call it only once.
+"""
+
+
+class PartialSoftmax(Protocol):
+    """A chunk's softmax over one slice of the vocabulary. It is a named tuple of tensors, so it can be offloaded."""
+
+    def __iter__(self) -> Iterator[Tensor | None]: ...
+
+    def logsumexp(self) -> Tensor:
+        """(tokens, 1), over this slice."""
+        ...
+
+    def gradient(
+        self, logsumexp: Tensor, targets: Tensor, settings: LogitSettings, factors: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """As a `LogitsGradient`, given the `logsumexp` of the whole vocabulary."""
+        ...
+
+
+@dataclass(frozen=True)
+class ExpertStack:
+    """Some experts' tensors, stacked, by transformers' names, such as `down_proj` and `down_proj_bias`."""
+
+    ids: Sequence[int]
+    """Of the expert at each index."""
     values: Mapping[str, Tensor]
     gradient: Callable[[str], Tensor] | None = None
     """Gives the tensor that a gradient is added to. Call it as late as possible, since that may not exist yet."""
@@ -29,14 +84,15 @@ class ExpertWeights:
 class ExpertMlps:
     """The experts of one layer. Each computes `down_proj(activation(up(x)))`."""
 
-    fetch: Callable[[int], ExpertWeights]
-    """Gives an expert's weights. It may wait for them to arrive from another rank."""
+    count: int
+    stacks: Sequence[ExpertStack]
+    """Those that this rank can run."""
     up_name: str
     activation: Callable[[Tensor], Tensor]
     is_transposed: bool
     """Whether the matrices are (inputs, outputs)."""
-    lora_factors: Mapping[str, tuple[Sequence[Tensor], Sequence[Tensor]]]
-    """By a matrix's name and then by expert, the two factors that the input is multiplied by."""
+    lora_factors: Mapping[str, tuple[Tensor, Tensor]]
+    """By a matrix's name, the two factors that the input is multiplied by. They are stacked for all experts."""
 
 
 class WeightChunks(Protocol):
@@ -138,6 +194,9 @@ class FusedBlocks(Protocol):
 class Backend(ABC):
     """The kernels of one device. Matmuls run in `dtype`, and gradients add up in fp32."""
 
+    groups_experts = False
+    """Whether `mix_experts` is faster than transformers' own code, so that it serves without `ep` too."""
+
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device = device
         self.dtype = dtype
@@ -165,16 +224,52 @@ class Backend(ABC):
         """`total += dy.T @ x`."""
 
     @abstractmethod
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> tuple[Tensor, Tensor]:
-        """The output in fp32, and one over each token's root mean square."""
+    def lora_matmuls(self, inputs: Sequence[Tensor], matrices: Sequence[Tensor], scale: float) -> Tensor:
+        """`scale * input @ matrix` for each pair, side by side."""
 
     @abstractmethod
-    def rms_norm_backward(self, dy: Tensor, x: Tensor, weight: Tensor, inverse_rms: Tensor) -> tuple[Tensor, Tensor]:
-        """The gradients of `x` (tokens, width) and of the weight."""
+    def add_lora_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
+        """As `add_weight_gradient`, for a `total` of few rows, which may be a transposed view."""
 
     @abstractmethod
-    def rope(self, x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        """Rotates `x` (tokens, heads, head size), whose two halves pair up. `sin` is half as wide as `cos`."""
+    def select_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        """`x[indices]`, differentiable. Backward adds as `add_rows` does."""
+
+    @abstractmethod
+    def add_rows(self, total: Tensor, indices: Tensor, rows: Tensor) -> None:
+        """`total[indices] += rows`. The rows of an index that repeats are added in the same order every time."""
+
+    @abstractmethod
+    def add_rms_norm(
+        self, x: Tensor, term: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        """The total `x + term`, its RMSNorm in `dtype`, and one over each token's root mean square."""
+
+    @abstractmethod
+    def recompute_rms_norm(
+        self, weight: Tensor, eps: float, dtype: torch.dtype, total: Tensor, inverse_rms: Tensor
+    ) -> Tensor:
+        """The second result of `add_rms_norm`, from the other two."""
+
+    @abstractmethod
+    def add_rms_norm_backward(
+        self,
+        dy: Tensor,
+        d_total: Tensor | None,
+        total: Tensor,
+        weight: Tensor,
+        inverse_rms: Tensor,
+        term_dtype: torch.dtype | None,
+        trains_weight: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The gradients of `x` (tokens, width), of the term if there was one, and of the weight if it is trained."""
+
+    @abstractmethod
+    def rope_qkv(self, qkv: Sequence[Tensor], cos: Tensor, sin: Tensor, is_backward: bool) -> Sequence[Tensor]:
+        """Rotates the queries and keys (tokens, heads, head size), whose halves pair up, and passes the values on.
+
+        `sin` is half as wide as `cos`. In forward no result is a part of a larger tensor, which it would keep alive.
+        """
 
     @abstractmethod
     def swiglu(self, gate_up: Tensor) -> Tensor:
@@ -190,7 +285,7 @@ class Backend(ABC):
         query: Tensor,
         key: Tensor,
         value: Tensor,
-        lengths: list[int],
+        sequences: PackedSequences,
         window: int | None,
         scale: float | None,
         dropout: float,
@@ -202,8 +297,27 @@ class Backend(ABC):
         """
 
     @abstractmethod
-    def grouped_mlp(self, x: Tensor, counts: Sequence[int], experts: ExpertMlps) -> Tensor:
-        """The grouped matmuls of a mixture of experts, differentiable. `x` has `counts[i]` tokens for expert i."""
+    def block_attention(self, window: int | None, scale: float, softcap: float | None) -> ScoreSettings:
+        """The kernels for the blocks of ring attention, which give and take log-sum-exps."""
+
+    @abstractmethod
+    def partial_softmax(
+        self, logits: Tensor, targets: Tensor, settings: LogitSettings
+    ) -> tuple[PartialSoftmax, Tensor]:
+        """For a slice of the vocabulary. The targets' logits (tokens, 1) come second, and are 0 outside the slice.
+
+        `logits` are the head's matmul, and may be overwritten.
+        """
+
+    @abstractmethod
+    def target_logprobs(
+        self, logits: Tensor, targets: Tensor, settings: LogitSettings
+    ) -> tuple[Tensor, LogitsGradient]:
+        """The same for the whole vocabulary: the targets' log-probabilities, and the way back."""
+
+    @abstractmethod
+    def mix_experts(self, x: Tensor, chosen: Tensor, weights: Tensor, mlps: ExpertMlps, /) -> Tensor:
+        """Each token's weighted sum over its `chosen` experts, differentiable. A choice of `mlps.count` is left out."""
 
     @abstractmethod
     def try_compiling(self) -> None:

@@ -60,10 +60,10 @@ def attend(
         output = attend(*_pad_to_all_heads(query, key, value, share), mask, scale, dropout, softcap)
         return output.unflatten(1, (share.num_queries, -1))[:, share.queries].flatten(1).contiguous()
     packing = mask.packing
-    if packing.spread is not None:
-        query, key, value = (tensor.index_select(0, packing.spread) for tensor in (query, key, value))
     backend = mask.backend or _default_backend(value.device, value.dtype)
-    outputs = backend.packed_attention(query, key, value, packing.lengths, mask.window, scale, dropout, softcap)
+    if packing.spread is not None:
+        query, key, value = (backend.select_rows(tensor, packing.spread) for tensor in (query, key, value))
+    outputs = backend.packed_attention(query, key, value, packing.sequences, mask.window, scale, dropout, softcap)
     # The fused kernel keeps its output for backward, so their concatenation need not be kept too.
     join = partial(_join, packing.collect)
     return rematerializable(join(*outputs), join, *outputs)

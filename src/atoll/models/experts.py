@@ -1,13 +1,14 @@
 """The experts of a mixture-of-experts model, as transformers stacks them, run on weights that may lie anywhere."""
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from atoll.kernels.base import Backend, ExpertMlps, ExpertWeights
-from atoll.models.transforms import blocks
+from atoll.kernels.base import Backend, ExpertMlps, ExpertStack
+from atoll.models.flat_params import working_weights
+from atoll.models.transforms import ADAPTER, blocks, is_plain_lora_layer
 
 _KNOWN_PARAMETERS = {f"{name}{suffix}" for name in ("gate_up_proj", "up_proj", "down_proj") for suffix in ("", "_bias")}
 
@@ -45,11 +46,24 @@ def expert_parallel_refusal(model: nn.Module, size: int) -> str | None:
         return "it has no experts, or they run by code of their own and not by transformers' experts interface"
     if sum(hasattr(module, "has_gate") for module in model.modules()) > len(layers):
         return "it has more than one set of experts in a block"
-    for layer in layers:
-        if getattr(layer, "has_post_expert_norm", False) or dict(layer.named_parameters()).keys() - _KNOWN_PARAMETERS:
-            return "its experts are more than two linear layers each"
+    if not all(map(_has_two_linear_layers, layers)):
+        return "its experts are more than two linear layers each"
     fewest = min(map(num_experts, layers))
     return f"it has only {fewest} experts in a layer" if fewest < size else None
+
+
+def can_run_experts(module: Any) -> bool:
+    """Whether `ExpertLayer` computes what this module does."""
+    base = without_adapters(module)
+    if not (hasattr(base, "has_gate") and _has_two_linear_layers(base)):
+        return False
+    adapters = [each for each in module.modules() if hasattr(each, "base_layer")]
+    return all(is_plain_lora_layer(each) and each.parameter_name.endswith("_proj") for each in adapters)
+
+
+def _has_two_linear_layers(experts: Any) -> bool:
+    names = dict(experts.named_parameters()).keys()
+    return "down_proj" in names and names <= _KNOWN_PARAMETERS and not getattr(experts, "has_post_expert_norm", False)
 
 
 class ExpertLayer:
@@ -61,35 +75,48 @@ class ExpertLayer:
         self.count = num_experts(module)
         self._adapters = {each.parameter_name: each for each in module.modules() if hasattr(each, "base_layer")}
 
-    def stacked(self, slot: int) -> ExpertWeights:
-        """The expert at this index of the module's own parameters."""
+    def stack(self, ids: Sequence[int]) -> ExpertStack:
+        """The module's own parameters, which hold the experts with these ids."""
         parameters = dict(self.base.named_parameters())
-        values = {name: parameter.detach()[slot] for name, parameter in parameters.items()}
+        values = {name: working_weights([parameter]) for name, parameter in parameters.items()}
         if not self.base.down_proj.requires_grad:
-            return ExpertWeights(values)
-        return ExpertWeights(values, lambda name: parameters[name].grad[slot])
+            return ExpertStack(ids, values)
+        return ExpertStack(ids, values, lambda name: parameters[name].grad)
 
-    def run(self, x: Tensor, chosen: Tensor, weights: Tensor, fetch: Callable[[int], ExpertWeights]) -> Tensor:
-        """Each token's weighted sum over its `chosen` experts. A choice of `count` is left out."""
-        counts = chosen.flatten().bincount(minlength=self.count)[: self.count].tolist()
-        if not sum(counts):
-            return torch.zeros_like(x)
-        order = chosen.flatten().argsort(stable=True)[: sum(counts)]
-        tokens = order // chosen.shape[1]
+    def run(self, x: Tensor, chosen: Tensor, weights: Tensor, stacks: Sequence[ExpertStack]) -> Tensor:
+        """Each token's weighted sum over its `chosen` experts. Those that `stacks` lack are chosen as `count`."""
         base = self.base
         experts = ExpertMlps(
-            fetch=fetch,
+            count=self.count,
+            stacks=stacks,
             up_name="gate_up_proj" if base.has_gate else "up_proj",
             activation=base._apply_gate if base.has_gate else base.act_fn,
             is_transposed=base.is_transposed,
             lora_factors={name: _lora_factors(adapter, base.is_transposed) for name, adapter in self._adapters.items()},
         )
-        terms = self.backend.grouped_mlp(x.index_select(0, tokens), counts, experts) * weights.flatten()[order, None]
-        return terms.new_zeros(x.shape).index_add_(0, tokens, terms).to(x.dtype)
+        return self.backend.mix_experts(x, chosen, weights, experts)
+
+    def run_all(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        """The `forward` of a module that holds all its experts. transformers' own would multiply in fp32."""
+        trained = [parameter for parameter in self.base.parameters() if parameter.requires_grad]
+        x = _CompletesGradients.apply(hidden_states, *trained) if trained else hidden_states
+        return self.run(x, top_k_index, top_k_weights, [self.stack(range(self.count))])
 
 
-def _lora_factors(adapter: Any, is_transposed: bool) -> tuple[tuple[Tensor, ...], tuple[Tensor, ...]]:
-    """For each expert, the two matrices that its input is multiplied by."""
-    left, right, scale = adapter.get_delta_factors("default")
+class _CompletesGradients(torch.autograd.Function):
+    """The identity. It tells autograd that the parameters' gradients are complete once its input's is."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, *parameters: Tensor) -> Tensor:
+        return x.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dx: Tensor) -> tuple[Tensor | None, ...]:
+        return dx, *[None] * (len(ctx.needs_input_grad) - 1)
+
+
+def _lora_factors(adapter: Any, is_transposed: bool) -> tuple[Tensor, Tensor]:
+    """The two stacks of matrices that an expert's input is multiplied by."""
+    left, right, scale = adapter.get_delta_factors(ADAPTER)
     first, second = (left, right) if is_transposed else (right.mT, left.mT)
-    return (first * scale).unbind(), second.unbind()
+    return first * scale, second

@@ -1,11 +1,13 @@
-"""All trainable weights in one flat fp32 tensor, and their gradients in another."""
+"""All trainable weights in one flat fp32 tensor, their gradients in another, and their working copy in a third."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from atoll.core.flat_index import FlatIndex
+from atoll.core.memory_model import has_working_copy
 from atoll.models.adapters.token_rows import EMBEDDING_ROWS
 
 
@@ -25,6 +27,12 @@ def joined(tensors: Sequence[Tensor]) -> Tensor:
     return first.as_strided((sum(len(tensor) for tensor in tensors), *first.shape[1:]), first.stride())
 
 
+def working_weights(parameters: Sequence[Tensor]) -> Tensor:
+    """What a matmul reads of parameters that lie end to end: their 16-bit working copy, or else themselves."""
+    copy = getattr(parameters[0], "atoll_working_copy", None)
+    return joined(parameters) if copy is None else copy.of(joined(parameters))
+
+
 def parameters_in_storage_order(model: nn.Module) -> dict[str, nn.Parameter]:
     """The parameters, with those that were placed together still together. They may be on the meta device."""
     storages: dict[torch.UntypedStorage, list[tuple[str, nn.Parameter]]] = {}
@@ -39,13 +47,34 @@ def parameters_in_storage_order(model: nn.Module) -> dict[str, nn.Parameter]:
     return ordered
 
 
+class _WorkingCopy:
+    """The master weights in the compute type. They are cast in one launch, when they are first read after a change."""
+
+    def __init__(self, master: Tensor, dtype: torch.dtype) -> None:
+        self._values = torch.empty_like(master, dtype=dtype)
+        self.follow(master)
+
+    def follow(self, master: Tensor) -> None:
+        self._master = master
+        self._is_stale = True
+
+    def of(self, view: Tensor) -> Tensor:
+        """The counterpart of a view of the master weights."""
+        if self._is_stale:
+            self._values.copy_(self._master)
+            self._is_stale = False
+        offset = view.storage_offset() - self._master.storage_offset()
+        return self._values.as_strided(view.shape, view.stride(), offset)
+
+
 class FlatParams:
     """Parameters keep their names and become views, as do their `.grad`.
 
     The optimizer, clipping and the exchange then each make one pass over one tensor, and no step allocates a gradient.
     """
 
-    def __init__(self, model: nn.Module) -> None:
+    def __init__(self, model: nn.Module, dtype: torch.dtype = torch.float32) -> None:
+        """`dtype` is the one that matmuls run in."""
         self.parameters = {name: p for name, p in parameters_in_storage_order(model).items() if p.requires_grad}
         self.layout = FlatIndex({name: tuple(parameter.shape) for name, parameter in self.parameters.items()})
         device = next(iter(self.parameters.values())).device
@@ -55,6 +84,12 @@ class FlatParams:
         self._in_use = self.weights
         self.gradients = torch.empty(0, device=device)
         self.renew_gradients()
+        self._working_copy = None
+        if has_working_copy(dtype.itemsize, device.type == "cpu"):
+            self._working_copy = _WorkingCopy(self.weights, dtype)
+            parameter: Any
+            for parameter in self.parameters.values():
+                parameter.atoll_working_copy = self._working_copy
 
     def use(self, flat: Tensor) -> None:
         """From now on the model computes with these weights, which are laid out like `weights`."""
@@ -62,6 +97,12 @@ class FlatParams:
             self._in_use = flat
             for name, view in self.layout.views(flat).items():
                 self.parameters[name].data = view
+        self.expire_working_copy()
+
+    def expire_working_copy(self) -> None:
+        """Call it before the model runs, whenever anything may have written to the weights."""
+        if self._working_copy:
+            self._working_copy.follow(self._in_use)
 
     def renew_gradients(self) -> None:
         """Zero the gradients by giving them new memory. `gradients` stays the same object."""

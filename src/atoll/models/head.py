@@ -4,42 +4,22 @@ Only loss tokens get logits, a chunk at a time, so the logits never exist whole.
 or a slice of it: a rank's share under tensor or pipeline parallelism, or a tile under offloading.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional as F
 
 from atoll.core.memory_model import logits_chunk_tokens
-from atoll.kernels.base import Backend
+from atoll.kernels.base import Backend, LogitSettings, LogitsGradient, PartialSoftmax
+from atoll.kernels.reference.softmax import scale_and_cap
 from atoll.models.adapters.token_rows import token_rows_of
+from atoll.models.flat_params import working_weights
 from atoll.models.token_loss import TokenLoss, even_chunks
 
 
 def chunk_tokens(vocabulary: int, device: torch.device) -> int:
     return logits_chunk_tokens(vocabulary, device.type == "cpu")
-
-
-def local_token_ids(ids: Tensor, start: int, stop: int) -> tuple[Tensor, Tensor]:
-    """The ids' places in a slice of the vocabulary, or 0 outside it, and whether each lies in it."""
-    is_local = (ids >= start) & (ids < stop)
-    return (ids - start) * is_local, is_local
-
-
-class PartialSoftmax(NamedTuple):
-    """A chunk's softmax over one slice of the vocabulary, before the other slices are known."""
-
-    exponentials: Tensor
-    """(tokens, slice): exp(logit - `maximum`)."""
-    maximum: Tensor
-    softcap_slope: Tensor | None
-
-    def logsumexp(self) -> Tensor:
-        return self.exponentials.sum(1, keepdim=True).log_().add_(self.maximum)
-
-    def normalize(self, logsumexp: Tensor) -> Tensor:
-        """The probabilities, in place, given the `logsumexp` of the whole vocabulary."""
-        return self.exponentials.mul_((self.maximum - logsumexp).exp_())
 
 
 class Head:
@@ -59,21 +39,15 @@ class Head:
         self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
         self.softcap = getattr(config, "final_logit_softcapping", None)
 
-    def logits(self, hidden: Tensor, weight: Tensor | None = None) -> Tensor:
-        """`weight` is the head's own, if the caller has it in the compute type already."""
-        weight = self.weight.detach() if weight is None else weight
-        hidden = hidden.to(self.backend.dtype)
-        logits = self.backend.linear(hidden, weight, self.bias).float()
-        if self.rows:
-            bias = None if self.bias is None else self.bias.detach()[self.rows.columns].to(hidden.dtype)
-            logits[..., self.rows.columns] = F.linear(hidden, self.rows.values(hidden.dtype), bias).float()
-        return self.finish(logits)
+    def logits(self, hidden: Tensor) -> Tensor:
+        return self.finish(self._matmul(hidden, None).float())
 
     def finish(self, logits: Tensor) -> Tensor:
         """Apply the model's logit scale and soft cap, in place."""
-        if self.scale != 1.0:
-            logits.mul_(self.scale)
-        return logits if self.softcap is None else logits.div_(self.softcap).tanh_().mul_(self.softcap)
+        return scale_and_cap(logits, self.scale, self.softcap)
+
+    def logit_settings(self, temperature: float) -> LogitSettings:
+        return LogitSettings(self.backend.dtype, self.first_token, self.scale, self.softcap, temperature)
 
     @torch.no_grad()
     def loss(
@@ -83,78 +57,64 @@ class Head:
 
         The head's own gradient is added to its `.grad`. With no `factor` there are no gradients.
         """
-        weight = self.weight.to(self.backend.dtype)
-        temperature = token_loss.objective.temperature
+        weight = working_weights([self.weight]).to(self.backend.dtype)
+        settings = self.logit_settings(token_loss.objective.temperature)
         total = hidden.new_zeros((), dtype=torch.float32)
         d_hidden = torch.empty_like(hidden)
         for chunk in even_chunks(len(hidden), chunk_tokens(len(weight), hidden.device)):
-            logits, softcap_slope = self._tempered_logits(hidden[chunk], weight, temperature)
-            all_logprobs = torch.log_softmax(logits, -1, out=logits)
-            losses, d_logprobs = token_loss(all_logprobs.gather(1, targets[chunk, None])[:, 0], chunk, factor)
+            logprobs, gradient = self.backend.target_logprobs(
+                self._matmul(hidden[chunk], weight), targets[chunk], settings
+            )
+            losses, d_logprobs = token_loss(logprobs, chunk, factor)
             total += losses.sum()
             if d_logprobs is not None:
-                d_hidden[chunk] = self.backward(
-                    hidden[chunk], targets[chunk], all_logprobs.exp_(), softcap_slope, d_logprobs / temperature, weight
-                )
+                d_hidden[chunk] = self.backward(hidden[chunk], gradient, d_logprobs / settings.temperature, weight)
+            del gradient  # It holds the logits.
         return total, d_hidden
 
     def partial_softmax(
-        self, hidden: Tensor, targets: Tensor, temperature: float, weight: Tensor | None = None
+        self, hidden: Tensor, targets: Tensor, settings: LogitSettings, weight: Tensor | None = None
     ) -> tuple[PartialSoftmax, Tensor]:
         """For a slice of the vocabulary. It also returns the targets' logits, which are 0 outside the slice."""
-        logits, softcap_slope = self._tempered_logits(hidden, weight, temperature)
-        columns, is_local = self._columns_of(targets)
-        target_logits = logits.gather(1, columns) * is_local
-        maximum = logits.amax(1, keepdim=True)
-        return PartialSoftmax(logits.sub_(maximum).exp_(), maximum, softcap_slope), target_logits
+        return self.backend.partial_softmax(self._matmul(hidden, weight), targets, settings)
 
-    def backward(
-        self,
-        hidden: Tensor,
-        targets: Tensor,
-        probabilities: Tensor,
-        softcap_slope: Tensor | None,
-        d_target_logits: Tensor,
-        weight: Tensor,
-    ) -> Tensor:
+    def backward(self, hidden: Tensor, gradient: LogitsGradient, d_target_logits: Tensor, weight: Tensor) -> Tensor:
         """This slice's term of the gradient of `hidden`. The head's own is added to its `.grad`.
 
         `d_target_logits` is the gradient of the targets' log-probabilities, divided by the temperature.
-        `probabilities` is overwritten.
         """
-        dtype = self.backend.dtype
-        columns, is_local = self._columns_of(targets)
-        d_logits = probabilities.scatter_add_(1, columns, -is_local.float())
-        if softcap_slope is not None:
-            d_logits.mul_(softcap_slope)
-        # Each token's factor goes on the narrow side of the matmuls, which saves a pass over the logits.
-        factors = d_target_logits[:, None] * -self.scale
-        if dtype == torch.float16:  # Without the loss scale, small probabilities would underflow.
-            d_logits.mul_(factors)
-            factors = torch.ones_like(factors)
-        d_logits = d_logits.to(dtype)
+        # Factors that are left over go on the narrow side of the matmuls, which saves a pass over the logits.
+        d_logits, factors = gradient(d_target_logits[:, None] * -self.scale)
+
+        def scaled_hidden() -> Tensor:
+            return hidden if factors is None else hidden * factors
+
         if self.weight.requires_grad:
-            self.backend.add_weight_gradient(self.weight.grad, d_logits, (hidden * factors).to(dtype))
+            self.backend.add_weight_gradient(self.weight.grad, d_logits, scaled_hidden().to(self.backend.dtype))
         if self.bias is not None and self.bias.requires_grad:
-            self.bias.grad.addmv_(d_logits.float().T, factors[:, 0])
-        if not self.rows:
-            return self.backend.input_gradient(d_logits, weight).to(hidden.dtype).mul_(factors)
-        rows = self.rows
-        d_rows = d_logits[:, rows.columns].float()
-        assert rows.parameter.grad is not None
-        rows.parameter.grad.index_add_(0, rows.indices, d_rows.T @ (hidden * factors), alpha=rows.gradient_scale)
-        d_hidden = self.backend.input_gradient(d_logits.index_fill_(1, rows.columns, 0), weight).float()
-        return d_hidden.addmm_(d_rows, rows.values(torch.float32)).to(hidden.dtype).mul_(factors)
+            if factors is None:
+                self.bias.grad.add_(d_logits.sum(0, dtype=torch.float32))
+            else:
+                self.bias.grad.addmv_(d_logits.float().T, factors[:, 0])
+        if self.rows:
+            rows = self.rows
+            d_rows = d_logits[:, rows.columns].float()
+            d_values = d_rows.T @ scaled_hidden().float()
+            assert rows.parameter.grad is not None
+            rows.parameter.grad.index_add_(0, rows.indices, d_values, alpha=rows.gradient_scale)
+            d_hidden = self.backend.input_gradient(d_logits.index_fill_(1, rows.columns, 0), weight).float()
+            d_hidden.addmm_(d_rows, rows.values(torch.float32))
+        else:
+            d_hidden = self.backend.input_gradient(d_logits, weight)
+        d_hidden = d_hidden.to(hidden.dtype)
+        return d_hidden if factors is None else d_hidden.mul_(factors)
 
-    def _tempered_logits(
-        self, hidden: Tensor, weight: Tensor | None, temperature: float
-    ) -> tuple[Tensor, Tensor | None]:
-        """With the derivative of the soft cap, if the model has one."""
-        logits = self.logits(hidden, weight)
-        softcap_slope = None if self.softcap is None else 1 - (logits / self.softcap).square_()
-        if temperature != 1:
-            logits.div_(temperature)
-        return logits, softcap_slope
-
-    def _columns_of(self, targets: Tensor) -> tuple[Tensor, Tensor]:
-        return local_token_ids(targets[:, None], self.first_token, self.first_token + len(self.weight))
+    def _matmul(self, hidden: Tensor, weight: Tensor | None) -> Tensor:
+        """`weight` is the head's own, if the caller has it in the compute type already."""
+        weight = self.weight.detach() if weight is None else weight
+        hidden = hidden.to(self.backend.dtype)
+        logits = self.backend.linear(hidden, weight, self.bias)
+        if self.rows:
+            bias = None if self.bias is None else self.bias.detach()[self.rows.columns].to(hidden.dtype)
+            logits[..., self.rows.columns] = F.linear(hidden, self.rows.values(hidden.dtype), bias)
+        return logits

@@ -38,6 +38,13 @@ def run_packed(module: Any, packing: Packing, backend: Backend, packed: bool, **
         attention.current_backend.reset(previous)
 
 
+def predicting_rows(hidden: Tensor, packing: Packing, backend: Backend) -> Tensor:
+    """The hidden state before each target. Only in a shared prefix can one row come before several."""
+    if packing.spread is None:
+        return hidden.index_select(0, packing.predictors)
+    return backend.select_rows(hidden, packing.predictors)
+
+
 def buffers_of(model: Any) -> dict[str, Tensor]:
     """The live tensors that are saved with a model, but are no parameters."""
     whole = model.state_dict(keep_vars=True)
@@ -114,7 +121,7 @@ class LossModel:
                 if d_logprobs is not None:
                     logprobs.backward(d_logprobs)
                 return losses.sum()
-            hidden = self._run(self.model.base_model, packing)[0][0].index_select(0, packing.predictors)
+            hidden = predicting_rows(self._run(self.model.base_model, packing)[0][0], packing, self.backend)
         total, d_hidden = self.head.loss(hidden, packing.targets, token_loss, factor)
         if factor is not None:
             if on_complete:

@@ -4,11 +4,15 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import pairwise, starmap
 
 import numpy as np
 import torch
 from torch import Tensor
+
+from atoll.core.device import upload
+from atoll.kernels.base import PackedSequences
 
 MaskedSample = tuple[np.ndarray, np.ndarray]
 """A sample: its token ids, and its loss mask."""
@@ -41,6 +45,11 @@ class Packing:
     """As `counts`, unless all are 1."""
     target_indices: Tensor | None = None
     """If `targets` are only some of the samples' targets, or in another order: the index of each among all."""
+
+    @cached_property
+    def sequences(self) -> PackedSequences:
+        """One object for all layers, so that they share its offsets."""
+        return PackedSequences(self.lengths, self.ids.device)
 
     @property
     def counts(self) -> Tensor:
@@ -84,7 +93,7 @@ def pack(samples: Sequence[MaskedSample], device: torch.device, min_length: int 
     """
 
     def tensor(array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array.astype(np.int64)).to(device)
+        return upload(torch.from_numpy(array.astype(np.int64)), device)
 
     own_predictors = [np.flatnonzero(loss_mask[1:]) for _, loss_mask in samples]
     real_lengths = [int(indices[-1]) + 1 for indices in own_predictors]

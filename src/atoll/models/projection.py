@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from atoll.kernels.base import Backend
-from atoll.models.flat_params import joined, place_together
+from atoll.models.flat_params import joined, place_together, working_weights
 from atoll.models.rematerialize import Recipe, recipe_of
 from atoll.models.transforms import ADAPTER, is_plain_lora_layer
 
@@ -72,25 +72,24 @@ class Projection:
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """Outside autograd: the output, and the adapters' scaled x @ A.T, which `add_gradients` needs."""
-        y = self.backend.linear(x, joined(self.weights), joined(self.biases) if self.biases else None)
+        biases = working_weights(self.biases) if self.biases else None
+        y = self.backend.linear(x, working_weights(self.weights), biases)
         if not self.lora_bs:
             return y, None
-        lora_hidden = (x @ joined(self.lora_as).to(x.dtype).T).mul_(self.scale)
+        lora_hidden = self.backend.lora_matmuls([x], [working_weights(self.lora_as).to(x.dtype).T], self.scale)
         for part, hidden_part, lora_b in self._by_layer(y, lora_hidden):
-            part.addmm_(hidden_part, lora_b.to(x.dtype).T)
+            part.addmm_(hidden_part, working_weights([lora_b]).to(x.dtype).T)
         return y, lora_hidden
 
     def lora_hidden_gradient(self, dy: Tensor) -> Tensor | None:
         if not self.lora_bs:
             return None
-        parts = [
-            part @ lora_b.to(dy.dtype) for part, lora_b in zip(dy.split(self.widths, 1), self.lora_bs, strict=True)
-        ]
-        return torch.cat(parts, dim=1).mul_(self.scale)
+        matrices = [working_weights([lora_b]).to(dy.dtype) for lora_b in self.lora_bs]
+        return self.backend.lora_matmuls(dy.split(self.widths, 1), matrices, self.scale)
 
     def input_gradient(self, dy: Tensor, d_lora_hidden: Tensor | None) -> Tensor:
-        dx = self.backend.input_gradient(dy, joined(self.weights))
-        return dx if d_lora_hidden is None else dx.addmm_(d_lora_hidden, joined(self.lora_as).to(dy.dtype))
+        dx = self.backend.input_gradient(dy, working_weights(self.weights))
+        return dx if d_lora_hidden is None else dx.addmm_(d_lora_hidden, working_weights(self.lora_as).to(dy.dtype))
 
     def add_gradients(self, dy: Tensor, x: Tensor, lora_hidden: Tensor | None, d_lora_hidden: Tensor | None) -> None:
         self.backend.schedule_weight_gradient(partial(self._add_gradients, dy, x, lora_hidden, d_lora_hidden))
@@ -101,9 +100,9 @@ class Projection:
         if self.biases and self.biases[0].requires_grad:
             _joined_gradients(self.biases).add_(dy.sum(0, dtype=torch.float32))
         if lora_hidden is not None and d_lora_hidden is not None:
-            _joined_gradients(self.lora_as).add_(d_lora_hidden.T @ x)
+            self.backend.add_lora_gradient(_joined_gradients(self.lora_as), d_lora_hidden, x)
             for part, hidden_part, lora_b in self._by_layer(dy, lora_hidden):
-                lora_b.grad.add_((hidden_part.T @ part).T)
+                self.backend.add_lora_gradient(lora_b.grad.T, hidden_part, part)
 
     def _by_layer(self, y: Tensor, lora_hidden: Tensor) -> Iterator[tuple[Tensor, Tensor, Any]]:
         return zip(y.split(self.widths, 1), lora_hidden.chunk(len(self.lora_bs), 1), self.lora_bs, strict=True)

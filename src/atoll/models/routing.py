@@ -111,8 +111,11 @@ class Routing:
         if self._recorded is not None and len(arguments) > 1:
             chosen = arguments[1]
             copies, _ = self._token_weights(module, len(chosen))
-            loads = chosen.flatten().bincount(copies.repeat_interleave(chosen.shape[1]))[: self._num_experts]
-            self._record(module, slice(2 + layer, 3 + layer), loads)
+            # Not `bincount`, which waits for the device. Ids past the last expert go to one more count.
+            loads = copies.new_zeros(self._num_experts + 1)
+            ids = chosen.flatten().clamp(max=self._num_experts)
+            loads.index_add_(0, ids, copies[:, None].expand(chosen.shape).flatten())
+            self._record(module, slice(2 + layer, 3 + layer), loads[:-1])
 
     def _on_router_output(self, index: int, router: nn.Module, _arguments: Any, output: Any) -> Any:
         outputs = list(output) if isinstance(output, tuple) else [output]

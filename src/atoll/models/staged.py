@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from atoll.kernels.base import Backend
-from atoll.models.loss_model import run_packed
+from atoll.models.loss_model import predicting_rows, run_packed
 from atoll.models.packing import Packing, current_packing, packed
 from atoll.models.transforms import blocks
 
@@ -85,7 +85,7 @@ class StagedModel:
 
     def leave(self, packing: Packing, hidden: Tensor) -> Tensor:
         """From the last block's output to the head's input, at the positions that predict something."""
-        return self._run(packing, None, hidden)[0][0].index_select(0, packing.predictors)
+        return predicting_rows(self._run(packing, None, hidden)[0][0], packing, self.backend)
 
     def _run(self, packing: Packing, embedded: Tensor | None, last: Tensor | None) -> Any:
         shape = 1, len(packing.ids), self.embedding_width

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from atoll.core.device import upload
+
 Extras = Mapping[str, Tensor]
 """What an objective needs besides log-probabilities, such as advantages: by name, one value for each loss token."""
 
@@ -76,7 +78,7 @@ class TokenLoss:
 
 
 def extras_on(device: torch.device, extras: Mapping[str, np.ndarray]) -> dict[str, Tensor]:
-    return {name: torch.tensor(values, device=device) for name, values in extras.items()}
+    return {name: upload(torch.tensor(values), device) for name, values in extras.items()}
 
 
 def even_chunks(num_tokens: int, max_tokens: int) -> list[slice]:

@@ -107,6 +107,7 @@ class ModelShard:
     def _make_context_packer(self, model: Any) -> ContextPacker:
         rope = str(getattr(model.config.get_text_config(), "rope_parameters", None))
         return ContextPacker(
+            self.backend,
             self.mesh.new_group("cp"),
             self.mesh.ranks_per_machine,
             self.plan.cp_method,

@@ -1,13 +1,15 @@
 """The vocabulary-parallel embedding and loss. Each rank has a slice of the vocabulary, and no logits are gathered."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from atoll.kernels.reference.softmax import local_token_ids
 from atoll.models.adapters.token_rows import token_rows_of
-from atoll.models.head import Head, chunk_tokens, local_token_ids
+from atoll.models.head import Head, chunk_tokens
 from atoll.models.staged import StagedModel
 from atoll.models.token_loss import TokenLoss, even_chunks
 from atoll.models.transforms import ends_of
@@ -77,8 +79,8 @@ class ParallelVocabulary:
         hidden = hidden[chunk]
         targets = targets[chunk]
         weight = head.weight.to(head.backend.dtype)
-        temperature = token_loss.objective.temperature
-        softmax, target_logits = head.partial_softmax(hidden, targets, temperature, weight)
+        settings = head.logit_settings(token_loss.objective.temperature)
+        softmax, target_logits = head.partial_softmax(hidden, targets, settings, weight)
         by_rank = target_logits.new_empty(self.group.size, 2, len(hidden), 1)
         by_rank[self.group.rank] = torch.stack([softmax.logsumexp(), target_logits])
         all_gather = self.group.all_gather(by_rank.unbind())
@@ -91,10 +93,7 @@ class ParallelVocabulary:
             losses, d_logprobs = token_loss(logprobs, chunk, factor)
             if d_logprobs is None:
                 return losses.sum(), hidden[:0]
-            probabilities = softmax.normalize(logsumexp)
-            d_hidden = head.backward(
-                hidden, targets, probabilities, softmax.softcap_slope, d_logprobs / temperature, weight
-            )
-            return losses.sum(), d_hidden
+            gradient = partial(softmax.gradient, logsumexp, targets, settings)
+            return losses.sum(), head.backward(hidden, gradient, d_logprobs / settings.temperature, weight)
 
         return finish

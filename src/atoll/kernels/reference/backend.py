@@ -18,13 +18,18 @@ from atoll.kernels.base import (
     InferenceLinear,
     KVWriter,
     LayerCache,
+    LogitSettings,
+    LogitsGradient,
+    PackedSequences,
     PagedAttention,
+    PartialSoftmax,
     WeightChunks,
     WeightFormat,
 )
 from atoll.kernels.paged_batch import PagedBatch
-from atoll.kernels.reference import experts, packed_attention, paged_attention, pointwise
+from atoll.kernels.reference import experts, packed_attention, paged_attention, pointwise, softmax
 from atoll.kernels.reference.linear import Int8Linear, PlainLinear, WeightOnlyInt8Linear
+from atoll.kernels.reference.tiled_attention import ScoreSettings
 
 MIN_SPEEDUP = 1.25
 """Where a kernel is chosen by timing, it must beat the plain one by more than a timing's noise."""
@@ -37,8 +42,7 @@ class ReferenceBackend(Backend):
     rope = staticmethod(pointwise.rope)
     swiglu = staticmethod(pointwise.swiglu)
     swiglu_backward = staticmethod(pointwise.swiglu_backward)
-    packed_attention = staticmethod(packed_attention.packed_attention)
-    grouped_mlp = experts.grouped_mlp
+    mix_experts = experts.mix_experts
 
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(device, dtype)
@@ -57,6 +61,81 @@ class ReferenceBackend(Backend):
         else:
             total.add_(dy.T @ x)
 
+    def lora_matmuls(self, inputs: Sequence[Tensor], matrices: Sequence[Tensor], scale: float) -> Tensor:
+        parts = [x @ matrix for x, matrix in zip(inputs, matrices, strict=True)]
+        return (torch.cat(parts, dim=1) if len(parts) > 1 else parts[0]).mul_(scale)
+
+    def add_lora_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
+        total.add_(dy.T @ x)
+
+    def select_rows(self, x: Tensor, indices: Tensor) -> Tensor:
+        return x.index_select(0, indices)
+
+    def add_rows(self, total: Tensor, indices: Tensor, rows: Tensor) -> None:
+        total.index_add_(0, indices, rows)
+
+    def add_rms_norm(
+        self, x: Tensor, term: Tensor | None, weight: Tensor, eps: float, dtype: torch.dtype
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        total = x if term is None else x + term
+        y, inverse_rms = self.rms_norm(total, weight, eps)
+        return total, y.to(dtype), inverse_rms
+
+    def recompute_rms_norm(
+        self, weight: Tensor, eps: float, dtype: torch.dtype, total: Tensor, inverse_rms: Tensor
+    ) -> Tensor:
+        return (total * inverse_rms).mul_(weight).to(dtype)
+
+    def add_rms_norm_backward(
+        self,
+        dy: Tensor,
+        d_total: Tensor | None,
+        total: Tensor,
+        weight: Tensor,
+        inverse_rms: Tensor,
+        term_dtype: torch.dtype | None,
+        trains_weight: bool,
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        dx, d_weight = self.rms_norm_backward(dy, total, weight, inverse_rms)
+        dx = dx.to(total.dtype)
+        if d_total is not None:
+            dx += d_total
+        return dx, None if term_dtype is None else dx.to(term_dtype), d_weight if trains_weight else None
+
+    def rope_qkv(self, qkv: Sequence[Tensor], cos: Tensor, sin: Tensor, is_backward: bool) -> Sequence[Tensor]:
+        q, k, v = qkv
+        if is_backward:
+            sin = -sin
+        return self.rope(q, cos, sin), self.rope(k, cos, sin), v if is_backward else v.contiguous()
+
+    def packed_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sequences: PackedSequences,
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+        softcap: float | None,
+    ) -> list[Tensor]:
+        return packed_attention.packed_attention(query, key, value, sequences.lengths, window, scale, dropout, softcap)
+
+    def block_attention(self, window: int | None, scale: float, softcap: float | None) -> ScoreSettings:
+        return ScoreSettings(window, scale, softcap)
+
+    def partial_softmax(
+        self, logits: Tensor, targets: Tensor, settings: LogitSettings
+    ) -> tuple[PartialSoftmax, Tensor]:
+        logits = logits.float()  # Under its own name, which frees the narrow ones.
+        return softmax.partial_softmax(logits, targets, settings)
+
+    def target_logprobs(
+        self, logits: Tensor, targets: Tensor, settings: LogitSettings
+    ) -> tuple[Tensor, LogitsGradient]:
+        logits = logits.float()
+        return softmax.target_logprobs(logits, targets, settings)
+
     def try_compiling(self) -> None:
         """Each pointwise kernel is compiled at its next call, and timed on that call's arguments."""
         for name in _COMPILABLE:
@@ -69,8 +148,8 @@ class ReferenceBackend(Backend):
                 compiled = torch.compile(eager, dynamic=True)
                 eager_s = best_seconds(partial(eager, *arguments), self.device, 5)
                 compiled_s = best_seconds(partial(compiled, *arguments), self.device, 5)
-        except torch._dynamo.exc.BackendCompilerFailed:
-            pass  # The machine has no compiler.
+        except torch._dynamo.exc.ShortenTraceback:
+            pass  # The base class of all that says: no compiler, no Triton, or a GPU that is too old for it.
         else:
             if compiled_s * MIN_SPEEDUP < eager_s:
                 winner = compiled

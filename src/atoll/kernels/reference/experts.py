@@ -1,24 +1,37 @@
-"""The grouped matmuls of a mixture of experts, one expert at a time."""
+"""A mixture of experts, one expert at a time."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from atoll.kernels.base import Backend, ExpertMlps, ExpertWeights
+from atoll.kernels.base import Backend, ExpertMlps, ExpertStack
 
 
-def grouped_mlp(backend: Backend, x: Tensor, counts: Sequence[int], experts: ExpertMlps) -> Tensor:
+def mix_experts(backend: Backend, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertMlps) -> Tensor:
+    counts = chosen.flatten().bincount(minlength=experts.count)[: experts.count].tolist()
+    if not sum(counts):
+        return torch.zeros_like(x)
+    order = chosen.flatten().argsort(stable=True)[: sum(counts)]
+    tokens = order // chosen.shape[1]
+    terms = _run_each(backend, x.index_select(0, tokens), counts, experts) * weights.flatten()[order, None]
+    return terms.new_zeros(x.shape).index_add_(0, tokens, terms).to(x.dtype)
+
+
+def _run_each(backend: Backend, x: Tensor, counts: list[int], experts: ExpertMlps) -> Tensor:
+    """`x` has `counts[i]` tokens for expert i."""
+    places = {expert: (stack, slot) for stack in experts.stacks for slot, expert in enumerate(stack.ids)}
+    lora_factors = {name: (first.unbind(), second.unbind()) for name, (first, second) in experts.lora_factors.items()}
+
     def linear(name: str, expert: int, tokens: Tensor) -> Tensor:
-        y = _ExpertLinear.apply(tokens.to(backend.dtype), backend, experts.fetch(expert), name, experts.is_transposed)
-        if name not in experts.lora_factors:
+        y = _ExpertLinear.apply(tokens.to(backend.dtype), backend, *places[expert], name, experts.is_transposed)
+        if name not in lora_factors:
             return y
-        first, second = experts.lora_factors[name]
+        first, second = lora_factors[name]
         return y + tokens @ first[expert] @ second[expert]
 
     outputs = []
-    for expert, tokens in enumerate(x.split(list(counts))):
+    for expert, tokens in enumerate(x.split(counts)):
         if len(tokens):
             inner = linear(experts.up_name, expert, tokens)
             outputs.append(linear("down_proj", expert, experts.activation(inner)))
@@ -29,31 +42,29 @@ class _ExpertLinear(torch.autograd.Function):
     """It adds to one expert's gradient, where autograd would build a gradient the size of all experts."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, backend: Backend, expert: ExpertWeights, name: str, is_transposed: bool) -> Tensor:
-        ctx.weight = expert.values[name].T if is_transposed else expert.values[name]
-        ctx.backend = backend
-        ctx.expert = expert
-        ctx.name = name
-        ctx.is_transposed = is_transposed
-        ctx.save_for_backward(x if expert.gradient else None)
-        return backend.linear(x, ctx.weight, expert.values.get(f"{name}_bias"))
+    def forward(
+        ctx: Any, x: Tensor, backend: Backend, stack: ExpertStack, slot: int, name: str, is_transposed: bool
+    ) -> Tensor:
+        weight = stack.values[name][slot]
+        biases = stack.values.get(f"{name}_bias")
+        ctx.weight = weight.T if is_transposed else weight
+        ctx.arguments = backend, stack, slot, name, is_transposed
+        ctx.save_for_backward(x if stack.gradient else None)
+        return backend.linear(x, ctx.weight, None if biases is None else biases[slot])
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         (x,) = ctx.saved_tensors
-        backend = ctx.backend
-        expert = ctx.expert
-        name = ctx.name
-        is_transposed = ctx.is_transposed
+        backend, stack, slot, name, is_transposed = ctx.arguments
 
         def add_gradients() -> None:
             if is_transposed:
-                backend.add_weight_gradient(expert.gradient(name), x, dy)
+                backend.add_weight_gradient(stack.gradient(name)[slot], x, dy)
             else:
-                backend.add_weight_gradient(expert.gradient(name), dy, x)
-            if f"{name}_bias" in expert.values:
-                expert.gradient(f"{name}_bias").add_(dy.sum(0, dtype=torch.float32))
+                backend.add_weight_gradient(stack.gradient(name)[slot], dy, x)
+            if f"{name}_bias" in stack.values:
+                stack.gradient(f"{name}_bias")[slot].add_(dy.sum(0, dtype=torch.float32))
 
-        if expert.gradient:
+        if stack.gradient:
             backend.schedule_weight_gradient(add_gradients)
-        return backend.input_gradient(dy, ctx.weight), None, None, None, None
+        return backend.input_gradient(dy, ctx.weight), None, None, None, None, None

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from atoll.core.device import upload
+from atoll.kernels.base import Backend
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 from atoll.models.attention import PackedMask, attend
 from atoll.models.linear_attention import recur
@@ -34,6 +36,7 @@ class SplitSamples:
 
 @dataclass(frozen=True)
 class ContextPacker:
+    backend: Backend
     group: RankGroup
     ranks_per_machine: int
     method: MethodName
@@ -61,7 +64,7 @@ class ContextPacker:
             torch.cat([part.targets for part in parts]),
             starts[-1:],
             copies=torch.cat([part.counts for part in parts]),
-            target_indices=torch.from_numpy(_target_indices(split, rings, whole)).to(device),
+            target_indices=upload(torch.from_numpy(_target_indices(split, rings, whole)), device),
             attend=attention.attend,
             recur=attention.recur,
         )
@@ -78,10 +81,13 @@ def _pack_chunks(split: Sequence[SplitSamples], rings: Sequence[Ring], device: t
             sample_ids, loss_mask = each.samples[index // 2]
             at = np.asarray(chunk, np.int64)
             columns.append((sample_ids[at], at, sample_ids[at + 1], loss_mask[at + 1]))
-    ids, positions, next_ids, predicts = (
-        torch.from_numpy(np.concatenate(column).astype(np.int64)).to(device) for column in zip(*columns, strict=True)
-    )
-    return Packing(ids, positions, predicts.nonzero()[:, 0], next_ids[predicts.bool()], [len(ids)])
+    ids, positions, next_ids, predicts = (np.concatenate(column) for column in zip(*columns, strict=True))
+    predictors = np.flatnonzero(predicts)
+
+    def tensor(array: np.ndarray) -> Tensor:
+        return upload(torch.from_numpy(array.astype(np.int64)), device)
+
+    return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(next_ids[predictors]), [len(ids)])
 
 
 def _target_indices(split: Sequence[SplitSamples], rings: Sequence[Ring], whole: Sequence[MaskedSample]) -> np.ndarray:
@@ -112,10 +118,12 @@ class _ContextAttention:
     def attend(
         self, query: Tensor, key: Tensor, value: Tensor, window: int | None, scale: float | None, softcap: float | None
     ) -> Tensor:
-        scores = ScoreSettings(window, scale or query.shape[-1] ** -0.5, softcap)
+        backend = self.packer.backend
+        scores = backend.block_attention(window, scale or query.shape[-1] ** -0.5, softcap)
         functions = [partial(self._attend_across_ranks, ring, scores) for ring in self.rings]
         functions += [
-            partial(attend, mask=PackedMask(each, window), scale=scale, softcap=softcap) for each in self.unsplit
+            partial(attend, mask=PackedMask(each, window, backend), scale=scale, softcap=softcap)
+            for each in self.unsplit
         ]
         return self._apply_to_parts(functions, query.to(value.dtype), key.to(value.dtype), value)
 

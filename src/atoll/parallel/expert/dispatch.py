@@ -12,8 +12,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from atoll.core.device import best_seconds
-from atoll.kernels.base import ExpertWeights
+from atoll.core.device import best_seconds, upload
+from atoll.kernels.base import ExpertStack
 from atoll.models.experts import ExpertLayer
 from atoll.parallel.expert.replicas import ExpertReplicas
 from atoll.parallel.expert.tuning import best_chunks
@@ -73,9 +73,9 @@ class ExpertDispatcher:
     ) -> tuple[Tensor, _DispatchState]:
         group = self._dispatch_group
         top_k = expert_ids.shape[1]
-        rank_of_expert = torch.tensor(self._owners, device=x.device)
+        rank_of_expert = torch.tensor(self._owners)
         rank_of_expert[list(self.replicas.hot)] = group.rank
-        destinations = rank_of_expert[expert_ids]
+        destinations = upload(rank_of_expert, x.device)[expert_ids]
         token_indices = {peer: (destinations == peer).any(1).nonzero()[:, 0] for peer in group.peers}
         state = self._exchange_lengths(token_indices, x, top_k)
 
@@ -83,18 +83,18 @@ class ExpertDispatcher:
             """Other ranks' experts get the id after the last, which `ExpertLayer.run` skips."""
             return expert_ids.masked_fill(destinations != rank, self._experts.count)
 
-        def run_experts(x: Tensor, expert_ids: Tensor, router_weights: Tensor) -> Tensor:
+        def run_experts(x: Tensor, expert_ids: Tensor, router_weights: Tensor, *replicas: ExpertStack) -> Tensor:
             x = x.detach().requires_grad_(needs_backward)
             router_weights = router_weights.detach().requires_grad_(needs_backward)
             with torch.set_grad_enabled(needs_backward):
-                y = self._experts.run(x, expert_ids, router_weights, self._weights_of)
+                y = self._experts.run(x, expert_ids, router_weights, [self._own_experts(), *replicas])
             if needs_backward:
                 state.graphs.append(_ExpertGraph(x, router_weights, y))
             return y.detach()
 
         def compute_local() -> Tensor:
             self.replicas.wait()
-            return run_experts(x, ids_for(group.rank), router_weights)
+            return run_experts(x, ids_for(group.rank), router_weights, *self.replicas.stacks())
 
         def compute_received(message: Tensor) -> Tensor:
             tokens, routes = _unpack(message, x.shape[1])
@@ -156,7 +156,7 @@ class ExpertDispatcher:
         for num_tokens in _TIMED_TOKENS:
             tokens = x.new_ones(num_tokens, x.shape[1])
             expert_ids = own.start + torch.arange(num_tokens, device=x.device)[:, None] % (own.stop - own.start)
-            run = partial(self._experts.run, tokens, expert_ids, expert_ids.float(), self._weights_of)
+            run = partial(self._experts.run, tokens, expert_ids, expert_ids.float(), [self._own_experts()])
             timings.append((num_tokens, best_seconds(run, x.device, repeats=1)))
         small, large = timings
         return TransferCost.through(small, large)
@@ -198,11 +198,9 @@ class ExpertDispatcher:
             combine.wait()
         return local, replies
 
-    def _weights_of(self, expert_id: int) -> ExpertWeights:
-        owner = self._owners[expert_id]
-        if owner != self._dispatch_group.rank:
-            return self.replicas.weights_of(owner, expert_id)
-        return self._experts.stacked(expert_id - self._experts_by_rank[owner].start)
+    def _own_experts(self) -> ExpertStack:
+        own = self._experts_by_rank[self._dispatch_group.rank]
+        return self._experts.stack(range(own.start, own.stop))
 
 
 class _Dispatch(torch.autograd.Function):

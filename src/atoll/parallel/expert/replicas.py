@@ -5,12 +5,13 @@ backward pass, so only the owner has optimizer state.
 """
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from atoll.core.flat_index import FlatIndex
-from atoll.kernels.base import ExpertWeights
+from atoll.kernels.base import ExpertStack
 from atoll.models.experts import ExpertLayer
 from atoll.parallel.fsdp.collectives import Transfers
 from atoll.parallel.group import AsyncWork, RankGroup
@@ -51,21 +52,22 @@ class ExpertReplicas:
         self._weights = {peer: new_stack(peer) for peer in peers}
         for flat, local_index in zip(own, self._local_indices(), strict=True):
             for name, view in self.layout.views(flat).items():
-                view.copy_(self._experts.stacked(local_index).values[name])
+                view.copy_(getattr(self._experts.base, name).detach()[local_index])
         self._transfer = self._weight_group.send_and_receive(dict.fromkeys(peers, own), self._weights)
 
     def wait(self) -> None:
         if self._transfer:
             self._transfer.wait()
 
-    def weights_of(self, owner: int, expert_id: int) -> ExpertWeights:
-        row = self._hot_experts_of(owner).index(expert_id)
-
-        def gradient(name: str) -> Tensor:
-            return self.layout.views(self._gradients_for(owner)[row])[name]
-
-        trained = self._experts.base.down_proj.requires_grad
-        return ExpertWeights(self.layout.views(self._weights[owner][row]), gradient if trained else None)
+    def stacks(self) -> list[ExpertStack]:
+        """The replicas, by their owners."""
+        is_trained = self._experts.base.down_proj.requires_grad
+        stacks = []
+        for owner, weights in self._weights.items():
+            values = {name: self._stacked(weights, name) for name in self.layout.shapes}
+            gradient = partial(self._stacked_gradient, owner) if is_trained else None
+            stacks.append(ExpertStack(self._hot_experts_of(owner), values, gradient))
+        return stacks
 
     def reduce_gradients(self, gradients: Mapping[Tensor, Tensor]) -> Transfers[None]:
         """Send each replica's gradient to its owner, and add what arrives to the `gradients` of this rank's experts."""
@@ -80,6 +82,13 @@ class ExpertReplicas:
             for flat, local_index in zip(received, self._local_indices(), strict=True):
                 for name, view in self.layout.views(flat).items():
                     gradients[getattr(self._experts.base, name)][local_index] += view
+
+    def _stacked(self, flat: Tensor, name: str) -> Tensor:
+        """One parameter of each expert, from a row of flattened weights for each."""
+        return flat[:, self.layout.spans[name]].unflatten(1, self.layout.shapes[name])
+
+    def _stacked_gradient(self, owner: int, name: str) -> Tensor:
+        return self._stacked(self._gradients_for(owner), name)
 
     def _gradients_for(self, owner: int) -> Tensor:
         if owner not in self._gradients:

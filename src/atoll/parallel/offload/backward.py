@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
+from atoll.kernels.base import PartialSoftmax
 from atoll.models.dropout import OUTSIDE_BLOCKS, seed_dropout
-from atoll.models.head import PartialSoftmax
 from atoll.models.packing import Packing
 from atoll.models.token_loss import TokenLoss
 from atoll.parallel.activation_offload import ActivationOffload
@@ -161,14 +162,14 @@ class LayerwiseBackward:
         """A token's gradient needs all tiles' logits. They are offloaded if activations are, and else recomputed."""
         heads = self._window.heads
         offload = None if self._recompute else self._offload
-        saved = []
+        saved: list[tuple[Callable[..., PartialSoftmax], list[Any]]] = []
         for tile in self._prefetcher.visit(self._units.head):
             check()
             for chunk in chunks:
                 softmax = chunk.add(heads[tile])
                 if offload:
                     with offload.pushing() as frame:
-                        saved.append([None if tensor is None else frame.pack(tensor) for tensor in softmax])
+                        saved.append((type(softmax), [None if each is None else frame.pack(each) for each in softmax]))
         loss = sum(chunk.finish(factor) for chunk in chunks)
         for tile in self._prefetcher.visit(self._units.head[::-1], sink):
             check()
@@ -176,8 +177,8 @@ class LayerwiseBackward:
                 restored = None
                 if offload:
                     with offload.popping() as frame:
-                        tensors = (None if packed is None else frame.unpack(packed) for packed in saved.pop())
-                        restored = PartialSoftmax._make(tensors)
+                        kind, tensors = saved.pop()
+                        restored = kind(*(None if each is None else frame.unpack(each) for each in tensors))
                 d_hidden[chunk.chunk] += chunk.backward(heads[tile], restored)
         return loss
 
@@ -198,4 +199,5 @@ class LayerwiseBackward:
             gradient[ids == self._window.padding_idx] = 0
         for tile in self._prefetcher.visit(self._units.embedding, sink, loads_weights=False):
             tokens, rows = tokens_in(tile, ids)
-            self._window.gradients.of(tile).view(len(tile.rows), -1).index_add_(0, rows, gradient[tokens])
+            total = self._window.gradients.of(tile).view(len(tile.rows), -1)
+            self._staged.backend.add_rows(total, rows, gradient[tokens])

@@ -1,9 +1,12 @@
 """The embedding and the loss, one tile of the vocabulary at a time (ZeRO-Infinity's tiling)."""
 
+from functools import partial
+
 import torch
 from torch import Tensor
 
-from atoll.models.head import Head, PartialSoftmax
+from atoll.kernels.base import PartialSoftmax
+from atoll.models.head import Head
 from atoll.models.token_loss import TokenLoss, even_chunks
 from atoll.parallel.offload.units import OffloadUnit
 
@@ -30,7 +33,8 @@ class TiledSoftmax:
         self._d_logprobs: Tensor | None = None
 
     def add(self, tile: Head) -> PartialSoftmax:
-        softmax, target_logits = tile.partial_softmax(self._hidden, self._targets, self._temperature)
+        settings = tile.logit_settings(self._temperature)
+        softmax, target_logits = tile.partial_softmax(self._hidden, self._targets, settings)
         self._target_logits += target_logits
         torch.logaddexp(self._logsumexp, softmax.logsumexp(), out=self._logsumexp)
         return softmax
@@ -44,13 +48,11 @@ class TiledSoftmax:
     def backward(self, tile: Head, softmax: PartialSoftmax | None) -> Tensor:
         """This tile's term of the hidden states' gradient. `softmax` is what `add` gave, or None to recompute it."""
         assert self._d_logprobs is not None
+        settings = tile.logit_settings(self._temperature)
         if softmax is None:
-            softmax, _ = tile.partial_softmax(self._hidden, self._targets, self._temperature)
-        probabilities = softmax.normalize(self._logsumexp)
-        d_target_logits = self._d_logprobs / self._temperature
-        return tile.backward(
-            self._hidden, self._targets, probabilities, softmax.softcap_slope, d_target_logits, tile.weight
-        )
+            softmax, _ = tile.partial_softmax(self._hidden, self._targets, settings)
+        gradient = partial(softmax.gradient, self._logsumexp, self._targets, settings)
+        return tile.backward(self._hidden, gradient, self._d_logprobs / self._temperature, tile.weight)
 
 
 def tiled_softmaxes(hidden: Tensor, targets: Tensor, token_loss: TokenLoss) -> list[TiledSoftmax]:

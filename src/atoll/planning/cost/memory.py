@@ -120,6 +120,8 @@ class PipelineMemory:
         is_sharded = self._setup.degrees.size > 1
         has_gradient = is_sharded or not self._work.is_zeroth_order
         weight_bytes = memory_model.trained_weight_bytes(num_weights, itemsize, shards, has_gradient)
+        if not (is_sharded or self._work.is_zeroth_order):
+            weight_bytes += memory_model.working_copy_bytes(num_weights, self._machine.itemsize, self._machine.is_cpu)
         num_tensors = self._work.num_state_tensors(is_sharded)
         return weight_bytes + memory_model.fp32_tensor_bytes(num_weights, num_tensors, shards.optimizer)
 

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from atoll.config.serve import EngineConfig
 from atoll.core import mapped
-from atoll.kernels.base import Backend, ExpertWeights
+from atoll.kernels.base import Backend, ExpertStack
 from atoll.models.experts import ExpertLayer, find_experts
 from atoll.models.loading import source
 from atoll.models.loading.weights import make_meta_model
@@ -53,7 +53,7 @@ class ExpertClient:
                     routed = torch.cat([x.float(), chosen_there, weights], 1)[tokens]
                     pending.append((tokens, self.ask(rank, block, routed)))
             chosen_here = chosen.masked_fill(chosen_ranks != 0, layer.count)
-            total = layer.run(x, chosen_here, weights, lambda expert: layer.stacked(own.index(expert)))
+            total = layer.run(x, chosen_here, weights, [layer.stack(own)])
             for tokens, wait in pending:
                 total.index_add_(0, tokens, wait().to(total.dtype))
             return total
@@ -89,20 +89,19 @@ class ExpertHost:
         # Called for its error, if they do not fit.
         plan_memory(config, backend, num_local_ranks, gpu_bytes, {}, num_weights * backend.dtype.itemsize, 0)
 
-        def load(module: nn.Module, expert: int) -> ExpertWeights:
+        def load(module: nn.Module, ids: list[int]) -> ExpertStack:
             values = {}
             for key, parameter in module.named_parameters():
-                values[key] = torch.empty(parameter.shape[1:], dtype=backend.dtype, device=backend.device)
-                mapped.copy(values[key], weights[f"{names[module]}.{key}"][expert])
-            return ExpertWeights(values)
+                values[key] = torch.empty(len(ids), *parameter.shape[1:], dtype=backend.dtype, device=backend.device)
+                for target, expert in zip(values[key], ids, strict=True):
+                    mapped.copy(target, weights[f"{names[module]}.{key}"][expert])
+            return ExpertStack(ids, values)
 
-        self._weights = {
-            block: {expert: load(module, expert) for expert in own[block]} for block, module in modules.items()
-        }
+        self._stacks = {block: load(module, own[block]) for block, module in modules.items()}
 
     def answer(self, block: int, routed: Tensor) -> Tensor:
         """The output for tokens that a `DispatchTokens` has sent."""
         routed = routed.to(self._device)
         x = routed[:, : self._hidden_size]
         chosen, weights = routed[:, self._hidden_size :].chunk(2, 1)
-        return self._layers[block].run(x, chosen.long(), weights, self._weights[block].__getitem__)
+        return self._layers[block].run(x, chosen.long(), weights, [self._stacks[block]])

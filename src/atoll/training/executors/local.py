@@ -39,10 +39,13 @@ def forward_in_memory(
     model: LossModel, batch: Batch, objective: Objective, micro_tokens: int, group_tokens: int = 0
 ) -> PassStats:
     stats = PassStats()
+    losses = []
     for indices in batch.micro_batches(micro_tokens if model.packed else None, group_tokens):
         token_loss = TokenLoss(objective, extras_on(model.device, batch.extras_of(indices)), stats.tokens)
-        stats.loss += model.loss(batch.samples(indices), token_loss=token_loss).item()
+        losses.append(model.loss(batch.samples(indices), token_loss=token_loss))
         stats.num_tokens += model.num_tokens
+    for loss in losses:  # Only now, since reading one waits for the device.
+        stats.loss += loss.item()
     return stats
 
 
@@ -57,12 +60,16 @@ class LocalParams(ParamStore):
 
 
 class LocalExecutor(Executor):
-    """It works on each batch as it arrives, and reports each gradient as soon as it is final."""
+    """It works on each batch as it arrives, and reports each gradient as soon as it is final.
+
+    The optimizer, merges, resuming and catching up all write to the master weights without a word. So every call that
+    runs the model first expires their working copy.
+    """
 
     def __init__(self, model: LossModel, sizing: Sizing, balances: bool) -> None:
         self.model = model
         self._sizing = sizing
-        self._flat = FlatParams(model.model)
+        self._flat = FlatParams(model.model, model.backend.dtype)
         self._has_params = False
         self._is_compiled = False
         parameters = self._flat.parameters
@@ -84,10 +91,12 @@ class LocalExecutor(Executor):
         self._flat.use(params.replica.weights)
 
     def forward(self, batch: Batch, objective: Objective, check: Callable[[], None]) -> PassStats:
+        self._flat.expire_working_copy()
         with self._hooks.checking(check):
             return forward_in_memory(self.model, batch, objective, self._sizing.micro_tokens, self._sizing.row_tokens)
 
     def forward_backward(self, batches: Iterable[Batch], request: GradientRequest) -> PassStats:
+        self._flat.expire_working_copy()
         self._flat.gradients.zero_()
         # A load-balancing loss needs all samples before the first backward.
         remaining = iter([concatenate(batches)] if self.has_balance_loss else batches)
@@ -112,6 +121,7 @@ class LocalExecutor(Executor):
 
     def count_router_load(self, batches: Iterable[Batch], check: Callable[[], None]) -> Tensor:
         assert self.routing
+        self._flat.expire_working_copy()
         batch = concatenate(batches)
         self.routing.start()
         with self._hooks.checking(check):

@@ -96,6 +96,8 @@ def plan_sizes(
     num_trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     optimizer_bytes = memory_model.fp32_tensor_bytes(num_trainable, num_state_tensors, shards.optimizer)
     state_bytes = _weight_bytes(model, dtype, shards)
+    if shards == ShardCounts():
+        state_bytes += memory_model.working_copy_bytes(num_trainable, dtype.itemsize, is_cpu)
     if not moments_on_disk:
         state_bytes += optimizer_bytes
     fixed_bytes = state_bytes + memory_model.fp32_tensor_bytes(num_trainable, copies) + codec_bytes
