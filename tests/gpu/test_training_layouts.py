@@ -29,3 +29,12 @@ def test_a_layout_gives_the_cpus_weights(family, options, start, train, tmp_path
     assert_same_weights(tmp_path / "run", alone, 2e-5)
     if "hot_experts" in options:
         assert column(tmp_path / "run", "copied_experts")[1]
+
+
+def test_ranks_that_gather_no_weights_recast_their_working_copy_after_each_step(start, train, tmp_path):
+    """The learning rate is so high that stale matrices would show in the second loss."""
+    shared = {"steps": 2, "batch": 2, "seq_len": 48, "lr": 0.05, "warmup": 0}
+    island = start(prepare=[share_gpu], layout="tp=2", dtype="float16", **shared)
+    alone = train("alone", device="cpu", **shared)
+    island.wait()
+    assert column(tmp_path / "run", "loss") == pytest.approx(column(alone, "loss"), rel=5e-3)

@@ -11,6 +11,7 @@ import torch
 from families import tiny_model
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from atoll.core.device import pick_dtype
 from atoll.kernels.cuda import trials
 from atoll.kernels.cuda.checks import KernelChecks
 from atoll.kernels.select import select_backend
@@ -97,6 +98,8 @@ def assert_as_on_the_cpu(device, dtype, batch, **options):
     ],
 )
 def test_a_step_equals_the_cpus(device, family, dtype, options):
+    if dtype == torch.bfloat16 and pick_dtype("auto", device) != dtype:
+        pytest.skip("It needs bfloat16.")
     batch = make_batch(prefix=7 if "lora" in options else 0)
     assert not assert_as_on_the_cpu(device, dtype, batch, family=family, **options)
 

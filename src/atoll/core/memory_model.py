@@ -75,7 +75,7 @@ def trained_weight_bytes(
 
 
 def has_working_copy(itemsize: int, is_cpu: bool) -> bool:
-    """Whether one process keeps its trained weights in the compute dtype too. A CPU casts them for each matmul."""
+    """Whether trained weights that no all-gather casts are kept in the compute dtype too. A CPU casts at each use."""
     return itemsize < FP32_BYTES and not is_cpu
 
 

@@ -1,6 +1,6 @@
 """All trainable weights in one flat fp32 tensor, their gradients in another, and their working copy in a third."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -47,24 +47,31 @@ def parameters_in_storage_order(model: nn.Module) -> dict[str, nn.Parameter]:
     return ordered
 
 
-class _WorkingCopy:
-    """The master weights in the compute type. They are cast in one launch, when they are first read after a change."""
+class WorkingCopy:
+    """Flat master weights in the compute type. They are cast in one launch, at the latest when they are first read."""
 
-    def __init__(self, master: Tensor, dtype: torch.dtype) -> None:
-        self._values = torch.empty_like(master, dtype=dtype)
+    def __init__(self, master: Tensor, dtype: torch.dtype, parameters: Iterable[Any]) -> None:
+        """`parameters` are views of `master`."""
+        self.values = torch.empty_like(master, dtype=dtype)
         self.follow(master)
+        for parameter in parameters:
+            parameter.atoll_working_copy = self
 
     def follow(self, master: Tensor) -> None:
+        """The parameters are now views of this tensor, or its values have changed."""
         self._master = master
         self._is_stale = True
+
+    def cast(self) -> None:
+        self.values.copy_(self._master)
+        self._is_stale = False
 
     def of(self, view: Tensor) -> Tensor:
         """The counterpart of a view of the master weights."""
         if self._is_stale:
-            self._values.copy_(self._master)
-            self._is_stale = False
+            self.cast()
         offset = view.storage_offset() - self._master.storage_offset()
-        return self._values.as_strided(view.shape, view.stride(), offset)
+        return self.values.as_strided(view.shape, view.stride(), offset)
 
 
 class FlatParams:
@@ -86,10 +93,7 @@ class FlatParams:
         self.renew_gradients()
         self._working_copy = None
         if has_working_copy(dtype.itemsize, device.type == "cpu"):
-            self._working_copy = _WorkingCopy(self.weights, dtype)
-            parameter: Any
-            for parameter in self.parameters.values():
-                parameter.atoll_working_copy = self._working_copy
+            self._working_copy = WorkingCopy(self.weights, dtype, self.parameters.values())
 
     def use(self, flat: Tensor) -> None:
         """From now on the model computes with these weights, which are laid out like `weights`."""

@@ -147,8 +147,8 @@ def _attention_forward(module: Any, backend: Backend, pair: MakeProjections) -> 
     ) -> tuple[Tensor, None]:
         q, k, v = _SplitHeads.apply(qkv(hidden_states).view(-1, sum(heads), module.head_dim), heads)
         if hasattr(module, "q_norm"):
-            _, q = _add_and_normalize(module.q_norm, backend, q, None, v.dtype)
-            _, k = _add_and_normalize(module.k_norm, backend, k, None, v.dtype)
+            q = _add_and_normalize(module.q_norm, backend, q, None, v.dtype)[1]
+            k = _add_and_normalize(module.k_norm, backend, k, None, v.dtype)[1]
         q, k, v = _Rope.apply(q, k, v, *_rope_tables(*position_embeddings, v.dtype), backend)
         dropout = module.attention_dropout if module.training else 0.0
         return out(attend(q, k, v, attention_mask, module.scaling, dropout, share=share))[None], None

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from atoll.kernels.reference.softmax import local_token_ids
 from atoll.models.adapters.token_rows import token_rows_of
+from atoll.models.flat_params import working_weights
 from atoll.models.head import Head, chunk_tokens
 from atoll.models.staged import StagedModel
 from atoll.models.token_loss import TokenLoss, even_chunks
@@ -78,7 +79,7 @@ class ParallelVocabulary:
         head = self.head
         hidden = hidden[chunk]
         targets = targets[chunk]
-        weight = head.weight.to(head.backend.dtype)
+        weight = working_weights([head.weight]).to(head.backend.dtype)
         settings = head.logit_settings(token_loss.objective.temperature)
         softmax, target_logits = head.partial_softmax(hidden, targets, settings, weight)
         by_rank = target_logits.new_empty(self.group.size, 2, len(hidden), 1)

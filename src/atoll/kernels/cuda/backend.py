@@ -100,12 +100,12 @@ class CudaBackend(ReferenceBackend):
                 return triton_kernels().rope.rotate(tensors[:3], tensors[3], tensors[4], is_backward)
         return super().rope_qkv(qkv, cos, sin, is_backward)
 
-    def swiglu(self, gate_up: Tensor) -> Tensor:  # type: ignore[override]
+    def swiglu(self, gate_up: Tensor) -> Tensor:
         if self._triton_passes("swiglu", trials.swiglu, gate_up.shape[-1], gate_up.dtype):
             return triton_kernels().swiglu.forward(dense(gate_up))
         return super().swiglu(gate_up)
 
-    def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:  # type: ignore[override]
+    def swiglu_backward(self, dy: Tensor, gate_up: Tensor) -> tuple[Tensor, Tensor]:
         if self._triton_passes("swiglu_backward", trials.swiglu_backward, gate_up.shape[-1], dy.dtype, gate_up.dtype):
             return triton_kernels().swiglu.backward(dense(dy), dense(gate_up))
         return super().swiglu_backward(dy, gate_up)

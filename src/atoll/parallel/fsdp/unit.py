@@ -8,6 +8,8 @@ from torch import Tensor, nn
 
 from atoll.codecs.dense import Dense
 from atoll.core.flat_index import FlatIndex
+from atoll.core.memory_model import has_working_copy
+from atoll.models.flat_params import WorkingCopy
 from atoll.parallel.fsdp.collectives import AsyncCollective, HierarchicalCollectives, Transfers
 from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor_cut import TensorCut
@@ -63,6 +65,7 @@ class FsdpUnit:
         self._refresh: AsyncCollective | None = None
         self._secondary_shard: Tensor | None = None
         self._full_gradient: Tensor | None = None
+        self._working_copy: WorkingCopy | None = None
 
     def allocate(self, device: torch.device, master: Tensor, master_gradient: Tensor) -> None:
         """Give the parameters memory. A frozen unit ignores `master` and `master_gradient`."""
@@ -79,6 +82,9 @@ class FsdpUnit:
             torch.utils.swap_tensors(parameter, alias_parameter(view, parameter.requires_grad))
             if self.trained:
                 parameter.grad_dtype = torch.float32
+        if self._full_weights is master and has_working_copy(self.dtype.itemsize, device.type == "cpu"):
+            # No all-gather casts these weights.
+            self._working_copy = WorkingCopy(master, self.dtype, (param.parameter for param in self.params.values()))
         self.reshard(is_needed_again=False)
         if self.trained:
             size = self._shard_size(self.sharding.gradient_depth)
@@ -89,7 +95,7 @@ class FsdpUnit:
     @property
     def num_bytes(self) -> int:
         """What the unit keeps between steps, beside the master weights and their gradient."""
-        total = 0
+        total = self._working_copy.values.nbytes if self._working_copy else 0
         if not self.trained or self._weight_shard is not self.local_shard:
             total += self._weight_shard.nbytes
         if self.trained and self._gradient_shard is not self._master_gradient:
@@ -98,6 +104,8 @@ class FsdpUnit:
 
     def start_refresh(self) -> None:
         """Start all-gathering the master weights, which have changed, into the weights that compute uses."""
+        if self._working_copy:
+            self._working_copy.cast()
         if self._weight_shard is self.local_shard:
             return
         transfers = self.collectives.all_gather(

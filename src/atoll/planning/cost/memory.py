@@ -59,7 +59,7 @@ class PipelineMemory:
         trains_blocks = not work.lora_rank
         self._block_weights = dense + experts / degrees.ep
         self._block_state = self._state_bytes(dense, trains_blocks, setup.shards)
-        self._block_state += self._state_bytes(experts, trains_blocks, setup.shards.for_experts(degrees.ep))
+        self._block_state += self._state_bytes(experts, trains_blocks, setup.shards.for_experts(degrees.ep), degrees.ep)
         self._block_state += self._adapter_state_bytes()
 
         self._embedding_weights = shape.embedding_weights / degrees.tp / setup.vocabulary_stages
@@ -105,10 +105,11 @@ class PipelineMemory:
         )
         return RankMemory(fixed, per_block)
 
-    def _state_bytes(self, num_weights: float, is_trained: bool, shards: StateShards) -> float:
+    def _state_bytes(self, num_weights: float, is_trained: bool, shards: StateShards, num_holders: int = 1) -> float:
+        """Expert parallelism divides the weights among `num_holders` ranks."""
         if not is_trained:
             return memory_model.frozen_weight_bytes(num_weights, self._machine.itemsize, shards)
-        return self._trained_state_bytes(num_weights, self._machine.itemsize, shards)
+        return self._trained_state_bytes(num_weights, self._machine.itemsize, shards, num_holders)
 
     def _adapter_state_bytes(self) -> float:
         """Adapters compute in fp32, and only their optimizer state is sharded."""
@@ -116,12 +117,15 @@ class PipelineMemory:
         shards = StateShards(optimizer=degrees.sharers)
         return self._trained_state_bytes(self._work.adapter_weights(degrees.tp), FP32_BYTES, shards)
 
-    def _trained_state_bytes(self, num_weights: float, itemsize: int, shards: StateShards) -> float:
+    def _trained_state_bytes(
+        self, num_weights: float, itemsize: int, shards: StateShards, num_holders: int = 1
+    ) -> float:
         is_sharded = self._setup.degrees.size > 1
         has_gradient = is_sharded or not self._work.is_zeroth_order
         weight_bytes = memory_model.trained_weight_bytes(num_weights, itemsize, shards, has_gradient)
-        if not (is_sharded or self._work.is_zeroth_order):
-            weight_bytes += memory_model.working_copy_bytes(num_weights, self._machine.itemsize, self._machine.is_cpu)
+        if has_gradient and shards.optimizer == num_holders:  # No all-gather casts them.
+            held = num_weights / num_holders
+            weight_bytes += memory_model.working_copy_bytes(held, self._machine.itemsize, self._machine.is_cpu)
         num_tensors = self._work.num_state_tensors(is_sharded)
         return weight_bytes + memory_model.fp32_tensor_bytes(num_weights, num_tensors, shards.optimizer)
 

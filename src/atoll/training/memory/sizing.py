@@ -66,6 +66,8 @@ class ShardCounts(StateShards):
     sequence: int = 1
     experts: int = 1
     """The ranks that hold different experts. ZeRO may shard them further."""
+    has_fsdp: bool = False
+    """Whether several ranks share the master weights of a layer's part, and all-gather them."""
 
 
 def plan_sizes(
@@ -95,9 +97,7 @@ def plan_sizes(
     is_cpu = device.type == "cpu"
     num_trainable = sum(p.numel() for p in model.parameters() if p.requires_grad)
     optimizer_bytes = memory_model.fp32_tensor_bytes(num_trainable, num_state_tensors, shards.optimizer)
-    state_bytes = _weight_bytes(model, dtype, shards)
-    if shards == ShardCounts():
-        state_bytes += memory_model.working_copy_bytes(num_trainable, dtype.itemsize, is_cpu)
+    state_bytes = _weight_bytes(model, dtype, shards, is_cpu)
     if not moments_on_disk:
         state_bytes += optimizer_bytes
     fixed_bytes = state_bytes + memory_model.fp32_tensor_bytes(num_trainable, copies) + codec_bytes
@@ -136,7 +136,7 @@ def plan_sizes(
     )
 
 
-def _weight_bytes(model: Any, dtype: torch.dtype, shards: ShardCounts) -> int:
+def _weight_bytes(model: Any, dtype: torch.dtype, shards: ShardCounts, is_cpu: bool) -> int:
     """A rank's weights and gradients."""
     experts = stacked_parameters(model)
     expert_shards = shards.for_experts(shards.experts)
@@ -145,6 +145,8 @@ def _weight_bytes(model: Any, dtype: torch.dtype, shards: ShardCounts) -> int:
         own_shards = expert_shards if parameter in experts else shards
         if parameter.requires_grad:
             total += memory_model.trained_weight_bytes(parameter.numel(), dtype.itemsize, own_shards)
+            if not shards.has_fsdp or (parameter in experts and shards.experts == shards.optimizer):
+                total += memory_model.working_copy_bytes(parameter.numel(), dtype.itemsize, is_cpu) // shards.optimizer
         else:
             total += memory_model.frozen_weight_bytes(parameter.numel(), dtype.itemsize, own_shards)
     return total

@@ -61,6 +61,7 @@ def shard_fractions(config: TrainConfig) -> ShardCounts:
         degrees.tp,
         degrees.cp,
         expert_shards,
+        degrees.sharers > 1,
     )
 
 
