@@ -183,6 +183,18 @@ def test_tensors_behave_as_plain_ones(x):
         assert torch.empty(1).is_meta
 
 
+@pytest.mark.parametrize("has_thread", [True, False])
+def test_an_exception_in_backward_reaches_its_caller(x, has_thread):
+    def cancel(_):
+        raise KeyError("on cue")
+
+    doubled = 2 * x.requires_grad_()
+    doubled.register_hook(cancel)
+    with torch.autograd.set_multithreading_enabled(has_thread), pytest.raises(KeyError, match="on cue"):
+        doubled.sum().backward()
+    x.sum().backward()
+
+
 def test_backward_runs_on_another_thread_with_the_callers_stream(x):
     seen = []
     x.requires_grad_().register_hook(lambda _: seen.append((threading.get_ident(), torch.strict.current_stream())))

@@ -53,7 +53,7 @@ def activate():
 def install():
     if _libraries:
         return
-    _setup_privateuseone_for_python_backend(NAME, device_module.DeviceModule())
+    _setup_privateuseone_for_python_backend(NAME, device_module.DeviceModule(), device_guard=threads.DeviceGuard())
     library = torch.library.Library("aten", "IMPL")
     fallback_library = torch.library.Library("_", "IMPL")
     _libraries.extend([library, fallback_library])

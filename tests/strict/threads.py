@@ -1,5 +1,6 @@
 """Each thread's current device and streams, and which threads and processes may use the device."""
 
+import ctypes
 import os
 import threading
 from dataclasses import dataclass, field
@@ -12,6 +13,8 @@ _local = threading.local()
 _initialized_in = None
 """The id of the process that first used the device."""
 _mps_thread = None
+_raise_pending_error = ctypes.pythonapi.PyErr_Occurred
+"""ctypes raises whatever Python error is set when a function of `pythonapi` returns."""
 
 
 @dataclass
@@ -22,6 +25,21 @@ class ThreadState:
     """The current stream of each device, where it is not the default one."""
     outer: list = field(default_factory=list)
     """The device and stream to go back to, for each open `with stream` block."""
+    backward_error: BaseException | None = None
+
+
+class DeviceGuard(torch._C._acc.DeviceGuard):
+    """An exception in backward unwinds autograd's stream guards, whose destructors call this with the error still set.
+
+    That would end the process. So the error is taken from Python here, and raised again for backward's caller.
+    """
+
+    def type_(self):
+        try:
+            _raise_pending_error()
+        except BaseException as error:
+            thread_state().backward_error = error
+        return torch._C._autograd.DeviceType.PrivateUse1
 
 
 def thread_state():
@@ -89,16 +107,27 @@ def _forget_previous_gpu():
 def install(only_first_device_in_use):
     run_backward = torch.autograd._engine_run_backward
 
+    def run_backward_with_its_error(*args, **kwargs):
+        state = thread_state()
+        try:
+            return run_backward(*args, **kwargs)
+        except BaseException:
+            if state.backward_error:
+                raise state.backward_error from None
+            raise
+        finally:
+            state.backward_error = None
+
     def run_backward_for_caller(*args, **kwargs):
         if torch._C._is_key_in_tls(NAME):
-            return run_backward(*args, **kwargs)
+            return run_backward_with_its_error(*args, **kwargs)
         # Autograd copies this thread-local store to its device thread.
         torch._C._stash_obj_in_tls(NAME, thread_state())
         # It has a thread for device 0 alone, since a backend written in Python cannot report more devices to it.
         has_thread = torch.autograd.is_multithreading_enabled() and only_first_device_in_use()
         try:
             with torch.autograd.set_multithreading_enabled(has_thread):
-                return run_backward(*args, **kwargs)
+                return run_backward_with_its_error(*args, **kwargs)
         finally:
             torch._C._remove_obj_from_tls(NAME)
 
