@@ -105,9 +105,11 @@ def counted(device, settings, count):
 @pytest.mark.strict_only
 def test_launches_do_not_grow_with_the_batch_and_there_is_one_sync(device):
     small, large = (counted(device, COMMON, count) for count in (18, 180))
+    greedy = counted(device, [{}], 4)
+    print(f"Launches: {large.launches} with every setting, {greedy.launches} for greedy decoding.")
     assert small.syncs == large.syncs == 1, large.sync_sites
     assert small.kernels == large.kernels and large.launches <= 70
-    assert counted(device, [{}], 4).launches <= 3
+    assert greedy.launches <= 3
     assert counted(device, RULES[:3], 18).syncs == 1
 
 
