@@ -47,6 +47,11 @@ class KernelChecks:
                     self._record(key, _find_fault(trial, _TOLERANCES[dtype]))
         return self.verdicts[key] is None
 
+    def reject(self, kernel: str, variant: Hashable, dtype: torch.dtype, error: Exception) -> None:
+        """For a kernel that has failed before its trial could begin."""
+        with self._lock:
+            self._record((kernel, (variant, dtype)), _describe(error))
+
     def _record(self, key: tuple[str, Hashable], fault: str | None) -> None:
         kernel, _ = key
         if fault == _NO_TRITON:
@@ -66,10 +71,7 @@ def _find_fault(trial: Trial, tolerance: float) -> str | None:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:  # Triton, its compiler and the driver each have errors of their own.
-        if isinstance(error, ModuleNotFoundError) and error.name == "triton":
-            return _NO_TRITON
-        first_line = str(error).strip().partition("\n")[0].rstrip(".")
-        return f"it failed with {type(error).__name__}: {first_line}"
+        return _describe(error)
     assert pairs, "a trial must compare something"
     for fast, reference in pairs:
         if fast.shape != reference.shape:
@@ -79,6 +81,13 @@ def _find_fault(trial: Trial, tolerance: float) -> str | None:
         if not (errors.max() <= tolerance * reference.abs().max() and errors.norm() <= tolerance * reference.norm()):
             return f"its result is off by {errors.max().item():.2g}"
     return None
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, ModuleNotFoundError) and error.name == "triton":
+        return _NO_TRITON
+    first_line = str(error).strip().partition("\n")[0].rstrip(".")
+    return f"it failed with {type(error).__name__}: {first_line}"
 
 
 def _run(trial: Trial) -> list[tuple[Tensor, Tensor]]:
