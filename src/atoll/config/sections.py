@@ -135,7 +135,8 @@ class CompileOptions(ComputeOptions):
 @dataclass(frozen=True, kw_only=True)
 class KernelOptions(ComputeOptions):
     kernels: Literal["auto", "native", "torch"] = "auto"
-    """Kernels of the inference engine. auto uses atoll's native ones on a CPU, if a C compiler can build them."""
+    """Kernels of the inference engine. auto uses atoll's native ones where it can: on a CPU if a C compiler can build
+    them, and with CUDA graphs on an NVIDIA GPU from sm_80 on if Triton is installed."""
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,17 +1,17 @@
 """The one place that decides which backend a process computes with."""
 
 from collections.abc import Callable
+from importlib.util import find_spec
 
 import torch
 
-from atoll.core.device import device_kind
+from atoll.core.device import device_kind, device_module
 from atoll.core.errors import UserError
 from atoll.kernels.base import Backend
 from atoll.kernels.cpu import library
 from atoll.kernels.cpu.backend import CpuBackend, NativeCpuBackend
 from atoll.kernels.cuda.backend import CudaBackend
 from atoll.kernels.cuda.checks import KernelChecks
-from atoll.kernels.cuda.serving.backend import CudaServingBackend
 from atoll.kernels.reference.backend import ReferenceBackend
 
 
@@ -22,8 +22,7 @@ def select_backend(
     if device.type == "cpu":
         return _cpu_backend(device, dtype, kernels, say)
     if device_kind(device) == "cuda":
-        backend = CudaBackend if kernels == "torch" else CudaServingBackend
-        return backend(device, dtype, KernelChecks(say))
+        return _cuda_backend(device, dtype, kernels, say)
     if kernels == "native":
         raise _no_native_kernels("they are for CPUs and NVIDIA GPUs")
     return ReferenceBackend(device, dtype)
@@ -42,6 +41,25 @@ def _cpu_backend(device: torch.device, dtype: torch.dtype, kernels: str, say: Ca
         return CpuBackend(device, dtype)
     # These kernels compute in fp32, and have no layout for fp16 weights.
     return NativeCpuBackend(device, torch.float32 if dtype == torch.float16 else dtype, native)
+
+
+def _cuda_backend(device: torch.device, dtype: torch.dtype, kernels: str, say: Callable[[str], None] | None) -> Backend:
+    checks = KernelChecks(say)
+    if kernels == "torch":
+        return CudaBackend(device, dtype, checks)
+    if device_module(device).get_device_capability(device) < (8, 0):
+        need = "a GPU from sm_80 (A100, RTX 30) on"
+    elif not find_spec("triton"):
+        need = "Triton, which is not installed"
+    else:
+        from atoll.kernels.cuda.serving.backend import CudaServingBackend
+
+        return CudaServingBackend(device, dtype, checks)
+    if kernels == "native":
+        raise _no_native_kernels(f"they need {need}")
+    if say:
+        say(f"Using torch's kernels. atoll's own are faster, but need {need}.")
+    return CudaBackend(device, dtype, checks)
 
 
 def _no_native_kernels(reason: str) -> UserError:
