@@ -52,6 +52,7 @@ class InFiles:
     """A learner with one moment, whose commit adds the gradient."""
 
     executor = SimpleNamespace(log2_loss_scale=None)
+    has_gradient = True
 
     def __init__(self, job, folder):
         model = make_meta_model(job.inputs.model_config)
