@@ -20,6 +20,7 @@ from atoll.sync.exchange import Exchange
 from atoll.training import job
 from atoll.training.elastic import state_sender
 from atoll.training.elastic.state_receiver import StateReceiver
+from atoll.training.executors import loss_scaling
 from atoll.training.job import prepare
 from atoll.training.learner import Learner
 from atoll.training.state import TrainState
@@ -332,3 +333,17 @@ def time_products_at(seconds):
     from atoll.training.executors.sharded import worker
 
     worker.best_seconds = lambda *_, **__: seconds
+
+
+def loss_scale_too_high(patch=setattr):
+    """In float16, the first steps all overflow."""
+    patch(loss_scaling, "_FIRST_LOG2_SCALE", 18)
+
+
+def _overflow_forward(learner):
+    mlp = learner.executor._inner.model.model.model.layers[0].mlp
+    mlp.register_forward_hook(lambda _module, _inputs, output: output * 1e9)
+
+
+def forward_overflows_from(step):
+    return at([step], _overflow_forward)

@@ -6,6 +6,7 @@ import torch
 
 from atoll.codecs import dense, sparse
 from atoll.codecs.dense import DENSE, Int4, Int8, LogByte
+from atoll.core.device import device_kind
 from atoll.core.flat_index import FlatIndex
 from atoll.core.memory_model import CODEC_BYTES
 from atoll.kernels.cuda.checks import KernelChecks
@@ -79,17 +80,19 @@ def test_powersgd_on_mps_keeps_the_cpus_bases(device):
 
 def count_exchange(make_codec, size, device):
     """The counts of encoding and of decoding, and the peak memory of their temporaries."""
+    is_cuda = device_kind(device) == "cuda"
     small = make_codec(5000)
     decoded(small, small.encode(torch.ones(5000, device=device)), 5000)  # Kernels are checked at their first use.
     codec = make_codec(size)
     with strict.shapes_only():
         values = torch.empty(size, device=device)
-        torch.accelerator.reset_peak_memory_stats()
+        if is_cuda:  # MPS keeps no peak.
+            torch.accelerator.reset_peak_memory_stats()
         with strict.counting() as encoding:
             payload = codec.encode(values)
         with strict.counting() as decoding:
             codec.decode([payload]).add_to(values, [1.0])
-        temporaries = torch.accelerator.max_memory_allocated() - torch.accelerator.memory_allocated()
+        temporaries = torch.accelerator.max_memory_allocated() - torch.accelerator.memory_allocated() if is_cuda else 0
     return encoding, decoding, temporaries
 
 
