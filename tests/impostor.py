@@ -29,8 +29,8 @@ class Impostor:
                     sock.sendall(data)
 
 
-def let_an_impostor_in(log):
-    """A cue for a sharded island of two ranks: into the first group that carries the island's orders."""
+def let_an_impostor_in(log, group_number):
+    """A cue for a sharded island of two ranks: into that one of the gloo groups that it forms, counted from 0."""
     member_proof.PROOF_S = 2.0
     groups = itertools.count()
     gloo = dist.distributed_c10d.ProcessGroupGloo
@@ -60,7 +60,7 @@ def let_an_impostor_in(log):
         kept = []  # noqa: RUF012
 
         def __init__(self, store, rank, size, **options):
-            if next(groups) == 1:
+            if next(groups) == group_number:
                 self.kept.append(store := Store(store, rank))
             super().__init__(store, rank, size, **options)
             self.kept.append(self)

@@ -37,6 +37,8 @@ def with_member_proof(meet: Rendezvous, store: dist.Store, rank: int, size: int)
 
 
 def _is_proven(formed: Any, secret: str, label: str) -> bool:
+    if isinstance(formed, tuple):
+        formed, _ = formed  # This rank's subgroup, and all of them.
     if not isinstance(formed, dist.ProcessGroup) or dist.get_backend(formed) != "gloo":
         return True
     try:
