@@ -2,6 +2,7 @@
 
 import json
 import shutil
+import weakref
 
 import pytest
 import torch
@@ -13,6 +14,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from atoll.core.owned_files import publish
 from atoll.data.prepare import ReadOptions, prepare
+from atoll.training import run as training_run
 
 
 def load_strictly(folder):
@@ -112,3 +114,25 @@ def test_adapters_come_and_go_beside_the_users_files(train, command, tmp_path):
     command("export", tmp_path / "run", out=tmp_path / "out")
     assert list(notes.parent.iterdir()) == [notes]
     assert notes.read_text() == "mine"
+
+
+@pytest.mark.parametrize("options", [{}, {"lora": 2}], ids=["full", "lora"])
+def test_the_training_state_is_freed_before_the_export(train, monkeypatch, options):
+    gradients = []
+    alive_at_export = []
+    make_state = training_run.TrainState
+    export_final = training_run.export_final
+
+    def noting_state(*arguments):
+        state = make_state(*arguments)
+        gradients.append(weakref.ref(state.learner.replica.gradients))
+        return state
+
+    def noting_export(*arguments):
+        alive_at_export.append(gradients[0]() is not None)
+        return export_final(*arguments)
+
+    monkeypatch.setattr(training_run, "TrainState", noting_state)
+    monkeypatch.setattr(training_run, "export_final", noting_export)
+    train(steps=1, **options)
+    assert alive_at_export == [False]

@@ -59,9 +59,7 @@ class Fleet:
         self.on_follower: Callable[[Channel, str], None] = self.refuse_follower
         self.on_stuck: Callable[[str], None] = lambda _: None
         """Called when the others have gone on without this island and it still does not move, or its GPU hangs."""
-        self.on_bandwidth_request: Callable[[Channel, m.BandwidthRequest], None] = lambda connection, _: (
-            connection.close()
-        )
+        self.on_bandwidth_request: Callable[[Channel, m.BandwidthRequest], None] = _refuse_bandwidth_test
         self.on_trouble: Callable[[Trouble, m.Member, str, int, str], None] = lambda *_: None
         """Called with the kind of trouble, the island, its last generation and step, and a description."""
         self.is_quarantined = False
@@ -106,6 +104,14 @@ class Fleet:
             # They hang up once they have read that. Closing on unread data would reset the connection, and lose it.
             self._changed.wait_for(lambda: not self._peer_names, timeout=1.0)
         self.connections.close()
+        self._drop_callbacks()
+
+    def _drop_callbacks(self) -> None:
+        """They refer to the training state, whose memory the export needs while this object still exists."""
+        self.on_bandwidth_request = _refuse_bandwidth_test
+        self.on_trouble = lambda *_: None
+        self.telemetry_sender.on_lines = lambda _: None
+        self.arrange_with(lambda members: (members, []))
 
     def arrange_with(self, arrange: Arrange) -> None:
         """Set the ring order and the detours of the generations that this island proposes."""
@@ -418,3 +424,7 @@ class Fleet:
         frames = traceback.extract_stack(sys._current_frames()[self._training_thread], limit=3)
         places = [f"{frame.name} ({Path(frame.filename).name}:{frame.lineno})" for frame in reversed(frames)]
         return ", called from ".join(places)
+
+
+def _refuse_bandwidth_test(connection: Channel, _request: m.BandwidthRequest) -> None:
+    connection.close()
