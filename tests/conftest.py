@@ -13,6 +13,7 @@ Without `--tier`, pytest runs every test that it is given. It leaves out `tests/
 import compileall
 import gc
 import os
+import signal
 import sys
 from collections import Counter
 from pathlib import Path
@@ -72,6 +73,9 @@ def pytest_ignore_collect(collection_path, config):
 
 
 def pytest_sessionstart(session):
+    # Under nohup, the commands that tests start would ignore their hangups too. A handler is not inherited.
+    if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN:
+        signal.signal(signal.SIGHUP, lambda *_: None)
     # Under PYTHONDONTWRITEBYTECODE, each of the thousands of processes that tests start would compile what it imports.
     if not hasattr(session.config, "workerinput"):
         compileall.compile_dir(_TESTS.parent / "src", quiet=2)

@@ -2,6 +2,7 @@
 
 import json
 import shlex
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -58,6 +59,8 @@ def test_a_flag_that_contradicts_itself_is_refused(command, line, flag):
 
 def test_a_mix_trains_and_resumes_in_its_default_folder(recipe, chats, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    # Side by side, or the name of pytest's folder would mark one of them as test data.
+    chats = shutil.copy(chats, tmp_path)
     options = recipe | {"data": [chats, write(Path("more.jsonl"), "ab")]}
     run = Path(atoll.train(**options | {"steps": 1}).out)
     assert events(run, "data")[0]["rows"] == 11

@@ -23,8 +23,9 @@ from atoll.core.files import replace_folder
 )
 def test_a_url_is_never_made_into_a_folder(arguments, url, command, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    Path("prompts.txt").write_text("Hello\n")
     assert f"{arguments[-1]} looks like a URL" in command(*arguments, url, code=2)
-    assert not list(tmp_path.iterdir())
+    assert [path.name for path in tmp_path.iterdir()] == ["prompts.txt"]
 
 
 def test_an_export_spares_what_another_run_needs(train, command, tmp_path, monkeypatch):
