@@ -1,7 +1,7 @@
 """The longest gap between steps when one of three islands is killed, frozen or unplugged: atoll, torchft and torchrun.
 
 Each island has one thread and its own network namespace. A gap runs from one step to the next step that is new, so
-steps that are done again count towards it. atoll runs with its default flags. Needs Linux, iproute2 and root.
+steps that are done again count towards it. atoll runs with its default flags, in fp32. Needs Linux, iproute2 and root.
 """
 
 import argparse

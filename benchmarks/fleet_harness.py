@@ -37,8 +37,8 @@ __all__ = [
 ]
 PORT = 29400
 TOKEN = "a secret for benchmarks"
-ENDLESS = {"steps": 10**6, "warmup": 0, "schedule": "constant"}
-"""With these, a run can be stopped at any step and compared with one of that length."""
+ENDLESS = {"steps": 10**6, "warmup": 0, "schedule": "constant", "dtype": "float32"}
+"""With these, a run can be stopped at any step and compared with one of that length, to fp32's rounding."""
 
 
 def write_model(preset: str, folder: Path) -> Path:
