@@ -73,8 +73,9 @@ class ForkedWorkers:
 
 @contextmanager
 def leading(folder, config_type=EngineConfig, say=print, **options):
-    """A loaded `ReplicaLeader`."""
-    config = config_type(**{"dtype": "float32", "threads": 1, "max_running": 16, "cache_tokens": 1024} | options)
+    """A loaded `ReplicaLeader`. It has torch's kernels unless asked, since Triton's interpreter is slow."""
+    usual = {"dtype": "float32", "kernels": "torch", "threads": 1, "max_running": 16, "cache_tokens": 1024}
+    config = config_type(**usual | options)
     position = first_position(config, degrees_of(config).size)
     with closing(ReplicaLeader(config, ModelInfo(config, folder), position, say)) as leader:
         leader.load()

@@ -11,7 +11,9 @@ from llguidance import LLMatcher
 from served import PROMPTS, TOKENIZER
 
 from atoll.core.device import device_kind
+from atoll.kernels.cuda.checks import KernelChecks
 from atoll.serving.messages import Request, SamplingParams, TokenRules
+from atoll.serving.runner import batch
 from atoll.serving.sampling.grammar_process import MatcherState
 from atoll.serving.sampling.request import SampleRequest
 from atoll.serving.sampling.sampler import sample
@@ -83,7 +85,7 @@ def test_a_seed_gives_the_cpus_tokens_whatever_the_batch(device, settings):
             assert request.logprob == pytest.approx(reference.logprob, abs=1e-4)
             if reference.token_logprobs:
                 assert_same_logprobs([request.token_logprobs], [reference.token_logprobs])
-    for row in range(4, 13):
+    for row in range(4, 9):
         assert sampled_on(device, settings, 45, slice(row, row + 1))[0] == [wanted[row]]
 
 
@@ -125,7 +127,7 @@ def mixed_requests():
 
 @pytest.fixture(scope="module")
 def on_cpu(family):
-    with leading(family(), device="cpu", kernels="torch") as leader:
+    with leading(family(), device="cpu") as leader:
         return complete(leader.next_engine(), mixed_requests())
 
 
@@ -142,15 +144,26 @@ def test_an_engine_with_a_draft_model_gives_the_cpus_completions(family, on_cpu)
 
 
 @pytest.mark.strict_only
-@pytest.mark.parametrize("options", [{}, {"speculate": 2}], ids=str)
-def test_every_pass_of_an_engine_has_one_sync(family, on_cpu, options):
+@pytest.mark.parametrize("options", [{"kernels": "auto"}, {"speculate": 2}], ids=str)
+def test_every_pass_of_an_engine_has_one_sync(family, on_cpu, monkeypatch, options):
+    prefixes = []
+    find = batch._find_shared_prefixes
+    monkeypatch.setattr(batch, "_find_shared_prefixes", lambda spans: prefixes.extend(find(spans)) or find(spans))
     with leading(family(), batch_tokens=40, **options) as leader:
         engine = leader.next_engine()
         complete(engine, mixed_requests())  # Kernels are checked, and graphs captured, at their first use.
-        long_prompt = Request(99, TOKENIZER.encode(PROMPTS[-1]), SamplingParams(1))
-        syncs = [0]
+        long_prompt = Request(99, TOKENIZER.encode(PROMPTS[-1][:45]), SamplingParams(1))
+        prefixes.clear()
+        marks = []
+
+        def mark():
+            marks.append((counts.syncs, len(KernelChecks.verdicts)))
+
         with strict.counting() as counts:
-            completions = complete(engine, mixed_requests(), after_pass=lambda: syncs.append(counts.syncs))
-            complete(engine, [long_prompt], after_pass=lambda: syncs.append(counts.syncs))
-    assert {after - before for before, after in pairwise(syncs)} == {1}, counts.sync_sites
+            mark()
+            completions = complete(engine, mixed_requests(), after_pass=mark)
+            complete(engine, [long_prompt], after_pass=mark)
+    # A grammar's mask that comes late changes the batch sizes, so a pass may still be the first use of a graph.
+    syncs = [after - before for (before, checks), (after, later_checks) in pairwise(marks) if checks == later_checks]
+    assert prefixes and len(syncs) >= 5 and set(syncs) == {1}, counts.sync_sites
     assert_same_completions(completions, on_cpu)

@@ -79,14 +79,16 @@ def test_a_trainer_and_its_worker_divide_their_card(rl, monkeypatch, tmp_path):
 
     monkeypatch.setattr(planner, "plan_sizes", recording)
     ForkedWorkers(monkeypatch, tmp_path, {1: partial(record_plans, tmp_path)})
-    assert_same_run(rl("gpu", lora=2, islands=2), reference)
+    assert_same_run(rl("gpu", lora=2, islands=2, kernels="torch"), reference)
     (first_device, _), (second_device, worker_bytes) = plans_in(tmp_path, 2)
     assert first_device == "cpu" != second_device
     assert trainer_bytes[-1] >= CARD_BYTES / 2 and trainer_bytes[-1] + worker_bytes < CARD_BYTES
 
 
-@pytest.mark.parametrize("kind", ["tokens", "dora"])
-def test_a_trainers_own_engine_merges_on_the_gpu_from_the_trainers_weights(rl, family, monkeypatch, tmp_path, kind):
+@pytest.mark.parametrize(("kind", "kernels"), [("tokens", "auto"), ("dora", "torch")])
+def test_a_trainers_own_engine_merges_on_the_gpu_from_the_trainers_weights(
+    rl, family, monkeypatch, tmp_path, kind, kernels
+):
     save_adapter(tmp_path / "adapter", family(), kind)
     reference = rl("cpu", model=tmp_path / "adapter", device="cpu", kernels="torch")
     set_weights = PagedRunner.set_weights
@@ -100,7 +102,7 @@ def test_a_trainers_own_engine_merges_on_the_gpu_from_the_trainers_weights(rl, f
         set_weights(self, merged)
 
     monkeypatch.setattr(PagedRunner, "set_weights", counting)
-    assert_same_run(rl("gpu", model=tmp_path / "adapter"), reference)
+    assert_same_run(rl("gpu", model=tmp_path / "adapter", kernels=kernels), reference)
     assert len(uploads) == 2 and max(uploads) < 100
 
 

@@ -23,7 +23,7 @@ SUMS_PER_LAYER = 2
 
 @pytest.fixture(scope="module")
 def wanted(family):
-    with leading(family(), device="cpu", kernels="torch") as leader:
+    with leading(family(), device="cpu") as leader:
         return tokens_of(complete(leader.next_engine(), REQUESTS))
 
 
@@ -33,7 +33,8 @@ def test_ranks_sum_on_their_gpus_and_recover_from_a_kill(
 ):
     # In the third pass's last sum, so that no later call to NCCL fails, and the logits are garbage.
     workers = ForkedWorkers(monkeypatch, tmp_path, {victim: partial(die_at_sum, 3 * SUMS_PER_LAYER * layers_per_stage)})
-    with strict.configured(num_devices=4), leading(family(), layout=layout) as leader:
+    kernels = "auto" if layout == "tp=2" else "torch"
+    with strict.configured(num_devices=4), leading(family(), layout=layout, kernels=kernels) as leader:
         before = {}
         with pytest.raises(PeerLost, match=f"Lost worker {victim}"):
             complete(leader.next_engine(), REQUESTS, before)
@@ -52,7 +53,7 @@ def test_ranks_sum_on_their_gpus_and_recover_from_a_kill(
 
 def test_new_weights_reach_the_other_rank_without_the_host(family, device, monkeypatch, tmp_path):
     changed = {name: -each for name, each in load_file(family() / "model.safetensors").items() if "o_proj" in name}
-    with leading(family(), RolloutEngineConfig, device="cpu", kernels="torch") as leader:
+    with leading(family(), RolloutEngineConfig, device="cpu") as leader:
         engine = leader.next_engine()
         engine.send(SetWeights(1, changed.items()))
         wanted = tokens_of(complete(engine, REQUESTS))
