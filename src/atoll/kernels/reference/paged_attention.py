@@ -13,10 +13,9 @@ from atoll.core.device import upload
 from atoll.kernels.base import GetLayerCache, LayerCache
 from atoll.kernels.paged_batch import PagedBatch
 
-# On a CPU: the most keys that are copied out of the cache at once, and the most pairs of a query and a key.
+# The most keys that are copied out of the cache at once, and the most pairs of a query and a key.
 _MAX_GATHERED_KEYS = 1 << 14
 _MAX_PAIRS = 1 << 18
-_ACCELERATOR_FACTOR = 16
 _VECTOR_WIDTH = 16
 
 
@@ -135,13 +134,12 @@ class TorchPagedAttention:
 
     def _plan_own(self, window: int | None) -> list[_Gather]:
         batch = self._batch
-        factor = 1 if self._device.type == "cpu" else _ACCELERATOR_FACTOR
         gathers = []
         # Single tokens go together, unless one would be padded to more than twice its length.
         singles = defaultdict(list)
         for index, (span, offset) in enumerate(zip(batch.spans, batch.offsets, strict=False)):
             prefix_length = batch.shared_tokens.get(index, 0)
-            chunk_size = min(max(factor * _MAX_PAIRS // (span.start + span.count), 16), 128 * factor)
+            chunk_size = min(max(_MAX_PAIRS // (span.start + span.count), 16), 128)
             for done in range(0, span.count, chunk_size):
                 chunk = range(done, min(done + chunk_size, span.count))
                 stops = [span.start + token + 1 for token in chunk]
@@ -154,7 +152,7 @@ class TorchPagedAttention:
                 is_sparse = span.is_decode and not window and 0 < batch.top_pages < num_pages - 1 - batch.recent_pages
                 singles[num_pages.bit_length(), is_sparse].append(queries)
         for (bits, is_sparse), alike in singles.items():
-            step = max(factor * _MAX_GATHERED_KEYS // (batch.page_size << bits), 1)
+            step = max(_MAX_GATHERED_KEYS // (batch.page_size << bits), 1)
             gathers += [self._gather(alike[first : first + step], is_sparse) for first in range(0, len(alike), step)]
         return gathers
 
