@@ -5,7 +5,7 @@ CORES ?= $(shell nproc 2>/dev/null || getconf _NPROCESSORS_ONLN)
 # A worker takes whole files, in the order that tests/conftest.py gives. Each worker holds its own copy of torch.
 XDIST := --dist loadfile --no-loadscope-reorder --maxprocesses 8
 
-.PHONY: install demo docs lint test test-slow tier-quick tier-slow tier-timing tier-gpu test-lowest bench-install
+.PHONY: install demo docs lint test test-slow tier-quick tier-slow tier-timing tier-gpu gpu-check test-lowest bench-install
 .NOTPARALLEL:
 
 install: .venv/.base
@@ -54,6 +54,12 @@ tier-gpu: .venv/.triton
 # One at a time, since other load would change what they measure.
 tier-timing: .venv/.dev
 	$(BIN)/pytest --tier timing
+
+# It installs nothing, so it needs no network. It takes PYTHON if that is given, or else .venv's if there is one.
+CHECK_PYTHON := $(if $(filter file,$(origin PYTHON)),$(or $(wildcard $(BIN)/python),$(PYTHON)),$(PYTHON))
+
+gpu-check:
+	PYTHONPATH=benchmarks$${PYTHONPATH:+:$$PYTHONPATH} $(CHECK_PYTHON) -m gpu_check $(ARGS)
 
 .venv/.lowest: .venv/.dev tests/lowest.py
 	rm -rf .venv/lowest
