@@ -3,8 +3,6 @@
 A child finds `site/` on its PYTHONPATH. That holds an entry point, through which `import torch` calls `install`.
 """
 
-import importlib
-import importlib.util
 import os
 import sys
 from pathlib import Path
@@ -18,6 +16,7 @@ from strict import (
     device_module,
     dispatch,
     memory,
+    nccl,
     pinned,
     reference,
     storages,
@@ -66,5 +65,4 @@ def install():
     pinned.install()
     device_module.install()
     triton_bridge.install()
-    if importlib.util.find_spec("strict.nccl"):
-        importlib.import_module("strict.nccl").install()
+    nccl.install()
