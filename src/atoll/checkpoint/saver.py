@@ -58,7 +58,7 @@ class AsyncSaver:
         self.wait()
         self._capture = AsyncCapture(snapshot, unhurried_s, max_bytes, scratch)
         self._fenced = False
-        self.blocked_s = time.perf_counter() - start
+        self.blocked_s = time.perf_counter() - start  # `_write` may read it before this method ends.
         self._writing = self._pool.submit(self._write, snapshot.step, self._capture)
         self._capture.copy_if_threadless(self._heartbeat)
         self.blocked_s = time.perf_counter() - start
