@@ -219,18 +219,23 @@ def test_a_wrong_kernel_is_replaced_and_named(cuda, family, monkeypatch, module,
 
 
 @pytest.mark.strict_only
-@pytest.mark.parametrize("fault", ["sync", "memory", "stale"])
+@pytest.mark.parametrize("fault", ["sync", "memory", "stale", "memory_in_check"])
 def test_a_graph_that_fails_is_given_up_and_named(device, family, monkeypatch, fault):
     right = CudaBackend.swiglu
 
     def faulty(self, gate_up):
         out = right(self, gate_up)
-        if not torch.strict.is_current_stream_capturing():
+        if fault == "memory_in_check" or not torch.strict.is_current_stream_capturing():
             return out
         if fault == "memory":
             raise torch.OutOfMemoryError
         return gate_up.sum().item() if fault == "sync" else out.zero_()
 
+    def out_of_memory(_):
+        raise torch.OutOfMemoryError
+
+    if fault == "memory_in_check":
+        monkeypatch.setattr(torch.strict.CUDAGraph, "replay", out_of_memory)
     monkeypatch.setattr(CudaBackend, "swiglu", faulty)
     monkeypatch.setattr(KernelChecks, "verdicts", dict(KernelChecks.verdicts))
     said = []
@@ -248,8 +253,10 @@ def test_opening_a_stage_again_does_not_hold_two_caches(device, family):
     stage.open(2000)
     before = torch.accelerator.memory_allocated(device)
     torch.accelerator.reset_peak_memory_stats(device)
+    held_by_a_traceback = stage.cache.layers
     stage.open(2000)
     assert torch.accelerator.max_memory_allocated(device) < 1.1 * before
+    assert stage.cache.layers is not held_by_a_traceback
 
 
 @pytest.mark.strict_only

@@ -34,6 +34,9 @@ class KVCache:
     def resize(self, num_pages: int) -> None:
         """This empties the cache. The old one is freed first, since a GPU has no room for both."""
         page_shapes = [[tensor.shape[1:] for tensor in layer] for layer in self.layers]
+        if not self._backend.uses_host_memory:
+            for tensor in self._tensors():
+                tensor.set_()  # The traceback of a lost rank's error may still refer to it.
         self.layers = []
         self.layers = [self._allocate(num_pages, shapes) for shapes in page_shapes]
 

@@ -79,6 +79,7 @@ class DecodeGraphs:
             buffers.load(metadata, rows)
             buffers.graphs[size].replay()
         elif not self._first_run(run_blocks, buffers, size, metadata, rows):
+            # Destroying one graph frees cuBLAS's workspace for its stream, which the others would still write to.
             self._has_failed = True
             self._buffers = None
             return None
@@ -113,20 +114,19 @@ class DecodeGraphs:
         run = partial(run_blocks, views, buffers.hidden[: size.num_tokens])
         buffers.metadata.zero_()
         views.slots.fill_(NO_SLOT)
-        try:
-            graph = self._capture(run, buffers)
-        except Exception as error:  # Also a lack of memory, since the batch may still fit without a graph.
-            self._checks.reject(*check, error)
-            return False
 
         def output_of(launch: Callable[[], object]) -> Tensor:
             buffers.load(metadata, rows)
             launch()
             return buffers.hidden[: len(rows)].nan_to_num(0.0, 0.0, 0.0)  # A request's NaN is no fault of the graph's.
 
-        # The eager pass goes last, so that the keys and values in the KV cache are its own.
-        if self._checks.passes(*check, lambda: [(output_of(graph.replay), output_of(run))]):
-            buffers.graphs[size] = graph
+        try:
+            graph = self._capture(run, buffers)
+            # The eager pass goes last, so that the keys and values in the KV cache are its own.
+            if self._checks.passes(*check, lambda: [(output_of(graph.replay), output_of(run))]):
+                buffers.graphs[size] = graph
+        except Exception as error:  # Also a lack of memory, since the batch may still fit without a graph.
+            self._checks.reject(*check, error)
         return size in buffers.graphs
 
     def _capture(self, run: Callable[[], object], buffers: _Buffers) -> Any:
