@@ -11,6 +11,7 @@ import torch
 from msgspec.structs import replace
 from torch import Tensor
 
+from atoll.core.device import synchronize
 from atoll.core.errors import PeerLost, describe_failure
 from atoll.serving.messages import Cancel, EngineCommand, EngineReport, Request, RequestUpdate, SetAdapter, SetWeights
 from atoll.serving.output_processor import OutputProcessor
@@ -57,6 +58,7 @@ class Engine:
         scheduler: Scheduler,
         output_processor: OutputProcessor,
         proposer: Proposer | None,
+        device: torch.device,
         context: int,
         is_multi_rank: bool,
         say: Callable[[str], None],
@@ -67,6 +69,7 @@ class Engine:
         self._scheduler = scheduler
         self._output_processor = output_processor
         self._proposer = proposer
+        self._device = device
         self._is_multi_rank = is_multi_rank
         self._say = say
         self._commands: queue.SimpleQueue[list[EngineCommand] | None] = queue.SimpleQueue()
@@ -246,12 +249,14 @@ class Engine:
     # Failed batches
 
     def _describe_or_raise(self, error: Exception) -> str:
-        """Raises `PeerLost` if the batch cannot be retried."""
+        """Raises `PeerLost`, or the GPU's error, if the batch cannot be retried."""
         if isinstance(error, PeerLost):
             raise error
         if self._is_multi_rank:
             # The other ranks are left in the middle of the forward pass, so all of them must start afresh.
             raise PeerLost(f"A forward pass failed: {describe_failure(error)}.") from error
+        # After an illegal access or a device-side assert, every CUDA call fails until the process ends.
+        synchronize(self._device)
         return describe_failure(error)
 
     def _retry_one_by_one(self, chunks: list[ScheduledChunk]) -> None:

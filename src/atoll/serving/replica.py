@@ -215,6 +215,7 @@ class ServingReplica:
             self._scheduler(num_blocks, runner.depth),
             OutputProcessor(self._model_info.grammars, self.device),
             self._proposer,
+            self.device,
             context=min(self._model_info.context, num_blocks * BLOCK_SIZE),
             is_multi_rank=multi_rank_runner is not None,
             say=self._say,
