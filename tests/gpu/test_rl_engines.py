@@ -1,11 +1,12 @@
 """Engines that share a GPU with each other or with a trainer, and how a trainer's adapter reaches them."""
 
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 import strict
 import torch
-from engines import ForkedWorkers, leading, plans_in, record_plans
+from engines import ForkedWorkers, complete, leading, plans_in, record_plans
 from families import tiny_model
 from peft_adapters import save_adapter
 from processes import column
@@ -14,7 +15,8 @@ from rollouts import REWARDS, completions_of, write_rows
 import atoll
 from atoll.config.serve import RolloutEngineConfig
 from atoll.models.transforms import AddLora
-from atoll.serving.messages import FollowTrainer
+from atoll.reinforcement.worker_pool import _engine_shares
+from atoll.serving.messages import FollowTrainer, Request, SamplingParams
 from atoll.serving.runner.base import PagedRunner
 from atoll.training.memory import planner
 
@@ -44,6 +46,27 @@ def test_the_model_plans_within_what_its_draft_model_leaves(family, monkeypatch,
         (_, after_draft), (_, after_both), (_, alone) = plans_in(tmp_path, 3)
     reserved = 0.9 * CARD_BYTES - alone
     assert after_both < after_draft - reserved / 2
+
+
+@pytest.mark.strict_only
+def test_an_engine_ends_if_its_gpu_has_failed_for_good(family, monkeypatch):
+    def failing(*_):
+        raise RuntimeError("CUDA error: an illegal memory access was encountered")
+
+    with leading(family()) as leader:
+        engine = leader.next_engine()
+        monkeypatch.setattr(PagedRunner, "start", failing)
+        assert complete(engine, [Request(0, [1, 2], SamplingParams(max_tokens=1))])[0].finish == "error"
+        with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="illegal memory access"):
+            patch.setattr(torch.accelerator, "synchronize", failing)
+            complete(engine, [Request(1, [1, 2], SamplingParams(max_tokens=1))])
+
+
+@pytest.mark.strict_only
+def test_a_trainer_measures_only_the_cards_of_its_own_engines(device):
+    rl_job = SimpleNamespace(rl=SimpleNamespace(device="auto"), engine_share=lambda gpu: 100 + gpu.index)
+    with strict.configured(num_devices=4):
+        assert _engine_shares(rl_job, device, [1, 6]) == (None, 101, 102, None)
 
 
 @pytest.fixture

@@ -4,7 +4,7 @@ import asyncio
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import replace
 
@@ -24,7 +24,7 @@ from atoll.reinforcement.job import RlJob, max_running
 from atoll.reinforcement.workers import InProcessWorker, RemoteWorker, RolloutWorker, WeightUpdate
 from atoll.serving.messages import FollowTrainer
 from atoll.serving.model_info import ModelInfo
-from atoll.serving.replica import ReplicaPosition, ServingReplica, blocks_that_fit
+from atoll.serving.replica import ReplicaPosition, blocks_that_fit
 from atoll.serving.workers.channel import Ready, WorkerChannel
 from atoll.serving.workers.join_config import ROLLOUTS
 from atoll.serving.workers.leader import ReplicaLeader
@@ -55,10 +55,13 @@ def engine_config(rl: RlConfig, device: torch.device) -> RolloutEngineConfig:
     )
 
 
-def _engine_shares(job: RlJob, device: torch.device) -> tuple[int | None, ...]:
+def _engine_shares(job: RlJob, device: torch.device, indices: Iterable[int]) -> tuple[int | None, ...]:
+    """By GPU, for the processes with these `indices`. Measuring any other GPU would leave a CUDA context on it."""
     if device.type == "cpu":
         return ()
-    return tuple(job.engine_share(torch.device(device.type, gpu)) for gpu in range(num_accelerators(job.rl.device)))
+    num_gpus = num_accelerators(job.rl.device)
+    used = {index % num_gpus for index in indices}
+    return tuple(job.engine_share(torch.device(device.type, gpu)) if gpu in used else None for gpu in range(num_gpus))
 
 
 def _frozen_weights_on_gpu(executor: Executor) -> dict[str, Tensor]:
@@ -91,17 +94,21 @@ class WorkerPool:
             layout=f"dp={1 + len(self._local_numbers)}",
         )
         model_info = ModelInfo(self._config, job.inputs.folder)
-        # The trainers' ranks take the first devices. A leader gives its workers the devices after its own.
-        own_position = ReplicaPosition(device.index or 0, rl.num_processes, _engine_shares(job, device))
-        leader_position = replace(own_position, index=rl.num_trainer_processes + self._local_numbers.start - 1)
-        self._has_engine_share = own_position.bytes_on(device) is not None
+        own_index = device.index or 0
+        first_worker = rl.num_trainer_processes + self._local_numbers.start  # The trainers take the first devices.
+        indices = [own_index, *range(first_worker, first_worker + len(self._local_numbers))]
+        position = ReplicaPosition(own_index, rl.num_processes, _engine_shares(job, device, indices))
+        self._has_engine_share = position.bytes_on(device) is not None
         self._may_generate = not rl.memory and (device.type == "cpu" or not self._local_numbers)
         self._leader = ReplicaLeader(
-            self._config, model_info, leader_position, ProgressDisplay().say, on_replica=self._attend
+            self._config,
+            model_info,
+            position,
+            ProgressDisplay().say,
+            on_replica=self._attend,
+            first_worker_index=first_worker,
         )
         self._replica = self._leader.replica
-        if own_position != leader_position:
-            self._replica = ServingReplica(self._config, model_info, own_position, False, lambda _: None)
         self.own_worker: InProcessWorker | None = None
         self.wakeup = threading.Event()
         """Set whenever the trainer's thread may have something to do."""

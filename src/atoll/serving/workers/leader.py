@@ -47,12 +47,17 @@ class ReplicaLeader:
         say: Say,
         num_remote_ranks: int = 0,
         on_replica: Callable[[WorkerChannel, Ready, bool], None] = lambda *_: None,
+        first_worker_index: int | None = None,
     ) -> None:
-        """`on_replica` is given each further replica, on a thread of its own, and whether this process started it."""
+        """`on_replica` is given each further replica, on a thread of its own, and whether this process started it.
+
+        Among the machine's processes, the local workers start at `first_worker_index`, by default right after this one.
+        """
         self._degrees = degrees_of(config)
         self._ranks_per_replica = self._degrees.size // self._degrees.dp
         self._model_info = model_info
         self._position = position
+        self._first_worker_index = position.index + 1 if first_worker_index is None else first_worker_index
         self._say = say
         self._on_replica = on_replica
         self._num_remote_ranks = num_remote_ranks
@@ -176,7 +181,7 @@ class ReplicaLeader:
         """A worker's `number` is its rank among those of all replicas."""
         prefill_only = number >= self._degrees.size - (self._config.prefill_workers or 0)
         overrides = {"layout": str(replace(self._degrees, dp=1)), "prefill_workers": 1 if prefill_only else None}
-        index = self._position.index + number
+        index = self._first_worker_index + number - 1
         if number >= self._ranks_per_replica:
             index -= self._num_remote_ranks
         return {
