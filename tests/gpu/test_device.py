@@ -3,6 +3,7 @@
 import json
 import threading
 import tomllib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import strict
@@ -166,3 +167,14 @@ def test_no_verb_fetches_kernels_from_the_hub_for_a_model_on_the_device(chats, t
     prompts = write_prompts(tmp_path / "prompts.jsonl", ["Hi"])
     atoll.generate(model=save_model(tmp_path / "mamba", "mamba"), prompts=prompts, max_tokens=1)
     assert swapped == []
+
+
+def test_the_thread_that_copies_a_checkpoint_does_not_return_to_the_first_gpu():
+    """CUDA would make a context there, in memory that another island has planned with."""
+    with strict.configured(num_devices=2), ThreadPoolExecutor(1) as thread:
+        source = torch.ones(3, device="strict:1")
+        target = torch.zeros(3)
+        thread.submit(devices.host_copier([source.device]), target, source).result()
+        assert thread.submit(torch.accelerator.current_device_index).result() == 1
+        del source
+    assert target.tolist() == [1, 1, 1]

@@ -227,6 +227,8 @@ def host_copier(devices: Collection[torch.device]) -> Callable[[torch.Tensor, to
 
     def copy(target: torch.Tensor, source: torch.Tensor) -> None:
         if source.device in streams:
+            # Or leaving the stream would return to the first GPU, and take memory there for a context.
+            make_current(source.device)
             with streams[source.device]:
                 target.copy_(source)
         elif source.is_cpu:
