@@ -317,7 +317,10 @@ class Backend(ABC):
 
     @abstractmethod
     def mix_experts(self, x: Tensor, chosen: Tensor, weights: Tensor, mlps: ExpertMlps, /) -> Tensor:
-        """Each token's weighted sum over its `chosen` experts, differentiable. A choice of `mlps.count` is left out."""
+        """Each token's weighted sum over its `chosen` experts, differentiable.
+
+        If the stacks lack some experts, those are chosen as `mlps.count`, and left out. No other choice may be that.
+        """
 
     @abstractmethod
     def try_compiling(self) -> None:

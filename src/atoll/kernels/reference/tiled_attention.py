@@ -42,7 +42,7 @@ class ScoreSettings:
     softcap: float | None
 
     def attend(self, q: Tensor, k: Tensor, v: Tensor, blocks: Iterable[AttentionBlock], total: Tensor) -> None:
-        """Merge the blocks' results into `total`, an accumulator from `nothing`."""
+        """Merge the blocks' results into `total`, an accumulator from `empty_accumulator`."""
         for tile in self._tiles(q, v, blocks):
             inputs = _batched(q[tile.queries], k[tile.keys], v[tile.keys])
             if self._is_fused(q, v):
