@@ -220,6 +220,19 @@ def test_packed_attention(make_backend, device, dtype, lengths, window, value_si
     assert_exact_attention(attend, device, dtype, lengths, window, value_size)
 
 
+@pytest.mark.parametrize("window", [None, 7])
+def test_the_efficient_kernel_does_not_pad_many_short_sequences_to_a_long_one(make_backend, device, window):
+    backend = make_backend(torch.float32)
+    lengths = [2] * 9 + [60] + [3] * 9
+
+    def attend(q, k, v):
+        outputs = backend.packed_attention(q, k, v, PackedSequences(lengths, device), window, 0.3, 0.0, None)
+        assert [len(output) for output in outputs] == [9 * 2, 60 + 6 * 3, 3 * 3]
+        return torch.cat(outputs)
+
+    assert_exact_attention(attend, device, torch.float32, lengths, window)
+
+
 class AllRanksBlocks:
     """Every block of a context-parallel group of two, in one process."""
 

@@ -7,7 +7,7 @@ The memory-efficient kernel serves fp32 and cards before sm_80. Tensors are (tok
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 import torch
@@ -24,6 +24,8 @@ MaskKind = Literal["none", "causal", "window", "shifted window"]
 _HEAD_SIZE_MULTIPLE = 8
 _MAX_FLASH_HEAD_SIZE = 256
 _EFFICIENT_LSE_MULTIPLE = 32
+_EFFICIENT_MAX_PADDING = 4
+"""Padded to their longest, the sequences of one call have at most so many times the micro-batch's tokens."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +77,10 @@ class VarlenKernel(ABC):
     @abstractmethod
     def supports(self, capability: tuple[int, int], dtype: torch.dtype, sizes: Sequence[int], mask: MaskKind) -> bool:
         """`sizes` are those of a key's head and of a value's."""
+
+    def partition(self, sequences: PackedSequences) -> list[PackedSequences]:
+        """The sequences of each call, in order."""
+        return [sequences]
 
     @abstractmethod
     def forward(self, call: VarlenCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
@@ -146,6 +152,19 @@ class EfficientKernel(VarlenKernel):
     def supports(self, capability: tuple[int, int], dtype: torch.dtype, sizes: Sequence[int], mask: MaskKind) -> bool:
         fits = not any(size % _HEAD_SIZE_MULTIPLE for size in sizes)
         return fits and mask != "shifted window" and (dtype != torch.bfloat16 or capability >= (8, 0))
+
+    def partition(self, sequences: PackedSequences) -> list[PackedSequences]:
+        """Its lse and backward's fp32 workspace pad every sequence to the longest, which could take gigabytes."""
+        limit = _EFFICIENT_MAX_PADDING * sum(sequences.lengths)
+        parts: list[list[int]] = [[]]
+        longest = 0
+        for length in sequences.lengths:
+            longest = max(longest, length)
+            if longest * (len(parts[-1]) + 1) > limit:
+                parts.append([])
+                longest = length
+            parts[-1].append(length)
+        return [sequences] if len(parts) == 1 else [PackedSequences(lengths, sequences.device) for lengths in parts]
 
     def forward(self, call: VarlenCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         output, lse, *_ = torch.ops.aten._efficient_attention_forward(
@@ -219,6 +238,22 @@ class VarlenAttention(torch.autograd.Function):
     def backward(ctx: Any, d_output: Tensor) -> tuple[Tensor | None, ...]:
         *inputs, lse = ctx.saved_tensors
         return None, None, *ctx.kernel.backward(ctx.call, *inputs, d_output, lse)
+
+
+def attend_packed(
+    kernel: VarlenKernel, call: VarlenCall, sequences: PackedSequences, q: Tensor, k: Tensor, v: Tensor
+) -> list[Tensor]:
+    """As `Backend.packed_attention`. `call` is that of all `sequences`."""
+    parts = kernel.partition(sequences)
+    if len(parts) == 1:
+        return [VarlenAttention.apply(kernel, call, q, k, v)]
+    sizes = [sum(part.lengths) for part in parts]
+    outputs = []
+    for part, *inputs in zip(parts, q.split(sizes), k.split(sizes), v.split(sizes), strict=True):
+        # It keeps the kind of mask that has been checked, even if the window cuts none of its sequences.
+        own_call = replace(VarlenCall.of_sequences(part, call.window, call.scale), mask=call.mask)
+        outputs.append(VarlenAttention.apply(kernel, own_call, *inputs))
+    return outputs
 
 
 @dataclass(frozen=True)

@@ -145,7 +145,7 @@ class CudaBackend(ReferenceBackend):
             call = attention.VarlenCall.of_sequences(sequences, window, scale or q.shape[-1] ** -0.5)
             kernel = self._attention_kernel(q, k, v, call.mask)
             if kernel:
-                return [attention.VarlenAttention.apply(kernel, call, q, k, v)]
+                return attention.attend_packed(kernel, call, sequences, q, k, v)
         # Without FlashAttention, grouped queries would send torch to the kernel that keeps all scores.
         k, v = (attention.repeat_heads(x, q.shape[1]) for x in (k, v))
         return super().packed_attention(q, k, v, sequences, window, scale, dropout, None)
