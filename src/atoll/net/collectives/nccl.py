@@ -49,7 +49,9 @@ def gpu_id(device: torch.device) -> str | None:
 def nccl_group(store: dist.Store, rank: int, size: int, device: torch.device, check: Check) -> Any:
     """A connected group of processes on this machine. Raises `RuntimeError` if NCCL fails, or what `check` raises."""
     os.environ.update(_SETTINGS)
-    os.environ.setdefault("NCCL_SOCKET_IFNAME", socket.if_indextoname(1))
+    # NCCL has no authentication, and a cluster may have set these for jobs across machines.
+    os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
+    os.environ.pop("NCCL_COMM_ID", None)
     abandoned = threading.Event()
     connecting = start(partial(_connect, store, rank, size, device, abandoned))
     try:

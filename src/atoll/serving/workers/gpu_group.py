@@ -5,7 +5,6 @@ channels stay in charge. A process that loses one closes all of the stage's chan
 forward pass is sound if every rank still answers after it.
 """
 
-import os
 import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
@@ -40,8 +39,6 @@ class GpuGroup:
 
     def connect(self, store_path: str, rank: int, size: int, device: torch.device) -> None:
         """Returns once all ranks have called it. They meet in the file `store_path`, which only this user can read."""
-        # A cluster may set it for training across machines. Without it, `nccl_group` listens on loopback.
-        os.environ.pop("NCCL_SOCKET_IFNAME", None)
         with self._nccl_errors():
             group = nccl_group(dist.FileStore(store_path, size), rank, size, device, self._raise_failure)
             with self._lock:
