@@ -17,7 +17,6 @@ from atoll.core.device import num_accelerators
 from atoll.core.errors import PeerLost
 from atoll.core.progress import ProgressDisplay
 from atoll.core.text import printable
-from atoll.models.transforms import stock_name
 from atoll.net.transport.roster import Roster
 from atoll.reinforcement.assignment import GroupAssigner, PendingGroup
 from atoll.reinforcement.job import RlJob, max_running
@@ -29,8 +28,6 @@ from atoll.serving.workers.channel import Ready, WorkerChannel
 from atoll.serving.workers.join_config import ROLLOUTS
 from atoll.serving.workers.leader import ReplicaLeader
 from atoll.training.adapter_options import adapters
-from atoll.training.executors.base import Executor
-from atoll.training.executors.local import LocalExecutor
 from atoll.training.state import TrainState
 from atoll.training.telemetry.recorder import TimingRecorder
 
@@ -62,14 +59,6 @@ def _engine_shares(job: RlJob, device: torch.device, indices: Iterable[int]) -> 
     num_gpus = num_accelerators(job.rl.device)
     used = {index % num_gpus for index in indices}
     return tuple(job.engine_share(torch.device(device.type, gpu)) if gpu in used else None for gpu in range(num_gpus))
-
-
-def _frozen_weights_on_gpu(executor: Executor) -> dict[str, Tensor]:
-    """The base weights that a trainer holds whole, by their stock names."""
-    if not isinstance(executor, LocalExecutor):
-        return {}
-    parameters = executor.model.model.named_parameters()
-    return {stock_name(name): each for name, each in parameters if not (each.requires_grad or each.is_cpu)}
 
 
 class WorkerPool:
@@ -136,7 +125,7 @@ class WorkerPool:
         self._trained = self._replica.trained(FollowTrainer(state.learner.replica.layout.shapes, self._lora))
         # A trainer also has a ceiling if it has offloaded without being asked to.
         self._trained.on_disk = state.sizing.ceiling_bytes is not None
-        self._frozen_weights = _frozen_weights_on_gpu(state.learner.executor)
+        self._frozen_weights = state.learner.executor.frozen_weights_on_gpu()
         self._is_open.set()
 
     def accept_joiners(self, listener: socket.socket, token: str) -> None:

@@ -119,6 +119,10 @@ class ForwardExecutor(ABC):
     def buffers(self) -> dict[str, Tensor]:
         """The live tensors that are saved with the model, but are no parameters."""
 
+    def frozen_weights_on_gpu(self) -> dict[str, Tensor]:
+        """The base weights that lie whole on this process's GPU, by their stock names, for an engine to read."""
+        return {}
+
     @abstractmethod
     def compile(self) -> None:
         """Compile the kernels, and use those that measure faster."""

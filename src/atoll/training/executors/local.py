@@ -17,7 +17,7 @@ from atoll.models.loss_model import LossModel, buffers_of
 from atoll.models.packing import MaskedSample
 from atoll.models.routing import Routing
 from atoll.models.token_loss import TokenLoss, extras_on
-from atoll.models.transforms import blocks
+from atoll.models.transforms import blocks, stock_name
 from atoll.sync.base import Replica
 from atoll.training.batch import Batch, concatenate
 from atoll.training.executors.base import (
@@ -131,6 +131,10 @@ class LocalExecutor(Executor):
 
     def buffers(self) -> dict[str, Tensor]:
         return buffers_of(self.model.model)
+
+    def frozen_weights_on_gpu(self) -> dict[str, Tensor]:
+        parameters = self.model.model.named_parameters()
+        return {stock_name(name): each for name, each in parameters if not (each.requires_grad or each.is_cpu)}
 
     def compile(self) -> None:
         self.model.backend.try_compiling()

@@ -70,6 +70,9 @@ class LossScalingExecutor(Executor):
     def buffers(self) -> dict[str, Tensor]:
         return self._inner.buffers()
 
+    def frozen_weights_on_gpu(self) -> dict[str, Tensor]:
+        return self._inner.frozen_weights_on_gpu()
+
     def compile(self) -> None:
         self._inner.compile()
 
