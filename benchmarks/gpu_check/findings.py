@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Literal
 
-_FALLBACK = re.compile(r"in place of the GPU kernel (.+?), since (.*)")
+_FALLBACK = re.compile(r"the slower reference in place of (?:the GPU kernel )?(.+?), since (.*)")
 _MAX_DETAIL = 900
 
 
@@ -30,7 +30,7 @@ class Kernels:
             self.fell_back.setdefault(kernel, reason)
 
     def rows(self, expects_some: bool) -> list[Row]:
-        rows = [Row(f"kernel {name}", "FAILED", f"fell back, since {why}") for name, why in self.fell_back.items()]
+        rows = [Row(name, "FAILED", f"fell back, since {why}") for name, why in self.fell_back.items()]
         if passed := sorted(self.passed - set(self.fell_back)):
             return [Row("kernels at the timed sizes", "ok", ", ".join(passed)), *rows]
         if expects_some:

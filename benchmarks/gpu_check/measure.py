@@ -94,6 +94,8 @@ def time_training(work: Training, model: Path, folder: Path) -> Record:
     if any(step["loss"] is None or step["grad_norm"] is None for step in run.steps):
         raise ArithmeticError("the loss or the gradient is not finite")
     loaded = next(event for event in run.events if event["kind"] == "loaded")
+    if "packed micro-batches" not in loaded["message"]:
+        raise RuntimeError(f"sequence packing failed its check: {loaded['message']}")
     return {
         "tokens_per_s": rate(run.steps[work.warmup_steps - 1 :]),
         "peak_bytes": peak_bytes(),

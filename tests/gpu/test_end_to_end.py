@@ -15,10 +15,10 @@ import strict
 import torch
 from engines import ForkedWorkers
 from families import final_weights, save_model
-from faults import signal_at
+from faults import hold_at, note_follower, signal_at
 from gpu.one_gpu import as_local_island, share_gpu
 from probe_cues import small_probes
-from processes import Process, as_flags, column, events, free_address
+from processes import Process, as_flags, column, events, free_address, lines, until
 from rollouts import REWARDS, completions_of, write_rows
 from safetensors.torch import load_file
 from served import PROMPTS, TOKENIZER, Server, ids_of, save_adapter, stock_log_p, stock_model, write_prompts
@@ -40,7 +40,7 @@ UPDATE_TOLERANCE = {FP32: 1e-3, BF16: 0.1}
 LOSSY_TOLERANCE = 2e-2
 """A quantizer or a top-k turns a difference in the last bit into one of a whole level, also in float32."""
 TIMEOUT_S = 100
-FELL_BACK = "in place of the GPU kernel"
+FELL_BACK = "Using the slower reference"
 
 
 @dataclass(frozen=True)
@@ -358,6 +358,8 @@ def test_train(case, dtype, commands, training_options, cpu_run, device):
     options = training_options(case)
     run = commands.train(case.islands, options | case.options | {"dtype": dtype}, case.prepare)
     assert_ran_on(run, device, dtype)
+    # A model whose packed pass fails its check on the device runs a sample at a time, with the same results.
+    assert ("cannot be packed" in events(run, "loaded")[0]["message"]) == (case.name == "unpacked")
     assert bool(events(run, "loaded")[0]["tiers"]) == ("memory" in case.options or options["optimizer"] == "zo")
     assert_same_training(case, dtype, run, cpu_run(case), options["model"])
 
@@ -417,6 +419,24 @@ def test_kill_an_island(commands, training_options, cpu_run, device):
     assert_ran_on(commands.folder / "i1", torch.device("cpu"), FP32)
     assert column(run, "islands") == [2, 1]
     assert_same_training(case, FP32, run, cpu_run(case), options["model"])
+
+
+@table([Case("full", recipe={"steps": 4}, dtypes=(FP32,), on_mps=True, on_old_card=True)])
+def test_join_a_run_that_is_under_way(case, dtype, commands, training_options, cpu_run):
+    options = training_options(case)
+    address = free_address()
+    run = commands.folder / "run"
+    joined = commands.folder / "joined"
+    # The first island takes the snapshot after the step in which the joiner has come, and later waits for it to arrive.
+    cues = [note_follower(commands.folder / "asked"), hold_at(2, commands.folder / "asked"), hold_at(3, joined / "go")]
+    first = commands.start("train", **options, sync="exact", dtype=dtype, listen=address, out=run, prepare=cues)
+    until(lambda: lines(run), TIMEOUT_S)
+    joiner = commands.start("train", join=address, threads=1, out=joined)
+    until(lambda: events(joined, "received"), TIMEOUT_S)
+    (joined / "go").touch()
+    finish(first)
+    finish(joiner)
+    assert_same_training(case, dtype, joined, cpu_run(case), options["model"])
 
 
 def test_export_and_doctor_and_report(commands, training_options, cpu_run):

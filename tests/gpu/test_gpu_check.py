@@ -72,7 +72,7 @@ def test_no_failure_stops_the_tests_and_a_kernel_that_fell_back_is_one(tmp_path,
     ]
     assert [row.cells() for row in kernels.rows(expects_some=True)] == [
         ["kernels at the timed sizes", "ok", "swiglu"],
-        ["kernel rope", "FAILED", "fell back, since its result is off by 3."],
+        ["rope", "FAILED", "fell back, since its result is off by 3."],
     ]
 
 
