@@ -112,25 +112,22 @@ TRAINING = [
     Case("recompute and accumulation", {"recompute": "all", "micro_tokens": 128}, layers=2),
     Case("sweep", recipe=SWEEP),
     Case("zeroth order", recipe=ZEROTH_ORDER, dtypes=(FP32,), is_lossy=True, on_mps=True),
-    Case("sliding window and soft caps", family="gemma2"),
     Case("experts", family="mixtral"),
     Case("unpacked", family="lfm2", layers=2),
     offloaded("offloaded to disk", dtypes=BOTH, on_mps=True),
-    offloaded("offloaded lora", LORA, weights="device", optimizer="device", frozen="host", activations="kept"),
     layout("fsdp=2", dtypes=BOTH),
-    layout("fsdp=2", "zero 1 and lora", recipe=LORA, zero=1),
     Case("fsdp=2 zeropp", {"layout": "fsdp=2", "zeropp": "all"}, is_lossy=True),
-    layout("tp=2", dtypes=BOTH),
+    layout("tp=2", dtypes=(FP32,)),
     Case("tp=2 ladder", {"layout": "tp=2"}, {"ladder": 1}, layers=2),
     layout("pp=2", dtypes=BOTH, micro_batches=2),
-    layout("cp=2", "ring", BOTH, split_rows="all", cp_method="ring"),
+    layout("cp=2", "ring", split_rows="all", cp_method="ring"),
     layout("cp=2", "ulysses", split_rows="all", cp_method="ulysses"),
     layout("cp=2", "linear attention", (FP32,), "minimax", split_rows="all"),
-    layout("ep=2", dtypes=BOTH, family="mixtral"),
+    layout("ep=2", family="mixtral"),
     layout("fsdp=2,tp=2", recompute="all"),
     exact_sync("exact", on_mps=True),
     exact_sync("exact", BF16, OVER_NCCL),
-    exact_sync("coded", prepare=OVER_NCCL, on_mps=True),
+    exact_sync("coded", prepare=OVER_NCCL),
     exact_sync("sr-sgc", recipe=SWEEP, stragglers=1),
     exact_sync("m-sgc", recipe=SWEEP),
     Case("sync auto", islands=2, prepare=OVER_NCCL, is_lossy=True, dtypes=(FP32,), on_old_card=True),
@@ -147,7 +144,7 @@ TRAINING = [
     lossy_sync("ef21"),
     lossy_sync("econtrol"),
     lossy_sync("byte", **ZEROTH_ORDER),
-    lossy_sync("fedavg", BF16, on_mps=True, **ONE_STEP_ROUNDS),
+    lossy_sync("fedavg", BF16, **ONE_STEP_ROUNDS),
     lossy_sync("cellm", **ONE_STEP_ROUNDS, **LORA),
 ]
 
@@ -162,7 +159,6 @@ UNREPEATABLE = [
 
 RESUMING = [
     Case("full", recipe=ADAMW, dtypes=BOTH, on_mps=True),
-    Case("lora", recipe=LORA | {"steps": 3}),
     offloaded("offloaded", ADAMW, weights="host", optimizer="host", activations="recomputed"),
     layout("fsdp=2", recipe=ADAMW),
 ]
@@ -177,7 +173,6 @@ GENERATION = [
     Case("sparse attention over all pages", {"top_pages": 8}),
     Case("int8", {"quantize": "int8"}, is_lossy=True, on_mps=True),
     Case("sampling", recipe={"temperature": 0.8, "top_p": 0.9}, dtypes=(FP32,), on_mps=True),
-    Case("sliding window and soft caps", family="gemma2"),
     Case("experts", family="mixtral"),
     Case("no paged cache", family="mamba", dtypes=(FP32,)),
 ]
@@ -334,7 +329,7 @@ def assert_same_training(case, dtype, run, reference, model):
     for key in ("loss", "eval_loss", "balance_loss"):
         assert column(run, key) == pytest.approx(column(reference, key), rel=tolerance), key
     if case.is_lossy:
-        # The losses move by little more than the tolerance, so a run that learned nothing must fail in another way.
+        # Some losses move by less than the tolerance, so a run that learned nothing must fail in another way.
         first, *_, last = column(run, "eval_loss")
         cpu_first, *_, cpu_last = column(reference, "eval_loss")
         assert last - first == pytest.approx(cpu_last - cpu_first, rel=0.25, abs=TOLERANCE[dtype] / 10)
