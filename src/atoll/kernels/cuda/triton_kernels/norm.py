@@ -47,7 +47,7 @@ def backward(
     num_rows, width = total.shape
     device = total.device
     tile = _tile(width)
-    num_steps = max(1, _BACKWARD_ROWS // tile["ROWS"])
+    num_steps = max(1, _BACKWARD_ROWS // tile["ROWS"]) if trains_weight else 1
     num_programs = -(-num_rows // (num_steps * tile["ROWS"]))
     dx = empty_output(total.shape, total.dtype, device)
     narrow = None if term_dtype is None or term_dtype == dx.dtype else empty_output(total.shape, term_dtype, device)
