@@ -1,5 +1,6 @@
 """Whole training steps on the GPU: their results, what they launch, and what a faulty kernel does to them."""
 
+import gc
 import sys
 from collections import Counter
 from contextlib import nullcontext
@@ -145,6 +146,7 @@ def test_the_working_weights_follow_every_change_of_the_master_weights(device):
 
 @pytest.mark.strict_only
 def test_the_memory_model_counts_the_state_that_a_step_keeps(device):
+    gc.collect()  # Or the models of earlier tests could be freed between the two readings.
     before = torch.accelerator.memory_allocated(device)
     executor, _ = kept = make_executor(device, torch.bfloat16, vocab_size=20_000)
     used = torch.accelerator.memory_allocated(device) - before
