@@ -35,8 +35,9 @@ class KVCache:
         """This empties the cache. The old one is freed first, since a GPU has no room for both."""
         page_shapes = [[tensor.shape[1:] for tensor in layer] for layer in self.layers]
         if not self._backend.uses_host_memory:
+            # The traceback of a lost rank's error may still refer to them.
             for tensor in self._tensors():
-                tensor.set_()  # The traceback of a lost rank's error may still refer to it.
+                tensor.set_()  # type: ignore[call-overload]
         self.layers = []
         self.layers = [self._allocate(num_pages, shapes) for shapes in page_shapes]
 
