@@ -16,6 +16,8 @@ _BLOCK_SAMPLES = 16
 _MAX_EPISODES = 64
 _BRIEF_SAMPLES = 12
 _BRIEF_S = 1.0
+_PAUSE_FACTOR = 20
+"""A sample that loses so many times more than any other is a pause, and the others are noise."""
 
 
 class StepObservation:
@@ -159,7 +161,10 @@ class EpisodeDetector:
         episode = self.current
         if not episode or self._num_healthy:
             return None
-        self.is_open |= episode.num_slow > 1 and self._worst_s[0] > episode.usual_s / episode.num_slow
+        second_s, worst_s = self._worst_s
+        is_one_pause = worst_s > max(_BRIEF_S, _PAUSE_FACTOR * second_s)
+        if episode.num_slow > 1 and second_s > episode.usual_s / episode.num_slow and not is_one_pause:
+            self.is_open = True
         if not self.is_open:
             return None
         episode.last_step = max(step, episode.last_step)
