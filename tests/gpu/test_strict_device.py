@@ -382,3 +382,8 @@ def test_train_generate_and_eval_run_on_it(chats, tmp_path):
     flags = "--prompts", tmp_path / "prompts.jsonl", "--max-tokens", 4, "--ignore-eos"
     (output,) = atoll("generate", "--model", run / "model", *flags)["outputs"]
     assert len(output["token_ids"]) == 4
+
+
+def test_a_result_that_torch_resizes_is_harmless_without_arithmetic(device):
+    with strict.shapes_only(min_elements=64):
+        assert torch.empty(1000, device=device).abs().cpu().tolist() == [1.0] * 1000

@@ -171,7 +171,7 @@ class Kernel:
             for output, like in zip(
                 outputs, tree_leaves(shapes.infer_results(self._compute, args, kwargs)), strict=True
             ):
-                output.resize_(like.shape)
+                memory.fill_harmlessly(output.resize_(like.shape))
         return outputs[0] if self._num_returns == 1 else tuple(outputs)
 
     def _compute_into(self, outputs, args, kwargs):
