@@ -45,6 +45,9 @@ def at(steps, action):
 
 def _signal_self(numbers, _learner):
     """Once: an island that wakes may take its cue's step again, alone, before it sees that the others went on."""
+    if signal.SIGSTOP in numbers:
+        # Let its vote on the last step leave. Without that vote, the others can only wait for the failure timeout.
+        time.sleep(0.2)
     while numbers:
         signal.raise_signal(numbers.pop(0))
 
