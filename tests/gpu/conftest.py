@@ -4,6 +4,7 @@
 on the device, unless they are given `device="cpu"`.
 """
 
+import os
 from contextlib import suppress
 
 import pytest
@@ -33,5 +34,7 @@ def nothing_left_in_flight():
 
 
 def pytest_runtest_setup(item):
+    # A layout that ran in this process has set it, and a later test's pipeline would inherit and refuse it.
+    os.environ.pop("NCCL_LAUNCH_ORDER_IMPLICIT", None)
     if item.config.getoption("real_gpu") and item.get_closest_marker("strict_only"):
         pytest.skip("It needs the strict device.")
