@@ -135,8 +135,8 @@ class CompileOptions(ComputeOptions):
 @dataclass(frozen=True, kw_only=True)
 class KernelOptions(ComputeOptions):
     kernels: Literal["auto", "native", "torch"] = "auto"
-    """Kernels of the inference engine. auto uses atoll's native ones where it can: on a CPU if a C compiler can build
-    them, and with CUDA graphs on an NVIDIA GPU from sm_80 on if Triton is installed."""
+    """Kernels of the inference engine. auto uses atoll's own where it can: C kernels on a CPU with a C compiler, or
+    Triton kernels and CUDA graphs on an NVIDIA GPU of sm_80 (A100, RTX 30) or later."""
 
 
 @dataclass(frozen=True, kw_only=True)
