@@ -50,7 +50,7 @@ def note_launches(path):
 
 def hang_in_abort():
     AbortableGroup.abort = lambda _: threading.Event().wait()
-    fleet._ABORT_S = 0.2
+    fleet.ABORT_S = 0.2
 
 
 def fail_to_connect():

@@ -11,7 +11,7 @@ from torch.nn import functional as F
 from atoll.codecs import bits
 from atoll.core.device import device_kind, device_module
 from atoll.core.memory_model import CODEC_BYTES, CODEC_BYTES_PER_VALUE, FP32_BYTES
-from atoll.kernels.cuda.checks import KernelChecks
+from atoll.kernels.cuda.checks import AMPERE, KernelChecks
 
 BLOCK = 256
 _CHUNK = 512 * BLOCK
@@ -202,7 +202,7 @@ def _can_fuse(kernel: str, flat: Tensor, result_dtype: torch.dtype, trial: Calla
     device = flat.device
     if device_kind(device) != "cuda" or not (len(flat) and flat.is_contiguous()):
         return False
-    if device_module(device).get_device_capability(device) < (8, 0):  # Triton supports no older card.
+    if device_module(device).get_device_capability(device) < AMPERE:
         return False
     return KernelChecks().passes(kernel, flat.dtype, result_dtype, partial(trial, flat))
 

@@ -11,7 +11,7 @@ from atoll.kernels.base import Backend
 from atoll.kernels.cpu import library
 from atoll.kernels.cpu.backend import CpuBackend, NativeCpuBackend
 from atoll.kernels.cuda.backend import CudaBackend
-from atoll.kernels.cuda.checks import KernelChecks
+from atoll.kernels.cuda.checks import AMPERE, KernelChecks
 from atoll.kernels.reference.backend import ReferenceBackend
 
 
@@ -47,7 +47,7 @@ def _cuda_backend(device: torch.device, dtype: torch.dtype, kernels: str, say: C
     checks = KernelChecks(say)
     if kernels == "torch":
         return CudaBackend(device, dtype, checks)
-    if device_module(device).get_device_capability(device) < (8, 0):
+    if device_module(device).get_device_capability(device) < AMPERE:
         need = "a GPU from sm_80 (A100, RTX 30) on"
     elif not find_spec("triton"):
         need = "Triton, which is not installed"

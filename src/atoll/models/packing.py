@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import pairwise, starmap
 
 import numpy as np
@@ -86,15 +86,16 @@ def run_length(sample: MaskedSample) -> int:
     return int(np.flatnonzero(loss_mask)[-1])
 
 
+def upload_indices(array: np.ndarray, device: torch.device) -> Tensor:
+    return upload(torch.from_numpy(array.astype(np.int64)), device)
+
+
 def pack(samples: Sequence[MaskedSample], device: torch.device, min_length: int = 0) -> Packing:
     """Pack samples that each have a target, each up to its `run_length`, and padded to `min_length`.
 
     Tokens that open a sample and the one before it, such as a prompt, have the same activations, and are packed once.
     """
-
-    def tensor(array: np.ndarray) -> Tensor:
-        return upload(torch.from_numpy(array.astype(np.int64)), device)
-
+    tensor = partial(upload_indices, device=device)
     own_predictors = [np.flatnonzero(loss_mask[1:]) for _, loss_mask in samples]
     real_lengths = [int(indices[-1]) + 1 for indices in own_predictors]
     lengths = [max(length, min_length) for length in real_lengths]

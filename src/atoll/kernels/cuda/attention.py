@@ -16,6 +16,7 @@ from torch.nn import functional as F
 
 from atoll.kernels.base import PackedSequences
 from atoll.kernels.cuda.alignment import with_aligned_rows
+from atoll.kernels.cuda.checks import AMPERE
 from atoll.kernels.reference.tiled_attention import AttentionBlock, ScoreSettings, merge_attention
 
 MaskKind = Literal["none", "causal", "window", "shifted window"]
@@ -107,7 +108,7 @@ class FlashKernel(VarlenKernel):
     def supports(self, capability: tuple[int, int], dtype: torch.dtype, sizes: Sequence[int], mask: MaskKind) -> bool:
         key_size, value_size = sizes
         fits = key_size == value_size <= _MAX_FLASH_HEAD_SIZE and key_size % _HEAD_SIZE_MULTIPLE == 0
-        return fits and capability >= (8, 0) and dtype != torch.float32
+        return fits and capability >= AMPERE and dtype != torch.float32
 
     def forward(self, call: VarlenCall, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
         inputs = map(with_aligned_rows, (q, k, v))
@@ -151,7 +152,7 @@ class EfficientKernel(VarlenKernel):
 
     def supports(self, capability: tuple[int, int], dtype: torch.dtype, sizes: Sequence[int], mask: MaskKind) -> bool:
         fits = not any(size % _HEAD_SIZE_MULTIPLE for size in sizes)
-        return fits and mask != "shifted window" and (dtype != torch.bfloat16 or capability >= (8, 0))
+        return fits and mask != "shifted window" and (dtype != torch.bfloat16 or capability >= AMPERE)
 
     def partition(self, sequences: PackedSequences) -> list[PackedSequences]:
         """Its lse and backward's fp32 workspace pad every sequence to the longest, which could take gigabytes."""

@@ -10,12 +10,11 @@ from atoll.core.device import device_module
 from atoll.kernels.base import ExpertMlps, LogitSettings, LogitsGradient, PackedSequences, PartialSoftmax
 from atoll.kernels.cuda import attention, experts, trials
 from atoll.kernels.cuda.alignment import ALIGNMENT_BYTES, dense, with_aligned_rows
-from atoll.kernels.cuda.checks import KernelChecks
+from atoll.kernels.cuda.checks import AMPERE, KernelChecks
 from atoll.kernels.cuda.trials import triton_kernels
 from atoll.kernels.reference.backend import ReferenceBackend
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 
-_AMPERE = (8, 0)
 _MAX_NORM_WIDTH = 8192
 """A wider row would not fit in registers."""
 
@@ -93,7 +92,7 @@ class CudaBackend(ReferenceBackend):
         return triton_kernels().norm.backward(*tensors, term_dtype, trains_weight)
 
     def rope_qkv(self, qkv: Sequence[Tensor], cos: Tensor, sin: Tensor, is_backward: bool) -> Sequence[Tensor]:
-        if self.capability >= _AMPERE and cos.shape[-1] * cos.itemsize % ALIGNMENT_BYTES == 0:
+        if self.capability >= AMPERE and cos.shape[-1] * cos.itemsize % ALIGNMENT_BYTES == 0:
             tensors = [with_aligned_rows(x) for x in (*qkv, cos, sin)]
             layouts = tuple((x.dtype, x.shape[1:], x.stride()) for x in tensors)
             if self._passes("rope", trials.rope, layouts, is_backward):
@@ -156,7 +155,7 @@ class CudaBackend(ReferenceBackend):
         return attention.FusedScores(window, scale, None, self._attention_kernel)
 
     def mix_experts(self, x: Tensor, chosen: Tensor, weights: Tensor, mlps: ExpertMlps) -> Tensor:
-        fits = self.capability >= _AMPERE and experts.fits_grouped_mm(mlps, self.dtype)
+        fits = self.capability >= AMPERE and experts.fits_grouped_mm(mlps, self.dtype)
         if fits and self._passes("grouped_mm", trials.grouped_mm, self.dtype):
             return experts.mix_experts(self, x, chosen, weights, mlps)
         return super().mix_experts(x, chosen, weights, mlps)
@@ -180,7 +179,7 @@ class CudaBackend(ReferenceBackend):
         return self._triton_passes("cross_entropy", trials.cross_entropy, *variant)
 
     def _triton_passes(self, kernel: str, trial: Callable[..., trials.Pairs], *variant: Hashable) -> bool:
-        return self.capability >= _AMPERE and self._passes(kernel, trial, *variant)
+        return self.capability >= AMPERE and self._passes(kernel, trial, *variant)
 
     def _passes(self, kernel: str, trial: Callable[..., trials.Pairs], *variant: Hashable) -> bool:
         return self.checks.passes(kernel, variant, self.dtype, partial(trial, self.device, *variant))

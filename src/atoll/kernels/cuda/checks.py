@@ -17,6 +17,9 @@ It must run the very binary that the caller will, and draw nothing from torch's 
 without autograd and autocast, since its caller may be anywhere in a forward or backward pass.
 """
 
+AMPERE = (8, 0)
+"""The compute capability from which Triton, FlashAttention and bf16 run."""
+
 _TOLERANCES = {torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 """The largest error as a share of the reference's largest element, and the error's norm as a share of its norm."""
 _NO_TRITON = "Triton is not installed"

@@ -18,6 +18,8 @@ from atoll.net.waiting import POLL_S, Check, result, start
 
 T = TypeVar("T")
 
+ABORT_S = 30.0
+"""How long to wait for an abort, which can hang too."""
 _CONNECT_S = 120
 _CALL_S = 1.0
 """A call into NCCL that takes longer waits for the device, and only an abort will end it."""

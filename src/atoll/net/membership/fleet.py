@@ -17,6 +17,7 @@ from atoll.net import messages as m
 from atoll.net.collectives.connect import NcclFailed, make_link
 from atoll.net.collectives.group_link import GroupLink
 from atoll.net.collectives.link import Link, SoloLink
+from atoll.net.collectives.nccl import ABORT_S
 from atoll.net.collectives.pipes import serve_pipe
 from atoll.net.files.stream import StreamReceiver
 from atoll.net.membership.connections import PeerConnections
@@ -32,7 +33,6 @@ from atoll.net.waiting import Check, result, start
 GATHER_S = 1.0
 """How long the others are given to find an island that has just started or woken, before it may train alone."""
 _FROZEN_S = 1.2
-_ABORT_S = 30.0
 _MAX_NCCL_FAILURES = 2
 """In a row. A single one may come from a member that died while connecting."""
 Trouble = Literal["failed", "stuck", "frozen", "silent", "closed"]
@@ -250,7 +250,7 @@ class Fleet:
         if not link:
             return
         link.close()
-        if not link.frees_device_within(_ABORT_S):
+        if not link.frees_device_within(ABORT_S):
             # Only the end of this process will free the GPU.
             problem = "is stuck in NCCL, which does not abort its collectives"
             self.on_stuck(problem)

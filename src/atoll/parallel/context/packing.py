@@ -13,7 +13,7 @@ from atoll.kernels.base import Backend
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 from atoll.models.attention import PackedMask, attend
 from atoll.models.linear_attention import recur
-from atoll.models.packing import DUMMY_SAMPLE, MaskedSample, Packing, pack, run_length
+from atoll.models.packing import DUMMY_SAMPLE, MaskedSample, Packing, pack, run_length, upload_indices
 from atoll.parallel.context.group import ContextGroup, num_tokens
 from atoll.parallel.context.linear_attention import StatePassing, linear_attention
 from atoll.parallel.context.methods import MethodName, choose_method
@@ -83,10 +83,7 @@ def _pack_chunks(split: Sequence[SplitSamples], rings: Sequence[Ring], device: t
             columns.append((sample_ids[at], at, sample_ids[at + 1], loss_mask[at + 1]))
     ids, positions, next_ids, predicts = (np.concatenate(column) for column in zip(*columns, strict=True))
     predictors = np.flatnonzero(predicts)
-
-    def tensor(array: np.ndarray) -> Tensor:
-        return upload(torch.from_numpy(array.astype(np.int64)), device)
-
+    tensor = partial(upload_indices, device=device)
     return Packing(tensor(ids), tensor(positions), tensor(predictors), tensor(next_ids[predictors]), [len(ids)])
 
 

@@ -16,12 +16,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from atoll.core.errors import PeerLost, describe_failure
-from atoll.net.collectives.nccl import AbortableGroup, nccl_group
+from atoll.net.collectives.nccl import ABORT_S, AbortableGroup, nccl_group
 from atoll.net.waiting import start
 from atoll.serving.workers.channel import Ping, WorkerChannel
-
-_ABORT_S = 30.0
-"""NCCL's abort can hang too."""
 
 
 class GpuGroup:
@@ -79,7 +76,7 @@ class GpuGroup:
         """It also closes the channels."""
         self._fail(PeerLost("The ranks have been disconnected."))
         if self._aborted:
-            wait([self._aborted], _ABORT_S)
+            wait([self._aborted], ABORT_S)
 
     def _call(self, function: Callable[[Any], Any]) -> Any:
         assert self._communicator

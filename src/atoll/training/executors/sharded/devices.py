@@ -10,10 +10,10 @@ from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
 from atoll.core.device import device_kind, num_accelerators, pick_device
 from atoll.core.errors import UserError
+from atoll.net.collectives.nccl import ABORT_S
 from atoll.net.waiting import start
 
 _LAUNCH_ORDER = "NCCL_LAUNCH_ORDER_IMPLICIT"
-_ABORT_S = 30.0
 
 
 def prepare_devices(config: TrainConfig) -> None:
@@ -61,4 +61,4 @@ def abort_nccl_groups() -> None:
     """From any thread: end the kernels that wait for another rank. Every later transfer raises `RuntimeError`."""
     backends = dict(dist.distributed_c10d._world.pg_map)
     # All at once, since an abort can wait for the kernels of another group.
-    wait([start(group.abort) for group, (backend, _) in backends.items() if backend != "gloo"], _ABORT_S)
+    wait([start(group.abort) for group, (backend, _) in backends.items() if backend != "gloo"], ABORT_S)

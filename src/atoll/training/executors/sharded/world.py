@@ -1,6 +1,5 @@
 """An island's default process group, and the control messages between rank 0 and the other ranks."""
 
-import hashlib
 import math
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -13,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from atoll.core.errors import UserError
+from atoll.core.seeds import derive
 from atoll.net.collectives.nccl import gpu_id
 from atoll.parallel.mesh import NO_TIMEOUT, Rendezvous
 from atoll.training.executors.sharded.devices import abort_nccl_groups
@@ -129,7 +129,7 @@ class World:
 def _gpu_number(device: torch.device) -> int:
     """A hash of the GPU's id, or 0 without a GPU."""
     gpu = gpu_id(device)
-    return int.from_bytes(hashlib.sha256(gpu.encode()).digest()[:7]) if gpu else 0
+    return derive(gpu) if gpu else 0
 
 
 def _check_gpus_differ(gpu_numbers: list[int]) -> None:
