@@ -61,6 +61,20 @@ class ModelOptions:
 
 
 @dataclass(frozen=True, kw_only=True)
+class QuantizationOptions(ModelOptions):
+    quantize: FleetWide[FromServer[Literal["int8", "int4"] | None]] = None
+    """Quantize the weights, which changes the model's outputs. int4 is calibrated once, and kept in the cache. In
+    training it needs --lora, and is QLoRA."""
+    calibrate: FleetWide[Sources | None] = None
+    """Text or conversations that int4 is calibrated on, or none to round without calibration. By default, the
+    training data if there is any."""
+    calibrate_tokens: FleetWide[Count | None] = None
+    """Number of tokens to calibrate on. More take longer, and bring the model closer to the unquantized one."""
+    quantize_size: FleetWide[Size | None] = None
+    """Size that the int4 weights must fit, such as 95MB. Each matrix's precision is chosen by its error per byte."""
+
+
+@dataclass(frozen=True, kw_only=True)
 class DataOptions:
     title: ClassVar[str] = "Data"
 

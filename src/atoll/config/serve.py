@@ -18,12 +18,6 @@ _TokenCount = Annotated[int, Field(gt=0, le=2**30)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
-class QuantizationOptions(sections.ModelOptions):
-    quantize: FromServer[Literal["int8"] | None] = None
-    """Quantize the weights as they load. It changes the model's outputs."""
-
-
-@dataclasses.dataclass(frozen=True, kw_only=True)
 class SamplingOptions:
     title: ClassVar[str] = "Sampling"
 
@@ -103,7 +97,7 @@ class EngineConfig(
     SpeculationOptions,
     SchedulerOptions,
     SamplingOptions,
-    QuantizationOptions,
+    sections.QuantizationOptions,
 ):
     """The options of the inference engine, which `serve` and `generate` share."""
 

@@ -26,7 +26,7 @@ class EvalConfig(
     sections.MemoryOptions,
     sections.MicroBatchOptions,
     sections.CorpusOptions,
-    sections.ModelOptions,
+    sections.QuantizationOptions,
 ):
     """The options of `atoll eval`."""
 

@@ -106,6 +106,7 @@ def reserve(tensor: Tensor) -> None:
 
 def release(tensor: Tensor) -> None:
     """Take a mapped tensor or view out of this process's memory. Its values stay, and so do its neighbors'."""
+    tensor = _memory_of(tensor)
     mapping = _mapping_of(tensor)
     if mapping is None or (mapping.descriptor is None and tensor._version):
         return
@@ -137,7 +138,9 @@ def _copy_by_file_io(target: Tensor, source: Tensor) -> bool:
         return False  # It does not promise that a file's mappings and its reads and writes agree.
     if target.shape != source.shape or target.dtype != source.dtype:
         return False
-    if not all(tensor.is_cpu and tensor.is_contiguous() for tensor in (target, source)):
+    if not all(
+        tensor.is_cpu and tensor.is_contiguous() and _memory_of(tensor) is tensor for tensor in (target, source)
+    ):
         return False
     source_mapping = _mapping_of(source)
     target_mapping = _mapping_of(target)
@@ -205,7 +208,13 @@ def _as_tensor(mapping: _Mapping, dtype: torch.dtype, start: int) -> Tensor:
     return tensor
 
 
+def _memory_of(tensor: Tensor) -> Tensor:
+    """A quantized tensor's memory is its blocks."""
+    return getattr(tensor, "blocks", tensor)
+
+
 def _mapping_of(tensor: Tensor) -> _Mapping | None:
+    tensor = _memory_of(tensor)
     return _by_storage.get(tensor.untyped_storage().data_ptr()) if tensor.is_cpu and tensor.numel() else None
 
 

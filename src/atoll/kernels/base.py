@@ -14,10 +14,13 @@ from torch import Tensor, nn
 from atoll.config.serve import DEFAULT_BATCH_TOKENS
 from atoll.core.device import upload
 from atoll.kernels.paged_batch import PagedBatch
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 
 Allocate = Callable[[Sequence[int], torch.dtype], Tensor]
 """Gives zeroed memory for weights. It may lie in a file, for weights that are streamed."""
+Place = Callable[[Tensor], Tensor]
+"""Gives the contiguous tensor to compute with, for finished weights. Those in a mapped file may stay where they are."""
 
 
 @dataclass(frozen=True)
@@ -213,11 +216,19 @@ class Backend(ABC):
 
     @abstractmethod
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-        """`x` has the type `dtype`. The weight and the bias may have another."""
+        """`x` has the type `dtype`. The weight and the bias may have another, and the weight may be quantized."""
 
     @abstractmethod
     def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
         """`dy @ weight`."""
+
+    @abstractmethod
+    def quantized_linear(self, x: Tensor, weights: Sequence[QuantizedTensor], bias: Tensor | None = None) -> Tensor:
+        """`linear` for weights that read the same input, with their outputs side by side. It may round `x` to int8."""
+
+    @abstractmethod
+    def quantized_input_gradient(self, dy: Tensor, weights: Sequence[QuantizedTensor]) -> Tensor:
+        """The gradient of `quantized_linear` for its `x`."""
 
     @abstractmethod
     def add_weight_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
@@ -346,6 +357,14 @@ class Backend(ABC):
         self, stored: WeightChunks, bias: Tensor | None, weight_format: WeightFormat, allocate: Allocate
     ) -> InferenceLinear:
         """The layer copies the weights and the bias."""
+
+    def quantized_bytes(self, weight: QuantizedTensor) -> int:
+        """What `quantized_inference_linear` will take."""
+        return weight.nbytes
+
+    @abstractmethod
+    def quantized_inference_linear(self, stored: QuantizedTensor, bias: Tensor | None, place: Place) -> InferenceLinear:
+        """For a matrix that is quantized already. It is on the host, and the layer keeps its values as they are."""
 
     def join_linears(
         self,

@@ -23,7 +23,7 @@ from atoll.kernels.select import select_backend
 from atoll.models.adapters.peft_model import merged_folder
 from atoll.models.adapters.virtual_tokens import load_virtual_tokens
 from atoll.models.loading import source
-from atoll.models.loading.weights import make_meta_model
+from atoll.models.loading.weights import make_meta_model, resident_model
 from atoll.serving.engine import Engine
 from atoll.serving.kv_cache.block_pool import BLOCK_SIZE, blocks_for
 from atoll.serving.messages import FollowTrainer
@@ -154,7 +154,7 @@ class ServingReplica:
         backend = self._backend
         folder = self._model_info.folder
         if not self.plan:
-            model = source.load_model(folder, backend.weight_dtype, config.seed, config.trust_remote_code)
+            model = resident_model(folder, backend.weight_dtype, config.seed, config.trust_remote_code)
             load_virtual_tokens(model, folder)
             self._stock_runner = StockRunner(model, backend.device, self._say)
             return

@@ -8,7 +8,7 @@ from atoll.core.device import pick_dtype, release_memory, reuse_buffers
 from atoll.kernels.select import select_backend
 from atoll.models.adapters.starting_point import load_starting_adapter
 from atoll.models.fused import Fuse
-from atoll.models.loading import source
+from atoll.models.loading.weights import resident_model
 from atoll.models.loss_model import LossModel
 from atoll.models.transforms import Recompute, Transform
 from atoll.training.adapter_options import adapters
@@ -69,7 +69,7 @@ def _load_local(job: Job, device: torch.device, sizing: Sizing) -> LoadedExecuto
     free_bytes = free_bytes_per_process(config, device)
     # Trained weights are fp32 under mixed precision too. Frozen ones need no more than the compute type.
     stored_dtype = backend.dtype if config.lora else torch.float32
-    model = source.load_model(job.inputs.folder, stored_dtype, config.seed, config.trust_remote_code)
+    model = resident_model(job.inputs.folder, stored_dtype, config.seed, config.trust_remote_code)
     # Adapters go first: fusing merges them too. They are drawn on the CPU, so every kind of device gets the same.
     add_lora = adapters(config, job.inputs.folder)
     if add_lora:

@@ -17,6 +17,7 @@ from atoll.kernels.select import select_backend
 from atoll.models.adapters.virtual_tokens import load_virtual_tokens
 from atoll.models.fused import Fuse
 from atoll.models.loading import source
+from atoll.models.loading.weights import resident_model
 from atoll.models.loss_model import LossModel
 from atoll.models.meta_model import prepare_meta_model
 from atoll.parallel.offload.prefetcher import Prefetcher
@@ -68,7 +69,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
 def _total_loss_in_memory(
     config: EvalConfig, inputs: JobInputs, corpus: Corpus, backend: Backend, micro_tokens: int
 ) -> float:
-    model = source.load_model(inputs.folder, backend.dtype, config.seed, config.trust_remote_code)
+    model = resident_model(inputs.folder, backend.dtype, config.seed, config.trust_remote_code)
     load_virtual_tokens(model, inputs.folder)
     loss_model = LossModel(model.requires_grad_(False).to(backend.device), backend)
     Fuse(backend, loss_model.packed)(model)

@@ -12,7 +12,7 @@ from atoll.core import mapped
 from atoll.core.device import pick_dtype
 from atoll.models.loading import source
 from atoll.models.loading.mapped_mode import ReleaseMappedMode
-from atoll.models.loading.weights import mapped_model
+from atoll.models.loading.weights import mapped_model, resident_model
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.job import Job
 from atoll.training.memory.planner import memory_budget
@@ -33,7 +33,7 @@ def generate_sample(job: Job, folder: RunDirectory, device: torch.device) -> str
         model = mapped_model(path, mapped.MmapAllocator(folder.path), trust_remote_code=trusted)
         device = torch.device("cpu")
     else:
-        model = source.load_model(path, pick_dtype(config.dtype, device), trust_remote_code=trusted).to(device)
+        model = resident_model(path, pick_dtype(config.dtype, device), trust_remote_code=trusted).to(device)
 
     options: dict[str, Any]
     if is_chat:

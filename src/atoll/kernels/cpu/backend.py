@@ -24,6 +24,7 @@ from atoll.kernels.cpu.fused_blocks import NativeFusedBlocks
 from atoll.kernels.cpu.linear import PackedLinear
 from atoll.kernels.cpu.paged_attention import NativePagedAttention
 from atoll.kernels.paged_batch import PagedBatch
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.kernels.reference.backend import ReferenceBackend
 
 _CACHE_LINE_BYTES = 64
@@ -37,10 +38,14 @@ class CpuBackend(ReferenceBackend):
         self.onednn = onednn.faster_matmuls() if dtype == torch.float32 else frozenset()
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, QuantizedTensor):
+            return self.quantized_linear(x, [weight], bias)
         matmul = onednn.linear if "output" in self.onednn else F.linear
         return matmul(x, weight.to(self.dtype), None if bias is None else bias.to(self.dtype))
 
     def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
+        if isinstance(weight, QuantizedTensor):
+            return self.quantized_input_gradient(dy, [weight])
         weight = weight.to(self.dtype)
         return onednn.linear(dy, weight.T) if "input" in self.onednn else dy @ weight
 

@@ -23,12 +23,14 @@ from atoll.kernels.base import (
     PackedSequences,
     PagedAttention,
     PartialSoftmax,
+    Place,
     WeightChunks,
     WeightFormat,
 )
 from atoll.kernels.paged_batch import PagedBatch
+from atoll.kernels.quantized.tensor import QuantizedTensor, chunked_input_gradient, chunked_linear
 from atoll.kernels.reference import experts, packed_attention, paged_attention, pointwise, softmax
-from atoll.kernels.reference.linear import Int8Linear, PlainLinear, WeightOnlyInt8Linear
+from atoll.kernels.reference.linear import Int8Linear, PlainLinear, QuantizedLinear, WeightOnlyInt8Linear
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 
 MIN_SPEEDUP = 1.25
@@ -50,10 +52,20 @@ class ReferenceBackend(Backend):
         """The names of the kernels that run compiled."""
 
     def linear(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+        if isinstance(weight, QuantizedTensor):
+            return self.quantized_linear(x, [weight], bias)
         return F.linear(x, weight.to(self.dtype), None if bias is None else bias.to(self.dtype))
 
     def input_gradient(self, dy: Tensor, weight: Tensor) -> Tensor:
+        if isinstance(weight, QuantizedTensor):
+            return self.quantized_input_gradient(dy, [weight])
         return dy @ weight.to(self.dtype)
+
+    def quantized_linear(self, x: Tensor, weights: Sequence[QuantizedTensor], bias: Tensor | None = None) -> Tensor:
+        return chunked_linear(x, weights, bias)
+
+    def quantized_input_gradient(self, dy: Tensor, weights: Sequence[QuantizedTensor]) -> Tensor:
+        return chunked_input_gradient(dy, weights)
 
     def add_weight_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
         if self.dtype == total.dtype:
@@ -174,6 +186,9 @@ class ReferenceBackend(Backend):
         if weight_format.is_int8:
             return Int8Linear(stored, bias, self.device, allocate)
         return PlainLinear(stored, bias, self.dtype, allocate)
+
+    def quantized_inference_linear(self, stored: QuantizedTensor, bias: Tensor | None, place: Place) -> InferenceLinear:
+        return QuantizedLinear(stored, bias, self, place)
 
     def kv_page_shapes(
         self, page_size: int, num_heads: int, key_size: int, value_size: int, keep_key_means: bool

@@ -4,7 +4,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from atoll.kernels.base import Allocate, InferenceLinear, WeightChunks
+from atoll.kernels.base import Allocate, Backend, InferenceLinear, Place, WeightChunks
+from atoll.kernels.quantized.tensor import QuantizedTensor
 
 
 class PlainLinear(InferenceLinear):
@@ -21,6 +22,20 @@ class PlainLinear(InferenceLinear):
 
     def matmul(self, x: Tensor) -> Tensor:
         return F.linear(x.to(self.weight.dtype), self.weight.T, self.bias)
+
+
+class QuantizedLinear(InferenceLinear):
+    """The blocks stay as they were stored, and the backend's `quantized_linear` reads them."""
+
+    def __init__(self, stored: QuantizedTensor, bias: Tensor | None, backend: Backend, place: Place) -> None:
+        self.weight = place(stored.blocks)
+        self.bias = None if bias is None else bias.to(backend.device, backend.dtype, copy=True)
+        self._block_type = stored.block_type
+        self._backend = backend
+
+    def matmul(self, x: Tensor) -> Tensor:
+        weight = QuantizedTensor(self.weight, self._block_type)
+        return self._backend.quantized_linear(x.to(self._backend.dtype), [weight], self.bias)
 
 
 class Int8Linear(InferenceLinear):

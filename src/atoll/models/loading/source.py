@@ -24,6 +24,7 @@ from atoll.models.loading import hub, multimodal
 from atoll.models.loading.download import fetch
 from atoll.models.loading.portable import PROCESSOR_FILES
 from atoll.models.loading.presets import PRESETS, byte_tokenizer, preset_config
+from atoll.quantization import weights_file
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
 SAFE_FILE = re.compile(r"(?!adapter_)[\w-][\w.-]*\.(json|txt|model|jinja|tiktoken|safetensors)")
@@ -135,7 +136,9 @@ def _preset(name: str) -> Path:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    """The files that transformers would read the weights from. An empty list means random weights."""
+    """The files that hold the weights. An empty list means random weights."""
+    if (folder / weights_file.NAME).exists():
+        return [folder / weights_file.NAME]
     for name in ("model.safetensors", "pytorch_model.bin"):
         if (folder / name).exists():
             return [folder / name]
@@ -147,6 +150,11 @@ def weight_files(folder: Path) -> list[Path]:
                 raise UserError(f"{index} names a file that is not one of the weights beside it.")
             return [index, *(folder / shard for shard in shards)]
     return []
+
+
+def is_quantized(folder: Path) -> bool:
+    """Whether some of the stored weights are `QuantizedTensor`s, which transformers cannot load by itself."""
+    return (folder / weights_file.NAME).exists()
 
 
 def require_weights(folder: Path) -> Path:
@@ -253,6 +261,7 @@ def load_model(
     keep_towers: bool = False,
 ) -> Any:
     """The stock model, on the CPU, by default without a multimodal model's towers. Random weights are always fp32."""
+    assert not is_quantized(folder)
     if not weight_files(folder):
         _require_no_weights(folder)
         return random_model(folder, seed, trust_remote_code, keep_towers)

@@ -13,9 +13,12 @@ from torch import Tensor, nn
 from transformers.modeling_utils import load_state_dict
 
 from atoll.core import mapped
+from atoll.core.files import cache_dir
 from atoll.core.tensor_file import open_tensors
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.loading import hub, multimodal, source
 from atoll.models.loading.mapped_mode import ReleaseMappedMode, parameters_on
+from atoll.quantization import weights_file
 
 _REOPEN_BYTES = 16 << 20
 
@@ -51,6 +54,20 @@ def mapped_model(
     empty = source.empty_model(source.load_config(folder, trust_remote_code), trust_remote_code)
     with source.reading_files(f"the weights in {folder}"), parameters_on(allocator):
         return _from_stored(empty, folder, stored_tensors(folder, allocator), keep_towers)
+
+
+def resident_model(folder: Path, dtype: torch.dtype, seed: int = 0, trust_remote_code: bool = False) -> Any:
+    """`source.load_model`, for any folder. Quantized weights stay packed, frozen and mapped from their files."""
+    if not source.is_quantized(folder):
+        return source.load_model(folder, dtype, seed, trust_remote_code)
+    model = mapped_model(folder, mapped.MmapAllocator(cache_dir("scratch")), seed, trust_remote_code)
+    for parameter in model.parameters():
+        stored = parameter.data
+        parameter.data = stored.to(dtype, copy=True)
+        mapped.release(stored)
+        if isinstance(parameter, QuantizedTensor):
+            parameter.requires_grad_(False)
+    return model
 
 
 def make_writable(model: Any, allocator: mapped.MmapAllocator) -> None:
@@ -142,7 +159,9 @@ def stored_tensors(folder: Path, allocator: mapped.MmapAllocator | None = None) 
     """The tensors of a model's files, by their names there."""
     tensors: dict[str, Tensor] = {}
     for path in source.weight_files(folder):
-        if path.suffix == ".safetensors":
+        if path.name == weights_file.NAME:
+            tensors |= weights_file.open_quantized(path)
+        elif path.suffix == ".safetensors":
             tensors |= open_tensors(path)
         elif path.suffix == ".bin":
             tensors |= _unpickled(path, allocator) if allocator else load_state_dict(path)

@@ -1,0 +1,1 @@
+"""Quantizes a whole model, guided by what it computes on calibration text."""

@@ -1,0 +1,1 @@
+"""Weights that stay packed in memory: the block types, and the tensor that holds them."""

@@ -1,0 +1,1 @@
+"""Making quantized weights, and the files that hold them."""
