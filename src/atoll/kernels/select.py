@@ -28,6 +28,16 @@ def select_backend(
     return ReferenceBackend(device, dtype)
 
 
+def select_training_backend(
+    device: torch.device, dtype: torch.dtype, kernels: str = "auto", say: Callable[[str], None] | None = None
+) -> Backend:
+    """For `train` and `eval`, where `kernels` decides only how a CPU multiplies by quantized weights.
+
+    With torch they are dequantized, which is exact. With auto or native the matmuls are in int8.
+    """
+    return select_backend(device, dtype, "torch", say)
+
+
 def _cpu_backend(device: torch.device, dtype: torch.dtype, kernels: str, say: Callable[[str], None] | None) -> Backend:
     if kernels == "torch":
         return CpuBackend(device, dtype)
