@@ -48,7 +48,7 @@ def resolve_serving_layout(config: E) -> E:
     from atoll.planning.hardware.find import find_cluster, local_devices
     from atoll.planning.read_model import read_shape
     from atoll.planning.serving import best_layout
-    from atoll.serving.adapters import resolve
+    from atoll.serving.served_folder import resolve
 
     # On a CPU, one process with all cores reads the weights once for all requests.
     if not config.hardware and local_devices(config, cpu_processes=1) == 1:

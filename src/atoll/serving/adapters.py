@@ -12,6 +12,7 @@ from torch import Tensor
 
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import UserError
+from atoll.kernels.quantized.tensor import dequantized
 from atoll.models.adapters import peft_model
 from atoll.models.adapters.folder import CONFIG, AdapterFolder
 from atoll.models.adapters.peft_settings import init_changes_base, is_plain_lora
@@ -29,13 +30,6 @@ _KEY = re.compile(r"(.+)\.lora_([AB])\.weight")
 _ROWS = ".token_adapter.trainable_tokens_delta"
 _MERGE_IT = "Give it to --model, which merges it."
 _COMPARED_VALUES = 4096
-
-
-def resolve(config: EngineConfig) -> Path:
-    """The folder of `--model`. An adapter is merged into its base model."""
-    if not config.model:
-        raise UserError("Give --model: a hub name, a folder, a run or an adapter.")
-    return peft_model.merged_folder(config.model, config.base, config.trust_remote_code)
 
 
 def open_adapter(name: str) -> AdapterFolder:
@@ -172,7 +166,8 @@ def _have_same_weights(first: Path, second: Path) -> bool:
 
 
 def _start(tensor: Tensor) -> Tensor:
-    return tensor.flatten()[:_COMPARED_VALUES].bfloat16()
+    rows = tensor.flatten(0, -2)[: -(-_COMPARED_VALUES // tensor.shape[-1])] if tensor.ndim > 1 else tensor
+    return dequantized(rows).flatten()[:_COMPARED_VALUES].bfloat16()
 
 
 def _scale(path: str, layer: Any, tensors: dict[str, Tensor], settings: dict[str, Any]) -> float:

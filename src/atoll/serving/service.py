@@ -9,12 +9,12 @@ from atoll.config.serve import EngineConfig
 from atoll.core.errors import PeerLost, UserError
 from atoll.models.loading.source import require_weights
 from atoll.net.waiting import start
-from atoll.serving.adapters import resolve
 from atoll.serving.messages import EngineReport
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.replica import Say, first_position, under_memory_limit
 from atoll.serving.router import NoReplica, RoutedReplica, Router
 from atoll.serving.runner.parallel_plan import degrees_of
+from atoll.serving.served_folder import resolve
 from atoll.serving.workers.channel import Ready, WorkerChannel
 from atoll.serving.workers.leader import ReplicaLeader
 

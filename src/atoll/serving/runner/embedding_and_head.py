@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from atoll.core import mapped
 from atoll.core.device import upload
@@ -22,6 +23,7 @@ class ServingEnds:
         self,
         staged: StagedModel,
         table: Tensor,
+        is_table_resident: bool,
         head: dict[int, InferenceLinear],
         window: WeightWindow,
         is_llama_like: bool,
@@ -30,6 +32,7 @@ class ServingEnds:
         """The embedding `table` stays on the host, in the files' type. `head` has slices of the vocabulary, by unit."""
         self._staged = staged
         self._table = table
+        self._is_table_resident = is_table_resident
         self._head_slices = head
         self._window = window
         self._adapters = adapters
@@ -71,12 +74,12 @@ class ServingEnds:
         return self._logit_transform.finish(logits)
 
     def _look_up(self, ids: Tensor) -> Tensor:
-        if not mapped.is_mapped(self._table):
-            return self._table.index_select(0, ids)
+        if self._is_table_resident:
+            return F.embedding(ids, self._table)
         # Each row that is touched may bring a huge page of the file with it.
         parts = []
         for part in ids.split(_MAPPED_ROWS_AT_ONCE):
-            parts.append(self._table.index_select(0, part))
+            parts.append(F.embedding(part, self._table))
             mapped.release(self._table)
         return torch.cat(parts)
 

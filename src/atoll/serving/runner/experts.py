@@ -9,11 +9,15 @@ from torch import Tensor, nn
 
 from atoll.config.serve import EngineConfig
 from atoll.core import mapped
+from atoll.core.files import cache_dir
 from atoll.kernels.base import Backend, ExpertStack
-from atoll.models.experts import ExpertLayer, find_experts
+from atoll.kernels.quantized.block_types import Q8_0
+from atoll.kernels.quantized.tensor import QuantizedTensor
+from atoll.models.experts import ExpertLayer, can_run_experts, find_experts
 from atoll.models.loading import source
 from atoll.models.loading.weights import make_meta_model
 from atoll.parallel.tensor_cut import TensorCut
+from atoll.quantization.rounding import quantize
 from atoll.serving.runner.budget import plan_memory
 
 DispatchTokens = Callable[[int, int, Tensor], Callable[[], Tensor]]
@@ -21,6 +25,24 @@ DispatchTokens = Callable[[int, int, Tensor], Callable[[], Tensor]]
 
 A token's row has its hidden state, then the ids of its experts, then their routing weights.
 """
+
+
+def with_int8_experts(config: EngineConfig, model: Any, weights: Mapping[str, Tensor]) -> Mapping[str, Tensor]:
+    """Under `--quantize int8`, the weights with their experts' matrices quantized, in a scratch file."""
+    if config.quantize != "int8" or config.changes:
+        return weights
+    names = {module: name for name, module in model.named_modules()}
+    allocator = mapped.MmapAllocator(cache_dir("scratch"))
+    quantized = dict(weights)
+    for module in find_experts(model).values():
+        if not can_run_experts(module) or module.is_transposed:
+            continue
+        for name, parameter in module.named_parameters(names[module]):
+            stored = weights[name]
+            if parameter.ndim == 3 and stored.shape[-1] % Q8_0.size == 0 and not isinstance(stored, QuantizedTensor):
+                quantized[name] = QuantizedTensor(allocator.put(quantize(stored, Q8_0).blocks), Q8_0)
+                mapped.release(stored)
+    return quantized
 
 
 class ExpertClient:
@@ -81,23 +103,22 @@ class ExpertHost:
         self._device = backend.device
         self._hidden_size = model.config.get_text_config().hidden_size
         self._layers = {block: ExpertLayer(module, backend) for block, module in modules.items()}
-        num_weights = sum(
-            len(own[block]) * stacked.numel() // len(stacked)
+        weights = with_int8_experts(config, model, weights)
+        stored = {
+            block: {key: weights[f"{names[module]}.{key}"] for key, _ in module.named_parameters()}
             for block, module in modules.items()
-            for stacked in module.parameters()
+        }
+        num_bytes = sum(
+            len(own[block]) * _bytes_of_one_expert(stacked, backend)
+            for block, tensors in stored.items()
+            for stacked in tensors.values()
         )
         # Called for its error, if they do not fit.
-        plan_memory(config, backend, num_local_ranks, gpu_bytes, {}, num_weights * backend.dtype.itemsize, 0)
-
-        def load(module: nn.Module, ids: list[int]) -> ExpertStack:
-            values = {}
-            for key, parameter in module.named_parameters():
-                values[key] = torch.empty(len(ids), *parameter.shape[1:], dtype=backend.dtype, device=backend.device)
-                for target, expert in zip(values[key], ids, strict=True):
-                    mapped.copy(target, weights[f"{names[module]}.{key}"][expert])
-            return ExpertStack(ids, values)
-
-        self._stacks = {block: load(module, own[block]) for block, module in modules.items()}
+        plan_memory(config, backend, num_local_ranks, gpu_bytes, {}, num_bytes, 0)
+        self._stacks = {
+            block: ExpertStack(own[block], {key: _select(each, own[block], backend) for key, each in tensors.items()})
+            for block, tensors in stored.items()
+        }
 
     def answer(self, block: int, routed: Tensor) -> Tensor:
         """The output for tokens that a `DispatchTokens` has sent."""
@@ -105,3 +126,21 @@ class ExpertHost:
         x = routed[:, : self._hidden_size]
         chosen, weights = routed[:, self._hidden_size :].chunk(2, 1)
         return self._layers[block].run(x, chosen.long(), weights, [self._stacks[block]])
+
+
+def _bytes_of_one_expert(stacked: Tensor, backend: Backend) -> int:
+    return stacked[0].nbytes if isinstance(stacked, QuantizedTensor) else stacked[0].numel() * backend.dtype.itemsize
+
+
+def _select(stacked: Tensor, ids: list[int], backend: Backend) -> Tensor:
+    """A copy of these experts on the backend's device. Quantized ones stay packed."""
+
+    def copied(stored: Tensor, dtype: torch.dtype) -> Tensor:
+        selected = torch.empty(len(ids), *stored.shape[1:], dtype=dtype, device=backend.device)
+        for target, expert in zip(selected, ids, strict=True):
+            mapped.copy(target, stored[expert])
+        return selected
+
+    if isinstance(stacked, QuantizedTensor):
+        return QuantizedTensor(copied(stacked.blocks, torch.uint8), stacked.block_type, backend.dtype)
+    return copied(stacked, backend.dtype)

@@ -1,5 +1,6 @@
 """Loads one rank's shard of a model from its folder, a few MB at a time."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
@@ -13,8 +14,10 @@ from atoll.config.serve import EngineConfig
 from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir
-from atoll.kernels.base import Allocate, Backend, InferenceLinear, WeightFormat
+from atoll.kernels.base import Backend, InferenceLinear, WeightFormat
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.attention import IMPLEMENTATION
+from atoll.models.experts import ExpertLayer, can_run_experts
 from atoll.models.families import has_llama_blocks
 from atoll.models.loading import source
 from atoll.models.loading.weights import make_meta_model, open_weights
@@ -26,7 +29,7 @@ from atoll.parallel.tensor.split import Region, split_model
 from atoll.parallel.tensor_cut import TensorCut, spans
 from atoll.serving.runner.budget import ServingBudget, plan_memory, sampling_bytes
 from atoll.serving.runner.embedding_and_head import ServingEnds
-from atoll.serving.runner.experts import ExpertClient
+from atoll.serving.runner.experts import ExpertClient, with_int8_experts
 from atoll.serving.runner.lora import BatchedLora
 from atoll.serving.runner.parallel_plan import ServingPlan
 from atoll.serving.runner.stored_weight import StoredWeight
@@ -104,7 +107,7 @@ class _ShardLoader:
         backend: Backend,
     ) -> None:
         self._config = config
-        self._weights = weights
+        self._folder = folder
         self._plan = plan
         self._backend = backend
         self._format = WeightFormat(is_int8=config.quantize == "int8", is_updated=config.changes)
@@ -114,6 +117,7 @@ class _ShardLoader:
         model = make_meta_model(source.load_config(folder, config.trust_remote_code), config.trust_remote_code).eval()
         model.set_attn_implementation(IMPLEMENTATION)
         self._model = model.requires_grad_(False)
+        self._weights = with_int8_experts(config, model, weights)
         sublayers = find_plan(model).sublayers
         # A layer outside the tensor plan, such as a router, may have its weight read by other code than its own.
         self._planned = {
@@ -146,6 +150,8 @@ class _ShardLoader:
         window = WeightWindow(self._backend, budget.streamed_units)
         adapters = BatchedLora(self._backend.device)
         linears = self._load_modules(modules, window, adapters)
+        has_built_in_adapter = adapters.load_built_in(self._model.config, self._folder)
+        has_all_linears = len(linears) == _LINEARS_PER_LLAMA_BLOCK * len(self._own_blocks)
         self._fill_the_rest()
         is_on_gpu = not self._backend.uses_host_memory
         staged = StagedModel(self._model, self._backend, self._plan.traits, gives_mask=is_on_gpu)
@@ -154,12 +160,15 @@ class _ShardLoader:
         cache_bytes = budget.cache_bytes
         if self._has_ends:
             table = self._embedding_weight
-            if self._format.is_updated or (not window.is_streaming and 4 * table.nbytes < cache_bytes):
-                table = self._copy_embedding()
+            head = self._load_head(head_slices, window)
+            is_resident = self._format.is_updated or (not window.is_streaming and 4 * table.nbytes < cache_bytes)
+            if self._head_is_table_in_place(window):
+                is_resident = True
+            elif is_resident:
+                table = table if isinstance(table, QuantizedTensor) else self._copy_embedding()
                 if self._backend.uses_host_memory:
                     cache_bytes -= table.nbytes
-            head = self._load_head(head_slices, window)
-            ends = ServingEnds(staged, table, head, window, self._is_llama_like, adapters)
+            ends = ServingEnds(staged, table, is_resident, head, window, self._is_llama_like, adapters)
 
         return LoadedShard(
             staged=staged,
@@ -170,7 +179,7 @@ class _ShardLoader:
             window=window,
             ends=ends,
             cache_bytes=cache_bytes,
-            can_fuse=self._is_llama_like and len(linears) == _LINEARS_PER_LLAMA_BLOCK * len(self._own_blocks),
+            can_fuse=self._is_llama_like and has_all_linears and not has_built_in_adapter,
             experts=self._experts,
             updaters={name: self._updaters[each] for name, each in self._weights.items() if each in self._updaters},
         )
@@ -183,7 +192,7 @@ class _ShardLoader:
         for module in modules:
             unit_bytes[self._unit_of[module]] += self._module_bytes(module)
         other_bytes = unit_bytes.pop(_OUTSIDE_BLOCKS) + self._activation_bytes()
-        head_bytes = self._linear_bytes(self._head_weight.numel(), self._head_weight.dtype) if self._has_ends else 0
+        head_bytes = self._linear_bytes(StoredWeight(self._head_weight)) if self._has_ends else 0
         num_slices = -(-head_bytes // max(_MIN_HEAD_SLICE_BYTES, *unit_bytes.values()))
         head_slices = dict(enumerate(spans(len(self._head_weight), num_slices), start=len(blocks(self._model))))
         unit_bytes |= dict.fromkeys(head_slices, head_bytes // max(num_slices, 1))
@@ -219,11 +228,19 @@ class _ShardLoader:
 
     def _module_bytes(self, module: Any) -> int:
         if self._is_backend_linear(module):
-            return self._linear_bytes(module.weight.numel(), self._stored_weight(module).dtype)
-        return sum(p.numel() * self._dtype_of(p).itemsize for p in module.parameters(recurse=False))
+            return self._linear_bytes(self._stored_weight(module))
+        total = 0
+        for name, parameter in module.named_parameters(self._names[module], recurse=False):
+            stored = StoredWeight(self._weights[name], self._split.cuts.get(name))
+            total += (
+                stored.packed().nbytes if stored.is_packed else parameter.numel() * self._dtype_of(parameter).itemsize
+            )
+        return total
 
-    def _linear_bytes(self, num_weights: int, stored_dtype: torch.dtype) -> int:
-        return int(num_weights * self._backend.bytes_per_weight(stored_dtype, self._format))
+    def _linear_bytes(self, stored: StoredWeight) -> int:
+        if stored.is_packed:
+            return self._backend.quantized_bytes(stored.packed())
+        return int(math.prod(stored.shape) * self._backend.bytes_per_weight(stored.dtype, self._format))
 
     def _activation_bytes(self) -> int:
         """One forward pass needs a block's activations, attention's copies, and the logits with the sampler's."""
@@ -250,10 +267,10 @@ class _ShardLoader:
             unit = self._unit_of[module]
             if self._is_backend_linear(module):
                 if module not in linears:
-                    linears[module] = self._load_linear(module, window.allocator(unit))
+                    linears[module] = self._load_linear(module, window, unit)
                 module.forward = linears[module]
             else:
-                self._load_parameters(module, window.allocator(unit))
+                self._load_parameters(module, window, unit)
             if is_linear(module) and unit != _OUTSIDE_BLOCKS:
                 module.forward = adapters.wrap(self._names[module], self._stored_weight(module).cut, module.forward)
             window.leave(unit)
@@ -270,6 +287,8 @@ class _ShardLoader:
                 if not all(map(self._is_backend_linear, layers)):
                     continue
                 stored = [self._stored_weight(layer) for layer in layers]
+                if any(each.is_packed for each in stored):
+                    continue
                 biases = [self._own_bias(layer) for layer in layers]
                 joined = self._backend.join_linears(stored, biases, self._format, window.allocator(unit))
                 if joined is None:
@@ -280,13 +299,17 @@ class _ShardLoader:
                 window.leave(unit)
         return linears
 
-    def _load_linear(self, layer: nn.Module, allocate: Allocate, head_rows: slice | None = None) -> InferenceLinear:
+    def _load_linear(
+        self, layer: nn.Module, window: WeightWindow, unit: int, head_rows: slice | None = None
+    ) -> InferenceLinear:
         stored = self._stored_weight(layer)
         bias = self._own_bias(layer)
         if head_rows:
             stored = StoredWeight(stored.whole[head_rows])
             bias = None if bias is None else bias[head_rows]
-        linear = self._backend.inference_linear(stored, bias, self._format, allocate)
+        if stored.is_packed:
+            return self._backend.quantized_inference_linear(stored.packed(), bias, window.placer(unit))
+        linear = self._backend.inference_linear(stored, bias, self._format, window.allocator(unit))
         self._add_linear_updaters(layer, linear, bias)
         return linear
 
@@ -299,18 +322,37 @@ class _ShardLoader:
         if bias is not None and linear.bias is not None:
             self._add_updater(f"{name}.bias", linear.bias[: len(bias)])
 
-    def _load_parameters(self, module: nn.Module, allocate: Allocate) -> None:
-        prefix = f"{self._names[module]}." if self._names[module] else ""
-        for key, parameter in list(module.named_parameters(recurse=False)):
-            name = prefix + key
+    def _load_parameters(self, module: Any, window: WeightWindow, unit: int) -> None:
+        for name, parameter in list(module.named_parameters(self._names[module], recurse=False)):
+            stored = StoredWeight(self._weights[name], self._split.cuts.get(name))
+            if stored.is_packed:
+                packed = stored.packed()
+                blocks = window.placer(unit)(packed.blocks)
+                tensor: Tensor = QuantizedTensor(blocks, packed.block_type, self._backend.dtype)
+                # A parameter would be another view of the blocks, which the window would not move.
+                module._parameters[name.rpartition(".")[2]] = tensor
+                continue
             if parameter.ndim > 1:
-                tensor = allocate(parameter.shape, self._dtype_of(parameter))
+                tensor = window.allocator(unit)(parameter.shape, self._dtype_of(parameter))
                 mapped.copy(tensor, self._own_cut(name))
             else:
                 tensor = self._own_cut(name).to(self._backend.device, parameter.dtype, copy=True)
             mapped.release(self._weights[name])
             self._add_updater(name, tensor)
-            setattr(module, key, tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False))
+            tensor = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
+            setattr(module, name.rpartition(".")[2], tensor)
+        if any(isinstance(parameter, QuantizedTensor) for parameter in module.parameters(recurse=False)):
+            self._use_quantized_kernels(module)
+
+    def _use_quantized_kernels(self, module: Any) -> None:
+        """The module's own code would expand its weights for each call."""
+        backend = self._backend
+        if type(module) is nn.Linear:
+            module.forward = lambda x: backend.linear(
+                x.flatten(0, -2).to(backend.dtype), module.weight, module.bias
+            ).view(*x.shape[:-1], -1)
+        elif can_run_experts(module) and not self._plan.placement:
+            module.forward = ExpertLayer(module, backend).run_all
 
     def _fill_the_rest(self) -> None:
         """Loads the buffers. Code that reads a weight which this rank lacks gets NaN, which the trial run reports."""
@@ -323,6 +365,11 @@ class _ShardLoader:
             for key, buffer in list(module.named_buffers(recurse=False)):
                 stored = self._weights.get(f"{name}.{key}", buffer)
                 setattr(module, key, stored.to(device, buffer.dtype, copy=True))
+
+    def _head_is_table_in_place(self, window: WeightWindow) -> bool:
+        """Whether the head computes on the embedding's own mapped blocks, which must then stay in memory."""
+        is_tied = self._head_weight is self._embedding_weight and isinstance(self._head_weight, QuantizedTensor)
+        return is_tied and self._backend.uses_host_memory and not window.is_streaming
 
     def _copy_embedding(self) -> Tensor:
         """Into the host's memory. The files may then be replaced while the model is served."""
@@ -337,7 +384,7 @@ class _ShardLoader:
             slices = {min(slices): slice(None)}
         head = {}
         for unit, rows in slices.items():
-            head[unit] = self._load_linear(self._head, window.allocator(unit), rows)
+            head[unit] = self._load_linear(self._head, window, unit, rows)
             window.leave(unit)
         return head
 

@@ -1,17 +1,26 @@
 """LoRA adapters beside the base weights. One batch may mix them: each is applied to its own requests' tokens."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
+from pathlib import Path
+from typing import Any
 
 import torch
 from safetensors.torch import load
 from torch import Tensor
 
 from atoll.core.device import upload
+from atoll.core.errors import UserError
 from atoll.parallel.tensor_cut import TensorCut
 from atoll.serving.messages import Lora
 from atoll.serving.runner.batch import ForwardBatch
+
+BUILT_IN_FILE = "lora.safetensors"
+"""The adapter that is a part of the model, and so applies to every request. Its B matrices include the scale."""
+BUILT_IN_KEY = "atoll_lora"
+"""In the config of such a model. Its value is a hash of the adapter."""
+_BUILT_IN = -1
 
 current_adapter_tokens: ContextVar[dict[int, Tensor]] = ContextVar("current_adapter_tokens")
 """The `tokens_by_adapter` of the batch that this thread is running."""
@@ -24,6 +33,14 @@ def tokens_by_adapter(batch: ForwardBatch, device: torch.device) -> dict[int, Te
         if span.adapter:
             tokens[span.adapter] += range(offset, offset + span.count)
     return {adapter: upload(torch.tensor(indices), device) for adapter, indices in tokens.items()}
+
+
+def _users_by_adapter(loaded: Collection[int], adapters: Sequence[int], count: int) -> Iterator[tuple[int, Tensor]]:
+    """Which of `count` tokens each of the `loaded` adapters applies to. The built-in one comes first."""
+    if _BUILT_IN in loaded:
+        yield _BUILT_IN, torch.arange(count)
+    for adapter in set(adapters).intersection(loaded):
+        yield adapter, torch.tensor([index for index, each in enumerate(adapters) if each == adapter])
 
 
 class BatchedLora:
@@ -41,6 +58,8 @@ class BatchedLora:
 
         def adapted(x: Tensor) -> Tensor:
             y = forward(x)
+            if built_in := self._factors.get(_BUILT_IN, {}).get(name):
+                y += (x.float() @ built_in[0].T @ built_in[1].T).to(y.dtype)
             for adapter, tokens in current_adapter_tokens.get({}).items():
                 if factors := self._factors[adapter].get(name):
                     lora_a, lora_b = factors
@@ -49,6 +68,15 @@ class BatchedLora:
             return y
 
         return adapted
+
+    def load_built_in(self, model_config: Any, folder: Path) -> bool:
+        """Whether the model has one. Call it after `wrap`."""
+        if not getattr(model_config, BUILT_IN_KEY, None):
+            return False
+        if not (folder / BUILT_IN_FILE).is_file():
+            raise UserError(f"{folder} lacks {BUILT_IN_FILE}. Give --model the adapter itself.")
+        self.set(_BUILT_IN, Lora(dict.fromkeys(self._cuts, 1.0), (folder / BUILT_IN_FILE).read_bytes()))
+        return True
 
     def set(self, adapter: int, lora: Lora | None) -> None:
         """Load an adapter under this id, or with None unload it."""
@@ -59,7 +87,9 @@ class BatchedLora:
             return
         tensors = load(lora.weights)
         self._factors[adapter] = {
-            name: self._own_factors(name, tensors, scale) for name, scale in lora.scales.items() if name in self._cuts
+            name: self._own_factors(name, tensors, scale)
+            for name, scale in lora.scales.items()
+            if name in self._cuts and f"{name}.A" in tensors
         }
         for end, rows in self._token_rows.items():
             if f"{end}.ids" in tensors:
@@ -70,9 +100,9 @@ class BatchedLora:
         trained = self._token_rows["embedding"]
         if not trained:
             return
-        for adapter in trained.keys() & adapters:
+        for adapter, users in _users_by_adapter(trained, adapters, len(ids)):
             trained_ids, values = trained[adapter]
-            own = torch.tensor([token if each == adapter else -1 for token, each in zip(ids, adapters, strict=True)])
+            own = torch.full((len(ids),), -1).index_copy_(0, users, torch.tensor(ids)[users])
             tokens, rows = upload((own[:, None] == trained_ids).nonzero(), self._device).unbind(1)
             embeddings[tokens] = values[rows]
 
@@ -81,9 +111,9 @@ class BatchedLora:
         trained = self._token_rows["head"]
         if not trained:
             return
-        for adapter in trained.keys() & adapters:
+        for adapter, users in _users_by_adapter(trained, adapters, len(logits)):
             trained_ids, values = trained[adapter]
-            tokens = upload(torch.tensor([i for i, each in enumerate(adapters) if each == adapter]), self._device)
+            tokens = upload(users, self._device)
             logits[tokens[:, None], upload(trained_ids, self._device)] = hidden[tokens].float() @ values.T
 
     def _own_factors(self, name: str, tensors: Mapping[str, Tensor], scale: float) -> tuple[Tensor, Tensor]:

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from atoll.core import mapped
+from atoll.kernels.quantized.tensor import QuantizedTensor, dequantized
 from atoll.parallel.tensor_cut import TensorCut
 
 _ROW_MULTIPLE = 64
@@ -29,6 +30,20 @@ class StoredWeight:
     def dtype(self) -> torch.dtype:
         return self.whole.dtype
 
+    @property
+    def is_packed(self) -> bool:
+        """Whether it is quantized, and the cut leaves its blocks whole."""
+        if not isinstance(self.whole, QuantizedTensor):
+            return False
+        if not self.cut or self.cut.dim == 0:
+            return True
+        return all(edge % self.whole.block_type.size == 0 for edges in self.cut.ranges for edge in edges)
+
+    def packed(self) -> QuantizedTensor:
+        own = self.cut.take(self.whole) if self.cut else self.whole
+        assert isinstance(own, QuantizedTensor)
+        return own
+
     def chunks(self) -> Iterator[tuple[int, Tensor]]:
         rows = torch.arange(len(self.whole), device=self.whole.device)
         if self.cut and self.cut.dim == 0:
@@ -36,7 +51,7 @@ class StoredWeight:
         chunk_bytes = mapped.CHUNK_BYTES if self.whole.is_cpu else _GPU_CHUNK_BYTES
         step = max(chunk_bytes // (4 * self.whole.shape[1] * _ROW_MULTIPLE), 1) * _ROW_MULTIPLE
         for first in range(0, len(rows), step):
-            chunk = self.whole.index_select(0, rows[first : first + step])
+            chunk = dequantized(self.whole.index_select(0, rows[first : first + step]))
             mapped.release(self.whole)
             if self.cut and self.cut.dim != 0:
                 chunk = self.cut.take(chunk)

@@ -12,7 +12,7 @@ from torch import Tensor
 from atoll.core import mapped
 from atoll.core.device import side_thread
 from atoll.core.files import cache_dir
-from atoll.kernels.base import Allocate, Backend
+from atoll.kernels.base import Allocate, Backend, Place
 
 _SLAB_BYTES = 64 << 20
 _CACHE_LINE_BYTES = 64
@@ -49,6 +49,9 @@ class WeightWindow:
     def allocator(self, unit: int) -> Allocate:
         return partial(self._allocate_on_disk, unit) if unit in self._streamed else self._allocate_in_memory
 
+    def placer(self, unit: int) -> Place:
+        return partial(self._place, unit)
+
     def enter(self, unit: int) -> None:
         """Wait until the unit is in memory, and start to prefetch the next."""
         if unit not in self._streamed or not self._thread:
@@ -80,6 +83,19 @@ class WeightWindow:
     def _allocate_on_disk(self, unit: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         on_disk = self._disk.zeros(shape, dtype)
         mapped.reserve(on_disk)
+        return self._stream(unit, on_disk)
+
+    def _place(self, unit: int, weights: Tensor) -> Tensor:
+        if mapped.is_mapped(weights) and weights.is_contiguous():
+            if unit in self._streamed:
+                return self._stream(unit, weights)
+            if self._backend.uses_host_memory:
+                return weights
+        placed = self.allocator(unit)(weights.shape, weights.dtype)
+        mapped.copy(placed, weights)
+        return placed
+
+    def _stream(self, unit: int, on_disk: Tensor) -> Tensor:
         live = torch.nn.Parameter(on_disk, requires_grad=False)
         self._streamed[unit].append(_StreamedTensor(live, on_disk))
         return live

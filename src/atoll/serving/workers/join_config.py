@@ -19,9 +19,10 @@ from atoll.net.files.fetcher import FileFetcher
 from atoll.net.files.server import file_info
 from atoll.net.messages import DECODER, FileOffer
 from atoll.net.transport.channel import Channel, WireProtocol
-from atoll.serving.adapters import resolve
 from atoll.serving.replica import Say
+from atoll.serving.runner.lora import BUILT_IN_FILE
 from atoll.serving.runner.parallel_plan import ServingPlan
+from atoll.serving.served_folder import resolve
 
 SERVING = WireProtocol("serve", DECODER)
 ROLLOUTS = WireProtocol("rl", DECODER)
@@ -71,7 +72,8 @@ def read_join_settings(offer: FileOffer, own: EngineConfig) -> tuple[WorkerJoinC
 def model_files(folder: Path) -> dict[str, Path]:
     weights = source.weight_files(folder)
     small = [p for p in sorted(folder.iterdir()) if source.SAFE_FILE.fullmatch(p.name) and p.suffix != ".safetensors"]
-    return {path.name: path for path in [*small, *weights, folder / virtual_tokens.FILE] if path.is_file()}
+    adapter_files = [folder / virtual_tokens.FILE, folder / BUILT_IN_FILE]
+    return {path.name: path for path in [*small, *weights, *adapter_files] if path.is_file()}
 
 
 def obtain_model(own: EngineConfig, offer: FileOffer, dial: Callable[[], Channel], say: Say) -> Path:

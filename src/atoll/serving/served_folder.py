@@ -1,0 +1,94 @@
+"""From `--model` to the folder that is served.
+
+An adapter is merged into its base model, unless that is quantized, since merging would expand it. The folder then links
+to the base model's weights, and has the adapter in a file and a key in its config.
+"""
+
+import json
+from pathlib import Path
+
+from safetensors.torch import load
+
+from atoll.config.serve import EngineConfig
+from atoll.core.errors import UserError
+from atoll.core.files import link_file
+from atoll.core.tensor_file import write_tensors
+from atoll.models.adapters import peft_model
+from atoll.models.adapters.folder import CONFIG, AdapterFolder, find_adapter, resolve_base
+from atoll.models.loading import source
+from atoll.models.loading.weights import make_meta_model
+from atoll.serving.adapters import read_lora
+from atoll.serving.runner.lora import BUILT_IN_FILE, BUILT_IN_KEY
+from atoll.serving.runner.parallel_plan import make_serving_plan
+
+
+def resolve(config: EngineConfig) -> Path:
+    if not config.model:
+        raise UserError("Give --model: a hub name, a folder, a run or an adapter.")
+    source.quiet_libraries()
+    return _unmerged_folder(config) or peft_model.merged_folder(config.model, config.base, config.trust_remote_code)
+
+
+def _unmerged_folder(config: EngineConfig) -> Path | None:
+    """None if `--model` is no such adapter or its run, or if only merging can apply the adapter."""
+    assert config.model
+    trusted = config.trust_remote_code
+    run = Path(config.model).expanduser()
+    adapter = find_adapter(config.model, trusted)
+    if adapter:
+        base = resolve_base(adapter, config.base, True, trusted)[1]
+        settings_folder = adapter.tokenizer_folder
+    elif found := _adapter_of_run(run, trusted):
+        adapter, base = found
+        settings_folder = run / "model"
+    else:
+        return None
+    if not source.is_quantized(base):
+        return None
+
+    def write(out: Path) -> None:
+        _write(adapter, base, settings_folder, out, trusted)
+
+    files = [*peft_model.small_files(base), *adapter.files, *settings_folder.glob("generation_config.json")]
+    key = peft_model.hash_of(files, str(base.absolute()))
+    try:
+        make_serving_plan(config, source.load_config(base, trusted))
+        return peft_model.cached_folder("unmerged", key, write)
+    except NotImplementedError:
+        return None
+
+
+def _adapter_of_run(run: Path, trusted: bool) -> tuple[AdapterFolder, Path] | None:
+    """A QLoRA run's adapter and its base, if that is still there. The run's merged model is four times as large."""
+    if (run / "config.json").exists() or not (run / "adapter" / CONFIG).is_file():
+        return None
+    try:
+        adapter = AdapterFolder.open(run / "adapter")
+        name = adapter.base_name()
+        if not name or not (Path(name).exists() or source.cached_snapshot(name)):
+            return None
+        if not source.is_quantized(resolve_base(adapter, None, False, trusted)[1]):
+            return None
+        return adapter, resolve_base(adapter, None, True, trusted)[1]
+    except UserError:
+        return None
+
+
+def _write(adapter: AdapterFolder, base: Path, settings_folder: Path, out: Path, trusted: bool) -> None:
+    tokenizer = adapter.tokenizer(base, trusted)
+    meta_model = make_meta_model(source.load_config(base, trusted), trusted)
+    try:
+        lora = read_lora(adapter, meta_model)
+    except UserError as error:
+        raise NotImplementedError from error
+    if len(tokenizer) > len(meta_model.get_input_embeddings().weight):
+        raise NotImplementedError
+    tensors = load(lora.weights)
+    for name, scale in lora.scales.items():
+        tensors[f"{name}.B"] = tensors[f"{name}.B"].float() * scale
+    write_tensors(out / BUILT_IN_FILE, tensors)
+    settings = json.loads((base / "config.json").read_bytes()) | {BUILT_IN_KEY: peft_model.hash_of(adapter.files)}
+    (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
+    for path in [*source.weight_files(base), *(base.glob("*.py") if trusted else ())]:
+        link_file(out / path.name, path)
+    peft_model.save_small_files(tokenizer, [base, settings_folder], out)
