@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -232,9 +233,10 @@ class _ShardLoader:
         total = 0
         for name, parameter in module.named_parameters(self._names[module], recurse=False):
             stored = StoredWeight(self._weights[name], self._split.cuts.get(name))
-            total += (
-                stored.packed().nbytes if stored.is_packed else parameter.numel() * self._dtype_of(parameter).itemsize
-            )
+            if stored.is_packed:
+                total += stored.packed().nbytes
+            else:
+                total += parameter.numel() * self._dtype_of(parameter).itemsize
         return total
 
     def _linear_bytes(self, stored: StoredWeight) -> int:
@@ -348,9 +350,7 @@ class _ShardLoader:
         """The module's own code would expand its weights for each call."""
         backend = self._backend
         if type(module) is nn.Linear:
-            module.forward = lambda x: backend.linear(
-                x.flatten(0, -2).to(backend.dtype), module.weight, module.bias
-            ).view(*x.shape[:-1], -1)
+            module.forward = partial(_linear_forward, module, backend)
         elif can_run_experts(module) and not self._plan.placement:
             module.forward = ExpertLayer(module, backend).run_all
 
@@ -413,3 +413,8 @@ class _ShardLoader:
 
     def _dtype_of(self, parameter: Tensor) -> torch.dtype:
         return self._backend.dtype if parameter.ndim > 1 else parameter.dtype
+
+
+def _linear_forward(layer: nn.Linear, backend: Backend, x: Tensor) -> Tensor:
+    tokens = x.reshape(-1, x.shape[-1]).to(backend.dtype)
+    return backend.linear(tokens, layer.weight, layer.bias).view(*x.shape[:-1], -1)
