@@ -104,5 +104,5 @@ def test_a_planned_kv_cache_block_has_the_engines_size(llamas):
     keys = torch.empty(1, shape.num_kv_heads // 2, shape.head_dim)
     for index in range(shape.num_blocks):
         cache.layer(index, keys, keys)
-    replica = ReplicaCost(shape, CARDS["h100"].machine("h100", "bfloat16"), tp=2, pp=1, is_int8=False)
+    replica = ReplicaCost(shape, CARDS["h100"].machine("h100", "bfloat16"), tp=2, pp=1)
     assert replica.kv_block_bytes == cache.page_bytes

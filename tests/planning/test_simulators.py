@@ -128,7 +128,7 @@ def test_rows_cover_the_batch_and_none_could_end_sooner(kinds, batch):
 @pytest.mark.parametrize("pp", [1, 2])
 def test_requests_wait_as_in_a_queue(work, pp):
     """A pass takes a second whatever it holds, and only one request runs at a time."""
-    replica = ReplicaCost(work.shape, replace(FREE, attention_flops=math.inf, block_overhead_s=1 / 32), 1, pp, False)
+    replica = ReplicaCost(work.shape, replace(FREE, attention_flops=math.inf, block_overhead_s=1 / 32), 1, pp)
     calls = [TracedRequest(0.0, 10, 3), TracedRequest(0.5, 10, 3), TracedRequest(100.0, 10, 3)]
     served = simulate_replica(
         replica, SchedulerLimits(10, 512, 1, depth=pp, prefix_cache=False), calls, 3.0, 10.0, math.inf

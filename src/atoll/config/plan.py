@@ -1,7 +1,7 @@
 """The options of `plan`. It takes all of `train`'s, so that one TOML file serves both."""
 
 import dataclasses
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field, model_validator
 from pydantic.dataclasses import dataclass
@@ -44,8 +44,6 @@ class PlannerOptions:
     """With --requests, the target for the time to first token. By default 2 seconds."""
     tpot: Positive | None = None
     """With --requests, the target for the mean time per output token. By default 0.1 seconds."""
-    quantize: Literal["int8"] | None = None
-    """With --requests, plan for quantized weights."""
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)

@@ -54,7 +54,7 @@ def fp32_tensor_bytes(num_weights: Count, num_tensors: int, num_shards: int = 1)
     return FP32_BYTES * num_weights * num_tensors // num_shards
 
 
-def frozen_weight_bytes(num_weights: Count, itemsize: int, shards: StateShards = UNSHARDED) -> Count:
+def frozen_weight_bytes(num_weights: Count, itemsize: Count, shards: StateShards = UNSHARDED) -> Count:
     return itemsize * num_weights // shards.weights
 
 

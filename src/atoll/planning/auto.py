@@ -46,7 +46,7 @@ def resolve_serving_layout(config: E) -> E:
         return config
 
     from atoll.planning.hardware.find import find_cluster, local_devices
-    from atoll.planning.read_model import read_shape
+    from atoll.planning.read_model import as_quantized, read_shape
     from atoll.planning.serving import best_layout
     from atoll.serving.served_folder import resolve
 
@@ -54,7 +54,7 @@ def resolve_serving_layout(config: E) -> E:
     if not config.hardware and local_devices(config, cpu_processes=1) == 1:
         _say("--layout auto: one process.")
         return replace(config, layout=None)
-    shape = read_shape(str(resolve(config)), config.trust_remote_code)
+    shape = as_quantized(read_shape(str(resolve(config)), config.trust_remote_code), config)
     options = {name: getattr(config, name) for name in ("hardware", "device", "dtype", "threads", "memory")}
     group = find_cluster(make(PlanConfig, options), None).groups[0]
     degrees = best_layout(shape, group.machine, min(group.devices, group.machine.devices), config)

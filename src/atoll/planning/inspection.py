@@ -1,5 +1,7 @@
 """The `ModelShape` of any model that transformers can build, read from a model on the meta device."""
 
+import json
+import re
 import shutil
 import tempfile
 from collections import Counter
@@ -19,11 +21,13 @@ from atoll.models.loading.context_length import context_length
 from atoll.models.routing import balancing_factor
 from atoll.models.transforms import blocks
 from atoll.parallel.tensor.plan import TensorPlan, find_plan
-from atoll.planning.shape import MAX_BLOCKS, Matrix, ModelShape
+from atoll.planning.shape import MAX_BLOCKS, QUANTIZED_ITEMSIZES, Matrix, ModelShape
+
+_FOUR_BITS = re.compile(r'bits": [1-4]\b|"load_in_4bit": true|"mxfp4"')
 
 
 def inspect_model(name: str, trusted: bool) -> ModelShape:
-    config = _load_config(name, trusted)
+    config, folder = _load_config(name, trusted)
     text = config.get_text_config()
     if not 0 < getattr(text, "num_hidden_layers", 1) <= MAX_BLOCKS:
         raise UserError(f"The config of {name} has {text.num_hidden_layers} blocks. Give from 1 to {MAX_BLOCKS:,}.")
@@ -49,8 +53,9 @@ def inspect_model(name: str, trusted: bool) -> ModelShape:
     if num_heads and not kinds:
         kinds = ["sliding_attention" if windows["sliding_attention"] else "full_attention"]
     has_known_layers = set(kinds) <= set(windows) or linear_layers(model)
+    num_parameters = sum(parameter.numel() for parameter in model.parameters())
     return ModelShape(
-        num_parameters=sum(parameter.numel() for parameter in model.parameters()),
+        num_parameters=num_parameters,
         num_blocks=len(layers),
         hidden_size=hidden_size,
         vocab_size=len(embedding.weight),
@@ -68,20 +73,34 @@ def inspect_model(name: str, trusted: bool) -> ModelShape:
         has_dropout=any(map(_has_dropout, model.modules())),
         can_pack=bool(model._supports_attention_backend and has_known_layers and num_heads),
         is_fused=has_fused_sublayers(Fuse(select_backend(torch.device("meta"), torch.float32), packed=False)(model)),
+        quantized_itemsize=_quantized_itemsize(folder, num_parameters) if folder else None,
     )
 
 
-def _load_config(name: str, trusted: bool) -> Any:
+def _quantized_itemsize(folder: Path, num_parameters: int) -> float | None:
+    """From the size of the files. If they have not been downloaded, the config says whether they have 4 bits or 8."""
+    if not source.is_quantized(folder):
+        return None
+    files = source.weight_files(folder)
+    if files and all(file.exists() for file in files):
+        return sum(file.stat().st_size for file in files) / num_parameters
+    settings = json.dumps(json.loads((folder / "config.json").read_bytes()).get("quantization_config"))
+    return QUANTIZED_ITEMSIZES["int4" if _FOUR_BITS.search(settings) else "int8"]
+
+
+def _load_config(name: str, trusted: bool) -> tuple[Any, Path | None]:
+    """Also the model's folder, unless `name` is a config by itself."""
     source.quiet_libraries()
     path = Path(name).expanduser()
     if not path.is_file():
-        return source.load_config(source.cached_snapshot(name) or source.resolve(name, False, trusted), trusted)
+        found = source.cached_snapshot(name) or source.resolve(name, False, trusted)
+        return source.load_config(found, trusted), found
     if path.name == "config.json":
-        return source.load_config(path.parent, trusted)
+        return source.load_config(path.parent, trusted), path.parent
     with tempfile.TemporaryDirectory() as folder:
         shutil.copy(path, Path(folder, "config.json"))
         try:
-            return source.load_config(Path(folder), trusted)
+            return source.load_config(Path(folder), trusted), None
         except UserError as error:
             raise UserError(str(error).replace(f"{folder}/config.json", name).replace(folder, name)) from None
 

@@ -1,14 +1,16 @@
 """Reads the `ModelShape` of `--model` from its config alone."""
 
 import json
-from dataclasses import asdict
+from contextlib import suppress
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from atoll.config.options import make
+from atoll.config.options import make, size_bytes
 from atoll.config.plan import PlanConfig
+from atoll.config.sections import QuantizationOptions
 from atoll.core.errors import UserError
-from atoll.planning.shape import Matrix, ModelShape
+from atoll.planning.shape import QUANTIZED_ITEMSIZES, Matrix, ModelShape
 
 _MAX_CONFIG_BYTES = 16 << 20
 _LLAMA_SIZES = (
@@ -29,7 +31,7 @@ def planned_model(config: PlanConfig) -> tuple[PlanConfig, ModelShape]:
     path = Path(model).expanduser()
     is_plain = path.is_file() or ((path / "config.json").is_file() and not (path / "adapter_config.json").exists())
     if is_plain and not config.base:
-        return config, read_shape(model, config.trust_remote_code)
+        return config, as_quantized(read_shape(model, config.trust_remote_code), config)
 
     # Importing transformers takes longer than all of a plan.
     from atoll.models.adapters.folder import find_adapter, refuse_base_without_adapter, resolve_base
@@ -40,13 +42,21 @@ def planned_model(config: PlanConfig) -> tuple[PlanConfig, ModelShape]:
     adapter = find_adapter(model, config.trust_remote_code)
     if not adapter:
         refuse_base_without_adapter(model, config.base)
-        return config, read_shape(model, config.trust_remote_code)
+        return config, as_quantized(read_shape(model, config.trust_remote_code), config)
     _, base = resolve_base(adapter, config.base, False, config.trust_remote_code)
     if not config.requests:
         trains_embeddings = config.train_embeddings or "lm_head" in (adapter.settings.get("modules_to_save") or ())
         lora = {"lora": config.lora or rank_of(adapter.settings), "train_embeddings": trains_embeddings}
         config = make(PlanConfig, asdict(config) | lora)
-    return config, read_shape(str(base), config.trust_remote_code)
+    return config, as_quantized(read_shape(str(base), config.trust_remote_code), config)
+
+
+def as_quantized(shape: ModelShape, options: QuantizationOptions) -> ModelShape:
+    if not options.quantize:
+        return shape
+    size = size_bytes(options.quantize_size)
+    itemsize = size / shape.num_parameters if size else QUANTIZED_ITEMSIZES[options.quantize]
+    return replace(shape, quantized_itemsize=min(itemsize, shape.quantized_itemsize or itemsize))
 
 
 def read_shape(model: str, trust_remote_code: bool) -> ModelShape:
@@ -55,13 +65,14 @@ def read_shape(model: str, trust_remote_code: bool) -> ModelShape:
     file = path if path.is_file() else path / "config.json"
     if file.is_file() and file.stat().st_size > _MAX_CONFIG_BYTES:
         raise UserError(f"{file} is too large for a model's config. Give --model a folder, or its config.json.")
-    try:
-        return _llama_shape(json.loads(file.read_text("utf-8-sig")))
-    except (OSError, ValueError, KeyError, TypeError, RecursionError):
-        # The general way, which also says what is wrong. Importing transformers takes longer than all of a plan.
-        from atoll.planning.inspection import inspect_model
+    has_packed_weights = any(path.glob("*.gguf")) or any(path.glob("quantized.*"))
+    if not has_packed_weights:
+        with suppress(OSError, ValueError, KeyError, TypeError, RecursionError):
+            return _llama_shape(json.loads(file.read_text("utf-8-sig")))
+    # The general way, which also says what is wrong. Importing transformers takes longer than all of a plan.
+    from atoll.planning.inspection import inspect_model
 
-        return inspect_model(model, trust_remote_code)
+    return inspect_model(model, trust_remote_code)
 
 
 def _llama_shape(config: dict[str, Any]) -> ModelShape:

@@ -173,7 +173,7 @@ def best_layout(shape: ModelShape, machine: Machine, devices: int, config: Engin
         batch_s = replica.stage_s(batch_size, keys, keys) + replica.head_s(batch_size) + replica.hop_s(batch_size)
         return True, replica.pp * batch_s <= (config.tpot or math.inf), devices // replica.size * batch_size / batch_s
 
-    replicas = _all_replicas(shape, machine, bool(config.quantize), 1 if config.prefill_workers else devices)
+    replicas = _all_replicas(shape, machine, 1 if config.prefill_workers else devices)
     best = max((replica for replica in replicas if devices % replica.size == 0), key=merit)
     return Degrees(dp=devices // best.size, tp=best.tp, pp=best.pp)
 
@@ -233,24 +233,23 @@ def _given_replicas(config: PlanConfig, replica: ReplicaCost) -> int:
     return (config.devices or 0) // replica.size
 
 
-def _all_replicas(shape: ModelShape, machine: Machine, is_int8: bool, max_size: int) -> Iterator[ReplicaCost]:
+def _all_replicas(shape: ModelShape, machine: Machine, max_size: int) -> Iterator[ReplicaCost]:
     """The smallest first, and of each size the largest tp first."""
     for total in range(1, min(max_size, _MAX_REPLICA_SIZE) + 1):
         for tp in range(min(total, shape.max_tp, machine.devices), 0, -1):
             if total % tp == 0 and total // tp <= shape.num_blocks:
-                yield ReplicaCost(shape, machine, tp, total // tp, is_int8)
+                yield ReplicaCost(shape, machine, tp, total // tp)
 
 
 def _candidates(config: PlanConfig, shape: ModelShape, machine: Machine, num_kv_blocks: int) -> list[ReplicaCost]:
     """Of the smallest sizes that have room for `num_kv_blocks`, the layouts with the most tp and with the most pp."""
-    is_int8 = bool(config.quantize)
     if given := config.degrees:
         _check_layout(given, shape, config.devices)
-        replicas = [ReplicaCost(shape, machine, given.tp, given.pp, is_int8)]
+        replicas = [ReplicaCost(shape, machine, given.tp, given.pp)]
     else:
         replicas = [
             replica
-            for replica in _all_replicas(shape, machine, is_int8, config.devices or _MAX_REPLICA_SIZE)
+            for replica in _all_replicas(shape, machine, config.devices or _MAX_REPLICA_SIZE)
             if replica.size.bit_count() == 1 or replica.size == config.devices
         ]
     fitting = [replica for replica in replicas if replica.max_kv_blocks >= num_kv_blocks]
@@ -260,7 +259,7 @@ def _candidates(config: PlanConfig, shape: ModelShape, machine: Machine, num_kv_
         raise UserError(
             f"No replica fits. The nearest, {Degrees(tp=nearest.tp, pp=nearest.pp)}, needs {size(needed)} of memory on "
             f"a device that has {size(machine.memory_bytes)}, and is {size(needed - machine.memory_bytes)} short. "
-            f"Try more --devices{'' if is_int8 else ', or --quantize int8'}."
+            f"Try more --devices{'' if shape.quantized_itemsize else ', or --quantize int8 or int4'}."
         )
     candidates = []
     for total in sorted({replica.size for replica in fitting})[:_NUM_REPLICA_SIZES]:

@@ -7,6 +7,8 @@ from atoll.core.errors import UserError
 
 MAX_BLOCKS = 4096
 _MAX_DIMENSION = 1 << 24
+QUANTIZED_ITEMSIZES = {"int8": 8.5 / 8, "int4": 4.9 / 8}
+"""With the scales, and with the matrices that int4 keeps in more bits."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +52,8 @@ class ModelShape:
     has_dropout: bool = False
     is_fused: bool = True
     can_pack: bool = True
+    quantized_itemsize: float | None = None
+    """The mean bytes of a weight, with its share of the scales, if the weights are quantized."""
 
     def __post_init__(self) -> None:
         if self.num_blocks > MAX_BLOCKS or max(self.hidden_size, self.vocab_size) > _MAX_DIMENSION:

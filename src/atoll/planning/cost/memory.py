@@ -108,7 +108,8 @@ class PipelineMemory:
     def _state_bytes(self, num_weights: float, is_trained: bool, shards: StateShards, num_holders: int = 1) -> float:
         """Expert parallelism divides the weights among `num_holders` ranks."""
         if not is_trained:
-            return memory_model.frozen_weight_bytes(num_weights, self._machine.itemsize, shards)
+            itemsize = self._work.shape.quantized_itemsize or self._machine.itemsize
+            return memory_model.frozen_weight_bytes(num_weights, itemsize, shards)
         return self._trained_state_bytes(num_weights, self._machine.itemsize, shards, num_holders)
 
     def _adapter_state_bytes(self) -> float:

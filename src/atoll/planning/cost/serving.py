@@ -15,7 +15,6 @@ class ReplicaCost:
     machine: Machine
     tp: int
     pp: int
-    is_int8: bool
 
     @property
     def size(self) -> int:
@@ -80,8 +79,8 @@ class ReplicaCost:
         return link.latency_s + memory_model.FP32_BYTES * tokens * self.shape.hidden_size / link.bytes_per_s
 
     @property
-    def _itemsize(self) -> int:
-        return 1 if self.is_int8 else self.machine.itemsize
+    def _itemsize(self) -> float:
+        return self.shape.quantized_itemsize or self.machine.itemsize
 
     @cached_property
     def _dense_weights(self) -> float:

@@ -1,0 +1,22 @@
+"""Plans for weights that are quantized, or will be."""
+
+import pytest
+from families import save_model
+from quantized import quantized_twins
+
+import atoll
+from atoll.planning.read_model import read_shape
+
+
+def test_qlora_fits_a_card_that_lora_does_not(llamas):
+    options = {"model": llamas["70b"], "hardware": "h100", "devices": 1, "lora": 16, "steps": 10, "seq_len": 512}
+    with pytest.raises(atoll.UserError, match="short"):
+        atoll.plan(**options)
+    assert "--quantize int4" in atoll.plan(quantize="int4", **options)["plans"][0]["command"]
+
+
+def test_a_quantized_model_is_planned_at_the_size_of_its_files(tmp_path):
+    model = save_model(tmp_path / "model", hidden_size=128, head_dim=32, intermediate_size=256)
+    packed, expanded = quantized_twins(model, tmp_path)
+    assert read_shape(str(packed), False).quantized_itemsize == pytest.approx(4.5 / 8, rel=0.05)
+    assert read_shape(str(expanded), False).quantized_itemsize is None
