@@ -1,7 +1,7 @@
 """Safetensors files, read and written piece by piece. The library writes all at once, and keeps what it has read."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +24,7 @@ _DTYPE_NAMES = {
     torch.int8: "I8",
     torch.uint8: "U8",
 }
-_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()}
+_DTYPES = {name: dtype for dtype, name in _DTYPE_NAMES.items()} | {"F8_E4M3": torch.float8_e4m3fn}
 WRITABLE_DTYPES = frozenset(_DTYPE_NAMES)
 _MAX_DIMENSIONS = 32
 
@@ -63,18 +63,40 @@ def write_tensors(path: Path, tensors: Mapping[str, Tensor], metadata: Mapping[s
                 file.write(chunk.numpy().data)
 
 
+def stream_tensors(
+    path: Path, like: Mapping[str, Tensor], pieces_of: Callable[[str], Iterable[Tensor]], metadata: Mapping[str, str]
+) -> None:
+    """`write_tensors`, for tensors that are made piece by piece as they are written. `like` may have meta tensors."""
+    header, names = _header(like, metadata)
+    with path.open("wb") as file:
+        file.write(header)
+        for name in names:
+            num_bytes = sum(file.write(_flat_bytes(piece).numpy().data) for piece in pieces_of(name))
+            assert num_bytes == like[name].nbytes
+
+
 def file_content(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None = None) -> list[Tensor]:
     """The bytes of a file, as views of the tensors where it can."""
+    header, names = _header(tensors, metadata)
+    blocks = [_flat_bytes(tensors[name]) for name in names if tensors[name].numel()]
+    return [torch.frombuffer(bytearray(header), dtype=torch.uint8), *blocks]
+
+
+def _flat_bytes(tensor: Tensor) -> Tensor:
+    return tensor.detach().contiguous().view(-1).view(torch.uint8)
+
+
+def _header(tensors: Mapping[str, Tensor], metadata: Mapping[str, str] | None) -> tuple[bytes, list[str]]:
+    """The start of a file, and the order of its tensors."""
     header: dict[str, Any] = {"__metadata__": metadata} if metadata else {}
-    blocks = []
     offset = 0
     # Wide types go first, so that each tensor is aligned.
-    for name, tensor in sorted(tensors.items(), key=lambda item: -item[1].itemsize):
+    names = sorted(tensors, key=lambda name: -tensors[name].itemsize)
+    for name in names:
+        tensor = tensors[name]
         span = [offset, offset + tensor.nbytes]
         offset += tensor.nbytes
         header[name] = {"dtype": _DTYPE_NAMES[tensor.dtype], "shape": list(tensor.shape), "data_offsets": span}
-        if tensor.numel():
-            blocks.append(tensor.detach().contiguous().view(-1).view(torch.uint8))
     text = msgspec.json.encode(header)
     text += b" " * (-len(text) % 8)
-    return [torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text), dtype=torch.uint8), *blocks]
+    return len(text).to_bytes(8, "little") + text, names

@@ -1,6 +1,6 @@
 """The file of a model that atoll has quantized: safetensors, in which a quantized tensor is stored as its blocks."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -9,7 +9,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from atoll.core.formats import Versioned, check_format
-from atoll.core.tensor_file import open_tensors, write_tensors
+from atoll.core.tensor_file import open_tensors, stream_tensors, write_tensors
 from atoll.kernels.quantized.block_types import block_type_named
 from atoll.kernels.quantized.tensor import QuantizedTensor
 
@@ -25,13 +25,23 @@ class _Header(msgspec.Struct):
 
 
 def write_quantized(path: Path, tensors: Mapping[str, Tensor]) -> None:
+    write_tensors(path, *_as_stored(tensors))
+
+
+def stream_quantized(path: Path, like: Mapping[str, Tensor], pieces_of: Callable[[str], Iterable[Tensor]]) -> None:
+    """As `stream_tensors`. The pieces of a quantized tensor are its blocks."""
+    stored, metadata = _as_stored(like)
+    stream_tensors(path, stored, pieces_of, metadata)
+
+
+def _as_stored(tensors: Mapping[str, Tensor]) -> tuple[dict[str, Tensor], dict[str, str]]:
     stored = dict(tensors)
     block_types = {}
     for name, tensor in tensors.items():
         if isinstance(tensor, QuantizedTensor):
             stored[name] = tensor.blocks
             block_types[name] = tensor.block_type.name
-    write_tensors(path, stored, {_KEY: msgspec.json.encode(_Header(FORMAT, block_types)).decode()})
+    return stored, {_KEY: msgspec.json.encode(_Header(FORMAT, block_types)).decode()}
 
 
 def open_quantized(path: Path) -> dict[str, Tensor]:

@@ -5,13 +5,14 @@ llama.cpp's names have its bytes, so a GGUF file is used as it lies. NF4 and FP8
 """
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+_TRANSPOSED = ".T"
 IQ4_LEVELS = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 MXFP4_LEVELS = (0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12)
 """Twice the values of E2M1."""
@@ -62,6 +63,27 @@ class BlockType:
     def bits_per_weight(self) -> float:
         return 8 * self.num_bytes / self.size
 
+    @property
+    def is_transposed(self) -> bool:
+        """Whether a tensor of this type is the transpose of the matrices that its blocks hold.
+
+        gpt-oss's experts are such: blocks run along the inputs, and transformers has them as (inputs, outputs).
+        """
+        return self.name.endswith(_TRANSPOSED)
+
+    def transposed(self) -> "BlockType":
+        name = self.name.removesuffix(_TRANSPOSED) if self.is_transposed else self.name + _TRANSPOSED
+        return replace(self, name=name)
+
+    def blocks_shape(self, shape: Sequence[int]) -> tuple[int, ...]:
+        """From the shape of the weights."""
+        *rows, width = _swap_last(shape) if self.is_transposed else shape
+        return (*rows, width // self.size * self.num_bytes)
+
+    def weights_shape(self, blocks_shape: Sequence[int]) -> tuple[int, ...]:
+        shape = (*blocks_shape[:-1], blocks_shape[-1] // self.num_bytes * self.size)
+        return _swap_last(shape) if self.is_transposed else shape
+
     def dequantize(self, blocks: Tensor) -> Tensor:
         """From (..., bytes) to (..., weights) in fp32."""
         shape = (*blocks.shape[:-1], blocks.shape[-1] // self.num_bytes * self.size)
@@ -77,6 +99,10 @@ class BlockType:
 
     def __reduce__(self) -> tuple[Callable[[str], "BlockType"], tuple[str]]:
         return block_type_named, (self.name,)
+
+
+def _swap_last(shape: Sequence[int]) -> tuple[int, ...]:
+    return (*shape[:-2], shape[-1], shape[-2])
 
 
 @cache
@@ -235,6 +261,8 @@ _RARE_TYPES = ("IQ1_S", "IQ1_M", "IQ2_XXS", "IQ2_XS", "IQ2_S", "IQ3_XXS", "IQ3_S
 
 def block_type_named(name: str) -> BlockType:
     """Raises `KeyError` for a type that atoll cannot decode."""
+    if name.endswith(_TRANSPOSED):
+        return BLOCK_TYPES[name.removesuffix(_TRANSPOSED)].transposed()
     if name not in _RARE_TYPES:
         return BLOCK_TYPES[name]
     import gguf

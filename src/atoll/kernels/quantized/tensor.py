@@ -22,6 +22,8 @@ class QuantizedTensor(Tensor):
     Casting, moving, selecting rows and concatenating give another `QuantizedTensor`, as does slicing the last
     dimension at the edges of blocks. `F.linear` and `F.embedding` expand a few rows at a time. Any other operation
     expands the whole tensor for as long as it runs, and one that would write to it is refused.
+
+    If its `block_type.is_transposed`, then `.mT` is packed too, and is what kernels take.
     """
 
     blocks: Tensor
@@ -31,7 +33,7 @@ class QuantizedTensor(Tensor):
     @staticmethod
     def __new__(cls, blocks: Tensor, block_type: BlockType, dtype: torch.dtype = torch.float32) -> "QuantizedTensor":
         assert blocks.dtype == torch.uint8 and blocks.shape[-1] % block_type.num_bytes == 0
-        shape = (*blocks.shape[:-1], blocks.shape[-1] // block_type.num_bytes * block_type.size)
+        shape = block_type.weights_shape(blocks.shape)
         # A view that is made under inference mode must be of its base's kind.
         with torch.inference_mode(False):
             tensor = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=blocks.device)
@@ -52,6 +54,11 @@ class QuantizedTensor(Tensor):
 
     def dequantized_rows(self) -> Iterator[tuple[slice, Tensor]]:
         """A few rows at a time, in fp32. All dimensions but the last count as one."""
+        if self.block_type.is_transposed:
+            height = self.shape[-2]
+            for index, blocks in enumerate(self.blocks.reshape(-1, *self.blocks.shape[-2:])):
+                yield slice(index * height, (index + 1) * height), self.block_type.dequantize(blocks).T
+            return
         rows = self.blocks.reshape(-1, self.blocks.shape[-1])
         step = max((_CHUNK_WEIGHTS if rows.is_cpu else _GPU_CHUNK_WEIGHTS) // self.shape[-1], 1)
         for first in range(0, len(rows), step):
@@ -99,8 +106,11 @@ class QuantizedTensor(Tensor):
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         kwargs = kwargs or {}
-        if func in _PACKED_OPERATIONS:
-            result = _PACKED_OPERATIONS[func](func, *args, **kwargs)
+        first = args[0][0] if isinstance(args[0], list | tuple) else args[0]
+        is_transposed = isinstance(first, QuantizedTensor) and first.block_type.is_transposed
+        operations = _TRANSPOSED_OPERATIONS if is_transposed else _PACKED_OPERATIONS
+        if func in operations:
+            result = operations[func](func, *args, **kwargs)
             if result is not None:
                 return result
         if func._schema.is_mutable and isinstance(kwargs.get("out", args[0]), QuantizedTensor):
@@ -237,6 +247,38 @@ def _join(func: Any, tensors: Sequence[Any], dim: int = 0) -> Tensor | None:
     return tensors[0].with_blocks(func([tensor.blocks for tensor in tensors], dim))
 
 
+def _flipped(tensor: QuantizedTensor) -> QuantizedTensor:
+    return QuantizedTensor(tensor.blocks, tensor.block_type.transposed(), tensor.dtype)
+
+
+def _flipped_dim(dim: int, ndim: int) -> int:
+    return {ndim - 1: ndim - 2, ndim - 2: ndim - 1}.get(dim % ndim, dim % ndim)
+
+
+def _transpose(_: Any, tensor: QuantizedTensor, first: int = 0, second: int = 1) -> Tensor | None:
+    is_last_two = {first % tensor.ndim, second % tensor.ndim} == {tensor.ndim - 2, tensor.ndim - 1}
+    return _flipped(tensor) if is_last_two else None
+
+
+def _permute(_: Any, tensor: QuantizedTensor, dims: Sequence[int]) -> Tensor | None:
+    is_last_two = all(dim % tensor.ndim == _flipped_dim(index, tensor.ndim) for index, dim in enumerate(dims))
+    return _flipped(tensor) if is_last_two else None
+
+
+def _along_stack(func: Any, tensor: QuantizedTensor, dim: int = 0, *arguments: Any) -> Any:
+    return _PACKED_OPERATIONS[func](func, tensor, dim, *arguments) if dim % tensor.ndim < tensor.ndim - 2 else None
+
+
+def _on_flipped(func: Any, operand: Any, dim: int = 0, *arguments: Any) -> Tensor | None:
+    """For an operation that keeps the number of dimensions. `operand` is a tensor or a list of them."""
+    tensors = [operand] if isinstance(operand, Tensor) else operand
+    if not _are_alike(tensors):
+        return None
+    stored = tree_map_only(QuantizedTensor, _flipped, operand)
+    result = _PACKED_OPERATIONS[func](func, stored, _flipped_dim(dim, tensors[0].ndim), *arguments)
+    return None if result is None else _flipped(result)
+
+
 def _is_last(dim: int, ndim: int) -> bool:
     return dim in (-1, ndim - 1)
 
@@ -265,4 +307,15 @@ _PACKED_OPERATIONS: dict[Any, Callable[..., Any]] = {
     aten.expand.default: _reshape,
     aten.cat.default: _join,
     aten.stack.default: _join,
+}
+_TRANSPOSED_OPERATIONS: dict[Any, Callable[..., Any]] = {
+    **{func: run for func, run in _PACKED_OPERATIONS.items() if run in (_on_blocks, _to_copy, _copy)},
+    aten.t.default: _transpose,
+    aten.transpose.int: _transpose,
+    aten.permute.default: _permute,
+    aten.select.int: _along_stack,
+    aten.unbind.int: _along_stack,
+    aten.index_select.default: _on_flipped,
+    aten.slice.Tensor: _on_flipped,
+    aten.cat.default: _on_flipped,
 }

@@ -31,6 +31,5 @@ def quantize_meta_model(model: nn.Module, block_types: Mapping[str, BlockType]) 
         if name not in block_types:
             continue
         block_type = block_types[name]
-        *rows, width = parameter.shape
-        blocks = torch.empty(*rows, width // block_type.size * block_type.num_bytes, dtype=torch.uint8, device="meta")
+        blocks = torch.empty(block_type.blocks_shape(parameter.shape), dtype=torch.uint8, device="meta")
         torch.utils.swap_tensors(parameter, nn.Parameter(QuantizedTensor(blocks, block_type, parameter.dtype), False))

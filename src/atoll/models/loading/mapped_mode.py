@@ -12,6 +12,7 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 from atoll.core import mapped
+from atoll.kernels.quantized.tensor import QuantizedTensor
 
 
 class ReleaseMappedMode(TorchFunctionMode):
@@ -51,7 +52,11 @@ def parameters_on(allocator: mapped.MmapAllocator) -> Iterator[None]:
     """Parameters move to disk as any module takes them, so no other thread may be building a model."""
 
     def move(module: nn.Module, name: str, parameter: nn.Parameter) -> None:
-        if parameter.is_cpu and not mapped.is_mapped(parameter):
+        if not parameter.is_cpu or mapped.is_mapped(parameter):
+            return
+        if isinstance(parameter, QuantizedTensor):
+            parameter.blocks = allocator.put(parameter.blocks)
+        else:
             parameter.data = allocator.put(parameter)
 
     with register_module_parameter_registration_hook(move), ReleaseMappedMode():
