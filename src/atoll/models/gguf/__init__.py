@@ -1,0 +1,1 @@
+"""GGUF, the model format of llama.cpp and Ollama, in both directions."""

@@ -1,0 +1,103 @@
+"""A GGUF model's tensors under transformers' names. Most are mapped from the file, and the rest from the cache."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+
+import msgspec
+from filelock import FileLock
+from torch import Tensor
+
+from atoll.core import mapped
+from atoll.core.errors import UserError
+from atoll.core.files import flush, retry_while_in_use, scratch_beside
+from atoll.models.gguf.cache import derived_folder
+from atoll.models.gguf.tensors import FLOAT_TYPES, TensorInfo, pieces, reordered_heads, write_pieces
+
+_INDEX = "index.json"
+_REARRANGED = "rearranged.bin"
+_ALIGNMENT = 64
+
+
+class WeightSource(msgspec.Struct, frozen=True, array_like=True):
+    """How one tensor of the loaded model follows from those of the file."""
+
+    parts: list[TensorInfo]
+    """One tensor, or the experts' gate and up projections."""
+    interleaved_heads: int
+    norm_offset: float
+
+    @property
+    def is_as_stored(self) -> bool:
+        return len(self.parts) == 1 and not self.interleaved_heads and not self.norm_offset
+
+    def rearranged_info(self, offset: int) -> TensorInfo:
+        first = self.parts[0]
+        shape = first.shape if len(self.parts) == 1 else (first.shape[0], 2 * first.shape[1], first.shape[2])
+        return TensorInfo("F32" if self.norm_offset else first.type_name, shape, offset)
+
+    def rearranged_pieces(self, contents: Sequence[Tensor]) -> Iterator[Tensor]:
+        tensors = [part.view(contents[part.file_number]) for part in self.parts]
+        if self.norm_offset:
+            yield tensors[0].float() - self.norm_offset
+        elif self.interleaved_heads:
+            yield from reordered_heads(tensors[0], self.interleaved_heads, interleave=False)
+        else:
+            for expert in range(len(tensors[0])):
+                for tensor in tensors:
+                    yield from pieces(tensor[expert])
+
+
+def index_folder(files: Sequence[Path], sources: Mapping[str, WeightSource] | None = None) -> Path:
+    """Where the index of the files' tensors is kept. `sources` saves reading the headers, if they have been read."""
+
+    def write(folder: Path) -> None:
+        from atoll.models.gguf.read import read_model
+
+        (folder / _INDEX).write_bytes(msgspec.json.encode(sources or read_model(resolved).weights))
+
+    resolved = [file.resolve() if file.resolve().exists() else file for file in files]
+    return derived_folder("gguf-tensors", resolved, write)
+
+
+def has_quantized_tensors(files: Sequence[Path]) -> bool:
+    sources = _read_index(index_folder(files))
+    return any(source.parts[0].type_name not in FLOAT_TYPES for source in sources.values())
+
+
+def open_gguf(files: Sequence[Path]) -> dict[str, Tensor]:
+    """Mapped tensors, with the names and the layout of the loaded model."""
+    folder = index_folder(files)
+    sources = _read_index(folder)
+    contents = [mapped.file_bytes(file, 0) for file in files]
+    changed = [source for source in sources.values() if not source.is_as_stored]
+    rearranged = _rearranged_bytes(folder / _REARRANGED, changed, contents) if changed else None
+    tensors = {}
+    offset = 0
+    for name, source in sources.items():
+        if rearranged is None or source.is_as_stored:
+            tensors[name] = source.parts[0].view(contents[source.parts[0].file_number])
+        else:
+            info = source.rearranged_info(offset)
+            tensors[name] = info.view(rearranged)
+            offset += info.num_bytes + -info.num_bytes % _ALIGNMENT
+    return tensors
+
+
+def _read_index(folder: Path) -> dict[str, WeightSource]:
+    return msgspec.json.decode((folder / _INDEX).read_bytes(), type=dict[str, WeightSource])
+
+
+def _rearranged_bytes(path: Path, sources: Sequence[WeightSource], contents: Sequence[Tensor]) -> Tensor:
+    """They are written once, so that later starts only map them, and processes share their pages."""
+    with FileLock(path.parent.with_suffix(".lock")):
+        if not path.exists():
+            try:
+                with scratch_beside(path) as scratch:
+                    with scratch.open("wb") as file:
+                        for source in sources:
+                            write_pieces(file, source.rearranged_pieces(contents), _ALIGNMENT)
+                    flush(scratch)
+                    retry_while_in_use(scratch.replace, path)
+            except OSError as error:
+                raise UserError(f"Cannot write to the cache {path.parent}: {error}. Set ATOLL_CACHE.") from None
+    return mapped.file_bytes(path, 0)
