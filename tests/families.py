@@ -7,6 +7,7 @@ from torch.nn import functional as F
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from atoll.models.loading.presets import byte_tokenizer
+from atoll.models.transforms import AddLora
 
 _BLOCKS = {
     "hidden_size": 32,
@@ -61,6 +62,26 @@ def save_model(folder, family="llama", **changes):
     tiny_model(family, **changes).save_pretrained(folder)
     byte_tokenizer().save_pretrained(folder)
     return folder
+
+
+def make_rows(lengths=(9, 23, 14), prefix=0):
+    random = np.random.default_rng(0)
+    opening = random.integers(0, 258, prefix)
+    rows = []
+    for length in lengths:
+        ids, scored = np.concatenate([opening, random.integers(0, 258, length)]), random.random(prefix + length) < 0.6
+        ids[-2], scored[0], scored[-1] = 257, False, True
+        rows.append((ids, scored))
+    return rows
+
+
+def with_lora(model, **options):
+    model = AddLora(4, **options)(model)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if "lora_B" in name:
+                parameter.normal_(0, 0.1)
+    return model.eval()
 
 
 def stock_loss(model, rows):

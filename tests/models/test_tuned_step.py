@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from families import FAMILIES, ROW_BY_ROW, stock_loss, tiny_model
+from families import FAMILIES, ROW_BY_ROW, make_rows, stock_loss, tiny_model, with_lora
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -15,20 +15,9 @@ from atoll.models.flat_params import FlatParams
 from atoll.models.fused import Fuse
 from atoll.models.loss_model import LossModel
 from atoll.models.packing import pack, packed
-from atoll.models.transforms import AddLora, Recompute
+from atoll.models.transforms import Recompute
 
 CPU = torch.device("cpu")
-
-
-def make_rows(lengths=(9, 23, 14), prefix=0):
-    random = np.random.default_rng(0)
-    opening = random.integers(0, 258, prefix)
-    rows = []
-    for length in lengths:
-        ids, scored = np.concatenate([opening, random.integers(0, 258, length)]), random.random(prefix + length) < 0.6
-        ids[-2], scored[0], scored[-1] = 257, False, True
-        rows.append((ids, scored))
-    return rows
 
 
 def tuned(model, backend=None, recompute=False):
@@ -51,15 +40,6 @@ def assert_stock_result(model, rows, tolerance=2e-5, **options):
         wanted = stock.get_parameter(name).grad
         assert (parameter.grad - wanted).norm() <= tolerance * (wanted.norm() + 1e-2 * arena.gradients.norm()), name
     return loss_model
-
-
-def with_lora(model, **options):
-    model = AddLora(4, **options)(model)
-    with torch.no_grad():
-        for name, parameter in model.named_parameters():
-            if "lora_B" in name:
-                parameter.normal_(0, 0.1)
-    return model.eval()
 
 
 @pytest.mark.parametrize("family", FAMILIES)

@@ -170,6 +170,24 @@ class RemoteStore:
                 self._warn(f"Step {step} in {self.url} is damaged, and is skipped.")
         return None
 
+    def write_base(self, path: Path) -> None:
+        """Keeps the file of frozen weights that the checkpoints need, and that no machine could make again."""
+        with self._as_user_error("write to"):
+            if not (self._complete_checkpoints() and self._fs.exists(self._base_path)):
+                self._fs.put_file(str(path), self._base_path)
+
+    def fetch_base(self, path: Path) -> bool:
+        """Downloads that file, if it is there. Without a checkpoint it may not be whole, and nothing needs it."""
+        with self._as_user_error("read"):
+            if not (self._complete_checkpoints() and self._fs.exists(self._base_path)):
+                return False
+            self._fs.get_file(self._base_path, str(path))
+        return True
+
+    @property
+    def _base_path(self) -> str:
+        return f"{self._root}/base-{derive(str(sorted(self._identity.items()))):x}.safetensors"
+
     def _read_record(self) -> _StoreRecord | None:
         self._fs.invalidate_cache()
         try:

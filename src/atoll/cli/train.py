@@ -1,6 +1,7 @@
 """`atoll train`."""
 
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from atoll.api import train
@@ -11,6 +12,7 @@ from atoll.core.imports import preload
 from atoll.planning.auto import resolve_training_layout
 from atoll.preflight import check_training
 from atoll.training.executors.sharded.rank_info import launched_rank
+from atoll.training.result import trained_folder
 
 
 def main(arguments: list[str]) -> None:
@@ -33,7 +35,8 @@ def _in_words(result: dict[str, Any]) -> str:
     if result["runs"]:
         lines.append("The runs of the sweep are in {out}/sweep. The losses above and the model are the best one's.")
         lines += [f"  {name}: {'unknown' if loss is None else f'{loss:.4f}'}" for name, loss in result["runs"].items()]
-    lines.append("The model is in {out}/model.")
+    kind = trained_folder(Path(result["out"]).expanduser()).name
+    lines.append(f"The {kind} is in {{out}}/{kind}.")
     if result["sample"] is not None:
         lines.append("\nSample:\n{sample}")
     return "\n".join(lines).format(**result)

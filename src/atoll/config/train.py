@@ -24,6 +24,7 @@ from atoll.core.urls import refuse_mistyped, refuse_secret
 class EvalConfig(
     sections.OutputOptions,
     sections.MemoryOptions,
+    sections.KernelOptions,
     sections.MicroBatchOptions,
     sections.CorpusOptions,
     sections.QuantizationOptions,
@@ -116,5 +117,7 @@ def as_toml(config: Any) -> str:
     values = dataclasses.asdict(config)
     if values["device"] != "cpu":
         del values["device"]
+    if values["kernels"] == "auto" and "kernels" not in config.stored_order.split():
+        del values["kernels"]  # Training has it only for QLoRA, and other runs keep the file that they had.
     given = {option: values[option] for option in in_order(values, config.stored_order) if values[option] is not None}
     return tomli_w.dumps({"format": FORMAT, **given})

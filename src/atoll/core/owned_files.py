@@ -144,6 +144,14 @@ def publish(staged: Path, target: Path, say: Callable[[str], None]) -> None:
     FolderUpdate.plan(staged, target).apply(say)
 
 
+def add_file(folder: Path, staged: Path) -> None:
+    """Move one more file into a folder that `publish` has written, and record it."""
+    flush(staged)
+    _write_record(folder, read_record(folder) | {staged.name: [sha256(staged)]})
+    retry_while_in_use(staged.replace, folder / staged.name)
+    flush(folder)
+
+
 def expect_files(folder: Path, hashes: Mapping[str, str]) -> None:
     """Record files that are about to be written one by one, and remove atoll's earlier ones that are not among them."""
     for name, digests in read_record(folder).items():

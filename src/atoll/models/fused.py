@@ -17,6 +17,7 @@ from atoll.models.experts import ExpertLayer, can_run_experts
 from atoll.models.families import is_llama_attention
 from atoll.models.linear_attention import use_packed_states
 from atoll.models.projection import Projection, can_fuse_linears
+from atoll.models.quantized_layers import has_quantized_experts, use_quantized_kernels
 from atoll.models.rematerialize import rematerializable
 
 Forward = Callable[..., Any]
@@ -47,14 +48,16 @@ class Fuse:
         if module in visited:
             return
         visited.add(module)
-        if self.backend.groups_experts and can_run_experts(module):
+        if (self.backend.groups_experts and can_run_experts(module)) or has_quantized_experts(module):
             module.forward = ExpertLayer(module, self.backend).run_all
             return
         forward = self._fused_forward(module)
         if forward is not None:
             module.forward = forward
         elif isinstance(getattr(module, "base_layer", None), nn.Linear | nn.Embedding):
-            return  # Other adapters than plain LoRA run peft's own code, which also reads their weights directly.
+            # Other adapters than plain LoRA run peft's own code, which also reads their weights directly.
+            use_quantized_kernels(module, self.backend)
+            return
         for child in module.children():
             # A fused parent runs its linear layers itself, but still calls its norms.
             if forward is None or not can_fuse_linears([child]):

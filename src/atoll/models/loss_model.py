@@ -10,11 +10,13 @@ from torch.nn import functional as F
 
 from atoll.core.errors import Float16Overflow, UserError
 from atoll.kernels.base import Backend
+from atoll.kernels.quantized.tensor import quantized_parameters
 from atoll.models import attention
 from atoll.models.head import Head
 from atoll.models.linear_attention import use_packed_states
 from atoll.models.packing import MaskedSample, Packing, pack
 from atoll.models.packing import packed as packed_as
+from atoll.models.quantized_layers import use_quantized_kernels
 from atoll.models.token_loss import TokenLoss
 
 # The trial's two samples. They share a prefix, as packed conversations do.
@@ -66,6 +68,9 @@ class LossModel:
         self.num_tokens = 0
         """How many tokens the last forward pass computed."""
         self.head: Head | None = None
+        # Integer matmuls round their inputs about as much as a 16-bit type does.
+        self._tolerance = 1e-4 if backend.dtype == torch.float32 and not quantized_parameters(model) else 5e-2
+        use_quantized_kernels(model, backend)
         samples = trial_samples(model.get_input_embeddings().weight.shape[0])
         with torch.no_grad():
             alone = [pack([sample], self.device) for sample in samples]
@@ -142,8 +147,7 @@ class LossModel:
         return run_packed(module, packing, self.backend, self.packed)
 
     def _is_close(self, ours: Tensor, stock: Tensor) -> bool:
-        tolerance = 1e-4 if self.backend.dtype == torch.float32 else 5e-2
-        return ours.shape == stock.shape and bool((ours.float() - stock).norm() <= tolerance * stock.norm())
+        return ours.shape == stock.shape and bool((ours.float() - stock).norm() <= self._tolerance * stock.norm())
 
     def _try_head(self, packing: Packing, stock: Tensor) -> None:
         if not stock.isfinite().all():

@@ -1,13 +1,14 @@
 """Linear layers that read the same input, run as one matmul together with their LoRA adapters."""
 
 from collections.abc import Iterator, Sequence
-from functools import partial
+from functools import partial, reduce
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from atoll.kernels.base import Backend
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.flat_params import joined, place_together, working_weights
 from atoll.models.rematerialize import Recipe, recipe_of
 from atoll.models.transforms import ADAPTER, is_plain_lora_layer
@@ -52,12 +53,16 @@ class Projection:
         self.lora_as = [layer.lora_A[ADAPTER].weight for layer in adapted]
         self.lora_bs = [layer.lora_B[ADAPTER].weight for layer in adapted]
         self.scale = adapted[0].scaling[ADAPTER] if adapted else 0.0
-        for group in (self.weights, self.biases, self.lora_as):
+        for group in (self.biases, self.lora_as):
             if len(group) > 1:
                 place_together(group)
-        weight = self.weights[0]
-        if adapted and weight.dtype == torch.float32 and not (weight.requires_grad or weight.is_meta):
-            _keep_in_bf16_if_exact(self.weights)
+        # Quantized weights stay where they lie in their file, and may each have another block type.
+        if not self._num_quantized():
+            if len(self.weights) > 1:
+                place_together(self.weights)
+            weight = self.weights[0]
+            if adapted and weight.dtype == torch.float32 and not (weight.requires_grad or weight.is_meta):
+                _keep_in_bf16_if_exact(self.weights)
         self.trainable = [p for p in (*self.weights, *self.biases, *self.lora_as, *self.lora_bs) if p.requires_grad]
 
     def __call__(self, x: Tensor) -> Tensor:
@@ -72,8 +77,7 @@ class Projection:
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor | None]:
         """Outside autograd: the output, and the adapters' scaled x @ A.T, which `add_gradients` needs."""
-        biases = working_weights(self.biases) if self.biases else None
-        y = self.backend.linear(x, working_weights(self.weights), biases)
+        y = self._base_output(x)
         if not self.lora_bs:
             return y, None
         lora_hidden = self.backend.lora_matmuls([x], [working_weights(self.lora_as).to(x.dtype).T], self.scale)
@@ -88,11 +92,34 @@ class Projection:
         return self.backend.lora_matmuls(dy.split(self.widths, 1), matrices, self.scale)
 
     def input_gradient(self, dy: Tensor, d_lora_hidden: Tensor | None) -> Tensor:
-        dx = self.backend.input_gradient(dy, working_weights(self.weights))
+        dx = self._base_input_gradient(dy)
         return dx if d_lora_hidden is None else dx.addmm_(d_lora_hidden, working_weights(self.lora_as).to(dy.dtype))
 
     def add_gradients(self, dy: Tensor, x: Tensor, lora_hidden: Tensor | None, d_lora_hidden: Tensor | None) -> None:
         self.backend.schedule_weight_gradient(partial(self._add_gradients, dy, x, lora_hidden, d_lora_hidden))
+
+    def _num_quantized(self) -> int:
+        return sum(isinstance(weight, QuantizedTensor) for weight in self.weights)
+
+    def _base_output(self, x: Tensor) -> Tensor:
+        biases = working_weights(self.biases) if self.biases else None
+        num_quantized = self._num_quantized()
+        if not num_quantized:
+            return self.backend.linear(x, working_weights(self.weights), biases)
+        if num_quantized == len(self.weights):
+            return self.backend.quantized_linear(x, self.weights, biases)
+        y = torch.cat([self.backend.linear(x, weight.detach()) for weight in self.weights], dim=1)
+        return y if biases is None else y.add_(biases)
+
+    def _base_input_gradient(self, dy: Tensor) -> Tensor:
+        num_quantized = self._num_quantized()
+        if not num_quantized:
+            return self.backend.input_gradient(dy, working_weights(self.weights))
+        if num_quantized == len(self.weights):
+            return self.backend.quantized_input_gradient(dy, self.weights)
+        parts = zip(dy.split(self.widths, 1), self.weights, strict=True)
+        terms = [self.backend.input_gradient(part.contiguous(), weight.detach()) for part, weight in parts]
+        return reduce(Tensor.add_, terms)
 
     def _add_gradients(self, dy: Tensor, x: Tensor, lora_hidden: Tensor | None, d_lora_hidden: Tensor | None) -> None:
         if self.weights[0].requires_grad:

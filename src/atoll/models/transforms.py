@@ -1,7 +1,7 @@
 """Changes to a model. Their order matters: adapters, then fusing, then recomputation."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any, Protocol
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from atoll.core.errors import UserError
 from atoll.core.seeds import derive
+from atoll.kernels.quantized.tensor import quantized_parameters, set_data
 from atoll.models.adapters.peft_settings import config_to_continue, dropout_keys, rank_of
 from atoll.models.adapters.starting_point import StartingPoint
 from atoll.models.adapters.token_rows import add_token_rows, end_paths
@@ -83,13 +84,17 @@ class AddLora:
             config = self._new_config(model) if self.continued is None else config_to_continue(self.continued)
             if trainable_tokens:
                 config.trainable_token_indices = trainable_tokens
-            return get_peft_model(model, config)
+            wrapped = get_peft_model(model, config)
         except (ValueError, TypeError, RuntimeError, KeyError) as error:
             if self.continued is not None:
                 raise UserError(f"peft cannot set up this adapter for training: {error}") from error
             if not isinstance(error, ValueError):
                 raise
             raise UserError(f"peft cannot add adapters to this model: {error} Train it without --lora.") from error
+        for parameter in quantized_parameters(wrapped):
+            if parameter.requires_grad:  # peft has copied it to train it, as it does the embedding.
+                set_data(parameter, parameter.dequantize(torch.float32))
+        return wrapped
 
     def _new_config(self, model: Any) -> Any:
         from peft import LoraConfig
@@ -132,10 +137,21 @@ def _linear_names(model: Any) -> str | list[str]:
 class Recompute:
     """Activation checkpointing: keep only each block's input, and run the block again during backward."""
 
+    kept_tokens: int = 0
+    """The last blocks still keep their activations, up to as many as all blocks would for this number of tokens."""
+
     def __call__(self, model: nn.Module) -> nn.Module:
-        for block in blocks(model):
-            block.forward = partial(checkpoint, block.forward, use_reentrant=False)
+        layers = blocks(model)
+        for index, block in enumerate(layers):
+            max_tokens = self.kept_tokens * len(layers) // (len(layers) - index)
+            block.forward = partial(_checkpoint_if_longer, max_tokens, block.forward)
         return model
+
+
+def _checkpoint_if_longer(max_tokens: int, forward: Callable[..., Any], *arguments: Any, **options: Any) -> Any:
+    if max_tokens and arguments and arguments[0].shape[:-1].numel() <= max_tokens:
+        return forward(*arguments, **options)
+    return checkpoint(forward, *arguments, use_reentrant=False, **options)
 
 
 def blocks(model: nn.Module) -> list[nn.Module]:

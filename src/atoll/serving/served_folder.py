@@ -14,7 +14,7 @@ from atoll.core.errors import UserError
 from atoll.core.files import link_file
 from atoll.core.tensor_file import write_tensors
 from atoll.models.adapters import peft_model
-from atoll.models.adapters.folder import CONFIG, AdapterFolder, find_adapter, resolve_base
+from atoll.models.adapters.folder import AdapterFolder, adapter_of_qlora_run, find_adapter, resolve_base
 from atoll.models.loading import source
 from atoll.models.loading.weights import make_meta_model
 from atoll.serving.adapters import read_lora
@@ -38,7 +38,7 @@ def _unmerged_folder(config: EngineConfig) -> Path | None:
     if adapter:
         base = resolve_base(adapter, config.base, True, trusted)[1]
         settings_folder = adapter.tokenizer_folder
-    elif found := _adapter_of_run(run, trusted):
+    elif found := adapter_of_qlora_run(run, trusted):
         adapter, base = found
         settings_folder = run / "model"
     else:
@@ -55,22 +55,6 @@ def _unmerged_folder(config: EngineConfig) -> Path | None:
         make_serving_plan(config, source.load_config(base, trusted))
         return peft_model.cached_folder("unmerged", key, write)
     except NotImplementedError:
-        return None
-
-
-def _adapter_of_run(run: Path, trusted: bool) -> tuple[AdapterFolder, Path] | None:
-    """A QLoRA run's adapter and its base, if that is still there. The run's merged model is four times as large."""
-    if (run / "config.json").exists() or not (run / "adapter" / CONFIG).is_file():
-        return None
-    try:
-        adapter = AdapterFolder.open(run / "adapter")
-        name = adapter.base_name()
-        if not name or not (Path(name).exists() or source.cached_snapshot(name)):
-            return None
-        if not source.is_quantized(resolve_base(adapter, None, False, trusted)[1]):
-            return None
-        return adapter, resolve_base(adapter, None, True, trusted)[1]
-    except UserError:
         return None
 
 

@@ -31,6 +31,12 @@ def adapters(config: TrainConfig, folder: Path | None = None) -> AddLora | None:
     return lora.with_tokens(config.train_token_ids)
 
 
+def unmerged_adapter(folder: Path) -> AddLora | None:
+    """For inference: the transform that adds the adapter which `starting_folder` keeps beside quantized weights."""
+    start = read_starting_point(folder)
+    return AddLora.continuing(start) if start.adapter is not None and source.is_quantized(folder) else None
+
+
 def with_adapter_options(config: TrainConfig, folder: Path) -> TrainConfig:
     """A continued adapter keeps its own rank and alpha, and options that say otherwise are refused."""
     start = read_starting_point(folder)

@@ -5,10 +5,8 @@ from pathlib import Path
 import torch
 
 from atoll.core.device import pick_dtype, release_memory, reuse_buffers
-from atoll.kernels.select import select_backend
-from atoll.models.adapters.starting_point import load_starting_adapter
+from atoll.kernels.select import select_training_backend
 from atoll.models.fused import Fuse
-from atoll.models.loading.weights import resident_model
 from atoll.models.loss_model import LossModel
 from atoll.models.transforms import Recompute, Transform
 from atoll.training.adapter_options import adapters
@@ -23,6 +21,7 @@ from atoll.training.learner import Learner
 from atoll.training.memory.planner import OffloadPlan, fit_job, free_bytes_per_process, size_job
 from atoll.training.memory.sizing import Sizing
 from atoll.training.parts import TrainingParts, training_parts
+from atoll.training.resident_model import load_with_adapters
 
 
 def build_learner(
@@ -65,25 +64,18 @@ def _load_offloaded(job: Job, plan: OffloadPlan, sizing: Sizing, scratch: Path, 
 
 def _load_local(job: Job, device: torch.device, sizing: Sizing) -> LoadedExecutor:
     config = job.config
-    backend = select_backend(device, pick_dtype(config.dtype, device))
+    backend = select_training_backend(device, pick_dtype(config.dtype, device), config.kernels)
     free_bytes = free_bytes_per_process(config, device)
     # Trained weights are fp32 under mixed precision too. Frozen ones need no more than the compute type.
     stored_dtype = backend.dtype if config.lora else torch.float32
-    model = resident_model(job.inputs.folder, stored_dtype, config.seed, config.trust_remote_code)
-    # Adapters go first: fusing merges them too. They are drawn on the CPU, so every kind of device gets the same.
-    add_lora = adapters(config, job.inputs.folder)
-    if add_lora:
-        model = add_lora(model)
-        load_starting_adapter(model, job.inputs.folder)
-        for module in model.modules():
-            if isinstance(module, torch.nn.LayerNorm):
-                module.float()  # A CPU takes any input with fp32 weights, but no fp32 input with narrower ones.
+    # Adapters go first: fusing merges them too.
+    model = load_with_adapters(job.inputs.folder, adapters(config, job.inputs.folder), stored_dtype, config)
     if not config.memory:
         sizing = size_job(job, model, device, free_bytes)  # The files may untie the head.
     loss_model = LossModel(model.to(device), backend, config.dropout)
     transforms: list[Transform] = [Fuse(backend, loss_model.packed)]
     if sizing.recompute:
-        transforms.append(Recompute())
+        transforms.append(Recompute(sizing.kept_tokens))
     for transform in transforms:
         transform(model)
     summary = describe_step(config, model, sizing, backend.dtype, device, loss_model)

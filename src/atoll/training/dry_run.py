@@ -7,10 +7,9 @@ from atoll.config.train import TrainConfig
 from atoll.core.device import pick_device
 from atoll.data.describe import describe
 from atoll.models.loading import source
-from atoll.training.adapter_options import adapters
 from atoll.training.executors.sharded.options import check_shapes
 from atoll.training.job import require_data
-from atoll.training.memory.planner import fit_job, fit_shards, free_bytes_per_process
+from atoll.training.memory.planner import empty_model_of, fit_job, fit_shards, free_bytes_per_process
 from atoll.training.memory.seq_len import prepare_job_in_memory
 
 
@@ -19,17 +18,18 @@ def dry_run(config: TrainConfig) -> dict[str, Any]:
     require_data(config)
     job = prepare_job_in_memory(config, weights=False)
     device = pick_device(config.device)
-    model = source.empty_model(job.inputs.model_config, config.trust_remote_code)
-    model_bytes = 4 * sum(parameter.numel() for parameter in model.parameters())
-    add_lora = adapters(job.config, job.inputs.folder)
-    if add_lora:
-        model = add_lora(model)
+    stock = source.empty_model(job.inputs.model_config, config.trust_remote_code)
+    # QLoRA's merged model has half these bytes, and as many again go to a scratch file.
+    model_bytes = 4 * sum(parameter.numel() for parameter in stock.parameters())
     free_bytes = free_bytes_per_process(config, device)
     is_sharded = Degrees.parse(config.layout).size > 1
-    sizing = fit_shards(job, model, device, free_bytes) if is_sharded else fit_job(job, device, None).sizing
+    if is_sharded:
+        sizing = fit_shards(job, empty_model_of(job), device, free_bytes)
+    else:
+        sizing = fit_job(job, device, None).sizing
     export_bytes = model_bytes
     if config.sweep:
-        export_bytes += len(job.runs) * (4 * sizing.trainable if add_lora else model_bytes)
+        export_bytes += len(job.runs) * (4 * sizing.trainable if job.config.lora else model_bytes)
     # An old checkpoint is deleted only once the new one is whole, and shards reach one through files.
     num_checkpoints = config.keep_checkpoints + (2 if is_sharded else 1)
     return describe(job.corpus, job.inputs.tokenizer) | {

@@ -13,21 +13,23 @@ from atoll.core.memory_limit import enforce_memory_limit
 from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN_EVAL
 from atoll.kernels.base import Backend
-from atoll.kernels.select import select_backend
+from atoll.kernels.select import select_training_backend
 from atoll.models.adapters.virtual_tokens import load_virtual_tokens
 from atoll.models.fused import Fuse
 from atoll.models.loading import source
-from atoll.models.loading.weights import resident_model
+from atoll.models.loading.block_types import quantize_meta_model, stored_block_types
 from atoll.models.loss_model import LossModel
 from atoll.models.meta_model import prepare_meta_model
 from atoll.parallel.offload.prefetcher import Prefetcher
 from atoll.parallel.offload.units import WeightSlots
+from atoll.training.adapter_options import unmerged_adapter
 from atoll.training.executors.layerwise import LayerwiseModel
 from atoll.training.executors.local import forward_in_memory
 from atoll.training.job import JobInputs, open_inputs, require_data
 from atoll.training.memory.planner import memory_budget, offload_demand, plan_offloading, weight_source_of
 from atoll.training.memory.sizing import plan_sizes
 from atoll.training.objectives.sft import CrossEntropy
+from atoll.training.resident_model import load_with_adapters
 from atoll.training.source import evaluation_batches
 
 
@@ -40,8 +42,9 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     if config.data and not config.seq_len:
         inputs = inputs.with_whole_chats(config.data)
     corpus = inputs.read(config.data or BUILTIN_EVAL)
-    backend = select_backend(device, pick_dtype(config.dtype, device))
+    backend = select_training_backend(device, pick_dtype(config.dtype, device), config.kernels)
     empty = source.empty_model(inputs.model_config, config.trust_remote_code).requires_grad_(False)
+    quantize_meta_model(empty, stored_block_types(inputs.folder, config.trust_remote_code))
     # Keeping no activations takes no more memory than recomputing them.
     sizing = plan_sizes(
         empty,
@@ -69,7 +72,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
 def _total_loss_in_memory(
     config: EvalConfig, inputs: JobInputs, corpus: Corpus, backend: Backend, micro_tokens: int
 ) -> float:
-    model = resident_model(inputs.folder, backend.dtype, config.seed, config.trust_remote_code)
+    model = load_with_adapters(inputs.folder, unmerged_adapter(inputs.folder), backend.dtype, config)
     load_virtual_tokens(model, inputs.folder)
     loss_model = LossModel(model.requires_grad_(False).to(backend.device), backend)
     Fuse(backend, loss_model.packed)(model)

@@ -1,6 +1,7 @@
 """What a finished run reports."""
 
 from dataclasses import dataclass, field
+from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,3 +27,8 @@ class TrainResult:
     sample: str | None
     runs: dict[str, float | None] = field(default_factory=dict)
     """A sweep's runs, and the last losses by which they were compared. The losses above are the best run's."""
+
+
+def trained_folder(run: Path) -> Path:
+    """A finished run's `model/`, or its `adapter/` if the disk had no room for the merged model."""
+    return run / ("model" if (run / "model" / "config.json").exists() else "adapter")

@@ -39,7 +39,7 @@ from atoll.training.executors.sharded.rank_info import launched_rank
 from atoll.training.executors.sharded.rank_zero import run_as_rank_zero
 from atoll.training.executors.sharded.world import World
 from atoll.training.launch.launcher import Launcher
-from atoll.training.result import TrainResult
+from atoll.training.result import TrainResult, trained_folder
 from atoll.training.sample import generate_sample
 from atoll.training.state import TrainState
 from atoll.training.summary import summarize
@@ -101,7 +101,7 @@ def _run(config: TrainConfig, launcher: Launcher, task: TrainingTask, world: Wor
         folder = bootstrap.folder
         exported = export_final(folder, job.config, base_weights, partial(logger.event, "warning"))
         totals = Totals(**exported.metadata["totals"])
-        logger.event("exported", f"Wrote {folder.path / 'model'}.")
+        logger.event("exported", f"Wrote {trained_folder(folder.path)}.")
     result = summarize(job, folder, totals, logger)
     if config.sample:
         result = replace(result, sample=generate_sample(job, folder, device))

@@ -128,6 +128,20 @@ def dequantized(tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
     return tensor.dequantize(dtype) if isinstance(tensor, QuantizedTensor) else tensor.to(dtype or tensor.dtype)
 
 
+def set_data(tensor: Tensor, values: Tensor) -> None:
+    """`tensor.data = values`, which also turns a quantized tensor into a plain one, or the reverse."""
+    if isinstance(tensor, QuantizedTensor) == isinstance(values, QuantizedTensor):
+        tensor.data = values
+    elif isinstance(tensor, nn.Parameter):
+        torch.utils.swap_tensors(tensor, nn.Parameter(values, tensor.requires_grad))
+    else:
+        torch.utils.swap_tensors(tensor, values.detach())
+
+
+def quantized_parameters(module: nn.Module) -> list[QuantizedTensor]:
+    return [parameter for parameter in module.parameters() if isinstance(parameter, QuantizedTensor)]
+
+
 def chunked_linear(x: Tensor, weights: Sequence[QuantizedTensor], bias: Tensor | None = None) -> Tensor:
     """`x @ weight.T` for each weight, side by side, in the type of `x`. Outside autograd."""
     y = x.new_empty(*x.shape[:-1], sum(len(weight) for weight in weights))

@@ -1,11 +1,13 @@
 """A mixture of experts, one expert at a time."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from atoll.kernels.base import Backend, ExpertMlps, ExpertStack
+from atoll.kernels.quantized.tensor import QuantizedTensor
 
 
 def mix_experts(backend: Backend, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertMlps) -> Tensor:
@@ -47,10 +49,16 @@ class _ExpertLinear(torch.autograd.Function):
     ) -> Tensor:
         weight = stack.values[name][slot]
         biases = stack.values.get(f"{name}_bias")
-        ctx.weight = weight.T if is_transposed else weight
         ctx.arguments = backend, stack, slot, name, is_transposed
         ctx.save_for_backward(x if stack.gradient else None)
-        return backend.linear(x, ctx.weight, None if biases is None else biases[slot])
+        if is_transposed and isinstance(weight, QuantizedTensor):
+            # Transposing would expand it, so the forward and the backward matmul change places.
+            ctx.input_gradient = partial(backend.linear, weight=weight)
+            y = backend.input_gradient(x, weight)
+            return y if biases is None else y.add_(biases[slot])
+        weight = weight.T if is_transposed else weight
+        ctx.input_gradient = partial(backend.input_gradient, weight=weight)
+        return backend.linear(x, weight, None if biases is None else biases[slot])
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
@@ -67,4 +75,4 @@ class _ExpertLinear(torch.autograd.Function):
 
         if stack.gradient:
             backend.schedule_weight_gradient(add_gradients)
-        return backend.input_gradient(dy, ctx.weight), None, None, None, None, None
+        return ctx.input_gradient(dy), None, None, None, None, None

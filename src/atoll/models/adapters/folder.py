@@ -104,7 +104,14 @@ class AdapterFolder:
         return tokenizer
 
     def base_name(self) -> str | None:
-        """The base model that the adapter names, as `--model` would spell it."""
+        """The base model that the adapter names, as `--model` would spell it.
+
+        In a run's folder, it is the quantized weights that the run has kept, if any. peft could not load those, so the
+        settings name the model that they were made from.
+        """
+        kept = _quantized_base_of_run(self.path.absolute())
+        if kept:
+            return str(kept)
         name = self.settings.get("base_model_name_or_path")
         if not isinstance(name, str) or not name or "\0" in name:
             return None
@@ -132,6 +139,22 @@ def find_adapter(model: str, trust_remote_code: bool = False) -> AdapterFolder |
         return None
     inner = adapter_below(folder)
     return AdapterFolder.open(inner) if inner else None
+
+
+def adapter_of_qlora_run(run: Path, trust_remote_code: bool) -> tuple[AdapterFolder, Path] | None:
+    """The run's adapter and its base, if that is still there. The run's merged model is four times as large."""
+    if (run / "config.json").exists() or not (run / "adapter" / CONFIG).is_file():
+        return None
+    try:
+        adapter = AdapterFolder.open(run / "adapter")
+        name = adapter.base_name()
+        if not name or not (Path(name).exists() or source.cached_snapshot(name)):
+            return None
+        if not source.is_quantized(resolve_base(adapter, None, False, trust_remote_code)[1]):
+            return None
+        return adapter, resolve_base(adapter, None, True, trust_remote_code)[1]
+    except UserError:
+        return None
 
 
 def adapter_below(folder: Path) -> Path | None:
@@ -194,6 +217,14 @@ def _download_adapter(named: hub.HubModel, trust_remote_code: bool) -> AdapterFo
         raise UserError(f"The hub did not give the weights of {named}: {source.first_error_line(error)}") from error
     is_whole_model = (folder / "config.json").is_file() and not _weights_in(folder)
     return None if is_whole_model else AdapterFolder.open(folder)
+
+
+def _quantized_base_of_run(adapter: Path) -> Path | None:
+    in_sweep = adapter.parent.parent.name == "sweep"
+    run = adapter.parents[2] if in_sweep else adapter.parent
+    base = run / "base"
+    is_kept = adapter.name == "adapter" and (run / "run.json").is_file() and source.weight_files(base)
+    return base if is_kept and source.is_quantized(base) else None
 
 
 def _weights_in(folder: Path) -> Path | None:

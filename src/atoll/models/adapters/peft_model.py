@@ -19,6 +19,7 @@ from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
 from atoll.core.files import cache_dir, link_file, remembered_sha256, replace_folder
 from atoll.core.tensor_file import write_tensors
+from atoll.kernels.quantized.tensor import QuantizedTensor, dequantized, set_data
 from atoll.models.adapters import virtual_tokens
 from atoll.models.adapters.folder import AdapterFolder, find_adapter, refuse_base_without_adapter, resolve_base
 from atoll.models.adapters.peft_settings import is_prompt_learning, peft_config
@@ -232,6 +233,33 @@ def merge(wrapped: Any, allocator: mapped.MmapAllocator) -> Any:
     return model
 
 
+def merge_quantized(wrapped: Any, allocator: mapped.MmapAllocator, dtype: torch.dtype) -> Any:
+    """`merge`, for quantized weights. One layer at a time is expanded, merged in fp32, and put on disk in `dtype`."""
+    from peft.tuners.tuners_utils import BaseTunerLayer
+
+    model = wrapped.get_base_model()
+    ends = {*model.get_input_embeddings().modules(), *model.get_output_embeddings().modules()}
+    done = []
+    for layer in model.modules():
+        if not isinstance(layer, BaseTunerLayer) or layer.merged or layer in ends:
+            continue
+        for parameter in layer.get_base_layer().parameters():
+            stored = parameter.detach()
+            is_packed = isinstance(stored, QuantizedTensor)
+            set_data(parameter, dequantized(stored, torch.float32) if is_packed else stored.float().clone())
+            mapped.release(stored)
+        # The adapters of a layer's stacks of experts wrap one another.
+        for adapter in layer.modules():
+            if isinstance(adapter, BaseTunerLayer):
+                adapter.merge()
+        for parameter in layer.get_base_layer().parameters():
+            parameter.data = allocator.put(parameter, dtype)
+        done += layer.parameters()
+    make_writable(model, allocator, dtype, done)
+    with warnings.catch_warnings(action="ignore"):  # peft says that these layers are merged already.
+        return merge(wrapped, allocator)
+
+
 @torch.no_grad()
 def trial_logits(model: Any) -> Tensor:
     ids = torch.tensor([_TRIAL_IDS]) % model.config.get_text_config().vocab_size
@@ -247,7 +275,7 @@ def save_derived(model: Any, out: Path, allocator: mapped.MmapAllocator) -> None
     # Saving checks a generation config more strictly than loading does, so `save_small_files` copies the real one.
     model.generation_config = GenerationConfig()
     save_model(model, out, allocator)
-    (out / "generation_config.json").unlink()
+    (out / "generation_config.json").unlink(missing_ok=True)
 
 
 def save_small_files(tokenizer: Any, origins: Sequence[Path], out: Path) -> None:

@@ -15,6 +15,7 @@ from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.files import link_file
 from atoll.core.tensor_file import write_tensors
+from atoll.kernels.quantized.tensor import set_data
 from atoll.models.adapters import peft_model
 from atoll.models.adapters.folder import (
     AdapterFolder,
@@ -26,7 +27,7 @@ from atoll.models.adapters.folder import (
 from atoll.models.adapters.peft_settings import init_changes_base, is_lora, is_plain_lora
 from atoll.models.adapters.starting_point import ADAPTER_WEIGHTS, FORMAT, RECORD, StartingPoint, load_starting_adapter
 from atoll.models.adapters.token_rows import EMBEDDING_ROWS, HEAD_ROWS, end_paths, trainable_token_ids
-from atoll.models.adapters.vocabulary_growth import add_tokens, resize_vocabulary
+from atoll.models.adapters.vocabulary_growth import add_tokens, expand_ends, resize_vocabulary
 from atoll.models.loading import hub, multimodal, source
 from atoll.models.loading.mapped_mode import ReleaseMappedMode
 from atoll.models.loading.weights import make_writable, mapped_model
@@ -159,6 +160,8 @@ class _FolderWriter:
         is_simple = _only_adds_factors(adapter)
         if not is_simple:
             make_writable(model, allocator)
+        elif start.embedding_ids or start.head_ids:
+            expand_ends(model, allocator)
         stock = model.state_dict(keep_vars=True)
         wrapped = peft_model.load_adapter(adapter, model, is_trainable=True)
         write_tensors(out / ADAPTER_WEIGHTS, _adapter_tensors(model, stock, start))
@@ -169,14 +172,14 @@ class _FolderWriter:
             own = base.state_dict(keep_vars=True)
             changed = [name for name, tensor in stock.items() if not _has_same_values(own[name], tensor)]
         for name in changed:
-            own[name].data = allocator.put(stock[name])
+            set_data(own[name], allocator.put(stock[name]))
         # The export must be able to merge it, and training must begin with peft's result.
         expected = peft_model.trial_logits(wrapped)
         peft_model.checked_merge(wrapped, allocator)
         rebuilt = self._open_base(size, allocator)
         multimodal.detach_towers(rebuilt)
         for name, tensor in rebuilt.state_dict(keep_vars=True).items():
-            tensor.data = own[name].data
+            set_data(tensor, own[name].data)
         make_writable(rebuilt, allocator)
         with ReleaseMappedMode():
             rebuilt = AddLora.continuing(start)(rebuilt)

@@ -12,6 +12,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from atoll.kernels.quantized.tensor import dequantized
+
 EMBEDDING_ROWS = "token_rows.embedding"
 HEAD_ROWS = "token_rows.head"
 
@@ -143,4 +145,4 @@ def _copy_rows(weight: Tensor, ids: Sequence[int]) -> nn.Parameter | None:
     if not ids:
         return None
     # A dummy model's vocabulary is shorter than the real one.
-    return nn.Parameter(weight.detach()[[token % len(weight) for token in ids]].float())
+    return nn.Parameter(dequantized(weight.detach()[[token % len(weight) for token in ids]], torch.float32))

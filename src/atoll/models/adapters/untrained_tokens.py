@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from atoll.kernels.quantized.tensor import dequantized
 from atoll.models.loading import source
 from atoll.models.loading.weights import stored_tensors
 
@@ -39,14 +40,14 @@ def _looks_untrained(matrix: Tensor, token: int, reserved: list[int]) -> bool:
 
     They drift because every token that is never a target gets the same gradient in the head (Land and Bartolo, 2024).
     """
-    sample = matrix[:: max(len(matrix) // _SAMPLED_ROWS, 1)].float()
+    sample = dequantized(matrix[:: max(len(matrix) // _SAMPLED_ROWS, 1)], torch.float32)
     mean = sample.mean(0)
     spread = (sample - mean).norm(dim=1).median()
-    row = matrix[token].float()
+    row = dequantized(matrix[token], torch.float32)
     # The sample's mean is a little off the whole matrix's.
     if min(row.norm(), (row - mean).norm()) < _NEARLY_ZERO * spread:
         return True
-    others = matrix[torch.tensor(reserved, dtype=torch.int64)].float()
+    others = dequantized(matrix[torch.tensor(reserved, dtype=torch.int64)], torch.float32)
     return bool((F.cosine_similarity(others - mean, (row - mean)[None]) > _NEARLY_PARALLEL).any())
 
 

@@ -12,12 +12,22 @@ from transformers.core_model_loading import revert_weight_conversion
 
 from atoll.core import mapped
 from atoll.core.tensor_file import write_tensors
+from atoll.kernels.quantized.tensor import quantized_parameters
 from atoll.models.loading import source
 from atoll.models.loading.mapped_mode import ReleaseMappedMode, parameters_on
+from atoll.quantization import weights_file
 
 
 def save_model(model: Any, out: Path, allocator: mapped.MmapAllocator, max_shard_size: int | str = "50GB") -> None:
-    """Tensors that the files hold in another form, such as single experts, are converted on disk."""
+    """Tensors that the files hold in another form, such as single experts, are converted on disk.
+
+    A model with quantized weights gets atoll's own file, which transformers cannot load.
+    """
+    if quantized_parameters(model):
+        model.config.save_pretrained(out)
+        first_names = {tensor: name for name, tensor in reversed(model.state_dict(keep_vars=True).items())}
+        weights_file.write_quantized(out / weights_file.NAME, {name: tensor for tensor, name in first_names.items()})
+        return
     model.save_pretrained(out, state_dict={})
     with ReleaseMappedMode(allocator):
         tensors = revert_weight_conversion(model, _distinct_tensors(model))

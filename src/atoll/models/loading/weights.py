@@ -2,7 +2,7 @@
 
 import copy
 import zipfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
@@ -15,7 +15,7 @@ from transformers.modeling_utils import load_state_dict
 from atoll.core import mapped
 from atoll.core.files import cache_dir
 from atoll.core.tensor_file import open_tensors
-from atoll.kernels.quantized.tensor import QuantizedTensor
+from atoll.kernels.quantized.tensor import QuantizedTensor, set_data
 from atoll.models.loading import hub, multimodal, source
 from atoll.models.loading.mapped_mode import ReleaseMappedMode, parameters_on
 from atoll.quantization import weights_file
@@ -63,17 +63,20 @@ def resident_model(folder: Path, dtype: torch.dtype, seed: int = 0, trust_remote
     model = mapped_model(folder, mapped.MmapAllocator(cache_dir("scratch")), seed, trust_remote_code)
     for parameter in model.parameters():
         stored = parameter.data
-        parameter.data = stored.to(dtype, copy=True)
+        is_trainable = parameter.requires_grad and not isinstance(parameter, QuantizedTensor)
+        # Through `.data`, all would share the file's count of versions, and a write to one would seem to change all.
+        torch.utils.swap_tensors(parameter, nn.Parameter(stored.to(dtype, copy=True), is_trainable))
         mapped.release(stored)
-        if isinstance(parameter, QuantizedTensor):
-            parameter.requires_grad_(False)
     return model
 
 
-def make_writable(model: Any, allocator: mapped.MmapAllocator) -> None:
-    """Copies the weights to disk in fp32, since peft merges in place."""
-    for tensor in set(model.state_dict(keep_vars=True).values()):
-        tensor.data = allocator.put(tensor, torch.float32 if tensor.is_floating_point() else None)
+def make_writable(
+    model: Any, allocator: mapped.MmapAllocator, dtype: torch.dtype = torch.float32, done: Collection[Tensor] = ()
+) -> None:
+    """Copies the weights to disk in `dtype`, but for those that are `done`, since peft merges in place."""
+    for tensor in set(model.state_dict(keep_vars=True).values()).difference(done):
+        own_dtype = dtype if isinstance(tensor, nn.Parameter) else torch.float32
+        set_data(tensor, allocator.put(tensor, own_dtype if tensor.is_floating_point() else None))
 
 
 def is_tied(folder: Path, trust_remote_code: bool = False) -> bool:
@@ -143,6 +146,8 @@ def _from_stored(empty: Any, folder: Path, stored: Mapping[str, Tensor], keep_to
             use_kernels=False,
         )
     source.finish_loading(model, info["missing_keys"], folder, keep_towers)
+    if source.is_quantized(folder):
+        model._weight_conversions = None  # Saving then uses the names of the family's checkpoints, not these files'.
     model.name_or_path = str(folder)
     model.config.name_or_path = str(folder)
     if model.get_output_embeddings() is not None and not _has_tied_head(model):

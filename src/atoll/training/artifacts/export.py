@@ -2,11 +2,14 @@
 
 import json
 import re
+import shutil
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from atoll.chat.tokenizer import end_of_turn_ids
 from atoll.checkpoint.base import Snapshot
@@ -34,6 +37,8 @@ _OTHER_MODEL_FILES = re.compile(
 )
 """Another model's files, which transformers would load beside an export's own."""
 _MAX_HEADER_BYTES = 100_000_000
+_QLORA_MODEL_DTYPE = torch.bfloat16
+_MERGING_COPIES = 2.25
 _SYNC_OPTIONS = ("stragglers", "burst", "window", "grace", "delay_profile")
 _FLEET_OPTIONS = ("out", "store", "listen", "min_islands", "join", "advertise")
 _STANDALONE_OPTIONS: dict[str, Any] = {"sync": "exact"} | dict.fromkeys(_SYNC_OPTIONS + _FLEET_OPTIONS)
@@ -190,7 +195,13 @@ def export_final(
         base, missing = _base_for(folder, config, trust_remote_code, scratch, open_weights)
         adapter = stage("adapter")
         model = None if missing and config.lora else stage("model")
-        write_model(folder, best, base, model, adapter, trust_remote_code)
+        if model and base and source.is_quantized(base) and not _has_room_to_merge(folder, config, say):
+            # An earlier merged model would not match the new adapter.
+            model.mkdir()
+            if (folder.path / "model").is_dir():
+                publish(model, folder.path / "model", say)
+            model = None
+        write_model(folder, best, base, model, adapter, trust_remote_code, dtype=_QLORA_MODEL_DTYPE)
         if config.lora:
             publish(adapter, folder.path / "adapter", say)
         if model:
@@ -211,6 +222,21 @@ def export_final(
             raise _not_merged(folder.path / "adapter", missing)
         raise _no_towers(folder.path / "model", missing)
     return snapshot
+
+
+def _has_room_to_merge(folder: RunDirectory, config: TrainConfig, say: Callable[[str], None]) -> bool:
+    """A merged model is several times as large as its quantized base, and goes through a scratch file of its size."""
+    trusted = config.trust_remote_code
+    model = source.empty_model(source.load_config(folder.base, trusted), trusted, keep_towers=True)
+    needed_bytes = int(_MERGING_COPIES * model.num_parameters() * _QLORA_MODEL_DTYPE.itemsize)
+    free_bytes = shutil.disk_usage(folder.path).free
+    if needed_bytes > free_bytes:
+        say(
+            f"Merging the adapter needs {needed_bytes / 1e6:,.0f} MB of disk, and {folder.path} has "
+            f"{free_bytes / 1e6:,.0f} MB free, so only the adapter is written. To get {folder.path / 'model'} too, "
+            "free some and run the same command."
+        )
+    return needed_bytes <= free_bytes
 
 
 def _base_for(

@@ -99,16 +99,19 @@ def _with_recorded_adapter(
     return dataclasses.replace(job, config=dataclasses.replace(job.config, train_tokens=tokens))
 
 
-def claim_store(job: Job, start: RunStart, folder: RunDirectory) -> None:
+def claim_store(job: Job, start: RunStart, folder: RunDirectory) -> RemoteStore | None:
     """Claims `--store` before any island does, so that a machine with only the store learns how the run started."""
-    if job.config.store:
-        store = _open_store(job.config.store)
-        if not store.is_within(folder.checkpoints):  # That is refused later.
-            store.claim(job.identity, msgspec.to_builtins(start))
+    if not job.config.store:
+        return None
+    store = _open_store(job.config.store)
+    if store.is_within(folder.checkpoints):
+        return None  # That is refused later.
+    store.claim(job.identity, msgspec.to_builtins(start))
+    return store
 
 
 def _open_store(url: str) -> RemoteStore:
-    """Opens the store only for its record: no checkpoint is written, pruned or downloaded through it."""
+    """Opens the store only for its record and the base: no checkpoint is written, pruned or downloaded through it."""
     return RemoteStore(url, keep=1, scratch=Path(), warn=lambda _: None)
 
 

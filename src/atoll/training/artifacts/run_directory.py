@@ -127,7 +127,9 @@ class RunDirectory:
         """Writes what export and joiners need besides a checkpoint: the model's config, and the tokenizer as used."""
         inputs = job.inputs
         config = job.config
-        if keep_weights and self.checkpoints.exists() and source.weight_files(self.base):
+        # Other islands may be training on quantized weights before there is a checkpoint.
+        is_in_use = self.checkpoints.exists() or (config.quantize and self.has_begun)
+        if keep_weights and is_in_use and source.weight_files(self.base):
             return
         with scratch_folder(staging_parent(self.base)) as scratch:
             base = scratch / "base"

@@ -14,7 +14,8 @@ from atoll.checkpoint.base import Snapshot
 from atoll.config.train import TrainConfig
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
-from atoll.models.adapters.peft_model import merge
+from atoll.kernels.quantized.tensor import quantized_parameters
+from atoll.models.adapters.peft_model import merge, merge_quantized
 from atoll.models.adapters.peft_settings import restore_settings
 from atoll.models.adapters.starting_point import StartingPoint, read_starting_point
 from atoll.models.adapters.token_rows import as_trainable_tokens
@@ -35,12 +36,14 @@ def write_model(
     adapter_out: Path,
     trust_remote_code: bool,
     moved_base: str | None = None,
+    dtype: torch.dtype = torch.float32,
 ) -> None:
     """A fresh stock model takes the weights, so nothing of the tuned step can leak into the export.
 
     With LoRA, `base` is the model that the adapter was trained on. Only merging it into `out` needs that.
     A multimodal model takes its towers from `base`, and is written without them if there is none.
     Scratch files go beside `adapter_out`. To merge an adapter, they hold the whole model until it is written.
+    A quantized `base` is dequantized and merged layer by layer, to `dtype`. Any other model is written in fp32.
     """
     config = folder.read_config()
     allocator = mapped.MmapAllocator(adapter_out.parent)
@@ -70,13 +73,19 @@ def write_model(
             tokenizer.save_pretrained(adapter_out)
             if out is not None:
                 assert base
-                make_writable(model, allocator)
-                model = merge(wrapped, allocator)
+                model = _merged(wrapped, allocator, dtype)
         if out is not None:
             _save_full_model(model, towers, tokenizer, folder, base, out, allocator)
     except (SafetensorError, OSError) as error:
         place = adapter_out.parents[1]
         raise AtollError(f"Cannot write the model under {place}: {error}. The checkpoint is intact.") from None
+
+
+def _merged(wrapped: Any, allocator: mapped.MmapAllocator, dtype: torch.dtype) -> Any:
+    if quantized_parameters(wrapped):
+        return merge_quantized(wrapped, allocator, dtype)
+    make_writable(wrapped.get_base_model(), allocator)
+    return merge(wrapped, allocator)
 
 
 def _save_full_model(
@@ -88,8 +97,8 @@ def _save_full_model(
     out: Path,
     allocator: mapped.MmapAllocator,
 ) -> None:
-    # In fp32 like the rest, since the config records the type of the first parameter.
-    make_writable(torch.nn.ParameterList(towers.values()), allocator)
+    # In the type of the rest, since the config records that of the first parameter.
+    make_writable(torch.nn.ParameterList(towers.values()), allocator, model.dtype)
     multimodal.attach_towers(model, towers)
     # Saving checks a generation config more strictly than loading does, so the base's own is copied as it is.
     model.generation_config = GenerationConfig()
@@ -108,7 +117,9 @@ def _base_name(folder: RunDirectory, config: TrainConfig, known: str | None) -> 
         return hub.parse(known) or hub.HubModel(str(Path(known).expanduser().absolute()))
     name = config.model or ""
     on_hub = hub.parse(name) or hub.origin_of_snapshot(Path(name))
-    if source.weight_files(folder.base) and (config.ladder or not on_hub):
+    # peft can load the model that the run quantized, but not the run's own weights.
+    is_elsewhere = on_hub or (source.is_quantized(folder.base) and Path(name).exists())
+    if source.weight_files(folder.base) and (config.ladder or not is_elsewhere):
         return hub.HubModel(str(folder.base.resolve()))
     return on_hub or hub.HubModel(name)
 

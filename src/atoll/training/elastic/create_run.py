@@ -1,6 +1,7 @@
 """Starts an island that is given the model and the data: the first island of a run, or that island restarted."""
 
 from contextlib import ExitStack
+from functools import partial
 from pathlib import Path
 
 from atoll.config.train import TrainConfig
@@ -10,6 +11,7 @@ from atoll.net.membership.connections import PeerConnections
 from atoll.net.membership.contact import default_name
 from atoll.net.messages import check_island_name
 from atoll.net.transport.token import listener_token
+from atoll.training.artifacts.quantized_base import with_quantized_base
 from atoll.training.artifacts.resume import claim_store, prepare_run
 from atoll.training.artifacts.run_directory import RunDirectory
 from atoll.training.elastic.bootstrap import Bootstrap, FleetRecord, JoinConfig
@@ -40,15 +42,16 @@ def create_run(config: TrainConfig, secret: str, logger: RunLogger, stack: ExitS
     job = training_parts(config).tune_job(job)
     folder = RunDirectory(job.config.out or "")
     stack.enter_context(folder.claim(job.identity, start))
-    claim_store(job, start, folder)
+    store = claim_store(job, start, folder)
     logger.open(folder, open_trackers(job.config, folder.path))
     describe_data(job, logger)
     folder.write_base(job)
     join_config = JoinConfig.of(job)
+    job = with_quantized_base(folder.with_drawn_weights(job), folder, store, partial(logger.event, "note"))
     record = FleetRecord.read(folder) if config.listen else None
     known_addresses = record.addresses if record else []
     return Bootstrap(
-        job=folder.with_drawn_weights(job),
+        job=job,
         folder=folder,
         first_folder=folder,
         join_config=join_config,

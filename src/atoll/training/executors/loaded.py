@@ -6,6 +6,7 @@ from typing import Any, Protocol
 import torch
 
 from atoll.config.train import TrainConfig
+from atoll.kernels.quantized.tensor import quantized_parameters
 from atoll.training.balance_loss import describe_balance
 from atoll.training.executors.base import ForwardExecutor
 from atoll.training.memory.sizing import Sizing
@@ -37,9 +38,20 @@ def describe_step(
         batching = f"packed micro-batches of up to {sizing.micro_tokens:,} tokens"
     if sizing.recompute:
         batching += ", with activation checkpointing"
+        if sizing.kept_tokens:
+            batching += f" beyond {sizing.kept_tokens:,} tokens (--recompute none is faster, and takes more memory)"
     dtype_name = str(dtype).removeprefix("torch.")
     text = f"Training {sizing.trainable:,} of {sizing.parameters:,} parameters in {dtype_name} on {device}"
-    return f"{text}, {batching}.{describe_balance(config, model)}"
+    return f"{text}, {batching}.{_describe_quantized(model)}{describe_balance(config, model)}"
+
+
+def _describe_quantized(model: Any) -> str:
+    packed = quantized_parameters(model)
+    if not packed:
+        return ""
+    num_bytes = sum(weight.nbytes for weight in packed)
+    bits = 8 * num_bytes / sum(weight.numel() for weight in packed)
+    return f" The quantized weights take {num_bytes / 1e6:,.1f} MB, at {bits:.1f} bits each."
 
 
 def describe_ceiling(config: TrainConfig, sizing: Sizing) -> str:

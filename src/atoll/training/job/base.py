@@ -16,6 +16,8 @@ from atoll.core import memory_model
 from atoll.data.corpus import Corpus
 from atoll.data.holdout import HoldoutSplit, sample_holdout
 from atoll.data.order import SampleOrder
+from atoll.models.adapters.starting_folder import weights_id
+from atoll.models.loading import source
 from atoll.training.adapter_options import adapter_notes
 from atoll.training.job.identity import fleet_key, run_identity
 from atoll.training.job.inputs import JobInputs
@@ -108,6 +110,16 @@ class Job:
         return len(split.training) if split else len(self.corpus) - self._holdout_count
 
     @property
+    def training_rows(self) -> Sequence[int]:
+        """The indices of the samples that are not held out."""
+        split = self._sampled_split
+        return split.training.tolist() if split else range(self.num_rows)
+
+    @property
+    def is_qlora(self) -> bool:
+        return bool(self.config.quantize) or source.is_quantized(self.inputs.folder)
+
+    @property
     def order(self) -> SampleOrder:
         limit = None if self.config.epochs is None else max(1, round(self.config.epochs * self.num_rows))
         seed = self.config.seed + self.index if self.is_federated else self.config.seed
@@ -186,7 +198,11 @@ class Job:
         """Equal for islands that can train together: they take the same branches at the same steps."""
         eval_tokens = self.eval_corpus.fingerprint if self.eval_corpus and not self.is_federated else ""
         train_tokens = "" if self.is_federated else self.corpus.fingerprint
-        return fleet_key(self.config, self.identity, self.steps, eval_tokens, train_tokens)
+        identity = self.identity
+        if self.config.quantize and source.is_quantized(self.inputs.folder):
+            # Calibration may give other weights on another machine, under the same identity.
+            identity["quantized_weights"] = weights_id(self.inputs.folder)
+        return fleet_key(self.config, identity, self.steps, eval_tokens, train_tokens)
 
     @property
     def notes(self) -> list[str]:

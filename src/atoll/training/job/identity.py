@@ -4,8 +4,10 @@ Both are stored or hashed, in this order, so neither may change for options that
 enters only where it differs from its default.
 """
 
+from pathlib import Path
 from typing import Any
 
+from atoll.config.options import listed, size_bytes
 from atoll.config.sweep import variants
 from atoll.config.train import RECIPE_OPTIONS, TrainConfig
 from atoll.core.seeds import derive
@@ -33,6 +35,15 @@ def run_identity(config: TrainConfig, model_id: str, data: dict[str, Any]) -> di
         identity["objective"] = config.objective
     if config.train_token_ids:
         identity["train_tokens"] = config.train_tokens
+    if config.quantize:
+        identity["quantize"] = config.quantize
+    if config.calibrate:
+        # Only the names: the run keeps its quantized weights, so it never reads these files again.
+        identity["calibrate"] = " ".join(Path(name).name for name in listed(config.calibrate))
+    if config.calibrate_tokens:
+        identity["calibrate_tokens"] = config.calibrate_tokens
+    if config.quantize_size:
+        identity["quantize_size"] = size_bytes(config.quantize_size)
     return identity
 
 

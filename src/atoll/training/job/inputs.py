@@ -16,7 +16,9 @@ from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN, ReadOptions, prepare, seq_len_for_whole_chats
 from atoll.data.rules_v1 import fingerprint_v1
 from atoll.data.splits import Purpose
+from atoll.models.adapters.folder import adapter_of_qlora_run, find_adapter, resolve_base
 from atoll.models.adapters.peft_model import merged_folder
+from atoll.models.adapters.peft_settings import is_prompt_learning
 from atoll.models.adapters.starting_folder import starting_folder
 from atoll.models.ladder_conversion import convert
 from atoll.models.loading import source
@@ -74,11 +76,25 @@ def _num_positions(model_config: Any) -> int:
 
 
 def find_model(config: EvalConfig, weights: bool) -> Path:
-    """Training keeps an adapter apart from its base model, and evaluation merges the two."""
+    """Training keeps an adapter apart from its base model, and evaluation merges the two unless it is quantized."""
     name = config.model or DEFAULT_MODEL
     if isinstance(config, TrainConfig):
         return starting_folder(name, config.base, config.add_tokens, weights, config.trust_remote_code)
+    adapter = None if config.quantize else _adapter_on_quantized_base(name, config)
+    if adapter:
+        return starting_folder(str(adapter), config.base, (), trust_remote_code=config.trust_remote_code)
     return merged_folder(name, config.base, config.trust_remote_code)
+
+
+def _adapter_on_quantized_base(name: str, config: EvalConfig) -> Path | None:
+    trusted = config.trust_remote_code
+    adapter = find_adapter(name, trusted)
+    if not adapter:
+        found = None if config.base else adapter_of_qlora_run(Path(name).expanduser(), trusted)
+        return found[0].path if found else None
+    if is_prompt_learning(adapter.settings):
+        return None
+    return adapter.path if source.is_quantized(resolve_base(adapter, config.base, True, trusted)[1]) else None
 
 
 def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> JobInputs:

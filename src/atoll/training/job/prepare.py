@@ -34,6 +34,7 @@ def prepare_job(
     sync_options.check_fleet(config, len(runs))
     folder = find_model(config, weights)
     config = with_adapter_options(config, folder)
+    _check_quantized_base(config, folder)
     inputs = opener(config, folder)
     eval_data = _eval_data(config)
     resolved = _with_defaults(config, folder, inputs, eval_data)
@@ -43,6 +44,20 @@ def prepare_job(
     resolved = with_tokens_to_train(job.config, inputs.folder, inputs.model_config, inputs.tokenizer, is_chat)
     job = dataclasses.replace(job, config=resolved)
     return _counted_in_rounds(job) if job.is_federated and not config.steps else job
+
+
+def _check_quantized_base(config: TrainConfig, folder: Path) -> None:
+    is_quantized = source.is_quantized(folder)
+    if not (is_quantized or config.quantize):
+        return
+    if not config.lora:
+        cause = f"The weights of {config.model} are quantized" if is_quantized else "--quantize freezes the weights"
+        other = "give --model the unquantized model" if is_quantized else "leave out --quantize"
+        raise UserError(
+            f"{cause}, so only adapters can be trained. Add --lora, as in --lora 16, or {other} to train all weights."
+        )
+    if config.ladder and config.ladder != ladder_layers(source.load_config(folder, config.trust_remote_code)):
+        raise UserError("--ladder cannot convert a quantized model. Convert and train the unquantized model first.")
 
 
 def _eval_data(config: TrainConfig) -> str | tuple[str, ...] | None:
@@ -71,6 +86,7 @@ def _with_defaults(
         template_date=inputs.reading.today.isoformat() if prints_date(inputs.tokenizer) else None,
         data=_absolute_sources(config.data or BUILTIN),
         eval_data=eval_data and _absolute_sources(eval_data),
+        calibrate=config.calibrate and _absolute_sources(config.calibrate),
         holdout_split=(config.holdout_split or "sample") if config.holdout or config.is_federated else None,
         seq_len=inputs.reading.seq_len,
         epochs=config.epochs or (None if config.steps else 1.0),

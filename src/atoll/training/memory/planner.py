@@ -19,13 +19,16 @@ from atoll.core.device import best_seconds, free_memory, has_unified_memory, pic
 from atoll.core.errors import UserError
 from atoll.core.memory_limit import memory_too_low_error, runtime_bytes
 from atoll.core.memory_model import fp32_tensor_bytes
-from atoll.kernels.select import select_backend
+from atoll.kernels.quantized.block_types import Q4_1, Q8_0, BlockType
+from atoll.kernels.quantized.tensor import quantized_parameters
+from atoll.kernels.select import select_training_backend
 from atoll.models.footprint import ActivationFootprint, estimate_footprint
 from atoll.models.loading import source
+from atoll.models.loading.block_types import quantize_meta_model, stored_block_types
 from atoll.models.meta_model import MetaModel, WeightSource, prepare_meta_model
 from atoll.parallel.offload.placement import MemoryDemand, OffloadPlacement
 from atoll.parallel.offload.units import OffloadUnits
-from atoll.training.adapter_options import adapters
+from atoll.training.adapter_options import adapters, unmerged_adapter
 from atoll.training.executors.sharded.options import max_replicated_experts, shard_fractions
 from atoll.training.job import Job, JobInputs
 from atoll.training.memory.sizing import USABLE_MEMORY_SHARE, MemoryBudget, Sizing, plan_sizes
@@ -59,7 +62,7 @@ class MemoryPlan:
 
 
 def weight_source_of(inputs: JobInputs, config: EvalConfig) -> WeightSource:
-    lora = adapters(config, inputs.folder) if isinstance(config, TrainConfig) else None
+    lora = adapters(config, inputs.folder) if isinstance(config, TrainConfig) else unmerged_adapter(inputs.folder)
     return WeightSource(inputs.folder, inputs.model_config, config.seed, config.trust_remote_code, lora)
 
 
@@ -96,7 +99,21 @@ def empty_model_of(job: Job) -> Any:
     """The job's model on the meta device, with its adapters."""
     origin = weight_source_of(job.inputs, job.config)
     model = source.empty_model(origin.model_config, origin.trusted)
+    quantize_meta_model(model, _planned_block_types(job, model))
     return origin.lora(model) if origin.lora else model
+
+
+def _planned_block_types(job: Job, model: Any) -> dict[str, BlockType]:
+    """Until the weights have been quantized or downloaded, a type of about the size that they will have."""
+    folder = job.inputs.folder
+    if not job.is_qlora:
+        return {}
+    files = source.weight_files(folder)
+    if source.is_quantized(folder) and files and all(file.exists() for file in files):
+        return stored_block_types(folder, job.config.trust_remote_code)
+    block_type = Q8_0 if job.config.quantize == "int8" else Q4_1
+    matrices = {name: p for name, p in model.named_parameters() if p.ndim > 1}
+    return {name: block_type for name, matrix in matrices.items() if matrix.shape[-1] % block_type.size == 0}
 
 
 def fit_job(job: Job, device: torch.device, scratch: Path | None) -> MemoryPlan:
@@ -252,7 +269,8 @@ def _fit_offloaded(
 
 def _meta_model_of(job: Job, device: torch.device, dropout: bool) -> MetaModel:
     dtype = pick_dtype(job.config.dtype, device)
-    return prepare_meta_model(weight_source_of(job.inputs, job.config), select_backend(device, dtype), dropout)
+    backend = select_training_backend(device, dtype, job.config.kernels)
+    return prepare_meta_model(weight_source_of(job.inputs, job.config), backend, dropout)
 
 
 def _random_init_bytes(meta_model: MetaModel) -> int:
@@ -292,7 +310,10 @@ def _under_ceiling(
     """The sizes with the whole model in memory, and the lowest ceiling under which that could work."""
     size = partial(size_job, job, model, device, free_bytes_per_process(job.config, device), footprint=footprint)
     sizing = size(budget=budget)
-    min_bytes = budget.runtime + fp32_tensor_bytes(sizing.parameters, _LOADING_COPIES)
+    packed = quantized_parameters(model)
+    num_unpacked = sizing.parameters - sum(weight.numel() for weight in packed)
+    min_bytes = budget.runtime + fp32_tensor_bytes(num_unpacked, _LOADING_COPIES)
+    min_bytes += sum(weight.nbytes for weight in packed)
     if device.type == "cpu":
         min_bytes = max(min_bytes, size(budget=replace(budget, device=0)).memory_bytes)
     return replace(sizing, fits=sizing.fits and min_bytes <= budget.ceiling_bytes), min_bytes

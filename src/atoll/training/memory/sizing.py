@@ -8,6 +8,7 @@ import torch
 
 from atoll.core import memory_model
 from atoll.core.memory_model import FP32_BYTES, StateShards
+from atoll.kernels.quantized.tensor import QuantizedTensor, quantized_parameters
 from atoll.models.experts import stacked_parameters
 from atoll.models.footprint import ActivationFootprint
 from atoll.models.transforms import blocks
@@ -19,6 +20,10 @@ RUNTIME_BYTES = 450 * 2**20
 USABLE_MEMORY_SHARE = 0.85
 """The share of the free memory that a job plans to use."""
 _MAX_LOGITS_TOKENS = 4096
+_QLORA_BYTES = 1280 * 2**20
+_QLORA_ACTIVATION_SHARE = 0.125
+"""QLoRA is chosen to save memory. So on a CPU the blocks keep activations only while these and the packed weights stay
+within `_QLORA_BYTES`, or while they are at most this share of the packed weights."""
 
 
 @dataclass(frozen=True)
@@ -43,6 +48,8 @@ class Sizing:
     """Disk space for what does not fit in memory."""
     row_tokens: int = 0
     """The most tokens of one sequence that a rank should hold."""
+    kept_tokens: int = 0
+    """With `recompute`, the number of tokens whose activations are kept all the same."""
 
 
 @dataclass(frozen=True)
@@ -120,7 +127,17 @@ def plan_sizes(
         micro_tokens = max(1, min(fastest, tokens_that_fit))
         if not footprint:
             row_tokens = tokens_that_fit // 2  # An estimate is trusted only halfway.
-    activation_bytes = int(min(max(micro_tokens, longest_part), batch_size * longest_part)) * per_token
+    most_tokens = int(min(max(micro_tokens, longest_part), batch_size * longest_part))
+    activation_bytes = most_tokens * per_token
+    kept_tokens = 0
+    packed_bytes = sum(weight.nbytes for weight in quantized_parameters(model))
+    if packed_bytes and is_cpu and recompute == "auto" and not (recomputes or budget) and shards == ShardCounts():
+        kept_bytes = max(_QLORA_BYTES - packed_bytes, int(_QLORA_ACTIVATION_SHARE * packed_bytes))
+        if activation_bytes > kept_bytes:
+            recomputes = True
+            kept_tokens = kept_bytes // without_recompute
+            per_token = memory_model.activation_bytes_per_token(saved_bytes, num_blocks, hidden_size, True)
+            activation_bytes = min(activation_bytes, kept_bytes + most_tokens * per_token)
     return Sizing(
         parameters=sum(p.numel() for p in model.parameters()),
         trainable=num_trainable,
@@ -133,6 +150,7 @@ def plan_sizes(
         ceiling_bytes=budget.ceiling_bytes if budget else None,
         scratch_bytes=optimizer_bytes if moments_on_disk else 0,
         row_tokens=max(row_tokens, micro_tokens, longest_part),
+        kept_tokens=kept_tokens,
     )
 
 
@@ -147,6 +165,8 @@ def _weight_bytes(model: Any, dtype: torch.dtype, shards: ShardCounts, is_cpu: b
             total += memory_model.trained_weight_bytes(parameter.numel(), dtype.itemsize, own_shards)
             if not shards.has_fsdp or (parameter in experts and shards.experts == shards.optimizer):
                 total += memory_model.working_copy_bytes(parameter.numel(), dtype.itemsize, is_cpu) // shards.optimizer
+        elif isinstance(parameter, QuantizedTensor):
+            total += parameter.nbytes // own_shards.weights
         else:
             total += memory_model.frozen_weight_bytes(parameter.numel(), dtype.itemsize, own_shards)
     return total
@@ -175,10 +195,15 @@ def _buffer_bytes(model: Any, is_cpu: bool, shards: ShardCounts, footprint: Acti
     if footprint:
         # Logits in two dtypes, copies of the largest weights for their matmuls, and the weights that backward saves.
         total += memory_model.logits_chunk_bytes(vocab_size, is_cpu, 2 * FP32_BYTES)
-        total += memory_model.fp32_tensor_bytes(max(matrix_sizes), 2)
-        total += memory_model.fp32_tensor_bytes(embedding.numel(), 1, shards.activations)
+        total += 2 * max(map(_matmul_copy_bytes, _matrices_of(model)))
+        total += _matmul_copy_bytes(embedding) // shards.activations
         total += num_blocks * footprint.per_micro_batch
     return int(total)
+
+
+def _matmul_copy_bytes(matrix: torch.Tensor) -> int:
+    """A quantized matrix is unpacked a few rows at a time, or to int8."""
+    return matrix.numel() * (1 if isinstance(matrix, QuantizedTensor) else FP32_BYTES)
 
 
 def _saved_bytes_per_token(model: Any, dtype: torch.dtype, footprint: ActivationFootprint | None, seq_len: int) -> int:
