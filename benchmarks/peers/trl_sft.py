@@ -1,4 +1,4 @@
-"""Fine-tunes with TRL's SFTTrainer in fp32 on the CPU, in one of the configurations worth trying there."""
+"""Fine-tunes with TRL's SFTTrainer on the CPU, in one of the configurations worth trying there."""
 
 import argparse
 import math
@@ -8,7 +8,14 @@ from typing import Any
 import torch
 from datasets import Dataset
 from peft import LoraConfig
-from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, TrainerState, set_seed
+from transformers import (
+    AutoModelForCausalLM,
+    AutoTokenizer,
+    BitsAndBytesConfig,
+    TrainerCallback,
+    TrainerState,
+    set_seed,
+)
 from trl import SFTConfig, SFTTrainer
 
 from atoll.data.order import SampleOrder
@@ -70,6 +77,14 @@ class Recorder(TrainerCallback):
             self.folder.evaluate(step, parts["model"], self.held_out)
 
 
+def load_model(args: argparse.Namespace) -> Any:
+    dtype = getattr(torch, args.dtype)
+    if not args.quantize:
+        return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype)
+    nf4 = BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_quant_type="nf4", bnb_4bit_compute_dtype=dtype)
+    return AutoModelForCausalLM.from_pretrained(args.model, dtype=dtype, quantization_config=nf4, device_map="cpu")
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     for flag in ("--model", "--configuration"):
@@ -79,6 +94,8 @@ def main() -> None:
     for flag in ("--steps", "--batch", "--seq-len", "--lora", "--seed", "--threads", "--eval-every"):
         parser.add_argument(flag, type=int)
     parser.add_argument("--lr", type=float)
+    parser.add_argument("--dtype", choices=["float32", "bfloat16"], default="float32")
+    parser.add_argument("--quantize", choices=["nf4"], help="QLoRA with bitsandbytes")
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     set_seed(args.seed)
@@ -93,7 +110,7 @@ def main() -> None:
         r=args.lora, lora_alpha=2 * args.lora, lora_dropout=0.0, target_modules="all-linear", task_type="CAUSAL_LM"
     )
     trainer = SFTTrainer(
-        model=AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32),
+        model=load_model(args),
         processing_class=AutoTokenizer.from_pretrained(args.model),
         train_dataset=Dataset.from_list(rows),
         peft_config=lora or None,
@@ -101,7 +118,7 @@ def main() -> None:
         args=SFTConfig(
             output_dir=str(args.out / "model"),
             use_cpu=True,
-            bf16=False,
+            bf16=args.dtype == "bfloat16",
             max_steps=args.steps,
             learning_rate=args.lr,
             adam_beta1=BETAS[0],
