@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -128,7 +129,7 @@ def machine() -> Record:
     cpuinfo = Path("/proc/cpuinfo")
     lines = cpuinfo.read_text().splitlines() if cpuinfo.exists() else []
     cpu = next((line.split(":", 1)[1].strip() for line in lines if line.startswith("model name")), platform.machine())
-    packages = {name: version(name) for name in ("torch", "transformers", "trl", "torchft")}
+    packages = {name: version(name) for name in ("torch", "transformers", "trl", "torchft") if find_spec(name)}
     return {"cpu": cpu, "cores": os.cpu_count(), **packages}
 
 
