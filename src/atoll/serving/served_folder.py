@@ -16,6 +16,7 @@ from atoll.core.tensor_file import write_tensors
 from atoll.models.adapters import peft_model
 from atoll.models.adapters.folder import AdapterFolder, adapter_of_qlora_run, find_adapter, resolve_base
 from atoll.models.loading import source
+from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.weights import make_meta_model
 from atoll.serving.adapters import read_lora
 from atoll.serving.runner.lora import BUILT_IN_FILE, BUILT_IN_KEY
@@ -50,10 +51,10 @@ def _unmerged_folder(config: EngineConfig) -> Path | None:
         _write(adapter, base, settings_folder, out, trusted)
 
     files = [*peft_model.small_files(base), *adapter.files, *settings_folder.glob("generation_config.json")]
-    key = peft_model.hash_of(files, str(base.absolute()))
+    key = hash_of(files, str(base.absolute()))
     try:
         make_serving_plan(config, source.load_config(base, trusted))
-        return peft_model.cached_folder("unmerged", key, write)
+        return cached_folder("unmerged", key, write)
     except NotImplementedError:
         return None
 
@@ -71,7 +72,7 @@ def _write(adapter: AdapterFolder, base: Path, settings_folder: Path, out: Path,
     for name, scale in lora.scales.items():
         tensors[f"{name}.B"] = tensors[f"{name}.B"].float() * scale
     write_tensors(out / BUILT_IN_FILE, tensors)
-    settings = json.loads((base / "config.json").read_bytes()) | {BUILT_IN_KEY: peft_model.hash_of(adapter.files)}
+    settings = json.loads((base / "config.json").read_bytes()) | {BUILT_IN_KEY: hash_of(adapter.files)}
     (out / "config.json").write_text(json.dumps(settings, indent=2) + "\n", encoding="utf-8")
     for path in [*source.weight_files(base), *(base.glob("*.py") if trusted else ())]:
         link_file(out / path.name, path)

@@ -1,6 +1,5 @@
 """Running stock peft on an adapter and a base model that lies in files, and merging the two."""
 
-import hashlib
 import json
 import re
 import shutil
@@ -11,13 +10,12 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from filelock import FileLock
 from torch import Tensor, nn
 from transformers import GenerationConfig
 
 from atoll.core import mapped
 from atoll.core.errors import AtollError, UserError
-from atoll.core.files import cache_dir, link_file, remembered_sha256, replace_folder
+from atoll.core.files import link_file
 from atoll.core.tensor_file import write_tensors
 from atoll.kernels.quantized.tensor import QuantizedTensor, dequantized, set_data
 from atoll.models.adapters import virtual_tokens
@@ -26,6 +24,7 @@ from atoll.models.adapters.peft_settings import is_prompt_learning, peft_config
 from atoll.models.adapters.token_rows import end_paths
 from atoll.models.adapters.vocabulary_growth import resize_vocabulary
 from atoll.models.loading import multimodal, portable, source
+from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.mapped_mode import ReleaseMappedMode
 from atoll.models.loading.save import save_model
 from atoll.models.loading.weights import make_writable, mapped_model
@@ -289,25 +288,6 @@ def save_small_files(tokenizer: Any, origins: Sequence[Path], out: Path) -> None
 
 def small_files(folder: Path) -> list[Path]:
     return sorted(path for path in folder.glob("*.j*") if path.is_file())
-
-
-def hash_of(files: Sequence[Path], *words: str) -> str:
-    try:
-        return hashlib.sha256(" ".join([*map(remembered_sha256, files), *words]).encode()).hexdigest()[:24]
-    except OSError as error:
-        raise UserError(f"Cannot read the model's file {error.filename}: {error.strerror}.") from None
-
-
-def cached_folder(kind: str, key: str, write: Callable[[Path], None]) -> Path:
-    folder = cache_dir(kind) / key
-    with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
-            try:
-                with replace_folder(folder) as scratch:
-                    write(scratch)
-            except OSError as error:
-                raise UserError(f"Cannot write a model to {folder.parent}: {error}. Set ATOLL_CACHE.") from None
-    return folder
 
 
 def _stock_layer(end: Any) -> Any:

@@ -29,6 +29,7 @@ from atoll.models.adapters.starting_point import ADAPTER_WEIGHTS, FORMAT, RECORD
 from atoll.models.adapters.token_rows import EMBEDDING_ROWS, HEAD_ROWS, end_paths, trainable_token_ids
 from atoll.models.adapters.vocabulary_growth import add_tokens, expand_ends, resize_vocabulary
 from atoll.models.loading import hub, multimodal, source
+from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.mapped_mode import ReleaseMappedMode
 from atoll.models.loading.weights import make_writable, mapped_model
 from atoll.models.transforms import ADAPTER, AddLora
@@ -59,21 +60,21 @@ def starting_folder(
         other_files += adapter.files
         # Not the file's hash: the base model may move, and the settings name it.
         settings = {key: value for key, value in adapter.settings.items() if "base_model" not in key}
-    model_id = peft_model.hash_of(weight_sources, msgspec.json.encode([settings, new_tokens], order="sorted").decode())
+    model_id = hash_of(weight_sources, msgspec.json.encode([settings, new_tokens], order="sorted").decode())
     start = StartingPoint(
         model_id=model_id[:16],
         base=base_name if source.weight_files(base_folder) else None,
         adapter=adapter.settings if adapter else None,
         commit=hub.commit_of(model, adapter.path if adapter else base_folder),
     )
-    key = peft_model.hash_of(other_files, model_id, str((FORMAT, base_folder.absolute(), start.commit, weights)))
+    key = hash_of(other_files, model_id, str((FORMAT, base_folder.absolute(), start.commit, weights)))
     writer = _FolderWriter(adapter, base_folder, new_tokens, bool(weight_files), trust_remote_code)
-    return peft_model.cached_folder("starts", key, lambda out: writer.write(start, out))
+    return cached_folder("starts", key, lambda out: writer.write(start, out))
 
 
 def weights_id(folder: Path) -> str:
     """A hash of the weights. Without weights, the config stands for them."""
-    return peft_model.hash_of(source.weight_files(folder) or [folder / "config.json"])[:16]
+    return hash_of(source.weight_files(folder) or [folder / "config.json"])[:16]
 
 
 @dataclass(frozen=True)
