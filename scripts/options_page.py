@@ -136,8 +136,10 @@ def spellings():
     def names(text):
         return ", ".join(f"`{name}`" for name in text.split())
 
-    rows = [[*map(names, (row.trl, row.axolotl, row.vllm, flag(row.option))), row.note] for row in SPELLINGS]
-    return table(["TRL", "Axolotl", "vLLM", "atoll", "note"], rows)
+    rows = [
+        [*map(names, (row.trl, row.axolotl, row.vllm, row.llama_cpp, flag(row.option))), row.note] for row in SPELLINGS
+    ]
+    return table(["TRL", "Axolotl", "vLLM", "llama.cpp", "atoll", "note"], rows)
 
 
 def regenerate(page):

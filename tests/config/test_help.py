@@ -104,5 +104,5 @@ def test_no_option_is_suggested_that_the_verb_lacks():
 def test_every_spelling_leads_to_an_option_and_hides_none():
     for row in SPELLINGS:
         verbs = [option_names(config) for config in CONFIGS.values() if row.option in option_names(config)]
-        foreign = set(f"{row.trl} {row.axolotl} {row.vllm}".split())
+        foreign = set(row.names)
         assert any(foreign.isdisjoint(options) for options in verbs), row

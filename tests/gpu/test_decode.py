@@ -187,6 +187,15 @@ def test_rotary_types_that_depend_on_the_length_work_in_one_graph(cuda, tmp_path
     assert_near(Model(tmp_path, cuda).all_logits(batches), Model(tmp_path, CPU).all_logits(batches))
 
 
+@pytest.mark.parametrize(
+    "options", [{"cache_dtype": "int4"}, {"cache_dtype": "bfloat16"}, {"cache_dtype": "int8", "top_pages": 1}], ids=str
+)
+def test_a_cache_dtype_gives_the_cpus_logits_in_prefill_and_in_graphs(device, family, options):
+    folder = family("qwen2", num_hidden_layers=1)
+    batches = [[(2, 0, 15)], [(2, 15, 1)], [(2, 16, 1)]]
+    assert_near(*(Model(folder, each, **options).all_logits(batches) for each in (device, CPU)), 1e-3)
+
+
 def test_streamed_weights_adapters_and_sparse_attention_equal_the_cpus(device, family, monkeypatch):
     batches = [[(2, 0, 18)], [(2, 18, 1)]]
     assert_near(*(Model(family(), each, top_pages=1).all_logits(batches) for each in (device, CPU)))

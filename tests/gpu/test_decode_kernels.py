@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 import strict
 import torch
+from kv_pages import assert_quantized, poison, read_back
 
 from atoll.core.device import device_kind, device_module
 from atoll.kernels.base import LayerCache
@@ -18,8 +19,10 @@ from atoll.kernels.cuda.serving.attention_plan import (
     is_decode_batch,
 )
 from atoll.kernels.cuda.serving.metadata import NO_SLOT, PassMetadata
-from atoll.kernels.reference.paged_attention import TorchKVWriter, page_shapes
+from atoll.kernels.reference.kv_pages import TorchKVWriter, page_shapes
+from atoll.kernels.select import select_backend
 from atoll.serving.kv_cache.block_pool import BLOCK_SIZE, blocks_for
+from atoll.serving.kv_cache.cache import KVCache
 from atoll.serving.runner.batch import ForwardBatch, SequenceSpan
 
 H100_MULTIPROCESSORS = 132
@@ -98,6 +101,40 @@ def test_attention_equals_the_formula_and_reads_no_unused_slot(device, heads, si
     metadata = PassMetadata.of(batch, {window: plan}).upload(device)
     layer = LayerCache(*(tensor.to(device) for tensor in layer))
     assert_near(paged_attention(queries.to(device), layer, metadata, shape, window, 0.3, softcap), torch.cat(wanted))
+
+
+@pytest.mark.parametrize(
+    ("heads", "sizes", "dtype", "cache_dtype", "window", "softcap"),
+    [
+        ((2, 2), (64, 64), torch.bfloat16, "int8", None, None),
+        ((3, 1), (80, 24), torch.float32, "int4", None, 1.5),
+        ((1, 1), (24, 128), torch.float16, "int8", 20, None),
+        ((2, 1), (8, 8), torch.float32, "bfloat16", None, None),
+        ((2, 1), (8, 8), torch.float16, "float32", None, None),
+    ],
+)
+def test_attention_on_a_cache_dtype_equals_the_formula(device, heads, sizes, dtype, cache_dtype, window, softcap):
+    torch.manual_seed(0)
+    shapes = (heads[0], sizes[0]), (heads[1], sizes[0]), (heads[1], sizes[1])
+    query, key, value = tensors = [torch.randn(37, *shape).to(dtype) for shape in shapes]
+    backend = select_backend(device, dtype, "native", pytest.fail)
+    cache = KVCache(backend, keep_key_means=False, dtype_name=cache_dtype)
+    cache.layer(0, key, value)
+    cache.resize(5)
+    poison(cache.layers[0])
+    results = []
+    for start, stop in ((0, 19), (19, 36), (36, 37)):
+        attend = backend.paged_attention(ForwardBatch([SequenceSpan(start, stop - start, [3, 0, 4])]), cache.layer)
+        results.append(attend(*(each[start:stop].to(device) for each in tensors), window, 0.3, softcap).cpu())
+
+    stored = read_back(cache.layers[0], [3, 0, 4], key, value)
+    assert_quantized(stored, key, value, cache_dtype)
+    keys, values = (each.repeat_interleave(heads[0] // heads[1], 1) for each in stored)
+    scores = torch.einsum("qhd,khd->hqk", query.double(), keys) * 0.3
+    scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+    visible = torch.ones(37, 37, dtype=torch.bool).tril().triu(1 - (window or 37))
+    wanted = torch.einsum("hqk,khd->qhd", scores.masked_fill(~visible, -torch.inf).softmax(-1), values).flatten(1)
+    assert_near(torch.cat(results), wanted)
 
 
 def test_a_token_with_more_partial_results_than_one_merge_step_takes(device):
@@ -222,4 +259,20 @@ def test_the_kernels_of_135m_and_8b_models_pass_their_checks_and_compile_without
     reports = strict.compile_launches(launches)
     assert {report.name for report in reports} == {"_attend", "_merge", "_rotate_and_store", "_int8_matmul"}
     print(*reports, sep="\n")
+    assert [report for report in reports if report.spill_bytes or report.shared_bytes > SMALLEST_SHARED_BYTES] == []
+
+
+@pytest.mark.strict_only
+@pytest.mark.parametrize("cache_dtype", [torch.int8, torch.uint8])
+def test_the_kernels_of_a_quantized_cache_compile_without_spills(device, monkeypatch, cache_dtype):
+    from atoll.kernels.cuda.serving import attention, rope_and_store
+
+    monkeypatch.setattr(KernelChecks, "verdicts", {})
+    checks = KernelChecks(pytest.fail)
+    shape = AttentionShape(32, 8, 128, 128, False, torch.bfloat16, cache_dtype)
+    with strict.triton_launches() as launches:
+        assert attention.attention_passes(checks, shape, device)
+        assert rope_and_store.rotate_and_store_passes(checks, shape, BLOCK_SIZE, False, device)
+    reports = strict.compile_launches(launches)
+    assert {"_attend", "_quantize_and_store"} < {report.name for report in reports}
     assert [report for report in reports if report.spill_bytes or report.shared_bytes > SMALLEST_SHARED_BYTES] == []

@@ -15,6 +15,7 @@ from typing import NamedTuple
 import pytest
 import torch
 from families import save_model
+from kv_pages import assert_quantized, poison, read_back
 from platforms.emulated import EmulatedLibrary
 from served import PROMPTS, assert_greedy, stock_model, write_prompts
 
@@ -116,28 +117,34 @@ def test_int8_sums_whole_numbers_exactly(backend, values):
     assert torch.equal(linear_of(backend, weight, is_int8=True)(x).double(), x.double() @ weight.double().T)
 
 
-@pytest.mark.parametrize(("window", "softcap"), [(None, None), (21, 1.5)])
-def test_paged_attention_in_prefill_and_with_a_shared_prefix(backend, window, softcap):
+@pytest.mark.parametrize(
+    ("window", "softcap", "cache_dtype"),
+    [(None, None, "auto"), (21, 1.5, "auto"), (21, None, "bfloat16"), (None, 1.5, "int8"), (None, None, "int4")],
+)
+def test_paged_attention_in_prefill_and_with_a_shared_prefix(backend, window, softcap, cache_dtype):
     length = 150
     query, key, value = tensors = [torch.randn(length, *shape) for shape in ((6, 24), (2, 24), (2, 40))]
-    scores = torch.einsum("qhd,khd->hqk", query.double(), key.double().repeat_interleave(3, 1)) * 0.3
-    scores = torch.tanh(scores / softcap) * softcap if softcap else scores
-    visible = torch.ones(length, length, dtype=torch.bool).tril().triu(1 - (window or length))
-    weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
-    wanted = torch.einsum("hqk,khd->qhd", weights, value.double().repeat_interleave(3, 1)).flatten(1).float()
-
-    cache = KVCache(backend, keep_key_means=False)
+    cache = KVCache(backend, keep_key_means=False, dtype_name=cache_dtype)
     cache.layer(0, key, value)
     cache.resize(11)
-    for tensor in cache.layers[0]:
-        tensor.fill_(torch.nan)
+    poison(cache.layers[0])
     shared = [7, 2, 9, 0, 4, 8, 1, 6, 3]
+
+    def formula(num_tokens):
+        stored = read_back(cache.layers[0], [*shared, 5], key[:num_tokens], value[:num_tokens])
+        assert_quantized(stored, key[:num_tokens], value[:num_tokens], cache_dtype)
+        keys, values = (each.repeat_interleave(3, 1) for each in stored)
+        scores = torch.einsum("qhd,khd->hqk", query[:num_tokens].double(), keys) * 0.3
+        scores = torch.tanh(scores / softcap) * softcap if softcap else scores
+        visible = torch.ones(num_tokens, num_tokens, dtype=torch.bool).tril().triu(1 - (window or length))
+        weights = scores.masked_fill(~visible, -torch.inf).softmax(-1)
+        return torch.einsum("hqk,khd->qhd", weights, values).flatten(1).float()
 
     def check(*spans):
         rows = [row for span in spans for row in range(span.start, span.start + span.count)]
         batch = ForwardBatch(list(spans), share_prefixes=True)
         result = backend.paged_attention(batch, cache.layer)(*(each[rows] for each in tensors), window, 0.3, softcap)
-        torch.testing.assert_close(result, wanted[rows], rtol=0, atol=2e-5)
+        torch.testing.assert_close(result, formula(max(rows) + 1)[rows], rtol=0, atol=2e-5)
         return batch
 
     check(SequenceSpan(0, 149, [*shared, 5]))

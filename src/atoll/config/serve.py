@@ -1,9 +1,9 @@
 """The options of `serve` and `generate`."""
 
 import dataclasses
-from typing import Annotated, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field, model_validator
+from pydantic import BeforeValidator, Field, model_validator
 from pydantic.dataclasses import dataclass
 from tyro.conf import DisallowNone
 
@@ -15,6 +15,24 @@ from atoll.config.sections import LayoutText
 DEFAULT_BATCH_TOKENS = 512
 """A backend may choose more."""
 _TokenCount = Annotated[int, Field(gt=0, le=2**30)]
+_CACHE_DTYPE_SPELLINGS = {
+    "auto": (),
+    "float32": ("fp32", "f32"),
+    "bfloat16": ("bf16",),
+    "int8": ("i8", "q8", "q8_0"),
+    "int4": ("i4", "q4", "q4_0"),
+}
+
+
+def _as_cache_dtype(value: Any) -> str:
+    spelled = str(value).lower().removeprefix("torch.")
+    for name, others in _CACHE_DTYPE_SPELLINGS.items():
+        if spelled == name or spelled in others:
+            return name
+    raise ValueError("give auto, float32, bfloat16 for 16 bits, int8 for 8 bits, or int4 for 4 bits")
+
+
+CacheDtype = Annotated[str, BeforeValidator(_as_cache_dtype)]
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +57,9 @@ class SchedulerOptions:
     cache holds."""
     cache_tokens: _TokenCount | None = None
     """Size of the KV cache in tokens. By default, chosen from the context length and the memory."""
+    cache_dtype: FromServer[CacheDtype] = "auto"
+    """Precision of the KV cache: auto, float32, bfloat16, int8 or int4. auto is the precision that the kernels compute
+    in. A narrower cache takes less memory and decodes long contexts faster, and changes the model's outputs."""
     batch_tokens: Annotated[int, Field(gt=0, le=2**16)] | None = None
     """The most tokens in one forward pass of continuous batching. Longer prompts get chunked prefill. By default 512,
     or 2048 with the native kernels on an NVIDIA GPU of 16 GB or more."""

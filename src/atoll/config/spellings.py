@@ -1,4 +1,4 @@
-"""What TRL, Axolotl and vLLM call atoll's options. Errors suggest atoll's name from this table."""
+"""What TRL, Axolotl, vLLM and llama.cpp call atoll's options. Errors suggest atoll's name from this table."""
 
 from collections.abc import Collection
 from typing import NamedTuple
@@ -13,6 +13,11 @@ class Spelling(NamedTuple):
     vllm: str = ""
     note: str = ""
     """How the meaning differs."""
+    llama_cpp: str = ""
+
+    @property
+    def names(self) -> list[str]:
+        return f"{self.trl} {self.axolotl} {self.vllm} {self.llama_cpp}".split()
 
 
 SPELLINGS = (
@@ -65,6 +70,8 @@ SPELLINGS = (
     Spelling("max_running", vllm="max_num_seqs"),
     Spelling("batch_tokens", vllm="max_num_batched_tokens"),
     Spelling("cache_tokens", vllm="gpu_memory_utilization", note="It is the size of the KV cache in tokens."),
+    Spelling("cache_dtype", vllm="kv_cache_dtype", note="For 8 bits, give it int8."),
+    Spelling("cache_dtype", llama_cpp="cache_type_k cache_type_v ctk ctv", note="It sets both keys and values."),
     Spelling("prefix_cache", vllm="enable_prefix_caching", note="It is on by default."),
     Spelling("quantize", vllm="quantization"),
     Spelling("speculate", vllm="speculative_config", note="Give it the number of draft tokens."),
@@ -75,6 +82,6 @@ SPELLINGS = (
 def find_spelling(name: str, options: Collection[str]) -> Spelling | None:
     """The row in which another project's `name` stands for one of a verb's `options`."""
     for row in SPELLINGS:
-        if row.option in options and name in f"{row.trl} {row.axolotl} {row.vllm}".split():
+        if row.option in options and name in row.names:
             return row
     return None

@@ -1,5 +1,6 @@
 """The interface between the models and the kernels. Training and serving compute through one `Backend`."""
 
+import math
 import operator
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -141,6 +142,17 @@ class InferenceLinear(ABC):
         raise NotImplementedError
 
 
+class PageTensor(NamedTuple):
+    """One page of one tensor of a `LayerCache`."""
+
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * self.dtype.itemsize
+
+
 class LayerCache(NamedTuple):
     """One layer's KV cache. The first dimension of each tensor is the page, and the backend chooses the others."""
 
@@ -148,6 +160,17 @@ class LayerCache(NamedTuple):
     values: Tensor
     key_means: Tensor
     """Each full page's mean key. It has no elements unless attention is sparse."""
+    key_anchors: Tensor = torch.empty(0)
+    scales: Tensor = torch.empty(0)
+    """These two have no elements unless the cache is quantized."""
+
+    @property
+    def is_quantized(self) -> bool:
+        return not self.keys.dtype.is_floating_point
+
+    @property
+    def key_size(self) -> int:
+        return self.key_anchors.shape[-1] if self.is_quantized else self.keys.shape[2]
 
 
 GetLayerCache = Callable[[int, Tensor, Tensor], LayerCache]
@@ -381,10 +404,10 @@ class Backend(ABC):
         return module
 
     @abstractmethod
-    def kv_page_shapes(
-        self, page_size: int, num_heads: int, key_size: int, value_size: int, keep_key_means: bool
-    ) -> Sequence[tuple[int, ...]]:
-        """The shape of one page, for each tensor of a `LayerCache`."""
+    def kv_page_tensors(
+        self, page_size: int, num_heads: int, key_size: int, value_size: int, dtype: torch.dtype, keep_key_means: bool
+    ) -> Sequence[PageTensor]:
+        """One page of each tensor of a `LayerCache`, whose keys and values have the type `dtype`."""
 
     @abstractmethod
     def kv_writer(self, slots: Sequence[int], page_size: int) -> KVWriter:

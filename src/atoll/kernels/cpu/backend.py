@@ -16,6 +16,7 @@ from atoll.kernels.base import (
     InferenceLinear,
     LayerCache,
     PagedAttention,
+    PageTensor,
     WeightChunks,
     WeightFormat,
 )
@@ -95,11 +96,11 @@ class NativeCpuBackend(CpuBackend):
             kind = library.FLOAT32
         return PackedLinear(stored, bias, kind, self._native, allocate)
 
-    def kv_page_shapes(
-        self, page_size: int, num_heads: int, key_size: int, value_size: int, keep_key_means: bool
-    ) -> Sequence[tuple[int, ...]]:
+    def kv_page_tensors(
+        self, page_size: int, num_heads: int, key_size: int, value_size: int, dtype: torch.dtype, keep_key_means: bool
+    ) -> Sequence[PageTensor]:
         assert page_size == library.PAGE_SIZE
-        return super().kv_page_shapes(page_size, num_heads, key_size, value_size, keep_key_means)
+        return super().kv_page_tensors(page_size, num_heads, key_size, value_size, dtype, keep_key_means)
 
     def paged_attention(self, batch: PagedBatch, get_layer: GetLayerCache) -> PagedAttention:
         return NativePagedAttention(batch, get_layer, self._native)

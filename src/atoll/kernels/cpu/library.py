@@ -20,7 +20,7 @@ from atoll.core.files import cache_root, scratch_beside
 
 FLOAT32, BFLOAT16, INT8 = range(3)
 PAGE_SIZE = 16
-"""`BLOCK_SIZE` in attention.h."""
+"""`PAGE` in kv_cache.h."""
 _HERE = Path(__file__).parent
 _FLAGS = ["-O3", "-std=gnu11", "-ffp-contract=fast", "-fno-math-errno", "-fwrapv", "-fPIC"]
 
@@ -39,8 +39,8 @@ class CProduct(ctypes.Structure):
 
 class CAttention(ctypes.Structure):
     _fields_ = (
-        _fields(c_void_p, "keys values means")
-        + _fields(c_int64, "num_queries num_keys key_width value_width window")
+        _fields(c_void_p, "keys values means anchors scales")
+        + _fields(c_int64, "num_queries num_keys key_width value_width window bits")
         + _fields(c_float, "scale softcap")
     )
 

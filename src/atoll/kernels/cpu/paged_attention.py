@@ -9,6 +9,7 @@ from torch import Tensor
 from atoll.kernels.base import GetLayerCache, LayerCache
 from atoll.kernels.cpu import library
 from atoll.kernels.paged_batch import PagedBatch
+from atoll.kernels.reference.kv_pages import bits_of
 
 
 def c_plan(batch: PagedBatch) -> library.CPlan:
@@ -39,16 +40,18 @@ def c_plan(batch: PagedBatch) -> library.CPlan:
 def c_attention(
     layer: LayerCache, num_heads: int, value_size: int, window: int | None, scale: float, softcap: float | None
 ) -> library.CAttention:
-    _, num_key_heads, key_size, _ = layer.keys.shape
     return library.CAttention(
         layer.keys.data_ptr(),
         layer.values.data_ptr(),
         layer.key_means.data_ptr(),
+        layer.key_anchors.data_ptr(),
+        layer.scales.data_ptr(),
         num_heads,
-        num_key_heads,
-        key_size,
+        layer.keys.shape[1],
+        layer.key_size,
         value_size,
         window or 0,
+        bits_of(layer.keys.dtype),
         scale,
         softcap or 0.0,
     )

@@ -22,6 +22,7 @@ from atoll.kernels.base import (
     LogitsGradient,
     PackedSequences,
     PagedAttention,
+    PageTensor,
     PartialSoftmax,
     Place,
     WeightChunks,
@@ -29,7 +30,7 @@ from atoll.kernels.base import (
 )
 from atoll.kernels.paged_batch import PagedBatch
 from atoll.kernels.quantized.tensor import QuantizedTensor, chunked_input_gradient, chunked_linear
-from atoll.kernels.reference import experts, packed_attention, paged_attention, pointwise, softmax
+from atoll.kernels.reference import experts, kv_pages, packed_attention, paged_attention, pointwise, softmax
 from atoll.kernels.reference.linear import Int8Linear, PlainLinear, QuantizedLinear, WeightOnlyInt8Linear
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 
@@ -190,16 +191,17 @@ class ReferenceBackend(Backend):
     def quantized_inference_linear(self, stored: QuantizedTensor, bias: Tensor | None, place: Place) -> InferenceLinear:
         return QuantizedLinear(stored, bias, self, place)
 
-    def kv_page_shapes(
-        self, page_size: int, num_heads: int, key_size: int, value_size: int, keep_key_means: bool
-    ) -> Sequence[tuple[int, ...]]:
-        return paged_attention.page_shapes(page_size, num_heads, key_size, value_size, keep_key_means)
+    def kv_page_tensors(
+        self, page_size: int, num_heads: int, key_size: int, value_size: int, dtype: torch.dtype, keep_key_means: bool
+    ) -> Sequence[PageTensor]:
+        means_dtype = self.dtype if keep_key_means else None
+        return kv_pages.page_tensors(page_size, num_heads, key_size, value_size, dtype, means_dtype)
 
     def kv_writer(self, slots: Sequence[int], page_size: int) -> KVWriter:
-        return paged_attention.TorchKVWriter(slots, page_size, self.device)
+        return kv_pages.TorchKVWriter(slots, page_size, self.device)
 
     def paged_attention(self, batch: PagedBatch, get_layer: GetLayerCache) -> PagedAttention:
-        return paged_attention.TorchPagedAttention(batch, get_layer, self.device)
+        return paged_attention.TorchPagedAttention(batch, get_layer, self.device, self.dtype)
 
     def paged_attention_bytes(self, num_heads: int, kv_width: int) -> int:
         return paged_attention.working_bytes(num_heads, kv_width)

@@ -1,7 +1,6 @@
-"""The layout of the paged KV cache, and attention over it in plain torch."""
+"""Attention over the paged KV cache in plain torch."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -12,49 +11,16 @@ from torch.nn import functional as F
 from atoll.core.device import upload
 from atoll.kernels.base import GetLayerCache, LayerCache
 from atoll.kernels.paged_batch import PagedBatch
+from atoll.kernels.reference.kv_pages import KVQuantizer, TorchKVWriter
 
 # The most keys that are copied out of the cache at once, and the most pairs of a query and a key.
 _MAX_GATHERED_KEYS = 1 << 14
 _MAX_PAIRS = 1 << 18
-_VECTOR_WIDTH = 16
-
-
-def page_shapes(
-    page_size: int, num_heads: int, key_size: int, value_size: int, keep_key_means: bool
-) -> list[tuple[int, ...]]:
-    """The layout suits the C kernels, which share it.
-
-    A page's keys are transposed, so that one vector holds a query's scores for them all. Values are padded to whole
-    vectors.
-    """
-    return [
-        (num_heads, key_size, page_size),
-        (num_heads, page_size, value_size + -value_size % _VECTOR_WIDTH),
-        (num_heads, key_size if keep_key_means else 0),
-    ]
 
 
 def working_bytes(num_heads: int, kv_width: int) -> int:
     """Three fp32 copies each, of the gathered keys and of the scores."""
     return 4 * 3 * (_MAX_GATHERED_KEYS * kv_width + _MAX_PAIRS * num_heads)
-
-
-class TorchKVWriter:
-    """Stores the keys and values of some tokens, at the same slots in every layer."""
-
-    def __init__(self, slots: Sequence[int], page_size: int, device: torch.device) -> None:
-        indices = torch.tensor(slots, dtype=torch.int64)
-        pages = indices // page_size
-        offsets = indices % page_size
-        self._pages = upload(pages, device)
-        self._offsets = upload(offsets, device)
-        self._filled_pages = upload(pages[offsets == page_size - 1], device)
-
-    def write(self, layer: LayerCache, key: Tensor, value: Tensor) -> None:
-        layer.keys[self._pages, :, :, self._offsets] = key.to(layer.keys.dtype)
-        layer.values[self._pages, :, self._offsets, : value.shape[-1]] = value.to(layer.values.dtype)
-        if layer.key_means.shape[-1]:
-            layer.key_means[self._filled_pages] = layer.keys[self._filled_pages].mean(-1)
 
 
 class _Queries(NamedTuple):
@@ -85,10 +51,14 @@ class _Gather:
 class TorchPagedAttention:
     """A `PagedAttention`. Shared prefixes go first, and each token's own pages are merged in by their log-sum-exp."""
 
-    def __init__(self, batch: PagedBatch, get_layer: GetLayerCache, device: torch.device) -> None:
+    def __init__(
+        self, batch: PagedBatch, get_layer: GetLayerCache, device: torch.device, dtype: torch.dtype = torch.float32
+    ) -> None:
         self._batch = batch
         self._get_layer = get_layer
         self._device = device
+        self._dtype = dtype
+        self._quantizer = KVQuantizer(device)
         self._layer_index = 0
         self._writer = TorchKVWriter(batch.slots, batch.page_size, device)
         self._gathers_by_window: dict[int | None, tuple[list[_Gather], list[_Gather]]] = {}
@@ -103,7 +73,7 @@ class TorchPagedAttention:
             self._gathers_by_window[window] = self._plan_shared(window), self._plan_own(window)
         shared, own = self._gathers_by_window[window]
 
-        dtype = layer.keys.dtype
+        dtype = torch.float32 if layer.is_quantized else torch.promote_types(self._dtype, layer.keys.dtype)
         value_size = value.shape[-1]
         query = query.to(dtype)
         scale = scale or query.shape[-1] ** -0.5
@@ -112,13 +82,15 @@ class TorchPagedAttention:
         for gather in shared + own:
             if gather.is_sparse:
                 gather = _with_best_pages(gather, layer, query, self._batch)
-            attended, lse = _attend(gather, layer, query, value_size, scale, softcap, needs_lse=bool(shared))
+            attended, lse = _attend(
+                gather, layer, self._quantizer, query, value_size, scale, softcap, needs_lse=bool(shared)
+            )
             if lse is not None:
                 earlier_share = torch.sigmoid(earlier_lse[gather.tokens] - lse)[..., None].to(dtype)
                 attended = torch.lerp(attended, out[gather.tokens], earlier_share)
                 earlier_lse[gather.tokens] = lse
             out[gather.tokens] = attended
-        return out.flatten(1)
+        return out.flatten(1).to(self._dtype)
 
     def _plan_shared(self, window: int | None) -> list[_Gather]:
         if window:
@@ -178,7 +150,7 @@ def _with_best_pages(gather: _Gather, layer: LayerCache, query: Tensor, batch: P
     num_key_heads = layer.keys.shape[1]
     entries = gather.entries
     queries = query[gather.tokens[:, 0]].unflatten(1, (num_key_heads, -1)).sum(2)
-    scores = torch.einsum("bhd,bphd->bhp", queries, layer.key_means[gather.page_tables]).float()
+    scores = torch.einsum("bhd,bphd->bhp", queries, layer.key_means[gather.page_tables].to(query.dtype)).float()
     last_entry = (gather.stops[..., None] - 1) // batch.page_size
     scores = scores.masked_fill((entries == 0) | (entries > last_entry - batch.recent_pages), torch.inf)
     scores = scores.masked_fill(entries > last_entry, -torch.inf)
@@ -188,6 +160,7 @@ def _with_best_pages(gather: _Gather, layer: LayerCache, query: Tensor, batch: P
 def _attend(
     gather: _Gather,
     layer: LayerCache,
+    quantizer: KVQuantizer,
     query: Tensor,
     value_size: int,
     scale: float,
@@ -204,10 +177,17 @@ def _attend(
     visible = (positions >= gather.starts[:, None, :, None]) & (positions < gather.stops[:, None, :, None])
     # Unused slots hold another request's values, and a weight of 0 would not cancel a NaN there.
     unused = ~visible.any(2)[..., None]
-    keys = layer.keys[where].mT.flatten(2, 3).masked_fill_(unused, 0)
-    values = layer.values[where].flatten(2, 3)[..., :value_size].masked_fill_(unused, 0)
     # (tables, key heads, tokens x query heads of one key head, head size)
     queries = query[gather.tokens].unflatten(2, (num_key_heads, -1)).transpose(1, 2).flatten(2, 3)
+    if layer.is_quantized:
+        queries = queries @ quantizer.rotation(layer, layer.key_size)
+        keys = quantizer.rotated_keys(layer, where)
+        values = quantizer.rotated_values(layer, where)
+    else:
+        keys = layer.keys[where].mT.to(query.dtype)
+        values = layer.values[where][..., :value_size].to(query.dtype)
+    keys = keys.flatten(2, 3).masked_fill_(unused, 0)
+    values = values.flatten(2, 3).masked_fill_(unused, 0)
     visible = visible.repeat_interleave(queries.shape[2] // num_tokens, dim=2)
     lse = None
     if needs_lse or softcap:
@@ -220,4 +200,6 @@ def _attend(
             lse = scores.logsumexp(-1).view(num_tables, num_key_heads, num_tokens, -1).transpose(1, 2).flatten(2)
     else:
         attended = F.scaled_dot_product_attention(queries, keys, values, visible, scale=scale)
+    if layer.is_quantized:
+        attended = attended @ quantizer.rotation(layer, value_size).T
     return attended.unflatten(2, (num_tokens, -1)).transpose(1, 2).flatten(2, 3), lse

@@ -252,7 +252,7 @@ class _GenerationJob:
             return None
         cache = replica.stage.cache
         parameters = source.empty_model(config, self._config.trust_remote_code).num_parameters()
-        shape = KineticsShape.of(config.get_text_config(), parameters, cache.page_bytes, cache.dtype.itemsize)
+        shape = KineticsShape.of(config.get_text_config(), parameters, cache.page_bytes, cache.bytes_per_value)
         costs = [completion_cost(shape, prompt, output, self._config.top_pages) for prompt, output in self._lengths]
         return {"flops": sum(flops for flops, _ in costs), "cache_bytes": sum(size for _, size in costs)}
 

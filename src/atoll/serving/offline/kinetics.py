@@ -14,13 +14,13 @@ class KineticsShape:
     """For each token: the keys and values of all layers."""
     group: int
     """Query heads for each key head."""
-    itemsize: int
+    itemsize: float
 
     @classmethod
-    def of(cls, config: Any, parameters: int, page_bytes: int, itemsize: int) -> "KineticsShape":
+    def of(cls, config: Any, parameters: int, page_bytes: int, itemsize: float) -> "KineticsShape":
         heads = getattr(config, "num_attention_heads", 1)
         group = heads // (getattr(config, "num_key_value_heads", None) or heads)
-        return cls(parameters, page_bytes // BLOCK_SIZE // itemsize, group, itemsize)
+        return cls(parameters, round(page_bytes / itemsize) // BLOCK_SIZE, group, itemsize)
 
 
 def completion_cost(

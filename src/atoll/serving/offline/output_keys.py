@@ -38,6 +38,9 @@ class OutputKeys:
         files = [model_info.folder / "config.json", *source.weight_files(model_info.folder)]
         model = [remembered_sha256(path) for path in files]
         self._shared = [model, dtype_name, config.seed, config.quantize, config.top_pages, config.stop]
+        is_default_cache = config.cache_dtype == "auto" or config.cache_dtype == dtype_name == "float32"
+        if not is_default_cache:
+            self._shared.append({"cache_dtype": config.cache_dtype})
 
     def key(self, ids: list[int], sampling: SamplingParams, stops: list[str]) -> str:
         """Fields of `SamplingParams` that have their default are left out, so a new one changes no key."""

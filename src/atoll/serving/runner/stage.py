@@ -49,7 +49,7 @@ class Stage:
 
     def __init__(self, config: EngineConfig, loaded: LoadedShard, plan: ServingPlan, backend: Backend) -> None:
         self.loaded = loaded
-        self.cache = KVCache(backend, keep_key_means=bool(config.top_pages))
+        self.cache = KVCache(backend, keep_key_means=bool(config.top_pages), dtype_name=config.cache_dtype)
         self._config = config
         self._backend = backend
         self._plan = plan

@@ -14,6 +14,15 @@ from atoll.kernels.base import LayerCache
 from atoll.kernels.cuda.checks import empty_output
 from atoll.kernels.cuda.serving.attention_plan import ITEM_FIELDS, MERGE_FIELDS, WHOLE, AttentionShape
 from atoll.kernels.cuda.serving.metadata import DeviceMetadata
+from atoll.kernels.cuda.serving.quantized_cache import (
+    ANCHOR_WEIGHTS,
+    KEY_SCALES,
+    NUM_SCALES,
+    VALUE_SCALES,
+    hadamard_rotate,
+    load_levels,
+)
+from atoll.kernels.reference.kv_pages import bits_of, hadamard_block, stored_width
 
 _ITEM_FIELDS = tl.constexpr(ITEM_FIELDS)
 _MERGE_FIELDS = tl.constexpr(MERGE_FIELDS)
@@ -44,13 +53,19 @@ def paged_attention(
     num_partials = max(plan.host.num_partials, 1)
     partials = empty_output((num_partials, shape.num_heads, shape.value_size), torch.float32, device)
     partial_lses = empty_output((num_partials, shape.num_heads), torch.float32, device)
-    key_block = max(triton.next_power_of_2(shape.key_size), 16)
-    value_block = max(triton.next_power_of_2(shape.value_size), 16)
+    key_width, value_width = (stored_width(size, layer.keys.dtype) for size in (shape.key_size, shape.value_size))
+    key_block = triton.next_power_of_2(key_width)
+    value_block = triton.next_power_of_2(value_width)
     widest = max(key_block, value_block)
+    # Levels pass through fp32 in registers.
+    itemsize = 4 if layer.is_quantized else max(shape.dtype.itemsize, layer.keys.dtype.itemsize)
+    anchors, scales = (layer.key_anchors, layer.scales) if layer.is_quantized else (layer.keys, layer.keys)
     _attend[plan.host.num_items, shape.num_key_heads](
         queries,
         layer.keys,
         layer.values,
+        anchors,
+        scales,
         out,
         partials,
         partial_lses,
@@ -65,11 +80,15 @@ def paged_attention(
         GROUP=shape.group,
         KEY_SIZE=shape.key_size,
         VALUE_SIZE=shape.value_size,
-        VALUE_STRIDE=layer.values.shape[-1],
+        KEY_WIDTH=key_width,
+        VALUE_WIDTH=value_width,
+        BITS=bits_of(layer.keys.dtype),
+        KEY_HADAMARD=hadamard_block(key_width),
+        VALUE_HADAMARD=hadamard_block(value_width),
         PAGE_SIZE=layer.keys.shape[-1],
         HAS_SOFTCAP=shape.has_softcap,
         ROWS=plan.host.tile_rows,
-        KEYS=min(max(_KEY_TILE_BYTES // (widest * shape.dtype.itemsize), 16), 64),
+        KEYS=min(max(_KEY_TILE_BYTES // (widest * itemsize), 16), 64),
         KEY_BLOCK=key_block,
         VALUE_BLOCK=value_block,
         num_warps=8 if plan.host.tile_rows * widest > 8192 else 4,
@@ -95,6 +114,8 @@ def _attend(
     queries,
     keys,
     values,
+    anchors,
+    scales,
     out,
     partials,
     partial_lses,
@@ -109,7 +130,11 @@ def _attend(
     GROUP: tl.constexpr,
     KEY_SIZE: tl.constexpr,
     VALUE_SIZE: tl.constexpr,
-    VALUE_STRIDE: tl.constexpr,
+    KEY_WIDTH: tl.constexpr,
+    VALUE_WIDTH: tl.constexpr,
+    BITS: tl.constexpr,
+    KEY_HADAMARD: tl.constexpr,
+    VALUE_HADAMARD: tl.constexpr,
     PAGE_SIZE: tl.constexpr,
     HAS_SOFTCAP: tl.constexpr,
     ROWS: tl.constexpr,
@@ -142,11 +167,14 @@ def _attend(
     value_dims = tl.arange(0, VALUE_BLOCK)
     is_query = is_row[:, None] & (key_dims < KEY_SIZE)[None, :]
     query = tl.load(queries + query_rows[:, None] * KEY_SIZE + key_dims[None, :], is_query, 0.0)
+    if BITS <= 8:
+        rotated_query = hadamard_rotate(query, KEY_HADAMARD).to(query.dtype)
 
     columns = tl.arange(0, KEYS)
     column_entries = columns // PAGE_SIZE
-    key_offsets = key_dims[:, None] * PAGE_SIZE + (columns % PAGE_SIZE)[None, :]
-    value_offsets = (columns % PAGE_SIZE)[:, None] * VALUE_STRIDE + value_dims[None, :]
+    column_offsets = columns % PAGE_SIZE
+    key_offsets = key_dims[:, None] * PAGE_SIZE + column_offsets[None, :]
+    value_offsets = column_offsets[:, None] * VALUE_WIDTH + value_dims[None, :]
     last_entry = (stop - 1) // PAGE_SIZE
     maximum = tl.full([ROWS], _NO_SCORE, tl.float32)
     total = tl.full([ROWS], 0.0, tl.float32)
@@ -155,9 +183,27 @@ def _attend(
         pages = tl.load(page_table + tl.minimum(column_entries + first // PAGE_SIZE, last_entry))
         page_heads = pages.to(tl.int64) * num_key_heads + key_head
         # Keys are loaded by whole pages, since a mask within a page would forbid wide loads.
-        key_pages = keys + page_heads * (KEY_SIZE * PAGE_SIZE)
-        key = tl.load(key_pages[None, :] + key_offsets, (key_dims < KEY_SIZE)[:, None], 0.0)
-        scores = tl.dot(query, key, input_precision="ieee")
+        if BITS <= 8:
+            key_starts = (keys + page_heads * (KEY_WIDTH * BITS // 8 * PAGE_SIZE) + column_offsets)[None, :]
+            key = load_levels(
+                key_starts, key_dims[:, None], (key_dims < KEY_WIDTH)[:, None], PAGE_SIZE, KEY_WIDTH, BITS
+            )
+            column_scales = scales + page_heads * (NUM_SCALES * PAGE_SIZE) + column_offsets
+            key_scales = tl.load(column_scales + KEY_SCALES * PAGE_SIZE).to(tl.float32)
+            anchor_weights = tl.load(column_scales + ANCHOR_WEIGHTS * PAGE_SIZE).to(tl.float32)
+            # A matmul needs 16 columns, so each page's anchor fills several.
+            anchor_entries = tl.arange(0, 16) * (KEYS // PAGE_SIZE) // 16 + first // PAGE_SIZE
+            anchor_pages = tl.load(page_table + tl.minimum(anchor_entries, last_entry)).to(tl.int64)
+            anchor_starts = anchors + (anchor_pages * num_key_heads + key_head) * KEY_SIZE
+            anchor = tl.load(anchor_starts[None, :] + key_dims[:, None], (key_dims < KEY_SIZE)[:, None], 0.0)
+            with_anchors = tl.dot(query, anchor.to(query.dtype), input_precision="ieee")
+            with_anchors = tl.reshape(tl.broadcast_to(with_anchors[:, :, None], [ROWS, 16, KEYS // 16]), [ROWS, KEYS])
+            scores = tl.dot(rotated_query, key.to(query.dtype), input_precision="ieee")
+            scores = scores * key_scales[None, :] + with_anchors * anchor_weights[None, :]
+        else:
+            key_pages = keys + page_heads * (KEY_SIZE * PAGE_SIZE)
+            key = tl.load(key_pages[None, :] + key_offsets, (key_dims < KEY_SIZE)[:, None], 0.0)
+            scores = tl.dot(query, key.to(query.dtype), input_precision="ieee")
         if HAS_SOFTCAP:
             scores = (1 - 2 / (tl.exp(scores * (2 * scale / softcap)) + 1)) * (softcap * _LOG2_E)
         else:
@@ -171,13 +217,25 @@ def _attend(
         maximum = new_maximum
         total = total * decay + tl.sum(weights, 1)
         # Unused slots hold another request's values, and a weight of 0 would not cancel a NaN there.
-        is_value = (columns < stop - first)[:, None] & (value_dims < VALUE_SIZE)[None, :]
-        value_pages = values + page_heads * (PAGE_SIZE * VALUE_STRIDE)
-        value = tl.load(value_pages[:, None] + value_offsets, is_value, 0.0)
-        weighted = tl.dot(weights.to(value.dtype), value, weighted * decay[:, None], input_precision="ieee")
+        is_used = columns < stop - first
+        if BITS <= 8:
+            value_starts = (values + (page_heads * PAGE_SIZE + column_offsets) * (VALUE_WIDTH * BITS // 8))[:, None]
+            is_value = is_used[:, None] & (value_dims < VALUE_WIDTH)[None, :]
+            value = load_levels(value_starts, value_dims[None, :], is_value, 1, VALUE_WIDTH, BITS)
+            value_scales = tl.load(column_scales + VALUE_SCALES * PAGE_SIZE, is_used, 0.0).to(tl.float32)
+            # A small weight times a scale alone would underflow in fp16.
+            weights *= value_scales[None, :] * (1 << (BITS - 1))
+        else:
+            is_value = is_used[:, None] & (value_dims < VALUE_SIZE)[None, :]
+            value_pages = values + page_heads * (PAGE_SIZE * VALUE_WIDTH)
+            value = tl.load(value_pages[:, None] + value_offsets, is_value, 0.0)
+        weighted *= decay[:, None]
+        weighted = tl.dot(weights.to(query.dtype), value.to(query.dtype), weighted, input_precision="ieee")
 
     total = tl.where(total == 0, 1.0, total)
     attended = weighted / total[:, None]
+    if BITS <= 8:
+        attended = hadamard_rotate((attended / (1 << (BITS - 1))).to(query.dtype), VALUE_HADAMARD)
     is_output = is_row[:, None] & (value_dims < VALUE_SIZE)[None, :]
     if part == _WHOLE:
         tl.store(out + query_rows[:, None] * VALUE_SIZE + value_dims[None, :], attended, is_output)

@@ -38,6 +38,16 @@ class AttentionShape:
     value_size: int
     has_softcap: bool
     dtype: torch.dtype
+    cache_dtype: torch.dtype | None = None
+    """Of the KV cache, if that is not `dtype`."""
+
+    @property
+    def stored_dtype(self) -> torch.dtype:
+        return self.cache_dtype or self.dtype
+
+    @property
+    def is_quantized(self) -> bool:
+        return not self.stored_dtype.is_floating_point
 
     @property
     def group(self) -> int:

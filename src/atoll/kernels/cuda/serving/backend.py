@@ -56,7 +56,7 @@ class CudaServingBackend(CudaBackend):
     def paged_attention(self, batch: PagedBatch, get_layer: GetLayerCache) -> PagedAttention:
         if batch.top_pages and any(span.is_decode for span in batch.spans):
             return super().paged_attention(batch, get_layer)
-        return TritonPagedAttention(batch, get_layer, self.device, self.checks)
+        return TritonPagedAttention(batch, get_layer, self.device, self.dtype, self.checks)
 
     def fuse_blocks(
         self,

@@ -1,4 +1,4 @@
-"""Whole Llama-like blocks on a GPU, in ten launches each, or twelve with a residual multiplier."""
+"""Whole Llama-like blocks on a GPU, in ten launches each. A residual multiplier adds two, and a quantized cache one."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -57,11 +57,12 @@ class TritonFusedBlocks:
 
         block = blocks[0]
         keys = caches[0].keys
-        _, num_key_heads, head_size, self._page_size = keys.shape
+        _, num_key_heads, _, self._page_size = keys.shape
+        head_size = caches[0].key_size
         num_heads = block.self_attn.q_proj.out_features // head_size
         self._device = keys.device
-        self._dtype = keys.dtype
-        self._shape = AttentionShape(num_heads, num_key_heads, head_size, head_size, False, keys.dtype)
+        self._dtype = backend.dtype
+        self._shape = AttentionShape(num_heads, num_key_heads, head_size, head_size, False, backend.dtype, keys.dtype)
         self._mlp_width = block.mlp.down_proj.in_features
         self._has_head_norms = hasattr(block.self_attn, "q_norm")
         self._epsilon = block.input_layernorm.variance_epsilon

@@ -17,8 +17,9 @@ from atoll.kernels.base import LayerCache
 from atoll.kernels.cuda.checks import KernelChecks, empty_output
 from atoll.kernels.cuda.serving.attention_plan import AttentionShape
 from atoll.kernels.cuda.serving.metadata import NO_SLOT
+from atoll.kernels.cuda.serving.quantized_cache import quantize_and_store
 from atoll.kernels.reference import pointwise
-from atoll.kernels.reference.paged_attention import TorchKVWriter, page_shapes
+from atoll.kernels.reference.kv_pages import TorchKVWriter, page_shapes
 
 _NO_SLOT = tl.constexpr(NO_SLOT)
 _PROGRAM_VALUES = 1024
@@ -38,8 +39,34 @@ def rotate_and_store(
 
     It stores the keys and values at their `slots` in the KV cache, and returns the queries.
     """
+    if not layer.is_quantized:
+        return _launch(qkv, rotations, slots, norms, epsilon, layer.keys, layer.values)
+    # Quantizing a key needs its page's first key, which another program may compute. So that is a second launch.
+    queries, key, value = _rotate(qkv, rotations, norms, epsilon, num_key_heads=layer.keys.shape[1])
+    quantize_and_store(key, value, slots, layer)
+    return queries
+
+
+def _rotate(
+    qkv: Tensor, rotations: Tensor, norms: tuple[Tensor, Tensor] | None, epsilon: float, num_key_heads: int
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Contiguous queries, keys and values. The last two are written as pages of one token."""
+    key, value = (empty_output((len(qkv), num_key_heads, qkv.shape[-1]), qkv.dtype, qkv.device) for _ in range(2))
+    return _launch(qkv, rotations, None, norms, epsilon, key[..., None], value[:, :, None]), key, value
+
+
+def _launch(
+    qkv: Tensor,
+    rotations: Tensor,
+    slots: Tensor | None,
+    norms: tuple[Tensor, Tensor] | None,
+    epsilon: float,
+    keys: Tensor,
+    values: Tensor,
+) -> Tensor:
+    """Without `slots`, a token's slot is its index."""
     num_tokens, num_all_heads, head_size = qkv.shape
-    _, num_key_heads, _, page_size = layer.keys.shape
+    _, num_key_heads, _, page_size = keys.shape
     num_heads = num_all_heads - 2 * num_key_heads
     queries = empty_output((num_tokens, num_heads, head_size), qkv.dtype, qkv.device)
     query_norm, key_norm = norms or (rotations, rotations)
@@ -52,14 +79,14 @@ def rotate_and_store(
         query_norm,
         key_norm,
         queries,
-        layer.keys,
-        layer.values,
+        keys,
+        values,
         num_tokens,
         float(epsilon),
         NUM_HEADS=num_heads,
         NUM_KEY_HEADS=num_key_heads,
         HEAD_SIZE=head_size,
-        VALUE_STRIDE=layer.values.shape[-1],
+        VALUE_STRIDE=values.shape[-1],
         PAGE_SIZE=page_size,
         HAS_NORMS=norms is not None,
         ROWS=rows,
@@ -72,7 +99,8 @@ def rotate_and_store_passes(
     checks: KernelChecks, shape: AttentionShape, page_size: int, has_norms: bool, device: torch.device
 ) -> bool:
     variant = shape, page_size, has_norms
-    return checks.passes("rotate_and_store", variant, shape.dtype, partial(_trial, *variant, device))
+    tolerance_dtype = torch.bfloat16 if shape.stored_dtype == torch.bfloat16 else shape.dtype
+    return checks.passes("rotate_and_store", variant, tolerance_dtype, partial(_trial, *variant, device))
 
 
 @triton.jit(do_not_specialize=["num_tokens"])
@@ -122,7 +150,7 @@ def _rotate_and_store(
     rotated = x * cos + tl.where(dims < HEAD_SIZE // 2, -partner, partner) * sin
     tl.store(queries + (tokens * NUM_HEADS + heads) * HEAD_SIZE + dims, rotated, is_inside & is_query)
 
-    slot = tl.load(slots + tokens, tokens < num_tokens, _NO_SLOT)
+    slot = tokens if slots is None else tl.load(slots + tokens, tokens < num_tokens, _NO_SLOT)
     is_stored = is_inside & (slot != _NO_SLOT) & (heads >= NUM_HEADS)
     page_heads = (slot // PAGE_SIZE).to(tl.int64) * NUM_KEY_HEADS + (heads - NUM_HEADS) % NUM_KEY_HEADS
     offsets = slot % PAGE_SIZE
@@ -142,10 +170,6 @@ def _trial(
     qkv = _draw(0, shape.dtype, _TRIAL_TOKENS, sum(head_counts), size)
     rotations = _draw(1, torch.float32, _TRIAL_TOKENS, size)
     norms = _draw(2, torch.float32, size), _draw(3, torch.float32, size)
-    slots = [2 * page_size + 5, page_size - 1, NO_SLOT]
-    shapes = page_shapes(page_size, shape.num_key_heads, size, size, False)
-    expected = LayerCache(*(_draw(4, shape.dtype, 3, *each) for each in shapes))
-    layer = LayerCache(*(tensor.to(device, copy=True) for tensor in expected))
 
     query, key, value = qkv.float().split(head_counts, 1)
     if has_norms:
@@ -153,16 +177,18 @@ def _trial(
         key = pointwise.rms_norm(key, norms[1], _TRIAL_EPSILON)[0]
     cos, sin = rotations[:, None].chunk(2, -1)
     query, key = (pointwise.rope(x, cos.repeat(1, 1, 2), sin) for x in (query, key))
-    TorchKVWriter(slots[:-1], page_size, torch.device("cpu")).write(expected, key[:-1], value[:-1])
+    inputs = qkv.to(device), rotations.to(device)
+    settings = (norms[0].to(device), norms[1].to(device)) if has_norms else None, _TRIAL_EPSILON
+    if shape.is_quantized:
+        yield from zip(_rotate(*inputs, *settings, shape.num_key_heads), (query, key, value), strict=True)
+        return
 
-    queries = rotate_and_store(
-        qkv.to(device),
-        rotations.to(device),
-        torch.tensor(slots, dtype=torch.int32).to(device),
-        (norms[0].to(device), norms[1].to(device)) if has_norms else None,
-        _TRIAL_EPSILON,
-        layer,
-    )
+    slots = [2 * page_size + 5, page_size - 1, NO_SLOT]
+    shapes = page_shapes(page_size, shape.num_key_heads, size, size, False)
+    expected = LayerCache(*(_draw(4, shape.stored_dtype, 3, *each) for each in shapes))
+    layer = LayerCache(*(tensor.to(device, copy=True) for tensor in expected))
+    TorchKVWriter(slots[:-1], page_size, torch.device("cpu")).write(expected, key[:-1], value[:-1])
+    queries = rotate_and_store(*inputs, torch.tensor(slots, dtype=torch.int32).to(device), *settings, layer)
     yield queries, query
     yield layer.keys, expected.keys
     yield layer.values, expected.values
