@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from types import SimpleNamespace
@@ -10,6 +11,7 @@ import huggingface_hub
 import pytest
 import torch
 from families import tiny_model
+from gguf_models import save_gguf
 
 from atoll import UserError
 from atoll.models.loading import hub, source
@@ -128,3 +130,37 @@ def test_a_gated_model_says_log_in(status, routes, mock_hub):
 def test_a_mistyped_name_is_not_called_gated(mock_hub):
     with pytest.raises(UserError, match=r"the hub did not give it.*Check the name"):
         source.resolve("owner/typo")
+
+
+@pytest.fixture
+def gguf_hub(mock_hub):
+    shutil.rmtree(mock_hub.folder)
+    save_gguf(mock_hub.folder / "model-F32.gguf")
+    mock_hub.routes = ALL_ROUTES
+    return mock_hub
+
+
+def test_a_gguf_model_is_named_by_file_or_quantization_and_stays_usable_offline(gguf_hub, monkeypatch):
+    only = source.resolve(NAME)
+    save_gguf(gguf_hub.folder / "half" / "model-BF16.gguf", dtype=torch.bfloat16)
+    save_gguf(gguf_hub.folder / "model.F16.gguf", dtype=torch.float16)
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_CACHE", str(gguf_hub.folder.parent / "another cache"))
+    with pytest.raises(UserError, match=r"several GGUF models: half/model-BF16\.gguf, model-F32"):
+        source.resolve(NAME)
+    with pytest.raises(UserError, match="no GGUF file for Q4_K_M"):
+        source.resolve(f"{NAME}:Q4_K_M")
+    dtypes = {f"{NAME}:f16": torch.float16, f"{NAME}/half/model-BF16.gguf@{COMMIT}": torch.bfloat16}
+    folders = {name: source.resolve(name) for name in dtypes}
+    monkeypatch.setattr(huggingface_hub.constants, "HF_HUB_OFFLINE", True)
+    assert source.load_config(only).dtype == torch.float32
+    for name, dtype in dtypes.items():
+        assert hub.commit_of(name, folders[name]) == COMMIT
+        assert source.resolve(hub.at_commit(name, COMMIT)) == folders[name]
+        assert source.load_config(folders[name]).dtype == dtype
+
+
+def test_a_mirror_without_a_listing_serves_a_gguf_file_by_name(gguf_hub):
+    gguf_hub.routes = ()
+    with pytest.raises(UserError, match="name the file"):
+        source.resolve(f"{NAME}:F32")
+    assert source.weight_files(source.resolve(f"{NAME}/model-F32.gguf"))

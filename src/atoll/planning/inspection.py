@@ -16,6 +16,7 @@ from atoll.kernels.select import select_backend
 from atoll.models import experts
 from atoll.models.fused import Fuse, has_fused_sublayers
 from atoll.models.linear_attention import linear_layers
+from atoll.models.gguf.locate import is_gguf
 from atoll.models.loading import source
 from atoll.models.loading.context_length import context_length
 from atoll.models.routing import balancing_factor
@@ -92,7 +93,7 @@ def _load_config(name: str, trusted: bool) -> tuple[Any, Path | None]:
     """Also the model's folder, unless `name` is a config by itself."""
     source.quiet_libraries()
     path = Path(name).expanduser()
-    if not path.is_file():
+    if not path.is_file() or is_gguf(path):
         found = source.cached_snapshot(name) or source.resolve(name, False, trusted)
         return source.load_config(found, trusted), found
     if path.name == "config.json":

@@ -17,6 +17,7 @@ from atoll.models.adapters import peft_model
 from atoll.models.adapters.folder import CONFIG, AdapterFolder
 from atoll.models.adapters.peft_settings import init_changes_base, is_plain_lora
 from atoll.models.adapters.token_rows import end_paths, trainable_token_ids
+from atoll.models.gguf.locate import is_gguf
 from atoll.models.loading import hub, source
 from atoll.models.loading.weights import stored_tensors
 from atoll.models.transforms import blocks
@@ -80,11 +81,13 @@ def require_same_base(adapter: AdapterFolder, model: str, folder: Path) -> None:
         return
     named = hub.parse(name)
     theirs = source.cached_snapshot(name) if named else Path(name).expanduser()
+    if theirs and is_gguf(theirs):
+        theirs = source.resolve(name)
     if theirs and source.weight_files(theirs) and all(path.is_file() for path in source.weight_files(theirs)):
         is_same = _have_same_weights(theirs, folder)
     else:
         served = hub.origin_of_snapshot(folder)
-        is_same = Path(named.name if named else name).name == Path(served.name if served else model).absolute().name
+        is_same = Path(named.repo if named else name).name == Path(served.repo if served else model).absolute().name
         if served and named and re.fullmatch("[0-9a-f]{40}", named.revision or ""):
             is_same = is_same and named.revision == served.revision
     if not is_same:

@@ -12,6 +12,7 @@ from atoll.models.gguf.weights import index_folder
 
 _LINK_PREFIX = "atoll-weights-"
 """No GGUF file of a user's has such a name, so one that lies beside a config is not taken for that config's weights."""
+LINK_PATTERN = rf"{_LINK_PREFIX}\d{{5}}\.gguf"
 
 
 def gguf_folder(files: Sequence[Path]) -> Path:

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from atoll.core.errors import UserError
+from atoll.models.gguf.locate import is_gguf
 from atoll.models.loading import hub, source
 from atoll.models.loading.presets import PRESETS
 
@@ -18,11 +19,12 @@ def read_chat_template(given: str, trust_remote_code: bool = False) -> str:
     path = Path(given).expanduser()
     max_bytes = _MAX_SETTINGS_BYTES if path.suffix == ".json" else MAX_TEMPLATE_BYTES
     try:
-        if path.is_file() and path.stat().st_size > max_bytes:
+        is_text = path.is_file() and not is_gguf(path)
+        if is_text and path.stat().st_size > max_bytes:
             raise UserError(f"{what} is too large to be a chat template.")
-        if path.is_file():
+        if is_text:
             return _checked(source.template_in_json(path) if path.suffix == ".json" else path.read_text("utf-8"), what)
-        is_model = path.is_dir() or given in PRESETS or (hub.parse(given) and path.suffix not in (".jinja", ".json"))
+        is_model = path.exists() or given in PRESETS or (hub.parse(given) and path.suffix not in (".jinja", ".json"))
     except (OSError, UnicodeError) as error:
         raise UserError(f"Cannot read {what}: {error}.") from None
     if not is_model:

@@ -1,4 +1,7 @@
-"""Names of hub models, as `NAME` or `NAME@REVISION`, and the commits that this machine has of them."""
+"""Names of hub models, as `NAME` or `NAME@REVISION`, and the commits that this machine has of them.
+
+The name of a GGUF model may go on after the repository's, as `OWNER/NAME/FILE.gguf` or `OWNER/NAME:Q4_K_M`.
+"""
 
 import re
 from collections.abc import Iterator
@@ -9,16 +12,35 @@ from typing import Any, NamedTuple
 import huggingface_hub
 from transformers.integrations import hub_kernels
 
+from atoll.models.gguf.cache import source_files
 from atoll.models.loading.presets import PRESETS
 
-_NAME = re.compile(r"(?P<name>\w[\w.-]*(/[\w.-]+)?)(@(?P<revision>[\w+][\w.+-]*(/[\w+][\w.+-]*)*))?")
+_GGUF_PART = r":\w[\w.-]*|(/[\w+][\w.+-]*)+\.(?i:gguf)"
+_NAME = re.compile(
+    rf"(?P<name>\w[\w.-]*(/[\w.-]+({_GGUF_PART})?)?)(@(?P<revision>[\w+][\w.+-]*(/[\w+][\w.+-]*)*))?"
+)
 _SNAPSHOT = re.compile(r".*/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})")
+_IN_SNAPSHOT = re.compile(rf"{_SNAPSHOT.pattern}(?P<file>/.+)")
 
 
 class HubModel(NamedTuple):
     name: str
     revision: str | None = None
     """A branch, a tag or a commit. None is the default branch."""
+
+    @property
+    def repo(self) -> str:
+        return "/".join(self.name.partition(":")[0].split("/")[:2])
+
+    @property
+    def file(self) -> str:
+        """The path of a GGUF file in the repository, or nothing."""
+        return "/".join(self.name.split("/")[2:])
+
+    @property
+    def quantization(self) -> str:
+        """The end of a GGUF file's name, such as Q4_K_M, or nothing."""
+        return self.name.partition(":")[2]
 
     def __str__(self) -> str:
         return f"{self.name}@{self.revision}" if self.revision else self.name
@@ -33,7 +55,10 @@ def parse(model: str) -> HubModel | None:
 
 
 def origin_of_snapshot(folder: Path) -> HubModel | None:
-    """The model and the commit that a folder of the Hugging Face cache holds."""
+    """The model and the commit that a folder of the Hugging Face cache holds, or that a GGUF model's is from."""
+    if files := source_files(folder):
+        match = _IN_SNAPSHOT.fullmatch(files[0].as_posix())
+        return parse(f"{match['name'].replace('--', '/')}{match['file']}@{match['commit']}") if match else None
     match = _SNAPSHOT.fullmatch(folder.absolute().as_posix())
     return HubModel(match["name"].replace("--", "/"), match["commit"]) if match else None
 
@@ -42,7 +67,7 @@ def commit_of(model: str, folder: Path) -> str | None:
     """The commit that `model` was resolved to, if it is a hub name and `folder` is what it gave."""
     named = parse(model)
     held = origin_of_snapshot(folder)
-    return held.revision if named and held and named.name == held.name else None
+    return held.revision if named and held and named.repo == held.repo else None
 
 
 def at_commit(model: str, commit: str | None) -> str:

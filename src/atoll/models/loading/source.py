@@ -16,10 +16,15 @@ from safetensors import SafetensorError
 from transformers import AutoConfig, AutoTokenizer
 from transformers.initialization import no_init_weights
 
+from atoll.core import mapped
 from atoll.core.errors import UserError
 from atoll.core.files import cache_dir, cache_root, replace_folder
 from atoll.core.seeds import derive
 from atoll.models import ladder
+from atoll.models.gguf.download import fetch_gguf
+from atoll.models.gguf.folder import LINK_PATTERN, gguf_folder, linked_files
+from atoll.models.gguf.locate import has_gguf_suffix, local_files
+from atoll.models.gguf.weights import has_quantized_tensors, open_gguf
 from atoll.models.loading import hub, multimodal
 from atoll.models.loading.download import fetch
 from atoll.models.loading.portable import PROCESSOR_FILES
@@ -27,7 +32,7 @@ from atoll.models.loading.presets import PRESETS, byte_tokenizer, preset_config
 from atoll.quantization import weights_file
 
 _SMALL_FILES = ["*.json", "*.txt", "*.model", "*.jinja", "*.tiktoken"]
-SAFE_FILE = re.compile(r"(?!adapter_)[\w-][\w.-]*\.(json|txt|model|jinja|tiktoken|safetensors)")
+SAFE_FILE = re.compile(rf"((?!adapter_)[\w-][\w.-]*\.(json|txt|model|jinja|tiktoken|safetensors)|{LINK_PATTERN})")
 """What a peer may send of a model: no code, no pickle, and no adapter config, which could name another model."""
 _FOREIGN_WEIGHTS = {".gguf", ".onnx", ".pt", ".pth", ".h5", ".msgpack", ".ckpt", ".safetensors", ".bin"}
 
@@ -39,18 +44,29 @@ def quiet_libraries() -> None:
 
 
 def resolve(model: str, weights: bool = True, trust_remote_code: bool = False) -> Path:
-    """The folder of a preset, a local model or a hub model (`NAME` or `NAME@REVISION`), downloaded once."""
+    """The folder of a preset, a local model or a hub model (`NAME` or `NAME@REVISION`), downloaded once.
+
+    For a GGUF model it is a folder in the cache.
+    """
     folder = Path(model).expanduser()
     if (folder / "config.json").is_file():
-        return folder
+        files = local_files(folder) if any(folder.glob("*.[gG][gG][uU][fF]")) and not weight_files(folder) else []
+        return gguf_folder(files) if files else folder
     if (folder / "model" / "config.json").is_file():
         return folder / "model"
     if model in PRESETS:
         return _preset(model)
     if (folder / "adapter_config.json").is_file():
         raise UserError(f"{model} holds an adapter alone. Merge it with `atoll export {model} --out DIR`.")
+    if files := local_files(folder):
+        return gguf_folder(files)
     if folder.exists():
-        raise UserError(f"--model {model} is not a folder with a config.json. Give the folder that transformers saved.")
+        raise UserError(
+            f"--model {model} is not a folder with a config.json, nor a GGUF file. "
+            "Give the folder that transformers saved."
+        )
+    if has_gguf_suffix(model) and (folder.parent.exists() or not hub.parse(model)):
+        raise UserError(f"--model {model} does not exist. A file on the hub is named OWNER/NAME/FILE.gguf.")
     cached = cached_snapshot(model)
     if cached and not trust_remote_code and _is_complete(cached, weights):
         return cached
@@ -103,12 +119,18 @@ def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
     if weights:
         patterns.append("model*.safetensors")
     try:
-        folder = fetch(named, patterns)
-        if weights and not _has_weights(folder):
-            fetch(hub.HubModel(named.name, folder.name), ["pytorch_model*.bin"])
+        if named.file or named.quantization:
+            gguf_files = fetch_gguf(named)
+        else:
+            folder = fetch(named, patterns)
+            if weights and not _has_weights(folder):
+                fetch(hub.HubModel(named.name, folder.name), ["pytorch_model*.bin"])
+            gguf_files = fetch_gguf(named) if _may_be_gguf(folder, weights) else []
+    except UserError:
+        raise
     except huggingface_hub.errors.GatedRepoError as error:
         raise UserError(
-            f"{named.name} is a gated model. Log in with `hf auth login` or set HF_TOKEN, for an account that has been "
+            f"{named.repo} is a gated model. Log in with `hf auth login` or set HF_TOKEN, for an account that has been "
             "granted access on the model's page."
         ) from error
     except Exception as error:
@@ -119,9 +141,18 @@ def _download(name: str, weights: bool, trust_remote_code: bool) -> Path:
             f"--model {name} is not a folder or a preset ({', '.join(PRESETS)}), and the hub did not give it: "
             f"{first_error_line(error)}{hint}"
         ) from error
+    if gguf_files:
+        return gguf_folder(gguf_files)
     if weights and not _has_weights(folder):
         raise UserError(f"The hub model {name} has no weights that transformers saved.")
     return folder
+
+
+def _may_be_gguf(snapshot: Path, weights: bool) -> bool:
+    """Repositories of GGUF files have no config, or one without a tokenizer or weights beside it."""
+    if (snapshot / "adapter_config.json").exists() or _has_weights(snapshot):
+        return False
+    return weights or not all((snapshot / name).exists() for name in ("config.json", "tokenizer_config.json"))
 
 
 def _preset(name: str) -> Path:
@@ -149,11 +180,13 @@ def weight_files(folder: Path) -> list[Path]:
             if any(Path(shard).suffix != Path(name).suffix or Path(shard).name != shard for shard in shards):
                 raise UserError(f"{index} names a file that is not one of the weights beside it.")
             return [index, *(folder / shard for shard in shards)]
-    return []
+    return linked_files(folder)
 
 
 def is_quantized(folder: Path) -> bool:
     """Whether some of the stored weights are `QuantizedTensor`s, which transformers cannot load by itself."""
+    if files := linked_files(folder):
+        return has_quantized_tensors(files)
     return (folder / weights_file.NAME).exists()
 
 
@@ -267,8 +300,11 @@ def load_model(
         return random_model(folder, seed, trust_remote_code, keep_towers)
     config = load_config(folder, trust_remote_code)
     with hub.without_kernel_downloads(), reading_files(f"the weights in {folder}"):
-        model, info = multimodal.auto_class(config).from_pretrained(
-            folder,
+        state = _gguf_state(folder, dtype)
+        model_class = type(empty_model(config)) if state else multimodal.auto_class(config)
+        model, info = model_class.from_pretrained(
+            None if state else folder,
+            state_dict=state,
             config=config,
             dtype=dtype,
             trust_remote_code=trust_remote_code,
@@ -277,11 +313,25 @@ def load_model(
             use_kernels=False,
         )
     finish_loading(model, info["missing_keys"], folder, keep_towers)
+    if state:
+        model.name_or_path = model.config.name_or_path = str(folder)
     head = model.get_output_embeddings()
     if head is not None and head.weight is not model.get_input_embeddings().weight:
         # transformers unties two matrices that differ, but would save the config that ties them.
         model.config.tie_word_embeddings = False
     return model
+
+
+def _gguf_state(folder: Path, dtype: torch.dtype) -> dict[str, torch.Tensor] | None:
+    """The weights of an unquantized GGUF model in memory, where they can be trained. It is None for other models."""
+    files = linked_files(folder)
+    if not files:
+        return None
+    state = {}
+    for name, tensor in open_gguf(files).items():
+        state[name] = torch.empty(tensor.shape, dtype=dtype, device="cpu")
+        mapped.copy(state[name], tensor)
+    return state
 
 
 def finish_loading(model: Any, missing_keys: Collection[str], folder: Path, keep_towers: bool) -> None:

@@ -81,7 +81,7 @@ def obtain_model(own: EngineConfig, offer: FileOffer, dial: Callable[[], Channel
     if own.model:
         folder = resolve(own)
         ours = model_files(folder)
-        names = [n for n in offer.files if n.endswith((".safetensors", ".bin", "config.json"))]
+        names = [n for n in offer.files if n.endswith((".safetensors", ".bin", ".gguf", "config.json"))]
         for name in names:
             if name not in ours or file_info(ours[name]) != offer.files[name]:
                 raise UserError(f"{name} of --model {own.model} differs from the server's. Leave out --model.")

@@ -15,6 +15,7 @@ from atoll.core.owned_files import expect_files
 from atoll.data.corpus import Corpus
 from atoll.models import ladder_conversion
 from atoll.models.adapters.starting_folder import starting_folder
+from atoll.models.gguf.locate import is_gguf
 from atoll.models.loading import hub, source
 from atoll.models.loading.chat_template import read_chat_template
 from atoll.models.loading.save import save_random_model
@@ -92,7 +93,7 @@ def receive_job(
     files = contact.offer.files
     if refused := [name for name in files if not _ALLOWED.fullmatch(name)]:
         raise ProtocolError(f"The run offers {refused[0]!r}, which is no part of a model or its data.")
-    if not any(name.endswith(".safetensors") for name in files):
+    if not any(name.endswith((".safetensors", ".gguf")) for name in files):
         raise ProtocolError("The run offers no weights.")
     if own_config.trust_remote_code:
         _require_own_model(own_config, join_config)
@@ -132,8 +133,10 @@ def _fetch_files(
     if config.base:
         places += [source.cached_snapshot(config.base), Path(config.base)]
     have = [place / Path(name).name for place in places if place for name in base_files]
+    if is_gguf(Path(config.model or "")):
+        have.append(Path(config.model or ""))
     # The config and the tokenizer come first. With them, the data and random weights may be made here.
-    small = {name: info for name, info in base_files.items() if "safetensors" not in name}
+    small = {name: info for name, info in base_files.items() if "safetensors" not in name and ".gguf" not in name}
     fetched = [fetch(small, have=have)]
     have += _check_own_corpus(own_config, config, join_config, folder.base)
     with scratch_folder(folder.path) as random_weights:
