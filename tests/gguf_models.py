@@ -106,7 +106,9 @@ def sentencepiece_tokenizer(prefix):
     if prefix == "every":
         backend.normalizer = normalizers.Sequence([normalizers.Prepend("▁"), normalizers.Replace(" ", "▁")])
     else:
-        backend.pre_tokenizer = pre_tokenizers.Metaspace(prepend_scheme={"none": "never"}.get(prefix, prefix), split=False)
+        backend.pre_tokenizer = pre_tokenizers.Metaspace(
+            prepend_scheme={"none": "never"}.get(prefix, prefix), split=False
+        )
     backend.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 1)])
     backend.add_special_tokens(["<unk>", "<s>", "</s>", "<|im_start|>", "<|im_end|>"])
     return PreTrainedTokenizerFast(

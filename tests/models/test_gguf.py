@@ -136,9 +136,7 @@ def test_a_quantized_model_computes_with_its_values(tmp_path):
     torch.testing.assert_close(logits(loaded), logits(model))
 
 
-LLAMA3_PATTERN = (
-    r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-)
+LLAMA3_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def split(pattern):
@@ -251,7 +249,9 @@ def test_an_adapter_adds_to_the_file_what_merging_would(tmp_path):
     with pytest.raises(UserError, match="LoRA adapter"):
         source.resolve(str(tmp_path / "lora.gguf"))
     with pytest.raises(UserError, match="tied embeddings"):
-        write_gguf_adapter(tmp_path / "tied.gguf", writable_model("gemma").config, {names[2]: matrices[names[2]]}, name="")
+        write_gguf_adapter(
+            tmp_path / "tied.gguf", writable_model("gemma").config, {names[2]: matrices[names[2]]}, name=""
+        )
 
 
 def test_files_are_found_by_suffix_magic_folder_and_any_part(good, tmp_path):

@@ -15,8 +15,8 @@ from atoll.core.errors import UserError
 from atoll.kernels.select import select_backend
 from atoll.models import experts
 from atoll.models.fused import Fuse, has_fused_sublayers
-from atoll.models.linear_attention import linear_layers
 from atoll.models.gguf.locate import is_gguf
+from atoll.models.linear_attention import linear_layers
 from atoll.models.loading import source
 from atoll.models.loading.context_length import context_length
 from atoll.models.routing import balancing_factor

@@ -58,7 +58,8 @@ PRE_TOKENIZERS = (
     PreTokenizer(("tekken", "pixtral"), (_by_case(r"\p{N}"),), ignore_merges=True, adds_bos=True),
     PreTokenizer(("gpt-4o", "llama4"), (_by_case(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),)),
     PreTokenizer(
-        ("deepseek-coder",), (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}")
+        ("deepseek-coder",),
+        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}"),
     ),
     PreTokenizer(
         ("deepseek-v3", "hunyuan-dense"),
@@ -100,7 +101,23 @@ def equal_pre_tokenizer(given: Any, ignore_merges: bool) -> PreTokenizer:
 def trial_text() -> str:
     """Every class of character that a pre-tokenizer tells apart, in random neighborhoods."""
     parts = [
-        *("the", "The", "THE", "camelCase", "x", "é", "Éa", "ß", "слово", "中文", "かな", "한", "ไม้", "हिंदी", "q\u0301"),
+        *(
+            "the",
+            "The",
+            "THE",
+            "camelCase",
+            "x",
+            "é",
+            "Éa",
+            "ß",
+            "слово",
+            "中文",
+            "かな",
+            "한",
+            "ไม้",
+            "हिंदी",
+            "q\u0301",
+        ),
         *("1", "23", "4567", "1234567", "٣", "½", "'s", "'T", "'ll", "'RE", "'", '"', ".", ",", "?!", "/", "_", "-"),
         *("(", "]", "{", "$", "+", "=", "`", "~", "€", "。", "—", "😀", "\u200d", "\u00a0"),
         *(" ", " ", " ", " ", "  ", "   ", "\t", "\n", "\n\n", "\r\n"),

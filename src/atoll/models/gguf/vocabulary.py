@@ -44,7 +44,9 @@ class Vocabulary:
         self._metadata = metadata
         self._kind = metadata.required(PREFIX + "model", str)
         if self._kind not in ("gpt2", "llama"):
-            raise ValueError(f"its tokenizer is {self._kind[:60]!r}, and atoll reads gpt2 (BPE) and llama (SentencePiece)")
+            raise ValueError(
+                f"its tokenizer is {self._kind[:60]!r}, and atoll reads gpt2 (BPE) and llama (SentencePiece)"
+            )
         listed = metadata.required(PREFIX + "tokens", list)
         self.tokens: list[str] = [token or f"[EMPTY_{index}]" for index, token in enumerate(listed)]
         if len(set(self.tokens)) != len(self.tokens):
@@ -127,7 +129,9 @@ class Vocabulary:
         name = self._metadata.or_default("general.name", "").lower()
         is_phi3 = any(each in name for each in PHI3_NAMES)
         return [
-            AddedToken(token, special=kind in _SPECIAL, normalized=False, rstrip=is_phi3 and token not in PHI3_UNSTRIPPED)
+            AddedToken(
+                token, special=kind in _SPECIAL, normalized=False, rstrip=is_phi3 and token not in PHI3_UNSTRIPPED
+            )
             for token, kind in zip(self.tokens, self._types, strict=True)
             if kind in _ADDED
         ]

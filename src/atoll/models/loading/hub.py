@@ -16,9 +16,7 @@ from atoll.models.gguf.cache import source_files
 from atoll.models.loading.presets import PRESETS
 
 _GGUF_PART = r":\w[\w.-]*|(/[\w+][\w.+-]*)+\.(?i:gguf)"
-_NAME = re.compile(
-    rf"(?P<name>\w[\w.-]*(/[\w.-]+({_GGUF_PART})?)?)(@(?P<revision>[\w+][\w.+-]*(/[\w+][\w.+-]*)*))?"
-)
+_NAME = re.compile(rf"(?P<name>\w[\w.-]*(/[\w.-]+({_GGUF_PART})?)?)(@(?P<revision>[\w+][\w.+-]*(/[\w+][\w.+-]*)*))?")
 _SNAPSHOT = re.compile(r".*/models--(?P<name>[^/]+)/snapshots/(?P<commit>[0-9a-f]{40})")
 _IN_SNAPSHOT = re.compile(rf"{_SNAPSHOT.pattern}(?P<file>/.+)")
 

@@ -315,6 +315,7 @@ def load_model(
     finish_loading(model, info["missing_keys"], folder, keep_towers)
     if state:
         model.name_or_path = model.config.name_or_path = str(folder)
+        model._weight_conversions = None  # Saving then uses the names of the family's checkpoints.
     head = model.get_output_embeddings()
     if head is not None and head.weight is not model.get_input_embeddings().weight:
         # transformers unties two matrices that differ, but would save the config that ties them.

@@ -16,6 +16,8 @@ from atoll.core import mapped
 from atoll.core.files import cache_dir
 from atoll.core.tensor_file import open_tensors
 from atoll.kernels.quantized.tensor import QuantizedTensor, set_data
+from atoll.models.gguf.folder import linked_files
+from atoll.models.gguf.weights import open_gguf
 from atoll.models.loading import hub, multimodal, source
 from atoll.models.loading.mapped_mode import ReleaseMappedMode, parameters_on
 from atoll.quantization import weights_file
@@ -146,7 +148,7 @@ def _from_stored(empty: Any, folder: Path, stored: Mapping[str, Tensor], keep_to
             use_kernels=False,
         )
     source.finish_loading(model, info["missing_keys"], folder, keep_towers)
-    if source.is_quantized(folder):
+    if source.is_quantized(folder) or linked_files(folder):
         model._weight_conversions = None  # Saving then uses the names of the family's checkpoints, not these files'.
     model.name_or_path = str(folder)
     model.config.name_or_path = str(folder)
@@ -162,6 +164,8 @@ def _has_tied_head(model: Any) -> bool:
 
 def stored_tensors(folder: Path, allocator: mapped.MmapAllocator | None = None) -> dict[str, Tensor]:
     """The tensors of a model's files, by their names there."""
+    if gguf_files := linked_files(folder):
+        return open_gguf(gguf_files)
     tensors: dict[str, Tensor] = {}
     for path in source.weight_files(folder):
         if path.name == weights_file.NAME:
