@@ -208,16 +208,30 @@ static void attend_tile(const Attention *a, const Plan *plan, const KeyRange *ra
     }
 }
 
-// Tiles differ in cost, so each thread takes the next when it is free.
+// The rows of a batch lie too far apart for the processor to foresee them.
+INLINE void prefetch_queries(const Attention *a, const KeyRange *range, int64_t head, int64_t first, int64_t end, const float *qkv, const float *out) {
+    int64_t group = a->num_queries / a->num_keys;
+    for (int64_t row = range->first + first / group; row < range->first + parts(end, group); row++) {
+        prefetch_bytes(qkv + row * qkv_width(a) + head * group * a->key_width, 4 * group * a->key_width);
+        prefetch_bytes(out + (row * a->num_queries + head * group) * a->value_width, 4 * group * a->value_width);
+    }
+}
+
+// Tiles differ in cost, so each thread takes the next when it is free. If there are many heads, it takes all of a head's
+// tiles, whose keys and values then stay in its own cache.
 static void attend_ranges(Thread me, const Attention *a, const Plan *plan, const KeyRange *ranges, int64_t count,
                            const float *qkv, float *out, float *lses) {
     int64_t number = 0, ticket = me.team->tickets++;
     for (const KeyRange *range = ranges; range < ranges + count; range++) {
         int64_t queries = range->count * (a->num_queries / a->num_keys), tiles = parts(queries, TILE);
-        for (int64_t i = 0; i < a->num_keys * tiles; i++) {
+        int64_t together = a->num_keys >= 8 * me.size ? tiles : 1;
+        for (int64_t i = 0; i < a->num_keys * tiles; i += together) {
             if (number++ != ticket) continue;
-            int64_t first = queries * (i % tiles) / tiles, end = queries * (i % tiles + 1) / tiles;
-            attend_tile(a, plan, range, i / tiles, first, end - first, qkv, out, lses);
+            for (int64_t tile = i % tiles; tile < i % tiles + together; tile++) {
+                int64_t first = queries * tile / tiles, end = queries * (tile + 1) / tiles;
+                if (!range->stop) prefetch_queries(a, range, i / tiles, first, MIN(end + TILE, queries), qkv, out);
+                attend_tile(a, plan, range, i / tiles, first, end - first, qkv, out, lses);
+            }
             ticket = me.team->tickets++;
         }
     }
@@ -239,28 +253,33 @@ static void rotate(float *head, int64_t width, const Rotary *rotary, int64_t row
     }
 }
 
-// A row of `qkv` holds its queries, keys and values.
-static void store_rows(Thread me, const Attention *a, const Plan *plan, const Rotary *rotary, float *qkv) {
-    int64_t group = a->num_queries / a->num_keys;
-    // A quantized key needs its page's anchor, which may be another thread's row, so that takes a second round.
-    for (int round = 0; round <= is_quantized_cache(a); round++) {
-        FOR_OWN(index, me, plan->rows * a->num_keys) {
-            int64_t row = index % plan->rows, head = index / plan->rows;
-            int64_t place = plan->slots[row] / PAGE * a->num_keys + head, offset = plan->slots[row] % PAGE;
-            float *queries = qkv + row * qkv_width(a), *key = queries + (a->num_queries + head) * a->key_width;
-            float *value = queries + (a->num_queries + a->num_keys) * a->key_width + head * a->value_width;
-            if (round) {
-                store_quantized(a, place, offset, key, value);
-                continue;
-            }
-            for (int64_t q = head * group; rotary && q < (head + 1) * group; q++)
+// One key head of the rows from `first` to `end`, which lie in one page. A row of `qkv` holds its queries, keys and values.
+static void store_head(const Attention *a, const Plan *plan, const Rotary *rotary, float *qkv, int64_t first, int64_t end, int64_t head) {
+    int64_t group = a->num_queries / a->num_keys, place = plan->slots[first] / PAGE * a->num_keys + head;
+    for (int64_t row = first; row < end; row++) {
+        float *queries = qkv + row * qkv_width(a), *key = queries + (a->num_queries + head) * a->key_width;
+        float *value = queries + (a->num_queries + a->num_keys) * a->key_width + head * a->value_width;
+        prefetch_bytes(key + a->key_width, 4 * a->key_width), prefetch_bytes(value + a->value_width, 4 * a->value_width);
+        if (rotary) {
+            prefetch_bytes(queries + (head + 1) * group * a->key_width, 4 * a->key_width);
+            for (int64_t q = head * group; q < (head + 1) * group; q++)
                 rotate(queries + q * a->key_width, a->key_width, rotary, row, rotary->query_norm);
-            if (rotary) rotate(key, a->key_width, rotary, row, rotary->key_norm);
-            if (!is_quantized_cache(a)) store_floats(a, place, offset, key, value);
-            else if (!offset) store_anchor(a, place, key);
+            rotate(key, a->key_width, rotary, row, rotary->key_norm);
         }
-        barrier(me);
+        if (is_quantized_cache(a)) store_quantized(a, place, plan->slots[row] % PAGE, key, value);
+        else store_floats(a, place, plan->slots[row] % PAGE, key, value);
     }
+}
+
+// A head of a page is one thread's, since a quantized key needs the page's first.
+static void store_rows(Thread me, const Attention *a, const Plan *plan, const Rotary *rotary, float *qkv) {
+    int64_t total = plan->rows * a->num_keys, own_first = FIRST_OF(me, total), own_end = END_OF(me, total);
+    for (int64_t first = 0, end = 0, index = 0; index < own_end; first = end) {
+        while (end < plan->rows && plan->slots[end] / PAGE == plan->slots[first] / PAGE) end++;
+        for (int64_t head = 0; head < a->num_keys; head++, index += end - first)
+            if (own_first <= index && index < own_end) store_head(a, plan, rotary, qkv, first, end, head);
+    }
+    barrier(me);
 }
 
 // The mean keys of the pages that this batch has filled.

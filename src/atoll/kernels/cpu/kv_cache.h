@@ -76,23 +76,29 @@ INLINE float dot_anchor(const float *x, const uint16_t *anchor, int64_t width) {
     return sum;
 }
 
+INLINE void rotate_blocks(int block, float *x, int64_t width) {
+    for (float *own = x; own < x + width; own += block) {
+        floats vectors[MAX_HADAMARD / LANES];
+        UNROLLED for (int v = 0; v < block / LANES; v++) {
+            vectors[v] = AT(own + v * LANES) * (1 / sqrtf(block));
+            UNROLLED for (int step = 1; step < LANES; step *= 2)
+                vectors[v] = swapped(vectors[v], step) + vectors[v] * either((lane_numbers() & step) != 0, all(-1), all(1));
+        }
+        UNROLLED for (int step = 1; step < block / LANES; step *= 2) UNROLLED for (int v = 0; v < block / LANES; v++) {
+            if (v & step) continue;
+            floats low = vectors[v], high = vectors[v + step];
+            vectors[v] = low + high, vectors[v + step] = low - high;
+        }
+        UNROLLED for (int v = 0; v < block / LANES; v++) AT(own + v * LANES) = vectors[v];
+    }
+}
+
 // Pads `x` with zeros from `width` to `stored_width`, and rotates it. The rotation is its own inverse.
 static void hadamard_rotate(float *x, int64_t width, int64_t stored_width) {
-    int64_t block = MIN(stored_width & -stored_width, MAX_HADAMARD);
-    float factor = 1 / sqrtf(block);
     if (width < stored_width) memset(x + width, 0, 4 * (stored_width - width));
-    for (int64_t d = 0; d < stored_width; d += LANES) {
-        floats own = AT(x + d) * factor;
-        UNROLLED for (int step = 1; step < LANES; step *= 2) own = swapped(own, step) + either((lane_numbers() & step) != 0, -own, own);
-        AT(x + d) = own;
-    }
-    for (int64_t step = LANES; step < block; step *= 2) {
-        for (int64_t d = 0; d < stored_width; d += LANES) {
-            if (d & step) continue;
-            floats low = AT(x + d), high = AT(x + d + step);
-            AT(x + d) = low + high, AT(x + d + step) = low - high;
-        }
-    }
+    if (stored_width % MAX_HADAMARD == 0) rotate_blocks(MAX_HADAMARD, x, stored_width);
+    else if (stored_width % 32 == 0) rotate_blocks(32, x, stored_width);
+    else rotate_blocks(16, x, stored_width);
 }
 
 // Stores the levels of `x`, `stride` bytes apart, and gives their scale.
@@ -127,16 +133,12 @@ static void store_floats(const Attention *a, int64_t place, int64_t offset, cons
     for (int64_t d = 0; d < a->value_width; d++) values[d] = nearest_bfloat16(value[d]);
 }
 
-static void store_anchor(const Attention *a, int64_t place, const float *key) {
-    uint16_t *anchor = anchor_of(a, place);
-    for (int64_t d = 0; d < a->key_width; d++) anchor[d] = nearest_bfloat16(key[d]);
-}
-
-// The page's anchor must be there.
+// The earlier tokens of the page must be there.
 static void store_quantized(const Attention *a, int64_t place, int64_t offset, const float *key, const float *value) {
     int64_t key_width = stored_key_width(a), value_width = stored_value_width(a);
     _Alignas(64) float x[MAX(key_width, value_width)];
-    const uint16_t *anchor = anchor_of(a, place);
+    uint16_t *anchor = anchor_of(a, place);
+    for (int64_t d = 0; !offset && d < a->key_width; d++) anchor[d] = nearest_bfloat16(key[d]);
     for (int64_t d = 0; d < a->key_width; d++) x[d] = bfloat16_value(anchor[d]);
     uint16_t weight = nearest_bfloat16(dot(key, x, a->key_width) / (dot(x, x, a->key_width) + 1e-20f));
     for (int64_t d = 0; d < a->key_width; d++) x[d] = key[d] - bfloat16_value(weight) * x[d];
