@@ -4,6 +4,7 @@ import copy
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ import torch
 from torch import Tensor
 
 from atoll.kernels.base import Backend
+from atoll.kernels.quantized.block_types import BlockType
+from atoll.kernels.quantized.tensor import dequantized
 from atoll.kernels.select import select_backend
 from atoll.models.adapters.limits import obstacle_to_offloading
 from atoll.models.adapters.starting_point import starting_adapter
@@ -19,6 +22,7 @@ from atoll.models.dummy_model import make_dummy_model, stage_dummy_model
 from atoll.models.footprint import ActivationFootprint, measure_footprint
 from atoll.models.fused import fuse_model
 from atoll.models.loading import source
+from atoll.models.loading.block_types import quantize_meta_model, stored_block_types
 from atoll.models.loading.weights import is_tied, make_meta_model, open_weights
 from atoll.models.staged import ModelTraits
 from atoll.models.transforms import AddLora, stock_name
@@ -34,6 +38,11 @@ class WeightSource:
     trusted: bool
     lora: AddLora | None = None
 
+    @cached_property
+    def block_types(self) -> dict[str, BlockType]:
+        """Of the quantized weights, by their stock names."""
+        return stored_block_types(self.folder, self.trusted)
+
     def as_loaded(self) -> Any:
         """The config, with the tying that the files have."""
         config = copy.deepcopy(self.model_config)
@@ -46,6 +55,7 @@ class WeightSource:
         if source.weight_files(self.folder):
             for parameter in model.parameters():
                 parameter.requires_grad_(parameter.is_floating_point())
+        quantize_meta_model(model, self.block_types)
         return model
 
     def init_adapters(self, dummy: Any, dtype: torch.dtype) -> dict[str, Tensor]:
@@ -63,7 +73,7 @@ class WeightSource:
             continued = starting_adapter(self.folder) if self.lora else {}
             own = {**adapters, **continued}
             for name, (matrix, ids) in row_sources(model).items():
-                own[name] = stock[stock_name(matrix)][ids].float()
+                own[name] = dequantized(stock[stock_name(matrix)][ids], torch.float32)
                 if name in continued:
                     own[name][: len(continued[name])] = continued[name]
             yield {name: own[name] if name in own else stock[stock_name(name)] for name in model.state_dict()}

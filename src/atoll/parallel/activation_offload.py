@@ -15,6 +15,7 @@ from torch import Tensor
 
 from atoll.core.device_copies import CopyThread, PendingCopies
 from atoll.core.mapped import read_at, write_at
+from atoll.kernels.quantized.tensor import QuantizedTensor
 
 
 @dataclass(eq=False)
@@ -32,6 +33,8 @@ class ActivationFrame:
     """In the file."""
 
     def pack(self, tensor: Tensor) -> Any:
+        if isinstance(tensor, QuantizedTensor):
+            return tensor  # A weight, which is loaded again.
         storage = tensor.untyped_storage()
         address = storage.data_ptr()
         if address == self.resident_address or tensor.device != self.device or not tensor.numel():

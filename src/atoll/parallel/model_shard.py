@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from atoll.codecs.dense import Int4, Int8
 from atoll.kernels.base import Backend
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.flat_params import parameters_in_storage_order
 from atoll.models.loading.weights import fill_placeholders
 from atoll.models.routing import Routing
@@ -37,6 +38,7 @@ class ModelShard:
     """Each block's matrices form an FSDP unit, and so do its expert-parallel experts, the embedding and the head.
 
     Vectors and adapters stay unsharded. Every stage has the parameters outside all these, such as the last norm.
+    Quantized weights never share a unit with plain ones.
     """
 
     def __init__(
@@ -119,8 +121,11 @@ class ModelShard:
         """Each step takes its parameters out of `params`. What is left at the end belongs to every stage."""
         mesh = self.mesh
         factory = _UnitFactory(self.plan, mesh, self.backend.dtype)
+        head_bias = _take_bias_of_packed_head(model, params)
         self.embedding_unit, self.head_unit = self._embedding_and_head_units(model, params, factory)
         self.block_units, small_params = self._block_units(model, params, factory)
+        if self.head_unit:
+            small_params |= head_bias
         in_blocks = [unit for units in self.block_units.values() for unit in units]
         # Tied weights make the embedding and the head one unit.
         sharded = dict.fromkeys(unit for unit in (self.embedding_unit, *in_blocks, self.head_unit) if unit)
@@ -168,8 +173,8 @@ class ModelShard:
             trained = {name: each for name, each in matrices.items() if each.parameter.requires_grad}
             large = trained or matrices
             # A unit is all-gathered while the one before it is in use, so the larger goes first.
-            units[index] = [factory.experts(experts, self.dispatchers[index].replicas)] if experts else []
-            units[index].append(factory.sharded(large))
+            units[index] = [factory.experts(some, self.dispatchers[index].replicas) for some in _by_format(experts)]
+            units[index] += [factory.sharded(some) for some in _by_format(large)]
             small |= {name: each for name, each in own.items() if name not in large}
         return units, small
 
@@ -219,12 +224,23 @@ class _UnitFactory:
         return FsdpUnit(params, self._dtype, collectives, sharding, add_replica_gradients=replicas.reduce_gradients)
 
     def resident(self, params: _Params, pp_group: RankGroup | None = None) -> list[FsdpUnit]:
-        """Unsharded fp32 units: one of the trained parameters, and one of the frozen ones."""
+        """Unsharded fp32 units, with the trained parameters apart from the frozen ones."""
         trained = {name: each for name, each in params.items() if each.parameter.requires_grad}
         frozen = {name: each for name, each in params.items() if name not in trained}
-        return [
-            FsdpUnit(some, torch.float32, self._collectives, Sharding(), pp_group) for some in (trained, frozen) if some
-        ]
+        groups = [*_by_format(trained), *_by_format(frozen)]
+        return [FsdpUnit(some, torch.float32, self._collectives, Sharding(), pp_group) for some in groups]
+
+
+def _by_format(params: _Params) -> list[_Params]:
+    """The quantized parameters and the plain ones, of which there are any."""
+    packed = {name: each for name, each in params.items() if each.is_packed}
+    plain = {name: each for name, each in params.items() if not each.is_packed}
+    return [some for some in (packed, plain) if some]
+
+
+def _take_bias_of_packed_head(model: Any, params: _Params) -> _Params:
+    _, head = ends_of(model)
+    return _take(params, {head.bias} if isinstance(head.weight, QuantizedTensor) else set())
 
 
 def _take(params: _Params, wanted: set[nn.Parameter]) -> _Params:

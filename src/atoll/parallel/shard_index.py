@@ -4,11 +4,14 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from atoll.core import mapped
+from atoll.kernels.quantized.tensor import QuantizedTensor, dequantized
 from atoll.parallel.fsdp.unit import FsdpUnit, LocalParameter
 from atoll.parallel.tensor_cut import TensorCut
+from atoll.parallel.weight_storage import storage_of
 
 # It bounds the memory that moving one slice takes, and the rounding error of its sum of squares.
 _MAX_SLICE_VALUES = 2**20
@@ -25,11 +28,18 @@ class ShardSlice:
     trained: bool
     is_primary: bool
     """True on exactly one of the ranks that keep the same values."""
+    is_packed: bool = False
+    """Whether the range and the cut are of a quantized tensor's packed bytes."""
+
+    @property
+    def dtype(self) -> torch.dtype:
+        """Of what `read` gives."""
+        return torch.uint8 if self.is_packed else torch.float32
 
     def read(self, full: Tensor) -> Tensor:
-        rows, span = self._covering_rows(full)
+        rows, span = self._covering_rows(storage_of(full) if self.is_packed else full)
         local = self.cut.take(rows) if self.cut else rows
-        values = local.flatten()[span].float().clone()
+        values = dequantized(local).flatten()[span].to(self.dtype, copy=True)
         mapped.release(rows)
         return values
 
@@ -78,17 +88,23 @@ def slices_of(unit: FsdpUnit, primary_names: set[str]) -> Iterator[tuple[ShardSl
             high = min(offset + stop - start, unit.span.stop)
             for first in range(low, high, _MAX_SLICE_VALUES):
                 last = min(first + _MAX_SLICE_VALUES, high)
-                shard_slice = ShardSlice(name, first + shift, last + shift, cut, unit.trained, name in primary_names)
+                shard_slice = ShardSlice(
+                    name, first + shift, last + shift, cut, unit.trained, name in primary_names, unit.is_packed
+                )
                 yield shard_slice, slice(first - unit.span.start, last - unit.span.start)
             offset += stop - start
 
 
 def _ranges(param: LocalParameter) -> list[tuple[int, int, TensorCut | None]]:
     """The start, stop and cut of the parameter's ranges. Whole rows are contiguous as they are, and need no cut."""
+    parameter = param.parameter
+    storage = storage_of(parameter)
+    width = math.prod(storage.shape[1:])
+    cut = param.cut
+    if cut and isinstance(parameter, QuantizedTensor) and cut.dim == parameter.ndim - 1:
+        cut = cut.in_bytes(parameter.block_type)
     if param.experts:
-        width = math.prod(param.parameter.shape[1:])
-        return [(param.experts.start * width, param.experts.stop * width, param.cut)]
-    if param.cut and param.cut.dim == 0:
-        width = math.prod(param.full_shape[1:])
-        return [(start * width, stop * width, None) for start, stop in param.cut.ranges]
-    return [(0, param.parameter.numel(), param.cut)]
+        return [(param.experts.start * width, param.experts.stop * width, cut)]
+    if cut and cut.dim == 0:
+        return [(start * width, stop * width, None) for start, stop in cut.ranges]
+    return [(0, storage.numel(), cut)]

@@ -16,6 +16,7 @@ from atoll.models.token_loss import TokenLoss, even_chunks
 from atoll.models.transforms import ends_of
 from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor_cut import TensorCut, spans
+from atoll.parallel.weight_storage import keep_rows
 
 PendingLoss = Callable[[float | None], tuple[Tensor, Tensor]]
 """Given the loss's factor, or None for no gradient: the summed loss, and this slice's term of the input's gradient."""
@@ -28,8 +29,7 @@ def split_vocabulary(model: Any, group: RankGroup) -> dict[nn.Parameter, TensorC
     for parameter in {embedding.weight, head.weight, head.bias} - {None}:
         own = spans(len(parameter), group.size)[group.rank]
         cuts[parameter] = TensorCut(0, ((own.start, own.stop),))
-        local = torch.empty_like(parameter[own])
-        torch.utils.swap_tensors(parameter, nn.Parameter(local, parameter.requires_grad))
+        keep_rows(parameter, own)
     if embedding.padding_idx is not None:
         start, stop = cuts[embedding.weight].ranges[0]
         embedding.padding_idx = embedding.padding_idx - start if start <= embedding.padding_idx < stop else None

@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import Any
 
-import torch
 from torch import Tensor, nn
 
 from atoll.kernels.base import Backend
@@ -15,6 +14,7 @@ from atoll.parallel.mesh import IslandMesh
 from atoll.parallel.tensor.region import current_comm
 from atoll.parallel.tensor_cut import spans
 from atoll.parallel.transfer_cost import measure_links
+from atoll.parallel.weight_storage import keep_rows
 
 
 def apply_expert_parallel(
@@ -34,8 +34,7 @@ def apply_expert_parallel(
         own = experts_by_rank[dispatch_group.rank]
         for parameter in experts.base.parameters():
             local_experts[parameter] = own
-            local = torch.empty_like(parameter[own])
-            torch.utils.swap_tensors(parameter, nn.Parameter(local, parameter.requires_grad))
+            keep_rows(parameter, own)
         replicas = ExpertReplicas(experts, experts_by_rank, weight_group, gradient_group)
         dispatchers[index] = ExpertDispatcher(experts, experts_by_rank, dispatch_group, combine_group, replicas, chunks)
         module.forward = dispatchers[index]

@@ -12,9 +12,11 @@ from torch import Tensor
 
 from atoll.core.flat_index import FlatIndex
 from atoll.kernels.base import ExpertStack
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.experts import ExpertLayer
 from atoll.parallel.fsdp.collectives import Transfers
 from atoll.parallel.group import AsyncWork, RankGroup
+from atoll.parallel.weight_storage import storage_of, stored_as
 
 
 class ExpertReplicas:
@@ -26,45 +28,41 @@ class ExpertReplicas:
         self._weight_group = weight_group
         self._gradient_group = gradient_group
         self.layout = FlatIndex({name: tuple(p.shape[1:]) for name, p in experts.base.named_parameters()})
-        """Of one expert's flattened weights."""
+        """Of one expert's flattened gradient."""
         self.hot: Sequence[int] = ()
         """The ids of the experts that are replicated in this step."""
         self.free()
 
     def free(self) -> None:
-        self._transfer: AsyncWork | None = None
-        self._weights: dict[int, Tensor] = {}
+        self._transfers: list[AsyncWork] = []
+        self._weights: dict[int, dict[str, Tensor]] = {}
+        """By owner and parameter."""
         self._gradients: dict[int, Tensor] = {}
 
     def prefetch(self) -> None:
         """Call it whenever the block's weights are unsharded. The first call of a step starts the transfer."""
-        if self._transfer or not self.hot:
+        if self._transfers or not self.hot:
             return
-        backend = self._experts.backend
-        peers = self._weight_group.peers
-
-        def new_stack(rank: int) -> Tensor:
-            return torch.empty(
-                len(self._hot_experts_of(rank)), self.layout.size, dtype=backend.dtype, device=backend.device
-            )
-
-        own = new_stack(self._weight_group.rank)
-        self._weights = {peer: new_stack(peer) for peer in peers}
-        for flat, local_index in zip(own, self._local_indices(), strict=True):
-            for name, view in self.layout.views(flat).items():
-                view.copy_(getattr(self._experts.base, name).detach()[local_index])
-        self._transfer = self._weight_group.send_and_receive(dict.fromkeys(peers, own), self._weights)
+        group = self._weight_group
+        self._weights = {peer: {} for peer in group.peers}
+        for name, parameter in self._experts.base.named_parameters():
+            own = self._new_stack(parameter, group.rank)
+            for replica, local_index in zip(own, self._local_indices(), strict=True):
+                replica.copy_(storage_of(parameter).detach()[local_index])
+            receives = {peer: self._new_stack(parameter, peer) for peer in group.peers}
+            self._transfers.append(group.send_and_receive(dict.fromkeys(group.peers, own), receives))
+            for peer, received in receives.items():
+                self._weights[peer][name] = stored_as(received, parameter, parameter.dtype)
 
     def wait(self) -> None:
-        if self._transfer:
-            self._transfer.wait()
+        for transfer in self._transfers:
+            transfer.wait()
 
     def stacks(self) -> list[ExpertStack]:
         """The replicas, by their owners."""
         is_trained = self._experts.base.down_proj.requires_grad
         stacks = []
-        for owner, weights in self._weights.items():
-            values = {name: self._stacked(weights, name) for name in self.layout.shapes}
+        for owner, values in self._weights.items():
             gradient = partial(self._stacked_gradient, owner) if is_trained else None
             stacks.append(ExpertStack(self._hot_experts_of(owner), values, gradient))
         return stacks
@@ -83,16 +81,21 @@ class ExpertReplicas:
                 for name, view in self.layout.views(flat).items():
                     gradients[getattr(self._experts.base, name)][local_index] += view
 
-    def _stacked(self, flat: Tensor, name: str) -> Tensor:
-        """One parameter of each expert, from a row of flattened weights for each."""
-        return flat[:, self.layout.spans[name]].unflatten(1, self.layout.shapes[name])
+    def _new_stack(self, parameter: Tensor, owner: int) -> Tensor:
+        """Memory for one parameter of the owner's hot experts. Quantized weights are sent packed."""
+        backend = self._experts.backend
+        dtype = torch.uint8 if isinstance(parameter, QuantizedTensor) else backend.dtype
+        shape = len(self._hot_experts_of(owner)), *storage_of(parameter).shape[1:]
+        return torch.empty(shape, dtype=dtype, device=backend.device)
 
     def _stacked_gradient(self, owner: int, name: str) -> Tensor:
-        return self._stacked(self._gradients_for(owner), name)
+        """One parameter's gradient for each expert, from a flattened row for each."""
+        return self._gradients_for(owner)[:, self.layout.spans[name]].unflatten(1, self.layout.shapes[name])
 
     def _gradients_for(self, owner: int) -> Tensor:
         if owner not in self._gradients:
-            self._gradients[owner] = torch.zeros_like(self._weights[owner], dtype=torch.float32)
+            shape = len(self._hot_experts_of(owner)), self.layout.size
+            self._gradients[owner] = torch.zeros(shape, device=self._experts.backend.device)
         return self._gradients[owner]
 
     def _hot_experts_of(self, rank: int) -> list[int]:

@@ -1,7 +1,7 @@
 """An FSDP unit: parameters that are all-gathered and reduce-scattered together, as one flat tensor."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,12 @@ from torch import Tensor, nn
 from atoll.codecs.dense import Dense
 from atoll.core.flat_index import FlatIndex
 from atoll.core.memory_model import has_working_copy
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.flat_params import WorkingCopy
 from atoll.parallel.fsdp.collectives import AsyncCollective, HierarchicalCollectives, Transfers
 from atoll.parallel.group import RankGroup
 from atoll.parallel.tensor_cut import TensorCut
+from atoll.parallel.weight_storage import alias_parameter, storage_of, stored_as
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,10 @@ class LocalParameter:
     """If other `tp` ranks hold the same values, the gradient is this times the sum of theirs and this rank's."""
     experts: slice | None = None
     """This rank's experts, if the parameter stacks experts along its first dimension and `ep` divides them."""
+
+    @property
+    def is_packed(self) -> bool:
+        return isinstance(self.parameter, QuantizedTensor)
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Sharding:
 
 @dataclass(eq=False)
 class FsdpUnit:
+    """Its parameters are either all plain or all quantized. The flat tensor then holds their packed bytes."""
+
     params: dict[str, LocalParameter]
     dtype: torch.dtype
     collectives: HierarchicalCollectives
@@ -55,7 +63,10 @@ class FsdpUnit:
 
     def __post_init__(self) -> None:
         collectives = self.collectives
-        self.layout = FlatIndex({name: tuple(param.parameter.shape) for name, param in self.params.items()})
+        self.is_packed = any(param.is_packed for param in self.params.values())
+        if self.is_packed:
+            self.sharding = replace(self.sharding, weight_codec=None)
+        self.layout = FlatIndex({name: tuple(storage_of(each.parameter).shape) for name, each in self.params.items()})
         self.size = -(-self.layout.size // collectives.num_ranks) * collectives.num_ranks
         """Of the flat tensor, which is padded to divide evenly."""
         self.trained = any(param.parameter.requires_grad for param in self.params.values())
@@ -70,16 +81,18 @@ class FsdpUnit:
     def allocate(self, device: torch.device, master: Tensor, master_gradient: Tensor) -> None:
         """Give the parameters memory. A frozen unit ignores `master` and `master_gradient`."""
         depth = self.sharding.weight_depth
+        dtype = torch.uint8 if self.is_packed else self.dtype
         self._master_gradient = master_gradient
         if self.trained and depth == self.collectives.num_levels:
             self._weight_shard = master
         else:
-            self._weight_shard = torch.zeros(self._shard_size(depth), dtype=self.dtype, device=device)
+            self._weight_shard = torch.zeros(self._shard_size(depth), dtype=dtype, device=device)
         self.local_shard = master if self.trained else self._weight_shard
-        self._full_weights = torch.empty(self.size, dtype=self.dtype, device=device) if depth else self._weight_shard
+        self._full_weights = torch.empty(self.size, dtype=dtype, device=device) if depth else self._weight_shard
         for name, view in self.layout.views(self._full_weights).items():
             parameter = self.params[name].parameter
-            torch.utils.swap_tensors(parameter, alias_parameter(view, parameter.requires_grad))
+            weight = stored_as(view, parameter, self.dtype)
+            torch.utils.swap_tensors(parameter, alias_parameter(weight, parameter.requires_grad))
             if self.trained:
                 parameter.grad_dtype = torch.float32
         if self._full_weights is master and has_working_copy(self.dtype.itemsize, device.type == "cpu"):
@@ -221,12 +234,3 @@ class FsdpUnit:
         yield tp_group.all_reduce(total)
         for name, param in replicated.items():
             local[name].copy_(param.cut.take(full[name]) if param.cut else full[name])
-
-
-def alias_parameter(view: Tensor, requires_grad: bool) -> nn.Parameter:
-    """A parameter on the memory of `view`, which autograd does not know to be a view.
-
-    Autograd would take each reload of that memory for an in-place change of a tensor that backward needs.
-    """
-    alias = view.new_empty(0).set_(view.untyped_storage(), view.storage_offset(), view.shape, view.stride())
-    return nn.Parameter(alias, requires_grad)

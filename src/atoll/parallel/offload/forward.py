@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 import torch
 from torch import Tensor, nn
 
+from atoll.kernels.quantized.tensor import dequantized
 from atoll.models.head import Head
 from atoll.models.packing import Packing
 from atoll.models.token_loss import TokenLoss
@@ -27,7 +28,7 @@ def look_up(window: WindowedModel, visit: Visit, variants: Sequence[Sequence[Pac
     used_tiles = [tile for tile in window.units.embedding if any(len(tokens_in(tile, each)[0]) for each in ids)]
     for tile, variant in visit(used_tiles):
         tokens, rows = tokens_in(tile, ids[variant])
-        tables[variant][tokens] = window.weights.of(tile).view(len(tile.rows), -1)[rows]
+        tables[variant][tokens] = dequantized(window.tiles[tile][rows])
     return [
         list(table.split([len(packing.ids) for packing in packings]))
         for table, packings in zip(tables, variants, strict=True)

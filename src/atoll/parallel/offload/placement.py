@@ -15,7 +15,7 @@ from atoll.core.memory_model import (
 )
 from atoll.core.staging import DEVICE_CHUNK_VALUES
 from atoll.models.footprint import ActivationFootprint
-from atoll.parallel.offload.units import TILE_ROWS, OffloadUnits
+from atoll.parallel.offload.units import TILE_ROWS, OffloadUnit, OffloadUnits, ParamSpan
 from atoll.parallel.offload.vocabulary_tiles import CHUNK_TOKENS
 from atoll.parallel.offload.weights import Tier
 
@@ -61,6 +61,7 @@ class MemoryDemand:
 
     @property
     def frozen_values(self) -> int:
+        """Packed weights count by their bytes, four to a value."""
         return sum(unit.size() - unit.size(trained_only=True) for unit in self.units.all)
 
     def state_bytes(self, placement: OffloadPlacement) -> dict[Tier, int]:
@@ -106,9 +107,11 @@ class MemoryDemand:
         in_block = self.footprint.micro_batch_bytes(placement.micro_tokens, self.longest_sample) * (
             3 if has_backward else 1
         )
-        # A matmul may copy or cast its weights.
-        in_block += 8 * max(len(span) for unit in units.blocks for span in unit.spans)
+        in_block += max(self._matmul_bytes(unit, span) for unit in units.blocks for span in unit.spans)
         in_head = 4 * min(TILE_ROWS, units.head[-1].rows.stop) * min(CHUNK_TOKENS, placement.round_tokens) * 4
+        (head_span,) = units.head[0].spans
+        if head_span.is_packed:
+            in_head += self._matmul_bytes(units.head[0], head_span)
 
         per_token = block_input_bytes(self._hidden_size) * (7 if has_backward else 6)
         if self.has_masks:
@@ -171,9 +174,14 @@ class MemoryDemand:
         if smallest.activations == "swapped":
             yield {"activations": "kept"}
 
+    def _matmul_bytes(self, unit: OffloadUnit, span: ParamSpan) -> int:
+        """A matmul may copy or cast its weights. Packed ones are expanded for one expert at a time, at the most."""
+        shape = self.units.shape_of(unit, span)
+        return 8 * math.prod(shape[-2:] if span.is_packed else shape)
+
     @property
     def _hidden_size(self) -> int:
-        return self.units.embedding[0].size() // len(self.units.embedding[0].rows)
+        return self.units.num_weights(self.units.embedding[0]) // len(self.units.embedding[0].rows)
 
 
 def _is_ordered(placement: OffloadPlacement) -> bool:

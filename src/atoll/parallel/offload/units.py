@@ -1,5 +1,6 @@
 """Divides a model's parameters into units that are loaded together, and provides the slots that hold them."""
 
+import math
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,9 +11,11 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from atoll.core.flat_index import FlatIndex
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.experts import stacked_parameters
 from atoll.models.flat_params import parameters_in_storage_order
 from atoll.models.transforms import blocks, ends_of
+from atoll.parallel.weight_storage import storage_of
 
 TILE_ROWS = 2048
 """The embedding and the head are often larger than any block, so they are loaded in tiles of so many rows."""
@@ -21,15 +24,29 @@ _CACHE_LINE_VALUES = 16
 
 @dataclass(frozen=True)
 class ParamSpan:
-    """A contiguous range of one flattened parameter."""
+    """A contiguous range of one flattened parameter: of its values, or of its bytes if it `is_packed`."""
 
     name: str
     start: int
     stop: int
     trained: bool
+    is_packed: bool = False
+
+    @classmethod
+    def of_rows(cls, name: str, parameter: Tensor, rows: range | None = None) -> "ParamSpan":
+        """By default, all of the parameter."""
+        storage = storage_of(parameter)
+        start = 0 if rows is None else rows.start * storage.shape[1]
+        stop = storage.numel() if rows is None else rows.stop * storage.shape[1]
+        return cls(name, start, stop, parameter.requires_grad, isinstance(parameter, QuantizedTensor))
 
     def __len__(self) -> int:
         return self.stop - self.start
+
+    @property
+    def slot_size(self) -> int:
+        """How many of a slot's fp32 values it takes up."""
+        return -(-len(self) // 4) if self.is_packed else len(self)
 
 
 @dataclass(frozen=True, eq=False)
@@ -41,7 +58,8 @@ class OffloadUnit:
     """Its rows of the vocabulary, if it is a tile of the embedding or the head."""
 
     def size(self, trained_only: bool = False) -> int:
-        return sum(len(span) for span in self.spans if span.trained or not trained_only)
+        """How many of a slot's fp32 values it takes up."""
+        return sum(span.slot_size for span in self.spans if span.trained or not trained_only)
 
 
 class OffloadUnits:
@@ -60,17 +78,16 @@ class OffloadUnits:
         def take(parameters: Iterable[nn.Parameter], position: int | None) -> OffloadUnit:
             wanted = set(parameters)
             taken = [parameter for parameter in untaken if parameter in wanted]
-            spans = [ParamSpan(untaken.pop(each), 0, each.numel(), each.requires_grad) for each in taken]
+            spans = [ParamSpan.of_rows(untaken.pop(each), each) for each in taken]
             return OffloadUnit(tuple(spans), position)
 
         def tiles(weight: nn.Parameter) -> list[OffloadUnit]:
             name = untaken.pop(weight)
-            num_rows, width = weight.shape
+            num_rows = len(weight)
             units = []
             for position, start in enumerate(range(0, num_rows, TILE_ROWS), len(block_modules)):
                 rows = range(start, min(start + TILE_ROWS, num_rows))
-                span = ParamSpan(name, rows.start * width, rows.stop * width, weight.requires_grad)
-                units.append(OffloadUnit((span,), position, rows))
+                units.append(OffloadUnit((ParamSpan.of_rows(name, weight, rows),), position, rows))
             return units
 
         self.blocks = [
@@ -87,6 +104,14 @@ class OffloadUnits:
         operands |= {stack for stack in stacked_parameters(model) if stack.ndim > 2}
         self.matmul_operands = {name for name, p in self.parameters.items() if p in operands and p is not embedding}
         """The parameters that only matmuls read, which round them to the compute type in any case."""
+
+    def shape_of(self, unit: OffloadUnit, span: ParamSpan) -> tuple[int, ...]:
+        """Of the weights that the span stands for."""
+        shape = tuple(self.parameters[span.name].shape)
+        return (len(unit.rows), *shape[1:]) if unit.rows else shape
+
+    def num_weights(self, unit: OffloadUnit) -> int:
+        return sum(math.prod(self.shape_of(unit, span)) for span in unit.spans)
 
     def slot_size(self, trained_only: bool) -> int:
         size = max(unit.size(trained_only) for unit in self.all if unit is not self.rest)
@@ -115,5 +140,8 @@ class WeightSlots:
         spans = [span for span in unit.spans if span.trained or not self._trained_only]
         if not spans:
             return {}
-        views = self.of(unit).split([len(span) for span in spans])
-        return dict(zip(spans, views, strict=True))
+        views = self.of(unit).split([span.slot_size for span in spans])
+        return {
+            span: view.view(torch.uint8)[: len(span)] if span.is_packed else view
+            for span, view in zip(spans, views, strict=True)
+        }

@@ -26,7 +26,7 @@ class OffloadedWeights:
     """An update can be deferred until each span is next loaded, so it shares that read and overlaps compute (ZO2)."""
 
     def __init__(self, units: OffloadUnits, weights: Tensor, frozen: Mapping[str, Tensor]) -> None:
-        """The tensors are flat. Frozen ones are only read, and may be the model's own files."""
+        """The tensors are flat. Frozen ones are only read, may be the model's own files, and stay packed."""
         self.layout = units.layout
         self.matmul_operands = units.matmul_operands
         self.weights = weights

@@ -11,8 +11,8 @@ from atoll.models.loading.weights import fill_placeholders
 from atoll.models.meta_model import MetaModel
 from atoll.models.staged import StagedModel
 from atoll.models.transforms import ends_of
-from atoll.parallel.fsdp.unit import alias_parameter
 from atoll.parallel.offload.units import OffloadUnit, OffloadUnits, WeightSlots
+from atoll.parallel.weight_storage import alias_parameter, storage_of, stored_as
 
 
 class WindowedModel:
@@ -27,8 +27,15 @@ class WindowedModel:
             gradient_views = gradients.parts(unit) if gradients else {}
             for span, values in weights.parts(unit).items():
                 parameter = units.parameters[span.name]
-                torch.utils.swap_tensors(parameter, alias_parameter(values.view(parameter.shape), requires_grad=False))
+                weight = stored_as(values.view(storage_of(parameter).shape), parameter)
+                torch.utils.swap_tensors(parameter, alias_parameter(weight, requires_grad=False))
                 _attach_gradient(parameter, gradient_views.get(span))
+        self.tiles = {
+            tile: stored_as(values.view(len(tile.rows), -1), units.parameters[span.name])
+            for tile in (*units.embedding, *units.head)
+            for span, values in weights.parts(tile).items()
+        }
+        """The rows of each tile of the embedding and the head, while it is loaded."""
         fill_placeholders(model, meta_model.backend.device)
         self.staged = StagedModel(model, meta_model.backend, meta_model.traits)
         self._embedding = ends_of(model)[0]
@@ -49,7 +56,7 @@ class WindowedModel:
     def _head_of(self, full: Head, tile: OffloadUnit) -> Head:
         head = copy.copy(full)
         rows = slice(tile.rows.start, tile.rows.stop)
-        head.weight = alias_parameter(self.weights.of(tile).view(len(tile.rows), -1), requires_grad=False)
+        head.weight = alias_parameter(self.tiles[tile], requires_grad=False)
         _attach_gradient(head.weight, self.gradients.parts(tile).get(tile.spans[0]) if self.gradients else None)
         head.first_token = rows.start
         trained = token_rows_of(self.staged.model)

@@ -130,7 +130,7 @@ class PipelineRunner:
         keep_distance = 1
         if self._plan.pipeline == "breadth-first":
             # It all-gathers a stage once for all its micro-batches. The embedding and the head may come in between.
-            units_per_block = 2 if self._shard.dispatchers else 1
+            units_per_block = max(map(len, self._shard.block_units.values()))
             keep_distance = max(self._plan.blocks_per_stage) * units_per_block + 2
         self._shard.fsdp.begin_step(reads, writes, keep_distance)
 

@@ -1,11 +1,12 @@
 """Shrinks a model's modules to one tensor-parallel rank's shard. Their `forward` then gives one term of each sum."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.experts import without_adapters
 from atoll.parallel.tensor.plan import TensorPlan
 from atoll.parallel.tensor.rules import KEY_COUNTS, is_transposed
@@ -49,6 +50,7 @@ def split_model(model: nn.Module, plan: TensorPlan, rank: int, size: int) -> Ten
 
 def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -> TensorSplit:
     """As `split_model`, with names relative to `scope`."""
+    sublayer = _aligned_to_blocks(scope, sublayer)
     names = {parameter: name for name, parameter in scope.named_parameters() if sublayer.contains(name)}
     cuts = {}
     partial = set(names.values())
@@ -70,6 +72,29 @@ def split_sublayer(scope: nn.Module, sublayer: Sublayer, rank: int, size: int) -
     else:
         _set_heads(scope, sublayer.heads, rank, size)
     return TensorSplit([Region(scope.get_submodule(sublayer.entry), scope.get_submodule(sublayer.exit))], cuts, partial)
+
+
+def split_inside_blocks(model: nn.Module, plan: TensorPlan, size: int) -> list[nn.Parameter]:
+    """The quantized weights that cannot be cut at the edges of their blocks. Ranks hold their shards expanded."""
+    parameters = []
+    for planned in plan.sublayers:
+        scope = model.get_submodule(planned.scope)
+        sublayer = _aligned_to_blocks(scope, planned)
+        for layer_split in sublayer.layer_splits:
+            for parameter, dim in _split_parameters(scope, layer_split):
+                if any(sublayer.cut(layer_split, dim, rank, size).splits_blocks_of(parameter) for rank in range(size)):
+                    parameters.append(parameter)
+    return parameters
+
+
+def _aligned_to_blocks(scope: nn.Module, sublayer: Sublayer) -> Sublayer:
+    sizes = [
+        parameter.block_type.size
+        for layer_split in sublayer.layer_splits
+        for parameter, dim in _split_parameters(scope, layer_split)
+        if isinstance(parameter, QuantizedTensor) and dim == parameter.ndim - 1
+    ]
+    return replace(sublayer, block_size=max(sizes)) if sizes else sublayer
 
 
 def _split_parameters(scope: nn.Module, layer_split: SplitLayer) -> list[tuple[nn.Parameter, int]]:

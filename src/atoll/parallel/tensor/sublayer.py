@@ -59,6 +59,8 @@ class Sublayer:
     exit: str
     layer_splits: tuple[SplitLayer, ...]
     heads: Heads | None = None
+    block_size: int = _ALIGNMENT
+    """An MLP is cut at multiples of this if it is wide enough, so that its quantized weights can stay packed."""
 
     def path(self, name: str) -> str:
         return f"{self.scope}.{name}" if name else self.scope
@@ -81,7 +83,8 @@ class Sublayer:
         if self.heads is not None:
             share = self.heads.share(rank, size)
             return share.queries if count == share.num_queries else share.keys
-        alignment = _ALIGNMENT if count % _ALIGNMENT == 0 and count >= _ALIGNMENT * size else 1
+        possible = (each for each in (self.block_size, _ALIGNMENT) if count % each == 0 and count >= each * size)
+        alignment = next(possible, 1)
         own = spans(count // alignment, size)[rank]
         return slice(own.start * alignment, own.stop * alignment)
 

@@ -14,6 +14,7 @@ from atoll.parallel.offload import forward
 from atoll.parallel.offload.units import WeightSlots
 from atoll.parallel.offload.weights import OffloadedWeights, Tier, zeros
 from atoll.parallel.offload.window import WindowedModel
+from atoll.parallel.weight_storage import storage_of
 from atoll.training.batch import Batch
 from atoll.training.executors.base import PassStats, ignore
 from atoll.training.memory.planner import OffloadPlan
@@ -46,7 +47,7 @@ class LayerwiseModel:
             for name, tensor in (units.layout.views(weights) | self.buffers).items():
                 mapped.copy(tensor, values[name])
             for name in units.parameters.keys() - units.layout.shapes.keys():
-                frozen[name] = self._frozen(values[name])
+                frozen[name] = self._frozen(storage_of(values[name]))
         self.stored = OffloadedWeights(units, weights, frozen)
 
     def zeros(self, count: int, tier: Tier, dtype: torch.dtype = torch.float32) -> Tensor:

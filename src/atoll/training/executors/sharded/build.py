@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import nn
 
 from atoll.config.layout import Degrees
 from atoll.config.train import TrainConfig
@@ -19,6 +20,8 @@ from atoll.models.flat_params import parameters_in_storage_order
 from atoll.models.fused import fuse_model, has_fused_sublayers
 from atoll.parallel.mesh import context_groups
 from atoll.parallel.plan import ParallelPlan
+from atoll.parallel.tensor.plan import TensorPlan, find_plan
+from atoll.parallel.tensor.split import split_inside_blocks
 from atoll.training.executors.loaded import LoadedExecutor, describe_step
 from atoll.training.executors.sharded import commands
 from atoll.training.executors.sharded.context_placement import ContextPlacer, context_costs
@@ -59,6 +62,7 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
     plan = make_parallel_plan(config, model, dummy, speeds)
     adapter_weights = origin.init_adapters(dummy, dtype)
     del dummy
+    expanded_note = _expand_split_blocks(model, plan)
     if lora:
         model = lora(model)
     free_bytes = min(each.free_bytes for each in resources)
@@ -76,6 +80,7 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
         config_json=(origin.folder / "config.json").read_text("utf-8"),
         ties_embeddings=model_config.tie_word_embeddings,
         frozen_names=frozen_names,
+        block_types={name: block_type.name for name, block_type in origin.block_types.items()},
         lora=lora,
         plan=plan,
         dtype=str(dtype).removeprefix("torch."),
@@ -98,7 +103,21 @@ def load_sharded(job: Job, world: World, scratch: Path) -> LoadedExecutor:
     state_bytes = max(each.state_bytes + optimizer_bytes * each.num_trained for each in contents)
     sizing = replace(sizing, state_bytes=state_bytes)
     summary = describe_step(config, model, sizing, dtype, world.device, plan.traits)
-    return LoadedExecutor(executor, sizing, f"{summary} {_describe(plan, sizing)}")
+    return LoadedExecutor(executor, sizing, f"{summary} {_describe(plan, sizing)}{expanded_note}")
+
+
+def _expand_split_blocks(model: Any, plan: ParallelPlan) -> str:
+    """Makes the meta model as large as the ranks will hold it. Returns a sentence about that, if it has grown."""
+    if not plan.sublayers:
+        return ""
+    sublayers = find_plan(model).sublayers
+    parameters = split_inside_blocks(model, TensorPlan(tuple(sublayers[i] for i in plan.sublayers)), plan.degrees.tp)
+    if not parameters:
+        return ""
+    for parameter in parameters:
+        torch.utils.swap_tensors(parameter, nn.Parameter(torch.empty(parameter.shape, device="meta"), False))
+    share = sum(parameter.numel() for parameter in parameters) / model.num_parameters()
+    return f" tp cuts through the quantization blocks of {share:.0%} of the weights, so those are held expanded."
 
 
 def _inspect_ranks(world: World, config: TrainConfig, degrees: Degrees) -> Sequence[commands.RankResources]:

@@ -39,6 +39,8 @@ class BuildShard(Struct, tag=True):
     config_json: str
     ties_embeddings: bool
     frozen_names: list[str]
+    block_types: dict[str, str]
+    """Of the quantized weights, by name."""
     lora: AddLora | None
     plan: ParallelPlan
     dtype: str

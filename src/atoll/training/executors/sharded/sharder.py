@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from atoll.config.train import TrainConfig
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.experts import find_experts, num_experts, without_adapters
 from atoll.models.packing import DUMMY_SAMPLE
 from atoll.parallel.context.packing import SplitSamples
@@ -106,9 +107,12 @@ def _break_even_tokens(plan: ParallelPlan, model: Any, dtype: torch.dtype) -> di
     token_bytes = num_transfers * model.config.get_text_config().hidden_size * dtype.itemsize
     break_even = {}
     for block, module in find_experts(model).items():
-        layer_bytes = sum(
-            parameter.numel() * (dtype.itemsize + (4 if parameter.requires_grad else 0))
-            for parameter in without_adapters(module).parameters()
-        )
+        layer_bytes = sum(_replica_bytes(parameter, dtype) for parameter in without_adapters(module).parameters())
         break_even[block] = layer_bytes / num_experts(module) / plan.degrees.tp / token_bytes
     return break_even
+
+
+def _replica_bytes(parameter: torch.Tensor, dtype: torch.dtype) -> int:
+    if isinstance(parameter, QuantizedTensor):
+        return parameter.nbytes
+    return parameter.numel() * (dtype.itemsize + (4 if parameter.requires_grad else 0))

@@ -19,9 +19,11 @@ from atoll.core import mapped
 from atoll.core.device import best_seconds, free_memory, pick_dtype, release_memory, reuse_buffers, synchronize
 from atoll.core.files import cache_dir
 from atoll.core.memory_limit import enforce_memory_limit, runtime_bytes
-from atoll.kernels.select import select_backend
+from atoll.kernels.quantized.block_types import block_type_named
+from atoll.kernels.select import select_training_backend
 from atoll.models.adapters.folder import shape_folder
 from atoll.models.loading import source
+from atoll.models.loading.block_types import quantize_meta_model
 from atoll.models.loading.weights import make_meta_model
 from atoll.models.loss_model import buffers_of
 from atoll.models.token_loss import TokenTotals
@@ -60,8 +62,8 @@ def _run_commands(world: World, config: TrainConfig) -> commands.Shutdown:
             case commands.Compute() as command:
                 world.send_message(0, worker.compute(command))
             case commands.ReceiveState(kind):
-                for _, values in worker.state_slices(kind):
-                    values.copy_(world.receive(0, len(values)))
+                for shard_slice, values in worker.state_slices(kind):
+                    values.copy_(world.receive(0, len(values), shard_slice.dtype))
                 worker.finish_receiving(kind)
             case commands.SendState(kind):
                 for shard_slice, values in worker.state_slices(kind):
@@ -95,7 +97,7 @@ class RankWorker:
         plan = command.plan
         shard_counts = (plan.weight_shards, plan.gradient_shards)
         mesh = IslandMesh(plan.degrees, world.per_machine, world.device, shard_counts, world.meet)
-        backend = select_backend(world.device, getattr(torch, command.dtype))
+        backend = select_training_backend(world.device, getattr(torch, command.dtype), config.kernels)
         shard = ModelShard(_meta_model(config, command), command.lora, plan, mesh, backend)
         fsdp = shard.fsdp
         self._shard = shard
@@ -279,4 +281,5 @@ def _meta_model(config: TrainConfig, command: commands.BuildShard) -> Any:
         model = make_meta_model(model_config, trusted)
     for name, parameter in model.named_parameters():
         parameter.requires_grad_(name not in command.frozen_names)
+    quantize_meta_model(model, {name: block_type_named(each) for name, each in command.block_types.items()})
     return model
