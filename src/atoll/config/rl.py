@@ -108,7 +108,7 @@ class RlConfig(
     RolloutOptions,
     sections.RunOptions,
     sections.DataOptions,
-    sections.ModelOptions,
+    sections.QuantizationOptions,
 ):
     """The options of `atoll rl`. Those below have another default or meaning than in `train`."""
 

@@ -124,7 +124,7 @@ class ModelShard:
         head_bias = _take_bias_of_packed_head(model, params)
         self.embedding_unit, self.head_unit = self._embedding_and_head_units(model, params, factory)
         self.block_units, small_params = self._block_units(model, params, factory)
-        if self.head_unit:
+        if self.plan.spread_vocabulary or self.pp_rank == self.plan.owners[-1]:
             small_params |= head_bias
         in_blocks = [unit for units in self.block_units.values() for unit in units]
         # Tied weights make the embedding and the head one unit.

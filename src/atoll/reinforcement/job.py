@@ -16,13 +16,15 @@ from atoll.config.train import TrainConfig
 from atoll.core.device import free_memory, num_accelerators, pick_dtype
 from atoll.core.errors import UserError
 from atoll.core.memory_model import SERVING_MEMORY_SHARE
-from atoll.models.adapters.limits import obstacle_to_merging_each_step
+from atoll.models.adapters.limits import obstacle_to_merging_each_step, obstacle_to_unmerged_rollouts
 from atoll.models.loading import source
+from atoll.models.loading.block_types import stored_block_types
 from atoll.models.loading.weights import make_meta_model
 from atoll.reinforcement.prompts import PromptSet, PromptSettings, RlPrompt, RowCheck
 from atoll.reinforcement.prompts_v1 import prompts_fingerprint_v1
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.runner.budget import equal_share, sampling_bytes
+from atoll.serving.runner.parallel_plan import make_serving_plan
 from atoll.training.adapter_options import adapters
 from atoll.training.job import Job, JobInputs, open_inputs, prepare_job, read_job
 from atoll.training.objectives.base import Objective
@@ -132,6 +134,8 @@ class RlJob(Job):
         return not (self.rl.workers_of(trainer) or self.rl.min_workers)
 
     def _weight_bytes(self, device: torch.device) -> int:
+        if source.is_quantized(self.inputs.folder):
+            return sum(path.stat().st_size for path in source.weight_files(self.inputs.folder))
         return pick_dtype(self.rl.dtype, device).itemsize * self._num_parameters
 
     @cached_property
@@ -143,6 +147,7 @@ def prepare_rl_job(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]
     """`config` is the trainer's. `tools` and `check_row` are as in `PromptSettings`."""
     job = prepare_job(config, opener=partial(_open_prompt_inputs, rl, tools, check_row))
     _check_adapter(job)
+    _check_quantized_base(job)
     lr = _default_lr(job) if rl.lr is None else rl.lr
     rl_job = _as_rl_job(replace(job, config=replace(job.config, lr=lr)), rl)
     check_utf8(vars(rl_job.options))  # Its paths now include the working folder.
@@ -188,6 +193,26 @@ def _check_adapter(job: Job) -> None:
         raise UserError(
             f"rl cannot continue {job.config.model}: {obstacle}. Merge it with `atoll export ADAPTER --out DIR`, and "
             "give --model that."
+        )
+
+
+def _check_quantized_base(job: Job) -> None:
+    trusted = job.config.trust_remote_code
+    model_config = job.inputs.model_config
+    block_types = stored_block_types(job.inputs.folder, trusted)
+    lora = adapters(job.config, job.inputs.folder)
+    if not (block_types and lora):
+        return
+    obstacle = obstacle_to_unmerged_rollouts(lora(make_meta_model(model_config, trusted)), block_types)
+    try:
+        make_serving_plan(EngineConfig(trust_remote_code=trusted), model_config)
+    except NotImplementedError as error:
+        obstacle = f"this model is served by its own code, since {error}"
+    if obstacle:
+        fix = "Leave out --train-embeddings, or give" if job.config.train_embeddings else "Give"
+        raise UserError(
+            f"rl keeps a quantized base packed and applies the adapter beside it, which cannot work here: {obstacle}. "
+            f"{fix} --model an unquantized model, without --quantize."
         )
 
 

@@ -200,7 +200,8 @@ class ServingReplica:
                 raise UserError(
                     f"{what} {num_tokens} does not fit: the memory that is left holds {max_blocks * BLOCK_SIZE} tokens."
                 )
-        if keeps_base_weights and not self._backend.uses_host_memory:
+        merges = keeps_base_weights and not source.is_quantized(self._model_info.folder)
+        if merges and not self._backend.uses_host_memory:
             wanted = min(wanted, max(self._blocks_beside_base_weights(self.stage), blocks_for(context)))
         return min(wanted, max_blocks)
 

@@ -11,10 +11,13 @@ from atoll.core import mapped
 from atoll.core.files import cache_dir
 from atoll.core.flat_index import FlatIndex
 from atoll.kernels.base import Backend
+from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.models.adapters.token_rows import row_sources
+from atoll.models.experts import lora_factors
 from atoll.models.loading.weights import fill_placeholders
 from atoll.models.transforms import ADAPTER, is_plain_lora_layer, stock_name
 from atoll.serving.messages import Coding, FollowTrainer, WeightChange
+from atoll.serving.runner.lora import UNMERGED
 
 _CHUNK_VALUES = 1 << 18
 """In one message. A request waits behind at most one such message."""
@@ -70,7 +73,10 @@ class TrainedWeights:
         return flat
 
     def engine_weights(self, flat: Tensor) -> Iterator[tuple[str, Tensor]]:
-        """The weights that differ from the base weights. Adapters are merged, so they cost a forward pass nothing."""
+        """The weights that differ from the base weights. Adapters are merged, so they cost a forward pass nothing.
+
+        Merging would expand a quantized weight, so its adapter is given by itself.
+        """
         for name, weight in self._changed_weights(flat):
             yield name, weight
             mapped.release(flat)
@@ -82,7 +88,11 @@ class TrainedWeights:
         views = self._layout.views(flat)
         for name, (matrix, ids) in self._token_rows.items():
             rows = torch.tensor(ids, device=self._device)
-            yield matrix, self._base_weight(matrix).float().index_copy(0, rows, views[name].to(self._device))
+            values = views[name].to(self._device)
+            if isinstance(self._base_weights[matrix], QuantizedTensor):
+                yield matrix + UNMERGED, torch.cat([values, rows[:, None].float()], 1)
+            else:
+                yield matrix, self._base_weight(matrix).float().index_copy(0, rows, values)
         for path, layer in self._adapted_layers.items():
             if not is_plain_lora_layer(layer, with_dropout=True):
                 yield from self._merged(path, layer, views)
@@ -91,7 +101,10 @@ class TrainedWeights:
                 factor = views[f"{path}.{side}.{ADAPTER}.weight"].to(self._device)
                 getattr(layer, side)[ADAPTER].weight = nn.Parameter(factor, False)
             name = f"{path.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}"
-            yield name, layer.get_delta_weight(ADAPTER).add_(self._base_weight(name))
+            if isinstance(self._base_weights[name], QuantizedTensor):
+                yield name + UNMERGED, _side_by_side(layer)
+            else:
+                yield name, layer.get_delta_weight(ADAPTER).add_(self._base_weight(name))
 
     def _base_weight(self, name: str) -> Tensor:
         """On the device that merges. A GPU keeps it in the compute type if that is narrower, as a trainer does."""
@@ -124,6 +137,14 @@ class TrainedWeights:
     def _fully_trained(self, flat: Tensor) -> list[tuple[str, Tensor]]:
         views = self._layout.views(flat).items()
         return [(stock_name(name), view) for name, view in views if stock_name(name) in self._base_weights]
+
+
+def _side_by_side(layer: Any) -> Tensor:
+    """The two factors of one of peft's layers, as `UNMERGED` describes."""
+    if hasattr(layer, "parameter_name"):
+        first, second = lora_factors(layer, layer.get_base_layer().is_transposed)
+        return torch.cat([first.mT, second], -1)
+    return torch.cat([layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight.T * layer.scaling[ADAPTER]], -1)
 
 
 def encode_changes(weights: Tensor, mirror: Tensor | None, coding: Coding) -> Iterator[WeightChange]:

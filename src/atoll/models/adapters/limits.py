@@ -3,12 +3,14 @@
 All take a model that `AddLora` has changed, which may be on the meta device.
 """
 
+from collections.abc import Collection
 from typing import Any
 
 from torch import nn
 
 from atoll.models.adapters.token_rows import token_rows_of
-from atoll.models.transforms import ADAPTER, blocks, ends_of, is_plain_lora_layer
+from atoll.models.experts import can_run_experts
+from atoll.models.transforms import ADAPTER, blocks, ends_of, is_plain_lora_layer, stock_name
 
 _MERGED_IN_PLACE = [f"peft.tuners.{kind}.layer" for kind in ("lora", "ia3", "loha", "lokr")]
 
@@ -24,6 +26,24 @@ def obstacle_to_merging_each_step(model: Any) -> str:
     if not all(type(layer).__module__ in _MERGED_IN_PLACE for layer in _adapter_layers(model)):
         return "its adapter is none of LoRA, DoRA, IA3, LoHa and LoKr"
     return _untrained_state(model)
+
+
+def obstacle_to_unmerged_rollouts(model: Any, quantized_names: Collection[str]) -> str:
+    """For rl on a quantized base, whose engines keep those weights packed and add the adapter's output to theirs."""
+    for name, parameter in model.named_parameters():
+        if parameter.requires_grad and stock_name(name) in quantized_names:
+            return f"it trains all of {stock_name(name)}"
+    for path, layer in model.named_modules():
+        if "base_layer" not in layer._modules:
+            continue
+        name = stock_name(f"{path}.{getattr(layer, 'parameter_name', 'weight')}")
+        if name not in quantized_names:
+            continue
+        is_end = layer in (model.get_input_embeddings(), model.get_output_embeddings())
+        is_unknown_parameter = hasattr(layer, "parameter_name") and not can_run_experts(layer)
+        if is_end or is_unknown_parameter or not is_plain_lora_layer(layer, with_dropout=True):
+            return f"its adapter on {name} is not plain LoRA on a linear layer or on experts"
+    return ""
 
 
 def obstacle_to_offloading(model: Any, dropout: bool) -> str:

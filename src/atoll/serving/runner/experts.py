@@ -1,6 +1,7 @@
 """Expert parallelism in serving: rank 0 runs the model with some of its experts, and the other ranks hold the rest."""
 
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -43,6 +44,22 @@ def with_int8_experts(config: EngineConfig, model: Any, weights: Mapping[str, Te
                 quantized[name] = QuantizedTensor(allocator.put(quantize(stored, Q8_0).blocks), Q8_0)
                 mapped.release(stored)
     return quantized
+
+
+def update_expert_lora(layer: ExpertLayer, key: str, shape: torch.Size, cut: TensorCut | None, factors: Tensor) -> None:
+    """Give one stack of quantized matrices, which has this `shape` before the `cut`, a trainer's latest adapter.
+
+    `factors` are as `lora.UNMERGED` describes, for each expert.
+    """
+    input_dim = 1 if layer.base.is_transposed else 2
+    factors = factors.to(layer.backend.device, layer.backend.dtype)
+    first = factors[..., : shape[input_dim]].mT
+    second = factors[..., shape[input_dim] :]
+    if cut and cut.dim == input_dim:
+        first = replace(cut, dim=1).take(first)
+    elif cut:
+        second = replace(cut, dim=2).take(second)
+    layer.given_lora[key] = first.contiguous(), second.contiguous()
 
 
 class ExpertClient:

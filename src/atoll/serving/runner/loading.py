@@ -21,6 +21,7 @@ from atoll.models.attention import IMPLEMENTATION
 from atoll.models.experts import ExpertLayer, can_run_experts
 from atoll.models.families import has_llama_blocks
 from atoll.models.loading import source
+from atoll.models.loading.block_types import block_types_of, quantize_meta_model
 from atoll.models.loading.weights import make_meta_model, open_weights
 from atoll.models.staged import StagedModel
 from atoll.models.transforms import blocks
@@ -30,8 +31,8 @@ from atoll.parallel.tensor.split import Region, split_model
 from atoll.parallel.tensor_cut import TensorCut, spans
 from atoll.serving.runner.budget import ServingBudget, plan_memory, sampling_bytes
 from atoll.serving.runner.embedding_and_head import ServingEnds
-from atoll.serving.runner.experts import ExpertClient, with_int8_experts
-from atoll.serving.runner.lora import BatchedLora
+from atoll.serving.runner.experts import ExpertClient, update_expert_lora, with_int8_experts
+from atoll.serving.runner.lora import UNMERGED, BatchedLora
 from atoll.serving.runner.parallel_plan import ServingPlan
 from atoll.serving.runner.stored_weight import StoredWeight
 from atoll.serving.runner.window import WeightWindow
@@ -119,6 +120,7 @@ class _ShardLoader:
         model.set_attn_implementation(IMPLEMENTATION)
         self._model = model.requires_grad_(False)
         self._weights = with_int8_experts(config, model, weights)
+        quantize_meta_model(model, block_types_of(self._weights))  # So that tp cuts an MLP at the edges of blocks.
         sublayers = find_plan(model).sublayers
         # A layer outside the tensor plan, such as a router, may have its weight read by other code than its own.
         self._planned = {
@@ -136,6 +138,8 @@ class _ShardLoader:
         self._head_weight = weights[f"{self._names[self._head]}.weight"]
         self._updaters: dict[Tensor, list[WeightUpdater]] = {}
         """By the tensor in the files, which tied weights share."""
+        self._adapter_updaters: dict[Tensor, list[WeightUpdater]] = {}
+        """The same for quantized weights, which stay as they are. A trainer's adapter is applied beside them."""
         self._is_llama_like = has_llama_blocks(model)
         self._unit_of = dict.fromkeys(model.modules(), _OUTSIDE_BLOCKS)
         for index, block in enumerate(blocks(model)):
@@ -151,7 +155,7 @@ class _ShardLoader:
         window = WeightWindow(self._backend, budget.streamed_units)
         adapters = BatchedLora(self._backend.device)
         linears = self._load_modules(modules, window, adapters)
-        has_built_in_adapter = adapters.load_built_in(self._model.config, self._folder)
+        has_built_in_adapter = adapters.load_built_in(self._model.config, self._folder) or bool(self._adapter_updaters)
         has_all_linears = len(linears) == _LINEARS_PER_LLAMA_BLOCK * len(self._own_blocks)
         self._fill_the_rest()
         is_on_gpu = not self._backend.uses_host_memory
@@ -170,6 +174,8 @@ class _ShardLoader:
                 if self._backend.uses_host_memory:
                     cache_bytes -= table.nbytes
             ends = ServingEnds(staged, table, is_resident, head, window, self._is_llama_like, adapters)
+            for end, module in (("embedding", self._embedding), ("head", self._head)):
+                self._add_adapter_updater(f"{self._names[module]}.weight", partial(adapters.update_built_in_rows, end))
 
         return LoadedShard(
             staged=staged,
@@ -182,7 +188,7 @@ class _ShardLoader:
             cache_bytes=cache_bytes,
             can_fuse=self._is_llama_like and has_all_linears and not has_built_in_adapter,
             experts=self._experts,
-            updaters={name: self._updaters[each] for name, each in self._weights.items() if each in self._updaters},
+            updaters=self._by_name(self._updaters) | self._by_name(self._adapter_updaters, UNMERGED),
         )
 
     def _plan_memory(
@@ -203,7 +209,9 @@ class _ShardLoader:
             rollout_cache_bytes = self._rollout_cache_bytes()
             if self._config.memory:
                 # A new weight arrives whole and in fp32, and merging an adapter into it takes as much again.
-                other_bytes += 8 * max(weight.numel() for weight in self._weights.values())
+                other_bytes += 8 * max(
+                    weight.numel() for weight in self._weights.values() if not isinstance(weight, QuantizedTensor)
+                )
         budget = plan_memory(
             self._config,
             self._backend,
@@ -223,8 +231,9 @@ class _ShardLoader:
         num_key_heads = getattr(text, "num_key_value_heads", None) or num_heads
         head_dim = getattr(text, "head_dim", None) or self._embedding_weight.shape[1] // num_heads
         num_floats = 2 * len(self._own_blocks) * num_key_heads * head_dim * (self._config.context or 0) // self._plan.tp
+        table = self._embedding_weight
         if self._has_ends and self._backend.uses_host_memory:
-            num_floats += self._embedding_weight.numel()
+            num_floats += table.nbytes // 4 if isinstance(table, QuantizedTensor) else table.numel()
         return 4 * num_floats
 
     def _module_bytes(self, module: Any) -> int:
@@ -273,10 +282,16 @@ class _ShardLoader:
                 module.forward = linears[module]
             else:
                 self._load_parameters(module, window, unit)
-            if is_linear(module) and unit != _OUTSIDE_BLOCKS:
-                module.forward = adapters.wrap(self._names[module], self._stored_weight(module).cut, module.forward)
+            if is_linear(module) and (unit != _OUTSIDE_BLOCKS or self._format.is_updated):
+                self._add_adapters(module, adapters)
             window.leave(unit)
         return linears
+
+    def _add_adapters(self, layer: nn.Module, adapters: BatchedLora) -> None:
+        name = self._names[layer]
+        layer.forward = adapters.wrap(name, self._stored_weight(layer).cut, layer.forward)
+        num_inputs = self._weights[f"{name}.weight"].shape[0 if is_transposed(layer) else 1]
+        self._add_adapter_updater(f"{name}.weight", partial(adapters.update_built_in, name, num_inputs))
 
     def _load_joined_linears(self, window: WeightWindow) -> dict[nn.Module, InferenceLinear]:
         """Those layers of Llama-like blocks that the backend keeps in one matrix, since they read the same input."""
@@ -310,8 +325,9 @@ class _ShardLoader:
             stored = StoredWeight(stored.whole[head_rows])
             bias = None if bias is None else bias[head_rows]
         if stored.is_packed:
-            return self._backend.quantized_inference_linear(stored.packed(), bias, window.placer(unit))
-        linear = self._backend.inference_linear(stored, bias, self._format, window.allocator(unit))
+            linear = self._backend.quantized_inference_linear(stored.packed(), bias, window.placer(unit))
+        else:
+            linear = self._backend.inference_linear(stored, bias, self._format, window.allocator(unit))
         self._add_linear_updaters(layer, linear, bias)
         return linear
 
@@ -343,7 +359,8 @@ class _ShardLoader:
             self._add_updater(name, tensor)
             tensor = tensor if isinstance(tensor, nn.Parameter) else nn.Parameter(tensor, False)
             setattr(module, name.rpartition(".")[2], tensor)
-        if any(isinstance(parameter, QuantizedTensor) for parameter in module.parameters(recurse=False)):
+        names = dict(module.named_parameters(self._names[module], recurse=False))
+        if any(isinstance(self._weights[name], QuantizedTensor) for name in names):
             self._use_quantized_kernels(module)
 
     def _use_quantized_kernels(self, module: Any) -> None:
@@ -352,7 +369,12 @@ class _ShardLoader:
         if type(module) is nn.Linear:
             module.forward = partial(_linear_forward, module, backend)
         elif can_run_experts(module) and not self._plan.placement:
-            module.forward = ExpertLayer(module, backend).run_all
+            layer = ExpertLayer(module, backend)
+            module.forward = layer.run_all
+            for key, _ in module.named_parameters():
+                name = f"{self._names[module]}.{key}"
+                shape = self._weights[name].shape
+                self._add_adapter_updater(name, partial(update_expert_lora, layer, key, shape, self._split.cuts.get(name)))
 
     def _fill_the_rest(self) -> None:
         """Loads the buffers. Code that reads a weight which this rank lacks gets NaN, which the trial run reports."""
@@ -392,6 +414,14 @@ class _ShardLoader:
         cut = self._split.cuts.get(name)
         updaters = self._updaters.setdefault(self._weights[name], [])
         updaters.append(lambda whole: tensor.copy_(cut.take(whole) if cut else whole))
+
+    def _add_adapter_updater(self, name: str, update: WeightUpdater) -> None:
+        stored = self._weights[name]
+        if self._format.is_updated and isinstance(stored, QuantizedTensor):
+            self._adapter_updaters.setdefault(stored, []).append(update)
+
+    def _by_name(self, updaters: dict[Tensor, list[WeightUpdater]], suffix: str = "") -> dict[str, list[WeightUpdater]]:
+        return {name + suffix: updaters[each] for name, each in self._weights.items() if each in updaters}
 
     def _is_backend_linear(self, module: nn.Module) -> bool:
         return is_linear(module) and self._names[module] in self._planned

@@ -21,6 +21,12 @@ BUILT_IN_FILE = "lora.safetensors"
 BUILT_IN_KEY = "atoll_lora"
 """In the config of such a model. Its value is a hash of the adapter."""
 _BUILT_IN = -1
+UNMERGED = ".lora"
+"""After a quantized weight's name, it names a trainer's adapter for that weight, which is sent as one tensor.
+
+For a matrix that is A beside B.T, with the scale in B. For the embedding or the head, it is the trained rows beside
+their token ids.
+"""
 
 current_adapter_tokens: ContextVar[dict[int, Tensor]] = ContextVar("current_adapter_tokens")
 """The `tokens_by_adapter` of the batch that this thread is running."""
@@ -77,6 +83,15 @@ class BatchedLora:
             raise UserError(f"{folder} lacks {BUILT_IN_FILE}. Give --model the adapter itself.")
         self.set(_BUILT_IN, Lora(dict.fromkeys(self._cuts, 1.0), (folder / BUILT_IN_FILE).read_bytes()))
         return True
+
+    def update_built_in(self, name: str, num_inputs: int, factors: Tensor) -> None:
+        """Replace a layer's part of the built-in adapter. `factors` are as `UNMERGED` describes."""
+        tensors = {f"{name}.A": factors[:, :num_inputs], f"{name}.B": factors[:, num_inputs:].T}
+        self._factors.setdefault(_BUILT_IN, {})[name] = self._own_factors(name, tensors, 1.0)
+
+    def update_built_in_rows(self, end: str, rows: Tensor) -> None:
+        """The same for the trained rows of the "embedding" or the "head"."""
+        self._token_rows[end][_BUILT_IN] = rows[:, -1].long().cpu(), rows[:, :-1].to(self._device)
 
     def set(self, adapter: int, lora: Lora | None) -> None:
         """Load an adapter under this id, or with None unload it."""
