@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any, ClassVar
 
 import torch
+from torch import nn
 
 from atoll.config.layout import Degrees
 from atoll.config.options import check_utf8
@@ -147,7 +148,7 @@ def prepare_rl_job(rl: RlConfig, config: TrainConfig, tools: list[dict[str, Any]
     """`config` is the trainer's. `tools` and `check_row` are as in `PromptSettings`."""
     job = prepare_job(config, opener=partial(_open_prompt_inputs, rl, tools, check_row))
     _check_adapter(job)
-    _check_quantized_base(job)
+    check_quantized_base(job)
     lr = _default_lr(job) if rl.lr is None else rl.lr
     rl_job = _as_rl_job(replace(job, config=replace(job.config, lr=lr)), rl)
     check_utf8(vars(rl_job.options))  # Its paths now include the working folder.
@@ -196,14 +197,17 @@ def _check_adapter(job: Job) -> None:
         )
 
 
-def _check_quantized_base(job: Job) -> None:
+def check_quantized_base(job: Job) -> None:
+    """Before `--quantize` has run, it checks the layers that are sure to be quantized. Call it again afterwards."""
+    lora = adapters(job.config, job.inputs.folder)
+    if not (job.is_qlora and lora):
+        return
     trusted = job.config.trust_remote_code
     model_config = job.inputs.model_config
-    block_types = stored_block_types(job.inputs.folder, trusted)
-    lora = adapters(job.config, job.inputs.folder)
-    if not (block_types and lora):
-        return
-    obstacle = obstacle_to_unmerged_rollouts(lora(make_meta_model(model_config, trusted)), block_types)
+    model = make_meta_model(model_config, trusted)
+    layers = [name for name, module in model.named_modules() if isinstance(module, nn.Linear | nn.Embedding)]
+    quantized_names = stored_block_types(job.inputs.folder, trusted) or [f"{name}.weight" for name in layers]
+    obstacle = obstacle_to_unmerged_rollouts(lora(model), quantized_names)
     try:
         make_serving_plan(EngineConfig(trust_remote_code=trusted), model_config)
     except NotImplementedError as error:

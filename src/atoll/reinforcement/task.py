@@ -18,7 +18,7 @@ from atoll.net.membership.fleet import Fleet
 from atoll.net.transport.token import listener_token
 from atoll.reinforcement.controller import RolloutController
 from atoll.reinforcement.functions import FunctionPool
-from atoll.reinforcement.job import RlJob, prepare_rl_job, reopen_rl_job
+from atoll.reinforcement.job import RlJob, check_quantized_base, prepare_rl_job, reopen_rl_job
 from atoll.reinforcement.rewards import Reward
 from atoll.reinforcement.sample_log import SampleLog
 from atoll.reinforcement.source import RolloutSource
@@ -77,6 +77,8 @@ class RlTask(TrainingTask):
 
     def build(self, job: Job, device: torch.device, scratch: Path, world: World | None) -> tuple[Learner, Sizing, str]:
         assert isinstance(job, RlJob)
+        if job.config.quantize:
+            check_quantized_base(job)
         self._pool = self._worker_stack.enter_context(closing(WorkerPool(job, device, self._functions.loop)))
         self._controller = RolloutController(job, self._pool, self._functions, self._reward, self._tools)
         source = RolloutSource(job, self._controller, self._pool)
