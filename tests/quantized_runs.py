@@ -43,8 +43,9 @@ def expanded_run(twins, recipe, tmp_path_factory):
     def expanded_run(family, **options):
         key = str((family, options))
         if key not in known:
-            known[key] = tmp_path_factory.mktemp("expanded") / "run"
-            atoll.train(**recipe | QLORA | options, model=twins(family)[1], device="cpu", out=known[key])
+            run = tmp_path_factory.mktemp("expanded") / "run"
+            atoll.train(**recipe | QLORA | options | {"model": twins(family)[1]}, device="cpu", out=run)
+            known[key] = run
         return known[key]
 
     return expanded_run

@@ -1,5 +1,7 @@
 """On a quantized base, every executor trains as one process does on the expanded weights, and holds packed bytes."""
 
+import json
+
 import pytest
 import torch
 from processes import column, events
@@ -73,16 +75,14 @@ def test_ranks_hold_their_share_of_the_packed_bytes(
     alone = expanded_run(family, **shared)
     island.wait()
     run = tmp_path / "run"
-    if "zeropp" in options:
-        # It rounds the adapters on their way to the ranks. Rounding the packed bytes would wreck the model.
-        assert column(run) == pytest.approx(column(alone), rel=1e-3)
-    else:
-        assert_same_training(run, alone)
+    assert_same_training(run, alone)
     loaded = events(run, "loaded")[0]
     packed_bytes, plain_bytes = stored_bytes(packed)
     # An adapter's weight and gradient, each whole and as a shard.
     assert loaded["state_bytes"] <= share * packed_bytes + plain_bytes + 12 * loaded["trainable"]
     assert "expanded" not in loaded["message"]
+    if "hot_experts" in options:
+        assert column(run, "copied_experts")[-1]
 
 
 def test_tp_expands_only_the_matrices_whose_blocks_it_must_cut(twins, expanded_run, start, tmp_path):
@@ -110,6 +110,14 @@ def test_a_checkpoint_resumes_under_another_executor(twins, expanded_run, train,
     run = train(**options, memory=ROOMY)
     assert events(run, "resumed") and column(run) == pytest.approx(column(alone), rel=1e-4)
     assert_same_adapters(run, alone)
+
+
+def test_offloaded_evaluation_applies_the_adapter_to_packed_weights(twins, expanded_run, chats, command):
+    options = {"model": expanded_run("llama", **TOKEN_ROWS) / "adapter", "data": chats, "seq_len": 64}
+    options |= {"dtype": "float32", "kernels": "torch", "threads": 1}
+    offloaded = json.loads(command("eval", "--json", **options, base=twins("llama")[0], memory=ROOMY))
+    merged = json.loads(command("eval", "--json", **options))
+    assert offloaded["loss"] == pytest.approx(merged["loss"], rel=1e-5)
 
 
 def test_zeroth_order_perturbs_the_adapter_alone(twins, expanded_run, train):

@@ -233,7 +233,7 @@ RL = (
     ),
     *(
         Refusal(given(option), "It is the trainer's to set.", "Leave it out with --join.", beside=_JOIN)
-        for option in ("listen", "min_islands", "trainers", "data", "reward", "tools")
+        for option in ("listen", "min_islands", "trainers", "data", "reward", "tools", "quantize", "calibrate")
     ),
     Refusal(given("islands"), "A joiner is one worker.", "Start a joiner for each worker.", beside=_JOIN),
     Refusal(

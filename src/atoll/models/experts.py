@@ -74,6 +74,8 @@ class ExpertLayer:
         self.backend = backend
         self.count = num_experts(module)
         self._adapters = {each.parameter_name: each for each in module.modules() if hasattr(each, "base_layer")}
+        self.given_lora: dict[str, tuple[Tensor, Tensor]] = {}
+        """For a module without peft's adapters, as an engine's is: `lora_factors` by the name of a matrix."""
 
     def stack(self, ids: Sequence[int]) -> ExpertStack:
         """The module's own parameters, which hold the experts with these ids."""
@@ -86,13 +88,14 @@ class ExpertLayer:
     def run(self, x: Tensor, chosen: Tensor, weights: Tensor, stacks: Sequence[ExpertStack]) -> Tensor:
         """Each token's weighted sum over its `chosen` experts. Those that `stacks` lack are chosen as `count`."""
         base = self.base
+        own_lora = {name: lora_factors(adapter, base.is_transposed) for name, adapter in self._adapters.items()}
         experts = ExpertMlps(
             count=self.count,
             stacks=stacks,
             up_name="gate_up_proj" if base.has_gate else "up_proj",
             activation=base._apply_gate if base.has_gate else base.act_fn,
             is_transposed=base.is_transposed,
-            lora_factors={name: _lora_factors(adapter, base.is_transposed) for name, adapter in self._adapters.items()},
+            lora_factors=own_lora | self.given_lora,
         )
         return self.backend.mix_experts(x, chosen, weights, experts)
 
@@ -115,7 +118,7 @@ class _CompletesGradients(torch.autograd.Function):
         return dx, *[None] * (len(ctx.needs_input_grad) - 1)
 
 
-def _lora_factors(adapter: Any, is_transposed: bool) -> tuple[Tensor, Tensor]:
+def lora_factors(adapter: Any, is_transposed: bool) -> tuple[Tensor, Tensor]:
     """The two stacks of matrices that an expert's input is multiplied by."""
     left, right, scale = adapter.get_delta_factors(ADAPTER)
     first, second = (left, right) if is_transposed else (right.mT, left.mT)

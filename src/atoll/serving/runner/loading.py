@@ -374,7 +374,9 @@ class _ShardLoader:
             for key, _ in module.named_parameters():
                 name = f"{self._names[module]}.{key}"
                 shape = self._weights[name].shape
-                self._add_adapter_updater(name, partial(update_expert_lora, layer, key, shape, self._split.cuts.get(name)))
+                self._add_adapter_updater(
+                    name, partial(update_expert_lora, layer, key, shape, self._split.cuts.get(name))
+                )
 
     def _fill_the_rest(self) -> None:
         """Loads the buffers. Code that reads a weight which this rank lacks gets NaN, which the trial run reports."""

@@ -326,7 +326,7 @@ def _swapping_pays(meta_model: MetaModel, demand: MemoryDemand, placement: Offlo
     if 2 * state_bytes + swapped_bytes > shutil.disk_usage(scratch).free:
         return False
     fits_page_cache = state_bytes + swapped_bytes < free_memory(_CPU) - sum(demand.need(placement))
-    num_weights = sum(unit.size() for unit in (*demand.units.blocks, *demand.units.head))
+    num_weights = sum(demand.units.num_weights(unit) for unit in (*demand.units.blocks, *demand.units.head))
     forward_s = _multiply_add_s(meta_model, demand.is_cpu) * placement.round_tokens * num_weights
     rate = _PAGE_CACHE_BYTES_PER_S if fits_page_cache else _disk_bytes_per_s(scratch)
     swapping_s = (_STATE_TRANSFERS * state_bytes + 2 * swapped_bytes) / rate

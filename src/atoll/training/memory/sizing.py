@@ -186,12 +186,10 @@ def _buffer_bytes(model: Any, is_cpu: bool, shards: ShardCounts, footprint: Acti
     embedding = model.get_input_embeddings().weight
     vocab_size = len(embedding)
     num_blocks = len(_blocks_of(model))
-    matrix_sizes = [matrix.numel() for matrix in _matrices_of(model)]
     total = memory_model.logits_chunk_bytes(vocab_size, is_cpu, FP32_BYTES, _MAX_LOGITS_TOKENS)
     if shards.weights > 1:
-        largest_unit = max(sum(matrix_sizes) // num_blocks, embedding.numel())
-        per_weight = memory_model.gathered_bytes_per_weight(FP32_BYTES, gathers_weights=True, scatters_gradients=True)
-        total += per_weight * largest_unit // shards.activations
+        per_block = sum(map(_gathered_bytes, _matrices_of(model))) // num_blocks
+        total += max(per_block, _gathered_bytes(embedding)) // shards.activations
     if footprint:
         # Logits in two dtypes, copies of the largest weights for their matmuls, and the weights that backward saves.
         total += memory_model.logits_chunk_bytes(vocab_size, is_cpu, 2 * FP32_BYTES)
@@ -199,6 +197,13 @@ def _buffer_bytes(model: Any, is_cpu: bool, shards: ShardCounts, footprint: Acti
         total += _matmul_copy_bytes(embedding) // shards.activations
         total += num_blocks * footprint.per_micro_batch
     return int(total)
+
+
+def _gathered_bytes(matrix: torch.Tensor) -> int:
+    if isinstance(matrix, QuantizedTensor):
+        return matrix.nbytes * memory_model.gathered_bytes_per_weight(1, gathers_weights=True, scatters_gradients=False)
+    per_weight = memory_model.gathered_bytes_per_weight(FP32_BYTES, gathers_weights=True, scatters_gradients=True)
+    return matrix.numel() * per_weight
 
 
 def _matmul_copy_bytes(matrix: torch.Tensor) -> int:
