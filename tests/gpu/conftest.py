@@ -8,6 +8,7 @@ import os
 from contextlib import suppress
 
 import pytest
+from quantized_runs import expanded_run, twins  # noqa: F401
 from strict.streams import settle
 from training.conftest import chats, command, compare, fleet, model, recipe, reference, start, train  # noqa: F401
 

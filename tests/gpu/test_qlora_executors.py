@@ -3,7 +3,7 @@
 import pytest
 import torch.distributed as dist
 from gpu.one_gpu import share_gpu
-from quantized_runs import QLORA, assert_same_training, expanded_run, twins  # noqa: F401
+from quantized_runs import QLORA, assert_same_training
 from tiers import force
 
 

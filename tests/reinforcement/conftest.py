@@ -1,6 +1,7 @@
 import pytest
 from families import save_model
 from processes import Process, as_flags, free_address
+from quantized_runs import twins  # noqa: F401
 from rollouts import REWARDS, write_rows
 
 import atoll

@@ -5,7 +5,7 @@ from families import save_model
 from peft_adapters import save_adapter
 from processes import column
 from quantized import quantized_twins
-from quantized_runs import assert_same_adapters, twins  # noqa: F401
+from quantized_runs import assert_same_adapters
 from rollouts import completions_of
 
 from atoll.core.errors import UserError

@@ -5,6 +5,7 @@ import pytest
 from alike import CHANGES, STEPS
 from families import assert_same_weights, save_model
 from processes import Process, as_flags, free_address
+from quantized_runs import expanded_run, twins  # noqa: F401
 from results import assert_matches
 
 import atoll

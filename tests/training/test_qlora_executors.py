@@ -5,7 +5,7 @@ import json
 import pytest
 import torch
 from processes import column, events
-from quantized_runs import QLORA, assert_same_adapters, assert_same_training, expanded_run, twins  # noqa: F401
+from quantized_runs import QLORA, assert_same_adapters, assert_same_training
 from results import wait
 from tiers import force
 
