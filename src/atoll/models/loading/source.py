@@ -25,7 +25,7 @@ from atoll.models.gguf.download import fetch_gguf
 from atoll.models.gguf.folder import LINK_PATTERN, gguf_folder, linked_files
 from atoll.models.gguf.locate import has_gguf_suffix, local_files
 from atoll.models.gguf.weights import has_quantized_tensors, open_gguf
-from atoll.models.loading import hub, multimodal
+from atoll.models.loading import hub, multimodal, prequantized
 from atoll.models.loading.download import fetch
 from atoll.models.loading.portable import PROCESSOR_FILES
 from atoll.models.loading.presets import PRESETS, byte_tokenizer, preset_config
@@ -187,7 +187,9 @@ def is_quantized(folder: Path) -> bool:
     """Whether some of the stored weights are `QuantizedTensor`s, which transformers cannot load by itself."""
     if files := linked_files(folder):
         return has_quantized_tensors(files)
-    return (folder / weights_file.NAME).exists()
+    return (folder / weights_file.NAME).exists() or (
+        prequantized.is_prequantized(folder) and bool(weight_files(folder))
+    )
 
 
 def require_weights(folder: Path) -> Path:
@@ -214,8 +216,7 @@ def load_config(folder: Path, trust_remote_code: bool = False) -> Any:
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING or trust_remote_code
     if config.is_encoder_decoder or not is_causal:
         raise UserError(f"{folder} holds a {config.model_type} model. atoll needs a causal language model.")
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"The weights in {folder} are quantized. Give --model the unquantized model.")
+    prequantized.strip_config(config, folder)
     # A config can name kernels on the hub, which are code, and a weights file of any kind.
     config._attn_implementation = config._experts_implementation = None
     vars(config).pop("transformers_weights", None)
@@ -348,6 +349,7 @@ def _require_no_weights(folder: Path) -> None:
     for path in folder.iterdir():
         if path.suffix in _FOREIGN_WEIGHTS and path.name != "training_args.bin":
             raise UserError(f"atoll cannot read {path} as weights. It needs a folder that save_pretrained wrote.")
+    prequantized.refuse_random_weights(folder)
 
 
 def first_error_line(error: Exception) -> str:

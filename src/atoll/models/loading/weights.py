@@ -18,7 +18,7 @@ from atoll.core.tensor_file import open_tensors
 from atoll.kernels.quantized.tensor import QuantizedTensor, set_data
 from atoll.models.gguf.folder import linked_files
 from atoll.models.gguf.weights import open_gguf
-from atoll.models.loading import hub, multimodal, source
+from atoll.models.loading import hub, multimodal, prequantized, source
 from atoll.models.loading.mapped_mode import ReleaseMappedMode, parameters_on
 from atoll.quantization import weights_file
 
@@ -163,17 +163,21 @@ def _has_tied_head(model: Any) -> bool:
 
 
 def stored_tensors(folder: Path, allocator: mapped.MmapAllocator | None = None) -> dict[str, Tensor]:
-    """The tensors of a model's files, by their names there."""
+    """The tensors of a model's files, by their names there. A quantized weight is one tensor, however it is stored."""
     if gguf_files := linked_files(folder):
         return open_gguf(gguf_files)
     tensors: dict[str, Tensor] = {}
-    for path in source.weight_files(folder):
+    files = source.weight_files(folder)
+    for path in files:
         if path.name == weights_file.NAME:
-            tensors |= weights_file.open_quantized(path)
-        elif path.suffix == ".safetensors":
+            return weights_file.open_quantized(path)
+        if path.suffix == ".safetensors":
             tensors |= open_tensors(path)
         elif path.suffix == ".bin":
             tensors |= _unpickled(path, allocator) if allocator else load_state_dict(path)
+    if files and prequantized.is_prequantized(folder):
+        with source.reading_files(f"the weights in {folder}"):
+            return prequantized.converted_tensors(folder, files, tensors)
     return tensors
 
 

@@ -1,0 +1,1 @@
+"""Reading the weights that other libraries have quantized, without those libraries."""
