@@ -65,7 +65,17 @@ def test_published_templates_give_their_own_prompts(name, has_tools):
     question = turn("user", "Rain {{ today }}?\n")
     chats = [
         Chat([question], []),
-        Chat([turn("system", "Rhyme."), question, turn("assistant", "No."), question, turn("assistant", "Yes."), question], []),
+        Chat(
+            [
+                turn("system", "Rhyme."),
+                question,
+                turn("assistant", "No."),
+                question,
+                turn("assistant", "Yes."),
+                question,
+            ],
+            [],
+        ),
         Chat([question], [], {"enable_thinking": False}),
     ]
     if has_tools:
@@ -111,7 +121,13 @@ def test_the_bos_is_left_to_ollamas_tokenizer_only_if_that_adds_it():
 
 
 def test_sampling_defaults_and_stop_strings():
-    generation = {"do_sample": True, "temperature": 0.6, "top_k": 20, "stop_strings": ["\nUser:", '"""'], "num_beams": 2}
+    generation = {
+        "do_sample": True,
+        "temperature": 0.6,
+        "top_k": 20,
+        "stop_strings": ["\nUser:", '"""'],
+        "num_beams": 2,
+    }
     made = modelfile_of(tokenizer_with(TURNS), generation, (257, 256))
     commands = commands_of(made.text)
     assert [value for name, value in commands if name == "PARAMETER stop"] == ["<|end|>", "<|start|>", "\nUser:"]

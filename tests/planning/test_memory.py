@@ -98,11 +98,12 @@ def test_plan_and_train_nearly_agree_under_model_parallelism(layout, models):
     assert planned_state_bytes(options) == pytest.approx(trainers_state_bytes(options), rel=0.005)
 
 
-def test_a_planned_kv_cache_block_has_the_engines_size(llamas):
+@pytest.mark.parametrize("cache_dtype", ["auto", "float32", "int8", "int4"])
+def test_a_planned_kv_cache_block_has_the_engines_size(llamas, cache_dtype):
     shape = replace(read_shape(str(llamas["8b"]), False), num_blocks=3)
-    cache = KVCache(select_backend(CPU, torch.bfloat16), keep_key_means=False)
+    cache = KVCache(select_backend(CPU, torch.bfloat16), keep_key_means=False, dtype_name=cache_dtype)
     keys = torch.empty(1, shape.num_kv_heads // 2, shape.head_dim)
     for index in range(shape.num_blocks):
         cache.layer(index, keys, keys)
-    replica = ReplicaCost(shape, CARDS["h100"].machine("h100", "bfloat16"), tp=2, pp=1)
+    replica = ReplicaCost(shape, CARDS["h100"].machine("h100", "bfloat16"), tp=2, pp=1, cache_dtype=cache_dtype)
     assert replica.kv_block_bytes == cache.page_bytes

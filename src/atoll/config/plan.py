@@ -11,6 +11,7 @@ from atoll.config.layout import MAX_PROCESSES, Degrees, is_auto
 from atoll.config.options import STRICT, Count, NotNegative, Positive, Text, make
 from atoll.config.scopes import option_names
 from atoll.config.sections import BatchSize
+from atoll.config.serve import CacheDtype
 from atoll.config.train import TrainConfig
 from atoll.core.errors import UserError
 from atoll.core.urls import refuse_url
@@ -44,6 +45,8 @@ class PlannerOptions:
     """With --requests, the target for the time to first token. By default 2 seconds."""
     tpot: Positive | None = None
     """With --requests, the target for the mean time per output token. By default 0.1 seconds."""
+    cache_dtype: CacheDtype = "auto"
+    """With --requests, the precision of the KV cache: auto, float32, bfloat16, int8 or int4."""
 
 
 @dataclass(frozen=True, kw_only=True, config=STRICT)

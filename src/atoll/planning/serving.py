@@ -173,7 +173,7 @@ def best_layout(shape: ModelShape, machine: Machine, devices: int, config: Engin
         batch_s = replica.stage_s(batch_size, keys, keys) + replica.head_s(batch_size) + replica.hop_s(batch_size)
         return True, replica.pp * batch_s <= (config.tpot or math.inf), devices // replica.size * batch_size / batch_s
 
-    replicas = _all_replicas(shape, machine, 1 if config.prefill_workers else devices)
+    replicas = _all_replicas(shape, machine, config.cache_dtype, 1 if config.prefill_workers else devices)
     best = max((replica for replica in replicas if devices % replica.size == 0), key=merit)
     return Degrees(dp=devices // best.size, tp=best.tp, pp=best.pp)
 
@@ -233,23 +233,23 @@ def _given_replicas(config: PlanConfig, replica: ReplicaCost) -> int:
     return (config.devices or 0) // replica.size
 
 
-def _all_replicas(shape: ModelShape, machine: Machine, max_size: int) -> Iterator[ReplicaCost]:
+def _all_replicas(shape: ModelShape, machine: Machine, cache_dtype: str, max_size: int) -> Iterator[ReplicaCost]:
     """The smallest first, and of each size the largest tp first."""
     for total in range(1, min(max_size, _MAX_REPLICA_SIZE) + 1):
         for tp in range(min(total, shape.max_tp, machine.devices), 0, -1):
             if total % tp == 0 and total // tp <= shape.num_blocks:
-                yield ReplicaCost(shape, machine, tp, total // tp)
+                yield ReplicaCost(shape, machine, tp, total // tp, cache_dtype)
 
 
 def _candidates(config: PlanConfig, shape: ModelShape, machine: Machine, num_kv_blocks: int) -> list[ReplicaCost]:
     """Of the smallest sizes that have room for `num_kv_blocks`, the layouts with the most tp and with the most pp."""
     if given := config.degrees:
         _check_layout(given, shape, config.devices)
-        replicas = [ReplicaCost(shape, machine, given.tp, given.pp)]
+        replicas = [ReplicaCost(shape, machine, given.tp, given.pp, config.cache_dtype)]
     else:
         replicas = [
             replica
-            for replica in _all_replicas(shape, machine, config.devices or _MAX_REPLICA_SIZE)
+            for replica in _all_replicas(shape, machine, config.cache_dtype, config.devices or _MAX_REPLICA_SIZE)
             if replica.size.bit_count() == 1 or replica.size == config.devices
         ]
     fitting = [replica for replica in replicas if replica.max_kv_blocks >= num_kv_blocks]
@@ -318,6 +318,7 @@ def _serve_commands(config: PlanConfig, search: _ReplicaSearch, trial: _Trial) -
         **local,
         "quantize": config.quantize,
         "dtype": None if config.dtype == "auto" else config.dtype,
+        "cache_dtype": None if config.cache_dtype == "auto" else config.cache_dtype,
         "ttft": search.ttft_s,
         "tpot": search.tpot_s,
     }

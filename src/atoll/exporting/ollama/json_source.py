@@ -43,7 +43,9 @@ class JsonStyle:
         properties = inner._items(f"{variable}.Properties", "$property", inner._inner._property("$property"), "{}")
         required = inner._items(f"{variable}.Required", "$name", action("json $name"), "[]")
         optional = when(f"{variable}.Required", literal(self._comma + self._key("required")) + required)
-        optional += when(f"{variable}.Defs", literal(self._comma + self._key("$defs")) + action(f"json {variable}.Defs"))
+        optional += when(
+            f"{variable}.Defs", literal(self._comma + self._key("$defs")) + action(f"json {variable}.Defs")
+        )
         return self._object([("type", action(f"json {variable}.Type")), ("properties", properties + optional)])
 
     def _property(self, variable: str) -> Code:

@@ -23,7 +23,9 @@ def _tool(name: str, *keys: str) -> dict[str, Any]:
 
 def _calls(*items: str, content: str = "", **more: Any) -> Message:
     functions = [{"name": "price", "arguments": {"item": item, "shop": "Lee's"}} for item in items]
-    return _turn("assistant", content, tool_calls=[{"type": "function", "function": each} for each in functions], **more)
+    return _turn(
+        "assistant", content, tool_calls=[{"type": "function", "function": each} for each in functions], **more
+    )
 
 
 _RULE = _turn("system", "Be brief.\nUse {{ no }} lists.")

@@ -133,7 +133,11 @@ class TemplateWriter:
         return when(conditions[0], *(self._choice(half, conditions[1:]) or () for half in (given, unless)))
 
     def _filled(self, text: str) -> Code:
-        values = {SYSTEM: action("$system"), REASONING: action("$message.Thinking"), TOOLS: action('template "tools" $')}
+        values = {
+            SYSTEM: action("$system"),
+            REASONING: action("$message.Thinking"),
+            TOOLS: action('template "tools" $'),
+        }
         pieces = re.split(f"({'|'.join(values)})", text)
         return tuple(line for piece in pieces for line in values.get(piece, literal(piece)))
 

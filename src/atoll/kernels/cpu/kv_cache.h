@@ -1,9 +1,7 @@
 // The pages of the KV cache, and how a key and a value get into them. `reference/kv_pages.py` describes the layout and
 // the quantization, and has the same computation in torch.
 
-#if defined(__AVX2__)
-#include <immintrin.h>
-#elif defined(__aarch64__)
+#if defined(__aarch64__)
 #include <arm_neon.h>
 #endif
 

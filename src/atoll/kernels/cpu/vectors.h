@@ -4,6 +4,9 @@
 #include <stdint.h>
 #include <stdlib.h>
 #include <string.h>
+#if defined(__AVX__)
+#include <immintrin.h>
+#endif
 
 // TILE rows of two vectors each must fit in the registers.
 #if defined(__AVX512F__)
@@ -43,7 +46,15 @@ INLINE int64_t parts(int64_t total, int64_t size) { return (total + size - 1) / 
 INLINE int64_t padded(int64_t total, int64_t size) { return parts(total, size) * size; }
 INLINE floats all(float x) { return x - (floats){0}; }
 INLINE floats either(ints mask, floats yes, floats no) { return (floats)((mask & (ints)yes) | (~mask & (ints)no)); }
+
+// x86's maximum gives `b` if either is NaN, as the comparison does.
+#if defined(__AVX512F__)
+INLINE floats larger(floats a, floats b) { return (floats)_mm512_max_ps((__m512)a, (__m512)b); }
+#elif defined(__AVX__)
+INLINE floats larger(floats a, floats b) { return (floats)_mm256_max_ps((__m256)a, (__m256)b); }
+#else
 INLINE floats larger(floats a, floats b) { return either(a > b, a, b); }
+#endif
 
 INLINE ints lane_numbers(void) {
     static const int32_t numbers[16] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};

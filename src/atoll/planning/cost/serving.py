@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from atoll.core import memory_model
+from atoll.kernels.reference.kv_pages import CACHE_DTYPES, page_tensors
 from atoll.planning.hardware.machines import Machine, NetworkLink
 from atoll.planning.shape import ModelShape
 from atoll.serving.kv_cache.block_pool import BLOCK_SIZE
@@ -15,6 +16,7 @@ class ReplicaCost:
     machine: Machine
     tp: int
     pp: int
+    cache_dtype: str = "auto"
 
     @property
     def size(self) -> int:
@@ -33,8 +35,7 @@ class ReplicaCost:
 
     @cached_property
     def kv_block_bytes(self) -> int:
-        kv_width = self.shape.kv_width(self.tp)
-        return max(memory_model.kv_cache_bytes(BLOCK_SIZE, self.stage_layers, kv_width, self.machine.itemsize), 1)
+        return max(self.stage_layers * BLOCK_SIZE * self._kv_token_bytes, 1)
 
     @property
     def max_kv_blocks(self) -> int:
@@ -52,7 +53,7 @@ class ReplicaCost:
         if self._expert_weights:
             chosen_share = 1 - (1 - self._active_expert_weights / self._expert_weights) ** tokens
             weights_read += self._expert_weights * chosen_share
-        bytes_read = self._itemsize * weights_read + 2 * keys * shape.kv_width(self.tp) * machine.itemsize
+        bytes_read = self._itemsize * weights_read + keys * self._kv_token_bytes
         matmuls_s = 2 * tokens * (self._dense_weights + self._active_expert_weights) / machine.matmul_flops
         attention_s = 4 * pairs * shape.query_width(self.tp) / machine.attention_flops
         layer_s = matmuls_s + attention_s + bytes_read / machine.memory_bytes_per_s
@@ -81,6 +82,16 @@ class ReplicaCost:
     @property
     def _itemsize(self) -> float:
         return self.shape.quantized_itemsize or self.machine.itemsize
+
+    @cached_property
+    def _kv_token_bytes(self) -> int:
+        """In one layer of one rank."""
+        shape = self.shape
+        if self.cache_dtype == "auto":
+            return memory_model.kv_cache_bytes(1, 1, shape.kv_width(self.tp), self.machine.itemsize)
+        num_heads = -(-shape.num_kv_heads // self.tp)
+        page = page_tensors(BLOCK_SIZE, num_heads, shape.head_dim, shape.head_dim, CACHE_DTYPES[self.cache_dtype])
+        return sum(tensor.nbytes for tensor in page) // BLOCK_SIZE
 
     @cached_property
     def _dense_weights(self) -> float:
