@@ -1,6 +1,7 @@
 """The one place that decides which backend a process computes with."""
 
 from collections.abc import Callable
+from functools import cache, partial
 from importlib.util import find_spec
 
 import torch
@@ -9,7 +10,7 @@ from atoll.core.device import device_kind, device_module
 from atoll.core.errors import UserError
 from atoll.kernels.base import Backend
 from atoll.kernels.cpu import library
-from atoll.kernels.cpu.backend import CpuBackend, NativeCpuBackend
+from atoll.kernels.cpu.backend import CpuBackend, Int8CpuBackend, NativeCpuBackend
 from atoll.kernels.cuda.backend import CudaBackend
 from atoll.kernels.cuda.checks import AMPERE, KernelChecks
 from atoll.kernels.reference.backend import ReferenceBackend
@@ -35,22 +36,31 @@ def select_training_backend(
 
     With torch they are dequantized, which is exact. With auto or native the matmuls are in int8.
     """
-    return select_backend(device, dtype, "torch", say)
+    if device.type != "cpu" or kernels == "torch":
+        return select_backend(device, dtype, "torch", say)
+    get_native = cache(partial(_load_cpu_kernels, kernels, say))
+    if kernels == "native":
+        get_native()
+    return Int8CpuBackend(device, dtype, get_native)
 
 
 def _cpu_backend(device: torch.device, dtype: torch.dtype, kernels: str, say: Callable[[str], None] | None) -> Backend:
-    if kernels == "torch":
+    native = None if kernels == "torch" else _load_cpu_kernels(kernels, say)
+    if native is None:
         return CpuBackend(device, dtype)
+    # These kernels compute in fp32, and have no layout for fp16 weights.
+    return NativeCpuBackend(device, torch.float32 if dtype == torch.float16 else dtype, native)
+
+
+def _load_cpu_kernels(kernels: str, say: Callable[[str], None] | None) -> library.NativeLibrary | None:
     try:
-        native = library.load()
+        return library.load()
     except library.KernelsUnavailable as error:
         if kernels == "native":
             raise _no_native_kernels(str(error)) from None
         if say:
             say(f"Using torch's kernels. atoll's own are faster and need GCC or clang, but {error}.")
-        return CpuBackend(device, dtype)
-    # These kernels compute in fp32, and have no layout for fp16 weights.
-    return NativeCpuBackend(device, torch.float32 if dtype == torch.float16 else dtype, native)
+        return None
 
 
 def _cuda_backend(device: torch.device, dtype: torch.dtype, kernels: str, say: Callable[[str], None] | None) -> Backend:

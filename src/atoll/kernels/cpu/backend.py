@@ -1,7 +1,7 @@
-"""The backends for CPUs: `CpuBackend` needs only torch, and `NativeCpuBackend` adds the C kernels for serving."""
+"""The backends for CPUs: `CpuBackend` needs only torch, and the others add C kernels for training and for serving."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,16 +11,18 @@ from torch.nn import functional as F
 
 from atoll.kernels.base import (
     Allocate,
+    ExpertMlps,
     FusedBlocks,
     GetLayerCache,
     InferenceLinear,
     LayerCache,
     PagedAttention,
+    Place,
     PageTensor,
     WeightChunks,
     WeightFormat,
 )
-from atoll.kernels.cpu import library, onednn
+from atoll.kernels.cpu import library, onednn, quantized
 from atoll.kernels.cpu.fused_blocks import NativeFusedBlocks
 from atoll.kernels.cpu.linear import PackedLinear
 from atoll.kernels.cpu.paged_attention import NativePagedAttention
@@ -72,11 +74,34 @@ class CpuBackend(ReferenceBackend):
         return torch.from_numpy(aligned).view(dtype).view(tuple(shape))
 
 
-class NativeCpuBackend(CpuBackend):
+class Int8CpuBackend(CpuBackend):
+    """It multiplies by quantized weights in int8, in C. `get_native` is called only once it meets such a weight."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, get_native: Callable[[], library.NativeLibrary | None]
+    ) -> None:
+        super().__init__(device, dtype)
+        self._get_native = get_native
+
+    def quantized_linear(self, x: Tensor, weights: Sequence[QuantizedTensor], bias: Tensor | None = None) -> Tensor:
+        native = self._kernels_for(x, weights)
+        return quantized.linear(native, x, weights, bias) if native else super().quantized_linear(x, weights, bias)
+
+    def quantized_input_gradient(self, dy: Tensor, weights: Sequence[QuantizedTensor]) -> Tensor:
+        native = self._kernels_for(dy, weights)
+        return (
+            quantized.input_gradient(native, dy, weights) if native else super().quantized_input_gradient(dy, weights)
+        )
+
+    def _kernels_for(self, x: Tensor, weights: Sequence[QuantizedTensor]) -> library.NativeLibrary | None:
+        return self._get_native() if x.is_cpu and quantized.has_kernels(weights) else None
+
+
+class NativeCpuBackend(Int8CpuBackend):
     """The C kernels compute in fp32, or in int8 by groups, whatever type holds the weights."""
 
     def __init__(self, device: torch.device, weight_dtype: torch.dtype, native: library.NativeLibrary) -> None:
-        super().__init__(device, torch.float32)
+        super().__init__(device, torch.float32, lambda: native)
         self.weight_dtype = weight_dtype
         self._native = native
 
@@ -95,6 +120,17 @@ class NativeCpuBackend(CpuBackend):
         else:
             kind = library.FLOAT32
         return PackedLinear(stored, bias, kind, self._native, allocate)
+
+    def quantized_bytes(self, weight: QuantizedTensor) -> int:
+        return math.prod(quantized.served_type(weight.block_type).blocks_shape(weight.shape))
+
+    def quantized_inference_linear(self, stored: QuantizedTensor, bias: Tensor | None, place: Place) -> InferenceLinear:
+        return quantized.BlockLinear(stored, bias, self._native, place)
+
+    def mix_experts(self, x: Tensor, chosen: Tensor, weights: Tensor, mlps: ExpertMlps, /) -> Tensor:
+        if x.requires_grad or weights.requires_grad or not quantized.can_mix(mlps):
+            return super().mix_experts(x, chosen, weights, mlps)
+        return quantized.mix_experts(self._native, x, chosen, weights, mlps)
 
     def kv_page_tensors(
         self, page_size: int, num_heads: int, key_size: int, value_size: int, dtype: torch.dtype, keep_key_means: bool

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from atoll.kernels.base import InferenceLinear, LayerCache
 from atoll.kernels.cpu import library
-from atoll.kernels.cpu.linear import PackedLinear
+from atoll.kernels.cpu.linear import NativeLinear
 from atoll.kernels.cpu.paged_attention import c_attention, c_plan
 from atoll.kernels.paged_batch import PagedBatch
 
@@ -89,6 +89,6 @@ class NativeFusedBlocks:
         matrices = []
         for module in modules:
             linear = self._linears[module]
-            assert isinstance(linear, PackedLinear)
+            assert isinstance(linear, NativeLinear)
             matrices.append(linear.matrix)
         return library.CProduct(tuple(matrices), len(matrices))

@@ -1,8 +1,13 @@
 // What Python calls. `library.py` repeats these structures. A function that returns an int gives 0 if memory ran out.
 
 #include "vectors.h"
+#include "words.h"
 #include "threads.h"
 #include "product.h"
+#include "block_types.h"
+#include "block_product.h"
+#include "block_gradient.h"
+#include "matmul.h"
 #include "attention.h"
 
 // A norm, then attention or a gated MLP, then the matmul that is added to the residual stream.
@@ -40,26 +45,123 @@ int pack(const Matrix *m, const float *weights, int64_t first, int64_t count, in
 }
 
 typedef struct {
-    Product product;
-    Staged staged;
-    const float *x;
-    float *out;
+    const Product *product;
+    const char *x;
+    char *out;
+    int64_t rows, block_rows, is_bfloat16;
+    float *room;
+    GradientRoom *gradient_rooms;
 } LinearCall;
 
+// Rows are staged a block at a time, so that they are still in the cache when they are read.
+INLINE int64_t block_rows(int64_t rows, int64_t most) { return parts(rows, parts(rows, most)); }
+
 static void linear_part(Thread me, const void *given) {
-    const LinearCall *c = given;
-    const Matrix *m = c->product.matrices;
-    FOR_STAGED(row, source, me, c->staged) stage(&c->staged, row, c->x + source * m->inputs, m->inputs);
-    barrier(me);
-    multiply(me, &c->product, &c->staged, c->out, m->outputs, 0, NULL);
+    const LinearCall c = *(const LinearCall *)given;
+    int64_t inputs = c.product->matrices->inputs, outputs = count_outputs(c.product), size = c.is_bfloat16 ? 2 : 4;
+    for (int64_t first = 0; first < c.rows; first += c.block_rows) {
+        int64_t rows = MIN(c.block_rows, c.rows - first);
+        Matmul matmul = matmul_for(c.product, rows, c.room);
+        if (first) barrier(me);
+        FOR_OWN(row, me, rows) stage(&matmul, row, c.x + (first + row) * inputs * size, c.is_bfloat16);
+        barrier(me);
+        multiply(me, &matmul, (Output){c.out + first * outputs * size, outputs, 0, c.is_bfloat16}, NULL);
+    }
 }
 
-int linear(const Matrix *m, const float *x, int64_t rows, float *out, int64_t threads) {
-    Staged staged = staged_for(m, rows, allocate(staged_words(rows, m->inputs)));
-    if (!staged.words) return 0;
-    run_team(threads, linear_part, &(LinearCall){{{*m}, 1}, staged, x, out});
-    free(staged.words);
+// `x` and `out` are in fp32, or for matrices of blocks both may be in bf16.
+int linear(const Product *p, const void *x, int64_t rows, void *out, int64_t is_bfloat16, int64_t threads) {
+    LinearCall call = {p, x, out, rows, p->matrices->row_bytes ? block_rows(rows, ROW_BLOCK) : rows, is_bfloat16};
+    call.room = allocate(matmul_for(p, call.block_rows, NULL).num_words);
+    if (!call.room) return 0;
+    run_team(threads, linear_part, &call);
+    free(call.room);
     return 1;
+}
+
+static void input_gradient_part(Thread me, const void *given) {
+    const LinearCall c = *(const LinearCall *)given;
+    int64_t inputs = c.product->matrices->inputs, outputs = count_outputs(c.product), size = c.is_bfloat16 ? 2 : 4;
+    InputChunk *dy = (InputChunk *)c.room;
+    for (int64_t first = 0; first < c.rows; first += c.block_rows) {
+        int64_t rows = MIN(c.block_rows, c.rows - first);
+        if (first) barrier(me);
+        FOR_OWN(row, me, rows) stage_gradient(dy + row, rows, c.product, c.x + (first + row) * outputs * size, c.is_bfloat16);
+        barrier(me);
+        Output out = {c.out + first * inputs * size, inputs, 0, c.is_bfloat16};
+        multiply_transposed(me, c.gradient_rooms + me.rank, c.product, dy, rows, &out);
+    }
+}
+
+// The gradient of `linear` for its `x`, with matrices of blocks.
+int input_gradient(const Product *p, const void *dy, int64_t rows, void *dx, int64_t is_bfloat16, int64_t threads) {
+    LinearCall call = {p, dy, dx, rows, block_rows(rows, GRADIENT_ROW_BLOCK), is_bfloat16};
+    int64_t num_words = padded(gradient_words(p, call.block_rows), 16);
+    call.room = allocate(num_words + threads * sizeof(GradientRoom) / 4);
+    if (!call.room) return 0;
+    call.gradient_rooms = (GradientRoom *)(call.room + num_words);
+    run_team(threads, input_gradient_part, &call);
+    free(call.room);
+    return 1;
+}
+
+typedef struct {
+    const Matrix *first;
+    const float *x;
+    float *out, *room;
+    const int64_t *order, *starts;  // The choices, sorted by expert, and where each expert's start.
+    int64_t num_experts, choices_per_row;
+} ExpertsCall;
+
+static Product expert_product(const Matrix *first, int64_t expert) {
+    Product p = {{*first}, 1};
+    p.matrices->data += expert * first->outputs * first->row_bytes;
+    return p;
+}
+
+static void experts_part(Thread me, const void *given) {
+    const ExpertsCall c = *(const ExpertsCall *)given;
+    const Matrix *m = c.first;
+    InputChunk *x = (InputChunk *)c.room;
+    int64_t chunks = parts(m->inputs, CHUNK_INPUTS), expert = 0;
+    FOR_OWN(index, me, c.starts[c.num_experts]) {
+        while (c.starts[expert + 1] <= index) expert++;
+        int64_t start = c.starts[expert];
+        const float *row = c.x + c.order[index] / c.choices_per_row * m->inputs;
+        stage_chunks(x + start * chunks + index - start, c.starts[expert + 1] - start, (const char *)row, m->inputs, 0, m->kind);
+    }
+    barrier(me);
+    for (int64_t expert = 0, next; expert < c.num_experts; expert = next) {
+        int64_t start = c.starts[expert];
+        for (next = expert + 1; next < c.num_experts && c.starts[next] == c.starts[next + 1];) next++;
+        Product own = expert_product(m, expert), after = expert_product(m, next);
+        Output out = {(char *)c.out, m->outputs, .rows = c.order + start};
+        multiply_blocks(me, &own, x + start * chunks, c.starts[expert + 1] - start, &out, next < c.num_experts ? &after : NULL);
+    }
+}
+
+// `first` is the first of a stack of matrices of blocks. Each of the `count` experts in `chosen` gives a row of `out`, and
+// each row of `x` has `choices_per_row` of them. One that is not in the stack gives zeros.
+int experts_linear(const Matrix *first, int64_t num_experts, const int64_t *chosen, int64_t count, const float *x,
+                   int64_t choices_per_row, float *out, int64_t threads) {
+    int64_t *starts = calloc(num_experts + 2 + count, sizeof *starts);
+    float *room = allocate(chunked_words(count, first->inputs));
+    int has_memory = starts && room;
+    if (has_memory) {
+        // A counting sort. The counts are two places on, and placing the choices moves them to their own.
+        int64_t *order = starts + num_experts + 2;
+        for (int64_t i = 0; i < count; i++)
+            if ((uint64_t)chosen[i] < num_experts) starts[chosen[i] + 2]++;
+        for (int64_t expert = 0; expert < num_experts; expert++) starts[expert + 2] += starts[expert + 1];
+        for (int64_t i = 0; i < count; i++) {
+            if ((uint64_t)chosen[i] < num_experts) order[starts[chosen[i] + 1]++] = i;
+            else memset(out + i * first->outputs, 0, 4 * first->outputs);
+        }
+        run_team(threads, experts_part, &(ExpertsCall){first, x, out, room, order, starts, num_experts, choices_per_row});
+    }
+    free(starts);
+    free(room);
+    return has_memory;
 }
 
 typedef struct {
@@ -101,13 +203,13 @@ static void sublayers_part(Thread me, const void *given) {
     for (const Sublayer *s = c.list; s < c.end; s++) {
         int64_t width = s->last.matrices->inputs;
         _Alignas(64) float own[c.widest];
-        Staged staged = staged_for(s->first.matrices, rows, c.room);
-        FOR_STAGED(row, source, me, staged) {
-            rms_norm(own, c.x + source * hidden, s->norm, hidden, s->epsilon);
-            stage(&staged, row, own, hidden);
+        Matmul matmul = matmul_for(&s->first, rows, c.room);
+        FOR_OWN(row, me, rows) {
+            rms_norm(own, c.x + row * hidden, s->norm, hidden, s->epsilon);
+            stage(&matmul, row, own, 0);
         }
         barrier(me);
-        multiply(me, &s->first, &staged, c.wide, s->attention ? qkv_width(s->attention) : 2 * width, 0, &s->last);
+        multiply(me, &matmul, (Output){(char *)c.wide, count_outputs(&s->first)}, &s->last);
         barrier(me);
         Rotary rotary = {c.cos, c.sin, s->query_norm, s->key_norm, s->epsilon};
         if (s->attention) attend(me, s->attention, c.plan, &rotary, c.wide, c.mixed, c.lses);
@@ -115,13 +217,13 @@ static void sublayers_part(Thread me, const void *given) {
             if (!s->attention) FOR_OWN(row, me, rows) gate(c.inner + row * width, c.wide + row * 2 * width, width);
             break;
         }
-        staged = staged_for(s->last.matrices, rows, c.room);
-        FOR_STAGED(row, source, me, staged) {
-            if (!s->attention) gate(own, c.wide + source * 2 * width, width);
-            stage(&staged, row, s->attention ? c.mixed + source * width : own, width);
+        matmul = matmul_for(&s->last, rows, c.room);
+        FOR_OWN(row, me, rows) {
+            if (!s->attention) gate(own, c.wide + row * 2 * width, width);
+            stage(&matmul, row, s->attention ? c.mixed + row * width : own, 0);
         }
         barrier(me);
-        multiply(me, &s->last, &staged, c.x, hidden, s->factor, s + 1 < c.end ? &s[1].first : NULL);
+        multiply(me, &matmul, (Output){(char *)c.x, hidden, s->factor}, s + 1 < c.end ? &s[1].first : NULL);
         barrier(me);
     }
 }
@@ -129,12 +231,16 @@ static void sublayers_part(Thread me, const void *given) {
 // Runs `count` sublayers on the residual stream `x`. Given `inner`, it runs one, and leaves there what its last matmul reads.
 int sublayers(const Sublayer *list, int64_t count, const Plan *plan, const float *cos, const float *sin, float *x, float *inner,
               int64_t threads) {
-    int64_t rows = plan->rows, widest = list->first.matrices->inputs;
-    for (int64_t i = 0; i < count; i++) widest = MAX(widest, list[i].last.matrices->inputs);
+    int64_t rows = plan->rows, widest = list->first.matrices->inputs, staged_words = 0;
+    for (const Sublayer *s = list; s < list + count; s++) {
+        widest = MAX(widest, s->last.matrices->inputs);
+        staged_words = MAX(staged_words, matmul_for(&s->first, rows, NULL).num_words);
+        staged_words = MAX(staged_words, matmul_for(&s->last, rows, NULL).num_words);
+    }
     int64_t words = padded(rows * widest, 16);
-    float *wide = allocate(4 * words + staged_words(rows, widest) + rows * widest);
+    float *wide = allocate(4 * words + staged_words + rows * widest);
     if (!wide) return 0;
-    float *mixed = inner ? inner : wide + 3 * words, *room = wide + 4 * words, *lses = room + staged_words(rows, widest);
+    float *mixed = inner ? inner : wide + 3 * words, *room = wide + 4 * words, *lses = room + staged_words;
     run_team(threads, sublayers_part, &(SublayersCall){list, list + count, plan, cos, sin, x, inner, wide, mixed, room, lses, widest});
     free(wide);
     return 1;

@@ -19,6 +19,10 @@ from atoll.core.contention import usable_threads
 from atoll.core.files import cache_root, scratch_beside
 
 FLOAT32, BFLOAT16, INT8 = range(3)
+_BLOCK_TYPES = "Q4_0 Q4_1 Q5_0 Q5_1 Q8_0 Q2_K Q3_K Q4_K Q5_K Q6_K IQ4_NL IQ4_XS MXFP4 NF4 FP8"
+BLOCK_KINDS = {name: kind for kind, name in enumerate(_BLOCK_TYPES.split(), start=INT8 + 1)}
+"""The numbers of `BLOCK_TYPES` in block_types.h, by name."""
+PRODUCT_MATRICES = 3
 PAGE_SIZE = 16
 """`PAGE` in kv_cache.h."""
 _HERE = Path(__file__).parent
@@ -30,11 +34,11 @@ def _fields(kind: Any, names: str) -> list[tuple[str, Any]]:
 
 
 class CMatrix(ctypes.Structure):
-    _fields_ = _fields(c_void_p, "data bias") + _fields(c_int64, "outputs inputs kind")
+    _fields_ = _fields(c_void_p, "data bias") + _fields(c_int64, "outputs inputs kind row_bytes")
 
 
 class CProduct(ctypes.Structure):
-    _fields_ = _fields(CMatrix * 3, "matrices") + _fields(c_int64, "count")
+    _fields_ = _fields(CMatrix * PRODUCT_MATRICES, "matrices") + _fields(c_int64, "count")
 
 
 class CAttention(ctypes.Structure):
@@ -75,14 +79,14 @@ class NativeLibrary:
         return self._library.packed_bytes(ctypes.byref(matrix))
 
     def call(self, name: str, *arguments: Any) -> None:
-        """Tensors must be contiguous and fp32. It uses as many threads as torch, and lets Python's threads go on."""
+        """Tensors must be contiguous. It uses as many threads as torch, and lets Python's threads go on."""
         if not getattr(self._library, name)(*map(_as_c, arguments), c_int64(usable_threads())):
             raise MemoryError
 
 
 def _as_c(argument: Any) -> Any:
     if isinstance(argument, Tensor):
-        assert argument.dtype == torch.float32 and argument.is_contiguous()
+        assert argument.is_cpu and argument.is_contiguous()
         return c_void_p(argument.data_ptr())
     if isinstance(argument, int):
         return c_int64(argument)

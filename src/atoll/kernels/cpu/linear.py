@@ -9,18 +9,31 @@ from atoll.kernels.base import Allocate, InferenceLinear, WeightChunks
 from atoll.kernels.cpu import library
 
 
-class PackedLinear(InferenceLinear):
+class NativeLinear(InferenceLinear):
+    """`matrix` points into `weight` and `bias`, so those must stay where they are."""
+
+    def __init__(self, matrix: library.CMatrix, bias: Tensor | None, native: library.NativeLibrary) -> None:
+        self.bias = None if bias is None else F.pad(bias.float(), (0, native.panel_outputs))
+        matrix.bias = None if self.bias is None else self.bias.data_ptr()
+        self.matrix = matrix
+        self._native = native
+
+    def matmul(self, x: Tensor) -> Tensor:
+        out = torch.empty(len(x), self.matrix.outputs)
+        if len(x):
+            self._native.call("linear", library.CProduct((self.matrix,), 1), x.float().contiguous(), len(x), out, 0)
+        return out
+
+
+class PackedLinear(NativeLinear):
     def __init__(
         self, stored: WeightChunks, bias: Tensor | None, kind: int, native: library.NativeLibrary, allocate: Allocate
     ) -> None:
-        self._native = native
-        self.bias = None if bias is None else F.pad(bias.float(), (0, native.panel_outputs))
         num_outputs, num_inputs = stored.shape
-        self.matrix = library.CMatrix(
-            bias=None if self.bias is None else self.bias.data_ptr(), outputs=num_outputs, inputs=num_inputs, kind=kind
-        )
-        self.weight = allocate([native.packed_bytes(self.matrix)], torch.uint8)
-        self.matrix.data = self.weight.data_ptr()
+        matrix = library.CMatrix(outputs=num_outputs, inputs=num_inputs, kind=kind)
+        self.weight = allocate([native.packed_bytes(matrix)], torch.uint8)
+        matrix.data = self.weight.data_ptr()
+        super().__init__(matrix, bias, native)
         self.fill(stored)
 
     def fill(self, stored: WeightChunks) -> None:
@@ -28,9 +41,3 @@ class PackedLinear(InferenceLinear):
             rounded = rows.bfloat16().float() if self.matrix.kind == library.BFLOAT16 else rows
             self._native.call("pack", self.matrix, rounded, first, len(rows))
             mapped.release(self.weight)
-
-    def matmul(self, x: Tensor) -> Tensor:
-        out = torch.empty(len(x), self.matrix.outputs)
-        if len(x):
-            self._native.call("linear", self.matrix, x.float().contiguous(), len(x), out)
-        return out

@@ -50,6 +50,7 @@ typedef struct {
     const char *data;
     const float *bias;  // Padded to whole panels, or NULL.
     int64_t outputs, inputs, kind;
+    int64_t row_bytes;  // For the kinds of `block_types.h`, whose rows lie end to end. It is 0 for the others.
 } Matrix;
 
 INLINE int64_t step_bytes(int64_t kind) { return PANEL * (kind == BFLOAT16 ? 2 : 4); }
@@ -57,6 +58,7 @@ INLINE int64_t scales_bytes(int64_t kind, int64_t groups) { return kind == INT8 
 INLINE int64_t stream_bytes(int64_t kind, int64_t groups) { return groups * (kind == INT8 ? RUN : GROUP) / STREAMS * step_bytes(kind); }
 
 INLINE int64_t panel_bytes(const Matrix *m) {
+    if (m->row_bytes) return PANEL * m->row_bytes;
     return scales_bytes(m->kind, parts(m->inputs, GROUP)) + STREAMS * stream_bytes(m->kind, parts(m->inputs, GROUP));
 }
 
@@ -101,14 +103,7 @@ static Staged staged_for(const Matrix *m, int64_t rows, float *room) {
     return s;
 }
 
-INLINE int64_t staged_words(int64_t rows, int64_t inputs) { return (rows + parts(rows, TILE / 2)) * padded(inputs, GROUP); }
-
-// The last tile may have spare rows. They repeat the last row, so nothing reads memory that was never written.
-#define FOR_STAGED(row, source, me, s) \
-    for (int64_t row = FIRST_OF(me, (s).tiles * (s).height), source; \
-         source = MIN(row, (s).rows - 1), row < END_OF(me, (s).tiles * (s).height); row++)
-
-static void stage(const Staged *s, int64_t row, const float *x, int64_t width) {
+static void stage_row(const Staged *s, int64_t row, const float *x, int64_t width) {
     float *to = s->words + row / s->height * s->tile_words, last[GROUP];
     int64_t r = row % s->height;
     for (int64_t first = 0; first < width; first += GROUP, to += s->tile_words / s->groups) {
@@ -132,6 +127,11 @@ static void stage(const Staged *s, int64_t row, const float *x, int64_t width) {
         to[s->height * RUN + r] = sum == sum ? most / 127 : sum;
         memcpy(to + s->height * (RUN + 1) + r, &offset, 4);
     }
+}
+
+// The last tile may have spare rows. They repeat the last row, so nothing reads memory that was never written.
+static void stage_plain(const Staged *s, int64_t row, const float *x, int64_t width) {
+    for (int64_t end = row + 1 < s->rows ? row + 1 : s->tiles * s->height; row < end; row++) stage_row(s, row, x, width);
 }
 
 // What a tile fetches for later while it computes: STREAMS places `gap` apart, which move on by `stride` each round.
@@ -240,37 +240,54 @@ static Panel panel_at(const Product *p, int64_t index) {
     return (Panel){m, m->data + index * panel_bytes(m), index * PANEL, column + index * PANEL};
 }
 
-// With a `factor`, that multiple of the result is added to `out`. `next` is the product after this one, if it is known.
-static void multiply(Thread me, const Product *p, const Staged *s, float *out, int64_t width, float factor, const Product *next) {
+// The panel that this thread reads after panel `index`. After its last, that is its first of `next`, or else of `p`.
+static Panel panel_after(Thread me, const Product *p, int64_t index, const Product *next) {
+    if (index + 1 < END_OF(me, count_panels(p))) return panel_at(p, index + 1);
+    return panel_at(next ? next : p, FIRST_OF(me, count_panels(next ? next : p)));
+}
+
+// Where a product's results go.
+typedef struct {
+    char *data;
+    int64_t width;
+    float factor;  // If it is not 0, this multiple of the result is added to what is there.
+    int is_bfloat16;
+    const int64_t *rows;  // The row of `data` for each row of the input, or NULL if they are the same.
+} Output;
+
+INLINE void store_panel(const Output *out, int64_t row, const Panel *panel, const floats *sums) {
+    int64_t count = MIN(PANEL, panel->matrix->outputs - panel->first), size = out->is_bfloat16 ? 2 : 4;
+    char *to = out->data + ((out->rows ? out->rows[row] : row) * out->width + panel->column) * size;
+    float edge[PANEL];
+    void *whole = count == PANEL ? to : memcpy(memset(edge, 0, sizeof edge), to, size * count);
+    UNROLLED for (int half = 0; half < 2; half++) {
+        floats y = sums[half];
+        if (panel->matrix->bias) y += AT(panel->matrix->bias + panel->first + half * LANES);
+        if (out->factor) y = multiply_add(y, all(out->factor), load_values(whole, half * LANES, out->is_bfloat16));
+        store_values(whole, half * LANES, y, out->is_bfloat16);
+    }
+    if (count < PANEL) memcpy(to, edge, size * count);
+}
+
+// The matrices are of one kind. `next` is the product after this one, if it is known.
+static void multiply_plain(Thread me, const Product *p, const Staged *s, const Output *out, const Product *next) {
     int64_t first = FIRST_OF(me, count_panels(p)), end = END_OF(me, count_panels(p));
     int64_t blocks = parts(s->tiles, MAX(BLOCK_BYTES / (4 * s->tile_words), 1));
     int64_t kind = p->matrices->kind, rounds = stream_bytes(kind, s->groups) / step_bytes(kind);
     for (int64_t block = 0; block < blocks; block++) {
         int64_t first_tile = s->tiles * block / blocks, tiles = s->tiles * (block + 1) / blocks - first_tile;
         for (int64_t index = first; index < end; index++) {
-            Panel panel = panel_at(p, index), after = panel_at(p, index + 1 < end ? index + 1 : first);
-            if (next && index + 1 == end && block + 1 == blocks) after = panel_at(next, FIRST_OF(me, count_panels(next)));
+            Panel panel = panel_at(p, index), after = panel_after(me, p, index, block + 1 == blocks ? next : NULL);
             // Only the first tile would wait for memory. So each fetches a part of the next panel, and none waits.
             Ahead ahead = {after.data, MIN(panel_bytes(after.matrix), panel_bytes(panel.matrix)) / STREAMS};
             ahead.stride = parts(ahead.gap, rounds * tiles);
             if (tiles == 1 && !(s->is_int8 && INT8_FETCHES_NEXT))
                 ahead = (Ahead){panel.data + scales_bytes(kind, s->groups) + AHEAD_BYTES, stream_bytes(kind, s->groups), step_bytes(kind)};
-            int64_t count = MIN(PANEL, panel.matrix->outputs - panel.first);
             for (int64_t t = 0; t < tiles; t++, ahead.at += rounds * ahead.stride) {
                 floats sums[TILE][2];
                 int64_t row = (first_tile + t) * s->height;
                 tile(s, panel.matrix->kind, s->words + (first_tile + t) * s->tile_words, panel.data, s->groups, ahead, sums);
-                for (int64_t r = 0; r < MIN(s->height, s->rows - row); r++) {
-                    float *to = out + (row + r) * width + panel.column, edge[PANEL] = {0};
-                    float *whole = count == PANEL ? to : memcpy(edge, to, 4 * count);
-                    UNROLLED for (int half = 0; half < 2; half++) {
-                        floats y = sums[r][half];
-                        if (panel.matrix->bias) y += AT(panel.matrix->bias + panel.first + half * LANES);
-                        if (factor) y = AT(whole + half * LANES) + y * factor;
-                        AT(whole + half * LANES) = y;
-                    }
-                    if (count < PANEL) memcpy(to, edge, 4 * count);
-                }
+                for (int64_t r = 0; r < MIN(s->height, s->rows - row); r++) store_panel(out, row + r, &panel, sums[r]);
             }
         }
     }

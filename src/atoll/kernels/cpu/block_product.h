@@ -1,0 +1,250 @@
+// The matmul of rows that are rounded to int8 with a matrix of blocks. A row's result is the same, bit for bit, whatever
+// other rows come with it: each group's products are summed exactly, and the groups are added in their order.
+//
+// A chunk of a panel is decoded into the L1 cache, and all rows are multiplied by it. A lone row skips that store.
+
+enum { ROW_BLOCK = 256, FETCHES_PER_GROUP = 3, STREAM_PANELS = 128, STREAM_AHEAD_BYTES = 768 };
+
+// Into the L1 cache. On Zen 5 that reads memory up to a quarter faster than `PREFETCH`.
+#define FETCH(address) __builtin_prefetch(address, 0, 3)
+
+// A chunk of one row of the input. Each group's scale is a power of two, so that it costs no multiplication: a sum
+// starts from the bits of a float whose last place is worth that scale, and is then a float itself.
+typedef struct {
+    int32_t words[CHUNK_INPUTS / 4];
+    float bases[CHUNK_GROUPS];  // That float, or NaN for a group that is not finite.
+    // For each scale of the weights: the base less what the codes' zero adds, and the sum of the inputs.
+    int32_t starts[2 * CHUNK_GROUPS];
+    float sums[2 * CHUNK_GROUPS];
+} InputChunk;
+
+// The rows of each chunk lie side by side.
+INLINE int64_t chunked_words(int64_t rows, int64_t inputs) { return rows * parts(inputs, CHUNK_INPUTS) * (int64_t)sizeof(InputChunk) / 4; }
+
+INLINE void stage_group(InputChunk *to, int g, const void *x, int is_bfloat16, const BlockType *type) {
+    typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
+    enum { VECTORS = GROUP_SIZE / LANES };
+    floats values[VECTORS];
+    ints most = {0}, sums[2] = {{0}};
+    UNROLLED for (int i = 0; i < VECTORS; i++) {
+        values[i] = load_values(x, i * LANES, is_bfloat16);
+        most = larger_ints(most, (ints)values[i] & 0x7fffffff);
+    }
+    UNROLLED for (int step = LANES / 2; step; step /= 2) most = larger_ints(most, (ints)swapped((floats)most, step));
+    // The scale is the least power of two for which the largest value rounds to 127 or less.
+    ints exponent = (ints)(((words)most + 0x10000) >> 23) + 17, base = exponent << 23 | 0x400000;
+    UNROLLED for (int i = 0; i < VECTORS; i++) {
+        ints levels = (ints)(values[i] + (floats)base) - base;
+        *(bytes *)((char *)to->words + g * GROUP_SIZE + i * LANES) = __builtin_convertvector(levels, bytes);
+        sums[2 * i / VECTORS] += levels;
+    }
+    to->bases[g] = exponent[0] < 255 ? ((floats)base)[0] : NAN;
+    // Both halves are summed at once, in 16 bits each.
+    ints both = sums[0] + (sums[1] << 16);
+    UNROLLED for (int step = LANES / 2; step; step /= 2) both += (ints)swapped((floats)both, step);
+    int32_t first = (int16_t)both[0], second = (both[0] - first) >> 16, count = type->traits & HALVES ? 2 : 1;
+    for (int part = 0; part < count; part++) {
+        int32_t sum = count == 1 ? first + second : part ? second : first;
+        to->starts[g * count + part] = base[0] - type->zero * sum;
+        if (type->traits & OFFSETS) to->sums[g * count + part] = ((floats)(base + sum))[0] - to->bases[g];
+    }
+}
+
+// Rounds one of `rows` rows, for weights of this kind.
+static void stage_chunks(InputChunk *to, int64_t rows, const char *x, int64_t width, int is_bfloat16, int64_t kind) {
+    const BlockType type = block_types[kind];
+    int64_t size = is_bfloat16 ? 2 : 4;
+    float last[GROUP_SIZE];
+    for (uint64_t group = 0; group * GROUP_SIZE < width; group++) {
+        int64_t rest = width - group * GROUP_SIZE;
+        const void *values = x + group * GROUP_SIZE * size;
+        if (rest < GROUP_SIZE) values = memcpy(memset(last, 0, sizeof last), values, rest * size);
+        stage_group(to + group / CHUNK_GROUPS * rows, group % CHUNK_GROUPS, values, is_bfloat16, &type);
+    }
+}
+
+// Without an instruction for the whole dot product, the products of nibbles are summed in 16 bits.
+#if defined(DOT_WORD) && !defined(DOT_PAIRS)
+enum { TILE_TRAITS = HALVES | OFFSETS };
+#else
+enum { TILE_TRAITS = NIBBLES | HALVES | OFFSETS };
+#endif
+
+// Adds group `g` of `height` rows, times `width` vectors of weights, to their totals.
+INLINE void add_group(int height, int width, int traits, floats (*totals)[2], const InputChunk *x, const Group *w, int64_t g) {
+    const int count = traits & HALVES ? 2 : 1, steps = GROUP_WORDS / count, in_shorts = traits & TILE_TRAITS & NIBBLES;
+#define FOR_SUMS UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < width; v++)
+    UNROLLED for (int part = 0; part < count; part++) {
+        ints sums[INT8_HEIGHT][2];
+        shorts pairs[INT8_HEIGHT][2];
+        FOR_SUMS sums[r][v] = x[r].starts[g * count + part] - (ints){0}, pairs[r][v] = (shorts){0};
+        UNROLLED for (int k = part * steps; k < (part + 1) * steps; k++) FOR_SUMS {
+            const int32_t *inputs = x[r].words + g * GROUP_WORDS;
+            if (in_shorts) {
+                pairs[r][v] += pair_products(w[v].codes[k], (words)(inputs[k] - (ints){0}), 1);
+                IN_REGISTER(pairs[r][v]);
+                continue;
+            }
+#ifdef DOT_WORD
+            sums[r][v] = DOT_WORD(sums[r][v], (ints)w[v].codes[k], inputs, k);
+#else
+            sums[r][v] += pair_sums(pair_products(w[v].codes[k], (words)(inputs[k] - (ints){0}), 0));
+#endif
+            IN_REGISTER(sums[r][v]);
+        }
+        FOR_SUMS {
+            if (in_shorts) sums[r][v] += pair_sums(pairs[r][v]);
+            totals[r][v] = multiply_add((floats)sums[r][v] - x[r].bases[g], w[v].scales[part], totals[r][v]);
+            if (traits & OFFSETS) totals[r][v] = multiply_add(all(x[r].sums[g * count + part]), w[v].offsets[part], totals[r][v]);
+        }
+    }
+}
+
+#define BLOCK_TILE_ARGUMENTS const InputChunk *x, const Group (*w)[2], int64_t groups, int is_first, floats (*out)[2], \
+    const char *ahead, int64_t stride
+
+INLINE void block_tile_of(int height, int traits, BLOCK_TILE_ARGUMENTS) {
+    floats totals[INT8_HEIGHT][2];
+    UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < 2; v++) totals[r][v] = is_first ? all(0) : out[r][v];
+    NOT_UNROLLED for (int64_t g = 0; g < groups; g++) {
+        UNROLLED for (int i = 0; i < FETCHES_PER_GROUP; i++, ahead += stride) FETCH(ahead);
+        add_group(height, 2, traits, totals, x, w[g], g);
+    }
+    UNROLLED for (int r = 0; r < height; r++) out[r][0] = totals[r][0], out[r][1] = totals[r][1];
+}
+
+// Adds a chunk of `height` rows, times a chunk of a panel, to `out`. Meanwhile it fetches from `ahead` on, `stride` apart.
+static void block_tile(int height, int traits, BLOCK_TILE_ARGUMENTS) {
+#define TILE_WITH(constant) if (!((constant) & ~TILE_TRAITS) && (traits & TILE_TRAITS) == (constant)) { \
+    enum { TRAITS = constant }; \
+    FOR_HEIGHT(height, INT8_HEIGHT, BLOCK_TILE) }
+#define BLOCK_TILE(height) block_tile_of(height, TRAITS, x, w, groups, is_first, out, ahead, stride)
+    TILE_WITH(0) TILE_WITH(OFFSETS) TILE_WITH(HALVES) TILE_WITH(HALVES | OFFSETS) TILE_WITH(NIBBLES) TILE_WITH(NIBBLES | OFFSETS)
+}
+
+// Tiles of nearly equal height, since a low one would wait for its own sums.
+#define FOR_TILES(row, height, rows) \
+    for (int64_t row = 0, tiles_left = parts(rows, INT8_HEIGHT), height; \
+         tiles_left && (height = (rows) - row > tiles_left * (INT8_HEIGHT - 1) ? INT8_HEIGHT : ((rows) - row) / tiles_left); \
+         row += height, tiles_left--)
+
+// Groups go in pairs, in which the fields of most block types are at known places in their words.
+#define FOR_GROUPS(g, groups) \
+    NOT_UNROLLED for (unsigned pair = 0; 2 * pair < (groups); pair++) \
+        UNROLLED for (unsigned odd = 0, g = 2 * pair; odd < 2; odd++, g++) if (g < (groups))
+
+// Decodes a transposed chunk into every second `Group` of `to`.
+static void decode_chunk(int64_t kind, Group *restrict to, const words *restrict w, unsigned groups) {
+#define DECODE_CHUNK(name, ...) case name: FOR_GROUPS(g, groups) decode_##name(to + 2 * g, w, g); break;
+    switch (kind) { BLOCK_TYPES(DECODE_CHUNK) }
+}
+
+// Adds a chunk of one row, times a transposed chunk, to `total`.
+static floats dot_chunk(int64_t kind, floats total, const InputChunk *x, const words *w, unsigned groups) {
+    floats totals[1][2] = {{total}};
+#define DOT_CHUNK(name, bytes, zero, traits) case name: FOR_GROUPS(g, groups) { \
+    Group group; \
+    decode_##name(&group, w, g); \
+    add_group(1, 1, traits, totals, x, &group, g); } break;
+    switch (kind) { BLOCK_TYPES(DOT_CHUNK) }
+    return totals[0][0];
+}
+
+INLINE int64_t groups_in(int64_t width, int64_t chunk) { return MIN(CHUNK_GROUPS, parts(width, GROUP_SIZE) - chunk * CHUNK_GROUPS); }
+
+// Transposes a chunk of LANES rows that are `step` apart. Rows that the matrix lacks are zeros, and nothing past its end is read.
+static void load_chunk(words *to, const Matrix *m, int64_t row, int64_t step, int64_t chunk) {
+    int64_t chunk_bytes = block_types[m->kind].chunk_bytes, at = chunk * chunk_bytes, size = MIN(chunk_bytes, m->row_bytes - at);
+    const char *from = m->data + row * m->row_bytes + at;
+    int64_t stride = step * m->row_bytes;
+    if ((row + (LANES - 1) * step) * m->row_bytes + at + padded(size, 16) <= m->outputs * m->row_bytes) {
+        transpose(to, from, stride, size);
+        return;
+    }
+    char copy[LANES][MAX_CHUNK_BYTES] = {{0}};
+    for (int lane = 0; lane < LANES && row + lane * step < m->outputs; lane++) memcpy(copy[lane], from + lane * stride, size);
+    transpose(to, copy[0], MAX_CHUNK_BYTES, size);
+}
+
+INLINE void fetch_lanes(const char *from, int64_t stride, int64_t first, int64_t end) {
+    for (int64_t at = first; at < end; at += 64)
+        UNROLLED for (int lane = 0; lane < LANES / 2; lane++) FETCH(from + lane * stride + at);
+}
+
+// One row times `LANES * count` rows of the matrix. Each lane takes `count` of them in turn, and so reads one long stream.
+static void dot_streams(float *results, const Matrix *m, int64_t first, int64_t count, const InputChunk *x) {
+    int64_t chunks = parts(m->inputs, CHUNK_INPUTS), chunk_bytes = block_types[m->kind].chunk_bytes;
+    int64_t stride = count * m->row_bytes, fetched = 0;
+    const char *start = m->data + first * m->row_bytes;
+    _Alignas(64) words raw[MAX_CHUNK_BYTES / 4];
+    for (int64_t row = 0; row < count; row++) {
+        floats total = {0};
+        for (int64_t chunk = 0; chunk < chunks; chunk++) {
+            int64_t due = MIN(row * m->row_bytes + chunk * chunk_bytes + STREAM_AHEAD_BYTES, stride);
+            fetch_lanes(start, stride, fetched, due);
+            load_chunk(raw, m, first + row, count, chunk);
+            fetch_lanes(start + LANES / 2 * stride, stride, fetched, due);
+            total = dot_chunk(m->kind, total, x + chunk, raw, groups_in(m->inputs, chunk));
+            fetched = MAX(fetched, padded(due, 64));
+        }
+        for (int lane = 0; lane < LANES; lane++) results[lane * count + row] = total[lane];
+    }
+}
+
+static void multiply_one_row(Thread me, const Product *p, const InputChunk *x, const Output *out) {
+    for (int64_t index = FIRST_OF(me, count_panels(p)), end = END_OF(me, count_panels(p)); index < end;) {
+        Panel panel = panel_at(p, index);
+        int64_t count = MIN(MIN(end - index, STREAM_PANELS), parts(panel.matrix->outputs - panel.first, PANEL));
+        // Streams of an odd number of rows start in different sets of the cache.
+        int64_t odd = 2 * count - 1;
+        floats results[STREAM_PANELS][2];
+        dot_streams((float *)results, panel.matrix, panel.first, odd, x);
+        dot_streams((float *)results + odd * LANES, panel.matrix, panel.first + odd * LANES, 1, x);
+        for (int64_t i = 0; i < count; i++, index++, panel.first += PANEL, panel.column += PANEL) store_panel(out, 0, &panel, results[i]);
+    }
+}
+
+// For the `rows` rows from `first` on, of the `all_rows` in `x`.
+static void multiply_rows(const Panel *panel, const Panel *after, const InputChunk *x, int64_t all_rows, const Output *out,
+                          int64_t first, int64_t rows) {
+    const Matrix *m = panel->matrix;
+    int64_t chunks = parts(m->inputs, CHUNK_INPUTS);
+    // The tiles fetch the next panel at an even pace. If they are too few for that, the rest is fetched while decoding.
+    int64_t share = parts(panel_bytes(after->matrix), chunks), fetches = parts(rows, INT8_HEIGHT) * CHUNK_GROUPS * FETCHES_PER_GROUP;
+    int64_t stride = MIN(parts(share, fetches), 64), rest = share - fetches * stride;
+    _Alignas(64) words raw[MAX_CHUNK_BYTES / 4];
+    _Alignas(64) Group weights[CHUNK_GROUPS][2];
+    _Alignas(64) floats totals[ROW_BLOCK][2];
+    for (int64_t chunk = 0; chunk < chunks; chunk++) {
+        int64_t groups = groups_in(m->inputs, chunk);
+        const char *ahead = after->data + chunk * share;
+        for (int v = 0; v < 2; v++) {
+            for (int64_t done = 0; 2 * done < rest; done += 64, ahead += 64) FETCH(ahead);
+            load_chunk(raw, m, panel->first + v * LANES, 1, chunk);
+            decode_chunk(m->kind, &weights[0][0] + v, raw, groups);
+        }
+        FOR_TILES(row, height, rows) {
+            block_tile(height, block_types[m->kind].traits, x + chunk * all_rows + first + row, weights, groups, !chunk, totals + row, ahead, stride);
+            ahead += groups * FETCHES_PER_GROUP * stride;
+            // Stored tile by tile, the results leave for memory while the next tile is computed.
+            if (chunk + 1 == chunks)
+                for (int64_t r = row; r < row + height; r++) store_panel(out, first + r, panel, totals[r]);
+        }
+    }
+}
+
+// As `multiply_plain`.
+static void multiply_blocks(Thread me, const Product *p, const InputChunk *x, int64_t rows, const Output *out, const Product *next) {
+    if (rows == 1) {
+        multiply_one_row(me, p, x, out);
+        return;
+    }
+    int64_t first = FIRST_OF(me, count_panels(p)), end = END_OF(me, count_panels(p)), blocks = parts(rows, ROW_BLOCK);
+    for (int64_t block = 0; block < blocks; block++) {
+        int64_t row = rows * block / blocks, count = rows * (block + 1) / blocks - row;
+        for (int64_t index = first; index < end; index++) {
+            Panel panel = panel_at(p, index), after = panel_after(me, p, index, block + 1 == blocks ? next : NULL);
+            multiply_rows(&panel, &after, x, rows, out, row, count);
+        }
+    }
+}
