@@ -18,12 +18,12 @@ from torch import Tensor
 
 from atoll.config.serve import EngineConfig
 from atoll.models.loading import source
-from atoll.serving.adapters import resolve
 from atoll.serving.kv_cache.block_pool import BLOCK_SIZE, blocks_for
 from atoll.serving.replica import ReplicaPosition, load_stage, set_up_backend
 from atoll.serving.runner.batch import SequenceSpan
 from atoll.serving.runner.parallel_plan import make_serving_plan
 from atoll.serving.runner.stage import SingleRank, Stage
+from atoll.serving.served_folder import resolve
 
 CACHE_DTYPES = ("float32", "bfloat16", "int8", "int4")
 CHUNK_TOKENS = 512

@@ -62,7 +62,7 @@ def test_a_file_of_completions_resumes_only_in_the_same_precision(generate, tmp_
 def test_chunks_preemption_and_drafts_change_no_completion(generate, family, name):
     usual = {"model": family(name), "cache_dtype": "int4", "shared_attention": False}
     wanted = generate(**usual)["outputs"]
-    for options in ({"batch_tokens": 7, "cache_tokens": 192}, {"draft_model": family(), "prefix_cache": False}):
+    for options in ({"batch_tokens": 7, "cache_tokens": 192}, {"draft_model": family(name, num_hidden_layers=4), "prefix_cache": False}):
         assert generate(**usual, **options)["outputs"] == wanted
 
 
@@ -78,7 +78,7 @@ def test_joiners_take_it_from_the_server_in_every_layout(serve, family, layout, 
 
 
 def test_a_prefill_worker_hands_over_the_narrow_bytes(serve, family):
-    server = serve(cache_dtype="int8", joiners=True, prefix_cache=False).ready()
+    server = serve(cache_dtype="int8", joiners=True, no_prefix_cache=True).ready()
     wanted = server.complete(PROMPTS[-1], max_tokens=8)["choices"]
     serve(join=server.address, prefill_workers=1)
     until(lambda: server.metric("replicas") == 2)

@@ -289,7 +289,10 @@ SERVING_LAYOUT = (
 """Checked once the degrees are known."""
 
 PLANNING = (
-    *(Refusal(given(option), "It describes serving.", _LEAVE_OUT, needs=(_REQUESTS,)) for option in ("ttft", "tpot")),
+    *(
+        Refusal(given(option), "It describes serving.", _LEAVE_OUT, needs=(_REQUESTS,))
+        for option in ("ttft", "tpot", "cache_dtype")
+    ),
     *(
         Refusal(given(option), "It has no meaning with --requests, which plans serving.", _LEAVE_OUT, beside=_REQUESTS)
         for option in ("faults", "tokens", "steps", "epochs", "data", "lora", "batch", "seq_len", "spares")

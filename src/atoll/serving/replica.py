@@ -269,6 +269,8 @@ class ServingReplica:
 
     def _refuse_paged_options(self, reason: str) -> None:
         given = [flag(name) for name in _OPTIONS_THAT_NEED_PAGED_CACHE if getattr(self._config, name)]
+        if self._config.cache_dtype != "auto":
+            given.append(flag("cache_dtype"))
         degrees = degrees_of(self._config)
         if degrees.size > degrees.dp:
             given.append(str(replace(degrees, dp=1)))

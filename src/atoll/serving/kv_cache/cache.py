@@ -29,8 +29,9 @@ class KVCache:
         """With a quantized value's share of the scales and anchors."""
         if self.dtype.is_floating_point:
             return self.dtype.itemsize
-        level_bytes = sum(layer.keys[0].nbytes + layer.values[0].nbytes for layer in self.layers)
-        return self.page_bytes / max(level_bytes * 8 // bits_of(self.dtype), 1)
+        num_keys = sum(layer.key_anchors[0].numel() * BLOCK_SIZE for layer in self.layers)
+        num_values = sum(layer.values[0].nbytes * 8 // bits_of(self.dtype) for layer in self.layers)
+        return self.page_bytes / max(num_keys + num_values, 1)
 
     def layer(self, index: int, key: Tensor, value: Tensor) -> LayerCache:
         """A layer's cache. At its first use it is made, to fit `key` and `value`."""
