@@ -305,8 +305,10 @@ def test_training_equals_the_expanded_twins_and_exports_plain_weights(twins, req
     packed, plain = request.getfixturevalue(twins)
     for folder in (packed, plain):
         atoll.train(model=folder, out=tmp_path / folder.name, **options, kernels="torch", dtype="float32", threads=1)
-    atoll.export(tmp_path / "packed", out=tmp_path / "exported")
-    assert "quantization_config" not in json.loads((tmp_path / "exported" / "config.json").read_text())
-    exported, expected = (stock_model(each) for each in (tmp_path / "exported", tmp_path / "plain" / "model"))
-    torch.testing.assert_close(exported.state_dict(), expected.state_dict())
+    assert "quantization_config" not in json.loads((tmp_path / "packed" / "model" / "config.json").read_text())
+    adapters = [load_file(tmp_path / name / "adapter" / "adapter_model.safetensors") for name in ("packed", "plain")]
+    torch.testing.assert_close(*adapters)
+    merged, expected = (stock_model(tmp_path / name / "model") for name in ("packed", "plain"))
+    # A quantized base is merged in bf16.
+    torch.testing.assert_close(merged.state_dict(), expected.state_dict(), rtol=2**-7, atol=1e-3, check_dtype=False)
     assert_generates_as(expected, tmp_path, model=tmp_path / "packed")
