@@ -12,7 +12,8 @@ from quantized_runs import expanded_run, twins  # noqa: F401
 from strict.streams import settle
 from training.conftest import chats, command, compare, fleet, model, recipe, reference, start, train  # noqa: F401
 
-from atoll.core.device import pick_device
+from atoll.core.device import device_kind, device_module, pick_device
+from atoll.kernels.cuda.checks import KernelChecks
 
 # A machine with a GPU may lack the HTTP client that these need.
 with suppress(ModuleNotFoundError):
@@ -25,6 +26,18 @@ def device():
     if device.type == "cpu":
         pytest.fail("--real-gpu was given, but torch finds no GPU.", pytrace=False)
     return device
+
+
+@pytest.fixture
+def cuda(device):
+    if device_kind(device) != "cuda" or device_module(device).get_device_capability(device) < (8, 0):
+        pytest.skip("It needs an NVIDIA GPU from sm_80 on.")
+    return device
+
+
+@pytest.fixture
+def no_verdicts(monkeypatch):
+    monkeypatch.setattr(KernelChecks, "verdicts", {})
 
 
 @pytest.fixture(autouse=True)

@@ -11,7 +11,6 @@ from safetensors.torch import save
 from served import write_prompts
 
 from atoll.config.serve import GenerateConfig, RolloutEngineConfig
-from atoll.core.device import device_kind, device_module
 from atoll.core.errors import UserError
 from atoll.kernels.cuda.backend import CudaBackend
 from atoll.kernels.cuda.checks import KernelChecks
@@ -65,13 +64,6 @@ def assert_near(ours, reference, tolerance=1e-4):
 
 
 @pytest.fixture
-def cuda(device):
-    if device_kind(device) != "cuda" or device_module(device).get_device_capability(device) < (8, 0):
-        pytest.skip("It needs an NVIDIA GPU from sm_80 on.")
-    return device
-
-
-@pytest.fixture
 def without_graphs(monkeypatch):
     @contextmanager
     def without_graphs():
@@ -80,11 +72,6 @@ def without_graphs(monkeypatch):
             yield
 
     return without_graphs
-
-
-@pytest.fixture
-def no_verdicts(monkeypatch):
-    monkeypatch.setattr(KernelChecks, "verdicts", {})
 
 
 @pytest.mark.parametrize("name", ["llama", "mistral", "qwen2", "qwen3", "granite", "gemma2"])

@@ -19,6 +19,7 @@ from faults import hold_at, note_follower, signal_at
 from gpu.one_gpu import as_local_island, share_gpu
 from probe_cues import small_probes
 from processes import Process, as_flags, column, events, free_address, lines, until
+from quantized import quantized_twins
 from rollouts import REWARDS, completions_of, write_rows
 from safetensors.torch import load_file
 from served import PROMPTS, TOKENIZER, Server, ids_of, save_adapter, stock_log_p, stock_model, write_prompts
@@ -29,6 +30,7 @@ from atoll.cli.verbs import VERBS
 from atoll.config.sync_presets import SYNC_PRESETS
 from atoll.config.train import EvalConfig
 from atoll.core.device import device_kind, hardware_name
+from atoll.kernels.quantized.block_types import Q4_0, Q8_0, BlockType
 from atoll.training.evaluate import evaluate
 
 FP32 = "float32"
@@ -60,6 +62,8 @@ class Case:
     """Whether the strict device also runs it under the rules of MPS, in its last dtype."""
     on_old_card: bool = False
     """Whether the strict device is a card before sm_80. That has no Triton kernels, so it takes half the time."""
+    block_type: BlockType | None = None
+    """Of the model's matrices, if it is quantized."""
 
 
 def table(cases):
@@ -98,6 +102,8 @@ def exact_sync(preset, dtype=FP32, prepare=(), recipe=None, on_mps=False, **opti
 TRAIN = {"steps": 2, "batch": 4, "optimizer": "sgd", "lr": 0.5, "clip": 0.5, "weight_decay": 0.01, "holdout": 2}
 ADAMW = {"optimizer": "adamw", "lr": 0.003, "steps": 3}
 LORA = {"lora": 4}
+QLORA = LORA | {"kernels": "torch"}
+"""The CPU's own kernels would quantize the activations."""
 SWEEP = {"sweep": "lr=0.5,0.2", "lr": None}
 ZEROTH_ORDER = {"optimizer": "zo", "lr": 3e-4, "clip": None, "zo_epsilon": 0.01, "zo_directions": 2}
 ANY_MEMORY = {"memory": "64GB"}
@@ -109,6 +115,9 @@ TRAINING = [
     Case("full", dtypes=BOTH, on_mps=True),
     Case("lora", recipe=LORA, dtypes=BOTH, on_mps=True),
     Case("lora and tokens", recipe=LORA | {"add_tokens": "<new>", "train_tokens": "257"}),
+    Case("qlora", recipe=QLORA, on_mps=True, block_type=Q4_0),
+    Case("qlora with experts", recipe=QLORA, family="mixtral", block_type=Q4_0),
+    Case("qlora on an old card", recipe=QLORA, dtypes=(FP32,), on_old_card=True, block_type=Q4_0),
     Case("recompute and accumulation", {"recompute": "all", "micro_tokens": 128}, layers=2),
     Case("sweep", recipe=SWEEP),
     Case("zeroth order", recipe=ZEROTH_ORDER, dtypes=(FP32,), is_lossy=True, on_mps=True),
@@ -174,6 +183,9 @@ GENERATION = [
     Case("int8", {"quantize": "int8"}, is_lossy=True, on_mps=True),
     Case("sampling", recipe={"temperature": 0.8, "top_p": 0.9}, dtypes=(FP32,), on_mps=True),
     Case("experts", family="mixtral"),
+    Case("Q4_0", on_mps=True, block_type=Q4_0),
+    Case("Q4_0 experts", family="mixtral", block_type=Q4_0),
+    Case("Q8_0", dtypes=(FP32,), block_type=Q8_0),
     Case("no paged cache", family="mamba", dtypes=(FP32,)),
 ]
 
@@ -216,15 +228,16 @@ class Commands:
         return json.loads(finish(self.start(*arguments, json=True, **options)).output)
 
     def start_islands(self, count, options, prepare=(), joiner=None):
-        """The first island's folder is `run`. `joiner` has the others' own options."""
+        """The first island's folder is `run`. `joiner` has the others' own options, and may replace `prepare`."""
         options = {**options, "out": self.folder / "run"}
         if count == 1:
             return [self.start("train", prepare=prepare, **options)]
         address = free_address()
-        first = self.start("train", listen=address, min_islands=count, name="i0", failure_timeout=60, **options)
-        own = {key: options.get(key) for key in ("device", "threads", "data")} | (joiner or {})
+        hosting = {"listen": address, "min_islands": count, "failure_timeout": 60}
+        first = self.start("train", name="i0", prepare=prepare, **hosting, **options)
+        own = {key: options.get(key) for key in ("device", "threads", "data")} | {"prepare": prepare} | (joiner or {})
         others = [
-            self.start("train", join=address, name=f"i{index}", out=self.folder / f"i{index}", prepare=prepare, **own)
+            self.start("train", join=address, name=f"i{index}", out=self.folder / f"i{index}", **own)
             for index in range(1, count)
         ]
         return [first, *others]
@@ -278,8 +291,18 @@ def has_bfloat16(device):
 
 @pytest.fixture(scope="module")
 def model_of(tmp_path_factory):
-    saved = cache(lambda family, layers: save_model(tmp_path_factory.mktemp(family), family, num_hidden_layers=layers))
-    return lambda case: saved(case.family, case.layers)
+    @cache
+    def saved(family, layers, block_type):
+        widths = {"intermediate_size": 64} if block_type else {}
+        folder = save_model(tmp_path_factory.mktemp(family), family, num_hidden_layers=layers, **widths)
+        return quantized_twins(folder, tmp_path_factory.mktemp("twins"), block_type)[0] if block_type else folder
+
+    return lambda case: saved(case.family, case.layers, case.block_type)
+
+
+def unquantized(case, model):
+    """The folder with the same values that stock transformers loads."""
+    return model.with_name("expanded") if case.block_type else model
 
 
 @pytest.fixture(scope="module")
@@ -337,7 +360,7 @@ def assert_same_training(case, dtype, run, reference, model):
     assert column(run, "grad_norm") == pytest.approx(column(reference, "grad_norm"), rel=2 * tolerance)
     # AdamW takes a full step along a gradient that is all rounding, and the other two options change the shapes.
     if case.recipe.get("optimizer") != "adamw" and not {"add_tokens", "ladder"} & set(case.recipe):
-        start = load_file(model / "model.safetensors")
+        start = load_file(unquantized(case, model) / "model.safetensors")
         expected = weight_update(reference, start)
         assert (weight_update(run, start) - expected).norm() < UPDATE_TOLERANCE[dtype] * expected.norm()
 
@@ -406,7 +429,8 @@ def test_kill_an_island(commands, training_options, cpu_run, device):
     """The survivor is on the device, and the joiner has chosen the CPU."""
     case = TRAINING[0]
     options = training_options(case) | {"sync": "exact", "dtype": FP32}
-    survivor, victim = commands.start_islands(2, options, [signal_at(2, signal.SIGKILL)], {"device": "cpu"})
+    joiner = {"device": "cpu", "prepare": [signal_at(2, signal.SIGKILL)]}
+    survivor, victim = commands.start_islands(2, options, joiner=joiner)
     finish(victim, -signal.SIGKILL)
     finish(survivor)
     run = commands.folder / "run"
@@ -491,7 +515,7 @@ def test_generate(case, dtype, commands, model_of):
         return
     tolerance = LOSSY_TOLERANCE if case.is_lossy else TOLERANCE[dtype]
     for prompt, output in zip(SHORT_PROMPTS, outputs, strict=True):
-        assert_near_greedy(stock_model(model), prompt, output["token_ids"], tolerance)
+        assert_near_greedy(stock_model(unquantized(case, model)), prompt, output["token_ids"], tolerance)
 
 
 @table(SERVING_LAYOUTS)

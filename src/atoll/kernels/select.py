@@ -13,6 +13,7 @@ from atoll.kernels.cpu import library
 from atoll.kernels.cpu.backend import CpuBackend, Int8CpuBackend, NativeCpuBackend
 from atoll.kernels.cuda.backend import CudaBackend
 from atoll.kernels.cuda.checks import AMPERE, KernelChecks
+from atoll.kernels.mps.backend import MpsBackend
 from atoll.kernels.reference.backend import ReferenceBackend
 
 
@@ -26,6 +27,8 @@ def select_backend(
         return _cuda_backend(device, dtype, kernels, say)
     if kernels == "native":
         raise _no_native_kernels("they are for CPUs and NVIDIA GPUs")
+    if device_kind(device) == "mps":
+        return MpsBackend(device, dtype, KernelChecks(say))
     return ReferenceBackend(device, dtype)
 
 

@@ -7,11 +7,24 @@ import torch
 from torch import Tensor
 
 from atoll.core.device import device_module
-from atoll.kernels.base import ExpertMlps, LogitSettings, LogitsGradient, PackedSequences, PartialSoftmax
+from atoll.kernels.base import (
+    ExpertMlps,
+    InferenceLinear,
+    LogitSettings,
+    LogitsGradient,
+    PackedSequences,
+    PartialSoftmax,
+    Place,
+)
 from atoll.kernels.cuda import attention, experts, trials
 from atoll.kernels.cuda.alignment import ALIGNMENT_BYTES, dense, with_aligned_rows
 from atoll.kernels.cuda.checks import AMPERE, KernelChecks
+from atoll.kernels.cuda.quantized import Dequantizer
 from atoll.kernels.cuda.trials import triton_kernels
+from atoll.kernels.quantized.expanded import expanded_input_gradient, expanded_linear
+from atoll.kernels.quantized.int4 import Int4Linear, fits_int4, int4_bytes
+from atoll.kernels.quantized.tensor import QuantizedTensor
+from atoll.kernels.quantized.trials import int4_matmul_passes
 from atoll.kernels.reference.backend import ReferenceBackend
 from atoll.kernels.reference.tiled_attention import ScoreSettings
 
@@ -32,6 +45,17 @@ class CudaBackend(ReferenceBackend):
     def capability(self) -> tuple[int, int]:
         """Asked for late, since that starts CUDA in this process."""
         return device_module(self.device).get_device_capability(self.device)
+
+    @cached_property
+    def dequantizer(self) -> Dequantizer:
+        return Dequantizer(self.device, self.checks, has_triton_kernels=self.capability >= AMPERE)
+
+    def quantized_linear(self, x: Tensor, weights: Sequence[QuantizedTensor], bias: Tensor | None = None) -> Tensor:
+        num_outputs = sum(len(weight.blocks) for weight in weights)
+        return expanded_linear(x, num_outputs, self.dequantizer.rows_of(weights, x.dtype), bias)
+
+    def quantized_input_gradient(self, dy: Tensor, weights: Sequence[QuantizedTensor]) -> Tensor:
+        return expanded_input_gradient(dy, weights[0].shape[1], self.dequantizer.rows_of(weights, dy.dtype))
 
     def add_weight_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
         if total.dtype != dy.dtype and self._passes("addmm_to_fp32", trials.weight_gradient, dy.dtype):
@@ -157,11 +181,26 @@ class CudaBackend(ReferenceBackend):
     def mix_experts(self, x: Tensor, chosen: Tensor, weights: Tensor, mlps: ExpertMlps) -> Tensor:
         fits = self.capability >= AMPERE and experts.fits_grouped_mm(mlps, self.dtype)
         if fits and self._passes("grouped_mm", trials.grouped_mm, self.dtype):
-            return experts.mix_experts(self, x, chosen, weights, mlps)
+            return experts.mix_experts(self, self.dequantizer, x, chosen, weights, mlps)
         return super().mix_experts(x, chosen, weights, mlps)
 
     def try_compiling(self) -> None:
         """Nothing is left to compile: wherever `torch.compile` could run, the Triton kernels do."""
+
+    def quantized_bytes(self, weight: QuantizedTensor) -> int:
+        return int4_bytes(weight, self.dtype) if self._fits_int4(weight) else weight.nbytes
+
+    def quantized_inference_linear(self, stored: QuantizedTensor, bias: Tensor | None, place: Place) -> InferenceLinear:
+        num_inputs = stored.shape[1]
+        if self._fits_int4(stored) and int4_matmul_passes(self.checks, num_inputs, self.dtype, self.device):
+            expansion = self.dequantizer.int4_expansion(num_inputs, self.dtype)
+            return Int4Linear(stored, bias, self.dtype, self.device, place, expansion)
+        # Compiled and checked now, so that no request waits for it.
+        self.dequantizer.uses_triton(stored.block_type, self.dtype)
+        return super().quantized_inference_linear(stored, bias, place)
+
+    def _fits_int4(self, weight: QuantizedTensor) -> bool:
+        return self.dtype == torch.bfloat16 and self.capability >= AMPERE and fits_int4(weight)
 
     def _attention_kernel(
         self, q: Tensor, k: Tensor, v: Tensor, mask: attention.MaskKind

@@ -10,6 +10,9 @@ from torch.nn import functional as F
 from atoll.core.device import upload
 from atoll.kernels.base import Backend, ExpertMlps, ExpertStack
 from atoll.kernels.cuda.alignment import ALIGNMENT_BYTES, dense
+from atoll.kernels.cuda.quantized import Dequantizer
+from atoll.kernels.quantized.expanded import by_outputs, row_spans, summed
+from atoll.kernels.quantized.tensor import QuantizedTensor, dequantized
 
 _MAX_GROUPS = 1023
 """The limit of torch's fused kernel."""
@@ -21,7 +24,9 @@ def fits_grouped_mm(experts: ExpertMlps, dtype: torch.dtype) -> bool:
     return experts.count <= _MAX_GROUPS and not any(side * dtype.itemsize % ALIGNMENT_BYTES for side in sides)
 
 
-def mix_experts(backend: Backend, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertMlps) -> Tensor:
+def mix_experts(
+    backend: Backend, dequantizer: Dequantizer, x: Tensor, chosen: Tensor, weights: Tensor, experts: ExpertMlps
+) -> Tensor:
     """As `Backend.mix_experts`. It waits for the device only if the experts are not all in one stack."""
     stacks = [stack for stack in experts.stacks if stack.ids]
     if not (stacks and len(x)):
@@ -53,7 +58,7 @@ def mix_experts(backend: Backend, x: Tensor, chosen: Tensor, weights: Tensor, ex
     for stack, first_slot, (start, stop) in zip(stacks, first_slots, pairwise(first_rows), strict=False):
         if start < stop:
             own_ends = ends[first_slot : first_slot + len(stack.ids)] - start
-            groups = _Groups(backend, experts, stack, slots[start:stop] - first_slot, own_ends)
+            groups = _Groups(backend, dequantizer, experts, stack, slots[start:stop] - first_slot, own_ends)
             inner = groups.linear(experts.up_name, inputs if len(stacks) == 1 else inputs[start:stop])
             outputs.append(groups.linear("down_proj", experts.activation(inner).to(backend.dtype)))
     terms = (torch.cat(outputs) if len(outputs) > 1 else outputs[0]) * weights.flatten().index_select(0, order)[:, None]
@@ -63,8 +68,17 @@ def mix_experts(backend: Backend, x: Tensor, chosen: Tensor, weights: Tensor, ex
 class _Groups:
     """The rows that go to one stack, sorted by expert. `slots` has each row's expert, and `ends` where each ends."""
 
-    def __init__(self, backend: Backend, experts: ExpertMlps, stack: ExpertStack, slots: Tensor, ends: Tensor) -> None:
+    def __init__(
+        self,
+        backend: Backend,
+        dequantizer: Dequantizer,
+        experts: ExpertMlps,
+        stack: ExpertStack,
+        slots: Tensor,
+        ends: Tensor,
+    ) -> None:
         self._backend = backend
+        self._dequantizer = dequantizer
         self._experts = experts
         self.stack = stack
         self._slots = slots
@@ -74,15 +88,53 @@ class _Groups:
         y = _GroupedLinear.apply(x, self, name)
         return y + self._lora(name, x) if name in self._experts.lora_factors else y
 
-    def matrices(self, name: str) -> Tensor:
+    def _matrices(self, name: str) -> Tensor:
         """(experts, inputs, outputs)."""
-        stored = dense(self.stack.values[name].to(self._backend.dtype))
+        stored = dense(dequantized(self.stack.values[name], self._backend.dtype))
         return stored if self._experts.is_transposed else stored.mT
 
     def forward(self, name: str, x: Tensor) -> Tensor:
-        y = F.grouped_mm(dense(x), self.matrices(name), offs=self.ends)
+        packed = self._packed(name)
+        if packed is None:
+            y = F.grouped_mm(dense(x), self._matrices(name), offs=self.ends)
+        else:
+            y = by_outputs(x, self._spans(packed), lambda span: self._matmul(x, self._expand(packed, span).mT))
         biases = self.stack.values.get(f"{name}_bias")
         return y if biases is None else y.add_(biases.index_select(0, self._slots))
+
+    def input_gradient(self, name: str, dy: Tensor) -> Tensor:
+        packed = self._packed(name)
+        if packed is None:
+            return F.grouped_mm(dy, self._matrices(name).mT, offs=self.ends)
+        return summed(self._spans(packed), lambda span: self._matmul(dy[:, span], self._expand(packed, span)))
+
+    def _packed(self, name: str) -> QuantizedTensor | None:
+        """(experts, outputs, inputs), if the matrices are quantized along their inputs."""
+        stored = self.stack.values[name]
+        if not isinstance(stored, QuantizedTensor) or stored.block_type.is_transposed != self._experts.is_transposed:
+            return None
+        return QuantizedTensor(stored.blocks, stored.block_type.transposed()) if self._experts.is_transposed else stored
+
+    @property
+    def _has_few_rows(self) -> bool:
+        """As in decoding. A matrix for each row is then less to expand than all, and the host need not know which."""
+        return len(self._slots) < len(self.stack.ids)
+
+    def _spans(self, packed: QuantizedTensor) -> list[slice]:
+        """Of the outputs. Dividing the experts instead would need each one's number of rows on the host."""
+        num_experts, num_outputs, num_inputs = packed.shape
+        return row_spans(num_outputs, min(num_experts, len(self._slots)) * num_inputs * self._backend.dtype.itemsize)
+
+    def _expand(self, packed: QuantizedTensor, span: slice) -> Tensor:
+        blocks = packed.blocks[:, span]
+        if self._has_few_rows:
+            blocks = blocks.index_select(0, self._slots)
+        return self._dequantizer.expand(blocks, packed.block_type, self._backend.dtype)
+
+    def _matmul(self, x: Tensor, expanded: Tensor) -> Tensor:
+        if self._has_few_rows:
+            return torch.bmm(x[:, None], expanded)[:, 0]
+        return F.grouped_mm(dense(x), expanded, offs=self.ends)
 
     def add_gradients(self, name: str, dy: Tensor, x: Tensor) -> None:
         gradient = self.stack.gradient
@@ -125,4 +177,4 @@ class _GroupedLinear(torch.autograd.Function):
         dy = dense(dy)
         if x is not None:
             groups.add_gradients(ctx.name, dy, x)
-        return F.grouped_mm(dy, groups.matrices(ctx.name).mT, offs=groups.ends), None, None
+        return groups.input_gradient(ctx.name, dy), None, None

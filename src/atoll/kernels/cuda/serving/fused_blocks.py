@@ -13,7 +13,7 @@ from atoll.kernels.cuda.serving import attention_kernels, rope_and_store
 from atoll.kernels.cuda.serving.attention import attention_passes, make_planner
 from atoll.kernels.cuda.serving.attention_plan import AttentionShape, is_decode_batch
 from atoll.kernels.cuda.serving.graphs import DecodeGraphs
-from atoll.kernels.cuda.serving.linear import JoinedLinear, JoinedMatrix
+from atoll.kernels.cuda.serving.linear import SideBySide
 from atoll.kernels.cuda.serving.metadata import DeviceMetadata, PassMetadata
 from atoll.kernels.paged_batch import PagedBatch
 
@@ -32,9 +32,9 @@ class _Sublayer:
     """A norm, a matmul, attention or SwiGLU, and the matmul whose output is added to the residual stream."""
 
     norm: Tensor
-    first: JoinedMatrix
+    first: SideBySide
     attention: _Attention | None
-    last: JoinedMatrix
+    last: SideBySide
     last_module: nn.Module
 
 
@@ -68,7 +68,7 @@ class TritonFusedBlocks:
         self._epsilon = block.input_layernorm.variance_epsilon
         self._factor = getattr(block, "residual_multiplier", 1.0)
         self._planner = make_planner(self._shape, self._device)
-        weights = [matrix.weight for each in self._sublayers for matrix in (each.first, each.last)]
+        weights = [weight for each in self._sublayers for weight in (*each.first.weights, *each.last.weights)]
         self._graphs = DecodeGraphs(self._planner, weights, self._device, backend.checks)
 
     def check_kernels(self) -> bool:
@@ -145,10 +145,8 @@ class TritonFusedBlocks:
 def _sublayers_of(
     block: Any, linears: Mapping[nn.Module, InferenceLinear], window: int | None, cache: LayerCache
 ) -> tuple[_Sublayer, _Sublayer]:
-    def matrix_of(module: nn.Module) -> JoinedMatrix:
-        linear = linears[module]
-        assert isinstance(linear, JoinedLinear)
-        return linear.matrix
+    def matrix_of(*modules: nn.Module) -> SideBySide:
+        return SideBySide([linears[module] for module in modules])
 
     module = block.self_attn
     mlp = block.mlp
@@ -156,7 +154,8 @@ def _sublayers_of(
     attention = _Attention(norms, module.scaling, window, cache)
     first_norm = block.input_layernorm.weight
     second_norm = block.post_attention_layernorm.weight
+    qkv = matrix_of(module.q_proj, module.k_proj, module.v_proj)
     return (
-        _Sublayer(first_norm, matrix_of(module.q_proj), attention, matrix_of(module.o_proj), module.o_proj),
-        _Sublayer(second_norm, matrix_of(mlp.gate_proj), None, matrix_of(mlp.down_proj), mlp.down_proj),
+        _Sublayer(first_norm, qkv, attention, matrix_of(module.o_proj), module.o_proj),
+        _Sublayer(second_norm, matrix_of(mlp.gate_proj, mlp.up_proj), None, matrix_of(mlp.down_proj), mlp.down_proj),
     )

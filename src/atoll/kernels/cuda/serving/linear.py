@@ -71,6 +71,19 @@ class JoinedLinear(InferenceLinear):
         return self.matrix.matmul(x.to(self.matrix.dtype), self._rows)
 
 
+class SideBySide:
+    """Layers that read the same input. Quantized ones are not joined, and take a matmul each."""
+
+    def __init__(self, layers: Sequence[InferenceLinear]) -> None:
+        parts = [layer.matrix if isinstance(layer, JoinedLinear) else layer for layer in layers]
+        self._parts: list[JoinedMatrix | InferenceLinear] = list(dict.fromkeys(parts))
+        self.weights = [part.weight for part in self._parts]
+
+    def matmul(self, x: Tensor) -> Tensor:
+        outputs = [part.matmul(x) for part in self._parts]
+        return torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
+
+
 def join_linears(
     stored: Sequence[WeightChunks],
     biases: Sequence[Tensor | None],
