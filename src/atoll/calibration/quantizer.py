@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
+from statistics import geometric_mean
 
 import torch
 from torch import Tensor
@@ -208,7 +209,7 @@ class Quantizer:
         moments = torch.zeros(matrix.width, matrix.width, device=self._backend.device)
         for inputs, count in zip(parts, counts, strict=True):
             moments += self._moments(model, inputs).div_(count)
-        return Hessian.of(moments, min(counts), self._backend.dtype)
+        return Hessian.of(moments, round(geometric_mean(counts)), self._backend.dtype)
 
     def _hessian(self, model: StreamedModel, inputs: Sequence[Tensor]) -> Hessian:
         return Hessian.of(self._moments(model, inputs), sum(map(len, inputs)), self._backend.dtype)

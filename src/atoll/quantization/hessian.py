@@ -11,11 +11,10 @@ from atoll.kernels.base import Backend
 SPAN = 32
 """So many neighboring columns stay together in the order, as do the halves of each. So every type's groups do."""
 _TILE = 512
-_MIN_DAMPING = 0.01
-_DAMPING_PER_COLUMN = 0.5
+_MIN_DAMPING = 0.1
+"""Ten times GPTQ's usual value. It costs little on text like the calibration text, and gains much on any other."""
+_DAMPING_PER_COLUMN = 2.0
 """Times the columns per token. Few tokens give false correlations, and rounding would lean on them."""
-_PRIOR_TOKENS = 16
-"""Each column counts as if it had also seen so many tokens of a typical size."""
 
 
 @dataclass(frozen=True)
@@ -37,14 +36,15 @@ class Hessian:
         diagonal = matrix.diagonal()
         typical = diagonal.sort().values[len(diagonal) // 2].item() or diagonal.mean().item() or 1.0
         matrix /= typical
-        undamped = diagonal + _MIN_DAMPING + _PRIOR_TOKENS / num_tokens
+        undamped = diagonal.clone()
         damping = _MIN_DAMPING + _DAMPING_PER_COLUMN * len(matrix) / num_tokens
         while True:
-            diagonal.copy_(undamped * (1 + damping))
+            # It weakens all correlations, and makes room for columns that the text has left quiet.
+            diagonal.copy_(undamped + damping * (undamped + 1))
             lower, failure = torch.linalg.cholesky_ex(matrix)
             if not failure.item():
                 break
-            if damping > len(matrix):
+            if damping > 16 * len(matrix):
                 raise FloatingPointError("The inputs of a matrix are not finite.")
             del lower
             damping *= 4
