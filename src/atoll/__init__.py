@@ -7,12 +7,14 @@ from atoll.core.errors import AtollError, UserError
 
 if TYPE_CHECKING:
     from atoll.api import (
+        ExportConfig,
         GenerateConfig,
         PlanConfig,
         RlConfig,
         ServeConfig,
         TrainConfig,
         TrainResult,
+        export,
         generate,
         plan,
         rl,
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "AtollError",
+    "ExportConfig",
     "GenerateConfig",
     "PlanConfig",
     "RlConfig",
@@ -29,6 +32,7 @@ __all__ = [
     "TrainConfig",
     "TrainResult",
     "UserError",
+    "export",
     "generate",
     "plan",
     "rl",

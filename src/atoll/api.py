@@ -5,12 +5,14 @@ from dataclasses import asdict
 from typing import Any
 
 from atoll import preflight
+from atoll.config.export import ExportConfig
 from atoll.config.options import C, make, read_toml
 from atoll.config.plan import PlanConfig
 from atoll.config.platforms import check_platform
 from atoll.config.rl import RlConfig
 from atoll.config.serve import GenerateConfig, ServeConfig
 from atoll.config.train import TrainConfig, override
+from atoll.core.errors import UserError
 from atoll.core.output import best_effort_stderr
 from atoll.core.urls import refuse_url
 from atoll.planning.auto import resolve_serving_layout, resolve_training_layout
@@ -77,6 +79,20 @@ def serve(config: ServeConfig | str | os.PathLike[str] | None = None, /, **optio
     from atoll.serving.api.server import run
 
     run(checked)
+
+
+@best_effort_stderr()
+def export(run: ExportConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:
+    """Do what `atoll export` does, and return what its `--json` prints. `run` is its first argument, or a config."""
+    check_not_launched("export")
+    given = asdict(run) if isinstance(run, ExportConfig) else {"run": run}
+    if "out" not in given | options:
+        raise UserError("Give out: the folder to write, or for the format gguf the file.")
+    checked = make(ExportConfig, given | options)
+
+    from atoll.exporting.run import export
+
+    return export(checked)
 
 
 def plan(config: PlanConfig | str | os.PathLike[str] | None = None, /, **options: Any) -> dict[str, Any]:

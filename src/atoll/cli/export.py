@@ -1,61 +1,58 @@
 """`atoll export`."""
 
-from dataclasses import KW_ONLY, dataclass
-from pathlib import Path
+from dataclasses import dataclass
 from typing import Any
 
 import tyro
 
+from atoll.api import export
 from atoll.cli.flags import read_flags
 from atoll.cli.results import print_result
-from atoll.config.options import check_utf8
-from atoll.config.sections import OutputOptions
-from atoll.core.urls import refuse_url
-from atoll.training.executors.sharded.rank_info import check_not_launched
+from atoll.config.export import ExportConfig
+from atoll.config.options import make
+from atoll.core.units import scaled
 
 
 @dataclass(frozen=True)
-class _ExportOptions:
-    run: tyro.conf.Positional[Path]
-    """A run's folder, one checkpoint in it, or a peft adapter to merge into its base model."""
-    _: KW_ONLY
-    out: str
-    """Output folder, which must be given. A LoRA adapter goes into its adapter/."""
-    step: int | None = None
-    """Step of the checkpoint to export. By default, the newest complete one."""
-    variant: str | None = None
-    """Run of a sweep to export, such as lr=0.001. By default, the best so far."""
-    base: str | None = None
-    """Base model of an adapter, as a hub name or a folder. By default, the one that it names."""
-    trust_remote_code: bool = False
-    """Run Python code that comes with the model."""
+class ExportFlags(ExportConfig):
+    """For tyro to fill. Its values are checked afterwards, with atoll's messages."""
 
-
-@dataclass(frozen=True)
-class ExportFlags(OutputOptions, _ExportOptions):
-    pass
+    run: tyro.conf.Positional[str]
 
 
 def main(arguments: list[str]) -> None:
-    flags = read_flags(ExportFlags, "export", arguments)
-    check_utf8(vars(flags))
-    refuse_url("--out", flags.out)
-    check_not_launched("export")
-
-    from atoll.training.artifacts.export import export_checkpoint
-
-    print_result(
-        flags.json,
-        lambda: export_checkpoint(
-            flags.run, Path(flags.out), flags.step, flags.trust_remote_code, flags.variant, flags.base
-        ),
-        _in_words,
-        is_saved=True,
-    )
+    config = make(ExportConfig, vars(read_flags(ExportFlags, "export", arguments)))
+    print_result(config.json, lambda: export(config), _in_words, is_saved=True)
 
 
 def _in_words(result: dict[str, Any]) -> str:
-    if "step" not in result:
-        return f"Wrote the merged model to {result['out']}."
-    variant = f" of {result['variant']}" if "variant" in result else ""
-    return f"Wrote step {result['step']}{variant} to {result['out']}."
+    lines = [_what_was_written(result), *_check_in_words(result["check"]), *result["notes"]]
+    return "\n".join([*lines, f"Run it with: {result['command']}"])
+
+
+def _what_was_written(result: dict[str, Any]) -> str:
+    what = "the model"
+    if "step" in result:
+        what = f"step {result['step']}" + (f" of {result['variant']}" if "variant" in result else "")
+    elif result["adapter"] == "merged":
+        what = "the merged model"
+    sentence = f"Wrote {what} to {result['out']} ({scaled(result['bytes'], 'B')})."
+    if result["adapter"] == "separate":
+        return f"{sentence} The base model is in {result['files'][0]}, and the adapter in {result['files'][1]}."
+    if result["adapter"] == "merged" and "step" in result:
+        return f"{sentence} The adapter is merged into its weights."
+    return sentence
+
+
+def _check_in_words(check: dict[str, Any] | None) -> list[str]:
+    lines = ["Read back, it gives the same prompt tokens."]
+    if not check:
+        return lines
+    lines.append(
+        "Divergence from the trained model, on {tokens:,} tokens of {text}: mean KL {kl:.2g}, and the same top token "
+        "for {top1_agreement:.1%}.".format(**check)
+    )
+    base = "" if check["base_loss"] is None else f"{check['base_loss']:.4f} base, "
+    kept = "" if check["gain_kept"] is None else f" The export keeps {check['gain_kept']:.1%} of the fine-tune's gain."
+    lines.append(f"Loss: {base}{check['trained_loss']:.4f} trained, {check['exported_loss']:.4f} exported.{kept}")
+    return lines

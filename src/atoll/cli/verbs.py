@@ -31,7 +31,11 @@ VERBS = {
         "--model runs/chat/model --data test.jsonl",
         ("model", "data", "columns"),
     ),
-    "export": Verb("Write a checkpoint as a folder that transformers loads.", "runs/chat --step 200 --out exported"),
+    "export": Verb(
+        "Write a run or a model for transformers, llama.cpp or Ollama, and check the result.",
+        "runs/chat --format ollama --quantize int4 --out shipped",
+        ("out", "format", "quantize", "dtype", "step"),
+    ),
     "serve": Verb(
         "Serve a model with OpenAI's API, on one machine or several.",
         "--model runs/chat/model --listen 127.0.0.1:8000",

@@ -22,6 +22,12 @@ def chunk_tokens(vocabulary: int, device: torch.device) -> int:
     return logits_chunk_tokens(vocabulary, device.type == "cpu")
 
 
+def logit_scale_and_cap(model_config: Any) -> tuple[float, float | None]:
+    config = model_config.get_text_config()
+    scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
+    return scale, getattr(config, "final_logit_softcapping", None)
+
+
 class Head:
     def __init__(self, model: Any, backend: Backend) -> None:
         layer = model.get_output_embeddings()
@@ -35,9 +41,7 @@ class Head:
         trained = token_rows_of(model)
         self.rows = trained.of_head(0, len(self.weight)) if trained else None
         """Trained rows that stand in for those of a frozen `weight`."""
-        config = model.config.get_text_config()
-        self.scale = (getattr(config, "logit_scale", None) or 1.0) / (getattr(config, "logits_scaling", None) or 1.0)
-        self.softcap = getattr(config, "final_logit_softcapping", None)
+        self.scale, self.softcap = logit_scale_and_cap(model.config)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self.finish(self._matmul(hidden, None).float())

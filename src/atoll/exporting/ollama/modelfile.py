@@ -60,15 +60,11 @@ def _chat_lines(tokenizer: Any, today: date, notes: list[str]) -> list[str]:
     if derived.differences:
         notes.append(f"Ollama's prompt differs from the chat template's for: {'; '.join(derived.differences)}.")
     if not derived.has_tools:
-        notes.append(
-            "Ollama's templates cannot express this model's tool calls, so it will refuse requests with tools."
-        )
+        notes.append("Ollama's templates cannot express this model's tool calls, so it refuses requests with tools.")
     if prints_date(tokenizer):
         notes.append(f"The chat template prints the date, which in Ollama is always {today.isoformat()}.")
     if not template.prompt(Chat(PLAIN_CHATS[0].messages, [])).startswith(template.bos):
-        notes.append(
-            f"Ollama starts each prompt with {template.bos}, as the tokenizer does. The chat template does not."
-        )
+        notes.append(f"Ollama starts each prompt with {template.bos}, as the tokenizer does, and atoll does not.")
     # Where it cannot be quoted, the template still writes the default.
     system = [f"SYSTEM {_quoted(derived.system)}"] if derived.system and _can_be_quoted(derived.system) else []
     return [*system, f'TEMPLATE """{derived.source}"""']

@@ -1,0 +1,125 @@
+"""An export's check of itself: what was written is loaded again, and compared with the trained model."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import date
+from pathlib import Path
+from typing import Any
+
+from atoll.chat.messages import Chat
+from atoll.chat.template import ChatTemplate
+from atoll.core import mapped
+from atoll.core.errors import AtollError, UserError
+from atoll.core.records import BadRecord
+from atoll.exporting.comparison import compare
+from atoll.exporting.lora import LoraMatrices, attach
+from atoll.exporting.samples import BUILT_IN, ExportText
+from atoll.models.loading import source
+from atoll.models.loading.weights import mapped_model
+
+_DEFAULT_TOKENS = (256, 2048)
+_DEFAULT_PARAMETERS_TIMES_TOKENS = 10**12
+_MAX_KL = 2.0
+"""Two bits a weight stay below it. Weights in the wrong order or of the wrong scale do not."""
+_MAX_UNQUANTIZED_KL = 0.1
+_MIN_GAIN = 1e-3
+"""A share of less would be noise."""
+_TEXTS = (
+    "Why don't fish (mostly) sleep? \"I'M not sure,\" she'd say: 1234567 + 3.14.",
+    "def f(x):\n\n    return [x, -1]  \n\tend",
+    " naïve café, 東京, Привет 🙂",
+)
+_CHAT = Chat(
+    [
+        {"role": role, "content": text}
+        for role, text in zip(("system", "user", "assistant", "user"), ("Be brief.", *_TEXTS), strict=True)
+    ],
+    [],
+)
+
+
+def default_check_tokens(num_parameters: int) -> int:
+    fewest, most = _DEFAULT_TOKENS
+    return min(max(_DEFAULT_PARAMETERS_TIMES_TOKENS // num_parameters, fewest), most)
+
+
+@dataclass(frozen=True)
+class Exported:
+    folder: Path
+    """The export, as `source.resolve` gives it."""
+    is_requantized: bool = False
+    lora: LoraMatrices | None = None
+    """The adapter that was written beside it."""
+
+
+@dataclass(frozen=True)
+class ExportCheck:
+    text: ExportText
+    scratch: Path
+    seed: int
+    """Of a base model with random weights."""
+    trust_remote_code: bool
+
+    def run(self, exported: Exported, trained: Path, base: Path | None, tokenizer: Any) -> dict[str, Any] | None:
+        """The figures, unless there is no text to run on. Raises `AtollError` if the export is broken."""
+        try:
+            read_tokenizer = source.load_tokenizer(exported.folder, self.trust_remote_code)
+            model = self._load(exported.folder)
+        except UserError as error:
+            raise _broken(f"It cannot be loaded again: {error}") from None
+        _compare_tokenizers(tokenizer, read_tokenizer)
+        if exported.lora:
+            attach(exported.lora, model)
+        is_same = exported.folder == trained and not exported.lora
+        models = [model if is_same else self._load(trained), model]
+        num_embeddings = len(model.get_input_embeddings().weight)
+        samples = [sample for sample in self.text.checked if sample.ids.max() < num_embeddings]
+        if not samples:
+            return None
+        if base and self.text.kind != BUILT_IN:
+            models.append(self._load(base))
+
+        comparison = compare(models, samples)
+        trained_loss, exported_loss, *base_loss = comparison.losses
+        if not math.isfinite(trained_loss):
+            raise _broken("The trained model itself gives NaN or infinity. Try an earlier --step.")
+        if not math.isfinite(exported_loss + comparison.kl):
+            raise _broken("It gives NaN or infinity. If it is in float16, try --dtype bfloat16.")
+        if comparison.kl > (_MAX_KL if exported.is_requantized else _MAX_UNQUANTIZED_KL):
+            advice = " Give it more bits, or more --calibrate-tokens." if exported.is_requantized else ""
+            raise _broken(f"Its mean KL divergence from the trained model is {comparison.kl:.3g}.{advice}")
+        gain = base_loss[0] - trained_loss if base_loss else 0.0
+        return {
+            "text": self.text.kind,
+            "tokens": comparison.num_tokens,
+            "kl": max(comparison.kl, 0.0),
+            "top1_agreement": comparison.top1_agreement,
+            "base_loss": base_loss[0] if base_loss else None,
+            "trained_loss": trained_loss,
+            "exported_loss": exported_loss,
+            "gain_kept": (base_loss[0] - exported_loss) / gain if gain > _MIN_GAIN else None,
+        }
+
+    def _load(self, folder: Path) -> Any:
+        return mapped_model(folder, mapped.MmapAllocator(self.scratch), self.seed, self.trust_remote_code)
+
+
+def _compare_tokenizers(expected: Any, found: Any) -> None:
+    for text in _TEXTS:
+        if found.encode(text) != expected.encode(text):
+            raise _broken(f"Its tokenizer gives other tokens for {text!r}.")
+    if _chat_ids(found) != _chat_ids(expected):
+        raise _broken("A conversation gets other prompt tokens.")
+
+
+def _chat_ids(tokenizer: Any) -> Sequence[int] | None:
+    try:
+        template = ChatTemplate(tokenizer, date(2000, 1, 1))
+        return template.encode(template.prompt(_CHAT))
+    except (UserError, BadRecord):
+        return None
+
+
+def _broken(problem: str) -> AtollError:
+    return AtollError(f"The export failed its check, so nothing was written. {problem}")
