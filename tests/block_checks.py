@@ -20,10 +20,11 @@ def group_maxima(x, size=32):
 
 
 def rounded_inputs(x):
-    """Each 32 values as multiples of the least power of two for which all round to 127 or less."""
-    x = x.double()
-    scales = 2 ** ((group_maxima(x).clamp(min=1e-300) / 127.5).log2().floor() + 1)
-    return (x / scales).round() * scales
+    """Each 256 values are scaled to at most 127. Each 32 then take the least power of two that keeps them in int8."""
+    most = group_maxima(x.float(), 256).clamp(min=1e-36)
+    scaled = (x.float() * torch.tensor(127.0).div(most)).double()
+    steps = 2 ** ((group_maxima(scaled).clamp(min=1e-300) / 127.5).log2().floor() + 1)
+    return (scaled / steps).round() * steps * most / 127
 
 
 def assert_forward(result, x, weight, bias=0):

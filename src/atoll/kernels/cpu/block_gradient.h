@@ -2,7 +2,7 @@
 // So a square of the matrix is decoded, transposed, and rounded to int8 with a scale for each 32 weights of a column.
 // The tiles of `block_product.h` then read it like a Q8_0 matrix.
 
-enum { GRADIENT_ROW_BLOCK = 512, CHUNK_PANELS = CHUNK_INPUTS / PANEL, GROUP_VECTORS = GROUP_SIZE / LANES };
+enum { GRADIENT_ROW_BLOCK = 512, CHUNK_PANELS = CHUNK_INPUTS / PANEL };
 
 // One thread's working memory.
 typedef struct {
@@ -61,20 +61,22 @@ static void stage_gradient(InputChunk *to, int64_t rows, const Product *p, const
 // The columns of `out` for the groups `first` to `end` of one chunk of the inputs.
 static void gradient_of_chunk(GradientRoom *room, const Product *p, const InputChunk *dy, int64_t rows, const Output *out,
                               int64_t chunk, int64_t first, int64_t end) {
+    int64_t first_panel = first * GROUP_SIZE / PANEL, end_panel = end * GROUP_SIZE / PANEL;
+    for (int64_t index = first_panel; index < end_panel; index++) memset(room->totals[index], 0, rows * sizeof room->totals[0][0]);
     for (const Matrix *m = p->matrices; m < p->matrices + p->count; m++) {
         int64_t squares = parts(m->outputs, CHUNK_INPUTS), chunk_bytes = block_types[m->kind].chunk_bytes;
         for (int64_t square = 0; square < squares; square++, dy += rows) {
             int64_t groups = groups_in(m->outputs, square), ahead = (square + 1) * CHUNK_INPUTS;
-            int is_first = m == p->matrices && !square, is_last = m + 1 == p->matrices + p->count && square + 1 == squares;
+            int is_last = m + 1 == p->matrices + p->count && square + 1 == squares;
             for (int64_t g = 0; g < groups; g++) transpose_rows(room, g, m, square * CHUNK_INPUTS + g * GROUP_SIZE, chunk, first, end);
-            for (int64_t index = first * GROUP_SIZE / PANEL; index < end * GROUP_SIZE / PANEL; index++) {
+            for (int64_t index = first_panel; index < end_panel; index++) {
                 int64_t column = chunk * CHUNK_INPUTS + index * PANEL;
                 Panel panel = {&(Matrix){.outputs = m->inputs}, .first = column, .column = column};
                 FOR_TILES(row, height, rows) {
                     // Each tile fetches two rows of the next square.
                     for (int i = 0; i < 2 && ahead < MIN((square + 2) * CHUNK_INPUTS, m->outputs); i++, ahead++)
                         for (int64_t at = 0; at < chunk_bytes + 64; at += 64) PREFETCH(m->data + ahead * m->row_bytes + chunk * chunk_bytes + at);
-                    block_tile(height, 0, dy + row, room->weights[index], groups, is_first, room->totals[index] + row, (const char *)dy, 0);
+                    block_tile(height, 0, dy + row, room->weights[index], groups, room->totals[index] + row, (const char *)dy, 0);
                     if (is_last)
                         for (int64_t r = row; r < row + height; r++) store_panel(out, r, &panel, room->totals[index][r]);
                 }

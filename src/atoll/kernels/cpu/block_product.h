@@ -8,11 +8,13 @@ enum { ROW_BLOCK = 256, FETCHES_PER_GROUP = 3, STREAM_PANELS = 128, STREAM_AHEAD
 // Into the L1 cache. On Zen 5 that reads memory up to a quarter faster than `PREFETCH`.
 #define FETCH(address) __builtin_prefetch(address, 0, 3)
 
-// A chunk of one row of the input. Each group's scale is a power of two, so that it costs no multiplication: a sum
-// starts from the bits of a float whose last place is worth that scale, and is then a float itself.
+// A chunk of one row of the input. Its `scale` takes the largest value to 127. Each group has a further scale, so that an
+// outlier costs only its own group's precision. That is a power of two, which takes no multiplication: a sum starts from
+// the bits of a float whose last place is worth the scale, and is then a float itself.
 typedef struct {
-    int32_t words[CHUNK_INPUTS / 4];
-    float bases[CHUNK_GROUPS];  // That float, or NaN for a group that is not finite.
+    _Alignas(32) int32_t words[CHUNK_INPUTS / 4];
+    float scale;  // NaN if a value is not finite.
+    float bases[CHUNK_GROUPS];  // The floats that the sums start from.
     // For each scale of the weights: the base less what the codes' zero adds, and the sum of the inputs.
     int32_t starts[2 * CHUNK_GROUPS];
     float sums[2 * CHUNK_GROUPS];
@@ -21,24 +23,29 @@ typedef struct {
 // The rows of each chunk lie side by side.
 INLINE int64_t chunked_words(int64_t rows, int64_t inputs) { return rows * parts(inputs, CHUNK_INPUTS) * (int64_t)sizeof(InputChunk) / 4; }
 
-INLINE void stage_group(InputChunk *to, int g, const void *x, int is_bfloat16, const BlockType *type) {
+// The largest of the lanes, in every lane.
+INLINE ints spread_largest(ints x) {
+    UNROLLED for (int step = LANES / 2; step; step /= 2) x = larger_ints(x, (ints)swapped((floats)x, step));
+    return x;
+}
+
+INLINE void stage_group(InputChunk *to, int g, const floats *x, float factor, const BlockType *type) {
     typedef int8_t bytes __attribute__((vector_size(LANES), aligned(1), may_alias));
-    enum { VECTORS = GROUP_SIZE / LANES };
-    floats values[VECTORS];
+    floats values[GROUP_VECTORS];
     ints most = {0}, sums[2] = {{0}};
-    UNROLLED for (int i = 0; i < VECTORS; i++) {
-        values[i] = load_values(x, i * LANES, is_bfloat16);
+    UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) {
+        values[i] = x[i] * factor;
+        IN_REGISTER(values[i]);
         most = larger_ints(most, (ints)values[i] & 0x7fffffff);
     }
-    UNROLLED for (int step = LANES / 2; step; step /= 2) most = larger_ints(most, (ints)swapped((floats)most, step));
     // The scale is the least power of two for which the largest value rounds to 127 or less.
-    ints exponent = (ints)(((words)most + 0x10000) >> 23) + 17, base = exponent << 23 | 0x400000;
-    UNROLLED for (int i = 0; i < VECTORS; i++) {
+    ints base = ((spread_largest(most) + 0x10000) & 0x7f800000) + (17 << 23 | 0x400000);
+    UNROLLED for (int i = 0; i < GROUP_VECTORS; i++) {
         ints levels = (ints)(values[i] + (floats)base) - base;
         *(bytes *)((char *)to->words + g * GROUP_SIZE + i * LANES) = __builtin_convertvector(levels, bytes);
-        sums[2 * i / VECTORS] += levels;
+        sums[2 * i / GROUP_VECTORS] += levels;
     }
-    to->bases[g] = exponent[0] < 255 ? ((floats)base)[0] : NAN;
+    to->bases[g] = ((floats)base)[0];
     // Both halves are summed at once, in 16 bits each.
     ints both = sums[0] + (sums[1] << 16);
     UNROLLED for (int step = LANES / 2; step; step /= 2) both += (ints)swapped((floats)both, step);
@@ -54,12 +61,19 @@ INLINE void stage_group(InputChunk *to, int g, const void *x, int is_bfloat16, c
 static void stage_chunks(InputChunk *to, int64_t rows, const char *x, int64_t width, int is_bfloat16, int64_t kind) {
     const BlockType type = block_types[kind];
     int64_t size = is_bfloat16 ? 2 : 4;
-    float last[GROUP_SIZE];
-    for (uint64_t group = 0; group * GROUP_SIZE < width; group++) {
-        int64_t rest = width - group * GROUP_SIZE;
-        const void *values = x + group * GROUP_SIZE * size;
-        if (rest < GROUP_SIZE) values = memcpy(memset(last, 0, sizeof last), values, rest * size);
-        stage_group(to + group / CHUNK_GROUPS * rows, group % CHUNK_GROUPS, values, is_bfloat16, &type);
+    for (int64_t first = 0; first < width; first += CHUNK_INPUTS, to += rows) {
+        int64_t count = MIN(CHUNK_INPUTS, width - first), groups = parts(count, GROUP_SIZE);
+        _Alignas(64) floats values[CHUNK_INPUTS / LANES], last[CHUNK_INPUTS / LANES];
+        const void *from = x + first * size;
+        if (count % GROUP_SIZE) from = memcpy(memset(last, 0, sizeof last), from, count * size);
+        ints sizes = {0};
+        NOT_UNROLLED for (int i = 0; i < groups * GROUP_VECTORS; i++) {
+            values[i] = load_values(from, i * LANES, is_bfloat16);
+            sizes = larger_ints(sizes, (ints)values[i] & 0x7fffffff);
+        }
+        float most = ((floats)spread_largest(sizes))[0], factor = most > 1e-36f ? 127 / most : 0;
+        to->scale = most < INFINITY ? most / 127 : NAN;
+        NOT_UNROLLED for (int g = 0; g < groups; g++) stage_group(to, g, values + g * GROUP_VECTORS, factor, &type);
     }
 }
 
@@ -100,17 +114,17 @@ INLINE void add_group(int height, int width, int traits, floats (*totals)[2], co
     }
 }
 
-#define BLOCK_TILE_ARGUMENTS const InputChunk *x, const Group (*w)[2], int64_t groups, int is_first, floats (*out)[2], \
-    const char *ahead, int64_t stride
+#define BLOCK_TILE_ARGUMENTS const InputChunk *x, const Group (*w)[2], int64_t groups, floats (*out)[2], const char *ahead, int64_t stride
 
 INLINE void block_tile_of(int height, int traits, BLOCK_TILE_ARGUMENTS) {
     floats totals[INT8_HEIGHT][2];
-    UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < 2; v++) totals[r][v] = is_first ? all(0) : out[r][v];
+    UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < 2; v++) totals[r][v] = all(0);
     NOT_UNROLLED for (int64_t g = 0; g < groups; g++) {
         UNROLLED for (int i = 0; i < FETCHES_PER_GROUP; i++, ahead += stride) FETCH(ahead);
         add_group(height, 2, traits, totals, x, w[g], g);
     }
-    UNROLLED for (int r = 0; r < height; r++) out[r][0] = totals[r][0], out[r][1] = totals[r][1];
+    UNROLLED for (int r = 0; r < height; r++) UNROLLED for (int v = 0; v < 2; v++)
+        out[r][v] = multiply_add(totals[r][v], all(x[r].scale), out[r][v]);
 }
 
 // Adds a chunk of `height` rows, times a chunk of a panel, to `out`. Meanwhile it fetches from `ahead` on, `stride` apart.
@@ -118,7 +132,7 @@ static void block_tile(int height, int traits, BLOCK_TILE_ARGUMENTS) {
 #define TILE_WITH(constant) if (!((constant) & ~TILE_TRAITS) && (traits & TILE_TRAITS) == (constant)) { \
     enum { TRAITS = constant }; \
     FOR_HEIGHT(height, INT8_HEIGHT, BLOCK_TILE) }
-#define BLOCK_TILE(height) block_tile_of(height, TRAITS, x, w, groups, is_first, out, ahead, stride)
+#define BLOCK_TILE(height) block_tile_of(height, TRAITS, x, w, groups, out, ahead, stride)
     TILE_WITH(0) TILE_WITH(OFFSETS) TILE_WITH(HALVES) TILE_WITH(HALVES | OFFSETS) TILE_WITH(NIBBLES) TILE_WITH(NIBBLES | OFFSETS)
 }
 
@@ -141,13 +155,13 @@ static void decode_chunk(int64_t kind, Group *restrict to, const words *restrict
 
 // Adds a chunk of one row, times a transposed chunk, to `total`.
 static floats dot_chunk(int64_t kind, floats total, const InputChunk *x, const words *w, unsigned groups) {
-    floats totals[1][2] = {{total}};
+    floats totals[1][2] = {{{0}}};
 #define DOT_CHUNK(name, bytes, zero, traits) case name: FOR_GROUPS(g, groups) { \
     Group group; \
     decode_##name(&group, w, g); \
     add_group(1, 1, traits, totals, x, &group, g); } break;
     switch (kind) { BLOCK_TYPES(DOT_CHUNK) }
-    return totals[0][0];
+    return multiply_add(totals[0][0], all(x->scale), total);
 }
 
 INLINE int64_t groups_in(int64_t width, int64_t chunk) { return MIN(CHUNK_GROUPS, parts(width, GROUP_SIZE) - chunk * CHUNK_GROUPS); }
@@ -215,6 +229,7 @@ static void multiply_rows(const Panel *panel, const Panel *after, const InputChu
     _Alignas(64) words raw[MAX_CHUNK_BYTES / 4];
     _Alignas(64) Group weights[CHUNK_GROUPS][2];
     _Alignas(64) floats totals[ROW_BLOCK][2];
+    memset(totals, 0, rows * sizeof totals[0]);
     for (int64_t chunk = 0; chunk < chunks; chunk++) {
         int64_t groups = groups_in(m->inputs, chunk);
         const char *ahead = after->data + chunk * share;
@@ -224,7 +239,7 @@ static void multiply_rows(const Panel *panel, const Panel *after, const InputChu
             decode_chunk(m->kind, &weights[0][0] + v, raw, groups);
         }
         FOR_TILES(row, height, rows) {
-            block_tile(height, block_types[m->kind].traits, x + chunk * all_rows + first + row, weights, groups, !chunk, totals + row, ahead, stride);
+            block_tile(height, block_types[m->kind].traits, x + chunk * all_rows + first + row, weights, groups, totals + row, ahead, stride);
             ahead += groups * FETCHES_PER_GROUP * stride;
             // Stored tile by tile, the results leave for memory while the next tile is computed.
             if (chunk + 1 == chunks)

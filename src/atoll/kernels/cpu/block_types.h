@@ -3,7 +3,8 @@
 // Each lane works on its own row of the matrix. `transpose` turns a chunk of LANES rows into vectors that hold the same
 // four bytes of each row, and a decoder turns those into groups of 32 weights, with plain shifts and masks.
 
-enum { GROUP_SIZE = 32, GROUP_WORDS = GROUP_SIZE / 4, CHUNK_GROUPS = 8, CHUNK_INPUTS = CHUNK_GROUPS * GROUP_SIZE, MAX_CHUNK_BYTES = 288 };
+enum { GROUP_SIZE = 32, GROUP_WORDS = GROUP_SIZE / 4, GROUP_VECTORS = GROUP_SIZE / LANES };
+enum { CHUNK_GROUPS = 8, CHUNK_INPUTS = CHUNK_GROUPS * GROUP_SIZE, MAX_CHUNK_BYTES = 288 };
 
 // VNNI multiplies unsigned bytes by signed ones, so a level that needs all eight bits is stored plus this.
 #if defined(DOT_BYTES) && !defined(DOT_PAIRS)
