@@ -114,12 +114,16 @@ class LlamaCpp:
         if adapter:
             loaded = self._pointer("adapter_lora_init", self._model, bytes(adapter))
             scale = ctypes.c_float(1)
-            library.llama_set_adapters_lora(self._context, ctypes.byref(loaded), ctypes.c_size_t(1), ctypes.byref(scale))
+            library.llama_set_adapters_lora(
+                self._context, ctypes.byref(loaded), ctypes.c_size_t(1), ctypes.byref(scale)
+            )
 
     def tokenize(self, text: str, add_special: bool) -> list[int]:
         encoded = text.encode()
         ids = (ctypes.c_int32 * (len(encoded) + 16))()
-        return ids[: self._library.llama_tokenize(self._vocabulary, encoded, len(encoded), ids, len(ids), add_special, 1)]
+        return ids[
+            : self._library.llama_tokenize(self._vocabulary, encoded, len(encoded), ids, len(ids), add_special, 1)
+        ]
 
     def greedy(self, prompt: list[int]) -> tuple[list[int], torch.Tensor]:
         """The new tokens, and the logits that chose them."""
@@ -203,7 +207,8 @@ def save_tiny_model(family: str, checkout: Path, scratch: Path) -> Path:
     for parameter in model.parameters():
         if parameter.ndim == 1:
             parameter.add_(0.1 * torch.randn_like(parameter))
-    folder = scratch / f"tiny-{family}"
+    # llama.cpp expects certain tokens of a model that has "phi3" in its name.
+    folder = scratch / f"tiny-{family}".replace("phi3", "phi_3")
     model.save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     if kind in ("llama", "gemma"):
@@ -259,7 +264,7 @@ def compare(library: ctypes.CDLL, binaries: Path, folder: Path) -> Iterator[tupl
     exported, small, converted, theirs, adapter = (
         Path(f"{folder}-{name}.gguf") for name in ("f32", "int4", "converted", "Q4_0", "lora")
     )
-    options = {"format": "gguf", "check_tokens": 0, "threads": 1, "quiet": True}
+    options = {"format": "gguf", "check_tokens": 0, "threads": 1}
     atoll.export(str(folder), out=str(exported), dtype="float32", **options)
     result = against_llama_cpp(library, exported, model, tokenizer)
     yield "exported", result, agrees(result, True)

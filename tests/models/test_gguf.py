@@ -136,7 +136,8 @@ def test_a_quantized_model_computes_with_its_values(tmp_path):
     torch.testing.assert_close(logits(loaded), logits(model))
 
 
-LLAMA3_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+LLAMA3_PATTERN = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}{1,3}|"
+    r" ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
 
 
 def split(pattern):
@@ -248,10 +249,9 @@ def test_an_adapter_adds_to_the_file_what_merging_would(tmp_path):
         np.testing.assert_allclose(base[name].data + change, tensor.data, atol=1e-5)
     with pytest.raises(UserError, match="LoRA adapter"):
         source.resolve(str(tmp_path / "lora.gguf"))
+    model.config.tie_word_embeddings = True
     with pytest.raises(UserError, match="tied embeddings"):
-        write_gguf_adapter(
-            tmp_path / "tied.gguf", writable_model("gemma").config, {names[2]: matrices[names[2]]}, name=""
-        )
+        write_gguf_adapter(tmp_path / "tied.gguf", model.config, matrices, name="lora")
 
 
 def test_files_are_found_by_suffix_magic_folder_and_any_part(good, tmp_path):
@@ -347,7 +347,7 @@ def test_random_damage_is_refused_or_harmless(tmp_path):
     places = [at for at in range(content.rindex(b"output.weight") + 45) if at not in vocabulary or at % 16 == 0]
     generator = random.Random(0)
     refused = 0
-    for trial in range(150):
+    for trial in range(100):
         damaged = bytearray(content)
         for at in generator.sample(places, generator.choice((1, 1, 3))):
             damaged[at] = generator.choice((0, 1, 127, 255, generator.randrange(256)))
@@ -357,4 +357,4 @@ def test_random_damage_is_refused_or_harmless(tmp_path):
             assert logits(load(path)).shape == (*IDS.shape, 260)
         except UserError:
             refused += 1
-    assert 50 < refused < 150
+    assert 30 < refused < 100

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from atoll.core.errors import UserError
 from atoll.core.tensor_file import open_tensors
+from atoll.models.gguf.cache import source_files
 from atoll.models.loading import hub, source
 from atoll.models.loading.download import fetch
 
@@ -188,7 +189,8 @@ def lasting_name(name: str, folder: Path) -> str:
     """A name for `folder` that holds anywhere and at any time: a hub name with its commit, or an absolute path."""
     if hub.parse(name):
         return hub.at_commit(name, hub.commit_of(name, folder))
-    return str(hub.origin_of_snapshot(folder) or folder.absolute())
+    path = next(iter(source_files(folder)), folder)  # A GGUF model is named by its file, and not by the cache.
+    return str(hub.origin_of_snapshot(folder) or path.absolute())
 
 
 def refuse_base_without_adapter(model: str, base: str | None) -> None:

@@ -13,7 +13,9 @@ _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
 _UPPER = r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]"
 _LOWER = r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)|\s+"
-_CJK = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+_HAN_AND_KANA = "[\u4e00-\u9fa5\u3040-\u309f\u30a0-\u30ff]+"
+_ASIAN_SCRIPTS = "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+"
+_DEEPSEEK_WORDS = r"[!-/:-@\[-`{-~][A-Za-z]+|[^\r\n\p{L}\p{P}\p{S}]?[\p{L}\p{M}]+| ?[\p{P}\p{S}]+[\r\n]*"
 
 
 def _by_letters(digits: str, letter: str = r"\p{L}") -> str:
@@ -57,18 +59,8 @@ PRE_TOKENIZERS = (
     PreTokenizer(("qwen35",), (_by_letters(r"\p{N}", r"\p{L}\p{M}"),), normalizes=True),
     PreTokenizer(("tekken", "pixtral"), (_by_case(r"\p{N}"),), ignore_merges=True, adds_bos=True),
     PreTokenizer(("gpt-4o", "llama4"), (_by_case(r"\p{N}{1,3}", f"{_CONTRACTIONS}?"),)),
-    PreTokenizer(
-        ("deepseek-coder",),
-        (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", "[\u4e00-\u9fa5\u0800-\u4e00\uac00-\ud7ff]+", r"\p{N}"),
-    ),
-    PreTokenizer(
-        ("deepseek-v3", "hunyuan-dense"),
-        (
-            r"\p{N}{1,3}",
-            _CJK,
-            rf"[!-/:-@\[-`{{-~][A-Za-z]+|[^\r\n\p{{L}}\p{{P}}\p{{S}}]?[\p{{L}}\p{{M}}]+| ?[\p{{P}}\p{{S}}]+[\r\n]*|{_SPACES}",
-        ),
-    ),
+    PreTokenizer(("deepseek-coder",), (r"[\r\n]", r"\s?\p{L}+", r"\s?\p{P}+", _ASIAN_SCRIPTS, r"\p{N}")),
+    PreTokenizer(("deepseek-v3", "hunyuan-dense"), (r"\p{N}{1,3}", _HAN_AND_KANA, f"{_DEEPSEEK_WORDS}|{_SPACES}")),
     PreTokenizer(("falcon",), (r"[\p{P}$+<=>^~|`]+", _GPT2, "[0-9][0-9][0-9]")),
 )
 
@@ -91,8 +83,9 @@ def equal_pre_tokenizer(given: Any, ignore_merges: bool) -> PreTokenizer:
     def words(pre_tokenizer: Any) -> list[str]:
         return [word for word, _ in pre_tokenizer.pre_tokenize_str(trial_text())]
 
+    expected = words(given) if given else None
     for each in PRE_TOKENIZERS:
-        if given and each.ignore_merges == ignore_merges and words(each.build()) == words(given):
+        if each.ignore_merges == ignore_merges and words(each.build()) == expected:
             return each
     raise ValueError("its tokenizer splits text in a way for which atoll knows no pre-tokenizer of llama.cpp")
 
@@ -101,23 +94,8 @@ def equal_pre_tokenizer(given: Any, ignore_merges: bool) -> PreTokenizer:
 def trial_text() -> str:
     """Every class of character that a pre-tokenizer tells apart, in random neighborhoods."""
     parts = [
-        *(
-            "the",
-            "The",
-            "THE",
-            "camelCase",
-            "x",
-            "é",
-            "Éa",
-            "ß",
-            "слово",
-            "中文",
-            "かな",
-            "한",
-            "ไม้",
-            "हिंदी",
-            "q\u0301",
-        ),
+        *("the", "The", "THE", "camelCase", "x", "é", "Éa", "ß", "слово"),
+        *("中文", "かな", "한", "ไม้", "हिंदी", "q\u0301"),
         *("1", "23", "4567", "1234567", "٣", "½", "'s", "'T", "'ll", "'RE", "'", '"', ".", ",", "?!", "/", "_", "-"),
         *("(", "]", "{", "$", "+", "=", "`", "~", "€", "。", "—", "😀", "\u200d", "\u00a0"),
         *(" ", " ", " ", " ", "  ", "   ", "\t", "\n", "\n\n", "\r\n"),

@@ -144,7 +144,7 @@ def _with_folder(job: Job) -> Job:
 def _folder_prefix(model: str | None) -> str:
     name = model or DEFAULT_MODEL
     named = hub.parse(name)
-    return f"{Path(named.name if named else name).expanduser().absolute().name}-"
+    return f"{Path(named.repo if named else name).expanduser().absolute().name}-"
 
 
 def _earlier_runs(config: TrainConfig) -> Iterator[_EarlierRun]:

@@ -1,0 +1,63 @@
+"""Commands on a GGUF file, against the same commands on a transformers folder with its values."""
+
+import json
+
+import pytest
+import torch
+from families import assert_same_weights
+from gguf_models import save_gguf, writable_model
+from processes import free_address
+from quantized import random_blocks
+from results import assert_matches, lines
+
+import atoll
+from atoll.kernels.quantized.block_types import Q4_0
+from atoll.kernels.quantized.tensor import dequantized
+from atoll.models.loading.presets import byte_tokenizer
+
+SHORT = {"steps": 2, "seq_len": 64, "kernels": "torch"}
+
+
+def file_and_folder(place, model, tensors):
+    path = save_gguf(place / "model.gguf", model, tensors)
+    model.load_state_dict({name: dequantized(tensor) for name, tensor in tensors.items()})
+    model.save_pretrained(place / "folder")
+    byte_tokenizer().save_pretrained(place / "folder")
+    return path, place / "folder"
+
+
+@pytest.fixture(scope="module")
+def quantized(tmp_path_factory):
+    model = writable_model()
+    tensors = model.state_dict()
+    for seed, (name, tensor) in enumerate(tensors.items()):
+        if tensor.ndim > 1:
+            tensors[name] = random_blocks(Q4_0, *tensor.shape, seed=seed)
+    return file_and_folder(tmp_path_factory.mktemp("gguf"), model, tensors)
+
+
+def test_a_file_of_floats_is_fully_fine_tuned(train, tmp_path):
+    model = writable_model("mixtral")
+    path, folder = file_and_folder(tmp_path, model, model.state_dict())
+    assert_same_weights(train("file", model=path, **SHORT), train("expected", model=folder, **SHORT))
+
+
+def test_an_adapter_is_trained_on_a_file_and_names_it(quantized, train, command, chats):
+    path, folder = quantized
+    run = train("file", model=path, lora=2, **SHORT)
+    assert_matches(run, train("expected", model=folder, lora=2, **SHORT))
+    assert json.loads((run / "adapter" / "adapter_config.json").read_bytes())["base_model_name_or_path"] == str(path)
+    moved = path.with_name("moved")
+    moved.write_bytes(path.read_bytes())
+    options = {"model": run / "adapter", "data": chats, "threads": 1, "dtype": "float32", "kernels": "torch"}
+    losses = [atoll.evaluate(**options, base=base)["loss"] for base in (None, moved, folder)]
+    torch.testing.assert_close(losses, losses[-1:] * 3, rtol=1e-4, atol=0)
+    assert json.loads(command("plan", "--json", model=path))
+
+
+def test_a_joiner_fetches_the_file(quantized, start, tmp_path):
+    address = free_address()
+    first = start(model=quantized[0], lora=2, listen=address, min_islands=2, **SHORT)
+    start("joiner", join=address).wait()
+    first.wait()
+    assert lines(tmp_path / "joiner")[-1]["loss"] == lines(tmp_path / "run")[-1]["loss"]
