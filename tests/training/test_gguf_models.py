@@ -6,9 +6,9 @@ import pytest
 import torch
 from families import assert_same_weights
 from gguf_models import save_gguf, writable_model
-from processes import free_address
+from processes import free_address, lines
 from quantized import random_blocks
-from results import assert_matches, lines
+from results import assert_matches
 
 import atoll
 from atoll.kernels.quantized.block_types import Q4_0

@@ -29,10 +29,10 @@ def derived_folder(kind: str, files: Sequence[Path], write: Callable[[Path], Non
     except OSError as error:
         raise UserError(f"Cannot read the model's file {Path(error.filename).resolve()}: {error.strerror}.") from None
     folder = cache_dir(kind) / hashlib.sha256(ascii((FORMAT, name, stamps)).encode()).hexdigest()[:24]
-    if folder.exists():
+    if (folder / _RECORD).exists():
         return folder
     with FileLock(folder.with_suffix(".lock")):
-        if not folder.exists():
+        if not (folder / _RECORD).exists():
             _remove_outdated(folder.parent)
             record = _Record([os.fsencode(file) for file in files], stamps)
             try:
@@ -70,4 +70,6 @@ def _remove_outdated(parent: Path) -> None:
         with suppress(OSError):
             stamps = [_stamp(file) for file in source_files(folder)]
         if record and record.stamps != stamps:
+            with suppress(OSError):
+                (folder / _RECORD).unlink()  # First, so that whatever cannot be removed does not count as complete.
             shutil.rmtree(folder, ignore_errors=True)
