@@ -109,6 +109,7 @@ def refusals():
         "train": (*combinations.TRAINING, *combinations.NEW_RUN, *combinations.PARALLELISM),
         "rl": combinations.RL,
         "serve, generate": (*combinations.SERVING, *combinations.SERVING_LAYOUT),
+        "eval, serve, generate": combinations.QUANTIZATION,
         "plan": combinations.PLANNING,
     }
     rows = []

@@ -27,7 +27,7 @@ def generate(family, tmp_path):
 @pytest.fixture
 def stored(tmp_path, monkeypatch):
     """Files that version 1 of `generate` wrote. Their keys are for a model folder with no weights, so that passes."""
-    monkeypatch.setattr("atoll.serving.service.require_weights", lambda folder: folder)
+    monkeypatch.setattr("atoll.models.loading.source.require_weights", lambda folder: folder)
     folder = shutil.copytree(Path(__file__).parent / "stored", tmp_path / "stored")
     TOKENIZER.save_pretrained(folder / "model")
     return folder

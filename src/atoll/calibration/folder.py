@@ -29,8 +29,9 @@ from atoll.kernels.base import Backend
 from atoll.kernels.quantized.tensor import QuantizedTensor
 from atoll.kernels.select import select_backend
 from atoll.models.adapters import virtual_tokens
-from atoll.models.adapters.peft_model import cached_folder, hash_of, small_files
+from atoll.models.adapters.peft_model import small_files
 from atoll.models.loading import source
+from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.chat_template import read_chat_template
 from atoll.models.loading.weights import open_weights, stored_tensors
 from atoll.quantization import weights_file
@@ -58,14 +59,19 @@ def quantized_folder(
     """
     if not options.quantize:
         return folder
-    if source.is_quantized(folder):
-        with source.reading_files(f"the weights in {folder}"):
-            is_kept = options.quantize == "int8" or is_four_bit(stored_tensors(folder))
-        if is_kept and (options.calibrate or options.calibrate_tokens or options.quantize_size):
-            say("The model is quantized already, so it is used as it is, without calibration or a new size.")
-        if is_kept:
-            return folder
-    return quantized_as(folder, options, Target(options.quantize), say, default_text, device, memory_bytes)
+    if not stays_quantized(folder, options):
+        return quantized_as(folder, options, Target(options.quantize), say, default_text, device, memory_bytes)
+    if options.calibrate or options.calibrate_tokens or options.quantize_size:
+        say("The model is quantized already, so it is used as it is, without calibration or a new size.")
+    return folder
+
+
+def stays_quantized(folder: Path, options: QuantizationOptions) -> bool:
+    """Whether `folder` has quantized weights that `--quantize`, if it is given, leaves as they are."""
+    if not source.is_quantized(folder):
+        return False
+    with source.reading_files(f"the weights in {folder}"):
+        return options.quantize != "int4" or is_four_bit(stored_tensors(folder))
 
 
 def quantized_as(
@@ -182,7 +188,7 @@ def _require_memory(needed_bytes: int, memory_bytes: int | None, device: torch.d
 
 def _copy_small_files(folder: Path, out: Path) -> None:
     """The config, the tokenizer and the model's own code."""
-    for path in folder.iterdir():
+    for path in set(folder.iterdir()).difference(source.weight_files(folder)):
         is_weights = path.name.endswith((".safetensors", ".index.json")) and path.name != virtual_tokens.FILE
         if path.is_file() and not is_weights and (source.SAFE_FILE.fullmatch(path.name) or path.suffix == ".py"):
             shutil.copyfile(path, out / path.name)

@@ -80,7 +80,7 @@ class Quantizer:
         return self._distinct(self._quantized_weights())
 
     def calibrate(self, model: StreamedModel, batches: Sequence[Packing], tunes: bool) -> dict[str, Tensor]:
-        """As `round`. All inputs are the unquantized model's, so one pass gives the Hessians and the tuning's targets."""
+        """As `round`. One pass of the unquantized model gives both the Hessians and the targets of tuning."""
         batches = [batches[-1], *batches[:-1]]  # The last may be too short to be held out.
         num_held_out = min(max(round(_HELD_OUT_SHARE * len(batches)), 1), len(batches) - 1)
         num_fitted = len(batches) - num_held_out

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from atoll.calibration.streamed_model import BATCH_TOKENS
 from atoll.chat.messages import Chat
-from atoll.chat.template import ChatTemplate
+from atoll.chat.template import ChatTemplate, leading_ids
 from atoll.chat.tokenizer import ensure_template
 from atoll.config.options import column_names, listed
 from atoll.config.sections import QuantizationOptions
@@ -33,6 +33,7 @@ MIN_TOKENS = 1024
 _LONGEST_SAMPLE = 8192
 _OVERSAMPLING = 4
 """Pieces are drawn from samples with so many times their tokens, so that they come from many."""
+_REQUEST = "Request: "
 _TEMPLATE_DATE = date(2025, 1, 1)
 """For a chat template that prints the date, which must not change the result."""
 
@@ -56,23 +57,25 @@ class CorpusText(Sequence[Tensor]):
 def calibration_text(
     folder: Path, options: QuantizationOptions, num_tokens: int, default_text: Sequence[Tensor] | None = None
 ) -> list[Tensor]:
-    """Sequences from `--calibrate`, or else from `default_text`. The built-in text makes up for too little of either."""
+    """Sequences from `--calibrate`, or else from `default_text`. Built-in text makes up for too little."""
     config = source.load_config(folder, options.trust_remote_code)
     tokenizer = source.load_tokenizer(folder, options.trust_remote_code)
     if options.chat_template:
         tokenizer.chat_template = read_chat_template(options.chat_template, options.trust_remote_code)
     limit = context_length(config) or _LONGEST_SAMPLE
     reading = ReadOptions(min(limit, _LONGEST_SAMPLE), today=_TEMPLATE_DATE, allow_dropped_text=True)
-    template = None if ensure_template(tokenizer) else _usable_template(tokenizer)
+    has_template = not ensure_template(tokenizer)
     own = _read(options, tokenizer, reading) if options.calibrate else default_text or []
     length = min(limit, BATCH_TOKENS)
     sequences = draw(own, num_tokens, length)
-    missing = (max(num_tokens // 4, MIN_TOKENS) if sequences else num_tokens) - sum(map(len, sequences))
-    if missing > 1:
-        builtin = draw(CorpusText(prepare(BUILTIN, tokenizer, reading)), missing, length)
-        if template:
-            builtin[::2] = [_as_chat(ids, tokenizer, template) for ids in builtin[::2]]
-        sequences += builtin
+    wanted = max(num_tokens // 4, MIN_TOKENS) if sequences else num_tokens
+    if _count(sequences) < wanted:
+        sequences += draw(_passages(tokenizer, has_template), wanted - _count(sequences), length)
+        if not options.calibrate_tokens:
+            # Python's documentation is all of one kind, and too much of it makes other text worse.
+            wanted = min(wanted, max(_count(sequences) * 3 // 2, MIN_TOKENS))
+        if _count(sequences) + 1 < wanted:
+            sequences += draw(CorpusText(prepare(BUILTIN, tokenizer, reading)), wanted - _count(sequences), length)
         random.Random(0).shuffle(sequences)
     vocabulary = config.get_text_config().vocab_size
     largest = max(int(ids.max()) for ids in sequences)
@@ -118,6 +121,10 @@ def content_ids(options: QuantizationOptions) -> list[str]:
     return [*(f"{part.content_id} {part.split_spec}" for part in parts), str(columns)]
 
 
+def _count(sequences: Sequence[Tensor]) -> int:
+    return sum(map(len, sequences))
+
+
 def _columns(options: QuantizationOptions) -> dict[str, str]:
     return column_names(getattr(options, "columns", None))
 
@@ -130,19 +137,21 @@ def _read(options: QuantizationOptions, tokenizer: Any, reading: ReadOptions) ->
     return CorpusText(prepare(sources, tokenizer, reading))
 
 
-def _usable_template(tokenizer: Any) -> ChatTemplate | None:
-    try:
-        return ChatTemplate(tokenizer, _TEMPLATE_DATE)
-    except UserError:
-        return None
+def _passages(tokenizer: Any, has_template: bool) -> list[Tensor]:
+    """The passages of `default_text.txt`, which a language model wrote to cover many subjects, styles and languages."""
+    template = None
+    if has_template:
+        with suppress(UserError):
+            template = ChatTemplate(tokenizer, _TEMPLATE_DATE)
+    passages = Path(__file__).with_name("default_text.txt").read_text("utf-8").split("\n* * *\n")
+    return [torch.tensor(_encode(passage, tokenizer, template)) for passage in passages]
 
 
-def _as_chat(ids: Tensor, tokenizer: Any, template: ChatTemplate) -> Tensor:
-    """The text as a request and its response, so that the template's own tokens are calibrated too."""
-    request, response = (tokenizer.decode(part, skip_special_tokens=True) for part in ids.tensor_split([len(ids) // 8]))
-    messages = [{"role": "user", "content": request}, {"role": "assistant", "content": response}]
-    try:
-        chat_ids = template.encode(template.prompt(Chat(messages, []), add_generation_prompt=False))
-    except (UserError, BadRecord):
-        return ids
-    return torch.tensor(chat_ids[: len(ids)]) if len(chat_ids) > 1 else ids
+def _encode(passage: str, tokenizer: Any, template: ChatTemplate | None) -> list[int]:
+    """A request and its response go through the chat template, so that its own tokens are calibrated too."""
+    if template and passage.startswith(_REQUEST):
+        request, _, response = passage.removeprefix(_REQUEST).partition("\n")
+        messages = [{"role": "user", "content": request}, {"role": "assistant", "content": response}]
+        with suppress(UserError, BadRecord):
+            return template.encode(template.prompt(Chat(messages, []), add_generation_prompt=False))
+    return [*leading_ids(tokenizer), *tokenizer.encode(passage, add_special_tokens=False)]

@@ -24,7 +24,7 @@ _PER_ROW = False
 
 
 class TunedWeights(Mapping[str, Tensor]):
-    """A model's weights with a factor on each scale and on each weight of a norm. A tensor is made when it is asked for."""
+    """A model's weights with a factor on each scale and on each weight of a norm. Each is made when it is read."""
 
     def __init__(self, weights: Mapping[str, Tensor], matrices: Sequence[Matrix], device: torch.device) -> None:
         self._weights = weights

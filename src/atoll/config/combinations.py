@@ -131,6 +131,25 @@ _ZO_SYNC_FIX = "Use --sync exact or byte, as they are."
 _SWEEP_SYNC_REASON = "--sweep needs exact gradients, because the other presets keep state for only one set of weights."
 _SWEEP_SYNC_FIX = "Use --sync exact, coded, sr-sgc or m-sgc, or train the runs separately."
 
+QUANTIZATION = (
+    *(
+        Refusal(
+            given(option),
+            "Only 4-bit weights are calibrated and mixed to a size.",
+            "Add --quantize int4, or leave it out.",
+            needs=(chosen("quantize", "int4"),),
+        )
+        for option in ("calibrate", "calibrate_tokens", "quantize_size")
+    ),
+    Refusal(
+        given("calibrate_tokens"),
+        "Plain rounding reads no text.",
+        _LEAVE_ONE_OUT,
+        beside=chosen("calibrate", "none"),
+    ),
+)
+"""Checked by the process that quantizes, in every verb."""
+
 TRAINING = (
     Refusal(given("lora_alpha"), "It scales LoRA adapters.", _ADD_LORA, needs=(LORA,)),
     Refusal(given("train_embeddings"), "Full fine-tuning trains the embeddings anyway.", _LEAVE_OUT, needs=(LORA,)),
@@ -146,6 +165,7 @@ TRAINING = (
 """Checked whenever a `TrainConfig` is made."""
 
 NEW_RUN = (
+    *QUANTIZATION,
     *(
         Refusal(feature, "It belongs to zeroth-order training.", _LEAVE_OUT, needs=(ZEROTH_ORDER,))
         for feature in (given("zo_epsilon"), given("zo_directions"), given("zo_parallel"), _BYTE_SYNC)

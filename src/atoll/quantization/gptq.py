@@ -1,7 +1,7 @@
 """Rounding that minimizes the error of a layer's outputs: error feedback (GPTQ), then fitted scales (decoupleQ).
 
 Columns are rounded from the Hessian's last to its first, and each one's error moves the targets of those that are left.
-With the Hessian as L D L.T, that takes no inverse (LDLQ, from QuIP). Weights are (columns in the Hessian's order, rows).
+With the Hessian as L D L.T, that takes no inverse (LDLQ, from QuIP). Weights are (columns in its order, rows).
 """
 
 import torch
@@ -26,7 +26,7 @@ def quantize_calibrated(
 ) -> QuantizedTensor:
     """For a `weight` that is (outputs, inputs). The result lies where `weight` does.
 
-    `base` is a matrix of the same type that `weight` was fine-tuned from. A row starts from its scales if that is better.
+    `base` is a matrix of the same type that `weight` was fine-tuned from. A row takes its scales if that is better.
     """
     encoder = ENCODERS[block_type]
     device = hessian.order.device
@@ -97,7 +97,7 @@ def _round_span(targets: Tensor, scales: Tensor, upper: Tensor, encoder: Encoder
 
 
 def refine(differences: Tensor, grid: Grid, levels: Tensor, hessian: Hessian) -> None:
-    """One alternation for each group in turn: its best scale and offset for its levels, then its best change of a level.
+    """One alternation: each group gets the best scale and offset for its levels, then its best change of a level.
 
     It updates `grid`, `levels` and `differences`, which are the weights less their values. No row's error rises.
     """

@@ -15,6 +15,8 @@ _MIN_DAMPING = 0.1
 """Ten times GPTQ's usual value. It costs little on text like the calibration text, and gains much on any other."""
 _DAMPING_PER_COLUMN = 2.0
 """Times the columns per token. Few tokens give false correlations, and rounding would lean on them."""
+_PRIOR_TOKENS = 64
+"""With fewer tokens than this, the columns count as about equally important."""
 
 
 @dataclass(frozen=True)
@@ -40,7 +42,7 @@ class Hessian:
         damping = _MIN_DAMPING + _DAMPING_PER_COLUMN * len(matrix) / num_tokens
         while True:
             # It weakens all correlations, and makes room for columns that the text has left quiet.
-            diagonal.copy_(undamped + damping * (undamped + 1))
+            diagonal.copy_(undamped + damping * (undamped + 1 + _PRIOR_TOKENS / num_tokens))
             lower, failure = torch.linalg.cholesky_ex(matrix)
             if not failure.item():
                 break

@@ -47,7 +47,7 @@ Say = Callable[[str], None]
 _DEFAULT_CACHE_TOKENS = 2**16
 _BASE_WEIGHTS_SHARE = 2 / 3
 """Of a GPU's memory for the KV cache, the most that is kept for the base weights into which adapters are merged."""
-_OPTIONS_THAT_NEED_PAGED_CACHE = ("memory", "quantize", "speculate", "draft_model", "top_pages", "prefill_workers")
+_OPTIONS_THAT_NEED_PAGED_CACHE = ("memory", "speculate", "draft_model", "top_pages", "prefill_workers")
 
 
 @dataclass(frozen=True)
@@ -271,6 +271,8 @@ class ServingReplica:
         given = [flag(name) for name in _OPTIONS_THAT_NEED_PAGED_CACHE if getattr(self._config, name)]
         if self._config.cache_dtype != "auto":
             given.append(flag("cache_dtype"))
+        if self._config.quantize == "int8":
+            given.append("--quantize int8")
         degrees = degrees_of(self._config)
         if degrees.size > degrees.dp:
             given.append(str(replace(degrees, dp=1)))

@@ -5,11 +5,15 @@ to the base model's weights, and has the adapter in a file and a key in its conf
 """
 
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from safetensors.torch import load
 
+from atoll.calibration.folder import quantized_folder, stays_quantized
+from atoll.config import combinations
 from atoll.config.serve import EngineConfig
+from atoll.core.device import pick_device, use_threads
 from atoll.core.errors import UserError
 from atoll.core.files import link_file
 from atoll.core.tensor_file import write_tensors
@@ -21,6 +25,16 @@ from atoll.models.loading.weights import make_meta_model
 from atoll.serving.adapters import read_lora
 from atoll.serving.runner.lora import BUILT_IN_FILE, BUILT_IN_KEY
 from atoll.serving.runner.parallel_plan import make_serving_plan
+
+
+def served_folder(config: EngineConfig, say: Callable[[str], None]) -> Path:
+    """For the first process. The others take its files, so all have the same weights. int8 is applied while loading."""
+    combinations.check(combinations.QUANTIZATION, config)
+    folder = source.require_weights(resolve(config))
+    if config.quantize != "int4":
+        return folder
+    use_threads(config.threads)
+    return quantized_folder(folder, config, say, None, pick_device(config.device), config.memory_bytes)
 
 
 def resolve(config: EngineConfig) -> Path:
@@ -44,7 +58,7 @@ def _unmerged_folder(config: EngineConfig) -> Path | None:
         settings_folder = run / "model"
     else:
         return None
-    if not source.is_quantized(base):
+    if not stays_quantized(base, config):
         return None
 
     def write(out: Path) -> None:

@@ -7,14 +7,13 @@ from typing import TypeVar
 
 from atoll.config.serve import EngineConfig
 from atoll.core.errors import PeerLost, UserError
-from atoll.models.loading.source import require_weights
 from atoll.net.waiting import start
 from atoll.serving.messages import EngineReport
 from atoll.serving.model_info import ModelInfo
 from atoll.serving.replica import Say, first_position, under_memory_limit
 from atoll.serving.router import NoReplica, RoutedReplica, Router
 from atoll.serving.runner.parallel_plan import degrees_of
-from atoll.serving.served_folder import resolve
+from atoll.serving.served_folder import served_folder
 from atoll.serving.workers.channel import Ready, WorkerChannel
 from atoll.serving.workers.leader import ReplicaLeader
 
@@ -40,7 +39,7 @@ class Service:
         self._config = config
         self._say = say
         self._num_replicas = degrees.dp
-        self.model_info = ModelInfo(config, require_weights(resolve(config)))
+        self.model_info = ModelInfo(config, served_folder(config, say))
         self.router = Router(say)
         position = first_position(config, degrees.size - num_remote_ranks)
         self.leader = ReplicaLeader(config, self.model_info, position, say, num_remote_ranks, self._relay_reports)

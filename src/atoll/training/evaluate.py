@@ -1,15 +1,20 @@
 """`eval`: a model's mean loss per loss token."""
 
 import math
+from contextlib import closing
+from dataclasses import replace
 from typing import Any
 
 import torch
 
+from atoll.calibration.folder import quantized_folder
+from atoll.config import combinations
 from atoll.config.train import EvalConfig
 from atoll.core.device import free_memory, pick_device, pick_dtype, reuse_buffers, use_threads
 from atoll.core.errors import Float16Overflow, UserError
 from atoll.core.files import cache_dir
 from atoll.core.memory_limit import enforce_memory_limit
+from atoll.core.progress import ProgressDisplay
 from atoll.data.corpus import Corpus
 from atoll.data.prepare import BUILTIN_EVAL
 from atoll.kernels.base import Backend
@@ -34,6 +39,7 @@ from atoll.training.source import evaluation_batches
 
 
 def evaluate(config: EvalConfig) -> dict[str, Any]:
+    combinations.check(combinations.QUANTIZATION, config)
     use_threads(config.threads)
     require_data(config, BUILTIN_EVAL)
     device = pick_device(config.device)
@@ -42,6 +48,11 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
     if config.data and not config.seq_len:
         inputs = inputs.with_whole_chats(config.data)
     corpus = inputs.read(config.data or BUILTIN_EVAL)
+    with closing(ProgressDisplay()) as display:
+        # Not calibrated on --data, which would flatter its loss.
+        folder = quantized_folder(inputs.folder, config, display.say, None, device, config.memory_bytes)
+    has_weights = bool(source.weight_files(inputs.folder))
+    inputs = replace(inputs, folder=folder)
     backend = select_training_backend(device, pick_dtype(config.dtype, device), config.kernels)
     empty = source.empty_model(inputs.model_config, config.trust_remote_code).requires_grad_(False)
     quantize_meta_model(empty, stored_block_types(inputs.folder, config.trust_remote_code))
@@ -64,7 +75,7 @@ def evaluate(config: EvalConfig) -> dict[str, Any]:
         raise Float16Overflow
     stats = corpus.stats
     notes = list(stats.notes)
-    if not source.weight_files(inputs.folder):
+    if not has_weights:
         notes.append("The model has no weights, so these are random ones.")
     return {"loss": total_loss / stats.scored_tokens, "tokens": stats.scored_tokens, "rows": stats.rows, "notes": notes}
 

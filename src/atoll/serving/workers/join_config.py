@@ -1,6 +1,7 @@
 """The settings that a server sends to a worker, and how a worker on another machine gets the model's files."""
 
 import re
+import shutil
 from collections.abc import Callable
 from dataclasses import asdict, fields
 from pathlib import Path
@@ -19,6 +20,7 @@ from atoll.net.files.fetcher import FileFetcher
 from atoll.net.files.server import file_info
 from atoll.net.messages import DECODER, FileOffer
 from atoll.net.transport.channel import Channel, WireProtocol
+from atoll.quantization import weights_file
 from atoll.serving.replica import Say
 from atoll.serving.runner.lora import BUILT_IN_FILE
 from atoll.serving.runner.parallel_plan import ServingPlan
@@ -77,17 +79,34 @@ def model_files(folder: Path) -> dict[str, Path]:
 
 
 def obtain_model(own: EngineConfig, offer: FileOffer, dial: Callable[[], Channel], say: Say) -> Path:
-    """The joiner's own copy if it names one, or else the server's files."""
-    if own.model:
-        folder = resolve(own)
-        ours = model_files(folder)
-        names = [n for n in offer.files if n.endswith((".safetensors", ".bin", ".gguf", "config.json"))]
-        for name in names:
-            if name not in ours or file_info(ours[name]) != offer.files[name]:
-                raise UserError(f"{name} of --model {own.model} differs from the server's. Leave out --model.")
+    """The joiner's own copy if it names one, or else the server's files.
+
+    Weights that the server has quantized are always its files, since calibration here could give other bits.
+    """
+    if not own.model:
+        if own.trust_remote_code or any(_PICKLED_WEIGHTS.fullmatch(name) for name in offer.files):
+            raise UserError(
+                "A joiner takes neither code nor pickled weights from the server. Give --model its own copy."
+            )
+        return _fetch_model(offer, dial, say)
+    folder = resolve(own)
+    ours = model_files(folder)
+    takes_weights = weights_file.NAME in offer.files and weights_file.NAME not in ours
+    for name in offer.files:
+        if not name.endswith((".safetensors", ".bin", ".gguf", "config.json")):
+            continue
+        is_same = name in ours and file_info(ours[name]) == offer.files[name]
+        if not (is_same or (takes_weights and name == weights_file.NAME)):
+            raise UserError(f"{name} of --model {own.model} differs from the server's. Leave out --model.")
+    if not takes_weights:
         return folder
-    if own.trust_remote_code or any(_PICKLED_WEIGHTS.fullmatch(name) for name in offer.files):
-        raise UserError("A joiner takes neither code nor pickled weights from the server. Give --model its own copy.")
+    fetched = _fetch_model(offer, dial, say)
+    for path in folder.glob("*.py") if own.trust_remote_code else ():
+        shutil.copyfile(path, fetched / path.name)
+    return fetched
+
+
+def _fetch_model(offer: FileOffer, dial: Callable[[], Channel], say: Say) -> Path:
     if refused := [name for name in offer.files if not source.SAFE_FILE.fullmatch(name)]:
         raise ProtocolError(f"The server offers {refused[0]!r}, which is no part of a model.")
     digests = sorted((name, info.sha256) for name, info in offer.files.items())

@@ -8,6 +8,7 @@ from datetime import date
 from pathlib import Path
 from typing import Any
 
+from atoll.calibration.folder import stays_quantized
 from atoll.chat.tokenizer import ensure_template
 from atoll.config.options import listed
 from atoll.config.train import EvalConfig, TrainConfig
@@ -80,7 +81,7 @@ def find_model(config: EvalConfig, weights: bool) -> Path:
     name = config.model or DEFAULT_MODEL
     if isinstance(config, TrainConfig):
         return starting_folder(name, config.base, config.add_tokens, weights, config.trust_remote_code)
-    adapter = None if config.quantize else _adapter_on_quantized_base(name, config)
+    adapter = _adapter_on_quantized_base(name, config)
     if adapter:
         return starting_folder(str(adapter), config.base, (), trust_remote_code=config.trust_remote_code)
     return merged_folder(name, config.base, config.trust_remote_code)
@@ -91,10 +92,10 @@ def _adapter_on_quantized_base(name: str, config: EvalConfig) -> Path | None:
     adapter = find_adapter(name, trusted)
     if not adapter:
         found = None if config.base else adapter_of_qlora_run(Path(name).expanduser(), trusted)
-        return found[0].path if found else None
+        return found[0].path if found and stays_quantized(found[1], config) else None
     if is_prompt_learning(adapter.settings):
         return None
-    return adapter.path if source.is_quantized(resolve_base(adapter, config.base, True, trusted)[1]) else None
+    return adapter.path if stays_quantized(resolve_base(adapter, config.base, True, trusted)[1], config) else None
 
 
 def open_inputs(config: EvalConfig, folder: Path | None = None, weights: bool = True) -> JobInputs:
