@@ -18,7 +18,7 @@ from atoll.core import mapped
 from atoll.kernels.quantized.block_types import BLOCK_TYPES, NF4, Q4_0, Q8_0
 from atoll.models.gguf import read
 from atoll.models.gguf.vocabulary import Vocabulary
-from atoll.models.gguf.vocabulary_export import encode_vocabulary
+from atoll.models.gguf.vocabulary_export import differ_by_leading_spaces, encode_vocabulary
 from atoll.models.gguf.write import check_writable, write_gguf_adapter
 from atoll.models.loading import source
 from atoll.models.loading.chat_template import read_chat_template
@@ -178,6 +178,14 @@ def test_a_sentencepiece_vocabulary_gives_the_same_tokens(prefix, texts):
     assert metadata["tokenizer.ggml.add_space_prefix"] == (prefix == "every")
     assert [read_back.encode(text) for text in texts] == [tokenizer.encode(text) for text in texts]
     assert read_back.decode(read_back.encode(TEXTS[1]), skip_special_tokens=True) == TEXTS[1]
+
+
+def test_only_spaces_at_the_start_and_after_special_tokens_may_differ():
+    first, every = sentencepiece_tokenizer("first"), sentencepiece_tokenizer("every")
+    ours = first.encode("<|im_end|>the hat")
+    assert differ_by_leading_spaces(first, ours, every.encode("<|im_end|>the hat"))
+    assert not differ_by_leading_spaces(first, ours, every.encode("<|im_end|>the  hat"))
+    assert not differ_by_leading_spaces(first, ours, ours[:2] + first.convert_tokens_to_ids([*"the▁hat"]))
 
 
 def test_templates_end_tokens_and_sampling_defaults_survive(tmp_path):

@@ -5,12 +5,11 @@ import json
 import pytest
 import torch
 from families import assert_same_weights
-from gguf_models import save_gguf, writable_model
+from gguf_models import save_gguf, sentencepiece_tokenizer, writable_model
 from processes import free_address, lines
 from quantized import random_blocks
 from results import assert_matches
 
-import atoll
 from atoll.kernels.quantized.block_types import Q4_0
 from atoll.kernels.quantized.tensor import dequantized
 from atoll.models.loading.presets import byte_tokenizer
@@ -50,9 +49,18 @@ def test_an_adapter_is_trained_on_a_file_and_names_it(quantized, train, command,
     moved = path.with_name("moved")
     moved.write_bytes(path.read_bytes())
     options = {"model": run / "adapter", "data": chats, "threads": 1, "dtype": "float32", "kernels": "torch"}
-    losses = [atoll.evaluate(**options, base=base)["loss"] for base in (None, moved, folder)]
+    results = [command("eval", "--json", **options, **base) for base in ({}, {"base": moved}, {"base": folder})]
+    losses = [json.loads(result)["loss"] for result in results]
     torch.testing.assert_close(losses, losses[-1:] * 3, rtol=1e-4, atol=0)
     assert json.loads(command("plan", "--json", model=path))
+
+
+def test_a_sentencepiece_model_is_exported_although_llama_cpp_adds_other_spaces(command, tmp_path):
+    tokenizer = sentencepiece_tokenizer("first")
+    writable_model(vocab_size=len(tokenizer)).save_pretrained(tmp_path / "model")
+    tokenizer.save_pretrained(tmp_path / "model")
+    command("export", tmp_path / "model", format="gguf", out=tmp_path / "model.gguf", check_tokens=0)
+    assert (tmp_path / "model.gguf").exists()
 
 
 def test_a_joiner_fetches_the_file(quantized, start, tmp_path):

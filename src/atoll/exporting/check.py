@@ -1,7 +1,7 @@
 """An export's check of itself: what was written is loaded again, and compared with the trained model."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
 from pathlib import Path
@@ -15,6 +15,7 @@ from atoll.core.records import BadRecord
 from atoll.exporting.comparison import compare
 from atoll.exporting.lora import LoraMatrices, attach
 from atoll.exporting.samples import BUILT_IN, ExportText
+from atoll.models.gguf.vocabulary_export import differ_by_leading_spaces
 from atoll.models.loading import source
 from atoll.models.loading.weights import mapped_model
 
@@ -60,6 +61,7 @@ class ExportCheck:
     seed: int
     """Of a base model with random weights."""
     trust_remote_code: bool
+    say: Callable[[str], None]
 
     def run(self, exported: Exported, trained: Path, base: Path | None, tokenizer: Any) -> dict[str, Any] | None:
         """The figures, unless there is no text to run on. Raises `AtollError` if the export is broken."""
@@ -68,7 +70,7 @@ class ExportCheck:
             model = self._load(exported.folder)
         except UserError as error:
             raise _broken(f"It cannot be loaded again: {error}") from None
-        _compare_tokenizers(tokenizer, read_tokenizer)
+        _compare_tokenizers(tokenizer, read_tokenizer, self.say)
         if exported.lora:
             attach(exported.lora, model)
         is_same = exported.folder == trained and not exported.lora
@@ -105,12 +107,18 @@ class ExportCheck:
         return mapped_model(folder, mapped.MmapAllocator(self.scratch), self.seed, self.trust_remote_code)
 
 
-def _compare_tokenizers(expected: Any, found: Any) -> None:
-    for text in _TEXTS:
-        if found.encode(text) != expected.encode(text):
-            raise _broken(f"Its tokenizer gives other tokens for {text!r}.")
-    if _chat_ids(found) != _chat_ids(expected):
-        raise _broken("A conversation gets other prompt tokens.")
+def _compare_tokenizers(expected: Any, found: Any, say: Callable[[str], None]) -> None:
+    cases = {repr(text): (expected.encode(text), found.encode(text)) for text in _TEXTS}
+    cases["a conversation"] = (_chat_ids(expected) or [], _chat_ids(found) or [])
+    differing = {what: pair for what, pair in cases.items() if pair[0] != pair[1]}
+    for what, (ours, theirs) in differing.items():
+        if not differ_by_leading_spaces(expected, ours, theirs):
+            raise _broken(f"Its tokenizer gives other prompt tokens for {what}.")
+    if differing:
+        say(
+            "llama.cpp cannot place SentencePiece's leading space as transformers does, in any GGUF of this model. "
+            f"The first token of a text, or the one after a special token, differs for {[*differing][-1]}."
+        )
 
 
 def _chat_ids(tokenizer: Any) -> Sequence[int] | None:

@@ -56,6 +56,19 @@ def encode_vocabulary(tokenizer: Any, config: Any, name: str, end_tokens: Sequen
     return metadata
 
 
+def differ_by_leading_spaces(tokenizer: Any, ours: Sequence[int], theirs: Sequence[int]) -> bool:
+    """Whether they spell the same but for SentencePiece's spaces at the start and after special tokens."""
+    added = tokenizer.added_tokens_decoder
+
+    def fragments(ids: Sequence[int]) -> list[str]:
+        tokens = zip(ids, tokenizer.convert_ids_to_tokens(list(ids)), strict=True)
+        return "".join(f"{token}\0" if index in added else token for index, token in tokens).split("\0")
+
+    spellings = [fragments(ours), fragments(theirs)]
+    stripped = [[fragment.lstrip(SPACE) for fragment in spelling] for spelling in spellings]
+    return spellings[0] != spellings[1] and stripped[0] == stripped[1]
+
+
 def template_entries(template: str | dict[str, str] | None) -> dict[str, Any]:
     named = dict(template) if isinstance(template, dict) else {"default": template}
     default = named.pop("default", None)
