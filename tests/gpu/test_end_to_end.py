@@ -16,6 +16,7 @@ import torch
 from engines import ForkedWorkers
 from families import final_weights, save_model
 from faults import hold_at, note_follower, signal_at
+from gpu.nccl_faults import note_launches
 from gpu.one_gpu import as_local_island, share_gpu
 from probe_cues import small_probes
 from processes import Process, as_flags, column, events, free_address, lines, until
@@ -374,8 +375,13 @@ def test_the_table_has_every_verb_and_sync_preset():
 @table(TRAINING)
 def test_train(case, dtype, commands, training_options, cpu_run, device):
     options = training_options(case)
-    run = commands.train(case.islands, options | case.options | {"dtype": dtype}, case.prepare)
+    is_over_nccl = case.prepare == OVER_NCCL and device_kind(device) == "cuda" and torch.distributed.is_nccl_available()
+    launches = commands.folder / "nccl_launches"
+    prepare = (*case.prepare, note_launches(launches)) if is_over_nccl else case.prepare
+    run = commands.train(case.islands, options | case.options | {"dtype": dtype}, prepare)
     assert_ran_on(run, device, dtype)
+    if is_over_nccl and case.name == "sync exact":  # Small payloads and point-to-point messages go by gloo.
+        assert launches.read_text()
     # A model whose packed pass fails its check on the device runs a sample at a time, with the same results.
     assert ("cannot be packed" in events(run, "loaded")[0]["message"]) == (case.name == "unpacked")
     assert bool(events(run, "loaded")[0]["tiers"]) == ("memory" in case.options or options["optimizer"] == "zo")

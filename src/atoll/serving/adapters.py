@@ -19,6 +19,7 @@ from atoll.models.adapters.peft_settings import init_changes_base, is_plain_lora
 from atoll.models.adapters.token_rows import end_paths, trainable_token_ids
 from atoll.models.gguf.locate import is_gguf
 from atoll.models.loading import hub, source
+from atoll.models.loading.cache import cached_folder, hash_of
 from atoll.models.loading.weights import stored_tensors
 from atoll.models.transforms import blocks
 from atoll.parallel.tensor.rules import is_transposed
@@ -120,8 +121,8 @@ def model_info_of(adapter: AdapterFolder, base: ModelInfo, config: EngineConfig,
         peft_model.save_small_files(tokenizer, [base.folder, adapter.tokenizer_folder], out)
 
     own_files = [path for path in adapter.files if not path.name.startswith("adapter_")]
-    key = peft_model.hash_of([*peft_model.small_files(base.folder), *own_files])
-    return ModelInfo(config, peft_model.cached_folder("tokenizers", key, write))
+    key = hash_of([*peft_model.small_files(base.folder), *own_files])
+    return ModelInfo(config, cached_folder("tokenizers", key, write))
 
 
 def _by_model_names(adapter: AdapterFolder, meta_model: Any) -> dict[str, Tensor]:
