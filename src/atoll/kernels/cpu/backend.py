@@ -16,13 +16,14 @@ from atoll.kernels.base import (
     GetLayerCache,
     InferenceLinear,
     LayerCache,
+    PackedSequences,
     PagedAttention,
-    Place,
     PageTensor,
+    Place,
     WeightChunks,
     WeightFormat,
 )
-from atoll.kernels.cpu import library, onednn, quantized
+from atoll.kernels.cpu import library, matmul_attention, onednn, quantized
 from atoll.kernels.cpu.fused_blocks import NativeFusedBlocks
 from atoll.kernels.cpu.linear import PackedLinear
 from atoll.kernels.cpu.paged_attention import NativePagedAttention
@@ -60,6 +61,23 @@ class CpuBackend(ReferenceBackend):
             return
         for total_tile, dy_tile in zip(total.tensor_split(num_tiles), dy.tensor_split(num_tiles, 1), strict=True):
             add(total_tile, dy_tile, x)
+
+    def packed_attention(
+        self,
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        sequences: PackedSequences,
+        window: int | None,
+        scale: float | None,
+        dropout: float,
+        softcap: float | None,
+    ) -> list[Tensor]:
+        is_plain = not dropout and softcap is None and (not window or window >= max(sequences.lengths))
+        if not (is_plain and self.dtype == torch.bfloat16 and matmul_attention.is_faster(query)):
+            return super().packed_attention(query, key, value, sequences, window, scale, dropout, softcap)
+        q, k, v = (x.to(self.dtype) for x in (query, key, value))
+        return [matmul_attention.MatmulAttention.apply(q, k, v, sequences.lengths, scale or q.shape[-1] ** -0.5)]
 
     def _add_onednn_gradient(self, total: Tensor, dy: Tensor, x: Tensor) -> None:
         total.add_(onednn.linear(dy.T, x.T))
